@@ -1,0 +1,1 @@
+//! Audit records, their OCSF form and the bounded queue that writes them.

@@ -1,0 +1,7 @@
+//! Protocol parsers without I/O: bytes in, events out.
+
+mod host;
+mod target;
+
+pub use host::{Authority, Host, HostError};
+pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};

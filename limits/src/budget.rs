@@ -1,0 +1,189 @@
+//! Permits for a shared resource, handed out in the order asked.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use crate::deadline::Deadline;
+use crate::meter::{Exceeded, Limits};
+use crate::table::Limit;
+
+/// So many active, so many waiting in line for a bounded time, and the rest shed. Clones share the permits.
+///
+/// A waiter takes its permit itself, when it is first in line and there is room. Nothing is ever set aside for it,
+/// so dropping the wait at any point loses nothing. The capacity is read from [`Limits`] each time: after it is
+/// narrowed, nobody is admitted until enough permits have come back.
+#[derive(Clone)]
+pub struct Budget(Arc<Shared>);
+
+struct Shared {
+    limits: Limits,
+    active: Limit,
+    line: Option<Line>,
+    state: Mutex<State>,
+}
+
+#[derive(Clone, Copy)]
+struct Line {
+    length: Limit,
+    patience: Limit,
+}
+
+#[derive(Default)]
+struct State {
+    in_use: usize,
+    waiters: VecDeque<(u64, Option<Waker>)>,
+    next_ticket: u64,
+}
+
+/// A share of a [`Budget`], returned when dropped.
+#[must_use]
+pub struct Permit {
+    budget: Budget,
+    amount: usize,
+}
+
+impl Budget {
+    /// A budget of `active` that admits at once or not at all.
+    pub fn new(limits: &Limits, active: Limit) -> Self {
+        Self(Arc::new(Shared { limits: limits.clone(), active, line: None, state: Mutex::default() }))
+    }
+
+    /// A budget of `active` with a line of at most `waiters`, each of whom waits at most `patience`.
+    pub fn with_line(limits: &Limits, active: Limit, waiters: Limit, patience: Limit) -> Self {
+        let line = Some(Line { length: waiters, patience });
+        Self(Arc::new(Shared { limits: limits.clone(), active, line, state: Mutex::default() }))
+    }
+
+    /// Takes `amount` if it is free and nobody waits. A miss is not counted: the caller has another way.
+    pub fn take_if_free(&self, amount: usize) -> Option<Permit> {
+        let mut state = self.state();
+        (state.waiters.is_empty() && self.admit(&mut state, amount)).then(|| Permit { budget: self.clone(), amount })
+    }
+
+    /// Takes `amount` now, or is shed.
+    pub fn try_acquire(&self, amount: usize) -> Result<Permit, Exceeded> {
+        self.take_if_free(amount).ok_or_else(|| self.0.limits.hit(self.0.active))
+    }
+
+    /// Takes `amount`, waiting in line if there is one and it has room. The refusal names the active row.
+    pub async fn acquire(&self, amount: usize) -> Result<Permit, Exceeded> {
+        if let Some(permit) = self.take_if_free(amount) {
+            return Ok(permit);
+        }
+        let Shared { limits, active, line, .. } = &*self.0;
+        let Some(line) = line.filter(|_| amount <= limits.size(*active)) else {
+            return Err(limits.hit(*active));
+        };
+        let Some(place) = self.join(line) else {
+            limits.hit(line.length);
+            return Err(limits.hit(*active));
+        };
+        let turn = poll_fn(|cx| place.poll(cx, amount));
+        Deadline::total(limits, line.patience).run(turn).await.map_err(|_| limits.hit(*active))
+    }
+
+    fn join(&self, line: Line) -> Option<Place<'_>> {
+        let mut state = self.state();
+        if state.waiters.len() >= self.0.limits.size(line.length) {
+            return None;
+        }
+        let ticket = state.next_ticket;
+        state.next_ticket += 1;
+        state.waiters.push_back((ticket, None));
+        self.line_changed(&state);
+        Some(Place { budget: self, ticket })
+    }
+
+    fn admit(&self, state: &mut State, amount: usize) -> bool {
+        let Shared { limits, active, .. } = &*self.0;
+        let fits = state.in_use.saturating_add(amount) <= limits.size(*active);
+        if fits {
+            state.in_use += amount;
+            limits.level(*active, state.in_use);
+        }
+        fits
+    }
+
+    fn release(&self, amount: usize) {
+        let mut state = self.state();
+        state.in_use -= amount;
+        self.0.limits.level(self.0.active, state.in_use);
+        state.wake_first();
+    }
+
+    fn line_changed(&self, state: &State) {
+        let Shared { limits, active, line, .. } = &*self.0;
+        limits.meter(*active).waiting.store(state.waiters.len() as u64, Relaxed);
+        if let Some(line) = line {
+            limits.level(line.length, state.waiters.len());
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn wake_first(&mut self) {
+        if let Some(waker) = self.waiters.front_mut().and_then(|(_, waker)| waker.take()) {
+            waker.wake();
+        }
+    }
+}
+
+/// A place in line, given up when dropped.
+struct Place<'a> {
+    budget: &'a Budget,
+    ticket: u64,
+}
+
+impl Place<'_> {
+    fn poll(&self, cx: &Context<'_>, amount: usize) -> Poll<Permit> {
+        let mut state = self.budget.state();
+        let position = state.waiters.partition_point(|(ticket, _)| *ticket < self.ticket);
+        if position == 0 && self.budget.admit(&mut state, amount) {
+            return Poll::Ready(Permit { budget: self.budget.clone(), amount });
+        }
+        state.waiters[position].1 = Some(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut state = self.budget.state();
+        let position = state.waiters.partition_point(|(ticket, _)| *ticket < self.ticket);
+        state.waiters.remove(position);
+        self.budget.line_changed(&state);
+        state.wake_first();
+    }
+}
+
+impl Permit {
+    /// Gives back all but `amount`.
+    pub fn shrink_to(&mut self, amount: usize) {
+        if amount < self.amount {
+            self.budget.release(self.amount - amount);
+            self.amount = amount;
+        }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
+impl std::fmt::Debug for Permit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Permit({} of {:?})", self.amount, self.budget.0.active)
+    }
+}
+
+#[cfg(test)]
+mod tests;

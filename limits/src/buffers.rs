@@ -1,0 +1,115 @@
+//! The pool that relay buffers are borrowed from.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::budget::{Budget, Permit};
+use crate::meter::{Exceeded, Limits};
+use crate::table::process::{RELAY_BUFFER, STREAMS};
+
+/// Returned buffers that are kept for the next reader. They are part of the base term of the memory ceiling.
+const SPARES: usize = 8;
+
+/// Lends buffers against `memory.streams`. Clones share the pool.
+#[derive(Clone)]
+pub struct Buffers(Arc<Shared>);
+
+struct Shared {
+    limits: Limits,
+    budget: Budget,
+    spares: Mutex<Vec<Box<[u8]>>>,
+}
+
+/// Bytes that are accounted for, either in the pool or as a connection's own.
+#[derive(Default)]
+pub struct Buffer {
+    bytes: Box<[u8]>,
+    _permit: Option<Permit>,
+    lender: Option<Buffers>,
+}
+
+impl Buffers {
+    /// What a connection may hold in each direction without borrowing.
+    pub const OWN: usize = 4096;
+
+    /// An empty pool: memory is taken from the system only as buffers are borrowed.
+    pub fn new(limits: &Limits) -> Self {
+        Self(Arc::new(Shared { limits: limits.clone(), budget: Budget::new(limits, STREAMS), spares: Mutex::default() }))
+    }
+
+    /// The bounds that the pool, and whoever borrows from it, works under.
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// A relay buffer, if the pool has room. It is charged twice, since TLS holds a sealed copy until it is sent.
+    pub fn relay(&self) -> Option<Buffer> {
+        let size = self.0.limits.size(RELAY_BUFFER);
+        let permit = self.0.budget.try_acquire(2 * size).ok()?;
+        let bytes = self.spares().pop().filter(|spare| spare.len() == size).unwrap_or_else(|| vec![0; size].into());
+        Some(Buffer { bytes, _permit: Some(permit), lender: Some(self.clone()) })
+    }
+
+    /// A buffer of exactly `size`, which draws on the pool only past [`Buffers::OWN`].
+    pub fn exact(&self, size: usize) -> Result<Buffer, Exceeded> {
+        let permit = (size > Self::OWN).then(|| self.reserve(size)).transpose()?;
+        Ok(Buffer { bytes: vec![0; size].into(), _permit: permit, lender: None })
+    }
+
+    /// Accounts for `size` bytes that are held elsewhere.
+    pub fn reserve(&self, size: usize) -> Result<Permit, Exceeded> {
+        self.0.budget.try_acquire(size)
+    }
+
+    fn spares(&self) -> MutexGuard<'_, Vec<Box<[u8]>>> {
+        self.0.spares.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Buffer {
+    /// Whether this came from [`Buffers::relay`].
+    pub fn is_relay(&self) -> bool {
+        self.lender.is_some()
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(mut spares) = self.lender.as_ref().map(Buffers::spares).filter(|spares| spares.len() < SPARES) {
+            spares.push(std::mem::take(&mut self.bytes));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Layer, Settings};
+
+    #[test]
+    fn the_pool_lends_to_its_bound_and_own_bytes_are_free() {
+        let mut settings = Settings::default();
+        settings.set(Layer::Operator, "memory.streams", "1MiB").unwrap();
+        let buffers = Buffers::new(&Limits::new(&settings));
+        let lent: Vec<_> = std::iter::from_fn(|| buffers.relay()).collect();
+        assert_eq!(lent.len(), 8);
+        assert_eq!(buffers.exact(Buffers::OWN).map(|own| own.len()), Ok(Buffers::OWN));
+        assert_eq!(buffers.exact(Buffers::OWN + 1).err().map(Exceeded::limit), Some(STREAMS));
+        drop(lent);
+        assert_eq!(buffers.limits().reading(STREAMS).in_use, 0);
+    }
+}

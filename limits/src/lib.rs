@@ -1,0 +1,25 @@
+//! The table of every bound, and the budgets, pools and deadlines that enforce it.
+//!
+//! A [`Limit`] names a row of the table. [`Settings`] holds each row's figure once the operator and the policy have
+//! had their say. [`Limits`] is the running form of that, shared by a whole process, and counts what happens at each
+//! bound. Whatever passes a bound is refused with an [`Exceeded`].
+
+mod budget;
+mod buffers;
+mod deadline;
+mod memory;
+mod meter;
+mod page;
+mod settings;
+mod table;
+mod unit;
+
+pub use budget::{Budget, Permit};
+pub use buffers::{Buffer, Buffers};
+pub use deadline::Deadline;
+pub use memory::Term;
+pub use meter::{Exceeded, Limits, Reading};
+pub use page::manual_page;
+pub use settings::{Layer, SettingError, Settings};
+pub use table::{Kind, Limit, Row, Scope, SetBy, egress, http, policy, process, sandbox};
+pub use unit::{Figure, Unit};

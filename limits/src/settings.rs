@@ -1,0 +1,151 @@
+//! The figure in force for each row, layer by layer.
+
+use crate::table::{Limit, ROWS, SetBy};
+use crate::unit::Figure;
+
+/// Who gave a figure. No layer can pass the one above it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    /// The table's default.
+    Platform,
+    /// The operator file.
+    Operator,
+    /// The policy's `limits`.
+    Policy,
+}
+
+/// A figure for every row. Start from the default, then apply the operator's layer, then the policy's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings(Box<[(u64, Layer)]>);
+
+/// Why a figure was not accepted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum SettingError {
+    #[error("no limit has this id; {}", hint(*.nearest))]
+    Unknown { nearest: Option<&'static str> },
+    #[error("{} takes {}", .0.id(), .0.row().kind.unit().example())]
+    Unreadable(Limit),
+    #[error("{} is fixed at {}", .0.id(), .0.figure(.0.row().default))]
+    Fixed(Limit),
+    #[error("{} can be set only in the operator file", .0.id())]
+    OperatorOnly(Limit),
+    #[error("{} = {asked} is below the floor of {floor}", .limit.id())]
+    BelowFloor { limit: Limit, asked: Figure, floor: Figure },
+    #[error("{} = {asked} is above the platform's ceiling of {ceiling}", .limit.id())]
+    AboveCeiling { limit: Limit, asked: Figure, ceiling: Figure },
+    #[error("{} = {asked} is above the {allowed} in force; a policy can only lower a limit", .limit.id())]
+    AboveOperator { limit: Limit, asked: Figure, allowed: Figure },
+}
+
+fn hint(nearest: Option<&str>) -> String {
+    nearest.map_or_else(|| "`weir limits` lists them".to_owned(), |id| format!("did you mean `{id}`?"))
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mut figures = Vec::with_capacity(ROWS);
+        figures.extend(Limit::all().map(|limit| (limit.row().default, Layer::Platform)));
+        Self(figures.into())
+    }
+}
+
+impl Settings {
+    /// The figure in force.
+    pub fn get(&self, limit: Limit) -> u64 {
+        self.0[limit.index].0
+    }
+
+    /// Who gave it.
+    pub fn layer(&self, limit: Limit) -> Layer {
+        self.0[limit.index].1
+    }
+
+    /// Applies one line of a file: a limit's id and its figure as written, such as `1MiB`.
+    pub fn set(&mut self, layer: Layer, id: &str, text: &str) -> Result<(), SettingError> {
+        let limit = Limit::find(id).ok_or_else(|| SettingError::Unknown { nearest: nearest(id) })?;
+        let value = limit.row().kind.unit().parse(text).ok_or(SettingError::Unreadable(limit))?;
+        self.set_value(layer, limit, value)
+    }
+
+    /// Applies one figure, if `layer` may give it.
+    pub fn set_value(&mut self, layer: Layer, limit: Limit, value: u64) -> Result<(), SettingError> {
+        let (row, asked) = (limit.row(), limit.figure(value));
+        match (row.set_by, layer) {
+            (SetBy::Platform, _) => return Err(SettingError::Fixed(limit)),
+            (SetBy::Operator, Layer::Policy) => return Err(SettingError::OperatorOnly(limit)),
+            _ => {}
+        }
+        if value < row.floor {
+            return Err(SettingError::BelowFloor { limit, asked, floor: limit.figure(row.floor) });
+        }
+        if value > row.ceiling {
+            return Err(SettingError::AboveCeiling { limit, asked, ceiling: limit.figure(row.ceiling) });
+        }
+        if layer == Layer::Policy && value > self.get(limit) {
+            return Err(SettingError::AboveOperator { limit, asked, allowed: limit.figure(self.get(limit)) });
+        }
+        self.0[limit.index] = (value, layer);
+        Ok(())
+    }
+}
+
+impl Layer {
+    /// The word for it in `weir limits`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Platform => "platform",
+            Self::Operator => "operator",
+            Self::Policy => "policy",
+        }
+    }
+}
+
+fn nearest(id: &str) -> Option<&'static str> {
+    let close_in_length = Limit::all().map(Limit::id).filter(|known| known.len().abs_diff(id.len()) <= 4);
+    let (distance, known) = close_in_length.map(|known| (strsim::osa_distance(known, id), known)).min()?;
+    (distance <= 4).then_some(known)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::egress::CONNECTIONS;
+
+    fn refusal(settings: &mut Settings, layer: Layer, id: &str, text: &str) -> String {
+        let before = settings.clone();
+        let error = settings.set(layer, id, text).unwrap_err();
+        assert_eq!(*settings, before);
+        error.to_string()
+    }
+
+    #[test]
+    fn no_layer_passes_the_one_above() {
+        let mut settings = Settings::default();
+        assert_eq!(
+            refusal(&mut settings, Layer::Operator, "egress.connections", "65537"),
+            "egress.connections = 65537 is above the platform's ceiling of 65536"
+        );
+        settings.set(Layer::Operator, "egress.connections", "4096").unwrap();
+        assert_eq!(
+            refusal(&mut settings, Layer::Policy, "egress.connections", "4097"),
+            "egress.connections = 4097 is above the 4096 in force; a policy can only lower a limit"
+        );
+        settings.set(Layer::Policy, "egress.connections", "4096").unwrap();
+        assert_eq!((settings.get(CONNECTIONS), settings.layer(CONNECTIONS)), (4096, Layer::Policy));
+    }
+
+    #[test]
+    fn refusals_name_the_cause() {
+        for (id, text, expected) in [
+            ("egress.conections", "1", "no limit has this id; did you mean `egress.connections`?"),
+            ("x", "1", "no limit has this id; `weir limits` lists them"),
+            ("egress.connections", "1", "egress.connections = 1 is below the floor of 2"),
+            ("audit.queue_bytes", "1MiB", "audit.queue_bytes can be set only in the operator file"),
+            ("dns.query_bytes", "512", "dns.query_bytes is fixed at 1232B"),
+            ("http.head_idle", "5", "http.head_idle takes a whole number of ms, s, m or h, such as 30s"),
+        ] {
+            assert_eq!(refusal(&mut Settings::default(), Layer::Policy, id, text), expected);
+        }
+    }
+}

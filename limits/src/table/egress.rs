@@ -1,0 +1,178 @@
+//! Connections, names and TLS.
+
+use super::{HOUR, KIB, MINUTE, SECOND};
+
+rows! {
+    after 0;
+
+    CONNECTIONS = "egress.connections" {
+        "Open client connections. Lowered at start to fit the descriptor limit",
+        owner: "supervisor", Budget, Sandbox,
+        range: (2, 2048, 65_536), Policy,
+        terminal: "The longest-idle keep-alive connection is closed to make room; with none, the new one waits",
+        test: "connections_are_capped_and_the_longest_idle_makes_room",
+    }
+    CONNECTION_WAITERS = "egress.connection_waiters" {
+        "Accepted connections that wait for a place",
+        owner: "supervisor", Budget, Sandbox,
+        range: (0, 16, 1024), Policy,
+        terminal: "503, then close",
+        test: "connections_past_the_cap_wait_and_then_are_shed",
+    }
+    ADMISSION = "egress.admission_wait" {
+        "The wait for a place among the connections",
+        owner: "supervisor", Time, Connection,
+        range: (10, SECOND, 30 * SECOND), Policy,
+        terminal: "503, then close",
+        test: "connections_past_the_cap_wait_and_then_are_shed",
+    }
+    DESTINATION_SHARE = "egress.destination_percent" {
+        "The share of `egress.connections` that one host and port may hold",
+        owner: "supervisor", Count, Destination,
+        range: (1, 50, 100), Policy,
+        terminal: "Its longest-idle keep-alive connection is closed to make room; with none, 503",
+        test: "one_destination_holds_half_of_the_connections",
+    }
+    OPENING = "egress.first_bytes" {
+        "Silence on a new connection, where the client has to speak first",
+        owner: "supervisor", Time, Connection,
+        range: (100, 30 * SECOND, MINUTE), Policy,
+        terminal: "Close",
+        test: "a_silent_connection_is_closed",
+    }
+    REFUSAL = "egress.refusal" {
+        "The wait for a refused client's request, so that it can be told why",
+        owner: "supervisor", Time, Connection,
+        range: (100, 2 * SECOND, 30 * SECOND), Policy,
+        terminal: "Reset",
+        test: "a_denied_captured_connection_that_stays_silent_is_ended",
+    }
+    CONNECT = "egress.connect" {
+        "Opening a TCP connection to a destination, shared between its addresses",
+        owner: "net", Time, Connection,
+        range: (100, 30 * SECOND, MINUTE), Policy,
+        terminal: "504",
+        test: "addresses_share_the_connect_deadline",
+    }
+    STALL = "egress.stall" {
+        "Silence in a streamed body, and a peer that takes no bytes",
+        owner: "net", Time, Connection,
+        range: (SECOND, 30 * MINUTE, 24 * HOUR), Policy,
+        terminal: "Both sides are cut off, so that the body does not look complete",
+        test: "a_stream_may_be_silent_until_the_stall_deadline",
+    }
+    TUNNEL_IDLE = "egress.tunnel_idle" {
+        "Silence in both directions of a tunnel",
+        owner: "supervisor", Time, Connection,
+        range: (SECOND, 24 * HOUR, 720 * HOUR), Policy,
+        terminal: "Reset",
+        test: "an_idle_tunnel_is_ended",
+    }
+    CLOSE = "egress.close" {
+        "Closing a connection whose peer has stopped reading, or keeps sending",
+        owner: "net", Time, Connection,
+        range: (100, 2 * SECOND, 30 * SECOND), Policy,
+        terminal: "The socket is dropped",
+        test: "closing_waits_only_so_long_for_the_peer",
+    }
+    IDLE_UPSTREAMS = "egress.idle_upstreams" {
+        "Upstream connections kept for the next request",
+        owner: "net", Budget, Sandbox,
+        range: (0, 64, 1024), Policy,
+        terminal: "The oldest is closed",
+        test: "the_oldest_idle_upstream_makes_room",
+    }
+    UPSTREAM_IDLE = "egress.upstream_idle" {
+        "How long an unused upstream connection is kept",
+        owner: "net", Time, Connection,
+        range: (100, 30 * SECOND, 10 * MINUTE), Policy,
+        terminal: "Close",
+        test: "an_idle_upstream_expires",
+    }
+
+    HANDSHAKE_IDLE = "tls.handshake_idle" {
+        "Silence during a TLS handshake, with a client or an upstream",
+        owner: "net", Time, Connection,
+        range: (100, 15 * SECOND, MINUTE), Policy,
+        terminal: "A client is closed; an upstream's silence is a 504",
+        test: "a_stalled_handshake_is_ended",
+    }
+    HANDSHAKE_TOTAL = "tls.handshake_total" {
+        "A whole TLS handshake",
+        owner: "net", Time, Connection,
+        range: (100, 30 * SECOND, 2 * MINUTE), Policy,
+        terminal: "A client is closed; an upstream's slowness is a 504",
+        test: "a_dripping_handshake_is_ended",
+    }
+    HANDSHAKE_BYTES = "tls.client_hello_bytes" {
+        "What a client sends before its ClientHello is complete",
+        owner: "net", Size, Connection,
+        range: (4 * KIB, 16 * KIB, 16 * KIB), Policy,
+        terminal: "Close",
+        test: "an_endless_client_hello_is_refused",
+    }
+    CERTIFICATE_CACHE = "tls.certificate_cache" {
+        "Hosts whose certificate is kept",
+        owner: "net", Budget, Sandbox,
+        range: (1, 256, 256), Policy,
+        terminal: "The cache is cleared before another host is added",
+        test: "the_certificate_cache_is_cleared_when_full",
+    }
+
+    LOOKUP = "dns.lookup" {
+        "Resolving a name upstream, its wait for a turn included",
+        owner: "net", Time, Connection,
+        range: (100, 10 * SECOND, MINUTE), Policy,
+        terminal: "502",
+        test: "a_silent_resolver_is_given_up_on",
+    }
+    LOOKUPS = "dns.concurrent_lookups" {
+        "Upstream look-ups under way",
+        owner: "net", Budget, Sandbox,
+        range: (1, 8, 256), Policy,
+        terminal: "The look-up waits its turn, within `dns.lookup`",
+        test: "lookups_take_turns",
+    }
+    LOOKUP_WAITERS = "dns.lookup_waiters" {
+        "Look-ups that wait for a turn",
+        owner: "net", Budget, Sandbox,
+        range: (0, 2048, 65_536), Policy,
+        terminal: "502",
+        test: "lookups_take_turns",
+    }
+    ADDRESSES = "dns.addresses" {
+        "Addresses kept from one answer. All are checked first",
+        owner: "net", Count, Destination,
+        range: (1, 16, 64), Policy,
+        terminal: "The rest are not dialled",
+        test: "only_so_many_addresses_are_kept_but_all_are_checked",
+    }
+    DNS_CACHE = "dns.cache_entries" {
+        "Upstream answers kept until their TTL ends",
+        owner: "net", Budget, Sandbox,
+        range: (1, 256, 4096), Policy,
+        terminal: "The least recently used is dropped",
+        test: "the_least_recent_answer_is_dropped",
+    }
+    QUERY_BYTES = "dns.query_bytes" {
+        "A query from the sandbox",
+        owner: "supervisor", Size, Message,
+        range: (1232, 1232, 1232), Platform,
+        terminal: "FORMERR over UDP; close over TCP",
+        test: "an_oversize_query_is_refused",
+    }
+    ALLOWED_NAMES = "dns.allowed_names" {
+        "Allowed names that have a stand-in address, which is never reassigned",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 8192, 65_000), Policy,
+        terminal: "SERVFAIL for further names",
+        test: "allowed_names_keep_their_stand_ins_until_none_are_left",
+    }
+    DENIED_NAMES = "dns.denied_names" {
+        "Denied names that have a stand-in address, from a range of their own",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 1024, 65_000), Policy,
+        terminal: "The least recently used name loses its address",
+        test: "denied_names_recycle_their_own_range",
+    }
+}

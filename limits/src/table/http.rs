@@ -1,0 +1,99 @@
+//! HTTP/1 framing.
+
+use super::{HOUR, KIB, MINUTE, SECOND};
+
+rows! {
+    after super::egress::END;
+
+    CONNECT_HEAD_BYTES = "http.connect_head_bytes" {
+        "The head of a CONNECT request",
+        owner: "l7", Size, Message,
+        range: (KIB, 8 * KIB, 8 * KIB), Policy,
+        terminal: "431, then close",
+        test: "heads_are_bounded",
+    }
+    REQUEST_HEAD_BYTES = "http.request_head_bytes" {
+        "The head of any other request",
+        owner: "l7", Size, Message,
+        range: (KIB, 16 * KIB, 16 * KIB), Policy,
+        terminal: "431, then close",
+        test: "heads_are_bounded",
+    }
+    RESPONSE_HEAD_BYTES = "http.response_head_bytes" {
+        "The head of a response",
+        owner: "l7", Size, Message,
+        range: (KIB, 32 * KIB, 32 * KIB), Policy,
+        terminal: "502",
+        test: "heads_are_bounded",
+    }
+    HEAD_FIELDS = "http.head_fields" {
+        "Header fields in one head",
+        owner: "l7", Count, Message,
+        range: (16, 256, 256), Policy,
+        terminal: "431 for a request, 502 for a response",
+        test: "fields_are_counted",
+    }
+    INTERIM_RESPONSES = "http.interim_responses" {
+        "1xx responses before the final one",
+        owner: "supervisor", Count, Message,
+        range: (1, 16, 16), Policy,
+        terminal: "502",
+        test: "interim_responses_are_counted",
+    }
+    CHUNK_LINE_BYTES = "http.chunk_line_bytes" {
+        "One chunk-size line, extensions included",
+        owner: "l7", Size, Message,
+        range: (32, 16 * KIB, 16 * KIB), Policy,
+        terminal: "The relay ends; 400 if no reply has begun",
+        test: "a_chunk_size_line_is_bounded",
+    }
+    TRAILER_BYTES = "http.trailer_bytes" {
+        "The trailer block of a chunked body",
+        owner: "l7", Size, Message,
+        range: (2, 16 * KIB, 16 * KIB), Policy,
+        terminal: "The relay ends; 400 if no reply has begun",
+        test: "trailers_are_bounded",
+    }
+    TRAILER_FIELDS = "http.trailer_fields" {
+        "Fields in a trailer block",
+        owner: "l7", Count, Message,
+        range: (0, 128, 128), Policy,
+        terminal: "The relay ends; 400 if no reply has begun",
+        test: "trailers_are_bounded",
+    }
+    HEAD_IDLE = "http.head_idle" {
+        "Silence in the middle of a head, from a client or an upstream",
+        owner: "supervisor", Time, Message,
+        range: (100, 30 * SECOND, MINUTE), Policy,
+        terminal: "408 for a request, 504 for a response",
+        test: "a_stalled_head_is_ended",
+    }
+    HEAD_TOTAL = "http.head_total" {
+        "A whole head, from its first byte",
+        owner: "supervisor", Time, Message,
+        range: (100, MINUTE, 2 * MINUTE), Policy,
+        terminal: "408 for a request, 504 for a response",
+        test: "a_dripping_head_is_ended",
+    }
+    KEEP_ALIVE = "http.keep_alive" {
+        "Silence on a client's connection between requests",
+        owner: "supervisor", Time, Connection,
+        range: (SECOND, 10 * MINUTE, HOUR), Policy,
+        terminal: "Close",
+        test: "an_idle_keep_alive_is_closed",
+    }
+    RESPONSE_WAIT = "http.response_wait" {
+        "The wait for a response to begin, once the request has been sent",
+        owner: "supervisor", Time, Message,
+        range: (SECOND, 30 * MINUTE, 24 * HOUR), Policy,
+        terminal: "504",
+        test: "an_origin_may_think_until_the_response_deadline",
+    }
+    EOF_IDLE = "http.eof_idle" {
+        "Silence in a response that only the connection's end delimits, unless it is SSE or NDJSON",
+        owner: "supervisor", Time, Message,
+        range: (100, 5 * SECOND, 5 * SECOND), Policy,
+        terminal: "The client is cut off, so that the body does not look complete",
+        test: "a_close_delimited_body_may_pause_for_five_seconds",
+    }
+}

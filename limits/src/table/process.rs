@@ -1,0 +1,95 @@
+//! What the supervisor keeps for itself: memory pools, caller identity, the audit log and the admin listener.
+
+use super::{KIB, MIB, MINUTE, SECOND};
+
+rows! {
+    after super::http::END;
+
+    STREAMS = "memory.streams" {
+        "Relay buffers and partial heads, borrowed before a read and returned when the source is dry",
+        owner: "limits", Pool, Sandbox,
+        range: (MIB, 96 * MIB, 4096 * MIB), Policy,
+        terminal: "Bodies go on through the connection's own 4 KiB; a larger head gets 503",
+        test: "an_empty_pool_slows_a_stream_and_sheds_a_large_head",
+    }
+    RELAY_BUFFER = "memory.relay_buffer_bytes" {
+        "One relay buffer. A body of any size passes through it",
+        owner: "limits", Size, Connection,
+        range: (40 * KIB, 64 * KIB, 256 * KIB), Operator,
+        terminal: "Back-pressure: the source is not read until the buffer has been written",
+        test: "a_slow_reader_holds_back_the_origin",
+    }
+
+    IDENTIFY = "identity.lookup" {
+        "Finding and hashing the program behind a connection, its wait for a turn included",
+        owner: "supervisor", Time, Connection,
+        range: (100, 20 * SECOND, MINUTE), Operator,
+        terminal: "The caller is unknown, which only the binary pattern `/**` admits",
+        test: "a_lookup_that_gets_no_turn_leaves_the_caller_unknown",
+    }
+    IDENTIFIERS = "identity.concurrent_lookups" {
+        "Callers being identified at once, each on a thread",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 4, 64), Operator,
+        terminal: "The connection waits its turn, within `identity.lookup`",
+        test: "a_lookup_that_gets_no_turn_leaves_the_caller_unknown",
+    }
+    IDENTITY_WAITERS = "identity.lookup_waiters" {
+        "Connections that wait for a turn to be identified",
+        owner: "supervisor", Budget, Sandbox,
+        range: (0, 2048, 65_536), Operator,
+        terminal: "The caller is unknown",
+        test: "a_lookup_that_gets_no_turn_leaves_the_caller_unknown",
+    }
+    ANCESTORS = "identity.ancestors" {
+        "Ancestors of a caller that binary rules see",
+        owner: "supervisor", Count, Connection,
+        range: (0, 64, 64), Policy,
+        terminal: "More distant ones lend no rights",
+        test: "only_so_many_ancestors_are_seen",
+    }
+    HASHES = "identity.programs" {
+        "Programs whose hash is remembered",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 1024, 16_384), Operator,
+        terminal: "The least recently seen is forgotten, and trusted afresh on its next use",
+        test: "the_least_recent_program_is_forgotten",
+    }
+
+    AUDIT_QUEUE = "audit.queue_bytes" {
+        "Audit records that wait to be written",
+        owner: "audit", Pool, Sandbox,
+        range: (16 * KIB, 4 * MIB, 64 * MIB), Operator,
+        terminal: "New records are dropped and counted, and the log says how many",
+        test: "a_full_queue_drops_and_counts",
+    }
+    AUDIT_FLUSH = "audit.final_flush" {
+        "Writing the last records at exit",
+        owner: "audit", Time, Sandbox,
+        range: (10, 2 * SECOND, MINUTE), Operator,
+        terminal: "weir exits, and says that records were lost",
+        test: "a_stuck_sink_does_not_hold_up_the_exit",
+    }
+    DENIALS = "audit.summary_entries" {
+        "Distinct denials kept for the summary at exit",
+        owner: "audit", Budget, Sandbox,
+        range: (1, 64, 1024), Operator,
+        terminal: "Further ones are only counted",
+        test: "the_summary_keeps_so_many_and_counts_the_rest",
+    }
+
+    ADMIN_CONNECTIONS = "admin.connections" {
+        "Connections to the admin listener",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 8, 64), Operator,
+        terminal: "Close",
+        test: "admin_connections_are_few_and_short",
+    }
+    ADMIN_EXCHANGE = "admin.exchange" {
+        "One request to the admin listener and its answer",
+        owner: "supervisor", Time, Connection,
+        range: (100, 5 * SECOND, MINUTE), Operator,
+        terminal: "Close",
+        test: "admin_connections_are_few_and_short",
+    }
+}

@@ -1,0 +1,5 @@
+//! The native sandbox.
+
+rows! {
+    after super::policy::END;
+}

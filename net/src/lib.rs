@@ -1,0 +1,1 @@
+//! Reaching a destination: resolving, address classes, dialling, the pool, TLS and the CA.

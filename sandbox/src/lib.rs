@@ -1,0 +1,1 @@
+//! Confinement: namespaces, mounts, Landlock, seccomp and a private terminal.

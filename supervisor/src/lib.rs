@@ -1,0 +1,1 @@
+//! The proxy: listeners, the one pipeline and the relays.
