@@ -1,1 +1,22 @@
 //! Confinement: namespaces, mounts, Landlock, seccomp and a private terminal.
+//!
+//! A [`Spec`] says what the user asked for. [`Plan::new`] turns it into mounts and variables without changing
+//! anything. [`Plan::start`] re-executes this binary as pid 1 of new namespaces, where `init` carries the plan
+//! out and hands back a [`Network`]. [`Sandbox::run`] then starts the command. `docs/sandbox.md` says what holds.
+#![allow(unsafe_code)]
+
+mod channel;
+mod doctor;
+mod error;
+mod host;
+mod init;
+mod plan;
+mod sys;
+
+pub use doctor::{Check, Verdict, doctor};
+pub use error::{Error, Step};
+pub use host::capture::{Capture, Captured};
+pub use host::run::Sandbox;
+pub use host::start::{Network, Starting};
+pub use init::enter_if_init;
+pub use plan::{Filesystem, Home, Plan, Spec};

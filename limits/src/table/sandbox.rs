@@ -1,5 +1,43 @@
 //! The native sandbox.
 
+use super::{KIB, MIB, MINUTE, SECOND};
+
 rows! {
     after super::policy::END;
+
+    SETUP_TIMEOUT = "sandbox.setup_timeout" {
+        "The wait for each answer from the sandbox's first process",
+        owner: "sandbox", Time, Sandbox,
+        range: (1, 30 * SECOND, 10 * MINUTE), Operator,
+        terminal: "The sandbox is killed, and weir exits with 125",
+        test: "a_silent_init_is_killed_at_the_deadline",
+    }
+    REPORT_BYTES = "sandbox.report_bytes" {
+        "One message from the sandbox's first process",
+        owner: "sandbox", Size, Message,
+        range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
+        terminal: "The sandbox is killed, and weir exits with 125",
+        test: "a_report_past_the_bound_is_refused_unread",
+    }
+    SCRATCH_BYTES = "sandbox.scratch_bytes" {
+        "The files in one private directory that is kept in memory, such as /tmp. The supervisor does not hold them",
+        owner: "sandbox", Size, Sandbox,
+        range: (MIB, 4096 * MIB, 1024 * 1024 * MIB), Policy,
+        terminal: "The command's write fails with ENOSPC, which weir does not see or count",
+        test: "a_private_directory_fills_at_its_limit",
+    }
+    PENDING_CONNECTIONS = "sandbox.pending_connections" {
+        "Captured connections that the supervisor has not accepted yet",
+        owner: "sandbox", Count, Sandbox,
+        range: (16, 4096, 16384), Operator,
+        terminal: "The oldest is forgotten, and closed when its turn comes",
+        test: "a_full_table_forgets_the_oldest",
+    }
+    FOREGROUND_CHECK = "sandbox.foreground_check" {
+        "The wait before weir, as a background job, looks again whether it may use the keyboard",
+        owner: "sandbox", Time, Sandbox,
+        range: (SECOND / 5, SECOND / 5, SECOND / 5), Platform,
+        terminal: "weir looks, and takes the keyboard if it is in the foreground",
+        test: "a_background_job_takes_the_keyboard_after_fg",
+    }
 }

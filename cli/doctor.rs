@@ -1,0 +1,21 @@
+//! `weir doctor`: what this machine supports, and the fix for what it doesn't.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use weir_sandbox::Verdict;
+
+pub(crate) fn run() -> ExitCode {
+    let checks = weir_sandbox::doctor();
+    let mut out = io::stdout().lock();
+    for check in &checks {
+        let verdict = match check.verdict {
+            Verdict::Works => "ok",
+            Verdict::Limited => "limited",
+            Verdict::Broken => "broken",
+        };
+        // The exit status is the answer, whether or not anyone is reading.
+        let _ = writeln!(out, "{verdict:<8}{}: {}", check.name, check.detail);
+    }
+    if checks.iter().any(|check| check.verdict == Verdict::Broken) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}

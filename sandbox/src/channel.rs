@@ -1,0 +1,151 @@
+//! What the supervisor and the sandbox's init say to each other: length-prefixed JSON, with descriptors attached.
+
+use std::ffi::OsString;
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Step;
+use crate::plan::layout::Mount;
+
+/// The most descriptors that any message below carries.
+const DESCRIPTORS: usize = 3;
+
+/// From the supervisor, in this order.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Carries the standard streams that are not terminals.
+    Setup(Box<Setup>),
+    /// Carries the tree for the next mount marked `handed_over`.
+    Tree,
+    Trust(String),
+    Start,
+    Signal(i32),
+}
+
+/// From init, in this order.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// Carries one descriptor.
+    Handle(Handle),
+    Ready,
+    Stopped,
+    Exited(u8),
+    NotStarted(i32),
+    Failed {
+        step: Step,
+        path: Option<PathBuf>,
+        errno: i32,
+    },
+}
+
+/// What a descriptor from inside the sandbox is.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Handle {
+    DnsUdp,
+    DnsTcp,
+    Proxy,
+    SockDiag,
+    Capture,
+    Notifier,
+    Root,
+    Proc,
+    Terminal,
+}
+
+/// Everything that init needs to build the sandbox.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub(crate) command: Vec<OsString>,
+    pub(crate) env: Vec<(OsString, OsString)>,
+    pub(crate) workdir: PathBuf,
+    pub(crate) mounts: Vec<Mount>,
+    /// The home, and the `.gitconfig` to put there if it has none.
+    pub(crate) git_identity: Option<(PathBuf, String)>,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    /// The sandbox has a host uid of its own, which init must change to.
+    pub(crate) shifted: bool,
+    /// What the command writes may belong to root on the host.
+    pub(crate) writes_as_root: bool,
+    /// Whether the supervisor can redirect `connect`.
+    pub(crate) redirect: bool,
+    /// The ports to listen on when it cannot.
+    pub(crate) ports: Vec<u16>,
+    /// Which of the standard streams are terminals.
+    pub(crate) terminals: [bool; 3],
+    pub(crate) scratch_bytes: u64,
+}
+
+pub(crate) fn send(socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let body = serde_json::to_vec(message)?;
+    let length = u32::try_from(body.len()).map_err(|_| rustix::io::Errno::MSGSIZE)?;
+    let frame = [&length.to_ne_bytes()[..], &body].concat();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(rustix::io::Errno::MSGSIZE.into());
+    }
+    let mut rest = &frame[..];
+    while !rest.is_empty() {
+        let sent = rustix::io::retry_on_intr(|| {
+            rustix::net::sendmsg(socket, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL)
+        })?;
+        control.clear();
+        rest = &rest[sent..];
+    }
+    Ok(())
+}
+
+/// Reads one message of at most `max_bytes`. The end of the stream is `UnexpectedEof`.
+pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream, max_bytes: u64) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut header = [0; 4];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut header)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    socket.read_exact(&mut header[received.bytes..])?;
+    let length = u32::from_ne_bytes(header);
+    if u64::from(length) > max_bytes {
+        return Err(rustix::io::Errno::MSGSIZE.into());
+    }
+    let mut body = vec![0; length as usize];
+    socket.read_exact(&mut body)?;
+    Ok((serde_json::from_slice(&body)?, fds))
+}
+
+/// The error for a message that arrives out of turn, or without its descriptor.
+pub(crate) fn out_of_turn() -> io::Error {
+    rustix::io::Errno::PROTO.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_past_the_bound_is_refused_unread() {
+        let (init, supervisor) = UnixStream::pair().unwrap();
+        let length = serde_json::to_vec(&Report::Ready).unwrap().len() as u64;
+        send(&init, &Report::Ready, &[]).unwrap();
+        send(&init, &Report::Ready, &[]).unwrap();
+        assert!(matches!(receive(&supervisor, length), Ok((Report::Ready, _))));
+        let refused = receive::<Report>(&supervisor, length - 1).err().unwrap();
+        assert_eq!(refused.raw_os_error(), Some(libc::EMSGSIZE));
+    }
+}

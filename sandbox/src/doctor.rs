@@ -1,0 +1,76 @@
+//! What this machine supports, found by really starting a sandbox.
+
+use weir_limits::{Limits, Settings};
+
+use crate::error::{During, Error, Step};
+use crate::plan::{Filesystem, Home, Plan, Spec};
+use crate::sys;
+
+/// One finding about this machine.
+#[derive(Debug)]
+pub struct Check {
+    /// What was looked at.
+    pub name: &'static str,
+    /// How it stands.
+    pub verdict: Verdict,
+    /// What was found, and the fix if one is needed.
+    pub detail: String,
+}
+
+/// How a [`Check`] came out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// All that the docs promise holds.
+    Works,
+    /// A sandbox runs, with less than the docs promise.
+    Limited,
+    /// No sandbox runs.
+    Broken,
+}
+
+/// Checks this machine. Must not be called from within an async runtime.
+pub fn doctor() -> Vec<Check> {
+    let check = |name, verdict, detail: String| Check { name, verdict, detail };
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut checks = match trial() {
+        Ok((0, warnings)) => {
+            let ran = format!("a command ran under namespaces, Landlock and seccomp, on Linux {release}");
+            let limited = warnings.into_iter().map(|warning| check("sandbox", Verdict::Limited, warning));
+            [check("sandbox", Verdict::Works, ran)].into_iter().chain(limited).collect()
+        }
+        Ok((code, _)) => vec![check("sandbox", Verdict::Broken, format!("`/bin/sh -c :` exited with {code} inside"))],
+        Err(error) => vec![check("sandbox", Verdict::Broken, error.to_string())],
+    };
+    checks.push(match sys::landlock_abi() {
+        abi @ sys::LANDLOCK_UNIX_ABI.. => {
+            check("sockets", Verdict::Works, format!("Landlock ABI {abi} keeps every host Unix socket out of reach"))
+        }
+        abi => check(
+            "sockets",
+            Verdict::Limited,
+            format!(
+                "Landlock ABI {abi} does not guard Unix sockets. Those in a shared directory are hidden when a \
+                 sandbox starts, but one that a host program binds there later can be reached. A kernel with ABI {} \
+                 closes this.",
+                sys::LANDLOCK_UNIX_ABI
+            ),
+        ),
+    });
+    checks
+}
+
+/// Runs a command that does nothing, with the temporary directory standing in for a project.
+fn trial() -> Result<(u8, Vec<String>), Error> {
+    let spec = Spec {
+        command: ["/bin/sh", "-c", ":"].map(Into::into).into(),
+        home: Home::Ephemeral,
+        filesystem: Some(Filesystem::default()),
+        read_write: vec![std::env::temp_dir()],
+        state_dir: "/nonexistent/weir".into(),
+        ..Spec::default()
+    };
+    let (sandbox, _network) = Plan::new(spec)?.start(&Limits::new(&Settings::default()))?.trust("")?;
+    let warnings = sandbox.warnings().to_vec();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(Step::Relay)?;
+    Ok((runtime.block_on(sandbox.run())?, warnings))
+}

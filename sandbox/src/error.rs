@@ -1,0 +1,220 @@
+//! Why a sandbox could not be planned or started, and what to do about it.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, io};
+
+use serde::{Deserialize, Serialize};
+
+/// A sandbox was refused, or failed to start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The command line was empty.
+    #[error("there is no command to run; give one after `--`")]
+    NoCommand,
+    /// Sharing the working directory would share the user's keys.
+    #[error(
+        "the working directory {0} is or holds your home directory, so the command could read and change all \
+         of it; change to a project directory first"
+    )]
+    WorkdirHoldsHome(PathBuf),
+    /// A path to be shared overlaps the state directory.
+    #[error(
+        "{path} overlaps weir's state directory {state}, which a sandbox must never see; use another \
+         directory, or move the state with WEIR_STATE_DIR"
+    )]
+    OverlapsState {
+        /// The path to be shared.
+        path: PathBuf,
+        /// The state directory.
+        state: PathBuf,
+    },
+    /// A path that must exist cannot be looked up.
+    #[error("cannot use {path}: {source}; name a path that exists and that you can reach")]
+    Path {
+        /// The path as it was given.
+        path: PathBuf,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+    /// A path is named through a link that an earlier run could have planted.
+    #[error(
+        "{link} is a symbolic link that the sandbox can change, and it leads out to {target}; list the real \
+         path instead, if you mean to share it"
+    )]
+    PlantedLink {
+        /// The link.
+        link: PathBuf,
+        /// Where the listed path ends up.
+        target: PathBuf,
+    },
+    /// A path cannot be passed to the sandbox.
+    #[error("the path {0:?} is not UTF-8; rename it")]
+    NotUtf8(PathBuf),
+    /// A variable's name is empty or holds `=`.
+    #[error("{0:?} is not a variable's name; write --env NAME or --env NAME=VALUE")]
+    VariableName(std::ffi::OsString),
+    /// The policy asks for uid or gid 0.
+    #[error("the command never runs as root; give run_as_user and run_as_group a value from 1 to 4294967294")]
+    RootUser,
+    /// The project homes were written by another version of weir.
+    #[error("{0} names a format that this weir does not know; upgrade weir, or use --ephemeral or --home DIR")]
+    HomeFormat(PathBuf),
+    /// A standard stream would be a way out.
+    #[error("descriptor {0} is a directory or a network socket, which would be a way out; put a pipe in between")]
+    UnsafeStream(i32),
+    /// The sandbox was not ready in time.
+    #[error("the sandbox was not ready in time ({0}); look for a stalled network file system")]
+    SetupTimeout(weir_limits::Exceeded),
+    /// One step of the start-up failed.
+    #[error("cannot {step}{}: {source}{}", Subject(path.as_deref()), step.fix(source))]
+    Step {
+        /// Which step.
+        step: Step,
+        /// The path that it was working on.
+        path: Option<PathBuf>,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+}
+
+/// The steps of starting a sandbox, in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "Display describes each")]
+pub enum Step {
+    Home,
+    Namespaces,
+    Init,
+    IdMap,
+    OwnerMap,
+    Channel,
+    Loopback,
+    Listen,
+    OpenTree,
+    Root,
+    MountPoint,
+    Mount,
+    Proc,
+    Trust,
+    Pivot,
+    Terminal,
+    Privileges,
+    Landlock,
+    Seccomp,
+    Capture,
+    Relay,
+}
+
+impl Step {
+    fn fix(self, source: &io::Error) -> String {
+        let errno = source.raw_os_error().unwrap_or(0);
+        let refused = matches!(errno, libc::EPERM | libc::EACCES);
+        let fix = match self {
+            Step::Namespaces if errno == libc::ENOSPC => {
+                "Allow more namespaces: `sudo sysctl user.max_user_namespaces=16384`, and likewise the other user.max_*."
+            }
+            Step::Namespaces | Step::Init | Step::IdMap | Step::Loopback | Step::Root if refused => {
+                return format!("\n{}", user_namespace_fix(sysctl));
+            }
+            Step::Proc if refused => {
+                "Parts of /proc are masked here. Start the container with `--security-opt systempaths=unconfined`."
+            }
+            Step::Home => "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral.",
+            Step::MountPoint => "If an earlier run left a link or a file there in the sandbox's home, remove it.",
+            Step::Landlock => "weir needs Linux 5.19 or later, with `landlock` in the kernel's `lsm=` boot parameter.",
+            _ if errno == libc::ENOSYS => "weir needs Linux 5.19 or later.",
+            _ => return String::new(),
+        };
+        format!("\n{fix}")
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Step::Home => "prepare the sandbox's home in",
+            Step::Namespaces => "create the sandbox's namespaces",
+            Step::Init => "start the sandbox's first process",
+            Step::IdMap => "map the sandbox's user",
+            Step::OwnerMap => "map the owner of",
+            Step::Channel => "talk to the sandbox's first process",
+            Step::Loopback => "raise the sandbox's loopback interface",
+            Step::Listen => "listen inside the sandbox",
+            Step::OpenTree => "share",
+            Step::Root => "make the sandbox's root",
+            Step::MountPoint => "make the mount point",
+            Step::Mount => "mount",
+            Step::Proc => "mount the sandbox's /proc",
+            Step::Trust => "write the sandbox's trust bundle",
+            Step::Pivot => "enter the sandbox's root",
+            Step::Terminal => "set up the sandbox's terminal",
+            Step::Privileges => "drop the sandbox's privileges",
+            Step::Landlock => "apply Landlock",
+            Step::Seccomp => "apply the seccomp filter",
+            Step::Capture => "capture the sandbox's connections",
+            Step::Relay => "relay the command's streams and signals",
+        })
+    }
+}
+
+/// Names the step that an operating system error belongs to.
+pub(crate) trait During<T>: Sized {
+    fn during(self, step: Step) -> Result<T, Error>;
+    fn during_at(self, step: Step, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, step: Step) -> Result<T, Error> {
+        self.map_err(|source| Error::Step { step, path: None, source: source.into() })
+    }
+
+    fn during_at(self, step: Step, path: &Path) -> Result<T, Error> {
+        self.map_err(|source| Error::Step { step, path: Some(path.to_owned()), source: source.into() })
+    }
+}
+
+struct Subject<'a>(Option<&'a Path>);
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |path| write!(f, " {}", path.display()))
+    }
+}
+
+fn sysctl(name: &str) -> Option<u32> {
+    fs::read_to_string(Path::new("/proc/sys").join(name)).ok()?.trim().parse().ok()
+}
+
+/// Three different switches give the same EPERM, so look at which one is set.
+fn user_namespace_fix(sysctl: impl Fn(&str) -> Option<u32>) -> String {
+    if sysctl("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
+        let binary = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/weir".into());
+        format!(
+            "AppArmor withholds capabilities in user namespaces. Save this profile as /etc/apparmor.d/weir:\n\n  \
+             abi <abi/4.0>,\n  include <tunables/global>\n  profile weir \"{}\" flags=(unconfined) {{\n    \
+             userns,\n  }}\n\nthen load it with `sudo apparmor_parser -r /etc/apparmor.d/weir`.",
+            binary.display()
+        )
+    } else if sysctl("kernel/unprivileged_userns_clone") == Some(0) {
+        "User namespaces are switched off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`.".into()
+    } else {
+        "Something around weir denies user namespaces. Start a container with `--security-opt seccomp=unconfined \
+         --security-opt apparmor=unconfined --security-opt systempaths=unconfined`, or run `weir proxy` beside it."
+            .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fix_follows_the_switch_that_is_set() {
+        let apparmor = user_namespace_fix(|name| name.contains("apparmor").then_some(1));
+        let binary = std::env::current_exe().unwrap();
+        assert!(apparmor.contains("userns,") && apparmor.contains(binary.to_str().unwrap()), "{apparmor}");
+        assert!(user_namespace_fix(|_| Some(0)).contains("unprivileged_userns_clone=1"));
+        assert!(user_namespace_fix(|_| None).contains("seccomp=unconfined"));
+    }
+}

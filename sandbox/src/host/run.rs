@@ -1,0 +1,163 @@
+//! Running the command: signals and job control in, its exit status out.
+
+use std::future::poll_fn;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::task::Poll;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use weir_limits::sandbox::FOREGROUND_CHECK;
+
+use super::start::Starting;
+use super::terminal::Terminal;
+use crate::channel::{self, Order, Report};
+use crate::error::{During, Error, Step};
+use crate::sys;
+
+const HANDLED: [i32; 9] = [
+    libc::SIGINT,
+    libc::SIGTERM,
+    libc::SIGQUIT,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGHUP,
+    libc::SIGTSTP,
+    libc::SIGCONT,
+    libc::SIGWINCH,
+];
+
+/// A confined sandbox whose command has not started. Dropping it kills every process in it.
+pub struct Sandbox {
+    parts: Starting,
+    root: OwnedFd,
+    master: Option<OwnedFd>,
+}
+
+impl Sandbox {
+    pub(super) fn new(parts: Starting, root: OwnedFd, master: Option<OwnedFd>) -> Sandbox {
+        Sandbox { parts, root, master }
+    }
+
+    /// Follows every link in `path` as the sandbox would. `None` if it does not exist there.
+    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
+        let (flags, within) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
+        // The kernel gives up on `..` when anything on the machine is renamed or mounted meanwhile.
+        let mut tries = (0..8).map(|_| rustix::fs::openat2(&self.root, path, flags, Mode::empty(), within));
+        let file = tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?;
+        // A file of another mount namespace is named from that namespace's root.
+        std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    }
+
+    /// The ways in which this sandbox is confined less than usual.
+    pub fn warnings(&self) -> &[String] {
+        &self.parts.warnings
+    }
+
+    /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not
+    /// found and 126 if it could not be executed. By then the terminal is restored and every process is gone.
+    ///
+    /// SIGHUP is passed on only when the terminal has hung up; otherwise it is the caller's, for reloading.
+    pub async fn run(self) -> Result<u8, Error> {
+        let Starting { mut init, mut streams, program, .. } = self.parts;
+        let mut signals = Signals::new().during(Step::Relay)?;
+        let channel = init.channel.try_clone().and_then(|fd| sys::watch(fd.into())).during(Step::Relay)?;
+        let mut terminal = None;
+        if let Some(master) = self.master {
+            let (opened, output) = Terminal::new(master, streams.terminals).during(Step::Terminal)?;
+            streams.relays.push(output);
+            terminal.insert(opened).attach().during(Step::Terminal)?;
+        }
+        init.order(&Order::Start, &[])?;
+
+        let mut asked_to_stop = false;
+        let outcome = loop {
+            let in_background = terminal.as_ref().is_some_and(Terminal::awaits_foreground);
+            let mut forward = None;
+            tokio::select! {
+                ready = channel.readable() => {
+                    let mut ready = ready.during(Step::Channel)?;
+                    if !has_input(channel.get_ref()) {
+                        ready.clear_ready();
+                        continue;
+                    }
+                    match init.report()?.0 {
+                        Report::Exited(code) => break Ok(code),
+                        Report::NotStarted(errno) => break Err(io::Error::from_raw_os_error(errno)),
+                        // Only a stop that the user may have asked for stops weir as well.
+                        Report::Stopped if asked_to_stop || terminal.as_ref().is_some_and(Terminal::is_raw) => {
+                            terminal.iter_mut().for_each(Terminal::detach);
+                            sys::suspend(!std::mem::take(&mut asked_to_stop));
+                            forward = Some(libc::SIGCONT);
+                        }
+                        Report::Stopped => {}
+                        _ => return Err(channel::out_of_turn()).during(Step::Channel),
+                    }
+                }
+                number = signals.next() => match number {
+                    libc::SIGWINCH => terminal.iter().for_each(Terminal::resize),
+                    libc::SIGCONT => {}
+                    libc::SIGHUP if !terminal.as_ref().is_some_and(Terminal::has_hung_up) => {}
+                    _ => {
+                        asked_to_stop |= number == libc::SIGTSTP;
+                        forward = Some(number);
+                    }
+                },
+                // A shell sends no signal when it brings a running job to the foreground.
+                () = tokio::time::sleep(init.limits.time(FOREGROUND_CHECK)), if in_background => {}
+            }
+            terminal.iter_mut().try_for_each(Terminal::attach).during(Step::Terminal)?;
+            if let Some(number) = forward {
+                // If init has just gone, its last report is still there to read.
+                let _ = channel::send(&init.channel, &Order::Signal(number), &[]);
+            }
+        };
+
+        init.process.end();
+        for mut relay in streams.relays {
+            // The rest is no more than a pipe holds, but whoever reads it may be slow. The user can give up.
+            loop {
+                tokio::select! {
+                    _ = &mut relay => break,
+                    number = signals.next() => if matches!(number, libc::SIGINT | libc::SIGTERM) { break },
+                }
+            }
+        }
+        drop(terminal);
+        Ok(outcome.unwrap_or_else(|error| not_started(Path::new(&program), &error)))
+    }
+}
+
+fn not_started(program: &Path, error: &io::Error) -> u8 {
+    let (code, cause) = match error.kind() {
+        io::ErrorKind::NotFound => (127, "not found in the sandbox; if the host has it, share it with --ro".into()),
+        _ => (126, error.to_string()),
+    };
+    let _ = writeln!(io::stderr(), "weir: {}: {cause}", program.display());
+    code
+}
+
+/// The channel is blocking, and tokio's readiness may be stale.
+fn has_input(channel: &impl std::os::fd::AsFd) -> bool {
+    let poll = || rustix::event::poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&Timespec::default()));
+    rustix::io::retry_on_intr(poll) != Ok(0)
+}
+
+struct Signals(Vec<(i32, Signal)>);
+
+impl Signals {
+    fn new() -> io::Result<Signals> {
+        let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
+        HANDLED.into_iter().map(listen).collect::<io::Result<_>>().map(Signals)
+    }
+
+    async fn next(&mut self) -> i32 {
+        poll_fn(|context| {
+            let arrived = self.0.iter_mut().find_map(|(number, s)| s.poll_recv(context).is_ready().then_some(*number));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}

@@ -1,0 +1,219 @@
+//! Starting a sandbox, up to the point where it is confined and its command could run.
+
+use std::io;
+use std::net::{TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use weir_limits::Limits;
+use weir_limits::sandbox::{REPORT_BYTES, SCRATCH_BYTES, SETUP_TIMEOUT};
+
+use super::capture::Capture;
+use super::ids;
+use super::process::Child;
+use super::run::Sandbox;
+use super::streams::Streams;
+use crate::channel::{self, Handle, Order, Report, Setup};
+use crate::error::{During, Error, Step};
+use crate::plan::Plan;
+use crate::plan::layout::Mount;
+
+/// A sandbox whose namespaces are being set up. Dropping it kills it.
+pub struct Starting {
+    pub(super) init: Init,
+    pub(super) streams: Streams,
+    pub(super) program: std::ffi::OsString,
+    pub(super) warnings: Vec<String>,
+}
+
+/// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
+pub struct Network {
+    /// The name server that `/etc/resolv.conf` names.
+    pub dns_udp: UdpSocket,
+    /// The same, over TCP.
+    pub dns_tcp: TcpListener,
+    /// The explicit proxy, `$WEIR_PROXY`.
+    pub proxy: TcpListener,
+    /// A `NETLINK_SOCK_DIAG` socket, for finding a connection's socket.
+    pub sock_diag: OwnedFd,
+    /// The sandbox's `/proc`, for finding that socket's owner. Pid 1 is weir's own.
+    pub proc_dir: OwnedFd,
+    /// Every other TCP connection.
+    pub capture: Capture,
+}
+
+impl Plan {
+    /// Begins to build the sandbox, and returns while that goes on.
+    pub fn start(mut self, limits: &Limits) -> Result<Starting, Error> {
+        let streams = Streams::inspect()?;
+        let mut init = Init::spawn(limits)?;
+        self.home.create()?;
+
+        let is_root = rustix::process::geteuid().is_root();
+        let mut mounts = self.layout.mounts();
+        let (mut shifted, mut trees) = (None, Vec::new());
+        if is_root {
+            match shift(&mut mounts) {
+                Ok((id, lent)) => (shifted, trees) = (Some(id), lent),
+                Err(cause) => {
+                    self.warnings.push(format!(
+                        "the command has root's uid on the host, without its capabilities, and root's files are \
+                         hidden one by one ({cause}); run weir as an ordinary user"
+                    ));
+                    self.layout.mask_root_only();
+                    mounts = self.layout.mounts();
+                }
+            }
+        }
+        if let Err(source) = ids::write_maps(init.process.pid, (self.uid, self.gid), shifted) {
+            return Err(init.explain(Step::IdMap, source));
+        }
+
+        self.ports.extend([80, 443]);
+        self.ports.sort_unstable();
+        self.ports.dedup();
+        let program = self.command.first().cloned().ok_or(Error::NoCommand)?;
+        let (streams, inside) = streams.open(shifted).during(Step::Relay)?;
+        let setup = Setup {
+            command: self.command,
+            env: self.env.into_iter().collect(),
+            workdir: self.workdir,
+            mounts,
+            git_identity: self.home.git_identity().map(|text| (self.home.path, text)),
+            uid: self.uid,
+            gid: self.gid,
+            shifted: shifted.is_some(),
+            writes_as_root: is_root,
+            redirect: init.process.lends_descriptors(),
+            ports: self.ports,
+            terminals: streams.terminals,
+            scratch_bytes: limits.get(SCRATCH_BYTES),
+        };
+        init.order(&Order::Setup(Box::new(setup)), &inside)?;
+        for tree in trees {
+            init.order(&Order::Tree, &[tree])?;
+        }
+        Ok(Starting { init, streams, program, warnings: self.warnings })
+    }
+}
+
+/// Picks a host id other than root's, and opens the trees that it needs the owner's rights in.
+fn shift(mounts: &mut [Mount]) -> Result<(u32, Vec<OwnedFd>), Error> {
+    let id = ids::unprivileged_id().ok_or_else(|| io::Error::other("this user namespace has no other uid"));
+    let id = id.during(Step::IdMap)?;
+    Ok((id, ids::lend_trees(mounts, id)?))
+}
+
+impl Starting {
+    /// Adds the supervisor's CA to the sandbox's trust, and waits until the sandbox is confined.
+    ///
+    /// The command starts only with [`Sandbox::run`].
+    pub fn trust(mut self, ca_pem: &str) -> Result<(Sandbox, Network), Error> {
+        self.init.order(&Order::Trust(ca_pem.into()), &[])?;
+        let mut handles = Vec::new();
+        loop {
+            match self.init.report()? {
+                (Report::Handle(handle), mut fds) => handles.extend(fds.pop().map(|fd| (handle, fd))),
+                (Report::Ready, _) => break,
+                _ => return Err(channel::out_of_turn()).during(Step::Channel),
+            }
+        }
+        let mut take = |wanted| {
+            let position = handles.iter().position(|(handle, _)| *handle == wanted);
+            position.map(|at| handles.swap_remove(at).1).ok_or_else(channel::out_of_turn).during(Step::Channel)
+        };
+        let notifier = take(Handle::Notifier).ok();
+        if notifier.is_none() {
+            self.warnings.push(
+                "this system does not let weir redirect connections, so only ports 80, 443 and those in the policy \
+                 are captured: others are refused with no reason given, and servers inside cannot use those ports"
+                    .into(),
+            );
+        }
+        let listeners = std::iter::from_fn(|| take(Handle::Capture).ok()).collect();
+        let network = Network {
+            dns_udp: take(Handle::DnsUdp)?.into(),
+            dns_tcp: take(Handle::DnsTcp)?.into(),
+            proxy: take(Handle::Proxy)?.into(),
+            sock_diag: take(Handle::SockDiag)?,
+            proc_dir: take(Handle::Proc)?,
+            capture: Capture::new(listeners, notifier, &self.init.limits).during(Step::Capture)?,
+        };
+        let master = self.streams.terminals.contains(&true).then(|| take(Handle::Terminal)).transpose()?;
+        Ok((Sandbox::new(self, take(Handle::Root)?, master), network))
+    }
+}
+
+/// The sandbox's first process, and our end of the channel to it.
+pub(super) struct Init {
+    pub(super) process: Child,
+    pub(super) channel: UnixStream,
+    pub(super) limits: Limits,
+}
+
+impl Init {
+    fn spawn(limits: &Limits) -> Result<Init, Error> {
+        let (channel, theirs) = UnixStream::pair().during(Step::Channel)?;
+        Init::new(Child::init(theirs).during(Step::Namespaces)?, channel, limits)
+    }
+
+    fn new(process: Child, channel: UnixStream, limits: &Limits) -> Result<Init, Error> {
+        let timeout = limits.time(SETUP_TIMEOUT);
+        channel.set_read_timeout(Some(timeout)).during(Step::Channel)?;
+        channel.set_write_timeout(Some(timeout)).during(Step::Channel)?;
+        Ok(Init { process, channel, limits: limits.clone() })
+    }
+
+    pub(super) fn order(&mut self, order: &Order, fds: &[OwnedFd]) -> Result<(), Error> {
+        let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+        channel::send(&self.channel, order, &fds).map_err(|source| self.explain(Step::Channel, source))
+    }
+
+    /// The next report, unless it tells of a failure.
+    pub(super) fn report(&mut self) -> Result<(Report, Vec<OwnedFd>), Error> {
+        match channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
+            Ok((Report::Failed { step, path, errno }, _)) => Err(failure(step, path, errno)),
+            Ok(report) => Ok(report),
+            Err(source) => Err(self.explain(Step::Channel, source)),
+        }
+    }
+
+    /// Ends init after a step failed on our side. If init had failed first, its reason is the true one.
+    fn explain(&mut self, step: Step, source: io::Error) -> Error {
+        let exit_code = self.process.end();
+        if source.kind() == io::ErrorKind::WouldBlock {
+            return Error::SetupTimeout(self.limits.hit(SETUP_TIMEOUT));
+        }
+        while let Ok((report, _)) = channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
+            if let Report::Failed { step, path, errno } = report {
+                return failure(step, path, errno);
+            }
+        }
+        match exit_code {
+            // Until `exec` there is no channel to speak of, so the exit code is the `errno`.
+            Some(errno @ 1..100) => failure(Step::Init, None, errno),
+            _ => Error::Step { step, path: None, source },
+        }
+    }
+}
+
+fn failure(step: Step, path: Option<std::path::PathBuf>, errno: i32) -> Error {
+    Error::Step { step, path, source: io::Error::from_raw_os_error(errno) }
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_limits::{Layer, Settings};
+
+    use super::*;
+
+    #[test]
+    fn a_silent_init_is_killed_at_the_deadline() {
+        let mut settings = Settings::default();
+        settings.set_value(Layer::Operator, SETUP_TIMEOUT, 1).unwrap();
+        let (channel, _theirs) = UnixStream::pair().unwrap();
+        let mut init = Init::new(Child::placeholder().unwrap(), channel, &Limits::new(&settings)).unwrap();
+        assert!(matches!(init.report(), Err(Error::SetupTimeout(_))));
+        assert!(rustix::process::test_kill_process(init.process.pid).is_err());
+    }
+}

@@ -1,0 +1,125 @@
+//! Relaying between the host's terminal and the sandbox's own. The host's never enters the sandbox.
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
+use tokio::sync::oneshot;
+
+use super::streams;
+
+/// Restores the host's terminal when dropped.
+pub(super) struct Terminal {
+    host: BorrowedFd<'static>,
+    master: OwnedFd,
+    /// Standard input is a terminal.
+    has_input: bool,
+    /// Standard output is too, so no other program of a pipeline is using it, and it can be made raw.
+    interactive: bool,
+    /// The modes to restore, while the host's terminal is raw.
+    saved: Option<Termios>,
+    /// Dropping this stops the thread that reads keys.
+    reading: Option<PipeWriter>,
+}
+
+impl Terminal {
+    /// Starts to relay output. The receiver ends once the sandbox is gone and all of that is written.
+    pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(Terminal, oneshot::Receiver<()>)> {
+        let host = streams::standard()[[1, 2].into_iter().find(|&number| terminals[number]).unwrap_or(0)];
+        let interactive = terminals[0] && terminals[1];
+        let terminal = Terminal { host, master, has_input: terminals[0], interactive, saved: None, reading: None };
+        // From the background, the host's modes are those of whichever program is in front.
+        let mut modes = termios::tcgetattr(if is_foreground(host) { host } else { terminal.master.as_fd() })?;
+        if !interactive {
+            // The host's terminal stays as it is, and does these itself.
+            modes.local_modes -= LocalModes::ECHO;
+            modes.output_modes -= OutputModes::OPOST;
+        }
+        termios::tcsetattr(&terminal.master, OptionalActions::Now, &modes)?;
+        terminal.resize();
+        let output = streams::relay(terminal.master.try_clone()?, host)?;
+        Ok((terminal, output))
+    }
+
+    /// Takes the keyboard, if it is wanted and weir is in the foreground.
+    pub(super) fn attach(&mut self) -> io::Result<()> {
+        let stdin = rustix::stdio::stdin();
+        if !self.awaits_foreground() || !is_foreground(stdin) {
+            return Ok(());
+        }
+        if self.interactive {
+            let mut modes = termios::tcgetattr(stdin)?;
+            self.saved = Some(modes.clone());
+            modes.make_raw();
+            termios::tcsetattr(stdin, OptionalActions::Now, &modes)?;
+        }
+        self.resize();
+        let (stopped, reading) = io::pipe()?;
+        let master = self.master.try_clone()?;
+        thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &stopped))?;
+        self.reading = Some(reading);
+        Ok(())
+    }
+
+    /// Gives the keyboard back, with the modes that it had.
+    pub(super) fn detach(&mut self) {
+        self.reading = None;
+        if let Some(modes) = self.saved.take().filter(|_| is_foreground(rustix::stdio::stdin())) {
+            // This fails only when the terminal is gone.
+            let _ = termios::tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &modes);
+        }
+    }
+
+    pub(super) fn awaits_foreground(&self) -> bool {
+        self.has_input && self.reading.is_none()
+    }
+
+    pub(super) fn is_raw(&self) -> bool {
+        self.saved.is_some()
+    }
+
+    pub(super) fn has_hung_up(&self) -> bool {
+        termios::tcgetattr(self.host).is_err()
+    }
+
+    /// Copies the size. The kernel then sends SIGWINCH inside.
+    pub(super) fn resize(&self) {
+        let _ = termios::tcgetwinsize(self.host).and_then(|size| termios::tcsetwinsize(&self.master, size));
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.detach();
+    }
+}
+
+/// A terminal that is not the controlling one has no job control, and is always ours to use.
+fn is_foreground(terminal: BorrowedFd<'_>) -> bool {
+    termios::tcgetpgrp(terminal).map_or_else(|error| error == Errno::NOTTY, |job| job == rustix::process::getpgrp())
+}
+
+fn relay_keys(master: &OwnedFd, stopped: &PipeReader) -> Result<(), Errno> {
+    let stdin = rustix::stdio::stdin();
+    let mut buffer = [0; libc::PIPE_BUF];
+    loop {
+        let mut ready = [PollFd::new(stopped, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
+        if !ready[0].revents().is_empty() || ready[1].revents().intersects(!PollFlags::IN) {
+            return Ok(());
+        }
+        match rustix::io::read(stdin, &mut buffer) {
+            // Ctrl-D, on a terminal that is not raw.
+            Ok(0) => streams::write_all(
+                master.as_fd(),
+                &[termios::tcgetattr(master)?.special_codes[SpecialCodeIndex::VEOF]],
+            )?,
+            Ok(count) => streams::write_all(master.as_fd(), &buffer[..count])?,
+            Err(Errno::INTR | Errno::AGAIN) => {}
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The seccomp filter: a table of rules, and the few lines that turn it into BPF.
+//!
+//! One program gives several answers, one of them user notification, which seccompiler cannot express.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use libc::{c_int, c_long, sock_filter};
+
+use crate::channel::Setup;
+use crate::sys;
+
+#[cfg(target_arch = "x86_64")]
+const AUDIT_ARCH: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+const AUDIT_ARCH: u32 = 0xc000_00b7;
+/// x32 calls have this bit set in their number, and would slip past a list of denials.
+const X32_BIT: u32 = 0x4000_0000;
+/// Calls added since Linux 5.1 have one number on every architecture.
+const SYS_FCHMODAT2: c_long = 452;
+const SYS_OPEN_TREE_ATTR: c_long = 467;
+
+const DENIED: &[c_long] = &[
+    // Other processes' memory and descriptors.
+    libc::SYS_ptrace,
+    libc::SYS_process_vm_readv,
+    libc::SYS_process_vm_writev,
+    libc::SYS_pidfd_getfd,
+    // Changing the view of the file system, or getting round it.
+    libc::SYS_setns,
+    libc::SYS_mount,
+    libc::SYS_umount2,
+    libc::SYS_pivot_root,
+    libc::SYS_chroot,
+    libc::SYS_open_tree,
+    SYS_OPEN_TREE_ATTR,
+    libc::SYS_move_mount,
+    libc::SYS_mount_setattr,
+    libc::SYS_fsopen,
+    libc::SYS_fspick,
+    libc::SYS_open_by_handle_at,
+    // The caller's keyrings, which no namespace separates.
+    libc::SYS_keyctl,
+    libc::SYS_add_key,
+    libc::SYS_request_key,
+    // Wide doors into the kernel that ordinary programs do without.
+    libc::SYS_bpf,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+    libc::SYS_syslog,
+    libc::SYS_kexec_load,
+    libc::SYS_init_module,
+    libc::SYS_finit_module,
+    libc::SYS_delete_module,
+];
+
+/// Calls whose arguments a filter cannot see. Told that they are absent, programs use the older ones.
+const ABSENT: &[c_long] =
+    &[libc::SYS_clone3, libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
+
+/// Calls that set a file's mode: the argument that holds it, and the one with `open`'s flags, if any.
+const SETS_MODE: &[(c_long, u32, Option<u32>)] = &[
+    (libc::SYS_fchmod, 1, None),
+    (libc::SYS_fchmodat, 2, None),
+    (SYS_FCHMODAT2, 2, None),
+    (libc::SYS_mknodat, 2, None),
+    (libc::SYS_openat, 3, Some(2)),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chmod, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_creat, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_mknod, 1, None),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_open, 2, Some(1)),
+];
+
+/// The first rule whose call matches and whose tests all pass gives the answer. With none, the call is allowed.
+struct Rule {
+    call: c_long,
+    tests: Vec<(u32, Test)>,
+    answer: u32,
+}
+
+/// A test of the low 32 bits of one argument.
+#[derive(Clone, Copy)]
+enum Test {
+    Is(c_int),
+    IsNot(c_int),
+    HasAny(c_int),
+}
+
+/// Installs the filter. Returns the descriptor on which `connect` calls are announced, if the kernel gives one.
+pub(super) fn install(setup: &Setup) -> io::Result<Option<OwnedFd>> {
+    let mut rules = rules(setup.writes_as_root);
+    if setup.redirect {
+        rules.push(Rule { call: libc::SYS_connect, tests: Vec::new(), answer: libc::SECCOMP_RET_USER_NOTIF });
+        // Once the supervisor has taken a call, only a fatal signal interrupts it.
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        if let Ok(notifier) = load(&rules, flags) {
+            // SAFETY: with `NEW_LISTENER`, the call returns a new descriptor.
+            return unsafe { sys::new_fd(notifier) }.map(Some);
+        }
+        // A process can have one listener only, and a container runtime may hold it.
+        rules.pop();
+    }
+    load(&rules, 0).map(|_| None)
+}
+
+fn rules(writes_as_root: bool) -> Vec<Rule> {
+    let fail = |call, tests: &[(u32, Test)], errno: c_int| Rule {
+        call,
+        tests: tests.to_vec(),
+        answer: libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
+    };
+    let mut rules: Vec<Rule> = DENIED.iter().map(|&call| fail(call, &[], libc::EPERM)).collect();
+    rules.extend(ABSENT.iter().map(|&call| fail(call, &[], libc::ENOSYS)));
+    // Every other namespace needs the capabilities that a new user namespace would give.
+    rules.extend(
+        [libc::SYS_clone, libc::SYS_unshare]
+            .map(|call| fail(call, &[(0, Test::HasAny(libc::CLONE_NEWUSER))], libc::EPERM)),
+    );
+    // Some families, such as vsock, reach past a network namespace.
+    let families =
+        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| (0, Test::IsNot(family)));
+    rules.extend([libc::SYS_socket, libc::SYS_socketpair].map(|call| fail(call, &families, libc::EAFNOSUPPORT)));
+    // Succeeds and does nothing. The supervisor could not tell which program an undumpable process is.
+    rules.push(fail(libc::SYS_prctl, &[(0, Test::Is(libc::PR_SET_DUMPABLE)), (1, Test::Is(0))], 0));
+    if writes_as_root {
+        // A set-id file in a shared directory would be a root shell for any user of the host.
+        let set_id = Test::HasAny((libc::S_ISUID | libc::S_ISGID).cast_signed());
+        let creates = Test::HasAny(libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY));
+        for &(call, mode, flags) in SETS_MODE {
+            let tests: Vec<_> = flags.map(|flags| (flags, creates)).into_iter().chain([(mode, set_id)]).collect();
+            rules.push(fail(call, &tests, libc::EPERM));
+        }
+        rules.push(fail(libc::SYS_openat2, &[], libc::ENOSYS));
+    }
+    rules
+}
+
+fn load(rules: &[Rule], flags: libc::c_ulong) -> io::Result<i64> {
+    let mut code = assemble(rules).map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len: code.len().try_into().map_err(io::Error::other)?, filter: code.as_mut_ptr() };
+    // SAFETY: `program` points to `len` instructions, which outlive the call; the kernel copies them.
+    sys::checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
+}
+
+fn assemble(rules: &[Rule]) -> Result<Vec<sock_filter>, std::num::TryFromIntError> {
+    const LOAD: u16 = 0x20;
+    const IF_EQUAL: u16 = 0x15;
+    const IF_AT_LEAST: u16 = 0x35;
+    const IF_ANY: u16 = 0x45;
+    const RETURN: u16 = 0x06;
+    // Offsets in `seccomp_data`, on a little-endian machine.
+    const NUMBER: u32 = 0;
+    const ARCH: u32 = 4;
+    const ARGUMENTS: u32 = 16;
+    let jump = |code, k, jt, jf| sock_filter { code, jt, jf, k };
+    let plain = |code, k| jump(code, k, 0, 0);
+
+    let mut code = vec![
+        plain(LOAD, ARCH),
+        jump(IF_EQUAL, AUDIT_ARCH, 1, 0),
+        plain(RETURN, libc::SECCOMP_RET_KILL_PROCESS),
+        plain(LOAD, NUMBER),
+        jump(IF_AT_LEAST, X32_BIT, 0, 1),
+        plain(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()),
+    ];
+    for Rule { call, tests, answer } in rules {
+        let mut to_end = u8::try_from(2 * tests.len() + 1)?;
+        code.push(jump(IF_EQUAL, u32::try_from(*call)?, 0, to_end + u8::from(!tests.is_empty())));
+        for &(argument, test) in tests {
+            to_end -= 2;
+            code.push(plain(LOAD, ARGUMENTS + 8 * argument));
+            code.push(match test {
+                Test::Is(value) => jump(IF_EQUAL, value.cast_unsigned(), 0, to_end),
+                Test::IsNot(value) => jump(IF_EQUAL, value.cast_unsigned(), to_end, 0),
+                Test::HasAny(bits) => jump(IF_ANY, bits.cast_unsigned(), 0, to_end),
+            });
+        }
+        code.push(plain(RETURN, *answer));
+        if !tests.is_empty() {
+            code.push(plain(LOAD, NUMBER));
+        }
+    }
+    code.push(plain(RETURN, libc::SECCOMP_RET_ALLOW));
+    Ok(code)
+}

@@ -1,0 +1,53 @@
+//! The files under /etc that are the sandbox's own: names, accounts, trust and the log-in profile.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::path::Path;
+
+use super::layout::{Layout, Source};
+use super::paths::Resolved;
+use crate::init::network::{DNS, HOSTNAME};
+use crate::init::trust::SYSTEM_BUNDLES;
+
+pub(super) struct Account<'a> {
+    pub(super) name: &'a str,
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+    pub(super) home: &'a Path,
+}
+
+pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMap<OsString, OsString>) {
+    let Account { name, uid, gid, home } = account;
+    let variable = |name: &str| env.get(OsStr::new(name)).and_then(|value| value.to_str());
+    let (home, shell) = (home.display(), variable("SHELL").unwrap_or("/bin/sh"));
+    let files = [
+        ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
+        ("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n")),
+        (
+            "/etc/nsswitch.conf",
+            "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".into(),
+        ),
+        (
+            "/etc/passwd",
+            format!(
+                "root:x:0:0::/root:/bin/sh\n{name}:x:{uid}:{gid}::{home}:{shell}\n\
+                 nobody:x:65534:65534::/nonexistent:/bin/false\n"
+            ),
+        ),
+        ("/etc/group", format!("root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n")),
+    ];
+    for (path, text) in files {
+        layout.make(Path::new(path), Source::File(text));
+    }
+    // Debian's profile resets PATH, which would lose the toolchains in `bash -l`.
+    if let (Ok(profile), Some(path)) = (fs::read_to_string("/etc/profile"), variable("PATH")) {
+        let text = format!("{profile}\nexport PATH='{}'\n", path.replace('\'', r"'\''"));
+        layout.put(Path::new("/etc/profile"), Source::File(text));
+    }
+    for bundle in SYSTEM_BUNDLES.iter().map(|path| Resolved::new(Path::new(path))) {
+        if bundle.exists && layout.shows(&bundle.path) {
+            layout.put(&bundle.path, Source::Bundle);
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! From what the user asked for to mounts and variables. Reads the host and changes nothing.
+
+mod environment;
+mod etc;
+pub(crate) mod home;
+pub(crate) mod layout;
+mod paths;
+mod repository;
+mod toolchains;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use self::layout::{Access, Layout, Source};
+use self::paths::Resolved;
+use self::repository::Repository;
+use crate::error::Error;
+
+/// Where the sandbox finds the system's roots and its own CA.
+pub(crate) const TRUST_BUNDLE: &str = "/.weir/ca-bundle.pem";
+
+/// Readable in every sandbox, since no program runs without them.
+const SYSTEM: [&str; 8] = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys/devices/system/cpu"];
+/// Readable unless a policy lists paths.
+const SOFTWARE: [&str; 4] = ["/opt", "/nix/store", "/gnu/store", "/home/linuxbrew/.linuxbrew"];
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+/// The uid and gid inside when root starts the sandbox and the policy names none.
+const DEFAULT_ID: u32 = 1000;
+
+/// What the user asked for.
+#[derive(Debug, Default)]
+pub struct Spec {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// `--env NAME[=VALUE]`. Without a value, the host's is passed.
+    pub env: Vec<(OsString, Option<OsString>)>,
+    /// `--ro`. May be relative; must exist.
+    pub read_only: Vec<PathBuf>,
+    /// `--rw`. May be relative; must exist.
+    pub read_write: Vec<PathBuf>,
+    /// What `$HOME` holds.
+    pub home: Home,
+    /// The policy's `filesystem_policy`.
+    pub filesystem: Option<Filesystem>,
+    /// The policy's `process.run_as_user`.
+    pub user: Option<u32>,
+    /// The policy's `process.run_as_group`.
+    pub group: Option<u32>,
+    /// weir's state directory, which is masked whatever is listed. Need not exist yet.
+    pub state_dir: PathBuf,
+    /// Files that the sandbox must not change. Each must exist by [`Plan::start`].
+    pub trusted_files: Vec<PathBuf>,
+    /// The ports that the policy names, for kernels on which not every port can be captured.
+    pub ports: Vec<u16>,
+}
+
+/// What `$HOME` holds inside.
+#[derive(Debug, Default)]
+pub enum Home {
+    /// A directory for this project under the state directory.
+    #[default]
+    Project,
+    /// This directory, which is made if it is missing.
+    Dir(PathBuf),
+    /// Memory, which is gone when the command ends.
+    Ephemeral,
+}
+
+/// The paths that a policy lists.
+#[derive(Debug, Default)]
+pub struct Filesystem {
+    /// Readable paths.
+    pub read_only: Vec<PathBuf>,
+    /// Writable paths.
+    pub read_write: Vec<PathBuf>,
+    /// Whether the working directory is writable too.
+    pub include_workdir: bool,
+}
+
+/// The mounts and variables of a sandbox that has not started. `Display` prints them.
+#[derive(Debug)]
+pub struct Plan {
+    pub(crate) command: Vec<OsString>,
+    pub(crate) env: BTreeMap<OsString, OsString>,
+    pub(crate) workdir: PathBuf,
+    pub(crate) layout: Layout,
+    pub(crate) home: home::Store,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) ports: Vec<u16>,
+    pub(crate) warnings: Vec<String>,
+    /// Variables whose values were copied from the host by name, and may be secrets.
+    unprinted: Vec<OsString>,
+}
+
+impl Plan {
+    /// Works out the sandbox for `spec`, from the working directory and the environment of this process.
+    pub fn new(spec: Spec) -> Result<Plan, Error> {
+        if spec.command.is_empty() {
+            return Err(Error::NoCommand);
+        }
+        let uid = inside_id(spec.user, rustix::process::geteuid().as_raw())?;
+        let gid = inside_id(spec.group, rustix::process::getegid().as_raw())?;
+        let cwd = env::current_dir().map_err(|source| Error::Path { path: ".".into(), source })?;
+        let named_home = env::var_os("HOME").map(PathBuf::from).filter(|home| home.is_absolute());
+        let named_home = named_home.filter(|home| home.parent().is_some()).unwrap_or_else(|| "/home/sandbox".into());
+        let home = Resolved::new(&named_home);
+        let state = Resolved::new(&cwd.join(&spec.state_dir)).path;
+        let repository = Repository::around(&cwd, &[&home.path, &state]);
+
+        // Where two entries name one path, the later wins: defaults, then the policy, then flags.
+        let mut layout = base(&home.path);
+        let store = home::Store::new(&spec.home, &cwd, &state, &repository.root, &home.path)?;
+        layout.put(&home.path, store.source());
+        layout.put_links(&home);
+        if spec.filesystem.as_ref().is_none_or(|listed| listed.include_workdir) {
+            if home.path.starts_with(&cwd) {
+                return Err(Error::WorkdirHoldsHome(cwd));
+            }
+            if state.starts_with(&cwd) || cwd.starts_with(&state) {
+                return Err(Error::OverlapsState { path: cwd, state });
+            }
+            let root = if spec.filesystem.is_some() { &cwd } else { &repository.root };
+            layout.put(root, Source::host(root, Access::Write, true));
+        }
+        let mut warnings = Vec::new();
+        let (mut named, mut absent) = (Vec::new(), Vec::new());
+        match &spec.filesystem {
+            Some(listed) => (named, absent) = share_listed(&mut layout, listed, &cwd, &home.path, &state),
+            None => {
+                SOFTWARE.iter().for_each(|path| layout.share(&Resolved::new(Path::new(path)), Access::Read, false));
+                if let Some(git) = repository.git.as_ref().filter(|git| !git.starts_with(&state)) {
+                    layout.put(git, Source::host(git, Access::Write, true));
+                }
+            }
+        }
+        for (paths, access) in [(&spec.read_only, Access::Read), (&spec.read_write, Access::Write)] {
+            for path in paths {
+                path.metadata().map_err(|source| Error::Path { path: path.clone(), source })?;
+                let found = Resolved::new(&cwd.join(path));
+                if found.path.starts_with(&state) {
+                    return Err(Error::OverlapsState { path: found.path, state });
+                }
+                layout.share(&found, access, !holds_system(&found.path));
+                named.push(found);
+            }
+        }
+        if let Home::Dir(dir) = &spec.home {
+            named.push(Resolved::new(&cwd.join(dir)));
+        }
+        refuse_planted_links(&layout, named)?;
+        layout.pin_read_only();
+        if spec.filesystem.is_none() {
+            toolchains::share(&mut layout, &home.path, &state);
+            // `--rw .git/hooks` is the way to let the command install hooks.
+            let hooks = repository.git.map(|git| git.join("hooks"));
+            if let Some(hooks) = hooks.filter(|hooks| paths::is_real_directory(hooks) && !layout.names(hooks)) {
+                layout.freeze(&hooks);
+            }
+        }
+        for (path, access) in absent {
+            if !layout.make(&path, Source::Scratch { writable: access == Access::Write }) && access == Access::Read {
+                warnings.push(format!("{} does not exist, so the command can create it", path.display()));
+            }
+        }
+
+        let name = environment::user_name();
+        let mut env = environment::variables(&home.path, &name);
+        let unprinted = environment::apply(&mut env, spec.env)?;
+        etc::generate(&mut layout, &etc::Account { name: &name, uid, gid, home: &home.path }, &env);
+
+        // Last, so that nothing listed above can undo it.
+        for file in &spec.trusted_files {
+            let found = Resolved::new(&cwd.join(file));
+            layout.freeze(&found.path);
+            if let Some((link, _)) = found.links.iter().find(|(link, _)| layout.is_writable(link)) {
+                warnings.push(format!("the command can point {} elsewhere; name the real file", link.display()));
+            }
+        }
+        let masks_state = layout.mask(&state, true);
+        let runtime = env::var_os("XDG_RUNTIME_DIR").map(|runtime| Resolved::new(&cwd.join(runtime)));
+        if let Some(runtime) = runtime.filter(|runtime| runtime.exists && !layout.names(&runtime.path)) {
+            layout.mask(&runtime.path, true);
+        }
+        if crate::sys::landlock_abi() < crate::sys::LANDLOCK_UNIX_ABI {
+            layout.mask_sockets(&std::fs::read("/proc/net/unix").unwrap_or_default());
+        }
+        layout.check_names()?;
+
+        let workdir = if layout.shows(&cwd) { cwd } else { home.path };
+        let home = store.needing(masks_state.then_some(state));
+        Ok(Plan { command: spec.command, env, workdir, layout, home, uid, gid, ports: spec.ports, warnings, unprinted })
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "user {}:{}, in {}", self.uid, self.gid, self.workdir.display())?;
+        write!(f, "mounts:\n{}variables:\n", self.layout)?;
+        for (name, value) in &self.env {
+            let value = if self.unprinted.contains(name) { "(the host's value)".as_ref() } else { value.as_os_str() };
+            writeln!(f, "  {}={}", name.display(), value.display())?;
+        }
+        Ok(())
+    }
+}
+
+fn inside_id(asked: Option<u32>, callers: u32) -> Result<u32, Error> {
+    match (asked, callers) {
+        (Some(0 | u32::MAX), _) => Err(Error::RootUser),
+        (Some(id), _) => Ok(id),
+        (None, 0) => Ok(DEFAULT_ID),
+        (None, id) => Ok(id),
+    }
+}
+
+/// What every sandbox has, whatever its policy.
+fn base(home: &Path) -> Layout {
+    let mut layout = Layout::new(home);
+    for path in SYSTEM.iter().chain(&DEVICES) {
+        let access = if path.starts_with("/dev/") { Access::Write } else { Access::Read };
+        layout.share(&Resolved::new(Path::new(path)), access, false);
+    }
+    for path in ["/tmp", "/var/tmp", "/dev/shm"] {
+        layout.put(Path::new(path), Source::Scratch { writable: true });
+    }
+    layout.put(Path::new("/proc"), Source::Proc);
+    layout.put(Path::new("/dev/pts"), Source::Terminals);
+    for (link, target) in [
+        ("/dev/ptmx", "pts/ptmx"),
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
+    ] {
+        layout.put(Path::new(link), Source::Link(target.into()));
+    }
+    layout
+}
+
+/// Shares the paths of a policy, and returns those that the host has and those that it lacks.
+fn share_listed(
+    layout: &mut Layout,
+    listed: &Filesystem,
+    cwd: &Path,
+    home: &Path,
+    state: &Path,
+) -> (Vec<Resolved>, Vec<(PathBuf, Access)>) {
+    let read_only = listed.read_only.iter().map(|path| (cwd.join(path), Access::Read));
+    let read_write = listed.read_write.iter().map(|path| (cwd.join(path), Access::Write));
+    let mut absent = Vec::new();
+    let mut shared = Vec::new();
+    for (path, access) in read_only.chain(read_write).filter(|(path, _)| !is_private(path, home)) {
+        let found = Resolved::new(&path);
+        if found.path.starts_with(state) || is_private(&found.path, home) {
+            continue;
+        }
+        if !found.exists {
+            layout.put_links(&found);
+            absent.push((found.path, access));
+            continue;
+        }
+        let own = access == Access::Write || found.path.starts_with(home) || found.path.starts_with(cwd);
+        layout.share(&found, access, own && !holds_system(&found.path));
+        shared.push(found);
+    }
+    (shared, absent)
+}
+
+/// One run could turn a path that the next run shares into a link to the user's keys.
+fn refuse_planted_links(layout: &Layout, named: Vec<Resolved>) -> Result<(), Error> {
+    for found in named {
+        for (link, _) in found.links {
+            if layout.writable_root(&link).is_some_and(|root| !found.path.starts_with(root)) {
+                return Err(Error::PlantedLink { link, target: found.path });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Policies are written for containers, where these paths mean the container's own. They do here too.
+fn is_private(path: &Path, home: &Path) -> bool {
+    let exactly = ["/tmp", "/var/tmp", "/dev", "/dev/ptmx", "/dev/stdin", "/dev/stdout", "/dev/stderr"];
+    path == home
+        || exactly.iter().chain(&DEVICES).any(|private| path == Path::new(private))
+        || ["/proc", "/dev/pts", "/dev/shm", "/dev/fd"].iter().any(|private| path.starts_with(private))
+}
+
+/// Whether root's own files live at `path`, so that a sandbox must not be lent its owner's rights there.
+fn holds_system(path: &Path) -> bool {
+    ["/usr", "/var/lib", "/run"].iter().any(|system| Path::new(system).starts_with(path))
+        || ["/etc", "/boot", "/dev", "/proc", "/sys", "/var/log"].iter().any(|system| path.starts_with(system))
+}
