@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::layout::{Access, Layout};
+use super::layout::{Access, Layout, Source};
 use super::paths::{Resolved, is_real_directory};
 
 /// Trees under the home that version managers and installers keep programs in, and no credentials.
@@ -52,6 +52,13 @@ pub(super) fn share(layout: &mut Layout, home: &Path, state: &Path) {
     directories.sort();
     directories.dedup();
     directories.iter().for_each(|directory| finder.search(&Resolved::new(directory)));
+
+    // After `pip install`, this hook of pyenv's rewrites the read-only shims, and turns success into failure.
+    for hook in finder.roots.iter().map(|root| root.path.join("pyenv.d/exec/pip-rehash.bash")) {
+        if finder.layout.shows(&hook) && !finder.layout.is_writable(&hook) && hook.is_file() {
+            finder.layout.put(&hook, Source::File(String::new()));
+        }
+    }
 }
 
 fn is_program(path: &Path) -> bool {
