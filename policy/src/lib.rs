@@ -1,1 +1,34 @@
 //! Policy files compiled into a matcher: facts in, a decision and its source line out.
+//!
+//! [`Policy::parse`] reads a file. [`Policy::connect`] judges a destination and its caller, and gives the [`Grant`]
+//! that judges each request on that connection. Nothing here does I/O or reads a clock.
+
+mod allow;
+mod ambiguity;
+mod binaries;
+mod bundle;
+mod decision;
+mod diagnostic;
+mod encoding;
+mod endpoint;
+mod glob;
+mod grant;
+mod hosts;
+mod index;
+mod load;
+mod policy;
+mod rule;
+#[cfg(test)]
+mod tests;
+mod value;
+mod yaml;
+
+pub use allow::{Allow, AllowError};
+pub use binaries::Caller;
+pub use decision::{Decision, Denial, Reason, Source, Verdict};
+pub use diagnostic::Diagnostic;
+pub use encoding::decode;
+pub use grant::{Grant, Transport};
+pub use hosts::PatternError;
+pub use load::{Filesystem, MiddlewareConfig};
+pub use policy::Policy;

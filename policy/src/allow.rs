@@ -1,0 +1,42 @@
+//! The `--allow` flag.
+
+use std::str::FromStr;
+
+use weir_l7::{Authority, HostError};
+
+use crate::hosts::{HostPattern, PatternError};
+
+/// `HOST[:PORT]`: opens that port, or 443 and 80, to every program and method. The host may be a pattern.
+#[derive(Clone, Debug)]
+pub struct Allow {
+    pub(crate) host: HostPattern,
+    pub(crate) ports: Vec<u16>,
+}
+
+/// Why the value of `--allow` is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AllowError {
+    /// It has a scheme or a path.
+    #[error("give a host and perhaps a port, such as example.com:8443, not a URL; only a policy can restrict paths")]
+    Url,
+    /// The host or the port.
+    #[error(transparent)]
+    Host(#[from] PatternError),
+}
+
+impl FromStr for Allow {
+    type Err = AllowError;
+
+    fn from_str(text: &str) -> Result<Self, AllowError> {
+        if text.contains('/') {
+            return Err(AllowError::Url);
+        }
+        // A bare IPv6 address is refused: `::1:80` could end in a port or not.
+        let (host, ports) = match Authority::parse(&text.replace('*', "z"), None) {
+            Ok(authority) => (text.rsplit_once(':').map_or(text, |(host, _)| host), vec![authority.port]),
+            Err(HostError::MissingPort) => (text, vec![443, 80]),
+            Err(error) => return Err(PatternError::from(error).into()),
+        };
+        Ok(Self { host: HostPattern::endpoint(host)?, ports })
+    }
+}

@@ -1,0 +1,122 @@
+//! What a policy answers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use weir_l7::{Target, TargetError};
+
+/// The answer for one request.
+#[derive(Clone, Debug)]
+pub struct Decision {
+    /// Whether it goes on.
+    pub verdict: Verdict,
+    /// The rule that decided, or the endpoint if no rule did.
+    pub source: Source,
+    /// The target to send instead: the canonical one, when a path rule judged it and it differs from the client's.
+    pub rewritten: Option<Target>,
+}
+
+/// Whether a request goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The policy allows it.
+    Allow,
+    /// It breaks the rules of an endpoint that is in audit mode: it goes on, and is logged as a violation.
+    Audit(Reason),
+    /// It is refused.
+    Deny(Reason),
+}
+
+/// The refusal of a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial {
+    /// Why.
+    pub reason: Reason,
+    /// The endpoint that came nearest to allowing it.
+    pub source: Option<Source>,
+}
+
+/// Where a decision was written.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Source {
+    /// The entry's key in `network_policies`, or `--allow`.
+    pub entry: Arc<str>,
+    /// The line of the rule or the endpoint. The flag has none.
+    pub line: Option<u32>,
+}
+
+/// Why traffic is refused. None holds text of the peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// No endpoint names the host.
+    HostNotListed,
+    /// Some endpoint names the host, but none with this port.
+    PortNotListed,
+    /// Some entry names the destination, but none for this program.
+    BinaryNotListed,
+    /// The entries for the destination name programs, and the caller is not known.
+    CallerUnknown,
+    /// The endpoint's `allowed_ips` has an entry that is malformed, or that is always blocked.
+    BrokenAllowedIps,
+    /// The path is outside the `path` of every endpoint.
+    NoEndpointPath,
+    /// An ordinary request to a `websocket` endpoint.
+    UpgradeRequired,
+    /// No allow rule matches.
+    NoRule,
+    /// A deny rule matches.
+    DenyRule,
+    /// The rules need the path or the query, and it has no single reading.
+    Target(TargetError),
+    /// The traffic depends on this setting, which weir reads but does not enforce.
+    NotEnforced(&'static str),
+}
+
+impl Reason {
+    /// A stable name, for programs.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::HostNotListed => "host_not_listed",
+            Self::PortNotListed => "port_not_listed",
+            Self::BinaryNotListed => "binary_not_listed",
+            Self::CallerUnknown => "caller_unknown",
+            Self::BrokenAllowedIps => "broken_allowed_ips",
+            Self::NoEndpointPath => "no_endpoint_path",
+            Self::UpgradeRequired => "upgrade_required",
+            Self::NoRule => "no_rule",
+            Self::DenyRule => "deny_rule",
+            Self::Target(_) => "bad_target",
+            Self::NotEnforced(_) => "not_enforced",
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::HostNotListed => "the policy does not list this host",
+            Self::PortNotListed => "the policy lists this host, but not this port",
+            Self::BinaryNotListed => "the policy allows this destination only to other programs (see `binaries`)",
+            Self::CallerUnknown => {
+                "the calling program could not be identified, and the policy allows this destination only to named `binaries`"
+            }
+            Self::BrokenAllowedIps => "the endpoint's `allowed_ips` holds a malformed or always-blocked entry",
+            Self::NoEndpointPath => "no endpoint for this destination has a `path` that covers the request",
+            Self::UpgradeRequired => "this is a `websocket` endpoint, which takes only WebSocket upgrades",
+            Self::NoRule => "no rule of the policy allows this method, path and query",
+            Self::DenyRule => "a deny rule of the policy forbids this request",
+            Self::Target(error) => return error.fmt(f),
+            Self::NotEnforced(setting) => {
+                return write!(f, "this traffic depends on `{setting}`, which this version of weir does not enforce");
+            }
+        })
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.reason.fmt(f)
+    }
+}
+
+impl std::error::Error for Denial {}

@@ -1,0 +1,154 @@
+//! A compiled endpoint.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::decision::Source;
+use crate::glob::Glob;
+use crate::hosts::HostPattern;
+use crate::rule::{Matcher, Operation, Rules};
+
+#[derive(Debug)]
+pub(crate) struct Endpoint {
+    pub(crate) source: Source,
+    pub(crate) span: Range<usize>,
+    /// Which of the policy's lists of binaries is its entry's.
+    pub(crate) binaries: usize,
+    pub(crate) host: HostPattern,
+    pub(crate) ports: Vec<u16>,
+    /// `None` covers every path.
+    pub(crate) scope: Option<Box<Scope>>,
+    pub(crate) skip_tls: bool,
+    /// Sorted, without repeats.
+    pub(crate) allowed_ips: Arc<[IpNet]>,
+    pub(crate) broken_ips: bool,
+    /// Does it say how requests are handled? If so, an endpoint that is just as specific must agree with it.
+    pub(crate) claims_requests: bool,
+    pub(crate) handling: Handling,
+    pub(crate) allow: Rules,
+    pub(crate) deny: Rules,
+    /// The refs that `git push` may update, whatever other endpoints allow.
+    pub(crate) git_push: Option<Matcher>,
+    #[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
+    pub(crate) bodies: Bodies,
+}
+
+/// The `path` of an endpoint, which is read in three ways.
+#[derive(Debug)]
+pub(crate) struct Scope {
+    pub(crate) text: Box<str>,
+    /// Where the endpoint can be the one that handles a request.
+    pub(crate) selector: Glob,
+    /// Where its allow rules count.
+    pub(crate) narrow: Glob,
+    /// Where its deny rules count, beside where it is selected.
+    pub(crate) wide: Glob,
+}
+
+/// What the most specific endpoint decides for a request.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Handling {
+    pub(crate) protocol: Option<Protocol>,
+    pub(crate) enforce: bool,
+    pub(crate) allow_encoded_slash: bool,
+    pub(crate) body_bytes: Option<u64>,
+    pub(crate) strict_tool_names: bool,
+    pub(crate) websocket_operations: bool,
+    pub(crate) credentials: Credentials,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Protocol {
+    Tcp,
+    Rest,
+    WebSocket,
+    GraphQl,
+    JsonRpc,
+    Mcp,
+    Sql,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Credentials {
+    pub(crate) websocket_rewrite: bool,
+    pub(crate) body_rewrite: bool,
+    pub(crate) signing: Option<Signing>,
+    pub(crate) signing_service: Option<Box<str>>,
+    pub(crate) signing_region: Option<Box<str>>,
+    pub(crate) provider: Option<Box<str>>,
+}
+
+/// What SigV4 does with the body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Signing {
+    AsTheClientDid,
+    Body,
+    NoBody,
+}
+
+/// Settings for bodies that two endpoints need not agree on.
+#[derive(Debug)]
+#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
+pub(crate) struct Bodies {
+    pub(crate) allow_registered_queries: bool,
+    pub(crate) registered_queries: HashMap<Box<str>, Operation>,
+    pub(crate) allow_all_mcp_methods: bool,
+    /// Empty permits every revision.
+    pub(crate) mcp_versions: Box<[Box<str>]>,
+    pub(crate) allow_uninspected_credentials: bool,
+}
+
+impl Endpoint {
+    pub(crate) fn is_tcp(&self) -> bool {
+        self.handling.protocol == Some(Protocol::Tcp)
+    }
+
+    pub(crate) fn is_tunnel(&self) -> bool {
+        self.skip_tls || self.is_tcp()
+    }
+
+    pub(crate) fn is_inspected(&self) -> bool {
+        self.handling.protocol.is_some() && !self.is_tunnel()
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        self.scope.as_ref().map_or("", |scope| &scope.text)
+    }
+
+    /// The characters of its `path` that are not `*`.
+    pub(crate) fn specificity(&self) -> usize {
+        self.path().chars().filter(|&c| c != '*').count()
+    }
+
+    pub(crate) fn selects(&self, path: &str) -> bool {
+        self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path))
+    }
+
+    pub(crate) fn may_allow(&self, path: &str) -> bool {
+        self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) && scope.narrow.matches(path))
+    }
+
+    pub(crate) fn may_deny(&self, path: &str) -> bool {
+        self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) || scope.wide.matches(path))
+    }
+
+    /// The protocol, if it is one whose bodies or messages weir does not inspect.
+    pub(crate) fn unenforced_protocol(&self) -> Option<&'static str> {
+        match self.handling.protocol.filter(|_| self.is_inspected())? {
+            Protocol::WebSocket => Some("protocol: websocket"),
+            Protocol::GraphQl => Some("protocol: graphql"),
+            Protocol::JsonRpc => Some("protocol: json-rpc"),
+            Protocol::Mcp => Some("protocol: mcp"),
+            Protocol::Tcp | Protocol::Rest | Protocol::Sql => None,
+        }
+    }
+
+    /// The setting that would have weir add a credential to each request, which it does not do.
+    pub(crate) fn unenforced_credentials(&self) -> Option<&'static str> {
+        let Credentials { signing, provider, .. } = &self.handling.credentials;
+        signing.map(|_| "credential_signing").or(provider.as_ref().map(|_| "credential_binding"))
+    }
+}

@@ -1,0 +1,185 @@
+//! Permission for one connection, and the judging of each request on it.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use weir_l7::{Target, TargetError};
+
+use crate::bundle::{Bundle, precedence};
+use crate::decision::{Decision, Reason, Source, Verdict};
+use crate::endpoint::{Endpoint, Protocol};
+use crate::rule::{Effect, Request};
+
+/// How a connection's bytes are treated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// Relayed untouched: `tls: skip` or `protocol: tcp`.
+    Tunnel,
+    /// No rules apply. HTTP is parsed so that it can be audited, and anything else is relayed.
+    Sniff,
+    /// Rules apply, so anything but HTTP is refused.
+    Inspect,
+}
+
+/// Permission for one caller to reach one destination. It keeps the rules that it needs, and not the policy.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub(crate) source: Source,
+    pub(crate) transport: Transport,
+    pub(crate) allowed_ips: Arc<[IpNet]>,
+    pub(crate) named_exactly: bool,
+    /// The file's endpoints for this destination and this caller.
+    pub(crate) bundles: Arc<[Arc<Bundle>]>,
+    /// Set if `--allow` names the destination.
+    pub(crate) flag: Option<Source>,
+    /// The file's endpoints for other programs, where they forbid something. The flag must not get around them.
+    pub(crate) bystanders: Arc<[Arc<Bundle>]>,
+}
+
+impl Grant {
+    /// The matching endpoint whose entry has the smallest key, or `--allow` if there is none.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// How the connection's bytes are treated.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    /// The ranges that every address of the destination must be in. Empty if the policy gives none.
+    pub fn allowed_ips(&self) -> &[IpNet] {
+        &self.allowed_ips
+    }
+
+    /// Was the destination named without a wildcard? Then it may have an internal address.
+    pub fn named_exactly(&self) -> bool {
+        self.named_exactly
+    }
+
+    /// Does an endpoint of the policy file match, and not only `--allow`?
+    pub fn from_file(&self) -> bool {
+        !self.bundles.is_empty()
+    }
+
+    /// Judges a request by its head. This allocates only to rewrite a path, or to decode a query that a rule reads.
+    pub fn request(&self, method: &str, target: &Target, websocket_upgrade: bool) -> Decision {
+        let decided = |(verdict, source)| Decision { verdict, source, rewritten: None };
+        if self.transport != Transport::Inspect {
+            return decided((Verdict::Allow, self.source.clone()));
+        }
+        let malformed = |error| decided((Verdict::Deny(Reason::Target(error)), self.source.clone()));
+        let everyone = || self.bundles.iter().chain(&*self.bystanders);
+        if everyone().any(|bundle| bundle.judges_query)
+            && let Some(error) = target.query_pairs().find_map(Result::err)
+        {
+            return malformed(error);
+        }
+        let canonical = match everyone().any(|bundle| bundle.judges_path).then(|| target.canonical(true)).transpose() {
+            Ok(canonical) => canonical,
+            Err(error) => return malformed(error),
+        };
+        let path = canonical.as_ref().map_or_else(|| target.path(), |canonical| canonical.as_str());
+        let request = Request { method, path, target };
+        let selected = self.select(path);
+
+        // An origin may read `%2F` as a slash, so what forbids is given that reading too.
+        let mut decoded = None;
+        if canonical.is_some() && path.contains("%2F") {
+            if self.flag.is_none() && !selected.is_some_and(|endpoint| endpoint.handling.allow_encoded_slash) {
+                let source = selected.map_or(&self.source, |endpoint| &endpoint.source);
+                return decided((Verdict::Deny(Reason::Target(TargetError::EncodedSlash)), source.clone()));
+            }
+            decoded = Some(decode_slashes(path));
+        }
+        let readings = [Some(request), decoded.as_deref().map(|path| Request { path, ..request })];
+
+        let (verdict, source) = self.judge(request, readings, selected, websocket_upgrade);
+        let rewrite = !matches!(verdict, Verdict::Deny(_)) && canonical.as_ref().is_some_and(|path| path.is_changed());
+        Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)) }
+    }
+
+    fn select(&self, path: &str) -> Option<&Endpoint> {
+        self.bundles.iter().filter_map(|bundle| bundle.select(path)).min_by_key(|endpoint| precedence(endpoint))
+    }
+
+    fn judge(
+        &self,
+        request: Request<'_>,
+        readings: [Option<Request<'_>>; 2],
+        selected: Option<&Endpoint>,
+        websocket_upgrade: bool,
+    ) -> (Verdict, Source) {
+        let readings = || readings.into_iter().flatten();
+        if let Some(endpoint) = selected {
+            let refuse = |reason| (Verdict::Deny(reason), endpoint.source.clone());
+            if let Some(setting) = endpoint.unenforced_credentials() {
+                return refuse(Reason::NotEnforced(setting));
+            }
+            let websocket = endpoint.handling.protocol == Some(Protocol::WebSocket);
+            // Beside `--allow` only what an endpoint forbids matters, and for a WebSocket that includes messages.
+            let forbids_messages = websocket && websocket_upgrade && !endpoint.deny.requests.is_empty();
+            if let Some(setting) = endpoint.unenforced_protocol().filter(|_| self.flag.is_none() || forbids_messages) {
+                let plain = websocket && !websocket_upgrade;
+                return refuse(if plain { Reason::UpgradeRequired } else { Reason::NotEnforced(setting) });
+            }
+        }
+        let guarded = |bundles| readings().find_map(|reading| guard(bundles, reading.path, self.flag.is_some()));
+        let denied = |bundles| readings().find_map(|reading| find(bundles, reading, Effect::Deny));
+        if let Some(refusal) = guarded(&self.bundles) {
+            return refusal;
+        }
+        // A lone endpoint treats a path outside its own as any other miss.
+        let inspected = || self.bundles.iter().flat_map(|bundle| &bundle.endpoints).filter(|e| e.is_inspected());
+        let lone = || self.bundles.iter().map(|bundle| bundle.inspected).sum::<usize>() == 1;
+        let handler = selected.or_else(|| lone().then(|| inspected().next().map(|endpoint| &**endpoint)).flatten());
+
+        if let Some((endpoint, source)) = denied(&self.bundles) {
+            return (violation(handler.unwrap_or(endpoint), Reason::DenyRule), source);
+        }
+        if let Some((_, source)) = selected.and_then(|_| find(&self.bundles, request, Effect::Allow)) {
+            return (Verdict::Allow, source);
+        }
+        if let Some(flag) = &self.flag {
+            let deny_rule = |(endpoint, source)| (violation(endpoint, Reason::DenyRule), source);
+            let refusal = guarded(&self.bystanders).or_else(|| denied(&self.bystanders).map(deny_rule));
+            return refusal.unwrap_or_else(|| (Verdict::Allow, flag.clone()));
+        }
+        let reason = if selected.is_some() { Reason::NoRule } else { Reason::NoEndpointPath };
+        match handler {
+            Some(endpoint) => (violation(endpoint, reason), endpoint.source.clone()),
+            None => (Verdict::Deny(reason), self.source.clone()),
+        }
+    }
+}
+
+fn violation(endpoint: &Endpoint, reason: Reason) -> Verdict {
+    if endpoint.handling.enforce { Verdict::Deny(reason) } else { Verdict::Audit(reason) }
+}
+
+/// The first matching rule of any bundle.
+fn find<'a>(bundles: &'a [Arc<Bundle>], request: Request<'_>, effect: Effect) -> Option<(&'a Endpoint, Source)> {
+    let found = bundles.iter().filter_map(|bundle| bundle.find(request, effect));
+    let (endpoint, line) = found.min_by_key(|&(endpoint, line)| (&endpoint.source, line))?;
+    Some((endpoint, Source { entry: endpoint.source.entry.clone(), line: Some(line) }))
+}
+
+/// Refuses a request whose body some endpoint might forbid.
+fn guard(bundles: &[Arc<Bundle>], path: &str, beside_flag: bool) -> Option<(Verdict, Source)> {
+    let guards = bundles.iter().flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
+    guards.filter(|endpoint| endpoint.may_deny(path)).find_map(|endpoint| {
+        let service = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let setting = match endpoint.git_push {
+            Some(_) => service.eq_ignore_ascii_case("git-receive-pack").then_some("git.push"),
+            None => endpoint.unenforced_protocol().filter(|_| beside_flag),
+        };
+        Some((Verdict::Deny(Reason::NotEnforced(setting?)), endpoint.source.clone()))
+    })
+}
+
+fn decode_slashes(path: &str) -> String {
+    let mut decoded = path.replace("%2F", "/");
+    let mut previous = ' ';
+    decoded.retain(|c| std::mem::replace(&mut previous, c) != '/' || c != '/');
+    decoded
+}

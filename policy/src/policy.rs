@@ -1,0 +1,175 @@
+//! A loaded policy, and its decision on a connection.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use weir_l7::{Authority, Host};
+use weir_limits::{Settings, policy};
+
+use crate::allow::Allow;
+use crate::binaries::{Binaries, Caller};
+use crate::bundle::Bundle;
+use crate::decision::{Denial, Reason, Source};
+use crate::diagnostic::{Diagnostic, Report, over};
+use crate::encoding::decode;
+use crate::endpoint::Endpoint;
+use crate::grant::{Grant, Transport};
+use crate::hosts::HostPattern;
+use crate::index::Index;
+use crate::load::{self, Filesystem, MiddlewareConfig};
+
+/// A policy file, checked and compiled, with whatever `--allow` adds to it.
+#[derive(Debug)]
+pub struct Policy {
+    pub(crate) settings: Settings,
+    pub(crate) filesystem: Option<Filesystem>,
+    pub(crate) run_as: (Option<u32>, Option<u32>),
+    pub(crate) middlewares: Vec<MiddlewareConfig>,
+    pub(crate) binaries: Vec<Binaries>,
+    pub(crate) index: Index,
+    allows: Vec<Allow>,
+    warnings: Vec<Diagnostic>,
+}
+
+impl Policy {
+    /// Reads a policy within the operator's limits. `file` is only the name that diagnostics give it.
+    pub fn parse(file: &str, bytes: &[u8], operator: &Settings) -> Result<Self, Vec<Diagnostic>> {
+        let largest = operator.get(policy::FILE_BYTES);
+        if bytes.len() as u64 > largest {
+            return Err(vec![Diagnostic::at(
+                file,
+                "",
+                0..0,
+                over("the file is too large", policy::FILE_BYTES, largest),
+            )]);
+        }
+        let text = decode(file, bytes).map_err(|error| vec![error])?;
+        let report = Report::new(file, &text, operator);
+        let mut policy = Self::deny_all(operator);
+        load::read(&mut policy, &report);
+        policy.warnings = report.finish()?;
+        Ok(policy)
+    }
+
+    /// The policy of a run that has no file.
+    pub fn deny_all(operator: &Settings) -> Self {
+        Self {
+            settings: operator.clone(),
+            filesystem: None,
+            run_as: (None, None),
+            middlewares: Vec::new(),
+            binaries: Vec::new(),
+            index: Index::default(),
+            allows: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// What loaded, but probably does not do what its author meant.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    /// The operator's limits, narrowed by the policy's.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Opens a destination to every program and method. The file's deny rules still win.
+    pub fn allow(&mut self, allow: Allow) {
+        self.allows.push(allow);
+    }
+
+    /// Makes each path in `binaries` that is not a glob match its link target too. `resolve` sees each path once.
+    pub fn resolve_binaries(&mut self, resolve: impl Fn(&Path) -> Option<PathBuf>) {
+        let mut targets = HashMap::new();
+        for Binaries { paths, .. } in &mut self.binaries {
+            let target = |path: &PathBuf| targets.entry(path.clone()).or_insert_with(|| resolve(path)).clone();
+            let found: Vec<_> = paths.iter().filter_map(target).collect();
+            paths.extend(found);
+        }
+    }
+
+    /// `filesystem_policy`, if the file has one.
+    pub fn filesystem(&self) -> Option<&Filesystem> {
+        self.filesystem.as_ref()
+    }
+
+    /// The user and the group of `process`, where they are numbers.
+    pub fn run_as(&self) -> (Option<u32>, Option<u32>) {
+        self.run_as
+    }
+
+    /// `network_middlewares`, by ascending `order`.
+    pub fn middlewares(&self) -> &[MiddlewareConfig] {
+        &self.middlewares
+    }
+
+    /// Every port that is open to some host, in order.
+    pub fn ports(&self) -> Vec<u16> {
+        self.openings().map(|(_, port)| port).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// Every `host:port` that is open to some program, in order. An endpoint without a host is `**`.
+    pub fn destinations(&self) -> Vec<String> {
+        self.openings().map(|(host, port)| format!("{host}:{port}")).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    fn openings(&self) -> impl Iterator<Item = (&HostPattern, u16)> {
+        let listed = self.index.sites.iter().flat_map(|site| site.bundles.iter().map(|&(port, _)| (site.host(), port)));
+        listed.chain(self.allows.iter().flat_map(|allow| allow.ports.iter().map(|&port| (&allow.host, port))))
+    }
+
+    /// Could any endpoint allow this host, on any port, to any program?
+    pub fn names(&self, host: &Host) -> bool {
+        self.index.find(host).next().is_some() || self.allows.iter().any(|allow| allow.host.matches(host))
+    }
+
+    /// Judges a connection by its destination and its caller.
+    pub fn connect(&self, to: &Authority, caller: Caller<'_>) -> Result<Grant, Denial> {
+        let sites: Vec<_> = self.index.find(&to.host).collect();
+        let (bundles, mut bystanders): (Vec<_>, Vec<_>) = (sites.iter().flat_map(|site| site.on(to.port)).cloned())
+            .partition(|bundle| self.binaries[bundle.first().binaries].admit(caller));
+        let flags = || self.allows.iter().filter(|allow| allow.host.matches(&to.host));
+        let open_flags = || flags().filter(|allow| allow.ports.contains(&to.port));
+        let flag = open_flags().next().map(|_| Source { entry: "--allow".into(), line: None });
+        let first = first_endpoint(&bundles);
+
+        let Some(source) = first.map(|endpoint| &endpoint.source).or(flag.as_ref()).cloned() else {
+            let named = sites.iter().filter(|site| site.host().as_str() != "**").map(|site| &site.first.source).min();
+            let (reason, source) = match (first_endpoint(&bystanders), caller) {
+                (Some(other), Caller::Unknown) => (Reason::CallerUnknown, Some(&other.source)),
+                (Some(other), _) => (Reason::BinaryNotListed, Some(&other.source)),
+                (None, _) if named.is_some() || flags().next().is_some() => (Reason::PortNotListed, named),
+                (None, _) => (Reason::HostNotListed, None),
+            };
+            return Err(Denial { reason, source: source.cloned() });
+        };
+        if let Some(endpoint) = bundles.iter().find_map(|bundle| Some(&bundle.endpoints[bundle.unusable?])) {
+            let reason = endpoint.unenforced_credentials().map_or(Reason::BrokenAllowedIps, Reason::NotEnforced);
+            return Err(Denial { reason, source: Some(endpoint.source.clone()) });
+        }
+
+        // Where the file allows the caller everything by itself, the flag adds nothing that others could forbid.
+        let inspected = bundles.iter().any(|bundle| bundle.inspected > 0);
+        bystanders.retain(|bundle| flag.is_some() && (inspected || bundles.is_empty()) && bundle.forbids());
+        // Endpoints that overlap agree on being a tunnel and on `allowed_ips`, so the first speaks for all.
+        let transport = match first {
+            Some(endpoint) if endpoint.is_tunnel() => Transport::Tunnel,
+            _ if inspected || !bystanders.is_empty() => Transport::Inspect,
+            _ => Transport::Sniff,
+        };
+        // An endpoint without a host is for a range of addresses, and says nothing about a name that the flag opens.
+        let speaks_for_host = flag.is_none() || bundles.iter().any(|bundle| bundle.first().host.as_str() != "**");
+        let allowed_ips = first.filter(|_| speaks_for_host).map(|first| first.allowed_ips.clone()).unwrap_or_default();
+        let patterns = bundles.iter().map(|bundle| &bundle.first().host).chain(open_flags().map(|flag| &flag.host));
+        let named_exactly = patterns.into_iter().any(|host| host.exact().is_some());
+        let (bundles, bystanders) = (bundles.into(), bystanders.into());
+        Ok(Grant { source, transport, allowed_ips, named_exactly, bundles, flag, bystanders })
+    }
+}
+
+fn first_endpoint(bundles: &[Arc<Bundle>]) -> Option<&Endpoint> {
+    bundles.iter().map(|bundle| bundle.first()).min_by_key(|endpoint| &endpoint.source)
+}

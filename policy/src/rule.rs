@@ -1,0 +1,120 @@
+//! Compiled rules: for requests, for GraphQL operations, and for JSON-RPC and MCP calls.
+
+use weir_l7::Target;
+
+use crate::glob::{Dialect, Glob};
+
+/// Which list a rule is in. What is in doubt matches a deny rule, and does not match an allow rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Allow,
+    Deny,
+}
+
+impl Effect {
+    pub(crate) fn dialect(self, separator: u8) -> Dialect {
+        match self {
+            Self::Allow => Dialect::Narrow(separator),
+            Self::Deny => Dialect::Wide(separator),
+        }
+    }
+}
+
+/// One list of an endpoint, sorted by what each rule looks at.
+#[derive(Debug, Default)]
+pub(crate) struct Rules {
+    pub(crate) requests: Vec<RequestRule>,
+    pub(crate) operations: Vec<OperationRule>,
+    pub(crate) calls: Vec<CallRule>,
+}
+
+impl Rules {
+    pub(crate) fn judge_bodies(&self) -> bool {
+        !self.operations.is_empty() || !self.calls.is_empty()
+    }
+}
+
+/// A glob, or `any` of several.
+#[derive(Debug)]
+pub(crate) struct Matcher(pub(crate) Box<[Glob]>);
+
+impl Matcher {
+    pub(crate) fn matches(&self, text: &str) -> bool {
+        self.0.iter().any(|glob| glob.matches(text))
+    }
+}
+
+/// A rule on a request's head. What is `None` matches anything.
+#[derive(Debug)]
+pub(crate) struct RequestRule {
+    pub(crate) line: u32,
+    pub(crate) method: Option<Box<str>>,
+    pub(crate) path: Option<Glob>,
+    pub(crate) query: Box<[(Box<str>, Matcher)]>,
+}
+
+/// A request as rules see it.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) method: &'a str,
+    /// Canonical, if any rule looks at it.
+    pub(crate) path: &'a str,
+    /// For its query, which decodes if any rule looks at it.
+    pub(crate) target: &'a Target,
+}
+
+impl RequestRule {
+    pub(crate) fn matches(&self, request: Request<'_>, effect: Effect) -> bool {
+        let method = |ours: &str| {
+            ours.eq_ignore_ascii_case(request.method) || (ours == "GET" && request.method.eq_ignore_ascii_case("HEAD"))
+        };
+        let parameter = |(name, matcher): &(Box<str>, Matcher)| {
+            let pairs = request.target.query_pairs().flatten();
+            let mut values = pairs.filter(|(key, _)| **key == **name).map(|(_, value)| matcher.matches(&value));
+            match effect {
+                Effect::Allow => values.next() == Some(true) && values.all(|matched| matched),
+                Effect::Deny => values.any(|matched| matched),
+            }
+        };
+        self.method.as_deref().is_none_or(method)
+            && self.path.as_ref().is_none_or(|glob| glob.matches(request.path))
+            && self.query.iter().all(parameter)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OperationType {
+    Query,
+    Mutation,
+    Subscription,
+}
+
+/// A rule on a GraphQL operation. What is `None` matches anything.
+#[derive(Debug)]
+#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
+pub(crate) struct OperationRule {
+    pub(crate) line: u32,
+    pub(crate) kind: Option<OperationType>,
+    pub(crate) name: Option<Glob>,
+    pub(crate) fields: Option<Matcher>,
+}
+
+/// What a persisted query stands for.
+#[derive(Debug)]
+#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
+pub(crate) struct Operation {
+    pub(crate) kind: OperationType,
+    pub(crate) name: Option<Box<str>>,
+    pub(crate) fields: Box<[Box<str>]>,
+}
+
+/// A rule on a JSON-RPC or MCP call.
+#[derive(Debug)]
+pub(crate) struct CallRule {
+    #[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
+    pub(crate) line: u32,
+    pub(crate) method: Glob,
+    pub(crate) tool: Option<Matcher>,
+    /// By dotted path into the call's arguments.
+    pub(crate) arguments: Box<[(Box<str>, Matcher)]>,
+}

@@ -1,0 +1,98 @@
+//! Tests of the whole crate, from the text of a file to a decision.
+
+mod bounds;
+mod decisions;
+mod errors;
+mod files;
+mod globs;
+mod properties;
+
+use std::path::PathBuf;
+
+use weir_l7::Url;
+use weir_limits::{Limits, Settings};
+
+use crate::{Caller, Decision, Diagnostic, Grant, Policy, Verdict};
+
+const CURL: &str = "/usr/bin/curl";
+
+fn parse(text: &str) -> Result<Policy, String> {
+    parse_under(text, &Settings::default())
+}
+
+fn parse_under(text: &str, operator: &Settings) -> Result<Policy, String> {
+    Policy::parse("p.yaml", text.as_bytes(), operator).map_err(|errors| shown(&errors))
+}
+
+fn shown(diagnostics: &[Diagnostic]) -> String {
+    diagnostics.iter().map(|diagnostic| format!("{diagnostic}\n")).collect()
+}
+
+/// A file with one entry, `e`, for every program. Its endpoints start on line 6.
+fn file(endpoints: &[&str]) -> String {
+    let endpoints: String = endpoints.iter().map(|fields| format!("      - {{ {fields} }}\n")).collect();
+    format!("version: 1\nnetwork_policies:\n  e:\n    binaries: [{{ path: \"/**\" }}]\n    endpoints:\n{endpoints}")
+}
+
+/// A file with one endpoint, a.test:443, that has these fields too.
+fn endpoint(fields: &str) -> String {
+    file(&[&format!("host: a.test, port: 443, {fields}")])
+}
+
+/// An enforcing REST endpoint at a.test:443.
+fn rest(fields: &str) -> Policy {
+    parse(&endpoint(&format!("protocol: rest, enforcement: enforce, {fields}"))).unwrap()
+}
+
+fn url(text: &str) -> Url {
+    let text = if text.starts_with('/') { format!("https://a.test{text}") } else { text.to_owned() };
+    Url::parse(text.as_bytes(), &Limits::default()).unwrap()
+}
+
+fn grant(policy: &Policy, to: &str) -> Grant {
+    policy.connect(&url(to).authority, Caller::Programs(&[CURL.into()])).unwrap()
+}
+
+fn decide(policy: &Policy, method: &str, to: &str) -> Decision {
+    grant(policy, to).request(method, &url(to).target, false)
+}
+
+/// The verdict on the connection and the request together.
+fn verdict_for(policy: &Policy, program: &str, method: &str, to: &str) -> Verdict {
+    let Url { authority, target, .. } = url(to);
+    match policy.connect(&authority, Caller::Programs(&[PathBuf::from(program)])) {
+        Ok(grant) => grant.request(method, &target, false).verdict,
+        Err(denial) => Verdict::Deny(denial.reason),
+    }
+}
+
+fn verdict(policy: &Policy, method: &str, to: &str) -> Verdict {
+    verdict_for(policy, CURL, method, to)
+}
+
+#[track_caller]
+fn assert_refused(text: &str, cause: &str) {
+    let errors = parse(text).map(drop).expect_err(text);
+    assert!(errors.contains(cause), "no `{cause}` in:\n{errors}");
+}
+
+/// SplitMix64, so that a failure can be repeated from its seed.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        usize::try_from((mixed ^ mixed >> 31) % bound as u64).unwrap()
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// Between `least` and `most` of the pieces, joined.
+    fn join(&mut self, pieces: &[&str], least: usize, most: usize, between: &str) -> String {
+        (0..least + self.below(most - least + 1)).map(|_| self.pick(pieces)).collect::<Vec<_>>().join(between)
+    }
+}

@@ -1,0 +1,274 @@
+//! Decisions on connections and requests.
+
+use weir_l7::{Host, TargetError};
+
+use super::*;
+use crate::Reason::{self, *};
+use crate::Verdict::{Audit, Deny};
+use crate::{Allow, Source, Transport};
+
+const OK: Verdict = Verdict::Allow;
+
+#[track_caller]
+fn assert_verdicts(policy: &Policy, table: &[(&str, &str, Verdict)]) {
+    for &(method, to, expected) in table {
+        assert_eq!(verdict(policy, method, to), expected, "{method} {to}");
+    }
+}
+
+fn allowing(mut policy: Policy, flag: &str) -> Policy {
+    policy.allow(flag.parse().unwrap());
+    policy
+}
+
+#[test]
+fn a_connection_needs_host_port_and_program_in_one_entry() {
+    let mut policy = parse(
+        "version: 1
+network_policies:
+  z: { binaries: [{ path: /usr/bin/python3 }, { path: '/opt/*/bin/*' }], endpoints: [{ host: a.test, port: 443 }] }
+  b: { name: zz, binaries: [{ path: /usr/bin/python3 }], endpoints: [{ host: a.test, ports: [443, 80] }] }
+  nobody: { endpoints: [{ host: b.test, port: 443 }] }
+  all: { binaries: [{ path: '/**' }], endpoints: [{ host: c.test, port: 443 }] }",
+    )
+    .unwrap();
+    policy.resolve_binaries(|path| Some(path.with_extension("13")));
+    let connect = |to, caller| policy.connect(&url(to).authority, caller).map(|grant| grant.source().clone());
+    let reason = |to, caller| connect(to, caller).unwrap_err().reason;
+    let (child, curl) = ([CURL.into(), "/usr/bin/python3.13".into()], [CURL.into()]);
+
+    assert_eq!(connect("/", Caller::Programs(&child)), Ok(Source { entry: "b".into(), line: Some(4) }));
+    assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "/"), OK);
+    assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"), Deny(BinaryNotListed));
+    assert_eq!(reason("/", Caller::Programs(&curl)), BinaryNotListed);
+    assert_eq!(reason("https://b.test", Caller::Programs(&curl)), BinaryNotListed);
+    assert_eq!(reason("/", Caller::Unknown), CallerUnknown);
+    assert_eq!(reason("https://a.test:1", Caller::Unchecked), PortNotListed);
+    assert_eq!(reason("https://d.test", Caller::Unchecked), HostNotListed);
+    assert!(connect("https://c.test", Caller::Unknown).is_ok() && connect("https://b.test", Caller::Unchecked).is_ok());
+    assert_eq!(policy.ports(), [80, 443]);
+    assert_eq!(policy.destinations(), ["a.test:443", "a.test:80", "b.test:443", "c.test:443"]);
+}
+
+#[test]
+fn a_grant_says_how_to_carry_the_bytes_and_which_addresses_may_be_dialled() {
+    let policy = parse(&file(&[
+        "host: skip.test, port: 443, tls: skip, protocol: rest, access: read-only, enforcement: enforce",
+        "host: tcp.test, port: 443, protocol: tcp",
+        "host: '*.wild.test', port: 443",
+        "host: a.test, port: 443, protocol: rest, access: full",
+        "port: 8443, allowed_ips: [10.1.2.3/16, '::ffff:192.0.2.1']",
+    ]))
+    .unwrap();
+    let facts = |to| (grant(&policy, to).transport(), grant(&policy, to).named_exactly());
+    assert_eq!(facts("https://skip.test"), (Transport::Tunnel, true));
+    assert_eq!(facts("https://tcp.test"), (Transport::Tunnel, true));
+    assert_eq!(facts("https://x.wild.test"), (Transport::Sniff, false));
+    assert_eq!(facts("/"), (Transport::Inspect, true));
+    assert_eq!(facts("https://[2001:db8::1]:8443"), (Transport::Sniff, false));
+    let ranges = ["10.1.0.0/16", "192.0.2.1/32"].map(|range| range.parse::<ipnet::IpNet>().unwrap());
+    assert_eq!(grant(&policy, "https://any.test:8443").allowed_ips(), ranges);
+}
+
+#[test]
+fn broken_allowed_ips_refuse_every_connection() {
+    for entry in ["10.0.0", "127.0.0.1", "0.0.0.0/0", "169.254.169.254", "::1", "::ffff:127.0.0.1", "fe80::/64"] {
+        let policy = parse(&endpoint(&format!("allowed_ips: [10.1.0.0/16, '{entry}']"))).unwrap();
+        assert_eq!(verdict(&policy, "GET", "/"), Deny(BrokenAllowedIps), "{entry}");
+    }
+}
+
+#[test]
+fn presets() {
+    let allowed = |preset| {
+        let policy = rest(&format!("access: {preset}"));
+        let methods = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE", "PURGE"];
+        methods.into_iter().filter(|method| verdict(&policy, method, "/x") == OK).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(allowed("read-only"), "GET HEAD OPTIONS");
+    assert_eq!(allowed("read-write"), "GET HEAD OPTIONS POST PUT PATCH");
+    assert_eq!(allowed("full"), "GET HEAD OPTIONS POST PUT PATCH DELETE PURGE");
+    assert_eq!(allowed("readonly"), "");
+}
+
+#[test]
+fn a_get_rule_covers_head_but_not_the_reverse() {
+    let policy = rest(
+        "rules: [{ allow: { method: get, path: /a/* } }, { allow: { method: HEAD, path: /h } }], \
+         deny_rules: [{ method: GET, path: /a/no }]",
+    );
+    assert_verdicts(
+        &policy,
+        &[("HEAD", "/a/b", OK), ("get", "/a/b", OK), ("GET", "/h", Deny(NoRule)), ("HEAD", "/a/no", Deny(DenyRule))],
+    );
+}
+
+#[test]
+fn every_value_must_satisfy_an_allow_and_one_is_enough_for_a_deny() {
+    let policy = rest(
+        "rules: [{ allow: { method: GET, path: /s, query: { q: { any: ['a *', b] } } } }], \
+         deny_rules: [{ query: { force: 'y*' } }]",
+    );
+    assert_verdicts(
+        &policy,
+        &[
+            ("GET", "/s?q=a+1&%71=b&other=x", OK),
+            ("GET", "/s?q=b&q=c", Deny(NoRule)),
+            ("GET", "/s?q=a+1.2", Deny(NoRule)),
+            ("GET", "/s?Q=b", Deny(NoRule)),
+            ("GET", "/s?q=b&force=n&force=y.es", Deny(DenyRule)),
+            ("GET", "/s?q=b&force=y%", Deny(Target(TargetError::Query))),
+        ],
+    );
+}
+
+#[test]
+fn a_deny_rule_matches_whatever_it_leaves_out() {
+    let policy = rest("access: full, deny_rules: [{ method: DELETE }, { path: /admin/** }, { path: /r/*/keys }]");
+    assert_verdicts(
+        &policy,
+        &[
+            ("DELETE", "/x", Deny(DenyRule)),
+            ("PUT", "/admin", Deny(DenyRule)),
+            ("GET", "/r/a/b/keys", Deny(DenyRule)),
+            ("GET", "/x/../%61dmin;v=1//y", Deny(DenyRule)),
+            ("GET", "/administer", OK),
+        ],
+    );
+}
+
+#[test]
+fn a_malformed_pattern_fails_closed() {
+    assert_eq!(verdict(&rest("rules: [{ allow: { method: GET, path: '/[a' } }]"), "GET", "/[a"), Deny(NoRule));
+    assert_eq!(verdict(&rest("access: full, deny_rules: [{ path: '/{a' }]"), "GET", "/b"), Deny(DenyRule));
+}
+
+#[test]
+fn a_target_is_made_canonical_only_where_a_path_rule_judges_it() {
+    let odd = "/@a%2fb//c/./%7e;x?k=%zz";
+    for policy in [rest("access: read-only"), parse(&endpoint("")).unwrap()] {
+        let Decision { verdict, rewritten, .. } = decide(&policy, "GET", odd);
+        assert_eq!((verdict, rewritten), (OK, None));
+    }
+    let rules = "rules: [{ allow: { method: GET, path: '/**' } }]";
+    let refusal = Reason::Target(TargetError::EncodedSlash);
+    assert_eq!(verdict(&rest(rules), "GET", odd), Deny(refusal));
+    assert!(refusal.to_string().contains("allow_encoded_slash"));
+    assert_eq!(decide(&rest(rules), "GET", "/plain?k=%7e").rewritten, None);
+
+    let policy = rest(&format!("{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"));
+    assert_eq!(decide(&policy, "GET", odd).rewritten.unwrap().as_str(), "/@a%2Fb/c/~?k=%zz");
+    assert_verdicts(&policy, &[("GET", "/s%2Fkey", Deny(DenyRule)), ("GET", "/s/%2fkey", Deny(DenyRule))]);
+}
+
+#[test]
+fn audit_mode_lets_violations_through_and_names_them() {
+    let policy = parse(&endpoint("protocol: rest, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
+    assert_verdicts(
+        &policy,
+        &[
+            ("GET", "/", OK),
+            ("POST", "/", Audit(NoRule)),
+            ("GET", "/no", Audit(DenyRule)),
+            ("GET", "/../x", Deny(Target(TargetError::AboveRoot))),
+        ],
+    );
+}
+
+#[test]
+fn allows_add_up_any_deny_wins_and_a_sibling_without_rules_grants_nothing() {
+    let policy = parse(&file(&[
+        "host: api.a.test, port: 443",
+        "host: api.a.test, port: 443, protocol: rest, enforcement: enforce, access: read-only",
+        "host: '*.a.test', port: 443, protocol: rest, enforcement: enforce, \n rules: [{ allow: { method: PUT, path: /p } }], \n deny_rules: [{ path: /no }]",
+    ]))
+    .unwrap();
+    for (method, path, expected, line) in
+        [("GET", "/", OK, 7), ("PUT", "/p", OK, 9), ("GET", "/no", Deny(DenyRule), 10), ("POST", "/", Deny(NoRule), 7)]
+    {
+        let Decision { verdict, source, .. } = decide(&policy, method, &format!("https://api.a.test{path}"));
+        assert_eq!((verdict, source.line), (expected, Some(line)), "{method} {path}");
+    }
+}
+
+#[test]
+fn the_most_specific_path_picks_the_enforcement() {
+    let loose = "host: a.test, port: 443, path: /v1/**, protocol: rest, enforcement: audit, access: read-only";
+    let strict = "host: a.test, port: 443, path: /v1/pay/*, protocol: rest, enforcement: enforce, access: full";
+    assert_verdicts(
+        &parse(&file(&[loose, strict])).unwrap(),
+        &[
+            ("POST", "/v1/x", Audit(NoRule)),
+            ("POST", "/v1/pay/1", OK),
+            ("POST", "/v1/pay/1/2", Deny(NoRule)),
+            ("GET", "/v1", Audit(NoRule)),
+            ("GET", "/v2", Deny(NoEndpointPath)),
+        ],
+    );
+    assert_eq!(verdict(&parse(&file(&[loose])).unwrap(), "GET", "/v2"), Audit(NoEndpointPath));
+}
+
+#[test]
+fn traffic_that_depends_on_what_is_not_enforced_is_refused_even_in_audit_mode() {
+    for (fields, path, setting) in [
+        ("protocol: graphql, access: full", "/", "protocol: graphql"),
+        ("protocol: json-rpc, rules: [{ allow: { method: '*' } }]", "/", "protocol: json-rpc"),
+        ("protocol: mcp, mcp: { allow_all_known_mcp_methods: true }", "/", "protocol: mcp"),
+        ("protocol: rest, access: full, git: { push: [] }", "/r.git/git-receive-pac%6b/", "git.push"),
+        ("protocol: rest, access: full, credential_signing: sigv4, signing_service: s3", "/", "credential_signing"),
+        ("credential_binding: { provider: p }", "/", "credential_binding"),
+    ] {
+        let policy = parse(&endpoint(fields)).unwrap();
+        assert_eq!(verdict(&policy, "POST", path), Deny(NotEnforced(setting)));
+        assert!(shown(policy.warnings()).contains(setting), "{setting}");
+    }
+    assert_eq!(verdict(&rest("access: full, git: { push: [] }"), "POST", "/r.git/git-upload-pack"), OK);
+
+    let sockets = parse(&endpoint("protocol: websocket, access: full")).unwrap();
+    let upgrade = |policy: &Policy| grant(policy, "/").request("GET", &url("/").target, true).verdict;
+    assert_eq!(verdict(&sockets, "GET", "/"), Deny(UpgradeRequired));
+    assert_eq!(upgrade(&sockets), Deny(NotEnforced("protocol: websocket")));
+    assert_eq!(upgrade(&rest("access: read-only")), OK);
+}
+
+#[test]
+fn the_flag_opens_a_host_to_every_program_and_method() {
+    let policy = allowing(Policy::deny_all(&Settings::default()), "A.test");
+    let policy = allowing(allowing(policy, "*.b.test:8443"), "[2001:db8::1]:22");
+    assert_verdicts(
+        &policy,
+        &[
+            ("DELETE", "/a%2Fb", OK),
+            ("GET", "http://a.test", OK),
+            ("GET", "https://a.test:8443", Deny(PortNotListed)),
+            ("GET", "https://x.b.test:8443", OK),
+            ("GET", "https://[2001:db8::1]:22", OK),
+        ],
+    );
+    let grant = policy.connect(&url("/").authority, Caller::Unknown).unwrap();
+    assert_eq!((grant.transport(), grant.named_exactly(), grant.from_file()), (Transport::Sniff, true, false));
+    assert_eq!(grant.source(), &Source { entry: "--allow".into(), line: None });
+    assert!(policy.names(&Host::parse("y.b.test").unwrap()));
+    for flag in ["https://a.test", "a.test/x", "a.test:0", "*", "*.com", "", "::1:80"] {
+        assert!(flag.parse::<Allow>().is_err(), "{flag}");
+    }
+}
+
+#[test]
+fn deny_rules_win_over_the_flag_whichever_program_calls() {
+    let text = endpoint("protocol: rest, enforcement: enforce, access: read-only, deny_rules: [{ path: /no/** }]");
+    let policy = allowing(parse(&text.replace("\"/**\"", CURL)).unwrap(), "a.test");
+    for program in [CURL, "/bin/other"] {
+        for (path, expected) in [("/yes", OK), ("/@a%2Fb", OK), ("/no/x", Deny(DenyRule)), ("/no%2Fx", Deny(DenyRule))]
+        {
+            assert_eq!(verdict_for(&policy, program, "POST", path), expected, "{program} {path}");
+        }
+    }
+    assert_eq!(&*decide(&policy, "GET", "/").source.entry, "e");
+    assert_eq!(&*decide(&policy, "POST", "/").source.entry, "--allow");
+
+    let tools = "protocol: mcp, rules: [{ allow: { method: tools/list } }]";
+    assert_eq!(verdict(&allowing(parse(&endpoint(tools)).unwrap(), "a.test"), "POST", "/"), OK);
+    let text = endpoint(&format!("{tools}, deny_rules: [{{ method: tools/call }}]"));
+    assert_eq!(verdict(&allowing(parse(&text).unwrap(), "a.test"), "POST", "/"), Deny(NotEnforced("protocol: mcp")));
+}
