@@ -18,7 +18,7 @@ pub(crate) struct Bundle {
     pub(crate) judges_query: bool,
     /// The first that can have no connection at all.
     pub(crate) unusable: Option<usize>,
-    /// Those with `git.push` or deny rules on bodies, which bind even where something else allows.
+    /// Those with `git.push` or deny rules on bodies or messages, which bind even where something else allows.
     pub(crate) guards: Vec<usize>,
     scopes: PathIndex<usize>,
     allows: PathIndex<(usize, usize)>,
@@ -38,7 +38,7 @@ impl Bundle {
         // Endpoints with the same path handle requests alike, or the policy would not have loaded.
         let mut paths = HashSet::new();
         let scopes = inspected().filter(|(_, endpoint)| paths.insert(endpoint.path()));
-        let is_guard = |endpoint: &Endpoint| endpoint.git_push.is_some() || endpoint.deny.judge_bodies();
+        let is_guard = |endpoint: &Endpoint| endpoint.git_push.is_some() || endpoint.forbids_messages();
         Self {
             inspected: inspected().count(),
             judges_path: rules().any(|rule| rule.path.is_some())

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use crate::decision::Source;
 use crate::glob::Glob;
 use crate::hosts::HostPattern;
-use crate::rule::{Matcher, Operation, Rules};
+use crate::rule::{Matcher, Operation, RequestRule, Rules, WEBSOCKET_TEXT};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
@@ -133,6 +133,13 @@ impl Endpoint {
 
     pub(crate) fn may_deny(&self, path: &str) -> bool {
         self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) || scope.wide.matches(path))
+    }
+
+    /// Can a deny rule match something that comes after a request's head?
+    pub(crate) fn forbids_messages(&self) -> bool {
+        let on_text = |rule: &RequestRule| rule.method.as_deref().is_none_or(|method| method == WEBSOCKET_TEXT);
+        self.deny.judge_bodies()
+            || (self.handling.protocol == Some(Protocol::WebSocket) && self.deny.requests.iter().any(on_text))
     }
 
     /// The protocol, if it is one whose bodies or messages weir does not inspect.

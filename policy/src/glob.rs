@@ -289,7 +289,7 @@ fn contains(set: &[u64], member: usize) -> bool {
     set[member / 64] >> (member % 64) & 1 == 1
 }
 
-/// Reads what follows a `[`: the set of bytes, and the length of its text with the `]`. `[!a]` leaves out `stop`.
+/// Reads what follows a `[`: the set of bytes, and the length of its text with the `]`. No set holds `stop`.
 fn class(text: &[u8], stop: Option<u8>) -> Option<([u64; 4], usize)> {
     let first = usize::from(matches!(text.first(), Some(b'!' | b'^')));
     let end = first + 1 + text.get(first + 1..)?.iter().position(|&byte| byte == b']')?;
@@ -303,8 +303,10 @@ fn class(text: &[u8], stop: Option<u8>) -> Option<([u64; 4], usize)> {
         rest = tail;
     }
     if first == 1 {
-        stop.into_iter().for_each(|byte| insert(&mut set, byte.into()));
         set = set.map(|word| !word);
+    }
+    if let Some(stop) = stop {
+        set[usize::from(stop / 64)] &= !(1 << (stop % 64));
     }
     Some((set, end + 1))
 }

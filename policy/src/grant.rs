@@ -116,11 +116,9 @@ impl Grant {
             if let Some(setting) = endpoint.unenforced_credentials() {
                 return refuse(Reason::NotEnforced(setting));
             }
-            let websocket = endpoint.handling.protocol == Some(Protocol::WebSocket);
-            // Beside `--allow` only what an endpoint forbids matters, and for a WebSocket that includes messages.
-            let forbids_messages = websocket && websocket_upgrade && !endpoint.deny.requests.is_empty();
-            if let Some(setting) = endpoint.unenforced_protocol().filter(|_| self.flag.is_none() || forbids_messages) {
-                let plain = websocket && !websocket_upgrade;
+            // Beside `--allow` only what an endpoint forbids matters, and that is for `guard`.
+            if let Some(setting) = endpoint.unenforced_protocol().filter(|_| self.flag.is_none()) {
+                let plain = endpoint.handling.protocol == Some(Protocol::WebSocket) && !websocket_upgrade;
                 return refuse(if plain { Reason::UpgradeRequired } else { Reason::NotEnforced(setting) });
             }
         }

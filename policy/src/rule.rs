@@ -4,6 +4,9 @@ use weir_l7::Target;
 
 use crate::glob::{Dialect, Glob};
 
+/// The method under which a client's WebSocket text message is judged.
+pub(crate) const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
+
 /// Which list a rule is in. What is in doubt matches a deny rule, and does not match an allow rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {

@@ -6,7 +6,7 @@ use super::pattern;
 use crate::diagnostic::{quote, suggest};
 use crate::endpoint::Protocol;
 use crate::glob::{Glob, SPECIAL};
-use crate::rule::{CallRule, Effect, Operation, OperationRule, OperationType, RequestRule, Rules};
+use crate::rule::{CallRule, Effect, Operation, OperationRule, OperationType, RequestRule, Rules, WEBSOCKET_TEXT};
 use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
 
@@ -16,7 +16,6 @@ const TOOL_KEYS: [&str; 3] = ["tool", "params", "arguments"];
 const KEYS: [&str; 10] =
     ["method", "path", "query", "operation_type", "operation_name", "fields", "tool", "params", "arguments", "command"];
 
-const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
 const TOOLS_CALL: &str = "tools/call";
 
 /// The three methods of `read-only` come first, then the three that `read-write` adds.

@@ -271,4 +271,8 @@ fn deny_rules_win_over_the_flag_whichever_program_calls() {
     assert_eq!(verdict(&allowing(parse(&endpoint(tools)).unwrap(), "a.test"), "POST", "/"), OK);
     let text = endpoint(&format!("{tools}, deny_rules: [{{ method: tools/call }}]"));
     assert_eq!(verdict(&allowing(parse(&text).unwrap(), "a.test"), "POST", "/"), Deny(NotEnforced("protocol: mcp")));
+
+    let text = endpoint("protocol: websocket, access: full, deny_rules: [{ method: WEBSOCKET_TEXT }]");
+    let policy = allowing(parse(&text.replace("\"/**\"", "/bin/other")).unwrap(), "a.test");
+    assert_eq!(verdict(&policy, "GET", "/"), Deny(NotEnforced("protocol: websocket")));
 }

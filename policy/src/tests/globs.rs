@@ -97,7 +97,8 @@ fn a_pattern_that_would_make_a_backtracker_blow_up_is_answered() {
 
 #[test]
 fn random_patterns_agree_with_globset() {
-    let pieces = ["a", "b", "/", "/", "*", "?", "**", "/**/", "[ab]", "[!a]", "[]-a]", "{a,b/}", "{a*,{b,/**}}", "\\*"];
+    let pieces =
+        ["a", "b", "/", "/", "*", "?", "**", "/**/", "[ab]", "[!a]", "[+-a]", "[]-a]", "{a,b/}", "{a*,{b,/**}}", "\\*"];
     let mut random = Random(1);
     for _ in 0..1500 {
         let pattern = format!("/{}", random.join(&pieces, 0, 6, ""));

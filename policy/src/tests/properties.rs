@@ -65,7 +65,8 @@ struct Entry {
 fn linear(entries: &[Entry], program: &str, host: &str, port: u16, method: &str, path: &str) -> Verdict {
     let host = Host::parse(host).unwrap();
     let mut entries: Vec<_> = entries.iter().collect();
-    let filters: [(&dyn Fn(&Entry) -> bool, Reason); 3] = [
+    type Keep<'a> = &'a dyn Fn(&Entry) -> bool;
+    let filters: [(Keep<'_>, Reason); 3] = [
         (&|entry| HostPattern::endpoint(&entry.host).unwrap().matches(&host), Reason::HostNotListed),
         (&|entry| entry.port == port, Reason::PortNotListed),
         (&|entry| Glob::new(entry.program, Dialect::Narrow(b'/')).unwrap().matches(program), Reason::BinaryNotListed),
