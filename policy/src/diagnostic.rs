@@ -221,6 +221,8 @@ fn typography(excerpt: &str) -> Option<&'static str> {
         Some("this line holds curly quotes; replace them with straight ones")
     } else if code.trim_start().starts_with("\\t") {
         Some("this line is indented with a tab; YAML takes only spaces")
+    } else if code.starts_with("```") {
+        Some("this is a Markdown code fence; remove it, and the one that closes it")
     } else {
         None
     }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use granit_parser::{Event, Parser, ScalarStyle, Span};
+use granit_parser::{Event, Parser, ScalarStyle, ScanError, Span};
 use weir_limits::{Limit, Settings, policy};
 
 use crate::diagnostic::{Message, Report, over};
@@ -69,7 +69,7 @@ impl<'a> Document<'a> {
         for event in Parser::new_from_str(report.text) {
             let failure = match event {
                 Ok((event, span)) => builder.push(event, &span, settings).err().map(|message| (span.start, message)),
-                Err(error) => Some((*error.marker(), syntax_error(&error.info(), settings))),
+                Err(error) => Some((*error.marker(), syntax_error(&error, report.text, settings))),
             };
             if let Some((marker, message)) = failure {
                 let at = marker.byte_offset().unwrap_or(0);
@@ -86,12 +86,19 @@ impl<'a> Document<'a> {
     }
 }
 
-fn syntax_error(cause: &str, settings: &Settings) -> Message {
+fn syntax_error(error: &ScanError, text: &str, settings: &Settings) -> Message {
+    let cause = error.info();
     // The scanner reads ahead of the events, so it can meet its own, looser, bound on nesting first.
     if cause.contains("recursion limit") {
         return over("lists and maps are nested too deeply", policy::DEPTH, settings.get(policy::DEPTH)).into();
     }
     let message = format!("this is not valid YAML: {cause}");
+    // A no-break space joins its line to the next, so the parser stumbles further on.
+    let mut read = text.lines().take(error.marker().line());
+    if let Some(line) = read.position(|line| line.split('#').next().is_some_and(|code| code.contains('\u{a0}'))) {
+        return (message, format!("line {} holds a no-break space; replace it with an ordinary space", line + 1))
+            .into();
+    }
     match cause.contains("anchor") || cause.contains("alias") {
         true => (message, "a value that starts with `*` needs quotes, as in \"*.example.com\"").into(),
         false => message.into(),

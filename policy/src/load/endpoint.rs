@@ -67,7 +67,7 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
     let protocol = fields.choice("protocol", &PROTOCOLS);
     let (host, ports) = (host(&fields, protocol), ports(&fields));
     let enforce = fields.choice("enforcement", &[("enforce", true), ("audit", false)]);
-    if protocol.is_none() && fields.filled("protocol").is_some() {
+    if protocol.is_none() && fields.get("protocol").is_some_and(|node| node.is_null() || !node.is_empty()) {
         // What the other fields mean is unknown, and errors about them would mislead.
         return None;
     }

@@ -60,12 +60,14 @@ fn unambiguous_forms_read_the_same() {
 
 #[test]
 fn other_forms_get_a_message_that_names_the_cause() {
-    let files: [(Vec<u8>, &str); 8] = [
+    let files: [(Vec<u8>, &str); 10] = [
         (b"version: 1\r\n# Caf\xe9\r\n".into(), "p.yaml:2:6: error: the file is not UTF-8"),
         (b"\xff\xfe\0\0v\0\0\0".into(), "UTF-32"),
         (b"\xff\xfev\0e".into(), "half a character"),
         (b"\xff\xfev\0\0\xd8e\0".into(), "damaged"),
         (b"version: 1\n\0\nother: 2".into(), "NUL"),
+        (TEXT.replace("version: ", "version:\u{a0}").into(), "line 2 holds a no-break space"),
+        (format!("```yaml\n{TEXT}```").into(), "code fence"),
         (TEXT.replace("  e:", "\te:").into(), "tab"),
         (TEXT.replace("port: 443", "port:\u{a0}443").into(), "no-break space"),
         (TEXT.replace("443", "\u{201c}443\u{201d}").into(), "curly quotes"),
