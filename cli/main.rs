@@ -1,1 +1,73 @@
-fn main(){}
+//! The `weir` binary: a module for each command, and the only place that joins the parts.
+
+mod assemble;
+mod config;
+mod demo;
+mod doctor;
+mod failure;
+mod limits;
+mod policy;
+mod proxy;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::failure::Failure;
+
+/// Runs an untrusted program in a sandbox whose only way out is its own supervisor
+#[derive(Parser)]
+#[command(name = "weir", version, after_help = "Start with `weir demo`, then `weir run --allow HOST -- COMMAND`.")]
+enum Command {
+    /// Run a command in a new sandbox
+    Run(run::Args),
+    /// Run the supervisor alone, as an HTTP proxy
+    Proxy(proxy::Args),
+    /// Watch curl get one request through and another refused, offline
+    #[command(after_help = "Example:\n  weir demo")]
+    Demo,
+    /// Check a policy, or ask what it decides
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// List every limit, and the memory that they add up to
+    Limits(limits::Args),
+    /// Say what this machine supports, and how to fix what it doesn't
+    #[command(after_help = "Exits with 0 if `weir run` works.\n\nExample:\n  weir doctor")]
+    Doctor,
+}
+
+fn main() -> ExitCode {
+    weir_sandbox::enter_if_init();
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        // Status 2 would be taken for the command's own.
+        Err(error) if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|name| name == "run") => {
+            let _ = error.print();
+            return ExitCode::from(run::WEIR_FAILED);
+        }
+        Err(error) => error.exit(),
+    };
+    let (outcome, on_failure) = match command {
+        Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
+        Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
+        Command::Demo => (demo::run(), ExitCode::FAILURE),
+        Command::Limits(args) => (args.run(), ExitCode::FAILURE),
+        Command::Policy(command) => return policy::run(command),
+        Command::Doctor => return doctor::run(),
+    };
+    outcome.unwrap_or_else(|failure| {
+        failure.report();
+        on_failure
+    })
+}
+
+/// A reader that has gone, as `head` does, changes neither the answer nor the exit status.
+fn print(mut to: impl std::io::Write, text: &str) {
+    let _ = to.write_all(text.as_bytes()).and_then(|()| to.flush());
+}
+
+/// One line on standard error, under weir's name.
+fn note(text: impl std::fmt::Display) {
+    print(std::io::stderr(), &format!("weir: {text}\n"));
+}

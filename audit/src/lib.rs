@@ -1,1 +1,10 @@
 //! Audit records, their OCSF form and the bounded queue that writes them.
+
+mod ocsf;
+mod queue;
+mod record;
+mod summary;
+
+pub use queue::Log;
+pub use record::{Activity, Outcome, Program, Record, Request, Rule};
+pub use summary::{Denial, Summary};

@@ -1,6 +1,7 @@
 //! Protocol parsers without I/O: bytes in, events out.
 
 mod host;
+pub mod http;
 mod target;
 
 pub use host::{Authority, Host, HostError};

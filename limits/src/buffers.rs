@@ -34,7 +34,11 @@ impl Buffers {
 
     /// An empty pool: memory is taken from the system only as buffers are borrowed.
     pub fn new(limits: &Limits) -> Self {
-        Self(Arc::new(Shared { limits: limits.clone(), budget: Budget::new(limits, STREAMS), spares: Mutex::default() }))
+        Self(Arc::new(Shared {
+            limits: limits.clone(),
+            budget: Budget::new(limits, STREAMS),
+            spares: Mutex::default(),
+        }))
     }
 
     /// The bounds that the pool, and whoever borrows from it, works under.

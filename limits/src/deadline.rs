@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -78,6 +79,48 @@ impl<'a> Deadline<'a> {
     }
 }
 
+/// An idle bound that the two directions of one stream share: while either moves, the other may be quiet.
+pub struct Silence<'a> {
+    limits: &'a Limits,
+    since: Mutex<Instant>,
+}
+
+impl<'a> Silence<'a> {
+    /// Silent since now.
+    pub fn new(limits: &'a Limits) -> Self {
+        Self { limits, since: Mutex::new(Instant::now()) }
+    }
+
+    /// Notes that bytes have moved.
+    pub fn broken(&self) {
+        *self.since() = Instant::now();
+    }
+
+    /// Waits for `work`, or drops it once nothing has moved for `idle`, counted from this call at the earliest.
+    pub async fn run<T>(&self, idle: Limit, work: impl Future<Output = T>) -> Result<T, Exceeded> {
+        let mut work = pin!(work);
+        if let Poll::Ready(done) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
+            return Ok(done);
+        }
+        let mut bound = Total { limit: idle, began: Instant::now(), allowed: self.limits.time(idle) };
+        loop {
+            let _waiting = Waiting::new(self.limits, [Some(bound), None]);
+            if let Ok(done) = timeout_at(bound.end(), work.as_mut()).await {
+                return Ok(done);
+            }
+            let moved = *self.since();
+            if moved <= bound.began {
+                return Err(self.limits.hit(idle));
+            }
+            bound.began = moved;
+        }
+    }
+
+    fn since(&self) -> MutexGuard<'_, Instant> {
+        self.since.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 impl Total {
     fn end(&self) -> Instant {
         self.began + self.allowed
@@ -127,6 +170,18 @@ mod tests {
         assert_eq!(deadline.run(sleep(Duration::from_millis(29_999))).await, Ok(()));
         assert_eq!(deadline.run(sleep(Duration::from_millis(30_001))).await.unwrap_err().limit(), HEAD_IDLE);
         assert_eq!(limits.reading(HEAD_IDLE), Reading { peak: 30_000, hits: 1, ..Reading::default() });
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_direction_keeps_the_other_alive() {
+        let limits = Limits::default();
+        let (began, silence) = (Instant::now(), Silence::new(&limits));
+        let other_direction = async {
+            sleep(Duration::from_secs(25)).await;
+            silence.broken();
+        };
+        let (outcome, ()) = tokio::join!(silence.run(HEAD_IDLE, std::future::pending::<()>()), other_direction);
+        assert_eq!((outcome.unwrap_err().limit(), began.elapsed()), (HEAD_IDLE, Duration::from_secs(55)));
     }
 
     #[tokio::test(start_paused = true)]

@@ -16,7 +16,7 @@ mod unit;
 
 pub use budget::{Budget, Permit};
 pub use buffers::{Buffer, Buffers};
-pub use deadline::Deadline;
+pub use deadline::{Deadline, Silence};
 pub use memory::Term;
 pub use meter::{Exceeded, Limits, Reading};
 pub use page::manual_page;

@@ -65,7 +65,8 @@ impl Unit {
 
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let exact = self.unit.scales().iter().find(|(_, scale)| self.value >= *scale && self.value.is_multiple_of(*scale));
+        let exact =
+            self.unit.scales().iter().find(|(_, scale)| self.value >= *scale && self.value.is_multiple_of(*scale));
         match exact {
             Some((name, scale)) => f.pad(&format!("{}{name}", self.value / scale)),
             None => f.pad(&self.value.to_string()),

@@ -1,1 +1,24 @@
 //! Reaching a destination: resolving, address classes, dialling, the pool, TLS and the CA.
+//!
+//! [`Network::check`] is the only way to get a [`Destination`], and nothing is dialled without one.
+
+mod address;
+mod ca;
+mod dial;
+mod network;
+mod pool;
+mod resolve;
+mod tls;
+mod wire;
+
+pub use address::{Class, Destination, Reach, Unreachable};
+pub use ca::{Ca, CaError};
+pub use dial::{Dial, DialError, Pending};
+pub use network::{Network, NetworkConfig, Upstream};
+pub use resolve::{Answer, Lookup};
+pub use tls::{Accepted, TlsError, Trust, TrustError, accept_tls};
+pub use wire::{Io, Reader, Wire, WireError, Writer};
+
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

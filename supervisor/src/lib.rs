@@ -1,1 +1,137 @@
 //! The proxy: listeners, the one pipeline and the relays.
+//!
+//! A connection is accepted in `listen`, gets its way in from `entrance`, and has its requests read by `http1`.
+//! Every request, however it came, then goes through `pipeline`.
+
+mod admin;
+mod answer;
+mod body;
+mod dns;
+mod entrance;
+mod forward;
+mod http1;
+mod identity;
+mod listen;
+mod metrics;
+mod pipeline;
+mod refusal;
+mod report;
+mod route;
+mod seats;
+mod stand_ins;
+#[cfg(test)]
+mod tests;
+mod tunnel;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+use tokio::time::sleep;
+use weir_audit::{Log, Summary};
+use weir_limits::{Buffers, Deadline, Limits, egress, process};
+use weir_net::{Ca, Network};
+use weir_policy::Policy;
+
+pub use crate::identity::Callers;
+use crate::identity::{Identifier, Identity};
+use crate::metrics::Counters;
+use crate::seats::{Seat, Seats};
+use crate::stand_ins::StandIns;
+
+const SETTLE_POLL: Duration = Duration::from_millis(1);
+
+/// What a supervisor is made of.
+pub struct Parts {
+    /// What is allowed.
+    pub policy: Policy,
+    /// The pool, and through it the bounds. The network shares it.
+    pub buffers: Buffers,
+    /// The way out.
+    pub network: Network,
+    /// Signs for the hosts whose TLS is terminated.
+    pub ca: Ca,
+    /// Where records go.
+    pub log: Option<Log>,
+    /// Where to look for the program behind a connection. `None` turns binary rules off.
+    pub callers: Option<Callers>,
+}
+
+/// The supervisor of one sandbox. Clones are the same supervisor.
+#[derive(Clone)]
+pub struct Supervisor(Arc<Shared>);
+
+struct Shared {
+    policy: Policy,
+    limits: Limits,
+    buffers: Buffers,
+    network: Network,
+    ca: Ca,
+    log: Option<Log>,
+    identifier: Option<Arc<Identifier>>,
+    seats: Arc<Seats>,
+    stand_ins: StandIns,
+    summary: Summary,
+    counters: Counters,
+}
+
+/// One client connection.
+struct Session {
+    shared: Arc<Shared>,
+    seat: Seat,
+    /// The client's end and ours, as the kernel knows them.
+    ends: Ends,
+    identity: OnceCell<Identity>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Ends {
+    client: SocketAddr,
+    server: SocketAddr,
+}
+
+impl Supervisor {
+    /// Serves nothing until it is given listeners.
+    pub fn new(parts: Parts) -> Self {
+        let Parts { policy, buffers, network, ca, log, callers } = parts;
+        let limits = buffers.limits().clone();
+        Self(Arc::new(Shared {
+            identifier: callers.map(|callers| Arc::new(Identifier::new(callers, &limits))),
+            seats: Arc::new(Seats::new(&limits)),
+            stand_ins: StandIns::new(&limits),
+            summary: Summary::new(&limits),
+            counters: Counters::default(),
+            policy,
+            limits,
+            buffers,
+            network,
+            ca,
+            log,
+        }))
+    }
+
+    /// Housekeeping, to be run beside the listeners.
+    pub async fn maintain(&self) -> ! {
+        self.0.network.maintain().await
+    }
+
+    /// Once the clients have gone, lets their last connections be decided and recorded.
+    pub async fn settle(&self) {
+        let limits = &self.0.limits;
+        let deadline = Deadline::total(limits, process::SETTLE);
+        // A connection that was accepted a moment ago has yet to take its place.
+        tokio::task::yield_now().await;
+        while limits.reading(egress::CONNECTIONS).in_use > 0 && deadline.run(sleep(SETTLE_POLL)).await.is_ok() {}
+    }
+
+    /// What has been denied so far, and what would allow it.
+    pub fn summary(&self) -> &Summary {
+        &self.0.summary
+    }
+}
+
+/// A panic in one connection must not stop the others, and no state behind a lock is left half-changed by one.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -43,8 +43,8 @@ rows! {
     REFUSAL = "egress.refusal" {
         "The wait for a refused client's request, so that it can be told why",
         owner: "supervisor", Time, Connection,
-        range: (100, 2 * SECOND, 30 * SECOND), Policy,
-        terminal: "Reset",
+        range: (100, 5 * SECOND, 30 * SECOND), Policy,
+        terminal: "Close",
         test: "a_denied_captured_connection_that_stays_silent_is_ended",
     }
     CONNECT = "egress.connect" {
@@ -69,7 +69,7 @@ rows! {
         test: "an_idle_tunnel_is_ended",
     }
     CLOSE = "egress.close" {
-        "Closing a connection whose peer has stopped reading, or keeps sending",
+        "Closing a connection whose peer does not read or keeps sending, and silence towards an HTTP client that has closed its side",
         owner: "net", Time, Connection,
         range: (100, 2 * SECOND, 30 * SECOND), Policy,
         terminal: "The socket is dropped",
@@ -104,8 +104,8 @@ rows! {
         terminal: "A client is closed; an upstream's slowness is a 504",
         test: "a_dripping_handshake_is_ended",
     }
-    HANDSHAKE_BYTES = "tls.client_hello_bytes" {
-        "What a client sends before its ClientHello is complete",
+    HANDSHAKE_BYTES = "tls.client_handshake_bytes" {
+        "What a client may have sent while its handshake is still unfinished",
         owner: "net", Size, Connection,
         range: (4 * KIB, 16 * KIB, 16 * KIB), Policy,
         terminal: "Close",

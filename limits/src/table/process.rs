@@ -70,12 +70,27 @@ rows! {
         terminal: "weir exits, and says that records were lost",
         test: "a_stuck_sink_does_not_hold_up_the_exit",
     }
+    SETTLE = "audit.settle" {
+        "At exit, the wait for decisions on connections that the command had just made",
+        owner: "supervisor", Time, Sandbox,
+        range: (1, 250, 10 * SECOND), Operator,
+        terminal: "They are missing from the summary and the log",
+        test: "the_exit_waits_briefly_for_open_connections",
+    }
     DENIALS = "audit.summary_entries" {
         "Distinct denials kept for the summary at exit",
         owner: "audit", Budget, Sandbox,
         range: (1, 64, 1024), Operator,
         terminal: "Further ones are only counted",
         test: "the_summary_keeps_so_many_and_counts_the_rest",
+    }
+
+    CONFIG_BYTES = "config.file_bytes" {
+        "The operator file",
+        owner: "cli", Size, File,
+        range: (MIB, MIB, MIB), Platform,
+        terminal: "The file is refused",
+        test: "an_operator_file_is_bounded",
     }
 
     ADMIN_CONNECTIONS = "admin.connections" {

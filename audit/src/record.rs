@@ -1,0 +1,90 @@
+//! What a record can say. There is no field for a body, a header, a query or a peer's own words.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use weir_l7::{Authority, Target};
+use weir_limits::Limit;
+
+/// One decision or event, borrowed from the connection that it is about.
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    /// What happened.
+    pub activity: Activity<'a>,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The client's address.
+    pub source: SocketAddr,
+    /// Where the client wanted to go, once that is known.
+    pub destination: Option<&'a Authority>,
+    /// The calling program, then its ancestors. Empty when unknown.
+    pub programs: &'a [Program],
+    /// The part of the policy that decided.
+    pub rule: Rule<'a>,
+    /// Why it was not plainly allowed: a closed type that holds nothing that a peer wrote.
+    pub cause: Option<&'a dyn Display>,
+    /// The bound that was hit.
+    pub limit: Option<Limit>,
+}
+
+/// What a record is about.
+#[derive(Clone, Copy)]
+pub enum Activity<'a> {
+    /// A connection was asked for.
+    Open,
+    /// A connection was cut after it had been allowed.
+    Reset,
+    /// A request, and the status that the client got.
+    Request(Request<'a>),
+}
+
+/// The parts of a request that are recorded.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// The method.
+    pub method: &'a str,
+    /// Whether it went over TLS.
+    pub tls: bool,
+    /// Only its path is recorded.
+    pub target: &'a Target,
+    /// The status that the client got, if any.
+    pub status: Option<u16>,
+}
+
+/// How it ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It went through.
+    Allowed,
+    /// It broke a rule of an endpoint in audit mode, and went through.
+    Violation,
+    /// It was refused.
+    Denied,
+    /// It was refused, and looks like an attempt to get round the policy.
+    Suspicious,
+    /// It was allowed, but a peer failed.
+    Failed,
+}
+
+/// A process, as observed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Program {
+    /// In the caller's PID namespace.
+    pub pid: u32,
+    /// Its executable, in the caller's view of the files.
+    pub path: std::sync::Arc<Path>,
+    /// The executable's SHA-256, in hex.
+    pub sha256: std::sync::Arc<str>,
+}
+
+/// The part of the policy that decided.
+#[derive(Clone, Copy)]
+pub struct Rule<'a> {
+    /// The entry's key.
+    pub entry: Option<&'a str>,
+    /// The line in the policy file.
+    pub line: Option<u32>,
+    /// Which check it was, such as `l7` or `ssrf`.
+    pub engine: &'static str,
+}

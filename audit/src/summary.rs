@@ -1,0 +1,118 @@
+//! What was denied during a run, for the person who started it.
+
+use std::fmt::{self, Write};
+use std::sync::{Mutex, PoisonError};
+
+use weir_limits::Limits;
+use weir_limits::process::DENIALS;
+
+/// A path may be kilobytes long, and its start is enough to know it by.
+const LINE_CHARACTERS: usize = 400;
+
+/// One kind of denial.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial {
+    /// What became of whose request for what.
+    pub attempt: String,
+    /// Why it was refused.
+    pub reason: String,
+    /// The flag, rule or setting that would allow it.
+    pub remedy: Option<String>,
+}
+
+/// The distinct denials so far, and how often each came. Its `Display` is safe to print on a terminal.
+pub struct Summary {
+    limits: Limits,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    denials: Vec<(Denial, u64)>,
+    unlisted: u64,
+}
+
+impl Summary {
+    /// An empty summary.
+    pub fn new(limits: &Limits) -> Self {
+        Self { limits: limits.clone(), state: Mutex::default() }
+    }
+
+    /// Counts one denial.
+    pub fn add(&self, denial: &Denial) {
+        let denial = Denial {
+            attempt: printable(&denial.attempt),
+            reason: printable(&denial.reason),
+            remedy: denial.remedy.as_deref().map(printable),
+        };
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, count)) = state.denials.iter_mut().find(|(known, _)| *known == denial) {
+            *count += 1;
+        } else if self.limits.check(DENIALS, state.denials.len() + 1).is_ok() {
+            state.denials.push((denial, 1));
+            self.limits.level(DENIALS, state.denials.len());
+        } else {
+            state.unlisted += 1;
+        }
+    }
+}
+
+/// Empty when nothing was denied.
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        for (Denial { attempt, reason, remedy }, count) in &state.denials {
+            let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
+            writeln!(f, "weir: {attempt}{times}\n      {reason}")?;
+            if let Some(remedy) = remedy {
+                writeln!(f, "      to allow it: {remedy}")?;
+            }
+        }
+        if state.unlisted > 0 {
+            writeln!(f, "weir: {} more denials are not listed ({}); see --audit-log", state.unlisted, DENIALS.id())?;
+        }
+        Ok(())
+    }
+}
+
+fn printable(text: &str) -> String {
+    let mut out = String::new();
+    for (place, character) in text.chars().enumerate() {
+        match character {
+            _ if place == LINE_CHARACTERS => return out + "...",
+            '"' | '\'' | '\\' => out.push(character),
+            _ => drop(write!(out, "{}", character.escape_debug())),
+        }
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn denial(attempt: &str) -> Denial {
+        Denial { attempt: format!("denied {attempt}"), reason: "no".into(), remedy: Some("--allow a".into()) }
+    }
+
+    #[test]
+    fn repeats_are_folded_and_a_terminal_gets_only_text() {
+        let summary = Summary::new(&Limits::default());
+        assert_eq!(summary.to_string(), "");
+        (0..2).for_each(|_| summary.add(&denial("/tmp/\u{1b}]0;x\u{7}\u{202e}")));
+        assert_eq!(
+            summary.to_string(),
+            "weir: denied /tmp/\\u{1b}]0;x\\u{7}\\u{202e} (2 times)\n      no\n      to allow it: --allow a\n"
+        );
+    }
+
+    #[test]
+    fn the_summary_keeps_so_many_and_counts_the_rest() {
+        let summary = Summary::new(&Limits::default());
+        (0..64).for_each(|n| summary.add(&denial(&n.to_string())));
+        assert!(!summary.to_string().contains("not listed"));
+        summary.add(&denial("64"));
+        assert_eq!(summary.to_string().matches("weir: denied").count(), 64);
+        assert!(summary.to_string().contains("1 more denials are not listed (audit.summary_entries)"));
+    }
+}

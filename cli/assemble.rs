@@ -1,0 +1,148 @@
+//! Putting a supervisor together, and running it. `weir run` and `weir proxy` share all of this.
+
+use std::fs::OpenOptions;
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use weir_audit::Log;
+use weir_limits::egress::{CONNECTION_WAITERS, CONNECTIONS, IDLE_UPSTREAMS};
+use weir_limits::{Buffers, Layer, Limits, Settings};
+use weir_net::{Ca, Network, NetworkConfig};
+use weir_policy::Policy;
+use weir_supervisor::{Callers, Parts, Supervisor};
+
+use crate::config::Config;
+use crate::{Failure, note};
+
+/// Descriptors for everything but connections: listeners, files, look-ups and the admin listener's clients.
+const OTHER_DESCRIPTORS: u64 = 80;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// Append a record of every decision to this file, as OCSF, one JSON object a line
+    #[arg(long, value_name = "FILE")]
+    pub(crate) audit_log: Option<PathBuf>,
+    /// Serve /healthz, /readyz and /metrics on this address, such as 127.0.0.1:9090
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<SocketAddr>,
+}
+
+/// A supervisor's parts that exist before its sandbox does.
+pub(crate) struct Assembly {
+    pub(crate) limits: Limits,
+    id: String,
+    config: Config,
+    audit_file: Option<std::fs::File>,
+    admin: Option<TcpSocket>,
+    own_listeners: Vec<SocketAddr>,
+}
+
+impl Assembly {
+    /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
+    pub(crate) fn new(options: &Options, config: Config, policy: &Policy) -> Result<Self, Failure> {
+        let audit_file = options.audit_log.as_ref().map(|path| {
+            let opened = OpenOptions::new().create(true).append(true).mode(0o600).open(path);
+            opened.map_err(Failure::to(format!("open the audit log {}", path.display())))
+        });
+        let mut assembly = Self {
+            limits: Limits::new(&fit_descriptors(policy.settings())?),
+            id: format!("{:016x}", fastrand::u64(..)),
+            config,
+            audit_file: audit_file.transpose()?,
+            admin: None,
+            own_listeners: Vec::new(),
+        };
+        assembly.admin = options.admin.map(|address| assembly.bind(address)).transpose()?;
+        Ok(assembly)
+    }
+
+    /// Takes a port of the host without listening yet. Nothing will reach it through the supervisor.
+    pub(crate) fn bind(&mut self, address: SocketAddr) -> Result<TcpSocket, Failure> {
+        let bound = (if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }).and_then(|socket| {
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            self.own_listeners.push(socket.local_addr()?);
+            Ok(socket)
+        });
+        bound.map_err(Failure::to(format!("listen on {address}")))
+    }
+
+    pub(crate) fn new_ca(&self) -> Result<Ca, Failure> {
+        Ca::new(&self.id, &self.limits).map_err(Failure::new)
+    }
+
+    /// Runs the supervisor beside `main`, on this one thread, and then finishes the audit log.
+    pub(crate) fn run<T>(
+        self,
+        (policy, ca): (Policy, Ca),
+        callers: impl FnOnce() -> Result<Callers, Failure>,
+        main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let Self { limits, id, config, audit_file, admin, own_listeners } = self;
+        // Only now, so that a sandbox keeps the limit that its programs expect.
+        let most = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+            .map_err(Failure::to("raise the descriptor limit"))?;
+
+        let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
+        let log = log.transpose().map_err(Failure::to("start the audit log"))?;
+        let buffers = Buffers::new(&limits);
+        let network = Network::new(NetworkConfig { pins: config.pins, trust: config.trust, own_listeners }, &buffers);
+        let callers = config.identify_binaries.then(callers).transpose()?;
+        let supervisor = Supervisor::new(Parts { policy, buffers, network, ca, log: log.clone(), callers });
+
+        let runtime = runtime()?;
+        let outcome = runtime.block_on(async {
+            let admin = admin.map(listen).transpose()?;
+            let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());
+            tokio::select! {
+                outcome = main(&supervisor, admin_address) => outcome,
+                never = supervisor.maintain() => never,
+                never = serve_admin(&supervisor, admin) => never,
+            }
+        });
+        // Ends every connection, each of which writes its last record.
+        runtime.shutdown_background();
+        if let Some(log) = log.filter(|log| !log.close()) {
+            note(format_args!("the audit log is incomplete: at least {} records were lost", log.dropped().max(1)));
+        }
+        outcome
+    }
+}
+
+async fn serve_admin(supervisor: &Supervisor, listener: Option<TcpListener>) -> ! {
+    match listener {
+        Some(listener) => supervisor.serve_admin(listener).await,
+        None => match std::future::pending::<std::convert::Infallible>().await {},
+    }
+}
+
+pub(crate) fn runtime() -> Result<tokio::runtime::Runtime, Failure> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Failure::to("start the runtime"))
+}
+
+pub(crate) fn listen(socket: TcpSocket) -> Result<TcpListener, Failure> {
+    socket.listen(4096).map_err(Failure::to("listen"))
+}
+
+/// Lowers the connection budgets to what the hard descriptor limit can hold: each connection needs two.
+pub(crate) fn fit_descriptors(settings: &Settings) -> Result<Settings, Failure> {
+    let mut fitted = settings.clone();
+    let Some(descriptors) = getrlimit(Resource::Nofile).maximum else { return Ok(fitted) };
+    let mut left = descriptors.saturating_sub(OTHER_DESCRIPTORS);
+    for (limit, divisor) in [(IDLE_UPSTREAMS, 8), (CONNECTION_WAITERS, 8), (CONNECTIONS, 2)] {
+        if settings.get(limit) > left / divisor {
+            let lowered = fitted.set_value(Layer::Platform, limit, left / divisor);
+            lowered.map_err(Failure::to(format!("work with only {descriptors} descriptors (ulimit -Hn)")))?;
+        }
+        left -= fitted.get(limit);
+    }
+    Ok(fitted)
+}

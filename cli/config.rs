@@ -1,0 +1,165 @@
+//! The operator file, and where weir keeps its own files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::{Spanned, Value};
+use weir_l7::Host;
+use weir_limits::process::CONFIG_BYTES;
+use weir_limits::{Layer, Settings};
+use weir_net::{Class, Trust};
+use weir_policy::Diagnostic;
+
+use crate::Failure;
+
+/// What the operator has set. With no file, the defaults.
+pub(crate) struct Config {
+    /// The file and those that it names, none of which a sandbox may change.
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) settings: Settings,
+    pub(crate) identify_binaries: bool,
+    pub(crate) pins: HashMap<Host, IpAddr>,
+    pub(crate) trust: Trust,
+}
+
+/// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
+type Dotted = BTreeMap<Spanned<String>, Value>;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Document {
+    limits: Dotted,
+    identity: IdentitySection,
+    network: NetworkSection,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct IdentitySection {
+    binaries: Option<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct NetworkSection {
+    extra_ca: Vec<Spanned<PathBuf>>,
+    hosts: Dotted,
+}
+
+/// The text of an operator file, for errors that point into it.
+struct Text<'a> {
+    name: &'a str,
+    text: &'a str,
+    directory: &'a Path,
+}
+
+impl Config {
+    /// Reads `path`, or else the user's own file if there is one.
+    pub(crate) fn load(path: Option<&Path>) -> Result<Self, Failure> {
+        let mut config = Self {
+            files: Vec::new(),
+            settings: Settings::default(),
+            identify_binaries: true,
+            pins: HashMap::new(),
+            trust: Trust::default(),
+        };
+        let usual =
+            || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
+        let Some(path) = path.map(Path::to_path_buf).or_else(usual) else { return Ok(config) };
+
+        let (name, most) = (path.display().to_string(), config.settings.get(CONFIG_BYTES));
+        let mut bytes = Vec::new();
+        let read = File::open(&path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
+        if read.map_err(Failure::to(format!("read the operator file {name}")))? as u64 > most {
+            return Err(Failure::new(format!(
+                "{name} is larger than {} ({})",
+                CONFIG_BYTES.id(),
+                CONFIG_BYTES.figure(most)
+            )));
+        }
+        let text = weir_policy::decode(&name, &bytes)?;
+        config.read(&Text { name: &name, text: &text, directory: path.parent().unwrap_or(Path::new("")) })?;
+        config.files.push(path);
+        Ok(config)
+    }
+
+    fn read(&mut self, file: &Text<'_>) -> Result<(), Diagnostic> {
+        let document: Document =
+            toml::from_str(file.text).map_err(|error| file.error(error.span().unwrap_or(0..0), error.message()))?;
+        for (id, figure, span) in flatten(&document.limits) {
+            self.settings.set(Layer::Operator, &id, &figure).map_err(|error| file.error(span, error))?;
+        }
+        if let Some(switch) = &document.identity.binaries {
+            self.identify_binaries = match switch.get_ref().trim().to_ascii_lowercase().as_str() {
+                "on" => true,
+                "off" => false,
+                _ => return Err(file.error(switch.span(), "`binaries` is \"on\" or \"off\"")),
+            };
+        }
+        for (name, address, span) in flatten(&document.network.hosts) {
+            let (host, address) = pin(&name, &address).map_err(|cause| file.error(span.clone(), cause))?;
+            if self.pins.insert(host, address).is_some() {
+                return Err(file.error(span, "this host is pinned twice"));
+            }
+        }
+        for named in &document.network.extra_ca {
+            let path = file.directory.join(named.get_ref());
+            let unusable = |error| file.error(named.span(), format_args!("cannot use {}: {error}", path.display()));
+            self.trust.add_file(&path).map_err(unusable)?;
+            self.files.push(path);
+        }
+        Ok(())
+    }
+}
+
+impl Text<'_> {
+    fn error(&self, span: Range<usize>, message: impl Display) -> Diagnostic {
+        Diagnostic::at(self.name, self.text, span, message)
+    }
+}
+
+fn pin(name: &str, address: &str) -> Result<(Host, IpAddr), String> {
+    let host = Host::parse(name).map_err(|error| error.to_string())?;
+    match address.trim().parse() {
+        _ if host.ip().is_some() => Err("only a name can be pinned, not an address".into()),
+        Ok(address) if Class::of(address) == Class::Blocked => Err(format!("{address} is always blocked")),
+        Ok(address) => Ok((host, address)),
+        Err(_) => Err(format!("{host} must be pinned to one IP address, without a port")),
+    }
+}
+
+/// Each whole key, its value as text, and where the key starts.
+fn flatten(table: &Dotted) -> Vec<(String, String, Range<usize>)> {
+    let mut pending: Vec<_> = table.iter().map(|(key, value)| (key.get_ref().clone(), value, key.span())).collect();
+    let mut flat = Vec::new();
+    while let Some((key, value, span)) = pending.pop() {
+        match value {
+            Value::Table(inner) => {
+                pending.extend(inner.iter().map(|(k, value)| (format!("{key}.{k}"), value, span.clone())))
+            }
+            Value::String(text) => flat.push((key, text.clone(), span)),
+            Value::Integer(number) => flat.push((key, number.to_string(), span)),
+            _ => flat.push((key, String::new(), span)),
+        }
+    }
+    flat.sort_by_key(|(.., span)| span.start);
+    flat
+}
+
+/// `WEIR_STATE_DIR`, or else weir's folder in the XDG state directory.
+pub(crate) fn state_dir() -> Result<PathBuf, Failure> {
+    let named = std::env::var_os("WEIR_STATE_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    let dir = named.or_else(|| xdg("XDG_STATE_HOME", ".local/state"));
+    dir.ok_or_else(|| Failure::new("there is no state directory: set WEIR_STATE_DIR or HOME"))
+}
+
+fn xdg(variable: &str, under_home: &str) -> Option<PathBuf> {
+    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(absolute(variable).or_else(|| Some(absolute("HOME")?.join(under_home)))?.join("weir"))
+}

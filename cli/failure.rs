@@ -1,0 +1,34 @@
+//! Why a command could not do its job, ready to print.
+
+use std::fmt::Display;
+
+use weir_policy::Diagnostic;
+
+pub(crate) struct Failure(String);
+
+impl Failure {
+    pub(crate) fn new(cause: impl Display) -> Self {
+        Self(format!("weir: {cause}\n"))
+    }
+
+    /// For `map_err`: says what was being done when the error came.
+    pub(crate) fn to<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
+        move |error| Self::new(format_args!("cannot {action}: {error}"))
+    }
+
+    pub(crate) fn report(&self) {
+        crate::print(std::io::stderr(), &self.0);
+    }
+}
+
+impl From<Diagnostic> for Failure {
+    fn from(diagnostic: Diagnostic) -> Self {
+        vec![diagnostic].into()
+    }
+}
+
+impl From<Vec<Diagnostic>> for Failure {
+    fn from(diagnostics: Vec<Diagnostic>) -> Self {
+        Self(diagnostics.iter().map(|diagnostic| format!("{diagnostic}\n")).collect())
+    }
+}

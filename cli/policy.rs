@@ -1,0 +1,271 @@
+//! `weir policy`, and the reading of a policy file for every other command.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use serde_json::json;
+use weir_l7::Url;
+use weir_limits::{Limits, Settings};
+use weir_policy::{Allow, Caller, Decision, Denial, Policy, Reason, Source, Transport, Verdict};
+
+use crate::Failure;
+use crate::config::Config;
+
+const BAD_INPUT: u8 = 2;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Check policy files, and say what is wrong with them and where
+    #[command(after_help = "\
+Exits with 0 if every file is valid, and 1 if not.
+
+Example:
+  weir policy check --strict examples/github-read-only.yaml")]
+    Check(Check),
+    /// Show what a policy decides for one request, and which rule decides it, without any traffic
+    #[command(after_help = "\
+Exits with 0 if the request would go on, 1 if it would be refused, and 2 on bad input.
+
+Example:
+  weir policy explain --policy examples/github-read-only.yaml --binary /usr/bin/curl \\
+      POST https://api.github.com/repos/octocat/hello-world/issues")]
+    Explain(Explain),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Check {
+    /// The operator file, whose limits a policy must keep within
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Count warnings as errors
+    #[arg(long)]
+    strict: bool,
+    /// The policy files
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Explain {
+    /// The policy file
+    #[arg(long, value_name = "FILE", required_unless_present = "allow")]
+    policy: Option<PathBuf>,
+    /// The operator file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Decide as `weir run` would with this flag
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow: Vec<Allow>,
+    /// The calling program; repeat it for its ancestors. Without it, `binaries` are not checked
+    #[arg(long, value_name = "PATH")]
+    binary: Vec<PathBuf>,
+    /// The request's body. REST rules do not look at it
+    #[arg(long, value_name = "FILE")]
+    body: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// The request's method, such as GET
+    method: String,
+    /// An http:// or https:// URL; ws:// and wss:// stand for a WebSocket upgrade
+    url: String,
+}
+
+pub(crate) fn run(command: Command) -> ExitCode {
+    let (outcome, on_failure) = match command {
+        Command::Check(check) => (check.run(), ExitCode::FAILURE),
+        Command::Explain(explain) => (explain.run(), ExitCode::from(BAD_INPUT)),
+    };
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(failure) => {
+            failure.report();
+            on_failure
+        }
+    }
+}
+
+/// Reads a policy and prints its warnings. No file means that nothing is allowed.
+pub(crate) fn load(path: Option<&Path>, operator: &Settings) -> Result<Policy, Failure> {
+    let Some(path) = path else { return Ok(Policy::deny_all(operator)) };
+    let name = path.display().to_string();
+    // One byte more than the limit is enough for `parse` to refuse the file, which may be endless.
+    let most = operator.get(weir_limits::policy::FILE_BYTES) + 1;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(most).read_to_end(&mut bytes))
+        .map_err(|error| Failure::new(format!("cannot read the policy {name}: {error}")))?;
+    let policy = Policy::parse(&name, &bytes, operator)?;
+    let warnings: String = policy.warnings().iter().map(|warning| format!("{warning}\n")).collect();
+    print(io::stderr(), &warnings);
+    Ok(policy)
+}
+
+/// A reader that has gone, as `head` does, changes neither the answer nor the exit status.
+fn print(mut to: impl Write, text: &str) {
+    let _ = to.write_all(text.as_bytes());
+}
+
+impl Check {
+    fn run(self) -> Result<bool, Failure> {
+        let config = Config::load(self.config.as_deref())?;
+        let mut all_valid = true;
+        for path in &self.files {
+            let file = path.display();
+            let checked = load(Some(path), &config.settings).and_then(|policy| match policy.warnings().len() {
+                0 => Ok(String::new()),
+                _ if self.strict => Err(Failure::new(format!("{file} has warnings, which --strict counts as errors"))),
+                1 => Ok(", with 1 warning".to_owned()),
+                count => Ok(format!(", with {count} warnings")),
+            });
+            match checked {
+                Ok(warnings) => print(io::stdout(), &format!("{file}: valid{warnings}\n")),
+                Err(failure) => {
+                    failure.report();
+                    all_valid = false;
+                }
+            }
+        }
+        Ok(all_valid)
+    }
+}
+
+/// A decision on the connection and the request together.
+struct Answer {
+    verdict: Verdict,
+    source: Option<Source>,
+    /// The target that the origin would get, where it is not the URL's.
+    rewritten: Option<String>,
+    notes: Vec<String>,
+}
+
+impl Explain {
+    fn run(self) -> Result<bool, Failure> {
+        let config = Config::load(self.config.as_deref())?;
+        let mut policy = load(self.policy.as_deref(), &config.settings)?;
+        self.allow.iter().cloned().for_each(|allow| policy.allow(allow));
+        policy.resolve_binaries(|path| fs::canonicalize(path).ok());
+
+        let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
+        if self.method.is_empty() || !self.method.bytes().all(is_token) {
+            return Err(Failure::new("the method must be one word, such as GET, and comes before the URL"));
+        }
+        // A client keeps the fragment to itself.
+        let sent = self.url.split('#').next().unwrap_or_default();
+        let url = Url::parse(sent.as_bytes(), &Limits::new(policy.settings())).map_err(Failure::new)?;
+        if let Some(body) = &self.body {
+            File::open(body).map_err(|error| Failure::new(format!("cannot read {}: {error}", body.display())))?;
+        }
+        let programs = self.binary.iter().map(|path| program(path)).collect::<Result<Vec<_>, _>>()?;
+        let checked = config.identify_binaries && !programs.is_empty();
+
+        let mut answer =
+            self.answer(&policy, &url, if checked { Caller::Programs(&programs) } else { Caller::Unchecked });
+        let allowed = !matches!(answer.verdict, Verdict::Deny(_));
+        if allowed && !checked && answer.source.as_ref().is_some_and(|source| source.line.is_some()) {
+            let cause = if config.identify_binaries { "pass --binary" } else { "the operator file turns that off" };
+            answer.notes.push(format!("`binaries` were not checked: {cause}"));
+        }
+        print(io::stdout(), &if self.json { self.as_json(&url, &answer) } else { self.as_text(&url, &answer) });
+        Ok(allowed)
+    }
+
+    fn answer(&self, policy: &Policy, url: &Url, caller: Caller<'_>) -> Answer {
+        let refused =
+            |reason, source| Answer { verdict: Verdict::Deny(reason), source, rewritten: None, notes: vec![] };
+        let grant = match policy.connect(&url.authority, caller) {
+            Ok(grant) => grant,
+            Err(Denial { reason, source }) => return refused(reason, source),
+        };
+        let upgrade = self.url.starts_with(['w', 'W']);
+        let Decision { verdict, source, rewritten } = grant.request(&self.method, &url.target, upgrade);
+        if let Verdict::Deny(reason) = verdict {
+            return refused(reason, Some(source));
+        }
+        if let Some(stage) = policy.middlewares().iter().find(|stage| stage.selects(&url.authority.host)) {
+            let source = Source { entry: stage.key.clone(), line: Some(stage.line) };
+            return refused(Reason::NotEnforced("network_middlewares"), Some(source));
+        }
+        let mut notes = Vec::new();
+        if grant.transport() == Transport::Tunnel {
+            notes.push("the connection is relayed unseen, so every request on it is allowed".to_owned());
+        }
+        let ranges: Vec<_> = grant.allowed_ips().iter().map(ToString::to_string).collect();
+        notes.push(match (&ranges[..], grant.named_exactly()) {
+            ([], true) => {
+                "the host's addresses are checked on connecting: none may be loopback or link-local".to_owned()
+            }
+            ([], false) => "the host's addresses are checked on connecting: all must be public".to_owned(),
+            _ => format!("the host's addresses are checked on connecting: all must be in {}", ranges.join(", ")),
+        });
+        Answer { verdict, source: Some(source), rewritten: rewritten.map(|target| target.as_str().to_owned()), notes }
+    }
+
+    fn as_text(&self, url: &Url, answer: &Answer) -> String {
+        let (word, reason) = describe(answer.verdict);
+        let mut text = format!("{word}: {} {}{}\n", self.method, url.authority, url.target.as_str());
+        let mut line = |label: &str, value: &str| text += &format!("  {label:<8}{value}\n");
+        if let Some(reason) = reason {
+            line("reason:", &reason.to_string());
+        }
+        match (&answer.source, &self.policy) {
+            (Some(Source { entry, line: Some(number) }), Some(file)) => {
+                line("rule:", &format!("{}:{number}, in `{}`", file.display(), entry.escape_debug()));
+            }
+            (Some(Source { entry, .. }), _) => line("rule:", entry),
+            (None, _) => {}
+        }
+        answer.rewritten.iter().for_each(|target| line("sent:", target));
+        match answer.verdict {
+            Verdict::Audit(_) => {
+                line("note:", "the endpoint is in audit mode, so the request is logged and let through")
+            }
+            Verdict::Deny(Reason::HostNotListed | Reason::PortNotListed) => {
+                line("help:", &format!("add an endpoint for it, or pass --allow {}", url.authority));
+            }
+            _ => {}
+        }
+        answer.notes.iter().for_each(|note| line("note:", note));
+        text
+    }
+
+    fn as_json(&self, url: &Url, answer: &Answer) -> String {
+        let (word, reason) = describe(answer.verdict);
+        let line = answer.source.as_ref().and_then(|source| source.line);
+        let object = json!({
+            "decision": word,
+            "allowed": !matches!(answer.verdict, Verdict::Deny(_)),
+            "reason": reason.map(Reason::code),
+            "message": reason.map(|reason| reason.to_string()),
+            "entry": answer.source.as_ref().map(|source| &*source.entry),
+            "file": line.and(self.policy.as_deref()).map(Path::to_string_lossy),
+            "line": line,
+            "method": self.method,
+            "host": url.authority.host.as_str(),
+            "port": url.authority.port,
+            "target": answer.rewritten.as_deref().unwrap_or(url.target.as_str()),
+            "notes": answer.notes,
+        });
+        format!("{object}\n")
+    }
+}
+
+fn describe(verdict: Verdict) -> (&'static str, Option<Reason>) {
+    match verdict {
+        Verdict::Allow => ("allow", None),
+        Verdict::Audit(reason) => ("audit", Some(reason)),
+        Verdict::Deny(reason) => ("deny", Some(reason)),
+    }
+}
+
+/// The path that the kernel would report for the program. One that this machine lacks is taken as written.
+fn program(path: &Path) -> Result<PathBuf, Failure> {
+    match fs::canonicalize(path) {
+        Ok(resolved) => Ok(resolved),
+        Err(_) if path.is_absolute() => Ok(path.to_owned()),
+        Err(_) => Err(Failure::new(format!("--binary takes a path; try \"$(command -v {})\"", path.display()))),
+    }
+}

@@ -1,0 +1,57 @@
+//! HTTP messages as the pipeline sees them, and their HTTP/1 form.
+//!
+//! A head is parsed into a [`Request`] or [`Response`] that holds nothing hop-by-hop, and what goes on is always
+//! written from that value. Whatever two parsers could frame differently is refused.
+
+mod body;
+mod fields;
+mod request;
+mod response;
+mod scan;
+
+pub use body::{BodyDecoder, Framing, Step, chunk_line, last_chunk};
+pub use fields::Fields;
+pub use request::{Method, Request, RequestHead};
+pub use response::Response;
+pub use scan::{Opening, Scanner};
+
+use weir_limits::Exceeded;
+
+use crate::{HostError, UrlError};
+
+/// Why a message is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum HttpError {
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
+    #[error("the message is not HTTP/1.0 or HTTP/1.1")]
+    StartLine,
+    #[error("a line ends in LF without CR")]
+    BareLineFeed,
+    #[error("a header field is folded, or has a bad name or a control character")]
+    Field,
+    #[error("the head is not UTF-8")]
+    Encoding,
+    #[error("Content-Length is not one decimal number")]
+    ContentLength,
+    #[error("the message has both Content-Length and Transfer-Encoding")]
+    LengthAndCoding,
+    #[error("the only Transfer-Encoding that is accepted is a single `chunked`, in HTTP/1.1")]
+    Coding,
+    #[error("Connection names Host or a framing field")]
+    ConnectionOption,
+    #[error("a request needs exactly one Host")]
+    HostCount,
+    #[error("a chunk is malformed")]
+    Chunk,
+    #[error("the connection ended in the middle of a message")]
+    Truncated,
+    #[error("the CONNECT target is invalid: {0}")]
+    Connect(HostError),
+    #[error(transparent)]
+    Target(#[from] UrlError),
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,109 @@
+//! Finding where a block of lines ends, and what kind of protocol a stream opens with.
+
+use weir_limits::{Limit, Limits};
+
+use super::HttpError;
+use super::request::KNOWN_METHODS;
+
+/// Looks for the blank line that ends a head or trailers, without going over any byte twice.
+///
+/// Give it the same growing input until it finds the end. It is then ready for the next block.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scanner {
+    scanned: usize,
+    line_start: usize,
+    lines: usize,
+}
+
+/// A complete block, blank line included.
+pub(super) struct Block<'a> {
+    pub(super) bytes: &'a [u8],
+    /// Not counting the blank one.
+    pub(super) lines: usize,
+}
+
+impl Scanner {
+    pub(super) fn block<'a>(
+        &mut self,
+        input: &'a [u8],
+        limits: &Limits,
+        limit: Limit,
+    ) -> Result<Option<Block<'a>>, HttpError> {
+        let window = &input[..input.len().min(limits.size(limit))];
+        let from = self.scanned.min(window.len());
+        for at in memchr::memchr_iter(b'\n', &window[from..]).map(|at| from + at) {
+            if !window[..at].ends_with(b"\r") {
+                return Err(HttpError::BareLineFeed);
+            }
+            if at == self.line_start + 1 {
+                limits.check(limit, at + 1)?;
+                return Ok(Some(Block { bytes: &input[..=at], lines: std::mem::take(self).lines }));
+            }
+            self.line_start = at + 1;
+            self.lines += 1;
+        }
+        self.scanned = window.len();
+        limits.check(limit, input.len())?;
+        Ok(None)
+    }
+}
+
+impl Block<'_> {
+    /// Runs `parse` with room for every field of the block: on the stack for an ordinary one.
+    pub(super) fn with_room<'b, T>(&self, parse: impl FnOnce(&mut [httparse::Header<'b>]) -> T) -> T {
+        const ORDINARY: usize = 32;
+        if self.lines <= ORDINARY {
+            parse(&mut [httparse::EMPTY_HEADER; ORDINARY])
+        } else {
+            parse(&mut vec![httparse::EMPTY_HEADER; self.lines])
+        }
+    }
+}
+
+/// Names the fault in a block that has its blank line and still did not parse.
+pub(super) fn complete<T>(status: httparse::Result<T>) -> Result<T, HttpError> {
+    use httparse::Error::{HeaderName, HeaderValue};
+    match status {
+        Ok(httparse::Status::Complete(parsed)) => Ok(parsed),
+        Err(HeaderName | HeaderValue) => Err(HttpError::Field),
+        _ => Err(HttpError::StartLine),
+    }
+}
+
+/// What a client's first bytes show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    /// A TLS handshake.
+    Tls,
+    /// An HTTP/1 request with a well-known method.
+    Http1,
+    /// HTTP/2's connection preface.
+    Http2,
+    /// Anything else.
+    Other,
+}
+
+impl Opening {
+    /// `None` while more bytes could change the answer.
+    pub fn of(input: &[u8]) -> Option<Self> {
+        let fixed: [(&[u8], _); 2] = [(b"\x16\x03", Self::Tls), (b"PRI * HTTP/2.0", Self::Http2)];
+        let mut undecided = false;
+        for (start, opening) in fixed {
+            if input.starts_with(start) {
+                return Some(opening);
+            }
+            undecided |= start.starts_with(input);
+        }
+        for method in KNOWN_METHODS {
+            undecided |= method.as_bytes().starts_with(input);
+            // Redis and memcached have a GET too, but what follows it is no path.
+            match input.strip_prefix(method.as_bytes()) {
+                Some([b' ', b'/' | b'*', ..]) => return Some(Self::Http1),
+                Some([b' ', rest @ ..]) if rest.starts_with(b"http://") => return Some(Self::Http1),
+                Some([b' ', rest @ ..]) => undecided |= b"http://".starts_with(rest),
+                _ => {}
+            }
+        }
+        (!undecided).then_some(Self::Other)
+    }
+}

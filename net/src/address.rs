@@ -1,0 +1,162 @@
+//! Which addresses may be dialled.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use weir_l7::Authority;
+use weir_limits::Exceeded;
+
+/// etcd, the Kubernetes API and the kubelet.
+const CONTROL_PLANE_PORTS: [u16; 5] = [2379, 2380, 6443, 10250, 10255];
+
+/// What kind of place an address is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// This machine.
+    Loopback,
+    /// Link-local (where clouds serve credentials), multicast, reserved or unspecified.
+    Blocked,
+    /// A private or special-purpose range.
+    Internal,
+    /// Anything else.
+    Public,
+}
+
+/// How far the policy's endpoint reaches.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reach<'a> {
+    /// If not empty, every address must be in one of these.
+    pub allowed_ips: &'a [IpNet],
+    /// The endpoint names this very host, and no pattern.
+    pub named_exactly: bool,
+    /// A person wrote the endpoint in a policy file.
+    pub from_file: bool,
+}
+
+/// A name and the addresses that it had when every one of them passed the checks.
+#[derive(Clone, Debug)]
+pub struct Destination {
+    pub(crate) authority: Authority,
+    pub(crate) addresses: Arc<[IpAddr]>,
+}
+
+/// Why a name that the policy allows can't be dialled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum Unreachable {
+    #[error("the name does not resolve")]
+    Unresolved,
+    #[error("the name was not resolved: {0}")]
+    Limit(#[from] Exceeded),
+    #[error("the host is on this machine's loopback")]
+    Loopback,
+    #[error("the host has a link-local, multicast or reserved address, which is always blocked")]
+    Blocked,
+    #[error("the host has an internal address, and the policy matches it only by a pattern")]
+    Internal,
+    #[error("the host has an address outside the endpoint's allowed_ips")]
+    NotInAllowedIps,
+    #[error("the port belongs to a cluster's control plane, and is always blocked")]
+    Port,
+    #[error("the address is one of weir's own listeners")]
+    OwnListener,
+}
+
+impl Class {
+    /// An IPv6 address that carries an IPv4 one (mapped, NAT64 or 6to4) is classed by what it carries.
+    pub fn of(address: IpAddr) -> Self {
+        match address.to_canonical() {
+            IpAddr::V4(address) => Self::of_v4(address),
+            IpAddr::V6(address) => Self::of_v6(address),
+        }
+    }
+
+    fn of_v4(address: Ipv4Addr) -> Self {
+        match address.octets() {
+            [127, ..] => Self::Loopback,
+            // The last is Alibaba Cloud's metadata service, which sits in the shared range.
+            [0 | 224.., ..] | [169, 254, ..] | [100, 100, 100, 200] => Self::Blocked,
+            [10, ..] | [172, 16..=31, ..] | [192, 168, ..] | [100, 64..=127, ..] | [198, 18 | 19, ..] => Self::Internal,
+            [192, 0, 0 | 2, _] | [198, 51, 100, _] | [203, 0, 113, _] => Self::Internal,
+            _ => Self::Public,
+        }
+    }
+
+    fn of_v6(address: Ipv6Addr) -> Self {
+        let carried = |high: u16, low: u16| match Self::of_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low))) {
+            Self::Loopback => Self::Blocked,
+            class => class,
+        };
+        match address.segments() {
+            [0, 0, 0, 0, 0, 0, 0, 1] => Self::Loopback,
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => carried(high, low),
+            // Teredo and the site's own NAT64 hide their IPv4 address; the last is EC2's metadata service.
+            [0x2001, 0, ..] | [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254] => Self::Blocked,
+            [0x2001, 0xdb8, ..] | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => Self::Internal,
+            [0x2000..=0x3fff, ..] => Self::Public,
+            _ => Self::Blocked,
+        }
+    }
+}
+
+impl Reach<'_> {
+    /// Checks one address. An operator's pin vouches for it, loopback included, but `allowed_ips` still narrows.
+    pub(crate) fn admits(&self, address: IpAddr, pinned: bool) -> Result<(), Unreachable> {
+        let listed = self.allowed_ips.iter().any(|range| range.contains(&address.to_canonical()));
+        match Class::of(address) {
+            Class::Blocked => Err(Unreachable::Blocked),
+            Class::Loopback if !pinned => Err(Unreachable::Loopback),
+            _ if !self.allowed_ips.is_empty() && !listed => Err(Unreachable::NotInAllowedIps),
+            Class::Internal if !(listed || pinned || self.named_exactly) => Err(Unreachable::Internal),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_port(port: u16) -> Result<(), Unreachable> {
+    if CONTROL_PLANE_PORTS.contains(&port) { Err(Unreachable::Port) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_classed() {
+        for (class, addresses) in [
+            (Class::Loopback, "127.0.0.1 127.255.0.9 ::1 ::ffff:127.0.0.1"),
+            (Class::Blocked, "0.0.0.0 0.1.2.3 169.254.169.254 224.0.0.1 240.0.0.1 255.255.255.255 100.100.100.200"),
+            (Class::Blocked, ":: fe80::1 ff02::1 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe 2002:7f00:1:: ::7f00:1"),
+            (Class::Blocked, "64:ff9b:1::1 2001::1 fd00:ec2::254"),
+            (Class::Internal, "10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 100.64.0.1 192.0.0.1 192.0.2.1"),
+            (Class::Internal, "198.18.0.1 198.19.255.255 198.51.100.1 203.0.113.1 fc00::1 fd12::1"),
+            (Class::Internal, "::ffff:10.0.0.1 64:ff9b::a00:1 2002:c0a8:101::"),
+            (Class::Public, "1.1.1.1 172.32.0.1 100.128.0.1 198.20.0.1 223.255.255.255 2606:4700::1 64:ff9b::101:101"),
+        ] {
+            for address in addresses.split(' ') {
+                assert_eq!(Class::of(address.parse().unwrap()), class, "{address}");
+            }
+        }
+    }
+
+    #[test]
+    fn reach_depends_on_how_the_endpoint_names_the_host() {
+        let ranges = ["10.1.0.0/16".parse().unwrap(), "169.254.0.0/16".parse().unwrap()];
+        let pattern = Reach::default();
+        let (exact, listed) = (Reach { named_exactly: true, ..pattern }, Reach { allowed_ips: &ranges, ..pattern });
+        for (reach, address, pinned, expected) in [
+            (pattern, "1.1.1.1", false, Ok(())),
+            (pattern, "10.1.0.1", false, Err(Unreachable::Internal)),
+            (pattern, "127.0.0.1", true, Ok(())),
+            (exact, "10.1.0.1", false, Ok(())),
+            (exact, "127.0.0.1", false, Err(Unreachable::Loopback)),
+            (exact, "169.254.169.254", true, Err(Unreachable::Blocked)),
+            (listed, "::ffff:10.1.0.1", false, Ok(())),
+            (listed, "1.1.1.1", false, Err(Unreachable::NotInAllowedIps)),
+            (listed, "169.254.169.254", false, Err(Unreachable::Blocked)),
+        ] {
+            assert_eq!(reach.admits(address.parse().unwrap(), pinned), expected, "{address} under {reach:?}");
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! The certificate authority of one sandbox. Its key exists only in the supervisor's memory.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose, SanType, SerialNumber,
+};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::sign::{CertifiedKey, SigningKey};
+use weir_l7::Host;
+use weir_limits::Limits;
+use weir_limits::egress::CERTIFICATE_CACHE;
+
+use crate::lock;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// For a client whose clock lags.
+const BACKDATE: Duration = DAY;
+const CA_LIFE: Duration = DAY.saturating_mul(3650);
+const LEAF_LIFE: Duration = DAY.saturating_mul(30);
+/// Well before a leaf's end, for a client whose clock runs ahead.
+const LEAF_RENEWAL: Duration = DAY.saturating_mul(15);
+
+/// Signs a certificate for each host that a client asks for.
+pub struct Ca {
+    limits: Limits,
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    /// All leaves share one key, made when the first is needed.
+    leaf_key: OnceLock<Result<LeafKey, CaError>>,
+    leaves: Mutex<HashMap<Host, Leaf>>,
+}
+
+struct LeafKey {
+    public: KeyPair,
+    signer: Arc<dyn SigningKey>,
+}
+
+struct Leaf {
+    key: Arc<CertifiedKey>,
+    made: SystemTime,
+}
+
+/// A key or a certificate could not be made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a certificate could not be made")]
+pub struct CaError;
+
+impl From<rcgen::Error> for CaError {
+    fn from(_: rcgen::Error) -> Self {
+        Self
+    }
+}
+
+impl Ca {
+    /// A new authority, named after `sandbox`.
+    pub fn new(sandbox: &str, limits: &Limits) -> Result<Self, CaError> {
+        let mut params = parameters(&format!("weir sandbox {sandbox}"), SystemTime::now(), CA_LIFE)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        Ok(Self { limits: limits.clone(), issuer, leaf_key: OnceLock::new(), leaves: Mutex::default() })
+    }
+
+    /// The certificate that clients must trust.
+    pub fn certificate_pem(&self) -> String {
+        self.issuer.pem()
+    }
+
+    /// A certificate for `host` that is valid at `now`, with its key.
+    pub fn leaf(&self, host: &Host, now: SystemTime) -> Result<Arc<CertifiedKey>, CaError> {
+        let mut leaves = lock(&self.leaves);
+        let is_fresh = |leaf: &&Leaf| now.duration_since(leaf.made).is_ok_and(|age| age < LEAF_RENEWAL);
+        if let Some(leaf) = leaves.get(host).filter(is_fresh) {
+            return Ok(Arc::clone(&leaf.key));
+        }
+        let key = Arc::new(self.sign(host, now)?);
+        leaves.remove(host);
+        if self.limits.check(CERTIFICATE_CACHE, leaves.len() + 1).is_err() {
+            leaves.clear();
+        }
+        leaves.insert(host.clone(), Leaf { key: Arc::clone(&key), made: now });
+        self.limits.level(CERTIFICATE_CACHE, leaves.len());
+        Ok(key)
+    }
+
+    fn sign(&self, host: &Host, now: SystemTime) -> Result<CertifiedKey, CaError> {
+        let key = self.leaf_key.get_or_init(LeafKey::generate).as_ref().map_err(|error| *error)?;
+        // A common name holds at most 64 characters, and no client of today reads it.
+        let mut params = parameters(host.as_str().get(..64).unwrap_or(host.as_str()), now, LEAF_LIFE)?;
+        params.subject_alt_names = vec![match host.ip() {
+            Some(address) => SanType::IpAddress(address),
+            None => SanType::DnsName(host.as_str().try_into()?),
+        }];
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        let certificate = params.signed_by(&key.public, &self.issuer)?;
+        Ok(CertifiedKey::new(vec![certificate.into()], Arc::clone(&key.signer)))
+    }
+}
+
+impl LeafKey {
+    fn generate() -> Result<Self, CaError> {
+        let public = KeyPair::generate()?;
+        let private = PrivateKeyDer::Pkcs8(public.serialize_der().into());
+        let signer = rustls::crypto::aws_lc_rs::sign::any_ecdsa_type(&private).map_err(|_| CaError)?;
+        Ok(Self { public, signer })
+    }
+}
+
+fn parameters(name: &str, now: SystemTime, life: Duration) -> Result<CertificateParams, CaError> {
+    // Left to itself, rcgen derives the serial from the key, and leaves that share a key would share it.
+    let mut serial = [0; 16];
+    aws_lc_rs::rand::fill(&mut serial).map_err(|_| CaError)?;
+    serial[0] = serial[0] & 0x3f | 0x40;
+
+    let mut params = CertificateParams::default();
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    (params.not_before, params.not_after) = ((now - BACKDATE).into(), (now + life).into());
+    Ok(params)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::RootCertStore;
+    use rustls::client::WebPkiServerVerifier;
+    use rustls::client::danger::ServerCertVerifier;
+    use rustls::pki_types::UnixTime;
+
+    use super::*;
+
+    fn verifies(ca: &Ca, leaf: &CertifiedKey, at: SystemTime) -> bool {
+        let mut roots = RootCertStore::empty();
+        roots.add(ca.issuer.der().clone()).unwrap();
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crate::tls::provider()).build().unwrap();
+        let at = UnixTime::since_unix_epoch(at.duration_since(SystemTime::UNIX_EPOCH).unwrap());
+        verifier.verify_server_cert(&leaf.cert[0], &[], &"a.test".try_into().unwrap(), &[], at).is_ok()
+    }
+
+    #[test]
+    fn leaves_are_backdated_and_renewed_before_they_end() {
+        let (ca, host) = (Ca::new("box", &Limits::default()).unwrap(), Host::parse("a.test").unwrap());
+        let now = SystemTime::now();
+        let first = ca.leaf(&host, now).unwrap();
+        assert!(verifies(&ca, &first, now - DAY / 2), "a clock that lags");
+        assert!(Arc::ptr_eq(&first, &ca.leaf(&host, now + DAY).unwrap()));
+        assert!(!verifies(&ca, &first, now + DAY * 31));
+        for later in [now + DAY * 29, now + DAY * 31, now + DAY * 3000, now] {
+            assert!(verifies(&ca, &ca.leaf(&host, later).unwrap(), later + DAY));
+        }
+    }
+
+    #[test]
+    fn the_certificate_cache_is_cleared_when_full() {
+        let limits = Limits::default();
+        let ca = Ca::new("box", &limits).unwrap();
+        let add = |n: u32| {
+            ca.leaf(&Host::parse(&format!("h{n}.test")).unwrap(), SystemTime::now()).unwrap();
+            (limits.reading(CERTIFICATE_CACHE).in_use, limits.reading(CERTIFICATE_CACHE).hits)
+        };
+        assert_eq!((0..256).map(add).last(), Some((256, 0)));
+        assert_eq!(add(0), (256, 0));
+        assert_eq!(add(256), (1, 1));
+    }
+}

@@ -1,0 +1,149 @@
+//! From a name that the policy allows to a connection.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+
+use weir_l7::{Authority, Host};
+use weir_limits::{Buffers, egress};
+
+use crate::address::{Destination, Reach, Unreachable, check_port};
+use crate::dial::{self, Dial, DialError, Tcp};
+use crate::pool::Pool;
+use crate::resolve::{Lookup, Resolver, System};
+use crate::tls::Trust;
+use crate::wire::Wire;
+
+/// The name under which a policy file can reach a port on this machine's loopback.
+const THIS_MACHINE: &str = "host.openshell.internal";
+
+/// What the operator says about the network.
+#[derive(Default)]
+pub struct NetworkConfig {
+    /// Names with a fixed address, which may be loopback.
+    pub pins: HashMap<Host, IpAddr>,
+    /// The roots that upstreams are verified against.
+    pub trust: Trust,
+    /// weir's own listeners, which nothing may reach through it.
+    pub own_listeners: Vec<SocketAddr>,
+}
+
+/// The supervisor's way out.
+pub struct Network {
+    config: NetworkConfig,
+    buffers: Buffers,
+    resolver: Resolver,
+    dialer: Box<dyn Dial>,
+    pool: Pool,
+}
+
+/// A connection to a checked address, with everything that its reuse rests on.
+pub struct Upstream {
+    /// The connection.
+    pub wire: Wire,
+    authority: Authority,
+    address: IpAddr,
+    pub(crate) tls: bool,
+    personal: bool,
+}
+
+impl Network {
+    /// With the system's resolver and TCP.
+    pub fn new(config: NetworkConfig, buffers: &Buffers) -> Self {
+        Self::over(System::default(), Tcp, config, buffers)
+    }
+
+    /// With another source of addresses and connections.
+    pub fn over(lookup: impl Lookup, dialer: impl Dial, config: NetworkConfig, buffers: &Buffers) -> Self {
+        let (resolver, pool) = (Resolver::new(Box::new(lookup), buffers.limits()), Pool::new(buffers.limits()));
+        Self { config, buffers: buffers.clone(), resolver, dialer: Box::new(dialer), pool }
+    }
+
+    /// Resolves once and checks every address. Call it only for a name that the policy allows.
+    pub async fn check(&self, to: &Authority, mut reach: Reach<'_>) -> Result<Destination, Unreachable> {
+        check_port(to.port)?;
+        let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), self.config.pins.get(&to.host)) {
+            (Some(literal), _) => ([literal].into(), false),
+            (None, Some(pin)) => ([*pin].into(), true),
+            (None, None) if to.host.as_str() == THIS_MACHINE => {
+                // Policies written for containers list a bridge's range here, which loopback stands in for.
+                reach.allowed_ips = &[];
+                ([Ipv4Addr::LOCALHOST.into()].into(), reach.named_exactly && reach.from_file)
+            }
+            (None, None) => (self.resolver.resolve(&to.host).await?, false),
+        };
+        for address in addresses.iter().copied() {
+            reach.admits(address, pinned)?;
+            if self.is_own_listener(address.to_canonical(), to.port) {
+                return Err(Unreachable::OwnListener);
+            }
+        }
+        if let Err(exceeded) = self.buffers.limits().check(egress::ADDRESSES, addresses.len()) {
+            addresses = addresses.iter().copied().zip(0..exceeded.figure()).map(|(address, _)| address).collect();
+        }
+        Ok(Destination { authority: to.clone(), addresses })
+    }
+
+    /// A new TCP connection.
+    pub async fn dial(&self, to: &Destination) -> Result<Upstream, DialError> {
+        let (wire, address) = dial::connect(&*self.dialer, to, &self.buffers).await?;
+        Ok(Upstream { wire, authority: to.authority.clone(), address, tls: false, personal: false })
+    }
+
+    /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
+    pub async fn secure(&self, upstream: Upstream) -> Result<Upstream, DialError> {
+        let wire = self.config.trust.connect(upstream.wire, &upstream.authority.host).await?;
+        Ok(Upstream { wire, tls: true, ..upstream })
+    }
+
+    /// An idle HTTP/1 connection that may serve this destination.
+    pub fn reuse(&self, to: &Destination, tls: bool) -> Option<Upstream> {
+        self.pool.take(to, tls)
+    }
+
+    /// Whether there is one, which shows that the destination speaks HTTP.
+    pub fn has_idle(&self, to: &Destination) -> bool {
+        self.pool.holds(to)
+    }
+
+    /// Keeps a connection that is between requests for any caller. A personal one is given back instead.
+    #[must_use]
+    pub fn keep(&self, upstream: Upstream) -> Option<Upstream> {
+        if upstream.personal {
+            return Some(upstream);
+        }
+        self.pool.put(upstream);
+        None
+    }
+
+    /// Closes idle connections as they expire.
+    pub async fn maintain(&self) -> ! {
+        self.pool.expire().await
+    }
+
+    fn is_own_listener(&self, address: IpAddr, port: u16) -> bool {
+        // Only an address of this machine can be bound.
+        let is_local = || address.is_loopback() || UdpSocket::bind((address, 0)).is_ok();
+        let mut on_this_port = self.config.own_listeners.iter().filter(|own| own.port() == port);
+        on_this_port.any(|own| own.ip().to_canonical() == address || (own.ip().is_unspecified() && is_local()))
+    }
+}
+
+impl Upstream {
+    /// Whether TLS has been started.
+    pub fn is_tls(&self) -> bool {
+        self.tls
+    }
+
+    /// Marks the connection as authenticated for one caller, so that it is never pooled.
+    pub fn make_personal(&mut self) {
+        self.personal = true;
+    }
+
+    pub(crate) fn serves(&self, to: &Destination) -> bool {
+        self.authority == to.authority && to.addresses.contains(&self.address)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,71 @@
+//! Upstream connections that wait for another request.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+use weir_limits::Limits;
+use weir_limits::egress::{IDLE_UPSTREAMS, UPSTREAM_IDLE};
+
+use crate::address::Destination;
+use crate::lock;
+use crate::network::Upstream;
+
+pub(crate) struct Pool {
+    limits: Limits,
+    /// Oldest first, each with the moment that it expires.
+    idle: Mutex<VecDeque<(Upstream, Instant)>>,
+    filled: Notify,
+}
+
+impl Pool {
+    pub(crate) fn new(limits: &Limits) -> Self {
+        Self { limits: limits.clone(), idle: Mutex::default(), filled: Notify::new() }
+    }
+
+    /// The newest live connection made for this name, to an address that passed this caller's own check.
+    pub(crate) fn take(&self, to: &Destination, tls: bool) -> Option<Upstream> {
+        let mut idle = lock(&self.idle);
+        loop {
+            let place = idle.iter().rposition(|(upstream, _)| upstream.serves(to) && upstream.tls == tls)?;
+            let (mut upstream, _) = idle.remove(place)?;
+            self.limits.level(IDLE_UPSTREAMS, idle.len());
+            if upstream.wire.reader.is_quiet() {
+                return Some(upstream);
+            }
+        }
+    }
+
+    pub(crate) fn holds(&self, to: &Destination) -> bool {
+        lock(&self.idle).iter().any(|(upstream, _)| upstream.serves(to))
+    }
+
+    pub(crate) fn put(&self, upstream: Upstream) {
+        let mut idle = lock(&self.idle);
+        idle.push_back((upstream, Instant::now() + self.limits.time(UPSTREAM_IDLE)));
+        while self.limits.check(IDLE_UPSTREAMS, idle.len()).is_err() {
+            idle.pop_front();
+        }
+        self.limits.level(IDLE_UPSTREAMS, idle.len());
+        self.filled.notify_one();
+    }
+
+    pub(crate) async fn expire(&self) -> ! {
+        loop {
+            match self.drop_expired() {
+                Some(next) => sleep_until(next).await,
+                None => self.filled.notified().await,
+            }
+        }
+    }
+
+    fn drop_expired(&self) -> Option<Instant> {
+        let mut idle = lock(&self.idle);
+        while idle.pop_front_if(|(_, expiry)| *expiry <= Instant::now()).is_some() {
+            self.limits.hit(UPSTREAM_IDLE);
+        }
+        self.limits.level(IDLE_UPSTREAMS, idle.len());
+        idle.front().map(|(_, expiry)| *expiry)
+    }
+}

@@ -1,0 +1,188 @@
+//! A byte stream with a borrowed read buffer, whose two directions can be driven at once.
+
+mod reader;
+mod writer;
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
+use tokio::net::TcpStream;
+use weir_limits::{Buffers, Deadline, Exceeded, egress};
+
+pub use self::reader::Reader;
+pub use self::writer::Writer;
+use crate::lock;
+
+/// What a [`Wire`] runs over.
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
+    /// Makes the coming drop look like a failure to the peer, where the transport can.
+    fn reset(&self) {}
+}
+
+impl Io for TcpStream {
+    fn reset(&self) {
+        let _ = self.set_zero_linger();
+    }
+}
+
+impl Io for DuplexStream {}
+
+type Shared = Arc<Mutex<dyn Io>>;
+
+/// One connection, plain or TLS.
+pub struct Wire {
+    /// What the peer sends.
+    pub reader: Reader,
+    /// What it is sent.
+    pub writer: Writer,
+}
+
+/// Why bytes stopped moving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum WireError {
+    /// A deadline passed, or the pool was empty.
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
+    /// The transport failed.
+    #[error("{0}")]
+    Io(io::ErrorKind),
+}
+
+impl From<io::Error> for WireError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error.kind())
+    }
+}
+
+impl Wire {
+    /// Holds no buffer until there is something to read or write.
+    pub fn new(io: impl Io, buffers: &Buffers) -> Self {
+        let io: Shared = Arc::new(Mutex::new(io));
+        Self { reader: Reader::new(Arc::clone(&io), buffers), writer: Writer::new(io, buffers) }
+    }
+
+    /// Ends the connection so that the peer can't take what it got for the whole.
+    pub fn abort(self) {
+        self.reset();
+    }
+
+    /// Ends the connection in good order, within `egress.close`.
+    ///
+    /// With `linger`, what the peer still sends is read and dropped: closing over unread bytes makes the kernel
+    /// send a reset, which can overtake the answer that explains it.
+    pub async fn close(mut self, linger: bool) {
+        let limits = self.reader.limits().clone();
+        let deadline = Deadline::total(&limits, egress::CLOSE);
+        if deadline.run(self.writer.shutdown()).await == Ok(Ok(())) && linger {
+            while deadline.run(self.reader.skip()).await == Ok(Ok(true)) {}
+        }
+    }
+}
+
+/// TLS runs over a wire, so that rustls's small reads come out of one large one.
+impl Io for Wire {
+    fn reset(&self) {
+        lock(&self.writer.io).reset();
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.reader.bytes().is_empty() {
+            ready!(self.reader.poll_fill(cx)).map_err(|error| match error {
+                WireError::Io(kind) => io::Error::from(kind),
+                WireError::Limit(exceeded) => io::Error::other(exceeded),
+            })?;
+        }
+        let length = self.reader.bytes().len().min(buf.remaining());
+        buf.put_slice(&self.reader.bytes()[..length]);
+        self.reader.consume(length);
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// These go straight to the transport, so the writer must have been flushed.
+impl AsyncWrite for Wire {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *lock(&self.writer.io)).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *lock(&self.writer.io)).poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *lock(&self.writer.io)).poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *lock(&self.writer.io)).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::time::{Instant, timeout};
+    use weir_limits::Limits;
+    use weir_limits::process::STREAMS;
+
+    use super::*;
+
+    fn pair(room: usize) -> (Wire, DuplexStream, Limits) {
+        let (limits, (near, far)) = (Limits::default(), duplex(room));
+        (Wire::new(near, &Buffers::new(&limits)), far, limits)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dry_reader_keeps_only_what_is_unread() {
+        let (mut wire, mut far, limits) = pair(1 << 20);
+        for (unread, borrowed) in [(100, 0), (9000, 9000)] {
+            far.write_all(&vec![7; unread - wire.reader.bytes().len()]).await.unwrap();
+            assert_eq!(wire.reader.fill().await, Ok(true));
+            assert!(timeout(Duration::from_secs(1), wire.reader.fill()).await.is_err());
+            assert_eq!((wire.reader.bytes(), limits.reading(STREAMS).in_use), (&vec![7; unread][..], borrowed));
+        }
+        wire.reader.consume(9000);
+        assert_eq!(limits.reading(STREAMS).in_use, 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn small_and_large_writes_arrive_in_order() {
+        let (mut wire, mut far, _) = pair(1000);
+        let pieces = [vec![1; 10], vec![2; 50_000], vec![3; 4000], vec![4; 4000]];
+        let send = async {
+            for piece in &pieces {
+                wire.writer.write(piece, b"|").await.unwrap();
+            }
+            wire.close(false).await;
+        };
+        let mut received = Vec::new();
+        tokio::join!(send, far.read_to_end(&mut received)).1.unwrap();
+        assert_eq!(received, [pieces.join(&b'|'), b"|".to_vec()].concat());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn closing_waits_only_so_long_for_the_peer() {
+        for unsent in [&b""[..], b"more than the peer will take"] {
+            let (mut wire, _deaf, limits) = pair(8);
+            wire.writer.staged().extend_from_slice(unsent);
+            let began = Instant::now();
+            wire.close(true).await;
+            assert_eq!((began.elapsed(), limits.reading(egress::CLOSE).hits), (Duration::from_secs(2), 1));
+        }
+    }
+}

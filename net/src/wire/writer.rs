@@ -1,0 +1,76 @@
+//! The sending half of a wire.
+
+use std::future::poll_fn;
+use std::io::{ErrorKind, IoSlice};
+use std::pin::Pin;
+
+use weir_limits::{Buffers, Deadline, Limits, egress};
+
+use super::{Shared, WireError};
+use crate::lock;
+
+/// Gathers small pieces, so that a head and a short body leave in one record and one system call.
+///
+/// Every wait for the peer to take bytes is under `egress.stall`. After a dropped or failed write the stream's
+/// position is unknown, and the wire must be aborted.
+pub struct Writer {
+    pub(super) io: Shared,
+    limits: Limits,
+    staged: Vec<u8>,
+}
+
+impl Writer {
+    pub(super) fn new(io: Shared, buffers: &Buffers) -> Self {
+        Self { io, limits: buffers.limits().clone(), staged: Vec::new() }
+    }
+
+    /// For a head or a piece of framing, which goes out with the next write or flush.
+    pub fn staged(&mut self) -> &mut Vec<u8> {
+        if self.staged.capacity() == 0 {
+            self.staged.reserve(Buffers::OWN / 2);
+        }
+        &mut self.staged
+    }
+
+    /// Sends `data` and then `suffix`, or keeps them for the next flush if they are small.
+    pub async fn write(&mut self, data: &[u8], suffix: &[u8]) -> Result<(), WireError> {
+        if self.staged.len() + data.len() + suffix.len() > Buffers::OWN {
+            return self.send(data, suffix).await;
+        }
+        self.staged().extend_from_slice(data);
+        self.staged.extend_from_slice(suffix);
+        Ok(())
+    }
+
+    /// Hands everything to the kernel.
+    pub async fn flush(&mut self) -> Result<(), WireError> {
+        self.send(&[], &[]).await
+    }
+
+    /// Flushes, and tells the peer that nothing more will come. The other direction stays open.
+    pub async fn shutdown(&mut self) -> Result<(), WireError> {
+        self.flush().await?;
+        let shutdown = poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_shutdown(cx));
+        Ok(Deadline::idle(&self.limits, egress::STALL).run(shutdown).await??)
+    }
+
+    async fn send(&mut self, data: &[u8], suffix: &[u8]) -> Result<(), WireError> {
+        let staged = std::mem::take(&mut self.staged);
+        let mut parts = [&staged, data, suffix].map(IoSlice::new);
+        let mut unsent = &mut parts[..];
+        IoSlice::advance_slices(&mut unsent, 0);
+        if unsent.is_empty() {
+            return Ok(());
+        }
+        let deadline = Deadline::idle(&self.limits, egress::STALL);
+        while !unsent.is_empty() {
+            let write = poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_write_vectored(cx, unsent));
+            match deadline.run(write).await?? {
+                0 => return Err(WireError::Io(ErrorKind::WriteZero)),
+                sent => IoSlice::advance_slices(&mut unsent, sent),
+            }
+        }
+        // TLS may still hold a sealed copy, which is charged to the buffer that `data` came from.
+        Ok(deadline.run(poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_flush(cx))).await??)
+    }
+}

@@ -1,0 +1,117 @@
+//! A refusal in words: the response that the client gets, and the change that would allow the traffic.
+
+use serde_json::{Value, json};
+use weir_audit::Outcome;
+use weir_l7::http::{Fields, Framing, Response};
+use weir_limits::SetBy;
+use weir_net::{TlsError, Unreachable};
+use weir_policy::Reason;
+
+use crate::body::Reply;
+use crate::refusal::{Broken, Cause, Refusal};
+use crate::report::Attempt;
+
+/// Answers a request with its refusal, and gives the status that was sent.
+pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut impl Reply) -> Result<u16, Broken> {
+    let (response, body) = json(attempt, refusal);
+    reply.head(&response)?;
+    if response.framing != Framing::None {
+        reply.data(&body).await?;
+    }
+    reply.end(None).await?;
+    Ok(response.status)
+}
+
+/// The keys are OpenShell's, with `message`, which agents print, and `limit`.
+pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u8>) {
+    let class = refusal.cause.class();
+    let mut document = json!({ "error": class.code, "message": message(attempt, refusal) });
+    let mut fields = Fields::default();
+    let _ = fields.append("Content-Type", b"application/json");
+    document["detail"] = refusal.cause.to_string().into();
+    if let Cause::Policy(reason) = refusal.cause {
+        document["reason"] = reason.code().into();
+    }
+    if let Some(exceeded) = refusal.cause.exceeded() {
+        document["limit"] = exceeded.limit().id().into();
+    }
+    if let Some(source) = &refusal.source {
+        document["policy"] = (*source.entry).into();
+        // A key that can't stand in a header is still in the body.
+        let _ = fields.append("X-OpenShell-Policy", source.entry.as_bytes());
+    }
+    describe(attempt, &mut document);
+    if let Some(request) = attempt.request.filter(|_| class.engine == "l7") {
+        document["protocol"] = "rest".into();
+        document["rule"] = format!("{} {}", request.method.as_str(), request.target.path()).into();
+        document["rule_missing"] = json!({ "type": "rest_allow" });
+        describe(attempt, &mut document["rule_missing"]);
+        document["next_steps"] = json!([]);
+    }
+
+    let body = format!("{document:#}\n").into_bytes();
+    let bodiless = attempt.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
+    let framing = if bodiless { Framing::None } else { Framing::Length(body.len() as u64) };
+    let mut response = Response::new(class.status, fields, framing);
+    response.last = true;
+    (response, body)
+}
+
+fn message(attempt: &Attempt<'_>, refusal: &Refusal) -> String {
+    let verb = if refusal.cause.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
+    let next_step = remedy(attempt, refusal).map(|remedy| format!(" The user can allow it: {remedy}"));
+    format!("weir {verb} {attempt}: {}.{}", refusal.cause, next_step.unwrap_or_default())
+}
+
+fn describe(attempt: &Attempt<'_>, document: &mut Value) {
+    if let Some(to) = attempt.to {
+        (document["host"], document["port"]) = (to.host.as_str().into(), to.port.into());
+    }
+    if let Some(program) = attempt.programs.first() {
+        document["binary"] = program.path.to_string_lossy().into();
+    }
+    if let Some(request) = attempt.request {
+        document["layer"] = "l7".into();
+        (document["method"], document["path"]) = (request.method.as_str().into(), request.target.path().into());
+    }
+}
+
+/// The flag, rule or setting that would let this through, where there is one.
+pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String> {
+    if let Some(exceeded) = refusal.cause.exceeded() {
+        let (limit, row) = (exceeded.limit(), exceeded.limit().row());
+        let most = limit.figure(row.ceiling);
+        let can_rise = row.set_by != SetBy::Platform && exceeded.figure() < row.ceiling;
+        return can_rise
+            .then(|| format!("raise \"{}\" under [limits] in the operator file, to at most {most}", row.id));
+    }
+    let to = attempt.to?;
+    let named = if matches!(to.port, 80 | 443) { to.host.to_string() } else { to.to_string() };
+    let flag = if named.starts_with('[') { format!("--allow '{named}'") } else { format!("--allow {named}") };
+    let line = refusal.source.as_ref().and_then(|source| source.line);
+    let place = line.map_or_else(|| "in a policy".to_owned(), |line| format!("at line {line} of the policy"));
+    Some(match refusal.cause {
+        Cause::Policy(Reason::BinaryNotListed) => {
+            let path = Value::from(attempt.programs.first()?.path.to_string_lossy());
+            format!("add `- path: {path}` to the binaries of the endpoint {place}, or {flag}")
+        }
+        Cause::Policy(Reason::NoRule) => {
+            let request = attempt.request?;
+            let (method, path) = (Value::from(request.method.as_str()), Value::from(request.target.path()));
+            format!(
+                "add `- allow: {{ method: {method}, path: {path} }}` to the rules of the endpoint {place}, or {flag}"
+            )
+        }
+        Cause::Policy(Reason::DenyRule) => format!("change the deny rule {place}"),
+        Cause::Policy(
+            Reason::HostNotListed | Reason::PortNotListed | Reason::NoEndpointPath | Reason::CallerUnknown,
+        ) => flag,
+        Cause::Address(Unreachable::Loopback) if to.host.ip().is_none() => {
+            format!("pin `\"{}\" = \"127.0.0.1\"` under [network.hosts] in the operator file", to.host)
+        }
+        Cause::Address(Unreachable::Internal) => format!("{flag}, or `allowed_ips` on the endpoint {place}"),
+        Cause::Address(Unreachable::NotInAllowedIps) => format!("widen `allowed_ips` on the endpoint {place}"),
+        Cause::NotHttp | Cause::Handshake(TlsError::Rejected) => format!("`tls: skip` on an endpoint for {to} {place}"),
+        _ => return None,
+    })
+}

@@ -1,0 +1,126 @@
+//! The HTTP/1 front end: it reads heads, hands each request to the pipeline, and keeps the connection in step.
+
+mod framed;
+
+use std::task::{Context, Waker};
+
+use weir_l7::Authority;
+use weir_l7::http::{HttpError, RequestHead, Scanner};
+use weir_limits::Deadline;
+use weir_limits::egress::OPENING;
+use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL, KEEP_ALIVE};
+use weir_net::{Reader, Wire};
+
+pub(crate) use self::framed::{Incoming, Outgoing};
+use crate::entrance::Entrance;
+use crate::pipeline::{self, Ending};
+use crate::refusal::{Broken, Cause, Refusal};
+use crate::report::Attempt;
+use crate::{Session, answer, tunnel};
+
+/// Serves requests until the connection ends, or until a client of the proxy asks to CONNECT.
+pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance) -> Option<(Wire, Authority)> {
+    let mut first = true;
+    let cause = loop {
+        if !next_request_begins(session, &mut wire.reader, entrance, std::mem::take(&mut first)).await {
+            Box::pin(wire.close(false)).await;
+            return None;
+        }
+        let limits = &session.shared.limits;
+        let request =
+            match read_head(&mut wire.reader, |scanner, bytes| RequestHead::parse(scanner, bytes, limits)).await {
+                Ok(RequestHead::Request(request)) => request,
+                Ok(RequestHead::Connect(to)) if matches!(entrance, Entrance::Proxy(_)) => return Some((wire, to)),
+                Ok(RequestHead::Connect(_)) => break Cause::NotHttp,
+                Err(Broken::Http(HttpError::StartLine)) if matches!(entrance, Entrance::Opened { .. }) => {
+                    break Cause::NotHttp;
+                }
+                Err(broken) => break Cause::Client(broken),
+            };
+
+        let mut upload = Incoming::new(&mut wire.reader, request.framing);
+        let mut reply = Outgoing::reply(&mut wire.writer, &request);
+        let ending = Box::pin(pipeline::handle(session, entrance, request, &mut upload, &mut reply)).await;
+        let in_step = upload.finish() && !reply.closes();
+        match ending {
+            Ending::Complete if in_step => continue,
+            Ending::Complete => Box::pin(wire.close(true)).await,
+            Ending::Cut => wire.abort(),
+            Ending::Switched(route, upstream) => Box::pin(tunnel::relay(session, wire, upstream.wire, &route)).await,
+        }
+        return None;
+    };
+
+    let to = entrance.destination().filter(|_| !matches!(entrance, Entrance::Proxy(_)));
+    let attempt = session.attempt(to.as_ref());
+    let refusal = match entrance {
+        Entrance::Refused { refusal, .. } => refusal.clone(),
+        Entrance::Opened { route, .. } => route.refuse(cause),
+        Entrance::Proxy(_) => cause.into(),
+    };
+    if !matches!(entrance, Entrance::Refused { .. }) {
+        session.shared.refused(&attempt, &refusal);
+    }
+    Box::pin(refuse(wire, &attempt, &refusal)).await;
+    None
+}
+
+async fn next_request_begins(session: &Session, reader: &mut Reader, entrance: &Entrance, first: bool) -> bool {
+    if first {
+        let deadline = Deadline::idle(&session.shared.limits, OPENING);
+        return !reader.bytes().is_empty() || deadline.run(reader.fill()).await == Ok(Ok(true));
+    }
+    if !arrives(session, reader, entrance).await {
+        return false;
+    }
+    // Some clients send a spare line end after a body.
+    if reader.bytes().starts_with(b"\r\n") {
+        reader.consume(2);
+    }
+    arrives(session, reader, entrance).await
+}
+
+async fn arrives(session: &Session, reader: &mut Reader, entrance: &Entrance) -> bool {
+    let deadline = Deadline::idle(&session.shared.limits, KEEP_ALIVE);
+    !reader.bytes().is_empty()
+        || session.seat.while_idle(entrance.destination(), deadline.run(reader.fill())).await == Some(Ok(Ok(true)))
+}
+
+/// Reads a head whose first byte has arrived, under the idle and total deadlines.
+pub(crate) async fn read_head<T>(
+    reader: &mut Reader,
+    parse: impl Fn(&mut Scanner, &[u8]) -> Result<Option<(T, usize)>, HttpError>,
+) -> Result<T, Broken> {
+    let (mut scanner, limits) = (Scanner::default(), reader.limits().clone());
+    let mut deadline = None;
+    loop {
+        if let Some((head, length)) = parse(&mut scanner, reader.bytes())? {
+            reader.consume(length);
+            return Ok(head);
+        }
+        let deadline = deadline.get_or_insert_with(|| Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
+        if !deadline.run(reader.fill()).await?? {
+            return Err(HttpError::Truncated.into());
+        }
+    }
+}
+
+/// Answers something that never became a request, and closes.
+pub(crate) async fn refuse(mut wire: Wire, attempt: &Attempt<'_>, refusal: &Refusal) {
+    stage(&mut wire, attempt, refusal);
+    wire.close(true).await;
+}
+
+/// As [`refuse`], for a connection that has no place in the budget, and so may not wait for anything.
+pub(crate) async fn shed(mut wire: Wire, attempt: &Attempt<'_>, refusal: &Refusal) {
+    stage(&mut wire, attempt, refusal);
+    // A new socket is known to be writable only after one turn of the reactor.
+    tokio::task::yield_now().await;
+    let _ = std::pin::pin!(wire.close(true)).poll(&mut Context::from_waker(Waker::noop()));
+}
+
+fn stage(wire: &mut Wire, attempt: &Attempt<'_>, refusal: &Refusal) {
+    let (response, body) = answer::json(attempt, refusal);
+    response.encode(response.framing, true, wire.writer.staged());
+    wire.writer.staged().extend_from_slice(&body);
+}

@@ -1,0 +1,176 @@
+//! Which program is behind a connection, as observed in /proc. Nothing that a process says of itself is used.
+
+mod hashes;
+mod processes;
+mod socket;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::fs::{Mode, OFlags};
+use weir_audit::Program;
+use weir_limits::process::{ANCESTORS, IDENTIFIERS, IDENTIFY, IDENTITY_WAITERS};
+use weir_limits::{Budget, Deadline, Limits};
+
+use self::hashes::Hashes;
+use self::processes::Processes;
+use self::socket::SocketTable;
+use crate::Ends;
+
+/// The sockets and processes among which callers are found.
+pub struct Callers {
+    sockets: SocketTable,
+    processes: Processes,
+    /// Process 1 is weir's own, and lends no rights.
+    under_own_init: bool,
+}
+
+pub(crate) enum Identity {
+    /// The caller, then its ancestors.
+    Observed(Vec<Program>),
+    /// The same, but one of them is no longer the file that was first seen at its path.
+    Changed(Vec<Program>),
+    Unknown,
+}
+
+pub(crate) struct Identifier {
+    callers: Callers,
+    limits: Limits,
+    turns: Budget,
+    hashes: Hashes,
+}
+
+impl Callers {
+    /// Those that share this process's network and /proc.
+    pub fn on_this_host() -> io::Result<Self> {
+        let proc = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { sockets: SocketTable::open()?, processes: Processes::new(proc), under_own_init: false })
+    }
+
+    /// Those of a sandbox, given a `NETLINK_SOCK_DIAG` socket of its network namespace and its own /proc.
+    pub fn in_sandbox(sock_diag: OwnedFd, proc: OwnedFd) -> Self {
+        Self { sockets: SocketTable::new(sock_diag), processes: Processes::new(proc), under_own_init: true }
+    }
+}
+
+impl Identity {
+    pub(crate) fn programs(&self) -> &[Program] {
+        match self {
+            Self::Observed(programs) | Self::Changed(programs) => programs,
+            Self::Unknown => &[],
+        }
+    }
+}
+
+impl Identifier {
+    pub(crate) fn new(callers: Callers, limits: &Limits) -> Self {
+        let turns = Budget::with_line(limits, IDENTIFIERS, IDENTITY_WAITERS, IDENTIFY);
+        Self { callers, limits: limits.clone(), turns, hashes: Hashes::new(limits) }
+    }
+
+    /// Scans and hashes on a thread, so that other connections go on meanwhile.
+    pub(crate) async fn identify(self: &Arc<Self>, ends: Ends) -> Identity {
+        let deadline = Deadline::total(&self.limits, IDENTIFY);
+        let Ok(turn) = self.turns.acquire(1).await else { return Identity::Unknown };
+        let (identifier, wanted) = (Arc::clone(self), Arc::new(()));
+        let interest = Arc::downgrade(&wanted);
+        let found = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            identifier.observe(ends, &|| interest.strong_count() > 0)
+        });
+        deadline.run(found).await.ok().and_then(Result::ok).flatten().unwrap_or(Identity::Unknown)
+    }
+
+    fn observe(&self, ends: Ends, wanted: &dyn Fn() -> bool) -> Option<Identity> {
+        let Callers { sockets, processes, .. } = &self.callers;
+        let owners = processes.holding(sockets.inode(ends)?, wanted)?;
+        // A socket that two different programs hold could be used by either.
+        let mut executables = owners.iter().filter_map(|pid| processes.executable(*pid)).map(|(path, _)| path);
+        let first = executables.next()?;
+        executables.all(|other| other == first).then(|| self.lineage(*owners.first()?, wanted))?
+    }
+
+    fn lineage(&self, caller: u32, wanted: &dyn Fn() -> bool) -> Option<Identity> {
+        let processes = &self.callers.processes;
+        let first_foreign = if self.callers.under_own_init { 2 } else { 1 };
+        let line =
+            std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| *pid >= first_foreign));
+        let (mut programs, mut changed) = (Vec::new(), false);
+        for (generation, pid) in line.enumerate() {
+            if self.limits.check(ANCESTORS, generation).is_err() {
+                break;
+            }
+            // An ancestor that we may not look into, such as root's login daemon, lends nothing and hides nothing.
+            match processes.executable(pid) {
+                Some((path, file)) => {
+                    let seen = self.hashes.of(path, file, wanted)?;
+                    changed |= seen.changed;
+                    programs.push(Program { pid, path: seen.path, sha256: seen.sha256 });
+                }
+                None if pid == caller => return None,
+                None => {}
+            }
+        }
+        Some(if changed { Identity::Changed(programs) } else { Identity::Observed(programs) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::process::{Command, Stdio};
+
+    use weir_limits::{Layer, Settings};
+
+    use super::*;
+
+    fn identifier(figures: &[(&str, &str)]) -> Arc<Identifier> {
+        let mut settings = Settings::default();
+        figures.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
+        Arc::new(Identifier::new(Callers::on_this_host().unwrap(), &Limits::new(&settings)))
+    }
+
+    fn accept(listener: &TcpListener) -> (TcpStream, Ends) {
+        let (stream, client) = listener.accept().unwrap();
+        (stream, Ends { client, server: listener.local_addr().unwrap() })
+    }
+
+    /// The file names of the programs behind a connection from curl, under two shells.
+    async fn lineage(ancestors: &str) -> Vec<String> {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let script = format!("bash -c 'curl -s --noproxy \"*\" {}; true'; true", listener.local_addr().unwrap());
+        let mut shell = Command::new("bash").args(["-c", &script]).stdin(Stdio::null()).spawn().unwrap();
+        let (stream, ends) = accept(&listener);
+        let identity = identifier(&[("identity.ancestors", ancestors)]).identify(ends).await;
+        drop(stream);
+        shell.wait().unwrap();
+        identity.programs().iter().map(|program| program.path.file_name().unwrap().display().to_string()).collect()
+    }
+
+    #[tokio::test]
+    async fn only_so_many_ancestors_are_seen() {
+        assert_eq!(lineage("2").await, ["curl", "bash", "bash"]);
+        assert_eq!(lineage("1").await, ["curl", "bash"]);
+    }
+
+    #[tokio::test]
+    async fn a_caller_from_elsewhere_is_not_taken_for_a_listener_on_its_port() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let ends = Ends { client: listener.local_addr().unwrap(), server: "127.0.0.1:9".parse().unwrap() };
+        assert!(matches!(identifier(&[]).identify(ends).await, Identity::Unknown));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lookup_that_gets_no_turn_leaves_the_caller_unknown() {
+        let identifier = identifier(&[("identity.concurrent_lookups", "1"), ("identity.lookup_waiters", "1")]);
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (_stream, ends) = accept(&listener);
+        let _busy = identifier.turns.try_acquire(1).unwrap();
+        let outcomes = tokio::join!(identifier.identify(ends), identifier.identify(ends));
+        assert!(matches!(outcomes, (Identity::Unknown, Identity::Unknown)));
+        let hits = [IDENTIFY, IDENTITY_WAITERS].map(|limit| identifier.limits.reading(limit).hits);
+        assert_eq!(hits, [1, 1], "one waited in vain, and one was shed");
+    }
+}

@@ -1,0 +1,85 @@
+//! Accepting connections, each under a place in the connection budget.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::OnceCell;
+use weir_net::Wire;
+
+use crate::refusal::Cause;
+use crate::report::Attempt;
+use crate::{Ends, Session, Shared, Supervisor, dns, entrance, http1};
+
+/// How long to leave the listener alone after a failed accept, which would otherwise fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+/// Which listener a connection came through.
+#[derive(Clone, Copy)]
+pub(crate) enum Door {
+    Proxy,
+    Captured(SocketAddr),
+    Dns,
+}
+
+impl Supervisor {
+    /// Serves CONNECT and absolute-form requests.
+    pub async fn serve_proxy(&self, listener: TcpListener) -> ! {
+        self.accept_from(async || Ok((listener.accept().await?.0, Door::Proxy))).await
+    }
+
+    /// Serves connections that were meant for another address, which `accept` gives with each.
+    pub async fn serve_captured(&self, mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, SocketAddr)>) -> ! {
+        self.accept_from(async || accept().await.map(|(stream, meant)| (stream, Door::Captured(meant)))).await
+    }
+
+    pub(crate) async fn accept_from(&self, mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, Door)>) -> ! {
+        loop {
+            let (stream, door) = self.0.accepted(&mut accept).await;
+            let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { continue };
+            let _ = stream.set_nodelay(true);
+            let wire = Wire::new(stream, &self.0.buffers);
+            tokio::spawn(serve(Arc::clone(&self.0), wire, Ends { client, server }, door));
+            // Lets the new task take its place or be shed, so that a flood holds no descriptors outside the budget.
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Shared {
+    /// Outlasts errors such as a full descriptor table, and shows them in `/readyz` meanwhile.
+    pub(crate) async fn accepted<T>(&self, mut accept: impl AsyncFnMut() -> io::Result<T>) -> T {
+        loop {
+            match accept().await {
+                Ok(accepted) => return accepted,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(_) => {
+                    self.counters.accept_errors.fetch_add(1, Relaxed);
+                    self.counters.failing_listeners.fetch_add(1, Relaxed);
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                    self.counters.failing_listeners.fetch_sub(1, Relaxed);
+                }
+            }
+        }
+    }
+}
+
+pub(crate) async fn serve(shared: Arc<Shared>, wire: Wire, ends: Ends, door: Door) {
+    let seat = match shared.seats.admit().await {
+        Ok(seat) => seat,
+        Err(exceeded) => {
+            let (attempt, refusal) = (Attempt::by(ends.client), Cause::Overloaded(exceeded).into());
+            shared.refused(&attempt, &refusal);
+            return Box::pin(http1::shed(wire, &attempt, &refusal)).await;
+        }
+    };
+    let session = Arc::new(Session { shared, seat, ends, identity: OnceCell::new() });
+    match door {
+        Door::Proxy => entrance::proxy(&session, wire).await,
+        Door::Captured(meant) => entrance::captured(&session, wire, meant).await,
+        Door::Dns => Box::pin(dns::serve_stream(&session, wire)).await.unwrap_or(()),
+    }
+}

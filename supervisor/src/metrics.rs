@@ -1,0 +1,105 @@
+//! Counters, and their Prometheus form. No label ever holds a host or anything else that a sandbox chooses.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
+use prometheus_client::registry::Registry;
+use weir_audit::{Activity, Log, Outcome, Record};
+use weir_limits::{Limit, Reading};
+
+use crate::Shared;
+
+const OUTCOMES: [&str; 4] = ["allowed", "violation", "denied", "failed"];
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    connections: [AtomicU64; OUTCOMES.len()],
+    requests: [AtomicU64; OUTCOMES.len()],
+    pub(crate) accept_errors: AtomicU64,
+    pub(crate) failing_listeners: AtomicU64,
+}
+
+impl Counters {
+    pub(crate) fn count(&self, record: &Record<'_>) {
+        let counters = if matches!(record.activity, Activity::Request(_)) { &self.requests } else { &self.connections };
+        let place = match record.outcome {
+            Outcome::Allowed => 0,
+            Outcome::Violation => 1,
+            Outcome::Denied | Outcome::Suspicious => 2,
+            Outcome::Failed => 3,
+        };
+        counters[place].fetch_add(1, Relaxed);
+    }
+}
+
+pub(crate) fn text(shared: &Arc<Shared>) -> String {
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(Scrape(Arc::clone(shared))));
+    let _ = prometheus_text::encode(&mut text, &registry);
+    text
+}
+
+struct Scrape(Arc<Shared>);
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let Shared { limits, counters, log, .. } = &*self.0;
+        let mut family = |name, help, kind, samples: Vec<_>| family(&mut encoder, name, help, kind, samples);
+        let rows =
+            |pick: &dyn Fn(Limit) -> u64| Limit::all().map(|row| (Some(("limit", row.id())), pick(row))).collect();
+        let readings = |pick: fn(Reading) -> u64| rows(&|row| pick(limits.reading(row)));
+        let outcomes = |counts: &[AtomicU64]| {
+            OUTCOMES
+                .iter()
+                .zip(counts)
+                .map(|(outcome, count)| (Some(("outcome", *outcome)), count.load(Relaxed)))
+                .collect()
+        };
+        let single = |value| vec![(None, value)];
+
+        family("weir_limit_effective", "The figure in force", Gauge, rows(&|row| limits.get(row)))?;
+        family("weir_limit_in_use", "What is held now", Gauge, readings(|reading| reading.in_use))?;
+        family("weir_limit_peak", "The most that was seen", Gauge, readings(|reading| reading.peak))?;
+        family("weir_limit_waiting", "How many wait now", Gauge, readings(|reading| reading.waiting))?;
+        family("weir_limit_hits", "How often the limit was hit", Counter, readings(|reading| reading.hits))?;
+        family("weir_connections", "Decisions on connections", Counter, outcomes(&counters.connections))?;
+        family("weir_requests", "Decisions on requests", Counter, outcomes(&counters.requests))?;
+        family("weir_accept_errors", "Failed accepts", Counter, single(counters.accept_errors.load(Relaxed)))?;
+        family(
+            "weir_audit_dropped",
+            "Audit records that were lost",
+            Counter,
+            single(log.as_ref().map_or(0, Log::dropped)),
+        )
+    }
+}
+
+fn family(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    kind: MetricType,
+    samples: Vec<(Option<(&str, &str)>, u64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+    for (label, value) in samples {
+        let labels = label.as_slice();
+        let mut sample = family.encode_family(&labels)?;
+        match kind {
+            Counter => sample.encode_counter::<NoLabelSet, _, u64>(&value, None)?,
+            _ => sample.encode_gauge(&value)?,
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Scrape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Scrape")
+    }
+}

@@ -1,0 +1,151 @@
+//! Why traffic stopped. These types are closed: nothing that a peer wrote can get into one, and so into a log.
+
+use weir_audit::Outcome;
+use weir_l7::http::HttpError;
+use weir_l7::{TargetError, UrlError};
+use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
+use weir_limits::policy::PATH_BYTES;
+use weir_limits::{Exceeded, Kind};
+use weir_net::{DialError, TlsError, Unreachable, WireError};
+use weir_policy::{Reason, Source};
+
+/// A cause, and the part of the policy that the traffic fell under.
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    pub(crate) cause: Cause,
+    pub(crate) source: Option<Source>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error("{0}")]
+    Policy(Reason),
+    #[error("the calling program, or one that started it, has changed on disk since it was first seen")]
+    ProgramChanged,
+    #[error(transparent)]
+    Address(Unreachable),
+    #[error(transparent)]
+    Overloaded(Exceeded),
+    #[error("the connection, the TLS server name and the Host header do not all name the same destination")]
+    AuthorityMismatch,
+    #[error("a request to the proxy needs a whole URL, or CONNECT")]
+    NoDestination,
+    #[error("this connection is inspected as HTTP, and carries something else")]
+    NotHttp,
+    #[error("TLS with the client failed: {0}")]
+    Handshake(TlsError),
+    #[error("on the client's side, {0}")]
+    Client(Broken),
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error("on the upstream's side, {0}")]
+    Upstream(Broken),
+    #[error("the upstream switched to a protocol that was not asked for")]
+    UnaskedSwitch,
+    #[error("the exchange was given up before it ended")]
+    Cancelled,
+}
+
+/// What went wrong with one peer's stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Broken {
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error("the connection ended without a response")]
+    Unanswered,
+}
+
+/// All that follows from a cause.
+pub(crate) struct Class {
+    pub(crate) status: u16,
+    /// The `error` of the JSON answer.
+    pub(crate) code: &'static str,
+    /// The check, as the audit log names it.
+    pub(crate) engine: &'static str,
+    pub(crate) outcome: Outcome,
+}
+
+impl Cause {
+    pub(crate) fn class(self) -> Class {
+        use Outcome::{Denied, Failed, Suspicious};
+        let timed_out = self.exceeded().is_some_and(|exceeded| exceeded.limit().row().kind == Kind::Time);
+        let gateway = if timed_out { 504 } else { 502 };
+        let (status, code, engine, outcome) = match self {
+            Self::Policy(Reason::HostNotListed | Reason::PortNotListed) => (403, "policy_denied", "opa", Denied),
+            Self::Policy(Reason::BinaryNotListed | Reason::CallerUnknown) => (403, "policy_denied", "opa", Denied),
+            Self::Policy(Reason::BrokenAllowedIps) => (403, "ssrf_denied", "ssrf", Denied),
+            Self::Policy(_) => (403, "policy_denied", "l7", Denied),
+            Self::ProgramChanged => (403, "policy_denied", "opa", Suspicious),
+            Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
+                (502, "upstream_unreachable", "dns", Failed)
+            }
+            Self::Address(_) => (403, "ssrf_denied", "ssrf", Denied),
+            Self::Overloaded(_) => (503, "limit_exceeded", "limits", Denied),
+            Self::AuthorityMismatch => (403, "request_authority_mismatch", "request-authority", Suspicious),
+            Self::NoDestination => (400, "invalid_request_target", "http-parser", Denied),
+            Self::NotHttp => (403, "unsupported_l7_protocol", "http-parser", Denied),
+            Self::Handshake(_) => (400, "invalid_request", "tls", Failed),
+            Self::Client(broken) => match (broken.exceeded(), broken) {
+                (Some(exceeded), _) => (client_status(exceeded), "limit_exceeded", "limits", Denied),
+                (_, Broken::Wire(_) | Broken::Http(HttpError::Truncated)) => (400, "invalid_request", "relay", Failed),
+                (_, Broken::Http(HttpError::Target(UrlError::Scheme))) => {
+                    (400, "unsupported_proxy_scheme", "http-parser", Denied)
+                }
+                (_, Broken::Http(HttpError::Target(_))) => (400, "invalid_request_target", "http-parser", Denied),
+                _ => (400, "invalid_request", "http-parser", Denied),
+            },
+            Self::Dial(DialError::Tls(_)) => (gateway, "upstream_unreachable", "tls", Failed),
+            Self::Dial(_) => (gateway, "upstream_unreachable", "relay", Failed),
+            Self::Upstream(_) | Self::UnaskedSwitch | Self::Cancelled => (gateway, "upstream_failed", "relay", Failed),
+        };
+        Class { status, code, engine, outcome }
+    }
+
+    /// The bound that was hit, if that is the cause.
+    pub(crate) fn exceeded(self) -> Option<Exceeded> {
+        match self {
+            Self::Overloaded(exceeded)
+            | Self::Address(Unreachable::Limit(exceeded))
+            | Self::Handshake(TlsError::Limit(exceeded))
+            | Self::Dial(DialError::Limit(exceeded) | DialError::Tls(TlsError::Limit(exceeded))) => Some(exceeded),
+            Self::Client(broken) | Self::Upstream(broken) => broken.exceeded(),
+            _ => None,
+        }
+    }
+}
+
+impl Broken {
+    fn exceeded(self) -> Option<Exceeded> {
+        match self {
+            Self::Wire(WireError::Limit(exceeded))
+            | Self::Http(HttpError::Limit(exceeded))
+            | Self::Http(HttpError::Target(UrlError::Target(TargetError::TooLong(exceeded)))) => Some(exceeded),
+            _ => None,
+        }
+    }
+}
+
+fn client_status(exceeded: Exceeded) -> u16 {
+    let limit = exceeded.limit();
+    match limit.row().kind {
+        Kind::Time => 408,
+        Kind::Budget | Kind::Pool => 503,
+        _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS].contains(&limit) => 431,
+        _ if limit == PATH_BYTES => 414,
+        Kind::Size | Kind::Count => 400,
+    }
+}
+
+impl From<Exceeded> for Broken {
+    fn from(exceeded: Exceeded) -> Self {
+        Self::Wire(exceeded.into())
+    }
+}
+
+impl From<Cause> for Refusal {
+    fn from(cause: Cause) -> Self {
+        Self { cause, source: None }
+    }
+}

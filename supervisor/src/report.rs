@@ -1,0 +1,119 @@
+//! Making a decision seen: in the audit log, the counters and the summary at exit.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use weir_audit::{Activity, Denial, Outcome, Program, Record, Rule};
+use weir_l7::Authority;
+use weir_l7::http::Request;
+use weir_net::TlsError;
+use weir_policy::{Reason, Source};
+
+use crate::identity::Identity;
+use crate::refusal::{Cause, Refusal};
+use crate::{Session, Shared, answer};
+
+/// Who asked for what, as far as is known.
+#[derive(Clone, Copy)]
+pub(crate) struct Attempt<'a> {
+    pub(crate) client: SocketAddr,
+    pub(crate) programs: &'a [Program],
+    pub(crate) to: Option<&'a Authority>,
+    pub(crate) request: Option<&'a Request>,
+    pub(crate) tls: bool,
+    pub(crate) status: Option<u16>,
+}
+
+impl Attempt<'_> {
+    pub(crate) fn by(client: SocketAddr) -> Self {
+        Self { client, programs: &[], to: None, request: None, tls: false, status: None }
+    }
+
+    fn activity(&self) -> Activity<'_> {
+        self.request.map_or(Activity::Open, |request| {
+            let (method, target) = (request.method.as_str(), &request.target);
+            Activity::Request(weir_audit::Request { method, tls: self.tls, target, status: self.status })
+        })
+    }
+}
+
+/// Such as `GET api.test:443/user from /usr/bin/curl`, and never the query.
+impl fmt::Display for Attempt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.request, self.to) {
+            (Some(request), Some(to)) => write!(f, "{} {to}{}", request.method.as_str(), request.target.path())?,
+            (None, Some(to)) => write!(f, "{to}")?,
+            (_, None) => f.write_str("a connection")?,
+        }
+        self.programs.first().map_or(Ok(()), |program| write!(f, " from {}", program.path.display()))
+    }
+}
+
+impl Session {
+    pub(crate) fn attempt<'a>(&'a self, to: Option<&'a Authority>) -> Attempt<'a> {
+        Attempt { programs: self.programs(), to, ..Attempt::by(self.ends.client) }
+    }
+
+    pub(crate) fn programs(&self) -> &[Program] {
+        self.identity.get().map_or(&[], Identity::programs)
+    }
+}
+
+impl Shared {
+    pub(crate) fn allowed(&self, attempt: &Attempt<'_>, source: &Source, violation: Option<Reason>) {
+        let engine = if attempt.request.is_some() { "l7" } else { "opa" };
+        self.record(&Record {
+            activity: attempt.activity(),
+            outcome: if violation.is_some() { Outcome::Violation } else { Outcome::Allowed },
+            source: attempt.client,
+            destination: attempt.to,
+            programs: attempt.programs,
+            rule: rule(Some(source), engine),
+            cause: violation.as_ref().map(|reason| reason as _),
+            limit: None,
+        });
+    }
+
+    pub(crate) fn refused(&self, attempt: &Attempt<'_>, refusal: &Refusal) {
+        self.stopped(attempt, attempt.activity(), refusal);
+    }
+
+    /// For a connection that was allowed, and has a record of that already.
+    pub(crate) fn cut(&self, attempt: &Attempt<'_>, refusal: &Refusal) {
+        self.stopped(attempt, Activity::Reset, refusal);
+    }
+
+    fn stopped(&self, attempt: &Attempt<'_>, activity: Activity<'_>, refusal: &Refusal) {
+        let (cause, class) = (refusal.cause, refusal.cause.class());
+        self.record(&Record {
+            activity,
+            outcome: class.outcome,
+            source: attempt.client,
+            destination: attempt.to,
+            programs: attempt.programs,
+            rule: rule(refusal.source.as_ref(), class.engine),
+            cause: Some(&cause),
+            limit: cause.exceeded().map(|exceeded| exceeded.limit()),
+        });
+        // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
+        let verb = match (class.outcome, cause) {
+            (Outcome::Denied | Outcome::Suspicious, _) => "denied",
+            (_, Cause::Address(_) | Cause::Dial(_) | Cause::Handshake(TlsError::Rejected)) => "could not carry",
+            _ if cause.exceeded().is_some() => "ended",
+            _ => return,
+        };
+        let remedy = answer::remedy(attempt, refusal);
+        self.summary.add(&Denial { attempt: format!("{verb} {attempt}"), reason: cause.to_string(), remedy });
+    }
+
+    fn record(&self, record: &Record<'_>) {
+        self.counters.count(record);
+        if let Some(log) = &self.log {
+            log.record(record);
+        }
+    }
+}
+
+fn rule<'a>(source: Option<&'a Source>, engine: &'static str) -> Rule<'a> {
+    Rule { entry: source.map(|source| &*source.entry), line: source.and_then(|source| source.line), engine }
+}

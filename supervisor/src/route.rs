@@ -1,0 +1,64 @@
+//! Deciding on a destination: the caller, then the policy, and only then DNS.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use weir_l7::Authority;
+use weir_net::{Destination, Reach, Upstream};
+use weir_policy::{Caller, Grant, Reason};
+
+use crate::Session;
+use crate::identity::Identity;
+use crate::refusal::{Cause, Refusal};
+use crate::seats::Share;
+
+/// Permission for one connection to reach one destination.
+pub(crate) struct Route {
+    pub(crate) to: Authority,
+    pub(crate) grant: Grant,
+    pub(crate) destination: Destination,
+    /// An upstream that is this client's alone: dialled before it spoke, or authenticated as it.
+    pub(crate) own_upstream: Mutex<Option<Upstream>>,
+    _share: Share,
+}
+
+impl Session {
+    pub(crate) async fn route(&self, to: &Authority) -> Result<Route, Refusal> {
+        let shared = &*self.shared;
+        let identity = match &shared.identifier {
+            Some(identifier) => Some(self.identity.get_or_init(|| identifier.identify(self.ends)).await),
+            None => None,
+        };
+        let paths: Vec<PathBuf> = self.programs().iter().map(|program| program.path.to_path_buf()).collect();
+        let caller = match identity {
+            None => Caller::Unchecked,
+            Some(Identity::Observed(_)) => Caller::Programs(&paths),
+            Some(Identity::Changed(_) | Identity::Unknown) => Caller::Unknown,
+        };
+        let grant = shared.policy.connect(to, caller).map_err(|denial| {
+            let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
+            let cause = if changed { Cause::ProgramChanged } else { Cause::Policy(denial.reason) };
+            Refusal { cause, source: denial.source }
+        })?;
+
+        let refuse = |cause| Refusal { cause, source: Some(grant.source().clone()) };
+        if shared.policy.middlewares().iter().any(|config| config.selects(&to.host)) {
+            return Err(refuse(Cause::Policy(Reason::NotEnforced("network_middlewares"))));
+        }
+        let share = shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?;
+        let reach = Reach {
+            allowed_ips: grant.allowed_ips(),
+            named_exactly: grant.named_exactly(),
+            from_file: grant.from_file(),
+        };
+        let destination = shared.network.check(to, reach).await.map_err(|error| refuse(Cause::Address(error)))?;
+        Ok(Route { to: to.clone(), grant, destination, own_upstream: Mutex::default(), _share: share })
+    }
+}
+
+impl Route {
+    /// A refusal of traffic on this route.
+    pub(crate) fn refuse(&self, cause: impl Into<Cause>) -> Refusal {
+        Refusal { cause: cause.into(), source: Some(self.grant.source().clone()) }
+    }
+}

@@ -1,0 +1,55 @@
+//! Bytes relayed untouched, each direction to its own end.
+
+use weir_l7::http::Framing;
+use weir_limits::Silence;
+use weir_limits::egress::TUNNEL_IDLE;
+use weir_net::{Reader, Wire, Writer};
+
+use crate::body::{Stopped, pump};
+use crate::http1::{Incoming, Outgoing};
+use crate::refusal::{Broken, Cause};
+use crate::route::Route;
+use crate::{Session, lock};
+
+/// Relays to the upstream that was dialled for this connection, or to a new one.
+pub(crate) async fn open(session: &Session, client: Wire, route: &Route) {
+    let dialled = lock(&route.own_upstream).take();
+    let upstream = match dialled {
+        Some(upstream) => Ok(upstream),
+        None => Box::pin(session.shared.network.dial(&route.destination)).await,
+    };
+    match upstream {
+        Ok(upstream) => relay(session, client, upstream.wire, route).await,
+        Err(error) => {
+            session.shared.refused(&session.attempt(Some(&route.to)), &route.refuse(error));
+            client.abort();
+        }
+    }
+}
+
+/// A close of one direction is passed on as that. A failure of either resets both.
+pub(crate) async fn relay(session: &Session, mut client: Wire, mut upstream: Wire, route: &Route) {
+    let silence = Silence::new(&session.shared.limits);
+    let relayed = tokio::try_join!(
+        direction(&mut client.reader, &mut upstream.writer, &silence, [Cause::Client, Cause::Upstream]),
+        direction(&mut upstream.reader, &mut client.writer, &silence, [Cause::Upstream, Cause::Client]),
+    );
+    if let Err(cause) = relayed {
+        session.shared.cut(&session.attempt(Some(&route.to)), &route.refuse(cause));
+        client.abort();
+        upstream.abort();
+    }
+}
+
+async fn direction(
+    from: &mut Reader,
+    to: &mut Writer,
+    silence: &Silence<'_>,
+    [source, sink]: [fn(Broken) -> Cause; 2],
+) -> Result<(), Cause> {
+    let (mut from, mut to) = (Incoming::new(from, Framing::UntilClose), Outgoing::new(to, Framing::UntilClose));
+    pump(&mut from, &mut to, silence, TUNNEL_IDLE).await.map_err(|stopped| match stopped {
+        Stopped::Source(broken) => source(broken),
+        Stopped::Sink(broken) => sink(broken),
+    })
+}
