@@ -1,7 +1,7 @@
 //! `weir policy`, and the reading of a policy file for every other command.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -10,8 +10,8 @@ use weir_l7::Url;
 use weir_limits::{Limits, Settings};
 use weir_policy::{Allow, Caller, Decision, Denial, Policy, Reason, Source, Transport, Verdict};
 
-use crate::Failure;
 use crate::config::Config;
+use crate::{Failure, print};
 
 const BAD_INPUT: u8 = 2;
 
@@ -102,11 +102,6 @@ pub(crate) fn load(path: Option<&Path>, operator: &Settings) -> Result<Policy, F
     let warnings: String = policy.warnings().iter().map(|warning| format!("{warning}\n")).collect();
     print(io::stderr(), &warnings);
     Ok(policy)
-}
-
-/// A reader that has gone, as `head` does, changes neither the answer nor the exit status.
-fn print(mut to: impl Write, text: &str) {
-    let _ = to.write_all(text.as_bytes());
 }
 
 impl Check {

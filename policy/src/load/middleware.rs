@@ -79,9 +79,8 @@ pub(super) fn read(
                 pair.key.error((cause, format!("add `{}` to its `exclude`", tunnel.host)));
             }
         }
-        let outcome =
-            if config.fail_open { "it fails open" } else { "traffic to the hosts that it selects is refused" };
-        pair.key.warn(format!("this version of weir does not run middleware, so {outcome}"));
+        pair.key
+            .warn("this version of weir does not run middleware, so traffic to the hosts that it selects is refused");
         configs.push(config);
     }
     configs.sort_by_key(|config| config.order);

@@ -1,0 +1,175 @@
+//! `weir policy check` and `weir policy explain`, as a person runs them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const RULES: &str = "\
+version: 1
+network_policies:
+  api:
+    binaries: [{ path: /opt/tool }]
+    endpoints:
+      - host: api.test
+        port: 443
+        protocol: rest
+        enforcement: enforce
+        rules:
+          - allow: { method: GET, path: /public/** }
+        deny_rules:
+          - { path: /public/secret/** }
+";
+
+/// A directory that holds the files of one test, and no operator file but theirs.
+struct Desk(TempDir);
+
+struct Ran {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Desk {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let directory = TempDir::new().expect("a temporary directory");
+        for (name, text) in files {
+            fs::write(directory.path().join(name), text).expect("a file in it");
+        }
+        Self(directory)
+    }
+
+    fn policy<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Ran {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
+        command.arg("policy").args(arguments).current_dir(self.0.path()).env("XDG_CONFIG_HOME", self.0.path());
+        let output = command.output().expect("weir starts");
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ran { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    fn run(&self, line: &str) -> Ran {
+        self.policy(line.split(' '))
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    fn assert(&self, status: i32, text: &str) {
+        let Self { stdout, stderr, .. } = self;
+        assert_eq!(self.status, Some(status), "{stdout}{stderr}");
+        assert!(stdout.contains(text) || stderr.contains(text), "no `{text}` in:\n{stdout}{stderr}");
+    }
+}
+
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+#[test]
+fn check_reports_on_every_file_and_fails_if_one_is_invalid() {
+    let desk = Desk::with(&[("good.yaml", RULES), ("bad.yaml", &RULES.replace("deny_rules", "deny_rule"))]);
+    let ran = desk.run("check good.yaml");
+    assert_eq!((ran.status, &*ran.stdout, &*ran.stderr), (Some(0), "good.yaml: valid\n", ""));
+
+    let ran = desk.run("check bad.yaml missing.yaml good.yaml");
+    assert_eq!(ran.stdout, "good.yaml: valid\n");
+    ran.assert(1, "bad.yaml:12:9: error: unknown key `deny_rule`");
+    ran.assert(1, "did you mean `deny_rules`?");
+    ran.assert(1, "cannot read the policy missing.yaml");
+}
+
+#[test]
+fn strict_makes_warnings_errors() {
+    let desk = Desk::with(&[("p.yaml", &RULES.replace("        enforcement: enforce\n", ""))]);
+    desk.run("check p.yaml").assert(0, "p.yaml:6:9: warning: this endpoint has no `enforcement`");
+    desk.run("check --strict p.yaml").assert(1, "--strict");
+}
+
+#[test]
+fn a_policy_keeps_within_the_operator_file() {
+    let policy = "version: 1\nlimits: { egress.connections: 64 }";
+    let desk = Desk::with(&[("p.yaml", policy), ("c.toml", "[limits]\n\"egress.connections\" = 16")]);
+    desk.run("check p.yaml").assert(0, "valid");
+    desk.run("check --config c.toml p.yaml").assert(1, "64 is above the 16");
+}
+
+#[test]
+fn an_endless_file_is_refused_by_its_limit() {
+    Desk::with(&[]).run("check /dev/zero").assert(1, "policy.file_bytes is 16MiB");
+}
+
+#[test]
+fn explain_gives_the_decision_its_line_and_an_exit_status() {
+    let desk = Desk::with(&[("p.yaml", RULES), ("audit.yaml", &RULES.replace(": enforce", ": audit"))]);
+    for (arguments, status, text) in [
+        ("GET https://api.test/public/a#top", 0, "p.yaml:11, in `api`"),
+        ("GET https://api.test/public/a", 0, "pass --binary"),
+        ("--binary /opt/tool HEAD https://api.test/x/../public//a", 0, "sent:   /public/a"),
+        ("--binary /opt/other GET https://api.test/public/a", 1, "only to other programs"),
+        ("--binary /opt/other --binary /opt/tool GET https://api.test/public/a", 0, "allow: GET"),
+        ("GET https://api.test/public/secret", 1, "p.yaml:13"),
+        ("GET https://api.test/public/a%2Fb", 1, "allow_encoded_slash"),
+        ("GET http://api.test/", 1, "--allow api.test:80"),
+        ("--allow api.test POST https://api.test/a", 0, "rule:   --allow"),
+        ("--allow api.test POST https://api.test/public/secret/a", 1, "deny rule"),
+        ("GET api.test", 2, "must start with http://"),
+        ("https://api.test GET", 2, "before the URL"),
+        ("--binary tool GET https://api.test/", 2, "command -v tool"),
+        ("--body missing.json POST https://api.test/", 2, "missing.json"),
+    ] {
+        desk.run(&format!("explain --policy p.yaml {arguments}")).assert(status, text);
+    }
+    desk.run("explain --policy audit.yaml POST https://api.test/").assert(0, "audit: POST");
+    desk.run("explain --policy missing.yaml GET https://api.test/").assert(2, "missing.yaml");
+}
+
+#[test]
+fn explain_prints_json() {
+    let ran = Desk::with(&[("p.yaml", RULES)]).run("explain --policy p.yaml --json PUT https://api.test/public/secret");
+    let answer: Value = serde_json::from_str(&ran.stdout).unwrap();
+    let facts = ["decision", "allowed", "reason", "entry", "file", "line"].map(|key| &answer[key]);
+    assert_eq!(json!(facts), json!(["deny", false, "deny_rule", "api", "p.yaml", 13]));
+    assert_eq!(ran.status, Some(1));
+}
+
+#[test]
+fn a_binary_that_is_a_link_matches_its_target() {
+    let desk = Desk::with(&[("real", "")]);
+    let path = |name| desk.0.path().join(name);
+    std::os::unix::fs::symlink("real", path("hop")).unwrap();
+    std::os::unix::fs::symlink("hop", path("link")).unwrap();
+    fs::write(path("p.yaml"), RULES.replace("/opt/tool", path("link").to_str().unwrap())).unwrap();
+    desk.run("explain --policy p.yaml --binary ./real GET https://api.test/public/a").assert(0, "allow");
+}
+
+#[test]
+fn the_examples_have_no_warnings_and_do_what_they_say() {
+    let desk = Desk::with(&[]);
+    for file in fs::read_dir(in_repository("examples")).unwrap().map(|entry| entry.unwrap().path()) {
+        if file.extension().is_some_and(|extension| extension == "yaml") {
+            desk.policy(["check", "--strict", file.to_str().unwrap()]).assert(0, "valid");
+        }
+    }
+    for (example, method, url, status) in [
+        ("github-read-only", "GET", "https://api.github.com/zen", 0),
+        ("github-read-only", "GET", "https://api.github.com/user", 1),
+        ("github-read-only", "POST", "https://github.com/a/b.git/git-upload-pack", 0),
+        ("github-read-only", "POST", "https://github.com/a/b.git/git-receive-pack", 1),
+        ("packages", "GET", "https://registry.npmjs.org/@a%2fb", 0),
+        ("packages", "PUT", "https://registry.npmjs.org/@a%2fb", 1),
+        ("locked-down", "POST", "https://api.anthropic.com/v1/messages?beta=true", 0),
+        ("locked-down", "POST", "https://api.anthropic.com/v1/files", 1),
+    ] {
+        let file = in_repository(&format!("examples/{example}.yaml"));
+        desk.policy(["explain", "--policy", file.to_str().unwrap(), method, url]).assert(status, method);
+    }
+}
+
+#[test]
+fn the_policy_in_the_manual_has_no_warnings() {
+    let page = fs::read_to_string(in_repository("docs/policy.md")).unwrap();
+    let policy = page.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
+    Desk::with(&[("p.yaml", policy)]).run("check --strict p.yaml").assert(0, "valid");
+}
