@@ -197,8 +197,8 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "user {}:{}, in {}", self.uid, self.gid, self.workdir.display())?;
-        write!(f, "mounts:\n{}variables:\n", self.layout)?;
+        writeln!(f, "User {}:{}, in {}", self.uid, self.gid, self.workdir.display())?;
+        write!(f, "Mounts:\n{}Variables:\n", self.layout)?;
         for (name, value) in &self.env {
             let value = if self.unprinted.contains(name) { "(the host's value)".as_ref() } else { value.as_os_str() };
             writeln!(f, "  {}={}", name.display(), value.display())?;

@@ -1,0 +1,196 @@
+//! The command's terminal, streams and signals, driven as a person at a shell would.
+#![allow(clippy::unwrap_used, reason = "a fixture that fails should fail its test")]
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::process::{Child, Stdio};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Signal};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, Winsize};
+
+use crate::confinement::{User, succeed};
+
+/// Only bounds how long a failing test hangs.
+const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+
+/// An interactive shell on the host, on a terminal that the test holds.
+struct Screen {
+    master: File,
+    shell: Child,
+    unread: String,
+}
+
+impl Screen {
+    fn new(user: &User) -> Screen {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags).unwrap();
+        pty::unlockpt(&master).unwrap();
+        let end = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        // Unlike bash, sh does not repair the modes that a job leaves behind.
+        let mut shell = user.command("setsid");
+        shell.args(["--ctty", "sh", "-i"]).env("PS1", "host> ").env("TERM", "dumb");
+        let shell = shell.stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+        let mut screen = Screen { master: master.into(), shell, unread: String::new() };
+        screen.resize(24, 80);
+        screen.expect("host> ");
+        screen
+    }
+
+    fn resize(&self, ws_row: u16, ws_col: u16) {
+        termios::tcsetwinsize(&self.master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    }
+
+    fn modes(&self) -> String {
+        format!("{:?}", termios::tcgetattr(&self.master).unwrap())
+    }
+
+    /// Types `keys`, and returns what appears before `awaited`.
+    #[track_caller]
+    fn answer(&mut self, keys: &str, awaited: &str) -> String {
+        self.master.write_all(keys.as_bytes()).unwrap();
+        self.expect(awaited)
+    }
+
+    #[track_caller]
+    fn expect(&mut self, awaited: &str) -> String {
+        loop {
+            if let Some((before, after)) = self.unread.split_once(awaited) {
+                let before = before.to_owned();
+                self.unread = after.to_owned();
+                return before;
+            }
+            let ready = rustix::event::poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&PATIENCE));
+            assert_eq!(ready, Ok(1), "no {awaited:?} in {:?}", self.unread);
+            let mut buffer = [0; 4096];
+            let count = self.master.read(&mut buffer).unwrap();
+            self.unread += &String::from_utf8_lossy(&buffer[..count]);
+        }
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ = self.shell.kill();
+        let _ = self.shell.wait();
+    }
+}
+
+// The terminal echoes what is typed, so each awaited word is typed with a pair of quotes in it.
+
+#[test]
+fn a_shell_inside_has_a_size_and_job_control() {
+    for user in User::each() {
+        let mut screen = Screen::new(&user);
+        let modes = screen.modes();
+        screen.answer("$WEIR run --env PS1=in''side: -- bash --norc -i\n", "inside:");
+        screen.answer("stty size\n", "24 80");
+        screen
+            .answer("sh -c 'trap \"stty size; exit\" WINCH; echo wai''ting; while sleep .05; do :; done'\n", "waiting");
+        screen.resize(40, 120);
+        screen.expect("40 120");
+        screen.expect("inside:");
+
+        screen.answer("sh -c 'echo rea''dy; exec sed s/ping/pong/'\n", "ready");
+        screen.answer("\x1a", "Stopped");
+        screen.answer("fg\n", "s/ping/pong/");
+        screen.answer("ping\n", "pong\r\n");
+        screen.answer("\x03", "inside:");
+        screen.answer("echo status $?\n", "status 130");
+        screen.answer("exit 3\n", "host> ");
+        assert_eq!(screen.modes(), modes);
+        screen.answer("echo status $?\n", "status 3");
+    }
+}
+
+#[test]
+fn ctrl_z_stops_weir_with_its_command_and_fg_resumes_both() {
+    for user in User::each() {
+        let mut screen = Screen::new(&user);
+        let modes = screen.modes();
+        screen.answer("$WEIR run -- sh -c 'echo rea''dy; read line; stty size; exec cat'\n", "ready");
+        assert_ne!(screen.modes(), modes);
+        screen.answer("\x1a", "host> ");
+        assert_eq!(screen.modes(), modes);
+        screen.resize(30, 100);
+        screen.answer("fg\nline\n", "30 100");
+        screen.answer("\x03", "host> ");
+        assert_eq!(screen.modes(), modes);
+        screen.answer("echo status $?\n", "status 130");
+    }
+}
+
+#[test]
+fn a_background_job_takes_the_keyboard_after_fg() {
+    let user = User::me();
+    let mut screen = Screen::new(&user);
+    let modes = screen.modes();
+    screen.answer("$WEIR run -- sh -c 'echo rea''dy; read line; echo \"<$line>\"' &\n", "ready");
+    assert_eq!(screen.modes(), modes);
+    screen.answer("fg\ntyped\n", "<typed>");
+}
+
+#[test]
+fn the_hosts_terminal_never_enters() {
+    for user in User::each() {
+        let mut screen = Screen::new(&user);
+        let probe = "stat -L -c %d /dev/pts/ptmx /proc/$$/fd/$1 | uniq | wc -l | sed s/^/devices=/ >/dev/tty";
+        fs::write(user.path("home/repo/probe"), probe).unwrap();
+        for redirections in ["0 >/dev/null 2>&1", "1 </dev/null 2>/dev/null", "2 </dev/null >/dev/null"] {
+            screen.answer(&format!("$WEIR run -- sh probe {redirections}\n"), "devices=1\r\n");
+            screen.expect("host> ");
+        }
+        let shown = screen.answer("$WEIR run -- sh -c 'echo le''ak >/dev/tty' </dev/null >/dev/null 2>&1\n", "host> ");
+        assert!(!shown.contains("leak"), "{shown}");
+    }
+}
+
+#[test]
+fn in_a_pipeline_the_terminal_keeps_its_modes_and_keys() {
+    for user in User::each() {
+        let mut screen = Screen::new(&user);
+        let modes = screen.modes();
+        screen.answer("$WEIR run -- sh -c 'echo rea''dy; wc -l' | cat\n", "ready");
+        assert_eq!(screen.modes(), modes);
+        screen.answer("a\nb\n\x04", "2\r\nhost> ");
+        screen.answer("$WEIR run -- sh -c 'echo rea''dy; exec sleep 1000' </dev/null\n", "ready");
+        screen.answer("\x1a", "host> ");
+        screen.answer("kill %1; fg; echo status $?\n", "status 143");
+    }
+}
+
+#[test]
+fn piped_bytes_pass_unchanged() {
+    let bytes: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 20).collect();
+    for user in User::each() {
+        let mut weir = user.shell(&[], "exec cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut stdin, sent) = (weir.stdin.take().unwrap(), bytes.clone());
+        let writer = std::thread::spawn(move || stdin.write_all(&sent).unwrap());
+        assert!(weir.wait_with_output().unwrap().stdout == bytes);
+        writer.join().unwrap();
+    }
+}
+
+#[test]
+fn a_log_file_keeps_its_order_and_what_it_held() {
+    for user in User::each() {
+        let script = r#"echo old >$TOP/log; umask 022; echo 3 >$TOP/input
+            $WEIR run -- sh -ec 'echo 1 >/dev/stdout; echo 2 >/dev/stderr; cat /dev/stdin' <$TOP/input >>$TOP/log 2>&1
+            cat $TOP/log"#;
+        assert_eq!(succeed(user.command("sh").args(["-ec", script])), "old\n1\n2\n3\n");
+    }
+}
+
+#[test]
+fn signals_reach_the_command() {
+    for user in User::each() {
+        for (signal, name) in [(Signal::TERM, "TERM"), (Signal::INT, "INT"), (Signal::USR1, "USR1")] {
+            let handle = format!("signal.signal(signal.SIG{name}, lambda *_: os._exit(42))");
+            let script = format!("import os, signal, time\n{handle}\nprint(flush=True)\nwhile 1: time.sleep(.05)");
+            let (mut weir, _) = user.start(&format!("exec python3 -c '{script}'"));
+            rustix::process::kill_process(Pid::from_child(&weir), signal).unwrap();
+            assert_eq!(weir.wait().unwrap().code(), Some(42));
+        }
+    }
+}
