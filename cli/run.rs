@@ -103,10 +103,13 @@ impl Args {
             read_only: self.ro.clone(),
             read_write: self.rw.clone(),
             home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },
-            filesystem: policy.filesystem().map(|listed| Filesystem {
-                read_only: listed.read_only.clone(),
-                read_write: listed.read_write.clone(),
-                include_workdir: listed.include_workdir,
+            filesystem: policy.filesystem().map(|listed| {
+                let wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
+                Filesystem {
+                    read_only: listed.read_only.iter().filter(wanted).cloned().collect(),
+                    read_write: listed.read_write.iter().filter(wanted).cloned().collect(),
+                    include_workdir: listed.include_workdir,
+                }
             }),
             user,
             group,

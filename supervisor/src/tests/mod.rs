@@ -1,0 +1,7 @@
+//! The supervisor between scripted clients and origins, in memory and on a paused clock.
+
+mod connections;
+mod deadlines;
+mod names;
+mod relaying;
+mod rig;

@@ -1,0 +1,193 @@
+//! A supervisor whose every connection ends in the test.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream, duplex};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout};
+use weir_l7::Host;
+use weir_limits::{Buffers, Layer, Limit, Limits, Reading, Settings};
+use weir_net::{Answer, Ca, Dial, Lookup, Network, NetworkConfig, Pending, Wire};
+use weir_policy::Policy;
+
+use crate::listen::{Door, serve};
+use crate::{Ends, Parts, Supervisor};
+
+/// What each direction of an in-memory connection holds, like a socket's buffer.
+pub(crate) const PIPE: usize = 64 * 1024;
+
+const ENDPOINTS: &str = "[
+    { host: rest.test, port: 80, protocol: rest, enforcement: enforce, access: read-write },
+    { host: other.test, port: 80, protocol: rest, enforcement: enforce, access: read-write },
+    { host: plain.test, port: 80 },
+    { host: tunnel.test, port: 80, tls: skip }]";
+
+pub(crate) struct Rig {
+    pub(crate) supervisor: Supervisor,
+    /// The names that were looked up upstream.
+    pub(crate) lookups: Arc<Mutex<Vec<String>>>,
+    dialled: mpsc::Receiver<DuplexStream>,
+}
+
+/// The test's end of a connection.
+pub(crate) struct Peer<S = DuplexStream>(pub(crate) BufReader<S>);
+
+#[derive(Clone)]
+struct World {
+    lookups: Arc<Mutex<Vec<String>>>,
+    dialled: mpsc::Sender<DuplexStream>,
+}
+
+impl Lookup for World {
+    fn lookup<'a>(&'a self, host: &'a Host) -> Pending<'a, Option<Answer>> {
+        self.lookups.lock().unwrap().push(host.to_string());
+        Box::pin(async { Some(Answer { addresses: vec![[192, 0, 2, 1].into()], lifetime: Duration::from_secs(60) }) })
+    }
+}
+
+impl Dial for World {
+    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+        let (near, far) = duplex(PIPE);
+        self.dialled.try_send(far).unwrap();
+        Box::pin(async { Ok(Wire::new(near, buffers)) })
+    }
+}
+
+impl Rig {
+    /// With two REST hosts, one without a protocol and a tunnel, all on port 80.
+    pub(crate) fn new(figures: &[(&str, &str)]) -> Self {
+        Self::with_endpoints(ENDPOINTS, figures)
+    }
+
+    /// `endpoints` is a YAML flow list, open to every program. `figures` are the operator's limits.
+    pub(crate) fn with_endpoints(endpoints: &str, figures: &[(&str, &str)]) -> Self {
+        let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: {endpoints} }}");
+        Self::with_policy(&format!("version: 1\nnetwork_policies:\n  all: {entry}\n"), figures)
+    }
+
+    pub(crate) fn with_policy(policy: &str, figures: &[(&str, &str)]) -> Self {
+        let mut settings = Settings::default();
+        figures.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
+        let policy = Policy::parse("test.yaml", policy.as_bytes(), &settings).unwrap();
+        let limits = Limits::new(policy.settings());
+        let (buffers, (sender, dialled)) = (Buffers::new(&limits), mpsc::channel(4096));
+        let world = World { lookups: Arc::default(), dialled: sender };
+        let network = Network::over(world.clone(), world.clone(), NetworkConfig::default(), &buffers);
+        let ca = Ca::new("test", &limits).unwrap();
+        let supervisor = Supervisor::new(Parts { policy, buffers, network, ca, log: None, callers: None });
+        Self { supervisor, lookups: world.lookups, dialled }
+    }
+
+    pub(crate) fn reading(&self, id: &str) -> Reading {
+        self.supervisor.0.limits.reading(Limit::find(id).unwrap())
+    }
+
+    pub(crate) fn enter(&self, door: Door) -> Peer {
+        let ((near, far), shared) = (duplex(PIPE), Arc::clone(&self.supervisor.0));
+        let ends = Ends { client: "127.0.0.1:1".parse().unwrap(), server: "127.0.0.1:2".parse().unwrap() };
+        let wire = Wire::new(near, &shared.buffers);
+        tokio::spawn(serve(shared, wire, ends, door));
+        Peer(BufReader::new(far))
+    }
+
+    /// A client that has asked for `host` on port 80, and the head of the answer.
+    pub(crate) async fn try_connect(&self, host: &str) -> (Peer, String) {
+        let mut client = self.enter(Door::Proxy);
+        client.send(format!("CONNECT {host}:80 HTTP/1.1\r\n\r\n")).await;
+        let head = client.head().await;
+        (client, head)
+    }
+
+    pub(crate) async fn connect(&self, host: &str) -> Peer {
+        let (client, head) = self.try_connect(host).await;
+        assert_eq!(head, "HTTP/1.1 200 Connection Established\r\n\r\n");
+        client
+    }
+
+    /// The origin's end of the next connection that the supervisor makes.
+    pub(crate) async fn origin(&mut self) -> Peer {
+        let dialled = timeout(Duration::from_secs(3600), self.dialled.recv()).await.expect("nothing was dialled");
+        Peer(BufReader::new(dialled.unwrap()))
+    }
+
+    pub(crate) async fn has_dialled(&self) -> bool {
+        settle().await;
+        !self.dialled.is_empty()
+    }
+
+    /// A client whose GET has reached a new origin, which has read it.
+    pub(crate) async fn asked(&mut self, host: &str) -> (Peer, Peer) {
+        let mut client = self.connect(host).await;
+        client.send(get(host)).await;
+        let mut origin = self.origin().await;
+        assert_eq!(origin.head().await, get(host));
+        (client, origin)
+    }
+}
+
+pub(crate) fn get(host: &str) -> String {
+    format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n")
+}
+
+/// Lets every task run until it waits. A paused clock moves only then.
+pub(crate) async fn settle() {
+    tokio::time::sleep(Duration::from_millis(1)).await;
+}
+
+/// What `work` gives, and how many whole seconds it took.
+pub(crate) async fn timed<T>(work: impl Future<Output = T>) -> (T, u64) {
+    let began = Instant::now();
+    (work.await, began.elapsed().as_secs())
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Peer<S> {
+    pub(crate) async fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        self.0.write_all(bytes.as_ref()).await.unwrap();
+    }
+
+    pub(crate) async fn half_close(&mut self) {
+        self.0.shutdown().await.unwrap();
+    }
+
+    /// Up to and with the blank line, or whatever came before the end.
+    pub(crate) async fn head(&mut self) -> String {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") && self.0.read_line(&mut head).await.unwrap() > 0 {}
+        head
+    }
+
+    pub(crate) async fn expect(&mut self, expected: impl AsRef<[u8]>) {
+        let mut bytes = vec![0; expected.as_ref().len()];
+        self.0.read_exact(&mut bytes).await.unwrap();
+        assert_eq!(bytes.escape_ascii().to_string(), expected.as_ref().escape_ascii().to_string());
+    }
+
+    /// Everything up to the connection's end.
+    pub(crate) async fn rest(&mut self) -> String {
+        let mut rest = String::new();
+        tokio::io::AsyncReadExt::read_to_string(&mut self.0, &mut rest).await.unwrap();
+        rest
+    }
+
+    /// Whether nothing has come, not even the end.
+    pub(crate) async fn is_quiet(&mut self) -> bool {
+        timeout(Duration::from_millis(1), self.0.fill_buf()).await.is_err()
+    }
+
+    /// The status and the JSON of a refusal, which also ends the connection.
+    pub(crate) async fn refusal(&mut self) -> (u16, Value) {
+        let head = self.head().await;
+        assert!(head.contains("Connection: close"), "{head}");
+        (head[9..12].parse().unwrap(), serde_json::from_str(&self.rest().await).unwrap())
+    }
+
+    /// The status of a refusal and the id of the limit that it names.
+    pub(crate) async fn refused_by(&mut self) -> (u16, String) {
+        let (status, document) = self.refusal().await;
+        (status, document["limit"].as_str().unwrap_or_else(|| panic!("no limit in {document}")).to_owned())
+    }
+}
