@@ -1,0 +1,115 @@
+"""The weir binary, with a scratch project, an operator file and an audit log."""
+
+import json
+import os
+import re
+import subprocess
+import urllib.request
+
+from origin import HOST, OTHER_HOST
+
+PATIENCE = 120
+
+
+def rest(port, **more):
+    """An enforcing REST endpoint for HOST."""
+    allowed = {} if "rules" in more else {"access": "full"}
+    return {"host": HOST, "port": port, "protocol": "rest", "enforcement": "enforce"} | allowed | more
+
+
+class Weir:
+    def __init__(self, binary, scratch, pki):
+        self.binary, self.scratch = binary, scratch
+        self.project = scratch / "project"
+        self.project.mkdir()
+        self.environment = os.environ | {"WEIR_STATE_DIR": str(scratch / "state")}
+        self.started = []
+        self._pki = pki
+        self._policy = []
+        self.configure()
+
+    def configure(self, more=""):
+        """Writes the operator file: both hosts are on loopback, and their CA is trusted."""
+        pins = "".join(f'"{host}" = "127.0.0.1"\n' for host in (HOST, OTHER_HOST))
+        text = f'{more}\n[network]\nextra_ca = ["{self._pki.ca}"]\n[network.hosts]\n{pins}'
+        (self.scratch / "config.toml").write_text(text)
+
+    def policy(self, *endpoints, binaries=("/**",), **more):
+        """Writes a policy of one entry, `test`."""
+        entry = {"binaries": [{"path": str(path)} for path in binaries], "endpoints": endpoints}
+        document = {"version": 1, "network_policies": {"test": entry}} | more
+        (self.scratch / "policy.yaml").write_text(json.dumps(document, indent=1))
+        self._policy = ["--policy", self.scratch / "policy.yaml"]
+
+    def _command(self, name, *arguments):
+        files = ["--config", self.scratch / "config.toml", "--audit-log", self.scratch / "audit.log", *self._policy]
+        return [str(word) for word in (self.binary, name, *files, *arguments)]
+
+    def _start(self, command):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.started.append(subprocess.Popen(command, cwd=self.project, env=self.environment, text=True, **pipes))
+        return self.started[-1]
+
+    def start(self, *command, flags=()):
+        """`weir run`, left running, with its three streams piped."""
+        return self._start(self._command("run", *flags, "--", *command))
+
+    def run(self, *command, flags=(), succeeds=True):
+        """`weir run`, to its end."""
+        process = self.start(*command, flags=flags)
+        stdout, stderr = process.communicate(timeout=PATIENCE)
+        assert (process.returncode == 0) == succeeds, f"status {process.returncode}\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+    def proxy(self, prefix=()):
+        """`weir proxy`, once it listens."""
+        arguments = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
+        return Proxy(self._start([*prefix, *self._command("proxy", *arguments)]), self.scratch / "state/ca.pem")
+
+    def audit(self):
+        """The records so far. They are complete once weir has exited."""
+        return [json.loads(line) for line in (self.scratch / "audit.log").read_text().splitlines()]
+
+
+class Proxy:
+    def __init__(self, process, ca):
+        self.process, self.ca = process, ca
+        said = ""
+        while "listening on" not in said:
+            line = process.stderr.readline()
+            assert line, f"weir proxy did not start: {said}"
+            said += line
+        self.admin, self.port = (
+            int(re.search(rf"{name} on 127.0.0.1:(\d+)", said)[1]) for name in ("admin", "listening")
+        )
+
+    def curl(self, *arguments, program="curl"):
+        command = [
+            program,
+            "-sS",
+            "--noproxy",
+            "",
+            "--proxy",
+            f"127.0.0.1:{self.port}",
+            "--cacert",
+            self.ca,
+            *arguments,
+        ]
+        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+
+    def ask(self, path):
+        """The status and text of one of the admin listener's pages."""
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://127.0.0.1:{self.admin}{path}"
+            ) as page:
+                return page.status, page.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.status, error.read().decode()
+
+    def metric(self, series):
+        return int(re.search(rf"^{re.escape(series)} (\d+)$", self.ask("/metrics")[1], re.MULTILINE)[1])
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0

@@ -1,0 +1,86 @@
+"""`weir proxy` as an operator sees it."""
+
+import resource
+import socket
+import time
+
+import pytest
+from origin import HOST, OTHER_HOST
+from product import PATIENCE, rest
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_decisions_reach_the_metrics_and_the_log(weir, origin):
+    weir.policy(
+        rest(origin.port, access="read-only"),
+        rest(origin.port, host=OTHER_HOST, access="read-only", enforcement="audit"),
+    )
+    proxy = weir.proxy()
+    assert [proxy.ask(page)[0] for page in ("/healthz", "/readyz", "/other")] == [200, 200, 404]
+    proxy.curl(origin.url)
+    proxy.curl("-X", "DELETE", origin.url)
+    proxy.curl("-X", "DELETE", origin.url.replace(HOST, OTHER_HOST))
+    proxy.curl("--http1.1", "-H", "X: " + "x" * 17_000, origin.url)
+    eventually(lambda: proxy.metric('weir_limit_in_use{limit="egress.connections"}') == 0)
+    for outcome in ("allowed", "denied", "violation"):
+        assert proxy.metric(f'weir_requests_total{{outcome="{outcome}"}}') == 1
+    assert proxy.metric('weir_limit_hits_total{limit="http.request_head_bytes"}') == 1
+    assert proxy.metric("weir_audit_dropped_total") == 0
+
+    proxy.stop()
+    requests = [record for record in weir.audit() if record["class_uid"] == 4002]
+    assert [(record["action"], record["disposition"], record["http_response"]["code"]) for record in requests] == [
+        ("Allowed", "Allowed", 200),
+        ("Denied", "Blocked", 403),
+        ("Allowed", "Detected", 200),
+    ]
+    assert weir.audit()[-1]["unmapped"]["limit"] == "http.request_head_bytes"
+
+
+def test_the_proxy_does_not_lead_to_its_own_listeners(weir, origin):
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        admin = finder.getsockname()[1]
+    script = f"curl -s http://{HOST}:{admin}/metrics"
+    done = weir.run("sh", "-c", script, flags=["--admin", f"127.0.0.1:{admin}", "--allow", f"{HOST}:{admin}"])
+    assert "one of weir's own listeners" in done.stdout
+
+
+def test_idle_tunnels_cannot_use_up_the_descriptors(weir, origin):
+    weir.configure('limits."egress.destination_percent" = 100')
+    weir.policy(rest(origin.port), {"host": OTHER_HOST, "port": origin.port, "tls": "skip"})
+    proxy = weir.proxy(prefix=["prlimit", "--nofile=256:256"])
+    tunnels, answer = [], b" 200 "
+    while b" 200 " in answer:
+        assert len(tunnels) < 128
+        tunnels.append(socket.create_connection(("127.0.0.1", proxy.port), PATIENCE))
+        tunnels[-1].sendall(f"CONNECT {OTHER_HOST}:{origin.port} HTTP/1.1\r\n\r\n".encode())
+        answer = tunnels[-1].recv(4096)
+    assert b" 503 " in answer and b"egress.connections" in answer
+    assert len(tunnels) - 1 == proxy.metric('weir_limit_effective{limit="egress.connections"}')
+    assert proxy.ask("/readyz") == (503, "egress.connections is used up\n")
+
+    for tunnel in tunnels:
+        tunnel.close()
+    eventually(lambda: proxy.ask("/readyz")[0] == 200)
+    assert proxy.curl(origin.url).stdout == "hello"
+    assert proxy.metric("weir_accept_errors_total") == 0
+
+
+def test_accepting_goes_on_after_it_has_failed(weir, origin):
+    weir.policy(rest(origin.port))
+    proxy = weir.proxy()
+    usual = resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+    with socket.create_connection(("127.0.0.1", proxy.port), 0.5) as client:
+        client.sendall(f"CONNECT {HOST}:{origin.port} HTTP/1.1\r\n\r\n".encode())
+        with pytest.raises(TimeoutError):
+            client.recv(1)
+        resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, usual)
+        client.settimeout(PATIENCE)
+        assert b" 200 " in client.recv(4096)

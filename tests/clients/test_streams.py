@@ -1,0 +1,70 @@
+"""Bodies and replies that proxies are known to spoil, through curl in a sandbox."""
+
+import socket
+import struct
+import threading
+
+import pytest
+from product import PATIENCE, rest
+
+EVENTS = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
+
+
+def test_each_event_arrives_before_the_next_is_sent(weir, origin):
+    received = threading.Semaphore(0)
+
+    def events(exchange):
+        exchange.body()
+        exchange.start(EVENTS)
+        for n in range(3):
+            exchange.chunk(b"data: %d\n" % n)
+            assert received.acquire(timeout=PATIENCE)
+        exchange.chunk(b"")
+
+    origin.routes["/events"] = events
+    weir.policy(rest(origin.port))
+    curl = weir.start("curl", "-sSN", "-d", "{}", f"{origin.url}/events")
+    for n in range(3):
+        assert curl.stdout.readline() == f"data: {n}\n"
+        received.release()
+    assert curl.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("framing", [EVENTS, {"Content-Type": "text/event-stream", "Connection": "close"}])
+def test_a_cut_stream_does_not_look_complete(weir, origin, framing):
+    received = threading.Event()
+
+    def cut(exchange):
+        exchange.start(framing)
+        (exchange.chunk if framing is EVENTS else exchange.wfile.write)(b"data: 1\n")
+        received.wait(PATIENCE)
+        exchange.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        socket.close(exchange.connection.detach())
+
+    origin.routes["/cut"] = cut
+    weir.policy(rest(origin.port))
+    curl = weir.start("curl", "-sSN", f"{origin.url}/cut")
+    assert curl.stdout.readline() == "data: 1\n"
+    received.set()
+    assert curl.wait(PATIENCE) != 0
+    record = weir.audit()[-1]
+    assert (record["status"], record["status_detail"]) == ("Failure", "on the upstream's side, connection reset")
+
+
+def test_an_upload_that_expects_100_continue_is_not_kept_waiting(weir, origin):
+    origin.routes["/up"] = lambda exchange: exchange.reply(b"%d" % len(exchange.body()))
+    weir.policy(rest(origin.port, rules=[{"allow": {"method": "PUT", "path": "/up"}}]))
+    (weir.project / "file").write_bytes(bytes(2_000_000))
+    # Without a 100 or a refusal, curl would wait for longer than the test does.
+    put = ["curl", "-sS", "--http1.1", "-H", "Expect: 100-continue", "--expect100-timeout", "9999", "-T", "file"]
+    assert weir.run(*put, f"{origin.url}/up").stdout == "2000000"
+    refused = weir.run(*put, "-o", "/dev/null", "-w", "%{http_code} %{size_upload}", f"{origin.url}/elsewhere")
+    assert refused.stdout == "403 0"
+
+
+def test_head_keeps_its_length_and_is_covered_by_a_get_rule(weir, origin):
+    origin.routes["/file"] = lambda exchange: exchange.reply(bytes(1 << 20))
+    weir.policy(rest(origin.port, rules=[{"allow": {"method": "GET", "path": "/file"}}]))
+    report = ["-sS", "-o", "/dev/null", "-w", "%header{content-length} %{size_download} %{num_connects}\n"]
+    both = weir.run("curl", *report, "-I", f"{origin.url}/file", "--next", *report, f"{origin.url}/file")
+    assert both.stdout == "1048576 0 1\n1048576 1048576 0\n"
