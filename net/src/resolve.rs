@@ -40,8 +40,11 @@ pub(crate) struct Resolver {
     limits: Limits,
     source: Box<dyn Lookup>,
     turns: Budget,
-    cache: Mutex<LruCache<Host, (Arc<[IpAddr]>, Instant)>>,
+    cache: Mutex<LruCache<Host, Cached>>,
 }
+
+/// Addresses, and when they expire.
+type Cached = (Arc<[IpAddr]>, Instant);
 
 impl Resolver {
     pub(crate) fn new(source: Box<dyn Lookup>, limits: &Limits) -> Self {

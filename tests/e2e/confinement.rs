@@ -1,5 +1,4 @@
 //! What a command in `weir run` can reach, tried from inside, for an ordinary user and for root.
-#![allow(clippy::unwrap_used, reason = "a fixture that fails should fail its test")]
 
 use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind, Read};

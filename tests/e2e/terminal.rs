@@ -1,5 +1,4 @@
 //! The command's terminal, streams and signals, driven as a person at a shell would.
-#![allow(clippy::unwrap_used, reason = "a fixture that fails should fail its test")]
 
 use std::fs::{self, File};
 use std::io::{Read, Write};

@@ -16,9 +16,11 @@ use crate::lock;
 
 pub(super) struct Hashes {
     limits: Limits,
-    /// Each entry has its own lock, so that many connections from one large program hash it once.
-    known: Mutex<LruCache<Arc<Path>, Arc<Mutex<Option<Known>>>>>,
+    known: Mutex<LruCache<Arc<Path>, Entry>>,
 }
+
+/// Each has its own lock, so that many connections from one large program hash it once.
+type Entry = Arc<Mutex<Option<Known>>>;
 
 struct Known {
     first: Arc<str>,
@@ -66,7 +68,7 @@ impl Hashes {
         })
     }
 
-    fn entry(&self, path: &Arc<Path>) -> Arc<Mutex<Option<Known>>> {
+    fn entry(&self, path: &Arc<Path>) -> Entry {
         let mut known = lock(&self.known);
         let entry = Arc::clone(known.get_or_insert(Arc::clone(path), Arc::default));
         while self.limits.check(HASHES, known.len()).is_err() {
