@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use weir_audit::Log;
 use weir_limits::egress::{CONNECTION_WAITERS, CONNECTIONS, IDLE_UPSTREAMS};
-use weir_limits::{Buffers, Layer, Limits, Settings};
+use weir_limits::{Buffers, Layer, Limits, Settings, http2};
 use weir_net::{Ca, Network, NetworkConfig};
 use weir_policy::Policy;
 use weir_supervisor::{Callers, Parts, Supervisor};
@@ -132,12 +132,13 @@ pub(crate) fn listen(socket: TcpSocket) -> Result<TcpListener, Failure> {
     socket.listen(4096).map_err(Failure::to("listen"))
 }
 
-/// Lowers the connection budgets to what the hard descriptor limit can hold: each connection needs two.
+/// Lowers the connection budgets to what the hard descriptor limit can hold: each connection needs two, and
+/// an HTTP/2 stream may need one.
 pub(crate) fn fit_descriptors(settings: &Settings) -> Result<Settings, Failure> {
     let mut fitted = settings.clone();
     let Some(descriptors) = getrlimit(Resource::Nofile).maximum else { return Ok(fitted) };
     let mut left = descriptors.saturating_sub(OTHER_DESCRIPTORS);
-    for (limit, divisor) in [(IDLE_UPSTREAMS, 8), (CONNECTION_WAITERS, 8), (CONNECTIONS, 2)] {
+    for (limit, divisor) in [(IDLE_UPSTREAMS, 8), (CONNECTION_WAITERS, 8), (http2::STREAMS, 4), (CONNECTIONS, 2)] {
         if settings.get(limit) > left / divisor {
             let lowered = fitted.set_value(Layer::Platform, limit, left / divisor);
             lowered.map_err(Failure::to(format!("work with only {descriptors} descriptors (ulimit -Hn)")))?;

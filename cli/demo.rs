@@ -97,7 +97,7 @@ fn curl(scratch: &Path, arguments: &[&str]) -> Result<String, Failure> {
 }
 
 async fn answer(stream: TcpStream, ca: &Ca, host: &Host, limits: &Limits) -> Option<()> {
-    let mut wire = accept_tls(Wire::new(stream, &Buffers::new(limits)), ca, host).await.ok()?.wire;
+    let mut wire = accept_tls(Wire::new(stream, &Buffers::new(limits)), ca, host, || false).await.ok()?.wire;
     wire.reader.fill().await.ok()?;
     wire.writer.staged().extend_from_slice(REPLY);
     wire.close(true).await;

@@ -43,6 +43,8 @@ pub enum HttpError {
     ConnectionOption,
     #[error("a request needs exactly one Host")]
     HostCount,
+    #[error("the head holds something that HTTP/2 cannot carry")]
+    NotForHttp2,
     #[error("a chunk is malformed")]
     Chunk,
     #[error("the connection ended in the middle of a message")]

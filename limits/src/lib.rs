@@ -23,5 +23,5 @@ pub use meter::{Exceeded, Limits, Reading};
 pub use page::manual_page;
 pub use pools::{Pools, Reservation};
 pub use settings::{Layer, SettingError, Settings};
-pub use table::{Kind, Limit, Row, Scope, SetBy, bodies, egress, http, policy, process, rpc, sandbox, websocket};
+pub use table::{Kind, Limit, Row, Scope, SetBy, bodies, egress, http, http2, policy, process, rpc, sandbox, websocket};
 pub use unit::{Figure, Unit};

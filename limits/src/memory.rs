@@ -1,7 +1,7 @@
 //! The memory ceiling, as a sum of pools.
 
 use crate::settings::Settings;
-use crate::table::{KIB, Kind, Limit, MIB, egress};
+use crate::table::{KIB, Kind, Limit, MIB, egress, http2};
 
 /// Code, an ordinary policy, and every cache at its ceiling.
 const BASE: u64 = 24 * MIB;
@@ -10,10 +10,16 @@ const BASE: u64 = 24 * MIB;
 /// way, and its own state.
 const SIDE: u64 = 48 * KIB;
 
+/// What HTTP/2 adds to a connection: a frame each way, two header tables and a header block being unpacked.
+const HTTP2_CONNECTION: u64 = 128 * KIB;
+
+/// A stream's heads, each in both of its forms, or else the side of an HTTP/1 upstream.
+const HTTP2_STREAM: u64 = 64 * KIB;
+
 /// One term of the memory ceiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Term {
-    /// A pool's id, or `base` or `connections`.
+    /// A pool's id, or `base`, `connections` or `http2`.
     pub name: &'static str,
     /// The most that it holds.
     pub bytes: u64,
@@ -24,8 +30,12 @@ impl Settings {
     pub fn memory(&self) -> Vec<Term> {
         let sides = 2 * self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS);
         let pools = Limit::all().filter(|limit| limit.row().kind == Kind::Pool);
-        [Term { name: "base", bytes: BASE }, Term { name: "connections", bytes: sides * SIDE }]
+        let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
+        let stream = HTTP2_STREAM + windows + 2 * self.get(http2::SEND_BUFFER);
+        let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION + self.get(http2::STREAMS) * stream;
+        [("base", BASE), ("connections", sides * SIDE), ("http2", multiplexed)]
             .into_iter()
+            .map(|(name, bytes)| Term { name, bytes })
             .chain(pools.map(|pool| Term { name: pool.id(), bytes: self.get(pool) }))
             .collect()
     }
@@ -47,7 +57,7 @@ mod tests {
         let before = settings.worst_case_memory_bytes();
         assert!(before <= 768 * MIB);
         settings.set(Layer::Policy, "egress.connections", "1024").unwrap();
-        settings.set(Layer::Policy, "memory.streams", "90MiB").unwrap();
+        settings.set(Layer::Policy, "memory.streams", "58MiB").unwrap();
         assert_eq!(before - settings.worst_case_memory_bytes(), 96 * MIB + 6 * MIB);
     }
 }

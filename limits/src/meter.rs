@@ -112,7 +112,8 @@ impl Limits {
         }
     }
 
-    pub(crate) fn observe(&self, limit: Limit, amount: u64) {
+    /// Notes a size or count that was admitted, for the peak.
+    pub fn observe(&self, limit: Limit, amount: u64) {
         let peak = &self.meter(limit).peak;
         if amount > peak.load(Relaxed) {
             peak.fetch_max(amount, Relaxed);

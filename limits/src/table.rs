@@ -40,6 +40,7 @@ macro_rules! rows {
 pub mod bodies;
 pub mod egress;
 pub mod http;
+pub mod http2;
 pub mod policy;
 pub mod process;
 pub mod rpc;
@@ -47,8 +48,8 @@ pub mod sandbox;
 pub mod websocket;
 
 const AREAS: &[&[Limit]] =
-    &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL, bodies::ALL, rpc::ALL, websocket::ALL];
-pub(crate) const ROWS: usize = websocket::END;
+    &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL, bodies::ALL, rpc::ALL, websocket::ALL, http2::ALL];
+pub(crate) const ROWS: usize = http2::END;
 
 pub(crate) const KIB: u64 = 1024;
 pub(crate) const MIB: u64 = 1024 * KIB;

@@ -16,7 +16,7 @@ pub use ca::{Ca, CaError};
 pub use dial::{Dial, DialError, Pending};
 pub use network::{Network, NetworkConfig, Upstream};
 pub use resolve::{Answer, Lookup};
-pub use tls::{Accepted, TlsError, Trust, TrustError, accept_tls};
+pub use tls::{Accepted, Offer, TlsError, Trust, TrustError, accept_tls};
 pub use wire::{Io, Reader, Wire, WireError, Writer};
 
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

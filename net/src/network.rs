@@ -11,7 +11,7 @@ use crate::address::{Destination, Reach, Unreachable, check_port};
 use crate::dial::{self, Dial, DialError, Tcp};
 use crate::pool::Pool;
 use crate::resolve::{Lookup, Resolver, System};
-use crate::tls::Trust;
+use crate::tls::{Offer, Trust};
 use crate::wire::Wire;
 
 /// The name under which a policy file can reach a port on this machine's loopback.
@@ -44,6 +44,7 @@ pub struct Upstream {
     authority: Authority,
     address: IpAddr,
     pub(crate) tls: bool,
+    http2: bool,
     personal: bool,
 }
 
@@ -87,13 +88,13 @@ impl Network {
     /// A new TCP connection.
     pub async fn dial(&self, to: &Destination) -> Result<Upstream, DialError> {
         let (wire, address) = dial::connect(&*self.dialer, to, &self.buffers).await?;
-        Ok(Upstream { wire, authority: to.authority.clone(), address, tls: false, personal: false })
+        Ok(Upstream { wire, authority: to.authority.clone(), address, tls: false, http2: false, personal: false })
     }
 
     /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
-    pub async fn secure(&self, upstream: Upstream) -> Result<Upstream, DialError> {
-        let wire = self.config.trust.connect(upstream.wire, &upstream.authority.host).await?;
-        Ok(Upstream { wire, tls: true, ..upstream })
+    pub async fn secure(&self, upstream: Upstream, offer: Offer) -> Result<Upstream, DialError> {
+        let (wire, http2) = self.config.trust.connect(upstream.wire, &upstream.authority.host, offer).await?;
+        Ok(Upstream { wire, tls: true, http2, ..upstream })
     }
 
     /// An idle HTTP/1 connection that may serve this destination.
@@ -133,6 +134,16 @@ impl Upstream {
     /// Whether TLS has been started.
     pub fn is_tls(&self) -> bool {
         self.tls
+    }
+
+    /// Whether the upstream chose HTTP/2 during the TLS handshake.
+    pub fn is_http2(&self) -> bool {
+        self.http2
+    }
+
+    /// Whether it is as it was dialled, for a connection that has not been in the pool.
+    pub fn is_unused(&self) -> bool {
+        !self.tls && !self.personal
     }
 
     /// Marks the connection as authenticated for one caller, so that it is never pooled.

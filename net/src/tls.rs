@@ -22,6 +22,18 @@ pub use self::trust::{Trust, TrustError};
 use crate::ca::CaError;
 use crate::wire::{Io, Wire};
 
+const HTTP1: &[u8] = b"http/1.1";
+const HTTP2: &[u8] = b"h2";
+
+/// The versions of HTTP that an upstream may choose from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    /// HTTP/1.1 alone.
+    Http1,
+    /// HTTP/2 too.
+    Both,
+}
+
 /// Why a handshake failed. It holds nothing from the peer's certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
@@ -42,13 +54,15 @@ pub enum TlsError {
     Rejected,
     #[error("it closed the connection during the handshake")]
     Closed,
-    #[error("it does not speak TLS 1.2 or 1.3 with a cipher and protocol in common")]
+    #[error("it speaks no version of HTTP that was offered")]
+    NoCommonProtocol,
+    #[error("it does not speak TLS 1.2 or 1.3 with a cipher in common")]
     Protocol,
 }
 
 impl From<io::Error> for TlsError {
     fn from(error: io::Error) -> Self {
-        use rustls::AlertDescription::{BadCertificate, CertificateUnknown, UnknownCA};
+        use rustls::AlertDescription::{BadCertificate, CertificateUnknown, NoApplicationProtocol, UnknownCA};
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(fault)) => match fault {
                 CertificateError::UnknownIssuer => Self::UnknownIssuer,
@@ -58,6 +72,7 @@ impl From<io::Error> for TlsError {
                 _ => Self::Certificate,
             },
             Some(rustls::Error::AlertReceived(BadCertificate | CertificateUnknown | UnknownCA)) => Self::Rejected,
+            Some(rustls::Error::AlertReceived(NoApplicationProtocol)) => Self::NoCommonProtocol,
             Some(_) => Self::Protocol,
             None => Self::Closed,
         }

@@ -13,13 +13,36 @@ use crate::report::Attempt;
 
 /// Answers a request with its refusal, and gives the status that was sent.
 pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut impl Reply) -> Result<u16, Broken> {
-    let (response, body) = json(attempt, refusal);
+    let (response, body) = grpc(attempt, refusal).unwrap_or_else(|| json(attempt, refusal));
     reply.head(&response)?;
     if response.framing != Framing::None {
         reply.data(&body).await?;
     }
     reply.end(None).await?;
     Ok(response.status)
+}
+
+/// A gRPC client shows only a status and its message, which here are all that the response holds.
+fn grpc(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<(Response, Vec<u8>)> {
+    let media_type = attempt.request.filter(|request| request.http2)?.fields.media_type();
+    media_type.strip_prefix(b"application/grpc").filter(|rest| matches!(rest, [] | [b'+', ..]))?;
+    let status = match refusal.cause.class().status {
+        403 => "7",            // PERMISSION_DENIED
+        502 | 504 => "14",     // UNAVAILABLE
+        _ if refusal.cause.exceeded().is_some() => "8", // RESOURCE_EXHAUSTED
+        _ => "3",              // INVALID_ARGUMENT
+    };
+    // Clients refuse metadata of more than a few KiB, and a path may be that long.
+    let escape = |byte: u8| match byte {
+        b' '..=b'~' if byte != b'%' => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    let message: String = message(attempt, refusal).bytes().take(1024).map(escape).collect();
+    let mut fields = Fields::default();
+    for (name, value) in [("content-type", "application/grpc"), ("grpc-status", status), ("grpc-message", &message)] {
+        fields.append(name, value.as_bytes()).ok()?;
+    }
+    Some((Response::new(200, fields, Framing::None), Vec::new()))
 }
 
 /// The keys are OpenShell's, with `message`, which agents print, and `limit`.

@@ -29,6 +29,9 @@ pub(crate) trait Upload: Source {
     fn is_held(&self) -> bool {
         false
     }
+
+    /// Returns those permits early, as the rest of the body will never be sent.
+    fn release(&mut self) {}
 }
 
 /// Where a body goes.

@@ -5,15 +5,15 @@ use std::sync::{Arc, Mutex};
 
 use weir_l7::http::Opening;
 use weir_l7::{Authority, Host};
-use weir_limits::Deadline;
+use weir_limits::{Deadline, Limit, Permit};
 use weir_limits::egress::{OPENING, REFUSAL, TUNNEL_IDLE};
 use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
-use weir_net::{Reader, Upstream, Wire, accept_tls};
+use weir_net::{Accepted, Reader, TlsError, Upstream, Wire, accept_tls};
 use weir_policy::Transport;
 
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::route::Route;
-use crate::{Session, http1, lock, tunnel};
+use crate::{Session, http1, http2, lock, tunnel};
 
 /// How the requests of a connection find their destination.
 pub(crate) enum Entrance {
@@ -32,6 +32,21 @@ impl Entrance {
             Self::Opened { route, .. } => Some(route.to.clone()),
             Self::Refused { to, .. } => Some(to.clone()),
         }
+    }
+
+    pub(crate) fn is_tls(&self) -> bool {
+        matches!(self, Self::Opened { tls: true, .. })
+    }
+
+    /// Records the refusal of something that never became a request. A refused connection keeps its first reason.
+    pub(crate) fn refuse(&self, session: &Session, cause: Cause) -> Refusal {
+        let (to, refusal) = match self {
+            Self::Refused { refusal, .. } => return refusal.clone(),
+            Self::Opened { route, .. } => (Some(&route.to), route.refuse(cause)),
+            Self::Proxy(_) => (None, cause.into()),
+        };
+        session.shared.refused(&session.attempt(to), &refusal);
+        refusal
     }
 }
 
@@ -74,7 +89,7 @@ async fn open(session: &Session, to: &Authority) -> Result<Arc<Route>, Refusal> 
         };
         if may_speak_first {
             let upstream = network.dial(&route.destination).await.map_err(|error| route.refuse(error))?;
-            *lock(&route.own_upstream) = Some(upstream);
+            route.links.put_own(upstream);
         }
         Ok(Arc::new(route))
     };
@@ -93,11 +108,11 @@ async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
         session.shared.refused(&session.attempt(Some(&route.to)), &refusal);
         refusal
     };
-    let transport = route.grant.transport();
+    let (transport, mut http2) = (route.grant.transport(), None);
     let entrance = match Box::pin(sniff(&mut wire, &route)).await {
         Ok(None) => return,
         Ok(Some(Opening::Tls)) => {
-            let accepted = match Box::pin(accept_tls(wire, &session.shared.ca, &route.to.host)).await {
+            let accepted = match Box::pin(terminate(session, wire, &route.to, &mut http2)).await {
                 Ok(accepted) => accepted,
                 Err(error) => return drop(ended(Cause::Handshake(error))),
             };
@@ -107,13 +122,37 @@ async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
                 false => Entrance::Refused { refusal: ended(Cause::AuthorityMismatch), to: route.to.clone() },
             }
         }
-        Ok(Some(opening)) if opening == Opening::Http1 || transport == Transport::Inspect => {
-            Entrance::Opened { route, tls: false }
+        Ok(Some(Opening::Other)) if transport != Transport::Inspect => {
+            return Box::pin(tunnel::open(session, wire, &route)).await;
         }
-        Ok(Some(_)) => return Box::pin(tunnel::open(session, wire, &route)).await,
+        Ok(Some(_)) => Entrance::Opened { route, tls: false },
         Err(broken) => return drop(ended(Cause::Client(broken))),
     };
-    http1::serve(session, wire, &entrance).await;
+    serve_http(session, wire, entrance, http2).await;
+}
+
+/// Completes the client's TLS. HTTP/2 is agreed only if there is a place for it, which is put in `http2`.
+async fn terminate(session: &Session, wire: Wire, to: &Authority, http2: &mut Option<Permit>) -> Result<Accepted, TlsError> {
+    let admit_http2 = || {
+        *http2 = session.shared.seats.http2().ok();
+        http2.is_some()
+    };
+    accept_tls(wire, &session.shared.ca, &to.host, admit_http2).await
+}
+
+/// The first bytes pick the version, and not ALPN, which some HTTP/2 clients leave out.
+async fn serve_http(session: &Arc<Session>, mut wire: Wire, entrance: Entrance, http2: Option<Permit>) {
+    match Box::pin(opening_within(&mut wire.reader, OPENING)).await {
+        Ok(None) | Err(_) => {}
+        Ok(Some(Opening::Http2)) => match http2.map_or_else(|| session.shared.seats.http2(), Ok) {
+            Ok(permit) => Box::pin(http2::serve(session, wire, entrance, permit)).await,
+            Err(exceeded) => drop(entrance.refuse(session, Cause::Overloaded(exceeded))),
+        },
+        Ok(Some(_)) => {
+            drop(http2);
+            http1::serve(session, wire, &entrance).await;
+        }
+    }
 }
 
 /// What the connection carries, or `None` if the client left without a word. An origin that speaks first is not HTTP.
@@ -121,21 +160,14 @@ async fn sniff(client: &mut Wire, route: &Route) -> Result<Option<Opening>, Brok
     if route.grant.transport() == Transport::Tunnel {
         return Ok(Some(Opening::Other));
     }
-    let limits = client.reader.limits().clone();
-    let Some(mut upstream) = lock(&route.own_upstream).take() else {
-        Deadline::idle(&limits, OPENING).run(first_bytes(&mut client.reader)).await??;
-        return opening(&mut client.reader).await;
-    };
+    let Some(mut upstream) = route.links.take_own() else { return opening_within(&mut client.reader, OPENING).await };
     let found = tokio::select! {
         biased;
-        found = async {
-            // Some clients open a connection long before they use it, and nothing says that this one is HTTP.
-            Deadline::idle(&limits, TUNNEL_IDLE).run(first_bytes(&mut client.reader)).await??;
-            opening(&mut client.reader).await
-        } => found.map(|found| found.or(Some(Opening::Other))),
+        // Some clients open a connection long before they use it, and nothing says that this one is HTTP.
+        found = opening_within(&mut client.reader, TUNNEL_IDLE) => found.map(|found| found.or(Some(Opening::Other))),
         () = speaks(&mut upstream) => Ok(Some(Opening::Other)),
     };
-    *lock(&route.own_upstream) = Some(upstream);
+    route.links.put_own(upstream);
     found
 }
 
@@ -144,15 +176,12 @@ async fn speaks(upstream: &mut Upstream) {
     let _ = upstream.wire.reader.fill().await;
 }
 
-async fn first_bytes(reader: &mut Reader) -> Result<(), Broken> {
-    if reader.bytes().is_empty() {
-        reader.fill().await?;
-    }
-    Ok(())
-}
-
-async fn opening(reader: &mut Reader) -> Result<Option<Opening>, Broken> {
+/// What a stream opens with, once it has begun within `silence`.
+async fn opening_within(reader: &mut Reader, silence: Limit) -> Result<Option<Opening>, Broken> {
     let limits = reader.limits().clone();
+    if reader.bytes().is_empty() {
+        Deadline::idle(&limits, silence).run(reader.fill()).await??;
+    }
     let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
     loop {
         if let Some(opening) = Opening::of(reader.bytes()) {
@@ -166,13 +195,14 @@ async fn opening(reader: &mut Reader) -> Result<Option<Opening>, Broken> {
 
 /// Plays the server, without dialling, for as long as it takes to give the client a refusal that it can show.
 async fn explain(session: &Arc<Session>, mut wire: Wire, to: Authority, refusal: Refusal) {
-    match opening(&mut wire.reader).await {
-        Ok(Some(Opening::Tls)) => match accept_tls(wire, &session.shared.ca, &to.host).await {
+    let mut http2 = None;
+    match opening_within(&mut wire.reader, OPENING).await {
+        Ok(Some(Opening::Tls)) => match terminate(session, wire, &to, &mut http2).await {
             Ok(accepted) => wire = accepted.wire,
             Err(_) => return,
         },
-        Ok(Some(Opening::Http1)) => {}
+        Ok(Some(Opening::Http1 | Opening::Http2)) => {}
         _ => return wire.abort(),
     }
-    http1::serve(session, wire, &Entrance::Refused { to, refusal }).await;
+    serve_http(session, wire, Entrance::Refused { to, refusal }, http2).await;
 }

@@ -97,4 +97,8 @@ impl<U: Upload> Upload for Outbound<'_, U> {
     fn is_held(&self) -> bool {
         self.held.is_some()
     }
+
+    fn release(&mut self) {
+        self.held = None;
+    }
 }

@@ -52,16 +52,7 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
     };
 
     let to = entrance.destination().filter(|_| !matches!(entrance, Entrance::Proxy(_)));
-    let attempt = session.attempt(to.as_ref());
-    let refusal = match entrance {
-        Entrance::Refused { refusal, .. } => refusal.clone(),
-        Entrance::Opened { route, .. } => route.refuse(cause),
-        Entrance::Proxy(_) => cause.into(),
-    };
-    if !matches!(entrance, Entrance::Refused { .. }) {
-        session.shared.refused(&attempt, &refusal);
-    }
-    Box::pin(refuse(wire, &attempt, &refusal)).await;
+    Box::pin(refuse(wire, &session.attempt(to.as_ref()), &entrance.refuse(session, cause))).await;
     None
 }
 

@@ -1,6 +1,7 @@
 //! The proxy: listeners, the one pipeline and the relays.
 //!
-//! A connection is accepted in `listen`, gets its way in from `entrance`, and has its requests read by `http1`.
+//! A connection is accepted in `listen`, gets its way in from `entrance`, and has its requests read by `http1`
+//! or `http2`.
 //! Every request, however it came, then goes through `pipeline`.
 
 mod admin;
@@ -11,6 +12,7 @@ mod entrance;
 mod forward;
 mod held;
 mod http1;
+mod http2;
 mod identity;
 mod listen;
 mod metrics;

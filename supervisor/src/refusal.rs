@@ -4,6 +4,7 @@ use weir_audit::Outcome;
 use weir_l7::http::HttpError;
 use weir_l7::{TargetError, UrlError};
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
+use weir_limits::http2::HEADER_LIST;
 use weir_limits::policy::PATH_BYTES;
 use weir_limits::{Exceeded, Kind};
 use weir_net::{DialError, TlsError, Unreachable, WireError};
@@ -55,6 +56,10 @@ pub(crate) enum Broken {
     Http(#[from] HttpError),
     #[error("the connection ended without a response")]
     Unanswered,
+    #[error("the stream was reset")]
+    Reset,
+    #[error("the rules of HTTP/2 were broken")]
+    Http2,
 }
 
 /// All that follows from a cause.
@@ -89,7 +94,7 @@ impl Cause {
             Self::Handshake(_) => (400, "invalid_request", "tls", Failed),
             Self::Client(broken) => match (broken.exceeded(), broken) {
                 (Some(exceeded), _) => (client_status(exceeded), "limit_exceeded", "limits", Denied),
-                (_, Broken::Wire(_) | Broken::Http(HttpError::Truncated)) => (400, "invalid_request", "relay", Failed),
+                (_, Broken::Wire(_) | Broken::Reset | Broken::Http(HttpError::Truncated)) => (400, "invalid_request", "relay", Failed),
                 (_, Broken::Http(HttpError::Target(UrlError::Scheme))) => {
                     (400, "unsupported_proxy_scheme", "http-parser", Denied)
                 }
@@ -132,7 +137,7 @@ fn client_status(exceeded: Exceeded) -> u16 {
     match limit.row().kind {
         Kind::Time => 408,
         Kind::Budget | Kind::Pool | Kind::Share => 503,
-        _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS].contains(&limit) => 431,
+        _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS, HEADER_LIST].contains(&limit) => 431,
         _ if limit == PATH_BYTES => 414,
         Kind::Size | Kind::Count => 400,
     }
@@ -141,6 +146,17 @@ fn client_status(exceeded: Exceeded) -> u16 {
 impl From<Exceeded> for Broken {
     fn from(exceeded: Exceeded) -> Self {
         Self::Wire(exceeded.into())
+    }
+}
+
+/// Keeps the kind alone: h2's error may hold a peer's own words.
+impl From<h2::Error> for Broken {
+    fn from(error: h2::Error) -> Self {
+        match error.get_io() {
+            Some(io) => Self::Wire(WireError::Io(io.kind())),
+            None if error.is_library() => Self::Http2,
+            None => Self::Reset,
+        }
     }
 }
 

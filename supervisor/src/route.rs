@@ -1,13 +1,13 @@
 //! Deciding on a destination: the caller, then the policy, and only then DNS.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use weir_l7::Authority;
-use weir_net::{Destination, Reach, Upstream};
+use weir_net::{Destination, Reach};
 use weir_policy::{Caller, Grant, Reason};
 
 use crate::Session;
+use crate::forward::Links;
 use crate::identity::Identity;
 use crate::refusal::{Cause, Refusal};
 use crate::seats::Share;
@@ -17,8 +17,7 @@ pub(crate) struct Route {
     pub(crate) to: Authority,
     pub(crate) grant: Grant,
     pub(crate) destination: Destination,
-    /// An upstream that is this client's alone: dialled before it spoke, or authenticated as it.
-    pub(crate) own_upstream: Mutex<Option<Upstream>>,
+    pub(crate) links: Links,
     _share: Share,
 }
 
@@ -52,7 +51,7 @@ impl Session {
             from_file: grant.from_file(),
         };
         let destination = shared.network.check(to, reach).await.map_err(|error| refuse(Cause::Address(error)))?;
-        Ok(Route { to: to.clone(), grant, destination, own_upstream: Mutex::default(), _share: share })
+        Ok(Route { to: to.clone(), grant, destination, links: Links::default(), _share: share })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The connection budget, and fairness between destinations.
+//! The budgets of connections and of HTTP/2 streams, and fairness between destinations.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 use weir_l7::Authority;
 use weir_limits::egress::{ADMISSION, CONNECTION_WAITERS, CONNECTIONS, DESTINATION_SHARE};
-use weir_limits::{Budget, Exceeded, Limits, Permit};
+use weir_limits::{Budget, Exceeded, Limit, Limits, Permit, http2};
 
 use crate::lock;
 
@@ -18,6 +18,16 @@ pub(crate) struct Seats {
     /// Connections between requests, longest idle first.
     idle: Mutex<BTreeMap<u64, Idle>>,
     next_idle: AtomicU64,
+    connections_by_destination: Arc<Tally>,
+    http2: Budget,
+    streams: Budget,
+    streams_by_destination: Arc<Tally>,
+}
+
+/// How much of one budget each destination holds.
+struct Tally {
+    limits: Limits,
+    of: Limit,
     held: Mutex<HashMap<Authority, u64>>,
 }
 
@@ -33,20 +43,30 @@ pub(crate) struct Seat {
     _permit: Permit,
 }
 
-/// One connection's part of its destination's share.
+/// One stream's place.
+pub(crate) struct StreamSeat {
+    _share: Option<Share>,
+    _permit: Permit,
+}
+
+/// One connection's or stream's part of its destination's share.
 pub(crate) struct Share {
-    seats: Arc<Seats>,
+    tally: Arc<Tally>,
     destination: Authority,
 }
 
 impl Seats {
     pub(crate) fn new(limits: &Limits) -> Self {
+        let tally = |of| Arc::new(Tally { limits: limits.clone(), of, held: Mutex::default() });
         Self {
             limits: limits.clone(),
             budget: Budget::with_line(limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION),
             idle: Mutex::default(),
             next_idle: AtomicU64::default(),
-            held: Mutex::default(),
+            connections_by_destination: tally(CONNECTIONS),
+            http2: Budget::new(limits, http2::CONNECTIONS),
+            streams: Budget::new(limits, http2::STREAMS),
+            streams_by_destination: tally(http2::STREAMS),
         }
     }
 
@@ -64,19 +84,18 @@ impl Seats {
     }
 
     /// Counts a connection against its destination, closing an idle one of the same destination if need be.
-    pub(crate) fn share(self: &Arc<Self>, destination: &Authority) -> Result<Share, Exceeded> {
-        let (all, percent) = (self.limits.get(CONNECTIONS), self.limits.get(DESTINATION_SHARE));
-        let mut held = lock(&self.held);
-        let count = held.get(destination).map_or(1, |count| count + 1);
-        // A destination may always have one connection, however small its share.
-        if count > 1
-            && let Err(exceeded) = self.limits.check_within(DESTINATION_SHARE, (count * 100).div_ceil(all), percent)
-            && !self.evict(Some(destination))
-        {
-            return Err(exceeded);
-        }
-        held.insert(destination.clone(), count);
-        Ok(Share { seats: Arc::clone(self), destination: destination.clone() })
+    pub(crate) fn share(&self, destination: &Authority) -> Result<Share, Exceeded> {
+        self.connections_by_destination.take(destination, || self.evict(Some(destination)))
+    }
+
+    /// A place for one more HTTP/2 connection, on either side.
+    pub(crate) fn http2(&self) -> Result<Permit, Exceeded> {
+        self.http2.try_acquire(1)
+    }
+
+    pub(crate) fn stream(&self, destination: Option<Authority>) -> Result<StreamSeat, Exceeded> {
+        let share = destination.map(|destination| self.streams_by_destination.take(&destination, || false));
+        Ok(StreamSeat { _share: share.transpose()?, _permit: self.streams.try_acquire(1)? })
     }
 
     /// Whether a new connection would be served.
@@ -89,6 +108,23 @@ impl Seats {
         let oldest = idle.iter().find(|(_, idle)| only.is_none() || idle.destination.as_ref() == only);
         let evicted = oldest.map(|(turn, _)| *turn).and_then(|turn| idle.remove(&turn));
         evicted.inspect(|idle| idle.evicted.notify_one()).is_some()
+    }
+}
+
+impl Tally {
+    fn take(self: &Arc<Self>, destination: &Authority, make_room: impl FnOnce() -> bool) -> Result<Share, Exceeded> {
+        let (all, percent) = (self.limits.get(self.of), self.limits.get(DESTINATION_SHARE));
+        let mut held = lock(&self.held);
+        let count = held.get(destination).map_or(1, |count| count + 1);
+        // A destination may always have one, however small its share.
+        if count > 1
+            && let Err(exceeded) = self.limits.check_within(DESTINATION_SHARE, (count * 100).div_ceil(all), percent)
+            && !make_room()
+        {
+            return Err(exceeded);
+        }
+        held.insert(destination.clone(), count);
+        Ok(Share { tally: Arc::clone(self), destination: destination.clone() })
     }
 }
 
@@ -126,7 +162,7 @@ impl Drop for Listing<'_> {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let mut held = lock(&self.seats.held);
+        let mut held = lock(&self.tally.held);
         match held.get_mut(&self.destination) {
             Some(count) if *count > 1 => *count -= 1,
             _ => drop(held.remove(&self.destination)),

@@ -9,12 +9,11 @@ use crate::body::{Stopped, pump};
 use crate::http1::{Incoming, Outgoing};
 use crate::refusal::{Broken, Cause};
 use crate::route::Route;
-use crate::{Session, lock};
+use crate::Session;
 
 /// Relays to the upstream that was dialled for this connection, or to a new one.
 pub(crate) async fn open(session: &Session, client: Wire, route: &Route) {
-    let dialled = lock(&route.own_upstream).take();
-    let upstream = match dialled {
+    let upstream = match route.links.take_own() {
         Some(upstream) => Ok(upstream),
         None => Box::pin(session.shared.network.dial(&route.destination)).await,
     };

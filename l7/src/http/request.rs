@@ -46,6 +46,8 @@ pub struct Request {
     pub websocket: bool,
     /// The client said `TE: trailers`.
     pub accepts_trailers: bool,
+    /// The client speaks HTTP/2.
+    pub http2: bool,
     /// The client speaks HTTP/1.0, and can't read chunks.
     pub legacy: bool,
     /// The client will send no further request.
@@ -147,6 +149,7 @@ impl Request {
             expects_continue,
             websocket: false,
             accepts_trailers: false,
+            http2: false,
             legacy: false,
             last: false,
         }

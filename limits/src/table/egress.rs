@@ -27,7 +27,7 @@ rows! {
         test: "connections_past_the_cap_wait_and_then_are_shed",
     }
     DESTINATION_SHARE = "egress.destination_percent" {
-        "The share of `egress.connections` that one host and port may hold",
+        "The share of `egress.connections`, and of `http2.streams`, that one host and port may hold",
         owner: "supervisor", Count, Destination,
         range: (1, 50, 100), Policy,
         terminal: "Its longest-idle keep-alive connection is closed to make room; with none, 503",
@@ -91,7 +91,7 @@ rows! {
     }
 
     HANDSHAKE_IDLE = "tls.handshake_idle" {
-        "Silence during a TLS handshake, with a client or an upstream",
+        "Silence during a TLS handshake, with a client or an upstream, and before an upstream's first HTTP/2 frames",
         owner: "net", Time, Connection,
         range: (100, 15 * SECOND, MINUTE), Policy,
         terminal: "A client is closed; an upstream's silence is a 504",

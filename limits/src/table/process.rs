@@ -8,7 +8,7 @@ rows! {
     STREAMS = "memory.streams" {
         "Relay buffers and partial heads, borrowed before a read and returned when the source is dry",
         owner: "limits", Pool, Sandbox,
-        range: (MIB, 96 * MIB, 4096 * MIB), Policy,
+        range: (MIB, 64 * MIB, 4096 * MIB), Policy,
         terminal: "Bodies go on through the connection's own 4 KiB; a larger head gets 503",
         test: "an_empty_pool_slows_a_stream_and_sheds_a_large_head",
     }

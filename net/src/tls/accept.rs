@@ -10,7 +10,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use weir_l7::Host;
 use weir_limits::egress::HANDSHAKE_BYTES;
 
-use super::{TlsError, handshake, provider, versions};
+use super::{HTTP1, HTTP2, TlsError, handshake, provider, versions};
 use crate::ca::Ca;
 use crate::wire::Wire;
 
@@ -34,7 +34,9 @@ pub struct Accepted {
 }
 
 /// Completes the handshake as the server that the client names, so that even a refusal can be read.
-pub async fn accept_tls(wire: Wire, ca: &Ca, expected: &Host) -> Result<Accepted, TlsError> {
+///
+/// `admit_http2` is asked if the client offers HTTP/2.
+pub async fn accept_tls(wire: Wire, ca: &Ca, expected: &Host, admit_http2: impl FnOnce() -> bool) -> Result<Accepted, TlsError> {
     let buffers = wire.reader.buffers().clone();
     handshake(wire, Some(HANDSHAKE_BYTES), async |io| {
         let start = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
@@ -44,8 +46,11 @@ pub async fn accept_tls(wire: Wire, ca: &Ca, expected: &Host) -> Result<Accepted
 
         let mut config = BASE.clone();
         config.cert_resolver = Arc::new(SingleCertAndKey::from(ca.leaf(host, SystemTime::now())?));
-        if hello.alpn().is_some_and(|mut offers| offers.any(|offer| offer == b"http/1.1")) {
-            config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        let offers = |protocol| hello.alpn().is_some_and(|mut offers| offers.any(|offer| offer == protocol));
+        if offers(HTTP2) && admit_http2() {
+            config.alpn_protocols = vec![HTTP2.to_vec()];
+        } else if offers(HTTP1) {
+            config.alpn_protocols = vec![HTTP1.to_vec()];
         }
         let stream = start.into_stream(Arc::new(config)).await?;
         Ok(Accepted { wire: Wire::new(stream, &buffers), name_agrees: host == expected })

@@ -34,7 +34,7 @@ async fn accept_from(first: &[u8], pace: u64) -> (&'static str, u64) {
             far.write_all(b"\0").await.ok();
         }
     });
-    ending(accept_tls(wire(near), &Ca::new("box", &Limits::default()).unwrap(), &host("a.test")).await, began)
+    ending(accept_tls(wire(near), &Ca::new("box", &Limits::default()).unwrap(), &host("a.test"), || false).await, began)
 }
 
 #[tokio::test(start_paused = true)]
@@ -42,7 +42,7 @@ async fn a_stalled_handshake_is_ended() {
     assert_eq!(accept_from(ENDLESS_HELLO, 16).await, ("tls.handshake_idle", 15));
 
     let ((near, _mute), began) = (duplex(1 << 16), Instant::now());
-    let outcome = Trust::default().connect(wire(near), &host("a.test")).await;
+    let outcome = Trust::default().connect(wire(near), &host("a.test"), Offer::Http1).await;
     assert_eq!(ending(outcome, began), ("tls.handshake_idle", 15));
 }
 
@@ -70,7 +70,7 @@ async fn an_upstream_is_verified_and_a_client_that_names_another_server_is_notic
         (&Trust::default(), "a.test", (Some(TlsError::UnknownIssuer), Err(TlsError::Rejected))),
     ] {
         let ((near, far), name, server) = (duplex(1 << 16), host(name), host("a.test"));
-        let (client, accepted) = tokio::join!(trust.connect(wire(near), &name), accept_tls(wire(far), &ca, &server));
+        let (client, accepted) = tokio::join!(trust.connect(wire(near), &name, Offer::Both), accept_tls(wire(far), &ca, &server, || true));
         assert_eq!((client.err(), accepted.map(|accepted| accepted.name_agrees)), expected, "{name}");
     }
 }

@@ -9,7 +9,7 @@ use rustls::{ClientConfig, RootCertStore};
 use tokio_rustls::TlsConnector;
 use weir_l7::Host;
 
-use super::{TlsError, handshake, provider, versions};
+use super::{HTTP1, HTTP2, Offer, TlsError, handshake, provider, versions};
 use crate::wire::Wire;
 
 /// Where distributions keep their roots. The first that exists is used.
@@ -66,11 +66,18 @@ impl Trust {
         Ok(())
     }
 
-    pub(crate) async fn connect(&self, wire: Wire, host: &Host) -> Result<Wire, TlsError> {
+    /// Gives the verified connection, and whether the upstream chose HTTP/2.
+    pub(crate) async fn connect(&self, wire: Wire, host: &Host, offer: Offer) -> Result<(Wire, bool), TlsError> {
         let name = ServerName::try_from(host.as_str().to_owned()).map_err(|_| TlsError::WrongName)?;
         let connector = TlsConnector::from(Arc::clone(self.config.get_or_init(|| self.load())));
         let buffers = wire.reader.buffers().clone();
-        handshake(wire, None, async |io| Ok(Wire::new(connector.connect(name, io).await?, &buffers))).await
+        let protocols = if offer == Offer::Both { vec![HTTP2.to_vec(), HTTP1.to_vec()] } else { vec![HTTP1.to_vec()] };
+        handshake(wire, None, async |io| {
+            let stream = connector.with_alpn(protocols).connect(name, io).await?;
+            let http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2);
+            Ok((Wire::new(stream, &buffers), http2))
+        })
+        .await
     }
 
     fn load(&self) -> Arc<ClientConfig> {
@@ -81,10 +88,9 @@ impl Trust {
             roots.add_parsable_certificates(certificates.map_while(Result::ok));
         }
         roots.add_parsable_certificates(self.added.iter().cloned());
-        let mut config = versions(ClientConfig::builder_with_provider(provider()))
+        let config = versions(ClientConfig::builder_with_provider(provider()))
             .with_root_certificates(roots)
             .with_no_client_auth();
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Arc::new(config)
     }
 }

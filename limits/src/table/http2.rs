@@ -1,0 +1,64 @@
+//! HTTP/2.
+
+use super::{KIB, MIB};
+
+rows! {
+    after super::websocket::END;
+
+    CONNECTIONS = "http2.connections" {
+        "HTTP/2 connections, with clients and with upstreams",
+        owner: "supervisor", Budget, Sandbox,
+        range: (0, 192, 65_536), Policy,
+        terminal: "A client that can is served over HTTP/1.1; another is closed. A request that needs a new upstream gets 503",
+        test: "past_the_http2_connections_a_client_gets_http1_or_nothing",
+    }
+    STREAMS = "http2.streams" {
+        "Open streams of all clients, of which one destination may hold `egress.destination_percent`",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 200, 65_536), Policy,
+        terminal: "REFUSED_STREAM",
+        test: "streams_are_budgeted_across_connections_and_destinations",
+    }
+    CONNECTION_STREAMS = "http2.connection_streams" {
+        "Open streams on one connection, as announced to the client",
+        owner: "supervisor", Count, Connection,
+        range: (1, 100, 1000), Policy,
+        terminal: "The client waits for one to end, or gets REFUSED_STREAM",
+        test: "a_connection_has_only_so_many_streams",
+    }
+    CLIENT_WINDOW = "http2.client_window_bytes" {
+        "What a client may send on one stream ahead of the origin. A connection's window covers all its streams",
+        owner: "supervisor", Size, Message,
+        range: (64 * KIB, 64 * KIB, MIB), Policy,
+        terminal: "Back-pressure; FLOW_CONTROL_ERROR for a client that ignores it",
+        test: "a_stalled_stream_holds_one_window_and_holds_up_no_other",
+    }
+    UPSTREAM_WINDOW = "http2.upstream_window_bytes" {
+        "What an upstream may send on one stream ahead of the client",
+        owner: "supervisor", Size, Message,
+        range: (64 * KIB, 256 * KIB, 2 * MIB), Policy,
+        terminal: "Back-pressure; FLOW_CONTROL_ERROR for an upstream that ignores it",
+        test: "an_upstream_runs_one_window_ahead_of_a_deaf_client",
+    }
+    SEND_BUFFER = "http2.send_buffer_bytes" {
+        "What waits to be written on one stream, to either side",
+        owner: "supervisor", Size, Message,
+        range: (16 * KIB, 64 * KIB, MIB), Policy,
+        terminal: "Back-pressure, within `egress.stall`",
+        test: "an_upstream_runs_one_window_ahead_of_a_deaf_client",
+    }
+    HEADER_LIST = "http2.header_list_bytes" {
+        "A request's fields once unpacked, with 32 bytes more for each. A response's are under `http.response_head_bytes`",
+        owner: "supervisor", Size, Message,
+        range: (KIB, 16 * KIB, 16 * KIB), Policy,
+        terminal: "431. Far past it, the stream or the connection is reset, and no hit is counted",
+        test: "a_header_list_is_bounded",
+    }
+    RESETS = "http2.resets" {
+        "Streams that a peer resets before they are even taken up, and streams that it forces weir to reset",
+        owner: "supervisor", Count, Connection,
+        range: (1, 200, 1024), Policy,
+        terminal: "GOAWAY with ENHANCE_YOUR_CALM",
+        test: "a_flood_of_resets_ends_the_connection",
+    }
+}

@@ -1,0 +1,127 @@
+//! Choosing the upstream connection for a request, and the version of HTTP on it.
+//!
+//! HTTP/1.1 is preferred whatever the client speaks: its connections are pooled, and TCP sizes their windows with no
+//! memory of ours. HTTP/2 is offered where the request may need it, and used where the origin speaks nothing else.
+
+use std::sync::{Arc, Mutex};
+
+use weir_l7::http::Framing;
+use weir_limits::Deadline;
+use weir_limits::egress::CONNECT;
+use weir_net::{DialError, Offer, TlsError, Upstream};
+
+use super::Forward;
+use super::http2::Multiplexed;
+use crate::lock;
+use crate::refusal::Cause;
+
+pub(super) enum Link {
+    Http1(Upstream),
+    Http2(Arc<Multiplexed>),
+}
+
+/// The upstream connections that belong to one client's route.
+#[derive(Default)]
+pub(crate) struct Links {
+    /// Dialled before the client spoke, or authenticated as it.
+    own: Mutex<Option<Upstream>>,
+    speaks: Mutex<Speaks>,
+    /// Held while HTTP/2 is being offered, so that a burst of streams makes one connection.
+    negotiating: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Default)]
+enum Speaks {
+    #[default]
+    Unknown,
+    Http1Only,
+    Http2(Arc<Multiplexed>),
+}
+
+impl Links {
+    pub(crate) fn put_own(&self, upstream: Upstream) {
+        *lock(&self.own) = Some(upstream);
+    }
+
+    pub(crate) fn take_own(&self) -> Option<Upstream> {
+        lock(&self.own).take()
+    }
+
+    fn speaks(&self) -> Speaks {
+        let mut speaks = lock(&self.speaks);
+        if matches!(&*speaks, Speaks::Http2(shared) if !shared.is_open()) {
+            *speaks = Speaks::Unknown;
+        }
+        speaks.clone()
+    }
+}
+
+impl Forward<'_> {
+    /// A connection that is ready for this request now.
+    pub(super) fn kept_link(&self) -> Option<Link> {
+        let links = &self.route.links;
+        match links.speaks() {
+            Speaks::Http2(shared) if !self.request.websocket => return Some(Link::Http2(shared)),
+            Speaks::Unknown if self.wants_http2() => return None,
+            _ => {}
+        }
+        let own = lock(&links.own).take_if(|own| own.is_tls() == self.tls);
+        let own = own.and_then(|mut own| own.wire.reader.is_quiet().then_some(own));
+        own.or_else(|| self.shared.network.reuse(&self.route.destination, self.tls)).map(Link::Http1)
+    }
+
+    pub(super) async fn new_link(&self) -> Result<Link, Cause> {
+        if self.wants_http2()
+            && let Some(link) = self.negotiate().await?
+        {
+            return Ok(link);
+        }
+        let refused = match self.connect(Offer::Http1).await {
+            Err(refused @ DialError::Tls(TlsError::NoCommonProtocol)) if !self.request.websocket => refused,
+            connected => return Ok(Link::Http1(connected?)),
+        };
+        self.negotiate().await?.ok_or(refused.into())
+    }
+
+    /// gRPC needs trailers, a body of unknown length may be half of a two-way stream, and a client that speaks
+    /// HTTP/2 without TLS knows something about its origin.
+    fn wants_http2(&self) -> bool {
+        let request = self.request;
+        request.http2 && (request.accepts_trailers || request.framing == Framing::Chunked || !self.tls)
+    }
+
+    /// Offers HTTP/2. `None` if the origin is known to speak HTTP/1 alone.
+    async fn negotiate(&self) -> Result<Option<Link>, Cause> {
+        let (links, limits) = (&self.route.links, &self.shared.limits);
+        let _turn = Deadline::total(limits, CONNECT).run(links.negotiating.lock()).await.map_err(DialError::from)?;
+        match links.speaks() {
+            Speaks::Unknown => {}
+            Speaks::Http1Only => return Ok(None),
+            Speaks::Http2(shared) => return Ok(Some(Link::Http2(shared))),
+        }
+        let permit = self.shared.seats.http2().map_err(Cause::Overloaded)?;
+        let upstream = self.connect(Offer::Both).await?;
+        let (speaks, link) = if self.tls && !upstream.is_http2() {
+            (Speaks::Http1Only, Some(Link::Http1(upstream)))
+        } else {
+            match Multiplexed::start(upstream.wire, permit, limits).await.map(Arc::new) {
+                Ok(shared) => (Speaks::Http2(Arc::clone(&shared)), Some(Link::Http2(shared))),
+                Err(broken) if self.tls => return Err(Cause::Upstream(broken)),
+                // Without TLS, trying is the only way to ask.
+                Err(_) => (Speaks::Http1Only, None),
+            }
+        };
+        *lock(&links.speaks) = speaks;
+        Ok(link)
+    }
+
+    async fn connect(&self, offer: Offer) -> Result<Upstream, DialError> {
+        let network = &self.shared.network;
+        let dialled = lock(&self.route.links.own).take_if(|own| own.is_unused());
+        let plain = match dialled.and_then(|mut own| own.wire.reader.is_quiet().then_some(own)) {
+            Some(dialled) => dialled,
+            None => network.dial(&self.route.destination).await?,
+        };
+        if self.tls { network.secure(plain, offer).await } else { Ok(plain) }
+    }
+}

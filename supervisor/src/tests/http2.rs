@@ -1,0 +1,228 @@
+//! HTTP/2 on either side, by prior knowledge.
+
+use std::future::poll_fn;
+
+use bytes::Bytes;
+use h2::client::{ResponseFuture, SendRequest};
+use h2::server::SendResponse;
+use h2::{Reason, RecvStream, SendStream};
+use http::{HeaderMap, Request, Response};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+
+use super::rig::{Peer, Rig, settle, timed};
+
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+
+struct Client {
+    sender: SendRequest<Bytes>,
+    host: &'static str,
+}
+
+type Origin = mpsc::Receiver<(Request<RecvStream>, SendResponse<Bytes>)>;
+
+impl Client {
+    async fn new(rig: &Rig, host: &'static str) -> Self {
+        let (sender, connection) = h2::client::handshake(rig.connect(host).await.0).await.unwrap();
+        tokio::spawn(connection);
+        settle().await;
+        Self { sender, host }
+    }
+
+    fn open(&self, method: &str, fields: &[(&str, &str)]) -> (ResponseFuture, SendStream<Bytes>) {
+        let request = Request::builder().method(method).uri(format!("http://{}/", self.host));
+        let request = fields.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        self.sender.clone().send_request(request.body(()).unwrap(), method != "POST").unwrap()
+    }
+
+    fn get(&self) -> ResponseFuture {
+        self.open("GET", &[]).0
+    }
+}
+
+async fn origin(rig: &mut Rig) -> Origin {
+    let mut connection = h2::server::handshake(rig.origin().await.0).await.unwrap();
+    let (streams, origin) = mpsc::channel(1000);
+    tokio::spawn(async move {
+        while let Some(Ok(stream)) = connection.accept().await {
+            streams.try_send(stream).ok();
+        }
+    });
+    origin
+}
+
+/// Queues bytes until the stream takes no more, and says how many it took.
+async fn flood(stream: &mut SendStream<Bytes>) -> usize {
+    let mut taken = 0;
+    loop {
+        stream.reserve_capacity(16_384);
+        settle().await;
+        match stream.capacity() {
+            0 => return taken,
+            room => {
+                stream.send_data(vec![0; room].into(), false).unwrap();
+                taken += room;
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_go_both_ways_with_trailers_and_are_judged_one_by_one() {
+    let mut rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let grpc = [("content-type", "application/grpc"), ("te", "trailers")];
+    let (response, mut upload) = client.open("POST", &grpc);
+    let (request, mut respond) = origin(&mut rig).await.recv().await.unwrap();
+    assert_eq!((request.uri().to_string(), &request.headers()["te"]), ("http://rest.test/".into(), &"trailers".parse().unwrap()));
+    let mut download = respond.send_response(Response::new(()), false).unwrap();
+    let (mut received, mut answer) = (request.into_body(), response.await.unwrap().into_body());
+
+    let denied = client.open("DELETE", &grpc).0.await.unwrap();
+    assert_eq!((denied.status().as_u16(), denied.headers()["grpc-status"].as_bytes()), (200, &b"7"[..]));
+    assert!(denied.body().is_end_stream());
+    assert_eq!(client.open("DELETE", &[]).0.await.unwrap().status(), 403);
+    assert_eq!(client.open("GET", &[("host", "other.test")]).0.await.unwrap().status(), 403);
+    assert_eq!(Client { host: "other.test", sender: client.sender.clone() }.get().await.unwrap().status(), 403);
+
+    // The request is silent for longer than a stall, while the response moves.
+    for _ in 0..3 {
+        tokio::time::sleep(std::time::Duration::from_secs(1700)).await;
+        download.send_data("pong".into(), false).unwrap();
+        assert_eq!(answer.data().await.unwrap().unwrap(), "pong");
+    }
+    upload.send_data("ping".into(), true).unwrap();
+    assert_eq!(received.data().await.unwrap().unwrap(), "ping");
+    let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
+    download.send_trailers(trailers.clone()).unwrap();
+    assert!(answer.data().await.is_none());
+    assert_eq!(answer.trailers().await.unwrap(), Some(trailers));
+    settle().await;
+    assert_eq!(rig.reading("http2.streams").in_use, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_origin_that_speaks_only_http1_gets_that() {
+    let mut rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let (response, mut upload) = client.open("POST", &[("cookie", "a=1"), ("cookie", "b=2")]);
+    upload.send_data("hi".into(), true).unwrap();
+    rig.origin().await.send("HTTP/1.1 400 Bad Request\r\n\r\n").await;
+    let mut origin = rig.origin().await;
+    origin.expect("POST / HTTP/1.1\r\ncookie: a=1; b=2\r\nHost: rest.test\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n").await;
+    origin.send("HTTP/1.1 200 OK\r\nKeep-Alive: 5\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nho\r\n").await;
+    let (head, mut body) = response.await.unwrap().into_parts();
+    assert!(head.headers.is_empty());
+    assert_eq!(body.data().await.unwrap().unwrap(), "ho");
+    drop(origin);
+    assert_eq!(body.data().await.unwrap().unwrap_err().reason(), Some(Reason::INTERNAL_ERROR), "a cut is not an end");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_stream_is_cancelled_upstream_and_an_idle_connection_ends() {
+    let mut rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let response = client.get();
+    let (_, mut respond) = origin(&mut rig).await.recv().await.unwrap();
+    drop(response);
+    assert_eq!(timed(poll_fn(|cx| respond.poll_reset(cx))).await.1, 0);
+    for (seconds, open) in [(599, 2), (2, 0)] {
+        tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
+        assert_eq!((rig.reading("http2.streams").in_use, rig.reading("http2.connections").in_use), (0, open));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_the_http2_connections_a_client_gets_http1_or_nothing() {
+    let mut rig = Rig::new(&[("http2.connections", "1")]);
+    let only = Client::new(&rig, "rest.test").await;
+    assert_eq!(only.get().await.unwrap().status(), 503, "its upstream would be a second");
+    let mut second = rig.connect("rest.test").await;
+    second.send(PREFACE).await;
+    assert_eq!(second.rest().await, "");
+    rig.asked("rest.test").await;
+    assert_eq!(rig.reading("http2.connections").hits, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_are_budgeted_across_connections_and_destinations() {
+    let rig = Rig::new(&[("http2.streams", "4")]);
+    let mut held = Vec::new();
+    for (host, admitted) in [("rest.test", 1), ("rest.test", 1), ("other.test", 2), ("plain.test", 0)] {
+        let client = Client::new(&rig, host).await;
+        held.extend((0..admitted).map(|_| client.get()));
+        settle().await;
+        if held.len() > 1 {
+            assert_eq!(client.get().await.unwrap_err().reason(), Some(Reason::REFUSED_STREAM), "{host}");
+        }
+    }
+    let (streams, share) = (rig.reading("http2.streams"), rig.reading("egress.destination_percent"));
+    assert_eq!((streams.in_use, streams.hits, share.hits), (4, 1, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_has_only_so_many_streams() {
+    let mut rig = Rig::new(&[("http2.connection_streams", "2")]);
+    let client = Client::new(&rig, "rest.test").await;
+    let _responses = [client.get(), client.get(), client.get()];
+    let mut origin = origin(&mut rig).await;
+    let (mut first, _second) = (origin.recv().await.unwrap(), origin.recv().await.unwrap());
+    settle().await;
+    assert!(origin.is_empty());
+    first.1.send_response(Response::new(()), true).unwrap();
+    assert!(origin.recv().await.is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_stream_holds_one_window_and_holds_up_no_other() {
+    let rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let mut stalled = Vec::new();
+    for _ in 0..5 {
+        let (response, mut upload) = client.open("POST", &[]);
+        assert_eq!(flood(&mut upload).await, 64 * 1024);
+        stalled.push((response, upload));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upstream_runs_one_window_ahead_of_a_deaf_client() {
+    let mut rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let _unread = client.get();
+    let (_, mut respond) = origin(&mut rig).await.recv().await.unwrap();
+    let mut download = respond.send_response(Response::new(()), false).unwrap();
+    let taken = flood(&mut download).await;
+    assert!((256 << 10..=(256 + 64 + 64) << 10).contains(&taken), "{taken}");
+    assert_eq!(timed(poll_fn(|cx| download.poll_reset(cx))).await.1, 1799);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_header_list_is_bounded() {
+    let rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let others = ":methodDELETE:schemehttp:authorityrest.test:path/x".len() + 5 * 32;
+    for (size, status) in [(16_384, 403), (16_385, 431), (30_000, 431)] {
+        let response = client.open("DELETE", &[("x", &"a".repeat(size - others))]).0.await.unwrap();
+        assert_eq!(response.status(), status, "{size}");
+    }
+    assert_eq!(rig.reading("http2.header_list_bytes").hits, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_resets_ends_the_connection() {
+    let rig = Rig::new(&[("http2.resets", "10")]);
+    for (count, hits) in [(10_u8, 0), (11, 1)] {
+        let mut bytes = PREFACE.to_vec();
+        for id in (0..count).map(|n| 2 * n + 1) {
+            bytes.extend([0, 0, 3, 1, 5, 0, 0, 0, id, 0x82, 0x86, 0x84]);
+            bytes.extend([0, 0, 4, 3, 0, 0, 0, 0, id, 0, 0, 0, 8]);
+        }
+        let mut client: Peer = rig.connect("rest.test").await;
+        client.send(bytes).await;
+        let mut frames = Vec::new();
+        let seconds = timed(client.0.read_buf(&mut frames)).await.1;
+        settle().await;
+        assert_eq!((seconds, rig.reading("http2.resets").hits, rig.reading("http2.connections").in_use), (0, hits, 1 - hits));
+    }
+}
