@@ -93,8 +93,10 @@ impl Budget {
         let ticket = state.next_ticket;
         state.next_ticket += 1;
         state.waiters.push_back((ticket, None));
-        self.line_changed(&state);
-        Some(Place { budget: self, ticket })
+        let Shared { limits, active, .. } = &*self.0;
+        limits.meter(*active).waiting.fetch_add(1, Relaxed);
+        limits.observe(line.length, limits.meter(line.length).in_use.fetch_add(1, Relaxed) + 1);
+        Some(Place { budget: self, line, ticket })
     }
 
     fn admit(&self, state: &mut State, amount: usize) -> bool {
@@ -114,14 +116,6 @@ impl Budget {
         state.wake_first();
     }
 
-    fn line_changed(&self, state: &State) {
-        let Shared { limits, active, line, .. } = &*self.0;
-        limits.meter(*active).waiting.store(state.waiters.len() as u64, Relaxed);
-        if let Some(line) = line {
-            limits.level(line.length, state.waiters.len());
-        }
-    }
-
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -138,6 +132,7 @@ impl State {
 /// A place in line, given up when dropped.
 struct Place<'a> {
     budget: &'a Budget,
+    line: Line,
     ticket: u64,
 }
 
@@ -158,7 +153,9 @@ impl Drop for Place<'_> {
         let mut state = self.budget.state();
         let position = state.waiters.partition_point(|(ticket, _)| *ticket < self.ticket);
         state.waiters.remove(position);
-        self.budget.line_changed(&state);
+        let Shared { limits, active, .. } = &*self.budget.0;
+        limits.meter(*active).waiting.fetch_sub(1, Relaxed);
+        limits.meter(self.line.length).in_use.fetch_sub(1, Relaxed);
         state.wake_first();
     }
 }

@@ -16,7 +16,7 @@ pub struct Limits(Arc<[Meter]>);
 #[derive(Default)]
 pub(crate) struct Meter {
     figure: AtomicU64,
-    in_use: AtomicU64,
+    pub(crate) in_use: AtomicU64,
     peak: AtomicU64,
     pub(crate) waiting: AtomicU64,
     hits: AtomicU64,

@@ -1,6 +1,7 @@
 //! The figure in force for each row, layer by layer.
 
-use crate::table::{Limit, ROWS, SetBy};
+use crate::table::bodies::BODIES;
+use crate::table::{Kind, Limit, ROWS, SetBy};
 use crate::unit::Figure;
 
 /// Who gave a figure. No layer can pass the one above it.
@@ -53,7 +54,8 @@ impl Default for Settings {
 impl Settings {
     /// The figure in force.
     pub fn get(&self, limit: Limit) -> u64 {
-        self.0[limit.index].0
+        let most = if limit.row().kind == Kind::Share { self.get(BODIES) / 2 } else { u64::MAX };
+        self.0[limit.index].0.min(most)
     }
 
     /// Who gave it.

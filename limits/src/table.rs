@@ -37,14 +37,18 @@ macro_rules! rows {
     };
 }
 
+pub mod bodies;
 pub mod egress;
 pub mod http;
 pub mod policy;
 pub mod process;
+pub mod rpc;
 pub mod sandbox;
+pub mod websocket;
 
-const AREAS: &[&[Limit]] = &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL];
-pub(crate) const ROWS: usize = sandbox::END;
+const AREAS: &[&[Limit]] =
+    &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL, bodies::ALL, rpc::ALL, websocket::ALL];
+pub(crate) const ROWS: usize = websocket::END;
 
 pub(crate) const KIB: u64 = 1024;
 pub(crate) const MIB: u64 = 1024 * KIB;
@@ -92,6 +96,8 @@ pub enum Kind {
     Budget,
     /// Bytes that are borrowed and given back.
     Pool,
+    /// The part of `memory.bodies` that one kind of traffic may hold, which is never more than half.
+    Share,
 }
 
 /// What one figure applies to.
@@ -172,7 +178,7 @@ impl Kind {
     /// What figures of this kind are measured in.
     pub fn unit(self) -> Unit {
         match self {
-            Self::Size | Self::Pool => Unit::Bytes,
+            Self::Size | Self::Pool | Self::Share => Unit::Bytes,
             Self::Count | Self::Budget => Unit::Count,
             Self::Time => Unit::Milliseconds,
         }
@@ -186,6 +192,7 @@ impl Kind {
             Self::Time => "time",
             Self::Budget => "budget",
             Self::Pool => "pool",
+            Self::Share => "share",
         }
     }
 }

@@ -24,6 +24,11 @@ pub(crate) trait Source: Send {
 pub(crate) trait Upload: Source {
     /// After the body's end: `Ok` if the client has only closed its side, and may still be reading.
     fn departure(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
+
+    /// Whether the body is in memory, under permits that others may be waiting for.
+    fn is_held(&self) -> bool {
+        false
+    }
 }
 
 /// Where a body goes.

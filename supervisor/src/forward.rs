@@ -2,6 +2,7 @@
 
 use tokio::sync::SetOnce;
 use weir_l7::http::{Fields, Framing, HttpError, Request, Response};
+use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::egress::{CLOSE, STALL};
 use weir_limits::http::{EOF_IDLE, INTERIM_RESPONSES, RESPONSE_WAIT};
 use weir_limits::{Deadline, Limits, Silence};
@@ -171,7 +172,12 @@ impl Forward<'_> {
 impl Progress<'_> {
     /// Sends the request, and then watches the client. It returns only to end the exchange.
     async fn send(&self, upload: &mut impl Upload, upstream: &mut impl Sink) -> Cause {
-        let outcome = pump(upload, upstream, &self.silence, STALL).await;
+        let deadline = upload.is_held().then(|| Deadline::total(self.limits, BODY_FORWARD));
+        let sending = pump(upload, upstream, &self.silence, STALL);
+        let outcome = match deadline {
+            Some(deadline) => deadline.run(sending).await.unwrap_or_else(|late| Err(Stopped::Sink(late.into()))),
+            None => sending.await,
+        };
         let _ = self.sent.set(outcome.is_ok());
         match outcome {
             Ok(()) => {}

@@ -9,6 +9,7 @@ mod body;
 mod dns;
 mod entrance;
 mod forward;
+mod held;
 mod http1;
 mod identity;
 mod listen;
@@ -30,7 +31,7 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 use weir_audit::{Log, Summary};
-use weir_limits::{Buffers, Deadline, Limits, egress, process};
+use weir_limits::{Buffers, Deadline, Limits, Pools, egress, process};
 use weir_net::{Ca, Network};
 use weir_policy::Policy;
 
@@ -66,6 +67,7 @@ struct Shared {
     policy: Policy,
     limits: Limits,
     buffers: Buffers,
+    pools: Pools,
     network: Network,
     ca: Ca,
     log: Option<Log>,
@@ -101,6 +103,7 @@ impl Supervisor {
             seats: Arc::new(Seats::new(&limits)),
             stand_ins: StandIns::new(&limits),
             summary: Summary::new(&limits),
+            pools: Pools::new(&limits),
             counters: Counters::default(),
             policy,
             limits,

@@ -131,7 +131,7 @@ fn client_status(exceeded: Exceeded) -> u16 {
     let limit = exceeded.limit();
     match limit.row().kind {
         Kind::Time => 408,
-        Kind::Budget | Kind::Pool => 503,
+        Kind::Budget | Kind::Pool | Kind::Share => 503,
         _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS].contains(&limit) => 431,
         _ if limit == PATH_BYTES => 414,
         Kind::Size | Kind::Count => 400,

@@ -1,0 +1,5 @@
+//! MCP, JSON-RPC and GraphQL.
+
+rows! {
+    after super::bodies::END;
+}

@@ -1,0 +1,5 @@
+//! WebSocket.
+
+rows! {
+    after super::rpc::END;
+}
