@@ -1,8 +1,12 @@
 //! Protocol parsers without I/O: bytes in, events out.
 
+mod content;
+pub mod graphql;
 mod host;
 pub mod http;
+pub mod json;
 mod target;
 
+pub use content::ContentError;
 pub use host::{Authority, Host, HostError};
 pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};

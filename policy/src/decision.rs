@@ -45,6 +45,13 @@ pub struct Source {
     pub line: Option<u32>,
 }
 
+impl Source {
+    /// Another line of the same entry.
+    pub(crate) fn at(&self, line: u32) -> Self {
+        Self { entry: self.entry.clone(), line: Some(line) }
+    }
+}
+
 /// Why traffic is refused. None holds text of the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -64,6 +71,10 @@ pub enum Reason {
     UpgradeRequired,
     /// No allow rule matches.
     NoRule,
+    /// No allow rule covers a GraphQL operation.
+    NoOperationRule,
+    /// A persisted GraphQL query that the endpoint does not know.
+    UnregisteredQuery,
     /// A deny rule matches.
     DenyRule,
     /// The rules need the path or the query, and it has no single reading.
@@ -83,7 +94,8 @@ impl Reason {
             Self::BrokenAllowedIps => "broken_allowed_ips",
             Self::NoEndpointPath => "no_endpoint_path",
             Self::UpgradeRequired => "upgrade_required",
-            Self::NoRule => "no_rule",
+            Self::NoRule | Self::NoOperationRule => "no_rule",
+            Self::UnregisteredQuery => "unregistered_query",
             Self::DenyRule => "deny_rule",
             Self::Target(_) => "bad_target",
             Self::NotEnforced(_) => "not_enforced",
@@ -104,6 +116,10 @@ impl fmt::Display for Reason {
             Self::NoEndpointPath => "no endpoint for this destination has a `path` that covers the request",
             Self::UpgradeRequired => "this is a `websocket` endpoint, which takes only WebSocket upgrades",
             Self::NoRule => "no rule of the policy allows this method, path and query",
+            Self::NoOperationRule => "no rule of the policy allows this GraphQL operation with all of its root fields",
+            Self::UnregisteredQuery => {
+                "a persisted query needs `persisted_queries: allow_registered` and an entry in `graphql_persisted_queries`"
+            }
             Self::DenyRule => "a deny rule of the policy forbids this request",
             Self::Target(error) => return error.fmt(f),
             Self::NotEnforced(setting) => {

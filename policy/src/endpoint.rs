@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use weir_l7::graphql::Operation;
 
 use crate::decision::Source;
 use crate::glob::Glob;
 use crate::hosts::HostPattern;
-use crate::rule::{Matcher, Operation, RequestRule, Rules, WEBSOCKET_TEXT};
+use crate::rule::{Matcher, RequestRule, Rules, WEBSOCKET_TEXT};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
@@ -32,7 +33,6 @@ pub(crate) struct Endpoint {
     pub(crate) deny: Rules,
     /// The refs that `git push` may update, whatever other endpoints allow.
     pub(crate) git_push: Option<Matcher>,
-    #[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
     pub(crate) bodies: Bodies,
 }
 

@@ -151,7 +151,7 @@ impl Grant {
     }
 }
 
-fn violation(endpoint: &Endpoint, reason: Reason) -> Verdict {
+pub(crate) fn violation(endpoint: &Endpoint, reason: Reason) -> Verdict {
     if endpoint.handling.enforce { Verdict::Deny(reason) } else { Verdict::Audit(reason) }
 }
 
@@ -175,7 +175,7 @@ fn guard(bundles: &[Arc<Bundle>], path: &str, beside_flag: bool) -> Option<(Verd
     })
 }
 
-fn decode_slashes(path: &str) -> String {
+pub(crate) fn decode_slashes(path: &str) -> String {
     let mut decoded = path.replace("%2F", "/");
     let mut previous = ' ';
     decoded.retain(|c| std::mem::replace(&mut previous, c) != '/' || c != '/');

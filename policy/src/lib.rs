@@ -16,6 +16,7 @@ mod grant;
 mod hosts;
 mod index;
 mod load;
+mod messages;
 mod policy;
 mod rule;
 #[cfg(test)]

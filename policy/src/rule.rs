@@ -1,6 +1,7 @@
 //! Compiled rules: for requests, for GraphQL operations, and for JSON-RPC and MCP calls.
 
 use weir_l7::Target;
+use weir_l7::graphql::{Operation, OperationType};
 
 use crate::glob::{Dialect, Glob};
 
@@ -85,16 +86,8 @@ impl RequestRule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum OperationType {
-    Query,
-    Mutation,
-    Subscription,
-}
-
 /// A rule on a GraphQL operation. What is `None` matches anything.
 #[derive(Debug)]
-#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
 pub(crate) struct OperationRule {
     pub(crate) line: u32,
     pub(crate) kind: Option<OperationType>,
@@ -102,13 +95,19 @@ pub(crate) struct OperationRule {
     pub(crate) fields: Option<Matcher>,
 }
 
-/// What a persisted query stands for.
-#[derive(Debug)]
-#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
-pub(crate) struct Operation {
-    pub(crate) kind: OperationType,
-    pub(crate) name: Option<Box<str>>,
-    pub(crate) fields: Box<[Box<str>]>,
+impl OperationRule {
+    /// An allow rule must cover every root field, and a deny rule any. A registry entry may list no fields, and then
+    /// they are in doubt.
+    pub(crate) fn matches(&self, operation: &Operation, effect: Effect) -> bool {
+        let fields = |matcher: &Matcher| match effect {
+            _ if operation.fields.is_empty() => effect == Effect::Deny,
+            Effect::Allow => operation.fields.iter().all(|field| matcher.matches(field)),
+            Effect::Deny => operation.fields.iter().any(|field| matcher.matches(field)),
+        };
+        self.kind.is_none_or(|kind| kind == operation.kind)
+            && self.name.as_ref().is_none_or(|glob| glob.matches(operation.name.as_deref().unwrap_or_default()))
+            && self.fields.as_ref().is_none_or(fields)
+    }
 }
 
 /// A rule on a JSON-RPC or MCP call.

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
+use weir_l7::graphql::{Operation, OperationType};
+
 use super::pattern;
 use crate::diagnostic::{quote, suggest};
 use crate::endpoint::Protocol;
 use crate::glob::{Glob, SPECIAL};
-use crate::rule::{CallRule, Effect, Operation, OperationRule, OperationType, RequestRule, Rules, WEBSOCKET_TEXT};
+use crate::rule::{CallRule, Effect, OperationRule, RequestRule, Rules, WEBSOCKET_TEXT};
 use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
 

@@ -1,0 +1,81 @@
+//! From the text of a document to its chosen operation.
+
+use std::collections::{BTreeSet, HashMap};
+
+use apollo_parser::Parser;
+use apollo_parser::cst::{self, Definition, Selection, SelectionSet};
+use weir_limits::Limits;
+use weir_limits::rpc::{GRAPHQL_DEPTH, GRAPHQL_TOKENS};
+
+use super::{Operation, OperationType};
+use crate::ContentError;
+
+/// `tokens` is what the request has used so far.
+pub(super) fn operation(
+    text: &str,
+    wanted: Option<&str>,
+    tokens: &mut usize,
+    limits: &Limits,
+) -> Result<Operation, ContentError> {
+    // The parser counts the end of the text as a token.
+    let left = limits.size(GRAPHQL_TOKENS).saturating_sub(*tokens) + 1;
+    let tree = Parser::new(text).recursion_limit(limits.size(GRAPHQL_DEPTH)).token_limit(left).parse();
+    limits.check(GRAPHQL_DEPTH, tree.recursion_limit().high)?;
+    *tokens += tree.token_limit().high.saturating_sub(1);
+    limits.check(GRAPHQL_TOKENS, *tokens)?;
+    if tree.errors().next().is_some() {
+        return Err(ContentError::Syntax);
+    }
+
+    let (mut chosen, mut fragments) = (None, HashMap::new());
+    for definition in tree.document().definitions() {
+        match definition {
+            Definition::OperationDefinition(operation) => {
+                let is_wanted = wanted.is_none_or(|wanted| operation.name().is_some_and(|name| name.text() == wanted));
+                if is_wanted && chosen.replace(operation).is_some() {
+                    return Err(ContentError::OperationName);
+                }
+            }
+            Definition::FragmentDefinition(fragment) => {
+                let name = spelling(fragment.fragment_name().and_then(|name| name.name()))?;
+                if fragments.insert(name, fragment.selection_set()).is_some() {
+                    return Err(ContentError::Fragment);
+                }
+            }
+            _ => return Err(ContentError::Syntax),
+        }
+    }
+    let chosen = chosen.ok_or(ContentError::OperationName)?;
+    let kind = match chosen.operation_type() {
+        Some(word) if word.mutation_token().is_some() => OperationType::Mutation,
+        Some(word) if word.subscription_token().is_some() => OperationType::Subscription,
+        _ => OperationType::Query,
+    };
+    let fields = root_fields(chosen.selection_set(), fragments)?;
+    Ok(Operation { kind, name: spelling(chosen.name()).ok(), fields })
+}
+
+/// A fragment's selections are taken out of the map when it is first spread, so cycles and fan-out cost nothing.
+fn root_fields(
+    root: Option<SelectionSet>,
+    mut fragments: HashMap<Box<str>, Option<SelectionSet>>,
+) -> Result<Box<[Box<str>]>, ContentError> {
+    let (mut fields, mut pending) = (BTreeSet::new(), Vec::from_iter(root));
+    while let Some(set) = pending.pop() {
+        for selection in set.selections() {
+            match selection {
+                Selection::Field(field) => drop(fields.insert(spelling(field.name())?)),
+                Selection::InlineFragment(fragment) => pending.extend(fragment.selection_set()),
+                Selection::FragmentSpread(spread) => {
+                    let name = spelling(spread.fragment_name().and_then(|name| name.name()))?;
+                    pending.extend(fragments.get_mut(&name).ok_or(ContentError::Fragment)?.take());
+                }
+            }
+        }
+    }
+    if fields.is_empty() { Err(ContentError::Syntax) } else { Ok(fields.into_iter().collect()) }
+}
+
+fn spelling(name: Option<cst::Name>) -> Result<Box<str>, ContentError> {
+    name.and_then(|name| name.ident_token()).map(|token| token.text().into()).ok_or(ContentError::Syntax)
+}

@@ -1,0 +1,90 @@
+//! Judging one thing that a body or a message asks for.
+
+use std::sync::Arc;
+
+use weir_l7::graphql::{Operation, Query};
+
+use crate::bundle::Bundle;
+use crate::decision::{Reason, Source, Verdict};
+use crate::endpoint::{Endpoint, Protocol};
+use crate::grant::{Grant, decode_slashes, violation};
+use crate::rule::Effect;
+
+impl Grant {
+    /// Judges a GraphQL operation that was sent to the canonical `path`, which `handler` handles.
+    ///
+    /// Every endpoint of the handler's protocol that covers the path and has a say on operations must allow it.
+    pub(crate) fn operation(&self, handler: &Endpoint, path: &str, query: &Query) -> (Verdict, Source) {
+        let judges = || self.peers(handler, path).filter(|endpoint| endpoint.judges_operations());
+        let allow = |endpoint: &Endpoint| {
+            let refusal = |reason| (reason, endpoint.source.clone());
+            let operation = endpoint.resolve(query).ok_or_else(|| refusal(Reason::UnregisteredQuery))?;
+            let rule = endpoint.allow.operations.iter().find(|rule| rule.matches(operation, Effect::Allow));
+            rule.map(|rule| endpoint.source.at(rule.line)).ok_or_else(|| refusal(Reason::NoOperationRule))
+        };
+        let allowed = judges().map(allow).reduce(|first, next| first.and_then(|source| next.map(|_| source)));
+        let allowed = allowed.unwrap_or_else(|| Err((Reason::NoOperationRule, handler.source.clone())));
+        self.weigh(handler, path, allowed, |endpoint| {
+            // What a stored document does is unknown unless a registry says, so any deny rule might be about it.
+            let known = endpoint.resolve(query).or_else(|| judges().find_map(|judge| judge.resolve(query)));
+            let mut rules = endpoint.deny.operations.iter();
+            match known {
+                Some(operation) => rules.find(|rule| rule.matches(operation, Effect::Deny)).map(|rule| rule.line),
+                None => rules.next().filter(|_| self.flag.is_some()).map(|rule| rule.line),
+            }
+        })
+    }
+
+    /// The caller's endpoints whose allow rules count at `path`, and that read it as `handler` does.
+    fn peers<'a>(&'a self, handler: &'a Endpoint, path: &'a str) -> impl Iterator<Item = &'a Endpoint> {
+        inspected(&self.bundles)
+            .filter(move |peer| peer.handling.protocol == handler.handling.protocol && peer.may_allow(path))
+    }
+
+    /// The caller's deny rules come first, then its allow rules, then `--allow` under everyone's deny rules.
+    /// `denies` gives the line of an endpoint's first deny rule that matches.
+    fn weigh(
+        &self,
+        handler: &Endpoint,
+        path: &str,
+        allowed: Result<Source, (Reason, Source)>,
+        denies: impl Fn(&Endpoint) -> Option<u32>,
+    ) -> (Verdict, Source) {
+        let decoded = path.contains("%2F").then(|| decode_slashes(path));
+        let covers =
+            |endpoint: &&Endpoint| endpoint.may_deny(path) || decoded.iter().any(|path| endpoint.may_deny(path));
+        let denied =
+            |bundles| inspected(bundles).filter(covers).find_map(|endpoint| Some((endpoint, denies(endpoint)?)));
+        if let Some((endpoint, line)) = denied(&self.bundles) {
+            return (violation(handler, Reason::DenyRule), endpoint.source.at(line));
+        }
+        match (allowed, &self.flag) {
+            (Ok(source), _) => (Verdict::Allow, source),
+            (Err((reason, source)), None) => (violation(handler, reason), source),
+            (Err(_), Some(flag)) => match denied(&self.bystanders) {
+                Some((endpoint, line)) => (violation(endpoint, Reason::DenyRule), endpoint.source.at(line)),
+                None => (Verdict::Allow, flag.clone()),
+            },
+        }
+    }
+}
+
+fn inspected(bundles: &[Arc<Bundle>]) -> impl Iterator<Item = &Endpoint> {
+    bundles.iter().flat_map(|bundle| &bundle.endpoints).map(|endpoint| &**endpoint).filter(|e| e.is_inspected())
+}
+
+impl Endpoint {
+    fn judges_operations(&self) -> bool {
+        self.handling.protocol == Some(Protocol::GraphQl) || self.handling.websocket_operations
+    }
+
+    /// The operation itself, or the one that this endpoint's registry has for a persisted query.
+    fn resolve<'a>(&'a self, query: &'a Query) -> Option<&'a Operation> {
+        match query {
+            Query::Written(operation) => Some(operation),
+            Query::Persisted(key) => {
+                self.bodies.registered_queries.get(key).filter(|_| self.bodies.allow_registered_queries)
+            }
+        }
+    }
+}
