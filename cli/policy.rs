@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 use weir_l7::Url;
+use weir_l7::http::{Fields, Framing, Method, Request};
 use weir_limits::{Limits, Settings};
 use weir_policy::{Allow, Caller, Decision, Denial, Policy, Reason, Source, Transport, Verdict};
 
@@ -61,9 +62,12 @@ pub(crate) struct Explain {
     /// The calling program; repeat it for its ancestors. Without it, `binaries` are not checked
     #[arg(long, value_name = "PATH")]
     binary: Vec<PathBuf>,
-    /// The request's body. REST rules do not look at it
+    /// The request's body, for MCP, JSON-RPC and GraphQL rules
     #[arg(long, value_name = "FILE")]
     body: Option<PathBuf>,
+    /// A header field. Content-Type and Accept are those of an MCP client unless they are given
+    #[arg(long, short = 'H', value_name = "NAME: VALUE")]
+    header: Vec<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -144,21 +148,22 @@ impl Explain {
         self.allow.iter().cloned().for_each(|allow| policy.allow(allow));
         policy.resolve_binaries(|path| fs::canonicalize(path).ok());
 
-        let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
-        if self.method.is_empty() || !self.method.bytes().all(is_token) {
-            return Err(Failure::new("the method must be one word, such as GET, and comes before the URL"));
-        }
+        let method = Method::parse(&self.method)
+            .map_err(|_| Failure::new("the method must be one word, such as GET, and comes before the URL"))?;
         // A client keeps the fragment to itself.
         let sent = self.url.split('#').next().unwrap_or_default();
         let url = Url::parse(sent.as_bytes(), &Limits::new(policy.settings())).map_err(Failure::new)?;
-        if let Some(body) = &self.body {
-            File::open(body).map_err(|error| Failure::new(format!("cannot read {}: {error}", body.display())))?;
-        }
+        let (request, body) = self.request(method, &url)?;
         let programs = self.binary.iter().map(|path| program(path)).collect::<Result<Vec<_>, _>>()?;
         let checked = config.identify_binaries && !programs.is_empty();
 
-        let mut answer =
-            self.answer(&policy, &url, if checked { Caller::Programs(&programs) } else { Caller::Unchecked });
+        let mut answer = self.answer(
+            &policy,
+            &url,
+            request,
+            &body,
+            if checked { Caller::Programs(&programs) } else { Caller::Unchecked },
+        );
         let allowed = !matches!(answer.verdict, Verdict::Deny(_));
         if allowed && !checked && answer.source.as_ref().is_some_and(|source| source.line.is_some()) {
             let cause = if config.identify_binaries { "pass --binary" } else { "the operator file turns that off" };
@@ -168,15 +173,49 @@ impl Explain {
         Ok(allowed)
     }
 
-    fn answer(&self, policy: &Policy, url: &Url, caller: Caller<'_>) -> Answer {
+    fn request(&self, method: Method, url: &Url) -> Result<(Request, Vec<u8>), Failure> {
+        let mut body = Vec::new();
+        if let Some(path) = &self.body {
+            // One byte more than any endpoint takes is enough to have it refused.
+            File::open(path)
+                .and_then(|file| {
+                    file.take(weir_limits::policy::MCP_BODY_BYTES.row().ceiling + 1).read_to_end(&mut body)
+                })
+                .map_err(|error| Failure::new(format!("cannot read {}: {error}", path.display())))?;
+        }
+        let mut fields = Fields::default();
+        for header in &self.header {
+            let added = header.split_once(':').and_then(|(name, value)| fields.append(name, value.as_bytes()).ok());
+            added.ok_or_else(|| Failure::new("--header takes one field, such as 'Mcp-Name: search'"))?;
+        }
+        for (name, value) in [("Content-Type", "application/json"), ("Accept", "application/json, text/event-stream")] {
+            if fields.get(name).is_none() {
+                fields.append(name, value.as_bytes()).map_err(Failure::new)?;
+            }
+        }
+        let request = Request::new(method, url.target.clone(), fields, Framing::Length(body.len() as u64));
+        Ok((Request { websocket: self.url.starts_with(['w', 'W']), ..request }, body))
+    }
+
+    fn answer(&self, policy: &Policy, url: &Url, request: Request, body: &[u8], caller: Caller<'_>) -> Answer {
         let refused =
             |reason, source| Answer { verdict: Verdict::Deny(reason), source, rewritten: None, notes: vec![] };
         let grant = match policy.connect(&url.authority, caller) {
             Ok(grant) => grant,
             Err(Denial { reason, source }) => return refused(reason, source),
         };
-        let upgrade = self.url.starts_with(['w', 'W']);
-        let Decision { verdict, source, rewritten } = grant.request(&self.method, &url.target, upgrade);
+        let Decision { mut verdict, mut source, rewritten, inspection } =
+            grant.request(request.method.as_str(), &request.target, request.websocket);
+        let mut notes = Vec::new();
+        if let Some(inspection) = inspection {
+            let ruling = grant.body(&inspection, &request, body, &Limits::new(policy.settings()));
+            if verdict == Verdict::Allow || matches!(ruling.verdict, Verdict::Deny(_)) {
+                (verdict, source) = (ruling.verdict, ruling.source);
+            }
+            if ruling.lists_tools {
+                notes.push("tools that may not be called are taken out of the reply".to_owned());
+            }
+        }
         if let Verdict::Deny(reason) = verdict {
             return refused(reason, Some(source));
         }
@@ -184,7 +223,6 @@ impl Explain {
             let source = Source { entry: stage.key.clone(), line: Some(stage.line) };
             return refused(Reason::NotEnforced("network_middlewares"), Some(source));
         }
-        let mut notes = Vec::new();
         if grant.transport() == Transport::Tunnel {
             notes.push("the connection is relayed unseen, so every request on it is allowed".to_owned());
         }
@@ -220,6 +258,9 @@ impl Explain {
             }
             Verdict::Deny(Reason::HostNotListed | Reason::PortNotListed) => {
                 line("help:", &format!("add an endpoint for it, or pass --allow {}", url.authority));
+            }
+            Verdict::Deny(Reason::Content(_)) if self.body.is_none() && self.method.eq_ignore_ascii_case("POST") => {
+                line("help:", "this endpoint judges the body; pass it with --body");
             }
             _ => {}
         }

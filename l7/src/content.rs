@@ -20,6 +20,10 @@ pub enum ContentError {
     AmbiguousKey,
     #[error("the content is malformed: expected {0}")]
     Expected(&'static str),
+    #[error("a tool's name must be 1 to 128 letters, digits, `_`, `.` or `-` (see `mcp.strict_tool_names`)")]
+    ToolName,
+    #[error("Mcp-Method, Mcp-Name or MCP-Protocol-Version does not agree with the body")]
+    HeaderMismatch,
     #[error("the GraphQL document has a syntax error, or defines more than operations and fragments")]
     Syntax,
     #[error("a GraphQL fragment is missing, or defined twice")]

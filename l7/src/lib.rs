@@ -5,6 +5,8 @@ pub mod graphql;
 mod host;
 pub mod http;
 pub mod json;
+pub mod jsonrpc;
+pub mod mcp;
 mod target;
 
 pub use content::ContentError;

@@ -65,8 +65,8 @@ impl Bundle {
     }
 
     /// The most specific inspected endpoint whose `path` selects this one.
-    pub(crate) fn select(&self, path: &str) -> Option<&Endpoint> {
-        let candidates = self.scopes.candidates(path).map(|at| &*self.endpoints[at]);
+    pub(crate) fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {
+        let candidates = self.scopes.candidates(path).map(|at| &self.endpoints[at]);
         candidates.filter(|endpoint| endpoint.selects(path)).min_by_key(|endpoint| precedence(endpoint))
     }
 

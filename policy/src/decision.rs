@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use weir_l7::{Target, TargetError};
+use weir_l7::{ContentError, Target, TargetError};
+
+use crate::inspection::Inspection;
 
 /// The answer for one request.
 #[derive(Clone, Debug)]
@@ -14,6 +16,8 @@ pub struct Decision {
     pub source: Source,
     /// The target to send instead: the canonical one, when a path rule judged it and it differs from the client's.
     pub rewritten: Option<Target>,
+    /// If set, only the head has passed: nothing may be sent until [`Grant::body`](crate::Grant::body) allows it too.
+    pub inspection: Option<Inspection>,
 }
 
 /// Whether a request goes on.
@@ -71,6 +75,12 @@ pub enum Reason {
     UpgradeRequired,
     /// No allow rule matches.
     NoRule,
+    /// No allow rule matches a JSON-RPC or MCP method.
+    NoMethodRule,
+    /// No allow rule matches an MCP tool with these arguments.
+    NoToolRule,
+    /// The MCP revision is not among `mcp.versions`.
+    Revision,
     /// No allow rule covers a GraphQL operation.
     NoOperationRule,
     /// A persisted GraphQL query that the endpoint does not know.
@@ -79,6 +89,8 @@ pub enum Reason {
     DenyRule,
     /// The rules need the path or the query, and it has no single reading.
     Target(TargetError),
+    /// The rules need the body, and it has no single reading or passes a bound.
+    Content(ContentError),
     /// The traffic depends on this setting, which weir reads but does not enforce.
     NotEnforced(&'static str),
 }
@@ -94,7 +106,9 @@ impl Reason {
             Self::BrokenAllowedIps => "broken_allowed_ips",
             Self::NoEndpointPath => "no_endpoint_path",
             Self::UpgradeRequired => "upgrade_required",
-            Self::NoRule | Self::NoOperationRule => "no_rule",
+            Self::NoRule | Self::NoMethodRule | Self::NoToolRule | Self::NoOperationRule => "no_rule",
+            Self::Revision => "revision_not_listed",
+            Self::Content(_) => "bad_content",
             Self::UnregisteredQuery => "unregistered_query",
             Self::DenyRule => "deny_rule",
             Self::Target(_) => "bad_target",
@@ -116,6 +130,10 @@ impl fmt::Display for Reason {
             Self::NoEndpointPath => "no endpoint for this destination has a `path` that covers the request",
             Self::UpgradeRequired => "this is a `websocket` endpoint, which takes only WebSocket upgrades",
             Self::NoRule => "no rule of the policy allows this method, path and query",
+            Self::NoMethodRule => "no rule of the policy allows this JSON-RPC method",
+            Self::NoToolRule => "no rule of the policy allows this tool with these arguments",
+            Self::Revision => "this revision of MCP is not among the endpoint's `mcp.versions`",
+            Self::Content(error) => return error.fmt(f),
             Self::NoOperationRule => "no rule of the policy allows this GraphQL operation with all of its root fields",
             Self::UnregisteredQuery => {
                 "a persisted query needs `persisted_queries: allow_registered` and an entry in `graphql_persisted_queries`"

@@ -91,13 +91,13 @@ pub(crate) enum Signing {
 
 /// Settings for bodies that two endpoints need not agree on.
 #[derive(Debug)]
-#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
 pub(crate) struct Bodies {
     pub(crate) allow_registered_queries: bool,
     pub(crate) registered_queries: HashMap<Box<str>, Operation>,
     pub(crate) allow_all_mcp_methods: bool,
     /// Empty permits every revision.
     pub(crate) mcp_versions: Box<[Box<str>]>,
+    #[expect(dead_code, reason = "weir holds no credentials")]
     pub(crate) allow_uninspected_credentials: bool,
 }
 
@@ -112,6 +112,11 @@ impl Endpoint {
 
     pub(crate) fn is_inspected(&self) -> bool {
         self.handling.protocol.is_some() && !self.is_tunnel()
+    }
+
+    /// Is it of a protocol whose requests are judged by their bodies?
+    pub(crate) fn reads_bodies(&self) -> bool {
+        self.handling.body_bytes.is_some()
     }
 
     pub(crate) fn path(&self) -> &str {
@@ -146,10 +151,7 @@ impl Endpoint {
     pub(crate) fn unenforced_protocol(&self) -> Option<&'static str> {
         match self.handling.protocol.filter(|_| self.is_inspected())? {
             Protocol::WebSocket => Some("protocol: websocket"),
-            Protocol::GraphQl => Some("protocol: graphql"),
-            Protocol::JsonRpc => Some("protocol: json-rpc"),
-            Protocol::Mcp => Some("protocol: mcp"),
-            Protocol::Tcp | Protocol::Rest | Protocol::Sql => None,
+            _ => None,
         }
     }
 

@@ -62,9 +62,10 @@ impl Grant {
         !self.bundles.is_empty()
     }
 
-    /// Judges a request by its head. This allocates only to rewrite a path, or to decode a query that a rule reads.
+    /// Judges a request by its head. This allocates only to rewrite a path, to decode a query that a rule reads, or
+    /// to plan an inspection.
     pub fn request(&self, method: &str, target: &Target, websocket_upgrade: bool) -> Decision {
-        let decided = |(verdict, source)| Decision { verdict, source, rewritten: None };
+        let decided = |(verdict, source)| Decision { verdict, source, rewritten: None, inspection: None };
         if self.transport != Transport::Inspect {
             return decided((Verdict::Allow, self.source.clone()));
         }
@@ -94,12 +95,14 @@ impl Grant {
         }
         let readings = [Some(request), decoded.as_deref().map(|path| Request { path, ..request })];
 
-        let (verdict, source) = self.judge(request, readings, selected, websocket_upgrade);
-        let rewrite = !matches!(verdict, Verdict::Deny(_)) && canonical.as_ref().is_some_and(|path| path.is_changed());
-        Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)) }
+        let (verdict, source) = self.judge(request, readings, selected.map(Arc::as_ref), websocket_upgrade);
+        let goes_on = !matches!(verdict, Verdict::Deny(_));
+        let inspection = goes_on.then(|| self.plan((path, decoded.as_deref()), selected, (verdict, &source))).flatten();
+        let rewrite = goes_on && canonical.as_ref().is_some_and(|path| path.is_changed());
+        Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)), inspection }
     }
 
-    fn select(&self, path: &str) -> Option<&Endpoint> {
+    fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {
         self.bundles.iter().filter_map(|bundle| bundle.select(path)).min_by_key(|endpoint| precedence(endpoint))
     }
 
@@ -134,6 +137,10 @@ impl Grant {
 
         if let Some((endpoint, source)) = denied(&self.bundles) {
             return (violation(handler.unwrap_or(endpoint), Reason::DenyRule), source);
+        }
+        // The body will decide, and no rule on heads can allow it in its place.
+        if let Some(endpoint) = selected.filter(|endpoint| endpoint.reads_bodies() && self.flag.is_none()) {
+            return (Verdict::Allow, endpoint.source.clone());
         }
         if let Some((_, source)) = selected.and_then(|_| find(&self.bundles, request, Effect::Allow)) {
             return (Verdict::Allow, source);

@@ -1,7 +1,8 @@
 //! Policy files compiled into a matcher: facts in, a decision and its source line out.
 //!
 //! [`Policy::parse`] reads a file. [`Policy::connect`] judges a destination and its caller, and gives the [`Grant`]
-//! that judges each request on that connection. Nothing here does I/O or reads a clock.
+//! that judges each request on that connection, by its head and then, under an [`Inspection`], by its body.
+//! Nothing here does I/O or reads a clock.
 
 mod allow;
 mod ambiguity;
@@ -15,6 +16,7 @@ mod glob;
 mod grant;
 mod hosts;
 mod index;
+mod inspection;
 mod load;
 mod messages;
 mod policy;
@@ -31,5 +33,6 @@ pub use diagnostic::Diagnostic;
 pub use encoding::decode;
 pub use grant::{Grant, Transport};
 pub use hosts::PatternError;
+pub use inspection::{Inspection, Ruling};
 pub use load::{Filesystem, MiddlewareConfig};
 pub use policy::Policy;

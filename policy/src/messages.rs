@@ -3,12 +3,20 @@
 use std::sync::Arc;
 
 use weir_l7::graphql::{Operation, Query};
+use weir_l7::mcp::{Call, TOOLS_CALL, TOOLS_LIST};
 
 use crate::bundle::Bundle;
 use crate::decision::{Reason, Source, Verdict};
 use crate::endpoint::{Endpoint, Protocol};
 use crate::grant::{Grant, decode_slashes, violation};
-use crate::rule::Effect;
+use crate::rule::{Asked, CallRule, Effect};
+
+/// How MCP clients open, before 2026-07-28 and since. No tool could be called without them.
+const OPENING: [&str; 3] = ["initialize", "notifications/initialized", "server/discover"];
+/// What clients send unasked once they are connected.
+const UPKEEP: [&str; 2] = ["ping", "notifications/cancelled"];
+/// The MCP revisions whose requests do not say which one they are of.
+const UNDECLARED: [&str; 2] = ["2024-11-05", "2025-03-26"];
 
 impl Grant {
     /// Judges a GraphQL operation that was sent to the canonical `path`, which `handler` handles.
@@ -32,6 +40,23 @@ impl Grant {
                 Some(operation) => rules.find(|rule| rule.matches(operation, Effect::Deny)).map(|rule| rule.line),
                 None => rules.next().filter(|_| self.flag.is_some()).map(|rule| rule.line),
             }
+        })
+    }
+
+    /// Judges a JSON-RPC or MCP message likewise. Here one endpoint that allows it is enough.
+    pub(crate) fn call(&self, handler: &Endpoint, path: &str, asked: Asked<'_>) -> (Verdict, Source) {
+        let peers = || self.peers(handler, path);
+        let allowed = peers().filter(|peer| peer.speaks(asked)).find_map(|peer| peer.allows(asked)).ok_or_else(|| {
+            let reason = match asked.method() {
+                _ if peers().any(|peer| peer.allows(asked).is_some()) => Reason::Revision,
+                Some(TOOLS_CALL) if !matches!(asked, Asked::Method(_)) => Reason::NoToolRule,
+                Some(_) => Reason::NoMethodRule,
+                None => Reason::NoEndpointPath,
+            };
+            (reason, handler.source.clone())
+        });
+        self.weigh(handler, path, allowed, |endpoint| {
+            endpoint.deny.calls.iter().find(|rule| rule.matches(asked, Effect::Deny)).map(|rule| rule.line)
         })
     }
 
@@ -74,6 +99,34 @@ fn inspected(bundles: &[Arc<Bundle>]) -> impl Iterator<Item = &Endpoint> {
 }
 
 impl Endpoint {
+    fn allows(&self, asked: Asked<'_>) -> Option<Source> {
+        let rules = || self.allow.calls.iter();
+        if let Some(rule) = rules().find(|rule| rule.matches(asked, Effect::Allow)) {
+            return Some(self.source.at(rule.line));
+        }
+        let names = |method| rules().any(|rule| rule.method.matches(method));
+        let picks_tools = |rule: &CallRule| rule.tool.is_some() || !rule.arguments.is_empty();
+        let implied = match asked.method() {
+            _ if matches!(asked, Asked::Method(_)) => false,
+            None => true,
+            Some(TOOLS_CALL) => self.bodies.allow_all_mcp_methods && !rules().any(picks_tools),
+            Some(method) if self.bodies.allow_all_mcp_methods || OPENING.contains(&method) => true,
+            // Rules that go down to `initialize` are taken to list all that their author wants.
+            Some(_) if names(OPENING[0]) => false,
+            Some(TOOLS_LIST) => names(TOOLS_CALL),
+            Some(method) => UPKEEP.contains(&method),
+        };
+        implied.then(|| self.source.clone())
+    }
+
+    /// Is the message of a revision in `mcp.versions`? `initialize` only proposes one, and what follows it is checked.
+    fn speaks(&self, asked: Asked<'_>) -> bool {
+        let Asked::Mcp(Call { method, revision, .. }) = asked else { return true };
+        let is_ours = |date: &str| revision.as_ref().map_or(UNDECLARED.contains(&date), |theirs| theirs == date);
+        let listed = &self.bodies.mcp_versions;
+        listed.is_empty() || *method == Some(OPENING[0]) || listed.iter().any(|date| is_ours(date))
+    }
+
     fn judges_operations(&self) -> bool {
         self.handling.protocol == Some(Protocol::GraphQl) || self.handling.websocket_operations
     }

@@ -2,6 +2,7 @@
 
 use weir_l7::Target;
 use weir_l7::graphql::{Operation, OperationType};
+use weir_l7::mcp::{Call, TOOLS_CALL};
 
 use crate::glob::{Dialect, Glob};
 
@@ -113,10 +114,47 @@ impl OperationRule {
 /// A rule on a JSON-RPC or MCP call.
 #[derive(Debug)]
 pub(crate) struct CallRule {
-    #[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
     pub(crate) line: u32,
     pub(crate) method: Glob,
     pub(crate) tool: Option<Matcher>,
     /// By dotted path into the call's arguments.
     pub(crate) arguments: Box<[(Box<str>, Matcher)]>,
+}
+
+/// What a rule on calls is asked about.
+#[derive(Clone, Copy)]
+pub(crate) enum Asked<'a> {
+    /// A JSON-RPC call.
+    Method(&'a str),
+    Mcp(&'a Call<'a>),
+    /// A call of this tool, with whichever arguments give it the best chance.
+    Tool(&'a str),
+}
+
+impl<'a> Asked<'a> {
+    /// `None` for what is not a call: an MCP response, or a request without a body.
+    pub(crate) fn method(self) -> Option<&'a str> {
+        match self {
+            Self::Method(method) => Some(method),
+            Self::Mcp(call) => call.method,
+            Self::Tool(_) => Some(TOOLS_CALL),
+        }
+    }
+}
+
+impl CallRule {
+    pub(crate) fn matches(&self, asked: Asked<'_>, effect: Effect) -> bool {
+        let tool = match asked {
+            Asked::Method(_) => None,
+            Asked::Mcp(call) => call.tool.as_deref(),
+            Asked::Tool(tool) => Some(tool),
+        };
+        let argument = |(path, matcher): &(Box<str>, Matcher)| match asked {
+            Asked::Mcp(call) => call.argument(path).map_or(effect == Effect::Deny, |value| matcher.matches(&value)),
+            Asked::Method(_) | Asked::Tool(_) => effect == Effect::Allow,
+        };
+        asked.method().is_some_and(|method| self.method.matches(method))
+            && self.tool.as_ref().is_none_or(|matcher| tool.is_some_and(|tool| matcher.matches(tool)))
+            && self.arguments.iter().all(argument)
+    }
 }

@@ -2,14 +2,22 @@
 
 use serde_json::{Value, json};
 use weir_audit::Outcome;
+use weir_l7::ContentError;
 use weir_l7::http::{Fields, Framing, Response};
+use weir_l7::jsonrpc::Awaited;
 use weir_limits::SetBy;
+use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES};
 use weir_net::{TlsError, Unreachable};
 use weir_policy::Reason;
 
 use crate::body::Reply;
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::report::Attempt;
+
+/// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
+const DENIED: i32 = -32003;
+/// MCP's `HeaderMismatch`, which goes with status 400.
+const HEADER_MISMATCH: i32 = -32020;
 
 /// Answers a request with its refusal, and gives the status that was sent.
 pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut impl Reply) -> Result<u16, Broken> {
@@ -22,24 +30,36 @@ pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut i
     Ok(response.status)
 }
 
+/// Answers each call with a JSON-RPC error, which a client can show. Some would end their session on a 4xx.
+pub(crate) async fn send_errors(
+    attempt: &Attempt<'_>,
+    refusal: &Refusal,
+    awaited: &Awaited,
+    reply: &mut impl Reply,
+) -> Result<u16, Broken> {
+    let mismatch = refusal.cause == Cause::Policy(Reason::Content(ContentError::HeaderMismatch));
+    let (status, code) = if mismatch { (400, HEADER_MISMATCH) } else { (200, DENIED) };
+    let (fields, data) = summary(refusal);
+    let error = json!({ "code": code, "message": message(attempt, refusal), "data": data });
+    let start = format!(r#"{{"jsonrpc":"2.0","error":{error},"id":"#);
+    let (open, close) = if awaited.batch { ("[", "]\n") } else { ("", "\n") };
+    // A batch's answer is far longer than the batch, so it is never put together.
+    let length = awaited.ids().map(|id| start.len() + id.len() + "},".len()).sum::<usize>() - ",".len();
+    reply.head(&Response::new(status, fields, Framing::Length((open.len() + length + close.len()) as u64)))?;
+    for (place, id) in awaited.ids().enumerate() {
+        for part in [if place == 0 { open } else { "," }, &start, id, "}"] {
+            reply.data(part.as_bytes()).await?;
+        }
+    }
+    reply.data(close.as_bytes()).await?;
+    reply.end(None).await.map(|()| status)
+}
+
 /// The keys are OpenShell's, with `message`, which agents print, and `limit`.
 pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u8>) {
     let class = refusal.cause.class();
-    let mut document = json!({ "error": class.code, "message": message(attempt, refusal) });
-    let mut fields = Fields::default();
-    let _ = fields.append("Content-Type", b"application/json");
-    document["detail"] = refusal.cause.to_string().into();
-    if let Cause::Policy(reason) = refusal.cause {
-        document["reason"] = reason.code().into();
-    }
-    if let Some(exceeded) = refusal.cause.exceeded() {
-        document["limit"] = exceeded.limit().id().into();
-    }
-    if let Some(source) = &refusal.source {
-        document["policy"] = (*source.entry).into();
-        // A key that can't stand in a header is still in the body.
-        let _ = fields.append("X-OpenShell-Policy", source.entry.as_bytes());
-    }
+    let (fields, mut document) = summary(refusal);
+    document["message"] = message(attempt, refusal).into();
     describe(attempt, &mut document);
     if let Some(request) = attempt.request.filter(|_| class.engine == "l7") {
         document["protocol"] = "rest".into();
@@ -55,6 +75,25 @@ pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u
     let mut response = Response::new(class.status, fields, framing);
     response.last = true;
     (response, body)
+}
+
+fn summary(refusal: &Refusal) -> (Fields, Value) {
+    let mut document = json!({ "error": refusal.cause.class().code });
+    let mut fields = Fields::default();
+    let _ = fields.append("Content-Type", b"application/json");
+    document["detail"] = refusal.cause.to_string().into();
+    if let Cause::Policy(reason) = refusal.cause {
+        document["reason"] = reason.code().into();
+    }
+    if let Some(exceeded) = refusal.cause.exceeded() {
+        document["limit"] = exceeded.limit().id().into();
+    }
+    if let Some(source) = &refusal.source {
+        document["policy"] = (*source.entry).into();
+        // A key that can't stand in a header is still in the body.
+        let _ = fields.append("X-OpenShell-Policy", source.entry.as_bytes());
+    }
+    (fields, document)
 }
 
 fn message(attempt: &Attempt<'_>, refusal: &Refusal) -> String {
@@ -81,6 +120,15 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
     if let Some(exceeded) = refusal.cause.exceeded() {
         let (limit, row) = (exceeded.limit(), exceeded.limit().row());
         let most = limit.figure(row.ceiling);
+        let setting = [
+            (GRAPHQL_BODY_BYTES, "graphql_max_body_bytes"),
+            (JSON_RPC_BODY_BYTES, "json_rpc.max_body_bytes"),
+            (MCP_BODY_BYTES, "mcp.max_body_bytes"),
+        ];
+        if let Some((_, setting)) = setting.iter().find(|(row, _)| *row == limit) {
+            return (exceeded.figure() < row.ceiling)
+                .then(|| format!("raise `{setting}` on the endpoint, to at most {most}"));
+        }
         let can_rise = row.set_by != SetBy::Platform && exceeded.figure() < row.ceiling;
         return can_rise
             .then(|| format!("raise \"{}\" under [limits] in the operator file, to at most {most}", row.id));
@@ -101,6 +149,9 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
             format!(
                 "add `- allow: {{ method: {method}, path: {path} }}` to the rules of the endpoint {place}, or {flag}"
             )
+        }
+        Cause::Policy(Reason::NoMethodRule | Reason::NoToolRule | Reason::NoOperationRule) => {
+            format!("add a rule for it to the endpoint {place}")
         }
         Cause::Policy(Reason::DenyRule) => format!("change the deny rule {place}"),
         Cause::Policy(

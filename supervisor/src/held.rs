@@ -1,11 +1,12 @@
 //! Bodies that are read whole, so that they can be judged before any of them goes on.
 
-use weir_l7::http::{Fields, Framing};
+use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
 use weir_limits::{Deadline, Exceeded, Limit, Limits, Reservation};
 
-use crate::body::{Frame, Source, Upload};
-use crate::refusal::Broken;
+use crate::Shared;
+use crate::body::{Frame, Reply, Source, Upload};
+use crate::refusal::{Broken, Cause};
 
 /// The most that one body may be, and the row that says so.
 #[derive(Clone, Copy)]
@@ -18,7 +19,7 @@ pub(crate) struct Bound {
 pub(crate) struct Held {
     pub(crate) bytes: Vec<u8>,
     pub(crate) trailers: Option<Fields>,
-    _room: Reservation,
+    room: Reservation,
 }
 
 impl Bound {
@@ -34,10 +35,35 @@ impl Bound {
 }
 
 impl Held {
+    /// Takes room under `share`, then asks for the body and reads it. `request` is left describing what is held.
+    pub(crate) async fn request(
+        shared: &Shared,
+        (share, bound): (Limit, Bound),
+        request: &mut Request,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Self, Cause> {
+        let size = bound.room(request.framing, &shared.limits).map_err(|exceeded| Cause::Client(exceeded.into()))?;
+        let room = shared.pools.body(share, size).await.map_err(Cause::Overloaded)?;
+        if std::mem::take(&mut request.expects_continue) {
+            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
+        }
+        let held = Self::read(upload, (room, size), bound, &shared.limits).await.map_err(Cause::Client)?;
+        if held.trailers.is_none() {
+            request.framing = Framing::Length(held.bytes.len() as u64);
+        }
+        Ok(held)
+    }
+
+    /// Frees the body, and keeps its room for something no larger.
+    pub(crate) fn into_room(self) -> Reservation {
+        self.room
+    }
+
     /// Reads under the idle and total deadlines. `room` was reserved for `size`, which came from [`Bound::room`].
     pub(crate) async fn read(
         source: &mut impl Source,
-        (room, size): (Reservation, usize),
+        (mut room, size): (Reservation, usize),
         bound: Bound,
         limits: &Limits,
     ) -> Result<Self, Broken> {
@@ -50,7 +76,11 @@ impl Held {
                     limits.check_within(bound.limit, (bytes.len() + data.len()) as u64, bound.bytes)?;
                     bytes.extend_from_slice(data);
                 }
-                Some(Frame::End(trailers)) => return Ok(Self { bytes, trailers, _room: room }),
+                Some(Frame::End(trailers)) => {
+                    bytes.shrink_to_fit();
+                    room.shrink_to(bytes.len());
+                    return Ok(Self { bytes, trailers, room });
+                }
                 None => deadline.run(source.more()).await??,
             }
         }

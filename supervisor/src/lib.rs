@@ -13,6 +13,7 @@ mod held;
 mod http1;
 mod identity;
 mod listen;
+mod listing;
 mod metrics;
 mod pipeline;
 mod refusal;

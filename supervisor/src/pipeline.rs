@@ -4,12 +4,17 @@ use std::sync::Arc;
 
 use weir_l7::Authority;
 use weir_l7::http::Request;
+use weir_l7::jsonrpc::Awaited;
+use weir_limits::bodies::{BODY_FORWARD, INSPECTED};
+use weir_limits::{Deadline, Reservation};
 use weir_net::Upstream;
-use weir_policy::{Reason, Source, Verdict};
+use weir_policy::{Inspection, Reason, Source, Verdict};
 
 use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
 use crate::forward::Forward;
+use crate::held::{Bound, Held, Outbound};
+use crate::listing::{Filter, Listing};
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
 use crate::route::Route;
@@ -36,6 +41,9 @@ struct Exchange<'a> {
     /// The rule that let the request through, and the rule that it broke if the endpoint only audits.
     allowed_by: Option<(Source, Option<Reason>)>,
     refusal: Option<Refusal>,
+    inspected_by: Option<&'static str>,
+    /// The calls of a refused body, in the room that the body had.
+    unanswered: Option<(Awaited, Reservation)>,
 }
 
 pub(crate) async fn handle(
@@ -55,7 +63,17 @@ pub(crate) async fn handle(
         }
     };
     let refusal = Some(Cause::Cancelled.into());
-    let mut exchange = Exchange { session, request, to, tls, status: None, allowed_by: None, refusal };
+    let mut exchange = Exchange {
+        session,
+        request,
+        to,
+        tls,
+        status: None,
+        allowed_by: None,
+        refusal,
+        inspected_by: None,
+        unanswered: None,
+    };
     let refusal = match exchange.run(entrance, upload, reply).await {
         Ok(ending) => {
             exchange.refusal = None;
@@ -67,7 +85,16 @@ pub(crate) async fn handle(
     if exchange.status.is_some() {
         return Ending::Cut;
     }
-    exchange.status = answer::send(&exchange.attempt(), &refusal, reply).await.ok();
+    exchange.status = match &exchange.unanswered {
+        Some((awaited, _)) => {
+            let (attempt, deadline) = (exchange.attempt(), Deadline::total(&session.shared.limits, BODY_FORWARD));
+            Box::pin(deadline.run(answer::send_errors(&attempt, &refusal, awaited, reply)))
+                .await
+                .ok()
+                .and_then(Result::ok)
+        }
+        None => answer::send(&exchange.attempt(), &refusal, reply).await.ok(),
+    };
     exchange.status.map_or(Ending::Cut, |_| Ending::Complete)
 }
 
@@ -80,15 +107,36 @@ impl Exchange<'_> {
     ) -> Result<Ending, Refusal> {
         let route = self.route(entrance).await?;
         self.check_authority(&route, matches!(entrance, Entrance::Proxy(_)))?;
-        let source = self.judge(&route)?;
+        let inspection = self.judge_head(&route)?;
 
         let shared = &*self.session.shared;
+        let (mut held, mut filter) = (None, None);
+        if let Some(inspection) = &inspection {
+            let (limit, bytes) = inspection.bound();
+            if !self.request.framing.is_empty() {
+                let plan = (INSPECTED, Bound { limit, bytes });
+                let read = Box::pin(Held::request(shared, plan, &mut self.request, upload, reply)).await;
+                held = Some(read.map_err(|cause| self.stopped(cause))?);
+            }
+            if self.judge_body(&route, inspection, &mut held).await? {
+                let _ = self.request.fields.set("Accept-Encoding", b"identity");
+                filter = Some(Filter::new(shared, &route.grant, inspection));
+            }
+        }
+
+        let (mut upload, mut reply) = (Outbound::new(upload, held), Listing::new(reply, filter));
+        let overdue = reply.overdue();
         let forward =
             Forward { shared, route: &route, tls: self.tls, request: &self.request, status: &mut self.status };
-        match forward.run(upload, reply).await {
+        let forwarded = tokio::select! {
+            biased;
+            forwarded = forward.run(&mut upload, &mut reply) => forwarded,
+            cause = overdue => Err(cause),
+        };
+        match forwarded.map_err(|cause| reply.blame(cause, &mut self.status)) {
             Ok(None) => Ok(Ending::Complete),
             Ok(Some(upstream)) => Ok(Ending::Switched(route, Box::new(upstream))),
-            Err(cause) => Err(Refusal { cause, source: Some(source) }),
+            Err(cause) => Err(self.stopped(cause)),
         }
     }
 
@@ -123,21 +171,47 @@ impl Exchange<'_> {
         }
     }
 
-    fn judge(&mut self, route: &Route) -> Result<Source, Refusal> {
-        let request = &mut self.request;
+    /// Gives what is left to judge once the body is there.
+    fn judge_head(&mut self, route: &Route) -> Result<Option<Inspection>, Refusal> {
+        let request = &self.request;
         let decision = route.grant.request(request.method.as_str(), &request.target, request.websocket);
-        let violation = match decision.verdict {
-            Verdict::Allow => None,
-            Verdict::Audit(reason) => Some(reason),
-            Verdict::Deny(reason) => {
-                return Err(Refusal { cause: Cause::Policy(reason), source: Some(decision.source) });
-            }
-        };
+        self.abide(decision.verdict, decision.source)?;
         if let Some(canonical) = decision.rewritten {
-            request.target = canonical;
+            self.request.target = canonical;
         }
-        self.allowed_by = Some((decision.source.clone(), violation));
-        Ok(decision.source)
+        self.inspected_by = decision.inspection.as_ref().map(Inspection::engine);
+        Ok(decision.inspection)
+    }
+
+    /// Judges the body as it is now, and says whether the response's lists of tools are to be filtered.
+    async fn judge_body(
+        &mut self,
+        route: &Route,
+        inspection: &Inspection,
+        held: &mut Option<Held>,
+    ) -> Result<bool, Refusal> {
+        let (shared, body) = (&self.session.shared, held.as_ref().map_or(&[][..], |held| &held.bytes));
+        let scratch = shared.pools.scratch(inspection.scratch(&self.request, body, &shared.limits)).await;
+        let _scratch = scratch.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?;
+        let ruling = route.grant.body(inspection, &self.request, body, &shared.limits);
+        self.unanswered = ruling.awaited.and_then(|awaited| Some((awaited, held.take()?.into_room())));
+        self.abide(ruling.verdict, ruling.source).map(|()| ruling.lists_tools)
+    }
+
+    /// Notes a decision. A violation stays on record, whatever allows the request afterwards.
+    fn abide(&mut self, verdict: Verdict, source: Source) -> Result<(), Refusal> {
+        match (verdict, &self.allowed_by) {
+            (Verdict::Deny(reason), _) => return Err(Refusal { cause: Cause::Policy(reason), source: Some(source) }),
+            (_, Some((_, Some(_)))) => {}
+            (Verdict::Audit(reason), _) => self.allowed_by = Some((source, Some(reason))),
+            (Verdict::Allow, _) => self.allowed_by = Some((source, None)),
+        }
+        Ok(())
+    }
+
+    /// The refusal of a request that the policy has let through so far.
+    fn stopped(&self, cause: Cause) -> Refusal {
+        Refusal { cause, source: self.allowed_by.as_ref().map(|(source, _)| source.clone()) }
     }
 
     fn attempt(&self) -> Attempt<'_> {
@@ -145,6 +219,7 @@ impl Exchange<'_> {
             request: Some(&self.request),
             tls: self.tls,
             status: self.status,
+            inspected_by: self.inspected_by,
             ..self.session.attempt(self.to.as_ref())
         }
     }

@@ -2,9 +2,9 @@
 
 use weir_audit::Outcome;
 use weir_l7::http::HttpError;
-use weir_l7::{TargetError, UrlError};
+use weir_l7::{ContentError, TargetError, UrlError};
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
-use weir_limits::policy::PATH_BYTES;
+use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES, PATH_BYTES};
 use weir_limits::{Exceeded, Kind};
 use weir_net::{DialError, TlsError, Unreachable, WireError};
 use weir_policy::{Reason, Source};
@@ -40,6 +40,8 @@ pub(crate) enum Cause {
     Dial(#[from] DialError),
     #[error("on the upstream's side, {0}")]
     Upstream(Broken),
+    #[error("the upstream's list of tools cannot be filtered: {0}")]
+    ToolList(ContentError),
     #[error("the upstream switched to a protocol that was not asked for")]
     UnaskedSwitch,
     #[error("the exchange was given up before it ended")]
@@ -76,6 +78,10 @@ impl Cause {
             Self::Policy(Reason::HostNotListed | Reason::PortNotListed) => (403, "policy_denied", "opa", Denied),
             Self::Policy(Reason::BinaryNotListed | Reason::CallerUnknown) => (403, "policy_denied", "opa", Denied),
             Self::Policy(Reason::BrokenAllowedIps) => (403, "ssrf_denied", "ssrf", Denied),
+            Self::Policy(Reason::Content(ContentError::Limit(exceeded))) => {
+                (client_status(exceeded), "limit_exceeded", "limits", Denied)
+            }
+            Self::Policy(Reason::Content(ContentError::HeaderMismatch)) => (400, "invalid_request", "l7", Suspicious),
             Self::Policy(_) => (403, "policy_denied", "l7", Denied),
             Self::ProgramChanged => (403, "policy_denied", "opa", Suspicious),
             Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
@@ -98,6 +104,7 @@ impl Cause {
             },
             Self::Dial(DialError::Tls(_)) => (gateway, "upstream_unreachable", "tls", Failed),
             Self::Dial(_) => (gateway, "upstream_unreachable", "relay", Failed),
+            Self::ToolList(_) => (502, "upstream_failed", "relay", Failed),
             Self::Upstream(_) | Self::UnaskedSwitch | Self::Cancelled => (gateway, "upstream_failed", "relay", Failed),
         };
         Class { status, code, engine, outcome }
@@ -108,6 +115,8 @@ impl Cause {
         match self {
             Self::Overloaded(exceeded)
             | Self::Address(Unreachable::Limit(exceeded))
+            | Self::Policy(Reason::Content(ContentError::Limit(exceeded)))
+            | Self::ToolList(ContentError::Limit(exceeded))
             | Self::Handshake(TlsError::Limit(exceeded))
             | Self::Dial(DialError::Limit(exceeded) | DialError::Tls(TlsError::Limit(exceeded))) => Some(exceeded),
             Self::Client(broken) | Self::Upstream(broken) => broken.exceeded(),
@@ -133,6 +142,7 @@ fn client_status(exceeded: Exceeded) -> u16 {
         Kind::Time => 408,
         Kind::Budget | Kind::Pool | Kind::Share => 503,
         _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS].contains(&limit) => 431,
+        _ if [GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES].contains(&limit) => 413,
         _ if limit == PATH_BYTES => 414,
         Kind::Size | Kind::Count => 400,
     }

@@ -22,11 +22,13 @@ pub(crate) struct Attempt<'a> {
     pub(crate) request: Option<&'a Request>,
     pub(crate) tls: bool,
     pub(crate) status: Option<u16>,
+    /// The audit log's name for the check of its body, if it has one.
+    pub(crate) inspected_by: Option<&'static str>,
 }
 
 impl Attempt<'_> {
     pub(crate) fn by(client: SocketAddr) -> Self {
-        Self { client, programs: &[], to: None, request: None, tls: false, status: None }
+        Self { client, programs: &[], to: None, request: None, tls: false, status: None, inspected_by: None }
     }
 
     fn activity(&self) -> Activity<'_> {
@@ -61,7 +63,7 @@ impl Session {
 
 impl Shared {
     pub(crate) fn allowed(&self, attempt: &Attempt<'_>, source: &Source, violation: Option<Reason>) {
-        let engine = if attempt.request.is_some() { "l7" } else { "opa" };
+        let engine = if attempt.request.is_some() { attempt.inspected_by.unwrap_or("l7") } else { "opa" };
         self.record(&Record {
             activity: attempt.activity(),
             outcome: if violation.is_some() { Outcome::Violation } else { Outcome::Allowed },
@@ -91,14 +93,19 @@ impl Shared {
             source: attempt.client,
             destination: attempt.to,
             programs: attempt.programs,
-            rule: rule(refusal.source.as_ref(), class.engine),
+            rule: rule(
+                refusal.source.as_ref(),
+                attempt.inspected_by.filter(|_| class.engine == "l7").unwrap_or(class.engine),
+            ),
             cause: Some(&cause),
             limit: cause.exceeded().map(|exceeded| exceeded.limit()),
         });
         // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
         let verb = match (class.outcome, cause) {
             (Outcome::Denied | Outcome::Suspicious, _) => "denied",
-            (_, Cause::Address(_) | Cause::Dial(_) | Cause::Handshake(TlsError::Rejected)) => "could not carry",
+            (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_) | Cause::Handshake(TlsError::Rejected)) => {
+                "could not carry"
+            }
             _ if cause.exceeded().is_some() => "ended",
             _ => return,
         };

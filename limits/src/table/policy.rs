@@ -16,21 +16,21 @@ rows! {
         "A GraphQL request. `graphql_max_body_bytes` may ask for up to the ceiling, or up to this figure once it is set",
         owner: "policy", Size, Message,
         range: (1, 64 * KIB, 4 * MIB), Policy,
-        terminal: "A policy that asks for more does not load",
+        terminal: "413; a policy that asks for more does not load",
         test: "body_sizes_move_within_the_operators_figure",
     }
     JSON_RPC_BODY_BYTES = "json_rpc.body_bytes" {
         "A JSON-RPC request. `json_rpc.max_body_bytes` may ask for up to the ceiling, or up to this figure once it is set",
         owner: "policy", Size, Message,
         range: (1, 64 * KIB, 4 * MIB), Policy,
-        terminal: "A policy that asks for more does not load",
+        terminal: "413; a policy that asks for more does not load",
         test: "body_sizes_move_within_the_operators_figure",
     }
     MCP_BODY_BYTES = "mcp.body_bytes" {
         "An MCP request. `mcp.max_body_bytes` may ask for up to the ceiling, or up to this figure once it is set",
         owner: "policy", Size, Message,
         range: (1, 64 * KIB, 4 * MIB), Policy,
-        terminal: "A policy that asks for more does not load",
+        terminal: "413; a policy that asks for more does not load",
         test: "body_sizes_move_within_the_operators_figure",
     }
 

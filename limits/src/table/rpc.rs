@@ -1,5 +1,7 @@
 //! MCP, JSON-RPC and GraphQL.
 
+use super::{KIB, MIB};
+
 rows! {
     after super::bodies::END;
 
@@ -16,6 +18,20 @@ rows! {
         range: (1, 1024, 1024), Policy,
         terminal: "400",
         test: "a_batch_is_bounded",
+    }
+    TOOL_NAME_BYTES = "mcp.tool_name_bytes" {
+        "The name of an MCP tool, unless `mcp.strict_tool_names` is off",
+        owner: "l7", Size, Message,
+        range: (128, 128, 128), Platform,
+        terminal: "A call is refused, and a list loses the tool",
+        test: "strict_tool_names_are_short_and_plain",
+    }
+    TOOL_LIST_BYTES = "mcp.tool_list_bytes" {
+        "A JSON reply to `tools/list`, or one list of tools in a stream of events, which is held to be filtered",
+        owner: "supervisor", Size, Message,
+        range: (KIB, 4 * MIB, 4 * MIB), Policy,
+        terminal: "A JSON reply is refused with 502, and a stream is cut before the list",
+        test: "a_list_of_tools_is_bounded",
     }
     GRAPHQL_DEPTH = "graphql.depth" {
         "Nested selections, values and types in a GraphQL document",

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use weir_l7::graphql::{Operation, OperationType};
+use weir_l7::mcp::TOOLS_CALL;
 
 use super::pattern;
 use crate::diagnostic::{quote, suggest};
@@ -17,8 +18,6 @@ const OPERATION_KEYS: [&str; 3] = ["operation_type", "operation_name", "fields"]
 const TOOL_KEYS: [&str; 3] = ["tool", "params", "arguments"];
 const KEYS: [&str; 10] =
     ["method", "path", "query", "operation_type", "operation_name", "fields", "tool", "params", "arguments", "command"];
-
-const TOOLS_CALL: &str = "tools/call";
 
 /// The three methods of `read-only` come first, then the three that `read-write` adds.
 const METHODS: [&str; 18] = [

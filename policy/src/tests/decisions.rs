@@ -211,9 +211,6 @@ fn the_most_specific_path_picks_the_enforcement() {
 #[test]
 fn traffic_that_depends_on_what_is_not_enforced_is_refused_even_in_audit_mode() {
     for (fields, path, setting) in [
-        ("protocol: graphql, access: full", "/", "protocol: graphql"),
-        ("protocol: json-rpc, rules: [{ allow: { method: '*' } }]", "/", "protocol: json-rpc"),
-        ("protocol: mcp, mcp: { allow_all_known_mcp_methods: true }", "/", "protocol: mcp"),
         ("protocol: rest, access: full, git: { push: [] }", "/r.git/git-receive-pac%6b/", "git.push"),
         ("protocol: rest, access: full, credential_signing: sigv4, signing_service: s3", "/", "credential_signing"),
         ("credential_binding: { provider: p }", "/", "credential_binding"),
@@ -266,11 +263,6 @@ fn deny_rules_win_over_the_flag_whichever_program_calls() {
     }
     assert_eq!(&*decide(&policy, "GET", "/").source.entry, "e");
     assert_eq!(&*decide(&policy, "POST", "/").source.entry, "--allow");
-
-    let tools = "protocol: mcp, rules: [{ allow: { method: tools/list } }]";
-    assert_eq!(verdict(&allowing(parse(&endpoint(tools)).unwrap(), "a.test"), "POST", "/"), OK);
-    let text = endpoint(&format!("{tools}, deny_rules: [{{ method: tools/call }}]"));
-    assert_eq!(verdict(&allowing(parse(&text).unwrap(), "a.test"), "POST", "/"), Deny(NotEnforced("protocol: mcp")));
 
     let text = endpoint("protocol: websocket, access: full, deny_rules: [{ method: WEBSOCKET_TEXT }]");
     let policy = allowing(parse(&text.replace("\"/**\"", "/bin/other")).unwrap(), "a.test");

@@ -1,0 +1,92 @@
+//! JSON-RPC 2.0 messages, alone or in a batch.
+
+use std::borrow::Cow;
+
+use weir_limits::Limits;
+use weir_limits::rpc::BATCH_ITEMS;
+
+use crate::ContentError::{self, Expected};
+use crate::content::check_plain;
+use crate::http::Request;
+use crate::json::{self, Json};
+
+/// The messages of one body.
+pub struct Messages<'a> {
+    /// Whether they came in an array.
+    pub batch: bool,
+    /// At least one.
+    pub all: Vec<Message<'a>>,
+}
+
+/// A request, a notification or a response.
+pub struct Message<'a> {
+    /// `None` in a response.
+    pub method: Option<Cow<'a, str>>,
+    pub(crate) id: Option<Json<'a>>,
+    pub(crate) params: Option<Json<'a>>,
+}
+
+/// The ids that a body's sender expects answers to. They are the peer's text, and so cannot be printed.
+pub struct Awaited {
+    /// Whether the answers belong in an array.
+    pub batch: bool,
+    /// One a line.
+    ids: String,
+}
+
+/// The most memory that reading a body of `length` bytes takes.
+pub fn scratch(length: usize, limits: &Limits) -> usize {
+    let messages = (length / r#"{"jsonrpc":"2.0","method":""}"#.len()).min(limits.size(BATCH_ITEMS));
+    json::scratch(length).saturating_add(messages * 4 * size_of::<Message<'_>>())
+}
+
+impl<'a> Messages<'a> {
+    /// Reads the body of a POST.
+    pub fn posted(head: &Request, body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
+        if head.method.as_str() != "POST" {
+            return Err(ContentError::Method("only a JSON-RPC POST"));
+        }
+        check_plain(&head.fields, body)?;
+        Self::parse(body, limits)
+    }
+
+    /// Reads one message or a batch.
+    pub fn parse(body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
+        let json = Json::parse(body, limits)?;
+        Ok(Self { batch: json.is_array(), all: json.batch(limits, Message::read)? })
+    }
+
+    /// `None` if there are only notifications and responses.
+    pub fn awaited(&self) -> Option<Awaited> {
+        let requests = self.all.iter().filter(|message| message.method.is_some());
+        let ids = requests.filter_map(|message| message.id.map(Json::text)).collect::<Vec<_>>().join("\n");
+        (!ids.is_empty()).then_some(Awaited { batch: self.batch, ids })
+    }
+}
+
+impl<'a> Message<'a> {
+    fn read(object: Json<'a>) -> Result<Self, ContentError> {
+        let [version, id, method, params, result, error] =
+            object.members(["jsonrpc", "id", "method", "params", "result", "error"])?;
+        if version.and_then(Json::string).as_deref() != Some("2.0") {
+            return Err(Expected("`\"jsonrpc\": \"2.0\"`"));
+        }
+        if id.is_some_and(|id| id.text().starts_with(['{', '[', 't', 'f'])) {
+            return Err(Expected("a string or a number as `id`"));
+        }
+        let method = match (method.map(Json::string), result, error) {
+            (Some(Some(name)), None, None) if !name.contains(char::is_control) => Some(name),
+            (None, Some(_), None) if id.is_some() => None,
+            (None, None, Some(error)) if id.is_some() && error.is_object() => None,
+            _ => return Err(Expected("a `method`, or else an `id` with one of `result` and `error`")),
+        };
+        Ok(Self { method, id, params: params.filter(|params| !params.is_null()) })
+    }
+}
+
+impl Awaited {
+    /// Each id, as the JSON that was sent.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        self.ids.lines()
+    }
+}

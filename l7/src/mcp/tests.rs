@@ -1,0 +1,135 @@
+use serde_json::json;
+use weir_limits::Limits;
+
+use super::*;
+use crate::ContentError::{AmbiguousKey, HeaderMismatch, ToolName};
+
+fn with<T>(headers: &[(&str, &str)], body: &str, ask: impl Fn(&Call<'_>) -> T) -> Result<T, ContentError> {
+    let mut fields = Fields::default();
+    headers.iter().for_each(|(name, value)| fields.append(name, value.as_bytes()).unwrap());
+    let messages = Messages::parse(body.as_bytes(), &Limits::default())?;
+    Ok(ask(&Call::all(&fields, &messages, true)?[0]))
+}
+
+fn call(params: &str) -> String {
+    format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#)
+}
+
+#[test]
+fn a_message_is_a_call_or_a_response_and_never_both() {
+    let read = |members: &str| with(&[], &format!(r#"{{"jsonrpc":"2.0",{members}}}"#), |call| call.method.is_some());
+    assert_eq!(read(r#""method":"ping","params":null"#), Ok(true));
+    assert_eq!(read(r#""id":"a","result":null"#), Ok(false));
+    assert_eq!(read(r#""id":1,"result":{},"Method":"tools/call""#), Err(AmbiguousKey));
+    for members in [
+        r#""id":1"#,
+        r#""result":{}"#,
+        r#""id":1,"result":{},"method":"a""#,
+        r#""id":[],"method":"a""#,
+        r#""method":7"#,
+        r#""method":"a\u0000""#,
+        r#""method":"Tools/Call""#,
+        r#""method":"tools/call","params":["a"]"#,
+        r#""method":"tools/call","params":{"name":["a"]}"#,
+        r#""method":"tools/call","params":{"name":"a","arguments":"{}"}"#,
+    ] {
+        assert!(matches!(read(members), Err(Expected(_))), "{members}");
+    }
+}
+
+#[test]
+fn only_requests_are_awaited() {
+    let batch = br#"[{"jsonrpc":"2.0","id":"a\n","method":"a"},{"jsonrpc":"2.0","method":"b"},
+        {"jsonrpc":"2.0","id":2,"result":0},{"jsonrpc":"2.0","id":1e3,"method":"c"}]"#;
+    let awaited = Messages::parse(batch, &Limits::default()).unwrap().awaited().unwrap();
+    assert_eq!((awaited.batch, awaited.ids().collect::<Vec<_>>()), (true, vec![r#""a\n""#, "1e3"]));
+}
+
+#[test]
+fn strict_tool_names_are_short_and_plain() {
+    let named = |name: &str| with(&[], &call(&json!({ "name": name }).to_string()), |_| ());
+    assert_eq!(named(&"a".repeat(128)), Ok(()));
+    for name in [&"a".repeat(129), "", "a b", "\u{435}"] {
+        assert_eq!(named(name), Err(ToolName), "{name}");
+    }
+}
+
+#[test]
+fn header_fields_must_mirror_the_body() {
+    let body = call(&json!({ "name": "add", "_meta": { REVISION_KEY: "2026-07-28" } }).to_string());
+    for (name, good, bad) in [
+        ("Mcp-Method", "tools/call", "tools/list"),
+        ("Mcp-Name", "add", "wipe"),
+        ("Mcp-Name", "=?base64?YWRk?=", "=?base64?d2lwZQ==?="),
+        ("MCP-Protocol-Version", "2026-07-28", "2025-06-18"),
+    ] {
+        assert_eq!(with(&[(name, good)], &body, |_| ()), Ok(()));
+        assert_eq!(with(&[(name, good), (name, bad)], &body, |_| ()), Err(HeaderMismatch), "{bad}");
+    }
+}
+
+#[test]
+fn batches_belong_to_the_revisions_that_had_them() {
+    let batch = format!("[{}]", call(r#"{"name":"a"}"#));
+    assert!(with(&[], &batch, |_| ()).is_ok() && with(&[(REVISION_FIELD, "2025-03-26")], &batch, |_| ()).is_ok());
+    assert!(with(&[(REVISION_FIELD, "2025-06-18")], &batch, |_| ()).is_err());
+}
+
+#[test]
+fn an_argument_has_one_reading_or_none() {
+    let argument = |value: &str| {
+        let body = call(&format!(r#"{{"name":"t","arguments":{{"a":{value}}}}}"#));
+        with(&[], &body, |call| call.argument("a.b").map(Cow::into_owned)).unwrap()
+    };
+    for (value, text) in [(r#""\u0078""#, "x"), ("42", "42"), ("-0.5", "-0.5"), ("false", "false")] {
+        assert_eq!(argument(&format!(r#"{{"b":{value}}}"#)).as_deref(), Some(text));
+    }
+    for value in ["null", "[1]", "{}", "42.0", "4.2e1", "-0", "42.0000000000000001", r#""x\u0000""#, r#"1,"B":2"#] {
+        assert_eq!(argument(&format!(r#"{{"b":{value}}}"#)), None, "{value}");
+    }
+    assert_eq!((argument("{}"), argument("1")), (None, None));
+}
+
+fn events(stream: &str, step: usize) -> Result<String, ContentError> {
+    let (mut lists, mut sent, mut list) = (Lists::in_events(), Vec::new(), Vec::new());
+    for mut read in stream.as_bytes().chunks(step) {
+        while let Some(piece) = lists.next(&mut read)? {
+            match piece {
+                Piece::Other(bytes) => sent.extend_from_slice(bytes),
+                Piece::List { part, ends } => {
+                    list.extend_from_slice(part);
+                    if ends {
+                        sent.extend(filter_list(&std::mem::take(&mut list), |name| name == "a", &Limits::default())?);
+                    }
+                }
+            }
+        }
+    }
+    lists.finish().map(|()| String::from_utf8(sent).unwrap())
+}
+
+#[test]
+fn lists_are_filtered_in_events_wherever_reads_end() {
+    let untouched =
+        ": [\n\ndata: /messages?x=\"[\n\ndata: {\"params\":{\"tools\":[1]},\"result\":{\"a\":{\"tools\":[2]}}}\n\n";
+    let list = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\ndata: [{\"name\":\"b\",\"d\":\"]\\\"\"},\r\ndata: {\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
+    let filtered = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\ndata: [{\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
+    let stream = |list| format!("\u{feff}{list}{untouched}id: 7\n{list}");
+    for step in 1..=stream(list).len() {
+        assert_eq!(events(&stream(list), step).unwrap(), stream(filtered), "{step}");
+    }
+    for cut in ["data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n", "data: {\"result\":{\"tools\":["] {
+        assert!(events(cut, 1).is_err(), "{cut}");
+    }
+}
+
+#[test]
+fn lists_are_filtered_in_a_batch_of_replies() {
+    let reply =
+        |tools| json!([{ "id": 1, "result": [] }, { "id": 2, "result": { "tools": tools, "nextCursor": "c" } }]);
+    let whole = format!("{:#}", reply(json!([{ "name": "b" }, 7, { "name": "a" }, {}, { "name": "a", "n": 1 }])));
+    let filtered = filter_reply(whole.as_bytes(), |name| name == "a", &Limits::default()).unwrap();
+    let expected = reply(json!([{ "name": "a" }, { "name": "a", "n": 1 }]));
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(&filtered).unwrap(), expected);
+    assert!(filter_reply(br#"{"result":{"tools":[{"name":"b"}"#, |_| false, &Limits::default()).is_err());
+}

@@ -1,0 +1,173 @@
+//! Judging a request by its body: planned from the head, and decided once the bytes are there.
+
+use std::sync::Arc;
+
+use weir_l7::http::Request;
+use weir_l7::jsonrpc::{self, Awaited, Messages};
+use weir_l7::mcp::{self, Call, TOOLS_LIST};
+use weir_l7::{ContentError, graphql};
+use weir_limits::{Limit, Limits, policy};
+
+use crate::bundle::precedence;
+use crate::decision::{Reason, Source, Verdict};
+use crate::endpoint::{Endpoint, Protocol};
+use crate::grant::Grant;
+use crate::rule::Asked;
+
+/// What is still to be judged of a request whose head has passed.
+#[derive(Clone, Debug)]
+pub struct Inspection {
+    handler: Arc<Endpoint>,
+    /// Canonical, if any rule looks at it.
+    path: Box<str>,
+}
+
+/// The answer for one body.
+pub struct Ruling {
+    /// Whether it goes on. One refusal refuses a whole batch.
+    pub verdict: Verdict,
+    /// The rule that decided, or the endpoint if no rule did.
+    pub source: Source,
+    /// For a refusal, the calls that can be answered with a JSON-RPC error.
+    pub awaited: Option<Awaited>,
+    /// Whether the response may list tools, of which only those that [`Grant::offers`] accepts are to be passed on.
+    pub lists_tools: bool,
+}
+
+impl Inspection {
+    /// The row that bounds the body, and this endpoint's figure for it.
+    pub fn bound(&self) -> (Limit, u64) {
+        let limit = match self.protocol() {
+            Some(Protocol::GraphQl) => policy::GRAPHQL_BODY_BYTES,
+            Some(Protocol::Mcp) => policy::MCP_BODY_BYTES,
+            _ => policy::JSON_RPC_BODY_BYTES,
+        };
+        (limit, self.handler.handling.body_bytes.unwrap_or_default())
+    }
+
+    /// The most memory that judging this request takes, beside its body.
+    pub fn scratch(&self, request: &Request, body: &[u8], limits: &Limits) -> usize {
+        match self.protocol() {
+            Some(Protocol::GraphQl) => graphql::scratch(body.len() + request.target.as_str().len(), limits),
+            _ => jsonrpc::scratch(body.len(), limits),
+        }
+    }
+
+    /// The check, as the audit log names it.
+    pub fn engine(&self) -> &'static str {
+        match self.protocol() {
+            Some(Protocol::GraphQl) => "l7-graphql",
+            Some(Protocol::Mcp) => "l7-mcp",
+            _ => "l7-jsonrpc",
+        }
+    }
+
+    fn protocol(&self) -> Option<Protocol> {
+        self.handler.handling.protocol
+    }
+
+    fn unreadable(&self, error: ContentError) -> (Verdict, Source) {
+        (Verdict::Deny(Reason::Content(error)), self.handler.source.clone())
+    }
+}
+
+impl Grant {
+    /// Plans the inspection of a request whose head has been let through. `paths` are its two readings.
+    pub(crate) fn plan(
+        &self,
+        paths: (&str, Option<&str>),
+        selected: Option<&Arc<Endpoint>>,
+        (verdict, source): (Verdict, &Source),
+    ) -> Option<Inspection> {
+        let (path, decoded) = paths;
+        let handler = match (&self.flag, selected) {
+            (None, _) => selected.filter(|endpoint| endpoint.reads_bodies())?,
+            // The file allows it by itself.
+            (Some(flag), Some(own)) if !own.reads_bodies() && verdict == Verdict::Allow && source != flag => {
+                return None;
+            }
+            // Beside `--allow`, a body is read only where something could forbid it.
+            (Some(_), _) => (self.bundles.iter().chain(&*self.bystanders))
+                .flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]))
+                .filter(|guard| guard.reads_bodies() && decoded.into_iter().chain([path]).any(|p| guard.may_deny(p)))
+                .min_by_key(|guard| precedence(guard))?,
+        };
+        Some(Inspection { handler: Arc::clone(handler), path: path.into() })
+    }
+
+    /// Judges a whole body under the head that goes with it. Nothing is kept, so a changed body can be judged again.
+    pub fn body(&self, inspection: &Inspection, request: &Request, body: &[u8], limits: &Limits) -> Ruling {
+        let ruled = |(verdict, source)| Ruling { verdict, source, awaited: None, lists_tools: false };
+        let (limit, most) = inspection.bound();
+        let ruling = match limits.check_within(limit, body.len() as u64, most) {
+            Err(exceeded) => Err(exceeded.into()),
+            Ok(()) if request.websocket => Err(ContentError::Method("no WebSocket upgrade")),
+            Ok(()) if inspection.protocol() == Some(Protocol::GraphQl) => {
+                let judge = |query| self.operation(&inspection.handler, &inspection.path, &query);
+                graphql::request(request, body, limits)
+                    .map(|all| ruled(gravest(inspection, all.into_iter().map(judge))))
+            }
+            Ok(()) => self.calls(inspection, request, body, limits),
+        };
+        let says_nothing = body.is_empty() && request.target.query().is_none() && !request.websocket;
+        ruling.unwrap_or_else(|error| match &self.flag {
+            Some(flag) if says_nothing => ruled((Verdict::Allow, flag.clone())),
+            _ => ruled(inspection.unreadable(error)),
+        })
+    }
+
+    /// Could any call of this tool go on? One that depends on its arguments could.
+    pub fn offers(&self, inspection: &Inspection, tool: &str) -> bool {
+        let Inspection { handler, path } = inspection;
+        (mcp::is_strict_name(tool) || !handler.handling.strict_tool_names)
+            && !matches!(self.call(handler, path, Asked::Tool(tool)).0, Verdict::Deny(_))
+    }
+
+    fn calls(
+        &self,
+        inspection: &Inspection,
+        request: &Request,
+        body: &[u8],
+        limits: &Limits,
+    ) -> Result<Ruling, ContentError> {
+        let Inspection { handler, path } = inspection;
+        let is_mcp = inspection.protocol() == Some(Protocol::Mcp);
+        let filters = is_mcp && handler.handling.enforce;
+        if is_mcp && request.method.as_str() != "POST" {
+            let (verdict, source) = self.call(handler, path, Asked::Mcp(&Call::bodiless(request, body)?));
+            // The oldest transport answers on this stream, and the later ones resume on it.
+            return Ok(Ruling {
+                verdict,
+                source,
+                awaited: None,
+                lists_tools: filters && request.method.as_str() == "GET",
+            });
+        }
+        let messages = Messages::posted(request, body, limits)?;
+        let methods = || messages.all.iter().map(|message| message.method.as_deref());
+        let (verdict, source) = if is_mcp {
+            match Call::all(&request.fields, &messages, handler.handling.strict_tool_names) {
+                Ok(calls) => gravest(inspection, calls.iter().map(|call| self.call(handler, path, Asked::Mcp(call)))),
+                Err(error) => inspection.unreadable(error),
+            }
+        } else {
+            let judge = |method: Option<&str>| match method {
+                Some(method) => self.call(handler, path, Asked::Method(method)),
+                None => inspection.unreadable(ContentError::Expected("a call, and not a response")),
+            };
+            gravest(inspection, methods().map(judge))
+        };
+        let awaited = matches!(verdict, Verdict::Deny(_)).then(|| messages.awaited()).flatten();
+        Ok(Ruling { verdict, source, awaited, lists_tools: filters && methods().any(|m| m == Some(TOOLS_LIST)) })
+    }
+}
+
+/// The first refusal, or else the first violation, or else the first.
+fn gravest(inspection: &Inspection, decisions: impl Iterator<Item = (Verdict, Source)>) -> (Verdict, Source) {
+    let leniency = |(verdict, _): &(Verdict, Source)| match verdict {
+        Verdict::Deny(_) => 0,
+        Verdict::Audit(_) => 1,
+        Verdict::Allow => 2,
+    };
+    decisions.min_by_key(leniency).unwrap_or_else(|| inspection.unreadable(ContentError::Json))
+}

@@ -1,0 +1,226 @@
+//! Keeping the tools that may not be called out of an MCP server's lists.
+
+use std::future::pending;
+
+use tokio::sync::watch;
+use weir_l7::ContentError;
+use weir_l7::http::{Fields, Framing, Response};
+use weir_l7::json;
+use weir_l7::mcp::{Lists, Piece, filter_list, filter_reply};
+use weir_limits::bodies::{BODY_FORWARD, BODY_IDLE, BODY_TOTAL, INSPECTED};
+use weir_limits::rpc::TOOL_LIST_BYTES;
+use weir_limits::{Deadline, Limits, Reservation};
+use weir_policy::{Grant, Inspection};
+
+use crate::Shared;
+use crate::body::{Reply, Sink};
+use crate::held::Bound;
+use crate::refusal::{Broken, Cause};
+
+/// A reply that passes through a filter, if it has one.
+pub(crate) struct Listing<'a, R> {
+    reply: &'a mut R,
+    filter: Option<Box<Filter<'a>>>,
+}
+
+/// Holds a JSON reply whole, with its head, so that it can still be refused. Of a stream of events it holds only
+/// a list, and only while that arrives.
+pub(crate) struct Filter<'a> {
+    shared: &'a Shared,
+    grant: &'a Grant,
+    inspection: &'a Inspection,
+    form: Form,
+    held: Option<(Vec<u8>, Reservation)>,
+    /// The number of the list that is being read, sent anew with each part of it.
+    reading: watch::Sender<Option<u64>>,
+    lists: u64,
+    /// Why the filter stopped the reply. A sink's own error could only blame the client.
+    failure: Option<Cause>,
+}
+
+enum Form {
+    Other,
+    /// The head, until it is sent.
+    Json(Response),
+    Events(Lists),
+}
+
+impl<'a, R> Listing<'a, R> {
+    pub(crate) fn new(reply: &'a mut R, filter: Option<Box<Filter<'a>>>) -> Self {
+        Self { reply, filter }
+    }
+
+    /// Ends once a list has been too long in coming. It is run beside the relay, since a sink cannot time its source.
+    pub(crate) fn overdue(&self) -> impl Future<Output = Cause> + use<'a, R> {
+        let timer =
+            self.filter.as_ref().map(|filter| Box::pin(time(filter.reading.subscribe(), &filter.shared.limits)));
+        async {
+            match timer {
+                Some(timer) => timer.await,
+                None => pending().await,
+            }
+        }
+    }
+
+    /// The real cause of a relay's failure. If the head was held back, the client has no `status` yet.
+    pub(crate) fn blame(self, cause: Cause, status: &mut Option<u16>) -> Cause {
+        let Some(filter) = self.filter else { return cause };
+        status.take_if(|_| matches!(filter.form, Form::Json(_)));
+        filter.failure.unwrap_or(cause)
+    }
+}
+
+async fn time(mut reading: watch::Receiver<Option<u64>>, limits: &Limits) -> Cause {
+    while let Ok(list) = reading.wait_for(Option::is_some).await.map(|list| *list) {
+        let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
+        while *reading.borrow_and_update() == list {
+            match deadline.run(reading.changed()).await {
+                Ok(Ok(())) => {}
+                Ok(Err(_)) => return pending().await,
+                Err(late) => return Cause::Upstream(late.into()),
+            }
+        }
+    }
+    pending().await
+}
+
+impl<R: Reply> Reply for Listing<'_, R> {
+    async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
+        self.reply.interim(response).await
+    }
+
+    fn head(&mut self, response: &Response) -> Result<(), Broken> {
+        let Some(filter) = &mut self.filter else { return self.reply.head(response) };
+        let is = |name: &str| response.fields.media_type().eq_ignore_ascii_case(name.as_bytes());
+        let events = is("text/event-stream");
+        if !(200..300).contains(&response.status) || response.framing.is_empty() || !(events || is("application/json"))
+        {
+            return self.reply.head(response);
+        }
+        if response.fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
+            return Err(filter.fail(Cause::ToolList(ContentError::Encoding)));
+        }
+        let mut head = response.clone();
+        head.fields.remove("content-length");
+        if !events {
+            filter.form = Form::Json(head);
+            return Ok(());
+        }
+        if let Framing::Length(_) = head.framing {
+            head.framing = Framing::Chunked;
+        }
+        filter.form = Form::Events(Lists::in_events());
+        self.reply.head(&head)
+    }
+}
+
+impl<R: Reply> Sink for Listing<'_, R> {
+    async fn data(&mut self, data: &[u8]) -> Result<(), Broken> {
+        let Some(filter) = &mut self.filter else { return self.reply.data(data).await };
+        Box::pin(filter.data(data, self.reply)).await.map_err(|cause| filter.fail(cause))
+    }
+
+    async fn flush(&mut self) -> Result<(), Broken> {
+        match self.filter.as_ref().map(|filter| &filter.form) {
+            Some(Form::Json(_)) => Ok(()),
+            _ => self.reply.flush().await,
+        }
+    }
+
+    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
+        if let Some(filter) = &mut self.filter {
+            Box::pin(filter.end(self.reply)).await.map_err(|cause| filter.fail(cause))?;
+        }
+        self.reply.end(trailers).await
+    }
+}
+
+impl<'a> Filter<'a> {
+    pub(crate) fn new(shared: &'a Shared, grant: &'a Grant, inspection: &'a Inspection) -> Box<Self> {
+        let reading = watch::Sender::new(None);
+        Box::new(Self { shared, grant, inspection, form: Form::Other, held: None, reading, lists: 0, failure: None })
+    }
+
+    async fn data(&mut self, mut data: &[u8], reply: &mut impl Reply) -> Result<(), Cause> {
+        loop {
+            let piece = match &mut self.form {
+                Form::Other => return reply.data(data).await.map_err(Cause::Client),
+                Form::Json(Response { framing, .. }) => {
+                    let framing = *framing;
+                    return self.hold(data, framing).await;
+                }
+                Form::Events(lists) => lists.next(&mut data).map_err(Cause::ToolList)?,
+            };
+            match piece {
+                None => return Ok(()),
+                Some(Piece::Other(bytes)) => reply.data(bytes).await.map_err(Cause::Client)?,
+                Some(Piece::List { part, ends }) => {
+                    if self.held.is_none() {
+                        // The events before this one do not wait with it for room.
+                        reply.flush().await.map_err(Cause::Client)?;
+                    }
+                    self.hold(part, Framing::Chunked).await?;
+                    if ends {
+                        self.release(reply).await?;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn end(&mut self, reply: &mut impl Reply) -> Result<(), Cause> {
+        match &self.form {
+            Form::Other => Ok(()),
+            Form::Json(_) => self.release(reply).await,
+            Form::Events(lists) => lists.finish().map_err(Cause::ToolList),
+        }
+    }
+
+    async fn hold(&mut self, part: &[u8], framing: Framing) -> Result<(), Cause> {
+        let Shared { limits, pools, .. } = self.shared;
+        let oversize = |exceeded| Cause::ToolList(ContentError::Limit(exceeded));
+        let bound = Bound { limit: TOOL_LIST_BYTES, bytes: limits.get(TOOL_LIST_BYTES) };
+        let (bytes, _) = match &mut self.held {
+            Some(held) => held,
+            empty => {
+                let size = bound.room(framing, limits).map_err(oversize)?;
+                let room = pools.body(INSPECTED, size).await.map_err(Cause::Overloaded)?;
+                self.lists += 1;
+                empty.insert((Vec::with_capacity(size), room))
+            }
+        };
+        let most = bound.bytes.min(bytes.capacity() as u64);
+        limits.check_within(bound.limit, (bytes.len() + part.len()) as u64, most).map_err(oversize)?;
+        bytes.extend_from_slice(part);
+        self.reading.send_replace(Some(self.lists));
+        Ok(())
+    }
+
+    /// Filters what is held and sends it.
+    async fn release(&mut self, reply: &mut impl Reply) -> Result<(), Cause> {
+        let Shared { limits, pools, .. } = self.shared;
+        self.reading.send_replace(None);
+        let (bytes, mut room) = self.held.take().unzip();
+        let bytes = bytes.unwrap_or_default();
+        // Beside the parser's own, a copy of the list and one of the reply around it.
+        let scratch = pools.scratch(json::scratch(bytes.len()) + 2 * bytes.len()).await.map_err(Cause::Overloaded)?;
+        let offers = |tool: &str| self.grant.offers(self.inspection, tool);
+        let filter = if matches!(self.form, Form::Json(_)) { filter_reply } else { filter_list };
+        let filtered = filter(&bytes, offers, limits).map_err(Cause::ToolList)?;
+        drop((bytes, scratch));
+        room.iter_mut().for_each(|room| room.shrink_to(filtered.capacity()));
+
+        if let Form::Json(head) = &mut self.form {
+            head.framing = Framing::Length(filtered.len() as u64);
+            reply.head(head).map_err(Cause::Client)?;
+            self.form = Form::Other;
+        }
+        let sent = Deadline::total(limits, BODY_FORWARD).run(reply.data(&filtered)).await;
+        sent.map_err(Broken::from).flatten().map_err(Cause::Client)
+    }
+
+    fn fail(&mut self, cause: Cause) -> Broken {
+        self.failure = Some(cause);
+        Broken::Unanswered
+    }
+}
