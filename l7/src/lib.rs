@@ -8,6 +8,7 @@ pub mod json;
 pub mod jsonrpc;
 pub mod mcp;
 mod target;
+pub mod websocket;
 
 pub use content::ContentError;
 pub use host::{Authority, Host, HostError};

@@ -1,0 +1,48 @@
+//! WebSocket (RFC 6455) with permessage-deflate (RFC 7692), as a relay sees it.
+//!
+//! An [`Offer`] checks both halves of the upgrade. After it, a [`Decoder`] turns the client's bytes into events, and an
+//! [`Assembly`] turns the events of one text message into a [`Text`]. The server's bytes are not inspected:
+//! [`Boundaries`] only follows where its frames end. No result depends on where reads are split.
+
+mod decoder;
+mod frame;
+mod handshake;
+mod text;
+
+pub use decoder::{Decoder, Event};
+pub use frame::{Boundaries, CloseCode};
+pub use handshake::{HandshakeError, Offer};
+pub use text::{Assembly, Piece, Plan, Text};
+
+use weir_limits::Exceeded;
+
+/// Why a session can't go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum FrameError {
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
+    #[error("a WebSocket frame has a reserved opcode")]
+    Opcode,
+    #[error("a WebSocket frame is not masked")]
+    Unmasked,
+    #[error("a WebSocket frame sets a reserved bit that no agreed extension gives a meaning")]
+    ReservedBit,
+    #[error("a WebSocket frame's length is not in its shortest form, or has its top bit set")]
+    Length,
+    #[error("a WebSocket control frame is fragmented, or longer than 125 bytes")]
+    Control,
+    #[error("a WebSocket frame continues no message, or starts one inside another")]
+    Sequence,
+    #[error("a WebSocket close frame has an invalid code")]
+    CloseCode,
+    #[error("a WebSocket frame follows the close frame")]
+    AfterClose,
+    #[error("a compressed WebSocket message does not inflate")]
+    Deflate,
+    #[error("WebSocket text is not UTF-8")]
+    Utf8,
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,239 @@
+use flate2::{Compress, Compression, FlushCompress};
+use weir_limits::websocket::{BINARY_FRAME_BYTES, FRAGMENTS, TEXT_BYTES};
+use weir_limits::{Limit, Limits};
+
+use super::*;
+use crate::http::Fields;
+
+const MIB: usize = 1 << 20;
+const KEY: [u8; 4] = [0x37, 0xfa, 0x21, 0x3d];
+const FIN: u8 = 0x80;
+const DEFLATED: u8 = 0x40;
+const MORE: u8 = 0;
+const TEXT: u8 = 1;
+const BINARY: u8 = 2;
+const CLOSE: u8 = FIN | 8;
+const PING: u8 = FIN | 9;
+
+fn header(first: u8, length: usize) -> Vec<u8> {
+    let length = match (u8::try_from(length), u16::try_from(length)) {
+        (Ok(short @ ..126), _) => vec![0x80 | short],
+        (_, Ok(medium)) => [&[0xfe][..], &medium.to_be_bytes()].concat(),
+        _ => [&[0xff][..], &(length as u64).to_be_bytes()].concat(),
+    };
+    [&[first][..], &length, &KEY].concat()
+}
+
+fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
+    let mut frame = header(first, payload.len());
+    frame.extend(payload.iter().zip(KEY.iter().cycle()).map(|(byte, key)| byte ^ key));
+    frame
+}
+
+fn deflate(text: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(text.len() + 64);
+    Compress::new(Compression::best(), false).compress_vec(text, &mut out, FlushCompress::Sync).unwrap();
+    out.strip_suffix(&[0, 0, 0xff, 0xff]).unwrap().to_vec()
+}
+
+/// What a relay would send upstream if `input` came in reads of `size`.
+fn relay_in(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
+    let (limits, mut decoder) = (Limits::default(), Decoder::new(true));
+    let (mut sent, mut assembly, mut start) = (Vec::new(), None, 0);
+    for end in (0..input.len()).step_by(size).skip(1).chain([input.len()]) {
+        while let Some((event, used)) = decoder.step(&input[start..end], &limits)? {
+            start += used;
+            match event {
+                Event::Control(raw) | Event::Close(raw) | Event::BinaryBegins(raw) | Event::Binary(raw) => {
+                    sent.extend_from_slice(raw);
+                }
+                Event::TextBegins(plan) => assembly = Some(Assembly::new(plan)),
+                Event::Text(piece) => assembly.as_mut().unwrap().push(&piece, &limits)?,
+                Event::TextEnds => {
+                    let payload = assembly.take().unwrap().finish(&limits)?.encode(&mut sent);
+                    sent.extend(payload);
+                }
+            }
+        }
+    }
+    Ok(sent)
+}
+
+fn relay(input: &[u8]) -> Result<Vec<u8>, FrameError> {
+    let whole = relay_in(input, usize::MAX);
+    let sizes = if input.len() < MIB { &[1, 2, 3, 7, 4099][..] } else { &[65_537] };
+    sizes.iter().for_each(|&size| assert!(relay_in(input, size) == whole, "reads of {size} bytes differ"));
+    whole
+}
+
+fn refused_by(input: &[u8]) -> Option<Limit> {
+    match relay(input) {
+        Err(FrameError::Limit(exceeded)) => Some(exceeded.limit()),
+        _ => None,
+    }
+}
+
+#[test]
+fn text_goes_on_as_one_plain_frame_and_the_rest_as_it_came() {
+    let (text, ping) = ("grüße, 世界".repeat(20), frame(PING, b"?"));
+    let (text, packed) = (text.as_bytes(), deflate(text.as_bytes()));
+    let expected = Ok([ping.clone(), frame(FIN | TEXT, text)].concat());
+    for (first, payload) in [(TEXT, text), (TEXT | DEFLATED, &packed)] {
+        let parts = [frame(first, &payload[..3]), frame(MORE, b""), ping.clone(), frame(FIN | MORE, &payload[3..])];
+        assert_eq!(relay(&parts.concat()), expected);
+    }
+    let close = frame(CLOSE, b"\x03\xe8bye");
+    let raw =
+        [frame(BINARY | DEFLATED, &[0xff; 300]), ping, frame(FIN | MORE, b"end"), frame(FIN | TEXT, b"")].concat();
+    assert_eq!(relay(&raw), Ok(raw));
+    assert_eq!(relay(&[frame(TEXT, b"never ends"), close.clone()].concat()), Ok(close));
+}
+
+#[test]
+fn every_form_of_a_compressed_hello_in_rfc_7692_inflates() {
+    for packed in [
+        &b"\xf2\x48\xcd\xc9\xc9\x07\x00"[..],
+        b"\x00\x05\x00\xfa\xffHello\x00",
+        b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00",
+        b"\xf2\x48\x05\x00\x00\x00\xff\xff\xca\xc9\xc9\x07\x00",
+    ] {
+        assert_eq!(relay(&frame(FIN | DEFLATED | TEXT, packed)), Ok(frame(FIN | TEXT, b"Hello")));
+    }
+}
+
+#[test]
+fn each_fault_has_its_error() {
+    use FrameError::*;
+    let open = frame(TEXT, b"a");
+    for (input, error) in [
+        (frame(FIN | 3, b""), Opcode),
+        (frame(FIN | 11, b""), Opcode),
+        (b"\x81\x01a".to_vec(), Unmasked),
+        (frame(FIN | 0x20 | TEXT, b""), ReservedBit),
+        (frame(PING | DEFLATED, b""), ReservedBit),
+        ([open.clone(), frame(DEFLATED | MORE, b"")].concat(), ReservedBit),
+        (b"\x81\xfe\x00\x7d\0\0\0\0".to_vec(), Length),
+        (header(BINARY, 1 << 63), Length),
+        (header(PING, 126), Control),
+        (frame(PING & !FIN, b""), Control),
+        (frame(FIN | MORE, b""), Sequence),
+        ([open, frame(FIN | BINARY, b"")].concat(), Sequence),
+        (frame(CLOSE, b"\x03"), CloseCode),
+        (frame(CLOSE, &1005u16.to_be_bytes()), CloseCode),
+        (frame(CLOSE, b"\x03\xe8\xff"), Utf8),
+        ([frame(CLOSE, b""), frame(FIN | TEXT, b"")].concat(), AfterClose),
+        (frame(FIN | TEXT, b"cut \xe4\xb8"), Utf8),
+        (frame(FIN | DEFLATED | TEXT, &deflate(b"\xff")), Utf8),
+        (frame(FIN | DEFLATED | TEXT, b"\x07"), Deflate),
+        // A reference to the previous message, and bytes hidden after the final block.
+        (frame(FIN | DEFLATED | TEXT, b"\xf2\x00\x11\x00\x00"), Deflate),
+        (frame(FIN | DEFLATED | TEXT, b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00more"), Deflate),
+    ] {
+        assert_eq!(relay(&input), Err(error), "{}", input.escape_ascii());
+    }
+    let unagreed = Decoder::new(false).step(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
+    assert_eq!(unagreed, Some(ReservedBit));
+}
+
+#[test]
+fn text_is_bounded_as_sent_and_as_inflated() {
+    let text = vec![b't'; 4 * MIB + 1];
+    let most = frame(FIN | TEXT, &text[1..]);
+    assert!(relay(&most).as_ref() == Ok(&most));
+    assert!(relay(&frame(FIN | DEFLATED | TEXT, &deflate(&text[1..]))) == Ok(most));
+    for input in [
+        header(FIN | TEXT, text.len()),
+        header(FIN | DEFLATED | TEXT, text.len()),
+        [frame(TEXT, b"t"), header(MORE, 4 * MIB)].concat(),
+        frame(FIN | DEFLATED | TEXT, &deflate(&text)),
+        // The message has not ended, so inflation stops at the bound and is not measured afterwards.
+        frame(DEFLATED | TEXT, &deflate(&text.repeat(2))),
+    ] {
+        assert_eq!(refused_by(&input), Some(TEXT_BYTES));
+    }
+}
+
+#[test]
+fn fragments_are_counted_for_each_message() {
+    for kind in [TEXT, BINARY] {
+        let message = |count: usize| [frame(kind, b""), frame(MORE, b"").repeat(count - 2), frame(FIN, b"")].concat();
+        assert!(relay(&message(4096).repeat(2)).is_ok());
+        assert_eq!(refused_by(&message(4097)), Some(FRAGMENTS));
+    }
+}
+
+#[test]
+fn a_binary_frame_streams_up_to_its_bound() {
+    let begun = [header(FIN | BINARY, 16 * MIB), b"the start".to_vec()].concat();
+    assert_eq!(relay(&begun), Ok(begun));
+    assert_eq!(refused_by(&header(FIN | BINARY, 16 * MIB + 1)), Some(BINARY_FRAME_BYTES));
+}
+
+#[test]
+fn a_servers_frames_are_followed_across_any_split() {
+    let frames =
+        [&b"\x81\x00"[..], b"\x02\x03\x88\x00\x88", &[&b"\x80\x7e\x00\x80"[..], &[0x88; 128]].concat()].concat();
+    for split in 0..=frames.len() {
+        let mut boundaries = Boundaries::default();
+        let passed = boundaries.advance(&frames[..split]).unwrap();
+        assert_eq!(boundaries.is_between_frames(), [0, 2, 7, frames.len()].contains(&passed), "{split}");
+        assert_eq!(boundaries.advance(&frames[passed..]), Ok(frames.len() - passed));
+        assert!(boundaries.is_between_frames() && !boundaries.is_closed());
+        assert_eq!((boundaries.advance(b"\x88\x00\x83\x00"), boundaries.is_closed()), (Ok(2), true));
+        assert_eq!(boundaries.advance(b"\x83\x00"), Err(FrameError::Opcode));
+    }
+}
+
+/// Fields whose names all start with `Sec-WebSocket-`.
+fn fields(pairs: &[(&str, &str)]) -> Fields {
+    let mut fields = Fields::default();
+    pairs.iter().for_each(|(name, value)| fields.append(&format!("Sec-WebSocket-{name}"), value.as_bytes()).unwrap());
+    fields
+}
+
+const NONCE: (&str, &str) = ("Key", "dGhlIHNhbXBsZSBub25jZQ==");
+const VERSION: (&str, &str) = ("Version", "13");
+const ACCEPT: (&str, &str) = ("Accept", "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
+const FORGETFUL: &str = "permessage-deflate; client_no_context_takeover";
+
+#[test]
+fn only_an_offer_that_can_be_inspected_goes_on() {
+    let both = format!("{FORGETFUL}; server_no_context_takeover");
+    for (offered, sent) in [
+        ("permessage-deflate; client_max_window_bits", None),
+        (&format!("{FORGETFUL}; client_max_window_bits"), None),
+        ("x-other; client_no_context_takeover", None),
+        (&format!("x-other, permessage-deflate, {FORGETFUL}, {both}"), Some(FORGETFUL)),
+        ("permessage-deflate;server_no_context_takeover ;client_no_context_takeover", Some(&both)),
+    ] {
+        let mut request = fields(&[NONCE, VERSION, ("Extensions", "x-first"), ("Extensions", offered)]);
+        Offer::narrow(&mut request).unwrap();
+        assert!(request.all("sec-websocket-extensions").eq(sent.map(str::as_bytes)), "{offered}");
+    }
+    for bad in [&[VERSION][..], &[NONCE, ("Version", "8")], &[NONCE, NONCE, VERSION], &[("Key", "short=="), VERSION]] {
+        assert_eq!(Offer::narrow(&mut fields(bad)).err(), Some(HandshakeError::Request));
+    }
+}
+
+#[test]
+fn the_101_must_answer_what_was_offered() {
+    use HandshakeError::*;
+    let check = |offered, answer: &[(&str, &str)]| {
+        let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
+        Offer::narrow(&mut request).unwrap().check(&request, &fields(answer))
+    };
+    for (answer, expected) in [
+        (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
+        (&[ACCEPT, ("Extensions", FORGETFUL)], Ok(true)),
+        (&[ACCEPT, ("Extensions", &format!("{FORGETFUL}; server_max_window_bits=12"))], Ok(true)),
+        (&[], Err(AcceptKey)),
+        (&[("Accept", NONCE.1)], Err(AcceptKey)),
+        (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
+        (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
+        (&[ACCEPT, ("Extensions", "permessage-deflate")], Err(Extension)),
+        (&[ACCEPT, ("Extensions", FORGETFUL), ("Extensions", "x-other")], Err(Extension)),
+    ] {
+        assert_eq!(check(FORGETFUL, answer), expected, "{answer:?}");
+    }
+    assert_eq!(check("permessage-deflate", &[ACCEPT, ("Extensions", FORGETFUL)]), Err(Extension));
+}
