@@ -6,6 +6,7 @@
 
 mod decoder;
 mod frame;
+mod graphql;
 mod handshake;
 mod text;
 
@@ -42,6 +43,8 @@ pub enum FrameError {
     Deflate,
     #[error("WebSocket text is not UTF-8")]
     Utf8,
+    #[error("the connection ended in the middle of a WebSocket frame or text message")]
+    Truncated,
 }
 
 #[cfg(test)]

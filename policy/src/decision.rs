@@ -73,6 +73,8 @@ pub enum Reason {
     NoEndpointPath,
     /// An ordinary request to a `websocket` endpoint.
     UpgradeRequired,
+    /// A binary WebSocket message where operation rules apply.
+    BinaryMessage,
     /// No allow rule matches.
     NoRule,
     /// No allow rule matches a JSON-RPC or MCP method.
@@ -106,6 +108,7 @@ impl Reason {
             Self::BrokenAllowedIps => "broken_allowed_ips",
             Self::NoEndpointPath => "no_endpoint_path",
             Self::UpgradeRequired => "upgrade_required",
+            Self::BinaryMessage => "binary_message",
             Self::NoRule | Self::NoMethodRule | Self::NoToolRule | Self::NoOperationRule => "no_rule",
             Self::Revision => "revision_not_listed",
             Self::Content(_) => "bad_content",
@@ -129,6 +132,7 @@ impl fmt::Display for Reason {
             Self::BrokenAllowedIps => "the endpoint's `allowed_ips` holds a malformed or always-blocked entry",
             Self::NoEndpointPath => "no endpoint for this destination has a `path` that covers the request",
             Self::UpgradeRequired => "this is a `websocket` endpoint, which takes only WebSocket upgrades",
+            Self::BinaryMessage => "GraphQL operation rules apply here, and a binary message would get past them",
             Self::NoRule => "no rule of the policy allows this method, path and query",
             Self::NoMethodRule => "no rule of the policy allows this JSON-RPC method",
             Self::NoToolRule => "no rule of the policy allows this tool with these arguments",

@@ -147,14 +147,6 @@ impl Endpoint {
             || (self.handling.protocol == Some(Protocol::WebSocket) && self.deny.requests.iter().any(on_text))
     }
 
-    /// The protocol, if it is one whose bodies or messages weir does not inspect.
-    pub(crate) fn unenforced_protocol(&self) -> Option<&'static str> {
-        match self.handling.protocol.filter(|_| self.is_inspected())? {
-            Protocol::WebSocket => Some("protocol: websocket"),
-            _ => None,
-        }
-    }
-
     /// The setting that would have weir add a credential to each request, which it does not do.
     pub(crate) fn unenforced_credentials(&self) -> Option<&'static str> {
         let Credentials { signing, provider, .. } = &self.handling.credentials;

@@ -7,7 +7,7 @@ use weir_l7::{Target, TargetError};
 
 use crate::bundle::{Bundle, precedence};
 use crate::decision::{Decision, Reason, Source, Verdict};
-use crate::endpoint::{Endpoint, Protocol};
+use crate::endpoint::Endpoint;
 use crate::rule::{Effect, Request};
 
 /// How a connection's bytes are treated.
@@ -102,7 +102,7 @@ impl Grant {
         Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)), inspection }
     }
 
-    fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {
+    pub(crate) fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {
         self.bundles.iter().filter_map(|bundle| bundle.select(path)).min_by_key(|endpoint| precedence(endpoint))
     }
 
@@ -119,13 +119,11 @@ impl Grant {
             if let Some(setting) = endpoint.unenforced_credentials() {
                 return refuse(Reason::NotEnforced(setting));
             }
-            // Beside `--allow` only what an endpoint forbids matters, and that is for `guard`.
-            if let Some(setting) = endpoint.unenforced_protocol().filter(|_| self.flag.is_none()) {
-                let plain = endpoint.handling.protocol == Some(Protocol::WebSocket) && !websocket_upgrade;
-                return refuse(if plain { Reason::UpgradeRequired } else { Reason::NotEnforced(setting) });
+            if endpoint.is_websocket() && !websocket_upgrade && self.flag.is_none() {
+                return refuse(Reason::UpgradeRequired);
             }
         }
-        let guarded = |bundles| readings().find_map(|reading| guard(bundles, reading.path, self.flag.is_some()));
+        let guarded = |bundles| readings().find_map(|reading| guard(bundles, reading.path));
         let denied = |bundles| readings().find_map(|reading| find(bundles, reading, Effect::Deny));
         if let Some(refusal) = guarded(&self.bundles) {
             return refusal;
@@ -169,16 +167,13 @@ fn find<'a>(bundles: &'a [Arc<Bundle>], request: Request<'_>, effect: Effect) ->
     Some((endpoint, Source { entry: endpoint.source.entry.clone(), line: Some(line) }))
 }
 
-/// Refuses a request whose body some endpoint might forbid.
-fn guard(bundles: &[Arc<Bundle>], path: &str, beside_flag: bool) -> Option<(Verdict, Source)> {
+/// Refuses a push whose refs some endpoint might forbid.
+fn guard(bundles: &[Arc<Bundle>], path: &str) -> Option<(Verdict, Source)> {
     let guards = bundles.iter().flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
     guards.filter(|endpoint| endpoint.may_deny(path)).find_map(|endpoint| {
         let service = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        let setting = match endpoint.git_push {
-            Some(_) => service.eq_ignore_ascii_case("git-receive-pack").then_some("git.push"),
-            None => endpoint.unenforced_protocol().filter(|_| beside_flag),
-        };
-        Some((Verdict::Deny(Reason::NotEnforced(setting?)), endpoint.source.clone()))
+        let is_push = endpoint.git_push.is_some() && service.eq_ignore_ascii_case("git-receive-pack");
+        is_push.then(|| (Verdict::Deny(Reason::NotEnforced("git.push")), endpoint.source.clone()))
     })
 }
 

@@ -24,6 +24,7 @@ mod rule;
 #[cfg(test)]
 mod tests;
 mod value;
+mod websocket;
 mod yaml;
 
 pub use allow::{Allow, AllowError};
@@ -36,3 +37,5 @@ pub use hosts::PatternError;
 pub use inspection::{Inspection, Ruling};
 pub use load::{Filesystem, MiddlewareConfig};
 pub use policy::Policy;
+pub use rule::WEBSOCKET_TEXT;
+pub use websocket::MessageRules;

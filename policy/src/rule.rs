@@ -7,7 +7,7 @@ use weir_l7::mcp::{Call, TOOLS_CALL};
 use crate::glob::{Dialect, Glob};
 
 /// The method under which a client's WebSocket text message is judged.
-pub(crate) const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
+pub const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
 
 /// Which list a rule is in. What is in doubt matches a deny rule, and does not match an allow rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,7 @@ mod errors;
 mod files;
 mod globs;
 mod properties;
+mod websocket;
 
 use std::path::PathBuf;
 

@@ -12,6 +12,7 @@ use crate::body::{Reply, Sink, Stopped, Upload, pump};
 use crate::http1::{Incoming, Outgoing, read_head};
 use crate::refusal::{Broken, Cause};
 use crate::route::Route;
+use crate::websocket::Upgrade;
 use crate::{Shared, lock};
 
 pub(crate) struct Forward<'a> {
@@ -19,6 +20,8 @@ pub(crate) struct Forward<'a> {
     pub(crate) route: &'a Route,
     pub(crate) tls: bool,
     pub(crate) request: &'a Request,
+    /// Set if what follows a 101 will be parsed.
+    pub(crate) upgrade: Option<&'a mut Upgrade>,
     /// Set once the client has been sent the response's head.
     pub(crate) status: &'a mut Option<u16>,
 }
@@ -119,6 +122,9 @@ impl Forward<'_> {
         let switches = response.status == 101;
         if switches && !(response.websocket && self.request.websocket) {
             return Err(Cause::UnaskedSwitch);
+        }
+        if let Some(upgrade) = self.upgrade.as_mut().filter(|_| switches) {
+            upgrade.accept(self.request, &response)?;
         }
         // An origin may answer before it has the whole request. What the client sends next is then anyone's guess.
         let origin_closes = std::mem::replace(&mut response.last, progress.sent.get() != Some(&true));

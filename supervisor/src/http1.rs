@@ -16,7 +16,7 @@ use crate::entrance::Entrance;
 use crate::pipeline::{self, Ending};
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::report::Attempt;
-use crate::{Session, answer, tunnel};
+use crate::{Session, answer, websocket};
 
 /// Serves requests until the connection ends, or until a client of the proxy asks to CONNECT.
 pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance) -> Option<(Wire, Authority)> {
@@ -46,7 +46,9 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             Ending::Complete if in_step => continue,
             Ending::Complete => Box::pin(wire.close(true)).await,
             Ending::Cut => wire.abort(),
-            Ending::Switched(route, upstream) => Box::pin(tunnel::relay(session, wire, upstream.wire, &route)).await,
+            Ending::Switched(route, upstream, upgrade) => {
+                Box::pin(websocket::relay(session, wire, upstream.wire, &route, upgrade)).await;
+            }
         }
         return None;
     };

@@ -24,6 +24,7 @@ mod stand_ins;
 #[cfg(test)]
 mod tests;
 mod tunnel;
+mod websocket;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -32,7 +33,8 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 use weir_audit::{Log, Summary};
-use weir_limits::{Buffers, Deadline, Limits, Pools, egress, process};
+use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
+use weir_limits::{Budget, Buffers, Deadline, Limits, Pools, egress, process};
 use weir_net::{Ca, Network};
 use weir_policy::Policy;
 
@@ -69,6 +71,8 @@ struct Shared {
     limits: Limits,
     buffers: Buffers,
     pools: Pools,
+    /// For WebSocket text messages.
+    assemblies: Budget,
     network: Network,
     ca: Ca,
     log: Option<Log>,
@@ -105,6 +109,7 @@ impl Supervisor {
             stand_ins: StandIns::new(&limits),
             summary: Summary::new(&limits),
             pools: Pools::new(&limits),
+            assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
             counters: Counters::default(),
             policy,
             limits,

@@ -18,6 +18,7 @@ use crate::listing::{Filter, Listing};
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
 use crate::route::Route;
+use crate::websocket::Upgrade;
 use crate::{Session, answer, lock};
 
 /// What is left for the front end to do.
@@ -27,7 +28,7 @@ pub(crate) enum Ending {
     /// The response broke off, and must not look whole.
     Cut,
     /// Both sides have agreed to speak WebSocket.
-    Switched(Arc<Route>, Box<Upstream>),
+    Switched(Arc<Route>, Box<Upstream>, Option<Box<Upgrade>>),
 }
 
 /// One request on its way. Dropping it writes its record, so a cancelled one has a record too.
@@ -124,10 +125,17 @@ impl Exchange<'_> {
             }
         }
 
+        let mut upgrade = Upgrade::prepare(&route, &mut self.request, self.tls).map_err(|cause| self.stopped(cause))?;
         let (mut upload, mut reply) = (Outbound::new(upload, held), Listing::new(reply, filter));
         let overdue = reply.overdue();
-        let forward =
-            Forward { shared, route: &route, tls: self.tls, request: &self.request, status: &mut self.status };
+        let forward = Forward {
+            shared,
+            route: &route,
+            tls: self.tls,
+            request: &self.request,
+            upgrade: upgrade.as_deref_mut(),
+            status: &mut self.status,
+        };
         let forwarded = tokio::select! {
             biased;
             forwarded = forward.run(&mut upload, &mut reply) => forwarded,
@@ -135,7 +143,7 @@ impl Exchange<'_> {
         };
         match forwarded.map_err(|cause| reply.blame(cause, &mut self.status)) {
             Ok(None) => Ok(Ending::Complete),
-            Ok(Some(upstream)) => Ok(Ending::Switched(route, Box::new(upstream))),
+            Ok(Some(upstream)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade)),
             Err(cause) => Err(self.stopped(cause)),
         }
     }

@@ -2,6 +2,7 @@
 
 use weir_audit::Outcome;
 use weir_l7::http::HttpError;
+use weir_l7::websocket::{FrameError, HandshakeError};
 use weir_l7::{ContentError, TargetError, UrlError};
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
 use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES, PATH_BYTES};
@@ -55,6 +56,10 @@ pub(crate) enum Broken {
     Wire(#[from] WireError),
     #[error(transparent)]
     Http(#[from] HttpError),
+    #[error(transparent)]
+    Upgrade(#[from] HandshakeError),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
     #[error("the connection ended without a response")]
     Unanswered,
 }
@@ -95,11 +100,14 @@ impl Cause {
             Self::Handshake(_) => (400, "invalid_request", "tls", Failed),
             Self::Client(broken) => match (broken.exceeded(), broken) {
                 (Some(exceeded), _) => (client_status(exceeded), "limit_exceeded", "limits", Denied),
-                (_, Broken::Wire(_) | Broken::Http(HttpError::Truncated)) => (400, "invalid_request", "relay", Failed),
+                (_, Broken::Wire(_) | Broken::Http(HttpError::Truncated) | Broken::Frame(FrameError::Truncated)) => {
+                    (400, "invalid_request", "relay", Failed)
+                }
                 (_, Broken::Http(HttpError::Target(UrlError::Scheme))) => {
                     (400, "unsupported_proxy_scheme", "http-parser", Denied)
                 }
                 (_, Broken::Http(HttpError::Target(_))) => (400, "invalid_request_target", "http-parser", Denied),
+                (_, Broken::Frame(_)) => (400, "invalid_request", "websocket", Denied),
                 _ => (400, "invalid_request", "http-parser", Denied),
             },
             Self::Dial(DialError::Tls(_)) => (gateway, "upstream_unreachable", "tls", Failed),
@@ -129,6 +137,7 @@ impl Broken {
     fn exceeded(self) -> Option<Exceeded> {
         match self {
             Self::Wire(WireError::Limit(exceeded))
+            | Self::Frame(FrameError::Limit(exceeded))
             | Self::Http(HttpError::Limit(exceeded))
             | Self::Http(HttpError::Target(UrlError::Target(TargetError::TooLong(exceeded)))) => Some(exceeded),
             _ => None,

@@ -346,7 +346,7 @@ fn warn_about_effect(endpoint: &Endpoint, node: Node<'_>, fields: &Fields<'_>) {
     }
 
     let git = endpoint.git_push.as_ref().map(|_| ("git.push", "every push to"));
-    let whole = endpoint.unenforced_protocol().or(endpoint.unenforced_credentials());
+    let whole = endpoint.unenforced_credentials();
     if let Some((setting, traffic)) = whole.map(|setting| (setting, "traffic to")).or(git) {
         node.warn(format!("this version of weir does not enforce `{setting}`, so {traffic} this endpoint is refused"));
     } else if endpoint.handling.credentials.body_rewrite || endpoint.handling.credentials.websocket_rewrite {

@@ -5,3 +5,4 @@ mod deadlines;
 mod names;
 mod relaying;
 mod rig;
+mod websocket;

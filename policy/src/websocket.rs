@@ -1,0 +1,99 @@
+//! Judging the messages that a client sends after a WebSocket upgrade.
+
+use std::sync::Arc;
+
+use weir_l7::websocket::Text;
+use weir_l7::{Target, graphql};
+use weir_limits::Limits;
+
+use crate::decision::{Reason, Source, Verdict};
+use crate::endpoint::{Endpoint, Protocol};
+use crate::grant::{Grant, decode_slashes, violation};
+use crate::rule::WEBSOCKET_TEXT;
+
+/// The rules for one session. Path and query are the upgrade's, so most of a verdict is known before any message.
+#[derive(Debug)]
+pub struct MessageRules {
+    /// For the method `WEBSOCKET_TEXT`.
+    verdict: Verdict,
+    source: Source,
+    /// Where operation rules apply: the grant, and the canonical path.
+    operations: Option<(Grant, Box<str>)>,
+}
+
+impl Grant {
+    /// The rules on messages after an allowed upgrade to `target`, or `None` if no rule looks at them.
+    pub fn message_rules(&self, target: &Target) -> Option<MessageRules> {
+        let canonical = target.canonical(true);
+        let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
+        let handler = self.socket_handler(path)?;
+        let decision = self.request(WEBSOCKET_TEXT, target, true);
+        // Beside `--allow` only what an endpoint forbids matters.
+        let reads_operations = (handler.handling.websocket_operations && self.flag.is_none())
+            || self.socket_guards(path).any(|guard| !guard.deny.operations.is_empty());
+        let operations = reads_operations.then(|| (self.clone(), path.into()));
+        Some(MessageRules { verdict: decision.verdict, source: decision.source, operations })
+    }
+
+    fn socket_handler<'a>(&'a self, path: &'a str) -> Option<&'a Endpoint> {
+        let selected = self.select(path).map(Arc::as_ref).filter(|endpoint| endpoint.is_websocket());
+        selected.or_else(|| self.socket_guards(path).next().filter(|_| self.flag.is_some()))
+    }
+
+    /// The endpoints that may forbid a message at `path`.
+    fn socket_guards<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a Endpoint> {
+        let decoded = decode_slashes(path);
+        let bundles = self.bundles.iter().chain(&*self.bystanders);
+        let guards = bundles.flat_map(|bundle| bundle.guards.iter().map(|&at| &*bundle.endpoints[at]));
+        guards.filter(move |guard| guard.is_websocket() && (guard.may_deny(path) || guard.may_deny(&decoded)))
+    }
+}
+
+impl MessageRules {
+    /// The memory that judging `text` takes, if it has to be parsed.
+    pub fn scratch(&self, text: &Text, limits: &Limits) -> Option<usize> {
+        self.operations.as_ref().map(|_| graphql::scratch(text.as_str().len(), limits))
+    }
+
+    /// Judges a text message. One that operation rules can't read is refused, in audit mode too.
+    pub fn text(&self, text: &Text, limits: &Limits) -> (Verdict, Source) {
+        let by_method = || (self.verdict, self.source.clone());
+        let Some((grant, path, handler)) = self.operation_judge() else { return by_method() };
+        // Operation rules stand in for an allow rule on text, and never for a deny rule.
+        if matches!(self.verdict, Verdict::Deny(reason) if reason != Reason::NoRule) {
+            return by_method();
+        }
+        let judged = match text.graphql(limits) {
+            Err(error) => (Verdict::Deny(Reason::Content(error)), handler.source.clone()),
+            Ok(Some(query)) => grant.operation(handler, path, &query),
+            Ok(None) if handler.allow.operations.is_empty() => by_method(),
+            Ok(None) => (Verdict::Allow, handler.source.clone()),
+        };
+        match judged.0 {
+            Verdict::Deny(Reason::NoOperationRule) | Verdict::Audit(Reason::NoOperationRule)
+                if handler.allow.operations.is_empty() =>
+            {
+                by_method()
+            }
+            Verdict::Allow if self.verdict == Verdict::Audit(Reason::DenyRule) => by_method(),
+            _ => judged,
+        }
+    }
+
+    /// The verdict against binary messages, if there is one. Many GraphQL servers read them as they read text.
+    pub fn binary(&self) -> Option<(Verdict, Source)> {
+        let (_, _, handler) = self.operation_judge()?;
+        Some((violation(handler, Reason::BinaryMessage), handler.source.clone()))
+    }
+
+    fn operation_judge(&self) -> Option<(&Grant, &str, &Endpoint)> {
+        let (grant, path) = self.operations.as_ref()?;
+        Some((grant, path, grant.socket_handler(path)?))
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn is_websocket(&self) -> bool {
+        self.handling.protocol == Some(Protocol::WebSocket)
+    }
+}

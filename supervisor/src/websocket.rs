@@ -1,0 +1,213 @@
+//! The parsed WebSocket relay: the upgrade, the two directions, and how a session ends.
+//!
+//! `upward` reads the client's frames, and holds and judges its text. The server's frames stream back unread.
+
+mod upward;
+
+use tokio::sync::SetOnce;
+use weir_l7::http::{Fields, Framing, Method, Request, Response};
+use weir_l7::websocket::{Boundaries, CloseCode, Decoder, FrameError, Offer};
+use weir_limits::egress::{CLOSE, STALL, TUNNEL_IDLE};
+use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, TEXT_BYTES};
+use weir_limits::{Deadline, Silence};
+use weir_net::{Reader, Wire, WireError, Writer};
+use weir_policy::{MessageRules, WEBSOCKET_TEXT};
+
+use self::upward::Upward;
+use crate::refusal::{Broken, Cause, Refusal};
+use crate::report::Attempt;
+use crate::route::Route;
+use crate::{Session, tunnel};
+
+/// What the messages that follow an upgrade are subject to.
+pub(crate) struct Upgrade {
+    rules: MessageRules,
+    offer: Offer,
+    deflate: bool,
+    /// A message as the audit log shows it: the upgrade's target under the method `WEBSOCKET_TEXT`.
+    shown_as: Request,
+    tls: bool,
+}
+
+/// What both directions of a session share.
+struct Socket<'a> {
+    session: &'a Session,
+    route: &'a Route,
+    upgrade: &'a Upgrade,
+    silence: Silence<'a>,
+    /// Set when the server's frames are to stop at the next boundary.
+    closing: SetOnce<()>,
+}
+
+/// How a session ended.
+enum End {
+    /// A peer hung up, after a close frame or without one.
+    HungUp,
+    /// A peer failed, or weir stopped it.
+    Stopped(Refusal),
+}
+
+impl Upgrade {
+    /// Decides whether an allowed request's messages will be parsed, and if so readies it for the origin.
+    pub(crate) fn prepare(route: &Route, request: &mut Request, tls: bool) -> Result<Option<Box<Self>>, Cause> {
+        let rules = request.websocket.then(|| route.grant.message_rules(&request.target));
+        let Some(rules) = rules.flatten() else { return Ok(None) };
+        let offer = Offer::narrow(&mut request.fields).map_err(|error| Cause::Client(error.into()))?;
+        let method = Method::parse(WEBSOCKET_TEXT).map_err(|error| Cause::Client(error.into()))?;
+        let shown_as = Request::new(method, request.target.clone(), Fields::default(), Framing::None);
+        Ok(Some(Box::new(Self { rules, offer, deflate: false, shown_as, tls })))
+    }
+
+    /// Checks the origin's 101, before the client sees it.
+    pub(crate) fn accept(&mut self, request: &Request, response: &Response) -> Result<(), Cause> {
+        let agreed = self.offer.check(&request.fields, &response.fields);
+        self.deflate = agreed.map_err(|error| Cause::Upstream(error.into()))?;
+        Ok(())
+    }
+}
+
+/// Carries a session to its end. Without an `upgrade` nothing needs to see its messages, and bytes go untouched.
+pub(crate) async fn relay(
+    session: &Session,
+    mut client: Wire,
+    mut upstream: Wire,
+    route: &Route,
+    upgrade: Option<Box<Upgrade>>,
+) {
+    let Some(upgrade) = upgrade else { return tunnel::relay(session, client, upstream, route).await };
+    let silence = Silence::new(&session.shared.limits);
+    let socket = Socket { session, route, upgrade: &upgrade, silence, closing: SetOnce::new() };
+    let (mut decoder, mut boundaries) = (Decoder::new(upgrade.deflate), Boundaries::default());
+    let (end, client_in_step) = socket.run(&mut client, &mut upstream, &mut decoder, &mut boundaries).await;
+
+    let (code, upstream_in_step) = match &end {
+        End::HungUp => (None, true),
+        End::Stopped(refusal) => {
+            let code = close_code(refusal.cause);
+            (code, code.is_some() && !matches!(refusal.cause, Cause::Upstream(_)))
+        }
+    };
+    let for_client = code.filter(|_| !boundaries.is_closed());
+    let for_upstream = code.filter(|_| !decoder.is_closed());
+    tokio::join!(
+        Box::pin(close(client, client_in_step, for_client, false)),
+        Box::pin(close(upstream, upstream_in_step, for_upstream, true)),
+    );
+}
+
+impl Socket<'_> {
+    /// Also gives whether the client's stream stands between two frames, with no write left half done.
+    async fn run(
+        &self,
+        client: &mut Wire,
+        upstream: &mut Wire,
+        decoder: &mut Decoder,
+        boundaries: &mut Boundaries,
+    ) -> (End, bool) {
+        let mut downward = std::pin::pin!(self.downward(&mut upstream.reader, &mut client.writer, boundaries));
+        let upward = Upward::new(self, &mut client.reader, &mut upstream.writer, decoder).run();
+        let sent = tokio::select! {
+            sent = upward => sent,
+            received = &mut downward => return self.ended_by(received),
+        };
+        // A client that has only closed its side is still owed the server's close frame.
+        let Err(mut refusal) = sent else { return self.ended_by(downward.await) };
+
+        refusal.source.get_or_insert_with(|| self.route.grant.source().clone());
+        self.record(&refusal);
+        let in_step = match refusal.cause {
+            // An origin that has gone has often said why, and the client should hear it.
+            Cause::Upstream(Broken::Wire(WireError::Io(_))) => self.within_close(downward).await,
+            cause if close_code(cause).is_some() => self.closing.set(()).is_ok() && self.within_close(downward).await,
+            _ => false,
+        };
+        (End::Stopped(refusal), in_step)
+    }
+
+    async fn within_close(&self, downward: impl Future<Output = Result<(), Cause>>) -> bool {
+        Deadline::total(&self.session.shared.limits, CLOSE).run(downward).await == Ok(Ok(()))
+    }
+
+    fn ended_by(&self, received: Result<(), Cause>) -> (End, bool) {
+        let Err(cause) = received else { return (End::HungUp, true) };
+        let refusal = self.route.refuse(cause);
+        self.record(&refusal);
+        (End::Stopped(refusal), false)
+    }
+
+    /// Relays the server's frames until it hangs up, or until one ends after `closing` was set.
+    async fn downward(&self, from: &mut Reader, to: &mut Writer, boundaries: &mut Boundaries) -> Result<(), Cause> {
+        let (origin, client) = (Cause::Upstream, |error: WireError| Cause::Client(error.into()));
+        loop {
+            let closing = self.closing.initialized();
+            let length =
+                if closing { Ok(boundaries.finish_frame(from.bytes())) } else { boundaries.advance(from.bytes()) };
+            let length = length.map_err(|error| origin(error.into()))?;
+            to.write(&from.bytes()[..length], &[]).await.map_err(client)?;
+            from.consume(length);
+            to.flush().await.map_err(client)?;
+            let between_frames = boundaries.is_between_frames();
+            if length > 0 && !from.bytes().is_empty() {
+                continue;
+            }
+            let more = tokio::select! {
+                biased;
+                _ = self.closing.wait(), if between_frames => return Ok(()),
+                more = self.more(from, between_frames) => more.map_err(origin)?,
+            };
+            if !more {
+                return if between_frames { Ok(()) } else { Err(origin(FrameError::Truncated.into())) };
+            }
+        }
+    }
+
+    /// Reads while nothing is held. A session may be quiet for as long as a tunnel, and a frame as long as a body.
+    async fn more(&self, from: &mut Reader, between_frames: bool) -> Result<bool, Broken> {
+        let more = self.silence.run(if between_frames { TUNNEL_IDLE } else { STALL }, from.fill()).await??;
+        self.silence.broken();
+        Ok(more)
+    }
+
+    fn message(&self) -> Attempt<'_> {
+        let Upgrade { shown_as, tls, .. } = self.upgrade;
+        Attempt {
+            request: Some(shown_as),
+            tls: *tls,
+            inspected_by: Some("l7-websocket"),
+            ..self.session.attempt(Some(&self.route.to))
+        }
+    }
+
+    fn record(&self, refusal: &Refusal) {
+        let shared = &self.session.shared;
+        match close_code(refusal.cause) {
+            Some(CloseCode::Policy) => shared.refused(&self.message(), refusal),
+            _ => shared.cut(&self.session.attempt(Some(&self.route.to)), refusal),
+        }
+    }
+}
+
+/// What the peers are told. With no code they are cut off, since a frame may be half written.
+fn close_code(cause: Cause) -> Option<CloseCode> {
+    let limit = cause.exceeded().map(|exceeded| exceeded.limit());
+    Some(match cause {
+        Cause::Policy(_) => CloseCode::Policy,
+        Cause::Overloaded(_) => CloseCode::TryLater,
+        _ if limit == Some(TEXT_BYTES) => CloseCode::TooLarge,
+        _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
+        Cause::Client(Broken::Frame(FrameError::Truncated)) => return None,
+        Cause::Client(Broken::Frame(FrameError::Utf8)) => CloseCode::InvalidText,
+        Cause::Client(Broken::Frame(_)) => CloseCode::Protocol,
+        _ => return None,
+    })
+}
+
+async fn close(mut wire: Wire, in_step: bool, code: Option<CloseCode>, is_server: bool) {
+    if !in_step {
+        return wire.abort();
+    }
+    if let Some(code) = code {
+        code.encode(is_server, wire.writer.staged());
+    }
+    wire.close(true).await;
+}
