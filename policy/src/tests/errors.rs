@@ -165,7 +165,6 @@ fn documented_forms_of_body_rules_load() {
     for fields in [
         "protocol: graphql, rules: [{ allow: { operation_type: '*' } }]",
         "protocol: graphql, access: full, persisted_queries: allow_registered, graphql_persisted_queries: { h: { operation_type: query } }",
-        "protocol: websocket, rules: [{ allow: { method: GET, path: / } }, { allow: { operation_type: subscription } }]",
         "protocol: mcp, mcp: { allow_all_known_mcp_methods: true, versions: [2025-06-18] }, rules: [{ allow: { tool: a } }]",
         "protocol: mcp, rules: [{ allow: { method: tools/call, tool: a, arguments: { repo.owner: 'acme/*' } } }]",
     ] {

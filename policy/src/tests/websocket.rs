@@ -78,6 +78,7 @@ fn operation_rules_judge_each_graphql_message() {
     ] {
         assert!(matches!(judge(&policy, "/", unreadable), Deny(Content(_))), "{unreadable}");
     }
+    assert!(policy.warnings().is_empty());
     assert_eq!(rules(&policy, "/").unwrap().binary().unwrap().0, Deny(BinaryMessage));
 }
 
