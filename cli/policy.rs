@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde_json::json;
-use weir_l7::Url;
 use weir_l7::http::{Fields, Framing, Method, Request};
+use weir_l7::websocket::{FrameError, Text};
+use weir_l7::{ContentError, Url};
 use weir_limits::{Limits, Settings};
-use weir_policy::{Allow, Caller, Decision, Denial, Policy, Reason, Source, Transport, Verdict};
+use weir_policy::{
+    Allow, Caller, Decision, Denial, MessageRules, Policy, Reason, Source, Transport, Verdict, WEBSOCKET_TEXT,
+};
 
 use crate::config::Config;
 use crate::{Failure, print};
@@ -62,7 +65,7 @@ pub(crate) struct Explain {
     /// The calling program; repeat it for its ancestors. Without it, `binaries` are not checked
     #[arg(long, value_name = "PATH")]
     binary: Vec<PathBuf>,
-    /// The request's body, for MCP, JSON-RPC and GraphQL rules
+    /// The request's body, for MCP, JSON-RPC and GraphQL rules. With a ws:// or wss:// URL, one text message
     #[arg(long, value_name = "FILE")]
     body: Option<PathBuf>,
     /// A header field. Content-Type and Accept are those of an MCP client unless they are given
@@ -134,6 +137,8 @@ impl Check {
 
 /// A decision on the connection and the request together.
 struct Answer {
+    /// Whether it is about a message after a WebSocket upgrade, and not about the request.
+    on_message: bool,
     verdict: Verdict,
     source: Option<Source>,
     /// The target that the origin would get, where it is not the URL's.
@@ -198,8 +203,13 @@ impl Explain {
     }
 
     fn answer(&self, policy: &Policy, url: &Url, request: Request, body: &[u8], caller: Caller<'_>) -> Answer {
-        let refused =
-            |reason, source| Answer { verdict: Verdict::Deny(reason), source, rewritten: None, notes: vec![] };
+        let refused = |reason, source| Answer {
+            on_message: false,
+            verdict: Verdict::Deny(reason),
+            source,
+            rewritten: None,
+            notes: vec![],
+        };
         let grant = match policy.connect(&url.authority, caller) {
             Ok(grant) => grant,
             Err(Denial { reason, source }) => return refused(reason, source),
@@ -223,6 +233,22 @@ impl Explain {
             let source = Source { entry: stage.key.clone(), line: Some(stage.line) };
             return refused(Reason::NotEnforced("network_middlewares"), Some(source));
         }
+        let mut on_message = false;
+        match request.websocket.then(|| grant.message_rules(&request.target)) {
+            Some(Some(rules)) if self.body.is_some() => {
+                let judged = message(&rules, body, &source, &Limits::new(policy.settings()));
+                if let (Verdict::Deny(reason), source) = judged {
+                    return Answer { on_message: true, ..refused(reason, Some(source)) };
+                }
+                on_message = verdict == Verdict::Allow;
+                if on_message {
+                    (verdict, source) = judged;
+                }
+            }
+            Some(Some(_)) => notes.push("each text message is judged too; pass one with --body".to_owned()),
+            Some(None) => notes.push("no rule looks at the messages that follow the upgrade".to_owned()),
+            None => {}
+        }
         if grant.transport() == Transport::Tunnel {
             notes.push("the connection is relayed unseen, so every request on it is allowed".to_owned());
         }
@@ -234,12 +260,22 @@ impl Explain {
             ([], false) => "the host's addresses are checked on connecting: all must be public".to_owned(),
             _ => format!("the host's addresses are checked on connecting: all must be in {}", ranges.join(", ")),
         });
-        Answer { verdict, source: Some(source), rewritten: rewritten.map(|target| target.as_str().to_owned()), notes }
+        Answer {
+            on_message,
+            verdict,
+            source: Some(source),
+            rewritten: rewritten.map(|target| target.as_str().to_owned()),
+            notes,
+        }
+    }
+
+    fn method(&self, answer: &Answer) -> &str {
+        if answer.on_message { WEBSOCKET_TEXT } else { &self.method }
     }
 
     fn as_text(&self, url: &Url, answer: &Answer) -> String {
         let (word, reason) = describe(answer.verdict);
-        let mut text = format!("{word}: {} {}{}\n", self.method, url.authority, url.target.as_str());
+        let mut text = format!("{word}: {} {}{}\n", self.method(answer), url.authority, url.target.as_str());
         let mut line = |label: &str, value: &str| text += &format!("  {label:<8}{value}\n");
         if let Some(reason) = reason {
             line("reason:", &reason.to_string());
@@ -279,7 +315,7 @@ impl Explain {
             "entry": answer.source.as_ref().map(|source| &*source.entry),
             "file": line.and(self.policy.as_deref()).map(Path::to_string_lossy),
             "line": line,
-            "method": self.method,
+            "method": self.method(answer),
             "host": url.authority.host.as_str(),
             "port": url.authority.port,
             "target": answer.rewritten.as_deref().unwrap_or(url.target.as_str()),
@@ -287,6 +323,16 @@ impl Explain {
         });
         format!("{object}\n")
     }
+}
+
+/// Judges one text message. `upgrade` is the rule that let its session open.
+fn message(rules: &MessageRules, bytes: &[u8], upgrade: &Source, limits: &Limits) -> (Verdict, Source) {
+    let error = match Text::new(bytes.to_vec(), limits) {
+        Ok(text) => return rules.text(&text, limits),
+        Err(FrameError::Limit(exceeded)) => exceeded.into(),
+        Err(_) => ContentError::Expected("UTF-8 in a text message"),
+    };
+    (Verdict::Deny(Reason::Content(error)), upgrade.clone())
 }
 
 fn describe(verdict: Verdict) -> (&'static str, Option<Reason>) {

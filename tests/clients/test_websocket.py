@@ -42,9 +42,9 @@ class Greeter(ServerProtocol):
 
 
 class Greeting(ServerConnection):
-    def __init__(self, socket, protocol, **options):
+    def __init__(self, socket, protocol, *more, **options):
         protocol.__class__ = Greeter
-        super().__init__(socket, protocol, **options)
+        super().__init__(socket, protocol, *more, **options)
 
 
 @pytest.fixture

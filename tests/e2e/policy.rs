@@ -145,6 +145,32 @@ fn a_binary_that_is_a_link_matches_its_target() {
 }
 
 #[test]
+fn explain_judges_a_body_as_a_message_after_a_websocket_upgrade() {
+    let subscribe = |query| json!({ "id": "1", "type": "subscribe", "payload": { "query": query } }).to_string();
+    let desk = Desk::with(&[
+        ("p.yaml", include_str!("../../examples/websocket.yaml")),
+        ("hello", "hello"),
+        ("large", &"t".repeat(256 * 1024 + 1)),
+        ("watch", &subscribe("subscription { buildEnded }")),
+        ("pry", &subscribe("subscription { buildEnded: buildSecrets }")),
+        ("change", &subscribe("mutation { buildStart }")),
+    ]);
+    for (body, to, status, text) in [
+        ("hello", "chat.example.com/rooms/builds", 0, "allow: WEBSOCKET_TEXT"),
+        ("hello", "chat.example.com/rooms/other", 1, "deny: WEBSOCKET_TEXT"),
+        ("hello", "chat.example.com/admin", 1, "deny: GET"),
+        ("large", "chat.example.com/rooms/builds", 1, "websocket.text_message_bytes"),
+        ("watch", "api.example.com/graphql", 0, "allow: WEBSOCKET_TEXT"),
+        ("pry", "api.example.com/graphql", 1, "a deny rule"),
+        ("change", "api.example.com/graphql", 1, "this GraphQL operation"),
+        ("hello", "api.example.com/graphql", 1, "JSON"),
+    ] {
+        desk.run(&format!("explain --policy p.yaml --body {body} GET wss://{to}")).assert(status, text);
+    }
+    desk.run("explain --policy p.yaml GET wss://chat.example.com/rooms/other").assert(0, "--body");
+}
+
+#[test]
 fn the_examples_have_no_warnings_and_do_what_they_say() {
     let desk = Desk::with(&[]);
     for file in fs::read_dir(in_repository("examples")).unwrap().map(|entry| entry.unwrap().path()) {
