@@ -6,9 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde_json::json;
-use weir_l7::Url;
+use weir_l7::http::{Fields, Framing, Method, Request};
+use weir_l7::websocket::{FrameError, Text};
+use weir_l7::{ContentError, Url};
 use weir_limits::{Limits, Settings};
-use weir_policy::{Allow, Caller, Decision, Denial, Policy, Reason, Source, Transport, Verdict};
+use weir_policy::{
+    Allow, Caller, Decision, Denial, MessageRules, Policy, Reason, Source, Transport, Verdict, WEBSOCKET_TEXT,
+};
 
 use crate::config::Config;
 use crate::{Failure, print};
@@ -61,9 +65,12 @@ pub(crate) struct Explain {
     /// The calling program; repeat it for its ancestors. Without it, `binaries` are not checked
     #[arg(long, value_name = "PATH")]
     binary: Vec<PathBuf>,
-    /// The request's body. REST rules do not look at it
+    /// The request's body, for MCP, JSON-RPC and GraphQL rules. With a ws:// or wss:// URL, one text message
     #[arg(long, value_name = "FILE")]
     body: Option<PathBuf>,
+    /// A header field. Content-Type and Accept are those of an MCP client unless they are given
+    #[arg(long, short = 'H', value_name = "NAME: VALUE")]
+    header: Vec<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -130,6 +137,8 @@ impl Check {
 
 /// A decision on the connection and the request together.
 struct Answer {
+    /// Whether it is about a message after a WebSocket upgrade, and not about the request.
+    on_message: bool,
     verdict: Verdict,
     source: Option<Source>,
     /// The target that the origin would get, where it is not the URL's.
@@ -144,21 +153,22 @@ impl Explain {
         self.allow.iter().cloned().for_each(|allow| policy.allow(allow));
         policy.resolve_binaries(|path| fs::canonicalize(path).ok());
 
-        let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte);
-        if self.method.is_empty() || !self.method.bytes().all(is_token) {
-            return Err(Failure::new("the method must be one word, such as GET, and comes before the URL"));
-        }
+        let method = Method::parse(&self.method)
+            .map_err(|_| Failure::new("the method must be one word, such as GET, and comes before the URL"))?;
         // A client keeps the fragment to itself.
         let sent = self.url.split('#').next().unwrap_or_default();
         let url = Url::parse(sent.as_bytes(), &Limits::new(policy.settings())).map_err(Failure::new)?;
-        if let Some(body) = &self.body {
-            File::open(body).map_err(|error| Failure::new(format!("cannot read {}: {error}", body.display())))?;
-        }
+        let (request, body) = self.request(method, &url)?;
         let programs = self.binary.iter().map(|path| program(path)).collect::<Result<Vec<_>, _>>()?;
         let checked = config.identify_binaries && !programs.is_empty();
 
-        let mut answer =
-            self.answer(&policy, &url, if checked { Caller::Programs(&programs) } else { Caller::Unchecked });
+        let mut answer = self.answer(
+            &policy,
+            &url,
+            request,
+            &body,
+            if checked { Caller::Programs(&programs) } else { Caller::Unchecked },
+        );
         let allowed = !matches!(answer.verdict, Verdict::Deny(_));
         if allowed && !checked && answer.source.as_ref().is_some_and(|source| source.line.is_some()) {
             let cause = if config.identify_binaries { "pass --binary" } else { "the operator file turns that off" };
@@ -168,15 +178,54 @@ impl Explain {
         Ok(allowed)
     }
 
-    fn answer(&self, policy: &Policy, url: &Url, caller: Caller<'_>) -> Answer {
-        let refused =
-            |reason, source| Answer { verdict: Verdict::Deny(reason), source, rewritten: None, notes: vec![] };
+    fn request(&self, method: Method, url: &Url) -> Result<(Request, Vec<u8>), Failure> {
+        let mut body = Vec::new();
+        if let Some(path) = &self.body {
+            // One byte more than any endpoint takes is enough to have it refused.
+            File::open(path)
+                .and_then(|file| {
+                    file.take(weir_limits::policy::MCP_BODY_BYTES.row().ceiling + 1).read_to_end(&mut body)
+                })
+                .map_err(|error| Failure::new(format!("cannot read {}: {error}", path.display())))?;
+        }
+        let mut fields = Fields::default();
+        for header in &self.header {
+            let added = header.split_once(':').and_then(|(name, value)| fields.append(name, value.as_bytes()).ok());
+            added.ok_or_else(|| Failure::new("--header takes one field, such as 'Mcp-Name: search'"))?;
+        }
+        for (name, value) in [("Content-Type", "application/json"), ("Accept", "application/json, text/event-stream")] {
+            if fields.get(name).is_none() {
+                fields.append(name, value.as_bytes()).map_err(Failure::new)?;
+            }
+        }
+        let request = Request::new(method, url.target.clone(), fields, Framing::Length(body.len() as u64));
+        Ok((Request { websocket: self.url.starts_with(['w', 'W']), ..request }, body))
+    }
+
+    fn answer(&self, policy: &Policy, url: &Url, request: Request, body: &[u8], caller: Caller<'_>) -> Answer {
+        let refused = |reason, source| Answer {
+            on_message: false,
+            verdict: Verdict::Deny(reason),
+            source,
+            rewritten: None,
+            notes: vec![],
+        };
         let grant = match policy.connect(&url.authority, caller) {
             Ok(grant) => grant,
             Err(Denial { reason, source }) => return refused(reason, source),
         };
-        let upgrade = self.url.starts_with(['w', 'W']);
-        let Decision { verdict, source, rewritten } = grant.request(&self.method, &url.target, upgrade);
+        let Decision { mut verdict, mut source, rewritten, inspection } =
+            grant.request(request.method.as_str(), &request.target, request.websocket);
+        let mut notes = Vec::new();
+        if let Some(inspection) = inspection {
+            let ruling = grant.body(&inspection, &request, body, &Limits::new(policy.settings()));
+            if verdict == Verdict::Allow || matches!(ruling.verdict, Verdict::Deny(_)) {
+                (verdict, source) = (ruling.verdict, ruling.source);
+            }
+            if ruling.lists_tools {
+                notes.push("tools that may not be called are taken out of the reply".to_owned());
+            }
+        }
         if let Verdict::Deny(reason) = verdict {
             return refused(reason, Some(source));
         }
@@ -184,7 +233,22 @@ impl Explain {
             let source = Source { entry: stage.key.clone(), line: Some(stage.line) };
             return refused(Reason::NotEnforced("network_middlewares"), Some(source));
         }
-        let mut notes = Vec::new();
+        let mut on_message = false;
+        match request.websocket.then(|| grant.message_rules(&request.target)) {
+            Some(Some(rules)) if self.body.is_some() => {
+                let judged = message(&rules, body, &source, &Limits::new(policy.settings()));
+                if let (Verdict::Deny(reason), source) = judged {
+                    return Answer { on_message: true, ..refused(reason, Some(source)) };
+                }
+                on_message = verdict == Verdict::Allow;
+                if on_message {
+                    (verdict, source) = judged;
+                }
+            }
+            Some(Some(_)) => notes.push("each text message is judged too; pass one with --body".to_owned()),
+            Some(None) => notes.push("no rule looks at the messages that follow the upgrade".to_owned()),
+            None => {}
+        }
         if grant.transport() == Transport::Tunnel {
             notes.push("the connection is relayed unseen, so every request on it is allowed".to_owned());
         }
@@ -196,12 +260,22 @@ impl Explain {
             ([], false) => "the host's addresses are checked on connecting: all must be public".to_owned(),
             _ => format!("the host's addresses are checked on connecting: all must be in {}", ranges.join(", ")),
         });
-        Answer { verdict, source: Some(source), rewritten: rewritten.map(|target| target.as_str().to_owned()), notes }
+        Answer {
+            on_message,
+            verdict,
+            source: Some(source),
+            rewritten: rewritten.map(|target| target.as_str().to_owned()),
+            notes,
+        }
+    }
+
+    fn method(&self, answer: &Answer) -> &str {
+        if answer.on_message { WEBSOCKET_TEXT } else { &self.method }
     }
 
     fn as_text(&self, url: &Url, answer: &Answer) -> String {
         let (word, reason) = describe(answer.verdict);
-        let mut text = format!("{word}: {} {}{}\n", self.method, url.authority, url.target.as_str());
+        let mut text = format!("{word}: {} {}{}\n", self.method(answer), url.authority, url.target.as_str());
         let mut line = |label: &str, value: &str| text += &format!("  {label:<8}{value}\n");
         if let Some(reason) = reason {
             line("reason:", &reason.to_string());
@@ -221,6 +295,9 @@ impl Explain {
             Verdict::Deny(Reason::HostNotListed | Reason::PortNotListed) => {
                 line("help:", &format!("add an endpoint for it, or pass --allow {}", url.authority));
             }
+            Verdict::Deny(Reason::Content(_)) if self.body.is_none() && self.method.eq_ignore_ascii_case("POST") => {
+                line("help:", "this endpoint judges the body; pass it with --body");
+            }
             _ => {}
         }
         answer.notes.iter().for_each(|note| line("note:", note));
@@ -238,7 +315,7 @@ impl Explain {
             "entry": answer.source.as_ref().map(|source| &*source.entry),
             "file": line.and(self.policy.as_deref()).map(Path::to_string_lossy),
             "line": line,
-            "method": self.method,
+            "method": self.method(answer),
             "host": url.authority.host.as_str(),
             "port": url.authority.port,
             "target": answer.rewritten.as_deref().unwrap_or(url.target.as_str()),
@@ -246,6 +323,16 @@ impl Explain {
         });
         format!("{object}\n")
     }
+}
+
+/// Judges one text message. `upgrade` is the rule that let its session open.
+fn message(rules: &MessageRules, bytes: &[u8], upgrade: &Source, limits: &Limits) -> (Verdict, Source) {
+    let error = match Text::new(bytes.to_vec(), limits) {
+        Ok(text) => return rules.text(&text, limits),
+        Err(FrameError::Limit(exceeded)) => exceeded.into(),
+        Err(_) => ContentError::Expected("UTF-8 in a text message"),
+    };
+    (Verdict::Deny(Reason::Content(error)), upgrade.clone())
 }
 
 fn describe(verdict: Verdict) -> (&'static str, Option<Reason>) {

@@ -1,8 +1,15 @@
 //! Protocol parsers without I/O: bytes in, events out.
 
+mod content;
+pub mod graphql;
 mod host;
 pub mod http;
+pub mod json;
+pub mod jsonrpc;
+pub mod mcp;
 mod target;
+pub mod websocket;
 
+pub use content::ContentError;
 pub use host::{Authority, Host, HostError};
 pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};

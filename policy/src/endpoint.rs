@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use weir_l7::graphql::Operation;
 
 use crate::decision::Source;
 use crate::glob::Glob;
 use crate::hosts::HostPattern;
-use crate::rule::{Matcher, Operation, RequestRule, Rules, WEBSOCKET_TEXT};
+use crate::rule::{Matcher, RequestRule, Rules, WEBSOCKET_TEXT};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
@@ -32,7 +33,6 @@ pub(crate) struct Endpoint {
     pub(crate) deny: Rules,
     /// The refs that `git push` may update, whatever other endpoints allow.
     pub(crate) git_push: Option<Matcher>,
-    #[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
     pub(crate) bodies: Bodies,
 }
 
@@ -91,13 +91,13 @@ pub(crate) enum Signing {
 
 /// Settings for bodies that two endpoints need not agree on.
 #[derive(Debug)]
-#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
 pub(crate) struct Bodies {
     pub(crate) allow_registered_queries: bool,
     pub(crate) registered_queries: HashMap<Box<str>, Operation>,
     pub(crate) allow_all_mcp_methods: bool,
     /// Empty permits every revision.
     pub(crate) mcp_versions: Box<[Box<str>]>,
+    #[expect(dead_code, reason = "weir holds no credentials")]
     pub(crate) allow_uninspected_credentials: bool,
 }
 
@@ -112,6 +112,11 @@ impl Endpoint {
 
     pub(crate) fn is_inspected(&self) -> bool {
         self.handling.protocol.is_some() && !self.is_tunnel()
+    }
+
+    /// Is it of a protocol whose requests are judged by their bodies?
+    pub(crate) fn reads_bodies(&self) -> bool {
+        self.handling.body_bytes.is_some()
     }
 
     pub(crate) fn path(&self) -> &str {
@@ -140,17 +145,6 @@ impl Endpoint {
         let on_text = |rule: &RequestRule| rule.method.as_deref().is_none_or(|method| method == WEBSOCKET_TEXT);
         self.deny.judge_bodies()
             || (self.handling.protocol == Some(Protocol::WebSocket) && self.deny.requests.iter().any(on_text))
-    }
-
-    /// The protocol, if it is one whose bodies or messages weir does not inspect.
-    pub(crate) fn unenforced_protocol(&self) -> Option<&'static str> {
-        match self.handling.protocol.filter(|_| self.is_inspected())? {
-            Protocol::WebSocket => Some("protocol: websocket"),
-            Protocol::GraphQl => Some("protocol: graphql"),
-            Protocol::JsonRpc => Some("protocol: json-rpc"),
-            Protocol::Mcp => Some("protocol: mcp"),
-            Protocol::Tcp | Protocol::Rest | Protocol::Sql => None,
-        }
     }
 
     /// The setting that would have weir add a credential to each request, which it does not do.

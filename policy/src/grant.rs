@@ -7,7 +7,7 @@ use weir_l7::{Target, TargetError};
 
 use crate::bundle::{Bundle, precedence};
 use crate::decision::{Decision, Reason, Source, Verdict};
-use crate::endpoint::{Endpoint, Protocol};
+use crate::endpoint::Endpoint;
 use crate::rule::{Effect, Request};
 
 /// How a connection's bytes are treated.
@@ -62,9 +62,10 @@ impl Grant {
         !self.bundles.is_empty()
     }
 
-    /// Judges a request by its head. This allocates only to rewrite a path, or to decode a query that a rule reads.
+    /// Judges a request by its head. This allocates only to rewrite a path, to decode a query that a rule reads, or
+    /// to plan an inspection.
     pub fn request(&self, method: &str, target: &Target, websocket_upgrade: bool) -> Decision {
-        let decided = |(verdict, source)| Decision { verdict, source, rewritten: None };
+        let decided = |(verdict, source)| Decision { verdict, source, rewritten: None, inspection: None };
         if self.transport != Transport::Inspect {
             return decided((Verdict::Allow, self.source.clone()));
         }
@@ -94,12 +95,14 @@ impl Grant {
         }
         let readings = [Some(request), decoded.as_deref().map(|path| Request { path, ..request })];
 
-        let (verdict, source) = self.judge(request, readings, selected, websocket_upgrade);
-        let rewrite = !matches!(verdict, Verdict::Deny(_)) && canonical.as_ref().is_some_and(|path| path.is_changed());
-        Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)) }
+        let (verdict, source) = self.judge(request, readings, selected.map(Arc::as_ref), websocket_upgrade);
+        let goes_on = !matches!(verdict, Verdict::Deny(_));
+        let inspection = goes_on.then(|| self.plan((path, decoded.as_deref()), selected, (verdict, &source))).flatten();
+        let rewrite = goes_on && canonical.as_ref().is_some_and(|path| path.is_changed());
+        Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)), inspection }
     }
 
-    fn select(&self, path: &str) -> Option<&Endpoint> {
+    pub(crate) fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {
         self.bundles.iter().filter_map(|bundle| bundle.select(path)).min_by_key(|endpoint| precedence(endpoint))
     }
 
@@ -116,13 +119,11 @@ impl Grant {
             if let Some(setting) = endpoint.unenforced_credentials() {
                 return refuse(Reason::NotEnforced(setting));
             }
-            // Beside `--allow` only what an endpoint forbids matters, and that is for `guard`.
-            if let Some(setting) = endpoint.unenforced_protocol().filter(|_| self.flag.is_none()) {
-                let plain = endpoint.handling.protocol == Some(Protocol::WebSocket) && !websocket_upgrade;
-                return refuse(if plain { Reason::UpgradeRequired } else { Reason::NotEnforced(setting) });
+            if endpoint.is_websocket() && !websocket_upgrade && self.flag.is_none() {
+                return refuse(Reason::UpgradeRequired);
             }
         }
-        let guarded = |bundles| readings().find_map(|reading| guard(bundles, reading.path, self.flag.is_some()));
+        let guarded = |bundles| readings().find_map(|reading| guard(bundles, reading.path));
         let denied = |bundles| readings().find_map(|reading| find(bundles, reading, Effect::Deny));
         if let Some(refusal) = guarded(&self.bundles) {
             return refusal;
@@ -134,6 +135,10 @@ impl Grant {
 
         if let Some((endpoint, source)) = denied(&self.bundles) {
             return (violation(handler.unwrap_or(endpoint), Reason::DenyRule), source);
+        }
+        // The body will decide, and no rule on heads can allow it in its place.
+        if let Some(endpoint) = selected.filter(|endpoint| endpoint.reads_bodies() && self.flag.is_none()) {
+            return (Verdict::Allow, endpoint.source.clone());
         }
         if let Some((_, source)) = selected.and_then(|_| find(&self.bundles, request, Effect::Allow)) {
             return (Verdict::Allow, source);
@@ -151,7 +156,7 @@ impl Grant {
     }
 }
 
-fn violation(endpoint: &Endpoint, reason: Reason) -> Verdict {
+pub(crate) fn violation(endpoint: &Endpoint, reason: Reason) -> Verdict {
     if endpoint.handling.enforce { Verdict::Deny(reason) } else { Verdict::Audit(reason) }
 }
 
@@ -162,20 +167,17 @@ fn find<'a>(bundles: &'a [Arc<Bundle>], request: Request<'_>, effect: Effect) ->
     Some((endpoint, Source { entry: endpoint.source.entry.clone(), line: Some(line) }))
 }
 
-/// Refuses a request whose body some endpoint might forbid.
-fn guard(bundles: &[Arc<Bundle>], path: &str, beside_flag: bool) -> Option<(Verdict, Source)> {
+/// Refuses a push whose refs some endpoint might forbid.
+fn guard(bundles: &[Arc<Bundle>], path: &str) -> Option<(Verdict, Source)> {
     let guards = bundles.iter().flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
     guards.filter(|endpoint| endpoint.may_deny(path)).find_map(|endpoint| {
         let service = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        let setting = match endpoint.git_push {
-            Some(_) => service.eq_ignore_ascii_case("git-receive-pack").then_some("git.push"),
-            None => endpoint.unenforced_protocol().filter(|_| beside_flag),
-        };
-        Some((Verdict::Deny(Reason::NotEnforced(setting?)), endpoint.source.clone()))
+        let is_push = endpoint.git_push.is_some() && service.eq_ignore_ascii_case("git-receive-pack");
+        is_push.then(|| (Verdict::Deny(Reason::NotEnforced("git.push")), endpoint.source.clone()))
     })
 }
 
-fn decode_slashes(path: &str) -> String {
+pub(crate) fn decode_slashes(path: &str) -> String {
     let mut decoded = path.replace("%2F", "/");
     let mut previous = ' ';
     decoded.retain(|c| std::mem::replace(&mut previous, c) != '/' || c != '/');

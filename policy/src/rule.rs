@@ -1,11 +1,13 @@
 //! Compiled rules: for requests, for GraphQL operations, and for JSON-RPC and MCP calls.
 
 use weir_l7::Target;
+use weir_l7::graphql::{Operation, OperationType};
+use weir_l7::mcp::{Call, TOOLS_CALL};
 
 use crate::glob::{Dialect, Glob};
 
 /// The method under which a client's WebSocket text message is judged.
-pub(crate) const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
+pub const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
 
 /// Which list a rule is in. What is in doubt matches a deny rule, and does not match an allow rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,16 +87,8 @@ impl RequestRule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum OperationType {
-    Query,
-    Mutation,
-    Subscription,
-}
-
 /// A rule on a GraphQL operation. What is `None` matches anything.
 #[derive(Debug)]
-#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
 pub(crate) struct OperationRule {
     pub(crate) line: u32,
     pub(crate) kind: Option<OperationType>,
@@ -102,22 +96,65 @@ pub(crate) struct OperationRule {
     pub(crate) fields: Option<Matcher>,
 }
 
-/// What a persisted query stands for.
-#[derive(Debug)]
-#[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
-pub(crate) struct Operation {
-    pub(crate) kind: OperationType,
-    pub(crate) name: Option<Box<str>>,
-    pub(crate) fields: Box<[Box<str>]>,
+impl OperationRule {
+    /// An allow rule must cover every root field, and a deny rule any. A registry entry may list no fields, and then
+    /// they are in doubt.
+    pub(crate) fn matches(&self, operation: &Operation, effect: Effect) -> bool {
+        let fields = |matcher: &Matcher| match effect {
+            _ if operation.fields.is_empty() => effect == Effect::Deny,
+            Effect::Allow => operation.fields.iter().all(|field| matcher.matches(field)),
+            Effect::Deny => operation.fields.iter().any(|field| matcher.matches(field)),
+        };
+        self.kind.is_none_or(|kind| kind == operation.kind)
+            && self.name.as_ref().is_none_or(|glob| glob.matches(operation.name.as_deref().unwrap_or_default()))
+            && self.fields.as_ref().is_none_or(fields)
+    }
 }
 
 /// A rule on a JSON-RPC or MCP call.
 #[derive(Debug)]
 pub(crate) struct CallRule {
-    #[expect(dead_code, reason = "requests to such endpoints are refused until their bodies are inspected")]
     pub(crate) line: u32,
     pub(crate) method: Glob,
     pub(crate) tool: Option<Matcher>,
     /// By dotted path into the call's arguments.
     pub(crate) arguments: Box<[(Box<str>, Matcher)]>,
+}
+
+/// What a rule on calls is asked about.
+#[derive(Clone, Copy)]
+pub(crate) enum Asked<'a> {
+    /// A JSON-RPC call.
+    Method(&'a str),
+    Mcp(&'a Call<'a>),
+    /// A call of this tool, with whichever arguments give it the best chance.
+    Tool(&'a str),
+}
+
+impl<'a> Asked<'a> {
+    /// `None` for what is not a call: an MCP response, or a request without a body.
+    pub(crate) fn method(self) -> Option<&'a str> {
+        match self {
+            Self::Method(method) => Some(method),
+            Self::Mcp(call) => call.method,
+            Self::Tool(_) => Some(TOOLS_CALL),
+        }
+    }
+}
+
+impl CallRule {
+    pub(crate) fn matches(&self, asked: Asked<'_>, effect: Effect) -> bool {
+        let tool = match asked {
+            Asked::Method(_) => None,
+            Asked::Mcp(call) => call.tool.as_deref(),
+            Asked::Tool(tool) => Some(tool),
+        };
+        let argument = |(path, matcher): &(Box<str>, Matcher)| match asked {
+            Asked::Mcp(call) => call.argument(path).map_or(effect == Effect::Deny, |value| matcher.matches(&value)),
+            Asked::Method(_) | Asked::Tool(_) => effect == Effect::Allow,
+        };
+        asked.method().is_some_and(|method| self.method.matches(method))
+            && self.tool.as_ref().is_none_or(|matcher| tool.is_some_and(|tool| matcher.matches(tool)))
+            && self.arguments.iter().all(argument)
+    }
 }

@@ -18,12 +18,15 @@ use crate::Shared;
 use crate::body::{Reply, Sink, Source, Stopped, Upload, pump};
 use crate::refusal::{Broken, Cause};
 use crate::route::Route;
+use crate::websocket::Upgrade;
 
 pub(crate) struct Forward<'a> {
     pub(crate) shared: &'a Shared,
     pub(crate) route: &'a Route,
     pub(crate) tls: bool,
     pub(crate) request: &'a Request,
+    /// Set if what follows a 101 will be parsed.
+    pub(crate) upgrade: Option<&'a mut Upgrade>,
     /// Set once the client has been sent the response's head.
     pub(crate) status: &'a mut Option<u16>,
 }

@@ -56,6 +56,9 @@ impl Forward<'_> {
         if switches && !(response.websocket && self.request.websocket) {
             return Err(Cause::UnaskedSwitch);
         }
+        if let Some(upgrade) = self.upgrade.as_mut().filter(|_| switches) {
+            upgrade.accept(self.request, &response)?;
+        }
         let personal = binds_connection(&self.request.fields, "authorization")
             || (response.status == 401 && binds_connection(&response.fields, "www-authenticate"));
         let mut body = Incoming::new(reader, response.framing);

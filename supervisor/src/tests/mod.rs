@@ -6,3 +6,4 @@ mod http2;
 mod names;
 mod relaying;
 mod rig;
+mod websocket;
