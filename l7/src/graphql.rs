@@ -18,8 +18,9 @@ use crate::{ContentError, Target};
 /// The parameters that say what is to run. The last three are names for the id of a stored document.
 const PARAMETERS: [&str; 6] = ["query", "operationName", "extensions", "id", "documentId", "queryId"];
 
-/// What the syntax tree takes for a token, with the nodes above it or the error about it.
-const TOKEN_BYTES: usize = 192;
+/// What the syntax tree takes for a token, with the nodes above it or the error about it. The worst that was measured
+/// is 290, for a document of stray characters.
+const TOKEN_BYTES: usize = 320;
 
 /// What a client asks a GraphQL server to run.
 #[derive(Clone, Debug, PartialEq, Eq)]

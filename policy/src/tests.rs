@@ -1,5 +1,6 @@
 //! Tests of the whole crate, from the text of a file to a decision.
 
+mod bodies;
 mod bounds;
 mod decisions;
 mod errors;

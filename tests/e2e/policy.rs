@@ -168,6 +168,31 @@ fn the_examples_have_no_warnings_and_do_what_they_say() {
 }
 
 #[test]
+fn explain_judges_a_body() {
+    let call = |method: &str, params| json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
+    let issue =
+        |repo| call("tools/call", json!({ "name": "create_issue", "arguments": { "owner": "acme", "repo": repo } }));
+    let mcp = ("mcp-tools", "https://api.githubcopilot.com/mcp/");
+    let (node, graphql) = (("json-rpc", "https://node.example.com/"), ("graphql", "https://api.github.com/graphql"));
+    for ((example, url), body, header, status, text) in [
+        (mcp, issue("web-shop"), "Mcp-Name: create_issue", 0, "mcp-tools.yaml:24"),
+        (mcp, issue("web-shop"), "Mcp-Name: other", 1, "does not agree"),
+        (mcp, issue("payroll"), "A: b", 1, "this tool with these arguments"),
+        (mcp, call("tools/list", json!({})), "A: b", 0, "taken out of the reply"),
+        (node, call("eth_call", json!([])), "A: b", 0, "allow"),
+        (node, call("eth_sendRawTransaction", json!([])), "A: b", 1, "JSON-RPC method"),
+        (node, call("eth_call", json!(["x".repeat(128 * 1024)])), "A: b", 1, "json_rpc.body_bytes (128KiB)"),
+        (graphql, json!({ "query": "mutation { addComment { id } }" }), "A: b", 0, "graphql.yaml:21"),
+        (graphql, json!({ "query": "{ a: enterprise { id } }" }), "A: b", 1, "a deny rule"),
+        (graphql, json!({}), "no colon", 2, "--header takes"),
+    ] {
+        let file = in_repository(&format!("examples/{example}.yaml"));
+        let arguments = ["explain", "--policy", file.to_str().unwrap(), "--body", "b.json", "-H", header, "POST", url];
+        Desk::with(&[("b.json", &body.to_string())]).policy(arguments).assert(status, text);
+    }
+}
+
+#[test]
 fn the_policy_in_the_manual_has_no_warnings() {
     let page = fs::read_to_string(in_repository("docs/policy.md")).unwrap();
     let policy = page.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();

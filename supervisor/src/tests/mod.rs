@@ -2,6 +2,7 @@
 
 mod connections;
 mod deadlines;
+mod inspecting;
 mod names;
 mod relaying;
 mod rig;
