@@ -37,7 +37,12 @@ macro_rules! rows {
     };
 }
 
+pub mod backend;
 pub mod bodies;
+pub mod credentials;
+pub mod delegate;
+pub mod middleware;
+pub mod vm;
 pub mod egress;
 pub mod http;
 pub mod http2;
@@ -48,8 +53,8 @@ pub mod sandbox;
 pub mod websocket;
 
 const AREAS: &[&[Limit]] =
-    &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL, bodies::ALL, rpc::ALL, websocket::ALL, http2::ALL];
-pub(crate) const ROWS: usize = http2::END;
+    &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL, bodies::ALL, rpc::ALL, websocket::ALL, http2::ALL, middleware::ALL, credentials::ALL, backend::ALL, vm::ALL, delegate::ALL];
+pub(crate) const ROWS: usize = delegate::END;
 
 pub(crate) const KIB: u64 = 1024;
 pub(crate) const MIB: u64 = 1024 * KIB;

@@ -3,6 +3,7 @@
 mod connections;
 mod deadlines;
 mod http2;
+mod inspecting;
 mod names;
 mod relaying;
 mod rig;

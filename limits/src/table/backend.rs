@@ -1,0 +1,5 @@
+//! Long-lived sandboxes and their operations.
+
+rows! {
+    after super::credentials::END;
+}

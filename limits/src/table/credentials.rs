@@ -1,0 +1,5 @@
+//! Credentials, tokens, signing and the corporate proxy.
+
+rows! {
+    after super::middleware::END;
+}

@@ -1,0 +1,5 @@
+//! Delegation and its store.
+
+rows! {
+    after super::vm::END;
+}

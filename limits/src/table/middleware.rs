@@ -1,0 +1,5 @@
+//! Middleware.
+
+rows! {
+    after super::http2::END;
+}

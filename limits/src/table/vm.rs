@@ -1,0 +1,5 @@
+//! The VM and its channel.
+
+rows! {
+    after super::backend::END;
+}
