@@ -23,5 +23,8 @@ pub use meter::{Exceeded, Limits, Reading};
 pub use page::manual_page;
 pub use pools::{Pools, Reservation};
 pub use settings::{Layer, SettingError, Settings};
-pub use table::{Kind, Limit, Row, Scope, SetBy, backend, credentials, delegate, middleware, vm, bodies, egress, http, http2, policy, process, rpc, sandbox, websocket};
+pub use table::{
+    Kind, Limit, Row, Scope, SetBy, backend, bodies, credentials, delegate, egress, http, http2, middleware, policy,
+    process, rpc, sandbox, vm, websocket,
+};
 pub use unit::{Figure, Unit};

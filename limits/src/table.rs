@@ -41,19 +41,33 @@ pub mod backend;
 pub mod bodies;
 pub mod credentials;
 pub mod delegate;
-pub mod middleware;
-pub mod vm;
 pub mod egress;
 pub mod http;
 pub mod http2;
+pub mod middleware;
 pub mod policy;
 pub mod process;
 pub mod rpc;
 pub mod sandbox;
+pub mod vm;
 pub mod websocket;
 
-const AREAS: &[&[Limit]] =
-    &[egress::ALL, http::ALL, process::ALL, policy::ALL, sandbox::ALL, bodies::ALL, rpc::ALL, websocket::ALL, http2::ALL, middleware::ALL, credentials::ALL, backend::ALL, vm::ALL, delegate::ALL];
+const AREAS: &[&[Limit]] = &[
+    egress::ALL,
+    http::ALL,
+    process::ALL,
+    policy::ALL,
+    sandbox::ALL,
+    bodies::ALL,
+    rpc::ALL,
+    websocket::ALL,
+    http2::ALL,
+    middleware::ALL,
+    credentials::ALL,
+    backend::ALL,
+    vm::ALL,
+    delegate::ALL,
+];
 pub(crate) const ROWS: usize = delegate::END;
 
 pub(crate) const KIB: u64 = 1024;

@@ -35,10 +35,10 @@ fn grpc(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<(Response, Vec<u8>)>
     let media_type = attempt.request.filter(|request| request.http2)?.fields.media_type();
     media_type.strip_prefix(b"application/grpc").filter(|rest| matches!(rest, [] | [b'+', ..]))?;
     let status = match refusal.cause.class().status {
-        403 => "7",            // PERMISSION_DENIED
-        502 | 504 => "14",     // UNAVAILABLE
+        403 => "7",                                     // PERMISSION_DENIED
+        502 | 504 => "14",                              // UNAVAILABLE
         _ if refusal.cause.exceeded().is_some() => "8", // RESOURCE_EXHAUSTED
-        _ => "3",              // INVALID_ARGUMENT
+        _ => "3",                                       // INVALID_ARGUMENT
     };
     // Clients refuse metadata of more than a few KiB, and a path may be that long.
     let escape = |byte: u8| match byte {

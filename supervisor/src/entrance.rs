@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use weir_l7::http::Opening;
 use weir_l7::{Authority, Host};
-use weir_limits::{Deadline, Limit, Permit};
 use weir_limits::egress::{OPENING, REFUSAL, TUNNEL_IDLE};
 use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
+use weir_limits::{Deadline, Limit, Permit};
 use weir_net::{Accepted, Reader, TlsError, Upstream, Wire, accept_tls};
 use weir_policy::Transport;
 
@@ -132,7 +132,12 @@ async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
 }
 
 /// Completes the client's TLS. HTTP/2 is agreed only if there is a place for it, which is put in `http2`.
-async fn terminate(session: &Session, wire: Wire, to: &Authority, http2: &mut Option<Permit>) -> Result<Accepted, TlsError> {
+async fn terminate(
+    session: &Session,
+    wire: Wire,
+    to: &Authority,
+    http2: &mut Option<Permit>,
+) -> Result<Accepted, TlsError> {
     let admit_http2 = || {
         *http2 = session.shared.seats.http2().ok();
         http2.is_some()

@@ -41,7 +41,11 @@ struct Progress<'a> {
 
 impl Forward<'_> {
     /// Gives the upstream connection back if it has switched to WebSocket.
-    pub(crate) async fn run(mut self, upload: &mut impl Upload, reply: &mut impl Reply) -> Result<Option<Upstream>, Cause> {
+    pub(crate) async fn run(
+        mut self,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Option<Upstream>, Cause> {
         let (request, limits) = (self.request, &self.shared.limits);
         let mut kept = self.kept_link();
         loop {
@@ -57,7 +61,9 @@ impl Forward<'_> {
             let progress = Progress { limits, silence: Silence::new(limits), sent: SetOnce::new() };
             let outcome = match link {
                 Link::Http1(upstream) => self.over_http1(upstream, upload, reply, &progress).await,
-                Link::Http2(upstream) => Box::pin(self.over_http2(&upstream, upload, reply, &progress)).await.map(|()| None),
+                Link::Http2(upstream) => {
+                    Box::pin(self.over_http2(&upstream, upload, reply, &progress)).await.map(|()| None)
+                }
             };
             if !(may_repeat && matches!(outcome, Err(Cause::Upstream(Broken::Unanswered)))) {
                 return outcome;

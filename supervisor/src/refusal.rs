@@ -105,9 +105,13 @@ impl Cause {
             Self::Handshake(_) => (400, "invalid_request", "tls", Failed),
             Self::Client(broken) => match (broken.exceeded(), broken) {
                 (Some(exceeded), _) => (client_status(exceeded), "limit_exceeded", "limits", Denied),
-                (_, Broken::Wire(_) | Broken::Reset | Broken::Http(HttpError::Truncated) | Broken::Frame(FrameError::Truncated)) => {
-                    (400, "invalid_request", "relay", Failed)
-                }
+                (
+                    _,
+                    Broken::Wire(_)
+                    | Broken::Reset
+                    | Broken::Http(HttpError::Truncated)
+                    | Broken::Frame(FrameError::Truncated),
+                ) => (400, "invalid_request", "relay", Failed),
                 (_, Broken::Http(HttpError::Target(UrlError::Scheme))) => {
                     (400, "unsupported_proxy_scheme", "http-parser", Denied)
                 }

@@ -5,11 +5,11 @@ use weir_limits::Silence;
 use weir_limits::egress::TUNNEL_IDLE;
 use weir_net::{Reader, Wire, Writer};
 
+use crate::Session;
 use crate::body::{Stopped, pump};
 use crate::http1::{Incoming, Outgoing};
 use crate::refusal::{Broken, Cause};
 use crate::route::Route;
-use crate::Session;
 
 /// Relays to the upstream that was dialled for this connection, or to a new one.
 pub(crate) async fn open(session: &Session, client: Wire, route: &Route) {

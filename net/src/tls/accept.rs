@@ -36,7 +36,12 @@ pub struct Accepted {
 /// Completes the handshake as the server that the client names, so that even a refusal can be read.
 ///
 /// `admit_http2` is asked if the client offers HTTP/2.
-pub async fn accept_tls(wire: Wire, ca: &Ca, expected: &Host, admit_http2: impl FnOnce() -> bool) -> Result<Accepted, TlsError> {
+pub async fn accept_tls(
+    wire: Wire,
+    ca: &Ca,
+    expected: &Host,
+    admit_http2: impl FnOnce() -> bool,
+) -> Result<Accepted, TlsError> {
     let buffers = wire.reader.buffers().clone();
     handshake(wire, Some(HANDSHAKE_BYTES), async |io| {
         let start = LazyConfigAcceptor::new(Acceptor::default(), io).await?;

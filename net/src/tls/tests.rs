@@ -70,7 +70,8 @@ async fn an_upstream_is_verified_and_a_client_that_names_another_server_is_notic
         (&Trust::default(), "a.test", (Some(TlsError::UnknownIssuer), Err(TlsError::Rejected))),
     ] {
         let ((near, far), name, server) = (duplex(1 << 16), host(name), host("a.test"));
-        let (client, accepted) = tokio::join!(trust.connect(wire(near), &name, Offer::Both), accept_tls(wire(far), &ca, &server, || true));
+        let (client, accepted) =
+            tokio::join!(trust.connect(wire(near), &name, Offer::Both), accept_tls(wire(far), &ca, &server, || true));
         assert_eq!((client.err(), accepted.map(|accepted| accepted.name_agrees)), expected, "{name}");
     }
 }

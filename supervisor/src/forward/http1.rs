@@ -50,7 +50,12 @@ impl Forward<'_> {
         Ok(None)
     }
 
-    async fn receive(&mut self, reader: &mut Reader, reply: &mut impl Reply, progress: &Progress<'_>) -> Result<Left, Cause> {
+    async fn receive(
+        &mut self,
+        reader: &mut Reader,
+        reply: &mut impl Reply,
+        progress: &Progress<'_>,
+    ) -> Result<Left, Cause> {
         let response = self.final_head(reader, reply, progress).await?;
         let (switches, origin_closes) = (response.status == 101, response.last);
         if switches && !(response.websocket && self.request.websocket) {
@@ -71,7 +76,12 @@ impl Forward<'_> {
         })
     }
 
-    async fn final_head(&self, reader: &mut Reader, reply: &mut impl Reply, progress: &Progress<'_>) -> Result<Response, Cause> {
+    async fn final_head(
+        &self,
+        reader: &mut Reader,
+        reply: &mut impl Reply,
+        progress: &Progress<'_>,
+    ) -> Result<Response, Cause> {
         let (method, limits) = (&self.request.method, progress.limits);
         let mut interims = 0;
         loop {

@@ -15,7 +15,12 @@ use crate::refusal::Cause;
 const FIELD_OVERHEAD: usize = 32;
 
 /// A client's request. h2 has already refused connection-specific fields, and holds the body to its declared length.
-pub(crate) fn request_from(head: http::request::Parts, ended: bool, tls: bool, limits: &Limits) -> Result<Request, Cause> {
+pub(crate) fn request_from(
+    head: http::request::Parts,
+    ended: bool,
+    tls: bool,
+    limits: &Limits,
+) -> Result<Request, Cause> {
     let method = Method::parse(head.method.as_str()).map_err(|error| Cause::Client(error.into()))?;
     if method.as_str() == "CONNECT" {
         return Err(Cause::NotHttp);
@@ -23,10 +28,21 @@ pub(crate) fn request_from(head: http::request::Parts, ended: bool, tls: bool, l
     checked_request(method, &head, ended, tls, limits).map_err(|error| Cause::Client(error.into()))
 }
 
-fn checked_request(method: Method, head: &http::request::Parts, ended: bool, tls: bool, limits: &Limits) -> Result<Request, HttpError> {
+fn checked_request(
+    method: Method,
+    head: &http::request::Parts,
+    ended: bool,
+    tls: bool,
+    limits: &Limits,
+) -> Result<Request, HttpError> {
     let (authority, path) = (head.uri.authority().map(|named| named.as_str()), head.uri.path_and_query());
     let path = path.map_or("", |path| path.as_str());
-    let pseudo = [(":method", Some(method.as_str())), (":scheme", head.uri.scheme_str()), (":authority", authority), (":path", Some(path))];
+    let pseudo = [
+        (":method", Some(method.as_str())),
+        (":scheme", head.uri.scheme_str()),
+        (":authority", authority),
+        (":path", Some(path)),
+    ];
     let sizes = pseudo.iter().filter_map(|(name, value)| Some(name.len() + (*value)?.len()));
     let sizes = sizes.chain(head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()));
     limits.check(HEADER_LIST, sizes.map(|size| size + FIELD_OVERHEAD).sum())?;
@@ -76,7 +92,12 @@ pub(crate) fn request_into(request: &Request, tls: bool) -> Result<http::Request
     Ok(head)
 }
 
-pub(crate) fn response_from(head: &http::response::Parts, ended: bool, method: &Method, limits: &Limits) -> Result<Response, HttpError> {
+pub(crate) fn response_from(
+    head: &http::response::Parts,
+    ended: bool,
+    method: &Method,
+    limits: &Limits,
+) -> Result<Response, HttpError> {
     let (status, fields) = (head.status.as_u16(), fields_from(&head.headers, limits)?);
     let framing = match fields.content_length()? {
         _ if Response::is_bodiless(status, method) => Framing::None,

@@ -163,7 +163,9 @@ impl Sink for Outflow<'_> {
 
     async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
         match (&mut *lock(&self.sending.0), trailers) {
-            (Stage::Open(stream), Some(trailers)) => stream.send_trailers(heads::fields_into(&trailers, Framing::None)?)?,
+            (Stage::Open(stream), Some(trailers)) => {
+                stream.send_trailers(heads::fields_into(&trailers, Framing::None)?)?
+            }
             (Stage::Open(stream), None) => stream.send_data(Bytes::new(), true)?,
             _ => {}
         }

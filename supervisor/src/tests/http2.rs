@@ -74,7 +74,10 @@ async fn streams_go_both_ways_with_trailers_and_are_judged_one_by_one() {
     let grpc = [("content-type", "application/grpc"), ("te", "trailers")];
     let (response, mut upload) = client.open("POST", &grpc);
     let (request, mut respond) = origin(&mut rig).await.recv().await.unwrap();
-    assert_eq!((request.uri().to_string(), &request.headers()["te"]), ("http://rest.test/".into(), &"trailers".parse().unwrap()));
+    assert_eq!(
+        (request.uri().to_string(), &request.headers()["te"]),
+        ("http://rest.test/".into(), &"trailers".parse().unwrap())
+    );
     let mut download = respond.send_response(Response::new(()), false).unwrap();
     let (mut received, mut answer) = (request.into_body(), response.await.unwrap().into_body());
 
@@ -223,6 +226,9 @@ async fn a_flood_of_resets_ends_the_connection() {
         let mut frames = Vec::new();
         let seconds = timed(client.0.read_buf(&mut frames)).await.1;
         settle().await;
-        assert_eq!((seconds, rig.reading("http2.resets").hits, rig.reading("http2.connections").in_use), (0, hits, 1 - hits));
+        assert_eq!(
+            (seconds, rig.reading("http2.resets").hits, rig.reading("http2.connections").in_use),
+            (0, hits, 1 - hits)
+        );
     }
 }

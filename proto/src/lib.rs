@@ -1,0 +1,10 @@
+//! The messages of weir's gRPC contracts, made from the .proto files beside this crate.
+
+/// `openshell.middleware.v1`.
+#[expect(missing_docs, reason = "middleware.proto is the documentation")]
+pub mod middleware {
+    include!(concat!(env!("OUT_DIR"), "/openshell.middleware.v1.rs"));
+}
+
+#[cfg(test)]
+mod tests;
