@@ -120,7 +120,7 @@ impl Config {
 
 impl Text<'_> {
     fn error(&self, span: Range<usize>, message: impl Display) -> Diagnostic {
-        Diagnostic::at(self.name, self.text, span, message)
+        Diagnostic::at(self.name, self.text, span, message).with_typography()
     }
 }
 

@@ -97,7 +97,7 @@ impl Log {
 
     fn write_until_closed(&self, mut sink: impl Write) {
         let Shared { limits, encoder, changed, .. } = &*self.0;
-        let mut batch = Vec::new();
+        let (mut batch, mut torn) = (Vec::new(), false);
         let mut state = self.state();
         while !(state.closing && state.queued.is_empty() && state.unreported == 0) {
             if state.queued.is_empty() && !state.closing {
@@ -115,7 +115,10 @@ impl Log {
             if missing > 0 {
                 encoder.gap(missing, now(), &mut batch);
             }
-            let written = sink.write_all(&batch).and_then(|()| sink.flush());
+            // A failed write may have left half a line, which must not spoil the next record.
+            let start: &[u8] = if torn { b"\n" } else { b"" };
+            let written = sink.write_all(start).and_then(|()| sink.write_all(&batch)).and_then(|()| sink.flush());
+            torn = written.is_err();
 
             state = self.state();
             state.writing = 0;
@@ -220,6 +223,39 @@ mod tests {
         record(&log);
         assert!(!log.close());
         assert_eq!(limits.reading(AUDIT_FLUSH).hits, 1);
+    }
+
+    /// Takes ten bytes, fails once, and then recovers.
+    struct Tearing(u32, Arc<Mutex<Vec<u8>>>);
+
+    impl Write for Tearing {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += 1;
+            match self.0 {
+                1 => self.1.lock().unwrap().write(&bytes[..10]),
+                2 => Err(io::ErrorKind::StorageFull.into()),
+                _ => self.1.lock().unwrap().write(bytes),
+            }
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn half_a_line_spoils_no_other() {
+        let written = Arc::default();
+        let (log, _) = log(Tearing(0, Arc::clone(&written)), "1m");
+        record(&log);
+        while log.dropped() == 0 {
+            std::thread::yield_now();
+        }
+        record(&log);
+        log.close();
+        let written = String::from_utf8(written.lock().unwrap().clone()).unwrap();
+        let whole: Vec<_> = written.lines().map(|line| serde_json::from_str::<Value>(line).is_ok()).collect();
+        assert_eq!(whole, [false, true, true], "the torn line, the next record and the gap");
     }
 
     #[test]

@@ -47,8 +47,12 @@ impl Buffers {
     }
 
     /// A relay buffer, if the pool has room. It is charged twice, since TLS holds a sealed copy until it is sent.
+    ///
+    /// A stream can do without one and a large head can't, so the last quarter of the pool is kept for heads.
     pub fn relay(&self) -> Option<Buffer> {
-        let size = self.0.limits.size(RELAY_BUFFER);
+        let (limits, size) = (&self.0.limits, self.0.limits.size(RELAY_BUFFER));
+        let lent = limits.reading(STREAMS).in_use + 2 * size as u64;
+        limits.check_within(STREAMS, lent, limits.get(STREAMS) / 4 * 3).ok()?;
         let permit = self.0.budget.try_acquire(2 * size).ok()?;
         let bytes = self.spares().pop().filter(|spare| spare.len() == size).unwrap_or_else(|| vec![0; size].into());
         Some(Buffer { bytes, _permit: Some(permit), lender: Some(self.clone()) })
@@ -110,10 +114,11 @@ mod tests {
         settings.set(Layer::Operator, "memory.streams", "1MiB").unwrap();
         let buffers = Buffers::new(&Limits::new(&settings));
         let lent: Vec<_> = std::iter::from_fn(|| buffers.relay()).collect();
-        assert_eq!(lent.len(), 8);
+        assert_eq!(lent.len(), 6);
+        let heads = buffers.exact(256 << 10).unwrap();
         assert_eq!(buffers.exact(Buffers::OWN).map(|own| own.len()), Ok(Buffers::OWN));
         assert_eq!(buffers.exact(Buffers::OWN + 1).err().map(Exceeded::limit), Some(STREAMS));
-        drop(lent);
+        drop((lent, heads));
         assert_eq!(buffers.limits().reading(STREAMS).in_use, 0);
     }
 }

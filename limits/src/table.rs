@@ -127,7 +127,7 @@ pub enum Scope {
     Message,
     /// One connection.
     Connection,
-    /// One host and port.
+    /// One host.
     Destination,
     /// One sandbox, which is one supervisor process.
     Sandbox,

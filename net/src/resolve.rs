@@ -1,7 +1,8 @@
 //! Looking names up, a bounded number at a time, through a bounded cache.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
@@ -9,6 +10,7 @@ use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RecordType};
 use hickory_resolver::{Hosts, TokioResolver};
 use lru::LruCache;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use weir_l7::Host;
 use weir_limits::egress::{DNS_CACHE, LOOKUP, LOOKUP_WAITERS, LOOKUPS};
@@ -41,7 +43,11 @@ pub(crate) struct Resolver {
     source: Box<dyn Lookup>,
     turns: Budget,
     cache: Mutex<LruCache<Host, Cached>>,
+    /// One look-up for each name, however many wait for it: a name that stalls holds one turn.
+    under_way: Mutex<HashMap<Host, Weak<Flight>>>,
 }
+
+type Flight = OnceCell<Result<Arc<[IpAddr]>, Unreachable>>;
 
 /// Addresses, and when they expire.
 type Cached = (Arc<[IpAddr]>, Instant);
@@ -49,19 +55,36 @@ type Cached = (Arc<[IpAddr]>, Instant);
 impl Resolver {
     pub(crate) fn new(source: Box<dyn Lookup>, limits: &Limits) -> Self {
         let turns = Budget::with_line(limits, LOOKUPS, LOOKUP_WAITERS, LOOKUP);
-        Self { limits: limits.clone(), source, turns, cache: Mutex::new(LruCache::unbounded()) }
+        Self {
+            limits: limits.clone(),
+            source,
+            turns,
+            cache: Mutex::new(LruCache::unbounded()),
+            under_way: Mutex::default(),
+        }
     }
 
     pub(crate) async fn resolve(&self, host: &Host) -> Result<Arc<[IpAddr]>, Unreachable> {
         if let Some(addresses) = self.cached(host) {
             return Ok(addresses);
         }
-        let deadline = Deadline::total(&self.limits, LOOKUP);
+        let flight = self.flight(host);
+        Deadline::total(&self.limits, LOOKUP).run(flight.get_or_init(|| self.look_up(host))).await?.clone()
+    }
+
+    fn flight(&self, host: &Host) -> Arc<Flight> {
+        let mut under_way = lock(&self.under_way);
+        under_way.get(host).and_then(Weak::upgrade).filter(|flight| !flight.initialized()).unwrap_or_else(|| {
+            let flight = Arc::default();
+            under_way.retain(|_, flight| flight.strong_count() > 0);
+            under_way.insert(host.clone(), Arc::downgrade(&flight));
+            flight
+        })
+    }
+
+    async fn look_up(&self, host: &Host) -> Result<Arc<[IpAddr]>, Unreachable> {
         let _turn = self.turns.acquire(1).await?;
-        if let Some(addresses) = self.cached(host) {
-            return Ok(addresses);
-        }
-        let answer = deadline.run(self.source.lookup(host)).await?;
+        let answer = self.source.lookup(host).await;
         let answer = answer.filter(|answer| !answer.addresses.is_empty()).ok_or(Unreachable::Unresolved)?;
         let addresses: Arc<[IpAddr]> = answer.addresses.into();
         if addresses.len() <= CACHED_ADDRESSES {
@@ -176,6 +199,13 @@ mod tests {
         let outcomes = tokio::join!(biased; limit(&resolver, "a"), limit(&resolver, "b"), limit(&resolver, "c"));
         assert_eq!(outcomes, (None, None, Some("dns.concurrent_lookups")));
         assert_eq!(began.elapsed(), Duration::from_secs(2));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn those_who_wait_for_one_name_share_one_turn() {
+        let (resolver, asked) = resolver(1000, &[("dns.concurrent_lookups", "2"), ("dns.lookup_waiters", "0")]);
+        let outcomes = tokio::join!(biased; limit(&resolver, "a"), limit(&resolver, "a"), limit(&resolver, "b"));
+        assert_eq!((outcomes, asked.load(Relaxed)), ((None, None, None), 2));
     }
 
     #[tokio::test(start_paused = true)]

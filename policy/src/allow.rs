@@ -19,6 +19,12 @@ pub enum AllowError {
     /// It has a scheme or a path.
     #[error("give a host and perhaps a port, such as example.com:8443, not a URL; only a policy can restrict paths")]
     Url,
+    /// It would open nothing.
+    #[error(
+        "inside a sandbox, that is the sandbox's own loopback; to reach a service on this machine, pin a name to \
+         127.0.0.1 under [network.hosts] in the operator file, and allow that name"
+    )]
+    Loopback,
     /// The host or the port.
     #[error(transparent)]
     Host(#[from] PatternError),
@@ -37,6 +43,11 @@ impl FromStr for Allow {
             Err(HostError::MissingPort) => (text, vec![443, 80]),
             Err(error) => return Err(PatternError::from(error).into()),
         };
-        Ok(Self { host: HostPattern::endpoint(host)?, ports })
+        let host = HostPattern::endpoint(host)?;
+        if host.exact().is_some_and(|host| host.as_str() == "localhost" || host.ip().is_some_and(|ip| ip.is_loopback()))
+        {
+            return Err(AllowError::Loopback);
+        }
+        Ok(Self { host, ports })
     }
 }

@@ -194,7 +194,9 @@ impl<'a> Report<'a> {
         let render = |(span, Message(cause, help))| {
             let mut diagnostic = Diagnostic::at(self.file, self.text, span, cause);
             diagnostic.0.warning = warning;
-            match typography(&diagnostic.0.excerpt).map(str::to_owned).or(help) {
+            let tab = diagnostic.0.excerpt.trim_start().starts_with("\\t");
+            let tab = tab.then_some("this line is indented with a tab; YAML takes only spaces");
+            match typography(&diagnostic.0.excerpt).or(tab).map(str::to_owned).or(help) {
                 Some(help) => diagnostic.help(help),
                 None => diagnostic,
             }
@@ -212,6 +214,17 @@ impl Notes {
     }
 }
 
+impl Diagnostic {
+    /// Adds a hint if the line shows marks of an editor or a web page.
+    #[must_use]
+    pub fn with_typography(self) -> Self {
+        match typography(&self.0.excerpt) {
+            Some(help) => self.help(help),
+            None => self,
+        }
+    }
+}
+
 /// What editors and web pages do to a line is more likely the cause than whatever the reader tripped over.
 fn typography(excerpt: &str) -> Option<&'static str> {
     let code = excerpt.split(" #").next().unwrap_or_default();
@@ -219,8 +232,6 @@ fn typography(excerpt: &str) -> Option<&'static str> {
         Some("this line holds a no-break space; replace it with an ordinary space")
     } else if code.contains(['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}']) {
         Some("this line holds curly quotes; replace them with straight ones")
-    } else if code.trim_start().starts_with("\\t") {
-        Some("this line is indented with a tab; YAML takes only spaces")
     } else if code.starts_with("```") {
         Some("this is a Markdown code fence; remove it, and the one that closes it")
     } else {

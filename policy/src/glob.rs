@@ -8,6 +8,11 @@ use weir_limits::policy::PATTERN_BYTES;
 /// The bytes that have a meaning in a pattern.
 pub(crate) const SPECIAL: [char; 7] = ['*', '?', '[', ']', '{', '}', '\\'];
 
+/// The pattern that matches `text` and nothing else.
+pub fn escape(text: &str) -> String {
+    text.chars().flat_map(|c| SPECIAL.contains(&c).then_some('\\').into_iter().chain([c])).collect()
+}
+
 /// No byte of a pattern compiles to more than two states.
 #[expect(clippy::cast_possible_truncation, reason = "the row is fixed at 1 KiB")]
 const MAX_WORDS: usize = (2 * PATTERN_BYTES.row().ceiling as usize + 8).div_ceil(64);

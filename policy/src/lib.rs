@@ -32,6 +32,7 @@ pub use binaries::Caller;
 pub use decision::{Decision, Denial, Reason, Source, Verdict};
 pub use diagnostic::Diagnostic;
 pub use encoding::decode;
+pub use glob::escape;
 pub use grant::{Grant, Transport};
 pub use hosts::PatternError;
 pub use inspection::{Inspection, Ruling};

@@ -168,7 +168,8 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
         }
         Cause::Policy(Reason::NoRule) => {
             let request = attempt.request?;
-            let (method, path) = (Value::from(request.method.as_str()), Value::from(request.target.path()));
+            let (method, path) =
+                (Value::from(request.method.as_str()), Value::from(weir_policy::escape(request.target.path())));
             format!(
                 "add `- allow: {{ method: {method}, path: {path} }}` to the rules of the endpoint {place}, or {flag}"
             )

@@ -40,14 +40,23 @@ impl Entrance {
 
     /// Records the refusal of something that never became a request. A refused connection keeps its first reason.
     pub(crate) fn refuse(&self, session: &Session, cause: Cause) -> Refusal {
-        let (to, refusal) = match self {
-            Self::Refused { refusal, .. } => return refusal.clone(),
-            Self::Opened { route, .. } => (Some(&route.to), route.refuse(cause)),
-            Self::Proxy(_) => (None, cause.into()),
-        };
-        session.shared.refused(&session.attempt(to), &refusal);
-        refusal
+        match self {
+            Self::Refused { refusal, .. } => refusal.clone(),
+            Self::Opened { route, .. } => cut(session, route, cause),
+            Self::Proxy(_) => {
+                let refusal = cause.into();
+                session.shared.refused(&session.attempt(None), &refusal);
+                refusal
+            }
+        }
     }
+}
+
+/// Records the end of a connection that was allowed.
+fn cut(session: &Session, route: &Route, cause: Cause) -> Refusal {
+    let refusal = route.refuse(cause);
+    session.shared.cut(&session.attempt(Some(&route.to)), &refusal);
+    refusal
 }
 
 pub(crate) async fn proxy(session: &Arc<Session>, wire: Wire) {
@@ -103,11 +112,7 @@ async fn open(session: &Session, to: &Authority) -> Result<Arc<Route>, Refusal> 
 
 /// Carries an allowed connection to its end: as HTTP, with or without TLS, or as a tunnel.
 async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
-    let ended = |cause: Cause| {
-        let refusal = route.refuse(cause);
-        session.shared.refused(&session.attempt(Some(&route.to)), &refusal);
-        refusal
-    };
+    let ended = |cause| cut(session, &route, cause);
     let (transport, mut http2) = (route.grant.transport(), None);
     let entrance = match Box::pin(sniff(&mut wire, &route)).await {
         Ok(None) => return,

@@ -4,11 +4,13 @@ mod http1;
 mod http2;
 mod link;
 
+use std::convert::Infallible;
+
 use tokio::sync::SetOnce;
-use weir_l7::http::{Fields, Framing, HttpError, Request, Response};
+use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::BODY_FORWARD;
-use weir_limits::egress::{CLOSE, STALL};
-use weir_limits::http::{EOF_IDLE, RESPONSE_WAIT};
+use weir_limits::egress::STALL;
+use weir_limits::http::{EOF_IDLE, HALF_CLOSED, RESPONSE_WAIT};
 use weir_limits::{Deadline, Exceeded, Limits, Silence};
 use weir_net::{Upstream, WireError};
 
@@ -120,8 +122,8 @@ impl Progress<'_> {
             return Cause::Client(broken);
         }
         // A close and a half-close look alike. Only a response that keeps coming is worth the doubt.
-        let _ = self.silence.run(CLOSE, std::future::pending::<()>()).await;
-        Cause::Client(HttpError::Truncated.into())
+        let Err(exceeded) = self.silence.run(HALF_CLOSED, std::future::pending::<Infallible>()).await;
+        Cause::Departed(exceeded)
     }
 
     /// Waits for a response to begin. The origin's time runs only once it has been sent all that it will get.

@@ -228,6 +228,7 @@ impl Exchange<'_> {
             tls: self.tls,
             status: self.status,
             inspected_by: self.inspected_by,
+            violation: self.allowed_by.as_ref().and_then(|(_, violation)| *violation),
             ..self.session.attempt(self.to.as_ref())
         }
     }

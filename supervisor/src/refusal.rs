@@ -38,6 +38,8 @@ pub(crate) enum Cause {
     Handshake(TlsError),
     #[error("on the client's side, {0}")]
     Client(Broken),
+    #[error("the client closed its side, and the response was silent: {0}")]
+    Departed(Exceeded),
     #[error(transparent)]
     Dial(#[from] DialError),
     #[error("on the upstream's side, {0}")]
@@ -119,6 +121,7 @@ impl Cause {
                 (_, Broken::Frame(_)) => (400, "invalid_request", "websocket", Denied),
                 _ => (400, "invalid_request", "http-parser", Denied),
             },
+            Self::Departed(_) => (408, "limit_exceeded", "relay", Failed),
             Self::Dial(DialError::Tls(_)) => (gateway, "upstream_unreachable", "tls", Failed),
             Self::Dial(_) => (gateway, "upstream_unreachable", "relay", Failed),
             Self::ToolList(_) => (502, "upstream_failed", "relay", Failed),
@@ -131,6 +134,7 @@ impl Cause {
     pub(crate) fn exceeded(self) -> Option<Exceeded> {
         match self {
             Self::Overloaded(exceeded)
+            | Self::Departed(exceeded)
             | Self::Address(Unreachable::Limit(exceeded))
             | Self::Policy(Reason::Content(ContentError::Limit(exceeded)))
             | Self::ToolList(ContentError::Limit(exceeded))

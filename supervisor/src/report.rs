@@ -24,11 +24,22 @@ pub(crate) struct Attempt<'a> {
     pub(crate) status: Option<u16>,
     /// The audit log's name for the check of its body, if it has one.
     pub(crate) inspected_by: Option<&'static str>,
+    /// The rule that it broke on an endpoint that only audits.
+    pub(crate) violation: Option<Reason>,
 }
 
 impl Attempt<'_> {
     pub(crate) fn by(client: SocketAddr) -> Self {
-        Self { client, programs: &[], to: None, request: None, tls: false, status: None, inspected_by: None }
+        Self {
+            client,
+            programs: &[],
+            to: None,
+            request: None,
+            tls: false,
+            status: None,
+            inspected_by: None,
+            violation: None,
+        }
     }
 
     fn activity(&self) -> Activity<'_> {
@@ -87,9 +98,15 @@ impl Shared {
 
     fn stopped(&self, attempt: &Attempt<'_>, activity: Activity<'_>, refusal: &Refusal) {
         let (cause, class) = (refusal.cause, refusal.cause.class());
+        // However it ended, a violation stays on record.
+        let both = attempt.violation.map(|violation| format!("{violation}; then {cause}"));
         self.record(&Record {
             activity,
-            outcome: class.outcome,
+            outcome: if both.is_some() && class.outcome == Outcome::Failed {
+                Outcome::Violation
+            } else {
+                class.outcome
+            },
             source: attempt.client,
             destination: attempt.to,
             programs: attempt.programs,
@@ -97,11 +114,13 @@ impl Shared {
                 refusal.source.as_ref(),
                 attempt.inspected_by.filter(|_| class.engine == "l7").unwrap_or(class.engine),
             ),
-            cause: Some(&cause),
+            cause: Some(both.as_ref().map_or(&cause as &dyn fmt::Display, |both| both)),
             limit: cause.exceeded().map(|exceeded| exceeded.limit()),
         });
         // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
         let verb = match (class.outcome, cause) {
+            (_, Cause::Departed(_)) => return,
+            (_, Cause::Client(_)) if class.status == 408 => "ended",
             (Outcome::Denied | Outcome::Suspicious, _) => "denied",
             (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_) | Cause::Handshake(TlsError::Rejected)) => {
                 "could not carry"

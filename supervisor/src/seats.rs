@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
-use weir_l7::Authority;
+use weir_l7::{Authority, Host};
 use weir_limits::egress::{ADMISSION, CONNECTION_WAITERS, CONNECTIONS, DESTINATION_SHARE};
 use weir_limits::{Budget, Exceeded, Limit, Limits, Permit, http2};
 
@@ -24,11 +24,11 @@ pub(crate) struct Seats {
     streams_by_destination: Arc<Tally>,
 }
 
-/// How much of one budget each destination holds.
+/// How much of one budget each destination holds. A host is one destination, whatever the port.
 struct Tally {
     limits: Limits,
     of: Limit,
-    held: Mutex<HashMap<Authority, u64>>,
+    held: Mutex<HashMap<Host, u64>>,
 }
 
 struct Idle {
@@ -52,7 +52,7 @@ pub(crate) struct StreamSeat {
 /// One connection's or stream's part of its destination's share.
 pub(crate) struct Share {
     tally: Arc<Tally>,
-    destination: Authority,
+    destination: Host,
 }
 
 impl Seats {
@@ -85,7 +85,7 @@ impl Seats {
 
     /// Counts a connection against its destination, closing an idle one of the same destination if need be.
     pub(crate) fn share(&self, destination: &Authority) -> Result<Share, Exceeded> {
-        self.connections_by_destination.take(destination, || self.evict(Some(destination)))
+        self.connections_by_destination.take(&destination.host, || self.evict(Some(&destination.host)))
     }
 
     /// A place for one more HTTP/2 connection, on either side.
@@ -94,7 +94,7 @@ impl Seats {
     }
 
     pub(crate) fn stream(&self, destination: Option<Authority>) -> Result<StreamSeat, Exceeded> {
-        let share = destination.map(|destination| self.streams_by_destination.take(&destination, || false));
+        let share = destination.map(|destination| self.streams_by_destination.take(&destination.host, || false));
         Ok(StreamSeat { _share: share.transpose()?, _permit: self.streams.try_acquire(1)? })
     }
 
@@ -103,16 +103,17 @@ impl Seats {
         self.limits.reading(CONNECTIONS).in_use < self.limits.get(CONNECTIONS) || !lock(&self.idle).is_empty()
     }
 
-    fn evict(&self, only: Option<&Authority>) -> bool {
+    fn evict(&self, only: Option<&Host>) -> bool {
         let mut idle = lock(&self.idle);
-        let oldest = idle.iter().find(|(_, idle)| only.is_none() || idle.destination.as_ref() == only);
+        let oldest =
+            idle.iter().find(|(_, idle)| only.is_none() || idle.destination.as_ref().map(|to| &to.host) == only);
         let evicted = oldest.map(|(turn, _)| *turn).and_then(|turn| idle.remove(&turn));
         evicted.inspect(|idle| idle.evicted.notify_one()).is_some()
     }
 }
 
 impl Tally {
-    fn take(self: &Arc<Self>, destination: &Authority, make_room: impl FnOnce() -> bool) -> Result<Share, Exceeded> {
+    fn take(self: &Arc<Self>, destination: &Host, make_room: impl FnOnce() -> bool) -> Result<Share, Exceeded> {
         let (all, percent) = (self.limits.get(self.of), self.limits.get(DESTINATION_SHARE));
         let mut held = lock(&self.held);
         let count = held.get(destination).map_or(1, |count| count + 1);

@@ -84,3 +84,16 @@ def test_accepting_goes_on_after_it_has_failed(weir, origin):
         resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, usual)
         client.settimeout(PATIENCE)
         assert b" 200 " in client.recv(4096)
+
+
+def test_a_violation_stays_on_record_when_the_origin_then_fails(weir, origin):
+    origin.routes["/gone"] = lambda exchange: setattr(exchange, "close_connection", True)
+    weir.policy(rest(origin.port, access="read-only", enforcement="audit"))
+    weir.run("curl", "-s", "-X", "POST", f"https://{HOST}:{origin.port}/gone")
+    event = weir.audit()[-1]
+    assert (event["disposition"], event["http_response"]["code"]) == ("Detected", 502)
+    assert "; then on the upstream's side" in event["status_detail"]
+
+
+def test_the_flag_for_loopback_says_what_to_do_instead(weir):
+    assert "[network.hosts]" in weir.run("true", flags=["--allow", "localhost:8080"], succeeds=False).stderr

@@ -27,7 +27,7 @@ rows! {
         test: "connections_past_the_cap_wait_and_then_are_shed",
     }
     DESTINATION_SHARE = "egress.destination_percent" {
-        "The share of `egress.connections`, and of `http2.streams`, that one host and port may hold",
+        "The share of `egress.connections`, and of `http2.streams`, that one host may hold, on all its ports",
         owner: "supervisor", Count, Destination,
         range: (1, 50, 100), Policy,
         terminal: "Its longest-idle keep-alive connection is closed to make room; with none, 503",
@@ -69,7 +69,7 @@ rows! {
         test: "an_idle_tunnel_is_ended",
     }
     CLOSE = "egress.close" {
-        "Closing a connection whose peer does not read or keeps sending, and silence towards an HTTP client that has closed its side",
+        "Closing a connection whose peer does not read or keeps sending",
         owner: "net", Time, Connection,
         range: (100, 2 * SECOND, 30 * SECOND), Policy,
         terminal: "The socket is dropped",

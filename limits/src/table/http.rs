@@ -89,6 +89,13 @@ rows! {
         terminal: "504",
         test: "an_origin_may_think_until_the_response_deadline",
     }
+    HALF_CLOSED = "http.half_closed_wait" {
+        "A silent response to a client that has closed its side. Most such clients have left, and their upstream should stop working",
+        owner: "supervisor", Time, Message,
+        range: (100, 2 * SECOND, HOUR), Policy,
+        terminal: "408, or the response is cut. The upstream connection is dropped",
+        test: "a_client_that_half_closes_is_waited_for_only_so_long",
+    }
     EOF_IDLE = "http.eof_idle" {
         "Silence in a response that only the connection's end delimits, unless it is SSE or NDJSON",
         owner: "supervisor", Time, Message,

@@ -9,7 +9,7 @@ rows! {
         "Relay buffers and partial heads, borrowed before a read and returned when the source is dry",
         owner: "limits", Pool, Sandbox,
         range: (MIB, 64 * MIB, 4096 * MIB), Policy,
-        terminal: "Bodies go on through the connection's own 4 KiB; a larger head gets 503",
+        terminal: "Past three quarters, bodies go on through the connection's own 4 KiB. When it is full, a larger head gets 503",
         test: "an_empty_pool_slows_a_stream_and_sheds_a_large_head",
     }
     RELAY_BUFFER = "memory.relay_buffer_bytes" {

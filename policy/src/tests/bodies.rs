@@ -125,7 +125,7 @@ fn a_rest_endpoint_can_deny_a_call_but_not_allow_it() {
     let policy = parse(&file(&[&rest, &format!("{at}, path: /rpc/**, protocol: mcp, rules: [{SEARCH}]")])).unwrap();
     let to = |path, name| send(&policy, ("POST", path), &[], &tool(name, json!({})).to_string());
     assert_eq!((to("/x/../rpc", "wipe"), to("/other", "wipe")), (Deny(NoToolRule), Allow));
-    assert_eq!((to("/rpc", "search"), to("/rpc/old", "search")), (Allow, Deny(DenyRule)));
+    assert_eq!((to("/rpc/new", "search"), to("/rpc/old", "search")), (Allow, Deny(DenyRule)));
 }
 
 #[test]

@@ -169,7 +169,7 @@ fn documented_forms_of_body_rules_load() {
         "protocol: mcp, rules: [{ allow: { method: tools/call, tool: a, arguments: { repo.owner: 'acme/*' } } }]",
     ] {
         let policy = parse(&endpoint(&format!("enforcement: enforce, {fields}"))).unwrap();
-        assert_eq!(policy.warnings().len(), 1, "{}", shown(policy.warnings()));
+        assert_eq!(shown(policy.warnings()), "");
     }
 }
 

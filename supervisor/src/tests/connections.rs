@@ -58,6 +58,15 @@ async fn one_destination_holds_half_of_the_connections() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_second_port_gives_a_host_no_second_share() {
+    let rig = Rig::with_endpoints("[{ host: a.test, ports: [80, 81], tls: skip }]", &[("egress.connections", "4")]);
+    let _held = (rig.connect("a.test").await, rig.connect("a.test").await);
+    let mut client = rig.enter(Door::Proxy);
+    client.send("CONNECT a.test:81 HTTP/1.1\r\n\r\n").await;
+    assert_eq!(client.refused_by().await, (503, "egress.destination_percent".into()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_half_close_is_passed_on_and_frees_the_place() {
     for host in ["tunnel.test", "plain.test"] {
         let mut rig = Rig::new(&[("egress.connections", "4")]);

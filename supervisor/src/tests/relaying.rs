@@ -82,6 +82,32 @@ async fn a_client_that_half_closes_still_gets_its_answer() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_that_half_closes_is_waited_for_only_so_long() {
+    for (silence, status) in [(59, "HTTP/1.1 204"), (61, "HTTP/1.1 408")] {
+        let mut rig = Rig::new(&[("http.half_closed_wait", "1m")]);
+        let (mut client, mut origin) = rig.asked("rest.test").await;
+        client.half_close().await;
+        tokio::time::sleep(std::time::Duration::from_secs(silence)).await;
+        if silence < 60 {
+            origin.send("HTTP/1.1 204 No Content\r\n\r\n").await;
+        }
+        let answer = client.rest().await;
+        assert!(answer.starts_with(status) && answer.contains("http.half_closed_wait") == (silence > 60), "{answer}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suggested_rule_allows_one_path_and_no_pattern() {
+    let endpoint = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, rules: [RULE] }";
+    let rig =
+        Rig::with_endpoints(&format!("[{endpoint}]").replace("RULE", "{ allow: { method: GET, path: /a } }"), &[]);
+    let mut client = rig.connect("a.test").await;
+    client.send("GET /** HTTP/1.1\r\nHost: a.test\r\n\r\n").await;
+    let message = client.refusal().await.1["message"].as_str().unwrap().to_owned();
+    assert!(message.contains(r#"path: "/\\*\\*" }"#), "{message}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_origin_may_speak_first_where_no_protocol_is_set() {
     let mut rig = Rig::new(&[]);
     let (mut client, mut origin) = (rig.connect("plain.test").await, rig.origin().await);
