@@ -2,6 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=middleware.proto");
-    let files = protox::compile(["middleware.proto"], ["."])?;
+    println!("cargo::rerun-if-changed=control.proto");
+    let files = protox::compile(["control.proto", "middleware.proto"], ["."])?;
     Ok(prost_build::Config::new().bytes(["."]).btree_map(["."]).compile_fds(files)?)
 }

@@ -1,5 +1,11 @@
 //! The messages of weir's gRPC contracts, made from the .proto files beside this crate.
 
+/// `weir.control.v1`.
+#[expect(missing_docs, reason = "control.proto is the documentation")]
+pub mod control {
+    include!(concat!(env!("OUT_DIR"), "/weir.control.v1.rs"));
+}
+
 /// `openshell.middleware.v1`.
 #[expect(missing_docs, reason = "middleware.proto is the documentation")]
 pub mod middleware {

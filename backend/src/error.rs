@@ -1,0 +1,44 @@
+//! Why a call gave no result.
+
+use std::io;
+
+use weir_limits::Limit;
+
+/// Only [`Error::Unknown`] means that a sandbox is gone. After any other, its files are still there.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// No sandbox has this id, and none will.
+    #[error("no sandbox has the id {0:?}")]
+    Unknown(String),
+    /// It exists, and a later try may work.
+    #[error("sandbox {id} cannot be reached just now: {cause}")]
+    Unreachable {
+        /// The sandbox.
+        id: String,
+        /// In weir's words or the system's, never the sandbox's.
+        cause: String,
+    },
+    /// It runs nothing until it is resumed.
+    #[error("sandbox {0} is suspended; `weir sandbox resume {0}` resumes it")]
+    Suspended(String),
+    /// No sandbox was made, and nothing was left behind.
+    #[error("cannot create a sandbox: {0}")]
+    NotCreated(String),
+    /// A bound refused the call.
+    #[error("the limit {} ({}) was reached", .limit.id(), .limit.figure(*.figure))]
+    Exceeded {
+        /// The row.
+        limit: Limit,
+        /// Its figure in that sandbox.
+        figure: u64,
+    },
+    /// The operation failed inside: the file is missing, the disk is full, the program is not installed.
+    #[error(transparent)]
+    Failed(io::Error),
+    /// The sandbox's reply was not one that its agent would give.
+    #[error("the sandbox sent a malformed reply")]
+    Malformed,
+    /// The state directory could not be read or changed.
+    #[error("cannot use the state directory: {0}")]
+    State(io::Error),
+}

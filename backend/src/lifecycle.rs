@@ -1,0 +1,147 @@
+//! The calls that belong to no open sandbox.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fmt, str};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{Backend, Error};
+
+/// One owner's sandboxes. Dropping a [`Backend`] changes nothing about its sandbox.
+#[async_trait]
+pub trait Sandboxes: Send + Sync {
+    /// Makes a sandbox, and leaves it running.
+    async fn create(&self, spec: &Spec) -> Result<Arc<dyn Backend>, Error>;
+
+    /// Resumes the sandbox if it is suspended, and starts it cold if it is stopped.
+    async fn connect(&self, id: &str) -> Result<Connected, Error>;
+
+    /// Joins a sandbox that is running, and never starts or resumes one.
+    async fn attach(&self, id: &str) -> Result<Arc<dyn Backend>, Error>;
+
+    /// Keeps its memory, and runs nothing. Calls under way end with [`Error::Suspended`]. A sandbox that is not
+    /// running is left as it is.
+    async fn suspend(&self, id: &str) -> Result<(), Error>;
+
+    /// Ends the sandbox and deletes its files. If this is cut short, a second call finishes it.
+    async fn kill(&self, id: &str) -> Result<(), Error>;
+
+    /// Every sandbox, oldest first. Disturbs none of them.
+    async fn list(&self) -> Result<Vec<Summary>, Error>;
+}
+
+/// What a sandbox is made from. Its files are read again each time that its supervisor starts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Spec {
+    /// What confines it.
+    pub backend: Kind,
+    /// The image of a VM, if not the default.
+    pub image: Option<String>,
+    /// Without one, it reaches only what `allow` names.
+    pub policy: Option<PathBuf>,
+    /// Each as `--allow` takes it.
+    pub allow: Vec<String>,
+    /// The operator file, if not the usual one.
+    pub config: Option<PathBuf>,
+    /// Where its decisions are recorded.
+    pub audit_log: Option<PathBuf>,
+    /// Each as `--env` takes it.
+    pub env: Vec<String>,
+    /// Whether it gets the operator file's providers.
+    pub credentials: bool,
+    /// It suspends itself after this long without a call.
+    pub suspend_after: Option<Duration>,
+    /// The owner's own labels.
+    pub tags: BTreeMap<String, String>,
+}
+
+/// What confines a sandbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Namespaces, on the host's kernel.
+    #[default]
+    Native,
+    /// A virtual machine, with a kernel of its own.
+    Vm,
+}
+
+impl str::FromStr for Kind {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        [Self::Native, Self::Vm].into_iter().find(|kind| kind.to_string() == name).ok_or("it is `native` or `vm`")
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Native => "native",
+            Self::Vm => "vm",
+        })
+    }
+}
+
+/// The result of [`Sandboxes::connect`].
+pub struct Connected {
+    /// The running sandbox.
+    pub backend: Arc<dyn Backend>,
+    /// What it took.
+    pub start: Start,
+}
+
+/// How a sandbox came to be running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// It was already.
+    Running,
+    /// With its memory.
+    Resumed,
+    /// With its files alone: its processes and variables are gone.
+    Cold,
+}
+
+/// One sandbox, as [`Sandboxes::list`] sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// Its id.
+    pub id: String,
+    /// How it stands.
+    pub state: State,
+    /// When it was made.
+    pub created: SystemTime,
+    /// What it was made from, with its tags. The default, if it is broken.
+    pub spec: Spec,
+    /// Its supervisor, if that runs.
+    pub pid: Option<u32>,
+}
+
+/// How a sandbox stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// It takes calls.
+    Running,
+    /// It has its memory, and runs nothing.
+    Suspended,
+    /// It has its files alone, after a crash or a reboot.
+    Stopped,
+    /// It is half made or half removed, or its record cannot be read. It can only be removed.
+    Broken,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Running => "running",
+            Self::Suspended => "suspended",
+            Self::Stopped => "stopped",
+            Self::Broken => "broken",
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! The five operations, and what they return. All of that comes from the sandbox: bounded, but not to be trusted.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::Error;
+
+/// The directory that persists, and that a relative path starts from.
+pub const HOME: &str = "/home/user";
+
+/// One running sandbox. Calls may overlap, and dropping one interrupts what it started.
+///
+/// There is no sixth operation, since every backend would have to have it.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// The sandbox's id.
+    fn id(&self) -> &str;
+
+    /// Runs `code` in the one interpreter, after any call that came before. `timeout` can only shorten
+    /// `backend.operation_timeout`.
+    async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<Python, Error>;
+
+    /// Runs `script` in a new shell, in the home and with no input.
+    async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<Bash, Error>;
+
+    /// Reads from `offset`: at most `most` bytes, and never more than `backend.file_bytes`.
+    async fn read_file(&self, path: &str, offset: u64, most: u64) -> Result<Content, Error>;
+
+    /// Replaces the file in one step, making its directories. Once this returns, a crash does not lose it.
+    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), Error>;
+
+    /// Lists one directory, by name.
+    async fn list_files(&self, path: &str) -> Result<Listing, Error>;
+}
+
+/// What a program wrote, cut at `backend.output_bytes`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Text {
+    /// The start of it. Bytes that are not UTF-8 are replaced.
+    pub text: String,
+    /// How many bytes were cut from its end.
+    pub cut: u64,
+}
+
+impl From<&str> for Text {
+    fn from(text: &str) -> Self {
+        Self { text: text.into(), cut: 0 }
+    }
+}
+
+/// How running code came to an end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// By itself, with or without an error.
+    #[default]
+    Finished,
+    /// It timed out, and stopped when interrupted. Python keeps its variables.
+    Interrupted,
+    /// It timed out, did not stop when interrupted, and was killed. Python's variables are gone.
+    Killed,
+    /// The interpreter exited or crashed during the call. Its variables are gone.
+    Died,
+    /// It timed out while an earlier call held the interpreter, and none of it ran.
+    NotStarted,
+}
+
+/// The result of [`Backend::run_python`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Python {
+    /// With that of the programs that it started.
+    pub stdout: Text,
+    /// Likewise.
+    pub stderr: Text,
+    /// The `repr` of the last statement, if that is an expression whose value is not `None`.
+    pub value: Option<Text>,
+    /// If an exception ended it.
+    pub traceback: Option<Text>,
+    /// How it ended.
+    pub ending: Ending,
+    /// The code ran in a new interpreter, without the variables of earlier calls.
+    pub restarted: bool,
+}
+
+impl Python {
+    /// What a reader must be told about a time-out or about lost variables.
+    pub fn notices(&self) -> impl Iterator<Item = &'static str> {
+        let restarted = "this ran in a new interpreter: the variables of earlier calls are gone";
+        let ending = match self.ending {
+            Ending::Finished => None,
+            Ending::Interrupted => Some("the code timed out and was interrupted; the variables are kept"),
+            Ending::Killed => Some("the code timed out, ignored the interrupt and was killed; the variables are gone"),
+            Ending::Died => Some("the interpreter died; the variables are gone"),
+            Ending::NotStarted => Some("the code timed out waiting for an earlier call, and did not run"),
+        };
+        self.restarted.then_some(restarted).into_iter().chain(ending)
+    }
+}
+
+/// The result of [`Backend::run_bash`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bash {
+    /// Up to when the shell ended.
+    pub stdout: Text,
+    /// Likewise.
+    pub stderr: Text,
+    /// As a shell gives it: 128 + n after signal n.
+    pub status: u8,
+    /// How it ended.
+    pub ending: Ending,
+}
+
+/// The result of [`Backend::read_file`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Content {
+    /// The part that was asked for.
+    pub bytes: Vec<u8>,
+    /// The size of the whole file.
+    pub size: u64,
+}
+
+/// The result of [`Backend::list_files`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listing {
+    /// The first `backend.listing_entries`.
+    pub entries: Vec<Entry>,
+    /// How many were left out.
+    pub cut: u64,
+}
+
+/// One name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// Bytes that are not UTF-8 are replaced.
+    pub name: String,
+    /// A link is not followed.
+    pub kind: EntryKind,
+    /// In bytes.
+    pub size: u64,
+}
+
+/// What an [`Entry`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum EntryKind {
+    File,
+    Directory,
+    Link,
+    Other,
+}
