@@ -133,6 +133,12 @@ pub enum Scope {
     Sandbox,
     /// One file that weir reads.
     File,
+    /// One task that is handed to a sub-agent.
+    Delegation,
+    /// One conversation.
+    Thread,
+    /// One process that is not a supervisor.
+    Process,
 }
 
 /// The lowest layer that may set a bound.
@@ -226,6 +232,9 @@ impl Scope {
             Self::Destination => "destination",
             Self::Sandbox => "sandbox",
             Self::File => "file",
+            Self::Delegation => "delegation",
+            Self::Thread => "thread",
+            Self::Process => "process",
         }
     }
 }

@@ -40,7 +40,9 @@ impl Unit {
         let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
         let scale = match (self, suffix.trim_start().to_ascii_lowercase().as_str()) {
             (Self::Bytes | Self::Count, "") => 1,
+            (Self::Milliseconds, "") if number == "0" => 0,
             (Self::Milliseconds, "min") => MINUTE,
+            (Self::Milliseconds, "d") => 24 * HOUR,
             (_, suffix) => self.scales().iter().find(|(name, _)| name.eq_ignore_ascii_case(suffix))?.1,
         };
         number.parse::<u64>().ok()?.checked_mul(scale)
@@ -92,6 +94,8 @@ mod tests {
             (Unit::Count, "2s", None),
             (Unit::Milliseconds, "2min", Some(120_000)),
             (Unit::Milliseconds, "500ms", Some(500)),
+            (Unit::Milliseconds, "30d", Some(720 * HOUR)),
+            (Unit::Milliseconds, "0", Some(0)),
             (Unit::Milliseconds, "30", None),
         ] {
             assert_eq!(unit.parse(text), value, "{text}");

@@ -1,0 +1,165 @@
+//! The record of a conversation: where its sandbox is, and when it was last used.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use sqlx::any::{AnyArguments, AnyRow};
+use sqlx::query::Query;
+use sqlx::{Any, Row};
+use weir_limits::delegate::{REAPER_BATCH, STORE_NAME_BYTES, STORE_PAGE};
+
+use crate::{Store, StoreError, count, millis};
+
+/// Names one conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ThreadKey {
+    /// The installation that it belongs to. Several may share a store.
+    pub deployment: String,
+    /// Whose it is. Two owners may use the same id.
+    pub owner: String,
+    /// The name that its owner gave it.
+    pub id: String,
+}
+
+/// Where a sandbox is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// The [`host_id`](crate::host_id) of the only state directory that can reach it.
+    pub host: String,
+    /// Its id there.
+    pub id: String,
+}
+
+/// A conversation's record, as it was when it was read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Thread {
+    /// Its name.
+    pub key: ThreadKey,
+    /// Its sandbox, once a turn has opened one.
+    pub sandbox: Option<Placement>,
+    /// Its last activity. Every use moves this forward, even within one tick of the clock.
+    pub updated_at: SystemTime,
+    /// Whether the reaper has claimed it.
+    pub retiring: bool,
+}
+
+pub(crate) const IDLE: &str = "SELECT * FROM threads
+    WHERE deployment = $1 AND updated_at < $2 AND ($3 = '' OR host IN ('', $3)) ORDER BY updated_at LIMIT $4";
+
+impl ThreadKey {
+    /// A query whose first three parameters are this key.
+    pub(crate) fn query(&self, sql: &'static str) -> Query<'static, Any, AnyArguments> {
+        sqlx::query(sql).bind(self.deployment.clone()).bind(self.owner.clone()).bind(self.id.clone())
+    }
+}
+
+impl Store {
+    /// Whether `key` can name a thread.
+    pub fn check(&self, key: &ThreadKey) -> Result<(), StoreError> {
+        for (what, name) in [("deployment", &key.deployment), ("thread's owner", &key.owner), ("thread", &key.id)] {
+            self.limits.check(STORE_NAME_BYTES, name.len())?;
+            if name.is_empty() || name.contains(char::is_control) {
+                return Err(StoreError::Name(what));
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a turn: makes the record if there is none, and marks it as used at `now`. Of this and a
+    /// [`claim`](Self::claim), exactly one succeeds.
+    pub async fn enter(&self, key: &ThreadKey, now: SystemTime) -> Result<Thread, StoreError> {
+        self.check(key)?;
+        let query = key.query(
+            "INSERT INTO threads (deployment, owner, id, updated_at) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (deployment, owner, id) DO UPDATE
+             SET updated_at = CASE WHEN threads.updated_at < $4 THEN $4 ELSE threads.updated_at + 1 END
+             WHERE threads.retiring_at IS NULL RETURNING *",
+        );
+        self.read(query.bind(millis(now))).await?.pop().ok_or(StoreError::Retired)
+    }
+
+    /// As [`enter`](Self::enter), within a turn: a record that has been removed is not made again.
+    pub async fn touch(&self, key: &ThreadKey, now: SystemTime) -> Result<Thread, StoreError> {
+        let query = key.query(
+            "UPDATE threads SET updated_at = CASE WHEN updated_at < $4 THEN $4 ELSE updated_at + 1 END
+             WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NULL RETURNING *",
+        );
+        self.read(query.bind(millis(now))).await?.pop().ok_or(StoreError::Retired)
+    }
+
+    /// Records where the thread's sandbox is, or that it has none. This counts as activity, so a claim never rests
+    /// on a listing that names another sandbox.
+    pub async fn place(&self, key: &ThreadKey, sandbox: Option<&Placement>) -> Result<(), StoreError> {
+        let (host, id) = sandbox.map(|sandbox| (sandbox.host.clone(), sandbox.id.clone())).unwrap_or_default();
+        let query = key.query(
+            "UPDATE threads SET host = $4, sandbox = $5, updated_at = updated_at + 1
+             WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NULL",
+        );
+        if self.changes(query.bind(host).bind(id)).await? { Ok(()) } else { Err(StoreError::Retired) }
+    }
+
+    /// The record, if there is one.
+    pub async fn thread(&self, key: &ThreadKey) -> Result<Option<Thread>, StoreError> {
+        Ok(self.read(key.query("SELECT * FROM threads WHERE deployment = $1 AND owner = $2 AND id = $3")).await?.pop())
+    }
+
+    /// One page of a deployment's threads, by owner and id, starting after `after`.
+    pub async fn threads(&self, deployment: &str, after: Option<&ThreadKey>) -> Result<Vec<Thread>, StoreError> {
+        let (owner, id) = after.map(|key| (key.owner.clone(), key.id.clone())).unwrap_or_default();
+        let query = ThreadKey { deployment: deployment.into(), owner, id }.query(
+            "SELECT * FROM threads WHERE deployment = $1 AND (owner, id) > ($2, $3) ORDER BY owner, id LIMIT $4",
+        );
+        self.read(query.bind(count(self.limits.get(STORE_PAGE)))).await
+    }
+
+    /// A batch of the threads last used before `cutoff`, oldest first. With `host`, those whose sandbox is on another
+    /// host are left out.
+    pub async fn idle(
+        &self,
+        deployment: &str,
+        cutoff: SystemTime,
+        host: Option<&str>,
+    ) -> Result<Vec<Thread>, StoreError> {
+        let query = sqlx::query(IDLE).bind(deployment).bind(millis(cutoff)).bind(host.unwrap_or_default());
+        self.read(query.bind(count(self.limits.get(REAPER_BATCH)))).await
+    }
+
+    /// Claims a thread for retirement, unless it has been used since it was `listed`. A claim can be taken again,
+    /// which is how one pass finishes what another began.
+    pub async fn claim(&self, listed: &Thread, now: SystemTime) -> Result<bool, StoreError> {
+        let query = listed.key.query(
+            "UPDATE threads SET retiring_at = $4 WHERE deployment = $1 AND owner = $2 AND id = $3 AND updated_at = $5",
+        );
+        self.changes(query.bind(millis(now)).bind(millis(listed.updated_at))).await
+    }
+
+    /// Deletes a claimed thread with its ledger. A new thread that has since taken the name is left alone.
+    pub async fn retire(&self, key: &ThreadKey) -> Result<(), StoreError> {
+        let sql = "DELETE FROM threads WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NOT NULL";
+        self.changes(key.query(sql)).await.map(drop)
+    }
+
+    /// Deletes a thread with its ledger, and gives the record as it was.
+    pub async fn remove(&self, key: &ThreadKey) -> Result<Option<Thread>, StoreError> {
+        let query = key.query("DELETE FROM threads WHERE deployment = $1 AND owner = $2 AND id = $3 RETURNING *");
+        Ok(self.read(query).await?.pop())
+    }
+
+    async fn changes(&self, query: Query<'_, Any, AnyArguments>) -> Result<bool, StoreError> {
+        Ok(self.timed(query.execute(&self.pool)).await?.rows_affected() > 0)
+    }
+
+    /// Reads to the end, since SQLite commits a write that returns rows only then.
+    async fn read(&self, query: Query<'_, Any, AnyArguments>) -> Result<Vec<Thread>, StoreError> {
+        self.timed(async { query.fetch_all(&self.pool).await?.iter().map(thread).collect() }).await
+    }
+}
+
+fn thread(row: &AnyRow) -> sqlx::Result<Thread> {
+    let sandbox = Placement { host: row.try_get("host")?, id: row.try_get("sandbox")? };
+    Ok(Thread {
+        key: ThreadKey { deployment: row.try_get("deployment")?, owner: row.try_get("owner")?, id: row.try_get("id")? },
+        sandbox: Some(sandbox).filter(|sandbox| !sandbox.id.is_empty()),
+        updated_at: UNIX_EPOCH + Duration::from_millis(row.try_get::<i64, _>("updated_at")?.unsigned_abs()),
+        retiring: row.try_get::<Option<i64>, _>("retiring_at")?.is_some(),
+    })
+}
