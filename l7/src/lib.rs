@@ -1,6 +1,7 @@
 //! Protocol parsers without I/O: bytes in, events out.
 
 mod content;
+pub mod dns;
 pub mod graphql;
 mod host;
 pub mod http;

@@ -1,19 +1,12 @@
 //! The sandbox's name server. It answers every name with a stand-in, and never asks anyone else.
 
-use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::rdata::A;
-use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use tokio::net::{TcpListener, UdpSocket};
-use weir_l7::Host;
 use weir_limits::Deadline;
 use weir_limits::egress::{OPENING, QUERY_BYTES};
 use weir_net::{Reader, Wire};
 
 use crate::listen::Door;
 use crate::{Session, Shared, Supervisor};
-
-/// In seconds. Short, since a denied name's address may be recycled.
-const TTL: u32 = 10;
 
 impl Supervisor {
     /// Serves DNS to the sandbox.
@@ -65,41 +58,10 @@ async fn exactly(reader: &mut Reader, length: usize) -> Option<&[u8]> {
 }
 
 impl Shared {
-    fn answer(&self, bytes: &[u8]) -> Option<Vec<u8>> {
-        let [high, low, flags, ..] = *bytes else { return None };
-        let is_response = flags & 0x80 != 0;
-        if is_response {
-            return None;
-        }
-        let mut answer = Message::new(u16::from_be_bytes([high, low]), MessageType::Response, OpCode::Query);
-        answer.metadata.recursion_available = true;
-        let query = self.limits.check(QUERY_BYTES, bytes.len()).ok().and_then(|()| Message::from_vec(bytes).ok());
-        answer.metadata.response_code = match &query {
-            Some(query) if query.metadata.op_code != OpCode::Query => ResponseCode::NotImp,
-            Some(Message { metadata, queries, .. }) if queries.len() == 1 => {
-                answer.metadata.recursion_desired = metadata.recursion_desired;
-                answer.add_query(queries[0].clone());
-                match self.stand_in(&queries[0]) {
-                    Ok(record) => answer.add_answers(record).metadata.response_code,
-                    Err(code) => code,
-                }
-            }
-            _ => ResponseCode::FormErr,
-        };
-        answer.to_vec().ok()
-    }
-
-    fn stand_in(&self, query: &Query) -> Result<Option<Record>, ResponseCode> {
-        let host = Host::parse(&query.name().to_ascii()).ok();
-        let host = host.filter(|host| host.ip().is_none() && !host.as_str().ends_with(".arpa"));
-        let host = host.ok_or(ResponseCode::NXDomain)?;
-        if query.query_type() != RecordType::A || query.query_class() != DNSClass::IN {
-            return Ok(None);
-        }
-        let address = match self.policy.names(&host) {
-            true => self.stand_ins.allowed(&host).map_err(|_| ResponseCode::ServFail)?,
-            false => self.stand_ins.denied(&host),
-        };
-        Ok(Some(Record::from_rdata(query.name().clone(), TTL, RData::A(A(address)))))
+    fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
+        weir_l7::dns::answer(query, &self.limits, |host| match self.policy.names(host) {
+            true => self.stand_ins.allowed(host).ok(),
+            false => Some(self.stand_ins.denied(host)),
+        })
     }
 }

@@ -1,5 +1,6 @@
 """HTTP/2 with real peers: curl, Node and gRPC."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,6 +40,12 @@ const session = require("http2").connect(url, { createConnection });
 const status = method => new Promise(done =>
   session.request({ ":method": method, ":path": "/" }).on("response", head => done(head[":status"])).resume().end());
 (async () => { console.log(await status("GET"), await status("DELETE"), session.alpnProtocol); session.close(); })();
+"""
+
+NODE_ORIGIN = """
+const [key, cert] = process.argv.slice(1).map(file => require("fs").readFileSync(file));
+const server = require("http2").createSecureServer({ key, cert }, (asked, reply) => reply.end(asked.httpVersion));
+server.listen(0, "127.0.0.1", () => console.log(server.address().port));
 """
 
 
@@ -85,7 +92,10 @@ def test_curl_speaks_http2_to_an_origin_that_does_not(weir, origin):
     origin.routes["/echo"] = lambda exchange: exchange.reply(exchange.body())
     weir.policy(rest(origin.port, access="read-write"))
     (weir.project / "sent").write_bytes(bytes(range(256)) * 12_000)
-    url, told = f"https://{HOST}:{origin.port}/echo", ["--http2", "-sw", "%{http_version} %{http_code} %{num_connects},"]
+    url, told = (
+        f"https://{HOST}:{origin.port}/echo",
+        ["--http2", "-sw", "%{http_version} %{http_code} %{num_connects},"],
+    )
     requests = [*told, "-o", "back", "--data-binary", "@sent", url, "--next", *told, "-o", "no", "-X", "DELETE", url]
     assert weir.run("curl", *requests).stdout == "2 200 1,2 403 0,"
     assert (weir.project / "back").read_bytes() == (weir.project / "sent").read_bytes()
@@ -97,7 +107,14 @@ def test_a_client_may_leave_alpn_out(weir, origin):
     assert weir.run("node", "-e", NODE_WITHOUT_ALPN, f"https://{HOST}:{origin.port}").stdout == "200 403 false\n"
 
 
-def test_an_http1_client_reaches_an_origin_that_speaks_only_http2(weir, stock):
+def test_an_http1_client_reaches_an_origin_whose_alpn_refuses_http1(weir, pki):
+    weir.started.append(subprocess.Popen(["node", "-e", NODE_ORIGIN, pki.key, pki.certificate], stdout=subprocess.PIPE))
+    port = int(weir.started[0].stdout.readline())
+    weir.policy(rest(port))
+    assert weir.run("curl", "--http1.1", "-sw", " %{http_version}", f"https://{HOST}:{port}/").stdout == "2.0 1.1"
+
+
+def test_an_http1_client_reaches_a_grpc_server(weir, stock):
     port = stock.ports[True]
     weir.policy(rest(port))
     (weir.project / "sent").write_bytes(b"\0\0\0\0\2hi")

@@ -87,7 +87,8 @@ impl Forward<'_> {
     /// HTTP/2 without TLS knows something about its origin.
     fn wants_http2(&self) -> bool {
         let request = self.request;
-        request.http2 && (request.accepts_trailers || request.framing == Framing::Chunked || !self.tls)
+        (request.accepts_trailers && self.tls && !request.websocket)
+            || (request.http2 && (request.framing == Framing::Chunked || !self.tls))
     }
 
     /// Offers HTTP/2. `None` if the origin is known to speak HTTP/1 alone.

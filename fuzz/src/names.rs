@@ -1,0 +1,56 @@
+//! Targets, hosts and DNS: each name has one form, which reads back as itself.
+
+use std::net::Ipv4Addr;
+
+use bytes::Bytes;
+use hickory_proto::op::Message;
+use weir_l7::{Authority, Host, Target, Url};
+
+use crate::{LIMITS, within};
+
+pub(crate) fn target(input: &[u8]) {
+    let memory = 1024 + 16 * input.len();
+    let url = || Url::parse(input, &LIMITS).ok().map(|url| url.target);
+    let Some(target) = within(memory, || Target::parse(Bytes::copy_from_slice(input), &LIMITS).ok().or_else(url))
+    else {
+        return;
+    };
+    assert!(!target.as_str().bytes().any(|byte| byte <= b' ' || byte == 0x7f), "it would not stay one word");
+    within(memory, || target.query_pairs().count());
+    for encoded_slash in [false, true] {
+        let Ok(judged) = within(memory, || target.canonical(encoded_slash)) else { continue };
+        let path = judged.as_str();
+        assert!(!path.contains("//") && !path.split('/').any(|segment| matches!(segment, "." | "..")), "{path}");
+        let sent = target.with_path(path);
+        assert_eq!((sent.path(), sent.query()), (path, target.query()));
+        // Escapes can take it past the bound on length.
+        if let Ok(read) = Target::parse(Bytes::copy_from_slice(sent.as_str().as_bytes()), &LIMITS) {
+            assert_eq!(read.canonical(encoded_slash).map(|again| again.as_str().to_owned()).as_deref(), Ok(path));
+        }
+    }
+}
+
+pub(crate) fn host(input: &[u8]) {
+    let Ok(text) = str::from_utf8(input) else { return };
+    if let Ok(host) = within(1024 + 2 * input.len(), || Host::parse(text)) {
+        assert_eq!(Host::parse(&host.to_string()).as_ref(), Ok(&host));
+        assert_eq!(host.as_str().parse().ok(), host.ip(), "a name that is also an address");
+        assert!(
+            host.as_str().bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.' | b':'))
+        );
+    }
+    if let Ok(authority) = Authority::parse(text, Some(443)) {
+        assert_eq!(Authority::parse(&authority.to_string(), None).as_ref(), Ok(&authority));
+        assert!(authority.is(input, 443));
+    }
+}
+
+pub(crate) fn dns(input: &[u8]) {
+    let mut asked = None;
+    let address = |host: &Host| asked.replace(host.clone()).is_none().then_some(Ipv4Addr::LOCALHOST);
+    let Some(answer) = within(256 * 1024, || weir_l7::dns::answer(input, &LIMITS, address)) else { return };
+    assert!(answer.len() <= 512 && answer[..2] == input[..2]);
+    assert_eq!(weir_l7::dns::answer(&answer, &LIMITS, |_| None), None, "two servers could answer each other for ever");
+    let records = Message::from_vec(&answer).unwrap().answers;
+    assert_eq!(records.first().map(|record| Host::parse(&record.name.to_ascii()).unwrap()), asked);
+}

@@ -1,0 +1,63 @@
+//! WebSocket frames and inflation.
+
+use weir_l7::websocket::{Assembly, Boundaries, Decoder, Event, FrameError};
+
+use crate::{LIMITS, splits, within};
+
+#[derive(Debug, Default, PartialEq)]
+struct Relayed {
+    /// What the server is sent.
+    sent: Vec<u8>,
+    judged: Vec<String>,
+    error: Option<FrameError>,
+}
+
+fn relay(input: &[u8], ends: &[usize], deflate: bool, relayed: &mut Relayed) -> Result<(), FrameError> {
+    let (mut decoder, mut start, mut assembly) = (Decoder::new(deflate), 0, None);
+    for end in ends {
+        while let Some((event, used)) = decoder.step(&input[start..*end], &LIMITS)? {
+            start += used;
+            match event {
+                Event::Control(raw) | Event::Close(raw) | Event::BinaryBegins(raw) | Event::Binary(raw) => {
+                    relayed.sent.extend_from_slice(raw);
+                }
+                Event::TextBegins(plan) => {
+                    assert!(plan.room() <= 16 * 1024);
+                    assembly = Some(within(plan.room() + plan.scratch().unwrap_or(0), || Assembly::new(plan)));
+                }
+                Event::Text(piece) => within(0, || assembly.as_mut().unwrap().push(&piece, &LIMITS))?,
+                Event::TextEnds => {
+                    let text = assembly.take().unwrap().finish(&LIMITS)?;
+                    relayed.judged.push(text.as_str().to_owned());
+                    let payload = text.encode(&mut relayed.sent);
+                    relayed.sent.extend(payload);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn relayed(input: &[u8], ends: &[usize], deflate: bool) -> Relayed {
+    let mut relayed = Relayed::default();
+    relayed.error = relay(input, ends, deflate, &mut relayed).err();
+    relayed
+}
+
+pub(crate) fn client_frames(input: &[u8]) {
+    for deflate in [false, true] {
+        let [whole, split] = splits(input).map(|ends| relayed(input, &ends, deflate));
+        assert_eq!(whole, split);
+        assert_eq!(relayed(&whole.sent, &[whole.sent.len()], deflate), Relayed { error: None, ..whole });
+    }
+    let [whole, split] = splits(input).map(|ends| as_server_frames(input, &ends));
+    assert_eq!(whole, split);
+}
+
+fn as_server_frames(input: &[u8], ends: &[usize]) -> (usize, bool, bool) {
+    let (mut boundaries, mut start) = (Boundaries::default(), 0);
+    for end in ends {
+        start += within(0, || boundaries.advance(&input[start..*end]).unwrap_or(0));
+    }
+    (start, boundaries.is_between_frames(), boundaries.is_closed())
+}
