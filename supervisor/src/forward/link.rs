@@ -15,6 +15,7 @@ use super::http2::Multiplexed;
 use crate::lock;
 use crate::refusal::Cause;
 
+#[expect(clippy::large_enum_variant, reason = "it lives for a moment, and a box would cost every request")]
 pub(super) enum Link {
     Http1(Upstream),
     Http2(Arc<Multiplexed>),
