@@ -84,12 +84,19 @@ rows! {
         terminal: "The connection is closed; a sandbox with a larger record is not created",
         test: "a_frame_past_the_bound_is_refused_unread",
     }
+    ANSWER_WAIT = "backend.answer_wait" {
+        "The wait for a running supervisor to answer a new connection",
+        owner: "backend", Time, Connection,
+        range: (15 * SECOND, 15 * SECOND, 15 * SECOND), Platform,
+        terminal: "The sandbox is reported as unreachable",
+        test: "a_silent_supervisor_is_unreachable_at_the_deadline",
+    }
     LIFECYCLE_TIMEOUT = "backend.lifecycle_timeout" {
         "The wait for a supervisor to start, resume or suspend its sandbox",
         owner: "backend", Time, Sandbox,
         range: (10 * MINUTE, 10 * MINUTE, 10 * MINUTE), Platform,
         terminal: "The sandbox is reported as unreachable",
-        test: "a_silent_supervisor_is_unreachable_at_the_deadline",
+        test: "a_supervisor_that_never_listens_is_unreachable_at_the_deadline",
     }
     STOP_WAIT = "backend.stop_wait" {
         "The wait for a supervisor to exit when its sandbox is removed, and then for its files to fall still",

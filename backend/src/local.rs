@@ -1,0 +1,168 @@
+//! The sandboxes in one state directory. No daemon stands behind them: each has a supervisor of its own.
+
+use std::io;
+use std::path::{self, Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::process::Command;
+use weir_limits::backend::LIFECYCLE_TIMEOUT;
+use weir_limits::{Deadline, Limits};
+use weir_proto::control::{Empty, Exec, Ready, answer, command, request};
+
+use crate::client::{Client, Connection, ask, lost, refusal};
+use crate::remove::{blocking, remove};
+use crate::state::Folder;
+use crate::wire::{self, SMALL};
+use crate::{Backend, Connected, Error, Sandboxes, Spec, Start, Summary, TAKEN};
+
+/// This user's sandboxes on this machine.
+pub struct Local {
+    weir: PathBuf,
+    state: PathBuf,
+    limits: Limits,
+    warn: fn(&str),
+}
+
+impl Local {
+    /// `weir` is the binary that supervises them.
+    pub fn new(weir: PathBuf, state: &Path) -> Self {
+        let state = path::absolute(state).unwrap_or_else(|_| state.into());
+        let weir = path::absolute(&weir).ok().filter(|_| weir.components().count() > 1).unwrap_or(weir);
+        Self { weir, state, limits: Limits::default(), warn: |_| {} }
+    }
+
+    /// Has `warn` told what a supervisor warns of as it starts.
+    pub fn with_warnings(self, warn: fn(&str)) -> Self {
+        Self { warn, ..self }
+    }
+
+    /// Starts a command in a running sandbox. The stream carries `Input` to it and `Output` from it.
+    pub async fn exec(&self, id: &str, exec: Exec) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>, Error> {
+        let folder = Folder::find(&self.state, id)?;
+        let Connection { mut stream, .. } = Connection::attach(&folder, &self.limits).await?;
+        let answer = ask(&mut stream, command::Kind::Exec(Empty {}), Some(request::Kind::Exec(exec)));
+        match self.deadline().run(answer).await.map_err(|late| folder.unreachable(late))? {
+            Ok(answer::Kind::Relayed(_)) => Ok(stream),
+            Ok(other) => Err(refusal(&folder, other)),
+            Err(error) => Err(lost(&folder, error)),
+        }
+    }
+
+    fn deadline(&self) -> Deadline<'_> {
+        Deadline::total(&self.limits, LIFECYCLE_TIMEOUT)
+    }
+
+    /// Connects, starting a supervisor if there is none.
+    async fn open(&self, folder: &Folder, new: bool) -> Result<Connected, Error> {
+        let open = async {
+            let mut started = None;
+            loop {
+                if let Some(connection) = Connection::open(folder, true, &self.limits).await? {
+                    let found = if connection.attached.resumed { Start::Resumed } else { Start::Running };
+                    let backend = Arc::new(Client::new(folder.clone(), &self.limits, connection));
+                    return Ok(Connected { backend, start: started.unwrap_or(found) });
+                }
+                if started.is_some() {
+                    return Err(folder.unreachable("it ended as soon as it had started"));
+                }
+                started = self.start(folder, new).await.map_err(|error| lost(folder, error))?;
+            }
+        };
+        self.deadline().run(open).await.map_err(|late| folder.unreachable(late))?
+    }
+
+    /// Runs a supervisor until it is ready. `None` if another got there first.
+    async fn start(&self, folder: &Folder, new: bool) -> io::Result<Option<Start>> {
+        let mut command = Command::new(&self.weir);
+        command.args(["sandbox", "supervise", &folder.id]).args(new.then_some("--new"));
+        command.env("WEIR_STATE_DIR", &self.state).current_dir("/");
+        let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child =
+            spawned.map_err(|error| io::Error::other(format!("cannot run {}: {error}", self.weir.display())))?;
+        let (mut stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        let mut said = Vec::new();
+        let listen = async {
+            (&mut stderr).take(SMALL).read_to_end(&mut said).await?;
+            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await
+        };
+        let (ready, _) = tokio::join!(wire::receive::<Ready>(&mut stdout, SMALL), listen);
+        let said = String::from_utf8_lossy(&said);
+        if let Ok(ready) = ready {
+            let lines = said.lines().map(|line| line.strip_prefix("weir: ").unwrap_or(line));
+            lines.for_each(self.warn);
+            ready.warnings.iter().for_each(|warning| (self.warn)(&format!("warning: {warning}")));
+            return Ok(Some(if ready.cold { Start::Cold } else { Start::Resumed }));
+        }
+        match (child.wait().await?, said.trim_end()) {
+            (status, _) if status.code() == Some(TAKEN.into()) => Ok(None),
+            (status, "") => Err(io::Error::other(format!("its supervisor ended ({status})"))),
+            (_, said) => Err(io::Error::other(said.strip_prefix("weir: ").unwrap_or(said))),
+        }
+    }
+}
+
+#[async_trait]
+impl Sandboxes for Local {
+    async fn create(&self, spec: &Spec) -> Result<Arc<dyn Backend>, Error> {
+        let mut spec = spec.clone();
+        for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log].into_iter().flatten() {
+            *path = path::absolute(&path).map_err(|error| Error::NotCreated(format!("{path:?}: {error}")))?;
+        }
+        let folder = Folder::create(&self.state, spec)?;
+        // The disk catches up while the sandbox starts.
+        let (synced, opened) = tokio::join!(blocking(&folder, Folder::sync), self.open(&folder, true));
+        let cause = match (opened, synced) {
+            (Ok(connected), Ok(())) => return Ok(connected.backend),
+            (Err(Error::Unreachable { cause, .. }), _) => cause,
+            (Err(error), _) => error.to_string(),
+            (_, Err(error)) => Error::State(error).to_string(),
+        };
+        match remove(&folder, &self.limits).await {
+            Ok(()) | Err(Error::Unknown(_)) => Err(Error::NotCreated(cause)),
+            Err(left) => Err(folder.unreachable(format_args!("{cause}; {left}"))),
+        }
+    }
+
+    async fn connect(&self, id: &str) -> Result<Connected, Error> {
+        self.open(&Folder::find(&self.state, id)?, false).await
+    }
+
+    async fn attach(&self, id: &str) -> Result<Arc<dyn Backend>, Error> {
+        let folder = Folder::find(&self.state, id)?;
+        let connection = Connection::attach(&folder, &self.limits).await?;
+        Ok(Arc::new(Client::new(folder, &self.limits, connection)))
+    }
+
+    async fn suspend(&self, id: &str) -> Result<(), Error> {
+        let folder = Folder::find(&self.state, id)?;
+        let mut stream = match Connection::open(&folder, false, &self.limits).await {
+            Ok(Some(connection)) => connection.stream,
+            Ok(None) | Err(Error::Suspended(_)) => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        let answer = ask(&mut stream, command::Kind::Suspend(Empty {}), None);
+        match self.deadline().run(answer).await.map_err(|late| folder.unreachable(late))? {
+            Ok(answer::Kind::Done(_)) => Ok(()),
+            Ok(other) => Err(refusal(&folder, other)),
+            // Another caller's suspension ended the supervisor.
+            Err(_) if folder.snapshot().exists() => Ok(()),
+            Err(_) => folder.record().and(Err(folder.unreachable("it ended while it was being suspended"))),
+        }
+    }
+
+    async fn kill(&self, id: &str) -> Result<(), Error> {
+        remove(&Folder::find(&self.state, id)?, &self.limits).await
+    }
+
+    async fn list(&self) -> Result<Vec<Summary>, Error> {
+        let state = self.state.clone();
+        let read = move || io::Result::Ok(Folder::all(&state)?.into_iter().filter_map(Folder::summary).collect());
+        let listed = tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(error.into()));
+        let mut all: Vec<Summary> = listed.map_err(Error::State)?;
+        all.sort_by(|a, b| (a.created, &a.id).cmp(&(b.created, &b.id)));
+        Ok(all)
+    }
+}

@@ -1,0 +1,96 @@
+//! Ending a sandbox and deleting its files, from whatever state a crash left it in.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rustix::process::{PidfdFlags, Signal};
+use tokio::time::sleep;
+use weir_limits::backend::STOP_WAIT;
+use weir_limits::{Deadline, Limits};
+
+use crate::Error;
+use crate::client::POLL;
+use crate::state::Folder;
+
+pub(crate) async fn remove(folder: &Folder, limits: &Limits) -> Result<(), Error> {
+    match blocking(folder, Folder::forget).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Err(Error::Unknown(folder.id.clone())),
+        forgotten => forgotten.map_err(Error::State)?,
+    }
+    if !stop(folder, Signal::TERM, limits).await? && !stop(folder, Signal::KILL, limits).await? {
+        return Err(folder.unreachable("its supervisor does not end"));
+    }
+    // The programs of a supervisor that was killed outlive it by a moment, and may still be writing.
+    let deadline = Deadline::total(limits, STOP_WAIT);
+    while let Err(error) = blocking(folder, delete).await {
+        deadline.run(sleep(POLL)).await.map_err(|_| Error::State(error))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn blocking(folder: &Folder, work: fn(&Folder) -> io::Result<()>) -> impl Future<Output = io::Result<()>> {
+    let folder = folder.clone();
+    let started = tokio::task::spawn_blocking(move || work(&folder));
+    async { started.await? }
+}
+
+/// Whether the supervisor has gone.
+async fn stop(folder: &Folder, signal: Signal, limits: &Limits) -> Result<bool, Error> {
+    let supervisor = || folder.supervisor().map_err(Error::State);
+    if let Some(Some(pid)) = supervisor()?
+        && let Ok(process) = rustix::process::pidfd_open(pid, PidfdFlags::empty())
+        // Only if it still holds the lock is the descriptor sure to be the supervisor's.
+        && supervisor()? == Some(Some(pid))
+    {
+        let _ = rustix::process::pidfd_send_signal(process, signal);
+    }
+    let deadline = Deadline::total(limits, STOP_WAIT);
+    while supervisor()?.is_some() {
+        if deadline.run(sleep(POLL)).await.is_err() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn delete(folder: &Folder) -> io::Result<()> {
+    // A control group cannot be removed while it has a process, so this also waits for the last of them.
+    unless_gone(fs::read_link(folder.cgroup()).and_then(fs::remove_dir))?;
+    let _ = fs::remove_file(folder.path.join("control"));
+    while folder.path.exists() && peel(&folder.path)? {}
+    unless_gone(fs::remove_dir(&folder.path))
+}
+
+/// Removes what is in `top`, but for the directories two levels down, which move up. False if there was nothing.
+///
+/// The sandbox chose the tree's depth and modes, and this needs neither a path nor descriptors that grow with them.
+fn peel(top: &Path) -> io::Result<bool> {
+    let unlock = |path: &Path| fs::set_permissions(path, Permissions::from_mode(0o700));
+    let mut found = false;
+    for entry in fs::read_dir(top)? {
+        let entry = entry?;
+        found = true;
+        if !entry.file_type()?.is_dir() {
+            fs::remove_file(entry.path())?;
+            continue;
+        }
+        unlock(&entry.path())?;
+        for inner in fs::read_dir(entry.path())? {
+            let inner = inner?;
+            if inner.file_type()?.is_dir() {
+                unlock(&inner.path())?;
+                fs::rename(inner.path(), top.join(format!("{:016x}", fastrand::u64(..))))?;
+            } else {
+                fs::remove_file(inner.path())?;
+            }
+        }
+        fs::remove_dir(entry.path())?;
+    }
+    Ok(found)
+}
+
+fn unless_gone(removed: io::Result<()>) -> io::Result<()> {
+    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
