@@ -1,0 +1,140 @@
+//! The agent: what serves the five operations and `exec` from inside a sandbox, native or VM.
+//!
+//! It has no more rights than the code that it runs, so a path or a link can lead it nowhere that the code could not
+//! go. It cuts what it sends, and the host checks that it did.
+
+mod bash;
+mod exec;
+mod files;
+mod pipe;
+mod python;
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
+use tokio::process::{Child, Command};
+use weir_backend::wire::{self, SMALL};
+use weir_proto::control::{Empty, Reply, Request, Terms, reply, request};
+
+use self::python::Session;
+
+/// Clones are the same agent.
+#[derive(Clone)]
+pub struct Agent {
+    launcher: Arc<Launcher>,
+    python: Arc<Session>,
+}
+
+/// What every program of the sandbox starts with.
+struct Launcher {
+    env: Vec<(OsString, OsString)>,
+    home: PathBuf,
+    /// Not the agent's own limit, since a file that it passes on may be larger.
+    memory: Option<u64>,
+}
+
+impl Agent {
+    /// Starts Python, so that it is ready sooner. Must be called within a runtime.
+    pub fn new(env: Vec<(OsString, OsString)>, home: PathBuf) -> Self {
+        Self::limiting_memory(env, home, None)
+    }
+
+    pub(crate) fn limiting_memory(env: Vec<(OsString, OsString)>, home: PathBuf, memory: Option<u64>) -> Self {
+        let launcher = Arc::new(Launcher { env, home, memory });
+        Self { python: Arc::new(Session::start(&launcher)), launcher }
+    }
+
+    /// Serves the one call on `stream`. If the stream ends first, what the call started is interrupted.
+    pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        // An error here means that the caller has gone.
+        let _ = self.answer(BufReader::new(stream)).await;
+    }
+
+    async fn answer(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let terms: Terms = wire::receive(&mut stream, SMALL).await?;
+        let request: Request = wire::receive(&mut stream, terms.file_bytes + SMALL).await?;
+        let home = &self.launcher.home;
+        let stop = tokio::time::timeout(Duration::from_millis(terms.timeout_ms), stream.read_u8());
+        let outcome = match request.kind.ok_or(io::ErrorKind::Unsupported)? {
+            request::Kind::RunPython(code) => {
+                Ok(reply::Kind::Python(self.python.run(&self.launcher, &code, &terms, stop).await))
+            }
+            request::Kind::RunBash(script) => bash::run(&self.launcher, &script, &terms, stop).await,
+            request::Kind::ReadFile(read) => {
+                let (path, most) = (home.join(read.path), read.most.min(terms.file_bytes));
+                blocking(move || files::read(&path, read.offset, most)).await
+            }
+            request::Kind::WriteFile(write) => {
+                let path = home.join(write.path);
+                blocking(move || files::write(&path, &write.content)).await
+            }
+            request::Kind::ListFiles(path) => {
+                let path = home.join(path);
+                blocking(move || files::list(&path, terms.listing_entries)).await
+            }
+            request::Kind::Settle(_) => {
+                self.python.settle().await;
+                Ok(reply::Kind::Done(Empty {}))
+            }
+            request::Kind::Exec(exec) => {
+                drop(stop);
+                return exec::run(&self.launcher, exec, &terms, stream).await;
+            }
+        };
+        let kind = outcome.unwrap_or_else(|error| reply::Kind::Failed(errno(&error)));
+        wire::send(&mut stream, &Reply { kind: Some(kind) }).await
+    }
+}
+
+impl Launcher {
+    /// The program leads a session of its own, so that a signal can reach all that it starts and nothing else.
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().envs(self.env.iter().cloned()).current_dir(&self.home).kill_on_drop(true);
+        let memory = self.memory;
+        let prepare = move || {
+            rustix::process::setsid()?;
+            if memory.is_some() {
+                rustix::process::setrlimit(Resource::Data, Rlimit { current: memory, maximum: memory })?;
+            }
+            Ok(())
+        };
+        // SAFETY: `prepare` makes only system calls.
+        unsafe { command.pre_exec(prepare) };
+        command
+    }
+}
+
+/// The process group of a child that [`Launcher::command`] started.
+#[derive(Clone, Copy)]
+struct Job(Option<Pid>);
+
+impl Job {
+    fn of(child: &Child) -> Self {
+        Self(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)))
+    }
+
+    fn signal(self, signal: Signal) {
+        // All of it may have ended already.
+        let _ = self.0.map(|leader| rustix::process::kill_process_group(leader, signal));
+    }
+}
+
+/// As a shell gives it.
+fn status(ended: std::process::ExitStatus) -> u32 {
+    use std::os::unix::process::ExitStatusExt;
+    ended.code().or(ended.signal().map(|signal| 128 + signal)).map_or(255, i32::unsigned_abs)
+}
+
+fn errno(error: &io::Error) -> i32 {
+    error.raw_os_error().unwrap_or(if error.kind() == io::ErrorKind::OutOfMemory { libc::ENOMEM } else { libc::EINVAL })
+}
+
+async fn blocking(work: impl FnOnce() -> io::Result<reply::Kind> + Send + 'static) -> io::Result<reply::Kind> {
+    tokio::task::spawn_blocking(work).await?
+}

@@ -1,0 +1,105 @@
+//! A sandbox's own control group, where cgroup v2 is delegated to us.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{env, os};
+
+use crate::resources::Resources;
+
+const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
+/// In microseconds.
+const CPU_PERIOD: u64 = 100_000;
+
+/// Removed when dropped, which works once its processes have gone.
+pub(crate) struct Group {
+    path: PathBuf,
+    pub(super) directory: File,
+}
+
+impl Group {
+    /// `link` is pointed at the group before that is made, so that no crash leaves a group that nothing names.
+    pub(super) fn create(link: Option<&Path>) -> Option<Group> {
+        if let Some(link) = link {
+            let _ = fs::read_link(link).and_then(fs::remove_dir);
+        }
+        parents().into_iter().find_map(|parent| {
+            let path = parent.join(format!("weir-{:012x}", fastrand::u64(..1 << 48)));
+            if let Some(link) = link {
+                let _ = fs::remove_file(link);
+                os::unix::fs::symlink(&path, link).ok()?;
+            }
+            fs::create_dir(&path).ok()?;
+            Some(Group { directory: File::open(&path).ok()?, path })
+        })
+    }
+
+    /// Sets the ceilings that the group has controllers for, and returns the others.
+    pub(super) fn bound(&self, asked: Resources) -> Resources {
+        let unless = |file, most: Option<u64>, text: fn(u64) -> String| {
+            most.filter(|most| self.write(file, &text(*most)).is_err())
+        };
+        if asked.memory.is_some() {
+            // Absent where there is no swap to account for.
+            let _ = self.write("memory.swap.max", "0");
+        }
+        Resources {
+            memory: unless("memory.max", asked.memory, |bytes| bytes.to_string()),
+            cpus: unless("cpu.max", asked.cpus, |count| format!("{} {CPU_PERIOD}", count * CPU_PERIOD)),
+            processes: unless("pids.max", asked.processes, |count| count.to_string()),
+            disk: asked.disk,
+        }
+    }
+
+    pub(super) fn freeze(&self, frozen: bool) -> io::Result<()> {
+        self.write("cgroup.freeze", if frozen { "1" } else { "0" })
+    }
+
+    pub(super) fn is_frozen(&self) -> io::Result<bool> {
+        Ok(fs::read_to_string(self.path.join("cgroup.events"))?.contains("frozen 1"))
+    }
+
+    fn write(&self, file: &str, text: &str) -> io::Result<()> {
+        File::options().write(true).open(self.path.join(file))?.write_all(text.as_bytes())
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// Where a group might be made, best first.
+fn parents() -> Vec<PathBuf> {
+    let is_cgroup = |path: &PathBuf| rustix::fs::statfs(path).is_ok_and(|found| found.f_type == CGROUP2_MAGIC);
+    if let Some(named) = env::var_os("WEIR_CGROUP") {
+        return [named.into()].into_iter().filter(is_cgroup).collect();
+    }
+    let listed = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let mount = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from).into_iter().find(is_cgroup);
+    let Some((mount, own)) = mount.zip(listed.lines().find_map(|line| line.strip_prefix("0::/"))) else {
+        return Vec::new();
+    };
+    let own = mount.join(own);
+    // A group that holds processes has no controllers to give its children, but the one above it may. That a user
+    // can write there shows that it is delegated. Root can write anywhere, and stays inside its own.
+    let above = own.parent().filter(|_| !rustix::process::geteuid().is_root()).map(Path::to_owned);
+    above.into_iter().chain([own.clone()]).filter(is_cgroup).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ceiling_with_no_controller_is_left_for_the_processes() {
+        let scratch = tempfile::tempdir().unwrap();
+        ["memory.max", "cpu.max"].iter().for_each(|file| fs::write(scratch.path().join(file), "").unwrap());
+        let group = Group { path: scratch.path().into(), directory: File::open(&scratch).unwrap() };
+        let left = group.bound(Resources { memory: Some(4096), cpus: Some(2), processes: Some(9), disk: Some(7) });
+        assert_eq!(left, Resources { processes: Some(9), disk: Some(7), ..Resources::default() });
+        let written = ["memory.max", "cpu.max"].map(|file| fs::read_to_string(scratch.path().join(file)).unwrap());
+        assert_eq!(written, ["4096", "200000 100000"]);
+    }
+}

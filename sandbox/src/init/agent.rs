@@ -1,0 +1,51 @@
+//! The agent of a native sandbox: a copy of init that serves each stream that the supervisor hands it.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+use std::{io, process, thread};
+
+use rustix::process::{Pid, Resource};
+
+use super::CHANNEL_FD;
+use crate::agent::Agent;
+use crate::channel::{self, Setup};
+use crate::{resources, sys};
+
+/// For file operations. They count against the sandbox's processes.
+const THREADS: usize = 4;
+
+/// With no `exec`, the copy needs no file inside, and stays as closed to the sandbox's programs as init is.
+pub(super) fn spawn(setup: &Setup, mut streams: Vec<OwnedFd>) -> io::Result<Pid> {
+    let supervisor = streams.pop().ok_or_else(channel::out_of_turn)?.into();
+    // SAFETY: init has one thread.
+    let forked = sys::checked(unsafe { libc::fork() })?;
+    if let Some(pid) = i32::try_from(forked).ok().and_then(Pid::from_raw) {
+        return Ok(pid);
+    }
+    // SAFETY: this copy never returns to the owner of the channel.
+    unsafe { libc::close(CHANNEL_FD) };
+    process::exit(i32::from(std::panic::catch_unwind(|| serve(setup, supervisor).is_err()).unwrap_or(true)))
+}
+
+fn serve(setup: &Setup, supervisor: UnixStream) -> io::Result<()> {
+    sys::block_only(&[])?;
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(THREADS).thread_keep_alive(Duration::MAX).build()?;
+    let memory = resources::within(Resource::Data, setup.resources.memory);
+    let agent = runtime.block_on(async { Agent::limiting_memory(setup.env.clone(), setup.workdir.clone(), memory) });
+    // One thread is started now and kept, so that files can be reached when no more processes can be had.
+    runtime.spawn_blocking(thread::yield_now);
+    runtime.block_on(async {
+        supervisor.set_nonblocking(true)?;
+        let readiness = sys::watch(supervisor.try_clone()?.into())?;
+        loop {
+            // A message is a few bytes, sent at once, so it never arrives in part.
+            let receive = |_: &OwnedFd| channel::receive::<()>(&supervisor, u64::MAX);
+            for stream in readiness.async_io(tokio::io::Interest::READABLE, receive).await?.1 {
+                rustix::io::ioctl_fionbio(&stream, true)?;
+                tokio::spawn(agent.clone().serve(tokio::net::UnixStream::from_std(stream.into())?));
+            }
+        }
+    })
+}
