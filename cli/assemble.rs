@@ -20,7 +20,7 @@ use crate::{Failure, note};
 /// Descriptors for everything but connections: listeners, files, look-ups and the admin listener's clients.
 const OTHER_DESCRIPTORS: u64 = 80;
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub(crate) struct Options {
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]
@@ -30,13 +30,14 @@ pub(crate) struct Options {
     pub(crate) audit_log: Option<PathBuf>,
     /// Serve /healthz, /readyz and /metrics on this address, such as 127.0.0.1:9090
     #[arg(long, value_name = "ADDR")]
-    admin: Option<SocketAddr>,
+    pub(crate) admin: Option<SocketAddr>,
 }
 
 /// A supervisor's parts that exist before its sandbox does.
 pub(crate) struct Assembly {
     pub(crate) limits: Limits,
-    id: String,
+    /// What the audit log and the CA call the sandbox.
+    pub(crate) id: String,
     config: Config,
     audit_file: Option<std::fs::File>,
     admin: Option<TcpSocket>,

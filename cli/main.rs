@@ -2,6 +2,7 @@
 
 mod assemble;
 mod config;
+mod confine;
 mod demo;
 mod doctor;
 mod failure;
@@ -9,6 +10,7 @@ mod limits;
 mod policy;
 mod proxy;
 mod run;
+mod sandbox;
 
 use std::process::ExitCode;
 
@@ -22,6 +24,9 @@ use crate::failure::Failure;
 enum Command {
     /// Run a command in a new sandbox
     Run(run::Args),
+    /// Keep sandboxes that outlive a command, and suspend and resume them
+    #[command(subcommand)]
+    Sandbox(sandbox::Command),
     /// Run the supervisor alone, as an HTTP proxy
     Proxy(proxy::Args),
     /// Watch curl get one request through and another refused, offline
@@ -54,6 +59,7 @@ fn main() -> ExitCode {
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),
+        Command::Sandbox(command) => return command.run(),
         Command::Doctor => return doctor::run(),
     };
     outcome.unwrap_or_else(|failure| {

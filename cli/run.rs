@@ -1,19 +1,16 @@
 //! `weir run`: a command in a sandbox, with a supervisor of its own.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use tokio::net::{TcpListener, UdpSocket};
 use weir_policy::{Allow, Policy};
-use weir_sandbox::{Filesystem, Home, Network, Plan, Spec};
-use weir_supervisor::Callers;
+use weir_sandbox::{Home, Plan, Resources, Spec};
 
 use crate::assemble::{Assembly, Options};
-use crate::config::{Config, state_dir};
-use crate::{Failure, note, print};
+use crate::config::Config;
+use crate::{Failure, confine, print};
 
 /// The exit status when the fault is weir's, and not the command's.
 pub(crate) const WEIR_FAILED: u8 = 125;
@@ -62,6 +59,7 @@ impl Args {
         let mut policy = crate::policy::load(self.policy.as_deref(), &config.settings)?;
         self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
         let plan = Plan::new(self.spec(&config, &policy)?).map_err(Failure::new)?;
+        let plan = plan.bounded(Resources::asked(policy.settings()), None);
         if self.dry_run {
             let hosts: String = policy.destinations().iter().map(|host| format!("  {host}\n")).collect();
             print(io::stdout(), &format!("{plan}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
@@ -69,26 +67,8 @@ impl Args {
         }
 
         let assembly = Assembly::new(&self.options, config, &policy)?;
-        // The kernel makes the namespaces while we make the CA.
-        let starting = plan.start(&assembly.limits).map_err(Failure::new)?;
-        let ca = assembly.new_ca()?;
-        let (sandbox, network) = starting.trust(&ca.certificate_pem()).map_err(Failure::new)?;
-        sandbox.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-        policy.resolve_binaries(|path| sandbox.resolve(path));
-
-        let Network { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture } = network;
-        let callers = || Ok(Callers::in_sandbox(sock_diag, proc_dir));
-        assembly.run((policy, ca), callers, async |supervisor, _| {
-            let sockets =
-                || Ok((UdpSocket::from_std(dns_udp)?, TcpListener::from_std(dns_tcp)?, TcpListener::from_std(proxy)?));
-            let (dns_udp, dns_tcp, proxy) = sockets().map_err(Failure::to::<io::Error>("serve the sandbox"))?;
-            let captured = async || capture.accept().await.map(|captured| (captured.stream, captured.destination));
-            let status = tokio::select! {
-                status = sandbox.run() => status,
-                never = supervisor.serve_captured(captured) => never,
-                never = supervisor.serve_proxy(proxy) => never,
-                never = supervisor.serve_dns(dns_udp, dns_tcp) => never,
-            };
+        confine::run(plan, assembly, policy, async |supervisor, sandbox| {
+            let status = sandbox.run().await;
             supervisor.settle().await;
             print(io::stderr(), &supervisor.summary().to_string());
             status.map(ExitCode::from).map_err(Failure::new)
@@ -96,31 +76,13 @@ impl Args {
     }
 
     fn spec(&self, config: &Config, policy: &Policy) -> Result<Spec, Failure> {
-        let (user, group) = policy.run_as();
         Ok(Spec {
             command: self.command.clone(),
-            env: self.env.iter().map(|setting| variable(setting)).collect(),
+            env: self.env.iter().map(|setting| confine::variable(setting)).collect(),
             read_only: self.ro.clone(),
             read_write: self.rw.clone(),
             home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },
-            filesystem: policy.filesystem().map(|listed| {
-                let wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
-                Filesystem {
-                    read_only: listed.read_only.iter().filter(wanted).cloned().collect(),
-                    read_write: listed.read_write.iter().filter(wanted).cloned().collect(),
-                    include_workdir: listed.include_workdir,
-                }
-            }),
-            user,
-            group,
-            state_dir: state_dir()?,
-            trusted_files: config.files.iter().chain(&self.policy).chain(&self.options.audit_log).cloned().collect(),
-            ports: policy.ports(),
+            ..confine::spec(config, policy, self.policy.iter().chain(&self.options.audit_log))?
         })
     }
-}
-
-fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
-    let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
-    (parts.next().unwrap_or_default(), parts.next())
 }

@@ -157,7 +157,11 @@ impl Client {
         let exchange = async {
             match ask(stream, command::Kind::Call(Call { timeout_ms }), Some(request)).await {
                 Ok(answer::Kind::Relayed(_)) => wire::receive(stream, most(&terms) + SMALL).await.map_err(|error| {
-                    if error.kind() == io::ErrorKind::InvalidData { Error::Malformed } else { lost(&self.folder, error) }
+                    if error.kind() == io::ErrorKind::InvalidData {
+                        Error::Malformed
+                    } else {
+                        lost(&self.folder, error)
+                    }
                 }),
                 Ok(other) => Err(refusal(&self.folder, other)),
                 Err(error) => Err(lost(&self.folder, error)),

@@ -26,6 +26,14 @@ pub struct Local {
     warn: fn(&str),
 }
 
+/// The state that a sandbox may be in when it is opened.
+#[derive(Clone, Copy, PartialEq)]
+enum Opening {
+    New,
+    Awake,
+    Any,
+}
+
 impl Local {
     /// `weir` is the binary that supervises them.
     pub fn new(weir: PathBuf, state: &Path) -> Self {
@@ -37,6 +45,11 @@ impl Local {
     /// Has `warn` told what a supervisor warns of as it starts.
     pub fn with_warnings(self, warn: fn(&str)) -> Self {
         Self { warn, ..self }
+    }
+
+    /// As [`Sandboxes::connect`], but leaves a suspended sandbox as it is.
+    pub async fn connect_unless_suspended(&self, id: &str) -> Result<Connected, Error> {
+        self.open(&Folder::find(&self.state, id)?, Opening::Awake).await
     }
 
     /// Starts a command in a running sandbox. The stream carries `Input` to it and `Output` from it.
@@ -56,11 +69,12 @@ impl Local {
     }
 
     /// Connects, starting a supervisor if there is none.
-    async fn open(&self, folder: &Folder, new: bool) -> Result<Connected, Error> {
+    async fn open(&self, folder: &Folder, how: Opening) -> Result<Connected, Error> {
+        let failed = |error| folder.record().err().unwrap_or_else(|| folder.unreachable(error));
         let open = async {
             let mut started = None;
             loop {
-                if let Some(connection) = Connection::open(folder, true, &self.limits).await? {
+                if let Some(connection) = Connection::open(folder, how != Opening::Awake, &self.limits).await? {
                     let found = if connection.attached.resumed { Start::Resumed } else { Start::Running };
                     let backend = Arc::new(Client::new(folder.clone(), &self.limits, connection));
                     return Ok(Connected { backend, start: started.unwrap_or(found) });
@@ -68,7 +82,10 @@ impl Local {
                 if started.is_some() {
                     return Err(folder.unreachable("it ended as soon as it had started"));
                 }
-                started = self.start(folder, new).await.map_err(|error| lost(folder, error))?;
+                if how == Opening::Awake && folder.snapshot().exists() {
+                    return Err(Error::Suspended(folder.id.clone()));
+                }
+                started = self.start(folder, how == Opening::New).await.map_err(failed)?;
             }
         };
         self.deadline().run(open).await.map_err(|late| folder.unreachable(late))?
@@ -113,7 +130,7 @@ impl Sandboxes for Local {
         }
         let folder = Folder::create(&self.state, spec)?;
         // The disk catches up while the sandbox starts.
-        let (synced, opened) = tokio::join!(blocking(&folder, Folder::sync), self.open(&folder, true));
+        let (synced, opened) = tokio::join!(blocking(&folder, Folder::sync), self.open(&folder, Opening::New));
         let cause = match (opened, synced) {
             (Ok(connected), Ok(())) => return Ok(connected.backend),
             (Err(Error::Unreachable { cause, .. }), _) => cause,
@@ -127,7 +144,7 @@ impl Sandboxes for Local {
     }
 
     async fn connect(&self, id: &str) -> Result<Connected, Error> {
-        self.open(&Folder::find(&self.state, id)?, false).await
+        self.open(&Folder::find(&self.state, id)?, Opening::Any).await
     }
 
     async fn attach(&self, id: &str) -> Result<Arc<dyn Backend>, Error> {

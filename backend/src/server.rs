@@ -160,7 +160,11 @@ impl<'a, M: Machine> Server<'a, M> {
         }
         self.last_used.set(Instant::now());
         let patience_ms = [OPERATION_WAIT, INTERRUPT_GRACE, REPLY_WAIT].map(|wait| self.limits.get(wait)).iter().sum();
-        Ok(answer::Kind::Attached(Attached { terms: Some(self.terms()), resumed: phase != Phase::Running, patience_ms }))
+        Ok(answer::Kind::Attached(Attached {
+            terms: Some(self.terms()),
+            resumed: phase != Phase::Running,
+            patience_ms,
+        }))
     }
 
     async fn suspend(&self) -> Result<Kept, answer::Kind> {

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use weir_limits::Limits;
-use weir_limits::backend::{FILE_BYTES, FRAME_BYTES, INTERRUPT_GRACE, LISTING_ENTRIES, OPERATION_TIMEOUT, OUTPUT_BYTES};
+use weir_limits::backend::{
+    FILE_BYTES, FRAME_BYTES, INTERRUPT_GRACE, LISTING_ENTRIES, OPERATION_TIMEOUT, OUTPUT_BYTES,
+};
 use weir_proto::control::Terms;
 
 /// The bound on a frame that carries no file and no operation's output.

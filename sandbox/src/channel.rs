@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Step;
 use crate::plan::layout::Mount;
+use crate::resources::Resources;
 
 /// The most descriptors that any message below carries.
 const DESCRIPTORS: usize = 3;
@@ -29,6 +30,8 @@ pub(crate) enum Order {
     Trust(String),
     Start,
     Signal(i32),
+    /// For every process but init. Answered with `Ready`.
+    SignalAll(i32),
 }
 
 /// From init, in this order.
@@ -83,6 +86,10 @@ pub(crate) struct Setup {
     /// Which of the standard streams are terminals.
     pub(crate) terminals: [bool; 3],
     pub(crate) scratch_bytes: u64,
+    /// Init starts the agent in place of a command, and the one stream is where that gets its calls.
+    pub(crate) agent: bool,
+    /// The ceilings that no control group holds.
+    pub(crate) resources: Resources,
 }
 
 pub(crate) fn send(socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {

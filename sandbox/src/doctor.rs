@@ -4,6 +4,7 @@ use weir_limits::{Limits, Settings};
 
 use crate::error::{During, Error, Step};
 use crate::plan::{Filesystem, Home, Plan, Spec};
+use crate::resources::Resources;
 use crate::sys;
 
 /// One finding about this machine.
@@ -33,12 +34,12 @@ pub fn doctor() -> Vec<Check> {
     let check = |name, verdict, detail: String| Check { name, verdict, detail };
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut checks = match trial() {
-        Ok((0, warnings)) => {
+        Ok((0, warnings, ceilings)) => {
             let ran = format!("a command ran under namespaces, Landlock and seccomp, on Linux {release}");
             let limited = warnings.into_iter().map(|warning| check("sandbox", Verdict::Limited, warning));
-            [check("sandbox", Verdict::Works, ran)].into_iter().chain(limited).collect()
+            [check("sandbox", Verdict::Works, ran)].into_iter().chain(limited).chain(ceilings).collect()
         }
-        Ok((code, _)) => vec![check("sandbox", Verdict::Broken, format!("`/bin/sh -c :` exited with {code} inside"))],
+        Ok((code, ..)) => vec![check("sandbox", Verdict::Broken, format!("`/bin/sh -c :` exited with {code} inside"))],
         Err(error) => vec![check("sandbox", Verdict::Broken, error.to_string())],
     };
     checks.push(match sys::landlock_abi() {
@@ -60,7 +61,7 @@ pub fn doctor() -> Vec<Check> {
 }
 
 /// Runs a command that does nothing, with the temporary directory standing in for a project.
-fn trial() -> Result<(u8, Vec<String>), Error> {
+fn trial() -> Result<(u8, Vec<String>, [Check; 5]), Error> {
     let spec = Spec {
         command: ["/bin/sh", "-c", ":"].map(Into::into).into(),
         home: Home::Ephemeral,
@@ -69,8 +70,37 @@ fn trial() -> Result<(u8, Vec<String>), Error> {
         state_dir: "/nonexistent/weir".into(),
         ..Spec::default()
     };
-    let (sandbox, _network) = Plan::new(spec)?.start(&Limits::new(&Settings::default()))?.trust("")?;
+    let plan = Plan::new(spec)?.bounded(Resources::all(&Settings::default()), None);
+    let (sandbox, _network) = plan.start(&Limits::default())?.trust("")?;
+    let ceilings = ceilings(sandbox.containment());
     let warnings = sandbox.warnings().to_vec();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(Step::Relay)?;
-    Ok((runtime.block_on(sandbox.run())?, warnings))
+    Ok((runtime.block_on(sandbox.run())?, warnings, ceilings))
+}
+
+fn ceilings((has_group, left): (bool, Resources)) -> [Check; 5] {
+    let check = |name, holds, well: &str, poorly: &str| match holds {
+        true => Check { name, verdict: Verdict::Works, detail: well.into() },
+        false => Check { name, verdict: Verdict::Limited, detail: poorly.into() },
+    };
+    let whole = "its control group holds the whole sandbox to the ceiling";
+    [
+        check(
+            "suspend",
+            has_group,
+            "a native sandbox is frozen by its control group",
+            "with no control group, a native sandbox is stopped by SIGSTOP and cut off from the network, and a \
+             program that has set a timer to send SIGCONT can run again",
+        ),
+        check(
+            "memory",
+            left.memory.is_none(),
+            whole,
+            "the ceiling holds for each process's private memory, and not for the sum. For that, set WEIR_CGROUP to \
+             a cgroup v2 directory that you own and that gives its children the memory, cpu and pids controllers",
+        ),
+        check("cpus", left.cpus.is_none(), whole, "programs start on that many processors, and can ask for others"),
+        check("processes", true, if left.processes.is_none() { whole } else { "RLIMIT_NPROC holds the ceiling" }, ""),
+        check("disk", false, "", "in a native sandbox the ceiling holds for each file, and not for the sum"),
+    ]
 }

@@ -104,6 +104,9 @@ pub enum Step {
     Seccomp,
     Capture,
     Relay,
+    Resources,
+    Agent,
+    Freeze,
 }
 
 impl Step {
@@ -154,6 +157,9 @@ impl fmt::Display for Step {
             Step::Seccomp => "apply the seccomp filter",
             Step::Capture => "capture the sandbox's connections",
             Step::Relay => "relay the command's streams and signals",
+            Step::Resources => "set the sandbox's ceilings",
+            Step::Agent => "reach the sandbox's agent",
+            Step::Freeze => "freeze or thaw the sandbox",
         })
     }
 }

@@ -2,21 +2,28 @@
 //!
 //! A [`Spec`] says what the user asked for. [`Plan::new`] turns it into mounts and variables without changing
 //! anything. [`Plan::start`] re-executes this binary as pid 1 of new namespaces, where `init` carries the plan
-//! out and hands back a [`Network`]. [`Sandbox::run`] then starts the command. `docs/sandbox.md` says what holds.
+//! out and hands back a [`Network`]. [`Sandbox::run`] then starts the command, or [`Sandbox::serve`] the
+//! [`Agent`] of a long-lived sandbox. `docs/sandbox.md` says what holds.
 #![allow(unsafe_code)]
 
+mod agent;
 mod channel;
 mod doctor;
 mod error;
 mod host;
 mod init;
 mod plan;
+mod resources;
 mod sys;
 
+pub use agent::Agent;
 pub use doctor::{Check, Verdict, doctor};
 pub use error::{Error, Step};
 pub use host::capture::{Capture, Captured};
+pub use host::exec::Exec;
+pub use host::native::{Native, detach};
 pub use host::run::Sandbox;
 pub use host::start::{Network, Starting};
 pub use init::enter_if_init;
 pub use plan::{Filesystem, Home, Plan, Spec};
+pub use resources::Resources;

@@ -29,8 +29,13 @@ pub(crate) unsafe fn new_fd(returned: impl Into<i64>) -> io::Result<OwnedFd> {
 
 /// Has the runtime say when `fd` is readable.
 pub(crate) fn watch(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    register(fd, Interest::READABLE)
+}
+
+/// Has the runtime say when `fd` is ready for `interest`.
+pub(crate) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an owned descriptor stays open, under one number, for as long as the `AsyncFd` holds it.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
 /// A detached copy of the mounts at and below `path`.

@@ -22,8 +22,8 @@ use crate::Ends;
 pub struct Callers {
     sockets: SocketTable,
     processes: Processes,
-    /// Process 1 is weir's own, and lends no rights.
-    under_own_init: bool,
+    /// The processes before this one are weir's own, and lend no rights.
+    first_foreign: u32,
 }
 
 pub(crate) enum Identity {
@@ -45,12 +45,17 @@ impl Callers {
     /// Those that share this process's network and /proc.
     pub fn on_this_host() -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { sockets: SocketTable::open()?, processes: Processes::new(proc), under_own_init: false })
+        Ok(Self { sockets: SocketTable::open()?, processes: Processes::new(proc), first_foreign: 1 })
     }
 
     /// Those of a sandbox, given a `NETLINK_SOCK_DIAG` socket of its network namespace and its own /proc.
     pub fn in_sandbox(sock_diag: OwnedFd, proc: OwnedFd) -> Self {
-        Self { sockets: SocketTable::new(sock_diag), processes: Processes::new(proc), under_own_init: true }
+        Self { sockets: SocketTable::new(sock_diag), processes: Processes::new(proc), first_foreign: 2 }
+    }
+
+    /// For a long-lived sandbox, whose process 2 is weir's agent.
+    pub fn under_agent(self) -> Self {
+        Self { first_foreign: 3, ..self }
     }
 }
 
@@ -93,7 +98,7 @@ impl Identifier {
 
     fn lineage(&self, caller: u32, wanted: &dyn Fn() -> bool) -> Option<Identity> {
         let processes = &self.callers.processes;
-        let first_foreign = if self.callers.under_own_init { 2 } else { 1 };
+        let first_foreign = self.callers.first_foreign;
         let line =
             std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| *pid >= first_foreign));
         let (mut programs, mut changed) = (Vec::new(), false);

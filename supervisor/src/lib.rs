@@ -83,6 +83,8 @@ struct Shared {
     stand_ins: StandIns,
     summary: Summary,
     counters: Counters,
+    /// Whether the sandbox is suspended.
+    cut_off: tokio::sync::watch::Sender<bool>,
 }
 
 /// One client connection.
@@ -113,6 +115,7 @@ impl Supervisor {
             pools: Pools::new(&limits),
             assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
             counters: Counters::default(),
+            cut_off: Default::default(),
             policy,
             limits,
             buffers,

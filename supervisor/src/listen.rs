@@ -36,13 +36,25 @@ impl Supervisor {
         self.accept_from(async || accept().await.map(|(stream, meant)| (stream, Door::Captured(meant)))).await
     }
 
+    /// While the sandbox is cut off, every connection of its is closed, and so is each new one.
+    pub fn cut_off(&self, cut_off: bool) {
+        self.0.cut_off.send_replace(cut_off);
+    }
+
     pub(crate) async fn accept_from(&self, mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, Door)>) -> ! {
         loop {
             let (stream, door) = self.0.accepted(&mut accept).await;
             let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { continue };
             let _ = stream.set_nodelay(true);
             let wire = Wire::new(stream, &self.0.buffers);
-            tokio::spawn(serve(Arc::clone(&self.0), wire, Ends { client, server }, door));
+            let (shared, mut cut_off) = (Arc::clone(&self.0), self.0.cut_off.subscribe());
+            tokio::spawn(async move {
+                tokio::select! {
+                    biased;
+                    _ = cut_off.wait_for(|cut_off| *cut_off) => {}
+                    () = serve(shared, wire, Ends { client, server }, door) => {}
+                }
+            });
             // Lets the new task take its place or be shed, so that a flood holds no descriptors outside the budget.
             tokio::task::yield_now().await;
         }

@@ -12,11 +12,17 @@ use super::pipe::Tap;
 use super::{Job, Launcher, status};
 
 /// Ends when the shell does: a server that it left in the background runs on.
-pub(super) async fn run(launcher: &Launcher, script: &str, terms: &Terms, stop: impl Future) -> io::Result<reply::Kind> {
+pub(super) async fn run(
+    launcher: &Launcher,
+    script: &str,
+    terms: &Terms,
+    stop: impl Future,
+) -> io::Result<reply::Kind> {
     let ((stdout, out), (stderr, err)) = (Tap::new()?, Tap::new()?);
     stdout.keep(terms.output_bytes);
     stderr.keep(terms.output_bytes);
-    let mut child = launcher.command("bash").args(["-c", "--", script]).stdin(Stdio::null()).stdout(out).stderr(err).spawn()?;
+    let mut child =
+        launcher.command("bash").args(["-c", "--", script]).stdin(Stdio::null()).stdout(out).stderr(err).spawn()?;
     let job = Job::of(&child);
     let ending = tokio::select! {
         _ = child.wait() => Ending::Finished,
@@ -29,5 +35,10 @@ pub(super) async fn run(launcher: &Launcher, script: &str, terms: &Terms, stop: 
         }
     };
     let status = status(child.wait().await?);
-    Ok(reply::Kind::Bash(Bash { stdout: Some(stdout.take()), stderr: Some(stderr.take()), status, ending: ending.into() }))
+    Ok(reply::Kind::Bash(Bash {
+        stdout: Some(stdout.take()),
+        stderr: Some(stderr.take()),
+        status,
+        ending: ending.into(),
+    }))
 }

@@ -12,7 +12,7 @@ const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
 const CPU_PERIOD: u64 = 100_000;
 
 /// Removed when dropped, which works once its processes have gone.
-pub(crate) struct Group {
+pub(super) struct Group {
     path: PathBuf,
     pub(super) directory: File,
 }

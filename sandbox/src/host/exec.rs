@@ -53,7 +53,11 @@ impl Exec {
     }
 
     /// Starts it on a new stream to an agent, and then does as [`Exec::relay`].
-    pub async fn run_on_agent(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, limits: &Limits) -> io::Result<u8> {
+    pub async fn run_on_agent(
+        &self,
+        mut stream: impl AsyncRead + AsyncWrite + Unpin,
+        limits: &Limits,
+    ) -> io::Result<u8> {
         wire::send(&mut stream, &wire::terms(limits)).await?;
         wire::send(&mut stream, &Request { kind: Some(request::Kind::Exec(self.request())) }).await?;
         self.relay(stream).await

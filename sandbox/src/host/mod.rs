@@ -1,7 +1,10 @@
 //! The supervisor's side of a sandbox.
 
 pub(crate) mod capture;
+mod cgroup;
+pub(crate) mod exec;
 mod ids;
+pub(crate) mod native;
 mod process;
 mod redirect;
 pub(crate) mod run;

@@ -22,20 +22,22 @@ const CAPABILITIES: [CapabilitySet; 7] = [
     CapabilitySet::DAC_READ_SEARCH,
 ];
 
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
 /// A child that is killed and reaped when this is dropped.
 #[derive(Debug)]
 pub(super) struct Child {
     pub(super) pid: Pid,
-    pidfd: OwnedFd,
+    pub(super) pidfd: OwnedFd,
 }
 
 impl Child {
     /// Executes this binary again as pid 1 of a new PID namespace, with no variable and no descriptor of ours.
-    pub(super) fn init(channel: UnixStream) -> io::Result<Child> {
+    pub(super) fn init(channel: &UnixStream, group: Option<BorrowedFd<'_>>) -> io::Result<Child> {
         let null = File::options().read(true).write(true).open("/dev/null")?;
         // SAFETY: `become_init` makes only system calls.
         unsafe {
-            Child::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, || {
+            Child::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, group, || {
                 become_init(channel.as_fd(), null.as_fd()).err().and_then(|error| error.raw_os_error()).unwrap_or(1)
             })
         }
@@ -46,7 +48,7 @@ impl Child {
         let parent = rustix::process::getpid();
         // SAFETY: the closure makes only system calls.
         unsafe {
-            Child::fork(libc::CLONE_NEWUSER, || {
+            Child::fork(libc::CLONE_NEWUSER, None, || {
                 let armed = rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).is_ok();
                 if armed && rustix::process::getppid() == Some(parent) {
                     rustix::event::pause();
@@ -56,17 +58,34 @@ impl Child {
         }
     }
 
-    /// Runs `body` in a copy of this process, which exits with what it returns.
+    /// Runs `body` in a copy of this process, in the control group `group`, which exits with what it returns.
     ///
     /// # Safety
     ///
     /// `body` must not allocate or take a lock, which another thread may have held at the time of the copy.
-    unsafe fn fork(namespaces: libc::c_int, body: impl FnOnce() -> i32) -> io::Result<Child> {
+    unsafe fn fork(
+        namespaces: libc::c_int,
+        group: Option<BorrowedFd<'_>>,
+        body: impl FnOnce() -> i32,
+    ) -> io::Result<Child> {
         let mut pidfd: libc::c_int = -1;
-        let flags = libc::c_long::from(namespaces | libc::CLONE_PIDFD | libc::SIGCHLD);
+        let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
+        let on_exit = u64::from(libc::SIGCHLD.cast_unsigned());
         // SAFETY: with no stack and no shared memory this is `fork`; the kernel writes one int to `pidfd`.
-        let pid =
-            sys::checked(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) })?;
+        let pid = sys::checked(unsafe {
+            match group {
+                None => libc::syscall(libc::SYS_clone, flags | on_exit, 0usize, &raw mut pidfd, 0usize, 0usize),
+                // Moving a process into a group afterwards waits for every processor, for longer than all of start-up.
+                Some(group) => {
+                    let mut arguments: libc::clone_args = std::mem::zeroed();
+                    arguments.flags = flags | CLONE_INTO_CGROUP;
+                    arguments.pidfd = (&raw mut pidfd) as u64;
+                    arguments.exit_signal = on_exit;
+                    arguments.cgroup = group.as_raw_fd().unsigned_abs().into();
+                    libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
+                }
+            }
+        })?;
         match i32::try_from(pid).ok().and_then(Pid::from_raw) {
             // SAFETY: the kernel has just made this descriptor for us.
             Some(pid) => Ok(Child { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }),

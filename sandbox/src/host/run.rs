@@ -15,6 +15,7 @@ use super::start::Starting;
 use super::terminal::Terminal;
 use crate::channel::{self, Order, Report};
 use crate::error::{During, Error, Step};
+use crate::resources::Resources;
 use crate::sys;
 
 const HANDLED: [i32; 9] = [
@@ -31,7 +32,7 @@ const HANDLED: [i32; 9] = [
 
 /// A confined sandbox whose command has not started. Dropping it kills every process in it.
 pub struct Sandbox {
-    parts: Starting,
+    pub(super) parts: Starting,
     root: OwnedFd,
     master: Option<OwnedFd>,
 }
@@ -56,13 +57,18 @@ impl Sandbox {
         &self.parts.warnings
     }
 
+    /// Whether it has a control group, and the ceilings that are left to each process.
+    pub(crate) fn containment(&self) -> (bool, Resources) {
+        (self.parts.init.group.is_some(), self.parts.per_process)
+    }
+
     /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not
     /// found and 126 if it could not be executed. By then the terminal is restored and every process is gone.
     ///
     /// SIGHUP is passed on only when the terminal has hung up; otherwise it is the caller's, for reloading.
     pub async fn run(self) -> Result<u8, Error> {
         let Starting { mut init, mut streams, program, .. } = self.parts;
-        let mut signals = Signals::new().during(Step::Relay)?;
+        let mut signals = Signals::of(&HANDLED).during(Step::Relay)?;
         let channel = init.channel.try_clone().and_then(|fd| sys::watch(fd.into())).during(Step::Relay)?;
         let mut terminal = None;
         if let Some(master) = self.master {
@@ -126,13 +132,15 @@ impl Sandbox {
             }
         }
         drop(terminal);
-        Ok(outcome.unwrap_or_else(|error| not_started(Path::new(&program), &error)))
+        Ok(outcome.unwrap_or_else(|error| {
+            not_started(Path::new(&program), &error, "; if the host has it, share it with --ro")
+        }))
     }
 }
 
-fn not_started(program: &Path, error: &io::Error) -> u8 {
+pub(super) fn not_started(program: &Path, error: &io::Error, if_missing: &str) -> u8 {
     let (code, cause) = match error.kind() {
-        io::ErrorKind::NotFound => (127, "not found in the sandbox; if the host has it, share it with --ro".into()),
+        io::ErrorKind::NotFound => (127, format!("not found in the sandbox{if_missing}")),
         _ => (126, error.to_string()),
     };
     let _ = writeln!(io::stderr(), "weir: {}: {cause}", program.display());
@@ -145,15 +153,15 @@ fn has_input(channel: &impl std::os::fd::AsFd) -> bool {
     rustix::io::retry_on_intr(poll) != Ok(0)
 }
 
-struct Signals(Vec<(i32, Signal)>);
+pub(super) struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {
-    fn new() -> io::Result<Signals> {
+    pub(super) fn of(numbers: &[i32]) -> io::Result<Signals> {
         let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
-        HANDLED.into_iter().map(listen).collect::<io::Result<_>>().map(Signals)
+        numbers.iter().copied().map(listen).collect::<io::Result<_>>().map(Signals)
     }
 
-    async fn next(&mut self) -> i32 {
+    pub(super) async fn next(&mut self) -> i32 {
         poll_fn(|context| {
             let arrived = self.0.iter_mut().find_map(|(number, s)| s.poll_recv(context).is_ready().then_some(*number));
             arrived.map_or(Poll::Pending, Poll::Ready)

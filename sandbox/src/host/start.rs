@@ -9,6 +9,7 @@ use weir_limits::Limits;
 use weir_limits::sandbox::{REPORT_BYTES, SCRATCH_BYTES, SETUP_TIMEOUT};
 
 use super::capture::Capture;
+use super::cgroup::Group;
 use super::ids;
 use super::process::Child;
 use super::run::Sandbox;
@@ -17,6 +18,7 @@ use crate::channel::{self, Handle, Order, Report, Setup};
 use crate::error::{During, Error, Step};
 use crate::plan::Plan;
 use crate::plan::layout::Mount;
+use crate::resources::Resources;
 
 /// A sandbox whose namespaces are being set up. Dropping it kills it.
 pub struct Starting {
@@ -24,6 +26,8 @@ pub struct Starting {
     pub(super) streams: Streams,
     pub(super) program: std::ffi::OsString,
     pub(super) warnings: Vec<String>,
+    /// The ceilings that its control group does not hold.
+    pub(super) per_process: Resources,
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
@@ -45,8 +49,10 @@ pub struct Network {
 impl Plan {
     /// Begins to build the sandbox, and returns while that goes on.
     pub fn start(mut self, limits: &Limits) -> Result<Starting, Error> {
-        let streams = Streams::inspect()?;
-        let mut init = Init::spawn(limits)?;
+        let streams = (!self.agent).then(Streams::inspect).transpose()?;
+        let wants_group = self.agent || Resources { disk: None, ..self.resources } != Resources::default();
+        let mut init = Init::spawn(wants_group.then(|| Group::create(self.group_link.as_deref())).flatten(), limits)?;
+        let resources = init.group.as_ref().map_or(self.resources, |group| group.bound(self.resources));
         self.home.create()?;
 
         let is_root = rustix::process::geteuid().is_root();
@@ -72,14 +78,15 @@ impl Plan {
         self.ports.extend([80, 443]);
         self.ports.sort_unstable();
         self.ports.dedup();
-        let program = self.command.first().cloned().ok_or(Error::NoCommand)?;
-        let (streams, inside) = streams.open(shifted).during(Step::Relay)?;
+        let program = self.command.first().cloned().unwrap_or_default();
+        let (streams, inside) =
+            streams.map_or_else(Streams::for_agent, |ours| ours.open(shifted)).during(Step::Relay)?;
         let setup = Setup {
             command: self.command,
             env: self.env.into_iter().collect(),
             workdir: self.workdir,
             mounts,
-            git_identity: self.home.git_identity().map(|text| (self.home.path, text)),
+            git_identity: self.home.git_identity().filter(|_| !self.agent).map(|text| (self.home.path, text)),
             uid: self.uid,
             gid: self.gid,
             shifted: shifted.is_some(),
@@ -88,12 +95,14 @@ impl Plan {
             ports: self.ports,
             terminals: streams.terminals,
             scratch_bytes: limits.get(SCRATCH_BYTES),
+            agent: self.agent,
+            resources,
         };
         init.order(&Order::Setup(Box::new(setup)), &inside)?;
         for tree in trees {
             init.order(&Order::Tree, &[tree])?;
         }
-        Ok(Starting { init, streams, program, warnings: self.warnings })
+        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources })
     }
 }
 
@@ -147,21 +156,27 @@ impl Starting {
 /// The sandbox's first process, and our end of the channel to it.
 pub(super) struct Init {
     pub(super) process: Child,
+    /// After `process`, so that it is empty when dropped.
+    pub(super) group: Option<Group>,
     pub(super) channel: UnixStream,
     pub(super) limits: Limits,
 }
 
 impl Init {
-    fn spawn(limits: &Limits) -> Result<Init, Error> {
+    fn spawn(group: Option<Group>, limits: &Limits) -> Result<Init, Error> {
         let (channel, theirs) = UnixStream::pair().during(Step::Channel)?;
-        Init::new(Child::init(theirs).during(Step::Namespaces)?, channel, limits)
+        // A group that we can make but not enter is not delegated to us.
+        match group.and_then(|group| Some((Child::init(&theirs, Some(group.directory.as_fd())).ok()?, group))) {
+            Some((process, group)) => Ok(Init { group: Some(group), ..Init::new(process, channel, limits)? }),
+            None => Init::new(Child::init(&theirs, None).during(Step::Namespaces)?, channel, limits),
+        }
     }
 
     fn new(process: Child, channel: UnixStream, limits: &Limits) -> Result<Init, Error> {
         let timeout = limits.time(SETUP_TIMEOUT);
         channel.set_read_timeout(Some(timeout)).during(Step::Channel)?;
         channel.set_write_timeout(Some(timeout)).during(Step::Channel)?;
-        Ok(Init { process, channel, limits: limits.clone() })
+        Ok(Init { process, group: None, channel, limits: limits.clone() })
     }
 
     pub(super) fn order(&mut self, order: &Order, fds: &[OwnedFd]) -> Result<(), Error> {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags};
@@ -24,6 +25,8 @@ pub(super) struct Streams {
     pub(super) terminals: [bool; 3],
     /// Each ends once a thread has written out all that the command wrote.
     pub(super) relays: Vec<oneshot::Receiver<()>>,
+    /// In place of the three, where an agent is handed its calls.
+    pub(super) agent: Option<UnixStream>,
 }
 
 impl Streams {
@@ -44,7 +47,14 @@ impl Streams {
                 return Err(Error::UnsafeStream(fd.as_raw_fd()));
             }
         }
-        Ok(Streams { terminals: standard().map(|fd| fd.is_terminal()), relays: Vec::new() })
+        Ok(Streams { terminals: standard().map(|fd| fd.is_terminal()), relays: Vec::new(), agent: None })
+    }
+
+    /// For a sandbox that has none of ours, and the agent's end.
+    pub(super) fn for_agent() -> io::Result<(Streams, Vec<OwnedFd>)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        Ok((Streams { terminals: [false; 3], relays: Vec::new(), agent: Some(ours) }, vec![theirs.into()]))
     }
 
     /// The descriptors that the command gets for the streams that are not terminals.

@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use super::{Supervisor, out_of_turn};
+use super::{Supervisor, agent, out_of_turn};
 use crate::channel::{Order, Report, Setup};
 use crate::error::{During, Error, Step};
 use crate::sys;
@@ -23,7 +23,8 @@ pub(super) fn run(
     sys::block_only(&[libc::SIGCHLD, libc::SIGTTOU]).during(Step::Relay)?;
     let children = sys::signal_fd(libc::SIGCHLD).during(Step::Relay)?;
     std::env::set_current_dir(&setup.workdir).during_at(Step::OpenTree, &setup.workdir)?;
-    let command = match spawn(setup, streams, terminal.as_ref()) {
+    let started = if setup.agent { agent::spawn(setup, streams) } else { spawn(setup, streams, terminal.as_ref()) };
+    let command = match started {
         Ok(pid) => pid,
         Err(error) => return supervisor.report(&Report::NotStarted(error.raw_os_error().unwrap_or(libc::EINVAL))),
     };
@@ -32,16 +33,15 @@ pub(super) fn run(
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None)).during(Step::Relay)?;
         let [ordered, changed] = ready.map(|fd| !fd.revents().is_empty());
         if ordered {
-            let (Order::Signal(number), _) = supervisor.order()? else { return Err(out_of_turn()) };
-            // The command may just have ended, which the next turn will find.
-            let _ = match Signal::from_named_raw(number).ok_or_else(out_of_turn)? {
-                // A terminal sends these to the whole job.
-                signal @ (Signal::INT | Signal::QUIT | Signal::TSTP | Signal::CONT | Signal::HUP) => {
-                    rustix::process::kill_process_group(command, signal)
-                        .or_else(|_| rustix::process::kill_process(command, signal))
+            match supervisor.order()?.0 {
+                Order::Signal(number) => pass_on(Signal::from_named_raw(number).ok_or_else(out_of_turn)?, command),
+                Order::SignalAll(number) => {
+                    // SAFETY: the call takes no pointer. In our PID namespace, -1 is the sandbox and nothing else.
+                    unsafe { libc::kill(-1, number) };
+                    supervisor.report(&Report::Ready)?;
                 }
-                signal => rustix::process::kill_process(command, signal),
-            };
+                _ => return Err(out_of_turn()),
+            }
         }
         if changed {
             rustix::io::read(&children, &mut [0; size_of::<libc::signalfd_siginfo>()]).during(Step::Relay)?;
@@ -51,11 +51,24 @@ pub(super) fn run(
                 }
                 match status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)) {
                     Some(code) => return supervisor.report(&Report::Exited(u8::try_from(code).unwrap_or(u8::MAX))),
+                    None if setup.agent => {}
                     None => supervisor.report(&Report::Stopped)?,
                 }
             }
         }
     }
+}
+
+fn pass_on(signal: Signal, command: Pid) {
+    // The command may just have ended, which the next turn will find.
+    let _ = match signal {
+        // A terminal sends these to the whole job.
+        Signal::INT | Signal::QUIT | Signal::TSTP | Signal::CONT | Signal::HUP => {
+            rustix::process::kill_process_group(command, signal)
+                .or_else(|_| rustix::process::kill_process(command, signal))
+        }
+        _ => rustix::process::kill_process(command, signal),
+    };
 }
 
 /// Starts the command as a job of init's session. As a session's leader it would be deaf to Ctrl-Z.

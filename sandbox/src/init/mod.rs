@@ -1,5 +1,6 @@
 //! Pid 1 of the sandbox: builds it, confines itself, then starts the command and waits for it.
 
+mod agent;
 mod command;
 mod filter;
 mod guard;
@@ -14,12 +15,13 @@ use std::os::unix::net::UnixStream;
 use std::{env, io, process};
 
 use rustix::fs::{Gid, Mode, OFlags, Uid};
-use rustix::process::DumpableBehavior;
+use rustix::process::{DumpableBehavior, Signal};
 use rustix::pty::OpenptFlags;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::channel::{self, Handle, Order, Report};
 use crate::error::{During, Error, Step};
+use crate::resources::Resources;
 
 /// The `argv[0]` that marks a process as a sandbox's init.
 pub(crate) const NAME: &CStr = c"weir-init";
@@ -82,6 +84,13 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     // The command has our uid. Only this keeps it from our memory and our end of the channel.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).during(Step::Privileges)?;
     drop_privileges().during(Step::Privileges)?;
+    if setup.agent {
+        // Frozen, we would not see the channel close. A change of uid clears this, so it comes after.
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).during(Step::Init)?;
+    }
+    // The agent gives its programs their memory limit itself.
+    let memory = setup.resources.memory.filter(|_| !setup.agent);
+    Resources { memory, ..setup.resources }.impose().during(Step::Resources)?;
     guard::restrict(&setup, streams.first().filter(|_| !setup.terminals[0]))?;
     let notifier = filter::install(&setup).during(Step::Seccomp)?;
     network::listen(supervisor, notifier, &setup.ports)?;

@@ -44,6 +44,7 @@ impl Store {
                 dir if dir.starts_with(state) => return Err(Error::OverlapsState { path: dir, state: state.into() }),
                 dir => Kind::Dir(dir),
             },
+            Home::Kept(dir) => Kind::Dir(Resolved::new(&cwd.join(dir)).path),
             Home::Project => {
                 let homes = state.join("homes");
                 Kind::Project { entry: homes.join(entry_name(project)), homes, project: project.into() }

@@ -17,6 +17,7 @@ use self::layout::{Access, Layout, Source};
 use self::paths::Resolved;
 use self::repository::Repository;
 use crate::error::Error;
+use crate::resources::Resources;
 
 /// Where the sandbox finds the system's roots and its own CA.
 pub(crate) const TRUST_BUNDLE: &str = "/.weir/ca-bundle.pem";
@@ -66,6 +67,9 @@ pub enum Home {
     Dir(PathBuf),
     /// Memory, which is gone when the command ends.
     Ephemeral,
+    /// This directory, as /home/user. It makes a long-lived sandbox: one with an agent in place of a command, and
+    /// nothing of the working directory.
+    Kept(PathBuf),
 }
 
 /// The paths that a policy lists.
@@ -91,6 +95,9 @@ pub struct Plan {
     pub(crate) gid: u32,
     pub(crate) ports: Vec<u16>,
     pub(crate) warnings: Vec<String>,
+    pub(crate) agent: bool,
+    pub(crate) resources: Resources,
+    pub(crate) group_link: Option<PathBuf>,
     /// Variables whose values were copied from the host by name, and may be secrets.
     unprinted: Vec<OsString>,
 }
@@ -98,7 +105,8 @@ pub struct Plan {
 impl Plan {
     /// Works out the sandbox for `spec`, from the working directory and the environment of this process.
     pub fn new(spec: Spec) -> Result<Plan, Error> {
-        if spec.command.is_empty() {
+        let agent = matches!(spec.home, Home::Kept(_));
+        if spec.command.is_empty() && !agent {
             return Err(Error::NoCommand);
         }
         let uid = inside_id(spec.user, rustix::process::geteuid().as_raw())?;
@@ -106,16 +114,21 @@ impl Plan {
         let cwd = env::current_dir().map_err(|source| Error::Path { path: ".".into(), source })?;
         let named_home = env::var_os("HOME").map(PathBuf::from).filter(|home| home.is_absolute());
         let named_home = named_home.filter(|home| home.parent().is_some()).unwrap_or_else(|| "/home/sandbox".into());
-        let home = Resolved::new(&named_home);
+        let host_home = Resolved::new(&named_home);
+        let kept_home = Resolved { path: weir_backend::HOME.into(), exists: true, links: Vec::new() };
+        let home = if agent { &kept_home } else { &host_home };
         let state = Resolved::new(&cwd.join(&spec.state_dir)).path;
-        let repository = Repository::around(&cwd, &[&home.path, &state]);
+        let repository = match agent {
+            true => Repository { root: home.path.clone(), git: None },
+            false => Repository::around(&cwd, &[&home.path, &state]),
+        };
 
         // Where two entries name one path, the later wins: defaults, then the policy, then flags.
         let mut layout = base(&home.path);
         let store = home::Store::new(&spec.home, &cwd, &state, &repository.root, &home.path)?;
         layout.put(&home.path, store.source());
-        layout.put_links(&home);
-        if spec.filesystem.as_ref().is_none_or(|listed| listed.include_workdir) {
+        layout.put_links(home);
+        if !agent && spec.filesystem.as_ref().is_none_or(|listed| listed.include_workdir) {
             if home.path.starts_with(&cwd) {
                 return Err(Error::WorkdirHoldsHome(cwd));
             }
@@ -153,7 +166,7 @@ impl Plan {
         refuse_planted_links(&layout, named)?;
         layout.pin_read_only();
         if spec.filesystem.is_none() {
-            toolchains::share(&mut layout, &home.path, &state);
+            toolchains::share(&mut layout, &host_home.path, &state);
             // `--rw .git/hooks` is the way to let the command install hooks.
             let hooks = repository.git.map(|git| git.join("hooks"));
             if let Some(hooks) = hooks.filter(|hooks| paths::is_real_directory(hooks) && !layout.names(hooks)) {
@@ -166,7 +179,7 @@ impl Plan {
             }
         }
 
-        let name = environment::user_name();
+        let name = if agent { "user".into() } else { environment::user_name() };
         let mut env = environment::variables(&home.path, &name);
         let unprinted = environment::apply(&mut env, spec.env)?;
         etc::generate(&mut layout, &etc::Account { name: &name, uid, gid, home: &home.path }, &env);
@@ -189,9 +202,33 @@ impl Plan {
         }
         layout.check_names()?;
 
-        let workdir = if layout.shows(&cwd) { cwd } else { home.path };
+        let workdir = if !agent && layout.shows(&cwd) { cwd } else { home.path.clone() };
         let home = store.needing(masks_state.then_some(state));
-        Ok(Plan { command: spec.command, env, workdir, layout, home, uid, gid, ports: spec.ports, warnings, unprinted })
+        Ok(Plan {
+            command: spec.command,
+            env,
+            workdir,
+            layout,
+            home,
+            uid,
+            gid,
+            ports: spec.ports,
+            warnings,
+            agent,
+            resources: Resources::default(),
+            group_link: None,
+            unprinted,
+        })
+    }
+
+    /// Whether it is for a long-lived sandbox.
+    pub fn has_agent(&self) -> bool {
+        self.agent
+    }
+
+    /// Gives the sandbox ceilings. If it gets a control group, `link` is made to point there.
+    pub fn bounded(self, resources: Resources, link: Option<PathBuf>) -> Plan {
+        Plan { resources, group_link: link, ..self }
     }
 }
 

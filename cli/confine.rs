@@ -1,0 +1,78 @@
+//! A native sandbox joined to its supervisor. `weir run` and `weir sandbox` share all of this.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use tokio::net::{TcpListener, UdpSocket};
+use weir_policy::Policy;
+use weir_sandbox::{Filesystem, Network, Plan, Sandbox, Spec};
+use weir_supervisor::{Callers, Supervisor};
+
+use crate::assemble::Assembly;
+use crate::config::{Config, state_dir};
+use crate::{Failure, note};
+
+/// What the operator file and the policy say of a sandbox. It must not be able to change them, nor `files`.
+pub(crate) fn spec<'a>(
+    config: &'a Config,
+    policy: &Policy,
+    files: impl Iterator<Item = &'a PathBuf>,
+) -> Result<Spec, Failure> {
+    let (user, group) = policy.run_as();
+    Ok(Spec {
+        filesystem: policy.filesystem().map(|listed| {
+            let wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
+            Filesystem {
+                read_only: listed.read_only.iter().filter(wanted).cloned().collect(),
+                read_write: listed.read_write.iter().filter(wanted).cloned().collect(),
+                include_workdir: listed.include_workdir,
+            }
+        }),
+        user,
+        group,
+        state_dir: state_dir()?,
+        trusted_files: config.files.iter().chain(files).cloned().collect(),
+        ports: policy.ports(),
+        ..Spec::default()
+    })
+}
+
+/// One `--env`.
+pub(crate) fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
+    let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
+    (parts.next().unwrap_or_default(), parts.next())
+}
+
+/// Starts the sandbox, and serves its connections for as long as `main` takes.
+pub(crate) fn run<T>(
+    plan: Plan,
+    assembly: Assembly,
+    mut policy: Policy,
+    main: impl AsyncFnOnce(&Supervisor, Sandbox) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let has_agent = plan.has_agent();
+    // The kernel makes the namespaces while we make the CA.
+    let starting = plan.start(&assembly.limits).map_err(Failure::new)?;
+    let ca = assembly.new_ca()?;
+    let (sandbox, network) = starting.trust(&ca.certificate_pem()).map_err(Failure::new)?;
+    sandbox.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    policy.resolve_binaries(|path| sandbox.resolve(path));
+
+    let Network { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture } = network;
+    let callers = Callers::in_sandbox(sock_diag, proc_dir);
+    let callers = || Ok(if has_agent { callers.under_agent() } else { callers });
+    assembly.run((policy, ca), callers, async |supervisor, _| {
+        let sockets =
+            || Ok((UdpSocket::from_std(dns_udp)?, TcpListener::from_std(dns_tcp)?, TcpListener::from_std(proxy)?));
+        let (dns_udp, dns_tcp, proxy) = sockets().map_err(Failure::to::<io::Error>("serve the sandbox"))?;
+        let captured = async || capture.accept().await.map(|captured| (captured.stream, captured.destination));
+        tokio::select! {
+            outcome = main(supervisor, sandbox) => outcome,
+            never = supervisor.serve_captured(captured) => never,
+            never = supervisor.serve_proxy(proxy) => never,
+            never = supervisor.serve_dns(dns_udp, dns_tcp) => never,
+        }
+    })
+}

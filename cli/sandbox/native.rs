@@ -1,0 +1,62 @@
+//! Supervising a long-lived native sandbox.
+
+use weir_backend::{Kept, Machine, Resident};
+use weir_policy::Policy;
+use weir_sandbox::{Error, Home, Native, Plan, Resources, Spec};
+use weir_supervisor::Supervisor;
+
+use crate::assemble::Assembly;
+use crate::config::Config;
+use crate::{Failure, confine};
+
+pub(super) fn run(
+    resident: &Resident,
+    config: Config,
+    policy: Policy,
+    assemble: impl FnOnce(Config, &Policy) -> Result<Assembly, Failure>,
+) -> Result<(), Failure> {
+    let asked = resident.spec();
+    if asked.image.is_some() {
+        return Err(Failure::new("a native sandbox has the host's programs, and no image; use --backend vm"));
+    }
+    let spec = Spec {
+        env: asked.env.iter().map(|setting| confine::variable(setting.as_ref())).collect(),
+        home: Home::Kept(resident.home()),
+        ..confine::spec(&config, &policy, asked.policy.iter().chain(&asked.audit_log))?
+    };
+    let plan = Plan::new(spec).map_err(Failure::new)?;
+    let plan = plan.bounded(Resources::all(policy.settings()), Some(resident.cgroup()));
+    let assembly = assemble(config, &policy)?;
+    let limits = assembly.limits.clone();
+    confine::run(plan, assembly, policy, async |supervisor, sandbox| {
+        let machine = Connected { sandbox: sandbox.serve().map_err(Failure::new)?, supervisor };
+        resident.serve(&machine, true, Vec::new(), &limits).await.map_err(Failure::to("serve the control socket"))
+    })
+}
+
+/// A suspended sandbox has no way out, even if some program in it should get to run.
+struct Connected<'a> {
+    sandbox: Native,
+    supervisor: &'a Supervisor,
+}
+
+impl Machine for Connected<'_> {
+    type Stream = <Native as Machine>::Stream;
+    type Error = Error;
+
+    async fn open(&self) -> Result<Self::Stream, Error> {
+        self.sandbox.open().await
+    }
+
+    async fn suspend(&self) -> Result<Kept, Error> {
+        self.sandbox.suspend().await.inspect(|_| self.supervisor.cut_off(true))
+    }
+
+    async fn resume(&self) -> Result<(), Error> {
+        self.sandbox.resume().await.inspect(|()| self.supervisor.cut_off(false))
+    }
+
+    async fn ended(&self) {
+        self.sandbox.ended().await;
+    }
+}

@@ -1,0 +1,35 @@
+//! `weir sandbox supervise`: the process behind one long-lived sandbox. Only weir itself runs it.
+
+use std::process::ExitCode;
+
+use weir_backend::{Kind, Resident, TAKEN};
+use weir_policy::Allow;
+
+use super::native;
+use crate::Failure;
+use crate::assemble::{Assembly, Options};
+use crate::config::{Config, state_dir};
+
+pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
+    weir_sandbox::detach();
+    let Some(resident) = Resident::claim(&state_dir()?, id, new).map_err(Failure::new)? else {
+        return Ok(ExitCode::from(TAKEN));
+    };
+    let spec = resident.spec();
+    let config = Config::load(spec.config.as_deref())?;
+    let mut policy = crate::policy::load(spec.policy.as_deref(), &config.settings)?;
+    for allow in &spec.allow {
+        policy.allow(allow.parse::<Allow>().map_err(Failure::to(format!("allow {allow:?}")))?);
+    }
+    let options = Options { audit_log: spec.audit_log.clone(), ..Options::default() };
+    let assemble = |config, policy: &_| {
+        let mut assembly = Assembly::new(&options, config, policy)?;
+        assembly.id = id.into();
+        Ok(assembly)
+    };
+    match spec.backend {
+        Kind::Native => native::run(&resident, config, policy, assemble)?,
+        Kind::Vm => return Err(Failure::new("this weir has no vm backend")),
+    }
+    Ok(ExitCode::SUCCESS)
+}
