@@ -10,6 +10,7 @@ use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTE
 use weir_net::{TlsError, Unreachable};
 use weir_policy::Reason;
 
+use crate::Shared;
 use crate::body::Reply;
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::report::Attempt;
@@ -55,6 +56,7 @@ fn grpc(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<(Response, Vec<u8>)>
 
 /// Answers each call with a JSON-RPC error, which a client can show. Some would end their session on a 4xx.
 pub(crate) async fn send_errors(
+    shared: &Shared,
     attempt: &Attempt<'_>,
     refusal: &Refusal,
     awaited: &Awaited,
@@ -65,6 +67,10 @@ pub(crate) async fn send_errors(
     let (fields, data) = summary(refusal);
     let error = json!({ "code": code, "message": message(attempt, refusal), "data": data });
     let start = format!(r#"{{"jsonrpc":"2.0","error":{error},"id":"#);
+    if let Some((to, request)) = attempt.to.zip(attempt.request) {
+        let errors = awaited.ids().map(|id| format!("{start}{id}}}"));
+        shared.mailboxes.send(to, &request.target, errors, &shared.buffers);
+    }
     let (open, close) = if awaited.batch { ("[", "]\n") } else { ("", "\n") };
     // A batch's answer is far longer than the batch, so it is never put together.
     let length = awaited.ids().map(|id| start.len() + id.len() + "},".len()).sum::<usize>() - ",".len();

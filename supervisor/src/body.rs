@@ -41,6 +41,11 @@ pub(crate) trait Sink: Send {
 
     fn flush(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
 
+    /// Ends when the sink has something of its own to send at the next flush.
+    fn interjection(&mut self) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
+
     /// Marks the body as complete, and flushes.
     fn end(&mut self, trailers: Option<Fields>) -> impl Future<Output = Result<(), Broken>> + Send;
 }
@@ -73,7 +78,11 @@ pub(crate) async fn pump(
             Some(Frame::End(trailers)) => return sink.end(trailers).await.map_err(Stopped::Sink),
             None => {
                 sink.flush().await.map_err(Stopped::Sink)?;
-                silence.run(idle, source.more()).await.map_err(Broken::from).flatten().map_err(Stopped::Source)?;
+                tokio::select! {
+                    biased;
+                    more = silence.run(idle, source.more()) => more.map_err(Broken::from).flatten().map_err(Stopped::Source)?,
+                    () = sink.interjection() => {}
+                }
                 silence.broken();
             }
         }

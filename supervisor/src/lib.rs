@@ -16,6 +16,7 @@ mod http2;
 mod identity;
 mod listen;
 mod listing;
+mod mailboxes;
 mod metrics;
 mod pipeline;
 mod refusal;
@@ -42,6 +43,7 @@ use weir_policy::Policy;
 
 pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
+use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::seats::{Seat, Seats};
 use crate::stand_ins::StandIns;
@@ -81,6 +83,7 @@ struct Shared {
     identifier: Option<Arc<Identifier>>,
     seats: Arc<Seats>,
     stand_ins: StandIns,
+    mailboxes: Mailboxes,
     summary: Summary,
     counters: Counters,
     /// Whether the sandbox is suspended.
@@ -116,6 +119,7 @@ impl Supervisor {
             assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
             counters: Counters::default(),
             cut_off: Default::default(),
+            mailboxes: Mailboxes::default(),
             policy,
             limits,
             buffers,

@@ -15,7 +15,9 @@ use weir_policy::{Grant, Inspection};
 use crate::Shared;
 use crate::body::{Reply, Sink};
 use crate::held::Bound;
+use crate::mailboxes::Mailbox;
 use crate::refusal::{Broken, Cause};
+use crate::route::Route;
 
 /// A reply that passes through a filter, if it has one.
 pub(crate) struct Listing<'a, R> {
@@ -30,6 +32,7 @@ pub(crate) struct Filter<'a> {
     grant: &'a Grant,
     inspection: &'a Inspection,
     form: Form,
+    mailbox: Mailbox<'a>,
     held: Option<(Vec<u8>, Reservation)>,
     /// The number of the list that is being read, sent anew with each part of it.
     reading: watch::Sender<Option<u64>>,
@@ -121,9 +124,22 @@ impl<R: Reply> Sink for Listing<'_, R> {
     }
 
     async fn flush(&mut self) -> Result<(), Broken> {
-        match self.filter.as_ref().map(|filter| &filter.form) {
-            Some(Form::Json(_)) => Ok(()),
-            _ => self.reply.flush().await,
+        match self.filter.as_deref_mut() {
+            Some(Filter { form: Form::Json(_), .. }) => return Ok(()),
+            Some(Filter { form: Form::Events(lists), mailbox, .. }) if lists.is_between_events() => {
+                while let Some((event, _room)) = mailbox.take() {
+                    self.reply.data(event.as_bytes()).await?;
+                }
+            }
+            _ => {}
+        }
+        self.reply.flush().await
+    }
+
+    async fn interjection(&mut self) {
+        match &mut self.filter {
+            Some(filter) => filter.mailbox.arrival().await,
+            None => pending().await,
         }
     }
 
@@ -136,12 +152,25 @@ impl<R: Reply> Sink for Listing<'_, R> {
 }
 
 impl<'a> Filter<'a> {
-    pub(crate) fn new(shared: &'a Shared, grant: &'a Grant, inspection: &'a Inspection) -> Box<Self> {
-        let reading = watch::Sender::new(None);
-        Box::new(Self { shared, grant, inspection, form: Form::Other, held: None, reading, lists: 0, failure: None })
+    pub(crate) fn new(shared: &'a Shared, route: &'a Route, inspection: &'a Inspection) -> Box<Self> {
+        let (grant, mailbox, reading) = (&route.grant, shared.mailboxes.open(&route.to), watch::Sender::new(None));
+        Box::new(Self {
+            shared,
+            grant,
+            inspection,
+            form: Form::Other,
+            mailbox,
+            held: None,
+            reading,
+            lists: 0,
+            failure: None,
+        })
     }
 
     async fn data(&mut self, mut data: &[u8], reply: &mut impl Reply) -> Result<(), Cause> {
+        if matches!(self.form, Form::Events(_)) {
+            self.mailbox.watch(data, &self.shared.limits);
+        }
         loop {
             let piece = match &mut self.form {
                 Form::Other => return reply.data(data).await.map_err(Cause::Client),

@@ -89,7 +89,7 @@ pub(crate) async fn handle(
     exchange.status = match &exchange.unanswered {
         Some((awaited, _)) => {
             let (attempt, deadline) = (exchange.attempt(), Deadline::total(&session.shared.limits, BODY_FORWARD));
-            Box::pin(deadline.run(answer::send_errors(&attempt, &refusal, awaited, reply)))
+            Box::pin(deadline.run(answer::send_errors(&session.shared, &attempt, &refusal, awaited, reply)))
                 .await
                 .ok()
                 .and_then(Result::ok)
@@ -121,7 +121,7 @@ impl Exchange<'_> {
             }
             if self.judge_body(&route, inspection, &mut held).await? {
                 let _ = self.request.fields.set("Accept-Encoding", b"identity");
-                filter = Some(Filter::new(shared, &route.grant, inspection));
+                filter = Some(Filter::new(shared, &route, inspection));
             }
         }
 

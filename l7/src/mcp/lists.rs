@@ -18,6 +18,7 @@ pub struct Lists {
     /// `None` if the reply is plain JSON.
     line: Option<Line>,
     after_return: bool,
+    between_events: bool,
     scan: Scan,
 }
 
@@ -68,7 +69,7 @@ struct Scan {
 impl Lists {
     /// For a body of type `text/event-stream`.
     pub fn in_events() -> Self {
-        Self { line: Some(Line::Start(0)), after_return: false, scan: Scan::default() }
+        Self { line: Some(Line::Start(0)), after_return: false, between_events: true, scan: Scan::default() }
     }
 
     /// Takes the next piece off `input`. `None` once that is used up.
@@ -101,6 +102,11 @@ impl Lists {
         Ok(None)
     }
 
+    /// Whether another event could be put in here.
+    pub fn is_between_events(&self) -> bool {
+        self.between_events
+    }
+
     /// Checks that the reply has not ended within a list.
     pub fn finish(&self) -> Result<(), ContentError> {
         if self.scan.in_list { Err(Expected("the end of the list of tools")) } else { Ok(()) }
@@ -109,6 +115,9 @@ impl Lists {
     fn classify(&mut self, byte: u8) -> Result<Class, ContentError> {
         let Some(line) = self.line else { return Ok(self.scan.step(byte)) };
         let after_return = std::mem::replace(&mut self.after_return, byte == b'\r');
+        if !(after_return && byte == b'\n') {
+            self.between_events = matches!((line, byte), (Line::Start(0), b'\r' | b'\n'));
+        }
         self.line = Some(match (line, byte) {
             (_, b'\n') if after_return => line,
             (Line::Start(0), b'\r' | b'\n') => {

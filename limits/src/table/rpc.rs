@@ -40,6 +40,20 @@ rows! {
         terminal: "The request or message is refused",
         test: "graphql_nesting_is_bounded",
     }
+    ENDPOINT_EVENT_BYTES = "mcp.endpoint_event_bytes" {
+        "The start of an event stream that is searched for the URL of a 2024-11-05 session",
+        owner: "supervisor", Size, Message,
+        range: (KIB, KIB, KIB), Platform,
+        terminal: "The session's denials are answered only in the replies to their posts",
+        test: "a_denial_is_put_between_the_events_of_its_session",
+    }
+    UNDELIVERED_ERRORS = "mcp.undelivered_errors" {
+        "Denials that wait to be put into the event stream of a 2024-11-05 session, within `memory.streams`",
+        owner: "supervisor", Count, Message,
+        range: (1, 32, 32), Policy,
+        terminal: "The denial is answered only in the reply to its post",
+        test: "a_denial_is_put_between_the_events_of_its_session",
+    }
     GRAPHQL_TOKENS = "graphql.tokens" {
         "Tokens in the documents of one GraphQL request, spaces included. A fragment is expanded once, so this bounds fan-out too",
         owner: "l7", Count, Message,

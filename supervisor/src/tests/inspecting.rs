@@ -211,3 +211,33 @@ async fn a_resumed_stream_is_filtered_event_by_event_and_holds_nothing_between()
         assert_eq!(rig.reading(SHARE).in_use, 0);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_denial_is_put_between_the_events_of_its_session() {
+    for (length, delivered) in [(1024, 2), (1025, 0)] {
+        let mut rig = Rig::with_endpoints(ENDPOINTS, &[("mcp.undelivered_errors", "1")]);
+        let mut stream = rig.connect("mcp.test").await;
+        stream.send("GET /sse HTTP/1.0\r\nHost: mcp.test\r\nAccept: text/event-stream\r\n\r\n").await;
+        let mut origin = rig.origin().await;
+        let begun = padded("event: endpoint\ndata: http://mcp.test/?id=7", length - 2) + "\n\ndata: {";
+        origin.send(format!("{EVENTS}{begun}")).await;
+        stream.head().await;
+        stream.expect(begun).await;
+
+        // One is taken up, and waits for the event under way. One more is queued, and the next is past the bound.
+        for (id, session) in ["?id=8", "?id=7", "?id=7", "?id=7"].into_iter().enumerate() {
+            let (mut client, body) = (rig.connect("mcp.test").await, call("wipe", id.into()).to_string());
+            client.send(head(body.len(), "").replacen('/', &format!("/{session}"), 1) + &body).await;
+            settle().await;
+        }
+        assert!(stream.is_quiet().await);
+        origin.send("}\r\n\r\n").await;
+        settle().await;
+        drop(origin);
+        let rest = stream.rest().await;
+        let errors = rest.strip_prefix("}\r\n\r\n").unwrap().lines().filter_map(|line| line.strip_prefix("data: "));
+        let ids: Vec<_> = errors.map(|error| serde_json::from_str::<Value>(error).unwrap()["id"].clone()).collect();
+        assert_eq!(ids, [1, 2][..delivered]);
+        assert_eq!(rig.reading("mcp.undelivered_errors").hits, u64::from(delivered > 0));
+    }
+}
