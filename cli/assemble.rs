@@ -38,6 +38,8 @@ pub(crate) struct Assembly {
     pub(crate) limits: Limits,
     /// What the audit log and the CA call the sandbox.
     pub(crate) id: String,
+    /// Where weir's own files are, if not in the usual place.
+    pub(crate) state_dir: Option<PathBuf>,
     config: Config,
     audit_file: Option<std::fs::File>,
     admin: Option<TcpSocket>,
@@ -54,6 +56,7 @@ impl Assembly {
         let mut assembly = Self {
             limits: Limits::new(&fit_descriptors(policy.settings())?),
             id: format!("{:016x}", fastrand::u64(..)),
+            state_dir: None,
             config,
             audit_file: audit_file.transpose()?,
             admin: None,
@@ -85,21 +88,23 @@ impl Assembly {
         callers: impl FnOnce() -> Result<Callers, Failure>,
         main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let Self { limits, id, config, audit_file, admin, own_listeners } = self;
+        let Self { limits, id, state_dir, config, audit_file, admin, own_listeners } = self;
         // Only now, so that a sandbox keeps the limit that its programs expect.
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
             .map_err(Failure::to("raise the descriptor limit"))?;
 
+        let runtime = runtime()?;
+        let caller = crate::middleware::Caller { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
+        let middleware = runtime.block_on(crate::middleware::registry(&policy, &config, &caller))?;
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
         let log = log.transpose().map_err(Failure::to("start the audit log"))?;
         let buffers = Buffers::new(&limits);
         let network = Network::new(NetworkConfig { pins: config.pins, trust: config.trust, own_listeners }, &buffers);
         let callers = config.identify_binaries.then(callers).transpose()?;
-        let supervisor = Supervisor::new(Parts { policy, buffers, network, ca, log: log.clone(), callers });
+        let supervisor = Supervisor::new(Parts { policy, middleware, buffers, network, ca, log: log.clone(), callers });
 
-        let runtime = runtime()?;
         let outcome = runtime.block_on(async {
             let admin = admin.map(listen).transpose()?;
             let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());

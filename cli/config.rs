@@ -7,12 +7,14 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use toml::{Spanned, Value};
 use weir_l7::Host;
 use weir_limits::process::CONFIG_BYTES;
 use weir_limits::{Layer, Settings};
+use weir_middleware::Registration;
 use weir_net::{Class, Trust};
 use weir_policy::Diagnostic;
 
@@ -26,6 +28,7 @@ pub(crate) struct Config {
     pub(crate) identify_binaries: bool,
     pub(crate) pins: HashMap<Host, IpAddr>,
     pub(crate) trust: Trust,
+    pub(crate) middleware: Vec<Arc<Registration>>,
 }
 
 /// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
@@ -37,6 +40,7 @@ struct Document {
     limits: Dotted,
     identity: IdentitySection,
     network: NetworkSection,
+    middleware: Vec<weir_middleware::Section>,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,6 +72,7 @@ impl Config {
             identify_binaries: true,
             pins: HashMap::new(),
             trust: Trust::default(),
+            middleware: Vec::new(),
         };
         let usual =
             || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
@@ -113,6 +118,12 @@ impl Config {
             let unusable = |error| file.error(named.span(), format_args!("cannot use {}: {error}", path.display()));
             self.trust.add_file(&path).map_err(unusable)?;
             self.files.push(path);
+        }
+        for section in &document.middleware {
+            let registered = section.register(file.directory, self.middleware.iter().map(|earlier| &**earlier));
+            let registration = registered.map_err(|(span, cause)| file.error(span, cause))?;
+            self.files.extend(registration.ca_file().map(Path::to_path_buf));
+            self.middleware.push(Arc::new(registration));
         }
         Ok(())
     }

@@ -11,6 +11,11 @@ impl Failure {
         Self(format!("weir: {cause}\n"))
     }
 
+    /// Whole lines, each of which says where its cause is.
+    pub(crate) fn lines(lines: impl Iterator<Item = String>) -> Self {
+        Self(lines.map(|line| line + "\n").collect())
+    }
+
     /// For `map_err`: says what was being done when the error came.
     pub(crate) fn to<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
         move |error| Self::new(format_args!("cannot {action}: {error}"))

@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod failure;
 mod limits;
+mod middleware;
 mod policy;
 mod proxy;
 mod run;
@@ -35,6 +36,9 @@ enum Command {
     /// Check a policy, or ask what it decides
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Try out an inspection service, or print the key that signs calls to it
+    #[command(subcommand)]
+    Middleware(middleware::Command),
     /// List every limit, and the memory that they add up to
     Limits(limits::Args),
     /// Say what this machine supports, and how to fix what it doesn't
@@ -58,6 +62,7 @@ fn main() -> ExitCode {
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
+        Command::Middleware(command) => (command.run(), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),
         Command::Sandbox(command) => return command.run(),
         Command::Doctor => return doctor::run(),

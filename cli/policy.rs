@@ -15,7 +15,7 @@ use weir_policy::{
 };
 
 use crate::config::Config;
-use crate::{Failure, print};
+use crate::{Failure, middleware, print};
 
 const BAD_INPUT: u8 = 2;
 
@@ -40,7 +40,7 @@ Example:
 
 #[derive(clap::Args)]
 pub(crate) struct Check {
-    /// The operator file, whose limits a policy must keep within
+    /// The operator file, whose limits and middleware a policy must keep to
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Count warnings as errors
@@ -117,7 +117,10 @@ impl Check {
         let mut all_valid = true;
         for path in &self.files {
             let file = path.display();
-            let checked = load(Some(path), &config.settings).and_then(|policy| match policy.warnings().len() {
+            let warnings = load(Some(path), &config.settings).and_then(|policy| {
+                Ok(policy.warnings().len() + middleware::check_entries(&policy, &config, self.config.is_some())?)
+            });
+            let checked = warnings.and_then(|warnings| match warnings {
                 0 => Ok(String::new()),
                 _ if self.strict => Err(Failure::new(format!("{file} has warnings, which --strict counts as errors"))),
                 1 => Ok(", with 1 warning".to_owned()),
@@ -229,10 +232,7 @@ impl Explain {
         if let Verdict::Deny(reason) = verdict {
             return refused(reason, Some(source));
         }
-        if let Some(stage) = policy.middlewares().iter().find(|stage| stage.selects(&url.authority.host)) {
-            let source = Source { entry: stage.key.clone(), line: Some(stage.line) };
-            return refused(Reason::NotEnforced("network_middlewares"), Some(source));
-        }
+        notes.extend(middleware::explain(policy, &url.authority.host));
         let mut on_message = false;
         match request.websocket.then(|| grant.message_rules(&request.target)) {
             Some(Some(rules)) if self.body.is_some() => {

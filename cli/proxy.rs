@@ -42,6 +42,7 @@ impl Args {
         // Before ca.pem is replaced, which would break a proxy that already has this port.
         let socket = assembly.bind(self.listen)?;
         let ca = assembly.new_ca()?;
+        assembly.state_dir.clone_from(&self.state_dir);
         let ca_file = self.state_dir.map_or_else(state_dir, Ok)?.join("ca.pem");
         publish(&ca_file, &ca.certificate_pem()).map_err(Failure::to(format!("write {}", ca_file.display())))?;
 

@@ -6,5 +6,5 @@ mod record;
 mod summary;
 
 pub use queue::Log;
-pub use record::{Activity, Outcome, Program, Record, Request, Rule};
+pub use record::{Activity, Finding, Outcome, Program, Record, Request, Rule, Severity};
 pub use summary::{Denial, Summary};

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::record::{Activity, Outcome, Program, Record};
+use crate::record::{Activity, Finding, Outcome, Program, Record, Severity};
 
 /// Writes the events of one sandbox.
 pub(crate) struct Encoder {
@@ -28,7 +28,11 @@ impl Encoder {
 
     pub(crate) fn record(&self, record: &Record<'_>, time: u64, out: &mut Vec<u8>) {
         let mut json = Json(out);
-        json.raw(class(record)).raw(r#","time":"#).number(time).raw(verdict(record.outcome));
+        json.raw(class(record)).raw(r#","time":"#).number(time);
+        match record.activity {
+            Activity::Finding(found, _) => finding(found, &mut json),
+            _ => json.raw(verdict(record.outcome)),
+        };
         if let Some(cause) = record.cause {
             json.raw(r#","status_detail":"#).shown(cause).raw(r#","message":"#).shown(cause);
         }
@@ -41,7 +45,7 @@ impl Encoder {
         actor(record.programs, &mut json);
         json.raw(r#","firewall_rule":{"name":"#).text(record.rule.entry.unwrap_or("-"));
         json.raw(r#","type":"#).text(record.rule.engine).raw("}");
-        if let Activity::Request(request) = record.activity {
+        if let Activity::Request(request) | Activity::Finding(_, Some(request)) = record.activity {
             json.raw(r#","http_request":{"http_method":"#).text(request.method);
             json.raw(r#","url":{"scheme":"#).text(if request.tls { "https" } else { "http" });
             if let Some(to) = record.destination {
@@ -95,6 +99,10 @@ macro_rules! network {
 fn class(record: &Record<'_>) -> &'static str {
     match (record.activity, record.outcome) {
         (Activity::Request(_), _) => network!(4002 "HTTP Activity", 99 "Other", 400299),
+        (Activity::Finding(..), _) => concat!(
+            r#"{"class_uid":2004,"class_name":"Detection Finding","category_uid":2,"category_name":"Findings","#,
+            r#""activity_id":1,"activity_name":"Create","type_uid":200401,"type_name":"Detection Finding: Create""#
+        ),
         (Activity::Reset, _) => network!(4001 "Network Activity", 3 "Reset", 400103),
         (Activity::Open, Outcome::Failed) => network!(4001 "Network Activity", 4 "Fail", 400104),
         (Activity::Open, _) => network!(4001 "Network Activity", 1 "Open", 400101),
@@ -124,6 +132,23 @@ fn verdict(outcome: Outcome) -> &'static str {
     }
 }
 
+fn finding<'a, 'b>(finding: &Finding, json: &'a mut Json<'b>) -> &'a mut Json<'b> {
+    json.raw(match finding.severity {
+        Severity::Informational => verdict!("severity" = 1 "Informational"),
+        Severity::Low => verdict!("severity" = 2 "Low"),
+        Severity::Medium => verdict!("severity" = 3 "Medium"),
+        Severity::High => verdict!("severity" = 4 "High"),
+    });
+    json.raw(match finding.confidence {
+        None => "",
+        Some(Severity::Informational | Severity::Low) => verdict!("confidence" = 1 "Low"),
+        Some(Severity::Medium) => verdict!("confidence" = 2 "Medium"),
+        Some(Severity::High) => verdict!("confidence" = 3 "High"),
+    });
+    json.raw(r#","finding_info":{"uid":"#).text(&finding.kind).raw(r#","title":"#).text(finding.title);
+    json.raw(r#"},"count":"#).number(finding.count.into())
+}
+
 /// The caller and its parent. Further ancestors count for rules, but would double the size of every record.
 fn actor(programs: &[Program], json: &mut Json<'_>) {
     let Some((caller, ancestors)) = programs.split_first() else { return };
@@ -144,6 +169,11 @@ fn unmapped(record: &Record<'_>, json: &mut Json<'_>) {
     }
     if let Some(limit) = record.limit {
         json.raw(std::mem::replace(&mut separator, ",")).raw(r#""limit":"#).text(limit.id());
+    }
+    if let Activity::Finding(finding, _) = record.activity {
+        for (name, figure) in finding.detail.into_iter().chain(finding.sequence.map(|place| ("sequence", place))) {
+            json.raw(std::mem::replace(&mut separator, ",")).text(name).raw(":").number(figure);
+        }
     }
     if separator == "," {
         json.raw("}");

@@ -37,6 +37,44 @@ pub enum Activity<'a> {
     Reset,
     /// A request, and the status that the client got.
     Request(Request<'a>),
+    /// Something that middleware found or could not see, in a request if there is one. It decides nothing.
+    Finding(&'a Finding, Option<Request<'a>>),
+}
+
+/// What middleware found, in weir's own words and the operator's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// Such as `regex.openai` or `openshell.middleware.failure`.
+    pub kind: String,
+    /// A fixed label.
+    pub title: &'static str,
+    /// How many there were.
+    pub count: u32,
+    /// How much it matters.
+    pub severity: Severity,
+    /// How sure the finder is.
+    pub confidence: Option<Severity>,
+    /// A figure that goes with it, and the figure's name.
+    pub detail: Option<(&'static str, u64)>,
+    /// The place in its session of the WebSocket message that it is about.
+    pub sequence: Option<u64>,
+}
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "these are OCSF's")]
+pub enum Severity {
+    Informational,
+    Low,
+    Medium,
+    High,
+}
+
+impl Finding {
+    /// One with nothing more to it.
+    pub fn new(kind: String, title: &'static str, count: u32, severity: Severity) -> Self {
+        Self { kind, title, count, severity, confidence: None, detail: None, sequence: None }
+    }
 }
 
 /// The parts of a request that are recorded.

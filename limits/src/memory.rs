@@ -1,7 +1,7 @@
 //! The memory ceiling, as a sum of pools.
 
 use crate::settings::Settings;
-use crate::table::{KIB, Kind, Limit, MIB, egress, http2};
+use crate::table::{KIB, Kind, Limit, MIB, egress, http2, middleware, policy};
 
 /// Code, an ordinary policy, and every cache at its ceiling.
 const BASE: u64 = 24 * MIB;
@@ -19,7 +19,7 @@ const HTTP2_STREAM: u64 = 64 * KIB;
 /// One term of the memory ceiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Term {
-    /// A pool's id, or `base`, `connections` or `http2`.
+    /// A pool's id, or `base`, `connections`, `http2` or `middleware`.
     pub name: &'static str,
     /// The most that it holds.
     pub bytes: u64,
@@ -33,7 +33,9 @@ impl Settings {
         let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
         let stream = HTTP2_STREAM + windows + 2 * self.get(http2::SEND_BUFFER);
         let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION + self.get(http2::STREAMS) * stream;
-        [("base", BASE), ("connections", sides * SIDE), ("http2", multiplexed)]
+        let calls = self.get(middleware::WORK) + self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
+        let services = calls * (self.get(middleware::WINDOW_BYTES) + self.get(middleware::SEND_BUFFER_BYTES));
+        [("base", BASE), ("connections", sides * SIDE), ("http2", multiplexed), ("middleware", services)]
             .into_iter()
             .map(|(name, bytes)| Term { name, bytes })
             .chain(pools.map(|pool| Term { name: pool.id(), bytes: self.get(pool) }))

@@ -28,7 +28,7 @@ pub struct Ruling {
     pub verdict: Verdict,
     /// The rule that decided, or the endpoint if no rule did.
     pub source: Source,
-    /// For a refusal, the calls that can be answered with a JSON-RPC error.
+    /// The calls that can be answered with a JSON-RPC error, if the body is refused.
     pub awaited: Option<Awaited>,
     /// Whether the response may list tools, of which only those that [`Grant::offers`] accepts are to be passed on.
     pub lists_tools: bool,
@@ -157,7 +157,7 @@ impl Grant {
             };
             gravest(inspection, methods().map(judge))
         };
-        let awaited = matches!(verdict, Verdict::Deny(_)).then(|| messages.awaited()).flatten();
+        let awaited = messages.awaited();
         Ok(Ruling { verdict, source, awaited, lists_tools: filters && methods().any(|m| m == Some(TOOLS_LIST)) })
     }
 }

@@ -29,6 +29,7 @@ pub struct Policy {
     pub(crate) binaries: Vec<Binaries>,
     pub(crate) index: Index,
     allows: Vec<Allow>,
+    file: Box<str>,
     warnings: Vec<Diagnostic>,
 }
 
@@ -49,6 +50,7 @@ impl Policy {
         let mut policy = Self::deny_all(operator);
         load::read(&mut policy, &report);
         policy.warnings = report.finish()?;
+        policy.file = file.into();
         Ok(policy)
     }
 
@@ -62,8 +64,14 @@ impl Policy {
             binaries: Vec::new(),
             index: Index::default(),
             allows: Vec::new(),
+            file: Box::default(),
             warnings: Vec::new(),
         }
+    }
+
+    /// The name that its diagnostics give its file.
+    pub fn file(&self) -> &str {
+        &self.file
     }
 
     /// What loaded, but probably does not do what its author meant.

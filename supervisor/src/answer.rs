@@ -10,10 +10,10 @@ use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTE
 use weir_net::{TlsError, Unreachable};
 use weir_policy::Reason;
 
-use crate::Shared;
 use crate::body::Reply;
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::report::Attempt;
+use crate::{Shared, middleware};
 
 /// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
 const DENIED: i32 = -32003;
@@ -117,6 +117,10 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
     if let Some(exceeded) = refusal.cause.exceeded() {
         document["limit"] = exceeded.limit().id().into();
     }
+    if let Some(stop) = &refusal.stop {
+        stop.entry.iter().for_each(|entry| document["middleware"] = (**entry).into());
+        stop.code.iter().for_each(|code| document["reason_code"] = (**code).into());
+    }
     if let Some(source) = &refusal.source {
         document["policy"] = (*source.entry).into();
         // A key that can't stand in a header is still in the body.
@@ -128,7 +132,7 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
 fn message(attempt: &Attempt<'_>, refusal: &Refusal) -> String {
     let verb = if refusal.cause.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
     let next_step = remedy(attempt, refusal).map(|remedy| format!(" The user can allow it: {remedy}"));
-    format!("weir {verb} {attempt}: {}.{}", refusal.cause, next_step.unwrap_or_default())
+    format!("weir {verb} {attempt}: {}.{}", refusal.explained(), next_step.unwrap_or_default())
 }
 
 fn describe(attempt: &Attempt<'_>, document: &mut Value) {
@@ -146,6 +150,11 @@ fn describe(attempt: &Attempt<'_>, document: &mut Value) {
 
 /// The flag, rule or setting that would let this through, where there is one.
 pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String> {
+    if let Cause::Middleware(halt) = refusal.cause
+        && let Some(remedy) = middleware::remedy(halt)
+    {
+        return Some(remedy.to_owned());
+    }
     if let Some(exceeded) = refusal.cause.exceeded() {
         let (limit, row) = (exceeded.limit(), exceeded.limit().row());
         let most = limit.figure(row.ceiling);

@@ -91,7 +91,7 @@ async fn open(session: &Session, to: &Authority) -> Result<Arc<Route>, Refusal> 
     let network = &session.shared.network;
     let opened = async {
         let route = session.route(to).await?;
-        let may_speak_first = match route.grant.transport() {
+        let may_speak_first = match route.transport {
             Transport::Tunnel => true,
             Transport::Sniff => !network.has_idle(&route.destination),
             Transport::Inspect => false,
@@ -113,7 +113,7 @@ async fn open(session: &Session, to: &Authority) -> Result<Arc<Route>, Refusal> 
 /// Carries an allowed connection to its end: as HTTP, with or without TLS, or as a tunnel.
 async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
     let ended = |cause| cut(session, &route, cause);
-    let (transport, mut http2) = (route.grant.transport(), None);
+    let (transport, mut http2) = (route.transport, None);
     let entrance = match Box::pin(sniff(&mut wire, &route)).await {
         Ok(None) => return,
         Ok(Some(Opening::Tls)) => {
@@ -128,6 +128,9 @@ async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
             }
         }
         Ok(Some(Opening::Other)) if transport != Transport::Inspect => {
+            if let Some(chain) = session.shared.middleware.select(&route.to.host) {
+                session.shared.noted(&session.attempt(Some(&route.to)), &mut chain.tunnelled());
+            }
             return Box::pin(tunnel::open(session, wire, &route)).await;
         }
         Ok(Some(_)) => Entrance::Opened { route, tls: false },
@@ -167,7 +170,7 @@ async fn serve_http(session: &Arc<Session>, mut wire: Wire, entrance: Entrance, 
 
 /// What the connection carries, or `None` if the client left without a word. An origin that speaks first is not HTTP.
 async fn sniff(client: &mut Wire, route: &Route) -> Result<Option<Opening>, Broken> {
-    if route.grant.transport() == Transport::Tunnel {
+    if route.transport == Transport::Tunnel {
         return Ok(Some(Opening::Other));
     }
     let Some(mut upstream) = route.links.take_own() else { return opening_within(&mut client.reader, OPENING).await };

@@ -2,7 +2,7 @@
 
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
-use weir_limits::{Deadline, Exceeded, Limit, Limits, Reservation};
+use weir_limits::{Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
 
 use crate::Shared;
 use crate::body::{Frame, Reply, Source, Upload};
@@ -20,6 +20,8 @@ pub(crate) struct Held {
     pub(crate) bytes: Vec<u8>,
     pub(crate) trailers: Option<Fields>,
     room: Reservation,
+    /// Its unit of middleware work.
+    _work: Option<Permit>,
 }
 
 impl Bound {
@@ -43,13 +45,35 @@ impl Held {
         upload: &mut impl Upload,
         reply: &mut impl Reply,
     ) -> Result<Self, Cause> {
+        Self::with_room(shared, (share, bound, 0), request, upload, reply).await.map(Self::fitted)
+    }
+
+    /// As [`Held::request`], under a unit of `work`, and with room for a replacement of up to `capacity`.
+    pub(crate) async fn for_stages(
+        shared: &Shared,
+        (work, capacity, bound): (Permit, u64, Bound),
+        request: &mut Request,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Self, Cause> {
+        let plan = (middleware::BODIES, bound, usize::try_from(capacity).unwrap_or(usize::MAX));
+        Ok(Self { _work: Some(work), ..Self::with_room(shared, plan, request, upload, reply).await? })
+    }
+
+    async fn with_room(
+        shared: &Shared,
+        (share, bound, least): (Limit, Bound, usize),
+        request: &mut Request,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Self, Cause> {
         let size = bound.room(request.framing, &shared.limits).map_err(|exceeded| Cause::Client(exceeded.into()))?;
-        let room = shared.pools.body(share, size).await.map_err(Cause::Overloaded)?;
-        if std::mem::take(&mut request.expects_continue) {
+        let room = shared.pools.body(share, size.max(least)).await.map_err(Cause::Overloaded)?;
+        if std::mem::take(&mut request.expects_continue) && !request.framing.is_empty() {
             reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
         }
         let held = Self::read(upload, (room, size), bound, &shared.limits).await.map_err(Cause::Client)?;
-        if held.trailers.is_none() {
+        if held.trailers.is_none() && request.framing != Framing::None {
             request.framing = Framing::Length(held.bytes.len() as u64);
         }
         Ok(held)
@@ -60,10 +84,17 @@ impl Held {
         self.room
     }
 
+    /// Gives back the room that the body does not fill.
+    pub(crate) fn fitted(mut self) -> Self {
+        self.bytes.shrink_to_fit();
+        self.room.shrink_to(self.bytes.len());
+        self
+    }
+
     /// Reads under the idle and total deadlines. `room` was reserved for `size`, which came from [`Bound::room`].
-    pub(crate) async fn read(
+    async fn read(
         source: &mut impl Source,
-        (mut room, size): (Reservation, usize),
+        (room, size): (Reservation, usize),
         bound: Bound,
         limits: &Limits,
     ) -> Result<Self, Broken> {
@@ -76,11 +107,7 @@ impl Held {
                     limits.check_within(bound.limit, (bytes.len() + data.len()) as u64, bound.bytes)?;
                     bytes.extend_from_slice(data);
                 }
-                Some(Frame::End(trailers)) => {
-                    bytes.shrink_to_fit();
-                    room.shrink_to(bytes.len());
-                    return Ok(Self { bytes, trailers, room });
-                }
+                Some(Frame::End(trailers)) => return Ok(Self { bytes, trailers, room, _work: None }),
                 None => deadline.run(source.more()).await??,
             }
         }

@@ -18,6 +18,7 @@ mod listen;
 mod listing;
 mod mailboxes;
 mod metrics;
+mod middleware;
 mod pipeline;
 mod refusal;
 mod report;
@@ -38,6 +39,7 @@ use tokio::time::sleep;
 use weir_audit::{Log, Summary};
 use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
 use weir_limits::{Budget, Buffers, Deadline, Limits, Pools, egress, process};
+use weir_middleware::Registry;
 use weir_net::{Ca, Network};
 use weir_policy::Policy;
 
@@ -45,6 +47,7 @@ pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
+use crate::middleware::Middleware;
 use crate::seats::{Seat, Seats};
 use crate::stand_ins::StandIns;
 
@@ -54,6 +57,8 @@ const SETTLE_POLL: Duration = Duration::from_millis(1);
 pub struct Parts {
     /// What is allowed.
     pub policy: Policy,
+    /// The stages that the policy names.
+    pub middleware: Registry,
     /// The pool, and through it the bounds. The network shares it.
     pub buffers: Buffers,
     /// The way out.
@@ -77,6 +82,7 @@ struct Shared {
     pools: Pools,
     /// For WebSocket text messages.
     assemblies: Budget,
+    middleware: Middleware,
     network: Network,
     ca: Ca,
     log: Option<Log>,
@@ -108,14 +114,16 @@ struct Ends {
 impl Supervisor {
     /// Serves nothing until it is given listeners.
     pub fn new(parts: Parts) -> Self {
-        let Parts { policy, buffers, network, ca, log, callers } = parts;
+        let Parts { policy, middleware, buffers, network, ca, log, callers } = parts;
         let limits = buffers.limits().clone();
+        let pools = Pools::new(&limits);
         Self(Arc::new(Shared {
             identifier: callers.map(|callers| Arc::new(Identifier::new(callers, &limits))),
             seats: Arc::new(Seats::new(&limits)),
             stand_ins: StandIns::new(&limits),
             summary: Summary::new(&limits),
-            pools: Pools::new(&limits),
+            middleware: Middleware::new(middleware, &limits, &pools),
+            pools,
             assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
             counters: Counters::default(),
             cut_off: Default::default(),

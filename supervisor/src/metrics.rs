@@ -20,13 +20,21 @@ const OUTCOMES: [&str; 4] = ["allowed", "violation", "denied", "failed"];
 pub(crate) struct Counters {
     connections: [AtomicU64; OUTCOMES.len()],
     requests: [AtomicU64; OUTCOMES.len()],
+    findings: AtomicU64,
     pub(crate) accept_errors: AtomicU64,
     pub(crate) failing_listeners: AtomicU64,
 }
 
 impl Counters {
     pub(crate) fn count(&self, record: &Record<'_>) {
-        let counters = if matches!(record.activity, Activity::Request(_)) { &self.requests } else { &self.connections };
+        let counters = match record.activity {
+            Activity::Request(_) => &self.requests,
+            Activity::Open | Activity::Reset => &self.connections,
+            Activity::Finding(..) => {
+                self.findings.fetch_add(1, Relaxed);
+                return;
+            }
+        };
         let place = match record.outcome {
             Outcome::Allowed => 0,
             Outcome::Violation => 1,
@@ -69,6 +77,7 @@ impl Collector for Scrape {
         family("weir_limit_hits", "How often the limit was hit", Counter, readings(|reading| reading.hits))?;
         family("weir_connections", "Decisions on connections", Counter, outcomes(&counters.connections))?;
         family("weir_requests", "Decisions on requests", Counter, outcomes(&counters.requests))?;
+        family("weir_findings", "Findings of middleware", Counter, single(counters.findings.load(Relaxed)))?;
         family("weir_accept_errors", "Failed accepts", Counter, single(counters.accept_errors.load(Relaxed)))?;
         family(
             "weir_audit_dropped",

@@ -1,5 +1,7 @@
 //! The one path that every request takes, and the one place that records it.
 
+mod stages;
+
 use std::sync::Arc;
 
 use weir_l7::Authority;
@@ -8,7 +10,7 @@ use weir_l7::jsonrpc::Awaited;
 use weir_limits::bodies::{BODY_FORWARD, INSPECTED};
 use weir_limits::{Deadline, Reservation};
 use weir_net::Upstream;
-use weir_policy::{Inspection, Reason, Source, Verdict};
+use weir_policy::{Inspection, Reason, Ruling, Source, Verdict};
 
 use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
@@ -43,8 +45,19 @@ struct Exchange<'a> {
     allowed_by: Option<(Source, Option<Reason>)>,
     refusal: Option<Refusal>,
     inspected_by: Option<&'static str>,
-    /// The calls of a refused body, in the room that the body had.
-    unanswered: Option<(Awaited, Reservation)>,
+    /// The calls of a refused body, in the room that the body had unless they are few.
+    unanswered: Option<(Awaited, Option<Reservation>)>,
+}
+
+/// A request whose body has passed every rule and stage.
+#[derive(Default)]
+struct Cleared {
+    /// Unless it is to be streamed.
+    held: Option<Held>,
+    /// Whether the response's lists of tools are to be filtered.
+    lists_tools: bool,
+    /// The calls that it makes.
+    awaited: Option<Awaited>,
 }
 
 pub(crate) async fn handle(
@@ -111,21 +124,22 @@ impl Exchange<'_> {
         let inspection = self.judge_head(&route)?;
 
         let shared = &*self.session.shared;
-        let (mut held, mut filter) = (None, None);
-        if let Some(inspection) = &inspection {
-            let (limit, bytes) = inspection.bound();
-            if !self.request.framing.is_empty() {
-                let plan = (INSPECTED, Bound { limit, bytes });
-                let read = Box::pin(Held::request(shared, plan, &mut self.request, upload, reply)).await;
-                held = Some(read.map_err(|cause| self.stopped(cause))?);
-            }
-            if self.judge_body(&route, inspection, &mut held).await? {
-                let _ = self.request.fields.set("Accept-Encoding", b"identity");
-                filter = Some(Filter::new(shared, &route, inspection));
-            }
-        }
+        let chain = shared.middleware.select(&route.to.host);
+        let Cleared { held, lists_tools, .. } = match &chain {
+            Some(chain) => Box::pin(self.through_stages((&route, chain), inspection.as_ref(), upload, reply)).await?,
+            None => self.without_stages(&route, inspection.as_ref(), upload, reply).await?,
+        };
+        let filter = inspection.as_ref().filter(|_| lists_tools).map(|inspection| {
+            let _ = self.request.fields.set("Accept-Encoding", b"identity");
+            Filter::new(shared, &route, inspection)
+        });
+        let stages = match chain.filter(|_| self.request.websocket) {
+            Some(chain) => Box::pin(self.preflight(&route, &chain)).await?,
+            None => None,
+        };
 
-        let mut upgrade = Upgrade::prepare(&route, &mut self.request, self.tls).map_err(|cause| self.stopped(cause))?;
+        let upgrade = Upgrade::prepare(&route, &mut self.request, self.tls, stages);
+        let mut upgrade = upgrade.map_err(|cause| self.stopped(cause))?;
         let (mut upload, mut reply) = (Outbound::new(upload, held), Listing::new(reply, filter));
         let overdue = reply.overdue();
         let forward = Forward {
@@ -191,25 +205,47 @@ impl Exchange<'_> {
         Ok(decision.inspection)
     }
 
-    /// Judges the body as it is now, and says whether the response's lists of tools are to be filtered.
+    /// Holds and judges the body, if rules need it.
+    async fn without_stages(
+        &mut self,
+        route: &Route,
+        inspection: Option<&Inspection>,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Cleared, Refusal> {
+        let Some(inspection) = inspection else { return Ok(Cleared::default()) };
+        let ((limit, bytes), mut held) = (inspection.bound(), None);
+        if !self.request.framing.is_empty() {
+            let plan = (INSPECTED, Bound { limit, bytes });
+            let read = Box::pin(Held::request(&self.session.shared, plan, &mut self.request, upload, reply)).await;
+            held = Some(read.map_err(|cause| self.stopped(cause))?);
+        }
+        Ok(Cleared { awaited: None, ..self.judge_body(route, inspection, held).await? })
+    }
+
+    /// Judges the body as it is now.
     async fn judge_body(
         &mut self,
         route: &Route,
         inspection: &Inspection,
-        held: &mut Option<Held>,
-    ) -> Result<bool, Refusal> {
+        held: Option<Held>,
+    ) -> Result<Cleared, Refusal> {
         let (shared, body) = (&self.session.shared, held.as_ref().map_or(&[][..], |held| &held.bytes));
         let scratch = shared.pools.scratch(inspection.scratch(&self.request, body, &shared.limits)).await;
         let _scratch = scratch.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?;
-        let ruling = route.grant.body(inspection, &self.request, body, &shared.limits);
-        self.unanswered = ruling.awaited.and_then(|awaited| Some((awaited, held.take()?.into_room())));
-        self.abide(ruling.verdict, ruling.source).map(|()| ruling.lists_tools)
+        let Ruling { verdict, source, awaited, lists_tools } =
+            route.grant.body(inspection, &self.request, body, &shared.limits);
+        if let Err(refusal) = self.abide(verdict, source) {
+            self.unanswered = awaited.map(|awaited| (awaited, held.map(|held| held.fitted().into_room())));
+            return Err(refusal);
+        }
+        Ok(Cleared { held, lists_tools, awaited })
     }
 
     /// Notes a decision. A violation stays on record, whatever allows the request afterwards.
     fn abide(&mut self, verdict: Verdict, source: Source) -> Result<(), Refusal> {
         match (verdict, &self.allowed_by) {
-            (Verdict::Deny(reason), _) => return Err(Refusal { cause: Cause::Policy(reason), source: Some(source) }),
+            (Verdict::Deny(reason), _) => return Err(Refusal::new(Cause::Policy(reason), Some(source))),
             (_, Some((_, Some(_)))) => {}
             (Verdict::Audit(reason), _) => self.allowed_by = Some((source, Some(reason))),
             (Verdict::Allow, _) => self.allowed_by = Some((source, None)),
@@ -219,7 +255,7 @@ impl Exchange<'_> {
 
     /// The refusal of a request that the policy has let through so far.
     fn stopped(&self, cause: Cause) -> Refusal {
-        Refusal { cause, source: self.allowed_by.as_ref().map(|(source, _)| source.clone()) }
+        Refusal::new(cause, self.allowed_by.as_ref().map(|(source, _)| source.clone()))
     }
 
     fn attempt(&self) -> Attempt<'_> {

@@ -1,5 +1,7 @@
 //! Why traffic stopped. These types are closed: nothing that a peer wrote can get into one, and so into a log.
 
+use std::sync::Arc;
+
 use weir_audit::Outcome;
 use weir_l7::http::HttpError;
 use weir_l7::websocket::{FrameError, HandshakeError};
@@ -8,20 +10,29 @@ use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
 use weir_limits::http2::HEADER_LIST;
 use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES, PATH_BYTES};
 use weir_limits::{Exceeded, Kind};
+use weir_middleware::{Halt, Stop};
 use weir_net::{DialError, TlsError, Unreachable, WireError};
 use weir_policy::{Reason, Source};
+
+use crate::middleware;
 
 /// A cause, and the part of the policy that the traffic fell under.
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub(crate) cause: Cause,
     pub(crate) source: Option<Source>,
+    /// For a refusal by middleware, its stage and `reason_code`.
+    pub(crate) stop: Option<Arc<Stop>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Cause {
     #[error("{0}")]
     Policy(Reason),
+    #[error(transparent)]
+    Middleware(Halt),
+    #[error("middleware changed it, and then {0}")]
+    Rewritten(Reason),
     #[error("the calling program, or one that started it, has changed on disk since it was first seen")]
     ProgramChanged,
     #[error(transparent)]
@@ -95,6 +106,11 @@ impl Cause {
             }
             Self::Policy(Reason::Content(ContentError::HeaderMismatch)) => (400, "invalid_request", "l7", Suspicious),
             Self::Policy(_) => (403, "policy_denied", "l7", Denied),
+            Self::Middleware(Halt::Denied) => (403, "middleware_denied", middleware::ENGINE, Denied),
+            Self::Middleware(Halt::Tunnel) => (403, "middleware_required", middleware::ENGINE, Denied),
+            Self::Middleware(Halt::Shed(_)) => (503, "middleware_failed", middleware::ENGINE, Denied),
+            Self::Middleware(Halt::Subprotocols(_)) => (502, "middleware_failed", middleware::ENGINE, Denied),
+            Self::Middleware(_) | Self::Rewritten(_) => (403, "middleware_failed", middleware::ENGINE, Denied),
             Self::ProgramChanged => (403, "policy_denied", "opa", Suspicious),
             Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
                 (502, "upstream_unreachable", "dns", Failed)
@@ -137,9 +153,11 @@ impl Cause {
             | Self::Departed(exceeded)
             | Self::Address(Unreachable::Limit(exceeded))
             | Self::Policy(Reason::Content(ContentError::Limit(exceeded)))
+            | Self::Rewritten(Reason::Content(ContentError::Limit(exceeded)))
             | Self::ToolList(ContentError::Limit(exceeded))
             | Self::Handshake(TlsError::Limit(exceeded))
             | Self::Dial(DialError::Limit(exceeded) | DialError::Tls(TlsError::Limit(exceeded))) => Some(exceeded),
+            Self::Middleware(halt) => halt.exceeded(),
             Self::Client(broken) | Self::Upstream(broken) => broken.exceeded(),
             _ => None,
         }
@@ -189,6 +207,12 @@ impl From<h2::Error> for Broken {
 
 impl From<Cause> for Refusal {
     fn from(cause: Cause) -> Self {
-        Self { cause, source: None }
+        Self::new(cause, None)
+    }
+}
+
+impl Refusal {
+    pub(crate) fn new(cause: Cause, source: Option<Source>) -> Self {
+        Self { cause, source, stop: None }
     }
 }

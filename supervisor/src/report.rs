@@ -43,10 +43,12 @@ impl Attempt<'_> {
     }
 
     fn activity(&self) -> Activity<'_> {
-        self.request.map_or(Activity::Open, |request| {
-            let (method, target) = (request.method.as_str(), &request.target);
-            Activity::Request(weir_audit::Request { method, tls: self.tls, target, status: self.status })
-        })
+        self.recorded().map_or(Activity::Open, Activity::Request)
+    }
+
+    pub(crate) fn recorded(&self) -> Option<weir_audit::Request<'_>> {
+        let (method, target) = self.request.map(|request| (request.method.as_str(), &request.target))?;
+        Some(weir_audit::Request { method, tls: self.tls, target, status: self.status })
     }
 }
 
@@ -98,8 +100,9 @@ impl Shared {
 
     fn stopped(&self, attempt: &Attempt<'_>, activity: Activity<'_>, refusal: &Refusal) {
         let (cause, class) = (refusal.cause, refusal.cause.class());
+        let logged = refusal.stop.as_ref().map_or(&cause as &dyn fmt::Display, |stop| stop);
         // However it ended, a violation stays on record.
-        let both = attempt.violation.map(|violation| format!("{violation}; then {cause}"));
+        let both = attempt.violation.map(|violation| format!("{violation}; then {logged}"));
         self.record(&Record {
             activity,
             outcome: if both.is_some() && class.outcome == Outcome::Failed {
@@ -114,7 +117,7 @@ impl Shared {
                 refusal.source.as_ref(),
                 attempt.inspected_by.filter(|_| class.engine == "l7").unwrap_or(class.engine),
             ),
-            cause: Some(both.as_ref().map_or(&cause as &dyn fmt::Display, |both| both)),
+            cause: Some(both.as_ref().map_or(logged, |both| both)),
             limit: cause.exceeded().map(|exceeded| exceeded.limit()),
         });
         // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
@@ -129,10 +132,10 @@ impl Shared {
             _ => return,
         };
         let remedy = answer::remedy(attempt, refusal);
-        self.summary.add(&Denial { attempt: format!("{verb} {attempt}"), reason: cause.to_string(), remedy });
+        self.summary.add(&Denial { attempt: format!("{verb} {attempt}"), reason: refusal.explained(), remedy });
     }
 
-    fn record(&self, record: &Record<'_>) {
+    pub(crate) fn record(&self, record: &Record<'_>) {
         self.counters.count(record);
         if let Some(log) = &self.log {
             log.record(record);

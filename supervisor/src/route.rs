@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use weir_l7::Authority;
+use weir_middleware::Chain;
 use weir_net::{Destination, Reach};
-use weir_policy::{Caller, Grant, Reason};
+use weir_policy::{Caller, Grant, Reason, Transport};
 
 use crate::Session;
 use crate::forward::Links;
@@ -16,6 +17,8 @@ use crate::seats::Share;
 pub(crate) struct Route {
     pub(crate) to: Authority,
     pub(crate) grant: Grant,
+    /// The grant's, unless middleware must see all that is sent.
+    pub(crate) transport: Transport,
     pub(crate) destination: Destination,
     pub(crate) links: Links,
     _share: Share,
@@ -37,13 +40,18 @@ impl Session {
         let grant = shared.policy.connect(to, caller).map_err(|denial| {
             let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
             let cause = if changed { Cause::ProgramChanged } else { Cause::Policy(denial.reason) };
-            Refusal { cause, source: denial.source }
+            Refusal::new(cause, denial.source)
         })?;
 
-        let refuse = |cause| Refusal { cause, source: Some(grant.source().clone()) };
-        if shared.policy.middlewares().iter().any(|config| config.selects(&to.host)) {
-            return Err(refuse(Cause::Policy(Reason::NotEnforced("network_middlewares"))));
-        }
+        let refuse = |cause| Refusal::new(cause, Some(grant.source().clone()));
+        let chain = shared.middleware.select(&to.host);
+        let transport = match (grant.transport(), chain.as_ref().and_then(Chain::forbids_tunnels)) {
+            (Transport::Tunnel, Some(stop)) => {
+                return Err(Refusal { source: Some(grant.source().clone()), ..stop.into() });
+            }
+            (_, Some(_)) => Transport::Inspect,
+            (granted, None) => granted,
+        };
         let share = shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?;
         let reach = Reach {
             allowed_ips: grant.allowed_ips(),
@@ -51,13 +59,13 @@ impl Session {
             from_file: grant.from_file(),
         };
         let destination = shared.network.check(to, reach).await.map_err(|error| refuse(Cause::Address(error)))?;
-        Ok(Route { to: to.clone(), grant, destination, links: Links::default(), _share: share })
+        Ok(Route { to: to.clone(), grant, transport, destination, links: Links::default(), _share: share })
     }
 }
 
 impl Route {
     /// A refusal of traffic on this route.
     pub(crate) fn refuse(&self, cause: impl Into<Cause>) -> Refusal {
-        Refusal { cause: cause.into(), source: Some(self.grant.source().clone()) }
+        Refusal::new(cause.into(), Some(self.grant.source().clone()))
     }
 }

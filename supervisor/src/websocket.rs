@@ -4,12 +4,16 @@
 
 mod upward;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio::sync::SetOnce;
 use weir_l7::http::{Fields, Framing, Method, Request, Response};
 use weir_l7::websocket::{Boundaries, CloseCode, Decoder, FrameError, Offer};
 use weir_limits::egress::{CLOSE, STALL, TUNNEL_IDLE};
 use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, TEXT_BYTES};
 use weir_limits::{Deadline, Silence};
+use weir_middleware::{EndReason, Halt, Session as Stages};
 use weir_net::{Reader, Wire, WireError, Writer};
 use weir_policy::{MessageRules, WEBSOCKET_TEXT};
 
@@ -21,7 +25,11 @@ use crate::{Session, tunnel};
 
 /// What the messages that follow an upgrade are subject to.
 pub(crate) struct Upgrade {
-    rules: MessageRules,
+    rules: Option<MessageRules>,
+    /// The middleware that sees its text, until the relay takes it over.
+    stages: Option<Stages>,
+    /// The subprotocol that the origin selected.
+    subprotocol: Vec<u8>,
     offer: Offer,
     deflate: bool,
     /// A message as the audit log shows it: the upgrade's target under the method `WEBSOCKET_TEXT`.
@@ -49,19 +57,27 @@ enum End {
 
 impl Upgrade {
     /// Decides whether an allowed request's messages will be parsed, and if so readies it for the origin.
-    pub(crate) fn prepare(route: &Route, request: &mut Request, tls: bool) -> Result<Option<Box<Self>>, Cause> {
-        let rules = request.websocket.then(|| route.grant.message_rules(&request.target));
-        let Some(rules) = rules.flatten() else { return Ok(None) };
+    pub(crate) fn prepare(
+        route: &Route,
+        request: &mut Request,
+        tls: bool,
+        stages: Option<Stages>,
+    ) -> Result<Option<Box<Self>>, Cause> {
+        let rules = request.websocket.then(|| route.grant.message_rules(&request.target)).flatten();
+        if rules.is_none() && stages.is_none() {
+            return Ok(None);
+        }
         let offer = Offer::narrow(&mut request.fields).map_err(|error| Cause::Client(error.into()))?;
         let method = Method::parse(WEBSOCKET_TEXT).map_err(|error| Cause::Client(error.into()))?;
         let shown_as = Request::new(method, request.target.clone(), Fields::default(), Framing::None);
-        Ok(Some(Box::new(Self { rules, offer, deflate: false, shown_as, tls })))
+        Ok(Some(Box::new(Self { rules, stages, subprotocol: Vec::new(), offer, deflate: false, shown_as, tls })))
     }
 
     /// Checks the origin's 101, before the client sees it.
     pub(crate) fn accept(&mut self, request: &Request, response: &Response) -> Result<(), Cause> {
         let agreed = self.offer.check(&request.fields, &response.fields);
         self.deflate = agreed.map_err(|error| Cause::Upstream(error.into()))?;
+        self.subprotocol = response.fields.list("Sec-WebSocket-Protocol").next().unwrap_or_default().into();
         Ok(())
     }
 }
@@ -74,11 +90,12 @@ pub(crate) async fn relay(
     route: &Route,
     upgrade: Option<Box<Upgrade>>,
 ) {
-    let Some(upgrade) = upgrade else { return tunnel::relay(session, client, upstream, route).await };
+    let Some(mut upgrade) = upgrade else { return tunnel::relay(session, client, upstream, route).await };
+    let stages = upgrade.stages.take();
     let silence = Silence::new(&session.shared.limits);
     let socket = Socket { session, route, upgrade: &upgrade, silence, closing: SetOnce::new() };
     let (mut decoder, mut boundaries) = (Decoder::new(upgrade.deflate), Boundaries::default());
-    let (end, client_in_step) = socket.run(&mut client, &mut upstream, &mut decoder, &mut boundaries).await;
+    let (end, client_in_step) = socket.run((&mut client, &mut upstream), &mut decoder, &mut boundaries, stages).await;
 
     let (code, upstream_in_step) = match &end {
         End::HungUp => (None, true),
@@ -99,16 +116,32 @@ impl Socket<'_> {
     /// Also gives whether the client's stream stands between two frames, with no write left half done.
     async fn run(
         &self,
-        client: &mut Wire,
-        upstream: &mut Wire,
+        (client, upstream): (&mut Wire, &mut Wire),
         decoder: &mut Decoder,
         boundaries: &mut Boundaries,
+        mut stages: Option<Stages>,
     ) -> (End, bool) {
-        let mut downward = std::pin::pin!(self.downward(&mut upstream.reader, &mut client.writer, boundaries));
-        let upward = Upward::new(self, &mut client.reader, &mut upstream.writer, decoder).run();
-        let sent = tokio::select! {
-            sent = upward => sent,
-            received = &mut downward => return self.ended_by(received),
+        let server_closed = AtomicBool::new(false);
+        let mut downward = std::pin::pin!(async {
+            let received = self.downward(&mut upstream.reader, &mut client.writer, boundaries).await;
+            server_closed.store(boundaries.is_closed(), Relaxed);
+            received
+        });
+        let (subprotocol, limits) = (&self.upgrade.subprotocol, &self.session.shared.limits);
+        let first = match stages.as_mut().map(|stages| stages.start(subprotocol, limits)) {
+            Some(Err(stop)) => Ok(Err(stop.into())),
+            _ => tokio::select! {
+                sent = Upward::new(self, (&mut client.reader, &mut upstream.writer), decoder, stages.as_mut()).run() => Ok(sent),
+                received = &mut downward => Err(received),
+            },
+        };
+        if let Some(stages) = &mut stages {
+            let cause = first.as_ref().map_or_else(|received| received.err(), |sent| Some(sent.as_ref().err()?.cause));
+            stages.end(end_reason(cause, decoder.is_closed() || server_closed.load(Relaxed)));
+        }
+        let sent = match first {
+            Ok(sent) => sent,
+            Err(received) => return self.ended_by(received),
         };
         // A client that has only closed its side is still owed the server's close frame.
         let Err(mut refusal) = sent else { return self.ended_by(downward.await) };
@@ -191,8 +224,8 @@ impl Socket<'_> {
 fn close_code(cause: Cause) -> Option<CloseCode> {
     let limit = cause.exceeded().map(|exceeded| exceeded.limit());
     Some(match cause {
-        Cause::Policy(_) => CloseCode::Policy,
-        Cause::Overloaded(_) => CloseCode::TryLater,
+        Cause::Overloaded(_) | Cause::Middleware(Halt::Shed(_)) => CloseCode::TryLater,
+        Cause::Policy(_) | Cause::Middleware(_) => CloseCode::Policy,
         _ if limit == Some(TEXT_BYTES) => CloseCode::TooLarge,
         _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
         Cause::Client(Broken::Frame(FrameError::Truncated)) => return None,
@@ -200,6 +233,18 @@ fn close_code(cause: Cause) -> Option<CloseCode> {
         Cause::Client(Broken::Frame(_)) => CloseCode::Protocol,
         _ => return None,
     })
+}
+
+/// What middleware is told. `closed` is whether either peer has sent a close frame.
+fn end_reason(cause: Option<Cause>, closed: bool) -> EndReason {
+    match cause {
+        Some(Cause::Middleware(halt)) => halt.into(),
+        Some(Cause::Policy(_)) => EndReason::PolicyDenial,
+        Some(Cause::Overloaded(_)) => EndReason::MiddlewareFailure,
+        Some(cause) if close_code(cause).is_some() => EndReason::ProtocolError,
+        _ if closed => EndReason::NormalClose,
+        _ => EndReason::PeerDisconnect,
+    }
 }
 
 async fn close(mut wire: Wire, in_step: bool, code: Option<CloseCode>, is_server: bool) {

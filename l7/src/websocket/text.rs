@@ -157,6 +157,11 @@ impl Text {
         Ok(Self { text: String::from_utf8(bytes).map_err(|_| FrameError::Utf8)?, key: [0; 4] })
     }
 
+    /// Another text in its place, which goes on under the same key.
+    pub fn replaced(self, bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
+        Ok(Self { key: self.key, ..Self::new(bytes, limits)? })
+    }
+
     /// What the server will read.
     pub fn as_str(&self) -> &str {
         &self.text

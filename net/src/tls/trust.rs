@@ -26,6 +26,7 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 #[derive(Default)]
 pub struct Trust {
     added: Vec<CertificateDer<'static>>,
+    only_added: bool,
     config: OnceLock<Arc<ClientConfig>>,
 }
 
@@ -42,6 +43,12 @@ pub enum TrustError {
 }
 
 impl Trust {
+    /// The roots in a PEM file, and no others.
+    pub fn only(path: &Path) -> Result<Self, TrustError> {
+        let mut trust = Self { only_added: true, ..Self::default() };
+        trust.add_file(path).map(|()| trust)
+    }
+
     /// Also trusts the roots in a PEM file.
     pub fn add_file(&mut self, path: &Path) -> Result<(), TrustError> {
         let roots = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
@@ -66,10 +73,15 @@ impl Trust {
         Ok(())
     }
 
+    /// For a client that makes its own connections.
+    pub fn client_config(&self) -> Arc<ClientConfig> {
+        Arc::clone(self.config.get_or_init(|| self.load()))
+    }
+
     /// Gives the verified connection, and whether the upstream chose HTTP/2.
     pub(crate) async fn connect(&self, wire: Wire, host: &Host, offer: Offer) -> Result<(Wire, bool), TlsError> {
         let name = ServerName::try_from(host.as_str().to_owned()).map_err(|_| TlsError::WrongName)?;
-        let connector = TlsConnector::from(Arc::clone(self.config.get_or_init(|| self.load())));
+        let connector = TlsConnector::from(self.client_config());
         let buffers = wire.reader.buffers().clone();
         let protocols = if offer == Offer::Both { vec![HTTP2.to_vec(), HTTP1.to_vec()] } else { vec![HTTP1.to_vec()] };
         handshake(wire, None, async |io| {
@@ -84,7 +96,9 @@ impl Trust {
         let system = SYSTEM_BUNDLES.iter().map(PathBuf::from).find(|path| path.exists());
         let named = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from).filter(|path| Some(path) != system.as_ref());
         let mut roots = RootCertStore::empty();
-        for certificates in system.iter().chain(&named).flat_map(CertificateDer::pem_file_iter) {
+        for certificates in
+            system.iter().chain(&named).filter(|_| !self.only_added).flat_map(CertificateDer::pem_file_iter)
+        {
             roots.add_parsable_certificates(certificates.map_while(Result::ok));
         }
         roots.add_parsable_certificates(self.added.iter().cloned());

@@ -33,6 +33,21 @@ pub struct MiddlewareConfig {
 }
 
 impl MiddlewareConfig {
+    /// An entry of no policy, for trying `middleware` out. It has no config, and selects no host.
+    pub fn bare(middleware: &str) -> Self {
+        let (key, middleware) = (middleware.into(), middleware.to_owned());
+        Self {
+            key,
+            middleware,
+            order: 0,
+            config: Map::new(),
+            fail_open: false,
+            line: 0,
+            include: vec![],
+            exclude: vec![],
+        }
+    }
+
     /// Does traffic to this host pass through it?
     pub fn selects(&self, host: &Host) -> bool {
         self.include.iter().any(|pattern| pattern.matches(host))
@@ -79,8 +94,6 @@ pub(super) fn read(
                 pair.key.error((cause, format!("add `{}` to its `exclude`", tunnel.host)));
             }
         }
-        pair.key
-            .warn("this version of weir does not run middleware, so traffic to the hosts that it selects is refused");
         configs.push(config);
     }
     configs.sort_by_key(|config| config.order);

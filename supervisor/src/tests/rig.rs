@@ -78,7 +78,15 @@ impl Rig {
         let world = World { lookups: Arc::default(), dialled: sender };
         let network = Network::over(world.clone(), world.clone(), NetworkConfig::default(), &buffers);
         let ca = Ca::new("test", &limits).unwrap();
-        let supervisor = Supervisor::new(Parts { policy, buffers, network, ca, log: None, callers: None });
+        let supervisor = Supervisor::new(Parts {
+            policy,
+            middleware: <_>::default(),
+            buffers,
+            network,
+            ca,
+            log: None,
+            callers: None,
+        });
         Self { supervisor, lookups: world.lookups, dialled }
     }
 

@@ -4,8 +4,9 @@ use weir_l7::websocket::{Assembly, Decoder, Event, FrameError, Plan, Text};
 use weir_limits::bodies::WEBSOCKET_TEXT;
 use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, FORWARD};
 use weir_limits::{Deadline, Limits, Permit};
+use weir_middleware::Session as Stages;
 use weir_net::{Reader, WireError, Writer};
-use weir_policy::{Source, Verdict};
+use weir_policy::{MessageRules, Source, Verdict};
 
 use super::Socket;
 use crate::refusal::{Broken, Cause, Refusal};
@@ -16,6 +17,7 @@ pub(super) struct Upward<'a> {
     from: &'a mut Reader,
     to: &'a mut Writer,
     decoder: &'a mut Decoder,
+    stages: Option<&'a mut Stages>,
     /// The assembly permit and the deadline of text that has been written and not yet flushed.
     unflushed: Option<(Permit, Deadline<'a>)>,
 }
@@ -23,11 +25,11 @@ pub(super) struct Upward<'a> {
 impl<'a> Upward<'a> {
     pub(super) fn new(
         socket: &'a Socket<'a>,
-        from: &'a mut Reader,
-        to: &'a mut Writer,
+        (from, to): (&'a mut Reader, &'a mut Writer),
         decoder: &'a mut Decoder,
+        stages: Option<&'a mut Stages>,
     ) -> Self {
-        Self { socket, limits: &socket.session.shared.limits, from, to, decoder, unflushed: None }
+        Self { socket, limits: &socket.session.shared.limits, from, to, decoder, stages, unflushed: None }
     }
 
     /// Relays until the client hangs up. Whatever ends it returns every permit.
@@ -60,8 +62,20 @@ impl<'a> Upward<'a> {
         }
     }
 
-    fn binary_begins(&self) -> Result<(), Refusal> {
-        self.socket.upgrade.rules.binary().map_or(Ok(()), |judged| self.obey(judged))
+    fn binary_begins(&mut self) -> Result<(), Refusal> {
+        self.socket
+            .upgrade
+            .rules
+            .as_ref()
+            .and_then(MessageRules::binary)
+            .map_or(Ok(()), |judged| self.socket.obey(judged))?;
+        if let Some(stages) = &mut self.stages {
+            self.socket
+                .session
+                .shared
+                .noted(&self.socket.session.attempt(Some(&self.socket.route.to)), &mut stages.binary());
+        }
+        Ok(())
     }
 
     /// One text message, from its first header. Budgets are taken in the order of [`weir_limits::Pools`].
@@ -75,22 +89,34 @@ impl<'a> Upward<'a> {
                 (shared.assemblies.acquire(1).await.map_err(Cause::Overloaded)?, None)
             }
         };
-        let mut room = shared.pools.body(WEBSOCKET_TEXT, plan.room()).await.map_err(Cause::Overloaded)?;
+        let (work, capacity) = match self.stages.as_ref().filter(|stages| stages.is_active()) {
+            Some(stages) => (Some(shared.middleware.runner.admit().await?), stages.capacity(self.limits)),
+            None => (None, 0),
+        };
+        let mut room = shared.pools.body(WEBSOCKET_TEXT, plan.room().max(capacity)).await.map_err(Cause::Overloaded)?;
 
-        let Some(text) = self.assemble(plan).await? else { return Ok(()) };
-        room.shrink_to(text.as_str().len());
-        let text = self.inspect(text).await?;
+        let Some(mut text) = self.assemble(plan).await? else { return Ok(()) };
+        room.shrink_to(text.as_str().len().max(capacity));
+        self.socket.judge(&text).await?;
+        if work.is_some() {
+            text = Box::pin(self.through_stages(text)).await?;
+            room.shrink_to(text.as_str().len());
+        }
 
         let deadline = earlier.unwrap_or_else(|| Deadline::total(self.limits, FORWARD));
         let payload = text.encode(self.to.staged());
         within(&deadline, self.to.write(&payload, &[])).await?;
         self.unflushed = Some((permit, deadline));
+        // The next message may wait for work, and must not keep this one waiting too.
+        if work.is_some() {
+            self.flush().await?;
+        }
         Ok(())
     }
 
     /// `None` if the client closes the session before the message's end.
     async fn assemble(&mut self, plan: Plan) -> Result<Option<Text>, Cause> {
-        let _inflater = self.scratch(plan.scratch()).await?;
+        let _inflater = self.socket.scratch(plan.scratch()).await?;
         let deadline = Deadline::new(self.limits, ASSEMBLY_IDLE, ASSEMBLY_TOTAL);
         let mut assembly = Assembly::new(plan);
         loop {
@@ -118,31 +144,18 @@ impl<'a> Upward<'a> {
         }
     }
 
-    /// Everything between a whole message and its forwarding. Gives the text that is to go on.
-    async fn inspect(&self, text: Text) -> Result<Text, Refusal> {
-        self.judge(&text).await?;
-        Ok(text)
-    }
-
-    async fn judge(&self, text: &Text) -> Result<(), Refusal> {
-        let rules = &self.socket.upgrade.rules;
-        let _parser = self.scratch(rules.scratch(text, self.limits)).await?;
-        self.obey(rules.text(text, self.limits))
-    }
-
-    /// The upgrade has a record, so a message that is plainly allowed gets none.
-    fn obey(&self, (verdict, source): (Verdict, Source)) -> Result<(), Refusal> {
-        match verdict {
-            Verdict::Allow => {}
-            Verdict::Audit(reason) => self.socket.session.shared.allowed(&self.socket.message(), &source, Some(reason)),
-            Verdict::Deny(reason) => return Err(Refusal { cause: Cause::Policy(reason), source: Some(source) }),
+    /// Gives the text that middleware leaves, which has been judged again after each change.
+    async fn through_stages(&mut self, mut text: Text) -> Result<Text, Refusal> {
+        let (socket, mut notes) = (self.socket, Vec::new());
+        let Some(stages) = &mut self.stages else { return Ok(text) };
+        let mut message = stages.message(&socket.session.shared.middleware.runner);
+        loop {
+            let changed = message.next_change(text.as_str(), &mut notes).await;
+            socket.session.shared.noted(&socket.message(), &mut notes);
+            let Some(replacement) = changed? else { return Ok(text) };
+            text = text.replaced(replacement, self.limits).map_err(client)?;
+            socket.judge(&text).await?;
         }
-        Ok(())
-    }
-
-    async fn scratch(&self, bytes: Option<usize>) -> Result<Option<Permit>, Cause> {
-        let Some(bytes) = bytes else { return Ok(None) };
-        self.socket.session.shared.pools.scratch(bytes).await.map(Some).map_err(Cause::Overloaded)
     }
 
     async fn flush(&mut self) -> Result<(), Cause> {
@@ -150,6 +163,29 @@ impl<'a> Upward<'a> {
             Some((_permit, deadline)) => within(&deadline, self.to.flush()).await,
             None => self.to.flush().await.map_err(origin),
         }
+    }
+}
+
+impl Socket<'_> {
+    async fn judge(&self, text: &Text) -> Result<(), Refusal> {
+        let (Some(rules), limits) = (&self.upgrade.rules, &self.session.shared.limits) else { return Ok(()) };
+        let _parser = self.scratch(rules.scratch(text, limits)).await?;
+        self.obey(rules.text(text, limits))
+    }
+
+    /// The upgrade has a record, so a message that is plainly allowed gets none.
+    fn obey(&self, (verdict, source): (Verdict, Source)) -> Result<(), Refusal> {
+        match verdict {
+            Verdict::Allow => {}
+            Verdict::Audit(reason) => self.session.shared.allowed(&self.message(), &source, Some(reason)),
+            Verdict::Deny(reason) => return Err(Refusal::new(Cause::Policy(reason), Some(source))),
+        }
+        Ok(())
+    }
+
+    async fn scratch(&self, bytes: Option<usize>) -> Result<Option<Permit>, Cause> {
+        let Some(bytes) = bytes else { return Ok(None) };
+        self.session.shared.pools.scratch(bytes).await.map(Some).map_err(Cause::Overloaded)
     }
 }
 

@@ -1,0 +1,167 @@
+//! `weir/secrets`: finds keys and tokens, in compressed bodies too, and redacts them or denies.
+
+use std::ops::Range;
+
+use serde_json::{Map, Value};
+use tokio::task::yield_now;
+use weir_audit::{Finding, Severity};
+use weir_l7::http::Fields;
+use weir_limits::middleware::{DECODED_BYTES, PAYLOAD_BYTES, SECRET_PATTERN_BYTES, SECRET_PATTERNS};
+use weir_limits::{Limit, Limits, Settings};
+
+use super::REDACTED;
+use super::coding::Coding;
+use super::patterns::{Pattern, formats_in};
+use crate::fault::{Fault, Halt, Payload};
+use crate::result::{Answer, Ruling};
+use crate::runner::Runner;
+
+/// After so many matches, or a search of so many bytes, other connections get a turn.
+const MATCHES_A_TURN: u32 = 256;
+const BYTES_A_TURN: usize = 64 * 1024;
+
+pub(crate) struct Secrets {
+    denies: bool,
+    own: Vec<Pattern>,
+}
+
+/// Which bytes are secret, a bit for each, however many matches there are.
+struct Marks(Vec<u64>);
+
+impl Secrets {
+    pub(super) fn new(config: &Map<String, Value>, settings: &Settings) -> Result<Self, String> {
+        let mut secrets = Self { denies: false, own: Vec::new() };
+        for (key, value) in config {
+            match (key.as_str(), value) {
+                ("mode", Value::String(mode)) if mode == "redact" || mode == "deny" => secrets.denies = mode == "deny",
+                ("mode", _) => return Err("the `mode` of `weir/secrets` is `redact` or `deny`".into()),
+                ("patterns", Value::Array(patterns)) => secrets.own = own_patterns(patterns, settings)?,
+                ("patterns", _) => return Err("`patterns` is a list of regular expressions".into()),
+                _ => return Err(format!("the config of `weir/secrets` has `mode` and `patterns`, and no {key:?}")),
+            }
+        }
+        Ok(secrets)
+    }
+
+    pub(super) async fn inspect(&self, runner: &Runner, fields: Option<&Fields>, bytes: &[u8]) -> Result<Answer, Halt> {
+        let limits = &runner.limits;
+        let coding = fields.map(Coding::of).transpose()?.flatten();
+        let _scratch = runner.scratch(scratch(coding, bytes.len(), limits)).await?;
+        let decoded = coding.map(|coding| coding.decode(bytes, limits)).transpose()?;
+        let text = decoded.as_deref().unwrap_or(bytes);
+
+        let (marks, findings) = self.search(text).await;
+        if findings.is_empty() {
+            return Ok(Answer::default());
+        }
+        if self.denies {
+            return Ok(Answer { ruling: Ruling::Deny(Some("secret_found".into())), findings, ..Answer::default() });
+        }
+        let length = marks.runs().fold(text.len(), |length, run| length + REDACTED.len() - run.len());
+        let replacement = match coding {
+            Some(coding) => {
+                limits.check(DECODED_BYTES, length).map_err(Fault::Limit)?;
+                coding.encode(&marks.redact(text, length))?
+            }
+            None => {
+                let payload = if fields.is_some() { Payload::NewBody } else { Payload::NewMessage };
+                limits.check(PAYLOAD_BYTES, length).map_err(|exceeded| Fault::TooLarge(payload, exceeded))?;
+                marks.redact(text, length)
+            }
+        };
+        Ok(Answer { replacement: Some(replacement), findings, ..Answer::default() })
+    }
+
+    /// Each pattern searches alone, so that a match of one can't hide a longer match of another.
+    async fn search(&self, text: &[u8]) -> (Marks, Vec<Finding>) {
+        let (mut marks, mut findings) = (Marks(Vec::new()), Vec::new());
+        for pattern in formats_in(text).iter().chain(&self.own) {
+            let (mut from, mut matches, mut count) = (0, 0, 0);
+            while let Some(found) = pattern.find(text, from) {
+                (from, matches) = (found.end, matches + 1);
+                count += u32::from(marks.add(whole_characters(text, found)));
+                if matches % MATCHES_A_TURN == 0 {
+                    yield_now().await;
+                }
+            }
+            if count > 0 {
+                let kind = format!("secrets.{}", pattern.name);
+                findings.push(Finding::new(kind, "A secret was found", count, Severity::High));
+            }
+            if text.len() > BYTES_A_TURN {
+                yield_now().await;
+            }
+        }
+        (marks, findings)
+    }
+}
+
+fn own_patterns(patterns: &[Value], settings: &Settings) -> Result<Vec<Pattern>, String> {
+    let bound = |limit: Limit| format!("{} ({})", limit.id(), limit.figure(settings.get(limit)));
+    if patterns.len() as u64 > settings.get(SECRET_PATTERNS) {
+        return Err(format!("there are more `patterns` than {}", bound(SECRET_PATTERNS)));
+    }
+    let most_bytes = usize::try_from(settings.get(SECRET_PATTERN_BYTES)).unwrap_or(usize::MAX);
+    let compile = |(place, pattern): (usize, &Value)| {
+        let text = pattern.as_str().ok_or_else(|| format!("pattern {place} is not a string; put it in quotes"))?;
+        Pattern::new(format!("pattern_{place}"), text, most_bytes).map_err(|cause| match cause {
+            Some(cause) => format!("pattern {place} cannot be used: {cause}"),
+            None => format!("pattern {place} compiles to more than {}", bound(SECRET_PATTERN_BYTES)),
+        })
+    };
+    (1..).zip(patterns).map(compile).collect()
+}
+
+/// The marks and the redacted text, and for a compressed body its two other forms.
+fn scratch(coding: Option<Coding>, length: usize, limits: &Limits) -> usize {
+    let decoded = limits.size(DECODED_BYTES);
+    match coding {
+        Some(coding) => decoded / 8 + 3 * decoded + coding.scratch(limits),
+        None => length / 8 + (length * REDACTED.len()).min(limits.size(PAYLOAD_BYTES)),
+    }
+}
+
+/// Patterns match bytes, and text must stay UTF-8.
+fn whole_characters(text: &[u8], found: Range<usize>) -> Range<usize> {
+    let continues = |byte: &&u8| **byte & 0xc0 == 0x80;
+    let before = text[..=found.start].iter().rev().take(3).take_while(continues).count();
+    found.start.saturating_sub(before)..found.end + text[found.end..].iter().take(3).take_while(continues).count()
+}
+
+impl Marks {
+    /// False if all of it was marked already.
+    fn add(&mut self, secret: Range<usize>) -> bool {
+        self.0.resize(self.0.len().max(secret.end.div_ceil(64)), 0);
+        let new = secret.clone().any(|place| !self.has(place));
+        secret.for_each(|place| self.0[place / 64] |= 1 << (place % 64));
+        new
+    }
+
+    fn has(&self, place: usize) -> bool {
+        self.0.get(place / 64).is_some_and(|word| word >> (place % 64) & 1 == 1)
+    }
+
+    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut end = 0;
+        std::iter::from_fn(move || {
+            let words = (end / 64..self.0.len()).filter(|word| self.0[*word] != 0);
+            let start = words.flat_map(|word| end.max(word * 64)..(word + 1) * 64).find(|place| self.has(*place))?;
+            end = (start..).find(|place| !self.has(*place))?;
+            Some(start..end)
+        })
+    }
+
+    fn redact(&self, text: &[u8], length: usize) -> Vec<u8> {
+        let (mut redacted, mut copied) = (Vec::with_capacity(length), 0);
+        for run in self.runs() {
+            redacted.extend_from_slice(&text[copied..run.start]);
+            redacted.extend_from_slice(REDACTED);
+            copied = run.end;
+        }
+        redacted.extend_from_slice(&text[copied..]);
+        redacted
+    }
+}
+
+#[cfg(test)]
+mod tests;

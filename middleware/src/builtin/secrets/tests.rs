@@ -1,0 +1,110 @@
+use serde_json::json;
+use weir_limits::Pools;
+
+use super::*;
+
+fn secrets(config: &Value) -> Result<Secrets, String> {
+    Secrets::new(config.as_object().unwrap(), &Settings::default())
+}
+
+/// The text that goes on, and the kinds of what was found.
+async fn redact(config: &Value, text: &str) -> (String, Vec<String>) {
+    let limits = Limits::default();
+    let runner = Runner::new(&limits, &Pools::new(&limits));
+    let answer = secrets(config).unwrap().inspect(&runner, None, text.as_bytes()).await.unwrap();
+    let kinds = answer.findings.iter().map(|found| found.kind.to_string()).collect();
+    (answer.replacement.map_or_else(|| text.into(), |bytes| String::from_utf8(bytes).unwrap()), kinds)
+}
+
+fn filler(length: usize) -> String {
+    "A1B2".chars().cycle().take(length).collect()
+}
+
+#[tokio::test]
+async fn each_format_is_found_wherever_a_word_can_start() {
+    for (name, prefix, length) in [
+        ("anthropic", "sk-ant-api03-", 95),
+        ("openai", "sk-proj-", 2000),
+        ("aws", "AKIA", 16),
+        ("aws", "AWS_SECRET_ACCESS_KEY=", 40),
+        ("github", "ghp_", 36),
+        ("github", "github_pat_", 82),
+        ("gitlab", "glpat-", 20),
+        ("slack", "xoxb-1234-", 24),
+        ("stripe", "sk_live_", 24),
+        ("google", "AIza", 35),
+        ("google", "ya29.", 100),
+        ("hugging_face", "hf_", 34),
+        ("nvidia", "nvapi-", 64),
+        ("npm", "npm_", 36),
+        ("pypi", "pypi-AgE", 80),
+        ("sendgrid", &format!("SG.{}.", filler(22)), 43),
+        ("jwt", &format!("eyJ{0}.eyJ{0}.", filler(600)), 43),
+    ] {
+        for before in ["", "key: ", r"line\n", "token%3D", "é"] {
+            let (text, kinds) = redact(&json!({}), &format!("{before}{prefix}{}\" end", filler(length))).await;
+            assert_eq!((text, kinds), (format!("{before}[REDACTED]\" end"), vec![format!("secrets.{name}")]));
+        }
+    }
+}
+
+#[tokio::test]
+async fn ordinary_text_and_base64_are_left_alone() {
+    let image = format!("xAIza{0}AKIA{0}/AIza{0}", filler(60));
+    for text in ["task-management-system-overview-page", "sk-short", "-----BEGIN PUBLIC KEY-----\nMIIB", &image] {
+        assert_eq!(redact(&json!({}), text).await, (text.into(), vec![]));
+    }
+}
+
+#[tokio::test]
+async fn a_private_key_goes_whole_and_json_stays_json() {
+    let lines = format!("-----BEGIN RSA PRIVATE KEY-----\n{}", format!("{}\n", filler(64)).repeat(25));
+    let numbered = lines.replace('\n', "\n  7\t");
+    for (key, left) in [
+        (format!("{lines}QQ==\n-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
+        (format!("{numbered}-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
+        (lines, "-----[REDACTED]\n"),
+    ] {
+        let (text, kinds) = redact(&json!({}), &json!({"file": key, "next": 1}).to_string()).await;
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), json!({"file": left, "next": 1}));
+        assert_eq!(kinds, ["secrets.private_key"]);
+    }
+}
+
+#[tokio::test]
+async fn own_patterns_join_the_formats() {
+    let config = json!({"patterns": ["acme_[0-9]+", "(?s)<<.*?>>", "x."]});
+    let text = format!("acme_1, << ghp_{} {} >>, xé.", filler(36), filler(5000));
+    let (text, kinds) = redact(&config, &text).await;
+    assert_eq!(text, "[REDACTED], [REDACTED], [REDACTED].");
+    assert_eq!(kinds, ["secrets.github", "secrets.pattern_1", "secrets.pattern_2", "secrets.pattern_3"]);
+}
+
+/// A plain search reads to the end for each match of this pattern. Only the reach of one search is asserted, not time.
+#[test]
+fn a_search_does_not_read_far_past_its_match() {
+    let pattern = Pattern::new(String::new(), ".*[^A-Z]|[A-Z]", 1 << 20).unwrap();
+    let ending_at = |length: usize| format!("{}!", "A".repeat(length - 1));
+    assert_eq!(pattern.find(ending_at(257).as_bytes(), 0), Some(0..257));
+    assert_eq!(pattern.find(ending_at(1000).as_bytes(), 0), Some(0..1));
+}
+
+#[test]
+fn own_patterns_are_bounded() {
+    let cause = |config: Value| secrets(&config).err().unwrap_or_default();
+    assert_eq!(cause(json!({"mode": "deny", "patterns": vec!["[a-z0-9]{32,128}"; 32]})), "");
+    for (config, expected) in [
+        (json!({"patterns": vec!["a"; 33]}), "middleware.secret_patterns (32)"),
+        (json!({"patterns": ["a", "[a-z]{5000}"]}), "pattern 2 compiles to more than middleware.secret_pattern_bytes"),
+        (json!({"patterns": ["("]}), "pattern 1 cannot be used: unclosed group"),
+        (json!({"patterns": ["a*"]}), "no text at all"),
+        (json!({"patterns": [r"\b"]}), "no text at all"),
+        (json!({"patterns": [7]}), "not a string"),
+        (json!({"patterns": "a"}), "a list"),
+        (json!({"mode": "block"}), "`redact` or `deny`"),
+        (json!({"pattern": []}), "no \"pattern\""),
+    ] {
+        let cause = cause(config);
+        assert!(cause.contains(expected), "{cause}");
+    }
+}

@@ -1,0 +1,254 @@
+//! Why a stage failed, and why a chain stopped. Of all that a service says, only a checked `reason_code` fits in here.
+
+use std::fmt;
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use weir_limits::{Exceeded, Limit, middleware, policy};
+use weir_net::TlsError;
+
+/// The end of a request, a message or an upgrade.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stop {
+    /// What kind of end.
+    pub halt: Halt,
+    /// The key of the policy's entry, if one stage caused it.
+    pub entry: Option<Arc<str>>,
+    /// A denial's `reason_code`: at most 64 lower-case letters, digits and underscores.
+    pub code: Option<Box<str>>,
+}
+
+/// What kind of end. Only [`Halt::Failed`] is ever subject to `on_error`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum Halt {
+    #[error("middleware refused it")]
+    Denied,
+    #[error("middleware could not inspect it: {0}")]
+    Failed(#[from] Fault),
+    #[error("middleware has no room for it: {0}")]
+    Shed(Exceeded),
+    #[error("middleware cannot be told of its subprotocols: {0}")]
+    Subprotocols(Exceeded),
+    #[error("it has trailers, which middleware cannot inspect")]
+    Trailers,
+    #[error("middleware must inspect this host, and the endpoint is a tunnel")]
+    Tunnel,
+}
+
+/// Why one stage gave no usable result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum Fault {
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error("the service has not described itself, as {0}")]
+    Undescribed(CallError),
+    #[error("the service's manifest {0}")]
+    Manifest(#[from] ManifestError),
+    #[error("the service does not accept the entry's `config`")]
+    Config,
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
+    #[error("{0} is too large for the stage: {1}")]
+    TooLarge(Payload, Exceeded),
+    #[error("the service's result has no decision")]
+    Decision,
+    #[error("the service's `reason_code` does not match [a-z][a-z0-9_]*")]
+    ReasonCode,
+    #[error("the service's header mutation {0}")]
+    Mutation(#[from] MutationError),
+    #[error("the service's result does not answer the event that it was sent")]
+    Sequence,
+    #[error("the service replaced a text message with a binary one")]
+    Binary,
+    #[error("the body is not UTF-8")]
+    NotText,
+    #[error("the body's Content-Encoding is neither gzip nor zstd")]
+    UnknownEncoding,
+    #[error("the body is not what its Content-Encoding says")]
+    BadEncoding,
+}
+
+/// Why a call got no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum CallError {
+    #[error("the service's name does not resolve")]
+    Unresolved,
+    #[error("the service cannot be reached: {0}")]
+    Connect(ErrorKind),
+    #[error("the service's certificate is not signed by a trusted root; a private one goes in `tls_ca_cert_path`")]
+    UnknownIssuer,
+    #[error("TLS with the service failed: {0}")]
+    Tls(TlsError),
+    #[error(transparent)]
+    Limit(#[from] Exceeded),
+    #[error("the service answered with gRPC status {0}")]
+    Status(u8),
+    #[error("the service ended the call or the connection without an answer")]
+    Lost,
+    #[error("the service's answer is not the contract's gRPC")]
+    Malformed,
+}
+
+/// What is wrong with a manifest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum ManifestError {
+    #[error("has no binding")]
+    Empty,
+    #[error("binds an unknown operation, or one operation twice")]
+    Operation,
+    #[error("has a phase other than PRE_CREDENTIALS")]
+    Phase,
+    #[error("has a `max_payload_bytes` that is not between 1 and 4 MiB")]
+    Payload,
+    #[error("has a `max_payload_bytes` of {0}, which is less than the registration's")]
+    BelowRegistration(u64),
+    #[error("has a `timeout` that is not a whole number of ms or s between 10ms and 30s")]
+    Timeout,
+    #[error("has an `expected_audience` other than the registration's `audience`")]
+    Audience,
+}
+
+/// What is wrong with a header mutation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum MutationError {
+    #[error("is neither a write nor a removal")]
+    Empty,
+    #[error("has a name that is not a token, or a value with a control character")]
+    Text,
+    #[error("names a protected header")]
+    Protected,
+    #[error("writes a name that does not start with x-openshell-middleware-")]
+    Prefix,
+    #[error("does not set `on_existing`")]
+    Action,
+}
+
+/// What a stage is given, or gives back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum Payload {
+    #[error("the body")]
+    Body,
+    #[error("the new body")]
+    NewBody,
+    #[error("the message")]
+    Message,
+    #[error("the new message")]
+    NewMessage,
+}
+
+/// What the log calls the failure at each bound.
+const LIMIT_CODES: [(Limit, &str); 21] = [
+    (middleware::STAGE_TIMEOUT, "middleware_timeout"),
+    (middleware::PREFLIGHT_TIMEOUT, "middleware_timeout"),
+    (middleware::CHAIN_TIMEOUT, "middleware_chain_timeout"),
+    (middleware::SESSIONS, "session_capacity_exhausted"),
+    (policy::MIDDLEWARE_CONFIG_BYTES, "request_config_over_capacity"),
+    (middleware::CONTEXT_BYTES, "request_context_over_capacity"),
+    (middleware::TARGET_BYTES, "request_target_over_capacity"),
+    (middleware::HEADERS, "request_header_count_over_capacity"),
+    (middleware::HEADER_BYTES, "request_header_bytes_over_capacity"),
+    (middleware::DECODED_BYTES, "request_body_over_capacity"),
+    (middleware::ZSTD_WINDOW_BYTES, "request_body_over_capacity"),
+    (middleware::RESULT_BYTES, "response_envelope_over_capacity"),
+    (middleware::REASON_BYTES, "response_reason_over_capacity"),
+    (middleware::REASON_CODE_BYTES, "response_reason_code_invalid"),
+    (middleware::MUTATIONS, "header_mutation_count_over_capacity"),
+    (middleware::MUTATION_BYTES, "header_mutation_bytes_over_capacity"),
+    (middleware::MUTATION_ENCODED_BYTES, "header_mutation_bytes_over_capacity"),
+    (middleware::FINDINGS, "response_findings_over_capacity"),
+    (middleware::FINDING_BYTES, "response_finding_over_capacity"),
+    (middleware::METADATA_ENTRIES, "response_metadata_count_over_capacity"),
+    (middleware::METADATA_BYTES, "response_metadata_bytes_over_capacity"),
+];
+
+impl Fault {
+    /// Its name in the audit log.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Limit(exceeded) | Self::Call(CallError::Limit(exceeded)) => {
+                let known = LIMIT_CODES.iter().find(|(limit, _)| *limit == exceeded.limit());
+                known.map_or("external_service_error", |(_, code)| code)
+            }
+            Self::Call(_) => "external_service_error",
+            Self::Undescribed(_) | Self::Manifest(_) => "binding_not_described",
+            Self::Config => "config_rejected",
+            Self::TooLarge(Payload::Body, _) => "request_body_over_capacity",
+            Self::TooLarge(Payload::NewBody, _) => "response_body_over_capacity",
+            Self::TooLarge(Payload::Message, _) => "request_message_over_capacity",
+            Self::TooLarge(Payload::NewMessage, _) => "response_message_over_capacity",
+            Self::Decision => "invalid_response_decision",
+            Self::ReasonCode => "response_reason_code_invalid",
+            Self::Mutation(MutationError::Protected) => "header_mutation_protected_header",
+            Self::Mutation(_) => "header_mutation_invalid",
+            Self::Sequence => "response_out_of_sequence",
+            Self::Binary => "response_replacement_binary",
+            Self::NotText => "request_body_not_utf8",
+            Self::UnknownEncoding | Self::BadEncoding => "request_body_encoding_unreadable",
+        }
+    }
+
+    /// The bound that was hit, if that is the cause.
+    pub fn exceeded(self) -> Option<Exceeded> {
+        match self {
+            Self::Call(CallError::Limit(exceeded))
+            | Self::Undescribed(CallError::Limit(exceeded))
+            | Self::Limit(exceeded)
+            | Self::TooLarge(_, exceeded) => Some(exceeded),
+            _ => None,
+        }
+    }
+}
+
+impl Halt {
+    /// The bound that was hit, if that is the cause.
+    pub fn exceeded(self) -> Option<Exceeded> {
+        match self {
+            Self::Failed(fault) => fault.exceeded(),
+            Self::Shed(exceeded) | Self::Subprotocols(exceeded) => Some(exceeded),
+            Self::Denied | Self::Trailers | Self::Tunnel => None,
+        }
+    }
+}
+
+impl From<CallError> for Halt {
+    fn from(error: CallError) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+impl From<Halt> for Stop {
+    fn from(halt: Halt) -> Self {
+        Self { halt, entry: None, code: None }
+    }
+}
+
+/// As the audit log has it: `middleware_denied:KEY:CODE` or `middleware_failed: CAUSE`.
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = match self.halt {
+            Halt::Denied => {
+                write!(f, "middleware_denied:{}", self.entry.as_deref().unwrap_or_default())?;
+                return self.code.iter().try_for_each(|code| write!(f, ":{code}"));
+            }
+            Halt::Failed(fault) => fault.code(),
+            Halt::Shed(_) => "admission_exhausted",
+            Halt::Subprotocols(_) => "subprotocols_over_capacity",
+            Halt::Trailers => "request_trailers_unsupported",
+            Halt::Tunnel => "traffic_uninspectable",
+        };
+        write!(f, "middleware_failed: {cause}")
+    }
+}
+
+/// Keeps the kind alone: h2's error may hold the service's own words.
+impl From<h2::Error> for CallError {
+    fn from(error: h2::Error) -> Self {
+        if error.is_library() { Self::Malformed } else { Self::Lost }
+    }
+}

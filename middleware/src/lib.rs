@@ -1,0 +1,43 @@
+//! Middleware: services and built-ins that redact, scan or block what a sandbox sends.
+//!
+//! A [`Registry`] binds a policy's entries to what they name, and selects the [`Chain`] for a host. A chain gives a
+//! [`Pass`] for each request and a [`Session`] for each WebSocket. All of them work under the one [`Runner`], which
+//! holds the budgets and outlives any registry.
+
+mod builtin;
+mod chain;
+mod channel;
+mod check;
+mod envelope;
+mod fault;
+mod grpc;
+mod headers;
+mod note;
+mod registration;
+mod registry;
+mod result;
+mod runner;
+mod service;
+mod session;
+mod stage;
+mod token;
+
+pub use chain::{Chain, Pass};
+pub use channel::{Connect, Stream, Tcp};
+pub use check::{Step, check};
+pub use fault::{CallError, Fault, Halt, ManifestError, MutationError, Payload, Stop};
+pub use note::Note;
+pub use registration::{Registration, Section};
+pub use registry::{EntryError, Environment, Registry, Setback};
+pub use runner::Runner;
+pub use session::{Message, Session};
+pub use token::{KeyError, SigningKey};
+pub use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn random_uuid() -> String {
+    uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid().to_string()
+}

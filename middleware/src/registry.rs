@@ -1,0 +1,124 @@
+//! A policy's entries, each bound to a built-in or to a registered service.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use weir_l7::Host;
+use weir_limits::policy::MIDDLEWARE_CONFIG_BYTES;
+use weir_limits::{Limits, Settings};
+use weir_policy::{MiddlewareConfig, Policy};
+
+use crate::builtin::Builtin;
+use crate::chain::Chain;
+use crate::channel::Connect;
+use crate::envelope::Config;
+use crate::fault::Fault;
+use crate::registration::Registration;
+use crate::service::{Operation, Service};
+use crate::stage::{Engine, Remote, Stage};
+use crate::token::SigningKey;
+
+/// What every registry of one supervisor has in common.
+#[derive(Clone)]
+pub struct Environment {
+    /// The process's bounds.
+    pub limits: Limits,
+    /// The sandbox's id.
+    pub sandbox: Arc<str>,
+    /// Signs caller tokens. Without it none is sent.
+    pub key: Option<Arc<SigningKey>>,
+    /// Reaches the services.
+    pub connect: Arc<dyn Connect>,
+}
+
+/// The stages of one policy, in order. The default has none.
+#[derive(Default)]
+pub struct Registry {
+    stages: Vec<Arc<Stage>>,
+    sandbox: Arc<str>,
+}
+
+/// An entry that can never run.
+#[derive(Debug)]
+pub struct EntryError {
+    /// Its line in the policy.
+    pub line: u32,
+    /// What is wrong, and what to do.
+    pub cause: String,
+    /// Whether an operator file could put it right.
+    pub unregistered: bool,
+}
+
+/// An entry whose service is not ready.
+#[derive(Debug)]
+pub struct Setback<'a> {
+    /// The entry.
+    pub entry: &'a MiddlewareConfig,
+    /// Why.
+    pub fault: Fault,
+}
+
+impl Registry {
+    /// Binds each entry. Nothing is called yet.
+    pub fn new(
+        policy: &Policy,
+        registrations: &[Arc<Registration>],
+        environment: &Environment,
+    ) -> Result<Self, Vec<EntryError>> {
+        let settings = policy.settings();
+        let services: Vec<_> =
+            registrations.iter().map(|one| Arc::new(Service::new(one, settings, environment))).collect();
+        let (mut stages, mut errors) = (Vec::new(), Vec::new());
+        for entry in policy.middlewares() {
+            match bind(entry, &services, settings) {
+                Ok(engine) => stages.push(Arc::new(Stage { entry: entry.clone(), engine })),
+                Err(error) => errors.push(error),
+            }
+        }
+        if errors.is_empty() { Ok(Self { stages, sandbox: Arc::clone(&environment.sandbox) }) } else { Err(errors) }
+    }
+
+    /// Has each service describe itself and check its configs. One that does not is asked again when traffic needs it.
+    pub async fn prepare(&self) -> Vec<Setback<'_>> {
+        let prepared = join_all(self.stages.iter().map(|stage| prepare(&stage.engine))).await;
+        let outcomes = self.stages.iter().zip(prepared);
+        outcomes.filter_map(|(stage, outcome)| Some(Setback { entry: &stage.entry, fault: outcome.err()? })).collect()
+    }
+
+    /// The stages for traffic to `host`, if there are any.
+    pub fn select(&self, host: &Host) -> Option<Chain> {
+        let stages: Vec<_> = self.stages.iter().filter(|stage| stage.entry.selects(host)).cloned().collect();
+        (!stages.is_empty()).then(|| Chain { stages, sandbox: Arc::clone(&self.sandbox) })
+    }
+}
+
+impl Setback<'_> {
+    /// Whether the service answered, and disagrees with the operator file or the policy. Waiting will not help then.
+    pub fn is_mistake(&self) -> bool {
+        matches!(self.fault, Fault::Manifest(_) | Fault::Config)
+    }
+}
+
+async fn prepare(engine: &Engine) -> Result<(), Fault> {
+    let Engine::Remote(remote) = engine else { return Ok(()) };
+    remote.service.channel.sender().await.map_err(Fault::Undescribed)?;
+    remote.ready(Operation::Http).await?;
+    remote.ready(Operation::WebSocket).await.map(drop)
+}
+
+fn bind(entry: &MiddlewareConfig, services: &[Arc<Service>], settings: &Settings) -> Result<Engine, EntryError> {
+    let error = |cause| EntryError { line: entry.line, cause, unregistered: false };
+    if let Some(builtin) = Builtin::new(&entry.middleware, &entry.config, settings).map_err(error)? {
+        return Ok(Engine::Builtin(builtin));
+    }
+    let Some(service) = services.iter().find(|service| service.registration.name == entry.middleware) else {
+        let cause = format!("no [[middleware]] in the operator file has the name {:?}", entry.middleware);
+        return Err(EntryError { unregistered: true, ..error(cause) });
+    };
+    let (config, most) = (Config::new(&entry.config), settings.get(MIDDLEWARE_CONFIG_BYTES));
+    if config.size() as u64 > most {
+        let (id, most) = (MIDDLEWARE_CONFIG_BYTES.id(), MIDDLEWARE_CONFIG_BYTES.figure(most));
+        return Err(error(format!("once it is encoded, `config` is larger than {id} ({most})")));
+    }
+    Ok(Engine::Remote(Remote::new(Arc::clone(service), config)))
+}

@@ -1,0 +1,257 @@
+//! A WebSocket under middleware: the preflight, one stream for each stage, and each text message's way through them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::runtime::Handle;
+use weir_l7::Authority;
+use weir_l7::http::Request;
+use weir_limits::middleware::{
+    CHAIN_TIMEOUT, CLOSE_TIMEOUT, PREFLIGHT_TIMEOUT, SELECTED_SUBPROTOCOL_BYTES, SUBPROTOCOL_BYTES, SUBPROTOCOLS,
+};
+use weir_limits::{Budget, Deadline, Exceeded, Limits, Permit};
+use weir_proto::middleware::web_socket_session_event::Event;
+use weir_proto::middleware::{WebSocketSessionEnd, WebSocketSessionStart};
+
+use crate::EndReason;
+use crate::chain::Chain;
+use crate::envelope::{Envelope, Subject, event};
+use crate::fault::{Fault, Halt, Payload, Stop};
+use crate::grpc::Call;
+use crate::note::{Gap, Note};
+use crate::result::{Answer, Ruling};
+use crate::runner::Runner;
+use crate::service::{Operation, Turn};
+use crate::stage::{Engine, Stage};
+
+/// The stages that asked to see one WebSocket. Dropping it ends their streams and returns its place.
+pub struct Session {
+    watchers: Vec<Watcher>,
+    place: Option<Permit>,
+    sequence: u64,
+    started: bool,
+}
+
+/// One text message, part of the way through its session's stages.
+pub struct Message<'a> {
+    session: &'a mut Session,
+    runner: &'a Runner,
+    next: usize,
+    deadline: Deadline<'a>,
+}
+
+/// One stage's part in a session.
+struct Watcher {
+    stage: Arc<Stage>,
+    /// For a service: its stream, and the time that it gets for each message.
+    stream: Option<(Call, Duration)>,
+    limits: Limits,
+    closing: Budget,
+}
+
+impl Chain {
+    /// Asks all stages at once about an upgrade. `None` if none of them is to see its messages.
+    pub async fn preflight(
+        &self,
+        runner: &Runner,
+        (to, tls): (&Authority, bool),
+        request: &Request,
+        notes: &mut Vec<Note>,
+    ) -> Result<Option<Session>, Stop> {
+        let limits = &runner.limits;
+        let (bound, unbound): (Vec<_>, Vec<_>) = self.stages.iter().partition(|one| one.may_bind(Operation::WebSocket));
+        notes.extend(unbound.iter().map(|stage| stage.note(Gap::Unbound, None)));
+        if bound.is_empty() {
+            return Ok(None);
+        }
+        let subprotocols = subprotocols(request, limits).map_err(Halt::Subprotocols)?;
+        let _work = runner.admit().await?;
+        let place = match runner.sessions.try_acquire(1) {
+            Ok(place) => place,
+            Err(full) => {
+                let forgiven = bound.iter().map(|stage| stage.on_error(Fault::Limit(full).into(), Gap::Capacity, None));
+                notes.append(&mut forgiven.collect::<Result<_, _>>()?);
+                return Ok(None);
+            }
+        };
+
+        let subject = Subject::new(&self.sandbox, if tls { "wss" } else { "ws" }, to, request);
+        let mut watchers: Vec<_> = bound.into_iter().map(|stage| Watcher::new(stage, runner)).collect();
+        let deadline = Deadline::total(limits, PREFLIGHT_TIMEOUT);
+        let asked = watchers.iter_mut().map(|watcher| deadline.run(watcher.preflight(runner, &subject, &subprotocols)));
+        let answers = join_all(asked).await;
+
+        let mut session = Session { watchers: Vec::new(), place: Some(place), sequence: 0, started: false };
+        let mut stops = Vec::new();
+        for (watcher, answer) in watchers.into_iter().zip(answers) {
+            stops.extend(session.enrol(watcher, answer.unwrap_or_else(|late| Err(overdue(late))), notes).err());
+        }
+        match stops.into_iter().min_by_key(|stop| stop.halt != Halt::Denied) {
+            Some(stop) => {
+                session.end(stop.halt.into());
+                Err(stop)
+            }
+            None => Ok(session.is_active().then_some(session)),
+        }
+    }
+}
+
+fn subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String>, Exceeded> {
+    let offered = || request.fields.list("sec-websocket-protocol");
+    limits.check(SUBPROTOCOLS, offered().count())?;
+    limits.check(SUBPROTOCOL_BYTES, offered().map(<[u8]>::len).sum())?;
+    Ok(offered().map(|name| String::from_utf8_lossy(name).into()).collect())
+}
+
+fn overdue(late: Exceeded) -> Halt {
+    Fault::Limit(late).into()
+}
+
+impl From<Halt> for EndReason {
+    fn from(halt: Halt) -> Self {
+        if halt == Halt::Denied { Self::MiddlewareDenial } else { Self::MiddlewareFailure }
+    }
+}
+
+impl Session {
+    fn enrol(&mut self, watcher: Watcher, answer: Result<Answer, Halt>, notes: &mut Vec<Note>) -> Result<(), Stop> {
+        let stage = Arc::clone(&watcher.stage);
+        let mut answer = match answer {
+            Ok(answer) => answer,
+            Err(halt) => {
+                watcher.end(EndReason::MiddlewareFailure);
+                return stage.on_error(halt, Gap::Socket, None).map(|note| notes.push(note));
+            }
+        };
+        match answer.ruling {
+            Ruling::Skip if watcher.stream.is_none() => notes.push(stage.note(Gap::Unbound, None)),
+            Ruling::Skip => watcher.end(EndReason::StageSkipped),
+            Ruling::Allow | Ruling::Deny(_) => self.watchers.push(watcher),
+        }
+        stage.heed(&mut answer, None, notes)
+    }
+
+    /// Whether any stage still sees its messages, each of which then needs a unit of work.
+    pub fn is_active(&self) -> bool {
+        !self.watchers.is_empty()
+    }
+
+    /// The most that a replacement may be.
+    pub fn capacity(&self, limits: &Limits) -> usize {
+        let most = self.watchers.iter().map(|watcher| watcher.stage.capacity(limits)).max();
+        usize::try_from(most.unwrap_or_default()).unwrap_or(usize::MAX)
+    }
+
+    /// Tells the stages that the origin has accepted the upgrade.
+    pub fn start(&mut self, subprotocol: &[u8], limits: &Limits) -> Result<(), Stop> {
+        limits.check(SELECTED_SUBPROTOCOL_BYTES, subprotocol.len()).map_err(Halt::Subprotocols)?;
+        let selected_subprotocol = String::from_utf8_lossy(subprotocol).into();
+        let start = event(Event::SessionStart(WebSocketSessionStart { selected_subprotocol }));
+        // A stream that has broken fails at the first message.
+        for (call, _) in self.watchers.iter_mut().filter_map(|watcher| watcher.stream.as_mut()) {
+            call.tell(&start, false);
+        }
+        self.started = true;
+        Ok(())
+    }
+
+    /// Counts a binary message, which no stage sees, and gives what to record of that.
+    pub fn binary(&mut self) -> Vec<Note> {
+        self.sequence += 1;
+        self.watchers.iter().map(|watcher| watcher.stage.note(Gap::Binary, Some(self.sequence))).collect()
+    }
+
+    /// Counts a text message and starts its clock. The caller holds a unit of work, and room for a replacement.
+    pub fn message<'a>(&'a mut self, runner: &'a Runner) -> Message<'a> {
+        self.sequence += 1;
+        Message { session: self, runner, next: 0, deadline: Deadline::total(&runner.limits, CHAIN_TIMEOUT) }
+    }
+
+    /// Tells each stage that is left why the session is over, and returns its place.
+    pub fn end(&mut self, reason: EndReason) {
+        self.watchers.drain(..).for_each(|watcher| watcher.end(reason));
+        self.place = None;
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.end(if self.started { EndReason::Cancellation } else { EndReason::UpstreamRejected });
+    }
+}
+
+impl Message<'_> {
+    /// Runs stages until one gives another text, which the caller then judges again. `None` once all have run.
+    pub async fn next_change(&mut self, text: &str, notes: &mut Vec<Note>) -> Result<Option<Vec<u8>>, Stop> {
+        let (sequence, session) = (self.session.sequence, &mut *self.session);
+        while let Some(watcher) = session.watchers.get_mut(self.next) {
+            if let Err(fault) = watcher.stage.fits(Payload::Message, text.len(), &self.runner.limits) {
+                notes.push(watcher.stage.on_error(fault.into(), Gap::Socket, Some(sequence))?);
+                self.next += 1;
+                continue;
+            }
+            let answered = self.deadline.run(watcher.message(self.runner, sequence, text)).await;
+            match answered.unwrap_or_else(|late| Err(overdue(late))) {
+                Ok(mut answer) => {
+                    watcher.stage.heed(&mut answer, Some(sequence), notes)?;
+                    self.next += 1;
+                    if answer.replacement.as_ref().is_some_and(|replacement| replacement != text.as_bytes()) {
+                        return Ok(answer.replacement);
+                    }
+                }
+                Err(halt) => {
+                    notes.push(watcher.stage.on_error(halt, Gap::Disabled, Some(sequence))?);
+                    session.watchers.remove(self.next).end(EndReason::MiddlewareFailure);
+                    session.place.take_if(|_| session.watchers.is_empty());
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Watcher {
+    fn new(stage: &Arc<Stage>, runner: &Runner) -> Self {
+        Self { stage: Arc::clone(stage), stream: None, limits: runner.limits.clone(), closing: runner.closing.clone() }
+    }
+
+    async fn preflight(&mut self, runner: &Runner, subject: &Subject, subprotocols: &[String]) -> Result<Answer, Halt> {
+        let Engine::Remote(remote) = &self.stage.engine else { return Ok(Answer::default()) };
+        let Some(allowed) = remote.ready(Operation::WebSocket).await? else {
+            return Ok(Answer { ruling: Ruling::Skip, ..Answer::default() });
+        };
+        let envelope = Envelope::preflight(remote.identity(), subject, subprotocols, &self.limits);
+        let (envelope, turn) = (envelope.map_err(Fault::Limit)?, Turn::new(runner, allowed));
+        let (call, _) = self.stream.insert((turn.run(remote.service.call("EvaluateWebSocketSession")).await?, allowed));
+        let received = turn.exchange(call, Operation::WebSocket, &envelope).await?;
+        Ok(remote.reader(&self.limits).preflight(received.bytes)?)
+    }
+
+    async fn message(&mut self, runner: &Runner, sequence: u64, text: &str) -> Result<Answer, Halt> {
+        let answer = match (&self.stage.engine, &mut self.stream) {
+            (Engine::Builtin(builtin), _) => builtin.inspect(runner, None, text.as_bytes()).await?,
+            (Engine::Remote(remote), Some((call, allowed))) => {
+                let envelope = Envelope::message(sequence, text);
+                let received = Turn::new(runner, *allowed).exchange(call, Operation::WebSocket, &envelope).await?;
+                remote.reader(&self.limits).message(received.bytes, sequence)?
+            }
+            (Engine::Remote(_), None) => return Err(Fault::Sequence.into()),
+        };
+        self.stage.fits(Payload::NewMessage, answer.replacement.as_ref().map_or(0, Vec::len), &self.limits)?;
+        Ok(answer)
+    }
+
+    /// The stream is kept a moment longer, since a server may throw away what it has not read of a cancelled call.
+    fn end(self, reason: EndReason) {
+        let Self { stream: Some((mut call, _)), limits, closing, .. } = self else { return };
+        let end = event(Event::SessionEnd(WebSocketSessionEnd { reason: reason.into() }));
+        if call.tell(&end, true)
+            && let Ok(runtime) = Handle::try_current()
+            && let Ok(place) = closing.try_acquire(1)
+        {
+            runtime
+                .spawn(async move { drop((Deadline::total(&limits, CLOSE_TIMEOUT).run(call.drain()).await, place)) });
+        }
+    }
+}

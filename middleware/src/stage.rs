@@ -1,0 +1,146 @@
+//! One entry of the policy, bound to what it names.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+use weir_audit::Finding;
+use weir_l7::http::{Fields, Request};
+use weir_limits::Limits;
+use weir_limits::middleware::PAYLOAD_BYTES;
+use weir_policy::MiddlewareConfig;
+
+use crate::builtin::Builtin;
+use crate::envelope::{Config, Envelope, Subject};
+use crate::fault::{CallError, Fault, Halt, Payload, Stop};
+use crate::note::{Gap, Note};
+use crate::result::{Answer, Reader, Ruling};
+use crate::runner::Runner;
+use crate::service::{Operation, Service, Turn};
+
+pub(crate) struct Stage {
+    pub(crate) entry: MiddlewareConfig,
+    pub(crate) engine: Engine,
+}
+
+pub(crate) enum Engine {
+    Builtin(Builtin),
+    Remote(Remote),
+}
+
+pub(crate) struct Remote {
+    pub(crate) service: Arc<Service>,
+    pub(crate) config: Config,
+    /// Set once the service has accepted the config.
+    validated: OnceCell<()>,
+}
+
+impl Stage {
+    pub(crate) fn may_bind(&self, operation: Operation) -> bool {
+        match &self.engine {
+            Engine::Builtin(_) => true,
+            Engine::Remote(remote) => remote.service.may_bind(operation),
+        }
+    }
+
+    /// The largest payload that it takes or gives.
+    pub(crate) fn capacity(&self, limits: &Limits) -> u64 {
+        let own = match &self.engine {
+            Engine::Builtin(builtin) => builtin.capacity(),
+            Engine::Remote(remote) => remote.service.registration.max_payload,
+        };
+        own.min(limits.get(PAYLOAD_BYTES))
+    }
+
+    pub(crate) fn fits(&self, payload: Payload, length: usize, limits: &Limits) -> Result<(), Fault> {
+        let fits = limits.check_within(PAYLOAD_BYTES, length as u64, self.capacity(limits));
+        fits.map_err(|exceeded| Fault::TooLarge(payload, exceeded))
+    }
+
+    /// Gives the stage's answer, checked, and the fields as its mutations would leave them.
+    pub(crate) async fn request(
+        &self,
+        runner: &Runner,
+        subject: &Subject,
+        (request, body): (&Request, &[u8]),
+    ) -> Result<(Answer, Option<Fields>), Halt> {
+        let limits = &runner.limits;
+        let fits = || self.fits(Payload::Body, body.len(), limits);
+        let answer = match &self.engine {
+            Engine::Builtin(builtin) => {
+                fits()?;
+                builtin.inspect(runner, Some(&request.fields), body).await?
+            }
+            Engine::Remote(remote) => {
+                let Some(allowed) = remote.ready(Operation::Http).await? else { return Ok(<_>::default()) };
+                fits()?;
+                let envelope = Envelope::request(remote.identity(), subject, (request, body), limits);
+                remote.request(runner, allowed, &envelope.map_err(Fault::Limit)?).await?
+            }
+        };
+        if let Some(replacement) = &answer.replacement {
+            // What followed the head of an upgrade would be read as frames.
+            let most = if request.websocket { 0 } else { self.capacity(limits) };
+            let fits = limits.check_within(PAYLOAD_BYTES, replacement.len() as u64, most);
+            fits.map_err(|exceeded| Fault::TooLarge(Payload::NewBody, exceeded))?;
+        }
+        let fields = crate::headers::mutated(&request.fields, &answer.mutations).map_err(Fault::Mutation)?;
+        Ok((answer, fields))
+    }
+
+    pub(crate) fn note(&self, found: impl Into<Finding>, sequence: Option<u64>) -> Note {
+        let finding = Finding { sequence, ..found.into() };
+        Note { entry: Arc::clone(&self.entry.key), line: self.entry.line, finding, fault: None }
+    }
+
+    /// Notes an answer's findings, and stops at a denial.
+    pub(crate) fn heed(&self, answer: &mut Answer, sequence: Option<u64>, notes: &mut Vec<Note>) -> Result<(), Stop> {
+        notes.extend(answer.findings.drain(..).map(|found| self.note(found, sequence)));
+        match &mut answer.ruling {
+            Ruling::Deny(code) => Err(Stop { code: code.take(), ..self.stop(Halt::Denied) }),
+            Ruling::Allow | Ruling::Skip => Ok(()),
+        }
+    }
+
+    /// The one place where `on_error` is applied. It forgives a stage's own failure, and nothing else.
+    pub(crate) fn on_error(&self, halt: Halt, gap: Gap, sequence: Option<u64>) -> Result<Note, Stop> {
+        match halt {
+            Halt::Failed(fault) if self.entry.fail_open => Ok(Note { fault: Some(fault), ..self.note(gap, sequence) }),
+            _ => Err(self.stop(halt)),
+        }
+    }
+
+    pub(crate) fn stop(&self, halt: Halt) -> Stop {
+        Stop { halt, entry: Some(Arc::clone(&self.entry.key)), code: None }
+    }
+}
+
+impl Remote {
+    pub(crate) fn new(service: Arc<Service>, config: Config) -> Self {
+        Self { service, config, validated: OnceCell::new() }
+    }
+
+    /// Has the service describe itself and accept the config, if it has not yet. Gives the time for an evaluation, or
+    /// `None` if it does not bind `operation`.
+    pub(crate) async fn ready(&self, operation: Operation) -> Result<Option<Duration>, Fault> {
+        let Some(allowed) = self.service.manifest().await?.timeout(operation) else { return Ok(None) };
+        let validate = async || self.service.validate(&self.config).await?.valid.then_some(()).ok_or(Fault::Config);
+        self.service.deadline().run(self.validated.get_or_try_init(validate)).await.map_err(CallError::Limit)??;
+        Ok(Some(allowed))
+    }
+
+    async fn request(&self, runner: &Runner, allowed: Duration, envelope: &Envelope<'_>) -> Result<Answer, Halt> {
+        let turn = Turn::new(runner, allowed);
+        let mut call = turn.run(self.service.call("EvaluateHttpRequest")).await?;
+        let received = turn.exchange(&mut call, Operation::Http, envelope).await?;
+        Ok(self.reader(&runner.limits).request(received.bytes)?)
+    }
+
+    pub(crate) fn identity(&self) -> (&str, &Config) {
+        (&self.service.registration.name, &self.config)
+    }
+
+    pub(crate) fn reader<'a>(&'a self, limits: &'a Limits) -> Reader<'a> {
+        Reader { name: &self.service.registration.name, limits }
+    }
+}

@@ -1,0 +1,98 @@
+//! A request under middleware: admitted, held, passed through each stage, and judged again after each change.
+
+use weir_l7::ContentError;
+use weir_l7::jsonrpc::Awaited;
+use weir_limits::middleware::{CALL_ID_BYTES, PAYLOAD_BYTES};
+use weir_middleware::{Chain, Halt, Session, Stop};
+use weir_policy::{Inspection, Reason};
+
+use super::{Cleared, Exchange};
+use crate::body::{Reply, Upload};
+use crate::held::{Bound, Held};
+use crate::refusal::{Cause, Refusal};
+use crate::route::Route;
+
+impl Exchange<'_> {
+    /// Does for a request under `chain` all that needs its body.
+    pub(super) async fn through_stages(
+        &mut self,
+        (route, chain): (&Route, &Chain),
+        inspection: Option<&Inspection>,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Cleared, Refusal> {
+        let (shared, mut notes) = (&*self.session.shared, Vec::new());
+        let planned = chain.plan(self.request.framing, &shared.limits, &mut notes);
+        shared.noted(&self.attempt(), &mut notes);
+        let Some(capacity) = planned.map_err(|stop| self.halted(stop))? else {
+            return self.without_stages(route, inspection, upload, reply).await;
+        };
+
+        let (limit, bytes) = inspection.map_or((PAYLOAD_BYTES, capacity), Inspection::bound);
+        let work = shared.middleware.runner.admit().await.map_err(|stop| self.halted(stop))?;
+        let plan = (work, capacity, Bound { limit, bytes });
+        let held = match Held::for_stages(shared, plan, &mut self.request, upload, reply).await {
+            Ok(held) if held.trailers.is_some() => return Err(self.halted(Halt::Trailers.into())),
+            Ok(held) => Some(held),
+            Err(cause) => {
+                let overflow = cause.exceeded().filter(|exceeded| exceeded.limit() == PAYLOAD_BYTES);
+                return Err(overflow.map_or_else(|| self.stopped(cause), |past| self.halted(chain.overflowed(past))));
+            }
+        };
+        let mut cleared = match inspection {
+            Some(inspection) => self.judge_body(route, inspection, held).await?,
+            None => Cleared { held, ..Cleared::default() },
+        };
+
+        // A refusal answers the client's own calls. The ids in a changed body would be the stage's text.
+        let few = |calls: &Awaited| shared.limits.check(CALL_ID_BYTES, calls.ids().map(str::len).sum()).is_ok();
+        let calls = cleared.awaited.take().filter(few);
+        let passed = self.each_stage((route, chain), inspection, cleared).await;
+        self.unanswered = calls.filter(|_| passed.is_err()).map(|calls| (calls, None));
+        passed
+    }
+
+    async fn each_stage(
+        &mut self,
+        (route, chain): (&Route, &Chain),
+        inspection: Option<&Inspection>,
+        mut cleared: Cleared,
+    ) -> Result<Cleared, Refusal> {
+        let (shared, mut notes) = (&*self.session.shared, Vec::new());
+        let mut pass = chain.pass(&shared.middleware.runner, (&route.to, self.tls), &self.request);
+        while let Some(body) = &mut cleared.held {
+            let changed = pass.next_change(&mut self.request, &mut body.bytes, &mut notes).await;
+            shared.noted(&self.attempt(), &mut notes);
+            if !changed.map_err(|stop| self.halted(stop))? {
+                break;
+            }
+            if let Some(inspection) = inspection {
+                let judged = self.judge_body(route, inspection, cleared.held).await.map_err(rewritten)?;
+                cleared = Cleared { awaited: None, ..judged };
+            }
+        }
+        Ok(Cleared { held: cleared.held.filter(|held| !held.bytes.is_empty()).map(Held::fitted), ..cleared })
+    }
+
+    /// Asks the stages about an upgrade, and gives those that are to see its messages.
+    pub(super) async fn preflight(&self, route: &Route, chain: &Chain) -> Result<Option<Session>, Refusal> {
+        let (shared, mut notes) = (&*self.session.shared, Vec::new());
+        let to = (&route.to, self.tls);
+        let session = chain.preflight(&shared.middleware.runner, to, &self.request, &mut notes).await;
+        shared.noted(&self.attempt(), &mut notes);
+        session.map_err(|stop| self.halted(stop))
+    }
+
+    fn halted(&self, stop: Stop) -> Refusal {
+        Refusal { source: self.allowed_by.as_ref().map(|(source, _)| source.clone()), ..stop.into() }
+    }
+}
+
+/// The policy's refusal of what a stage wrote.
+fn rewritten(refusal: Refusal) -> Refusal {
+    match refusal.cause {
+        Cause::Policy(Reason::Content(ContentError::HeaderMismatch)) => refusal,
+        Cause::Policy(reason) => Refusal { cause: Cause::Rewritten(reason), ..refusal },
+        _ => refusal,
+    }
+}
