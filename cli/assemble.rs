@@ -101,9 +101,13 @@ impl Assembly {
         let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
         let log = log.transpose().map_err(Failure::to("start the audit log"))?;
         let buffers = Buffers::new(&limits);
-        let network = Network::new(NetworkConfig { pins: config.pins, trust: config.trust, own_listeners }, &buffers);
+        let network = Network::new(
+            NetworkConfig { pins: config.pins, trust: config.trust, own_listeners, proxy: config.proxy },
+            &buffers,
+        );
         let callers = config.identify_binaries.then(callers).transpose()?;
         let supervisor = Supervisor::new(Parts { policy, middleware, buffers, network, ca, log: log.clone(), callers });
+        supervisor.replace_credentials(config.credentials);
 
         let outcome = runtime.block_on(async {
             let admin = admin.map(listen).transpose()?;
@@ -114,6 +118,7 @@ impl Assembly {
                 never = serve_admin(&supervisor, admin) => never,
             }
         });
+        runtime.block_on(supervisor.save_tokens());
         // Ends every connection, each of which writes its last record.
         runtime.shutdown_background();
         if let Some(log) = log.filter(|log| !log.close()) {

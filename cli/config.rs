@@ -1,5 +1,7 @@
 //! The operator file, and where weir keeps its own files.
 
+mod upstream_proxy;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::fs::File;
@@ -11,14 +13,16 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use toml::{Spanned, Value};
+use weir_credentials::{Credentials, InferenceConfig, ProviderConfig};
 use weir_l7::Host;
 use weir_limits::process::CONFIG_BYTES;
 use weir_limits::{Layer, Settings};
 use weir_middleware::Registration;
-use weir_net::{Class, Trust};
+use weir_net::{Class, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
 
 use crate::Failure;
+use crate::providers::Providers;
 
 /// What the operator has set. With no file, the defaults.
 pub(crate) struct Config {
@@ -28,6 +32,12 @@ pub(crate) struct Config {
     pub(crate) identify_binaries: bool,
     pub(crate) pins: HashMap<Host, IpAddr>,
     pub(crate) trust: Trust,
+    pub(crate) proxy: Option<UpstreamProxy>,
+    /// The files that hold secrets other than the providers', none of which a sandbox may see.
+    pub(crate) secret_files: Vec<PathBuf>,
+    pub(crate) providers: Providers,
+    /// Empty until [`Config::attach`].
+    pub(crate) credentials: Credentials,
     pub(crate) middleware: Vec<Arc<Registration>>,
 }
 
@@ -40,6 +50,8 @@ struct Document {
     limits: Dotted,
     identity: IdentitySection,
     network: NetworkSection,
+    provider: Vec<ProviderConfig>,
+    inference: InferenceConfig,
     middleware: Vec<weir_middleware::Section>,
 }
 
@@ -54,6 +66,11 @@ struct IdentitySection {
 struct NetworkSection {
     extra_ca: Vec<Spanned<PathBuf>>,
     hosts: Dotted,
+    upstream_proxy: Option<Spanned<String>>,
+    upstream_no_proxy: Option<Spanned<upstream_proxy::Bypass>>,
+    upstream_proxy_auth_file: Option<Spanned<PathBuf>>,
+    upstream_proxy_auth_allow_insecure: Option<Spanned<bool>>,
+    upstream_proxy_connect_by_hostname: Option<Spanned<bool>>,
 }
 
 /// The text of an operator file, for errors that point into it.
@@ -72,6 +89,10 @@ impl Config {
             identify_binaries: true,
             pins: HashMap::new(),
             trust: Trust::default(),
+            proxy: None,
+            secret_files: Vec::new(),
+            providers: Providers::default(),
+            credentials: Credentials::default(),
             middleware: Vec::new(),
         };
         let usual =
@@ -125,14 +146,26 @@ impl Config {
             self.files.extend(registration.ca_file().map(Path::to_path_buf));
             self.middleware.push(Arc::new(registration));
         }
+        self.proxy = document.network.proxy(file, &self.settings, &mut self.secret_files)?;
+        let (listed, inference) = (document.provider, document.inference);
+        self.providers = Providers { listed, inference, directory: file.directory.into() };
         Ok(())
     }
 }
 
 impl Text<'_> {
     fn error(&self, span: Range<usize>, message: impl Display) -> Diagnostic {
-        Diagnostic::at(self.name, self.text, span, message).with_typography()
+        let line =
+            self.text.split('\n').nth(self.text.as_bytes().iter().take(span.start).filter(|c| **c == b'\n').count());
+        let error = Diagnostic::at(self.name, self.text, span, message).with_typography();
+        if line.is_some_and(may_hold_secret) { error.without_excerpt() } else { error }
     }
+}
+
+/// No secret belongs in the file, but the line with the mistake may be one on which somebody wrote one.
+fn may_hold_secret(line: &str) -> bool {
+    let line = line.to_ascii_lowercase();
+    ["@", "credential", "material", "key", "token", "secret", "password"].iter().any(|sign| line.contains(sign))
 }
 
 fn pin(name: &str, address: &str) -> Result<(Host, IpAddr), String> {

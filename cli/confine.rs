@@ -20,7 +20,10 @@ pub(crate) fn spec<'a>(
     policy: &Policy,
     files: impl Iterator<Item = &'a PathBuf>,
 ) -> Result<Spec, Failure> {
-    let (user, group) = policy.run_as();
+    let ((user, group), credentials, mut ports) = (policy.run_as(), &config.credentials, policy.ports());
+    if credentials.has_routes() && !ports.contains(&443) {
+        ports.push(443);
+    }
     Ok(Spec {
         filesystem: policy.filesystem().map(|listed| {
             let wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
@@ -33,8 +36,9 @@ pub(crate) fn spec<'a>(
         user,
         group,
         state_dir: state_dir()?,
-        trusted_files: config.files.iter().chain(files).cloned().collect(),
-        ports: policy.ports(),
+        trusted_files: config.files.iter().chain(files).chain(credentials.trusted_files()).cloned().collect(),
+        secret_files: [&config.secret_files, credentials.secret_files()].concat(),
+        ports,
         ..Spec::default()
     })
 }

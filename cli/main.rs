@@ -9,6 +9,7 @@ mod failure;
 mod limits;
 mod middleware;
 mod policy;
+mod providers;
 mod proxy;
 mod run;
 mod sandbox;

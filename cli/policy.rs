@@ -54,7 +54,7 @@ pub(crate) struct Check {
 #[derive(clap::Args)]
 pub(crate) struct Explain {
     /// The policy file
-    #[arg(long, value_name = "FILE", required_unless_present = "allow")]
+    #[arg(long, value_name = "FILE", required_unless_present_any = ["allow", "provider"])]
     policy: Option<PathBuf>,
     /// The operator file
     #[arg(long, value_name = "FILE")]
@@ -62,6 +62,9 @@ pub(crate) struct Explain {
     /// Decide as `weir run` would with this flag
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Allow>,
+    /// Decide as `weir run` would with this flag. No secret is read
+    #[arg(long, value_name = "PROFILE")]
+    provider: Vec<String>,
     /// The calling program; repeat it for its ancestors. Without it, `binaries` are not checked
     #[arg(long, value_name = "PATH")]
     binary: Vec<PathBuf>,
@@ -117,8 +120,11 @@ impl Check {
         let mut all_valid = true;
         for path in &self.files {
             let file = path.display();
-            let warnings = load(Some(path), &config.settings).and_then(|policy| {
-                Ok(policy.warnings().len() + middleware::check_entries(&policy, &config, self.config.is_some())?)
+            let warnings = load(Some(path), &config.settings).and_then(|mut policy| {
+                let unattached = config.providers.check_policy(path, &mut policy, self.config.is_some())?;
+                Ok(policy.warnings().len()
+                    + unattached
+                    + middleware::check_entries(&policy, &config, self.config.is_some())?)
             });
             let checked = warnings.and_then(|warnings| match warnings {
                 0 => Ok(String::new()),
@@ -154,6 +160,7 @@ impl Explain {
         let config = Config::load(self.config.as_deref())?;
         let mut policy = load(self.policy.as_deref(), &config.settings)?;
         self.allow.iter().cloned().for_each(|allow| policy.allow(allow));
+        config.providers.check(&self.provider, &mut policy)?;
         policy.resolve_binaries(|path| fs::canonicalize(path).ok());
 
         let method = Method::parse(&self.method)

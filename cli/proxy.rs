@@ -8,11 +8,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use tokio::signal::unix::{SignalKind, signal};
+use weir_credentials::read_secret_file;
+use weir_limits::Limits;
+use weir_limits::credentials::SECRET_BYTES;
 use weir_supervisor::Callers;
 
 use crate::assemble::{Assembly, Options, listen};
 use crate::config::{Config, state_dir};
-use crate::{Failure, note};
+use crate::{Failure, note, providers};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -26,17 +29,28 @@ pub(crate) struct Args {
     /// Serve CONNECT and absolute-form requests on this address, such as 127.0.0.1:3128
     #[arg(long, value_name = "ADDR")]
     listen: SocketAddr,
-    /// Write ca.pem, which clients must trust, here [default: $WEIR_STATE_DIR, else the XDG state directory]
+    /// Write ca.pem, which clients must trust, and the placeholders in env, here [default: $WEIR_STATE_DIR, else the XDG state directory]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
+    #[arg(long, value_name = "PROFILE")]
+    provider: Vec<String>,
+    /// Serve only clients that give the token in this file as their proxy password
+    #[arg(long, value_name = "FILE")]
+    client_token_file: Option<PathBuf>,
+    /// Lend credentials to every client that reaches an address beyond loopback
+    #[arg(long, conflicts_with = "client_token_file")]
+    allow_any_client: bool,
     #[command(flatten)]
     options: Options,
 }
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let config = Config::load(self.options.config.as_deref())?;
+        let mut config = Config::load(self.options.config.as_deref())?;
         let mut policy = crate::policy::load(Some(&self.policy), &config.settings)?;
+        config.attach(&self.provider, &mut policy)?;
+        let (token, placeholders) = (self.client_token(&config)?, providers::env_file(&config.credentials));
         policy.resolve_binaries(|path| path.canonicalize().ok());
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.
@@ -44,6 +58,10 @@ impl Args {
         let ca = assembly.new_ca()?;
         assembly.state_dir.clone_from(&self.state_dir);
         let ca_file = self.state_dir.map_or_else(state_dir, Ok)?.join("ca.pem");
+        let env_file = ca_file.with_file_name("env");
+        if !placeholders.is_empty() {
+            publish(&env_file, &placeholders).map_err(Failure::to(format!("write {}", env_file.display())))?;
+        }
         publish(&ca_file, &ca.certificate_pem()).map_err(Failure::to(format!("write {}", ca_file.display())))?;
 
         let callers =
@@ -52,6 +70,7 @@ impl Args {
             let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
             let (mut terminate, mut interrupt) =
                 terminate.and_then(|t| Ok((t, interrupt?))).map_err(Failure::to("catch signals"))?;
+            token.into_iter().for_each(|token| supervisor.require_client_token(token));
             let listener = listen(socket)?;
             admin.inspect(|address| note(format_args!("admin on {address}")));
             let address = listener.local_addr().unwrap_or(self.listen);
@@ -62,6 +81,22 @@ impl Args {
                 _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
             }
         })
+    }
+
+    /// Whoever reaches the proxy can use its secrets, so beyond loopback that must be limited, or meant.
+    fn client_token(&self, config: &Config) -> Result<Option<String>, Failure> {
+        let is_exposed = config.credentials.lends() && !self.listen.ip().to_canonical().is_loopback();
+        match &self.client_token_file {
+            Some(file) => read_secret_file(file, SECRET_BYTES, &Limits::new(&config.settings))
+                .map(Some)
+                .map_err(Failure::to(format!("read the client token {}", file.display()))),
+            None if is_exposed && !self.allow_any_client => Err(Failure::new(format!(
+                "anyone who reaches {} could use the credentials; listen on loopback, or pass --client-token-file \
+                 or --allow-any-client",
+                self.listen
+            ))),
+            None => Ok(None),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use weir_sandbox::{Home, Plan, Resources, Spec};
 
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
-use crate::{Failure, confine, print};
+use crate::{Failure, confine, print, providers};
 
 /// The exit status when the fault is weir's, and not the command's.
 pub(crate) const WEIR_FAILED: u8 = 125;
@@ -19,8 +19,9 @@ pub(crate) const WEIR_FAILED: u8 = 125;
 #[command(after_help = "\
 Exits with the command's status: 125 if weir itself fails, 126 if the command can't be run, 127 if it isn't found.
 
-Example:
-  weir run --allow api.github.com -- curl https://api.github.com/zen")]
+Examples:
+  weir run --allow api.github.com -- curl https://api.github.com/zen
+  weir run --provider github -- gh pr list")]
 pub(crate) struct Args {
     /// The policy. Without one, only what --allow names can be reached
     #[arg(long, value_name = "FILE")]
@@ -28,6 +29,9 @@ pub(crate) struct Args {
     /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Allow>,
+    /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
+    #[arg(long, value_name = "PROFILE")]
+    provider: Vec<String>,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -55,9 +59,11 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let config = Config::load(self.options.config.as_deref())?;
+        let mut config = Config::load(self.options.config.as_deref())?;
         let mut policy = crate::policy::load(self.policy.as_deref(), &config.settings)?;
         self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
+        config.attach(&self.provider, &mut policy)?;
+        providers::check_command(&config, &self.command)?;
         let plan = Plan::new(self.spec(&config, &policy)?).map_err(Failure::new)?;
         let plan = plan.bounded(Resources::asked(policy.settings()), None);
         if self.dry_run {
@@ -78,7 +84,7 @@ impl Args {
     fn spec(&self, config: &Config, policy: &Policy) -> Result<Spec, Failure> {
         Ok(Spec {
             command: self.command.clone(),
-            env: self.env.iter().map(|setting| confine::variable(setting)).collect(),
+            env: providers::environment(config, self.env.iter().map(|setting| confine::variable(setting)))?,
             read_only: self.ro.clone(),
             read_write: self.rw.clone(),
             home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },

@@ -89,6 +89,9 @@ pub(crate) struct Create {
     /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
+    /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
+    #[arg(long, value_name = "PROFILE")]
+    provider: Vec<String>,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
@@ -186,9 +189,22 @@ impl Command {
 
 impl Create {
     fn spec(self) -> Spec {
-        let Self { policy, allow, env, config, audit_log, backend, image, suspend_after, tag } = self;
+        let Self { policy, allow, provider: providers, env, config, audit_log, backend, image, suspend_after, tag } =
+            self;
         let tags = tag.into_iter().collect();
-        Spec { backend, image, policy, allow, config, audit_log, env, credentials: true, suspend_after, tags }
+        Spec {
+            backend,
+            image,
+            policy,
+            allow,
+            config,
+            audit_log,
+            env,
+            credentials: true,
+            providers,
+            suspend_after,
+            tags,
+        }
     }
 }
 

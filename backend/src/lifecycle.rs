@@ -54,6 +54,9 @@ pub struct Spec {
     pub env: Vec<String>,
     /// Whether it gets the operator file's providers.
     pub credentials: bool,
+    /// Each as `--provider` takes it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub providers: Vec<String>,
     /// It suspends itself after this long without a call.
     pub suspend_after: Option<Duration>,
     /// The owner's own labels.

@@ -128,6 +128,10 @@ impl Sandboxes for Local {
         for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log].into_iter().flatten() {
             *path = path::absolute(&path).map_err(|error| Error::NotCreated(format!("{path:?}: {error}")))?;
         }
+        // The supervisor runs elsewhere, so a profile's file needs its whole path.
+        for profile in spec.providers.iter_mut().filter(|name| name.contains(['/', '.']) && Path::new(name).exists()) {
+            *profile = path::absolute(&profile).map_err(Error::State)?.to_string_lossy().into();
+        }
         let folder = Folder::create(&self.state, spec)?;
         // The disk catches up while the sandbox starts.
         let (synced, opened) = tokio::join!(blocking(&folder, Folder::sync), self.open(&folder, Opening::New));

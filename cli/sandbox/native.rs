@@ -7,7 +7,7 @@ use weir_supervisor::Supervisor;
 
 use crate::assemble::Assembly;
 use crate::config::Config;
-use crate::{Failure, confine};
+use crate::{Failure, confine, providers};
 
 pub(super) fn run(
     resident: &Resident,
@@ -20,7 +20,7 @@ pub(super) fn run(
         return Err(Failure::new("a native sandbox has the host's programs, and no image; use --backend vm"));
     }
     let spec = Spec {
-        env: asked.env.iter().map(|setting| confine::variable(setting.as_ref())).collect(),
+        env: providers::environment(&config, asked.env.iter().map(|setting| confine::variable(setting.as_ref())))?,
         home: Home::Kept(resident.home()),
         ..confine::spec(&config, &policy, asked.policy.iter().chain(&asked.audit_log))?
     };

@@ -16,11 +16,15 @@ pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
         return Ok(ExitCode::from(TAKEN));
     };
     let spec = resident.spec();
-    let config = Config::load(spec.config.as_deref())?;
+    let mut config = Config::load(spec.config.as_deref())?;
     let mut policy = crate::policy::load(spec.policy.as_deref(), &config.settings)?;
     for allow in &spec.allow {
         policy.allow(allow.parse::<Allow>().map_err(Failure::to(format!("allow {allow:?}")))?);
     }
+    if !spec.credentials {
+        config.providers = <_>::default();
+    }
+    config.attach(&spec.providers, &mut policy)?;
     let options = Options { audit_log: spec.audit_log.clone(), ..Options::default() };
     let assemble = |config, policy: &_| {
         let mut assembly = Assembly::new(&options, config, policy)?;

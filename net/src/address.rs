@@ -39,6 +39,24 @@ pub struct Reach<'a> {
 pub struct Destination {
     pub(crate) authority: Authority,
     pub(crate) addresses: Arc<[IpAddr]>,
+    pub(crate) by_address: bool,
+}
+
+impl Destination {
+    /// For a name that the supervisor serves itself. It has no address, so it can't be dialled.
+    pub fn local(authority: Authority) -> Self {
+        Self { authority, addresses: [].into(), by_address: false }
+    }
+
+    /// Keeps a corporate proxy from being asked for the name in place of a checked address.
+    pub fn keep_to_addresses(&mut self) {
+        self.by_address = true;
+    }
+
+    /// Whether any of its addresses is on the public internet.
+    pub fn is_public(&self) -> bool {
+        self.addresses.iter().any(|address| Class::of(*address) == Class::Public)
+    }
 }
 
 /// Why a name that the policy allows can't be dialled.

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use weir_limits::{Buffers, Deadline, Exceeded, egress};
 
 use crate::address::Destination;
+use crate::proxy::ProxyError;
 use crate::tls::TlsError;
 use crate::wire::Wire;
 
@@ -31,6 +32,8 @@ pub enum DialError {
     Limit(#[from] Exceeded),
     #[error("TLS with the upstream failed: {0}")]
     Tls(#[from] TlsError),
+    #[error("the corporate proxy {0}")]
+    Proxy(#[from] ProxyError),
 }
 
 pub(crate) struct Tcp;
@@ -45,27 +48,37 @@ impl Dial for Tcp {
     }
 }
 
-/// Tries the addresses in turn. Each gets an equal share of the time that is left, so a dead one can't use it all.
+/// Connects to the first address that answers.
 pub(crate) async fn connect(
     dialer: &dyn Dial,
     to: &Destination,
     buffers: &Buffers,
 ) -> Result<(Wire, IpAddr), DialError> {
-    let deadline = Deadline::total(buffers.limits(), egress::CONNECT);
-    let mut failure = ErrorKind::AddrNotAvailable;
-    for (tried, address) in to.addresses.iter().enumerate() {
-        let attempt = dialer.dial(SocketAddr::new(*address, to.authority.port), buffers);
-        let outcome = match u32::try_from(to.addresses.len() - tried).unwrap_or(u32::MAX) {
+    let attempts = to.addresses.iter().map(|&address| async move {
+        let wire = dialer.dial(SocketAddr::new(address, to.authority.port), buffers).await;
+        wire.map(|wire| (wire, address)).map_err(|error| DialError::Io(error.kind()))
+    });
+    in_turn(Deadline::total(buffers.limits(), egress::CONNECT), attempts.collect()).await
+}
+
+/// Each attempt gets an equal share of the time that is left, so a dead address can't use it all.
+pub(crate) async fn in_turn<T>(
+    deadline: Deadline<'_>,
+    attempts: Vec<impl Future<Output = Result<T, DialError>>>,
+) -> Result<T, DialError> {
+    let (count, mut failure) = (attempts.len(), None);
+    for (tried, attempt) in attempts.into_iter().enumerate() {
+        let late = Err(DialError::Io(ErrorKind::TimedOut));
+        let outcome = match u32::try_from(count - tried).unwrap_or(u32::MAX) {
             1 => deadline.run(attempt).await?,
-            left => timeout(deadline.remaining() / left, attempt).await.unwrap_or(Err(ErrorKind::TimedOut.into())),
+            left => timeout(deadline.remaining() / left, attempt).await.unwrap_or(late),
         };
         match outcome {
-            Ok(wire) => return Ok((wire, *address)),
-            Err(error) if tried == 0 => failure = error.kind(),
-            Err(_) => {}
-        }
+            Ok(done) => return Ok(done),
+            Err(error) => failure.get_or_insert(error),
+        };
     }
-    Err(DialError::Io(failure))
+    Err(failure.unwrap_or(DialError::Io(ErrorKind::AddrNotAvailable)))
 }
 
 #[cfg(test)]
@@ -95,7 +108,7 @@ mod tests {
         let buffers = Buffers::new(&Limits::default());
         for (last_octets, seconds, reached) in [([2, 3, 1], 20, true), ([2, 3, 4], 30, false)] {
             let addresses = last_octets.map(|last| IpAddr::from([192, 0, 2, last])).into();
-            let to = Destination { authority: Authority::parse("a:1", None).unwrap(), addresses };
+            let to = Destination { authority: Authority::parse("a:1", None).unwrap(), addresses, by_address: false };
             let began = Instant::now();
             assert_eq!(connect(&Patchy, &to, &buffers).await.is_ok(), reached);
             assert_eq!(began.elapsed(), Duration::from_secs(seconds));

@@ -5,11 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 use weir_l7::{Authority, Host};
-use weir_limits::{Buffers, egress};
+use weir_limits::credentials::PROXY_HANDSHAKE;
+use weir_limits::{Buffers, Deadline, egress};
 
 use crate::address::{Destination, Reach, Unreachable, check_port};
 use crate::dial::{self, Dial, DialError, Tcp};
 use crate::pool::Pool;
+use crate::proxy::{ProxyError, UpstreamProxy};
 use crate::resolve::{Lookup, Resolver, System};
 use crate::tls::{Offer, Trust};
 use crate::wire::Wire;
@@ -26,6 +28,8 @@ pub struct NetworkConfig {
     pub trust: Trust,
     /// weir's own listeners, which nothing may reach through it.
     pub own_listeners: Vec<SocketAddr>,
+    /// The corporate proxy.
+    pub proxy: Option<UpstreamProxy>,
 }
 
 /// The supervisor's way out.
@@ -61,7 +65,16 @@ impl Network {
     }
 
     /// Resolves once and checks every address. Call it only for a name that the policy allows.
-    pub async fn check(&self, to: &Authority, mut reach: Reach<'_>) -> Result<Destination, Unreachable> {
+    pub async fn check(&self, to: &Authority, reach: Reach<'_>) -> Result<Destination, Unreachable> {
+        self.checked(to, reach, false).await
+    }
+
+    /// As [`Network::check`], for a service that the operator named, which may be on loopback or an internal address.
+    pub async fn check_service(&self, to: &Authority) -> Result<Destination, Unreachable> {
+        self.checked(to, Reach::default(), true).await
+    }
+
+    async fn checked(&self, to: &Authority, mut reach: Reach<'_>, vouched: bool) -> Result<Destination, Unreachable> {
         check_port(to.port)?;
         let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), self.config.pins.get(&to.host)) {
             (Some(literal), _) => ([literal].into(), false),
@@ -74,7 +87,7 @@ impl Network {
             (None, None) => (self.resolver.resolve(&to.host).await?, false),
         };
         for address in addresses.iter().copied() {
-            reach.admits(address, pinned)?;
+            reach.admits(address, pinned || vouched)?;
             if self.is_own_listener(address.to_canonical(), to.port) {
                 return Err(Unreachable::OwnListener);
             }
@@ -82,13 +95,35 @@ impl Network {
         if let Err(exceeded) = self.buffers.limits().check(egress::ADDRESSES, addresses.len()) {
             addresses = addresses.iter().copied().zip(0..exceeded.figure()).map(|(address, _)| address).collect();
         }
-        Ok(Destination { authority: to.clone(), addresses })
+        Ok(Destination { authority: to.clone(), addresses, by_address: false })
     }
 
-    /// A new TCP connection.
+    /// A new TCP connection, through the corporate proxy if there is one and nothing exempts the destination.
     pub async fn dial(&self, to: &Destination) -> Result<Upstream, DialError> {
-        let (wire, address) = dial::connect(&*self.dialer, to, &self.buffers).await?;
-        Ok(Upstream { wire, authority: to.authority.clone(), address, tls: false, http2: false, personal: false })
+        let Some(proxy) = &self.config.proxy else { return self.dial_direct(to).await };
+        match proxy.direct(to) {
+            Some(direct) => self.dial_direct(&direct).await,
+            None => Ok(Upstream::new(to, Box::pin(self.tunnel(proxy, to)).await?)),
+        }
+    }
+
+    /// A new TCP connection that never goes through the corporate proxy.
+    pub async fn dial_direct(&self, to: &Destination) -> Result<Upstream, DialError> {
+        Ok(Upstream::new(to, dial::connect(&*self.dialer, to, &self.buffers).await?))
+    }
+
+    async fn tunnel(&self, proxy: &UpstreamProxy, to: &Destination) -> Result<(Wire, IpAddr), DialError> {
+        let deadline = Deadline::total(self.buffers.limits(), PROXY_HANDSHAKE);
+        let through = &deadline.run(self.check_service(&proxy.address)).await?.map_err(ProxyError::Address)?;
+        let attempts = proxy.targets(to).into_iter().map(|(target, address)| async move {
+            let (wire, _) =
+                dial::connect(&*self.dialer, through, &self.buffers).await.map_err(|error| match error {
+                    DialError::Io(kind) => ProxyError::Io(kind).into(),
+                    other => other,
+                })?;
+            Ok((proxy.tunnel(wire, &target).await?, address))
+        });
+        dial::in_turn(deadline, attempts.collect()).await
     }
 
     /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
@@ -131,6 +166,10 @@ impl Network {
 }
 
 impl Upstream {
+    fn new(to: &Destination, (wire, address): (Wire, IpAddr)) -> Self {
+        Self { wire, authority: to.authority.clone(), address, tls: false, http2: false, personal: false }
+    }
+
     /// Whether TLS has been started.
     pub fn is_tls(&self) -> bool {
         self.tls

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::{Endpoint, Handling};
 use crate::index::Steps;
+use crate::profile::PROVIDER_ENTRY;
 
 /// The endpoints of one host pattern and port.
 pub(crate) struct Slot<'a> {
@@ -110,7 +111,9 @@ fn first_of<const N: usize>(differences: [(bool, &'static str); N]) -> Option<&'
 
 fn conflict(a: &Endpoint, b: &Endpoint, port: u16, setting: Option<&str>, report: &Report<'_>) {
     let Some(setting) = setting else { return };
-    let (earlier, later) = if a.span.start <= b.span.start { (a, b) } else { (b, a) };
+    // A provider's entry is from a later file than any before it, and the report is about the latest.
+    let place = |e: &Endpoint| (e.source.entry.starts_with(PROVIDER_ENTRY).then_some(e.binaries), e.span.start);
+    let (earlier, later) = if place(a) <= place(b) { (a, b) } else { (b, a) };
     let cause = format!(
         "this endpoint is ambiguous: it overlaps {}:{port} of {} on line {}, but differs from it in {setting}",
         earlier.host,

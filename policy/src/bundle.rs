@@ -16,6 +16,8 @@ pub(crate) struct Bundle {
     pub(crate) inspected: usize,
     pub(crate) judges_path: bool,
     pub(crate) judges_query: bool,
+    /// Whether any has a setting about credentials in requests.
+    pub(crate) handles_secrets: bool,
     /// The first that can have no connection at all.
     pub(crate) unusable: Option<usize>,
     /// Those with `git.push` or deny rules on bodies or messages, which bind even where something else allows.
@@ -44,9 +46,8 @@ impl Bundle {
             judges_path: rules().any(|rule| rule.path.is_some())
                 || inspected().any(|(_, endpoint)| endpoint.scope.is_some() || endpoint.git_push.is_some()),
             judges_query: rules().any(|rule| !rule.query.is_empty()),
-            unusable: endpoints.iter().position(|endpoint| {
-                endpoint.broken_ips || (!endpoint.is_inspected() && endpoint.unenforced_credentials().is_some())
-            }),
+            unusable: endpoints.iter().position(|endpoint| endpoint.broken_ips),
+            handles_secrets: endpoints.iter().any(|endpoint| endpoint.handles_secrets()),
             guards: inspected().filter(|(_, endpoint)| is_guard(endpoint)).map(|(at, _)| at).collect(),
             scopes: PathIndex::new(scopes.map(|(at, endpoint)| (endpoint.scope.as_ref().map(|s| &s.selector), at))),
             allows: index(|endpoint| &endpoint.allow),

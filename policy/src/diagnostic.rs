@@ -63,6 +63,13 @@ impl Diagnostic {
         self
     }
 
+    /// Leaves out the text of the line, which may hold a secret.
+    #[must_use]
+    pub fn without_excerpt(mut self) -> Self {
+        self.0.excerpt.clear();
+        self
+    }
+
     /// The line, counted from 1.
     pub fn line(&self) -> usize {
         self.0.line
@@ -117,6 +124,8 @@ pub(crate) fn suggest<'a>(written: &str, known: impl Iterator<Item = &'a str> + 
 pub(crate) struct Report<'a> {
     file: &'a str,
     pub(crate) text: &'a str,
+    /// A profile may have keys that are unknown, and a few that a policy may not.
+    pub(crate) is_profile: bool,
     capacity: usize,
     errors: RefCell<Notes>,
     warnings: RefCell<Notes>,
@@ -158,7 +167,11 @@ pub(crate) fn over(what: &str, limit: Limit, figure: u64) -> String {
 impl<'a> Report<'a> {
     pub(crate) fn new(file: &'a str, text: &'a str, settings: &Settings) -> Self {
         let capacity = usize::try_from(settings.get(policy::DIAGNOSTICS)).unwrap_or(usize::MAX);
-        Self { file, text, capacity, errors: RefCell::default(), warnings: RefCell::default() }
+        Self { file, text, is_profile: false, capacity, errors: RefCell::default(), warnings: RefCell::default() }
+    }
+
+    pub(crate) fn for_profile(file: &'a str, text: &'a str, settings: &Settings) -> Self {
+        Self { is_profile: true, ..Self::new(file, text, settings) }
     }
 
     pub(crate) fn error(&self, span: Range<usize>, message: impl Into<Message>) {

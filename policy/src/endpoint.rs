@@ -83,9 +83,12 @@ pub(crate) struct Credentials {
 
 /// What SigV4 does with the body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Signing {
+pub enum Signing {
+    /// `sigv4`: it is hashed unless the client left it unsigned.
     AsTheClientDid,
+    /// `sigv4:body`.
     Body,
+    /// `sigv4:no_body`.
     NoBody,
 }
 
@@ -97,7 +100,6 @@ pub(crate) struct Bodies {
     pub(crate) allow_all_mcp_methods: bool,
     /// Empty permits every revision.
     pub(crate) mcp_versions: Box<[Box<str>]>,
-    #[expect(dead_code, reason = "weir holds no credentials")]
     pub(crate) allow_uninspected_credentials: bool,
 }
 
@@ -147,9 +149,8 @@ impl Endpoint {
             || (self.handling.protocol == Some(Protocol::WebSocket) && self.deny.requests.iter().any(on_text))
     }
 
-    /// The setting that would have weir add a credential to each request, which it does not do.
-    pub(crate) fn unenforced_credentials(&self) -> Option<&'static str> {
-        let Credentials { signing, provider, .. } = &self.handling.credentials;
-        signing.map(|_| "credential_signing").or(provider.as_ref().map(|_| "credential_binding"))
+    pub(crate) fn handles_secrets(&self) -> bool {
+        let Credentials { signing, body_rewrite, websocket_rewrite, .. } = &self.handling.credentials;
+        signing.is_some() || *body_rewrite || *websocket_rewrite || self.bodies.allow_uninspected_credentials
     }
 }

@@ -116,9 +116,6 @@ impl Grant {
         let readings = || readings.into_iter().flatten();
         if let Some(endpoint) = selected {
             let refuse = |reason| (Verdict::Deny(reason), endpoint.source.clone());
-            if let Some(setting) = endpoint.unenforced_credentials() {
-                return refuse(Reason::NotEnforced(setting));
-            }
             if endpoint.is_websocket() && !websocket_upgrade && self.flag.is_none() {
                 return refuse(Reason::UpgradeRequired);
             }

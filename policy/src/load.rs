@@ -1,9 +1,11 @@
 //! From a YAML tree to a policy. Each reader reports what is wrong and goes on, so that one run shows every mistake.
 
+mod credential;
 mod endpoint;
 mod filesystem;
 mod middleware;
 mod pattern;
+pub(crate) mod profile;
 mod rules;
 
 use std::collections::HashMap;
@@ -18,6 +20,7 @@ use crate::diagnostic::{Report, quote};
 use crate::endpoint::Endpoint;
 use crate::index::{Index, Steps};
 use crate::policy::Policy;
+use crate::profile::PROVIDER_ENTRY;
 use crate::rule::Effect;
 use crate::value::{Pair, lookup, suggest_word};
 use crate::yaml::{Document, Node, Shape};
@@ -96,7 +99,7 @@ fn network(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
     let mut lists: HashMap<Vec<&str>, usize> = HashMap::new();
     let mut endpoints = Vec::new();
     for Pair { name, key, value } in entries {
-        if name.starts_with("_provider_") || name == "--allow" {
+        if name.starts_with(PROVIDER_ENTRY) || name == "--allow" {
             key.error((format!("the key {} is reserved", quote(name)), "weir gives such keys to entries of its own"));
         }
         let fields = value.fields("an entry", &["name", "endpoints", "binaries"]);

@@ -155,8 +155,7 @@ impl Policy {
             return Err(Denial { reason, source: source.cloned() });
         };
         if let Some(endpoint) = bundles.iter().find_map(|bundle| Some(&bundle.endpoints[bundle.unusable?])) {
-            let reason = endpoint.unenforced_credentials().map_or(Reason::BrokenAllowedIps, Reason::NotEnforced);
-            return Err(Denial { reason, source: Some(endpoint.source.clone()) });
+            return Err(Denial { reason: Reason::BrokenAllowedIps, source: Some(endpoint.source.clone()) });
         }
 
         // Where the file allows the caller everything by itself, the flag adds nothing that others could forbid.

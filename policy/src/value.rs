@@ -162,7 +162,8 @@ impl<'a> Node<'a> {
         for pair in self.pairs(what) {
             if !known.contains(&pair.name) {
                 let cause = format!("unknown key {} in {what}", quote(pair.name));
-                pair.key.error((cause, suggest(pair.name, known.iter().copied())));
+                let message = (cause, suggest(pair.name, known.iter().copied()));
+                if self.report().is_profile { pair.key.warn(message) } else { pair.key.error(message) }
             } else if let Some(first) = pairs.iter().find(|first| first.name == pair.name) {
                 pair.repeats(first.key.line());
             } else {

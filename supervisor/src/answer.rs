@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use weir_audit::Outcome;
+use weir_credentials::{Fault, InferenceError};
 use weir_l7::ContentError;
 use weir_l7::http::{Fields, Framing, Response};
 use weir_l7::jsonrpc::Awaited;
@@ -19,6 +20,8 @@ use crate::{Shared, middleware};
 const DENIED: i32 = -32003;
 /// MCP's `HeaderMismatch`, which goes with status 400.
 const HEADER_MISMATCH: i32 = -32020;
+const NO_ROUTES: Cause = Cause::Credentials(Fault::Inference(InferenceError::NoRoutes));
+const ADD_ROUTE: &str = "add an [[inference.route]] to the operator file";
 
 /// Answers a request with its refusal, and gives the status that was sent.
 pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut impl Reply) -> Result<u16, Broken> {
@@ -121,6 +124,11 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
         stop.entry.iter().for_each(|entry| document["middleware"] = (**entry).into());
         stop.code.iter().for_each(|code| document["reason_code"] = (**code).into());
     }
+    match refusal.cause {
+        NO_ROUTES => document["hint"] = ADD_ROUTE.into(),
+        Cause::NoClientToken => drop(fields.append("Proxy-Authenticate", b"Basic realm=\"weir\"")),
+        _ => {}
+    }
     if let Some(source) = &refusal.source {
         document["policy"] = (*source.entry).into();
         // A key that can't stand in a header is still in the body.
@@ -192,6 +200,7 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
         Cause::Policy(Reason::NoMethodRule | Reason::NoToolRule | Reason::NoOperationRule) => {
             format!("add a rule for it to the endpoint {place}")
         }
+        NO_ROUTES => ADD_ROUTE.into(),
         Cause::Policy(Reason::DenyRule) => format!("change the deny rule {place}"),
         Cause::Policy(
             Reason::HostNotListed | Reason::PortNotListed | Reason::NoEndpointPath | Reason::CallerUnknown,

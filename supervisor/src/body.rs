@@ -25,6 +25,11 @@ pub(crate) trait Upload: Source {
     /// After the body's end: `Ok` if the client has only closed its side, and may still be reading.
     fn departure(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
 
+    /// How many chunks of HTTP/1 it has come in so far.
+    fn chunks(&self) -> usize {
+        0
+    }
+
     /// Whether the body is in memory, under permits that others may be waiting for.
     fn is_held(&self) -> bool {
         false

@@ -11,7 +11,7 @@ use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::egress::STALL;
 use weir_limits::http::{EOF_IDLE, HALF_CLOSED, RESPONSE_WAIT};
-use weir_limits::{Deadline, Exceeded, Limits, Silence};
+use weir_limits::{Deadline, Exceeded, Limit, Limits, Silence};
 use weir_net::{Upstream, WireError};
 
 use self::link::Link;
@@ -31,6 +31,8 @@ pub(crate) struct Forward<'a> {
     pub(crate) upgrade: Option<&'a mut Upgrade>,
     /// Set once the client has been sent the response's head.
     pub(crate) status: &'a mut Option<u16>,
+    /// How long the response's body may be silent.
+    pub(crate) stall: Limit,
 }
 
 /// What the two directions of an exchange know of each other.
@@ -85,7 +87,7 @@ impl Forward<'_> {
         response.last = !progress.is_sent();
         reply.head(&response).map_err(Cause::Client)?;
         *self.status = Some(response.status);
-        let idle = if response.framing == Framing::UntilClose && !response.is_stream() { EOF_IDLE } else { STALL };
+        let idle = if response.framing == Framing::UntilClose && !response.is_stream() { EOF_IDLE } else { self.stall };
         drop(response);
         pump(body, reply, &progress.silence, idle).await.map_err(|stopped| match stopped {
             Stopped::Source(broken) => Cause::Upstream(broken),

@@ -22,6 +22,8 @@ pub(crate) struct Held {
     room: Reservation,
     /// Its unit of middleware work.
     _work: Option<Permit>,
+    /// For what a rewrite has added.
+    _growth: Option<Permit>,
 }
 
 impl Bound {
@@ -79,6 +81,14 @@ impl Held {
         Ok(held)
     }
 
+    /// Takes `bytes`, if there are any, which were made in `scratch`. Of that, only what they have grown by is kept.
+    pub(crate) fn rewrite(&mut self, bytes: Option<Vec<u8>>, mut scratch: Permit) {
+        let Some(mut bytes) = bytes else { return };
+        bytes.shrink_to_fit();
+        scratch.shrink_to(bytes.len().saturating_sub(self.bytes.len()));
+        (self.bytes, self._growth) = (bytes, Some(scratch));
+    }
+
     /// Frees the body, and keeps its room for something no larger.
     pub(crate) fn into_room(self) -> Reservation {
         self.room
@@ -107,7 +117,7 @@ impl Held {
                     limits.check_within(bound.limit, (bytes.len() + data.len()) as u64, bound.bytes)?;
                     bytes.extend_from_slice(data);
                 }
-                Some(Frame::End(trailers)) => return Ok(Self { bytes, trailers, room, _work: None }),
+                Some(Frame::End(trailers)) => return Ok(Self { bytes, trailers, room, _work: None, _growth: None }),
                 None => deadline.run(source.more()).await??,
             }
         }

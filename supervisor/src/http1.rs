@@ -27,16 +27,21 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             return None;
         }
         let limits = &session.shared.limits;
-        let request =
-            match read_head(&mut wire.reader, |scanner, bytes| RequestHead::parse(scanner, bytes, limits)).await {
-                Ok(RequestHead::Request(request)) => request,
-                Ok(RequestHead::Connect(to)) if matches!(entrance, Entrance::Proxy(_)) => return Some((wire, to)),
-                Ok(RequestHead::Connect(_)) => break Cause::NotHttp,
-                Err(Broken::Http(HttpError::StartLine)) if matches!(entrance, Entrance::Opened { .. }) => {
-                    break Cause::NotHttp;
-                }
-                Err(broken) => break Cause::Client(broken),
-            };
+        let parse = |scanner: &mut Scanner, bytes: &[u8]| {
+            let admitted = |length| !matches!(entrance, Entrance::Proxy(_)) || session.shared.admits(&bytes[..length]);
+            let parsed = RequestHead::parse(scanner, bytes, limits)?;
+            Ok(parsed.map(|(head, length)| (admitted(length).then_some(head), length)))
+        };
+        let request = match read_head(&mut wire.reader, parse).await {
+            Ok(None) => break Cause::NoClientToken,
+            Ok(Some(RequestHead::Request(request))) => request,
+            Ok(Some(RequestHead::Connect(to))) if matches!(entrance, Entrance::Proxy(_)) => return Some((wire, to)),
+            Ok(Some(RequestHead::Connect(_))) => break Cause::NotHttp,
+            Err(Broken::Http(HttpError::StartLine)) if matches!(entrance, Entrance::Opened { .. }) => {
+                break Cause::NotHttp;
+            }
+            Err(broken) => break Cause::Client(broken),
+        };
 
         let mut upload = Incoming::new(&mut wire.reader, request.framing);
         let mut reply = Outgoing::reply(&mut wire.writer, &request);

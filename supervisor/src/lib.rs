@@ -7,6 +7,7 @@
 mod admin;
 mod answer;
 mod body;
+mod client_token;
 mod dns;
 mod entrance;
 mod forward;
@@ -14,6 +15,7 @@ mod held;
 mod http1;
 mod http2;
 mod identity;
+mod lending;
 mod listen;
 mod listing;
 mod mailboxes;
@@ -31,7 +33,7 @@ mod tunnel;
 mod websocket;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
@@ -45,6 +47,7 @@ use weir_policy::Policy;
 
 pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
+use crate::lending::Lender;
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::middleware::Middleware;
@@ -83,7 +86,9 @@ struct Shared {
     /// For WebSocket text messages.
     assemblies: Budget,
     middleware: Middleware,
-    network: Network,
+    network: Arc<Network>,
+    lender: Lender,
+    client_token: OnceLock<String>,
     ca: Ca,
     log: Option<Log>,
     identifier: Option<Arc<Identifier>>,
@@ -115,7 +120,7 @@ impl Supervisor {
     /// Serves nothing until it is given listeners.
     pub fn new(parts: Parts) -> Self {
         let Parts { policy, middleware, buffers, network, ca, log, callers } = parts;
-        let limits = buffers.limits().clone();
+        let (limits, network) = (buffers.limits().clone(), Arc::new(network));
         let pools = Pools::new(&limits);
         Self(Arc::new(Shared {
             identifier: callers.map(|callers| Arc::new(Identifier::new(callers, &limits))),
@@ -125,6 +130,8 @@ impl Supervisor {
             middleware: Middleware::new(middleware, &limits, &pools),
             pools,
             assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
+            lender: Lender::new(&network, &limits),
+            client_token: OnceLock::new(),
             counters: Counters::default(),
             cut_off: Default::default(),
             mailboxes: Mailboxes::default(),

@@ -8,6 +8,7 @@ use weir_l7::Authority;
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::Awaited;
 use weir_limits::bodies::{BODY_FORWARD, INSPECTED};
+use weir_limits::egress::STALL;
 use weir_limits::{Deadline, Reservation};
 use weir_net::Upstream;
 use weir_policy::{Inspection, Reason, Ruling, Source, Verdict};
@@ -16,6 +17,7 @@ use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
 use crate::forward::Forward;
 use crate::held::{Bound, Held, Outbound};
+use crate::lending::{self, Body, Lending};
 use crate::listing::{Filter, Listing};
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
@@ -125,7 +127,7 @@ impl Exchange<'_> {
 
         let shared = &*self.session.shared;
         let chain = shared.middleware.select(&route.to.host);
-        let Cleared { held, lists_tools, .. } = match &chain {
+        let Cleared { mut held, lists_tools, .. } = match &chain {
             Some(chain) => Box::pin(self.through_stages((&route, chain), inspection.as_ref(), upload, reply)).await?,
             None => self.without_stages(&route, inspection.as_ref(), upload, reply).await?,
         };
@@ -138,8 +140,17 @@ impl Exchange<'_> {
             None => None,
         };
 
-        let upgrade = Upgrade::prepare(&route, &mut self.request, self.tls, stages);
+        let lending = Lending::plan(shared, &route, &mut self.request, self.tls);
+        let secrets = lending.as_ref().filter(|_| self.request.websocket).and_then(|lending| lending.messages());
+        let upgrade = Upgrade::prepare(&route, &mut self.request, self.tls, stages, secrets);
         let mut upgrade = upgrade.map_err(|cause| self.stopped(cause))?;
+        let lent = match lending {
+            Some(lending) => {
+                let lent = Box::pin(lending.lend(&mut self.request, Body { held: &mut held, upload, reply })).await;
+                Some(lent.map_err(|cause| self.stopped(cause))?)
+            }
+            None => None,
+        };
         let (mut upload, mut reply) = (Outbound::new(upload, held), Listing::new(reply, filter));
         let overdue = reply.overdue();
         let forward = Forward {
@@ -149,10 +160,11 @@ impl Exchange<'_> {
             request: &self.request,
             upgrade: upgrade.as_deref_mut(),
             status: &mut self.status,
+            stall: STALL,
         };
         let forwarded = tokio::select! {
             biased;
-            forwarded = forward.run(&mut upload, &mut reply) => forwarded,
+            forwarded = lending::forward(forward, lent, &mut upload, &mut reply) => forwarded,
             cause = overdue => Err(cause),
         };
         match forwarded.map_err(|cause| reply.blame(cause, &mut self.status)) {

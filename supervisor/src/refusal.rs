@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use weir_audit::Outcome;
+use weir_credentials::Fault;
 use weir_l7::http::HttpError;
 use weir_l7::websocket::{FrameError, HandshakeError};
 use weir_l7::{ContentError, TargetError, UrlError};
+use weir_limits::credentials::{BODY_BYTES, INFERENCE_REQUEST_BYTES, SIGNED_BYTES};
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
 use weir_limits::http2::HEADER_LIST;
 use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES, PATH_BYTES};
@@ -14,6 +16,7 @@ use weir_middleware::{Halt, Stop};
 use weir_net::{DialError, TlsError, Unreachable, WireError};
 use weir_policy::{Reason, Source};
 
+use crate::lending::{self, Unserved};
 use crate::middleware;
 
 /// A cause, and the part of the policy that the traffic fell under.
@@ -33,6 +36,12 @@ pub(crate) enum Cause {
     Middleware(Halt),
     #[error("middleware changed it, and then {0}")]
     Rewritten(Reason),
+    #[error(transparent)]
+    Credentials(#[from] Fault),
+    #[error(transparent)]
+    Model(Unserved),
+    #[error("this proxy serves only clients that show its token")]
+    NoClientToken,
     #[error("the calling program, or one that started it, has changed on disk since it was first seen")]
     ProgramChanged,
     #[error(transparent)]
@@ -111,6 +120,9 @@ impl Cause {
             Self::Middleware(Halt::Shed(_)) => (503, "middleware_failed", middleware::ENGINE, Denied),
             Self::Middleware(Halt::Subprotocols(_)) => (502, "middleware_failed", middleware::ENGINE, Denied),
             Self::Middleware(_) | Self::Rewritten(_) => (403, "middleware_failed", middleware::ENGINE, Denied),
+            Self::Credentials(fault) => return lending::class(fault),
+            Self::Model(_) => (503, "inference_unavailable", "inference", Failed),
+            Self::NoClientToken => (407, "proxy_authentication_required", "credentials", Suspicious),
             Self::ProgramChanged => (403, "policy_denied", "opa", Suspicious),
             Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
                 (502, "upstream_unreachable", "dns", Failed)
@@ -158,6 +170,8 @@ impl Cause {
             | Self::Handshake(TlsError::Limit(exceeded))
             | Self::Dial(DialError::Limit(exceeded) | DialError::Tls(TlsError::Limit(exceeded))) => Some(exceeded),
             Self::Middleware(halt) => halt.exceeded(),
+            Self::Credentials(fault) => lending::exceeded(fault),
+            Self::Model(unserved) => unserved.exceeded(),
             Self::Client(broken) | Self::Upstream(broken) => broken.exceeded(),
             _ => None,
         }
@@ -183,6 +197,7 @@ fn client_status(exceeded: Exceeded) -> u16 {
         Kind::Budget | Kind::Pool | Kind::Share => 503,
         _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS, HEADER_LIST].contains(&limit) => 431,
         _ if [GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES].contains(&limit) => 413,
+        _ if [BODY_BYTES, SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit) => 413,
         _ if limit == PATH_BYTES => 414,
         Kind::Size | Kind::Count => 400,
     }

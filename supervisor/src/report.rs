@@ -128,6 +128,7 @@ impl Shared {
             (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_) | Cause::Handshake(TlsError::Rejected)) => {
                 "could not carry"
             }
+            (_, Cause::Credentials(_) | Cause::Model(_)) => "could not carry",
             _ if cause.exceeded().is_some() => "ended",
             _ => return,
         };

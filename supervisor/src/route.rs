@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use weir_credentials::{Fault, INFERENCE_HOST};
 use weir_l7::Authority;
 use weir_middleware::Chain;
 use weir_net::{Destination, Reach};
@@ -10,6 +11,7 @@ use weir_policy::{Caller, Grant, Reason, Transport};
 use crate::Session;
 use crate::forward::Links;
 use crate::identity::Identity;
+use crate::lending::is_inference;
 use crate::refusal::{Cause, Refusal};
 use crate::seats::Share;
 
@@ -21,7 +23,7 @@ pub(crate) struct Route {
     pub(crate) transport: Transport,
     pub(crate) destination: Destination,
     pub(crate) links: Links,
-    _share: Share,
+    _share: Option<Share>,
 }
 
 impl Session {
@@ -37,7 +39,9 @@ impl Session {
             Some(Identity::Observed(_)) => Caller::Programs(&paths),
             Some(Identity::Changed(_) | Identity::Unknown) => Caller::Unknown,
         };
-        let grant = shared.policy.connect(to, caller).map_err(|denial| {
+        let is_local = is_inference(to);
+        let grant = if is_local { Ok(Grant::local(INFERENCE_HOST)) } else { shared.policy.connect(to, caller) };
+        let grant = grant.map_err(|denial| {
             let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
             let cause = if changed { Cause::ProgramChanged } else { Cause::Policy(denial.reason) };
             Refusal::new(cause, denial.source)
@@ -52,18 +56,38 @@ impl Session {
             (_, Some(_)) => Transport::Inspect,
             (granted, None) => granted,
         };
+        if grant.is_unguarded() && shared.lender.current().binds(to) {
+            return Err(refuse(Fault::Unguarded.into()));
+        }
         let share = shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?;
         let reach = Reach {
             allowed_ips: grant.allowed_ips(),
             named_exactly: grant.named_exactly(),
             from_file: grant.from_file(),
         };
-        let destination = shared.network.check(to, reach).await.map_err(|error| refuse(Cause::Address(error)))?;
-        Ok(Route { to: to.clone(), grant, transport, destination, links: Links::default(), _share: share })
+        let mut destination = match is_local {
+            true => Destination::local(to.clone()),
+            false => shared.network.check(to, reach).await.map_err(|error| refuse(Cause::Address(error)))?,
+        };
+        if grant.is_tcp() {
+            destination.keep_to_addresses();
+        }
+        Ok(Route { to: to.clone(), grant, transport, destination, links: Links::default(), _share: Some(share) })
     }
 }
 
 impl Route {
+    /// The way to a service that the supervisor calls for the client of this route.
+    pub(crate) fn onward(&self, to: &Authority, destination: Destination) -> Self {
+        let (to, grant, links) = (to.clone(), self.grant.clone(), Links::default());
+        Self { to, grant, transport: self.transport, destination, links, _share: None }
+    }
+
+    /// Whether a secret may be sent: with TLS, or else to a private address and not where TLS was surely meant.
+    pub(crate) fn is_protected(&self, tls: bool) -> bool {
+        tls || !(self.destination.is_public() || self.to.port == 443)
+    }
+
     /// A refusal of traffic on this route.
     pub(crate) fn refuse(&self, cause: impl Into<Cause>) -> Refusal {
         Refusal::new(cause.into(), Some(self.grant.source().clone()))

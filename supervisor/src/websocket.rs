@@ -1,6 +1,7 @@
 //! The parsed WebSocket relay: the upgrade, the two directions, and how a session ends.
 //!
-//! `upward` reads the client's frames, and holds and judges its text. The server's frames stream back unread.
+//! `upward` reads the client's frames, and holds and judges its text. The server's frames stream back, unread
+//! unless a secret is bound to it.
 
 mod upward;
 
@@ -8,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::SetOnce;
+use weir_credentials::{Fault, FrameScrub};
 use weir_l7::http::{Fields, Framing, Method, Request, Response};
 use weir_l7::websocket::{Boundaries, CloseCode, Decoder, FrameError, Offer};
 use weir_limits::egress::{CLOSE, STALL, TUNNEL_IDLE};
@@ -18,6 +20,7 @@ use weir_net::{Reader, Wire, WireError, Writer};
 use weir_policy::{MessageRules, WEBSOCKET_TEXT};
 
 use self::upward::Upward;
+use crate::lending::Messages;
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::report::Attempt;
 use crate::route::Route;
@@ -28,6 +31,7 @@ pub(crate) struct Upgrade {
     rules: Option<MessageRules>,
     /// The middleware that sees its text, until the relay takes it over.
     stages: Option<Stages>,
+    secrets: Option<Messages>,
     /// The subprotocol that the origin selected.
     subprotocol: Vec<u8>,
     offer: Offer,
@@ -62,22 +66,34 @@ impl Upgrade {
         request: &mut Request,
         tls: bool,
         stages: Option<Stages>,
+        secrets: Option<Messages>,
     ) -> Result<Option<Box<Self>>, Cause> {
         let rules = request.websocket.then(|| route.grant.message_rules(&request.target)).flatten();
-        if rules.is_none() && stages.is_none() {
+        if rules.is_none() && stages.is_none() && secrets.is_none() {
             return Ok(None);
         }
         let offer = Offer::narrow(&mut request.fields).map_err(|error| Cause::Client(error.into()))?;
         let method = Method::parse(WEBSOCKET_TEXT).map_err(|error| Cause::Client(error.into()))?;
         let shown_as = Request::new(method, request.target.clone(), Fields::default(), Framing::None);
-        Ok(Some(Box::new(Self { rules, stages, subprotocol: Vec::new(), offer, deflate: false, shown_as, tls })))
+        Ok(Some(Box::new(Self {
+            rules,
+            stages,
+            secrets,
+            subprotocol: Vec::new(),
+            offer,
+            deflate: false,
+            shown_as,
+            tls,
+        })))
     }
 
     /// Checks the origin's 101, before the client sees it.
     pub(crate) fn accept(&mut self, request: &Request, response: &Response) -> Result<(), Cause> {
         let agreed = self.offer.check(&request.fields, &response.fields);
         self.deflate = agreed.map_err(|error| Cause::Upstream(error.into()))?;
-        self.subprotocol = response.fields.list("Sec-WebSocket-Protocol").next().unwrap_or_default().into();
+        let scrubbed = self.secrets.as_ref().and_then(|secrets| secrets.scrubbed(&response.fields));
+        let fields = scrubbed.as_ref().unwrap_or(&response.fields);
+        self.subprotocol = fields.list("Sec-WebSocket-Protocol").next().unwrap_or_default().into();
         Ok(())
     }
 }
@@ -171,12 +187,17 @@ impl Socket<'_> {
     /// Relays the server's frames until it hangs up, or until one ends after `closing` was set.
     async fn downward(&self, from: &mut Reader, to: &mut Writer, boundaries: &mut Boundaries) -> Result<(), Cause> {
         let (origin, client) = (Cause::Upstream, |error: WireError| Cause::Client(error.into()));
+        let (secrets, mut scrub) = (self.upgrade.secrets.as_ref().filter(|it| it.scrubs()), FrameScrub::default());
         loop {
             let closing = self.closing.initialized();
             let length =
                 if closing { Ok(boundaries.finish_frame(from.bytes())) } else { boundaries.advance(from.bytes()) };
             let length = length.map_err(|error| origin(error.into()))?;
-            to.write(&from.bytes()[..length], &[]).await.map_err(client)?;
+            let (frames, buffers) = (&from.bytes()[..length], &self.session.shared.buffers);
+            match secrets {
+                Some(secrets) => secrets.relay((&mut scrub, frames), to, buffers).await.map_err(client)?,
+                None => to.write(frames, &[]).await.map_err(client)?,
+            }
             from.consume(length);
             to.flush().await.map_err(client)?;
             let between_frames = boundaries.is_between_frames();
@@ -225,7 +246,8 @@ fn close_code(cause: Cause) -> Option<CloseCode> {
     let limit = cause.exceeded().map(|exceeded| exceeded.limit());
     Some(match cause {
         Cause::Overloaded(_) | Cause::Middleware(Halt::Shed(_)) => CloseCode::TryLater,
-        Cause::Policy(_) | Cause::Middleware(_) => CloseCode::Policy,
+        Cause::Credentials(Fault::Limit(_)) => CloseCode::TooLarge,
+        Cause::Policy(_) | Cause::Middleware(_) | Cause::Credentials(_) => CloseCode::Policy,
         _ if limit == Some(TEXT_BYTES) => CloseCode::TooLarge,
         _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
         Cause::Client(Broken::Frame(FrameError::Truncated)) => return None,
@@ -239,7 +261,7 @@ fn close_code(cause: Cause) -> Option<CloseCode> {
 fn end_reason(cause: Option<Cause>, closed: bool) -> EndReason {
     match cause {
         Some(Cause::Middleware(halt)) => halt.into(),
-        Some(Cause::Policy(_)) => EndReason::PolicyDenial,
+        Some(Cause::Policy(_) | Cause::Credentials(_)) => EndReason::PolicyDenial,
         Some(Cause::Overloaded(_)) => EndReason::MiddlewareFailure,
         Some(cause) if close_code(cause).is_some() => EndReason::ProtocolError,
         _ if closed => EndReason::NormalClose,

@@ -3,6 +3,7 @@
 
 mod config;
 mod confinement;
+mod credentials;
 mod demo;
 mod limits;
 mod policy;

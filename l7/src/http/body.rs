@@ -24,7 +24,10 @@ pub enum Framing {
 
 /// Takes the framing off a body. It keeps no bytes, so a chunk of any size streams.
 #[derive(Clone, Debug)]
-pub struct BodyDecoder(State);
+pub struct BodyDecoder {
+    state: State,
+    chunks: usize,
+}
 
 #[derive(Clone, Debug)]
 enum State {
@@ -57,17 +60,23 @@ impl Framing {
 impl BodyDecoder {
     /// For the body after a head that announced `framing`.
     pub fn new(framing: Framing) -> Self {
-        Self(match framing {
+        let state = match framing {
             Framing::None => State::Counted(0),
             Framing::Length(length) => State::Counted(length),
             Framing::Chunked => State::ChunkLine(ChunkLine::default()),
             Framing::UntilClose => State::UntilClose,
-        })
+        };
+        Self { state, chunks: 0 }
+    }
+
+    /// How many chunks with data have begun.
+    pub fn chunks(&self) -> usize {
+        self.chunks
     }
 
     /// Whether the body's last byte has been given out.
     pub fn is_done(&self) -> bool {
-        matches!(self.0, State::Counted(0))
+        matches!(self.state, State::Counted(0))
     }
 
     /// Reads on from the start of `input`, which must begin where the last step ended.
@@ -75,9 +84,9 @@ impl BodyDecoder {
         let mut used = 0;
         loop {
             let rest = &input[used..];
-            match &mut self.0 {
+            match &mut self.state {
                 State::Counted(0) => return Ok(Step::End(used, None)),
-                State::ChunkData(0) => self.0 = State::ChunkEnd,
+                State::ChunkData(0) => self.state = State::ChunkEnd,
                 _ if rest.is_empty() => return Ok(Step::More(used)),
                 State::UntilClose => return Ok(Step::Data(0..input.len())),
                 State::Counted(left) | State::ChunkData(left) => {
@@ -86,15 +95,17 @@ impl BodyDecoder {
                     return Ok(Step::Data(used..used + length));
                 }
                 State::ChunkEnd => match rest {
-                    [b'\r', b'\n', ..] => (self.0, used) = (State::ChunkLine(ChunkLine::default()), used + 2),
+                    [b'\r', b'\n', ..] => (self.state, used) = (State::ChunkLine(ChunkLine::default()), used + 2),
                     [b'\r'] => return Ok(Step::More(used)),
                     _ => return Err(HttpError::Chunk),
                 },
                 State::ChunkLine(line) => {
                     used += 1;
                     match line.push(rest[0], limits)? {
-                        Some(0) => self.0 = State::Trailers(Scanner::default()),
-                        Some(size) => self.0 = State::ChunkData(size),
+                        Some(0) => self.state = State::Trailers(Scanner::default()),
+                        Some(size) => {
+                            (self.state, self.chunks) = (State::ChunkData(size), self.chunks.saturating_add(1))
+                        }
                         None => {}
                     }
                 }
@@ -104,7 +115,7 @@ impl BodyDecoder {
                     let trailers = block.with_room(|room| {
                         complete(httparse::parse_headers(block.bytes, room)).map(|(_, all)| Fields::from_parsed(all))
                     })?;
-                    self.0 = State::Counted(0);
+                    self.state = State::Counted(0);
                     return Ok(Step::End(used + block.bytes.len(), trailers.into_trailers()));
                 }
             }
@@ -113,8 +124,8 @@ impl BodyDecoder {
 
     /// The connection has ended. That completes only a body that nothing else delimits.
     pub fn closed(&mut self) -> Result<(), HttpError> {
-        match self.0 {
-            State::UntilClose | State::Counted(0) => self.0 = State::Counted(0),
+        match self.state {
+            State::UntilClose | State::Counted(0) => self.state = State::Counted(0),
             _ => return Err(HttpError::Truncated),
         }
         Ok(())

@@ -69,6 +69,16 @@ impl Response {
         })
     }
 
+    /// The reason phrase.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// Puts the usual phrase for its status in place of the origin's.
+    pub fn forget_reason(&mut self) {
+        self.reason = usual_reason(self.status).into();
+    }
+
     /// Whether no body follows such a response, whatever its fields say.
     pub fn is_bodiless(status: u16, method: &Method) -> bool {
         matches!(status, ..200 | 204 | 304) || method.as_str() == "HEAD"
@@ -102,10 +112,12 @@ fn usual_reason(status: u16) -> &'static str {
         400 => "Bad Request",
         403 => "Forbidden",
         404 => "Not Found",
+        407 => "Proxy Authentication Required",
         408 => "Request Timeout",
         413 => "Content Too Large",
         414 => "URI Too Long",
         431 => "Request Header Fields Too Large",
+        500 => "Internal Server Error",
         502 => "Bad Gateway",
         503 => "Service Unavailable",
         504 => "Gateway Timeout",

@@ -47,6 +47,7 @@ const KEYS: [&str; 25] = [
     "credential_binding",
 ];
 const TCP_KEYS: usize = 7;
+const PROFILE_KEYS: [&str; 2] = ["json_rpc_max_body_bytes", "secrets"];
 const MCP_KEYS: [&str; 4] = ["max_body_bytes", "strict_tool_names", "allow_all_known_mcp_methods", "versions"];
 const MCP_REVISIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"];
 
@@ -63,7 +64,10 @@ const PROTOCOLS: [(&str, Protocol); 7] = [
 /// `None` if the endpoint has an error, or can match nothing.
 pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: &Settings) -> Option<Endpoint> {
     let errors = node.report().error_count();
-    let fields = node.fields("an endpoint", &KEYS);
+    let fields = match node.report().is_profile {
+        true => node.fields("an endpoint", &[&KEYS[..], &PROFILE_KEYS].concat()),
+        false => node.fields("an endpoint", &KEYS),
+    };
     let protocol = fields.choice("protocol", &PROTOCOLS);
     let (host, ports) = (host(&fields, protocol), ports(&fields));
     let enforce = fields.choice("enforcement", &[("enforce", true), ("audit", false)]);
@@ -257,7 +261,8 @@ fn body_bytes(
     if let Some(hidden) = json_rpc.filter(|_| mcp.is_some()) {
         hidden.warn("`json_rpc` is ignored beside `mcp`");
     }
-    let calls = size(mcp.map_or(json_rpc, |mcp| mcp.get("max_body_bytes")), row);
+    let calls =
+        size(mcp.map_or(json_rpc, |mcp| mcp.get("max_body_bytes")).or(fields.get("json_rpc_max_body_bytes")), row);
     let operations = size(fields.get("graphql_max_body_bytes"), policy::GRAPHQL_BODY_BYTES);
     match protocol? {
         Protocol::GraphQl => Some(operations),
@@ -345,11 +350,7 @@ fn warn_about_effect(endpoint: &Endpoint, node: Node<'_>, fields: &Fields<'_>) {
         _ => {}
     }
 
-    let git = endpoint.git_push.as_ref().map(|_| ("git.push", "every push to"));
-    let whole = endpoint.unenforced_credentials();
-    if let Some((setting, traffic)) = whole.map(|setting| (setting, "traffic to")).or(git) {
-        node.warn(format!("this version of weir does not enforce `{setting}`, so {traffic} this endpoint is refused"));
-    } else if endpoint.handling.credentials.body_rewrite || endpoint.handling.credentials.websocket_rewrite {
-        node.warn("this version of weir holds no credentials, so it rewrites none in bodies or messages");
+    if endpoint.git_push.is_some() {
+        node.warn("this version of weir does not enforce `git.push`, so every push to this endpoint is refused");
     }
 }

@@ -24,6 +24,13 @@ pub(super) fn glob(text: &str, node: Node<'_>, dialect: Dialect) -> Glob {
 /// The patterns of a matcher, as written: one, or `{any: [...]}`.
 pub(super) fn alternatives(node: Node<'_>) -> Vec<(&str, Node<'_>)> {
     match node.shape() {
+        Shape::Map if node.report().is_profile => {
+            let fields = node.fields("a matcher", &["any", "glob"]);
+            if fields.filled("any").or(fields.filled("glob")).is_none() {
+                node.error("a matcher needs `glob` or `any`");
+            }
+            fields.list("any").chain(fields.filled("glob")).filter_map(pattern).collect()
+        }
         Shape::Map => {
             let Some(any) = node.fields("a matcher", &["any"]).require("any") else { return Vec::new() };
             if any.is_empty() {

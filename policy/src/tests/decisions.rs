@@ -210,15 +210,9 @@ fn the_most_specific_path_picks_the_enforcement() {
 
 #[test]
 fn traffic_that_depends_on_what_is_not_enforced_is_refused_even_in_audit_mode() {
-    for (fields, path, setting) in [
-        ("protocol: rest, access: full, git: { push: [] }", "/r.git/git-receive-pac%6b/", "git.push"),
-        ("protocol: rest, access: full, credential_signing: sigv4, signing_service: s3", "/", "credential_signing"),
-        ("credential_binding: { provider: p }", "/", "credential_binding"),
-    ] {
-        let policy = parse(&endpoint(fields)).unwrap();
-        assert_eq!(verdict(&policy, "POST", path), Deny(NotEnforced(setting)));
-        assert!(shown(policy.warnings()).contains(setting), "{setting}");
-    }
+    let policy = parse(&endpoint("protocol: rest, access: full, git: { push: [] }")).unwrap();
+    assert_eq!(verdict(&policy, "POST", "/r.git/git-receive-pac%6b/"), Deny(NotEnforced("git.push")));
+    assert!(shown(policy.warnings()).contains("git.push"));
     assert_eq!(verdict(&rest("access: full, git: { push: [] }"), "POST", "/r.git/git-upload-pack"), OK);
 
     let sockets = parse(&endpoint("protocol: websocket, access: full")).unwrap();

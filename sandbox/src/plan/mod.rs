@@ -53,6 +53,8 @@ pub struct Spec {
     pub state_dir: PathBuf,
     /// Files that the sandbox must not change. Each must exist by [`Plan::start`].
     pub trusted_files: Vec<PathBuf>,
+    /// Files and sockets that the sandbox must not see, whatever is listed.
+    pub secret_files: Vec<PathBuf>,
     /// The ports that the policy names, for kernels on which not every port can be captured.
     pub ports: Vec<u16>,
 }
@@ -188,6 +190,12 @@ impl Plan {
         for file in &spec.trusted_files {
             let found = Resolved::new(&cwd.join(file));
             layout.freeze(&found.path);
+            if let Some((link, _)) = found.links.iter().find(|(link, _)| layout.is_writable(link)) {
+                warnings.push(format!("the command can point {} elsewhere; name the real file", link.display()));
+            }
+        }
+        for found in spec.secret_files.iter().map(|file| Resolved::new(&cwd.join(file))).filter(|found| found.exists) {
+            layout.mask(&found.path, false);
             if let Some((link, _)) = found.links.iter().find(|(link, _)| layout.is_writable(link)) {
                 warnings.push(format!("the command can point {} elsewhere; name the real file", link.display()));
             }

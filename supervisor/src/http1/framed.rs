@@ -62,6 +62,10 @@ impl Source for Incoming<'_> {
 }
 
 impl Upload for Incoming<'_> {
+    fn chunks(&self) -> usize {
+        self.decoder.chunks()
+    }
+
     async fn departure(&mut self) -> Result<(), Broken> {
         if self.reader.bytes().is_empty() && !self.reader.fill().await? {
             return Ok(());

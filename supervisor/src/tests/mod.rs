@@ -3,7 +3,9 @@
 mod connections;
 mod deadlines;
 mod http2;
+mod inference;
 mod inspecting;
+mod lending;
 mod names;
 mod relaying;
 mod rig;

@@ -9,6 +9,7 @@ use weir_net::{Reader, WireError, Writer};
 use weir_policy::{MessageRules, Source, Verdict};
 
 use super::Socket;
+use crate::lending::Messages;
 use crate::refusal::{Broken, Cause, Refusal};
 
 pub(super) struct Upward<'a> {
@@ -69,6 +70,7 @@ impl<'a> Upward<'a> {
             .as_ref()
             .and_then(MessageRules::binary)
             .map_or(Ok(()), |judged| self.socket.obey(judged))?;
+        self.socket.upgrade.secrets.as_ref().map_or(Ok(()), Messages::binary)?;
         if let Some(stages) = &mut self.stages {
             self.socket
                 .session
@@ -102,6 +104,11 @@ impl<'a> Upward<'a> {
             text = Box::pin(self.through_stages(text)).await?;
             room.shrink_to(text.as_str().len());
         }
+
+        let (text, _growth) = match &self.socket.upgrade.secrets {
+            Some(secrets) => Box::pin(secrets.text(text, shared)).await?,
+            None => (text, None),
+        };
 
         let deadline = earlier.unwrap_or_else(|| Deadline::total(self.limits, FORWARD));
         let payload = text.encode(self.to.staged());

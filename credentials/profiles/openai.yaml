@@ -1,0 +1,12 @@
+id: openai
+display_name: OpenAI
+category: inference
+credentials:
+  - name: api_key
+    env_vars: [OPENAI_API_KEY]
+    required: true
+    auth_style: bearer
+    header_name: authorization
+endpoints:
+  - { host: api.openai.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
+binaries: ["/**"]

@@ -1,0 +1,38 @@
+//! Secrets that the sandbox uses and never holds.
+//!
+//! [`Credentials`] is everything that was read at one moment: the providers, their secrets and the routes of
+//! inference.local. It never changes. For each request it gives a [`Loan`], which swaps placeholders for the secrets
+//! that are bound there, signs, and knows what a [`Scrub`] must take out of the reply. [`Tokens`] fetches and keeps
+//! what expires, and lives as long as the process.
+
+mod escape;
+mod fault;
+mod inference;
+mod loan;
+mod placeholder;
+mod profiles;
+mod provider;
+mod scrub;
+mod secret;
+mod set;
+mod sigv4;
+mod source;
+mod swap;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+pub use fault::{Fault, SetupError};
+pub use inference::{Call, INFERENCE_HOST, InferenceConfig, InferenceError};
+pub use loan::Loan;
+pub use placeholder::is_marked as holds_placeholder;
+pub use provider::ProviderConfig;
+pub use scrub::{FrameScrub, Scrub};
+pub use set::{Credentials, Setup};
+pub use sigv4::{Signer, SigningError};
+pub use source::{SourceError, read_secret_file};
+pub use tokens::{TokenError, Tokens};
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

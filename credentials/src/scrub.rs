@@ -1,0 +1,132 @@
+//! Taking secrets out of a reply: its fields, and a body that is text.
+
+mod frames;
+mod inflate;
+mod stream;
+
+use weir_l7::http::{Fields, Framing, Response};
+use weir_limits::Limits;
+
+pub use self::frames::FrameScrub;
+use self::inflate::Inflater;
+use self::stream::Stream;
+use crate::fault::Fault;
+use crate::secret::Echo;
+
+/// A type is text if it is `text/*`, or its name ends in one of these.
+const TEXT_ENDINGS: [&str; 9] =
+    ["json", "jsonl", "json-seq", "xml", "yaml", "javascript", "graphql", "urlencoded", "message/http"];
+
+/// The scrubbing of one reply.
+pub struct Scrub {
+    echoes: Vec<Echo>,
+    stored: bool,
+    /// Set once a head has announced text.
+    stream: Option<Stream>,
+    inflater: Option<Inflater>,
+}
+
+impl Scrub {
+    /// What decoding a compressed reply holds: a 32 KiB window, and tables.
+    pub const INFLATER_BYTES: usize = 64 * 1024;
+
+    pub(crate) fn new(echoes: Vec<Echo>, stored: bool) -> Self {
+        Self { echoes, stored, stream: None, inflater: None }
+    }
+
+    /// The most that it holds back of a body.
+    pub fn holds(&self) -> usize {
+        self.echoes.iter().flat_map(|echo| echo.secret.forms()).map(|form| form.needle().len()).max().unwrap_or(0)
+    }
+
+    /// Header or trailer fields as the sandbox may see them. One whose name gives a secret away is left out.
+    pub fn fields(&self, fields: &Fields) -> Fields {
+        let mut clean = Fields::default();
+        for (name, value) in fields.iter().filter(|(name, _)| !self.is_in(name.as_bytes())) {
+            let mut scrubbed = Vec::new();
+            Stream::new(false).push(&self.echoes, value, true, &mut scrubbed);
+            // It was a field before, and what has been put into it is printable.
+            let _ = clean.append(name, &scrubbed);
+        }
+        clean
+    }
+
+    /// The head as the sandbox may see it. A final one also decides what is done with the body.
+    pub fn head(&mut self, response: &Response) -> Result<Response, Fault> {
+        let mut head = response.clone();
+        if head.fields.iter().any(|(name, value)| self.is_in(name.as_bytes()) || self.is_in(value)) {
+            head.fields = self.fields(&response.fields);
+        }
+        if self.is_in(head.reason().as_bytes()) {
+            head.forget_reason();
+        }
+        if head.framing.is_empty() || !is_text(&head.fields) {
+            return Ok(head);
+        }
+        let is_object = self.stored && (200..300).contains(&head.status);
+        let keeps_length = is_object || head.status == 206;
+        let mut codings = response.fields.list("content-encoding").filter(|c| !c.eq_ignore_ascii_case(b"identity"));
+        match (codings.next(), codings.next()) {
+            (None, _) => {}
+            _ if is_object => return Ok(head),
+            (Some(coding), None) if !keeps_length => {
+                self.inflater = Some(Inflater::new(coding).ok_or(Fault::Compressed)?);
+                head.fields.remove("content-encoding");
+            }
+            _ => return Err(Fault::Compressed),
+        }
+        if matches!(head.framing, Framing::Length(_)) && !keeps_length {
+            head.fields.remove("content-length");
+            head.framing = Framing::Chunked;
+        }
+        self.stream = Some(Stream::new(keeps_length));
+        Ok(head)
+    }
+
+    /// Whether the body has to go through [`Scrub::step`].
+    pub fn reads_body(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    /// Whether it is decoded as well.
+    pub fn inflates(&self) -> bool {
+        self.inflater.is_some()
+    }
+
+    /// Scrubs up to `most` bytes of text from the start of `data` into `out`, and says whether there may be more.
+    pub fn step(&mut self, data: &mut &[u8], most: usize, out: &mut Vec<u8>, limits: &Limits) -> Result<bool, Fault> {
+        let Some(stream) = &mut self.stream else { return Ok(false) };
+        let Some(inflater) = &mut self.inflater else {
+            let step;
+            (step, *data) = data.split_at(most.min(data.len()));
+            stream.push(&self.echoes, step, false, out);
+            return Ok(!data.is_empty());
+        };
+        let text = inflater.step(data, most, limits)?;
+        stream.push(&self.echoes, &text, false, out);
+        Ok(!data.is_empty() || text.len() == most)
+    }
+
+    /// At the body's end, gives up what was held back.
+    pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), Fault> {
+        if self.inflater.as_ref().is_some_and(|inflater| !inflater.is_whole()) {
+            return Err(Fault::Compressed);
+        }
+        self.stream.iter_mut().for_each(|stream| stream.push(&self.echoes, &[], true, out));
+        Ok(())
+    }
+
+    fn is_in(&self, text: &[u8]) -> bool {
+        self.echoes.iter().flat_map(|echo| echo.secret.forms()).any(|form| form.find(text).is_some())
+    }
+}
+
+/// A body without a type may be anything, and so counts.
+fn is_text(fields: &Fields) -> bool {
+    let kind = fields.media_type().to_ascii_lowercase();
+    // gRPC and its relatives put each message's length in front of it, whatever its encoding.
+    let is_framed = kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+");
+    let is_named =
+        TEXT_ENDINGS.iter().any(|end| kind.ends_with(end.as_bytes())) || kind.starts_with(b"application/x-amz-json");
+    kind.is_empty() || kind.starts_with(b"text/") || (is_named && !is_framed)
+}

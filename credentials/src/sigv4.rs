@@ -1,0 +1,209 @@
+//! AWS Signature Version 4, over a request that the sandbox signed with placeholders or not at all.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use aws_lc_rs::hmac;
+use weir_l7::http::{Fields, Framing, Request};
+use weir_l7::{Host, Target};
+use weir_limits::Limits;
+use weir_policy::{Signing, SigningRules};
+
+use crate::escape::{decode, encode, hex, sha256};
+use crate::provider::Provider;
+use crate::secret::Secret;
+
+pub(crate) const SESSION_TOKEN: &str = "AWS_SESSION_TOKEN";
+pub(crate) const VARIABLES: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", SESSION_TOKEN];
+
+const CONTENT_SHA256: &str = "x-amz-content-sha256";
+const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
+/// `aws-chunked` with a checksum in its trailer. The marker is what tells S3 to take that framing off.
+const STREAMED: &str = "STREAMING-UNSIGNED-PAYLOAD-TRAILER";
+/// These go on unsigned, since something on the way may change them.
+const VOLATILE: [&str; 6] =
+    ["accept-encoding", "amz-sdk-invocation-id", "amz-sdk-request", "content-length", "user-agent", "x-amzn-trace-id"];
+
+/// Why a request cannot be signed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum SigningError {
+    #[error("no attached provider has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")]
+    NoKeys,
+    #[error("the host does not name a region; set `signing_region` on the endpoint")]
+    Region,
+    #[error("each chunk of its body has a signature of its own; have the client send an unsigned payload")]
+    SignedChunks,
+    #[error("`sigv4:body` hashes the body, which must have a Content-Length and not be `aws-chunked`")]
+    Chunked,
+    #[error("its target or one of its fields has no form that can be signed")]
+    Malformed,
+}
+
+pub(crate) struct Keys {
+    id: Secret,
+    secret: Secret,
+    session: Option<Secret>,
+}
+
+/// All that one signature needs but the body and the time.
+pub struct Signer {
+    keys: Keys,
+    service: String,
+    region: String,
+    /// What stands for the body, or `None` if its hash does.
+    marker: Option<&'static str>,
+}
+
+impl Keys {
+    pub(crate) fn of(provider: &Provider) -> Option<Self> {
+        let [id, secret, session] = VARIABLES.map(|variable| provider.fixed(variable).cloned());
+        Some(Self { id: id?, secret: secret?, session })
+    }
+}
+
+pub(crate) fn unsign(fields: &mut Fields) {
+    ["authorization", "x-amz-date", "x-amz-security-token", CONTENT_SHA256].iter().for_each(|name| fields.remove(name));
+}
+
+pub(crate) fn is_presigned(target: &Target) -> bool {
+    target.query_pairs().flatten().any(|(name, _)| name == "X-Amz-Signature" || name == "AWSAccessKeyId")
+}
+
+impl Signer {
+    pub(crate) fn new(
+        keys: Keys,
+        rules: SigningRules<'_>,
+        request: &Request,
+        host: &Host,
+    ) -> Result<Self, SigningError> {
+        let claimed = request.fields.get(CONTENT_SHA256);
+        let (streamed, chunked) = (claimed == Some(STREAMED.as_bytes()), request.framing == Framing::Chunked);
+        let marker = match (rules.mode, claimed) {
+            (_, Some(claimed)) if claimed.starts_with(b"STREAMING-") && !streamed => {
+                return Err(SigningError::SignedChunks);
+            }
+            (Signing::Body, _) if streamed || chunked => return Err(SigningError::Chunked),
+            (Signing::Body, _) => None,
+            _ if streamed => Some(STREAMED),
+            (Signing::NoBody, _) => Some(UNSIGNED),
+            (Signing::AsTheClientDid, Some(claimed)) => (claimed == UNSIGNED.as_bytes()).then_some(UNSIGNED),
+            (Signing::AsTheClientDid, None) => chunked.then_some(UNSIGNED),
+        };
+        let region = rules.region.or_else(|| region(host.as_str())).ok_or(SigningError::Region)?;
+        Ok(Self { keys, service: rules.service.into(), region: region.into(), marker })
+    }
+
+    /// Whether [`Signer::sign`] has to be given the whole body.
+    pub fn hashes_body(&self) -> bool {
+        self.marker.is_none()
+    }
+
+    /// Whether the service is S3 or one of its relatives, which take a path as an object's key.
+    pub fn is_for_objects(&self) -> bool {
+        self.service == "s3" || self.service.starts_with("s3-") || self.service == "s3express"
+    }
+
+    /// Signs a request that has no signature.
+    pub fn sign(
+        &self,
+        request: &mut Request,
+        body: &[u8],
+        now: SystemTime,
+        limits: &Limits,
+    ) -> Result<(), SigningError> {
+        let (time, payload) = (timestamp(now), self.marker.map_or_else(|| sha256(body), str::to_owned));
+        let session = self.keys.session.as_ref().map(|token| ("x-amz-security-token", token.expose()));
+        for (name, value) in [("x-amz-date", &*time), (CONTENT_SHA256, &payload)].into_iter().chain(session) {
+            request.fields.set(name, value.as_bytes()).map_err(|_| SigningError::Malformed)?;
+        }
+        request.target = self.in_one_spelling(&request.target, limits)?;
+        let (names, headers) = canonical_headers(&request.fields);
+        let (method, target) = (request.method.as_str(), &request.target);
+        let path = if self.is_for_objects() { target.path().to_owned() } else { normalised(target.path()) };
+        let canonical = format!("{method}\n{path}\n{}\n{headers}\n{names}\n{payload}", canonical_query(target));
+
+        let parts = [&time[..8], &self.region, &self.service, "aws4_request"];
+        let scope = parts.join("/");
+        let signed = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{}", sha256(canonical.as_bytes()));
+        let mac = |key: Vec<u8>, text: &str| {
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()).as_ref().to_vec()
+        };
+        let key = parts.into_iter().fold(format!("AWS4{}", self.keys.secret.expose()).into_bytes(), mac);
+        let (id, signature) = (self.keys.id.expose(), hex(&mac(key, &signed)));
+        let value = format!("AWS4-HMAC-SHA256 Credential={id}/{scope}, SignedHeaders={names}, Signature={signature}");
+        request.fields.set("Authorization", value.as_bytes()).map_err(|_| SigningError::Malformed)
+    }
+
+    /// The target in the encoding that is signed, so that a server which encodes it again and one which does not
+    /// arrive at the same. An SDK's target is in that form already. Dots and doubled slashes are part of an S3 key.
+    fn in_one_spelling(&self, target: &Target, limits: &Limits) -> Result<Target, SigningError> {
+        let again = |text: &str, form| encode(&decode(text.as_bytes(), form), b"");
+        let mut text = match self.is_for_objects() {
+            true => target.path().split('/').map(|segment| again(segment, false)).collect::<Vec<_>>().join("/"),
+            false => target.path().to_owned(),
+        };
+        if let Some(query) = target.query() {
+            let pair = |pair: &str| pair.splitn(2, '=').map(|part| again(part, true)).collect::<Vec<_>>().join("=");
+            text = format!("{text}?{}", query.split('&').map(pair).collect::<Vec<_>>().join("&"));
+        }
+        Target::parse(text.into(), limits).map_err(|_| SigningError::Malformed)
+    }
+}
+
+/// Every other service signs the path without empty and dot segments, and encoded a second time.
+fn normalised(path: &str) -> String {
+    let mut segments = Vec::new();
+    for segment in path.split('/') {
+        match segment {
+            "" | "." => {}
+            ".." => drop(segments.pop()),
+            _ => segments.push(encode(segment.as_bytes(), b"")),
+        }
+    }
+    format!("/{}{}", segments.join("/"), if path.ends_with('/') && !segments.is_empty() { "/" } else { "" })
+}
+
+fn canonical_query(target: &Target) -> String {
+    let pairs = target.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
+    let mut pairs: Vec<_> = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect();
+    pairs.sort_unstable();
+    pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join("&")
+}
+
+/// The names, and the lines.
+fn canonical_headers(fields: &Fields) -> (String, String) {
+    let mut sorted: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (name, value) in fields.iter() {
+        let value = String::from_utf8_lossy(value).split_ascii_whitespace().collect::<Vec<_>>().join(" ");
+        sorted.entry(name.to_ascii_lowercase()).or_default().push(value);
+    }
+    sorted.retain(|name, _| !VOLATILE.contains(&name.as_str()));
+    let lines = sorted.iter().map(|(name, values)| format!("{name}:{}\n", values.join(","))).collect();
+    (sorted.into_keys().collect::<Vec<_>>().join(";"), lines)
+}
+
+pub(crate) fn region(host: &str) -> Option<&str> {
+    let rest = host.strip_suffix(".amazonaws.com").or_else(|| host.strip_suffix(".amazonaws.com.cn"))?;
+    let (_, label) = rest.strip_suffix(".dualstack").unwrap_or(rest).rsplit_once('.')?;
+    label.split('-').skip(1).any(|part| part.starts_with(|c: char| c.is_ascii_digit())).then_some(label)
+}
+
+/// Such as `20130524T000000Z`.
+pub(crate) fn timestamp(now: SystemTime) -> String {
+    let seconds = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let (mut day, mut year, mut month) = (seconds / 86_400, 1970_u64, 1);
+    loop {
+        let is_leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
+        let length = match month {
+            2 => 28 + u64::from(is_leap),
+            4 | 6 | 9 | 11 => 30,
+            _ => 31,
+        };
+        if day < length {
+            break;
+        }
+        (day, year, month) = (day - length, year + month / 12, month % 12 + 1);
+    }
+    format!("{year}{month:02}{:02}T{:02}{:02}{:02}Z", day + 1, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
+}

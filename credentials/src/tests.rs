@@ -1,0 +1,167 @@
+//! Providers from an operator file's text, with a network that ends in the test.
+
+mod loading;
+mod scrubbing;
+mod signing;
+mod swapping;
+mod tokens;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+use weir_l7::Authority;
+use weir_l7::http::{Request, RequestHead, Scanner};
+use weir_limits::{Buffers, Layer, Limits, Settings};
+use weir_net::{Dial, Network, NetworkConfig, Pending, Wire};
+use weir_policy::Policy;
+
+use crate::{Credentials, Fault, InferenceConfig, Loan, ProviderConfig, Setup, Tokens};
+
+const KEY: &str = "openshell:resolve:env:v1_KEY";
+const SECRET: &str = "s3cr3t+/canary=";
+const REST: &str = "{ host: a.test, port: 443, protocol: rest, enforcement: enforce, access: full }";
+const PROVIDER: &str = "[[provider]]\nname = 'p'\nprofile = 'p.yaml'\n";
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    provider: Vec<ProviderConfig>,
+    inference: InferenceConfig,
+}
+
+/// What a supervisor is started with.
+struct Start {
+    config: String,
+    /// `p.yaml`, after its name.
+    profile: String,
+    endpoints: &'static str,
+    opened: Vec<String>,
+    variables: Vec<(&'static str, String)>,
+    figures: Vec<(&'static str, &'static str)>,
+    directory: TempDir,
+    issuer: Issuer,
+}
+
+/// A token endpoint that gives each connection the next of its replies after a second, or else never answers.
+#[derive(Clone, Default)]
+struct Issuer {
+    replies: Arc<Mutex<VecDeque<String>>>,
+    forms: Arc<Mutex<Vec<String>>>,
+}
+
+struct Rig {
+    credentials: Arc<Credentials>,
+    policy: Policy,
+    tokens: Tokens,
+}
+
+impl Start {
+    /// One provider with this one credential, bound to a.test.
+    fn with(credential: &str) -> Self {
+        Self {
+            config: PROVIDER.into(),
+            profile: format!("credentials: [{{ name: key, env_vars: [KEY], {credential} }}]\nendpoints: [{REST}]"),
+            endpoints: "",
+            opened: Vec::new(),
+            variables: vec![("KEY", SECRET.into())],
+            figures: Vec::new(),
+            directory: TempDir::new().unwrap(),
+            issuer: Issuer::default(),
+        }
+    }
+
+    async fn try_load(&self) -> Result<Rig, String> {
+        let directory: &Path = self.directory.path();
+        std::fs::write(directory.join("p.yaml"), format!("id: p\ndisplay_name: P\n{}", self.profile)).unwrap();
+        let config: Config = toml::from_str(&self.config).map_err(|error| error.message().to_owned())?;
+        let mut settings = Settings::default();
+        self.figures.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
+        let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: [{}] }}", self.endpoints);
+        let policy = format!("version: 1\nnetwork_policies:\n  mine: {entry}");
+        let (mut policy, limits) = (Policy::parse("f", policy.as_bytes(), &settings).unwrap(), Limits::new(&settings));
+        let variables = &self.variables;
+        let setup = Setup {
+            providers: &config.provider,
+            opened: &self.opened,
+            inference: &config.inference,
+            directory,
+            state_dir: Some(directory),
+            environment: &|name| variables.iter().find(|(own, _)| *own == name).map(|(_, value)| value.into()),
+            limits: &limits,
+        };
+        let credentials = Credentials::load(&setup, &mut policy).await.map_err(|error| error.to_string())?;
+        let (issuer, buffers) = (self.issuer.clone(), Buffers::new(&limits));
+        let network = Network::over(issuer.clone(), issuer, NetworkConfig::default(), &buffers);
+        Ok(Rig { credentials: Arc::new(credentials), policy, tokens: Tokens::new(Arc::new(network), &limits) })
+    }
+
+    async fn load(&self) -> Rig {
+        self.try_load().await.unwrap()
+    }
+
+    async fn assert_refused(&self, cause: &str) {
+        let error = self.try_load().await.err().unwrap_or_else(|| panic!("loaded, in place of: {cause}"));
+        assert!(error.contains(cause) && !error.contains(SECRET), "{error}\nin place of: {cause}");
+    }
+}
+
+impl Rig {
+    fn loan(&self, host: &str, request: &Request) -> Loan {
+        let to = Authority::parse(host, Some(443)).unwrap();
+        Loan::new(&self.credentials, &self.tokens, &to, &request.target, true)
+    }
+
+    /// The target and the fields that a.test is sent, but for Host and Accept-Encoding.
+    async fn sent(&self, target: &str, fields: &str) -> Result<String, Fault> {
+        let request = get(target, fields);
+        let sent = self.loan("a.test", &request).head(&request, false).await?.unwrap();
+        assert_eq!(sent.fields.get("accept-encoding"), Some(&b"identity"[..]));
+        let fields = sent.fields.iter().filter(|(name, _)| !["Host", "Accept-Encoding"].contains(name));
+        let fields = fields.map(|(name, value)| format!(" {name}: {}", String::from_utf8_lossy(value)));
+        Ok(format!("{}{}", sent.target.as_str(), fields.collect::<String>()))
+    }
+}
+
+fn get(target: &str, fields: &str) -> Request {
+    parse(&format!("GET {target} HTTP/1.1\nHost: a.test\n{fields}"))
+}
+
+fn parse(head: &str) -> Request {
+    let head = format!("{}\r\n\r\n", head.trim_end().replace('\n', "\r\n"));
+    match RequestHead::parse(&mut Scanner::default(), head.as_bytes(), &Limits::default()).unwrap().unwrap().0 {
+        RequestHead::Request(request) => request,
+        RequestHead::Connect(_) => panic!("not a request"),
+    }
+}
+
+impl weir_net::Lookup for Issuer {
+    fn lookup<'a>(&'a self, _: &'a weir_l7::Host) -> Pending<'a, Option<weir_net::Answer>> {
+        Box::pin(async { None })
+    }
+}
+
+impl Dial for Issuer {
+    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+        let ((near, mut far), issuer) = (duplex(1 << 20), self.clone());
+        tokio::spawn(async move {
+            let mut request = vec![0; 4096];
+            let length = far.read(&mut request).await.unwrap();
+            let request = String::from_utf8_lossy(&request[..length]);
+            issuer.forms.lock().unwrap().push(request.split_once("\r\n\r\n").unwrap().1.into());
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let reply = issuer.replies.lock().unwrap().pop_front();
+            match reply {
+                Some(reply) => far.write_all(reply.as_bytes()).await.unwrap(),
+                None => drop(far.read(&mut [0]).await),
+            }
+        });
+        Box::pin(async { Ok(Wire::new(near, buffers)) })
+    }
+}

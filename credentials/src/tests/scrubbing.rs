@@ -1,0 +1,138 @@
+use std::io::Write;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use weir_l7::http::{Framing, Method, Response};
+
+use super::*;
+use crate::{FrameScrub, Scrub};
+
+fn response(head: &str) -> Response {
+    let head = format!("HTTP/1.1 {}\r\n\r\n", head.replace('\n', "\r\n"));
+    let get = Method::parse("GET").unwrap();
+    Response::parse(&mut Scanner::default(), head.as_bytes(), &get, &Limits::default()).unwrap().unwrap().0
+}
+
+fn begun(loan: &Loan, head: &str) -> Scrub {
+    let mut scrub = loan.scrub(false).unwrap();
+    scrub.head(&response(head)).unwrap();
+    scrub
+}
+
+fn push(scrub: &mut Scrub, mut data: &[u8], limits: &Limits) -> Result<String, Fault> {
+    let mut out = Vec::new();
+    while scrub.step(&mut data, 64, &mut out, limits)? {}
+    Ok(String::from_utf8(out).unwrap())
+}
+
+fn whole(mut scrub: Scrub, body: &[u8], step: usize, limits: &Limits) -> Result<String, Fault> {
+    let text: String = body.chunks(step).map(|piece| push(&mut scrub, piece, limits)).collect::<Result<_, _>>()?;
+    let mut rest = Vec::new();
+    scrub.finish(&mut rest)?;
+    Ok(text + str::from_utf8(&rest).unwrap())
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+async fn loan() -> Loan {
+    Start::with("").load().await.loan("a.test", &get("/", ""))
+}
+
+#[tokio::test]
+async fn every_form_is_replaced_wherever_the_text_is_split() {
+    let (loan, limits) = (loan().await, Limits::default());
+    let (theirs, ours) = (STANDARD.encode(format!("me:{KEY}")), STANDARD.encode(format!("me:{SECRET}")));
+    loan.head(&get("/", &format!("Authorization: Basic {theirs}")), false).await.unwrap();
+    let body =
+        format!(r"{SECRET}{SECRET} s3s3cr3t+\/canary= s3cr3t%2B%2Fcanary%3D s3cr3t\u002B/canary= Basic {ours} s3cr");
+    for step in 1..=body.len() {
+        let scrubbed = whole(begun(&loan, "200 OK"), body.as_bytes(), step, &limits).unwrap();
+        assert_eq!(scrubbed, format!("{KEY}{KEY} s3{KEY} {KEY} {KEY} Basic {theirs} s3cr"), "{step}");
+    }
+    for user in ["a", "ab", "abc", "abcd"] {
+        let body = STANDARD.encode(format!("{user}:{SECRET}!"));
+        let scrubbed = whole(begun(&loan, "200 OK"), body.as_bytes(), 3, &limits).unwrap();
+        assert!(scrubbed.contains(KEY) && scrubbed.len() <= KEY.len() + 13, "{scrubbed}");
+    }
+}
+
+#[tokio::test]
+async fn only_what_could_start_a_secret_is_held_back() {
+    let (mut scrub, limits) = (begun(&loan().await, "200 OK\nContent-Type: text/event-stream"), Limits::default());
+    for (piece, passed) in [("data: 1\n\n", "data: 1\n\n"), ("a s3c", "a "), ("ond\n", "s3cond\n"), (SECRET, KEY)] {
+        assert_eq!(push(&mut scrub, piece.as_bytes(), &limits).unwrap(), passed);
+    }
+}
+
+#[tokio::test]
+async fn a_head_is_scrubbed_and_decides_on_the_body() {
+    let loan = loan().await;
+    let head = loan.scrub(false).unwrap().head(&response(&format!("403 {SECRET}\nLocation: /?k={SECRET}"))).unwrap();
+    assert_eq!((head.reason(), head.fields.get("location")), ("Forbidden", Some(format!("/?k={KEY}").as_bytes())));
+    let (kept, chunked) = (Framing::Length(9), Framing::Chunked);
+    for (stored, head, expected) in [
+        (false, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
+        (false, "200 OK\nContent-Type: application/x-git-upload-pack-result\nContent-Encoding: br", Ok((false, kept))),
+        (false, "200 OK\nContent-Type: application/grpc+json", Ok((false, kept))),
+        (false, "206 OK\nContent-Type: text/plain", Ok((true, kept))),
+        (false, "200 OK\nContent-Type: text/plain\nContent-Encoding: br", Err(Fault::Compressed)),
+        (false, "200 OK\nContent-Encoding: gzip, gzip", Err(Fault::Compressed)),
+        (false, "206 OK\nContent-Encoding: gzip", Err(Fault::Compressed)),
+        (true, "200 OK\nContent-Type: text/plain", Ok((true, kept))),
+        (true, "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip", Ok((false, kept))),
+        (true, "403 No\nContent-Type: application/xml", Ok((true, chunked))),
+    ] {
+        let mut scrub = loan.scrub(stored).unwrap();
+        let framing = scrub.head(&response(&format!("{head}\nContent-Length: 9"))).map(|head| head.framing);
+        assert_eq!(framing.map(|framing| (scrub.reads_body(), framing)), expected, "{head}");
+    }
+    let range = whole(begun(&loan, "206 OK"), format!("<{SECRET}>").as_bytes(), 4, &Limits::default());
+    assert_eq!(range, Ok(format!("<{}>", &KEY[..SECRET.len()])));
+}
+
+#[tokio::test]
+async fn a_compressed_reply_is_decoded_within_a_bound() {
+    let (loan, mut settings) = (loan().await, Settings::default());
+    settings.set(Layer::Operator, "credentials.decoded_bytes", "1KiB").unwrap();
+    let decode =
+        |body: &[u8], step| whole(begun(&loan, "200 OK\nContent-Encoding: GZIP"), body, step, &Limits::new(&settings));
+    let members = [gzip(&SECRET[..5]), gzip(&SECRET[5..])].concat();
+    for step in [1, 7, 1000] {
+        assert_eq!(decode(&members, step).as_deref(), Ok(KEY));
+        assert_eq!(decode(&gzip(&"x".repeat(1024)), step).unwrap().len(), 1024);
+        assert!(matches!(decode(&gzip(&"x".repeat(1025)), step), Err(Fault::Decoded(_))));
+        assert_eq!(decode(&members[..members.len() - 1], step), Err(Fault::Compressed));
+        assert_eq!(decode(SECRET.as_bytes(), step), Err(Fault::Compressed));
+    }
+}
+
+#[tokio::test]
+async fn a_servers_text_is_scrubbed_across_frames_and_the_rest_is_kept() {
+    let frame =
+        |first: u8, payload: &str| [&[first, u8::try_from(payload.len()).unwrap()], payload.as_bytes()].concat();
+    let long = [&[0x82, 126, 1, 0][..], &[b'x'; 256]].concat();
+    let (start, end) = (format!("a {}", &SECRET[..4]), &SECRET[4..]);
+    let input = [
+        frame(1, &start),
+        frame(0x89, "ping"),
+        frame(0x80, end),
+        long.clone(),
+        frame(0x81, ""),
+        frame(0x88, &format!("\u{3}x{SECRET}")),
+    ];
+    let expected =
+        [frame(1, "a "), frame(0x89, "ping"), frame(0x80, KEY), long, frame(0x81, ""), frame(0x88, "\u{3}x")];
+    let (loan, mut scrub, mut out) = (loan().await, FrameScrub::default(), Vec::new());
+    loan.scrub_frames(&mut scrub, &input.concat(), &mut out);
+    assert_eq!(out, expected.concat());
+
+    out.clear();
+    input[2..].concat()[2 + end.len()..].chunks(1).for_each(|byte| loan.scrub_frames(&mut scrub, byte, &mut out));
+    assert_eq!(out, expected[3..].concat());
+}

@@ -1,0 +1,109 @@
+use std::time::UNIX_EPOCH;
+
+use weir_policy::{Signing, SigningRules};
+
+use super::*;
+use crate::SigningError;
+use crate::sigv4::{region, timestamp};
+
+const BUCKET: &str = "examplebucket.s3.amazonaws.com";
+
+/// With the keys of the examples in Amazon's S3 reference.
+async fn rig() -> Rig {
+    let variables = vec![
+        ("AWS_ACCESS_KEY_ID", "AKIAIOSFODNN7EXAMPLE".into()),
+        ("AWS_SECRET_ACCESS_KEY", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY".into()),
+    ];
+    Start { config: String::new(), opened: vec!["aws-s3".into()], variables, ..Start::with("") }.load().await
+}
+
+fn rules(mode: Signing) -> SigningRules<'static> {
+    SigningRules { mode, service: "s3", region: Some("us-east-1") }
+}
+
+async fn signed(rig: &Rig, mode: Signing, line: &str, fields: &str, body: &str) -> Result<Request, Fault> {
+    let request = parse(&format!("{line} HTTP/1.1\nHost: {BUCKET}\n{fields}"));
+    let loan = rig.loan(BUCKET, &request);
+    let signer = loan.signer(&request, rules(mode))?.unwrap();
+    let mut sent = loan.head(&request, true).await?.unwrap();
+    signer.sign(&mut sent, body.as_bytes(), UNIX_EPOCH + Duration::from_secs(1_369_353_600), &Limits::default())?;
+    Ok(sent)
+}
+
+#[tokio::test]
+async fn signatures_agree_with_amazons_examples() {
+    let theirs =
+        "Authorization: AWS4-HMAC-SHA256 Credential=openshell:resolve:env:v1_AWS_ACCESS_KEY_ID/x\nUser-Agent: x";
+    let put = "Date: Fri, 24 May 2013 00:00:00 GMT\nx-amz-storage-class: REDUCED_REDUNDANCY\nContent-Length: 21";
+    for (line, fields, body, signature) in [
+        ("GET /test.txt", "Range: bytes=0-9", "", "f0e8bdb87c964420e857bd35b5d6ed310bd44f0170aba48dd91039c6036bdb41"),
+        (
+            "PUT /test$file.text",
+            put,
+            "Welcome to Amazon S3.",
+            "98ad721746da40c64f1a55b78f14c238d841ea1380cd77a1b5971af0ece108bd",
+        ),
+        ("GET /?lifecycle", theirs, "", "fea454ca298b7da1c68078a5d1bdbfbbe0d65c699e0f91ac7a200a0136783543"),
+        ("GET /?prefix=J&max-keys=2", "", "", "34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7"),
+    ] {
+        let sent = signed(&rig().await, Signing::AsTheClientDid, line, fields, body).await.unwrap();
+        let value = str::from_utf8(sent.fields.get("authorization").unwrap()).unwrap();
+        assert!(
+            value.starts_with("AWS4-HMAC-SHA256 Credential=AKIAIOSFODNN7EXAMPLE/20130524/us-east-1/s3/aws4_request, ")
+        );
+        assert!(value.ends_with(signature), "{line}: {value}");
+    }
+    let key = signed(&rig().await, Signing::NoBody, "GET /a//../b%20c%2Fd", "", "").await.unwrap();
+    assert_eq!(key.target.as_str(), "/a//../b%20c%2Fd");
+}
+
+#[tokio::test]
+async fn the_mode_and_the_clients_claim_pick_the_payload() {
+    const EMPTY: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+    const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
+    const STREAMED: &str = "STREAMING-UNSIGNED-PAYLOAD-TRAILER";
+    let (rig, claim) = (rig().await, |claim| format!("x-amz-content-sha256: {claim}"));
+    let (chunked, in_chunks) = (Err(SigningError::Chunked), Err(SigningError::SignedChunks));
+    for (fields, expected) in [
+        (String::new(), [Ok(EMPTY), Ok(EMPTY), Ok(UNSIGNED)]),
+        ("Transfer-Encoding: chunked".into(), [Ok(UNSIGNED), chunked, Ok(UNSIGNED)]),
+        (claim("0000"), [Ok(EMPTY), Ok(EMPTY), Ok(UNSIGNED)]),
+        (claim(UNSIGNED), [Ok(UNSIGNED), Ok(EMPTY), Ok(UNSIGNED)]),
+        (claim(STREAMED), [Ok(STREAMED), chunked, Ok(STREAMED)]),
+        (claim("STREAMING-AWS4-HMAC-SHA256-PAYLOAD"), [in_chunks; 3]),
+    ] {
+        for (mode, expected) in [Signing::AsTheClientDid, Signing::Body, Signing::NoBody].into_iter().zip(expected) {
+            let sent = signed(&rig, mode, "PUT /k", &fields, "").await;
+            let payload = sent.map(|sent| sent.fields.get("x-amz-content-sha256").unwrap().to_vec());
+            assert_eq!(payload, expected.map(Vec::from).map_err(Fault::from), "{mode:?} {fields}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_keys_sign_where_they_are_bound_and_do_nothing_else() {
+    let (rig, rules) = (rig().await, rules(Signing::Body));
+    let stored = "x-amz-meta-a: openshell:resolve:env:v1_AWS_SECRET_ACCESS_KEY";
+    assert_eq!(signed(&rig, Signing::Body, "PUT /k", stored, "").await, Err(Fault::OnlySigns));
+    let (plain, presigned) = (get("/", ""), get("/k?X-Amz-Signature=1", ""));
+    assert_eq!(rig.loan("a.test", &plain).signer(&plain, rules).err(), Some(Fault::NotBound));
+    assert!(rig.loan(BUCKET, &presigned).signer(&presigned, rules).unwrap().is_none());
+    let keyless = Start::with("").load().await;
+    assert_eq!(keyless.loan("a.test", &plain).signer(&plain, rules).err(), Some(SigningError::NoKeys.into()));
+}
+
+#[test]
+fn regions_and_dates() {
+    for (host, expected) in [
+        ("b.s3.eu-west-1.amazonaws.com", Some("eu-west-1")),
+        ("s3.dualstack.us-east-2.amazonaws.com", Some("us-east-2")),
+        ("s3.cn-north-1.amazonaws.com.cn", Some("cn-north-1")),
+        ("sts.amazonaws.com", None),
+        ("b.s3.amazonaws.com", None),
+        ("us-east-1.amazonaws.com", None),
+    ] {
+        assert_eq!(region(host), expected);
+    }
+    let at = |seconds| timestamp(UNIX_EPOCH + Duration::from_secs(seconds));
+    assert_eq!([at(951_868_799), at(4_107_542_400)], ["20000229T235959Z", "21000301T000000Z"]);
+}

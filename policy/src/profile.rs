@@ -1,0 +1,195 @@
+//! A provider's profile: its credentials, and the endpoints that they are bound to.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use weir_l7::Authority;
+use weir_limits::Settings;
+
+use crate::diagnostic::{Diagnostic, Report};
+use crate::endpoint::Endpoint;
+use crate::glob::Glob;
+use crate::hosts::HostPattern;
+use crate::index::{Index, Steps};
+use crate::load;
+use crate::policy::Policy;
+
+/// The start of the key of a provider's entry.
+pub const PROVIDER_ENTRY: &str = "_provider_";
+
+/// A profile file, checked.
+#[derive(Debug)]
+pub struct Profile {
+    /// Lower-case words joined by `-`.
+    pub id: String,
+    /// The secrets that it knows of.
+    pub credentials: Vec<CredentialSpec>,
+    /// Where its secrets may go. Empty if it leaves that to the policy.
+    pub bindings: Vec<Binding>,
+    /// Variables that the sandbox is given as they are.
+    pub environment: Vec<(String, String)>,
+    /// What loaded, but probably does not do what its author meant.
+    pub warnings: Vec<Diagnostic>,
+    /// The name and the text, from which the endpoints are compiled for each policy that opens them.
+    pub(crate) file: (String, String),
+}
+
+/// One of a profile's `credentials`.
+#[derive(Clone, Debug)]
+pub struct CredentialSpec {
+    /// Its name within the profile.
+    pub name: String,
+    /// The variables that hold its placeholder.
+    pub variables: Vec<String>,
+    /// Whether a provider must have it.
+    pub required: bool,
+    /// Whether it is looked for in the caller's environment.
+    pub discovered: bool,
+    /// Where in a request it belongs.
+    pub style: AuthStyle,
+    /// How it is renewed.
+    pub refresh: Option<Refresh>,
+    /// How it is obtained for each request, with no placeholder.
+    pub grant: Option<TokenGrant>,
+}
+
+/// `auth_style`, with the field that goes with it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AuthStyle {
+    /// The profile does not say.
+    Anywhere,
+    /// In Basic authentication.
+    Basic,
+    /// After `Bearer` in this header.
+    Bearer(String),
+    /// As the value of this header.
+    Header(String),
+    /// As the value of this query parameter.
+    Query(String),
+    /// In the path, after this text.
+    Path(String),
+}
+
+/// `refresh`, for a strategy that is not `static`.
+#[derive(Clone, Debug)]
+pub struct Refresh {
+    /// In lower case, with `_`.
+    pub strategy: &'static str,
+    /// `token_url`.
+    pub url: Option<String>,
+    /// `scopes`.
+    pub scopes: Vec<String>,
+    /// `refresh_before_seconds`.
+    pub before: u64,
+    /// `max_lifetime_seconds`, or zero.
+    pub longest: u64,
+    /// The names in `material` that are required.
+    pub material: Vec<String>,
+}
+
+/// `token_grant`.
+#[derive(Clone, Debug)]
+pub struct TokenGrant {
+    /// `token_endpoint`.
+    pub url: String,
+    /// `jwt_svid_audience`.
+    pub svid_audience: Option<String>,
+    /// `client_assertion_type`.
+    pub assertion_type: Option<String>,
+    /// `cache_ttl_seconds`, or zero.
+    pub longest: u64,
+    /// One for each endpoint and for each override on it. Overrides come last.
+    pub audiences: Vec<Audience>,
+}
+
+/// What a token is asked for, on requests to some place.
+#[derive(Clone, Debug)]
+pub struct Audience {
+    /// The requests.
+    pub place: Binding,
+    /// `audience`.
+    pub name: Option<String>,
+    /// `scopes`.
+    pub scopes: Vec<String>,
+}
+
+/// Hosts, ports and paths that a secret may be sent to.
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub(crate) host: HostPattern,
+    pub(crate) ports: Vec<u16>,
+    /// The text, and what it selects. `None` covers every path.
+    pub(crate) path: Option<(Box<str>, Glob)>,
+}
+
+impl Profile {
+    /// Reads a profile. `file` is only the name that diagnostics give it.
+    pub fn parse(file: &str, text: &str, settings: &Settings) -> Result<Self, Vec<Diagnostic>> {
+        let report = Report::for_profile(file, text, settings);
+        let profile = load::profile::read(&report, settings);
+        let warnings = report.finish()?;
+        profile.map(|profile| Self { warnings, file: (file.into(), text.into()), ..profile }).ok_or_else(Vec::new)
+    }
+}
+
+impl Binding {
+    pub(crate) fn of(endpoint: &Endpoint) -> Self {
+        let path = endpoint.scope.as_ref().map(|scope| (scope.text.clone(), scope.selector.clone()));
+        Self { host: endpoint.host.clone(), ports: endpoint.ports.clone(), path }
+    }
+
+    /// Whether it takes in this host and port, on some path.
+    pub fn reaches(&self, to: &Authority) -> bool {
+        self.ports.contains(&to.port) && self.host.matches(&to.host)
+    }
+
+    /// Whether only some paths are covered.
+    pub fn has_path(&self) -> bool {
+        self.path.is_some()
+    }
+
+    /// Whether it covers a canonical path.
+    pub fn covers(&self, path: &str) -> bool {
+        self.path.as_ref().is_none_or(|(_, selector)| selector.matches(path))
+    }
+
+    /// Of two that match a request, the one with the greater rank is the more specific.
+    pub fn rank(&self) -> impl Ord + Copy + use<> {
+        let (host, path) = (self.host.as_str(), self.path.as_ref().map_or("", |(text, _)| text));
+        let literal = host.bytes().chain(path.bytes()).filter(|byte| *byte != b'*').count();
+        (self.has_path(), literal, std::cmp::Reverse(host.matches('*').count()))
+    }
+
+    pub(crate) fn meets(&self, host: &HostPattern, ports: &[u16]) -> bool {
+        self.ports.iter().any(|port| ports.contains(port)) && self.host.may_overlap(host)
+    }
+}
+
+impl Policy {
+    /// Adds a profile's endpoints and binaries as the entry of the provider `name`.
+    pub fn open(&mut self, name: &str, profile: &Profile) -> Result<(), Vec<Diagnostic>> {
+        let plain = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let key = format!("{PROVIDER_ENTRY}{}", plain.trim_matches('_'));
+        let mut endpoints = self.endpoints();
+        let taken: BTreeSet<_> = endpoints.iter().map(|endpoint| endpoint.source.entry.clone()).collect();
+        let mut keys = std::iter::once(key.clone()).chain((2..).map(|number| format!("{key}_{number}")));
+        let key = keys.find(|key| !taken.contains(key.as_str())).unwrap_or_default();
+
+        let report = Report::for_profile(&profile.file.0, &profile.file.1, &self.settings);
+        endpoints.extend(load::profile::entry(&report, &key.into(), self));
+        endpoints.sort_by(|a, b| a.source.cmp(&b.source));
+        let index = Index::build(&endpoints, &report, &mut Steps::new(&report, &self.settings));
+        report.finish()?;
+        self.index = index.unwrap_or_default();
+        Ok(())
+    }
+
+    /// Each endpoint once.
+    pub(crate) fn endpoints(&self) -> Vec<Arc<Endpoint>> {
+        let bundles = self.index.sites.iter().flat_map(|site| &site.bundles);
+        let on_first_port = bundles.flat_map(|(port, bundle)| {
+            bundle.endpoints.iter().filter(move |endpoint| endpoint.ports.first() == Some(port))
+        });
+        on_first_port.cloned().collect()
+    }
+}

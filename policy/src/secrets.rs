@@ -1,0 +1,112 @@
+//! What a policy says about credentials.
+
+use weir_l7::Target;
+
+use crate::decision::Source;
+use crate::endpoint::{Endpoint, Signing};
+use crate::grant::{Grant, Transport};
+use crate::policy::Policy;
+use crate::profile::Binding;
+
+/// The credential settings of the endpoint that handles a request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SecretRules<'a> {
+    /// `request_body_credential_rewrite`.
+    pub body: bool,
+    /// `websocket_credential_rewrite`.
+    pub messages: bool,
+    /// `allow_uninspected_credentials`.
+    pub uninspected: bool,
+    /// `credential_signing`.
+    pub signing: Option<SigningRules<'a>>,
+}
+
+/// How requests are signed.
+#[derive(Clone, Copy, Debug)]
+pub struct SigningRules<'a> {
+    /// What is done with the body.
+    pub mode: Signing,
+    /// `signing_service`.
+    pub service: &'a str,
+    /// `signing_region`.
+    pub region: Option<&'a str>,
+}
+
+impl Grant {
+    /// Permission for a name that the supervisor serves itself, where no rule of the policy applies.
+    pub fn local(name: &str) -> Self {
+        let source = Source { entry: name.into(), line: None };
+        Self {
+            source: source.clone(),
+            transport: Transport::Inspect,
+            allowed_ips: [].into(),
+            named_exactly: true,
+            bundles: [].into(),
+            flag: Some(source),
+            bystanders: [].into(),
+        }
+    }
+
+    /// The settings for an allowed request to `target`.
+    pub fn secret_rules(&self, target: &Target) -> SecretRules<'_> {
+        if !self.bundles.iter().any(|bundle| bundle.handles_secrets) {
+            return SecretRules::default();
+        }
+        let canonical = target.canonical(true);
+        let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
+        let unparsed = || self.listed().find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path));
+        let Some(endpoint) = self.select(path).map(|endpoint| &**endpoint).or_else(unparsed) else {
+            return SecretRules::default();
+        };
+        let settings = &endpoint.handling.credentials;
+        SecretRules {
+            body: settings.body_rewrite,
+            messages: settings.websocket_rewrite,
+            uninspected: endpoint.bodies.allow_uninspected_credentials,
+            signing: settings.signing.map(|mode| SigningRules {
+                mode,
+                service: settings.signing_service.as_deref().unwrap_or_default(),
+                region: settings.signing_region.as_deref(),
+            }),
+        }
+    }
+
+    /// Whether endpoints of the policy let the connection through with no rules, and none says that this is meant
+    /// even where a secret is bound.
+    pub fn is_unguarded(&self) -> bool {
+        self.transport != Transport::Inspect && self.flag.is_none() && self.listed().all(is_unguarded)
+    }
+
+    /// Whether the endpoint has `protocol: tcp`.
+    pub fn is_tcp(&self) -> bool {
+        self.listed().any(Endpoint::is_tcp)
+    }
+
+    fn listed(&self) -> impl Iterator<Item = &Endpoint> {
+        self.bundles.iter().flat_map(|bundle| &bundle.endpoints).map(|endpoint| &**endpoint)
+    }
+}
+
+impl Policy {
+    /// Each `credential_binding`: the provider that it names, what it binds, and where it is written.
+    pub fn credential_bindings(&self) -> Vec<(String, Binding, Source)> {
+        let bound = |endpoint: &Endpoint| {
+            let provider = endpoint.handling.credentials.provider.as_deref()?;
+            Some((provider.to_owned(), Binding::of(endpoint), endpoint.source.clone()))
+        };
+        self.endpoints().iter().filter_map(|endpoint| bound(endpoint)).collect()
+    }
+
+    /// An endpoint that shares a host and port with `bindings`, has no rules, and does not say that this is meant.
+    /// One without a host is left to [`Grant::is_unguarded`], since it would meet everything.
+    pub fn unguarded(&self, bindings: &[Binding]) -> Option<Source> {
+        let meets = |endpoint: &Endpoint| bindings.iter().any(|binding| binding.meets(&endpoint.host, &endpoint.ports));
+        let endpoints = self.endpoints();
+        let found = endpoints.iter().filter(|e| is_unguarded(e) && e.host.as_str() != "**" && meets(e));
+        found.map(|endpoint| &endpoint.source).min().cloned()
+    }
+}
+
+fn is_unguarded(endpoint: &Endpoint) -> bool {
+    !endpoint.is_inspected() && !endpoint.bodies.allow_uninspected_credentials
+}

@@ -1,0 +1,192 @@
+//! The last stage of a request: secrets go into a copy of it, which nothing but the origin sees.
+
+mod inference;
+mod messages;
+mod refusal;
+mod reply;
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use weir_credentials::{Credentials, Fault, Loan, Scrub, Tokens, holds_placeholder};
+use weir_l7::http::{Framing, Request};
+use weir_limits::credentials::{BODY_BYTES, GROWTH_BYTES, HELD, SIGNED_BYTES};
+use weir_limits::{Limit, Limits, Permit};
+use weir_net::{Network, Upstream};
+use weir_policy::SecretRules;
+
+use self::inference::Model;
+pub(crate) use self::inference::is_inference;
+pub(crate) use self::messages::Messages;
+pub(crate) use self::refusal::{Unserved, class, exceeded};
+use self::reply::Scrubbed;
+use crate::body::{Reply, Upload};
+use crate::forward::Forward;
+use crate::held::{Bound, Held};
+use crate::refusal::Cause;
+use crate::route::Route;
+use crate::{Shared, Supervisor, lock};
+
+/// The credentials in force, and the tokens, which outlive them.
+pub(crate) struct Lender {
+    credentials: Mutex<Arc<Credentials>>,
+    tokens: Tokens,
+}
+
+/// A request that credentials have something to do with.
+pub(crate) struct Lending<'a> {
+    shared: &'a Shared,
+    route: &'a Route,
+    credentials: Arc<Credentials>,
+    rules: SecretRules<'a>,
+    loan: Arc<Loan>,
+}
+
+/// What goes upstream in place of the client's request. It may hold secrets, so it is never shown or recorded.
+pub(crate) struct Lent {
+    request: Request,
+    scrub: Option<Scrub>,
+    model: Option<Model>,
+    /// For the second head, and for what scrubbing holds back.
+    _room: Permit,
+}
+
+/// A request's body, which an earlier stage may have held already.
+pub(crate) struct Body<'a, U, R> {
+    pub(crate) held: &'a mut Option<Held>,
+    pub(crate) upload: &'a mut U,
+    pub(crate) reply: &'a mut R,
+}
+
+impl Supervisor {
+    /// Gives every later request these providers and routes. One that is under way keeps those that it began with.
+    pub fn replace_credentials(&self, credentials: Credentials) {
+        *lock(&self.0.lender.credentials) = Arc::new(credentials);
+    }
+
+    /// Waits for a refresh that is under way, which may be about to save the only valid refresh token.
+    pub async fn save_tokens(&self) {
+        self.0.lender.tokens.settle().await;
+    }
+}
+
+impl Lender {
+    pub(crate) fn new(network: &Arc<Network>, limits: &Limits) -> Self {
+        Self { credentials: Mutex::default(), tokens: Tokens::new(Arc::clone(network), limits) }
+    }
+
+    pub(crate) fn current(&self) -> Arc<Credentials> {
+        Arc::clone(&lock(&self.credentials))
+    }
+}
+
+impl<'a> Lending<'a> {
+    /// `None` for a request that goes on as it is.
+    pub(crate) fn plan(shared: &'a Shared, route: &'a Route, request: &mut Request, tls: bool) -> Option<Box<Self>> {
+        let (credentials, rules) = (shared.lender.current(), route.grant.secret_rules(&request.target));
+        let opted_in = rules.body || rules.messages || rules.signing.is_some();
+        if !(opted_in || is_inference(&route.to) || credentials.concern(&route.to, request)) {
+            return None;
+        }
+        let loan = Loan::new(&credentials, &shared.lender.tokens, &route.to, &request.target, route.is_protected(tls));
+        if request.websocket && loan.is_bound() {
+            // The server's text could not be scrubbed if it were compressed.
+            request.fields.remove("Sec-WebSocket-Extensions");
+        }
+        Some(Box::new(Self { shared, route, credentials, rules, loan: Arc::new(loan) }))
+    }
+
+    /// Makes what goes upstream. A head that is refused is refused before its body is asked for.
+    pub(crate) async fn lend(
+        self: Box<Self>,
+        request: &mut Request,
+        mut body: Body<'_, impl Upload, impl Reply>,
+    ) -> Result<Box<Lent>, Cause> {
+        if is_inference(&self.route.to) {
+            return self.call_model(request, body).await;
+        }
+        let (shared, loan) = (self.shared, &self.loan);
+        let signer = self.rules.signing.map(|rules| loan.signer(request, rules)).transpose()?.flatten();
+        let sent = loan.head(request, signer.is_some()).await?.unwrap_or_else(|| request.clone());
+        let mut lent = self.lent(sent, loan.scrub(signer.as_ref().is_some_and(|signer| signer.is_for_objects())))?;
+
+        if signer.as_ref().is_some_and(|signer| signer.hashes_body()) {
+            body.hold(shared, request, SIGNED_BYTES).await?;
+        } else if self.rules.body
+            && let Some(held) = body.hold(shared, request, BODY_BYTES).await?
+            && holds_placeholder(&held.bytes)
+        {
+            let scratch = shared.pools.scratch(held.bytes.len() + shared.limits.size(GROWTH_BYTES)).await;
+            let scratch = scratch.map_err(Cause::Overloaded)?;
+            held.rewrite(loan.body(&request.fields, &held.bytes).await?, scratch);
+            // What a swap in the body fetched may come back too.
+            lent.scrub = loan.scrub(false);
+        }
+        lent.describe(request, body.held.as_ref());
+        if let Some(signer) = signer {
+            let bytes = body.held.as_ref().map_or(&[][..], |held| &held.bytes);
+            signer.sign(&mut lent.request, bytes, SystemTime::now(), &shared.limits).map_err(Fault::from)?;
+        }
+        Ok(lent)
+    }
+
+    fn lent(&self, request: Request, scrub: Option<Scrub>) -> Result<Box<Lent>, Cause> {
+        let head: usize = request.fields.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let size = request.target.as_str().len() + head + scrub.as_ref().map_or(0, Scrub::holds);
+        let room = self.shared.buffers.reserve(size).map_err(Cause::Overloaded)?;
+        Ok(Box::new(Lent { request, scrub, model: None, _room: room }))
+    }
+}
+
+impl<U: Upload, R: Reply> Body<'_, U, R> {
+    /// The whole body, within `limit`, unless there is none. Room is taken only if no earlier stage took any.
+    async fn hold(&mut self, shared: &Shared, request: &mut Request, limit: Limit) -> Result<Option<&mut Held>, Cause> {
+        if let Some(held) = &*self.held {
+            shared.limits.check(limit, held.bytes.len()).map_err(|exceeded| Cause::Client(exceeded.into()))?;
+        } else if !request.framing.is_empty() {
+            let plan = (HELD, Bound { limit, bytes: shared.limits.get(limit) });
+            *self.held = Some(Held::request(shared, plan, request, self.upload, self.reply).await?);
+        }
+        Ok(self.held.as_mut())
+    }
+}
+
+impl Lent {
+    /// Makes the head agree with the body as it is now.
+    fn describe(&mut self, request: &Request, held: Option<&Held>) {
+        self.request.expects_continue = request.expects_continue;
+        self.request.framing = match (request.framing, held) {
+            (Framing::Length(_), Some(held)) => Framing::Length(held.bytes.len() as u64),
+            (framing, _) => framing,
+        };
+    }
+}
+
+/// Runs `forward` with what was lent in place of the client's request, and scrubs the reply.
+pub(crate) async fn forward(
+    forward: Forward<'_>,
+    mut lent: Option<Box<Lent>>,
+    upload: &mut impl Upload,
+    reply: &mut impl Reply,
+) -> Result<Option<Upstream>, Cause> {
+    let (shared, scrub) = (forward.shared, lent.as_mut().and_then(|lent| lent.scrub.take()));
+    let model = lent.as_ref().and_then(|lent| lent.model.as_ref());
+    let mut reply = Scrubbed::new(reply, &shared.buffers, scrub, model.is_some());
+    let mut forward = Forward { request: lent.as_ref().map_or(forward.request, |lent| &lent.request), ..forward };
+    if let Some(model) = model {
+        model.redirect(&mut forward);
+    }
+    let forwarded = tokio::select! {
+        biased;
+        forwarded = forward.run(upload, &mut reply) => forwarded,
+        cause = Model::overdue(model, &shared.limits) => Err(cause),
+    };
+    match forwarded.map_err(|cause| reply.blame(cause)) {
+        Err(cause) if model.is_some() => {
+            let cause = Unserved::of(cause);
+            Box::pin(reply.explain(cause)).await;
+            Err(cause)
+        }
+        other => other,
+    }
+}

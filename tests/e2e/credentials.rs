@@ -1,0 +1,129 @@
+//! Providers and the corporate proxy at start-up.
+
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+const SECRET: &str = "canary-0123456789";
+const PROVIDER: &str = "[[provider]]\nname = 'work'\nprofile = 'github'\n";
+
+struct User(TempDir);
+
+impl User {
+    fn new() -> Self {
+        let user = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(user.0.path().join("project")).unwrap();
+        user.write("config.toml", "");
+        user.write("policy.yaml", "version: 1\n");
+        user
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join("project").join(name), text).unwrap();
+    }
+
+    /// The status and all that was printed, which never holds the secret.
+    fn weir(&self, command: &str, more: &[&str]) -> (i32, String) {
+        let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
+        weir.args(command.split(' ')).args(more).current_dir(self.0.path().join("project"));
+        weir.env("WEIR_STATE_DIR", self.0.path().join("state")).env("XDG_CONFIG_HOME", self.0.path());
+        let output = weir.env("GH_TOKEN", SECRET).env("COPY", SECRET).env_remove("OPENAI_API_KEY").output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(!said.contains(SECRET), "{said}");
+        (output.status.code().unwrap(), said)
+    }
+
+    fn assert_stops(&self, config: &str, flags: &str, cause: &str) {
+        self.write("config.toml", config);
+        let (status, said) = self.weir(&format!("run --config config.toml {flags}-- echo started"), &[]);
+        assert!(status == 125 && said.contains(cause) && !said.contains("started"), "{config} {flags}drew: {said}");
+    }
+}
+
+#[test]
+fn the_flag_needs_no_file_and_gives_the_same_placeholder_in_every_run() {
+    let user = User::new();
+    for flags in ["", "--env GH_TOKEN "] {
+        let said = user.weir(&format!("run --provider github {flags}-- printenv GH_TOKEN"), &[]);
+        assert_eq!(said, (0, "openshell:resolve:env:v1_GH_TOKEN\n".into()));
+    }
+    assert!(user.weir("run --provider github --dry-run -- true", &[]).1.contains("  api.github.com:443\n"));
+    assert_eq!(user.weir("policy explain --provider openai POST https://api.openai.com/v1/responses", &[]).0, 0);
+}
+
+#[test]
+fn a_secret_that_is_missing_or_would_get_in_stops_start_up() {
+    let user = User::new();
+    let source = |source: &str| format!("{PROVIDER}credentials = {{ GH_TOKEN = {source} }}");
+    user.assert_stops("", "--provider openai ", "set OPENAI_API_KEY");
+    user.assert_stops("", "--provider gitlub ", "there is no profile `gitlub`");
+    user.assert_stops(&source("{ file = 'absent' }"), "", "absent: No such file");
+    user.assert_stops(&source("{ command = ['false'] }"), "", "`false`: it ended with");
+    user.assert_stops(&source(&format!("'{SECRET}'")), "", "config.toml:4:");
+    user.assert_stops(&source(SECRET), "", "config.toml:4:");
+    user.assert_stops(PROVIDER, "--env COPY ", "--env COPY would hand");
+    let (status, said) = user.weir("run --provider github -- echo", &[&format!("Bearer {SECRET}")]);
+    assert!(status == 125 && said.contains("the command holds a provider's secret"), "{said}");
+}
+
+#[test]
+fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
+    let user = User::new();
+    user.write("token", SECRET);
+    user.write("get.sh", "echo \"$COPY\"");
+    let route = "[[inference.route]]\nname = 'r'\nendpoint = 'https://m.test'\nmodel = 'm'\n\
+                 protocols = ['model_discovery']\napi_key = { command = ['sh', 'get.sh'] }";
+    user.write("config.toml", &format!("{PROVIDER}credentials = {{ token = {{ file = 'token' }} }}\n{route}"));
+    let script = "! cat token && ! rm -f token && ! (echo >> get.sh) && cat get.sh";
+    let (status, said) = user.weir("run --config config.toml -- sh -c", &[script]);
+    assert_eq!(status, 0, "{said}");
+}
+
+#[test]
+fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
+    let user = User::new();
+    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n";
+    let login = format!("{proxy}upstream_proxy_auth_file = 'login'\n");
+    let accepted = format!("{login}upstream_proxy_auth_allow_insecure = true");
+    user.assert_stops(&proxy.replace("//", &format!("//u:{SECRET}@")), "", "config.toml:2:");
+    user.assert_stops(&proxy.replace(":3128", ""), "", "with the port written out");
+    user.assert_stops(&format!("{proxy}upstream_no_proxy = ['a.test', 'a b']"), "", "a no-proxy entry is");
+    user.assert_stops("[network]\nupstream_no_proxy = 'a.test'", "", "needs `upstream_proxy`");
+    user.assert_stops(&login, "", "upstream_proxy_auth_allow_insecure");
+    user.assert_stops(&accepted, "", "login: No such file");
+    user.write("login", SECRET);
+    user.assert_stops(&accepted, "", "USER:PASSWORD");
+    user.write("login", &format!("u:{SECRET:4095}"));
+    user.assert_stops(&accepted, "", "upstream_proxy.auth_file_bytes");
+    user.write("login", &format!("u:{SECRET:4094}"));
+    assert_eq!(user.weir("run --config config.toml -- cat login", &[]).0, 1);
+}
+
+#[test]
+fn a_proxy_lends_nothing_beyond_loopback_unasked() {
+    // Nobody has this address, so a proxy that may listen there fails to.
+    let (user, proxy) = (User::new(), "proxy --policy policy.yaml --listen 192.0.2.1:3128");
+    user.write("token", "sesame");
+    assert!(user.weir(proxy, &["--provider", "github"]).1.contains("--client-token-file"));
+    for flags in ["", " --provider github --allow-any-client", " --provider github --client-token-file token"] {
+        assert!(user.weir(&format!("{proxy}{flags}"), &[]).1.contains("cannot listen"));
+    }
+}
+
+#[test]
+fn only_an_operator_file_settles_a_binding() {
+    let user = User::new();
+    let endpoint = "{ host: a.test, port: 443, protocol: rest, enforcement: enforce, access: full, \
+                    credential_binding: { provider: work } }";
+    let entry = format!("{{ binaries: [{{ path: /bin/a }}], endpoints: [{endpoint}] }}");
+    user.write("policy.yaml", &format!("version: 1\nnetwork_policies:\n  a: {entry}"));
+    let (status, said) = user.weir("policy check policy.yaml", &[]);
+    assert!(status == 0 && said.contains("policy.yaml:3: warning"), "{said}");
+    assert_eq!(user.weir("policy check --config config.toml policy.yaml", &[]).0, 1);
+    user.assert_stops("", "--policy policy.yaml ", "it is not attached");
+
+    user.write("own.yaml", "{ id: own, display_name: Own, credentials: [{ name: key, env_vars: [UNSET] }] }");
+    user.write("config.toml", &PROVIDER.replace("github", "own.yaml"));
+    assert_eq!(user.weir("policy check --strict --config config.toml policy.yaml", &[]).0, 0);
+}
