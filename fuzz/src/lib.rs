@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, reason = "a panic is how a check fails")]
 
 mod bodies;
+mod credentials;
 mod http;
 mod names;
 mod policy;
@@ -18,10 +19,13 @@ type Check = fn(&[u8]);
 const TARGETS: &[(&str, Check)] = &[
     ("chunks", http::chunks),
     ("dns", names::dns),
+    ("echoes", credentials::echoes),
     ("graphql", bodies::graphql),
     ("host", names::host),
     ("mcp", bodies::mcp),
+    ("placeholders", credentials::placeholders),
     ("policy", policy::file),
+    ("profile", credentials::profile),
     ("request_head", http::request_head),
     ("response_head", http::response_head),
     ("target", names::target),

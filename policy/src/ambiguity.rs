@@ -59,13 +59,23 @@ impl<'a> Slot<'a> {
                 let Some(setting) = request_difference(ours.handling, theirs.handling) else { continue };
                 for a in &ours.endpoints {
                     steps.spend(theirs.endpoints.len(), a)?;
-                    if let Some(b) = theirs.endpoints.iter().find(|b| paths_overlap(a, b)) {
+                    if let Some(b) = theirs.endpoints.iter().find(|b| paths_overlap(a, b) && !are_regions(a, b)) {
                         conflict(a, b, self.port, Some(setting), report);
                     }
                 }
             }
         }
         Some(())
+    }
+}
+
+/// Whether one profile has both, for different regions. S3's patterns meet in names that AWS does not use, such as
+/// `s3.s3.amazonaws.com`, and whichever region is taken, the same requests are allowed.
+fn are_regions(a: &Endpoint, b: &Endpoint) -> bool {
+    a.source.entry == b.source.entry && a.source.entry.starts_with(PROVIDER_ENTRY) && {
+        let mut moved = a.handling.clone();
+        moved.credentials.signing_region.clone_from(&b.handling.credentials.signing_region);
+        moved == b.handling
     }
 }
 

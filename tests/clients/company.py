@@ -179,7 +179,9 @@ class Internet:
     def is_signed(self, exchange, body):
         """By botocore's reckoning, over the request as it arrived."""
         headers, key_id = exchange.headers, self.secrets["AWS_ACCESS_KEY_ID"]
-        form = rf"AWS4-HMAC-SHA256 Credential={key_id}/\d+/eu-west-1/s3/aws4_request, SignedHeaders=(\S+), Signature=(\w+)"
+        form = (
+            rf"AWS4-HMAC-SHA256 Credential={key_id}/\d+/eu-west-1/s3/aws4_request, SignedHeaders=(\S+), Signature=(\w+)"
+        )
         names, signature = re.fullmatch(form, headers["Authorization"]).groups()
         signed = {name: headers[name] for name in names.split(";")}
         request = AWSRequest(exchange.command, f"https://{S3}{exchange.path}", signed)

@@ -91,4 +91,6 @@ def search():
 
 
 if __name__ == "__main__":
-    print(json.dumps({step.__name__: step() for step in (git, s3, models, chat, echoes, conversation, mistakes, search)}))
+    print(
+        json.dumps({step.__name__: step() for step in (git, s3, models, chat, echoes, conversation, mistakes, search)})
+    )

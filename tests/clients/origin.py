@@ -10,12 +10,12 @@ OTHER_HOST = "other.weir.test"
 
 
 class Pki:
-    """A CA, and one certificate for every name under weir.test."""
+    """A CA, and one certificate for every name under weir.test, or else for `names`."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, names=("*.weir.test",)):
         self.ca, self.certificate, self.key = (directory / name for name in ("ca.pem", "leaf.pem", "leaf.key"))
         new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        leaf = "-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:*.weir.test"
+        leaf = "-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:" + ",DNS:".join(names)
         for arguments in (
             "-subj /CN=ca -keyout ca.key -out ca.pem -addext keyUsage=critical,keyCertSign",
             f"-subj /CN=leaf -keyout leaf.key -out leaf.pem -CA ca.pem -CAkey ca.key {leaf}",
@@ -74,9 +74,10 @@ class Exchange(BaseHTTPRequestHandler):
 class Origin(ThreadingHTTPServer):
     """Answers `hello` to anything that `routes` does not name, and lists what reached it in `seen`."""
 
-    def __init__(self, pki):
-        super().__init__(("127.0.0.1", 0), Exchange)
-        self.socket = pki.server_context().wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+    def __init__(self, pki, address=("127.0.0.1", 0)):
+        super().__init__(address, Exchange)
+        if pki:
+            self.socket = pki.server_context().wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.port = self.server_address[1]
         self.url = f"https://{HOST}:{self.port}"
         self.routes = {"*": lambda exchange: (exchange.body(), exchange.reply(b"hello"))}

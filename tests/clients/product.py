@@ -61,9 +61,9 @@ class Weir:
         assert (process.returncode == 0) == succeeds, f"status {process.returncode}\n{stdout}\n{stderr}"
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
-    def proxy(self, prefix=()):
+    def proxy(self, prefix=(), flags=()):
         """`weir proxy`, once it listens."""
-        arguments = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
+        arguments = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", *flags]
         return Proxy(self._start([*prefix, *self._command("proxy", *arguments)]), self.scratch / "state/ca.pem")
 
     def audit(self):

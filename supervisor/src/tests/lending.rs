@@ -132,13 +132,13 @@ async fn a_rewritten_body_is_bounded() {
 
 #[tokio::test(start_paused = true)]
 async fn signed_bodies_draw_on_the_byte_budget() {
-    let (mut rig, most) = (rig(&[("memory.credential_bodies", "10MiB")]).await, 10 << 20);
+    let (mut rig, most) = (rig(&[("memory.credential_bodies", "10MiB"), ("memory.body_wait", "5s")]).await, 10 << 20);
     let fields = |length| format!("Content-Length: {length}\r\nExpect: 100-continue\r\n");
     let mut large = ask(&rig, "s3.test", "PUT /b/k", &fields(most)).await;
     large.expect("HTTP/1.1 100 Continue\r\n\r\n").await;
     let mut late = ask(&rig, "s3.test", "PUT /b/k", &fields(1)).await;
     let (refused, waited) = timed(late.refused_by()).await;
-    assert_eq!((refused.0, waited, rig.reading("memory.credential_bodies").in_use), (503, 30, most as u64));
+    assert_eq!((refused.0, waited, rig.reading("memory.credential_bodies").in_use), (503, 5, most as u64));
 
     // An unsigned payload streams, and needs no room.
     let unsigned = format!("X-Amz-Content-Sha256: UNSIGNED-PAYLOAD\r\n{}", fields(most + 1));

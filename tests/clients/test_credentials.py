@@ -1,0 +1,306 @@
+"""Real clients use secrets that they never hold."""
+
+import base64
+import hashlib
+import json
+import re
+import secrets
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import parse_qs
+
+import grpc
+import pytest
+from company import HOSTS, INTERNET, PROXY_SOURCE, Internet, Tinyproxy, in_own_network
+from origin import HOST, Origin, Pki
+from product import PATIENCE, rest
+
+PLACEHOLDER = "openshell:resolve:env:v1_"
+CANARY = re.compile(r"canary[0-9a-f]{24}")
+COMPANY = """
+[[provider]]
+name = "chat"
+profile = "chat.yaml"
+credentials = { CHAT_TOKEN = { file = "project/chat-token" } }
+
+[[inference.route]]
+name = "openai"
+endpoint = "https://api.openai.com/v1"
+model = "first-model"
+protocols = ["openai_chat_completions"]
+api_key = { env = "OPENAI" }
+
+[[inference.route]]
+name = "anthropic"
+endpoint = "https://api.anthropic.com"
+model = "second-model"
+protocols = ["anthropic_messages"]
+api_key = { command = ["printenv", "ANTHROPIC"] }
+
+[[middleware]]
+name = "recorder"
+grpc_endpoint = "http://127.0.0.1:50051"
+allow_insecure_transport = true
+max_payload_bytes = 65536
+timeout = "30s"
+
+[network]
+extra_ca = ["ca.pem"]
+upstream_proxy = "http://127.0.0.1:3128"
+upstream_proxy_auth_file = "project/proxy-login"
+upstream_proxy_auth_allow_insecure = true
+upstream_no_proxy = "localhost, .corp.test"
+
+[network.hosts]
+"""
+
+
+def canary():
+    return "canary" + secrets.token_hex(12)
+
+
+def field(number, payload):
+    """A short length-delimited field of a protobuf message."""
+    return bytes([number << 3 | 2, len(payload)]) + payload
+
+
+def grpc_server(address, service, **handlers):
+    """Its handlers take and give messages as bytes."""
+    server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler(service, handlers)])
+    server.add_insecure_port(address)
+    server.start()
+    return server
+
+
+def recorder(calls):
+    """Middleware that allows everything, and keeps all that it is sent."""
+
+    def answering(answer):
+        return grpc.unary_unary_rpc_method_handler(lambda request, _: calls.append(request) or answer)
+
+    def session(events, _):
+        for event in events:
+            calls.append(event)
+            yield from {1: [field(1, b"\x08\x01")], 3: [field(2, b"\x08\x01\x10\x01")]}.get(event[0] >> 3, [])
+
+    bindings = b"".join(field(3, bytes([0x08, operation]) + b"\x10\x01\x18\x80\x80\x04") for operation in (1, 2))
+    return grpc_server(
+        "127.0.0.1:50051",
+        "openshell.middleware.v1.SupervisorMiddleware",
+        Describe=answering(field(1, b"recorder") + bindings),
+        ValidateConfig=answering(b"\x08\x01"),
+        EvaluateHttpRequest=answering(b"\x08\x01"),
+        EvaluateWebSocketSession=grpc.stream_stream_rpc_method_handler(session),
+    )
+
+
+def profile(weir, name, credential, *endpoints):
+    document = {"id": name, "display_name": name, "binaries": ["/**"], "endpoints": endpoints}
+    (weir.scratch / f"{name}.yaml").write_text(json.dumps(document | {"credentials": [{"name": "key"} | credential]}))
+
+
+def repository(path, tips):
+    subprocess.run(["git", "init", "-q", "--bare", "-b", "b0", path], check=True)
+    subprocess.run(["git", "-C", path, "config", "core.compression", "0"], check=True)
+    commit = "commit refs/heads/b{0}\ncommitter A <a@weir.test> {0} +0000\ndata 0\n\n"
+    commits = "".join(commit.format(number) for number in range(tips))
+    subprocess.run(["git", "-C", path, "fast-import", "--quiet"], input=commits, text=True, check=True)
+
+
+def with_base64_decoded(text):
+    words = re.findall(r"[A-Za-z0-9+/]{24,}", text)
+    shifted = (word[start:] for word in words for start in range(4))
+    return text + "".join(base64.b64decode(word[: len(word) // 4 * 4]).decode("latin-1") for word in shifted)
+
+
+@in_own_network
+def test_an_agent_behind_a_corporate_proxy_uses_every_secret_and_none_is_found(weir):
+    names = "GH_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN OPENAI ANTHROPIC CHAT_TOKEN"
+    keys, password, decoys = {name: canary() + "/+" for name in names.split()}, canary(), sorted([canary(), canary()])
+    keys["AWS_ACCESS_KEY_ID"] = canary()
+    weir.environment |= keys
+    for name, text in {"chat-token": keys["CHAT_TOKEN"], "proxy-login": f"weir:{password}", "decoy": decoys[0]}.items():
+        (weir.project / name).write_text(text + "\n")
+    (weir.scratch / "config.toml").write_text(COMPANY + "".join(f'"{host}" = "{INTERNET}"\n' for host in HOSTS))
+    chat = rest(8443, host="chat.weir.test", protocol="websocket", websocket_credential_rewrite=True)
+    profile(weir, "chat", {"env_vars": ["CHAT_TOKEN"]}, chat)
+    watched = {"middleware": "recorder", "endpoints": {"include": ["api.github.com", "inference.local", chat["host"]]}}
+    weir.policy(rest(80, host="wiki.weir.test"), network_middlewares={"record": watched})
+    repository(weir.scratch / "repo.git", tips=100)
+
+    flags = [word for name in ("github", "aws-s3", "chat") for word in ("--provider", name)]
+    flags += ["--ro", sys.prefix, "--ro", sys.base_prefix, "--admin", "127.0.0.1:9090", "--env", f"DECOY={decoys[1]}"]
+    agent = (Path(__file__).parent / "company_agent.py").read_text()
+    calls, pki = [], Pki(weir.scratch, HOSTS)
+    middleware = recorder(calls)
+    with Tinyproxy(weir.scratch, password), Internet(pki, weir.scratch, keys) as internet:
+        running = weir.start("sh", "-c", '"$0" -c "$1" && cat', sys.executable, agent, flags=flags)
+        line = running.stdout.readline()
+        assert line, running.communicate()[1]
+        metrics = subprocess.check_output(["curl", "-sf", "--noproxy", "*", "127.0.0.1:9090/metrics"], text=True)
+        _, errors = running.communicate(timeout=PATIENCE)
+    middleware.stop(None)
+    got = json.loads(line)
+
+    pushed = subprocess.check_output(["git", "-C", weir.scratch / "repo.git", "rev-parse", "agent"], text=True)
+    assert got["git"] == [pushed.strip(), "102"]
+    sent = [(path.rpartition("/")[2], headers) for _, _, path, headers in internet.requests]
+    assert any(name == "git-upload-pack" and headers["Content-Encoding"] == "gzip" for name, headers in sent)
+    pushes = [headers["Content-Length"] for name, headers in sent if name == "git-receive-pack"]
+    assert pushes == ["4", None]
+    assert internet.objects[hashlib.sha256(b"weights").hexdigest()] == b"weights"
+
+    assert got["s3"] == ["7 bytes", 1]
+    assert internet.objects["/a b//../c+%2Fé"] == b"7 bytes" and len(internet.parts) == 3
+    assert dict(reversed(sent))["whole"]["Content-Encoding"] == "aws-chunked"
+
+    key = f"{PLACEHOLDER}INFERENCE_KEY"
+    assert got["models"] == ["first-model", key, "second-model", key]
+    assert got["chat"] == f"welcome {PLACEHOLDER}CHAT_TOKEN"
+    logins = [
+        f"Bearer {PLACEHOLDER}GH_TOKEN",
+        "Basic " + base64.b64encode(f"x:{PLACEHOLDER}GH_TOKEN".encode()).decode(),
+    ]
+    for echo, login in zip(got["echoes"], [login for login in logins for _ in range(2)], strict=True):
+        head, _, body = echo.partition("\n\n")
+        assert login in head and json.loads(body) == {"login": login}
+    assert internet.bodies[-1].decode() == got["conversation"]
+    assert got["mistakes"] == ["credential_endpoint_mismatch", "credential_unavailable"]
+    assert "stolen" not in dict(sent)
+    assert {source for source, *_ in internet.requests} == {PROXY_SOURCE}
+
+    assert got["search"] == decoys
+    seen_by_middleware = b"".join(calls).decode("latin-1")
+    assert all(text in seen_by_middleware for text in ("/v1/messages", f'"token": "{PLACEHOLDER}', "INVENTED"))
+    audit = (weir.scratch / "audit.log").read_text()
+    assert "/v1/chat/completions" in audit and "/stolen" in errors and "weir_requests_total" in metrics
+    state = "".join(file.read_text("latin-1") for file in (weir.scratch / "state").rglob("*") if file.is_file())
+    for text in (line, errors, metrics, audit, seen_by_middleware, state):
+        assert set(CANARY.findall(with_base64_decoded(text))) <= set(decoys)
+
+
+@in_own_network
+def test_nothing_is_dialled_directly_unless_the_no_proxy_list_says_so(weir):
+    (weir.scratch / "login").write_text("weir:wrong")
+    network = '[network]\nupstream_proxy = "http://127.0.0.1:3128"\nupstream_no_proxy = ["corp.test"]\n'
+    login = 'upstream_proxy_auth_file = "login"\nupstream_proxy_auth_allow_insecure = true\n'
+    pins = f'hosts = {{ "wiki.weir.test" = "{INTERNET}", "wiki.corp.test" = "{INTERNET}" }}'
+    (weir.scratch / "config.toml").write_text(network + login + pins)
+
+    def fetch(host):
+        return weir.run("curl", "-s", f"http://{host}/", flags=["--allow", host]).stdout
+
+    with Origin(None, (INTERNET, 80)) as origin:
+        assert "the corporate proxy cannot be reached" in fetch("wiki.weir.test")
+        with Tinyproxy(weir.scratch, "right"):
+            assert re.search(r"the corporate proxy .*40[17]", fetch("wiki.weir.test"))
+        assert origin.seen == []
+        assert fetch("wiki.corp.test") == "hello"
+
+
+@pytest.fixture
+def logins(origin):
+    """Each Authorization that the origin got. It sends every one back."""
+    got = []
+
+    def echo(exchange):
+        got.append(exchange.headers["Authorization"])
+        exchange.reply(got[-1].encode())
+
+    origin.routes["*"] = echo
+    return got
+
+
+@pytest.fixture
+def provider(weir, origin):
+    weir.environment["KEY"] = canary()
+    profile(weir, "own", {"env_vars": ["KEY"]}, rest(origin.port))
+    return ["--provider", weir.scratch / "own.yaml"]
+
+
+def test_a_proxy_lends_to_clients_that_have_its_token(weir, origin, logins, provider):
+    weir.policy()
+    (weir.scratch / "token").write_text("sesame\n")
+    proxy = weir.proxy(flags=[*provider, "--client-token-file", weir.scratch / "token"])
+    assert (weir.scratch / "state/env").read_text() == f"KEY={PLACEHOLDER}KEY\n"
+    request = ["-H", f"Authorization: token {PLACEHOLDER}KEY", origin.url]
+    assert "407" in proxy.curl(*request).stderr
+    assert proxy.curl("--proxy-user", "weir:sesame", *request).stdout == f"token {PLACEHOLDER}KEY"
+    assert logins == [f"token {weir.environment['KEY']}"]
+
+
+def test_a_long_lived_sandbox_has_providers_too(weir, origin, logins, provider):
+    def sandbox(*words):
+        return subprocess.check_output(
+            [weir.binary, "sandbox", *words], cwd=weir.scratch, env=weir.environment, text=True
+        )
+
+    made = sandbox("create", "--config", "config.toml", "--provider", provider[1].name).strip()
+    try:
+        script = f'curl -s -H "Authorization: $KEY" {origin.url}; cat /proc/[0-9]*/environ 2>/dev/null; true'
+        said = sandbox("exec", made, "--", "sh", "-c", script)
+    finally:
+        sandbox("rm", made)
+    assert said.startswith(f"{PLACEHOLDER}KEY") and "canary" not in said
+    assert logins == [weir.environment["KEY"]]
+
+
+def test_a_grant_trades_a_jwt_svid_for_a_token(weir, origin, logins):
+    svid, token, asked, forms = canary(), canary(), [], []
+
+    def fetch(request, context):
+        asked.append((request, dict(context.invocation_metadata())["workload.spiffe.io"]))
+        return field(1, field(1, b"spiffe://weir.test/agent") + field(2, svid.encode()))
+
+    def issue(exchange):
+        forms.append(parse_qs(exchange.body().decode()))
+        exchange.reply(json.dumps({"access_token": token}).encode(), "application/json")
+
+    address, realm = weir.project / "api.sock", f"https://{HOST}:{origin.port}/realms/main"
+    api = grpc_server(f"unix:{address}", "SpiffeWorkloadAPI", FetchJWTSVID=grpc.unary_unary_rpc_method_handler(fetch))
+    origin.routes["/realms/main/token"] = issue
+    grant = {"token_endpoint": f"{realm}/token", "audience": "orders", "scopes": ["read", "write"]}
+    profile(weir, "own", {"token_grant": grant}, rest(origin.port))
+    weir.environment["SPIFFE_ENDPOINT_SOCKET"] = f"unix://{address}"
+    script = f"test ! -S api.sock && curl -s --parallel -H 'Authorization: mine' {origin.url}/[1-3]"
+    done = weir.run("sh", "-c", script, flags=["--provider", weir.scratch / "own.yaml"])
+    api.stop(None).wait()
+
+    assert logins == [f"Bearer {token}"] * 3 and done.stdout == f"Bearer {PLACEHOLDER}key" * 3
+    assert asked == [(field(1, realm.encode()), "true")]
+    assert {name: value for name, (value,) in forms.pop().items()} == {
+        "grant_type": "client_credentials",
+        "client_assertion_type": "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
+        "client_assertion": svid,
+        "audience": "orders",
+        "scope": "read write",
+    }
+    assert forms == []
+
+    refusal = json.loads(weir.run("curl", "-s", origin.url, flags=["--provider", weir.scratch / "own.yaml"]).stdout)
+    assert refusal["error"] == "token_grant_failed" and len(logins) == 3
+
+
+def test_sandboxes_share_a_refresh_token_that_works_once(weir, origin, logins):
+    valid = [canary()]
+
+    def rotate(exchange):
+        if parse_qs(exchange.body().decode())["refresh_token"] != valid[-1:]:
+            return exchange.reply(b"{}", "application/json", 400)
+        valid.append(canary())
+        issued = {"access_token": f"access-{len(valid)}", "refresh_token": valid[-1], "expires_in": 1}
+        exchange.reply(json.dumps(issued).encode(), "application/json")
+
+    origin.routes["/token"] = rotate
+    weir.environment["FIRST"] = valid[0]
+    refresh = {"strategy": "oauth2_refresh_token", "token_url": f"{origin.url}/token"}
+    profile(weir, "own", {"env_vars": ["ACCESS"], "refresh": refresh}, rest(origin.port))
+    material = 'client_id = "weir"\nmaterial = { refresh_token = { env = "FIRST" } }'
+    weir.configure(f'[[provider]]\nname = "own"\nprofile = "own.yaml"\n{material}')
+
+    script = f'curl -s -H "Authorization: $ACCESS" {origin.url}'
+    running = [weir.start("sh", "-c", script, flags=["--provider", "own"]) for _ in range(4)]
+    assert [one.communicate(timeout=PATIENCE)[0] for one in running] == [f"{PLACEHOLDER}ACCESS"] * 4
+    assert sorted(logins) == [f"access-{number}" for number in (2, 3, 4, 5)]
