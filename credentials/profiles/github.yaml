@@ -27,9 +27,15 @@ endpoints:
       - allow: { method: POST, path: "/**/git-receive-pack" }
       - allow: { method: POST, path: "/**/info/lfs/**" }
   # Archives, release assets and LFS objects, whose URLs come signed.
-  - { host: codeload.github.com, port: 443, secrets: false }
-  - { host: objects.githubusercontent.com, port: 443, secrets: false }
-  - { host: release-assets.githubusercontent.com, port: 443, secrets: false }
-  - { host: github-cloud.githubusercontent.com, port: 443, secrets: false }
-  - { host: github-cloud.s3.amazonaws.com, port: 443, secrets: false }
+  - { host: codeload.github.com, port: 443, secrets: false,
+      protocol: rest, enforcement: enforce, access: read-only }
+  - { host: objects.githubusercontent.com, port: 443, secrets: false,
+      protocol: rest, enforcement: enforce, access: read-only }
+  - { host: release-assets.githubusercontent.com, port: 443, secrets: false,
+      protocol: rest, enforcement: enforce, access: read-only }
+  - { host: github-cloud.githubusercontent.com, port: 443, secrets: false,
+      protocol: rest, enforcement: enforce, access: read-only }
+  # LFS uploads. The path also sets it apart from the buckets of aws-s3, whose requests are signed again.
+  - { host: github-cloud.s3.amazonaws.com, port: 443, path: "/alambic/**", secrets: false,
+      protocol: rest, enforcement: enforce, access: read-write }
 binaries: ["/**"]

@@ -49,7 +49,7 @@ pub(crate) struct Scope {
 }
 
 /// What the most specific endpoint decides for a request.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Handling {
     pub(crate) protocol: Option<Protocol>,
     pub(crate) enforce: bool,
@@ -71,7 +71,7 @@ pub(crate) enum Protocol {
     Sql,
 }
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Credentials {
     pub(crate) websocket_rewrite: bool,
     pub(crate) body_rewrite: bool,

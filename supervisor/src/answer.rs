@@ -9,7 +9,7 @@ use weir_l7::jsonrpc::Awaited;
 use weir_limits::SetBy;
 use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES};
 use weir_net::{TlsError, Unreachable};
-use weir_policy::Reason;
+use weir_policy::{PROVIDER_ENTRY, Reason};
 
 use crate::body::Reply;
 use crate::refusal::{Broken, Cause, Refusal};
@@ -183,7 +183,9 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
     let named = if matches!(to.port, 80 | 443) { to.host.to_string() } else { to.to_string() };
     let flag = if named.starts_with('[') { format!("--allow '{named}'") } else { format!("--allow {named}") };
     let line = refusal.source.as_ref().and_then(|source| source.line);
-    let place = line.map_or_else(|| "in a policy".to_owned(), |line| format!("at line {line} of the policy"));
+    let is_profile = refusal.source.as_ref().is_some_and(|source| source.entry.starts_with(PROVIDER_ENTRY));
+    let file = if is_profile { "a copy of the provider's profile" } else { "the policy" };
+    let place = line.map_or_else(|| "in a policy".to_owned(), |line| format!("at line {line} of {file}"));
     Some(match refusal.cause {
         Cause::Policy(Reason::BinaryNotListed) => {
             let path = Value::from(attempt.programs.first()?.path.to_string_lossy());

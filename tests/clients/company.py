@@ -25,7 +25,17 @@ from websockets.sync.server import serve
 
 INTERNET, PROXY_SOURCE = "10.77.0.2", "10.77.0.3"
 S3 = "bucket.s3.eu-west-1.amazonaws.com"
-HOSTS = ("github.com", "api.github.com", "api.openai.com", "api.anthropic.com", S3, "chat.weir.test", "wiki.weir.test")
+LFS = "github-cloud.s3.amazonaws.com"
+HOSTS = (
+    LFS,
+    "github.com",
+    "api.github.com",
+    "api.openai.com",
+    "api.anthropic.com",
+    S3,
+    "chat.weir.test",
+    "wiki.weir.test",
+)
 INSIDE = "WEIR_TEST_OWN_NETWORK"
 
 
@@ -94,7 +104,7 @@ class Internet:
     def dispatch(self, exchange):
         host = exchange.headers["Host"]
         self.requests.append((exchange.client_address[0], host, exchange.path, exchange.headers))
-        services = {"github.com": self.git, "api.github.com": self.api, S3: self.s3}
+        services = {"github.com": self.git, "api.github.com": self.api, S3: self.s3, LFS: self.lfs}
         services |= dict.fromkeys(("api.openai.com", "api.anthropic.com"), self.model)
         services.get(host, self.wiki)(exchange, exchange.body())
 
@@ -148,11 +158,12 @@ class Internet:
     def lfs(self, exchange, body):
         answer = {}
         if exchange.command == "PUT":
+            assert exchange.headers["Authorization"] == "signed by GitHub"
             self.objects[exchange.path.rpartition("/")[2]] = body
         elif exchange.path.endswith("/batch"):
-            base = f"https://github.com{exchange.path.removesuffix('batch')}"
-            asked = json.loads(body)["objects"]
-            answer["objects"] = [one | {"actions": {"upload": {"href": base + one["oid"]}}} for one in asked]
+            (asked,) = json.loads(body)["objects"]
+            upload = {"href": f"https://{LFS}/alambic/{asked['oid']}", "header": {"Authorization": "signed by GitHub"}}
+            answer["objects"] = [asked | {"actions": {"upload": upload}}]
         exchange.reply(json.dumps(answer).encode(), "application/vnd.git-lfs+json")
 
     def s3(self, exchange, body):
