@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde_json::json;
+use weir_credentials::INFERENCE_HOST;
 use weir_l7::http::{Fields, Framing, Method, Request};
 use weir_l7::websocket::{FrameError, Text};
 use weir_l7::{ContentError, Url};
@@ -168,6 +169,9 @@ impl Explain {
         // A client keeps the fragment to itself.
         let sent = self.url.split('#').next().unwrap_or_default();
         let url = Url::parse(sent.as_bytes(), &Limits::new(policy.settings())).map_err(Failure::new)?;
+        if url.authority.is(INFERENCE_HOST.as_bytes(), 443) {
+            return Err(Failure::new("no policy decides on inference.local; the operator file's routes do"));
+        }
         let (request, body) = self.request(method, &url)?;
         let programs = self.binary.iter().map(|path| program(path)).collect::<Result<Vec<_>, _>>()?;
         let checked = config.identify_binaries && !programs.is_empty();

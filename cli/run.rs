@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use weir_credentials::INFERENCE_HOST;
 use weir_policy::{Allow, Policy};
 use weir_sandbox::{Home, Plan, Resources, Spec};
 
@@ -67,7 +68,9 @@ impl Args {
         let plan = Plan::new(self.spec(&config, &policy)?).map_err(Failure::new)?;
         let plan = plan.bounded(Resources::asked(policy.settings()), None);
         if self.dry_run {
-            let hosts: String = policy.destinations().iter().map(|host| format!("  {host}\n")).collect();
+            let local = config.credentials.has_routes().then(|| format!("{INFERENCE_HOST}:443"));
+            let hosts: String =
+                policy.destinations().into_iter().chain(local).map(|host| format!("  {host}\n")).collect();
             print(io::stdout(), &format!("{plan}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
             return Ok(ExitCode::SUCCESS);
         }

@@ -117,7 +117,7 @@ pub(crate) fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<Ve
 
 fn one_line(bytes: &[u8], limits: &Limits) -> Result<String, SourceError> {
     limits.check(SECRET_BYTES, bytes.len())?;
-    match str::from_utf8(bytes).map(str::trim) {
+    match str::from_utf8(bytes).map(|text| text.trim_start_matches('\u{feff}').trim()) {
         Ok("") => Err(SourceError::Empty),
         Ok(line) if !line.contains(char::is_control) => Ok(line.into()),
         _ => Err(SourceError::NotOneLine),

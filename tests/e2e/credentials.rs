@@ -70,7 +70,7 @@ fn a_secret_that_is_missing_or_would_get_in_stops_start_up() {
 #[test]
 fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
     let user = User::new();
-    user.write("token", SECRET);
+    user.write("token", &format!("\u{feff}{SECRET}\r\n"));
     user.write("get.sh", "echo \"$COPY\"");
     let route = "[[inference.route]]\nname = 'r'\nendpoint = 'https://m.test'\nmodel = 'm'\n\
                  protocols = ['model_discovery']\napi_key = { command = ['sh', 'get.sh'] }";
@@ -78,6 +78,7 @@ fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
     let script = "! cat token && ! rm -f token && ! (echo >> get.sh) && cat get.sh";
     let (status, said) = user.weir("run --config config.toml -- sh -c", &[script]);
     assert_eq!(status, 0, "{said}");
+    user.assert_stops(&format!("{PROVIDER}credentials.token.file = 'token'"), "--env COPY ", "--env COPY would hand");
 }
 
 #[test]
