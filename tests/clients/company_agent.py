@@ -83,11 +83,10 @@ def mistakes():
 
 
 def search():
-    """Every file, variable and command line that this user can read, outside the system's own software."""
-    places = "/etc /run /tmp /var/tmp /dev/shm /.weir $HOME . /proc/[0-9]*/environ /proc/[0-9]*/cmdline"
-    skipped = " ".join(f"--exclude-dir={name}" for name in ("site-packages", "node_modules"))
-    script = f"{{ env; grep -rsaoh -D skip {skipped} -E 'canary[0-9a-f]{{24}}' {places}; }} | grep -aoE 'canary\\w*'"
-    return sorted(set(sh(f"set +e; export LC_ALL=C; {script}").split()))
+    """Every variable, command line and file that this user can read, but for the software that is mounted."""
+    files = "find /etc /tmp /var/tmp /dev/shm /.weir $HOME . /proc/[0-9]*/environ /proc/[0-9]*/cmdline -xdev -type f"
+    lines = f"{{ env; {files} -print0 2>/dev/null | xargs -0 grep -sahF canary; }}"
+    return sorted(set(sh(f"set +e; export LC_ALL=C; {lines} | grep -aoE 'canary[0-9a-f]{{24}}'").split()))
 
 
 if __name__ == "__main__":
