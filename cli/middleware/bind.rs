@@ -52,7 +52,7 @@ pub(crate) async fn registry(policy: &Policy, config: &Config, caller: &Caller<'
     Ok(registry)
 }
 
-/// Binds the entries without calling anything, and gives the number of warnings. Unless the operator file is `final`,
+/// Binds the entries without calling anything, and gives the number of warnings. Unless the operator file `is_final`,
 /// another could register a name that it lacks.
 pub(crate) fn check_entries(policy: &Policy, config: &Config, is_final: bool) -> Result<usize, Failure> {
     let caller = Caller { limits: &Limits::new(policy.settings()), id: "", state_dir: None };

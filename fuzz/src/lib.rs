@@ -5,6 +5,7 @@ mod bodies;
 mod http;
 mod names;
 mod policy;
+mod protobuf;
 mod websocket;
 
 use std::hash::{DefaultHasher, Hasher};
@@ -22,6 +23,7 @@ const TARGETS: &[(&str, Check)] = &[
     ("host", names::host),
     ("mcp", bodies::mcp),
     ("policy", policy::file),
+    ("protobuf", protobuf::fields),
     ("request_head", http::request_head),
     ("response_head", http::response_head),
     ("target", names::target),

@@ -8,6 +8,7 @@ pub mod http;
 pub mod json;
 pub mod jsonrpc;
 pub mod mcp;
+pub mod protobuf;
 mod target;
 pub mod websocket;
 

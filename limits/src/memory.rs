@@ -33,7 +33,9 @@ impl Settings {
         let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
         let stream = HTTP2_STREAM + windows + 2 * self.get(http2::SEND_BUFFER);
         let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION + self.get(http2::STREAMS) * stream;
-        let calls = self.get(middleware::WORK) + self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
+        let calls = self.get(middleware::WORK)
+            + self.get(middleware::CLOSING_STREAMS)
+            + self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
         let services = calls * (self.get(middleware::WINDOW_BYTES) + self.get(middleware::SEND_BUFFER_BYTES));
         [("base", BASE), ("connections", sides * SIDE), ("http2", multiplexed), ("middleware", services)]
             .into_iter()

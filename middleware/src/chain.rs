@@ -80,8 +80,8 @@ impl Pass<'_> {
             if !stage.may_bind(Operation::Http) {
                 continue;
             }
-            let answered = self.deadline.run(stage.request(self.runner, &self.subject, (request, body))).await;
-            let (mut answer, fields) = match answered.unwrap_or_else(|late| Err(Fault::Limit(late).into())) {
+            let asked = stage.request(self.runner, &self.subject, (request, body));
+            let (mut answer, fields) = match self.runner.until(&self.deadline, asked).await {
                 Ok(answered) => answered,
                 Err(halt) => {
                     notes.push(stage.on_error(halt, Gap::Request, None)?);

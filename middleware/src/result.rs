@@ -1,9 +1,10 @@
 //! What a service says. Each field is counted and measured before it is decoded, so a short message can't become a
 //! large value.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use prost::Message;
 use weir_audit::{Finding, Severity};
+use weir_l7::protobuf::{Field, Malformed};
 use weir_limits::middleware::{
     FINDING_BYTES, FINDINGS, METADATA_BYTES, METADATA_ENTRIES, MUTATION_BYTES, MUTATION_ENCODED_BYTES, MUTATIONS,
     REASON_BYTES, REASON_CODE_BYTES,
@@ -106,7 +107,7 @@ impl Reader<'_> {
             *total += more;
             limits.check(limit, *total)
         };
-        while let Some(Field { number, whole, value }) = Field::next(&mut bytes)? {
+        while let Some(Field { number, whole, value }) = Field::take(&mut bytes)? {
             if number == layout.reason {
                 limits.check(REASON_BYTES, value.len())?;
             } else if number == layout.code {
@@ -166,7 +167,7 @@ fn text_length(mutation: &HeaderMutation) -> usize {
 /// The one result in a session's answer, which must be of the kind that was asked for.
 fn variant(mut bytes: Bytes, expected: usize) -> Result<Bytes, Fault> {
     let mut found = None;
-    while let Some(field) = Field::next(&mut bytes)? {
+    while let Some(field) = Field::take(&mut bytes)? {
         if matches!(field.number, 1 | 2) && (field.number != expected || found.replace(field.value).is_some()) {
             return Err(Fault::Sequence);
         }
@@ -176,38 +177,12 @@ fn variant(mut bytes: Bytes, expected: usize) -> Result<Bytes, Fault> {
 
 /// The size of all values in a message.
 fn contents(mut bytes: Bytes) -> Result<usize, Fault> {
-    std::iter::from_fn(|| Field::next(&mut bytes).transpose()).map(|field| Ok(field?.value.len())).sum()
+    std::iter::from_fn(|| Field::take(&mut bytes).transpose()).map(|field| Ok(field?.value.len())).sum()
 }
 
-/// One field of a protobuf message, not yet decoded.
-struct Field {
-    number: usize,
-    whole: Bytes,
-    /// Empty for an integer.
-    value: Bytes,
-}
-
-impl Field {
-    fn next(bytes: &mut Bytes) -> Result<Option<Self>, Fault> {
-        if bytes.is_empty() {
-            return Ok(None);
-        }
-        let mut rest = &bytes[..];
-        let mut varint = || prost::decode_length_delimiter(&mut rest).map_err(|_| MALFORMED);
-        let key = varint()?;
-        let length = match key & 7 {
-            0 => varint().map(|_| 0)?,
-            1 => 8,
-            2 => varint()?,
-            5 => 4,
-            _ => return Err(MALFORMED),
-        };
-        if length > rest.remaining() {
-            return Err(MALFORMED);
-        }
-        let start = bytes.len() - rest.remaining();
-        let whole = bytes.split_to(start + length);
-        Ok(Some(Self { number: key >> 3, value: whole.slice(start..), whole }))
+impl From<Malformed> for Fault {
+    fn from(_: Malformed) -> Self {
+        MALFORMED
     }
 }
 

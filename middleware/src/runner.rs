@@ -1,9 +1,12 @@
 //! The budgets that all middleware shares.
 
-use weir_limits::middleware::{ADMISSION_WAIT, CLOSING_STREAMS, SESSIONS, WAITERS, WORK};
-use weir_limits::{Budget, Limits, Permit, Pools};
+use std::pin::pin;
 
-use crate::fault::{Halt, Stop};
+use weir_limits::bodies::SCRATCH;
+use weir_limits::middleware::{ADMISSION_WAIT, CLOSING_STREAMS, SESSIONS, WAITERS, WORK};
+use weir_limits::{Budget, Deadline, Limits, Permit, Pools};
+
+use crate::fault::{Fault, Halt, Stop};
 
 /// One for each process. A registry holds no budget, so work under an old one and a new one counts together.
 pub struct Runner {
@@ -29,6 +32,21 @@ impl Runner {
     /// Waits for one unit of work, to be held from before a payload is read until it has been sent.
     pub async fn admit(&self) -> Result<Permit, Stop> {
         self.work.acquire(1).await.map_err(|exceeded| Halt::Shed(exceeded).into())
+    }
+
+    /// Runs a stage until `deadline`. Time that runs out while memory is short is not the stage's failure, or a lack of
+    /// memory would get past `fail_open`.
+    pub(crate) async fn until<T>(
+        &self,
+        deadline: &Deadline<'_>,
+        stage: impl Future<Output = Result<T, Halt>>,
+    ) -> Result<T, Halt> {
+        let mut stage = pin!(stage);
+        match deadline.run(stage.as_mut()).await {
+            Ok(done) => done,
+            Err(_) if self.limits.reading(SCRATCH).waiting > 0 => Err(Halt::Shed(self.limits.hit(SCRATCH))),
+            Err(late) => Err(Fault::Limit(late).into()),
+        }
     }
 
     pub(crate) async fn scratch(&self, bytes: usize) -> Result<Permit, Halt> {

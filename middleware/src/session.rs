@@ -79,13 +79,15 @@ impl Chain {
         let subject = Subject::new(&self.sandbox, if tls { "wss" } else { "ws" }, to, request);
         let mut watchers: Vec<_> = bound.into_iter().map(|stage| Watcher::new(stage, runner)).collect();
         let deadline = Deadline::total(limits, PREFLIGHT_TIMEOUT);
-        let asked = watchers.iter_mut().map(|watcher| deadline.run(watcher.preflight(runner, &subject, &subprotocols)));
+        let asked = watchers
+            .iter_mut()
+            .map(|watcher| runner.until(&deadline, watcher.preflight(runner, &subject, &subprotocols)));
         let answers = join_all(asked).await;
 
         let mut session = Session { watchers: Vec::new(), place: Some(place), sequence: 0, started: false };
         let mut stops = Vec::new();
         for (watcher, answer) in watchers.into_iter().zip(answers) {
-            stops.extend(session.enrol(watcher, answer.unwrap_or_else(|late| Err(overdue(late))), notes).err());
+            stops.extend(session.enrol(watcher, answer, notes).err());
         }
         match stops.into_iter().min_by_key(|stop| stop.halt != Halt::Denied) {
             Some(stop) => {
@@ -102,10 +104,6 @@ fn subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String>, Excee
     limits.check(SUBPROTOCOLS, offered().count())?;
     limits.check(SUBPROTOCOL_BYTES, offered().map(<[u8]>::len).sum())?;
     Ok(offered().map(|name| String::from_utf8_lossy(name).into()).collect())
-}
-
-fn overdue(late: Exceeded) -> Halt {
-    Fault::Limit(late).into()
 }
 
 impl From<Halt> for EndReason {
@@ -191,8 +189,7 @@ impl Message<'_> {
                 self.next += 1;
                 continue;
             }
-            let answered = self.deadline.run(watcher.message(self.runner, sequence, text)).await;
-            match answered.unwrap_or_else(|late| Err(overdue(late))) {
+            match self.runner.until(&self.deadline, watcher.message(self.runner, sequence, text)).await {
                 Ok(mut answer) => {
                     watcher.stage.heed(&mut answer, Some(sequence), notes)?;
                     self.next += 1;

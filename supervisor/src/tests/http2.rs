@@ -14,7 +14,7 @@ use super::rig::{Peer, Rig, settle, timed};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
-struct Client {
+pub(super) struct Client {
     sender: SendRequest<Bytes>,
     host: &'static str,
 }
@@ -22,25 +22,25 @@ struct Client {
 type Origin = mpsc::Receiver<(Request<RecvStream>, SendResponse<Bytes>)>;
 
 impl Client {
-    async fn new(rig: &Rig, host: &'static str) -> Self {
+    pub(super) async fn new(rig: &Rig, host: &'static str) -> Self {
         let (sender, connection) = h2::client::handshake(rig.connect(host).await.0).await.unwrap();
         tokio::spawn(connection);
         settle().await;
         Self { sender, host }
     }
 
-    fn open(&self, method: &str, fields: &[(&str, &str)]) -> (ResponseFuture, SendStream<Bytes>) {
+    pub(super) fn open(&self, method: &str, fields: &[(&str, &str)]) -> (ResponseFuture, SendStream<Bytes>) {
         let request = Request::builder().method(method).uri(format!("http://{}/", self.host));
         let request = fields.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         self.sender.clone().send_request(request.body(()).unwrap(), method != "POST").unwrap()
     }
 
-    fn get(&self) -> ResponseFuture {
+    pub(super) fn get(&self) -> ResponseFuture {
         self.open("GET", &[]).0
     }
 }
 
-async fn origin(rig: &mut Rig) -> Origin {
+pub(super) async fn origin(rig: &mut Rig) -> Origin {
     let mut connection = h2::server::handshake(rig.origin().await.0).await.unwrap();
     let (streams, origin) = mpsc::channel(1000);
     tokio::spawn(async move {

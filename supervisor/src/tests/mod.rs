@@ -4,6 +4,7 @@ mod connections;
 mod deadlines;
 mod http2;
 mod inspecting;
+mod middleware;
 mod names;
 mod relaying;
 mod rig;

@@ -70,6 +70,10 @@ impl Rig {
     }
 
     pub(crate) fn with_policy(policy: &str, figures: &[(&str, &str)]) -> Self {
+        Self::with_parts(policy, figures, |_| ())
+    }
+
+    pub(crate) fn with_parts(policy: &str, figures: &[(&str, &str)], adjust: impl FnOnce(&mut Parts)) -> Self {
         let mut settings = Settings::default();
         figures.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
         let policy = Policy::parse("test.yaml", policy.as_bytes(), &settings).unwrap();
@@ -78,16 +82,9 @@ impl Rig {
         let world = World { lookups: Arc::default(), dialled: sender };
         let network = Network::over(world.clone(), world.clone(), NetworkConfig::default(), &buffers);
         let ca = Ca::new("test", &limits).unwrap();
-        let supervisor = Supervisor::new(Parts {
-            policy,
-            middleware: <_>::default(),
-            buffers,
-            network,
-            ca,
-            log: None,
-            callers: None,
-        });
-        Self { supervisor, lookups: world.lookups, dialled }
+        let mut parts = Parts { policy, middleware: <_>::default(), buffers, network, ca, log: None, callers: None };
+        adjust(&mut parts);
+        Self { supervisor: Supervisor::new(parts), lookups: world.lookups, dialled }
     }
 
     pub(crate) fn reading(&self, id: &str) -> Reading {

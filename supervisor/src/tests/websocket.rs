@@ -16,12 +16,12 @@ const ENDPOINTS: &str = "[
       rules: [{ allow: { method: GET, path: / } }, { allow: { operation_type: subscription } }] }]";
 const WS: &str = "ws.test";
 const SWITCH: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
-const DEFLATE: &str = "Sec-WebSocket-Extensions: permessage-deflate; client_no_context_takeover\r\n";
-const ACCEPT: &str = "Sec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n";
+pub(super) const DEFLATE: &str = "Sec-WebSocket-Extensions: permessage-deflate; client_no_context_takeover\r\n";
+pub(super) const ACCEPT: &str = "Sec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n";
 
 /// First bytes of frames.
-const TEXT: u8 = 0x81;
-const BINARY: u8 = 0x82;
+pub(super) const TEXT: u8 = 0x81;
+pub(super) const BINARY: u8 = 0x82;
 const PING: u8 = 0x89;
 const FIRST: u8 = 0x01;
 const MIDDLE: u8 = 0x00;
@@ -40,21 +40,21 @@ fn header(first: u8, length: usize) -> Vec<u8> {
     }
 }
 
-fn frame(first: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
+pub(super) fn frame(first: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
     [&header(first, payload.as_ref().len()), payload.as_ref()].concat()
 }
 
-fn upgrade(host: &str, more: &str) -> String {
+pub(super) fn upgrade(host: &str, more: &str) -> String {
     let key = "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\n";
     format!("GET / HTTP/1.1\r\nHost: {host}\r\n{key}{more}{SWITCH}\r\n")
 }
 
-fn switching(more: &str) -> String {
+pub(super) fn switching(more: &str) -> String {
     format!("HTTP/1.1 101 Switching Protocols\r\n{more}{SWITCH}\r\n")
 }
 
 /// A client and its origin after an upgrade that agreed on compression.
-async fn open(rig: &mut Rig, host: &str) -> (Peer, Peer) {
+pub(super) async fn open(rig: &mut Rig, host: &str) -> (Peer, Peer) {
     let mut client = rig.connect(host).await;
     client.send(upgrade(host, DEFLATE)).await;
     let mut origin = rig.origin().await;
@@ -79,7 +79,7 @@ async fn all_of(peer: &mut Peer) -> Vec<u8> {
 }
 
 /// Both peers get this code, and then nothing more.
-async fn closed((client, origin): &mut (Peer, Peer), code: u16) {
+pub(super) async fn closed((client, origin): &mut (Peer, Peer), code: u16) {
     assert_eq!(all_of(client).await, [&[0x88, 2][..], &code.to_be_bytes()].concat());
     assert_eq!(all_of(origin).await, frame(0x88, code.to_be_bytes()));
 }
