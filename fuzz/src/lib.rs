@@ -6,6 +6,7 @@ mod credentials;
 mod http;
 mod names;
 mod policy;
+mod protobuf;
 mod websocket;
 
 use std::hash::{DefaultHasher, Hasher};
@@ -26,6 +27,7 @@ const TARGETS: &[(&str, Check)] = &[
     ("placeholders", credentials::placeholders),
     ("policy", policy::file),
     ("profile", credentials::profile),
+    ("protobuf", protobuf::fields),
     ("request_head", http::request_head),
     ("response_head", http::response_head),
     ("target", names::target),

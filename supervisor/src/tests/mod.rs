@@ -6,6 +6,7 @@ mod http2;
 mod inference;
 mod inspecting;
 mod lending;
+mod middleware;
 mod names;
 mod relaying;
 mod rig;
