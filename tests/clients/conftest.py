@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from boxes import backend, box, boxes  # noqa: F401
 from origin import Origin, Pki
 from product import Weir
 
@@ -28,9 +29,14 @@ def origin(pki):
         yield server
 
 
+@pytest.fixture(scope="session")
+def binary():
+    return Path(os.environ.get("WEIR", ROOT / "target/debug/weir")).resolve()
+
+
 @pytest.fixture
-def weir(tmp_path, pki):
-    product = Weir(Path(os.environ.get("WEIR", ROOT / "target/debug/weir")).resolve(), tmp_path, pki)
+def weir(binary, tmp_path, pki):
+    product = Weir(binary, tmp_path, pki)
     yield product
     for process in product.started:
         process.terminate()

@@ -1,0 +1,336 @@
+"""The contract that every backend keeps."""
+
+import fcntl
+import json
+import os
+import pty
+import random
+import select
+import signal
+import stat
+import struct
+import subprocess
+import termios
+from concurrent.futures import ThreadPoolExecutor
+
+from boxes import SUSPENDED, TIMED_OUT, UNKNOWN, UNREACHABLE, descendants, is_alive, until
+from origin import HOST, OTHER_HOST
+from product import PATIENCE
+
+OUTPUT_BYTES, FILE_BYTES, MIB = 64 << 10, 1 << 20, 1 << 20
+FETCH = """
+import urllib.error, urllib.request
+def fetch(url, data=None):
+    try:
+        return urllib.request.urlopen(url, data).read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code
+    except OSError:
+        return "refused"
+"""
+
+
+def test_python_keeps_its_state_and_gives_each_part_of_a_result(box):
+    first = box.python("import os, sys\nx = 6\nprint('out')\nprint('err', file=sys.stderr)\nos.system('echo child')\nx")
+    assert [first[part] for part in ("stdout", "stderr", "value", "traceback")] == ["out\nchild\n", "err\n", "6", None]
+    assert box.run("python", stdin="x * 7").stdout == b"42\n"
+    assert box.value("os.getcwd(), os.environ['HOME']") == "('/home/user', '/home/user')"
+    failed = box.run("python", stdin="def f():\n    return 1 / 0\nf()", status=1).stderr
+    assert "return 1 / 0" in failed and "ZeroDivisionError" in failed and "<string>" not in failed
+    for code, error in [
+        ("x = (", "SyntaxError"),
+        ("input()", "EOFError"),
+        ("sys.exit(3)", "SystemExit"),
+        ("\0", "null"),
+    ]:
+        assert error in box.python(code)["traceback"]
+    assert box.value("") is None
+    assert (
+        box.value("import pickle\nclass Own: pass\ntype(pickle.loads(pickle.dumps(Own()))).__name__, x") == "('Own', 6)"
+    )
+
+
+def test_bash_gives_its_streams_and_status_and_leaves_a_server_running(box):
+    result = box.bash("pwd; cat; echo err >&2; sleep 1000 & echo $! >sleeper; exit 7")
+    assert (result["stdout"], result["stderr"], result["status"]) == ("/home/user\n", "err\n", 7)
+    box.run("bash", stdin="kill $(<sleeper)")
+    box.run("bash", stdin="kill -9 $$", status=137)
+
+
+def test_a_script_may_be_longer_than_a_command_line(box):
+    result = box.bash(f"cat\nwc -c <<'END'\n{'x' * 200_000}\nEND\nexit 7")
+    assert (result["stdout"], result["stderr"], result["status"]) == ("200001\n", "", 7)
+
+
+def test_files_are_written_read_and_listed_byte_for_byte(box):
+    content = bytes(range(256)) + random.randbytes(300_000)
+    box.write("made/on the way/é\n.bin", content)
+    box.write("/home/user/made/empty", b"")
+    assert box.read("/home/user/made/on the way/é\n.bin") == content and box.read("made/empty") == b""
+    box.run("bash", stdin="cd made; ln -s empty link; mkfifo pipe")
+    listed = [(entry["name"], entry["kind"]) for entry in box.files("made")["entries"]]
+    assert listed == [("empty", "file"), ("link", "link"), ("on the way", "directory"), ("pipe", "other")]
+    assert box.files("made/on the way")["entries"] == [{"name": "é\n.bin", "kind": "file", "size": len(content)}]
+    for verb, path, said in [
+        ("read", "absent", "absent: No such file"),
+        ("read", "made", "Is a directory"),
+        ("read", "made/pipe", "not supported"),
+        ("read", "/dev/zero", "not supported"),
+        ("write", "made", "Is a directory"),
+        ("files", "made/empty", "Not a directory"),
+    ]:
+        assert said in box.run(verb, path, status=1).stderr
+
+
+def test_a_link_that_points_out_reaches_nothing_of_the_host(box, tmp_path):
+    (tmp_path / "secret").write_text("the host's")
+    box.run("bash", stdin=f"ln -s {tmp_path} out; ln -s ../../../../../../..{tmp_path}/secret up")
+    for verb, path in [("read", "out/secret"), ("read", "up"), ("read", tmp_path / "secret"), ("files", "out")]:
+        assert box.run(verb, path, status=1).stdout == b""
+    for path in ("up", "out/new"):
+        box.run("write", path, stdin="the sandbox's", status=None)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("secret", "the host's")]
+
+
+def test_output_is_cut_at_its_limit(box):
+    for more in (0, 1):
+        result = box.python(f"print(end='x' * {OUTPUT_BYTES + more})")
+        assert (result["stdout"], result["cut"]["stdout"]) == ("x" * OUTPUT_BYTES, more)
+    flood = box.python(f"import sys\nfor _ in range(32): sys.stderr.write('e' * {MIB})\n'v' * {MIB}")
+    assert (len(flood["stderr"]), flood["cut"]["stderr"]) == (OUTPUT_BYTES, 32 * MIB - OUTPUT_BYTES)
+    assert (len(flood["value"]), flood["cut"]["value"]) == (OUTPUT_BYTES, MIB + 2 - OUTPUT_BYTES)
+    assert len(box.python(f"raise ValueError('t' * {MIB})")["traceback"]) == OUTPUT_BYTES
+    endless = box.run("bash", "--timeout", "2s", stdin="yes", status=TIMED_OUT)
+    assert len(endless.stdout) <= OUTPUT_BYTES and "timed out" in endless.stderr
+    assert "backend.output_bytes" in box.run("bash", stdin=f"head -c {MIB} /dev/zero").stderr
+    assert box.python("print('next')")["stdout"] == "next\n"
+
+
+def test_a_file_is_bounded_for_each_operation(box):
+    content = random.randbytes(FILE_BYTES)
+    box.write("full", content)
+    for arguments in (["write", "full"], ["python"]):
+        assert "backend.file_bytes (1 MiB)" in box.run(*arguments, stdin=b"#" * (FILE_BYTES + 1), status=1).stderr
+    box.run("bash", stdin="cat full full >longer; echo >>longer")
+    assert box.read("longer") == content * 2 + b"\n"
+
+
+def test_a_long_listing_says_how_much_it_left_out(box):
+    box.value("import os\nos.mkdir('many')\nfor n in range(1001): open(f'many/{n:04}', 'w').close()")
+    listing = box.files("many")
+    assert (len(listing["entries"]), listing["entries"][-1]["name"], listing["cut"]) == (1000, "0999", 1)
+
+
+def test_a_time_out_interrupts_and_keeps_the_variables(box):
+    box.value("import time\nkept = 1")
+    done = box.run("python", "--timeout", "1s", stdin="time.sleep(1000)", status=TIMED_OUT)
+    assert "KeyboardInterrupt" in done.stderr and "interrupted; the variables are kept" in done.stderr
+    after = box.python("kept")
+    assert (after["value"], after["restarted"]) == ("1", False)
+    assert box.bash("sleep 1000", "--timeout", "1s")["ending"] == "interrupted"
+
+
+def test_code_that_ignores_the_interrupt_is_killed(box):
+    box.value("import signal, time\nlost = 1")
+    stubborn = "signal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('so far')\ntime.sleep(1000)"
+    with ThreadPoolExecutor() as pool:
+        shell = pool.submit(box.bash, "trap '' INT; sleep 1000", "--timeout", "3s")
+        done = box.run("python", "--timeout", "3s", stdin=stubborn, status=TIMED_OUT)
+    assert done.stdout == b"so far\n" and "killed; the variables are gone" in done.stderr
+    assert shell.result()["ending"] == "killed"
+    after = box.python("lost")
+    assert after["restarted"] and "NameError" in after["traceback"]
+
+
+def test_a_dead_interpreter_is_restarted_and_says_so(box):
+    assert "died; the variables are gone" in box.run("python", stdin="import os\nos._exit(0)", status=1).stderr
+    pid = box.python("import os\nos.getpid()")
+    assert pid["restarted"] and not box.python("1")["restarted"]
+    box.run("bash", stdin=f"kill -9 {pid['value']}")
+    between = box.run("python", stdin="2")
+    assert between.stdout == b"2\n" and "variables of earlier calls are gone" in between.stderr
+
+
+def test_parallel_calls_overlap_and_keep_their_own_results(box):
+    box.value("count = 0")
+    # Each shell ends only once all have begun.
+    meet = "mkdir -p met; touch met/{0}; until set -- met/*; [ $# = 6 ]; do sleep 0.1; done; echo {0}"
+    with ThreadPoolExecutor(24) as pool:
+        shells = [pool.submit(box.bash, meet.format(n)) for n in range(6)]
+        until(lambda: all(box.has(f"met/{n}") for n in range(6)))
+        cells = [pool.submit(box.python, f"print({n})\ncount += 1") for n in range(12)]
+        writes = [pool.submit(box.write, "contested", bytes([n]) * 100_000) for n in range(12)]
+    assert [call.result()["stdout"] for call in shells + cells] == [f"{n}\n" for n in (*range(6), *range(12))]
+    assert [write.result() for write in writes] == [None] * 12
+    content = box.read("contested")
+    assert box.value("count") == "12" and content == content[:1] * 100_000
+
+
+def test_a_busy_interpreter_holds_up_only_python_and_a_caller_that_leaves_frees_it(box):
+    busy = box.start("python")
+    busy.stdin.write(b"import time\nheld = 1\nopen('busy', 'w').close()\ntime.sleep(1000)")
+    busy.stdin.close()
+    until(lambda: box.has("busy"))
+    assert box.python("held = 2", "--timeout", "200ms")["ending"] == "not_started"
+    busy.kill()
+    busy.wait()
+    assert box.value("held") == "1"
+
+
+def test_https_is_allowed_and_denied_by_the_policy(box):
+    url, seen = box.origin.url, len(box.origin.seen)
+    assert box.value(f"{FETCH}fetch('{url}/allowed')") == "'hello'"
+    assert box.value(f"fetch('{url}/denied', b'posted')") == "403"
+    assert box.value(f"fetch('{url.replace(HOST, OTHER_HOST)}/unlisted')") in ("403", "'refused'")
+    assert box.origin.seen[seen:] == [("GET", "/allowed")]
+    log = box.boxes.weir.scratch / "audit.log"
+    until(lambda: all(word in log.read_text() for word in ("/allowed", "/denied", OTHER_HOST, box.id)))
+
+
+def test_a_variable_a_file_and_trust_survive_repeated_suspension(box):
+    box.value(f"{FETCH}turns = []")
+    for turn in range(3):
+        box.value(f"turns.append({turn})")
+        box.write(f"turn{turn}", str(turn))
+        box.run("suspend")
+        box.run("suspend")
+        assert box.listed()["state"] == "suspended"
+        assert "weir sandbox resume" in box.run("python", stdin="turns.clear()", status=SUSPENDED).stderr
+        assert box.run("resume").stderr == box.run("resume").stderr == ""
+        assert box.listed()["state"] == "running"
+        assert box.value(f"fetch('{box.origin.url}')") == "'hello'"
+    assert box.value("turns") == "[0, 1, 2]"
+    assert [box.read(f"turn{turn}") for turn in range(3)] == [b"0", b"1", b"2"]
+
+
+def test_suspending_ends_a_call_under_way_and_keeps_the_variables(box):
+    with ThreadPoolExecutor() as pool:
+        code = "import time\nbefore = 1\nopen('under way', 'w').close()\ntime.sleep(1000)"
+        call = pool.submit(box.run, "python", stdin=code, status=SUSPENDED)
+        until(lambda: box.has("under way"))
+        box.run("suspend")
+    box.run("resume")
+    assert "suspended" in call.result().stderr and box.value("before") == "1"
+
+
+def test_exec_relays_streams_status_and_signals(box):
+    content = random.randbytes(2 * MIB)
+    done = box.run("exec", "--", "sh", "-c", "cat; test -t 0 || echo piped >&2; exit 9", stdin=content, status=9)
+    assert done.stdout == content and done.stderr == "piped\n"
+    assert "absent" in box.run("exec", "--", "absent", status=127).stderr
+    box.run("exec", "--", "/etc/passwd", status=126)
+    waiting = box.start("exec", "--", "sh", "-c", "trap 'exit 42' TERM; echo ready; while :; do sleep 0.1; done")
+    assert waiting.stdout.readline() == b"ready\n"
+    waiting.terminate()
+    assert waiting.wait(PATIENCE) == 42
+
+
+def test_exec_has_a_terminal_when_there_is_one(box):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))
+    modes, shown = termios.tcgetattr(theirs), b""
+    code = "import os, time\nprint(*os.get_terminal_size())\ntry:\n print(input() * 2)\n time.sleep(1000)\nfinally: os._exit(6)"
+    process = box.start("exec", "--", "python3", "-c", code, stdin=theirs, stdout=theirs, stderr=theirs)
+    for expected, keys in [(b"97 31", b"ab\r"), (b"abab", b"\x03")]:
+        while expected not in shown:
+            assert select.select([ours], [], [], PATIENCE)[0], shown
+            shown += os.read(ours, 4096)
+        os.write(ours, keys)
+    assert process.wait(PATIENCE) == 6 and termios.tcgetattr(theirs) == modes
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_only_its_owner_can_open_the_control_socket(box):
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (box.directory, box.directory / "control")]
+    assert modes == [0o700, 0o600]
+    box.run("exec", "--", "test", "-e", box.directory, status=1)
+    # The owner's uid in another user namespace is how a sandbox would look.
+    command = ["unshare", "--map-root-user", *box.boxes.command("read", box.id, "any")]
+    done = subprocess.run(command, env=box.boxes.weir.environment, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == UNREACHABLE and "only its owner" in done.stderr
+
+
+def test_an_unknown_id_is_not_an_unreachable_one_and_a_crash_starts_cold(boxes):
+    for name in ("0123456789ab", "../sandboxes", ""):
+        for verb in ("python", "suspend", "resume", "rm"):
+            assert "no sandbox has the id" in boxes.run(verb, name, status=UNKNOWN).stderr
+    box = boxes.create("--tag", "thread=a b", "--env", "GREETING=hi")
+    assert (box.listed()["backend"], box.listed()["tags"]) == (boxes.backend, {"thread": "a b"})
+    box.write("kept", "whole")
+    assert not box.python("variable = 1")["restarted"]
+    box.crash()
+    assert box.listed()["state"] == "stopped"
+
+    config = boxes.weir.scratch / "config.toml"
+    config.rename(config.with_suffix(".away"))
+    assert "config.toml" in box.run("resume", status=UNREACHABLE).stderr
+    config.with_suffix(".away").rename(config)
+    cold = box.run("python", "--json", stdin="import os\nos.environ['GREETING'], 'variable' in dir()")
+    result = json.loads(cold.stdout)
+    assert "started cold" in cold.stderr and (result["value"], result["restarted"]) == ("('hi', False)", True)
+    assert box.read("kept") == b"whole"
+
+
+def test_a_sandbox_that_cannot_be_made_leaves_nothing(boxes):
+    (boxes.weir.project / "bad.yaml").write_text("version: 1\nnonsense: true\n")
+    assert "bad.yaml:2" in boxes.run(*boxes.creation("--policy", "bad.yaml"), status=1).stderr
+    assert boxes.ls() == {}
+
+
+def test_an_idle_sandbox_suspends_itself(boxes):
+    box = boxes.create("--suspend-after", "1s")
+    until(lambda: box.listed()["state"] == "suspended")
+    assert box.run("resume").stderr == ""
+
+
+def test_rm_kills_a_supervisor_that_does_not_answer(boxes, tmp_path):
+    (tmp_path / "bystander").mkdir(0o755)
+    (tmp_path / "bystander/file").touch()
+    box = boxes.create()
+    box.value(
+        f"import os\nos.symlink('{tmp_path}/bystander', 'out')\nfor _ in range(2100): os.mkdir('d'); os.chdir('d')"
+    )
+    box.run("bash", stdin="chmod 0 d/d d")
+    pid = box.listed()["pid"]
+    processes = [pid, *descendants(pid)]
+    os.kill(pid, signal.SIGSTOP)
+    box.run("rm")
+    until(lambda: not any(map(is_alive, processes)))
+    assert list(boxes.directory.iterdir()) == [] and (tmp_path / "bystander/file").exists()
+    box.run("rm", status=UNKNOWN)
+
+
+def test_memory_has_a_ceiling(boxes):
+    box = boxes.create(limits={"resources.memory": "384MiB"})
+    assert box.value(f"len(b'x' * {32 * MIB})") == str(32 * MIB)
+    past = box.python(f"len(b'x' * {385 * MIB})")
+    assert past["ending"] == "died" or "MemoryError" in past["traceback"]
+    assert box.value("1") == "1"
+
+
+def test_processors_have_a_ceiling(boxes):
+    box = boxes.create(limits={"resources.cpus": 1})
+    quota = box.directory / "cgroup/cpu.max"
+    if boxes.backend == "native" and quota.exists():
+        assert quota.read_text() == "100000 100000\n"
+    else:
+        assert box.bash("nproc")["stdout"] == "1\n"
+
+
+def test_processes_have_a_ceiling(boxes):
+    box = boxes.create(limits={"resources.processes": 32})
+    code = "import subprocess\nmade = []\nfor _ in range(33): made.append(subprocess.Popen(['sleep', '1000']))"
+    assert "BlockingIOError" in box.python(code)["traceback"]
+    assert 20 <= int(box.value("len(made)")) < 32
+    box.write("still", "reachable")
+    box.value("for one in made: one.kill(); one.wait()")
+    assert box.bash("cat still")["stdout"] == "reachable"
+
+
+def test_the_disk_has_a_ceiling(boxes):
+    box = boxes.create(limits={"resources.disk": "64MiB"})
+    box.run("bash", stdin=f"head -c {16 * MIB} /dev/zero >file")
+    past = box.run("bash", stdin=f"head -c {64 * MIB + 1} /dev/zero >file", status=1).stderr
+    assert "File too large" in past or "No space left" in past
+    box.run("bash", stdin="rm file; echo again >file")
