@@ -159,7 +159,8 @@ impl Command {
                 return Ok(show::python(&result, json));
             }
             Self::Bash(Code { id, timeout, json }) => {
-                let result = open(local, &id).await?.run_bash(&text(input()?)?, timeout).await?;
+                let result = open(local, &id).await?.run_bash(&text(input()?)?, timeout).await;
+                let result = result.map_err(about("cannot run the script"))?;
                 return Ok(show::bash(&result, json));
             }
             Self::Read(Place { id, path }) => read(&*open(local, &id).await?, &path).await?,

@@ -106,7 +106,7 @@ pub(crate) fn refusal(folder: &Folder, answer: answer::Kind) -> Error {
 pub(crate) fn lost(folder: &Folder, error: io::Error) -> Error {
     match folder.record() {
         Err(gone) => gone,
-        Ok(_) if folder.suspended().exists() => Error::Suspended(folder.id.clone()),
+        Ok(_) if folder.is_suspended() => Error::Suspended(folder.id.clone()),
         Ok(_) if is_absence(&error) => folder.unreachable("it ended during the call"),
         Ok(_) => folder.unreachable(error),
     }

@@ -16,6 +16,8 @@ mod resident;
 mod server;
 mod socket;
 mod state;
+#[cfg(test)]
+mod tests;
 pub mod wire;
 
 pub use async_trait::async_trait;

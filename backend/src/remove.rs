@@ -2,9 +2,11 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{PidfdFlags, Signal};
 use tokio::time::sleep;
 use weir_limits::backend::STOP_WAIT;
@@ -67,7 +69,6 @@ fn delete(folder: &Folder) -> io::Result<()> {
 ///
 /// The sandbox chose the tree's depth and modes, and this needs neither a path nor descriptors that grow with them.
 fn peel(top: &Path) -> io::Result<bool> {
-    let unlock = |path: &Path| fs::set_permissions(path, Permissions::from_mode(0o700));
     let mut found = false;
     for entry in fs::read_dir(top)? {
         let entry = entry?;
@@ -89,6 +90,13 @@ fn peel(top: &Path) -> io::Result<bool> {
         fs::remove_dir(entry.path())?;
     }
     Ok(found)
+}
+
+/// By descriptor, as a program that is still dying could put a link in the directory's place.
+fn unlock(path: &Path) -> io::Result<()> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let directory = rustix::fs::open(path, flags, Mode::empty())?;
+    fs::set_permissions(format!("/proc/self/fd/{}", directory.as_raw_fd()), Permissions::from_mode(0o700))
 }
 
 fn unless_gone(removed: io::Result<()>) -> io::Result<()> {

@@ -6,7 +6,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use rustix::net::SendFlags;
 use tokio::net::{UnixListener, UnixStream};
+use weir_proto::control::{Answer, answer};
+
+use crate::wire;
 
 /// The socket `control` in a directory that only its owner can enter.
 pub struct Listener(UnixListener);
@@ -22,13 +26,17 @@ impl Listener {
         Ok(Self(listener))
     }
 
-    /// The next connection from the owner. Any other is closed. Cancel-safe.
+    /// The next connection from the owner. Any other is told why, and closed. Cancel-safe.
     pub async fn accept(&self) -> io::Result<UnixStream> {
         loop {
             let (stream, _) = self.0.accept().await?;
             if is_owner(&stream) {
                 return Ok(stream);
             }
+            // Without an answer, the caller would take this for a supervisor that is starting, and wait.
+            let refusal = answer::Kind::Failed("only its owner can use it, from the namespaces it was made in".into());
+            let frame = wire::append(Vec::new(), &Answer { kind: Some(refusal) })?;
+            let _ = rustix::net::send(&stream, &frame, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 }

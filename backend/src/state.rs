@@ -119,6 +119,11 @@ impl Folder {
         Ok(rustix::process::fcntl_getlk(lock, &Flock::from(FlockType::WriteLock))?.map(|held| held.pid))
     }
 
+    /// The mark of a supervisor that has died means nothing.
+    pub(crate) fn is_suspended(&self) -> bool {
+        if matches!(self.supervisor(), Ok(Some(_))) { self.suspended() } else { self.snapshot() }.exists()
+    }
+
     pub(crate) fn summary(self) -> Option<Summary> {
         let supervisor = self.supervisor().ok().flatten();
         let pid = supervisor.flatten().map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
@@ -127,9 +132,8 @@ impl Folder {
             return Some(Summary { id: self.id, state: State::Broken, created, spec: Spec::default(), pid });
         };
         let state = match supervisor {
-            Some(_) if self.suspended().exists() => State::Suspended,
+            _ if self.is_suspended() => State::Suspended,
             Some(_) => State::Running,
-            None if self.snapshot().exists() => State::Suspended,
             None => State::Stopped,
         };
         let created = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);

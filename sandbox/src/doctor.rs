@@ -72,13 +72,13 @@ fn trial() -> Result<(u8, Vec<String>, [Check; 5]), Error> {
     };
     let plan = Plan::new(spec)?.bounded(Resources::all(&Settings::default()), None);
     let (sandbox, _network) = plan.start(&Limits::default())?.trust("")?;
-    let ceilings = ceilings(sandbox.containment());
+    let ceilings = ceilings(sandbox.containment(), sandbox.keeps_root());
     let warnings = sandbox.warnings().to_vec();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(Step::Relay)?;
     Ok((runtime.block_on(sandbox.run())?, warnings, ceilings))
 }
 
-fn ceilings((has_group, left): (bool, Resources)) -> [Check; 5] {
+fn ceilings((has_group, left): (bool, Resources), keeps_root: bool) -> [Check; 5] {
     let check = |name, holds, well: &str, poorly: &str| match holds {
         true => Check { name, verdict: Verdict::Works, detail: well.into() },
         false => Check { name, verdict: Verdict::Limited, detail: poorly.into() },
@@ -100,7 +100,12 @@ fn ceilings((has_group, left): (bool, Resources)) -> [Check; 5] {
              a cgroup v2 directory that you own and that gives its children the memory, cpu and pids controllers",
         ),
         check("cpus", left.cpus.is_none(), whole, "programs start on that many processors, and can ask for others"),
-        check("processes", true, if left.processes.is_none() { whole } else { "RLIMIT_NPROC holds the ceiling" }, ""),
+        check(
+            "processes",
+            left.processes.is_none() || !keeps_root,
+            if left.processes.is_none() { whole } else { "RLIMIT_NPROC holds the ceiling" },
+            "RLIMIT_NPROC does not bind root's uid; run weir as an ordinary user",
+        ),
         check("disk", false, "", "in a native sandbox the ceiling holds for each file, and not for the sum"),
     ]
 }

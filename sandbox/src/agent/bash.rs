@@ -1,15 +1,23 @@
 //! `run_bash`: a new shell for each call.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
+use tokio::process::Command;
 use tokio::time::timeout;
 use weir_proto::control::{Bash, Ending, Terms, reply};
 
 use super::pipe::Tap;
 use super::{Job, Launcher, status};
+
+/// Half of what the kernel allows one argument.
+const ARGUMENT_BYTES: usize = 64 << 10;
+/// Reads a longer script from standard input, at the cost of the line number in a syntax error.
+const LOADER: &str = r#"IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING""#;
 
 /// Ends when the shell does: a server that it left in the background runs on.
 pub(super) async fn run(
@@ -21,8 +29,7 @@ pub(super) async fn run(
     let ((stdout, out), (stderr, err)) = (Tap::new()?, Tap::new()?);
     stdout.keep(terms.output_bytes);
     stderr.keep(terms.output_bytes);
-    let mut child =
-        launcher.command("bash").args(["-c", "--", script]).stdin(Stdio::null()).stdout(out).stderr(err).spawn()?;
+    let mut child = shell(launcher, script)?.stdout(out).stderr(err).spawn()?;
     let job = Job::of(&child);
     let ending = tokio::select! {
         _ = child.wait() => Ending::Finished,
@@ -41,4 +48,21 @@ pub(super) async fn run(
         status,
         ending: ending.into(),
     }))
+}
+
+fn shell(launcher: &Launcher, script: &str) -> io::Result<Command> {
+    // The shell would run what comes before it, and drop the rest.
+    if script.contains('\0') {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut command = launcher.command("bash");
+    if script.len() <= ARGUMENT_BYTES {
+        command.args(["-c", "--", script]).stdin(Stdio::null());
+        return Ok(command);
+    }
+    let mut text = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
+    text.write_all(script.as_bytes())?;
+    text.rewind()?;
+    command.args(["-c", LOADER]).stdin(text);
+    Ok(command)
 }

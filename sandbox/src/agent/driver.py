@@ -1,16 +1,19 @@
 """Runs each call's code in one namespace. The agent, python.rs, is at the other end of standard input."""
 
+# Running any code, and outliving whatever it raises, is this file's job.
+# ruff: noqa: BLE001, S102, S112
+
 import sys
 
 # A file in the home that is named like one of these must not take its place.
 search_path, sys.path = sys.path, [entry for entry in sys.path if entry]
 
-import ast  # noqa: E402
-import linecache  # noqa: E402
-import os  # noqa: E402
-import signal  # noqa: E402
-import traceback  # noqa: E402
-import types  # noqa: E402
+import ast
+import linecache
+import os
+import signal
+import traceback
+import types
 
 
 def evaluate(source: str, name: str, variables: "dict[str, object]") -> "str | None":
@@ -55,7 +58,7 @@ def flush() -> None:
 
 
 def serve() -> None:
-    calls, answers = open(os.dup(0), "rb"), open(os.dup(0), "wb")
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
     # input() then fails at once, where it would otherwise wait for ever.
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

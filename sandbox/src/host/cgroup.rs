@@ -3,13 +3,18 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, os};
+use std::time::{Duration, Instant};
+use std::{env, os, thread};
+
+use weir_limits::Limits;
+use weir_limits::backend::STOP_WAIT;
 
 use crate::resources::Resources;
 
 const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
 /// In microseconds.
 const CPU_PERIOD: u64 = 100_000;
+const POLL: Duration = Duration::from_millis(1);
 
 /// Removed when dropped, which works once its processes have gone.
 pub(super) struct Group {
@@ -19,9 +24,18 @@ pub(super) struct Group {
 
 impl Group {
     /// `link` is pointed at the group before that is made, so that no crash leaves a group that nothing names.
-    pub(super) fn create(link: Option<&Path>) -> Option<Group> {
-        if let Some(link) = link {
-            let _ = fs::read_link(link).and_then(fs::remove_dir);
+    pub(super) fn create(link: Option<&Path>, limits: &Limits) -> Option<Group> {
+        if let Some(old) = link.and_then(|link| fs::read_link(link).ok()) {
+            // The programs of a supervisor that was killed outlive it by a moment.
+            let is_busy = || fs::remove_dir(&old).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
+            let began = Instant::now();
+            while is_busy() {
+                if began.elapsed() > limits.time(STOP_WAIT) {
+                    // The link stays, so that the old group is still removed with the sandbox.
+                    return None;
+                }
+                thread::sleep(POLL);
+            }
         }
         parents().into_iter().find_map(|parent| {
             let path = parent.join(format!("weir-{:012x}", fastrand::u64(..1 << 48)));

@@ -62,6 +62,11 @@ impl Sandbox {
         (self.parts.init.group.is_some(), self.parts.per_process)
     }
 
+    /// Whether its programs have root's uid on the host.
+    pub(crate) fn keeps_root(&self) -> bool {
+        self.parts.keeps_root
+    }
+
     /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not
     /// found and 126 if it could not be executed. By then the terminal is restored and every process is gone.
     ///

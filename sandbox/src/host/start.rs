@@ -28,6 +28,8 @@ pub struct Starting {
     pub(super) warnings: Vec<String>,
     /// The ceilings that its control group does not hold.
     pub(super) per_process: Resources,
+    /// Whether its programs have root's uid on the host.
+    pub(super) keeps_root: bool,
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
@@ -51,7 +53,8 @@ impl Plan {
     pub fn start(mut self, limits: &Limits) -> Result<Starting, Error> {
         let streams = (!self.agent).then(Streams::inspect).transpose()?;
         let wants_group = self.agent || Resources { disk: None, ..self.resources } != Resources::default();
-        let mut init = Init::spawn(wants_group.then(|| Group::create(self.group_link.as_deref())).flatten(), limits)?;
+        let group = wants_group.then(|| Group::create(self.group_link.as_deref(), limits)).flatten();
+        let mut init = Init::spawn(group, limits)?;
         let resources = init.group.as_ref().map_or(self.resources, |group| group.bound(self.resources));
         self.home.create()?;
 
@@ -102,7 +105,8 @@ impl Plan {
         for tree in trees {
             init.order(&Order::Tree, &[tree])?;
         }
-        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources })
+        let keeps_root = is_root && shifted.is_none();
+        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources, keeps_root })
     }
 }
 
