@@ -1,6 +1,7 @@
 //! What must hold of each parser, whatever its input. libFuzzer and `cargo test` run the same checks.
 #![expect(clippy::unwrap_used, reason = "a panic is how a check fails")]
 
+mod agent;
 mod bodies;
 mod http;
 mod names;
@@ -16,6 +17,7 @@ type Check = fn(&[u8]);
 
 /// Each has a file in `targets/`, a `[[bin]]` in the manifest and a folder in `corpus/`.
 const TARGETS: &[(&str, Check)] = &[
+    ("agent", agent::replies),
     ("chunks", http::chunks),
     ("dns", names::dns),
     ("graphql", bodies::graphql),
