@@ -43,10 +43,10 @@ class Held:
 
 
 @contextlib.contextmanager
-def stopped_after(step, pid, command, log):
+def stopped_after(step, pid, command, log, flags=()):
     """Runs `command` until `pid` has taken `step`, or else to its end."""
     stop = ["-e", "inject={}:signal=STOP:when={}".format(*step)] if step else []
-    arguments = ["strace", "-p", str(pid), "-o", log, "-e", f"trace={CALLS}", *stop]
+    arguments = ["strace", *flags, "-p", str(pid), "-o", log, "-e", f"trace={CALLS}", *stop]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as tracer:
         try:
             said = tracer.stderr.readline()
@@ -61,10 +61,11 @@ def stopped_after(step, pid, command, log):
 
 def steps(log, backend):
     seen, found = Counter(), []
-    for name, rest in re.findall(r"^(\w+)\((.*)", log.read_text(), re.MULTILINE):
-        seen[name] += 1
-        if name != "openat" or "O_RDONLY" not in rest:
-            found.append((name, seen[name]))
+    for thread, name, rest in re.findall(r"^(\d*) *(\w+)\((.*)", log.read_text(), re.MULTILINE):
+        seen[thread, name] += 1
+        step = (name, seen[thread, name])
+        if step not in found and not re.search("O_RDONLY|O_PATH", rest):
+            found.append(step)
     assert len(found) >= 3, log.read_text()
     if backend in SAMPLE and not os.environ.get("WEIR_TEST_FULL"):
         return [found[len(found) * (n + 1) // (SAMPLE[backend] + 1)] for n in range(SAMPLE[backend])]
@@ -154,7 +155,8 @@ def test_a_command_that_is_killed_at_any_step_leaves_what_ls_shows_and_rm_remove
     def attempt(step):
         command = Held(boxes, *(boxes.creation() if operation == "create" else ["rm", boxes.create().id]))
         traces.note()
-        with stopped_after(step, command.pid, command, log):
+        # `rm` does its work on other threads.
+        with stopped_after(step, command.pid, command, log, ["-f"] if operation == "rm" else []):
             traces.note(command.pid)
             if step:
                 command.process.kill()

@@ -110,7 +110,7 @@ def test_a_file_is_bounded_for_each_operation(box):
     content = random.randbytes(FILE_BYTES)
     box.write("full", content)
     for arguments in (["write", "full"], ["python"]):
-        assert "backend.file_bytes (1 MiB)" in box.run(*arguments, stdin=b"#" * (FILE_BYTES + 1), status=1).stderr
+        assert "backend.file_bytes (1MiB)" in box.run(*arguments, stdin=b"#" * (FILE_BYTES + 1), status=1).stderr
     box.run("bash", stdin="cat full full >longer; echo >>longer")
     assert box.read("longer") == content * 2 + b"\n"
 
@@ -247,7 +247,9 @@ def test_only_its_owner_can_open_the_control_socket(box):
     box.run("exec", "--", "test", "-e", box.directory, status=1)
     # The owner's uid in another user namespace is how a sandbox would look.
     command = ["unshare", "--map-root-user", *box.boxes.command("read", box.id, "any")]
-    done = subprocess.run(command, env=box.boxes.weir.environment, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(
+        command, check=False, env=box.boxes.weir.environment, capture_output=True, text=True, timeout=PATIENCE
+    )
     assert done.returncode == UNREACHABLE and "only its owner" in done.stderr
 
 

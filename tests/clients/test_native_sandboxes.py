@@ -1,0 +1,72 @@
+"""What holds of a native sandbox alone, with whatever control group this machine gives and with none."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from boxes import Boxes, descendants, is_alive, until
+
+TICKER = """
+import os, threading, time
+def tick():
+    with open('ticks', 'ab', 0) as ticks:
+        while ticks.write(b'.'): time.sleep(0.001)
+threading.Thread(target=tick).start()
+os.system("setsid sh -c 'while :; do echo >>ticks; sleep 0.01; done' &")
+"""
+
+
+@pytest.fixture(params=["found", "none"])
+def native(request, weir):
+    if request.param == "none":
+        weir.environment["WEIR_CGROUP"] = ""
+    with Boxes(weir, "native") as made:
+        yield made
+
+
+def is_still(box):
+    events = box.directory / "cgroup/cgroup.events"
+    if events.exists():
+        return "frozen 1" in events.read_text()
+    init, *programs = descendants(box.listed()["pid"])
+    states = [Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] for pid in programs]
+    # A shell that is inside `vfork` waits for its stopped child.
+    return is_alive(init) and set(states) <= set("TZD")
+
+
+def test_a_suspended_sandbox_runs_nothing_and_dies_with_its_supervisor(native):
+    box = native.create()
+    ticks = box.directory / "home/ticks"
+    box.value(TICKER)
+    until(lambda: ticks.exists() and b"." in ticks.read_bytes() and b"\n" in ticks.read_bytes())
+    box.run("suspend")
+    until(lambda: is_still(box))
+    before = ticks.read_bytes()
+    box.run("python", status=5)
+    assert box.listed()["state"] == "suspended" and ticks.read_bytes() == before
+    box.run("resume")
+    until(lambda: set(ticks.read_bytes()[len(before) :]) == set(b".\n"))
+
+    box.run("suspend")
+    processes = descendants(box.listed()["pid"])
+    box.crash()
+    until(lambda: not any(map(is_alive, processes)))
+    assert box.listed()["state"] == "stopped" and "started cold" in box.run("resume").stderr
+
+
+def test_a_program_that_kills_the_agent_costs_only_the_memory(native):
+    box = native.create()
+    box.write("kept", "whole")
+    box.run("bash", stdin="kill -9 $PPID", status=125)
+    until(lambda: box.listed()["state"] == "stopped")
+    again = box.run("read", "kept")
+    assert again.stdout == b"whole" and "started cold" in again.stderr
+
+
+def test_doctor_says_which_ceilings_hold(weir):
+    environment = os.environ | {"WEIR_CGROUP": ""}
+    said = subprocess.run([weir.binary, "doctor"], env=environment, capture_output=True, text=True, check=True).stdout
+    verdicts = {line.split()[1]: line.split()[0] for line in said.splitlines() if len(line.split()) > 1}
+    assert [verdicts[f"{name}:"] for name in ("suspend", "memory", "cpus", "disk")] == ["limited"] * 4
+    assert "RLIMIT_NPROC" in said and "WEIR_CGROUP" in said
