@@ -1,5 +1,102 @@
 //! The VM and its channel.
 
+use super::{HOUR, KIB, MIB, MINUTE};
+
+const GIB: u64 = 1024 * MIB;
+
 rows! {
     after super::backend::END;
+
+    MEMORY_BYTES = "vm.memory_bytes" {
+        "A guest's memory, in whole MiB. QEMU holds it, and the supervisor does not",
+        owner: "sandbox", Size, Sandbox,
+        range: (256 * MIB, GIB, 1024 * GIB), Policy,
+        terminal: "The guest's kernel kills a process, which weir does not see or count",
+        test: "test_a_guest_has_exactly_its_resources",
+    }
+    CPUS = "vm.cpus" {
+        "A guest's processors",
+        owner: "sandbox", Count, Sandbox,
+        range: (1, 2, 64), Policy,
+        terminal: "Its processes take turns",
+        test: "test_a_guest_has_exactly_its_resources",
+    }
+    DISK_BYTES = "vm.disk_bytes" {
+        "A guest's writable disk, which is sized when it is made, and the files that `weir run` copies each way",
+        owner: "sandbox", Size, Sandbox,
+        range: (64 * MIB, 16 * GIB, 8192 * GIB), Policy,
+        terminal: "The guest's write fails with ENOSPC. A copy stops, and weir exits with 125",
+        test: "a_tree_is_held_to_its_entries_and_bytes",
+    }
+    PROCESSES = "vm.processes" {
+        "The processes and threads of a guest's user",
+        owner: "sandbox", Count, Sandbox,
+        range: (32, 2048, 1 << 20), Policy,
+        terminal: "`fork` fails with EAGAIN, which weir does not see or count",
+        test: "test_a_guest_has_exactly_its_resources",
+    }
+    ANSWER = "vm.answer_timeout" {
+        "The wait for a guest to boot, for each answer from it or from QEMU, and for each 16 KiB of a copy",
+        owner: "sandbox", Time, Sandbox,
+        range: (10, 2 * MINUTE, HOUR), Operator,
+        terminal: "The start, suspend or copy fails",
+        test: "a_silent_or_dripping_peer_runs_out_of_time",
+    }
+    STREAMS = "vm.streams" {
+        "The streams that each end has open on the channel. A guest's connection or DNS query is one",
+        owner: "sandbox", Count, Sandbox,
+        range: (1024, 1024, 1024), Platform,
+        terminal: "The next waits for a place. A guest that opens one regardless loses its channel",
+        test: "a_stream_past_the_count_waits_and_a_forced_one_is_refused",
+    }
+    WINDOW = "vm.stream_window" {
+        "Unread bytes of one stream. They come on top of the supervisor's memory ceiling",
+        owner: "sandbox", Size, Connection,
+        range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
+        terminal: "That stream's writer waits. A guest that sends more loses its channel",
+        test: "a_stalled_stream_holds_its_window_and_no_other_stream",
+    }
+    FRAME_BYTES = "vm.frame_bytes" {
+        "One frame on the channel",
+        owner: "sandbox", Size, Message,
+        range: (16 * KIB, 16 * KIB, 16 * KIB), Platform,
+        terminal: "The guest loses its channel",
+        test: "a_frame_past_the_bound_is_refused_by_its_header",
+    }
+    QUEUE_BYTES = "vm.queue_bytes" {
+        "Frames that the other end of the channel has yet to read",
+        owner: "sandbox", Size, Sandbox,
+        range: (512 * KIB, 512 * KIB, 512 * KIB), Platform,
+        terminal: "Writers wait from a quarter of it. A guest that asks for answers beyond it loses its channel",
+        test: "a_peer_that_never_reads_cannot_grow_the_queue",
+    }
+    MESSAGE_BYTES = "vm.message_bytes" {
+        "One answer from a guest's init or from QEMU",
+        owner: "sandbox", Size, Message,
+        range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
+        terminal: "The start, suspend or copy fails",
+        test: "a_message_past_the_bound_is_refused_unread",
+    }
+    CONSOLE_BYTES = "vm.console_bytes" {
+        "What QEMU and the guest's kernel last printed, kept to explain a failure",
+        owner: "sandbox", Size, Sandbox,
+        range: (2 * KIB, 2 * KIB, 2 * KIB), Platform,
+        terminal: "The oldest is dropped",
+        test: "only_the_end_of_the_console_is_kept_and_it_stays_text",
+    }
+    TREE_ENTRIES = "vm.tree_entries" {
+        "The files, links and directories of one tree that `weir run` copies, each way. Its list of them comes on top \
+         of the supervisor's memory ceiling",
+        owner: "sandbox", Count, Sandbox,
+        range: (1, 250_000, 4_000_000), Policy,
+        terminal: "The copy stops, and weir exits with 125",
+        test: "a_tree_is_held_to_its_entries_and_bytes",
+    }
+    LISTED_CONFLICTS = "vm.listed_conflicts" {
+        "The changes that `weir run` names as not applied",
+        owner: "sandbox", Count, Sandbox,
+        range: (1, 20, 10_000), Operator,
+        terminal: "The rest are counted. Every such file is still saved",
+        test: "a_newer_edit_on_the_host_wins_and_the_other_is_saved",
+    }
 }

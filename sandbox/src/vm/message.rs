@@ -1,0 +1,152 @@
+//! What the host and the guest's init say to each other, as JSON: in the note that opens a stream, and on it.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use weir_limits::Limits;
+use weir_limits::vm::MESSAGE_BYTES;
+
+/// The byte with which the host begins each channel. It changes with anything that a saved guest would not know.
+pub(super) const VERSION: u8 = 1;
+
+/// Who runs in a guest. It is fixed at boot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Account {
+    /// The user's name.
+    pub name: String,
+    /// Never 0.
+    pub uid: u32,
+    /// Never 0.
+    pub gid: u32,
+    /// Made if it is missing.
+    pub home: PathBuf,
+    /// The variables of every process.
+    pub env: Vec<(OsString, OsString)>,
+}
+
+/// What a guest finds in its initramfs.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Boot {
+    pub(super) account: Account,
+    pub(super) processes: u64,
+    /// The words that run this binary there, before its own arguments.
+    pub(super) program: Vec<String>,
+}
+
+/// Why the host opens a stream.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Call {
+    /// The stream is the agent's.
+    Agent,
+    /// First on each channel. Answered with a [`Done`], as are the others unless they say otherwise.
+    Greet { now: SystemTime, ca: String },
+    /// Answered with the path without its links, or with nothing.
+    Resolve(OsString),
+    /// Write everything out to the disk.
+    Sync,
+    /// Entries follow, for a tree at this path.
+    Unpack(OsString),
+    /// Make a directory that the user owns.
+    MakeDirectory(OsString),
+    /// Make a path read-only.
+    Freeze(OsString),
+    /// End the user's processes, and note how the unpacked trees stand; or, before the command, only the latter.
+    Survey { is_last: bool },
+    /// Answered with the entries that have changed under a path between the two surveys.
+    Changes(OsString),
+}
+
+/// The guest's own words on a failure.
+pub(super) type Done = Result<(), String>;
+
+/// Why a guest opens a stream. All of it is the guest's word.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Opening {
+    /// What the program wanted of it.
+    pub door: Door,
+    /// The program's end of its connection.
+    pub client: SocketAddr,
+    /// What it connected to.
+    pub server: SocketAddr,
+    /// Who it is.
+    pub caller: Caller,
+}
+
+/// Which of the guest's listeners a connection came through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Door {
+    /// It was meant for an address outside.
+    Captured,
+    /// `$WEIR_PROXY`.
+    Proxy,
+    /// DNS as over TCP, however the program asked.
+    Dns,
+}
+
+/// The program behind a connection.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Caller {
+    /// The caller, then its ancestors. Empty when it is unknown.
+    pub programs: Vec<Program>,
+    /// One of them is no longer the file that was first seen at its path.
+    pub changed: bool,
+}
+
+/// A process of the guest.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Program {
+    /// Its id there.
+    pub pid: u32,
+    /// Its executable.
+    pub path: PathBuf,
+    /// That file's SHA-256, in hex.
+    pub sha256: String,
+}
+
+pub(super) fn send(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let body = serde_json::to_vec(message)?;
+    to.write_all(&[&u32::try_from(body.len()).map_err(io::Error::other)?.to_le_bytes()[..], &body].concat())
+}
+
+pub(super) fn receive<T: DeserializeOwned>(from: &mut impl Read, limits: &Limits) -> io::Result<T> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length) as usize;
+    limits.check(MESSAGE_BYTES, length).map_err(io::Error::other)?;
+    let mut body = vec![0; length];
+    from.read_exact(&mut body)?;
+    // serde's own error would quote the peer.
+    serde_json::from_slice(&body).map_err(|_| malformed())
+}
+
+pub(super) fn malformed() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "a message was malformed")
+}
+
+/// A peer's words, with nothing in them that a terminal would act on.
+pub(super) fn printable(text: &str) -> String {
+    text.chars().map(|c| if c == '\n' || c.is_ascii_graphic() || c == ' ' { c } else { '?' }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_past_the_bound_is_refused_unread() {
+        let limits = Limits::default();
+        let mut bytes = Vec::new();
+        for quoted in [2, 1] {
+            send(&mut bytes, &"x".repeat(limits.size(MESSAGE_BYTES) - quoted)).unwrap();
+        }
+        let mut rest = &bytes[..];
+        assert!(receive::<String>(&mut rest, &limits).is_ok());
+        assert!(receive::<String>(&mut rest, &limits).unwrap_err().to_string().contains("vm.message_bytes"));
+        assert_eq!(rest.len(), limits.size(MESSAGE_BYTES) + 1);
+    }
+}
