@@ -1,40 +1,10 @@
 //! The VM and its channel.
 
-use super::{HOUR, KIB, MIB, MINUTE};
-
-const GIB: u64 = 1024 * MIB;
+use super::{HOUR, KIB, MINUTE};
 
 rows! {
     after super::backend::END;
 
-    MEMORY_BYTES = "vm.memory_bytes" {
-        "A guest's memory, in whole MiB. QEMU holds it, and the supervisor does not",
-        owner: "sandbox", Size, Sandbox,
-        range: (256 * MIB, GIB, 1024 * GIB), Policy,
-        terminal: "The guest's kernel kills a process, which weir does not see or count",
-        test: "test_a_guest_has_exactly_its_resources",
-    }
-    CPUS = "vm.cpus" {
-        "A guest's processors",
-        owner: "sandbox", Count, Sandbox,
-        range: (1, 2, 64), Policy,
-        terminal: "Its processes take turns",
-        test: "test_a_guest_has_exactly_its_resources",
-    }
-    DISK_BYTES = "vm.disk_bytes" {
-        "A guest's writable disk, which is sized when it is made, and the files that `weir run` copies each way",
-        owner: "sandbox", Size, Sandbox,
-        range: (64 * MIB, 16 * GIB, 8192 * GIB), Policy,
-        terminal: "The guest's write fails with ENOSPC. A copy stops, and weir exits with 125",
-        test: "a_tree_is_held_to_its_entries_and_bytes",
-    }
-    PROCESSES = "vm.processes" {
-        "The processes and threads of a guest's user",
-        owner: "sandbox", Count, Sandbox,
-        range: (32, 2048, 1 << 20), Policy,
-        terminal: "`fork` fails with EAGAIN, which weir does not see or count",
-        test: "test_a_guest_has_exactly_its_resources",
-    }
     ANSWER = "vm.answer_timeout" {
         "The wait for a guest to boot, for each answer from it or from QEMU, and for each 16 KiB of a copy",
         owner: "sandbox", Time, Sandbox,

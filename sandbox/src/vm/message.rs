@@ -43,8 +43,9 @@ pub(super) struct Boot {
 pub(super) enum Call {
     /// The stream is the agent's.
     Agent,
-    /// First on each channel. Answered with a [`Done`], as are the others unless they say otherwise.
-    Greet { now: SystemTime, ca: String },
+    /// The CA's certificate. Answered with a [`Done`], as are the others unless they say otherwise.
+    Trust(String),
+    SetClock(SystemTime),
     /// Answered with the path without its links, or with nothing.
     Resolve(OsString),
     /// Write everything out to the disk.
@@ -55,9 +56,9 @@ pub(super) enum Call {
     MakeDirectory(OsString),
     /// Make a path read-only.
     Freeze(OsString),
-    /// End the user's processes, and note how the unpacked trees stand; or, before the command, only the latter.
-    Survey { is_last: bool },
-    /// Answered with the entries that have changed under a path between the two surveys.
+    /// Note how the tree at this path stands.
+    Survey(OsString),
+    /// End the user's processes. Answered with a [`Done`], and then the entries that have changed since the survey.
     Changes(OsString),
 }
 
@@ -108,7 +109,7 @@ pub struct Program {
     pub sha256: String,
 }
 
-pub(super) fn send(to: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+pub(super) fn send<T: Serialize>(to: &mut impl Write, message: &T) -> io::Result<()> {
     let body = serde_json::to_vec(message)?;
     to.write_all(&[&u32::try_from(body.len()).map_err(io::Error::other)?.to_le_bytes()[..], &body].concat())
 }

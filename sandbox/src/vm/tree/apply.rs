@@ -12,7 +12,8 @@ use std::{fmt, process};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid};
 use rustix::io::Errno;
 use weir_limits::Limits;
-use weir_limits::vm::{DISK_BYTES, LISTED_CONFLICTS, TREE_ENTRIES};
+use weir_limits::backend::DISK;
+use weir_limits::vm::{LISTED_CONFLICTS, TREE_ENTRIES};
 
 use super::{Change, Entry, Stamp, Survey, open, under};
 use crate::vm::message;
@@ -77,7 +78,7 @@ impl<'a> Receiver<'a> {
             }
             bytes = bytes.saturating_add(size);
             self.limits.check(TREE_ENTRIES, entries).map_err(io::Error::other)?;
-            self.limits.check_within(DISK_BYTES, bytes, self.limits.get(DISK_BYTES)).map_err(io::Error::other)?;
+            self.limits.check_within(DISK, bytes, self.limits.get(DISK)).map_err(io::Error::other)?;
 
             let outcome = match (self.locate(path), change) {
                 (place, Change::File { mode, modified, .. }) => {

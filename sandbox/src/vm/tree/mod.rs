@@ -19,7 +19,8 @@ use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
-use weir_limits::vm::{DISK_BYTES, TREE_ENTRIES};
+use weir_limits::backend::DISK;
+use weir_limits::vm::TREE_ENTRIES;
 
 pub(super) use self::apply::Receiver;
 pub use self::apply::{Conflict, Conflicts};
@@ -103,7 +104,7 @@ pub(super) fn survey(root: &Path, wanted: impl Fn(&Path) -> bool, limits: &Limit
         survey.insert(path, stamp);
         bytes = bytes.saturating_add(stamp.size);
         limits.check(TREE_ENTRIES, survey.len())?;
-        limits.check_within(DISK_BYTES, bytes, limits.get(DISK_BYTES))
+        limits.check_within(DISK, bytes, limits.get(DISK))
     };
     let mut pending = Vec::new();
     note(PathBuf::new(), Stamp::at(CWD, root.as_os_str())?, &mut pending).map_err(io::Error::other)?;
@@ -152,7 +153,7 @@ pub(super) fn send(root: &Path, before: &Survey, now: &Survey, to: impl Write) -
 }
 
 /// `join` would put a slash after a file's name.
-fn under(root: &Path, path: &Path) -> PathBuf {
+pub(super) fn under(root: &Path, path: &Path) -> PathBuf {
     root.components().chain(path.components()).collect()
 }
 

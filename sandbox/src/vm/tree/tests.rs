@@ -176,10 +176,10 @@ fn a_tree_is_held_to_its_entries_and_bytes() {
     let error = rig.forge(["f", "g", "h", "i"].map(|name| (name, file(0))).into()).unwrap_err();
     assert!(error.to_string().contains("vm.tree_entries"));
 
-    rig.limit("vm.disk_bytes", "64MiB");
+    rig.limit("resources.disk", "64MiB");
     rig.shell("host", "truncate -s 64M b");
     assert_eq!(refusal(&rig), None);
     rig.shell("host", "printf x >c");
-    assert!(refusal(&rig).unwrap().contains("vm.disk_bytes"));
-    assert!(rig.forge(vec![("big", file((64 << 20) + 1))]).unwrap_err().to_string().contains("vm.disk_bytes"));
+    assert!(refusal(&rig).unwrap().contains("resources.disk"));
+    assert!(rig.forge(vec![("big", file((64 << 20) + 1))]).unwrap_err().to_string().contains("resources.disk"));
 }

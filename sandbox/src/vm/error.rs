@@ -1,0 +1,74 @@
+//! Why a VM or an image could not be made, and what to do about it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+
+/// Something about a VM or an image failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The host is not one that guests are made for.
+    #[error("the vm backend needs an x86-64 host")]
+    Architecture,
+    /// A program that weir runs is not installed.
+    #[error("{program} was not found; install it, as with `apt install {package}`")]
+    Missing {
+        /// Its name.
+        program: &'static str,
+        /// Debian's package for it.
+        package: &'static str,
+    },
+    /// A program that weir runs has failed, and has said why on standard error.
+    #[error("{0} failed ({1})")]
+    Tool(&'static str, ExitStatus),
+    /// The name could not be a directory's.
+    #[error("{0:?} is not an image's name; use up to 64 letters, digits, '.', '_' and '-', and begin with a letter")]
+    ImageName(String),
+    /// No image has the name.
+    #[error("there is no image named {0}; make one with `weir image build` or `weir image import`")]
+    NoImage(String),
+    /// The image is damaged, or another version's.
+    #[error("{0} is not an image that this weir can read; build or import it again")]
+    ImageFormat(PathBuf),
+    /// The tarball holds something else.
+    #[error("the tarball has no /bin/sh, so it is not a root file system; use `docker export`, not `docker save`")]
+    NotRoot,
+    /// The guest's kernel would not fit.
+    #[error("a VM needs a resources.memory of at least {0}MiB")]
+    TooLittleMemory(u64),
+    /// One step failed.
+    #[error("cannot {action}{}: {source}", path.as_ref().map(|path| format!(" {}", path.display())).unwrap_or_default())]
+    Step {
+        /// What was being done.
+        action: &'static str,
+        /// The path that it was done to.
+        path: Option<PathBuf>,
+        /// The cause.
+        source: io::Error,
+    },
+    /// QEMU or the guest failed.
+    #[error("{source}\nThe VM last printed:\n{console}")]
+    Console {
+        /// What that looked like from outside.
+        source: Box<Error>,
+        /// With nothing in it that a terminal would act on.
+        console: String,
+    },
+}
+
+/// Names the step that an operating system error belongs to.
+pub(super) trait Doing<T> {
+    fn doing(self, action: &'static str) -> Result<T, Error>;
+    fn doing_at(self, action: &'static str, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::Step { action, path: None, source: source.into() })
+    }
+
+    fn doing_at(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|source| Error::Step { action, path: Some(path.into()), source: source.into() })
+    }
+}

@@ -1,0 +1,138 @@
+//! Answering the host's calls.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{Gid, Uid};
+use rustix::mount::MountFlags;
+use rustix::time::{ClockId, Timespec};
+use tokio::net::UnixStream;
+use weir_limits::Limits;
+
+use super::{AGENT_SOCKET, egress, root};
+use crate::plan::TRUST_BUNDLE;
+use crate::vm::channel::Channel;
+use crate::vm::message::{self, Account, Call, Done};
+use crate::vm::patient::Patient;
+use crate::vm::tree::{self, Conflicts, Receiver, Survey};
+use crate::vm::{Stream, lock};
+
+pub(super) struct Calls {
+    account: Account,
+    /// Those that the image trusts.
+    roots: Vec<u8>,
+    /// The trees that were unpacked, by the host's name for each.
+    trees: Mutex<HashMap<PathBuf, Tree>>,
+    limits: Limits,
+}
+
+struct Tree {
+    /// Where the name led when the tree was made.
+    path: PathBuf,
+    before: Survey,
+}
+
+impl Calls {
+    pub(super) fn new(account: &Account, roots: Vec<u8>, limits: &Limits) -> Calls {
+        Calls { account: account.clone(), roots, trees: Mutex::default(), limits: limits.clone() }
+    }
+
+    /// Returns when the channel has ended.
+    pub(super) async fn serve(self: &Arc<Self>, channel: &Channel) {
+        while let Some((stream, note)) = channel.accept().await {
+            let calls = Arc::clone(self);
+            match serde_json::from_slice(&note) {
+                Ok(Call::Agent) => drop(tokio::spawn(async move { calls.pass_to_agent(stream).await })),
+                Ok(call) => drop(tokio::task::spawn_blocking(move || calls.answer(call, stream))),
+                Err(_) => stream.cut(),
+            }
+        }
+    }
+
+    async fn pass_to_agent(&self, stream: Stream) -> io::Result<()> {
+        egress::relay(stream, UnixStream::connect(AGENT_SOCKET).await?.split(), &self.limits).await
+    }
+
+    fn answer(&self, call: Call, stream: Stream) -> io::Result<()> {
+        let stream = &mut Patient::new(stream, &self.limits);
+        let outcome = match call {
+            Call::Agent => Err(message::malformed()),
+            Call::Resolve(path) => return message::send(stream, &fs::canonicalize(path).ok()),
+            Call::Changes(name) => match self.survey(name.as_ref(), end_processes) {
+                Ok(now) => return self.send_changes(name.as_ref(), &now, stream),
+                Err(error) => Err(error),
+            },
+            Call::Trust(ca) => self.trust(&ca),
+            Call::SetClock(now) => set_clock(now),
+            Call::Sync => Ok(rustix::fs::sync()),
+            Call::MakeDirectory(path) => root::make_directory(path.as_ref(), &self.account),
+            Call::Freeze(path) => freeze(path.as_ref()),
+            Call::Unpack(name) => self.unpack(name.as_ref(), stream),
+            Call::Survey(name) => self.survey(name.as_ref(), || ()).map(|before| {
+                lock(&self.trees).entry(name.into()).and_modify(|tree| tree.before = before);
+            }),
+        };
+        message::send::<Done>(stream, &outcome.map_err(|error| error.to_string()))
+    }
+
+    /// In place, as the file is mounted over the system's, and never shorter than the roots, as it may be being read.
+    fn trust(&self, ca: &str) -> io::Result<()> {
+        let (mut file, bundle) = (File::options().write(true).open(TRUST_BUNDLE)?, [&self.roots, &b"\n"[..], ca.as_bytes()].concat());
+        file.write_all(&bundle)?;
+        file.set_len(bundle.len() as u64)
+    }
+
+    fn unpack(&self, name: &Path, stream: &mut Patient) -> io::Result<()> {
+        let (parent, last) = name.parent().zip(name.file_name()).ok_or_else(message::malformed)?;
+        fs::create_dir_all(parent)?;
+        let path = fs::canonicalize(name).or_else(|_| fs::canonicalize(parent).map(|parent| parent.join(last)))?;
+        root::open_the_way(&path)?;
+        if path.is_dir() {
+            root::make_directory(&path, &self.account)?;
+        }
+        let (known, mut conflicts) = (tree::survey(&path, |_| true, &self.limits)?, Conflicts::new("/tmp/.weir".into()));
+        let owner = Some((Uid::from_raw(self.account.uid), Gid::from_raw(self.account.gid)));
+        Receiver { root: &path, known, is_writable: &|_| true, owner, conflicts: &mut conflicts, limits: &self.limits }
+            .receive(stream)?;
+        lock(&self.trees).insert(name.into(), Tree { path, before: Survey::new() });
+        conflicts.listed.pop().map_or(Ok(()), |(path, cause)| Err(io::Error::other(format!("{path:?}: {cause}"))))
+    }
+
+    /// Leaves out the other trees, which may lie inside this one.
+    fn survey(&self, name: &Path, first: impl FnOnce()) -> io::Result<Survey> {
+        first();
+        let trees = lock(&self.trees);
+        let root = &trees.get(name).ok_or_else(message::malformed)?.path;
+        tree::survey(root, |path| trees.values().all(|tree| tree.path != path), &self.limits)
+    }
+
+    fn send_changes(&self, name: &Path, now: &Survey, stream: &mut Patient) -> io::Result<()> {
+        let trees = lock(&self.trees);
+        let Tree { path, before } = trees.get(name).ok_or_else(message::malformed)?;
+        message::send::<Done>(stream, &Ok(()))?;
+        tree::send(path, before, now, stream)
+    }
+}
+
+fn set_clock(now: SystemTime) -> io::Result<()> {
+    let now = Timespec::try_from(now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?).map_err(io::Error::other)?;
+    Ok(rustix::time::clock_settime(ClockId::Realtime, now)?)
+}
+
+/// So that a write fails where the program can see it. The host does not count on it.
+fn freeze(path: &Path) -> io::Result<()> {
+    if path.exists() {
+        rustix::mount::mount_bind(path, path)?;
+        rustix::mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "")?;
+    }
+    Ok(())
+}
+
+fn end_processes() {
+    // SAFETY: a signal touches no memory of ours, and -1 means every process but init.
+    unsafe { libc::kill(-1, libc::SIGKILL) };
+}

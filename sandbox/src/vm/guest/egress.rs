@@ -1,0 +1,152 @@
+//! The guest's listeners. Each connection and each DNS query goes to the host on a stream of its own.
+
+use std::io;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+use weir_limits::Limits;
+use weir_limits::egress::QUERY_BYTES;
+use weir_limits::vm::{FRAME_BYTES, STREAMS};
+
+use super::{Identify, capture};
+use crate::init::network::{self, CAPTURE_PORT, DNS, OWN_ADDRESS, PROXY};
+use crate::vm::channel::Channel;
+use crate::vm::message::{Caller, Door, Opening};
+use crate::vm::Stream;
+
+/// After a failed accept, which would otherwise fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+pub(super) struct Egress {
+    captured: TcpListener,
+    proxy: TcpListener,
+    dns_tcp: TcpListener,
+    dns_udp: Arc<UdpSocket>,
+    _capture: OwnedFd,
+    identify: Identify,
+    /// What has no stream yet waits in the kernel.
+    places: Arc<Semaphore>,
+    limits: Limits,
+}
+
+impl Egress {
+    pub(super) fn listen(
+        identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify,
+        limits: &Limits,
+    ) -> io::Result<Egress> {
+        network::raise_loopback()?;
+        let listen = |address: SocketAddr| {
+            let listener = std::net::TcpListener::bind(address)?;
+            rustix::net::listen(listener.as_fd(), i32::MAX)?;
+            listener.set_nonblocking(true).map(|()| listener)
+        };
+        let (captured, dns_udp) = (listen((Ipv6Addr::UNSPECIFIED, CAPTURE_PORT).into())?, std::net::UdpSocket::bind(DNS)?);
+        dns_udp.set_nonblocking(true)?;
+        let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+        let sockets = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
+        let processes = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Egress {
+            _capture: capture::send_to(&captured)?,
+            captured: TcpListener::from_std(captured)?,
+            proxy: TcpListener::from_std(listen(PROXY.into())?)?,
+            dns_tcp: TcpListener::from_std(listen(DNS.into())?)?,
+            dns_udp: Arc::new(UdpSocket::from_std(dns_udp)?),
+            identify: identify(sockets, processes, limits),
+            places: Arc::new(Semaphore::new(limits.size(STREAMS))),
+            limits: limits.clone(),
+        })
+    }
+
+    pub(super) async fn serve(&self, channel: &Channel) {
+        let mut query = vec![0; self.limits.size(QUERY_BYTES) + 1];
+        while let Ok(place) = Arc::clone(&self.places).acquire_owned().await {
+            let (accepted, door) = tokio::select! {
+                accepted = self.captured.accept() => (accepted, Door::Captured),
+                accepted = self.proxy.accept() => (accepted, Door::Proxy),
+                accepted = self.dns_tcp.accept() => (accepted, Door::Dns),
+                Ok((length, client)) = self.dns_udp.recv_from(&mut query) => {
+                    let asked = ask(channel.clone(), Arc::clone(&self.dns_udp), client, query[..length].into());
+                    tokio::spawn(async move { (asked.await, place) });
+                    continue;
+                }
+            };
+            match accepted {
+                Ok((connection, _)) => {
+                    let carried = carry(channel.clone(), Arc::clone(&self.identify), door, connection, self.limits.clone());
+                    tokio::spawn(async move { (carried.await, place) });
+                }
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+            }
+        }
+    }
+}
+
+async fn ask(channel: Channel, socket: Arc<UdpSocket>, client: SocketAddr, query: Vec<u8>) -> io::Result<()> {
+    let opening = Opening { door: Door::Dns, client, server: DNS.into(), caller: Caller::default() };
+    let mut stream = channel.open(&serde_json::to_vec(&opening)?).await?;
+    stream.write_all(&[&u16::try_from(query.len()).map_err(io::Error::other)?.to_be_bytes()[..], &query].concat()).await?;
+    let mut answer = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut answer).await?;
+    socket.send_to(&answer, client).await.map(drop)
+}
+
+async fn carry(channel: Channel, identify: Identify, door: Door, mut connection: TcpStream, limits: Limits) -> io::Result<()> {
+    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let (client, server) = (plain(connection.peer_addr()?), plain(connection.local_addr()?));
+    // The program dialled the listener itself, so there is nowhere that it meant to go.
+    if door == Door::Captured && (server.ip().is_loopback() || server.ip() == OWN_ADDRESS) {
+        return Ok(());
+    }
+    connection.set_nodelay(true)?;
+    let caller = if door == Door::Dns { Caller::default() } else { identify(client, server).await };
+    let mut opening = Opening { door, client, server, caller };
+    // The furthest ancestors make room, and so does any whose path is not text. That can only lose the caller rights.
+    let note = loop {
+        match serde_json::to_vec(&opening) {
+            Ok(note) if note.len() <= limits.size(FRAME_BYTES) => break note,
+            _ => drop(opening.caller.programs.pop()),
+        }
+    };
+    let carried = match channel.open(&note).await {
+        Ok(stream) => relay(stream, connection.split(), &limits).await,
+        Err(error) => Err(error),
+    };
+    carried.or_else(|_| connection.set_zero_linger())
+}
+
+/// Copies both ways until both have ended. After an error the stream is cut, and the socket should be.
+pub(super) async fn relay(
+    stream: Stream,
+    (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    limits: &Limits,
+) -> io::Result<()> {
+    let size = limits.size(FRAME_BYTES);
+    let inward = async {
+        tokio::io::copy_buf(&mut BufReader::with_capacity(size, stream.clone()), &mut writer).await?;
+        writer.shutdown().await?;
+        stream.abandoned().await;
+        Ok(())
+    };
+    let outward = async {
+        let mut stream = stream.clone();
+        match tokio::io::copy_buf(&mut BufReader::with_capacity(size, reader), &mut stream).await {
+            // The host has stopped reading, but what it had sent is still to be passed on.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            copied => copied.and(Ok(()))?,
+        }
+        stream.shutdown().await?;
+        std::future::pending().await
+    };
+    let outcome: io::Result<()> = tokio::select! {
+        outcome = inward => outcome,
+        outcome = outward => outcome,
+    };
+    outcome.inspect_err(|_| stream.cut())
+}

@@ -1,0 +1,137 @@
+//! The images that guests start from. No file of one changes once it has its name.
+//!
+//! ```text
+//! STATE/images/NAME/
+//!     image.json      the version of this layout, and the digest of the other three
+//!     root.ext4       the root file system
+//!     kernel
+//!     modules.cpio    the kernel's part of the initramfs
+//! ```
+
+mod make;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use serde::{Deserialize, Serialize};
+
+pub use self::make::Recipe;
+use super::error::{Doing, Error};
+
+const FORMAT: u32 = 1;
+const RECORD: &str = "image.json";
+const ROOT: &str = "root.ext4";
+const KERNEL: &str = "kernel";
+const MODULES: &str = "modules.cpio";
+
+/// The images of one state directory.
+pub struct Images(PathBuf);
+
+/// An image, open, so that it does not matter what becomes of its name.
+pub struct Image {
+    directory: File,
+    pub(super) digest: String,
+    pub(super) root: File,
+    pub(super) kernel: File,
+    pub(super) modules: File,
+}
+
+/// One line of `weir image ls`.
+pub struct Summary {
+    /// The image's name.
+    pub name: String,
+    /// The SHA-256 of its files, in hex.
+    pub digest: String,
+    /// What its root file system takes on disk.
+    pub bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    format: u32,
+    digest: String,
+}
+
+impl Images {
+    /// The name of the image that is used when none is given.
+    pub const DEFAULT: &str = "default";
+
+    /// Looks at nothing yet.
+    pub fn in_state(state: &Path) -> Images {
+        Images(state.join("images"))
+    }
+
+    /// The image with this name.
+    pub fn open(&self, name: &str) -> Result<Image, Error> {
+        Image::open(&self.path(name)?)?.ok_or_else(|| Error::NoImage(name.into()))
+    }
+
+    /// Every image that can be used, by name.
+    pub fn list(&self) -> Vec<Summary> {
+        let names = fs::read_dir(&self.0).into_iter().flatten().flatten().flat_map(|entry| entry.file_name().into_string());
+        let mut found: Vec<_> = names.filter_map(|name| Some(self.open(&name).ok()?.summary(name))).collect();
+        found.sort_by(|one, other| one.name.cmp(&other.name));
+        found
+    }
+
+    /// Sandboxes that were made from it keep their own links to its files.
+    pub fn remove(&self, name: &str) -> Result<(), Error> {
+        let path = self.path(name)?;
+        match fs::remove_dir_all(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::NoImage(name.into())),
+            other => other.doing_at("remove", &path),
+        }
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf, Error> {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        let is_name = is_plain && name.len() <= 64 && name.starts_with(|first: char| first.is_ascii_alphabetic());
+        if is_name { Ok(self.0.join(name)) } else { Err(Error::ImageName(name.into())) }
+    }
+}
+
+impl Image {
+    pub(super) fn open(path: &Path) -> Result<Option<Image>, Error> {
+        let directory = match File::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.doing_at("open the image", path)?,
+        };
+        let file = |name| member(&directory, name).map_err(|_| Error::ImageFormat(path.into()));
+        let (root, kernel, modules) = (file(ROOT)?, file(KERNEL)?, file(MODULES)?);
+        match serde_json::from_reader(file(RECORD)?) {
+            Ok(Record { format: FORMAT, digest }) => Ok(Some(Image { directory, digest, root, kernel, modules })),
+            _ => Err(Error::ImageFormat(path.into())),
+        }
+    }
+
+    /// Gives the image a second name at `path`. An overlay is only good over the very files that it was made over.
+    pub(super) fn keep_at(&self, path: &Path) -> io::Result<()> {
+        let draft = path.with_extension("new");
+        let _ = fs::remove_dir_all(&draft);
+        fs::create_dir(&draft)?;
+        [RECORD, ROOT, KERNEL, MODULES].into_iter().try_for_each(|name| self.lend(name, &draft))?;
+        File::open(&draft)?.sync_all()?;
+        fs::rename(&draft, path)
+    }
+
+    /// Links one of its files into `directory`, or copies it where it cannot.
+    fn lend(&self, name: &str, directory: &Path) -> io::Result<()> {
+        if rustix::fs::linkat(&self.directory, name, CWD, directory.join(name), AtFlags::empty()).is_ok() {
+            return Ok(());
+        }
+        let mut copy = File::create(directory.join(name))?;
+        io::copy(&mut member(&self.directory, name)?, &mut copy)?;
+        copy.sync_all()
+    }
+
+    fn summary(self, name: String) -> Summary {
+        let blocks = rustix::fs::fstat(&self.root).map_or(0, |found| found.st_blocks.cast_unsigned());
+        Summary { name, digest: self.digest, bytes: blocks * 512 }
+    }
+}
+
+fn member(directory: &File, name: &str) -> io::Result<File> {
+    Ok(rustix::fs::openat(directory, name, OFlags::CLOEXEC, Mode::empty())?.into())
+}

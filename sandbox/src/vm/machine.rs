@@ -1,0 +1,265 @@
+//! A guest, from its start to its suspension. Whatever here is not `async` blocks, for at most its limits.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use serde_json::json;
+use tokio::sync::watch;
+use weir_limits::Limits;
+use weir_limits::backend::{MEMORY, PROCESSES};
+
+use super::channel::{Channel, End, Side};
+use super::error::{Doing, Error};
+use super::message::{self, Account, Call, Done, Opening};
+use super::patient::{Patient, wait};
+use super::qemu::{Hardware, Launch, Memory, Qemu};
+use super::qmp::{self, Monitor};
+use super::snapshot::{Draft, Slot};
+use super::{Image, Images, Stream, disk, initramfs, lock};
+
+/// Where a guest's files are kept.
+pub enum Storage<'a> {
+    /// In a file without a name in this directory, for as long as the guest runs.
+    Temporary(&'a Path),
+    /// In a directory that outlives it.
+    Kept {
+        /// Gets the disk, and links to the image, at the first start.
+        directory: &'a Path,
+        /// Where its memory is while it is suspended, and only then.
+        snapshot: &'a Path,
+    },
+}
+
+/// What a guest started with.
+#[derive(Debug)]
+pub enum Began {
+    /// Its memory, and what was given to [`Vm::suspend`] to keep with it.
+    Resumed(String),
+    /// Only its files. If there was a snapshot, this is why it was of no use.
+    Cold(Option<String>),
+}
+
+/// A running guest. Dropping it kills it.
+pub struct Vm {
+    qemu: Qemu,
+    monitor: Mutex<Monitor>,
+    port: UnixStream,
+    /// A suspension that fails is followed by a new channel.
+    channel: watch::Sender<Channel>,
+    disk: File,
+    slot: Option<Slot>,
+    pub(super) limits: Limits,
+}
+
+impl Vm {
+    /// Restores the guest if it has a snapshot that is still good, and otherwise begins to boot it.
+    ///
+    /// It is ready once [`Vm::greet`] has returned.
+    pub fn start(
+        (images, image): (&Images, &str),
+        storage: Storage<'_>,
+        account: &Account,
+        limits: &Limits,
+    ) -> Result<(Vm, Began), Error> {
+        let hardware = Hardware::new(limits)?;
+        let (image, disk, mut slot) = match storage {
+            Storage::Temporary(directory) => (images.open(image)?, disk::unnamed(directory, limits)?, None),
+            Storage::Kept { directory, snapshot } => {
+                let image = kept_image(&directory.join("image"), || images.open(image))?;
+                let disk = disk::open(&directory.join("disk"), limits)?;
+                let slot = Slot::new(snapshot, &image.digest, hardware).doing("read the disk's generation")?;
+                (image, disk, Some(slot))
+            }
+        };
+        let launch = Launch { hardware, image: &image, disk: &disk, durable: slot.is_some() };
+        let restored = match slot.as_ref().and_then(Slot::open) {
+            Some(Ok((header, memory))) => restore(&launch, &header.machine, memory, limits)?
+                .map(|running| (running, Began::Resumed(header.memo)))
+                .map_err(|error| Some(error.to_string())),
+            Some(Err(cause)) => Err(Some(cause.to_owned())),
+            None => Err(None),
+        };
+        let ((qemu, mut monitor, port), began) = match restored {
+            Ok(restored) => restored,
+            Err(cause) => (boot(&launch, account, limits)?, Began::Cold(cause)),
+        };
+        slot.iter_mut().try_for_each(Slot::spend).doing("invalidate the snapshot")?;
+        let channel = monitor.ask("cont", json!({})).and_then(|_| begin(&port, limits));
+        let channel = watch::Sender::new(channel.doing("start the VM").map_err(|error| qemu.explain(error))?);
+        Ok((Vm { qemu, monitor: Mutex::new(monitor), port, channel, disk, slot, limits: limits.clone() }, began))
+    }
+
+    /// Waits for the guest, sets its clock, and has it trust this CA.
+    pub fn greet(&self, ca_pem: &str) -> Result<(), Error> {
+        // The time is read only once the guest is there to take it.
+        let greeted = self.command(&Call::Trust(ca_pem.into())).and_then(|()| self.set_clock());
+        greeted.doing("start the VM").map_err(|error| self.qemu.explain(error))
+    }
+
+    /// A stream to the agent, for one call.
+    pub async fn agent(&self) -> io::Result<Stream> {
+        self.channel().open(&serde_json::to_vec(&Call::Agent)?).await
+    }
+
+    /// The guest's next connection. Cancel-safe. Never returns once the guest has ended.
+    pub async fn accept(&self) -> (Stream, Opening) {
+        let mut channels = self.channel.subscribe();
+        loop {
+            let channel = channels.borrow_and_update().clone();
+            while let Some((stream, note)) = channel.accept().await {
+                if let Ok(opening) = serde_json::from_slice(&note) {
+                    return (stream, opening);
+                }
+                tokio::task::yield_now().await;
+            }
+            // We hold the sender, so this cannot fail.
+            let _ = channels.changed().await;
+        }
+    }
+
+    /// Follows every link in `path` as the guest would. `None` if it does not exist there.
+    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
+        let mut stream = self.call(&Call::Resolve(path.into())).ok()?;
+        message::receive(&mut stream, &self.limits).ok()?
+    }
+
+    /// Returns, with the cause, once the guest has ended or has lost its channel. QEMU has gone by then. Cancel-safe.
+    pub async fn ended(&self) -> Error {
+        let source = match self.channel().ended().await {
+            End::Violated(violation) => io::Error::other(violation),
+            End::Left | End::Lost => io::Error::other("it has ended"),
+        };
+        self.qemu.explain(Error::Step { action: "reach the VM", path: None, source })
+    }
+
+    /// Writes the guest's memory to its snapshot and ends QEMU. `memo` is asked for once the guest can change nothing.
+    ///
+    /// After an error the guest runs on, though its connections are cut, or else [`Vm::ended`] returns.
+    pub fn suspend(&self, memo: impl FnOnce() -> String) -> Result<(), Error> {
+        let slot = self.slot.as_ref().ok_or(io::ErrorKind::Unsupported).doing("suspend a temporary VM")?;
+        self.command(&Call::Sync).doing("sync the VM's files")?;
+        let (channel, mut monitor) = (self.channel(), lock(&self.monitor));
+        channel.leave();
+        if !matches!(wait(&self.limits, channel.ended()), Ok(End::Left)) {
+            self.qemu.kill();
+            return Err(io::Error::other("it did not let go of its channel, and was ended")).doing("suspend the VM");
+        }
+        match self.save(&mut monitor, slot, memo) {
+            Ok(draft) => {
+                self.qemu.kill();
+                slot.publish(draft).doing("write the snapshot")
+            }
+            Err(error) => {
+                if self.carry_on(&mut monitor).is_err() {
+                    self.qemu.kill();
+                }
+                Err(error).doing("write the snapshot")
+            }
+        }
+    }
+
+    fn save(&self, monitor: &mut Monitor, slot: &Slot, memo: impl FnOnce() -> String) -> io::Result<Draft> {
+        monitor.ask("stop", json!({}))?;
+        let mut draft = slot.draft(monitor.machine()?, memo())?;
+        // QEMU's default is meant to spare a network.
+        monitor.ask("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40}))?;
+        // Nothing changes while the guest is stopped, so each page is written once.
+        let mut memory = monitor.migrate("migrate")?.take(2 * self.limits.get(MEMORY));
+        copy_in_blocks(&mut memory, &mut draft.file).map_err(|error| qmp::named(error, &self.limits))?;
+        drop(memory);
+        monitor.await_migration()?;
+        draft.file.sync_all().and_then(|()| self.disk.sync_all()).map(|()| draft)
+    }
+
+    fn carry_on(&self, monitor: &mut Monitor) -> io::Result<()> {
+        // A migration that was cut short has to notice before the guest may run.
+        if monitor.ask("query-migrate", json!({}))?.get("status").is_some() {
+            let _ = monitor.await_migration();
+        }
+        monitor.ask("cont", json!({}))?;
+        self.channel.send_replace(begin(&self.port, &self.limits)?);
+        self.set_clock()
+    }
+
+    fn set_clock(&self) -> io::Result<()> {
+        self.command(&Call::SetClock(SystemTime::now()))
+    }
+
+    pub(super) fn call(&self, call: &Call) -> io::Result<Patient> {
+        let stream = wait(&self.limits, self.channel().open(&serde_json::to_vec(call)?))??;
+        Ok(Patient::new(stream, &self.limits))
+    }
+
+    pub(super) fn command(&self, call: &Call) -> io::Result<()> {
+        self.outcome(&mut self.call(call)?)
+    }
+
+    pub(super) fn outcome(&self, stream: &mut Patient) -> io::Result<()> {
+        message::receive::<Done>(stream, &self.limits)?.map_err(|cause| io::Error::other(message::printable(&cause)))
+    }
+
+    fn channel(&self) -> Channel {
+        self.channel.borrow().clone()
+    }
+}
+
+/// QEMU with its guest not yet running, its monitor, and the guest's port.
+type Paused = (Qemu, Monitor, UnixStream);
+
+fn kept_image(path: &Path, named: impl FnOnce() -> Result<Image, Error>) -> Result<Image, Error> {
+    if !path.exists() {
+        named()?.keep_at(path).doing_at("link the image to", path)?;
+    }
+    Image::open(path)?.ok_or_else(|| Error::ImageFormat(path.into()))
+}
+
+fn boot(launch: &Launch<'_>, account: &Account, limits: &Limits) -> Result<Paused, Error> {
+    let built = initramfs::build(&launch.image.modules, account, limits.get(PROCESSES));
+    let (initramfs, program) = built.doing("make the initramfs")?;
+    let (qemu, socket, port) = launch.spawn(Memory::Fresh(&initramfs, &program), limits)?;
+    let monitor = Monitor::new(socket, limits).doing("start QEMU").map_err(|error| qemu.explain(error))?;
+    Ok((qemu, monitor, port))
+}
+
+/// The outer error leaves the snapshot for another try. The inner one says that QEMU will never take it.
+fn restore(
+    launch: &Launch<'_>,
+    machine: &str,
+    mut memory: File,
+    limits: &Limits,
+) -> Result<Result<Paused, Error>, Error> {
+    let (qemu, socket, port) = launch.spawn(Memory::Saved(machine), limits)?;
+    let loaded = Monitor::new(socket, limits).and_then(|mut monitor| {
+        let mut incoming = monitor.migrate("migrate-incoming")?;
+        copy_in_blocks(&mut memory, &mut incoming).map_err(|error| qmp::named(error, limits))?;
+        drop(incoming);
+        monitor.await_migration().map(|()| monitor)
+    });
+    match loaded.doing("load the snapshot") {
+        Ok(monitor) => Ok(Ok((qemu, monitor, port))),
+        Err(error) => match qemu.explain(error) {
+            Error::Console { source, console } if REFUSALS.iter().any(|words| console.contains(words)) => {
+                Ok(Err(Error::Console { source, console }))
+            }
+            passing => Err(passing),
+        },
+    }
+}
+
+/// How QEMU says that the fault is the snapshot's, and not a lack of memory or a signal.
+const REFUSALS: [&str; 2] = ["load of migration failed", "unsupported machine type"];
+
+/// The guest sends nothing until it has read this first byte, so none of its frames is lost with a snapshot.
+fn begin(mut port: &UnixStream, limits: &Limits) -> io::Result<Channel> {
+    port.write_all(&[message::VERSION])?;
+    Ok(Channel::start(Side::Host, (port.try_clone()?, port.try_clone()?), limits)?.0)
+}
+
+/// `io::copy` would move 8 KiB at a time.
+fn copy_in_blocks(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
+    io::copy(&mut io::BufReader::with_capacity(256 * 1024, from), to).map(drop)
+}

@@ -1,0 +1,38 @@
+//! The VM backend: a guest with its own kernel under QEMU, and no network device.
+//!
+//! [`Vm::start`] boots an [`Image`] or restores a snapshot. The guest's first process is this same binary, carried in
+//! the `initramfs` and entered at [`guest::enter_if_guest`]. Everything between the two crosses the `channel`:
+//! calls from the host, and the guest's connections, each as an [`Opening`]. `docs/vm.md` says what holds.
+
+mod channel;
+mod confine;
+mod disk;
+mod error;
+pub mod guest;
+mod image;
+mod initramfs;
+mod machine;
+mod message;
+mod patient;
+mod qemu;
+mod qmp;
+mod share;
+mod snapshot;
+mod tools;
+mod tree;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use self::channel::{Stream, Violation, exercise};
+pub use self::error::Error;
+pub use self::image::{Image, Images, Recipe, Summary};
+pub use self::machine::{Began, Storage, Vm};
+pub use self::message::{Account, Caller, Door, Opening, Program};
+pub use self::qemu::check;
+pub use self::share::{Lent, Share};
+pub use self::tree::{Conflict, Conflicts};
+
+/// No state behind a lock here is left half-changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

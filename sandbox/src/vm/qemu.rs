@@ -1,0 +1,217 @@
+//! One QEMU process: its hardware, its command line, and the end of what it printed.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Arc, Mutex, mpsc};
+use std::{env, thread};
+
+use serde::{Deserialize, Serialize};
+use weir_limits::Limits;
+use weir_limits::backend::{CPUS, MEMORY};
+use weir_limits::vm::CONSOLE_BYTES;
+
+use super::confine::Jail;
+use super::error::{Doing, Error};
+use super::guest::MARK;
+use super::tools::{MKE2FS, QEMU};
+use super::{Image, Images, lock, message};
+use crate::host::process::Child;
+use crate::{Check, Verdict};
+
+/// The kernel, the initramfs twice while it is unpacked, and an interpreter.
+const LEAST_MEBIBYTES: u64 = 256;
+pub(super) const KVM: &str = "/dev/kvm";
+/// A panic ends QEMU at once. The rest skips checks that are slow or that misfire when the processor is emulated.
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests tsc=reliable nosoftlockup";
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Hardware {
+    pub(super) mebibytes: u64,
+    pub(super) cpus: u64,
+    pub(super) kvm: bool,
+}
+
+/// What QEMU is started with.
+pub(super) struct Launch<'a> {
+    pub(super) hardware: Hardware,
+    pub(super) image: &'a Image,
+    pub(super) disk: &'a File,
+    /// Whether the disk outlives the guest, so that its flushes matter.
+    pub(super) durable: bool,
+}
+
+pub(super) enum Memory<'a> {
+    /// With this initramfs, and the words that run its init.
+    Fresh(&'a File, &'a [String]),
+    /// To be restored, for this type of machine.
+    Saved(&'a str),
+}
+
+/// QEMU, whose guest waits to be told to run. Dropping it kills it.
+pub(super) struct Qemu {
+    process: Child,
+    console: Arc<Mutex<VecDeque<u8>>>,
+    listener: Mutex<Option<thread::JoinHandle<()>>>,
+}
+
+impl Hardware {
+    pub(super) fn new(limits: &Limits) -> Result<Hardware, Error> {
+        match limits.get(MEMORY) >> 20 {
+            ..LEAST_MEBIBYTES => Err(Error::TooLittleMemory(LEAST_MEBIBYTES)),
+            mebibytes => Ok(Hardware { mebibytes, cpus: limits.get(CPUS), kvm: why_not_kvm().is_none() }),
+        }
+    }
+}
+
+/// A KVM that is not backed by the processor opens like any other, and then hangs an ordinary kernel.
+fn why_not_kvm() -> Option<String> {
+    if env::var_os("WEIR_NO_KVM").is_some_and(|value| !value.is_empty()) {
+        return Some("WEIR_NO_KVM is set".into());
+    }
+    if let Err(error) = File::options().read(true).write(true).open(KVM) {
+        return Some(format!("{KVM}: {error}"));
+    }
+    let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let is_backed = processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm");
+    (!is_backed).then(|| "the processor offers neither VT-x nor AMD-V".into())
+}
+
+/// Whether a VM can start here, and how fast it would be.
+pub fn check(images: &Images) -> Check {
+    let ready = QEMU.find().and(MKE2FS.find()).and_then(|_| images.open(Images::DEFAULT));
+    let ceilings = "with exact ceilings on memory, processors, processes and disk";
+    let (verdict, detail) = match (ready, why_not_kvm()) {
+        (Err(error), _) => (Verdict::Limited, format!("`--backend vm` cannot be used yet: {error}")),
+        (_, Some(cause)) => (Verdict::Limited, format!("QEMU would run in slow software emulation ({cause}), {ceilings}")),
+        (_, None) => (Verdict::Works, format!("QEMU would use KVM, {ceilings}")),
+    };
+    Check { name: "vm", verdict, detail }
+}
+
+impl Launch<'_> {
+    /// Returns QEMU, its monitor's socket and the guest's port.
+    pub(super) fn spawn(&self, memory: Memory<'_>, limits: &Limits) -> Result<(Qemu, UnixStream, UnixStream), Error> {
+        let program = QEMU.find()?;
+        let start = || {
+            let ((monitor, their_monitor), (port, their_port)) = (UnixStream::pair()?, UnixStream::pair()?);
+            let (output, their_output) = io::pipe()?;
+            let mut readable = vec![self.image.root.as_fd(), self.image.kernel.as_fd()];
+            let mut handed = vec![self.disk.as_fd(), their_monitor.as_fd(), their_port.as_fd()];
+            if let Memory::Fresh(initramfs, _) = memory {
+                handed.push(initramfs.as_fd());
+            }
+            let arguments = self.arguments(memory, &their_monitor, &their_port);
+            let jail = Jail::new(&program, &arguments, &readable, self.disk.as_fd(), self.hardware.kvm)?;
+            handed.append(&mut readable);
+            let handed = handed.iter().map(AsRawFd::as_raw_fd).collect();
+            let qemu = Qemu::start(move || jail.spawn(handed, their_output.into()), output, limits)?;
+            io::Result::Ok((qemu, monitor, port))
+        };
+        start().doing_at("start", &program)
+    }
+
+    /// Every file is named by a descriptor, so no path of the user's is parsed as options.
+    fn arguments(&self, memory: Memory<'_>, monitor: &UnixStream, port: &UnixStream) -> Vec<String> {
+        let Hardware { mebibytes, cpus, kvm } = self.hardware;
+        let path = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
+        let (root, kernel, disk) = (path(&self.image.root), path(&self.image.kernel), path(self.disk));
+        let (monitor, port) = (monitor.as_raw_fd(), port.as_raw_fd());
+        let processor = if kvm { "kvm -cpu host" } else { "tcg,tb-size=256 -cpu max,la57=off" };
+        let cache = if self.durable { "writeback" } else { "unsafe" };
+        let machine = if let Memory::Saved(machine) = memory { machine } else { "q35" };
+        let words = format!(
+            "-S -nodefaults -no-user-config -display none -nic none -no-reboot -serial stdio
+             -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+             -machine {machine},sata=off,smbus=off,smm=off,vmport=off,mem-merge=off,dump-guest-core=off
+             -accel {processor} -m {mebibytes} -smp {cpus} -kernel {kernel}
+             -drive if=none,id=root,format=raw,readonly=on,file={root} -device virtio-blk-pci,drive=root
+             -drive if=none,id=disk,format=raw,cache={cache},werror=report,file={disk} -device virtio-blk-pci,drive=disk
+             -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
+             -chardev socket,id=port,fd={port} -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=port"
+        );
+        let rest = match memory {
+            Memory::Saved(_) => vec!["-incoming".into(), "defer".into()],
+            Memory::Fresh(initramfs, program) => {
+                let (init, arguments) = (&program[0], program[1..].join(" "));
+                let line = format!("{KERNEL_OPTIONS} rdinit={init} -- {arguments} {MARK}");
+                vec!["-initrd".into(), path(initramfs), "-append".into(), line]
+            }
+        };
+        words.split_whitespace().map(str::to_owned).chain(rest).collect()
+    }
+}
+
+impl Qemu {
+    /// QEMU is killed when the thread that started it ends, so that is the thread that listens to it.
+    fn start(
+        spawn: impl FnOnce() -> io::Result<Child> + Send + 'static,
+        output: PipeReader,
+        limits: &Limits,
+    ) -> io::Result<Qemu> {
+        let console = Arc::<Mutex<VecDeque<u8>>>::default();
+        let ((report, started), tail, most) = (mpsc::sync_channel(1), Arc::clone(&console), limits.size(CONSOLE_BYTES));
+        let listener = thread::Builder::new().name("weir-qemu".into()).spawn(move || {
+            let _ = report.send(spawn());
+            keep_end(output, &tail, most);
+        })?;
+        Ok(Qemu { process: started.recv().map_err(io::Error::other)??, console, listener: Mutex::new(Some(listener)) })
+    }
+
+    /// Returns once it has gone.
+    pub(super) fn kill(&self) -> Option<i32> {
+        let code = self.process.end();
+        let _ = lock(&self.listener).take().map(thread::JoinHandle::join);
+        code
+    }
+
+    /// Kills it, and adds what it printed to an error that it may have caused.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        let code = self.kill();
+        let console = text(&mut lock(&self.console));
+        match code {
+            _ if !console.is_empty() => Error::Console { source: Box::new(error), console },
+            // Until `exec` nothing can be printed, so the exit code is the `errno`.
+            Some(errno @ 1..) => {
+                let (action, path) = ("confine and start", Some(Path::new(QEMU.0).into()));
+                Error::Step { action, path, source: io::Error::from_raw_os_error(errno) }
+            }
+            _ => error,
+        }
+    }
+}
+
+fn keep_end(mut output: impl Read, tail: &Mutex<VecDeque<u8>>, most: usize) {
+    let mut block = vec![0; most];
+    loop {
+        let count = match output.read(&mut block) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Ok(count @ 1..) => count,
+            _ => return,
+        };
+        let mut tail = lock(tail);
+        let excess = (tail.len() + count).saturating_sub(most);
+        tail.drain(..excess);
+        tail.extend(&block[..count]);
+    }
+}
+
+fn text(tail: &mut VecDeque<u8>) -> String {
+    message::printable(String::from_utf8_lossy(tail.make_contiguous()).replace('\r', "").trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_end_of_the_console_is_kept_and_it_stays_text() {
+        let (tail, most) = (Mutex::default(), Limits::default().size(CONSOLE_BYTES));
+        keep_end(format!("{}\x1b[2J\r\nend", "x".repeat(100_000)).as_bytes(), &tail, most);
+        assert_eq!(lock(&tail).len(), most);
+        assert!(text(&mut lock(&tail)).ends_with("x?[2J\nend"));
+    }
+}

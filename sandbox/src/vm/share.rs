@@ -1,0 +1,192 @@
+//! What `weir run` lends a guest: copies of the trees that a native sandbox would mount, under the same rules.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use weir_limits::Limits;
+
+use super::error::{Doing, Error};
+use super::message::{Account, Call};
+use super::tree::{self, Conflicts, Receiver, Survey};
+use super::{Vm, guest};
+use crate::plan::layout::{Access, Source};
+use crate::plan::{Home, Plan, Spec};
+
+/// Of the host's variables that pass natively, those that name nothing on the host.
+const PASSED: [&str; 5] = ["TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR"];
+
+/// The trees and variables of a guest that has not started. `Display` prints them.
+pub struct Share {
+    plan: Plan,
+    /// By their paths in the guest, so that an outer one comes first.
+    trees: BTreeMap<PathBuf, Tree>,
+    /// Paths in those trees that the guest may not change.
+    frozen: Vec<PathBuf>,
+    /// Writable directories that a policy lists and the host lacks.
+    empty: Vec<PathBuf>,
+    account: Account,
+}
+
+struct Tree {
+    host: PathBuf,
+    access: Access,
+}
+
+/// The trees as they were before the guest had them.
+pub struct Lent {
+    share: Share,
+    surveys: Vec<Survey>,
+}
+
+impl Share {
+    /// Reads the host and changes nothing.
+    pub fn new(mut spec: Spec) -> Result<Share, crate::Error> {
+        // A project's home is full of caches and of the host's own programs.
+        if matches!(spec.home, Home::Project) {
+            spec.home = Home::Ephemeral;
+        }
+        let named: Vec<_> = spec.read_only.iter().flat_map(|path| path.canonicalize()).collect();
+        let asked: Vec<_> = spec.env.iter().map(|(name, _)| name.clone()).collect();
+        let plan = Plan::new(spec)?;
+
+        let (mut trees, mut frozen, mut empty) = (BTreeMap::<PathBuf, Tree>::new(), Vec::new(), Vec::new());
+        for mount in plan.layout.mounts().into_iter().filter(|mount| !mount.target.starts_with("/dev")) {
+            let target = mount.target;
+            let covering = trees.iter().rfind(|(root, _)| target.starts_with(root));
+            let covering = covering.filter(|(root, tree)| **root == tree.host).map(|(_, tree)| tree.access);
+            match (mount.source, covering) {
+                (Source::Host { access: Access::Read, .. }, Some(_)) => frozen.push(target),
+                (Source::Host { path, .. }, Some(Access::Write)) if path == target => {}
+                (Source::Host { path, access, .. }, _) if access == Access::Write || named.contains(&path) => {
+                    frozen.extend((access == Access::Read).then(|| target.clone()));
+                    trees.insert(target, Tree { host: path, access });
+                }
+                (Source::Scratch { writable: true }, _) if !["/tmp", "/var/tmp"].map(Path::new).contains(&&*target) => {
+                    empty.push(target);
+                }
+                _ => {}
+            }
+        }
+
+        let passes = |name: &OsString| {
+            asked.contains(name) || name.to_str().is_some_and(|name| PASSED.contains(&name) || name.starts_with("LC_"))
+        };
+        let variables = plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
+        let name = crate::plan::environment::user_name();
+        let account = Account::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
+        Ok(Share { plan, trees, frozen, empty, account })
+    }
+
+    /// Who the command runs as.
+    pub fn account(&self) -> &Account {
+        &self.account
+    }
+
+    /// Where it starts.
+    pub fn workdir(&self) -> &Path {
+        &self.plan.workdir
+    }
+
+    /// The ways in which it is confined less than usual.
+    pub fn warnings(&self) -> &[String] {
+        &self.plan.warnings
+    }
+
+    /// Lists the trees, which can be done while the guest boots.
+    pub fn survey(self, limits: &Limits) -> Result<Lent, Error> {
+        self.plan.home.create().map_err(std::io::Error::other).doing("prepare the home")?;
+        let surveys = self.trees.iter().map(|(inside, tree)| {
+            let wanted = |path: &Path| self.access(inside, tree, path).is_some();
+            tree::survey(&tree.host, wanted, limits).doing_at("copy", &tree.host)
+        });
+        Ok(Lent { surveys: surveys.collect::<Result<_, _>>()?, share: self })
+    }
+
+    /// What the guest may do with a host path by way of this tree. `None` if it is hidden, or another tree's.
+    fn access(&self, inside: &Path, tree: &Tree, path: &Path) -> Option<Access> {
+        let target = tree::under(inside, path.strip_prefix(&tree.host).ok()?);
+        self.trees.keys().rfind(|root| target.starts_with(root)).filter(|root| *root == inside)?;
+        match self.plan.layout.cover(&target)? {
+            (root, Source::Host { path: source, access, .. }) => {
+                (tree::under(source, target.strip_prefix(root).ok()?) == path).then_some(*access)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Lent {
+    /// Copies the trees in.
+    pub fn send(&self, vm: &Vm) -> Result<(), Error> {
+        let Share { trees, frozen, empty, .. } = &self.share;
+        for path in empty {
+            vm.command(&Call::MakeDirectory(path.into())).doing_at("make, in the VM,", path)?;
+        }
+        for ((inside, tree), survey) in trees.iter().zip(&self.surveys) {
+            let copy = || {
+                let mut stream = vm.call(&Call::Unpack(inside.into()))?;
+                let sent = tree::send(&tree.host, &Survey::new(), survey, &mut stream);
+                // A guest that hangs up has said why.
+                let has_hung_up = sent.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe);
+                if has_hung_up { vm.outcome(&mut stream).and(sent) } else { sent.and_then(|()| vm.outcome(&mut stream)) }
+            };
+            copy().doing_at("copy", &tree.host)?;
+        }
+        let writable = trees.iter().filter(|(_, tree)| tree.access == Access::Write).map(|(inside, _)| inside);
+        for inside in writable {
+            vm.command(&Call::Survey(inside.into())).doing_at("list, in the VM,", inside)?;
+        }
+        frozen.iter().try_for_each(|path| vm.command(&Call::Freeze(path.into())).doing_at("freeze, in the VM,", path))
+    }
+
+    /// Ends whatever still runs in the guest, and applies its changes. Those that cannot be are saved under `aside`.
+    pub fn take_back(self, vm: &Vm, aside: PathBuf) -> (Conflicts, Result<(), Error>) {
+        let (share, mut conflicts) = (&self.share, Conflicts::new(aside));
+        let mut outcome = Ok(());
+        for ((inside, tree), known) in share.trees.iter().zip(self.surveys) {
+            if tree.access == Access::Read {
+                continue;
+            }
+            let is_writable = &|path: &Path| share.access(inside, tree, path) == Some(Access::Write);
+            let (root, limits) = (&*tree.host, &vm.limits);
+            let taken = vm.call(&Call::Changes(inside.into())).and_then(|mut stream| {
+                vm.outcome(&mut stream)?;
+                Receiver { root, known, is_writable, owner: None, conflicts: &mut conflicts, limits }.receive(stream)
+            });
+            outcome = outcome.and(taken.doing_at("bring back every change to", root));
+        }
+        (conflicts, outcome)
+    }
+}
+
+impl Account {
+    /// With the variables that make a guest usable, and then `variables`.
+    pub fn new(
+        name: String,
+        (uid, gid): (u32, u32),
+        home: PathBuf,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Account {
+        let mut env = guest::variables(&name, &home);
+        env.extend(variables);
+        Account { name, uid, gid, home, env: env.into_iter().collect() }
+    }
+}
+
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "User {}:{} of a VM, in {}\nCopies:", self.account.uid, self.account.gid, self.workdir().display())?;
+        for tree in self.trees.values().filter(|tree| tree.access == Access::Write) {
+            writeln!(f, "  writable  {}", tree.host.display())?;
+        }
+        self.frozen.iter().try_for_each(|path| writeln!(f, "  read-only {}", path.display()))?;
+        writeln!(f, "Variables:")?;
+        for (name, value) in &self.account.env {
+            let value = if self.plan.unprinted.contains(name) { "(the host's value)".as_ref() } else { value.as_os_str() };
+            writeln!(f, "  {}={}", name.display(), value.display())?;
+        }
+        Ok(())
+    }
+}
