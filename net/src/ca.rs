@@ -1,4 +1,5 @@
-//! The certificate authority of one sandbox. Its key exists only in the supervisor's memory.
+//! The certificate authority of one sandbox. Its key exists only in the supervisor's memory, and in the snapshot
+//! of a suspended VM.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -57,10 +58,24 @@ impl From<rcgen::Error> for CaError {
 impl Ca {
     /// A new authority, named after `sandbox`.
     pub fn new(sandbox: &str, limits: &Limits) -> Result<Self, CaError> {
+        Self::with_key(sandbox, KeyPair::generate()?, limits)
+    }
+
+    /// An authority whose leaves are good for whoever trusted the one that had this name and [`Ca::key_pem`].
+    pub fn restore(sandbox: &str, key_pem: &str, limits: &Limits) -> Result<Self, CaError> {
+        Self::with_key(sandbox, KeyPair::from_pem(key_pem)?, limits)
+    }
+
+    /// The private key.
+    pub fn key_pem(&self) -> String {
+        self.issuer.key().serialize_pem()
+    }
+
+    fn with_key(sandbox: &str, key: KeyPair, limits: &Limits) -> Result<Self, CaError> {
         let mut params = parameters(&format!("weir sandbox {sandbox}"), SystemTime::now(), CA_LIFE)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        let issuer = CertifiedIssuer::self_signed(params, key)?;
         Ok(Self { limits: limits.clone(), issuer, leaf_key: OnceLock::new(), leaves: Mutex::default() })
     }
 

@@ -61,6 +61,13 @@ impl StandIns {
         address
     }
 
+    /// Asked for in this order, a new table gives each the address that it has here.
+    pub(crate) fn allowed_names(&self) -> Vec<Host> {
+        let mut names: Vec<_> = lock(&self.state).allowed.iter().map(|(name, address)| (*address, name.clone())).collect();
+        names.sort_by_key(|(address, _)| *address);
+        names.into_iter().map(|(_, name)| name).collect()
+    }
+
     /// The name that this address stands for.
     pub(crate) fn name(&self, address: IpAddr) -> Option<Host> {
         let IpAddr::V4(address) = address.to_canonical() else { return None };

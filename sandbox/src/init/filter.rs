@@ -17,7 +17,7 @@ const AUDIT_ARCH: u32 = 0xc000_00b7;
 /// x32 calls have this bit set in their number, and would slip past a list of denials.
 const X32_BIT: u32 = 0x4000_0000;
 /// Calls added since Linux 5.1 have one number on every architecture.
-const SYS_FCHMODAT2: c_long = 452;
+pub(crate) const SYS_FCHMODAT2: c_long = 452;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
 const DENIED: &[c_long] = &[
@@ -139,9 +139,21 @@ fn rules(writes_as_root: bool) -> Vec<Rule> {
     rules
 }
 
+/// The usual filter, which also denies `more`.
+pub(crate) fn denying(more: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
+    let answer = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
+    let rules: Vec<_> = more.map(|call| Rule { call, tests: Vec::new(), answer }).chain(rules(false)).collect();
+    assemble(&rules).map_err(io::Error::other)
+}
+
 fn load(rules: &[Rule], flags: libc::c_ulong) -> io::Result<i64> {
-    let mut code = assemble(rules).map_err(io::Error::other)?;
-    let program = libc::sock_fprog { len: code.len().try_into().map_err(io::Error::other)?, filter: code.as_mut_ptr() };
+    enforce(&assemble(rules).map_err(io::Error::other)?, flags)
+}
+
+/// Safe to call between `fork` and `exec`.
+pub(crate) fn enforce(code: &[sock_filter], flags: libc::c_ulong) -> io::Result<i64> {
+    let len = code.len().try_into().map_err(|_| rustix::io::Errno::TOOBIG)?;
+    let program = libc::sock_fprog { len, filter: code.as_ptr().cast_mut() };
     // SAFETY: `program` points to `len` instructions, which outlive the call; the kernel copies them.
     sys::checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
 }

@@ -23,7 +23,7 @@ const LOOPBACK_INDEX: u32 = 1;
 const IPV4: u8 = 2;
 const IPV6: u8 = 10;
 
-pub(super) fn raise_loopback() -> io::Result<()> {
+pub(crate) fn raise_loopback() -> io::Result<()> {
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
     let kernel = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
     let index = LOOPBACK_INDEX.to_ne_bytes();

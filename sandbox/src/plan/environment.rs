@@ -12,14 +12,14 @@ use crate::init::network::PROXY;
 
 const PASSED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
 const PASSED_PREFIXES: [&str; 3] = ["LC_", "RUSTUP_", "PYENV_"];
-const TRUST: [&str; 4] =
+pub(crate) const TRUST: [&str; 4] =
     ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
 /// The usual places for global installs are the host's, and read-only, so these send them to the sandbox's home.
 const INSTALL_PREFIXES: [&str; 3] = ["CARGO_INSTALL_ROOT", "NPM_CONFIG_PREFIX", "PYTHONUSERBASE"];
 const INSTALL_BINS: [&str; 3] = ["GOBIN", "PIPX_BIN_DIR", "UV_TOOL_BIN_DIR"];
 
 /// The caller's name, unless that is root's or cannot stand in `/etc/passwd`.
-pub(super) fn user_name() -> String {
+pub(crate) fn user_name() -> String {
     let plain = |name: &String| name.chars().all(|c| c.is_alphanumeric() || "._-@".contains(c));
     let name = env::var("USER").ok().filter(|name| !name.is_empty() && name != "root" && plain(name));
     name.unwrap_or_else(|| "sandbox".into())
@@ -51,7 +51,7 @@ pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString>
 }
 
 /// Applies `--env`, and returns the names whose values came from the host.
-pub(super) fn apply(
+pub(crate) fn apply(
     variables: &mut BTreeMap<OsString, OsString>,
     asked: Vec<(OsString, Option<OsString>)>,
 ) -> Result<Vec<OsString>, Error> {

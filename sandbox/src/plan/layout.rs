@@ -221,7 +221,7 @@ impl Layout {
     }
 
     /// The innermost mount at or above `target`.
-    fn cover(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
+    pub(crate) fn cover(&self, target: &Path) -> Option<(&PathBuf, &Source)> {
         let entries = target.ancestors().filter_map(|above| self.entries.get_key_value(above));
         entries.into_iter().find(|(_, source)| !matches!(source, Source::Link(_)))
     }

@@ -100,7 +100,7 @@ impl Jail {
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC;
         let enter = || self.enter(&words, &handed, output.as_fd()).err().and_then(|error| error.raw_os_error());
         // SAFETY: `enter` makes only system calls.
-        unsafe { Child::fork(namespaces, || enter().unwrap_or(libc::EINVAL)) }
+        unsafe { Child::fork(namespaces, None, || enter().unwrap_or(libc::EINVAL)) }
     }
 
     fn enter(&self, words: &[*const c_char], handed: &[RawFd], output: BorrowedFd<'_>) -> io::Result<()> {

@@ -136,6 +136,11 @@ impl Vm {
         self.qemu.explain(Error::Step { action: "reach the VM", path: None, source })
     }
 
+    /// Ends the guest, and with it whatever waits for the guest.
+    pub fn kill(&self) {
+        self.qemu.kill();
+    }
+
     /// Writes the guest's memory to its snapshot and ends QEMU. `memo` is asked for once the guest can change nothing.
     ///
     /// After an error the guest runs on, though its connections are cut, or else [`Vm::ended`] returns.

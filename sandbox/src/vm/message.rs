@@ -14,19 +14,14 @@ use weir_limits::vm::MESSAGE_BYTES;
 /// The byte with which the host begins each channel. It changes with anything that a saved guest would not know.
 pub(super) const VERSION: u8 = 1;
 
-/// Who runs in a guest. It is fixed at boot.
+/// Who runs in a guest, and with which variables. It is fixed at boot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Account {
-    /// The user's name.
-    pub name: String,
-    /// Never 0.
-    pub uid: u32,
-    /// Never 0.
-    pub gid: u32,
-    /// Made if it is missing.
-    pub home: PathBuf,
-    /// The variables of every process.
-    pub env: Vec<(OsString, OsString)>,
+    pub(super) name: String,
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+    pub(super) home: PathBuf,
+    pub(super) env: Vec<(OsString, OsString)>,
 }
 
 /// What a guest finds in its initramfs.

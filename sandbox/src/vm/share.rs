@@ -12,7 +12,7 @@ use super::message::{Account, Call};
 use super::tree::{self, Conflicts, Receiver, Survey};
 use super::{Vm, guest};
 use crate::plan::layout::{Access, Source};
-use crate::plan::{Home, Plan, Spec};
+use crate::plan::{Home, Plan, Spec, environment, inside_id};
 
 /// Of the host's variables that pass natively, those that name nothing on the host.
 const PASSED: [&str; 5] = ["TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR"];
@@ -74,7 +74,7 @@ impl Share {
             asked.contains(name) || name.to_str().is_some_and(|name| PASSED.contains(&name) || name.starts_with("LC_"))
         };
         let variables = plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
-        let name = crate::plan::environment::user_name();
+        let name = environment::user_name();
         let account = Account::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
         Ok(Share { plan, trees, frozen, empty, account })
     }
@@ -162,8 +162,20 @@ impl Lent {
 }
 
 impl Account {
+    /// The user of a long-lived guest, given the policy's ids and each `--env`.
+    pub fn long_lived(
+        (user, group): (Option<u32>, Option<u32>),
+        asked: Vec<(OsString, Option<OsString>)>,
+    ) -> Result<Account, crate::Error> {
+        let mut variables = BTreeMap::new();
+        environment::apply(&mut variables, asked)?;
+        // Not the caller's own ids, which mean nothing on the guest's disk.
+        let ids = (inside_id(user, 0)?, inside_id(group, 0)?);
+        Ok(Account::new("user".into(), ids, weir_backend::HOME.into(), variables))
+    }
+
     /// With the variables that make a guest usable, and then `variables`.
-    pub fn new(
+    fn new(
         name: String,
         (uid, gid): (u32, u32),
         home: PathBuf,

@@ -15,7 +15,7 @@ use weir_limits::Limits;
 use weir_limits::egress::QUERY_BYTES;
 use weir_limits::vm::{FRAME_BYTES, STREAMS};
 
-use super::{Identify, capture};
+use super::{Identify, OWN_FILES, capture};
 use crate::init::network::{self, CAPTURE_PORT, DNS, OWN_ADDRESS, PROXY};
 use crate::vm::channel::Channel;
 use crate::vm::message::{Caller, Door, Opening};
@@ -107,6 +107,9 @@ async fn carry(channel: Channel, identify: Identify, door: Door, mut connection:
     connection.set_nodelay(true)?;
     let caller = if door == Door::Dns { Caller::default() } else { identify(client, server).await };
     let mut opening = Opening { door, client, server, caller };
+    // The agent is weir's own, and lends no rights.
+    let own = opening.caller.programs.iter().position(|program| program.path.starts_with(OWN_FILES));
+    opening.caller.programs.truncate(own.unwrap_or(usize::MAX));
     // The furthest ancestors make room, and so does any whose path is not text. That can only lose the caller rights.
     let note = loop {
         match serde_json::to_vec(&opening) {

@@ -1,0 +1,55 @@
+//! `weir run --backend vm`: boot, copy in, run the command, and bring its changes back.
+
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use tokio::signal::unix::{SignalKind, signal};
+use weir_policy::Policy;
+use weir_sandbox::Exec;
+use weir_sandbox::vm::{Conflicts, Images, Lent, Share, Storage, Vm};
+
+use crate::assemble::Assembly;
+use crate::config::state_dir;
+use crate::{Failure, note, print};
+
+pub(super) fn run(share: Share, image: &str, command: Exec, assembly: Assembly, policy: Policy) -> Result<ExitCode, Failure> {
+    let (state, limits) = (state_dir()?, assembly.limits.clone());
+    share.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    let started = Vm::start((&Images::in_state(&state), image), Storage::Temporary(&state), share.account(), &limits);
+    let vm = Arc::new(started.map_err(Failure::new)?.0);
+    let (lent, ca) = (share.survey(&limits).map_err(Failure::new)?, assembly.new_ca()?);
+    vm.greet(&ca.certificate_pem()).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
+
+    let aside = state.join("conflicts").join(&assembly.id);
+    crate::vm::run(&vm, assembly, (policy, ca), &[], async |supervisor| {
+        let status = tokio::select! {
+            biased;
+            ended = vm.ended() => return Err(Failure::new(format_args!("the command's changes are lost: {ended}"))),
+            status = async { command.run_on_agent(vm.agent().await?, &limits).await } => status,
+        };
+        // Whatever became of the command, its work so far is worth having.
+        let (conflicts, taken) = take_back(lent, &vm, aside).await?;
+        supervisor.settle().await;
+        print(io::stderr(), &format!("{}{conflicts}", supervisor.summary()));
+        taken.map_err(Failure::new)?;
+        status.map(ExitCode::from).map_err(Failure::to("follow the command in the VM"))
+    })
+}
+
+type Taken = (Conflicts, Result<(), weir_sandbox::vm::Error>);
+
+/// A signal ends the VM, and so the copy, which leaves no file half-written.
+async fn take_back(lent: Lent, vm: &Arc<Vm>, aside: std::path::PathBuf) -> Result<Taken, Failure> {
+    let listen = |kind| signal(kind).map_err(Failure::to("listen for signals"));
+    let (mut interrupted, mut terminated) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let guest = Arc::clone(vm);
+    let mut copy = tokio::task::spawn_blocking(move || lent.take_back(&guest, aside));
+    loop {
+        tokio::select! {
+            taken = &mut copy => return taken.map_err(Failure::to("bring back the changes")),
+            _ = interrupted.recv() => vm.kill(),
+            _ = terminated.recv() => vm.kill(),
+        }
+    }
+}
