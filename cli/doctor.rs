@@ -4,9 +4,13 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use weir_sandbox::Verdict;
+use weir_sandbox::vm::{self, Images};
+
+use crate::config::state_dir;
 
 pub(crate) fn run() -> ExitCode {
-    let checks = weir_sandbox::doctor();
+    let mut checks = weir_sandbox::doctor();
+    checks.extend(state_dir().map(|state| vm::check(&Images::in_state(&state))));
     let mut out = io::stdout().lock();
     for check in &checks {
         let verdict = match check.verdict {

@@ -58,7 +58,8 @@ impl Command {
             Self::Rm { name } => images.remove(&name).map_err(Failure::new)?,
             Self::Ls => {
                 let rows = images.list().into_iter();
-                let rows = rows.map(|image| format!("{:<24} {:>6} MiB  {:.12}\n", image.name, image.bytes >> 20, image.digest));
+                let rows = rows
+                    .map(|image| format!("{:<24} {:>6} MiB  {:.12}\n", image.name, image.bytes >> 20, image.digest));
                 print(io::stdout(), &format!("{:<24} {:>10}  DIGEST\n{}", "NAME", "SIZE", rows.collect::<String>()));
             }
         }

@@ -6,11 +6,13 @@ mod confine;
 mod demo;
 mod doctor;
 mod failure;
+mod image;
 mod limits;
 mod policy;
 mod proxy;
 mod run;
 mod sandbox;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,9 @@ enum Command {
     /// Keep sandboxes that outlive a command, and suspend and resume them
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Make and list the images that VMs start from
+    #[command(subcommand)]
+    Image(image::Command),
     /// Run the supervisor alone, as an HTTP proxy
     Proxy(proxy::Args),
     /// Watch curl get one request through and another refused, offline
@@ -44,6 +49,7 @@ enum Command {
 
 fn main() -> ExitCode {
     weir_sandbox::enter_if_init();
+    weir_sandbox::vm::guest::enter_if_guest(vm::identify);
     let command = match Command::try_parse() {
         Ok(command) => command,
         // Status 2 would be taken for the command's own.
@@ -56,6 +62,7 @@ fn main() -> ExitCode {
     let (outcome, on_failure) = match command {
         Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
+        Command::Image(command) => (command.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),

@@ -1,10 +1,14 @@
 //! `weir run`: a command in a sandbox, with a supervisor of its own.
 
+mod vm;
+
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use weir_backend::Kind;
 use weir_policy::{Allow, Policy};
 use weir_sandbox::{Home, Plan, Resources, Spec};
 
@@ -43,6 +47,12 @@ pub(crate) struct Args {
     /// Use a home that is gone when the command ends
     #[arg(long, conflicts_with = "home")]
     ephemeral: bool,
+    /// What confines it: native, or vm for a kernel of its own
+    #[arg(long, default_value_t)]
+    backend: Kind,
+    /// The image of a VM [default: default]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
     /// Print the mounts, variables and hosts, and run nothing
     #[arg(long)]
     dry_run: bool,
@@ -58,12 +68,16 @@ impl Args {
         let config = Config::load(self.options.config.as_deref())?;
         let mut policy = crate::policy::load(self.policy.as_deref(), &config.settings)?;
         self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
-        let plan = Plan::new(self.spec(&config, &policy)?).map_err(Failure::new)?;
+        let spec = self.spec(&config, &policy)?;
+        match self.backend {
+            Kind::Vm => return vm::run(&self, spec, config, policy),
+            Kind::Native if self.image.is_some() => return Err(Failure::new("--image needs --backend vm")),
+            Kind::Native => {}
+        }
+        let plan = Plan::new(spec).map_err(Failure::new)?;
         let plan = plan.bounded(Resources::asked(policy.settings()), None);
         if self.dry_run {
-            let hosts: String = policy.destinations().iter().map(|host| format!("  {host}\n")).collect();
-            print(io::stdout(), &format!("{plan}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
-            return Ok(ExitCode::SUCCESS);
+            return Ok(describe(&plan, &policy));
         }
 
         let assembly = Assembly::new(&self.options, config, &policy)?;
@@ -85,4 +99,11 @@ impl Args {
             ..confine::spec(config, policy, self.policy.iter().chain(&self.options.audit_log))?
         })
     }
+}
+
+/// What `--dry-run` prints.
+fn describe(sandbox: &impl Display, policy: &Policy) -> ExitCode {
+    let hosts: String = policy.destinations().iter().map(|host| format!("  {host}\n")).collect();
+    print(io::stdout(), &format!("{sandbox}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
+    ExitCode::SUCCESS
 }

@@ -3,6 +3,7 @@
 mod native;
 mod show;
 mod supervise;
+mod vm;
 
 use std::ffi::OsString;
 use std::io::{self, Read};

@@ -28,13 +28,17 @@ pub(crate) fn run<T>(
     main: impl AsyncFnOnce(&Supervisor) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     policy.resolve_binaries(|path| vm.resolve(path));
-    assembly.run((policy, ca), || Ok(Callers::in_guest()), async |supervisor, _| {
-        supervisor.restore_stand_ins(stand_ins);
-        tokio::select! {
-            outcome = main(supervisor) => outcome,
-            never = supervisor.serve_carried(async || carried(vm.accept().await)) => never,
-        }
-    })
+    assembly.run(
+        (policy, ca),
+        || Ok(Callers::in_guest()),
+        async |supervisor, _| {
+            supervisor.restore_stand_ins(stand_ins);
+            tokio::select! {
+                outcome = main(supervisor) => outcome,
+                never = supervisor.serve_carried(async || carried(vm.accept().await)) => never,
+            }
+        },
+    )
 }
 
 fn carried((stream, Opening { door, client, server, caller }): (Stream, Opening)) -> (Connection, Carried) {
@@ -44,8 +48,11 @@ fn carried((stream, Opening { door, client, server, caller }): (Stream, Opening)
         vm::Door::Dns => Door::Dns,
     };
     let programs = caller.programs.into_iter();
-    let programs =
-        programs.map(|vm::Program { pid, path, sha256 }| weir_audit::Program { pid, path: path.into(), sha256: sha256.into() });
+    let programs = programs.map(|vm::Program { pid, path, sha256 }| weir_audit::Program {
+        pid,
+        path: path.into(),
+        sha256: sha256.into(),
+    });
     let caller = Testimony { programs: programs.collect(), changed: caller.changed };
     (Connection(stream), Carried { door, client, caller })
 }
@@ -58,7 +65,11 @@ pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> Id
         Box::pin(async move {
             let Testimony { programs, changed } = witness.testify(client, server).await;
             let programs = programs.iter();
-            let programs = programs.map(|it| vm::Program { pid: it.pid, path: it.path.to_path_buf(), sha256: it.sha256.to_string() });
+            let programs = programs.map(|it| vm::Program {
+                pid: it.pid,
+                path: it.path.to_path_buf(),
+                sha256: it.sha256.to_string(),
+            });
             vm::Caller { programs: programs.collect(), changed }
         })
     })

@@ -6,14 +6,22 @@ use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
 use weir_policy::Policy;
-use weir_sandbox::Exec;
 use weir_sandbox::vm::{Conflicts, Images, Lent, Share, Storage, Vm};
+use weir_sandbox::{Exec, Spec};
 
+use super::{Args, describe};
 use crate::assemble::Assembly;
-use crate::config::state_dir;
+use crate::config::{Config, state_dir};
 use crate::{Failure, note, print};
 
-pub(super) fn run(share: Share, image: &str, command: Exec, assembly: Assembly, policy: Policy) -> Result<ExitCode, Failure> {
+pub(super) fn run(args: &Args, spec: Spec, config: Config, policy: Policy) -> Result<ExitCode, Failure> {
+    let share = Share::new(spec).map_err(Failure::new)?;
+    if args.dry_run {
+        return Ok(describe(&share, &policy));
+    }
+    let command = Exec { command: args.command.clone(), directory: share.workdir().into(), ..Exec::default() };
+    let image = args.image.as_deref().unwrap_or(Images::DEFAULT);
+    let assembly = Assembly::new(&args.options, config, &policy)?;
     let (state, limits) = (state_dir()?, assembly.limits.clone());
     share.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
     let started = Vm::start((&Images::in_state(&state), image), Storage::Temporary(&state), share.account(), &limits);

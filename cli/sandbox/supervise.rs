@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use weir_backend::{Kind, Resident, TAKEN};
 use weir_policy::Allow;
 
-use super::native;
+use super::{native, vm};
 use crate::Failure;
 use crate::assemble::{Assembly, Options};
 use crate::config::{Config, state_dir};
@@ -29,7 +29,7 @@ pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
     };
     match spec.backend {
         Kind::Native => native::run(&resident, config, policy, assemble)?,
-        Kind::Vm => return Err(Failure::new("this weir has no vm backend")),
+        Kind::Vm => vm::run(&resident, assemble(config, &policy)?, policy)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -15,6 +15,7 @@ mod init;
 mod plan;
 mod resources;
 mod sys;
+pub mod vm;
 
 pub use agent::Agent;
 pub use doctor::{Check, Verdict, doctor};

@@ -19,7 +19,9 @@ use self::socket::SocketTable;
 use crate::Ends;
 
 /// The sockets and processes among which callers are found.
-pub struct Callers {
+pub struct Callers(Option<Tables>);
+
+struct Tables {
     sockets: SocketTable,
     processes: Processes,
     /// The processes before this one are weir's own, and lend no rights.
@@ -45,17 +47,22 @@ impl Callers {
     /// Those that share this process's network and /proc.
     pub fn on_this_host() -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { sockets: SocketTable::open()?, processes: Processes::new(proc), first_foreign: 1 })
+        Ok(Self(Some(Tables { sockets: SocketTable::open()?, processes: Processes::new(proc), first_foreign: 1 })))
     }
 
     /// Those of a sandbox, given a `NETLINK_SOCK_DIAG` socket of its network namespace and its own /proc.
     pub fn in_sandbox(sock_diag: OwnedFd, proc: OwnedFd) -> Self {
-        Self { sockets: SocketTable::new(sock_diag), processes: Processes::new(proc), first_foreign: 2 }
+        Self(Some(Tables { sockets: SocketTable::new(sock_diag), processes: Processes::new(proc), first_foreign: 2 }))
     }
 
     /// For a long-lived sandbox, whose process 2 is weir's agent.
     pub fn under_agent(self) -> Self {
-        Self { first_foreign: 3, ..self }
+        Self(self.0.map(|tables| Tables { first_foreign: 3, ..tables }))
+    }
+
+    /// Those of a VM, which cannot be seen from here. Each comes named with its connection.
+    pub fn in_guest() -> Self {
+        Self(None)
     }
 }
 
@@ -88,7 +95,7 @@ impl Identifier {
     }
 
     fn observe(&self, ends: Ends, wanted: &dyn Fn() -> bool) -> Option<Identity> {
-        let Callers { sockets, processes, .. } = &self.callers;
+        let Tables { sockets, processes, .. } = self.callers.0.as_ref()?;
         let owners = processes.holding(sockets.inode(ends)?, wanted)?;
         // A socket that two different programs hold could be used by either.
         let mut executables = owners.iter().filter_map(|pid| processes.executable(*pid)).map(|(path, _)| path);
@@ -97,8 +104,7 @@ impl Identifier {
     }
 
     fn lineage(&self, caller: u32, wanted: &dyn Fn() -> bool) -> Option<Identity> {
-        let processes = &self.callers.processes;
-        let first_foreign = self.callers.first_foreign;
+        let &Tables { ref processes, first_foreign, .. } = self.callers.0.as_ref()?;
         let line =
             std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| *pid >= first_foreign));
         let (mut programs, mut changed) = (Vec::new(), false);

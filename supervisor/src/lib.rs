@@ -7,6 +7,7 @@
 mod admin;
 mod answer;
 mod body;
+mod carried;
 mod dns;
 mod entrance;
 mod forward;
@@ -41,8 +42,10 @@ use weir_limits::{Budget, Buffers, Deadline, Limits, Pools, egress, process};
 use weir_net::{Ca, Network};
 use weir_policy::Policy;
 
+pub use crate::carried::{Carried, Testimony, Witness};
 pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
+pub use crate::listen::Door;
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::seats::{Seat, Seats};

@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OnceCell;
 use weir_net::Wire;
 
+use crate::identity::Identity;
 use crate::refusal::Cause;
 use crate::report::Attempt;
 use crate::{Ends, Session, Shared, Supervisor, dns, entrance, http1};
@@ -19,9 +20,12 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Which listener a connection came through.
 #[derive(Clone, Copy)]
-pub(crate) enum Door {
+pub enum Door {
+    /// The explicit proxy.
     Proxy,
+    /// It was meant for this address.
     Captured(SocketAddr),
+    /// DNS over TCP.
     Dns,
 }
 
@@ -79,7 +83,12 @@ impl Shared {
     }
 }
 
-pub(crate) async fn serve(shared: Arc<Shared>, wire: Wire, ends: Ends, door: Door) {
+pub(crate) fn serve(shared: Arc<Shared>, wire: Wire, ends: Ends, door: Door) -> impl Future<Output = ()> {
+    serve_as(shared, wire, (ends, None), door)
+}
+
+/// Without an identity, the caller is looked for when it is first needed.
+pub(crate) async fn serve_as(shared: Arc<Shared>, wire: Wire, (ends, identity): (Ends, Option<Identity>), door: Door) {
     let seat = match shared.seats.admit().await {
         Ok(seat) => seat,
         Err(exceeded) => {
@@ -88,7 +97,7 @@ pub(crate) async fn serve(shared: Arc<Shared>, wire: Wire, ends: Ends, door: Doo
             return Box::pin(http1::shed(wire, &attempt, &refusal)).await;
         }
     };
-    let session = Arc::new(Session { shared, seat, ends, identity: OnceCell::new() });
+    let session = Arc::new(Session { shared, seat, ends, identity: OnceCell::new_with(identity) });
     match door {
         Door::Proxy => entrance::proxy(&session, wire).await,
         Door::Captured(meant) => entrance::captured(&session, wire, meant).await,

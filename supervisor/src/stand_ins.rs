@@ -63,7 +63,8 @@ impl StandIns {
 
     /// Asked for in this order, a new table gives each the address that it has here.
     pub(crate) fn allowed_names(&self) -> Vec<Host> {
-        let mut names: Vec<_> = lock(&self.state).allowed.iter().map(|(name, address)| (*address, name.clone())).collect();
+        let mut names: Vec<_> =
+            lock(&self.state).allowed.iter().map(|(name, address)| (*address, name.clone())).collect();
         names.sort_by_key(|(address, _)| *address);
         names.into_iter().map(|(_, name)| name).collect()
     }

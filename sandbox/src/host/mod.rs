@@ -5,7 +5,7 @@ mod cgroup;
 pub(crate) mod exec;
 mod ids;
 pub(crate) mod native;
-mod process;
+pub(crate) mod process;
 mod redirect;
 pub(crate) mod run;
 pub(crate) mod start;

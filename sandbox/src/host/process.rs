@@ -26,7 +26,7 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// A child that is killed and reaped when this is dropped.
 #[derive(Debug)]
-pub(super) struct Child {
+pub(crate) struct Child {
     pub(super) pid: Pid,
     pub(super) pidfd: OwnedFd,
 }
@@ -63,7 +63,7 @@ impl Child {
     /// # Safety
     ///
     /// `body` must not allocate or take a lock, which another thread may have held at the time of the copy.
-    unsafe fn fork(
+    pub(crate) unsafe fn fork(
         namespaces: libc::c_int,
         group: Option<BorrowedFd<'_>>,
         body: impl FnOnce() -> i32,
@@ -102,7 +102,7 @@ impl Child {
 
     /// Kills the child if it still runs, and returns its exit code if it had one. For init, this returns only
     /// when every process in the sandbox is gone.
-    pub(super) fn end(&self) -> Option<i32> {
+    pub(crate) fn end(&self) -> Option<i32> {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
         let wait = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
         rustix::io::retry_on_intr(wait).ok()??.exit_status()

@@ -2,7 +2,7 @@
 
 mod agent;
 mod command;
-mod filter;
+pub(crate) mod filter;
 mod guard;
 mod mounts;
 pub(crate) mod network;

@@ -1,6 +1,6 @@
 //! From what the user asked for to mounts and variables. Reads the host and changes nothing.
 
-mod environment;
+pub(crate) mod environment;
 mod etc;
 pub(crate) mod home;
 pub(crate) mod layout;
@@ -99,7 +99,7 @@ pub struct Plan {
     pub(crate) resources: Resources,
     pub(crate) group_link: Option<PathBuf>,
     /// Variables whose values were copied from the host by name, and may be secrets.
-    unprinted: Vec<OsString>,
+    pub(crate) unprinted: Vec<OsString>,
 }
 
 impl Plan {
@@ -244,7 +244,7 @@ impl fmt::Display for Plan {
     }
 }
 
-fn inside_id(asked: Option<u32>, callers: u32) -> Result<u32, Error> {
+pub(crate) fn inside_id(asked: Option<u32>, callers: u32) -> Result<u32, Error> {
     match (asked, callers) {
         (Some(0 | u32::MAX), _) => Err(Error::RootUser),
         (Some(id), _) => Ok(id),

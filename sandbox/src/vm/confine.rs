@@ -176,7 +176,8 @@ mod tests {
             try "touch", utime(1, 1, "other"); try "socket", socket(S, 1, 1, 0); try "signal", kill(0, $ARGV[1]);
             try "descriptor", open(F, "<&=", $ARGV[2]); try "variables", scalar(%ENV);"#;
         rustix::io::fcntl_setfd(&other, rustix::io::FdFlags::empty()).unwrap();
-        let facts = [scratch.path().display().to_string(), std::process::id().to_string(), other.as_raw_fd().to_string()];
+        let facts =
+            [scratch.path().display().to_string(), std::process::id().to_string(), other.as_raw_fd().to_string()];
         let arguments = [&["-e".into(), script.into()], &facts[..]].concat();
         let jail = Jail::new(Path::new("/usr/bin/perl"), &arguments, &[image.as_fd()], disk.as_fd(), false).unwrap();
         let (output, theirs) = io::pipe().unwrap();

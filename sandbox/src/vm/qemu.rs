@@ -86,7 +86,9 @@ pub fn check(images: &Images) -> Check {
     let ceilings = "with exact ceilings on memory, processors, processes and disk";
     let (verdict, detail) = match (ready, why_not_kvm()) {
         (Err(error), _) => (Verdict::Limited, format!("`--backend vm` cannot be used yet: {error}")),
-        (_, Some(cause)) => (Verdict::Limited, format!("QEMU would run in slow software emulation ({cause}), {ceilings}")),
+        (_, Some(cause)) => {
+            (Verdict::Limited, format!("QEMU would run in slow software emulation ({cause}), {ceilings}"))
+        }
         (_, None) => (Verdict::Works, format!("QEMU would use KVM, {ceilings}")),
     };
     Check { name: "vm", verdict, detail }

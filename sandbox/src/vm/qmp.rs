@@ -25,7 +25,8 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub(super) fn new(socket: UnixStream, limits: &Limits) -> io::Result<Monitor> {
-        let mut monitor = Monitor { socket: BufReader::new(bounded(socket, limits)?), limits: limits.clone(), asked: 0 };
+        let mut monitor =
+            Monitor { socket: BufReader::new(bounded(socket, limits)?), limits: limits.clone(), asked: 0 };
         monitor.ask("qmp_capabilities", json!({})).map(|_| monitor)
     }
 
@@ -70,7 +71,12 @@ impl Monitor {
         if !fds.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(fds));
         }
-        rustix::net::sendmsg(self.socket.get_ref(), &[IoSlice::new(line.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+        rustix::net::sendmsg(
+            self.socket.get_ref(),
+            &[IoSlice::new(line.as_bytes())],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?;
 
         let due = patient::due(&self.limits);
         while Instant::now() < due {

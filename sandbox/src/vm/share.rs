@@ -73,7 +73,8 @@ impl Share {
         let passes = |name: &OsString| {
             asked.contains(name) || name.to_str().is_some_and(|name| PASSED.contains(&name) || name.starts_with("LC_"))
         };
-        let variables = plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
+        let variables =
+            plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
         let name = environment::user_name();
         let account = Account::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
         Ok(Share { plan, trees, frozen, empty, account })
@@ -130,7 +131,11 @@ impl Lent {
                 let sent = tree::send(&tree.host, &Survey::new(), survey, &mut stream);
                 // A guest that hangs up has said why.
                 let has_hung_up = sent.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe);
-                if has_hung_up { vm.outcome(&mut stream).and(sent) } else { sent.and_then(|()| vm.outcome(&mut stream)) }
+                if has_hung_up {
+                    vm.outcome(&mut stream).and(sent)
+                } else {
+                    sent.and_then(|()| vm.outcome(&mut stream))
+                }
             };
             copy().doing_at("copy", &tree.host)?;
         }
@@ -189,14 +194,21 @@ impl Account {
 
 impl fmt::Display for Share {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "User {}:{} of a VM, in {}\nCopies:", self.account.uid, self.account.gid, self.workdir().display())?;
+        writeln!(
+            f,
+            "User {}:{} of a VM, in {}\nCopies:",
+            self.account.uid,
+            self.account.gid,
+            self.workdir().display()
+        )?;
         for tree in self.trees.values().filter(|tree| tree.access == Access::Write) {
             writeln!(f, "  writable  {}", tree.host.display())?;
         }
         self.frozen.iter().try_for_each(|path| writeln!(f, "  read-only {}", path.display()))?;
         writeln!(f, "Variables:")?;
         for (name, value) in &self.account.env {
-            let value = if self.plan.unprinted.contains(name) { "(the host's value)".as_ref() } else { value.as_os_str() };
+            let value =
+                if self.plan.unprinted.contains(name) { "(the host's value)".as_ref() } else { value.as_os_str() };
             writeln!(f, "  {}={}", name.display(), value.display())?;
         }
         Ok(())

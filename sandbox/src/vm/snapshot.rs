@@ -58,7 +58,11 @@ impl Slot {
         };
         let weir = format!("{} {}", env!("CARGO_PKG_VERSION"), message::VERSION);
         let _ = fs::remove_file(path.with_extension("new"));
-        Ok(Slot { path: path.into(), generation_file, binding: Binding { weir, generation, image: image.into(), hardware } })
+        Ok(Slot {
+            path: path.into(),
+            generation_file,
+            binding: Binding { weir, generation, image: image.into(), hardware },
+        })
     }
 
     /// The snapshot, at the start of QEMU's part, or why it cannot be used.

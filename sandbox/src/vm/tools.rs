@@ -14,6 +14,7 @@ pub(super) const QEMU: Tool = Tool("qemu-system-x86_64", "qemu-system-x86");
 pub(super) const MKE2FS: Tool = Tool("mke2fs", "e2fsprogs");
 pub(super) const MMDEBSTRAP: Tool = Tool("mmdebstrap", "mmdebstrap uidmap");
 pub(super) const FAKEROOT: Tool = Tool("fakeroot", "fakeroot");
+pub(super) const SHA256SUM: Tool = Tool("sha256sum", "coreutils");
 pub(super) const TAR: Tool = Tool("tar", "tar");
 
 impl Tool {

@@ -70,7 +70,8 @@ impl Channel {
     }
 
     pub(super) async fn ended(&self) -> End {
-        poll_fn(|context| self.with(|state| state.end().map_or_else(|| state.watch(context.waker()), Poll::Ready))).await
+        poll_fn(|context| self.with(|state| state.end().map_or_else(|| state.watch(context.waker()), Poll::Ready)))
+            .await
     }
 
     fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

@@ -158,7 +158,8 @@ async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
             assert_eq!(note, [number]);
             tokio::spawn(async move { tokio::io::copy(&mut echo.clone(), &mut echo).await });
             clients.spawn(async move {
-                let (sent, mut got, mut reader) = ((0..=number).cycle().take(300_000).collect::<Vec<_>>(), Vec::new(), stream.clone());
+                let (sent, mut got, mut reader) =
+                    ((0..=number).cycle().take(300_000).collect::<Vec<_>>(), Vec::new(), stream.clone());
                 let write = async { stream.write_all(&sent).await.and(stream.shutdown().await) };
                 tokio::try_join!(write, reader.read_to_end(&mut got)).unwrap();
                 assert!(got == sent);

@@ -9,12 +9,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{Gid, Uid};
 use rustix::mount::MountFlags;
-use rustix::time::{ClockId, Timespec};
 use tokio::net::UnixStream;
 use weir_limits::Limits;
 
 use super::{AGENT_SOCKET, egress, root};
 use crate::plan::TRUST_BUNDLE;
+use crate::sys;
 use crate::vm::channel::Channel;
 use crate::vm::message::{self, Account, Call, Done};
 use crate::vm::patient::Patient;
@@ -81,7 +81,8 @@ impl Calls {
 
     /// In place, as the file is mounted over the system's, and never shorter than the roots, as it may be being read.
     fn trust(&self, ca: &str) -> io::Result<()> {
-        let (mut file, bundle) = (File::options().write(true).open(TRUST_BUNDLE)?, [&self.roots, &b"\n"[..], ca.as_bytes()].concat());
+        let (mut file, bundle) =
+            (File::options().write(true).open(TRUST_BUNDLE)?, [&self.roots, &b"\n"[..], ca.as_bytes()].concat());
         file.write_all(&bundle)?;
         file.set_len(bundle.len() as u64)
     }
@@ -94,7 +95,8 @@ impl Calls {
         if path.is_dir() {
             root::make_directory(&path, &self.account)?;
         }
-        let (known, mut conflicts) = (tree::survey(&path, |_| true, &self.limits)?, Conflicts::new("/tmp/.weir".into()));
+        let (known, mut conflicts) =
+            (tree::survey(&path, |_| true, &self.limits)?, Conflicts::new("/tmp/.weir".into()));
         let owner = Some((Uid::from_raw(self.account.uid), Gid::from_raw(self.account.gid)));
         Receiver { root: &path, known, is_writable: &|_| true, owner, conflicts: &mut conflicts, limits: &self.limits }
             .receive(stream)?;
@@ -119,8 +121,10 @@ impl Calls {
 }
 
 fn set_clock(now: SystemTime) -> io::Result<()> {
-    let now = Timespec::try_from(now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?).map_err(io::Error::other)?;
-    Ok(rustix::time::clock_settime(ClockId::Realtime, now)?)
+    let since = now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
+    let now = libc::timespec { tv_sec: since.as_secs().cast_signed(), tv_nsec: since.subsec_nanos().into() };
+    // SAFETY: the kernel reads `now`.
+    sys::checked(unsafe { libc::clock_settime(libc::CLOCK_REALTIME, &raw const now) }).map(drop)
 }
 
 /// So that a write fails where the program can see it. The host does not count on it.

@@ -17,9 +17,9 @@ use weir_limits::vm::{FRAME_BYTES, STREAMS};
 
 use super::{Identify, OWN_FILES, capture};
 use crate::init::network::{self, CAPTURE_PORT, DNS, OWN_ADDRESS, PROXY};
+use crate::vm::Stream;
 use crate::vm::channel::Channel;
 use crate::vm::message::{Caller, Door, Opening};
-use crate::vm::Stream;
 
 /// After a failed accept, which would otherwise fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -47,7 +47,8 @@ impl Egress {
             rustix::net::listen(listener.as_fd(), i32::MAX)?;
             listener.set_nonblocking(true).map(|()| listener)
         };
-        let (captured, dns_udp) = (listen((Ipv6Addr::UNSPECIFIED, CAPTURE_PORT).into())?, std::net::UdpSocket::bind(DNS)?);
+        let (captured, dns_udp) =
+            (listen((Ipv6Addr::UNSPECIFIED, CAPTURE_PORT).into())?, std::net::UdpSocket::bind(DNS)?);
         dns_udp.set_nonblocking(true)?;
         let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
         let sockets = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
@@ -79,7 +80,8 @@ impl Egress {
             };
             match accepted {
                 Ok((connection, _)) => {
-                    let carried = carry(channel.clone(), Arc::clone(&self.identify), door, connection, self.limits.clone());
+                    let carried =
+                        carry(channel.clone(), Arc::clone(&self.identify), door, connection, self.limits.clone());
                     tokio::spawn(async move { (carried.await, place) });
                 }
                 Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
@@ -91,13 +93,21 @@ impl Egress {
 async fn ask(channel: Channel, socket: Arc<UdpSocket>, client: SocketAddr, query: Vec<u8>) -> io::Result<()> {
     let opening = Opening { door: Door::Dns, client, server: DNS.into(), caller: Caller::default() };
     let mut stream = channel.open(&serde_json::to_vec(&opening)?).await?;
-    stream.write_all(&[&u16::try_from(query.len()).map_err(io::Error::other)?.to_be_bytes()[..], &query].concat()).await?;
+    stream
+        .write_all(&[&u16::try_from(query.len()).map_err(io::Error::other)?.to_be_bytes()[..], &query].concat())
+        .await?;
     let mut answer = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut answer).await?;
     socket.send_to(&answer, client).await.map(drop)
 }
 
-async fn carry(channel: Channel, identify: Identify, door: Door, mut connection: TcpStream, limits: Limits) -> io::Result<()> {
+async fn carry(
+    channel: Channel,
+    identify: Identify,
+    door: Door,
+    mut connection: TcpStream,
+    limits: Limits,
+) -> io::Result<()> {
     let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     let (client, server) = (plain(connection.peer_addr()?), plain(connection.local_addr()?));
     // The program dialled the listener itself, so there is nowhere that it meant to go.

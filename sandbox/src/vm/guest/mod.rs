@@ -192,5 +192,8 @@ pub(super) fn variables(user: &str, home: &Path) -> BTreeMap<OsString, OsString>
         ("LANG", "C.UTF-8".into()),
         ("WEIR_PROXY", format!("http://{PROXY}").into()),
     ];
-    own.into_iter().chain(TRUST.map(|name| (name, TRUST_BUNDLE.into()))).map(|(name, value)| (name.into(), value)).collect()
+    own.into_iter()
+        .chain(TRUST.map(|name| (name, TRUST_BUNDLE.into())))
+        .map(|(name, value)| (name.into(), value))
+        .collect()
 }

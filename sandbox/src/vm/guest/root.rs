@@ -106,9 +106,12 @@ fn write_etc(Account { name, uid, gid, home, .. }: &Account) -> io::Result<()> {
         ("/etc/group", format!("{}{name}:x:{gid}:\n", others("/etc/group", gid))),
     ];
     fs::create_dir_all("/etc")?;
-    for (path, text) in files.into_iter().filter(|(path, text)| fs::read(path).ok().as_deref() != Some(text.as_bytes())) {
+    for (path, text) in files.into_iter().filter(|(path, text)| fs::read(path).ok().as_deref() != Some(text.as_bytes()))
+    {
         // Renamed into place, as the image may have a link there, and the guest may be killed at any moment.
-        fs::write("/etc/.weir", text).and_then(|()| fs::rename("/etc/.weir", path)).map_err(|error| about(path, error))?;
+        fs::write("/etc/.weir", text)
+            .and_then(|()| fs::rename("/etc/.weir", path))
+            .map_err(|error| about(path, error))?;
     }
     Ok(())
 }

@@ -1,11 +1,10 @@
 //! Making an image, without root: from Debian's packages, or from a tarball.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::digest::{Context, SHA256};
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
@@ -13,7 +12,7 @@ use super::{FORMAT, Images, KERNEL, MODULES, RECORD, ROOT, Record};
 use crate::vm::error::{Doing, Error};
 use crate::vm::guest::MODULE_NAMES;
 use crate::vm::initramfs::Archive;
-use crate::vm::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, TAR};
+use crate::vm::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, SHA256SUM, TAR};
 
 const SUITE: &str = "bookworm";
 const KERNEL_PACKAGE: &str = "linux-image-cloud-amd64";
@@ -38,7 +37,13 @@ pub enum Recipe {
 
 impl Images {
     /// Makes an image, which takes the place of any with its name. `progress` is told of each step as it begins.
-    pub fn make(&self, name: &str, recipe: &Recipe, mirror: Option<&str>, progress: impl Fn(&str)) -> Result<(), Error> {
+    pub fn make(
+        &self,
+        name: &str,
+        recipe: &Recipe,
+        mirror: Option<&str>,
+        progress: impl Fn(&str),
+    ) -> Result<(), Error> {
         let path = self.path(name)?;
         let (tar, mke2fs, _) = (TAR.find()?, MKE2FS.find()?, FAKEROOT.find()?);
         let (draft, _lock) = self.draft(&progress).doing_at("write to", &self.0)?;
@@ -74,7 +79,7 @@ impl Images {
             }
         }
         progress("computing the digest");
-        seal(&image).and_then(|()| publish(&image, &path)).doing_at("write", &path)
+        seal(&image, digest(&image, &draft.0)?).and_then(|()| publish(&image, &path)).doing_at("write", &path)
     }
 
     /// An empty directory to work in. There is one, under a lock, so what a killed build left is cleared by the next.
@@ -125,17 +130,23 @@ fn fetch_kernel(mirror: Option<&str>, draft: &Path, image: &Path) -> Result<(), 
     pack().doing("pack the kernel")
 }
 
-fn seal(image: &Path) -> io::Result<()> {
-    let (mut hash, mut block) = (Context::new(&SHA256), vec![0; 1 << 20]);
+fn digest(image: &Path, draft: &Path) -> Result<String, Error> {
+    let (all, whole) = (draft.join("sums"), draft.join("sum"));
+    let sum = |names: &[&Path], to: &Path| {
+        let output = File::create(to).doing_at("write", to)?;
+        SHA256SUM.run(|tool| tool.current_dir(image).args(names).stdout(output))
+    };
+    sum(&[ROOT, KERNEL, MODULES].map(Path::new), &all)?;
+    sum(&[&all], &whole)?;
+    Ok(fs::read_to_string(&whole).doing_at("read", &whole)?.chars().filter(char::is_ascii_hexdigit).take(64).collect())
+}
+
+fn seal(image: &Path, digest: String) -> io::Result<()> {
     for name in [ROOT, KERNEL, MODULES] {
-        let mut file = File::open(image.join(name))?;
-        while let length @ 1.. = file.read(&mut block)? {
-            hash.update(&block[..length]);
-        }
+        let file = File::open(image.join(name))?;
         file.set_permissions(Permissions::from_mode(0o444))?;
         file.sync_all()?;
     }
-    let digest = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     let record = File::create(image.join(RECORD))?;
     serde_json::to_writer(&record, &Record { format: FORMAT, digest })?;
     record.sync_all()?;

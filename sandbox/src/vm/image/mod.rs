@@ -70,7 +70,8 @@ impl Images {
 
     /// Every image that can be used, by name.
     pub fn list(&self) -> Vec<Summary> {
-        let names = fs::read_dir(&self.0).into_iter().flatten().flatten().flat_map(|entry| entry.file_name().into_string());
+        let names =
+            fs::read_dir(&self.0).into_iter().flatten().flatten().flat_map(|entry| entry.file_name().into_string());
         let mut found: Vec<_> = names.filter_map(|name| Some(self.open(&name).ok()?.summary(name))).collect();
         found.sort_by(|one, other| one.name.cmp(&other.name));
         found

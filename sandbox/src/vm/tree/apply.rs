@@ -200,7 +200,8 @@ impl<'a> Receiver<'a> {
         // A file system that keeps neither modes nor times still takes the bytes.
         let _ = rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & 0o777));
         let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        let _ = rustix::fs::futimens(&file, &Timestamps { last_access, last_modification: Timespec { tv_sec, tv_nsec } });
+        let _ =
+            rustix::fs::futimens(&file, &Timestamps { last_access, last_modification: Timespec { tv_sec, tv_nsec } });
         let outcome = self.publish(&place, &draft);
         if outcome.is_err() {
             io::Seek::rewind(&mut file)?;
@@ -221,7 +222,8 @@ impl<'a> Receiver<'a> {
             Some(owner) => owner,
             None if !rustix::process::geteuid().is_root() => return Ok(()),
             None => {
-                let old = replaces.and_then(|old| rustix::fs::statat(&place.directory, old, AtFlags::SYMLINK_NOFOLLOW).ok());
+                let old =
+                    replaces.and_then(|old| rustix::fs::statat(&place.directory, old, AtFlags::SYMLINK_NOFOLLOW).ok());
                 let model = old.map_or_else(|| rustix::fs::fstat(&place.directory), Ok)?;
                 (Uid::from_raw(model.st_uid), Gid::from_raw(model.st_gid))
             }

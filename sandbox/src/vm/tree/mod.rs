@@ -97,7 +97,8 @@ impl Stamp {
 pub(super) fn survey(root: &Path, wanted: impl Fn(&Path) -> bool, limits: &Limits) -> io::Result<Survey> {
     let (mut survey, mut bytes) = (Survey::new(), 0u64);
     let mut note = |path: PathBuf, stamp: Option<Stamp>, pending: &mut Vec<PathBuf>| {
-        let Some(stamp) = stamp.filter(|Stamp { kind, .. }| kind.is_dir() || kind.is_file() || kind.is_symlink()) else {
+        let Some(stamp) = stamp.filter(|Stamp { kind, .. }| kind.is_dir() || kind.is_file() || kind.is_symlink())
+        else {
             return Ok(());
         };
         pending.extend(stamp.kind.is_dir().then(|| path.clone()));

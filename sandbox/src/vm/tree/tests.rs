@@ -19,7 +19,8 @@ impl Rig {
     fn new(script: &str) -> Rig {
         let scratch = tempfile::tempdir().unwrap();
         let top = scratch.path().canonicalize().unwrap();
-        let mut rig = Rig { _scratch: scratch, top, host: Survey::new(), guest: Survey::new(), limits: Limits::default() };
+        let mut rig =
+            Rig { _scratch: scratch, top, host: Survey::new(), guest: Survey::new(), limits: Limits::default() };
         rig.shell("", "mkdir host outside; echo secret >outside/key");
         rig.shell("host", script);
         rig.host = rig.survey("host");
@@ -115,7 +116,10 @@ fn a_newer_edit_on_the_host_wins_and_the_other_is_saved() {
     rig.shell("host", "for f in new removed theirs dir/added; do echo host >$f; done; rm dropped; mkdir made");
     rig.limit("vm.listed_conflicts", "4");
     let conflicts = rig.bring_back();
-    assert_eq!(rig.shell("host", "cat both new removed theirs dir/*; ls -A . made"), "OLD\nhost\nhost\nhost\nhost\n.:\nboth\ndir\nmade\nnew\nremoved\ntheirs\n\nmade:\na\n");
+    assert_eq!(
+        rig.shell("host", "cat both new removed theirs dir/*; ls -A . made"),
+        "OLD\nhost\nhost\nhost\nhost\n.:\nboth\ndir\nmade\nnew\nremoved\ntheirs\n\nmade:\na\n"
+    );
     assert_eq!(["both", "new", "dropped"].map(|name| rig.saved(name)), ["guest\n"; 3]);
     assert_eq!((conflicts.count, conflicts.listed.len()), (5, 4));
     assert!(conflicts.to_string().contains("and 1 more"));
