@@ -6,6 +6,7 @@ mod bodies;
 mod http;
 mod names;
 mod policy;
+mod vm;
 mod websocket;
 
 use std::hash::{DefaultHasher, Hasher};
@@ -28,6 +29,8 @@ const TARGETS: &[(&str, Check)] = &[
     ("response_head", http::response_head),
     ("target", names::target),
     ("tool_lists", bodies::tool_lists),
+    ("vm_channel", vm::channel),
+    ("vm_tree", vm::tree),
     ("websocket", websocket::client_frames),
 ];
 

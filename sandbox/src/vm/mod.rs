@@ -8,6 +8,8 @@ mod channel;
 mod confine;
 mod disk;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod guest;
 mod image;
 mod initramfs;
@@ -23,7 +25,7 @@ mod tree;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use self::channel::{Stream, Violation, exercise};
+pub use self::channel::{Stream, Violation};
 pub use self::error::Error;
 pub use self::image::{Image, Images, Recipe, Summary};
 pub use self::machine::{Began, Storage, Vm};

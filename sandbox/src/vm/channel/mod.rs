@@ -11,15 +11,14 @@ mod tests;
 use std::future::poll_fn;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::task::{Poll, Waker};
+use std::task::Poll;
 use std::thread;
 
 use weir_limits::Limits;
 use weir_limits::vm::FRAME_BYTES;
 
 pub use self::frame::Violation;
-use self::state::State;
-pub(super) use self::state::{End, Side};
+pub(super) use self::state::{End, Side, State};
 pub use self::stream::Stream;
 use super::lock;
 
@@ -109,33 +108,6 @@ impl Channel {
             if port.write_all(&frames).is_err() {
                 return self.with(|state| state.stop(End::Lost));
             }
-        }
-    }
-}
-
-/// For the fuzzer: gives each piece to the host's end as a guest would, and uses the streams that come of it.
-#[doc(hidden)]
-pub fn exercise<'a>(pieces: impl Iterator<Item = &'a [u8]>) {
-    let (mut state, waker) = (State::new(Side::Host, &Limits::default()), Waker::noop());
-    let (mut input, mut streams) = (Vec::new(), Vec::new());
-    for piece in pieces {
-        input.extend_from_slice(piece);
-        let taken = state.receive(&input);
-        input.drain(..taken);
-        if let Poll::Ready(Some((id, note))) = state.accept(waker) {
-            let _ = serde_json::from_slice::<super::Opening>(&note);
-            streams.push(id);
-        }
-        match (piece.len() % 5, streams.last().copied()) {
-            (0, _) | (_, None) => {
-                if let Poll::Ready(Ok(id)) = state.open(piece, waker) {
-                    streams.push(id);
-                }
-            }
-            (1, Some(id)) => drop(state.read(id, &mut [0; 512], waker)),
-            (2, Some(id)) => drop(state.write(id, piece, waker)),
-            (3, Some(_)) => streams.pop().into_iter().for_each(|id| state.close(id)),
-            (_, Some(_)) => drop(state.transmit()),
         }
     }
 }

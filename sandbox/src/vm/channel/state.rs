@@ -29,7 +29,7 @@ pub(in crate::vm) enum End {
     Violated(Violation),
 }
 
-pub(super) struct State {
+pub(in crate::vm) struct State {
     limits: Limits,
     side: Side,
     streams: HashMap<u32, Stream>,
@@ -68,7 +68,7 @@ struct Progress {
 }
 
 impl State {
-    pub(super) fn new(side: Side, limits: &Limits) -> State {
+    pub(in crate::vm) fn new(side: Side, limits: &Limits) -> State {
         State {
             limits: limits.clone(),
             side,
@@ -85,7 +85,7 @@ impl State {
     }
 
     /// Takes every whole frame of `input`, and returns their length.
-    pub(super) fn receive(&mut self, input: &[u8]) -> usize {
+    pub(in crate::vm) fn receive(&mut self, input: &[u8]) -> usize {
         let mut taken = 0;
         while self.end.is_none() {
             let applied = match Frame::parse(&input[taken..], &self.limits) {
@@ -143,7 +143,7 @@ impl State {
     }
 
     /// The frames to write next.
-    pub(super) fn transmit(&mut self) -> Vec<u8> {
+    pub(in crate::vm) fn transmit(&mut self) -> Vec<u8> {
         if std::mem::take(&mut self.crowded) {
             self.streams.values_mut().filter_map(|stream| stream.writer.take()).for_each(Waker::wake);
             self.watchers.drain(..).for_each(Waker::wake);
@@ -155,7 +155,7 @@ impl State {
         !self.queue.is_empty()
     }
 
-    pub(super) fn open(&mut self, note: &[u8], waker: &Waker) -> Poll<io::Result<u32>> {
+    pub(in crate::vm) fn open(&mut self, note: &[u8], waker: &Waker) -> Poll<io::Result<u32>> {
         if self.is_over() {
             return Poll::Ready(Err(io::ErrorKind::NotConnected.into()));
         }
@@ -175,7 +175,7 @@ impl State {
     }
 
     /// The next stream that the other end opened, with its note. `None` once the channel is over.
-    pub(super) fn accept(&mut self, waker: &Waker) -> Poll<Option<(u32, Vec<u8>)>> {
+    pub(in crate::vm) fn accept(&mut self, waker: &Waker) -> Poll<Option<(u32, Vec<u8>)>> {
         if self.end.is_some() {
             return Poll::Ready(None);
         }
@@ -188,7 +188,7 @@ impl State {
         Poll::Ready(Some((id, note)))
     }
 
-    pub(super) fn read(&mut self, id: u32, into: &mut [u8], waker: &Waker) -> Poll<io::Result<usize>> {
+    pub(in crate::vm) fn read(&mut self, id: u32, into: &mut [u8], waker: &Waker) -> Poll<io::Result<usize>> {
         let is_over = self.is_over();
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if stream.inbox.is_empty() && !stream.theirs.finished {
@@ -208,7 +208,7 @@ impl State {
         Poll::Ready(Ok(count))
     }
 
-    pub(super) fn write(&mut self, id: u32, bytes: &[u8], waker: &Waker) -> Poll<io::Result<usize>> {
+    pub(in crate::vm) fn write(&mut self, id: u32, bytes: &[u8], waker: &Waker) -> Poll<io::Result<usize>> {
         let (is_over, is_crowded) = (self.is_over(), self.is_crowded());
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if is_over || stream.theirs.closed || stream.ours.finished {
@@ -250,7 +250,7 @@ impl State {
         }
     }
 
-    pub(super) fn close(&mut self, id: u32) {
+    pub(in crate::vm) fn close(&mut self, id: u32) {
         self.finish(id);
         if let Some(stream) = self.streams.get_mut(&id) {
             (stream.ours.closed, stream.inbox) = (true, VecDeque::new());

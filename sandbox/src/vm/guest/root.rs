@@ -43,7 +43,8 @@ pub(super) fn enter(account: &Account) -> io::Result<Vec<u8>> {
     mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable")?;
     ["/disk/upper", "/disk/work"].into_iter().try_for_each(fs::create_dir_all)?;
     let layers = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
-    mount("overlay", "/new", "overlay", MountFlags::NOATIME, layers)?;
+    // As natively, nothing gains rights. Root would be above the ceiling on processes.
+    mount("overlay", "/new", "overlay", MountFlags::NOATIME | MountFlags::NOSUID, layers)?;
     let own = format!("/new{OWN_FILES}");
     fs::create_dir_all(&own)?;
     rustix::mount::mount_bind(OWN_FILES, own)?;

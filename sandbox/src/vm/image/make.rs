@@ -17,6 +17,11 @@ use crate::vm::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, SHA256SUM, TAR};
 const SUITE: &str = "bookworm";
 const KERNEL_PACKAGE: &str = "linux-image-cloud-amd64";
 const PACKAGES: [&str; 6] = ["ca-certificates", "curl", "git", "python3", "python3-pip", "python3-venv"];
+const LEFT_OUT: [&str; 3] = [
+    "--dpkgopt=path-exclude=/usr/share/locale/*/*",
+    "--dpkgopt=path-exclude=/usr/share/man/*/*",
+    "--dpkgopt=path-exclude=/usr/share/doc/*/changelog*",
+];
 
 /// Run in one `fakeroot`, which remembers the owners and device nodes that an ordinary user cannot make.
 const TO_EXT4: &str = r#"
@@ -109,7 +114,7 @@ impl Drop for Draft {
 fn bootstrap(variant: &str, packages: &str, mirror: Option<&str>, tarball: &Path) -> Result<PathBuf, Error> {
     let output = File::create(tarball).doing_at("write", tarball)?;
     let options = [format!("--variant={variant}"), format!("--include={packages}")];
-    MMDEBSTRAP.run(|tool| tool.args(options).args(["--", SUITE, "-"]).args(mirror).stdout(output))?;
+    MMDEBSTRAP.run(|tool| tool.args(options).args(LEFT_OUT).args(["--", SUITE, "-"]).args(mirror).stdout(output))?;
     Ok(tarball.into())
 }
 
