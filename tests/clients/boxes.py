@@ -10,7 +10,7 @@ import pytest
 from origin import Origin
 from product import PATIENCE, Weir, rest
 
-BACKENDS = ["native"]
+BACKENDS = ["native", "vm"]
 UNKNOWN, UNREACHABLE, SUSPENDED, TIMED_OUT = 3, 4, 5, 124
 
 
@@ -43,12 +43,25 @@ def descendants(pid):
     return [found for child in children(pid) for found in (child, *descendants(child))]
 
 
+def lend_images(weir):
+    """Gives a state directory the default image, which is built the first time and kept with the other tools."""
+    kept = Path(os.environ.get("WEIR_TEST_TOOLS", Path(__file__).parents[2] / "target/test-tools")).resolve() / "vm"
+    if not (kept / "images/default").exists():
+        subprocess.run([weir.binary, "image", "build"], env=os.environ | {"WEIR_STATE_DIR": str(kept)}, check=True)
+    link = weir.scratch / "state/images/default"
+    if not link.exists():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(kept / "images/default")
+
+
 class Boxes:
     """One state directory. Leaving the `with` removes its sandboxes."""
 
     def __init__(self, weir, backend):
         self.weir, self.backend = weir, backend
         self.directory = weir.scratch / "state/sandboxes"
+        if backend == "vm":
+            lend_images(weir)
         # A version manager's shim takes longer to start than a sandbox does.
         weir.environment["PATH"] = "/usr/bin:/bin:" + weir.environment["PATH"]
 

@@ -1,0 +1,155 @@
+"""What only the vm backend has, on real QEMU. Its share of the contract is in test_sandboxes.py and test_crashes.py."""
+
+import io
+import os
+import random
+import shutil
+import stat
+import subprocess
+import tarfile
+import threading
+import time
+
+import pytest
+from boxes import Boxes, children, is_alive, lend_images, until
+from origin import HOST
+from product import PATIENCE, rest
+
+VM = ["--backend", "vm"]
+
+
+@pytest.fixture
+def weir(weir):
+    lend_images(weir)
+    return weir
+
+
+def image(weir, *arguments, status=0, **more):
+    command = [weir.binary, "image", *arguments]
+    done = subprocess.run(command, env=weir.environment, capture_output=True, timeout=PATIENCE, **more)
+    assert done.returncode == status, done.stderr
+    return (done.stdout + done.stderr).decode()
+
+
+def test_run_brings_changes_back_and_spares_newer_edits_and_what_is_outside(weir):
+    project, outside, content = weir.project, weir.scratch / "outside", random.randbytes(3 << 20)
+    subprocess.run(["git", "init", "-q", project], check=True)
+    outside.mkdir()
+    for name in ("edited", "removed", "script", "contested", "gone/deep/file", "swapped/file"):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text("old")
+    (project / "large").write_bytes(content)
+    (project / "out").symlink_to(outside)
+    (outside / "secret").write_text("the host's")
+    script = f"""
+        uname -r; ls /sys/class/net; id -u; echo $GREETING $SECRET; cat out/secret; echo ready; read answer
+        echo $answer >edited; rm -r removed gone; chmod 4755 script; mkdir -p new/er; cp large new/er/copy
+        ln -s edited link; echo guest | tee contested swapped/file >/dev/null; echo hook >.git/hooks/pre-commit
+        mkdir {outside}; echo guest >out/planted; exit 7"""
+    weir.environment["SECRET"] = "unasked"
+    process = weir.start("sh", "-c", script, flags=[*VM, "--env", "GREETING=hi"])
+    kernel, *seen = [process.stdout.readline().strip() for _ in range(5)]
+    assert seen == ["lo", str(os.geteuid() or 1000), "hi", "ready"] and kernel != os.uname().release
+    (project / "contested").write_text("host")
+    shutil.rmtree(project / "swapped")
+    (project / "swapped").symlink_to(outside)
+    said = process.communicate("new\n", PATIENCE)[1]
+
+    assert process.returncode == 7, said
+    assert [(project / name).read_text() for name in ("link", "contested")] == ["new\n", "host"]
+    assert not any((project / name).exists() for name in ("removed", "gone", ".git/hooks/pre-commit"))
+    assert stat.S_IMODE((project / "script").stat().st_mode) == 0o755
+    assert (project / "new/er/copy").read_bytes() == content
+    assert os.listdir(outside) == ["secret"]
+    assert said.count("it changed on the host meanwhile") == 2
+    assert [file.read_text() for file in (weir.scratch / "state/conflicts").rglob("contested")] == ["guest\n"]
+
+
+def test_run_captures_every_client_and_a_stalled_stream_holds_up_no_other(weir, origin):
+    stalled = threading.Event()
+
+    def endless(exchange):
+        exchange.start({"Content-Length": 1 << 40})
+        exchange.connection.settimeout(2)
+        try:
+            while True:
+                exchange.wfile.write(bytes(1 << 16))
+        except TimeoutError:
+            stalled.set()
+
+    origin.routes["/endless"] = endless
+    origin.routes["/after"] = lambda exchange: exchange.reply(str(stalled.wait(PATIENCE)).encode())
+    weir.policy(rest(origin.port, access="read-only"), binaries=["/bin/curl"])
+    script = f"""
+        curl -s {origin.url}/endless | sleep 1000 &
+        curl -sS -w '\\n' {origin.url}/after
+        curl -sS -w '\\n' --proxy $WEIR_PROXY {origin.url}/proxied
+        curl -sS -w '%{{http_code}}\\n' -o /dev/null -d x {origin.url}/posted
+        cp /bin/curl /tmp/other; /tmp/other -sS -w '%{{http_code}}\\n' -o /dev/null {origin.url}/other"""
+    done = weir.run("sh", "-c", script, flags=VM)
+    assert done.stdout.split() == ["True", "hello", "403", "403"], done.stderr
+    assert {path for _, path in origin.seen} == {"/endless", "/after", "/proxied"}
+    assert f"denied {HOST}:{origin.port} from /tmp/other" in done.stderr
+    assert "/usr/bin/curl" in str(weir.audit())
+
+
+def test_qemu_is_confined_and_dies_with_weir(weir):
+    process = weir.start("true", flags=VM)
+    is_qemu = lambda pid: os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("qemu")  # noqa: E731
+    (qemu,) = until(lambda: list(filter(is_qemu, children(process.pid))))
+    for kind in ("net", "pid", "user"):
+        assert os.readlink(f"/proc/{qemu}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+    process.kill()
+    until(lambda: not is_alive(qemu))
+    assert os.listdir(weir.scratch / "state") == ["images"]
+
+
+def test_a_resume_sets_the_clock_and_a_snapshot_is_good_only_once(weir, origin):
+    weir.policy(rest(origin.port))
+    with Boxes(weir, "vm") as boxes:
+        box = boxes.create()
+        # A program keeps the address and the roots that it has read.
+        box.value(f"import socket, ssl, time\naddress = socket.gethostbyname('{HOST}')")
+        box.value("context = ssl.create_default_context()")
+        (qemu,) = children(box.listed()["pid"])
+        box.run("suspend")
+        assert not is_alive(qemu) and stat.S_IMODE((box.directory / "snapshot").stat().st_mode) == 0o600
+        shutil.copy(box.directory / "snapshot", weir.scratch / "copy")
+        time.sleep(3)
+        before = time.time()
+        box.run("resume")
+        assert before < float(box.value("time.time()")) < time.time() + 1
+        connect = f"socket.create_connection((address, {origin.port}))"
+        assert box.value(f"context.wrap_socket({connect}, server_hostname='{HOST}').version()") == "'TLSv1.3'"
+
+        box.write("newer", "than the snapshot")
+        box.crash()
+        shutil.move(weir.scratch / "copy", box.directory / "snapshot")
+        said = box.run("resume").stderr
+        assert "disk has been used since" in said and "started cold" in said
+        assert box.read("newer") == b"than the snapshot"
+
+
+def test_an_imported_tarball_boots(weir):
+    """The root has the host's shell and its libraries, and nothing else."""
+    libraries = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=True).stdout.split()
+    tarball = io.BytesIO()
+    with tarfile.open(fileobj=tarball, mode="w", dereference=True) as archive:
+        for path in ["/bin/sh", *(word for word in libraries if word.startswith("/"))]:
+            archive.add(path)
+    assert "is ready" in image(weir, "import", "tiny", "-", input=tarball.getvalue())
+    assert [line.split()[0] for line in image(weir, "ls").splitlines()] == ["NAME", "default", "tiny"]
+    script = "[ -e /usr/bin/python3 ] || echo tiny >from"
+    weir.run("sh", "-c", script, flags=[*VM, "--image", "tiny"])
+    assert (weir.project / "from").read_text() == "tiny\n"
+    image(weir, "rm", "tiny")
+    assert "no image named tiny" in weir.run("true", flags=[*VM, "--image", "tiny"], succeeds=False).stderr
+
+
+def test_what_is_not_a_root_or_not_a_name_makes_no_image(weir):
+    with tarfile.open(weir.scratch / "saved.tar.gz", "w:gz") as archive:
+        archive.add(weir.scratch / "config.toml", "manifest.json")
+    assert "docker export" in image(weir, "import", "saved", weir.scratch / "saved.tar.gz", status=1)
+    assert "unpacking the tarball failed" in image(weir, "import", "junk", "-", input=b"junk" * 999, status=1)
+    assert "not an image's name" in image(weir, "import", "../up", "-", input=b"", status=1)
+    assert os.listdir(weir.scratch / "state/images") == ["default"]
