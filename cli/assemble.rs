@@ -40,7 +40,7 @@ pub(crate) struct Assembly {
     pub(crate) id: String,
     /// Where weir's own files are, if not in the usual place.
     pub(crate) state_dir: Option<PathBuf>,
-    config: Config,
+    pub(crate) config: Config,
     audit_file: Option<std::fs::File>,
     admin: Option<TcpSocket>,
     own_listeners: Vec<SocketAddr>,

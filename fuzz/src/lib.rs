@@ -1,12 +1,14 @@
 //! What must hold of each parser, whatever its input. libFuzzer and `cargo test` run the same checks.
 #![expect(clippy::unwrap_used, reason = "a panic is how a check fails")]
 
+mod agent;
 mod bodies;
 mod credentials;
 mod http;
 mod names;
 mod policy;
 mod protobuf;
+mod vm;
 mod websocket;
 
 use std::hash::{DefaultHasher, Hasher};
@@ -18,6 +20,7 @@ type Check = fn(&[u8]);
 
 /// Each has a file in `targets/`, a `[[bin]]` in the manifest and a folder in `corpus/`.
 const TARGETS: &[(&str, Check)] = &[
+    ("agent", agent::replies),
     ("chunks", http::chunks),
     ("dns", names::dns),
     ("echoes", credentials::echoes),
@@ -32,6 +35,8 @@ const TARGETS: &[(&str, Check)] = &[
     ("response_head", http::response_head),
     ("target", names::target),
     ("tool_lists", bodies::tool_lists),
+    ("vm_channel", vm::channel),
+    ("vm_tree", vm::tree),
     ("websocket", websocket::client_frames),
 ];
 

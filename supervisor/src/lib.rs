@@ -7,6 +7,7 @@
 mod admin;
 mod answer;
 mod body;
+mod carried;
 mod client_token;
 mod dns;
 mod entrance;
@@ -45,9 +46,11 @@ use weir_middleware::Registry;
 use weir_net::{Ca, Network};
 use weir_policy::Policy;
 
+pub use crate::carried::{Carried, Testimony, Witness};
 pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
 use crate::lending::Lender;
+pub use crate::listen::Door;
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::middleware::Middleware;
