@@ -1,0 +1,48 @@
+//! A sub-agent and one sandbox for each conversation.
+//!
+//! A [`Delegator`] holds the operator's model, tool servers and skills. It names a [`Conversation`], which is used a
+//! [`Turn`] at a time: the turn opens the conversation's sandbox when it first needs it, and suspends it at its end.
+//! [`serve`] offers one conversation to an MCP host. `examples/two_turns.rs` is a whole program.
+
+mod agent;
+mod config;
+mod context;
+mod delegator;
+mod error;
+mod frontmatter;
+mod lock;
+mod mcp;
+mod memory;
+mod model;
+mod reach;
+mod reaper;
+mod receipt;
+mod repeats;
+mod results;
+mod rows;
+mod secret;
+mod servers;
+mod session;
+mod skills;
+#[cfg(test)]
+mod tests;
+mod text;
+mod threads;
+mod turn;
+mod web;
+mod workbench;
+
+pub use agent::Task;
+pub use config::{Api, Config, ModelConfig, ReaperConfig, ToolServer, Transport};
+pub use delegator::{Conversation, Delegator};
+pub use error::{Error, ModelError, ServerError};
+pub use mcp::serve;
+pub use reaper::{Pass, Reaped};
+pub use secret::Secret;
+pub use text::printable;
+pub use threads::Threads;
+pub use turn::Turn;
+pub use weir_backend::{Kind, Sandboxes};
+pub use weir_limits::Limits;
+pub use weir_store::{Thread, ThreadKey};
+pub use workbench::Output;

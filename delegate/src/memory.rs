@@ -1,0 +1,54 @@
+//! What a conversation has done and which files it has, as a model is told of them.
+
+use weir_limits::delegate::{DIGEST_CHARS, EXCERPT_CHARS, RECALL_CHARS, RECALL_EPISODES};
+use weir_limits::{Limit, Limits};
+use weir_store::{Entry, Kind, Store, ThreadKey};
+
+use crate::Error;
+use crate::text::{Fence, brief};
+
+/// A conversation's ledger, as it applies to one sandbox.
+pub(crate) struct Memory {
+    episodes: Vec<Entry>,
+    receipts: Vec<Entry>,
+}
+
+impl Memory {
+    /// Receipts of any other sandbox are left out: their files are gone.
+    pub(crate) async fn read(store: &Store, key: &ThreadKey, sandbox: Option<&str>) -> Result<Self, Error> {
+        let mut receipts = store.ledger(key, Kind::Receipt).await?;
+        receipts.retain(|receipt| Some(receipt.sandbox.as_str()) == sandbox);
+        Ok(Self { episodes: store.ledger(key, Kind::Episode).await?, receipts })
+    }
+
+    /// For a sub-agent.
+    pub(crate) fn recall(&self, limits: &Limits) -> Option<String> {
+        self.render(RECALL_CHARS, 2 * limits.size(EXCERPT_CHARS), limits)
+    }
+
+    /// For the agent that decides whether to delegate at all.
+    pub(crate) fn digest(&self, limits: &Limits) -> Option<String> {
+        self.render(DIGEST_CHARS, limits.size(EXCERPT_CHARS), limits)
+    }
+
+    /// Files come first, as they save the most, but leave a third of the room if there are episodes to use it.
+    fn render(&self, most: Limit, chars: usize, limits: &Limits) -> Option<String> {
+        const TITLE: &str = "Earlier in this conversation. The files are still in the sandbox: use them before fetching.";
+        let count = |line: &str| line.chars().count();
+        let whole = limits.size(most).saturating_sub(Fence::overhead(TITLE));
+        let reserved = if self.episodes.is_empty() { 0 } else { whole / 3 };
+        let (mut fence, mut room) = (Fence::default(), whole - reserved);
+        fence.newest(&files(&self.receipts, chars), &mut room, count);
+
+        let recent = &self.episodes[self.episodes.len().saturating_sub(limits.size(RECALL_EPISODES))..];
+        let line = |episode: &Entry| {
+            format!("task: {} -> {}", brief(&episode.subject, chars / 2), brief(&episode.detail, chars))
+        };
+        fence.newest(&recent.iter().map(line).collect::<Vec<_>>(), &mut (room + reserved), count);
+        fence.close(TITLE)
+    }
+}
+
+pub(crate) fn files(receipts: &[Entry], chars: usize) -> Vec<String> {
+    receipts.iter().map(|receipt| format!("file: {} -> {}", receipt.subject, brief(&receipt.detail, chars))).collect()
+}

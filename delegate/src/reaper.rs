@@ -1,0 +1,109 @@
+//! Retiring conversations that nobody has come back to. The conversation is what is reaped, and its sandbox goes with
+//! it: a sandbox's own age never counts against a conversation that is alive.
+//!
+//! This is one pass, and has no timer. Every step can be taken twice, so whatever a pass leaves, the next finishes.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use weir_backend::{State, Summary};
+use weir_limits::delegate::{REAPER_BATCH, REAPER_IDLE, SESSION_TIME};
+use weir_store::{Thread, ThreadKey};
+
+use crate::lock::Lock;
+use crate::threads::{DEPLOYMENT_TAG, OWNER_TAG, THREAD_TAG};
+use crate::{Error, ReaperConfig, Threads};
+
+/// How a pass of the reaper went.
+#[derive(Debug)]
+pub enum Pass {
+    /// It is not enabled, or `reaper.idle` is 0.
+    Off,
+    /// Another pass is under way, and this one was skipped.
+    Overlapping,
+    /// What it removed, or would remove. A failure with one did not stop the rest.
+    Done(Vec<(Reaped, Result<(), Error>)>),
+}
+
+/// Something that the reaper removes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reaped {
+    /// An idle conversation, with its ledger and sandbox.
+    Thread(ThreadKey),
+    /// A sandbox that belongs to no conversation.
+    Orphan(String),
+}
+
+impl Threads {
+    /// One pass over this host's idle conversations and orphaned sandboxes. A dry run changes nothing, and works
+    /// before the reaper is enabled: the first real pass takes everything that is already past `reaper.idle`.
+    pub async fn reap(&self, config: ReaperConfig, dry_run: bool, now: SystemTime) -> Result<Pass, Error> {
+        let idle = self.limits.time(REAPER_IDLE);
+        if idle.is_zero() || !(config.enabled || dry_run) {
+            return Ok(Pass::Off);
+        }
+        let alone = if dry_run { None } else { Lock::alone(&self.lock_file("reaper", &[]))? };
+        if alone.is_none() && !dry_run {
+            return Ok(Pass::Overlapping);
+        }
+        let (cutoff, mut done) = (now.checked_sub(idle).unwrap_or(UNIX_EPOCH), Vec::new());
+        for thread in self.store.idle(&self.deployment, cutoff, Some(&self.host)).await? {
+            let outcome = if dry_run { Ok(true) } else { self.retire(&thread, now).await };
+            done.extend(entry(Reaped::Thread(thread.key), outcome));
+        }
+        let threads = done.len();
+        for sandbox in self.sandboxes.list().await? {
+            if done.len() - threads == self.limits.size(REAPER_BATCH) {
+                break;
+            }
+            let outcome = match self.is_orphan(&sandbox, config, now).await {
+                Ok(true) if !dry_run => self.kill_unless_running(&sandbox.id).await,
+                outcome => outcome,
+            };
+            done.extend(entry(Reaped::Orphan(sandbox.id), outcome));
+        }
+        Ok(Pass::Done(done))
+    }
+
+    /// Retires a conversation of this host as it was `listed`, unless its user has come back since. The record goes
+    /// last: it is the only thing by which the next pass can find what this one left.
+    pub async fn retire(&self, listed: &Thread, now: SystemTime) -> Result<bool, Error> {
+        let sandbox = listed.sandbox.as_ref().map(|sandbox| self.local(sandbox)).transpose()?;
+        if !self.store.claim(listed, now).await? {
+            return Ok(false);
+        }
+        if let Some(id) = sandbox {
+            self.kill(id).await?;
+        }
+        self.store.retire(&listed.key).await?;
+        Ok(true)
+    }
+
+    async fn is_orphan(&self, sandbox: &Summary, config: ReaperConfig, now: SystemTime) -> Result<bool, Error> {
+        let (age, tag) = (now.duration_since(sandbox.created).unwrap_or_default(), |name| sandbox.spec.tags.get(name));
+        // A broken one has lost its tags, so it may be anyone's, even a live conversation's.
+        if matches!(sandbox.state, State::Running | State::Broken) {
+            return Ok(false);
+        }
+        match (tag(DEPLOYMENT_TAG), tag(OWNER_TAG), tag(THREAD_TAG)) {
+            (None, ..) => Ok(config.untagged && age > self.limits.time(REAPER_IDLE)),
+            (Some(deployment), Some(owner), Some(id)) if *deployment == self.deployment => {
+                let key = ThreadKey { deployment: deployment.clone(), owner: owner.clone(), id: id.clone() };
+                Ok(age > self.limits.time(SESSION_TIME) && self.store.thread(&key).await?.is_none())
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Looks again just before. That narrows the race and does not close it, which a sandbox with no conversation
+    /// can afford.
+    async fn kill_unless_running(&self, id: &str) -> Result<bool, Error> {
+        if self.sandboxes.attach(id).await.is_ok() {
+            return Ok(false);
+        }
+        self.kill(id).await.map(|()| true)
+    }
+}
+
+fn entry(what: Reaped, outcome: Result<bool, Error>) -> Option<(Reaped, Result<(), Error>)> {
+    (!matches!(outcome, Ok(false))).then(|| (what, outcome.map(drop)))
+}

@@ -1,0 +1,94 @@
+//! A deployment's conversations and their sandboxes, apart from any model or tool.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use weir_backend::Sandboxes;
+use weir_limits::Limits;
+use weir_store::{Placement, Store, Thread, ThreadKey, host_id};
+
+use crate::text::fingerprint;
+use crate::{Config, Error};
+
+/// The tags on a sandbox. They say only what is true for its whole life.
+pub(crate) const DEPLOYMENT_TAG: &str = "weir.deployment";
+pub(crate) const OWNER_TAG: &str = "weir.owner";
+pub(crate) const THREAD_TAG: &str = "weir.thread";
+
+/// Lists, removes and reaps conversations.
+pub struct Threads {
+    pub(crate) store: Store,
+    pub(crate) sandboxes: Arc<dyn Sandboxes>,
+    pub(crate) limits: Limits,
+    pub(crate) deployment: String,
+    pub(crate) host: String,
+    locks: PathBuf,
+}
+
+impl Threads {
+    /// Of `config`, only `store` and `deployment` matter here.
+    pub async fn open(
+        config: &Config,
+        limits: &Limits,
+        state_dir: &Path,
+        sandboxes: Arc<dyn Sandboxes>,
+    ) -> Result<Self, Error> {
+        let file = config.store.as_deref().and_then(|url| url.strip_prefix("sqlite:"));
+        let base = if file.is_some() { config.directory() } else { state_dir.into() };
+        Ok(Self {
+            store: Store::open(config.store.as_deref(), &base, limits).await?,
+            sandboxes,
+            limits: limits.clone(),
+            deployment: config.deployment.clone(),
+            host: host_id(state_dir)?,
+            locks: state_dir.join("locks"),
+        })
+    }
+
+    /// One page of them, by owner and id. The next starts after the last of this one.
+    pub async fn list(&self, after: Option<&ThreadKey>) -> Result<Vec<Thread>, Error> {
+        Ok(self.store.threads(&self.deployment, after).await?)
+    }
+
+    /// Deletes a conversation with its ledger and sandbox, and says whether there was one. The record goes first, so
+    /// it is gone at once; a sandbox that then can't be removed is an orphan, which the reaper finds.
+    pub async fn remove(&self, owner: &str, id: &str) -> Result<bool, Error> {
+        let key = self.key(owner, id)?;
+        let Some(thread) = self.store.remove(&key).await? else { return Ok(false) };
+        if let Some(sandbox) = &thread.sandbox {
+            self.kill(self.local(sandbox)?).await?;
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn key(&self, owner: &str, id: &str) -> Result<ThreadKey, Error> {
+        let key = ThreadKey { deployment: self.deployment.clone(), owner: owner.into(), id: id.into() };
+        self.store.check(&key)?;
+        Ok(key)
+    }
+
+    /// The sandbox's id here. Another host's would be unknown here, and be taken for one that is gone.
+    pub(crate) fn local<'a>(&self, sandbox: &'a Placement) -> Result<&'a str, Error> {
+        if sandbox.host == self.host { Ok(&sandbox.id) } else { Err(Error::OtherHost(sandbox.host.clone())) }
+    }
+
+    /// One that is already gone counts as killed.
+    pub(crate) async fn kill(&self, id: &str) -> Result<(), Error> {
+        match self.sandboxes.kill(id).await {
+            Ok(()) | Err(weir_backend::Error::Unknown(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The file of the lock with this purpose, for whatever `names` name.
+    pub(crate) fn lock_file(&self, purpose: &str, names: &[&str]) -> PathBuf {
+        let names = [self.deployment.as_str()].into_iter().chain(names.iter().copied());
+        self.locks.join(format!("{}.{purpose}", fingerprint(names.map(str::as_bytes))))
+    }
+}
+
+pub(crate) fn tags(key: &ThreadKey) -> BTreeMap<String, String> {
+    let tags = [(DEPLOYMENT_TAG, &key.deployment), (OWNER_TAG, &key.owner), (THREAD_TAG, &key.id)];
+    tags.into_iter().map(|(name, value)| (name.into(), value.clone())).collect()
+}
