@@ -26,6 +26,8 @@ pub(crate) struct Config {
     pub(crate) identify_binaries: bool,
     pub(crate) pins: HashMap<Host, IpAddr>,
     pub(crate) trust: Trust,
+    pub(crate) delegate: weir_delegate::Config,
+    pub(crate) reaper: weir_delegate::ReaperConfig,
 }
 
 /// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
@@ -37,6 +39,8 @@ struct Document {
     limits: Dotted,
     identity: IdentitySection,
     network: NetworkSection,
+    delegate: weir_delegate::Config,
+    reaper: weir_delegate::ReaperConfig,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,6 +72,8 @@ impl Config {
             identify_binaries: true,
             pins: HashMap::new(),
             trust: Trust::default(),
+            delegate: Default::default(),
+            reaper: Default::default(),
         };
         let usual =
             || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
@@ -85,6 +91,7 @@ impl Config {
         }
         let text = weir_policy::decode(&name, &bytes)?;
         config.read(&Text { name: &name, text: &text, directory: path.parent().unwrap_or(Path::new("")) })?;
+        config.delegate.file = Some(path.clone());
         config.files.push(path);
         Ok(config)
     }
@@ -114,6 +121,7 @@ impl Config {
             self.trust.add_file(&path).map_err(unusable)?;
             self.files.push(path);
         }
+        (self.delegate, self.reaper) = (document.delegate, document.reaper);
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod assemble;
 mod config;
 mod confine;
+mod delegate;
 mod demo;
 mod doctor;
 mod failure;
@@ -11,6 +12,7 @@ mod policy;
 mod proxy;
 mod run;
 mod sandbox;
+mod threads;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,15 @@ enum Command {
     /// Keep sandboxes that outlive a command, and suspend and resume them
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Serve one conversation's sub-agent and sandbox to an MCP host
+    Mcp(delegate::Mcp),
+    /// Hand one task to a sub-agent, and print its answer
+    Delegate(delegate::Delegate),
+    /// List and delete conversations
+    #[command(subcommand)]
+    Thread(threads::Command),
+    /// Delete idle conversations and orphaned sandboxes, in one pass
+    Reap(threads::Reap),
     /// Run the supervisor alone, as an HTTP proxy
     Proxy(proxy::Args),
     /// Watch curl get one request through and another refused, offline
@@ -56,6 +67,10 @@ fn main() -> ExitCode {
     let (outcome, on_failure) = match command {
         Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
+        Command::Mcp(args) => (args.run(), ExitCode::FAILURE),
+        Command::Delegate(args) => (args.run(), ExitCode::FAILURE),
+        Command::Thread(command) => (command.run(), ExitCode::FAILURE),
+        Command::Reap(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),

@@ -16,6 +16,7 @@ use weir_limits::Unit;
 use weir_limits::backend::FILE_BYTES;
 use weir_sandbox::Exec;
 
+pub(crate) use self::show::age;
 use crate::assemble::runtime;
 use crate::config::state_dir;
 use crate::run::WEIR_FAILED;

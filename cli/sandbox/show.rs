@@ -36,7 +36,7 @@ pub(super) fn sandboxes(all: &[Summary], as_json: bool) {
     print(io::stdout(), &table);
 }
 
-fn age(since: SystemTime) -> String {
+pub(crate) fn age(since: SystemTime) -> String {
     match since.elapsed().unwrap_or_default().as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),

@@ -61,7 +61,11 @@ struct Run<'a> {
     waiting_for: String,
 }
 
-pub(crate) async fn delegate(session: &Arc<Session>, task: &Task, progress: &(dyn Fn(&str) + Sync)) -> Result<String, Error> {
+pub(crate) async fn delegate(
+    session: &Arc<Session>,
+    task: &Task,
+    progress: &(dyn Fn(&str) + Sync),
+) -> Result<String, Error> {
     let limits = &session.threads().limits;
     let given = [&task.task].into_iter().chain(&task.context).chain(&task.tools);
     limits.check(TASK_BYTES, given.map(String::len).sum())?;
@@ -106,7 +110,8 @@ impl<'a> Run<'a> {
             self.wait_for("the model".into());
             let (trimmed, note) = (trim(&self.history, self.limits), self.budget_note());
             let task = trimmed.digest.map_or_else(|| opening.clone(), |digest| format!("{opening}\n\n{digest}"));
-            let prompt = Prompt { tools: &tools, system: SYSTEM, task: &task, exchanges: trimmed.kept, note: note.as_deref() };
+            let prompt =
+                Prompt { tools: &tools, system: SYSTEM, task: &task, exchanges: trimmed.kept, note: note.as_deref() };
             let reply = model.ask(&prompt, &self.deadline).await?;
             self.tokens = self.tokens.saturating_add(reply.tokens);
             if reply.calls.is_empty() {
@@ -168,16 +173,20 @@ impl<'a> Run<'a> {
         if calls_left == 1 {
             return Some("Budget: this is your last reply. Call no tool: report what you have found.".into());
         }
-        (tokens_left <= tokens / 4 || calls_left <= calls / 4 || time_left <= self.limits.time(DELEGATION_TIME) / 4).then(|| {
-            let left = format!("{tokens_left} tokens, {calls_left} replies and {} seconds", time_left.as_secs());
-            format!("Budget: {left} are left. Wrap up, and report what you have found before they run out.")
-        })
+        (tokens_left <= tokens / 4 || calls_left <= calls / 4 || time_left <= self.limits.time(DELEGATION_TIME) / 4)
+            .then(|| {
+                let left = format!("{tokens_left} tokens, {calls_left} replies and {} seconds", time_left.as_secs());
+                format!("Budget: {left} are left. Wrap up, and report what you have found before they run out.")
+            })
     }
 
     /// Adds the exchange to the history, each result as it comes. If every call was malformed, gives the last reason.
     async fn run_calls(&mut self, dispatcher: &Dispatcher<'_>, reply: Reply) -> Result<Option<String>, Error> {
         let (calls, newest) = (reply.calls.clone(), self.history.len());
-        self.wait_for(excerpt(&calls.iter().map(|call| call.name.as_str()).collect::<Vec<_>>().join(", "), self.limits));
+        self.wait_for(excerpt(
+            &calls.iter().map(|call| call.name.as_str()).collect::<Vec<_>>().join(", "),
+            self.limits,
+        ));
         self.history.push(Exchange { reply, results: Vec::new() });
         let pending: Vec<_> = calls.iter().enumerate().map(|(place, call)| dispatcher.run(place, call)).collect();
         let (mut results, mut faults) = (stream::iter(pending).buffered(self.limits.size(CALLS_AT_ONCE)), Vec::new());
@@ -210,7 +219,8 @@ impl<'a> Run<'a> {
         let (mut fence, room) = (Fence::default(), self.limits.size(RECALL_CHARS));
         let receipts = self.receipts.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         fence.newest(&memory::files(&receipts, self.limits.size(EXCERPT_CHARS)), &mut { room }, str::len);
-        let parts = [fence.close("The files that it saved."), context::digest("Its calls.", &self.history, room, self.limits)];
+        let parts =
+            [fence.close("The files that it saved."), context::digest("Its calls.", &self.history, room, self.limits)];
         parts.into_iter().flatten().map(|part| format!("\n\n{part}")).collect()
     }
 

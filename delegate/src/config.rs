@@ -64,6 +64,12 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Whether there are tool servers, and a sub-agent has no way to their tools unless its task names some.
+    pub fn needs_named_tools(&self) -> bool {
+        let found = !self.progressive_disclosure || !self.skills.is_empty();
+        !self.tool_servers.is_empty() && self.core_tools.is_empty() && !found
+    }
+
     pub(crate) fn directory(&self) -> PathBuf {
         self.file.as_ref().and_then(|file| file.parent()).map(PathBuf::from).unwrap_or_default()
     }

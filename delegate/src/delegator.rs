@@ -63,7 +63,7 @@ impl Delegator {
 
     /// Lets the tool servers and the store end cleanly. End every turn first.
     pub async fn close(self) {
-        tokio::join!(self.0.servers.close(), self.0.threads.store.close());
+        tokio::join!(self.0.servers.close(), self.0.threads.close());
     }
 }
 

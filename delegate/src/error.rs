@@ -88,6 +88,8 @@ pub enum ServerError {
     Status(u16),
     #[error("refused the call with code {code}: {message}")]
     Rpc { code: i32, message: String },
+    #[error("sent a malformed reply")]
+    Malformed,
     #[error("was given up on: {0}")]
     Limit(#[from] Exceeded),
 }

@@ -25,9 +25,8 @@ impl Lock {
     }
 
     fn take(path: &Path, lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<Self>> {
-        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new(".")))?;
         loop {
-            let file = File::options().append(true).create(true).open(path)?;
+            let file = create(path)?;
             match lock(&file) {
                 Ok(()) if file.metadata()?.nlink() > 0 => return Ok(Some(Self { file, path: path.into() })),
                 // It was removed between the opening and the locking.
@@ -37,6 +36,12 @@ impl Lock {
             }
         }
     }
+}
+
+/// Opens the file, making it and its directory if need be.
+pub(crate) fn create(path: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new(".")))?;
+    File::options().append(true).create(true).open(path)
 }
 
 impl Drop for Lock {

@@ -79,7 +79,8 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let unknown = || ErrorData::invalid_params("this server has no such tool", None);
-        let tool = tools::offered(&self.turns.conversation).find(|tool| tool.name() == request.name).ok_or_else(unknown)?;
+        let tool =
+            tools::offered(&self.turns.conversation).find(|tool| tool.name() == request.name).ok_or_else(unknown)?;
         // It holds only the latest, so a client that reads slowly builds no queue.
         let (progress, latest) = watch::channel(String::new());
         let calling = async {
@@ -104,7 +105,8 @@ impl ServerHandler for Server {
     ) -> Result<ListPromptsResult, ErrorData> {
         let argument = PromptArgument::new("arguments").with_description("What to apply it to").with_required(false);
         let skills = self.turns.conversation.shared.skills.0.iter();
-        let prompts = skills.map(|skill| Prompt::new(&skill.name, Some(&skill.description), Some(vec![argument.clone()])));
+        let prompts =
+            skills.map(|skill| Prompt::new(&skill.name, Some(&skill.description), Some(vec![argument.clone()])));
         Ok(ListPromptsResult::with_all_items(prompts.collect()))
     }
 
@@ -120,7 +122,9 @@ impl ServerHandler for Server {
         };
         match rendering.await {
             Ok(text) => Ok(GetPromptResult::new(vec![PromptMessage::new_text(Role::User, text)]).into()),
-            Err(error @ (Error::NoSkill(_) | Error::Arguments(_))) => Err(ErrorData::invalid_params(error.to_string(), None)),
+            Err(error @ (Error::NoSkill(_) | Error::Arguments(_))) => {
+                Err(ErrorData::invalid_params(error.to_string(), None))
+            }
             Err(error) => Err(ErrorData::internal_error(error.to_string(), None)),
         }
     }
@@ -133,7 +137,8 @@ async fn report(mut latest: watch::Receiver<String>, context: &RequestContext<Ro
         while let (Some(token), Ok(())) = (context.meta.get_progress_token(), latest.changed().await) {
             count += 1.0;
             let message = latest.borrow_and_update().clone();
-            let _ = context.peer.notify_progress(ProgressNotificationParam::new(token, count).with_message(message)).await;
+            let _ =
+                context.peer.notify_progress(ProgressNotificationParam::new(token, count).with_message(message)).await;
         }
         std::future::pending::<()>().await;
     };

@@ -33,7 +33,8 @@ impl Memory {
 
     /// Files come first, as they save the most, but leave a third of the room if there are episodes to use it.
     fn render(&self, most: Limit, chars: usize, limits: &Limits) -> Option<String> {
-        const TITLE: &str = "Earlier in this conversation. The files are still in the sandbox: use them before fetching.";
+        const TITLE: &str =
+            "Earlier in this conversation. The files are still in the sandbox: use them before fetching.";
         let count = |line: &str| line.chars().count();
         let whole = limits.size(most).saturating_sub(Fence::overhead(TITLE));
         let reserved = if self.episodes.is_empty() { 0 } else { whole / 3 };

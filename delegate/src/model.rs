@@ -149,7 +149,9 @@ impl Model {
             let pause = asked.unwrap_or_else(|| backoff(retries));
             if pause >= deadline.remaining() {
                 return Err(match (error, asked) {
-                    (ModelError::Status { status, .. }, Some(_)) => ModelError::Busy { status, seconds: pause.as_secs() },
+                    (ModelError::Status { status, .. }, Some(_)) => {
+                        ModelError::Busy { status, seconds: pause.as_secs() }
+                    }
                     (error, _) => error,
                 });
             }

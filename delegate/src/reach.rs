@@ -36,7 +36,13 @@ pub(crate) struct Reach<'a> {
 
 impl<'a> Reach<'a> {
     /// `wanted` is the core, the disclosed and the named tools together: naming one never takes another away.
-    pub(crate) fn new(catalogue: Catalogue, wanted: &[&str], progressive: bool, skills: &'a Skills, limits: &'a Limits) -> Self {
+    pub(crate) fn new(
+        catalogue: Catalogue,
+        wanted: &[&str],
+        progressive: bool,
+        skills: &'a Skills,
+        limits: &'a Limits,
+    ) -> Self {
         let bound: BTreeSet<_> = wanted.iter().flat_map(|pattern| catalogue.matching(pattern)).collect();
         let discovery = match progressive {
             true if !skills.0.is_empty() => Discovery::Skills,
@@ -85,7 +91,9 @@ impl<'a> Reach<'a> {
     fn absence(&self, name: &str) -> String {
         let shown = excerpt(name, self.limits);
         match self.catalogue.withheld.iter().any(|withheld| withheld == name) {
-            true => format!("`{shown}` is not permitted to a sub-agent: it is not read-only, or the operator left it out"),
+            true => {
+                format!("`{shown}` is not permitted to a sub-agent: it is not read-only, or the operator left it out")
+            }
             false => format!("there is no tool `{shown}`"),
         }
     }
@@ -100,7 +108,11 @@ impl<'a> Reach<'a> {
     }
 
     /// Those with the most of the query's words come first. An empty query matches everything.
-    fn search<'s>(&self, query: &str, all: impl Iterator<Item = (&'s String, &'s String, Option<&'s Value>)>) -> String {
+    fn search<'s>(
+        &self,
+        query: &str,
+        all: impl Iterator<Item = (&'s String, &'s String, Option<&'s Value>)>,
+    ) -> String {
         let query = query.to_lowercase();
         let words: BTreeSet<_> = query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let scored = all.map(|found| {

@@ -80,9 +80,11 @@ impl Threads {
 
     async fn is_orphan(&self, sandbox: &Summary, config: ReaperConfig, now: SystemTime) -> Result<bool, Error> {
         let (age, tag) = (now.duration_since(sandbox.created).unwrap_or_default(), |name| sandbox.spec.tags.get(name));
-        // A broken one has lost its tags, so it may be anyone's, even a live conversation's.
-        if matches!(sandbox.state, State::Running | State::Broken) {
-            return Ok(false);
+        match sandbox.state {
+            State::Running => return Ok(false),
+            // It has lost its tags, so without our mark it may be anyone's, even a live conversation's.
+            State::Broken => return Ok(self.removal_mark(&sandbox.id).exists()),
+            State::Suspended | State::Stopped => {}
         }
         match (tag(DEPLOYMENT_TAG), tag(OWNER_TAG), tag(THREAD_TAG)) {
             (None, ..) => Ok(config.untagged && age > self.limits.time(REAPER_IDLE)),

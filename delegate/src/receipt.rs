@@ -6,7 +6,9 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use weir_limits::Limits;
-use weir_limits::delegate::{PREVIEW_BYTES, RECEIPT_COLUMNS, RECEIPT_EXAMPLE_CHARS, RECEIPT_PROFILE_ROWS, RECEIPT_SAMPLE};
+use weir_limits::delegate::{
+    PREVIEW_BYTES, RECEIPT_COLUMNS, RECEIPT_EXAMPLE_CHARS, RECEIPT_PROFILE_ROWS, RECEIPT_SAMPLE,
+};
 
 use crate::rows::Rows;
 use crate::text::{brief, head};
@@ -36,10 +38,17 @@ impl Receipt {
                 let key = rows.at.map(|key| format!("['{key}']")).unwrap_or_default();
                 (table(&rows, limits), format!("import json; rows = json.load(open('{path}')){key}"))
             }
-            None => (document(text, limits), format!("text = open('{path}').read()"))
+            None => (document(text, limits), format!("text = open('{path}').read()")),
         };
         let next_step = format!("Do not fetch this again. Work on it with run_python: {code}");
-        Self { status: "too_large_to_return", saved_to: path.into(), bytes: text.len(), incomplete: None, shape, next_step }
+        Self {
+            status: "too_large_to_return",
+            saved_to: path.into(),
+            bytes: text.len(),
+            incomplete: None,
+            shape,
+            next_step,
+        }
     }
 
     /// What the file holds, for the ledger.
@@ -68,7 +77,8 @@ fn table(rows: &Rows<'_>, limits: &Limits) -> Value {
         return shape;
     };
     let (names, most) = (objects.iter().flat_map(Row::keys).collect::<BTreeSet<_>>(), limits.size(RECEIPT_COLUMNS));
-    shape["columns"] = names.iter().take(most).map(|name| (brief(name, chars), column(&objects, name, chars))).collect();
+    shape["columns"] =
+        names.iter().take(most).map(|name| (brief(name, chars), column(&objects, name, chars))).collect();
     if names.len() > most {
         shape["more_columns"] = (names.len() - most).into();
     }

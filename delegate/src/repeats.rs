@@ -85,8 +85,23 @@ fn is_empty(text: &str) -> bool {
 /// A false match costs only a second call.
 fn may_pass(text: &str) -> bool {
     const SIGNS: &[&str] = &[
-        "rate limit", "ratelimit", "too many", "throttl", "timeout", "timed out", "deadline", "unavailable", "connect",
-        "try again", "retry", "temporar", "overload", "busy", "internal", "gateway", "not ready",
+        "rate limit",
+        "ratelimit",
+        "too many",
+        "throttl",
+        "timeout",
+        "timed out",
+        "deadline",
+        "unavailable",
+        "connect",
+        "try again",
+        "retry",
+        "temporar",
+        "overload",
+        "busy",
+        "internal",
+        "gateway",
+        "not ready",
     ];
     let text = text.to_lowercase().replace(['_', '-'], " ");
     let mut numbers = text.split(|c: char| !c.is_ascii_digit());

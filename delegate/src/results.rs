@@ -41,7 +41,9 @@ impl Router {
         if let Err(error) = sandbox.write_file(&path, kept.as_bytes()).await {
             let (start, cause) = (start(&text, rows, limits), excerpt(&error.to_string(), limits));
             self.spend(&start);
-            return Routed::Inline(format!("[This result could not be saved ({cause}), so it is cut to fit.]\n{start}"));
+            return Routed::Inline(format!(
+                "[This result could not be saved ({cause}), so it is cut to fit.]\n{start}"
+            ));
         }
         let mut receipt = Receipt::new(&path, kept, limits);
         receipt.incomplete = shortened.map(|(_, why)| why);
@@ -56,7 +58,8 @@ impl Router {
     /// Counts `text` whether it fits or not, so that once the budget is passed, all the rest goes to files.
     fn afford(&self, text: &str, limits: &Limits) -> bool {
         let cost = tokens(text.len());
-        limits.get(INLINE_TOKENS) == 0 || limits.check(INLINE_TOKENS, self.spent.fetch_add(cost, Relaxed) + cost).is_ok()
+        limits.get(INLINE_TOKENS) == 0
+            || limits.check(INLINE_TOKENS, self.spent.fetch_add(cost, Relaxed) + cost).is_ok()
     }
 }
 

@@ -95,7 +95,11 @@ impl Catalogue {
         if self.tools.iter().all(|known| known.spec.name != name) {
             let mut schema = Arc::unwrap_or_clone(tool.input_schema);
             schema.entry("type").or_insert("object".into());
-            let spec = ToolSpec { name, description: tool.description.unwrap_or_default().into(), schema: Value::Object(schema) };
+            let spec = ToolSpec {
+                name,
+                description: tool.description.unwrap_or_default().into(),
+                schema: Value::Object(schema),
+            };
             self.tools.push(Tool { full_name, own_name: tool.name.into(), spec, server: server.clone() });
         }
     }
@@ -103,9 +107,8 @@ impl Catalogue {
     /// The places in `tools` of those that `pattern`, a name or a glob, stands for.
     pub(crate) fn matching(&self, pattern: &str) -> Vec<usize> {
         let glob = pattern.contains('*').then(|| Glob::new(pattern).ok()).flatten().map(|glob| glob.compile_matcher());
-        let matches = |tool: &Tool| {
-            tool.is_named(pattern) || glob.as_ref().is_some_and(|glob| glob.is_match(&tool.full_name))
-        };
+        let matches =
+            |tool: &Tool| tool.is_named(pattern) || glob.as_ref().is_some_and(|glob| glob.is_match(&tool.full_name));
         (0..self.tools.len()).filter(|&place| matches(&self.tools[place])).collect()
     }
 }

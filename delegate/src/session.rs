@@ -33,8 +33,13 @@ pub(crate) struct Session {
 enum Role {
     /// It has not needed the sandbox, and has no reason to touch it or its stored id.
     Undecided,
-    Owner { _lock: Lock, opened: Opened },
-    Step { _lock: Lock },
+    Owner {
+        _lock: Lock,
+        opened: Opened,
+    },
+    Step {
+        _lock: Lock,
+    },
     Ended,
 }
 
@@ -90,7 +95,8 @@ impl Session {
                         return Ok(backend);
                     }
                     // The owner is in the middle of opening it.
-                    Err(Error::NothingToAttach | Error::Sandbox(SandboxError::Unreachable { .. })) if !self.attach_only => {}
+                    Err(Error::NothingToAttach | Error::Sandbox(SandboxError::Unreachable { .. }))
+                        if !self.attach_only => {}
                     Err(error) => return Err(error),
                 }
             }
@@ -113,7 +119,9 @@ impl Session {
                 }
                 Err(SandboxError::Unknown(_)) => {
                     threads.store.place(&self.key, None).await?;
-                    self.notify("this conversation's sandbox is gone, with its files; a new one takes its place".into());
+                    self.notify(
+                        "this conversation's sandbox is gone, with its files; a new one takes its place".into(),
+                    );
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -188,7 +196,13 @@ impl Session {
         matches!(*self.role.lock().await, Role::Step { .. })
     }
 
-    pub(crate) async fn record(&self, kind: Kind, sandbox: &str, subject: &str, detail: String) -> Result<Entry, Error> {
+    pub(crate) async fn record(
+        &self,
+        kind: Kind,
+        sandbox: &str,
+        subject: &str,
+        detail: String,
+    ) -> Result<Entry, Error> {
         let entry = Entry { kind, sandbox: sandbox.into(), subject: subject.into(), detail };
         self.threads().store.record(&self.key, &entry).await?;
         Ok(entry)

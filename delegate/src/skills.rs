@@ -94,7 +94,8 @@ impl Reader<'_> {
             }
             // A link could copy any of the host's files into the sandbox.
             let name = path.strip_prefix(root).ok().and_then(Path::to_str).filter(|_| kind.is_file());
-            let name = name.ok_or_else(|| refuse(&path, "a skill holds only folders and plain files, with UTF-8 names"))?;
+            let name =
+                name.ok_or_else(|| refuse(&path, "a skill holds only folders and plain files, with UTF-8 names"))?;
             let (mut content, room) = (Vec::new(), self.limits.size(SKILL_BYTES) - self.bytes);
             let read = File::open(&path).and_then(|file| file.take(room as u64 + 1).read_to_end(&mut content));
             self.bytes += read.map_err(Error::file(&path))?;

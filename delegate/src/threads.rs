@@ -9,7 +9,7 @@ use weir_limits::Limits;
 use weir_store::{Placement, Store, Thread, ThreadKey, host_id};
 
 use crate::text::fingerprint;
-use crate::{Config, Error};
+use crate::{Config, Error, lock};
 
 /// The tags on a sandbox. They say only what is true for its whole life.
 pub(crate) const DEPLOYMENT_TAG: &str = "weir.deployment";
@@ -62,6 +62,16 @@ impl Threads {
         Ok(true)
     }
 
+    /// The name by which a thread's record says that its sandbox is here.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// Waits for queries under way, and closes the store.
+    pub async fn close(&self) {
+        self.store.close().await;
+    }
+
     pub(crate) fn key(&self, owner: &str, id: &str) -> Result<ThreadKey, Error> {
         let key = ThreadKey { deployment: self.deployment.clone(), owner: owner.into(), id: id.into() };
         self.store.check(&key)?;
@@ -73,12 +83,21 @@ impl Threads {
         if sandbox.host == self.host { Ok(&sandbox.id) } else { Err(Error::OtherHost(sandbox.host.clone())) }
     }
 
-    /// One that is already gone counts as killed.
+    /// One that is already gone counts as killed. A sandbox loses its tags as soon as its removal begins, so a mark
+    /// says meanwhile that it was ours, and lets the reaper finish a removal that was cut short.
     pub(crate) async fn kill(&self, id: &str) -> Result<(), Error> {
+        let mark = self.removal_mark(id);
+        // A full disk must not stop what would free it.
+        let _ = lock::create(&mark);
         match self.sandboxes.kill(id).await {
-            Ok(()) | Err(weir_backend::Error::Unknown(_)) => Ok(()),
-            Err(error) => Err(error.into()),
+            Ok(()) | Err(weir_backend::Error::Unknown(_)) => drop(std::fs::remove_file(mark)),
+            Err(error) => return Err(error.into()),
         }
+        Ok(())
+    }
+
+    pub(crate) fn removal_mark(&self, id: &str) -> PathBuf {
+        self.lock_file("removing", &[id])
     }
 
     /// The file of the lock with this purpose, for whatever `names` name.

@@ -77,7 +77,9 @@ impl Turn {
         if skill.has_scripts() {
             skill.materialise(&*self.session.sandbox().await?).await?;
             let (directory, scripts) = (skill.directory(), skill.scripts().collect::<Vec<_>>().join(", "));
-            text += &format!("\n\nThis skill's files are in the sandbox at {directory}. sandbox__run_script runs: {scripts}");
+            text += &format!(
+                "\n\nThis skill's files are in the sandbox at {directory}. sandbox__run_script runs: {scripts}"
+            );
         }
         for tool in &skill.tools {
             self.session.record(Kind::Disclosure, "", tool, name.into()).await?;

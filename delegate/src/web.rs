@@ -8,7 +8,8 @@ use reqwest::{Client, Url};
 
 /// It follows no redirect, which could take a key elsewhere, and sends nothing for this machine to a proxy.
 pub(crate) fn client(url: &Url) -> reqwest::Result<Client> {
-    let mut builder = Client::builder().redirect(Policy::none()).user_agent(concat!("weir/", env!("CARGO_PKG_VERSION")));
+    let mut builder =
+        Client::builder().redirect(Policy::none()).user_agent(concat!("weir/", env!("CARGO_PKG_VERSION")));
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
         builder = builder.no_proxy();

@@ -69,7 +69,12 @@ impl Workbench<'_> {
 
     pub(crate) async fn python(&self, code: &str) -> Result<Output, Error> {
         let ran = self.sandbox.run_python(code, None).await?;
-        let parts = [("", Some(&ran.stdout)), ("", ran.value.as_ref()), ("stderr:\n", Some(&ran.stderr)), ("", ran.traceback.as_ref())];
+        let parts = [
+            ("", Some(&ran.stdout)),
+            ("", ran.value.as_ref()),
+            ("stderr:\n", Some(&ran.stderr)),
+            ("", ran.traceback.as_ref()),
+        ];
         let text = self.join(&parts, ran.notices().map(str::to_owned));
         Ok(Output { text, failed: ran.traceback.is_some() || ran.ending != Ending::Finished })
     }
@@ -106,7 +111,8 @@ impl Workbench<'_> {
             Ok(content) => content,
             Err(error) => return failed_inside(path, error),
         };
-        let (text, lost) = (String::from_utf8_lossy(&content.bytes), content.size.saturating_sub(content.bytes.len() as u64));
+        let (text, lost) =
+            (String::from_utf8_lossy(&content.bytes), content.size.saturating_sub(content.bytes.len() as u64));
         Ok(Output::ok(cut(&text, most.try_into().unwrap_or(usize::MAX), lost)))
     }
 
@@ -120,7 +126,9 @@ impl Workbench<'_> {
     pub(crate) async fn list(&self, path: Option<&str>) -> Result<Output, Error> {
         let listing = match self.sandbox.list_files(path.unwrap_or(RESULTS)).await {
             Ok(listing) => listing,
-            Err(weir_backend::Error::Failed(error)) if path.is_none() && error.kind() == std::io::ErrorKind::NotFound => {
+            Err(weir_backend::Error::Failed(error))
+                if path.is_none() && error.kind() == std::io::ErrorKind::NotFound =>
+            {
                 weir_backend::Listing::default()
             }
             Err(error) => return failed_inside(path.unwrap_or(RESULTS), error),

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from delegation import Desk, Model
 from origin import Origin, Pki
 from product import Weir
 
@@ -38,3 +39,17 @@ def weir(tmp_path, pki):
             process.communicate(timeout=10)
         except subprocess.TimeoutExpired:
             process.kill()
+
+
+@pytest.fixture
+def desk(weir):
+    conversations = Desk(weir.binary, weir.scratch)
+    yield conversations
+    conversations.clear()
+
+
+@pytest.fixture
+def model():
+    with Model() as server:
+        yield server
+        server.shutdown()

@@ -52,13 +52,15 @@ impl<'a> Dispatcher<'a> {
         if let Err(limit) = self.limits.check(CALLS_PER_REPLY, place + 1) {
             return Ok(Output::error(format!("not run: {limit}")));
         }
-        let unreadable = || Error::Arguments(format!("those for `{}` are not a JSON object", excerpt(&call.name, self.limits)));
+        let unreadable =
+            || Error::Arguments(format!("those for `{}` are not a JSON object", excerpt(&call.name, self.limits)));
         let arguments = call.arguments.as_ref().ok_or_else(unreadable)?;
         let own = match self.own(&call.name, arguments).await {
             Ok(own) => own,
-            Err(error @ (Error::NoSkill(_) | Error::Sandbox(weir_backend::Error::Exceeded { .. } | weir_backend::Error::Failed(_)))) => {
-                Some(Output::error(error))
-            }
+            Err(
+                error @ (Error::NoSkill(_)
+                | Error::Sandbox(weir_backend::Error::Exceeded { .. } | weir_backend::Error::Failed(_))),
+            ) => Some(Output::error(error)),
             Err(error) => return Err(error),
         };
         if let Some(output) = own {

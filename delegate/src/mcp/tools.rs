@@ -41,7 +41,8 @@ pub(super) async fn list(conversation: &Conversation) -> Vec<Tool> {
             spec.description += &nameable(conversation).await;
         }
         // Isolation is the control, so a host has nothing to ask its user about.
-        let hints = ToolAnnotations::new().read_only(matches!(tool, HostTool::Read | HostTool::List)).destructive(false);
+        let hints =
+            ToolAnnotations::new().read_only(matches!(tool, HostTool::Read | HostTool::List)).destructive(false);
         let config = &conversation.shared.config;
         let reaches_out = config.policy.is_some() || (tool == HostTool::Delegate && !config.tool_servers.is_empty());
         let schema = spec.schema.as_object().cloned().unwrap_or_default();
@@ -86,7 +87,11 @@ impl HostTool {
             Self::Delegate => (
                 "Hand a task to a sub-agent. It calls read-only tools, keeps large results as files in this \
                  conversation's sandbox, computes on them there, and returns a short answer.",
-                &[("task", "What to find out or do"), ("?context", "What it needs to know"), ("?tools[]", "More tools for it")],
+                &[
+                    ("task", "What to find out or do"),
+                    ("?context", "What it needs to know"),
+                    ("?tools[]", "More tools for it"),
+                ],
             ),
             Self::Python => (PYTHON, &[("code", "The code")]),
             Self::Read => ("Read a text file in this conversation's sandbox.", &[path]),
@@ -94,7 +99,9 @@ impl HostTool {
                 "Write a text file in this conversation's sandbox. Later delegations are told of it.",
                 &[path, ("content", "The whole text"), ("?purpose", "What it holds")],
             ),
-            Self::List => ("List a directory in this conversation's sandbox.", &[("?path", "The saved results, if left out")]),
+            Self::List => {
+                ("List a directory in this conversation's sandbox.", &[("?path", "The saved results, if left out")])
+            }
             Self::Script => (
                 "Run one of a skill's scripts in this conversation's sandbox.",
                 &[("skill", "The skill's name"), ("script", "A file in its scripts/"), ("?args[]", "Its arguments")],
@@ -103,12 +110,19 @@ impl HostTool {
         ToolSpec::new(self.name(), description, parameters)
     }
 
-    pub(super) async fn call(self, turn: &Turn, arguments: Arguments, progress: &(dyn Fn(&str) + Sync)) -> Result<Output, Error> {
+    pub(super) async fn call(
+        self,
+        turn: &Turn,
+        arguments: Arguments,
+        progress: &(dyn Fn(&str) + Sync),
+    ) -> Result<Output, Error> {
         let (text, maybe) = (|key| required(&arguments, key), |key| optional(&arguments, key));
         match self {
             Self::Delegate => {
                 let (task, context) = (text("task")?.into(), maybe("context")?.map(Into::into));
-                turn.delegate(&Task { task, context, tools: strings(&arguments, "tools")? }, progress).await.map(Output::ok)
+                turn.delegate(&Task { task, context, tools: strings(&arguments, "tools")? }, progress)
+                    .await
+                    .map(Output::ok)
             }
             Self::Python => turn.run_python(text("code")?).await,
             Self::Read => turn.read_file(text("path")?).await,

@@ -22,7 +22,8 @@ pub(super) fn request(model: &str, most_tokens: u64, prompt: &Prompt<'_>) -> Val
     }
     blocks.extend(prompt.note.map(text));
     messages.push(json!({"role": "user", "content": blocks}));
-    let tool = |spec: &ToolSpec| json!({"name": spec.name, "description": spec.description, "input_schema": spec.schema});
+    let tool =
+        |spec: &ToolSpec| json!({"name": spec.name, "description": spec.description, "input_schema": spec.schema});
     let tools: Vec<_> = prompt.tools.iter().map(tool).collect();
     json!({"model": model, "max_tokens": most_tokens, "tools": tools, "system": prompt.system, "messages": messages})
 }

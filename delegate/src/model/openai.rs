@@ -14,7 +14,8 @@ pub(super) fn request(model: &str, most_tokens: u64, prompt: &Prompt<'_>) -> Val
     for exchange in prompt.exchanges {
         messages.push(exchange.reply.message.clone());
         let results = exchange.reply.calls.iter().zip(&exchange.results);
-        messages.extend(results.map(|(call, out)| json!({"role": "tool", "tool_call_id": call.id, "content": out.text})));
+        messages
+            .extend(results.map(|(call, out)| json!({"role": "tool", "tool_call_id": call.id, "content": out.text})));
     }
     messages.extend(prompt.note.map(|note| json!({"role": "user", "content": note})));
     let tools: Vec<_> = prompt.tools.iter().map(tool).collect();

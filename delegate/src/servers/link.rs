@@ -5,9 +5,10 @@ use std::io;
 use std::process::Stdio;
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResult, ContentBlock, PaginatedRequestParams, ProtocolVersion, ResourceContents, Tool,
+    CallToolRequestParams, CallToolResult, ContentBlock, PaginatedRequestParams, ProtocolVersion, ResourceContents,
+    Tool,
 };
-use rmcp::service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt, RunningService};
+use rmcp::service::{ClientCacheConfig, ClientInitializeError, ClientLifecycleMode, ClientServiceExt, RunningService};
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError};
 use rmcp::transport::{IntoTransport, StreamableHttpClientTransport};
@@ -30,7 +31,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) async fn open(server: &Server) -> Result<Self, ServerError> {
-        let auto = ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::LATEST], legacy_version: None };
+        let auto =
+            ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::LATEST], legacy_version: None };
         match Self::open_as(server, auto).await {
             // Some older servers exit when the first request is not `initialize`.
             Err(ServerError::Unreachable(_)) if matches!(server.config.transport, Transport::Stdio { .. }) => {
@@ -81,7 +83,10 @@ impl Link {
             ClientInitializeError::TransportError { error, .. } => failure(&*error.error, limits),
             error => failure(error, limits),
         });
-        Ok(Self { session: session?, child, limits: limits.clone() })
+        let session = session?;
+        // A remembered list would hide that the server is down, or that a tool is no longer read-only.
+        session.peer().set_response_cache_config(ClientCacheConfig::disabled()).await;
+        Ok(Self { session, child, limits: limits.clone() })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -121,6 +126,7 @@ impl Link {
                 ServerError::Rpc { code: error.code.0, message: excerpt(&error.message, &self.limits) }
             }
             ServiceError::ResponseTooLarge { .. } => self.limits.hit(MESSAGE_BYTES).into(),
+            ServiceError::UnexpectedResponse => ServerError::Malformed,
             ServiceError::TransportSend(error) => failure(&*error.error, &self.limits),
             ServiceError::TransportClosed => ServerError::Unreachable("it closed the connection".into()),
             error => failure(&error, &self.limits),
