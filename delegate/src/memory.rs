@@ -31,21 +31,19 @@ impl Memory {
         self.render(DIGEST_CHARS, limits.size(EXCERPT_CHARS), limits)
     }
 
-    /// Files come first, as they save the most, but leave a third of the room if there are episodes to use it.
+    /// Files come first, as they save the most, but leave the episodes up to a third of the room.
     fn render(&self, most: Limit, chars: usize, limits: &Limits) -> Option<String> {
         const TITLE: &str =
             "Earlier in this conversation. The files are still in the sandbox: use them before fetching.";
         let count = |line: &str| line.chars().count();
         let whole = limits.size(most).saturating_sub(Fence::overhead(TITLE));
-        let reserved = if self.episodes.is_empty() { 0 } else { whole / 3 };
+        let recent = &self.episodes[self.episodes.len().saturating_sub(limits.size(RECALL_EPISODES))..];
+        let line = |one: &Entry| format!("task: {} -> {}", brief(&one.subject, chars / 2), brief(&one.detail, chars));
+        let episodes: Vec<_> = recent.iter().map(line).collect();
+        let reserved = episodes.iter().map(|line| count(&Fence::line(line)) + 1).sum::<usize>().min(whole / 3);
         let (mut fence, mut room) = (Fence::default(), whole - reserved);
         fence.newest(&files(&self.receipts, chars), &mut room, count);
-
-        let recent = &self.episodes[self.episodes.len().saturating_sub(limits.size(RECALL_EPISODES))..];
-        let line = |episode: &Entry| {
-            format!("task: {} -> {}", brief(&episode.subject, chars / 2), brief(&episode.detail, chars))
-        };
-        fence.newest(&recent.iter().map(line).collect::<Vec<_>>(), &mut (room + reserved), count);
+        fence.newest(&episodes, &mut (room + reserved), count);
         fence.close(TITLE)
     }
 }
