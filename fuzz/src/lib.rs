@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, reason = "a panic is how a check fails")]
 
 mod bodies;
+mod delegation;
 mod http;
 mod names;
 mod policy;
@@ -24,6 +25,8 @@ const TARGETS: &[(&str, Check)] = &[
     ("policy", policy::file),
     ("request_head", http::request_head),
     ("response_head", http::response_head),
+    ("rows", delegation::result),
+    ("skill", delegation::skill),
     ("target", names::target),
     ("tool_lists", bodies::tool_lists),
     ("websocket", websocket::client_frames),

@@ -30,7 +30,8 @@ def llama(tools, tmp_path_factory):
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
 def test_a_call_and_its_result_make_the_round_trip(desk, llama, api):
-    desk.configure(llama, api=api, more="limits = { delegate.time = '8m', model.reply_tokens = 100 }")
+    limits = "limits = { delegate.time = '8m', delegate.model_calls = 3, model.reply_tokens = 60 }"
+    desk.configure(llama, api=api, more=limits)
     done = desk.run("delegate", "Run print(6*7)")
     assert "waiting for run_python" in done.stderr, done.stdout
     assert "42" in done.stdout
