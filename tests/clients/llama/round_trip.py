@@ -32,6 +32,7 @@ def llama(tools, tmp_path_factory):
 def test_a_call_and_its_result_make_the_round_trip(desk, llama, api):
     limits = "limits = { delegate.time = '8m', delegate.model_calls = 3, model.reply_tokens = 60 }"
     desk.configure(llama, api=api, more=limits)
-    done = desk.run("delegate", "Run print(6*7)")
+    done = desk.run("delegate", "Run print(83*97)")
     assert "waiting for run_python" in done.stderr, done.stdout
-    assert "42" in done.stdout
+    # The model cannot work this out, so it came from the sandbox.
+    assert "8051" in done.stdout
