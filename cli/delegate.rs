@@ -83,6 +83,9 @@ impl Delegate {
             let outcome = one_turn(&conversation, &task).await;
             if self.thread.is_none() {
                 delegator.threads().remove(&self.caller.owner, &thread).await?;
+                if outcome.is_err() {
+                    note("without --thread, no file is kept for another try");
+                }
             }
             outcome
         })

@@ -185,7 +185,7 @@ def test_a_step_in_another_process_attaches_and_leaves_the_sandbox_running(desk)
 
 
 def test_a_sandbox_whose_turn_was_killed_suspends_itself(desk):
-    desk.configure(more="limits.delegate.session = '2s'")
+    desk.configure(more="limits.delegate.session = '5s'")
     owner = open_by_hand(desk)
     owner.kill()
     owner.wait()

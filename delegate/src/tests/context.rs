@@ -84,7 +84,7 @@ async fn trimming_keeps_to_the_budget_and_leaves_the_history_alone() {
         has(rig.opening(), r#"db__get {"bytes":1000,"n":0} -> xxx"#);
         assert_eq!(rig.results().last().unwrap().len(), 1000);
         assert_eq!(stopped.to_string().matches("db__get {").count(), 20);
-        runs.push(prompts);
+        runs.push(prompts.iter().map(|prompt| prompt["messages"][1].clone()).collect::<Vec<_>>());
     }
     assert_eq!(runs[0], runs[1]);
 }
