@@ -39,6 +39,8 @@ pub(crate) struct Config {
     /// Empty until [`Config::attach`].
     pub(crate) credentials: Credentials,
     pub(crate) middleware: Vec<Arc<Registration>>,
+    pub(crate) delegate: weir_delegate::Config,
+    pub(crate) reaper: weir_delegate::ReaperConfig,
 }
 
 /// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
@@ -53,6 +55,8 @@ struct Document {
     provider: Vec<ProviderConfig>,
     inference: InferenceConfig,
     middleware: Vec<weir_middleware::Section>,
+    delegate: weir_delegate::Config,
+    reaper: weir_delegate::ReaperConfig,
 }
 
 #[derive(Default, Deserialize)]
@@ -94,6 +98,8 @@ impl Config {
             providers: Providers::default(),
             credentials: Credentials::default(),
             middleware: Vec::new(),
+            delegate: Default::default(),
+            reaper: Default::default(),
         };
         let usual =
             || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
@@ -111,6 +117,7 @@ impl Config {
         }
         let text = weir_policy::decode(&name, &bytes)?;
         config.read(&Text { name: &name, text: &text, directory: path.parent().unwrap_or(Path::new("")) })?;
+        config.delegate.file = Some(path.clone());
         config.files.push(path);
         Ok(config)
     }
@@ -149,6 +156,7 @@ impl Config {
         self.proxy = document.network.proxy(file, &self.settings, &mut self.secret_files)?;
         let (listed, inference) = (document.provider, document.inference);
         self.providers = Providers { listed, inference, directory: file.directory.into() };
+        (self.delegate, self.reaper) = (document.delegate, document.reaper);
         Ok(())
     }
 }

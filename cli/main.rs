@@ -3,6 +3,7 @@
 mod assemble;
 mod config;
 mod confine;
+mod delegate;
 mod demo;
 mod doctor;
 mod failure;
@@ -14,6 +15,7 @@ mod providers;
 mod proxy;
 mod run;
 mod sandbox;
+mod threads;
 mod vm;
 
 use std::process::ExitCode;
@@ -34,6 +36,15 @@ enum Command {
     /// Make and list the images that VMs start from
     #[command(subcommand)]
     Image(image::Command),
+    /// Serve one conversation's sub-agent and sandbox to an MCP host
+    Mcp(delegate::Mcp),
+    /// Hand one task to a sub-agent, and print its answer
+    Delegate(delegate::Delegate),
+    /// List and delete conversations
+    #[command(subcommand)]
+    Thread(threads::Command),
+    /// Delete idle conversations and orphaned sandboxes, in one pass
+    Reap(threads::Reap),
     /// Run the supervisor alone, as an HTTP proxy
     Proxy(proxy::Args),
     /// Watch curl get one request through and another refused, offline
@@ -68,6 +79,10 @@ fn main() -> ExitCode {
         Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Image(command) => (command.run(), ExitCode::FAILURE),
+        Command::Mcp(args) => (args.run(), ExitCode::FAILURE),
+        Command::Delegate(args) => (args.run(), ExitCode::FAILURE),
+        Command::Thread(command) => (command.run(), ExitCode::FAILURE),
+        Command::Reap(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Middleware(command) => (command.run(), ExitCode::FAILURE),

@@ -4,6 +4,7 @@
 mod agent;
 mod bodies;
 mod credentials;
+mod delegation;
 mod http;
 mod names;
 mod policy;
@@ -33,6 +34,8 @@ const TARGETS: &[(&str, Check)] = &[
     ("protobuf", protobuf::fields),
     ("request_head", http::request_head),
     ("response_head", http::response_head),
+    ("rows", delegation::result),
+    ("skill", delegation::skill),
     ("target", names::target),
     ("tool_lists", bodies::tool_lists),
     ("vm_channel", vm::channel),

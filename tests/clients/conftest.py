@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from boxes import backend, box, boxes  # noqa: F401
+from delegation import Desk, Model
 from origin import Origin, Pki
 from product import Weir
 
@@ -44,3 +45,17 @@ def weir(binary, tmp_path, pki):
             process.communicate(timeout=10)
         except subprocess.TimeoutExpired:
             process.kill()
+
+
+@pytest.fixture
+def desk(weir):
+    conversations = Desk(weir.binary, weir.scratch)
+    yield conversations
+    conversations.clear()
+
+
+@pytest.fixture
+def model():
+    with Model() as server:
+        yield server
+        server.shutdown()
