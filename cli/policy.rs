@@ -236,6 +236,14 @@ impl Explain {
                 notes.push("tools that may not be called are taken out of the reply".to_owned());
             }
         }
+        match grant.push_rules(&request.target, &source).filter(|_| !matches!(verdict, Verdict::Deny(_))) {
+            Some(rules) if self.body.is_some() => {
+                let objection = rules.objection(&request.fields, body, &Limits::new(policy.settings()));
+                (verdict, source) = objection.unwrap_or((verdict, source));
+            }
+            Some(_) => notes.push("the refs of a push are judged too, by `git.push`; pass one with --body".to_owned()),
+            None => {}
+        }
         if let Verdict::Deny(reason) = verdict {
             return refused(reason, Some(source));
         }

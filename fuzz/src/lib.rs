@@ -3,6 +3,7 @@
 
 mod bodies;
 mod credentials;
+mod git;
 mod http;
 mod names;
 mod policy;
@@ -20,6 +21,8 @@ const TARGETS: &[(&str, Check)] = &[
     ("chunks", http::chunks),
     ("dns", names::dns),
     ("echoes", credentials::echoes),
+    ("git_config", git::config),
+    ("git_push", git::push),
     ("graphql", bodies::graphql),
     ("host", names::host),
     ("mcp", bodies::mcp),
@@ -37,6 +40,7 @@ const TARGETS: &[(&str, Check)] = &[
 static LIMITS: LazyLock<Limits> = LazyLock::new(|| {
     let mut settings = Settings::default();
     for (id, figure) in [
+        ("git.push_commands_bytes", "1KiB"),
         ("http.request_head_bytes", "1KiB"),
         ("http.response_head_bytes", "1KiB"),
         ("websocket.text_message_bytes", "16KiB"),

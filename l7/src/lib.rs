@@ -2,6 +2,7 @@
 
 mod content;
 pub mod dns;
+pub mod git;
 pub mod graphql;
 mod host;
 pub mod http;

@@ -87,6 +87,10 @@ pub enum Reason {
     NoOperationRule,
     /// A persisted GraphQL query that the endpoint does not know.
     UnregisteredQuery,
+    /// A push would create or move a ref that `git.push` does not list.
+    RefNotListed,
+    /// A push would delete a ref that `git.delete` does not list.
+    RefDeletion,
     /// A deny rule matches.
     DenyRule,
     /// The rules need the path or the query, and it has no single reading.
@@ -113,6 +117,8 @@ impl Reason {
             Self::Revision => "revision_not_listed",
             Self::Content(_) => "bad_content",
             Self::UnregisteredQuery => "unregistered_query",
+            Self::RefNotListed => "ref_not_listed",
+            Self::RefDeletion => "ref_deletion",
             Self::DenyRule => "deny_rule",
             Self::Target(_) => "bad_target",
             Self::NotEnforced(_) => "not_enforced",
@@ -142,6 +148,8 @@ impl fmt::Display for Reason {
             Self::UnregisteredQuery => {
                 "a persisted query needs `persisted_queries: allow_registered` and an entry in `graphql_persisted_queries`"
             }
+            Self::RefNotListed => "the policy's `git.push` does not list the ref",
+            Self::RefDeletion => "the policy's `git.delete` does not list the ref, so it may not be deleted",
             Self::DenyRule => "a deny rule of the policy forbids this request",
             Self::Target(error) => return error.fmt(f),
             Self::NotEnforced(setting) => {

@@ -10,7 +10,8 @@ use weir_l7::graphql::Operation;
 use crate::decision::Source;
 use crate::glob::Glob;
 use crate::hosts::HostPattern;
-use crate::rule::{Matcher, RequestRule, Rules, WEBSOCKET_TEXT};
+use crate::push::Refs;
+use crate::rule::{RequestRule, Rules, WEBSOCKET_TEXT};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
@@ -32,7 +33,7 @@ pub(crate) struct Endpoint {
     pub(crate) allow: Rules,
     pub(crate) deny: Rules,
     /// The refs that `git push` may update, whatever other endpoints allow.
-    pub(crate) git_push: Option<Matcher>,
+    pub(crate) git_push: Option<Refs>,
     pub(crate) bodies: Bodies,
 }
 

@@ -120,11 +120,7 @@ impl Grant {
                 return refuse(Reason::UpgradeRequired);
             }
         }
-        let guarded = |bundles| readings().find_map(|reading| guard(bundles, reading.path));
         let denied = |bundles| readings().find_map(|reading| find(bundles, reading, Effect::Deny));
-        if let Some(refusal) = guarded(&self.bundles) {
-            return refusal;
-        }
         // A lone endpoint treats a path outside its own as any other miss.
         let inspected = || self.bundles.iter().flat_map(|bundle| &bundle.endpoints).filter(|e| e.is_inspected());
         let lone = || self.bundles.iter().map(|bundle| bundle.inspected).sum::<usize>() == 1;
@@ -142,8 +138,7 @@ impl Grant {
         }
         if let Some(flag) = &self.flag {
             let deny_rule = |(endpoint, source)| (violation(endpoint, Reason::DenyRule), source);
-            let refusal = guarded(&self.bystanders).or_else(|| denied(&self.bystanders).map(deny_rule));
-            return refusal.unwrap_or_else(|| (Verdict::Allow, flag.clone()));
+            return denied(&self.bystanders).map_or_else(|| (Verdict::Allow, flag.clone()), deny_rule);
         }
         let reason = if selected.is_some() { Reason::NoRule } else { Reason::NoEndpointPath };
         match handler {
@@ -162,16 +157,6 @@ fn find<'a>(bundles: &'a [Arc<Bundle>], request: Request<'_>, effect: Effect) ->
     let found = bundles.iter().filter_map(|bundle| bundle.find(request, effect));
     let (endpoint, line) = found.min_by_key(|&(endpoint, line)| (&endpoint.source, line))?;
     Some((endpoint, Source { entry: endpoint.source.entry.clone(), line: Some(line) }))
-}
-
-/// Refuses a push whose refs some endpoint might forbid.
-fn guard(bundles: &[Arc<Bundle>], path: &str) -> Option<(Verdict, Source)> {
-    let guards = bundles.iter().flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
-    guards.filter(|endpoint| endpoint.may_deny(path)).find_map(|endpoint| {
-        let service = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-        let is_push = endpoint.git_push.is_some() && service.eq_ignore_ascii_case("git-receive-pack");
-        is_push.then(|| (Verdict::Deny(Reason::NotEnforced("git.push")), endpoint.source.clone()))
-    })
 }
 
 pub(crate) fn decode_slashes(path: &str) -> String {

@@ -21,6 +21,7 @@ mod load;
 mod messages;
 mod policy;
 mod profile;
+mod push;
 mod rule;
 mod secrets;
 #[cfg(test)]
@@ -42,6 +43,7 @@ pub use inspection::{Inspection, Ruling};
 pub use load::{Filesystem, MiddlewareConfig};
 pub use policy::Policy;
 pub use profile::{Audience, AuthStyle, Binding, CredentialSpec, PROVIDER_ENTRY, Profile, Refresh, TokenGrant};
+pub use push::PushRules;
 pub use rule::WEBSOCKET_TEXT;
 pub use secrets::{SecretRules, SigningRules};
 pub use websocket::MessageRules;

@@ -7,6 +7,7 @@ mod errors;
 mod files;
 mod globs;
 mod properties;
+mod push;
 mod websocket;
 
 use std::path::PathBuf;

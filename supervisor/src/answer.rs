@@ -203,6 +203,8 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
             format!("add a rule for it to the endpoint {place}")
         }
         NO_ROUTES => ADD_ROUTE.into(),
+        Cause::Policy(Reason::RefNotListed) => format!("push to a ref that it lists, or add this one {place}"),
+        Cause::Policy(Reason::RefDeletion) => format!("list the ref under `delete`, beside `push`, {place}"),
         Cause::Policy(Reason::DenyRule) => format!("change the deny rule {place}"),
         Cause::Policy(
             Reason::HostNotListed | Reason::PortNotListed | Reason::NoEndpointPath | Reason::CallerUnknown,

@@ -22,6 +22,7 @@ mod mailboxes;
 mod metrics;
 mod middleware;
 mod pipeline;
+mod push;
 mod refusal;
 mod report;
 mod route;

@@ -1,5 +1,6 @@
 //! The one path that every request takes, and the one place that records it.
 
+mod push;
 mod stages;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use crate::forward::Forward;
 use crate::held::{Bound, Held, Outbound};
 use crate::lending::{self, Body, Lending};
 use crate::listing::{Filter, Listing};
+use crate::push::Resumed;
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
 use crate::route::Route;
@@ -43,6 +45,8 @@ struct Exchange<'a> {
     tls: bool,
     /// The status that the client was sent.
     status: Option<u16>,
+    /// Whether the client has had a whole answer to a refusal already.
+    answered: bool,
     /// The rule that let the request through, and the rule that it broke if the endpoint only audits.
     allowed_by: Option<(Source, Option<Reason>)>,
     refusal: Option<Refusal>,
@@ -85,6 +89,7 @@ pub(crate) async fn handle(
         to,
         tls,
         status: None,
+        answered: false,
         allowed_by: None,
         refusal,
         inspected_by: None,
@@ -99,7 +104,7 @@ pub(crate) async fn handle(
     };
     exchange.refusal = Some(refusal.clone());
     if exchange.status.is_some() {
-        return Ending::Cut;
+        return if exchange.answered { Ending::Complete } else { Ending::Cut };
     }
     exchange.status = match &exchange.unanswered {
         Some((awaited, _)) => {
@@ -124,6 +129,12 @@ impl Exchange<'_> {
         let route = self.route(entrance).await?;
         self.check_authority(&route, matches!(entrance, Entrance::Proxy(_)))?;
         let inspection = self.judge_head(&route)?;
+        let pushing = self.push_rules(&route);
+        let start = match &pushing {
+            Some(rules) => Some(Box::pin(self.judge_push(rules, upload, reply)).await?),
+            None => None,
+        };
+        let upload = &mut Resumed::new(upload, start);
 
         let shared = &*self.session.shared;
         let chain = shared.middleware.select(&route.to.host);
@@ -139,6 +150,10 @@ impl Exchange<'_> {
             Some(chain) => Box::pin(self.preflight(&route, &chain)).await?,
             None => None,
         };
+
+        if let Some((rules, held)) = pushing.as_ref().zip(held.as_ref()) {
+            self.judge_refs(rules, &held.bytes)?;
+        }
 
         let lending = Lending::plan(shared, &route, &mut self.request, self.tls);
         let secrets = lending.as_ref().filter(|_| self.request.websocket).and_then(|lending| lending.messages());

@@ -13,7 +13,7 @@ rows! {
         test: "no_kind_of_body_takes_more_than_half",
     }
     INSPECTED = "memory.inspected_bodies" {
-        "The part of `memory.bodies` for MCP, JSON-RPC and GraphQL",
+        "The part of `memory.bodies` for MCP, JSON-RPC, GraphQL and the refs of a push",
         owner: "limits", Share, Sandbox,
         range: (4 * MIB, 128 * MIB, 2048 * MIB), Policy,
         terminal: "The request waits, unread, within `memory.body_wait`",

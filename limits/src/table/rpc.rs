@@ -1,4 +1,4 @@
-//! MCP, JSON-RPC and GraphQL.
+//! MCP, JSON-RPC, GraphQL and git.
 
 use super::{KIB, MIB};
 
@@ -60,5 +60,12 @@ rows! {
         range: (16, 20_000, 20_000), Policy,
         terminal: "The request or message is refused",
         test: "graphql_tokens_are_bounded_across_a_batch",
+    }
+    PUSH_COMMANDS = "git.push_commands_bytes" {
+        "The list of refs at the start of a push under `git.push`, at about 110 bytes a ref. The pack has no bound",
+        owner: "l7", Size, Message,
+        range: (KIB, 256 * KIB, 2 * MIB), Policy,
+        terminal: "413",
+        test: "the_commands_of_a_push_are_bounded_in_size_and_time",
     }
 }

@@ -14,7 +14,7 @@ use crate::diagnostic::{over, quote};
 use crate::endpoint::{Bodies, Credentials, Endpoint, Handling, Protocol, Signing};
 use crate::glob::Dialect;
 use crate::hosts::{HostPattern, PatternError};
-use crate::rule::Matcher;
+use crate::push::Refs;
 use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
 
@@ -282,16 +282,20 @@ fn revision(node: Node<'_>) -> Option<Box<str>> {
     Some(text.into())
 }
 
-fn git(node: Node<'_>, is_rest: bool) -> Option<Matcher> {
+fn git(node: Node<'_>, is_rest: bool) -> Option<Refs> {
     if !is_rest {
         node.error("`git` needs `protocol: rest`, without `tls: skip`");
     }
-    let push = node.fields("`git`", &["push"]).require("push")?;
-    let refs: Vec<_> = push.list().filter_map(|node| Some((node.text()?, node))).collect();
-    for (_, node) in refs.iter().filter(|(text, _)| !text.starts_with("refs/") && !text.starts_with("**")) {
-        node.warn(("this never matches: a pushed ref has its full name", "a branch is `refs/heads/NAME`"));
-    }
-    Some(pattern::matcher(&refs, Dialect::Narrow(b'/')))
+    let fields = node.fields("`git`", &["push", "delete"]);
+    fields.require("push")?;
+    let list = |name| {
+        let refs: Vec<_> = fields.list(name).filter_map(|node| Some((node.text()?, node))).collect();
+        for (_, node) in refs.iter().filter(|(text, _)| !text.starts_with("refs/") && !text.starts_with("**")) {
+            node.warn(("this never matches: a pushed ref has its full name", "a branch is `refs/heads/NAME`"));
+        }
+        pattern::matcher(&refs, Dialect::Narrow(b'/'))
+    };
+    Some(Refs { line: node.line(), push: list("push"), delete: list("delete") })
 }
 
 fn credentials(fields: &Fields<'_>) -> Credentials {
@@ -330,6 +334,7 @@ fn warn_about_effect(endpoint: &Endpoint, node: Node<'_>, fields: &Fields<'_>) {
     let preset = fields.filled("access").filter(|node| !is_full(node));
     let scope = fields.get("path").filter(|_| endpoint.scope.is_some());
     let restriction = preset.or(fields.filled("rules")).or(fields.filled("deny_rules")).or(scope);
+    let restriction = restriction.or(fields.get("git"));
     match restriction {
         Some(node) if endpoint.skip_tls => {
             node.warn(("this never applies: `tls: skip` relays every request unseen", "remove `tls: skip`"));
@@ -348,9 +353,5 @@ fn warn_about_effect(endpoint: &Endpoint, node: Node<'_>, fields: &Fields<'_>) {
             "add `enforcement: enforce` to refuse them, or `enforcement: audit` to keep this",
         )),
         _ => {}
-    }
-
-    if endpoint.git_push.is_some() {
-        node.warn("this version of weir does not enforce `git.push`, so every push to this endpoint is refused");
     }
 }

@@ -209,12 +209,7 @@ fn the_most_specific_path_picks_the_enforcement() {
 }
 
 #[test]
-fn traffic_that_depends_on_what_is_not_enforced_is_refused_even_in_audit_mode() {
-    let policy = parse(&endpoint("protocol: rest, access: full, git: { push: [] }")).unwrap();
-    assert_eq!(verdict(&policy, "POST", "/r.git/git-receive-pac%6b/"), Deny(NotEnforced("git.push")));
-    assert!(shown(policy.warnings()).contains("git.push"));
-    assert_eq!(verdict(&rest("access: full, git: { push: [] }"), "POST", "/r.git/git-upload-pack"), OK);
-
+fn a_websocket_endpoint_takes_only_upgrades_even_in_audit_mode() {
     let sockets = parse(&endpoint("protocol: websocket, access: full")).unwrap();
     let upgrade = |policy: &Policy| grant(policy, "/").request("GET", &url("/").target, true).verdict;
     assert_eq!(verdict(&sockets, "GET", "/"), Deny(UpgradeRequired));

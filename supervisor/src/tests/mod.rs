@@ -7,6 +7,7 @@ mod inference;
 mod inspecting;
 mod lending;
 mod names;
+mod push;
 mod relaying;
 mod rig;
 mod websocket;

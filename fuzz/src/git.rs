@@ -1,0 +1,41 @@
+//! The commands of a push, and git's configuration file.
+
+use weir_l7::git::config::Config;
+use weir_l7::git::{Push, PushScanner};
+
+use crate::{LIMITS, splits, within};
+
+pub(crate) fn push(input: &[u8]) {
+    let whole = within(0, || Push::parse(input, &LIMITS));
+    for ends in splits(input) {
+        let mut scanner = PushScanner::default();
+        let enough = ends.into_iter().find(|&end| scanner.is_complete(&input[..end], &LIMITS) != Ok(false));
+        let judged = Push::parse(&input[..enough.unwrap_or(input.len())], &LIMITS);
+        assert_eq!(judged, whole);
+    }
+    let Ok(push) = whole else { return };
+
+    // As receive-pack reads it: any packet before the flush that is not `shallow` names a ref.
+    let (mut rest, mut names) = (input, Vec::new());
+    while let Some(length @ 1..) =
+        rest.get(..4).map(|digits| usize::from_str_radix(str::from_utf8(digits).unwrap(), 16).unwrap())
+    {
+        let line = rest[4..length].split(|byte| b"\0\n".contains(byte)).next().unwrap();
+        names.extend(line.split(|byte| *byte == b' ').nth(2));
+        rest = &rest[length..];
+    }
+    assert_eq!(push.commands().map(|command| command.name.as_bytes()).collect::<Vec<_>>(), names);
+    assert!(push.rejection(|_| "no".into()).into_iter().flatten().all(|piece| piece.len() <= 65520));
+}
+
+/// The input is two files, split at a NUL. What the second sets is put into the first, and must be read back.
+pub(crate) fn config(input: &[u8]) {
+    let mut files = input.split(|byte| *byte == 0).filter_map(Config::parse);
+    let Some(file) = files.next() else { return };
+    let mut changes = files.next().map(|other| other.settings()).unwrap_or_default();
+    changes.values_mut().filter(|values| values[0].is_none()).for_each(Vec::clear);
+    let mut expected = file.settings();
+    expected.extend(changes.clone());
+    expected.retain(|_, values| !values.is_empty());
+    assert_eq!(Config::parse(&file.with(&changes)).unwrap().settings(), expected);
+}

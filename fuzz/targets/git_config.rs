@@ -1,0 +1,4 @@
+//! The `git_config` fuzz target.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| weir_fuzz::check("git_config", input));

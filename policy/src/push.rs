@@ -1,0 +1,81 @@
+//! `git.push`: which refs a push may change.
+
+use std::sync::Arc;
+
+use weir_l7::git::{Command, Push};
+use weir_l7::http::Fields;
+use weir_l7::{ContentError, Target};
+use weir_limits::Limits;
+
+use crate::decision::{Reason, Source, Verdict};
+use crate::endpoint::Endpoint;
+use crate::grant::{Grant, decode_slashes, violation};
+use crate::rule::Matcher;
+
+const SERVICE: &str = "git-receive-pack";
+
+/// An endpoint's `git`.
+#[derive(Debug)]
+pub(crate) struct Refs {
+    pub(crate) line: u32,
+    /// Those that may be created or moved.
+    pub(crate) push: Matcher,
+    pub(crate) delete: Matcher,
+}
+
+/// The endpoints whose `git` covers one request. A push must satisfy every one.
+#[derive(Clone, Debug)]
+pub struct PushRules(Vec<Arc<Endpoint>>);
+
+impl Grant {
+    /// What is still to be judged of a request that `allowed_by` has let through, if it may be a push.
+    pub fn push_rules(&self, target: &Target, allowed_by: &Source) -> Option<PushRules> {
+        let bystanders = self.bystanders.iter().filter(|_| self.flag.as_ref() == Some(allowed_by));
+        let guards = self.bundles.iter().chain(bystanders);
+        let guards = guards.flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
+        let mut guards = guards.filter(|endpoint| endpoint.git_push.is_some()).peekable();
+        guards.peek()?;
+        // A path without a canonical form has been refused by now.
+        let canonical = target.canonical(true).ok()?;
+        let decoded = decode_slashes(canonical.as_str());
+        let service = decoded.trim_end_matches('/').rsplit('/').next()?;
+        service.get(..SERVICE.len()).filter(|start| start.eq_ignore_ascii_case(SERVICE))?;
+        let covers = |endpoint: &&Arc<Endpoint>| endpoint.may_deny(canonical.as_str()) || endpoint.may_deny(&decoded);
+        let mut covering: Vec<_> = guards.filter(covers).cloned().collect();
+        covering.sort_by_key(|endpoint| !endpoint.handling.enforce);
+        (!covering.is_empty()).then_some(PushRules(covering))
+    }
+}
+
+impl PushRules {
+    /// Judges a whole body, or a start that holds all of its commands. One refused ref refuses the push.
+    /// `None` means that these rules have nothing against it.
+    pub fn objection(&self, fields: &Fields, start: &[u8], limits: &Limits) -> Option<(Verdict, Source)> {
+        match Push::check_head(fields).and_then(|()| Push::parse(start, limits)) {
+            Ok(push) => {
+                let objections = push.commands().filter_map(|command| self.objection_to(command));
+                objections.min_by_key(|(verdict, _)| !matches!(verdict, Verdict::Deny(_)))
+            }
+            Err(error) => self.unreadable(error),
+        }
+    }
+
+    /// The same for one ref.
+    pub fn objection_to(&self, command: Command<'_>) -> Option<(Verdict, Source)> {
+        self.rules().find_map(|(endpoint, refs)| {
+            let (allowed, reason) =
+                if command.deletes { (&refs.delete, Reason::RefDeletion) } else { (&refs.push, Reason::RefNotListed) };
+            (!allowed.matches(command.name)).then(|| (violation(endpoint, reason), endpoint.source.at(refs.line)))
+        })
+    }
+
+    fn unreadable(&self, error: ContentError) -> Option<(Verdict, Source)> {
+        let (endpoint, refs) = self.rules().next()?;
+        Some((violation(endpoint, Reason::Content(error)), endpoint.source.at(refs.line)))
+    }
+
+    /// Those that enforce come first.
+    fn rules(&self) -> impl Iterator<Item = (&Endpoint, &Refs)> {
+        self.0.iter().filter_map(|endpoint| Some((&**endpoint, endpoint.git_push.as_ref()?)))
+    }
+}
