@@ -9,6 +9,7 @@ mod failure;
 mod limits;
 mod middleware;
 mod policy;
+mod ports;
 mod providers;
 mod proxy;
 mod run;

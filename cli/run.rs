@@ -5,11 +5,13 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use weir_limits::Limits;
 use weir_policy::{Allow, Policy};
-use weir_sandbox::{Home, Plan, Resources, Spec};
+use weir_sandbox::{Home, Plan, Resources, Review, Spec};
 
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
+use crate::ports::Ports;
 use crate::{Failure, confine, print, providers};
 
 /// The exit status when the fault is weir's, and not the command's.
@@ -32,6 +34,8 @@ pub(crate) struct Args {
     /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
     #[arg(long, value_name = "PROFILE")]
     provider: Vec<String>,
+    #[command(flatten)]
+    ports: Ports,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -61,20 +65,26 @@ impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
         let mut config = Config::load(self.options.config.as_deref())?;
         let mut policy = crate::policy::load(self.policy.as_deref(), &config.settings)?;
-        self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
+        self.allow.iter().cloned().chain(self.ports.allows()).for_each(|allow| policy.allow(allow));
         config.attach(&self.provider, &mut policy)?;
         providers::check_command(&config, &self.command)?;
         let plan = Plan::new(self.spec(&config, &policy)?).map_err(Failure::new)?;
-        let plan = plan.bounded(Resources::asked(policy.settings()), None);
+        let mut plan = plan.bounded(Resources::asked(policy.settings()), None);
+        let mut review = Review::of(&mut plan, &Limits::new(policy.settings()));
         if self.dry_run {
             let hosts: String = policy.destinations().iter().map(|host| format!("  {host}\n")).collect();
             print(io::stdout(), &format!("{plan}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
             return Ok(ExitCode::SUCCESS);
         }
 
-        let assembly = Assembly::new(&self.options, config, &policy)?;
-        confine::run(plan, assembly, policy, async |supervisor, sandbox| {
+        let mut assembly = Assembly::new(&self.options, config, &policy)?;
+        let published = self.ports.bind(&mut assembly)?;
+        review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
+        confine::run(plan, assembly, policy, async |supervisor, mut sandbox| {
+            let serving = published.serve(supervisor, &mut sandbox)?;
             let status = sandbox.run().await;
+            drop(serving);
+            review.into_iter().for_each(|review| review.finish(io::stderr()));
             supervisor.settle().await;
             print(io::stderr(), &supervisor.summary().to_string());
             status.map(ExitCode::from).map_err(Failure::new)
@@ -85,6 +95,8 @@ impl Args {
         Ok(Spec {
             command: self.command.clone(),
             env: providers::environment(config, self.env.iter().map(|setting| confine::variable(setting)))?,
+            host_ports: self.ports.allow_host_port.clone(),
+            publishes: self.ports.publishes(),
             read_only: self.ro.clone(),
             read_write: self.rw.clone(),
             home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },

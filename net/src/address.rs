@@ -32,6 +32,8 @@ pub struct Reach<'a> {
     pub named_exactly: bool,
     /// A person wrote the endpoint in a policy file.
     pub from_file: bool,
+    /// The user has opened this port of this machine's loopback.
+    pub host_port: bool,
 }
 
 /// A name and the addresses that it had when every one of them passed the checks.

@@ -1,7 +1,7 @@
 //! From a name that the policy allows to a connection.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 use weir_l7::{Authority, Host};
@@ -77,6 +77,8 @@ impl Network {
     async fn checked(&self, to: &Authority, mut reach: Reach<'_>, vouched: bool) -> Result<Destination, Unreachable> {
         check_port(to.port)?;
         let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), self.config.pins.get(&to.host)) {
+            // A service that listens on `localhost` may have taken either address.
+            _ if reach.host_port => ([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into(), true),
             (Some(literal), _) => ([literal].into(), false),
             (None, Some(pin)) => ([*pin].into(), true),
             (None, None) if to.host.as_str() == THIS_MACHINE => {

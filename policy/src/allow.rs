@@ -11,6 +11,17 @@ use crate::hosts::{HostPattern, PatternError};
 pub struct Allow {
     pub(crate) host: HostPattern,
     pub(crate) ports: Vec<u16>,
+    /// It is `--allow-host-port`.
+    pub(crate) is_host_port: bool,
+}
+
+pub(crate) const HOST_PORT_FLAG: &str = "--allow-host-port";
+
+impl Allow {
+    /// Opens a tunnel to one port of this machine's loopback, under the name 127.0.0.1.
+    pub fn host_port(port: u16) -> Option<Self> {
+        Some(Self { host: HostPattern::endpoint("127.0.0.1").ok()?, ports: vec![port], is_host_port: true })
+    }
 }
 
 /// Why the value of `--allow` is refused.
@@ -21,8 +32,8 @@ pub enum AllowError {
     Url,
     /// It would open nothing.
     #[error(
-        "inside a sandbox, that is the sandbox's own loopback; to reach a service on this machine, pin a name to \
-         127.0.0.1 under [network.hosts] in the operator file, and allow that name"
+        "inside a sandbox, that is the sandbox's own loopback; to reach a service on this machine, use \
+         --allow-host-port PORT, or pin a name to 127.0.0.1 under [network.hosts] in the operator file and allow that"
     )]
     Loopback,
     /// The host or the port.
@@ -48,6 +59,6 @@ impl FromStr for Allow {
         {
             return Err(AllowError::Loopback);
         }
-        Ok(Self { host, ports })
+        Ok(Self { host, ports, is_host_port: false })
     }
 }

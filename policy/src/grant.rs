@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use weir_l7::{Target, TargetError};
 
+use crate::allow::HOST_PORT_FLAG;
 use crate::bundle::{Bundle, precedence};
 use crate::decision::{Decision, Reason, Source, Verdict};
 use crate::endpoint::Endpoint;
@@ -37,6 +38,18 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub(crate) fn for_host_port() -> Self {
+        let source = Source { entry: HOST_PORT_FLAG.into(), line: None };
+        let (allowed_ips, bundles, bystanders) = Default::default();
+        let flag = Some(source.clone());
+        Self { source, transport: Transport::Tunnel, allowed_ips, named_exactly: true, bundles, flag, bystanders }
+    }
+
+    /// Is it `--allow-host-port` that allows it, so that it leads to this machine's loopback?
+    pub fn is_host_port(&self) -> bool {
+        self.flag.as_ref().is_some_and(|flag| *flag.entry == *HOST_PORT_FLAG)
+    }
+
     /// The matching endpoint whose entry has the smallest key, or `--allow` if there is none.
     pub fn source(&self) -> &Source {
         &self.source

@@ -136,6 +136,13 @@ impl Policy {
 
     /// Judges a connection by its destination and its caller.
     pub fn connect(&self, to: &Authority, caller: Caller<'_>) -> Result<Grant, Denial> {
+        if self
+            .allows
+            .iter()
+            .any(|allow| allow.is_host_port && allow.ports == [to.port] && allow.host.matches(&to.host))
+        {
+            return Ok(Grant::for_host_port());
+        }
         let sites: Vec<_> = self.index.find(&to.host).collect();
         let (bundles, mut bystanders): (Vec<_>, Vec<_>) = (sites.iter().flat_map(|site| site.on(to.port)).cloned())
             .partition(|bundle| self.binaries[bundle.first().binaries].admit(caller));

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -59,6 +59,7 @@ pub(crate) enum Handle {
     SockDiag,
     Capture,
     Notifier,
+    Inward,
     Root,
     Proc,
     Terminal,
@@ -73,6 +74,8 @@ pub(crate) struct Setup {
     pub(crate) mounts: Vec<Mount>,
     /// The home, and the `.gitconfig` to put there if it has none.
     pub(crate) git_identity: Option<(PathBuf, String)>,
+    /// Where Chromium's trust goes.
+    pub(crate) nss_directory: Option<PathBuf>,
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     /// The sandbox has a host uid of its own, which init must change to.
@@ -83,6 +86,10 @@ pub(crate) struct Setup {
     pub(crate) redirect: bool,
     /// The ports to listen on when it cannot.
     pub(crate) ports: Vec<u16>,
+    /// The ports of loopback that lead to the host's.
+    pub(crate) host_ports: Vec<u16>,
+    /// Whether the supervisor will ask for sockets to reach the command's servers with.
+    pub(crate) publishes: bool,
     /// Which of the standard streams are terminals.
     pub(crate) terminals: [bool; 3],
     pub(crate) scratch_bytes: u64,
@@ -95,13 +102,17 @@ pub(crate) struct Setup {
 pub(crate) fn send(socket: &UnixStream, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let body = serde_json::to_vec(message)?;
     let length = u32::try_from(body.len()).map_err(|_| rustix::io::Errno::MSGSIZE)?;
-    let frame = [&length.to_ne_bytes()[..], &body].concat();
+    send_descriptors(socket, &[&length.to_ne_bytes()[..], &body].concat(), fds)
+}
+
+/// Sends all of `frame`, which is not empty, with `fds` attached to its start.
+pub(crate) fn send_descriptors(socket: &UnixStream, frame: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
         return Err(rustix::io::Errno::MSGSIZE.into());
     }
-    let mut rest = &frame[..];
+    let mut rest = frame;
     while !rest.is_empty() {
         let sent = rustix::io::retry_on_intr(|| {
             rustix::net::sendmsg(socket, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL)
@@ -115,18 +126,8 @@ pub(crate) fn send(socket: &UnixStream, message: &impl Serialize, fds: &[Borrowe
 /// Reads one message of at most `max_bytes`. The end of the stream is `UnexpectedEof`.
 pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream, max_bytes: u64) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut header = [0; 4];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = rustix::io::retry_on_intr(|| {
-        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut header)], &mut control, RecvFlags::CMSG_CLOEXEC)
-    })?;
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = message {
-            fds.extend(rights);
-        }
-    }
-    socket.read_exact(&mut header[received.bytes..])?;
+    let (received, fds) = receive_descriptors(socket, &mut header)?;
+    socket.read_exact(&mut header[received..])?;
     let length = u32::from_ne_bytes(header);
     if u64::from(length) > max_bytes {
         return Err(rustix::io::Errno::MSGSIZE.into());
@@ -134,6 +135,22 @@ pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream, max_bytes: u
     let mut body = vec![0; length as usize];
     socket.read_exact(&mut body)?;
     Ok((serde_json::from_slice(&body)?, fds))
+}
+
+/// One read: how many bytes came, and the descriptors that came with them.
+pub(crate) fn receive_descriptors(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    Ok((received.bytes, fds))
 }
 
 /// The error for a message that arrives out of turn, or without its descriptor.

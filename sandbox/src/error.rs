@@ -83,6 +83,7 @@ pub enum Error {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "Display describes each")]
 pub enum Step {
+    Review,
     Home,
     Namespaces,
     Init,
@@ -123,6 +124,7 @@ impl Step {
             Step::Proc if refused => {
                 "Parts of /proc are masked here. Start the container with `--security-opt systempaths=unconfined`."
             }
+            Step::Review => "Set WEIR_STATE_DIR to a directory that you can write.",
             Step::Home => "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral.",
             Step::MountPoint => "If an earlier run left a link or a file there in the sandbox's home, remove it.",
             Step::Landlock => "weir needs Linux 5.19 or later, with `landlock` in the kernel's `lsm=` boot parameter.",
@@ -136,6 +138,7 @@ impl Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
+            Step::Review => "keep a record of the project in",
             Step::Home => "prepare the sandbox's home in",
             Step::Namespaces => "create the sandbox's namespaces",
             Step::Init => "start the sandbox's first process",

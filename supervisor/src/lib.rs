@@ -22,6 +22,7 @@ mod mailboxes;
 mod metrics;
 mod middleware;
 mod pipeline;
+mod published;
 mod push;
 mod refusal;
 mod report;

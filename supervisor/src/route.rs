@@ -64,6 +64,7 @@ impl Session {
             allowed_ips: grant.allowed_ips(),
             named_exactly: grant.named_exactly(),
             from_file: grant.from_file(),
+            host_port: grant.is_host_port(),
         };
         let mut destination = match is_local {
             true => Destination::local(to.clone()),

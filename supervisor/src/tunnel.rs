@@ -1,8 +1,8 @@
 //! Bytes relayed untouched, each direction to its own end.
 
 use weir_l7::http::Framing;
-use weir_limits::Silence;
 use weir_limits::egress::TUNNEL_IDLE;
+use weir_limits::{Limits, Silence};
 use weir_net::{Reader, Wire, Writer};
 
 use crate::Session;
@@ -28,16 +28,20 @@ pub(crate) async fn open(session: &Session, client: Wire, route: &Route) {
 
 /// A close of one direction is passed on as that. A failure of either resets both.
 pub(crate) async fn relay(session: &Session, mut client: Wire, mut upstream: Wire, route: &Route) {
-    let silence = Silence::new(&session.shared.limits);
-    let relayed = tokio::try_join!(
-        direction(&mut client.reader, &mut upstream.writer, &silence, [Cause::Client, Cause::Upstream]),
-        direction(&mut upstream.reader, &mut client.writer, &silence, [Cause::Upstream, Cause::Client]),
-    );
-    if let Err(cause) = relayed {
+    if let Err(cause) = both_ways(&mut client, &mut upstream, &session.shared.limits).await {
         session.shared.cut(&session.attempt(Some(&route.to)), &route.refuse(cause));
         client.abort();
         upstream.abort();
     }
+}
+
+pub(crate) async fn both_ways(client: &mut Wire, upstream: &mut Wire, limits: &Limits) -> Result<(), Cause> {
+    let silence = Silence::new(limits);
+    let relayed = tokio::try_join!(
+        direction(&mut client.reader, &mut upstream.writer, &silence, [Cause::Client, Cause::Upstream]),
+        direction(&mut upstream.reader, &mut client.writer, &silence, [Cause::Upstream, Cause::Client]),
+    );
+    relayed.map(drop)
 }
 
 async fn direction(

@@ -33,6 +33,20 @@ rows! {
         terminal: "The oldest is forgotten, and closed when its turn comes",
         test: "a_full_table_forgets_the_oldest",
     }
+    REVIEW_ENTRIES = "sandbox.review_entries" {
+        "Files and directories of the project that are searched for hooks and settings, before a run and after it",
+        owner: "sandbox", Count, Sandbox,
+        range: (1000, 500_000, 100_000_000), Operator,
+        terminal: "The deepest directories are not searched, and weir says so at exit",
+        test: "a_survey_stops_at_its_bounds_and_says_which",
+    }
+    REVIEW_BYTES = "sandbox.review_bytes" {
+        "The names and texts that one such search keeps. Texts get half, and git's configuration an eighth",
+        owner: "sandbox", Size, Sandbox,
+        range: (64 * KIB, 4 * MIB, 8 * MIB), Operator,
+        terminal: "A change is shown without its lines; past the whole, the search ends and weir says so at exit",
+        test: "a_survey_stops_at_its_bounds_and_says_which",
+    }
     FOREGROUND_CHECK = "sandbox.foreground_check" {
         "The wait before weir, as a background job, looks again whether it may use the keyboard",
         owner: "sandbox", Time, Sandbox,

@@ -9,7 +9,7 @@ use weir_limits::{Layer, Limits, Settings};
 use super::*;
 use crate::{Answer, Pending};
 
-const EXACT: Reach<'_> = Reach { allowed_ips: &[], named_exactly: true, from_file: true };
+const EXACT: Reach<'_> = Reach { allowed_ips: &[], named_exactly: true, from_file: true, host_port: false };
 
 /// Every name has these addresses, and every connection ends in memory.
 #[derive(Clone, Default)]

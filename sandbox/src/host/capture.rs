@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Poll;
@@ -23,6 +23,7 @@ pub struct Capture {
     listeners: Vec<AsyncFd<OwnedFd>>,
     /// `None` when each captured port has a listener of its own.
     redirects: Option<Arc<Mutex<Redirects>>>,
+    host_ports: Vec<u16>,
 }
 
 /// One connection from the sandbox.
@@ -35,9 +36,14 @@ pub struct Captured {
 }
 
 impl Capture {
-    pub(super) fn new(listeners: Vec<OwnedFd>, notifier: Option<OwnedFd>, limits: &Limits) -> io::Result<Capture> {
+    pub(super) fn new(
+        listeners: Vec<OwnedFd>,
+        notifier: Option<OwnedFd>,
+        host_ports: Vec<u16>,
+        limits: &Limits,
+    ) -> io::Result<Capture> {
         let redirects = notifier.map(|notifier| redirect::serve(notifier, limits)).transpose()?;
-        Ok(Capture { unregistered: listeners, listeners: Vec::new(), redirects })
+        Ok(Capture { unregistered: listeners, listeners: Vec::new(), redirects, host_ports })
     }
 
     /// Waits for the next connection. Cancel-safe, and may be called again after an error.
@@ -66,6 +72,10 @@ impl Capture {
             let (stream, Some(peer)) = accepted? else { continue };
             let (stream, peer) = (std::net::TcpStream::from(stream), SocketAddr::try_from(peer)?);
             let local = stream.local_addr()?;
+            if redirect::is_own(local.ip()) && self.host_ports.contains(&local.port()) {
+                let destination = (Ipv4Addr::LOCALHOST, local.port()).into();
+                return Ok(Captured { stream: TcpStream::from_std(stream)?, destination });
+            }
             let port = match &mut redirects {
                 Some(redirects) => redirects.take(peer, local.ip()),
                 None => Some(local.port()).filter(|_| !redirect::is_own(local.ip())),

@@ -4,6 +4,7 @@ pub(crate) mod capture;
 mod cgroup;
 pub(crate) mod exec;
 mod ids;
+pub(crate) mod inward;
 pub(crate) mod native;
 mod process;
 mod redirect;

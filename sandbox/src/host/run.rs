@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use weir_limits::sandbox::FOREGROUND_CHECK;
 
+use super::inward::Inward;
 use super::start::Starting;
 use super::terminal::Terminal;
 use crate::channel::{self, Order, Report};
@@ -50,6 +51,11 @@ impl Sandbox {
         let file = tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?;
         // A file of another mount namespace is named from that namespace's root.
         std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    }
+
+    /// The way to the command's servers, once, if [`Spec::publishes`](crate::Spec::publishes). Needs a runtime.
+    pub fn inward(&mut self) -> Option<io::Result<Inward>> {
+        self.parts.inward.take().map(Inward::new)
     }
 
     /// The ways in which this sandbox is confined less than usual.

@@ -28,6 +28,8 @@ pub struct Starting {
     pub(super) warnings: Vec<String>,
     /// The ceilings that its control group does not hold.
     pub(super) per_process: Resources,
+    host_ports: Vec<u16>,
+    pub(super) inward: Option<OwnedFd>,
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
@@ -87,12 +89,15 @@ impl Plan {
             workdir: self.workdir,
             mounts,
             git_identity: self.home.git_identity().filter(|_| !self.agent).map(|text| (self.home.path, text)),
+            nss_directory: self.nss_directory,
             uid: self.uid,
             gid: self.gid,
             shifted: shifted.is_some(),
             writes_as_root: is_root,
             redirect: init.process.lends_descriptors(),
             ports: self.ports,
+            host_ports: self.host_ports.clone(),
+            publishes: self.publishes,
             terminals: streams.terminals,
             scratch_bytes: limits.get(SCRATCH_BYTES),
             agent: self.agent,
@@ -102,7 +107,8 @@ impl Plan {
         for tree in trees {
             init.order(&Order::Tree, &[tree])?;
         }
-        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources })
+        let (warnings, host_ports) = (self.warnings, self.host_ports);
+        Ok(Starting { init, streams, program, warnings, per_process: resources, host_ports, inward: None })
     }
 }
 
@@ -139,6 +145,7 @@ impl Starting {
                     .into(),
             );
         }
+        self.inward = take(Handle::Inward).ok();
         let listeners = std::iter::from_fn(|| take(Handle::Capture).ok()).collect();
         let network = Network {
             dns_udp: take(Handle::DnsUdp)?.into(),
@@ -146,7 +153,8 @@ impl Starting {
             proxy: take(Handle::Proxy)?.into(),
             sock_diag: take(Handle::SockDiag)?,
             proc_dir: take(Handle::Proc)?,
-            capture: Capture::new(listeners, notifier, &self.init.limits).during(Step::Capture)?,
+            capture: Capture::new(listeners, notifier, self.host_ports.clone(), &self.init.limits)
+                .during(Step::Capture)?,
         };
         let master = self.streams.terminals.contains(&true).then(|| take(Handle::Terminal)).transpose()?;
         Ok((Sandbox::new(self, take(Handle::Root)?, master), network))

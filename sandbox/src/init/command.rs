@@ -1,14 +1,15 @@
 //! Starting the command, passing signals to it, and reaping the sandbox's orphans until it ends.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use super::{Supervisor, agent, out_of_turn};
+use super::{Supervisor, agent, network, out_of_turn};
 use crate::channel::{Order, Report, Setup};
 use crate::error::{During, Error, Step};
 use crate::sys;
@@ -18,6 +19,7 @@ pub(super) fn run(
     setup: &Setup,
     streams: Vec<OwnedFd>,
     terminal: Option<OwnedFd>,
+    mut inward: Option<UnixStream>,
 ) -> Result<(), Error> {
     // With SIGTTOU blocked, the child can put itself in the terminal's foreground.
     sys::block_only(&[libc::SIGCHLD, libc::SIGTTOU]).during(Step::Relay)?;
@@ -29,9 +31,11 @@ pub(super) fn run(
         Err(error) => return supervisor.report(&Report::NotStarted(error.raw_os_error().unwrap_or(libc::EINVAL))),
     };
     loop {
-        let mut ready = [PollFd::new(&supervisor.0, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        let watched = [supervisor.0.as_fd(), children.as_fd(), inward.as_ref().unwrap_or(&supervisor.0).as_fd()];
+        let mut ready = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None)).during(Step::Relay)?;
-        let [ordered, changed] = ready.map(|fd| !fd.revents().is_empty());
+        let [ordered, changed, asked] = ready.map(|fd| !fd.revents().is_empty());
+        inward.take_if(|inward| asked && network::lend_sockets(inward).is_err());
         if ordered {
             match supervisor.order()?.0 {
                 Order::Signal(number) => pass_on(Signal::from_named_raw(number).ok_or_else(out_of_turn)?, command),

@@ -12,6 +12,7 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::{env, io, process};
 
 use rustix::fs::{Gid, Mode, OFlags, Uid};
@@ -21,6 +22,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::channel::{self, Handle, Order, Report};
 use crate::error::{During, Error, Step};
+use crate::plan::JAVA_TRUST;
 use crate::resources::Resources;
 
 /// The `argv[0]` that marks a process as a sandbox's init.
@@ -73,6 +75,10 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     let root = mounts::Root::build(&setup, trees)?;
 
     let (Order::Trust(ca), _) = supervisor.order()? else { return Err(out_of_turn()) };
+    root.write(Path::new(JAVA_TRUST), trust::java_store(&roots, &ca)).during(Step::Trust)?;
+    if let Some(directory) = &setup.nss_directory {
+        root.write(&directory.join("cert9.db"), trust::nss_database(&ca)).during(Step::Trust)?;
+    }
     trust::write_bundle(root.bundle(), roots, &ca).during(Step::Trust)?;
     root.enter()?;
     for (handle, path) in [(Handle::Root, "/"), (Handle::Proc, "/proc")] {
@@ -93,11 +99,17 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     Resources { memory, ..setup.resources }.impose().during(Step::Resources)?;
     guard::restrict(&setup, streams.first().filter(|_| !setup.terminals[0]))?;
     let notifier = filter::install(&setup).during(Step::Seccomp)?;
-    network::listen(supervisor, notifier, &setup.ports)?;
+    network::listen(supervisor, notifier, &setup)?;
+    let mut inward = None;
+    if setup.publishes {
+        let (ours, theirs) = UnixStream::pair().during(Step::Listen)?;
+        supervisor.hand_over(Handle::Inward, theirs)?;
+        inward = Some(ours);
+    }
     supervisor.report(&Report::Ready)?;
 
     let (Order::Start, _) = supervisor.order()? else { return Err(out_of_turn()) };
-    command::run(supervisor, &setup, streams, terminal)
+    command::run(supervisor, &setup, streams, terminal, inward)
 }
 
 /// Opens a pseudo-terminal, makes it this session's, and gives its other end to the supervisor.

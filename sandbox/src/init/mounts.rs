@@ -83,6 +83,11 @@ impl Root {
         &self.bundle
     }
 
+    /// Adds a file to a directory that is in memory.
+    pub(super) fn write(&self, path: &Path, content: io::Result<Vec<u8>>) -> io::Result<()> {
+        stage(&self.top, path, 0o644)?.write_all(&content?)
+    }
+
     /// Makes this the root, and lets go of the host's.
     pub(super) fn enter(self) -> Result<(), Error> {
         // A mount cannot turn read-only while a file on it is open for writing.
@@ -113,6 +118,12 @@ impl Root {
                 tree
             }
             Source::Mask { directory: false } => read_only_copy(&stage(&self.top, &staged, 0)?)?,
+            Source::Redirect(text) => {
+                let (parent, name) = (open_parent(&self.top, &staged, true)?, number.to_string());
+                rustix::fs::symlinkat(text, &parent, &name)?;
+                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                read_only_copy(&rustix::fs::openat(&parent, &name, flags, Mode::empty())?.into())?
+            }
             Source::Bundle => read_only_copy(&self.bundle)?,
             Source::File(text) => {
                 let mut file = stage(&self.top, &staged, 0o444)?;

@@ -1,14 +1,15 @@
 //! The sandbox's network: one loopback interface on which every address is local, and the supervisor's listeners.
 
-use std::io;
+use std::io::{self, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, sockopt};
 
 use super::Supervisor;
-use crate::channel::Handle;
+use crate::channel::{self, Handle, Setup};
 use crate::error::{During, Error, Step};
 
 pub(crate) const HOSTNAME: &str = "weir";
@@ -16,6 +17,8 @@ pub(crate) const DNS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 
 /// This port and the next are above the ephemeral range, and no development server's default.
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 pub(crate) const CAPTURE_PORT: u16 = 61443;
+/// The ports that weir itself listens on inside.
+pub const OWN_PORTS: [u16; 3] = [DNS.port(), PROXY.port(), CAPTURE_PORT];
 /// The dummy address of RFC 7600. With only 127.0.0.1, `AI_ADDRCONFIG` takes the machine to be offline.
 pub(crate) const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
 
@@ -65,8 +68,8 @@ fn request(kernel: &OwnedFd, kind: u16, body: &[u8], attributes: &[(u16, [u8; 4]
     }
 }
 
-/// Binds the supervisor's sockets and hands them over. Without a `notifier`, only `ports` can be captured.
-pub(super) fn listen(supervisor: &Supervisor, notifier: Option<OwnedFd>, ports: &[u16]) -> Result<(), Error> {
+/// Binds the supervisor's sockets and hands them over. Without a `notifier`, only its `ports` can be captured.
+pub(super) fn listen(supervisor: &Supervisor, notifier: Option<OwnedFd>, setup: &Setup) -> Result<(), Error> {
     let dns = UdpSocket::bind(DNS).during(Step::Listen)?;
     dns.set_nonblocking(true).during(Step::Listen)?;
     supervisor.hand_over(Handle::DnsUdp, dns)?;
@@ -76,15 +79,27 @@ pub(super) fn listen(supervisor: &Supervisor, notifier: Option<OwnedFd>, ports: 
     let diag = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(netlink::SOCK_DIAG));
     supervisor.hand_over(Handle::SockDiag, diag.during(Step::Listen)?)?;
 
-    let ports = if notifier.is_some() { &[CAPTURE_PORT] } else { ports };
-    for &port in ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)) {
-        supervisor.hand_over(Handle::Capture, listener((Ipv4Addr::UNSPECIFIED, port).into()).during(Step::Listen)?)?;
-        match listener((Ipv6Addr::UNSPECIFIED, port).into()) {
-            Err(Errno::AFNOSUPPORT) => {}
+    let ports = if notifier.is_some() { &[CAPTURE_PORT] } else { &setup.ports[..] };
+    let captured = ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port));
+    let anywhere = captured.clone().map(|&port| (Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port));
+    let of_host = setup.host_ports.iter().filter(|port| !captured.clone().any(|taken| taken == *port));
+    for (v4, v6, port) in anywhere.chain(of_host.map(|&port| (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port))) {
+        supervisor.hand_over(Handle::Capture, listener((v4, port).into()).during(Step::Listen)?)?;
+        match listener((v6, port).into()) {
+            Err(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) => {}
             other => supervisor.hand_over(Handle::Capture, other.during(Step::Listen)?)?,
         }
     }
     notifier.map_or(Ok(()), |notifier| supervisor.hand_over(Handle::Notifier, notifier))
+}
+
+/// Answers one request for sockets of this namespace: one for IPv4 and, where there is that, one for IPv6.
+pub(super) fn lend_sockets(supervisor: &UnixStream) -> io::Result<()> {
+    (&*supervisor).read_exact(&mut [0])?;
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let make = |family| rustix::net::socket_with(family, SocketType::STREAM, flags, None).ok();
+    let sockets: Vec<_> = [AddressFamily::INET, AddressFamily::INET6].into_iter().map_while(make).collect();
+    channel::send_descriptors(supervisor, &[0], &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>())
 }
 
 fn listener(address: SocketAddr) -> Result<OwnedFd, Errno> {

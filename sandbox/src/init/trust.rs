@@ -1,7 +1,13 @@
-//! The trust bundle: the system's roots, and the CA of this sandbox's supervisor.
+//! What the sandbox trusts: the system's roots and the CA of its supervisor, in each form that a client needs.
+
+mod java;
+mod nss;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 
 /// Where distributions keep their roots.
 pub(crate) const SYSTEM_BUNDLES: [&str; 4] = [
@@ -20,4 +26,20 @@ pub(super) fn write_bundle(mut bundle: &File, roots: Vec<u8>, ca_pem: &str) -> i
     bundle.write_all(&roots)?;
     bundle.write_all(b"\n")?;
     bundle.write_all(ca_pem.as_bytes())
+}
+
+/// The same for Java.
+pub(crate) fn java_store(roots: &[u8], ca_pem: &str) -> io::Result<Vec<u8>> {
+    let all: Vec<_> = certificates(&String::from_utf8_lossy(roots)).chain(certificates(ca_pem)).collect();
+    java::store(&all).ok_or_else(|| rustix::io::Errno::INVAL.into())
+}
+
+/// The CA alone for Chromium, which brings the public roots itself.
+pub(crate) fn nss_database(ca_pem: &str) -> io::Result<Vec<u8>> {
+    certificates(ca_pem).next().and_then(|ca| nss::database(&ca)).ok_or_else(|| rustix::io::Errno::INVAL.into())
+}
+
+fn certificates(pem: &str) -> impl Iterator<Item = Vec<u8>> {
+    let blocks = pem.split("-----BEGIN CERTIFICATE-----").skip(1).filter_map(|block| block.split('-').next());
+    blocks.filter_map(|block| BASE64_STANDARD.decode(block.lines().map(str::trim).collect::<String>()).ok())
 }

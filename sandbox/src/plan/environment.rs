@@ -6,14 +6,14 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::TRUST_BUNDLE;
+use super::{JAVA_TRUST, TRUST_BUNDLE};
 use crate::error::Error;
 use crate::init::network::PROXY;
 
 const PASSED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
 const PASSED_PREFIXES: [&str; 3] = ["LC_", "RUSTUP_", "PYENV_"];
-const TRUST: [&str; 4] =
-    ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
+const TRUST: [&str; 5] =
+    ["SSL_CERT_FILE", "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
 /// The usual places for global installs are the host's, and read-only, so these send them to the sandbox's home.
 const INSTALL_PREFIXES: [&str; 3] = ["CARGO_INSTALL_ROOT", "NPM_CONFIG_PREFIX", "PYTHONUSERBASE"];
 const INSTALL_BINS: [&str; 3] = ["GOBIN", "PIPX_BIN_DIR", "UV_TOOL_BIN_DIR"];
@@ -48,6 +48,15 @@ pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString>
     set(&INSTALL_BINS, installs.join("bin").into());
     set(&INSTALL_PREFIXES, installs.into());
     variables
+}
+
+/// Every JDK reads this variable, wherever it is unpacked. The user's own options come after ours, and win.
+pub(super) fn trust_for_java(variables: &mut BTreeMap<OsString, OsString>) {
+    let mut options = OsString::from(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"));
+    if let Some(own) = variables.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")) {
+        options.extend([" ".as_ref(), own.as_os_str()]);
+    }
+    variables.insert("JAVA_TOOL_OPTIONS".into(), options);
 }
 
 /// Applies `--env`, and returns the names whose values came from the host.

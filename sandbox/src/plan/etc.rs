@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::layout::{Layout, Source};
 use super::paths::Resolved;
 use crate::init::network::{DNS, HOSTNAME};
 use crate::init::trust::SYSTEM_BUNDLES;
+
+/// Debian's launcher reads this.
+const CHROMIUM_FLAGS: &str = "/etc/chromium.d/default-flags";
 
 pub(super) struct Account<'a> {
     pub(super) name: &'a str,
@@ -44,6 +48,18 @@ pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMa
     if let (Ok(profile), Some(path)) = (fs::read_to_string("/etc/profile"), variable("PATH")) {
         let text = format!("{profile}\nexport PATH='{}'\n", path.replace('\'', r"'\''"));
         layout.put(Path::new("/etc/profile"), Source::File(text));
+    }
+    // Chromium cannot build its own sandbox in ours, and would not start.
+    if let Ok(flags) = fs::read_to_string(CHROMIUM_FLAGS) {
+        let text = format!("{flags}\nexport CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n");
+        layout.put(Path::new(CHROMIUM_FLAGS), Source::File(text));
+    }
+    // ssh refuses to start if a file that it includes is neither root's nor the user's, and root has no id inside.
+    for path in fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let is_public = path.metadata().is_ok_and(|found| found.mode() & libc::S_IROTH != 0);
+        if let Some(text) = fs::read_to_string(&path).ok().filter(|_| is_public) {
+            layout.put(&path, Source::File(text));
+        }
     }
     for bundle in SYSTEM_BUNDLES.iter().map(|path| Resolved::new(Path::new(path))) {
         if bundle.exists && layout.shows(&bundle.path) {

@@ -109,7 +109,7 @@ fn claim(path: &Path, text: &[u8]) -> io::Result<bool> {
 }
 
 /// The project's name for people, and FNV-1a of its path, which no upgrade changes.
-fn entry_name(project: &Path) -> String {
+pub(crate) fn entry_name(project: &Path) -> String {
     let bytes = project.as_os_str().as_bytes().iter();
     let hash =
         bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));

@@ -38,13 +38,15 @@ pub(crate) enum Source {
         directory: bool,
     },
     Link(PathBuf),
+    /// A link that is mounted over a file of the host's.
+    Redirect(PathBuf),
     Bundle,
     Proc,
     Terminals,
 }
 
 impl Source {
-    pub(super) fn host(path: &Path, access: Access, as_owner: bool) -> Source {
+    pub(crate) fn host(path: &Path, access: Access, as_owner: bool) -> Source {
         Source::Host { path: path.into(), access, as_owner }
     }
 }
@@ -80,7 +82,7 @@ impl Layout {
         Layout { entries: BTreeMap::new(), home: home.into() }
     }
 
-    pub(super) fn put(&mut self, target: &Path, source: Source) {
+    pub(crate) fn put(&mut self, target: &Path, source: Source) {
         self.entries.insert(target.into(), source);
     }
 
@@ -129,7 +131,7 @@ impl Layout {
     }
 
     /// Keeps a host path from being changed, if it could be.
-    pub(super) fn freeze(&mut self, path: &Path) {
+    pub(crate) fn freeze(&mut self, path: &Path) {
         if path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
             return;
         }
@@ -139,6 +141,12 @@ impl Layout {
                 self.put(&target, Source::host(path, Access::Read, as_owner));
             }
         }
+    }
+
+    /// Puts a link to `to` in place of a host file, which then cannot be changed.
+    pub(crate) fn redirect(&mut self, path: &Path, to: PathBuf) {
+        self.pin_parents(path);
+        self.put(path, Source::Redirect(to));
     }
 
     /// Hides a host path wherever a mount would show it. True if one would.
@@ -250,7 +258,7 @@ impl Layout {
         self.shared(path).filter(|by| by.access == Access::Write).map(|by| by.root)
     }
 
-    pub(super) fn is_writable(&self, path: &Path) -> bool {
+    pub(crate) fn is_writable(&self, path: &Path) -> bool {
         self.writable_root(path).is_some()
     }
 
@@ -295,7 +303,7 @@ impl fmt::Display for Layout {
                 Source::Scratch { writable: true } | Source::Proc | Source::Terminals => ("private", None),
                 Source::Scratch { writable: false } | Source::File(_) | Source::Bundle => ("generated", None),
                 Source::Mask { .. } => ("hidden", None),
-                Source::Link(text) => ("link", Some(text)),
+                Source::Link(text) | Source::Redirect(text) => ("link", Some(text)),
             };
             write!(f, "  {kind:<10}{}", target.display())?;
             match origin.filter(|origin| **origin != target) {

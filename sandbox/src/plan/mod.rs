@@ -5,10 +5,10 @@ mod etc;
 pub(crate) mod home;
 pub(crate) mod layout;
 mod paths;
-mod repository;
+pub(crate) mod repository;
 mod toolchains;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
@@ -18,9 +18,12 @@ use self::paths::Resolved;
 use self::repository::Repository;
 use crate::error::Error;
 use crate::resources::Resources;
+use crate::review::Project;
 
 /// Where the sandbox finds the system's roots and its own CA.
 pub(crate) const TRUST_BUNDLE: &str = "/.weir/ca-bundle.pem";
+/// The same, for Java.
+pub(crate) const JAVA_TRUST: &str = "/.weir/cacerts";
 
 /// Readable in every sandbox, since no program runs without them.
 const SYSTEM: [&str; 8] = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys/devices/system/cpu"];
@@ -57,6 +60,10 @@ pub struct Spec {
     pub secret_files: Vec<PathBuf>,
     /// The ports that the policy names, for kernels on which not every port can be captured.
     pub ports: Vec<u16>,
+    /// Ports of the sandbox's loopback whose connections are captured too. None is among [`crate::OWN_PORTS`].
+    pub host_ports: Vec<u16>,
+    /// Whether [`Sandbox::inward`](crate::Sandbox::inward) will be used.
+    pub publishes: bool,
 }
 
 /// What `$HOME` holds inside.
@@ -96,8 +103,12 @@ pub struct Plan {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) ports: Vec<u16>,
+    pub(crate) host_ports: Vec<u16>,
+    pub(crate) publishes: bool,
     pub(crate) warnings: Vec<String>,
     pub(crate) agent: bool,
+    pub(crate) project: Option<Project>,
+    pub(crate) nss_directory: Option<PathBuf>,
     pub(crate) resources: Resources,
     pub(crate) group_link: Option<PathBuf>,
     /// Variables whose values were copied from the host by name, and may be secrets.
@@ -169,12 +180,15 @@ impl Plan {
         layout.pin_read_only();
         if spec.filesystem.is_none() {
             toolchains::share(&mut layout, &host_home.path, &state);
-            // `--rw .git/hooks` is the way to let the command install hooks.
-            let hooks = repository.git.map(|git| git.join("hooks"));
-            if let Some(hooks) = hooks.filter(|hooks| paths::is_real_directory(hooks) && !layout.names(hooks)) {
-                layout.freeze(&hooks);
-            }
         }
+        // A policy or a flag may make the repository writable by name, too.
+        let root = [repository.root, cwd.clone()].into_iter().find(|root| !agent && layout.is_writable(root));
+        let project = root.map(|root| {
+            let git = repository.git.filter(|git| layout.is_writable(git));
+            let lifted = spec.read_write.iter().map(|path| resolved(&cwd.join(path)));
+            let lifted = lifted.filter(|path| git.as_ref().is_some_and(|git| path.starts_with(git))).collect();
+            Project { root, git, lifted, state: state.clone() }
+        });
         for (path, access) in absent {
             if !layout.make(&path, Source::Scratch { writable: access == Access::Write }) && access == Access::Read {
                 warnings.push(format!("{} does not exist, so the command can create it", path.display()));
@@ -184,7 +198,13 @@ impl Plan {
         let name = if agent { "user".into() } else { environment::user_name() };
         let mut env = environment::variables(&home.path, &name);
         let unprinted = environment::apply(&mut env, spec.env)?;
+        environment::trust_for_java(&mut env);
         etc::generate(&mut layout, &etc::Account { name: &name, uid, gid, home: &home.path }, &env);
+
+        // Runs that share a home each have a CA of their own. A long-lived sandbox's home is left to its user.
+        let nss_directory = Some(home.path.join(".pki/nssdb")).filter(|directory| {
+            !agent && !layout.names(directory) && layout.make(directory, Source::Scratch { writable: true })
+        });
 
         // Last, so that nothing listed above can undo it.
         for file in &spec.trusted_files {
@@ -221,8 +241,12 @@ impl Plan {
             uid,
             gid,
             ports: spec.ports,
+            host_ports: BTreeSet::from_iter(spec.host_ports).into_iter().collect(),
+            publishes: spec.publishes,
             warnings,
             agent,
+            project,
+            nss_directory,
             resources: Resources::default(),
             group_link: None,
             unprinted,
@@ -250,6 +274,11 @@ impl fmt::Display for Plan {
         }
         Ok(())
     }
+}
+
+/// An absolute path with every link followed, as far as it exists.
+pub(crate) fn resolved(path: &Path) -> PathBuf {
+    Resolved::new(path).path
 }
 
 fn inside_id(asked: Option<u32>, callers: u32) -> Result<u32, Error> {

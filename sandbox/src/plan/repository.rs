@@ -32,8 +32,7 @@ impl Repository {
 ///
 /// An earlier sandbox could have rewritten the `.git` file, so its target counts only if it points back.
 fn linked(root: &Path) -> Option<PathBuf> {
-    let pointer = read_pointer(&root.join(".git"))?;
-    let git = root.join(pointer.strip_prefix("gitdir:")?.trim()).canonicalize().ok()?;
+    let git = pointed_to(root)?;
     if let Some(back) = read_pointer(&git.join("gitdir")) {
         let worktrees = git.parent().filter(|parent| parent.ends_with("worktrees"))?;
         let points_back = git.join(back.trim()).canonicalize().ok()? == root.join(".git");
@@ -42,6 +41,12 @@ fn linked(root: &Path) -> Option<PathBuf> {
     let config = read_pointer(&git.join("config"))?;
     let back = config.lines().find_map(|line| line.trim().strip_prefix("worktree = "))?;
     (git.join(back).canonicalize().ok()? == root).then_some(git)
+}
+
+/// Where the `.git` file in `root` leads, if it is a file.
+pub(crate) fn pointed_to(root: &Path) -> Option<PathBuf> {
+    let pointer = read_pointer(&root.join(".git"))?;
+    root.join(pointer.strip_prefix("gitdir:")?.trim()).canonicalize().ok()
 }
 
 #[cfg(test)]

@@ -1,0 +1,34 @@
+//! A trust store in Java's own format, JKS, which every version of Java reads.
+
+use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
+
+const MAGIC: u32 = 0xfeed_feed;
+const VERSION: u32 = 2;
+const TRUSTED_CERTIFICATE: u32 = 2;
+/// The password of every JDK's own store, which tools assume. It only keys a checksum.
+const PASSWORD: &str = "changeit";
+const SALT: &[u8] = b"Mighty Aphrodite";
+
+pub(super) fn store(certificates: &[Vec<u8>]) -> Option<Vec<u8>> {
+    let mut out = [MAGIC, VERSION, certificates.len().try_into().ok()?].map(u32::to_be_bytes).concat();
+    for (number, der) in certificates.iter().enumerate() {
+        out.extend(TRUSTED_CERTIFICATE.to_be_bytes());
+        text(&mut out, &format!("weir-{number}"))?;
+        // When it was added.
+        out.extend(0u64.to_be_bytes());
+        text(&mut out, "X.509")?;
+        out.extend(u32::try_from(der.len()).ok()?.to_be_bytes());
+        out.extend(der);
+    }
+    let mut checksum = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+    let password: Vec<u8> = PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    [&password, SALT, &out].into_iter().for_each(|part| checksum.update(part));
+    out.extend(checksum.finish().as_ref());
+    Some(out)
+}
+
+fn text(out: &mut Vec<u8>, ascii: &str) -> Option<()> {
+    out.extend(u16::try_from(ascii.len()).ok()?.to_be_bytes());
+    out.extend(ascii.as_bytes());
+    Some(())
+}

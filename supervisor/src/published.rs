@@ -1,0 +1,39 @@
+//! Connections from the host to a server in the sandbox. They are relayed unseen, within the same budget as egress.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::net::{TcpListener, TcpStream};
+use weir_limits::{Deadline, egress};
+use weir_net::Wire;
+
+use crate::{Supervisor, tunnel};
+
+impl Supervisor {
+    /// Joins each connection to `listener` to one that `connect` makes. If there is none, the client is reset.
+    pub async fn serve_published<F>(&self, listener: TcpListener, connect: impl Fn() -> F) -> !
+    where
+        F: Future<Output = io::Result<TcpStream>> + Send + 'static,
+    {
+        loop {
+            let (client, _) = self.0.accepted(async || listener.accept().await).await;
+            let (shared, connecting) = (Arc::clone(&self.0), connect());
+            tokio::spawn(async move {
+                let wire = |stream: TcpStream| {
+                    let _ = stream.set_nodelay(true);
+                    Wire::new(stream, &shared.buffers)
+                };
+                let mut client = wire(client);
+                let Ok(_seat) = shared.seats.admit().await else { return client.abort() };
+                let connected = Deadline::total(&shared.limits, egress::CONNECT).run(connecting).await;
+                let Ok(Ok(mut server)) = connected.map(|stream| stream.map(wire)) else { return client.abort() };
+                if tunnel::both_ways(&mut client, &mut server, &shared.limits).await.is_err() {
+                    client.abort();
+                    server.abort();
+                }
+            });
+            // As for any listener: the new task takes its place, or is shed, before the next is accepted.
+            tokio::task::yield_now().await;
+        }
+    }
+}
