@@ -28,7 +28,7 @@ def serve(origin, files):
         origin.routes[path] = lambda exchange, content=content, kind=content_type: exchange.reply(content, kind)
 
 
-def test_pip(weir, origin):
+def serve_wheel(origin):
     wheel = io.BytesIO()
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("greeting.py", "print('from pip')")
@@ -45,6 +45,10 @@ def test_pip(weir, origin):
             name: ("application/zip", wheel.getvalue()),
         },
     )
+
+
+def test_pip(weir, origin):
+    serve_wheel(origin)
     weir.policy(rest(origin.port, access="read-only"))
     script = f"""python3 -m venv env
         env/bin/pip -q --disable-pip-version-check install --index-url {origin.url} greeting

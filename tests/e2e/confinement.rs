@@ -98,7 +98,7 @@ impl User {
         succeed(self.shell(&flags, r#"exec python3 -c "$SCRIPT""#).env("SCRIPT", format!("{PRELUDE}{script}")))
     }
 
-    fn outside(&self, script: &str) -> String {
+    pub(crate) fn outside(&self, script: &str) -> String {
         succeed(self.command("sh").args(["-ec", script]))
     }
 
@@ -406,20 +406,6 @@ fn the_callers_own_cargo_and_python_work() {
     });
     let output = succeed(user.shell(&[], script).envs(toolchain));
     assert!(output.starts_with("Hello, world!\nPython 3"), "{output}");
-}
-
-#[test]
-fn git_works_from_a_subdirectory_and_a_worktree_and_hooks_stay() {
-    for user in User::each() {
-        user.outside("git worktree add -q ../tree");
-        let script = r#"date >>main.txt; git commit -qam inside; git remote add "r$(git rev-parse HEAD)" /x
-            git=$(git rev-parse --git-common-dir); ! touch "$git/hooks/pre-commit" && ! mv "$git" "$git.old""#;
-        for directory in ["home/repo/src", "home/tree/src"] {
-            succeed(user.shell(&[], &format!("pwd >>main.txt; {script}")).current_dir(user.path(directory)));
-        }
-        assert_eq!(user.outside("git log --all --format=%s | grep -c inside"), "2\n");
-        user.inside(&["--rw", ".git/hooks"], "touch .git/hooks/pre-commit");
-    }
 }
 
 #[test]

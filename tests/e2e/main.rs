@@ -7,4 +7,5 @@ mod credentials;
 mod demo;
 mod limits;
 mod policy;
+mod repository;
 mod terminal;

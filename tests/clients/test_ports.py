@@ -1,0 +1,70 @@
+"""`--publish` and `--allow-host-port`."""
+
+import http.client
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from origin import Origin
+from product import PATIENCE
+
+SERVER = """
+import socket, sys
+server = socket.create_server((sys.argv[1], 3000), family=socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET)
+print("listening", flush=True)
+for _ in range(2):
+    with server.accept()[0] as client:
+        client.sendall(client.makefile("rb").read().upper())
+"""
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1", "0.0.0.0"])
+def test_a_published_port_is_on_the_hosts_loopback_alone(weir, address):
+    script = f"read go; exec python3 -c '{SERVER}' {address}"
+    process = weir.start("sh", "-c", script, flags=["--publish", "0:3000"])
+    port = int(re.fullmatch(r"weir: the sandbox's port 3000 is at http://127.0.0.1:(\d+)\n", process.stderr.readline())[1])
+    sockets = [line.split() for table in ("tcp", "tcp6") for line in Path("/proc/net", table).read_text().splitlines()]
+    assert [s[1] for s in sockets if s[1].endswith(f":{port:04X}") and s[3] == "0A"] == [f"0100007F:{port:04X}"]
+    # Nothing listens inside yet.
+    with pytest.raises(ConnectionError), socket.create_connection(("127.0.0.1", port), PATIENCE) as early:
+        http.client.HTTPResponse(early).begin()
+
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "listening\n"
+    for message in (b"a", b"b" * 3_000_000):
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as client:
+            client.sendall(message)
+            client.shutdown(socket.SHUT_WR)
+            assert client.makefile("rb").read() == message.upper()
+    assert process.wait(PATIENCE) == 0
+
+
+def test_one_port_of_the_host_is_reached_and_audited(weir):
+    with Origin(None) as opened, Origin(None) as other:
+        script = f"""for host in localhost 127.0.0.1 '[::1]'; do curl -sS http://$host:{opened.port}/; done
+            for host in localhost host.openshell.internal; do curl -sf http://$host:{other.port}/ || echo ' no'; done"""
+        done = weir.run("sh", "-ec", script, flags=["--allow-host-port", opened.port])
+        assert (done.stdout, other.seen) == ("hellohellohello no\n no\n", [])
+        allowed = [record for record in weir.audit() if record["action"] == "Allowed"]
+        assert [record["dst_endpoint"]["port"] for record in allowed] == [opened.port] * 3
+
+
+def test_weirs_own_listeners_stay_out_of_reach(weir):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--admin", f"127.0.0.1:{port}", "--allow-host-port", port]
+    assert "own listeners" in weir.run("curl", "-s", f"http://localhost:{port}/metrics", flags=flags).stdout
+
+
+def test_bad_ports_stop_the_run(weir):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, cause in (
+            (["--publish", taken.getsockname()[1]], "Address already in use"),
+            (["--publish", "0.0.0.0:80:80"], "127.0.0.1 and nowhere else"),
+            (["--publish", "0:61080"], "weir itself listens"),
+            (["--allow-host-port", "0"], "from 1 to 65535"),
+            (["--publish", "0:3000", "--allow-host-port", "3000"], "given to both"),
+        ):
+            done = weir.run("echo", "ran", flags=flags, succeeds=False)
+            assert (done.returncode, done.stdout) == (125, "") and cause in done.stderr

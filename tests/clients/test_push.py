@@ -1,0 +1,55 @@
+"""git pushes under `git.push`, to git's own server."""
+
+import subprocess
+
+import pytest
+from product import rest
+from test_packages import serve_git
+
+START = """git init -q -b main . && git remote add origin {url}/repo
+    git config user.name A && git config user.email a@weir.test
+    head -c {size} /dev/urandom >noise && git add noise && git commit -qm first"""
+
+
+@pytest.fixture
+def refs(origin, tmp_path):
+    """Lists the served repository's refs."""
+    served = tmp_path / "served/repo"
+    subprocess.run(["git", "init", "-q", "--bare", "-b", "main", served], check=True)
+    serve_git(origin, served.parent)
+    listing = ["git", "-C", served, "for-each-ref", "--format=%(refname)"]
+    return lambda: subprocess.run(listing, check=True, capture_output=True, text=True).stdout.split()
+
+
+# Above 1 MiB, git sends a probe and then a chunked body.
+@pytest.mark.parametrize("size", [10, 5_000_000])
+def test_git_says_which_ref_was_rejected_and_why(weir, origin, refs, size):
+    weir.policy(rest(origin.port, git={"push": ["refs/heads/agent/**"]}))
+    weir.run("sh", "-ec", START.format(url=origin.url, size=size))
+
+    said = weir.run("git", "push", "origin", "main", "main:agent/a", succeeds=False).stderr
+    assert "! [remote rejected] main -> main (weir: the policy's `git.push` does not list the ref)" in said
+    assert "! [remote rejected] main -> agent/a (weir: another ref of this push is refused)" in said
+    assert "weir: denied POST" in said and "fatal" not in said and not refs()
+    assert [record["action"] for record in weir.audit()].count("Denied") == 1
+
+    weir.run("git", "push", "-u", "origin", "main:agent/a")
+    assert refs() == ["refs/heads/agent/a"]
+    assert "refs/heads/agent/a" in (weir.project / ".git/config").read_text()
+
+
+def test_a_deletion_must_be_asked_for(weir, origin, refs):
+    weir.policy(rest(origin.port, git={"push": ["refs/heads/agent/**"], "delete": ["refs/heads/agent/tmp-*"]}))
+    weir.run("sh", "-ec", START.format(url=origin.url, size=1) + "; git push origin main:agent/a main:agent/tmp-1")
+    said = weir.run("git", "push", "origin", ":agent/a", succeeds=False).stderr
+    assert "! [remote rejected] agent/a (weir: the policy's `git.delete` does not list the ref" in said
+    weir.run("git", "push", "origin", ":agent/tmp-1")
+    assert refs() == ["refs/heads/agent/a"]
+
+
+def test_a_shallow_clone_pushes(weir, origin, refs):
+    weir.policy(rest(origin.port, git={"push": ["refs/heads/main", "refs/heads/agent/**"]}))
+    script = f"""{START.format(url=origin.url, size=1)}; git commit -qm second --allow-empty; git push origin main
+        git clone --depth 1 {origin.url}/repo /tmp/shallow; cd /tmp/shallow; git push; git push origin main:agent/b"""
+    weir.run("sh", "-ec", script)
+    assert refs() == ["refs/heads/agent/b", "refs/heads/main"]
