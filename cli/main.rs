@@ -11,6 +11,7 @@ mod image;
 mod limits;
 mod middleware;
 mod policy;
+mod ports;
 mod providers;
 mod proxy;
 mod run;

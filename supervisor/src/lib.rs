@@ -23,6 +23,8 @@ mod mailboxes;
 mod metrics;
 mod middleware;
 mod pipeline;
+mod published;
+mod push;
 mod refusal;
 mod report;
 mod route;

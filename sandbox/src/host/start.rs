@@ -30,6 +30,8 @@ pub struct Starting {
     pub(super) per_process: Resources,
     /// Whether its programs have root's uid on the host.
     pub(super) keeps_root: bool,
+    host_ports: Vec<u16>,
+    pub(super) inward: Option<OwnedFd>,
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
@@ -90,12 +92,15 @@ impl Plan {
             workdir: self.workdir,
             mounts,
             git_identity: self.home.git_identity().filter(|_| !self.agent).map(|text| (self.home.path, text)),
+            nss_directory: self.nss_directory,
             uid: self.uid,
             gid: self.gid,
             shifted: shifted.is_some(),
             writes_as_root: is_root,
             redirect: init.process.lends_descriptors(),
             ports: self.ports,
+            host_ports: self.host_ports.clone(),
+            publishes: self.publishes,
             terminals: streams.terminals,
             scratch_bytes: limits.get(SCRATCH_BYTES),
             agent: self.agent,
@@ -106,7 +111,8 @@ impl Plan {
             init.order(&Order::Tree, &[tree])?;
         }
         let keeps_root = is_root && shifted.is_none();
-        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources, keeps_root })
+        let (warnings, host_ports) = (self.warnings, self.host_ports);
+        Ok(Starting { init, streams, program, warnings, per_process: resources, host_ports, inward: None, keeps_root })
     }
 }
 
@@ -143,6 +149,7 @@ impl Starting {
                     .into(),
             );
         }
+        self.inward = take(Handle::Inward).ok();
         let listeners = std::iter::from_fn(|| take(Handle::Capture).ok()).collect();
         let network = Network {
             dns_udp: take(Handle::DnsUdp)?.into(),
@@ -150,7 +157,8 @@ impl Starting {
             proxy: take(Handle::Proxy)?.into(),
             sock_diag: take(Handle::SockDiag)?,
             proc_dir: take(Handle::Proc)?,
-            capture: Capture::new(listeners, notifier, &self.init.limits).during(Step::Capture)?,
+            capture: Capture::new(listeners, notifier, self.host_ports.clone(), &self.init.limits)
+                .during(Step::Capture)?,
         };
         let master = self.streams.terminals.contains(&true).then(|| take(Handle::Terminal)).transpose()?;
         Ok((Sandbox::new(self, take(Handle::Root)?, master), network))

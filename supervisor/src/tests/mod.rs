@@ -8,6 +8,7 @@ mod inspecting;
 mod lending;
 mod middleware;
 mod names;
+mod push;
 mod relaying;
 mod rig;
 mod websocket;
