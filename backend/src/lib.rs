@@ -17,6 +17,7 @@ mod server;
 mod socket;
 mod state;
 pub mod wire;
+mod workload;
 
 pub use async_trait::async_trait;
 pub use error::Error;
@@ -26,3 +27,4 @@ pub use machine::{Kept, Machine};
 pub use operations::{Backend, Bash, Content, Ending, Entry, EntryKind, HOME, Listing, Python, Text};
 pub use resident::{Resident, TAKEN};
 pub use socket::Listener;
+pub use workload::{Workload, WorkloadError};

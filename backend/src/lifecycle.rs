@@ -58,6 +58,16 @@ pub struct Spec {
     pub suspend_after: Option<Duration>,
     /// The owner's own labels.
     pub tags: BTreeMap<String, String>,
+    /// Its processors, within `resources.cpus`.
+    pub cpus: Option<u64>,
+    /// Its memory in bytes, within `resources.memory`.
+    pub memory: Option<u64>,
+    /// The file that leads to its gateway, if it has one.
+    pub gateway: Option<PathBuf>,
+    /// Its workspace there, if not the token's own.
+    pub workspace: Option<String>,
+    /// The name and version of the template that it came from.
+    pub template: Option<String>,
 }
 
 /// What confines a sandbox.

@@ -16,7 +16,7 @@ use crate::client::{Client, Connection, ask, lost, refusal};
 use crate::remove::{blocking, remove};
 use crate::state::Folder;
 use crate::wire::{self, SMALL};
-use crate::{Backend, Connected, Error, Sandboxes, Spec, Start, Summary, TAKEN};
+use crate::{Backend, Connected, Error, Sandboxes, Spec, Start, Summary, TAKEN, Workload};
 
 /// This user's sandboxes on this machine.
 pub struct Local {
@@ -124,8 +124,9 @@ impl Local {
 #[async_trait]
 impl Sandboxes for Local {
     async fn create(&self, spec: &Spec) -> Result<Arc<dyn Backend>, Error> {
+        Workload::from(spec).check(&self.limits).map_err(|error| Error::NotCreated(error.to_string()))?;
         let mut spec = spec.clone();
-        for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log].into_iter().flatten() {
+        for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log, &mut spec.gateway].into_iter().flatten() {
             *path = path::absolute(&path).map_err(|error| Error::NotCreated(format!("{path:?}: {error}")))?;
         }
         let folder = Folder::create(&self.state, spec)?;

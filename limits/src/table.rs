@@ -42,6 +42,7 @@ pub mod bodies;
 pub mod credentials;
 pub mod delegate;
 pub mod egress;
+pub mod gateway;
 pub mod http;
 pub mod http2;
 pub mod middleware;
@@ -67,8 +68,9 @@ const AREAS: &[&[Limit]] = &[
     backend::ALL,
     vm::ALL,
     delegate::ALL,
+    gateway::ALL,
 ];
-pub(crate) const ROWS: usize = delegate::END;
+pub(crate) const ROWS: usize = gateway::END;
 
 pub(crate) const KIB: u64 = 1024;
 pub(crate) const MIB: u64 = 1024 * KIB;
@@ -137,6 +139,8 @@ pub enum Scope {
     Delegation,
     /// One conversation.
     Thread,
+    /// One of a gateway's workspaces.
+    Workspace,
     /// One process that is not a supervisor.
     Process,
 }
@@ -234,6 +238,7 @@ impl Scope {
             Self::File => "file",
             Self::Delegation => "delegation",
             Self::Thread => "thread",
+            Self::Workspace => "workspace",
             Self::Process => "process",
         }
     }

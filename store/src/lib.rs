@@ -3,6 +3,7 @@
 //! Every query is written once, in the SQL that both speak, and has a deadline. Only the migrations differ. Whatever
 //! must hold under a race is a condition of the write itself, never a read before it.
 
+pub mod fleet;
 mod ledger;
 mod migrations;
 mod open;

@@ -1,0 +1,81 @@
+//! The file that `WEIR_GATEWAY` names: where a gateway is, how to know it, and a token.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use weir_limits::process::CONFIG_BYTES;
+
+const VERSION: u32 = 1;
+
+/// The way to one fleet's gateways. It holds a secret, and so has no `Debug`.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Access {
+    #[serde(default = "version")]
+    version: u32,
+    /// `HOST:PORT`, or several with commas between them. Any one that answers is used.
+    pub address: String,
+    /// The name in the gateway's certificate, if that is not the address's host.
+    pub server_name: Option<String>,
+    /// The only certificates that are trusted, as PEM.
+    pub ca: String,
+    /// The secret.
+    pub token: String,
+}
+
+/// Why a file is of no use. It never quotes the file.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the gateway file {}: {cause}", path.display())]
+pub struct AccessError {
+    path: PathBuf,
+    cause: String,
+}
+
+fn version() -> u32 {
+    VERSION
+}
+
+impl Access {
+    pub(crate) fn new(address: &str, server_name: Option<String>, ca: String, token: String) -> Self {
+        Self { version: VERSION, address: address.into(), server_name, ca, token }
+    }
+
+    /// Reads a file such as `admin.toml`.
+    pub fn read(path: &Path) -> Result<Self, AccessError> {
+        let failed = |cause: String| AccessError { path: path.into(), cause };
+        let (most, mut bytes) = (CONFIG_BYTES.row().default, Vec::new());
+        let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
+        if read.map_err(|error| failed(error.to_string()))? as u64 > most {
+            return Err(failed(format!("it is larger than {} ({})", CONFIG_BYTES.id(), CONFIG_BYTES.figure(most))));
+        }
+        let text = weir_policy::decode("", &bytes).map_err(|_| failed("it is not text".into()))?;
+        let access: Self = toml::from_str(&text).map_err(|error| {
+            let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&b| b == b'\n').count();
+            failed(format!("line {}: {}", line + 1, error.message()))
+        })?;
+        match access.version {
+            VERSION => Ok(access),
+            other => Err(failed(format!("it has version {other}, which this weir does not read"))),
+        }
+    }
+
+    /// The same gateways, as someone else.
+    pub fn with_token(&self, token: &str) -> Self {
+        Self { token: token.into(), ..self.clone() }
+    }
+
+    /// The file's text.
+    pub fn to_toml(&self) -> String {
+        let line = |key: &str, value: &str| format!("{key} = {}\n", serde_json::Value::from(value));
+        let name = self.server_name.as_ref().map(|name| line("server_name", name)).unwrap_or_default();
+        let (address, token, ca) = (line("address", &self.address), line("token", &self.token), line("ca", &self.ca));
+        format!("version = {VERSION}\n{address}{name}{token}{ca}")
+    }
+
+    /// Replaces `path`, for its owner alone.
+    pub fn write(&self, path: &Path) -> io::Result<()> {
+        crate::write_private(path, self.to_toml().as_bytes())
+    }
+}

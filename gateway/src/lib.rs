@@ -1,0 +1,79 @@
+//! The optional control plane, its client, and a supervisor's link to it.
+//!
+//! A [`Gateway`] keeps nothing that its store does not, so any number can serve one fleet. An [`Access`] is the file
+//! that leads to one, and a [`Client`] makes its calls. A supervisor joins as a [`Member`], and then runs a [`Link`],
+//! which takes revisions and sends status and logs without ever being waited for.
+
+mod access;
+mod client;
+mod link;
+mod server;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+/// `weir.gateway.v1`.
+#[expect(missing_docs, reason = "gateway.proto is the documentation")]
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/weir.gateway.v1.rs"));
+}
+
+use std::fs::DirBuilder;
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+pub use access::{Access, AccessError};
+pub use client::{CallError, Channel, Client};
+pub use link::{JoinError, Link, Member, Revision};
+pub use server::{Gateway, check_name};
+pub use tls::{Identity, IdentityError};
+pub use tonic::Code;
+use weir_backend::Workload;
+
+/// How often a supervisor reports when nothing has changed. After three missed, it is listed as unreachable.
+const HEARTBEAT: Duration = Duration::from_secs(30);
+
+impl From<proto::Workload> for Workload {
+    fn from(proto::Workload { image, environment, cpu, memory, gpus, driver_config }: proto::Workload) -> Self {
+        Self { image, environment, cpu, memory, gpus, driver_config }
+    }
+}
+
+impl std::fmt::Display for proto::RevisionId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{}:{}", if self.own { "sandbox" } else { "workspace" }, self.version))
+    }
+}
+
+/// Milliseconds since 1970.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
+}
+
+fn cut(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Replaces a file whole, for its owner alone.
+fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+    draft.write_all(bytes).and_then(|()| draft.as_file().sync_all())?;
+    draft.persist(path).map(drop).map_err(|failure| failure.error)
+}

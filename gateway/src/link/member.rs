@@ -1,0 +1,185 @@
+//! Joining a fleet, and what a supervisor keeps on disk so that it can start again while the gateway is down.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tonic::Code;
+use weir_limits::Limits;
+use weir_limits::gateway::{REPLY_BYTES, TEXT_BYTES};
+
+use crate::proto::{self, Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which};
+use crate::{Access, CallError, Client, cut, now, sha256, write_private};
+
+const VERSION: u32 = 1;
+
+/// A sandbox that a gateway knows, with its own token.
+pub struct Member {
+    access: Access,
+    limits: Limits,
+    file: Option<PathBuf>,
+    saved: Saved,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    version: u32,
+    /// The digest of the fleet's CA, and of the token too if the sandbox was given its own.
+    fleet: String,
+    workspace: String,
+    sandbox: String,
+    token: String,
+    /// The last that loaded.
+    revision: Option<Revision>,
+}
+
+/// A policy from the gateway.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revision {
+    own: bool,
+    version: u64,
+    /// Its YAML.
+    pub text: String,
+}
+
+/// Why a supervisor must not start.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum JoinError {
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error("the gateway's policy does not load here:\n{0}")]
+    Policy(String),
+    #[error("the token is for the sandbox {0} and no other")]
+    Bound(String),
+    #[error("cannot use {}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+}
+
+impl Member {
+    /// Enrols, unless `access` is a supervisor's already or `file` holds an earlier enrolment, and fetches the policy,
+    /// which `check` may refuse. If that or the gateway fails, the last policy in `file` serves.
+    pub async fn join(
+        access: &Access,
+        (enrollment, file): (Enrollment, Option<PathBuf>),
+        limits: &Limits,
+        check: impl Fn(&Revision) -> Result<(), String>,
+    ) -> Result<Self, JoinError> {
+        let member = |saved| Self { access: access.clone(), limits: limits.clone(), file: file.clone(), saved };
+        let earlier = file.as_ref().map(|path| read(path).map_err(|cause| JoinError::File { path: path.clone(), cause }));
+        let is_ours = |saved: &Saved| [false, true].iter().any(|&given| saved.fleet == fleet(access, given));
+        if let Some(mut member) = earlier.transpose()?.flatten().filter(is_ours).map(member) {
+            match member.fetch(&check).await {
+                Err(JoinError::Call(error)) if error.code() == Code::Unauthenticated => {}
+                Err(JoinError::Call(error)) if error.is_transient() => return Ok(member),
+                Err(JoinError::Policy(_)) if member.revision().is_some() => return Ok(member),
+                fetched => return fetched.map(|()| member),
+            }
+        }
+
+        let client = Client::new(access, limits)?;
+        let me = client.answer(client.rpc().who_am_i(Empty {})).await?;
+        let given = me.role() == Role::Supervisor;
+        let (token, secret) = if given {
+            let named = !enrollment.transient && enrollment.name != me.sandbox;
+            if named || !["", &me.workspace].contains(&&*enrollment.workspace) {
+                return Err(JoinError::Bound(format!("{}/{}", me.workspace, me.sandbox)));
+            }
+            (me, access.token.clone())
+        } else {
+            let enrolled = client.answer(client.rpc().enroll(enrollment)).await?;
+            (enrolled.token.unwrap_or_default(), enrolled.secret)
+        };
+        let (fleet, workspace, sandbox) = (fleet(access, given), token.workspace, token.sandbox);
+        let mut member = member(Saved { version: VERSION, fleet, workspace, sandbox, token: secret, revision: None });
+        member.fetch(&check).await.map(|()| member)
+    }
+
+    /// Its workspace, and its name there.
+    pub fn name(&self) -> (&str, &str) {
+        (&self.saved.workspace, &self.saved.sandbox)
+    }
+
+    /// The policy to start with, if the gateway has one for it.
+    pub fn revision(&self) -> Option<&Revision> {
+        self.saved.revision.as_ref()
+    }
+
+    /// The member in `file`, for a sandbox whose supervisor does not run.
+    pub fn recall(access: &Access, file: PathBuf, limits: &Limits) -> Option<Self> {
+        let saved = read(&file).ok().flatten()?;
+        Some(Self { access: access.clone(), limits: limits.clone(), file: Some(file), saved })
+    }
+
+    /// Tells the gateway, in one try, that the sandbox has ended.
+    pub async fn leave(&self) -> Result<(), CallError> {
+        self.report(State::Ended, Vec::new()).await
+    }
+
+    pub(super) fn client(&self) -> Result<Client, CallError> {
+        Client::new(&self.access.with_token(&self.saved.token), &self.limits)
+    }
+
+    /// Notes a revision that has loaded.
+    pub(super) fn adopt(&mut self, revision: Revision) -> Result<(), JoinError> {
+        self.saved.revision = Some(revision);
+        self.save()
+    }
+
+    async fn fetch(&mut self, check: impl Fn(&Revision) -> Result<(), String>) -> Result<(), JoinError> {
+        let client = self.client()?;
+        let current = client.answer(client.rpc().get_policy(Which::default())).await?;
+        let revision = current.revision.map(Revision::from);
+        if let Some((id, Err(why))) = revision.as_ref().map(|revision| (revision.id(), check(revision))) {
+            let error = cut(&why, self.limits.size(TEXT_BYTES)).into();
+            // The refusal stands whether or not the gateway hears of it.
+            let _ = self.report(State::Stopped, vec![Outcome { sequence: 1, revision: Some(id), error, time: now() }]).await;
+            return Err(JoinError::Policy(why));
+        }
+        self.saved.revision = revision;
+        self.save()
+    }
+
+    async fn report(&self, state: State, outcomes: Vec<Outcome>) -> Result<(), CallError> {
+        let (client, run) = (self.client()?, format!("{:016x}", fastrand::u64(..)));
+        let in_force = self.revision().map(Revision::id);
+        let report = Report { run, sequence: 2, state: state.into(), in_force, outcomes };
+        client.answer(client.rpc().report_status(report)).await.map(drop)
+    }
+
+    fn save(&self) -> Result<(), JoinError> {
+        let Some(path) = &self.file else { return Ok(()) };
+        let written = serde_json::to_vec(&self.saved).map_err(io::Error::from).and_then(|json| write_private(path, &json));
+        written.map_err(|cause| JoinError::File { path: path.clone(), cause })
+    }
+}
+
+fn fleet(access: &Access, given: bool) -> String {
+    sha256([&access.ca, if given { &access.token } else { "" }].concat().as_bytes())
+}
+
+fn read(path: &std::path::Path) -> io::Result<Option<Saved>> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => file?,
+    };
+    // The parser's own error may quote the token.
+    let saved = serde_json::from_reader::<_, Saved>(BufReader::new(file.take(REPLY_BYTES.row().default))).ok();
+    let unreadable = || io::Error::other("it is damaged, or a newer weir wrote it; remove it to enrol again");
+    saved.filter(|saved| saved.version == VERSION).map(Some).ok_or_else(unreadable)
+}
+
+impl Revision {
+    /// Its number, which also serves as its name in errors and audit records.
+    pub fn id(&self) -> RevisionId {
+        RevisionId { own: self.own, version: self.version }
+    }
+}
+
+impl From<proto::Revision> for Revision {
+    fn from(revision: proto::Revision) -> Self {
+        let RevisionId { own, version } = revision.id.unwrap_or_default();
+        Self { own, version, text: String::from_utf8_lossy(&revision.text).into() }
+    }
+}
