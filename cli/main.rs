@@ -6,6 +6,8 @@ mod confine;
 mod demo;
 mod doctor;
 mod failure;
+mod fleet;
+mod gateway;
 mod limits;
 mod policy;
 mod proxy;
@@ -32,9 +34,20 @@ enum Command {
     /// Watch curl get one request through and another refused, offline
     #[command(after_help = "Example:\n  weir demo")]
     Demo,
-    /// Check a policy, or ask what it decides
+    /// Check a policy, ask what it decides, or push it to a gateway
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Run the control plane of a fleet: one place for policy, logs and templates
+    Gateway(gateway::Args),
+    /// Keep templates for sandboxes, at the gateway
+    #[command(subcommand)]
+    Template(fleet::templates::Command),
+    /// Make and list the gateway's workspaces
+    #[command(subcommand)]
+    Workspace(fleet::accounts::WorkspaceCommand),
+    /// Make, list and revoke the gateway's tokens
+    #[command(subcommand)]
+    Token(fleet::accounts::TokenCommand),
     /// List every limit, and the memory that they add up to
     Limits(limits::Args),
     /// Say what this machine supports, and how to fix what it doesn't
@@ -58,6 +71,10 @@ fn main() -> ExitCode {
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
+        Command::Gateway(args) => (args.run(), ExitCode::FAILURE),
+        Command::Template(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
+        Command::Workspace(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
+        Command::Token(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),
         Command::Sandbox(command) => return command.run(),
         Command::Doctor => return doctor::run(),

@@ -36,6 +36,8 @@ Example:
   weir policy explain --policy examples/github-read-only.yaml --binary /usr/bin/curl \\
       POST https://api.github.com/repos/octocat/hello-world/issues")]
     Explain(Explain),
+    #[command(flatten)]
+    Fleet(crate::fleet::revisions::Command),
 }
 
 #[derive(clap::Args)]
@@ -84,6 +86,9 @@ pub(crate) fn run(command: Command) -> ExitCode {
     let (outcome, on_failure) = match command {
         Command::Check(check) => (check.run(), ExitCode::FAILURE),
         Command::Explain(explain) => (explain.run(), ExitCode::from(BAD_INPUT)),
+        Command::Fleet(command) => {
+            (crate::fleet::run(async |remote| command.run(remote).await).map(|_| true), ExitCode::FAILURE)
+        }
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,

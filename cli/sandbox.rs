@@ -1,7 +1,7 @@
 //! `weir sandbox`: sandboxes that outlive a command.
 
 mod native;
-mod show;
+pub(crate) mod show;
 mod supervise;
 
 use std::ffi::OsString;
@@ -18,6 +18,7 @@ use weir_sandbox::Exec;
 
 use crate::assemble::runtime;
 use crate::config::state_dir;
+use crate::fleet::{self, Workspace, gateway_file};
 use crate::run::WEIR_FAILED;
 use crate::{Failure, note, print};
 
@@ -34,8 +35,13 @@ Example:
 pub(crate) enum Command {
     /// Make a sandbox, leave it running, and print its id
     Create(Create),
-    /// List the sandboxes
+    /// List the sandboxes: with WEIR_GATEWAY set, those of the whole fleet
     Ls {
+        /// Only this machine's, even with WEIR_GATEWAY set
+        #[arg(long, conflicts_with = "workspace")]
+        local: bool,
+        #[command(flatten)]
+        within: Workspace,
         /// As a JSON array
         #[arg(long)]
         json: bool,
@@ -72,6 +78,12 @@ pub(crate) enum Command {
     Rm {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
+    },
+    /// Have the gateway forget a sandbox, with its token, own policy and logs. If it runs, it keeps its last policy
+    Forget {
+        id: String,
+        #[command(flatten)]
+        within: Workspace,
     },
     #[command(hide = true)]
     Supervise {
@@ -110,6 +122,11 @@ pub(crate) struct Create {
     /// A label of your own, which `ls` shows
     #[arg(long, value_name = "KEY=VALUE", value_parser = tag)]
     tag: Vec<(String, String)>,
+    /// Take its image, variables and resources from one of the gateway's templates
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["image", "env"])]
+    template: Option<String>,
+    #[command(flatten)]
+    within: Workspace,
 }
 
 #[derive(clap::Args)]
@@ -136,6 +153,12 @@ impl Command {
         let failed = |status| ExitCode::from(if gives_status { WEIR_FAILED } else { status });
         let outcome = match self {
             Self::Supervise { id, new } => supervise::run(&id, new),
+            Self::Ls { local: false, within, json } if within.workspace.is_some() || gateway_file().is_some() => {
+                fleet::run(async |remote| fleet::sandboxes::list(remote, &within, json).await)
+            }
+            Self::Forget { id, within } => {
+                fleet::run(async |remote| fleet::sandboxes::forget(remote, &within, &id).await)
+            }
             command => local().and_then(|local| {
                 let runtime = runtime()?;
                 let outcome = runtime.block_on(command.perform(&local));
@@ -151,8 +174,17 @@ impl Command {
 
     async fn perform(self, local: &Local) -> Result<u8, Error> {
         match self {
-            Self::Create(create) => print(io::stdout(), &format!("{}\n", local.create(&create.spec()).await?.id())),
-            Self::Ls { json } => show::sandboxes(&local.list().await?, json),
+            Self::Create(create) => {
+                let (template, mut spec) = (create.template.clone(), create.spec());
+                if let Some(name) = template
+                    && let Err(failure) = fleet::templates::apply(&name, &mut spec).await
+                {
+                    failure.report();
+                    return Ok(1);
+                }
+                print(io::stdout(), &format!("{}\n", local.create(&spec).await?.id()));
+            }
+            Self::Ls { json, .. } => show::sandboxes(&local.list().await?, json),
             Self::Exec { id, command } => return exec(local, &id, Exec { command, ..Exec::default() }).await,
             Self::Python(Code { id, timeout, json }) => {
                 let result = open(local, &id).await?.run_python(&text(input()?)?, timeout).await?;
@@ -178,7 +210,7 @@ impl Command {
                 }
                 return Ok(status);
             }
-            Self::Supervise { .. } => unreachable!("a supervisor makes its own runtime"),
+            Self::Supervise { .. } | Self::Forget { .. } => unreachable!("each makes its own runtime"),
         }
         Ok(0)
     }
@@ -186,9 +218,10 @@ impl Command {
 
 impl Create {
     fn spec(self) -> Spec {
-        let Self { policy, allow, env, config, audit_log, backend, image, suspend_after, tag } = self;
+        let Self { policy, allow, env, config, audit_log, backend, image, suspend_after, tag, within, .. } = self;
         let tags = tag.into_iter().collect();
-        Spec { backend, image, policy, allow, config, audit_log, env, credentials: true, suspend_after, tags }
+        let placed = Spec { gateway: gateway_file(), workspace: within.workspace, ..Spec::default() };
+        Spec { backend, image, policy, allow, config, audit_log, env, credentials: true, suspend_after, tags, ..placed }
     }
 }
 

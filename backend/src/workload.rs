@@ -170,7 +170,10 @@ mod tests {
         }
         assert_eq!(refusal(with([("A".into(), "a\nb".into())])), WorkloadError::Value("A".into()));
         assert_eq!(refusal(Workload { gpus: Some(0), ..Workload::default() }), WorkloadError::NoGpus);
-        assert_eq!(refusal(Workload { driver_config: "[]".into(), ..Workload::default() }), WorkloadError::DriverConfig);
+        assert_eq!(
+            refusal(Workload { driver_config: "[]".into(), ..Workload::default() }),
+            WorkloadError::DriverConfig
+        );
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub(super) fn sandboxes(all: &[Summary], as_json: bool) {
     print(io::stdout(), &table);
 }
 
-fn age(since: SystemTime) -> String {
+pub(crate) fn age(since: SystemTime) -> String {
     match since.elapsed().unwrap_or_default().as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),
@@ -107,7 +107,7 @@ pub(super) fn listing(listing: &Listing, as_json: bool) {
 }
 
 /// Byte for byte, except to a terminal, which must not take a sandbox's text for commands.
-pub(super) fn untrusted(mut to: impl Write + IsTerminal, bytes: &[u8]) -> io::Result<()> {
+pub(crate) fn untrusted(mut to: impl Write + IsTerminal, bytes: &[u8]) -> io::Result<()> {
     if !to.is_terminal() {
         return to.write_all(bytes).and_then(|()| to.flush());
     }
@@ -137,7 +137,7 @@ fn with_texts<'a>(mut fields: Value, texts: impl Iterator<Item = (&'static str, 
     fields
 }
 
-fn emit(value: &Value) {
+pub(crate) fn emit(value: &Value) {
     let _ = untrusted(io::stdout(), format!("{value:#}\n").as_bytes());
 }
 

@@ -132,7 +132,8 @@ impl Dialer {
         let mut builder = Builder::new(TokioExecutor::new());
         builder.timer(TokioTimer::new()).initial_stream_window_size(256 << 10).initial_connection_window_size(1 << 20);
         builder.keep_alive_interval(self.limits.time(PING)).keep_alive_timeout(self.limits.time(PING));
-        let (sender, connection) = builder.keep_alive_while_idle(true).handshake(TokioIo::new(secured)).await.map_err(text)?;
+        let (sender, connection) =
+            builder.keep_alive_while_idle(true).handshake(TokioIo::new(secured)).await.map_err(text)?;
         tokio::spawn(connection);
         Ok(sender)
     }
@@ -151,7 +152,10 @@ impl CallError {
     /// Whether the same call may succeed later.
     pub fn is_transient(&self) -> bool {
         use Code::{Aborted, Cancelled, DeadlineExceeded, Internal, ResourceExhausted, Unavailable, Unknown};
-        matches!(self.code(), Aborted | Cancelled | DeadlineExceeded | Internal | ResourceExhausted | Unavailable | Unknown)
+        matches!(
+            self.code(),
+            Aborted | Cancelled | DeadlineExceeded | Internal | ResourceExhausted | Unavailable | Unknown
+        )
     }
 }
 

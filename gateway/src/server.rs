@@ -59,7 +59,12 @@ impl Gateway {
     }
 
     /// An admin's way to this gateway at `address`, with the token of `earlier` if that is still an admin's.
-    pub async fn admin(&self, address: &str, identity: &Identity, earlier: Option<Access>) -> Result<Access, FleetError> {
+    pub async fn admin(
+        &self,
+        address: &str,
+        identity: &Identity,
+        earlier: Option<Access>,
+    ) -> Result<Access, FleetError> {
         let (fleet, mut secret) = (&self.0.fleet, earlier.map(|access| access.token).unwrap_or_default());
         if fleet.token(&crate::sha256(secret.as_bytes())).await?.is_none_or(|token| token.workspace != ADMINS) {
             let minted = caller::Minted::new(Role::Admin, ADMINS, "", "made at start-up");

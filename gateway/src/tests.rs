@@ -1,1 +1,102 @@
+//! Gateways on loopback, with real TLS and SQLite. PostgreSQL and the binary are in tests/clients/test_fleet.py.
 
+mod access;
+mod bounds;
+mod links;
+
+use std::net::SocketAddr;
+
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+use tokio::task::AbortHandle;
+use weir_limits::{Layer, Limit, Limits, Settings};
+use weir_store::Store;
+use weir_store::fleet::Fleet;
+
+use crate::proto::*;
+use crate::{Access, CallError, Client, Code, Gateway, Identity};
+
+/// Makes one of the contract's calls.
+macro_rules! call {
+    ($client:expr, $call:ident, $request:expr) => {
+        $client.answer($client.rpc().$call($request)).await
+    };
+}
+use call;
+
+struct Replica {
+    address: SocketAddr,
+    access: Access,
+    admin: Client,
+    limits: Limits,
+    task: AbortHandle,
+}
+
+fn settings(figures: &[(Limit, u64)]) -> Settings {
+    let mut settings = Settings::default();
+    figures.iter().for_each(|&(limit, figure)| settings.set_value(Layer::Operator, limit, figure).unwrap());
+    settings
+}
+
+async fn start(figures: &[(Limit, u64)]) -> (TempDir, Replica) {
+    let directory = TempDir::new().unwrap();
+    let replica = Replica::on(&directory, figures).await;
+    (directory, replica)
+}
+
+impl Replica {
+    async fn on(directory: &TempDir, figures: &[(Limit, u64)]) -> Self {
+        let settings = settings(figures);
+        let limits = Limits::new(&settings);
+        let fleet = Fleet::new(&Store::open(None, directory.path(), &limits).await.unwrap());
+        let identity = Identity::of_fleet(&fleet).await.unwrap();
+        let gateway = Gateway::new(&fleet, &settings, &limits, |warning| eprintln!("{warning}")).await.unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let access = gateway.admin(&address.to_string(), &identity, None).await.unwrap();
+        let task = tokio::spawn(async move { gateway.serve(listener, &identity).await }).abort_handle();
+        Self { address, admin: Client::new(&access, &Limits::default()).unwrap(), access, limits, task }
+    }
+
+    fn client(&self, secret: &str) -> Client {
+        Client::new(&self.access.with_token(secret), &Limits::default()).unwrap()
+    }
+
+    async fn enroll(&self, workspace: &str, name: &str) -> Secret {
+        call!(self.admin, enroll, enrollment(workspace, name)).unwrap()
+    }
+
+    async fn push(&self, sandbox: &str, text: &str) -> Result<Pushed, CallError> {
+        let push = Push { sandbox: sandbox.into(), text: text.to_owned().into(), ..Push::default() };
+        call!(self.admin, push_policy, push)
+    }
+}
+
+fn enrollment(workspace: &str, name: &str) -> Enrollment {
+    Enrollment { workspace: workspace.into(), name: name.into(), ..Enrollment::default() }
+}
+
+fn named(workspace: &str, name: &str) -> Named {
+    Named { workspace: workspace.into(), name: name.into() }
+}
+
+fn template(workspace: &str, name: &str) -> NewTemplate {
+    NewTemplate { workspace: workspace.into(), name: name.into(), workload: Some(Workload::default()) }
+}
+
+#[track_caller]
+fn refused<T: std::fmt::Debug>(outcome: Result<T, CallError>, code: Code, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.code() == code && error.to_string().contains(words), "{error:?}");
+}
+
+/// Waits for something that must happen, however slow the machine.
+async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
+    for _ in 0..12_000 {
+        if holds().await {
+            return;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    panic!("it never happened");
+}

@@ -64,7 +64,8 @@ impl Identity {
         let chain = certificates(chain).ok_or(IdentityError::Pem("certificate"))?;
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| IdentityError::Pem("key"))?;
         client_config(ca)?;
-        let builder = ServerConfig::builder_with_provider(default_provider().into()).with_protocol_versions(&[&TLS13])?;
+        let builder =
+            ServerConfig::builder_with_provider(default_provider().into()).with_protocol_versions(&[&TLS13])?;
         let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
         (config.alpn_protocols, config.send_tls13_tickets) = (vec![b"h2".into()], 0);
         Ok(Self { config: config.into(), ca: ca.into(), server_name: None })

@@ -45,8 +45,11 @@ impl LogQueue {
         let (limits, mut state) = (&self.limits, lock(&self.state));
         for line in lines.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()) {
             let count = if state.disconnected { LOG_BUFFER } else { LOG_QUEUE };
-            let sizes =
-                [(LOG_LINE_BYTES, line.len()), (count, state.lines.len() + 1), (LOG_QUEUE_BYTES, state.bytes + line.len())];
+            let sizes = [
+                (LOG_LINE_BYTES, line.len()),
+                (count, state.lines.len() + 1),
+                (LOG_QUEUE_BYTES, state.bytes + line.len()),
+            ];
             if sizes.into_iter().all(|(limit, amount)| limits.check(limit, amount).is_ok()) {
                 state.bytes += line.len();
                 state.lines.push_back(Bytes::copy_from_slice(line));
@@ -111,8 +114,15 @@ impl LogQueue {
 impl State {
     fn batch(&self) -> LogBatch {
         let mut bytes = 0;
-        let fits = |line: &&Bytes| std::mem::replace(&mut bytes, bytes + line.len()) < BATCH_BYTES;
-        LogBatch { lines: self.lines.iter().take(BATCH_LINES).take_while(fits).cloned().collect(), dropped: self.dropped }
+        let fits = |line: &&Bytes| {
+            let before = bytes;
+            bytes += line.len();
+            before < BATCH_BYTES
+        };
+        LogBatch {
+            lines: self.lines.iter().take(BATCH_LINES).take_while(fits).cloned().collect(),
+            dropped: self.dropped,
+        }
     }
 
     /// The gateway has answered for the first `lines`, and has heard of `dropped`.

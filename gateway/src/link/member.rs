@@ -67,7 +67,8 @@ impl Member {
         check: impl Fn(&Revision) -> Result<(), String>,
     ) -> Result<Self, JoinError> {
         let member = |saved| Self { access: access.clone(), limits: limits.clone(), file: file.clone(), saved };
-        let earlier = file.as_ref().map(|path| read(path).map_err(|cause| JoinError::File { path: path.clone(), cause }));
+        let earlier =
+            file.as_ref().map(|path| read(path).map_err(|cause| JoinError::File { path: path.clone(), cause }));
         let is_ours = |saved: &Saved| [false, true].iter().any(|&given| saved.fleet == fleet(access, given));
         if let Some(mut member) = earlier.transpose()?.flatten().filter(is_ours).map(member) {
             match member.fetch(&check).await {
@@ -134,7 +135,9 @@ impl Member {
         if let Some((id, Err(why))) = revision.as_ref().map(|revision| (revision.id(), check(revision))) {
             let error = cut(&why, self.limits.size(TEXT_BYTES)).into();
             // The refusal stands whether or not the gateway hears of it.
-            let _ = self.report(State::Stopped, vec![Outcome { sequence: 1, revision: Some(id), error, time: now() }]).await;
+            let _ = self
+                .report(State::Stopped, vec![Outcome { sequence: 1, revision: Some(id), error, time: now() }])
+                .await;
             return Err(JoinError::Policy(why));
         }
         self.saved.revision = revision;
@@ -150,13 +153,14 @@ impl Member {
 
     fn save(&self) -> Result<(), JoinError> {
         let Some(path) = &self.file else { return Ok(()) };
-        let written = serde_json::to_vec(&self.saved).map_err(io::Error::from).and_then(|json| write_private(path, &json));
+        let written =
+            serde_json::to_vec(&self.saved).map_err(io::Error::from).and_then(|json| write_private(path, &json));
         written.map_err(|cause| JoinError::File { path: path.clone(), cause })
     }
 }
 
 fn fleet(access: &Access, given: bool) -> String {
-    sha256([&access.ca, if given { &access.token } else { "" }].concat().as_bytes())
+    sha256([access.ca.as_str(), if given { &access.token } else { "" }].concat().as_bytes())
 }
 
 fn read(path: &std::path::Path) -> io::Result<Option<Saved>> {

@@ -149,6 +149,9 @@ mod tests {
         outbox.record(id(1), Ok(()));
         let answer = |second| Some(if second == 0 { Code::InvalidArgument } else { Code::Unauthenticated });
         let sent = sent(&outbox, answer, std::future::pending::<()>()).await;
-        assert_eq!(sent.iter().map(|(at, report)| (*at, versions(report))).collect::<Vec<_>>(), [(0, vec![1]), (30, vec![])]);
+        assert_eq!(
+            sent.iter().map(|(at, report)| (*at, versions(report))).collect::<Vec<_>>(),
+            [(0, vec![1]), (30, vec![])]
+        );
     }
 }

@@ -86,7 +86,10 @@ async fn catch_up(shared: &Shared, seen: &mut u64) -> Result<(), FleetError> {
     for Change { seq, workspace, sandbox } in changes {
         if !sandbox.is_empty() {
             let workspaces = lock(&hub.workspaces);
-            workspaces.get(&workspace).and_then(|found| found.sandboxes.get(&sandbox)).inspect(|own| own.send_replace(()));
+            workspaces
+                .get(&workspace)
+                .and_then(|found| found.sandboxes.get(&sandbox))
+                .inspect(|own| own.send_replace(()));
         } else if lock(&hub.workspaces).contains_key(&workspace) {
             let newest = match shared.fleet.effective(&workspace, "").await {
                 Err(FleetError::Missing(..)) => None,

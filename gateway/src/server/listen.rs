@@ -74,7 +74,11 @@ async fn connection(shared: Arc<Shared>, tls: TlsAcceptor, tcp: TcpStream) {
     }
 }
 
-async fn call(shared: Arc<Shared>, known: Arc<SetOnce<()>>, request: Request<Incoming>) -> Result<Response<Body>, Status> {
+async fn call(
+    shared: Arc<Shared>,
+    known: Arc<SetOnce<()>>,
+    request: Request<Incoming>,
+) -> Result<Response<Body>, Status> {
     let busy = |limit| Status::resource_exhausted(format!("the gateway is busy: {limit}"));
     let _permit = shared.calls.acquire(1).await.map_err(busy)?;
     let work = async {

@@ -22,8 +22,11 @@ pub(super) async fn push_logs(shared: &Arc<Shared>, caller: &Caller, batch: LogB
         }
     }
     let (lines, dropped) = (batch.lines.len().try_into(), batch.dropped.try_into());
-    let stored =
-        Batch { encoded: batch.encode_to_vec(), lines: lines.unwrap_or(u32::MAX), dropped: dropped.unwrap_or(u32::MAX) };
+    let stored = Batch {
+        encoded: batch.encode_to_vec(),
+        lines: lines.unwrap_or(u32::MAX),
+        dropped: dropped.unwrap_or(u32::MAX),
+    };
     drop(batch);
     intake::keep(shared, sandbox, News::Logs(stored)).await
 }

@@ -48,7 +48,8 @@ pub(super) async fn rollback_policy(shared: &Arc<Shared>, caller: &Caller, which
     }
     let NewRevision { text, sha256, .. } = shared.fleet.revision(&workspace, &sandbox, version).await?.content;
     let (note, file) = (format!("rollback to {version}"), format!("revision {version}"));
-    push_policy(shared, caller, Push { workspace, sandbox, text: text.into(), note, inherit: sha256.is_empty(), file }).await
+    push_policy(shared, caller, Push { workspace, sandbox, text: text.into(), note, inherit: sha256.is_empty(), file })
+        .await
 }
 
 pub(super) async fn get_policy(shared: &Shared, caller: &Caller, mut which: Which) -> Result<Current> {
@@ -77,7 +78,10 @@ pub(super) async fn list_revisions(shared: &Shared, caller: &Caller, history: Hi
         let (loaded, failed) = uptake.get(&revision.id.version).copied().unwrap_or_default();
         Revision { loaded, failed, ..revision.into() }
     };
-    Ok(Revisions { next: next(&found, size, |last| last.id.version), revisions: found.into_iter().map(describe).collect() })
+    Ok(Revisions {
+        next: next(&found, size, |last| last.id.version),
+        revisions: found.into_iter().map(describe).collect(),
+    })
 }
 
 /// Gives the text as UTF-8 with its digest, and its first warnings.
@@ -93,7 +97,8 @@ pub(super) async fn compile(shared: &Arc<Shared>, file: String, bytes: Bytes) ->
             shown.chain(more.map(|more| format!("and {more} more, which `weir policy check` shows"))).collect()
         };
         // An error travels in a header field, so it must be short.
-        let policy = Policy::parse(&file, &bytes, &shared.settings).map_err(|all| invalid(first(&all, 2).join("\n")))?;
+        let policy =
+            Policy::parse(&file, &bytes, &shared.settings).map_err(|all| invalid(first(&all, 2).join("\n")))?;
         let text = weir_policy::decode(&file, &bytes).map_err(invalid)?.as_bytes().to_vec();
         shared.limits.check(POLICY_BYTES, text.len()).map_err(too_large("the policy"))?;
         Ok((NewRevision { sha256: sha256(&text), text, ..NewRevision::default() }, first(policy.warnings(), 10)))

@@ -31,9 +31,17 @@ pub(super) async fn list_sandboxes(shared: &Shared, caller: &Caller, listing: Li
     let describe = |one: fleet::Sandbox| {
         let fleet::Enrollment { host, backend, template, transient } = one.enrollment;
         let silent = one.state == i32::from(State::Running) && one.seen < since;
-        let failure = |(id, error): (fleet::RevisionId, _)| Outcome { revision: Some(id.into()), error, ..Outcome::default() };
+        let failure =
+            |(id, error): (fleet::RevisionId, _)| Outcome { revision: Some(id.into()), error, ..Outcome::default() };
         Sandbox {
-            enrollment: Some(Enrollment { workspace: workspace.clone(), name: one.name, host, backend, template, transient }),
+            enrollment: Some(Enrollment {
+                workspace: workspace.clone(),
+                name: one.name,
+                host,
+                backend,
+                template,
+                transient,
+            }),
             created: one.created,
             seen: one.seen,
             state: if silent { State::Unreachable.into() } else { one.state },
@@ -42,7 +50,10 @@ pub(super) async fn list_sandboxes(shared: &Shared, caller: &Caller, listing: Li
             dropped_logs: one.dropped_logs,
         }
     };
-    Ok(Sandboxes { next: next(&found, size, |last| last.name.clone()), sandboxes: found.into_iter().map(describe).collect() })
+    Ok(Sandboxes {
+        next: next(&found, size, |last| last.name.clone()),
+        sandboxes: found.into_iter().map(describe).collect(),
+    })
 }
 
 /// A sandbox that runs has reported since this time.
@@ -82,8 +93,12 @@ pub(super) async fn report_status(shared: &Arc<Shared>, caller: &Caller, report:
 pub(super) async fn list_outcomes(shared: &Shared, caller: &Caller, named: Named) -> Result<Outcomes> {
     let workspace = caller.workspace(shared, &named.workspace)?;
     shared.name("sandbox", &named.name)?;
-    let describe =
-        |fleet::Outcome { sequence, revision, error, time }| Outcome { sequence, revision: Some(revision.into()), error, time };
+    let describe = |fleet::Outcome { sequence, revision, error, time }| Outcome {
+        sequence,
+        revision: Some(revision.into()),
+        error,
+        time,
+    };
     Ok(Outcomes { outcomes: shared.fleet.outcomes(&workspace, &named.name).await?.into_iter().map(describe).collect() })
 }
 

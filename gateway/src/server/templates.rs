@@ -38,7 +38,10 @@ pub(super) async fn list_templates(shared: &Shared, caller: &Caller, listing: Li
         created,
         workload: Some(Workload { image, ..Workload::default() }),
     };
-    Ok(Templates { next: next(&found, size, |last| last.name.clone()), templates: found.into_iter().map(summary).collect() })
+    Ok(Templates {
+        next: next(&found, size, |last| last.name.clone()),
+        templates: found.into_iter().map(summary).collect(),
+    })
 }
 
 pub(super) async fn delete_template(shared: &Shared, caller: &Caller, named: Named) -> Result<Empty> {

@@ -74,7 +74,8 @@ impl Fleet {
             (false, true) => select!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line DESC"),
         };
         let query = sql!(text, workspace, sandbox, count(after), self.figure(PAGE));
-        let found = self.read(query, |row| Ok((unsigned(row, "seq")?, unsigned(row, "lines")?, unsigned(row, "bytes")?)));
+        let found =
+            self.read(query, |row| Ok((unsigned(row, "seq")?, unsigned(row, "lines")?, unsigned(row, "bytes")?)));
         self.listed_for(workspace, sandbox, found.await?).await
     }
 }

@@ -45,7 +45,10 @@ async fn of_all_who_race_for_the_last_template_one_wins() {
     let (database, fleet) = open(&[]).await;
     let mut write = fleet.write(W).await.unwrap();
     for number in 0..999 {
-        write.run(sql!("INSERT INTO templates VALUES ($1, $2, 0, '', $3)", W, format!("t{number}"), vec![1u8])).await.unwrap();
+        write
+            .run(sql!("INSERT INTO templates VALUES ($1, $2, 0, '', $3)", W, format!("t{number}"), vec![1u8]))
+            .await
+            .unwrap();
     }
     write.commit().await.unwrap();
     let other = Fleet::new(&database.open(&[]).await);

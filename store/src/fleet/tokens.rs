@@ -55,7 +55,8 @@ impl Fleet {
     /// Forgets a token.
     pub async fn revoke(&self, id: &str) -> Result<()> {
         let missing = || FleetError::Missing("token", id.into());
-        let found = self.read(sql!("SELECT * FROM tokens WHERE id = $1", id), token).await?.pop().ok_or_else(missing)?;
+        let found =
+            self.read(sql!("SELECT * FROM tokens WHERE id = $1", id), token).await?.pop().ok_or_else(missing)?;
         let (workspace, sandbox) = (&found.workspace, &found.sandbox);
         let mut write = self.write(workspace).await?;
         write.run(sql!("DELETE FROM tokens WHERE id = $1", id)).await?;

@@ -1,0 +1,125 @@
+//! `weir gateway`: one replica of the control plane.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpSocket;
+use tokio::signal::unix::{SignalKind, signal};
+use weir_gateway::{Access, Gateway, Identity};
+use weir_limits::delegate::STORE_CONNECTIONS;
+use weir_limits::gateway::CONNECTIONS;
+use weir_limits::process::CONFIG_BYTES;
+use weir_limits::{Layer, Limits, Settings};
+use weir_store::Store;
+use weir_store::fleet::Fleet;
+
+use crate::assemble::{listen, runtime};
+use crate::config::Config;
+use crate::{Failure, note};
+
+/// Descriptors for everything but connections, to clients or to the store.
+const OTHER_DESCRIPTORS: u64 = 64;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  weir gateway --listen 127.0.0.1:7443 --state-dir gateway &
+  export WEIR_GATEWAY=$PWD/gateway/admin.toml
+  weir policy push examples/github-read-only.yaml")]
+pub(crate) struct Args {
+    /// Serve gRPC over TLS on this address, such as 0.0.0.0:7443
+    #[arg(long, value_name = "ADDR")]
+    listen: SocketAddr,
+    /// Write admin.toml here, and keep the SQLite store here
+    #[arg(long, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// A postgres:// URL, which replicas share. PGPASSWORD can give its password [default: SQLite]
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
+    /// The operator file, for its limits [default: weir/config.toml in the XDG config directory, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The address to put in admin.toml, or several with commas between them [default: the one it listens on]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// Use this certificate chain, and not one from the authority in the store
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Its CA, which clients will trust
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        let config = Config::load(self.config.as_deref())?;
+        let limits = Limits::new(&fit_descriptors(&config.settings)?);
+        runtime()?.block_on(async {
+            let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
+            let (mut terminate, mut interrupt) =
+                terminate.and_then(|t| Ok((t, interrupt?))).map_err(Failure::to("catch signals"))?;
+            let (socket, address) = self.bind().map_err(Failure::to(format!("listen on {}", self.listen)))?;
+            let store = Store::open(self.store.as_deref(), &self.state_dir, &limits).await.map_err(Failure::new)?;
+            let fleet = Fleet::new(&store);
+            let identity = self.identity(&fleet).await?;
+            let gateway =
+                Gateway::new(&fleet, &config.settings, &limits, |text| note(text)).await.map_err(Failure::new)?;
+
+            let (file, advertised) = (self.state_dir.join("admin.toml"), self.advertised(address));
+            let admin = gateway.admin(&advertised, &identity, Access::read(&file).ok()).await.map_err(Failure::new)?;
+            admin.write(&file).map_err(Failure::to(format!("write {}", file.display())))?;
+            let listener = listen(socket)?;
+            note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={}", file.display()));
+            tokio::select! {
+                never = gateway.serve(listener, &identity) => never,
+                _ = terminate.recv() => Ok(ExitCode::SUCCESS),
+                _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
+            }
+        })
+    }
+
+    /// Takes the port without listening yet.
+    fn bind(&self) -> std::io::Result<(TcpSocket, SocketAddr)> {
+        let socket = if self.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(self.listen)?;
+        socket.local_addr().map(|address| (socket, address))
+    }
+
+    fn advertised(&self, mut bound: SocketAddr) -> String {
+        if bound.ip().is_unspecified() {
+            bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        self.advertise.clone().unwrap_or_else(|| bound.to_string())
+    }
+
+    async fn identity(&self, fleet: &Fleet) -> Result<Identity, Failure> {
+        let identity = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
+            (Some(chain), Some(key), Some(ca)) => Identity::from_pem(&pem(chain)?, &pem(key)?, &pem(ca)?),
+            _ => Identity::of_fleet(fleet).await,
+        };
+        identity.map_err(Failure::to("set up TLS"))
+    }
+}
+
+fn pem(path: &Path) -> Result<String, Failure> {
+    crate::fleet::read(path, CONFIG_BYTES).map(|bytes| String::from_utf8_lossy(&bytes).into())
+}
+
+/// Raises the descriptor limit, and lowers the connection budget to what that can hold.
+fn fit_descriptors(settings: &Settings) -> Result<Settings, Failure> {
+    let (mut fitted, most) = (settings.clone(), getrlimit(Resource::Nofile).maximum);
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .map_err(Failure::to("raise the descriptor limit"))?;
+    let room = most.unwrap_or(u64::MAX).saturating_sub(OTHER_DESCRIPTORS + 2 * settings.get(STORE_CONNECTIONS));
+    if room < settings.get(CONNECTIONS) {
+        fitted.set_value(Layer::Platform, CONNECTIONS, room).map_err(Failure::to("work with so few descriptors"))?;
+        note(format_args!("{} is lowered to {room}, to fit the descriptor limit (ulimit -Hn)", CONNECTIONS.id()));
+    }
+    Ok(fitted)
+}

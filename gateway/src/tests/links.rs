@@ -1,0 +1,105 @@
+//! Supervisors' links, against real gateways.
+
+use std::cell::RefCell;
+
+use weir_limits::gateway::*;
+use weir_store::fleet::NewRevision;
+
+use super::*;
+use crate::{JoinError, Link, Member};
+
+async fn join(access: &Access, directory: &TempDir) -> Result<Member, JoinError> {
+    let file = Some(directory.path().join("member/saved.json"));
+    let check = |revision: &crate::Revision| if revision.text.contains("bad") { Err("bad".into()) } else { Ok(()) };
+    Member::join(access, (enrollment("", "box"), file), &Limits::new(&settings(&[(FINAL_FLUSH, 60_000)])), check).await
+}
+
+#[tokio::test]
+async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
+    let (directory, first) = start(&[]).await;
+    let second = Replica::on(&directory, &[]).await;
+    first.push("", "version: 1").await.unwrap();
+    let (link, applied) = (Link::new(join(&second.access, &directory).await.unwrap()).unwrap(), RefCell::new(vec![]));
+    let apply = async |revision: &crate::Revision| {
+        applied.borrow_mut().push(revision.id().to_string());
+        if revision.text.contains("bad") { Err("it is bad".into()) } else { Ok(()) }
+    };
+    let reaches = async |id: &str| eventually(async || applied.borrow().last().is_some_and(|last| last == id)).await;
+    let operator = async {
+        first.push("", "version: 1 # bad").await.unwrap();
+        reaches("workspace:2").await;
+        call!(first.admin, rollback_policy, Which::default()).unwrap();
+        reaches("workspace:3").await;
+        first.push("box", "version: 1 # own").await.unwrap();
+        reaches("sandbox:1").await;
+        first.push("", "version: 1 # outranked").await.unwrap();
+        first.push("box", "version: 1 # own again").await.unwrap();
+        reaches("sandbox:2").await;
+        call!(first.admin, push_policy, Push { sandbox: "box".into(), inherit: true, ..Push::default() }).unwrap();
+        reaches("workspace:4").await;
+        link.log(b"last\nwords\n");
+        link.close(State::Ended);
+    };
+    assert!(tokio::join!(link.run(apply, |_| {}), operator).0);
+
+    let outcomes = call!(first.admin, list_outcomes, named("", "box")).unwrap().outcomes;
+    let outcomes: Vec<_> = outcomes.iter().map(|one| format!("{} {}", one.revision.unwrap(), one.error)).collect();
+    let expected =
+        ["workspace:1 ", "workspace:2 it is bad", "workspace:3 ", "sandbox:1 ", "sandbox:2 ", "workspace:4 "];
+    assert_eq!(outcomes, expected);
+    assert_eq!(call!(first.admin, list_sandboxes, Listing::default()).unwrap().sandboxes[0].state(), State::Ended);
+    let logs = call!(first.admin, read_logs, LogQuery::default()).unwrap().batches.remove(0).batch.unwrap();
+    assert_eq!(logs.lines, ["last", "words"]);
+}
+
+#[tokio::test]
+async fn a_replica_that_missed_changes_catches_up() {
+    let (directory, gateway) = start(&[]).await;
+    let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
+    gateway.enroll("", "other").await;
+    let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
+    updates.message().await.unwrap();
+    // This thread is the gateway's too, so it looks at nothing until both have been pushed.
+    let push_unseen = async {
+        let store = Store::open(None, directory.path(), &Limits::new(&settings(&[(CHANGES, 1)]))).await.unwrap();
+        for sandbox in ["", "other"] {
+            let revision = NewRevision { sha256: "0".into(), ..NewRevision::default() };
+            Fleet::new(&store).push("default", sandbox, &revision).await.unwrap();
+        }
+    };
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::scope(|scope| drop(scope.spawn(|| runtime().block_on(push_unseen))));
+    assert_eq!(updates.message().await.unwrap().unwrap().revision.unwrap().id.unwrap().to_string(), "workspace:1");
+}
+
+#[tokio::test]
+async fn a_member_starts_again_with_its_last_good_policy() {
+    let (directory, gateway) = start(&[]).await;
+    let started =
+        async || join(&gateway.access, &directory).await.map(|member| member.revision().unwrap().text.clone());
+    gateway.push("", "version: 1 # bad").await.unwrap();
+    assert!(matches!(started().await, Err(JoinError::Policy(_))));
+    gateway.push("", "version: 1 # good").await.unwrap();
+    assert_eq!(started().await.unwrap(), "version: 1 # good");
+    gateway.push("", "version: 1 # bad").await.unwrap();
+    assert_eq!(started().await.unwrap(), "version: 1 # good");
+
+    gateway.task.abort();
+    eventually(async || gateway.task.is_finished()).await;
+    assert_eq!(started().await.unwrap(), "version: 1 # good");
+    assert!(matches!(join(&gateway.access, &TempDir::new().unwrap()).await, Err(JoinError::Call(_))));
+}
+
+#[tokio::test]
+async fn a_silent_gateway_does_not_hold_up_the_exit() {
+    let (directory, mut gateway) = start(&[]).await;
+    join(&gateway.access, &directory).await.unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    gateway.access.address = silent.local_addr().unwrap().to_string();
+    let limits = Limits::new(&settings(&[(FINAL_FLUSH, 10)]));
+    let member = Member::recall(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
+    let link = Link::new(member).unwrap();
+    link.close(State::Ended);
+    assert!(!link.run(async |_| Ok(()), |_| {}).await);
+    assert_eq!(limits.reading(FINAL_FLUSH).hits, 1);
+}
