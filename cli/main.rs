@@ -7,6 +7,8 @@ mod delegate;
 mod demo;
 mod doctor;
 mod failure;
+mod fleet;
+mod gateway;
 mod image;
 mod limits;
 mod middleware;
@@ -51,12 +53,23 @@ enum Command {
     /// Watch curl get one request through and another refused, offline
     #[command(after_help = "Example:\n  weir demo")]
     Demo,
-    /// Check a policy, or ask what it decides
+    /// Check a policy, ask what it decides, or push it to a gateway
     #[command(subcommand)]
     Policy(policy::Command),
     /// Try out an inspection service, or print the key that signs calls to it
     #[command(subcommand)]
     Middleware(middleware::Command),
+    /// Run the control plane of a fleet: one place for policy, logs and templates
+    Gateway(gateway::Args),
+    /// Keep templates for sandboxes, at the gateway
+    #[command(subcommand)]
+    Template(fleet::templates::Command),
+    /// Make and list the gateway's workspaces
+    #[command(subcommand)]
+    Workspace(fleet::accounts::WorkspaceCommand),
+    /// Make, list and revoke the gateway's tokens
+    #[command(subcommand)]
+    Token(fleet::accounts::TokenCommand),
     /// List every limit, and the memory that they add up to
     Limits(limits::Args),
     /// Say what this machine supports, and how to fix what it doesn't
@@ -87,6 +100,10 @@ fn main() -> ExitCode {
         Command::Demo => (demo::run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Middleware(command) => (command.run(), ExitCode::FAILURE),
+        Command::Gateway(args) => (args.run(), ExitCode::FAILURE),
+        Command::Template(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
+        Command::Workspace(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
+        Command::Token(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),
         Command::Sandbox(command) => return command.run(),
         Command::Doctor => return doctor::run(),

@@ -19,6 +19,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 pub mod wire;
+mod workload;
 
 pub use async_trait::async_trait;
 pub use error::Error;
@@ -28,3 +29,4 @@ pub use machine::{Kept, Machine};
 pub use operations::{Backend, Bash, Content, Ending, Entry, EntryKind, HOME, Listing, Python, Text};
 pub use resident::{Resident, TAKEN};
 pub use socket::Listener;
+pub use workload::{Workload, WorkloadError};
