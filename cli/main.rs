@@ -8,6 +8,7 @@ mod doctor;
 mod failure;
 mod limits;
 mod middleware;
+mod logs;
 mod policy;
 mod providers;
 mod proxy;
@@ -40,6 +41,8 @@ enum Command {
     /// Try out an inspection service, or print the key that signs calls to it
     #[command(subcommand)]
     Middleware(middleware::Command),
+    /// Read an audit log, one line an event
+    Logs(logs::Args),
     /// List every limit, and the memory that they add up to
     Limits(limits::Args),
     /// Say what this machine supports, and how to fix what it doesn't
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
+        Command::Logs(args) => (args.run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Middleware(command) => (command.run(), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),

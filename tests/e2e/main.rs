@@ -6,5 +6,6 @@ mod confinement;
 mod credentials;
 mod demo;
 mod limits;
+mod logs;
 mod policy;
 mod terminal;
