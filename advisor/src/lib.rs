@@ -1,0 +1,179 @@
+//! From denials to rules.
+//!
+//! A denied request is reduced to a [`Need`]. Under `--learn` needs are gathered, and under `--ask` each is held for a
+//! person's [`Answer`]. An agent may also send a [`Proposal`] of its own. All three come to an [`Entry`], which [`add`]
+//! writes into the policy's text and a [`Review`] puts into plain words. Nothing here opens a file or a socket.
+
+mod edit;
+mod entry;
+mod learn;
+mod local;
+mod need;
+mod paths;
+mod proposals;
+mod questions;
+mod review;
+mod service;
+mod submission;
+#[cfg(test)]
+mod tests;
+mod text;
+mod traffic;
+mod tree;
+mod view;
+mod yaml;
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+use weir_audit::Record;
+use weir_limits::advisor::{HELD_REQUESTS, LOCAL_REQUESTS, POLLERS};
+use weir_limits::{Budget, Limits};
+
+pub use crate::edit::{Amended, add};
+pub use crate::entry::{Endpoint, Entry, Rule};
+use crate::learn::Learner;
+pub use crate::learn::Learnt;
+pub use crate::local::{LOCAL_HOST, Page, next_steps};
+pub use crate::need::Need;
+pub use crate::proposals::{Proposal, Status};
+use crate::questions::Held;
+pub use crate::questions::{Answer, Question};
+pub use crate::review::{Review, Surroundings};
+pub use crate::service::{Call, Gauge, Outcome, Snapshot};
+pub use crate::submission::{Submission, is_off_limits};
+pub use crate::text::{counted, plain};
+use crate::traffic::Traffic;
+pub use crate::traffic::{Counts, Denied};
+pub use crate::view::{Line, Tone, view, wrapped};
+
+/// The policy in force, and the way to change it.
+pub trait Book: Send + Sync + 'static {
+    /// Its text, which is empty if there is no policy.
+    fn text(&self) -> Arc<str>;
+    /// Its file, if it has one.
+    fn file(&self) -> Option<PathBuf>;
+    /// What the operator has set beside it.
+    fn surroundings(&self) -> Surroundings;
+    /// Would this text load?
+    fn check(&self, text: &str) -> Result<(), String>;
+    /// Puts a text that a person has approved in force, and in the file.
+    fn amend(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>>;
+}
+
+/// What becomes of traffic that no rule allows, if it is not simply denied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// It goes on, and is noted.
+    Learn,
+    /// It is held for a person.
+    Ask,
+}
+
+/// One supervisor's questions, proposals, learning and recent traffic.
+pub struct Advisor {
+    limits: Limits,
+    started: Instant,
+    book: OnceLock<Box<dyn Book>>,
+    mode: OnceLock<Mode>,
+    traffic: Traffic,
+    learner: Mutex<Learner>,
+    questions: Mutex<Vec<Held>>,
+    proposals: Mutex<Vec<Proposal>>,
+    held: Budget,
+    local_requests: Budget,
+    pollers: Budget,
+    /// Held from reading the policy's text until the changed text is in force.
+    amending: tokio::sync::Mutex<()>,
+    changed: watch::Sender<()>,
+}
+
+impl Mode {
+    /// The flag that turns it on, which the audit log gives as the rule of what it lets through.
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::Learn => "--learn",
+            Self::Ask => "--ask",
+        }
+    }
+}
+
+impl Advisor {
+    /// One that only watches, until it is given a book.
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            limits: limits.clone(),
+            started: Instant::now(),
+            book: OnceLock::new(),
+            mode: OnceLock::new(),
+            traffic: Traffic::new(limits),
+            learner: Mutex::default(),
+            questions: Mutex::default(),
+            proposals: Mutex::default(),
+            held: Budget::new(limits, HELD_REQUESTS),
+            local_requests: Budget::new(limits, LOCAL_REQUESTS),
+            pollers: Budget::new(limits, POLLERS),
+            amending: tokio::sync::Mutex::default(),
+            changed: watch::Sender::default(),
+        }
+    }
+
+    /// Gives it the policy. Only the first call counts.
+    pub fn open(&self, book: impl Book) {
+        let _ = self.book.set(Box::new(book));
+    }
+
+    /// Turns a mode on. Only the first call counts.
+    pub fn begin(&self, mode: Mode) {
+        let _ = self.mode.set(mode);
+    }
+
+    /// The mode that is on.
+    pub fn mode(&self) -> Option<Mode> {
+        self.mode.get().copied()
+    }
+
+    /// Fires when a question or a proposal comes, goes or is decided.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Counts a decision, and keeps it if it is a denial.
+    pub fn watch(&self, record: &Record<'_>) {
+        self.traffic.record(record);
+    }
+
+    /// Notes what was let through.
+    pub fn learn(&self, need: &Need) {
+        lock(&self.learner).note(need, &self.limits);
+    }
+
+    /// The policy in force, with rules for all that has been noted.
+    pub fn learnt(&self) -> Result<Learnt, String> {
+        Ok(lock(&self.learner).finish(self.book()?))
+    }
+
+    fn book(&self) -> Result<&dyn Book, String> {
+        self.book.get().map(|book| &**book).ok_or_else(|| "this supervisor's policy cannot be changed".into())
+    }
+
+    /// Where an approved rule has gone.
+    fn kept_in(&self) -> String {
+        match self.book.get().and_then(|book| book.file()) {
+            Some(file) => format!("the rule is in force, and in {}", plain(&file.to_string_lossy())),
+            None => "the rule is in force until this supervisor ends, as it has no policy file".into(),
+        }
+    }
+}
+
+/// Short enough to type. It is a name, and no secret.
+fn new_id() -> String {
+    format!("{:08x}", fastrand::u32(..))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,114 @@
+//! The operator's service: what `weir top`, `weir answer` and `weir proposals` ask of a supervisor.
+
+use serde::{Deserialize, Serialize};
+use weir_limits::{Kind, Limit, Scope};
+
+use crate::proposals::Proposal;
+use crate::questions::{Answer, Question};
+use crate::traffic::{Counts, Denied};
+use crate::{Advisor, Mode};
+
+/// One thing that the operator asks. Names are only ever added, here and in [`Outcome`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "each is the method of `Advisor` with its name")]
+pub enum Call {
+    Status,
+    Answer { id: String, answer: Answer },
+    Proposals,
+    Show { id: String },
+    Approve { id: String },
+    Reject { id: String, reason: String },
+}
+
+/// What a call gives.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// For `Status`.
+    Status(Box<Snapshot>),
+    /// For `Proposals`, and with one item for `Show`.
+    Proposals(Vec<Proposal>),
+    /// What was done, in words.
+    Done(String),
+    /// Why nothing was.
+    Failed(String),
+}
+
+/// A supervisor at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    /// Its sandbox's id.
+    pub id: String,
+    /// The command that started it.
+    pub command: String,
+    /// `--learn`, `--ask` or nothing.
+    pub mode: String,
+    /// How long it has run.
+    pub seconds: u64,
+    /// The busiest first.
+    pub destinations: Vec<(String, Counts)>,
+    /// The newest first.
+    pub denials: Vec<Denied>,
+    /// The oldest first.
+    pub questions: Vec<Question>,
+    /// How many proposals wait.
+    pub proposals: usize,
+    /// Every budget and pool, and any other bound that has been hit.
+    pub gauges: Vec<Gauge>,
+}
+
+/// One bound's readings, in its row's unit.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[expect(missing_docs, reason = "they are those of `weir_limits::Reading`")]
+pub struct Gauge {
+    pub id: String,
+    pub figure: u64,
+    pub in_use: u64,
+    pub peak: u64,
+    pub waiting: u64,
+    pub hits: u64,
+}
+
+impl Advisor {
+    /// Carries out a call, which must have come from the sandbox's owner.
+    pub async fn serve(&self, call: Call) -> Outcome {
+        let outcome = match call {
+            Call::Status => Ok(Outcome::Status(Box::new(self.status()))),
+            Call::Answer { id, answer } => self.answer(&id, answer).await.map(Outcome::Done),
+            Call::Proposals => Ok(Outcome::Proposals(self.proposals())),
+            Call::Show { id } => self.show(&id).map(|proposal| Outcome::Proposals(vec![proposal])),
+            Call::Approve { id } => self.approve(&id).await.map(|_| Outcome::Done(self.kept_in())),
+            Call::Reject { id, reason } => self.reject(&id, &reason).map(|_| Outcome::Done("the agent is told".into())),
+        };
+        outcome.unwrap_or_else(Outcome::Failed)
+    }
+
+    /// What `weir top` shows. The caller knows the id and the command.
+    pub fn status(&self) -> Snapshot {
+        let gauge = |limit: Limit| {
+            let (row, reading) = (limit.row(), self.limits.reading(limit));
+            let is_budget = matches!(row.kind, Kind::Budget | Kind::Pool | Kind::Share) && row.scope == Scope::Sandbox;
+            (is_budget || reading.hits > 0 || reading.in_use > 0).then(|| Gauge {
+                id: row.id.into(),
+                figure: self.limits.get(limit),
+                in_use: reading.in_use,
+                peak: reading.peak,
+                waiting: reading.waiting,
+                hits: reading.hits,
+            })
+        };
+        Snapshot {
+            mode: self.mode().map_or("", Mode::flag).into(),
+            seconds: self.started.elapsed().as_secs(),
+            destinations: self.traffic.destinations(),
+            denials: self.traffic.denials(),
+            questions: self.questions(),
+            proposals: self.pending(),
+            gauges: Limit::all().filter_map(gauge).collect(),
+            ..Snapshot::default()
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Text that a sandbox chose, made fit for a person to read.
+
+/// Printable ASCII alone, so that nothing moves a cursor, reorders a line or passes for another letter.
+/// Each character of the result is one column wide.
+pub fn plain(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            ' '..='~' => shown.push(character),
+            _ => shown.extend(character.escape_default()),
+        }
+    }
+    shown
+}
+
+/// As [`plain`], in at most `width` columns.
+pub(crate) fn clipped(text: &str, width: usize) -> String {
+    let mut shown = plain(text);
+    if shown.len() > width {
+        shown.truncate(width.saturating_sub(3));
+        shown.push_str(&"..."[..width.min(3)]);
+    }
+    shown
+}
+
+/// Such as `1 rule` or `2 rules`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
