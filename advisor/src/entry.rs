@@ -58,6 +58,12 @@ pub struct Rule {
 }
 
 impl Entry {
+    /// How much of it there is to read.
+    pub(crate) fn parts(&self) -> usize {
+        let parts = |one: &Endpoint| one.ports.len() + one.allowed_ips.len() + one.rules.len() + one.deny_rules.len();
+        self.binaries.len() + self.endpoints.iter().map(parts).sum::<usize>()
+    }
+
     pub(crate) fn item(&self) -> Item {
         let binaries = self.binaries.iter().map(|path| Item::pair("path", Item::Text(path.clone())));
         Item::Map(vec![
@@ -80,7 +86,11 @@ impl Endpoint {
     fn item(&self) -> Item {
         let mut pairs = filled([("host", &self.host)]);
         let mut ports: Vec<_> = self.ports.iter().map(|port| Item::Bare(port.to_string())).collect();
-        pairs.push(if ports.len() == 1 { ("port".into(), ports.remove(0)) } else { ("ports".into(), Item::List(ports)) });
+        pairs.push(if ports.len() == 1 {
+            ("port".into(), ports.remove(0))
+        } else {
+            ("ports".into(), Item::List(ports))
+        });
         pairs.extend(filled([
             ("path", &self.path),
             ("protocol", &self.protocol),

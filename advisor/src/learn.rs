@@ -114,7 +114,8 @@ impl Learner {
     pub(crate) fn finish(&self, book: &dyn Book) -> Learnt {
         let mut learnt = Learnt { text: book.text().to_string(), passed: self.passed, rules: 0, warnings: Vec::new() };
         if learnt.text.trim().is_empty() {
-            learnt.text = "# Learnt from one run. It allows whatever that run did, so read it first.\nversion: 1\n".into();
+            learnt.text =
+                "# Learnt from one run. It allows whatever that run did, so read it first.\nversion: 1\n".into();
         }
         for entry in self.entries() {
             // One endpoint that can't be added must not take the others with it.
@@ -197,7 +198,8 @@ impl Site {
                 _ => methods.iter().for_each(|method| requests.entry(method.clone()).or_default().insert(path)),
             }
         }
-        let rules = requests.iter().flat_map(|(method, paths)| paths.patterns().iter().map(|p| Rule::request(method, p)));
+        let rules =
+            requests.iter().flat_map(|(method, paths)| paths.patterns().iter().map(|p| Rule::request(method, p)));
         let rules: Vec<_> = rules.collect();
         (!rules.is_empty()).then(|| inspected("rest", rules)).into_iter().chain(endpoints).collect()
     }

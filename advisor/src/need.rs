@@ -50,7 +50,11 @@ pub(crate) enum Content {
     Opaque,
     /// The GET that opens an MCP stream, or the DELETE that ends a session, if the path turns out to be MCP's.
     Upkeep,
-    Calls { protocol: Protocol, rules: Vec<Rule>, bytes: usize },
+    Calls {
+        protocol: Protocol,
+        rules: Vec<Rule>,
+        bytes: usize,
+    },
 }
 
 /// Calls that are MCP's are JSON-RPC too, so one path may show both, and then the later one here stands.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use weir_limits::advisor::{DECIDED_PROPOSALS, PENDING_PROPOSALS};
+use weir_limits::advisor::{DECIDED_PROPOSALS, PENDING_PROPOSALS, PROPOSAL_PARTS};
 
 use crate::edit::{self, Amended};
 use crate::entry::Entry;
@@ -70,10 +70,12 @@ impl Advisor {
             return Ok(twin.id.clone());
         }
         self.limits.check(PENDING_PROPOSALS, self.pending() + 1).map_err(|full| full.to_string())?;
+        self.limits.check(PROPOSAL_PARTS, entry.parts()).map_err(|long| long.to_string())?;
         entry.vet()?;
         let (_, review, hashes) = self.try_out(&entry)?;
         let (id, intent, rejection_reason) = (new_id(), intent.into(), String::new());
-        let proposal = Proposal { id: id.clone(), status: Status::Pending, intent, entry, review, rejection_reason, hashes };
+        let proposal =
+            Proposal { id: id.clone(), status: Status::Pending, intent, entry, review, rejection_reason, hashes };
         lock(&self.proposals).push(proposal);
         self.proposals_changed();
         Ok(id)
@@ -101,7 +103,9 @@ impl Advisor {
             return Err(format!("the policy has changed, and so has what this means: see `weir proposals show {id}`"));
         }
         self.book()?.amend(amended.text).await?;
-        self.update(id, |proposal| (proposal.status, proposal.review, proposal.hashes) = (Status::Approved, review, hashes))
+        self.update(id, |proposal| {
+            (proposal.status, proposal.review, proposal.hashes) = (Status::Approved, review, hashes)
+        })
     }
 
     /// For a proposal that has been put in force by other means.

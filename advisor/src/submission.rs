@@ -167,7 +167,9 @@ impl Entry {
         for Endpoint { host, allowed_ips, access, proposed, .. } in &self.endpoints {
             let shown = clipped(host, 300);
             if is_off_limits(host) {
-                return Err(format!("{shown} is this machine's loopback or a blocked address, which no proposal opens"));
+                return Err(format!(
+                    "{shown} is this machine's loopback or a blocked address, which no proposal opens"
+                ));
             }
             format!("{host}:1").parse::<Allow>().map_err(|error| format!("{shown} is not a host: {error}"))?;
             if let Some(text) = allowed_ips.iter().find(|text| !is_open(text)) {

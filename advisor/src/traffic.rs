@@ -98,7 +98,8 @@ impl Traffic {
     }
 
     pub(crate) fn denials(&self) -> Vec<Denied> {
-        let aged = |(at, denied, _): &(Instant, Denied, _)| Denied { seconds: at.elapsed().as_secs(), ..denied.clone() };
+        let aged =
+            |(at, denied, _): &(Instant, Denied, _)| Denied { seconds: at.elapsed().as_secs(), ..denied.clone() };
         lock(&self.denials).iter().map(aged).collect()
     }
 

@@ -19,9 +19,16 @@ pub(crate) struct Node {
 }
 
 enum Body {
-    Scalar { text: String, plain: bool },
+    Scalar {
+        text: String,
+        plain: bool,
+    },
     /// A map's children are its keys and values in turn.
-    Collection { is_map: bool, flow: bool, children: Vec<Node> },
+    Collection {
+        is_map: bool,
+        flow: bool,
+        children: Vec<Node>,
+    },
 }
 
 /// A list or a map whose end has not been read yet.
@@ -43,7 +50,10 @@ impl Node {
             let (body, span, anchor, is_alias) = match &event {
                 Event::Scalar { value, style, anchor_id, .. } => {
                     let plain = matches!(style, ScalarStyle::Plain { .. });
-                    let is_absent = plain && (value.is_empty() || text.get(start..end)?.is_empty() || (value == "~" && text.get(start..end)? != "~"));
+                    let is_absent = plain
+                        && (value.is_empty()
+                            || text.get(start..end)?.is_empty()
+                            || (value == "~" && text.get(start..end)? != "~"));
                     let span = if is_absent { start..start } else { start..text.get(..end)?.trim_end().len() };
                     (Rc::new(Body::Scalar { text: value.to_string(), plain }), span, *anchor_id, false)
                 }

@@ -87,7 +87,8 @@ fn questions(snapshot: &Snapshot, width: usize, selected: Option<&str>) -> Secti
     for question in &snapshot.questions {
         let summary = format!("{} {:>4} {}", question.id, age(question.seconds_left), question.asked);
         if selected == Some(&question.id) {
-            let first = wrapped(&format!("> {summary}"), width).into_iter().map(|text| Line { text, tone: Tone::Urgent });
+            let first =
+                wrapped(&format!("> {summary}"), width).into_iter().map(|text| Line { text, tone: Tone::Urgent });
             let details = question.details().into_iter().flat_map(|detail| wrapped(&format!("  {detail}"), width));
             chosen = first.chain(details.map(line)).collect();
         } else {
@@ -129,7 +130,8 @@ fn denials(snapshot: &Snapshot, width: usize) -> Section {
 
 fn gauges(snapshot: &Snapshot, width: usize) -> Section {
     let mut gauges: Vec<_> = snapshot.gauges.iter().collect();
-    gauges.sort_by_key(|gauge| Reverse((gauge.hits > 0, part(gauge.in_use, gauge, 1000), part(gauge.peak, gauge, 1000))));
+    gauges
+        .sort_by_key(|gauge| Reverse((gauge.hits > 0, part(gauge.in_use, gauge, 1000), part(gauge.peak, gauge, 1000))));
     let columns = (width / (GAUGE_COLUMNS + 2)).clamp(1, 3);
     let each = (width / columns).min(GAUGE_COLUMNS + 14);
     let cell = |gauge: &&Gauge| format!("{:each$}", clipped(&draw(gauge, each - (columns - 1).min(1) * 2), each));

@@ -25,7 +25,9 @@ impl LogFile {
         let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
         let mut place = None;
         // `/dev/stdout` may lead to a file, which belongs to whoever redirected it.
-        if file.metadata()?.is_file() && !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|special| path.starts_with(special)) {
+        if file.metadata()?.is_file()
+            && !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|special| path.starts_with(special))
+        {
             let real = path.canonicalize()?;
             if let Some((folder, name)) = real.parent().zip(real.file_name()) {
                 let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -136,7 +138,9 @@ mod tests {
         log.write_all(lines('a').as_bytes()).unwrap();
         assert_eq!((read("log").unwrap().len(), read("log.1")), (MIB, None));
         log.write_all((lines('b') + &lines('c')).as_bytes()).unwrap();
-        assert!([("log.2", 'a'), ("log.1", 'b'), ("log", 'c')].iter().all(|(name, mark)| read(name) == Some(lines(*mark))));
+        assert!(
+            [("log.2", 'a'), ("log.1", 'b'), ("log", 'c')].iter().all(|(name, mark)| read(name) == Some(lines(*mark)))
+        );
         log.write_all(b"d\n").unwrap();
         assert!(read("log").unwrap() == "d\n" && read("log.2") == Some(lines('b')) && read("log.3").is_none());
         assert_eq!((limits.reading(AUDIT_FILE_BYTES).hits, limits.reading(AUDIT_FILES).hits), (3, 1));
@@ -149,7 +153,10 @@ mod tests {
         let [mut one, mut other] = [(); 2].map(|()| LogFile::open(&path, &limits).unwrap());
         one.write_all((lines('a') + "b\n").as_bytes()).unwrap();
         other.write_all(b"c\n").unwrap();
-        assert_eq!((fs::read_to_string(&path).unwrap().as_str(), fs::read_dir(&folder).unwrap().count()), ("b\nc\n", 2));
+        assert_eq!(
+            (fs::read_to_string(&path).unwrap().as_str(), fs::read_dir(&folder).unwrap().count()),
+            ("b\nc\n", 2)
+        );
     }
 
     #[test]

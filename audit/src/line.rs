@@ -185,7 +185,8 @@ mod tests {
             "2026-01-02T03:04:05.678Z OCSF HTTP:GET [MED] DENIED /tmp/x\\x20ALLOWED\\x20\\x5by\\x5d\\n\\u{1b}\\x5b2J(7) \
              -> GET https://api.test:443/a [policy:api engine:l7] [status:403 policy_line:12 reason:no rule]"
         );
-        (record.activity, record.outcome, record.programs, record.cause) = (Activity::Open, Outcome::Allowed, &[], None);
+        (record.activity, record.outcome, record.programs, record.cause) =
+            (Activity::Open, Outcome::Allowed, &[], None);
         let expected = " OCSF NET:OPEN [INFO] ALLOWED -> api.test:443 [policy:api engine:opa] [policy_line:12]";
         record.rule.engine = "opa";
         assert!(one_line(&record).ends_with(expected), "{}", one_line(&record));

@@ -37,6 +37,7 @@ macro_rules! rows {
     };
 }
 
+pub mod advisor;
 pub mod backend;
 pub mod bodies;
 pub mod credentials;
@@ -69,8 +70,9 @@ const AREAS: &[&[Limit]] = &[
     backend::ALL,
     vm::ALL,
     delegate::ALL,
+    advisor::ALL,
 ];
-pub(crate) const ROWS: usize = delegate::END;
+pub(crate) const ROWS: usize = advisor::END;
 
 pub(crate) const KIB: u64 = 1024;
 pub(crate) const MIB: u64 = 1024 * KIB;

@@ -17,7 +17,7 @@ use crate::tls::{Offer, Trust};
 use crate::wire::Wire;
 
 /// The name under which a policy file can reach a port on this machine's loopback.
-const THIS_MACHINE: &str = "host.openshell.internal";
+pub const THIS_MACHINE: &str = "host.openshell.internal";
 
 /// What the operator says about the network.
 #[derive(Default)]

@@ -26,6 +26,8 @@ pub(crate) struct Endpoint {
     /// Sorted, without repeats.
     pub(crate) allowed_ips: Arc<[IpNet]>,
     pub(crate) broken_ips: bool,
+    /// An agent wrote it, so its host gets no internal address for being named exactly.
+    pub(crate) proposed: bool,
     /// Does it say how requests are handled? If so, an endpoint that is just as specific must agree with it.
     pub(crate) claims_requests: bool,
     pub(crate) handling: Handling,

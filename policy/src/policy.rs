@@ -136,12 +136,23 @@ impl Policy {
 
     /// Judges a connection by its destination and its caller.
     pub fn connect(&self, to: &Authority, caller: Caller<'_>) -> Result<Grant, Denial> {
+        self.connect_beside(to, caller, None)
+    }
+
+    /// `opening` is one more `--allow`, with the name of the flag that stands behind it.
+    pub(crate) fn connect_beside(
+        &self,
+        to: &Authority,
+        caller: Caller<'_>,
+        opening: Option<(&Allow, &str)>,
+    ) -> Result<Grant, Denial> {
+        let (opened, flag_name) = opening.map_or((None, "--allow"), |(allow, flag)| (Some(allow), flag));
         let sites: Vec<_> = self.index.find(&to.host).collect();
         let (bundles, mut bystanders): (Vec<_>, Vec<_>) = (sites.iter().flat_map(|site| site.on(to.port)).cloned())
             .partition(|bundle| self.binaries[bundle.first().binaries].admit(caller));
-        let flags = || self.allows.iter().filter(|allow| allow.host.matches(&to.host));
+        let flags = || self.allows.iter().chain(opened).filter(|allow| allow.host.matches(&to.host));
         let open_flags = || flags().filter(|allow| allow.ports.contains(&to.port));
-        let flag = open_flags().next().map(|_| Source { entry: "--allow".into(), line: None });
+        let flag = open_flags().next().map(|_| Source { entry: flag_name.into(), line: None });
         let first = first_endpoint(&bundles);
 
         let Some(source) = first.map(|endpoint| &endpoint.source).or(flag.as_ref()).cloned() else {
@@ -170,7 +181,13 @@ impl Policy {
         // An endpoint without a host is for a range of addresses, and says nothing about a name that the flag opens.
         let speaks_for_host = flag.is_none() || bundles.iter().any(|bundle| bundle.first().host.as_str() != "**");
         let allowed_ips = first.filter(|_| speaks_for_host).map(|first| first.allowed_ips.clone()).unwrap_or_default();
-        let patterns = bundles.iter().map(|bundle| &bundle.first().host).chain(open_flags().map(|flag| &flag.host));
+        // A name that an agent chose may come to stand for any address, whatever it stood for when it was approved.
+        let is_vouched = |bundle: &&Arc<Bundle>| to.host.ip().is_some() || bundle.endpoints.iter().any(|e| !e.proposed);
+        let patterns = bundles
+            .iter()
+            .filter(is_vouched)
+            .map(|bundle| &bundle.first().host)
+            .chain(open_flags().map(|flag| &flag.host));
         let named_exactly = patterns.into_iter().any(|host| host.exact().is_some());
         let (bundles, bystanders) = (bundles.into(), bystanders.into());
         Ok(Grant { source, transport, allowed_ips, named_exactly, bundles, flag, bystanders })

@@ -20,6 +20,7 @@ pub use agent::Agent;
 pub use doctor::{Check, Verdict, doctor};
 pub use error::{Error, Step};
 pub use host::capture::{Capture, Captured};
+pub use host::console::Console;
 pub use host::exec::Exec;
 pub use host::native::{Native, detach};
 pub use host::run::Sandbox;

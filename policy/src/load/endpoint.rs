@@ -19,7 +19,7 @@ use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
 
 /// The first `TCP_KEYS` of these are all that `protocol: tcp` may have.
-const KEYS: [&str; 25] = [
+const KEYS: [&str; 26] = [
     "host",
     "port",
     "ports",
@@ -27,6 +27,7 @@ const KEYS: [&str; 25] = [
     "tls",
     "allowed_ips",
     "allow_uninspected_credentials",
+    "proposed",
     "path",
     "enforcement",
     "access",
@@ -46,8 +47,8 @@ const KEYS: [&str; 25] = [
     "signing_region",
     "credential_binding",
 ];
-const TCP_KEYS: usize = 7;
 const PROFILE_KEYS: [&str; 2] = ["json_rpc_max_body_bytes", "secrets"];
+const TCP_KEYS: usize = 8;
 const MCP_KEYS: [&str; 4] = ["max_body_bytes", "strict_tool_names", "allow_all_known_mcp_methods", "versions"];
 const MCP_REVISIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"];
 
@@ -129,6 +130,7 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
         skip_tls,
         allowed_ips,
         broken_ips,
+        proposed: fields.flag("proposed").unwrap_or(false),
         handling,
         allow,
         deny,

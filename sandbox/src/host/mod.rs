@@ -2,6 +2,7 @@
 
 pub(crate) mod capture;
 mod cgroup;
+pub(crate) mod console;
 pub(crate) mod exec;
 mod ids;
 pub(crate) mod native;

@@ -122,6 +122,7 @@ impl Sandbox {
         };
 
         init.process.end();
+        super::console::recall();
         for mut relay in streams.relays {
             // The rest is no more than a pipe holds, but whoever reads it may be slow. The user can give up.
             loop {

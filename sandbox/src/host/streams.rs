@@ -95,9 +95,14 @@ pub(super) fn relay(from: OwnedFd, to: BorrowedFd<'static>) -> io::Result<onesho
         let _running = running;
         let mut from = File::from(from);
         let mut buffer = [0; 16 * libc::PIPE_BUF];
+        let is_screen = to.is_terminal();
+        let write = |bytes: &[u8]| {
+            let _turn = is_screen.then(super::console::screen);
+            write_all(to, bytes)
+        };
         loop {
             match from.read(&mut buffer) {
-                Ok(count @ 1..) if write_all(to, &buffer[..count]).is_ok() => {}
+                Ok(count @ 1..) if write(&buffer[..count]).is_ok() => {}
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 _ => break,
             }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
 use tokio::sync::oneshot;
 
-use super::streams;
+use super::{console, streams};
 
 /// Restores the host's terminal when dropped.
 pub(super) struct Terminal {
@@ -19,6 +19,8 @@ pub(super) struct Terminal {
     has_input: bool,
     /// Standard output is too, so no other program of a pipeline is using it, and it can be made raw.
     interactive: bool,
+    /// So is standard error, so all that the sandbox shows goes through weir.
+    relays_all: bool,
     /// The modes to restore, while the host's terminal is raw.
     saved: Option<Termios>,
     /// Dropping this stops the thread that reads keys.
@@ -30,7 +32,8 @@ impl Terminal {
     pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(Terminal, oneshot::Receiver<()>)> {
         let host = streams::standard()[[1, 2].into_iter().find(|&number| terminals[number]).unwrap_or(0)];
         let interactive = terminals[0] && terminals[1];
-        let terminal = Terminal { host, master, has_input: terminals[0], interactive, saved: None, reading: None };
+        let (has_input, relays_all) = (terminals[0], interactive && terminals[2]);
+        let terminal = Terminal { host, master, has_input, interactive, relays_all, saved: None, reading: None };
         // From the background, the host's modes are those of whichever program is in front.
         let mut modes = termios::tcgetattr(if is_foreground(host) { host } else { terminal.master.as_fd() })?;
         if !interactive {
@@ -61,11 +64,15 @@ impl Terminal {
         let master = self.master.try_clone()?;
         thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &stopped))?;
         self.reading = Some(reading);
+        if self.relays_all {
+            console::offer();
+        }
         Ok(())
     }
 
     /// Gives the keyboard back, with the modes that it had.
     pub(super) fn detach(&mut self) {
+        console::recall();
         self.reading = None;
         if let Some(modes) = self.saved.take().filter(|_| is_foreground(rustix::stdio::stdin())) {
             // This fails only when the terminal is gone.
@@ -117,7 +124,7 @@ fn relay_keys(master: &OwnedFd, stopped: &PipeReader) -> Result<(), Errno> {
                 master.as_fd(),
                 &[termios::tcgetattr(master)?.special_codes[SpecialCodeIndex::VEOF]],
             )?,
-            Ok(count) => streams::write_all(master.as_fd(), &buffer[..count])?,
+            Ok(count) => streams::write_all(master.as_fd(), console::route(&buffer[..count]))?,
             Err(Errno::INTR | Errno::AGAIN) => {}
             Err(error) => return Err(error),
         }

@@ -1,0 +1,162 @@
+use super::*;
+use crate::paths::{Paths, fold};
+
+const STREAM: &str = "\nAccept: text/event-stream";
+
+/// Learns the traffic, and checks that the policy loads without a warning and allows all of it.
+fn learnt(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
+    let (advisor, _) = advisor("", &[]);
+    traffic.iter().for_each(|(line, body)| advisor.learn(&need(line.as_ref(), body.as_ref())));
+    let text = advisor.learnt().unwrap().text;
+    assert!(load(&text).unwrap().warnings().is_empty(), "{text}");
+    for (line, body) in traffic {
+        assert!(allows(&text, line.as_ref(), body.as_ref()), "{}\n{text}", line.as_ref());
+    }
+    text
+}
+
+#[test]
+fn ids_versions_and_secrets_are_folded_and_words_are_kept() {
+    let digest = "5f".repeat(30);
+    for (path, pattern) in [
+        ("/", "/"),
+        ("/simple/requests/", "/simple/requests/"),
+        ("/v1/oauth2/authenticationMethods", "/v1/oauth2/authenticationMethods"),
+        ("/acme/app.git/git-upload-pack", "/acme/app.git/git-upload-pack"),
+        ("/@types%2Fnode", "/@types%2Fnode"),
+        ("/db/issues/42/comments", "/db/issues/*/comments"),
+        ("/jobs/3f2b8c1e-9d4a-4b6f-8e2a-1c5d7f9b0a3e", "/jobs/*"),
+        ("/commit/9fceb02", "/commit/*"),
+        ("/crates/serde/1.0.200/download", "/crates/serde/*/download"),
+        (&format!("/packages/7c/e4/{digest}/requests-2.32.3-py3-none-any.whl"), "/packages/*/*/*/*"),
+        ("/hooks/T0123ABCD/B0456EFGH/qWeRtYuIoPaSdFgHjKlZxCvB", "/hooks/*/*/*"),
+        ("/bot123456:ABC-DEF/getMe", "/*/getMe"),
+        ("/users/ann@example.com/key=abc", "/users/*/*"),
+        ("/k/openshell:resolve:env:KEY", "/k/*"),
+        (&"/a/b/z".repeat(9), "/a/b/z/a/b/z/a/b/z/a/b/z/**"),
+    ] {
+        assert_eq!(fold(path), pattern);
+    }
+}
+
+#[test]
+fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
+    let name = |n: usize| format!("{}{}", char::from(b"ghijklmnop"[n % 10]), char::from(b"qrstuvwxyz"[n / 10 % 10]));
+    let mut paths = Paths::default();
+    paths.insert("/login");
+    (0..8).for_each(|n| paths.insert(&format!("/simple/{}/", name(n))));
+    assert_eq!(paths.patterns().len(), 9);
+    paths.insert("/simple/ninth/");
+    (0..100).for_each(|n| paths.insert(&format!("/docs/{0}/{0}/{0}", name(n))));
+    assert_eq!(paths.patterns(), ["/docs/**", "/login", "/simple/*/"]);
+}
+
+#[test]
+fn the_policy_is_the_least_and_holds_no_value() {
+    let query = r#"{"query":"query Me { viewer(token: \"hush\") { login } }"}"#;
+    let text = learnt(&[
+        ("GET a.test/repos/7?token=hush", ""),
+        ("POST a.test/repos", r#"{"name":"hush"}"#),
+        ("POST a.test/mcp", &call("initialize", "")),
+        (&format!("GET a.test/mcp{STREAM}"), ""),
+        ("POST a.test/mcp", &call("tools/list", "")),
+        ("POST a.test/mcp", &call("tools/call", "search")),
+        ("POST a.test/graphql", query),
+        ("POST b.test/rpc", &call("eth_call", "")),
+    ]);
+    assert_eq!(
+        text.split_once('\n').unwrap().1,
+        r#"version: 1
+network_policies:
+  agent:
+    binaries:
+      - path: /bin/agent
+    endpoints:
+      - host: a.test
+        port: 443
+        protocol: rest
+        enforcement: enforce
+        rules:
+          - allow: { method: GET, path: "/repos/*" }
+          - allow: { method: POST, path: /repos }
+      - host: a.test
+        port: 443
+        path: /graphql
+        protocol: graphql
+        enforcement: enforce
+        rules:
+          - allow: { operation_type: query, operation_name: Me, fields: [viewer] }
+      - host: a.test
+        port: 443
+        path: /mcp
+        protocol: mcp
+        enforcement: enforce
+        rules:
+          - allow: { method: tools/call, tool: search }
+      - host: b.test
+        port: 443
+        path: /rpc
+        protocol: json-rpc
+        enforcement: enforce
+        rules:
+          - allow: { method: eth_call }
+"#
+    );
+    assert!(!allows(&text, "DELETE a.test/repos/7", ""));
+    assert!(!allows(&text, "POST a.test/mcp", &call("tools/call", "send")));
+    assert!(!allows(&text, "POST a.test/graphql", &query.replace("viewer", "secrets")));
+}
+
+#[test]
+fn odd_traffic_passes_again() {
+    let large = call("tools/call", "write").replace("hush", &"x".repeat(100_000));
+    let text = learnt(&[
+        ("GET npm.test/@a%2fb", ""),
+        ("GET a.test/a//b/../%63;v=1/%1b%5b2J".replace("%1b", "%5c").as_str(), ""),
+        ("GET a.test/star*/%22:%20%23", ""),
+        ("POST large.test/mcp", &large),
+        ("POST mixed.test/api", &call("tools/call", "search")),
+        ("POST mixed.test/api", "{}"),
+        (&format!("GET old.test/sse{STREAM}"), ""),
+        ("POST old.test/messages/?session_id=1", &call("tools/call", "search")),
+        (&format!("GET events.test/feed{STREAM}"), ""),
+        ("POST quiet.test/", &call("initialize", "")),
+        ("POST stored.test/graphql", r#"{"id":"abc"}"#),
+        ("GET [2001:db8::1]/", ""),
+    ]);
+    assert!(!allows(&text, "POST large.test/mcp", &call("tools/call", "send")));
+    assert!(!allows(&text, "POST old.test/messages/", &call("tools/call", "send")));
+}
+
+#[test]
+fn a_huge_batch_is_known_by_its_head() {
+    let batch = |n| format!("[{}]", (0..n).map(|n| call(&format!("m{n}"), "")).collect::<Vec<_>>().join(","));
+    assert!(learnt(&[("POST a.test/rpc", batch(64))]).contains("m63"));
+    assert!(learnt(&[("POST a.test/rpc", batch(65))]).contains("{ method: POST, path: /rpc }"));
+}
+
+#[test]
+fn programs_that_needed_the_same_share_an_entry() {
+    let (advisor, _) = advisor("", &[]);
+    for program in ["/bin/a", "/bin/b\n  evil: {}"] {
+        advisor.learn(&need_of(program, None, "GET a.test/", ""));
+    }
+    advisor.learn(&Need::new(None, &Authority::parse("db.test:5432", None).unwrap(), None));
+    let learnt = advisor.learnt().unwrap();
+    assert!(learnt.text.contains("- path: /bin/a\n      - path: \"/bin/b\\u000a  evil: {}\"\n"), "{}", learnt.text);
+    assert_eq!(load(&learnt.text).unwrap().destinations(), ["a.test:443", "db.test:5432"]);
+    assert_eq!(learnt.warnings, ["no rule judges what is sent to db.test"]);
+}
+
+#[test]
+fn learning_is_bounded_and_says_what_it_left_out() {
+    let (advisor, _) = advisor("", &[("advisor.learnt_destinations", "2"), ("advisor.learnt_rules", "3")]);
+    let learn = |line: &str| advisor.learn(&need(line, ""));
+    ["GET a.test/x", "GET b.test/x", "GET b.test/z/1"].into_iter().for_each(learn);
+    (0..1000).for_each(|n| learn(&format!("GET b.test/z/{n}")));
+    assert_eq!(advisor.learnt().unwrap().warnings, [""; 0]);
+    ["GET c.test/x", "PUT a.test/x"].into_iter().for_each(learn);
+    let learnt = advisor.learnt().unwrap();
+    assert_eq!((learnt.passed, learnt.rules), (1005, 3));
+    assert!(learnt.warnings[0].contains("2 requests: see the limits advisor.learnt_destinations"));
+}

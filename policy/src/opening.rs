@@ -1,0 +1,58 @@
+//! What `--learn`, `--ask` and proposals need to know of a policy.
+
+use weir_l7::Authority;
+
+use crate::allow::Allow;
+use crate::binaries::Caller;
+use crate::decision::{Denial, Reason};
+use crate::glob::SPECIAL;
+use crate::grant::Grant;
+use crate::hosts::HostPattern;
+use crate::policy::Policy;
+
+impl Policy {
+    /// As [`Policy::connect`] would judge if `--allow` named `to`. `flag` is the source of what only that allows.
+    pub fn connect_opened(&self, to: &Authority, caller: Caller<'_>, flag: &str) -> Result<Grant, Denial> {
+        self.connect_beside(to, caller, Some((&Allow { host: to.host.clone().into(), ports: vec![to.port] }, flag)))
+    }
+}
+
+impl Reason {
+    /// Whether one more allow rule is all that the traffic lacks.
+    pub fn lacks_a_rule(self) -> bool {
+        matches!(
+            self,
+            Self::HostNotListed
+                | Self::PortNotListed
+                | Self::BinaryNotListed
+                | Self::CallerUnknown
+                | Self::NoEndpointPath
+                | Self::NoRule
+                | Self::NoMethodRule
+                | Self::NoToolRule
+                | Self::NoOperationRule
+        )
+    }
+}
+
+/// Could one host match both of these, each a host or a pattern? For two patterns it may say so wrongly.
+pub fn hosts_overlap(a: &str, b: &str) -> bool {
+    let (Ok(a), Ok(b)) = (HostPattern::selector(a).or(HostPattern::endpoint(a)), HostPattern::endpoint(b)) else {
+        return false;
+    };
+    match (a.exact(), b.exact()) {
+        (Some(host), _) => b.matches(host),
+        (_, Some(host)) => a.matches(host),
+        _ => {
+            for (ours, theirs) in a.as_str().rsplit('.').zip(b.as_str().rsplit('.')) {
+                if ours == "**" || theirs == "**" {
+                    return true;
+                }
+                if ours != theirs && !ours.contains(SPECIAL) && !theirs.contains(SPECIAL) {
+                    return false;
+                }
+            }
+            a.label_count() == b.label_count()
+        }
+    }
+}
