@@ -34,7 +34,7 @@ pub(crate) struct Asker {
 }
 
 impl Asker {
-    pub(crate) fn announce() -> Result<Self, Failure> {
+    pub(crate) fn prepare() -> Result<Self, Failure> {
         let letters = random::<5>().map_err(Failure::to("draw a random number"))?;
         let mark: String = letters.iter().map(|byte| char::from(b'A' + byte % 26)).collect();
         note("--ask holds each request that no rule allows, until you answer");

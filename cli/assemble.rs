@@ -13,6 +13,7 @@ use weir_policy::Policy;
 use weir_supervisor::{Callers, Parts, Supervisor};
 
 use crate::config::Config;
+use crate::operator::{self, Desk};
 use crate::{Failure, note};
 
 /// Descriptors for everything but connections: listeners, files, look-ups and the admin listener's clients.
@@ -98,6 +99,7 @@ impl Assembly {
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
         let log = log.transpose().map_err(Failure::to("start the audit log"))?;
+        let pins = config.pins.iter().map(|(host, address)| (host.clone(), *address)).collect();
         let buffers = Buffers::new(&limits);
         let network = Network::new(
             NetworkConfig { pins: config.pins, trust: config.trust, own_listeners, proxy: config.proxy },
@@ -105,14 +107,17 @@ impl Assembly {
         );
         let callers = config.identify_binaries.then(callers).transpose()?;
         let supervisor = Supervisor::new(Parts { policy, middleware, buffers, network, ca, log: log.clone(), callers });
+        supervisor.advisor().open(crate::operator::Temp { pins, credentials: config.credentials.bound_hosts() });
         supervisor.replace_credentials(config.credentials);
 
         let outcome = runtime.block_on(async {
+            let desk = Desk::open(state_dir, &id);
             let admin = admin.map(listen).transpose()?;
             let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());
             tokio::select! {
                 outcome = main(&supervisor, admin_address) => outcome,
                 never = supervisor.maintain() => never,
+                never = operator::serve(desk, &supervisor, &limits) => never,
                 never = serve_admin(&supervisor, admin) => never,
             }
         });

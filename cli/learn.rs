@@ -27,11 +27,9 @@ impl Lesson {
             rustix::fs::access(folder.join("."), Access::WRITE_OK)?;
             Ok::<_, io::Error>(Self { path: path.into(), folder: File::open(folder)?, name: name.into() })
         };
-        opened().map_err(Failure::to(format!("write a policy to {}", path.display())))
-    }
-
-    pub(crate) fn announce(&self) {
-        note("--learn lets through what no rule allows, so the command can reach any host. Run only what you trust");
+        let lesson = opened().map_err(Failure::to(format!("write a policy to {}", path.display())))?;
+        note("--learn lets through what no rule allows, so the command can reach any host; run only what you trust");
+        Ok(lesson)
     }
 
     pub(crate) fn finish(&self, advisor: &Advisor) -> Result<(), Failure> {

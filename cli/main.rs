@@ -1,19 +1,26 @@
 //! The `weir` binary: a module for each command, and the only place that joins the parts.
 
+mod answer;
+mod ask;
 mod assemble;
 mod config;
 mod confine;
 mod demo;
 mod doctor;
 mod failure;
+mod guide;
+mod learn;
 mod limits;
 mod middleware;
 mod logs;
+mod operator;
 mod policy;
+mod proposals;
 mod providers;
 mod proxy;
 mod run;
 mod sandbox;
+mod top;
 
 use std::process::ExitCode;
 
@@ -41,6 +48,12 @@ enum Command {
     /// Try out an inspection service, or print the key that signs calls to it
     #[command(subcommand)]
     Middleware(middleware::Command),
+    /// Watch a supervisor: destinations, denials, questions and budgets
+    Top(top::Args),
+    /// List or answer the questions of `weir run --ask`
+    Answer(answer::Args),
+    /// Review the rules that agents have proposed
+    Proposals(proposals::Args),
     /// Read an audit log, one line an event
     Logs(logs::Args),
     /// List every limit, and the memory that they add up to
@@ -65,6 +78,9 @@ fn main() -> ExitCode {
         Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
+        Command::Top(args) => (args.run(), ExitCode::FAILURE),
+        Command::Answer(args) => (args.run(), ExitCode::FAILURE),
+        Command::Proposals(args) => (args.run(), ExitCode::FAILURE),
         Command::Logs(args) => (args.run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Middleware(command) => (command.run(), ExitCode::FAILURE),

@@ -6,9 +6,8 @@
 pub(crate) mod client;
 
 use std::fs::{self, DirBuilder};
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +16,10 @@ use weir_advisor::{Advisor, Outcome};
 use weir_backend::Listener;
 use weir_limits::advisor::{OPERATOR_CALL_BYTES, OPERATOR_CONNECTIONS, OPERATOR_WAIT};
 use weir_limits::{Budget, Deadline, Exceeded, Limits, Permit};
+use weir_supervisor::Supervisor;
+
+use crate::config::state_dir;
+use crate::note;
 
 const FOLDER: &str = "supervisors";
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -29,14 +32,28 @@ pub(crate) struct Desk {
     listener: Listener,
 }
 
+pub(crate) async fn serve(desk: Option<Desk>, supervisor: &Supervisor, limits: &Limits) -> ! {
+    match desk {
+        Some(desk) => desk.serve(supervisor.advisor(), limits).await,
+        None => match std::future::pending::<std::convert::Infallible>().await {},
+    }
+}
+
 impl Desk {
-    pub(crate) fn open(state: &Path, id: &str) -> io::Result<Self> {
-        let folder = state.join(FOLDER).join(id);
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        Ok(Self { id: id.into(), listener: Listener::bind(&folder)?, folder })
+    /// A supervisor is of use without one, as on a read-only disk, so a failure is only reported.
+    pub(crate) fn open(state: Option<PathBuf>, id: &str) -> Option<Self> {
+        let folder = state.or_else(|| state_dir().ok())?.join(FOLDER).join(id);
+        match DirBuilder::new().recursive(true).mode(0o700).create(&folder).and_then(|()| Listener::bind(&folder)) {
+            Ok(listener) => return Some(Self { id: id.into(), folder, listener }),
+            Err(error) => note(format_args!(
+                "warning: `weir top`, `answer` and `proposals` will not find this supervisor: cannot listen in {}: {error}",
+                folder.display()
+            )),
+        }
+        None
     }
 
-    pub(crate) async fn serve(&self, advisor: &Arc<Advisor>, limits: &Limits) -> ! {
+    async fn serve(&self, advisor: &Arc<Advisor>, limits: &Limits) -> ! {
         let places = Budget::new(limits, OPERATOR_CONNECTIONS);
         loop {
             let Ok(stream) = self.listener.accept().await else {
@@ -86,6 +103,17 @@ fn command() -> String {
     let shown: Vec<_> = words.first().into_iter().chain(program).map(String::as_str).collect();
     shown.join(" ").chars().take(COMMAND_CHARACTERS).collect()
 }
+
+// TEMP
+pub(crate) struct Temp { pub(crate) pins: Vec<(weir_l7::Host, std::net::IpAddr)>, pub(crate) credentials: Vec<(String, String)> }
+impl weir_advisor::Book for Temp {
+    fn text(&self) -> Arc<str> { "".into() }
+    fn file(&self) -> Option<PathBuf> { None }
+    fn surroundings(&self) -> weir_advisor::Surroundings { weir_advisor::Surroundings { pins: self.pins.clone(), credentials: self.credentials.clone() } }
+    fn check(&self, _: &str) -> Result<(), String> { Ok(()) }
+    fn amend(&self, _: String) -> std::pin::Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> { Box::pin(async { Err("no".into()) }) }
+}
+// END TEMP
 
 #[cfg(test)]
 mod tests {

@@ -10,6 +10,7 @@ use weir_sandbox::{Home, Plan, Resources, Spec};
 
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
+use crate::guide::Guide;
 use crate::{Failure, confine, print, providers};
 
 /// The exit status when the fault is weir's, and not the command's.
@@ -32,6 +33,12 @@ pub(crate) struct Args {
     /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
     #[arg(long, value_name = "PROFILE")]
     provider: Vec<String>,
+    /// Let through what no rule allows, and then write the least policy that allows the run to this file
+    #[arg(long, value_name = "OUT", conflicts_with = "ask")]
+    learn: Option<PathBuf>,
+    /// Hold each request that no rule allows, and ask you: here, or with `weir top` or `weir answer`
+    #[arg(long)]
+    ask: bool,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -72,11 +79,13 @@ impl Args {
             return Ok(ExitCode::SUCCESS);
         }
 
+        let guide = Guide::prepare(self.learn.as_deref(), self.ask)?;
         let assembly = Assembly::new(&self.options, config, &policy)?;
         confine::run(plan, assembly, policy, async |supervisor, sandbox| {
-            let status = sandbox.run().await;
+            let status = guide.beside(supervisor, sandbox.run()).await;
             supervisor.settle().await;
             print(io::stderr(), &supervisor.summary().to_string());
+            guide.finish(supervisor)?;
             status.map(ExitCode::from).map_err(Failure::new)
         })
     }

@@ -177,7 +177,7 @@ impl Protocol {
 impl fmt::Display for Need {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(Asked { method, path, content }) = &self.request else {
-            return write!(f, "a connection to {}, which is not HTTP", self.to);
+            return write!(f, "a connection to {} that shows no HTTP request", self.to);
         };
         write!(f, "{} {}{}", clipped(method, 32), self.to, clipped(path, 200))?;
         match content {

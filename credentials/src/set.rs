@@ -170,6 +170,12 @@ impl Credentials {
         self.providers.iter().flat_map(|provider| &provider.bindings).any(|binding| binding.reaches(to))
     }
 
+    /// Each provider's name, with each host or pattern that its secrets are bound to.
+    pub fn bound_hosts(&self) -> Vec<(String, String)> {
+        let bindings = self.providers.iter().flat_map(|one| one.bindings.iter().map(move |binding| (one, binding)));
+        bindings.map(|(provider, binding)| (provider.name.clone(), binding.hosts().into())).collect()
+    }
+
     /// Whether a secret is bound to `to`, or the head of `request` holds a placeholder.
     pub fn concern(&self, to: &Authority, request: &Request) -> bool {
         self.binds(to) || crate::swap::is_marked(request)

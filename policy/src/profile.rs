@@ -143,6 +143,11 @@ impl Binding {
         self.ports.contains(&to.port) && self.host.matches(&to.host)
     }
 
+    /// The host, or the pattern of hosts.
+    pub fn hosts(&self) -> &str {
+        self.host.as_str()
+    }
+
     /// Whether only some paths are covered.
     pub fn has_path(&self) -> bool {
         self.path.is_some()

@@ -100,6 +100,9 @@ pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u
         describe(attempt, &mut document["rule_missing"]);
         document["next_steps"] = json!([]);
     }
+    if attempt.may_propose && matches!(refusal.cause, Cause::Policy(reason) if reason.lacks_a_rule()) {
+        weir_advisor::next_steps().into_iter().for_each(|(key, value)| document[key] = value);
+    }
 
     let body = format!("{document:#}\n").into_bytes();
     let bodiless = attempt.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
@@ -140,6 +143,7 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
 fn message(attempt: &Attempt<'_>, refusal: &Refusal) -> String {
     let verb = if refusal.cause.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
     let next_step = remedy(attempt, refusal).map(|remedy| format!(" The user can allow it: {remedy}"));
+    let next_step = attempt.said.map(|said| format!(" Their reason: {said}")).or(next_step);
     format!("weir {verb} {attempt}: {}.{}", refusal.explained(), next_step.unwrap_or_default())
 }
 

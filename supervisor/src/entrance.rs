@@ -1,8 +1,11 @@
 //! The ways in: CONNECT, absolute-form requests and captured connections.
 
+mod undecided;
+
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
+use weir_advisor::Mode;
 use weir_l7::http::Opening;
 use weir_l7::{Authority, Host};
 use weir_limits::egress::{OPENING, REFUSAL, TUNNEL_IDLE};
@@ -21,6 +24,8 @@ pub(crate) enum Entrance {
     Proxy(Mutex<Option<Arc<Route>>>),
     /// All go where the connection was opened to.
     Opened { route: Arc<Route>, tls: bool },
+    /// All go where the connection was opened to, but each has yet to be given a route.
+    Undecided { to: Authority, tls: bool, latest: Mutex<Option<Arc<Route>>> },
     /// Nowhere: the connection is served only so that its client can read why.
     Refused { to: Authority, refusal: Refusal },
 }
@@ -30,12 +35,12 @@ impl Entrance {
         match self {
             Self::Proxy(latest) => lock(latest).as_ref().map(|route| route.to.clone()),
             Self::Opened { route, .. } => Some(route.to.clone()),
-            Self::Refused { to, .. } => Some(to.clone()),
+            Self::Undecided { to, .. } | Self::Refused { to, .. } => Some(to.clone()),
         }
     }
 
     pub(crate) fn is_tls(&self) -> bool {
-        matches!(self, Self::Opened { tls: true, .. })
+        matches!(self, Self::Opened { tls: true, .. } | Self::Undecided { tls: true, .. })
     }
 
     /// Records the refusal of something that never became a request. A refused connection keeps its first reason.
@@ -43,6 +48,7 @@ impl Entrance {
         match self {
             Self::Refused { refusal, .. } => refusal.clone(),
             Self::Opened { route, .. } => cut(session, route, cause),
+            Self::Undecided { to, .. } => undecided::refuse(session, to, cause),
             Self::Proxy(_) => {
                 let refusal = cause.into();
                 session.shared.refused(&session.attempt(None), &refusal);
@@ -66,8 +72,10 @@ pub(crate) async fn proxy(session: &Arc<Session>, wire: Wire) {
     match Box::pin(open(session, &to)).await {
         Ok(route) => {
             wire.writer.staged().extend_from_slice(b"HTTP/1.1 200 Connection Established\r\n\r\n");
-            if wire.writer.flush().await.is_ok() {
-                carry(session, wire, route).await;
+            match (wire.writer.flush().await, route) {
+                (Ok(()), Some(route)) => carry(session, wire, route).await,
+                (Ok(()), None) => Box::pin(undecided::carry(session, wire, to)).await,
+                (Err(_), _) => {}
             }
         }
         Err(refusal) => Box::pin(http1::refuse(wire, &session.attempt(Some(&to)), &refusal)).await,
@@ -78,7 +86,8 @@ pub(crate) async fn captured(session: &Arc<Session>, wire: Wire, meant: SocketAd
     let host = session.shared.stand_ins.name(meant.ip()).unwrap_or_else(|| Host::from(meant.ip()));
     let to = Authority { host, port: meant.port() };
     match Box::pin(open(session, &to)).await {
-        Ok(route) => carry(session, wire, route).await,
+        Ok(Some(route)) => carry(session, wire, route).await,
+        Ok(None) => Box::pin(undecided::carry(session, wire, to)).await,
         Err(refusal) => {
             let deadline = Deadline::total(&session.shared.limits, REFUSAL);
             let _ = deadline.run(Box::pin(explain(session, wire, to, refusal))).await;
@@ -86,11 +95,16 @@ pub(crate) async fn captured(session: &Arc<Session>, wire: Wire, meant: SocketAd
     }
 }
 
+/// `None` if the decision has to wait for what the client sends.
+async fn open(session: &Session, to: &Authority) -> Result<Option<Arc<Route>>, Refusal> {
+    if undecided::applies(session, to).await { Ok(None) } else { open_as(session, to, None).await.map(Some) }
+}
+
 /// Decides on a connection and records the decision. Where the origin may speak first, it is dialled now.
-async fn open(session: &Session, to: &Authority) -> Result<Arc<Route>, Refusal> {
+async fn open_as(session: &Session, to: &Authority, opened_by: Option<Mode>) -> Result<Arc<Route>, Refusal> {
     let network = &session.shared.network;
     let opened = async {
-        let route = session.route(to).await?;
+        let route = session.route_as(to, opened_by).await?;
         let may_speak_first = match route.transport {
             Transport::Tunnel => true,
             Transport::Sniff => !network.has_idle(&route.destination),

@@ -37,7 +37,7 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             Ok(Some(RequestHead::Request(request))) => request,
             Ok(Some(RequestHead::Connect(to))) if matches!(entrance, Entrance::Proxy(_)) => return Some((wire, to)),
             Ok(Some(RequestHead::Connect(_))) => break Cause::NotHttp,
-            Err(Broken::Http(HttpError::StartLine)) if matches!(entrance, Entrance::Opened { .. }) => {
+            Err(Broken::Http(HttpError::StartLine)) if matches!(entrance, Entrance::Opened { .. } | Entrance::Undecided { .. }) => {
                 break Cause::NotHttp;
             }
             Err(broken) => break Cause::Client(broken),

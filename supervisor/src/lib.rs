@@ -38,6 +38,7 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
+use weir_advisor::Advisor;
 use weir_audit::{Log, Summary};
 use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
 use weir_limits::{Budget, Buffers, Deadline, Limits, Pools, egress, process};
@@ -96,6 +97,7 @@ struct Shared {
     stand_ins: StandIns,
     mailboxes: Mailboxes,
     summary: Summary,
+    advisor: Arc<Advisor>,
     counters: Counters,
     /// Whether the sandbox is suspended.
     cut_off: tokio::sync::watch::Sender<bool>,
@@ -108,6 +110,8 @@ struct Session {
     /// The client's end and ours, as the kernel knows them.
     ends: Ends,
     identity: OnceCell<Identity>,
+    /// The latest route that `--learn` opened, as the next request usually wants it too.
+    opened: Mutex<Option<Arc<route::Route>>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,6 +131,7 @@ impl Supervisor {
             seats: Arc::new(Seats::new(&limits)),
             stand_ins: StandIns::new(&limits),
             summary: Summary::new(&limits),
+            advisor: Arc::new(Advisor::new(&limits)),
             middleware: Middleware::new(middleware, &limits, &pools),
             pools,
             assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
@@ -156,6 +161,11 @@ impl Supervisor {
         // A connection that was accepted a moment ago has yet to take its place.
         tokio::task::yield_now().await;
         while limits.reading(egress::CONNECTIONS).in_use > 0 && deadline.run(sleep(SETTLE_POLL)).await.is_ok() {}
+    }
+
+    /// Its questions, proposals and recent traffic.
+    pub fn advisor(&self) -> &Arc<Advisor> {
+        &self.0.advisor
     }
 
     /// What has been denied so far, and what would allow it.

@@ -88,7 +88,7 @@ pub(crate) async fn serve(shared: Arc<Shared>, wire: Wire, ends: Ends, door: Doo
             return Box::pin(http1::shed(wire, &attempt, &refusal)).await;
         }
     };
-    let session = Arc::new(Session { shared, seat, ends, identity: OnceCell::new() });
+    let session = Arc::new(Session { shared, seat, ends, opened: Default::default(), identity: OnceCell::new() });
     match door {
         Door::Proxy => entrance::proxy(&session, wire).await,
         Door::Captured(meant) => entrance::captured(&session, wire, meant).await,

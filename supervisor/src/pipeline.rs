@@ -1,5 +1,6 @@
 //! The one path that every request takes, and the one place that records it.
 
+mod advice;
 mod stages;
 
 use std::sync::Arc;
@@ -49,6 +50,7 @@ struct Exchange<'a> {
     inspected_by: Option<&'static str>,
     /// The calls of a refused body, in the room that the body had unless they are few.
     unanswered: Option<(Awaited, Option<Reservation>)>,
+    advice: advice::Advice,
 }
 
 /// A request whose body has passed every rule and stage.
@@ -72,6 +74,7 @@ pub(crate) async fn handle(
     let (to, tls) = match entrance {
         Entrance::Proxy(_) => request.absolute.clone().map_or((None, false), |(to, tls)| (Some(to), tls)),
         Entrance::Opened { route, tls } => (Some(route.to.clone()), *tls),
+        Entrance::Undecided { to, tls, .. } => (Some(to.clone()), *tls),
         // The refusal was recorded when the connection was.
         Entrance::Refused { to, refusal } => {
             let attempt = Attempt { request: Some(&request), ..session.attempt(Some(to)) };
@@ -89,8 +92,9 @@ pub(crate) async fn handle(
         refusal,
         inspected_by: None,
         unanswered: None,
+        advice: Default::default(),
     };
-    let refusal = match exchange.run(entrance, upload, reply).await {
+    let refusal = match exchange.advised(entrance, upload, reply).await {
         Ok(ending) => {
             exchange.refusal = None;
             return ending;
@@ -151,6 +155,7 @@ impl Exchange<'_> {
             }
             None => None,
         };
+        self.learn();
         let (mut upload, mut reply) = (Outbound::new(upload, held), Listing::new(reply, filter));
         let overdue = reply.overdue();
         let forward = Forward {
@@ -175,10 +180,13 @@ impl Exchange<'_> {
     }
 
     async fn route(&self, entrance: &Entrance) -> Result<Arc<Route>, Refusal> {
+        if let Some(route) = &self.advice.route {
+            return Ok(Arc::clone(route));
+        }
         let latest = match entrance {
             Entrance::Opened { route, .. } => return Ok(Arc::clone(route)),
             Entrance::Refused { refusal, .. } => return Err(refusal.clone()),
-            Entrance::Proxy(latest) => latest,
+            Entrance::Proxy(latest) | Entrance::Undecided { latest, .. } => latest,
         };
         let to = self.to.as_ref().ok_or(Cause::NoDestination)?;
         let kept = lock(latest).take().filter(|route| route.to == *to);
@@ -275,6 +283,7 @@ impl Exchange<'_> {
             request: Some(&self.request),
             tls: self.tls,
             status: self.status,
+            said: self.advice.said.as_deref(),
             inspected_by: self.inspected_by,
             violation: self.allowed_by.as_ref().and_then(|(_, violation)| *violation),
             ..self.session.attempt(self.to.as_ref())

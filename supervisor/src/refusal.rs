@@ -44,6 +44,10 @@ pub(crate) enum Cause {
     NoClientToken,
     #[error("the calling program, or one that started it, has changed on disk since it was first seen")]
     ProgramChanged,
+    #[error("no rule allows it, and the user said no")]
+    Declined,
+    #[error("no rule allows it, and the user has not answered: {0}")]
+    Unanswered(Exceeded),
     #[error(transparent)]
     Address(Unreachable),
     #[error(transparent)]
@@ -123,6 +127,7 @@ impl Cause {
             Self::Credentials(fault) => return lending::class(fault),
             Self::Model(_) => (503, "inference_unavailable", "inference", Failed),
             Self::NoClientToken => (407, "proxy_authentication_required", "credentials", Suspicious),
+            Self::Declined | Self::Unanswered(_) => (403, "policy_denied", "ask", Denied),
             Self::ProgramChanged => (403, "policy_denied", "opa", Suspicious),
             Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
                 (502, "upstream_unreachable", "dns", Failed)
@@ -163,6 +168,7 @@ impl Cause {
         match self {
             Self::Overloaded(exceeded)
             | Self::Departed(exceeded)
+            | Self::Unanswered(exceeded)
             | Self::Address(Unreachable::Limit(exceeded))
             | Self::Policy(Reason::Content(ContentError::Limit(exceeded)))
             | Self::Rewritten(Reason::Content(ContentError::Limit(exceeded)))

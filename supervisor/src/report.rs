@@ -26,6 +26,10 @@ pub(crate) struct Attempt<'a> {
     pub(crate) inspected_by: Option<&'static str>,
     /// The rule that it broke on an endpoint that only audits.
     pub(crate) violation: Option<Reason>,
+    /// A person's reason for refusing it, which is for the client and not for the log.
+    pub(crate) said: Option<&'a str>,
+    /// Whether the client can propose a rule at policy.local.
+    pub(crate) may_propose: bool,
 }
 
 impl Attempt<'_> {
@@ -39,6 +43,8 @@ impl Attempt<'_> {
             status: None,
             inspected_by: None,
             violation: None,
+            said: None,
+            may_propose: false,
         }
     }
 
@@ -66,7 +72,13 @@ impl fmt::Display for Attempt<'_> {
 
 impl Session {
     pub(crate) fn attempt<'a>(&'a self, to: Option<&'a Authority>) -> Attempt<'a> {
-        Attempt { programs: self.programs(), to, ..Attempt::by(self.ends.client) }
+        let may_propose = self.shared.advisor.takes_proposals();
+        Attempt { programs: self.programs(), to, may_propose, ..Attempt::by(self.ends.client) }
+    }
+
+    /// The caller's executable, if it is known.
+    pub(crate) fn program(&self) -> Option<&std::path::Path> {
+        self.programs().first().map(|program| &*program.path)
     }
 
     pub(crate) fn programs(&self) -> &[Program] {
@@ -138,6 +150,7 @@ impl Shared {
 
     pub(crate) fn record(&self, record: &Record<'_>) {
         self.counters.count(record);
+        self.advisor.watch(record);
         if let Some(log) = &self.log {
             log.record(record);
         }

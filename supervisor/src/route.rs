@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use weir_advisor::Mode;
 use weir_credentials::{Fault, INFERENCE_HOST};
 use weir_l7::Authority;
 use weir_middleware::Chain;
@@ -28,6 +29,11 @@ pub(crate) struct Route {
 
 impl Session {
     pub(crate) async fn route(&self, to: &Authority) -> Result<Route, Refusal> {
+        self.route_as(to, None).await
+    }
+
+    /// What the policy gives this caller, or would give it if a mode had opened the destination.
+    pub(crate) async fn grant(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Grant, Refusal> {
         let shared = &*self.shared;
         let identity = match &shared.identifier {
             Some(identifier) => Some(self.identity.get_or_init(|| identifier.identify(self.ends)).await),
@@ -39,14 +45,20 @@ impl Session {
             Some(Identity::Observed(_)) => Caller::Programs(&paths),
             Some(Identity::Changed(_) | Identity::Unknown) => Caller::Unknown,
         };
-        let is_local = is_inference(to);
-        let grant = if is_local { Ok(Grant::local(INFERENCE_HOST)) } else { shared.policy.connect(to, caller) };
-        let grant = grant.map_err(|denial| {
+        let grant = match opened_by {
+            _ if is_inference(to) => Ok(Grant::local(INFERENCE_HOST)),
+            Some(mode) => shared.policy.connect_opened(to, caller, mode.flag()),
+            None => shared.policy.connect(to, caller),
+        };
+        grant.map_err(|denial| {
             let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
             let cause = if changed { Cause::ProgramChanged } else { Cause::Policy(denial.reason) };
             Refusal::new(cause, denial.source)
-        })?;
+        })
+    }
 
+    pub(crate) async fn route_as(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Route, Refusal> {
+        let (shared, grant, is_local) = (&*self.shared, self.grant(to, opened_by).await?, is_inference(to));
         let refuse = |cause| Refusal::new(cause, Some(grant.source().clone()));
         let chain = shared.middleware.select(&to.host);
         let transport = match (grant.transport(), chain.as_ref().and_then(Chain::forbids_tunnels)) {

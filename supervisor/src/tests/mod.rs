@@ -1,5 +1,6 @@
 //! The supervisor between scripted clients and origins, in memory and on a paused clock.
 
+mod advice;
 mod connections;
 mod deadlines;
 mod http2;
