@@ -1,13 +1,11 @@
 //! Putting a supervisor together, and running it. `weir run` and `weir proxy` share all of this.
 
-use std::fs::OpenOptions;
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
-use weir_audit::Log;
+use weir_audit::{Log, LogFile};
 use weir_limits::egress::{CONNECTION_WAITERS, CONNECTIONS, IDLE_UPSTREAMS};
 use weir_limits::{Buffers, Layer, Limits, Settings, http2};
 use weir_net::{Ca, Network, NetworkConfig};
@@ -15,6 +13,7 @@ use weir_policy::Policy;
 use weir_supervisor::{Callers, Parts, Supervisor};
 
 use crate::config::Config;
+use crate::operator::{self, Desk};
 use crate::{Failure, note};
 
 /// Descriptors for everything but connections: listeners, files, look-ups and the admin listener's clients.
@@ -41,7 +40,7 @@ pub(crate) struct Assembly {
     /// Where weir's own files are, if not in the usual place.
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) config: Config,
-    audit_file: Option<std::fs::File>,
+    audit_file: Option<LogFile>,
     admin: Option<TcpSocket>,
     own_listeners: Vec<SocketAddr>,
 }
@@ -49,12 +48,12 @@ pub(crate) struct Assembly {
 impl Assembly {
     /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
     pub(crate) fn new(options: &Options, config: Config, policy: &Policy) -> Result<Self, Failure> {
+        let limits = Limits::new(&fit_descriptors(policy.settings())?);
         let audit_file = options.audit_log.as_ref().map(|path| {
-            let opened = OpenOptions::new().create(true).append(true).mode(0o600).open(path);
-            opened.map_err(Failure::to(format!("open the audit log {}", path.display())))
+            LogFile::open(path, &limits).map_err(Failure::to(format!("open the audit log {}", path.display())))
         });
         let mut assembly = Self {
-            limits: Limits::new(&fit_descriptors(policy.settings())?),
+            limits,
             id: format!("{:016x}", fastrand::u64(..)),
             state_dir: None,
             config,
@@ -100,6 +99,7 @@ impl Assembly {
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
         let log = log.transpose().map_err(Failure::to("start the audit log"))?;
+        let pins = config.pins.iter().map(|(host, address)| (host.clone(), *address)).collect();
         let buffers = Buffers::new(&limits);
         let network = Network::new(
             NetworkConfig { pins: config.pins, trust: config.trust, own_listeners, proxy: config.proxy },
@@ -107,14 +107,17 @@ impl Assembly {
         );
         let callers = config.identify_binaries.then(callers).transpose()?;
         let supervisor = Supervisor::new(Parts { policy, middleware, buffers, network, ca, log: log.clone(), callers });
+        supervisor.advisor().open(crate::operator::Temp { pins, credentials: config.credentials.bound_hosts() });
         supervisor.replace_credentials(config.credentials);
 
         let outcome = runtime.block_on(async {
+            let desk = Desk::open(state_dir, &id);
             let admin = admin.map(listen).transpose()?;
             let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());
             tokio::select! {
                 outcome = main(&supervisor, admin_address) => outcome,
                 never = supervisor.maintain() => never,
+                never = operator::serve(desk, &supervisor, &limits) => never,
                 never = serve_admin(&supervisor, admin) => never,
             }
         });

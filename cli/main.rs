@@ -1,5 +1,7 @@
 //! The `weir` binary: a module for each command, and the only place that joins the parts.
 
+mod answer;
+mod ask;
 mod assemble;
 mod config;
 mod confine;
@@ -10,16 +12,22 @@ mod failure;
 mod fleet;
 mod gateway;
 mod image;
+mod guide;
+mod learn;
 mod limits;
 mod middleware;
+mod logs;
+mod operator;
 mod policy;
 mod ports;
+mod proposals;
 mod providers;
 mod proxy;
 mod run;
 mod sandbox;
 mod threads;
 mod vm;
+mod top;
 
 use std::process::ExitCode;
 
@@ -59,6 +67,14 @@ enum Command {
     /// Try out an inspection service, or print the key that signs calls to it
     #[command(subcommand)]
     Middleware(middleware::Command),
+    /// Watch a supervisor: destinations, denials, questions and budgets
+    Top(top::Args),
+    /// List or answer the questions of `weir run --ask`
+    Answer(answer::Args),
+    /// Review the rules that agents have proposed
+    Proposals(proposals::Args),
+    /// Read an audit log, one line an event
+    Logs(logs::Args),
     /// Run the control plane of a fleet: one place for policy, logs and templates
     Gateway(gateway::Args),
     /// Keep templates for sandboxes, at the gateway
@@ -98,6 +114,10 @@ fn main() -> ExitCode {
         Command::Thread(command) => (command.run(), ExitCode::FAILURE),
         Command::Reap(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
+        Command::Top(args) => (args.run(), ExitCode::FAILURE),
+        Command::Answer(args) => (args.run(), ExitCode::FAILURE),
+        Command::Proposals(args) => (args.run(), ExitCode::FAILURE),
+        Command::Logs(args) => (args.run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Middleware(command) => (command.run(), ExitCode::FAILURE),
         Command::Gateway(args) => (args.run(), ExitCode::FAILURE),

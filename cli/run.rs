@@ -16,6 +16,7 @@ use weir_sandbox::{Home, Plan, Resources, Review, Spec};
 
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
+use crate::guide::Guide;
 use crate::ports::Ports;
 use crate::{Failure, confine, print, providers};
 
@@ -41,6 +42,12 @@ pub(crate) struct Args {
     provider: Vec<String>,
     #[command(flatten)]
     ports: Ports,
+    /// Let through what no rule allows, and then write the least policy that allows the run to this file
+    #[arg(long, value_name = "OUT", conflicts_with = "ask")]
+    learn: Option<PathBuf>,
+    /// Hold each request that no rule allows, and ask you: here, or with `weir top` or `weir answer`
+    #[arg(long)]
+    ask: bool,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -92,16 +99,18 @@ impl Args {
             return Ok(describe(&plan, &config, &policy));
         }
 
+        let guide = Guide::prepare(self.learn.as_deref(), self.ask)?;
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         let published = self.ports.bind(&mut assembly)?;
         review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
         confine::run(plan, assembly, policy, async |supervisor, mut sandbox| {
             let serving = published.serve(supervisor, &mut sandbox)?;
-            let status = sandbox.run().await;
+            let status = guide.beside(supervisor, sandbox.run()).await;
             drop(serving);
             review.into_iter().for_each(|review| review.finish(io::stderr()));
             supervisor.settle().await;
             print(io::stderr(), &supervisor.summary().to_string());
+            guide.finish(supervisor)?;
             status.map(ExitCode::from).map_err(Failure::new)
         })
     }

@@ -37,6 +37,7 @@ macro_rules! rows {
     };
 }
 
+pub mod advisor;
 pub mod backend;
 pub mod bodies;
 pub mod credentials;
@@ -48,6 +49,7 @@ pub mod http2;
 pub mod middleware;
 pub mod policy;
 pub mod process;
+pub mod reload;
 pub mod rpc;
 pub mod sandbox;
 pub mod vm;
@@ -57,6 +59,7 @@ const AREAS: &[&[Limit]] = &[
     egress::ALL,
     http::ALL,
     process::ALL,
+    reload::ALL,
     policy::ALL,
     sandbox::ALL,
     bodies::ALL,
@@ -68,6 +71,7 @@ const AREAS: &[&[Limit]] = &[
     backend::ALL,
     vm::ALL,
     delegate::ALL,
+    advisor::ALL,
     gateway::ALL,
 ];
 pub(crate) const ROWS: usize = gateway::END;

@@ -6,6 +6,7 @@ mod confinement;
 mod credentials;
 mod demo;
 mod limits;
+mod logs;
 mod policy;
 mod repository;
 mod terminal;

@@ -3,7 +3,7 @@
 use super::{HOUR, KIB, MIB, MINUTE, SECOND};
 
 rows! {
-    after super::delegate::END;
+    after super::advisor::END;
 
     CONNECTIONS = "gateway.connections" {
         "Connections to one gateway. Each supervisor has one. Fewer if the descriptor limit is lower",
