@@ -19,8 +19,8 @@ use crate::{ContentError, Target};
 const PARAMETERS: [&str; 6] = ["query", "operationName", "extensions", "id", "documentId", "queryId"];
 
 /// What the syntax tree takes for a token, with the nodes above it or the error about it. The worst that was measured
-/// is 290, for a document of stray characters.
-const TOKEN_BYTES: usize = 320;
+/// is about 400, for braces that open and never close.
+const TOKEN_BYTES: usize = 512;
 
 /// What a client asks a GraphQL server to run.
 #[derive(Clone, Debug, PartialEq, Eq)]
