@@ -1,13 +1,11 @@
 //! Putting a supervisor together, and running it. `weir run` and `weir proxy` share all of this.
 
-use std::fs::OpenOptions;
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
-use weir_audit::Log;
+use weir_audit::{Log, LogFile};
 use weir_limits::egress::{CONNECTION_WAITERS, CONNECTIONS, IDLE_UPSTREAMS};
 use weir_limits::{Buffers, Layer, Limits, Settings, http2};
 use weir_net::{Ca, Network, NetworkConfig};
@@ -39,7 +37,7 @@ pub(crate) struct Assembly {
     /// What the audit log and the CA call the sandbox.
     pub(crate) id: String,
     config: Config,
-    audit_file: Option<std::fs::File>,
+    audit_file: Option<LogFile>,
     admin: Option<TcpSocket>,
     own_listeners: Vec<SocketAddr>,
 }
@@ -47,12 +45,12 @@ pub(crate) struct Assembly {
 impl Assembly {
     /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
     pub(crate) fn new(options: &Options, config: Config, policy: &Policy) -> Result<Self, Failure> {
+        let limits = Limits::new(&fit_descriptors(policy.settings())?);
         let audit_file = options.audit_log.as_ref().map(|path| {
-            let opened = OpenOptions::new().create(true).append(true).mode(0o600).open(path);
-            opened.map_err(Failure::to(format!("open the audit log {}", path.display())))
+            LogFile::open(path, &limits).map_err(Failure::to(format!("open the audit log {}", path.display())))
         });
         let mut assembly = Self {
-            limits: Limits::new(&fit_descriptors(policy.settings())?),
+            limits,
             id: format!("{:016x}", fastrand::u64(..)),
             config,
             audit_file: audit_file.transpose()?,

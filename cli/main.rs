@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod failure;
 mod limits;
+mod logs;
 mod policy;
 mod proxy;
 mod run;
@@ -35,6 +36,8 @@ enum Command {
     /// Check a policy, or ask what it decides
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Read an audit log, one line an event
+    Logs(logs::Args),
     /// List every limit, and the memory that they add up to
     Limits(limits::Args),
     /// Say what this machine supports, and how to fix what it doesn't
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
         Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Demo => (demo::run(), ExitCode::FAILURE),
+        Command::Logs(args) => (args.run(), ExitCode::FAILURE),
         Command::Limits(args) => (args.run(), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),
         Command::Sandbox(command) => return command.run(),

@@ -1,6 +1,7 @@
 //! Records as OCSF 1.8.0, one JSON object a line.
 
 use std::fmt::Display;
+use std::time::SystemTime;
 
 use crate::record::{Activity, Outcome, Program, Record};
 
@@ -56,6 +57,25 @@ impl Encoder {
         out.extend_from_slice(&self.tail);
     }
 
+    pub(crate) fn reload(&self, generation: u64, refused: Option<&str>, time: u64, out: &mut Vec<u8>) {
+        let mut json = Json(out);
+        json.raw(r#"{"class_uid":5019,"class_name":"Device Config State Change","category_uid":5,"#)
+            .raw(r#""category_name":"Discovery","activity_id":1,"activity_name":"Log","type_uid":501901,"#)
+            .raw(r#""type_name":"Device Config State Change: Log","state_id":99,"time":"#)
+            .number(time);
+        match refused {
+            None => json
+                .raw(r#","severity_id":1,"severity":"Informational","status_id":1,"status":"Success","#)
+                .raw(r#""state":"Loaded","message":"a new generation is in force""#),
+            Some(cause) => json
+                .raw(r#","severity_id":3,"severity":"Medium","status_id":2,"status":"Failure","state":"Refused","#)
+                .raw(r#""message":"the last good generation stays","status_detail":"#)
+                .text(cause),
+        };
+        json.raw(r#","unmapped":{"version":"#).number(generation).raw("}");
+        out.extend_from_slice(&self.tail);
+    }
+
     /// The event that stands in the log where records are missing.
     pub(crate) fn gap(&self, dropped: u64, time: u64, out: &mut Vec<u8>) {
         Json(out)
@@ -67,6 +87,12 @@ impl Encoder {
             .raw("}");
         out.extend_from_slice(&self.tail);
     }
+}
+
+/// Milliseconds since the epoch.
+pub(crate) fn now() -> u64 {
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX)
 }
 
 /// The opening of an event of a class in the Network Activity category.

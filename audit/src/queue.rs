@@ -2,16 +2,16 @@
 
 use std::io::{self, Write};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use weir_limits::Limits;
 use weir_limits::process::{AUDIT_FLUSH, AUDIT_QUEUE};
 
-use crate::ocsf::Encoder;
+use crate::ocsf::{Encoder, now};
 use crate::record::Record;
 
 /// The writer rests this long after a write, so that under load one system call carries many records.
-const BATCH_TIME: Duration = Duration::from_millis(5);
+pub(crate) const BATCH_TIME: Duration = Duration::from_millis(5);
 
 /// What an idle writer keeps of each of its two buffers.
 const IDLE_BYTES: usize = 16 * 1024;
@@ -62,10 +62,19 @@ impl Log {
 
     /// Queues a record, or drops and counts it if the queue is full.
     pub fn record(&self, record: &Record<'_>) {
+        self.queue(|encoder, out| encoder.record(record, now(), out));
+    }
+
+    /// Records a reload: the number of the generation now in force, and why the new one was refused if it was.
+    pub fn reload(&self, generation: u64, refused: Option<&str>) {
+        self.queue(|encoder, out| encoder.reload(generation, refused, now(), out));
+    }
+
+    fn queue(&self, encode: impl FnOnce(&Encoder, &mut Vec<u8>)) {
         let Shared { limits, encoder, changed, .. } = &*self.0;
         let mut state = self.state();
         let before = state.queued.len();
-        encoder.record(record, now(), &mut state.queued);
+        encode(encoder, &mut state.queued);
         if limits.check(AUDIT_QUEUE, state.queued.len() + state.writing).is_err() {
             state.queued.truncate(before);
             state.lose(1);
@@ -145,11 +154,6 @@ impl State {
         self.dropped += records;
         self.unreported += records;
     }
-}
-
-fn now() -> u64 {
-    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX)
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! What was denied during a run, for the person who started it.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
 use weir_limits::Limits;
 use weir_limits::process::DENIALS;
+
+use crate::Plain;
 
 /// A path may be kilobytes long, and its start is enough to know it by.
 const LINE_CHARACTERS: usize = 400;
@@ -76,15 +78,10 @@ impl fmt::Display for Summary {
 }
 
 fn printable(text: &str) -> String {
-    let mut out = String::new();
-    for (place, character) in text.chars().enumerate() {
-        match character {
-            _ if place == LINE_CHARACTERS => return out + "...",
-            '"' | '\'' | '\\' => out.push(character),
-            _ => drop(write!(out, "{}", character.escape_debug())),
-        }
+    match text.char_indices().nth(LINE_CHARACTERS) {
+        Some((end, _)) => format!("{}...", Plain(&text[..end])),
+        None => Plain(text).to_string(),
     }
-    out
 }
 
 #[cfg(test)]

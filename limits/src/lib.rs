@@ -25,6 +25,6 @@ pub use pools::{Pools, Reservation};
 pub use settings::{Layer, SettingError, Settings};
 pub use table::{
     Kind, Limit, Row, Scope, SetBy, backend, bodies, credentials, delegate, egress, http, http2, middleware, policy,
-    process, rpc, sandbox, vm, websocket,
+    process, reload, rpc, sandbox, vm, websocket,
 };
 pub use unit::{Figure, Unit};

@@ -47,6 +47,7 @@ pub mod http2;
 pub mod middleware;
 pub mod policy;
 pub mod process;
+pub mod reload;
 pub mod rpc;
 pub mod sandbox;
 pub mod vm;
@@ -56,6 +57,7 @@ const AREAS: &[&[Limit]] = &[
     egress::ALL,
     http::ALL,
     process::ALL,
+    reload::ALL,
     policy::ALL,
     sandbox::ALL,
     bodies::ALL,

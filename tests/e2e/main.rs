@@ -5,5 +5,6 @@ mod config;
 mod confinement;
 mod demo;
 mod limits;
+mod logs;
 mod policy;
 mod terminal;

@@ -3,7 +3,7 @@
 use super::{KIB, MIB};
 
 rows! {
-    after super::process::END;
+    after super::reload::END;
 
     PATH_BYTES = "http.path_bytes" {
         "The path of a request, without its query",

@@ -1,0 +1,92 @@
+//! `weir logs`.
+
+use std::fs::{self, OpenOptions};
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use serde_json::json;
+
+fn event(host: &str, action: &str, program: &str) -> String {
+    let event = json!({
+        "class_uid": 4001, "activity_name": "Open", "time": 0, "severity_id": 1, "action": action,
+        "dst_endpoint": {"domain": host, "port": 443}, "actor": {"process": {"name": program, "pid": 2}},
+    });
+    format!("{event}\n")
+}
+
+fn weir_logs(file: &Path, flags: &[&str]) -> Command {
+    let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
+    weir.arg("logs").arg(file).args(flags);
+    weir
+}
+
+fn host(line: &str) -> String {
+    line.rsplit(' ').next().unwrap().trim_end_matches(":443").into()
+}
+
+fn hosts(output: &Output) -> Vec<String> {
+    String::from_utf8_lossy(&output.stdout).lines().map(host).collect()
+}
+
+#[test]
+fn filters_apply_across_rotated_files() {
+    let scratch = tempfile::tempdir().unwrap();
+    let log = scratch.path().join("log");
+    fs::write(scratch.path().join("log.2"), event("a.test", "Denied", "/bin/curl")).unwrap();
+    fs::write(scratch.path().join("log.1"), event("x.a.test", "Allowed", "/bin/git")).unwrap();
+    fs::write(&log, event("xa.test", "Denied", "/tmp/\u{9b}2Jcurl")).unwrap();
+    for (flags, expected) in [
+        (&[][..], &["a.test", "x.a.test", "xa.test"][..]),
+        (&["--denied"], &["a.test", "xa.test"]),
+        (&["--host", "A.test"], &["a.test", "x.a.test"]),
+        (&["--binary", "curl"], &["a.test"]),
+        (&["--host", "a.test", "-n", "1"], &["x.a.test"]),
+    ] {
+        assert_eq!(hosts(&weir_logs(&log, flags).output().unwrap()), expected, "{flags:?}");
+    }
+    let stored = String::from_utf8(weir_logs(&log, &["--json", "-n1"]).output().unwrap().stdout).unwrap();
+    assert_eq!(stored, event("xa.test", "Denied", "/tmp/\u{9b}2Jcurl").replace('\u{9b}', "\\u009b"));
+}
+
+#[test]
+fn following_goes_on_through_rotations_and_half_lines() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (log, line) = (scratch.path().join("log"), |host| event(host, "Allowed", "/bin/curl"));
+    fs::write(&log, line("a") + &line("b")[..9]).unwrap();
+    let mut weir = weir_logs(&log, &["-f"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut printed = BufReader::new(weir.stdout.take().unwrap()).lines().map(|line| host(&line.unwrap()));
+    assert_eq!(printed.next().unwrap(), "a");
+    OpenOptions::new().append(true).open(&log).unwrap().write_all(&line("b").as_bytes()[9..]).unwrap();
+    fs::rename(&log, scratch.path().join("log.2")).unwrap();
+    fs::write(scratch.path().join("log.1"), line("c")).unwrap();
+    fs::write(&log, line("d")).unwrap();
+    assert_eq!(printed.take(3).collect::<Vec<_>>(), ["b", "c", "d"]);
+    weir.kill().unwrap();
+    weir.wait().unwrap();
+}
+
+#[test]
+fn a_line_that_is_no_event_is_skipped_and_named() {
+    let scratch = tempfile::tempdir().unwrap();
+    let log = scratch.path().join("log");
+    let padded = |host, length: usize| {
+        let line = event(host, "Allowed", "/bin/curl");
+        " ".repeat(length + 1 - line.len()) + &line
+    };
+    fs::write(&log, padded("a", 1 << 20) + &padded("b", (1 << 20) + 1) + "{torn\n\n" + &padded("c", 999)).unwrap();
+    let output = weir_logs(&log, &[]).output().unwrap();
+    assert_eq!(hosts(&output), ["a", "c"]);
+    let warnings = String::from_utf8(output.stderr).unwrap().replace(&format!("weir: {}", log.display()), "");
+    assert_eq!(
+        warnings,
+        ":2: skipped: the limit logs.line_bytes (1MiB) was reached\n:3: skipped: it is not an OCSF event\n"
+    );
+}
+
+#[test]
+fn the_tail_is_bounded() {
+    let run = |lines| weir_logs(Path::new("/dev/null"), &["-n", lines]).output().unwrap();
+    assert!(run("100000").status.success());
+    assert!(String::from_utf8(run("100001").stderr).unwrap().contains("logs.tail_lines"));
+}
