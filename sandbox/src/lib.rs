@@ -21,6 +21,7 @@ pub use doctor::{Check, Verdict, doctor};
 pub use error::{Error, Step};
 pub use host::capture::{Capture, Captured};
 pub use host::exec::Exec;
+pub use host::frozen::{Frozen, is_being_written};
 pub use host::native::{Native, detach};
 pub use host::run::Sandbox;
 pub use host::start::{Network, Starting};

@@ -3,6 +3,7 @@
 pub(crate) mod capture;
 mod cgroup;
 pub(crate) mod exec;
+pub(crate) mod frozen;
 mod ids;
 pub(crate) mod native;
 mod process;

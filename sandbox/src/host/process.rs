@@ -63,7 +63,7 @@ impl Child {
     /// # Safety
     ///
     /// `body` must not allocate or take a lock, which another thread may have held at the time of the copy.
-    unsafe fn fork(
+    pub(super) unsafe fn fork(
         namespaces: libc::c_int,
         group: Option<BorrowedFd<'_>>,
         body: impl FnOnce() -> i32,
@@ -104,6 +104,11 @@ impl Child {
     /// when every process in the sandbox is gone.
     pub(super) fn end(&self) -> Option<i32> {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+        self.wait()
+    }
+
+    /// Waits until the child has ended, and returns its exit code if it had one.
+    pub(super) fn wait(&self) -> Option<i32> {
         let wait = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
         rustix::io::retry_on_intr(wait).ok()??.exit_status()
     }

@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use weir_limits::sandbox::FOREGROUND_CHECK;
 
+use super::frozen::Frozen;
 use super::start::Starting;
 use super::terminal::Terminal;
 use crate::channel::{self, Order, Report};
@@ -50,6 +51,11 @@ impl Sandbox {
         let file = tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?;
         // A file of another mount namespace is named from that namespace's root.
         std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+    }
+
+    /// What keeps the trusted files read-only after they have been replaced.
+    pub fn frozen(&self) -> Result<Frozen, Error> {
+        Ok(Frozen::new(self.parts.init.process.pidfd.try_clone().during(Step::Init)?, &self.parts.frozen))
     }
 
     /// The ways in which this sandbox is confined less than usual.

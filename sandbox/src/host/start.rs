@@ -28,6 +28,7 @@ pub struct Starting {
     pub(super) warnings: Vec<String>,
     /// The ceilings that its control group does not hold.
     pub(super) per_process: Resources,
+    pub(super) frozen: Vec<std::path::PathBuf>,
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
@@ -102,7 +103,7 @@ impl Plan {
         for tree in trees {
             init.order(&Order::Tree, &[tree])?;
         }
-        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources })
+        Ok(Starting { init, streams, program, warnings: self.warnings, per_process: resources, frozen: self.frozen })
     }
 }
 

@@ -141,6 +141,12 @@ impl Layout {
         }
     }
 
+    /// Where inside a host path would be writable, were it not frozen.
+    pub(super) fn writable_appearances(&self, path: &Path) -> Vec<PathBuf> {
+        let writable = self.appearances(path).into_iter().filter(|(_, access, _)| *access == Access::Write);
+        writable.map(|(target, ..)| target).collect()
+    }
+
     /// Hides a host path wherever a mount would show it. True if one would.
     pub(super) fn mask(&mut self, path: &Path, directory: bool) -> bool {
         let appearances = self.appearances(path);

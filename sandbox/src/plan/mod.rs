@@ -94,6 +94,9 @@ pub struct Plan {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) ports: Vec<u16>,
+    /// The places inside where a trusted file is read-only only by a mount of its own.
+    pub(crate) frozen: Vec<PathBuf>,
+    exposed: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
     pub(crate) agent: bool,
     pub(crate) resources: Resources,
@@ -185,11 +188,18 @@ impl Plan {
         etc::generate(&mut layout, &etc::Account { name: &name, uid, gid, home: &home.path }, &env);
 
         // Last, so that nothing listed above can undo it.
+        let (mut frozen, mut exposed) = (Vec::new(), Vec::new());
         for file in &spec.trusted_files {
             let found = Resolved::new(&cwd.join(file));
+            let targets = layout.writable_appearances(&found.path);
             layout.freeze(&found.path);
-            if let Some((link, _)) = found.links.iter().find(|(link, _)| layout.is_writable(link)) {
+            let link = found.links.iter().find(|(link, _)| layout.is_writable(link));
+            if let Some((link, _)) = link {
                 warnings.push(format!("the command can point {} elsewhere; name the real file", link.display()));
+            }
+            if found.path.is_file() && (link.is_some() || !targets.is_empty()) {
+                exposed.push(file.clone());
+                frozen.extend(targets);
             }
         }
         let masks_state = layout.mask(&state, true);
@@ -213,6 +223,8 @@ impl Plan {
             uid,
             gid,
             ports: spec.ports,
+            frozen,
+            exposed,
             warnings,
             agent,
             resources: Resources::default(),
