@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
-use weir_limits::{Limit, Settings};
+use weir_limits::{Layer, Limit, SetBy, SettingError, Settings, Unit, nearest};
 
 use crate::assemble::fit_descriptors;
 use crate::config::Config;
@@ -14,8 +14,10 @@ use crate::{Failure, print};
 const MIB: u64 = 1024 * 1024;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  weir limits --policy policy.yaml")]
+#[command(after_help = "Examples:\n  weir limits --policy policy.yaml\n  weir limits egress.connections")]
 pub(crate) struct Args {
+    /// Explain one limit, and show the line that sets it
+    id: Option<String>,
     /// A policy, whose `limits` lower the operator's
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -37,14 +39,68 @@ impl Args {
         } else {
             let config = Config::load(self.config.as_deref())?;
             let settings = fit_descriptors(crate::policy::load(self.policy.as_deref(), &config.settings)?.settings())?;
-            if self.json { format!("{:#}\n", document(&settings)) } else { table(&settings) }
+            let before = fit_descriptors(&config.settings)?;
+            let chosen = self.id.as_deref().map(find).transpose()?;
+            match chosen {
+                _ if self.json => format!("{:#}\n", document(&settings, &before, chosen)),
+                Some(limit) => explanation(limit, &settings),
+                None if self.policy.is_some() => table(&settings) + &change(&before, &settings),
+                None => table(&settings),
+            }
         };
         print(io::stdout(), &text);
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn document(settings: &Settings) -> Value {
+fn find(id: &str) -> Result<Limit, Failure> {
+    let unknown = || Failure::new(format_args!("{id:?}: {}", SettingError::Unknown { nearest: nearest(id) }));
+    Limit::find(id).ok_or_else(unknown)
+}
+
+fn explanation(limit: Limit, settings: &Settings) -> String {
+    let (row, now) = (limit.row(), settings.get(limit));
+    let [floor, default, ceiling, figure] = [row.floor, row.default, row.ceiling, now].map(|value| limit.figure(value));
+    let mut text = format!("{}\n  {}.\n\n", row.id, row.resource);
+    text += &format!("  In force  {figure} for each {}, set by the {}\n", row.scope.name(), settings.layer(limit).name());
+    text += &format!("  Past it   {}\n  Metric    weir_limit_hits_total{{limit=\"{}\"}}\n", row.terminal, row.id);
+    if row.set_by == SetBy::Platform {
+        return text + "\nIt is fixed, and no file can change it.\n";
+    }
+    text += &format!("  Range     {floor} to {ceiling}; {default} by default\n");
+    let [lower, higher] = [(now / 2).max(row.floor), now.saturating_mul(2).clamp(1, row.ceiling)];
+    let other = if higher > now { higher } else { lower };
+    let mut changed = settings.clone();
+    let _ = changed.set_value(Layer::Operator, limit, other);
+    let (written, mib) = (limit.figure(other), changed.worst_case_memory_bytes().div_ceil(MIB));
+    let cost = match settings.worst_case_memory_bytes().div_ceil(MIB) {
+        was if was == mib => String::new(),
+        was => format!("    # worst-case memory: {was} MiB -> {mib} MiB"),
+    };
+    let value = if row.kind.unit() == Unit::Count { written.to_string() } else { format!("\"{written}\"") };
+    text += &format!("\nTo change it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{cost}\n", row.id);
+    if row.set_by == SetBy::Policy && lower < now {
+        text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {}: {}\n", row.id, limit.figure(lower));
+    }
+    match limit.endpoint_key() {
+        Some(key) => text + &format!("\nAn endpoint asks for more than the default with `{key}`.\n"),
+        None => text,
+    }
+}
+
+/// What a policy does to the memory ceiling, term by term.
+fn change(before: &Settings, after: &Settings) -> String {
+    let terms = before.memory().into_iter().zip(after.memory()).filter(|(was, is)| was != is);
+    let mib = |bytes: u64| bytes.div_ceil(MIB);
+    let lines: String =
+        terms.map(|(was, is)| format!("  {}: {} MiB -> {} MiB\n", was.name, mib(was.bytes), mib(is.bytes))).collect();
+    match lines.is_empty() {
+        true => "The policy does not change it.\n".into(),
+        false => format!("Without the policy it is {} MiB:\n{lines}", mib(before.worst_case_memory_bytes())),
+    }
+}
+
+fn document(settings: &Settings, without_policy: &Settings, only: Option<Limit>) -> Value {
     let describe = |limit: Limit| {
         let row = limit.row();
         json!({
@@ -64,9 +120,10 @@ fn document(settings: &Settings) -> Value {
         })
     };
     json!({
-        "limits": Limit::all().map(describe).collect::<Value>(),
+        "limits": Limit::all().filter(|limit| only.is_none_or(|only| only == *limit)).map(describe).collect::<Value>(),
         "memory": settings.memory().iter().map(|term| (term.name, term.bytes)).collect::<Value>(),
         "worst_case_memory_bytes": settings.worst_case_memory_bytes(),
+        "worst_case_memory_bytes_without_policy": without_policy.worst_case_memory_bytes(),
     })
 }
 

@@ -22,7 +22,7 @@ pub use memory::Term;
 pub use meter::{Exceeded, Limits, Reading};
 pub use page::manual_page;
 pub use pools::{Pools, Reservation};
-pub use settings::{Layer, SettingError, Settings};
+pub use settings::{Layer, SettingError, Settings, nearest};
 pub use table::{
     Kind, Limit, Row, Scope, SetBy, backend, bodies, credentials, delegate, egress, http, http2, middleware, policy,
     process, reload, rpc, sandbox, vm, websocket,

@@ -103,7 +103,8 @@ impl Layer {
     }
 }
 
-fn nearest(id: &str) -> Option<&'static str> {
+/// The id that a misspelt one probably means.
+pub fn nearest(id: &str) -> Option<&'static str> {
     let close_in_length = Limit::all().map(Limit::id).filter(|known| known.len().abs_diff(id.len()) <= 4);
     let (distance, known) = close_in_length.map(|known| (strsim::osa_distance(known, id), known)).min()?;
     (distance <= 4).then_some(known)

@@ -182,6 +182,16 @@ impl Limit {
         self.row
     }
 
+    /// The key with which an endpoint of a policy gives its own figure, for the rows that have one.
+    pub fn endpoint_key(self) -> Option<&'static str> {
+        let keys = [
+            (policy::GRAPHQL_BODY_BYTES, "graphql_max_body_bytes"),
+            (policy::JSON_RPC_BODY_BYTES, "json_rpc.max_body_bytes"),
+            (policy::MCP_BODY_BYTES, "mcp.max_body_bytes"),
+        ];
+        keys.into_iter().find_map(|(row, key)| (row == self).then_some(key))
+    }
+
     /// `value` in this row's unit, for people.
     pub fn figure(self, value: u64) -> Figure {
         Figure { value, unit: self.row.kind.unit() }

@@ -17,10 +17,12 @@ mod grant;
 mod hosts;
 mod index;
 mod inspection;
+mod keys;
 mod load;
 mod messages;
 mod policy;
 mod rule;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -39,4 +41,5 @@ pub use inspection::{Inspection, Ruling};
 pub use load::{Filesystem, MiddlewareConfig};
 pub use policy::Policy;
 pub use rule::WEBSOCKET_TEXT;
+pub use schema::{limits_schema, schema};
 pub use websocket::MessageRules;

@@ -13,6 +13,7 @@ use weir_limits::{Layer, Settings};
 
 pub use self::filesystem::Filesystem;
 pub use self::middleware::MiddlewareConfig;
+use crate::keys;
 use crate::binaries::Binaries;
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::Endpoint;
@@ -28,9 +29,7 @@ pub(crate) fn read(policy: &mut Policy, report: &Report<'_>) {
     let Some(root) = document.root().filter(|root| !root.is_null()) else {
         return report.error(0..0, ("the file is empty", "a policy that allows nothing is `version: 1`"));
     };
-    let keys =
-        ["version", "filesystem_policy", "landlock", "process", "network_policies", "network_middlewares", "limits"];
-    let top = root.fields("a policy", &keys);
+    let top = root.fields("a policy", keys::POLICY);
     if let Some(node) = top.require("version")
         && node.number::<u32>("the version, `1`").is_some_and(|version| version != 1)
     {
@@ -39,7 +38,7 @@ pub(crate) fn read(policy: &mut Policy, report: &Report<'_>) {
     top.get("limits").into_iter().for_each(|node| limits(node, &mut policy.settings));
     top.get("landlock").into_iter().for_each(landlock);
     if let Some(node) = top.get("process") {
-        let fields = node.fields("`process`", &["run_as_user", "run_as_group"]);
+        let fields = node.fields("`process`", keys::PROCESS);
         policy.run_as = (fields.text("run_as_user").and_then(id), fields.text("run_as_group").and_then(id));
     }
 
@@ -69,7 +68,7 @@ fn limits(node: Node<'_>, settings: &mut Settings) {
 /// weir never runs less confined than a policy asks, so the setting is only checked.
 fn landlock(node: Node<'_>) {
     let words = [("best_effort", ()), ("hard_requirement", ())];
-    if let Some((text, node)) = node.fields("`landlock`", &["compatibility"]).text("compatibility")
+    if let Some((text, node)) = node.fields("`landlock`", keys::LANDLOCK).text("compatibility")
         && lookup(text, &words).is_none()
     {
         node.warn((
@@ -99,7 +98,7 @@ fn network(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
         if name.starts_with("_provider_") || name == "--allow" {
             key.error((format!("the key {} is reserved", quote(name)), "weir gives such keys to entries of its own"));
         }
-        let fields = value.fields("an entry", &["name", "endpoints", "binaries"]);
+        let fields = value.fields("an entry", keys::ENTRY);
         fields.filled("name").and_then(Node::text);
         let mut paths: Vec<_> = fields.list("binaries").filter_map(binary).collect();
         paths.sort_by_key(|&(path, _)| path);
@@ -124,7 +123,7 @@ fn binary(node: Node<'_>) -> Option<(&str, Node<'_>)> {
         node.error(("a binary is a map, not a bare path", format!("write {}", quote(&format!("path: {path}")))));
         return None;
     }
-    let fields = node.fields("a binary", &["path", "harness"]);
+    let fields = node.fields("a binary", keys::BINARY);
     fields.flag("harness");
     let node = fields.require("path")?;
     let path = node.text()?;

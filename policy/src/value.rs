@@ -156,13 +156,13 @@ impl<'a> Node<'a> {
     }
 
     /// A map with only these keys. `what` names it in messages, with its article.
-    pub(crate) fn fields(self, what: &'static str, known: &[&str]) -> Fields<'a> {
+    pub(crate) fn fields(self, what: &'static str, known: &[impl AsRef<str>]) -> Fields<'a> {
         let before = self.report().error_count();
         let mut pairs: Vec<Pair<'a>> = Vec::new();
         for pair in self.pairs(what) {
-            if !known.contains(&pair.name) {
+            if !known.iter().any(|key| key.as_ref() == pair.name) {
                 let cause = format!("unknown key {} in {what}", quote(pair.name));
-                pair.key.error((cause, suggest(pair.name, known.iter().copied())));
+                pair.key.error((cause, suggest(pair.name, known.iter().map(AsRef::as_ref))));
             } else if let Some(first) = pairs.iter().find(|first| first.name == pair.name) {
                 pair.repeats(first.key.line());
             } else {

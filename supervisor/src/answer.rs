@@ -6,7 +6,6 @@ use weir_l7::ContentError;
 use weir_l7::http::{Fields, Framing, Response};
 use weir_l7::jsonrpc::Awaited;
 use weir_limits::SetBy;
-use weir_limits::policy::{GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES};
 use weir_net::{TlsError, Unreachable};
 use weir_policy::Reason;
 
@@ -149,12 +148,7 @@ pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String>
     if let Some(exceeded) = refusal.cause.exceeded() {
         let (limit, row) = (exceeded.limit(), exceeded.limit().row());
         let most = limit.figure(row.ceiling);
-        let setting = [
-            (GRAPHQL_BODY_BYTES, "graphql_max_body_bytes"),
-            (JSON_RPC_BODY_BYTES, "json_rpc.max_body_bytes"),
-            (MCP_BODY_BYTES, "mcp.max_body_bytes"),
-        ];
-        if let Some((_, setting)) = setting.iter().find(|(row, _)| *row == limit) {
+        if let Some(setting) = limit.endpoint_key() {
             return (exceeded.figure() < row.ceiling)
                 .then(|| format!("raise `{setting}` on the endpoint, to at most {most}"));
         }

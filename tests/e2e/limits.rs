@@ -63,3 +63,37 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
     let memory = |document: &Value| document["worst_case_memory_bytes"].as_u64().unwrap();
     assert_eq!(memory(&operator) - memory(&both), 32 * 96 * 1024);
 }
+
+fn limits_in(directory: &Path, arguments: &[&str]) -> Command {
+    let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
+    weir.arg("limits").args(arguments).current_dir(directory).env("XDG_CONFIG_HOME", directory);
+    weir
+}
+
+#[test]
+fn the_lines_that_an_explanation_shows_load() {
+    let scratch = tempfile::tempdir().unwrap();
+    for id in ["egress.connections", "memory.streams", "http.head_idle", "audit.files"] {
+        let explanation = succeed(&mut limits_in(scratch.path(), &[id]));
+        let mut flags = vec![id];
+        for (start, flag, file, first) in [("  [limits]", "--config", "c", ""), ("  limits:", "--policy", "p", "  version: 1\n")] {
+            let Some(block) = explanation.split("\n\n").find(|block| block.starts_with(start)) else { continue };
+            fs::write(scratch.path().join(file), format!("{first}{block}")).unwrap();
+            flags.extend([flag, file]);
+            let changed = succeed(&mut limits_in(scratch.path(), &flags));
+            assert!(changed.contains(if file == "c" { "set by the operator" } else { "set by the policy" }), "{changed}");
+        }
+        assert_eq!(flags.len(), if id == "audit.files" { 3 } else { 5 }, "{explanation}");
+    }
+    assert!(succeed(&mut limits_in(scratch.path(), &["dns.query_bytes"])).contains("It is fixed"));
+    let misspelt = limits_in(scratch.path(), &["egress.conections"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&misspelt.stderr).contains("did you mean `egress.connections`?"));
+}
+
+#[test]
+fn a_policy_is_shown_beside_the_memory_without_it() {
+    let scratch = tempfile::tempdir().unwrap();
+    fs::write(scratch.path().join("p"), "version: 1\nlimits: { memory.streams: 8MiB }").unwrap();
+    let shown = succeed(&mut limits_in(scratch.path(), &["--policy", "p"]));
+    assert!(shown.contains("Without the policy it is") && shown.ends_with("  memory.streams: 64 MiB -> 8 MiB\n"));
+}

@@ -9,6 +9,7 @@ use weir_limits::{Layer, Limit, Settings, Unit, policy};
 
 use super::pattern;
 use super::rules::{self, Access, Context, PRESETS};
+use crate::keys;
 use crate::decision::Source;
 use crate::diagnostic::{over, quote};
 use crate::endpoint::{Bodies, Credentials, Endpoint, Handling, Protocol, Signing};
@@ -18,36 +19,6 @@ use crate::rule::Matcher;
 use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
 
-/// The first `TCP_KEYS` of these are all that `protocol: tcp` may have.
-const KEYS: [&str; 25] = [
-    "host",
-    "port",
-    "ports",
-    "protocol",
-    "tls",
-    "allowed_ips",
-    "allow_uninspected_credentials",
-    "path",
-    "enforcement",
-    "access",
-    "rules",
-    "deny_rules",
-    "allow_encoded_slash",
-    "persisted_queries",
-    "graphql_persisted_queries",
-    "graphql_max_body_bytes",
-    "json_rpc",
-    "mcp",
-    "git",
-    "websocket_credential_rewrite",
-    "request_body_credential_rewrite",
-    "credential_signing",
-    "signing_service",
-    "signing_region",
-    "credential_binding",
-];
-const TCP_KEYS: usize = 7;
-const MCP_KEYS: [&str; 4] = ["max_body_bytes", "strict_tool_names", "allow_all_known_mcp_methods", "versions"];
 const MCP_REVISIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"];
 
 const PROTOCOLS: [(&str, Protocol); 7] = [
@@ -63,7 +34,7 @@ const PROTOCOLS: [(&str, Protocol); 7] = [
 /// `None` if the endpoint has an error, or can match nothing.
 pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: &Settings) -> Option<Endpoint> {
     let errors = node.report().error_count();
-    let fields = node.fields("an endpoint", &KEYS);
+    let fields = node.fields("an endpoint", keys::ENDPOINT);
     let protocol = fields.choice("protocol", &PROTOCOLS);
     let (host, ports) = (host(&fields, protocol), ports(&fields));
     let enforce = fields.choice("enforcement", &[("enforce", true), ("audit", false)]);
@@ -73,7 +44,8 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
     }
     if protocol == Some(Protocol::Tcp) {
         let is_set = |value: Node<'_>| !value.is_empty() && !matches!(value.scalar(), Some("false" | "0"));
-        for pair in fields.pairs.iter().filter(|pair| KEYS[TCP_KEYS..].contains(&pair.name) && is_set(pair.value)) {
+        let is_about_requests = |name| keys::ENDPOINT[keys::TCP_KEYS..].iter().any(|key| key.name == name);
+        for pair in fields.pairs.iter().filter(|pair| is_about_requests(pair.name) && is_set(pair.value)) {
             pair.key.error(format!("`protocol: tcp` is relayed untouched, so it cannot have `{}`", pair.name));
         }
     }
@@ -81,7 +53,7 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
         fields.get("enforcement")?.error(("SQL is not parsed, so it cannot be enforced", "use `protocol: tcp`"));
     }
 
-    let mcp = fields.get("mcp").map(|node| node.fields("`mcp`", &MCP_KEYS));
+    let mcp = fields.get("mcp").map(|node| node.fields("`mcp`", keys::MCP));
     let is_mcp = protocol == Some(Protocol::Mcp);
     for pair in mcp.iter().flat_map(|mcp| &mcp.pairs).filter(|pair| !is_mcp && pair.name != "max_body_bytes") {
         pair.key.error(format!("`mcp.{}` needs `protocol: mcp`", pair.name));
@@ -253,7 +225,7 @@ fn body_bytes(
     };
     let row = if protocol == Some(Protocol::Mcp) { policy::MCP_BODY_BYTES } else { policy::JSON_RPC_BODY_BYTES };
     let json_rpc =
-        fields.get("json_rpc").and_then(|node| node.fields("`json_rpc`", &["max_body_bytes"]).get("max_body_bytes"));
+        fields.get("json_rpc").and_then(|node| node.fields("`json_rpc`", keys::JSON_RPC).get("max_body_bytes"));
     if let Some(hidden) = json_rpc.filter(|_| mcp.is_some()) {
         hidden.warn("`json_rpc` is ignored beside `mcp`");
     }
@@ -281,7 +253,7 @@ fn git(node: Node<'_>, is_rest: bool) -> Option<Matcher> {
     if !is_rest {
         node.error("`git` needs `protocol: rest`, without `tls: skip`");
     }
-    let push = node.fields("`git`", &["push"]).require("push")?;
+    let push = node.fields("`git`", keys::GIT).require("push")?;
     let refs: Vec<_> = push.list().filter_map(|node| Some((node.text()?, node))).collect();
     for (_, node) in refs.iter().filter(|(text, _)| !text.starts_with("refs/") && !text.starts_with("**")) {
         node.warn(("this never matches: a pushed ref has its full name", "a branch is `refs/heads/NAME`"));
@@ -293,7 +265,7 @@ fn credentials(fields: &Fields<'_>) -> Credentials {
     let text = |name| fields.text(name).map(|(text, _)| text.into());
     let modes = [("sigv4", Signing::AsTheClientDid), ("sigv4:body", Signing::Body), ("sigv4:no_body", Signing::NoBody)];
     let provider = |node: Node<'_>| {
-        let node = node.fields("`credential_binding`", &["provider"]).require("provider")?;
+        let node = node.fields("`credential_binding`", keys::BINDING).require("provider")?;
         let name = node.text()?;
         if name.trim().is_empty() {
             node.error("`provider` may not be empty");

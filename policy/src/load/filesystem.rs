@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use weir_limits::{Settings, policy};
 
+use crate::keys;
 use crate::diagnostic::over;
 use crate::yaml::Node;
 
@@ -26,7 +27,7 @@ pub struct Filesystem {
 }
 
 pub(super) fn read(node: Node<'_>, networked: bool, settings: &Settings) -> Filesystem {
-    let fields = node.fields("`filesystem_policy`", &["read_only", "read_write", "include_workdir"]);
+    let fields = node.fields("`filesystem_policy`", keys::FILESYSTEM);
     let list = |name| fields.list(name).filter_map(|node| path(node, name == "read_write", settings)).collect();
     let (mut read_only, mut read_write): (Vec<_>, Vec<_>) = (list("read_only"), list("read_write"));
     let most = settings.get(policy::FILESYSTEM_PATHS);

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use weir_l7::Host;
 use weir_limits::{Limit, Settings, policy};
 
+use crate::keys;
 use crate::diagnostic::{over, quote};
 use crate::endpoint::Endpoint;
 use crate::hosts::HostPattern;
@@ -97,7 +98,7 @@ fn within(node: Node<'_>, amount: usize, limit: Limit, what: &str, settings: &Se
 
 fn entry(Pair { name, key, value }: Pair<'_>, settings: &Settings) -> Option<MiddlewareConfig> {
     let fields =
-        value.fields("a middleware entry", &["name", "middleware", "order", "config", "on_error", "endpoints"]);
+        value.fields("a middleware entry", keys::MIDDLEWARE);
     fields.filled("name").and_then(Node::text);
     let middleware = fields.require("middleware").and_then(Node::text);
     if name.is_empty() || middleware == Some("") {
@@ -121,7 +122,7 @@ fn entry(Pair { name, key, value }: Pair<'_>, settings: &Settings) -> Option<Mid
     }
 
     let node = fields.require("endpoints")?;
-    let selectors = node.fields("the `endpoints` of a middleware entry", &["include", "exclude"]);
+    let selectors = node.fields("the `endpoints` of a middleware entry", keys::SELECTORS);
     if selectors.filled("include").is_none() {
         selectors.lacks(("`include` needs at least one host", "`\"**\"` is every host"));
     }

@@ -1,5 +1,6 @@
 //! Reads globs, matchers and paths, and warns about those that can never match.
 
+use crate::keys;
 use crate::diagnostic::quote;
 use crate::endpoint::Scope;
 use crate::glob::{Dialect, Glob, GlobError, SPECIAL};
@@ -25,7 +26,7 @@ pub(super) fn glob(text: &str, node: Node<'_>, dialect: Dialect) -> Glob {
 pub(super) fn alternatives(node: Node<'_>) -> Vec<(&str, Node<'_>)> {
     match node.shape() {
         Shape::Map => {
-            let Some(any) = node.fields("a matcher", &["any"]).require("any") else { return Vec::new() };
+            let Some(any) = node.fields("a matcher", keys::ANY).require("any") else { return Vec::new() };
             if any.is_empty() {
                 any.error("`any` needs at least one pattern");
             }

@@ -6,6 +6,7 @@ use weir_l7::graphql::{Operation, OperationType};
 use weir_l7::mcp::TOOLS_CALL;
 
 use super::pattern;
+use crate::keys;
 use crate::diagnostic::{quote, suggest};
 use crate::endpoint::Protocol;
 use crate::glob::{Glob, SPECIAL};
@@ -16,8 +17,6 @@ use crate::yaml::Node;
 const REQUEST_KEYS: [&str; 3] = ["method", "path", "query"];
 const OPERATION_KEYS: [&str; 3] = ["operation_type", "operation_name", "fields"];
 const TOOL_KEYS: [&str; 3] = ["tool", "params", "arguments"];
-const KEYS: [&str; 10] =
-    ["method", "path", "query", "operation_type", "operation_name", "fields", "tool", "params", "arguments", "command"];
 
 /// The three methods of `read-only` come first, then the three that `read-write` adds.
 const METHODS: [&str; 18] = [
@@ -90,7 +89,7 @@ pub(super) fn read(endpoint: &Fields<'_>, context: Context) -> (Rules, Rules) {
     let mut call_nodes = [Vec::new(), Vec::new()];
     let errors = listed.map(|node| node.report().error_count());
     let mut any_filled = false;
-    for node in endpoint.list("rules").filter_map(|node| node.fields("an item of `rules`", &["allow"]).require("allow"))
+    for node in endpoint.list("rules").filter_map(|node| node.fields("an item of `rules`", keys::ALLOW).require("allow"))
     {
         any_filled |= node.children().skip(1).step_by(2).any(|value| !value.is_empty());
         rule(node, Effect::Allow, context, &mut allow);
@@ -155,7 +154,7 @@ fn preset(text: &str, node: Node<'_>, protocol: Option<Protocol>, allow: &mut Ru
 }
 
 fn rule(node: Node<'_>, effect: Effect, context: Context, rules: &mut Rules) {
-    let fields = node.fields("a rule", &KEYS);
+    let fields = node.fields("a rule", keys::RULE);
     let given = |keys: &[&str]| fields.pairs.iter().find(|pair| keys.contains(&pair.name) && !pair.value.is_empty());
     let ignore = |keys: &[&str]| {
         if let Some(pair) = given(keys) {
@@ -250,7 +249,7 @@ fn root_fields<'a>(fields: &Fields<'a>) -> Vec<(&'a str, Node<'a>)> {
 /// `graphql_persisted_queries`.
 pub(super) fn registry(node: Option<Node<'_>>) -> HashMap<Box<str>, Operation> {
     let entry = |node: Node<'_>| {
-        let fields = node.fields("a persisted query", &OPERATION_KEYS);
+        let fields = node.fields("a persisted query", keys::OPERATION);
         let name = fields.text("operation_name").map(|(name, _)| name.into());
         let names = root_fields(&fields).into_iter().map(|(name, _)| name.into()).collect();
         Some(Operation { kind: operation_type(&fields, &OPERATION_TYPES[..3])?, name, fields: names })
@@ -276,7 +275,7 @@ fn call(node: Node<'_>, fields: &Fields<'_>, effect: Effect, context: Context) -
         return Some(CallRule { line, method, tool: None, arguments: Box::default() });
     }
 
-    let by_params = fields.get("params").and_then(|node| node.fields("`params`", &["name"]).get("name"));
+    let by_params = fields.get("params").and_then(|node| node.fields("`params`", keys::PARAMS).get("name"));
     if let Some(tool) = fields.get("tool").filter(|_| by_params.is_some()) {
         tool.warn("`tool` is ignored beside `params.name`");
     }

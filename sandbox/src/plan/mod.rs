@@ -238,6 +238,11 @@ impl Plan {
         self.agent
     }
 
+    /// The trusted files that the sandbox could change, should one be replaced on the host while it runs.
+    pub fn exposed(&self) -> &[PathBuf] {
+        &self.exposed
+    }
+
     /// Gives the sandbox ceilings. If it gets a control group, `link` is made to point there.
     pub fn bounded(self, resources: Resources, link: Option<PathBuf>) -> Plan {
         Plan { resources, group_link: link, ..self }
