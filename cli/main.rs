@@ -3,6 +3,7 @@
 mod assemble;
 mod config;
 mod confine;
+mod confirm;
 mod demo;
 mod doctor;
 mod failure;
@@ -12,6 +13,7 @@ mod policy;
 mod proxy;
 mod run;
 mod sandbox;
+mod trusted;
 
 use std::process::ExitCode;
 
