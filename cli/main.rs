@@ -5,6 +5,7 @@ mod ask;
 mod assemble;
 mod config;
 mod confine;
+mod confirm;
 mod delegate;
 mod demo;
 mod doctor;
@@ -28,6 +29,7 @@ mod sandbox;
 mod threads;
 mod vm;
 mod top;
+mod trusted;
 
 use std::process::ExitCode;
 

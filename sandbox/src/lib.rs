@@ -24,6 +24,7 @@ pub use error::{Error, Step};
 pub use host::capture::{Capture, Captured};
 pub use host::console::Console;
 pub use host::exec::Exec;
+pub use host::frozen::{Frozen, is_being_written};
 pub use host::inward::Inward;
 pub use host::native::{Native, detach};
 pub use host::run::Sandbox;

@@ -1,5 +1,6 @@
 //! Reads globs, matchers and paths, and warns about those that can never match.
 
+use crate::keys;
 use crate::diagnostic::quote;
 use crate::endpoint::Scope;
 use crate::glob::{Dialect, Glob, GlobError, SPECIAL};
@@ -32,7 +33,7 @@ pub(super) fn alternatives(node: Node<'_>) -> Vec<(&str, Node<'_>)> {
             fields.list("any").chain(fields.filled("glob")).filter_map(pattern).collect()
         }
         Shape::Map => {
-            let Some(any) = node.fields("a matcher", &["any"]).require("any") else { return Vec::new() };
+            let Some(any) = node.fields("a matcher", keys::ANY).require("any") else { return Vec::new() };
             if any.is_empty() {
                 any.error("`any` needs at least one pattern");
             }

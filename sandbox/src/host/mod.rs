@@ -4,6 +4,7 @@ pub(crate) mod capture;
 mod cgroup;
 pub(crate) mod console;
 pub(crate) mod exec;
+pub(crate) mod frozen;
 mod ids;
 pub(crate) mod inward;
 pub(crate) mod native;

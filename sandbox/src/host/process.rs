@@ -104,6 +104,11 @@ impl Child {
     /// when every process in the sandbox is gone.
     pub(crate) fn end(&self) -> Option<i32> {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+        self.wait()
+    }
+
+    /// Waits until the child has ended, and returns its exit code if it had one.
+    pub(super) fn wait(&self) -> Option<i32> {
         let wait = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
         rustix::io::retry_on_intr(wait).ok()??.exit_status()
     }

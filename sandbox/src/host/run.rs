@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use weir_limits::sandbox::FOREGROUND_CHECK;
 
+use super::frozen::Frozen;
 use super::inward::Inward;
 use super::start::Starting;
 use super::terminal::Terminal;
@@ -56,6 +57,11 @@ impl Sandbox {
     /// The way to the command's servers, once, if [`Spec::publishes`](crate::Spec::publishes). Needs a runtime.
     pub fn inward(&mut self) -> Option<io::Result<Inward>> {
         self.parts.inward.take().map(Inward::new)
+    }
+
+    /// What keeps the trusted files read-only after they have been replaced.
+    pub fn frozen(&self) -> Result<Frozen, Error> {
+        Ok(Frozen::new(self.parts.init.process.pidfd.try_clone().during(Step::Init)?, &self.parts.frozen))
     }
 
     /// The ways in which this sandbox is confined less than usual.

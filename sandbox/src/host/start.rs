@@ -32,6 +32,7 @@ pub struct Starting {
     pub(super) keeps_root: bool,
     host_ports: Vec<u16>,
     pub(super) inward: Option<OwnedFd>,
+    pub(super) frozen: Vec<std::path::PathBuf>,
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
@@ -112,7 +113,7 @@ impl Plan {
         }
         let keeps_root = is_root && shifted.is_none();
         let (warnings, host_ports) = (self.warnings, self.host_ports);
-        Ok(Starting { init, streams, program, warnings, per_process: resources, host_ports, inward: None, keeps_root })
+        Ok(Starting { init, streams, program, warnings, per_process: resources, host_ports, inward: None, keeps_root, frozen: self.frozen })
     }
 }
 

@@ -105,6 +105,9 @@ pub struct Plan {
     pub(crate) ports: Vec<u16>,
     pub(crate) host_ports: Vec<u16>,
     pub(crate) publishes: bool,
+    /// The places inside where a trusted file is read-only only by a mount of its own.
+    pub(crate) frozen: Vec<PathBuf>,
+    exposed: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
     pub(crate) agent: bool,
     pub(crate) project: Option<Project>,
@@ -207,11 +210,18 @@ impl Plan {
         });
 
         // Last, so that nothing listed above can undo it.
+        let (mut frozen, mut exposed) = (Vec::new(), Vec::new());
         for file in &spec.trusted_files {
             let found = Resolved::new(&cwd.join(file));
+            let targets = layout.writable_appearances(&found.path);
             layout.freeze(&found.path);
-            if let Some((link, _)) = found.links.iter().find(|(link, _)| layout.is_writable(link)) {
+            let link = found.links.iter().find(|(link, _)| layout.is_writable(link));
+            if let Some((link, _)) = link {
                 warnings.push(format!("the command can point {} elsewhere; name the real file", link.display()));
+            }
+            if found.path.is_file() && (link.is_some() || !targets.is_empty()) {
+                exposed.push(file.clone());
+                frozen.extend(targets);
             }
         }
         for found in spec.secret_files.iter().map(|file| Resolved::new(&cwd.join(file))).filter(|found| found.exists) {
@@ -243,6 +253,8 @@ impl Plan {
             ports: spec.ports,
             host_ports: BTreeSet::from_iter(spec.host_ports).into_iter().collect(),
             publishes: spec.publishes,
+            frozen,
+            exposed,
             warnings,
             agent,
             project,
@@ -256,6 +268,11 @@ impl Plan {
     /// Whether it is for a long-lived sandbox.
     pub fn has_agent(&self) -> bool {
         self.agent
+    }
+
+    /// The trusted files that the sandbox could change, should one be replaced on the host while it runs.
+    pub fn exposed(&self) -> &[PathBuf] {
+        &self.exposed
     }
 
     /// Gives the sandbox ceilings. If it gets a control group, `link` is made to point there.
