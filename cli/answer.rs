@@ -61,7 +61,8 @@ impl Args {
             Word::Once => Answer::Once,
             Word::Always => Answer::Always,
         };
-        let missing = || Failure::new(format_args!("no question {} waits; `weir answer` lists those that do", plain(&id)));
+        let missing =
+            || Failure::new(format_args!("no question {} waits; `weir answer` lists those that do", plain(&id)));
         let (remote, question) = waiting.find(|(_, question)| question.id == id).ok_or_else(missing)?;
         let done = remote.order(&Call::Answer { id, answer })?;
         print(io::stdout(), &format!("{}\n  {done}\n", plain(&question.asked)));

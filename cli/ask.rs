@@ -24,7 +24,8 @@ const TRIES: usize = 3;
 
 /// Ends any sequence that the sandbox left open, and undoes what could hide or misplace text: synchronised output,
 /// margins, insert mode, colours, other character sets, a hidden cursor and other encodings of keys.
-const TAKE_OVER: &str = "\x18\x1b\\\x1b[?2026l\x1b7\x1b[?69l\x1b[r\x1b8\x1b[4l\x1b[?7h\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[>0u";
+const TAKE_OVER: &str =
+    "\x18\x1b\\\x1b[?2026l\x1b7\x1b[?69l\x1b[r\x1b8\x1b[4l\x1b[?7h\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[>0u";
 const HAND_BACK: &str = "\x1b[<u";
 
 /// Puts questions to the person who started the run.
@@ -56,7 +57,8 @@ impl Asker {
                 let _ = changes.changed().await;
                 continue;
             };
-            let turn = Turn { advisor: Arc::clone(advisor), runtime: Handle::current(), mark: self.mark.clone(), question };
+            let turn =
+                Turn { advisor: Arc::clone(advisor), runtime: Handle::current(), mark: self.mark.clone(), question };
             // Ctrl-C is for the command, and must not be met with the next question.
             if !matches!(tokio::task::spawn_blocking(move || turn.take()).await, Ok(Ok(()))) {
                 seen.extend(advisor.questions().into_iter().map(|question| question.id));

@@ -5,15 +5,17 @@ use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
 use weir_audit::{Log, LogFile};
 use weir_limits::egress::{CONNECTION_WAITERS, CONNECTIONS, IDLE_UPSTREAMS};
 use weir_limits::{Buffers, Layer, Limits, Settings, http2};
-use weir_net::{Ca, Network, NetworkConfig};
+use weir_net::{Ca, Network};
 use weir_policy::Policy;
 use weir_supervisor::{Callers, Parts, Supervisor};
 
 use crate::config::Config;
 use crate::operator::{self, Desk};
+use crate::reload::{Reloader, Surroundings};
 use crate::{Failure, note};
 
 /// Descriptors for everything but connections: listeners, files, look-ups and the admin listener's clients.
@@ -35,14 +37,10 @@ pub(crate) struct Options {
 /// A supervisor's parts that exist before its sandbox does.
 pub(crate) struct Assembly {
     pub(crate) limits: Limits,
-    /// What the audit log and the CA call the sandbox.
-    pub(crate) id: String,
-    /// Where weir's own files are, if not in the usual place.
-    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) around: Surroundings,
     pub(crate) config: Config,
     audit_file: Option<LogFile>,
     admin: Option<TcpSocket>,
-    own_listeners: Vec<SocketAddr>,
 }
 
 impl Assembly {
@@ -54,12 +52,10 @@ impl Assembly {
         });
         let mut assembly = Self {
             limits,
-            id: format!("{:016x}", fastrand::u64(..)),
-            state_dir: None,
+            around: Surroundings { id: format!("{:016x}", fastrand::u64(..)), ..Surroundings::default() },
             config,
             audit_file: audit_file.transpose()?,
             admin: None,
-            own_listeners: Vec::new(),
         };
         assembly.admin = options.admin.map(|address| assembly.bind(address)).transpose()?;
         Ok(assembly)
@@ -70,24 +66,26 @@ impl Assembly {
         let bound = (if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }).and_then(|socket| {
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
-            self.own_listeners.push(socket.local_addr()?);
+            self.around.own_listeners.push(socket.local_addr()?);
             Ok(socket)
         });
         bound.map_err(Failure::to(format!("listen on {address}")))
     }
 
     pub(crate) fn new_ca(&self) -> Result<Ca, Failure> {
-        Ca::new(&self.id, &self.limits).map_err(Failure::new)
+        Ca::new(&self.around.id, &self.limits).map_err(Failure::new)
     }
 
     /// Runs the supervisor beside `main`, on this one thread, and then finishes the audit log.
     pub(crate) fn run<T>(
         self,
-        (policy, ca): (Policy, Ca),
+        (mut policy, ca): (Policy, Ca),
         callers: impl FnOnce() -> Result<Callers, Failure>,
         main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let Self { limits, id, state_dir, config, audit_file, admin, own_listeners } = self;
+        let Self { limits, around, config, audit_file, admin } = self;
+        let (id, state_dir) = (around.id.clone(), around.state_dir.clone());
+        around.resolve.iter().for_each(|resolve| policy.resolve_binaries(resolve));
         // Only now, so that a sandbox keeps the limit that its programs expect.
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
@@ -99,24 +97,24 @@ impl Assembly {
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
         let log = log.transpose().map_err(Failure::to("start the audit log"))?;
-        let pins = config.pins.iter().map(|(host, address)| (host.clone(), *address)).collect();
-        let buffers = Buffers::new(&limits);
-        let network = Network::new(
-            NetworkConfig { pins: config.pins, trust: config.trust, own_listeners, proxy: config.proxy },
-            &buffers,
-        );
         let callers = config.identify_binaries.then(callers).transpose()?;
-        let supervisor = Supervisor::new(Parts { policy, middleware, buffers, network, ca, log: log.clone(), callers });
-        supervisor.advisor().open(crate::operator::Temp { pins, credentials: config.credentials.bound_hosts() });
-        supervisor.replace_credentials(config.credentials);
+        let reloader = Reloader::start((config, policy, middleware), (&limits, around), |generation, network| {
+            let buffers = Buffers::new(&limits);
+            let network = Network::new(network, &buffers);
+            Supervisor::new(Parts { generation, buffers, network, ca, log: log.clone(), callers })
+        });
+        let supervisor = reloader.supervisor().clone();
+        supervisor.advisor().open(reloader.clone());
 
         let outcome = runtime.block_on(async {
+            let hangup = signal(SignalKind::hangup()).map_err(Failure::to("catch signals"))?;
             let desk = Desk::open(state_dir, &id);
             let admin = admin.map(listen).transpose()?;
             let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());
             tokio::select! {
                 outcome = main(&supervisor, admin_address) => outcome,
                 never = supervisor.maintain() => never,
+                never = reloader.watch(hangup) => never,
                 never = operator::serve(desk, &supervisor, &limits) => never,
                 never = serve_admin(&supervisor, admin) => never,
             }

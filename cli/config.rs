@@ -4,9 +4,7 @@ mod upstream_proxy;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,14 +16,18 @@ use weir_l7::Host;
 use weir_limits::process::CONFIG_BYTES;
 use weir_limits::{Layer, Settings};
 use weir_middleware::Registration;
-use weir_net::{Class, Trust, UpstreamProxy};
+use weir_net::{Class, NetworkConfig, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
 
-use crate::Failure;
+use crate::inputs::Inputs;
 use crate::providers::Providers;
+use crate::reload::Stamps;
+use crate::{Failure, trusted};
 
 /// What the operator has set. With no file, the defaults.
 pub(crate) struct Config {
+    /// Where it was read from.
+    pub(crate) file: Option<PathBuf>,
     /// The file and those that it names, none of which a sandbox may change.
     pub(crate) files: Vec<PathBuf>,
     pub(crate) settings: Settings,
@@ -41,6 +43,9 @@ pub(crate) struct Config {
     pub(crate) middleware: Vec<Arc<Registration>>,
     pub(crate) delegate: weir_delegate::Config,
     pub(crate) reaper: weir_delegate::ReaperConfig,
+    /// For a supervisor: what this and its policy were read from, and the state that those files were in.
+    pub(crate) inputs: Inputs,
+    pub(crate) stamps: Stamps,
 }
 
 /// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
@@ -88,6 +93,7 @@ impl Config {
     /// Reads `path`, or else the user's own file if there is one.
     pub(crate) fn load(path: Option<&Path>) -> Result<Self, Failure> {
         let mut config = Self {
+            file: None,
             files: Vec::new(),
             settings: Settings::default(),
             identify_binaries: true,
@@ -100,15 +106,16 @@ impl Config {
             middleware: Vec::new(),
             delegate: Default::default(),
             reaper: Default::default(),
+            inputs: Inputs::default(),
+            stamps: Stamps::default(),
         };
         let usual =
             || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
         let Some(path) = path.map(Path::to_path_buf).or_else(usual) else { return Ok(config) };
 
         let (name, most) = (path.display().to_string(), config.settings.get(CONFIG_BYTES));
-        let mut bytes = Vec::new();
-        let read = File::open(&path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
-        if read.map_err(Failure::to(format!("read the operator file {name}")))? as u64 > most {
+        let bytes = trusted::read(&path, most).map_err(Failure::to(format!("read the operator file {name}")))?;
+        if bytes.len() as u64 > most {
             return Err(Failure::new(format!(
                 "{name} is larger than {} ({})",
                 CONFIG_BYTES.id(),
@@ -118,8 +125,24 @@ impl Config {
         let text = weir_policy::decode(&name, &bytes)?;
         config.read(&Text { name: &name, text: &text, directory: path.parent().unwrap_or(Path::new("")) })?;
         config.delegate.file = Some(path.clone());
-        config.files.push(path);
+        config.files.push(path.clone());
+        config.file = Some(path);
         Ok(config)
+    }
+
+    /// Every file that decides something, but for the policy.
+    pub(crate) fn trusted_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().chain(self.credentials.trusted_files())
+    }
+
+    pub(crate) fn hidden_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.secret_files.iter().chain(self.credentials.secret_files())
+    }
+
+    /// Hands over the trust and the corporate proxy.
+    pub(crate) fn take_network(&mut self, own_listeners: Vec<SocketAddr>) -> NetworkConfig {
+        let (trust, proxy) = (std::mem::take(&mut self.trust), self.proxy.take());
+        NetworkConfig { pins: self.pins.clone(), trust, own_listeners, proxy }
     }
 
     fn read(&mut self, file: &Text<'_>) -> Result<(), Diagnostic> {

@@ -12,6 +12,7 @@ use weir_supervisor::{Callers, Supervisor};
 
 use crate::assemble::Assembly;
 use crate::config::{Config, state_dir};
+use crate::trusted::Mark;
 use crate::{Failure, note};
 
 /// What the operator file and the policy say of a sandbox. It must not be able to change them, nor `files`.
@@ -36,8 +37,8 @@ pub(crate) fn spec<'a>(
         user,
         group,
         state_dir: state_dir()?,
-        trusted_files: config.files.iter().chain(files).chain(credentials.trusted_files()).cloned().collect(),
-        secret_files: [&config.secret_files, credentials.secret_files()].concat(),
+        trusted_files: config.trusted_files().chain(files).cloned().collect(),
+        secret_files: config.hidden_files().cloned().collect(),
         ports,
         ..Spec::default()
     })
@@ -52,17 +53,23 @@ pub(crate) fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
 /// Starts the sandbox, and serves its connections for as long as `main` takes.
 pub(crate) fn run<T>(
     plan: Plan,
-    assembly: Assembly,
-    mut policy: Policy,
+    mut assembly: Assembly,
+    policy: Policy,
     main: impl AsyncFnOnce(&Supervisor, Sandbox) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let has_agent = plan.has_agent();
+    let config = &assembly.config;
+    let decides =
+        |path: &&PathBuf| config.inputs.policy_file() == Some(path) || config.trusted_files().any(|it| it == *path);
+    // These outlive the sandbox.
+    let _marks: Vec<_> = plan.exposed().iter().filter(decides).map(|path| Mark::new(path)).collect::<Result<_, _>>()?;
     // The kernel makes the namespaces while we make the CA.
     let starting = plan.start(&assembly.limits).map_err(Failure::new)?;
     let ca = assembly.new_ca()?;
     let (sandbox, network) = starting.trust(&ca.certificate_pem()).map_err(Failure::new)?;
     sandbox.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    policy.resolve_binaries(|path| sandbox.resolve(path));
+    assembly.around.resolve = Some(Box::new(sandbox.resolver()));
+    assembly.around.frozen = Some(sandbox.frozen().map_err(Failure::new)?);
 
     let Network { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture } = network;
     let callers = Callers::in_sandbox(sock_diag, proc_dir);

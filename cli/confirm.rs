@@ -41,7 +41,7 @@ impl Args {
             return Ok(false);
         }
         // What was shown is what is accepted, whatever the file holds by now.
-        Record::find(&self.file)?.map_or(Ok(()), |record| record.approve(&now))?;
+        Record::find(&self.file)?.map_or(Ok(()), |record| record.confirm(&now))?;
         print(io::stdout(), &format!("{name}: confirmed\n"));
         Ok(true)
     }

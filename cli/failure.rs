@@ -21,6 +21,11 @@ impl Failure {
         move |error| Self::new(format_args!("cannot {action}: {error}"))
     }
 
+    /// For a program, or a record.
+    pub(crate) fn cause(&self) -> String {
+        self.0.trim_start_matches("weir: ").trim_end().into()
+    }
+
     pub(crate) fn report(&self) {
         crate::print(std::io::stderr(), &self.0);
     }

@@ -22,7 +22,8 @@ impl Lesson {
     pub(crate) fn prepare(path: &Path) -> Result<Self, Failure> {
         let opened = || {
             let is_other = path.symlink_metadata().is_ok_and(|found| !found.is_file());
-            let name = path.file_name().filter(|_| !is_other).ok_or_else(|| io::Error::other("it is not a plain file"))?;
+            let name =
+                path.file_name().filter(|_| !is_other).ok_or_else(|| io::Error::other("it is not a plain file"))?;
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
             rustix::fs::access(folder.join("."), Access::WRITE_OK)?;
             Ok::<_, io::Error>(Self { path: path.into(), folder: File::open(folder)?, name: name.into() })
@@ -39,7 +40,11 @@ impl Lesson {
             crate::print(io::stderr(), &text);
             return Err(Failure::new(format_args!("cannot write the policy above to {shown}: {error}")));
         }
-        note(format_args!("let through {} that had no rule, and wrote {} to {shown}", counted(passed, "request"), counted(rules, "new rule")));
+        note(format_args!(
+            "let through {} that had no rule, and wrote {} to {shown}",
+            counted(passed, "request"),
+            counted(rules, "new rule")
+        ));
         warnings.iter().for_each(|warning| note(format_args!("take care: {warning}")));
         note(format_args!("read it, and then run with --policy {shown}"));
         Ok(())

@@ -62,7 +62,8 @@ fn explanation(limit: Limit, settings: &Settings) -> String {
     let (row, now) = (limit.row(), settings.get(limit));
     let [floor, default, ceiling, figure] = [row.floor, row.default, row.ceiling, now].map(|value| limit.figure(value));
     let mut text = format!("{}\n  {}.\n\n", row.id, row.resource);
-    text += &format!("  In force  {figure} for each {}, set by the {}\n", row.scope.name(), settings.layer(limit).name());
+    text +=
+        &format!("  In force  {figure} for each {}, set by the {}\n", row.scope.name(), settings.layer(limit).name());
     text += &format!("  Past it   {}\n  Metric    weir_limit_hits_total{{limit=\"{}\"}}\n", row.terminal, row.id);
     if row.set_by == SetBy::Platform {
         return text + "\nIt is fixed, and no file can change it.\n";

@@ -60,7 +60,8 @@ impl Desk {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            let (place, id, advisor, limits) = (places.try_acquire(1), self.id.clone(), advisor.clone(), limits.clone());
+            let (place, id, advisor, limits) =
+                (places.try_acquire(1), self.id.clone(), advisor.clone(), limits.clone());
             tokio::spawn(async move { exchange(stream, place, (&id, &advisor), &limits).await });
         }
     }
@@ -103,17 +104,6 @@ fn command() -> String {
     let shown: Vec<_> = words.first().into_iter().chain(program).map(String::as_str).collect();
     shown.join(" ").chars().take(COMMAND_CHARACTERS).collect()
 }
-
-// TEMP
-pub(crate) struct Temp { pub(crate) pins: Vec<(weir_l7::Host, std::net::IpAddr)>, pub(crate) credentials: Vec<(String, String)> }
-impl weir_advisor::Book for Temp {
-    fn text(&self) -> Arc<str> { "".into() }
-    fn file(&self) -> Option<PathBuf> { None }
-    fn surroundings(&self) -> weir_advisor::Surroundings { weir_advisor::Surroundings { pins: self.pins.clone(), credentials: self.credentials.clone() } }
-    fn check(&self, _: &str) -> Result<(), String> { Ok(()) }
-    fn amend(&self, _: String) -> std::pin::Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> { Box::pin(async { Err("no".into()) }) }
-}
-// END TEMP
 
 #[cfg(test)]
 mod tests {

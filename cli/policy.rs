@@ -37,6 +37,8 @@ Example:
   weir policy explain --policy examples/github-read-only.yaml --binary /usr/bin/curl \\
       POST https://api.github.com/repos/octocat/hello-world/issues")]
     Explain(Explain),
+    /// Review and accept a change to a file that a running sandbox could have written
+    Confirm(crate::confirm::Args),
     #[command(flatten)]
     Fleet(crate::fleet::revisions::Command),
 }
@@ -90,6 +92,7 @@ pub(crate) fn run(command: Command) -> ExitCode {
     let (outcome, on_failure) = match command {
         Command::Check(check) => (check.run(), ExitCode::FAILURE),
         Command::Explain(explain) => (explain.run(), ExitCode::from(BAD_INPUT)),
+        Command::Confirm(confirm) => (confirm.run(), ExitCode::FAILURE),
         Command::Fleet(command) => {
             (crate::fleet::run(async |remote| command.run(remote).await).map(|_| true), ExitCode::FAILURE)
         }
@@ -114,7 +117,12 @@ pub(crate) fn load(path: Option<&Path>, operator: &Settings) -> Result<Policy, F
     File::open(path)
         .and_then(|file| file.take(most).read_to_end(&mut bytes))
         .map_err(|error| Failure::new(format!("cannot read the policy {name}: {error}")))?;
-    let policy = Policy::parse(&name, &bytes, operator)?;
+    parse(&name, &bytes, operator)
+}
+
+/// Prints the warnings.
+pub(crate) fn parse(name: &str, bytes: &[u8], operator: &Settings) -> Result<Policy, Failure> {
+    let policy = Policy::parse(name, bytes, operator)?;
     let warnings: String = policy.warnings().iter().map(|warning| format!("{warning}\n")).collect();
     print(io::stderr(), &warnings);
     Ok(policy)

@@ -76,7 +76,8 @@ impl Args {
                 let done = remote.order(&Call::Approve { id: id.clone() })?;
                 let flags = proposal.review.flags.iter().map(|flag| format!("take care: {flag}"));
                 let lines = proposal.review.changes.iter().cloned().chain(flags);
-                format!("approved {id}: {done}\n") + &lines.map(|line| format!("  {}\n", plain(&line))).collect::<String>()
+                format!("approved {id}: {done}\n")
+                    + &lines.map(|line| format!("  {}\n", plain(&line))).collect::<String>()
             }
             Command::Reject { id, reason } => {
                 format!("rejected {id}: {}\n", find(&id)?.0.order(&Call::Reject { id: id.clone(), reason })?)

@@ -15,6 +15,7 @@ use weir_supervisor::Callers;
 
 use crate::assemble::{Assembly, Options, listen};
 use crate::config::{Config, state_dir};
+use crate::inputs::Inputs;
 use crate::{Failure, note, providers};
 
 #[derive(clap::Args)]
@@ -47,16 +48,16 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let mut config = Config::load(self.options.config.as_deref())?;
-        let mut policy = crate::policy::load(Some(&self.policy), &config.settings)?;
-        config.attach(&self.provider, &mut policy)?;
+        let (policy, config, opened) = (Some(&self.policy).into(), self.options.config.clone(), self.provider.clone());
+        let (config, policy) = Inputs { policy, config, opened, ..Inputs::default() }.load()?;
         let (token, placeholders) = (self.client_token(&config)?, providers::env_file(&config.credentials));
-        policy.resolve_binaries(|path| path.canonicalize().ok());
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.
         let socket = assembly.bind(self.listen)?;
         let ca = assembly.new_ca()?;
-        assembly.state_dir.clone_from(&self.state_dir);
+        assembly.around.state_dir.clone_from(&self.state_dir);
+        assembly.around.resolve = Some(Box::new(|path| path.canonicalize().ok()));
+        (assembly.around.is_sidecar, assembly.around.may_not_lend) = (true, self.may_not_lend());
         let ca_file = self.state_dir.map_or_else(state_dir, Ok)?.join("ca.pem");
         let env_file = ca_file.with_file_name("env");
         if !placeholders.is_empty() {
@@ -84,13 +85,16 @@ impl Args {
     }
 
     /// Whoever reaches the proxy can use its secrets, so beyond loopback that must be limited, or meant.
+    fn may_not_lend(&self) -> bool {
+        !(self.listen.ip().to_canonical().is_loopback() || self.allow_any_client || self.client_token_file.is_some())
+    }
+
     fn client_token(&self, config: &Config) -> Result<Option<String>, Failure> {
-        let is_exposed = config.credentials.lends() && !self.listen.ip().to_canonical().is_loopback();
         match &self.client_token_file {
             Some(file) => read_secret_file(file, SECRET_BYTES, &Limits::new(&config.settings))
                 .map(Some)
                 .map_err(Failure::to(format!("read the client token {}", file.display()))),
-            None if is_exposed && !self.allow_any_client => Err(Failure::new(format!(
+            None if config.credentials.lends() && self.may_not_lend() => Err(Failure::new(format!(
                 "anyone who reaches {} could use the credentials; listen on loopback, or pass --client-token-file \
                  or --allow-any-client",
                 self.listen

@@ -17,6 +17,7 @@ use weir_sandbox::{Home, Plan, Resources, Review, Spec};
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
 use crate::guide::Guide;
+use crate::inputs::Inputs;
 use crate::ports::Ports;
 use crate::{Failure, confine, print, providers};
 
@@ -81,10 +82,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let mut config = Config::load(self.options.config.as_deref())?;
-        let mut policy = crate::policy::load(self.policy.as_deref(), &config.settings)?;
-        self.allow.iter().cloned().chain(self.ports.allows()).for_each(|allow| policy.allow(allow));
-        config.attach(&self.provider, &mut policy)?;
+        let inputs = Inputs {
+            policy: self.policy.as_ref().into(),
+            config: self.options.config.clone(),
+            allow: self.allow.iter().cloned().chain(self.ports.allows()).collect(),
+            opened: self.provider.clone(),
+            ..Inputs::default()
+        };
+        let (config, policy) = inputs.load()?;
         providers::check_command(&config, &self.command)?;
         let spec = self.spec(&config, &policy)?;
         match self.backend {

@@ -224,10 +224,25 @@ impl Command {
 
 impl Create {
     fn spec(self) -> Spec {
-        let Self { policy, allow, provider, env, config, audit_log, backend, image, suspend_after, tag, within, .. } = self;
+        let Self {
+            policy, allow, provider, env, config, audit_log, backend, image, suspend_after, tag, within, ..
+        } = self;
         let tags = tag.into_iter().collect();
         let placed = Spec { gateway: gateway_file(), workspace: within.workspace, ..Spec::default() };
-        Spec { backend, image, policy, allow, config, audit_log, env, credentials: true, providers: provider, suspend_after, tags, ..placed }
+        Spec {
+            backend,
+            image,
+            policy,
+            allow,
+            config,
+            audit_log,
+            env,
+            credentials: true,
+            providers: provider,
+            suspend_after,
+            tags,
+            ..placed
+        }
     }
 }
 

@@ -71,7 +71,8 @@ impl Args {
     fn choose(&self) -> Result<(Remote, Snapshot), Failure> {
         let mut found = self.whereabouts.snapshots(self.id.as_deref().unwrap_or_default())?;
         if found.len() > 1 {
-            let rows = found.iter().map(|(remote, snapshot)| format!("\n  {}  {}", remote.id, plain(&snapshot.command)));
+            let rows =
+                found.iter().map(|(remote, snapshot)| format!("\n  {}  {}", remote.id, plain(&snapshot.command)));
             return Err(Failure::new(format!("name one of these, as in `weir top ID`:{}", rows.collect::<String>())));
         }
         found.pop().ok_or_else(|| match &self.id {
@@ -161,7 +162,8 @@ impl Top {
 
     fn draw(&self) {
         let (width, height) = size();
-        let selected = self.selected.as_deref().filter(|id| self.snapshot.questions.iter().any(|asked| asked.id == *id));
+        let selected =
+            self.selected.as_deref().filter(|id| self.snapshot.questions.iter().any(|asked| asked.id == *id));
         let mut footer = plain(&match &self.reason {
             Some(typed) => format!("reason, then Enter: {}", String::from_utf8_lossy(typed)),
             None if !self.outcome.is_empty() => self.outcome.clone(),

@@ -21,6 +21,8 @@ use crate::{Failure, note};
 /// Under the state directory. The number is the version of what is in it.
 const FOLDER: &str = "trusted/1";
 const APPROVED: &str = "approved";
+/// Written at each confirmation, for running supervisors to notice.
+const CONFIRMED: &str = "confirmed";
 
 /// What is kept about one file. Holding it keeps other processes from all such records.
 pub(crate) struct Record {
@@ -46,10 +48,21 @@ pub(crate) fn read(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     }
 }
 
-/// Changes a file from `old` to `new` on a person's word.
-pub(crate) fn rewrite(path: &Path, old: &[u8], new: &[u8]) -> io::Result<()> {
-    let file = regular(path, OpenOptions::new().read(true).write(true))?;
-    if up_to(&file, old.len() as u64)? != old {
+/// For a file that something else reads.
+pub(crate) fn verify(path: &Path) -> Result<(), Failure> {
+    let read = Record::find(path).and_then(|record| record.map(|record| record.read(path)).transpose());
+    read.map(drop).map_err(Failure::to(format!("use {}", path.display())))
+}
+
+/// A file that changes whenever a person confirms a change to `path`.
+pub(crate) fn confirmation(path: &Path) -> Option<PathBuf> {
+    folder(path).map(|folder| folder.join(CONFIRMED))
+}
+
+/// Changes a file's text from `old` to `new` on a person's word.
+pub(crate) fn rewrite(path: &Path, old: &str, new: &str) -> io::Result<()> {
+    let (file, new) = (regular(path, OpenOptions::new().read(true).write(true))?, new.as_bytes());
+    if !weir_policy::decode("", &up_to(&file, TRUSTED_BYTES.row().default)?).is_ok_and(|text| text == old) {
         return Err(io::Error::other("it has changed since it was loaded"));
     }
     let Some(record) = Record::find(path)? else {
@@ -83,7 +96,13 @@ impl Record {
         fs::read(self.folder.join(APPROVED)).unwrap_or_default()
     }
 
-    pub(crate) fn approve(&self, bytes: &[u8]) -> io::Result<()> {
+    /// Accepts a text that a person has been shown.
+    pub(crate) fn confirm(&self, bytes: &[u8]) -> io::Result<()> {
+        self.approve(bytes)?;
+        fs::write(self.folder.join(CONFIRMED), "\n")
+    }
+
+    fn approve(&self, bytes: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(self.folder.parent().unwrap_or(&self.folder))?;
         draft.write_all(bytes)?;
@@ -97,7 +116,7 @@ impl Record {
         for entry in fs::read_dir(&self.folder).into_iter().flatten() {
             let mark = entry?.path();
             match File::open(&mark)?.try_lock() {
-                _ if mark.ends_with(APPROVED) => {}
+                _ if mark.ends_with(APPROVED) || mark.ends_with(CONFIRMED) => {}
                 Ok(()) => ended.push(mark),
                 Err(_) => running.push(mark),
             }
@@ -156,7 +175,11 @@ pub(crate) fn unverified(path: &Path) -> io::Result<(File, Vec<u8>)> {
     let (file, most) = (regular(path, OpenOptions::new().read(true))?, TRUSTED_BYTES.row().default);
     let bytes = up_to(&file, most)?;
     if bytes.len() as u64 > most {
-        return Err(io::Error::other(format!("it is larger than {} ({})", TRUSTED_BYTES.id(), TRUSTED_BYTES.figure(most))));
+        return Err(io::Error::other(format!(
+            "it is larger than {} ({})",
+            TRUSTED_BYTES.id(),
+            TRUSTED_BYTES.figure(most)
+        )));
     }
     Ok((file, bytes))
 }

@@ -21,13 +21,14 @@ use crate::assemble::Assembly;
 ///
 /// `stand_ins` are those that its memory may hold.
 pub(crate) fn run<T>(
-    vm: &Vm,
-    assembly: Assembly,
-    (mut policy, ca): (Policy, Ca),
+    vm: &Arc<Vm>,
+    mut assembly: Assembly,
+    (policy, ca): (Policy, Ca),
     stand_ins: &[String],
     main: impl AsyncFnOnce(&Supervisor) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
-    policy.resolve_binaries(|path| vm.resolve(path));
+    let guest = Arc::downgrade(vm);
+    assembly.around.resolve = Some(Box::new(move |path| guest.upgrade()?.resolve(path)));
     assembly.run(
         (policy, ca),
         || Ok(Callers::in_guest()),

@@ -40,7 +40,8 @@ impl Whereabouts {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(Failure::to(format!("read {}", folder.display())))?,
         };
-        let remote = |entry: fs::DirEntry| Remote { id: plain(&entry.file_name().to_string_lossy()), folder: entry.path() };
+        let remote =
+            |entry: fs::DirEntry| Remote { id: plain(&entry.file_name().to_string_lossy()), folder: entry.path() };
         let mut remotes: Vec<_> = entries.flatten().map(remote).collect();
         remotes.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(remotes)

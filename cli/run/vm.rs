@@ -29,7 +29,7 @@ pub(super) fn run(args: &Args, spec: Spec, config: Config, policy: Policy) -> Re
     let (lent, ca) = (share.survey(&limits).map_err(Failure::new)?, assembly.new_ca()?);
     vm.greet(&ca.certificate_pem()).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
 
-    let aside = state.join("conflicts").join(&assembly.id);
+    let aside = state.join("conflicts").join(&assembly.around.id);
     crate::vm::run(&vm, assembly, (policy, ca), &[], async |supervisor| {
         let status = tokio::select! {
             biased;

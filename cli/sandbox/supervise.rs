@@ -8,7 +8,8 @@ use weir_policy::Allow;
 use super::{native, vm};
 use crate::Failure;
 use crate::assemble::{Assembly, Options};
-use crate::config::{Config, state_dir};
+use crate::config::state_dir;
+use crate::inputs::Inputs;
 
 pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
     weir_sandbox::detach();
@@ -16,19 +17,20 @@ pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
         return Ok(ExitCode::from(TAKEN));
     };
     let spec = resident.spec();
-    let mut config = Config::load(spec.config.as_deref())?;
-    let mut policy = crate::policy::load(spec.policy.as_deref(), &config.settings)?;
-    for allow in &spec.allow {
-        policy.allow(allow.parse::<Allow>().map_err(Failure::to(format!("allow {allow:?}")))?);
-    }
-    if !spec.credentials {
-        config.providers = <_>::default();
-    }
-    config.attach(&spec.providers, &mut policy)?;
+    let allow = spec.allow.iter().map(|allow| allow.parse::<Allow>().map_err(Failure::to(format!("allow {allow:?}"))));
+    let inputs = Inputs {
+        policy: spec.policy.as_ref().into(),
+        config: spec.config.clone(),
+        allow: allow.collect::<Result<_, _>>()?,
+        opened: spec.providers.clone(),
+        without_providers: !spec.credentials,
+        ..Inputs::default()
+    };
+    let (config, policy) = inputs.load()?;
     let options = Options { audit_log: spec.audit_log.clone(), ..Options::default() };
     let assemble = |config, policy: &_| {
         let mut assembly = Assembly::new(&options, config, policy)?;
-        assembly.id = id.into();
+        assembly.around.id = id.into();
         Ok(assembly)
     };
     match spec.backend {

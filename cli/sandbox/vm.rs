@@ -34,7 +34,7 @@ pub(super) fn run(resident: &Resident, assembly: Assembly, policy: Policy) -> Re
     let (ca, stand_ins, warnings) = match began {
         Began::Resumed(memo) => {
             let Memo { ca_key, stand_ins } = serde_json::from_str(&memo).map_err(Failure::to("read the snapshot"))?;
-            (Ca::restore(&assembly.id, &ca_key, &limits).map_err(Failure::new)?, stand_ins, Vec::new())
+            (Ca::restore(&assembly.around.id, &ca_key, &limits).map_err(Failure::new)?, stand_ins, Vec::new())
         }
         Began::Cold(cause) => {
             let warning = cause.map(|cause| format!("the sandbox's memory was not restored: {cause}"));

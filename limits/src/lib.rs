@@ -24,7 +24,7 @@ pub use page::manual_page;
 pub use pools::{Pools, Reservation};
 pub use settings::{Layer, SettingError, Settings, nearest};
 pub use table::{
-    Kind, Limit, Row, Scope, SetBy, advisor, backend, bodies, credentials, delegate, egress, gateway, http, http2, middleware,
-    policy, process, reload, rpc, sandbox, vm, websocket,
+    Kind, Limit, Row, Scope, SetBy, advisor, backend, bodies, credentials, delegate, egress, gateway, http, http2,
+    middleware, policy, process, reload, rpc, sandbox, vm, websocket,
 };
 pub use unit::{Figure, Unit};

@@ -37,7 +37,7 @@ pub struct Reach<'a> {
 }
 
 /// A name and the addresses that it had when every one of them passed the checks.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
     pub(crate) authority: Authority,
     pub(crate) addresses: Arc<[IpAddr]>,

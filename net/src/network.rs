@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HANDSHAKE;
@@ -10,6 +10,7 @@ use weir_limits::{Buffers, Deadline, egress};
 
 use crate::address::{Destination, Reach, Unreachable, check_port};
 use crate::dial::{self, Dial, DialError, Tcp};
+use crate::lock;
 use crate::pool::Pool;
 use crate::proxy::{ProxyError, UpstreamProxy};
 use crate::resolve::{Lookup, Resolver, System};
@@ -34,7 +35,7 @@ pub struct NetworkConfig {
 
 /// The supervisor's way out.
 pub struct Network {
-    config: NetworkConfig,
+    config: Mutex<Arc<NetworkConfig>>,
     buffers: Buffers,
     resolver: Resolver,
     dialer: Box<dyn Dial>,
@@ -61,32 +62,57 @@ impl Network {
     /// With another source of addresses and connections.
     pub fn over(lookup: impl Lookup, dialer: impl Dial, config: NetworkConfig, buffers: &Buffers) -> Self {
         let (resolver, pool) = (Resolver::new(Box::new(lookup), buffers.limits()), Pool::new(buffers.limits()));
-        Self { config, buffers: buffers.clone(), resolver, dialer: Box::new(dialer), pool }
+        Self { config: Arc::new(config).into(), buffers: buffers.clone(), resolver, dialer: Box::new(dialer), pool }
+    }
+
+    /// Applies to every later check and connection. Idle ones were made under the old trust and proxy, and are closed.
+    pub fn reconfigure(&self, config: NetworkConfig) {
+        *lock(&self.config) = Arc::new(config);
+        self.pool.clear();
+    }
+
+    fn config(&self) -> Arc<NetworkConfig> {
+        Arc::clone(&lock(&self.config))
     }
 
     /// Resolves once and checks every address. Call it only for a name that the policy allows.
     pub async fn check(&self, to: &Authority, reach: Reach<'_>) -> Result<Destination, Unreachable> {
-        self.checked(to, reach, false).await
+        self.checked(to, reach, false, None).await
+    }
+
+    /// As [`Network::check`], with the addresses that were found before in place of a new look-up.
+    pub async fn recheck(&self, earlier: &Destination, reach: Reach<'_>) -> Result<Destination, Unreachable> {
+        self.checked(&earlier.authority, reach, false, Some(&earlier.addresses)).await
     }
 
     /// As [`Network::check`], for a service that the operator named, which may be on loopback or an internal address.
     pub async fn check_service(&self, to: &Authority) -> Result<Destination, Unreachable> {
-        self.checked(to, Reach::default(), true).await
+        self.checked(to, Reach::default(), true, None).await
     }
 
-    async fn checked(&self, to: &Authority, mut reach: Reach<'_>, vouched: bool) -> Result<Destination, Unreachable> {
+    async fn checked(
+        &self,
+        to: &Authority,
+        mut reach: Reach<'_>,
+        vouched: bool,
+        found: Option<&Arc<[IpAddr]>>,
+    ) -> Result<Destination, Unreachable> {
         check_port(to.port)?;
-        let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), self.config.pins.get(&to.host)) {
+        let pin = self.config().pins.get(&to.host).copied();
+        let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), pin) {
             // A service that listens on `localhost` may have taken either address.
             _ if reach.host_port => ([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into(), true),
             (Some(literal), _) => ([literal].into(), false),
-            (None, Some(pin)) => ([*pin].into(), true),
+            (None, Some(pin)) => ([pin].into(), true),
             (None, None) if to.host.as_str() == THIS_MACHINE => {
                 // Policies written for containers list a bridge's range here, which loopback stands in for.
                 reach.allowed_ips = &[];
                 ([Ipv4Addr::LOCALHOST.into()].into(), reach.named_exactly && reach.from_file)
             }
-            (None, None) => (self.resolver.resolve(&to.host).await?, false),
+            (None, None) => match found {
+                Some(found) => (Arc::clone(found), false),
+                None => (self.resolver.resolve(&to.host).await?, false),
+            },
         };
         for address in addresses.iter().copied() {
             reach.admits(address, pinned || vouched)?;
@@ -102,7 +128,8 @@ impl Network {
 
     /// A new TCP connection, through the corporate proxy if there is one and nothing exempts the destination.
     pub async fn dial(&self, to: &Destination) -> Result<Upstream, DialError> {
-        let Some(proxy) = &self.config.proxy else { return self.dial_direct(to).await };
+        let config = self.config();
+        let Some(proxy) = &config.proxy else { return self.dial_direct(to).await };
         match proxy.direct(to) {
             Some(direct) => self.dial_direct(&direct).await,
             None => Ok(Upstream::new(to, Box::pin(self.tunnel(proxy, to)).await?)),
@@ -130,7 +157,7 @@ impl Network {
 
     /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
     pub async fn secure(&self, upstream: Upstream, offer: Offer) -> Result<Upstream, DialError> {
-        let (wire, http2) = self.config.trust.connect(upstream.wire, &upstream.authority.host, offer).await?;
+        let (wire, http2) = self.config().trust.connect(upstream.wire, &upstream.authority.host, offer).await?;
         Ok(Upstream { wire, tls: true, http2, ..upstream })
     }
 
@@ -162,7 +189,8 @@ impl Network {
     fn is_own_listener(&self, address: IpAddr, port: u16) -> bool {
         // Only an address of this machine can be bound.
         let is_local = || address.is_loopback() || UdpSocket::bind((address, 0)).is_ok();
-        let mut on_this_port = self.config.own_listeners.iter().filter(|own| own.port() == port);
+        let config = self.config();
+        let mut on_this_port = config.own_listeners.iter().filter(|own| own.port() == port);
         on_this_port.any(|own| own.ip().to_canonical() == address || (own.ip().is_unspecified() && is_local()))
     }
 }

@@ -51,6 +51,11 @@ impl Pool {
         self.filled.notify_one();
     }
 
+    pub(crate) fn clear(&self) {
+        lock(&self.idle).clear();
+        self.limits.level(IDLE_UPSTREAMS, 0);
+    }
+
     pub(crate) async fn expire(&self) -> ! {
         loop {
             match self.drop_expired() {

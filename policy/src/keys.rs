@@ -122,7 +122,10 @@ pub(crate) const MCP: &[Key] = &[
     key("versions", TEXTS, "The revisions that a client may speak, by date"),
 ];
 
-pub(crate) const GIT: &[Key] = &[required("push", TEXTS, "Patterns for the refs that may be pushed"), key("delete", TEXTS, "Patterns for the refs that may be deleted")];
+pub(crate) const GIT: &[Key] = &[
+    required("push", TEXTS, "Patterns for the refs that may be pushed"),
+    key("delete", TEXTS, "Patterns for the refs that may be deleted"),
+];
 
 pub(crate) const BINDING: &[Key] = &[required("provider", Text, "The provider's name")];
 
@@ -160,5 +163,7 @@ pub(crate) const MIDDLEWARE: &[Key] = &[
     required("endpoints", Map(SELECTORS), "The hosts whose traffic it sees"),
 ];
 
-pub(crate) const SELECTORS: &[Key] =
-    &[required("include", TEXTS, "Host patterns; ** is every host"), key("exclude", TEXTS, "Host patterns to leave out")];
+pub(crate) const SELECTORS: &[Key] = &[
+    required("include", TEXTS, "Host patterns; ** is every host"),
+    key("exclude", TEXTS, "Host patterns to leave out"),
+];

@@ -15,11 +15,11 @@ use weir_limits::{Layer, Settings};
 
 pub use self::filesystem::Filesystem;
 pub use self::middleware::MiddlewareConfig;
-use crate::keys;
 use crate::binaries::Binaries;
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::Endpoint;
 use crate::index::{Index, Steps};
+use crate::keys;
 use crate::policy::Policy;
 use crate::profile::PROVIDER_ENTRY;
 use crate::rule::Effect;

@@ -26,7 +26,8 @@ pub fn limits_schema(setters: &[SetBy]) -> Value {
         }
         (row.id.to_owned(), schema)
     };
-    let properties: Map<_, _> = Limit::all().filter(|limit| setters.contains(&limit.row().set_by)).map(property).collect();
+    let properties: Map<_, _> =
+        Limit::all().filter(|limit| setters.contains(&limit.row().set_by)).map(property).collect();
     json!({ "type": "object", "additionalProperties": false, "properties": properties })
 }
 

@@ -61,7 +61,7 @@ async fn exactly(reader: &mut Reader, length: usize) -> Option<&[u8]> {
 impl Shared {
     fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         weir_l7::dns::answer(query, &self.limits, |host| {
-            match self.policy.names(host) || host.as_str() == INFERENCE_HOST {
+            match self.generation().policy.names(host) || host.as_str() == INFERENCE_HOST {
                 true => self.stand_ins.allowed(host).ok(),
                 false => Some(self.stand_ins.denied(host)),
             }

@@ -39,6 +39,16 @@ impl Entrance {
         }
     }
 
+    /// Waits for a client that has no request open, unless a reload denies the connection first.
+    pub(crate) async fn unless_revoked<T>(&self, session: &Session, next: impl Future<Output = T>) -> Option<T> {
+        let Self::Opened { route, .. } = self else { return Some(next.await) };
+        tokio::select! {
+            biased;
+            next = next => Some(next),
+            () = session.revoked_unused(route) => None,
+        }
+    }
+
     pub(crate) fn is_tls(&self) -> bool {
         matches!(self, Self::Opened { tls: true, .. } | Self::Undecided { tls: true, .. })
     }
@@ -128,7 +138,7 @@ async fn open_as(session: &Session, to: &Authority, opened_by: Option<Mode>) -> 
 async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
     let ended = |cause| cut(session, &route, cause);
     let (transport, mut http2) = (route.transport, None);
-    let entrance = match Box::pin(sniff(&mut wire, &route)).await {
+    let entrance = match Box::pin(sniff_unless_revoked(session, &mut wire, &route)).await {
         Ok(None) => return,
         Ok(Some(Opening::Tls)) => {
             let accepted = match Box::pin(terminate(session, wire, &route.to, &mut http2)).await {
@@ -142,7 +152,7 @@ async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
             }
         }
         Ok(Some(Opening::Other)) if transport != Transport::Inspect => {
-            if let Some(chain) = session.shared.middleware.select(&route.to.host) {
+            if let Some(chain) = session.shared.generation().middleware.select(&route.to.host) {
                 session.shared.noted(&session.attempt(Some(&route.to)), &mut chain.tunnelled());
             }
             return Box::pin(tunnel::open(session, wire, &route)).await;
@@ -169,7 +179,10 @@ async fn terminate(
 
 /// The first bytes pick the version, and not ALPN, which some HTTP/2 clients leave out.
 async fn serve_http(session: &Arc<Session>, mut wire: Wire, entrance: Entrance, http2: Option<Permit>) {
-    match Box::pin(opening_within(&mut wire.reader, OPENING)).await {
+    match Box::pin(entrance.unless_revoked(session, opening_within(&mut wire.reader, OPENING)))
+        .await
+        .unwrap_or(Ok(None))
+    {
         Ok(None) | Err(_) => {}
         Ok(Some(Opening::Http2)) => match http2.map_or_else(|| session.shared.seats.http2(), Ok) {
             Ok(permit) => Box::pin(http2::serve(session, wire, entrance, permit)).await,
@@ -179,6 +192,18 @@ async fn serve_http(session: &Arc<Session>, mut wire: Wire, entrance: Entrance, 
             drop(http2);
             http1::serve(session, wire, &entrance).await;
         }
+    }
+}
+
+async fn sniff_unless_revoked(
+    session: &Session,
+    client: &mut Wire,
+    route: &Arc<Route>,
+) -> Result<Option<Opening>, Broken> {
+    tokio::select! {
+        biased;
+        found = sniff(client, route) => found,
+        () = session.revoked_unused(route) => Ok(None),
     }
 }
 

@@ -37,7 +37,9 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             Ok(Some(RequestHead::Request(request))) => request,
             Ok(Some(RequestHead::Connect(to))) if matches!(entrance, Entrance::Proxy(_)) => return Some((wire, to)),
             Ok(Some(RequestHead::Connect(_))) => break Cause::NotHttp,
-            Err(Broken::Http(HttpError::StartLine)) if matches!(entrance, Entrance::Opened { .. } | Entrance::Undecided { .. }) => {
+            Err(Broken::Http(HttpError::StartLine))
+                if matches!(entrance, Entrance::Opened { .. } | Entrance::Undecided { .. }) =>
+            {
                 break Cause::NotHttp;
             }
             Err(broken) => break Cause::Client(broken),
@@ -51,8 +53,8 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             Ending::Complete if in_step => continue,
             Ending::Complete => Box::pin(wire.close(true)).await,
             Ending::Cut => wire.abort(),
-            Ending::Switched(route, upstream, upgrade) => {
-                Box::pin(websocket::relay(session, wire, upstream.wire, &route, upgrade)).await;
+            Ending::Switched(route, upstream, upgrade, terms) => {
+                Box::pin(websocket::relay(session, wire, upstream.wire, (&route, &terms), upgrade)).await;
             }
         }
         return None;
@@ -80,8 +82,11 @@ async fn next_request_begins(session: &Session, reader: &mut Reader, entrance: &
 
 async fn arrives(session: &Session, reader: &mut Reader, entrance: &Entrance) -> bool {
     let deadline = Deadline::idle(&session.shared.limits, KEEP_ALIVE);
-    !reader.bytes().is_empty()
-        || session.seat.while_idle(entrance.destination(), deadline.run(reader.fill())).await == Some(Ok(Ok(true)))
+    if !reader.bytes().is_empty() {
+        return true;
+    }
+    let next = entrance.unless_revoked(session, deadline.run(reader.fill()));
+    session.seat.while_idle(entrance.destination(), next).await.flatten() == Some(Ok(Ok(true)))
 }
 
 /// Reads a head whose first byte has arrived, under the idle and total deadlines.

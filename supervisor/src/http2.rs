@@ -61,7 +61,8 @@ pub(crate) async fn serve(session: &Arc<Session>, wire: Wire, entrance: Entrance
             State::Draining => Deadline::idle(limits, STALL).run(event).await.ok(),
             State::Idle => {
                 let waiting = Deadline::idle(limits, KEEP_ALIVE);
-                session.seat.while_idle(entrance.destination(), waiting.run(event)).await.and_then(Result::ok)
+                let next = entrance.unless_revoked(session, waiting.run(event));
+                session.seat.while_idle(entrance.destination(), next).await.flatten().and_then(Result::ok)
             }
         };
         match event {

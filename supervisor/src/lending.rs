@@ -5,14 +5,14 @@ mod messages;
 mod refusal;
 mod reply;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use weir_credentials::{Credentials, Fault, Loan, Scrub, Tokens, holds_placeholder};
+use weir_credentials::{Credentials, Fault, Loan, Scrub, holds_placeholder};
 use weir_l7::http::{Framing, Request};
 use weir_limits::credentials::{BODY_BYTES, GROWTH_BYTES, HELD, SIGNED_BYTES};
-use weir_limits::{Limit, Limits, Permit};
-use weir_net::{Network, Upstream};
+use weir_limits::{Limit, Permit};
+use weir_net::Upstream;
 use weir_policy::SecretRules;
 
 use self::inference::Model;
@@ -25,13 +25,7 @@ use crate::forward::Forward;
 use crate::held::{Bound, Held};
 use crate::refusal::Cause;
 use crate::route::Route;
-use crate::{Shared, Supervisor, lock};
-
-/// The credentials in force, and the tokens, which outlive them.
-pub(crate) struct Lender {
-    credentials: Mutex<Arc<Credentials>>,
-    tokens: Tokens,
-}
+use crate::{Shared, Supervisor};
 
 /// A request that credentials have something to do with.
 pub(crate) struct Lending<'a> {
@@ -59,36 +53,22 @@ pub(crate) struct Body<'a, U, R> {
 }
 
 impl Supervisor {
-    /// Gives every later request these providers and routes. One that is under way keeps those that it began with.
-    pub fn replace_credentials(&self, credentials: Credentials) {
-        *lock(&self.0.lender.credentials) = Arc::new(credentials);
-    }
-
     /// Waits for a refresh that is under way, which may be about to save the only valid refresh token.
     pub async fn save_tokens(&self) {
-        self.0.lender.tokens.settle().await;
-    }
-}
-
-impl Lender {
-    pub(crate) fn new(network: &Arc<Network>, limits: &Limits) -> Self {
-        Self { credentials: Mutex::default(), tokens: Tokens::new(Arc::clone(network), limits) }
-    }
-
-    pub(crate) fn current(&self) -> Arc<Credentials> {
-        Arc::clone(&lock(&self.credentials))
+        self.0.tokens.settle().await;
     }
 }
 
 impl<'a> Lending<'a> {
     /// `None` for a request that goes on as it is.
     pub(crate) fn plan(shared: &'a Shared, route: &'a Route, request: &mut Request, tls: bool) -> Option<Box<Self>> {
-        let (credentials, rules) = (shared.lender.current(), route.grant.secret_rules(&request.target));
+        let (credentials, rules) =
+            (Arc::clone(&shared.generation().credentials), route.grant.secret_rules(&request.target));
         let opted_in = rules.body || rules.messages || rules.signing.is_some();
         if !(opted_in || is_inference(&route.to) || credentials.concern(&route.to, request)) {
             return None;
         }
-        let loan = Loan::new(&credentials, &shared.lender.tokens, &route.to, &request.target, route.is_protected(tls));
+        let loan = Loan::new(&credentials, &shared.tokens, &route.to, &request.target, route.is_protected(tls));
         if request.websocket && loan.is_bound() {
             // The server's text could not be scrubbed if it were compressed.
             request.fields.remove("Sec-WebSocket-Extensions");

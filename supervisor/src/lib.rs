@@ -12,6 +12,7 @@ mod client_token;
 mod dns;
 mod entrance;
 mod forward;
+mod generation;
 mod held;
 mod http1;
 mod http2;
@@ -43,20 +44,19 @@ use tokio::sync::OnceCell;
 use tokio::time::sleep;
 use weir_advisor::Advisor;
 use weir_audit::{Log, Summary};
+use weir_credentials::Tokens;
 use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
 use weir_limits::{Budget, Buffers, Deadline, Limits, Pools, egress, process};
-use weir_middleware::Registry;
+use weir_middleware::Runner;
 use weir_net::{Ca, Network};
-use weir_policy::Policy;
 
 pub use crate::carried::{Carried, Testimony, Witness};
+pub use crate::generation::Generation;
 pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
-use crate::lending::Lender;
 pub use crate::listen::Door;
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
-use crate::middleware::Middleware;
 use crate::seats::{Seat, Seats};
 use crate::stand_ins::StandIns;
 
@@ -64,10 +64,8 @@ const SETTLE_POLL: Duration = Duration::from_millis(1);
 
 /// What a supervisor is made of.
 pub struct Parts {
-    /// What is allowed.
-    pub policy: Policy,
-    /// The stages that the policy names.
-    pub middleware: Registry,
+    /// The first generation.
+    pub generation: Generation,
     /// The pool, and through it the bounds. The network shares it.
     pub buffers: Buffers,
     /// The way out.
@@ -85,15 +83,15 @@ pub struct Parts {
 pub struct Supervisor(Arc<Shared>);
 
 struct Shared {
-    policy: Policy,
+    generation: tokio::sync::watch::Sender<generation::Numbered>,
     limits: Limits,
     buffers: Buffers,
     pools: Pools,
     /// For WebSocket text messages.
     assemblies: Budget,
-    middleware: Middleware,
+    middleware: Runner,
     network: Arc<Network>,
-    lender: Lender,
+    tokens: Tokens,
     client_token: OnceLock<String>,
     ca: Ca,
     log: Option<Log>,
@@ -128,7 +126,7 @@ struct Ends {
 impl Supervisor {
     /// Serves nothing until it is given listeners.
     pub fn new(parts: Parts) -> Self {
-        let Parts { policy, middleware, buffers, network, ca, log, callers } = parts;
+        let Parts { generation, buffers, network, ca, log, callers } = parts;
         let (limits, network) = (buffers.limits().clone(), Arc::new(network));
         let pools = Pools::new(&limits);
         Self(Arc::new(Shared {
@@ -137,15 +135,15 @@ impl Supervisor {
             stand_ins: StandIns::new(&limits),
             summary: Summary::new(&limits),
             advisor: Arc::new(Advisor::new(&limits)),
-            middleware: Middleware::new(middleware, &limits, &pools),
+            middleware: Runner::new(&limits, &pools),
             pools,
             assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
-            lender: Lender::new(&network, &limits),
+            tokens: Tokens::new(Arc::clone(&network), &limits),
             client_token: OnceLock::new(),
             counters: Counters::default(),
             cut_off: Default::default(),
             mailboxes: Mailboxes::default(),
-            policy,
+            generation: tokio::sync::watch::Sender::new((1, Arc::new(generation))),
             limits,
             buffers,
             network,

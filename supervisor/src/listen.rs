@@ -97,7 +97,8 @@ pub(crate) async fn serve_as(shared: Arc<Shared>, wire: Wire, (ends, identity): 
             return Box::pin(http1::shed(wire, &attempt, &refusal)).await;
         }
     };
-    let session = Arc::new(Session { shared, seat, ends, opened: Default::default(), identity: OnceCell::new_with(identity) });
+    let session =
+        Arc::new(Session { shared, seat, ends, opened: Default::default(), identity: OnceCell::new_with(identity) });
     match door {
         Door::Proxy => entrance::proxy(&session, wire).await,
         Door::Captured(meant) => entrance::captured(&session, wire, meant).await,

@@ -22,6 +22,7 @@ pub(crate) struct Counters {
     requests: [AtomicU64; OUTCOMES.len()],
     findings: AtomicU64,
     pub(crate) accept_errors: AtomicU64,
+    pub(crate) reload_refused: AtomicU64,
     pub(crate) failing_listeners: AtomicU64,
 }
 
@@ -78,6 +79,13 @@ impl Collector for Scrape {
         family("weir_connections", "Decisions on connections", Counter, outcomes(&counters.connections))?;
         family("weir_requests", "Decisions on requests", Counter, outcomes(&counters.requests))?;
         family("weir_findings", "Findings of middleware", Counter, single(counters.findings.load(Relaxed)))?;
+        family("weir_generation", "Generations that have been in force", Gauge, single(self.0.generation_number()))?;
+        family(
+            "weir_reload_refused",
+            "Whether the latest reload was refused",
+            Gauge,
+            single(counters.reload_refused.load(Relaxed)),
+        )?;
         family("weir_accept_errors", "Failed accepts", Counter, single(counters.accept_errors.load(Relaxed)))?;
         family(
             "weir_audit_dropped",

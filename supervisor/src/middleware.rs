@@ -1,40 +1,16 @@
-//! The supervisor's side of middleware: the registry in force, and making what a chain says seen.
+//! The supervisor's side of middleware: making what a chain says seen.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use weir_audit::{Activity, Denial, Outcome, Record, Rule};
-use weir_l7::Host;
 use weir_limits::middleware::{PAYLOAD_BYTES, STAGE_TIMEOUT};
-use weir_limits::{Limits, Pools};
-use weir_middleware::{Chain, Halt, Note, Registry, Runner, Stop};
+use weir_middleware::{Halt, Note, Stop};
 
+use crate::Shared;
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
-use crate::{Shared, Supervisor, lock};
 
 pub(crate) const ENGINE: &str = "middleware";
-
-pub(crate) struct Middleware {
-    pub(crate) runner: Runner,
-    registry: Mutex<Registry>,
-}
-
-impl Middleware {
-    pub(crate) fn new(registry: Registry, limits: &Limits, pools: &Pools) -> Self {
-        Self { runner: Runner::new(limits, pools), registry: registry.into() }
-    }
-
-    pub(crate) fn select(&self, host: &Host) -> Option<Chain> {
-        lock(&self.registry).select(host)
-    }
-}
-
-impl Supervisor {
-    /// Gives each later request another registry. Work and sessions under way keep their stages, and all share the budgets.
-    pub fn replace_middleware(&self, registry: Registry) {
-        *lock(&self.0.middleware.registry) = registry;
-    }
-}
 
 impl Shared {
     /// Records findings, and leaves `notes` empty. What failed open is listed at exit too, as no client will show it.

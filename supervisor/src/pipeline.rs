@@ -13,7 +13,7 @@ use weir_limits::bodies::{BODY_FORWARD, INSPECTED};
 use weir_limits::egress::STALL;
 use weir_limits::{Deadline, Reservation};
 use weir_net::Upstream;
-use weir_policy::{Inspection, Reason, Ruling, Source, Verdict};
+use weir_policy::{Decision, Inspection, Reason, Ruling, Source, Verdict};
 
 use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
@@ -25,7 +25,7 @@ use crate::push::Resumed;
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
 use crate::route::Route;
-use crate::websocket::Upgrade;
+use crate::websocket::{Terms, Upgrade};
 use crate::{Session, answer, lock};
 
 /// What is left for the front end to do.
@@ -35,7 +35,7 @@ pub(crate) enum Ending {
     /// The response broke off, and must not look whole.
     Cut,
     /// Both sides have agreed to speak WebSocket.
-    Switched(Arc<Route>, Box<Upstream>, Option<Box<Upgrade>>),
+    Switched(Arc<Route>, Box<Upstream>, Option<Box<Upgrade>>, Box<Terms>),
 }
 
 /// One request on its way. Dropping it writes its record, so a cancelled one has a record too.
@@ -130,10 +130,35 @@ impl Exchange<'_> {
         upload: &mut impl Upload,
         reply: &mut impl Reply,
     ) -> Result<Ending, Refusal> {
-        let route = self.route(entrance).await?;
+        let (session, opened) = (self.session, self.route(entrance).await?);
+        let route = session.renew(&opened).await?;
         self.check_authority(&route, matches!(entrance, Entrance::Proxy(_)))?;
         let inspection = self.judge_head(&route)?;
-        let pushing = self.push_rules(&route);
+        let (method, target, websocket) =
+            (self.request.method.clone(), self.request.target.clone(), self.request.websocket);
+        let still = |now: &Route| match now.grant.request(method.as_str(), &target, websocket) {
+            Decision { verdict: Verdict::Deny(reason), source, .. } => {
+                Err(Refusal::new(Cause::Policy(reason), Some(source)))
+            }
+            _ => Ok(()),
+        };
+        let judged = Arc::clone(&route);
+        tokio::select! {
+            biased;
+            refusal = session.revoked(&judged, still) => Err(refusal),
+            ended = self.proceed(route, inspection, upload, reply) => ended,
+        }
+    }
+
+    /// All that follows an allowed head.
+    async fn proceed(
+        &mut self,
+        mut route: Arc<Route>,
+        mut inspection: Option<Inspection>,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Ending, Refusal> {
+        let mut pushing = self.push_rules(&route);
         let start = match &pushing {
             Some(rules) => Some(Box::pin(self.judge_push(rules, upload, reply)).await?),
             None => None,
@@ -141,11 +166,23 @@ impl Exchange<'_> {
         let upload = &mut Resumed::new(upload, start);
 
         let shared = &*self.session.shared;
-        let chain = shared.middleware.select(&route.to.host);
-        let Cleared { mut held, lists_tools, .. } = match &chain {
+        let chain = shared.generation().middleware.select(&route.to.host);
+        let terms = self.request.websocket.then(|| Box::new(Terms::new(shared, &route, &self.request.target)));
+        let mut cleared = match &chain {
             Some(chain) => Box::pin(self.through_stages((&route, chain), inspection.as_ref(), upload, reply)).await?,
             None => self.without_stages(&route, inspection.as_ref(), upload, reply).await?,
         };
+        // A reload may have come while the body did.
+        while route.generation != shared.generation_number() {
+            route = self.session.renew(&route).await?;
+            (inspection, pushing) = (self.judge_head(&route)?, self.push_rules(&route));
+            cleared = match (&inspection, cleared.held) {
+                (Some(inspection), held @ Some(_)) => Box::pin(self.judge_body(&route, inspection, held)).await?,
+                (_, None) => Box::pin(self.without_stages(&route, inspection.as_ref(), upload, reply)).await?,
+                (None, held) => Cleared { held, ..Cleared::default() },
+            };
+        }
+        let Cleared { mut held, lists_tools, .. } = cleared;
         let filter = inspection.as_ref().filter(|_| lists_tools).map(|inspection| {
             let _ = self.request.fields.set("Accept-Encoding", b"identity");
             Filter::new(shared, &route, inspection)
@@ -187,10 +224,11 @@ impl Exchange<'_> {
             forwarded = lending::forward(forward, lent, &mut upload, &mut reply) => forwarded,
             cause = overdue => Err(cause),
         };
-        match forwarded.map_err(|cause| reply.blame(cause, &mut self.status)) {
-            Ok(None) => Ok(Ending::Complete),
-            Ok(Some(upstream)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade)),
-            Err(cause) => Err(self.stopped(cause)),
+        match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
+            (Ok(None), _) => Ok(Ending::Complete),
+            (Ok(Some(upstream)), Some(terms)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade, terms)),
+            (Ok(Some(_)), None) => Err(self.stopped(Cause::UnaskedSwitch)),
+            (Err(cause), _) => Err(self.stopped(cause)),
         }
     }
 

@@ -72,6 +72,8 @@ pub(crate) enum Cause {
     ToolList(ContentError),
     #[error("the upstream switched to a protocol that was not asked for")]
     UnaskedSwitch,
+    #[error("a reload ended it: {}", .0.map_or("it is no longer allowed as it was opened".into(), |reason| reason.to_string()))]
+    Revoked(Option<Reason>),
     #[error("the exchange was given up before it ended")]
     Cancelled,
 }
@@ -128,6 +130,7 @@ impl Cause {
             Self::Model(_) => (503, "inference_unavailable", "inference", Failed),
             Self::NoClientToken => (407, "proxy_authentication_required", "credentials", Suspicious),
             Self::Declined | Self::Unanswered(_) => (403, "policy_denied", "ask", Denied),
+            Self::Revoked(_) => (403, "policy_denied", "opa", Denied),
             Self::ProgramChanged => (403, "policy_denied", "opa", Suspicious),
             Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
                 (502, "upstream_unreachable", "dns", Failed)
@@ -234,6 +237,12 @@ impl From<Cause> for Refusal {
 }
 
 impl Refusal {
+    /// The same, for what was open when a reload denied it.
+    pub(crate) fn after_reload(self) -> Self {
+        let reason = if let Cause::Policy(reason) = self.cause { Some(reason) } else { None };
+        Self { cause: Cause::Revoked(reason), ..self }
+    }
+
     pub(crate) fn new(cause: Cause, source: Option<Source>) -> Self {
         Self { cause, source, stop: None }
     }

@@ -1,6 +1,7 @@
 //! Deciding on a destination: the caller, then the policy, and only then DNS.
 
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use weir_advisor::Mode;
 use weir_credentials::{Fault, INFERENCE_HOST};
@@ -9,12 +10,12 @@ use weir_middleware::Chain;
 use weir_net::{Destination, Reach};
 use weir_policy::{Caller, Grant, Reason, Transport};
 
-use crate::Session;
 use crate::forward::Links;
 use crate::identity::Identity;
 use crate::lending::is_inference;
 use crate::refusal::{Cause, Refusal};
 use crate::seats::Share;
+use crate::{Session, lock};
 
 /// Permission for one connection to reach one destination.
 pub(crate) struct Route {
@@ -23,8 +24,13 @@ pub(crate) struct Route {
     /// The grant's, unless middleware must see all that is sent.
     pub(crate) transport: Transport,
     pub(crate) destination: Destination,
-    pub(crate) links: Links,
-    _share: Option<Share>,
+    pub(crate) links: Arc<Links>,
+    /// The number of the generation that gave it.
+    pub(crate) generation: u64,
+    opened_by: Option<Mode>,
+    share: Option<Arc<Share>>,
+    /// What the latest reload made of it.
+    renewed: Mutex<Option<Arc<Route>>>,
 }
 
 impl Session {
@@ -32,13 +38,28 @@ impl Session {
         self.route_as(to, None).await
     }
 
+    /// The route as the generation in force has it.
+    pub(crate) async fn renew(&self, route: &Arc<Route>) -> Result<Arc<Route>, Refusal> {
+        let number = self.shared.generation_number();
+        if route.generation == number {
+            return Ok(Arc::clone(route));
+        }
+        if let Some(renewed) = lock(&route.renewed).as_ref().filter(|renewed| renewed.generation == number) {
+            return Ok(Arc::clone(renewed));
+        }
+        let renewed = Arc::new(Box::pin(self.decide(&route.to, route.opened_by, Some(route))).await?);
+        *lock(&route.renewed) = Some(Arc::clone(&renewed));
+        Ok(renewed)
+    }
+
+    async fn identity(&self) -> Option<&Identity> {
+        let identifier = self.shared.identifier.as_ref()?;
+        Some(self.identity.get_or_init(|| identifier.identify(self.ends)).await)
+    }
+
     /// What the policy gives this caller, or would give it if a mode had opened the destination.
     pub(crate) async fn grant(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Grant, Refusal> {
-        let shared = &*self.shared;
-        let identity = match &shared.identifier {
-            Some(identifier) => Some(self.identity.get_or_init(|| identifier.identify(self.ends)).await),
-            None => None,
-        };
+        let identity = self.identity().await;
         let paths: Vec<PathBuf> = self.programs().iter().map(|program| program.path.to_path_buf()).collect();
         let caller = match identity {
             None => Caller::Unchecked,
@@ -47,8 +68,8 @@ impl Session {
         };
         let grant = match opened_by {
             _ if is_inference(to) => Ok(Grant::local(INFERENCE_HOST)),
-            Some(mode) => shared.policy.connect_opened(to, caller, mode.flag()),
-            None => shared.policy.connect(to, caller),
+            Some(mode) => self.shared.generation().policy.connect_opened(to, caller, mode.flag()),
+            None => self.shared.generation().policy.connect(to, caller),
         };
         grant.map_err(|denial| {
             let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
@@ -58,9 +79,21 @@ impl Session {
     }
 
     pub(crate) async fn route_as(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Route, Refusal> {
+        // A reload may have come during the look-up.
+        let route = self.decide(to, opened_by, None).await?;
+        match route.generation == self.shared.generation_number() {
+            true => Ok(route),
+            false => Box::pin(self.decide(to, opened_by, Some(&route))).await,
+        }
+    }
+
+    /// With an `earlier` route, this keeps its addresses and its place, and waits for nothing.
+    async fn decide(&self, to: &Authority, opened_by: Option<Mode>, earlier: Option<&Route>) -> Result<Route, Refusal> {
+        self.identity().await;
+        let generation = self.shared.generation_number();
         let (shared, grant, is_local) = (&*self.shared, self.grant(to, opened_by).await?, is_inference(to));
         let refuse = |cause| Refusal::new(cause, Some(grant.source().clone()));
-        let chain = shared.middleware.select(&to.host);
+        let chain = shared.generation().middleware.select(&to.host);
         let transport = match (grant.transport(), chain.as_ref().and_then(Chain::forbids_tunnels)) {
             (Transport::Tunnel, Some(stop)) => {
                 return Err(Refusal { source: Some(grant.source().clone()), ..stop.into() });
@@ -68,32 +101,49 @@ impl Session {
             (_, Some(_)) => Transport::Inspect,
             (granted, None) => granted,
         };
-        if grant.is_unguarded() && shared.lender.current().binds(to) {
+        if grant.is_unguarded() && shared.generation().credentials.binds(to) {
             return Err(refuse(Fault::Unguarded.into()));
         }
-        let share = shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?;
+        let share = match earlier {
+            Some(earlier) => earlier.share.clone(),
+            None => Some(Arc::new(shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?)),
+        };
         let reach = Reach {
             allowed_ips: grant.allowed_ips(),
             named_exactly: grant.named_exactly(),
             from_file: grant.from_file(),
             host_port: grant.is_host_port(),
         };
-        let mut destination = match is_local {
-            true => Destination::local(to.clone()),
-            false => shared.network.check(to, reach).await.map_err(|error| refuse(Cause::Address(error)))?,
+        let checked = match earlier {
+            _ if is_local => Ok(Destination::local(to.clone())),
+            Some(earlier) => shared.network.recheck(&earlier.destination, reach).await,
+            None => shared.network.check(to, reach).await,
         };
+        let mut destination = checked.map_err(|error| refuse(Cause::Address(error)))?;
         if grant.is_tcp() {
             destination.keep_to_addresses();
         }
-        Ok(Route { to: to.clone(), grant, transport, destination, links: Links::default(), _share: Some(share) })
+        let unmoved = earlier.filter(|earlier| earlier.destination == destination);
+        let links = unmoved.map_or_else(Arc::default, |earlier| Arc::clone(&earlier.links));
+        Ok(Route {
+            to: to.clone(),
+            grant,
+            transport,
+            destination,
+            links,
+            generation,
+            opened_by,
+            share,
+            renewed: None.into(),
+        })
     }
 }
 
 impl Route {
     /// The way to a service that the supervisor calls for the client of this route.
     pub(crate) fn onward(&self, to: &Authority, destination: Destination) -> Self {
-        let (to, grant, links) = (to.clone(), self.grant.clone(), Links::default());
-        Self { to, grant, transport: self.transport, destination, links, _share: None }
+        let (to, grant, links) = (to.clone(), self.grant.clone(), Arc::default());
+        Self { to, grant, destination, links, share: None, renewed: None.into(), ..*self }
     }
 
     /// Whether a secret may be sent: with TLS, or else to a private address and not where TLS was surely meant.

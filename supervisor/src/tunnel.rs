@@ -1,9 +1,12 @@
 //! Bytes relayed untouched, each direction to its own end.
 
+use std::sync::Arc;
+
 use weir_l7::http::Framing;
 use weir_limits::egress::TUNNEL_IDLE;
 use weir_limits::{Limits, Silence};
 use weir_net::{Reader, Wire, Writer};
+use weir_policy::Transport;
 
 use crate::Session;
 use crate::body::{Stopped, pump};
@@ -12,7 +15,7 @@ use crate::refusal::{Broken, Cause};
 use crate::route::Route;
 
 /// Relays to the upstream that was dialled for this connection, or to a new one.
-pub(crate) async fn open(session: &Session, client: Wire, route: &Route) {
+pub(crate) async fn open(session: &Session, client: Wire, route: &Arc<Route>) {
     let upstream = match route.links.take_own() {
         Some(upstream) => Ok(upstream),
         None => Box::pin(session.shared.network.dial(&route.destination)).await,
@@ -27,9 +30,16 @@ pub(crate) async fn open(session: &Session, client: Wire, route: &Route) {
 }
 
 /// A close of one direction is passed on as that. A failure of either resets both.
-pub(crate) async fn relay(session: &Session, mut client: Wire, mut upstream: Wire, route: &Route) {
-    if let Err(cause) = both_ways(&mut client, &mut upstream, &session.shared.limits).await {
-        session.shared.cut(&session.attempt(Some(&route.to)), &route.refuse(cause));
+async fn relay(session: &Session, mut client: Wire, mut upstream: Wire, route: &Arc<Route>) {
+    let unseen =
+        |now: &Route| if now.transport == Transport::Inspect { Err(now.refuse(Cause::NotHttp)) } else { Ok(()) };
+    let relayed = tokio::select! {
+        biased;
+        refusal = session.revoked(route, unseen) => Err(refusal.after_reload()),
+        relayed = both_ways(&mut client, &mut upstream, &session.shared.limits) => relayed.map_err(|cause| route.refuse(cause)),
+    };
+    if let Err(refusal) = relayed {
+        session.shared.cut(&session.attempt(Some(&route.to)), &refusal);
         client.abort();
         upstream.abort();
     }

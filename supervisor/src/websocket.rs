@@ -3,10 +3,13 @@
 //! `upward` reads the client's frames, and holds and judges its text. The server's frames stream back, unread
 //! unless a secret is bound to it.
 
+mod terms;
+mod untouched;
 mod upward;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::SetOnce;
 use weir_credentials::{Fault, FrameScrub};
@@ -19,16 +22,18 @@ use weir_middleware::{EndReason, Halt, Session as Stages};
 use weir_net::{Reader, Wire, WireError, Writer};
 use weir_policy::{MessageRules, WEBSOCKET_TEXT};
 
+pub(crate) use self::terms::Terms;
 use self::upward::Upward;
 use crate::lending::Messages;
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::report::Attempt;
 use crate::route::Route;
-use crate::{Session, tunnel};
+use crate::{Session, lock};
 
 /// What the messages that follow an upgrade are subject to.
 pub(crate) struct Upgrade {
-    rules: Option<MessageRules>,
+    /// A reload replaces them.
+    rules: Mutex<Option<Arc<MessageRules>>>,
     /// The middleware that sees its text, until the relay takes it over.
     stages: Option<Stages>,
     secrets: Option<Messages>,
@@ -44,7 +49,8 @@ pub(crate) struct Upgrade {
 /// What both directions of a session share.
 struct Socket<'a> {
     session: &'a Session,
-    route: &'a Route,
+    route: &'a Arc<Route>,
+    terms: &'a Terms,
     upgrade: &'a Upgrade,
     silence: Silence<'a>,
     /// Set when the server's frames are to stop at the next boundary.
@@ -76,7 +82,7 @@ impl Upgrade {
         let method = Method::parse(WEBSOCKET_TEXT).map_err(|error| Cause::Client(error.into()))?;
         let shown_as = Request::new(method, request.target.clone(), Fields::default(), Framing::None);
         Ok(Some(Box::new(Self {
-            rules,
+            rules: rules.map(Arc::new).into(),
             stages,
             secrets,
             subprotocol: Vec::new(),
@@ -103,13 +109,13 @@ pub(crate) async fn relay(
     session: &Session,
     mut client: Wire,
     mut upstream: Wire,
-    route: &Route,
+    (route, terms): (&Arc<Route>, &Terms),
     upgrade: Option<Box<Upgrade>>,
 ) {
-    let Some(mut upgrade) = upgrade else { return tunnel::relay(session, client, upstream, route).await };
+    let Some(mut upgrade) = upgrade else { return untouched::relay(session, client, upstream, route, terms).await };
     let stages = upgrade.stages.take();
     let silence = Silence::new(&session.shared.limits);
-    let socket = Socket { session, route, upgrade: &upgrade, silence, closing: SetOnce::new() };
+    let socket = Socket { session, route, terms, upgrade: &upgrade, silence, closing: SetOnce::new() };
     let (mut decoder, mut boundaries) = (Decoder::new(upgrade.deflate), Boundaries::default());
     let (end, client_in_step) = socket.run((&mut client, &mut upstream), &mut decoder, &mut boundaries, stages).await;
 
@@ -117,7 +123,13 @@ pub(crate) async fn relay(
         End::HungUp => (None, true),
         End::Stopped(refusal) => {
             let code = close_code(refusal.cause);
-            (code, code.is_some() && !matches!(refusal.cause, Cause::Upstream(_)))
+            let in_step = match refusal.cause {
+                Cause::Upstream(_) => false,
+                // It may have come at any point of a frame.
+                Cause::Revoked(_) => upstream.writer.is_in_step() && decoder.is_between_frames(),
+                _ => code.is_some(),
+            };
+            (code, in_step)
         }
     };
     let for_client = code.filter(|_| !boundaries.is_closed());
@@ -144,12 +156,26 @@ impl Socket<'_> {
             received
         });
         let (subprotocol, limits) = (&self.upgrade.subprotocol, &self.session.shared.limits);
+        let still = |now: &Route| {
+            *lock(&self.upgrade.rules) = self.terms.renew(&self.session.shared, now)?.map(Arc::new);
+            Ok(())
+        };
         let first = match stages.as_mut().map(|stages| stages.start(subprotocol, limits)) {
             Some(Err(stop)) => Ok(Err(stop.into())),
-            _ => tokio::select! {
-                sent = Upward::new(self, (&mut client.reader, &mut upstream.writer), decoder, stages.as_mut()).run() => Ok(sent),
-                received = &mut downward => Err(received),
-            },
+            _ => {
+                let upward = Upward::new(self, (&mut client.reader, &mut upstream.writer), decoder, stages.as_mut());
+                let either = async {
+                    tokio::select! {
+                        sent = upward.run() => Ok(sent),
+                        received = &mut downward => Err(received),
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    refusal = self.session.revoked(self.route, still) => Ok(Err(refusal.after_reload())),
+                    first = either => first,
+                }
+            }
         };
         if let Some(stages) = &mut stages {
             let cause = first.as_ref().map_or_else(|received| received.err(), |sent| Some(sent.as_ref().err()?.cause));
@@ -247,6 +273,7 @@ fn close_code(cause: Cause) -> Option<CloseCode> {
     Some(match cause {
         Cause::Overloaded(_) | Cause::Middleware(Halt::Shed(_)) => CloseCode::TryLater,
         Cause::Credentials(Fault::Limit(_)) => CloseCode::TooLarge,
+        Cause::Revoked(_) => CloseCode::Restart,
         Cause::Policy(_) | Cause::Middleware(_) | Cause::Credentials(_) => CloseCode::Policy,
         _ if limit == Some(TEXT_BYTES) => CloseCode::TooLarge,
         _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
@@ -261,6 +288,7 @@ fn close_code(cause: Cause) -> Option<CloseCode> {
 fn end_reason(cause: Option<Cause>, closed: bool) -> EndReason {
     match cause {
         Some(Cause::Middleware(halt)) => halt.into(),
+        Some(Cause::Revoked(_)) => EndReason::PolicyReload,
         Some(Cause::Policy(_) | Cause::Credentials(_)) => EndReason::PolicyDenial,
         Some(Cause::Overloaded(_)) => EndReason::MiddlewareFailure,
         Some(cause) if close_code(cause).is_some() => EndReason::ProtocolError,

@@ -76,12 +76,17 @@ fn the_lines_that_an_explanation_shows_load() {
     for id in ["egress.connections", "memory.streams", "http.head_idle", "audit.files"] {
         let explanation = succeed(&mut limits_in(scratch.path(), &[id]));
         let mut flags = vec![id];
-        for (start, flag, file, first) in [("  [limits]", "--config", "c", ""), ("  limits:", "--policy", "p", "  version: 1\n")] {
+        for (start, flag, file, first) in
+            [("  [limits]", "--config", "c", ""), ("  limits:", "--policy", "p", "  version: 1\n")]
+        {
             let Some(block) = explanation.split("\n\n").find(|block| block.starts_with(start)) else { continue };
             fs::write(scratch.path().join(file), format!("{first}{block}")).unwrap();
             flags.extend([flag, file]);
             let changed = succeed(&mut limits_in(scratch.path(), &flags));
-            assert!(changed.contains(if file == "c" { "set by the operator" } else { "set by the policy" }), "{changed}");
+            assert!(
+                changed.contains(if file == "c" { "set by the operator" } else { "set by the policy" }),
+                "{changed}"
+            );
         }
         assert_eq!(flags.len(), if id == "audit.files" { 3 } else { 5 }, "{explanation}");
     }

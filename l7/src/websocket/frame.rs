@@ -26,6 +26,8 @@ pub enum CloseCode {
     Policy = 1008,
     /// A text message is too large.
     TooLarge = 1009,
+    /// A reload has ended it, and it may be asked for again.
+    Restart = 1012,
     /// There is no room for a message now.
     TryLater = 1013,
 }

@@ -17,11 +17,17 @@ pub struct Writer {
     pub(super) io: Shared,
     limits: Limits,
     staged: Vec<u8>,
+    sending: bool,
 }
 
 impl Writer {
     pub(super) fn new(io: Shared, buffers: &Buffers) -> Self {
-        Self { io, limits: buffers.limits().clone(), staged: Vec::new() }
+        Self { io, limits: buffers.limits().clone(), staged: Vec::new(), sending: false }
+    }
+
+    /// Whether every write so far has been completed.
+    pub fn is_in_step(&self) -> bool {
+        !self.sending
     }
 
     /// For a head or a piece of framing, which goes out with the next write or flush.
@@ -62,6 +68,7 @@ impl Writer {
         if unsent.is_empty() {
             return Ok(());
         }
+        self.sending = true;
         let deadline = Deadline::idle(&self.limits, egress::STALL);
         while !unsent.is_empty() {
             let write = poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_write_vectored(cx, unsent));
@@ -71,6 +78,8 @@ impl Writer {
             }
         }
         // TLS may still hold a sealed copy, which is charged to the buffer that `data` came from.
-        Ok(deadline.run(poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_flush(cx))).await??)
+        deadline.run(poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_flush(cx))).await??;
+        self.sending = false;
+        Ok(())
     }
 }

@@ -9,12 +9,12 @@ use weir_limits::{Layer, Limit, Settings, Unit, policy};
 
 use super::pattern;
 use super::rules::{self, Access, Context, PRESETS};
-use crate::keys;
 use crate::decision::Source;
 use crate::diagnostic::{over, quote};
 use crate::endpoint::{Bodies, Credentials, Endpoint, Handling, Protocol, Signing};
 use crate::glob::Dialect;
 use crate::hosts::{HostPattern, PatternError};
+use crate::keys;
 use crate::push::Refs;
 use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
@@ -36,7 +36,9 @@ const PROTOCOLS: [(&str, Protocol); 7] = [
 pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: &Settings) -> Option<Endpoint> {
     let errors = node.report().error_count();
     let fields = match node.report().is_profile {
-        true => node.fields("an endpoint", &Vec::from_iter(keys::ENDPOINT.iter().map(|key| key.name).chain(PROFILE_KEYS))),
+        true => {
+            node.fields("an endpoint", &Vec::from_iter(keys::ENDPOINT.iter().map(|key| key.name).chain(PROFILE_KEYS)))
+        }
         false => node.fields("an endpoint", keys::ENDPOINT),
     };
     let protocol = fields.choice("protocol", &PROTOCOLS);

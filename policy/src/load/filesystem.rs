@@ -4,8 +4,8 @@ use std::path::{Component, Path, PathBuf};
 
 use weir_limits::{Settings, policy};
 
-use crate::keys;
 use crate::diagnostic::over;
+use crate::keys;
 use crate::yaml::Node;
 
 /// What a program needs to use the network at all.
@@ -24,6 +24,19 @@ pub struct Filesystem {
     /// Those of the paths above that the file does not name, and that were added because it has a network entry.
     /// One that the host lacks is to be left out, not made.
     pub baseline: Vec<PathBuf>,
+}
+
+impl Filesystem {
+    /// Without the baseline, which comes and goes with the network entries.
+    pub fn as_written(&self) -> Self {
+        let written = |paths: &[PathBuf]| paths.iter().filter(|path| !self.baseline.contains(path)).cloned().collect();
+        Self {
+            read_only: written(&self.read_only),
+            read_write: written(&self.read_write),
+            baseline: Vec::new(),
+            ..*self
+        }
+    }
 }
 
 pub(super) fn read(node: Node<'_>, networked: bool, settings: &Settings) -> Filesystem {

@@ -6,11 +6,11 @@ use serde_json::{Map, Value};
 use weir_l7::Host;
 use weir_limits::{Limit, Settings, policy};
 
-use crate::keys;
 use crate::diagnostic::{over, quote};
 use crate::endpoint::Endpoint;
 use crate::hosts::HostPattern;
 use crate::index::Steps;
+use crate::keys;
 use crate::value::Pair;
 use crate::yaml::{Node, Shape};
 
@@ -110,8 +110,7 @@ fn within(node: Node<'_>, amount: usize, limit: Limit, what: &str, settings: &Se
 }
 
 fn entry(Pair { name, key, value }: Pair<'_>, settings: &Settings) -> Option<MiddlewareConfig> {
-    let fields =
-        value.fields("a middleware entry", keys::MIDDLEWARE);
+    let fields = value.fields("a middleware entry", keys::MIDDLEWARE);
     fields.filled("name").and_then(Node::text);
     let middleware = fields.require("middleware").and_then(Node::text);
     if name.is_empty() || middleware == Some("") {

@@ -1,9 +1,9 @@
 //! Reads globs, matchers and paths, and warns about those that can never match.
 
-use crate::keys;
 use crate::diagnostic::quote;
 use crate::endpoint::Scope;
 use crate::glob::{Dialect, Glob, GlobError, SPECIAL};
+use crate::keys;
 use crate::rule::Matcher;
 use crate::yaml::{Node, Shape};
 

@@ -6,10 +6,10 @@ use weir_l7::graphql::{Operation, OperationType};
 use weir_l7::mcp::TOOLS_CALL;
 
 use super::pattern;
-use crate::keys;
 use crate::diagnostic::{quote, suggest};
 use crate::endpoint::Protocol;
 use crate::glob::{Glob, SPECIAL};
+use crate::keys;
 use crate::rule::{CallRule, Effect, OperationRule, RequestRule, Rules, WEBSOCKET_TEXT};
 use crate::value::{Fields, lookup, suggest_word};
 use crate::yaml::Node;
@@ -89,7 +89,8 @@ pub(super) fn read(endpoint: &Fields<'_>, context: Context) -> (Rules, Rules) {
     let mut call_nodes = [Vec::new(), Vec::new()];
     let errors = listed.map(|node| node.report().error_count());
     let mut any_filled = false;
-    for node in endpoint.list("rules").filter_map(|node| node.fields("an item of `rules`", keys::ALLOW).require("allow"))
+    for node in
+        endpoint.list("rules").filter_map(|node| node.fields("an item of `rules`", keys::ALLOW).require("allow"))
     {
         any_filled |= node.children().skip(1).step_by(2).any(|value| !value.is_empty());
         rule(node, Effect::Allow, context, &mut allow);

@@ -57,7 +57,8 @@ impl Frozen {
 }
 
 fn freeze(target: &CStr) -> io::Result<()> {
-    let at = rustix::fs::openat2(CWD, target, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    let at =
+        rustix::fs::openat2(CWD, target, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
     if rustix::fs::fstatvfs(&at)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
         return Ok(());
     }

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::task::Poll;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -35,20 +36,25 @@ const HANDLED: [i32; 9] = [
 /// A confined sandbox whose command has not started. Dropping it kills every process in it.
 pub struct Sandbox {
     pub(super) parts: Starting,
-    root: OwnedFd,
+    root: Arc<OwnedFd>,
     master: Option<OwnedFd>,
 }
 
 impl Sandbox {
     pub(super) fn new(parts: Starting, root: OwnedFd, master: Option<OwnedFd>) -> Sandbox {
-        Sandbox { parts, root, master }
+        Sandbox { parts, root: root.into(), master }
     }
 
-    /// Follows every link in `path` as the sandbox would. `None` if it does not exist there.
-    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
+    /// Follows every link in a path as the sandbox would, and gives `None` if it does not exist there.
+    pub fn resolver(&self) -> impl Fn(&Path) -> Option<PathBuf> + use<> {
+        let root = Arc::clone(&self.root);
+        move |path| Self::resolve(&root, path)
+    }
+
+    fn resolve(root: &OwnedFd, path: &Path) -> Option<PathBuf> {
         let (flags, within) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
         // The kernel gives up on `..` when anything on the machine is renamed or mounted meanwhile.
-        let mut tries = (0..8).map(|_| rustix::fs::openat2(&self.root, path, flags, Mode::empty(), within));
+        let mut tries = (0..8).map(|_| rustix::fs::openat2(root, path, flags, Mode::empty(), within));
         let file = tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?;
         // A file of another mount namespace is named from that namespace's root.
         std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()

@@ -113,7 +113,17 @@ impl Plan {
         }
         let keeps_root = is_root && shifted.is_none();
         let (warnings, host_ports) = (self.warnings, self.host_ports);
-        Ok(Starting { init, streams, program, warnings, per_process: resources, host_ports, inward: None, keeps_root, frozen: self.frozen })
+        Ok(Starting {
+            init,
+            streams,
+            program,
+            warnings,
+            per_process: resources,
+            host_ports,
+            inward: None,
+            keeps_root,
+            frozen: self.frozen,
+        })
     }
 }
 

@@ -81,7 +81,8 @@ impl Exchange<'_> {
         };
         let mut held = None;
         if let Some((limit, bytes)) = bound.filter(|_| !self.request.framing.is_empty()) {
-            held = Some(Held::request(shared, (BODIES, Bound { limit, bytes }), &mut self.request, upload, reply).await?);
+            held =
+                Some(Held::request(shared, (BODIES, Bound { limit, bytes }), &mut self.request, upload, reply).await?);
         }
         let body = held.as_ref().map_or(&[][..], |held| &held.bytes);
         let Some((need, reason)) = self.need((mode, &to), body).await? else { return Ok(held) };
@@ -116,7 +117,8 @@ impl Exchange<'_> {
             Err(exceeded) => Cause::Unanswered(exceeded),
         };
         let scratch = shared.pools.scratch(Need::scratch(&self.request, body, &shared.limits)).await;
-        let awaited = scratch.ok().and_then(|_room| Messages::posted(&self.request, body, &shared.limits).ok()?.awaited());
+        let awaited =
+            scratch.ok().and_then(|_room| Messages::posted(&self.request, body, &shared.limits).ok()?.awaited());
         self.unanswered = awaited.map(|awaited| (awaited, held.map(Held::into_room)));
         Err(cause.into())
     }

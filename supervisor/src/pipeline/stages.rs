@@ -29,7 +29,7 @@ impl Exchange<'_> {
         };
 
         let (limit, bytes) = inspection.map_or((PAYLOAD_BYTES, capacity), Inspection::bound);
-        let work = shared.middleware.runner.admit().await.map_err(|stop| self.halted(stop))?;
+        let work = shared.middleware.admit().await.map_err(|stop| self.halted(stop))?;
         let plan = (work, capacity, Bound { limit, bytes });
         let held = match Held::for_stages(shared, plan, &mut self.request, upload, reply).await {
             Ok(held) if held.trailers.is_some() => return Err(self.halted(Halt::Trailers.into())),
@@ -59,7 +59,7 @@ impl Exchange<'_> {
         mut cleared: Cleared,
     ) -> Result<Cleared, Refusal> {
         let (shared, mut notes) = (&*self.session.shared, Vec::new());
-        let mut pass = chain.pass(&shared.middleware.runner, (&route.to, self.tls), &self.request);
+        let mut pass = chain.pass(&shared.middleware, (&route.to, self.tls), &self.request);
         while let Some(body) = &mut cleared.held {
             let changed = pass.next_change(&mut self.request, &mut body.bytes, &mut notes).await;
             shared.noted(&self.attempt(), &mut notes);
@@ -78,7 +78,7 @@ impl Exchange<'_> {
     pub(super) async fn preflight(&self, route: &Route, chain: &Chain) -> Result<Option<Session>, Refusal> {
         let (shared, mut notes) = (&*self.session.shared, Vec::new());
         let to = (&route.to, self.tls);
-        let session = chain.preflight(&shared.middleware.runner, to, &self.request, &mut notes).await;
+        let session = chain.preflight(&shared.middleware, to, &self.request, &mut notes).await;
         shared.noted(&self.attempt(), &mut notes);
         session.map_err(|stop| self.halted(stop))
     }

@@ -18,7 +18,7 @@ async fn rig(figures: &[(&str, &str)]) -> Rig {
         "name": "r", "endpoint": "http://model.test:8000/v1", "model": "m", "api_key": { "env": "KEY" },
         "protocols": ["openai_chat_completions", "openai_embeddings"],
     }]);
-    rig.supervisor.replace_credentials(credentials(&rig, None, routes, SECRET).await);
+    rig.replace_credentials(credentials(&rig, None, routes, SECRET).await);
     rig
 }
 

@@ -39,7 +39,7 @@ async fn attach(rig: &Rig, secret: &str) {
     let listed = variables.map(|name| format!("{{ name: {name}, env_vars: [{name}] }}")).join(", ");
     let hosts = ["a", "body", "s3", "raw", "bare"].map(|name| format!("{{ host: {name}.test, {REST} }}")).join(", ");
     let profile = format!("{{ id: p, display_name: P, credentials: [{listed}], endpoints: [{hosts}] }}");
-    rig.supervisor.replace_credentials(credentials(rig, Some(&profile), json!([]), secret).await);
+    rig.replace_credentials(credentials(rig, Some(&profile), json!([]), secret).await);
 }
 
 async fn rig(figures: &[(&str, &str)]) -> Rig {

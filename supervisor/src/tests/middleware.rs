@@ -91,7 +91,7 @@ impl Bench {
         let policy = Policy::parse("test.yaml", self.policy.as_bytes(), &Settings::default()).unwrap();
         let registry = Registry::new(&policy, &registrations, &environment).unwrap();
         let setbacks = registry.prepare().await.iter().map(|one| (one.fault.to_string(), one.is_mistake())).collect();
-        self.rig.supervisor.replace_middleware(registry);
+        self.rig.replace_middleware(registry);
         setbacks
     }
 

@@ -11,5 +11,6 @@ mod middleware;
 mod names;
 mod push;
 mod relaying;
+mod reloading;
 mod rig;
 mod websocket;

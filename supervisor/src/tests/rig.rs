@@ -15,7 +15,7 @@ use weir_net::{Answer, Ca, Dial, Lookup, Network, NetworkConfig, Pending, Wire};
 use weir_policy::Policy;
 
 use crate::listen::{Door, serve};
-use crate::{Ends, Parts, Supervisor};
+use crate::{Ends, Generation, Parts, Supervisor};
 
 /// What each direction of an in-memory connection holds, like a socket's buffer.
 pub(crate) const PIPE: usize = 64 * 1024;
@@ -82,9 +82,21 @@ impl Rig {
         let world = World { lookups: Arc::default(), dialled: sender };
         let network = Network::over(world.clone(), world.clone(), NetworkConfig::default(), &buffers);
         let ca = Ca::new("test", &limits).unwrap();
-        let mut parts = Parts { policy, middleware: <_>::default(), buffers, network, ca, log: None, callers: None };
+        let mut parts = Parts { generation: Generation::of(policy), buffers, network, ca, log: None, callers: None };
         adjust(&mut parts);
         Self { supervisor: Supervisor::new(parts), lookups: world.lookups, dialled }
+    }
+
+    pub(crate) fn replace_credentials(&self, credentials: weir_credentials::Credentials) {
+        self.replace(Generation { credentials: Arc::new(credentials), ..(*self.supervisor.generation()).clone() });
+    }
+
+    pub(crate) fn replace_middleware(&self, registry: weir_middleware::Registry) {
+        self.replace(Generation { middleware: Arc::new(registry), ..(*self.supervisor.generation()).clone() });
+    }
+
+    fn replace(&self, generation: Generation) {
+        self.supervisor.0.replace(generation);
     }
 
     pub(crate) fn reading(&self, id: &str) -> Reading {

@@ -10,6 +10,7 @@ use weir_policy::{MessageRules, Source, Verdict};
 
 use super::Socket;
 use crate::lending::Messages;
+use crate::lock;
 use crate::refusal::{Broken, Cause, Refusal};
 
 pub(super) struct Upward<'a> {
@@ -64,12 +65,8 @@ impl<'a> Upward<'a> {
     }
 
     fn binary_begins(&mut self) -> Result<(), Refusal> {
-        self.socket
-            .upgrade
-            .rules
-            .as_ref()
-            .and_then(MessageRules::binary)
-            .map_or(Ok(()), |judged| self.socket.obey(judged))?;
+        let judged = lock(&self.socket.upgrade.rules).as_deref().and_then(MessageRules::binary);
+        judged.map_or(Ok(()), |judged| self.socket.obey(judged))?;
         self.socket.upgrade.secrets.as_ref().map_or(Ok(()), Messages::binary)?;
         if let Some(stages) = &mut self.stages {
             self.socket
@@ -92,7 +89,7 @@ impl<'a> Upward<'a> {
             }
         };
         let (work, capacity) = match self.stages.as_ref().filter(|stages| stages.is_active()) {
-            Some(stages) => (Some(shared.middleware.runner.admit().await?), stages.capacity(self.limits)),
+            Some(stages) => (Some(shared.middleware.admit().await?), stages.capacity(self.limits)),
             None => (None, 0),
         };
         let mut room = shared.pools.body(WEBSOCKET_TEXT, plan.room().max(capacity)).await.map_err(Cause::Overloaded)?;
@@ -155,7 +152,7 @@ impl<'a> Upward<'a> {
     async fn through_stages(&mut self, mut text: Text) -> Result<Text, Refusal> {
         let (socket, mut notes) = (self.socket, Vec::new());
         let Some(stages) = &mut self.stages else { return Ok(text) };
-        let mut message = stages.message(&socket.session.shared.middleware.runner);
+        let mut message = stages.message(&socket.session.shared.middleware);
         loop {
             let changed = message.next_change(text.as_str(), &mut notes).await;
             socket.session.shared.noted(&socket.message(), &mut notes);
@@ -175,7 +172,8 @@ impl<'a> Upward<'a> {
 
 impl Socket<'_> {
     async fn judge(&self, text: &Text) -> Result<(), Refusal> {
-        let (Some(rules), limits) = (&self.upgrade.rules, &self.session.shared.limits) else { return Ok(()) };
+        let (rules, limits) = (lock(&self.upgrade.rules).clone(), &self.session.shared.limits);
+        let Some(rules) = rules else { return Ok(()) };
         let _parser = self.scratch(rules.scratch(text, limits)).await?;
         self.obey(rules.text(text, limits))
     }
