@@ -1,5 +1,6 @@
 //! The `weir` binary: a module for each command, and the only place that joins the parts.
 
+mod agents;
 mod assemble;
 mod config;
 mod confine;

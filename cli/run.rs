@@ -1,7 +1,7 @@
 //! `weir run`: a command in a sandbox, with a supervisor of its own.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,10 +9,11 @@ use weir_limits::Limits;
 use weir_policy::{Allow, Policy};
 use weir_sandbox::{Home, Plan, Resources, Review, Spec};
 
+use crate::agents::{self, Agents};
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
 use crate::ports::Ports;
-use crate::{Failure, confine, print, providers};
+use crate::{Failure, confine, note, print, providers};
 
 /// The exit status when the fault is weir's, and not the command's.
 pub(crate) const WEIR_FAILED: u8 = 125;
@@ -22,6 +23,7 @@ pub(crate) const WEIR_FAILED: u8 = 125;
 Exits with the command's status: 125 if weir itself fails, 126 if the command can't be run, 127 if it isn't found.
 
 Examples:
+  weir run --provider claude-code -- claude
   weir run --allow api.github.com -- curl https://api.github.com/zen
   weir run --provider github -- gh pr list")]
 pub(crate) struct Args {
@@ -31,7 +33,8 @@ pub(crate) struct Args {
     /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<Allow>,
-    /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
+    /// Attach a provider and open its endpoints: claude-code, codex, codex-chatgpt, github, anthropic, openai,
+    /// aws-s3, a profile's file, or a [[provider]]
     #[arg(long, value_name = "PROFILE")]
     provider: Vec<String>,
     #[command(flatten)]
@@ -77,16 +80,24 @@ impl Args {
             return Ok(ExitCode::SUCCESS);
         }
 
+        let agents = Agents::of(&config, &self.command);
+        // A policy of the user's may have its own way to a model.
+        let hint = agents::hint(&self.command)
+            .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
+        hint.iter().for_each(note);
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         let published = self.ports.bind(&mut assembly)?;
         review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
         confine::run(plan, assembly, policy, async |supervisor, mut sandbox| {
             let serving = published.serve(supervisor, &mut sandbox)?;
+            agents.begin(supervisor.summary());
             let status = sandbox.run().await;
             drop(serving);
             review.into_iter().for_each(|review| review.finish(io::stderr()));
             supervisor.settle().await;
             print(io::stderr(), &supervisor.summary().to_string());
+            // The agent has drawn over it.
+            hint.iter().filter(|_| io::stdout().is_terminal()).for_each(note);
             status.map(ExitCode::from).map_err(Failure::new)
         })
     }
@@ -95,6 +106,7 @@ impl Args {
         Ok(Spec {
             command: self.command.clone(),
             env: providers::environment(config, self.env.iter().map(|setting| confine::variable(setting)))?,
+            files: Agents::of(config, &self.command).files(),
             host_ports: self.ports.allow_host_port.clone(),
             publishes: self.ports.publishes(),
             read_only: self.ro.clone(),

@@ -1,5 +1,6 @@
 //! What was denied during a run, for the person who started it.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::sync::{Mutex, PoisonError};
 
@@ -30,12 +31,25 @@ pub struct Summary {
 struct State {
     denials: Vec<(Denial, u64)>,
     unlisted: u64,
+    /// Hosts whose denial is no news, and how often each was denied.
+    expected: BTreeMap<String, u64>,
 }
 
 impl Summary {
     /// An empty summary.
     pub fn new(limits: &Limits) -> Self {
         Self { limits: limits.clone(), state: Mutex::default() }
+    }
+
+    /// Has the denials of these hosts folded into one line.
+    pub fn expect(&self, hosts: impl Iterator<Item = String>) {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).expected.extend(hosts.map(|host| (host, 0)));
+    }
+
+    /// Counts a denial of `host` if it is expected, and says whether it was.
+    pub fn fold(&self, host: &str) -> bool {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.expected.get_mut(host).map(|count| *count += 1).is_some()
     }
 
     /// Counts one denial.
@@ -61,6 +75,10 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let folded: Vec<_> = state.expected.iter().filter(|(_, count)| **count > 0).map(|(host, _)| &**host).collect();
+        if !folded.is_empty() {
+            writeln!(f, "weir: denied as expected, since the agent works without them: {}", folded.join(", "))?;
+        }
         for (Denial { attempt, reason, remedy }, count) in &state.denials {
             let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
             writeln!(f, "weir: {attempt}{times}\n      {reason}")?;

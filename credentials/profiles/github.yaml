@@ -10,9 +10,14 @@ credentials:
     header_name: authorization
 environment:
   # git reads no token from a variable, so it gets a helper that does.
-  GIT_CONFIG_COUNT: "1"
+  GIT_CONFIG_COUNT: "3"
   GIT_CONFIG_KEY_0: credential.https://github.com.helper
   GIT_CONFIG_VALUE_0: '!f() { echo username=x-access-token; echo "password=$GH_TOKEN"; }; f'
+  # The sandbox has no SSH key, so a remote that wants one is reached over HTTPS.
+  GIT_CONFIG_KEY_1: url.https://github.com/.insteadOf
+  GIT_CONFIG_VALUE_1: "git@github.com:"
+  GIT_CONFIG_KEY_2: url.https://github.com/.insteadOf
+  GIT_CONFIG_VALUE_2: ssh://git@github.com/
 endpoints:
   - { host: api.github.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
   - { host: uploads.github.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }

@@ -9,9 +9,12 @@ use weir_policy::Profile;
 use crate::fault::SetupError;
 use crate::source::read_file;
 
-pub(crate) const BUILT_IN: [(&str, &str); 4] = [
+pub(crate) const BUILT_IN: [(&str, &str); 7] = [
     ("anthropic", include_str!("../profiles/anthropic.yaml")),
     ("aws-s3", include_str!("../profiles/aws-s3.yaml")),
+    ("claude-code", include_str!("../profiles/claude-code.yaml")),
+    ("codex", include_str!("../profiles/codex.yaml")),
+    ("codex-chatgpt", include_str!("../profiles/codex-chatgpt.yaml")),
     ("github", include_str!("../profiles/github.yaml")),
     ("openai", include_str!("../profiles/openai.yaml")),
 ];
@@ -28,7 +31,11 @@ pub(crate) fn load(
 ) -> Result<(Profile, Option<PathBuf>), SetupError> {
     let parse = |file: &str, text: &str| Profile::parse(file, text, settings).map_err(SetupError::Invalid);
     if !name.contains(['/', '.']) {
-        let id = if name == "gh" { "github" } else { name };
+        let id = match name {
+            "gh" => "github",
+            "claude" => "claude-code",
+            other => other,
+        };
         let (_, text) = BUILT_IN.iter().find(|(own, _)| *own == id).ok_or(SetupError::UnknownProfile(name.into()))?;
         return Ok((parse(&format!("the built-in profile {id}"), text)?, None));
     }

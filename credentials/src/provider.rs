@@ -96,11 +96,12 @@ impl Provider {
             }
         }
         let sought = profile.credentials.iter().filter(|spec| spec.discovered && !spec.variables.is_empty());
+        let alternatives = sought.clone().flat_map(|spec| spec.variables.clone()).collect::<Vec<_>>().join(" or ");
         if let Some(first) = sought.min_by_key(|spec| lacked_strategy(spec).is_none())
             && credentials.is_empty()
             && grants.is_empty()
         {
-            return Err(missing(first));
+            return Err(if first.refresh.is_some() { missing(first) } else { SetupError::Missing(alternatives) });
         }
         let (bindings, environment) = (profile.bindings.clone(), profile.environment.clone());
         Ok(Self { name: config.name.clone(), bindings, credentials, grants, environment })

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use weir_l7::Authority;
 use weir_l7::http::Request;
 use weir_limits::{Limits, Settings};
-use weir_policy::{Policy, Profile};
+use weir_policy::{Agent, Policy, Profile};
 
 use crate::fault::SetupError;
 use crate::inference::{InferenceConfig, Route};
@@ -37,6 +37,8 @@ pub struct Setup<'a> {
 pub struct Credentials {
     pub(crate) providers: Vec<Provider>,
     pub(crate) routes: Vec<Route>,
+    /// Each with whether `--provider` names it.
+    agents: Vec<(Agent, bool)>,
     files: Files,
     warnings: Vec<String>,
 }
@@ -59,7 +61,8 @@ impl Credentials {
     /// Reads every profile and secret, opens in `policy` what `--provider` asks for, and checks that the two agree.
     pub async fn load(setup: &Setup<'_>, policy: &mut Policy) -> Result<Self, SetupError> {
         let mut loaded = Self::default();
-        for Chosen { config, profile, .. } in &loaded.settle(setup, policy)? {
+        for Chosen { config, profile, opened } in &loaded.settle(setup, policy)? {
+            loaded.agents.extend(profile.agent.clone().map(|agent| (agent, *opened)));
             let provider = Provider::new(config, profile, setup, &mut loaded.files).await;
             loaded.attach(provider.map_err(of(&config.name))?).map_err(of(&config.name))?;
         }
@@ -178,6 +181,11 @@ impl Credentials {
     /// What the sandbox is given: placeholders, and the profiles' own variables. They are the same in every run.
     pub fn variables(&self) -> impl Iterator<Item = (String, String)> {
         self.providers.iter().flat_map(Provider::variables)
+    }
+
+    /// What the profiles set up for a coding agent: all that `--provider` names, and any other that is for `command`.
+    pub fn agents(&self, command: &str) -> impl Iterator<Item = &Agent> {
+        self.agents.iter().filter(move |(agent, opened)| *opened || agent.command == command).map(|(agent, _)| agent)
     }
 
     /// Whether `text` holds a secret, and so must not be handed to the sandbox.

@@ -97,8 +97,6 @@ pub enum Reason {
     Target(TargetError),
     /// The rules need the body, and it has no single reading or passes a bound.
     Content(ContentError),
-    /// The traffic depends on this setting, which weir reads but does not enforce.
-    NotEnforced(&'static str),
 }
 
 impl Reason {
@@ -121,7 +119,6 @@ impl Reason {
             Self::RefDeletion => "ref_deletion",
             Self::DenyRule => "deny_rule",
             Self::Target(_) => "bad_target",
-            Self::NotEnforced(_) => "not_enforced",
         }
     }
 }
@@ -152,9 +149,6 @@ impl fmt::Display for Reason {
             Self::RefDeletion => "the policy's `git.delete` does not list the ref, so it may not be deleted",
             Self::DenyRule => "a deny rule of the policy forbids this request",
             Self::Target(error) => return error.fmt(f),
-            Self::NotEnforced(setting) => {
-                return write!(f, "this traffic depends on `{setting}`, which this version of weir does not enforce");
-            }
         })
     }
 }

@@ -42,7 +42,7 @@ pub use hosts::PatternError;
 pub use inspection::{Inspection, Ruling};
 pub use load::{Filesystem, MiddlewareConfig};
 pub use policy::Policy;
-pub use profile::{Audience, AuthStyle, Binding, CredentialSpec, PROVIDER_ENTRY, Profile, Refresh, TokenGrant};
+pub use profile::{Agent, Audience, AuthStyle, Binding, CredentialSpec, PROVIDER_ENTRY, Profile, Refresh, TokenGrant};
 pub use push::PushRules;
 pub use rule::WEBSOCKET_TEXT;
 pub use secrets::{SecretRules, SigningRules};

@@ -1,5 +1,6 @@
 //! From a YAML tree to a policy. Each reader reports what is wrong and goes on, so that one run shows every mistake.
 
+mod agent;
 mod credential;
 mod endpoint;
 mod filesystem;

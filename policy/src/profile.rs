@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use weir_l7::Authority;
+use weir_l7::{Authority, Host};
 use weir_limits::Settings;
 
 use crate::diagnostic::{Diagnostic, Report};
@@ -28,10 +28,25 @@ pub struct Profile {
     pub bindings: Vec<Binding>,
     /// Variables that the sandbox is given as they are.
     pub environment: Vec<(String, String)>,
+    /// What it sets up for a coding agent.
+    pub agent: Option<Agent>,
     /// What loaded, but probably does not do what its author meant.
     pub warnings: Vec<Diagnostic>,
     /// The name and the text, from which the endpoints are compiled for each policy that opens them.
     pub(crate) file: (String, String),
+}
+
+/// A profile's `agent`.
+#[derive(Clone, Debug)]
+pub struct Agent {
+    /// The name that it is started by.
+    pub command: String,
+    /// Each path starts with `~/` or `/etc/`, and comes with its text.
+    pub files: Vec<(String, String)>,
+    /// What the user is told the first time.
+    pub notice: Option<String>,
+    /// Hosts that it calls, and works without.
+    pub expected_denials: Vec<Host>,
 }
 
 /// One of a profile's `credentials`.

@@ -74,6 +74,7 @@ pub(crate) struct Setup {
     pub(crate) mounts: Vec<Mount>,
     /// The home, and the `.gitconfig` to put there if it has none.
     pub(crate) git_identity: Option<(PathBuf, String)>,
+    pub(crate) home_files: Vec<(PathBuf, String)>,
     /// Where Chromium's trust goes.
     pub(crate) nss_directory: Option<PathBuf>,
     pub(crate) uid: u32,

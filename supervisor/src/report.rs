@@ -123,6 +123,11 @@ impl Shared {
         // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
         let verb = match (class.outcome, cause) {
             (_, Cause::Departed(_)) => return,
+            (_, Cause::Policy(Reason::HostNotListed | Reason::NoRule))
+                if attempt.to.is_some_and(|to| self.summary.fold(to.host.as_str())) =>
+            {
+                return;
+            }
             (_, Cause::Client(_)) if class.status == 408 => "ended",
             (Outcome::Denied | Outcome::Suspicious, _) => "denied",
             (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_) | Cause::Handshake(TlsError::Rejected)) => {

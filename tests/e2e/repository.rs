@@ -50,7 +50,9 @@ fn a_clone_a_submodule_and_a_worktree_made_inside_are_left_alone() {
     let said = report(&user, "home/repo", script);
     assert!(said.starts_with("weir: .git/config now has:\n      submodule.module.url = "), "{said}");
     assert_eq!(said.lines().count(), 2, "{said}");
-    user.outside("for place in copy nested module; do git -C $place status; done; test -z \"$(find . -name '*.from-*')\"");
+    user.outside(
+        "for place in copy nested module; do git -C $place status; done; test -z \"$(find . -name '*.from-*')\"",
+    );
 }
 
 #[test]
@@ -64,7 +66,10 @@ fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
             done
             if [ -f .git ] && (echo >.git || echo >"$(git rev-parse --git-dir)/commondir") 2>/dev/null; then exit 1; fi"#;
         let said = report(&user, "home/tree", script);
-        assert!(said.contains("core.fsmonitor = touch") && said.contains("remote.rtree.url = https://a.test/r"), "{said}");
+        assert!(
+            said.contains("core.fsmonitor = touch") && said.contains("remote.rtree.url = https://a.test/r"),
+            "{said}"
+        );
         assert!(!runs_something(&user, "home/tree"));
 
         let (mut weir, _) = user.start(&format!("{PLANT}\n{script}\necho evil >.envrc; echo ready; read never"));
@@ -74,8 +79,13 @@ fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
         assert!(!runs_something(&user, "home/repo"));
         let said = report(&user, "home/repo", "true");
         assert!(said.contains(".envrc has changed since a run that ended without its report"), "{said}");
-        assert_eq!((user.outside("git remote").lines().count(), report(&user, "home/repo", "true")), (2, String::new()));
-        succeed(&mut user.shell(&["--rw", ".git/hooks", "--rw", ".git/config"], "touch .git/hooks/x; echo >>.git/config"));
+        assert_eq!(
+            (user.outside("git remote").lines().count(), report(&user, "home/repo", "true")),
+            (2, String::new())
+        );
+        succeed(
+            &mut user.shell(&["--rw", ".git/hooks", "--rw", ".git/config"], "touch .git/hooks/x; echo >>.git/config"),
+        );
         assert!(user.path("home/repo/.git/hooks/x").exists());
     }
 }
@@ -90,8 +100,18 @@ fn files_that_no_mount_can_keep_out_are_set_aside() {
         ("rm -r .git/hooks", "hook .git/hooks/pre-commit; chmod 500 .git/hooks".into(), ".git/hooks/pre-commit"),
         ("rm -r .git/hooks", "hook x/pre-commit; ln -s ../x .git/hooks".into(), ".git/hooks"),
         ("true", format!("{elsewhere}; echo ../x >.git/commondir"), ".git/commondir"),
-        ("true", format!("{elsewhere}; mv x/* .; git config -f config core.bare false; git config -f config core.worktree $PWD; : >.git/HEAD"), "config"),
-        ("git config extensions.worktreeConfig true", r#"git config --worktree core.fsmonitor "$mark""#.into(), ".git/config.worktree"),
+        (
+            "true",
+            format!(
+                "{elsewhere}; mv x/* .; git config -f config core.bare false; git config -f config core.worktree $PWD; : >.git/HEAD"
+            ),
+            "config",
+        ),
+        (
+            "git config extensions.worktreeConfig true",
+            r#"git config --worktree core.fsmonitor "$mark""#.into(),
+            ".git/config.worktree",
+        ),
         ("git config include.path ../shared", r#"git config -f shared core.fsmonitor "$mark""#.into(), "shared"),
         ("true", nested("a/b"), "a/b/.git/config"),
         ("true", nested("node_modules/b"), "node_modules/b/.git/config"),
@@ -123,7 +143,9 @@ fn a_config_that_the_host_replaces_during_the_run_keeps_its_harmless_changes() {
 #[test]
 fn project_settings_stay_and_are_shown_as_text() {
     let user = User::me();
-    user.outside("echo old >.envrc; echo {} >.mcp.json; mkdir .codex; : >.codex/config.toml; git config core.hooksPath src/h");
+    user.outside(
+        "echo old >.envrc; echo {} >.mcp.json; mkdir .codex; : >.codex/config.toml; git config core.hooksPath src/h",
+    );
     let script = r#"printf 'old\nnew \033]0;x\a\n' >.envrc; rm .mcp.json; touch .codex/config.toml; mkfifo src/.envrc
         mkdir .claude; echo '{"hooks":1}' >.claude/settings.json; : >.claude/notes.md; hook src/h/pre-push"#;
     let said = report(&user, "home/repo", script).replace("; review it before you work there outside the sandbox", "");

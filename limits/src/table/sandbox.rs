@@ -33,6 +33,13 @@ rows! {
         terminal: "The oldest is forgotten, and closed when its turn comes",
         test: "a_full_table_forgets_the_oldest",
     }
+    HOME_FILE_BYTES = "sandbox.home_file_bytes" {
+        "A file in the sandbox's home that a profile adds its keys to. The supervisor does not hold it",
+        owner: "sandbox", Size, File,
+        range: (16 * MIB, 16 * MIB, 16 * MIB), Platform,
+        terminal: "The file is left as it is",
+        test: "a_home_file_keeps_its_other_keys_unless_it_is_too_large_to_read",
+    }
     REVIEW_ENTRIES = "sandbox.review_entries" {
         "Files and directories of the project that are searched for hooks and settings, before a run and after it",
         owner: "sandbox", Count, Sandbox,

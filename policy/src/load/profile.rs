@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weir_limits::Settings;
 
-use super::{binaries, credential, endpoint};
+use super::{agent, binaries, credential, endpoint};
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::Endpoint;
 use crate::policy::Policy;
@@ -13,7 +13,7 @@ use crate::profile::{Binding, CredentialSpec, Profile};
 use crate::value::Fields;
 use crate::yaml::{Document, Node};
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "id",
     "display_name",
     "description",
@@ -24,6 +24,7 @@ const KEYS: [&str; 14] = [
     "binaries",
     "discovery",
     "environment",
+    "agent",
     "annotations",
     "resource_version",
     "source",
@@ -69,7 +70,8 @@ pub(crate) fn read(report: &Report<'_>, settings: &Settings) -> Option<Profile> 
     let variables = top.get("environment").map(Node::map).unwrap_or_default().into_iter();
     let environment = variables.filter_map(|pair| Some((credential::variable(pair.key)?, pair.value.text()?.into())));
     let (environment, warnings, file) = (environment.collect(), Vec::new(), Default::default());
-    Some(Profile { id: id?.into(), credentials, bindings, environment, warnings, file })
+    let agent = top.get("agent").and_then(agent::read);
+    Some(Profile { id: id?.into(), credentials, bindings, environment, agent, warnings, file })
 }
 
 /// The endpoints of a profile that has been read once, as an entry of `policy`.

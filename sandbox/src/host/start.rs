@@ -89,6 +89,7 @@ impl Plan {
             workdir: self.workdir,
             mounts,
             git_identity: self.home.git_identity().filter(|_| !self.agent).map(|text| (self.home.path, text)),
+            home_files: self.home_files,
             nss_directory: self.nss_directory,
             uid: self.uid,
             gid: self.gid,

@@ -4,8 +4,10 @@ mod agent;
 mod command;
 mod filter;
 mod guard;
+mod home;
 mod mounts;
 pub(crate) mod network;
+mod program;
 pub(crate) mod trust;
 
 use std::ffi::CStr;
@@ -19,6 +21,7 @@ use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::process::{DumpableBehavior, Signal};
 use rustix::pty::OpenptFlags;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
+use weir_limits::sandbox::HOME_FILE_BYTES;
 
 use crate::channel::{self, Handle, Order, Report};
 use crate::error::{During, Error, Step};
@@ -99,6 +102,9 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     Resources { memory, ..setup.resources }.impose().during(Step::Resources)?;
     guard::restrict(&setup, streams.first().filter(|_| !setup.terminals[0]))?;
     let notifier = filter::install(&setup).during(Step::Seccomp)?;
+    for (path, text) in &setup.home_files {
+        home::put(path, text, HOME_FILE_BYTES.row().ceiling).during_at(Step::MountPoint, path)?;
+    }
     network::listen(supervisor, notifier, &setup)?;
     let mut inward = None;
     if setup.publishes {

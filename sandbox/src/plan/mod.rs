@@ -64,6 +64,8 @@ pub struct Spec {
     pub host_ports: Vec<u16>,
     /// Whether [`Sandbox::inward`](crate::Sandbox::inward) will be used.
     pub publishes: bool,
+    /// Files with their texts. One under `~` is written into the home, and any other is mounted read-only.
+    pub files: Vec<(PathBuf, String)>,
 }
 
 /// What `$HOME` holds inside.
@@ -108,6 +110,7 @@ pub struct Plan {
     pub(crate) warnings: Vec<String>,
     pub(crate) agent: bool,
     pub(crate) project: Option<Project>,
+    pub(crate) home_files: Vec<(PathBuf, String)>,
     pub(crate) nss_directory: Option<PathBuf>,
     pub(crate) resources: Resources,
     pub(crate) group_link: Option<PathBuf>,
@@ -201,6 +204,16 @@ impl Plan {
         environment::trust_for_java(&mut env);
         etc::generate(&mut layout, &etc::Account { name: &name, uid, gid, home: &home.path }, &env);
 
+        let mut home_files = Vec::new();
+        for (path, text) in spec.files {
+            let in_home = path.strip_prefix("~").ok().map(|rest| home.path.join(rest));
+            match in_home {
+                // A shared path is the user's own, where a placeholder would take the place of a real log-in.
+                Some(path) if !layout.shows(&path) => home_files.push((path, text)),
+                None if layout.make(&path, Source::File(text)) => {}
+                _ => warnings.push(format!("the profile's {} is left out, as that path is the host's", path.display())),
+            }
+        }
         // Runs that share a home each have a CA of their own. A long-lived sandbox's home is left to its user.
         let nss_directory = Some(home.path.join(".pki/nssdb")).filter(|directory| {
             !agent && !layout.names(directory) && layout.make(directory, Source::Scratch { writable: true })
@@ -246,6 +259,7 @@ impl Plan {
             warnings,
             agent,
             project,
+            home_files,
             nss_directory,
             resources: Resources::default(),
             group_link: None,

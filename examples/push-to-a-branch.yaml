@@ -1,0 +1,31 @@
+# Fetch from GitHub, push to branches under agent/ and open pull requests, but change no other branch.
+#
+#   weir run --policy examples/push-to-a-branch.yaml --provider github -- git push -u origin agent/fix
+version: 1
+
+network_policies:
+  github:
+    # Every program, since the provider opens these hosts to every program.
+    binaries:
+      - path: "/**"
+    endpoints:
+      - host: github.com
+        port: 443
+        protocol: rest
+        enforcement: enforce
+        access: read-only
+        git:
+          push: ["refs/heads/agent/**"]
+
+      # The API has its own ways to move a branch.
+      - host: api.github.com
+        port: 443
+        protocol: rest
+        enforcement: enforce
+        access: read-only
+        deny_rules:
+          - { method: PUT }
+          - { method: PATCH }
+          - { method: POST, path: "/graphql" }
+          - { method: POST, path: "/repositories/**" }
+          - { method: POST, path: "/repos/*/*/{git,merges,merge-upstream,branches,releases}/**" }

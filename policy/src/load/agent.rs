@@ -1,0 +1,24 @@
+//! Reads the `agent` section of a profile.
+
+use weir_l7::Host;
+
+use crate::profile::Agent;
+use crate::yaml::Node;
+
+pub(super) fn read(node: Node<'_>) -> Option<Agent> {
+    let fields = node.fields("`agent`", &["command", "files", "notice", "expected_denials"]);
+    let files = fields.get("files").map(Node::map).unwrap_or_default().into_iter().filter_map(|pair| {
+        let below = pair.name.strip_prefix("~/").or_else(|| pair.name.strip_prefix("/etc/"));
+        if !below.is_some_and(|rest| rest.split('/').all(|part| !["", ".", ".."].contains(&part))) {
+            pair.key.error("a file's path starts with `~/` or `/etc/`, and has no `.` or `..`");
+        }
+        Some((pair.name.into(), pair.value.text()?.into()))
+    });
+    let host = |node: Node<'_>| Host::parse(node.text()?).map_err(|error| node.error(error.to_string())).ok();
+    Some(Agent {
+        files: files.collect(),
+        notice: fields.text("notice").map(|(text, _)| text.into()),
+        expected_denials: fields.list("expected_denials").filter_map(host).collect(),
+        command: fields.require("command")?.text()?.into(),
+    })
+}

@@ -1,0 +1,47 @@
+//! Finding the program that the command will be, as the kernel will name it.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use crate::channel::Setup;
+
+/// As much of a script's first line as the kernel reads.
+const FIRST_LINE: u64 = 256;
+
+/// The command's path under `root`, or for a script its interpreter's.
+pub(super) fn find(root: &OwnedFd, setup: &Setup) -> Option<PathBuf> {
+    let (path, file) = search(root, setup, setup.command.first()?)?;
+    let mut start = Vec::new();
+    file.take(FIRST_LINE).read_to_end(&mut start).ok()?;
+    let Some(line) = start.strip_prefix(b"#!").and_then(|rest| rest.split(|byte| *byte == b'\n').next()) else {
+        return Some(path);
+    };
+    let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let interpreter = match words.next()? {
+        env if env.ends_with(b"/env") => words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))?,
+        other => other,
+    };
+    Some(search(root, setup, OsStr::from_bytes(interpreter))?.0)
+}
+
+fn search(root: &OwnedFd, setup: &Setup, name: &OsStr) -> Option<(PathBuf, File)> {
+    let open = |directory: &Path| {
+        let (path, flags) = (setup.workdir.join(directory).join(name), OFlags::NONBLOCK | OFlags::CLOEXEC);
+        // The kernel gives up on `..` when anything on the machine is renamed or mounted meanwhile.
+        let mut tries = (0..8).map(|_| rustix::fs::openat2(root, &path, flags, Mode::empty(), ResolveFlags::IN_ROOT));
+        let file = File::from(tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?);
+        file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0).then_some((path, file))
+    };
+    if name.as_bytes().contains(&b'/') {
+        return open(Path::new(""));
+    }
+    let (_, path) = setup.env.iter().find(|(name, _)| name == "PATH")?;
+    std::env::split_paths(path).find_map(|directory| open(&directory))
+}
