@@ -1,6 +1,5 @@
 //! `--publish` and `--allow-host-port`: single ports between the host's loopback and the sandbox's.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
@@ -76,25 +75,23 @@ impl Ports {
 }
 
 impl Published {
-    /// Serves them until the returned tasks are dropped.
-    pub(crate) fn serve(
-        self,
-        supervisor: &Supervisor,
-        sandbox: &mut Sandbox,
-    ) -> Result<tokio::task::JoinSet<Infallible>, Failure> {
-        let mut tasks = tokio::task::JoinSet::new();
-        let Some(inward) = sandbox.inward() else { return Ok(tasks) };
+    /// Runs the command, and serves them meanwhile.
+    pub(crate) async fn run(self, supervisor: &Supervisor, mut sandbox: Sandbox) -> Result<u8, Failure> {
+        let Some(inward) = sandbox.inward() else { return sandbox.run().await.map_err(Failure::new) };
         let inward = Arc::new(inward.map_err(Failure::to::<io::Error>("publish a port"))?);
+        let mut listeners = Vec::new();
         for (socket, port) in self.0 {
-            let (listener, supervisor, inward) = (listen(socket)?, supervisor.clone(), Arc::clone(&inward));
-            let address = listener.local_addr().map_err(Failure::to("publish a port"))?;
+            let address = socket.local_addr().map_err(Failure::to("publish a port"))?;
+            listeners.push((listen(socket)?, port));
             note(format_args!("the sandbox's port {port} is at http://{address}"));
-            let connect = move || {
-                let inward = Arc::clone(&inward);
-                async move { inward.connect(port).await }
-            };
-            tasks.spawn(async move { supervisor.serve_published(listener, connect).await });
         }
-        Ok(tasks)
+        let connect = |port| {
+            let inward = Arc::clone(&inward);
+            async move { inward.connect(port).await }
+        };
+        tokio::select! {
+            status = sandbox.run() => status.map_err(Failure::new),
+            never = supervisor.serve_published(listeners, connect) => never,
+        }
     }
 }

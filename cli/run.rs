@@ -88,17 +88,15 @@ impl Args {
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         let published = self.ports.bind(&mut assembly)?;
         review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
-        confine::run(plan, assembly, policy, async |supervisor, mut sandbox| {
-            let serving = published.serve(supervisor, &mut sandbox)?;
+        confine::run(plan, assembly, policy, async |supervisor, sandbox| {
             agents.begin(supervisor.summary());
-            let status = sandbox.run().await;
-            drop(serving);
+            let status = published.run(supervisor, sandbox).await;
             review.into_iter().for_each(|review| review.finish(io::stderr()));
             supervisor.settle().await;
             print(io::stderr(), &supervisor.summary().to_string());
             // The agent has drawn over it.
             hint.iter().filter(|_| io::stdout().is_terminal()).for_each(note);
-            status.map(ExitCode::from).map_err(Failure::new)
+            status.map(ExitCode::from)
         })
     }
 

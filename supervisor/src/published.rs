@@ -1,7 +1,9 @@
 //! Connections from the host to a server in the sandbox. They are relayed unseen, within the same budget as egress.
 
+use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use tokio::net::{TcpListener, TcpStream};
 use weir_limits::{Deadline, egress};
@@ -10,14 +12,22 @@ use weir_net::Wire;
 use crate::{Supervisor, tunnel};
 
 impl Supervisor {
-    /// Joins each connection to `listener` to one that `connect` makes. If there is none, the client is reset.
-    pub async fn serve_published<F>(&self, listener: TcpListener, connect: impl Fn() -> F) -> !
+    /// Joins each connection to a listener to one that `connect` makes to its port. Without that, the client is reset.
+    pub async fn serve_published<F>(&self, mut listeners: Vec<(TcpListener, u16)>, connect: impl Fn(u16) -> F) -> !
     where
         F: Future<Output = io::Result<TcpStream>> + Send + 'static,
     {
         loop {
-            let (client, _) = self.0.accepted(async || listener.accept().await).await;
-            let (shared, connecting) = (Arc::clone(&self.0), connect());
+            let any = |context: &mut Context<'_>| {
+                let mut polls = listeners
+                    .iter()
+                    .map(|(listener, port)| listener.poll_accept(context).map_ok(|(client, _)| (client, *port)));
+                polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+            };
+            let (client, port) = self.0.accepted(async || poll_fn(any).await).await;
+            // So that a busy port does not starve the others.
+            listeners.rotate_left(1);
+            let (shared, connecting) = (Arc::clone(&self.0), connect(port));
             tokio::spawn(async move {
                 let wire = |stream: TcpStream| {
                     let _ = stream.set_nodelay(true);

@@ -109,7 +109,7 @@ fn element(der: &[u8]) -> Option<(&[u8], &[u8])> {
     let (header, length) = match *der {
         [_, 0x82, high, low, ..] => (4, u16::from_be_bytes([high, low])),
         [_, 0x81, length, ..] => (3, length.into()),
-        [_, length @ ..0x80, ..] => (2, length.into()),
+        [_, length @ ..=0x7f, ..] => (2, length.into()),
         _ => return None,
     };
     let whole = der.get(..header + usize::from(length))?;
