@@ -124,11 +124,11 @@ impl<'a> Envelope<'a> {
             middleware_name: name.into(),
             config: None,
         };
-        Ok(Self::of(&rest, 7, &config.0).as_event(1))
+        Ok(Self::of(&rest, 7, &config.0).into_event(1))
     }
 
     pub(crate) fn message(sequence: u64, text: &'a str) -> Self {
-        Self::of(&WebSocketMessage { sequence, payload: None }, 2, text.as_bytes()).as_event(3)
+        Self::of(&WebSocketMessage { sequence, payload: None }, 2, text.as_bytes()).into_event(3)
     }
 
     /// `rest`, and then `bytes` as its field `number`.
@@ -136,7 +136,7 @@ impl<'a> Envelope<'a> {
         Self(vec![([rest.encode_to_vec(), opening(number, bytes.len())].concat(), bytes)])
     }
 
-    fn as_event(mut self, number: u8) -> Self {
+    fn into_event(mut self, number: u8) -> Self {
         let length = self.parts().iter().map(|part| part.len()).sum();
         self.0.insert(0, (opening(number, length), &[]));
         self

@@ -8,6 +8,7 @@ pub mod control {
 
 /// `openshell.middleware.v1`.
 #[expect(missing_docs, reason = "middleware.proto is the documentation")]
+#[expect(clippy::large_enum_variant, reason = "an event is encoded as soon as it is made")]
 pub mod middleware {
     include!(concat!(env!("OUT_DIR"), "/openshell.middleware.v1.rs"));
 }

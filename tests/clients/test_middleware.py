@@ -145,6 +145,11 @@ def test_tls_with_a_private_ca_and_the_caller_token(weir, guard, mirror, pki, tm
         checked = check(weir)
         assert checked.returncode == 1 and cause in checked.stdout, checked.stdout
 
+    guard.stop()
+    guard.start("--tls", pki.key, pki.certificate, "--audience", "other")
+    guard.register(trusted)
+    assert "`expected_audience`" in check(weir).stdout
+
 
 def test_check_reports_what_a_service_offers_and_which_rule_it_breaks(weir, guard):
     guard.start()

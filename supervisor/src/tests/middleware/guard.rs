@@ -173,10 +173,10 @@ impl Guard {
             let outcomes = match self.perform(act).await {
                 Ok(Act::Answer(result)) => vec![in_session(result, sequence)],
                 Ok(Act::Send(outcomes)) => outcomes,
-                other => return drop(results.send(Err(other.err().unwrap()))),
+                other => return drop(results.send(Err(other.err().unwrap())).await),
             };
             for outcome in outcomes {
-                drop(results.send(Ok(WebSocketSessionEventResult { result: Some(outcome) })));
+                drop(results.send(Ok(WebSocketSessionEventResult { result: Some(outcome) })).await);
             }
         }
         if self.script().lingers {
@@ -185,7 +185,7 @@ impl Guard {
     }
 }
 
-type Results = mpsc::UnboundedSender<Result<WebSocketSessionEventResult, Status>>;
+type Results = mpsc::Sender<Result<WebSocketSessionEventResult, Status>>;
 
 /// The result for the message `sequence`, or else for a preflight.
 pub(super) fn in_session(result: HttpRequestResult, sequence: Option<u64>) -> Outcome {
@@ -249,7 +249,7 @@ impl tower_service::Service<http::Request<Body>> for Guard {
                 }))
             };
             let session = |events| {
-                let (sender, mut results) = mpsc::unbounded_channel();
+                let (sender, mut results) = mpsc::channel(16);
                 tokio::spawn(guard.clone().session(events, sender));
                 std::future::ready(Ok(stream::poll_fn(move |cx| results.poll_recv(cx))))
             };
