@@ -2,6 +2,7 @@
 //!
 //! `cargo bench --bench sandboxes` measures the native backend. `-- vm` adds the VM, whose default image must be in
 //! the state directory that `WEIR_STATE_DIR` names. Exits with 1 if a ratio is past its target.
+#![expect(clippy::disallowed_methods, reason = "a benchmark measures real time")]
 
 use std::error::Error;
 use std::path::PathBuf;

@@ -81,7 +81,10 @@ impl Args {
         }
         tail.into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
         out.flush()?;
-        while self.follow {
+        if !self.follow {
+            return Ok(());
+        }
+        loop {
             std::thread::sleep(limits.time(POLL));
             // Asked first, so that what was written just before the rotation is still read.
             let successor = current.successor(&self.file);
@@ -91,7 +94,6 @@ impl Args {
             out.flush()?;
             current = successor.unwrap_or(current);
         }
-        Ok(())
     }
 
     /// The next event that matches, ready to print.

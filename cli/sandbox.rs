@@ -36,7 +36,7 @@ Example:
   weir sandbox rm $id")]
 pub(crate) enum Command {
     /// Make a sandbox, leave it running, and print its id
-    Create(Create),
+    Create(Box<Create>),
     /// List the sandboxes: with WEIR_GATEWAY set, those of the whole fleet
     Ls {
         /// Only this machine's, even with WEIR_GATEWAY set

@@ -145,7 +145,8 @@ mod tests {
 
     #[test]
     fn a_workload_is_admitted_at_each_bound_and_refused_past_it() {
-        let cases: [(_, fn(usize) -> Workload); 7] = [
+        type OfSize = fn(usize) -> Workload;
+        let cases: [(_, OfSize); 7] = [
             (ENV_ENTRIES, |n| with((0..n).map(|at| (format!("V{at}"), String::new())))),
             (ENV_NAME_BYTES, |n| with([("V".repeat(n), String::new())])),
             (ENV_VALUE_BYTES, |n| with([("V".into(), "x".repeat(n))])),

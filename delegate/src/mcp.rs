@@ -41,7 +41,10 @@ pub async fn serve(
     let transport = AsyncRwTransport::new(input, output).with_max_line_length(limits.size(MESSAGE_BYTES));
     let serving = async {
         match (Server { turns: turns.clone(), digest }).serve(transport).await {
-            Ok(session) => Ok(drop(session.waiting().await)),
+            Ok(session) => {
+                let _ = session.waiting().await;
+                Ok(())
+            }
             Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             Err(error) => Err(Error::Handshake(excerpt(&error.to_string(), &limits))),
         }

@@ -13,7 +13,11 @@ use crate::policy::Policy;
 impl Policy {
     /// As [`Policy::connect`] would judge if `--allow` named `to`. `flag` is the source of what only that allows.
     pub fn connect_opened(&self, to: &Authority, caller: Caller<'_>, flag: &str) -> Result<Grant, Denial> {
-        self.connect_beside(to, caller, Some((&Allow { host: to.host.clone().into(), ports: vec![to.port] }, flag)))
+        self.connect_beside(
+            to,
+            caller,
+            Some((&Allow { is_host_port: false, host: to.host.clone().into(), ports: vec![to.port] }, flag)),
+        )
     }
 }
 

@@ -188,7 +188,7 @@ impl Cause {
 }
 
 impl Broken {
-    fn exceeded(self) -> Option<Exceeded> {
+    pub(crate) fn exceeded(self) -> Option<Exceeded> {
         match self {
             Self::Wire(WireError::Limit(exceeded))
             | Self::Frame(FrameError::Limit(exceeded))

@@ -1,6 +1,6 @@
 //! The two wire formats, keys and retries.
 
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
 
@@ -16,7 +16,7 @@ fn busy(wait: &'static str) -> Answer {
 #[tokio::test]
 async fn a_busy_model_is_tried_again_when_it_says() {
     let rig = Rig::new(&[]).await;
-    let began = Instant::now();
+    let began = tokio::time::Instant::now();
     rig.run([busy("retry-after: 2\r\n")]).await.unwrap();
     assert!(began.elapsed() >= Duration::from_secs(2));
     rig.run((0..3).map(|_| busy("retry-after: 0\r\n"))).await.unwrap();

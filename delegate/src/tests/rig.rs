@@ -33,7 +33,7 @@ pub(super) fn key(id: &str) -> ThreadKey {
 
 /// Waits for what another task is about to do.
 pub(super) async fn until(happened: impl Fn() -> bool) {
-    let began = std::time::Instant::now();
+    let began = tokio::time::Instant::now();
     while !happened() {
         assert!(began.elapsed() < Duration::from_secs(120), "it never happened");
         tokio::time::sleep(Duration::from_millis(2)).await;

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, os, thread};
 
 use weir_limits::Limits;
@@ -28,7 +28,7 @@ impl Group {
         if let Some(old) = link.and_then(|link| fs::read_link(link).ok()) {
             // The programs of a supervisor that was killed outlive it by a moment.
             let is_busy = || fs::remove_dir(&old).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
-            let began = Instant::now();
+            let began = tokio::time::Instant::now();
             while is_busy() {
                 if began.elapsed() > limits.time(STOP_WAIT) {
                     // The link stays, so that the old group is still removed with the sandbox.

@@ -167,7 +167,7 @@ async fn racing_pushes_are_numbered_without_gaps_and_the_oldest_go() {
     let figures = [(REVISIONS, 3), (CHANGES, 4)];
     let (database, fleet) = open(&figures).await;
     let (other, mut racers) = (Fleet::new(&database.open(&figures).await), JoinSet::new());
-    for fleet in [&fleet, &other].into_iter().cycle().take(8).cloned() {
+    for fleet in [fleet.clone(), other].into_iter().cycle().take(8) {
         racers.spawn(async move { fleet.push(W, "", &revision("a")).await.unwrap() });
     }
     let mut versions = racers.join_all().await;

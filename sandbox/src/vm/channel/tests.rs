@@ -1,4 +1,5 @@
 use std::os::unix::net::UnixStream;
+use std::task::Waker;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -68,7 +68,10 @@ impl Calls {
             },
             Call::Trust(ca) => self.trust(&ca),
             Call::SetClock(now) => set_clock(now),
-            Call::Sync => Ok(rustix::fs::sync()),
+            Call::Sync => {
+                rustix::fs::sync();
+                Ok(())
+            }
             Call::MakeDirectory(path) => root::make_directory(path.as_ref(), &self.account),
             Call::Freeze(path) => freeze(path.as_ref()),
             Call::Unpack(name) => self.unpack(name.as_ref(), stream),
