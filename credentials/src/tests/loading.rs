@@ -40,9 +40,9 @@ async fn the_flag_needs_no_file_and_opens_the_profiles_endpoints() {
 }
 
 #[tokio::test]
-async fn the_built_in_profiles_open_together() {
+async fn the_profiles_of_services_open_together() {
     let mut start = Start::with("");
-    (start.config, start.opened) = (String::new(), crate::profiles::BUILT_IN.map(|(name, _)| name.into()).into());
+    (start.config, start.opened) = (String::new(), ["anthropic", "aws-s3", "github", "openai"].map(Into::into).into());
     let names = ["ANTHROPIC_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GH_TOKEN", "OPENAI_API_KEY"];
     start.variables = names.map(|name| (name, super::SECRET.into())).into();
     assert!(start.load().await.credentials.warnings().is_empty());
