@@ -23,6 +23,9 @@ use weir_proto::control::{Empty, Reply, Request, Terms, reply, request};
 
 use self::python::Session;
 
+/// For file operations. They count against the sandbox's processes.
+const THREADS: usize = 4;
+
 /// Clones are the same agent.
 #[derive(Clone)]
 pub struct Agent {
@@ -108,6 +111,17 @@ impl Launcher {
         unsafe { command.pre_exec(prepare) };
         command
     }
+}
+
+/// What an agent runs on.
+pub(crate) fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().max_blocking_threads(THREADS).thread_keep_alive(Duration::MAX).build()
+}
+
+/// Starts a thread that [`runtime`] keeps, so that files can be reached when no more processes can be had.
+pub(crate) fn reserve_thread() {
+    tokio::task::spawn_blocking(std::thread::yield_now);
 }
 
 /// The process group of a child that [`Launcher::command`] started.

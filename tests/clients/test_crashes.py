@@ -10,17 +10,19 @@ import os
 import random
 import re
 import select
+import shutil
 import signal
 import subprocess
 from collections import Counter
 
 import pytest
-from boxes import UNREACHABLE, Box, children, descendants, is_alive, until
+from boxes import UNREACHABLE, Box, Boxes, children, descendants, is_alive, until
 from product import PATIENCE
 
 CALLS = "/^(mkdir|rmdir|symlink|rename|unlink|f(data)?sync|clone|bind|listen|send|dup[23]|openat$|write$|pidfd_send)"
 # How many steps of each operation are tried on a backend that is slow to boot. WEIR_TEST_FULL tries them all.
 SAMPLE = {"vm": 1}
+SMALL = {"resources.memory": "256MiB", "resources.cpus": 1}
 
 
 class Held:
@@ -59,12 +61,16 @@ def stopped_after(step, pid, command, log, flags=()):
     send(signal.SIGCONT, [pid])
 
 
-def steps(log, backend):
+def steps(log, backend, before=None):
     seen, found = Counter(), []
     for thread, name, rest in re.findall(r"^(\d*) *(\w+)\((.*)", log.read_text(), re.MULTILINE):
+        if before and before in rest:
+            break
         seen[thread, name] += 1
         step = (name, seen[thread, name])
-        if step not in found and not re.search("O_RDONLY|O_PATH", rest):
+        # A VM's memory moves in hundreds of blocks, and QEMU is asked again and again whether it is done.
+        is_repeat = backend == "vm" and name.startswith(("write", "send")) and step[1] > 6 and step[1] % 256
+        if step not in found and not is_repeat and not re.search("O_RDONLY|O_PATH", rest):
             found.append(step)
     assert len(found) >= 3, log.read_text()
     if backend in SAMPLE and not os.environ.get("WEIR_TEST_FULL"):
@@ -116,7 +122,9 @@ def recover(box):
 @pytest.mark.parametrize("operation", ["start", "suspend", "resume"])
 def test_a_kill_at_any_step_loses_no_file_and_tells_of_lost_variables(boxes, tmp_path, operation, victim):
     """`start` is the supervisor's part of `create`. The machine is QEMU, or a native sandbox's process 1."""
-    box, traces, log, written = boxes.create(), Traces(boxes), tmp_path / "calls", {}
+    box, traces, log, written = boxes.create(limits=SMALL), Traces(boxes), tmp_path / "calls", {}
+    # A snapshot is written on a thread of its own.
+    flags = ["-f"] if (boxes.backend, operation) == ("vm", "suspend") else []
 
     def attempt(step):
         name = f"file{len(written)}"
@@ -131,7 +139,7 @@ def test_a_kill_at_any_step_loses_no_file_and_tells_of_lost_variables(boxes, tmp
         pid = box.listed()["pid"]
         command = Held(boxes, operation if pid else "supervise", box.id)
         pid = pid or command.pid
-        with stopped_after(step, pid, command, log):
+        with stopped_after(step, pid, command, log, flags):
             traces.note(pid)
             if step:
                 send(signal.SIGKILL, [pid] if victim == "supervisor" else children(pid))
@@ -146,6 +154,30 @@ def test_a_kill_at_any_step_loses_no_file_and_tells_of_lost_variables(boxes, tmp
         attempt(step)
     assert {name: box.read(name) for name in written} == written
     traces.remove_all()
+
+
+def test_a_vm_that_is_killed_at_any_step_of_getting_its_image_and_disk_starts_later(weir, tmp_path):
+    with Boxes(weir, "vm") as boxes:
+        box, traces, log = boxes.create(limits=SMALL), Traces(boxes), tmp_path / "calls"
+
+        def attempt(step):
+            box.crash()
+            # As `create` leaves it for the supervisor.
+            shutil.rmtree(box.directory / "image")
+            for name in ("disk", "generation"):
+                (box.directory / name).unlink()
+            command = Held(boxes, "supervise", box.id)
+            with stopped_after(step, command.pid, command, log):
+                traces.note(command.pid)
+                if step:
+                    command.process.kill()
+            until(command.is_done)
+            assert recover(box)["ending"] == "finished", step
+
+        attempt(None)
+        for step in steps(log, "vm", before="generation"):
+            attempt(step)
+        traces.remove_all()
 
 
 @pytest.mark.parametrize("operation", ["create", "rm"])

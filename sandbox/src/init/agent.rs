@@ -2,18 +2,14 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
-use std::{io, process, thread};
+use std::{io, process};
 
 use rustix::process::{Pid, Resource};
 
 use super::CHANNEL_FD;
-use crate::agent::Agent;
+use crate::agent::{self, Agent};
 use crate::channel::{self, Setup};
 use crate::{resources, sys};
-
-/// For file operations. They count against the sandbox's processes.
-const THREADS: usize = 4;
 
 /// With no `exec`, the copy needs no file inside, and stays as closed to the sandbox's programs as init is.
 pub(super) fn spawn(setup: &Setup, mut streams: Vec<OwnedFd>) -> io::Result<Pid> {
@@ -30,13 +26,11 @@ pub(super) fn spawn(setup: &Setup, mut streams: Vec<OwnedFd>) -> io::Result<Pid>
 
 fn serve(setup: &Setup, supervisor: UnixStream) -> io::Result<()> {
     sys::block_only(&[])?;
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_all().max_blocking_threads(THREADS).thread_keep_alive(Duration::MAX).build()?;
+    let runtime = agent::runtime()?;
     let memory = resources::within(Resource::Data, setup.resources.memory);
     let agent = runtime.block_on(async { Agent::limiting_memory(setup.env.clone(), setup.workdir.clone(), memory) });
-    // One thread is started now and kept, so that files can be reached when no more processes can be had.
-    runtime.spawn_blocking(thread::yield_now);
     runtime.block_on(async {
+        agent::reserve_thread();
         supervisor.set_nonblocking(true)?;
         let readiness = sys::watch(supervisor.try_clone()?.into())?;
         loop {

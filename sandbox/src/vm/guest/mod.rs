@@ -77,8 +77,10 @@ type Failed = io::Result<std::convert::Infallible>;
 fn init(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify) -> Failed {
     let (boot, limits) = (read_boot()?, lenient_limits());
     let roots = root::enter(&boot.account)?;
-    let most = Some(1 << 20);
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    // Only root can raise these past what the kernel works out from its memory. The second does not bind root.
+    for (resource, most) in [(Resource::Nofile, Some(1 << 20)), (Resource::Nproc, Some(boot.processes))] {
+        rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })?;
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let egress = runtime.block_on(async { Egress::listen(identify, &limits) })?;
     let calls = Arc::new(Calls::new(&boot.account, roots, &limits));
@@ -138,16 +140,16 @@ fn keep_agent(boot: &Boot, listener: &UnixListener) -> Failed {
 }
 
 fn agent() -> Failed {
-    let Boot { account, processes, .. } = read_boot()?;
-    rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(processes), maximum: Some(processes) })?;
+    let account = read_boot()?.account;
     // Init's own limit would surprise a program that uses `select`.
     let usual = Rlimit { current: Some(1024), ..rustix::process::getrlimit(Resource::Nofile) };
     rustix::process::setrlimit(Resource::Nofile, usual)?;
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    crate::agent::runtime()?.block_on(async {
         let (listener, agent) = (tokio::net::UnixListener::from_std(listener)?, Agent::new(account.env, account.home));
+        crate::agent::reserve_thread();
         loop {
             tokio::spawn(agent.clone().serve(listener.accept().await?.0));
         }
