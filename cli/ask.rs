@@ -35,11 +35,12 @@ pub(crate) struct Asker {
 }
 
 impl Asker {
-    pub(crate) fn prepare() -> Result<Self, Failure> {
+    /// `has_console` says that the sandbox's terminal can be taken from it.
+    pub(crate) fn prepare(has_console: bool) -> Result<Self, Failure> {
         let letters = random::<5>().map_err(Failure::to("draw a random number"))?;
         let mark: String = letters.iter().map(|byte| char::from(b'A' + byte % 26)).collect();
         note("--ask holds each request that no rule allows, until you answer");
-        if io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() {
+        if has_console && io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() {
             note(format_args!("questions on this terminal carry the mark [{mark}]; any other is the sandbox's"));
         } else {
             note("answer from another terminal, with `weir top` or `weir answer`");

@@ -50,6 +50,13 @@ pub(crate) fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
     (parts.next().unwrap_or_default(), parts.next())
 }
 
+/// For those of the `exposed` files that decide what a sandbox may do.
+pub(crate) fn marks(exposed: &[PathBuf], config: &Config) -> Result<Vec<Mark>, Failure> {
+    let decides =
+        |path: &&PathBuf| config.inputs.policy_file() == Some(path) || config.trusted_files().any(|it| it == *path);
+    exposed.iter().filter(decides).map(|path| Mark::new(path)).collect()
+}
+
 /// Starts the sandbox, and serves its connections for as long as `main` takes.
 pub(crate) fn run<T>(
     plan: Plan,
@@ -58,11 +65,8 @@ pub(crate) fn run<T>(
     main: impl AsyncFnOnce(&Supervisor, Sandbox) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let has_agent = plan.has_agent();
-    let config = &assembly.config;
-    let decides =
-        |path: &&PathBuf| config.inputs.policy_file() == Some(path) || config.trusted_files().any(|it| it == *path);
     // These outlive the sandbox.
-    let _marks: Vec<_> = plan.exposed().iter().filter(decides).map(|path| Mark::new(path)).collect::<Result<_, _>>()?;
+    let _marks = marks(plan.exposed(), &assembly.config)?;
     // The kernel makes the namespaces while we make the CA.
     let starting = plan.start(&assembly.limits).map_err(Failure::new)?;
     let ca = assembly.new_ca()?;

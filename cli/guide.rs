@@ -17,10 +17,10 @@ pub(crate) enum Guide {
 
 impl Guide {
     /// Says what will happen, before the sandbox can write to the terminal.
-    pub(crate) fn prepare(learn: Option<&Path>, ask: bool) -> Result<Self, Failure> {
+    pub(crate) fn prepare(learn: Option<&Path>, ask: bool, has_console: bool) -> Result<Self, Failure> {
         match learn {
             Some(out) => Lesson::prepare(out).map(Self::Learn),
-            None if ask => Asker::prepare().map(Self::Ask),
+            None if ask => Asker::prepare(has_console).map(Self::Ask),
             None => Ok(Self::Deny),
         }
     }

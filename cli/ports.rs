@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use tokio::net::TcpSocket;
+use weir_net::Io;
 use weir_policy::Allow;
 use weir_sandbox::{OWN_PORTS, Sandbox};
 use weir_supervisor::Supervisor;
@@ -79,18 +80,28 @@ impl Published {
     pub(crate) async fn run(self, supervisor: &Supervisor, mut sandbox: Sandbox) -> Result<u8, Failure> {
         let Some(inward) = sandbox.inward() else { return sandbox.run().await.map_err(Failure::new) };
         let inward = Arc::new(inward.map_err(Failure::to::<io::Error>("publish a port"))?);
+        let connect = |port| {
+            let inward = Arc::clone(&inward);
+            async move { inward.connect(port).await.inspect(|server| drop(server.set_nodelay(true))) }
+        };
+        self.beside(supervisor, connect, async { sandbox.run().await.map_err(Failure::new) }).await
+    }
+
+    /// Serves them through `connect` for as long as `command` takes.
+    pub(crate) async fn beside<S: Io, F: Future<Output = io::Result<S>> + Send + 'static>(
+        self,
+        supervisor: &Supervisor,
+        connect: impl Fn(u16) -> F,
+        command: impl Future<Output = Result<u8, Failure>>,
+    ) -> Result<u8, Failure> {
         let mut listeners = Vec::new();
         for (socket, port) in self.0 {
             let address = socket.local_addr().map_err(Failure::to("publish a port"))?;
             listeners.push((listen(socket)?, port));
             note(format_args!("the sandbox's port {port} is at http://{address}"));
         }
-        let connect = |port| {
-            let inward = Arc::clone(&inward);
-            async move { inward.connect(port).await }
-        };
         tokio::select! {
-            status = sandbox.run() => status.map_err(Failure::new),
+            status = command => status,
             never = supervisor.serve_published(listeners, connect) => never,
         }
     }

@@ -13,13 +13,14 @@ use weir_credentials::INFERENCE_HOST;
 use weir_limits::Limits;
 use weir_policy::{Allow, Policy};
 use weir_sandbox::{Home, Plan, Resources, Review, Spec};
+use weir_supervisor::Supervisor;
 
 use crate::agents::{self, Agents};
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
 use crate::guide::Guide;
 use crate::inputs::Inputs;
-use crate::ports::Ports;
+use crate::ports::{Ports, Published};
 use crate::{Failure, confine, note, print, providers};
 
 /// The exit status when the fault is weir's, and not the command's.
@@ -102,31 +103,33 @@ impl Args {
         }
         let plan = Plan::new(spec).map_err(Failure::new)?;
         let mut plan = plan.bounded(Resources::asked(policy.settings()), None);
-        let mut review = Review::of(&mut plan, &Limits::new(policy.settings()));
+        let review = Review::of(&mut plan, &Limits::new(policy.settings()));
         if self.dry_run {
             return Ok(describe(&plan, &config, &policy));
         }
+        let (assembly, published, escort) = self.prepare(config, &policy, review)?;
+        confine::run(plan, assembly, policy, async |supervisor, sandbox| {
+            escort.beside(supervisor, published.run(supervisor, sandbox)).await
+        })
+    }
 
-        let guide = Guide::prepare(self.learn.as_deref(), self.ask)?;
+    /// All that comes before a sandbox of either kind starts.
+    fn prepare(
+        &self,
+        config: Config,
+        policy: &Policy,
+        mut review: Option<Review>,
+    ) -> Result<(Assembly, Published, Escort), Failure> {
+        let guide = Guide::prepare(self.learn.as_deref(), self.ask, self.backend == Kind::Native)?;
         let agents = Agents::of(&config, &self.command);
         // A policy of the user's may have its own way to a model.
         let hint = agents::hint(&self.command)
             .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
         hint.iter().for_each(note);
-        let mut assembly = Assembly::new(&self.options, config, &policy)?;
+        let mut assembly = Assembly::new(&self.options, config, policy)?;
         let published = self.ports.bind(&mut assembly)?;
         review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
-        confine::run(plan, assembly, policy, async |supervisor, sandbox| {
-            agents.begin(supervisor.summary());
-            let status = guide.beside(supervisor, published.run(supervisor, sandbox)).await;
-            review.into_iter().for_each(|review| review.finish(io::stderr()));
-            supervisor.settle().await;
-            print(io::stderr(), &supervisor.summary().to_string());
-            // The agent has drawn over it.
-            hint.iter().filter(|_| io::stdout().is_terminal()).for_each(note);
-            guide.finish(supervisor)?;
-            status.map(ExitCode::from)
-        })
+        Ok((assembly, published, Escort { guide, agents, hint, review }))
     }
 
     fn spec(&self, config: &Config, policy: &Policy) -> Result<Spec, Failure> {
@@ -141,6 +144,34 @@ impl Args {
             home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },
             ..confine::spec(config, policy, self.policy.iter().chain(&self.options.audit_log))?
         })
+    }
+}
+
+/// What goes on around the command, and what is said after it.
+struct Escort {
+    guide: Guide,
+    agents: Agents,
+    hint: Option<String>,
+    review: Option<Review>,
+}
+
+impl Escort {
+    /// `command` returns only once nothing of the sandbox's can change a file any more.
+    async fn beside(
+        self,
+        supervisor: &Supervisor,
+        command: impl Future<Output = Result<u8, Failure>>,
+    ) -> Result<ExitCode, Failure> {
+        let Self { guide, agents, hint, review } = self;
+        agents.begin(supervisor.summary());
+        let status = guide.beside(supervisor, command).await;
+        review.into_iter().for_each(|review| review.finish(io::stderr()));
+        supervisor.settle().await;
+        print(io::stderr(), &supervisor.summary().to_string());
+        // The agent has drawn over it.
+        hint.iter().filter(|_| io::stdout().is_terminal()).for_each(note);
+        guide.finish(supervisor)?;
+        status.map(ExitCode::from)
     }
 }
 

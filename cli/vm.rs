@@ -77,7 +77,7 @@ pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> Id
 }
 
 /// A stream of the channel, as the supervisor wants it.
-struct Connection(Stream);
+pub(crate) struct Connection(pub(crate) Stream);
 
 impl Io for Connection {
     fn reset(&self) {

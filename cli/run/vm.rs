@@ -5,23 +5,25 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
+use weir_limits::Limits;
 use weir_policy::Policy;
 use weir_sandbox::vm::{Conflicts, Images, Lent, Share, Storage, Vm};
 use weir_sandbox::{Exec, Spec};
 
 use super::{Args, describe};
-use crate::assemble::Assembly;
 use crate::config::{Config, state_dir};
-use crate::{Failure, note, print};
+use crate::vm::Connection;
+use crate::{Failure, confine, note, print};
 
 pub(super) fn run(args: &Args, spec: Spec, config: Config, policy: Policy) -> Result<ExitCode, Failure> {
-    let share = Share::new(spec).map_err(Failure::new)?;
+    let (share, review) = Share::new(spec, &Limits::new(policy.settings())).map_err(Failure::new)?;
     if args.dry_run {
         return Ok(describe(&share, &config, &policy));
     }
     let command = Exec { command: args.command.clone(), directory: share.workdir().into(), ..Exec::default() };
     let image = args.image.as_deref().unwrap_or(Images::DEFAULT);
-    let assembly = Assembly::new(&args.options, config, &policy)?;
+    let (assembly, published, escort) = args.prepare(config, &policy, review)?;
+    let _marks = confine::marks(share.exposed(), &assembly.config)?;
     let (state, limits) = (state_dir()?, assembly.limits.clone());
     share.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
     let started = Vm::start((&Images::in_state(&state), image), Storage::Temporary(&state), share.account(), &limits);
@@ -30,7 +32,7 @@ pub(super) fn run(args: &Args, spec: Spec, config: Config, policy: Policy) -> Re
     vm.greet(&ca.certificate_pem()).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
 
     let aside = state.join("conflicts").join(&assembly.around.id);
-    crate::vm::run(&vm, assembly, (policy, ca), &[], async |supervisor| {
+    let command = async {
         let status = tokio::select! {
             biased;
             ended = vm.ended() => return Err(Failure::new(format_args!("the command's changes are lost: {ended}"))),
@@ -38,10 +40,16 @@ pub(super) fn run(args: &Args, spec: Spec, config: Config, policy: Policy) -> Re
         };
         // Whatever became of the command, its work so far is worth having.
         let (conflicts, taken) = take_back(lent, &vm, aside).await?;
-        supervisor.settle().await;
-        print(io::stderr(), &format!("{}{conflicts}", supervisor.summary()));
+        print(io::stderr(), &conflicts.to_string());
         taken.map_err(Failure::new)?;
-        status.map(ExitCode::from).map_err(Failure::to("follow the command in the VM"))
+        status.map_err(Failure::to("follow the command in the VM"))
+    };
+    let connect = |port| {
+        let vm = Arc::clone(&vm);
+        async move { vm.connect(port).await.map(Connection) }
+    };
+    crate::vm::run(&vm, assembly, (policy, ca), &[], async |supervisor| {
+        escort.beside(supervisor, published.beside(supervisor, connect, command)).await
     })
 }
 

@@ -5,17 +5,21 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use weir_limits::{Deadline, egress};
-use weir_net::Wire;
+use weir_net::{Io, Wire};
 
 use crate::{Supervisor, tunnel};
 
 impl Supervisor {
     /// Joins each connection to a listener to one that `connect` makes to its port. Without that, the client is reset.
-    pub async fn serve_published<F>(&self, mut listeners: Vec<(TcpListener, u16)>, connect: impl Fn(u16) -> F) -> !
+    pub async fn serve_published<S: Io, F>(
+        &self,
+        mut listeners: Vec<(TcpListener, u16)>,
+        connect: impl Fn(u16) -> F,
+    ) -> !
     where
-        F: Future<Output = io::Result<TcpStream>> + Send + 'static,
+        F: Future<Output = io::Result<S>> + Send + 'static,
     {
         loop {
             let any = |context: &mut Context<'_>| {
@@ -29,11 +33,9 @@ impl Supervisor {
             listeners.rotate_left(1);
             let (shared, connecting) = (Arc::clone(&self.0), connect(port));
             tokio::spawn(async move {
-                let wire = |stream: TcpStream| {
-                    let _ = stream.set_nodelay(true);
-                    Wire::new(stream, &shared.buffers)
-                };
-                let mut client = wire(client);
+                let _ = client.set_nodelay(true);
+                let mut client = Wire::new(client, &shared.buffers);
+                let wire = |server| Wire::new(server, &shared.buffers);
                 let Ok(_seat) = shared.seats.admit().await else { return client.abort() };
                 let connected = Deadline::total(&shared.limits, egress::CONNECT).run(connecting).await;
                 let Ok(Ok(mut server)) = connected.map(|stream| stream.map(wire)) else { return client.abort() };

@@ -1,9 +1,11 @@
 """What only the vm backend has, on real QEMU. Its share of the contract is in test_sandboxes.py and test_crashes.py."""
 
 import io
+import json
 import os
 import random
 import shutil
+import socket
 import stat
 import subprocess
 import tarfile
@@ -26,7 +28,7 @@ def weir(weir):
 
 def image(weir, *arguments, status=0, **more):
     command = [weir.binary, "image", *arguments]
-    done = subprocess.run(command, env=weir.environment, capture_output=True, timeout=PATIENCE, **more)
+    done = subprocess.run(command, check=False, env=weir.environment, capture_output=True, timeout=PATIENCE, **more)
     assert done.returncode == status, done.stderr
     return (done.stdout + done.stderr).decode()
 
@@ -45,6 +47,7 @@ def test_run_brings_changes_back_and_spares_newer_edits_and_what_is_outside(weir
         uname -r; ls /sys/class/net; id -u; echo $GREETING $SECRET; cat out/secret; echo ready; read answer
         echo $answer >edited; rm -r removed gone; chmod 4755 script; mkdir -p new/er; cp large new/er/copy
         ln -s edited link; echo guest | tee contested swapped/file >/dev/null; echo hook >.git/hooks/pre-commit
+        git config core.fsmonitor planted; git remote add origin https://{HOST}/repo
         mkdir {outside}; echo guest >out/planted; exit 7"""
     weir.environment["SECRET"] = "unasked"
     process = weir.start("sh", "-c", script, flags=[*VM, "--env", "GREETING=hi"])
@@ -58,6 +61,8 @@ def test_run_brings_changes_back_and_spares_newer_edits_and_what_is_outside(weir
     assert process.returncode == 7, said
     assert [(project / name).read_text() for name in ("link", "contested")] == ["new\n", "host"]
     assert not any((project / name).exists() for name in ("removed", "gone", ".git/hooks/pre-commit"))
+    config = (project / ".git/config").read_text()
+    assert f"https://{HOST}/repo" in config and "planted" not in config and "fsmonitor" in said
     assert stat.S_IMODE((project / "script").stat().st_mode) == 0o755
     assert (project / "new/er/copy").read_bytes() == content
     assert os.listdir(outside) == ["secret"]
@@ -93,9 +98,46 @@ def test_run_captures_every_client_and_a_stalled_stream_holds_up_no_other(weir, 
     assert "/usr/bin/curl" in str(weir.audit())
 
 
+def test_ports_lead_in_and_out_and_a_profile_lends_its_credential_to_the_command(weir, origin):
+    profile = {
+        "id": "own",
+        "display_name": "Own",
+        "credentials": [
+            {"name": "token", "env_vars": ["TOKEN"], "auth_style": "bearer", "header_name": "authorization"}
+        ],
+        "endpoints": [rest(origin.port)],
+        "binaries": ["/.weir/command"],
+    }
+    (weir.scratch / "own.yaml").write_text(json.dumps(profile))
+    weir.environment["TOKEN"] = "the-real-secret"
+    code = f"""
+import os, socket, urllib.request
+print(os.environ["TOKEN"])
+request = urllib.request.Request("{origin.url}/plain", headers={{"Authorization": "Bearer " + os.environ["TOKEN"]}})
+urllib.request.urlopen(request).read()
+with socket.create_server(("127.0.0.1", 8000)) as server, socket.create_connection(("localhost", PORT)) as out:
+    out.sendall(b"outward")
+    server.accept()[0].sendall(b"inward")"""
+    lent = []
+    origin.routes["/plain"] = lambda exchange: (lent.append(exchange.headers["Authorization"]), exchange.reply(b""))
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        service.settimeout(PATIENCE)
+        port = str(service.getsockname()[1])
+        flags = [*VM, "--provider", weir.scratch / "own.yaml", "--publish", "0:8000", "--allow-host-port", port]
+        process = weir.start("python3", "-c", code.replace("PORT", port), flags=flags)
+        said = process.stderr.readline()
+        assert "port 8000 is at" in said, said + process.stderr.read()
+        assert service.accept()[0].recv(99) == b"outward"
+        with socket.create_connection(("127.0.0.1", int(said.rpartition(":")[2])), PATIENCE) as client:
+            assert client.recv(99) == b"inward"
+    placeholder, said = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 0, said
+    assert placeholder.strip() and "secret" not in placeholder and lent == ["Bearer the-real-secret"]
+
+
 def test_qemu_is_confined_and_dies_with_weir(weir):
     process = weir.start("true", flags=VM)
-    is_qemu = lambda pid: os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("qemu")  # noqa: E731
+    is_qemu = lambda pid: os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("qemu")
     (qemu,) = until(lambda: list(filter(is_qemu, children(process.pid))))
     for kind in ("net", "pid", "user"):
         assert os.readlink(f"/proc/{qemu}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")

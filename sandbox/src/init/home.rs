@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 /// If both the file and `text` are JSON objects, the file keeps its other keys, where programs keep their state.
-pub(super) fn put(path: &Path, text: &str, most: u64) -> io::Result<()> {
+pub(crate) fn put(path: &Path, text: &str, most: u64) -> io::Result<()> {
     let (mut old, mut new) = (Vec::new(), text.as_bytes().to_vec());
     if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
         File::open(path)?.take(most + 1).read_to_end(&mut old)?;

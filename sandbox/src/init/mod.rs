@@ -4,10 +4,10 @@ mod agent;
 mod command;
 pub(crate) mod filter;
 mod guard;
-mod home;
+pub(crate) mod home;
 mod mounts;
 pub(crate) mod network;
-mod program;
+pub(crate) mod program;
 pub(crate) mod trust;
 
 use std::ffi::CStr;

@@ -12,15 +12,13 @@ use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use super::{Supervisor, out_of_turn, program};
+use super::program::{self, COMMAND_LINK};
+use super::{Supervisor, out_of_turn};
 use crate::channel::{Order, Setup};
 use crate::error::{During, Error, Step};
 use crate::plan::TRUST_BUNDLE;
 use crate::plan::layout::{Access, Mount, Source};
 use crate::sys;
-
-/// Leads to the command's program, so that `binaries` can name that without knowing where it is installed.
-const COMMAND_LINK: &str = "/.weir/command";
 
 /// Opens the host trees, in the order of the mounts that use them.
 pub(super) fn open_trees(setup: &Setup, supervisor: &Supervisor) -> Result<Vec<OwnedFd>, Error> {
@@ -74,7 +72,8 @@ impl Root {
             root.attach(mount, tree)?;
         }
         rustix::process::umask(umask);
-        if let Some(program) = program::find(&root.top, setup) {
+        let find = |name: &std::ffi::OsString| program::find(&root.top, name, &setup.workdir, &setup.env);
+        if let Some(program) = setup.command.first().and_then(find) {
             rustix::fs::symlinkat(&program, &root.top, COMMAND_LINK.trim_start_matches('/')).during(Step::Root)?;
         }
         if let Some((home, text)) = &setup.git_identity {

@@ -51,7 +51,7 @@ pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString>
 }
 
 /// Every JDK reads this variable, wherever it is unpacked. The user's own options come after ours, and win.
-pub(super) fn trust_for_java(variables: &mut BTreeMap<OsString, OsString>) {
+pub(crate) fn trust_for_java(variables: &mut BTreeMap<OsString, OsString>) {
     let mut options = OsString::from(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"));
     if let Some(own) = variables.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")) {
         options.extend([" ".as_ref(), own.as_os_str()]);

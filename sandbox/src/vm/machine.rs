@@ -105,6 +105,11 @@ impl Vm {
         self.channel().open(&serde_json::to_vec(&Call::Agent)?).await
     }
 
+    /// A stream to a server on the guest's loopback. It is cut if there is none.
+    pub async fn connect(&self, port: u16) -> io::Result<Stream> {
+        self.channel().open(&serde_json::to_vec(&Call::Connect(port))?).await
+    }
+
     /// The guest's next connection. Cancel-safe. Never returns once the guest has ended.
     pub async fn accept(&self) -> (Stream, Opening) {
         let mut channels = self.channel.subscribe();

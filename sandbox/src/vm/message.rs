@@ -14,7 +14,7 @@ use weir_limits::vm::MESSAGE_BYTES;
 /// The byte with which the host begins each channel. It changes with anything that a saved guest would not know.
 pub(super) const VERSION: u8 = 1;
 
-/// Who runs in a guest, and with which variables. It is fixed at boot.
+/// Who runs in a guest, with which variables, and which ports of its loopback lead to the host. It is fixed at boot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Account {
     pub(super) name: String,
@@ -22,6 +22,7 @@ pub struct Account {
     pub(super) gid: u32,
     pub(super) home: PathBuf,
     pub(super) env: Vec<(OsString, OsString)>,
+    pub(super) host_ports: Vec<u16>,
 }
 
 /// What a guest finds in its initramfs.
@@ -38,6 +39,8 @@ pub(super) struct Boot {
 pub(super) enum Call {
     /// The stream is the agent's.
     Agent,
+    /// The stream is joined to this port of the guest's loopback.
+    Connect(u16),
     /// The CA's certificate. Answered with a [`Done`], as are the others unless they say otherwise.
     Trust(String),
     SetClock(SystemTime),
@@ -49,12 +52,39 @@ pub(super) enum Call {
     Unpack(OsString),
     /// Make a directory that the user owns.
     MakeDirectory(OsString),
+    /// A [`Fixture`] follows.
+    Furnish,
     /// Make a path read-only.
     Freeze(OsString),
     /// Note how the tree at this path stands.
     Survey(OsString),
     /// End the user's processes. Answered with a [`Done`], and then the entries that have changed since the survey.
     Changes(OsString),
+}
+
+/// What a native sandbox has that is no copy of a host's file.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Fixture {
+    Link {
+        path: OsString,
+        target: OsString,
+    },
+    /// Read-only.
+    File {
+        path: OsString,
+        text: String,
+    },
+    /// The user's. Without `merge`, one that is there already is kept.
+    InHome {
+        path: OsString,
+        text: String,
+        merge: bool,
+    },
+    /// The link to the command's program.
+    Command {
+        name: OsString,
+        workdir: OsString,
+    },
 }
 
 /// The guest's own words on a failure.

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use weir_limits::Limits;
 
 use super::error::{Doing, Error};
-use super::message::{Account, Call};
+use super::message::{self, Account, Call, Fixture};
 use super::tree::{self, Conflicts, Receiver, Survey};
 use super::{Vm, guest};
+use crate::Review;
 use crate::plan::layout::{Access, Source};
 use crate::plan::{Home, Plan, Spec, environment, inside_id};
 
@@ -26,6 +27,9 @@ pub struct Share {
     frozen: Vec<PathBuf>,
     /// Writable directories that a policy lists and the host lacks.
     empty: Vec<PathBuf>,
+    /// Made in those trees before they are listed, so that they do not count as the guest's changes.
+    links: Vec<Fixture>,
+    fixtures: Vec<Fixture>,
     account: Account,
 }
 
@@ -41,16 +45,25 @@ pub struct Lent {
 }
 
 impl Share {
-    /// Reads the host and changes nothing.
-    pub fn new(mut spec: Spec) -> Result<Share, crate::Error> {
+    /// Reads the host and changes nothing. The review must begin before [`Share::survey`], and finish after
+    /// [`Lent::take_back`].
+    pub fn new(mut spec: Spec, limits: &Limits) -> Result<(Share, Option<Review>), crate::Error> {
         // A project's home is full of caches and of the host's own programs.
         if matches!(spec.home, Home::Project) {
             spec.home = Home::Ephemeral;
         }
         let named: Vec<_> = spec.read_only.iter().flat_map(|path| path.canonicalize()).collect();
         let asked: Vec<_> = spec.env.iter().map(|(name, _)| name.clone()).collect();
-        let plan = Plan::new(spec)?;
+        let given: Vec<_> = spec.files.iter().map(|(path, _)| path.clone()).collect();
+        let mut plan = Plan::new(spec)?;
+        let review = Review::of(&mut plan, limits);
 
+        let (mut links, mut fixtures) = (Vec::new(), home_files(&plan));
+        fixtures.extend(
+            plan.command
+                .first()
+                .map(|name| Fixture::Command { name: name.clone(), workdir: plan.workdir.clone().into() }),
+        );
         let (mut trees, mut frozen, mut empty) = (BTreeMap::<PathBuf, Tree>::new(), Vec::new(), Vec::new());
         for mount in plan.layout.mounts().into_iter().filter(|mount| !mount.target.starts_with("/dev")) {
             let target = mount.target;
@@ -63,6 +76,11 @@ impl Share {
                     frozen.extend((access == Access::Read).then(|| target.clone()));
                     trees.insert(target, Tree { host: path, access });
                 }
+                (Source::Redirect(to), Some(_)) => links.push(Fixture::Link { path: target.into(), target: to.into() }),
+                (Source::File(text), _) if given.contains(&target) => {
+                    fixtures.push(Fixture::File { path: target.into(), text })
+                }
+                _ if plan.nss_directory.as_ref() == Some(&target) => {}
                 (Source::Scratch { writable: true }, _) if !["/tmp", "/var/tmp"].map(Path::new).contains(&&*target) => {
                     empty.push(target);
                 }
@@ -77,7 +95,13 @@ impl Share {
             plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
         let name = environment::user_name();
         let account = Account::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
-        Ok(Share { plan, trees, frozen, empty, account })
+        let account = Account { host_ports: plan.host_ports.clone(), ..account };
+        Ok((Share { plan, trees, frozen, empty, links, fixtures, account }, review))
+    }
+
+    /// As [`Plan::exposed`].
+    pub fn exposed(&self) -> &[PathBuf] {
+        self.plan.exposed()
     }
 
     /// Who the command runs as.
@@ -118,10 +142,21 @@ impl Share {
     }
 }
 
+fn home_files(plan: &Plan) -> Vec<Fixture> {
+    let identity = plan.home.git_identity().map(|text| (plan.home.path.join(".gitconfig"), text, false));
+    let profiles = plan.home_files.iter().map(|(path, text)| (path.clone(), text.clone(), true));
+    let files = identity.into_iter().chain(profiles);
+    files.map(|(path, text, merge)| Fixture::InHome { path: path.into(), text, merge }).collect()
+}
+
 impl Lent {
     /// Copies the trees in.
     pub fn send(&self, vm: &Vm) -> Result<(), Error> {
-        let Share { trees, frozen, empty, .. } = &self.share;
+        let Share { trees, frozen, empty, links, fixtures, .. } = &self.share;
+        let furnish = |fixture| {
+            let mut stream = vm.call(&Call::Furnish)?;
+            message::send(&mut stream, fixture).and_then(|()| vm.outcome(&mut stream))
+        };
         for path in empty {
             vm.command(&Call::MakeDirectory(path.into())).doing_at("make, in the VM,", path)?;
         }
@@ -139,10 +174,12 @@ impl Lent {
             };
             copy().doing_at("copy", &tree.host)?;
         }
+        links.iter().try_for_each(furnish).doing("make a link in the VM")?;
         let writable = trees.iter().filter(|(_, tree)| tree.access == Access::Write).map(|(inside, _)| inside);
         for inside in writable {
             vm.command(&Call::Survey(inside.into())).doing_at("list, in the VM,", inside)?;
         }
+        fixtures.iter().try_for_each(furnish).doing("write a file in the VM")?;
         frozen.iter().try_for_each(|path| vm.command(&Call::Freeze(path.into())).doing_at("freeze, in the VM,", path))
     }
 
@@ -188,7 +225,8 @@ impl Account {
     ) -> Account {
         let mut env = guest::variables(&name, &home);
         env.extend(variables);
-        Account { name, uid, gid, home, env: env.into_iter().collect() }
+        environment::trust_for_java(&mut env);
+        Account { name, uid, gid, home, env: env.into_iter().collect(), host_ports: Vec::new() }
     }
 }
 

@@ -3,17 +3,19 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{Gid, Uid};
 use rustix::mount::MountFlags;
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use weir_limits::Limits;
 
-use super::{AGENT_SOCKET, egress, root};
-use crate::plan::TRUST_BUNDLE;
+use super::{AGENT_SOCKET, egress, fixtures, root};
+use crate::init::trust::java_store;
+use crate::plan::{JAVA_TRUST, TRUST_BUNDLE};
 use crate::sys;
 use crate::vm::channel::Channel;
 use crate::vm::message::{self, Account, Call, Done};
@@ -47,6 +49,7 @@ impl Calls {
             let calls = Arc::clone(self);
             match serde_json::from_slice(&note) {
                 Ok(Call::Agent) => drop(tokio::spawn(async move { calls.pass_to_agent(stream).await })),
+                Ok(Call::Connect(port)) => drop(tokio::spawn(async move { calls.pass_to_port(port, stream).await })),
                 Ok(call) => drop(tokio::task::spawn_blocking(move || calls.answer(call, stream))),
                 Err(_) => stream.cut(),
             }
@@ -57,10 +60,18 @@ impl Calls {
         egress::relay(stream, UnixStream::connect(AGENT_SOCKET).await?.split(), &self.limits).await
     }
 
+    /// ::1 is all that some servers take `localhost` to mean.
+    async fn pass_to_port(&self, port: u16, stream: Stream) -> io::Result<()> {
+        let addresses: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+        let mut server = TcpStream::connect(&addresses[..]).await.inspect_err(|_| stream.cut())?;
+        server.set_nodelay(true)?;
+        egress::relay(stream, server.split(), &self.limits).await.or_else(|_| server.set_zero_linger())
+    }
+
     fn answer(&self, call: Call, stream: Stream) -> io::Result<()> {
         let stream = &mut Patient::new(stream, &self.limits);
         let outcome = match call {
-            Call::Agent => Err(message::malformed()),
+            Call::Agent | Call::Connect(_) => Err(message::malformed()),
             Call::Resolve(path) => return message::send(stream, &fs::canonicalize(path).ok()),
             Call::Changes(name) => match self.survey(name.as_ref(), end_processes) {
                 Ok(now) => return self.send_changes(name.as_ref(), &now, stream),
@@ -72,6 +83,7 @@ impl Calls {
                 rustix::fs::sync();
                 Ok(())
             }
+            Call::Furnish => message::receive(stream, &self.limits).and_then(|it| fixtures::make(it, &self.account)),
             Call::MakeDirectory(path) => root::make_directory(path.as_ref(), &self.account),
             Call::Freeze(path) => freeze(path.as_ref()),
             Call::Unpack(name) => self.unpack(name.as_ref(), stream),
@@ -86,6 +98,10 @@ impl Calls {
     fn trust(&self, ca: &str) -> io::Result<()> {
         let (mut file, bundle) =
             (File::options().write(true).open(TRUST_BUNDLE)?, [&self.roots, &b"\n"[..], ca.as_bytes()].concat());
+        // A resumed guest's CA has the name and the key that it had.
+        if !Path::new(JAVA_TRUST).exists() {
+            fs::write(JAVA_TRUST, java_store(&self.roots, ca)?)?;
+        }
         file.write_all(&bundle)?;
         file.set_len(bundle.len() as u64)
     }

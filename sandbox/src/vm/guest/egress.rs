@@ -1,9 +1,11 @@
 //! The guest's listeners. Each connection and each DNS query goes to the host on a stream of its own.
 
+use std::future::poll_fn;
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
@@ -25,7 +27,8 @@ use crate::vm::message::{Caller, Door, Opening};
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 pub(super) struct Egress {
-    captured: TcpListener,
+    /// The one for every address outside, and then those for the ports that lead to the host.
+    captured: Vec<TcpListener>,
     proxy: TcpListener,
     dns_tcp: TcpListener,
     dns_udp: Arc<UdpSocket>,
@@ -39,6 +42,7 @@ pub(super) struct Egress {
 impl Egress {
     pub(super) fn listen(
         identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify,
+        host_ports: &[u16],
         limits: &Limits,
     ) -> io::Result<Egress> {
         network::raise_loopback()?;
@@ -53,9 +57,15 @@ impl Egress {
         let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
         let sockets = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
         let processes = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let loopback = |&port| [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()].map(listen);
+        let of_host = host_ports.iter().flat_map(loopback);
         Ok(Egress {
             _capture: capture::send_to(&captured)?,
-            captured: TcpListener::from_std(captured)?,
+            captured: [Ok(captured)]
+                .into_iter()
+                .chain(of_host)
+                .map(|it| TcpListener::from_std(it?))
+                .collect::<io::Result<_>>()?,
             proxy: TcpListener::from_std(listen(PROXY.into())?)?,
             dns_tcp: TcpListener::from_std(listen(DNS.into())?)?,
             dns_udp: Arc::new(UdpSocket::from_std(dns_udp)?),
@@ -68,8 +78,12 @@ impl Egress {
     pub(super) async fn serve(&self, channel: &Channel) {
         let mut query = vec![0; self.limits.size(QUERY_BYTES) + 1];
         while let Ok(place) = Arc::clone(&self.places).acquire_owned().await {
+            let captured = poll_fn(|context| {
+                let mut polls = self.captured.iter().map(|listener| listener.poll_accept(context));
+                polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+            });
             let (accepted, door) = tokio::select! {
-                accepted = self.captured.accept() => (accepted, Door::Captured),
+                accepted = captured => (accepted, Door::Captured),
                 accepted = self.proxy.accept() => (accepted, Door::Proxy),
                 accepted = self.dns_tcp.accept() => (accepted, Door::Dns),
                 Ok((length, client)) = self.dns_udp.recv_from(&mut query) => {
@@ -111,7 +125,7 @@ async fn carry(
     let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     let (client, server) = (plain(connection.peer_addr()?), plain(connection.local_addr()?));
     // The program dialled the listener itself, so there is nowhere that it meant to go.
-    if door == Door::Captured && (server.ip().is_loopback() || server.ip() == OWN_ADDRESS) {
+    if server.port() == CAPTURE_PORT && (server.ip().is_loopback() || server.ip() == OWN_ADDRESS) {
         return Ok(());
     }
     connection.set_nodelay(true)?;

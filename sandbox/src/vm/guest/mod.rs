@@ -3,6 +3,7 @@
 mod calls;
 mod capture;
 mod egress;
+mod fixtures;
 mod root;
 
 use std::collections::BTreeMap;
@@ -82,7 +83,7 @@ fn init(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify) -> Failed 
         rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let egress = runtime.block_on(async { Egress::listen(identify, &limits) })?;
+    let egress = runtime.block_on(async { Egress::listen(identify, &boot.account.host_ports, &limits) })?;
     let calls = Arc::new(Calls::new(&boot.account, roots, &limits));
     let listener = UnixListener::bind(AGENT_SOCKET)?;
     thread::Builder::new().spawn(move || {

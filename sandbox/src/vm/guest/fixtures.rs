@@ -1,0 +1,32 @@
+//! Making the files and links that a native sandbox's init would.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{lchown, symlink};
+use std::path::Path;
+
+use weir_limits::sandbox::HOME_FILE_BYTES;
+
+use crate::init::home;
+use crate::init::program::{self, COMMAND_LINK};
+use crate::vm::message::{Account, Fixture};
+
+pub(super) fn make(fixture: Fixture, account: &Account) -> io::Result<()> {
+    match fixture {
+        Fixture::Link { path, target } => symlink(target, path),
+        Fixture::File { path, text } => {
+            Path::new(&path).parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::write(path, text)
+        }
+        Fixture::InHome { path, merge: false, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
+        Fixture::InHome { path, text, .. } => {
+            home::put(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
+            let mut made = Path::new(&path).ancestors().take_while(|part| part.starts_with(&account.home));
+            made.try_for_each(|part| lchown(part, Some(account.uid), Some(account.gid)))
+        }
+        Fixture::Command { name, workdir } => {
+            let found = program::find(&File::open("/")?.into(), &name, workdir.as_ref(), &account.env);
+            found.map_or(Ok(()), |program| symlink(program, COMMAND_LINK))
+        }
+    }
+}
