@@ -74,7 +74,7 @@ async fn measure(gateway: &Gateway, access: &Access, size: u32) -> Result<()> {
     let (alone, applied, mut links, mut tasks) = (gateway.mib()?, Rc::new(Cell::new(0)), Vec::new(), JoinSet::new());
     for number in 0..size {
         let member = Member::join(access, (enrollment(format!("s{number}")), None), &limits, |_| Ok(())).await?;
-        let (link, applied) = (Rc::new(Link::new(member)?), Rc::clone(&applied));
+        let (link, applied) = (Rc::new(Link::new(member, &limits)?), Rc::clone(&applied));
         links.push(Rc::clone(&link));
         tasks.spawn_local(async move {
             let apply = async |_: &_| {

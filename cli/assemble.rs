@@ -14,6 +14,7 @@ use weir_policy::Policy;
 use weir_supervisor::{Callers, Parts, Supervisor};
 
 use crate::config::Config;
+use crate::fleet::member::{Linked, Tee};
 use crate::operator::{self, Desk};
 use crate::reload::{Reloader, Surroundings};
 use crate::{Failure, note};
@@ -50,9 +51,13 @@ impl Assembly {
         let audit_file = options.audit_log.as_ref().map(|path| {
             LogFile::open(path, &limits).map_err(Failure::to(format!("open the audit log {}", path.display())))
         });
+        let named = config.inputs.membership.as_ref().and_then(|membership| membership.drawn_name.clone());
         let mut assembly = Self {
             limits,
-            around: Surroundings { id: format!("{:016x}", fastrand::u64(..)), ..Surroundings::default() },
+            around: Surroundings {
+                id: named.unwrap_or_else(|| format!("{:016x}", fastrand::u64(..))),
+                ..Surroundings::default()
+            },
             config,
             audit_file: audit_file.transpose()?,
             admin: None,
@@ -95,7 +100,11 @@ impl Assembly {
         let caller = crate::middleware::Caller { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
         let middleware = runtime.block_on(crate::middleware::registry(&policy, &config, &caller))?;
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let log = audit_file.map(|file| Log::start(file, &id, &hostname, &limits));
+        let membership = config.inputs.membership.clone();
+        let log = match membership.as_ref().map(|membership| membership.link(&limits)).transpose()? {
+            Some(link) => Some(Log::start(Tee(link, audit_file), &id, &hostname, &limits)),
+            None => audit_file.map(|file| Log::start(file, &id, &hostname, &limits)),
+        };
         let log = log.transpose().map_err(Failure::to("start the audit log"))?;
         let callers = config.identify_binaries.then(callers).transpose()?;
         let reloader = Reloader::start((config, policy, middleware), (&limits, around), |generation, network| {
@@ -105,6 +114,7 @@ impl Assembly {
         });
         let supervisor = reloader.supervisor().clone();
         supervisor.advisor().open(reloader.clone());
+        let linked = membership.map(|membership| membership.start(&reloader, runtime.handle().clone())).transpose()?;
 
         let outcome = runtime.block_on(async {
             let hangup = signal(SignalKind::hangup()).map_err(Failure::to("catch signals"))?;
@@ -125,6 +135,7 @@ impl Assembly {
         if let Some(log) = log.filter(|log| !log.close()) {
             note(format_args!("the audit log is incomplete: at least {} records were lost", log.dropped().max(1)));
         }
+        linked.into_iter().for_each(Linked::finish);
         outcome
     }
 }

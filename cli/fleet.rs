@@ -1,6 +1,9 @@
 //! The commands that go through a gateway, and what they share.
 
 pub(crate) mod accounts;
+pub(crate) mod logs;
+pub(crate) mod member;
+pub(crate) mod proposals;
 pub(crate) mod revisions;
 pub(crate) mod sandboxes;
 mod table;

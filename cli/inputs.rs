@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use weir_limits::Settings;
 use weir_limits::policy::FILE_BYTES;
+use weir_limits::{Layer, Limit, Settings};
 use weir_policy::{Allow, Policy};
 
 use crate::config::Config;
+use crate::fleet::member::Membership;
 use crate::reload::Stamps;
 use crate::{Failure, trusted};
 
@@ -34,6 +35,12 @@ pub(crate) struct Inputs {
     pub(crate) opened: Vec<String>,
     /// Leaves out the operator's providers and routes.
     pub(crate) without_providers: bool,
+    /// Its place in a fleet.
+    pub(crate) membership: Option<Arc<Membership>>,
+    /// Whether the policy is a gateway's revision, which nothing here may amend.
+    pub(crate) governed: bool,
+    /// Figures from a template, which narrow the operator's as a policy's do.
+    pub(crate) resources: Vec<(Limit, u64)>,
     /// The policy's text, once it has been read.
     pub(crate) text: Arc<str>,
 }
@@ -53,6 +60,13 @@ impl Inputs {
         if self.without_providers {
             config.providers = <_>::default();
         }
+        for &(limit, figure) in &self.resources {
+            config
+                .settings
+                .set_value(Layer::Policy, limit, figure)
+                .map_err(Failure::to("give what the template asks"))?;
+        }
+        config.secret_files.extend(self.membership.iter().flat_map(|membership| membership.secret_files()));
         let mut policy = self.read_policy(&config.settings)?;
         self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
         config.attach(&self.opened, &mut policy)?;

@@ -7,10 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use serde_json::json;
 use weir_audit::{Event, numbered};
 use weir_limits::Limits;
 use weir_limits::reload::{AUDIT_FILES, LOG_LINE_BYTES, LOG_TAIL, POLL};
 
+use crate::fleet::logs::Cursor;
+use crate::fleet::{self, Remote, Workspace};
 use crate::{Failure, note};
 
 #[derive(clap::Args)]
@@ -19,9 +22,14 @@ Example:
   weir run --audit-log /tmp/audit.jsonl --allow pypi.org -- pip download six
   weir logs --follow --denied /tmp/audit.jsonl")]
 pub(crate) struct Args {
-    /// The file that --audit-log writes. Those rotated out of it are read first
-    #[arg(value_name = "FILE")]
-    file: PathBuf,
+    /// The file that --audit-log writes. Those rotated out of it are read first [default: with WEIR_GATEWAY set, the fleet's]
+    #[arg(value_name = "FILE", required = fleet::gateway_file().is_none(), conflicts_with_all = ["sandbox", "workspace"])]
+    file: Option<PathBuf>,
+    /// Only what this sandbox has sent to the gateway
+    #[arg(long, value_name = "NAME")]
+    sandbox: Option<String>,
+    #[command(flatten)]
+    within: Workspace,
     /// Go on printing events as they are written
     #[arg(long, short)]
     follow: bool,
@@ -55,17 +63,18 @@ impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
         let limits = Limits::default();
         limits.check(LOG_TAIL, self.lines.unwrap_or(0)).map_err(Failure::to("print so many lines"))?;
-        match self.print(&limits, &mut BufWriter::new(io::stdout().lock())) {
+        let Some(file) = &self.file else { return fleet::run(async |remote| self.print_fleet(remote).await) };
+        match self.print(file, &limits, &mut BufWriter::new(io::stdout().lock())) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Failure::to(format!("read the audit log {}", self.file.display()))(error))
+                Err(Failure::to(format!("read the audit log {}", file.display()))(error))
             }
             _ => Ok(ExitCode::SUCCESS),
         }
     }
 
-    fn print(&self, limits: &Limits, out: &mut impl Write) -> io::Result<()> {
-        let mut current = Lines::open(&self.file)?;
-        let older = (1..AUDIT_FILES.row().ceiling).map(|age| PathBuf::from(numbered(self.file.as_os_str(), age)));
+    fn print(&self, path: &Path, limits: &Limits, out: &mut impl Write) -> io::Result<()> {
+        let mut current = Lines::open(path)?;
+        let older = (1..AUDIT_FILES.row().ceiling).map(|age| PathBuf::from(numbered(path.as_os_str(), age)));
         let mut older: Vec<_> = older.map_while(|path| Lines::open(&path).ok()).collect();
         let mut tail = VecDeque::new();
         for file in older.iter_mut().rev().chain([&mut current]) {
@@ -87,12 +96,42 @@ impl Args {
         loop {
             std::thread::sleep(limits.time(POLL));
             // Asked first, so that what was written just before the rotation is still read.
-            let successor = current.successor(&self.file);
+            let successor = current.successor(path);
             while let Some(line) = self.next(&mut current, limits)? {
                 writeln!(out, "{line}")?;
             }
             out.flush()?;
             current = successor.unwrap_or(current);
+        }
+    }
+
+    async fn print_fleet(&self, remote: &Remote) -> Result<(), Failure> {
+        let filtered = self.denied || self.host.is_some() || self.binary.is_some();
+        let start = self.lines.filter(|_| !filtered).and_then(|lines| lines.try_into().ok());
+        let mut cursor = Cursor::new(remote, &self.within, self.sandbox.as_deref(), start).await?;
+        let shown = |sandbox: &str, line: &[u8]| match Event::parse(line) {
+            Some(event) if !self.matches(&event) => None,
+            Some(_) if self.json => Some(format!("{{\"sandbox\":{},\"event\":{}}}", json!(sandbox), stored(line))),
+            Some(event) => Some(format!("{sandbox} {event}")),
+            None => {
+                note(format_args!("{sandbox}: skipped a line that is not an OCSF event"));
+                None
+            }
+        };
+        let (mut tail, mut following) = (VecDeque::new(), false);
+        loop {
+            let most = self.lines.filter(|_| !following);
+            let take = |sandbox: &str, line: &[u8]| {
+                tail.extend(shown(sandbox, line));
+                // With --lines the older ones are dropped, and otherwise each is printed at once.
+                let mut passed = tail.drain(..tail.len().saturating_sub(most.unwrap_or(0)));
+                most.is_some() || passed.all(|line| writeln!(io::stdout(), "{line}").is_ok())
+            };
+            let open = cursor.read(following, take).await?;
+            if !(open && tail.drain(..).all(|line| writeln!(io::stdout(), "{line}").is_ok()) && self.follow) {
+                return Ok(());
+            }
+            following = true;
         }
     }
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use weir_advisor::{Call, Outcome, Proposal, Status, plain};
 
 use crate::operator::client::{Remote, Whereabouts};
-use crate::{Failure, note, print};
+use crate::{Failure, fleet, note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -19,10 +19,13 @@ pub(crate) struct Args {
     command: Command,
     #[command(flatten)]
     whereabouts: Whereabouts,
+    /// Ask this machine's supervisors, even with WEIR_GATEWAY set
+    #[arg(long, global = true)]
+    local: bool,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+pub(crate) enum Command {
     /// List the proposals that wait, in all of your running supervisors
     #[command(alias = "list")]
     Ls {
@@ -55,6 +58,9 @@ enum Command {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        if !self.local && fleet::gateway_file().is_some() {
+            return fleet::run(async |remote| fleet::proposals::run(remote, self.command).await);
+        }
         let held = |(remote, outcome)| (remote, if let Outcome::Proposals(all) = outcome { all } else { Vec::new() });
         let found: Vec<(Remote, Vec<Proposal>)> =
             self.whereabouts.call_each("", &Call::Proposals)?.into_iter().map(held).collect();

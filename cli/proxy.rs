@@ -15,6 +15,7 @@ use weir_supervisor::Callers;
 
 use crate::assemble::{Assembly, Options, listen};
 use crate::config::{Config, state_dir};
+use crate::fleet::member::Naming;
 use crate::inputs::Inputs;
 use crate::{Failure, note, providers};
 
@@ -24,9 +25,9 @@ Example:
   weir proxy --policy policy.yaml --listen 127.0.0.1:3128 --state-dir state &
   curl --proxy 127.0.0.1:3128 --cacert state/ca.pem https://api.github.com/zen")]
 pub(crate) struct Args {
-    /// The policy
-    #[arg(long, value_name = "FILE")]
-    policy: PathBuf,
+    /// The policy. With WEIR_GATEWAY set it may be left out, and serves only until the gateway has one
+    #[arg(long, value_name = "FILE", required = crate::fleet::gateway_file().is_none())]
+    policy: Option<PathBuf>,
     /// Serve CONNECT and absolute-form requests on this address, such as 127.0.0.1:3128
     #[arg(long, value_name = "ADDR")]
     listen: SocketAddr,
@@ -44,12 +45,17 @@ pub(crate) struct Args {
     allow_any_client: bool,
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    naming: Naming,
 }
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let (policy, config, opened) = (Some(&self.policy).into(), self.options.config.clone(), self.provider.clone());
-        let (config, policy) = Inputs { policy, config, opened, ..Inputs::default() }.load()?;
+        let (policy, config, opened) =
+            (self.policy.as_ref().into(), self.options.config.clone(), self.provider.clone());
+        let mut inputs = Inputs { policy, config, opened, ..Inputs::default() };
+        self.naming.join(None, self.state_dir.as_deref(), &mut inputs)?;
+        let (config, policy) = inputs.load()?;
         let (token, placeholders) = (self.client_token(&config)?, providers::env_file(&config.credentials));
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.

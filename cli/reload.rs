@@ -157,6 +157,9 @@ impl Reloader {
     /// Puts a change that a person has approved in force, and in the policy file if there is one.
     async fn put_amended(&self, text: String) -> Result<(), String> {
         let _turn = self.0.turn.lock().await;
+        if self.in_force().inputs.governed {
+            return Err("the policy is a gateway's revision, and can be changed only there".into());
+        }
         let (file, old) = (self.file(), self.text());
         let name = file.as_ref().map_or_else(|| "policy".to_owned(), |path| path.display().to_string());
         let mut candidate = self.prepare(self.with_text(&name, &text)).await.map_err(|failure| failure.cause())?;
@@ -173,7 +176,7 @@ impl Reloader {
     /// Puts a text in the place of the policy, whose file is ignored from then on.
     pub(crate) async fn replace(&self, name: &str, text: String) -> Result<(), String> {
         let _turn = self.0.turn.lock().await;
-        self.conclude(self.prepare(self.with_text(name, &text)).await)
+        self.conclude(self.prepare(Inputs { governed: true, ..self.with_text(name, &text) }).await)
     }
 
     fn with_text(&self, name: &str, text: &str) -> Inputs {

@@ -18,6 +18,7 @@ use weir_supervisor::Supervisor;
 use crate::agents::{self, Agents};
 use crate::assemble::{Assembly, Options};
 use crate::config::Config;
+use crate::fleet::member::Naming;
 use crate::guide::Guide;
 use crate::inputs::Inputs;
 use crate::ports::{Ports, Published};
@@ -79,6 +80,8 @@ pub(crate) struct Args {
     dry_run: bool,
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    naming: Naming,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -86,13 +89,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let inputs = Inputs {
+        let mut inputs = Inputs {
             policy: self.policy.as_ref().into(),
             config: self.options.config.clone(),
             allow: self.allow.iter().cloned().chain(self.ports.allows()).collect(),
             opened: self.provider.clone(),
             ..Inputs::default()
         };
+        self.naming.join(Some(self.backend), None, &mut inputs)?;
         let (config, policy) = inputs.load()?;
         providers::check_command(&config, &self.command)?;
         let spec = self.spec(&config, &policy)?;

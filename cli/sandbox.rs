@@ -212,7 +212,7 @@ impl Command {
             Self::Rm { ids } => {
                 let mut status = 0;
                 for id in ids {
-                    status = local.kill(&id).await.map_or_else(|error| report(&error), |()| status);
+                    status = fleet::member::remove(local, &id).await.map_or_else(|error| report(&error), |()| status);
                 }
                 return Ok(status);
             }
@@ -228,7 +228,7 @@ impl Create {
             policy, allow, provider, env, config, audit_log, backend, image, suspend_after, tag, within, ..
         } = self;
         let tags = tag.into_iter().collect();
-        let placed = Spec { gateway: gateway_file(), workspace: within.workspace, ..Spec::default() };
+        let placed = Spec { workspace: within.workspace, ..Spec::default() };
         Spec {
             backend,
             image,
@@ -249,7 +249,7 @@ impl Create {
 /// This user's sandboxes, supervised by this binary.
 pub(crate) fn local() -> Result<Local, Failure> {
     let weir = std::env::current_exe().map_err(Failure::to("find weir's own binary"))?;
-    Ok(Local::new(weir, &state_dir()?).with_warnings(|warning| note(warning)))
+    Ok(Local::new(weir, &state_dir()?).with_warnings(|warning| note(warning)).with_gateway(gateway_file()))
 }
 
 /// Prints the error, and gives its exit status.

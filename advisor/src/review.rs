@@ -35,7 +35,8 @@ pub struct Review {
 }
 
 impl Review {
-    pub(crate) fn of(amended: &Amended, surroundings: &Surroundings) -> Self {
+    /// What `amended` gained, in plain words.
+    pub fn of(amended: &Amended, surroundings: &Surroundings) -> Self {
         let programs: Vec<_> = amended.entry.binaries.iter().map(|path| program(path)).collect();
         let mut changes = Vec::new();
         for endpoint in &amended.entry.endpoints {

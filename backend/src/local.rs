@@ -24,6 +24,7 @@ pub struct Local {
     state: PathBuf,
     limits: Limits,
     warn: fn(&str),
+    gateway: Option<PathBuf>,
 }
 
 /// The state that a sandbox may be in when it is opened.
@@ -39,12 +40,23 @@ impl Local {
     pub fn new(weir: PathBuf, state: &Path) -> Self {
         let state = path::absolute(state).unwrap_or_else(|_| state.into());
         let weir = path::absolute(&weir).ok().filter(|_| weir.components().count() > 1).unwrap_or(weir);
-        Self { weir, state, limits: Limits::default(), warn: |_| {} }
+        Self { weir, state, limits: Limits::default(), warn: |_| {}, gateway: None }
     }
 
     /// Has `warn` told what a supervisor warns of as it starts.
     pub fn with_warnings(self, warn: fn(&str)) -> Self {
         Self { warn, ..self }
+    }
+
+    /// Has new sandboxes join the gateway that this file leads to, unless their spec names another.
+    pub fn with_gateway(self, gateway: Option<PathBuf>) -> Self {
+        Self { gateway, ..self }
+    }
+
+    /// A sandbox's spec, and the directory in which its supervisor keeps its files.
+    pub fn describe(&self, id: &str) -> Result<(Spec, PathBuf), Error> {
+        let folder = Folder::find(&self.state, id)?;
+        Ok((folder.record()?.spec, folder.path))
     }
 
     /// As [`Sandboxes::connect`], but leaves a suspended sandbox as it is.
@@ -125,7 +137,7 @@ impl Local {
 impl Sandboxes for Local {
     async fn create(&self, spec: &Spec) -> Result<Arc<dyn Backend>, Error> {
         Workload::from(spec).check(&self.limits).map_err(|error| Error::NotCreated(error.to_string()))?;
-        let mut spec = spec.clone();
+        let mut spec = Spec { gateway: spec.gateway.clone().or_else(|| self.gateway.clone()), ..spec.clone() };
         for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log, &mut spec.gateway].into_iter().flatten() {
             *path = path::absolute(&path).map_err(|error| Error::NotCreated(format!("{path:?}: {error}")))?;
         }

@@ -61,6 +61,12 @@ impl Resident {
         self.folder.snapshot()
     }
 
+    /// Tells, at any later time, whether the sandbox is being removed.
+    pub fn removal(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let folder = self.folder.clone();
+        move || folder.record().is_err()
+    }
+
     /// A native sandbox's home.
     pub fn home(&self) -> PathBuf {
         self.folder.home()

@@ -29,12 +29,12 @@ impl<'a> Cursor<'a> {
     }
 
     /// Gives `take` each line that has come since the last call, with the name of its sandbox. When `following`, it
-    /// first pauses, and a gateway that is away is tried again by the next call.
+    /// first pauses, and a gateway that is away is tried again by the next call. False if `take` has had enough.
     pub(crate) async fn read(
         &mut self,
         following: bool,
-        mut take: impl FnMut(&str, &[u8]) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
+        mut take: impl FnMut(&str, &[u8]) -> bool,
+    ) -> Result<bool, Failure> {
         if following {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
@@ -53,10 +53,12 @@ impl<'a> Cursor<'a> {
                     if batch.dropped > 0 {
                         note(format_args!("{name} could not send {} records", batch.dropped));
                     }
-                    batch.lines.iter().try_for_each(|line| take(&name, line))?;
+                    if !batch.lines.iter().all(|line| take(&name, line)) {
+                        return Ok(false);
+                    }
                 }
             }
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -1,5 +1,7 @@
 //! Supervising a long-lived native sandbox.
 
+use std::sync::Arc;
+
 use weir_backend::{Kept, Machine, Resident};
 use weir_policy::Policy;
 use weir_sandbox::{Error, Home, Native, Plan, Resources, Spec};
@@ -7,6 +9,7 @@ use weir_supervisor::Supervisor;
 
 use crate::assemble::Assembly;
 use crate::config::Config;
+use crate::fleet::member::Membership;
 use crate::{Failure, confine, providers};
 
 pub(super) fn run(
@@ -26,10 +29,11 @@ pub(super) fn run(
     };
     let plan = Plan::new(spec).map_err(Failure::new)?;
     let plan = plan.bounded(Resources::all(policy.settings()), Some(resident.cgroup()));
+    let membership = config.inputs.membership.clone();
     let assembly = assemble(config, &policy)?;
     let limits = assembly.limits.clone();
     confine::run(plan, assembly, policy, async |supervisor, sandbox| {
-        let machine = Connected { sandbox: sandbox.serve().map_err(Failure::new)?, supervisor };
+        let machine = Connected { sandbox: sandbox.serve().map_err(Failure::new)?, supervisor, membership };
         resident.serve(&machine, true, Vec::new(), &limits).await.map_err(Failure::to("serve the control socket"))
     })
 }
@@ -38,6 +42,14 @@ pub(super) fn run(
 struct Connected<'a> {
     sandbox: Native,
     supervisor: &'a Supervisor,
+    membership: Option<Arc<Membership>>,
+}
+
+impl Connected<'_> {
+    fn set_suspended(&self, suspended: bool) {
+        self.supervisor.cut_off(suspended);
+        self.membership.iter().for_each(|membership| membership.set_suspended(suspended));
+    }
 }
 
 impl Machine for Connected<'_> {
@@ -49,11 +61,11 @@ impl Machine for Connected<'_> {
     }
 
     async fn suspend(&self) -> Result<Kept, Error> {
-        self.sandbox.suspend().await.inspect(|_| self.supervisor.cut_off(true))
+        self.sandbox.suspend().await.inspect(|_| self.set_suspended(true))
     }
 
     async fn resume(&self) -> Result<(), Error> {
-        self.sandbox.resume().await.inspect(|()| self.supervisor.cut_off(false))
+        self.sandbox.resume().await.inspect(|()| self.set_suspended(false))
     }
 
     async fn ended(&self) {

@@ -3,12 +3,14 @@
 use std::process::ExitCode;
 
 use weir_backend::{Kind, Resident, TAKEN};
+use weir_limits::backend::{CPUS, MEMORY};
 use weir_policy::Allow;
 
 use super::{native, vm};
 use crate::Failure;
 use crate::assemble::{Assembly, Options};
 use crate::config::state_dir;
+use crate::fleet::member;
 use crate::inputs::Inputs;
 
 pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
@@ -18,14 +20,17 @@ pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
     };
     let spec = resident.spec();
     let allow = spec.allow.iter().map(|allow| allow.parse::<Allow>().map_err(Failure::to(format!("allow {allow:?}"))));
-    let inputs = Inputs {
+    let resources = [(CPUS, spec.cpus), (MEMORY, spec.memory)];
+    let mut inputs = Inputs {
         policy: spec.policy.as_ref().into(),
         config: spec.config.clone(),
         allow: allow.collect::<Result<_, _>>()?,
         opened: spec.providers.clone(),
         without_providers: !spec.credentials,
+        resources: resources.into_iter().filter_map(|(limit, figure)| Some((limit, figure?))).collect(),
         ..Inputs::default()
     };
+    member::join_as_resident(&resident, &mut inputs)?;
     let (config, policy) = inputs.load()?;
     let options = Options { audit_log: spec.audit_log.clone(), ..Options::default() };
     let assemble = |config, policy: &_| {

@@ -3,14 +3,15 @@
 mod backoff;
 mod logs;
 mod member;
+mod proposals;
 mod status;
 
 use std::sync::Mutex;
 
 use tokio::sync::SetOnce;
 use tonic::Code;
-use weir_limits::Deadline;
 use weir_limits::gateway::{FINAL_FLUSH, RECONNECT_BACKOFF};
+use weir_limits::{Deadline, Limits};
 
 use self::backoff::Backoff;
 use self::logs::LogQueue;
@@ -30,8 +31,8 @@ pub struct Link {
 
 impl Link {
     /// For a supervisor that has started with the member's revision, if it has one.
-    pub fn new(member: Member) -> Result<Self, CallError> {
-        let client = member.client()?;
+    pub fn new(member: Member, limits: &Limits) -> Result<Self, CallError> {
+        let client = member.client(limits)?;
         let (outbox, logs) = (Outbox::new(client.limits()), LogQueue::new(client.limits()));
         member.revision().inspect(|revision| outbox.record(revision.id(), Ok(())));
         Ok(Self { member: member.into(), client, outbox, logs, closing: SetOnce::new() })
@@ -49,7 +50,7 @@ impl Link {
 
     /// Has [`Link::run`] send what is left, and return.
     pub fn close(&self, state: State) {
-        self.set_state(state);
+        self.set_state(lock(&self.member).farewell(state));
         let _ = self.closing.set(());
     }
 

@@ -7,6 +7,7 @@ mod intake;
 mod listen;
 mod logs;
 mod policies;
+mod proposals;
 mod refusal;
 mod sandboxes;
 mod service;

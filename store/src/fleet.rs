@@ -10,6 +10,7 @@ macro_rules! sql {
 
 mod changes;
 mod logs;
+mod proposals;
 mod revisions;
 mod sandboxes;
 mod status;
@@ -29,6 +30,7 @@ use weir_limits::{Deadline, Exceeded, Limit};
 
 pub use changes::Change;
 pub use logs::{Batch, LogPage};
+pub use proposals::{Proposal, Verdict};
 pub use revisions::{NewRevision, Revision, RevisionId};
 pub use sandboxes::{Enrollment, Sandbox};
 pub use status::{Arrival, News, Outcome, Report};

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use tonic::Code;
-use weir_limits::Limits;
-use weir_limits::gateway::{REPLY_BYTES, TEXT_BYTES};
+use weir_limits::gateway::{FINAL_FLUSH, REPLY_BYTES, TEXT_BYTES};
+use weir_limits::{Deadline, Limits};
 
 use crate::proto::{self, Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which};
 use crate::{Access, CallError, Client, cut, now, sha256, write_private};
@@ -113,13 +113,18 @@ impl Member {
         Some(Self { access: access.clone(), limits: limits.clone(), file: Some(file), saved })
     }
 
-    /// Tells the gateway, in one try, that the sandbox has ended.
-    pub async fn leave(&self) -> Result<(), CallError> {
-        self.report(State::Ended, Vec::new()).await
+    /// Tells the gateway, in one try, how a sandbox stands whose link does not run. Says whether it heard.
+    pub async fn leave(&self, state: State) -> bool {
+        matches!(Deadline::total(&self.limits, FINAL_FLUSH).run(self.report(state, Vec::new())).await, Ok(Ok(())))
     }
 
-    pub(super) fn client(&self) -> Result<Client, CallError> {
-        Client::new(&self.access.with_token(&self.saved.token), &self.limits)
+    /// One that was given its token never ends, since it would then be forgotten, and the token with it.
+    pub(super) fn farewell(&self, state: State) -> State {
+        if state == State::Ended && self.saved.token == self.access.token { State::Stopped } else { state }
+    }
+
+    pub(super) fn client(&self, limits: &Limits) -> Result<Client, CallError> {
+        Client::new(&self.access.with_token(&self.saved.token), limits)
     }
 
     /// Notes a revision that has loaded.
@@ -129,14 +134,17 @@ impl Member {
     }
 
     async fn fetch(&mut self, check: impl Fn(&Revision) -> Result<(), String>) -> Result<(), JoinError> {
-        let client = self.client()?;
+        let client = self.client(&self.limits)?;
         let current = client.answer(client.rpc().get_policy(Which::default())).await?;
         let revision = current.revision.map(Revision::from);
         if let Some((id, Err(why))) = revision.as_ref().map(|revision| (revision.id(), check(revision))) {
             let error = cut(&why, self.limits.size(TEXT_BYTES)).into();
             // The refusal stands whether or not the gateway hears of it.
             let _ = self
-                .report(State::Stopped, vec![Outcome { sequence: 1, revision: Some(id), error, time: now() }])
+                .report(
+                    if self.revision().is_some() { State::Stopped } else { State::Ended },
+                    vec![Outcome { sequence: 1, revision: Some(id), error, time: now() }],
+                )
                 .await;
             return Err(JoinError::Policy(why));
         }
@@ -145,9 +153,9 @@ impl Member {
     }
 
     async fn report(&self, state: State, outcomes: Vec<Outcome>) -> Result<(), CallError> {
-        let (client, run) = (self.client()?, format!("{:016x}", fastrand::u64(..)));
+        let (client, run) = (self.client(&self.limits)?, format!("{:016x}", fastrand::u64(..)));
         let in_force = self.revision().map(Revision::id);
-        let report = Report { run, sequence: 2, state: state.into(), in_force, outcomes };
+        let report = Report { run, sequence: 2, state: self.farewell(state).into(), in_force, outcomes };
         client.answer(client.rpc().report_status(report)).await.map(drop)
     }
 

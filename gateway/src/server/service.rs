@@ -6,7 +6,7 @@ use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
 use super::caller::Caller;
-use super::{Shared, accounts, hub, logs, policies, sandboxes, templates};
+use super::{Shared, accounts, hub, logs, policies, proposals, sandboxes, templates};
 use crate::proto::gateway_server::Gateway;
 use crate::proto::*;
 
@@ -51,6 +51,10 @@ calls! {
     policies::rollback_policy(Which) -> Pushed;
     policies::get_policy(Which) -> Current;
     policies::list_revisions(History) -> Revisions;
+    proposals::offer_proposals(Offer) -> Verdicts;
+    proposals::list_proposals(Listing) -> Proposals;
+    proposals::get_proposal(Named) -> Proposal;
+    proposals::decide_proposal(Decision) -> Pushed;
     hub::watch(Watching) -> Updates;
     logs::push_logs(LogBatch) -> Empty;
     logs::read_logs(LogQuery) -> LogPage;

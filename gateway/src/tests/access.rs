@@ -37,6 +37,10 @@ async fn try_all(client: &Client) -> BTreeMap<String, Code> {
         list_revisions: History { workspace: ours(), ..History::default() },
         list_outcomes: named("ours", "box"),
         read_logs: LogQuery { workspace: ours(), ..LogQuery::default() },
+        list_proposals: listing(),
+        get_proposal: named("ours", "p"),
+        decide_proposal: Decision { workspace: ours(), id: "p".into(), ..Decision::default() },
+        offer_proposals: Offer::default(),
         watch: Watching::default(),
         report_status: Report { sequence: 1, state: State::Running.into(), ..Report::default() },
         push_logs: LogBatch { lines: vec!["{}".into()], dropped: 0 },
@@ -62,9 +66,10 @@ async fn each_call_admits_only_its_own() {
     }
     let contract = include_str!("../../../proto/gateway.proto").lines();
     let all = contract.filter_map(|line| line.trim().strip_prefix("rpc ")?.split('(').next()).collect::<Vec<_>>();
-    let own = "WhoAmI Watch ReportStatus PushLogs";
+    let own = "WhoAmI Watch ReportStatus PushLogs OfferProposals";
     let user = "WhoAmI CreateTemplate GetTemplate ListTemplates DeleteTemplate Enroll ListSandboxes DeleteSandbox \
-                PushPolicy RollbackPolicy GetPolicy ListRevisions ListOutcomes ReadLogs";
+                PushPolicy RollbackPolicy GetPolicy ListRevisions ListOutcomes ReadLogs \
+                ListProposals GetProposal DecideProposal";
     let admin = format!("{user} CreateWorkspace DeleteWorkspace ListWorkspaces CreateToken ListTokens RevokeToken");
 
     let holders = [

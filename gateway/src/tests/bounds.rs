@@ -173,3 +173,34 @@ async fn a_log_batch_is_bounded_and_filed_under_its_token() {
     let page = call!(gateway.admin, read_logs, LogQuery::default()).unwrap();
     assert!(page.batches == kept.map(|batch| StoredLogs { sandbox: "box".into(), batch: Some(batch) }));
 }
+
+#[tokio::test]
+async fn a_proposal_is_bounded_and_its_own_account_is_not_trusted() {
+    let (_directory, gateway) = start(&[]).await;
+    let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
+    let offer = async |host: &str, bytes: usize| {
+        let endpoint = serde_json::json!({ "host": host, "ports": [443], "proposed": true });
+        let proposal = serde_json::json!({
+            "id": "mine", "status": "pending", "intent": "", "rejection_reason": "", "hashes": ["", ""],
+            "entry": { "name": "more", "binaries": ["/**"], "endpoints": [endpoint] },
+            "review": { "changes": ["nothing at all"], "flags": [], "added": "", "problem": null },
+        });
+        call!(supervisor, offer_proposals, Offer { proposals: vec![format!("{:bytes$}", proposal.to_string()).into()] })
+    };
+    let waiting = async || call!(gateway.admin, list_proposals, Listing::default()).unwrap().proposals.remove(0).id;
+    let approve =
+        async |id| call!(gateway.admin, decide_proposal, Decision { id, approve: true, ..Decision::default() });
+    refused(offer("a.test", 49_153).await, Code::InvalidArgument, "gateway.proposal_bytes");
+    offer("a.test", 49_152).await.unwrap();
+    let first = waiting().await;
+    refused(approve(first.clone()).await, Code::FailedPrecondition, "not the gateway's");
+    gateway.push("", "version: 1").await.unwrap();
+    offer("b.test", 0).await.unwrap();
+    refused(approve(first).await, Code::NotFound, "proposal");
+
+    refused(approve(waiting().await).await, Code::FailedPrecondition, "weir proposals show");
+    let shown = call!(gateway.admin, get_proposal, named("", &waiting().await)).unwrap();
+    assert!(String::from_utf8_lossy(&shown.json).contains("any program may reach b.test"));
+    assert_eq!(approve(shown.id).await.unwrap().version, 1);
+    assert!(offer("b.test", 0).await.unwrap().verdicts[0].approved);
+}

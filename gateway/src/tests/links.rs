@@ -11,7 +11,7 @@ use crate::{JoinError, Link, Member};
 async fn join(access: &Access, directory: &TempDir) -> Result<Member, JoinError> {
     let file = Some(directory.path().join("member/saved.json"));
     let check = |revision: &crate::Revision| if revision.text.contains("bad") { Err("bad".into()) } else { Ok(()) };
-    Member::join(access, (enrollment("", "box"), file), &Limits::new(&settings(&[(FINAL_FLUSH, 60_000)])), check).await
+    Member::join(access, (enrollment("", "box"), file), &Limits::default(), check).await
 }
 
 #[tokio::test]
@@ -19,7 +19,9 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let (directory, first) = start(&[]).await;
     let second = Replica::on(&directory, &[]).await;
     first.push("", "version: 1").await.unwrap();
-    let (link, applied) = (Link::new(join(&second.access, &directory).await.unwrap()).unwrap(), RefCell::new(vec![]));
+    let patient = Limits::new(&settings(&[(FINAL_FLUSH, 60_000)]));
+    let (link, applied) =
+        (Link::new(join(&second.access, &directory).await.unwrap(), &patient).unwrap(), RefCell::new(vec![]));
     let apply = async |revision: &crate::Revision| {
         applied.borrow_mut().push(revision.id().to_string());
         if revision.text.contains("bad") { Err("it is bad".into()) } else { Ok(()) }
@@ -98,7 +100,7 @@ async fn a_silent_gateway_does_not_hold_up_the_exit() {
     gateway.access.address = silent.local_addr().unwrap().to_string();
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 10)]));
     let member = Member::recall(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
-    let link = Link::new(member).unwrap();
+    let link = Link::new(member, &limits).unwrap();
     link.close(State::Ended);
     assert!(!link.run(async |_| Ok(()), |_| {}).await);
     assert_eq!(limits.reading(FINAL_FLUSH).hits, 1);

@@ -132,7 +132,7 @@ rows! {
         test: "workspaces_tokens_and_sandboxes_are_counted",
     }
     SANDBOX_RETENTION = "gateway.sandbox_retention" {
-        "How long a sandbox stays on record after it has ended, or an unnamed one after its last report",
+        "How long a sandbox stays on record after it has ended, or after its last report if it has no name or policy of its own",
         owner: "store", Time, Sandbox,
         range: (10 * MINUTE, 7 * 24 * HOUR, 3650 * 24 * HOUR), Operator,
         terminal: "It is forgotten, with its logs and token, as others enrol",
@@ -186,6 +186,20 @@ rows! {
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
         terminal: "INVALID_ARGUMENT. A supervisor drops and counts it",
         test: "a_log_batch_is_bounded_and_filed_under_its_token",
+    }
+    PROPOSALS = "gateway.proposals" {
+        "Proposals that are offered for review",
+        owner: "store", Count, Sandbox,
+        range: (16, 16, 16), Platform,
+        terminal: "The offer is refused. A supervisor offers the rest as these are decided",
+        test: "a_proposal_is_decided_once_against_the_policy_that_was_read",
+    }
+    PROPOSAL_BYTES = "gateway.proposal_bytes" {
+        "One proposal, with its review",
+        owner: "gateway", Size, Message,
+        range: (48 * KIB, 48 * KIB, 48 * KIB), Platform,
+        terminal: "INVALID_ARGUMENT. A supervisor rejects it, and tells the agent why",
+        test: "a_proposal_is_bounded_and_its_own_account_is_not_trusted",
     }
 
     STATUS_OUTBOX = "link.status_outbox" {

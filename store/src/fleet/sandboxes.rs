@@ -23,7 +23,7 @@ pub struct Enrollment {
     pub backend: String,
     /// What it was made from.
     pub template: String,
-    /// Whether it may be forgotten even though it never said that it had ended.
+    /// Whether it may be forgotten without having ended, if it enforces no revision of its own.
     pub transient: bool,
 }
 
@@ -55,7 +55,7 @@ impl Fleet {
         let (workspace, name, now) = (&token.workspace, &token.sandbox, count(token.created));
         let mut write = self.write(workspace).await?;
         let expired = "SELECT name FROM sandboxes
-                       WHERE workspace = $1 AND seen_at < $2 AND (state = $3 OR transient = 1) LIMIT $4";
+                       WHERE workspace = $1 AND seen_at < $2 AND (state = $3 OR transient = 1 AND own = 0) LIMIT $4";
         let cutoff = now - self.figure(SANDBOX_RETENTION);
         for row in write.rows(sql!(expired, workspace, cutoff, ENDED, FORGOTTEN_AT_ONCE)).await? {
             write.forget(workspace, &row.try_get::<String, _>(0)?).await?;

@@ -242,3 +242,27 @@ async fn a_page_of_logs_is_bounded_in_bytes() {
     let second = fleet.logs(W, "", first.next).await.unwrap();
     assert_eq!([first, second].map(|page| (page.batches.len(), page.more)), [(2, true), (1, false)]);
 }
+
+#[tokio::test]
+async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
+    let (_database, fleet) = open(&[]).await;
+    enroll(&fleet, "box").await.unwrap();
+    let offer = async |ids: std::ops::Range<u8>| {
+        fleet.offer(W, "box", &ids.map(|id| (id.to_string(), vec![id])).collect::<Vec<_>>()).await
+    };
+    assert!(is_full(offer(0..17).await, PROPOSALS));
+    assert_eq!(offer(0..16).await.unwrap(), vec![None; 16]);
+    for text in ["a", "b"] {
+        fleet.push(W, "", &revision(text)).await.unwrap();
+    }
+    let first = fleet.proposal(W, "0").await.unwrap();
+    let approve = async |own, version| fleet.approve(W, &first, RevisionId { own, version }, &revision("c")).await;
+    assert!(matches!(approve(false, 1).await, Err(FleetError::Conflict(_))));
+    assert_eq!(approve(false, 2).await.unwrap(), 1);
+    assert!(matches!(approve(true, 1).await, Err(FleetError::Missing(..))));
+    fleet.reject(W, "1", "no").await.unwrap();
+    assert_eq!(offer(0..3).await.unwrap(), [Some(Verdict::Approved), Some(Verdict::Rejected("no".into())), None]);
+    fleet.shown(W, "2", b"seen").await.unwrap();
+    let waiting = Proposal { id: "2".into(), sandbox: "box".into(), content: "seen".into(), verdict: None };
+    assert_eq!(fleet.proposals(W, "", 99).await.unwrap(), [waiting]);
+}

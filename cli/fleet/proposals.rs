@@ -1,0 +1,70 @@
+//! `weir proposals`, at the gateway.
+
+use std::io;
+
+use serde_json::json;
+use weir_advisor::Proposal;
+use weir_gateway::Code;
+use weir_gateway::proto::{self, Decision};
+
+use super::revisions::announce;
+use super::table::show;
+use super::{Remote, Workspace, call, pages};
+use crate::proposals::Command;
+use crate::{Failure, print};
+
+pub(crate) async fn run(remote: &Remote, command: Command) -> Result<(), Failure> {
+    let workspaces = remote.workspaces(&Workspace::default()).await?;
+    let decide = async |id: String, approve, reason: String| {
+        let decision = |workspace| Decision { workspace, id: id.clone(), approve, reason: reason.clone() };
+        first(&workspaces, async |workspace| call!(remote, decide_proposal, decision(workspace))).await
+    };
+    match command {
+        Command::Ls { json, .. } => {
+            let mut rows = Vec::new();
+            for workspace in &workspaces {
+                let page =
+                    async |listing| call!(remote, list_proposals, listing).map(|page| (page.proposals, page.next));
+                for listed in pages(workspace, page).await? {
+                    let proposal = read(&listed)?;
+                    let mut row = json!(proposal);
+                    (row["workspace"], row["sandbox"]) = (json!(workspace), json!(listed.sandbox));
+                    (row["flags"], row["for"]) = (json!(proposal.review.flags.len()), json!(proposal.destinations()));
+                    rows.push(row);
+                }
+            }
+            show(rows, &["id", "workspace", "sandbox", "flags", "for"], json);
+        }
+        Command::Show { id } => {
+            let get = async |workspace| call!(remote, get_proposal, proto::Named { workspace, name: id.clone() });
+            let found = first(&workspaces, get).await?;
+            print(
+                io::stdout(),
+                &format!("{}\nIt is for the sandbox {}.\n", read(&found)?, found.sandbox.escape_debug()),
+            );
+        }
+        Command::Approve { id } => announce(&decide(id, true, String::new()).await?),
+        Command::Reject { id, reason } => drop(decide(id, false, reason).await?),
+    }
+    Ok(())
+}
+
+/// The answer from whichever workspace has the proposal.
+async fn first<T>(
+    workspaces: &[String],
+    ask: impl AsyncFn(String) -> Result<T, weir_gateway::CallError>,
+) -> Result<T, Failure> {
+    for workspace in workspaces {
+        match ask(workspace.clone()).await {
+            Err(error) if error.code() == Code::NotFound => {}
+            answer => return Ok(answer?),
+        }
+    }
+    Err(Failure::new("no proposal with this id waits at the gateway"))
+}
+
+fn read(listed: &proto::Proposal) -> Result<Proposal, Failure> {
+    let proposal: Proposal =
+        serde_json::from_slice(&listed.json).map_err(|_| Failure::new("a proposal is malformed"))?;
+    Ok(Proposal { id: listed.id.clone(), ..proposal })
+}
