@@ -83,7 +83,7 @@ fn curl(scratch: &Path, arguments: &[&str]) -> Result<String, Failure> {
     print(io::stdout(), &format!("\n$ weir {}\n", arguments.join(" ")));
     let mut weir = Command::new(std::env::current_exe().map_err(Failure::to("find weir"))?);
     weir.args(arguments).current_dir(scratch.join("work")).stdin(Stdio::null());
-    weir.env("XDG_CONFIG_HOME", scratch).env("WEIR_STATE_DIR", scratch.join("state"));
+    weir.env("XDG_CONFIG_HOME", scratch).env("WEIR_STATE_DIR", scratch.join("state")).env_remove("WEIR_GATEWAY");
     let output = weir.output().map_err(Failure::to("run weir"))?;
     let body = String::from_utf8_lossy(&output.stdout).into_owned();
     let shown = match serde_json::from_str::<serde_json::Value>(&body) {

@@ -31,7 +31,9 @@ class Postgres:
 
     def __enter__(self):
         self.directory = tempfile.mkdtemp(prefix="weir-postgres-")
-        started = subprocess.run([ROOT / "scripts/postgres", "start", self.directory], stdout=subprocess.PIPE, text=True)
+        started = subprocess.run(
+            [ROOT / "scripts/postgres", "start", self.directory], check=False, stdout=subprocess.PIPE, text=True
+        )
         if started.returncode == 3 and os.environ.get("WEIR_TEST_WITHOUT_POSTGRES"):
             pytest.skip("PostgreSQL is not installed")
         started.check_returncode()

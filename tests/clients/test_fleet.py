@@ -12,6 +12,8 @@ import pytest
 from fleet import ROOT, Gateway, Postgres, eventually, sql
 from product import Proxy, rest
 
+LOCAL = "http://policy.local/v1"
+
 
 @pytest.fixture(scope="module")
 def postgres():
@@ -141,7 +143,9 @@ def test_a_run_takes_the_gateways_policy_sends_its_log_and_cannot_read_the_token
     gateway = Gateway(weir, name="project/gateway")
     push(gateway, allowing(origin, "/open"))
     script = f"curl -s {origin.url}/open {origin.url}/shut; cat gateway/admin.toml gateway/store.db*; true"
-    said = gateway("run", "--name", "job", "--config", weir.scratch / "config.toml", "--", "sh", "-c", f"({script}) | strings")
+    said = gateway(
+        "run", "--name", "job", "--config", weir.scratch / "config.toml", "--", "sh", "-c", f"({script}) | strings"
+    )
     assert said.startswith("hello") and "policy_denied" in said
     assert "token" not in said and "PRIVATE KEY" not in said
     assert [gateway.sandbox("job")[key] for key in ("state", "policy")] == ["ended", "workspace:1"]
@@ -181,12 +185,40 @@ def test_revisions_reach_a_sidecar_which_outlives_its_gateway(weir, origin):
     assert "cannot reach the gateway" in gateway("run", "--", "true", succeeds=False)
 
 
+def test_proposals_are_reviewed_at_the_gateway(weir, origin):
+    gateway = Gateway(weir)
+    push(gateway, allowing(origin, "/a"))
+    proxy = sidecar(gateway, "pod")
+
+    def propose(path):
+        endpoint = rest(origin.port, rules=[{"allow": {"method": "GET", "path": path}}])
+        rule = {"name": "more", "endpoints": [endpoint], "binaries": [{"path": "/**"}]}
+        sent = proxy.curl("-d", json.dumps({"operations": [{"addRule": {"rule": rule}}]}), f"{LOCAL}/proposals")
+        [own] = json.loads(sent.stdout)["accepted_chunk_ids"]
+        [listed] = eventually(lambda: gateway.json("proposals", "ls"))
+        return listed["id"], own, lambda: json.loads(proxy.curl(f"{LOCAL}/proposals/{own}/wait").stdout)
+
+    central, _, verdict = propose("/never")
+    gateway("proposals", "reject", central, "--reason", "use the mirror")
+    assert verdict()["rejection_reason"] == "use the mirror"
+
+    central, own, verdict = propose("/b")
+    here = ["--local", "--state-dir", weir.scratch / "pod"]
+    assert "only there" in gateway("proposals", "approve", own, *here, succeeds=False)
+    assert "GET /b" in gateway("proposals", "show", central)
+    assert gateway("proposals", "approve", central) == "revision 1\n"
+    assert [verdict()[key] for key in ("status", "policy_reloaded")] == ["approved", True]
+    assert [status(proxy, origin.url + path) for path in ("/a", "/b", "/never")] == ["200", "200", "403"]
+
+
 def resident_kib(process):
     with open(f"/proc/{process.pid}/status") as lines:
         return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon"))
 
 
-def test_status_fails_through_1000_revisions_and_then_the_gateway_and_postgres_restart(weir, origin, postgres, contract):
+def test_status_fails_through_1000_revisions_and_then_the_gateway_and_postgres_restart(
+    weir, origin, postgres, contract
+):
     (messages, stubs), url = contract, postgres.database()
     gateway = Gateway(weir, url)
     stub, admin = gateway.grpc(stubs)
