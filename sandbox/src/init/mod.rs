@@ -79,7 +79,8 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
 
     let (Order::Trust(ca), _) = supervisor.order()? else { return Err(out_of_turn()) };
     root.write(Path::new(JAVA_TRUST), trust::java_store(&roots, &ca)).during(Step::Trust)?;
-    if let Some(directory) = &setup.nss_directory {
+    // `weir doctor` has no CA.
+    if let Some(directory) = setup.nss_directory.as_ref().filter(|_| !ca.is_empty()) {
         root.write(&directory.join("cert9.db"), trust::nss_database(&ca)).during(Step::Trust)?;
     }
     trust::write_bundle(root.bundle(), roots, &ca).during(Step::Trust)?;
