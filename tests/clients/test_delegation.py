@@ -106,12 +106,13 @@ connection = http.client.HTTPConnection('model.test', {port})
 connection.request('GET', '/')
 connection.getresponse().status"""
     pin = "network.hosts = { 'model.test' = '127.0.0.1' }\n"
-    desk.configure(model.url, desk.stdio, pin + CORE)
+    provider = "provider = [{ name = 'g', profile = 'github', credentials.GH_TOKEN.env = 'TEST_SHOP_KEY' }]\n"
+    desk.configure(model.url, desk.stdio, pin + provider + CORE)
     model.script = [("shop__variables", {}), ("run_bash", {"cmd": "env"}), ("run_python", {"code": dial}), "done"]
     desk.run("delegate", "Look around")
     variables, environment, dialled = model.results()
     assert json.loads(variables) == ["TEST_SHOP_KEY"]
-    assert "HOME=/home/user" in environment and "sk-" not in environment
+    assert "HOME=/home/user" in environment and "sk-" not in environment and "GH_TOKEN" not in environment
     assert "501" not in dialled and re.search("403|Error", dialled)
 
     entry = {"binaries": [{"path": "/**"}], "endpoints": [{"host": "model.test", "port": port}]}
