@@ -9,12 +9,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 use weir_credentials::{Credentials, InferenceConfig, ProviderConfig};
 use weir_l7::Host;
 use weir_limits::process::CONFIG_BYTES;
-use weir_limits::{Layer, Settings};
+use weir_limits::{Layer, SetBy, Settings};
 use weir_middleware::Registration;
 use weir_net::{Class, NetworkConfig, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
@@ -51,9 +52,11 @@ pub(crate) struct Config {
 /// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
 type Dotted = BTreeMap<Spanned<String>, Value>;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "weir operator file")]
 struct Document {
+    #[schemars(schema_with = "limits_schema")]
     limits: Dotted,
     identity: IdentitySection,
     network: NetworkSection,
@@ -64,21 +67,29 @@ struct Document {
     reaper: weir_delegate::ReaperConfig,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct IdentitySection {
+    #[schemars(with = "Option<String>")]
     binaries: Option<Spanned<String>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct NetworkSection {
+    #[schemars(with = "Vec<PathBuf>")]
     extra_ca: Vec<Spanned<PathBuf>>,
+    #[schemars(with = "BTreeMap<String, String>")]
     hosts: Dotted,
+    #[schemars(with = "Option<String>")]
     upstream_proxy: Option<Spanned<String>>,
+    #[schemars(with = "Option<upstream_proxy::Bypass>")]
     upstream_no_proxy: Option<Spanned<upstream_proxy::Bypass>>,
+    #[schemars(with = "Option<PathBuf>")]
     upstream_proxy_auth_file: Option<Spanned<PathBuf>>,
+    #[schemars(with = "Option<bool>")]
     upstream_proxy_auth_allow_insecure: Option<Spanned<bool>>,
+    #[schemars(with = "Option<bool>")]
     upstream_proxy_connect_by_hostname: Option<Spanned<bool>>,
 }
 
@@ -197,6 +208,15 @@ impl Text<'_> {
 fn may_hold_secret(line: &str) -> bool {
     let line = line.to_ascii_lowercase();
     ["@", "credential", "material", "key", "token", "secret", "password"].iter().any(|sign| line.contains(sign))
+}
+
+/// The JSON Schema of an operator file.
+pub(crate) fn schema() -> serde_json::Value {
+    schemars::schema_for!(Document).into()
+}
+
+fn limits_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    weir_policy::limits_schema(&[SetBy::Operator, SetBy::Policy]).try_into().unwrap_or_default()
 }
 
 fn pin(name: &str, address: &str) -> Result<(Host, IpAddr), String> {

@@ -56,6 +56,8 @@ impl Lesson {
         let mut file = File::from(rustix::fs::openat(&self.folder, &draft, flags, Mode::from_raw_mode(0o644))?);
         let rename = || Ok(rustix::fs::renameat(&self.folder, &draft, &self.folder, &self.name)?);
         let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).and_then(|()| rename());
-        written.inspect_err(|_| drop(rustix::fs::unlinkat(&self.folder, &draft, AtFlags::empty())))
+        written.inspect_err(|_| {
+            let _ = rustix::fs::unlinkat(&self.folder, &draft, AtFlags::empty());
+        })
     }
 }

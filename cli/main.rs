@@ -29,6 +29,7 @@ mod proxy;
 mod reload;
 mod run;
 mod sandbox;
+mod schema;
 mod threads;
 mod top;
 mod trusted;
@@ -93,6 +94,8 @@ enum Command {
     Token(fleet::accounts::TokenCommand),
     /// List every limit, and the memory that they add up to
     Limits(limits::Args),
+    /// Print the JSON Schema of a policy or of the operator file
+    Schema(schema::Args),
     /// Say what this machine supports, and how to fix what it doesn't
     #[command(after_help = "Exits with 0 if `weir run` works.\n\nExample:\n  weir doctor")]
     Doctor,
@@ -131,6 +134,7 @@ fn main() -> ExitCode {
         Command::Token(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
         Command::Policy(command) => return policy::run(command),
         Command::Sandbox(command) => return command.run(),
+        Command::Schema(args) => return args.run(),
         Command::Doctor => return doctor::run(),
     };
     outcome.unwrap_or_else(|failure| {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use weir_credentials::read_secret_file;
 use weir_limits::credentials::PROXY_LOGIN_BYTES;
@@ -12,7 +13,7 @@ use weir_policy::Diagnostic;
 use super::{NetworkSection, Text};
 
 /// As `NO_PROXY` is written, or as a list.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "`upstream_no_proxy` is a string with commas, or a list of strings")]
 pub(super) enum Bypass {
     Joined(String),

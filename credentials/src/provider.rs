@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use weir_policy::{AuthStyle, Binding, CredentialSpec, Profile, Refresh, TokenGrant};
 
@@ -16,7 +17,7 @@ use crate::tokens::{Material, Order};
 const MATERIAL: [&str; 3] = ["client_id", "client_secret", "refresh_token"];
 
 /// One `[[provider]]` of the operator file.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ProviderConfig {
     pub(crate) name: String,

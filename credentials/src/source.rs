@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
@@ -15,7 +16,7 @@ use crate::secret::Secret;
 use crate::set::{Files, Setup};
 
 /// Where a secret comes from. It is never in the operator file itself.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Written")]
 pub(crate) enum Source {
     Env(String),
@@ -24,14 +25,15 @@ pub(crate) enum Source {
 }
 
 /// Takes anything, since serde's own error would quote a secret that was written in place of its source.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged)]
 enum Written {
     Source(Table),
+    #[schemars(skip)]
     Other(serde::de::IgnoredAny),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Table {
     env: Option<String>,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use globset::{Glob, GlobSet};
+use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use weir_backend::Kind;
@@ -12,7 +13,7 @@ use crate::Secret;
 use crate::text::plain;
 
 /// `[delegate]`. The default has no model and no tools, and serves the direct tools.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// The sub-agent's model.
@@ -26,6 +27,7 @@ pub struct Config {
     pub progressive_disclosure: bool,
     /// Folders of skills, or of one skill each.
     #[serde(deserialize_with = "one_or_more")]
+    #[schemars(extend("type" = ["array", "string"]))]
     pub skills: Vec<PathBuf>,
     /// Whether a sandbox is suspended at the end of a turn, or destroyed.
     pub persist: bool,
@@ -76,7 +78,7 @@ impl Config {
 }
 
 /// `[reaper]`. How long is idle is the limit `reaper.idle`.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReaperConfig {
     /// Off by default, since retiring a conversation deletes its files.
@@ -86,7 +88,7 @@ pub struct ReaperConfig {
 }
 
 /// `[delegate.model]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModelConfig {
     /// The wire format.
@@ -101,7 +103,7 @@ pub struct ModelConfig {
 }
 
 /// A model server's wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Api {
     /// Chat Completions.
@@ -111,7 +113,7 @@ pub enum Api {
 }
 
 /// One `[[delegate.tool_server]]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "ToolServerEntry")]
 pub struct ToolServer {
     /// The first half of its tools' names.
@@ -157,7 +159,7 @@ impl ToolServer {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ToolServerEntry {
     name: String,

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 use weir_l7::{Authority, Url};
@@ -14,16 +15,22 @@ use weir_net::Trust;
 const NAME_BYTES: usize = 128;
 
 /// One `[[middleware]]`, as it is written.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Section {
+    #[schemars(with = "String")]
     name: Spanned<String>,
+    #[schemars(with = "String")]
     grpc_endpoint: Spanned<String>,
+    #[schemars(with = "Option<PathBuf>")]
     tls_ca_cert_path: Option<Spanned<PathBuf>>,
+    #[schemars(with = "Option<String>")]
     audience: Option<Spanned<String>>,
     #[serde(default)]
     allow_insecure_transport: bool,
+    #[schemars(with = "i64")]
     max_payload_bytes: Spanned<i64>,
+    #[schemars(with = "Option<String>")]
     timeout: Option<Spanned<String>>,
 }
 

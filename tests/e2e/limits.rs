@@ -24,7 +24,7 @@ fn sources(directory: &Path, text: &mut String) {
 #[test]
 fn the_manual_page_is_current() {
     let written = fs::read_to_string(Path::new(ROOT).join("docs/limits.md")).unwrap();
-    assert!(written == weir_limits::manual_page(), "run: cargo run -q -- limits --markdown > docs/limits.md");
+    assert!(written == weir_limits::manual_page(), "run scripts/generate");
 }
 
 #[test]

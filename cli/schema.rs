@@ -1,0 +1,31 @@
+//! `weir schema`: the two files, described for editors.
+
+use std::io;
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  weir schema policy > policy.schema.json")]
+pub(crate) struct Args {
+    /// Which file
+    file: File,
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum File {
+    /// A policy
+    Policy,
+    /// The operator file
+    Config,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> ExitCode {
+        let mut schema = match self.file {
+            File::Policy => weir_policy::schema(),
+            File::Config => crate::config::schema(),
+        };
+        schema.sort_all_objects();
+        crate::print(io::stdout(), &format!("{schema:#}\n"));
+        ExitCode::SUCCESS
+    }
+}

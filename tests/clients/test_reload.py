@@ -1,0 +1,310 @@
+"""Changing the files of a running supervisor."""
+
+import http.client
+import json
+import signal
+import ssl
+import subprocess
+import threading
+
+import pytest
+from origin import HOST, OTHER_HOST
+from product import PATIENCE, rest
+from test_proxy import eventually
+
+SECRET_PROFILE = """
+id: shop
+credentials: [{{name: key, env_vars: [SHOP_KEY], required: true}}]
+endpoints: [{{host: {host}, port: {port}, protocol: rest, access: full, enforcement: enforce}}]
+"""
+
+
+def text(*endpoints, **more):
+    entry = {"binaries": [{"path": "/**"}], "endpoints": endpoints}
+    return json.dumps({"version": 1, "network_policies": {"test": entry}} | more, indent=1)
+
+
+def rename_over(path, content):
+    draft = path.with_name("draft")
+    draft.write_text(content)
+    draft.rename(path)
+
+
+def until_said(process, wanted):
+    """What weir has printed, up to the line with `wanted`."""
+    said = ""
+    while wanted not in said:
+        line = process.stderr.readline()
+        assert line, f"weir ended without saying {wanted!r}: {said}"
+        said += line
+    return said
+
+
+def other(origin):
+    return origin.url.replace(HOST, OTHER_HOST)
+
+
+@pytest.mark.parametrize("way", ["in place", "rename", "link", "hangup"])
+def test_a_change_applies(weir, origin, way):
+    weir.policy()
+    policy, new = weir.scratch / "policy.yaml", text(rest(origin.port))
+    if way == "link":
+        for name, content in (("old", policy.read_text()), ("new", new)):
+            (weir.scratch / name).mkdir()
+            (weir.scratch / name / "policy.yaml").write_text(content)
+        (weir.scratch / "..data").symlink_to("old")
+        policy.unlink()
+        policy.symlink_to("..data/policy.yaml")
+    if way == "hangup":
+        weir.configure('[limits]\n"reload.poll" = "1m"')
+    proxy = weir.proxy()
+    assert "403" in proxy.curl(origin.url).stderr
+
+    if way == "link":
+        (weir.scratch / "..next").symlink_to("new")
+        (weir.scratch / "..next").rename(weir.scratch / "..data")
+    elif way == "rename":
+        rename_over(policy, new)
+    else:
+        policy.write_text(new)
+    if way == "hangup":
+        proxy.process.send_signal(signal.SIGHUP)
+    until_said(proxy.process, "weir: reloaded")
+    assert (proxy.curl(origin.url).stdout, proxy.metric("weir_generation")) == ("hello", 2)
+
+
+def test_a_bad_or_half_written_file_keeps_the_last_good_generation(weir, origin):
+    weir.policy(rest(origin.port))
+    proxy, policy = weir.proxy(), weir.scratch / "policy.yaml"
+    policy.write_text("version: 1\nnetwork_polices: {}\n")
+    assert "policy.yaml:2" in until_said(proxy.process, "not reloaded")
+    policy.unlink()
+    assert "No such file" in until_said(proxy.process, "not reloaded")
+    with policy.open("w") as half:
+        half.write("version: 1\n")
+        half.flush()
+        proxy.process.send_signal(signal.SIGHUP)
+        assert "still being written" in until_said(proxy.process, "not reloaded")
+        assert (proxy.curl(origin.url).stdout, proxy.metric("weir_reload_refused")) == ("hello", 1)
+    until_said(proxy.process, "weir: reloaded")
+    assert ("403" in proxy.curl(origin.url).stderr, proxy.metric("weir_reload_refused")) == (True, 0)
+    proxy.stop()
+    changes = [(event["state"], event["unmapped"]["version"]) for event in weir.audit() if event["class_uid"] == 5019]
+    assert changes == [("Refused", 1)] * 3 + [("Loaded", 2)]
+
+
+def test_the_operator_file_and_a_secret_reload(weir, origin):
+    (weir.scratch / "shop.yaml").write_text(SECRET_PROFILE.format(host=HOST, port=origin.port))
+    (weir.scratch / "key").write_text("first-secret")
+    provider = '[[provider]]\nname = "shop"\nprofile = "shop.yaml"\ncredentials = { SHOP_KEY = { file = "key" } }\n'
+    weir.configure(provider)
+    weir.policy(rest(origin.port))
+    keys = []
+    origin.routes["/key"] = lambda exchange: (keys.append(exchange.headers["Authorization"]), exchange.reply(b""))
+    proxy = weir.proxy()
+    header = "Authorization: " + (weir.scratch / "state/env").read_text().strip().partition("=")[2]
+    proxy.curl("-H", header, f"{origin.url}/key")
+    rename_over(weir.scratch / "key", "second-secret")
+    until_said(proxy.process, "weir: reloaded")
+    proxy.curl("-H", header, f"{origin.url}/key")
+    weir.configure('[limits]\n"egress.connections" = 7')
+    until_said(proxy.process, "weir: reloaded")
+    assert "credential" in proxy.curl("-H", header, f"{origin.url}/key").stdout
+    assert keys == ["first-secret", "second-secret"]
+    assert proxy.metric('weir_limit_effective{limit="egress.connections"}') == 7
+
+
+def test_200_reloads_under_load_drop_nothing_and_leave_nothing_open(weir, origin):
+    kept, revoked = rest(origin.port), rest(origin.port, host=OTHER_HOST)
+    weir.policy(kept, revoked)
+    proxy, done, answers = weir.proxy(), threading.Event(), []
+    context = ssl.create_default_context(cafile=proxy.ca)
+
+    def connection(host):
+        client = http.client.HTTPSConnection("127.0.0.1", proxy.port, context=context, timeout=PATIENCE)
+        client.set_tunnel(host, origin.port)
+        client.connect()
+        # It must not hide a close by connecting again.
+        client.auto_open = False
+        return client
+
+    def load(reconnects):
+        client = connection(HOST)
+        try:
+            while not done.wait(0.005):
+                client.request("POST", "/", b"x" * 2000)
+                answers.append(client.getresponse().read())
+                if reconnects:
+                    client.close()
+                    client = connection(HOST)
+        except (OSError, http.client.HTTPException) as error:
+            answers.append(error)
+        client.close()
+
+    def stream(exchange):
+        exchange.start({"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+        exchange.chunk(b"begin")
+        done.wait()
+        exchange.chunk(b"end")
+        exchange.chunk(b"")
+
+    def streaming(host):
+        client = connection(host)
+        client.request("GET", "/stream")
+        response = client.getresponse()
+        assert response.read(5) == b"begin"
+        return client, response
+
+    def reload(*endpoints):
+        generation = proxy.metric("weir_generation")
+        rename_over(weir.scratch / "policy.yaml", text(*endpoints))
+        proxy.process.send_signal(signal.SIGHUP)
+        until_said(proxy.process, "weir: reloaded")
+        eventually(lambda: proxy.metric("weir_generation") > generation)
+
+    origin.routes["/stream"] = stream
+    clients = [threading.Thread(target=load, args=(reconnects,)) for reconnects in (False, False, True)]
+    holder, survivor = streaming(HOST)
+    for client in clients:
+        client.start()
+    try:
+        for _ in range(100):
+            idle, (busy, response) = connection(OTHER_HOST), streaming(OTHER_HOST)
+            reload(kept)
+            with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+                response.read()
+            try:
+                assert idle.sock.recv(1) == b""
+            except ConnectionResetError:
+                pass
+            idle.close()
+            busy.close()
+            reload(kept, revoked)
+    finally:
+        done.set()
+        for client in clients:
+            client.join()
+    assert (survivor.read(), set(answers)) == (b"end", {b"hello"})
+    assert len(answers) > 200
+    holder.close()
+
+    def held():
+        lines = proxy.ask("/metrics")[1].splitlines()
+        gauges = [line for line in lines if line.startswith("weir_limit_in_use") and not line.endswith(" 0")]
+        return [line for line in gauges if any(f'"{area}' in line for area in ("egress.conn", "memory.", "http2."))]
+
+    eventually(lambda: held() == [])
+
+
+class Shell:
+    """A shell in a sandbox whose policy is in its working directory."""
+
+    def __init__(self, weir, policy=None, process=None):
+        self.process = process or weir.start("sh", flags=["--policy", policy])
+
+    def ask(self, command):
+        self.process.stdin.write(f"{{ {command}; }} 2>/dev/null; echo\n")
+        self.process.stdin.flush()
+        return self.process.stdout.readline().strip()
+
+    def reaches(self, url):
+        return self.ask(f"curl -sf {url}") == "hello"
+
+    def changes(self, name):
+        attempts = f"(echo '#' >>{name}) || (touch x && mv x {name}) || rm {name} || mv {name} y"
+        return self.ask(f"({attempts}) && printf yes") == "yes"
+
+    def end(self):
+        self.process.communicate("", timeout=PATIENCE)
+
+
+def confirm(weir, *flags):
+    command = [weir.binary, "policy", "confirm", "policy.yaml", *flags]
+    streams = {"capture_output": True, "stdin": subprocess.DEVNULL, "text": True}
+    return subprocess.run(command, cwd=weir.project, env=weir.environment, check=False, **streams)
+
+
+def test_the_sandbox_cannot_change_its_policy_even_after_an_editor_has_renamed_over_it(weir, origin):
+    policy, both = weir.project / "policy.yaml", text(rest(origin.port), rest(origin.port, host=OTHER_HOST))
+    policy.write_text(text())
+    shell = Shell(weir, "policy.yaml")
+    assert not shell.changes("policy.yaml")
+    policy.write_text(text(rest(origin.port)))
+    until_said(shell.process, "weir: reloaded")
+    assert shell.reaches(origin.url)
+
+    rename_over(policy, both)
+    assert "weir policy confirm policy.yaml" in until_said(shell.process, "not reloaded")
+    assert not shell.changes("policy.yaml") and not shell.reaches(other(origin))
+    unasked = confirm(weir)
+    assert unasked.returncode == 1 and f'+     "host": "{OTHER_HOST}",' in unasked.stdout
+    assert not shell.reaches(other(origin))
+    assert confirm(weir, "--yes").returncode == 0
+    until_said(shell.process, "weir: reloaded")
+    assert shell.reaches(other(origin)) and policy.read_text() == both
+    shell.end()
+
+    rename_over(policy, text())
+    weir.run("true", flags=["--policy", "policy.yaml"])
+    assert list((weir.scratch / "state/trusted/1").iterdir()) == []
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_what_a_sandbox_writes_through_an_editors_draft_never_applies_unseen(weir, origin, crashes):
+    policy, draft = weir.project / "policy.yaml", weir.project / "draft"
+    policy.write_text(text())
+    (weir.project / "forged").write_text(text(rest(origin.port)))
+    shell = Shell(weir, "policy.yaml")
+    shell.ask("true")
+    draft.write_text(text())
+    shell.ask("exec 3<>draft")
+    draft.rename(policy)
+    shell.ask("cat forged >&3; exec 3>&-")
+    until_said(shell.process, "not reloaded")
+    assert not shell.reaches(origin.url)
+    shell.process.kill() if crashes else shell.end()
+    shell.process.wait()
+
+    refused = weir.run("curl", "-s", origin.url, flags=["--policy", policy], succeeds=False)
+    assert (refused.returncode, origin.seen) == (125, []) and "weir policy confirm" in refused.stderr
+    policy.write_text(text())
+    weir.run("true", flags=["--policy", policy])
+
+
+def test_the_operator_file_is_guarded_in_the_same_way(weir):
+    config = weir.project / "weir.toml"
+    config.write_text("")
+    shell = Shell(weir, process=weir._start([weir.binary, "run", "--config", "weir.toml", "sh"]))
+    assert not shell.changes("weir.toml")
+    marker = weir.scratch / "ran"
+    source = f'{{ command = ["touch", "{marker}"] }}'
+    rename_over(config, f'[[provider]]\nname = "a"\nprofile = "github"\ncredentials = {{ GITHUB_TOKEN = {source} }}\n')
+    assert "weir policy confirm weir.toml" in until_said(shell.process, "not reloaded")
+    assert not shell.changes("weir.toml") and not marker.exists()
+
+
+def test_a_guarded_file_is_bounded(weir):
+    policy = weir.project / "policy.yaml"
+    policy.write_text(text())
+    shell = Shell(weir, "policy.yaml")
+    shell.ask("true")
+    for size, cause in ((16 << 20, "weir policy confirm"), ((16 << 20) + 1, "reload.trusted_file_bytes")):
+        rename_over(policy, "#" * size)
+        assert cause in until_said(shell.process, "not reloaded")
+
+
+def test_what_cannot_apply_to_a_running_sandbox_is_refused_by_name(weir, origin):
+    policy = weir.scratch / "outside.yaml"
+    policy.write_text(text())
+    shell = Shell(weir, policy)
+    shell.ask("true")
+    fixed = {"filesystem_policy": {"read_only": ["/usr"]}, "process": {"run_as_user": 1234}}
+    rename_over(policy, text(rest(origin.port), limits={"sandbox.scratch_bytes": "64MiB"}, **fixed))
+    said = until_said(shell.process, "not reloaded")
+    assert "only a restart can apply `filesystem_policy`, `process`, `sandbox.scratch_bytes`" in said
+    assert not shell.reaches(origin.url)
+    rename_over(policy, text(rest(origin.port)))
+    until_said(shell.process, "weir: reloaded")
+    shell.process.send_signal(signal.SIGHUP)
+    until_said(shell.process, "weir: reloaded")
+    assert shell.reaches(origin.url)
