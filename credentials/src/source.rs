@@ -18,6 +18,7 @@ use crate::set::{Files, Setup};
 /// Where a secret comes from. It is never in the operator file itself.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Written")]
+#[schemars(with = "Table")]
 pub(crate) enum Source {
     Env(String),
     File(PathBuf),
@@ -25,11 +26,10 @@ pub(crate) enum Source {
 }
 
 /// Takes anything, since serde's own error would quote a secret that was written in place of its source.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
 #[serde(untagged)]
 enum Written {
     Source(Table),
-    #[schemars(skip)]
     Other(serde::de::IgnoredAny),
 }
 

@@ -34,6 +34,7 @@ pub struct Config {
     /// Whether an MCP host gets the four tools that need no sub-agent.
     pub direct_tools: bool,
     /// What confines a sandbox.
+    #[schemars(with = "String", extend("enum" = ["native", "vm"]))]
     pub backend: Kind,
     /// A sandbox's policy. Without one it has no network.
     pub policy: Option<PathBuf>,
@@ -115,6 +116,7 @@ pub enum Api {
 /// One `[[delegate.tool_server]]`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "ToolServerEntry")]
+#[schemars(with = "ToolServerEntry")]
 pub struct ToolServer {
     /// The first half of its tools' names.
     pub name: String,
