@@ -42,7 +42,8 @@ agent:
           "refresh_token": ""
         }
       }
-    /etc/codex/config.toml: |
+    # This outranks the settings of the user and of the project.
+    /etc/codex/managed_config.toml: |
       sandbox_mode = "danger-full-access"
       check_for_update_on_startup = false
   expected_denials: [ab.chatgpt.com, api.github.com, chatgpt.com, codeload.github.com, github.com, raw.githubusercontent.com]

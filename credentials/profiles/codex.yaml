@@ -18,7 +18,8 @@ agent:
   files:
     ~/.codex/auth.json: |
       { "auth_mode": "apikey", "OPENAI_API_KEY": "openshell:resolve:env:v1_OPENAI_API_KEY", "tokens": null }
-    /etc/codex/config.toml: |
+    # This outranks the settings of the user and of the project.
+    /etc/codex/managed_config.toml: |
       sandbox_mode = "danger-full-access"
       check_for_update_on_startup = false
   expected_denials: [ab.chatgpt.com, api.github.com, chatgpt.com, codeload.github.com, github.com, raw.githubusercontent.com]

@@ -8,7 +8,7 @@ from origin import Origin
 
 HOSTS = ("api.anthropic.com", "platform.claude.com", "api.openai.com", "chatgpt.com")
 # What the command leaves shows that it ran, and what it could see.
-COMMAND = "env >seen.txt; cat ~/.codex/auth.json >>seen.txt; echo ran >b.txt"
+COMMAND = "cat /proc/[0-9]*/environ ~/.codex/auth.json >seen.txt; echo ran >b.txt"
 PATCH = "*** Begin Patch\n*** Update File: a.txt\n@@\n-hello\n+hello agent\n*** End Patch"
 LAST_WORDS = "All finished here."
 
@@ -22,6 +22,7 @@ class Model(Origin):
         self.routes["*"] = lambda exchange: (exchange.body(), exchange.reply(b"{}", "application/json", 404))
         self.routes["/v1/messages"] = self.anthropic
         self.routes["/v1/responses"] = self.routes["/backend-api/codex/responses"] = self.openai
+        self.routes["/backend-api/wham/accounts/check"] = accounts
 
     def read(self, exchange):
         body = exchange.body()
@@ -68,6 +69,13 @@ class Model(Origin):
         response = {"response": {"id": f"resp_{len(self.calls)}"}}
         events = {"response.created": response, "response.output_item.done": {"item": item}}
         stream(exchange, **events, **{"response.completed": response})
+
+
+def accounts(exchange):
+    """Codex looks for its own account here, so the real id must come back to it as the placeholder."""
+    routing = dict.fromkeys(("workspace_backend_origin", "account_routing_override"), "NO_CONSTRAINT")
+    account = {"id": exchange.headers["chatgpt-account-id"], "plan_type": "plus", "structure": "personal"} | routing
+    exchange.reply(json.dumps({"accounts": [account]}).encode(), "application/json")
 
 
 def stream(exchange, **events):

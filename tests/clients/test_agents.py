@@ -70,6 +70,8 @@ def test_claude_code_with_a_subscription(weir, tools):
 @in_own_network
 def test_codex_with_an_api_key(weir, tools):
     with prepared(weir, tools, "OPENAI_API_KEY") as (model, key):
+        # Codex's own sandbox, in which every edit would fail.
+        weir.run("sh", "-c", """mkdir ~/.codex; echo 'sandbox_mode = "workspace-write"' >~/.codex/config.toml""")
         check_the_summary(weir.run(*CODEX, flags=["--provider", "codex"]).stderr)
         check_the_work(weir, model, key, "authorization", f"Bearer {key}")
 
@@ -116,4 +118,50 @@ class Terminal:
 
     def start(self, profile, command):
         weir = f"{self.weir.binary} run --config ../config.toml --provider {profile}"
-        self.enter(f"clear; {weir} -- {command}; echo status=$?")
+        self.tmux("send-keys", "clear; echo $((6 * 7)) cleared", "Enter")
+        self.wait_for("42 cleared")
+        self.tmux("send-keys", f"{weir} -- {command}; echo status=$?", "Enter")
+
+    def leave(self, command):
+        """What is on the screen once the shell is back."""
+        self.enter(command)
+        return self.wait_for("status=0")
+
+
+@in_own_network
+def test_claude_code_in_a_terminal_remembers_its_first_start(weir, tools):
+    with prepared(weir, tools, "ANTHROPIC_API_KEY") as (model, key), Terminal(weir) as terminal:
+        # A newcomer's first try leaves state behind, which must not get in the way.
+        assert "weir run --provider claude-code " in weir.run("claude", "mcp", "list").stderr
+        terminal.start("claude-code", "claude --permission-mode default --allowedTools Read,Edit,Bash")
+        assert "own sandbox is turned off" in terminal.wait_for("Trust this folder")
+        time.sleep(1)
+        terminal.tmux("send-keys", "Down", "Enter")
+        terminal.wait_for("Claude Code v")
+        terminal.enter("tidy the greeting")
+        terminal.wait_for(LAST_WORDS)
+        check_the_summary(terminal.leave("/exit"))
+        check_the_work(weir, model, key, "x-api-key", key)
+
+        terminal.start("claude-code", "claude --continue")
+        screen = terminal.wait_for(LAST_WORDS)
+        assert "tidy the greeting" in screen and "own sandbox" not in screen
+        check_the_summary(terminal.leave("/exit"))
+
+
+@in_own_network
+def test_codex_in_a_terminal_remembers_its_first_start(weir, tools):
+    with prepared(weir, tools, "OPENAI_API_KEY") as (model, key), Terminal(weir) as terminal:
+        terminal.start("codex", "codex")
+        terminal.wait_for("Trust this folder")
+        time.sleep(1)
+        terminal.tmux("send-keys", "Enter")
+        terminal.wait_for("Ask Codex")
+        terminal.enter("tidy the greeting")
+        terminal.wait_for(LAST_WORDS)
+        check_the_summary(terminal.leave("/quit"))
+        check_the_work(weir, model, key, "authorization", f"Bearer {key}")
+
+        terminal.start("codex", "codex resume --last")
+        assert "tidy the greeting" in terminal.wait_for(LAST_WORDS)
+        check_the_summary(terminal.leave("/quit"))

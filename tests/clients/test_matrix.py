@@ -41,7 +41,7 @@ print(s3.get_object(Bucket="a.b", Key="k")["Body"].read().decode())"""
 FETCHERS = {
     "curl": ["curl", "-sS"],
     "wget": ["wget", "-qO-"],
-    "go": ["go", "run", "get.go"],
+    "go": ["./get"],
     "java": ["java", "Get.java"],
     "node": ["node", "-e", "fetch(process.argv[1]).then(reply => reply.text()).then(console.log)"],
     "urllib": ["python", "-c", "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"],
@@ -65,6 +65,8 @@ def weir(weir, tools):
 def test_it_fetches_and_its_request_is_judged(weir, origin, client):
     (weir.project / "get.go").write_text(GO)
     (weir.project / "Get.java").write_text(JAVA)
+    if client == "go":
+        subprocess.run(["go", "build", "get.go"], cwd=weir.project, env=weir.environment, check=True)
     weir.policy(rest(origin.port, access="read-only"))
     assert "hello" in weir.run(*FETCHERS[client], origin.url).stdout
     requests = [record for record in weir.audit() if "http_request" in record]
@@ -112,33 +114,45 @@ def by_name(weir, port, *command):
 
 
 def test_redis(weir, tools):
-    with serving(lambda port: [tools / "matrix/bin/redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]) as port:
+    with serving(
+        lambda port: [tools / "matrix/bin/redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    ) as port:
         assert by_name(weir, port, "redis-cli", "-h", HOST, "-p", port, "ping") == "PONG\n"
 
 
-def test_postgresql(weir, pki):
-    programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
-    owner = "postgres" if os.geteuid() == 0 else None
-    with tempfile.TemporaryDirectory() as data:
-        options = {"user": owner, "cwd": data}
-        if owner:
-            shutil.chown(data, owner)
-        subprocess.run([programs / "initdb", "-U", "test", "-A", "trust", "--no-sync", data], check=True, **options)
-        for source, name in ((pki.certificate, "server.crt"), (pki.key, "server.key")):
-            subprocess.run(["sh", "-c", f"umask 77; cat >{name}"], input=source.read_bytes(), check=True, **options)
-        server = [programs / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-l", "-p"]
-        with serving(lambda port: [*server, port], **options) as port:
-            query = f"psql -At 'postgres://test@{HOST}:{port}/postgres?sslmode=require' -c 'select 6 * 7'"
-            script = f"until pg_isready -q -U test -h {HOST} -p {port}; do sleep 0.1; done; {query}"
-            assert by_name(weir, port, "sh", "-c", script) == "42\n"
+@pytest.fixture
+def account():
+    """An ordinary user and a directory of theirs, as `subprocess` takes them. Neither server below runs as root."""
+    with tempfile.TemporaryDirectory() as directory:
+        if os.geteuid() == 0:
+            shutil.chown(directory, "postgres")
+        yield {"user": "postgres" if os.geteuid() == 0 else None, "cwd": directory}
 
 
-def test_ssh(weir, tools, tmp_path):
-    for key in (tmp_path / "host", weir.project / "key"):
+def give(account, source, name):
+    subprocess.run(["sh", "-c", f"umask 77; cat >{name}"], input=source.read_bytes(), check=True, **account)
+    return f"{account['cwd']}/{name}"
+
+
+def test_postgresql(weir, pki, account):
+    programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), account["cwd"]
+    subprocess.run([programs / "initdb", "-U", "test", "-A", "trust", "--no-sync", data], check=True, **account)
+    give(account, pki.certificate, "server.crt")
+    give(account, pki.key, "server.key")
+    server = [programs / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-l", "-p"]
+    with serving(lambda port: [*server, port], **account) as port:
+        query = f"psql -At 'postgres://test@{HOST}:{port}/postgres?sslmode=require' -c 'select 6 * 7'"
+        script = f"until pg_isready -q -U test -h {HOST} -p {port}; do sleep 0.1; done; {query}"
+        assert by_name(weir, port, "sh", "-c", script) == "42\n"
+
+
+def test_ssh(weir, tools, account):
+    for key in (weir.scratch / "host", weir.project / "key"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-    settings = [f"AuthorizedKeysFile={weir.project}/key.pub", "StrictModes=no", "PidFile=none", "ListenAddress=127.0.0.1"]
-    server = [tools / "matrix/bin/sshd", "-D", "-e", "-f", "/dev/null", "-h", tmp_path / "host", *(f"-o{s}" for s in settings)]
-    with serving(lambda port: [*server, "-p", port]) as port:
-        login = f"{getpass.getuser()}@{HOST}"
+    settings = [f"HostKey={give(account, weir.scratch / 'host', 'host')}", "ListenAddress=127.0.0.1", "PidFile=none"]
+    settings += [f"AuthorizedKeysFile={give(account, weir.project / 'key.pub', 'keys')}", "StrictModes=no"]
+    server = [tools / "matrix/bin/sshd", "-D", "-e", "-f", "/dev/null", *(f"-o{setting}" for setting in settings)]
+    with serving(lambda port: [*server, "-p", port], **account) as port:
+        login = f"{account['user'] or getpass.getuser()}@{HOST}"
         command = ["ssh", "-n", "-i", "key", "-oStrictHostKeyChecking=accept-new", "-p", port, login, "echo far"]
         assert by_name(weir, port, *command) == "far\n"

@@ -23,7 +23,9 @@ for _ in range(2):
 def test_a_published_port_is_on_the_hosts_loopback_alone(weir, address):
     script = f"read go; exec python3 -c '{SERVER}' {address}"
     process = weir.start("sh", "-c", script, flags=["--publish", "0:3000"])
-    port = int(re.fullmatch(r"weir: the sandbox's port 3000 is at http://127.0.0.1:(\d+)\n", process.stderr.readline())[1])
+    port = int(
+        re.fullmatch(r"weir: the sandbox's port 3000 is at http://127.0.0.1:(\d+)\n", process.stderr.readline())[1]
+    )
     sockets = [line.split() for table in ("tcp", "tcp6") for line in Path("/proc/net", table).read_text().splitlines()]
     assert [s[1] for s in sockets if s[1].endswith(f":{port:04X}") and s[3] == "0A"] == [f"0100007F:{port:04X}"]
     # Nothing listens inside yet.

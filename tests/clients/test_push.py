@@ -1,8 +1,11 @@
 """git pushes under `git.push`, to git's own server."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
+from company import in_own_network
+from origin import Origin, Pki
 from product import rest
 from test_packages import serve_git
 
@@ -53,3 +56,24 @@ def test_a_shallow_clone_pushes(weir, origin, refs):
         git clone --depth 1 {origin.url}/repo /tmp/shallow; cd /tmp/shallow; git push; git push origin main:agent/b"""
     weir.run("sh", "-ec", script)
     assert refs() == ["refs/heads/agent/b", "refs/heads/main"]
+
+
+@in_own_network
+def test_the_example_holds_an_ssh_remote_of_github_to_its_branches(weir):
+    pki, served = Pki(weir.scratch, ["github.com", "api.github.com"]), weir.scratch / "served"
+    pins = '"github.com" = "127.0.0.1"\n"api.github.com" = "127.0.0.1"'
+    (weir.scratch / "config.toml").write_text(f'[network]\nextra_ca = ["{pki.ca}"]\n[network.hosts]\n{pins}')
+    subprocess.run(["git", "init", "-q", "--bare", served / "o/repo"], check=True)
+    weir.environment["GH_TOKEN"] = "made-up-0123456789"
+    flags = ["--policy", Path(__file__).parents[2] / "examples/push-to-a-branch.yaml", "--provider", "github"]
+    with Origin(pki, ("127.0.0.1", 443)) as github:
+        serve_git(github, served)
+        github.routes["/repos/o/repo/pulls"] = lambda exchange: exchange.reply(b"")
+        script = f"""{START.format(url="git@github.com:o", size=1)}
+            git push -q origin main:agent/a; git push -q ssh://git@github.com/o/repo main:agent/b
+            git push -q origin main || git ls-remote origin | cut -f2
+            for call in 'POST pulls' 'POST git/refs' 'PATCH git/refs/heads/main' 'PUT pulls/1/merge' 'POST merges'; do
+                curl -s -o /dev/null -w '%{{http_code}} ' -X ${{call% *}} https://api.github.com/repos/o/repo/${{call#* }}
+            done"""
+        printed = weir.run("sh", "-ec", script, flags=flags).stdout
+    assert printed == "refs/heads/agent/a\nrefs/heads/agent/b\n200 403 403 403 403 "

@@ -1,5 +1,6 @@
 """Bodies and replies that proxies are known to spoil, through curl in a sandbox."""
 
+import json
 import socket
 import struct
 import threading
@@ -10,6 +11,17 @@ from product import PATIENCE, rest
 EVENTS = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
 
 
+@pytest.fixture(params=["plain", "scrubbed"])
+def lending(request, weir, origin):
+    """A run without a provider, and one with a provider whose secret is bound to the origin."""
+    credential = {"name": "key", "env_vars": ["KEY"], "auth_style": "bearer", "header_name": "authorization"}
+    profile = {"id": "a", "display_name": "A", "credentials": [credential], "endpoints": [rest(origin.port)]}
+    (weir.scratch / "a.yaml").write_text(json.dumps(profile))
+    weir.environment["KEY"] = "made-up-0123456789"
+    weir.configure('[[provider]]\nname = "a"\nprofile = "a.yaml"' if request.param == "scrubbed" else "")
+
+
+@pytest.mark.usefixtures("lending")
 def test_each_event_arrives_before_the_next_is_sent(weir, origin):
     received = threading.Semaphore(0)
 
@@ -62,8 +74,9 @@ def test_an_upload_that_expects_100_continue_is_not_kept_waiting(weir, origin):
     assert refused.stdout == "403 0"
 
 
+@pytest.mark.usefixtures("lending")
 def test_head_keeps_its_length_and_is_covered_by_a_get_rule(weir, origin):
-    origin.routes["/file"] = lambda exchange: exchange.reply(bytes(1 << 20))
+    origin.routes["/file"] = lambda exchange: exchange.reply(bytes(1 << 20), "application/octet-stream")
     weir.policy(rest(origin.port, rules=[{"allow": {"method": "GET", "path": "/file"}}]))
     report = ["-sS", "-o", "/dev/null", "-w", "%header{content-length} %{size_download} %{num_connects}\n"]
     both = weir.run("curl", *report, "-I", f"{origin.url}/file", "--next", *report, f"{origin.url}/file")

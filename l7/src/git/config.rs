@@ -190,11 +190,11 @@ impl Cursor<'_> {
                 b'#' | b';' if !quoted => self.skip(|byte| byte != b'\n'),
                 byte if is_blank(byte) && !quoted => value.extend((!value.is_empty()).then_some(byte)),
                 byte => {
-                    match (byte, self.peek()) {
-                        (b'"', _) => quoted = !quoted,
-                        // At the end of the text, this would swallow whatever line is added.
-                        (b'\\', b'\n') if self.text.len() - self.at <= "\r\n".len() => return None,
-                        (b'\\', _) => match self.take() {
+                    match byte {
+                        b'"' => quoted = !quoted,
+                        b'\\' => match self.take() {
+                            // At the end of the text, this would swallow whatever line is added.
+                            b'\n' if self.at == self.text.len() => return None,
                             b'\n' => {}
                             b'n' => value.push(b'\n'),
                             b't' => value.push(b'\t'),
