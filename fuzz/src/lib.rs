@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, reason = "a panic is how a check fails")]
 
 mod agent;
+mod advisor;
 mod bodies;
 mod credentials;
 mod delegation;
@@ -34,6 +35,7 @@ const TARGETS: &[(&str, Check)] = &[
     ("placeholders", credentials::placeholders),
     ("policy", policy::file),
     ("profile", credentials::profile),
+    ("proposal", advisor::proposal),
     ("protobuf", protobuf::fields),
     ("request_head", http::request_head),
     ("response_head", http::response_head),

@@ -161,10 +161,10 @@ impl Exchange<'_> {
         }
     }
 
-    /// Ends when there is nothing left to ask, as after `always` for a request like this one.
+    /// Ends when a reload leaves nothing to ask, as after `always` for a request like this one.
     async fn until_allowed(&self, to: &Authority, body: &[u8]) {
-        let mut changes = self.session.shared.advisor.changes();
-        while changes.changed().await.is_ok() && !matches!(self.need((Mode::Ask, to), body).await, Ok(None)) {}
+        let mut reloads = self.session.shared.generation.subscribe();
+        while reloads.changed().await.is_ok() && !matches!(self.need((Mode::Ask, to), body).await, Ok(None)) {}
     }
 
     async fn local(&mut self, upload: &mut impl Upload, reply: &mut impl Reply) -> Result<Ending, Cause> {
