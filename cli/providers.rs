@@ -105,14 +105,15 @@ pub(crate) fn check_command(config: &Config, command: &[OsString]) -> Result<(),
     }
 }
 
-/// The placeholders as lines that a shell can source. A value is quoted only where it must be.
+/// The placeholders as lines that a shell can source.
 pub(crate) fn env_file(credentials: &Credentials) -> String {
-    let line = |(name, value): (String, String)| match value
-        .bytes()
-        .all(|c| c.is_ascii_alphanumeric() || b"_-.:/".contains(&c))
-    {
+    credentials.variables().map(env_line).collect()
+}
+
+/// A value is quoted only where it must be.
+pub(crate) fn env_line((name, value): (String, String)) -> String {
+    match value.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-.:/".contains(&c)) {
         true => format!("{name}={value}\n"),
         false => format!("{name}='{}'\n", value.replace('\'', r"'\''")),
-    };
-    credentials.variables().map(line).collect()
+    }
 }

@@ -1,8 +1,9 @@
 //! `weir proxy`: the supervisor alone, for a workload that something else confines.
 
+mod capture;
+
 use std::fs::{self, DirBuilder};
-use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -13,6 +14,7 @@ use weir_limits::Limits;
 use weir_limits::credentials::SECRET_BYTES;
 use weir_supervisor::Callers;
 
+use self::capture::Capture;
 use crate::assemble::{Assembly, Options, listen};
 use crate::config::{Config, state_dir};
 use crate::fleet::member::Naming;
@@ -34,6 +36,12 @@ pub(crate) struct Args {
     /// Write ca.pem, which clients must trust, and the placeholders in env, here [default: $WEIR_STATE_DIR, else the XDG state directory]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Also serve DNS, and connections that a firewall redirects, on this IPv4 address. The CA then outlives a restart
+    #[arg(long, value_name = "ADDR")]
+    capture: Option<SocketAddrV4>,
+    /// Write ca.pem and env here instead, so that a workload can be given them without the state directory
+    #[arg(long, value_name = "DIR")]
+    share_dir: Option<PathBuf>,
     /// Attach a provider and open its endpoints: anthropic, aws-s3, github, openai, a profile's file, or a [[provider]]
     #[arg(long, value_name = "PROFILE")]
     provider: Vec<String>,
@@ -60,16 +68,19 @@ impl Args {
         let mut assembly = Assembly::new(&self.options, config, &policy)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.
         let socket = assembly.bind(self.listen)?;
-        let ca = assembly.new_ca()?;
+        let state = self.state_dir.clone().map_or_else(state_dir, Ok)?;
+        let capture = self.capture.map(|address| Capture::bind(address, &state, &mut assembly)).transpose()?;
+        let ca = capture.as_ref().map_or_else(|| assembly.new_ca(), |capture| capture.ca(&assembly.limits))?;
         assembly.around.state_dir.clone_from(&self.state_dir);
         assembly.around.resolve = Some(Box::new(|path| path.canonicalize().ok()));
         (assembly.around.is_sidecar, assembly.around.may_not_lend) = (true, self.may_not_lend());
-        let ca_file = self.state_dir.map_or_else(state_dir, Ok)?.join("ca.pem");
-        let env_file = ca_file.with_file_name("env");
-        if !placeholders.is_empty() {
-            publish(&env_file, &placeholders).map_err(Failure::to(format!("write {}", env_file.display())))?;
+        let shared = self.share_dir.as_ref().unwrap_or(&state);
+        let trust = if capture.is_some() { capture::share_trust(shared, &ca)? } else { String::new() };
+        let (ca_file, variables) = (shared.join("ca.pem"), placeholders + &trust);
+        if !variables.is_empty() {
+            publish(&shared.join("env"), &variables)?;
         }
-        publish(&ca_file, &ca.certificate_pem()).map_err(Failure::to(format!("write {}", ca_file.display())))?;
+        publish(&ca_file, &ca.certificate_pem())?;
 
         let callers =
             || Callers::on_this_host().map_err(Failure::to("identify callers (see `binaries` under [identity])"));
@@ -78,24 +89,52 @@ impl Args {
             let (mut terminate, mut interrupt) =
                 terminate.and_then(|t| Ok((t, interrupt?))).map_err(Failure::to("catch signals"))?;
             token.into_iter().for_each(|token| supervisor.require_client_token(token));
+            let captured = capture.map(|capture| capture.start(supervisor)).transpose()?;
             let listener = listen(socket)?;
             admin.inspect(|address| note(format_args!("admin on {address}")));
             let address = listener.local_addr().unwrap_or(self.listen);
             note(format_args!("listening on {address}; clients must trust {}", ca_file.display()));
+            let captured = async move {
+                match captured {
+                    Some(serving) => serving.await,
+                    None => std::future::pending().await,
+                }
+            };
+            // The listeners close with this statement, so that nothing new comes in during the drain.
             tokio::select! {
                 never = supervisor.serve_proxy(listener) => never,
-                _ = terminate.recv() => Ok(ExitCode::SUCCESS),
-                _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
+                never = captured => match never {},
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => return Ok(ExitCode::SUCCESS),
             }
+            tokio::select! {
+                drained = supervisor.drain() => if let Err(limit) = drained {
+                    note(format_args!("closing the connections that are still open: {limit}"));
+                },
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            Ok(ExitCode::SUCCESS)
         })
     }
 
     /// Whoever reaches the proxy can use its secrets, so beyond loopback that must be limited, or meant.
     fn may_not_lend(&self) -> bool {
-        !(self.listen.ip().to_canonical().is_loopback() || self.allow_any_client || self.client_token_file.is_some())
+        let is_guarded = self.listen.ip().to_canonical().is_loopback() || self.client_token_file.is_some();
+        !self.allow_any_client && (!is_guarded || self.open_capture().is_some())
+    }
+
+    /// A captured client does not know that it has a proxy, and so shows no token.
+    fn open_capture(&self) -> Option<SocketAddrV4> {
+        self.capture.filter(|address| !address.ip().is_loopback() && !self.allow_any_client)
     }
 
     fn client_token(&self, config: &Config) -> Result<Option<String>, Failure> {
+        if let Some(address) = self.open_capture().filter(|_| config.credentials.lends()) {
+            return Err(Failure::new(format!(
+                "anyone who reaches {address} could use the credentials; capture on loopback, or pass --allow-any-client"
+            )));
+        }
         match &self.client_token_file {
             Some(file) => read_secret_file(file, SECRET_BYTES, &Limits::new(&config.settings))
                 .map(Some)
@@ -111,9 +150,9 @@ impl Args {
 }
 
 /// Whoever waits for the file never sees half of it.
-fn publish(file: &Path, text: &str) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(Path::new(".")))?;
+fn publish(file: &Path, text: &str) -> Result<(), Failure> {
     let draft = file.with_extension(format!("{}.tmp", std::process::id()));
-    fs::write(&draft, text)?;
-    fs::rename(&draft, file)
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(Path::new(".")));
+    let written = made.and_then(|()| fs::write(&draft, text)).and_then(|()| fs::rename(&draft, file));
+    written.map_err(Failure::to(format!("write {}", file.display())))
 }

@@ -1,5 +1,5 @@
-//! The certificate authority of one sandbox. Its key exists only in the supervisor's memory, and in the snapshot
-//! of a suspended VM.
+//! The certificate authority of one sandbox. Its key exists only in the supervisor's memory, in the snapshot of a
+//! suspended VM, and in the state directory of a capturing sidecar.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};

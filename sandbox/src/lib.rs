@@ -31,6 +31,8 @@ pub use host::run::Sandbox;
 pub use host::start::{Network, Starting};
 pub use init::enter_if_init;
 pub use init::network::OWN_PORTS;
+pub use init::trust::system_roots;
+pub use plan::environment::TRUST as TRUST_VARIABLES;
 pub use plan::{Filesystem, Home, Plan, Spec};
 pub use resources::Resources;
 pub use review::Review;

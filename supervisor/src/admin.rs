@@ -37,6 +37,7 @@ async fn exchange(shared: &Arc<Shared>, mut wire: Wire) {
         "/readyz" if shared.counters.failing_listeners.load(Relaxed) > 0 => {
             (503, "a listener can't accept\n".to_owned())
         }
+        "/readyz" if shared.seats.is_closing() => (503, "draining\n".to_owned()),
         "/readyz" if !shared.seats.has_room() => (503, "egress.connections is used up\n".to_owned()),
         "/readyz" => (200, "ready\n".to_owned()),
         "/metrics" => (200, metrics::text(shared)),

@@ -1,5 +1,8 @@
 //! The sandbox's name server. It answers every name with a stand-in, and never asks anyone else.
 
+use std::io;
+use std::path::Path;
+
 use tokio::net::{TcpListener, UdpSocket};
 use weir_credentials::INFERENCE_HOST;
 use weir_limits::Deadline;
@@ -18,12 +21,18 @@ impl Supervisor {
         }
     }
 
+    /// Gives each name in `file` the address that it had, and adds every new one, so that a client's cached address
+    /// still means its name after a restart. Only for a supervisor that has answered no query yet.
+    pub fn keep_stand_ins(&self, file: &Path) -> io::Result<()> {
+        self.0.stand_ins.keep_in(file)
+    }
+
     /// The answer to one DNS message, or `None` if it deserves none.
     pub fn answer_dns(&self, query: &[u8]) -> Option<Vec<u8>> {
         self.0.answer(query)
     }
 
-    async fn serve_datagrams(&self, socket: &UdpSocket) -> ! {
+    pub(crate) async fn serve_datagrams(&self, socket: &UdpSocket) -> ! {
         let mut query = vec![0; self.0.limits.size(QUERY_BYTES) + 1];
         loop {
             let (length, client) = self.0.accepted(async || socket.recv_from(&mut query).await).await;
@@ -62,7 +71,7 @@ impl Shared {
     fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         weir_l7::dns::answer(query, &self.limits, |host| {
             match self.generation().policy.names(host) || host.as_str() == INFERENCE_HOST {
-                true => self.stand_ins.allowed(host).ok(),
+                true => self.stand_ins.kept(host),
                 false => Some(self.stand_ins.denied(host)),
             }
         })

@@ -7,6 +7,7 @@
 mod admin;
 mod answer;
 mod body;
+mod capture;
 mod carried;
 mod client_token;
 mod dns;
@@ -46,7 +47,7 @@ use weir_advisor::Advisor;
 use weir_audit::{Log, Summary};
 use weir_credentials::Tokens;
 use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
-use weir_limits::{Budget, Buffers, Deadline, Limits, Pools, egress, process};
+use weir_limits::{Budget, Buffers, Deadline, Exceeded, Limits, Pools, egress, process};
 use weir_middleware::Runner;
 use weir_net::{Ca, Network};
 
@@ -61,6 +62,7 @@ use crate::seats::{Seat, Seats};
 use crate::stand_ins::StandIns;
 
 const SETTLE_POLL: Duration = Duration::from_millis(1);
+const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 /// What a supervisor is made of.
 pub struct Parts {
@@ -164,6 +166,18 @@ impl Supervisor {
         // A connection that was accepted a moment ago has yet to take its place.
         tokio::task::yield_now().await;
         while limits.reading(egress::CONNECTIONS).in_use > 0 && deadline.run(sleep(SETTLE_POLL)).await.is_ok() {}
+    }
+
+    /// Once the listeners have closed, ends idle connections and waits for the others, for at most `egress.drain`.
+    pub async fn drain(&self) -> Result<(), Exceeded> {
+        let limits = &self.0.limits;
+        let deadline = Deadline::total(limits, process::DRAIN);
+        self.0.seats.close();
+        tokio::task::yield_now().await;
+        while limits.reading(egress::CONNECTIONS).in_use > 0 {
+            deadline.run(sleep(DRAIN_POLL)).await?;
+        }
+        Ok(())
     }
 
     /// Its questions, proposals and recent traffic.

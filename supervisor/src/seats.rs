@@ -1,8 +1,8 @@
 //! The budgets of connections and of HTTP/2 streams, and fairness between destinations.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::Notify;
@@ -18,6 +18,7 @@ pub(crate) struct Seats {
     /// Connections between requests, longest idle first.
     idle: Mutex<BTreeMap<u64, Idle>>,
     next_idle: AtomicU64,
+    closing: AtomicBool,
     connections_by_destination: Arc<Tally>,
     http2: Budget,
     streams: Budget,
@@ -63,6 +64,7 @@ impl Seats {
             budget: Budget::with_line(limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION),
             idle: Mutex::default(),
             next_idle: AtomicU64::default(),
+            closing: AtomicBool::default(),
             connections_by_destination: tally(CONNECTIONS),
             http2: Budget::new(limits, http2::CONNECTIONS),
             streams: Budget::new(limits, http2::STREAMS),
@@ -103,6 +105,16 @@ impl Seats {
         self.limits.reading(CONNECTIONS).in_use < self.limits.get(CONNECTIONS) || !lock(&self.idle).is_empty()
     }
 
+    /// Ends every idle connection, and from now on each one that falls idle.
+    pub(crate) fn close(&self) {
+        self.closing.store(true, Relaxed);
+        while self.evict(None) {}
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.closing.load(Relaxed)
+    }
+
     fn evict(&self, only: Option<&Host>) -> bool {
         let mut idle = lock(&self.idle);
         let oldest =
@@ -137,7 +149,7 @@ impl Seat {
         next: impl Future<Output = T>,
     ) -> Option<T> {
         let seats = &*self.seats;
-        if seats.limits.reading(CONNECTIONS).waiting > 0 {
+        if seats.limits.reading(CONNECTIONS).waiting > 0 || seats.is_closing() {
             return None;
         }
         let listing = Listing { seats, turn: seats.next_idle.fetch_add(1, Relaxed) };

@@ -77,6 +77,13 @@ rows! {
         terminal: "They are missing from the summary and the log",
         test: "the_exit_waits_briefly_for_open_connections",
     }
+    DRAIN = "egress.drain" {
+        "After SIGTERM, the wait of `weir proxy` for open requests, tunnels and WebSockets",
+        owner: "supervisor", Time, Sandbox,
+        range: (0, 8 * SECOND, 3600 * SECOND), Operator,
+        terminal: "They are closed and recorded, and it exits",
+        test: "a_drain_ends_idle_connections_and_waits_a_while_for_busy_ones",
+    }
     DENIALS = "audit.summary_entries" {
         "Distinct denials kept for the summary at exit",
         owner: "audit", Budget, Sandbox,

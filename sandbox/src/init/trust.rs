@@ -18,7 +18,7 @@ pub(crate) const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 
 /// Public roots stay, since a tunnel shows the origin's own certificate.
-pub(crate) fn system_roots() -> Vec<u8> {
+pub fn system_roots() -> Vec<u8> {
     SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default()
 }
 

@@ -12,7 +12,8 @@ use crate::init::network::PROXY;
 
 const PASSED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
 const PASSED_PREFIXES: [&str; 3] = ["LC_", "RUSTUP_", "PYENV_"];
-pub(crate) const TRUST: [&str; 5] =
+/// The variables that point clients at a file of roots.
+pub const TRUST: [&str; 5] =
     ["SSL_CERT_FILE", "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
 /// The usual places for global installs are the host's, and read-only, so these send them to the sandbox's home.
 const INSTALL_PREFIXES: [&str; 3] = ["CARGO_INSTALL_ROOT", "NPM_CONFIG_PREFIX", "PYTHONUSERBASE"];

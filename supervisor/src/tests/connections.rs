@@ -117,6 +117,28 @@ async fn the_exit_waits_briefly_for_open_connections() {
     assert!(rig.supervisor.summary().to_string().contains("to allow it: --allow unlisted.test\n"));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_drain_ends_idle_connections_and_waits_a_while_for_busy_ones() {
+    let reply = "HTTP/1.1 204 No Content\r\n\r\n";
+    let mut rig = Rig::new(&[]);
+    let (mut busy, mut slow) = rig.asked("other.test").await;
+    let (mut idle, mut prompt) = rig.asked("rest.test").await;
+    prompt.send(reply).await;
+    idle.head().await;
+    let late = async {
+        assert_eq!(timed(idle.rest()).await, (String::new(), 0));
+        tokio::time::sleep(std::time::Duration::from_millis(7900)).await;
+        slow.send(reply).await;
+        assert!(busy.rest().await.starts_with("HTTP/1.1 204"));
+    };
+    assert_eq!(tokio::join!(timed(rig.supervisor.drain()), late).0, (Ok(()), 7));
+
+    let mut rig = Rig::new(&[]);
+    let _unanswered = rig.asked("rest.test").await;
+    let (drained, seconds) = timed(rig.supervisor.drain()).await;
+    assert_eq!((drained.unwrap_err().limit().id(), seconds), ("egress.drain", 8));
+}
+
 #[tokio::test(flavor = "local")]
 async fn admin_connections_are_few_and_short() {
     let rig = Rig::new(&[("admin.connections", "2"), ("admin.exchange", "20s")]);
