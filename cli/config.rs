@@ -44,6 +44,7 @@ pub(crate) struct Config {
     pub(crate) middleware: Vec<Arc<Registration>>,
     pub(crate) delegate: weir_delegate::Config,
     pub(crate) reaper: weir_delegate::ReaperConfig,
+    pub(crate) temporal: Option<crate::schedule::Section>,
     /// For a supervisor: what this and its policy were read from, and the state that those files were in.
     pub(crate) inputs: Inputs,
     pub(crate) stamps: Stamps,
@@ -65,6 +66,7 @@ struct Document {
     middleware: Vec<weir_middleware::Section>,
     delegate: weir_delegate::Config,
     reaper: weir_delegate::ReaperConfig,
+    temporal: Option<crate::schedule::Section>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -117,6 +119,7 @@ impl Config {
             middleware: Vec::new(),
             delegate: Default::default(),
             reaper: Default::default(),
+            temporal: None,
             inputs: Inputs::default(),
             stamps: Stamps::default(),
         };
@@ -191,6 +194,16 @@ impl Config {
         let (listed, inference) = (document.provider, document.inference);
         self.providers = Providers { listed, inference, directory: file.directory.into() };
         (self.delegate, self.reaper) = (document.delegate, document.reaper);
+        self.temporal = document.temporal;
+        if let Some(temporal) = &mut self.temporal {
+            temporal
+                .ca
+                .iter_mut()
+                .chain(&mut temporal.api_key_file)
+                .for_each(|path| *path = file.directory.join(&path));
+            self.files.extend(temporal.ca.clone());
+            self.secret_files.extend(temporal.api_key_file.clone());
+        }
         Ok(())
     }
 }

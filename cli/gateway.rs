@@ -38,7 +38,7 @@ pub(crate) struct Args {
     /// A postgres:// URL, which replicas share. PGPASSWORD can give its password [default: SQLite]
     #[arg(long, value_name = "URL")]
     store: Option<String>,
-    /// The operator file, for its limits [default: weir/config.toml in the XDG config directory, if it exists]
+    /// The operator file, for its limits and the reaper [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The address to put in admin.toml, or several with commas between them [default: the one it listens on]
@@ -57,7 +57,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let config = Config::load(self.config.as_deref())?;
+        let mut config = Config::load(self.config.as_deref())?;
+        let shared = self.store.clone().filter(|url| url.starts_with("postgres"));
+        config.delegate.store = config.delegate.store.or(shared);
         let limits = Limits::new(&fit_descriptors(&config.settings)?);
         runtime()?.block_on(async {
             let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
@@ -77,6 +79,7 @@ impl Args {
             note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={}", file.display()));
             tokio::select! {
                 never = gateway.serve(listener, &identity) => never,
+                never = crate::schedule::beside_gateway(&config, &self.state_dir) => never,
                 _ = terminate.recv() => Ok(ExitCode::SUCCESS),
                 _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
             }

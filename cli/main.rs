@@ -29,6 +29,7 @@ mod proxy;
 mod reload;
 mod run;
 mod sandbox;
+mod schedule;
 mod schema;
 mod threads;
 mod top;

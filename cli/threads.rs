@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
 use weir_backend::Sandboxes;
 use weir_delegate::{Pass, Reaped, ReaperConfig, Threads};
 use weir_limits::Limits;
@@ -52,6 +53,9 @@ pub(crate) struct Reap {
     /// Say what a pass would remove, even if the reaper is not enabled, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Stay, and do this host's part of each sweep that the Temporal server under [temporal] schedules
+    #[arg(long, conflicts_with = "dry_run")]
+    worker: bool,
     #[command(flatten)]
     operator: Operator,
 }
@@ -118,6 +122,9 @@ async fn list(threads: &Threads, as_json: bool) -> Result<ExitCode, Failure> {
 
 impl Reap {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        if self.worker {
+            return self.work();
+        }
         self.operator.with(async |threads, config| {
             match threads.reap(config, self.dry_run, SystemTime::now()).await? {
                 Pass::Off if config.enabled || self.dry_run => note("the reaper is off, since reaper.idle is 0"),
@@ -132,13 +139,23 @@ impl Reap {
         })
     }
 
+    /// Every step can be taken twice, so a signal may end it anywhere.
+    fn work(&self) -> Result<ExitCode, Failure> {
+        let (config, state) = (Config::load(self.operator.config.as_deref())?, state_dir()?);
+        let missing = || Failure::new("--worker needs `address` under [temporal] in the operator file");
+        let section = config.temporal.as_ref().ok_or_else(missing)?;
+        runtime()?.block_on(async {
+            let mut terminate = signal(SignalKind::terminate()).map_err(Failure::to("catch signals"))?;
+            tokio::select! {
+                outcome = crate::schedule::work(&config, section, &state) => outcome.map(|()| ExitCode::SUCCESS),
+                _ = terminate.recv() => Ok(ExitCode::SUCCESS),
+            }
+        })
+    }
+
     fn report(&self, done: Vec<(Reaped, Result<(), weir_delegate::Error>)>) -> ExitCode {
         let (verb, mut status) = (if self.dry_run { "would remove" } else { "removed" }, ExitCode::SUCCESS);
         for (what, outcome) in done {
-            let what = match what {
-                Reaped::Thread(key) => format!("the conversation {:?} of {:?}", key.id, key.owner),
-                Reaped::Orphan(id) => format!("the orphaned sandbox {id}"),
-            };
             match outcome {
                 Ok(()) => print(io::stdout(), &format!("{verb} {what}\n")),
                 Err(error) => {

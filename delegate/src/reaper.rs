@@ -3,11 +3,12 @@
 //!
 //! This is one pass, and has no timer. Every step can be taken twice, so whatever a pass leaves, the next finishes.
 
+use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use weir_backend::{State, Summary};
 use weir_limits::delegate::{REAPER_BATCH, REAPER_IDLE, SESSION_TIME};
-use weir_store::{Thread, ThreadKey};
+use weir_store::{StoreError, Thread, ThreadKey};
 
 use crate::lock::Lock;
 use crate::threads::{DEPLOYMENT_TAG, OWNER_TAG, THREAD_TAG};
@@ -33,20 +34,70 @@ pub enum Reaped {
     Orphan(String),
 }
 
+impl fmt::Display for Reaped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Thread(key) => write!(f, "the conversation {:?} of {:?}", key.id, key.owner),
+            Self::Orphan(id) => write!(f, "the orphaned sandbox {id}"),
+        }
+    }
+}
+
 impl Threads {
     /// One pass over this host's idle conversations and orphaned sandboxes. A dry run changes nothing, and works
     /// before the reaper is enabled: the first real pass takes everything that is already past `reaper.idle`.
     pub async fn reap(&self, config: ReaperConfig, dry_run: bool, now: SystemTime) -> Result<Pass, Error> {
-        let idle = self.limits.time(REAPER_IDLE);
-        if idle.is_zero() || !(config.enabled || dry_run) {
+        let Some(cutoff) = self.cutoff(config.enabled || dry_run, now) else { return Ok(Pass::Off) };
+        self.pass(self.store.idle(&self.deployment, cutoff, Some(&self.host)), config, dry_run, now).await
+    }
+
+    /// The first half of a sweep over many hosts: claims the idle conversations of them all, and retires those that
+    /// have no sandbox. Claims that wait for their host take no place in the batch.
+    pub async fn claim_idle(&self, config: ReaperConfig, now: SystemTime) -> Result<Pass, Error> {
+        let Some(cutoff) = self.cutoff(config.enabled, now) else { return Ok(Pass::Off) };
+        let mut done = Vec::new();
+        for thread in self.store.unclaimed(&self.deployment, cutoff).await? {
+            let outcome = match thread.sandbox {
+                Some(_) => self.store.claim(&thread, now).await.map(|_| false).map_err(Error::from),
+                None => self.retire(&thread, now).await,
+            };
+            done.extend(entry(Reaped::Thread(thread.key), outcome));
+        }
+        Ok(Pass::Done(done))
+    }
+
+    /// The hosts that have a claimed conversation's sandbox.
+    pub async fn hosts_with_claims(&self) -> Result<Vec<String>, Error> {
+        Ok(self.store.hosts_with_claims(&self.deployment).await?)
+    }
+
+    /// The second half, on each host: one pass over its claimed conversations and its orphaned sandboxes.
+    pub async fn reap_claimed(&self, config: ReaperConfig, now: SystemTime) -> Result<Pass, Error> {
+        if self.cutoff(config.enabled, now).is_none() {
             return Ok(Pass::Off);
         }
+        self.pass(self.store.claimed(&self.deployment, &self.host), config, false, now).await
+    }
+
+    /// `None` if the reaper is off.
+    fn cutoff(&self, enabled: bool, now: SystemTime) -> Option<SystemTime> {
+        let idle = self.limits.time(REAPER_IDLE);
+        (enabled && !idle.is_zero()).then(|| now.checked_sub(idle).unwrap_or(UNIX_EPOCH))
+    }
+
+    async fn pass(
+        &self,
+        listing: impl Future<Output = Result<Vec<Thread>, StoreError>>,
+        config: ReaperConfig,
+        dry_run: bool,
+        now: SystemTime,
+    ) -> Result<Pass, Error> {
         let alone = if dry_run { None } else { Lock::alone(&self.lock_file("reaper", &[]))? };
         if alone.is_none() && !dry_run {
             return Ok(Pass::Overlapping);
         }
-        let (cutoff, mut done) = (now.checked_sub(idle).unwrap_or(UNIX_EPOCH), Vec::new());
-        for thread in self.store.idle(&self.deployment, cutoff, Some(&self.host)).await? {
+        let mut done = Vec::new();
+        for thread in listing.await? {
             let outcome = if dry_run { Ok(true) } else { self.retire(&thread, now).await };
             done.extend(entry(Reaped::Thread(thread.key), outcome));
         }

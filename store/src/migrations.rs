@@ -16,7 +16,7 @@ macro_rules! both {
     };
 }
 
-const MIGRATIONS: &[(&str, &str, &str)] = both!["0001_threads", "0002_fleet", "0003_proposals"];
+const MIGRATIONS: &[(&str, &str, &str)] = both!["0001_threads", "0002_fleet", "0003_proposals", "0004_claims"];
 
 pub(crate) async fn run(pool: &AnyPool, sqlite: bool) -> Result<(), StoreError> {
     let migrations = MIGRATIONS.iter().zip(1..).map(|(&(name, for_sqlite, for_postgres), version)| {

@@ -156,6 +156,24 @@ async fn idle_threads_come_oldest_first_in_a_bounded_batch() {
 }
 
 #[tokio::test]
+async fn claims_that_wait_for_their_host_take_no_place_in_the_batch() {
+    let database = Database::new().await;
+    let store = database.open(&[(REAPER_BATCH, 2)]).await;
+    for (id, used, host) in [("a", 1, "far"), ("b", 2, "far"), ("c", 3, "near"), ("fresh", 9, "near")] {
+        store.enter(&key(id), at(used)).await.unwrap();
+        store.place(&key(id), Some(&Placement { host: host.into(), id: "s".into() })).await.unwrap();
+    }
+    for thread in store.unclaimed("default", at(9)).await.unwrap() {
+        assert!(store.claim(&thread, at(10)).await.unwrap());
+    }
+    assert_eq!(ids(&store.unclaimed("default", at(9)).await.unwrap()), ["c"]);
+    assert_eq!(ids(&store.claimed("default", "far").await.unwrap()), ["a", "b"]);
+    assert_eq!(store.claimed("default", "near").await.unwrap(), []);
+    assert_eq!(store.hosts_with_claims("default").await.unwrap(), ["far"]);
+    assert!(store.hosts_with_claims("other").await.unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn the_idle_query_walks_an_index_and_sorts_nothing() {
     let database = Database::sqlite();
     let store = database.open(&[]).await;

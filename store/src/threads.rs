@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
 use sqlx::{Any, Row};
-use weir_limits::delegate::{REAPER_BATCH, STORE_NAME_BYTES, STORE_PAGE};
+use weir_limits::delegate::{REAPER_BATCH, REAPER_HOSTS, STORE_NAME_BYTES, STORE_PAGE};
 
 use crate::{Store, StoreError, count, millis};
 
@@ -121,6 +121,33 @@ impl Store {
     ) -> Result<Vec<Thread>, StoreError> {
         let query = sqlx::query(IDLE).bind(deployment).bind(millis(cutoff)).bind(host.unwrap_or_default());
         self.read(query.bind(count(self.limits.get(REAPER_BATCH)))).await
+    }
+
+    /// As [`idle`](Self::idle) for every host, without the claimed threads that wait for theirs.
+    pub async fn unclaimed(&self, deployment: &str, cutoff: SystemTime) -> Result<Vec<Thread>, StoreError> {
+        let query = sqlx::query(
+            "SELECT * FROM threads WHERE deployment = $1 AND updated_at < $2 AND (retiring_at IS NULL OR host = '')
+             ORDER BY updated_at LIMIT $3",
+        );
+        self.read(query.bind(deployment).bind(millis(cutoff)).bind(count(self.limits.get(REAPER_BATCH)))).await
+    }
+
+    /// A batch of the claimed threads whose sandbox is on `host`, oldest first.
+    pub async fn claimed(&self, deployment: &str, host: &str) -> Result<Vec<Thread>, StoreError> {
+        let query = sqlx::query(
+            "SELECT * FROM threads WHERE deployment = $1 AND host = $2 AND retiring_at IS NOT NULL
+             ORDER BY updated_at LIMIT $3",
+        );
+        self.read(query.bind(deployment).bind(host).bind(count(self.limits.get(REAPER_BATCH)))).await
+    }
+
+    /// The hosts that claimed threads wait for. Of more than `reaper.hosts`, a different choice each time.
+    pub async fn hosts_with_claims(&self, deployment: &str) -> Result<Vec<String>, StoreError> {
+        let query = sqlx::query_scalar(
+            "SELECT host FROM threads WHERE deployment = $1 AND host <> '' AND retiring_at IS NOT NULL
+             GROUP BY host ORDER BY random() LIMIT $2",
+        );
+        self.timed(query.bind(deployment).bind(count(self.limits.get(REAPER_HOSTS))).fetch_all(&self.pool)).await
     }
 
     /// Claims a thread for retirement, unless it has been used since it was `listed`. A claim can be taken again,

@@ -362,4 +362,60 @@ rows! {
         terminal: "The rest wait for the next pass, oldest first",
         test: "idle_threads_come_oldest_first_in_a_bounded_batch",
     }
+    REAPER_INTERVAL = "reaper.interval" {
+        "Between the sweeps that Temporal starts",
+        owner: "temporal", Time, Process,
+        range: (SECOND, HOUR, 30 * 24 * HOUR), Operator,
+        terminal: "A sweep starts, unless the last is still running",
+        test: "test_sweeps_never_overlap_and_go_on_when_a_replica_is_killed",
+    }
+    REAPER_SWEEP = "reaper.sweep" {
+        "One whole sweep",
+        owner: "temporal", Time, Process,
+        range: (SECOND, 30 * MINUTE, 24 * HOUR), Operator,
+        terminal: "Temporal ends it, and the next finishes its work",
+        test: "test_a_sweep_that_nobody_runs_times_out",
+    }
+    REAPER_PICKUP = "reaper.pickup" {
+        "A sweep's wait for a host's worker",
+        owner: "temporal", Time, Process,
+        range: (SECOND, MINUTE, HOUR), Operator,
+        terminal: "The sweep goes on without that host, whose claims stay",
+        test: "test_each_host_kills_its_own_and_one_that_is_away_keeps_its_records",
+    }
+    REAPER_STEP = "reaper.step" {
+        "A sweep's claiming, or one host's part of it",
+        owner: "temporal", Time, Process,
+        range: (SECOND, 10 * MINUTE, 12 * HOUR), Operator,
+        terminal: "It is stopped, and the next sweep finishes it",
+        test: "test_a_step_that_is_stuck_is_stopped",
+    }
+    REAPER_HOSTS = "reaper.hosts" {
+        "Hosts in one sweep",
+        owner: "temporal", Count, Process,
+        range: (1, 500, 1000), Operator,
+        terminal: "The rest wait for another sweep; those with claims go first",
+        test: "hosts_with_claims_come_first_in_a_bounded_sweep",
+    }
+    TEMPORAL_CALL = "temporal.call" {
+        "One call to Temporal, or one poll",
+        owner: "temporal", Time, Process,
+        range: (5 * SECOND, 70 * SECOND, 10 * MINUTE), Operator,
+        terminal: "It is tried again on a new connection",
+        test: "a_silent_temporal_is_given_up",
+    }
+    TEMPORAL_BACKOFF = "temporal.backoff" {
+        "The longest pause after a failed call to Temporal",
+        owner: "temporal", Time, Process,
+        range: (SECOND, 30 * SECOND, 10 * MINUTE), Operator,
+        terminal: "It is tried again",
+        test: "a_failed_call_is_tried_again_ever_more_slowly",
+    }
+    TEMPORAL_REPLY_BYTES = "temporal.reply_bytes" {
+        "One reply from Temporal",
+        owner: "temporal", Size, Process,
+        range: (KIB, 4 * MIB, 64 * MIB), Operator,
+        terminal: "The call fails, and is tried again",
+        test: "test_tls_carries_the_key_and_a_reply_is_bounded",
+    }
 }

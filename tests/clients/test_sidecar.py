@@ -1,0 +1,80 @@
+"""`weir proxy` as a sidecar, as far as that needs no firewall. test_kubernetes.py has the rest."""
+
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from fleet import eventually
+from product import PATIENCE, rest
+
+QUERY = b"id\1\0\0\1" + bytes(6) + b"\3api\4weir\4test\0\0\1\0\1"
+
+
+def held_request(weir, origin, pool):
+    """A proxy that has been sent SIGTERM while the origin holds a request, and the event that lets that go."""
+    release = threading.Event()
+    origin.routes["/slow"] = lambda exchange: (release.wait(PATIENCE), exchange.reply(b"whole"))
+    weir.policy(rest(origin.port))
+    proxy = weir.proxy()
+    request = pool.submit(proxy.curl, f"{origin.url}/slow")
+    eventually(lambda: origin.seen)
+    proxy.process.terminate()
+    return proxy, request, release
+
+
+def test_sigterm_refuses_new_connections_and_lets_open_requests_finish(weir, origin):
+    weir.configure("limits.egress.drain = '10m'")
+    with ThreadPoolExecutor() as pool:
+        proxy, request, release = held_request(weir, origin, pool)
+        eventually(lambda: proxy.ask("/readyz") == (503, "draining\n"))
+        assert proxy.ask("/healthz")[0] == 200 and proxy.curl(origin.url).returncode == 7
+        release.set()
+        assert request.result().stdout == "whole"
+    assert proxy.process.wait(PATIENCE) == 0
+
+
+def test_a_drain_ends_at_its_bound_and_records_what_it_cut(weir, origin):
+    weir.configure("limits.egress.drain = '200ms'")
+    with ThreadPoolExecutor() as pool:
+        proxy, request, release = held_request(weir, origin, pool)
+        assert proxy.process.wait(PATIENCE) == 0 and request.result().returncode != 0
+        release.set()
+    assert "egress.drain" in proxy.process.stderr.read() and "/slow" in str(weir.audit())
+
+
+def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, origin):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = taken.getsockname()
+    shared, first = weir.scratch / "shared", weir.scratch / "first.pem"
+    flags = ["--capture", f"127.0.0.1:{address[1]}", "--share-dir", shared]
+    weir.policy(rest(origin.port))
+    proxy = weir.proxy(flags=flags)
+    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.create_connection(address, PATIENCE) as tcp:
+        udp.settimeout(PATIENCE)
+        udp.sendto(QUERY, address)
+        tcp.sendall(len(QUERY).to_bytes(2) + QUERY)
+        assert udp.recv(512)[-4:] == tcp.recv(512)[-4:] == bytes([198, 18, 0, 1])
+    assert sorted(file.name for file in shared.iterdir()) == ["ca-bundle.pem", "ca.pem", "env"]
+    assert f"SSL_CERT_FILE={shared}/ca-bundle.pem\n" in (shared / "env").read_text()
+    key = weir.scratch / "state/sidecar/ca.key"
+    assert key.stat().st_mode & 0o777 == 0o600
+    (shared / "ca.pem").rename(first)
+    proxy.stop()
+
+    proxy = weir.proxy(flags=flags)
+    proxy.ca = first
+    assert proxy.curl(origin.url).stdout == "hello"
+    proxy.stop()
+
+    key.write_text("not a key")
+    command = [weir.binary, "proxy", "--policy", weir.scratch / "policy.yaml", "--listen", "127.0.0.1:0"]
+
+    def refusal(*more):
+        environment = weir.environment | {"GH_TOKEN": "ghp_a-token-for-this-test"}
+        done = subprocess.run([*command, *more], env=environment, capture_output=True, text=True, timeout=PATIENCE, check=False)
+        assert done.returncode == 1
+        return done.stderr
+
+    assert f"{key} (remove it for a new CA)" in refusal(*flags)
+    assert "capture on loopback" in refusal("--capture", "0.0.0.0:0", "--provider", "github")
