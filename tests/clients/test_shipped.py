@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import tomllib
 from pathlib import Path
@@ -82,4 +83,5 @@ def test_the_alerts_fire_on_saturation_and_name_real_series(weir, tools, tmp_pat
     ]
     suite = {"rule_files": [str(rules)], "tests": [{"interval": "1m", "input_series": inputs, "promql_expr_test": checks}]}
     (tmp_path / "suite.yaml").write_text(json.dumps(suite))
-    subprocess.run([tools / "prometheus/bin/promtool", "test", "rules", tmp_path / "suite.yaml"], check=True)
+    promtool = shutil.which("promtool") or tools / "prometheus/usr/bin/promtool"
+    subprocess.run([promtool, "test", "rules", tmp_path / "suite.yaml"], check=True)
