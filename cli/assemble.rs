@@ -19,8 +19,8 @@ use crate::operator::{self, Desk};
 use crate::reload::{Reloader, Surroundings};
 use crate::{Failure, note};
 
-/// Descriptors for everything but connections: listeners, files, look-ups and the admin listener's clients.
-const OTHER_DESCRIPTORS: u64 = 80;
+/// Descriptors for everything but connections: listeners, files, pipes, look-ups and the admin listener's clients.
+const OTHER_DESCRIPTORS: u64 = 96;
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Options {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::budget::{Budget, Permit};
 use crate::meter::{Exceeded, Limits};
+use crate::table::egress::PIPES;
 use crate::table::process::{RELAY_BUFFER, STREAMS};
 
 /// Returned buffers that are kept for the next reader. They are part of the base term of the memory ceiling.
@@ -17,6 +18,7 @@ pub struct Buffers(Arc<Shared>);
 struct Shared {
     limits: Limits,
     budget: Budget,
+    pipes: Budget,
     spares: Mutex<Vec<Box<[u8]>>>,
 }
 
@@ -37,6 +39,7 @@ impl Buffers {
         Self(Arc::new(Shared {
             limits: limits.clone(),
             budget: Budget::new(limits, STREAMS),
+            pipes: Budget::new(limits, PIPES),
             spares: Mutex::default(),
         }))
     }
@@ -67,6 +70,11 @@ impl Buffers {
     /// Accounts for `size` bytes that are held elsewhere.
     pub fn reserve(&self, size: usize) -> Result<Permit, Exceeded> {
         self.0.budget.try_acquire(size)
+    }
+
+    /// Leave to open a pipe, if one is free.
+    pub fn pipe(&self) -> Option<Permit> {
+        self.0.pipes.try_acquire(1).ok()
     }
 
     fn spares(&self) -> MutexGuard<'_, Vec<Box<[u8]>>> {

@@ -1,6 +1,7 @@
 //! A byte stream with a borrowed read buffer, whose two directions can be driven at once.
 
 mod reader;
+mod splice;
 mod writer;
 
 use std::io::{self, IoSlice};
@@ -20,11 +21,20 @@ use crate::lock;
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     /// Makes the coming drop look like a failure to the peer, where the transport can.
     fn reset(&self) {}
+
+    /// The socket, if what is read and written here is exactly what it carries.
+    fn tcp(&self) -> Option<&TcpStream> {
+        None
+    }
 }
 
 impl Io for TcpStream {
     fn reset(&self) {
         let _ = self.set_zero_linger();
+    }
+
+    fn tcp(&self) -> Option<&TcpStream> {
+        Some(self)
     }
 }
 

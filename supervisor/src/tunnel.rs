@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use weir_l7::http::Framing;
 use weir_limits::egress::TUNNEL_IDLE;
+use weir_limits::process::RELAY_BUFFER;
 use weir_limits::{Limits, Silence};
-use weir_net::{Reader, Wire, Writer};
+use weir_net::{Reader, Wire, WireError, Writer};
 use weir_policy::Transport;
 
 use crate::Session;
-use crate::body::{Stopped, pump};
-use crate::http1::{Incoming, Outgoing};
 use crate::refusal::{Broken, Cause};
 use crate::route::Route;
 
@@ -60,9 +58,24 @@ async fn direction(
     silence: &Silence<'_>,
     [source, sink]: [fn(Broken) -> Cause; 2],
 ) -> Result<(), Cause> {
-    let (mut from, mut to) = (Incoming::new(from, Framing::UntilClose), Outgoing::new(to, Framing::UntilClose));
-    pump(&mut from, &mut to, silence, TUNNEL_IDLE).await.map_err(|stopped| match stopped {
-        Stopped::Source(broken) => source(broken),
-        Stopped::Sink(broken) => sink(broken),
-    })
+    loop {
+        pass_on(from, to, silence).await.map_err(|error| sink(error.into()))?;
+        let filled = silence.run(TUNNEL_IDLE, from.fill()).await.map_err(WireError::from).flatten();
+        if !filled.map_err(|error| source(error.into()))? {
+            return to.shutdown().await.map_err(|error| sink(error.into()));
+        }
+        silence.broken();
+    }
+}
+
+/// Sends what has been read and, if that looks like the start of a bulk transfer, the rest of it.
+async fn pass_on(from: &mut Reader, to: &mut Writer, silence: &Silence<'_>) -> Result<(), WireError> {
+    let length = from.bytes().len();
+    to.write(from.bytes(), &[]).await?;
+    to.flush().await?;
+    from.consume(length);
+    if length >= from.limits().size(RELAY_BUFFER) / 2 {
+        Box::pin(to.splice(from, || silence.broken())).await?;
+    }
+    Ok(())
 }

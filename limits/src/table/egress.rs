@@ -68,6 +68,27 @@ rows! {
         terminal: "Reset",
         test: "an_idle_tunnel_is_ended",
     }
+    PIPES = "egress.pipes" {
+        "Pipes through which busy tunnels move bytes inside the kernel",
+        owner: "net", Budget, Sandbox,
+        range: (1, 8, 8), Operator,
+        terminal: "The tunnel goes on through a relay buffer",
+        test: "a_pause_gives_the_pipe_back_and_without_one_nothing_is_spliced",
+    }
+    PIPE_BYTES = "egress.pipe_bytes" {
+        "One such pipe",
+        owner: "net", Size, Connection,
+        range: (64 * KIB, 256 * KIB, 1024 * KIB), Operator,
+        terminal: "Back-pressure: the source is not read until the pipe is empty",
+        test: "a_transfer_larger_than_its_pipe_arrives_whole",
+    }
+    PIPE_IDLE = "egress.pipe_idle" {
+        "Silence during which a tunnel keeps its pipe",
+        owner: "net", Time, Connection,
+        range: (10, 250, 10 * SECOND), Operator,
+        terminal: "The pipe is closed, and the tunnel goes on",
+        test: "a_pause_gives_the_pipe_back_and_without_one_nothing_is_spliced",
+    }
     CLOSE = "egress.close" {
         "Closing a connection whose peer does not read or keeps sending",
         owner: "net", Time, Connection,

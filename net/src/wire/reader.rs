@@ -16,13 +16,13 @@ use crate::lock;
 /// A relay buffer is borrowed for a read and given back as soon as it is empty or the peer falls silent. When the
 /// pool has none, reading goes on in small steps.
 pub struct Reader {
-    io: Shared,
+    pub(super) io: Shared,
     buffers: Buffers,
     buffer: Buffer,
     start: usize,
     end: usize,
     /// How the stream ended, to be reported once the bytes before that have been.
-    ending: Option<Result<(), WireError>>,
+    pub(super) ending: Option<Result<(), WireError>>,
 }
 
 impl Reader {
@@ -61,6 +61,11 @@ impl Reader {
 
     pub(crate) fn buffers(&self) -> &Buffers {
         &self.buffers
+    }
+
+    /// Whether whatever comes next is still with the transport.
+    pub(super) fn is_drained(&self) -> bool {
+        self.bytes().is_empty() && self.ending.is_none()
     }
 
     pub(super) async fn skip(&mut self) -> Result<bool, WireError> {

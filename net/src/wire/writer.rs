@@ -15,9 +15,9 @@ use crate::lock;
 /// position is unknown, and the wire must be aborted.
 pub struct Writer {
     pub(super) io: Shared,
-    limits: Limits,
-    staged: Vec<u8>,
-    sending: bool,
+    pub(super) limits: Limits,
+    pub(super) staged: Vec<u8>,
+    pub(super) sending: bool,
 }
 
 impl Writer {

@@ -76,7 +76,7 @@ impl Upload for Incoming<'_> {
 }
 
 impl<'a> Outgoing<'a> {
-    /// For a body whose head has been staged, or with `UntilClose` for one direction of a tunnel.
+    /// For a body whose head has been staged.
     pub(crate) fn new(writer: &'a mut Writer, framing: Framing) -> Self {
         Self { writer, framing, legacy: false, closes: false }
     }
