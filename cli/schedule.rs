@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::Failure;
 use crate::config::Config;
 
 /// Every build reads it, so that one operator file serves them all.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "TemporalSection", description = "The server that schedules the reaper.")]
 #[cfg_attr(not(feature = "temporal"), expect(dead_code, reason = "only the worker uses it"))]
 pub(crate) struct Section {
     address: String,
