@@ -42,7 +42,10 @@ pub(crate) struct Delegate {
 #[command(after_help = "\
 An MCP host starts this, and speaks to it on standard input and output. All but sandbox__delegate work without a model.
 
-Example, in the host's list of servers:
+Example:
+  weir mcp --thread my-project
+
+The same, in the host's list of servers:
   \"weir\": { \"command\": \"weir\", \"args\": [\"mcp\", \"--thread\", \"my-project\"] }")]
 pub(crate) struct Mcp {
     /// The conversation, whose sandbox and memory last

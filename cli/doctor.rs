@@ -3,14 +3,19 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use weir_sandbox::Verdict;
 use weir_sandbox::vm::{self, Images};
+use weir_sandbox::{Check, Verdict};
 
 use crate::config::state_dir;
 
 pub(crate) fn run() -> ExitCode {
     let mut checks = weir_sandbox::doctor();
     checks.extend(state_dir().map(|state| vm::check(&Images::in_state(&state))));
+    // .cargo/config.toml sets it, but `cargo install --git` does not read that file.
+    if option_env!("AWS_LC_SYS_NO_JITTER_ENTROPY").is_none() {
+        let detail = "each start spends time on measuring CPU jitter. Build with AWS_LC_SYS_NO_JITTER_ENTROPY=1";
+        checks.push(Check { name: "build", verdict: Verdict::Limited, detail: detail.into() });
+    }
     let mut out = io::stdout().lock();
     for check in &checks {
         let verdict = match check.verdict {

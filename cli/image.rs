@@ -10,6 +10,7 @@ use crate::config::state_dir;
 use crate::{Failure, note, print};
 
 #[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  weir image build\n  weir run --backend vm -- uname -r")]
 pub(crate) enum Command {
     /// Make an image of Debian, with Python, pip, git and curl
     #[command(after_help = "Example:\n  weir image build --include gcc,make")]
@@ -34,8 +35,10 @@ pub(crate) enum Command {
         source: Source,
     },
     /// List the images
+    #[command(after_help = "Example:\n  weir image ls")]
     Ls,
     /// Remove an image. Sandboxes that were made from it keep their copy
+    #[command(after_help = "Example:\n  weir image rm node")]
     Rm {
         /// The image
         name: String,

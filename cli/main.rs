@@ -14,6 +14,7 @@ mod failure;
 mod fleet;
 mod gateway;
 mod guide;
+mod help;
 mod image;
 mod inputs;
 mod learn;
@@ -44,7 +45,8 @@ use crate::failure::Failure;
 
 /// Runs an untrusted program in a sandbox whose only way out is its own supervisor
 #[derive(Parser)]
-#[command(name = "weir", version, after_help = "Start with `weir demo`, then `weir run --allow HOST -- COMMAND`.")]
+#[command(name = "weir", version)]
+#[command(after_help = "Examples:\n  weir demo\n  weir run --allow example.com -- curl https://example.com")]
 enum Command {
     /// Run a command in a new sandbox
     Run(run::Args),
@@ -100,6 +102,10 @@ enum Command {
     /// Say what this machine supports, and how to fix what it doesn't
     #[command(after_help = "Exits with 0 if `weir run` works.\n\nExample:\n  weir doctor")]
     Doctor,
+    /// Print a shell's completions
+    Completions(help::Completions),
+    /// Write the man pages
+    Man(help::Man),
 }
 
 fn main() -> ExitCode {
@@ -133,6 +139,8 @@ fn main() -> ExitCode {
         Command::Template(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
         Command::Workspace(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
         Command::Token(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
+        Command::Man(args) => (args.run(), ExitCode::FAILURE),
+        Command::Completions(args) => return args.run(),
         Command::Policy(command) => return policy::run(command),
         Command::Sandbox(command) => return command.run(),
         Command::Schema(args) => return args.run(),

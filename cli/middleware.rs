@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::{Failure, print};
 
 #[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  weir middleware check --config config.toml guard")]
 pub(crate) enum Command {
     /// Call a registered service, and report what it offers, how fast it answers and which rule it breaks
     #[command(after_help = "\

@@ -21,6 +21,7 @@ use crate::{Failure, middleware, print};
 const BAD_INPUT: u8 = 2;
 
 #[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  weir policy check policy.yaml")]
 pub(crate) enum Command {
     /// Check policy files, and say what is wrong with them and where
     #[command(after_help = "\

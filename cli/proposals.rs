@@ -28,6 +28,7 @@ pub(crate) struct Args {
 pub(crate) enum Command {
     /// List the proposals that wait, in all of your running supervisors
     #[command(alias = "list")]
+    #[command(after_help = "Example:\n  weir proposals ls --all")]
     Ls {
         /// List those that have been decided too
         #[arg(long)]
@@ -37,16 +38,19 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Say what a proposal would change, and what about it deserves care
+    #[command(after_help = "Example:\n  weir proposals show 3fa91c07")]
     Show {
         /// As `ls` gives it
         id: String,
     },
     /// Put a proposal in force, and add it to the policy file
+    #[command(after_help = "Example:\n  weir proposals approve 3fa91c07")]
     Approve {
         /// As `ls` gives it
         id: String,
     },
     /// Refuse a proposal
+    #[command(after_help = "Example:\n  weir proposals reject 3fa91c07 --reason 'use the mirror'")]
     Reject {
         /// As `ls` gives it
         id: String,

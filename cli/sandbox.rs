@@ -36,8 +36,10 @@ Example:
   weir sandbox rm $id")]
 pub(crate) enum Command {
     /// Make a sandbox, leave it running, and print its id
+    #[command(after_help = "Example:\n  id=$(weir sandbox create --policy policy.yaml)")]
     Create(Box<Create>),
     /// List the sandboxes: with WEIR_GATEWAY set, those of the whole fleet
+    #[command(after_help = "Example:\n  weir sandbox ls")]
     Ls {
         /// Only this machine's, even with WEIR_GATEWAY set
         #[arg(long, conflicts_with = "workspace")]
@@ -49,6 +51,7 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Run a command, with a terminal when there is one
+    #[command(after_help = "Example:\n  weir sandbox exec $id -- bash")]
     Exec {
         id: String,
         /// The command and its arguments
@@ -56,14 +59,19 @@ pub(crate) enum Command {
         command: Vec<OsString>,
     },
     /// Run standard input as Python, which keeps its variables from call to call
+    #[command(after_help = "Example:\n  echo '6 * 7' | weir sandbox python $id")]
     Python(Code),
     /// Run standard input as a shell script, with its time and output bounded
+    #[command(after_help = "Example:\n  echo 'make test' | weir sandbox bash $id --timeout 30s")]
     Bash(Code),
     /// Copy a file to standard output
+    #[command(after_help = "Example:\n  weir sandbox read $id report.csv > report.csv")]
     Read(Place),
     /// Copy standard input to a file
+    #[command(after_help = "Example:\n  weir sandbox write $id orders.json < orders.json")]
     Write(Place),
     /// List a directory
+    #[command(after_help = "Example:\n  weir sandbox files $id /tmp")]
     Files {
         id: String,
         #[arg(default_value = ".")]
@@ -73,15 +81,19 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Stop everything in a sandbox, keeping its memory
+    #[command(after_help = "Example:\n  weir sandbox suspend $id")]
     Suspend { id: String },
     /// Let a suspended sandbox go on, or start a stopped one
+    #[command(after_help = "Example:\n  weir sandbox resume $id")]
     Resume { id: String },
     /// End sandboxes and delete their files
+    #[command(after_help = "Example:\n  weir sandbox rm $id")]
     Rm {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
     },
     /// Have the gateway forget a sandbox, with its token, own policy and logs. If it runs, it keeps its last policy
+    #[command(after_help = "Example:\n  weir sandbox forget $id --workspace research")]
     Forget {
         id: String,
         #[command(flatten)]

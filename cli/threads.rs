@@ -24,6 +24,7 @@ pub(crate) const OWNER: &str = "default";
 #[command(after_help = "Example:\n  weir thread ls\n  weir thread rm my-project")]
 pub(crate) enum Command {
     /// List the conversations
+    #[command(after_help = "Example:\n  weir thread ls --json")]
     Ls {
         /// As a JSON array
         #[arg(long)]
@@ -32,6 +33,7 @@ pub(crate) enum Command {
         operator: Operator,
     },
     /// Delete conversations, with their memory and sandboxes
+    #[command(after_help = "Example:\n  weir thread rm my-project")]
     Rm {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,

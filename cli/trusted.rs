@@ -206,7 +206,8 @@ fn replace(path: &Path, bytes: &[u8], permissions: fs::Permissions) -> io::Resul
 fn folder(path: &Path) -> Option<PathBuf> {
     let absolute = std::path::absolute(path).ok()?;
     let place = absolute.parent()?.canonicalize().ok()?.join(absolute.file_name()?);
-    Some(state_dir().ok()?.join(FOLDER).join(format!("{:x}", Sha256::digest(place.as_os_str().as_bytes()))))
+    let name: String = Sha256::digest(place.as_os_str().as_bytes()).iter().map(|byte| format!("{byte:02x}")).collect();
+    Some(state_dir().ok()?.join(FOLDER).join(name))
 }
 
 fn identity(found: &fs::Metadata) -> String {

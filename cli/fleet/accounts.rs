@@ -14,14 +14,17 @@ use crate::{Failure, note, print};
 #[command(after_help = "Example:\n  weir workspace create research")]
 pub(crate) enum WorkspaceCommand {
     /// Make a workspace
+    #[command(after_help = "Example:\n  weir workspace create research")]
     Create { name: String },
     /// List the workspaces
+    #[command(after_help = "Example:\n  weir workspace ls")]
     Ls {
         /// As a JSON array
         #[arg(long)]
         json: bool,
     },
     /// Remove a workspace that has no templates or live sandboxes, with its tokens, policies and logs
+    #[command(after_help = "Example:\n  weir workspace rm research")]
     Rm { name: String },
 }
 
@@ -32,6 +35,7 @@ Example:
   WEIR_GATEWAY=ann.toml weir sandbox ls")]
 pub(crate) enum TokenCommand {
     /// Make a token, and give the file that WEIR_GATEWAY names for its holder
+    #[command(after_help = "Example:\n  weir token create --sandbox builder --out builder.toml")]
     Create {
         /// What it may do
         #[arg(long, value_enum, default_value_t = Holder::User, conflicts_with = "sandbox")]
@@ -49,6 +53,7 @@ pub(crate) enum TokenCommand {
         within: Workspace,
     },
     /// List the tokens, without their secrets
+    #[command(after_help = "Example:\n  weir token ls --workspace research")]
     Ls {
         #[command(flatten)]
         within: Workspace,
@@ -57,6 +62,7 @@ pub(crate) enum TokenCommand {
         json: bool,
     },
     /// Make a token useless, at once and on every gateway
+    #[command(after_help = "Example:\n  weir token revoke 3fa91c07")]
     Revoke {
         /// As `ls` shows it
         id: String,

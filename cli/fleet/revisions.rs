@@ -30,6 +30,7 @@ pub(crate) enum Command {
         scope: Scope,
     },
     /// List the gateway's revisions, and how many running sandboxes have loaded or refused each
+    #[command(after_help = "Example:\n  weir policy history --workspace research")]
     History {
         #[command(flatten)]
         scope: Scope,
@@ -38,6 +39,7 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Push an earlier revision again
+    #[command(after_help = "Example:\n  weir policy rollback 3")]
     Rollback {
         /// Its version [default: the one before the newest]
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
@@ -46,6 +48,7 @@ pub(crate) enum Command {
         scope: Scope,
     },
     /// Print one of the gateway's revisions
+    #[command(after_help = "Example:\n  weir policy show 3 > policy.yaml")]
     Show {
         /// Its version [default: the one to enforce]
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
@@ -54,6 +57,7 @@ pub(crate) enum Command {
         scope: Scope,
     },
     /// List the revisions that one sandbox has tried, in order, and why any did not load
+    #[command(after_help = "Example:\n  weir policy status --sandbox builder")]
     Status {
         /// Its name
         #[arg(long, value_name = "NAME")]

@@ -16,8 +16,10 @@ Example:
   weir sandbox create --template small --backend vm")]
 pub(crate) enum Command {
     /// Make a template
+    #[command(after_help = "Example:\n  weir template create small --image default --cpu 1 --memory 512Mi")]
     Create(Create),
     /// List the templates
+    #[command(after_help = "Example:\n  weir template ls --workspace research")]
     Ls {
         #[command(flatten)]
         within: Workspace,
@@ -26,8 +28,10 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Print a template, as JSON
+    #[command(after_help = "Example:\n  weir template show small")]
     Show(Name),
     /// Remove a template. Sandboxes that were made from it stay as they are
+    #[command(after_help = "Example:\n  weir template rm small")]
     Rm(Name),
 }
 

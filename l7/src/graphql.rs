@@ -142,7 +142,7 @@ impl Reader<'_> {
 }
 
 fn sha256(document: &str) -> String {
-    format!("{:x}", Sha256::digest(document))
+    Sha256::digest(document).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn member<'a>(object: Option<Json<'a>>, name: &str) -> Result<Option<Json<'a>>, ContentError> {

@@ -199,11 +199,11 @@ fn sysctl(name: &str) -> Option<u32> {
 fn user_namespace_fix(sysctl: impl Fn(&str) -> Option<u32>) -> String {
     if sysctl("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
         let binary = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/weir".into());
+        let profile = include_str!("../../deploy/apparmor/weir");
         format!(
-            "AppArmor withholds capabilities in user namespaces. Save this profile as /etc/apparmor.d/weir:\n\n  \
-             abi <abi/4.0>,\n  include <tunables/global>\n  profile weir \"{}\" flags=(unconfined) {{\n    \
-             userns,\n  }}\n\nthen load it with `sudo apparmor_parser -r /etc/apparmor.d/weir`.",
-            binary.display()
+            "AppArmor withholds capabilities in user namespaces. Save this profile as /etc/apparmor.d/weir:\n\n{}\n\
+             then load it with `sudo apparmor_parser -r /etc/apparmor.d/weir`.",
+            profile.replace("/usr/{,local/}bin/weir", &binary.to_string_lossy())
         )
     } else if sysctl("kernel/unprivileged_userns_clone") == Some(0) {
         "User namespaces are switched off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`.".into()
