@@ -26,7 +26,7 @@ TARGETS = [
     ("l", "cpu_us", "As a, with a credential and scrubbing", "a", None),
     ("m", "cpu_us", "As a, over HTTP/2", "a", None),
     ("n", "cpu_us", "As a, with one gRPC middleware", "a", None),
-    ("o", "cpu_s_per_gb", "As d, through a VM's channel, without QEMU's CPU", "d", None),
+    ("o", "cpu_s_per_gb", "As d, 1 MiB at a time through a VM's channel", "d", None),
     ("p", "cpu_us", "As a, with ten times the rules", "a", 10),
     # The figure is for one request, so it should not grow at all. A fifth is allowed for caches and noise.
     ("q", "cpu_us", "As a, with ten times the connections", "a", 1.2),
