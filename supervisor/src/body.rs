@@ -21,22 +21,20 @@ pub(crate) trait Source: Send {
 }
 
 /// A request's body, which is also the way to learn that its client has left.
+///
+/// No method has a default, so that a wrapper can't forget to pass one on.
 pub(crate) trait Upload: Source {
     /// After the body's end: `Ok` if the client has only closed its side, and may still be reading.
     fn departure(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
 
     /// How many chunks of HTTP/1 it has come in so far.
-    fn chunks(&self) -> usize {
-        0
-    }
+    fn chunks(&self) -> usize;
 
     /// Whether the body is in memory, under permits that others may be waiting for.
-    fn is_held(&self) -> bool {
-        false
-    }
+    fn is_held(&self) -> bool;
 
     /// Returns those permits early, as the rest of the body will never be sent.
-    fn release(&mut self) {}
+    fn release(&mut self);
 }
 
 /// Where a body goes.

@@ -28,7 +28,7 @@ impl Supervisor {
     }
 
     /// The answer to one DNS message, or `None` if it deserves none.
-    pub fn answer_dns(&self, query: &[u8]) -> Option<Vec<u8>> {
+    pub(crate) fn answer_dns(&self, query: &[u8]) -> Option<Vec<u8>> {
         self.0.answer(query)
     }
 

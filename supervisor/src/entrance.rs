@@ -225,7 +225,9 @@ async fn sniff(client: &mut Wire, route: &Route) -> Result<Option<Opening>, Brok
 
 async fn speaks(upstream: &mut Upstream) {
     // A close or an error is kept by the reader, and the tunnel passes it on.
-    let _ = upstream.wire.reader.fill().await;
+    if upstream.wire.reader.bytes().is_empty() {
+        let _ = upstream.wire.reader.fill().await;
+    }
 }
 
 /// What a stream opens with, once it has begun within `silence`.

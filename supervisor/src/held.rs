@@ -2,7 +2,7 @@
 
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
-use weir_limits::{Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
+use weir_limits::{Buffer, Buffers, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
 
 use crate::Shared;
 use crate::body::{Frame, Reply, Source, Upload};
@@ -130,25 +130,34 @@ impl Held {
 pub(crate) struct Outbound<'a, U> {
     upload: &'a mut U,
     held: Option<Held>,
-    given: bool,
+    buffers: &'a Buffers,
+    /// How much of it has been given out, once any has.
+    given: Option<usize>,
+    /// TLS seals a copy of each piece, so a large piece takes a relay buffer's room.
+    room: Option<Buffer>,
 }
 
 impl<'a, U> Outbound<'a, U> {
-    pub(crate) fn new(upload: &'a mut U, held: Option<Held>) -> Self {
-        Self { upload, held, given: false }
+    pub(crate) fn new(upload: &'a mut U, held: Option<Held>, buffers: &'a Buffers) -> Self {
+        Self { upload, held, buffers, given: None, room: None }
     }
 }
 
 impl<U: Upload> Source for Outbound<'_, U> {
     fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
-        if let Some(written) = self.held.take_if(|_| self.given) {
+        self.room = None;
+        if let Some(written) = self.held.take_if(|held| self.given == Some(held.bytes.len())) {
             return Ok(Some(Frame::End(written.trailers)));
         }
-        self.given = true;
-        match &self.held {
-            Some(held) => Ok(Some(Frame::Data(&held.bytes))),
-            None => self.upload.next(),
+        let Some(held) = &self.held else { return self.upload.next() };
+        let given = self.given.get_or_insert(0);
+        let rest = &held.bytes[*given..];
+        if rest.len() > Buffers::OWN {
+            self.room = self.buffers.relay();
         }
+        let length = rest.len().min(self.room.as_ref().map_or(Buffers::OWN, |room| room.len()));
+        *given += length;
+        Ok(Some(Frame::Data(&rest[..length])))
     }
 
     async fn more(&mut self) -> Result<(), Broken> {
@@ -161,7 +170,16 @@ impl<U: Upload> Upload for Outbound<'_, U> {
         self.upload.departure().await
     }
 
+    fn chunks(&self) -> usize {
+        self.upload.chunks()
+    }
+
     fn is_held(&self) -> bool {
-        self.held.is_some()
+        self.held.is_some() || self.upload.is_held()
+    }
+
+    fn release(&mut self) {
+        (self.held, self.room) = (None, None);
+        self.upload.release();
     }
 }

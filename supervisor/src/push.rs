@@ -128,6 +128,15 @@ impl<U: Upload> Upload for Resumed<'_, U> {
         self.upload.departure().await
     }
 
+    fn chunks(&self) -> usize {
+        self.upload.chunks()
+    }
+
+    /// The pack that follows the commands streams, and has no total deadline.
+    fn is_held(&self) -> bool {
+        self.upload.is_held()
+    }
+
     fn release(&mut self) {
         self.start = None;
         self.upload.release();

@@ -107,7 +107,7 @@ class Terminal:
 
         def probe():
             nonlocal screen
-            screen = self.ask("capture-pane", "-p", "-S", "-")
+            screen = self.ask("capture-pane", "-p", "-J", "-S", "-")
             return re.search(pattern, " ".join(screen.split()))
 
         try:

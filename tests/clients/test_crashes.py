@@ -22,7 +22,7 @@ from product import PATIENCE
 CALLS = "/^(mkdir|rmdir|symlink|rename|unlink|f(data)?sync|clone|bind|listen|send|dup[23]|openat$|write$|pidfd_send)"
 # How many steps of each operation are tried on a backend that is slow to boot. WEIR_TEST_FULL tries them all.
 SAMPLE = {"vm": 1}
-SMALL = {"resources.memory": "256MiB", "resources.cpus": 1}
+SMALL = {"resources.memory": "384MiB", "resources.cpus": 1}
 
 
 class Held:

@@ -18,9 +18,10 @@ fn the_built_in_profiles_load_without_warnings() {
 #[tokio::test]
 async fn the_flag_needs_no_file_and_opens_the_profiles_endpoints() {
     let names = ["GITHUB_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"];
-    let (opened, variables) =
-        (BUILT_IN.map(|(name, _)| name.into()).into(), names.map(|name| (name, SECRET.into())).into());
+    let opened = ["anthropic", "aws-s3", "github", "openai"].map(Into::into).into();
+    let variables = names.map(|name| (name, SECRET.into())).into();
     let rig = Start { config: String::new(), opened, variables, ..Start::with("") }.load().await;
+    assert!(rig.credentials.warnings().is_empty());
     let variables: Vec<_> = rig.credentials.variables().collect();
     assert!(variables.contains(&("GH_TOKEN".into(), "openshell:resolve:env:v1_GH_TOKEN".into())));
     assert!(variables.iter().all(|(name, value)| name != "AWS_SESSION_TOKEN" && !value.contains(SECRET)));
@@ -37,15 +38,6 @@ async fn the_flag_needs_no_file_and_opens_the_profiles_endpoints() {
             rig.policy.connect(&to, Caller::Unknown).unwrap().request("POST", &get(path, "").target, false).verdict;
         assert_eq!((verdict == Verdict::Allow, rig.credentials.binds(&to)), (allowed, bound), "{host}{path}");
     }
-}
-
-#[tokio::test]
-async fn the_profiles_of_services_open_together() {
-    let mut start = Start::with("");
-    (start.config, start.opened) = (String::new(), ["anthropic", "aws-s3", "github", "openai"].map(Into::into).into());
-    let names = ["ANTHROPIC_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GH_TOKEN", "OPENAI_API_KEY"];
-    start.variables = names.map(|name| (name, super::SECRET.into())).into();
-    assert!(start.load().await.credentials.warnings().is_empty());
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ rows! {
         owner: "cli", Size, File,
         range: (16 * MIB, 16 * MIB, 16 * MIB), Platform,
         terminal: "The file is refused",
-        test: "a_guarded_file_is_bounded",
+        test: "test_a_guarded_file_is_bounded",
     }
 
     AUDIT_FILE_BYTES = "audit.file_bytes" {

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use rustls::pki_types::pem::PemObject;
 use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
 use tokio::time::{Instant, sleep};
 use weir_l7::Host;
@@ -62,7 +63,7 @@ async fn an_endless_client_hello_is_refused() {
 async fn an_upstream_is_verified_and_a_client_that_names_another_server_is_noticed() {
     let ca = Ca::new("box", &Limits::default()).unwrap();
     let mut trusting = Trust::default();
-    trusting.add_pem(&ca.certificate_pem()).unwrap();
+    trusting.add(vec![PemObject::from_pem_slice(ca.certificate_pem().as_bytes()).unwrap()]).unwrap();
     for (trust, name, expected) in [
         (&trusting, "a.test", (None, Ok(true))),
         (&trusting, "b.test", (None, Ok(false))),

@@ -58,13 +58,7 @@ impl Trust {
         })?)
     }
 
-    /// Also trusts the roots in PEM text.
-    pub fn add_pem(&mut self, pem: &str) -> Result<(), TrustError> {
-        let roots: Result<_, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
-        self.add(roots.map_err(|_| TrustError::Malformed)?)
-    }
-
-    fn add(&mut self, roots: Vec<CertificateDer<'static>>) -> Result<(), TrustError> {
+    pub(super) fn add(&mut self, roots: Vec<CertificateDer<'static>>) -> Result<(), TrustError> {
         match RootCertStore::empty().add_parsable_certificates(roots.iter().cloned()) {
             (0, 0) => return Err(TrustError::Empty),
             (_, 0) => self.added.extend(roots),

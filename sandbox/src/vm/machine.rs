@@ -230,6 +230,11 @@ fn kept_image(path: &Path, named: impl FnOnce() -> Result<Image, Error>) -> Resu
 fn boot(launch: &Launch<'_>, account: &Account, limits: &Limits) -> Result<Paused, Error> {
     let built = initramfs::build(&launch.image.modules, account, limits.get(PROCESSES));
     let (initramfs, program) = built.doing("make the initramfs")?;
+    // The kernel unpacks the archive into half of what it and the archive leave free. A debug build's is large.
+    let least = 96 + 3 * (initramfs.metadata().doing("make the initramfs")?.len() >> 20);
+    if limits.get(MEMORY) >> 20 < least {
+        return Err(Error::TooLittleMemory(least));
+    }
     let (qemu, socket, port) = launch.spawn(Memory::Fresh(&initramfs, &program), limits)?;
     let monitor = Monitor::new(socket, limits).doing("start QEMU").map_err(|error| qemu.explain(error))?;
     Ok((qemu, monitor, port))

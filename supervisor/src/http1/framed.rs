@@ -66,6 +66,12 @@ impl Upload for Incoming<'_> {
         self.decoder.chunks()
     }
 
+    fn is_held(&self) -> bool {
+        false
+    }
+
+    fn release(&mut self) {}
+
     async fn departure(&mut self) -> Result<(), Broken> {
         if self.reader.bytes().is_empty() && !self.reader.fill().await? {
             return Ok(());

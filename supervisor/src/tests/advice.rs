@@ -49,8 +49,9 @@ fn rig(mode: Option<Mode>, figures: &[(&str, &str)]) -> (Rig, Arc<Advisor>) {
 /// A client of the proxy that has sent a head with this length, and then `body`.
 async fn sent(rig: &Rig, line: &str, length: usize, body: &str) -> Peer {
     let mut client = rig.enter(Door::Proxy);
+    let host = line.split('/').nth(2).unwrap();
     let fields = format!("Content-Type: application/json\r\nContent-Length: {length}\r\nConnection: close");
-    client.send(format!("{line} HTTP/1.1\r\n{fields}\r\n\r\n{body}")).await;
+    client.send(format!("{line} HTTP/1.1\r\nHost: {host}\r\n{fields}\r\n\r\n{body}")).await;
     settle().await;
     client
 }

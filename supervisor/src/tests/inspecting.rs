@@ -158,6 +158,18 @@ async fn a_held_body_is_not_kept_for_a_deaf_origin() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_held_body_is_freed_once_the_origin_has_stopped_reading() {
+    let mut rig = Rig::with_endpoints(ENDPOINTS, &[]);
+    let mut client = posted(&rig, "", &padded(&call("a", json!(1)).to_string(), MIB)).await;
+    let mut origin = rig.origin().await;
+    origin.send(format!("HTTP/1.1 413 Too Large\r\nContent-Length: 100000\r\n\r\n{}", padded("", 100_000))).await;
+    drop(origin);
+    settle().await;
+    assert_eq!(rig.reading(SHARE).in_use, 0, "while the client has yet to read the answer");
+    assert!(client.head().await.starts_with("HTTP/1.1 413 "));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_list_of_tools_is_bounded() {
     let mut rig = Rig::with_endpoints(ENDPOINTS, &[("mcp.tool_list_bytes", "1KiB")]);
     let reply = |length| padded(r#"{"result":{"tools":[{"name":"b"},{"name":"a"}]}}"#, length);

@@ -67,7 +67,7 @@ async fn a_reload_closes_only_what_it_denies() {
     let mut unused = rig.connect("b.test").await;
     reload(&rig, &[A, &B.replace("b.test", "c.test")]).await;
 
-    assert_eq!(rig.reading("egress.connections").in_use, 5, "two of them only until their clients have closed");
+    assert_eq!(rig.reading("egress.connections").in_use, 3);
     for peer in [&mut cut, &mut its_source, &mut closed, &mut unused] {
         assert_eq!(peer.rest().await, "");
     }

@@ -153,7 +153,7 @@ impl<'a> Receiver<'a> {
         // Both sides made it. One that is known by another name, as where case is folded, is not adopted.
         if let (None, Some(now)) = (self.known.get(place.path), Stamp::at(&place.directory, place.name)?)
             && now.kind.is_dir()
-            && !self.known.values().any(|known| known.inode == now.inode)
+            && !self.known.values().any(|known| known.kind.is_dir() && known.inode == now.inode)
         {
             return self.remember(place);
         }
