@@ -124,6 +124,7 @@ impl Assembly {
             tokio::select! {
                 outcome = main(&supervisor, admin_address) => outcome,
                 never = supervisor.maintain() => never,
+                never = weir_sandbox::release_memory(&limits) => never,
                 never = reloader.watch(hangup) => never,
                 never = operator::serve(desk, &supervisor, &limits) => never,
                 never = serve_admin(&supervisor, admin) => never,

@@ -1,17 +1,19 @@
 //! `weir limits`: the table, with the figures that a policy and an operator file leave in force.
 
-use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::{fs, io};
 
 use serde_json::{Value, json};
-use weir_limits::{Layer, Limit, SetBy, SettingError, Settings, Unit, nearest};
+use weir_limits::egress::SOCKET_BUFFER;
+use weir_limits::{Layer, Limit, SetBy, SettingError, Settings, TcpBuffers, Term, Unit, nearest};
 
 use crate::assemble::fit_descriptors;
 use crate::config::Config;
 use crate::{Failure, print};
 
 const MIB: u64 = 1024 * 1024;
+const TCP_SETTINGS: &str = "/proc/sys/net/ipv4";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  weir limits --policy policy.yaml\n  weir limits egress.connections")]
@@ -123,6 +125,8 @@ fn document(settings: &Settings, without_policy: &Settings, only: Option<Limit>)
     json!({
         "limits": Limit::all().filter(|limit| only.is_none_or(|only| only == *limit)).map(describe).collect::<Value>(),
         "memory": settings.memory().iter().map(|term| (term.name, term.bytes)).collect::<Value>(),
+        "kernel_memory": kernel(settings).map(|terms| terms.iter().map(|term| (term.name, term.bytes)).collect::<Value>()),
+        "kernel_memory_bytes": kernel(settings).map(|terms| terms.iter().map(|term| term.bytes).sum::<u64>()),
         "worst_case_memory_bytes": settings.worst_case_memory_bytes(),
         "worst_case_memory_bytes_without_policy": without_policy.worst_case_memory_bytes(),
     })
@@ -138,8 +142,27 @@ fn table(settings: &Settings) -> String {
         let (id, layer, terminal) = (limit.id(), settings.layer(limit).name(), limit.row().terminal);
         text += &format!("{id:width$} {effective:>9} {ceiling:>9}  {layer:8}  {terminal}\n");
     }
-    let terms: Vec<_> =
-        settings.memory().iter().map(|term| format!("{} {}", term.name, term.bytes.div_ceil(MIB))).collect();
-    let sum = settings.worst_case_memory_bytes().div_ceil(MIB);
-    text + &format!("\nWorst-case memory: {sum} MiB ({})\n", terms.join(" + "))
+    let id = SOCKET_BUFFER.id();
+    let kernel = match kernel(settings) {
+        Some(terms) if settings.get(SOCKET_BUFFER) > 0 => sum(&terms),
+        Some(terms) => format!("{}, by this machine's TCP settings; {id} lowers it", sum(&terms)),
+        None => format!("unknown, since {TCP_SETTINGS} can't be read; {id} caps them"),
+    };
+    text + &format!("\nKernel buffers, on top: {kernel}\nWorst-case memory: {}\n", sum(&settings.memory()))
+}
+
+fn sum(terms: &[Term]) -> String {
+    let parts: Vec<_> = terms.iter().map(|term| format!("{} {}", term.name, term.bytes.div_ceil(MIB))).collect();
+    format!("{} MiB ({})", terms.iter().map(|term| term.bytes).sum::<u64>().div_ceil(MIB), parts.join(" + "))
+}
+
+/// `None` if the kernel sizes the sockets' buffers, and does not say how.
+fn kernel(settings: &Settings) -> Option<[Term; 2]> {
+    let most = |name: &str| {
+        let figures = fs::read_to_string(Path::new(TCP_SETTINGS).join(name)).ok()?;
+        figures.split_whitespace().last()?.parse::<u64>().ok()
+    };
+    let socket = if settings.get(SOCKET_BUFFER) > 0 { 0 } else { most("tcp_rmem")? + most("tcp_wmem")? };
+    let machine = most("tcp_mem").map(|pages| pages.saturating_mul(weir_sandbox::page_size()));
+    Some(settings.kernel_memory(TcpBuffers { socket, machine }))
 }

@@ -18,7 +18,7 @@ mod unit;
 pub use budget::{Budget, Permit};
 pub use buffers::{Buffer, Buffers};
 pub use deadline::{Deadline, Silence};
-pub use memory::Term;
+pub use memory::{TcpBuffers, Term};
 pub use meter::{Exceeded, Limits, Reading};
 pub use page::manual_page;
 pub use pools::{Pools, Reservation};

@@ -16,6 +16,9 @@ const HTTP2_CONNECTION: u64 = 128 * KIB;
 /// A stream's heads, each in both of its forms, or else the side of an HTTP/1 upstream.
 const HTTP2_STREAM: u64 = 64 * KIB;
 
+/// A socket's own state, and the one segment each way by which the kernel lets it pass its buffers.
+const SOCKET: u64 = 4 * KIB + 2 * 64 * KIB;
+
 /// One term of the memory ceiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Term {
@@ -25,7 +28,29 @@ pub struct Term {
     pub bytes: u64,
 }
 
+/// What the kernel lets TCP hold when nothing else is asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct TcpBuffers {
+    /// For both directions of one socket, from `tcp_rmem` and `tcp_wmem`.
+    pub socket: u64,
+    /// For all sockets of the machine, from `tcp_mem`, which a network namespace does not show.
+    pub machine: Option<u64>,
+}
+
 impl Settings {
+    /// What the kernel holds for the supervisor with every socket and pipe full. No process counts it as resident.
+    pub fn kernel_memory(&self, tcp: TcpBuffers) -> [Term; 2] {
+        let clients = self.get(egress::CONNECTIONS) + self.get(egress::CONNECTION_WAITERS);
+        let upstreams = self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS) + self.get(http2::STREAMS);
+        let socket = match self.get(egress::SOCKET_BUFFER) {
+            0 => tcp.socket,
+            cap => 2 * cap,
+        };
+        let sockets = ((clients + upstreams) * (socket + SOCKET)).min(tcp.machine.unwrap_or(u64::MAX));
+        let pipes = self.get(egress::PIPES) * self.get(egress::PIPE_BYTES);
+        [Term { name: "sockets", bytes: sockets }, Term { name: "pipes", bytes: pipes }]
+    }
+
     /// The terms whose sum is [`Settings::worst_case_memory_bytes`].
     pub fn memory(&self) -> Vec<Term> {
         let sides = 2 * self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS);
@@ -44,7 +69,7 @@ impl Settings {
             .collect()
     }
 
-    /// What the supervisor holds with every budget full. The kernel's socket buffers come on top.
+    /// What the supervisor holds with every budget full. [`Settings::kernel_memory`] comes on top.
     pub fn worst_case_memory_bytes(&self) -> u64 {
         self.memory().iter().map(|term| term.bytes).sum()
     }
@@ -54,6 +79,17 @@ impl Settings {
 mod tests {
     use super::*;
     use crate::Layer;
+
+    #[test]
+    fn the_kernels_term_follows_the_cap_or_else_the_kernel() {
+        let mut settings = Settings::default();
+        let sockets =
+            |settings: &Settings, machine| settings.kernel_memory(TcpBuffers { socket: MIB, machine })[0].bytes;
+        let count = 2 * 2048 + 16 + 64 + 200;
+        assert_eq!((sockets(&settings, None), sockets(&settings, Some(9))), (count * (MIB + 132 * KIB), 9));
+        settings.set(Layer::Operator, "egress.socket_buffer_bytes", "64KiB").unwrap();
+        assert_eq!(sockets(&settings, None), count * 260 * KIB);
+    }
 
     #[test]
     fn the_ceiling_follows_the_settings() {

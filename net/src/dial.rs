@@ -2,11 +2,13 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 
-use tokio::net::TcpStream;
+use rustix::net::sockopt::{set_socket_recv_buffer_size, set_socket_send_buffer_size};
+use tokio::net::TcpSocket;
 use tokio::time::timeout;
-use weir_limits::{Buffers, Deadline, Exceeded, egress};
+use weir_limits::{Buffers, Deadline, Exceeded, Limits, egress};
 
 use crate::address::Destination;
 use crate::proxy::ProxyError;
@@ -41,11 +43,24 @@ pub(crate) struct Tcp;
 impl Dial for Tcp {
     fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
         Box::pin(async move {
-            let stream = TcpStream::connect(address).await?;
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            cap_buffers(&socket, buffers.limits())?;
+            let stream = socket.connect(address).await?;
             stream.set_nodelay(true)?;
             Ok(Wire::new(stream, buffers))
         })
     }
+}
+
+/// Applies `egress.socket_buffer_bytes`, if it is set.
+pub fn cap_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()> {
+    // The kernel doubles what it is given.
+    let half = limits.size(egress::SOCKET_BUFFER).div_ceil(2);
+    if half > 0 {
+        set_socket_recv_buffer_size(&socket, half)?;
+        set_socket_send_buffer_size(&socket, half)?;
+    }
+    Ok(())
 }
 
 /// Connects to the first address that answers.
@@ -87,7 +102,6 @@ mod tests {
 
     use tokio::time::Instant;
     use weir_l7::Authority;
-    use weir_limits::Limits;
 
     use super::*;
 

@@ -14,7 +14,7 @@ mod wire;
 
 pub use address::{Class, Destination, Reach, Unreachable};
 pub use ca::{Ca, CaError};
-pub use dial::{Dial, DialError, Pending};
+pub use dial::{Dial, DialError, Pending, cap_buffers};
 pub use network::{Network, NetworkConfig, THIS_MACHINE, Upstream};
 pub use proxy::{ProxyError, ProxySettingError, UpstreamProxy};
 pub use resolve::{Answer, Lookup};

@@ -186,6 +186,21 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_large_head_is_charged_only_while_it_waits() {
+        for (room, taken, charged, sent) in [(10_000, 64 << 20, 0, true), (8, 0, 18_000, false)] {
+            let (mut wire, _deaf, limits) = pair(room);
+            let _taken = wire.reader.buffers().reserve(taken).unwrap();
+            wire.writer.staged().extend_from_slice(&[0; 9000]);
+            assert_eq!(timeout(Duration::from_secs(1), wire.writer.flush()).await == Ok(Ok(())), sent);
+            assert_eq!(limits.reading(STREAMS).peak, taken as u64 + charged);
+        }
+        let (mut wire, _deaf, _) = pair(8);
+        let _all = wire.reader.buffers().reserve(64 << 20).unwrap();
+        wire.writer.staged().extend_from_slice(&[0; 9000]);
+        assert!(matches!(wire.writer.flush().await, Err(WireError::Limit(exceeded)) if exceeded.limit() == STREAMS));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn closing_waits_only_so_long_for_the_peer() {
         for unsent in [&b""[..], b"more than the peer will take"] {
             let (mut wire, _deaf, limits) = pair(8);

@@ -1,9 +1,11 @@
 //! The HTTP/2 front end: each stream becomes one request to the pipeline, under a place in the stream budget.
 
 pub(crate) mod heads;
+pub(crate) mod paced;
 pub(crate) mod streams;
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -17,7 +19,8 @@ use weir_limits::http2::{CLIENT_WINDOW, CONNECTION_STREAMS, HEADER_LIST, RESETS,
 use weir_limits::{Deadline, Limit, Limits, Permit};
 use weir_net::Wire;
 
-use self::streams::{ClientBody, Inflow, Outflow, Sending};
+use self::paced::Paced;
+use self::streams::{ClientBody, Inflow, Outflow, Receiving, Sending};
 use crate::entrance::Entrance;
 use crate::pipeline::{self, Ending};
 use crate::refusal::{Broken, Cause};
@@ -40,14 +43,15 @@ enum State {
 }
 
 struct Client {
-    connection: Connection<Wire, Bytes>,
+    connection: Connection<Paced, Bytes>,
     streams: JoinSet<()>,
 }
 
 /// Serves streams until the connection ends. `_permit` is its place in `http2.connections`.
 pub(crate) async fn serve(session: &Arc<Session>, wire: Wire, entrance: Entrance, _permit: Permit) {
     let (limits, entrance) = (&session.shared.limits, Arc::new(entrance));
-    let connection = match Deadline::idle(limits, HEAD_IDLE).run(settings(limits).handshake(wire)).await {
+    let handshake = settings(limits).handshake(Paced::from_client(wire));
+    let connection = match Deadline::idle(limits, HEAD_IDLE).run(handshake).await {
         Ok(Ok(connection)) => connection,
         Ok(Err(error)) => return drop(entrance.refuse(session, Cause::Client(error.into()))),
         Err(exceeded) => return drop(entrance.refuse(session, Cause::Client(exceeded.into()))),
@@ -159,17 +163,18 @@ impl Client {
 async fn exchange(session: Arc<Session>, entrance: Arc<Entrance>, (request, respond): Stream, seat: StreamSeat) {
     let (limits, (head, body)) = (&session.shared.limits, request.into_parts());
     let request = heads::request_from(head, body.is_end_stream(), entrance.is_tls(), limits);
-    let sending = Sending::unanswered(respond);
-    let mut upload = ClientBody { body: Inflow::new(body, limits), sending: &sending };
+    let (sending, receiving) = (Sending::unanswered(respond), Receiving::new(body));
+    let mut upload = ClientBody { body: Inflow::new(&receiving, limits), sending: &sending };
     let mut reply = Outflow::new(&sending, Some(seat), limits);
     let complete = match request {
         Ok(request) => {
-            let ending = pipeline::handle(&session, &entrance, request, &mut upload, &mut reply).await;
-            matches!(ending, Ending::Complete)
+            let handled = pin!(pipeline::handle(&session, &entrance, request, &mut upload, &mut reply));
+            matches!(receiving.gather_during(handled).await, Ending::Complete)
         }
         Err(cause) => {
             let (refusal, to) = (entrance.refuse(&session, cause), entrance.destination());
-            answer::send(&session.attempt(to.as_ref()), &refusal, &mut reply).await.is_ok()
+            let attempt = session.attempt(to.as_ref());
+            receiving.gather_during(pin!(answer::send(&attempt, &refusal, &mut reply))).await.is_ok()
         }
     };
     if !complete {

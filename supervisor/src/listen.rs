@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OnceCell;
-use weir_net::Wire;
+use weir_net::{Wire, cap_buffers};
 
 use crate::identity::Identity;
 use crate::refusal::Cause;
@@ -49,7 +49,7 @@ impl Supervisor {
         loop {
             let (stream, door) = self.0.accepted(&mut accept).await;
             let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { continue };
-            let _ = stream.set_nodelay(true);
+            let _ = (stream.set_nodelay(true), cap_buffers(&stream, &self.0.limits));
             let wire = Wire::new(stream, &self.0.buffers);
             let (shared, mut cut_off) = (Arc::clone(&self.0), self.0.cut_off.subscribe());
             tokio::spawn(async move {

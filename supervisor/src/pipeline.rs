@@ -11,7 +11,7 @@ use weir_l7::http::Request;
 use weir_l7::jsonrpc::Awaited;
 use weir_limits::bodies::{BODY_FORWARD, INSPECTED};
 use weir_limits::egress::STALL;
-use weir_limits::{Deadline, Reservation};
+use weir_limits::{Buffers, Deadline, Permit, Reservation};
 use weir_net::Upstream;
 use weir_policy::{Decision, Inspection, Reason, Ruling, Source, Verdict};
 
@@ -134,6 +134,7 @@ impl Exchange<'_> {
         let route = session.renew(&opened).await?;
         self.check_authority(&route, matches!(entrance, Entrance::Proxy(_)))?;
         let inspection = self.judge_head(&route)?;
+        let _head = self.room_for_head()?;
         let (method, target, websocket) =
             (self.request.method.clone(), self.request.target.clone(), self.request.websocket);
         let still = |now: &Route| match now.grant.request(method.as_str(), &target, websocket) {
@@ -148,6 +149,13 @@ impl Exchange<'_> {
             refusal = session.revoked(&judged, still) => Err(refusal),
             ended = self.proceed(route, inspection, upload, reply) => ended,
         }
+    }
+
+    /// A request's head is kept until its response has ended. An HTTP/2 stream's place covers its own.
+    fn room_for_head(&self) -> Result<Option<Permit>, Refusal> {
+        let size = self.request.fields.footprint() + self.request.target.as_str().len();
+        let room = (size > Buffers::OWN && !self.request.http2).then(|| self.session.shared.buffers.reserve(size));
+        room.transpose().map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))
     }
 
     /// All that follows an allowed head.
@@ -208,7 +216,7 @@ impl Exchange<'_> {
             None => None,
         };
         self.learn();
-        let (mut upload, mut reply) = (Outbound::new(upload, held), Listing::new(reply, filter));
+        let (mut upload, mut reply) = (Outbound::new(upload, held, &shared.buffers), Listing::new(reply, filter));
         let overdue = reply.overdue();
         let forward = Forward {
             shared,

@@ -51,6 +51,11 @@ impl Fields {
         fields
     }
 
+    /// The memory that they take.
+    pub fn footprint(&self) -> usize {
+        self.text.len() + size_of_val(&self.spans[..])
+    }
+
     /// Names and values, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
         let name = |span: &Span| str::from_utf8(&self.text[span.name.clone()]).unwrap_or_default();

@@ -68,6 +68,13 @@ rows! {
         terminal: "Reset",
         test: "an_idle_tunnel_is_ended",
     }
+    SOCKET_BUFFER = "egress.socket_buffer_bytes" {
+        "The kernel's buffer for each direction of a client's or an upstream's socket. With 0, the kernel sizes it",
+        owner: "net", Size, Connection,
+        range: (0, 0, 64 * 1024 * KIB), Operator,
+        terminal: "Back-pressure. A connection carries about half of it in each round trip",
+        test: "test_the_small_ceiling_holds",
+    }
     PIPES = "egress.pipes" {
         "Pipes through which busy tunnels move bytes inside the kernel",
         owner: "net", Budget, Sandbox,

@@ -44,8 +44,15 @@ rows! {
         "What waits to be written on one stream, to either side",
         owner: "supervisor", Size, Message,
         range: (16 * KIB, 64 * KIB, MIB), Policy,
-        terminal: "Back-pressure, within `egress.stall`",
+        terminal: "Back-pressure, within `egress.stall`. 1xx responses that together pass it are left out",
         test: "an_upstream_runs_one_window_ahead_of_a_deaf_client",
+    }
+    QUEUED_FRAMES = "http2.queued_frames" {
+        "The frames in that buffer, each of which costs more than its bytes",
+        owner: "supervisor", Count, Message,
+        range: (32, 32, 32), Platform,
+        terminal: "Back-pressure, within `egress.stall`",
+        test: "only_so_many_frames_wait_for_a_deaf_client",
     }
     HEADER_LIST = "http2.header_list_bytes" {
         "A request's fields once unpacked, with 32 bytes more for each. A response's are under `http.response_head_bytes`",

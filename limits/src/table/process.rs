@@ -6,10 +6,10 @@ rows! {
     after super::http::END;
 
     STREAMS = "memory.streams" {
-        "Relay buffers and partial heads, borrowed before a read and returned when the source is dry",
+        "Relay buffers, borrowed before a read and returned when the source is dry, and heads of more than 4 KiB",
         owner: "limits", Pool, Sandbox,
         range: (MIB, 64 * MIB, 4096 * MIB), Policy,
-        terminal: "Past three quarters, bodies go on through the connection's own 4 KiB. When it is full, a larger head gets 503",
+        terminal: "Past three quarters, bodies go on through the connection's own 4 KiB. When it is full, a larger head gets 503, or is cut off if its reader is not ready for it",
         test: "an_empty_pool_slows_a_stream_and_sheds_a_large_head",
     }
     RELAY_BUFFER = "memory.relay_buffer_bytes" {
@@ -18,6 +18,13 @@ rows! {
         range: (40 * KIB, 64 * KIB, 256 * KIB), Operator,
         terminal: "Back-pressure: the source is not read until the buffer has been written",
         test: "a_slow_reader_holds_back_the_origin",
+    }
+    RELEASE = "memory.release" {
+        "How long freed memory may stay resident",
+        owner: "sandbox", Time, Process,
+        range: (10, 250, MINUTE), Operator,
+        terminal: "Its pages go back to the system",
+        test: "test_the_small_ceiling_holds",
     }
 
     IDENTIFY = "identity.lookup" {

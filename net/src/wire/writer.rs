@@ -1,10 +1,11 @@
 //! The sending half of a wire.
 
 use std::future::poll_fn;
-use std::io::{ErrorKind, IoSlice};
+use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
+use std::task::Poll;
 
-use weir_limits::{Buffers, Deadline, Limits, egress};
+use weir_limits::{Buffers, Deadline, Exceeded, Limits, egress};
 
 use super::{Shared, WireError};
 use crate::lock;
@@ -15,6 +16,7 @@ use crate::lock;
 /// position is unknown, and the wire must be aborted.
 pub struct Writer {
     pub(super) io: Shared,
+    buffers: Buffers,
     pub(super) limits: Limits,
     pub(super) staged: Vec<u8>,
     pub(super) sending: bool,
@@ -22,7 +24,7 @@ pub struct Writer {
 
 impl Writer {
     pub(super) fn new(io: Shared, buffers: &Buffers) -> Self {
-        Self { io, limits: buffers.limits().clone(), staged: Vec::new(), sending: false }
+        Self { io, buffers: buffers.clone(), limits: buffers.limits().clone(), staged: Vec::new(), sending: false }
     }
 
     /// Whether every write so far has been completed.
@@ -70,16 +72,35 @@ impl Writer {
         }
         self.sending = true;
         let deadline = Deadline::idle(&self.limits, egress::STALL);
+        // A large head that has to wait is charged to the pool, with its sealed copy.
+        let mut room = None;
+        let mut waits = || {
+            if staged.len() > Buffers::OWN && room.is_none() {
+                room = Some(self.buffers.reserve(2 * staged.len())?);
+            }
+            Ok(())
+        };
         while !unsent.is_empty() {
-            let write = poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_write_vectored(cx, unsent));
+            let write =
+                poll_fn(|cx| unless_ready(Pin::new(&mut *lock(&self.io)).poll_write_vectored(cx, unsent), &mut waits));
             match deadline.run(write).await?? {
                 0 => return Err(WireError::Io(ErrorKind::WriteZero)),
                 sent => IoSlice::advance_slices(&mut unsent, sent),
             }
         }
         // TLS may still hold a sealed copy, which is charged to the buffer that `data` came from.
-        deadline.run(poll_fn(|cx| Pin::new(&mut *lock(&self.io)).poll_flush(cx))).await??;
+        deadline.run(poll_fn(|cx| unless_ready(Pin::new(&mut *lock(&self.io)).poll_flush(cx), &mut waits))).await??;
         self.sending = false;
         Ok(())
     }
+}
+
+fn unless_ready<T>(
+    poll: Poll<io::Result<T>>,
+    waits: &mut impl FnMut() -> Result<(), Exceeded>,
+) -> Poll<Result<T, WireError>> {
+    if poll.is_pending() {
+        waits()?;
+    }
+    poll.map_err(WireError::from)
 }

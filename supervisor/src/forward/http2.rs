@@ -1,5 +1,6 @@
 //! An HTTP/2 upstream, and one exchange on it.
 
+use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -13,7 +14,8 @@ use weir_net::Wire;
 
 use super::{Forward, Progress};
 use crate::body::{Reply, Upload};
-use crate::http2::streams::{Inflow, Outflow, Sending};
+use crate::http2::paced::Paced;
+use crate::http2::streams::{Inflow, Outflow, Receiving, Sending};
 use crate::http2::{figure, heads};
 use crate::refusal::{Broken, Cause};
 
@@ -35,7 +37,7 @@ impl Multiplexed {
             .max_header_list_size(figure(limits, RESPONSE_HEAD_BYTES))
             .max_concurrent_reset_streams(limits.size(RESETS))
             .max_local_error_reset_streams(Some(limits.size(RESETS)))
-            .handshake(wire);
+            .handshake(Paced::from_server(wire));
         let deadline = Deadline::idle(limits, HANDSHAKE_IDLE);
         let (sender, mut connection) = deadline.run(handshake).await??;
         let mut pings = connection.ping_pong().ok_or(Broken::Http2)?;
@@ -79,7 +81,9 @@ impl Forward<'_> {
             let response = heads::response_from(&head, body.is_end_stream(), &request.method, limits);
             let response = response.map_err(|error| Cause::Upstream(error.into()))?;
             drop(head);
-            self.respond(response, &mut Inflow::new(body, limits), reply, progress).await
+            let receiving = Receiving::new(body);
+            let mut body = Inflow::new(&receiving, limits);
+            receiving.gather_during(pin!(self.respond(response, &mut body, reply, progress))).await
         };
         // Dropping a stream that is still open cancels it.
         tokio::select! {

@@ -1,14 +1,19 @@
 //! The two halves of an HTTP/2 stream, as a body's source and sink.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use h2::server::SendResponse;
 use h2::{Reason, RecvStream, SendStream};
+use http::{HeaderMap, HeaderValue};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::egress::STALL;
+use weir_limits::http2::{QUEUED_FRAMES, SEND_BUFFER};
 use weir_limits::{Deadline, Limits};
 
 use super::heads;
@@ -17,9 +22,56 @@ use crate::lock;
 use crate::refusal::Broken;
 use crate::seats::StreamSeat;
 
-/// The receiving half. The peer's window opens again only once a frame has been passed on.
-pub(crate) struct Inflow<'a> {
+/// The size of a frame, unless the peers agree on more.
+const BLOCK: usize = 16 * 1024;
+
+/// The receiving half.
+pub(crate) struct Receiving(Mutex<Inbox>);
+
+struct Inbox {
     stream: RecvStream,
+    /// What has had to wait, packed.
+    backlog: VecDeque<Vec<u8>>,
+}
+
+impl Receiving {
+    pub(crate) fn new(stream: RecvStream) -> Self {
+        Self(Mutex::new(Inbox { stream, backlog: VecDeque::new() }))
+    }
+
+    /// Runs `reader`, and copies out each frame that it leaves waiting. Left with h2, a frame of one byte could keep a
+    /// whole read buffer alive.
+    pub(crate) fn gather_during<F: Future>(&self, mut reader: Pin<&mut F>) -> impl Future<Output = F::Output> {
+        poll_fn(move |cx| {
+            let outcome = reader.as_mut().poll(cx);
+            if outcome.is_pending() {
+                lock(&self.0).gather(cx);
+            }
+            outcome
+        })
+    }
+}
+
+impl Inbox {
+    /// An end or an error stays with h2, which tells it again.
+    fn gather(&mut self, cx: &mut Context<'_>) {
+        while let Poll::Ready(Some(Ok(data))) = self.stream.poll_data(cx) {
+            let mut rest = &data[..];
+            while !rest.is_empty() {
+                let last = self.backlog.pop_back_if(|block| block.len() < BLOCK);
+                let mut block = last.unwrap_or_else(|| Vec::with_capacity(BLOCK));
+                let (now, later) = rest.split_at(rest.len().min(BLOCK - block.len()));
+                block.extend_from_slice(now);
+                self.backlog.push_back(block);
+                rest = later;
+            }
+        }
+    }
+}
+
+/// A body on its way from a peer, whose window opens again only once a frame has been passed on.
+pub(crate) struct Inflow<'a> {
+    receiving: &'a Receiving,
     limits: &'a Limits,
     /// What has arrived and has not been given out.
     arrived: Option<Arrival>,
@@ -33,16 +85,21 @@ enum Arrival {
 }
 
 impl<'a> Inflow<'a> {
-    pub(crate) fn new(stream: RecvStream, limits: &'a Limits) -> Self {
-        Self { stream, limits, arrived: None, lent: Bytes::new() }
+    pub(crate) fn new(receiving: &'a Receiving, limits: &'a Limits) -> Self {
+        Self { receiving, limits, arrived: None, lent: Bytes::new() }
     }
 
     fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
         if self.arrived.is_none() {
-            self.arrived = Some(match ready!(self.stream.poll_data(cx)) {
+            let Inbox { stream, backlog } = &mut *lock(&self.receiving.0);
+            let data = match backlog.pop_front() {
+                Some(block) => Some(Ok(block.into())),
+                None => ready!(stream.poll_data(cx)),
+            };
+            self.arrived = Some(match data {
                 Some(data) => Arrival::Data(data?),
                 None => {
-                    let trailers = ready!(self.stream.poll_trailers(cx))?;
+                    let trailers = ready!(stream.poll_trailers(cx))?;
                     let trailers = trailers.map(|map| heads::fields_from(&map, self.limits)).transpose()?;
                     Arrival::End(trailers.and_then(Fields::into_trailers))
                 }
@@ -54,7 +111,7 @@ impl<'a> Inflow<'a> {
 
 impl Source for Inflow<'_> {
     fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
-        self.stream.flow_control().release_capacity(std::mem::take(&mut self.lent).len())?;
+        lock(&self.receiving.0).stream.flow_control().release_capacity(std::mem::take(&mut self.lent).len())?;
         let _ = self.poll_arrival(&mut Context::from_waker(Waker::noop()))?;
         Ok(match self.arrived.take() {
             None => None,
@@ -116,10 +173,14 @@ pub(crate) struct Outflow<'a> {
     limits: &'a Limits,
     /// Goes with every queued frame, so that a client's stream keeps its place until the last has been written.
     seat: Option<Arc<StreamSeat>>,
+    frames: Arc<Semaphore>,
+    /// What its interim responses have come to. No window holds them back.
+    interim_bytes: usize,
 }
 
 struct Queued {
     bytes: Vec<u8>,
+    _place: Option<OwnedSemaphorePermit>,
     _seat: Option<Arc<StreamSeat>>,
 }
 
@@ -131,19 +192,38 @@ impl AsRef<[u8]> for Queued {
 
 impl<'a> Outflow<'a> {
     pub(crate) fn new(sending: &'a Sending, seat: Option<StreamSeat>, limits: &'a Limits) -> Self {
-        Self { sending, limits, seat: seat.map(Arc::new) }
+        let frames = Arc::new(Semaphore::new(limits.size(QUEUED_FRAMES)));
+        Self { sending, limits, seat: seat.map(Arc::new), frames, interim_bytes: 0 }
+    }
+
+    fn queued(&self, bytes: &[u8], place: Option<OwnedSemaphorePermit>) -> Bytes {
+        Bytes::from_owner(Queued { bytes: bytes.to_vec(), _place: place, _seat: self.seat.clone() })
+    }
+
+    /// Where fields end the stream, one value carries the seat. As a sensitive one, no header table keeps it.
+    fn seat_with(&self, fields: &mut HeaderMap) {
+        if let Some(value) = fields.values_mut().next().filter(|_| self.seat.is_some())
+            && let Ok(seated) = HeaderValue::from_maybe_shared(self.queued(value.as_bytes(), None))
+        {
+            *value = seated;
+            value.set_sensitive(true);
+        }
     }
 
     /// Queues as much of `data` as the window and the send buffer have room for.
-    fn poll_send(&self, cx: &mut Context<'_>, data: &[u8]) -> Poll<Result<usize, Broken>> {
+    fn poll_send(
+        &self,
+        cx: &mut Context<'_>,
+        data: &[u8],
+        place: &mut Option<OwnedSemaphorePermit>,
+    ) -> Poll<Result<usize, Broken>> {
         let Stage::Open(stream) = &mut *lock(&self.sending.0) else { return Poll::Ready(Ok(data.len())) };
         stream.reserve_capacity(data.len());
         while stream.capacity() == 0 {
             ready!(stream.poll_capacity(cx)).ok_or(Broken::Reset)??;
         }
         let length = data.len().min(stream.capacity());
-        let queued = Queued { bytes: data[..length].to_vec(), _seat: self.seat.clone() };
-        stream.send_data(Bytes::from_owner(queued), false)?;
+        stream.send_data(self.queued(&data[..length], place.take()), false)?;
         Poll::Ready(Ok(length))
     }
 }
@@ -152,7 +232,10 @@ impl Sink for Outflow<'_> {
     async fn data(&mut self, mut data: &[u8]) -> Result<(), Broken> {
         let deadline = Deadline::idle(self.limits, STALL);
         while !data.is_empty() {
-            data = &data[deadline.run(poll_fn(|cx| self.poll_send(cx, data))).await??..];
+            let mut place = deadline.run(Arc::clone(&self.frames).acquire_owned()).await?.ok();
+            let queued = self.limits.size(QUEUED_FRAMES) - self.frames.available_permits();
+            self.limits.observe(QUEUED_FRAMES, queued as u64);
+            data = &data[deadline.run(poll_fn(|cx| self.poll_send(cx, data, &mut place))).await??..];
         }
         Ok(())
     }
@@ -164,9 +247,11 @@ impl Sink for Outflow<'_> {
     async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
         match (&mut *lock(&self.sending.0), trailers) {
             (Stage::Open(stream), Some(trailers)) => {
-                stream.send_trailers(heads::fields_into(&trailers, Framing::None)?)?
+                let mut trailers = heads::fields_into(&trailers, Framing::None)?;
+                self.seat_with(&mut trailers);
+                stream.send_trailers(trailers)?;
             }
-            (Stage::Open(stream), None) => stream.send_data(Bytes::new(), true)?,
+            (Stage::Open(stream), None) => stream.send_data(self.queued(&[], None), true)?,
             _ => {}
         }
         Ok(())
@@ -175,7 +260,11 @@ impl Sink for Outflow<'_> {
 
 impl Reply for Outflow<'_> {
     async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
-        if let Stage::Unanswered(respond) = &mut *lock(&self.sending.0) {
+        self.interim_bytes += response.fields.footprint();
+        // They are only hints, so those that don't fit are left out.
+        if self.limits.check(SEND_BUFFER, self.interim_bytes).is_ok()
+            && let Stage::Unanswered(respond) = &mut *lock(&self.sending.0)
+        {
             respond.send_informational(heads::response_into(response)?)?;
         }
         Ok(())
@@ -184,7 +273,11 @@ impl Reply for Outflow<'_> {
     fn head(&mut self, response: &Response) -> Result<(), Broken> {
         let (mut stage, ended) = (lock(&self.sending.0), response.framing.is_empty());
         if let Stage::Unanswered(respond) = &mut *stage {
-            *stage = Stage::after_head(respond.send_response(heads::response_into(response)?, ended)?, ended);
+            let mut head = heads::response_into(response)?;
+            if ended {
+                self.seat_with(head.headers_mut());
+            }
+            *stage = Stage::after_head(respond.send_response(head, ended)?, ended);
         }
         Ok(())
     }
@@ -207,6 +300,16 @@ impl Source for ClientBody<'_> {
 }
 
 impl Upload for ClientBody<'_> {
+    fn chunks(&self) -> usize {
+        0
+    }
+
+    fn is_held(&self) -> bool {
+        false
+    }
+
+    fn release(&mut self) {}
+
     async fn departure(&mut self) -> Result<(), Broken> {
         poll_fn(|cx| match &mut *lock(&self.sending.0) {
             Stage::Unanswered(respond) => respond.poll_reset(cx),

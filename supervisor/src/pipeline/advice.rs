@@ -54,7 +54,7 @@ impl Exchange<'_> {
         if let Some(asked) = self.to.as_ref().and_then(|to| Some((self.session.shared.mode_for(to)?, to.clone()))) {
             held = Box::pin(self.consult(asked, entrance, upload, reply)).await?;
         }
-        self.run(entrance, &mut Outbound::new(upload, held), reply).await
+        self.run(entrance, &mut Outbound::new(upload, held, &self.session.shared.buffers), reply).await
     }
 
     /// For a request that is about to go upstream.

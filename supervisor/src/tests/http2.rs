@@ -10,7 +10,7 @@ use http::{HeaderMap, Request, Response};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
-use super::rig::{Peer, Rig, settle, timed};
+use super::rig::{PIPE, Peer, Rig, settle, timed};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
@@ -198,6 +198,67 @@ async fn an_upstream_runs_one_window_ahead_of_a_deaf_client() {
     let taken = flood(&mut download).await;
     assert!((256 << 10..=(256 + 64 + 64) << 10).contains(&taken), "{taken}");
     assert_eq!(timed(poll_fn(|cx| download.poll_reset(cx))).await.1, 1799);
+}
+
+/// A client that opens its windows wide, asks `count` times, and never reads.
+async fn deaf_client(rig: &Rig, count: u8) -> Peer {
+    let mut bytes = [PREFACE, b"\0\0\x06\x04\0\0\0\0\0\0\x04\x10\0\0\0", b"\0\0\x04\x08\0\0\0\0\0\x10\0\0\0"].concat();
+    for id in (0..count).map(|n| 2 * n + 1) {
+        bytes.extend([0, 0, 14, 1, 5, 0, 0, 0, id, 0x82, 0x86, 0x84, 1, 9].iter().chain(b"rest.test"));
+    }
+    let mut client = rig.connect("rest.test").await;
+    client.send(bytes).await;
+    client
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_so_many_frames_wait_for_a_deaf_client() {
+    let mut rig = Rig::new(&[]);
+    let _client = deaf_client(&rig, 1).await;
+    let (_, mut respond) = origin(&mut rig).await.recv().await.unwrap();
+    let mut download = respond.send_response(Response::new(()), false).unwrap();
+    // Once the pipe is full, single bytes would go on fitting the send buffer for a long time.
+    download.send_data(vec![0; PIPE + 1024].into(), false).unwrap();
+    for _ in 0..2000 {
+        download.send_data("x".into(), false).unwrap();
+        settle().await;
+    }
+    assert_eq!(rig.reading("http2.queued_frames").peak, 32);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_keeps_its_place_until_its_last_head_has_been_written() {
+    let mut rig = Rig::new(&[]);
+    let mut client = deaf_client(&rig, 20).await;
+    let mut origin = origin(&mut rig).await;
+    for _ in 0..20 {
+        let head = Response::builder().status(204).header("x", "~".repeat(15_000)).body(()).unwrap();
+        origin.recv().await.unwrap().1.send_response(head, true).unwrap();
+    }
+    settle().await;
+    assert!(rig.reading("http2.streams").in_use >= 14, "a pipe and a write buffer hold six at most");
+    while !client.is_quiet().await {
+        client.0.read_buf(&mut Vec::with_capacity(PIPE)).await.unwrap();
+    }
+    assert_eq!(rig.reading("http2.streams").in_use, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn small_frames_that_have_had_to_wait_arrive_in_order_and_with_their_trailers() {
+    let mut rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let (_response, mut upload) = client.open("POST", &[]);
+    let sent: Vec<u8> = (0..=250).cycle().take(40_000).collect();
+    sent.chunks(300).for_each(|piece| upload.send_data(piece.to_vec().into(), false).unwrap());
+    let trailers = HeaderMap::from_iter([("sum".parse().unwrap(), 7.into())]);
+    upload.send_trailers(trailers.clone()).unwrap();
+    settle().await;
+    let (request, _respond) = origin(&mut rig).await.recv().await.unwrap();
+    let (mut body, mut pieces) = (request.into_body(), Vec::new());
+    while let Some(piece) = body.data().await {
+        pieces.push(piece.unwrap());
+    }
+    assert_eq!((pieces.len(), pieces.concat(), body.trailers().await.unwrap()), (3, sent, Some(trailers)));
 }
 
 #[tokio::test(start_paused = true)]

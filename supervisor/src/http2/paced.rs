@@ -1,0 +1,95 @@
+//! A wire that gives h2 only so much in one turn of its task.
+//!
+//! h2 reads for as long as there is input, and queues each DATA frame as a slice that keeps a whole read buffer alive.
+//! Windows count neither the frames nor what came between them. So the streams get a turn to take their frames before
+//! more are read.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::coop;
+use weir_net::Wire;
+
+const PREFACE: usize = 24;
+const HEADER: usize = 9;
+const DATA: u8 = 0;
+/// The runtime gives a task 128 units in a turn, which makes a turn 64 KiB or 64 DATA frames.
+const UNIT: usize = 512;
+const DATA_FRAME_COST: usize = 2 * UNIT;
+
+pub(crate) struct Paced {
+    wire: Wire,
+    /// What is left of the preface or of a frame's payload.
+    payload: usize,
+    /// As much of the next frame's header as has passed.
+    header: Vec<u8>,
+    /// The cost, in bytes, of what has been read and not yet paid for in units.
+    owed: usize,
+}
+
+impl Paced {
+    pub(crate) fn from_client(wire: Wire) -> Self {
+        Self { payload: PREFACE, ..Self::from_server(wire) }
+    }
+
+    pub(crate) fn from_server(wire: Wire) -> Self {
+        Self { wire, payload: 0, header: Vec::with_capacity(HEADER), owed: 0 }
+    }
+
+    /// `read` goes no further than the end of the next header.
+    fn count(&mut self, read: &[u8]) {
+        let (payload, header) = read.split_at(self.payload.min(read.len()));
+        self.payload -= payload.len();
+        self.header.extend_from_slice(header);
+        self.owed += read.len();
+        if let [high, middle, low, kind, _, _, _, _, _] = self.header[..] {
+            self.payload = usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low);
+            self.owed += if kind == DATA { DATA_FRAME_COST } else { 0 };
+            self.header.clear();
+        }
+    }
+}
+
+impl AsyncRead for Paced {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        while self.owed >= UNIT {
+            ready!(coop::poll_proceed(cx)).made_progress();
+            self.owed -= UNIT;
+        }
+        let most = buf.remaining().min(self.payload + HEADER - self.header.len());
+        let mut part = ReadBuf::new(buf.initialize_unfilled_to(most));
+        ready!(Pin::new(&mut self.wire).poll_read(cx, &mut part))?;
+        self.count(part.filled());
+        let length = part.filled().len();
+        buf.advance(length);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Paced {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.wire).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.wire).poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_shutdown(cx)
+    }
+}
