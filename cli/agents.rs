@@ -60,11 +60,17 @@ pub(crate) fn hint(command: &[OsString]) -> Option<String> {
         "codex" => ("codex", Some("export OPENAI_API_KEY=...")),
         _ => return None,
     };
-    let rest: Vec<_> = std::env::args_os().skip(2).map(|word| quoted(&word)).collect();
+    let mut rest: Vec<_> = std::env::args_os().skip(2).map(|word| quoted(&word)).collect();
+    // The agent's profile sets the same variable as that of its maker's API.
+    let (api, flags) = (if profile == "claude-code" { "anthropic" } else { "openai" }, rest.len() - command.len());
+    if let Some(at) = rest[..flags].windows(2).position(|pair| pair == ["--provider", api]) {
+        rest.drain(at..at + 2);
+    }
+    rest.retain(|word| *word != format!("--provider={api}"));
     let first = first.map(|line| format!("      {line}\n")).unwrap_or_default();
     let (name, rest) = (name(command), rest.join(" "));
     Some(format!(
-        "{name} has no provider, so it cannot reach its model. This gives it one, and keeps the key outside:\n\
+        "{name} has no provider of its own to reach its model with. This gives it one, and keeps the key outside:\n\
          {first}      weir run --provider {profile} {rest}"
     ))
 }

@@ -194,6 +194,12 @@ impl Config {
         let (listed, inference) = (document.provider, document.inference);
         self.providers = Providers { listed, inference, directory: file.directory.into() };
         (self.delegate, self.reaper) = (document.delegate, document.reaper);
+        for secret in self.delegate.secrets() {
+            if let weir_delegate::Secret::File(path) = secret {
+                self.secret_files.push(file.directory.join(path));
+            }
+        }
+        self.files.extend(self.delegate.policy.iter().map(|path| file.directory.join(path)).filter(|it| it.is_file()));
         self.temporal = document.temporal;
         if let Some(temporal) = &mut self.temporal {
             temporal

@@ -53,7 +53,7 @@ pub(crate) fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
 /// For those of the `exposed` files that decide what a sandbox may do.
 pub(crate) fn marks(exposed: &[PathBuf], config: &Config) -> Result<Vec<Mark>, Failure> {
     let decides =
-        |path: &&PathBuf| config.inputs.policy_file() == Some(path) || config.trusted_files().any(|it| it == *path);
+        |path: &&PathBuf| config.inputs.guarded_policy() == Some(path) || config.trusted_files().any(|it| it == *path);
     exposed.iter().filter(decides).map(|path| Mark::new(path)).collect()
 }
 

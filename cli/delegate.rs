@@ -135,8 +135,9 @@ impl Caller {
     ) -> Result<ExitCode, Failure> {
         let (runtime, limits) = (runtime()?, Limits::new(&config.settings));
         let outcome = runtime.block_on(async {
-            let delegator =
-                Delegator::open(config.delegate, &limits, &state_dir()?, Arc::new(sandbox::local()?)).await?;
+            // A gateway's revision would give it a network that its own policy does not.
+            let sandboxes = Arc::new(sandbox::local()?.with_gateway(None));
+            let delegator = Delegator::open(config.delegate, &limits, &state_dir()?, sandboxes).await?;
             let conversation = delegator.conversation(&self.owner, thread)?;
             let outcome = work(&delegator, if self.attach { conversation.attached() } else { conversation }).await;
             delegator.close().await;

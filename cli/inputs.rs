@@ -39,6 +39,8 @@ pub(crate) struct Inputs {
     pub(crate) membership: Option<Arc<Membership>>,
     /// Whether the policy is a gateway's revision, which nothing here may amend.
     pub(crate) governed: bool,
+    /// The file that a revision has taken the place of. A later run may read it, so it stays guarded.
+    pub(crate) displaced: Option<PathBuf>,
     /// Figures from a template, which narrow the operator's as a policy's do.
     pub(crate) resources: Vec<(Limit, u64)>,
     /// The policy's text, once it has been read.
@@ -81,6 +83,16 @@ impl Inputs {
             Origin::File(path) => Some(path),
             Origin::None | Origin::Text { .. } => None,
         }
+    }
+
+    pub(crate) fn guarded_policy(&self) -> Option<&Path> {
+        self.policy_file().or(self.displaced.as_deref())
+    }
+
+    /// Puts a gateway's revision in the place of the policy.
+    pub(crate) fn govern(&mut self, name: String, text: &str) {
+        self.displaced = self.guarded_policy().map(Into::into);
+        (self.policy, self.governed) = (Origin::Text { name, text: text.into() }, true);
     }
 
     fn read_policy(&mut self, operator: &Settings) -> Result<Policy, Failure> {

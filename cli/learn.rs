@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use weir_advisor::{Advisor, Learnt, counted};
 
+use crate::trusted::Record;
 use crate::{Failure, note};
 
 /// Where the policy will go. The folder is opened before the sandbox starts, which may be able to move it or to
@@ -40,6 +41,9 @@ impl Lesson {
             crate::print(io::stderr(), &text);
             return Err(Failure::new(format_args!("cannot write the policy above to {shown}: {error}")));
         }
+        // It may be the run's own policy, which would otherwise look as if the sandbox had replaced it.
+        let confirmed = Record::find(&self.path).and_then(|kept| kept.map_or(Ok(()), |it| it.confirm(text.as_bytes())));
+        confirmed.map_err(Failure::to(format!("note that weir wrote {shown}")))?;
         note(format_args!(
             "let through {} that had no rule, and wrote {} to {shown}",
             counted(passed, "request"),

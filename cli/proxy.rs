@@ -62,7 +62,7 @@ impl Args {
         let (policy, config, opened) =
             (self.policy.as_ref().into(), self.options.config.clone(), self.provider.clone());
         let mut inputs = Inputs { policy, config, opened, ..Inputs::default() };
-        self.naming.join(None, self.state_dir.as_deref(), &mut inputs)?;
+        self.naming.lasting(self.capture.is_some()).join(None, self.state_dir.as_deref(), &mut inputs)?;
         let (config, policy) = inputs.load()?;
         let (token, placeholders) = (self.client_token(&config)?, providers::env_file(&config.credentials));
         let mut assembly = Assembly::new(&self.options, config, &policy)?;

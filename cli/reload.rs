@@ -146,10 +146,10 @@ impl Reloader {
                 }
             };
             // What was read may be half of one change and half of the next, whose own turn will come.
-            if now.again() == now {
-                let _ = self.conclude(outcome);
-            } else {
+            if now.again() != now {
                 self.in_force().tried = tried;
+            } else if self.conclude(outcome).is_ok() {
+                self.in_force().inputs.membership.iter().for_each(|membership| membership.try_again());
             }
         }
     }
@@ -176,7 +176,9 @@ impl Reloader {
     /// Puts a text in the place of the policy, whose file is ignored from then on.
     pub(crate) async fn replace(&self, name: &str, text: String) -> Result<(), String> {
         let _turn = self.0.turn.lock().await;
-        self.conclude(self.prepare(Inputs { governed: true, ..self.with_text(name, &text) }).await)
+        let mut inputs = self.in_force().inputs.clone();
+        inputs.govern(name.into(), &text);
+        self.conclude(self.prepare(inputs).await)
     }
 
     fn with_text(&self, name: &str, text: &str) -> Inputs {

@@ -1,4 +1,5 @@
 # Fetch from GitHub, push to branches under agent/ and open pull requests, but change no other branch.
+# GraphQL could change any, so `gh pr` is refused: open one with `gh api repos/OWNER/REPO/pulls -f ...`.
 #
 #   weir run --policy examples/push-to-a-branch.yaml --provider github -- git push -u origin agent/fix
 version: 1

@@ -9,7 +9,7 @@ use weir_limits::policy::MCP_BODY_BYTES;
 use crate::entry::{ANY_PROGRAM, Endpoint, Entry, Rule};
 use crate::need::{Asked, Content, Need, Protocol, Who};
 use crate::paths::{Paths, fold};
-use crate::text::counted;
+use crate::text::{counted, plain};
 use crate::yaml::Item;
 use crate::{Book, edit};
 
@@ -126,6 +126,14 @@ impl Learner {
                     }
                 }
             }
+        }
+        for ((host, _), site) in &self.sites {
+            let mixed = site.services.iter().filter(|(_, service)| service.protocol.is_none());
+            learnt.warnings.extend(mixed.map(|(path, _)| {
+                plain(&format!(
+                    "{host}{path} took a request that no rule on bodies can name, so any call may be sent there"
+                ))
+            }));
         }
         if self.left_out > 0 {
             let (count, ids) = (counted(self.left_out, "request"), [LEARNT_DESTINATIONS.id(), LEARNT_RULES.id()]);

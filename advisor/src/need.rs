@@ -98,7 +98,10 @@ impl Need {
             _ => Protocol::JsonRpc,
         });
         let is_whole = !request.websocket && (request.framing.is_empty() || !body.is_empty());
-        let read = || calls(request, body, declared, limits).or_else(|| operations(request, body, limits));
+        // Any `?query=` may happen to parse as GraphQL, and its value must not end up in a rule.
+        let may_be_graphql = !body.is_empty() || declared == Some(Protocol::GraphQl) || path.contains("graphql");
+        let graphql = || may_be_graphql.then(|| operations(request, body, limits))?;
+        let read = || calls(request, body, declared, limits).or_else(graphql);
         let is_short = |(_, rules): &(Protocol, Vec<Rule>)| {
             limits.check(NAMES, rules.iter().map(|rule| rule.fields.len().max(1)).sum()).is_ok()
         };

@@ -32,6 +32,12 @@ pub trait Sandboxes: Send + Sync {
 
     /// Every sandbox, oldest first. Disturbs none of them.
     async fn list(&self) -> Result<Vec<Summary>, Error>;
+
+    /// What one was made from. It is not disturbed.
+    async fn spec(&self, id: &str) -> Result<Spec, Error> {
+        let found = self.list().await?.into_iter().find(|summary| summary.id == id);
+        found.map(|summary| summary.spec).ok_or_else(|| Error::Unknown(id.into()))
+    }
 }
 
 /// What a sandbox is made from. Its files are read again each time that its supervisor starts.

@@ -82,7 +82,12 @@ impl Local {
 
     /// Connects, starting a supervisor if there is none.
     async fn open(&self, folder: &Folder, how: Opening) -> Result<Connected, Error> {
-        let failed = |error| folder.record().err().unwrap_or_else(|| folder.unreachable(error));
+        let failed = |error: io::Error| {
+            let Spec { policy, config, .. } = self.describe(&folder.id).map(|(spec, _)| spec).unwrap_or_default();
+            let has_moved = how != Opening::New && policy.iter().chain(&config).any(|file| !file.exists());
+            let remedy = if has_moved { "; it was made with that path, so put a file back there" } else { "" };
+            folder.record().err().unwrap_or_else(|| folder.unreachable(format!("{error}{remedy}")))
+        };
         let open = async {
             let mut started = None;
             loop {
@@ -189,6 +194,10 @@ impl Sandboxes for Local {
 
     async fn kill(&self, id: &str) -> Result<(), Error> {
         remove(&Folder::find(&self.state, id)?, &self.limits).await
+    }
+
+    async fn spec(&self, id: &str) -> Result<Spec, Error> {
+        self.describe(id).map(|(spec, _)| spec)
     }
 
     async fn list(&self) -> Result<Vec<Summary>, Error> {

@@ -16,7 +16,7 @@ use weir_policy::Policy;
 use super::{Workspace, gateway_file};
 use crate::assemble::runtime;
 use crate::config::{Config, state_dir};
-use crate::inputs::{Inputs, Origin};
+use crate::inputs::Inputs;
 use crate::reload::Reloader;
 use crate::{Failure, note};
 
@@ -30,6 +30,9 @@ pub(crate) struct Naming {
     name: Option<String>,
     #[command(flatten)]
     within: Workspace,
+    /// Whether a name that was drawn is kept for the next start.
+    #[arg(skip)]
+    lasting: bool,
 }
 
 /// If this is dropped before its link has run, the gateway is told that the sandbox did not start.
@@ -55,6 +58,11 @@ pub(crate) struct Linked {
 pub(crate) struct Tee(pub(crate) Arc<Link>, pub(crate) Option<LogFile>);
 
 impl Naming {
+    /// For a supervisor whose state directory is its own, and whose workload goes on when it restarts.
+    pub(crate) fn lasting(&self, lasting: bool) -> Self {
+        Self { lasting, ..self.clone() }
+    }
+
     /// Joins the gateway that `WEIR_GATEWAY` names, if it names one. With no backend, this is a sidecar.
     pub(crate) fn join(&self, backend: Option<Kind>, state: Option<&Path>, inputs: &mut Inputs) -> Result<(), Failure> {
         let Some(gateway) = gateway_file() else {
@@ -72,7 +80,8 @@ impl Naming {
         let name = self.name.clone().unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
         let (workspace, transient) = (self.within.name(), self.name.is_none());
         let folder = state.map_or_else(state_dir, |state| Ok(state.into()))?.join("gateway");
-        let file = (!transient).then(|| folder.join(format!("{name}@{workspace}.json")));
+        let kept_as = self.name.as_deref().or(self.lasting.then_some("_sidecar"));
+        let file = kept_as.map(|name| folder.join(format!("{name}@{workspace}.json")));
         let last = if transient || backend.is_some() { State::Ended } else { State::Stopped };
         let backend = backend.map_or_else(|| "proxy".into(), |backend| backend.to_string());
         let enrollment = Enrollment { workspace, name, backend, transient, ..Enrollment::default() };
@@ -123,17 +132,16 @@ fn join(
         let parsed = Policy::parse(&name(revision), revision.text.as_bytes(), &operator.settings);
         parsed.map(drop).map_err(|errors| Failure::from(errors).cause())
     };
-    let (limits, drawn_name) = (Limits::new(&operator.settings), what.transient.then(|| what.name.clone()));
+    let (limits, drawn) = (Limits::new(&operator.settings), what.transient.then(|| what.name.clone()));
     let joining = Member::join(&access, (Enrollment { host, ..what }, file), &limits, check);
     let member = runtime()?.block_on(joining).map_err(Failure::new)?;
     if let Some(revision) = member.revision() {
         if let Some(path) = inputs.policy_file() {
             note(format_args!("{} is not used: the gateway's {} takes its place", path.display(), name(revision)));
         }
-        inputs.policy = Origin::Text { name: name(revision), text: revision.text.as_str().into() };
-        inputs.governed = true;
+        inputs.govern(name(revision), &revision.text);
     }
-    let unlinked = Some(member).into();
+    let (drawn_name, unlinked) = (drawn.filter(|drawn| drawn == member.name().1), Some(member).into());
     inputs.membership = Some(Membership { drawn_name, gateway, unlinked, link: OnceLock::new(), farewell }.into());
     Ok(())
 }
@@ -155,6 +163,11 @@ impl Membership {
             let _ = self.link.set(Link::new(member, limits)?.into());
         }
         self.link.get().cloned().ok_or_else(|| Failure::new("there is no link to the gateway"))
+    }
+
+    /// For after a reload, which may have mended what a revision was refused for.
+    pub(crate) fn try_again(&self) {
+        self.link.get().inspect(|link| link.try_again());
     }
 
     pub(crate) fn set_suspended(&self, suspended: bool) {

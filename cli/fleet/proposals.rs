@@ -23,9 +23,7 @@ pub(crate) async fn run(remote: &Remote, command: Command) -> Result<(), Failure
         Command::Ls { json, .. } => {
             let mut rows = Vec::new();
             for workspace in &workspaces {
-                let page =
-                    async |listing| call!(remote, list_proposals, listing).map(|page| (page.proposals, page.next));
-                for listed in pages(workspace, page).await? {
+                for listed in waiting(remote, workspace).await? {
                     let proposal = read(&listed)?;
                     let mut row = json!(proposal);
                     (row["workspace"], row["sandbox"]) = (json!(workspace), json!(listed.sandbox));
@@ -36,6 +34,7 @@ pub(crate) async fn run(remote: &Remote, command: Command) -> Result<(), Failure
             show(rows, &["id", "workspace", "sandbox", "flags", "for"], json);
         }
         Command::Show { id } => {
+            let id = central_id(remote, &workspaces, id).await?;
             let get = async |workspace| call!(remote, get_proposal, proto::Named { workspace, name: id.clone() });
             let found = first(&workspaces, get).await?;
             print(
@@ -47,6 +46,28 @@ pub(crate) async fn run(remote: &Remote, command: Command) -> Result<(), Failure
         Command::Reject { id, reason } => drop(decide(id, false, reason).await?),
     }
     Ok(())
+}
+
+async fn waiting(remote: &Remote, workspace: &str) -> Result<Vec<proto::Proposal>, Failure> {
+    let page = async |listing| call!(remote, list_proposals, listing).map(|page| (page.proposals, page.next));
+    pages(workspace, page).await
+}
+
+/// An agent knows only its supervisor's id. That serves to show a proposal, but does not cover the rule, as the
+/// gateway's does, and so never to decide on one.
+async fn central_id(remote: &Remote, workspaces: &[String], id: String) -> Result<String, Failure> {
+    let mut meant = Vec::new();
+    for workspace in workspaces {
+        for listed in waiting(remote, workspace).await? {
+            if listed.id == id {
+                return Ok(id);
+            }
+            meant.extend(
+                serde_json::from_slice::<Proposal>(&listed.json).is_ok_and(|own| own.id == id).then_some(listed.id),
+            );
+        }
+    }
+    Ok(<[String; 1]>::try_from(meant).map_or(id, |[only]| only))
 }
 
 /// The answer from whichever workspace has the proposal.

@@ -28,10 +28,13 @@ impl Stamps {
     /// Moves on to the files that `inputs` and `config` name, keeping the stamps of those that it has.
     pub(crate) fn follow(&mut self, inputs: &Inputs, config: &Config) {
         let trusted: Vec<_> =
-            inputs.policy_file().map(PathBuf::from).into_iter().chain(config.trusted_files().cloned()).collect();
+            inputs.guarded_policy().map(PathBuf::from).into_iter().chain(config.trusted_files().cloned()).collect();
         // A confirmation is a reason to try again.
         let confirmations: Vec<_> = trusted.iter().filter_map(|path| trusted::confirmation(path)).collect();
-        let all = trusted.into_iter().chain(confirmations).chain(config.hidden_files().cloned());
+        // A gateway's store is hidden too, and is being written for as long as the gateway runs.
+        let unread: Vec<_> = inputs.membership.iter().flat_map(|membership| membership.secret_files()).collect();
+        let secrets = config.hidden_files().filter(|path| !unread.contains(path)).cloned();
+        let all = trusted.into_iter().chain(confirmations).chain(secrets);
         let kept = |path: PathBuf| {
             let stamp = self.0.get(&*path).copied().unwrap_or_else(|| stamp(&path));
             (path.into(), stamp)

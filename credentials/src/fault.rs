@@ -67,7 +67,7 @@ pub enum SetupError {
     Repeated,
     #[error("more than one [[provider]] has this profile; name one of them")]
     Ambiguous,
-    #[error("the variable {0} is also set by the provider `{1}`")]
+    #[error("the variable {0} is also set by the provider `{1}`; attach only one of them")]
     Shared(String, String),
     #[error("`{0}` is not in the profile, or is given twice; the profile has {1}")]
     UnknownCredential(String, String),

@@ -73,6 +73,15 @@ impl Config {
         !self.tool_servers.is_empty() && self.core_tools.is_empty() && !found
     }
 
+    /// Where the model's key and every tool server's secrets come from.
+    pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
+        let of_servers = self.tool_servers.iter().flat_map(|server| match &server.transport {
+            Transport::Stdio { env, .. } => Vec::from_iter(env.values()),
+            Transport::Http { token, .. } => Vec::from_iter(token),
+        });
+        self.model.iter().flat_map(|model| &model.api_key).chain(of_servers)
+    }
+
     pub(crate) fn directory(&self) -> PathBuf {
         self.file.as_ref().and_then(|file| file.parent()).map(PathBuf::from).unwrap_or_default()
     }

@@ -23,6 +23,10 @@ pub enum Error {
     Sandbox(#[from] weir_backend::Error),
     #[error("this conversation's sandbox is on the host {0}, and cannot be reached from here")]
     OtherHost(String),
+    #[error(
+        "this conversation's sandbox was made with another `policy` or `backend`; restore that, or remove the thread"
+    )]
+    OtherSpec,
     #[error("this conversation has no running sandbox, and a step that attaches never opens one")]
     NothingToAttach,
     #[error("this caller may not use a sandbox")]

@@ -23,8 +23,8 @@ pub(crate) struct Servers(Vec<Arc<Server>>);
 struct Server {
     config: ToolServer,
     directory: PathBuf,
-    /// The variable with the model's key, which a child process has no use for.
-    withheld: Option<String>,
+    /// The variables that hold secrets. A child process gets only those that its own `env` names.
+    withheld: Vec<String>,
     limits: Limits,
     link: Mutex<Option<Arc<Link>>>,
 }
@@ -50,10 +50,8 @@ pub(crate) struct Catalogue {
 
 impl Servers {
     pub(crate) fn new(config: &Config, limits: &Limits) -> Result<Self, Error> {
-        let withheld = match config.model.as_ref().and_then(|model| model.api_key.as_ref()) {
-            Some(Secret::Env(name)) => Some(name.clone()),
-            _ => None,
-        };
+        let variable = |secret: &Secret| if let Secret::Env(name) = secret { Some(name.clone()) } else { None };
+        let withheld: Vec<_> = config.secrets().filter_map(variable).collect();
         let mut servers: Vec<Arc<Server>> = Vec::new();
         for server in config.tool_servers.iter().cloned() {
             if servers.iter().any(|other| other.config.name == server.name) {

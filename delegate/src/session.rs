@@ -110,7 +110,15 @@ impl Session {
     async fn own(&self) -> Result<(Arc<dyn Backend>, bool), Error> {
         let threads = self.threads();
         if let Some(stored) = threads.store.touch(&self.key, SystemTime::now()).await?.sandbox {
-            match threads.sandboxes.connect(threads.local(&stored)?).await {
+            let (id, wanted) = (threads.local(&stored)?, self.spec()?);
+            let connected = match threads.sandboxes.spec(id).await {
+                Ok(made) if (made.backend, &made.policy) != (wanted.backend, &wanted.policy) => {
+                    return Err(Error::OtherSpec);
+                }
+                Ok(_) | Err(SandboxError::Unknown(_)) => threads.sandboxes.connect(id).await,
+                Err(error) => Err(error),
+            };
+            match connected {
                 Ok(connected) => {
                     if connected.start == Start::Cold {
                         self.notify("the sandbox started cold: its files are whole, and its variables are gone".into());

@@ -1,8 +1,8 @@
 //! What must hold of each parser, whatever its input. libFuzzer and `cargo test` run the same checks.
 #![expect(clippy::unwrap_used, reason = "a panic is how a check fails")]
 
-mod agent;
 mod advisor;
+mod agent;
 mod bodies;
 mod credentials;
 mod delegation;

@@ -8,7 +8,8 @@ mod status;
 
 use std::sync::Mutex;
 
-use tokio::sync::SetOnce;
+use futures_util::FutureExt;
+use tokio::sync::{Notify, SetOnce};
 use tonic::Code;
 use weir_limits::gateway::{FINAL_FLUSH, RECONNECT_BACKOFF};
 use weir_limits::{Deadline, Limits};
@@ -26,6 +27,7 @@ pub struct Link {
     client: Client,
     outbox: Outbox,
     logs: LogQueue,
+    mended: Notify,
     closing: SetOnce<()>,
 }
 
@@ -35,7 +37,7 @@ impl Link {
         let client = member.client(limits)?;
         let (outbox, logs) = (Outbox::new(client.limits()), LogQueue::new(client.limits()));
         member.revision().inspect(|revision| outbox.record(revision.id(), Ok(())));
-        Ok(Self { member: member.into(), client, outbox, logs, closing: SetOnce::new() })
+        Ok(Self { member: member.into(), client, outbox, logs, mended: Notify::new(), closing: SetOnce::new() })
     }
 
     /// Queues whole OCSF lines, or drops and counts them.
@@ -46,6 +48,11 @@ impl Link {
     /// Says how the sandbox now stands.
     pub fn set_state(&self, state: State) {
         self.outbox.set_state(state);
+    }
+
+    /// Applies the newest revision again, if it was refused.
+    pub fn try_again(&self) {
+        self.mended.notify_one();
     }
 
     /// Has [`Link::run`] send what is left, and return.
@@ -82,23 +89,27 @@ impl Link {
     async fn watch(&self, apply: impl AsyncFn(&Revision) -> Result<(), String>, tell: impl Fn(&str)) {
         let (client, mut backoff) = (&self.client, Backoff::with_jitter(self.client.limits(), RECONNECT_BACKOFF));
         let (mut tried, mut lost) = (lock(&self.member).revision().map(watching).unwrap_or_default(), false);
+        let mut refused = None;
         loop {
             let session = async {
                 let mut updates = client.answer(client.rpc().watch(tried.clone())).await?;
-                while let Some(update) = updates.message().await? {
-                    backoff.reset();
-                    if std::mem::take(&mut lost) {
-                        tell("the gateway is back");
-                    }
-                    let Some(revision) = update.revision.map(Revision::from) else { continue };
-                    let (id, outcome) = (revision.id(), apply(&revision).await);
+                loop {
+                    let next = tokio::select! {
+                        biased;
+                        update = updates.message() => {
+                            let Some(update) = update? else { return Ok::<_, CallError>(()) };
+                            backoff.reset();
+                            if std::mem::take(&mut lost) {
+                                tell("the gateway is back");
+                            }
+                            update.revision.map(Revision::from)
+                        }
+                        () = self.mended.notified(), if refused.is_some() => refused.take(),
+                    };
+                    let Some(revision) = next else { continue };
                     tried = watching(&revision);
-                    if let Some(Err(error)) = outcome.is_ok().then(|| lock(&self.member).adopt(revision)) {
-                        tell(&error.to_string());
-                    }
-                    self.outbox.record(id, outcome);
+                    refused = self.attempt(revision, &apply, &tell).await;
                 }
-                Ok::<_, CallError>(())
             };
             match session.await {
                 Err(error) if error.code() == Code::Unauthenticated => {
@@ -109,6 +120,24 @@ impl Link {
             }
             tokio::time::sleep(backoff.next()).await;
         }
+    }
+
+    /// Gives the revision back if it was refused.
+    async fn attempt(
+        &self,
+        revision: Revision,
+        apply: &impl AsyncFn(&Revision) -> Result<(), String>,
+        tell: &impl Fn(&str),
+    ) -> Option<Revision> {
+        // What has been mended so far, this attempt will see.
+        let _ = self.mended.notified().now_or_never();
+        let (id, outcome) = (revision.id(), apply(&revision).await);
+        let refused = outcome.is_err().then(|| revision.clone());
+        if let Some(Err(error)) = outcome.is_ok().then(|| lock(&self.member).adopt(revision)) {
+            tell(&error.to_string());
+        }
+        self.outbox.record(id, outcome);
+        refused
     }
 }
 

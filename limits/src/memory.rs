@@ -3,12 +3,21 @@
 use crate::settings::Settings;
 use crate::table::{KIB, Kind, Limit, MIB, egress, http2, middleware, policy};
 
-/// Code, an ordinary policy, and every cache at its ceiling.
-const BASE: u64 = 24 * MIB;
+/// The release binary and the C library, were every page of them read in.
+const CODE: u64 = 24 * MIB;
+
+/// The runtime, the trusted roots, the small caches, and a policy of a few hundred endpoints with its replacement.
+const BASE: u64 = 7 * MIB;
+
+/// A host's certificate, and what is recorded about it as a destination.
+const CERTIFICATE: u64 = 6 * KIB;
+
+/// A name of the greatest length, with its stand-in address.
+const NAME: u64 = 512;
 
 /// What one side of a connection holds without borrowing: a partial TLS record, an opened one, a small buffer each
-/// way, and its own state.
-const SIDE: u64 = 48 * KIB;
+/// way, and half of the state of its task.
+const SIDE: u64 = 64 * KIB;
 
 /// What HTTP/2 adds to a connection: a frame each way, two header tables and a header block being unpacked.
 const HTTP2_CONNECTION: u64 = 128 * KIB;
@@ -22,7 +31,7 @@ const SOCKET: u64 = 4 * KIB + 2 * 64 * KIB;
 /// One term of the memory ceiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Term {
-    /// A pool's id, or `base`, `connections`, `http2` or `middleware`.
+    /// A pool's id, or a word such as `connections`.
     pub name: &'static str,
     /// The most that it holds.
     pub bytes: u64,
@@ -58,12 +67,16 @@ impl Settings {
         let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
         let stream = HTTP2_STREAM + windows + 2 * self.get(http2::SEND_BUFFER);
         let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION + self.get(http2::STREAMS) * stream;
-        let calls = self.get(middleware::WORK)
-            + self.get(middleware::CLOSING_STREAMS)
-            + self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
-        let services = calls * (self.get(middleware::WINDOW_BYTES) + self.get(middleware::SEND_BUFFER_BYTES));
-        [("base", BASE), ("connections", sides * SIDE), ("http2", multiplexed), ("middleware", services)]
+        let sessions = self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
+        let calls = self.get(middleware::WORK) + self.get(middleware::CLOSING_STREAMS) + sessions;
+        // Only work sends more than a few bytes.
+        let services = calls * self.get(middleware::WINDOW_BYTES)
+            + self.get(middleware::WORK) * self.get(middleware::SEND_BUFFER_BYTES);
+        let names = self.get(egress::ALLOWED_NAMES) + self.get(egress::DENIED_NAMES);
+        let caches = self.get(egress::CERTIFICATE_CACHE) * CERTIFICATE + names * NAME;
+        [("code", CODE), ("base", BASE), ("caches", caches)]
             .into_iter()
+            .chain([("connections", sides * SIDE), ("http2", multiplexed), ("middleware", services)])
             .map(|(name, bytes)| Term { name, bytes })
             .chain(pools.map(|pool| Term { name: pool.id(), bytes: self.get(pool) }))
             .collect()
@@ -97,7 +110,7 @@ mod tests {
         let before = settings.worst_case_memory_bytes();
         assert!(before <= 768 * MIB);
         settings.set(Layer::Policy, "egress.connections", "1024").unwrap();
-        settings.set(Layer::Policy, "memory.streams", "58MiB").unwrap();
-        assert_eq!(before - settings.worst_case_memory_bytes(), 96 * MIB + 6 * MIB);
+        settings.set(Layer::Policy, "memory.streams", "34MiB").unwrap();
+        assert_eq!(before - settings.worst_case_memory_bytes(), 128 * MIB + 6 * MIB);
     }
 }

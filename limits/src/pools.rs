@@ -103,7 +103,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn scratch_is_lent_to_its_bound() {
         let (pools, _) = pools("0");
-        let _all = pools.scratch(64 * MIB).await.unwrap();
+        let _all = pools.scratch(32 * MIB).await.unwrap();
         assert_eq!(pools.scratch(1).await.unwrap_err().limit(), SCRATCH);
     }
 }

@@ -1,6 +1,7 @@
 //! The figure in force for each row, layer by layer.
 
 use crate::table::bodies::BODIES;
+use crate::table::credentials::{INFERENCE_REQUEST_BYTES, SIGNED_BYTES};
 use crate::table::{Kind, Limit, ROWS, SetBy};
 use crate::unit::Figure;
 
@@ -52,9 +53,10 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The figure in force.
+    /// The figure in force. A share is at most half of `memory.bodies`, and so is a body that has to fit in one.
     pub fn get(&self, limit: Limit) -> u64 {
-        let most = if limit.row().kind == Kind::Share { self.get(BODIES) / 2 } else { u64::MAX };
+        let is_part = limit.row().kind == Kind::Share || [SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit);
+        let most = if is_part { self.get(BODIES) / 2 } else { u64::MAX };
         self.0[limit.index].0.min(most)
     }
 
@@ -136,6 +138,14 @@ mod tests {
         );
         settings.set(Layer::Policy, "egress.connections", "4096").unwrap();
         assert_eq!((settings.get(CONNECTIONS), settings.layer(CONNECTIONS)), (4096, Layer::Policy));
+    }
+
+    #[test]
+    fn the_largest_body_fits_the_smallest_pool() {
+        let mut settings = Settings::default();
+        settings.set_value(Layer::Operator, BODIES, BODIES.row().floor).unwrap();
+        let rows = [crate::credentials::HELD, SIGNED_BYTES, INFERENCE_REQUEST_BYTES, crate::websocket::TEXT_BYTES];
+        assert_eq!(rows.map(|row| settings.get(row)), [4 << 20; 4]);
     }
 
     #[test]

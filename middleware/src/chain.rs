@@ -68,11 +68,12 @@ impl Chain {
     }
 }
 
-/// Alike are those with the same entries in the same order, wherever they stand in their files.
+/// Alike are those with the same entries and services in the same order, wherever they stand in their files.
 impl PartialEq for Chain {
     fn eq(&self, other: &Self) -> bool {
-        let alike = |(Stage { entry: a, .. }, Stage { entry: b, .. }): (&Stage, &Stage)| {
+        let alike = |(ours @ Stage { entry: a, .. }, theirs @ Stage { entry: b, .. }): (&Stage, &Stage)| {
             (&a.key, &a.middleware, &a.config, a.fail_open) == (&b.key, &b.middleware, &b.config, b.fail_open)
+                && ours.registration() == theirs.registration()
         };
         let mut pairs = self.stages.iter().map(Arc::as_ref).zip(other.stages.iter().map(Arc::as_ref));
         self.stages.len() == other.stages.len() && pairs.all(alike)

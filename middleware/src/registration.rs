@@ -47,6 +47,21 @@ pub struct Registration {
     pub(crate) timeout: Option<Duration>,
 }
 
+/// Alike are those that are reached and bounded in the same way.
+impl PartialEq for Registration {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.authority, self.trust.is_some(), &self.ca_file, &self.audience, self.max_payload, self.timeout)
+            == (
+                &other.authority,
+                other.trust.is_some(),
+                &other.ca_file,
+                &other.audience,
+                other.max_payload,
+                other.timeout,
+            )
+    }
+}
+
 /// Where in the file, and what is wrong there.
 type Mistake = (Range<usize>, String);
 

@@ -14,6 +14,7 @@ use crate::builtin::Builtin;
 use crate::envelope::{Config, Envelope, Subject};
 use crate::fault::{CallError, Fault, Halt, Payload, Stop};
 use crate::note::{Gap, Note};
+use crate::registration::Registration;
 use crate::result::{Answer, Reader, Ruling};
 use crate::runner::Runner;
 use crate::service::{Operation, Service, Turn};
@@ -36,6 +37,13 @@ pub(crate) struct Remote {
 }
 
 impl Stage {
+    pub(crate) fn registration(&self) -> Option<&Registration> {
+        match &self.engine {
+            Engine::Builtin(_) => None,
+            Engine::Remote(remote) => Some(&remote.service.registration),
+        }
+    }
+
     pub(crate) fn may_bind(&self, operation: Operation) -> bool {
         match &self.engine {
             Engine::Builtin(_) => true,

@@ -187,7 +187,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_large_head_is_charged_only_while_it_waits() {
-        for (room, taken, charged, sent) in [(10_000, 64 << 20, 0, true), (8, 0, 18_000, false)] {
+        for (room, taken, charged, sent) in [(10_000, 40 << 20, 0, true), (8, 0, 18_000, false)] {
             let (mut wire, _deaf, limits) = pair(room);
             let _taken = wire.reader.buffers().reserve(taken).unwrap();
             wire.writer.staged().extend_from_slice(&[0; 9000]);
@@ -195,7 +195,7 @@ mod tests {
             assert_eq!(limits.reading(STREAMS).peak, taken as u64 + charged);
         }
         let (mut wire, _deaf, _) = pair(8);
-        let _all = wire.reader.buffers().reserve(64 << 20).unwrap();
+        let _all = wire.reader.buffers().reserve(40 << 20).unwrap();
         wire.writer.staged().extend_from_slice(&[0; 9000]);
         assert!(matches!(wire.writer.flush().await, Err(WireError::Limit(exceeded)) if exceeded.limit() == STREAMS));
     }

@@ -48,6 +48,14 @@ pub enum Error {
         /// Where the listed path ends up.
         target: PathBuf,
     },
+    /// A file that weir trusts is in a directory that the sandbox could swap for another.
+    #[error("the command could point {link} elsewhere, and so replace {file}; name the file by its real path")]
+    SwappableDirectory {
+        /// The link to the directory.
+        link: PathBuf,
+        /// The file, as it was named.
+        file: PathBuf,
+    },
     /// A path cannot be passed to the sandbox.
     #[error("the path {0:?} is not UTF-8; rename it")]
     NotUtf8(PathBuf),

@@ -103,6 +103,12 @@ pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u
         weir_advisor::next_steps().into_iter().for_each(|(key, value)| document[key] = value);
     }
 
+    // A call that was not read has no id to answer, but in this form a client can still show why.
+    if class.status == 413 && matches!(attempt.inspected_by, Some("l7-mcp" | "l7-jsonrpc")) {
+        let error = json!({ "code": DENIED, "message": document["message"], "data": summary(refusal).1 });
+        (document["jsonrpc"], document["id"], document["error"]) = ("2.0".into(), Value::Null, error);
+    }
+
     let body = format!("{document:#}\n").into_bytes();
     let bodiless = attempt.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
     let framing = if bodiless { Framing::None } else { Framing::Length(body.len() as u64) };

@@ -1,23 +1,23 @@
 //! Keeping the tools that may not be called out of an MCP server's lists.
 
 use std::future::pending;
+use std::sync::Arc;
 
 use tokio::sync::watch;
-use weir_l7::ContentError;
-use weir_l7::http::{Fields, Framing, Response};
-use weir_l7::json;
+use weir_l7::http::{Fields, Framing, Method, Request, Response};
 use weir_l7::mcp::{Lists, Piece, filter_list, filter_reply};
+use weir_l7::{ContentError, Target, json};
 use weir_limits::bodies::{BODY_FORWARD, BODY_IDLE, BODY_TOTAL, INSPECTED};
 use weir_limits::rpc::TOOL_LIST_BYTES;
 use weir_limits::{Deadline, Limits, Reservation};
-use weir_policy::{Grant, Inspection};
+use weir_policy::Grant;
 
-use crate::Shared;
 use crate::body::{Reply, Sink};
 use crate::held::Bound;
 use crate::mailboxes::Mailbox;
-use crate::refusal::{Broken, Cause};
+use crate::refusal::{Broken, Cause, Refusal};
 use crate::route::Route;
+use crate::{Session, Shared};
 
 /// A reply that passes through a filter, if it has one.
 pub(crate) struct Listing<'a, R> {
@@ -29,8 +29,9 @@ pub(crate) struct Listing<'a, R> {
 /// a list, and only while that arrives.
 pub(crate) struct Filter<'a> {
     shared: &'a Shared,
-    grant: &'a Grant,
-    inspection: &'a Inspection,
+    session: &'a Session,
+    route: &'a Arc<Route>,
+    asked: (Method, Target),
     form: Form,
     mailbox: Mailbox<'a>,
     held: Option<(Vec<u8>, Reservation)>,
@@ -152,12 +153,14 @@ impl<R: Reply> Sink for Listing<'_, R> {
 }
 
 impl<'a> Filter<'a> {
-    pub(crate) fn new(shared: &'a Shared, route: &'a Route, inspection: &'a Inspection) -> Box<Self> {
-        let (grant, mailbox, reading) = (&route.grant, shared.mailboxes.open(&route.to), watch::Sender::new(None));
+    pub(crate) fn new(session: &'a Session, route: &'a Arc<Route>, request: &Request) -> Box<Self> {
+        let shared = &*session.shared;
+        let (mailbox, reading) = (shared.mailboxes.open(&route.to), watch::Sender::new(None));
         Box::new(Self {
             shared,
-            grant,
-            inspection,
+            session,
+            route,
+            asked: (request.method.clone(), request.target.clone()),
             form: Form::Other,
             mailbox,
             held: None,
@@ -229,11 +232,13 @@ impl<'a> Filter<'a> {
     async fn release(&mut self, reply: &mut impl Reply) -> Result<(), Cause> {
         let Shared { limits, pools, .. } = self.shared;
         self.reading.send_replace(None);
+        let grant = self.grant().await.map_err(|refusal| refusal.cause)?;
+        let inspection = grant.request(self.asked.0.as_str(), &self.asked.1, false).inspection;
         let (bytes, mut room) = self.held.take().unzip();
         let bytes = bytes.unwrap_or_default();
         // Beside the parser's own, a copy of the list and one of the reply around it.
         let scratch = pools.scratch(json::scratch(bytes.len()) + 2 * bytes.len()).await.map_err(Cause::Overloaded)?;
-        let offers = |tool: &str| self.grant.offers(self.inspection, tool);
+        let offers = |tool: &str| inspection.as_ref().is_none_or(|inspection| grant.offers(inspection, tool));
         let filter = if matches!(self.form, Form::Json(_)) { filter_reply } else { filter_list };
         let filtered = filter(&bytes, offers, limits).map_err(Cause::ToolList)?;
         drop((bytes, scratch));
@@ -246,6 +251,14 @@ impl<'a> Filter<'a> {
         }
         let sent = Deadline::total(limits, BODY_FORWARD).run(reply.data(&filtered)).await;
         sent.map_err(Broken::from).flatten().map_err(Cause::Client)
+    }
+
+    /// What would judge a call now. A stream outlives reloads, and `--learn` or `--ask` may let through what has no rule.
+    async fn grant(&mut self) -> Result<Grant, Refusal> {
+        match self.shared.mode_for(&self.route.to) {
+            Some(mode) => self.session.grant(&self.route.to, Some(mode)).await,
+            None => Ok(self.session.renew(self.route).await?.grant.clone()),
+        }
     }
 
     fn fail(&mut self, cause: Cause) -> Broken {

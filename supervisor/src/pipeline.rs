@@ -184,6 +184,10 @@ impl Exchange<'_> {
         while route.generation != shared.generation_number() {
             route = self.session.renew(&route).await?;
             (inspection, pushing) = (self.judge_head(&route)?, self.push_rules(&route));
+            terms.as_ref().map(|terms| terms.renew(shared, &route)).transpose()?;
+            if let Some((rules, start)) = pushing.as_ref().zip(upload.unread_start()) {
+                self.judge_refs(rules, start)?;
+            }
             cleared = match (&inspection, cleared.held) {
                 (Some(inspection), held @ Some(_)) => Box::pin(self.judge_body(&route, inspection, held)).await?,
                 (_, None) => Box::pin(self.without_stages(&route, inspection.as_ref(), upload, reply)).await?,
@@ -191,9 +195,9 @@ impl Exchange<'_> {
             };
         }
         let Cleared { mut held, lists_tools, .. } = cleared;
-        let filter = inspection.as_ref().filter(|_| lists_tools).map(|inspection| {
+        let filter = lists_tools.then(|| {
             let _ = self.request.fields.set("Accept-Encoding", b"identity");
-            Filter::new(shared, &route, inspection)
+            Filter::new(self.session, &route, &self.request)
         });
         let stages = match chain.filter(|_| self.request.websocket) {
             Some(chain) => Box::pin(self.preflight(&route, &chain)).await?,

@@ -104,6 +104,10 @@ impl<'a, U> Resumed<'a, U> {
     pub(crate) fn new(upload: &'a mut U, start: Option<Box<Start>>) -> Self {
         Self { upload, start, given: false }
     }
+
+    pub(crate) fn unread_start(&self) -> Option<&[u8]> {
+        self.start.as_ref().filter(|_| !self.given).map(|start| &*start.bytes)
+    }
 }
 
 impl<U: Upload> Source for Resumed<'_, U> {

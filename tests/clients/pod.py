@@ -116,7 +116,9 @@ class Pod:
     def run(self, script):
         """A shell script as the workload: what it printed, or None if it failed."""
         command = self.command("agent", *self.containers["agent"]["command"], "sh", "-c", script)
-        done = subprocess.run(command, env={"PATH": PATH}, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, check=False)
+        done = subprocess.run(
+            command, env={"PATH": PATH}, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, check=False
+        )
         return done.stdout if done.returncode == 0 else None
 
     def audit(self):

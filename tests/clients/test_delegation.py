@@ -119,6 +119,20 @@ connection.getresponse().status"""
     desk.file.with_name("own.yaml").write_text(json.dumps({"version": 1, "network_policies": {"own": entry}}))
     desk.configure(more=pin + "delegate.policy = 'own.yaml'")
     assert desk.call("run_python", code=dial) == "501"
+    desk.configure(more=pin)
+    assert "made with another `policy`" in desk.call("run_python", code=dial)
+
+
+def test_no_sandbox_reads_a_delegations_key_or_changes_its_policy(weir):
+    for name in ("model.key", "tool.key"):
+        (weir.project / name).write_text("sk-hidden")
+    (weir.project / "own.yaml").write_text("version: 1\n")
+    weir.configure("""
+        delegate.policy = "project/own.yaml"
+        delegate.model = { api = "openai", name = "m", api_key.file = "project/model.key" }
+        delegate.tool_server = [{ name = "s", command = ["true"], env.T.file = "project/tool.key" }]""")
+    assert weir.run("sh", "-c", "cat model.key tool.key; echo >>own.yaml", succeeds=False).stdout == ""
+    assert (weir.project / "own.yaml").read_text() == "version: 1\n"
 
 
 def test_delegate_prints_the_answer_alone_and_keeps_nothing_without_a_thread(desk, model):

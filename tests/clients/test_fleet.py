@@ -185,6 +185,50 @@ def test_revisions_reach_a_sidecar_which_outlives_its_gateway(weir, origin):
     assert "cannot reach the gateway" in gateway("run", "--", "true", succeeds=False)
 
 
+def test_a_revision_that_a_local_mistake_kept_out_applies_once_that_is_mended(weir, origin):
+    gateway = Gateway(weir)
+    push(gateway, allowing(origin, "/a"))
+    proxy = sidecar(gateway, "pod")
+    weir.configure("mistake = 1")
+    push(gateway, allowing(origin, "/b"))
+    eventually(lambda: "mistake" in gateway("policy", "status", "--sandbox", "pod"))
+    assert status(proxy, f"{origin.url}/a") == "200"
+    weir.configure()
+    eventually(lambda: status(proxy, f"{origin.url}/a") == "403")
+
+
+def test_a_policy_that_a_revision_displaces_stays_guarded(weir, origin):
+    gateway, policy = Gateway(weir), weir.project / "policy.yaml"
+    push(gateway, allowing(origin, "/a"))
+    policy.write_text("version: 1\n")
+    run = gateway.spawn("run", "--policy", "policy.yaml", "--", "sh", "-c", "echo; read -r _")
+    run.stdout.readline()
+    (weir.project / "draft").write_text(allowing(origin, "/b"))
+    (weir.project / "draft").rename(policy)
+    run.communicate("\n")
+    assert "weir policy confirm" in weir.run("true", flags=["--policy", policy], succeeds=False).stderr
+
+
+def test_a_capturing_sidecar_restarts_as_itself_while_the_gateway_is_down(weir, origin):
+    gateway, state = Gateway(weir), weir.scratch / "pod"
+    push(gateway, allowing(origin, "/a"))
+    places = [word for flag in ("--listen", "--admin", "--capture") for word in (flag, "127.0.0.1:0")]
+    for _ in range(2):
+        started = gateway.spawn("proxy", *places, "--state-dir", state, "--config", weir.scratch / "config.toml")
+        assert status(Proxy(started, state / "ca.pem"), f"{origin.url}/a") == "200"
+        started.kill()
+        gateway.kill()
+
+
+def test_a_delegations_sandbox_takes_no_policy_from_a_gateway(weir, desk):
+    gateway = Gateway(weir)
+    desk.environment["WEIR_GATEWAY"] = str(gateway.file)
+    desk.configure()
+    assert desk.call("run_python", code="1 + 1") == "2"
+    del desk.environment["WEIR_GATEWAY"]
+    assert gateway.json("sandbox", "ls") == []
+
+
 def test_proposals_are_reviewed_at_the_gateway(weir, origin):
     gateway = Gateway(weir)
     push(gateway, allowing(origin, "/a"))
@@ -205,7 +249,7 @@ def test_proposals_are_reviewed_at_the_gateway(weir, origin):
     central, own, verdict = propose("/b")
     here = ["--local", "--state-dir", weir.scratch / "pod"]
     assert "only there" in gateway("proposals", "approve", own, *here, succeeds=False)
-    assert "GET /b" in gateway("proposals", "show", central)
+    assert "GET /b" in gateway("proposals", "show", central) == gateway("proposals", "show", own)
     assert gateway("proposals", "approve", central) == "revision 1\n"
     assert [verdict()[key] for key in ("status", "policy_reloaded")] == ["approved", True]
     assert [status(proxy, origin.url + path) for path in ("/a", "/b", "/never")] == ["200", "200", "403"]

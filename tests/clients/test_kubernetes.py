@@ -176,7 +176,11 @@ def test_the_pod_takes_its_policy_from_the_gateway(weir, tools, tmp_path):
     pki, origin = github(tmp_path)
     (deployment, *_) = yaml.safe_load_all((MANIFESTS / "gateway.yaml").read_text())
     arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
-    for old, new in (("/var/lib/weir", tmp_path / "gateway"), ("$(STORE_URL)", "sqlite:db"), ("$(NAMESPACE)", "default")):
+    for old, new in (
+        ("/var/lib/weir", tmp_path / "gateway"),
+        ("$(STORE_URL)", "sqlite:db"),
+        ("$(NAMESPACE)", "default"),
+    ):
         arguments = [word.replace(old, str(new)) for word in arguments]
     with origin, Pod(weir.binary, pki.ca, with_gateway(tools, tmp_path)) as pod:
         weir.started.append(subprocess.Popen([weir.binary, *arguments]))

@@ -134,3 +134,16 @@ def test_an_oversize_list_is_an_error_and_the_session_goes_on(weir, pki, transpo
     with serving(pki, transport) as (port, _):
         weir.policy(endpoint(port), limits={"mcp.tool_list_bytes": "1KiB"})
         asyncio.run(session(weir.proxy(), port))
+
+
+def test_the_client_is_told_of_the_limit_on_a_call(weir, pki):
+    async def call(proxy, port):
+        async with connected(proxy, port, "json", "auto") as client:
+            with pytest.raises(MCPError, match="mcp.body_bytes"):
+                await client.call_tool("search", {"text": "x" * 70_000})
+            assert (await client.call_tool("search", {"text": "x"})).content[0].text == "found x"
+
+    with serving(pki, "json") as (port, ran):
+        weir.policy({"host": HOST, "port": port, "protocol": "mcp", "enforcement": "enforce", "rules": RULES})
+        asyncio.run(call(weir.proxy(), port))
+    assert ran == ["search"]

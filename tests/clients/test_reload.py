@@ -14,6 +14,7 @@ from test_proxy import eventually
 
 SECRET_PROFILE = """
 id: shop
+display_name: Shop
 credentials: [{{name: key, env_vars: [SHOP_KEY], required: true}}]
 endpoints: [{{host: {host}, port: {port}, protocol: rest, access: full, enforcement: enforce}}]
 """
@@ -269,6 +270,20 @@ def test_what_a_sandbox_writes_through_an_editors_draft_never_applies_unseen(wei
     assert (refused.returncode, origin.seen) == (125, []) and "weir policy confirm" in refused.stderr
     policy.write_text(text())
     weir.run("true", flags=["--policy", policy])
+
+
+def test_a_policy_behind_a_link_that_the_sandbox_could_swap_is_refused(weir):
+    (weir.project / "v1").mkdir()
+    (weir.project / "v1/policy.yaml").write_text(text())
+    (weir.project / "current").symlink_to("v1")
+    assert "by its real path" in weir.run("true", flags=["--policy", "current/policy.yaml"], succeeds=False).stderr
+    weir.run("true", flags=["--policy", "v1/policy.yaml"])
+
+
+def test_a_policy_can_be_learnt_onto_itself(weir, origin):
+    (weir.project / "policy.yaml").write_text("version: 1\n")
+    weir.run("curl", "-sf", origin.url, flags=["--policy", "policy.yaml", "--learn", "policy.yaml"])
+    assert weir.run("curl", "-sf", origin.url, flags=["--policy", "policy.yaml"]).stdout == "hello"
 
 
 def test_the_operator_file_is_guarded_in_the_same_way(weir):

@@ -81,7 +81,10 @@ def test_the_alerts_fire_on_saturation_and_name_real_series(weir, tools, tmp_pat
         {"expr": "count(ALERTS) or vector(0)", "eval_time": time, "exp_samples": [{"labels": "{}", "value": firing}]}
         for time, firing in (("9m", 0), ("19m", 3))
     ]
-    suite = {"rule_files": [str(rules)], "tests": [{"interval": "1m", "input_series": inputs, "promql_expr_test": checks}]}
+    suite = {
+        "rule_files": [str(rules)],
+        "tests": [{"interval": "1m", "input_series": inputs, "promql_expr_test": checks}],
+    }
     (tmp_path / "suite.yaml").write_text(json.dumps(suite))
     promtool = shutil.which("promtool") or tools / "prometheus/usr/bin/promtool"
     subprocess.run([promtool, "test", "rules", tmp_path / "suite.yaml"], check=True)

@@ -72,7 +72,9 @@ def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, ori
 
     def refusal(*more):
         environment = weir.environment | {"GH_TOKEN": "ghp_a-token-for-this-test"}
-        done = subprocess.run([*command, *more], env=environment, capture_output=True, text=True, timeout=PATIENCE, check=False)
+        done = subprocess.run(
+            [*command, *more], env=environment, capture_output=True, text=True, timeout=PATIENCE, check=False
+        )
         assert done.returncode == 1
         return done.stderr
 

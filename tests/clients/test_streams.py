@@ -1,9 +1,11 @@
 """Bodies and replies that proxies are known to spoil, through curl in a sandbox."""
 
 import json
+import re
 import socket
 import struct
 import threading
+from pathlib import Path
 
 import pytest
 from product import PATIENCE, rest
@@ -81,3 +83,31 @@ def test_head_keeps_its_length_and_is_covered_by_a_get_rule(weir, origin):
     report = ["-sS", "-o", "/dev/null", "-w", "%header{content-length} %{size_download} %{num_connects}\n"]
     both = weir.run("curl", *report, "-I", f"{origin.url}/file", "--next", *report, f"{origin.url}/file")
     assert both.stdout == "1048576 0 1\n1048576 1048576 0\n"
+
+
+@pytest.mark.parametrize("mode", ["sigv4:body", "sigv4:no_body"])
+def test_a_signed_upload_is_told_to_continue(weir, origin, mode):
+    keys = [{"name": name, "env_vars": [name]} for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
+    weir.environment |= {key["name"]: f"made-up-{n}-0123456789" for n, key in enumerate(keys)}
+    origin.routes["/up"] = lambda got: got.reply(
+        b"%d %s" % (len(got.body()), got.headers["Authorization"][:16].encode())
+    )
+    (weir.project / "file").write_bytes(bytes(2_000_000))
+    put = ["curl", "-sS", "--http1.1", "-H", "Expect: 100-continue", "--expect100-timeout", "9999", "-T", "file"]
+    signed = rest(origin.port, credential_signing=mode, signing_service="s3", signing_region="us-east-1")
+    profile = {"id": "s", "display_name": "S", "binaries": ["/**"], "credentials": keys, "endpoints": [signed]}
+    (weir.scratch / "s.yaml").write_text(json.dumps(profile))
+    done = weir.run(*put, f"{origin.url}/up", flags=["--provider", weir.scratch / "s.yaml"])
+    assert done.stdout == "2000000 AWS4-HMAC-SHA256"
+
+
+def test_a_large_upload_is_streamed_in_flat_memory(weir, origin):
+    origin.routes["/up"] = lambda exchange: exchange.reply(b"%d" % len(exchange.body()))
+    weir.policy(rest(origin.port))
+    proxy, peaks = weir.proxy(), []
+    for size in (1 << 20, 50 << 20):
+        (weir.scratch / "file").write_bytes(bytes(size))
+        put = ["--http1.1", "-H", "Transfer-Encoding: chunked", "-T", weir.scratch / "file", f"{origin.url}/up"]
+        assert proxy.curl(*put).stdout == str(size)
+        peaks.append(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.process.pid}/status").read_text())[1]))
+    assert peaks[1] - peaks[0] < 8 << 10

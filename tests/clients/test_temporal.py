@@ -235,7 +235,9 @@ def test_tls_carries_the_key_and_a_reply_is_bounded(fleet, tmp_path):
             return grpc.unary_unary_rpc_method_handler(relay)
 
     front = grpc.server(ThreadPoolExecutor(8), [Front()])
-    port = front.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(pki.key.read_bytes(), pki.certificate.read_bytes())]))
+    port = front.add_secure_port(
+        "127.0.0.1:0", grpc.ssl_server_credentials([(pki.key.read_bytes(), pki.certificate.read_bytes())])
+    )
     front.start()
     try:
         (tmp_path / "key").write_text("the-api-key\n")

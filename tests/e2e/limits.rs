@@ -61,7 +61,7 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
         assert!(row["terminal"].is_string());
     }
     let memory = |document: &Value| document["worst_case_memory_bytes"].as_u64().unwrap();
-    assert_eq!(memory(&operator) - memory(&both), 32 * 96 * 1024);
+    assert_eq!(memory(&operator) - memory(&both), 32 * 128 * 1024);
 }
 
 fn limits_in(directory: &Path, arguments: &[&str]) -> Command {
@@ -100,5 +100,5 @@ fn a_policy_is_shown_beside_the_memory_without_it() {
     let scratch = tempfile::tempdir().unwrap();
     fs::write(scratch.path().join("p"), "version: 1\nlimits: { memory.streams: 8MiB }").unwrap();
     let shown = succeed(&mut limits_in(scratch.path(), &["--policy", "p"]));
-    assert!(shown.contains("Without the policy it is") && shown.ends_with("  memory.streams: 64 MiB -> 8 MiB\n"));
+    assert!(shown.contains("Without the policy it is") && shown.ends_with("  memory.streams: 40 MiB -> 8 MiB\n"));
 }

@@ -43,6 +43,31 @@ fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
 }
 
 #[test]
+fn pruning_inside_spares_the_worktrees_that_it_cannot_see() {
+    for user in User::each() {
+        user.outside("git worktree add -q ../tree; git worktree add -q ../gone; rm -r ../gone");
+        assert_eq!(report(&user, "home/repo", "git worktree prune; git gc -q; test ! -e ../tree/src"), "");
+        assert_eq!(user.outside("ls .git/worktrees; git -C ../tree status -sb"), "tree\n## tree\n");
+    }
+}
+
+#[test]
+fn settings_that_lead_to_a_hook_or_break_git_are_dropped_or_shown() {
+    for (script, setting, kept) in [
+        ("git config core.worktree hooks", "core.worktree", false),
+        ("git init -q --bare target; git config branch.b.pushRemote target", "branch.b.pushremote", false),
+        ("git config remote.a.url ext::x; git config branch.b.remote a", "branch.b.remote", false),
+        ("git config remote.a.fetch '+refs/heads/*:refs/heads/*'", "remote.a.fetch", true),
+        ("git config extensions.worktreeConfig true", "extensions.worktreeconfig", true),
+    ] {
+        let user = User::me();
+        let said = report(&user, "home/repo", script);
+        assert!(said.to_lowercase().contains(&format!("{setting} = ")), "{script}\n{said}");
+        assert_eq!(!user.outside(&format!("git config {setting} || true")).is_empty(), kept, "{script}");
+    }
+}
+
+#[test]
 fn a_clone_a_submodule_and_a_worktree_made_inside_are_left_alone() {
     let user = User::me();
     let script = "git clone -q . copy; git worktree add -q nested

@@ -129,6 +129,20 @@ fn odd_traffic_passes_again() {
 }
 
 #[test]
+fn a_search_is_not_taken_for_graphql() {
+    assert!(!learnt(&[("GET a.test/search?query=%7Bhush%7D", "")]).contains("hush"));
+    assert!(learnt(&[("GET a.test/graphql?query=%7Bviewer%7D", "")]).contains("viewer"));
+}
+
+#[test]
+fn a_call_that_opens_every_tool_is_warned_of() {
+    let (advisor, _) = advisor("", &[]);
+    ["good", "my tool"].iter().for_each(|tool| advisor.learn(&need("POST a.test/mcp", &call("tools/call", tool))));
+    let warnings = advisor.learnt().unwrap().warnings;
+    assert!(warnings.iter().any(|warning| warning.starts_with("a.test/mcp took a request")), "{warnings:?}");
+}
+
+#[test]
 fn a_huge_batch_is_known_by_its_head() {
     let batch = |n| format!("[{}]", (0..n).map(|n| call(&format!("m{n}"), "")).collect::<Vec<_>>().join(","));
     assert!(learnt(&[("POST a.test/rpc", batch(64))]).contains("m63"));

@@ -48,7 +48,7 @@ impl Link {
         match &config.transport {
             Transport::Stdio { command, env } => {
                 let mut process = secret::command(command, directory).map_err(ServerError::Start)?;
-                if let Some(name) = withheld {
+                for name in withheld {
                     process.env_remove(name);
                 }
                 for (name, secret) in env {

@@ -8,7 +8,7 @@ rows! {
     BODIES = "memory.bodies" {
         "Every body and message that is held whole, from before it is read until it has been sent",
         owner: "limits", Pool, Sandbox,
-        range: (20 * MIB, 256 * MIB, 4096 * MIB), Policy,
+        range: (8 * MIB, 256 * MIB, 4096 * MIB), Policy,
         terminal: "It waits, unread, within `memory.body_wait`",
         test: "no_kind_of_body_takes_more_than_half",
     }
@@ -29,7 +29,7 @@ rows! {
     SCRATCH = "memory.scratch" {
         "Copies, replacements, parse state and inflation state for bodies that are held",
         owner: "limits", Pool, Sandbox,
-        range: (4 * MIB, 64 * MIB, 4096 * MIB), Policy,
+        range: (4 * MIB, 32 * MIB, 4096 * MIB), Policy,
         terminal: "The work waits within `memory.body_wait`; what could never fit is refused with 503 or close 1013",
         test: "scratch_is_lent_to_its_bound",
     }

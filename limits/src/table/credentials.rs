@@ -48,7 +48,7 @@ rows! {
         test: "a_compressed_reply_is_decoded_within_a_bound",
     }
     SIGNED_BYTES = "sigv4.body_bytes" {
-        "A request body that is hashed for its signature",
+        "A request body that is hashed for its signature. At most half of `memory.bodies`",
         owner: "credentials", Size, Message,
         range: (KIB, 10 * MIB, 10 * MIB), Policy,
         terminal: "413",
@@ -118,7 +118,7 @@ rows! {
         test: "addresses_share_the_proxys_deadline_and_none_is_dialled",
     }
     INFERENCE_REQUEST_BYTES = "inference.request_bytes" {
-        "A request to inference.local",
+        "A request to inference.local. At most half of `memory.bodies`",
         owner: "credentials", Size, Message,
         range: (KIB, 10 * MIB, 10 * MIB), Policy,
         terminal: "413",

@@ -124,6 +124,13 @@ rows! {
         terminal: "RESOURCE_EXHAUSTED",
         test: "workspaces_tokens_and_sandboxes_are_counted",
     }
+    STARTUP_TOKENS = "gateway.startup_tokens" {
+        "Admins' tokens that gateways have made for themselves, as each does that starts without one",
+        owner: "store", Count, Workspace,
+        range: (1, 32, 1000), Operator,
+        terminal: "The oldest is revoked",
+        test: "only_the_newest_startup_tokens_are_kept",
+    }
     SANDBOXES = "gateway.sandboxes" {
         "Sandboxes on record",
         owner: "store", Count, Workspace,

@@ -8,7 +8,7 @@ rows! {
     CONNECTIONS = "http2.connections" {
         "HTTP/2 connections, with clients and with upstreams",
         owner: "supervisor", Budget, Sandbox,
-        range: (0, 192, 65_536), Policy,
+        range: (0, 160, 65_536), Policy,
         terminal: "A client that can is served over HTTP/1.1; another is closed. A request that needs a new upstream gets 503",
         test: "past_the_http2_connections_a_client_gets_http1_or_nothing",
     }
@@ -43,7 +43,7 @@ rows! {
     SEND_BUFFER = "http2.send_buffer_bytes" {
         "What waits to be written on one stream, to either side",
         owner: "supervisor", Size, Message,
-        range: (16 * KIB, 64 * KIB, MIB), Policy,
+        range: (16 * KIB, 32 * KIB, MIB), Policy,
         terminal: "Back-pressure, within `egress.stall`. 1xx responses that together pass it are left out",
         test: "an_upstream_runs_one_window_ahead_of_a_deaf_client",
     }

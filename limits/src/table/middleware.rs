@@ -85,7 +85,7 @@ rows! {
     CLOSING_STREAMS = "middleware.closing_streams" {
         "Streams that have been sent `session_end`, and that their service has yet to close",
         owner: "middleware", Budget, Sandbox,
-        range: (64, 64, 64), Platform,
+        range: (1, 64, 64), Operator,
         terminal: "The stream is cancelled at once",
         test: "a_service_cannot_keep_ended_streams",
     }

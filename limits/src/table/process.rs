@@ -8,7 +8,7 @@ rows! {
     STREAMS = "memory.streams" {
         "Relay buffers, borrowed before a read and returned when the source is dry, and heads of more than 4 KiB",
         owner: "limits", Pool, Sandbox,
-        range: (MIB, 64 * MIB, 4096 * MIB), Policy,
+        range: (MIB, 40 * MIB, 4096 * MIB), Policy,
         terminal: "Past three quarters, bodies go on through the connection's own 4 KiB. When it is full, a larger head gets 503, or is cut off if its reader is not ready for it",
         test: "an_empty_pool_slows_a_stream_and_sheds_a_large_head",
     }

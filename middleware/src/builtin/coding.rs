@@ -25,7 +25,12 @@ pub(super) enum Coding {
 
 impl Coding {
     pub(super) fn of(fields: &Fields) -> Result<Option<Self>, Fault> {
-        let mut named = fields.list("content-encoding").filter(|name| !name.eq_ignore_ascii_case(b"identity"));
+        let is_coding = |name: &&[u8]| !name.eq_ignore_ascii_case(b"identity");
+        // gRPC compresses each message by itself.
+        if fields.list("grpc-encoding").any(|name| is_coding(&name)) {
+            return Err(Fault::UnknownEncoding);
+        }
+        let mut named = fields.list("content-encoding").filter(is_coding);
         match (named.next().map(<[u8]>::to_ascii_lowercase).as_deref(), named.next()) {
             (None, _) => Ok(None),
             (Some(b"gzip" | b"x-gzip"), None) => Ok(Some(Self::Gzip)),
@@ -119,6 +124,8 @@ mod tests {
             let mut fields = Fields::default();
             fields.append("Content-Encoding", value.as_bytes()).unwrap();
             assert_eq!(Coding::of(&fields), expected);
+            fields.append("grpc-encoding", b"gzip").unwrap();
+            assert_eq!(Coding::of(&fields), Err(Fault::UnknownEncoding));
         }
     }
 }

@@ -12,8 +12,12 @@ const LOOKAHEAD: usize = 256;
 /// For each pattern's lazily built automaton, in each direction.
 const CACHE_BYTES: usize = 64 * 1024;
 
-/// A token starts a word, or follows an escape that ends in a letter or digit, as in JSON or a form.
-const START: &str = r"(?:\b|\\[nrt]|%[0-9A-Fa-f]{2})";
+/// A token starts a word, or follows an escape that ends in a letter or digit: of JSON, a form or a terminal's colour.
+const START: &str = r"(?:\b|\\[nrt]|\\u[0-9A-Fa-f]{4}|%[0-9A-Fa-f]{2}|\[[0-9;]{0,16}m)";
+
+/// Only its name gives this key away. The name and the quotes are not part of the secret.
+const AWS_SECRET: &str = r#"(?i:(?:aws_?)?secret_?access_?key)[\\"' ]{0,8}[=:][\\"' ]{0,8}[A-Za-z0-9/+]{40}"#;
+const AWS_SECRET_BYTES: usize = 40;
 
 /// No match holds a quote or half an escape, so redacted JSON is still JSON. Where two overlap, the first names it.
 const FORMATS: [(&str, &str); 17] = [
@@ -22,7 +26,7 @@ const FORMATS: [(&str, &str); 17] = [
     ("anthropic", r"sk-ant-[A-Za-z0-9_-]{20,}"),
     ("openai", r"sk-[A-Za-z0-9_-]{20,}"),
     ("aws", r"(?:AKIA|ASIA)[A-Z0-9]{16}\b"),
-    ("aws", r"(?i:aws_?secret_?access_?key) ?[=:] ?[A-Za-z0-9/+]{40}"),
+    ("aws", AWS_SECRET),
     ("github", r"(?:gh[pousr]_[A-Za-z0-9]{36,}|github_pat_[A-Za-z0-9_]{22,})"),
     ("gitlab", r"glpat-[A-Za-z0-9_-]{20,}"),
     ("slack", r"(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{10,}"),
@@ -38,7 +42,8 @@ const FORMATS: [(&str, &str); 17] = [
 
 /// Compiled when first used. Most bodies hold no secret, which [`ANY_FORMAT`] finds out in one pass.
 static EACH_FORMAT: LazyLock<Vec<Pattern>> = LazyLock::new(|| {
-    let pattern = |(name, format): (&str, _)| Pattern { name: name.into(), regex: known(format), known: true };
+    let lead = |format| if format == AWS_SECRET { Lead::Name } else { Lead::Escape };
+    let pattern = |(name, format): (&str, _)| Pattern { name: name.into(), regex: known(format), lead: lead(format) };
     FORMATS.map(pattern).into()
 });
 static ANY_FORMAT: LazyLock<Regex> = LazyLock::new(|| known(&FORMATS.map(|(_, format)| format).join("|")));
@@ -46,8 +51,16 @@ static ANY_FORMAT: LazyLock<Regex> = LazyLock::new(|| known(&FORMATS.map(|(_, fo
 pub(super) struct Pattern {
     pub(super) name: String,
     regex: Regex,
-    /// Whether a match may begin with the escape of [`START`].
-    known: bool,
+    lead: Lead,
+}
+
+/// What a match may hold before the secret.
+enum Lead {
+    Nothing,
+    /// One of [`START`].
+    Escape,
+    /// That of [`AWS_SECRET`].
+    Name,
 }
 
 /// The known formats, or none if `text` holds none of them.
@@ -77,7 +90,7 @@ impl Pattern {
         if parsed.is_ok_and(|parsed| parsed.properties().minimum_len() == Some(0)) {
             return Err(Some("it can match no text at all".into()));
         }
-        Ok(Self { name, regex, known: false })
+        Ok(Self { name, regex, lead: Lead::Nothing })
     }
 
     /// The first match at or after `from`.
@@ -91,16 +104,21 @@ impl Pattern {
             let found = self.regex.search(&Input::new(text).range(window.clone()))?.range();
             let ahead = found.len().max(LOOKAHEAD);
             if window.end >= text.len().min(found.end + ahead) {
-                return Some(found.start + self.escape(&text[found.start..])..found.end);
+                return Some(found.start + self.lead.length(&text[found.clone()])..found.end);
             }
             window = found.start..text.len().min(found.end + 2 * ahead);
         }
     }
+}
 
-    fn escape(&self, found: &[u8]) -> usize {
-        match found {
-            [b'\\', ..] if self.known => 2,
-            [b'%', ..] if self.known => 3,
+impl Lead {
+    fn length(&self, found: &[u8]) -> usize {
+        match (self, found) {
+            (Self::Name, _) => found.len() - AWS_SECRET_BYTES,
+            (Self::Escape, [b'\\', b'u', ..]) => 6,
+            (Self::Escape, [b'\\', ..]) => 2,
+            (Self::Escape, [b'%', ..]) => 3,
+            (Self::Escape, [b'[', ..]) => found.iter().position(|byte| *byte == b'm').map_or(0, |at| at + 1),
             _ => 0,
         }
     }

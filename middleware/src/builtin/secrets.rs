@@ -57,16 +57,20 @@ impl Secrets {
         if self.denies {
             return Ok(Answer { ruling: Ruling::Deny(Some("secret_found".into())), findings, ..Answer::default() });
         }
-        let length = marks.runs().fold(text.len(), |length, run| length + REDACTED.len() - run.len());
+        // A format that is not text, such as gRPC or tar, has lengths of its own inside.
+        let is_text = !text.contains(&0) && str::from_utf8(text).is_ok();
+        let length =
+            marks.runs().filter(|_| is_text).fold(text.len(), |length, run| length + REDACTED.len() - run.len());
+        let redacted = || if is_text { marks.redact(text, length) } else { marks.overwrite(text) };
         let replacement = match coding {
             Some(coding) => {
                 limits.check(DECODED_BYTES, length).map_err(Fault::Limit)?;
-                coding.encode(&marks.redact(text, length))?
+                coding.encode(&redacted())?
             }
             None => {
                 let payload = if fields.is_some() { Payload::NewBody } else { Payload::NewMessage };
                 limits.check(PAYLOAD_BYTES, length).map_err(|exceeded| Fault::TooLarge(payload, exceeded))?;
-                marks.redact(text, length)
+                redacted()
             }
         };
         Ok(Answer { replacement: Some(replacement), findings, ..Answer::default() })
@@ -149,6 +153,12 @@ impl Marks {
             end = (start..).find(|place| !self.has(*place))?;
             Some(start..end)
         })
+    }
+
+    fn overwrite(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut bytes = bytes.to_vec();
+        self.runs().for_each(|run| bytes[run].fill(b'*'));
+        bytes
     }
 
     fn redact(&self, text: &[u8], length: usize) -> Vec<u8> {

@@ -106,7 +106,7 @@ impl Layout {
     }
 
     /// Puts `source` at a path that the host may lack. False when that would mean writing to the host.
-    pub(super) fn make(&mut self, target: &Path, source: Source) -> bool {
+    pub(crate) fn make(&mut self, target: &Path, source: Source) -> bool {
         if let Some(Shared { access, as_owner, .. }) = self.shared(target)
             && target.symlink_metadata().is_err()
         {
@@ -255,7 +255,7 @@ impl Layout {
     }
 
     /// Whether the host's `path` is visible inside.
-    pub(super) fn shows(&self, path: &Path) -> bool {
+    pub(crate) fn shows(&self, path: &Path) -> bool {
         self.shared(path).is_some()
     }
 

@@ -226,6 +226,10 @@ impl Plan {
         let (mut frozen, mut exposed) = (Vec::new(), Vec::new());
         for file in &spec.trusted_files {
             let found = Resolved::new(&cwd.join(file));
+            let above = Resolved::new(cwd.join(file).parent().unwrap_or(&cwd));
+            if let Some((link, _)) = above.links.into_iter().find(|(link, _)| layout.is_writable(link)) {
+                return Err(Error::SwappableDirectory { link, file: file.clone() });
+            }
             let targets = layout.writable_appearances(&found.path);
             layout.freeze(&found.path);
             let link = found.links.iter().find(|(link, _)| layout.is_writable(link));

@@ -43,6 +43,15 @@ fn linked(root: &Path) -> Option<PathBuf> {
     (git.join(back).canonicalize().ok()? == root).then_some(git)
 }
 
+/// The `.git` files of a repository's linked worktrees, among the first `most` that it lists.
+pub(crate) fn worktrees(git: &Path, most: usize) -> impl Iterator<Item = PathBuf> {
+    git.join("worktrees").read_dir().into_iter().flatten().flatten().take(most).filter_map(|entry| {
+        let entry = entry.path();
+        let pointer = entry.join(read_pointer(&entry.join("gitdir"))?.trim()).canonicalize().ok()?;
+        (pointer.ends_with(".git") && pointed_to(pointer.parent()?)? == entry).then_some(pointer)
+    })
+}
+
 /// Where the `.git` file in `root` leads, if it is a file.
 pub(crate) fn pointed_to(root: &Path) -> Option<PathBuf> {
     let pointer = read_pointer(&root.join(".git"))?;

@@ -7,6 +7,7 @@ use std::path::Path;
 use weir_l7::git::config::{Key, Settings};
 
 use super::survey::Scope;
+use crate::plan::repository::pointed_to;
 
 /// By section, and whether it has a subsection. This is a list of what is known to be safe, since git and its
 /// extensions keep adding settings that name programs.
@@ -25,9 +26,10 @@ const PLAIN: [(&str, bool, &[&str]); 13] = [
     ("submodule", true, &["active"]),
     ("user", false, &["name", "email"]),
 ];
-/// Those whose value is a repository's address, or a remote's name.
-const ADDRESSES: [(&str, &str); 5] =
-    [("remote", "url"), ("remote", "pushurl"), ("branch", "remote"), ("branch", "pushremote"), ("submodule", "url")];
+/// Those whose value is a repository's address.
+const ADDRESSES: [(&str, &str); 3] = [("remote", "url"), ("remote", "pushurl"), ("submodule", "url")];
+/// Those whose value is a remote's name, or else is taken for an address.
+const REMOTES: [(&str, &str); 2] = [("branch", "remote"), ("branch", "pushremote")];
 
 /// What differs between two versions of a file. A setting that is gone has no values.
 #[derive(Default)]
@@ -47,6 +49,7 @@ impl Changes {
                 let named = (key.section.as_str(), key.name.as_str());
                 match key.subsection {
                     Some(_) if ADDRESSES.contains(&named) => values().all(is_plain_address),
+                    Some(_) if REMOTES.contains(&named) => values().all(|name| is_remote(name, before, after)),
                     None if named == ("core", "worktree") => values().all(|tree| leads_into(git, tree, scope)),
                     _ => is_plain(key),
                 }
@@ -73,9 +76,22 @@ fn is_plain_address(address: &[u8]) -> bool {
         && rest.chars().all(|c| c.is_alphanumeric() || "-._~/:@+%= ".contains(c))
 }
 
-/// A submodule names its work tree. Anywhere else, a checkout would write over the user's files.
+/// git takes a name that no remote has for a directory, and a push there runs that directory's hooks.
+fn is_remote(name: &[u8], before: &Settings, after: &Settings) -> bool {
+    let stays_defined = |(key, urls): (&Key, &Vec<Option<Vec<u8>>>)| {
+        (key.section.as_str(), key.subsection.as_deref(), key.name.as_str()) == ("remote", Some(name), "url")
+            && (before.contains_key(key) || urls.iter().flatten().all(|url| is_plain_address(url)))
+    };
+    name == b"." || (name.contains(&b':') && is_plain_address(name)) || after.iter().any(stays_defined)
+}
+
+/// A submodule names its work tree, which names it in turn. Anywhere else, a checkout would write over the user's
+/// files, or over git's own.
 fn leads_into(git: &Path, tree: &[u8], scope: &Scope) -> bool {
-    git.join(OsStr::from_bytes(tree)).canonicalize().is_ok_and(|tree| tree.starts_with(&scope.root))
+    let Ok(tree) = git.join(OsStr::from_bytes(tree)).canonicalize() else { return false };
+    scope.git.as_deref() != Some(git)
+        && tree.strip_prefix(&scope.root).is_ok_and(|within| within.iter().all(|part| part != ".git"))
+        && pointed_to(&tree).is_some_and(|back| back == git)
 }
 
 #[cfg(test)]
@@ -95,13 +111,15 @@ mod tests {
         for text in [
             "[remote \"a\"]\nurl = git@a.test:b/c.git\nfetch = +refs/heads/*:refs/remotes/a/*",
             "[branch \"b\"]\nremote = https://a.test/b\nmerge = refs/heads/b",
-            "[core]\nworktree = .",
+            "[remote \"a\"]\nurl = https://a.test/b\n[branch \"b\"]\nremote = a",
         ] {
             assert!(is_harmless("", text) && is_harmless(text, ""), "{text}");
         }
         for text in [
             "[core]\nfsmonitor = x",
             "[core]\nworktree = ..",
+            "[core]\nworktree = .",
+            "[branch \"b\"]\npushRemote = target",
             "[include]\npath = x",
             "[remote \"a\"]\nuploadpack = x",
             "[remote \"a\"]\nurl = https://a.test\nurl = ext::x",

@@ -18,7 +18,7 @@ use std::time::SystemTime;
 
 use weir_l7::git::config::Config;
 use weir_limits::Limits;
-use weir_limits::sandbox::REVIEW_BYTES;
+use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
 
 use self::record::Record;
 use self::report::Report;
@@ -103,6 +103,12 @@ impl Review {
         }
 
         frozen.iter().for_each(|path| plan.layout.freeze(path));
+        // `git gc` forgets a worktree that it can't find, index and all.
+        for other in crate::plan::repository::worktrees(git, self.limits.size(REVIEW_ENTRIES)) {
+            if !plan.layout.shows(&other) && other.to_str().is_some() {
+                plan.layout.make(&other, Source::File(String::new()));
+            }
+        }
         self.unwatched.extend(frozen.into_iter().filter(|path| *path == hooks));
         if self.covered.is_some() {
             // git replaces the file by renaming another over it, which a mount forbids. But it follows a link first.

@@ -94,11 +94,14 @@ impl Settling<'_> {
         self.report.say(path, what, details);
     }
 
-    /// Of what is harmless, the user is told what decides where their code goes, and under whose name.
+    /// Of what is harmless, the user is told what decides where their code goes, under whose name, and whether git still works.
     fn kept(&mut self, path: &Path, existed: bool, harmless: &Settings) {
         let matters = |(key, values): &(&Key, &Vec<Option<Vec<u8>>>)| {
             let is_address = |value: &Vec<u8>| value.iter().any(|byte| b":/".contains(byte));
-            key.section == "user"
+            let fills_branches = |refspec: &Vec<u8>| !String::from_utf8_lossy(refspec).contains(":refs/remotes/");
+            ["user", "extensions"].contains(&&*key.section)
+                || (key.section == "core" && ["bare", "repositoryformatversion"].contains(&&*key.name))
+                || (key.name == "fetch" && values.iter().flatten().any(fills_branches))
                 || key.name.ends_with("url")
                 || (key.name.ends_with("remote") && values.iter().flatten().any(is_address))
         };

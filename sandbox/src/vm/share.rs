@@ -77,7 +77,7 @@ impl Share {
                     trees.insert(target, Tree { host: path, access });
                 }
                 (Source::Redirect(to), Some(_)) => links.push(Fixture::Link { path: target.into(), target: to.into() }),
-                (Source::File(text), _) if given.contains(&target) => {
+                (Source::File(text), _) if given.contains(&target) || target.ends_with(".git") => {
                     fixtures.push(Fixture::File { path: target.into(), text })
                 }
                 _ if plan.nss_directory.as_ref() == Some(&target) => {}

@@ -96,6 +96,18 @@ async fn workspaces_tokens_and_sandboxes_are_counted() {
 }
 
 #[tokio::test]
+async fn only_the_newest_startup_tokens_are_kept() {
+    let (_database, fleet) = open(&[(weir_limits::gateway::STARTUP_TOKENS, 2)]).await;
+    fleet.create_token(&token("other", ""), "other").await.unwrap();
+    for (age, id, kept) in [(1, "c", vec!["c"]), (2, "b", vec!["b", "c"]), (3, "a", vec!["a", "b"])] {
+        let made = Token { label: "start-up".into(), created: NOW + age, ..token(id, "") };
+        fleet.create_first_token(&made, id).await.unwrap();
+        let ids: Vec<_> = fleet.tokens(W, "", 9).await.unwrap().into_iter().map(|token| token.id).collect();
+        assert_eq!(ids, [kept, vec!["other"]].concat());
+    }
+}
+
+#[tokio::test]
 async fn a_workspace_goes_only_when_empty_and_takes_its_tokens() {
     let (_database, fleet) = open(&[]).await;
     fleet.create_workspace("a").await.unwrap();

@@ -2,7 +2,7 @@
 
 use sqlx::Row;
 use sqlx::any::AnyRow;
-use weir_limits::gateway::TOKENS;
+use weir_limits::gateway::{STARTUP_TOKENS, TOKENS};
 
 use super::{Fleet, FleetError, Result, Write, unsigned};
 use crate::count;
@@ -35,8 +35,13 @@ impl Fleet {
     }
 
     /// Keeps the token that a gateway makes for itself, which no count may refuse: it is how an operator gets back in.
+    /// It takes the place of the oldest with its label, if there are too many.
     pub async fn create_first_token(&self, token: &Token, hash: &str) -> Result<()> {
         let mut write = self.write(&token.workspace).await?;
+        let text = "DELETE FROM tokens WHERE workspace = $1 AND label = $2 AND id NOT IN
+            (SELECT id FROM tokens WHERE workspace = $1 AND label = $2 ORDER BY created_at DESC, id LIMIT $3)";
+        let others = self.store.limits.get(STARTUP_TOKENS).cast_signed() - 1;
+        write.run(sql!(text, &token.workspace, &token.label, others)).await?;
         write.insert_token(token, hash).await?;
         write.commit().await
     }

@@ -111,6 +111,38 @@ async fn a_body_that_was_slow_to_come_is_judged_by_the_policy_that_it_meets() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_push_that_was_slow_to_come_is_held_to_the_refs_that_it_meets() {
+    let refs = |pattern| A.replace(" }", &format!(", git: {{ push: ['refs/heads/{pattern}'] }} }}"));
+    let (rig, line) = (rig(&[&refs("**")]), format!("{} {} refs/heads/main\0", "0".repeat(40), "1".repeat(40)));
+    let mut client = rig.connect("a.test").await;
+    client.send("POST /r/git-receive-pack HTTP/1.1\r\nHost: a.test\r\nContent-Length: 999\r\n\r\n").await;
+    settle().await;
+    reload(&rig, &[&refs("agent/**")]).await;
+    client.send(format!("{:04x}{line}0000", line.len() + 4)).await;
+    assert_eq!((client.refusal().await.0, rig.has_dialled().await), (403, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_stream_lists_the_tools_of_the_policy_in_force() {
+    let tools = |tool| {
+        let rules = format!("rules: [{{ allow: {{ method: tools/call, tool: {tool} }} }}]");
+        A.replace("rest", "mcp").replace("access: read-write", &rules)
+    };
+    let mut rig = rig(&[&tools("old")]);
+    let mut client = rig.connect("a.test").await;
+    client.send("GET / HTTP/1.1\r\nHost: a.test\r\nAccept: text/event-stream\r\nConnection: close\r\n\r\n").await;
+    let mut origin = rig.origin().await;
+    origin.head().await;
+    origin.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n").await;
+    client.head().await;
+    reload(&rig, &[&tools("new")]).await;
+    origin.send("data: {\"result\":{\"tools\":[{\"name\":\"old\"},{\"name\":\"new\"}]}}\n\n").await;
+    drop(origin);
+    let listed = client.rest().await;
+    assert!(listed.contains(r#"[{"name":"new"}]"#), "{listed}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_revoked_websocket_ends_with_1012_between_two_frames() {
     for endpoint in [A.to_owned(), A.replace("rest", "websocket")] {
         let mut rig = rig(&[&endpoint]);

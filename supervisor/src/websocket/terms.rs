@@ -27,7 +27,7 @@ impl Terms {
 
     /// The rules for the session's messages from now on. Stages and secrets join a session only at its upgrade, so
     /// one that would now have others has to be opened again.
-    pub(super) fn renew(&self, shared: &Shared, route: &Route) -> Result<Option<MessageRules>, Refusal> {
+    pub(crate) fn renew(&self, shared: &Shared, route: &Route) -> Result<Option<MessageRules>, Refusal> {
         let decision = route.grant.request("GET", &self.target, true);
         if let Verdict::Deny(reason) = decision.verdict {
             return Err(Refusal::new(Cause::Policy(reason), Some(decision.source)));

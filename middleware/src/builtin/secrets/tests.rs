@@ -26,7 +26,6 @@ async fn each_format_is_found_wherever_a_word_can_start() {
         ("anthropic", "sk-ant-api03-", 95),
         ("openai", "sk-proj-", 2000),
         ("aws", "AKIA", 16),
-        ("aws", "AWS_SECRET_ACCESS_KEY=", 40),
         ("github", "ghp_", 36),
         ("github", "github_pat_", 82),
         ("gitlab", "glpat-", 20),
@@ -41,11 +40,30 @@ async fn each_format_is_found_wherever_a_word_can_start() {
         ("sendgrid", &format!("SG.{}.", filler(22)), 43),
         ("jwt", &format!("eyJ{0}.eyJ{0}.", filler(600)), 43),
     ] {
-        for before in ["", "key: ", r"line\n", "token%3D", "é"] {
+        for before in ["", "key: ", r"line\n", "token%3D", "é", r"\u0000", r"\u001b[1;32m", "\x1b[m"] {
             let (text, kinds) = redact(&json!({}), &format!("{before}{prefix}{}\" end", filler(length))).await;
             assert_eq!((text, kinds), (format!("{before}[REDACTED]\" end"), vec![format!("secrets.{name}")]));
         }
     }
+}
+
+#[tokio::test]
+async fn an_aws_secret_is_known_by_its_name_which_stays() {
+    for name in [
+        "AWS_SECRET_ACCESS_KEY=",
+        "aws_secret_access_key  = '",
+        r#"{"SecretAccessKey": ""#,
+        r#"\"secretAccessKey\":\""#,
+    ] {
+        let (text, kinds) = redact(&json!({}), &format!("{name}{}'", filler(40))).await;
+        assert_eq!((text, kinds), (format!("{name}[REDACTED]'"), vec!["secrets.aws".into()]));
+    }
+}
+
+#[tokio::test]
+async fn a_binary_body_keeps_its_length() {
+    let (text, _) = redact(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36))).await;
+    assert_eq!(text, format!("\0\0\0\0({} end", "*".repeat(40)));
 }
 
 #[tokio::test]

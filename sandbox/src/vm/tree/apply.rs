@@ -35,6 +35,9 @@ pub enum Conflict {
     /// The path, or a directory above it, is no longer what the sender was given.
     #[error("it changed on the host meanwhile")]
     Newer,
+    /// The directory holds what the sender could not see or remove.
+    #[error("it still holds files")]
+    NotEmpty,
     /// The sandbox may not write there.
     #[error("it is read-only for the sandbox")]
     ReadOnly,
@@ -141,7 +144,7 @@ impl<'a> Receiver<'a> {
             }
             let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             match rustix::fs::unlinkat(&place.directory, place.name, flags) {
-                Err(Errno::NOTEMPTY) => return Err(Conflict::Newer),
+                Err(Errno::NOTEMPTY) => return Err(Conflict::NotEmpty),
                 other => other.map_err(io::Error::from)?,
             }
         }

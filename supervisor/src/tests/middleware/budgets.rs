@@ -160,7 +160,7 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
     // Nor is it one when the chain's time runs out first.
     let mut bench = Bench::with(&[OPEN], "", &[("middleware.chain_timeout", "3s")]).await;
     let mut socket = bench.socket().await;
-    let _scratch = bench.rig.supervisor.0.pools.scratch(64 * MIB).await.unwrap();
+    let _scratch = bench.rig.supervisor.0.pools.scratch(32 * MIB).await.unwrap();
     assert_eq!(timed(bench.arrives("sent")).await, (Err(503), 3));
     socket.0.send(frame(TEXT, "sent")).await;
     closed(&mut socket, 1013).await;
