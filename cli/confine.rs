@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use tokio::net::{TcpListener, UdpSocket};
 use weir_policy::Policy;
-use weir_sandbox::{Filesystem, Network, Plan, Sandbox, Spec};
+use weir_sandbox::{Filesystem, HeadStart, Network, Plan, Sandbox, Spec};
 use weir_supervisor::{Callers, Supervisor};
 
 use crate::assemble::Assembly;
@@ -59,7 +59,7 @@ pub(crate) fn marks(exposed: &[PathBuf], config: &Config) -> Result<Vec<Mark>, F
 
 /// Starts the sandbox, and serves its connections for as long as `main` takes.
 pub(crate) fn run<T>(
-    plan: Plan,
+    (plan, early): (Plan, HeadStart),
     mut assembly: Assembly,
     policy: Policy,
     main: impl AsyncFnOnce(&Supervisor, Sandbox) -> Result<T, Failure>,
@@ -68,7 +68,7 @@ pub(crate) fn run<T>(
     // These outlive the sandbox.
     let _marks = marks(plan.exposed(), &assembly.config)?;
     // The kernel makes the namespaces while we make the CA.
-    let starting = plan.start(&assembly.limits).map_err(Failure::new)?;
+    let starting = plan.start(early, &assembly.limits).map_err(Failure::new)?;
     let ca = assembly.new_ca()?;
     let (sandbox, network) = starting.trust(&ca.certificate_pem()).map_err(Failure::new)?;
     sandbox.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));

@@ -12,7 +12,7 @@ use weir_backend::Kind;
 use weir_credentials::INFERENCE_HOST;
 use weir_limits::Limits;
 use weir_policy::{Allow, Policy};
-use weir_sandbox::{Home, Plan, Resources, Review, Spec};
+use weir_sandbox::{HeadStart, Home, Plan, Resources, Review, Spec};
 use weir_supervisor::Supervisor;
 
 use crate::agents::{self, Agents};
@@ -89,6 +89,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        let early = (self.backend == Kind::Native && !self.dry_run).then(HeadStart::take).unwrap_or_default();
         let mut inputs = Inputs {
             policy: self.policy.as_ref().into(),
             config: self.options.config.clone(),
@@ -112,7 +113,7 @@ impl Args {
             return Ok(describe(&plan, &config, &policy));
         }
         let (assembly, published, escort) = self.prepare(config, &policy, review)?;
-        confine::run(plan, assembly, policy, async |supervisor, sandbox| {
+        confine::run((plan, early), assembly, policy, async |supervisor, sandbox| {
             escort.beside(supervisor, published.run(supervisor, sandbox)).await
         })
     }

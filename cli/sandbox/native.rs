@@ -32,7 +32,7 @@ pub(super) fn run(
     let membership = config.inputs.membership.clone();
     let assembly = assemble(config, &policy)?;
     let limits = assembly.limits.clone();
-    confine::run(plan, assembly, policy, async |supervisor, sandbox| {
+    confine::run((plan, Default::default()), assembly, policy, async |supervisor, sandbox| {
         let machine = Connected { sandbox: sandbox.serve().map_err(Failure::new)?, supervisor, membership };
         resident.serve(&machine, true, Vec::new(), &limits).await.map_err(Failure::to("serve the control socket"))
     })

@@ -46,14 +46,14 @@ impl Identity {
         let mut authority = parameters("weir gateway authority", Vec::new())?;
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let kept = fleet.authority(&format!("{}\n{}", authority.self_signed(&key)?.pem(), key.serialize_pem())).await?;
         let (ca, key) = kept.split_once("\n\n").ok_or(IdentityError::Pem("stored authority"))?;
 
         let mut leaf = parameters(SERVER_NAME, vec![SERVER_NAME.into()])?;
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         leaf.use_authority_key_identifier_extension = true;
-        let own = KeyPair::generate()?;
+        let own = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let leaf = leaf.signed_by(&own, &Issuer::new(authority, KeyPair::from_pem(key)?))?;
         let identity = Self::from_pem(&leaf.pem(), &own.serialize_pem(), &format!("{ca}\n"))?;
         Ok(Self { server_name: Some(SERVER_NAME.into()), ..identity })

@@ -58,7 +58,7 @@ impl From<rcgen::Error> for CaError {
 impl Ca {
     /// A new authority, named after `sandbox`.
     pub fn new(sandbox: &str, limits: &Limits) -> Result<Self, CaError> {
-        Self::with_key(sandbox, KeyPair::generate()?, limits)
+        Self::with_key(sandbox, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, limits)
     }
 
     /// An authority whose leaves are good for whoever trusted the one that had this name and [`Ca::key_pem`].
@@ -120,7 +120,8 @@ impl Ca {
 
 impl LeafKey {
     fn generate() -> Result<Self, CaError> {
-        let public = KeyPair::generate()?;
+        // It signs every handshake, and rcgen's default, P-384, is several times slower.
+        let public = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let private = PrivateKeyDer::Pkcs8(public.serialize_der().into());
         let signer = rustls::crypto::aws_lc_rs::sign::any_ecdsa_type(&private).map_err(|_| CaError)?;
         Ok(Self { public, signer })

@@ -171,9 +171,11 @@ impl Network {
         self.pool.holds(to)
     }
 
-    /// Keeps a connection that is between requests for any caller. A personal one is given back instead.
+    /// Keeps a connection that is between requests for any caller. A personal one is given back instead, and so is one
+    /// that would only push out its like: each of a destination's many clients then has its own.
     #[must_use]
-    pub fn keep(&self, upstream: Upstream) -> Option<Upstream> {
+    pub fn keep(&self, mut upstream: Upstream) -> Option<Upstream> {
+        upstream.personal |= self.pool.would_drop(|oldest| oldest.authority == upstream.authority);
         if upstream.personal {
             return Some(upstream);
         }

@@ -41,6 +41,12 @@ impl Pool {
         lock(&self.idle).iter().any(|(upstream, _)| upstream.serves(to))
     }
 
+    /// Whether it is full, and the one that would make room passes `test`.
+    pub(crate) fn would_drop(&self, test: impl Fn(&Upstream) -> bool) -> bool {
+        let idle = lock(&self.idle);
+        idle.len() >= self.limits.size(IDLE_UPSTREAMS) && idle.front().is_some_and(|(oldest, _)| test(oldest))
+    }
+
     pub(crate) fn put(&self, upstream: Upstream) {
         let mut idle = lock(&self.idle);
         idle.push_back((upstream, Instant::now() + self.limits.time(UPSTREAM_IDLE)));

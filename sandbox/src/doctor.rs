@@ -71,7 +71,7 @@ fn trial() -> Result<(u8, Vec<String>, [Check; 5]), Error> {
         ..Spec::default()
     };
     let plan = Plan::new(spec)?.bounded(Resources::all(&Settings::default()), None);
-    let (sandbox, _network) = plan.start(&Limits::default())?.trust("")?;
+    let (sandbox, _network) = plan.start(Default::default(), &Limits::default())?.trust("")?;
     let ceilings = ceilings(sandbox.containment(), sandbox.keeps_root());
     let warnings = sandbox.warnings().to_vec();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(Step::Relay)?;

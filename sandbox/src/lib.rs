@@ -30,7 +30,7 @@ pub use host::frozen::{Frozen, is_being_written};
 pub use host::inward::Inward;
 pub use host::native::{Native, detach};
 pub use host::run::Sandbox;
-pub use host::start::{Network, Starting};
+pub use host::start::{HeadStart, Network, Starting};
 pub use init::enter_if_init;
 pub use init::network::OWN_PORTS;
 pub use init::trust::system_roots;

@@ -97,6 +97,9 @@ impl Identifier {
     fn observe(&self, ends: Ends, wanted: &dyn Fn() -> bool) -> Option<Identity> {
         let Tables { sockets, processes, .. } = self.callers.0.as_ref()?;
         let owners = processes.holding(sockets.inode(ends)?, wanted)?;
+        if let [only] = owners[..] {
+            return self.lineage(only, wanted);
+        }
         // A socket that two different programs hold could be used by either.
         let mut executables = owners.iter().filter_map(|pid| processes.executable(*pid)).map(|(path, _)| path);
         let first = executables.next()?;

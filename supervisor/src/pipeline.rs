@@ -1,6 +1,8 @@
 //! The one path that every request takes, and the one place that records it.
 
 mod advice;
+mod clear;
+mod dispatch;
 mod push;
 mod stages;
 
@@ -9,18 +11,13 @@ use std::sync::Arc;
 use weir_l7::Authority;
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::Awaited;
-use weir_limits::bodies::{BODY_FORWARD, INSPECTED};
-use weir_limits::egress::STALL;
+use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::{Buffers, Deadline, Permit, Reservation};
 use weir_net::Upstream;
-use weir_policy::{Decision, Inspection, Reason, Ruling, Source, Verdict};
+use weir_policy::{Decision, Inspection, Reason, Source, Verdict};
 
 use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
-use crate::forward::Forward;
-use crate::held::{Bound, Held, Outbound};
-use crate::lending::{self, Body, Lending};
-use crate::listing::{Filter, Listing};
 use crate::push::Resumed;
 use crate::refusal::{Cause, Refusal};
 use crate::report::Attempt;
@@ -55,17 +52,6 @@ struct Exchange<'a> {
     /// The calls of a refused body, in the room that the body had unless they are few.
     unanswered: Option<(Awaited, Option<Reservation>)>,
     advice: advice::Advice,
-}
-
-/// A request whose body has passed every rule and stage.
-#[derive(Default)]
-struct Cleared {
-    /// Unless it is to be streamed.
-    held: Option<Held>,
-    /// Whether the response's lists of tools are to be filtered.
-    lists_tools: bool,
-    /// The calls that it makes.
-    awaited: Option<Awaited>,
 }
 
 pub(crate) async fn handle(
@@ -161,87 +147,19 @@ impl Exchange<'_> {
     /// All that follows an allowed head.
     async fn proceed(
         &mut self,
-        mut route: Arc<Route>,
-        mut inspection: Option<Inspection>,
+        route: Arc<Route>,
+        inspection: Option<Inspection>,
         upload: &mut impl Upload,
         reply: &mut impl Reply,
     ) -> Result<Ending, Refusal> {
-        let mut pushing = self.push_rules(&route);
+        let pushing = self.push_rules(&route);
         let start = match &pushing {
             Some(rules) => Some(Box::pin(self.judge_push(rules, upload, reply)).await?),
             None => None,
         };
         let upload = &mut Resumed::new(upload, start);
-
-        let shared = &*self.session.shared;
-        let chain = shared.generation().middleware.select(&route.to.host);
-        let terms = self.request.websocket.then(|| Box::new(Terms::new(shared, &route, &self.request.target)));
-        let mut cleared = match &chain {
-            Some(chain) => Box::pin(self.through_stages((&route, chain), inspection.as_ref(), upload, reply)).await?,
-            None => self.without_stages(&route, inspection.as_ref(), upload, reply).await?,
-        };
-        // A reload may have come while the body did.
-        while route.generation != shared.generation_number() {
-            route = self.session.renew(&route).await?;
-            (inspection, pushing) = (self.judge_head(&route)?, self.push_rules(&route));
-            terms.as_ref().map(|terms| terms.renew(shared, &route)).transpose()?;
-            if let Some((rules, start)) = pushing.as_ref().zip(upload.unread_start()) {
-                self.judge_refs(rules, start)?;
-            }
-            cleared = match (&inspection, cleared.held) {
-                (Some(inspection), held @ Some(_)) => Box::pin(self.judge_body(&route, inspection, held)).await?,
-                (_, None) => Box::pin(self.without_stages(&route, inspection.as_ref(), upload, reply)).await?,
-                (None, held) => Cleared { held, ..Cleared::default() },
-            };
-        }
-        let Cleared { mut held, lists_tools, .. } = cleared;
-        let filter = lists_tools.then(|| {
-            let _ = self.request.fields.set("Accept-Encoding", b"identity");
-            Filter::new(self.session, &route, &self.request)
-        });
-        let stages = match chain.filter(|_| self.request.websocket) {
-            Some(chain) => Box::pin(self.preflight(&route, &chain)).await?,
-            None => None,
-        };
-
-        if let Some((rules, held)) = pushing.as_ref().zip(held.as_ref()) {
-            self.judge_refs(rules, &held.bytes)?;
-        }
-
-        let lending = Lending::plan(shared, &route, &mut self.request, self.tls);
-        let secrets = lending.as_ref().filter(|_| self.request.websocket).and_then(|lending| lending.messages());
-        let upgrade = Upgrade::prepare(&route, &mut self.request, self.tls, stages, secrets);
-        let mut upgrade = upgrade.map_err(|cause| self.stopped(cause))?;
-        let lent = match lending {
-            Some(lending) => {
-                let lent = Box::pin(lending.lend(&mut self.request, Body { held: &mut held, upload, reply })).await;
-                Some(lent.map_err(|cause| self.stopped(cause))?)
-            }
-            None => None,
-        };
-        self.learn();
-        let (mut upload, mut reply) = (Outbound::new(upload, held, &shared.buffers), Listing::new(reply, filter));
-        let overdue = reply.overdue();
-        let forward = Forward {
-            shared,
-            route: &route,
-            tls: self.tls,
-            request: &self.request,
-            upgrade: upgrade.as_deref_mut(),
-            status: &mut self.status,
-            stall: STALL,
-        };
-        let forwarded = tokio::select! {
-            biased;
-            forwarded = lending::forward(forward, lent, &mut upload, &mut reply) => forwarded,
-            cause = overdue => Err(cause),
-        };
-        match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
-            (Ok(None), _) => Ok(Ending::Complete),
-            (Ok(Some(upstream)), Some(terms)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade, terms)),
-            (Ok(Some(_)), None) => Err(self.stopped(Cause::UnaskedSwitch)),
-            (Err(cause), _) => Err(self.stopped(cause)),
-        }
+        let passed = self.clear(route, (inspection, pushing), upload, reply).await?;
+        self.dispatch(passed, upload, reply).await
     }
 
     async fn route(&self, entrance: &Entrance) -> Result<Arc<Route>, Refusal> {
@@ -288,43 +206,6 @@ impl Exchange<'_> {
         }
         self.inspected_by = decision.inspection.as_ref().map(Inspection::engine);
         Ok(decision.inspection)
-    }
-
-    /// Holds and judges the body, if rules need it.
-    async fn without_stages(
-        &mut self,
-        route: &Route,
-        inspection: Option<&Inspection>,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Cleared, Refusal> {
-        let Some(inspection) = inspection else { return Ok(Cleared::default()) };
-        let ((limit, bytes), mut held) = (inspection.bound(), None);
-        if !self.request.framing.is_empty() {
-            let plan = (INSPECTED, Bound { limit, bytes });
-            let read = Box::pin(Held::request(&self.session.shared, plan, &mut self.request, upload, reply)).await;
-            held = Some(read.map_err(|cause| self.stopped(cause))?);
-        }
-        Ok(Cleared { awaited: None, ..self.judge_body(route, inspection, held).await? })
-    }
-
-    /// Judges the body as it is now.
-    async fn judge_body(
-        &mut self,
-        route: &Route,
-        inspection: &Inspection,
-        held: Option<Held>,
-    ) -> Result<Cleared, Refusal> {
-        let (shared, body) = (&self.session.shared, held.as_ref().map_or(&[][..], |held| &held.bytes));
-        let scratch = shared.pools.scratch(inspection.scratch(&self.request, body, &shared.limits)).await;
-        let _scratch = scratch.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?;
-        let Ruling { verdict, source, awaited, lists_tools } =
-            route.grant.body(inspection, &self.request, body, &shared.limits);
-        if let Err(refusal) = self.abide(verdict, source) {
-            self.unanswered = awaited.map(|awaited| (awaited, held.map(|held| held.fitted().into_room())));
-            return Err(refusal);
-        }
-        Ok(Cleared { held, lists_tools, awaited })
     }
 
     /// Notes a decision. A violation stays on record, whatever allows the request afterwards.

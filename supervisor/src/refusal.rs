@@ -207,7 +207,7 @@ fn client_status(exceeded: Exceeded) -> u16 {
         _ if [CONNECT_HEAD_BYTES, REQUEST_HEAD_BYTES, HEAD_FIELDS, HEADER_LIST].contains(&limit) => 431,
         _ if [GRAPHQL_BODY_BYTES, JSON_RPC_BODY_BYTES, MCP_BODY_BYTES].contains(&limit) => 413,
         _ if [BODY_BYTES, SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit) => 413,
-        _ if limit == weir_limits::rpc::PUSH_COMMANDS => 413,
+        _ if [weir_limits::rpc::PUSH_COMMANDS, weir_limits::advisor::LOCAL_BODY_BYTES].contains(&limit) => 413,
         _ if limit == PATH_BYTES => 414,
         Kind::Size | Kind::Count => 400,
     }

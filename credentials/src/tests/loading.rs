@@ -30,7 +30,7 @@ async fn the_flag_needs_no_file_and_opens_the_profiles_endpoints() {
         ("github.com", "/o/r.git/git-receive-pack", true, true),
         ("github.com", "/o/r.git/info/lfs/objects/batch", true, true),
         ("github.com", "/settings/tokens", false, true),
-        ("codeload.github.com", "/", true, false),
+        ("codeload.github.com", "/", false, false),
         ("b.s3.eu-west-1.amazonaws.com", "/k", true, true),
     ] {
         let to = Authority::parse(host, Some(443)).unwrap();

@@ -107,7 +107,7 @@ rows! {
         "Upstream connections kept for the next request",
         owner: "net", Budget, Sandbox,
         range: (0, 64, 1024), Policy,
-        terminal: "The oldest is closed",
+        terminal: "The oldest is closed; if that is for the same destination, the new one stays with its client instead",
         test: "the_oldest_idle_upstream_makes_room",
     }
     UPSTREAM_IDLE = "egress.upstream_idle" {

@@ -110,6 +110,7 @@ async fn the_oldest_idle_upstream_makes_room() {
     assert!(network.has_idle(&first));
     pooled(&network, "c:1").await;
     assert!(!network.has_idle(&first) && network.has_idle(&second));
+    assert!(network.keep(network.dial(&second).await.unwrap()).is_some() && network.has_idle(&second));
 }
 
 #[tokio::test(start_paused = true)]

@@ -35,6 +35,18 @@ pub struct Starting {
     pub(super) frozen: Vec<std::path::PathBuf>,
 }
 
+/// A sandbox's first process, which loads and makes its namespaces while its plan is still being made.
+/// The default has none. Dropping it kills it.
+#[derive(Default)]
+pub struct HeadStart(Option<(Child, UnixStream)>);
+
+impl HeadStart {
+    /// A failure here recurs in [`Plan::start`], which explains it.
+    pub fn take() -> Self {
+        Self(UnixStream::pair().ok().and_then(|(channel, theirs)| Some((Child::init(&theirs, None).ok()?, channel))))
+    }
+}
+
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
 pub struct Network {
     /// The name server that `/etc/resolv.conf` names.
@@ -53,11 +65,14 @@ pub struct Network {
 
 impl Plan {
     /// Begins to build the sandbox, and returns while that goes on.
-    pub fn start(mut self, limits: &Limits) -> Result<Starting, Error> {
+    pub fn start(mut self, early: HeadStart, limits: &Limits) -> Result<Starting, Error> {
         let streams = (!self.agent).then(Streams::inspect).transpose()?;
         let wants_group = self.agent || Resources { disk: None, ..self.resources } != Resources::default();
         let group = wants_group.then(|| Group::create(self.group_link.as_deref(), limits)).flatten();
-        let mut init = Init::spawn(group, limits)?;
+        let mut init = match early.0.filter(|_| group.is_none()) {
+            Some((process, channel)) => Init::new(process, channel, limits)?,
+            None => Init::spawn(group, limits)?,
+        };
         let resources = init.group.as_ref().map_or(self.resources, |group| group.bound(self.resources));
         self.home.create()?;
 

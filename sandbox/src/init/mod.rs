@@ -64,10 +64,12 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     unsafe { rustix::thread::unshare_unsafe(namespaces) }.during(Step::Namespaces)?;
     network::raise_loopback().during(Step::Loopback)?;
 
+    let roots = trust::system_roots();
+    let decoded_roots = trust::decoded(&roots);
+
     // The supervisor sends this only after it has written our id maps.
     let (Order::Setup(setup), streams) = supervisor.order()? else { return Err(out_of_turn()) };
     // Host paths are opened while we still have the caller's uid, and before the new root covers any.
-    let roots = trust::system_roots();
     let trees = mounts::open_trees(&setup, supervisor)?;
     if setup.shifted {
         let (uid, gid) = (Uid::from_raw(setup.uid), Gid::from_raw(setup.gid));
@@ -78,7 +80,7 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     let root = mounts::Root::build(&setup, trees)?;
 
     let (Order::Trust(ca), _) = supervisor.order()? else { return Err(out_of_turn()) };
-    root.write(Path::new(JAVA_TRUST), trust::java_store(&roots, &ca)).during(Step::Trust)?;
+    root.write(Path::new(JAVA_TRUST), trust::java_store(decoded_roots, &ca)).during(Step::Trust)?;
     // `weir doctor` has no CA.
     if let Some(directory) = setup.nss_directory.as_ref().filter(|_| !ca.is_empty()) {
         root.write(&directory.join("cert9.db"), trust::nss_database(&ca)).during(Step::Trust)?;

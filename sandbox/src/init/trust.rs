@@ -28,10 +28,15 @@ pub(super) fn write_bundle(mut bundle: &File, roots: Vec<u8>, ca_pem: &str) -> i
     bundle.write_all(ca_pem.as_bytes())
 }
 
-/// The same for Java.
-pub(crate) fn java_store(roots: &[u8], ca_pem: &str) -> io::Result<Vec<u8>> {
-    let all: Vec<_> = certificates(&String::from_utf8_lossy(roots)).chain(certificates(ca_pem)).collect();
-    java::store(&all).ok_or_else(|| rustix::io::Errno::INVAL.into())
+/// Each certificate of a bundle, in DER.
+pub(crate) fn decoded(roots: &[u8]) -> Vec<Vec<u8>> {
+    certificates(&String::from_utf8_lossy(roots)).collect()
+}
+
+/// The [`decoded`] roots and the CA, for Java.
+pub(crate) fn java_store(mut roots: Vec<Vec<u8>>, ca_pem: &str) -> io::Result<Vec<u8>> {
+    roots.extend(certificates(ca_pem));
+    java::store(&roots).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 
 /// The CA alone for Chromium, which brings the public roots itself.

@@ -10,11 +10,17 @@ use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags, RawDir, openat, readlinkat_raw};
 
-pub(super) struct Processes(OwnedFd);
+pub(super) struct Processes {
+    proc: OwnedFd,
+    /// The supervisor, if it is among them. It is never a caller, and has two sockets for every connection.
+    own: Option<u32>,
+}
 
 impl Processes {
     pub(super) fn new(proc: OwnedFd) -> Self {
-        Self(proc)
+        let mut name = [0; 16];
+        let own = readlinkat_raw(&proc, "self", &mut name[..]).ok();
+        Self { own: own.and_then(|length| str::from_utf8(&name[..length]).ok()?.parse().ok()), proc }
     }
 
     /// Every process that has the socket open, in the order of their ids. `None` if the search was given up.
@@ -23,7 +29,7 @@ impl Processes {
         let mut owners = Vec::new();
         let given_up = any_entry(&self.open(".", OFlags::DIRECTORY)?, |name| {
             let pid = name.to_str().ok().and_then(|name| name.parse().ok());
-            owners.extend(pid.filter(|pid| self.has_link(*pid, &link)));
+            owners.extend(pid.filter(|pid| Some(*pid) != self.own && self.has_link(*pid, &link)));
             !wanted()
         });
         (!given_up).then_some(owners)
@@ -54,7 +60,7 @@ impl Processes {
     }
 
     fn open(&self, path: &str, flags: OFlags) -> Option<OwnedFd> {
-        openat(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty()).ok()
+        openat(&self.proc, path, flags | OFlags::CLOEXEC, Mode::empty()).ok()
     }
 }
 

@@ -6,7 +6,8 @@ use weir_limits::middleware::{CALL_ID_BYTES, PAYLOAD_BYTES};
 use weir_middleware::{Chain, Halt, Session, Stop};
 use weir_policy::{Inspection, Reason};
 
-use super::{Cleared, Exchange};
+use super::Exchange;
+use super::clear::Cleared;
 use crate::body::{Reply, Upload};
 use crate::held::{Bound, Held};
 use crate::refusal::{Cause, Refusal};

@@ -14,7 +14,7 @@ use tokio::net::{TcpStream, UnixStream};
 use weir_limits::Limits;
 
 use super::{AGENT_SOCKET, egress, fixtures, root};
-use crate::init::trust::java_store;
+use crate::init::trust::{decoded, java_store};
 use crate::plan::{JAVA_TRUST, TRUST_BUNDLE};
 use crate::sys;
 use crate::vm::channel::Channel;
@@ -100,7 +100,7 @@ impl Calls {
             (File::options().write(true).open(TRUST_BUNDLE)?, [&self.roots, &b"\n"[..], ca.as_bytes()].concat());
         // A resumed guest's CA has the name and the key that it had.
         if !Path::new(JAVA_TRUST).exists() {
-            fs::write(JAVA_TRUST, java_store(&self.roots, ca)?)?;
+            fs::write(JAVA_TRUST, java_store(decoded(&self.roots), ca)?)?;
         }
         file.write_all(&bundle)?;
         file.set_len(bundle.len() as u64)

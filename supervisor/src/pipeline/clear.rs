@@ -1,0 +1,109 @@
+//! The step of the pipeline that judges a body, under the generation that is in force once it has come.
+
+use std::sync::Arc;
+
+use weir_l7::jsonrpc::Awaited;
+use weir_limits::bodies::INSPECTED;
+use weir_middleware::Chain;
+use weir_policy::{Inspection, PushRules, Ruling};
+
+use super::Exchange;
+use crate::body::{Reply, Upload};
+use crate::held::{Bound, Held};
+use crate::push::Resumed;
+use crate::refusal::{Cause, Refusal};
+use crate::route::Route;
+use crate::websocket::Terms;
+
+/// A request whose body has passed every rule and stage.
+#[derive(Default)]
+pub(super) struct Cleared {
+    /// Unless it is to be streamed.
+    pub(super) held: Option<Held>,
+    /// Whether the response's lists of tools are to be filtered.
+    pub(super) lists_tools: bool,
+    /// The calls that it makes.
+    pub(super) awaited: Option<Awaited>,
+}
+
+/// A request that may go upstream.
+pub(super) struct Passed {
+    pub(super) route: Arc<Route>,
+    pub(super) cleared: Cleared,
+    pub(super) chain: Option<Chain>,
+    /// Set if it asks for a WebSocket.
+    pub(super) terms: Option<Box<Terms>>,
+}
+
+impl Exchange<'_> {
+    pub(super) async fn clear(
+        &mut self,
+        mut route: Arc<Route>,
+        (mut inspection, mut pushing): (Option<Inspection>, Option<PushRules>),
+        upload: &mut Resumed<'_, impl Upload>,
+        reply: &mut impl Reply,
+    ) -> Result<Passed, Refusal> {
+        let shared = &*self.session.shared;
+        let chain = shared.generation().middleware.select(&route.to.host);
+        let terms = self.request.websocket.then(|| Box::new(Terms::new(shared, &route, &self.request.target)));
+        let mut cleared = match &chain {
+            Some(chain) => Box::pin(self.through_stages((&route, chain), inspection.as_ref(), upload, reply)).await?,
+            None => self.without_stages(&route, inspection.as_ref(), upload, reply).await?,
+        };
+        // A reload may have come while the body did.
+        while route.generation != shared.generation_number() {
+            route = self.session.renew(&route).await?;
+            (inspection, pushing) = (self.judge_head(&route)?, self.push_rules(&route));
+            terms.as_ref().map(|terms| terms.renew(shared, &route)).transpose()?;
+            if let Some((rules, start)) = pushing.as_ref().zip(upload.unread_start()) {
+                self.judge_refs(rules, start)?;
+            }
+            cleared = match (&inspection, cleared.held) {
+                (Some(inspection), held @ Some(_)) => Box::pin(self.judge_body(&route, inspection, held)).await?,
+                (_, None) => Box::pin(self.without_stages(&route, inspection.as_ref(), upload, reply)).await?,
+                (None, held) => Cleared { held, ..Cleared::default() },
+            };
+        }
+        if let Some((rules, held)) = pushing.as_ref().zip(cleared.held.as_ref()) {
+            self.judge_refs(rules, &held.bytes)?;
+        }
+        Ok(Passed { route, cleared, chain, terms })
+    }
+
+    /// Holds and judges the body, if rules need it.
+    pub(super) async fn without_stages(
+        &mut self,
+        route: &Route,
+        inspection: Option<&Inspection>,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Cleared, Refusal> {
+        let Some(inspection) = inspection else { return Ok(Cleared::default()) };
+        let ((limit, bytes), mut held) = (inspection.bound(), None);
+        if !self.request.framing.is_empty() {
+            let plan = (INSPECTED, Bound { limit, bytes });
+            let read = Box::pin(Held::request(&self.session.shared, plan, &mut self.request, upload, reply)).await;
+            held = Some(read.map_err(|cause| self.stopped(cause))?);
+        }
+        Ok(Cleared { awaited: None, ..self.judge_body(route, inspection, held).await? })
+    }
+
+    /// Judges the body as it is now.
+    pub(super) async fn judge_body(
+        &mut self,
+        route: &Route,
+        inspection: &Inspection,
+        held: Option<Held>,
+    ) -> Result<Cleared, Refusal> {
+        let (shared, body) = (&self.session.shared, held.as_ref().map_or(&[][..], |held| &held.bytes));
+        let scratch = shared.pools.scratch(inspection.scratch(&self.request, body, &shared.limits)).await;
+        let _scratch = scratch.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?;
+        let Ruling { verdict, source, awaited, lists_tools } =
+            route.grant.body(inspection, &self.request, body, &shared.limits);
+        if let Err(refusal) = self.abide(verdict, source) {
+            self.unanswered = awaited.map(|awaited| (awaited, held.map(|held| held.fitted().into_room())));
+            return Err(refusal);
+        }
+        Ok(Cleared { held, lists_tools, awaited })
+    }
+}

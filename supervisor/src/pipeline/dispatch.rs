@@ -1,0 +1,67 @@
+//! The last step of the pipeline: secrets go in, the request goes upstream, and its reply comes back.
+
+use weir_limits::egress::STALL;
+
+use super::clear::{Cleared, Passed};
+use super::{Ending, Exchange};
+use crate::body::{Reply, Upload};
+use crate::forward::Forward;
+use crate::held::Outbound;
+use crate::lending::{self, Body, Lending};
+use crate::listing::{Filter, Listing};
+use crate::refusal::{Cause, Refusal};
+use crate::websocket::Upgrade;
+
+impl Exchange<'_> {
+    pub(super) async fn dispatch(
+        &mut self,
+        Passed { route, cleared: Cleared { mut held, lists_tools, .. }, chain, terms }: Passed,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Ending, Refusal> {
+        let shared = &*self.session.shared;
+        let filter = lists_tools.then(|| {
+            let _ = self.request.fields.set("Accept-Encoding", b"identity");
+            Filter::new(self.session, &route, &self.request)
+        });
+        let stages = match chain.filter(|_| self.request.websocket) {
+            Some(chain) => Box::pin(self.preflight(&route, &chain)).await?,
+            None => None,
+        };
+
+        let lending = Lending::plan(shared, &route, &mut self.request, self.tls);
+        let secrets = lending.as_ref().filter(|_| self.request.websocket).and_then(|lending| lending.messages());
+        let upgrade = Upgrade::prepare(&route, &mut self.request, self.tls, stages, secrets);
+        let mut upgrade = upgrade.map_err(|cause| self.stopped(cause))?;
+        let lent = match lending {
+            Some(lending) => {
+                let lent = Box::pin(lending.lend(&mut self.request, Body { held: &mut held, upload, reply })).await;
+                Some(lent.map_err(|cause| self.stopped(cause))?)
+            }
+            None => None,
+        };
+        self.learn();
+        let (mut upload, mut reply) = (Outbound::new(upload, held, &shared.buffers), Listing::new(reply, filter));
+        let overdue = reply.overdue();
+        let forward = Forward {
+            shared,
+            route: &route,
+            tls: self.tls,
+            request: &self.request,
+            upgrade: upgrade.as_deref_mut(),
+            status: &mut self.status,
+            stall: STALL,
+        };
+        let forwarded = tokio::select! {
+            biased;
+            forwarded = lending::forward(forward, lent, &mut upload, &mut reply) => forwarded,
+            cause = overdue => Err(cause),
+        };
+        match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
+            (Ok(None), _) => Ok(Ending::Complete),
+            (Ok(Some(upstream)), Some(terms)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade, terms)),
+            (Ok(Some(_)), None) => Err(self.stopped(Cause::UnaskedSwitch)),
+            (Err(cause), _) => Err(self.stopped(cause)),
+        }
+    }
+}
