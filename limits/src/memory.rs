@@ -3,7 +3,7 @@
 use crate::settings::Settings;
 use crate::table::{KIB, Kind, Limit, MIB, egress, http2, middleware, policy};
 
-/// The release binary and the C library, were every page of them read in.
+/// The pages of the release binary and of the C library that a supervisor uses.
 const CODE: u64 = 24 * MIB;
 
 /// The runtime, the trusted roots, the small caches, and a policy of a few hundred endpoints with its replacement.
