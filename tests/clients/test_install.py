@@ -115,12 +115,12 @@ def test_the_apparmor_profile_parses():
 if os.environ.get("WEIR_TEST_FULL"):
 
     def test_cargo_installs_from_git_and_from_a_checkout(place):
-        """Both take the last commit. They share their dependencies' build."""
-        source, target = place / "source", ROOT / "target/install"
+        """Both take the last commit. They share one build, which is unoptimised to save most of an hour."""
+        source, target = place / "source", place / "target"
         output("git", "clone", "-q", ROOT, source)
         ways = {"git": ["--git", source.as_uri(), "weir"], "path": ["--path", source]}
         for name, way in ways.items():
-            install = ["cargo", "install", "--locked", "--root", place / name, "--target-dir", target, *way]
+            install = ["cargo", "install", "--debug", "--locked", "--root", place / name, "--target-dir", target, *way]
             output(*install, cwd=place, env=os.environ | {"AWS_LC_SYS_NO_JITTER_ENTROPY": "1"}, timeout=3600)
         shutil.rmtree(source)
         for name in ways:
