@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use weir_audit::Summary;
 use weir_policy::Agent;
 
-use crate::config::{Config, state_dir};
+use crate::config::Config;
 use crate::note;
+use crate::places::state_dir;
 
 const CHATGPT: &str = "export CHATGPT_ACCESS_TOKEN=$(jq -r .tokens.access_token ~/.codex/auth.json) \
     CHATGPT_ACCOUNT_ID=$(jq -r .tokens.account_id ~/.codex/auth.json)";

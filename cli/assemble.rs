@@ -7,8 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use weir_audit::{Log, LogFile};
-use weir_limits::egress::{CONNECTION_WAITERS, CONNECTIONS, IDLE_UPSTREAMS};
-use weir_limits::{Buffers, Layer, Limits, Settings, http2};
+use weir_limits::{Buffers, Limits};
 use weir_net::{Ca, Network};
 use weir_policy::Policy;
 use weir_supervisor::{Callers, Parts, Supervisor};
@@ -18,9 +17,6 @@ use crate::fleet::member::{Linked, Tee};
 use crate::operator::{self, Desk};
 use crate::reload::{Reloader, Surroundings};
 use crate::{Failure, note};
-
-/// Descriptors for everything but connections: listeners, files, pipes, look-ups and the admin listener's clients.
-const OTHER_DESCRIPTORS: u64 = 96;
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Options {
@@ -47,7 +43,7 @@ pub(crate) struct Assembly {
 impl Assembly {
     /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
     pub(crate) fn new(options: &Options, config: Config, policy: &Policy) -> Result<Self, Failure> {
-        let limits = Limits::new(&fit_descriptors(policy.settings())?);
+        let limits = Limits::new(&crate::descriptors::fit_supervisor(policy.settings())?);
         let audit_file = options.audit_log.as_ref().map(|path| {
             LogFile::open(path, &limits).map_err(Failure::to(format!("open the audit log {}", path.display())))
         });
@@ -154,20 +150,4 @@ pub(crate) fn runtime() -> Result<tokio::runtime::Runtime, Failure> {
 
 pub(crate) fn listen(socket: TcpSocket) -> Result<TcpListener, Failure> {
     socket.listen(4096).map_err(Failure::to("listen"))
-}
-
-/// Lowers the connection budgets to what the hard descriptor limit can hold: each connection needs two, and
-/// an HTTP/2 stream may need one.
-pub(crate) fn fit_descriptors(settings: &Settings) -> Result<Settings, Failure> {
-    let mut fitted = settings.clone();
-    let Some(descriptors) = getrlimit(Resource::Nofile).maximum else { return Ok(fitted) };
-    let mut left = descriptors.saturating_sub(OTHER_DESCRIPTORS);
-    for (limit, divisor) in [(IDLE_UPSTREAMS, 8), (CONNECTION_WAITERS, 8), (http2::STREAMS, 4), (CONNECTIONS, 2)] {
-        if settings.get(limit) > left / divisor {
-            let lowered = fitted.set_value(Layer::Platform, limit, left / divisor);
-            lowered.map_err(Failure::to(format!("work with only {descriptors} descriptors (ulimit -Hn)")))?;
-        }
-        left -= fitted.get(limit);
-    }
-    Ok(fitted)
 }

@@ -1,4 +1,4 @@
-//! The operator file, and where weir keeps its own files.
+//! The operator file.
 
 mod upstream_proxy;
 
@@ -21,6 +21,7 @@ use weir_net::{Class, NetworkConfig, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
 
 use crate::inputs::Inputs;
+use crate::places::xdg;
 use crate::providers::Providers;
 use crate::reload::Stamps;
 use crate::{Failure, trusted};
@@ -264,16 +265,4 @@ fn flatten(table: &Dotted) -> Vec<(String, String, Range<usize>)> {
     }
     flat.sort_by_key(|(.., span)| span.start);
     flat
-}
-
-/// `WEIR_STATE_DIR`, or else weir's folder in the XDG state directory.
-pub(crate) fn state_dir() -> Result<PathBuf, Failure> {
-    let named = std::env::var_os("WEIR_STATE_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    let dir = named.or_else(|| xdg("XDG_STATE_HOME", ".local/state"));
-    dir.ok_or_else(|| Failure::new("there is no state directory: set WEIR_STATE_DIR or HOME"))
-}
-
-fn xdg(variable: &str, under_home: &str) -> Option<PathBuf> {
-    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(absolute(variable).or_else(|| Some(absolute("HOME")?.join(under_home)))?.join("weir"))
 }

@@ -11,7 +11,8 @@ use weir_sandbox::{Filesystem, HeadStart, Network, Plan, Sandbox, Spec};
 use weir_supervisor::{Callers, Supervisor};
 
 use crate::assemble::Assembly;
-use crate::config::{Config, state_dir};
+use crate::config::Config;
+use crate::places::state_dir;
 use crate::trusted::Mark;
 use crate::{Failure, note};
 

@@ -10,7 +10,8 @@ use weir_delegate::{Conversation, Delegator, Error, Task, printable};
 use weir_limits::Limits;
 
 use crate::assemble::runtime;
-use crate::config::{Config, state_dir};
+use crate::config::Config;
+use crate::places::state_dir;
 use crate::{Failure, note, print, sandbox};
 
 /// As a shell reports Ctrl-C.

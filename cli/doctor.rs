@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use weir_sandbox::vm::{self, Images};
 use weir_sandbox::{Check, Verdict};
 
-use crate::config::state_dir;
+use crate::places::state_dir;
 
 pub(crate) fn run() -> ExitCode {
     let mut checks = weir_sandbox::doctor();

@@ -4,30 +4,24 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 use weir_gateway::{Access, Gateway, Identity};
-use weir_limits::delegate::STORE_CONNECTIONS;
-use weir_limits::gateway::CONNECTIONS;
+use weir_limits::Limits;
 use weir_limits::process::CONFIG_BYTES;
-use weir_limits::{Layer, Limits, Settings};
 use weir_store::Store;
 use weir_store::fleet::Fleet;
 
 use crate::assemble::{listen, runtime};
 use crate::config::Config;
-use crate::{Failure, note};
-
-/// Descriptors for everything but connections, to clients or to the store.
-const OTHER_DESCRIPTORS: u64 = 64;
+use crate::{Failure, descriptors, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Example:
   weir gateway --listen 127.0.0.1:7443 --state-dir gateway &
   export WEIR_GATEWAY=$PWD/gateway/admin.toml
-  weir policy push examples/github-read-only.yaml")]
+  weir policy push policy.yaml")]
 pub(crate) struct Args {
     /// Serve gRPC over TLS on this address, such as 0.0.0.0:7443
     #[arg(long, value_name = "ADDR")]
@@ -44,6 +38,9 @@ pub(crate) struct Args {
     /// The address to put in admin.toml, or several with commas between them [default: the one it listens on]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
+    /// Serve /healthz, /readyz and its limits' /metrics on this address, such as 127.0.0.1:9090
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<SocketAddr>,
     /// Use this certificate chain, and not one from the authority in the store
     #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
     tls_cert: Option<PathBuf>,
@@ -60,12 +57,13 @@ impl Args {
         let mut config = Config::load(self.config.as_deref())?;
         let shared = self.store.clone().filter(|url| url.starts_with("postgres"));
         config.delegate.store = config.delegate.store.or(shared);
-        let limits = Limits::new(&fit_descriptors(&config.settings)?);
+        let limits = Limits::new(&descriptors::fit_gateway(&config.settings)?);
         runtime()?.block_on(async {
             let [terminate, interrupt] = [SignalKind::terminate(), SignalKind::interrupt()].map(signal);
             let (mut terminate, mut interrupt) =
                 terminate.and_then(|t| Ok((t, interrupt?))).map_err(Failure::to("catch signals"))?;
-            let (socket, address) = self.bind().map_err(Failure::to(format!("listen on {}", self.listen)))?;
+            let (socket, address) = bind(self.listen)?;
+            let pages = self.admin.map(bind).transpose()?;
             let store = Store::open(self.store.as_deref(), &self.state_dir, &limits).await.map_err(Failure::new)?;
             let fleet = Fleet::new(&store);
             let identity = self.identity(&fleet).await?;
@@ -76,22 +74,23 @@ impl Args {
             let admin = gateway.admin(&advertised, &identity, Access::read(&file).ok()).await.map_err(Failure::new)?;
             admin.write(&file).map_err(Failure::to(format!("write {}", file.display())))?;
             let listener = listen(socket)?;
+            pages.iter().for_each(|(_, address)| note(format_args!("admin on {address}")));
+            let pages = pages.map(|(socket, _)| listen(socket)).transpose()?;
+            let pages = async {
+                match pages {
+                    Some(listener) => weir_supervisor::serve_limits(&limits, listener).await,
+                    None => std::future::pending().await,
+                }
+            };
             note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={}", file.display()));
             tokio::select! {
                 never = gateway.serve(listener, &identity) => never,
+                never = pages => never,
                 never = crate::schedule::beside_gateway(&config, &self.state_dir) => never,
                 _ = terminate.recv() => Ok(ExitCode::SUCCESS),
                 _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
             }
         })
-    }
-
-    /// Takes the port without listening yet.
-    fn bind(&self) -> std::io::Result<(TcpSocket, SocketAddr)> {
-        let socket = if self.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(self.listen)?;
-        socket.local_addr().map(|address| (socket, address))
     }
 
     fn advertised(&self, mut bound: SocketAddr) -> String {
@@ -110,19 +109,17 @@ impl Args {
     }
 }
 
-fn pem(path: &Path) -> Result<String, Failure> {
-    crate::fleet::read(path, CONFIG_BYTES).map(|bytes| String::from_utf8_lossy(&bytes).into())
+/// Takes a port without listening yet.
+fn bind(address: SocketAddr) -> Result<(TcpSocket, SocketAddr), Failure> {
+    let bound = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.local_addr().map(|address| (socket, address))
+    };
+    bound().map_err(Failure::to(format!("listen on {address}")))
 }
 
-/// Raises the descriptor limit, and lowers the connection budget to what that can hold.
-fn fit_descriptors(settings: &Settings) -> Result<Settings, Failure> {
-    let (mut fitted, most) = (settings.clone(), getrlimit(Resource::Nofile).maximum);
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-        .map_err(Failure::to("raise the descriptor limit"))?;
-    let room = most.unwrap_or(u64::MAX).saturating_sub(OTHER_DESCRIPTORS + 2 * settings.get(STORE_CONNECTIONS));
-    if room < settings.get(CONNECTIONS) {
-        fitted.set_value(Layer::Platform, CONNECTIONS, room).map_err(Failure::to("work with so few descriptors"))?;
-        note(format_args!("{} is lowered to {room}, to fit the descriptor limit (ulimit -Hn)", CONNECTIONS.id()));
-    }
-    Ok(fitted)
+fn pem(path: &Path) -> Result<String, Failure> {
+    crate::fleet::read(path, CONFIG_BYTES).map(|bytes| String::from_utf8_lossy(&bytes).into())
 }

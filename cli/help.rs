@@ -10,7 +10,9 @@ use clap_complete::Shell;
 use crate::{Command, Failure, print};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  weir completions bash > ~/.local/share/bash-completion/completions/weir")]
+#[command(
+    after_help = "Example:\n  mkdir -p ~/.local/share/bash-completion/completions\n  weir completions bash > ~/.local/share/bash-completion/completions/weir"
+)]
 pub(crate) struct Completions {
     /// Which shell
     shell: Shell,

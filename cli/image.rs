@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use weir_sandbox::vm::{Images, Recipe};
 
-use crate::config::state_dir;
+use crate::places::state_dir;
 use crate::{Failure, note, print};
 
 #[derive(clap::Subcommand)]

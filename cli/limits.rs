@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use weir_limits::egress::SOCKET_BUFFER;
 use weir_limits::{Layer, Limit, SetBy, SettingError, Settings, TcpBuffers, Term, Unit, nearest};
 
-use crate::assemble::fit_descriptors;
 use crate::config::Config;
+use crate::descriptors::fit_supervisor;
 use crate::{Failure, print};
 
 const MIB: u64 = 1024 * 1024;
@@ -40,8 +40,8 @@ impl Args {
             weir_limits::manual_page()
         } else {
             let config = Config::load(self.config.as_deref())?;
-            let settings = fit_descriptors(crate::policy::load(self.policy.as_deref(), &config.settings)?.settings())?;
-            let before = fit_descriptors(&config.settings)?;
+            let settings = fit_supervisor(crate::policy::load(self.policy.as_deref(), &config.settings)?.settings())?;
+            let before = fit_supervisor(&config.settings)?;
             let chosen = self.id.as_deref().map(find).transpose()?;
             match chosen {
                 _ if self.json => format!("{:#}\n", document(&settings, &before, chosen)),

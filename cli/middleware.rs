@@ -23,7 +23,7 @@ pub(crate) enum Command {
 Exits with 0 if the service keeps to the contract, and 1 if not.
 
 Example:
-  weir middleware check --config examples/middleware/config.toml guard")]
+  weir middleware check --config config.toml guard")]
     Check(Check),
     /// Print the public key with which a service verifies weir's caller tokens
     #[command(after_help = "The key is made on first use.\n\nExample:\n  weir middleware key > weir.pem")]

@@ -18,8 +18,8 @@ use weir_limits::advisor::{OPERATOR_CALL_BYTES, OPERATOR_CONNECTIONS, OPERATOR_W
 use weir_limits::{Budget, Deadline, Exceeded, Limits, Permit};
 use weir_supervisor::Supervisor;
 
-use crate::config::state_dir;
 use crate::note;
+use crate::places::state_dir;
 
 const FOLDER: &str = "supervisors";
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

@@ -24,14 +24,14 @@ pub(crate) enum Command {
 Exits with 0 if every file is valid, and 1 if not.
 
 Example:
-  weir policy check --strict examples/github-read-only.yaml")]
+  weir policy check --strict policy.yaml")]
     Check(Check),
     /// Show what a policy decides for one request, and which rule decides it, without any traffic
     #[command(after_help = "\
 Exits with 0 if the request would go on, 1 if it would be refused, and 2 on bad input.
 
 Example:
-  weir policy explain --policy examples/github-read-only.yaml --binary /usr/bin/curl \\
+  weir policy explain --policy policy.yaml --binary /usr/bin/curl \\
       POST https://api.github.com/repos/octocat/hello-world/issues")]
     Explain(Explain),
     /// Review and accept a change to a file that a running sandbox could have written

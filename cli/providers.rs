@@ -9,7 +9,8 @@ use weir_limits::Limits;
 use weir_policy::Policy;
 
 use crate::assemble::runtime;
-use crate::config::{Config, state_dir};
+use crate::config::Config;
+use crate::places::state_dir;
 use crate::{Failure, print};
 
 /// What the operator file says about credentials. No secret is in it.

@@ -16,9 +16,10 @@ use weir_supervisor::Callers;
 
 use self::capture::Capture;
 use crate::assemble::{Assembly, Options, listen};
-use crate::config::{Config, state_dir};
+use crate::config::Config;
 use crate::fleet::member::Naming;
 use crate::inputs::Inputs;
+use crate::places::state_dir;
 use crate::{Failure, note, providers};
 
 #[derive(clap::Args)]

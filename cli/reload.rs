@@ -20,11 +20,10 @@ use weir_supervisor::{Generation, Supervisor};
 
 use self::fixed::Fixed;
 pub(crate) use self::watch::Stamps;
-use crate::assemble::fit_descriptors;
 use crate::config::Config;
 use crate::inputs::{Inputs, Origin};
 use crate::middleware::{self, Caller};
-use crate::{Failure, note, trusted};
+use crate::{Failure, descriptors, note, trusted};
 
 /// Follows the links in a path as the supervisor's callers would.
 pub(crate) type Resolve = Box<dyn Fn(&Path) -> Option<PathBuf> + Send + Sync>;
@@ -200,7 +199,7 @@ impl Reloader {
         let Surroundings { id, state_dir, .. } = &self.0.surroundings;
         let caller = Caller { limits: &self.0.limits, id, state_dir: state_dir.as_deref() };
         let middleware = middleware::registry(&policy, &config, &caller).await?;
-        Ok(Candidate { settings: fit_descriptors(policy.settings())?, config, policy, middleware })
+        Ok(Candidate { settings: descriptors::fit_supervisor(policy.settings())?, config, policy, middleware })
     }
 
     fn conclude(&self, outcome: Result<Candidate, Failure>) -> Result<(), String> {

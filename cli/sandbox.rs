@@ -19,8 +19,8 @@ use weir_sandbox::Exec;
 
 pub(crate) use self::show::age;
 use crate::assemble::runtime;
-use crate::config::state_dir;
 use crate::fleet::{self, Workspace, gateway_file};
+use crate::places::state_dir;
 use crate::run::WEIR_FAILED;
 use crate::{Failure, note, print};
 
@@ -338,7 +338,7 @@ fn about(subject: &str) -> impl Fn(Error) -> Error {
 fn time(text: &str) -> Result<Duration, &'static str> {
     let seconds = || text.parse::<u64>().ok()?.checked_mul(1000);
     let time = Unit::Milliseconds.parse(text).or_else(seconds).filter(|time| *time > 0);
-    time.map(Duration::from_millis).ok_or("it is a whole number of ms, s, m or h, such as 30s, and more than zero")
+    time.map(Duration::from_millis).ok_or("it is a whole number of ms, s, m, h or d, such as 30s, and more than zero")
 }
 
 fn tag(text: &str) -> Result<(String, String), &'static str> {

@@ -14,7 +14,8 @@ use weir_delegate::{Pass, Reaped, ReaperConfig, Threads};
 use weir_limits::Limits;
 
 use crate::assemble::runtime;
-use crate::config::{Config, state_dir};
+use crate::config::Config;
+use crate::places::state_dir;
 use crate::{Failure, note, print, sandbox};
 
 /// The owner of a conversation, unless one is named. It comes from no variable, since MCP hosts pass on few.

@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 use sha2::{Digest, Sha256};
 use weir_limits::reload::TRUSTED_BYTES;
 
-use crate::config::state_dir;
+use crate::places::state_dir;
 use crate::{Failure, note};
 
 /// Under the state directory. The number is the version of what is in it.

@@ -159,6 +159,9 @@ impl Advisor {
     async fn decision(&self, id: &str, seconds: Option<u64>) -> Result<(), Exceeded> {
         let asked = seconds.map_or(self.limits.time(LONG_POLL), Duration::from_secs);
         let patience = asked.clamp(Duration::from_secs(1), self.limits.time(LONG_POLL_MOST));
+        if asked > patience {
+            self.limits.hit(LONG_POLL_MOST);
+        }
         let mut changes = self.changes();
         let decided = changes.wait_for(|()| !self.proposal(id).is_ok_and(|found| found.status == Status::Pending));
         Deadline::within(&self.limits, LONG_POLL, patience).run(async { drop(decided.await) }).await

@@ -15,8 +15,9 @@ use weir_policy::Policy;
 
 use super::{Workspace, gateway_file};
 use crate::assemble::runtime;
-use crate::config::{Config, state_dir};
+use crate::config::Config;
 use crate::inputs::Inputs;
+use crate::places::state_dir;
 use crate::reload::Reloader;
 use crate::{Failure, note};
 

@@ -15,7 +15,7 @@ use crate::{Failure, print};
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Give the gateway a new revision, which running sandboxes take at once
-    #[command(after_help = "Example:\n  weir policy push examples/github-read-only.yaml --note 'read only'")]
+    #[command(after_help = "Example:\n  weir policy push policy.yaml --note 'read only'")]
     Push {
         /// The policy
         #[arg(required_unless_present = "inherit")]

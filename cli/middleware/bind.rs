@@ -10,7 +10,8 @@ use weir_limits::Limits;
 use weir_middleware::{EntryError, Environment, Registration, Registry, Setback, SigningKey, Tcp};
 use weir_policy::Policy;
 
-use crate::config::{Config, state_dir};
+use crate::config::Config;
+use crate::places::state_dir;
 use crate::{Failure, print};
 
 /// The supervisor on whose behalf services are called.

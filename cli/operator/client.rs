@@ -12,7 +12,7 @@ use weir_advisor::{Call, Outcome, Snapshot, plain};
 use weir_limits::advisor::OPERATOR_WAIT;
 
 use super::FOLDER;
-use crate::config::state_dir;
+use crate::places::state_dir;
 use crate::{Failure, note};
 
 /// Far more than the bounds on proposals and on a snapshot add up to.

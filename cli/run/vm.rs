@@ -11,7 +11,8 @@ use weir_sandbox::vm::{Conflicts, Images, Lent, Share, Storage, Vm};
 use weir_sandbox::{Exec, Spec};
 
 use super::{Args, describe};
-use crate::config::{Config, state_dir};
+use crate::config::Config;
+use crate::places::state_dir;
 use crate::vm::Connection;
 use crate::{Failure, confine, note, print};
 

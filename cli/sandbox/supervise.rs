@@ -9,9 +9,9 @@ use weir_policy::Allow;
 use super::{native, vm};
 use crate::Failure;
 use crate::assemble::{Assembly, Options};
-use crate::config::state_dir;
 use crate::fleet::member;
 use crate::inputs::Inputs;
+use crate::places::state_dir;
 
 pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
     weir_sandbox::detach();

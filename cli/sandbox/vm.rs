@@ -11,7 +11,7 @@ use weir_sandbox::vm::{Account, Began, Images, Storage, Stream, Vm};
 use weir_supervisor::Supervisor;
 
 use crate::assemble::Assembly;
-use crate::config::state_dir;
+use crate::places::state_dir;
 use crate::{Failure, confine, providers};
 
 /// What a guest's memory takes for granted of its supervisor: programs hold on to the CA and to addresses.

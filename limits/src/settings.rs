@@ -156,7 +156,7 @@ mod tests {
             ("egress.connections", "1", "egress.connections = 1 is below the floor of 2"),
             ("audit.queue_bytes", "1MiB", "audit.queue_bytes can be set only in the operator file"),
             ("dns.query_bytes", "512", "dns.query_bytes is fixed at 1232B"),
-            ("http.head_idle", "5", "http.head_idle takes a whole number of ms, s, m or h, such as 30s"),
+            ("http.head_idle", "5", "http.head_idle takes a whole number of ms, s, m, h or d, such as 30s"),
         ] {
             assert_eq!(refusal(&mut Settings::default(), Layer::Policy, id, text), expected);
         }

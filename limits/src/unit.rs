@@ -52,7 +52,7 @@ impl Unit {
         match self {
             Self::Bytes => "a whole number of bytes, KiB, MiB or GiB, such as 64KiB",
             Self::Count => "a whole number",
-            Self::Milliseconds => "a whole number of ms, s, m or h, such as 30s",
+            Self::Milliseconds => "a whole number of ms, s, m, h or d, such as 30s",
         }
     }
 

@@ -3,44 +3,69 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use weir_l7::http::{Fields, Framing, RequestHead, Response};
 use weir_limits::process::{ADMIN_CONNECTIONS, ADMIN_EXCHANGE};
-use weir_limits::{Budget, Deadline, Permit};
+use weir_limits::{Budget, Buffers, Deadline, Limits, Permit};
 use weir_net::Wire;
 
 use crate::http1::read_head;
-use crate::{Shared, Supervisor, metrics};
+use crate::listen::ACCEPT_RETRY;
+use crate::metrics::Subject;
+use crate::{Shared, Supervisor};
 
 impl Supervisor {
     /// Serves one request on each connection. Its budget is its own, so it answers while the proxy is full.
     pub async fn serve_admin(&self, listener: TcpListener) -> ! {
-        let budget = Budget::new(&self.0.limits, ADMIN_CONNECTIONS);
-        loop {
-            let (stream, _) = self.0.accepted(async || listener.accept().await).await;
-            if let Ok(permit) = budget.try_acquire(1) {
-                tokio::spawn(serve(Arc::clone(&self.0), Wire::new(stream, &self.0.buffers), permit));
-            }
+        let subject = Subject { limits: self.0.limits.clone(), supervisor: Some(Arc::clone(&self.0)) };
+        accept(subject, &self.0.buffers, async || self.0.accepted(async || listener.accept().await).await.0).await
+    }
+}
+
+/// The same pages for a process that has limits and no supervisor.
+pub async fn serve_limits(limits: &Limits, listener: TcpListener) -> ! {
+    let next = async || loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+        }
+    };
+    accept(Subject { limits: limits.clone(), supervisor: None }, &Buffers::new(limits), next).await
+}
+
+async fn accept(subject: Subject, buffers: &Buffers, next: impl AsyncFn() -> TcpStream) -> ! {
+    let budget = Budget::new(&subject.limits, ADMIN_CONNECTIONS);
+    loop {
+        let stream = next().await;
+        if let Ok(permit) = budget.try_acquire(1) {
+            tokio::spawn(serve(subject.clone(), Wire::new(stream, buffers), permit));
         }
     }
 }
 
-async fn serve(shared: Arc<Shared>, wire: Wire, _permit: Permit) {
-    let _ = Deadline::total(&shared.limits, ADMIN_EXCHANGE).run(exchange(&shared, wire)).await;
+async fn serve(subject: Subject, wire: Wire, _permit: Permit) {
+    let _ = Deadline::total(&subject.limits, ADMIN_EXCHANGE).run(exchange(&subject, wire)).await;
 }
 
-async fn exchange(shared: &Arc<Shared>, mut wire: Wire) {
-    let head = read_head(&mut wire.reader, |scanner, bytes| RequestHead::parse(scanner, bytes, &shared.limits)).await;
+fn why_not_ready(shared: &Shared) -> Option<&'static str> {
+    match &shared.seats {
+        _ if shared.counters.failing_listeners.load(Relaxed) > 0 => Some("a listener can't accept"),
+        seats if seats.is_closing() => Some("draining"),
+        seats if !seats.has_room() => Some("egress.connections is used up"),
+        _ => None,
+    }
+}
+
+async fn exchange(subject: &Subject, mut wire: Wire) {
+    let head = read_head(&mut wire.reader, |scanner, bytes| RequestHead::parse(scanner, bytes, &subject.limits)).await;
     let Ok(RequestHead::Request(request)) = head else { return };
     let (status, body) = match request.target.path() {
         "/healthz" => (200, "ok\n".to_owned()),
-        "/readyz" if shared.counters.failing_listeners.load(Relaxed) > 0 => {
-            (503, "a listener can't accept\n".to_owned())
-        }
-        "/readyz" if shared.seats.is_closing() => (503, "draining\n".to_owned()),
-        "/readyz" if !shared.seats.has_room() => (503, "egress.connections is used up\n".to_owned()),
-        "/readyz" => (200, "ready\n".to_owned()),
-        "/metrics" => (200, metrics::text(shared)),
+        "/readyz" => match subject.supervisor.as_deref().and_then(why_not_ready) {
+            Some(why) => (503, format!("{why}\n")),
+            None => (200, "ready\n".to_owned()),
+        },
+        "/metrics" => (200, subject.metrics()),
         _ => (404, "try /healthz, /readyz or /metrics\n".to_owned()),
     };
     let mut fields = Fields::default();

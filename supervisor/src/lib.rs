@@ -51,6 +51,7 @@ use weir_limits::{Budget, Buffers, Deadline, Exceeded, Limits, Pools, egress, pr
 use weir_middleware::Runner;
 use weir_net::{Ca, Network};
 
+pub use crate::admin::serve_limits;
 pub use crate::carried::{Carried, Testimony, Witness};
 pub use crate::generation::Generation;
 pub use crate::identity::Callers;

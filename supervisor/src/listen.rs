@@ -16,7 +16,7 @@ use crate::report::Attempt;
 use crate::{Ends, Session, Shared, Supervisor, dns, entrance, http1};
 
 /// How long to leave the listener alone after a failed accept, which would otherwise fail again at once.
-const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Which listener a connection came through.
 #[derive(Clone, Copy)]

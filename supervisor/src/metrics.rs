@@ -10,7 +10,7 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 use weir_audit::{Activity, Log, Outcome, Record};
-use weir_limits::{Limit, Reading};
+use weir_limits::{Limit, Limits, Reading};
 
 use crate::Shared;
 
@@ -46,18 +46,25 @@ impl Counters {
     }
 }
 
-pub(crate) fn text(shared: &Arc<Shared>) -> String {
-    let (mut registry, mut text) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Scrape(Arc::clone(shared))));
-    let _ = prometheus_text::encode(&mut text, &registry);
-    text
+/// What the admin listener reports on.
+#[derive(Clone)]
+pub(crate) struct Subject {
+    pub(crate) limits: Limits,
+    pub(crate) supervisor: Option<Arc<Shared>>,
 }
 
-struct Scrape(Arc<Shared>);
+impl Subject {
+    pub(crate) fn metrics(&self) -> String {
+        let (mut registry, mut text) = (Registry::default(), String::new());
+        registry.register_collector(Box::new(self.clone()));
+        let _ = prometheus_text::encode(&mut text, &registry);
+        text
+    }
+}
 
-impl Collector for Scrape {
+impl Collector for Subject {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let Shared { limits, counters, log, .. } = &*self.0;
+        let limits = &self.limits;
         let mut family = |name, help, kind, samples: Vec<_>| family(&mut encoder, name, help, kind, samples);
         let rows =
             |pick: &dyn Fn(Limit) -> u64| Limit::all().map(|row| (Some(("limit", row.id())), pick(row))).collect();
@@ -76,10 +83,11 @@ impl Collector for Scrape {
         family("weir_limit_peak", "The most that was seen", Gauge, readings(|reading| reading.peak))?;
         family("weir_limit_waiting", "How many wait now", Gauge, readings(|reading| reading.waiting))?;
         family("weir_limit_hits", "How often the limit was hit", Counter, readings(|reading| reading.hits))?;
+        let Some(shared @ Shared { counters, log, .. }) = self.supervisor.as_deref() else { return Ok(()) };
         family("weir_connections", "Decisions on connections", Counter, outcomes(&counters.connections))?;
         family("weir_requests", "Decisions on requests", Counter, outcomes(&counters.requests))?;
         family("weir_findings", "Findings of middleware", Counter, single(counters.findings.load(Relaxed)))?;
-        family("weir_generation", "Generations that have been in force", Gauge, single(self.0.generation_number()))?;
+        family("weir_generation", "Generations that have been in force", Gauge, single(shared.generation_number()))?;
         family(
             "weir_reload_refused",
             "Whether the latest reload was refused",
@@ -115,8 +123,8 @@ fn family(
     Ok(())
 }
 
-impl fmt::Debug for Scrape {
+impl fmt::Debug for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Scrape")
+        f.write_str("Subject")
     }
 }

@@ -75,7 +75,7 @@ class Gateway:
             line = self.process.stderr.readline()
             assert line, f"weir gateway did not start: {said}"
             said += line
-        self.port = int(listening[1])
+        self.port, self.said = int(listening[1]), said
 
     def kill(self):
         self.process.kill()

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -81,6 +82,16 @@ def test_a_user_has_one_workspace_until_the_token_is_revoked(weir):
     assert gateway.file.read_text() == before
     gateway("token", "revoke", next(row["id"] for row in gateway.json("token", "ls") if row["label"] == "ann"))
     assert "revoked" in gateway("template", "ls", file=ann, succeeds=False)
+
+
+def test_a_gateway_counts_the_limits_that_it_enforces(weir):
+    (weir.scratch / "one.toml").write_text("limits.gateway.templates = 1")
+    gateway = Gateway(weir, flags=["--admin", "127.0.0.1:0", "--config", weir.scratch / "one.toml"])
+    for name in ("first", "second"):
+        gateway("template", "create", name, "--image", "i", succeeds=name == "first")
+    admin = re.search(r"admin on (\S+)", gateway.said)[1]
+    pages = subprocess.check_output(["curl", "-sf", "--noproxy", "*", f"{admin}/{{readyz,metrics}}"], text=True)
+    assert pages.startswith("ready\n") and 'weir_limit_hits_total{limit="gateway.templates"} 1\n' in pages
 
 
 def test_a_gateway_can_use_the_operators_certificate(weir, pki):

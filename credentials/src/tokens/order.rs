@@ -153,6 +153,9 @@ impl Order {
     pub(crate) fn life(&self, expires_in: Option<u64>, limits: &Limits) -> Duration {
         let given = expires_in.map_or(limits.time(TOKEN_DEFAULT_LIFE), Duration::from_secs);
         let life = given.min(limits.time(TOKEN_LIFE));
+        if given > life {
+            limits.hit(TOKEN_LIFE);
+        }
         // A margin that is meant for long-lived tokens must not use up a short one.
         let margin = Duration::from_secs(self.margin).min(life / 2).max(limits.time(TOKEN_MARGIN));
         life.saturating_sub(margin).min(if self.longest == 0 { life } else { Duration::from_secs(self.longest) })
