@@ -44,6 +44,10 @@ pub(crate) fn run<T>(
 
 fn carried((stream, Opening { door, client, server, caller }): (Stream, Opening)) -> (Connection, Carried) {
     let door = match door {
+        // `--allow-host-port` is granted for one address, whichever of its own the guest dialled.
+        vm::Door::Captured if server.ip().is_loopback() => {
+            Door::Captured((std::net::Ipv4Addr::LOCALHOST, server.port()).into())
+        }
         vm::Door::Captured => Door::Captured(server),
         vm::Door::Proxy => Door::Proxy,
         vm::Door::Dns => Door::Dns,

@@ -143,7 +143,8 @@ def test_qemu_is_confined_and_dies_with_weir(weir):
         assert os.readlink(f"/proc/{qemu}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
     process.kill()
     until(lambda: not is_alive(qemu))
-    assert os.listdir(weir.scratch / "state") == ["images"]
+    # No disk is left. The review's record is, for the next run to report on.
+    assert sorted(os.listdir(weir.scratch / "state")) == ["images", "reviews"]
 
 
 def test_a_resume_sets_the_clock_and_a_snapshot_is_good_only_once(weir, origin):
