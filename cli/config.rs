@@ -1,5 +1,9 @@
-//! The operator file.
+//! The operator file, and the joining of a policy to what it registers.
 
+pub(crate) mod middleware;
+pub(crate) mod policy;
+mod providers;
+pub(crate) mod temporal;
 mod upstream_proxy;
 
 use std::collections::{BTreeMap, HashMap};
@@ -20,10 +24,8 @@ use weir_middleware::Registration;
 use weir_net::{Class, NetworkConfig, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
 
-use crate::inputs::Inputs;
+use self::providers::Providers;
 use crate::places::xdg;
-use crate::providers::Providers;
-use crate::reload::Stamps;
 use crate::{Failure, trusted};
 
 /// What the operator has set. With no file, the defaults.
@@ -45,10 +47,7 @@ pub(crate) struct Config {
     pub(crate) middleware: Vec<Arc<Registration>>,
     pub(crate) delegate: weir_delegate::Config,
     pub(crate) reaper: weir_delegate::ReaperConfig,
-    pub(crate) temporal: Option<crate::schedule::Section>,
-    /// For a supervisor: what this and its policy were read from, and the state that those files were in.
-    pub(crate) inputs: Inputs,
-    pub(crate) stamps: Stamps,
+    pub(crate) temporal: Option<temporal::Section>,
 }
 
 /// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
@@ -67,7 +66,7 @@ struct Document {
     middleware: Vec<weir_middleware::Section>,
     delegate: weir_delegate::Config,
     reaper: weir_delegate::ReaperConfig,
-    temporal: Option<crate::schedule::Section>,
+    temporal: Option<temporal::Section>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -121,8 +120,6 @@ impl Config {
             delegate: Default::default(),
             reaper: Default::default(),
             temporal: None,
-            inputs: Inputs::default(),
-            stamps: Stamps::default(),
         };
         let usual =
             || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());

@@ -42,3 +42,15 @@ impl From<Vec<Diagnostic>> for Failure {
         Self(diagnostics.iter().map(|diagnostic| format!("{diagnostic}\n")).collect())
     }
 }
+
+impl From<weir_delegate::Error> for Failure {
+    fn from(error: weir_delegate::Error) -> Self {
+        Self::new(weir_text::printable(&error.to_string()))
+    }
+}
+
+impl From<weir_gateway::CallError> for Failure {
+    fn from(error: weir_gateway::CallError) -> Self {
+        Self::new(error)
+    }
+}

@@ -1,165 +1,26 @@
-//! The `weir` binary: a module for each command, and the only place that joins the parts.
+//! The `weir` binary, the only place that joins the parts.
+//!
+//! `commands` stands on `supervisor`, that on `config`, and all three on the single files beside them.
 
-mod agents;
-mod answer;
-mod ask;
-mod assemble;
+mod commands;
 mod config;
-mod confine;
-mod confirm;
-mod delegate;
-mod demo;
 mod descriptors;
-mod doctor;
 mod failure;
-mod fleet;
-mod gateway;
-mod guide;
-mod help;
-mod image;
-mod inputs;
-mod learn;
-mod limits;
-mod logs;
-mod middleware;
-mod operator;
+mod files;
+mod output;
 mod places;
-mod policy;
-mod ports;
-mod proposals;
-mod providers;
-mod proxy;
-mod reload;
-mod run;
-mod sandbox;
-mod schedule;
-mod schema;
-mod threads;
-mod top;
+mod runtime;
+mod supervisor;
+mod terminal;
 mod trusted;
-mod vm;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use crate::failure::Failure;
-
-/// Runs an untrusted program in a sandbox whose only way out is its own supervisor
-#[derive(Parser)]
-#[command(name = "weir", version)]
-#[command(after_help = "Examples:\n  weir demo\n  weir run --allow example.com -- curl https://example.com")]
-enum Command {
-    /// Run a command in a new sandbox
-    Run(run::Args),
-    /// Keep sandboxes that outlive a command, and suspend and resume them
-    #[command(subcommand)]
-    Sandbox(sandbox::Command),
-    /// Make and list the images that VMs start from
-    #[command(subcommand)]
-    Image(image::Command),
-    /// Serve one conversation's sub-agent and sandbox to an MCP host
-    Mcp(delegate::Mcp),
-    /// Hand one task to a sub-agent, and print its answer
-    Delegate(delegate::Delegate),
-    /// List and delete conversations
-    #[command(subcommand)]
-    Thread(threads::Command),
-    /// Delete idle conversations and orphaned sandboxes, in one pass
-    Reap(threads::Reap),
-    /// Run the supervisor alone, as an HTTP proxy
-    Proxy(proxy::Args),
-    /// Watch curl get one request through and another refused, offline
-    #[command(after_help = "Example:\n  weir demo")]
-    Demo,
-    /// Check a policy, ask what it decides, or push it to a gateway
-    #[command(subcommand)]
-    Policy(policy::Command),
-    /// Try out an inspection service, or print the key that signs calls to it
-    #[command(subcommand)]
-    Middleware(middleware::Command),
-    /// Watch a supervisor: destinations, denials, questions and budgets
-    Top(top::Args),
-    /// List or answer the questions of `weir run --ask`
-    Answer(answer::Args),
-    /// Review the rules that agents have proposed
-    Proposals(proposals::Args),
-    /// Read an audit log, one line an event
-    Logs(logs::Args),
-    /// Run the control plane of a fleet: one place for policy, logs and templates
-    Gateway(gateway::Args),
-    /// Keep templates for sandboxes, at the gateway
-    #[command(subcommand)]
-    Template(fleet::templates::Command),
-    /// Make and list the gateway's workspaces
-    #[command(subcommand)]
-    Workspace(fleet::accounts::WorkspaceCommand),
-    /// Make, list and revoke the gateway's tokens
-    #[command(subcommand)]
-    Token(fleet::accounts::TokenCommand),
-    /// List every limit, and the memory that they add up to
-    Limits(limits::Args),
-    /// Print the JSON Schema of a policy or of the operator file
-    Schema(schema::Args),
-    /// Say what this machine supports, and how to fix what it doesn't
-    #[command(after_help = "Exits with 0 if `weir run` works.\n\nExample:\n  weir doctor")]
-    Doctor,
-    /// Print a shell's completions
-    Completions(help::Completions),
-    /// Write the man pages
-    Man(help::Man),
-}
+use crate::output::{note, print};
 
 fn main() -> ExitCode {
     weir_sandbox::enter_if_init();
-    weir_sandbox::vm::guest::enter_if_guest(vm::identify);
-    let command = match Command::try_parse() {
-        Ok(command) => command,
-        // Status 2 would be taken for the command's own.
-        Err(error) if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|name| name == "run") => {
-            let _ = error.print();
-            return ExitCode::from(run::WEIR_FAILED);
-        }
-        Err(error) => error.exit(),
-    };
-    let (outcome, on_failure) = match command {
-        Command::Run(args) => (args.run(), ExitCode::from(run::WEIR_FAILED)),
-        Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
-        Command::Image(command) => (command.run(), ExitCode::FAILURE),
-        Command::Mcp(args) => (args.run(), ExitCode::FAILURE),
-        Command::Delegate(args) => (args.run(), ExitCode::FAILURE),
-        Command::Thread(command) => (command.run(), ExitCode::FAILURE),
-        Command::Reap(args) => (args.run(), ExitCode::FAILURE),
-        Command::Demo => (demo::run(), ExitCode::FAILURE),
-        Command::Top(args) => (args.run(), ExitCode::FAILURE),
-        Command::Answer(args) => (args.run(), ExitCode::FAILURE),
-        Command::Proposals(args) => (args.run(), ExitCode::FAILURE),
-        Command::Logs(args) => (args.run(), ExitCode::FAILURE),
-        Command::Limits(args) => (args.run(), ExitCode::FAILURE),
-        Command::Middleware(command) => (command.run(), ExitCode::FAILURE),
-        Command::Gateway(args) => (args.run(), ExitCode::FAILURE),
-        Command::Template(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
-        Command::Workspace(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
-        Command::Token(command) => (fleet::run(async |remote| command.run(remote).await), ExitCode::FAILURE),
-        Command::Man(args) => (args.run(), ExitCode::FAILURE),
-        Command::Completions(args) => return args.run(),
-        Command::Policy(command) => return policy::run(command),
-        Command::Sandbox(command) => return command.run(),
-        Command::Schema(args) => return args.run(),
-        Command::Doctor => return doctor::run(),
-    };
-    outcome.unwrap_or_else(|failure| {
-        failure.report();
-        on_failure
-    })
-}
-
-/// A reader that has gone, as `head` does, changes neither the answer nor the exit status.
-fn print(mut to: impl std::io::Write, text: &str) {
-    let _ = to.write_all(text.as_bytes()).and_then(|()| to.flush());
-}
-
-/// One line on standard error, under weir's name.
-fn note(text: impl std::fmt::Display) {
-    print(std::io::stderr(), &format!("weir: {text}\n"));
+    weir_sandbox::vm::guest::enter_if_guest(supervisor::vm::identify);
+    commands::run()
 }

@@ -1,8 +1,10 @@
-//! Where weir keeps its own files.
+//! Where weir keeps its own files and sandboxes, and finds its gateway.
 
 use std::path::PathBuf;
 
-use crate::Failure;
+use weir_backend::Local;
+
+use crate::{Failure, note};
 
 /// `WEIR_STATE_DIR`, or else weir's folder in the XDG state directory.
 pub(crate) fn state_dir() -> Result<PathBuf, Failure> {
@@ -14,4 +16,15 @@ pub(crate) fn state_dir() -> Result<PathBuf, Failure> {
 pub(crate) fn xdg(variable: &str, under_home: &str) -> Option<PathBuf> {
     let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(absolute(variable).or_else(|| Some(absolute("HOME")?.join(under_home)))?.join("weir"))
+}
+
+/// The file that `WEIR_GATEWAY` names.
+pub(crate) fn gateway_file() -> Option<PathBuf> {
+    std::env::var_os("WEIR_GATEWAY").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// This user's sandboxes, supervised by this binary.
+pub(crate) fn sandboxes() -> Result<Local, Failure> {
+    let weir = std::env::current_exe().map_err(Failure::to("find weir's own binary"))?;
+    Ok(Local::new(weir, &state_dir()?).with_warnings(|warning| note(warning)).with_gateway(gateway_file()))
 }

@@ -206,7 +206,7 @@ fn replace(path: &Path, bytes: &[u8], permissions: fs::Permissions) -> io::Resul
 fn folder(path: &Path) -> Option<PathBuf> {
     let absolute = std::path::absolute(path).ok()?;
     let place = absolute.parent()?.canonicalize().ok()?.join(absolute.file_name()?);
-    let name: String = Sha256::digest(place.as_os_str().as_bytes()).iter().map(|byte| format!("{byte:02x}")).collect();
+    let name = weir_text::hex(Sha256::digest(place.as_os_str().as_bytes()));
     Some(state_dir().ok()?.join(FOLDER).join(name))
 }
 

@@ -22,10 +22,17 @@ groups:
 
       - alert: WeirIsShedding
         expr: |
-          increase(weir_limit_hits_total{limit=~".*waiters|egress\\.destination_share|http2\\.streams|middleware\\..*sessions"}[5m]) > 0
+          increase(weir_limit_hits_total{limit=~".*waiters|http2\\.streams|middleware\\..*sessions"}[5m]) > 0
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has refused traffic at {{ $labels.limit }}"
+
+      - alert: WeirDestinationIsAtItsShare
+        # A hit is a refusal, or an idle connection that was closed to make room.
+        expr: increase(weir_limit_hits_total{limit=~"egress\\.destination_percent"}[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "One destination holds all that {{ $labels.limit }} allows on {{ $labels.instance }}"
 
       - alert: WeirLosesAuditRecords
         expr: increase(weir_audit_dropped_total[5m]) > 0

@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use weir_limits::Limits;
 use weir_limits::advisor::{LEARNT_DESTINATIONS, LEARNT_RULES};
 use weir_limits::policy::MCP_BODY_BYTES;
+use weir_text::plain;
 
 use crate::entry::{ANY_PROGRAM, Endpoint, Entry, Rule};
 use crate::need::{Asked, Content, Need, Protocol, Who};
 use crate::paths::{Paths, fold};
-use crate::text::{counted, plain};
+use crate::text::counted;
 use crate::yaml::Item;
 use crate::{Book, edit};
 

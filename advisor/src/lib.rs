@@ -25,13 +25,15 @@ mod yaml;
 
 use std::path::PathBuf;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::sync::watch;
 use tokio::time::Instant;
 use weir_audit::Record;
 use weir_limits::advisor::{HELD_REQUESTS, LOCAL_REQUESTS, POLLERS};
+use weir_limits::lock;
 use weir_limits::{Budget, Limits};
+use weir_text::plain;
 
 pub use crate::edit::{Amended, add};
 pub use crate::entry::{Endpoint, Entry, Rule};
@@ -45,7 +47,7 @@ pub use crate::questions::{Answer, Question};
 pub use crate::review::{Review, Surroundings};
 pub use crate::service::{Call, Gauge, Outcome, Snapshot};
 pub use crate::submission::{Submission, is_off_limits};
-pub use crate::text::{counted, plain};
+pub use crate::text::counted;
 use crate::traffic::Traffic;
 pub use crate::traffic::{Counts, Denied};
 pub use crate::view::{Line, Tone, view, wrapped};
@@ -161,7 +163,7 @@ impl Advisor {
     }
 
     /// Where an approved rule has gone.
-    fn kept_in(&self) -> String {
+    pub fn kept_in(&self) -> String {
         match self.book.get().and_then(|book| book.file()) {
             Some(file) => format!("the rule is in force, and in {}", plain(&file.to_string_lossy())),
             None => "the rule is in force until this supervisor ends, as it has no policy file".into(),
@@ -172,8 +174,4 @@ impl Advisor {
 /// Short enough to type. It is a name, and no secret.
 fn new_id() -> String {
     format!("{:08x}", fastrand::u32(..))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -91,7 +91,7 @@ impl Need {
         (body, inspection): (&[u8], Option<&Inspection>),
         limits: &Limits,
     ) -> Result<Self, TargetError> {
-        let path = request.target.canonical(true)?.as_str().to_owned();
+        let path = request.target.canonical()?.as_str().to_owned();
         let declared = inspection.map(|inspection| match inspection.engine() {
             "l7-mcp" => Protocol::Mcp,
             "l7-graphql" => Protocol::GraphQl,

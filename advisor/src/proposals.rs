@@ -5,11 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use weir_limits::advisor::{DECIDED_PROPOSALS, PENDING_PROPOSALS, PROPOSAL_PARTS};
+use weir_text::plain;
 
 use crate::edit::{self, Amended};
 use crate::entry::Entry;
 use crate::review::Review;
-use crate::text::plain;
 use crate::{Advisor, lock, new_id};
 
 /// One entry that an agent would like the policy to have.
@@ -159,7 +159,7 @@ impl Advisor {
 }
 
 pub(crate) fn hash(text: &str) -> String {
-    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+    weir_text::hex(Sha256::digest(text))
 }
 
 impl Proposal {

@@ -5,11 +5,12 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use weir_limits::advisor::ANSWER_WAIT;
 use weir_limits::{Deadline, Exceeded};
+use weir_text::plain;
 
 use crate::entry::Entry;
 use crate::learn::{Learner, key};
 use crate::need::Need;
-use crate::text::{clipped, plain};
+use crate::text::clipped;
 use crate::{Advisor, edit, lock, new_id, review};
 
 /// What a person is asked. Every text is printable ASCII.

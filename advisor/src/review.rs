@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use weir_l7::Host;
 use weir_net::Class;
 use weir_policy::hosts_overlap;
+use weir_text::plain;
 
 use crate::edit::Amended;
 use crate::entry::{ANY_PROGRAM, Endpoint, Rule};
-use crate::text::plain;
 
 /// What the operator has set, beside the policy, that bears on an addition.
 #[derive(Clone, Debug, Default)]

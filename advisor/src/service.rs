@@ -1,4 +1,4 @@
-//! The operator's service: what `weir top`, `weir answer` and `weir proposals` ask of a supervisor.
+//! What `weir top`, `weir answer` and `weir proposals` ask of a supervisor.
 
 use serde::{Deserialize, Serialize};
 use weir_limits::{Kind, Limit, Scope};
@@ -11,9 +11,10 @@ use crate::{Advisor, Mode};
 /// One thing that the operator asks. Names are only ever added, here and in [`Outcome`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[expect(missing_docs, reason = "each is the method of `Advisor` with its name")]
+#[expect(missing_docs, reason = "each is the method with its name, of the advisor or its supervisor")]
 pub enum Call {
     Status,
+    Metrics,
     Answer { id: String, answer: Answer },
     Proposals,
     Show { id: String },
@@ -27,6 +28,8 @@ pub enum Call {
 pub enum Outcome {
     /// For `Status`.
     Status(Box<Snapshot>),
+    /// For `Metrics`.
+    Metrics(String),
     /// For `Proposals`, and with one item for `Show`.
     Proposals(Vec<Proposal>),
     /// What was done, in words.
@@ -73,19 +76,6 @@ pub struct Gauge {
 }
 
 impl Advisor {
-    /// Carries out a call, which must have come from the sandbox's owner.
-    pub async fn serve(&self, call: Call) -> Outcome {
-        let outcome = match call {
-            Call::Status => Ok(Outcome::Status(Box::new(self.status()))),
-            Call::Answer { id, answer } => self.answer(&id, answer).await.map(Outcome::Done),
-            Call::Proposals => Ok(Outcome::Proposals(self.proposals())),
-            Call::Show { id } => self.show(&id).map(|proposal| Outcome::Proposals(vec![proposal])),
-            Call::Approve { id } => self.approve(&id).await.map(|_| Outcome::Done(self.kept_in())),
-            Call::Reject { id, reason } => self.reject(&id, &reason).map(|_| Outcome::Done("the agent is told".into())),
-        };
-        outcome.unwrap_or_else(Outcome::Failed)
-    }
-
     /// What `weir top` shows. The caller knows the id and the command.
     pub fn status(&self) -> Snapshot {
         let gauge = |limit: Limit| {

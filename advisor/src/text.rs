@@ -1,17 +1,6 @@
 //! Text that a sandbox chose, made fit for a person to read.
 
-/// Printable ASCII alone, so that nothing moves a cursor, reorders a line or passes for another letter.
-/// Each character of the result is one column wide.
-pub fn plain(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            ' '..='~' => shown.push(character),
-            _ => shown.extend(character.escape_default()),
-        }
-    }
-    shown
-}
+use weir_text::plain;
 
 /// As [`plain`], in at most `width` columns.
 pub(crate) fn clipped(text: &str, width: usize) -> String {

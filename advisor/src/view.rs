@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use weir_limits::Limit;
+use weir_text::plain;
 
 use crate::service::{Gauge, Snapshot};
-use crate::text::{clipped, counted, plain};
+use crate::text::{clipped, counted};
 
 /// The width from which a gauge has room for its whole id.
 const GAUGE_COLUMNS: usize = 66;

@@ -8,7 +8,7 @@ mod record;
 mod summary;
 
 pub use file::{LogFile, numbered};
-pub use line::{Event, Plain, one_line};
+pub use line::{Event, one_line};
 pub use queue::Log;
 pub use record::{Activity, Finding, Outcome, Program, Record, Request, Rule, Severity};
 pub use summary::{Denial, Summary};

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Write};
 
 use serde_json::Value;
+use weir_text::Plain;
 
 use crate::ocsf::{Encoder, now};
 use crate::record::Record;
@@ -16,9 +17,6 @@ pub struct Event {
     pub time: u64,
     fields: Value,
 }
-
-/// Untrusted text, shown with everything that a terminal would act on escaped.
-pub struct Plain<'a>(pub &'a str);
 
 /// A record of this moment, as one line.
 pub fn one_line(record: &Record<'_>) -> String {
@@ -125,15 +123,6 @@ impl Display for Event {
         }
         let details = self.details(self.text("/status_detail"));
         if details.is_empty() { Ok(()) } else { write!(f, " [{}]", details.join(" ")) }
-    }
-}
-
-impl Display for Plain<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|character| match character {
-            '"' | '\'' | '\\' => f.write_char(character),
-            _ => character.escape_debug().fmt(f),
-        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Records as OCSF 1.8.0, one JSON object a line.
 
 use std::fmt::Display;
+use std::path::Path;
 use std::time::SystemTime;
 
 use crate::record::{Activity, Finding, Outcome, Program, Record, Severity};
@@ -178,11 +179,11 @@ fn finding<'a, 'b>(finding: &Finding, json: &'a mut Json<'b>) -> &'a mut Json<'b
 /// The caller and its parent. Further ancestors count for rules, but would double the size of every record.
 fn actor(programs: &[Program], json: &mut Json<'_>) {
     let Some((caller, ancestors)) = programs.split_first() else { return };
-    json.raw(r#","actor":{"process":{"name":"#).text(&caller.path.to_string_lossy());
+    json.raw(r#","actor":{"process":{"name":"#).path(&caller.path);
     json.raw(r#","pid":"#).number(caller.pid.into());
     json.raw(r#","file":{"hashes":[{"algorithm_id":3,"value":"#).text(&caller.sha256).raw("}]}");
     if let Some(parent) = ancestors.first() {
-        json.raw(r#","parent_process":{"name":"#).text(&parent.path.to_string_lossy());
+        json.raw(r#","parent_process":{"name":"#).path(&parent.path);
         json.raw(r#","pid":"#).number(parent.pid.into()).raw("}");
     }
     json.raw("}}");
@@ -221,8 +222,19 @@ impl Json<'_> {
     }
 
     fn text(&mut self, text: &str) -> &mut Self {
+        if text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\')) {
+            self.raw("\"").0.extend_from_slice(text.as_bytes());
+            return self.raw("\"");
+        }
         let _ = serde_json::to_writer(&mut *self.0, text);
         self
+    }
+
+    fn path(&mut self, path: &Path) -> &mut Self {
+        match path.to_str() {
+            Some(text) => self.text(text),
+            None => self.text(&path.to_string_lossy()),
+        }
     }
 
     fn shown(&mut self, value: &dyn Display) -> &mut Self {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use weir_limits::Limits;
+use weir_limits::lock;
 use weir_limits::process::{AUDIT_FLUSH, AUDIT_QUEUE};
 
 use crate::ocsf::{Encoder, now};
@@ -145,7 +146,7 @@ impl Log {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.state)
     }
 }
 

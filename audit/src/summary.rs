@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use weir_limits::Limits;
+use weir_limits::lock;
 use weir_limits::process::DENIALS;
-
-use crate::Plain;
+use weir_text::Plain;
 
 /// A path may be kilobytes long, and its start is enough to know it by.
 const LINE_CHARACTERS: usize = 400;
@@ -45,12 +45,12 @@ impl Summary {
 
     /// Has the denials of these hosts folded into one line.
     pub fn expect(&self, hosts: impl Iterator<Item = String>) {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).expected.extend(hosts.map(|host| (host, 0)));
+        lock(&self.state).expected.extend(hosts.map(|host| (host, 0)));
     }
 
     /// Counts a denial of `host` if it is expected, and says whether it was.
     pub fn fold(&self, host: &str) -> bool {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         state.expected.get_mut(host).map(|count| *count += 1).is_some()
     }
 
@@ -61,7 +61,7 @@ impl Summary {
             reason: printable(&denial.reason),
             remedy: denial.remedy.as_deref().map(printable),
         };
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         if let Some((_, count)) = state.denials.iter_mut().find(|(known, _)| *known == denial) {
             *count += 1;
         } else if self.limits.check(DENIALS, state.denials.len() + 1).is_ok() {
@@ -76,7 +76,7 @@ impl Summary {
 /// Empty when nothing was denied.
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = lock(&self.state);
         let folded: Vec<_> = state.expected.iter().filter(|(_, count)| **count > 0).map(|(host, _)| &**host).collect();
         if !folded.is_empty() {
             writeln!(f, "weir: denied as expected, since the agent works without them: {}", folded.join(", "))?;

@@ -1,7 +1,7 @@
 //! The owner's end of the control socket.
 
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,6 +12,7 @@ use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 use weir_limits::backend::{ANSWER_WAIT, FILE_BYTES, LIFECYCLE_TIMEOUT, OPERATIONS};
+use weir_limits::lock;
 use weir_limits::{Deadline, Limit, Limits};
 use weir_proto::control::{
     Answer, Attach, Attached, Call, Command, ReadFile, Reply, Request, Terms, WriteFile, answer, command, request,
@@ -177,7 +178,7 @@ impl Client {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.idle)
     }
 }
 

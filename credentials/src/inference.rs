@@ -19,6 +19,11 @@ use crate::source::Source;
 /// The name under which the sandbox finds the operator's models, on port 443.
 pub const INFERENCE_HOST: &str = "inference.local";
 
+/// Whether this is where that name is served.
+pub fn is_inference(to: &weir_l7::Authority) -> bool {
+    to.port == 443 && to.host.as_str() == INFERENCE_HOST
+}
+
 const BEDROCK: &str = "aws_bedrock_invoke";
 const DISCOVERY: &str = "model_discovery";
 /// Each protocol, its path, and whether it is a generation, which may stream.
@@ -128,7 +133,7 @@ impl Credentials {
     /// The first route that has the request's protocol.
     pub fn call(&self, request: &Request) -> Result<Call<'_>, InferenceError> {
         self.has_routes().then_some(()).ok_or(InferenceError::NoRoutes)?;
-        let canonical = request.target.canonical(true).map_err(|_| InferenceError::Path)?;
+        let canonical = request.target.canonical().map_err(|_| InferenceError::Path)?;
         let (method, path) = (request.method.as_str(), canonical.as_str());
         let serves = |&(protocol, start, _): &(&str, &str, bool)| match (protocol, path.strip_prefix(start)) {
             (DISCOVERY, Some(rest)) => method == "GET" && (rest.is_empty() || rest.starts_with('/')),
@@ -250,6 +255,6 @@ impl<'de> Visitor<'de> for AllButModel<'_> {
 }
 
 pub(crate) fn host_field(url: &Url) -> String {
-    let is_usual = url.authority.port == if url.tls { 443 } else { 80 };
+    let is_usual = url.authority.port == weir_l7::default_port(url.tls);
     if is_usual { url.authority.host.to_string() } else { url.authority.to_string() }
 }

@@ -23,7 +23,7 @@ mod tests;
 mod tokens;
 
 pub use fault::{Fault, SetupError};
-pub use inference::{Call, INFERENCE_HOST, InferenceConfig, InferenceError};
+pub use inference::{Call, INFERENCE_HOST, InferenceConfig, InferenceError, is_inference};
 pub use loan::Loan;
 pub use placeholder::is_marked as holds_placeholder;
 pub use provider::ProviderConfig;
@@ -32,7 +32,4 @@ pub use set::{Credentials, Setup};
 pub use sigv4::{Signer, SigningError};
 pub use source::{SourceError, read_secret_file};
 pub use tokens::{TokenError, Tokens};
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use weir_limits::lock;

@@ -57,7 +57,7 @@ impl Loan {
                 echoes.extend(grant.orders.iter().filter_map(|(_, order)| Some(grant.echo(tokens.latest(order)?))));
             }
         }
-        let path = judges_path.then(|| target.canonical(true).ok()).flatten().map(|path| path.as_str().to_owned());
+        let path = judges_path.then(|| target.canonical().ok()).flatten().map(|path| path.as_str().to_owned());
         let (credentials, tokens, echoes) = (Arc::clone(credentials), tokens.clone(), Mutex::new(echoes));
         Self { credentials, tokens, to: to.clone(), path, protected, echoes }
     }

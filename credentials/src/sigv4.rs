@@ -8,8 +8,9 @@ use weir_l7::http::{Fields, Framing, Request};
 use weir_l7::{Host, Target};
 use weir_limits::Limits;
 use weir_policy::{Signing, SigningRules};
+use weir_text::hex;
 
-use crate::escape::{decode, encode, hex, sha256};
+use crate::escape::{decode, encode, sha256};
 use crate::provider::Provider;
 use crate::secret::Secret;
 
@@ -130,7 +131,7 @@ impl Signer {
             hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()).as_ref().to_vec()
         };
         let key = parts.into_iter().fold(format!("AWS4{}", self.keys.secret.expose()).into_bytes(), mac);
-        let (id, signature) = (self.keys.id.expose(), hex(&mac(key, &signed)));
+        let (id, signature) = (self.keys.id.expose(), hex(mac(key, &signed)));
         let value = format!("AWS4-HMAC-SHA256 Credential={id}/{scope}, SignedHeaders={names}, Signature={signature}");
         request.fields.set("Authorization", value.as_bytes()).map_err(|_| SigningError::Malformed)
     }

@@ -11,6 +11,7 @@ use weir_limits::delegate::{
     CALLS_AT_ONCE, DELEGATION_TIME, DELEGATION_TOKENS, EXCERPT_CHARS, INLINE_BYTES, MALFORMED_REPLIES, MODEL_CALLS,
     RECALL_CHARS, TASK_BYTES,
 };
+use weir_limits::lock;
 use weir_limits::{Deadline, Limits};
 use weir_store::{Entry, Kind};
 
@@ -217,7 +218,7 @@ impl<'a> Run<'a> {
     /// So that a caller can carry on from where this stopped.
     fn work_so_far(&self) -> String {
         let (mut fence, room) = (Fence::default(), self.limits.size(RECALL_CHARS));
-        let receipts = self.receipts.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let receipts = lock(self.receipts);
         fence.newest(&memory::files(&receipts, self.limits.size(EXCERPT_CHARS)), &mut { room }, str::len);
         let parts =
             [fence.close("The files that it saved."), context::digest("Its calls.", &self.history, room, self.limits)];

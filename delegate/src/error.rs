@@ -19,7 +19,7 @@ pub enum Error {
     Server { name: String, cause: ServerError },
     #[error("two tool servers are named `{0}`")]
     SameName(String),
-    #[error("{}", crate::text::printable(&.0.to_string()))]
+    #[error("{}", weir_text::printable(&.0.to_string()))]
     Sandbox(#[from] weir_backend::Error),
     #[error("this conversation's sandbox is on the host {0}, and cannot be reached from here")]
     OtherHost(String),

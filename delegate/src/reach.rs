@@ -2,11 +2,12 @@
 //! boundary: what is permitted was settled when the catalogue was made.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use serde_json::{Value, json};
 use weir_limits::Limits;
 use weir_limits::delegate::{DISCOVERY_CHARS, DISCOVERY_HITS};
+use weir_limits::lock;
 
 use crate::model::ToolSpec;
 use crate::servers::{Catalogue, Tool};
@@ -148,6 +149,6 @@ impl<'a> Reach<'a> {
     }
 
     fn unlocked(&self) -> MutexGuard<'_, BTreeSet<usize>> {
-        self.unlocked.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.unlocked)
     }
 }

@@ -5,13 +5,14 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::Mutex;
 use weir_backend::{Backend, Error as SandboxError, Spec, Start};
 use weir_limits::Deadline;
 use weir_limits::delegate::{ATTACH_WAIT, DELEGATION_TIME, SESSION_TIME};
+use weir_limits::lock;
 use weir_store::{Entry, Kind, Placement, StoreError, ThreadKey};
 
 use crate::delegator::Shared;
@@ -217,11 +218,11 @@ impl Session {
     }
 
     pub(crate) fn notify(&self, notice: String) {
-        self.notices.lock().unwrap_or_else(PoisonError::into_inner).insert(notice);
+        lock(&self.notices).insert(notice);
     }
 
     pub(crate) fn take_notices(&self) -> Vec<String> {
-        std::mem::take(&mut *self.notices.lock().unwrap_or_else(PoisonError::into_inner)).into_iter().collect()
+        std::mem::take(&mut *lock(&self.notices)).into_iter().collect()
     }
 
     pub(crate) fn threads(&self) -> &Threads {

@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use weir_backend::Backend;
 use weir_limits::Limits;
 use weir_limits::delegate::{SKILL_BYTES, SKILL_FILES};
+use weir_text::hex;
 
 use crate::frontmatter::Frontmatter;
-use crate::text::{fingerprint, head, hex, plain};
+use crate::text::{fingerprint, head, plain};
 use crate::{Config, Error};
 
 const PLUGINS: &str = "/home/user/weir_plugins";

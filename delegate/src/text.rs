@@ -1,7 +1,5 @@
 //! Measuring, cutting and quoting text that someone else wrote.
 
-use std::fmt::Write;
-
 use sha2::{Digest, Sha256};
 use weir_limits::Limits;
 use weir_limits::delegate::EXCERPT_CHARS;
@@ -37,27 +35,15 @@ pub(crate) fn excerpt(text: &str, limits: &Limits) -> String {
     brief(text.trim(), limits.size(EXCERPT_CHARS)).replace(char::is_control, " ")
 }
 
-/// `text` without the characters that a terminal would obey. Line ends and tabs stay.
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
-}
-
 /// With `_` for whatever has a meaning in a path or is refused in a tool's name.
 pub(crate) fn plain(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
-}
-
 /// SHA-256 of the parts, each with its length, so that no two lists give the same input.
 pub(crate) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let add = |hash: Sha256, part: &[u8]| hash.chain_update((part.len() as u64).to_be_bytes()).chain_update(part);
-    hex(&parts.into_iter().fold(Sha256::new(), add).finalize())
+    weir_text::hex(parts.into_iter().fold(Sha256::new(), add).finalize())
 }
 
 /// Text that a model is to read as data, a line at a time.

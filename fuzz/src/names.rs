@@ -17,15 +17,14 @@ pub(crate) fn target(input: &[u8]) {
     };
     assert!(!target.as_str().bytes().any(|byte| byte <= b' ' || byte == 0x7f), "it would not stay one word");
     within(memory, || target.query_pairs().count());
-    for encoded_slash in [false, true] {
-        let Ok(judged) = within(memory, || target.canonical(encoded_slash)) else { continue };
+    if let Ok(judged) = within(memory, || target.canonical()) {
         let path = judged.as_str();
         assert!(!path.contains("//") && !path.split('/').any(|segment| matches!(segment, "." | "..")), "{path}");
         let sent = target.with_path(path);
         assert_eq!((sent.path(), sent.query()), (path, target.query()));
         // Escapes can take it past the bound on length.
         if let Ok(read) = Target::parse(Bytes::copy_from_slice(sent.as_str().as_bytes()), &LIMITS) {
-            assert_eq!(read.canonical(encoded_slash).map(|again| again.as_str().to_owned()).as_deref(), Ok(path));
+            assert_eq!(read.canonical().map(|again| again.as_str().to_owned()).as_deref(), Ok(path));
         }
     }
 }

@@ -142,7 +142,7 @@ impl Reader<'_> {
 }
 
 fn sha256(document: &str) -> String {
-    Sha256::digest(document).iter().map(|byte| format!("{byte:02x}")).collect()
+    weir_text::hex(Sha256::digest(document))
 }
 
 fn member<'a>(object: Option<Json<'a>>, name: &str) -> Result<Option<Json<'a>>, ContentError> {

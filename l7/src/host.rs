@@ -122,6 +122,11 @@ impl fmt::Display for Host {
     }
 }
 
+/// The port of a URL that names none.
+pub fn default_port(tls: bool) -> u16 {
+    if tls { 443 } else { 80 }
+}
+
 /// A host and a port.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Authority {

@@ -14,5 +14,5 @@ mod target;
 pub mod websocket;
 
 pub use content::ContentError;
-pub use host::{Authority, Host, HostError};
+pub use host::{Authority, Host, HostError, default_port};
 pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};

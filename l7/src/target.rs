@@ -110,7 +110,7 @@ impl Target {
     }
 
     /// The path decoded once, without `;` parameters, empty or dot segments, and encoded again in one way.
-    pub fn canonical(&self, allow_encoded_slash: bool) -> Result<CanonicalPath<'_>, TargetError> {
+    pub fn canonical(&self) -> Result<CanonicalPath<'_>, TargetError> {
         let path = self.path();
         if is_plain(path.as_bytes()) {
             return Ok(CanonicalPath(Cow::Borrowed(path)));
@@ -120,7 +120,7 @@ impl Target {
         for segment in path.split('/').skip(1) {
             let start = out.len();
             out.push('/');
-            push_segment(&mut out, segment, allow_encoded_slash)?;
+            push_segment(&mut out, segment)?;
             let written = &out[start + 1..];
             trailing_slash = matches!(written, "" | "." | "..");
             if written == ".." {
@@ -197,7 +197,7 @@ fn is_plain(mut path: &[u8]) -> bool {
     }
 }
 
-fn push_segment(out: &mut String, segment: &str, allow_encoded_slash: bool) -> Result<(), TargetError> {
+fn push_segment(out: &mut String, segment: &str) -> Result<(), TargetError> {
     let mut bytes = segment.bytes();
     let mut in_parameters = false;
     while let Some(mut byte) = bytes.next() {
@@ -205,7 +205,6 @@ fn push_segment(out: &mut String, segment: &str, allow_encoded_slash: bool) -> R
             byte = unescape(bytes.next(), bytes.next()).ok_or(TargetError::Escape)?;
         }
         match byte {
-            b'/' if !allow_encoded_slash => return Err(TargetError::EncodedSlash),
             _ if byte.is_ascii_control() => return Err(TargetError::EncodedControl),
             b';' => in_parameters = true,
             _ if in_parameters => {}
@@ -280,7 +279,7 @@ impl Url {
             .ok_or(UrlError::Scheme)?;
         let (authority, target) = rest.split_at(memchr::memchr3(b'/', b'?', b'#', rest).unwrap_or(rest.len()));
         let authority = str::from_utf8(authority).map_err(|_| HostError::Character)?;
-        let authority = Authority::parse(authority, Some(if tls { 443 } else { 80 }))?;
+        let authority = Authority::parse(authority, Some(crate::default_port(tls)))?;
         let slash: &[u8] = if target.starts_with(b"/") { b"" } else { b"/" };
         Ok(Self { tls, authority, target: Target::parse([slash, target].concat().into(), limits)? })
     }
@@ -333,20 +332,20 @@ mod tests {
             ("/a%2", Err(TargetError::Escape)),
             ("/a%+1", Err(TargetError::Escape)),
             ("/a;%00", Err(TargetError::EncodedControl)),
-            ("/a%2fb", Err(TargetError::EncodedSlash)),
+            ("/a%2fb", Ok("/a%2Fb")),
         ] {
             let target = parse(text).unwrap();
-            let canonical = target.canonical(false);
+            let canonical = target.canonical();
             assert_eq!(canonical.as_ref().map(CanonicalPath::as_str).map_err(|error| *error), expected, "{text}");
             assert_eq!(canonical.is_ok_and(|path| path.is_changed()), expected.is_ok_and(|path| path != text));
         }
     }
 
     #[test]
-    fn an_allowed_encoded_slash_is_kept_unless_a_dot_segment_touches_it() {
-        assert_eq!(parse("/@scope%2fname").unwrap().canonical(true).unwrap().as_str(), "/@scope%2Fname");
+    fn an_encoded_slash_is_kept_unless_a_dot_segment_touches_it() {
+        assert_eq!(parse("/@scope%2fname").unwrap().canonical().unwrap().as_str(), "/@scope%2Fname");
         for text in ["/a/..%2Fb", "/a%2F%2e%2e", "/a%2F.%2Fb"] {
-            assert_eq!(parse(text).unwrap().canonical(true), Err(TargetError::DotBesideEncodedSlash), "{text}");
+            assert_eq!(parse(text).unwrap().canonical(), Err(TargetError::DotBesideEncodedSlash), "{text}");
         }
     }
 

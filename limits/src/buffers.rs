@@ -1,9 +1,10 @@
 //! The pool that relay buffers are borrowed from.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::budget::{Budget, Permit};
+use crate::lock;
 use crate::meter::{Exceeded, Limits};
 use crate::table::egress::PIPES;
 use crate::table::process::{RELAY_BUFFER, STREAMS};
@@ -78,7 +79,7 @@ impl Buffers {
     }
 
     fn spares(&self) -> MutexGuard<'_, Vec<Box<[u8]>>> {
-        self.0.spares.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.spares)
     }
 }
 

@@ -3,12 +3,13 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::task::Poll;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
+use crate::lock;
 use crate::meter::{Exceeded, Limits};
 use crate::table::Limit;
 
@@ -48,6 +49,11 @@ impl<'a> Deadline<'a> {
     /// As [`Deadline::total`], where one stage has its own figure for the row.
     pub fn within(limits: &'a Limits, limit: Limit, allowed: Duration) -> Self {
         Self { limits, idle: None, total: Some(Total { limit, began: Instant::now(), allowed }) }
+    }
+
+    /// With a total that started earlier.
+    pub fn since(self, began: Instant) -> Self {
+        Self { total: self.total.map(|total| Total { began, ..total }), ..self }
     }
 
     /// What is left of the total.
@@ -117,7 +123,7 @@ impl<'a> Silence<'a> {
     }
 
     fn since(&self) -> MutexGuard<'_, Instant> {
-        self.since.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.since)
     }
 }
 

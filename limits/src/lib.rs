@@ -28,3 +28,8 @@ pub use table::{
     middleware, policy, process, reload, rpc, sandbox, vm, websocket,
 };
 pub use unit::{Figure, Unit};
+
+/// A panic in one connection must not stop the others, and no state behind a lock is left half-changed by one.
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

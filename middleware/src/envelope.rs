@@ -67,7 +67,7 @@ impl Subject {
             sandbox_name: sandbox.into(),
             workspace: "default".into(),
         };
-        let path = request.target.canonical(true);
+        let path = request.target.canonical();
         let target = HttpRequestTarget {
             scheme: scheme.into(),
             host: to.host.as_str().into(),

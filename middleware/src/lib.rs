@@ -32,11 +32,8 @@ pub use registry::{EntryError, Environment, Registry, Setback};
 pub use runner::Runner;
 pub use session::{Message, Session};
 pub use token::{KeyError, SigningKey};
+use weir_limits::lock;
 pub use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 fn random_uuid() -> String {
     uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid().to_string()

@@ -19,8 +19,5 @@ pub use network::{Network, NetworkConfig, THIS_MACHINE, Upstream};
 pub use proxy::{ProxyError, ProxySettingError, UpstreamProxy};
 pub use resolve::{Answer, Lookup};
 pub use tls::{Accepted, Offer, TlsError, Trust, TrustError, accept_tls};
+use weir_limits::lock;
 pub use wire::{Io, Reader, Wire, WireError, Writer};
-
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

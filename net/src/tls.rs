@@ -119,11 +119,21 @@ impl Io for tokio_rustls::server::TlsStream<Counted> {
     fn reset(&self) {
         self.get_ref().0.wire.reset();
     }
+
+    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let (under, session) = self.get_ref();
+        if session.wants_read() { under.wire.poll_readable(cx) } else { Poll::Ready(()) }
+    }
 }
 
 impl Io for tokio_rustls::client::TlsStream<Counted> {
     fn reset(&self) {
         self.get_ref().0.wire.reset();
+    }
+
+    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let (under, session) = self.get_ref();
+        if session.wants_read() { under.wire.poll_readable(cx) } else { Poll::Ready(()) }
     }
 }
 

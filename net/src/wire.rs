@@ -22,6 +22,11 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     /// Makes the coming drop look like a failure to the peer, where the transport can.
     fn reset(&self) {}
 
+    /// Pending only if a read would be, which spares the reader from borrowing a buffer to find that out.
+    fn poll_readable(&self, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
     /// The socket, if what is read and written here is exactly what it carries.
     fn tcp(&self) -> Option<&TcpStream> {
         None
@@ -31,6 +36,10 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
 impl Io for TcpStream {
     fn reset(&self) {
         let _ = self.set_zero_linger();
+    }
+
+    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.poll_read_ready(cx).map(drop)
     }
 
     fn tcp(&self) -> Option<&TcpStream> {
@@ -96,6 +105,10 @@ impl Wire {
 impl Io for Wire {
     fn reset(&self) {
         lock(&self.writer.io).reset();
+    }
+
+    fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.reader.is_drained() { lock(&self.reader.io).poll_readable(cx) } else { Poll::Ready(()) }
     }
 }
 

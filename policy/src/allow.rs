@@ -15,6 +15,8 @@ pub struct Allow {
     pub(crate) is_host_port: bool,
 }
 
+/// What a decision names as its entry when the flag made it.
+pub(crate) const FLAG: &str = "--allow";
 pub(crate) const HOST_PORT_FLAG: &str = "--allow-host-port";
 
 impl Allow {

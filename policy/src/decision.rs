@@ -50,6 +50,11 @@ pub struct Source {
 }
 
 impl Source {
+    /// Whether this is `--allow`, and no entry of the file.
+    pub fn is_allow_flag(&self) -> bool {
+        *self.entry == *crate::allow::FLAG
+    }
+
     /// Another line of the same entry.
     pub(crate) fn at(&self, line: u32) -> Self {
         Self { entry: self.entry.clone(), line: Some(line) }

@@ -89,7 +89,7 @@ impl Grant {
         {
             return malformed(error);
         }
-        let canonical = match everyone().any(|bundle| bundle.judges_path).then(|| target.canonical(true)).transpose() {
+        let canonical = match everyone().any(|bundle| bundle.judges_path).then(|| target.canonical()).transpose() {
             Ok(canonical) => canonical,
             Err(error) => return malformed(error),
         };

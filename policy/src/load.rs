@@ -99,7 +99,7 @@ fn network(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
     let mut lists: HashMap<Vec<&str>, usize> = HashMap::new();
     let mut endpoints = Vec::new();
     for Pair { name, key, value } in entries {
-        if name.starts_with(PROVIDER_ENTRY) || name == "--allow" {
+        if name.starts_with(PROVIDER_ENTRY) || name == crate::allow::FLAG {
             key.error((format!("the key {} is reserved", quote(name)), "weir gives such keys to entries of its own"));
         }
         let fields = value.fields("an entry", keys::ENTRY);

@@ -146,7 +146,7 @@ impl Policy {
         caller: Caller<'_>,
         opening: Option<(&Allow, &str)>,
     ) -> Result<Grant, Denial> {
-        let (opened, flag_name) = opening.map_or((None, "--allow"), |(allow, flag)| (Some(allow), flag));
+        let (opened, flag_name) = opening.map_or((None, crate::allow::FLAG), |(allow, flag)| (Some(allow), flag));
         if self
             .allows
             .iter()

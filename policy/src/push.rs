@@ -36,7 +36,7 @@ impl Grant {
         let mut guards = guards.filter(|endpoint| endpoint.git_push.is_some()).peekable();
         guards.peek()?;
         // A path without a canonical form has been refused by now.
-        let canonical = target.canonical(true).ok()?;
+        let canonical = target.canonical().ok()?;
         let decoded = decode_slashes(canonical.as_str());
         let service = decoded.trim_end_matches('/').rsplit('/').next()?;
         service.get(..SERVICE.len()).filter(|start| start.eq_ignore_ascii_case(SERVICE))?;

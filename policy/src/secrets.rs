@@ -52,7 +52,7 @@ impl Grant {
         if !self.bundles.iter().any(|bundle| bundle.handles_secrets) {
             return SecretRules::default();
         }
-        let canonical = target.canonical(true);
+        let canonical = target.canonical();
         let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
         let unparsed = || self.listed().find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path));
         let Some(endpoint) = self.select(path).map(|endpoint| &**endpoint).or_else(unparsed) else {

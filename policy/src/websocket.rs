@@ -24,7 +24,7 @@ pub struct MessageRules {
 impl Grant {
     /// The rules on messages after an allowed upgrade to `target`, or `None` if no rule looks at them.
     pub fn message_rules(&self, target: &Target) -> Option<MessageRules> {
-        let canonical = target.canonical(true);
+        let canonical = target.canonical();
         let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
         let handler = self.socket_handler(path)?;
         let decision = self.request(WEBSOCKET_TEXT, target, true);

@@ -9,7 +9,7 @@ use weir_limits::process::{ADMIN_CONNECTIONS, ADMIN_EXCHANGE};
 use weir_limits::{Budget, Buffers, Deadline, Limits, Permit};
 use weir_net::Wire;
 
-use crate::http1::read_head;
+use crate::framing::http1::read_head;
 use crate::listen::ACCEPT_RETRY;
 use crate::metrics::Subject;
 use crate::{Shared, Supervisor};
@@ -17,8 +17,17 @@ use crate::{Shared, Supervisor};
 impl Supervisor {
     /// Serves one request on each connection. Its budget is its own, so it answers while the proxy is full.
     pub async fn serve_admin(&self, listener: TcpListener) -> ! {
-        let subject = Subject { limits: self.0.limits.clone(), supervisor: Some(Arc::clone(&self.0)) };
-        accept(subject, &self.0.buffers, async || self.0.accepted(async || listener.accept().await).await.0).await
+        accept(self.subject(), &self.0.buffers, async || self.0.accepted(async || listener.accept().await).await.0)
+            .await
+    }
+
+    /// What `/metrics` serves.
+    pub fn metrics(&self) -> String {
+        self.subject().metrics()
+    }
+
+    fn subject(&self) -> Subject {
+        Subject { limits: self.0.limits.clone(), supervisor: Some(Arc::clone(&self.0)) }
     }
 }
 

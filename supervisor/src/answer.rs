@@ -1,26 +1,22 @@
-//! A refusal in words: the response that the client gets, and the change that would allow the traffic.
+//! A refusal in words: the response that the client gets.
 
 use serde_json::{Value, json};
 use weir_audit::Outcome;
-use weir_credentials::{Fault, InferenceError};
 use weir_l7::ContentError;
 use weir_l7::http::{Fields, Framing, Response};
 use weir_l7::jsonrpc::Awaited;
-use weir_limits::SetBy;
-use weir_net::{TlsError, Unreachable};
-use weir_policy::{PROVIDER_ENTRY, Reason};
+use weir_policy::Reason;
 
+use crate::Shared;
+use crate::attempt::Attempt;
 use crate::body::Reply;
 use crate::refusal::{Broken, Cause, Refusal};
-use crate::report::Attempt;
-use crate::{Shared, middleware};
+use crate::remedy::{ADD_ROUTE, NO_ROUTES, remedy};
 
 /// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
 const DENIED: i32 = -32003;
 /// MCP's `HeaderMismatch`, which goes with status 400.
 const HEADER_MISMATCH: i32 = -32020;
-const NO_ROUTES: Cause = Cause::Credentials(Fault::Inference(InferenceError::NoRoutes));
-const ADD_ROUTE: &str = "add an [[inference.route]] to the operator file";
 
 /// Answers a request with its refusal, and gives the status that was sent.
 pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut impl Reply) -> Result<u16, Broken> {
@@ -163,62 +159,4 @@ fn describe(attempt: &Attempt<'_>, document: &mut Value) {
         document["layer"] = "l7".into();
         (document["method"], document["path"]) = (request.method.as_str().into(), request.target.path().into());
     }
-}
-
-/// The flag, rule or setting that would let this through, where there is one.
-pub(crate) fn remedy(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String> {
-    if let Cause::Middleware(halt) = refusal.cause
-        && let Some(remedy) = middleware::remedy(halt)
-    {
-        return Some(remedy.to_owned());
-    }
-    if let Some(exceeded) = refusal.cause.exceeded() {
-        let (limit, row) = (exceeded.limit(), exceeded.limit().row());
-        let most = limit.figure(row.ceiling);
-        if let Some(setting) = limit.endpoint_key() {
-            return (exceeded.figure() < row.ceiling)
-                .then(|| format!("raise `{setting}` on the endpoint, to at most {most}"));
-        }
-        let can_rise = row.set_by != SetBy::Platform && exceeded.figure() < row.ceiling;
-        return can_rise
-            .then(|| format!("raise \"{}\" under [limits] in the operator file, to at most {most}", row.id));
-    }
-    let to = attempt.to?;
-    let named = if matches!(to.port, 80 | 443) { to.host.to_string() } else { to.to_string() };
-    let flag = if named.starts_with('[') { format!("--allow '{named}'") } else { format!("--allow {named}") };
-    let line = refusal.source.as_ref().and_then(|source| source.line);
-    let is_profile = refusal.source.as_ref().is_some_and(|source| source.entry.starts_with(PROVIDER_ENTRY));
-    let file = if is_profile { "a copy of the provider's profile" } else { "the policy" };
-    let place = line.map_or_else(|| "in a policy".to_owned(), |line| format!("at line {line} of {file}"));
-    Some(match refusal.cause {
-        Cause::Policy(Reason::BinaryNotListed) => {
-            let path = Value::from(attempt.programs.first()?.path.to_string_lossy());
-            format!("add `- path: {path}` to the binaries of the endpoint {place}, or {flag}")
-        }
-        Cause::Policy(Reason::NoRule) => {
-            let request = attempt.request?;
-            let (method, path) =
-                (Value::from(request.method.as_str()), Value::from(weir_policy::escape(request.target.path())));
-            format!(
-                "add `- allow: {{ method: {method}, path: {path} }}` to the rules of the endpoint {place}, or {flag}"
-            )
-        }
-        Cause::Policy(Reason::NoMethodRule | Reason::NoToolRule | Reason::NoOperationRule) => {
-            format!("add a rule for it to the endpoint {place}")
-        }
-        NO_ROUTES => ADD_ROUTE.into(),
-        Cause::Policy(Reason::RefNotListed) => format!("push to a ref that it lists, or add this one {place}"),
-        Cause::Policy(Reason::RefDeletion) => format!("list the ref under `delete`, beside `push`, {place}"),
-        Cause::Policy(Reason::DenyRule) => format!("change the deny rule {place}"),
-        Cause::Policy(
-            Reason::HostNotListed | Reason::PortNotListed | Reason::NoEndpointPath | Reason::CallerUnknown,
-        ) => flag,
-        Cause::Address(Unreachable::Loopback) if to.host.ip().is_none() => {
-            format!("pin `\"{}\" = \"127.0.0.1\"` under [network.hosts] in the operator file", to.host)
-        }
-        Cause::Address(Unreachable::Internal) => format!("{flag}, or `allowed_ips` on the endpoint {place}"),
-        Cause::Address(Unreachable::NotInAllowedIps) => format!("widen `allowed_ips` on the endpoint {place}"),
-        Cause::NotHttp | Cause::Handshake(TlsError::Rejected) => format!("`tls: skip` on an endpoint for {to} {place}"),
-        _ => return None,
-    })
 }

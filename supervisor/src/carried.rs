@@ -57,7 +57,7 @@ impl Supervisor {
             let (stream, Carried { door, client, caller }) = accept().await;
             let identity = self.0.identifier.as_ref().map(|_| caller.believed(&self.0.limits));
             let (wire, ends) = (Wire::new(stream, &self.0.buffers), Ends { client, server: client });
-            tokio::spawn(listen::serve_as(Arc::clone(&self.0), wire, (ends, identity), door));
+            listen::spawn(&self.0, wire, (ends, identity), door);
             // Lets the new task take its place or be shed.
             tokio::task::yield_now().await;
         }

@@ -15,7 +15,6 @@ use weir_limits::{Deadline, Exceeded, Limit, Limits, Silence};
 use weir_net::{Upstream, WireError};
 
 use self::link::Link;
-pub(crate) use self::link::Links;
 use crate::Shared;
 use crate::body::{Reply, Sink, Source, Stopped, Upload, pump};
 use crate::refusal::{Broken, Cause};

@@ -27,9 +27,10 @@ pub struct Generation {
 /// The generation in force, and how many have been.
 pub(crate) type Numbered = (u64, Arc<Generation>);
 
+#[cfg(test)]
 impl Generation {
     /// With no middleware and no credentials.
-    pub fn of(policy: Policy) -> Self {
+    pub(crate) fn of(policy: Policy) -> Self {
         Self { policy: Arc::new(policy), middleware: Arc::default(), credentials: Arc::default() }
     }
 }

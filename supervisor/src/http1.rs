@@ -1,21 +1,19 @@
 //! The HTTP/1 front end: it reads heads, hands each request to the pipeline, and keeps the connection in step.
 
-mod framed;
-
 use std::task::{Context, Waker};
 
 use weir_l7::Authority;
 use weir_l7::http::{HttpError, RequestHead, Scanner};
 use weir_limits::Deadline;
 use weir_limits::egress::OPENING;
-use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL, KEEP_ALIVE};
+use weir_limits::http::KEEP_ALIVE;
 use weir_net::{Reader, Wire};
 
-pub(crate) use self::framed::{Incoming, Outgoing};
+use crate::attempt::Attempt;
 use crate::entrance::Entrance;
+use crate::framing::http1::{Incoming, Outgoing, read_head};
 use crate::pipeline::{self, Ending};
 use crate::refusal::{Broken, Cause, Refusal};
-use crate::report::Attempt;
 use crate::{Session, answer, websocket};
 
 /// Serves requests until the connection ends, or until a client of the proxy asks to CONNECT.
@@ -87,25 +85,6 @@ async fn arrives(session: &Session, reader: &mut Reader, entrance: &Entrance) ->
     }
     let next = entrance.unless_revoked(session, deadline.run(reader.fill()));
     session.seat.while_idle(entrance.destination(), next).await.flatten() == Some(Ok(Ok(true)))
-}
-
-/// Reads a head whose first byte has arrived, under the idle and total deadlines.
-pub(crate) async fn read_head<T>(
-    reader: &mut Reader,
-    parse: impl Fn(&mut Scanner, &[u8]) -> Result<Option<(T, usize)>, HttpError>,
-) -> Result<T, Broken> {
-    let (mut scanner, limits) = (Scanner::default(), reader.limits().clone());
-    let mut deadline = None;
-    loop {
-        if let Some((head, length)) = parse(&mut scanner, reader.bytes())? {
-            reader.consume(length);
-            return Ok(head);
-        }
-        let deadline = deadline.get_or_insert_with(|| Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
-        if !deadline.run(reader.fill()).await?? {
-            return Err(HttpError::Truncated.into());
-        }
-    }
 }
 
 /// Answers something that never became a request, and closes.

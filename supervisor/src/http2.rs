@@ -1,9 +1,5 @@
 //! The HTTP/2 front end: each stream becomes one request to the pipeline, under a place in the stream budget.
 
-pub(crate) mod heads;
-pub(crate) mod paced;
-pub(crate) mod streams;
-
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -16,12 +12,13 @@ use tokio::task::JoinSet;
 use weir_limits::egress::{CLOSE, STALL};
 use weir_limits::http::{HEAD_IDLE, KEEP_ALIVE};
 use weir_limits::http2::{CLIENT_WINDOW, CONNECTION_STREAMS, HEADER_LIST, RESETS, SEND_BUFFER};
-use weir_limits::{Deadline, Limit, Limits, Permit};
+use weir_limits::{Deadline, Limits, Permit};
 use weir_net::Wire;
 
-use self::paced::Paced;
-use self::streams::{ClientBody, Inflow, Outflow, Receiving, Sending};
 use crate::entrance::Entrance;
+use crate::framing::paced::Paced;
+use crate::framing::streams::{ClientBody, Inflow, Outflow, Receiving, Sending};
+use crate::framing::{figure, heads};
 use crate::pipeline::{self, Ending};
 use crate::refusal::{Broken, Cause};
 use crate::seats::StreamSeat;
@@ -50,7 +47,8 @@ struct Client {
 /// Serves streams until the connection ends. `_permit` is its place in `http2.connections`.
 pub(crate) async fn serve(session: &Arc<Session>, wire: Wire, entrance: Entrance, _permit: Permit) {
     let (limits, entrance) = (&session.shared.limits, Arc::new(entrance));
-    let handshake = settings(limits).handshake(Paced::from_client(wire));
+    let paced = Paced::from_client(wire);
+    let (late, handshake) = (paced.late(), settings(limits).handshake(paced));
     let connection = match Deadline::idle(limits, HEAD_IDLE).run(handshake).await {
         Ok(Ok(connection)) => connection,
         Ok(Err(error)) => return drop(entrance.refuse(session, Cause::Client(error.into()))),
@@ -75,9 +73,10 @@ pub(crate) async fn serve(session: &Arc<Session>, wire: Wire, entrance: Entrance
             Some(Event::Closed) => break,
             Some(Event::Failed(error)) => {
                 let flooded = error.is_library() && error.reason() == Some(Reason::ENHANCE_YOUR_CALM);
-                let broken = if flooded { limits.hit(RESETS).into() } else { Broken::from(error) };
+                let exceeded = if flooded { Some(limits.hit(RESETS)) } else { late.get().copied() };
+                let broken = exceeded.map_or_else(|| Broken::from(error), Broken::from);
                 // Most clients end a connection by just closing it.
-                if flooded || broken == Broken::Http2 {
+                if exceeded.is_some() || broken == Broken::Http2 {
                     entrance.refuse(session, Cause::Client(broken));
                 }
                 break;
@@ -108,11 +107,6 @@ fn settings(limits: &Limits) -> Builder {
         .max_concurrent_reset_streams(limits.size(RESETS))
         .max_local_error_reset_streams(Some(limits.size(RESETS)));
     builder
-}
-
-/// The rows' ceilings keep every figure, and the product of streams and window, within what HTTP/2 can say.
-pub(crate) fn figure(limits: &Limits, limit: Limit) -> u32 {
-    u32::try_from(limits.get(limit)).unwrap_or(u32::MAX)
 }
 
 enum Event {

@@ -2,13 +2,12 @@
 
 mod inference;
 mod messages;
-mod refusal;
 mod reply;
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use weir_credentials::{Credentials, Fault, Loan, Scrub, holds_placeholder};
+use weir_credentials::{Credentials, Fault, Loan, Scrub, holds_placeholder, is_inference};
 use weir_l7::http::{Framing, Request};
 use weir_limits::credentials::{BODY_BYTES, GROWTH_BYTES, HELD, SIGNED_BYTES};
 use weir_limits::{Limit, Permit};
@@ -16,14 +15,12 @@ use weir_net::Upstream;
 use weir_policy::SecretRules;
 
 use self::inference::Model;
-pub(crate) use self::inference::is_inference;
 pub(crate) use self::messages::Messages;
-pub(crate) use self::refusal::{Unserved, class, exceeded};
 use self::reply::Scrubbed;
 use crate::body::{Reply, Upload};
 use crate::forward::Forward;
 use crate::held::{Bound, Held};
-use crate::refusal::Cause;
+use crate::refusal::{Cause, Unserved};
 use crate::route::Route;
 use crate::{Shared, Supervisor};
 

@@ -1,33 +1,37 @@
 //! The proxy: listeners, the one pipeline and the relays.
 //!
-//! A connection is accepted in `listen`, gets its way in from `entrance`, and has its requests read by `http1`
+//! A connection is accepted in `listen`, is decided and opened in `connection`, and has its requests read by `http1`
 //! or `http2`.
 //! Every request, however it came, then goes through `pipeline`.
 
 mod admin;
 mod answer;
+mod attempt;
 mod body;
 mod capture;
 mod carried;
 mod client_token;
+mod connection;
 mod dns;
 mod entrance;
 mod forward;
+mod framing;
 mod generation;
 mod held;
 mod http1;
 mod http2;
 mod identity;
 mod lending;
+mod links;
 mod listen;
 mod listing;
 mod mailboxes;
 mod metrics;
-mod middleware;
 mod pipeline;
 mod published;
 mod push;
 mod refusal;
+mod remedy;
 mod report;
 mod route;
 mod seats;
@@ -38,7 +42,7 @@ mod tunnel;
 mod websocket;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
@@ -46,6 +50,7 @@ use tokio::time::sleep;
 use weir_advisor::Advisor;
 use weir_audit::{Log, Summary};
 use weir_credentials::Tokens;
+use weir_limits::lock;
 use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
 use weir_limits::{Budget, Buffers, Deadline, Exceeded, Limits, Pools, egress, process};
 use weir_middleware::Runner;
@@ -116,8 +121,8 @@ struct Session {
     /// The client's end and ours, as the kernel knows them.
     ends: Ends,
     identity: OnceCell<Identity>,
-    /// The latest route that `--learn` opened, as the next request usually wants it too.
-    opened: Mutex<Option<Arc<route::Route>>>,
+    /// The latest route that `--learn` opened.
+    opened: route::Latest,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -190,9 +195,4 @@ impl Supervisor {
     pub fn summary(&self) -> &Summary {
         &self.0.summary
     }
-}
-
-/// A panic in one connection must not stop the others, and no state behind a lock is left half-changed by one.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

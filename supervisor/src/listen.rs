@@ -10,10 +10,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OnceCell;
 use weir_net::{Wire, cap_buffers};
 
+use crate::attempt::Attempt;
 use crate::identity::Identity;
 use crate::refusal::Cause;
-use crate::report::Attempt;
-use crate::{Ends, Session, Shared, Supervisor, dns, entrance, http1};
+use crate::{Ends, Session, Shared, Supervisor, connection, dns, http1};
 
 /// How long to leave the listener alone after a failed accept, which would otherwise fail again at once.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -50,15 +50,7 @@ impl Supervisor {
             let (stream, door) = self.0.accepted(&mut accept).await;
             let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { continue };
             let _ = (stream.set_nodelay(true), cap_buffers(&stream, &self.0.limits));
-            let wire = Wire::new(stream, &self.0.buffers);
-            let (shared, mut cut_off) = (Arc::clone(&self.0), self.0.cut_off.subscribe());
-            tokio::spawn(async move {
-                tokio::select! {
-                    biased;
-                    _ = cut_off.wait_for(|cut_off| *cut_off) => {}
-                    () = serve(shared, wire, Ends { client, server }, door) => {}
-                }
-            });
+            spawn(&self.0, Wire::new(stream, &self.0.buffers), (Ends { client, server }, None), door);
             // Lets the new task take its place or be shed, so that a flood holds no descriptors outside the budget.
             tokio::task::yield_now().await;
         }
@@ -83,12 +75,21 @@ impl Shared {
     }
 }
 
-pub(crate) fn serve(shared: Arc<Shared>, wire: Wire, ends: Ends, door: Door) -> impl Future<Output = ()> {
-    serve_as(shared, wire, (ends, None), door)
+/// Serves a connection in a task of its own. Without an identity, the caller is looked for when it is first needed.
+// Out of line, so that the whole pipeline is compiled in this crate, and for speed.
+#[inline(never)]
+pub(crate) fn spawn(shared: &Arc<Shared>, wire: Wire, caller: (Ends, Option<Identity>), door: Door) {
+    let (shared, mut cut_off) = (Arc::clone(shared), shared.cut_off.subscribe());
+    tokio::spawn(async move {
+        tokio::select! {
+            biased;
+            _ = cut_off.wait_for(|cut_off| *cut_off) => {}
+            () = serve(shared, wire, caller, door) => {}
+        }
+    });
 }
 
-/// Without an identity, the caller is looked for when it is first needed.
-pub(crate) async fn serve_as(shared: Arc<Shared>, wire: Wire, (ends, identity): (Ends, Option<Identity>), door: Door) {
+async fn serve(shared: Arc<Shared>, wire: Wire, (ends, identity): (Ends, Option<Identity>), door: Door) {
     let seat = match shared.seats.admit().await {
         Ok(seat) => seat,
         Err(exceeded) => {
@@ -100,8 +101,8 @@ pub(crate) async fn serve_as(shared: Arc<Shared>, wire: Wire, (ends, identity): 
     let session =
         Arc::new(Session { shared, seat, ends, opened: Default::default(), identity: OnceCell::new_with(identity) });
     match door {
-        Door::Proxy => entrance::proxy(&session, wire).await,
-        Door::Captured(meant) => entrance::captured(&session, wire, meant).await,
+        Door::Proxy => connection::proxy(&session, wire).await,
+        Door::Captured(meant) => connection::captured(&session, wire, meant).await,
         Door::Dns => Box::pin(dns::serve_stream(&session, wire)).await.unwrap_or(()),
     }
 }

@@ -3,27 +3,30 @@
 mod advice;
 mod clear;
 mod dispatch;
+mod local;
 mod push;
 mod stages;
 
 use std::sync::Arc;
 
-use weir_l7::Authority;
+use weir_advisor::LOCAL_HOST;
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::Awaited;
+use weir_l7::{Authority, default_port};
 use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::{Buffers, Deadline, Permit, Reservation};
 use weir_net::Upstream;
 use weir_policy::{Decision, Inspection, Reason, Source, Verdict};
 
+use crate::attempt::Attempt;
 use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
+use crate::held::Outbound;
 use crate::push::Resumed;
 use crate::refusal::{Cause, Refusal};
-use crate::report::Attempt;
 use crate::route::Route;
 use crate::websocket::{Terms, Upgrade};
-use crate::{Session, answer, lock};
+use crate::{Session, answer};
 
 /// What is left for the front end to do.
 pub(crate) enum Ending {
@@ -85,7 +88,7 @@ pub(crate) async fn handle(
         unanswered: None,
         advice: Default::default(),
     };
-    let refusal = match exchange.advised(entrance, upload, reply).await {
+    let refusal = match exchange.run(entrance, upload, reply).await {
         Ok(ending) => {
             exchange.refusal = None;
             return ending;
@@ -110,13 +113,27 @@ pub(crate) async fn handle(
 }
 
 impl Exchange<'_> {
+    /// The steps, in their order.
     async fn run(
         &mut self,
         entrance: &Entrance,
         upload: &mut impl Upload,
         reply: &mut impl Reply,
     ) -> Result<Ending, Refusal> {
-        let (session, opened) = (self.session, self.route(entrance).await?);
+        let (session, shared) = (self.session, &*self.session.shared);
+        let to = self.to.as_ref().ok_or(Cause::NoDestination)?;
+        if to.host.as_str() == LOCAL_HOST {
+            return Box::pin(self.local(upload, reply)).await.map_err(Refusal::from);
+        }
+        let (opened, held) = match shared.mode_for(to).map(|mode| (mode, to.clone())) {
+            Some(asked) => Box::pin(self.consult(asked, entrance, upload, reply)).await?,
+            None => (None, None),
+        };
+        let upload = &mut Outbound::new(upload, held, &shared.buffers);
+        let opened = match opened {
+            Some(opened) => opened,
+            None => self.route(entrance).await?,
+        };
         let route = session.renew(&opened).await?;
         self.check_authority(&route, matches!(entrance, Entrance::Proxy(_)))?;
         let inspection = self.judge_head(&route)?;
@@ -163,37 +180,33 @@ impl Exchange<'_> {
     }
 
     async fn route(&self, entrance: &Entrance) -> Result<Arc<Route>, Refusal> {
-        if let Some(route) = &self.advice.route {
-            return Ok(Arc::clone(route));
+        match (entrance, &self.to) {
+            (Entrance::Opened { route, .. }, _) => Ok(Arc::clone(route)),
+            (Entrance::Proxy(latest) | Entrance::Undecided { latest, .. }, Some(to)) => {
+                latest.or_new(self.session, to, None).await
+            }
+            _ => Err(Cause::NoDestination.into()),
         }
-        let latest = match entrance {
-            Entrance::Opened { route, .. } => return Ok(Arc::clone(route)),
-            Entrance::Refused { refusal, .. } => return Err(refusal.clone()),
-            Entrance::Proxy(latest) | Entrance::Undecided { latest, .. } => latest,
-        };
-        let to = self.to.as_ref().ok_or(Cause::NoDestination)?;
-        let kept = lock(latest).take().filter(|route| route.to == *to);
-        let route = match kept {
-            Some(route) => route,
-            None => Arc::new(Box::pin(self.session.route(to)).await?),
-        };
-        *lock(latest) = Some(Arc::clone(&route));
-        Ok(route)
+    }
+
+    /// Whether the target, and whether the Host header, names this destination or none.
+    fn names(&self, to: &Authority) -> (bool, bool) {
+        let Request { fields, absolute, .. } = &self.request;
+        let host_agrees = fields.get("host").is_none_or(|host| to.is(host, default_port(self.tls)));
+        (absolute.as_ref().is_none_or(|(named, _)| named == to), host_agrees)
     }
 
     /// The origin picks the site by Host, so Host must name the destination that was judged.
     fn check_authority(&mut self, route: &Route, target_decides: bool) -> Result<(), Refusal> {
-        let default_port = if self.tls { 443 } else { 80 };
-        let Request { fields, absolute, .. } = &mut self.request;
-        let target_agrees = absolute.as_ref().is_none_or(|(named, _)| *named == route.to);
-        match fields.get("host").map(|host| route.to.is(host, default_port)) {
-            Some(true) if target_agrees => Ok(()),
-            host if target_agrees && (host.is_none() || target_decides) => {
-                let host = if route.to.port == default_port { route.to.host.to_string() } else { route.to.to_string() };
-                fields.set("Host", host.as_bytes()).map_err(|_| route.refuse(Cause::AuthorityMismatch))
-            }
-            _ => Err(route.refuse(Cause::AuthorityMismatch)),
+        let (to, (target_agrees, host_agrees)) = (&route.to, self.names(&route.to));
+        if !(target_agrees && (host_agrees || target_decides)) {
+            return Err(route.refuse(Cause::AuthorityMismatch));
         }
+        if host_agrees && self.request.fields.get("host").is_some() {
+            return Ok(());
+        }
+        let host = if to.port == default_port(self.tls) { to.host.to_string() } else { to.to_string() };
+        self.request.fields.set("Host", host.as_bytes()).map_err(|_| route.refuse(Cause::AuthorityMismatch))
     }
 
     /// Gives what is left to judge once the body is there.

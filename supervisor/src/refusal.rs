@@ -1,5 +1,7 @@
 //! Why traffic stopped. These types are closed: nothing that a peer wrote can get into one, and so into a log.
 
+mod credentials;
+
 use std::sync::Arc;
 
 use weir_audit::Outcome;
@@ -16,8 +18,10 @@ use weir_middleware::{Halt, Stop};
 use weir_net::{DialError, TlsError, Unreachable, WireError};
 use weir_policy::{Reason, Source};
 
-use crate::lending::{self, Unserved};
-use crate::middleware;
+pub(crate) use self::credentials::Unserved;
+
+/// The audit log's name for what middleware decides.
+pub(crate) const MIDDLEWARE: &str = "middleware";
 
 /// A cause, and the part of the policy that the traffic fell under.
 #[derive(Clone, Debug)]
@@ -121,12 +125,12 @@ impl Cause {
             }
             Self::Policy(Reason::Content(ContentError::HeaderMismatch)) => (400, "invalid_request", "l7", Suspicious),
             Self::Policy(_) => (403, "policy_denied", "l7", Denied),
-            Self::Middleware(Halt::Denied) => (403, "middleware_denied", middleware::ENGINE, Denied),
-            Self::Middleware(Halt::Tunnel) => (403, "middleware_required", middleware::ENGINE, Denied),
-            Self::Middleware(Halt::Shed(_)) => (503, "middleware_failed", middleware::ENGINE, Denied),
-            Self::Middleware(Halt::Subprotocols(_)) => (502, "middleware_failed", middleware::ENGINE, Denied),
-            Self::Middleware(_) | Self::Rewritten(_) => (403, "middleware_failed", middleware::ENGINE, Denied),
-            Self::Credentials(fault) => return lending::class(fault),
+            Self::Middleware(Halt::Denied) => (403, "middleware_denied", MIDDLEWARE, Denied),
+            Self::Middleware(Halt::Tunnel) => (403, "middleware_required", MIDDLEWARE, Denied),
+            Self::Middleware(Halt::Shed(_)) => (503, "middleware_failed", MIDDLEWARE, Denied),
+            Self::Middleware(Halt::Subprotocols(_)) => (502, "middleware_failed", MIDDLEWARE, Denied),
+            Self::Middleware(_) | Self::Rewritten(_) => (403, "middleware_failed", MIDDLEWARE, Denied),
+            Self::Credentials(fault) => return credentials::class(fault),
             Self::Model(_) => (503, "inference_unavailable", "inference", Failed),
             Self::NoClientToken => (407, "proxy_authentication_required", "credentials", Suspicious),
             Self::Declined | Self::Unanswered(_) => (403, "policy_denied", "ask", Denied),
@@ -179,7 +183,7 @@ impl Cause {
             | Self::Handshake(TlsError::Limit(exceeded))
             | Self::Dial(DialError::Limit(exceeded) | DialError::Tls(TlsError::Limit(exceeded))) => Some(exceeded),
             Self::Middleware(halt) => halt.exceeded(),
-            Self::Credentials(fault) => lending::exceeded(fault),
+            Self::Credentials(fault) => credentials::exceeded(fault),
             Self::Model(unserved) => unserved.exceeded(),
             Self::Client(broken) | Self::Upstream(broken) => broken.exceeded(),
             _ => None,
@@ -245,5 +249,22 @@ impl Refusal {
 
     pub(crate) fn new(cause: Cause, source: Option<Source>) -> Self {
         Self { cause, source, stop: None }
+    }
+}
+
+impl From<Stop> for Refusal {
+    fn from(stop: Stop) -> Self {
+        Self { cause: Cause::Middleware(stop.halt), source: None, stop: Some(Arc::new(stop)) }
+    }
+}
+
+impl Refusal {
+    /// The cause for people, with the stage that gave it.
+    pub(crate) fn explained(&self) -> String {
+        match self.stop.as_deref() {
+            Some(Stop { entry: Some(entry), code: Some(code), .. }) => format!("{} ({entry}: {code})", self.cause),
+            Some(Stop { entry: Some(entry), .. }) => format!("{} ({entry})", self.cause),
+            _ => self.cause.to_string(),
+        }
     }
 }

@@ -3,19 +3,19 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use weir_advisor::Mode;
-use weir_credentials::{Fault, INFERENCE_HOST};
+use weir_advisor::{LOCAL_HOST, Mode, is_off_limits};
+use weir_credentials::{Fault, INFERENCE_HOST, is_inference};
 use weir_l7::Authority;
 use weir_middleware::Chain;
 use weir_net::{Destination, Reach};
 use weir_policy::{Caller, Grant, Reason, Transport};
 
-use crate::forward::Links;
+use crate::generation::Generation;
 use crate::identity::Identity;
-use crate::lending::is_inference;
+use crate::links::Links;
 use crate::refusal::{Cause, Refusal};
 use crate::seats::Share;
-use crate::{Session, lock};
+use crate::{Session, Shared, lock};
 
 /// Permission for one connection to reach one destination.
 pub(crate) struct Route {
@@ -33,11 +33,39 @@ pub(crate) struct Route {
     renewed: Mutex<Option<Arc<Route>>>,
 }
 
-impl Session {
-    pub(crate) async fn route(&self, to: &Authority) -> Result<Route, Refusal> {
-        self.route_as(to, None).await
+/// The route that was used last, as the next request usually wants it too.
+#[derive(Default)]
+pub(crate) struct Latest(Mutex<Option<Arc<Route>>>);
+
+impl Latest {
+    pub(crate) async fn or_new(
+        &self,
+        session: &Session,
+        to: &Authority,
+        opened_by: Option<Mode>,
+    ) -> Result<Arc<Route>, Refusal> {
+        let kept = lock(&self.0).take().filter(|route| route.to == *to);
+        let route = match kept {
+            Some(route) => route,
+            None => Arc::new(Box::pin(session.route(to, opened_by)).await?),
+        };
+        *lock(&self.0) = Some(Arc::clone(&route));
+        Ok(route)
     }
 
+    pub(crate) fn destination(&self) -> Option<Authority> {
+        lock(&self.0).as_ref().map(|route| route.to.clone())
+    }
+}
+
+impl Shared {
+    /// The mode, if there is one and it may open this destination.
+    pub(crate) fn mode_for(&self, to: &Authority) -> Option<Mode> {
+        self.advisor.mode().filter(|_| to.host.as_str() != LOCAL_HOST && !is_off_limits(to.host.as_str()))
+    }
+}
+
+impl Session {
     /// The route as the generation in force has it.
     pub(crate) async fn renew(&self, route: &Arc<Route>) -> Result<Arc<Route>, Refusal> {
         let number = self.shared.generation_number();
@@ -60,6 +88,16 @@ impl Session {
     /// What the policy gives this caller, or would give it if a mode had opened the destination.
     pub(crate) async fn grant(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Grant, Refusal> {
         let identity = self.identity().await;
+        self.grant_under(&self.shared.generation(), identity, to, opened_by)
+    }
+
+    fn grant_under(
+        &self,
+        Generation { policy, .. }: &Generation,
+        identity: Option<&Identity>,
+        to: &Authority,
+        opened_by: Option<Mode>,
+    ) -> Result<Grant, Refusal> {
         let paths: Vec<PathBuf> = self.programs().iter().map(|program| program.path.to_path_buf()).collect();
         let caller = match identity {
             None => Caller::Unchecked,
@@ -68,8 +106,8 @@ impl Session {
         };
         let grant = match opened_by {
             _ if is_inference(to) => Ok(Grant::local(INFERENCE_HOST)),
-            Some(mode) => self.shared.generation().policy.connect_opened(to, caller, mode.flag()),
-            None => self.shared.generation().policy.connect(to, caller),
+            Some(mode) => policy.connect_opened(to, caller, mode.flag()),
+            None => policy.connect(to, caller),
         };
         grant.map_err(|denial| {
             let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
@@ -78,7 +116,7 @@ impl Session {
         })
     }
 
-    pub(crate) async fn route_as(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Route, Refusal> {
+    pub(crate) async fn route(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Route, Refusal> {
         // A reload may have come during the look-up.
         let route = self.decide(to, opened_by, None).await?;
         match route.generation == self.shared.generation_number() {
@@ -89,11 +127,11 @@ impl Session {
 
     /// With an `earlier` route, this keeps its addresses and its place, and waits for nothing.
     async fn decide(&self, to: &Authority, opened_by: Option<Mode>, earlier: Option<&Route>) -> Result<Route, Refusal> {
-        self.identity().await;
-        let generation = self.shared.generation_number();
-        let (shared, grant, is_local) = (&*self.shared, self.grant(to, opened_by).await?, is_inference(to));
+        let (shared, identity) = (&*self.shared, self.identity().await);
+        let (generation, in_force) = shared.generation.borrow().clone();
+        let grant = self.grant_under(&in_force, identity, to, opened_by)?;
         let refuse = |cause| Refusal::new(cause, Some(grant.source().clone()));
-        let chain = shared.generation().middleware.select(&to.host);
+        let chain = in_force.middleware.select(&to.host);
         let transport = match (grant.transport(), chain.as_ref().and_then(Chain::forbids_tunnels)) {
             (Transport::Tunnel, Some(stop)) => {
                 return Err(Refusal { source: Some(grant.source().clone()), ..stop.into() });
@@ -101,9 +139,11 @@ impl Session {
             (_, Some(_)) => Transport::Inspect,
             (granted, None) => granted,
         };
-        if grant.is_unguarded() && shared.generation().credentials.binds(to) {
+        if grant.is_unguarded() && in_force.credentials.binds(to) {
             return Err(refuse(Fault::Unguarded.into()));
         }
+        // A slow look-up must not keep an old generation alive.
+        drop((in_force, chain));
         let share = match earlier {
             Some(earlier) => earlier.share.clone(),
             None => Some(Arc::new(shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?)),
@@ -115,7 +155,7 @@ impl Session {
             host_port: grant.is_host_port(),
         };
         let checked = match earlier {
-            _ if is_local => Ok(Destination::local(to.clone())),
+            _ if is_inference(to) => Ok(Destination::local(to.clone())),
             Some(earlier) => shared.network.recheck(&earlier.destination, reach).await,
             None => shared.network.check(to, reach).await,
         };

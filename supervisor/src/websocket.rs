@@ -24,9 +24,9 @@ use weir_policy::{MessageRules, WEBSOCKET_TEXT};
 
 pub(crate) use self::terms::Terms;
 use self::upward::Upward;
+use crate::attempt::Attempt;
 use crate::lending::Messages;
 use crate::refusal::{Broken, Cause, Refusal};
-use crate::report::Attempt;
 use crate::route::Route;
 use crate::{Session, lock};
 

@@ -65,6 +65,10 @@ def test_the_alerts_fire_on_saturation_and_name_real_series(weir, tools, tmp_pat
     served = weir.proxy().ask("/metrics")[1]
     for series in set(re.findall(r"weir_\w+", rules.read_text())):
         assert re.search(rf"^{series}\b", served, re.MULTILINE), series
+    ids = set(re.findall(r'limit="([^"]+)"', served))
+    for choices in re.findall(r'limit=~"([^"]+)"', rules.read_text()):
+        for choice in re.split(r"\|(?![^(]*\))", choices.replace("\\\\", "\\")):
+            assert any(re.fullmatch(choice, known) for known in ids), choice
 
     def series(name, limit, values):
         return {"series": f'weir_limit_{name}{{limit="{limit}",instance="a"}}', "values": values}

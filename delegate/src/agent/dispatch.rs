@@ -1,12 +1,13 @@
 //! Running one of the model's calls. Every way to a server's tool ends in [`Dispatcher::invoke`], so all get the same
 //! bounds and receipts.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use serde_json::Value;
 use weir_backend::Backend;
 use weir_limits::Limits;
 use weir_limits::delegate::{CALLS_PER_REPLY, INLINE_BYTES};
+use weir_limits::lock;
 use weir_store::{Entry, Kind};
 
 use crate::model::{Arguments, Call, ToolSpec};
@@ -64,7 +65,7 @@ impl<'a> Dispatcher<'a> {
             Err(error) => return Err(error),
         };
         if let Some(output) = own {
-            held(&self.repeats).moved_on();
+            lock(&self.repeats).moved_on();
             self.router.spend(&output.text);
             return Ok(output);
         }
@@ -111,7 +112,7 @@ impl<'a> Dispatcher<'a> {
         let mut canonical = Value::Object(arguments.clone());
         canonical.sort_all_objects();
         let call = format!("{} {canonical}", tool.spec.name);
-        if let Some(answer) = held(&self.repeats).answer(&call, self.limits) {
+        if let Some(answer) = lock(&self.repeats).answer(&call, self.limits) {
             return Ok(answer);
         }
         let outcome = tool.call(arguments).await;
@@ -133,7 +134,7 @@ impl<'a> Dispatcher<'a> {
             }
         };
         if let Some(why) = settled {
-            held(&self.repeats).settle(call, why, &output);
+            lock(&self.repeats).settle(call, why, &output);
         }
         Ok(output)
     }
@@ -147,11 +148,7 @@ impl<'a> Dispatcher<'a> {
         let part = if receipt.incomplete.is_some() { "the first " } else { "" };
         let detail = format!("{part}{}, for: {}", excerpt(&receipt.summary(), self.limits), self.task);
         let entry = self.session.record(Kind::Receipt, self.bench.sandbox.id(), &receipt.saved_to, detail).await?;
-        held(self.receipts).push(entry);
+        lock(self.receipts).push(entry);
         Ok(Output::ok(serde_json::to_string(&receipt).unwrap_or(receipt.saved_to)))
     }
-}
-
-fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

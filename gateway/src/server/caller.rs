@@ -4,11 +4,12 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use tonic::Status;
 use weir_store::fleet::Token;
+use weir_text::hex;
 
 use super::Shared;
 use super::refusal::Result;
 use crate::proto::{self, Role};
-use crate::{hex, now, sha256};
+use crate::{now, sha256};
 
 const PREFIX: &str = "weir_";
 

@@ -74,6 +74,11 @@ impl BodyDecoder {
         self.chunks
     }
 
+    /// Whether a chunk-size line or the trailers have begun, and not ended.
+    pub fn is_within_framing(&self) -> bool {
+        matches!(self.state, State::ChunkLine(ChunkLine { length: 1.., .. }) | State::Trailers(_))
+    }
+
     /// Whether the body's last byte has been given out.
     pub fn is_done(&self) -> bool {
         matches!(self.state, State::Counted(0))

@@ -89,6 +89,13 @@ rows! {
         terminal: "Back-pressure: the source is not read until the pipe is empty",
         test: "a_transfer_larger_than_its_pipe_arrives_whole",
     }
+    PIPE_GATHER = "egress.pipe_gather" {
+        "How long a tunnel waits for half a pipe to gather, once it has moved 1 MiB since this last ran out",
+        owner: "net", Time, Connection,
+        range: (1, 1, 100), Operator,
+        terminal: "What has come is sent, and so is each later piece at once",
+        test: "what_follows_a_bulk_transfer_is_not_kept_waiting_for_more",
+    }
     PIPE_IDLE = "egress.pipe_idle" {
         "Silence during which a tunnel keeps its pipe",
         owner: "net", Time, Connection,

@@ -41,7 +41,7 @@ rows! {
         test: "a_lack_of_memory_is_not_a_stage_failure",
     }
     PAYLOAD_BYTES = "middleware.payload_bytes" {
-        "A body or text message that a stage is given or gives back. A stage's own limit may be lower",
+        "A body or text message that a stage is given or gives back. A stage's own limit may be lower, as the 256 KiB of `openshell/regex` is",
         owner: "middleware", Size, Message,
         range: (KIB, 4 * MIB, 4 * MIB), Policy,
         terminal: "The stage fails",

@@ -99,7 +99,7 @@ rows! {
     }
 
     MIDDLEWARE_CONFIGS = "middleware.configs" {
-        "Entries in `network_middlewares`",
+        "Entries in `network_middlewares`, and so the stages of one chain",
         owner: "policy", Count, Sandbox,
         range: (0, 10, 10), Policy,
         terminal: "The policy does not load",

@@ -13,7 +13,7 @@ rows! {
         test: "an_empty_pool_slows_a_stream_and_sheds_a_large_head",
     }
     RELAY_BUFFER = "memory.relay_buffer_bytes" {
-        "One relay buffer. A body of any size passes through it",
+        "One relay buffer. A body or chunk of any size passes through it. It takes the place of OpenShell's 8 KiB chunk buffer, and is borrowed only while bytes move",
         owner: "limits", Size, Connection,
         range: (40 * KIB, 64 * KIB, 256 * KIB), Operator,
         terminal: "Back-pressure: the source is not read until the buffer has been written",

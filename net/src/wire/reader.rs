@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
 use tokio::io::ReadBuf;
 use weir_limits::{Buffer, Buffers, Exceeded, Limits};
@@ -74,6 +74,9 @@ impl Reader {
     }
 
     pub(super) fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, WireError>> {
+        if self.is_drained() {
+            ready!(lock(&self.io).poll_readable(cx));
+        }
         if self.ending.is_none() {
             self.make_room()?;
             if self.read_while_ready(cx) {

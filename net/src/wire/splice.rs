@@ -3,16 +3,50 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use nix::libc;
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::SetUsize;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use weir_limits::egress::{PIPE_BYTES, PIPE_IDLE, STALL};
+use weir_limits::egress::{PIPE_BYTES, PIPE_GATHER, PIPE_IDLE, STALL};
 use weir_limits::{Buffers, Deadline, Permit};
 
 use super::{Reader, Shared, WireError, Writer};
 use crate::lock;
+
+/// How much a tunnel moves before it gathers, and again after each time that it has waited in vain.
+const STREAK: usize = 1 << 20;
+
+/// While this lasts, a socket wakes its reader only for a large piece. A sender's small ones cost as much each.
+struct Gathering(Shared);
+
+#[derive(Clone)]
+struct LowWater;
+
+nix::setsockopt_impl!(LowWater, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize, SetUsize);
+
+impl Gathering {
+    fn start(io: &Shared, bytes: usize) -> Self {
+        let gathering = Self(Arc::clone(io));
+        gathering.wake_at(bytes);
+        gathering
+    }
+
+    fn wake_at(&self, bytes: usize) {
+        lock(&self.0).tcp().map(|socket| setsockopt(socket, LowWater, &bytes));
+    }
+}
+
+/// The kernel then reports what has come meanwhile.
+impl Drop for Gathering {
+    fn drop(&mut self) {
+        self.wake_at(1);
+    }
+}
 
 struct Pipe {
     outlet: OwnedFd,
@@ -42,9 +76,18 @@ impl Writer {
         let possible = from.is_drained() && self.staged.is_empty() && is_tcp(&from.io) && is_tcp(&self.io);
         let Some(pipe) = possible.then(|| Pipe::open(from.buffers())).flatten() else { return Ok(()) };
         let (pause, stall) = (Deadline::idle(&self.limits, PIPE_IDLE), Deadline::idle(&self.limits, STALL));
+        let (linger, mut streak, mut gathering) = (Deadline::idle(&self.limits, PIPE_GATHER), 0, None);
         loop {
+            if streak >= STREAK && gathering.is_none() {
+                gathering = Some(Gathering::start(&from.io, pipe.size / 2));
+            }
             let take = |socket: &TcpStream| transfer(socket, &pipe.inlet, pipe.size);
-            let mut held = match pause.run(poll_fn(|cx| when_ready(&from.io, Interest::READABLE, cx, take))).await {
+            let wait = if gathering.is_some() { linger } else { pause };
+            let mut held = match wait.run(poll_fn(|cx| when_ready(&from.io, Interest::READABLE, cx, take))).await {
+                Err(_) if gathering.take().is_some() => {
+                    streak = 0;
+                    continue;
+                }
                 Ok(Ok(0)) | Err(_) => return Ok(()),
                 Ok(Ok(taken)) => taken,
                 Ok(Err(error)) => {
@@ -53,6 +96,7 @@ impl Writer {
                 }
             };
             moved();
+            streak = held.saturating_add(streak);
             self.sending = true;
             while held > 0 {
                 let give = |socket: &TcpStream| transfer(&pipe.outlet, socket, held);
@@ -127,6 +171,27 @@ mod tests {
         }
         drop(sink);
         assert!(received.join().unwrap() == sent && pieces.get() > 0);
+    }
+
+    #[tokio::test]
+    async fn what_follows_a_bulk_transfer_is_not_kept_waiting_for_more() {
+        let limits = Limits::default();
+        let buffers = Buffers::new(&limits);
+        let ((mut source, mut sender), (mut sink, mut receiver)) = (connection(&buffers), connection(&buffers));
+        // The sender stays open, and goes on only once all that it has sent has arrived.
+        let peers = std::thread::spawn(move || {
+            for length in [4 * STREAK + 1, 1, 1] {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| sender.write_all(&vec![7; length]).unwrap());
+                    receiver.read_exact(&mut vec![0; length]).unwrap();
+                });
+            }
+        });
+        while !peers.is_finished() {
+            sink.writer.splice(&mut source.reader, || ()).await.unwrap();
+        }
+        peers.join().unwrap();
+        assert!(limits.reading(PIPE_GATHER).hits > 0);
     }
 
     #[tokio::test(start_paused = true)]

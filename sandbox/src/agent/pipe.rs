@@ -2,12 +2,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use weir_backend::wire::PIECE;
+use weir_limits::lock;
 use weir_proto::control::Text;
 
 use crate::sys;
@@ -110,7 +111,7 @@ impl Tap {
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.1)
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
+use weir_limits::lock;
 
 use super::streams;
 
@@ -93,8 +94,4 @@ pub(super) fn route(keys: &[u8]) -> &[u8] {
         true => &[],
         false => keys,
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -30,7 +30,9 @@ pub(super) fn write_bundle(mut bundle: &File, roots: Vec<u8>, ca_pem: &str) -> i
 
 /// Each certificate of a bundle, in DER.
 pub(crate) fn decoded(roots: &[u8]) -> Vec<Vec<u8>> {
-    certificates(&String::from_utf8_lossy(roots)).collect()
+    // The strict check is many times as fast.
+    let text = str::from_utf8(roots).map_or_else(|_| String::from_utf8_lossy(roots), Into::into);
+    certificates(&text).collect()
 }
 
 /// The [`decoded`] roots and the CA, for Java.

@@ -5,6 +5,7 @@ use std::fmt::{Display, Write};
 use std::path::{Path, PathBuf};
 
 use weir_l7::git::config::Settings;
+use weir_text::Plain;
 
 const LINES: usize = 8;
 const LINE_CHARACTERS: usize = 200;
@@ -25,7 +26,8 @@ impl Report {
         let mut details = details.into_iter();
         for detail in details.by_ref().take(LINES) {
             let cut = if detail.chars().nth(LINE_CHARACTERS).is_some() { "..." } else { "" };
-            let _ = writeln!(self.text, "      {}{cut}", printable(detail.chars().take(LINE_CHARACTERS)));
+            let _ =
+                writeln!(self.text, "      {}{cut}", Plain(&detail.chars().take(LINE_CHARACTERS).collect::<String>()));
         }
         if let more @ 1.. = details.count() {
             let _ = writeln!(self.text, "      and {more} more");
@@ -34,7 +36,7 @@ impl Report {
 
     pub(super) fn name(&self, path: &Path) -> String {
         let within = path.strip_prefix(&self.root).ok().filter(|rest| !rest.as_os_str().is_empty());
-        printable(within.unwrap_or(path).to_string_lossy().chars())
+        Plain(&within.unwrap_or(path).to_string_lossy()).to_string()
     }
 }
 
@@ -56,8 +58,4 @@ pub(super) fn listed(settings: &Settings) -> impl Iterator<Item = String> {
             .map(move |value| format!("{key} = {}", String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"))));
         set.chain(values.is_empty().then(|| format!("{key} removed")))
     })
-}
-
-fn printable(text: impl Iterator<Item = char>) -> String {
-    text.map(|c| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() }).collect()
 }

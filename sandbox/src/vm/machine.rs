@@ -209,7 +209,7 @@ impl Vm {
     }
 
     pub(super) fn outcome(&self, stream: &mut Patient) -> io::Result<()> {
-        message::receive::<Done>(stream, &self.limits)?.map_err(|cause| io::Error::other(message::printable(&cause)))
+        message::receive::<Done>(stream, &self.limits)?.map_err(|cause| io::Error::other(weir_text::printable(&cause)))
     }
 
     fn channel(&self) -> Channel {

@@ -154,11 +154,6 @@ pub(super) fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "a message was malformed")
 }
 
-/// A peer's words, with nothing in them that a terminal would act on.
-pub(super) fn printable(text: &str) -> String {
-    text.chars().map(|c| if c == '\n' || c.is_ascii_graphic() || c == ' ' { c } else { '?' }).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

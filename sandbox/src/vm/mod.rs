@@ -23,7 +23,7 @@ mod snapshot;
 mod tools;
 mod tree;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use weir_limits::lock;
 
 pub use self::channel::{Stream, Violation};
 pub use self::error::Error;
@@ -33,8 +33,3 @@ pub use self::message::{Account, Caller, Door, Opening, Program};
 pub use self::qemu::check;
 pub use self::share::{Lent, Share};
 pub use self::tree::{Conflict, Conflicts};
-
-/// No state behind a lock here is left half-changed by a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -18,7 +18,7 @@ use super::confine::Jail;
 use super::error::{Doing, Error};
 use super::guest::MARK;
 use super::tools::{MKE2FS, QEMU};
-use super::{Image, Images, lock, message};
+use super::{Image, Images, lock};
 use crate::host::process::Child;
 use crate::{Check, Verdict};
 
@@ -202,7 +202,7 @@ fn keep_end(mut output: impl Read, tail: &Mutex<VecDeque<u8>>, most: usize) {
 }
 
 fn text(tail: &mut VecDeque<u8>) -> String {
-    message::printable(String::from_utf8_lossy(tail.make_contiguous()).replace('\r', "").trim())
+    weir_text::printable(String::from_utf8_lossy(tail.make_contiguous()).replace('\r', "").trim())
 }
 
 #[cfg(test)]

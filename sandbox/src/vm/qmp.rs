@@ -83,7 +83,7 @@ impl Monitor {
             let mut reply = self.line()?;
             match reply["error"]["desc"].as_str() {
                 _ if reply["id"] != self.asked => {}
-                Some(cause) => return Err(io::Error::other(message::printable(cause))),
+                Some(cause) => return Err(io::Error::other(weir_text::printable(cause))),
                 None => return Ok(reply.get_mut("return").map(Value::take).unwrap_or_default()),
             }
         }

@@ -6,7 +6,7 @@ use weir_net::{Reader, Upstream, WireError};
 
 use super::{Forward, Progress};
 use crate::body::{Reply, Upload};
-use crate::http1::{Incoming, Outgoing, read_head};
+use crate::framing::http1::{Incoming, Outgoing, read_head};
 use crate::refusal::{Broken, Cause};
 
 /// What the connection is good for afterwards.

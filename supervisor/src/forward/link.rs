@@ -3,7 +3,7 @@
 //! HTTP/1.1 is preferred whatever the client speaks: its connections are pooled, and TCP sizes their windows with no
 //! memory of ours. HTTP/2 is offered where the request may need it, and used where the origin speaks nothing else.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use weir_l7::http::Framing;
 use weir_limits::Deadline;
@@ -11,50 +11,13 @@ use weir_limits::egress::CONNECT;
 use weir_net::{DialError, Offer, TlsError, Upstream};
 
 use super::Forward;
-use super::http2::Multiplexed;
-use crate::lock;
+use crate::links::{Multiplexed, Speaks};
 use crate::refusal::Cause;
 
 #[expect(clippy::large_enum_variant, reason = "it lives for a moment, and a box would cost every request")]
 pub(super) enum Link {
     Http1(Upstream),
     Http2(Arc<Multiplexed>),
-}
-
-/// The upstream connections that belong to one client's route.
-#[derive(Default)]
-pub(crate) struct Links {
-    /// Dialled before the client spoke, or authenticated as it.
-    own: Mutex<Option<Upstream>>,
-    speaks: Mutex<Speaks>,
-    /// Held while HTTP/2 is being offered, so that a burst of streams makes one connection.
-    negotiating: tokio::sync::Mutex<()>,
-}
-
-#[derive(Clone, Default)]
-enum Speaks {
-    #[default]
-    Unknown,
-    Http1Only,
-    Http2(Arc<Multiplexed>),
-}
-
-impl Links {
-    pub(crate) fn put_own(&self, upstream: Upstream) {
-        *lock(&self.own) = Some(upstream);
-    }
-
-    pub(crate) fn take_own(&self) -> Option<Upstream> {
-        lock(&self.own).take()
-    }
-
-    fn speaks(&self) -> Speaks {
-        let mut speaks = lock(&self.speaks);
-        if matches!(&*speaks, Speaks::Http2(shared) if !shared.is_open()) {
-            *speaks = Speaks::Unknown;
-        }
-        speaks.clone()
-    }
 }
 
 impl Forward<'_> {
@@ -66,8 +29,7 @@ impl Forward<'_> {
             Speaks::Unknown if self.wants_http2() => return None,
             _ => {}
         }
-        let own = lock(&links.own).take_if(|own| own.is_tls() == self.tls);
-        let own = own.and_then(|mut own| own.wire.reader.is_quiet().then_some(own));
+        let own = links.take_quiet(|own| own.is_tls() == self.tls);
         own.or_else(|| self.shared.network.reuse(&self.route.destination, self.tls)).map(Link::Http1)
     }
 
@@ -113,14 +75,13 @@ impl Forward<'_> {
                 Err(_) => (Speaks::Http1Only, None),
             }
         };
-        *lock(&links.speaks) = speaks;
+        links.set_speaks(speaks);
         Ok(link)
     }
 
     async fn connect(&self, offer: Offer) -> Result<Upstream, DialError> {
         let network = &self.shared.network;
-        let dialled = lock(&self.route.links.own).take_if(|own| own.is_unused());
-        let plain = match dialled.and_then(|mut own| own.wire.reader.is_quiet().then_some(own)) {
+        let plain = match self.route.links.take_quiet(|own| own.is_unused()) {
             Some(dialled) => dialled,
             None => network.dial(&self.route.destination).await?,
         };

@@ -1,6 +1,5 @@
 //! The hash of each program, trusted on first use.
 
-use std::fmt::Write;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -84,9 +83,7 @@ fn sha256(mut file: File, wanted: &dyn Fn() -> bool) -> Option<Arc<str>> {
     while let length @ 1.. = file.read(&mut block).ok().filter(|_| wanted())? {
         hash.update(&block[..length]);
     }
-    let mut hex = String::new();
-    hash.finish().as_ref().iter().try_for_each(|byte| write!(hex, "{byte:02x}")).ok()?;
-    Some(hex.into())
+    Some(weir_text::hex(hash.finish()).into())
 }
 
 #[cfg(test)]

@@ -3,16 +3,15 @@
 use std::convert::Infallible;
 use std::future::pending;
 
-use weir_credentials::{Fault, INFERENCE_HOST};
-use weir_l7::Authority;
+use weir_credentials::Fault;
 use weir_l7::http::Request;
 use weir_limits::credentials::{INFERENCE_CALL, INFERENCE_CHUNKS, INFERENCE_IDLE, INFERENCE_REQUEST_BYTES};
 use weir_limits::{Deadline, Limits};
 
-use super::{Body, Lending, Lent, Unserved};
+use super::{Body, Lending, Lent};
 use crate::body::{Reply, Upload};
 use crate::forward::Forward;
-use crate::refusal::Cause;
+use crate::refusal::{Cause, Unserved};
 use crate::route::Route;
 
 /// Where one call goes.
@@ -20,10 +19,6 @@ pub(super) struct Model {
     route: Route,
     tls: bool,
     generates: bool,
-}
-
-pub(crate) fn is_inference(to: &Authority) -> bool {
-    to.port == 443 && to.host.as_str() == INFERENCE_HOST
 }
 
 impl Lending<'_> {

@@ -70,6 +70,53 @@ async fn a_dripping_head_is_ended() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_chunk_line_and_trailers_are_timed_as_a_head_is() {
+    for (begun, drips, limit, seconds) in [
+        ("1;", true, "http.head_total", 60),
+        ("1;", false, "http.head_idle", 30),
+        ("0\r\nX: ", true, "http.head_total", 60),
+    ] {
+        let mut rig = Rig::new(&[]);
+        let (mut client, mut origin) = rig.asked("rest.test").await;
+        origin.send(format!("{CHUNKED}1")).await;
+        pause(29).await;
+        origin.send("\r\nx\r\n").await;
+        client.expect(format!("{CHUNKED}1\r\nx\r\n")).await;
+        pause(1000).await;
+        origin.send(begun).await;
+        let _silent = if drips {
+            drip(origin.0);
+            None
+        } else {
+            Some(origin)
+        };
+        assert_eq!(timed(client.rest()).await, (String::new(), seconds));
+        assert!(rig.supervisor.summary().to_string().contains(limit), "{limit}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_head_is_timed_too() {
+    for (drips, limit, seconds) in [(true, "http.head_total", 60), (false, "http.head_idle", 30)] {
+        let rig = Rig::new(&[]);
+        let mut client = rig.connect("rest.test").await;
+        client.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
+        pause(100).await;
+        // The header of a HEADERS frame of 256 bytes.
+        client.send(b"\0\x01\0\x01\x05\0\0\0\x01").await;
+        let (mut reader, writer) = tokio::io::split(client.0);
+        let _silent = if drips {
+            drip(writer);
+            None
+        } else {
+            Some(writer)
+        };
+        assert_eq!(timed(tokio::io::copy(&mut reader, &mut tokio::io::sink())).await.1, seconds);
+        assert!(rig.supervisor.summary().to_string().contains(limit), "{limit}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_idle_keep_alive_is_closed() {
     let mut rig = Rig::new(&[]);
     let (mut client, mut origin) = rig.asked("rest.test").await;
@@ -123,18 +170,20 @@ async fn a_stream_may_be_silent_until_the_stall_deadline() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_reader_holds_back_the_origin() {
-    let mut rig = Rig::new(&[]);
-    let (_deaf, mut origin) = rig.asked("rest.test").await;
-    origin.send("HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n").await;
-    let mut taken = 0;
-    let flood = async {
-        while let Ok(length) = origin.0.write(&[0; 4096]).await {
-            taken += length;
-        }
-    };
-    assert_eq!(timed(flood).await.1, 1800);
-    assert!(taken <= 2 * PIPE + 2 * 64 * 1024, "{taken} bytes fit between the origin and the client");
-    assert_eq!(rig.reading("memory.streams").in_use, 0);
+    for framing in ["Content-Length: 999999999\r\n\r\n", "Transfer-Encoding: chunked\r\n\r\nfffffff\r\n"] {
+        let mut rig = Rig::new(&[]);
+        let (_deaf, mut origin) = rig.asked("rest.test").await;
+        origin.send(format!("HTTP/1.1 200 OK\r\n{framing}")).await;
+        let mut taken = 0;
+        let flood = async {
+            while let Ok(length) = origin.0.write(&[0; 4096]).await {
+                taken += length;
+            }
+        };
+        assert_eq!(timed(flood).await.1, 1800);
+        assert!(taken <= 2 * PIPE + 2 * 64 * 1024, "{taken} bytes fit between the origin and the client");
+        assert_eq!(rig.reading("memory.streams").in_use, 0);
+    }
 }
 
 #[tokio::test(start_paused = true)]

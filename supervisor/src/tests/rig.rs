@@ -14,7 +14,7 @@ use weir_limits::{Buffers, Layer, Limit, Limits, Reading, Settings};
 use weir_net::{Answer, Ca, Dial, Lookup, Network, NetworkConfig, Pending, Wire};
 use weir_policy::Policy;
 
-use crate::listen::{Door, serve};
+use crate::listen::{Door, spawn};
 use crate::{Ends, Generation, Parts, Supervisor};
 
 /// What each direction of an in-memory connection holds, like a socket's buffer.
@@ -107,7 +107,7 @@ impl Rig {
         let ((near, far), shared) = (duplex(PIPE), Arc::clone(&self.supervisor.0));
         let ends = Ends { client: "127.0.0.1:1".parse().unwrap(), server: "127.0.0.1:2".parse().unwrap() };
         let wire = Wire::new(near, &shared.buffers);
-        tokio::spawn(serve(shared, wire, ends, door));
+        spawn(&shared, wire, (ends, None), door);
         Peer(BufReader::new(far))
     }
 

@@ -1,0 +1,102 @@
+//! `weir policy`.
+
+mod confirm;
+mod explain;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use self::explain::Explain;
+use super::fleet;
+use crate::config::policy::load;
+use crate::config::{Config, middleware};
+use crate::{Failure, print};
+
+const BAD_INPUT: u8 = 2;
+
+#[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  weir policy check policy.yaml")]
+pub(crate) enum Command {
+    /// Check policy files, and say what is wrong with them and where
+    #[command(after_help = "\
+Exits with 0 if every file is valid, and 1 if not.
+
+Example:
+  weir policy check --strict policy.yaml")]
+    Check(Check),
+    /// Show what a policy decides for one request, and which rule decides it, without any traffic
+    #[command(after_help = "\
+Exits with 0 if the request would go on, 1 if it would be refused, and 2 on bad input.
+
+Example:
+  weir policy explain --policy policy.yaml --binary /usr/bin/curl \\
+      POST https://api.github.com/repos/octocat/hello-world/issues")]
+    Explain(Explain),
+    /// Review and accept a change to a file that a running sandbox could have written
+    Confirm(confirm::Args),
+    #[command(flatten)]
+    Fleet(fleet::revisions::Command),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Check {
+    /// The operator file, whose limits and middleware a policy must keep to
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Count warnings as errors
+    #[arg(long)]
+    strict: bool,
+    /// The policy files
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+pub(crate) fn run(command: Command) -> ExitCode {
+    let (outcome, on_failure) = match command {
+        Command::Check(check) => (check.run(), ExitCode::FAILURE),
+        Command::Explain(explain) => (explain.run(), ExitCode::from(BAD_INPUT)),
+        Command::Confirm(confirm) => (confirm.run(), ExitCode::FAILURE),
+        Command::Fleet(command) => {
+            (fleet::run(async |remote| command.run(remote).await).map(|_| true), ExitCode::FAILURE)
+        }
+    };
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(failure) => {
+            failure.report();
+            on_failure
+        }
+    }
+}
+
+impl Check {
+    fn run(self) -> Result<bool, Failure> {
+        let config = Config::load(self.config.as_deref())?;
+        let mut all_valid = true;
+        for path in &self.files {
+            let file = path.display();
+            let warnings = load(Some(path), &config.settings).and_then(|mut policy| {
+                let unattached = config.providers.check_policy(path, &mut policy, self.config.is_some())?;
+                Ok(policy.warnings().len()
+                    + unattached
+                    + middleware::check_entries(&policy, &config, self.config.is_some())?)
+            });
+            let checked = warnings.and_then(|warnings| match warnings {
+                0 => Ok(String::new()),
+                _ if self.strict => Err(Failure::new(format!("{file} has warnings, which --strict counts as errors"))),
+                1 => Ok(", with 1 warning".to_owned()),
+                count => Ok(format!(", with {count} warnings")),
+            });
+            match checked {
+                Ok(warnings) => print(io::stdout(), &format!("{file}: valid{warnings}\n")),
+                Err(failure) => {
+                    failure.report();
+                    all_valid = false;
+                }
+            }
+        }
+        Ok(all_valid)
+    }
+}

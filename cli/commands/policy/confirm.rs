@@ -1,0 +1,66 @@
+//! `weir policy confirm`: a person looks at a change that a sandbox could have made, and accepts it.
+
+use std::io::{self, BufRead, IsTerminal};
+use std::path::PathBuf;
+
+use weir_text::Plain;
+
+use crate::trusted::{self, Record};
+use crate::{Failure, print};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+An editor that saves by renaming leaves the new file writable for a moment to a sandbox that shares its folder.
+Such a change applies only once it has been confirmed. Exits with 1 if it is not.
+
+Example:
+  weir policy confirm policy.yaml")]
+pub(crate) struct Args {
+    /// Print the difference, and accept it without asking
+    #[arg(long, short)]
+    yes: bool,
+    /// A policy, an operator file, or a file that the operator file names
+    #[arg(value_name = "FILE")]
+    file: PathBuf,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<bool, Failure> {
+        self.confirm().map_err(Failure::to(format!("confirm {}", self.file.display())))
+    }
+
+    fn confirm(&self) -> io::Result<bool> {
+        let (name, (_, now)) = (self.file.display(), trusted::unverified(&self.file)?);
+        let doubted = Record::find(&self.file)?.filter(|record| record.read(&self.file).is_err());
+        let Some(before) = doubted.map(|record| record.approved()) else {
+            print(io::stdout(), &format!("{name}: nothing to confirm\n"));
+            return Ok(true);
+        };
+        print(io::stdout(), &difference(&before, &now));
+        if !self.yes && !agreed()? {
+            return Ok(false);
+        }
+        // What was shown is what is accepted, whatever the file holds by now.
+        Record::find(&self.file)?.map_or(Ok(()), |record| record.confirm(&now))?;
+        print(io::stdout(), &format!("{name}: confirmed\n"));
+        Ok(true)
+    }
+}
+
+fn agreed() -> io::Result<bool> {
+    if !io::stdin().is_terminal() {
+        return Err(io::Error::other("there is no terminal to ask on; --yes accepts the change above"));
+    }
+    print(io::stdout(), "Accept this change? [y/N] ");
+    let answer = io::stdin().lock().lines().next().transpose()?.unwrap_or_default();
+    Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
+}
+
+fn difference(before: &[u8], now: &[u8]) -> String {
+    let [before, now] = [before, now].map(|bytes| match weir_policy::decode("", bytes) {
+        Ok(text) => text.to_string(),
+        Err(_) => String::from_utf8_lossy(bytes).into_owned(),
+    });
+    let lines = similar::TextDiff::from_lines(&before, &now).unified_diff().to_string();
+    lines.split_terminator('\n').map(|line| format!("{}\n", Plain(line))).collect()
+}

@@ -1,0 +1,152 @@
+//! `weir proxy`: the supervisor alone, for a workload that something else confines.
+
+mod capture;
+
+use std::fs::{self, DirBuilder};
+use std::net::{SocketAddr, SocketAddrV4};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use tokio::signal::unix::SignalKind;
+use weir_credentials::read_secret_file;
+use weir_limits::Limits;
+use weir_limits::credentials::SECRET_BYTES;
+use weir_supervisor::Callers;
+
+use self::capture::Capture;
+use crate::config::Config;
+use crate::places::state_dir;
+use crate::runtime::{catch, if_any, listen};
+use crate::supervisor::assemble::{Assembly, Options};
+use crate::supervisor::environment;
+use crate::supervisor::inputs::Inputs;
+use crate::supervisor::joining::Naming;
+use crate::{Failure, note};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  weir proxy --policy policy.yaml --listen 127.0.0.1:3128 --state-dir state &
+  curl --proxy 127.0.0.1:3128 --cacert state/ca.pem https://api.github.com/zen")]
+pub(crate) struct Args {
+    /// The policy. With WEIR_GATEWAY set it may be left out, and serves only until the gateway has one
+    #[arg(long, value_name = "FILE", required = crate::places::gateway_file().is_none())]
+    policy: Option<PathBuf>,
+    /// Serve CONNECT and absolute-form requests on this address, such as 127.0.0.1:3128
+    #[arg(long, value_name = "ADDR")]
+    listen: SocketAddr,
+    /// Write ca.pem, which clients must trust, and the placeholders in env, here [default: $WEIR_STATE_DIR, else the XDG state directory]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Also serve DNS, and connections that a firewall redirects, on this IPv4 address. The CA then outlives a restart
+    #[arg(long, value_name = "ADDR")]
+    capture: Option<SocketAddrV4>,
+    /// Write ca.pem and env here instead, so that a workload can be given them without the state directory
+    #[arg(long, value_name = "DIR")]
+    share_dir: Option<PathBuf>,
+    #[arg(long, value_name = "PROFILE", help = super::PROVIDER)]
+    provider: Vec<String>,
+    /// Serve only clients that give the token in this file as their proxy password
+    #[arg(long, value_name = "FILE")]
+    client_token_file: Option<PathBuf>,
+    /// Lend credentials to every client that reaches an address beyond loopback
+    #[arg(long, conflicts_with = "client_token_file")]
+    allow_any_client: bool,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    naming: Naming,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        let (policy, config, opened) =
+            (self.policy.as_ref().into(), self.options.config.clone(), self.provider.clone());
+        let mut inputs = Inputs { policy, config, opened, ..Inputs::default() };
+        self.naming.lasting(self.capture.is_some()).join(None, self.state_dir.as_deref(), &mut inputs)?;
+        let loaded = inputs.load()?;
+        let (token, placeholders) = (self.client_token(&loaded.config)?, environment::file(&loaded.config.credentials));
+        let mut assembly = Assembly::new(&self.options, loaded)?;
+        // Before ca.pem is replaced, which would break a proxy that already has this port.
+        let socket = assembly.bind(self.listen)?;
+        let state = self.state_dir.clone().map_or_else(state_dir, Ok)?;
+        let capture = self.capture.map(|address| Capture::bind(address, &state, &mut assembly)).transpose()?;
+        let ca = capture.as_ref().map_or_else(|| assembly.new_ca(), |capture| capture.ca(&assembly.limits))?;
+        assembly.around.state_dir.clone_from(&self.state_dir);
+        assembly.around.resolve = Some(Box::new(|path| path.canonicalize().ok()));
+        (assembly.around.is_sidecar, assembly.around.may_not_lend) = (true, self.may_not_lend());
+        let shared = self.share_dir.as_ref().unwrap_or(&state);
+        let trust = if capture.is_some() { capture::share_trust(shared, &ca)? } else { String::new() };
+        let (ca_file, variables) = (shared.join("ca.pem"), placeholders + &trust);
+        if !variables.is_empty() {
+            publish(&shared.join("env"), &variables)?;
+        }
+        publish(&ca_file, &ca.certificate_pem())?;
+
+        let callers =
+            || Callers::on_this_host().map_err(Failure::to("identify callers (see `binaries` under [identity])"));
+        assembly.run(ca, callers, async |supervisor, admin| {
+            let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+            token.into_iter().for_each(|token| supervisor.require_client_token(token));
+            let captured = capture.map(|capture| capture.start(supervisor)).transpose()?;
+            let listener = listen(socket)?;
+            admin.inspect(|address| note(format_args!("admin on {address}")));
+            let address = listener.local_addr().unwrap_or(self.listen);
+            note(format_args!("listening on {address}; clients must trust {}", ca_file.display()));
+            // The listeners close with this statement, so that nothing new comes in during the drain.
+            tokio::select! {
+                never = supervisor.serve_proxy(listener) => never,
+                never = if_any(captured) => match never {},
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => return Ok(ExitCode::SUCCESS),
+            }
+            tokio::select! {
+                drained = supervisor.drain() => if let Err(limit) = drained {
+                    note(format_args!("closing the connections that are still open: {limit}"));
+                },
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            Ok(ExitCode::SUCCESS)
+        })
+    }
+
+    /// Whoever reaches the proxy can use its secrets, so beyond loopback that must be limited, or meant.
+    fn may_not_lend(&self) -> bool {
+        let is_guarded = self.listen.ip().to_canonical().is_loopback() || self.client_token_file.is_some();
+        !self.allow_any_client && (!is_guarded || self.open_capture().is_some())
+    }
+
+    /// A captured client does not know that it has a proxy, and so shows no token.
+    fn open_capture(&self) -> Option<SocketAddrV4> {
+        self.capture.filter(|address| !address.ip().is_loopback() && !self.allow_any_client)
+    }
+
+    fn client_token(&self, config: &Config) -> Result<Option<String>, Failure> {
+        if let Some(address) = self.open_capture().filter(|_| config.credentials.lends()) {
+            return Err(Failure::new(format!(
+                "anyone who reaches {address} could use the credentials; capture on loopback, or pass --allow-any-client"
+            )));
+        }
+        match &self.client_token_file {
+            Some(file) => read_secret_file(file, SECRET_BYTES, &Limits::new(&config.settings))
+                .map(Some)
+                .map_err(Failure::to(format!("read the client token {}", file.display()))),
+            None if config.credentials.lends() && self.may_not_lend() => Err(Failure::new(format!(
+                "anyone who reaches {} could use the credentials; listen on loopback, or pass --client-token-file \
+                 or --allow-any-client",
+                self.listen
+            ))),
+            None => Ok(None),
+        }
+    }
+}
+
+/// Whoever waits for the file never sees half of it.
+fn publish(file: &Path, text: &str) -> Result<(), Failure> {
+    let draft = file.with_extension(format!("{}.tmp", std::process::id()));
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(Path::new(".")));
+    let written = made.and_then(|()| fs::write(&draft, text)).and_then(|()| fs::rename(&draft, file));
+    written.map_err(Failure::to(format!("write {}", file.display())))
+}

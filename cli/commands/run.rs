@@ -1,0 +1,184 @@
+//! `weir run`: a command in a sandbox, with a supervisor of its own.
+
+mod agents;
+mod ask;
+mod guide;
+mod learn;
+mod ports;
+mod vm;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use weir_backend::Kind;
+use weir_credentials::INFERENCE_HOST;
+use weir_limits::Limits;
+use weir_policy::Allow;
+use weir_sandbox::{HeadStart, Home, Plan, Resources, Review, Spec};
+use weir_supervisor::Supervisor;
+
+use self::agents::Agents;
+use self::guide::Guide;
+use self::ports::{Ports, Published};
+use crate::supervisor::assemble::{Assembly, Options};
+use crate::supervisor::inputs::{Inputs, Loaded};
+use crate::supervisor::joining::Naming;
+use crate::supervisor::{confine, environment};
+use crate::{Failure, note, print};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Exits with the command's status: 125 if weir itself fails, 126 if the command can't be run, 127 if it isn't found.
+
+Examples:
+  weir run --provider claude-code -- claude
+  weir run --allow api.github.com -- curl https://api.github.com/zen
+  weir run --provider github -- gh pr list")]
+pub(crate) struct Args {
+    /// The policy. Without one, only what --allow names can be reached
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow: Vec<Allow>,
+    #[arg(long, value_name = "PROFILE", help = super::PROVIDER)]
+    provider: Vec<String>,
+    #[command(flatten)]
+    ports: Ports,
+    /// Let through what no rule allows, and then write the least policy that allows the run to this file
+    #[arg(long, value_name = "OUT", conflicts_with = "ask")]
+    learn: Option<PathBuf>,
+    /// Hold each request that no rule allows, and ask you: here, or with `weir top` or `weir answer`
+    #[arg(long)]
+    ask: bool,
+    /// Pass a variable in, or set one
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// Let the command read a path
+    #[arg(long, value_name = "PATH")]
+    ro: Vec<PathBuf>,
+    /// Let the command read and write a path
+    #[arg(long, value_name = "PATH")]
+    rw: Vec<PathBuf>,
+    /// Use this directory as the home [default: one for each project, under the state directory]
+    #[arg(long, value_name = "DIR")]
+    home: Option<PathBuf>,
+    /// Use a home that is gone when the command ends
+    #[arg(long, conflicts_with = "home")]
+    ephemeral: bool,
+    /// What confines it: native, or vm for a kernel of its own
+    #[arg(long, default_value_t)]
+    backend: Kind,
+    /// The image of a VM [default: default]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// Print the mounts, variables and hosts, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    naming: Naming,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        let early = (self.backend == Kind::Native && !self.dry_run).then(HeadStart::take).unwrap_or_default();
+        let mut inputs = Inputs {
+            policy: self.policy.as_ref().into(),
+            config: self.options.config.clone(),
+            allow: self.allow.iter().cloned().chain(self.ports.allows()).collect(),
+            opened: self.provider.clone(),
+            ..Inputs::default()
+        };
+        self.naming.join(Some(self.backend), None, &mut inputs)?;
+        let loaded = inputs.load()?;
+        environment::check_command(&loaded.config, &self.command)?;
+        let (spec, settings) = (self.spec(&loaded)?, loaded.policy.settings());
+        match self.backend {
+            Kind::Vm => return vm::run(&self, spec, loaded),
+            Kind::Native if self.image.is_some() => return Err(Failure::new("--image needs --backend vm")),
+            Kind::Native => {}
+        }
+        let plan = Plan::new(spec).map_err(Failure::new)?;
+        let mut plan = plan.bounded(Resources::asked(settings), None);
+        let review = Review::of(&mut plan, &Limits::new(settings));
+        if self.dry_run {
+            return Ok(describe(&plan, &loaded));
+        }
+        let (assembly, published, escort) = self.prepare(loaded, review)?;
+        confine::run((plan, early), assembly, async |supervisor, sandbox| {
+            escort.beside(supervisor, published.run(supervisor, sandbox)).await
+        })
+    }
+
+    /// All that comes before a sandbox of either kind starts.
+    fn prepare(&self, loaded: Loaded, mut review: Option<Review>) -> Result<(Assembly, Published, Escort), Failure> {
+        let guide = Guide::prepare(self.learn.as_deref(), self.ask, self.backend == Kind::Native)?;
+        let agents = Agents::of(&loaded.config, &self.command);
+        // A policy of the user's may have its own way to a model.
+        let hint = agents::hint(&self.command)
+            .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
+        hint.iter().for_each(note);
+        let mut assembly = Assembly::new(&self.options, loaded)?;
+        let published = self.ports.bind(&mut assembly)?;
+        review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
+        Ok((assembly, published, Escort { guide, agents, hint, review }))
+    }
+
+    fn spec(&self, loaded: &Loaded) -> Result<Spec, Failure> {
+        Ok(Spec {
+            command: self.command.clone(),
+            env: environment::variables(&loaded.config, &self.env)?,
+            files: Agents::of(&loaded.config, &self.command).files(),
+            host_ports: self.ports.allow_host_port.clone(),
+            publishes: self.ports.publishes(),
+            read_only: self.ro.clone(),
+            read_write: self.rw.clone(),
+            home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },
+            ..confine::spec(loaded, self.policy.iter().chain(&self.options.audit_log))?
+        })
+    }
+}
+
+/// What goes on around the command, and what is said after it.
+struct Escort {
+    guide: Guide,
+    agents: Agents,
+    hint: Option<String>,
+    review: Option<Review>,
+}
+
+impl Escort {
+    /// `command` returns only once nothing of the sandbox's can change a file any more.
+    async fn beside(
+        self,
+        supervisor: &Supervisor,
+        command: impl Future<Output = Result<u8, Failure>>,
+    ) -> Result<ExitCode, Failure> {
+        let Self { guide, agents, hint, review } = self;
+        agents.begin(supervisor.summary());
+        let status = guide.beside(supervisor, command).await;
+        review.into_iter().for_each(|review| review.finish(io::stderr()));
+        supervisor.settle().await;
+        print(io::stderr(), &supervisor.summary().to_string());
+        // The agent has drawn over it.
+        hint.iter().filter(|_| io::stdout().is_terminal()).for_each(note);
+        guide.finish(supervisor)?;
+        status.map(ExitCode::from)
+    }
+}
+
+/// What `--dry-run` prints.
+fn describe(sandbox: &impl Display, Loaded { config, policy, .. }: &Loaded) -> ExitCode {
+    let local = config.credentials.has_routes().then(|| format!("{INFERENCE_HOST}:443"));
+    let hosts: String = policy.destinations().into_iter().chain(local).map(|host| format!("  {host}\n")).collect();
+    print(io::stdout(), &format!("{sandbox}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,124 @@
+//! Results, for people and as JSON.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+use weir_backend::{Bash, Ending, EntryKind, Listing, Python, Summary, Text};
+use weir_limits::backend::{LISTING_ENTRIES, OUTPUT_BYTES};
+
+use crate::output::{age, emit, untrusted};
+use crate::{note, print};
+
+/// As `timeout` has it.
+const TIMED_OUT: u8 = 124;
+
+pub(super) fn sandboxes(all: &[Summary], as_json: bool) {
+    if as_json {
+        let row = |one: &Summary| {
+            json!({
+                "id": one.id,
+                "backend": one.spec.backend,
+                "state": one.state.to_string(),
+                "created": one.created.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
+                "tags": one.spec.tags,
+                "pid": one.pid,
+            })
+        };
+        return emit(&all.iter().map(row).collect());
+    }
+    let mut table = format!("{:14}{:9}{:11}{:6}TAGS\n", "ID", "BACKEND", "STATE", "AGE");
+    for Summary { id, state, created, spec, .. } in all {
+        let tags: Vec<_> = spec.tags.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let row = format!("{id:14}{:9}{state:11}{:6}{}", spec.backend, age(*created), tags.join(" ").escape_debug());
+        table += row.trim_end();
+        table += "\n";
+    }
+    print(io::stdout(), &table);
+}
+
+/// Gives the exit status.
+pub(super) fn python(result: &Python, as_json: bool) -> u8 {
+    if as_json {
+        let [value, traceback] = [&result.value, &result.traceback].map(Option::as_ref);
+        let texts = [("stdout", Some(&result.stdout)), ("stderr", Some(&result.stderr))];
+        let fields = json!({ "ending": name(result.ending), "restarted": result.restarted });
+        emit(&with_texts(fields, texts.into_iter().chain([("value", value), ("traceback", traceback)])));
+    } else {
+        text(io::stdout(), "standard output", &result.stdout);
+        text(io::stderr(), "standard error", &result.stderr);
+        if let Some(value) = &result.value {
+            let apart = if result.stdout.text.is_empty() || result.stdout.text.ends_with('\n') { "" } else { "\n" };
+            text(io::stdout(), "the value", &Text { text: format!("{apart}{}\n", value.text), cut: value.cut });
+        }
+        result.traceback.iter().for_each(|traceback| text(io::stderr(), "the traceback", traceback));
+        result.notices().for_each(note);
+    }
+    match result.ending {
+        Ending::Finished => result.traceback.is_some().into(),
+        Ending::Died => 1,
+        _ => TIMED_OUT,
+    }
+}
+
+/// Gives the exit status.
+pub(super) fn bash(result: &Bash, as_json: bool) -> u8 {
+    if as_json {
+        let fields = json!({ "ending": name(result.ending), "status": result.status });
+        emit(&with_texts(fields, [("stdout", Some(&result.stdout)), ("stderr", Some(&result.stderr))].into_iter()));
+    } else {
+        text(io::stdout(), "standard output", &result.stdout);
+        text(io::stderr(), "standard error", &result.stderr);
+        if result.ending != Ending::Finished {
+            note(format_args!("the script timed out, and was {}", name(result.ending)));
+        }
+    }
+    if result.ending == Ending::Finished { result.status } else { TIMED_OUT }
+}
+
+pub(super) fn listing(listing: &Listing, as_json: bool) {
+    let entries = listing.entries.iter().map(|entry| {
+        let kind = match entry.kind {
+            EntryKind::File => "file",
+            EntryKind::Directory => "directory",
+            EntryKind::Link => "link",
+            EntryKind::Other => "other",
+        };
+        (&entry.name, kind, entry.size)
+    });
+    if as_json {
+        let entries: Value =
+            entries.map(|(name, kind, size)| json!({"name": name, "kind": kind, "size": size})).collect();
+        return emit(&json!({ "entries": entries, "cut": listing.cut }));
+    }
+    let lines = entries.map(|(name, kind, size)| format!("{kind:9} {size:>12} {}\n", name.escape_debug()));
+    print(io::stdout(), &lines.collect::<String>());
+    if listing.cut > 0 {
+        note(format_args!("{} more names were left out ({})", listing.cut, LISTING_ENTRIES.id()));
+    }
+}
+
+fn text(to: impl Write + IsTerminal, what: &str, text: &Text) {
+    let _ = untrusted(to, text.text.as_bytes());
+    if text.cut > 0 {
+        note(format_args!("{} bytes were cut from the end of {what} ({})", text.cut, OUTPUT_BYTES.id()));
+    }
+}
+
+fn with_texts<'a>(mut fields: Value, texts: impl Iterator<Item = (&'static str, Option<&'a Text>)>) -> Value {
+    for (name, text) in texts {
+        fields[name] = json!(text.map(|text| &text.text));
+        fields["cut"][name] = json!(text.map_or(0, |text| text.cut));
+    }
+    fields
+}
+
+fn name(ending: Ending) -> &'static str {
+    match ending {
+        Ending::Finished => "finished",
+        Ending::Interrupted => "interrupted",
+        Ending::Killed => "killed",
+        Ending::Died => "died",
+        Ending::NotStarted => "not_started",
+    }
+}

@@ -1,0 +1,88 @@
+//! Joining a policy's `network_middlewares` to the operator's registrations.
+
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use weir_l7::Host;
+use weir_limits::Limits;
+use weir_middleware::{EntryError, Environment, Registration, Registry, Setback, SigningKey, Tcp};
+use weir_policy::Policy;
+
+use crate::config::Config;
+use crate::places::state_dir;
+use crate::{Failure, print};
+
+/// The supervisor on whose behalf services are called.
+pub(crate) struct Caller<'a> {
+    pub(crate) limits: &'a Limits,
+    pub(crate) id: &'a str,
+    /// Where the signing key is, if not in the usual place.
+    pub(crate) state_dir: Option<&'a Path>,
+}
+
+impl Caller<'_> {
+    pub(crate) fn environment(&self, config: &Config, signs: bool) -> Result<Environment, Failure> {
+        Ok(Environment {
+            limits: self.limits.clone(),
+            sandbox: self.id.into(),
+            key: signs.then(|| signing_key(self.state_dir)).transpose()?.map(Arc::new),
+            connect: Arc::new(Tcp(config.pins.clone())),
+        })
+    }
+}
+
+/// The policy's stages. A service that is down gets a warning, and one that disagrees with the files is an error.
+pub(crate) async fn registry(policy: &Policy, config: &Config, caller: &Caller<'_>) -> Result<Registry, Failure> {
+    let used = |service: &Registration| policy.middlewares().iter().any(|entry| entry.middleware == service.name());
+    let signs = config.middleware.iter().any(|service| service.is_authenticated() && used(service));
+    let registry = Registry::new(policy, &config.middleware, &caller.environment(config, signs)?);
+    let registry = registry.map_err(|errors| refuse(policy, &errors))?;
+
+    let (mistakes, absent): (Vec<_>, Vec<_>) = registry.prepare().await.into_iter().partition(Setback::is_mistake);
+    let said = |Setback { entry, fault }: &Setback<'_>| format!("middleware {:?}: {fault}", entry.middleware);
+    if !mistakes.is_empty() {
+        let cause = |mistake| format!("{}; `weir middleware check` says more", said(mistake));
+        return Err(Failure::lines(mistakes.iter().map(|one| at(policy, one.entry.line, "error", cause(one)))));
+    }
+    for setback in &absent {
+        let fate = if setback.entry.fail_open { "goes on uninspected" } else { "is refused" };
+        warn(policy, setback.entry.line, format_args!("{}; until it answers, its traffic {fate}", said(setback)));
+    }
+    Ok(registry)
+}
+
+/// Binds the entries without calling anything, and gives the number of warnings. Unless the operator file `is_final`,
+/// another could register a name that it lacks.
+pub(crate) fn check_entries(policy: &Policy, config: &Config, is_final: bool) -> Result<usize, Failure> {
+    let caller = Caller { limits: &Limits::new(policy.settings()), id: "", state_dir: None };
+    let errors = Registry::new(policy, &config.middleware, &caller.environment(config, false)?).err();
+    let (open, errors): (Vec<_>, Vec<_>) = errors.into_iter().flatten().partition(|one| one.unregistered && !is_final);
+    open.iter().for_each(|entry| warn(policy, entry.line, &entry.cause));
+    if errors.is_empty() { Ok(open.len()) } else { Err(refuse(policy, &errors)) }
+}
+
+/// What `weir policy explain`, which runs no stage, says of them.
+pub(crate) fn explain(policy: &Policy, host: &Host) -> Option<String> {
+    let stages = policy.middlewares().iter().filter(|entry| entry.selects(host));
+    let keys: Vec<_> = stages.map(|entry| format!("`{}`", entry.key.escape_debug())).collect();
+    (!keys.is_empty()).then(|| format!("middleware may still change or refuse it: {}", keys.join(", then ")))
+}
+
+pub(crate) fn signing_key(named: Option<&Path>) -> Result<SigningKey, Failure> {
+    let dir = named.map_or_else(state_dir, |dir| Ok(dir.to_owned()))?;
+    SigningKey::open(&dir).map_err(Failure::to(format!("use the signing key in {}", dir.display())))
+}
+
+fn refuse(policy: &Policy, errors: &[EntryError]) -> Failure {
+    Failure::lines(errors.iter().map(|error| at(policy, error.line, "error", &error.cause)))
+}
+
+fn warn(policy: &Policy, line: u32, cause: impl Display) {
+    print(io::stderr(), &(at(policy, line, "warning", cause) + "\n"));
+}
+
+fn at(policy: &Policy, line: u32, level: &str, cause: impl Display) -> String {
+    format!("{}:{line}: {level}: {cause}", policy.file().escape_debug())
+}

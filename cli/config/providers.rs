@@ -1,0 +1,72 @@
+//! Joining the operator's providers, `--provider` and the policy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use weir_credentials::{Credentials, InferenceConfig, ProviderConfig, Setup};
+use weir_limits::Limits;
+use weir_policy::Policy;
+
+use crate::config::Config;
+use crate::places::state_dir;
+use crate::runtime::runtime;
+use crate::{Failure, print};
+
+/// What the operator file says about credentials. No secret is in it.
+#[derive(Default)]
+pub(crate) struct Providers {
+    pub(crate) listed: Vec<ProviderConfig>,
+    pub(crate) inference: InferenceConfig,
+    /// What its paths are relative to.
+    pub(crate) directory: PathBuf,
+}
+
+impl Config {
+    /// Reads every secret into `self.credentials`, and opens in `policy` the endpoints of those that `--provider` names.
+    pub(crate) fn attach(&mut self, opened: &[String], policy: &mut Policy) -> Result<(), Failure> {
+        let Providers { listed, inference, .. } = &self.providers;
+        if listed.is_empty() && inference.is_empty() && opened.is_empty() {
+            return self.providers.check(opened, policy);
+        }
+        self.credentials = runtime()?.block_on(self.providers.read(opened, policy))?;
+        Ok(())
+    }
+}
+
+impl Providers {
+    /// Reads every profile and secret, and prints the warnings.
+    pub(crate) async fn read(&self, opened: &[String], policy: &mut Policy) -> Result<Credentials, Failure> {
+        let (limits, state) = (Limits::new(policy.settings()), state_dir().ok());
+        let setup = self.setup(opened, &limits, state.as_deref());
+        let credentials = Credentials::load(&setup, policy).await.map_err(Failure::new)?;
+        credentials.warnings().iter().for_each(|warning| print(io::stderr(), &format!("{warning}\n")));
+        Ok(credentials)
+    }
+
+    /// As [`Providers::read`], as far as that needs no secret.
+    pub(crate) fn check(&self, opened: &[String], policy: &mut Policy) -> Result<(), Failure> {
+        let limits = Limits::new(policy.settings());
+        Credentials::check(&self.setup(opened, &limits, None), policy).map_err(Failure::new)
+    }
+
+    /// For `weir policy check`: gives the number of warnings. Unless the operator file is `final`, another could
+    /// attach a provider that it lacks.
+    pub(crate) fn check_policy(&self, file: &Path, policy: &mut Policy, is_final: bool) -> Result<usize, Failure> {
+        if is_final {
+            return self.check(&[], policy).map(|()| 0);
+        }
+        let mut unsettled = policy.credential_bindings();
+        unsettled.retain(|(name, ..)| !self.listed.iter().any(|provider| provider.name() == name));
+        for (name, _, source) in &unsettled {
+            let place = format!("{}:{}", file.display(), source.line.unwrap_or_default());
+            print(io::stderr(), &format!("{place}: warning: the operator file must attach the provider {name:?}\n"));
+        }
+        Ok(unsettled.len())
+    }
+
+    fn setup<'a>(&'a self, opened: &'a [String], limits: &'a Limits, state_dir: Option<&'a Path>) -> Setup<'a> {
+        let Self { listed, inference, directory } = self;
+        let environment = &|name: &str| std::env::var_os(name);
+        Setup { providers: listed, opened, inference, directory, state_dir, environment, limits }
+    }
+}

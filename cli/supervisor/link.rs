@@ -1,0 +1,73 @@
+//! The thread that runs a supervisor's link to its gateway.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use tokio::runtime::Handle;
+use weir_audit::LogFile;
+use weir_gateway::{Link, Revision};
+use weir_limits::Limits;
+
+use super::membership::{Membership, name};
+use super::reload::Reloader;
+use crate::runtime::runtime;
+use crate::{Failure, note};
+
+/// A link that its own thread runs, so that nothing it does can hold up a request.
+pub(super) struct Linked {
+    membership: Arc<Membership>,
+    thread: JoinHandle<bool>,
+}
+
+/// Where audit records go: to the gateway, and to the file if there is one.
+pub(super) struct Tee(pub(super) Arc<Link>, pub(super) Option<LogFile>);
+
+impl Linked {
+    /// Revisions are put in force on `main`, the supervisor's runtime.
+    pub(super) fn start(membership: Arc<Membership>, reloader: &Reloader, main: Handle) -> Result<Self, Failure> {
+        let (own, link, reloader) = (runtime()?, membership.link(&Limits::default())?, reloader.clone());
+        let advisor = Arc::clone(reloader.supervisor().advisor());
+        let apply = async move |revision: &Revision| {
+            let (reloader, name, text) = (reloader.clone(), name(revision), revision.text.clone());
+            match main.spawn(async move { reloader.replace(&name, text).await }).await {
+                Ok(outcome) => outcome,
+                Err(error) if error.is_panic() => Err("weir failed while loading it".into()),
+                // The supervisor is exiting, which is no fault of the revision's.
+                Err(_) => std::future::pending().await,
+            }
+        };
+        let run = move || {
+            let complete = own.block_on(async {
+                let mut main = std::pin::pin!(link.run(apply, |text| note(text)));
+                tokio::select! {
+                    complete = &mut main => complete,
+                    () = link.offer(&advisor) => main.await,
+                }
+            });
+            own.shutdown_background();
+            complete
+        };
+        let thread = std::thread::Builder::new().name("gateway".into()).spawn(run);
+        Ok(Self { membership, thread: thread.map_err(Failure::to("start the link to the gateway"))? })
+    }
+
+    /// Sends what is left, for at most `link.final_flush`.
+    pub(super) fn finish(self) {
+        self.membership.close();
+        if !self.thread.join().unwrap_or(false) {
+            note("the gateway may have missed this sandbox's last records and status");
+        }
+    }
+}
+
+impl Write for Tee {
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        self.0.log(lines);
+        self.1.iter_mut().try_for_each(|file| file.write_all(lines)).map(|()| lines.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.1.iter_mut().try_for_each(Write::flush)
+    }
+}

@@ -1,0 +1,73 @@
+//! A supervisor's place in a fleet.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use weir_gateway::proto::State;
+use weir_gateway::{Link, Member, Revision};
+use weir_limits::Limits;
+
+use crate::Failure;
+use crate::runtime::runtime;
+
+/// If this is dropped before its link has run, the gateway is told that the sandbox did not start.
+pub(crate) struct Membership {
+    /// Its name at the gateway, if that was drawn at random, and so can be its id too.
+    pub(super) drawn_name: Option<String>,
+    gateway: PathBuf,
+    unlinked: Mutex<Option<Member>>,
+    link: OnceLock<Arc<Link>>,
+    farewell: Farewell,
+}
+
+/// How the sandbox stands once its supervisor has gone.
+pub(super) type Farewell = Box<dyn Fn() -> State + Send + Sync>;
+
+/// What messages call a revision.
+pub(super) fn name(revision: &Revision) -> String {
+    format!("revision {}", revision.id())
+}
+
+impl Membership {
+    pub(super) fn new(member: Member, drawn_name: Option<String>, gateway: PathBuf, farewell: Farewell) -> Self {
+        Self { drawn_name, gateway, unlinked: Some(member).into(), link: OnceLock::new(), farewell }
+    }
+
+    /// The file with the token, and the store that a gateway keeps beside its own.
+    pub(super) fn secret_files(&self) -> impl Iterator<Item = PathBuf> {
+        let store = ["store.db", "store.db-wal", "store.db-shm"].map(|name| self.gateway.with_file_name(name));
+        store.into_iter().chain([self.gateway.clone()])
+    }
+
+    /// Makes the link, which takes records from now on.
+    pub(super) fn link(&self, limits: &Limits) -> Result<Arc<Link>, Failure> {
+        if let Some(member) = self.unlinked.lock().ok().and_then(|mut member| member.take()) {
+            let _ = self.link.set(Link::new(member, limits)?.into());
+        }
+        self.link.get().cloned().ok_or_else(|| Failure::new("there is no link to the gateway"))
+    }
+
+    /// For after a reload, which may have mended what a revision was refused for.
+    pub(super) fn try_again(&self) {
+        self.link.get().inspect(|link| link.try_again());
+    }
+
+    /// Has the link send what is left, with how the sandbox stands.
+    pub(super) fn close(&self) {
+        self.link.get().inspect(|link| link.close((self.farewell)()));
+    }
+
+    pub(crate) fn set_suspended(&self, suspended: bool) {
+        self.link.get().inspect(|link| link.set_state(if suspended { State::Suspended } else { State::Running }));
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if let Some(member) = self.unlinked.get_mut().ok().and_then(Option::take)
+            && let Ok(runtime) = runtime()
+        {
+            runtime.block_on(member.leave((self.farewell)()));
+        }
+    }
+}

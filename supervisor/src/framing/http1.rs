@@ -1,0 +1,179 @@
+//! HTTP/1 framing, taken off one wire and put on another.
+
+use tokio::time::Instant;
+use weir_l7::http::{
+    BodyDecoder, Fields, Framing, HttpError, Request, Response, Scanner, Step, chunk_line, last_chunk,
+};
+use weir_limits::Deadline;
+use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
+use weir_net::{Reader, Writer};
+
+use crate::body::{Frame, Reply, Sink, Source, Upload};
+use crate::refusal::Broken;
+
+/// The body that follows a head.
+pub(crate) struct Incoming<'a> {
+    reader: &'a mut Reader,
+    decoder: BodyDecoder,
+    /// What the latest frame borrowed from the reader.
+    lent: usize,
+    /// When the first wait for the rest of a chunk-size line or of the trailers began.
+    unfinished: Option<Instant>,
+}
+
+/// A body on its way to a peer.
+pub(crate) struct Outgoing<'a> {
+    writer: &'a mut Writer,
+    framing: Framing,
+    legacy: bool,
+    closes: bool,
+}
+
+/// Reads a head whose first byte has arrived, under the idle and total deadlines.
+pub(crate) async fn read_head<T>(
+    reader: &mut Reader,
+    parse: impl Fn(&mut Scanner, &[u8]) -> Result<Option<(T, usize)>, HttpError>,
+) -> Result<T, Broken> {
+    let (mut scanner, limits) = (Scanner::default(), reader.limits().clone());
+    let mut deadline = None;
+    loop {
+        if let Some((head, length)) = parse(&mut scanner, reader.bytes())? {
+            reader.consume(length);
+            return Ok(head);
+        }
+        let deadline = deadline.get_or_insert_with(|| Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
+        if !deadline.run(reader.fill()).await?? {
+            return Err(HttpError::Truncated.into());
+        }
+    }
+}
+
+impl<'a> Incoming<'a> {
+    pub(crate) fn new(reader: &'a mut Reader, framing: Framing) -> Self {
+        Self { reader, decoder: BodyDecoder::new(framing), lent: 0, unfinished: None }
+    }
+
+    /// Whether all of the body was read, so that the next byte starts a new message.
+    pub(crate) fn finish(self) -> bool {
+        self.reader.consume(self.lent);
+        self.decoder.is_done()
+    }
+}
+
+impl Source for Incoming<'_> {
+    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+        self.reader.consume(std::mem::take(&mut self.lent));
+        Ok(match self.decoder.step(self.reader.bytes(), self.reader.limits())? {
+            Step::Data(range) => {
+                (self.lent, self.unfinished) = (range.end, None);
+                Some(Frame::Data(&self.reader.bytes()[range]))
+            }
+            Step::More(used) => {
+                self.reader.consume(used);
+                None
+            }
+            Step::End(used, trailers) => {
+                self.reader.consume(used);
+                Some(Frame::End(trailers))
+            }
+        })
+    }
+
+    async fn more(&mut self) -> Result<(), Broken> {
+        let filled = if self.decoder.is_within_framing() {
+            let (limits, began) = (self.reader.limits().clone(), *self.unfinished.get_or_insert_with(Instant::now));
+            Box::pin(Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL).since(began).run(self.reader.fill())).await??
+        } else {
+            self.reader.fill().await?
+        };
+        if !filled {
+            self.decoder.closed()?;
+        }
+        Ok(())
+    }
+}
+
+impl Upload for Incoming<'_> {
+    fn chunks(&self) -> usize {
+        self.decoder.chunks()
+    }
+
+    fn is_held(&self) -> bool {
+        false
+    }
+
+    fn release(&mut self) {}
+
+    async fn departure(&mut self) -> Result<(), Broken> {
+        if self.reader.bytes().is_empty() && !self.reader.fill().await? {
+            return Ok(());
+        }
+        // The next request is here already. It stays unread, and a failed write will tell if the client goes.
+        std::future::pending().await
+    }
+}
+
+impl<'a> Outgoing<'a> {
+    /// For a body whose head has been staged.
+    pub(crate) fn new(writer: &'a mut Writer, framing: Framing) -> Self {
+        Self { writer, framing, legacy: false, closes: false }
+    }
+
+    pub(crate) fn reply(writer: &'a mut Writer, to: &Request) -> Self {
+        Self { writer, framing: Framing::None, legacy: to.legacy, closes: to.last }
+    }
+
+    /// Whether the client has been told that the connection ends here.
+    pub(crate) fn closes(&self) -> bool {
+        self.closes
+    }
+}
+
+impl Sink for Outgoing<'_> {
+    async fn data(&mut self, data: &[u8]) -> Result<(), Broken> {
+        let suffix: &[u8] = match self.framing {
+            _ if data.is_empty() => return Ok(()),
+            Framing::None => return Ok(()),
+            Framing::Chunked => {
+                chunk_line(data.len(), self.writer.staged());
+                b"\r\n"
+            }
+            Framing::Length(_) | Framing::UntilClose => b"",
+        };
+        Ok(self.writer.write(data, suffix).await?)
+    }
+
+    async fn flush(&mut self) -> Result<(), Broken> {
+        Ok(self.writer.flush().await?)
+    }
+
+    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
+        match self.framing {
+            Framing::UntilClose => return Ok(self.writer.shutdown().await?),
+            Framing::Chunked => last_chunk(trailers.as_ref(), self.writer.staged()),
+            Framing::None | Framing::Length(_) => {}
+        }
+        self.flush().await
+    }
+}
+
+impl Reply for Outgoing<'_> {
+    async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
+        if !self.legacy {
+            response.encode(Framing::None, false, self.writer.staged());
+        }
+        self.flush().await
+    }
+
+    fn head(&mut self, response: &Response) -> Result<(), Broken> {
+        // Chunks let the client tell a whole body from a cut one, which the connection's end does not.
+        self.framing = match response.framing {
+            Framing::Chunked | Framing::UntilClose if self.legacy => Framing::UntilClose,
+            Framing::UntilClose => Framing::Chunked,
+            other => other,
+        };
+        self.closes |= response.last;
+        response.encode(self.framing, self.closes, self.writer.staged());
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! A wire that gives h2 only so much in one turn of its task.
+//!
+//! h2 reads for as long as there is input, and queues each DATA frame as a slice that keeps a whole read buffer alive.
+//! Windows count neither the frames nor what came between them. So the streams get a turn to take their frames before
+//! more are read. h2 also waits without end for the rest of a head, so that wait is timed here.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::coop;
+use tokio::time::Instant;
+use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
+use weir_limits::{Deadline, Exceeded};
+use weir_net::Wire;
+
+const PREFACE: usize = 24;
+const HEADER: usize = 9;
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const CONTINUATION: u8 = 9;
+const END_HEADERS: u8 = 4;
+/// The runtime gives a task 128 units in a turn, which makes a turn 64 KiB or 64 DATA frames.
+const UNIT: usize = 512;
+const DATA_FRAME_COST: usize = 2 * UNIT;
+
+pub(crate) struct Paced {
+    wire: Wire,
+    /// What is left of the preface or of a frame's payload.
+    payload: usize,
+    /// As much of the next frame's header as has passed.
+    header: Vec<u8>,
+    /// The cost, in bytes, of what has been read and not yet paid for in units.
+    owed: usize,
+    /// Set from a head's first frame to the end of its last.
+    head: Option<Head>,
+    late: Arc<OnceLock<Exceeded>>,
+}
+
+struct Head {
+    began: Instant,
+    in_last_frame: bool,
+    /// Ends at a deadline, and is dropped whenever bytes come.
+    wait: Option<Pin<Box<dyn Future<Output = Exceeded> + Send>>>,
+}
+
+impl Paced {
+    pub(crate) fn from_client(wire: Wire) -> Self {
+        Self { payload: PREFACE, ..Self::from_server(wire) }
+    }
+
+    pub(crate) fn from_server(wire: Wire) -> Self {
+        Self { wire, payload: 0, header: Vec::with_capacity(HEADER), owed: 0, head: None, late: Arc::default() }
+    }
+
+    /// Where to find the deadline that a head missed, since h2 keeps only the text of an error.
+    pub(crate) fn late(&self) -> Arc<OnceLock<Exceeded>> {
+        Arc::clone(&self.late)
+    }
+
+    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        let Some(Head { began, wait, .. }) = &mut self.head else { return Poll::Pending };
+        let expiry = wait.get_or_insert_with(|| {
+            let (limits, began) = (self.wire.reader.limits().clone(), *began);
+            Box::pin(async move {
+                let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL).since(began);
+                let Err(late) = deadline.run(pending::<Infallible>()).await;
+                late
+            })
+        });
+        let _ = self.late.set(ready!(expiry.as_mut().poll(cx)));
+        *wait = None;
+        Poll::Ready(io::ErrorKind::TimedOut.into())
+    }
+
+    /// `read` goes no further than the end of the next header.
+    fn count(&mut self, read: &[u8]) {
+        let (payload, header) = read.split_at(self.payload.min(read.len()));
+        self.payload -= payload.len();
+        self.header.extend_from_slice(header);
+        self.owed += read.len();
+        self.head.take_if(|head| head.in_last_frame && self.payload == 0);
+        self.head.iter_mut().for_each(|head| head.wait = None);
+        if let [high, middle, low, kind, flags, _, _, _, _] = self.header[..] {
+            self.payload = usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low);
+            self.owed += if kind == DATA { DATA_FRAME_COST } else { 0 };
+            self.header.clear();
+            if matches!(kind, HEADERS | CONTINUATION) {
+                let began = self.head.take().map_or_else(Instant::now, |head| head.began);
+                let in_last_frame = flags & END_HEADERS != 0;
+                self.head = (self.payload > 0 || !in_last_frame).then_some(Head { began, in_last_frame, wait: None });
+            }
+        }
+    }
+}
+
+impl AsyncRead for Paced {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        while self.owed >= UNIT {
+            ready!(coop::poll_proceed(cx)).made_progress();
+            self.owed -= UNIT;
+        }
+        let most = buf.remaining().min(self.payload + HEADER - self.header.len());
+        let mut part = ReadBuf::new(buf.initialize_unfilled_to(most));
+        if Pin::new(&mut self.wire).poll_read(cx, &mut part)?.is_pending() {
+            return self.poll_overdue(cx).map(Err);
+        }
+        self.count(part.filled());
+        let length = part.filled().len();
+        buf.advance(length);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Paced {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.wire).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.wire).poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_shutdown(cx)
+    }
+}
