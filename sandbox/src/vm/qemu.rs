@@ -214,6 +214,6 @@ mod tests {
         let (tail, most) = (Mutex::default(), Limits::default().size(CONSOLE_BYTES));
         keep_end(format!("{}\x1b[2J\r\nend", "x".repeat(100_000)).as_bytes(), &tail, most);
         assert_eq!(lock(&tail).len(), most);
-        assert!(text(&mut lock(&tail)).ends_with("x?[2J\nend"));
+        assert!(text(&mut lock(&tail)).ends_with("x\u{fffd}[2J\nend"));
     }
 }
