@@ -92,9 +92,9 @@ impl Need {
         limits: &Limits,
     ) -> Result<Self, TargetError> {
         let path = request.target.canonical()?.as_str().to_owned();
-        let declared = inspection.map(|inspection| match inspection.engine() {
-            "l7-mcp" => Protocol::Mcp,
-            "l7-graphql" => Protocol::GraphQl,
+        let declared = inspection.map(|inspection| match inspection {
+            _ if inspection.is_mcp() => Protocol::Mcp,
+            _ if inspection.is_graphql() => Protocol::GraphQl,
             _ => Protocol::JsonRpc,
         });
         let is_whole = !request.websocket && (request.framing.is_empty() || !body.is_empty());

@@ -5,15 +5,17 @@
 
 mod body;
 mod fields;
+mod opening;
 mod request;
 mod response;
 mod scan;
 
 pub use body::{BodyDecoder, Framing, Step, chunk_line, last_chunk};
 pub use fields::Fields;
+pub use opening::Opening;
 pub use request::{Method, Request, RequestHead};
 pub use response::Response;
-pub use scan::{Opening, Scanner};
+pub use scan::Scanner;
 
 use weir_limits::Exceeded;
 

@@ -4,32 +4,18 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use weir_l7::Host;
+use weir_limits::Settings;
 use weir_limits::policy::MIDDLEWARE_CONFIG_BYTES;
-use weir_limits::{Limits, Settings};
 use weir_policy::{MiddlewareConfig, Policy};
 
 use crate::builtin::Builtin;
 use crate::chain::Chain;
-use crate::channel::Connect;
 use crate::envelope::Config;
+use crate::environment::Environment;
 use crate::fault::Fault;
 use crate::registration::Registration;
 use crate::service::{Operation, Service};
 use crate::stage::{Engine, Remote, Stage};
-use crate::token::SigningKey;
-
-/// What every registry of one supervisor has in common.
-#[derive(Clone)]
-pub struct Environment {
-    /// The process's bounds.
-    pub limits: Limits,
-    /// The sandbox's id.
-    pub sandbox: Arc<str>,
-    /// Signs caller tokens. Without it none is sent.
-    pub key: Option<Arc<SigningKey>>,
-    /// Reaches the services.
-    pub connect: Arc<dyn Connect>,
-}
 
 /// The stages of one policy, in order. The default has none.
 #[derive(Default)]

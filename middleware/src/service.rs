@@ -17,10 +17,10 @@ use weir_proto::middleware::{
 
 use crate::channel::Channel;
 use crate::envelope::{Config, Envelope};
+use crate::environment::Environment;
 use crate::fault::{CallError, Fault, Halt, ManifestError};
 use crate::grpc::Call;
 use crate::registration::{Registration, is_payload, timeout};
-use crate::registry::Environment;
 use crate::runner::Runner;
 use crate::token::Tokens;
 

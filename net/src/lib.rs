@@ -10,14 +10,16 @@ mod pool;
 mod proxy;
 mod resolve;
 mod tls;
+mod upstream;
 mod wire;
 
 pub use address::{Class, Destination, Reach, Unreachable};
 pub use ca::{Ca, CaError};
 pub use dial::{Dial, DialError, Pending, cap_buffers};
-pub use network::{Network, NetworkConfig, THIS_MACHINE, Upstream};
+pub use network::{Network, NetworkConfig, THIS_MACHINE};
 pub use proxy::{ProxyError, ProxySettingError, UpstreamProxy};
 pub use resolve::{Answer, Lookup};
 pub use tls::{Accepted, Offer, TlsError, Trust, TrustError, accept_tls};
+pub use upstream::Upstream;
 use weir_limits::lock;
 pub use wire::{Io, Reader, Wire, WireError, Writer};

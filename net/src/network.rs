@@ -15,6 +15,7 @@ use crate::pool::Pool;
 use crate::proxy::{ProxyError, UpstreamProxy};
 use crate::resolve::{Lookup, Resolver, System};
 use crate::tls::{Offer, Trust};
+use crate::upstream::Upstream;
 use crate::wire::Wire;
 
 /// The name under which a policy file can reach a port on this machine's loopback.
@@ -40,17 +41,6 @@ pub struct Network {
     resolver: Resolver,
     dialer: Box<dyn Dial>,
     pool: Pool,
-}
-
-/// A connection to a checked address, with everything that its reuse rests on.
-pub struct Upstream {
-    /// The connection.
-    pub wire: Wire,
-    authority: Authority,
-    address: IpAddr,
-    pub(crate) tls: bool,
-    http2: bool,
-    personal: bool,
 }
 
 impl Network {
@@ -194,36 +184,6 @@ impl Network {
         let config = self.config();
         let mut on_this_port = config.own_listeners.iter().filter(|own| own.port() == port);
         on_this_port.any(|own| own.ip().to_canonical() == address || (own.ip().is_unspecified() && is_local()))
-    }
-}
-
-impl Upstream {
-    fn new(to: &Destination, (wire, address): (Wire, IpAddr)) -> Self {
-        Self { wire, authority: to.authority.clone(), address, tls: false, http2: false, personal: false }
-    }
-
-    /// Whether TLS has been started.
-    pub fn is_tls(&self) -> bool {
-        self.tls
-    }
-
-    /// Whether the upstream chose HTTP/2 during the TLS handshake.
-    pub fn is_http2(&self) -> bool {
-        self.http2
-    }
-
-    /// Whether it is as it was dialled, for a connection that has not been in the pool.
-    pub fn is_unused(&self) -> bool {
-        !self.tls && !self.personal
-    }
-
-    /// Marks the connection as authenticated for one caller, so that it is never pooled.
-    pub fn make_personal(&mut self) {
-        self.personal = true;
-    }
-
-    pub(crate) fn serves(&self, to: &Destination) -> bool {
-        self.authority == to.authority && to.addresses.contains(&self.address)
     }
 }
 

@@ -10,7 +10,7 @@ use weir_limits::egress::{IDLE_UPSTREAMS, UPSTREAM_IDLE};
 
 use crate::address::Destination;
 use crate::lock;
-use crate::network::Upstream;
+use crate::upstream::Upstream;
 
 pub(crate) struct Pool {
     limits: Limits,

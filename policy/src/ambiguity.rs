@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::{Endpoint, Handling};
-use crate::index::Steps;
 use crate::profile::PROVIDER_ENTRY;
+use crate::steps::Steps;
 
 /// The endpoints of one host pattern and port.
 pub(crate) struct Slot<'a> {

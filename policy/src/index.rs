@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use weir_l7::Host;
-use weir_limits::{Settings, policy};
 
 use crate::ambiguity::Slot;
 use crate::bundle::Bundle;
-use crate::diagnostic::{Report, over};
+use crate::diagnostic::Report;
 use crate::endpoint::Endpoint;
 use crate::hosts::{HostIndex, HostPattern};
+use crate::steps::Steps;
 
 /// What is charged for the things that take memory, in units of one comparison.
 const STEPS_PER_LABEL: usize = 8;
@@ -35,30 +35,6 @@ pub(crate) struct Site {
 
 /// A site while it is being built: its first endpoint, and all of them by port.
 type Members<'a> = (&'a Arc<Endpoint>, BTreeMap<u16, Vec<&'a Arc<Endpoint>>>);
-
-/// What is left of `policy.compile_steps`. Ports multiply rules, and wildcards multiply comparisons.
-pub(crate) struct Steps<'a> {
-    report: &'a Report<'a>,
-    figure: u64,
-    spent: u64,
-}
-
-impl<'a> Steps<'a> {
-    pub(crate) fn new(report: &'a Report<'a>, settings: &Settings) -> Self {
-        Self { report, figure: settings.get(policy::COMPILE_STEPS), spent: 0 }
-    }
-
-    /// `None`, after an error at `endpoint`, if the work is not to be done.
-    pub(crate) fn spend(&mut self, steps: usize, endpoint: &Endpoint) -> Option<()> {
-        self.spent = self.spent.saturating_add(steps as u64);
-        if self.spent <= self.figure {
-            return Some(());
-        }
-        let cause = over("the policy takes too much work to index", policy::COMPILE_STEPS, self.figure);
-        self.report.error(endpoint.span.clone(), (cause, "use fewer ports, or fewer hosts and paths that overlap"));
-        None
-    }
-}
 
 impl Index {
     /// Indexes endpoints that are in the order of their sources, and reports those that contradict each other.

@@ -53,6 +53,16 @@ impl Inspection {
         }
     }
 
+    /// Whether the body is GraphQL, and not JSON-RPC.
+    pub fn is_graphql(&self) -> bool {
+        self.protocol() == Some(Protocol::GraphQl)
+    }
+
+    /// Whether it is the JSON-RPC of MCP.
+    pub fn is_mcp(&self) -> bool {
+        self.protocol() == Some(Protocol::Mcp)
+    }
+
     /// The check, as the audit log names it.
     pub fn engine(&self) -> &'static str {
         match self.protocol() {

@@ -27,6 +27,7 @@ mod push;
 mod rule;
 mod schema;
 mod secrets;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod value;

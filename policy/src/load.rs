@@ -19,11 +19,12 @@ pub use self::middleware::MiddlewareConfig;
 use crate::binaries::Binaries;
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::Endpoint;
-use crate::index::{Index, Steps};
+use crate::index::Index;
 use crate::keys;
 use crate::policy::Policy;
 use crate::profile::PROVIDER_ENTRY;
 use crate::rule::Effect;
+use crate::steps::Steps;
 use crate::value::{Pair, lookup, suggest_word};
 use crate::yaml::{Document, Node, Shape};
 

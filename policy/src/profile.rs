@@ -10,9 +10,10 @@ use crate::diagnostic::{Diagnostic, Report};
 use crate::endpoint::Endpoint;
 use crate::glob::Glob;
 use crate::hosts::HostPattern;
-use crate::index::{Index, Steps};
+use crate::index::Index;
 use crate::load;
 use crate::policy::Policy;
+use crate::steps::Steps;
 
 /// The start of the key of a provider's entry.
 pub const PROVIDER_ENTRY: &str = "_provider_";

@@ -275,3 +275,12 @@ def test_the_example_runs(desk, model):
 
 def test_routing_and_trimming_save_what_the_manual_says(desk):
     subprocess.run([ROOT / "bench/tokens", "--weir", desk.binary], timeout=5 * PATIENCE, check=True)
+
+
+def test_mcp_serves_its_limits(desk, model):
+    desk.configure(model.url, desk.stdio)
+    with desk.start("mcp", "--thread", "t", "--admin", "127.0.0.1:0") as process:
+        address = process.stderr.readline().split("admin on ")[1].strip()
+        page = subprocess.check_output(["curl", "-fsS", "--noproxy", "*", f"http://{address}/metrics"], text=True)
+        assert re.search(r'weir_limit_effective{limit="delegate\.\w+"} [1-9]', page)
+        assert re.search(r'weir_limit_peak{limit="store\.\w+"} \d', page)

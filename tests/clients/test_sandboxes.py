@@ -336,3 +336,12 @@ def test_the_disk_has_a_ceiling(boxes):
     past = box.run("bash", stdin=f"head -c {64 * MIB + 1} /dev/zero >file", status=1).stderr
     assert "File too large" in past or "No space left" in past
     box.run("bash", stdin="rm file; echo again >file")
+
+
+def test_a_sandbox_reports_its_limits_with_no_listener(boxes):
+    box = boxes.create(limits={"backend.output_bytes": "1KiB"})
+    assert "backend.output_bytes" in box.run("python", stdin="print('x' * 2000)").stderr
+    command = [boxes.weir.binary, "top", box.id, "--metrics"]
+    page = subprocess.check_output(command, env=boxes.weir.environment, text=True)
+    assert 'weir_limit_effective{limit="backend.output_bytes"} 1024\n' in page
+    assert 'weir_limit_peak{limit="backend.operations"} 1\n' in page

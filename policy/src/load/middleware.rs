@@ -9,8 +9,8 @@ use weir_limits::{Limit, Settings, policy};
 use crate::diagnostic::{over, quote};
 use crate::endpoint::Endpoint;
 use crate::hosts::HostPattern;
-use crate::index::Steps;
 use crate::keys;
+use crate::steps::Steps;
 use crate::value::Pair;
 use crate::yaml::{Node, Shape};
 

@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use weir_limits::Limits;
 use weir_limits::sandbox::PENDING_CONNECTIONS;
 
-use crate::init::network::{CAPTURE_PORT, OWN_ADDRESS};
+use crate::inside::{CAPTURE_PORT, OWN_ADDRESS};
 use crate::sys;
 
 /// A connection by its source, and the address that it goes to.

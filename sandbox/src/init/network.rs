@@ -1,7 +1,7 @@
 //! The sandbox's network: one loopback interface on which every address is local, and the supervisor's listeners.
 
 use std::io::{self, Read};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
@@ -11,16 +11,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 use super::Supervisor;
 use crate::channel::{self, Handle, Setup};
 use crate::error::{During, Error, Step};
-
-pub(crate) const HOSTNAME: &str = "weir";
-pub(crate) const DNS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 53), 53);
-/// This port and the next are above the ephemeral range, and no development server's default.
-pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
-pub(crate) const CAPTURE_PORT: u16 = 61443;
-/// The ports that weir itself listens on inside.
-pub const OWN_PORTS: [u16; 3] = [DNS.port(), PROXY.port(), CAPTURE_PORT];
-/// The dummy address of RFC 7600. With only 127.0.0.1, `AI_ADDRCONFIG` takes the machine to be offline.
-pub(crate) const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+use crate::inside::{CAPTURE_PORT, DNS, HOSTNAME, OWN_ADDRESS, PROXY};
 
 const LOOPBACK_INDEX: u32 = 1;
 const IPV4: u8 = 2;

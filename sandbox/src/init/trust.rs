@@ -9,13 +9,7 @@ use std::io::{self, Write};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-/// Where distributions keep their roots.
-pub(crate) const SYSTEM_BUNDLES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
+use crate::inside::SYSTEM_BUNDLES;
 
 /// Public roots stay, since a tunnel shows the origin's own certificate.
 pub fn system_roots() -> Vec<u8> {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::{JAVA_TRUST, TRUST_BUNDLE};
 use crate::error::Error;
-use crate::init::network::PROXY;
+use crate::inside::PROXY;
 
 const PASSED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
 const PASSED_PREFIXES: [&str; 3] = ["LC_", "RUSTUP_", "PYENV_"];

@@ -8,8 +8,7 @@ use std::path::Path;
 
 use super::layout::{Layout, Source};
 use super::paths::Resolved;
-use crate::init::network::{DNS, HOSTNAME};
-use crate::init::trust::SYSTEM_BUNDLES;
+use crate::inside::{DNS, SYSTEM_BUNDLES, hosts};
 
 /// Debian's launcher reads this.
 const CHROMIUM_FLAGS: &str = "/etc/chromium.d/default-flags";
@@ -27,7 +26,7 @@ pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMa
     let (home, shell) = (home.display(), variable("SHELL").unwrap_or("/bin/sh"));
     let files = [
         ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
-        ("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n")),
+        ("/etc/hosts", hosts()),
         (
             "/etc/nsswitch.conf",
             "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".into(),

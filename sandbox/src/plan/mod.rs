@@ -18,7 +18,6 @@ use self::paths::Resolved;
 use self::repository::Repository;
 use crate::error::Error;
 use crate::resources::Resources;
-use crate::review::Project;
 
 /// Where the sandbox finds the system's roots and its own CA.
 pub(crate) const TRUST_BUNDLE: &str = "/.weir/ca-bundle.pem";
@@ -119,6 +118,17 @@ pub struct Plan {
     pub(crate) group_link: Option<PathBuf>,
     /// Variables whose values were copied from the host by name, and may be secrets.
     pub(crate) unprinted: Vec<OsString>,
+}
+
+/// The part of a plan that is writable and is the user's project.
+#[derive(Debug)]
+pub(crate) struct Project {
+    pub(crate) root: PathBuf,
+    /// The git directory that all worktrees have in common.
+    pub(crate) git: Option<PathBuf>,
+    /// What `--rw` names among git's files, which is the way to let the command change those.
+    pub(crate) lifted: Vec<PathBuf>,
+    pub(crate) state: PathBuf,
 }
 
 impl Plan {

@@ -25,22 +25,11 @@ use self::report::Report;
 use self::settle::Settling;
 use self::survey::{Kind, Scope, Stamp, Survey};
 use crate::error::{During, Error, Step};
-use crate::plan::Plan;
 use crate::plan::layout::{Access, Source};
+use crate::plan::{Plan, Project};
 
 /// Where the sandbox's copy of the configuration is.
 const COPY: &str = "/.weir/git";
-
-/// The part of a plan that is writable and is the user's project.
-#[derive(Debug)]
-pub(crate) struct Project {
-    pub(crate) root: PathBuf,
-    /// The git directory that all worktrees have in common.
-    pub(crate) git: Option<PathBuf>,
-    /// What `--rw` names among git's files, which is the way to let the command change those.
-    pub(crate) lifted: Vec<PathBuf>,
-    pub(crate) state: PathBuf,
-}
 
 /// The watch over one run's project.
 pub struct Review {

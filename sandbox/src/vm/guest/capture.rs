@@ -7,7 +7,7 @@ use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use crate::init::network::OWN_ADDRESS;
+use crate::inside::OWN_ADDRESS;
 use crate::sys;
 
 /// The commands of `bpf`, and the kinds that they take.

@@ -18,7 +18,8 @@ use weir_limits::egress::QUERY_BYTES;
 use weir_limits::vm::{FRAME_BYTES, STREAMS};
 
 use super::{Identify, OWN_FILES, capture};
-use crate::init::network::{self, CAPTURE_PORT, DNS, OWN_ADDRESS, PROXY};
+use crate::init::network;
+use crate::inside::{CAPTURE_PORT, DNS, OWN_ADDRESS, PROXY};
 use crate::vm::Stream;
 use crate::vm::channel::Channel;
 use crate::vm::message::{Caller, Door, Opening};

@@ -31,7 +31,7 @@ pub(super) use self::root::MODULE_NAMES;
 use super::channel::{Channel, End, Side};
 use super::message::{self, Boot, Caller};
 use crate::agent::Agent;
-use crate::init::network::PROXY;
+use crate::inside::PROXY;
 use crate::plan::TRUST_BUNDLE;
 use crate::plan::environment::TRUST;
 

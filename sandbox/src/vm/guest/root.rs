@@ -9,8 +9,8 @@ use std::{env, io, thread};
 use rustix::mount::MountFlags;
 
 use super::{DEVICE_POLL, OWN_FILES};
-use crate::init::network::{DNS, HOSTNAME};
-use crate::init::trust::{self, SYSTEM_BUNDLES};
+use crate::init::trust;
+use crate::inside::{DNS, SYSTEM_BUNDLES, hosts};
 use crate::plan::TRUST_BUNDLE;
 use crate::vm::message::Account;
 
@@ -102,7 +102,7 @@ fn write_etc(Account { name, uid, gid, home, .. }: &Account) -> io::Result<()> {
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let files = [
         ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
-        ("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n")),
+        ("/etc/hosts", hosts()),
         ("/etc/passwd", format!("{}{name}:x:{uid}:{gid}::{}:{shell}\n", others("/etc/passwd", uid), home.display())),
         ("/etc/group", format!("{}{name}:x:{gid}:\n", others("/etc/group", gid))),
     ];
