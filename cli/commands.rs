@@ -1,4 +1,4 @@
-//! The command line: a module for each command.
+//! The command line: a module for each family of commands.
 
 mod answer;
 mod delegate;

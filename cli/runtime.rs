@@ -24,7 +24,8 @@ pub(crate) fn bind(address: SocketAddr) -> Result<(TcpSocket, SocketAddr), Failu
 }
 
 pub(crate) fn listen(socket: TcpSocket) -> Result<TcpListener, Failure> {
-    socket.listen(4096).map_err(Failure::to("listen"))
+    let address = socket.local_addr().map_err(Failure::to("listen"))?;
+    socket.listen(4096).map_err(Failure::to(format!("listen on {address}")))
 }
 
 pub(crate) fn catch(kind: SignalKind) -> Result<Signal, Failure> {

@@ -1,6 +1,6 @@
 //! `weir completions` and `weir man`: what `--help` knows, for a shell and for `man`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{fs, io};
 
@@ -39,11 +39,23 @@ pub(crate) struct Man {
 
 impl Man {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+        let mut command = Command::command().disable_help_subcommand(true);
+        command.build();
         fs::create_dir_all(&self.directory)
-            .and_then(|()| clap_mangen::generate_to(Command::command(), &self.directory))
+            .and_then(|()| pages(command, &self.directory))
             .map_err(Failure::to(format_args!("write to {}", self.directory.display())))?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Writes the command's page, and those of the commands under it.
+fn pages(command: clap::Command, directory: &Path) -> io::Result<()> {
+    let mut children = command.get_subcommands().filter(|child| !child.is_hide_set());
+    children.try_for_each(|child| pages(child.clone(), directory))?;
+    let (page, mut text) =
+        (clap_mangen::Man::new(command.clone()).source(concat!("weir ", env!("CARGO_PKG_VERSION"))), Vec::new());
+    page.render(&mut text)?;
+    fs::write(directory.join(page.get_filename()), String::from_utf8_lossy(&text).replace(".SH EXTRA", ".SH EXAMPLES"))
 }
 
 #[cfg(test)]

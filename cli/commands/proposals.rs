@@ -65,8 +65,11 @@ enum Command {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        if !self.local && gateway_file().is_some() {
+        if !self.local && !self.whereabouts.is_named() && gateway_file().is_some() {
             return fleet::run(async |remote| match self.command {
+                Command::Ls { all: true, .. } => {
+                    Err(Failure::new("a gateway keeps only the proposals that wait; add --local for --all"))
+                }
                 Command::Ls { json, .. } => fleet::proposals::list(remote, json).await,
                 Command::Show { id } => fleet::proposals::describe(remote, id).await,
                 Command::Approve { id } => fleet::proposals::decide(remote, id, None).await,

@@ -48,7 +48,7 @@ pub(crate) enum Command {
 }
 
 #[derive(clap::Args)]
-#[command(mut_arg("admin", |admin| admin.requires("worker")))]
+#[command(mut_arg("admin", |admin| admin.requires("worker").conflicts_with("dry_run")))]
 #[command(after_help = "\
 It does nothing until the operator file has `enabled = true` under [reaper]. Idle is the limit reaper.idle.
 
@@ -154,8 +154,9 @@ impl Reap {
         runtime()?.block_on(async {
             let (mut terminate, limits) = (catch(SignalKind::terminate())?, Limits::new(&config.settings));
             tokio::select! {
-                failure = self.admin.bind(&limits)? => Err(failure),
+                biased;
                 outcome = super::schedule::work(&config, section, &state, &limits) => outcome.map(|()| ExitCode::SUCCESS),
+                failure = self.admin.bind(&limits)? => Err(failure),
                 _ = terminate.recv() => Ok(ExitCode::SUCCESS),
             }
         })

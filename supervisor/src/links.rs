@@ -1,6 +1,6 @@
 //! The upstream connections that a route keeps between requests.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use tokio::task::AbortHandle;
 use weir_limits::egress::HANDSHAKE_IDLE;
 use weir_limits::http::RESPONSE_HEAD_BYTES;
 use weir_limits::http2::{CONNECTION_STREAMS, RESETS, SEND_BUFFER, UPSTREAM_WINDOW};
-use weir_limits::{Deadline, Limits, Permit};
+use weir_limits::{Deadline, Exceeded, Limits, Permit};
 use weir_net::{Upstream, Wire};
 
 use crate::framing::figure;
@@ -67,12 +67,15 @@ impl Links {
 pub(crate) struct Multiplexed {
     sender: SendRequest<Bytes>,
     driver: AbortHandle,
+    late: Arc<OnceLock<Exceeded>>,
 }
 
 impl Multiplexed {
     /// Returns once the peer has answered a ping, which shows that it speaks HTTP/2.
     pub(crate) async fn start(wire: Wire, permit: Permit, limits: &Limits) -> Result<Self, Broken> {
         let (streams, window) = (figure(limits, CONNECTION_STREAMS), figure(limits, UPSTREAM_WINDOW));
+        let paced = Paced::from_server(wire);
+        let late = paced.late();
         let handshake = Builder::new()
             .enable_push(false)
             .initial_window_size(window)
@@ -81,14 +84,19 @@ impl Multiplexed {
             .max_header_list_size(figure(limits, RESPONSE_HEAD_BYTES))
             .max_concurrent_reset_streams(limits.size(RESETS))
             .max_local_error_reset_streams(Some(limits.size(RESETS)))
-            .handshake(Paced::from_server(wire));
+            .handshake(paced);
         let deadline = Deadline::idle(limits, HANDSHAKE_IDLE);
         let (sender, mut connection) = deadline.run(handshake).await??;
         let mut pings = connection.ping_pong().ok_or(Broken::Http2)?;
         let driver = tokio::spawn(async move { drop((connection.await, permit)) }).abort_handle();
-        let started = Self { sender, driver };
+        let started = Self { sender, driver, late };
         deadline.run(pings.ping(h2::Ping::opaque())).await??;
         Ok(started)
+    }
+
+    /// The deadline that ended the connection, if one did.
+    pub(crate) fn late(&self) -> Option<Exceeded> {
+        self.late.get().copied()
     }
 
     pub(crate) fn sender(&self) -> SendRequest<Bytes> {

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -79,6 +80,10 @@ def test_the_tarball_works_and_has_its_man_pages_and_completions(packages, place
     assert "weir sandbox exec $id -- bash" in man("weir-sandbox-exec")
     complete = '. "$0"; COMP_WORDS=(weir run --prov); COMP_CWORD=2; _weir weir --prov run; echo "${COMPREPLY[@]}"'
     assert output("bash", "-c", complete, place / "share/bash-completion/completions/weir") == "--provider\n"
+    manual = place / "share/doc/weir"
+    for page in [manual / "README.md", *manual.glob("docs/*.md")]:
+        for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
 def dpkg(root, *arguments):

@@ -35,6 +35,10 @@ pub(crate) struct Remote {
 }
 
 impl Whereabouts {
+    pub(crate) fn is_named(&self) -> bool {
+        self.state_dir.is_some()
+    }
+
     fn remotes(&self) -> Result<Vec<Remote>, Failure> {
         let folder = self.state_dir.clone().map_or_else(state_dir, Ok)?.join(FOLDER);
         let entries = match fs::read_dir(&folder) {

@@ -36,6 +36,8 @@ enum State {
     ChunkLine(ChunkLine),
     ChunkData(u64),
     ChunkEnd,
+    /// After the CR that follows the data.
+    ChunkLineFeed,
     Trailers(Scanner),
 }
 
@@ -74,9 +76,12 @@ impl BodyDecoder {
         self.chunks
     }
 
-    /// Whether a chunk-size line or the trailers have begun, and not ended.
+    /// Whether a line of framing or the trailers have begun, and not ended.
     pub fn is_within_framing(&self) -> bool {
-        matches!(self.state, State::ChunkLine(ChunkLine { length: 1.., .. }) | State::Trailers(_))
+        matches!(
+            self.state,
+            State::ChunkLine(ChunkLine { length: 1.., .. }) | State::ChunkLineFeed | State::Trailers(_)
+        )
     }
 
     /// Whether the body's last byte has been given out.
@@ -99,11 +104,11 @@ impl BodyDecoder {
                     *left -= length as u64;
                     return Ok(Step::Data(used..used + length));
                 }
-                State::ChunkEnd => match rest {
-                    [b'\r', b'\n', ..] => (self.state, used) = (State::ChunkLine(ChunkLine::default()), used + 2),
-                    [b'\r'] => return Ok(Step::More(used)),
-                    _ => return Err(HttpError::Chunk),
-                },
+                State::ChunkEnd if rest[0] == b'\r' => (self.state, used) = (State::ChunkLineFeed, used + 1),
+                State::ChunkLineFeed if rest[0] == b'\n' => {
+                    (self.state, used) = (State::ChunkLine(ChunkLine::default()), used + 1)
+                }
+                State::ChunkEnd | State::ChunkLineFeed => return Err(HttpError::Chunk),
                 State::ChunkLine(line) => {
                     used += 1;
                     match line.push(rest[0], limits)? {

@@ -62,14 +62,14 @@ rows! {
         test: "trailers_are_bounded",
     }
     HEAD_IDLE = "http.head_idle" {
-        "Silence in the middle of a head, a chunk-size line or trailers, from a client or an upstream",
+        "Silence in the middle of a head, a chunk-size line, trailers or a control frame of HTTP/2, from a client or an upstream",
         owner: "supervisor", Time, Message,
         range: (100, 30 * SECOND, MINUTE), Policy,
         terminal: "408 for a request, 504 for a response that has not begun. HTTP/2 loses the connection",
         test: "a_stalled_head_is_ended",
     }
     HEAD_TOTAL = "http.head_total" {
-        "A whole head, chunk-size line or block of trailers, from its first byte",
+        "A whole head, chunk-size line, block of trailers or control frame of HTTP/2, from its first byte",
         owner: "supervisor", Time, Message,
         range: (100, MINUTE, 2 * MINUTE), Policy,
         terminal: "408 for a request, 504 for a response that has not begun. HTTP/2 loses the connection",

@@ -34,11 +34,15 @@ impl Forward<'_> {
             receiving.gather_during(pin!(self.respond(response, &mut body, reply, progress))).await
         };
         // Dropping a stream that is still open cancels it.
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             cause = progress.send(upload, &mut outflow) => Err(cause),
             outcome = receive => outcome,
-        }
+        };
+        outcome.map_err(|cause| match (cause, upstream.late()) {
+            (Cause::Upstream(_), Some(late)) => Cause::Upstream(late.into()),
+            _ => cause,
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! h2 reads for as long as there is input, and queues each DATA frame as a slice that keeps a whole read buffer alive.
 //! Windows count neither the frames nor what came between them. So the streams get a turn to take their frames before
-//! more are read. h2 also waits without end for the rest of a head, so that wait is timed here.
+//! more are read. h2 also waits without end for the rest of a frame or a head, so that wait is timed here.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -36,14 +36,17 @@ pub(crate) struct Paced {
     header: Vec<u8>,
     /// The cost, in bytes, of what has been read and not yet paid for in units.
     owed: usize,
-    /// Set from a head's first frame to the end of its last.
-    head: Option<Head>,
+    /// Whether the payload is a body's, which streams.
+    is_data: bool,
+    /// Whether the head goes on in another frame.
+    continues: bool,
+    /// Set from the first wait for the rest of a head, or of a frame that is no body's.
+    unfinished: Option<Unfinished>,
     late: Arc<OnceLock<Exceeded>>,
 }
 
-struct Head {
+struct Unfinished {
     began: Instant,
-    in_last_frame: bool,
     /// Ends at a deadline, and is dropped whenever bytes come.
     wait: Option<Pin<Box<dyn Future<Output = Exceeded> + Send>>>,
 }
@@ -54,7 +57,16 @@ impl Paced {
     }
 
     pub(crate) fn from_server(wire: Wire) -> Self {
-        Self { wire, payload: 0, header: Vec::with_capacity(HEADER), owed: 0, head: None, late: Arc::default() }
+        Self {
+            wire,
+            payload: 0,
+            header: Vec::with_capacity(HEADER),
+            owed: 0,
+            is_data: false,
+            continues: false,
+            unfinished: None,
+            late: Arc::default(),
+        }
     }
 
     /// Where to find the deadline that a head missed, since h2 keeps only the text of an error.
@@ -62,8 +74,16 @@ impl Paced {
         Arc::clone(&self.late)
     }
 
+    fn is_at_rest(&self) -> bool {
+        self.header.is_empty() && (self.payload == 0 || self.is_data) && !self.continues
+    }
+
     fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        let Some(Head { began, wait, .. }) = &mut self.head else { return Poll::Pending };
+        if self.is_at_rest() {
+            return Poll::Pending;
+        }
+        let Unfinished { began, wait } =
+            self.unfinished.get_or_insert(Unfinished { began: Instant::now(), wait: None });
         let expiry = wait.get_or_insert_with(|| {
             let (limits, began) = (self.wire.reader.limits().clone(), *began);
             Box::pin(async move {
@@ -81,20 +101,22 @@ impl Paced {
     fn count(&mut self, read: &[u8]) {
         let (payload, header) = read.split_at(self.payload.min(read.len()));
         self.payload -= payload.len();
+        self.note_progress();
         self.header.extend_from_slice(header);
         self.owed += read.len();
-        self.head.take_if(|head| head.in_last_frame && self.payload == 0);
-        self.head.iter_mut().for_each(|head| head.wait = None);
         if let [high, middle, low, kind, flags, _, _, _, _] = self.header[..] {
             self.payload = usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low);
             self.owed += if kind == DATA { DATA_FRAME_COST } else { 0 };
             self.header.clear();
-            if matches!(kind, HEADERS | CONTINUATION) {
-                let began = self.head.take().map_or_else(Instant::now, |head| head.began);
-                let in_last_frame = flags & END_HEADERS != 0;
-                self.head = (self.payload > 0 || !in_last_frame).then_some(Head { began, in_last_frame, wait: None });
-            }
+            self.is_data = kind == DATA;
+            self.continues = matches!(kind, HEADERS | CONTINUATION) && flags & END_HEADERS == 0;
+            self.note_progress();
         }
+    }
+
+    fn note_progress(&mut self) {
+        let is_at_rest = self.is_at_rest();
+        self.unfinished = self.unfinished.take().filter(|_| !is_at_rest).map(|rest| Unfinished { wait: None, ..rest });
     }
 }
 

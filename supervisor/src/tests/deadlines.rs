@@ -93,17 +93,22 @@ async fn a_chunk_line_and_trailers_are_timed_as_a_head_is() {
         assert_eq!(timed(client.rest()).await, (String::new(), seconds));
         assert!(rig.supervisor.summary().to_string().contains(limit), "{limit}");
     }
+    let mut rig = Rig::new(&[]);
+    let (mut client, mut origin) = rig.asked("rest.test").await;
+    origin.send(format!("{CHUNKED}1\r\nx\r")).await;
+    assert_eq!(timed(client.rest()).await.1, 30);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_http2_head_is_timed_too() {
-    for (drips, limit, seconds) in [(true, "http.head_total", 60), (false, "http.head_idle", 30)] {
+    let (headers, ping) = (&b"\0\x01\0\x01\x05\0\0\0\x01"[..], &b"\0\0\x08\x06\0\0\0\0\0"[..]);
+    let idle = [headers, &headers[..5], ping].map(|begun| (begun, false, "http.head_idle", 30));
+    for (begun, drips, limit, seconds) in [(headers, true, "http.head_total", 60)].into_iter().chain(idle) {
         let rig = Rig::new(&[]);
         let mut client = rig.connect("rest.test").await;
         client.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await;
         pause(100).await;
-        // The header of a HEADERS frame of 256 bytes.
-        client.send(b"\0\x01\0\x01\x05\0\0\0\x01").await;
+        client.send(begun).await;
         let (mut reader, writer) = tokio::io::split(client.0);
         let _silent = if drips {
             drip(writer);

@@ -293,3 +293,27 @@ async fn a_flood_of_resets_ends_the_connection() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upstream_that_stalls_in_a_head_is_named_as_late() {
+    let mut rig = Rig::new(&[]);
+    let client = Client::new(&rig, "rest.test").await;
+    let response = client.get();
+    let mut origin = rig.origin().await;
+    // Its settings, and the answer to the ping, whose bytes are h2's own.
+    let mut heard = Vec::new();
+    let ping = loop {
+        heard.push(origin.0.read_u8().await.unwrap());
+        match heard.last_chunk::<17>() {
+            Some([0, 0, 8, 6, 0, 0, 0, 0, 0, bytes @ ..]) => break *bytes,
+            _ if heard.len() == 24 => origin.send([0, 0, 0, 4, 0, 0, 0, 0, 0]).await,
+            _ => {}
+        }
+    };
+    origin.send([&[0, 0, 8, 6, 1, 0, 0, 0, 0][..], &ping].concat()).await;
+    settle().await;
+    origin.send([0, 0, 50, 1, 4, 0, 0, 0, 1, 0x88]).await;
+    let (response, seconds) = timed(response).await;
+    assert_eq!((response.unwrap().status().as_u16(), seconds), (504, 30));
+    assert!(rig.supervisor.summary().to_string().contains("http.head_idle"));
+}
