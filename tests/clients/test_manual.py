@@ -1,5 +1,6 @@
 """The README and the manual: their blocks load, their links resolve, and the quick start does what it shows."""
 
+import json
 import os
 import re
 import shlex
@@ -136,6 +137,12 @@ def test_links_resolve():
 def test_the_readme_lists_every_page():
     listed = {link.partition("#")[0] for link in links(ROOT / "README.md")}
     assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")} - listed == set()
+
+
+def test_cargo_run_knows_which_binary_is_meant():
+    """Each fuzz target is one too."""
+    metadata = subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT)
+    assert [crate["default_run"] for crate in json.loads(metadata)["packages"] if crate["default_run"]] == ["weir"]
 
 
 def test_the_quick_start_runs(attempt):
