@@ -84,6 +84,9 @@ def test_the_tarball_works_and_has_its_man_pages_and_completions(packages, place
     for page in [manual / "README.md", *manual.glob("docs/*.md")]:
         for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
+    notices = (manual / "THIRD-PARTY").read_text()
+    assert re.search(r"^tokio v\S+: MIT", notices, re.MULTILINE) and "Tokio Contributors" in notices
+    assert "weir-policy" not in notices and "clap_derive" not in notices
 
 
 def dpkg(root, *arguments):
