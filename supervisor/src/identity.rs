@@ -1,12 +1,13 @@
 //! Which program is behind a connection, as observed in /proc. Nothing that a process says of itself is used.
 
 mod hashes;
+mod lookups;
 mod processes;
 mod socket;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 use weir_audit::Program;
@@ -14,6 +15,7 @@ use weir_limits::process::{ANCESTORS, IDENTIFIERS, IDENTIFY, IDENTITY_WAITERS};
 use weir_limits::{Budget, Deadline, Limits};
 
 use self::hashes::Hashes;
+use self::lookups::{Lookup, Lookups, is_wanted};
 use self::processes::Processes;
 use self::socket::SocketTable;
 use crate::Ends;
@@ -40,6 +42,7 @@ pub(crate) struct Identifier {
     callers: Callers,
     limits: Limits,
     turns: Budget,
+    lookups: Lookups,
     hashes: Hashes,
 }
 
@@ -78,36 +81,25 @@ impl Identity {
 impl Identifier {
     pub(crate) fn new(callers: Callers, limits: &Limits) -> Self {
         let turns = Budget::with_line(limits, IDENTIFIERS, IDENTITY_WAITERS, IDENTIFY);
-        Self { callers, limits: limits.clone(), turns, hashes: Hashes::new(limits) }
+        Self { callers, limits: limits.clone(), turns, lookups: Lookups::default(), hashes: Hashes::new(limits) }
     }
 
     /// Scans and hashes on a thread, so that other connections go on meanwhile.
     pub(crate) async fn identify(self: &Arc<Self>, ends: Ends) -> Identity {
         let deadline = Deadline::total(&self.limits, IDENTIFY);
+        let asked = self.lookups.ask(ends);
         let Ok(turn) = self.turns.acquire(1).await else { return Identity::Unknown };
-        let (identifier, wanted) = (Arc::clone(self), Arc::new(()));
-        let interest = Arc::downgrade(&wanted);
+        let (identifier, lookup) = (Arc::clone(self), Arc::downgrade(&asked));
         let found = tokio::task::spawn_blocking(move || {
             let _turn = turn;
-            identifier.observe(ends, &|| interest.strong_count() > 0)
+            identifier.observe(&lookup)
         });
         deadline.run(found).await.ok().and_then(Result::ok).flatten().unwrap_or(Identity::Unknown)
     }
 
-    fn observe(&self, ends: Ends, wanted: &dyn Fn() -> bool) -> Option<Identity> {
-        let Tables { sockets, processes, .. } = self.callers.0.as_ref()?;
-        let owners = processes.holding(sockets.inode(ends)?, wanted)?;
-        if let [only] = owners[..] {
-            return self.lineage(only, wanted);
-        }
-        // A socket that two different programs hold could be used by either.
-        let mut executables = owners.iter().filter_map(|pid| processes.executable(*pid)).map(|(path, _)| path);
-        let first = executables.next()?;
-        executables.all(|other| other == first).then(|| self.lineage(*owners.first()?, wanted))?
-    }
-
-    fn lineage(&self, caller: u32, wanted: &dyn Fn() -> bool) -> Option<Identity> {
-        let &Tables { ref processes, first_foreign, .. } = self.callers.0.as_ref()?;
+    fn observe(&self, lookup: &Weak<Lookup>) -> Option<Identity> {
+        let &Tables { ref sockets, ref processes, first_foreign } = self.callers.0.as_ref()?;
+        let caller = self.lookups.caller(lookup, sockets, processes)?;
         let line =
             std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| *pid >= first_foreign));
         let (mut programs, mut changed) = (Vec::new(), false);
@@ -118,7 +110,7 @@ impl Identifier {
             // An ancestor that we may not look into, such as root's login daemon, lends nothing and hides nothing.
             match processes.executable(pid) {
                 Some((path, file)) => {
-                    let seen = self.hashes.of(path, file, wanted)?;
+                    let seen = self.hashes.of(path, file, &|| is_wanted(lookup))?;
                     changed |= seen.changed;
                     programs.push(Program { pid, path: seen.path, sha256: seen.sha256 });
                 }

@@ -20,19 +20,22 @@ impl Processes {
     pub(super) fn new(proc: OwnedFd) -> Self {
         let mut name = [0; 16];
         let own = readlinkat_raw(&proc, "self", &mut name[..]).ok();
-        Self { own: own.and_then(|length| str::from_utf8(&name[..length]).ok()?.parse().ok()), proc }
+        Self { own: own.and_then(|length| number(&name[..length])), proc }
     }
 
-    /// Every process that has the socket open, in the order of their ids. `None` if the search was given up.
-    pub(super) fn holding(&self, inode: u32, wanted: &dyn Fn() -> bool) -> Option<Vec<u32>> {
-        let link = format!("socket:[{inode}]");
-        let mut owners = Vec::new();
-        let given_up = any_entry(&self.open(".", OFlags::DIRECTORY)?, |name| {
-            let pid = name.to_str().ok().and_then(|name| name.parse().ok());
-            owners.extend(pid.filter(|pid| Some(*pid) != self.own && self.has_link(*pid, &link)));
-            !wanted()
-        });
-        (!given_up).then_some(owners)
+    /// Tells `found` of each process's sockets, by its id and their inodes. False if the search was given up.
+    pub(super) fn each_socket(&self, wanted: &dyn Fn() -> bool, mut found: impl FnMut(u32, u32)) -> bool {
+        let Some(all) = self.open(".", OFlags::DIRECTORY) else { return false };
+        every_entry(&all, |name| {
+            let Some(pid) = number(name.to_bytes()).filter(|pid| Some(*pid) != self.own) else { return true };
+            let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return wanted() };
+            every_entry(&descriptors, |name| {
+                if let Some(inode) = socket(&descriptors, name) {
+                    found(pid, inode);
+                }
+                wanted()
+            })
+        })
     }
 
     /// The open executable and its path. The path is read from that very file, so an exec between the two can't lie.
@@ -51,27 +54,30 @@ impl Processes {
         str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
     }
 
-    fn has_link(&self, pid: u32, link: &str) -> bool {
-        let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return false };
-        any_entry(&descriptors, |name| {
-            let mut target = [0; 32];
-            readlinkat_raw(&descriptors, name, &mut target[..]).is_ok_and(|length| target[..length] == *link.as_bytes())
-        })
-    }
-
     fn open(&self, path: &str, flags: OFlags) -> Option<OwnedFd> {
         openat(&self.proc, path, flags | OFlags::CLOEXEC, Mode::empty()).ok()
     }
 }
 
-/// Whether `test` holds for some entry whose name is a number.
-fn any_entry(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bool {
+/// Whether `test` holds for every entry whose name is a number.
+fn every_entry(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bool {
     let mut buffer = [MaybeUninit::uninit(); 8192];
     let mut entries = RawDir::new(directory, &mut buffer);
     while let Some(Ok(entry)) = entries.next() {
-        if entry.file_name().to_bytes().first().is_some_and(u8::is_ascii_digit) && test(entry.file_name()) {
-            return true;
+        if entry.file_name().to_bytes().first().is_some_and(u8::is_ascii_digit) && !test(entry.file_name()) {
+            return false;
         }
     }
-    false
+    true
+}
+
+/// The inode of a descriptor that is a socket.
+fn socket(descriptors: &OwnedFd, name: &CStr) -> Option<u32> {
+    let mut target = [0; 32];
+    let length = readlinkat_raw(descriptors, name, &mut target[..]).ok()?;
+    number(target[..length].strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
+}
+
+fn number(digits: &[u8]) -> Option<u32> {
+    str::from_utf8(digits).ok()?.parse().ok()
 }
