@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::processes::Processes;
+use super::processes::{Held, Processes};
 use super::socket::SocketTable;
 use crate::{Ends, lock};
 
@@ -18,7 +18,7 @@ pub(super) struct Lookups {
 /// Dropping it withdraws the question.
 pub(super) struct Lookup {
     ends: Ends,
-    caller: OnceLock<Option<u32>>,
+    caller: OnceLock<Option<Held>>,
 }
 
 /// Who has a socket open, of the processes seen so far.
@@ -26,7 +26,7 @@ pub(super) struct Lookup {
 enum Holders {
     Nobody,
     OneProgram {
-        first: u32,
+        first: Held,
         last: u32,
     },
     /// Any of them could be using it.
@@ -48,11 +48,26 @@ impl Lookups {
         if is_open() {
             let _alone = lock(&self.passing);
             if is_open() {
-                let asked = std::mem::take(&mut *lock(&self.waiting));
-                answer(&asked, sockets, processes);
+                self.answer_all(sockets, processes);
             }
         }
-        *lookup.upgrade()?.caller.get()?
+        let (ends, held) = lookup.upgrade().and_then(|lookup| Some((lookup.ends, (*lookup.caller.get()?)?)))?;
+        // While the answer waited for its turn, the process may have let go of the socket and become another program.
+        if processes.still(held) {
+            return Some(held.pid);
+        }
+        let again = pass(&[Some(ends)], &|| is_wanted(lookup), sockets, processes).pop()??;
+        Some(again.pid)
+    }
+
+    fn answer_all(&self, sockets: &SocketTable, processes: &Processes) {
+        let asked = std::mem::take(&mut *lock(&self.waiting));
+        let ends: Vec<_> = asked.iter().map(|lookup| Some(lookup.upgrade()?.ends)).collect();
+        for (lookup, held) in asked.iter().zip(pass(&ends, &|| asked.iter().any(is_wanted), sockets, processes)) {
+            if let Some(lookup) = lookup.upgrade() {
+                lookup.caller.get_or_init(|| held);
+            }
+        }
     }
 }
 
@@ -60,28 +75,34 @@ pub(super) fn is_wanted(lookup: &Weak<Lookup>) -> bool {
     lookup.strong_count() > 0
 }
 
-fn answer(asked: &[Weak<Lookup>], sockets: &SocketTable, processes: &Processes) {
-    let inodes: Vec<_> = asked.iter().map(|lookup| sockets.inode(lookup.upgrade()?.ends)).collect();
+/// Who holds each connection's socket.
+fn pass(
+    connections: &[Option<Ends>],
+    wanted: &dyn Fn() -> bool,
+    sockets: &SocketTable,
+    processes: &Processes,
+) -> Vec<Option<Held>> {
+    let inodes: Vec<_> = connections.iter().map(|ends| sockets.inode((*ends)?)).collect();
     let mut sought: HashMap<_, _> = inodes.iter().flatten().map(|inode| (*inode, Holders::Nobody)).collect();
     let whole = !sought.is_empty()
-        && processes.each_socket(&|| asked.iter().any(is_wanted), |pid, inode| {
-            sought.entry(inode).and_modify(|holders| *holders = holders.and(pid, processes));
+        && processes.each_socket(wanted, |held| {
+            sought.entry(held.inode).and_modify(|holders| *holders = holders.and(held, processes));
         });
-    for (lookup, inode) in asked.iter().zip(inodes).filter_map(|(lookup, inode)| Some((lookup.upgrade()?, inode))) {
-        lookup.caller.get_or_init(|| match inode.and_then(|inode| sought.get(&inode)) {
-            Some(Holders::OneProgram { first, .. }) if whole => Some(*first),
-            _ => None,
-        });
-    }
+    let holder = |inode: Option<u32>| match sought.get(&inode?) {
+        Some(Holders::OneProgram { first, .. }) if whole => Some(*first),
+        _ => None,
+    };
+    inodes.into_iter().map(holder).collect()
 }
 
 impl Holders {
-    fn and(self, pid: u32, processes: &Processes) -> Self {
+    fn and(self, held: Held, processes: &Processes) -> Self {
         let path = |pid| processes.executable(pid).map(|(path, _)| path);
+        let is_like = |first: Held| path(held.pid).is_none_or(|other| Some(other) == path(first.pid));
         match self {
-            Self::Nobody => Self::OneProgram { first: pid, last: pid },
-            Self::OneProgram { first, last } if last == pid || path(pid).is_none_or(|it| Some(it) == path(first)) => {
-                Self::OneProgram { first, last: pid }
+            Self::Nobody => Self::OneProgram { first: held, last: held.pid },
+            Self::OneProgram { first, last } if last == held.pid || is_like(first) => {
+                Self::OneProgram { first, last: held.pid }
             }
             _ => Self::Several,
         }
@@ -109,7 +130,12 @@ mod tests {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let server = listener.local_addr().unwrap();
             let script = format!("exec 3<>/dev/tcp/127.0.0.1/{}; {script}", server.port());
-            let mut shell = Command::new("bash").args(["-c", &script]).stdin(Stdio::piped()).spawn().unwrap();
+            let mut shell = Command::new("bash")
+                .args(["-c", &script])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
             shell.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
             let (mut accepted, client) = listener.accept().unwrap();
             accepted.read_exact(&mut [0]).unwrap();
@@ -134,9 +160,9 @@ mod tests {
         let (clients, lookups) = (scripts.map(Client::new), Lookups::default());
         let [one, other, forked, shared] = clients.each_ref().map(|client| lookups.ask(client.ends));
         assert_eq!(caller(&lookups, &one), Some(clients[0].shell.id()));
-        assert_eq!(other.caller.get(), Some(&Some(clients[1].shell.id())));
+        assert_eq!(other.caller.get().unwrap().unwrap().pid, clients[1].shell.id());
         assert!(forked.caller.get().unwrap().is_some(), "two processes of one program");
-        assert_eq!(shared.caller.get(), Some(&None), "two programs");
+        assert!(shared.caller.get().unwrap().is_none(), "two programs");
     }
 
     #[test]
@@ -144,6 +170,19 @@ mod tests {
         let lookups = Lookups::default();
         for client in std::iter::repeat_n("exec cat >&3", 2).map(Client::new) {
             assert_eq!(caller(&lookups, &lookups.ask(client.ends)), Some(client.shell.id()));
+        }
+    }
+
+    #[test]
+    fn an_answer_that_has_waited_holds_only_if_the_process_still_has_the_socket() {
+        for (change, known) in [("3>&-", false), ("4>&3 3>&-", true)] {
+            let mut client = Client::new(&format!("read; echo >&3; read; exec {change}; exec cat"));
+            let lookups = Lookups::default();
+            let lookup = lookups.ask(client.ends);
+            assert_eq!(caller(&lookups, &lookup), Some(client.shell.id()));
+            client.shell.stdin.as_mut().unwrap().write_all(b"\n\n").unwrap();
+            client.shell.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            assert_eq!(caller(&lookups, &lookup), known.then(|| client.shell.id()), "{change}");
         }
     }
 

@@ -16,6 +16,14 @@ pub(super) struct Processes {
     own: Option<u32>,
 }
 
+/// A socket that a process had open.
+#[derive(Clone, Copy)]
+pub(super) struct Held {
+    pub(super) pid: u32,
+    descriptor: u32,
+    pub(super) inode: u32,
+}
+
 impl Processes {
     pub(super) fn new(proc: OwnedFd) -> Self {
         let mut name = [0; 16];
@@ -23,19 +31,23 @@ impl Processes {
         Self { own: own.and_then(|length| number(&name[..length])), proc }
     }
 
-    /// Tells `found` of each process's sockets, by its id and their inodes. False if the search was given up.
-    pub(super) fn each_socket(&self, wanted: &dyn Fn() -> bool, mut found: impl FnMut(u32, u32)) -> bool {
+    /// Tells `found` of each process's sockets. False if the search was given up.
+    pub(super) fn each_socket(&self, wanted: &dyn Fn() -> bool, mut found: impl FnMut(Held)) -> bool {
         let Some(all) = self.open(".", OFlags::DIRECTORY) else { return false };
         every_entry(&all, |name| {
             let Some(pid) = number(name.to_bytes()).filter(|pid| Some(*pid) != self.own) else { return true };
             let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return wanted() };
             every_entry(&descriptors, |name| {
-                if let Some(inode) = socket(&descriptors, name) {
-                    found(pid, inode);
+                if let Some((descriptor, inode)) = number(name.to_bytes()).zip(socket(&descriptors, name)) {
+                    found(Held { pid, descriptor, inode });
                 }
                 wanted()
             })
         })
+    }
+
+    pub(super) fn still(&self, Held { pid, descriptor, inode }: Held) -> bool {
+        socket(&self.proc, format!("{pid}/fd/{descriptor}")) == Some(inode)
     }
 
     /// The open executable and its path. The path is read from that very file, so an exec between the two can't lie.
@@ -72,9 +84,9 @@ fn every_entry(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bo
 }
 
 /// The inode of a descriptor that is a socket.
-fn socket(descriptors: &OwnedFd, name: &CStr) -> Option<u32> {
+fn socket(directory: &OwnedFd, link: impl rustix::path::Arg) -> Option<u32> {
     let mut target = [0; 32];
-    let length = readlinkat_raw(descriptors, name, &mut target[..]).ok()?;
+    let length = readlinkat_raw(directory, link, &mut target[..]).ok()?;
     number(target[..length].strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
 }
 
