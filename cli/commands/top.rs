@@ -81,7 +81,9 @@ impl Args {
         }
         found.pop().ok_or_else(|| match &self.id {
             Some(id) => Failure::new(format_args!("no running supervisor's id starts with {}", plain(id))),
-            None => Failure::new("no supervisor is running; start `weir run` or `weir proxy` first"),
+            None => Failure::new(
+                "no supervisor is running; start `weir run` or `weir proxy` first, or give its --state-dir",
+            ),
         })
     }
 }
