@@ -80,8 +80,7 @@ class Deployment:
         sql(self.store, f"UPDATE threads SET updated_at = 1 WHERE id IN ({', '.join(map(repr, names))})")
 
 
-def hear(process, words):
-    said = ""
+def hear(process, words, said=""):
     with ThreadPoolExecutor() as pool:
         while words not in said:
             try:
@@ -124,7 +123,7 @@ def test_sweeps_never_overlap_and_go_on_when_a_replica_is_killed(fleet, weir):
     desks = [fleet.host(reaper_step="15s", reaper_pickup="3s") for _ in range(2)]
     replicas = [Gateway(weir, fleet.store, f"g{n}", ["--config", desk.file]) for n, desk in enumerate(desks)]
     for replica in replicas:
-        hear(replica.process, "is in place")
+        hear(replica.process, "is in place", replica.said)
     assert [one["scheduleId"] for one in eventually(lambda: fleet.temporal("schedule", "list"))].count(fleet.id) == 1
     assert fleet.schedule()["schedule"]["policies"]["overlapPolicy"] == "SCHEDULE_OVERLAP_POLICY_SKIP"
     eventually(lambda: len(fleet.sweeps("COMPLETED")) >= 2)
@@ -207,12 +206,12 @@ def test_a_gateway_starts_without_temporal_and_reconciles_once_it_is_there(fleet
     wrong = fleet.host(section="address = 'nonsense'")
     assert "http://HOST:PORT" in wrong.run("reap", "--worker", status=1).stderr
     gateway = Gateway(weir, name="wrong", flags=["--config", wrong.file])
-    hear(gateway.process, "does not reap")
+    hear(gateway.process, "does not reap", gateway.said)
     assert "default" in gateway("workspace", "ls")
 
     fleet.temporal = Temporal(program)
     gateway = Gateway(weir, flags=["--config", fleet.host().file])
-    hear(gateway.process, "cannot reach Temporal")
+    hear(gateway.process, "cannot reach Temporal", gateway.said)
     assert "default" in gateway("workspace", "ls")
     with fleet.temporal:
         eventually(lambda: fleet.sweeps("COMPLETED"))
