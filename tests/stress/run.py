@@ -40,6 +40,12 @@ UNTOLD = {
 }
 # On a slow machine, the short heads and the bodies in line time out while the held ones are being parsed.
 UNTOLD |= {"http.head_idle", "http.body_idle", "websocket.assembly_idle"}
+# So do those that wait for a budget, and each is then counted under the wait and under the budget.
+WAITED_FOR = {
+    "memory.body_wait": "memory.bodies",
+    "middleware.admission_wait": "middleware.concurrent_work",
+    "websocket.assembly_wait": "websocket.assemblies",
+}
 # Caches are meant to stay filled, and reading the gauges takes a connection to the admin listener.
 KEPT = {"audit.summary_entries", "identity.programs", "tls.certificate_cache", "admin.connections", "admin.exchange"}
 
@@ -100,6 +106,8 @@ async def stress(weir, pki, profile):
         note("bodies completed")
 
         hits = {row: count for row, count in (await rig.metrics())["hits"].items() if count}
+        for wait, budget in WAITED_FOR.items():
+            hits[budget] -= hits.pop(wait, 0)
         assert {row: n for row, n in hits.items() if row not in UNTOLD} == {
             row: n for row, n in rig.refusals.items() if row not in UNTOLD
         }
