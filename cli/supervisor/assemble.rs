@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::SignalKind;
 use weir_audit::{Log, LogFile};
-use weir_limits::{Buffers, Limits};
+use weir_limits::{Buffers, Limits, Workers};
 use weir_net::{Ca, Network};
 use weir_supervisor::{Callers, Parts, Supervisor};
 
@@ -89,6 +89,7 @@ impl Assembly {
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
             .map_err(Failure::to("raise the descriptor limit"))?;
 
+        Workers::start().map_err(Failure::to("start the worker threads"))?;
         let runtime = runtime()?;
         let caller = middleware::Caller { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
         let middleware = runtime.block_on(middleware::registry(&loaded.policy, &loaded.config, &caller))?;

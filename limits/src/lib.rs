@@ -14,6 +14,7 @@ mod pools;
 mod settings;
 mod table;
 mod unit;
+mod workers;
 
 pub use budget::{Budget, Permit};
 pub use buffers::{Buffer, Buffers};
@@ -28,6 +29,7 @@ pub use table::{
     middleware, policy, process, reload, rpc, sandbox, vm, websocket,
 };
 pub use unit::{Figure, Unit};
+pub use workers::Workers;
 
 /// A panic in one connection must not stop the others, and no state behind a lock is left half-changed by one.
 pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

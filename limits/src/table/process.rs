@@ -99,6 +99,41 @@ rows! {
         test: "the_summary_keeps_so_many_and_counts_the_rest",
     }
 
+    WORKER_THREADS = "workers.threads" {
+        "Threads that compute off the reactor, and as many again for file I/O. One destination uses one at a time",
+        owner: "limits", Count, Sandbox,
+        range: (2, 2, 2), Platform,
+        terminal: "Jobs wait, and destinations take turns",
+        test: "a_stalled_key_leaves_a_thread_for_the_others",
+    }
+    COMPUTE_JOBS = "workers.compute_jobs" {
+        "Jobs that wait for a computing thread. One destination may have half",
+        owner: "limits", Budget, Sandbox,
+        range: (2, 4096, 65536), Operator,
+        terminal: "The job is refused, and its request gets 503",
+        test: "the_queue_of_jobs_is_bounded_in_length_and_time",
+    }
+    FILE_JOBS = "workers.file_jobs" {
+        "Jobs that wait for a thread that does file I/O. One file may have half",
+        owner: "limits", Budget, Sandbox,
+        range: (2, 1024, 65536), Operator,
+        terminal: "The job is refused, as if the file could not be used",
+        test: "the_queue_of_jobs_is_bounded_in_length_and_time",
+    }
+    JOB_TIME = "workers.job" {
+        "One job off the reactor, from joining the queue to its result",
+        owner: "limits", Time, Message,
+        range: (SECOND, 2 * MINUTE, 10 * MINUTE), Operator,
+        terminal: "The caller gives up, and a job that has not begun never runs",
+        test: "the_queue_of_jobs_is_bounded_in_length_and_time",
+    }
+    PIPE_READ = "files.pipe_read" {
+        "Reading a file that is a pipe, such as the shell's `<(command)`",
+        owner: "files", Time, File,
+        range: (MINUTE, MINUTE, MINUTE), Platform,
+        terminal: "The file is refused. A pipe without a writer is refused at once",
+        test: "a_pipe_is_read_until_it_ends_or_its_time_runs_out",
+    }
     CONFIG_BYTES = "config.file_bytes" {
         "The operator file",
         owner: "cli", Size, File,

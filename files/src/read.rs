@@ -1,0 +1,137 @@
+//! The one reader of files, bounded in size and in time.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
+use rustix::time::{ClockId, clock_gettime};
+use weir_limits::process::PIPE_READ;
+
+/// Reads a whole file, and fails with [`ErrorKind::FileTooLarge`] if it has more than `max_bytes`.
+///
+/// A pipe, such as the shell's `<(command)`, is read too, provided that it has a writer and ends within
+/// `files.pipe_read`. No error names the path or quotes the content.
+pub fn read(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<Vec<u8>> {
+    read_within(path.as_ref(), max_bytes, Duration::from_millis(PIPE_READ.row().default))
+}
+
+/// Reads a whole file of UTF-8 text, as [`read`] does.
+pub fn read_to_string(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<String> {
+    String::from_utf8(read(path, max_bytes)?)
+        .map_err(|_| io::Error::new(ErrorKind::InvalidData, "it is not UTF-8 text"))
+}
+
+/// Opens a regular file for a caller that streams it. Anything else could block or never end, and is refused.
+pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
+    let file = open_nonblocking(path.as_ref())?;
+    let kind = file.metadata()?.file_type();
+    if kind.is_dir() {
+        return Err(rustix::io::Errno::ISDIR.into());
+    }
+    if !kind.is_file() {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+    }
+    Ok(file)
+}
+
+/// Without `NONBLOCK`, opening a pipe waits for a writer. The flag has no effect on a regular file.
+fn open_nonblocking(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+fn read_within(path: &Path, max_bytes: u64, timeout: Duration) -> io::Result<Vec<u8>> {
+    let file = open_nonblocking(path)?;
+    let metadata = file.metadata()?;
+    let too_large = || {
+        let figure = weir_limits::Figure { value: max_bytes, unit: weir_limits::Unit::Bytes };
+        io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {figure}"))
+    };
+    if metadata.is_file() && metadata.len() > max_bytes {
+        return Err(too_large());
+    }
+
+    // Room for the whole file at once leaves no partial copy of a secret in freed memory.
+    let mut bytes = Vec::with_capacity(usize::try_from(metadata.len().min(max_bytes)).unwrap_or(0));
+    let mut source = (&file).take(max_bytes.saturating_add(1));
+    let deadline = monotonic_now() + timeout;
+    while let Err(error) = source.read_to_end(&mut bytes) {
+        if error.kind() != ErrorKind::WouldBlock {
+            return Err(error);
+        }
+        wait_until_readable(&file, deadline)?;
+    }
+
+    if bytes.len() as u64 > max_bytes {
+        return Err(too_large());
+    }
+    // A pipe without a writer reads as empty, which must not pass for an empty file.
+    if bytes.is_empty() && metadata.file_type().is_fifo() {
+        return Err(io::Error::new(ErrorKind::UnexpectedEof, "it is a pipe that nothing writes to"));
+    }
+    Ok(bytes)
+}
+
+fn wait_until_readable(file: &File, deadline: Duration) -> io::Result<()> {
+    let ready = rustix::io::retry_on_intr(|| match deadline.checked_sub(monotonic_now()) {
+        Some(left) => {
+            poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Timespec::try_from(left).unwrap_or_default()))
+        }
+        None => Ok(0),
+    })?;
+    if ready == 0 {
+        let (id, figure) = (PIPE_READ.id(), PIPE_READ.figure(PIPE_READ.row().default));
+        return Err(io::Error::new(ErrorKind::TimedOut, format!("it did not end within {id} ({figure})")));
+    }
+    Ok(())
+}
+
+/// The real clock, since the wait is the kernel's and a paused runtime does not stop it.
+fn monotonic_now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_read_up_to_its_bound_and_an_endless_one_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "four").unwrap();
+        assert_eq!(read(&file, 4).unwrap(), b"four");
+        assert_eq!(read(&file, 3).unwrap_err().kind(), ErrorKind::FileTooLarge);
+        assert_eq!(read("/dev/zero", 1024).unwrap_err().to_string(), "it is larger than 1KiB");
+        assert_eq!(read("/dev/null", 1024).unwrap(), b"");
+        assert_eq!(open("/dev/zero").unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+
+    #[test]
+    fn a_pipe_without_a_writer_is_refused_at_once() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("pipe");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, Mode::RUSR | Mode::WUSR).unwrap();
+        assert_eq!(read(&path, 10).unwrap_err().to_string(), "it is a pipe that nothing writes to");
+        assert_eq!(open(&path).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+
+    #[test]
+    fn a_pipe_is_read_until_it_ends_or_its_time_runs_out() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let path = format!("/proc/self/fd/{}", reader.as_raw_fd());
+        writer.write_all(b"never ended").unwrap();
+        let stalled = read_within(Path::new(&path), 100, Duration::from_millis(1));
+        assert_eq!(stalled.unwrap_err().kind(), ErrorKind::TimedOut);
+
+        let writing = std::thread::spawn(move || writer.write_all(b"ended").unwrap());
+        assert_eq!(read(&path, 100).unwrap(), b"ended");
+        writing.join().unwrap();
+    }
+}
