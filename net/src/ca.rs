@@ -2,8 +2,9 @@
 //! suspended VM, and in the state directory of a capturing sidecar.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -20,7 +21,8 @@ use crate::lock;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// For a client whose clock lags.
 const BACKDATE: Duration = DAY;
-const CA_LIFE: Duration = DAY.saturating_mul(3650);
+/// The CA is valid from 2020 to 2100. Clients read it once, so dates taken from a wrong clock could never be mended.
+const CA_VALIDITY: Range<Duration> = Duration::from_secs(1_577_836_800)..Duration::from_secs(4_102_444_800);
 const LEAF_LIFE: Duration = DAY.saturating_mul(30);
 /// Well before a leaf's end, for a client whose clock runs ahead.
 const LEAF_RENEWAL: Duration = DAY.saturating_mul(15);
@@ -72,7 +74,8 @@ impl Ca {
     }
 
     fn with_key(sandbox: &str, key: KeyPair, limits: &Limits) -> Result<Self, CaError> {
-        let mut params = parameters(&format!("weir sandbox {sandbox}"), SystemTime::now(), CA_LIFE)?;
+        let validity = UNIX_EPOCH + CA_VALIDITY.start..UNIX_EPOCH + CA_VALIDITY.end;
+        let mut params = parameters(&format!("weir sandbox {sandbox}"), validity)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let issuer = CertifiedIssuer::self_signed(params, key)?;
@@ -104,7 +107,7 @@ impl Ca {
     fn sign(&self, host: &Host, now: SystemTime) -> Result<CertifiedKey, CaError> {
         let key = self.leaf_key.get_or_init(LeafKey::generate).as_ref().map_err(|error| *error)?;
         // A common name holds at most 64 characters, and no client of today reads it.
-        let mut params = parameters(host.as_str().get(..64).unwrap_or(host.as_str()), now, LEAF_LIFE)?;
+        let mut params = parameters(host.as_str().get(..64).unwrap_or(host.as_str()), now - BACKDATE..now + LEAF_LIFE)?;
         params.subject_alt_names = vec![match host.ip() {
             Some(address) => SanType::IpAddress(address),
             None => SanType::DnsName(host.as_str().try_into()?),
@@ -128,7 +131,7 @@ impl LeafKey {
     }
 }
 
-fn parameters(name: &str, now: SystemTime, life: Duration) -> Result<CertificateParams, CaError> {
+fn parameters(name: &str, validity: Range<SystemTime>) -> Result<CertificateParams, CaError> {
     // Left to itself, rcgen derives the serial from the key, and leaves that share a key would share it.
     let mut serial = [0; 16];
     aws_lc_rs::rand::fill(&mut serial).map_err(|_| CaError)?;
@@ -138,7 +141,7 @@ fn parameters(name: &str, now: SystemTime, life: Duration) -> Result<Certificate
     params.serial_number = Some(SerialNumber::from_slice(&serial));
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = ((now - BACKDATE).into(), (now + life).into());
+    (params.not_before, params.not_after) = (validity.start.into(), validity.end.into());
     Ok(params)
 }
 

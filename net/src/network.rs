@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use lru::LruCache;
 use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HANDSHAKE;
 use weir_limits::{Buffers, Deadline, egress};
@@ -14,8 +17,8 @@ use crate::lock;
 use crate::pool::Pool;
 use crate::proxy::{ProxyError, UpstreamProxy};
 use crate::resolve::{Lookup, Resolver, System};
-use crate::tls::{Offer, Trust};
-use crate::upstream::Upstream;
+use crate::tls::{Offer, Secured, Trust};
+use crate::upstream::{Lease, Upstream};
 use crate::wire::Wire;
 
 /// The name under which a policy file can reach a port on this machine's loopback.
@@ -34,9 +37,21 @@ pub struct NetworkConfig {
     pub proxy: Option<UpstreamProxy>,
 }
 
+/// What has been learnt about an origin that chooses nothing when ALPN offers it HTTP/1.1 alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OriginProtocol {
+    /// It speaks HTTP/1.1 all the same.
+    Http1,
+    /// It needs to be offered HTTP/2.
+    Http2,
+}
+
 /// The supervisor's way out.
 pub struct Network {
     config: Mutex<Arc<NetworkConfig>>,
+    /// Shared with every connection that was made under `config`, and set when that is replaced.
+    revoked: Mutex<Arc<AtomicBool>>,
+    protocols: Mutex<LruCache<Authority, OriginProtocol>>,
     buffers: Buffers,
     resolver: Resolver,
     dialer: Box<dyn Dial>,
@@ -52,13 +67,27 @@ impl Network {
     /// With another source of addresses and connections.
     pub fn over(lookup: impl Lookup, dialer: impl Dial, config: NetworkConfig, buffers: &Buffers) -> Self {
         let (resolver, pool) = (Resolver::new(Box::new(lookup), buffers.limits()), Pool::new(buffers.limits()));
-        Self { config: Arc::new(config).into(), buffers: buffers.clone(), resolver, dialer: Box::new(dialer), pool }
+        Self {
+            config: Arc::new(config).into(),
+            revoked: Mutex::default(),
+            protocols: Mutex::new(LruCache::unbounded()),
+            buffers: buffers.clone(),
+            resolver,
+            dialer: Box::new(dialer),
+            pool,
+        }
     }
 
-    /// Applies to every later check and connection. Idle ones were made under the old trust and proxy, and are closed.
+    /// Applies to every later check and connection. Those made under the old settings take no further request.
     pub fn reconfigure(&self, config: NetworkConfig) {
         *lock(&self.config) = Arc::new(config);
+        std::mem::take(&mut *lock(&self.revoked)).store(true, Relaxed);
         self.pool.clear();
+    }
+
+    /// Taken before the settings are read, so that a reload during the dialling ends it too.
+    fn lease(&self) -> Lease {
+        Lease::new(&lock(&self.revoked), self.buffers.limits())
     }
 
     fn config(&self) -> Arc<NetworkConfig> {
@@ -118,17 +147,19 @@ impl Network {
 
     /// A new TCP connection, through the corporate proxy if there is one and nothing exempts the destination.
     pub async fn dial(&self, to: &Destination) -> Result<Upstream, DialError> {
+        let lease = self.lease();
         let config = self.config();
         let Some(proxy) = &config.proxy else { return self.dial_direct(to).await };
         match proxy.direct(to) {
             Some(direct) => self.dial_direct(&direct).await,
-            None => Ok(Upstream::new(to, Box::pin(self.tunnel(proxy, to)).await?)),
+            None => Ok(Upstream::new(to, Box::pin(self.tunnel(proxy, to)).await?, lease)),
         }
     }
 
     /// A new TCP connection that never goes through the corporate proxy.
     pub async fn dial_direct(&self, to: &Destination) -> Result<Upstream, DialError> {
-        Ok(Upstream::new(to, dial::connect(&*self.dialer, to, &self.buffers).await?))
+        let lease = self.lease();
+        Ok(Upstream::new(to, dial::connect(&*self.dialer, to, &self.buffers).await?, lease))
     }
 
     async fn tunnel(&self, proxy: &UpstreamProxy, to: &Destination) -> Result<(Wire, IpAddr), DialError> {
@@ -147,8 +178,32 @@ impl Network {
 
     /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
     pub async fn secure(&self, upstream: Upstream, offer: Offer) -> Result<Upstream, DialError> {
-        let (wire, http2) = self.config().trust.connect(upstream.wire, &upstream.authority.host, offer).await?;
-        Ok(Upstream { wire, tls: true, http2, ..upstream })
+        self.secure_with_alpn(upstream, offer.protocols()).await
+    }
+
+    /// As [`Network::secure`], offering any list of protocols, or with an empty one leaving ALPN out.
+    ///
+    /// The result's `wire` carries plain text. It is pooled only if the caller hands it to [`Network::keep`].
+    pub async fn secure_with_alpn(&self, upstream: Upstream, protocols: Vec<Vec<u8>>) -> Result<Upstream, DialError> {
+        let config = self.config();
+        let Secured { wire, alpn } = config.trust.connect(upstream.wire, &upstream.authority.host, protocols).await?;
+        Ok(Upstream { wire, tls: true, alpn, ..upstream })
+    }
+
+    /// What is known of the HTTP that an origin speaks, where ALPN does not say.
+    pub fn origin_protocol(&self, origin: &Authority) -> Option<OriginProtocol> {
+        lock(&self.protocols).get(origin).copied()
+    }
+
+    /// Remembers which HTTP an origin speaks.
+    pub fn set_origin_protocol(&self, origin: &Authority, protocol: OriginProtocol) {
+        let limits = self.buffers.limits();
+        let mut protocols = lock(&self.protocols);
+        protocols.put(origin.clone(), protocol);
+        while limits.check(egress::ORIGIN_PROTOCOLS, protocols.len()).is_err() {
+            protocols.pop_lru();
+        }
+        limits.level(egress::ORIGIN_PROTOCOLS, protocols.len());
     }
 
     /// An idle HTTP/1 connection that may serve this destination.
@@ -162,9 +217,17 @@ impl Network {
     }
 
     /// Keeps a connection that is between requests for any caller. A personal one is given back instead, and so is one
-    /// that would only push out its like: each of a destination's many clients then has its own.
+    /// that would only push out its like: each of a destination's many clients then has its own. One whose
+    /// lease has ended is closed.
     #[must_use]
     pub fn keep(&self, mut upstream: Upstream) -> Option<Upstream> {
+        if upstream.is_protocol_unknown() {
+            self.set_origin_protocol(&upstream.authority, OriginProtocol::Http1);
+        }
+        upstream.used = true;
+        if !upstream.lease.is_valid(self.buffers.limits()) {
+            return None;
+        }
         upstream.personal |= self.pool.would_drop(|oldest| oldest.authority == upstream.authority);
         if upstream.personal {
             return Some(upstream);

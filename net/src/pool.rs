@@ -31,7 +31,7 @@ impl Pool {
             let place = idle.iter().rposition(|(upstream, _)| upstream.serves(to) && upstream.tls == tls)?;
             let (mut upstream, _) = idle.remove(place)?;
             self.limits.level(IDLE_UPSTREAMS, idle.len());
-            if upstream.wire.reader.is_quiet() {
+            if upstream.is_ready() {
                 return Some(upstream);
             }
         }

@@ -141,5 +141,6 @@ fn broken(error: WireError) -> DialError {
     match error {
         WireError::Limit(exceeded) => exceeded.into(),
         WireError::Io(kind) => ProxyError::Io(kind).into(),
+        WireError::Tls(error) => error.into(),
     }
 }

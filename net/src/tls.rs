@@ -1,7 +1,9 @@
 //! TLS on both sides: terminated towards the client, and verified towards the upstream.
 
 mod accept;
+mod certificate;
 mod trust;
+mod verify;
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
@@ -14,16 +16,18 @@ use std::task::{Context, Poll};
 use rustls::crypto::CryptoProvider;
 use rustls::{CertificateError, ConfigBuilder, ConfigSide, WantsVerifier, WantsVersions};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
 use weir_limits::egress::{HANDSHAKE_IDLE, HANDSHAKE_TOTAL};
-use weir_limits::{Deadline, Exceeded, Limit, Limits};
+use weir_limits::{Buffers, Deadline, Exceeded, Limit};
 
-pub use self::accept::{Accepted, accept_tls};
+pub use self::accept::{Accepted, ClientHello, accept_tls};
+pub(crate) use self::trust::Secured;
 pub use self::trust::{Trust, TrustError};
 use crate::ca::CaError;
 use crate::wire::{Io, Wire};
 
 const HTTP1: &[u8] = b"http/1.1";
-const HTTP2: &[u8] = b"h2";
+pub(crate) const HTTP2: &[u8] = b"h2";
 
 /// The versions of HTTP that an upstream may choose from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +36,16 @@ pub enum Offer {
     Http1,
     /// HTTP/2 too.
     Both,
+}
+
+impl Offer {
+    /// The offer as a list for ALPN.
+    pub(crate) fn protocols(self) -> Vec<Vec<u8>> {
+        match self {
+            Self::Http1 => vec![HTTP1.to_vec()],
+            Self::Both => vec![HTTP2.to_vec(), HTTP1.to_vec()],
+        }
+    }
 }
 
 /// Why a handshake failed. It holds nothing from the peer's certificate.
@@ -54,15 +68,22 @@ pub enum TlsError {
     Rejected,
     #[error("it closed the connection during the handshake")]
     Closed,
-    #[error("it speaks no version of HTTP that was offered")]
+    #[error("it speaks no application protocol that was offered")]
     NoCommonProtocol,
+    #[error("it asked for a client certificate, and ended the connection when it got none")]
+    ClientCertificate,
     #[error("it does not speak TLS 1.2 or 1.3 with a cipher in common")]
+    Incompatible,
+    #[error("what it sent is not valid TLS")]
     Protocol,
 }
 
 impl From<io::Error> for TlsError {
     fn from(error: io::Error) -> Self {
-        use rustls::AlertDescription::{BadCertificate, CertificateUnknown, NoApplicationProtocol, UnknownCA};
+        use rustls::AlertDescription::{
+            BadCertificate, CertificateRequired, CertificateUnknown, HandshakeFailure, InsufficientSecurity,
+            NoApplicationProtocol, ProtocolVersion, UnknownCA,
+        };
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(fault)) => match fault {
                 CertificateError::UnknownIssuer => Self::UnknownIssuer,
@@ -73,6 +94,9 @@ impl From<io::Error> for TlsError {
             },
             Some(rustls::Error::AlertReceived(BadCertificate | CertificateUnknown | UnknownCA)) => Self::Rejected,
             Some(rustls::Error::AlertReceived(NoApplicationProtocol)) => Self::NoCommonProtocol,
+            Some(rustls::Error::AlertReceived(CertificateRequired)) => Self::ClientCertificate,
+            Some(rustls::Error::AlertReceived(HandshakeFailure | InsufficientSecurity | ProtocolVersion))
+            | Some(rustls::Error::PeerIncompatible(_)) => Self::Incompatible,
             Some(_) => Self::Protocol,
             None => Self::Closed,
         }
@@ -87,25 +111,43 @@ fn versions<S: ConfigSide>(builder: ConfigBuilder<S, WantsVersions>) -> ConfigBu
     builder.with_safe_default_protocol_versions().expect("the provider has cipher suites for the default versions")
 }
 
-/// Runs a handshake over `wire` under the idle and total deadlines, and under `size` while it is unfinished.
-async fn handshake<T, F>(wire: Wire, size: Option<Limit>, start: impl FnOnce(Counted) -> F) -> Result<T, TlsError>
-where
-    F: Future<Output = Result<T, TlsError>>,
-{
-    let limits: Limits = wire.reader.limits().clone();
-    let deadline = Deadline::new(&limits, HANDSHAKE_IDLE, HANDSHAKE_TOTAL);
-    let received = Arc::new(AtomicUsize::new(0));
-    let mut handshake = pin!(start(Counted { wire, received: Arc::clone(&received) }));
-    loop {
-        let before = received.load(Relaxed);
-        let step = poll_fn(|cx| match handshake.as_mut().poll(cx) {
-            Poll::Pending if received.load(Relaxed) > before => Poll::Ready(None),
-            other => other.map(Some),
-        });
-        if let Some(outcome) = deadline.run(step).await? {
-            return outcome;
+/// The bounds on one handshake: its idle and total deadlines, and what the peer may send while it is unfinished.
+struct Handshake {
+    buffers: Buffers,
+    began: Instant,
+    received: Arc<AtomicUsize>,
+    size: Option<Limit>,
+}
+
+impl Handshake {
+    /// Starts the clock, and gives the stream that the handshake must run over.
+    fn begin(wire: Wire, size: Option<Limit>) -> (Self, Counted) {
+        let received = Arc::new(AtomicUsize::new(0));
+        let buffers = wire.reader.buffers().clone();
+        (Self { buffers, began: Instant::now(), received: Arc::clone(&received), size }, Counted { wire, received })
+    }
+
+    fn deadline(&self) -> Deadline<'_> {
+        Deadline::new(self.buffers.limits(), HANDSHAKE_IDLE, HANDSHAKE_TOTAL).since(self.began)
+    }
+
+    /// Runs the handshake, or one phase of it, within the bounds.
+    async fn run<T>(&self, phase: impl Future<Output = io::Result<T>>) -> Result<T, TlsError> {
+        let deadline = self.deadline();
+        let mut phase = pin!(phase);
+        loop {
+            let before = self.received.load(Relaxed);
+            let step = poll_fn(|cx| match phase.as_mut().poll(cx) {
+                Poll::Pending if self.received.load(Relaxed) > before => Poll::Ready(None),
+                other => other.map(Some),
+            });
+            if let Some(outcome) = deadline.run(step).await? {
+                return Ok(outcome?);
+            }
+            if let Some(size) = self.size {
+                self.buffers.limits().check(size, self.received.load(Relaxed))?;
+            }
         }
-        size.map(|size| limits.check(size, received.load(Relaxed))).transpose()?;
     }
 }
 

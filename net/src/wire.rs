@@ -16,6 +16,7 @@ use weir_limits::{Buffers, Deadline, Exceeded, egress};
 pub use self::reader::Reader;
 pub use self::writer::Writer;
 use crate::lock;
+use crate::tls::TlsError;
 
 /// What a [`Wire`] runs over.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
@@ -68,6 +69,9 @@ pub enum WireError {
     /// The transport failed.
     #[error("{0}")]
     Io(io::ErrorKind),
+    /// The peer refused the handshake after it had seemed to be complete, as TLS 1.3 allows.
+    #[error(transparent)]
+    Tls(TlsError),
 }
 
 impl From<io::Error> for WireError {
@@ -118,6 +122,7 @@ impl AsyncRead for Wire {
             ready!(self.reader.poll_fill(cx)).map_err(|error| match error {
                 WireError::Io(kind) => io::Error::from(kind),
                 WireError::Limit(exceeded) => io::Error::other(exceeded),
+                WireError::Tls(error) => io::Error::other(error),
             })?;
         }
         let length = self.reader.bytes().len().min(buf.remaining());

@@ -53,11 +53,12 @@ impl Forward<'_> {
         let mut kept = self.kept_link();
         loop {
             // The origin may have closed a waiting connection just as we took it.
-            let may_repeat = kept.is_some() && request.framing.is_empty() && request.method.is_idempotent();
+            let may_repeat = kept.is_some() && self.may_resend();
             let link = match kept.take() {
                 Some(link) => link,
                 None => Box::pin(self.new_link()).await?,
             };
+            let is_guess = link.is_guess() && self.may_resend();
             if request.expects_continue && !request.framing.is_empty() {
                 reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
             }
@@ -68,7 +69,11 @@ impl Forward<'_> {
                     Box::pin(self.over_http2(&upstream, upload, reply, &progress)).await.map(|()| None)
                 }
             };
-            if !(may_repeat && matches!(outcome, Err(Cause::Upstream(Broken::Unanswered)))) {
+            let unanswered = matches!(outcome, Err(Cause::Upstream(Broken::Unanswered)));
+            if unanswered && is_guess {
+                kept = Box::pin(self.http2_after_guess()).await;
+            }
+            if !(unanswered && (may_repeat || kept.is_some())) {
                 return outcome;
             }
         }

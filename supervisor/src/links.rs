@@ -10,7 +10,7 @@ use weir_limits::egress::HANDSHAKE_IDLE;
 use weir_limits::http::RESPONSE_HEAD_BYTES;
 use weir_limits::http2::{CONNECTION_STREAMS, RESETS, SEND_BUFFER, UPSTREAM_WINDOW};
 use weir_limits::{Deadline, Exceeded, Limits, Permit};
-use weir_net::{Upstream, Wire};
+use weir_net::{Lease, Upstream};
 
 use crate::framing::figure;
 use crate::framing::paced::Paced;
@@ -44,10 +44,10 @@ impl Links {
         lock(&self.own).take()
     }
 
-    /// Its own connection, if that passes `test` and its peer has neither spoken nor closed.
+    /// Its own connection, if that passes `test` and may take a request.
     pub(crate) fn take_quiet(&self, test: impl FnOnce(&mut Upstream) -> bool) -> Option<Upstream> {
         let mut own = lock(&self.own).take_if(test)?;
-        own.wire.reader.is_quiet().then_some(own)
+        own.is_ready().then_some(own)
     }
 
     pub(crate) fn set_speaks(&self, speaks: Speaks) {
@@ -68,13 +68,16 @@ pub(crate) struct Multiplexed {
     sender: SendRequest<Bytes>,
     driver: AbortHandle,
     late: Arc<OnceLock<Exceeded>>,
+    lease: Lease,
+    limits: Limits,
 }
 
 impl Multiplexed {
     /// Returns once the peer has answered a ping, which shows that it speaks HTTP/2.
-    pub(crate) async fn start(wire: Wire, permit: Permit, limits: &Limits) -> Result<Self, Broken> {
+    pub(crate) async fn start(upstream: Upstream, permit: Permit, limits: &Limits) -> Result<Self, Broken> {
         let (streams, window) = (figure(limits, CONNECTION_STREAMS), figure(limits, UPSTREAM_WINDOW));
-        let paced = Paced::from_server(wire);
+        let lease = upstream.lease();
+        let paced = Paced::from_server(upstream.wire);
         let late = paced.late();
         let handshake = Builder::new()
             .enable_push(false)
@@ -89,7 +92,7 @@ impl Multiplexed {
         let (sender, mut connection) = deadline.run(handshake).await??;
         let mut pings = connection.ping_pong().ok_or(Broken::Http2)?;
         let driver = tokio::spawn(async move { drop((connection.await, permit)) }).abort_handle();
-        let started = Self { sender, driver, late };
+        let started = Self { sender, driver, late, lease, limits: limits.clone() };
         deadline.run(pings.ping(h2::Ping::opaque())).await??;
         Ok(started)
     }
@@ -103,10 +106,10 @@ impl Multiplexed {
         self.sender.clone()
     }
 
-    /// Whether it can take another stream: it has not failed, closed or been told to go away.
+    /// Whether it can take another stream: its lease is valid, and it has not failed, closed or been told to go away.
     fn is_open(&self) -> bool {
         let ready = self.sender().poll_ready(&mut Context::from_waker(Waker::noop()));
-        !self.driver.is_finished() && matches!(ready, Poll::Ready(Ok(())))
+        self.lease.is_valid(&self.limits) && !self.driver.is_finished() && matches!(ready, Poll::Ready(Ok(())))
     }
 }
 

@@ -124,6 +124,7 @@ impl From<WireError> for TokenError {
         match error {
             WireError::Limit(exceeded) => exceeded.into(),
             WireError::Io(kind) => weir_net::DialError::Io(kind).into(),
+            WireError::Tls(error) => weir_net::DialError::Tls(error).into(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Connections, names and TLS.
 
-use super::{HOUR, KIB, MINUTE, SECOND};
+use super::{HOUR, KIB, MIB, MINUTE, SECOND};
 
 rows! {
     after 0;
@@ -124,6 +124,27 @@ rows! {
         terminal: "Close",
         test: "an_idle_upstream_expires",
     }
+    UPSTREAM_AGE = "egress.upstream_age" {
+        "How long an upstream connection takes new requests, unless NTLM or Negotiate has authenticated it",
+        owner: "net", Time, Connection,
+        range: (100, 10 * MINUTE, 24 * HOUR), Policy,
+        terminal: "It is closed when its requests have ended, and the next one is dialled and verified afresh",
+        test: "a_busy_upstream_is_retired_at_its_maximum_age",
+    }
+    ALPN_PROBE = "egress.alpn_probe" {
+        "Asking an origin that chose no protocol whether it wants HTTP/2, before a request that can't be sent twice",
+        owner: "supervisor", Time, Destination,
+        range: (10, SECOND, 30 * SECOND), Policy,
+        terminal: "The request goes over HTTP/1.1, if the origin has kept that connection open",
+        test: "test_a_post_reaches_an_origin_without_alpn_that_serves_one_connection_at_a_time",
+    }
+    ORIGIN_PROTOCOLS = "egress.origin_protocols" {
+        "Origins that chose no protocol through ALPN, whose version of HTTP is remembered",
+        owner: "net", Budget, Sandbox,
+        range: (1, 256, 256), Policy,
+        terminal: "The least recently used is forgotten, and is asked again",
+        test: "only_so_many_origins_protocols_are_remembered",
+    }
 
     HANDSHAKE_IDLE = "tls.handshake_idle" {
         "Silence during a TLS handshake, with a client or an upstream, and before an upstream's first HTTP/2 frames",
@@ -152,6 +173,13 @@ rows! {
         range: (1, 256, 256), Policy,
         terminal: "The cache is cleared before another host is added",
         test: "the_certificate_cache_is_cleared_when_full",
+    }
+    ROOTS_BYTES = "tls.roots_file_bytes" {
+        "A file of trusted certificates",
+        owner: "net", Size, File,
+        range: (4 * MIB, 4 * MIB, 4 * MIB), Platform,
+        terminal: "One that the operator file names is refused. The system's, or `SSL_CERT_FILE`, adds no roots",
+        test: "a_file_of_roots_is_read_within_its_bound",
     }
 
     LOOKUP = "dns.lookup" {
@@ -189,6 +217,55 @@ rows! {
         terminal: "The least recently used is dropped",
         test: "the_least_recent_answer_is_dropped",
     }
+    RESOLVER_FILE_BYTES = "dns.file_bytes" {
+        "/etc/hosts, and /etc/resolv.conf",
+        owner: "net", Size, File,
+        range: (16 * MIB, 16 * MIB, 16 * MIB), Platform,
+        terminal: "Look-ups fail with 502, which names the file",
+        test: "a_resolver_file_is_read_within_its_bound",
+    }
+    RESOLVER_FILE_CHECK = "dns.file_check" {
+        "The least time between two checks of those files for a change, and the longest that a look-up waits for one",
+        owner: "net", Time, Sandbox,
+        range: (10, 100, MINUTE), Operator,
+        terminal: "The look-up uses the files as they were last read",
+        test: "a_changed_hosts_file_is_followed",
+    }
+    QUERY_QUEUE = "dns.queued_queries" {
+        "Datagrams from the sandbox that wait for an answer. Sockets take turns, and one may have half",
+        owner: "net", Budget, Sandbox,
+        range: (2, 1024, 1024), Policy,
+        terminal: "The socket with the most loses its oldest, and is throttled: the kernel passes one in 256 of its queries",
+        test: "a_flooding_socket_is_throttled_and_a_quiet_one_is_served",
+    }
+    FLOOD_PAUSE = "dns.flood_pause" {
+        "The silence after which a throttled socket is served in full again",
+        owner: "net", Time, Sandbox,
+        range: (10, 500, 10 * SECOND), Operator,
+        terminal: "Until then, most of its queries are dropped",
+        test: "a_flooding_socket_is_throttled_and_a_quiet_one_is_served",
+    }
+    SLOW_QUERIES = "dns.pending_answers" {
+        "Datagrams whose answer waits for an upstream server or for a sidecar's journal",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 512, 512), Policy,
+        terminal: "SERVFAIL",
+        test: "answers_that_wait_are_bounded_and_hold_up_no_others",
+    }
+    RECORD_BYTES = "dns.record_bytes" {
+        "The SRV or TXT records of one name",
+        owner: "net", Size, Message,
+        range: (512, 8 * KIB, 8 * KIB), Policy,
+        terminal: "SERVFAIL",
+        test: "records_are_passed_on_within_their_bound",
+    }
+    WILDCARD_QUERIES = "dns.wildcard_queries" {
+        "Different SRV and TXT questions, in a sandbox's life, about names that only a wildcard allows",
+        owner: "supervisor", Budget, Sandbox,
+        range: (0, 16, 1024), Policy,
+        terminal: "An empty answer, and a line in the summary",
+        test: "a_wildcard_allows_only_so_many_record_queries",
+    }
     QUERY_BYTES = "dns.query_bytes" {
         "A query from the sandbox",
         owner: "supervisor", Size, Message,
@@ -197,17 +274,17 @@ rows! {
         test: "an_oversize_query_is_refused",
     }
     ALLOWED_NAMES = "dns.allowed_names" {
-        "Allowed names that have a stand-in address, which is never reassigned",
+        "Allowed names that have a fake address, which is never given to another name",
         owner: "supervisor", Budget, Sandbox,
         range: (1, 8192, 65_000), Policy,
-        terminal: "SERVFAIL for further names",
-        test: "allowed_names_keep_their_stand_ins_until_none_are_left",
+        terminal: "The pattern with the most names loses its least recently used, whose address is then refused",
+        test: "a_full_table_reclaims_from_the_largest_pattern",
     }
     DENIED_NAMES = "dns.denied_names" {
-        "Denied names that have a stand-in address, from a range of their own",
+        "Denied names that have a fake address, from the upper half of the range",
         owner: "supervisor", Budget, Sandbox,
         range: (1, 1024, 65_000), Policy,
         terminal: "The least recently used name loses its address",
-        test: "denied_names_recycle_their_own_range",
+        test: "a_denied_names_address_never_leads_to_another_host",
     }
 }

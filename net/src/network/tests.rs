@@ -122,3 +122,36 @@ async fn an_idle_upstream_expires() {
         assert_eq!(network.has_idle(&to), kept);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upstream_that_was_in_use_during_a_reload_is_not_kept() {
+    let (network, ..) = network(NetworkConfig::default());
+    let to = check(&network, "a:1", EXACT).await.unwrap();
+    let (shared, mut personal) = (network.dial(&to).await.unwrap(), network.dial(&to).await.unwrap());
+    personal.make_personal();
+    network.reconfigure(NetworkConfig::default());
+    assert!(!personal.is_ready());
+    assert!(network.keep(shared).is_none() && network.keep(personal).is_none() && !network.has_idle(&to));
+    assert!(network.reuse(&pooled(&network, "a:1").await, false).is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_upstream_is_retired_at_its_maximum_age() {
+    let (network, _world, limits) = network(NetworkConfig::default());
+    let to = pooled(&network, "a:1").await;
+    tokio::time::advance(Duration::from_millis(599_999)).await;
+    assert!(network.keep(network.reuse(&to, false).unwrap()).is_none());
+    tokio::time::advance(Duration::from_millis(1)).await;
+    assert!(network.reuse(&to, false).is_none());
+    assert_eq!(limits.reading(egress::UPSTREAM_AGE).hits, 1);
+}
+
+#[test]
+fn only_so_many_origins_protocols_are_remembered() {
+    let (network, ..) = network(NetworkConfig::default());
+    let origin = |port| Authority { host: Host::parse("a").unwrap(), port };
+    (1..=256).for_each(|port| network.set_origin_protocol(&origin(port), OriginProtocol::Http2));
+    assert_eq!(network.origin_protocol(&origin(1)), Some(OriginProtocol::Http2));
+    network.set_origin_protocol(&origin(257), OriginProtocol::Http1);
+    assert_eq!(network.origin_protocol(&origin(2)), None);
+}

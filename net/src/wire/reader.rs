@@ -10,6 +10,7 @@ use weir_limits::{Buffer, Buffers, Exceeded, Limits};
 
 use super::{Shared, WireError};
 use crate::lock;
+use crate::tls::TlsError;
 
 /// Bytes that have been read and not yet used. They outlive a request, so nothing that follows one is lost.
 ///
@@ -23,11 +24,21 @@ pub struct Reader {
     end: usize,
     /// How the stream ended, to be reported once the bytes before that have been.
     pub(super) ending: Option<Result<(), WireError>>,
+    /// Set while the peer has asked for a client certificate, got none, and sent nothing since.
+    pub(crate) certificate_withheld: bool,
 }
 
 impl Reader {
     pub(super) fn new(io: Shared, buffers: &Buffers) -> Self {
-        Self { io, buffers: buffers.clone(), buffer: Buffer::default(), start: 0, end: 0, ending: None }
+        Self {
+            io,
+            buffers: buffers.clone(),
+            buffer: Buffer::default(),
+            start: 0,
+            end: 0,
+            ending: None,
+            certificate_withheld: false,
+        }
     }
 
     /// The unused bytes.
@@ -96,11 +107,17 @@ impl Reader {
             self.ending = match Pin::new(&mut *io).poll_read(cx, &mut room) {
                 Poll::Pending => break,
                 Poll::Ready(Ok(())) => (room.filled().len() == before).then_some(Ok(())),
+                Poll::Ready(Err(error))
+                    if self.certificate_withheld && before == 0 && error.kind() != ErrorKind::Other =>
+                {
+                    Some(Err(WireError::Tls(TlsError::ClientCertificate)))
+                }
                 // Many servers close without TLS's close_notify. Framing, where there is any, still shows a cut.
                 Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => Some(Ok(())),
                 Poll::Ready(Err(error)) => Some(Err(error.into())),
             };
         }
+        self.certificate_withheld &= room.filled().is_empty();
         self.end += room.filled().len();
         !room.filled().is_empty()
     }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use weir_l7::http::Framing;
 use weir_limits::Deadline;
-use weir_limits::egress::CONNECT;
-use weir_net::{DialError, Offer, TlsError, Upstream};
+use weir_limits::egress::{ALPN_PROBE, CONNECT};
+use weir_net::{DialError, Offer, OriginProtocol, TlsError, Upstream};
 
 use super::Forward;
 use crate::links::{Multiplexed, Speaks};
@@ -18,6 +18,13 @@ use crate::refusal::Cause;
 pub(super) enum Link {
     Http1(Upstream),
     Http2(Arc<Multiplexed>),
+}
+
+impl Link {
+    /// Whether HTTP/1.1 is only a guess, because the origin chose nothing when ALPN offered it.
+    pub(super) fn is_guess(&self) -> bool {
+        matches!(self, Self::Http1(upstream) if upstream.is_protocol_unknown())
+    }
 }
 
 impl Forward<'_> {
@@ -34,16 +41,58 @@ impl Forward<'_> {
     }
 
     pub(super) async fn new_link(&self) -> Result<Link, Cause> {
-        if self.wants_http2()
+        let known = self.shared.network.origin_protocol(&self.route.to).filter(|_| self.tls);
+        let needs_http2 = known == Some(OriginProtocol::Http2) && !self.request.websocket;
+        if (needs_http2 || self.wants_http2())
             && let Some(link) = self.negotiate().await?
         {
             return Ok(link);
         }
         let refused = match self.connect(Offer::Http1).await {
             Err(refused @ DialError::Tls(TlsError::NoCommonProtocol)) if !self.request.websocket => refused,
+            Ok(upstream) if upstream.is_protocol_unknown() && known.is_none() && !self.may_resend() => {
+                return self.confirm_http1(upstream).await;
+            }
             connected => return Ok(Link::Http1(connected?)),
         };
         self.negotiate().await?.ok_or(refused.into())
+    }
+
+    /// Whether the request can be sent a second time, if the first gets no answer.
+    pub(super) fn may_resend(&self) -> bool {
+        self.request.framing.is_empty() && self.request.method.is_idempotent()
+    }
+
+    /// Offers HTTP/2 to an origin that hung up on a guess of HTTP/1.1, and gives the connection if it accepts.
+    pub(super) async fn http2_after_guess(&self) -> Option<Link> {
+        if self.request.websocket {
+            return None;
+        }
+        let link @ Link::Http2(_) = self.negotiate().await.ok()?? else { return None };
+        self.shared.network.set_origin_protocol(&self.route.to, OriginProtocol::Http2);
+        Some(link)
+    }
+
+    /// Finds out what an origin speaks before it is sent a request that can't be sent twice.
+    ///
+    /// An origin that chooses nothing through ALPN either predates it, or speaks only HTTP/2 and is about to hang up.
+    /// A second connection that offers both tells them apart. A server that takes one connection at a time leaves
+    /// that one waiting, so the wait is bounded.
+    async fn confirm_http1(&self, mut first: Upstream) -> Result<Link, Cause> {
+        let probe = Deadline::total(&self.shared.limits, ALPN_PROBE).run(self.negotiate()).await;
+        let link = match probe {
+            Ok(Ok(Some(link @ Link::Http2(_)))) => link,
+            _ if first.is_ready() => Link::Http1(first),
+            Ok(Ok(Some(link))) => link,
+            Ok(Err(cause)) => return Err(cause),
+            Ok(Ok(None)) | Err(_) => self.negotiate().await?.unwrap_or(Link::Http1(first)),
+        };
+        let protocol = match link {
+            Link::Http1(_) => OriginProtocol::Http1,
+            Link::Http2(_) => OriginProtocol::Http2,
+        };
+        self.shared.network.set_origin_protocol(&self.route.to, protocol);
+        Ok(link)
     }
 
     /// gRPC needs trailers, a body of unknown length may be half of a two-way stream, and a client that speaks
@@ -68,8 +117,12 @@ impl Forward<'_> {
         let (speaks, link) = if self.tls && !upstream.is_http2() {
             (Speaks::Http1Only, Some(Link::Http1(upstream)))
         } else {
-            match Multiplexed::start(upstream.wire, permit, limits).await.map(Arc::new) {
+            let awaits_certificate = upstream.awaits_client_certificate();
+            match Multiplexed::start(upstream, permit, limits).await.map(Arc::new) {
                 Ok(shared) => (Speaks::Http2(Arc::clone(&shared)), Some(Link::Http2(shared))),
+                Err(broken) if awaits_certificate && broken.exceeded().is_none() => {
+                    return Err(DialError::Tls(TlsError::ClientCertificate).into());
+                }
                 Err(broken) if self.tls => return Err(Cause::Upstream(broken)),
                 // Without TLS, trying is the only way to ask.
                 Err(_) => (Speaks::Http1Only, None),

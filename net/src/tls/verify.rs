@@ -1,0 +1,93 @@
+//! Verifying a server's certificate, which is either signed by a trusted root or trusted itself.
+
+use std::collections::HashSet;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+
+use super::certificate::Certificate;
+use super::provider;
+
+/// Accepts what webpki accepts, and also a trusted certificate that a server presents as its own.
+///
+/// `openssl req -x509` marks a self-signed certificate as a CA. OpenSSL's clients let a server use such a
+/// certificate once they trust it, and webpki does not.
+#[derive(Debug)]
+pub(super) struct Verifier {
+    roots: RootCertStore,
+    /// The SHA-256 of each trusted certificate.
+    fingerprints: HashSet<Vec<u8>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Verifier {
+    pub(super) fn new(trusted: Vec<CertificateDer<'static>>) -> Self {
+        let fingerprints = trusted.iter().map(fingerprint).collect();
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(trusted);
+        Self { roots, fingerprints, algorithms: provider().signature_verification_algorithms }
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        presented: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let parsed = ParsedCertificate::try_from(presented)?;
+        if self.fingerprints.contains(&fingerprint(presented)) {
+            let certificate = Certificate::parse(presented).map_err(|_| CertificateError::BadEncoding)?;
+            certificate.check_dates(now)?;
+            if !certificate.is_named_by_subject(&name.to_str()) {
+                verify_server_name(&parsed, name)?;
+            }
+            return Ok(ServerCertVerified::assertion());
+        }
+
+        let algorithms = self.algorithms.all;
+        if let Err(error) =
+            verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, algorithms)
+        {
+            // Whatever else webpki dislikes about a self-signed certificate, the cure is to trust it.
+            let is_self_signed = Certificate::parse(presented).is_ok_and(|certificate| certificate.is_self_issued);
+            return Err(if is_self_signed { CertificateError::UnknownIssuer.into() } else { error });
+        }
+        verify_server_name(&parsed, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+fn fingerprint(certificate: &CertificateDer<'_>) -> Vec<u8> {
+    digest(&SHA256, certificate).as_ref().to_vec()
+}
