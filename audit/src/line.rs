@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Write};
 use serde_json::Value;
 use weir_text::Plain;
 
-use crate::ocsf::{Encoder, now};
+use crate::ocsf::{self, Encoder, Progress, now};
 use crate::record::Record;
 
 /// The characters of a reason that a line shows.
@@ -21,7 +21,8 @@ pub struct Event {
 /// A record of this moment, as one line.
 pub fn one_line(record: &Record<'_>) -> String {
     let mut json = Vec::new();
-    Encoder::new("", "").record(record, now(), &mut json);
+    ocsf::record(record, Progress::Decided, &mut json);
+    Encoder::new("", "", 0).end(now(), None, &mut json);
     Event::parse(&json).map(|event| event.to_string()).unwrap_or_default()
 }
 
@@ -38,9 +39,9 @@ impl Event {
         self.text("/action") == Some("Denied")
     }
 
-    /// The destination's name or address.
+    /// The destination's name or address, or the name that a DNS query asked about.
     pub fn host(&self) -> Option<&str> {
-        self.text("/dst_endpoint/domain").or_else(|| self.text("/dst_endpoint/ip"))
+        ["/dst_endpoint/domain", "/dst_endpoint/ip", "/query/hostname"].iter().find_map(|pointer| self.text(pointer))
     }
 
     /// The calling program's path.
@@ -48,18 +49,28 @@ impl Event {
         self.text("/actor/process/name")
     }
 
+    fn method(&self) -> Option<&str> {
+        self.text("/http_request/http_method").or_else(|| self.text("/unmapped/http_method"))
+    }
+
+    /// A finding has its endpoints and its request among its evidence.
+    fn field(&self, pointer: &str) -> Option<&Value> {
+        self.fields.pointer(pointer).or_else(|| self.fields.get("evidences")?.get(0)?.pointer(pointer))
+    }
+
     fn text(&self, pointer: &str) -> Option<&str> {
-        self.fields.pointer(pointer)?.as_str()
+        self.field(pointer)?.as_str()
     }
 
     fn number(&self, pointer: &str) -> Option<u64> {
-        self.fields.pointer(pointer)?.as_u64()
+        self.field(pointer)?.as_u64()
     }
 
     fn heading(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (class, word) = match self.number("/class_uid") {
             Some(4001) => ("NET", self.text("/activity_name")),
-            Some(4002) => ("HTTP", self.text("/http_request/http_method")),
+            Some(4002) => ("HTTP", self.method()),
+            Some(4003) => ("DNS", self.text("/query/type")),
             Some(2004) => ("FINDING", self.text("/disposition").or_else(|| self.text("/activity_name"))),
             Some(5019) => ("CONFIG", self.text("/state")),
             _ => ("EVENT", None),
@@ -75,11 +86,14 @@ impl Event {
         if let Some(program) = self.program() {
             write!(f, " {}({})", Word(program), self.number("/actor/process/pid").unwrap_or(0))?;
         }
+        if let Some(name) = self.text("/query/hostname") {
+            return write!(f, " {}", Word(name));
+        }
         let Some(host) = self.host() else { return Ok(()) };
         let host = if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host.into() };
         let to = format!("{}:{}", Plain(&host), self.number("/dst_endpoint/port").unwrap_or(0));
         let part = |pointer| Word(self.text(pointer).unwrap_or_default());
-        match self.text("/http_request/http_method") {
+        match self.method() {
             Some(method) => {
                 let (scheme, path) = (part("/http_request/url/scheme"), part("/http_request/url/path"));
                 write!(f, " -> {} {scheme}://{to}{path}", Word(method))
@@ -90,9 +104,12 @@ impl Event {
 
     fn details(&self, reason: Option<&str>) -> Vec<String> {
         let status = self.number("/http_response/code").map(|code| format!("status:{code}"));
+        let status = status.or_else(|| (self.text("/status")? == "In Progress").then(|| "status:in_progress".into()));
+        let count = self.number("/count").filter(|count| *count > 1).map(|count| format!("count:{count}"));
         let kind = self.text("/finding_info/uid").map(|kind| format!("type:{}", Word(kind)));
         let unmapped = self.fields.get("unmapped").and_then(Value::as_object).into_iter().flatten();
         let unmapped = unmapped.filter_map(|(key, value)| match value {
+            _ if key == "http_method" => None,
             Value::String(text) => Some(format!("{}:{}", Word(key), Word(text))),
             Value::Number(_) | Value::Bool(_) => Some(format!("{}:{value}", Word(key))),
             _ => None,
@@ -101,7 +118,7 @@ impl Event {
             Some((end, _)) => format!("reason:{}...", Plain(&reason[..end])),
             None => format!("reason:{}", Plain(reason)),
         });
-        kind.into_iter().chain(status).chain(unmapped).chain(reason).collect()
+        kind.into_iter().chain(count).chain(status).chain(unmapped).chain(reason).collect()
     }
 }
 
@@ -113,7 +130,7 @@ impl Display for Event {
         write!(f, "{}T{hour:02}:{minute:02}:{second:02}.{milli:03}Z OCSF ", moment.date())?;
         self.heading(f)?;
         match (self.number("/class_uid"), self.text("/finding_info/title")) {
-            (Some(4001 | 4002), _) => f.write_str(if self.is_denial() { " DENIED" } else { " ALLOWED" })?,
+            (Some(4001..=4003), _) => f.write_str(if self.is_denial() { " DENIED" } else { " ALLOWED" })?,
             (_, Some(title)) => write!(f, " \"{}\"", Plain(title))?,
             (_, None) => write!(f, " {}", Plain(self.text("/message").unwrap_or_default()))?,
         }
@@ -149,9 +166,10 @@ mod tests {
     use super::*;
     use crate::record::{Activity, Outcome, Program, Request, Rule};
 
-    fn shown(write: impl FnOnce(&Encoder, &mut Vec<u8>)) -> String {
+    fn shown(time: u64, body: impl FnOnce(&mut Vec<u8>)) -> String {
         let mut json = Vec::new();
-        write(&Encoder::new("box", "host"), &mut json);
+        body(&mut json);
+        Encoder::new("box", "host", 0).end(time, None, &mut json);
         Event::parse(&json).unwrap().to_string()
     }
 
@@ -170,7 +188,7 @@ mod tests {
             limit: None,
         };
         assert_eq!(
-            shown(|encoder, out| encoder.record(&record, 1_767_323_045_678, out)),
+            shown(1_767_323_045_678, |out| ocsf::record(&record, Progress::Decided, out)),
             "2026-01-02T03:04:05.678Z OCSF HTTP:GET [MED] DENIED /tmp/x\\x20ALLOWED\\x20\\x5by\\x5d\\n\\u{1b}\\x5b2J(7) \
              -> GET https://api.test:443/a [policy:api engine:l7] [status:403 policy_line:12 reason:no rule]"
         );
@@ -184,11 +202,11 @@ mod tests {
     #[test]
     fn events_of_weir_itself_have_lines_too() {
         assert_eq!(
-            shown(|encoder, out| encoder.gap(3, 0, out)),
-            "1970-01-01T00:00:00.000Z OCSF EVENT [HIGH] audit records were lost [dropped:3]"
+            shown(0, |out| ocsf::loss(ocsf::Loss { records: 3, changes: 1 }, ocsf::Lost::Unwritten, out)),
+            "1970-01-01T00:00:00.000Z OCSF EVENT [HIGH] audit records were lost [dropped:3 dropped_changes:1]"
         );
         assert_eq!(
-            shown(|encoder, out| encoder.reload(2, Some("p.yaml:3: no"), 0, out)),
+            shown(0, |out| ocsf::reload(2, Some("p.yaml:3: no"), out)),
             "1970-01-01T00:00:00.000Z OCSF CONFIG:REFUSED [MED] the last good generation stays [version:2 reason:p.yaml:3: no]"
         );
         assert!(Event::parse(b"{\"time\":1}").is_none() && Event::parse(b"{\"class_uid\":0,\"ti").is_none());

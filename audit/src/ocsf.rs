@@ -1,97 +1,170 @@
 //! Records as OCSF 1.8.0, one JSON object a line.
+//!
+//! An event is written in two steps: a body that says what happened, and an ending that gives it a time and an id.
 
-use std::fmt::Display;
-use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use crate::record::{Activity, Finding, Outcome, Program, Record, Severity};
+use crate::json::Json;
+use crate::record::{Activity, Change, Finding, Outcome, Program, Record, Request, Severity};
 
-/// Writes the events of one sandbox.
+/// How the line of a [`Change`] ends. Quotes in a value are escaped, so no other line can end like this.
+const CHANGE_ENDING: &str = ",\"labels\":[\"change\"]}}\n";
+
+/// How the line that marks a [`Loss`] begins.
+const LOSS_OPENING: &str = r#"{"class_uid":0,"class_name":"Base Event","#;
+
+/// Ends the events of one sandbox.
 pub(crate) struct Encoder {
-    /// What every event ends with.
-    tail: Vec<u8>,
+    /// The fields that all events share, up to the place of `metadata.uid`.
+    shared: Vec<u8>,
+    /// An opening quote and the random start of every id, which sets this process's ids apart from all others.
+    id_prefix: String,
+    next_id: AtomicU64,
+}
+
+/// A count of records that the log no longer has, or never got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Loss {
+    pub(crate) records: u64,
+    /// How many of the records were of changes.
+    pub(crate) changes: u64,
 }
 
 impl Encoder {
-    pub(crate) fn new(sandbox: &str, hostname: &str) -> Self {
-        let mut tail = Vec::new();
-        Json(&mut tail)
-            .raw(r#","metadata":{"version":"1.8.0","product":{"name":"weir","vendor_name":"weir","version":"#)
-            .text(env!("CARGO_PKG_VERSION"))
-            .raw(r#"},"profiles":["security_control","network_proxy","container","host"],"uid":"#)
-            .text(sandbox)
-            .raw(r#"},"device":{"hostname":"#)
+    pub(crate) fn new(sandbox: &str, hostname: &str, random: u64) -> Self {
+        let mut shared = Vec::new();
+        Json(&mut shared)
+            .raw(r#","device":{"type_id":0,"hostname":"#)
             .text(hostname)
-            .raw(r#","os":{"name":"Linux"}},"container":{"uid":"#)
+            .raw(r#","os":{"name":"Linux","type_id":200},"container":{"uid":"#)
             .text(sandbox)
-            .raw("}}\n");
-        Self { tail }
+            .raw(r#"}},"metadata":{"version":"1.8.0","product":{"name":"weir","vendor_name":"weir","version":"#)
+            .text(env!("CARGO_PKG_VERSION"))
+            .raw(r#"},"profiles":["security_control","container","host"],"uid":"#);
+        Self { shared, id_prefix: format!("\"{random:016x}-"), next_id: AtomicU64::new(1) }
     }
 
-    pub(crate) fn record(&self, record: &Record<'_>, time: u64, out: &mut Vec<u8>) {
+    /// A number that no other event or change of this process has.
+    pub(crate) fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    /// Completes the event whose body is at the end of `out`.
+    pub(crate) fn end(&self, time: u64, change: Option<Change>, out: &mut Vec<u8>) {
         let mut json = Json(out);
-        json.raw(class(record)).raw(r#","time":"#).number(time);
-        match record.activity {
-            Activity::Finding(found, _) => finding(found, &mut json),
-            _ => json.raw(verdict(record.outcome)),
+        json.raw(r#","time":"#).number(time).0.extend_from_slice(&self.shared);
+        self.id(self.new_id(), &mut json);
+        match change {
+            Some(Change(id)) => self.id(id, json.raw(r#","correlation_uid":"#)).raw(CHANGE_ENDING),
+            None => json.raw("}}\n"),
         };
-        if let Some(cause) = record.cause {
-            json.raw(r#","status_detail":"#).shown(cause).raw(r#","message":"#).shown(cause);
-        }
-        json.raw(r#","src_endpoint":{"ip":"#).shown(&record.source.ip());
-        json.raw(r#","port":"#).number(record.source.port().into()).raw("}");
-        if let Some(to) = record.destination {
-            json.raw(r#","dst_endpoint":{"#).raw(if to.host.ip().is_some() { r#""ip":"# } else { r#""domain":"# });
-            json.text(to.host.as_str()).raw(r#","port":"#).number(to.port.into()).raw("}");
-        }
-        actor(record.programs, &mut json);
-        json.raw(r#","firewall_rule":{"name":"#).text(record.rule.entry.unwrap_or("-"));
-        json.raw(r#","type":"#).text(record.rule.engine).raw("}");
-        if let Activity::Request(request) | Activity::Finding(_, Some(request)) = record.activity {
-            json.raw(r#","http_request":{"http_method":"#).text(request.method);
-            json.raw(r#","url":{"scheme":"#).text(if request.tls { "https" } else { "http" });
-            if let Some(to) = record.destination {
-                json.raw(r#","hostname":"#).text(to.host.as_str()).raw(r#","port":"#).number(to.port.into());
-            }
-            json.raw(r#","path":"#).text(request.target.path()).raw("}}");
-            if let Some(status) = request.status {
-                json.raw(r#","http_response":{"code":"#).number(status.into()).raw("}");
-            }
-        }
-        unmapped(record, &mut json);
-        out.extend_from_slice(&self.tail);
     }
 
-    pub(crate) fn reload(&self, generation: u64, refused: Option<&str>, time: u64, out: &mut Vec<u8>) {
-        let mut json = Json(out);
-        json.raw(r#"{"class_uid":5019,"class_name":"Device Config State Change","category_uid":5,"#)
-            .raw(r#""category_name":"Discovery","activity_id":1,"activity_name":"Log","type_uid":501901,"#)
-            .raw(r#""type_name":"Device Config State Change: Log","state_id":99,"time":"#)
-            .number(time);
-        match refused {
-            None => json
-                .raw(r#","severity_id":1,"severity":"Informational","status_id":1,"status":"Success","#)
-                .raw(r#""state":"Loaded","message":"a new generation is in force""#),
-            Some(cause) => json
-                .raw(r#","severity_id":3,"severity":"Medium","status_id":2,"status":"Failure","state":"Refused","#)
-                .raw(r#""message":"the last good generation stays","status_detail":"#)
-                .text(cause),
-        };
-        json.raw(r#","unmapped":{"version":"#).number(generation).raw("}");
-        out.extend_from_slice(&self.tail);
+    fn id<'a, 'b>(&self, id: u64, json: &'a mut Json<'b>) -> &'a mut Json<'b> {
+        json.0.extend_from_slice(self.id_prefix.as_bytes());
+        json.number(id).raw("\"")
+    }
+}
+
+impl Loss {
+    /// Counts one more line as lost. A line that marks an earlier loss passes its counts on.
+    pub(crate) fn count(&mut self, line: &[u8]) {
+        if line.starts_with(LOSS_OPENING.as_bytes()) {
+            let mark: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
+            let figure = |key| mark["unmapped"][key].as_u64().unwrap_or(0);
+            self.add(Self { records: figure("dropped"), changes: figure("dropped_changes") });
+        } else {
+            self.add(Self { records: 1, changes: is_change(line).into() });
+        }
     }
 
-    /// The event that stands in the log where records are missing.
-    pub(crate) fn gap(&self, dropped: u64, time: u64, out: &mut Vec<u8>) {
-        Json(out)
-            .raw(r#"{"class_uid":0,"class_name":"Base Event","category_uid":0,"category_name":"Uncategorized","#)
-            .raw(r#""activity_id":99,"activity_name":"Other","type_uid":99,"type_name":"Base Event: Other","time":"#)
-            .number(time)
-            .raw(r#","severity_id":4,"severity":"High","message":"audit records were lost","unmapped":{"dropped":"#)
-            .number(dropped)
-            .raw("}");
-        out.extend_from_slice(&self.tail);
+    pub(crate) fn add(&mut self, other: Self) {
+        self.records = self.records.saturating_add(other.records);
+        self.changes = self.changes.saturating_add(other.changes);
     }
+}
+
+/// Whether a whole line is the record of a [`Change`].
+pub(crate) fn is_change(line: &[u8]) -> bool {
+    line.ends_with(CHANGE_ENDING.as_bytes())
+}
+
+/// How far the traffic that a record is about has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// The record has its outcome.
+    Decided,
+    /// A request awaits the end of its response, or a connection has become a tunnel.
+    UnderWay,
+}
+
+/// Writes the body of a record's event.
+pub(crate) fn record(record: &Record<'_>, progress: Progress, out: &mut Vec<u8>) {
+    let mut json = Json(out);
+    class(record, progress, &mut json);
+    match record.activity {
+        Activity::Finding(found, _) => finding(found, &mut json),
+        Activity::Request(_) if progress == Progress::UnderWay => json.raw(in_progress(record.outcome)),
+        _ => json.raw(verdict(record.outcome)),
+    };
+    if let Some(cause) = record.cause {
+        json.raw(r#","status_detail":"#).shown(cause).raw(r#","message":"#).shown(cause);
+    }
+    if let Activity::Finding(..) = record.activity {
+        // OCSF gives a finding no endpoints of its own.
+        traffic(record, json.raw(r#","evidences":[{"#)).raw("}]");
+    } else {
+        traffic(record, json.raw(","));
+    }
+    actor(record.programs, &mut json);
+    json.raw(r#","firewall_rule":{"name":"#).text(record.rule.entry.unwrap_or("-"));
+    json.raw(r#","type":"#).text(record.rule.engine).raw("}");
+    unmapped(record, &mut json);
+}
+
+/// Writes the body of a reload's event.
+pub(crate) fn reload(generation: u64, refused: Option<&str>, out: &mut Vec<u8>) {
+    let mut json = Json(out);
+    json.raw(r#"{"class_uid":5019,"class_name":"Device Config State Change","category_uid":5,"#)
+        .raw(r#""category_name":"Discovery","activity_id":1,"activity_name":"Log","type_uid":501901,"#)
+        .raw(r#""type_name":"Device Config State Change: Log","state_id":99"#);
+    match refused {
+        None => json
+            .raw(r#","severity_id":1,"severity":"Informational","status_id":1,"status":"Success","#)
+            .raw(r#""state":"Loaded","message":"a new generation is in force""#),
+        Some(cause) => json
+            .raw(r#","severity_id":3,"severity":"Medium","status_id":2,"status":"Failure","state":"Refused","#)
+            .raw(r#""message":"the last good generation stays","status_detail":"#)
+            .text(cause),
+    };
+    json.raw(r#","unmapped":{"version":"#).number(generation).raw("}");
+}
+
+/// Why records are missing.
+#[derive(Clone, Copy)]
+pub(crate) enum Lost {
+    /// The queue was full, or a write failed.
+    Unwritten,
+    /// They were the oldest, and made room for others.
+    Rotated,
+}
+
+/// Writes the body of the event that marks a loss.
+pub(crate) fn loss(loss: Loss, why: Lost, out: &mut Vec<u8>) {
+    let mut json = Json(out);
+    json.raw(LOSS_OPENING)
+        .raw(r#""category_uid":0,"category_name":"Uncategorized","activity_id":99,"activity_name":"Other","#)
+        .raw(r#""type_uid":99,"type_name":"Base Event: Other""#);
+    json.raw(match why {
+        Lost::Rotated if loss.changes == 0 => r#","severity_id":2,"severity":"Low""#,
+        _ => r#","severity_id":4,"severity":"High""#,
+    });
+    json.raw(match why {
+        Lost::Unwritten => r#","message":"audit records were lost","unmapped":{"#,
+        Lost::Rotated => r#","message":"the oldest audit records were removed","unmapped":{"limit":"audit.files","#,
+    });
+    json.raw(r#""dropped":"#).number(loss.records).raw(r#","dropped_changes":"#).number(loss.changes).raw("}");
 }
 
 /// Milliseconds since the epoch.
@@ -100,7 +173,7 @@ pub(crate) fn now() -> u64 {
     u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX)
 }
 
-/// The opening of an event of a class in the Network Activity category.
+/// The opening of an event of a class in the Network Activity category, up to the value of `activity_name`.
 macro_rules! network {
     ($class:literal $class_name:literal, $activity:literal $activity_name:literal, $type:literal) => {
         concat!(
@@ -108,31 +181,92 @@ macro_rules! network {
             $class,
             r#","class_name":""#,
             $class_name,
-            r#"","category_uid":4,"category_name":"Network Activity","activity_id":"#,
-            $activity,
-            r#","activity_name":""#,
-            $activity_name,
-            r#"","type_uid":"#,
+            r#"","category_uid":4,"category_name":"Network Activity","type_uid":"#,
             $type,
             r#","type_name":""#,
             $class_name,
             ": ",
             $activity_name,
-            r#"""#
+            r#"","activity_id":"#,
+            $activity,
+            r#","activity_name":"#
         )
+    };
+    ($class:literal $class_name:literal, $activity:literal $activity_name:literal, $type:literal, named) => {
+        concat!(network!($class $class_name, $activity $activity_name, $type), '"', $activity_name, '"')
     };
 }
 
-fn class(record: &Record<'_>) -> &'static str {
+fn class(record: &Record<'_>, progress: Progress, json: &mut Json<'_>) {
     match (record.activity, record.outcome) {
-        (Activity::Request(_), _) => network!(4002 "HTTP Activity", 99 "Other", 400299),
-        (Activity::Finding(..), _) => concat!(
+        (Activity::Request(request), _) => match listed_method(request.method) {
+            Some(opening) => json.raw(opening),
+            None => json.raw(network!(4002 "HTTP Activity", 99 "Other", 400299)).text(request.method),
+        },
+        (Activity::Finding(..), _) => json.raw(concat!(
             r#"{"class_uid":2004,"class_name":"Detection Finding","category_uid":2,"category_name":"Findings","#,
             r#""activity_id":1,"activity_name":"Create","type_uid":200401,"type_name":"Detection Finding: Create""#
-        ),
-        (Activity::Reset, _) => network!(4001 "Network Activity", 3 "Reset", 400103),
-        (Activity::Open, Outcome::Failed) => network!(4001 "Network Activity", 4 "Fail", 400104),
-        (Activity::Open, _) => network!(4001 "Network Activity", 1 "Open", 400101),
+        )),
+        (Activity::DnsQuery { name, record_type }, _) => {
+            json.raw(network!(4003 "DNS Activity", 1 "Query", 400301, named));
+            json.raw(r#","query":{"hostname":"#).text(name.as_str()).raw(r#","type":"#).text(record_type).raw("}")
+        }
+        (Activity::Reset, _) => json.raw(network!(4001 "Network Activity", 3 "Reset", 400103, named)),
+        (Activity::Open, _) if progress == Progress::UnderWay => {
+            json.raw(network!(4001 "Network Activity", 6 "Traffic", 400106, named))
+        }
+        (Activity::Open, Outcome::Failed) => json.raw(network!(4001 "Network Activity", 4 "Fail", 400104, named)),
+        (Activity::Open, _) => json.raw(network!(4001 "Network Activity", 1 "Open", 400101, named)),
+    };
+}
+
+/// The opening of a request's event, if its method is one of the nine that OCSF lists.
+fn listed_method(method: &str) -> Option<&'static str> {
+    Some(match method {
+        "CONNECT" => network!(4002 "HTTP Activity", 1 "Connect", 400201, named),
+        "DELETE" => network!(4002 "HTTP Activity", 2 "Delete", 400202, named),
+        "GET" => network!(4002 "HTTP Activity", 3 "Get", 400203, named),
+        "HEAD" => network!(4002 "HTTP Activity", 4 "Head", 400204, named),
+        "OPTIONS" => network!(4002 "HTTP Activity", 5 "Options", 400205, named),
+        "POST" => network!(4002 "HTTP Activity", 6 "Post", 400206, named),
+        "PUT" => network!(4002 "HTTP Activity", 7 "Put", 400207, named),
+        "TRACE" => network!(4002 "HTTP Activity", 8 "Trace", 400208, named),
+        "PATCH" => network!(4002 "HTTP Activity", 9 "Patch", 400209, named),
+        _ => return None,
+    })
+}
+
+/// The two endpoints, and the request if there is one.
+fn traffic<'a, 'b>(record: &Record<'_>, json: &'a mut Json<'b>) -> &'a mut Json<'b> {
+    json.raw(r#""src_endpoint":{"ip":"#).shown(&record.source.ip());
+    json.raw(r#","port":"#).number(record.source.port().into()).raw("}");
+    if let Some(to) = record.destination {
+        match to.host.ip() {
+            Some(address) => json.raw(r#","dst_endpoint":{"ip":"#).shown(&address),
+            None => json.raw(r#","dst_endpoint":{"domain":"#).text(to.host.as_str()),
+        };
+        json.raw(r#","port":"#).number(to.port.into()).raw("}");
+    }
+    let Some(request) = request(record) else { return json };
+    json.raw(r#","http_request":{"#);
+    if listed_method(request.method).is_some() {
+        json.raw(r#""http_method":"#).text(request.method).raw(",");
+    }
+    json.raw(if request.tls { r#""url":{"scheme":"https""# } else { r#""url":{"scheme":"http""# });
+    if let Some(to) = record.destination {
+        json.raw(r#","hostname":"#).text(to.host.as_str()).raw(r#","port":"#).number(to.port.into());
+    }
+    json.raw(r#","path":"#).text(request.target.path()).raw("}}");
+    if let Some(status) = request.status {
+        json.raw(r#","http_response":{"code":"#).number(status.into()).raw("}");
+    }
+    json
+}
+
+pub(crate) fn request<'a>(record: &Record<'a>) -> Option<Request<'a>> {
+    match record.activity {
+        Activity::Request(request) | Activity::Finding(_, Some(request)) => Some(request),
+        _ => None,
     }
 }
 
@@ -159,6 +293,16 @@ fn verdict(outcome: Outcome) -> &'static str {
     }
 }
 
+#[rustfmt::skip]
+fn in_progress(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Violation => verdict!(
+            "severity" = 3 "Medium", "status" = 99 "In Progress", "action" = 1 "Allowed", "disposition" = 15 "Detected"),
+        _ => verdict!(
+            "severity" = 1 "Informational", "status" = 99 "In Progress", "action" = 1 "Allowed", "disposition" = 1 "Allowed"),
+    }
+}
+
 fn finding<'a, 'b>(finding: &Finding, json: &'a mut Json<'b>) -> &'a mut Json<'b> {
     json.raw(match finding.severity {
         Severity::Informational => verdict!("severity" = 1 "Informational"),
@@ -181,7 +325,8 @@ fn actor(programs: &[Program], json: &mut Json<'_>) {
     let Some((caller, ancestors)) = programs.split_first() else { return };
     json.raw(r#","actor":{"process":{"name":"#).path(&caller.path);
     json.raw(r#","pid":"#).number(caller.pid.into());
-    json.raw(r#","file":{"hashes":[{"algorithm_id":3,"value":"#).text(&caller.sha256).raw("}]}");
+    json.raw(r#","file":{"type_id":1,"name":"#).path(caller.path.file_name().unwrap_or_default().as_ref());
+    json.raw(r#","hashes":[{"algorithm_id":3,"value":"#).text(&caller.sha256).raw("}]}");
     if let Some(parent) = ancestors.first() {
         json.raw(r#","parent_process":{"name":"#).path(&parent.path);
         json.raw(r#","pid":"#).number(parent.pid.into()).raw("}");
@@ -197,6 +342,9 @@ fn unmapped(record: &Record<'_>, json: &mut Json<'_>) {
     if let Some(limit) = record.limit {
         json.raw(std::mem::replace(&mut separator, ",")).raw(r#""limit":"#).text(limit.id());
     }
+    if let Some(request) = request(record).filter(|request| listed_method(request.method).is_none()) {
+        json.raw(std::mem::replace(&mut separator, ",")).raw(r#""http_method":"#).text(request.method);
+    }
     if let Activity::Finding(finding, _) = record.activity {
         for (name, figure) in finding.detail.into_iter().chain(finding.sequence.map(|place| ("sequence", place))) {
             json.raw(std::mem::replace(&mut separator, ",")).text(name).raw(":").number(figure);
@@ -204,42 +352,6 @@ fn unmapped(record: &Record<'_>, json: &mut Json<'_>) {
     }
     if separator == "," {
         json.raw("}");
-    }
-}
-
-/// Only `raw` writes structure, and it takes only constants. Writing to a vector can't fail.
-struct Json<'a>(&'a mut Vec<u8>);
-
-impl Json<'_> {
-    fn raw(&mut self, structure: &'static str) -> &mut Self {
-        self.0.extend_from_slice(structure.as_bytes());
-        self
-    }
-
-    fn number(&mut self, number: u64) -> &mut Self {
-        self.0.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-        self
-    }
-
-    fn text(&mut self, text: &str) -> &mut Self {
-        if text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\')) {
-            self.raw("\"").0.extend_from_slice(text.as_bytes());
-            return self.raw("\"");
-        }
-        let _ = serde_json::to_writer(&mut *self.0, text);
-        self
-    }
-
-    fn path(&mut self, path: &Path) -> &mut Self {
-        match path.to_str() {
-            Some(text) => self.text(text),
-            None => self.text(&path.to_string_lossy()),
-        }
-    }
-
-    fn shown(&mut self, value: &dyn Display) -> &mut Self {
-        let _ = serde_json::to_writer(&mut *self.0, &format_args!("{value}"));
-        self
     }
 }
 
@@ -252,7 +364,7 @@ mod tests {
     use weir_limits::Limits;
 
     use super::*;
-    use crate::record::{Request, Rule};
+    use crate::record::Rule;
 
     #[test]
     fn a_record_is_one_line_of_ocsf_without_the_query() {
@@ -269,14 +381,15 @@ mod tests {
             limit: Some(weir_limits::egress::CONNECTIONS),
         };
         let mut line = Vec::new();
-        Encoder::new("box", "host").record(&record, 5, &mut line);
+        super::record(&record, Progress::Decided, &mut line);
+        Encoder::new("box", "host", 0xab).end(5, None, &mut line);
         let text = String::from_utf8(line).unwrap();
         assert!(!text.trim_end().contains(char::is_control) && !text.contains("secret"), "{text}");
 
         let event: Value = serde_json::from_str(&text).unwrap();
         for (pointer, expected) in [
-            ("/type_uid", json!(400_299)),
-            ("/type_name", json!("HTTP Activity: Other")),
+            ("/type_uid", json!(400_203)),
+            ("/type_name", json!("HTTP Activity: Get")),
             ("/time", json!(5)),
             ("/action_id", json!(2)),
             ("/disposition", json!("Blocked")),
@@ -288,7 +401,9 @@ mod tests {
             ("/http_request/url/path", json!("/a\"b")),
             ("/http_response/code", json!(403)),
             ("/unmapped", json!({"policy_line": 12, "limit": "egress.connections"})),
-            ("/metadata/uid", json!("box")),
+            ("/actor/process/file/name", json!("x\n\u{1b}[2J")),
+            ("/device/container/uid", json!("box")),
+            ("/metadata/uid", json!("00000000000000ab-1")),
         ] {
             assert_eq!(event.pointer(pointer), Some(&expected), "{pointer}");
         }

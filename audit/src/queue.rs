@@ -1,18 +1,24 @@
 //! The queue between traffic, which never waits for the log, and the thread that writes it.
+#![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
 
-use std::io::{self, Write};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use weir_limits::Limits;
-use weir_limits::lock;
-use weir_limits::process::{AUDIT_FLUSH, AUDIT_QUEUE};
+use weir_limits::process::{AUDIT_FLUSH, AUDIT_FOLD_WINDOW, AUDIT_QUEUE};
+use weir_limits::{Limits, lock};
 
-use crate::ocsf::{Encoder, now};
-use crate::record::Record;
+use crate::fold::Folds;
+use crate::ocsf::{self, Encoder, Loss, Progress, now};
+use crate::record::{Change, Record};
+use crate::writer::{Sinks, Writer};
 
 /// The writer rests this long after a write, so that under load one system call carries many records.
-pub(crate) const BATCH_TIME: Duration = Duration::from_millis(5);
+const BATCH_TIME: Duration = Duration::from_millis(5);
+
+/// An idle writer that has left something undone looks again this often.
+const RETRY_TIME: Duration = Duration::from_millis(250);
 
 /// What an idle writer keeps of each of its two buffers.
 const IDLE_BYTES: usize = 16 * 1024;
@@ -31,70 +37,69 @@ struct Shared {
 #[derive(Default)]
 struct State {
     queued: Vec<u8>,
+    folds: Folds,
     /// Bytes that the writer has taken and not yet written. They still count against the bound.
     writing: usize,
     dropped: u64,
-    /// Of those, how many the log itself has yet to mention.
-    unreported: u64,
+    /// What a full queue has dropped since the writer last looked.
+    unreported: Loss,
     writer_idle: bool,
     closing: bool,
     closed: bool,
 }
 
 impl Log {
-    /// Starts the thread that writes `sandbox`'s records to `sink`.
-    pub fn start(
-        sink: impl Write + Send + 'static,
-        sandbox: &str,
-        hostname: &str,
-        limits: &Limits,
-    ) -> io::Result<Self> {
-        let encoder = Encoder::new(sandbox, hostname);
+    /// Starts the thread that writes `sandbox`'s records to `sinks`.
+    pub fn start(sinks: impl Into<Sinks>, sandbox: &str, hostname: &str, limits: &Limits) -> io::Result<Self> {
+        // The standard library draws a hasher's key from the kernel.
+        let encoder = Encoder::new(sandbox, hostname, RandomState::new().hash_one(std::process::id()));
         let log = Self(Arc::new(Shared {
             limits: limits.clone(),
             encoder,
             state: Mutex::default(),
             changed: Condvar::new(),
         }));
-        let writer = log.clone();
-        std::thread::Builder::new().name("audit".into()).spawn(move || writer.write_until_closed(sink))?;
+        let (shared, sinks) = (Arc::clone(&log.0), sinks.into());
+        std::thread::Builder::new().name("audit".into()).spawn(move || shared.write_until_closed(sinks))?;
         Ok(log)
     }
 
-    /// Queues a record, or drops and counts it if the queue is full.
-    pub fn record(&self, record: &Record<'_>) {
-        self.queue(|encoder, out| encoder.record(record, now(), out));
+    /// Names traffic that is about to be sent, and may change something at its destination.
+    pub fn new_change(&self) -> Change {
+        Change(self.0.encoder.new_id())
+    }
+
+    /// Queues a record, or drops and counts it if the queue is full. `change` is the one that it is about, if any.
+    pub fn record(&self, record: &Record<'_>, change: Option<Change>) {
+        let (shared, time) = (&*self.0, now());
+        let mut state = lock(&shared.state);
+        let room = shared.capacity(None).saturating_sub(state.held());
+        if change.is_none() && state.folds.absorb(record, time, room, &shared.limits) {
+            return;
+        }
+        shared.queue(state, time, change, |out| ocsf::record(record, Progress::Decided, out));
+    }
+
+    /// Records a change that has not ended: a request that awaits its response, or a connection that became a tunnel.
+    pub fn record_under_way(&self, record: &Record<'_>, change: Change) {
+        self.0.queue(lock(&self.0.state), now(), Some(change), |out| ocsf::record(record, Progress::UnderWay, out));
     }
 
     /// Records a reload: the number of the generation now in force, and why the new one was refused if it was.
     pub fn reload(&self, generation: u64, refused: Option<&str>) {
-        self.queue(|encoder, out| encoder.reload(generation, refused, now(), out));
-    }
-
-    fn queue(&self, encode: impl FnOnce(&Encoder, &mut Vec<u8>)) {
-        let Shared { limits, encoder, changed, .. } = &*self.0;
-        let mut state = self.state();
-        let before = state.queued.len();
-        encode(encoder, &mut state.queued);
-        if limits.check(AUDIT_QUEUE, state.queued.len() + state.writing).is_err() {
-            state.queued.truncate(before);
-            state.lose(1);
-        }
-        limits.level(AUDIT_QUEUE, state.queued.len() + state.writing);
-        if std::mem::take(&mut state.writer_idle) {
-            changed.notify_all();
-        }
+        let change = refused.is_none().then(|| self.new_change());
+        self.0.queue(lock(&self.0.state), now(), change, |out| ocsf::reload(generation, refused, out));
     }
 
     /// How many records were lost, to a full queue or a failed write.
     pub fn dropped(&self) -> u64 {
-        self.state().dropped
+        lock(&self.0.state).dropped
     }
 
     /// Writes what is queued, within `audit.final_flush`. Returns whether the log is complete.
     pub fn close(&self) -> bool {
-        let Shared { limits, changed, .. } = &*self.0;
-        let mut state = self.state();
+        let Shared { limits, changed, state, .. } = &*self.0;
+        let mut state = lock(state);
         state.closing = true;
         changed.notify_all();
         let waited = changed.wait_timeout_while(state, limits.time(AUDIT_FLUSH), |state| !state.closed);
@@ -102,172 +107,96 @@ impl Log {
         if !state.closed {
             limits.hit(AUDIT_FLUSH);
         }
-        state.closed && state.dropped == 0
+        state.held() == 0 && state.dropped == 0
+    }
+}
+
+impl Shared {
+    /// How much of the queue a record may fill. The last quarter is kept for changes.
+    fn capacity(&self, change: Option<Change>) -> usize {
+        let whole = self.limits.size(AUDIT_QUEUE);
+        if change.is_some() { whole } else { whole - whole / 4 }
     }
 
-    fn write_until_closed(&self, mut sink: impl Write) {
-        let Shared { limits, encoder, changed, .. } = &*self.0;
-        let (mut batch, mut torn) = (Vec::new(), false);
-        let mut state = self.state();
-        while !(state.closing && state.queued.is_empty() && state.unreported == 0) {
-            if state.queued.is_empty() && !state.closing {
-                state.writer_idle = true;
+    fn queue(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        time: u64,
+        change: Option<Change>,
+        body: impl FnOnce(&mut Vec<u8>),
+    ) {
+        let before = state.queued.len();
+        body(&mut state.queued);
+        self.encoder.end(time, change, &mut state.queued);
+        if state.held() > self.capacity(change) {
+            self.limits.hit(AUDIT_QUEUE);
+            state.queued.truncate(before);
+            state.dropped += 1;
+            state.unreported.add(Loss { records: 1, changes: change.is_some().into() });
+        }
+        self.limits.level(AUDIT_QUEUE, state.held());
+        if std::mem::take(&mut state.writer_idle) {
+            self.changed.notify_all();
+        }
+    }
+
+    fn write_until_closed(&self, sinks: Sinks) {
+        let (mut writer, mut batch) = (Writer::new(sinks, &self.encoder), Vec::new());
+        let mut window_began = Instant::now();
+        let mut state = lock(&self.state);
+        loop {
+            if state.queued.is_empty() && state.unreported.records == 0 && !writer.is_expiring() {
                 state.queued.shrink_to(IDLE_BYTES);
                 batch.shrink_to(IDLE_BYTES);
-                let woken = changed.wait_while(state, |state| state.writer_idle && !state.closing);
-                state = woken.unwrap_or_else(PoisonError::into_inner);
+                let undone = writer.is_behind() || !state.folds.is_empty();
+                state = self.wait_for_records(state, undone);
             }
-            std::mem::swap(&mut batch, &mut state.queued);
-            let (records, missing) = (batch.len(), std::mem::take(&mut state.unreported));
-            state.writing = records;
+            let (last, State { queued, folds, .. }) = (state.closing, &mut *state);
+            if last || folds.is_empty() || window_began.elapsed() >= self.limits.time(AUDIT_FOLD_WINDOW) {
+                folds.flush(&self.encoder, queued);
+                window_began = Instant::now();
+            }
+            std::mem::swap(&mut batch, queued);
+            state.writing += batch.len();
+            let dropped = std::mem::take(&mut state.unreported);
             drop(state);
 
-            if missing > 0 {
-                encoder.gap(missing, now(), &mut batch);
-            }
-            // A failed write may have left half a line, which must not spoil the next record.
-            let start: &[u8] = if torn { b"\n" } else { b"" };
-            let written = sink.write_all(start).and_then(|()| sink.write_all(&batch)).and_then(|()| sink.flush());
-            torn = written.is_err();
-
-            state = self.state();
-            state.writing = 0;
-            limits.level(AUDIT_QUEUE, state.queued.len());
-            if written.is_err() {
-                state.lose(batch[..records].iter().filter(|byte| **byte == b'\n').count() as u64);
-                state.unreported = if state.closing { 0 } else { state.unreported + missing };
-            }
+            // A failed write holds changes back for another try, and leaves half of the queue to what comes next.
+            let held_back = if last { 0 } else { self.limits.size(AUDIT_QUEUE) / 2 };
+            let lost = writer.write(&batch, dropped, held_back);
             batch.clear();
-            let rested = changed.wait_timeout_while(state, BATCH_TIME, |state| !state.closing);
+
+            state = lock(&self.state);
+            state.writing = writer.held_back();
+            state.dropped += lost;
+            self.limits.level(AUDIT_QUEUE, state.held());
+            if writer.is_expiring() {
+                continue;
+            }
+            if last && state.held() == 0 {
+                break;
+            }
+            let rested = self.changed.wait_timeout_while(state, BATCH_TIME, |state| !state.closing);
             state = rested.unwrap_or_else(PoisonError::into_inner).0;
         }
         state.closed = true;
-        changed.notify_all();
+        self.changed.notify_all();
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.0.state)
+    fn wait_for_records<'a>(&self, mut state: MutexGuard<'a, State>, undone: bool) -> MutexGuard<'a, State> {
+        state.writer_idle = true;
+        let idle = |state: &mut State| state.writer_idle && !state.closing;
+        if undone {
+            self.changed.wait_timeout_while(state, RETRY_TIME, idle).unwrap_or_else(PoisonError::into_inner).0
+        } else {
+            self.changed.wait_while(state, idle).unwrap_or_else(PoisonError::into_inner)
+        }
     }
 }
 
 impl State {
-    fn lose(&mut self, records: u64) {
-        self.dropped += records;
-        self.unreported += records;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::mpsc;
-
-    use serde_json::Value;
-    use weir_limits::{Layer, Settings};
-
-    use super::*;
-    use crate::record::{Activity, Outcome, Rule};
-
-    /// Takes nothing until its gate is dropped.
-    struct Gated {
-        gate: mpsc::Receiver<()>,
-        written: Arc<Mutex<Vec<u8>>>,
-    }
-
-    impl Write for Gated {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            let _ = self.gate.recv();
-            self.written.lock().unwrap().write(bytes)
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
-    fn log(sink: impl Write + Send + 'static, final_flush: &str) -> (Log, Limits) {
-        let mut settings = Settings::default();
-        settings.set(Layer::Operator, "audit.queue_bytes", "16KiB").unwrap();
-        settings.set(Layer::Operator, "audit.final_flush", final_flush).unwrap();
-        let limits = Limits::new(&settings);
-        (Log::start(sink, "box", "host", &limits).unwrap(), limits)
-    }
-
-    fn record(log: &Log) {
-        log.record(&Record {
-            activity: Activity::Open,
-            outcome: Outcome::Allowed,
-            source: "127.0.0.1:9".parse().unwrap(),
-            destination: None,
-            programs: &[],
-            rule: Rule { entry: None, line: None, engine: "opa" },
-            cause: None,
-            limit: None,
-        });
-    }
-
-    #[test]
-    fn a_full_queue_drops_and_counts() {
-        let ((open, gate), written) = (mpsc::channel(), Arc::default());
-        let (log, limits) = log(Gated { gate, written: Arc::clone(&written) }, "1m");
-        (0..100).for_each(|_| record(&log));
-        drop(open);
-        assert!(!log.close());
-
-        let written = String::from_utf8(written.lock().unwrap().clone()).unwrap();
-        let events: Vec<Value> = written.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-        let kept = events.iter().filter(|event| event["class_uid"] == 4001).count() as u64;
-        assert_eq!(kept, 16_384 / (written.lines().next().unwrap().len() as u64 + 1), "the queue was filled");
-        assert_eq!((log.dropped(), limits.reading(AUDIT_QUEUE).hits), (100 - kept, 100 - kept));
-        assert_eq!(events.iter().filter_map(|event| event["unmapped"]["dropped"].as_u64()).sum::<u64>(), 100 - kept);
-    }
-
-    #[test]
-    fn a_stuck_sink_does_not_hold_up_the_exit() {
-        let (_open, gate) = mpsc::channel();
-        let (log, limits) = log(Gated { gate, written: Arc::default() }, "10ms");
-        record(&log);
-        assert!(!log.close());
-        assert_eq!(limits.reading(AUDIT_FLUSH).hits, 1);
-    }
-
-    /// Takes ten bytes, fails once, and then recovers.
-    struct Tearing(u32, Arc<Mutex<Vec<u8>>>);
-
-    impl Write for Tearing {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0 += 1;
-            match self.0 {
-                1 => self.1.lock().unwrap().write(&bytes[..10]),
-                2 => Err(io::ErrorKind::StorageFull.into()),
-                _ => self.1.lock().unwrap().write(bytes),
-            }
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
-    #[test]
-    fn half_a_line_spoils_no_other() {
-        let written = Arc::default();
-        let (log, _) = log(Tearing(0, Arc::clone(&written)), "1m");
-        record(&log);
-        while log.dropped() == 0 {
-            std::thread::yield_now();
-        }
-        record(&log);
-        log.close();
-        let written = String::from_utf8(written.lock().unwrap().clone()).unwrap();
-        let whole: Vec<_> = written.lines().map(|line| serde_json::from_str::<Value>(line).is_ok()).collect();
-        assert_eq!(whole, [false, true, true], "the torn line, the next record and the gap");
-    }
-
-    #[test]
-    fn a_failed_write_is_counted() {
-        let (log, _) = log(std::fs::OpenOptions::new().write(true).open("/dev/full").unwrap(), "1m");
-        (0..3).for_each(|_| record(&log));
-        assert!(!log.close());
-        assert_eq!(log.dropped(), 3);
+    /// The bytes that count against `audit.queue_bytes`.
+    fn held(&self) -> usize {
+        self.queued.len() + self.writing + self.folds.bytes()
     }
 }

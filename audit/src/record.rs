@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use weir_l7::{Authority, Target};
+use weir_l7::{Authority, Host, Target};
 use weir_limits::Limit;
 
 /// One decision or event, borrowed from the connection that it is about.
@@ -28,6 +28,11 @@ pub struct Record<'a> {
     pub limit: Option<Limit>,
 }
 
+/// Traffic that may have changed something at its destination. The log keeps its records longest, and gives them one
+/// `metadata.correlation_uid`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Change(pub(crate) u64);
+
 /// What a record is about.
 #[derive(Clone, Copy)]
 pub enum Activity<'a> {
@@ -39,6 +44,13 @@ pub enum Activity<'a> {
     Request(Request<'a>),
     /// Something that middleware found or could not see, in a request if there is one. It decides nothing.
     Finding(&'a Finding, Option<Request<'a>>),
+    /// A DNS query for something other than an address.
+    DnsQuery {
+        /// The name that was asked about.
+        name: &'a Host,
+        /// The type of record, such as `SRV`.
+        record_type: &'static str,
+    },
 }
 
 /// What middleware found, in weir's own words and the operator's.
@@ -91,7 +103,7 @@ pub struct Request<'a> {
 }
 
 /// How it ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
     /// It went through.
     Allowed,
@@ -117,7 +129,7 @@ pub struct Program {
 }
 
 /// The part of the policy that decided.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub struct Rule<'a> {
     /// The entry's key.
     pub entry: Option<&'a str>,

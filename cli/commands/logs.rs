@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use rustix::fs::OFlags;
 use serde_json::json;
-use weir_audit::{Event, numbered};
+use weir_audit::{Event, OlderFiles};
 use weir_limits::Limits;
-use weir_limits::reload::{AUDIT_FILES, LOG_LINE_BYTES, LOG_TAIL, POLL};
+use weir_limits::reload::{LOG_LINE_BYTES, LOG_TAIL, POLL};
 
 use super::fleet::logs::Cursor;
 use super::fleet::{self, Remote, Workspace};
@@ -57,6 +58,8 @@ struct Lines {
     /// The line so far. Past `logs.line_bytes` no more of it is kept.
     line: Vec<u8>,
     number: u64,
+    /// The file's first line, by which it is known again after it was copied and emptied.
+    first: Vec<u8>,
 }
 
 impl Args {
@@ -74,10 +77,16 @@ impl Args {
 
     fn print(&self, path: &Path, limits: &Limits, out: &mut impl Write) -> io::Result<()> {
         let mut current = Lines::open(path)?;
-        let older = (1..AUDIT_FILES.row().ceiling).map(|age| PathBuf::from(numbered(path.as_os_str(), age)));
-        let mut older: Vec<_> = older.map_while(|path| Lines::open(&path).ok()).collect();
+        let OlderFiles { changes, rotated, untrusted } = OlderFiles::of(path);
+        if let Some(path) = untrusted {
+            note(format_args!(
+                "{} is left out, as a sandbox could have written it; name it to read it",
+                path.display()
+            ));
+        }
+        let mut older: Vec<_> = changes.iter().chain(&rotated).filter_map(|path| Lines::open(path).ok()).collect();
         let mut tail = VecDeque::new();
-        for file in older.iter_mut().rev().chain([&mut current]) {
+        for file in older.iter_mut().chain([&mut current]) {
             while let Some(line) = self.next(file, limits)? {
                 match self.lines {
                     Some(most) => {
@@ -91,10 +100,16 @@ impl Args {
         tail.into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
         out.flush()?;
         if !self.follow {
+            // What a shell pipes in has had its writer, and may well be empty.
+            let named_pipe = path.symlink_metadata().is_ok_and(|found| found.file_type().is_fifo());
+            if named_pipe && current.number == 0 {
+                return Err(io::Error::other("it is a pipe that nothing writes to; --follow waits for a writer"));
+            }
             return Ok(());
         }
         loop {
             std::thread::sleep(limits.time(POLL));
+            current.follow_copy(path)?;
             // Asked first, so that what was written just before the rotation is still read.
             let successor = current.successor(path);
             while let Some(line) = self.next(&mut current, limits)? {
@@ -168,7 +183,10 @@ fn stored(line: &[u8]) -> String {
 
 impl Lines {
     fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { path: path.into(), reader: BufReader::new(File::open(path)?), line: Vec::new(), number: 0 })
+        // Without the flag, opening a pipe waits for a writer.
+        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path)?;
+        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+        Ok(Self { path: path.into(), reader: BufReader::new(file), line: Vec::new(), number: 0, first: Vec::new() })
     }
 
     /// The next whole line, without its end.
@@ -179,17 +197,57 @@ impl Lines {
             self.line.truncate(limits.size(LOG_LINE_BYTES) + 1);
             if whole {
                 self.number += 1;
+                if self.number == 1 {
+                    self.first.clone_from(&self.line);
+                }
                 return Ok(Some(std::mem::take(&mut self.line)));
+            }
+            if self.line.len() as u64 == most && self.reader.get_ref().metadata()?.file_type().is_char_device() {
+                return Err(io::Error::other("it is a device, and gives no lines"));
             }
         }
         Ok(None)
     }
 
+    /// If the file has been emptied, goes on in the copy that rotation made of it, or else from its new start.
+    fn follow_copy(&mut self, newest: &Path) -> io::Result<()> {
+        let same_start = |file: &File| {
+            let mut start = vec![0; self.first.len()];
+            file.read_exact_at(&mut start, 0).is_ok() && start == self.first
+        };
+        if !self.reader.get_ref().metadata()?.is_file() || same_start(self.reader.get_ref()) {
+            return Ok(());
+        }
+        let mut older = OlderFiles::of(newest).rotated.into_iter().rev().filter_map(|path| Self::open(&path).ok());
+        match older.find(|copy| same_start(copy.reader.get_ref())) {
+            Some(mut copy) => {
+                copy.reader.seek(SeekFrom::Start(self.reader.stream_position()?))?;
+                (self.path, self.reader) = (copy.path, copy.reader);
+            }
+            None => *self = Self::open(newest)?,
+        }
+        Ok(())
+    }
+
     /// The file that came after this one, if it is no longer the newest.
     fn successor(&self, newest: &Path) -> Option<Self> {
         let ours = self.reader.get_ref().metadata().ok()?.ino();
-        let names = (0..AUDIT_FILES.row().ceiling).map(|age| PathBuf::from(numbered(newest.as_os_str(), age)));
-        let newer = names.take_while(|name| fs::metadata(name).is_ok_and(|found| found.ino() != ours));
-        Self::open(&newer.last()?).ok()
+        let is_other = |path: &PathBuf| fs::metadata(path).is_ok_and(|found| found.ino() != ours);
+        if !is_other(&newest.into()) {
+            return None;
+        }
+        let older = OlderFiles::of(newest).rotated;
+        let place = older.iter().position(|path| !is_other(path));
+        let next = match place {
+            Some(place) => older.get(place + 1),
+            // This one has been deleted, by hand or as the oldest.
+            None => older.iter().find(|path| self.is_older_than(path)),
+        };
+        Self::open(next.map_or(newest, PathBuf::as_path)).ok()
+    }
+
+    fn is_older_than(&self, path: &Path) -> bool {
+        let written = |metadata: io::Result<fs::Metadata>| metadata.and_then(|metadata| metadata.modified()).ok();
+        written(self.reader.get_ref().metadata()) < written(fs::metadata(path))
     }
 }

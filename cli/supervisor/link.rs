@@ -1,11 +1,10 @@
 //! The thread that runs a supervisor's link to its gateway.
 
-use std::io::{self, Write};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use tokio::runtime::Handle;
-use weir_audit::LogFile;
+use weir_audit::{LogFile, Sinks};
 use weir_gateway::{Link, Revision};
 use weir_limits::Limits;
 
@@ -61,13 +60,8 @@ impl Linked {
     }
 }
 
-impl Write for Tee {
-    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
-        self.0.log(lines);
-        self.1.iter_mut().try_for_each(|file| file.write_all(lines)).map(|()| lines.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.1.iter_mut().try_for_each(Write::flush)
+impl From<Tee> for Sinks {
+    fn from(Tee(link, file): Tee) -> Self {
+        Self { file, copy: Some(Box::new(move |lines| link.log(lines))) }
     }
 }

@@ -1,7 +1,6 @@
 //! The file that `WEIR_GATEWAY` names: where a gateway is, how to know it, and a token.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -45,11 +44,10 @@ impl Access {
     /// Reads a file such as `admin.toml`.
     pub fn read(path: &Path) -> Result<Self, AccessError> {
         let failed = |cause: String| AccessError { path: path.into(), cause };
-        let (most, mut bytes) = (CONFIG_BYTES.row().default, Vec::new());
-        let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| failed(error.to_string()))? as u64 > most {
-            return Err(failed(format!("it is larger than {} ({})", CONFIG_BYTES.id(), CONFIG_BYTES.figure(most))));
-        }
+        let bytes = weir_files::read(path, CONFIG_BYTES.row().default).map_err(|error| match error.kind() {
+            io::ErrorKind::FileTooLarge => failed(format!("{error} ({})", CONFIG_BYTES.id())),
+            _ => failed(error.to_string()),
+        })?;
         let text = weir_policy::decode("", &bytes).map_err(|_| failed("it is not text".into()))?;
         let access: Self = toml::from_str(&text).map_err(|error| {
             let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&b| b == b'\n').count();

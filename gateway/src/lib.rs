@@ -19,7 +19,7 @@ pub mod proto {
 }
 
 use std::fs::DirBuilder;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -65,7 +65,5 @@ fn cut(text: &str, bytes: usize) -> &str {
 fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-    draft.write_all(bytes).and_then(|()| draft.as_file().sync_all())?;
-    draft.persist(path).map(drop).map_err(|failure| failure.error)
+    weir_files::replace(path, bytes, 0o600)
 }

@@ -14,6 +14,9 @@ use weir_limits::{Deadline, Limits};
 
 use crate::{Store, StoreError, migrations};
 
+/// Far more than the sixteen digits of a host's id.
+const HOST_ID_BYTES: u64 = 4096;
+
 impl Store {
     /// Opens the database at `url`, or else `store.db` in `state_dir`, and brings its schema up to date.
     pub async fn open(url: Option<&str>, state_dir: &Path, limits: &Limits) -> Result<Self, StoreError> {
@@ -71,6 +74,8 @@ async fn exclusively(path: &Path) -> io::Result<Unlock> {
     // Closing any descriptor of a file drops this process's SQLite locks on it, so one that exists is not opened.
     if !path.exists() {
         private(path)?;
+    } else if !path.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
     }
     Ok(Unlock(lock))
 }
@@ -86,13 +91,15 @@ impl Drop for Unlock {
 
 fn private(path: &Path) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new(".")))?;
-    File::options().append(true).create(true).mode(0o600).open(path)
+    // Opening a pipe for writing alone would wait for a reader.
+    File::options().read(true).append(true).create(true).mode(0o600).open(path)
 }
 
 /// The name under which a store knows the sandboxes of `state_dir`. It is drawn once and kept there, because a
 /// machine's own name can change, and two state directories on one machine cannot reach each other's sandboxes.
 pub fn host_id(state_dir: &Path) -> Result<String, StoreError> {
     let path = state_dir.join("host");
+    let read = || weir_files::read_to_string(&path, HOST_ID_BYTES);
     let draw = || {
         let id = format!("{:016x}", fastrand::u64(..));
         let draft = path.with_extension(&id);
@@ -101,8 +108,8 @@ pub fn host_id(state_dir: &Path) -> Result<String, StoreError> {
         // A link never replaces, so of two processes that draw at once, both read the same.
         let linked = fs::hard_link(&draft, &path);
         fs::remove_file(&draft)?;
-        fs::read_to_string(&path).map_err(|error| linked.err().unwrap_or(error))
+        read().map_err(|error| linked.err().unwrap_or(error))
     };
-    let text = if path.exists() { fs::read_to_string(&path) } else { draw() };
+    let text = if path.exists() { read() } else { draw() };
     text.map(|text| text.trim().to_owned()).map_err(|cause| StoreError::File { path, cause })
 }

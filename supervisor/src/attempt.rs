@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use weir_audit::{Activity, Program};
+use weir_audit::{Activity, Change, Program};
 use weir_l7::Authority;
 use weir_l7::http::Request;
 use weir_policy::Reason;
@@ -28,6 +28,8 @@ pub(crate) struct Attempt<'a> {
     pub(crate) said: Option<&'a str>,
     /// Whether the client can propose a rule at policy.local.
     pub(crate) may_propose: bool,
+    /// Set once it has been sent on, if it may change something there.
+    pub(crate) change: Option<Change>,
 }
 
 impl Attempt<'_> {
@@ -43,6 +45,7 @@ impl Attempt<'_> {
             violation: None,
             said: None,
             may_propose: false,
+            change: None,
         }
     }
 

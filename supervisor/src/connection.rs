@@ -72,7 +72,7 @@ async fn open_as(session: &Session, to: &Authority, opened_by: Option<Mode>) -> 
     };
     let opened = opened.await;
     match &opened {
-        Ok(route) => session.shared.allowed(&session.attempt(Some(to)), route.grant.source(), None),
+        Ok(route) => session.shared.opened(&session.attempt(Some(to)), route),
         Err(refusal) => session.shared.refused(&session.attempt(Some(to)), refusal),
     }
     opened

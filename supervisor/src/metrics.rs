@@ -31,6 +31,7 @@ impl Counters {
         let counters = match record.activity {
             Activity::Request(_) => &self.requests,
             Activity::Open | Activity::Reset => &self.connections,
+            Activity::DnsQuery { .. } => return,
             Activity::Finding(..) => {
                 self.findings.fetch_add(1, Relaxed);
                 return;

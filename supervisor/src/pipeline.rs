@@ -55,6 +55,8 @@ struct Exchange<'a> {
     /// The calls of a refused body, in the room that the body had unless they are few.
     unanswered: Option<(Awaited, Option<Reservation>)>,
     advice: advice::Advice,
+    /// Set as the request is sent, if it may change something.
+    change: Option<weir_audit::Change>,
 }
 
 pub(crate) async fn handle(
@@ -87,6 +89,7 @@ pub(crate) async fn handle(
         inspected_by: None,
         unanswered: None,
         advice: Default::default(),
+        change: None,
     };
     let refusal = match exchange.run(entrance, upload, reply).await {
         Ok(ending) => {
@@ -244,6 +247,7 @@ impl Exchange<'_> {
             status: self.status,
             said: self.advice.said.as_deref(),
             inspected_by: self.inspected_by,
+            change: self.change,
             violation: self.allowed_by.as_ref().and_then(|(_, violation)| *violation),
             ..self.session.attempt(self.to.as_ref())
         }

@@ -1,30 +1,56 @@
 //! Making a decision seen: in the audit log, the counters and the summary at exit.
 
+use std::convert::Infallible;
 use std::fmt;
 
-use weir_audit::{Activity, Denial, Outcome, Record, Rule};
+use weir_audit::{Activity, Change, Denial, Log, Outcome, Record, Rule};
+use weir_l7::http::Request;
+use weir_limits::process::AUDIT_IN_PROGRESS;
 use weir_middleware::{Halt, Note, Stop};
 use weir_net::TlsError;
-use weir_policy::{Reason, Source};
+use weir_policy::{Reason, Source, Transport};
 
 use crate::Shared;
 use crate::attempt::Attempt;
 use crate::refusal::{Cause, MIDDLEWARE, Refusal};
 use crate::remedy::remedy;
+use crate::route::Route;
 
 impl Shared {
     pub(crate) fn allowed(&self, attempt: &Attempt<'_>, source: &Source, violation: Option<Reason>) {
-        let engine = if attempt.request.is_some() { attempt.inspected_by.unwrap_or("l7") } else { "opa" };
-        self.record(&Record {
-            activity: attempt.activity(),
-            outcome: if violation.is_some() { Outcome::Violation } else { Outcome::Allowed },
-            source: attempt.client,
-            destination: attempt.to,
-            programs: attempt.programs,
-            rule: rule(Some(source), engine),
-            cause: violation.as_ref().map(|reason| reason as _),
-            limit: None,
-        });
+        self.record_change(&allowance(attempt, source, &violation), attempt.change);
+    }
+
+    /// Records an allowed connection. Nothing shows what a tunnel carries, so it counts as a change.
+    pub(crate) fn opened(&self, attempt: &Attempt<'_>, route: &Route) {
+        let change = self.log.as_ref().filter(|_| route.transport == Transport::Tunnel).map(Log::new_change);
+        self.allowed(&Attempt { change, ..*attempt }, route.grant.source(), None);
+    }
+
+    /// Records that a connection which was expected to carry requests is being relayed unread.
+    pub(crate) fn tunnelled(&self, attempt: &Attempt<'_>, route: &Route) {
+        if let Some(log) = self.log.as_ref().filter(|_| route.transport != Transport::Tunnel) {
+            log.record_under_way(&allowance(attempt, route.grant.source(), &None), log.new_change());
+        }
+    }
+
+    /// Names a request that is about to be sent, unless it only reads.
+    pub(crate) fn change_by(&self, request: &Request) -> Option<Change> {
+        let reads = matches!(request.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE") && !request.websocket;
+        self.log.as_ref().filter(|_| !reads).map(Log::new_change)
+    }
+
+    /// Runs beside a request, and records a change that takes long, since weir may be killed before it ends.
+    pub(crate) async fn record_if_slow(
+        &self,
+        attempt: &Attempt<'_>,
+        allowed_by: Option<&(Source, Option<Reason>)>,
+    ) -> Infallible {
+        if let (Some(log), Some(change), Some((source, violation))) = (&self.log, attempt.change, allowed_by) {
+            tokio::time::sleep(self.limits.time(AUDIT_IN_PROGRESS)).await;
+            log.record_under_way(&allowance(attempt, source, violation), change);
+        }
+        std::future::pending().await
     }
 
     pub(crate) fn refused(&self, attempt: &Attempt<'_>, refusal: &Refusal) {
@@ -41,7 +67,7 @@ impl Shared {
         let logged = refusal.stop.as_ref().map_or(&cause as &dyn fmt::Display, |stop| stop);
         // However it ended, a violation stays on record.
         let both = attempt.violation.map(|violation| format!("{violation}; then {logged}"));
-        self.record(&Record {
+        let record = Record {
             activity,
             outcome: if both.is_some() && class.outcome == Outcome::Failed {
                 Outcome::Violation
@@ -57,7 +83,8 @@ impl Shared {
             ),
             cause: Some(both.as_ref().map_or(logged, |both| both)),
             limit: cause.exceeded().map(|exceeded| exceeded.limit()),
-        });
+        };
+        self.record_change(&record, attempt.change);
         // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
         let verb = match (class.outcome, cause) {
             (_, Cause::Departed(_)) => return,
@@ -101,11 +128,29 @@ impl Shared {
     }
 
     pub(crate) fn record(&self, record: &Record<'_>) {
+        self.record_change(record, None);
+    }
+
+    fn record_change(&self, record: &Record<'_>, change: Option<Change>) {
         self.counters.count(record);
         self.advisor.watch(record);
         if let Some(log) = &self.log {
-            log.record(record);
+            log.record(record, change);
         }
+    }
+}
+
+fn allowance<'a>(attempt: &'a Attempt<'_>, source: &'a Source, violation: &'a Option<Reason>) -> Record<'a> {
+    let engine = if attempt.request.is_some() { attempt.inspected_by.unwrap_or("l7") } else { "opa" };
+    Record {
+        activity: attempt.activity(),
+        outcome: if violation.is_some() { Outcome::Violation } else { Outcome::Allowed },
+        source: attempt.client,
+        destination: attempt.to,
+        programs: attempt.programs,
+        rule: rule(Some(source), engine),
+        cause: violation.as_ref().map(|reason| reason as _),
+        limit: None,
     }
 }
 

@@ -29,6 +29,7 @@ pub(crate) async fn open(session: &Session, client: Wire, route: &Arc<Route>) {
 
 /// A close of one direction is passed on as that. A failure of either resets both.
 async fn relay(session: &Session, mut client: Wire, mut upstream: Wire, route: &Arc<Route>) {
+    session.shared.tunnelled(&session.attempt(Some(&route.to)), route);
     let unseen =
         |now: &Route| if now.transport == Transport::Inspect { Err(now.refuse(Cause::NotHttp)) } else { Ok(()) };
     let relayed = tokio::select! {

@@ -67,8 +67,9 @@ class Weir:
         return Proxy(self._start([*prefix, *self._command("proxy", *arguments)]), self.scratch / "state/ca.pem")
 
     def audit(self):
-        """The records so far. They are complete once weir has exited."""
-        return [json.loads(line) for line in (self.scratch / "audit.log").read_text().splitlines()]
+        """The records so far, less those that only a slow request has. They are complete once weir has exited."""
+        records = map(json.loads, (self.scratch / "audit.log").read_text().splitlines())
+        return [record for record in records if record.get("status") != "In Progress"]
 
 
 class Proxy:

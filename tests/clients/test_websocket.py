@@ -116,7 +116,7 @@ for path, message in [("/listen?key=hush", "hush"), ("/talk", "hush" * (1 << 20)
     assert f"denied WEBSOCKET_TEXT {HOST}:{echo.port}/listen" in done.stderr
     assert "websocket.text_message_bytes" in done.stderr
     denied, oversize = (record for record in weir.audit() if record["action"] == "Denied")
-    assert denied["http_request"]["http_method"] == "WEBSOCKET_TEXT"
+    assert denied["unmapped"]["http_method"] == "WEBSOCKET_TEXT"
     assert (oversize["class_uid"], oversize["unmapped"]["limit"]) == (4001, "websocket.text_message_bytes")
     assert "hush" not in done.stderr + json.dumps(weir.audit())
 

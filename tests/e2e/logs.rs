@@ -67,6 +67,35 @@ fn following_goes_on_through_rotations_and_half_lines() {
 }
 
 #[test]
+fn following_goes_on_when_the_log_is_copied_and_emptied() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (log, line) = (scratch.path().join("log"), |host| event(host, "Allowed", "/bin/curl"));
+    fs::create_dir(scratch.path().join("log.d")).unwrap();
+    fs::write(scratch.path().join("log.1"), line("forged")).unwrap();
+    fs::write(scratch.path().join("log.d/log.changes"), line("saved")).unwrap();
+    fs::write(&log, line("a")).unwrap();
+    let mut weir = weir_logs(&log, &["-f"]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut printed = BufReader::new(weir.stdout.take().unwrap()).lines().map(|line| host(&line.unwrap()));
+    assert_eq!(printed.by_ref().take(2).collect::<Vec<_>>(), ["saved", "a"]);
+    fs::write(scratch.path().join("log.d/log.1"), line("a") + &line("b")).unwrap();
+    fs::write(&log, line("c")).unwrap();
+    assert_eq!(printed.take(2).collect::<Vec<_>>(), ["b", "c"]);
+    weir.kill().unwrap();
+    assert!(String::from_utf8(weir.wait_with_output().unwrap().stderr).unwrap().contains("log.1 is left out"));
+}
+
+#[test]
+fn an_endless_device_and_a_pipe_without_a_writer_are_refused() {
+    let scratch = tempfile::tempdir().unwrap();
+    let pipe = scratch.path().join("pipe");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+    for (path, cause) in [(Path::new("/dev/zero"), "it is a device"), (&pipe, "nothing writes to")] {
+        let output = weir_logs(path, &[]).output().unwrap();
+        assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains(cause), "{cause}");
+    }
+}
+
+#[test]
 fn a_line_that_is_no_event_is_skipped_and_named() {
     let scratch = tempfile::tempdir().unwrap();
     let log = scratch.path().join("log");

@@ -1,7 +1,6 @@
 //! Joining a fleet, and what a supervisor keeps on disk so that it can start again while the gateway is down.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -172,12 +171,12 @@ fn fleet(access: &Access, given: bool) -> String {
 }
 
 fn read(path: &std::path::Path) -> io::Result<Option<Saved>> {
-    let file = match File::open(path) {
+    let json = match weir_files::read(path, REPLY_BYTES.row().default) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        file => file?,
+        json => json?,
     };
     // The parser's own error may quote the token.
-    let saved = serde_json::from_reader::<_, Saved>(BufReader::new(file.take(REPLY_BYTES.row().default))).ok();
+    let saved = serde_json::from_slice::<Saved>(&json).ok();
     let unreadable = || io::Error::other("it is damaged, or a newer weir wrote it; remove it to enrol again");
     saved.filter(|saved| saved.version == VERSION).map(Some).ok_or_else(unreadable)
 }

@@ -67,8 +67,43 @@ rows! {
         "Audit records that wait to be written",
         owner: "audit", Pool, Sandbox,
         range: (16 * KIB, 4 * MIB, 64 * MIB), Operator,
-        terminal: "New records are dropped and counted, and the log says how many",
+        terminal: "New records are dropped and counted, and the log says how many. The last quarter is only for the records of changes",
         test: "a_full_queue_drops_and_counts",
+    }
+    AUDIT_IN_PROGRESS = "audit.in_progress" {
+        "How long a request that may change something can be under way without a record",
+        owner: "supervisor", Time, Connection,
+        range: (1, 250, MINUTE), Operator,
+        terminal: "It is recorded as In Progress, and again when it ends",
+        test: "a_slow_change_is_recorded_before_it_ends",
+    }
+    AUDIT_FOLD_WINDOW = "audit.fold_window" {
+        "How long the repeats of a denial are counted before they are written",
+        owner: "audit", Time, Sandbox,
+        range: (10, 5 * SECOND, 10 * MINUTE), Operator,
+        terminal: "One record gives their count",
+        test: "a_count_is_written_without_waiting_for_the_exit",
+    }
+    AUDIT_FOLDS = "audit.folded_denials" {
+        "Distinct denials whose repeats are being counted",
+        owner: "audit", Count, Sandbox,
+        range: (0, 256, 4096), Operator,
+        terminal: "Each repeat of a further one has its own record",
+        test: "only_so_many_distinct_denials_are_folded",
+    }
+    AUDIT_LOCK = "audit.lock_wait" {
+        "The wait for another process that has locked the audit log",
+        owner: "audit", Time, Sandbox,
+        range: (1, 100, 10 * SECOND), Operator,
+        terminal: "Records are appended without the lock, and the file is rotated at twice `audit.file_bytes`",
+        test: "a_lock_that_is_never_released_loses_nothing",
+    }
+    AUDIT_PIPE_READER = "audit.pipe_reader" {
+        "At start, the wait for a reader if the audit log is a named pipe",
+        owner: "audit", Time, Sandbox,
+        range: (1, 5 * SECOND, 10 * MINUTE), Operator,
+        terminal: "weir does not start",
+        test: "a_pipe_that_nothing_reads_is_refused",
     }
     AUDIT_FLUSH = "audit.final_flush" {
         "Writing the last records at exit",

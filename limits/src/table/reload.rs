@@ -31,7 +31,7 @@ rows! {
         "Files of the audit log, the current one included",
         owner: "audit", Count, Sandbox,
         range: (2, 3, 1000), Operator,
-        terminal: "The oldest is deleted",
+        terminal: "The oldest is deleted, but for its records of changes, which move to `NAME.changes`",
         test: "files_rotate_between_lines_and_the_oldest_goes",
     }
     LOG_LINE_BYTES = "logs.line_bytes" {

@@ -4,6 +4,7 @@ use weir_limits::egress::STALL;
 
 use super::clear::{Cleared, Passed};
 use super::{Ending, Exchange};
+use crate::attempt::Attempt;
 use crate::body::{Reply, Upload};
 use crate::forward::Forward;
 use crate::held::Outbound;
@@ -41,6 +42,14 @@ impl Exchange<'_> {
             None => None,
         };
         self.learn();
+        self.change = shared.change_by(&self.request);
+        let sent = Attempt {
+            request: Some(&self.request),
+            tls: self.tls,
+            inspected_by: self.inspected_by,
+            change: self.change,
+            ..self.session.attempt(Some(&route.to))
+        };
         let (mut upload, mut reply) = (Outbound::new(upload, held, &shared.buffers), Listing::new(reply, filter));
         let overdue = reply.overdue();
         let forward = Forward {
@@ -56,6 +65,7 @@ impl Exchange<'_> {
             biased;
             forwarded = lending::forward(forward, lent, &mut upload, &mut reply) => forwarded,
             cause = overdue => Err(cause),
+            never = shared.record_if_slow(&sent, self.allowed_by.as_ref()) => match never {},
         };
         match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
             (Ok(None), _) => Ok(Ending::Complete),

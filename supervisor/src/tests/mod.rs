@@ -1,6 +1,7 @@
 //! The supervisor between scripted clients and origins, in memory and on a paused clock.
 
 mod advice;
+mod audit;
 mod connections;
 mod deadlines;
 mod http2;

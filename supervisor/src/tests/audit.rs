@@ -1,0 +1,72 @@
+//! Which traffic the audit log takes for a change, and when it is recorded.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+use weir_audit::Log;
+
+use super::rig::{Rig, settle};
+
+const EMPTY: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+const POLICY: &str = "version: 1
+network_policies:
+  all:
+    binaries: [{ path: '/**' }]
+    endpoints:
+      - { host: rest.test, port: 80, protocol: rest, access: full }
+      - { host: any.test, port: 80 }
+      - { host: tunnel.test, port: 80, tls: skip }
+";
+
+fn logged() -> (Rig, NamedTempFile) {
+    let file = NamedTempFile::new().unwrap();
+    let rig = Rig::with_parts(POLICY, &[("audit.final_flush", "1m")], |parts| {
+        parts.log = Some(Log::start(file.reopen().unwrap(), "box", "host", parts.buffers.limits()).unwrap());
+    });
+    (rig, file)
+}
+
+async fn changes(rig: &Rig, file: &NamedTempFile) -> Vec<Value> {
+    settle().await;
+    assert!(rig.supervisor.0.log.as_ref().unwrap().close());
+    let text = std::fs::read_to_string(file).unwrap();
+    let events = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    events.filter(|event| event["metadata"]["labels"][0] == "change").collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_change_is_recorded_before_it_ends() {
+    let (mut rig, file) = logged();
+    let (mut client, mut origin) = rig.asked("rest.test").await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    origin.send(EMPTY).await;
+    client.expect(EMPTY).await;
+    for millis in [249, 251] {
+        client.send(format!("DELETE /{millis} HTTP/1.1\r\nHost: rest.test\r\n\r\n")).await;
+        origin.head().await;
+        tokio::time::sleep(Duration::from_millis(millis)).await;
+        origin.send(EMPTY).await;
+        client.expect(EMPTY).await;
+    }
+    let changes = changes(&rig, &file).await;
+    let seen = changes.iter().map(|it| (it["http_request"]["url"]["path"].as_str(), it["status"].as_str()));
+    let seen: Vec<_> = seen.map(|(path, status)| (path.unwrap(), status.unwrap())).collect();
+    assert_eq!(seen, [("/249", "Success"), ("/251", "In Progress"), ("/251", "Success")]);
+    let request = |place: usize| &changes[place]["metadata"]["correlation_uid"];
+    assert!(request(0) != request(1) && request(1) == request(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tunnel_is_a_change_and_a_connection_that_only_reads_is_not() {
+    let (mut rig, file) = logged();
+    let _reading = rig.asked("any.test").await;
+    for host in ["tunnel.test", "any.test"] {
+        let mut client = rig.connect(host).await;
+        client.send("\0not HTTP").await;
+        rig.origin().await.expect("\0not HTTP").await;
+    }
+    let changes = changes(&rig, &file).await;
+    let seen = changes.iter().map(|it| (it["dst_endpoint"]["domain"].as_str(), it["activity_name"].as_str()));
+    assert_eq!(seen.collect::<Vec<_>>(), [(Some("tunnel.test"), Some("Open")), (Some("any.test"), Some("Traffic"))]);
+}
