@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::endpoint::Endpoint;
-use crate::glob::Glob;
+use crate::path_index::PathIndex;
 use crate::rule::{Effect, Request, Rules};
 
 #[derive(Debug)]
@@ -62,7 +62,7 @@ impl Bundle {
 
     /// Can it forbid what something else allows?
     pub(crate) fn forbids(&self) -> bool {
-        !self.denies.entries.is_empty() || !self.guards.is_empty()
+        !self.denies.is_empty() || !self.guards.is_empty()
     }
 
     /// The most specific inspected endpoint whose `path` selects this one.
@@ -95,49 +95,4 @@ impl Bundle {
 /// Sorts the endpoint that handles a request first.
 pub(crate) fn precedence(endpoint: &Endpoint) -> impl Ord {
     (Reverse(endpoint.specificity()), &endpoint.source)
-}
-
-/// Finds the few patterns that could match a path, by the whole segments that each starts with.
-///
-/// Only hashes are kept: a collision adds a candidate, and the caller tests every candidate.
-#[derive(Debug)]
-struct PathIndex<T> {
-    entries: Box<[(u64, T)]>,
-    longest_key: usize,
-}
-
-/// FNV-1a, which gives the hash of every prefix on the way to the whole.
-const HASH_START: u64 = 0xcbf2_9ce4_8422_2325;
-
-fn extend_hash(hash: u64, bytes: &[u8]) -> u64 {
-    bytes.iter().fold(hash, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
-}
-
-impl<T: Copy + Ord> PathIndex<T> {
-    fn new<'a>(patterns: impl Iterator<Item = (Option<&'a Glob>, T)>) -> Self {
-        let mut longest_key = 0;
-        let entry = |(glob, value): (Option<&Glob>, T)| {
-            let mut key = glob.map_or(&[][..], Glob::prefix);
-            if !glob.is_some_and(Glob::is_literal) {
-                key = &key[..key.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1)];
-            }
-            longest_key = longest_key.max(key.len());
-            (extend_hash(HASH_START, key), value)
-        };
-        let mut entries: Box<[_]> = patterns.map(entry).collect();
-        entries.sort_unstable();
-        Self { entries, longest_key }
-    }
-
-    fn candidates(&self, path: &str) -> impl Iterator<Item = T> {
-        let path = &path.as_bytes()[..path.len().min(self.longest_key)];
-        let prefixes = path.split_inclusive(|&byte| byte == b'/').scan(HASH_START, |hash, segment| {
-            *hash = extend_hash(*hash, segment);
-            Some(*hash)
-        });
-        std::iter::once(HASH_START).chain(prefixes).flat_map(|hash| {
-            let start = self.entries.partition_point(|&(other, _)| other < hash);
-            self.entries[start..].iter().take_while(move |&&(other, _)| other == hash).map(|&(_, value)| value)
-        })
-    }
 }

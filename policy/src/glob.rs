@@ -45,6 +45,8 @@ enum Tail {
 struct Program {
     ops: Vec<Op>,
     classes: Vec<[u64; 4]>,
+    /// How many of the last states are bytes that every match ends with.
+    suffix: usize,
 }
 
 /// One state. Every move that takes no byte goes forward, so one pass in order finds all that are reachable.
@@ -86,6 +88,7 @@ impl Glob {
         let before = prefix.len();
         prefix.extend(program.ops.iter().map_while(Op::byte));
         program.ops.drain(..prefix.len() - before);
+        program.suffix = program.required().fold(0, |run, byte| if byte.is_some() { run + 1 } else { 0 });
         let tail = match program.ops[..] {
             [] => Tail::End,
             [Op::Run(None)] => Tail::Anything,
@@ -100,7 +103,7 @@ impl Glob {
 
     /// Matches the path `root`, taken literally, and all below it.
     pub(crate) fn subtree(root: &str) -> Self {
-        let program = Program { ops: vec![Op::Fork(3), Op::Byte(b'/'), Op::Run(None)], classes: Vec::new() };
+        let program = Program { ops: vec![Op::Fork(3), Op::Byte(b'/'), Op::Run(None)], ..Program::default() };
         Self { prefix: root.as_bytes().into(), tail: Tail::Program(Box::new(program)) }
     }
 
@@ -114,6 +117,16 @@ impl Glob {
         &self.prefix
     }
 
+    /// Pieces of text, none of them empty, that every match contains.
+    pub(crate) fn literals(&self) -> Vec<Vec<u8>> {
+        let mut bytes: Vec<_> = self.prefix.iter().copied().map(Some).collect();
+        if let Tail::Program(program) = &self.tail {
+            bytes.extend(program.required());
+        }
+        let runs = bytes.split(Option::is_none).filter(|run| !run.is_empty());
+        runs.map(|run| run.iter().flatten().copied().collect()).collect()
+    }
+
     pub(crate) fn is_literal(&self) -> bool {
         matches!(self.tail, Tail::End)
     }
@@ -124,6 +137,7 @@ impl Glob {
             Tail::End => rest.is_empty(),
             Tail::Anything => true,
             Tail::Nothing => false,
+            Tail::Program(program) if !program.may_end(rest) => false,
             Tail::Program(program) if program.ops.len() < 64 => program.run::<1>(rest),
             Tail::Program(program) => program.run::<MAX_WORDS>(rest),
         }
@@ -232,6 +246,22 @@ impl Program {
             }
         }
         if groups.is_empty() { Ok(program) } else { Err(GlobError::Braces) }
+    }
+
+    /// For each state, its byte if it has one and no match can skip it.
+    fn required(&self) -> impl Iterator<Item = Option<u8>> {
+        let mut skipped_until = 0;
+        self.ops.iter().enumerate().map(move |(at, op)| {
+            if let Op::Fork(skip) | Op::Jump(skip) = op {
+                skipped_until = skipped_until.max(at + usize::from(*skip));
+            }
+            op.byte().filter(|_| at >= skipped_until)
+        })
+    }
+
+    /// Rules out most texts without reading them from the start.
+    fn may_end(&self, text: &[u8]) -> bool {
+        self.ops.iter().rev().take(self.suffix).zip(text.iter().rev()).all(|(op, byte)| *op == Op::Byte(*byte))
     }
 
     fn run<const WORDS: usize>(&self, text: &[u8]) -> bool {

@@ -21,6 +21,7 @@ mod keys;
 mod load;
 mod messages;
 mod opening;
+mod path_index;
 mod policy;
 mod profile;
 mod push;
