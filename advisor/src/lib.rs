@@ -79,7 +79,7 @@ pub enum Mode {
 pub struct Advisor {
     limits: Limits,
     started: Instant,
-    book: OnceLock<Box<dyn Book>>,
+    book: OnceLock<Arc<dyn Book>>,
     mode: OnceLock<Mode>,
     traffic: Traffic,
     learner: Mutex<Learner>,
@@ -125,7 +125,7 @@ impl Advisor {
 
     /// Gives it the policy. Only the first call counts.
     pub fn open(&self, book: impl Book) {
-        let _ = self.book.set(Box::new(book));
+        let _ = self.book.set(Arc::new(book));
     }
 
     /// Turns a mode on. Only the first call counts.
@@ -155,11 +155,30 @@ impl Advisor {
 
     /// The policy in force, with rules for all that has been noted.
     pub fn learnt(&self) -> Result<Learnt, String> {
-        Ok(lock(&self.learner).finish(self.book()?))
+        Ok(lock(&self.learner).finish(&**self.book()?))
     }
 
-    fn book(&self) -> Result<&dyn Book, String> {
-        self.book.get().map(|book| &**book).ok_or_else(|| "this supervisor's policy cannot be changed".into())
+    fn book(&self) -> Result<&Arc<dyn Book>, String> {
+        self.book.get().ok_or_else(|| "this supervisor's policy cannot be changed".into())
+    }
+
+    /// Runs `work` on a worker, since reading or compiling a large policy takes seconds. Such jobs share one key, so
+    /// only one copy of the policy is made at a time.
+    async fn with_book<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&dyn Book) -> Result<T, String> + Send + 'static,
+    ) -> Result<T, String> {
+        let book = Arc::clone(self.book()?);
+        self.limits.workers().run(LOCAL_HOST, move || work(&*book)).await.map_err(|busy| busy.to_string())?
+    }
+
+    /// Puts `text` in force, unless the policy is no longer the `base` that it was made from.
+    async fn amend(&self, base: &str, text: String) -> Result<(), String> {
+        let book = self.book()?;
+        if *book.text() != *base {
+            return Err("the policy changed while the rule was being added; try again".into());
+        }
+        book.amend(text).await
     }
 
     /// Where an approved rule has gone.

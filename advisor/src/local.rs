@@ -104,7 +104,7 @@ impl Advisor {
                 let denials = self.traffic.denial_lines(last.clamp(1, self.limits.size(DENIALS)));
                 Page::new(200, json!({ "denials": denials, "log_available": true }))
             }
-            ("POST", ["", "v1", "proposals"]) => self.submit(body, program),
+            ("POST", ["", "v1", "proposals"]) => self.submit(body, program).await,
             ("GET", ["", "v1", "proposals", id]) => {
                 state(id).map_or_else(|page| page, |proposal| Page::new(200, document(&proposal, false)))
             }
@@ -130,7 +130,7 @@ impl Advisor {
         }
     }
 
-    fn submit(&self, body: &[u8], program: Option<&Path>) -> Page {
+    async fn submit(&self, body: &[u8], program: Option<&Path>) -> Page {
         let Submission { intent, entries } = match Submission::parse(body, &need::binary(program)) {
             Ok(submission) => submission,
             Err(detail) => return Page::error(400, "invalid_proposal", &detail),
@@ -140,7 +140,7 @@ impl Advisor {
         }
         let (mut ids, mut reasons) = (Vec::new(), Vec::new());
         for entry in entries {
-            self.propose(entry, &intent).map_or_else(|reason| reasons.push(reason), |id| ids.push(id));
+            self.propose(entry, &intent).await.map_or_else(|reason| reasons.push(reason), |id| ids.push(id));
         }
         let mut document = json!({
             "status": "submitted",

@@ -64,15 +64,17 @@ impl Advisor {
     }
 
     /// Gives its id, which is that of its twin if one is pending.
-    pub(crate) fn propose(&self, entry: Entry, intent: &str) -> Result<String, String> {
-        let is_twin = |other: &&Proposal| other.status == Status::Pending && other.entry == entry;
-        if let Some(twin) = lock(&self.proposals).iter().find(is_twin) {
-            return Ok(twin.id.clone());
+    pub(crate) async fn propose(&self, entry: Entry, intent: &str) -> Result<String, String> {
+        if let Some(twin) = self.twin_or_room(&entry)? {
+            return Ok(twin);
         }
-        self.limits.check(PENDING_PROPOSALS, self.pending() + 1).map_err(|full| full.to_string())?;
         self.limits.check(PROPOSAL_PARTS, entry.parts()).map_err(|long| long.to_string())?;
         entry.vet()?;
-        let (_, review, hashes) = self.try_out(&entry)?;
+        let (_, review, hashes) = self.try_out(&entry).await?;
+        // Other proposals may have come meanwhile.
+        if let Some(twin) = self.twin_or_room(&entry)? {
+            return Ok(twin);
+        }
         let (id, intent, rejection_reason) = (new_id(), intent.into(), String::new());
         let proposal =
             Proposal { id: id.clone(), status: Status::Pending, intent, entry, review, rejection_reason, hashes };
@@ -81,14 +83,25 @@ impl Advisor {
         Ok(id)
     }
 
+    /// The id of a pending proposal with the same entry. If there is none, there must be room for one more.
+    fn twin_or_room(&self, entry: &Entry) -> Result<Option<String>, String> {
+        let is_twin = |other: &&Proposal| other.status == Status::Pending && other.entry == *entry;
+        if let Some(twin) = lock(&self.proposals).iter().find(is_twin) {
+            return Ok(Some(twin.id.clone()));
+        }
+        self.limits.check(PENDING_PROPOSALS, self.pending() + 1).map_err(|full| full.to_string())?;
+        Ok(None)
+    }
+
     /// The proposal, reviewed against the policy as that is now.
-    pub fn show(&self, id: &str) -> Result<Proposal, String> {
+    pub async fn show(&self, id: &str) -> Result<Proposal, String> {
         let proposal = self.proposal(id)?;
         if proposal.status != Status::Pending {
             return Ok(proposal);
         }
-        let tried = self.try_out(&proposal.entry);
+        let tried = self.try_out(&proposal.entry).await;
         self.update(id, |proposal| match tried {
+            _ if proposal.status != Status::Pending => {}
             Ok((_, review, hashes)) => (proposal.review, proposal.hashes) = (review, hashes),
             Err(problem) => proposal.review.problem = Some(problem),
         })
@@ -97,12 +110,14 @@ impl Advisor {
     /// Puts it in force, unless the policy has since changed in a way that changes what it means.
     pub async fn approve(&self, id: &str) -> Result<Proposal, String> {
         let _alone = self.amending.lock().await;
-        let proposal = self.undecided(id)?;
-        let (amended, review, hashes) = self.try_out(&proposal.entry)?;
+        let (proposal, base) = (self.undecided(id)?, self.book()?.text());
+        let (amended, review, hashes) = self.try_out(&proposal.entry).await?;
         if (&review.changes, &review.flags) != (&proposal.review.changes, &proposal.review.flags) {
             return Err(format!("the policy has changed, and so has what this means: see `weir proposals show {id}`"));
         }
-        self.book()?.amend(amended.text).await?;
+        // It may have been rejected meanwhile.
+        self.undecided(id)?;
+        self.amend(&base, amended.text).await?;
         self.update(id, |proposal| {
             (proposal.status, proposal.review, proposal.hashes) = (Status::Approved, review, hashes)
         })
@@ -127,13 +142,16 @@ impl Advisor {
         }
     }
 
-    fn try_out(&self, entry: &Entry) -> Result<(Amended, Review, [String; 2]), String> {
-        let book = self.book()?;
-        let current = book.text();
-        let amended = edit::add(&current, entry)?;
-        book.check(&amended.text)?;
-        let (review, hashes) = (Review::of(&amended, &book.surroundings()), [&*current, &amended.text].map(hash));
-        Ok((amended, review, hashes))
+    async fn try_out(&self, entry: &Entry) -> Result<(Amended, Review, [String; 2]), String> {
+        let entry = entry.clone();
+        self.with_book(move |book| {
+            let current = book.text();
+            let amended = edit::add(&current, &entry)?;
+            book.check(&amended.text)?;
+            let (review, hashes) = (Review::of(&amended, &book.surroundings()), [&*current, &amended.text].map(hash));
+            Ok((amended, review, hashes))
+        })
+        .await
     }
 
     fn update(&self, id: &str, change: impl FnOnce(&mut Proposal)) -> Result<Proposal, String> {

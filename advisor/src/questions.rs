@@ -13,6 +13,8 @@ use crate::need::Need;
 use crate::text::clipped;
 use crate::{Advisor, edit, lock, new_id, review};
 
+const NO_RULE: &str = "no rule can name this request";
+
 /// What a person is asked. Every text is printable ASCII.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Question {
@@ -61,12 +63,12 @@ impl Advisor {
         let mut learner = Learner::default();
         learner.note(need, &self.limits);
         let entry = learner.entries().pop().map(|entry| Entry { name: key(need.to.host.as_str()), ..entry });
-        let (book, entry_ref) = (self.book.get(), entry.as_ref());
-        let preview = book.zip(entry_ref).and_then(|(book, entry)| {
-            let amended = edit::add(&book.text(), entry).ok()?;
-            Some((review::flags(&amended, &book.surroundings()), amended.added))
+        let previewed = entry.clone();
+        let preview = self.with_book(move |book| {
+            let amended = edit::add(&book.text(), &previewed.ok_or(NO_RULE)?)?;
+            Ok((review::flags(&amended, &book.surroundings()), amended.added))
         });
-        let (flags, always) = preview.unwrap_or_default();
+        let (flags, always) = preview.await.unwrap_or_default();
         let question = Question {
             id: new_id(),
             asked: plain(&need.to_string()),
@@ -100,8 +102,9 @@ impl Advisor {
             Answer::Once => "allowed once".into(),
             Answer::No(_) => "refused".into(),
             Answer::Always => {
-                let book = self.book()?;
-                book.amend(edit::add(&book.text(), &entry.ok_or("no rule can name this request")?)?.text).await?;
+                let (entry, base) = (entry.ok_or(NO_RULE)?, self.book()?.text());
+                let amended = self.with_book(move |book| edit::add(&book.text(), &entry)).await?;
+                self.amend(&base, amended.text).await?;
                 format!("allowed always: {}", self.kept_in())
             }
         };

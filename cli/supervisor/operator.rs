@@ -94,7 +94,7 @@ async fn answer(call: Call, id: &str, supervisor: &Supervisor) -> Outcome {
         Call::Metrics => Ok(Outcome::Metrics(supervisor.metrics())),
         Call::Answer { id, answer } => advisor.answer(&id, answer).await.map(Outcome::Done),
         Call::Proposals => Ok(Outcome::Proposals(advisor.proposals())),
-        Call::Show { id } => advisor.show(&id).map(|proposal| Outcome::Proposals(vec![proposal])),
+        Call::Show { id } => advisor.show(&id).await.map(|proposal| Outcome::Proposals(vec![proposal])),
         Call::Approve { id } => advisor.approve(&id).await.map(|_| Outcome::Done(advisor.kept_in())),
         Call::Reject { id, reason } => advisor.reject(&id, &reason).map(|_| Outcome::Done("the agent is told".into())),
     };

@@ -3,6 +3,7 @@
 //! Each request is read alone: nothing here depends on a session.
 
 mod lists;
+mod response;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use base64::engine::general_purpose::STANDARD;
 use weir_limits::rpc::TOOL_NAME_BYTES;
 
 pub use self::lists::{Lists, Piece, filter_list, filter_reply};
+pub use self::response::ResponseScanner;
 use crate::ContentError::{self, Expected};
 use crate::http::{Fields, Request};
 use crate::json::{self, Json};

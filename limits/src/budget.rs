@@ -1,7 +1,8 @@
-//! Permits for a shared resource, handed out in the order asked.
+//! Permits for a shared resource, handed out to each destination in turn.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
@@ -16,6 +17,9 @@ use crate::table::Limit;
 /// A waiter takes its permit itself, when it is first in line and there is room. Nothing is ever set aside for it,
 /// so dropping the wait at any point loses nothing. The capacity is read from [`Limits`] each time: after it is
 /// narrowed, nobody is admitted until enough permits have come back.
+///
+/// Each waiter has a key, such as its destination. The line moves in rounds that admit one waiter of each key, so one
+/// key may hold every permit and still delays another by only one turn.
 #[derive(Clone)]
 pub struct Budget(Arc<Shared>);
 
@@ -35,8 +39,22 @@ struct Line {
 #[derive(Default)]
 struct State {
     in_use: usize,
-    waiters: VecDeque<(u64, Option<Waker>)>,
+    waiters: BTreeMap<Turn, Waiter>,
+    /// The round of the waiter that was admitted last.
+    round: u64,
     next_ticket: u64,
+}
+
+/// A position in the line, which is ordered by round and then by arrival.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    round: u64,
+    ticket: u64,
+}
+
+struct Waiter {
+    key: u64,
+    waker: Option<Waker>,
 }
 
 /// A share of a [`Budget`], returned when dropped.
@@ -71,6 +89,11 @@ impl Budget {
 
     /// Takes `amount`, waiting in line if there is one and it has room. The refusal names the active row.
     pub async fn acquire(&self, amount: usize) -> Result<Permit, Exceeded> {
+        self.acquire_for((), amount).await
+    }
+
+    /// As [`Budget::acquire`], but waiters with different keys take turns.
+    pub async fn acquire_for(&self, key: impl Hash, amount: usize) -> Result<Permit, Exceeded> {
         if let Some(permit) = self.take_if_free(amount) {
             return Ok(permit);
         }
@@ -78,7 +101,9 @@ impl Budget {
         let Some(line) = line.filter(|_| amount <= limits.size(*active)) else {
             return Err(limits.hit(*active));
         };
-        let Some(place) = self.join(line) else {
+        let mut hasher = DefaultHasher::new();
+        key.hash(&mut hasher);
+        let Some(place) = self.join(line, hasher.finish()) else {
             limits.hit(line.length);
             return Err(limits.hit(*active));
         };
@@ -86,18 +111,20 @@ impl Budget {
         Deadline::total(limits, line.patience).run(turn).await.map_err(|_| limits.hit(*active))
     }
 
-    fn join(&self, line: Line) -> Option<Place<'_>> {
+    fn join(&self, line: Line, key: u64) -> Option<Place<'_>> {
         let mut state = self.state();
         if state.waiters.len() >= self.0.limits.size(line.length) {
             return None;
         }
-        let ticket = state.next_ticket;
+        let ahead = state.waiters.iter().rev().find(|(_, waiter)| waiter.key == key);
+        let round = ahead.map_or(state.round, |(turn, _)| turn.round) + 1;
+        let turn = Turn { round, ticket: state.next_ticket };
         state.next_ticket += 1;
-        state.waiters.push_back((ticket, None));
+        state.waiters.insert(turn, Waiter { key, waker: None });
         let Shared { limits, active, .. } = &*self.0;
         limits.meter(*active).waiting.fetch_add(1, Relaxed);
         limits.observe(line.length, limits.meter(line.length).in_use.fetch_add(1, Relaxed) + 1);
-        Some(Place { budget: self, line, ticket })
+        Some(Place { budget: self, line, turn })
     }
 
     fn admit(&self, state: &mut State, amount: usize) -> bool {
@@ -124,7 +151,7 @@ impl Budget {
 
 impl State {
     fn wake_first(&mut self) {
-        if let Some(waker) = self.waiters.front_mut().and_then(|(_, waker)| waker.take()) {
+        if let Some(waker) = self.waiters.values_mut().next().and_then(|waiter| waiter.waker.take()) {
             waker.wake();
         }
     }
@@ -134,17 +161,20 @@ impl State {
 struct Place<'a> {
     budget: &'a Budget,
     line: Line,
-    ticket: u64,
+    turn: Turn,
 }
 
 impl Place<'_> {
     fn poll(&self, cx: &Context<'_>, amount: usize) -> Poll<Permit> {
         let mut state = self.budget.state();
-        let position = state.waiters.partition_point(|(ticket, _)| *ticket < self.ticket);
-        if position == 0 && self.budget.admit(&mut state, amount) {
+        let is_first = state.waiters.keys().next() == Some(&self.turn);
+        if is_first && self.budget.admit(&mut state, amount) {
+            state.round = self.turn.round;
             return Poll::Ready(Permit { budget: self.budget.clone(), amount });
         }
-        state.waiters[position].1 = Some(cx.waker().clone());
+        if let Some(waiter) = state.waiters.get_mut(&self.turn) {
+            waiter.waker = Some(cx.waker().clone());
+        }
         Poll::Pending
     }
 }
@@ -152,8 +182,7 @@ impl Place<'_> {
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         let mut state = self.budget.state();
-        let position = state.waiters.partition_point(|(ticket, _)| *ticket < self.ticket);
-        state.waiters.remove(position);
+        state.waiters.remove(&self.turn);
         let Shared { limits, active, .. } = &*self.budget.0;
         limits.meter(*active).waiting.fetch_sub(1, Relaxed);
         limits.meter(self.line.length).in_use.fetch_sub(1, Relaxed);

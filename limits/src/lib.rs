@@ -22,7 +22,7 @@ pub use deadline::{Deadline, Silence};
 pub use memory::{TcpBuffers, Term};
 pub use meter::{Exceeded, Limits, Reading};
 pub use page::manual_page;
-pub use pools::{Pools, Reservation};
+pub use pools::{Inline, Pools, Reservation};
 pub use settings::{Layer, SettingError, Settings, nearest};
 pub use table::{
     Kind, Limit, Row, Scope, SetBy, advisor, backend, bodies, credentials, delegate, egress, gateway, http, http2,

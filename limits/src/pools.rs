@@ -1,9 +1,14 @@
 //! The pools for what is held whole.
 
+use std::hash::Hash;
+
 use crate::budget::{Budget, Permit};
 use crate::meter::{Exceeded, Limits};
 use crate::table::bodies::{BODIES, BODY_WAIT, BODY_WAITERS, SCRATCH};
 use crate::table::{Kind, Limit};
+
+/// What work on the reactor may use without a permit. Only one such job exists at a time, so the base covers it.
+const INLINE_SCRATCH_BYTES: usize = 128 * 1024;
 
 /// `memory.bodies`, its shares, and `memory.scratch`. Clones share them.
 ///
@@ -11,6 +16,7 @@ use crate::table::{Kind, Limit};
 /// for the most that will be needed. A holder that waited for more of the same could wait for itself.
 #[derive(Clone)]
 pub struct Pools {
+    limits: Limits,
     bodies: Budget,
     shares: Vec<(Limit, Budget)>,
     scratch: Budget,
@@ -24,12 +30,19 @@ pub struct Reservation {
     whole: Permit,
 }
 
+/// Leave to do one small piece of work on the reactor.
+#[must_use]
+pub struct Inline {
+    _scratch: Option<Permit>,
+}
+
 impl Pools {
     /// Empty pools.
     pub fn new(limits: &Limits) -> Self {
         let budget = |limit| Budget::with_line(limits, limit, BODY_WAITERS, BODY_WAIT);
         let shares = Limit::all().filter(|limit| limit.row().kind == Kind::Share);
         Self {
+            limits: limits.clone(),
             bodies: budget(BODIES),
             shares: shares.map(|share| (share, budget(share))).collect(),
             scratch: budget(SCRATCH),
@@ -38,16 +51,67 @@ impl Pools {
 
     /// Waits for room for a body of at most `bytes`, under the share of its kind.
     pub async fn body(&self, share: Limit, bytes: usize) -> Result<Reservation, Exceeded> {
+        self.body_for((), share, bytes).await
+    }
+
+    /// As [`Pools::body`], taking turns with other destinations.
+    pub async fn body_for(&self, destination: impl Hash, share: Limit, bytes: usize) -> Result<Reservation, Exceeded> {
         let share = match self.shares.iter().find(|(limit, _)| *limit == share) {
-            Some((_, budget)) => Some(budget.acquire(bytes).await?),
+            Some((_, budget)) => Some(budget.acquire_for(&destination, bytes).await?),
             None => None,
         };
-        Ok(Reservation { share, whole: self.bodies.acquire(bytes).await? })
+        Ok(Reservation { share, whole: self.bodies.acquire_for(&destination, bytes).await? })
     }
 
     /// Waits for room to work on a body that is already held.
     pub async fn scratch(&self, bytes: usize) -> Result<Permit, Exceeded> {
         self.scratch.acquire(bytes).await
+    }
+
+    /// As [`Pools::scratch`], taking turns with other destinations.
+    pub async fn scratch_for(&self, destination: impl Hash, bytes: usize) -> Result<Permit, Exceeded> {
+        self.scratch.acquire_for(destination, bytes).await
+    }
+
+    /// Runs `work`, which reads `input_bytes` and needs `scratch_bytes` of memory meanwhile: at once if it is small, and
+    /// otherwise on a worker.
+    pub async fn compute<T: Send + 'static>(
+        &self,
+        destination: impl Hash,
+        input_bytes: usize,
+        scratch_bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Exceeded> {
+        match self.admit_inline(input_bytes, scratch_bytes) {
+            Some(_inline) => Ok(work()),
+            None => Box::pin(self.offload(destination, scratch_bytes, work)).await,
+        }
+    }
+
+    /// Leave to do small work on the reactor, at once and without an `await`. It never waits behind large work.
+    pub fn admit_inline(&self, input_bytes: usize, scratch_bytes: usize) -> Option<Inline> {
+        if !self.limits.is_small_work(input_bytes) {
+            return None;
+        }
+        if scratch_bytes <= INLINE_SCRATCH_BYTES {
+            return Some(Inline { _scratch: None });
+        }
+        Some(Inline { _scratch: Some(self.scratch.take_if_free(scratch_bytes)?) })
+    }
+
+    /// Waits for scratch and then for a worker, taking turns with other destinations, and runs `work` there.
+    pub async fn offload<T: Send + 'static>(
+        &self,
+        destination: impl Hash,
+        scratch_bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Exceeded> {
+        let scratch = self.scratch_for(&destination, scratch_bytes).await?;
+        let job = move || {
+            let _scratch = scratch;
+            work()
+        };
+        self.limits.workers().run(&destination, job).await
     }
 }
 
@@ -98,6 +162,15 @@ mod tests {
         let (_held, began) = (pools.body(INSPECTED, 10 * MIB).await.unwrap(), Instant::now());
         let refused_after = async || pools.body(INSPECTED, 1).await.map_err(|_| began.elapsed()).unwrap_err();
         assert_eq!(tokio::join!(biased; refused_after(), refused_after()), (Duration::from_secs(30), Duration::ZERO));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_small_work_runs_at_once() {
+        let (pools, _) = pools("0");
+        let _all = pools.scratch(32 * MIB).await.unwrap();
+        assert_eq!(pools.compute("a.test", 8192, 1, || 7).await, Ok(7));
+        assert_eq!(pools.compute("a.test", 8193, 1, || 7).await.unwrap_err().limit(), SCRATCH);
+        assert_eq!(pools.compute("a.test", 8192, MIB, || 7).await.unwrap_err().limit(), SCRATCH);
     }
 
     #[tokio::test(start_paused = true)]

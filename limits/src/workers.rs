@@ -13,12 +13,13 @@ use crate::deadline::Deadline;
 use crate::lock;
 use crate::meter::{Exceeded, Limits};
 use crate::table::Limit;
-use crate::table::process::{COMPUTE_JOBS, FILE_JOBS, JOB_TIME, WORKER_THREADS};
+use crate::table::process::{COMPUTE_JOBS, FILE_JOBS, INLINE_BYTES, JOB_TIME, LOOKUP_JOBS, WORKER_THREADS};
 
 static COMPUTE: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-compute", COMPUTE_JOBS));
 static FILES: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-files", FILE_JOBS));
+static LOOKUPS: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-callers", LOOKUP_JOBS));
 
-/// A handle to one of the process's two pools of worker threads.
+/// A handle to one of the process's pools of worker threads.
 ///
 /// Each job has a key, such as its destination. Jobs with one key run one at a time and in order, and keys take
 /// turns, so a key with a long queue delays another by at most one job.
@@ -68,16 +69,27 @@ impl Limits {
     pub fn file_workers(&self) -> Workers<'_> {
         Workers { limits: self, pool: &FILES }
     }
+
+    /// The workers that search /proc for callers, which are apart because every new connection waits for them.
+    pub fn lookup_workers(&self) -> Workers<'_> {
+        Workers { limits: self, pool: &LOOKUPS }
+    }
+
+    /// Whether work on so many bytes is brief enough to stay on the reactor.
+    pub fn is_small_work(&self, bytes: usize) -> bool {
+        bytes <= self.size(INLINE_BYTES)
+    }
 }
 
 impl Workers<'_> {
-    /// Starts the threads of both pools. A process that serves traffic calls this before its sandbox runs, since
+    /// Starts the threads of every pool. A process that serves traffic calls this before its sandbox runs, since
     /// the sandbox may later use up the user's processes.
     ///
     /// In a process that never calls it, each job runs on its caller's thread. That suits a command with nobody to
     /// keep waiting, and a test on a paused clock, which would jump ahead while another thread worked.
     pub fn start() -> io::Result<()> {
         COMPUTE.start()?;
+        LOOKUPS.start()?;
         FILES.start()
     }
 

@@ -5,20 +5,23 @@ mod patterns;
 mod regex;
 mod secrets;
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
+use weir_l7::Host;
 use weir_l7::http::Fields;
 use weir_limits::Settings;
 
 use self::secrets::Secrets;
 use crate::fault::Halt;
 use crate::result::Answer;
-use crate::runner::Runner;
+use crate::runner::{Runner, SharedBytes};
 
 const REDACTED: &[u8] = b"[REDACTED]";
 
 pub(crate) enum Builtin {
     Regex,
-    Secrets(Secrets),
+    Secrets(Arc<Secrets>),
 }
 
 impl Builtin {
@@ -27,7 +30,7 @@ impl Builtin {
         match name {
             // The policy's reader has checked its config.
             "openshell/regex" => Ok(Some(Self::Regex)),
-            "weir/secrets" => Secrets::new(config, settings).map(|secrets| Some(Self::Secrets(secrets))),
+            "weir/secrets" => Secrets::new(config, settings).map(|secrets| Some(Self::Secrets(Arc::new(secrets)))),
             _ if name.starts_with("openshell/") || name.starts_with("weir/") => {
                 Err(format!("{name:?} is not a built-in; those are `openshell/regex` and `weir/secrets`"))
             }
@@ -42,15 +45,25 @@ impl Builtin {
         }
     }
 
-    /// Inspects a body under its request's `fields`, or a text message.
-    pub(crate) async fn inspect(&self, runner: &Runner, fields: Option<&Fields>, bytes: &[u8]) -> Result<Answer, Halt> {
-        match self {
-            _ if bytes.is_empty() => Ok(Answer::default()),
-            Self::Regex => {
-                let _copy = runner.scratch(bytes.len()).await?;
-                Ok(regex::inspect(bytes)?)
+    /// Inspects a body under its request's `fields`, or a text message, on its way to `host`.
+    pub(crate) async fn inspect(
+        &self,
+        runner: &Runner,
+        host: &Host,
+        fields: Option<&Fields>,
+        payload: &SharedBytes,
+    ) -> Result<Answer, Halt> {
+        let (length, payload) = (payload.bytes().len(), Arc::clone(payload));
+        let inspected = match self {
+            _ if length == 0 => return Ok(Answer::default()),
+            Self::Regex => runner.pools.compute(host, length, length, move || regex::inspect(payload.bytes())).await,
+            Self::Secrets(secrets) => {
+                let (secrets, limits) = (Arc::clone(secrets), runner.limits.clone());
+                let plan = secrets.plan(fields, length, &limits)?;
+                let search = move || secrets.inspect(plan, payload.bytes(), &limits);
+                runner.pools.compute(host, plan.work_bytes, plan.scratch_bytes, search).await
             }
-            Self::Secrets(secrets) => secrets.inspect(runner, fields, bytes).await,
-        }
+        };
+        Ok(inspected.map_err(Halt::Shed)??)
     }
 }

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use weir_l7::Authority;
 use weir_l7::http::{Framing, Request};
+use weir_l7::{Authority, Host};
 use weir_limits::middleware::{CHAIN_TIMEOUT, PAYLOAD_BYTES};
 use weir_limits::{Deadline, Exceeded, Limits};
 
 use crate::envelope::Subject;
 use crate::fault::{Fault, Halt, Payload, Stop};
 use crate::note::{Gap, Note};
-use crate::runner::Runner;
+use crate::runner::{Runner, SharedBytes};
 use crate::service::Operation;
 use crate::stage::Stage;
 
@@ -25,8 +25,17 @@ pub struct Chain {
 pub struct Pass<'a> {
     runner: &'a Runner,
     stages: std::slice::Iter<'a, Arc<Stage>>,
+    host: &'a Host,
     subject: Subject,
     deadline: Deadline<'a>,
+}
+
+/// What a stage has done to a request.
+pub enum Change {
+    /// Only its header fields have changed.
+    Fields,
+    /// This is to be its body. Its header fields may have changed too.
+    Body(Vec<u8>),
 }
 
 impl Chain {
@@ -42,6 +51,10 @@ impl Chain {
 
     /// From the head alone: the most that the body, or any replacement, may be. `None` if no stage is to see it.
     pub fn plan(&self, framing: Framing, limits: &Limits, notes: &mut Vec<Note>) -> Result<Option<u64>, Stop> {
+        // Built-ins read nothing but the body.
+        if framing.is_empty() && self.for_requests().all(|stage| stage.is_builtin()) {
+            return Ok(None);
+        }
         let Some(most) = self.for_requests().map(|stage| stage.capacity(limits)).max() else { return Ok(None) };
         let Framing::Length(length) = framing else { return Ok(Some(most)) };
         let Err(exceeded) = limits.check_within(PAYLOAD_BYTES, length, most) else { return Ok(Some(most)) };
@@ -58,9 +71,15 @@ impl Chain {
     }
 
     /// Starts the chain's clock. The caller holds a unit of work, and room for what [`Chain::plan`] said.
-    pub fn pass<'a>(&'a self, runner: &'a Runner, (to, tls): (&Authority, bool), request: &Request) -> Pass<'a> {
+    pub fn pass<'a>(&'a self, runner: &'a Runner, (to, tls): (&'a Authority, bool), request: &Request) -> Pass<'a> {
         let subject = Subject::new(&self.sandbox, if tls { "https" } else { "http" }, to, request);
-        Pass { runner, stages: self.stages.iter(), subject, deadline: Deadline::total(&runner.limits, CHAIN_TIMEOUT) }
+        Pass {
+            runner,
+            stages: self.stages.iter(),
+            host: &to.host,
+            subject,
+            deadline: Deadline::total(&runner.limits, CHAIN_TIMEOUT),
+        }
     }
 
     fn for_requests(&self) -> impl Iterator<Item = &Arc<Stage>> {
@@ -81,19 +100,19 @@ impl PartialEq for Chain {
 }
 
 impl Pass<'_> {
-    /// Runs stages until one changes the request, which the caller then judges again. False once all have run.
+    /// Runs stages until one changes the request, which the caller then judges again. `None` once all have run.
     pub async fn next_change(
         &mut self,
         request: &mut Request,
-        body: &mut Vec<u8>,
+        body: &SharedBytes,
         notes: &mut Vec<Note>,
-    ) -> Result<bool, Stop> {
+    ) -> Result<Option<Change>, Stop> {
         for stage in self.stages.by_ref() {
             if !stage.may_bind(Operation::Http) {
                 continue;
             }
-            let asked = stage.request(self.runner, &self.subject, (request, body));
-            let (mut answer, fields) = match self.runner.until(&self.deadline, asked).await {
+            let asked = stage.request(self.runner, self.host, &self.subject, (request, body));
+            let (mut answer, fields) = match self.runner.until(&self.deadline, stage, asked).await {
                 Ok(answered) => answered,
                 Err(halt) => {
                     notes.push(stage.on_error(halt, Gap::Request, None)?);
@@ -101,19 +120,18 @@ impl Pass<'_> {
                 }
             };
             stage.heed(&mut answer, None, notes)?;
-            let replacement = answer.replacement.filter(|replacement| replacement != body);
-            let changed = replacement.is_some() || fields.is_some();
+            let changes_fields = fields.is_some();
             if let Some(fields) = fields {
                 request.fields = fields;
             }
-            if let Some(replacement) = replacement {
+            if let Some(replacement) = answer.replacement.filter(|replacement| replacement != body.bytes()) {
                 request.framing = Framing::Length(replacement.len() as u64);
-                *body = replacement;
+                return Ok(Some(Change::Body(replacement)));
             }
-            if changed {
-                return Ok(true);
+            if changes_fields {
+                return Ok(Some(Change::Fields));
             }
         }
-        Ok(false)
+        Ok(None)
     }
 }

@@ -18,7 +18,7 @@ use crate::envelope::Config;
 use crate::environment::Environment;
 use crate::fault::{CallError, Fault, Halt, Stop};
 use crate::registration::Registration;
-use crate::runner::Runner;
+use crate::runner::{Runner, SharedBytes};
 use crate::service::{Operation, Service};
 use crate::stage::{Engine, Remote, Stage};
 
@@ -132,9 +132,10 @@ impl Trial {
 }
 
 async fn request(chain: &Chain, runner: &Runner, url: &Url, text: &str) -> Result<String, String> {
-    let (mut request, mut body, mut notes) = (sample("POST", url, text.len()), text.as_bytes().to_vec(), Vec::new());
-    let changed = chain.pass(runner, place(url), &request).next_change(&mut request, &mut body, &mut notes).await;
-    decided(changed, notes.len())
+    let (mut request, mut notes) = (sample("POST", url, text.len()), Vec::new());
+    let body: SharedBytes = Arc::new(text.to_owned());
+    let changed = chain.pass(runner, place(url), &request).next_change(&mut request, &body, &mut notes).await;
+    decided(changed.map(|change| change.is_some()), notes.len())
 }
 
 async fn socket(chain: &Chain, runner: &Runner, url: &Url, samples: &[String], steps: &mut Vec<Step>) -> Option<()> {
@@ -153,7 +154,8 @@ async fn socket(chain: &Chain, runner: &Runner, url: &Url, samples: &[String], s
     for text in samples {
         let message = async {
             let mut notes = Vec::new();
-            let changed = session.message(runner).next_change(text, &mut notes).await;
+            let text: SharedBytes = Arc::new(text.clone());
+            let changed = session.message(runner).next_change(&text, &mut notes).await;
             reason = changed.as_ref().err().map_or(reason, |stop| stop.halt.into());
             decided(changed.map(|replacement| replacement.is_some()), notes.len())
         };

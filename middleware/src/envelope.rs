@@ -127,8 +127,8 @@ impl<'a> Envelope<'a> {
         Ok(Self::of(&rest, 7, &config.0).into_event(1))
     }
 
-    pub(crate) fn message(sequence: u64, text: &'a str) -> Self {
-        Self::of(&WebSocketMessage { sequence, payload: None }, 2, text.as_bytes()).into_event(3)
+    pub(crate) fn message(sequence: u64, text: &'a [u8]) -> Self {
+        Self::of(&WebSocketMessage { sequence, payload: None }, 2, text).into_event(3)
     }
 
     /// `rest`, and then `bytes` as its field `number`.

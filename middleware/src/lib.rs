@@ -23,7 +23,7 @@ mod session;
 mod stage;
 mod token;
 
-pub use chain::{Chain, Pass};
+pub use chain::{Chain, Change, Pass};
 pub use channel::{Connect, Stream, Tcp};
 pub use check::{Step, check};
 pub use environment::Environment;
@@ -31,7 +31,7 @@ pub use fault::{CallError, Fault, Halt, ManifestError, MutationError, Payload, S
 pub use note::Note;
 pub use registration::{Registration, Section};
 pub use registry::{EntryError, Registry, Setback};
-pub use runner::Runner;
+pub use runner::{HeldBytes, Runner, SharedBytes};
 pub use session::{Message, Session};
 pub use token::{KeyError, SigningKey};
 use weir_limits::lock;

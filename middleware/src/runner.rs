@@ -1,12 +1,30 @@
 //! The budgets that all middleware shares.
 
 use std::pin::pin;
+use std::sync::Arc;
 
+use weir_l7::Host;
 use weir_limits::bodies::SCRATCH;
 use weir_limits::middleware::{ADMISSION_WAIT, CLOSING_STREAMS, SESSIONS, WAITERS, WORK};
 use weir_limits::{Budget, Deadline, Limits, Permit, Pools};
 
 use crate::fault::{Fault, Halt, Stop};
+use crate::stage::Stage;
+
+/// A body or message, together with the permits for its memory.
+pub trait HeldBytes: Send + Sync {
+    /// The body or message.
+    fn bytes(&self) -> &[u8];
+}
+
+/// A worker shares it while it reads, so the permits stay out even if the request is given up meanwhile.
+pub type SharedBytes = Arc<dyn HeldBytes>;
+
+impl HeldBytes for String {
+    fn bytes(&self) -> &[u8] {
+        self.as_bytes()
+    }
+}
 
 /// One for each process. A registry holds no budget, so work under an old one and a new one counts together.
 pub struct Runner {
@@ -30,20 +48,23 @@ impl Runner {
     }
 
     /// Waits for one unit of work, to be held from before a payload is read until it has been sent.
-    pub async fn admit(&self) -> Result<Permit, Stop> {
-        self.work.acquire(1).await.map_err(|exceeded| Halt::Shed(exceeded).into())
+    pub async fn admit(&self, host: &Host) -> Result<Permit, Stop> {
+        self.work.acquire_for(host, 1).await.map_err(|exceeded| Halt::Shed(exceeded).into())
     }
 
-    /// Runs a stage until `deadline`. Time that runs out while memory is short is not the stage's failure, or a lack of
-    /// memory would get past `fail_open`.
+    /// Runs a stage until `deadline`. Time that runs out while memory is short, or while a built-in has to share the
+    /// workers, is not the stage's failure. Otherwise a busy supervisor would let traffic past `fail_open`.
     pub(crate) async fn until<T>(
         &self,
         deadline: &Deadline<'_>,
-        stage: impl Future<Output = Result<T, Halt>>,
+        stage: &Stage,
+        work: impl Future<Output = Result<T, Halt>>,
     ) -> Result<T, Halt> {
-        let mut stage = pin!(stage);
-        match deadline.run(stage.as_mut()).await {
+        let mut work = pin!(work);
+        let starts_builtin = stage.is_builtin() && !deadline.remaining().is_zero();
+        match deadline.run(work.as_mut()).await {
             Ok(done) => done,
+            Err(late) if starts_builtin => Err(Halt::Shed(late)),
             Err(_) if self.limits.reading(SCRATCH).waiting > 0 => Err(Halt::Shed(self.limits.hit(SCRATCH))),
             Err(late) => Err(Fault::Limit(late).into()),
         }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::runtime::Handle;
-use weir_l7::Authority;
 use weir_l7::http::Request;
+use weir_l7::{Authority, Host};
 use weir_limits::middleware::{
     CHAIN_TIMEOUT, CLOSE_TIMEOUT, PREFLIGHT_TIMEOUT, SELECTED_SUBPROTOCOL_BYTES, SUBPROTOCOL_BYTES, SUBPROTOCOLS,
 };
@@ -21,12 +21,13 @@ use crate::fault::{Fault, Halt, Payload, Stop};
 use crate::grpc::Call;
 use crate::note::{Gap, Note};
 use crate::result::{Answer, Ruling};
-use crate::runner::Runner;
+use crate::runner::{Runner, SharedBytes};
 use crate::service::{Operation, Turn};
 use crate::stage::{Engine, Stage};
 
 /// The stages that asked to see one WebSocket. Dropping it ends their streams and returns its place.
 pub struct Session {
+    host: Host,
     watchers: Vec<Watcher>,
     place: Option<Permit>,
     sequence: u64,
@@ -66,7 +67,9 @@ impl Chain {
             return Ok(None);
         }
         let subprotocols = subprotocols(request, limits).map_err(Halt::Subprotocols)?;
-        let _work = runner.admit().await?;
+        // A built-in accepts every session, which is no work.
+        let calls_a_service = !bound.iter().all(|stage| stage.is_builtin());
+        let _work = if calls_a_service { Some(runner.admit(&to.host).await?) } else { None };
         let place = match runner.sessions.try_acquire(1) {
             Ok(place) => place,
             Err(full) => {
@@ -77,14 +80,16 @@ impl Chain {
         };
 
         let subject = Subject::new(&self.sandbox, if tls { "wss" } else { "ws" }, to, request);
-        let mut watchers: Vec<_> = bound.into_iter().map(|stage| Watcher::new(stage, runner)).collect();
+        let mut watchers: Vec<_> = bound.iter().map(|stage| Watcher::new(stage, runner)).collect();
         let deadline = Deadline::total(limits, PREFLIGHT_TIMEOUT);
         let asked = watchers
             .iter_mut()
-            .map(|watcher| runner.until(&deadline, watcher.preflight(runner, &subject, &subprotocols)));
+            .zip(&bound)
+            .map(|(watcher, stage)| runner.until(&deadline, stage, watcher.preflight(runner, &subject, &subprotocols)));
         let answers = join_all(asked).await;
 
-        let mut session = Session { watchers: Vec::new(), place: Some(place), sequence: 0, started: false };
+        let mut session =
+            Session { host: to.host.clone(), watchers: Vec::new(), place: Some(place), sequence: 0, started: false };
         let mut stops = Vec::new();
         for (watcher, answer) in watchers.into_iter().zip(answers) {
             stops.extend(session.enrol(watcher, answer, notes).err());
@@ -181,19 +186,21 @@ impl Drop for Session {
 
 impl Message<'_> {
     /// Runs stages until one gives another text, which the caller then judges again. `None` once all have run.
-    pub async fn next_change(&mut self, text: &str, notes: &mut Vec<Note>) -> Result<Option<Vec<u8>>, Stop> {
+    pub async fn next_change(&mut self, text: &SharedBytes, notes: &mut Vec<Note>) -> Result<Option<Vec<u8>>, Stop> {
         let (sequence, session) = (self.session.sequence, &mut *self.session);
         while let Some(watcher) = session.watchers.get_mut(self.next) {
-            if let Err(fault) = watcher.stage.fits(Payload::Message, text.len(), &self.runner.limits) {
+            if let Err(fault) = watcher.stage.fits(Payload::Message, text.bytes().len(), &self.runner.limits) {
                 notes.push(watcher.stage.on_error(fault.into(), Gap::Socket, Some(sequence))?);
                 self.next += 1;
                 continue;
             }
-            match self.runner.until(&self.deadline, watcher.message(self.runner, sequence, text)).await {
+            let stage = Arc::clone(&watcher.stage);
+            let asked = watcher.message(self.runner, &session.host, sequence, text);
+            match self.runner.until(&self.deadline, &stage, asked).await {
                 Ok(mut answer) => {
                     watcher.stage.heed(&mut answer, Some(sequence), notes)?;
                     self.next += 1;
-                    if answer.replacement.as_ref().is_some_and(|replacement| replacement != text.as_bytes()) {
+                    if answer.replacement.as_ref().is_some_and(|replacement| replacement != text.bytes()) {
                         return Ok(answer.replacement);
                     }
                 }
@@ -225,11 +232,17 @@ impl Watcher {
         Ok(remote.reader(&self.limits).preflight(received.bytes)?)
     }
 
-    async fn message(&mut self, runner: &Runner, sequence: u64, text: &str) -> Result<Answer, Halt> {
+    async fn message(
+        &mut self,
+        runner: &Runner,
+        host: &Host,
+        sequence: u64,
+        text: &SharedBytes,
+    ) -> Result<Answer, Halt> {
         let answer = match (&self.stage.engine, &mut self.stream) {
-            (Engine::Builtin(builtin), _) => builtin.inspect(runner, None, text.as_bytes()).await?,
+            (Engine::Builtin(builtin), _) => builtin.inspect(runner, host, None, text).await?,
             (Engine::Remote(remote), Some((call, allowed))) => {
-                let envelope = Envelope::message(sequence, text);
+                let envelope = Envelope::message(sequence, text.bytes());
                 let received = Turn::new(runner, *allowed).exchange(call, Operation::WebSocket, &envelope).await?;
                 remote.reader(&self.limits).message(received.bytes, sequence)?
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 use weir_audit::Finding;
+use weir_l7::Host;
 use weir_l7::http::{Fields, Request};
 use weir_limits::Limits;
 use weir_limits::middleware::PAYLOAD_BYTES;
@@ -16,7 +17,7 @@ use crate::fault::{CallError, Fault, Halt, Payload, Stop};
 use crate::note::{Gap, Note};
 use crate::registration::Registration;
 use crate::result::{Answer, Reader, Ruling};
-use crate::runner::Runner;
+use crate::runner::{Runner, SharedBytes};
 use crate::service::{Operation, Service, Turn};
 
 pub(crate) struct Stage {
@@ -44,6 +45,10 @@ impl Stage {
         }
     }
 
+    pub(crate) fn is_builtin(&self) -> bool {
+        matches!(self.engine, Engine::Builtin(_))
+    }
+
     pub(crate) fn may_bind(&self, operation: Operation) -> bool {
         match &self.engine {
             Engine::Builtin(_) => true,
@@ -69,15 +74,16 @@ impl Stage {
     pub(crate) async fn request(
         &self,
         runner: &Runner,
+        host: &Host,
         subject: &Subject,
-        (request, body): (&Request, &[u8]),
+        (request, payload): (&Request, &SharedBytes),
     ) -> Result<(Answer, Option<Fields>), Halt> {
-        let limits = &runner.limits;
+        let (limits, body) = (&runner.limits, payload.bytes());
         let fits = || self.fits(Payload::Body, body.len(), limits);
         let answer = match &self.engine {
             Engine::Builtin(builtin) => {
                 fits()?;
-                builtin.inspect(runner, Some(&request.fields), body).await?
+                builtin.inspect(runner, host, Some(&request.fields), payload).await?
             }
             Engine::Remote(remote) => {
                 let Some(allowed) = remote.ready(Operation::Http).await? else { return Ok(<_>::default()) };

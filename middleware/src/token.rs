@@ -1,6 +1,6 @@
 //! The key that signs caller tokens, and the token that each call carries.
 
-use std::fs::{self, DirBuilder};
+use std::fs::DirBuilder;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
@@ -13,6 +13,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use http::HeaderValue;
 use serde_json::{Value, json};
+use weir_limits::middleware::KEY_FILE_BYTES;
 
 use crate::{lock, random_uuid};
 
@@ -56,7 +57,8 @@ impl SigningKey {
         if !path.try_exists()? {
             create(state_dir, &path)?;
         }
-        let document: Value = serde_json::from_slice(&fs::read(&path)?).map_err(|_| KeyError::Damaged)?;
+        let text = weir_files::read(&path, KEY_FILE_BYTES.row().ceiling)?;
+        let document: Value = serde_json::from_slice(&text).map_err(|_| KeyError::Damaged)?;
         match document["version"].as_u64().ok_or(KeyError::Damaged)? {
             VERSION => {}
             other => return Err(KeyError::Version(other)),
@@ -143,6 +145,7 @@ impl Tokens {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;
@@ -161,6 +164,21 @@ mod tests {
             assert!(SigningKey::open(&state).err().unwrap().to_string().contains(cause));
             assert_eq!(fs::read_to_string(&file).unwrap(), text);
         }
+    }
+
+    #[test]
+    fn the_key_file_is_bounded() {
+        let scratch = tempfile::tempdir().unwrap();
+        let file = scratch.path().join(KEY_FILE);
+        SigningKey::open(scratch.path()).unwrap();
+        let text = fs::read_to_string(&file).unwrap();
+        for (length, opens) in [(4096, true), (4097, false)] {
+            fs::write(&file, format!("{text:length$}")).unwrap();
+            assert_eq!(SigningKey::open(scratch.path()).is_ok(), opens);
+        }
+        fs::remove_file(&file).unwrap();
+        std::os::unix::fs::symlink("/dev/zero", &file).unwrap();
+        assert!(matches!(SigningKey::open(scratch.path()), Err(KeyError::Io(_))));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::refusal::{Broken, Cause, Refusal};
 use crate::remedy::{ADD_ROUTE, NO_ROUTES, remedy};
 
 /// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
-const DENIED: i32 = -32003;
+pub(crate) const DENIED: i32 = -32003;
 /// MCP's `HeaderMismatch`, which goes with status 400.
 const HEADER_MISMATCH: i32 = -32020;
 

@@ -1,9 +1,14 @@
 //! Bodies that are read whole, so that they can be judged before any of them goes on.
 
+mod pacer;
+
+use tokio::task::yield_now;
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
 use weir_limits::{Buffer, Buffers, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
+use weir_middleware::HeldBytes;
 
+pub(crate) use self::pacer::{Pacer, TURN_BYTES};
 use crate::Shared;
 use crate::body::{Frame, Reply, Source, Upload};
 use crate::refusal::{Broken, Cause};
@@ -70,7 +75,12 @@ impl Held {
         reply: &mut impl Reply,
     ) -> Result<Self, Cause> {
         let size = bound.room(request.framing, &shared.limits).map_err(|exceeded| Cause::Client(exceeded.into()))?;
-        let room = shared.pools.body(share, size.max(least)).await.map_err(Cause::Overloaded)?;
+        // The Host field names the destination well enough for taking turns.
+        let room = shared
+            .pools
+            .body_for(request.fields.get("host"), share, size.max(least))
+            .await
+            .map_err(Cause::Overloaded)?;
         if std::mem::take(&mut request.expects_continue) && !request.framing.is_empty() {
             reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
         }
@@ -110,17 +120,29 @@ impl Held {
     ) -> Result<Self, Broken> {
         let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
         // Pages that are never written cost nothing, and growing would hold two copies at once.
-        let mut bytes = Vec::with_capacity(size);
+        let (mut bytes, mut pacer) = (Vec::with_capacity(size), Pacer::default());
         loop {
             match source.next()? {
                 Some(Frame::Data(data)) => {
                     limits.check_within(bound.limit, (bytes.len() + data.len()) as u64, bound.bytes)?;
                     bytes.extend_from_slice(data);
+                    pacer.spend(data.len()).await;
                 }
                 Some(Frame::End(trailers)) => return Ok(Self { bytes, trailers, room, _work: None, _growth: None }),
                 None => deadline.run(source.more()).await??,
             }
         }
+    }
+}
+
+/// A body that may not have been read, in which case it is empty.
+pub(crate) fn bytes_of(held: Option<&Held>) -> &[u8] {
+    held.map_or(&[], |held| &held.bytes)
+}
+
+impl HeldBytes for Held {
+    fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -133,13 +155,15 @@ pub(crate) struct Outbound<'a, U> {
     buffers: &'a Buffers,
     /// How much of it has been given out, once any has.
     given: Option<usize>,
+    /// How much had been given out when other tasks last had a turn.
+    paused_at: usize,
     /// TLS seals a copy of each piece, so a large piece takes a relay buffer's room.
     room: Option<Buffer>,
 }
 
 impl<'a, U> Outbound<'a, U> {
     pub(crate) fn new(upload: &'a mut U, held: Option<Held>, buffers: &'a Buffers) -> Self {
-        Self { upload, held, buffers, given: None, room: None }
+        Self { upload, held, buffers, given: None, paused_at: 0, room: None }
     }
 }
 
@@ -151,6 +175,10 @@ impl<U: Upload> Source for Outbound<'_, U> {
         }
         let Some(held) = &self.held else { return self.upload.next() };
         let given = self.given.get_or_insert(0);
+        if *given - self.paused_at >= TURN_BYTES {
+            self.paused_at = *given;
+            return Ok(None);
+        }
         let rest = &held.bytes[*given..];
         if rest.len() > Buffers::OWN {
             self.room = self.buffers.relay();
@@ -161,6 +189,10 @@ impl<U: Upload> Source for Outbound<'_, U> {
     }
 
     async fn more(&mut self) -> Result<(), Broken> {
+        if self.held.is_some() {
+            yield_now().await;
+            return Ok(());
+        }
         self.upload.more().await
     }
 }

@@ -11,11 +11,11 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 use weir_audit::Program;
-use weir_limits::process::{ANCESTORS, IDENTIFIERS, IDENTIFY, IDENTITY_WAITERS};
+use weir_limits::process::{ANCESTORS, IDENTIFIERS, IDENTIFY, IDENTITY_WAITERS, QUICK_DESCRIPTORS};
 use weir_limits::{Budget, Deadline, Limits};
 
-use self::hashes::Hashes;
-use self::lookups::{Lookup, Lookups, is_wanted};
+use self::hashes::{Hashes, Sight};
+use self::lookups::{Found, Lookup, Lookups};
 use self::processes::Processes;
 use self::socket::SocketTable;
 use crate::Ends;
@@ -42,9 +42,20 @@ pub(crate) struct Identifier {
     callers: Callers,
     limits: Limits,
     turns: Budget,
-    lookups: Lookups,
+    quick: Lookups,
+    full: Lookups,
     hashes: Hashes,
 }
+
+/// How much of /proc is read. Each kind has a thread to itself, so a quick search never waits for a full one.
+#[derive(Clone, Copy, Hash)]
+enum Search {
+    Quick,
+    Full,
+}
+
+/// The caller and then its ancestors, each with its process id.
+type Lineage = Vec<(u32, Sight)>;
 
 impl Callers {
     /// Those that share this process's network and /proc.
@@ -81,44 +92,68 @@ impl Identity {
 impl Identifier {
     pub(crate) fn new(callers: Callers, limits: &Limits) -> Self {
         let turns = Budget::with_line(limits, IDENTIFIERS, IDENTITY_WAITERS, IDENTIFY);
-        Self { callers, limits: limits.clone(), turns, lookups: Lookups::default(), hashes: Hashes::new(limits) }
+        let (quick, full) = (Lookups::default(), Lookups::default());
+        Self { callers, limits: limits.clone(), turns, quick, full, hashes: Hashes::new(limits) }
     }
 
-    /// Scans and hashes on a thread, so that other connections go on meanwhile.
+    /// Searches and hashes on workers, so that other connections go on meanwhile.
     pub(crate) async fn identify(self: &Arc<Self>, ends: Ends) -> Identity {
         let deadline = Deadline::total(&self.limits, IDENTIFY);
-        let asked = self.lookups.ask(ends);
+        let asked = self.quick.ask(ends);
         let Ok(turn) = self.turns.acquire(1).await else { return Identity::Unknown };
-        let (identifier, lookup) = (Arc::clone(self), Arc::downgrade(&asked));
-        let found = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            identifier.observe(&lookup)
-        });
-        deadline.run(found).await.ok().and_then(Result::ok).flatten().unwrap_or(Identity::Unknown)
+        let observe = async {
+            let mut found = self.search(Search::Quick, asked).await;
+            // What follows may be slow, and must not keep other callers from their turn.
+            drop(turn);
+            if let Found::Elsewhere = found {
+                found = self.search(Search::Full, self.full.ask(ends)).await;
+            }
+            let Found::Here(lineage) = found else { return None };
+            let (mut programs, mut changed) = (Vec::new(), false);
+            for (pid, sight) in lineage {
+                let seen = sight.finish(&self.limits).await?;
+                changed |= seen.changed;
+                programs.push(Program { pid, path: seen.path, sha256: seen.sha256 });
+            }
+            Some(if changed { Identity::Changed(programs) } else { Identity::Observed(programs) })
+        };
+        deadline.run(Box::pin(observe)).await.ok().flatten().unwrap_or(Identity::Unknown)
     }
 
-    fn observe(&self, lookup: &Weak<Lookup>) -> Option<Identity> {
-        let &Tables { ref sockets, ref processes, first_foreign } = self.callers.0.as_ref()?;
-        let caller = self.lookups.caller(lookup, sockets, processes)?;
-        let line =
-            std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| *pid >= first_foreign));
-        let (mut programs, mut changed) = (Vec::new(), false);
+    async fn search(self: &Arc<Self>, search: Search, asked: Arc<Lookup>) -> Found<Lineage> {
+        let (identifier, lookup) = (Arc::clone(self), Arc::downgrade(&asked));
+        let job = self.limits.lookup_workers().run(search, move || identifier.observe(search, &lookup));
+        job.await.unwrap_or(Found::Unknown)
+    }
+
+    fn observe(&self, search: Search, lookup: &Weak<Lookup>) -> Found<Lineage> {
+        let Some(tables) = &self.callers.0 else { return Found::Unknown };
+        let caller = match search {
+            Search::Quick => self.quick.caller(lookup, tables, self.limits.get(QUICK_DESCRIPTORS)),
+            Search::Full => self.full.caller(lookup, tables, u64::MAX),
+        };
+        match caller {
+            Found::Here(held) => self.lineage(held.pid, tables).map_or(Found::Unknown, Found::Here),
+            Found::Elsewhere => Found::Elsewhere,
+            Found::Unknown => Found::Unknown,
+        }
+    }
+
+    fn lineage(&self, caller: u32, Tables { processes, first_foreign, .. }: &Tables) -> Option<Lineage> {
+        let line = std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| pid >= first_foreign));
+        let mut lineage = Vec::new();
         for (generation, pid) in line.enumerate() {
             if self.limits.check(ANCESTORS, generation).is_err() {
                 break;
             }
             // An ancestor that we may not look into, such as root's login daemon, lends nothing and hides nothing.
             match processes.executable(pid) {
-                Some((path, file)) => {
-                    let seen = self.hashes.of(path, file, &|| is_wanted(lookup))?;
-                    changed |= seen.changed;
-                    programs.push(Program { pid, path: seen.path, sha256: seen.sha256 });
-                }
+                Some((path, file)) => lineage.push((pid, self.hashes.look(path, file)?)),
                 None if pid == caller => return None,
                 None => {}
             }
         }
-        Some(if changed { Identity::Changed(programs) } else { Identity::Observed(programs) })
+        Some(lineage)
     }
 }
 
@@ -143,12 +178,12 @@ mod tests {
     }
 
     /// The file names of the programs behind a connection from curl, under two shells.
-    async fn lineage(ancestors: &str) -> Vec<String> {
+    async fn lineage(figures: &[(&str, &str)]) -> Vec<String> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let script = format!("bash -c 'curl -s --noproxy \"*\" {}; true'; true", listener.local_addr().unwrap());
         let mut shell = Command::new("bash").args(["-c", &script]).stdin(Stdio::null()).spawn().unwrap();
         let (stream, ends) = accept(&listener);
-        let identity = identifier(&[("identity.ancestors", ancestors)]).identify(ends).await;
+        let identity = identifier(figures).identify(ends).await;
         drop(stream);
         shell.wait().unwrap();
         identity.programs().iter().map(|program| program.path.file_name().unwrap().display().to_string()).collect()
@@ -156,8 +191,13 @@ mod tests {
 
     #[tokio::test]
     async fn only_so_many_ancestors_are_seen() {
-        assert_eq!(lineage("2").await, ["curl", "bash", "bash"]);
-        assert_eq!(lineage("1").await, ["curl", "bash"]);
+        assert_eq!(lineage(&[("identity.ancestors", "2")]).await, ["curl", "bash", "bash"]);
+        assert_eq!(lineage(&[("identity.ancestors", "1")]).await, ["curl", "bash"]);
+    }
+
+    #[tokio::test]
+    async fn a_full_search_finds_what_a_quick_one_does_not() {
+        assert_eq!(lineage(&[("identity.ancestors", "0"), ("identity.quick_descriptors", "0")]).await, ["curl"]);
     }
 
     #[tokio::test]

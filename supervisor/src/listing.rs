@@ -216,7 +216,7 @@ impl<'a> Filter<'a> {
             Some(held) => held,
             empty => {
                 let size = bound.room(framing, limits).map_err(oversize)?;
-                let room = pools.body(INSPECTED, size).await.map_err(Cause::Overloaded)?;
+                let room = pools.body_for(&self.route.to.host, INSPECTED, size).await.map_err(Cause::Overloaded)?;
                 self.lists += 1;
                 empty.insert((Vec::with_capacity(size), room))
             }
@@ -234,14 +234,19 @@ impl<'a> Filter<'a> {
         self.reading.send_replace(None);
         let grant = self.grant().await.map_err(|refusal| refusal.cause)?;
         let inspection = grant.request(self.asked.0.as_str(), &self.asked.1, false).inspection;
-        let (bytes, mut room) = self.held.take().unzip();
+        let (bytes, room) = self.held.take().unzip();
         let bytes = bytes.unwrap_or_default();
         // Beside the parser's own, a copy of the list and one of the reply around it.
-        let scratch = pools.scratch(json::scratch(bytes.len()) + 2 * bytes.len()).await.map_err(Cause::Overloaded)?;
-        let offers = |tool: &str| inspection.as_ref().is_none_or(|inspection| grant.offers(inspection, tool));
-        let filter = if matches!(self.form, Form::Json(_)) { filter_reply } else { filter_list };
-        let filtered = filter(&bytes, offers, limits).map_err(Cause::ToolList)?;
-        drop((bytes, scratch));
+        let (length, scratch) = (bytes.len(), json::scratch(bytes.len()) + 2 * bytes.len());
+        let (is_json, bounds) = (matches!(self.form, Form::Json(_)), limits.clone());
+        let work = move || {
+            let offers = |tool: &str| inspection.as_ref().is_none_or(|inspection| grant.offers(inspection, tool));
+            let filter = if is_json { filter_reply } else { filter_list };
+            (filter(&bytes, offers, &bounds), room)
+        };
+        let done = pools.compute(&self.route.to.host, length, scratch, work).await;
+        let (filtered, mut room) = done.map_err(Cause::Overloaded)?;
+        let filtered = filtered.map_err(Cause::ToolList)?;
         room.iter_mut().for_each(|room| room.shrink_to(filtered.capacity()));
 
         if let Form::Json(head) = &mut self.form {

@@ -55,7 +55,12 @@ struct Socket<'a> {
     silence: Silence<'a>,
     /// Set when the server's frames are to stop at the next boundary.
     closing: SetOnce<()>,
+    /// Set while the origin has been sent only part of a text message.
+    is_mid_message: AtomicBool,
 }
+
+/// The one fault that is found in the server's frames. It is found between two, so both peers can be told.
+const RESERVED_OPCODE: Cause = Cause::Upstream(Broken::Frame(FrameError::Opcode));
 
 /// How a session ended.
 enum End {
@@ -94,8 +99,8 @@ impl Upgrade {
     }
 
     /// Checks the origin's 101, before the client sees it.
-    pub(crate) fn accept(&mut self, request: &Request, response: &Response) -> Result<(), Cause> {
-        let agreed = self.offer.check(&request.fields, &response.fields);
+    pub(crate) fn accept(&mut self, request: &Request, response: &mut Response) -> Result<(), Cause> {
+        let agreed = self.offer.check(&request.fields, &mut response.fields);
         self.deflate = agreed.map_err(|error| Cause::Upstream(error.into()))?;
         let scrubbed = self.secrets.as_ref().and_then(|secrets| secrets.scrubbed(&response.fields));
         let fields = scrubbed.as_ref().unwrap_or(&response.fields);
@@ -115,7 +120,8 @@ pub(crate) async fn relay(
     let Some(mut upgrade) = upgrade else { return untouched::relay(session, client, upstream, route, terms).await };
     let stages = upgrade.stages.take();
     let silence = Silence::new(&session.shared.limits);
-    let socket = Socket { session, route, terms, upgrade: &upgrade, silence, closing: SetOnce::new() };
+    let (closing, is_mid_message) = (SetOnce::new(), AtomicBool::new(false));
+    let socket = Socket { session, route, terms, upgrade: &upgrade, silence, closing, is_mid_message };
     let (mut decoder, mut boundaries) = (Decoder::new(upgrade.deflate), Boundaries::default());
     let (end, client_in_step) = socket.run((&mut client, &mut upstream), &mut decoder, &mut boundaries, stages).await;
 
@@ -124,9 +130,11 @@ pub(crate) async fn relay(
         End::Stopped(refusal) => {
             let code = close_code(refusal.cause);
             let in_step = match refusal.cause {
+                // These may have come at any point of a client's frame.
+                Cause::Revoked(_) | RESERVED_OPCODE => {
+                    upstream.writer.is_in_step() && decoder.is_between_frames() && !socket.is_mid_message.load(Relaxed)
+                }
                 Cause::Upstream(_) => false,
-                // It may have come at any point of a frame.
-                Cause::Revoked(_) => upstream.writer.is_in_step() && decoder.is_between_frames(),
                 _ => code.is_some(),
             };
             (code, in_step)
@@ -207,7 +215,7 @@ impl Socket<'_> {
         let Err(cause) = received else { return (End::HungUp, true) };
         let refusal = self.route.refuse(cause);
         self.record(&refusal);
-        (End::Stopped(refusal), false)
+        (End::Stopped(refusal), cause == RESERVED_OPCODE)
     }
 
     /// Relays the server's frames until it hangs up, or until one ends after `closing` was set.
@@ -279,7 +287,7 @@ fn close_code(cause: Cause) -> Option<CloseCode> {
         _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
         Cause::Client(Broken::Frame(FrameError::Truncated)) => return None,
         Cause::Client(Broken::Frame(FrameError::Utf8)) => CloseCode::InvalidText,
-        Cause::Client(Broken::Frame(_)) => CloseCode::Protocol,
+        Cause::Client(Broken::Frame(_)) | RESERVED_OPCODE => CloseCode::Protocol,
         _ => return None,
     })
 }

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
-from product import rest
+from origin import HOST
+from product import PATIENCE, rest
 
-CURL = Path(shutil.which("curl")).resolve()
+CURL, BASH, CAT = (Path(shutil.which(name)).resolve() for name in ("curl", "bash", "cat"))
 
 
 def test_a_rule_for_a_link_matches_its_target_from_the_first_connection(weir, origin):
@@ -45,8 +47,10 @@ def test_hashing_a_huge_program_holds_up_nobody_else(weir, origin):
         file.truncate(1 << 40)
     weir.configure('limits."identity.lookup" = "1m"')
     weir.policy(rest(origin.port), binaries=[CURL, huge])
-    script = f"""./huge -sSv {origin.url}/huge 2>log &
-        until grep -q 'Client hello' log; do sleep 0.05; done
+    script = f"""for n in 1 2 3 4 5 6 7 8; do
+            ./huge -sSv {origin.url}/huge 2>log$n &
+            until grep -qs 'Client hello' log$n; do sleep 0.05; done
+        done
         curl -sS {origin.url}/small"""
     assert weir.run("sh", "-c", script).stdout == "hello"
     assert origin.seen == [("GET", "/small")]
@@ -63,3 +67,14 @@ def test_the_proxy_identifies_callers_on_its_own_host(weir, origin):
 
     weir.configure('identity.binaries = "Off"')
     assert weir.proxy().curl(origin.url, program=other).stdout == "hello"
+
+
+def test_a_process_with_many_descriptors_is_found_and_so_is_a_socket_that_it_shares(weir, origin):
+    weir.policy(rest(origin.port), binaries=[BASH, CAT])
+    connect = f"exec 3<>/dev/tcp/127.0.0.1/{weir.proxy().port}"
+    crowd = "for n in {10..700}; do eval exec $n'</dev/null'; done"
+    ask = f"printf 'CONNECT {HOST}:{origin.port} HTTP/1.1\\r\\n\\r\\n' >&3; read -r _ status _ <&3; echo $status"
+    # `cat` has the socket and little else, and the crowded shell keeps it too.
+    share = f"{connect}; coproc cat; echo >&${{COPROC[1]}}; read -r <&${{COPROC[0]}}; {crowd}"
+    for script, status in [(f"{crowd}; {connect}", "200"), (share, "403")]:
+        assert subprocess.check_output([BASH, "-c", f"{script}; {ask}"], text=True, timeout=PATIENCE).strip() == status

@@ -13,8 +13,9 @@ import uvicorn
 from mcp import Client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.shared.exceptions import MCPError
+from mcp.types import CreateMessageResult, SamplingMessage, TextContent
 from origin import HOST
 from product import PATIENCE
 
@@ -44,6 +45,15 @@ def serving(pki, transport):
         ran.append("send_email")
         return "sent"
 
+    @server.tool()
+    async def summarise(context: Context) -> str:
+        question = SamplingMessage(role="user", content=TextContent(type="text", text="Summarise it."))
+        try:
+            await context.session.create_message([question], max_tokens=9, related_request_id=context.request_id)
+        except MCPError as error:
+            return f"no summary: {error}"
+        return "a summary"
+
     if transport == "sse":
         app = server.sse_app(sse_path="/mcp", host=HOST)
     else:
@@ -61,7 +71,7 @@ def serving(pki, transport):
 
 
 @asynccontextmanager
-async def connected(proxy, port, transport, mode):
+async def connected(proxy, port, transport, mode, **callbacks):
     def http(**options):
         trust = ssl.create_default_context(cafile=proxy.ca)
         options["timeout"] = PATIENCE
@@ -73,7 +83,7 @@ async def connected(proxy, port, transport, mode):
             streams = sse_client(url, httpx_client_factory=http)
         else:
             streams = streamable_http_client(url, http_client=client)
-        async with Client(streams, mode=mode) as session:
+        async with Client(streams, mode=mode, **callbacks) as session:
             yield session
 
 
@@ -147,3 +157,23 @@ def test_the_client_is_told_of_the_limit_on_a_call(weir, pki):
         weir.policy({"host": HOST, "port": port, "protocol": "mcp", "enforcement": "enforce", "rules": RULES})
         asyncio.run(call(weir.proxy(), port))
     assert ran == ["search"]
+
+
+@pytest.mark.parametrize("transport", ["events", "sse"])
+@pytest.mark.filterwarnings("ignore:The sampling capability is deprecated")
+def test_the_server_is_told_of_the_limit_on_a_sampled_reply(weir, pki, transport):
+    lengths = [100_000, 100]
+
+    async def sample(_context, _parameters):
+        text = TextContent(type="text", text="x" * lengths.pop(0))
+        return CreateMessageResult(role="assistant", content=text, model="any")
+
+    async def call(proxy, port):
+        async with connected(proxy, port, transport, "legacy", sampling_callback=sample) as client:
+            return [(await client.call_tool("summarise", {})).content[0].text for _ in range(2)]
+
+    with serving(pki, transport) as (port, _):
+        weir.policy(endpoint(port, rules=[{"allow": {"method": "tools/call", "tool": "summarise"}}]))
+        refused, passed = asyncio.run(call(weir.proxy(), port))
+    assert "no summary: weir denied" in refused and "mcp.body_bytes" in refused
+    assert passed == "a summary"

@@ -92,14 +92,18 @@ print(socket.close_code)
     assert (done.stdout, done.stderr, len(echo.seen)) == ("1000\n", "", 5)
 
 
-def test_the_default_offer_is_removed_and_the_session_works(weir, echo):
+def test_the_default_offer_of_compression_is_agreed(weir, echo):
     weir.policy(rest(echo.port, protocol="websocket"))
     script = """
 with connect(sys.argv[1]) as socket:
-    socket.send("plain")
-    print(socket.protocol.extensions, socket.recv(), socket.recv())
+    socket.recv()
+    # With context takeover, each of these would refer to the one before it.
+    for message in ["again and " * 50, b"again and " * 50] * 2:
+        socket.send(message)
+        assert socket.recv() == message
+    print([extension.name for extension in socket.protocol.extensions])
 """
-    assert run(weir, echo, script).stdout == "[] welcome plain\n"
+    assert run(weir, echo, script).stdout == "['permessage-deflate']\n"
 
 
 def test_refusals_reach_the_client_the_log_and_the_summary_without_the_payload(weir, echo):

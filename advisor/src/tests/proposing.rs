@@ -31,7 +31,7 @@ async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
     let (advisor, book) = advisor("version: 1 # mine\n", &[]);
     let id = propose(&advisor, reading("a.test")).await.unwrap();
     assert_eq!(propose(&advisor, reading("A.test")).await.unwrap(), id);
-    let shown = advisor.show(&id).unwrap().to_string();
+    let shown = advisor.show(&id).await.unwrap().to_string();
     assert!(shown.contains("  to \\u{1b}[2J\\nfinish\n") && !shown.contains("Take care"), "{shown}");
     assert!(shown.contains("/bin/agent may reach a.test:443, to\n    send GET for any path like /x/*\n"), "{shown}");
     assert!(!allows(&book.text(), "GET a.test/x/1", ""));
@@ -67,7 +67,7 @@ async fn new_reach_is_flagged() {
         (and("a.test", "enforcement", json!("audit")), "only audited"),
         (and("a.test", "tls", json!("skip")), "no rule judges"),
     ] {
-        let flags = advisor.show(&propose(&advisor, endpoint).await.unwrap()).unwrap().review.flags;
+        let flags = advisor.show(&propose(&advisor, endpoint).await.unwrap()).await.unwrap().review.flags;
         assert!(flags.iter().any(|found| found.contains(flag)), "{flags:?}");
     }
 }
@@ -95,7 +95,7 @@ async fn what_has_come_to_mean_more_is_reviewed_again() {
     let other = "{ binaries: [{ path: /bin/b }], endpoints: [{ host: a.test, port: 443, tls: skip }] }";
     book.amend(format!("version: 1\nnetwork_policies:\n  b: {other}\n")).await.unwrap();
     assert!(advisor.approve(&id).await.unwrap_err().contains("weir proposals show"));
-    assert!(advisor.show(&id).unwrap().to_string().contains("send anything, unseen"));
+    assert!(advisor.show(&id).await.unwrap().to_string().contains("send anything, unseen"));
     advisor.approve(&id).await.unwrap();
 }
 
@@ -155,8 +155,8 @@ async fn proposals_are_bounded() {
     let ports = |count: u16| json!({ "host": "a.test", "ports": (1..=count).collect::<Vec<_>>() });
     assert!(propose(&advisor, ports(64)).await.unwrap_err().contains("advisor.proposal_parts"));
     for decided in 16..33 {
-        assert!(advisor.show(&first[0].id).is_ok(), "{decided}");
+        assert!(advisor.show(&first[0].id).await.is_ok(), "{decided}");
         advisor.reject(&propose(&advisor, ports(63)).await.unwrap(), "").unwrap();
     }
-    assert_eq!((advisor.proposals().len(), advisor.show(&first[0].id).is_ok()), (32, false));
+    assert_eq!((advisor.proposals().len(), advisor.show(&first[0].id).await.is_ok()), (32, false));
 }

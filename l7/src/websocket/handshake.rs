@@ -9,7 +9,8 @@ const PROTOCOL: &str = "Sec-WebSocket-Protocol";
 const DEFLATE: &[u8] = b"permessage-deflate";
 /// With it each message inflates alone, so a session holds no window between messages.
 const CLIENT_FORGETS: &[u8] = b"client_no_context_takeover";
-const SERVER_FORGETS: &[u8] = b"server_no_context_takeover";
+const PARAMETERS: [&[u8]; 4] =
+    [CLIENT_FORGETS, b"server_no_context_takeover", b"client_max_window_bits", b"server_max_window_bits"];
 
 /// What a client asked for, as the server was told it.
 #[derive(Debug)]
@@ -33,7 +34,7 @@ pub enum HandshakeError {
 }
 
 impl Offer {
-    /// Checks the fields of an upgrade request, and removes every extension offer but one that can be inspected.
+    /// Checks the fields of an upgrade request, and removes the offers of extensions that cannot be inspected.
     pub fn narrow(request: &mut Fields) -> Result<Self, HandshakeError> {
         let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/');
         let is_key =
@@ -42,20 +43,20 @@ impl Offer {
         let key = key.filter(|_| only(request.all("Sec-WebSocket-Version")) == Some(b"13"));
         let accept_key = derive_accept_key(key.ok_or(HandshakeError::Request)?);
 
-        let offer = request.list(EXTENSIONS).find(|offer| is_deflate(offer, |_| false)).map(|offer| {
-            let mut kept = vec![DEFLATE, CLIENT_FORGETS];
-            kept.extend(terms(offer).any(|term| term.eq_ignore_ascii_case(SERVER_FORGETS)).then_some(SERVER_FORGETS));
-            kept.join(&b"; "[..])
-        });
-        match &offer {
-            Some(offer) => request.set(EXTENSIONS, offer).map_err(|_| HandshakeError::Request)?,
-            None => request.remove(EXTENSIONS),
+        let offers: Vec<_> = request.list(EXTENSIONS).filter(|offer| is_deflate(offer)).collect();
+        let deflate = !offers.is_empty();
+        if !deflate {
+            request.remove(EXTENSIONS);
+        } else if offers.len() < request.list(EXTENSIONS).count() {
+            let kept = offers.join(&b", "[..]);
+            request.set(EXTENSIONS, &kept).map_err(|_| HandshakeError::Request)?;
         }
-        Ok(Self { accept_key, deflate: offer.is_some() })
+        Ok(Self { accept_key, deflate })
     }
 
-    /// Checks the fields of the 101 that answers `request`. Gives whether the client may compress.
-    pub fn check(&self, request: &Fields, response: &Fields) -> Result<bool, HandshakeError> {
+    /// Checks the fields of the 101 that answers `request`. Gives whether the client may compress, in which case
+    /// the 101 is made to ask it to compress each message by itself.
+    pub fn check(&self, request: &Fields, response: &mut Fields) -> Result<bool, HandshakeError> {
         if only(response.all("Sec-WebSocket-Accept")) != Some(self.accept_key.as_bytes()) {
             return Err(HandshakeError::AcceptKey);
         }
@@ -66,20 +67,25 @@ impl Offer {
         if response.list(EXTENSIONS).next().is_none() {
             return Ok(false);
         }
-        // A server may narrow its own window unasked, and common ones do. Its frames are not inflated here.
-        let own_window = |term: &[u8]| term.starts_with(b"server_max_window_bits=");
-        let agreed = self.deflate && only(response.list(EXTENSIONS)).is_some_and(|terms| is_deflate(terms, own_window));
-        agreed.then_some(true).ok_or(HandshakeError::Extension)
+        let agreed = only(response.list(EXTENSIONS)).filter(|agreed| self.deflate && is_deflate(agreed));
+        let agreed = agreed.ok_or(HandshakeError::Extension)?;
+        // RFC 7692 lets a response ask this of any client, and the server can read the result whatever it expected.
+        if !terms(agreed).any(|term| term.eq_ignore_ascii_case(CLIENT_FORGETS)) {
+            let narrowed = [agreed, CLIENT_FORGETS].join(&b"; "[..]);
+            response.set(EXTENSIONS, &narrowed).map_err(|_| HandshakeError::Extension)?;
+        }
+        Ok(true)
     }
 }
 
-/// Is it permessage-deflate in which the client forgets, with no term but the server's forgetting and `also`?
-fn is_deflate(extension: &[u8], also: impl Fn(&[u8]) -> bool) -> bool {
-    let parameters = || terms(extension).skip(1);
-    let forgets = |term: &[u8]| [CLIENT_FORGETS, SERVER_FORGETS].iter().any(|known| term.eq_ignore_ascii_case(known));
+/// Whether it is permessage-deflate, with no parameters but those of RFC 7692.
+fn is_deflate(extension: &[u8]) -> bool {
+    let is_known = |term: &[u8]| {
+        let name = term.split(|byte| *byte == b'=').next().unwrap_or_default().trim_ascii();
+        PARAMETERS.iter().any(|known| name.eq_ignore_ascii_case(known))
+    };
     terms(extension).next().is_some_and(|name| name.eq_ignore_ascii_case(DEFLATE))
-        && parameters().any(|term| term.eq_ignore_ascii_case(CLIENT_FORGETS))
-        && parameters().all(|term| forgets(term) || also(term))
+        && terms(extension).skip(1).all(is_known)
 }
 
 fn terms(extension: &[u8]) -> impl Iterator<Item = &[u8]> {

@@ -48,12 +48,15 @@ fn relay_in(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
                     sent.extend_from_slice(raw);
                 }
                 Event::TextBegins(plan) => assembly = Some(Assembly::new(plan)),
-                Event::Text(piece) => assembly.as_mut().unwrap().push(&piece, &limits)?,
+                Event::Text(piece) => assembly.as_mut().unwrap().push_briefly(&piece, &limits)?,
                 Event::TextEnds => {
                     let payload = assembly.take().unwrap().finish(&limits)?.encode(&mut sent);
                     sent.extend(payload);
                 }
             }
+        }
+        if let Some(assembly) = assembly.as_mut().filter(|assembly| assembly.is_behind()) {
+            assembly.catch_up(&limits)?;
         }
     }
     Ok(sent)
@@ -154,6 +157,23 @@ fn text_is_bounded_as_sent_and_as_inflated() {
 }
 
 #[test]
+fn a_brief_push_leaves_large_work_for_later() {
+    let limits = Limits::default();
+    let empty_blocks = [&b"\x00\x00\x00\xff\xff".repeat(4000)[..], b"\x00"].concat();
+    for (packed, length, is_behind) in
+        [(deflate(&[b't'; 4000]), 4000, false), (deflate(&vec![b't'; MIB]), MIB, true), (empty_blocks, 0, true)]
+    {
+        let (input, mut decoder) = (frame(FIN | DEFLATED | TEXT, &packed), Decoder::new(true));
+        let Ok(Some((Event::TextBegins(plan), used))) = decoder.step(&input, &limits) else { panic!("no header") };
+        let Ok(Some((Event::Text(piece), _))) = decoder.step(&input[used..], &limits) else { panic!("no payload") };
+        let mut assembly = Assembly::new(plan);
+        assembly.push_briefly(&piece, &limits).unwrap();
+        assert_eq!((assembly.is_behind(), assembly.length() <= 12 * 1024), (is_behind, true));
+        assert_eq!(assembly.finish(&limits).unwrap().as_str().len(), length);
+    }
+}
+
+#[test]
 fn fragments_are_counted_for_each_message() {
     for kind in [TEXT, BINARY] {
         let message = |count: usize| [frame(kind, b""), frame(MORE, b"").repeat(count - 2), frame(FIN, b"")].concat();
@@ -194,17 +214,18 @@ fn fields(pairs: &[(&str, &str)]) -> Fields {
 const NONCE: (&str, &str) = ("Key", "dGhlIHNhbXBsZSBub25jZQ==");
 const VERSION: (&str, &str) = ("Version", "13");
 const ACCEPT: (&str, &str) = ("Accept", "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
+const STOCK: &str = "permessage-deflate; client_max_window_bits";
 const FORGETFUL: &str = "permessage-deflate; client_no_context_takeover";
 
 #[test]
 fn only_an_offer_that_can_be_inspected_goes_on() {
-    let both = format!("{FORGETFUL}; server_no_context_takeover");
+    let windows = "permessage-deflate;server_max_window_bits=9 ;client_max_window_bits=\"10\"";
     for (offered, sent) in [
-        ("permessage-deflate; client_max_window_bits", None),
-        (&format!("{FORGETFUL}; client_max_window_bits"), None),
+        (STOCK, Some(STOCK)),
+        (windows, Some(windows)),
+        ("permessage-deflate; x-unknown", None),
         ("x-other; client_no_context_takeover", None),
-        (&format!("x-other, permessage-deflate, {FORGETFUL}, {both}"), Some(FORGETFUL)),
-        ("permessage-deflate;server_no_context_takeover ;client_no_context_takeover", Some(&both)),
+        (&format!("x-other, {STOCK}, {FORGETFUL}"), Some(&format!("{STOCK}, {FORGETFUL}"))),
     ] {
         let mut request = fields(&[NONCE, VERSION, ("Extensions", "x-first"), ("Extensions", offered)]);
         Offer::narrow(&mut request).unwrap();
@@ -220,7 +241,7 @@ fn the_101_must_answer_what_was_offered() {
     use HandshakeError::*;
     let check = |offered, answer: &[(&str, &str)]| {
         let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
-        Offer::narrow(&mut request).unwrap().check(&request, &fields(answer))
+        Offer::narrow(&mut request).unwrap().check(&request, &mut fields(answer))
     };
     for (answer, expected) in [
         (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
@@ -230,10 +251,21 @@ fn the_101_must_answer_what_was_offered() {
         (&[("Accept", NONCE.1)], Err(AcceptKey)),
         (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
         (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
-        (&[ACCEPT, ("Extensions", "permessage-deflate")], Err(Extension)),
+        (&[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")], Err(Extension)),
         (&[ACCEPT, ("Extensions", FORGETFUL), ("Extensions", "x-other")], Err(Extension)),
     ] {
         assert_eq!(check(FORGETFUL, answer), expected, "{answer:?}");
     }
-    assert_eq!(check("permessage-deflate", &[ACCEPT, ("Extensions", FORGETFUL)]), Err(Extension));
+    assert_eq!(check("x-other", &[ACCEPT, ("Extensions", FORGETFUL)]), Err(Extension));
+}
+
+#[test]
+fn a_client_is_always_asked_to_compress_each_message_alone() {
+    let narrow = "permessage-deflate; client_max_window_bits=12";
+    for (agreed, told) in [(FORGETFUL, FORGETFUL), (narrow, &format!("{narrow}; client_no_context_takeover"))] {
+        let mut request = fields(&[NONCE, VERSION, ("Extensions", STOCK)]);
+        let mut response = fields(&[ACCEPT, ("Extensions", agreed)]);
+        assert_eq!(Offer::narrow(&mut request).unwrap().check(&request, &mut response), Ok(true));
+        assert_eq!(response.get("sec-websocket-extensions"), Some(told.as_bytes()));
+    }
 }

@@ -33,17 +33,26 @@ pub struct Piece<'a> {
     pub(super) key: [u8; 4],
 }
 
-/// A text message that is being read. Compressed bytes are inflated as they come, and are never held.
+/// A text message that is being read. Compressed bytes are inflated as they come, or soon after.
 pub struct Assembly {
     plan: Plan,
     bytes: Vec<u8>,
     inflater: Option<Inflater>,
+    /// Compressed bytes, unmasked, that [`Assembly::push_briefly`] has left for [`Assembly::catch_up`].
+    backlog: Vec<u8>,
 }
 
 struct Inflater {
     state: Decompress,
     /// Once a final block has ended, how many bytes have followed it.
     trailing: Option<usize>,
+}
+
+/// What one call of an inflater did.
+struct Step {
+    used: usize,
+    /// Whether more output may follow without more input.
+    is_full: bool,
 }
 
 /// A whole text message. It has no `Debug`, so that it can't get into a log.
@@ -84,7 +93,7 @@ impl Assembly {
     pub fn new(plan: Plan) -> Self {
         let inflater = plan.compressed.then(|| Inflater { state: Decompress::new(false), trailing: None });
         // Pages that are never written cost nothing, and growing would hold two copies at once.
-        Self { plan, bytes: Vec::with_capacity(plan.room()), inflater }
+        Self { plan, bytes: Vec::with_capacity(plan.room()), inflater, backlog: Vec::new() }
     }
 
     /// Takes the next piece. Inflation stops at the bound.
@@ -101,16 +110,46 @@ impl Assembly {
             plain.copy_from_slice(masked);
             key = apply_mask(plain, key);
             inflater.inflate(plain, &mut self.bytes, self.plan.room, limits)?;
-            // A sender that ends on a final block adds one byte, the start of the empty block that `TAIL` completes.
-            if inflater.trailing.is_some_and(|trailing| trailing > 1) {
-                return Err(FrameError::Deflate);
-            }
+            inflater.check_end()?;
         }
         Ok(())
     }
 
+    /// As [`Assembly::push`], but inflates only while the message is small work, and keeps the rest as a backlog.
+    pub fn push_briefly(&mut self, piece: &Piece<'_>, limits: &Limits) -> Result<(), FrameError> {
+        let Some(inflater) = &mut self.inflater else { return self.push(piece, limits) };
+        let start = self.backlog.len();
+        self.backlog.extend_from_slice(piece.masked);
+        apply_mask(&mut self.backlog[start..], piece.key);
+        let mut used = 0;
+        while used < self.backlog.len() && limits.is_small_work(inflater.work_done()) {
+            let input = &self.backlog[used..self.backlog.len().min(used + STEP)];
+            used += inflater.step(input, &mut self.bytes, self.plan.room, limits)?.used;
+        }
+        self.backlog.drain(..used);
+        inflater.check_end()
+    }
+
+    /// Whether there is a backlog.
+    pub fn is_behind(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Inflates the backlog.
+    pub fn catch_up(&mut self, limits: &Limits) -> Result<(), FrameError> {
+        let Some(inflater) = &mut self.inflater else { return Ok(()) };
+        inflater.inflate(&std::mem::take(&mut self.backlog), &mut self.bytes, self.plan.room, limits)?;
+        inflater.check_end()
+    }
+
+    /// How much text there is so far.
+    pub fn length(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The message, after its last piece.
     pub fn finish(mut self, limits: &Limits) -> Result<Text, FrameError> {
+        self.catch_up(limits)?;
         if let Some(inflater) = &mut self.inflater {
             inflater.inflate(&TAIL, &mut self.bytes, self.plan.room, limits)?;
         }
@@ -121,26 +160,44 @@ impl Assembly {
 
 impl Inflater {
     fn inflate(&mut self, mut input: &[u8], out: &mut Vec<u8>, room: u64, limits: &Limits) -> Result<(), FrameError> {
-        let mut step = [0; STEP];
         loop {
-            if let Some(trailing) = &mut self.trailing {
-                *trailing += input.len();
+            let step = self.step(input, out, room, limits)?;
+            input = &input[step.used..];
+            if input.is_empty() && !step.is_full {
                 return Ok(());
             }
-            let before = (self.state.total_in(), self.state.total_out());
-            let status = self.state.decompress(input, &mut step, FlushDecompress::None);
-            let since = |now: u64, before| usize::try_from(now - before).map_err(|_| FrameError::Deflate);
-            let (used, made) = (since(self.state.total_in(), before.0)?, since(self.state.total_out(), before.1)?);
-            // What came before a fault counts first, so that the error is the same however the input is split.
-            append(out, &step[..made], room, limits)?;
-            input = &input[used..];
-            match status.map_err(|_| FrameError::Deflate)? {
-                Status::StreamEnd => self.trailing = Some(0),
-                _ if input.is_empty() && made < STEP => return Ok(()),
-                _ if used == 0 && made == 0 => return Err(FrameError::Deflate),
-                _ => {}
-            }
         }
+    }
+
+    /// Adds at most [`STEP`] bytes to `out`.
+    fn step(&mut self, input: &[u8], out: &mut Vec<u8>, room: u64, limits: &Limits) -> Result<Step, FrameError> {
+        if let Some(trailing) = &mut self.trailing {
+            *trailing += input.len();
+            return Ok(Step { used: input.len(), is_full: false });
+        }
+        let mut text = [0; STEP];
+        let before = (self.state.total_in(), self.state.total_out());
+        let status = self.state.decompress(input, &mut text, FlushDecompress::None);
+        let since = |now: u64, before| usize::try_from(now - before).map_err(|_| FrameError::Deflate);
+        let (used, made) = (since(self.state.total_in(), before.0)?, since(self.state.total_out(), before.1)?);
+        // What came before a fault counts first, so that the error is the same however the input is split.
+        append(out, &text[..made], room, limits)?;
+        if status.map_err(|_| FrameError::Deflate)? == Status::StreamEnd {
+            self.trailing = Some(0);
+        } else if used == 0 && made == 0 && !input.is_empty() {
+            return Err(FrameError::Deflate);
+        }
+        Ok(Step { used, is_full: made == STEP })
+    }
+
+    /// A sender that ends on a final block adds one byte, the start of the empty block that [`TAIL`] completes.
+    fn check_end(&self) -> Result<(), FrameError> {
+        if self.trailing.is_some_and(|trailing| trailing > 1) { Err(FrameError::Deflate) } else { Ok(()) }
+    }
+
+    /// Input counts too, since blocks that hold no text still take time to read.
+    fn work_done(&self) -> usize {
+        usize::try_from(self.state.total_in() + self.state.total_out()).unwrap_or(usize::MAX)
     }
 }
 

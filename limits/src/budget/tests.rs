@@ -50,6 +50,31 @@ async fn waiters_are_served_in_order_and_the_rest_are_shed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn freed_places_go_round_the_keys_in_turn() {
+    let (_, budget) = budget(2, 8);
+    let join = |name: &'static str| {
+        let mut wait: Wait<'_> = Box::pin(budget.acquire_for(&name[..1], 2));
+        assert!(poll(&mut wait).is_none());
+        (name, wait)
+    };
+    let mut held = budget.try_acquire(2).unwrap();
+    let mut waits = Vec::from(["a1", "a2", "a3", "a4", "b1", "b2", "c1"].map(join));
+    let mut order = Vec::new();
+    while !waits.is_empty() {
+        drop(held);
+        let admitted = waits.iter_mut().enumerate().find_map(|(at, (_, wait))| Some((at, poll(wait)?.unwrap())));
+        let (at, permit) = admitted.unwrap();
+        held = permit;
+        order.push(waits.remove(at).0);
+        // A key that comes back at once waits for the next round.
+        if order.last() == Some(&"c1") {
+            waits.push(join("c2"));
+        }
+    }
+    assert_eq!(order, ["a1", "b1", "c1", "a2", "b2", "c2", "a3", "a4"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_cancelled_waiter_passes_its_turn_on() {
     let (_, budget) = budget(2, 2);
     let held = budget.try_acquire(2).unwrap();
@@ -95,7 +120,7 @@ async fn no_order_of_cancel_narrow_and_release_loses_or_mints_a_permit() {
         let (mut held, mut waits): (Vec<Permit>, Vec<Wait<'_>>) = (Vec::new(), Vec::new());
         for _ in 0..200 {
             match random.u8(..6) {
-                0 | 1 => waits.push(Box::pin(budget.acquire(random.usize(1..4)))),
+                0 | 1 => waits.push(Box::pin(budget.acquire_for(random.u8(..3), random.usize(1..4)))),
                 2 if !waits.is_empty() => drop(waits.swap_remove(random.usize(..waits.len()))),
                 3 | 4 if !held.is_empty() => drop(held.swap_remove(random.usize(..held.len()))),
                 _ => limits.apply(&settings(random.u64(2..10), random.u64(0..8))),

@@ -13,7 +13,7 @@ rows! {
         test: "old_and_new_registries_share_32_units_of_work",
     }
     WAITERS = "middleware.waiters" {
-        "Work in line for one of those places",
+        "Work in line for one of those places, which go to each destination in turn",
         owner: "middleware", Budget, Sandbox,
         range: (0, 64, 64), Policy,
         terminal: "503 or close 1013, before the body is read, whatever `on_error` says",
@@ -58,7 +58,7 @@ rows! {
         "All stages of one request or message, from when it has been admitted and read",
         owner: "middleware", Time, Message,
         range: (10, 30 * SECOND, 30 * SECOND), Policy,
-        terminal: "The stage that is running fails, and so does each after it",
+        terminal: "The stage that is running fails, and so does each after it. If that stage is a built-in, 503 or close 1013",
         test: "a_chain_has_30_seconds_from_its_admission",
     }
     PREFLIGHT_TIMEOUT = "middleware.preflight_timeout" {
@@ -109,6 +109,13 @@ rows! {
         range: (16 * KIB, 16 * KIB, 16 * KIB), Platform,
         terminal: "Back-pressure, within the stage's time",
         test: "a_payload_is_bounded_in_and_out",
+    }
+    KEY_FILE_BYTES = "middleware.key_file_bytes" {
+        "The file of the key that signs caller tokens",
+        owner: "middleware", Size, File,
+        range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
+        terminal: "The key is not used, and weir names the file",
+        test: "the_key_file_is_bounded",
     }
     CONTEXT_BYTES = "middleware.context_bytes" {
         "The `context` that a service is sent, encoded",

@@ -35,7 +35,7 @@ rows! {
         test: "a_lookup_that_gets_no_turn_leaves_the_caller_unknown",
     }
     IDENTIFIERS = "identity.concurrent_lookups" {
-        "Callers being identified at once, each on a thread",
+        "Callers that are queued for a quick search of /proc, or in one",
         owner: "supervisor", Budget, Sandbox,
         range: (1, 4, 64), Operator,
         terminal: "The connection waits its turn, within `identity.lookup`",
@@ -47,6 +47,20 @@ rows! {
         range: (0, 2048, 65_536), Operator,
         terminal: "The caller is unknown",
         test: "a_lookup_that_gets_no_turn_leaves_the_caller_unknown",
+    }
+    QUICK_DESCRIPTORS = "identity.quick_descriptors" {
+        "Descriptors that a quick search for a caller reads, from the processes that have fewest",
+        owner: "supervisor", Count, Connection,
+        range: (0, 512, 1 << 30), Operator,
+        terminal: "A caller that is not among them waits for a full search, on another thread",
+        test: "a_quick_search_passes_over_a_crowded_process",
+    }
+    HASHING = "identity.hashing" {
+        "Programs that are being hashed, each of which is held open",
+        owner: "supervisor", Budget, Sandbox,
+        range: (1, 32, 32), Operator,
+        terminal: "A caller that is, or descends from, one more new program is unknown",
+        test: "only_so_many_programs_are_hashed_at_once",
     }
     ANCESTORS = "identity.ancestors" {
         "Ancestors of a caller that binary rules see",
@@ -135,7 +149,7 @@ rows! {
     }
 
     WORKER_THREADS = "workers.threads" {
-        "Threads that compute off the reactor, and as many again for file I/O. One destination uses one at a time",
+        "Threads that compute off the reactor, and as many again for file I/O and for finding callers. One destination uses one at a time",
         owner: "limits", Count, Sandbox,
         range: (2, 2, 2), Platform,
         terminal: "Jobs wait, and destinations take turns",
@@ -154,6 +168,20 @@ rows! {
         range: (2, 1024, 65536), Operator,
         terminal: "The job is refused, as if the file could not be used",
         test: "the_queue_of_jobs_is_bounded_in_length_and_time",
+    }
+    LOOKUP_JOBS = "workers.lookup_jobs" {
+        "Jobs that wait for a thread that finds callers. Quick searches and full ones may have half each",
+        owner: "limits", Budget, Sandbox,
+        range: (2, 4096, 65536), Operator,
+        terminal: "The caller is unknown",
+        test: "the_queue_of_jobs_is_bounded_in_length_and_time",
+    }
+    INLINE_BYTES = "workers.inline_bytes" {
+        "A body or message that is parsed, inflated or searched on the reactor",
+        owner: "limits", Size, Message,
+        range: (8 * KIB, 8 * KIB, 8 * KIB), Platform,
+        terminal: "A worker does it",
+        test: "only_small_work_runs_at_once",
     }
     JOB_TIME = "workers.job" {
         "One job off the reactor, from joining the queue to its result",

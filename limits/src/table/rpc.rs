@@ -1,6 +1,6 @@
 //! MCP, JSON-RPC, GraphQL and git.
 
-use super::{KIB, MIB};
+use super::{KIB, MIB, SECOND};
 
 rows! {
     after super::bodies::END;
@@ -32,6 +32,20 @@ rows! {
         range: (KIB, 4 * MIB, 4 * MIB), Policy,
         terminal: "A JSON reply is refused with 502, and a stream is cut before the list",
         test: "a_list_of_tools_is_bounded",
+    }
+    RESPONSE_ID_BYTES = "mcp.response_id_bytes" {
+        "The `id` of an MCP client's response, which is kept so that the server can be told if the response is refused",
+        owner: "l7", Size, Message,
+        range: (256, 256, 256), Platform,
+        terminal: "Only the client is told",
+        test: "an_id_is_bounded",
+    }
+    OVERSIZE_WAIT = "mcp.oversize_wait" {
+        "The wait for the start of an MCP body whose head declares too much, to see whether it is a response",
+        owner: "supervisor", Time, Message,
+        range: (SECOND, SECOND, SECOND), Platform,
+        terminal: "413",
+        test: "an_oversize_body_is_read_only_while_it_may_be_a_response",
     }
     GRAPHQL_DEPTH = "graphql.depth" {
         "Nested selections, values and types in a GraphQL document",

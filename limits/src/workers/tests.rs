@@ -55,7 +55,7 @@ async fn a_stalled_key_leaves_a_thread_for_the_others() {
 
 #[tokio::test(start_paused = true)]
 async fn the_queue_of_jobs_is_bounded_in_length_and_time() {
-    for capacity in [COMPUTE_JOBS, FILE_JOBS] {
+    for capacity in [COMPUTE_JOBS, FILE_JOBS, LOOKUP_JOBS] {
         let mut settings = Settings::default();
         settings.set(Layer::Operator, capacity.id(), "4").unwrap();
         let limits = Limits::new(&settings);

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use serde_json::{Map, Value};
-use tokio::task::yield_now;
 use weir_audit::{Finding, Severity};
 use weir_l7::http::Fields;
 use weir_limits::middleware::{DECODED_BYTES, PAYLOAD_BYTES, SECRET_PATTERN_BYTES, SECRET_PATTERNS};
@@ -12,17 +11,25 @@ use weir_limits::{Limit, Limits, Settings};
 use super::REDACTED;
 use super::coding::Coding;
 use super::patterns::{Pattern, formats_in};
-use crate::fault::{Fault, Halt, Payload};
+use crate::fault::{Fault, Payload};
 use crate::result::{Answer, Ruling};
-use crate::runner::Runner;
 
-/// After so many matches, or a search of so many bytes, other connections get a turn.
-const MATCHES_A_TURN: u32 = 256;
-const BYTES_A_TURN: usize = 64 * 1024;
+/// How many times slower than the known formats a policy's own pattern is taken to be.
+const OWN_PATTERN_COST: usize = 8;
 
 pub(crate) struct Secrets {
     denies: bool,
     own: Vec<Pattern>,
+}
+
+/// How one payload is to be read, and what that takes.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    coding: Option<Coding>,
+    /// What its replacement would be.
+    replacement: Payload,
+    pub(super) work_bytes: usize,
+    pub(super) scratch_bytes: usize,
 }
 
 /// Which bytes are secret, a bit for each, however many matches there are.
@@ -43,14 +50,24 @@ impl Secrets {
         Ok(secrets)
     }
 
-    pub(super) async fn inspect(&self, runner: &Runner, fields: Option<&Fields>, bytes: &[u8]) -> Result<Answer, Halt> {
-        let limits = &runner.limits;
+    /// For a body under its request's `fields`, or a text message.
+    pub(super) fn plan(&self, fields: Option<&Fields>, length: usize, limits: &Limits) -> Result<Plan, Fault> {
         let coding = fields.map(Coding::of).transpose()?.flatten();
-        let _scratch = runner.scratch(scratch(coding, bytes.len(), limits)).await?;
+        Ok(Plan {
+            coding,
+            replacement: if fields.is_some() { Payload::NewBody } else { Payload::NewMessage },
+            // The length of a compressed body says nothing of the work.
+            work_bytes: if coding.is_some() { usize::MAX } else { length * (1 + OWN_PATTERN_COST * self.own.len()) },
+            scratch_bytes: scratch(coding, length, limits),
+        })
+    }
+
+    pub(super) fn inspect(&self, plan: Plan, bytes: &[u8], limits: &Limits) -> Result<Answer, Fault> {
+        let coding = plan.coding;
         let decoded = coding.map(|coding| coding.decode(bytes, limits)).transpose()?;
         let text = decoded.as_deref().unwrap_or(bytes);
 
-        let (marks, findings) = self.search(text).await;
+        let (marks, findings) = self.search(text);
         if findings.is_empty() {
             return Ok(Answer::default());
         }
@@ -68,8 +85,7 @@ impl Secrets {
                 coding.encode(&redacted())?
             }
             None => {
-                let payload = if fields.is_some() { Payload::NewBody } else { Payload::NewMessage };
-                limits.check(PAYLOAD_BYTES, length).map_err(|exceeded| Fault::TooLarge(payload, exceeded))?;
+                limits.check(PAYLOAD_BYTES, length).map_err(|exceeded| Fault::TooLarge(plan.replacement, exceeded))?;
                 redacted()
             }
         };
@@ -77,23 +93,17 @@ impl Secrets {
     }
 
     /// Each pattern searches alone, so that a match of one can't hide a longer match of another.
-    async fn search(&self, text: &[u8]) -> (Marks, Vec<Finding>) {
+    fn search(&self, text: &[u8]) -> (Marks, Vec<Finding>) {
         let (mut marks, mut findings) = (Marks(Vec::new()), Vec::new());
         for pattern in formats_in(text).iter().chain(&self.own) {
-            let (mut from, mut matches, mut count) = (0, 0, 0);
+            let (mut from, mut count) = (0, 0);
             while let Some(found) = pattern.find(text, from) {
-                (from, matches) = (found.end, matches + 1);
+                from = found.end;
                 count += u32::from(marks.add(whole_characters(text, found)));
-                if matches % MATCHES_A_TURN == 0 {
-                    yield_now().await;
-                }
             }
             if count > 0 {
                 let kind = format!("secrets.{}", pattern.name);
                 findings.push(Finding::new(kind, "A secret was found", count, Severity::High));
-            }
-            if text.len() > BYTES_A_TURN {
-                yield_now().await;
             }
         }
         (marks, findings)

@@ -56,13 +56,13 @@ impl Forward<'_> {
         reply: &mut impl Reply,
         progress: &Progress<'_>,
     ) -> Result<Left, Cause> {
-        let response = self.final_head(reader, reply, progress).await?;
+        let mut response = self.final_head(reader, reply, progress).await?;
         let (switches, origin_closes) = (response.status == 101, response.last);
         if switches && !(response.websocket && self.request.websocket) {
             return Err(Cause::UnaskedSwitch);
         }
         if let Some(upgrade) = self.upgrade.as_mut().filter(|_| switches) {
-            upgrade.accept(self.request, &response)?;
+            upgrade.accept(self.request, &mut response)?;
         }
         let personal = binds_connection(&self.request.fields, "authorization")
             || (response.status == 401 && binds_connection(&response.fields, "www-authenticate"));

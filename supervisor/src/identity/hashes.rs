@@ -4,36 +4,65 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use lru::LruCache;
-use weir_limits::Limits;
-use weir_limits::process::HASHES;
+use weir_limits::process::{HASHES, HASHING};
+use weir_limits::{Budget, Limits, Permit};
 
 use crate::lock;
 
+/// One job hashes so many blocks, and then other programs and other work get a turn.
+const BLOCKS_A_JOB: usize = 16;
+const BLOCK_BYTES: usize = 64 * 1024;
+
 pub(super) struct Hashes {
     limits: Limits,
-    known: Mutex<LruCache<Arc<Path>, Entry>>,
+    known: Mutex<LruCache<Arc<Path>, Arc<Mutex<Entry>>>>,
+    open_files: Budget,
 }
 
-/// Each has its own lock, so that many connections from one large program hash it once.
-type Entry = Arc<Mutex<Option<Known>>>;
+/// What is known of one path.
+#[derive(Default)]
+struct Entry {
+    first: Option<Arc<str>>,
+    latest: Option<(Stamp, Seen)>,
+    /// Many connections from one large program hash it once.
+    hashing: Weak<Hashing>,
+}
 
-struct Known {
-    first: Arc<str>,
-    latest: Arc<str>,
+/// A program whose hash is known, or is on its way.
+pub(super) enum Sight {
+    Known(Seen),
+    Pending(Arc<Hashing>),
+}
+
+/// One file, part of the way through its hash. The work is dropped once no connection waits for it.
+pub(super) struct Hashing {
+    path: Arc<Path>,
     stamp: Stamp,
+    entry: Arc<Mutex<Entry>>,
+    /// Held by the one connection that is queueing jobs for all.
+    driver: tokio::sync::Mutex<()>,
+    progress: Mutex<Progress>,
+    outcome: OnceLock<Option<Seen>>,
+    _open_file: Permit,
+}
+
+struct Progress {
+    file: File,
+    hash: Context,
 }
 
 /// Changes whenever the contents may have.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Stamp {
     file: [u64; 3],
     times: [i64; 4],
 }
 
+#[derive(Clone)]
 pub(super) struct Seen {
     pub(super) path: Arc<Path>,
     pub(super) sha256: Arc<str>,
@@ -43,10 +72,15 @@ pub(super) struct Seen {
 
 impl Hashes {
     pub(super) fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), known: Mutex::new(LruCache::unbounded()) }
+        Self {
+            limits: limits.clone(),
+            known: Mutex::new(LruCache::unbounded()),
+            open_files: Budget::new(limits, HASHING),
+        }
     }
 
-    pub(super) fn of(&self, path: PathBuf, file: File, wanted: &dyn Fn() -> bool) -> Option<Seen> {
+    /// Reads nothing of the file but its metadata.
+    pub(super) fn look(&self, path: PathBuf, file: File) -> Option<Sight> {
         let meta = file.metadata().ok()?;
         let stamp = Stamp {
             file: [meta.dev(), meta.ino(), meta.size()],
@@ -54,20 +88,27 @@ impl Hashes {
         };
         let path: Arc<Path> = path.into();
         let entry = self.entry(&path);
-        let mut entry = lock(&entry);
-        if entry.as_ref().is_none_or(|known| known.stamp != stamp) {
-            let latest = sha256(file, wanted)?;
-            let first = entry.take().map_or_else(|| Arc::clone(&latest), |known| known.first);
-            *entry = Some(Known { first, latest, stamp });
+        let mut known = lock(&entry);
+        if let Some((_, seen)) = known.latest.as_ref().filter(|(hashed, _)| *hashed == stamp) {
+            return Some(Sight::Known(seen.clone()));
         }
-        entry.as_ref().map(|known| Seen {
+        if let Some(hashing) = known.hashing.upgrade().filter(|hashing| hashing.stamp == stamp) {
+            return Some(Sight::Pending(hashing));
+        }
+        let hashing = Arc::new(Hashing {
             path,
-            sha256: Arc::clone(&known.latest),
-            changed: known.first != known.latest,
-        })
+            stamp,
+            entry: Arc::clone(&entry),
+            driver: Default::default(),
+            progress: Mutex::new(Progress { file, hash: Context::new(&SHA256) }),
+            outcome: OnceLock::new(),
+            _open_file: self.open_files.try_acquire(1).ok()?,
+        });
+        known.hashing = Arc::downgrade(&hashing);
+        Some(Sight::Pending(hashing))
     }
 
-    fn entry(&self, path: &Arc<Path>) -> Entry {
+    fn entry(&self, path: &Arc<Path>) -> Arc<Mutex<Entry>> {
         let mut known = lock(&self.known);
         let entry = Arc::clone(known.get_or_insert(Arc::clone(path), Arc::default));
         while self.limits.check(HASHES, known.len()).is_err() {
@@ -78,12 +119,48 @@ impl Hashes {
     }
 }
 
-fn sha256(mut file: File, wanted: &dyn Fn() -> bool) -> Option<Arc<str>> {
-    let (mut hash, mut block) = (Context::new(&SHA256), vec![0; 64 * 1024]);
-    while let length @ 1.. = file.read(&mut block).ok().filter(|_| wanted())? {
-        hash.update(&block[..length]);
+impl Sight {
+    /// `None` if the file cannot be read, or the workers have no room for it.
+    pub(super) async fn finish(self, limits: &Limits) -> Option<Seen> {
+        let hashing = match self {
+            Self::Known(seen) => return Some(seen),
+            Self::Pending(hashing) => hashing,
+        };
+        let _driver = hashing.driver.lock().await;
+        loop {
+            if let Some(outcome) = hashing.outcome.get() {
+                return outcome.clone();
+            }
+            let shared = Arc::clone(&hashing);
+            limits.workers().run(&hashing.path, move || shared.advance()).await.ok()?;
+            // A process without workers has run the job here.
+            tokio::task::yield_now().await;
+        }
     }
-    Some(weir_text::hex(hash.finish()).into())
+}
+
+impl Hashing {
+    fn advance(&self) {
+        let (Progress { file, hash }, mut block) = (&mut *lock(&self.progress), vec![0; BLOCK_BYTES]);
+        for _ in 0..BLOCKS_A_JOB {
+            match file.read(&mut block) {
+                Ok(length @ 1..) => hash.update(&block[..length]),
+                end => {
+                    self.outcome.get_or_init(|| end.ok().map(|_| self.record(hash.clone())));
+                    return;
+                }
+            }
+        }
+    }
+
+    fn record(&self, hash: Context) -> Seen {
+        let sha256: Arc<str> = weir_text::hex(hash.finish()).into();
+        let mut entry = lock(&self.entry);
+        let changed = *entry.first.get_or_insert_with(|| Arc::clone(&sha256)) != sha256;
+        let seen = Seen { path: Arc::clone(&self.path), sha256, changed };
+        entry.latest = Some((self.stamp, seen.clone()));
+        seen
+    }
 }
 
 #[cfg(test)]
@@ -94,10 +171,35 @@ mod tests {
 
     use super::*;
 
-    fn see(hashes: &Hashes, path: &str, contents: &str) -> Seen {
+    fn file(contents: &str) -> File {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(contents.as_bytes()).and_then(|()| file.rewind()).unwrap();
-        hashes.of(path.into(), file, &|| true).unwrap()
+        file
+    }
+
+    fn finish(hashes: &Hashes, sight: Sight) -> Seen {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        runtime.block_on(sight.finish(&hashes.limits)).unwrap()
+    }
+
+    fn see(hashes: &Hashes, path: &str, contents: &str) -> Seen {
+        finish(hashes, hashes.look(path.into(), file(contents)).unwrap())
+    }
+
+    #[test]
+    fn only_so_many_programs_are_hashed_at_once() {
+        let (hashes, contents) = (Hashes::new(&Limits::default()), "a".repeat(3_000_000));
+        let large = file(&contents);
+        let look = || hashes.look("/large".into(), large.try_clone().unwrap()).unwrap();
+        // Any number of connections from one program count once.
+        let mut same: Vec<_> = (0..100).map(|_| look()).collect();
+        let other = |number| hashes.look(format!("/{number}").into(), file(""));
+        let _others: Vec<_> = (1..32).map(|number| other(number).unwrap()).collect();
+        assert!(other(32).is_none());
+
+        let expected = weir_text::hex(aws_lc_rs::digest::digest(&SHA256, contents.as_bytes()));
+        assert!(same.drain(..).all(|sight| *finish(&hashes, sight).sha256 == expected));
+        assert!(other(32).is_some() && matches!(look(), Sight::Known(_)));
     }
 
     #[test]

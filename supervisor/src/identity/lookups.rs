@@ -3,22 +3,30 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::processes::{Held, Processes};
-use super::socket::SocketTable;
+use super::Tables;
+use super::processes::{Held, Process, Processes};
 use crate::{Ends, lock};
 
+/// Its passes must be made one at a time. Lookups that arrive during one gather for the next.
 #[derive(Default)]
 pub(super) struct Lookups {
-    /// Each has a turn or waits for one, which bounds their number.
+    /// Each belongs to an open connection, which bounds their number.
     waiting: Mutex<Vec<Weak<Lookup>>>,
-    /// Those that arrive during a pass gather for the next.
-    passing: Mutex<()>,
 }
 
 /// Dropping it withdraws the question.
 pub(super) struct Lookup {
     ends: Ends,
-    caller: OnceLock<Option<Held>>,
+    caller: OnceLock<Found<Held>>,
+}
+
+/// What came of a search.
+#[derive(Clone, Copy)]
+pub(super) enum Found<T> {
+    Here(T),
+    /// The socket can only be in one of the processes that were passed over.
+    Elsewhere,
+    Unknown,
 }
 
 /// Who has a socket open, of the processes seen so far.
@@ -42,57 +50,108 @@ impl Lookups {
         lookup
     }
 
-    /// The first process of the one program that holds the client's socket. Blocks.
-    pub(super) fn caller(&self, lookup: &Weak<Lookup>, sockets: &SocketTable, processes: &Processes) -> Option<u32> {
-        let is_open = || lookup.upgrade().is_some_and(|lookup| lookup.caller.get().is_none());
-        if is_open() {
-            let _alone = lock(&self.passing);
-            if is_open() {
-                self.answer_all(sockets, processes);
+    /// The first process of the one program that holds the client's socket. It blocks, and reads about as many
+    /// descriptors as `budget` says.
+    pub(super) fn caller(&self, lookup: &Weak<Lookup>, tables: &Tables, budget: u64) -> Found<Held> {
+        if lookup.upgrade().is_some_and(|lookup| lookup.caller.get().is_none()) {
+            self.answer_all(tables, budget);
+        }
+        let Some((ends, found)) = lookup.upgrade().and_then(|lookup| Some((lookup.ends, *lookup.caller.get()?))) else {
+            return Found::Unknown;
+        };
+        match found {
+            // While the answer waited for its turn, the process may have let go of the socket and become another program.
+            Found::Here(held) if !tables.processes.still(held) => {
+                pass(&[Some(ends)], &|| is_wanted(lookup), tables, budget).pop().unwrap_or(Found::Unknown)
             }
+            found => found,
         }
-        let (ends, held) = lookup.upgrade().and_then(|lookup| Some((lookup.ends, (*lookup.caller.get()?)?)))?;
-        // While the answer waited for its turn, the process may have let go of the socket and become another program.
-        if processes.still(held) {
-            return Some(held.pid);
-        }
-        let again = pass(&[Some(ends)], &|| is_wanted(lookup), sockets, processes).pop()??;
-        Some(again.pid)
     }
 
-    fn answer_all(&self, sockets: &SocketTable, processes: &Processes) {
+    fn answer_all(&self, tables: &Tables, budget: u64) {
         let asked = std::mem::take(&mut *lock(&self.waiting));
         let ends: Vec<_> = asked.iter().map(|lookup| Some(lookup.upgrade()?.ends)).collect();
-        for (lookup, held) in asked.iter().zip(pass(&ends, &|| asked.iter().any(is_wanted), sockets, processes)) {
+        for (lookup, found) in asked.iter().zip(pass(&ends, &|| asked.iter().any(is_wanted), tables, budget)) {
             if let Some(lookup) = lookup.upgrade() {
-                lookup.caller.get_or_init(|| held);
+                lookup.caller.get_or_init(|| found);
             }
         }
     }
 }
 
-pub(super) fn is_wanted(lookup: &Weak<Lookup>) -> bool {
+fn is_wanted(lookup: &Weak<Lookup>) -> bool {
     lookup.strong_count() > 0
 }
 
 /// Who holds each connection's socket.
-fn pass(
-    connections: &[Option<Ends>],
-    wanted: &dyn Fn() -> bool,
-    sockets: &SocketTable,
-    processes: &Processes,
-) -> Vec<Option<Held>> {
-    let inodes: Vec<_> = connections.iter().map(|ends| sockets.inode((*ends)?)).collect();
-    let mut sought: HashMap<_, _> = inodes.iter().flatten().map(|inode| (*inode, Holders::Nobody)).collect();
-    let whole = !sought.is_empty()
-        && processes.each_socket(wanted, |held| {
-            sought.entry(held.inode).and_modify(|holders| *holders = holders.and(held, processes));
-        });
-    let holder = |inode: Option<u32>| match sought.get(&inode?) {
-        Some(Holders::OneProgram { first, .. }) if whole => Some(*first),
-        _ => None,
+fn pass(connections: &[Option<Ends>], wanted: &dyn Fn() -> bool, tables: &Tables, budget: u64) -> Vec<Found<Held>> {
+    let inodes: Vec<_> = connections.iter().map(|ends| tables.sockets.inode((*ends)?)).collect();
+    let holders = inodes.iter().flatten().map(|inode| (*inode, Holders::Nobody)).collect();
+    let mut search = Pass { processes: &tables.processes, holders, passed_over: false };
+    let finished = !search.holders.is_empty() && search.run(wanted, budget);
+    let found = |inode: Option<u32>| match inode.filter(|_| finished).and_then(|inode| search.holders.get(&inode)) {
+        Some(Holders::OneProgram { first, .. }) => Found::Here(*first),
+        Some(Holders::Nobody) if search.passed_over => Found::Elsewhere,
+        _ => Found::Unknown,
     };
-    inodes.into_iter().map(holder).collect()
+    inodes.into_iter().map(found).collect()
+}
+
+/// One search of /proc for some sockets.
+struct Pass<'a> {
+    processes: &'a Processes,
+    /// By inode.
+    holders: HashMap<u32, Holders>,
+    /// Whether some process's descriptors were not all read.
+    passed_over: bool,
+}
+
+impl Pass<'_> {
+    /// False if it was given up.
+    fn run(&mut self, wanted: &dyn Fn() -> bool, budget: u64) -> bool {
+        let processes = self.processes;
+        let (small, crowded) = within_budget(processes.all(), budget);
+        if !small.iter().all(|process| processes.each_socket(process.pid, wanted, |held| self.note(held))) {
+            return false;
+        }
+        // A socket keeps its descriptor's number when it is inherited, so that is where a crowded process would have it.
+        let first =
+            |holders: &Holders| if let Holders::OneProgram { first, .. } = holders { Some(*first) } else { None };
+        let found: Vec<_> = self.holders.values().filter_map(first).collect();
+        for Process { pid, descriptors } in crowded {
+            if descriptors <= found.len() as u64 {
+                if !processes.each_socket(pid, wanted, |held| self.note(held)) {
+                    return false;
+                }
+                continue;
+            }
+            self.passed_over = true;
+            for held in found.iter().map(|held| Held { pid, ..*held }).filter(|held| processes.still(*held)) {
+                self.note(held);
+            }
+        }
+        true
+    }
+
+    fn note(&mut self, held: Held) {
+        if let Some(holders) = self.holders.get_mut(&held.inode) {
+            *holders = holders.and(held, self.processes);
+        }
+    }
+}
+
+/// Splits processes into those with the fewest descriptors, up to `budget` in all, and the rest. The first are in the
+/// order of their ids.
+fn within_budget(mut all: Vec<Process>, budget: u64) -> (Vec<Process>, Vec<Process>) {
+    all.sort_by_key(|process| process.descriptors);
+    let mut total = 0;
+    let fits = |process: &&Process| {
+        total += process.descriptors;
+        total <= budget
+    };
+    let crowded = all.split_off(all.iter().take_while(fits).count());
+    all.sort_by_key(|process| process.pid);
+    (all, crowded)
 }
 
 impl Holders {
@@ -116,7 +175,7 @@ mod tests {
     use std::process::{Child, Command, Stdio};
 
     use super::*;
-    use crate::identity::{Callers, Tables};
+    use crate::identity::Callers;
 
     /// A shell that has connected on descriptor 3, and whose `script` has copied a line of its input there.
     struct Client {
@@ -150,8 +209,12 @@ mod tests {
     }
 
     fn caller(lookups: &Lookups, lookup: &Arc<Lookup>) -> Option<u32> {
-        let Tables { sockets, processes, .. } = Callers::on_this_host().unwrap().0.unwrap();
-        lookups.caller(&Arc::downgrade(lookup), &sockets, &processes)
+        let tables = Callers::on_this_host().unwrap().0.unwrap();
+        if let Found::Here(held) = lookups.caller(&Arc::downgrade(lookup), &tables, u64::MAX) {
+            Some(held.pid)
+        } else {
+            None
+        }
     }
 
     #[test]
@@ -160,9 +223,16 @@ mod tests {
         let (clients, lookups) = (scripts.map(Client::new), Lookups::default());
         let [one, other, forked, shared] = clients.each_ref().map(|client| lookups.ask(client.ends));
         assert_eq!(caller(&lookups, &one), Some(clients[0].shell.id()));
-        assert_eq!(other.caller.get().unwrap().unwrap().pid, clients[1].shell.id());
-        assert!(forked.caller.get().unwrap().is_some(), "two processes of one program");
-        assert!(shared.caller.get().unwrap().is_none(), "two programs");
+        assert!(matches!(other.caller.get(), Some(Found::Here(held)) if held.pid == clients[1].shell.id()));
+        assert!(matches!(forked.caller.get(), Some(Found::Here(_))), "two processes of one program");
+        assert!(matches!(shared.caller.get(), Some(Found::Unknown)), "two programs");
+    }
+
+    #[test]
+    fn a_quick_search_passes_over_a_crowded_process() {
+        let all = [(1, 300), (2, 9000), (3, 12), (4, 200)].map(|(pid, descriptors)| Process { pid, descriptors });
+        let read = |budget| within_budget(all.into(), budget).0.iter().map(|process| process.pid).collect::<Vec<_>>();
+        assert_eq!([read(512), read(511)], [vec![1, 3, 4], vec![3, 4]]);
     }
 
     #[test]

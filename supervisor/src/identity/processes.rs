@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use rustix::fs::{Mode, OFlags, RawDir, openat, readlinkat_raw};
+use rustix::fs::{AtFlags, Mode, OFlags, RawDir, openat, readlinkat_raw, statat};
 
 pub(super) struct Processes {
     proc: OwnedFd,
@@ -16,11 +16,18 @@ pub(super) struct Processes {
     own: Option<u32>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Process {
+    pub(super) pid: u32,
+    /// How many it has open. Before Linux 6.2 this is always 0.
+    pub(super) descriptors: u64,
+}
+
 /// A socket that a process had open.
 #[derive(Clone, Copy)]
 pub(super) struct Held {
     pub(super) pid: u32,
-    descriptor: u32,
+    pub(super) descriptor: u32,
     pub(super) inode: u32,
 }
 
@@ -31,18 +38,29 @@ impl Processes {
         Self { own: own.and_then(|length| number(&name[..length])), proc }
     }
 
-    /// Tells `found` of each process's sockets. False if the search was given up.
-    pub(super) fn each_socket(&self, wanted: &dyn Fn() -> bool, mut found: impl FnMut(Held)) -> bool {
-        let Some(all) = self.open(".", OFlags::DIRECTORY) else { return false };
-        every_entry(&all, |name| {
-            let Some(pid) = number(name.to_bytes()).filter(|pid| Some(*pid) != self.own) else { return true };
-            let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return wanted() };
-            every_entry(&descriptors, |name| {
-                if let Some((descriptor, inode)) = number(name.to_bytes()).zip(socket(&descriptors, name)) {
-                    found(Held { pid, descriptor, inode });
-                }
-                wanted()
-            })
+    /// Every process, in the order of their ids.
+    pub(super) fn all(&self) -> Vec<Process> {
+        let mut all = Vec::new();
+        let Some(directory) = self.open(".", OFlags::DIRECTORY) else { return all };
+        every_entry(&directory, |name| {
+            if let Some(pid) = number(name.to_bytes()).filter(|pid| Some(*pid) != self.own)
+                && let Ok(stat) = statat(&self.proc, format!("{pid}/fd"), AtFlags::empty())
+            {
+                all.push(Process { pid, descriptors: stat.st_size.unsigned_abs() });
+            }
+            true
+        });
+        all
+    }
+
+    /// Tells `found` of each of a process's sockets. False if the search was given up.
+    pub(super) fn each_socket(&self, pid: u32, wanted: &dyn Fn() -> bool, mut found: impl FnMut(Held)) -> bool {
+        let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return wanted() };
+        every_entry(&descriptors, |name| {
+            if let Some((descriptor, inode)) = number(name.to_bytes()).zip(socket(&descriptors, name)) {
+                found(Held { pid, descriptor, inode });
+            }
+            wanted()
         })
     }
 

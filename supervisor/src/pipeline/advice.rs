@@ -3,11 +3,15 @@
 //! Such a request gets a route on which `--allow` seems to name its destination, and then takes the same path as
 //! any other. So deny rules, address checks, middleware, credential bindings and every bound still hold.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use weir_advisor::{Answer, Mode, Need};
 use weir_l7::Authority;
+use weir_l7::http::{Framing, Request};
 use weir_l7::jsonrpc::Messages;
+use weir_limits::Limits;
 use weir_limits::advisor::BODIES;
 use weir_limits::policy::MCP_BODY_BYTES;
 use weir_policy::{Grant, Inspection, Reason, Source, Verdict};
@@ -15,7 +19,7 @@ use weir_policy::{Grant, Inspection, Reason, Source, Verdict};
 use super::Exchange;
 use crate::body::{Reply, Upload};
 use crate::entrance::Entrance;
-use crate::held::{Bound, Held};
+use crate::held::{Bound, Held, bytes_of};
 use crate::refusal::{Cause, Refusal};
 use crate::route::Route;
 
@@ -46,7 +50,11 @@ impl Exchange<'_> {
         if matches!(entrance, Entrance::Opened { .. } | Entrance::Undecided { .. }) && self.names(&to) != (true, true) {
             return Err(Cause::AuthorityMismatch.into());
         }
-        let bound = match session.grant(&to, None).await.map(|grant| self.rule_on(&grant, None)) {
+        let is_past = |most| matches!(self.request.framing, Framing::Length(length) if length > most);
+        let grant = session.grant(&to, None).await;
+        let bound = match grant.map(|grant| rule_on(&grant, &self.request, None, &shared.limits)) {
+            // No rule could allow it, and the pipeline knows how to refuse it.
+            Ok((.., Some(inspection))) if is_past(inspection.bound().1) => return Ok((None, None)),
             Ok((.., Some(inspection))) => Some(inspection.bound()),
             Ok((verdict, source, None)) if lack(mode, verdict, &source).is_none() => return Ok((None, None)),
             _ => Need::wants_body(&self.request).then_some((MCP_BODY_BYTES, MCP_BODY_BYTES.row().ceiling)),
@@ -56,77 +64,134 @@ impl Exchange<'_> {
             held =
                 Some(Held::request(shared, (BODIES, Bound { limit, bytes }), &mut self.request, upload, reply).await?);
         }
-        let body = held.as_ref().map_or(&[][..], |held| &held.bytes);
-        let Some((need, reason)) = self.need((mode, &to), body).await? else { return Ok((None, held)) };
+        let held = held.map(Arc::new);
+        let Some((need, reason)) = self.need(mode, &to, held.clone()).await? else {
+            return Ok((None, own(held).await));
+        };
         if mode == Mode::Learn {
             self.advice.lesson = Some(need);
-            return Ok((Some(session.opened.or_new(session, &to, Some(mode)).await?), held));
+            return Ok((Some(session.opened.or_new(session, &to, Some(mode)).await?), own(held).await));
         }
 
         let (why, is_whole) = (reason.to_string(), self.request.framing.is_empty() || held.is_some());
         let answer = tokio::select! {
             biased;
             answer = shared.advisor.ask(&need, &why) => answer,
-            () = self.until_allowed(&to, body) => Ok(Answer::Always),
+            () = self.until_allowed(&to, held.clone()) => Ok(Answer::Always),
             _ = upload.departure(), if is_whole => return Err(Cause::Policy(reason).into()),
         };
         let cause = match answer {
-            Ok(Answer::Always) => return Ok((None, held)),
-            Ok(Answer::Once) => return Ok((Some(Arc::new(session.route(&to, Some(mode)).await?)), held)),
+            Ok(Answer::Always) => return Ok((None, own(held).await)),
+            Ok(Answer::Once) => return Ok((Some(Arc::new(session.route(&to, Some(mode)).await?)), own(held).await)),
             Ok(Answer::No(said)) => {
                 self.advice.said = Some(said).filter(|said| !said.is_empty());
                 Cause::Declined
             }
             Err(exceeded) => Cause::Unanswered(exceeded),
         };
-        let scratch = shared.pools.scratch(Need::scratch(&self.request, body, &shared.limits)).await;
-        let awaited =
-            scratch.ok().and_then(|_room| Messages::posted(&self.request, body, &shared.limits).ok()?.awaited());
-        self.unanswered = awaited.map(|awaited| (awaited, held.map(Held::into_room)));
+        let (request, limits, body) = (self.request.clone(), shared.limits.clone(), held.clone());
+        let calls = move || Messages::posted(&request, bytes_of(body.as_deref()), &limits).ok()?.awaited();
+        if let Ok(Some(awaited)) = self.read_body(&to, held.as_deref(), calls).await {
+            self.unanswered = Some((awaited, own(held).await.map(Held::into_room)));
+        }
         Err(cause.into())
     }
 
     /// What the request needs and why, if one more rule would allow it under the policy in force.
-    async fn need(&self, (mode, to): (Mode, &Authority), body: &[u8]) -> Result<Option<(Need, Reason)>, Cause> {
-        let (session, limits) = (self.session, &self.session.shared.limits);
-        let scratch = session.shared.pools.scratch(Need::scratch(&self.request, body, limits)).await;
-        let _scratch = scratch.map_err(Cause::Overloaded)?;
-        let whole = Some(body).filter(|body| self.request.framing.is_empty() || !body.is_empty());
-        let (reason, source, inspection) = match session.grant(to, None).await.map(|grant| self.rule_on(&grant, whole))
-        {
-            Ok((verdict, source, inspection)) => (lack(mode, verdict, &source), Some(source), inspection),
-            Err(Refusal { cause: Cause::Policy(reason), .. }) => (reason.lacks_a_rule().then_some(reason), None, None),
-            Err(_) => (None, None, None),
+    async fn need(&self, mode: Mode, to: &Authority, held: Option<Arc<Held>>) -> Result<Option<(Need, Reason)>, Cause> {
+        let session = self.session;
+        let case = Case {
+            mode,
+            to: to.clone(),
+            grant: session.grant(to, None).await.map_err(|refusal| refusal.cause),
+            opened: session.grant(to, Some(mode)).await.ok(),
+            program: session.program().map(Into::into),
+            request: self.request.clone(),
+            held: held.clone(),
+            limits: session.shared.limits.clone(),
         };
-        let Some(reason) = reason else { return Ok(None) };
-        let opened = session.grant(to, Some(mode)).await;
-        if !opened.is_ok_and(|grant| !matches!(self.rule_on(&grant, whole).0, Verdict::Deny(_))) {
-            return Ok(None);
-        }
-        let need = Need::new(
-            session.program(),
-            to,
-            source.as_ref().filter(|source| !source.is_allow_flag()).map(|source| &*source.entry),
-        );
-        let need = need.with_request(&self.request, (body, inspection.as_ref()), limits);
-        need.map(|need| Some((need, reason))).map_err(|error| Cause::Policy(Reason::Target(error)))
+        self.read_body(to, held.as_deref(), move || case.need()).await?
     }
 
-    /// The verdict on the head, and on the body too if it is given.
-    fn rule_on(&self, grant: &Grant, body: Option<&[u8]>) -> (Verdict, Source, Option<Inspection>) {
-        let request = &self.request;
-        let head = grant.request(request.method.as_str(), &request.target, request.websocket);
-        let ruling = head.inspection.as_ref().zip(body);
-        match ruling.map(|(inspection, body)| grant.body(inspection, request, body, &self.session.shared.limits)) {
-            Some(ruling) => (ruling.verdict, ruling.source, head.inspection),
-            None => (head.verdict, head.source, head.inspection),
-        }
+    /// Runs `work`, which parses the body, on a worker unless the body is small.
+    async fn read_body<T: Send + 'static>(
+        &self,
+        to: &Authority,
+        held: Option<&Held>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Cause> {
+        let (shared, body) = (&self.session.shared, bytes_of(held));
+        let input = body.len() + self.request.target.as_str().len();
+        let scratch = Need::scratch(&self.request, body, &shared.limits);
+        shared.pools.compute(&to.host, input, scratch, work).await.map_err(Cause::Overloaded)
     }
 
     /// Ends when a reload leaves nothing to ask, as after `always` for a request like this one.
-    async fn until_allowed(&self, to: &Authority, body: &[u8]) {
+    async fn until_allowed(&self, to: &Authority, held: Option<Arc<Held>>) {
         let mut reloads = self.session.shared.generation.subscribe();
-        while reloads.changed().await.is_ok() && !matches!(self.need((Mode::Ask, to), body).await, Ok(None)) {}
+        while reloads.changed().await.is_ok() && !matches!(self.need(Mode::Ask, to, held.clone()).await, Ok(None)) {}
+    }
+}
+
+/// A request and all that it is judged by, in a form that a worker can take.
+struct Case {
+    mode: Mode,
+    to: Authority,
+    grant: Result<Grant, Cause>,
+    /// The grant that the mode would give it.
+    opened: Option<Grant>,
+    program: Option<PathBuf>,
+    request: Request,
+    held: Option<Arc<Held>>,
+    limits: Limits,
+}
+
+impl Case {
+    fn need(&self) -> Result<Option<(Need, Reason)>, Cause> {
+        let (request, body, limits) = (&self.request, bytes_of(self.held.as_deref()), &self.limits);
+        let whole = Some(body).filter(|body| request.framing.is_empty() || !body.is_empty());
+        let (reason, source, inspection) = match self.grant.as_ref().map(|grant| rule_on(grant, request, whole, limits))
+        {
+            Ok((verdict, source, inspection)) => (lack(self.mode, verdict, &source), Some(source), inspection),
+            Err(Cause::Policy(reason)) => (reason.lacks_a_rule().then_some(*reason), None, None),
+            Err(_) => (None, None, None),
+        };
+        let Some(reason) = reason else { return Ok(None) };
+        let denies = |grant| matches!(rule_on(grant, request, whole, limits).0, Verdict::Deny(_));
+        if self.opened.as_ref().is_none_or(denies) {
+            return Ok(None);
+        }
+        let entry = source.as_ref().filter(|source| !source.is_allow_flag()).map(|source| &*source.entry);
+        let need = Need::new(self.program.as_deref(), &self.to, entry);
+        let need = need.with_request(request, (body, inspection.as_ref()), limits);
+        need.map(|need| Some((need, reason))).map_err(|error| Cause::Policy(Reason::Target(error)))
+    }
+}
+
+/// The verdict on the head, and on the body too if it is given.
+fn rule_on(
+    grant: &Grant,
+    request: &Request,
+    body: Option<&[u8]>,
+    limits: &Limits,
+) -> (Verdict, Source, Option<Inspection>) {
+    let head = grant.request(request.method.as_str(), &request.target, request.websocket);
+    let ruling = head.inspection.as_ref().zip(body);
+    match ruling.map(|(inspection, body)| grant.body(inspection, request, body, limits)) {
+        Some(ruling) => (ruling.verdict, ruling.source, head.inspection),
+        None => (head.verdict, head.source, head.inspection),
+    }
+}
+
+/// Takes the body back. An answer may have come while a worker was judging it again, and that job has to end first.
+async fn own(held: Option<Arc<Held>>) -> Option<Held> {
+    let mut shared = held?;
+    loop {
+        match Arc::try_unwrap(shared) {
+            Ok(held) => return Some(held),
+            Err(still_shared) => shared = still_shared,
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }
 

@@ -1,5 +1,7 @@
 //! The step of the pipeline that judges a body, under the generation that is in force once it has come.
 
+mod responses;
+
 use std::sync::Arc;
 
 use weir_l7::jsonrpc::Awaited;
@@ -7,9 +9,10 @@ use weir_limits::bodies::INSPECTED;
 use weir_middleware::Chain;
 use weir_policy::{Inspection, PushRules, Ruling};
 
+use self::responses::Watched;
 use super::Exchange;
 use crate::body::{Reply, Upload};
-use crate::held::{Bound, Held};
+use crate::held::{Bound, Held, bytes_of};
 use crate::push::Resumed;
 use crate::refusal::{Cause, Refusal};
 use crate::route::Route;
@@ -35,6 +38,14 @@ pub(super) struct Passed {
     pub(super) terms: Option<Box<Terms>>,
 }
 
+/// What a body has to pass.
+#[derive(Clone, Copy)]
+struct Checks<'a> {
+    route: &'a Route,
+    chain: Option<&'a Chain>,
+    inspection: Option<&'a Inspection>,
+}
+
 impl Exchange<'_> {
     pub(super) async fn clear(
         &mut self,
@@ -46,9 +57,12 @@ impl Exchange<'_> {
         let shared = &*self.session.shared;
         let chain = shared.generation().middleware.select(&route.to.host);
         let terms = self.request.websocket.then(|| Box::new(Terms::new(shared, &route, &self.request.target)));
-        let mut cleared = match &chain {
-            Some(chain) => Box::pin(self.through_stages((&route, chain), inspection.as_ref(), upload, reply)).await?,
-            None => self.without_stages(&route, inspection.as_ref(), upload, reply).await?,
+        let may_be_response = inspection.as_ref().is_some_and(Inspection::is_mcp);
+        let watched = &mut Watched::new(upload, may_be_response, &shared.limits);
+        let checks = Checks { route: &route, chain: chain.as_ref(), inspection: inspection.as_ref() };
+        let mut cleared = match self.check_body(checks, watched, reply).await {
+            Ok(cleared) => cleared,
+            Err(refusal) => Box::pin(self.replace_response(refusal, checks, watched, reply)).await?,
         };
         // A reload may have come while the body did.
         while route.generation != shared.generation_number() {
@@ -68,6 +82,18 @@ impl Exchange<'_> {
             self.judge_refs(rules, &held.bytes)?;
         }
         Ok(Passed { route, cleared, chain, terms })
+    }
+
+    async fn check_body(
+        &mut self,
+        Checks { route, chain, inspection }: Checks<'_>,
+        upload: &mut impl Upload,
+        reply: &mut impl Reply,
+    ) -> Result<Cleared, Refusal> {
+        match chain {
+            Some(chain) => Box::pin(self.through_stages((route, chain), inspection, upload, reply)).await,
+            None => self.without_stages(route, inspection, upload, reply).await,
+        }
     }
 
     /// Holds and judges the body, if rules need it.
@@ -95,11 +121,19 @@ impl Exchange<'_> {
         inspection: &Inspection,
         held: Option<Held>,
     ) -> Result<Cleared, Refusal> {
-        let (shared, body) = (&self.session.shared, held.as_ref().map_or(&[][..], |held| &held.bytes));
-        let scratch = shared.pools.scratch(inspection.scratch(&self.request, body, &shared.limits)).await;
-        let _scratch = scratch.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?;
-        let Ruling { verdict, source, awaited, lists_tools } =
-            route.grant.body(inspection, &self.request, body, &shared.limits);
+        let (shared, body) = (&self.session.shared, bytes_of(held.as_ref()));
+        let input = body.len() + self.request.target.as_str().len();
+        let scratch = inspection.scratch(&self.request, body, &shared.limits);
+        let (ruling, held) = if let Some(_inline) = shared.pools.admit_inline(input, scratch) {
+            (route.grant.body(inspection, &self.request, body, &shared.limits), held)
+        } else {
+            let (grant, inspection) = (route.grant.clone(), inspection.clone());
+            let (request, limits) = (self.request.clone(), shared.limits.clone());
+            let judge = Box::new(move || (grant.body(&inspection, &request, bytes_of(held.as_ref()), &limits), held));
+            let judged = Box::pin(shared.pools.offload(&route.to.host, scratch, judge)).await;
+            judged.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?
+        };
+        let Ruling { verdict, source, awaited, lists_tools } = ruling;
         if let Err(refusal) = self.abide(verdict, source) {
             self.unanswered = awaited.map(|awaited| (awaited, held.map(|held| held.fitted().into_room())));
             return Err(refusal);

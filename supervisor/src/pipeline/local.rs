@@ -8,7 +8,7 @@ use weir_policy::Source;
 
 use super::{Ending, Exchange};
 use crate::body::{Reply, Upload};
-use crate::held::{Bound, Held};
+use crate::held::{Bound, Held, Pacer};
 use crate::refusal::{Broken, Cause};
 
 impl Exchange<'_> {
@@ -42,10 +42,15 @@ impl Exchange<'_> {
 async fn send(page: &Page, bodiless: bool, reply: &mut impl Reply) -> Result<(), Broken> {
     let mut fields = Fields::default();
     fields.append("Content-Type", b"application/json")?;
-    let length = page.pieces().map(|piece| piece.len() as u64).sum();
+    let (mut length, mut pacer) = (0, Pacer::default());
+    for piece in page.pieces() {
+        length += piece.len() as u64;
+        pacer.spend(piece.len()).await;
+    }
     reply.head(&Response::new(page.status, fields, if bodiless { Framing::None } else { Framing::Length(length) }))?;
     for piece in page.pieces().filter(|_| !bodiless) {
         reply.data(piece.as_bytes()).await?;
+        pacer.spend(piece.len()).await;
     }
     reply.end(None).await
 }

@@ -1,9 +1,11 @@
 //! A request under middleware: admitted, held, passed through each stage, and judged again after each change.
 
+use std::sync::Arc;
+
 use weir_l7::ContentError;
 use weir_l7::jsonrpc::Awaited;
 use weir_limits::middleware::{CALL_ID_BYTES, PAYLOAD_BYTES};
-use weir_middleware::{Chain, Halt, Session, Stop};
+use weir_middleware::{Chain, Change, Halt, Session, SharedBytes, Stop};
 use weir_policy::{Inspection, Reason};
 
 use super::Exchange;
@@ -30,7 +32,7 @@ impl Exchange<'_> {
         };
 
         let (limit, bytes) = inspection.map_or((PAYLOAD_BYTES, capacity), Inspection::bound);
-        let work = shared.middleware.admit().await.map_err(|stop| self.halted(stop))?;
+        let work = shared.middleware.admit(&route.to.host).await.map_err(|stop| self.halted(stop))?;
         let plan = (work, capacity, Bound { limit, bytes });
         let held = match Held::for_stages(shared, plan, &mut self.request, upload, reply).await {
             Ok(held) if held.trailers.is_some() => return Err(self.halted(Halt::Trailers.into())),
@@ -61,11 +63,17 @@ impl Exchange<'_> {
     ) -> Result<Cleared, Refusal> {
         let (shared, mut notes) = (&*self.session.shared, Vec::new());
         let mut pass = chain.pass(&shared.middleware, (&route.to, self.tls), &self.request);
-        while let Some(body) = &mut cleared.held {
-            let changed = pass.next_change(&mut self.request, &mut body.bytes, &mut notes).await;
+        while let Some(held) = cleared.held.take() {
+            let held = Arc::new(held);
+            let change = pass.next_change(&mut self.request, &(Arc::clone(&held) as SharedBytes), &mut notes).await;
             shared.noted(&self.attempt(), &mut notes);
-            if !changed.map_err(|stop| self.halted(stop))? {
-                break;
+            let change = change.map_err(|stop| self.halted(stop))?;
+            // A worker keeps its share only after a time-out, which has ended the request above.
+            let held = cleared.held.insert(Arc::into_inner(held).ok_or(Cause::Cancelled)?);
+            match change {
+                None => break,
+                Some(Change::Body(bytes)) => held.bytes = bytes,
+                Some(Change::Fields) => {}
             }
             if let Some(inspection) = inspection {
                 let judged = self.judge_body(route, inspection, cleared.held).await.map_err(rewritten)?;

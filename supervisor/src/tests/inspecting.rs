@@ -253,3 +253,42 @@ async fn a_denial_is_put_between_the_events_of_its_session() {
         assert_eq!(rig.reading("mcp.undelivered_errors").hits, u64::from(delivered > 0));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_server_gets_an_error_in_place_of_a_refused_response() {
+    let response = |text: &str| format!(r#"{{"result":{{"text":"{text}"}},"jsonrpc":"2.0","id":"s-1"}}"#);
+    let large = response(&"x".repeat(100_000));
+    let chunked = "POST / HTTP/1.1\r\nHost: mcp.test\r\nTransfer-Encoding: chunked\r\n\r\n";
+    let ambiguous = response(r#"a","text":"b"#);
+    for (request, cause) in [
+        (head(large.len(), "") + &large, "mcp.body_bytes"),
+        (chunked.to_owned() + &chunk(&large) + &chunk(""), "mcp.body_bytes"),
+        (head(ambiguous.len(), "") + &ambiguous, "key"),
+    ] {
+        let mut rig = Rig::with_endpoints(&ENDPOINTS.replace("4MiB", "64KiB"), &[]);
+        let mut client = rig.connect("mcp.test").await;
+        client.send(request).await;
+        let mut origin = rig.origin().await;
+        let head = origin.head().await;
+        let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
+        let mut body = vec![0; length.parse().unwrap()];
+        origin.0.read_exact(&mut body).await.unwrap();
+        let error: Value = serde_json::from_slice(&body).unwrap();
+        assert_eq!((&error["id"], &error["error"]["code"]), (&json!("s-1"), &json!(-32003)));
+        assert!(error["error"]["message"].as_str().unwrap().contains(cause), "{error}");
+        origin.send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n").await;
+        assert!(client.head().await.starts_with("HTTP/1.1 202 "));
+        assert!(rig.supervisor.summary().to_string().contains(cause));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_oversize_body_is_read_only_while_it_may_be_a_response() {
+    let rig = Rig::with_endpoints(ENDPOINTS, &[]);
+    for (start, seconds) in [("", 1), (r#"{"id":1,"method":"#, 0), (r#"{"id":1,"result":"#, 30)] {
+        let mut client = rig.connect("mcp.test").await;
+        client.send(head(4 * MIB + 1, "") + start).await;
+        assert_eq!(timed(client.refused_by()).await, ((413, "mcp.body_bytes".into()), seconds));
+    }
+    assert!(!rig.has_dialled().await);
+}

@@ -200,7 +200,8 @@ async fn upgraded(rig: &mut Rig, host: &str) -> (Peer, Peer) {
                  Sec-WebSocket-Extensions: permessage-deflate\r\n";
     let mut client = ask(rig, host, "GET /", &[offer, switch].concat()).await;
     let mut origin = rig.origin().await;
-    assert!(!origin.head().await.contains("deflate"));
+    // No secret is bound to that one host, so nothing has to be scrubbed from its frames.
+    assert_eq!(origin.head().await.contains("deflate"), host == "other.test");
     origin.send(format!("HTTP/1.1 101 \r\nSec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n{switch}\r\n")).await;
     assert!(client.head().await.starts_with("HTTP/1.1 101 "));
     (client, origin)

@@ -122,7 +122,7 @@ async fn an_upgrade_that_cannot_be_inspected_never_completes() {
     let mut rig = rig(&[]);
     for answer in ["", &[ACCEPT, DEFLATE].concat()] {
         let mut client = rig.connect(WS).await;
-        client.send(upgrade(WS, "Sec-WebSocket-Extensions: permessage-deflate\r\n")).await;
+        client.send(upgrade(WS, "Sec-WebSocket-Extensions: x-other\r\n")).await;
         let mut origin = rig.origin().await;
         assert_eq!(origin.head().await, upgrade(WS, ""));
         origin.send(switching(answer)).await;
@@ -145,6 +145,28 @@ async fn a_burst_keeps_its_order_and_a_close_is_relayed_both_ways() {
     origin.send(b"\x88\x00").await;
     drop(origin);
     assert_eq!((all_of(&mut client).await, summary(&rig)), (b"\x88\x00".to_vec(), String::new()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_follows_the_clients_close_is_dropped_and_the_close_is_clean() {
+    let close = frame(0x88, b"\x03\xe8");
+    for after in [frame(TEXT, "late"), frame(PING, ""), close.clone(), frame(LAST, "")] {
+        let mut rig = rig(&[]);
+        let (mut client, mut origin) = sent(&mut rig, [close.clone(), after].concat()).await;
+        origin.expect(&close).await;
+        assert!(origin.is_quiet().await);
+        origin.send(b"\x88\x02\x03\xe8").await;
+        drop(origin);
+        assert_eq!((all_of(&mut client).await, summary(&rig)), (b"\x88\x02\x03\xe8".to_vec(), String::new()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reserved_opcode_from_the_server_closes_both_sides() {
+    let mut session = open(&mut rig(&[]), WS).await;
+    session.1.send(b"\x81\x02hi\x83\x00").await;
+    session.0.expect(b"\x81\x02hi").await;
+    closed(&mut session, 1002).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,17 +1,26 @@
 //! From the client to the origin. Text is admitted, assembled, judged and forwarded; all else streams.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use weir_l7::websocket::{Assembly, Decoder, Event, FrameError, Plan, Text};
 use weir_limits::bodies::WEBSOCKET_TEXT;
+use weir_limits::process::RELAY_BUFFER;
 use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, FORWARD};
-use weir_limits::{Deadline, Limits, Permit};
-use weir_middleware::Session as Stages;
+use weir_limits::{Deadline, Limits, Permit, Reservation};
+use weir_middleware::{HeldBytes, Session as Stages, SharedBytes};
 use weir_net::{Reader, WireError, Writer};
 use weir_policy::{MessageRules, Source, Verdict};
 
 use super::Socket;
+use crate::held::{Pacer, TURN_BYTES};
 use crate::lending::Messages;
 use crate::lock;
 use crate::refusal::{Broken, Cause, Refusal};
+
+/// What handling a frame, and setting up an inflater, cost in terms of bytes copied.
+const FRAME_COST: usize = 256;
+const INFLATER_COST: usize = 8 * 1024;
 
 pub(super) struct Upward<'a> {
     socket: &'a Socket<'a>,
@@ -22,6 +31,26 @@ pub(super) struct Upward<'a> {
     stages: Option<&'a mut Stages>,
     /// The assembly permit and the deadline of text that has been written and not yet flushed.
     unflushed: Option<(Permit, Deadline<'a>)>,
+    pacer: Pacer,
+}
+
+/// A text message that is being read. It owns its permits, so that they go with it to a worker.
+struct PartialText {
+    assembly: Assembly,
+    room: Reservation,
+    _inflater: Option<Permit>,
+}
+
+/// A whole text message, and the room that it takes.
+struct HeldText {
+    text: Text,
+    room: Reservation,
+}
+
+impl HeldBytes for HeldText {
+    fn bytes(&self) -> &[u8] {
+        self.text.as_str().as_bytes()
+    }
 }
 
 impl<'a> Upward<'a> {
@@ -31,12 +60,17 @@ impl<'a> Upward<'a> {
         decoder: &'a mut Decoder,
         stages: Option<&'a mut Stages>,
     ) -> Self {
-        Self { socket, limits: &socket.session.shared.limits, from, to, decoder, stages, unflushed: None }
+        let limits = &socket.session.shared.limits;
+        Self { socket, limits, from, to, decoder, stages, unflushed: None, pacer: Pacer::default() }
     }
 
     /// Relays until the client hangs up. Whatever ends it returns every permit.
     pub(super) async fn run(mut self) -> Result<(), Refusal> {
         loop {
+            // The server would ignore whatever follows a close frame, so it is dropped unread.
+            if self.decoder.is_closed() {
+                self.from.consume(self.from.bytes().len());
+            }
             let Some((event, used)) = self.decoder.step(self.from.bytes(), self.limits).map_err(client)? else {
                 self.flush().await?;
                 let between_frames = self.decoder.is_between_frames();
@@ -50,6 +84,7 @@ impl<'a> Upward<'a> {
                 Event::TextBegins(plan) => {
                     self.from.consume(used);
                     self.message(plan).await?;
+                    self.pacer.spend(FRAME_COST).await;
                     continue;
                 }
                 Event::BinaryBegins(_) => self.binary_begins()?,
@@ -61,6 +96,7 @@ impl<'a> Upward<'a> {
             }
             self.to.write(&self.from.bytes()[..used], &[]).await.map_err(origin)?;
             self.from.consume(used);
+            self.pacer.spend(FRAME_COST + used).await;
         }
     }
 
@@ -79,29 +115,30 @@ impl<'a> Upward<'a> {
 
     /// One text message, from its first header. Budgets are taken in the order of [`weir_limits::Pools`].
     async fn message(&mut self, plan: Plan) -> Result<(), Refusal> {
-        let shared = &*self.socket.session.shared;
+        let (shared, host) = (&*self.socket.session.shared, &self.socket.route.to.host);
         // Small messages that came in one read share a permit and leave in one write.
         let (permit, earlier) = match self.unflushed.take_if(|_| plan.is_within(self.from.bytes())) {
             Some((permit, deadline)) => (permit, Some(deadline)),
             None => {
                 self.flush().await?;
-                (shared.assemblies.acquire(1).await.map_err(Cause::Overloaded)?, None)
+                (shared.assemblies.acquire_for(host, 1).await.map_err(Cause::Overloaded)?, None)
             }
         };
         let (work, capacity) = match self.stages.as_ref().filter(|stages| stages.is_active()) {
-            Some(stages) => (Some(shared.middleware.admit().await?), stages.capacity(self.limits)),
+            Some(stages) => (Some(shared.middleware.admit(host).await?), stages.capacity(self.limits)),
             None => (None, 0),
         };
-        let mut room = shared.pools.body(WEBSOCKET_TEXT, plan.room().max(capacity)).await.map_err(Cause::Overloaded)?;
+        let room = shared.pools.body_for(host, WEBSOCKET_TEXT, plan.room().max(capacity)).await;
 
-        let Some(mut text) = self.assemble(plan).await? else { return Ok(()) };
-        room.shrink_to(text.as_str().len().max(capacity));
-        self.socket.judge(&text).await?;
+        let Some(mut held) = self.assemble(plan, room.map_err(Cause::Overloaded)?).await? else { return Ok(()) };
+        held.room.shrink_to(held.bytes().len().max(capacity));
+        held = self.socket.judge(held).await?;
         if work.is_some() {
-            text = Box::pin(self.through_stages(text)).await?;
-            room.shrink_to(text.as_str().len());
+            held = Box::pin(self.through_stages(held)).await?;
+            held.room.shrink_to(held.bytes().len());
         }
 
+        let HeldText { text, room: _room } = held;
         let (text, _growth) = match &self.socket.upgrade.secrets {
             Some(secrets) => Box::pin(secrets.text(text, shared)).await?,
             None => (text, None),
@@ -109,7 +146,7 @@ impl<'a> Upward<'a> {
 
         let deadline = earlier.unwrap_or_else(|| Deadline::total(self.limits, FORWARD));
         let payload = text.encode(self.to.staged());
-        within(&deadline, self.to.write(&payload, &[])).await?;
+        self.send(&payload, &deadline).await?;
         self.unflushed = Some((permit, deadline));
         // The next message may wait for work, and must not keep this one waiting too.
         if work.is_some() {
@@ -118,13 +155,36 @@ impl<'a> Upward<'a> {
         Ok(())
     }
 
+    /// Writes the payload that follows a staged header. Other tasks get a turn between its pieces.
+    async fn send(&mut self, payload: &[u8], deadline: &Deadline<'_>) -> Result<(), Cause> {
+        let (first, rest) = payload.split_at(payload.len().min(TURN_BYTES));
+        self.socket.is_mid_message.store(true, Relaxed);
+        within(deadline, self.to.write(first, &[])).await?;
+        for piece in rest.chunks(TURN_BYTES) {
+            self.pacer.spend(TURN_BYTES).await;
+            within(deadline, self.to.write(piece, &[])).await?;
+        }
+        self.socket.is_mid_message.store(false, Relaxed);
+        Ok(())
+    }
+
     /// `None` if the client closes the session before the message's end.
-    async fn assemble(&mut self, plan: Plan) -> Result<Option<Text>, Cause> {
-        let _inflater = self.socket.scratch(plan.scratch()).await?;
+    async fn assemble(&mut self, plan: Plan, room: Reservation) -> Result<Option<HeldText>, Cause> {
+        let mut inflater = None;
+        if let Some(state) = plan.scratch() {
+            // A backlog is at most what one read brings.
+            let bytes = state + self.limits.size(RELAY_BUFFER);
+            let scratch = self.socket.session.shared.pools.scratch_for(&self.socket.route.to.host, bytes).await;
+            inflater = Some(scratch.map_err(Cause::Overloaded)?);
+            self.pacer.spend(INFLATER_COST).await;
+        }
         let deadline = Deadline::new(self.limits, ASSEMBLY_IDLE, ASSEMBLY_TOTAL);
-        let mut assembly = Assembly::new(plan);
+        let mut partial = PartialText { assembly: Assembly::new(plan), room, _inflater: inflater };
         loop {
             let Some((event, used)) = self.decoder.step(self.from.bytes(), self.limits).map_err(client)? else {
+                if partial.assembly.is_behind() {
+                    partial = self.socket.on_worker(|limits| partial.catch_up(limits)).await?;
+                }
                 // Pings that have come in between go on now: the client may be waiting for their pongs.
                 within(&deadline, self.to.flush()).await?;
                 if !deadline.run(self.from.fill()).await.map_err(client)?.map_err(client)? {
@@ -134,8 +194,11 @@ impl<'a> Upward<'a> {
                 continue;
             };
             match event {
-                Event::Text(piece) => assembly.push(&piece, self.limits).map_err(client)?,
-                Event::TextEnds => return assembly.finish(self.limits).map(Some).map_err(client),
+                Event::Text(piece) => partial.assembly.push_briefly(&piece, self.limits).map_err(client)?,
+                Event::TextEnds if partial.assembly.is_behind() || partial.assembly.length() > TURN_BYTES => {
+                    return self.socket.on_worker(|limits| partial.finish(limits)).await.map(Some);
+                }
+                Event::TextEnds => return partial.finish(self.limits).map(Some).map_err(client),
                 Event::Control(frame) | Event::Close(frame) => within(&deadline, self.to.write(frame, &[])).await?,
                 Event::TextBegins(_) | Event::BinaryBegins(_) | Event::Binary(_) => {
                     return Err(client(FrameError::Sequence));
@@ -145,20 +208,29 @@ impl<'a> Upward<'a> {
             if self.decoder.is_closed() {
                 return Ok(None);
             }
+            self.pacer.spend(FRAME_COST + used).await;
         }
     }
 
     /// Gives the text that middleware leaves, which has been judged again after each change.
-    async fn through_stages(&mut self, mut text: Text) -> Result<Text, Refusal> {
+    async fn through_stages(&mut self, mut held: HeldText) -> Result<HeldText, Refusal> {
         let (socket, mut notes) = (self.socket, Vec::new());
-        let Some(stages) = &mut self.stages else { return Ok(text) };
+        let Some(stages) = &mut self.stages else { return Ok(held) };
         let mut message = stages.message(&socket.session.shared.middleware);
         loop {
-            let changed = message.next_change(text.as_str(), &mut notes).await;
+            let shared = Arc::new(held);
+            let changed = message.next_change(&(Arc::clone(&shared) as SharedBytes), &mut notes).await;
             socket.session.shared.noted(&socket.message(), &mut notes);
-            let Some(replacement) = changed? else { return Ok(text) };
-            text = text.replaced(replacement, self.limits).map_err(client)?;
-            socket.judge(&text).await?;
+            let changed = changed?;
+            // A worker keeps its share only after a time-out, which has ended the session above.
+            held = Arc::into_inner(shared).ok_or(Cause::Cancelled)?;
+            let Some(replacement) = changed else { return Ok(held) };
+            held = if replacement.len() > TURN_BYTES {
+                socket.on_worker(|limits| held.replaced(replacement, limits)).await?
+            } else {
+                held.replaced(replacement, self.limits).map_err(client)?
+            };
+            held = socket.judge(held).await?;
         }
     }
 
@@ -170,12 +242,39 @@ impl<'a> Upward<'a> {
     }
 }
 
+impl PartialText {
+    fn catch_up(mut self, limits: &Limits) -> Result<Self, FrameError> {
+        self.assembly.catch_up(limits)?;
+        Ok(self)
+    }
+
+    fn finish(self, limits: &Limits) -> Result<HeldText, FrameError> {
+        Ok(HeldText { text: self.assembly.finish(limits)?, room: self.room })
+    }
+}
+
+impl HeldText {
+    fn replaced(self, bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
+        Ok(Self { text: self.text.replaced(bytes, limits)?, room: self.room })
+    }
+}
+
 impl Socket<'_> {
-    async fn judge(&self, text: &Text) -> Result<(), Refusal> {
-        let (rules, limits) = (lock(&self.upgrade.rules).clone(), &self.session.shared.limits);
-        let Some(rules) = rules else { return Ok(()) };
-        let _parser = self.scratch(rules.scratch(text, limits)).await?;
-        self.obey(rules.text(text, limits))
+    /// Gives the message back if it may go on.
+    async fn judge(&self, held: HeldText) -> Result<HeldText, Refusal> {
+        let (rules, shared) = (lock(&self.upgrade.rules).clone(), &self.session.shared);
+        let Some(rules) = rules else { return Ok(held) };
+        let (judged, held) = match rules.scratch(&held.text, &shared.limits) {
+            Some(scratch) => {
+                let (length, limits) = (held.bytes().len(), shared.limits.clone());
+                let parse = move || (rules.text(&held.text, &limits), held);
+                let parsed = Box::pin(shared.pools.compute(&self.route.to.host, length, scratch, parse)).await;
+                parsed.map_err(Cause::Overloaded)?
+            }
+            None => (rules.text(&held.text, &shared.limits), held),
+        };
+        self.obey(judged)?;
+        Ok(held)
     }
 
     /// The upgrade has a record, so a message that is plainly allowed gets none.
@@ -188,9 +287,14 @@ impl Socket<'_> {
         Ok(())
     }
 
-    async fn scratch(&self, bytes: Option<usize>) -> Result<Option<Permit>, Cause> {
-        let Some(bytes) = bytes else { return Ok(None) };
-        self.session.shared.pools.scratch(bytes).await.map(Some).map_err(Cause::Overloaded)
+    /// Inflates or checks a large message off the reactor.
+    async fn on_worker<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Limits) -> Result<T, FrameError> + Send + 'static,
+    ) -> Result<T, Cause> {
+        let limits = self.session.shared.limits.clone();
+        let job = self.session.shared.limits.workers().run(&self.route.to.host, move || work(&limits));
+        Box::pin(job).await.map_err(Cause::Overloaded)?.map_err(client)
     }
 }
 

@@ -1,5 +1,4 @@
 use serde_json::json;
-use weir_limits::Pools;
 
 use super::*;
 
@@ -8,10 +7,10 @@ fn secrets(config: &Value) -> Result<Secrets, String> {
 }
 
 /// The text that goes on, and the kinds of what was found.
-async fn redact(config: &Value, text: &str) -> (String, Vec<String>) {
+fn redact(config: &Value, text: &str) -> (String, Vec<String>) {
     let limits = Limits::default();
-    let runner = Runner::new(&limits, &Pools::new(&limits));
-    let answer = secrets(config).unwrap().inspect(&runner, None, text.as_bytes()).await.unwrap();
+    let secrets = secrets(config).unwrap();
+    let answer = secrets.inspect(secrets.plan(None, text.len(), &limits).unwrap(), text.as_bytes(), &limits).unwrap();
     let kinds = answer.findings.iter().map(|found| found.kind.to_string()).collect();
     (answer.replacement.map_or_else(|| text.into(), |bytes| String::from_utf8(bytes).unwrap()), kinds)
 }
@@ -20,8 +19,8 @@ fn filler(length: usize) -> String {
     "A1B2".chars().cycle().take(length).collect()
 }
 
-#[tokio::test]
-async fn each_format_is_found_wherever_a_word_can_start() {
+#[test]
+fn each_format_is_found_wherever_a_word_can_start() {
     for (name, prefix, length) in [
         ("anthropic", "sk-ant-api03-", 95),
         ("openai", "sk-proj-", 2000),
@@ -41,41 +40,41 @@ async fn each_format_is_found_wherever_a_word_can_start() {
         ("jwt", &format!("eyJ{0}.eyJ{0}.", filler(600)), 43),
     ] {
         for before in ["", "key: ", r"line\n", "token%3D", "é", r"\u0000", r"\u001b[1;32m", "\x1b[m"] {
-            let (text, kinds) = redact(&json!({}), &format!("{before}{prefix}{}\" end", filler(length))).await;
+            let (text, kinds) = redact(&json!({}), &format!("{before}{prefix}{}\" end", filler(length)));
             assert_eq!((text, kinds), (format!("{before}[REDACTED]\" end"), vec![format!("secrets.{name}")]));
         }
     }
 }
 
-#[tokio::test]
-async fn an_aws_secret_is_known_by_its_name_which_stays() {
+#[test]
+fn an_aws_secret_is_known_by_its_name_which_stays() {
     for name in [
         "AWS_SECRET_ACCESS_KEY=",
         "aws_secret_access_key  = '",
         r#"{"SecretAccessKey": ""#,
         r#"\"secretAccessKey\":\""#,
     ] {
-        let (text, kinds) = redact(&json!({}), &format!("{name}{}'", filler(40))).await;
+        let (text, kinds) = redact(&json!({}), &format!("{name}{}'", filler(40)));
         assert_eq!((text, kinds), (format!("{name}[REDACTED]'"), vec!["secrets.aws".into()]));
     }
 }
 
-#[tokio::test]
-async fn a_binary_body_keeps_its_length() {
-    let (text, _) = redact(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36))).await;
+#[test]
+fn a_binary_body_keeps_its_length() {
+    let (text, _) = redact(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36)));
     assert_eq!(text, format!("\0\0\0\0({} end", "*".repeat(40)));
 }
 
-#[tokio::test]
-async fn ordinary_text_and_base64_are_left_alone() {
+#[test]
+fn ordinary_text_and_base64_are_left_alone() {
     let image = format!("xAIza{0}AKIA{0}/AIza{0}", filler(60));
     for text in ["task-management-system-overview-page", "sk-short", "-----BEGIN PUBLIC KEY-----\nMIIB", &image] {
-        assert_eq!(redact(&json!({}), text).await, (text.into(), vec![]));
+        assert_eq!(redact(&json!({}), text), (text.into(), vec![]));
     }
 }
 
-#[tokio::test]
-async fn a_private_key_goes_whole_and_json_stays_json() {
+#[test]
+fn a_private_key_goes_whole_and_json_stays_json() {
     let lines = format!("-----BEGIN RSA PRIVATE KEY-----\n{}", format!("{}\n", filler(64)).repeat(25));
     let numbered = lines.replace('\n', "\n  7\t");
     for (key, left) in [
@@ -83,17 +82,17 @@ async fn a_private_key_goes_whole_and_json_stays_json() {
         (format!("{numbered}-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
         (lines, "-----[REDACTED]\n"),
     ] {
-        let (text, kinds) = redact(&json!({}), &json!({"file": key, "next": 1}).to_string()).await;
+        let (text, kinds) = redact(&json!({}), &json!({"file": key, "next": 1}).to_string());
         assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), json!({"file": left, "next": 1}));
         assert_eq!(kinds, ["secrets.private_key"]);
     }
 }
 
-#[tokio::test]
-async fn own_patterns_join_the_formats() {
+#[test]
+fn own_patterns_join_the_formats() {
     let config = json!({"patterns": ["acme_[0-9]+", "(?s)<<.*?>>", "x."]});
     let text = format!("acme_1, << ghp_{} {} >>, xé.", filler(36), filler(5000));
-    let (text, kinds) = redact(&config, &text).await;
+    let (text, kinds) = redact(&config, &text);
     assert_eq!(text, "[REDACTED], [REDACTED], [REDACTED].");
     assert_eq!(kinds, ["secrets.github", "secrets.pattern_1", "secrets.pattern_2", "secrets.pattern_3"]);
 }

@@ -8,7 +8,7 @@ use weir_proto::middleware::{WebSocketPreflightDecision, WebSocketSessionEndReas
 use super::guard::{Act, Guard, Outcome, in_session};
 use super::{Bench, CLOSED, HOST, MIB, OPEN, allow, head, replace, serve};
 use crate::tests::rig::{Peer, settle, timed};
-use crate::tests::websocket::{TEXT, closed, frame, upgrade};
+use crate::tests::websocket::{TEXT, closed, frame, open, upgrade};
 
 const WORK: &str = "middleware.concurrent_work";
 
@@ -193,4 +193,31 @@ async fn a_stream_that_nobody_reads_holds_up_no_other() {
     bench.guards[0].answers(replace(&"y".repeat(MIB)));
     assert_eq!(bench.arrives("sent").await.map(|body| body.len()), Ok(MIB));
     assert_eq!(bench.in_use("memory.scratch"), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_freed_place_goes_to_another_destination_in_its_turn() {
+    let (bench, mut busy) = (Bench::new(&[CLOSED]).await, Vec::new());
+    for _ in 0..32 + 60 {
+        busy.push(expecting(&bench).await);
+    }
+    let mut other = bench.rig.connect("plain.test").await;
+    other.send(head("plain.test", "Expect: 100-continue\r\n", 4)).await;
+    settle().await;
+    busy.drain(..2);
+    assert_eq!(timed(other.head()).await, ("HTTP/1.1 100 Continue\r\n\r\n".into(), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_without_a_body_takes_no_place_for_a_built_in() {
+    let mut bench = Bench::new(&[CLOSED]).await;
+    bench.policy = bench.policy.replace("middleware: g0", "middleware: weir/secrets").replace("level: 2", "");
+    assert_eq!(bench.register("").await, []);
+    let mut uploads = Vec::new();
+    for _ in 0..32 + 64 {
+        uploads.push(expecting(&bench).await);
+    }
+    assert_eq!((bench.in_use(WORK), bench.in_use("middleware.waiters")), (32, 64));
+    assert_eq!(timed(bench.rig.asked(HOST)).await.1, 0);
+    assert_eq!(timed(open(&mut bench.rig, HOST)).await.1, 0);
 }

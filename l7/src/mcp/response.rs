@@ -1,0 +1,163 @@
+//! Finding the `id` of a JSON-RPC response in a body of any size, without holding the body.
+
+use weir_limits::Limits;
+use weir_limits::rpc::RESPONSE_ID_BYTES;
+
+use crate::json::Json;
+
+/// One more than the longest key that is looked for.
+const KEY_BYTES: usize = 7;
+
+/// Reads a body piece by piece, and follows only the members of its outermost object.
+///
+/// It judges nothing. Its one use is to tell a server which of its requests will get no response.
+#[derive(Default)]
+pub struct ResponseScanner {
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    /// The start of the current member's key.
+    key: Vec<u8>,
+    /// Whether the current member's colon has passed.
+    in_value: bool,
+    id: Vec<u8>,
+    has_outcome: bool,
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Progress {
+    #[default]
+    Reading,
+    Closed,
+    NotAResponse,
+}
+
+impl ResponseScanner {
+    /// Takes the next piece. For a call, it stops reading at the key `method`.
+    pub fn push(&mut self, bytes: &[u8], limits: &Limits) {
+        for &byte in bytes {
+            if self.progress != Progress::Reading {
+                return;
+            }
+            if self.in_string {
+                self.string_byte(byte, limits);
+            } else if !byte.is_ascii_whitespace() {
+                self.structure_byte(byte, limits);
+            }
+        }
+    }
+
+    /// False once the body is known to be something else.
+    pub fn may_be_response(&self) -> bool {
+        self.progress != Progress::NotAResponse
+    }
+
+    /// The `id` as it was written, if the body has been one response.
+    pub fn id(&self, limits: &Limits) -> Option<&str> {
+        let id = Json::parse(&self.id, limits).ok()?;
+        let is_scalar = id.text().starts_with(|first: char| first == '"' || first == '-' || first.is_ascii_digit());
+        (self.progress == Progress::Closed && self.has_outcome && is_scalar).then(|| id.text())
+    }
+
+    fn string_byte(&mut self, byte: u8, limits: &Limits) {
+        self.in_string = self.escaped || byte != b'"';
+        self.escaped = !self.escaped && byte == b'\\';
+        if self.in_value {
+            self.value_byte(byte, limits);
+        } else if self.in_string && self.key.len() < KEY_BYTES {
+            self.key.push(byte);
+        }
+    }
+
+    fn structure_byte(&mut self, byte: u8, limits: &Limits) {
+        match (self.depth, byte) {
+            (0, b'{') => self.depth = 1,
+            (0, _) => self.progress = Progress::NotAResponse,
+            (1, b'}') => self.progress = Progress::Closed,
+            (1, b',') => {
+                self.in_value = false;
+                self.key.clear();
+            }
+            (1, b':') => {
+                self.in_value = true;
+                match &self.key[..] {
+                    b"method" => self.progress = Progress::NotAResponse,
+                    b"result" | b"error" => self.has_outcome = true,
+                    _ => {}
+                }
+            }
+            _ => {
+                match byte {
+                    b'"' => self.in_string = true,
+                    b'{' | b'[' => self.depth += 1,
+                    b'}' | b']' => self.depth -= 1,
+                    _ => {}
+                }
+                if self.in_value {
+                    self.value_byte(byte, limits);
+                }
+            }
+        }
+    }
+
+    fn value_byte(&mut self, byte: u8, limits: &Limits) {
+        if self.key != b"id" {
+            return;
+        }
+        match limits.check(RESPONSE_ID_BYTES, self.id.len() + 1) {
+            Ok(()) => self.id.push(byte),
+            Err(_) => self.progress = Progress::NotAResponse,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id_of(body: &str) -> Option<String> {
+        let limits = Limits::default();
+        let [whole, bytewise] = [usize::MAX, 1].map(|size| {
+            let mut scanner = ResponseScanner::default();
+            body.as_bytes().chunks(size).for_each(|piece| scanner.push(piece, &limits));
+            scanner.id(&limits).map(str::to_owned)
+        });
+        assert_eq!(whole, bytewise, "{body}");
+        whole
+    }
+
+    #[test]
+    fn the_id_of_a_response_is_found_wherever_it_stands() {
+        for (body, id) in [
+            (r#"{"jsonrpc":"2.0","id":7,"result":{"id":8,"method":"x"}}"#, "7"),
+            (r#" { "result" : ["}", {"a": "\\"}, "\",\"id\":9"], "id" : "a, \"b\"}" } "#, r#""a, \"b\"}""#),
+            (r#"{"error":{},"identity":1,"methods":2,"id":-3}"#, "-3"),
+        ] {
+            assert_eq!(id_of(body).as_deref(), Some(id));
+        }
+    }
+
+    #[test]
+    fn nothing_else_has_one() {
+        for body in [
+            r#"{"id":1,"result":{},"method":"ping"}"#,
+            r#"{"id":1}"#,
+            r#"{"result":{}}"#,
+            r#"{"id":1,"result":{}"#,
+            r#"{"id":null,"error":{}}"#,
+            r#"{"id":{"a":1},"result":{}}"#,
+            r#"{"id":"a""b","result":{}}"#,
+            r#"[{"id":1,"result":{}}]"#,
+            r#"{]]]"#,
+        ] {
+            assert_eq!(id_of(body), None, "{body}");
+        }
+    }
+
+    #[test]
+    fn an_id_is_bounded() {
+        let found = |length: usize| id_of(&format!(r#"{{"id":"{}","result":0}}"#, "x".repeat(length - 2))).is_some();
+        assert_eq!([found(256), found(257)], [true, false]);
+    }
+}
