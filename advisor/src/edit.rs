@@ -83,7 +83,7 @@ impl Amended {
         }
         let is_twin = |other: &&&Node| word(other, "protocol") == endpoint.protocol && scope(other) == endpoint.path;
         let Some(twin) = near.iter().find(is_twin).filter(|_| endpoint.is_inspected()) else { return };
-        endpoint.enforcement = if word(twin, "enforcement") == "enforce" { "enforce" } else { "audit" }.into();
+        endpoint.enforcement = if word(twin, "enforcement") == "audit" { "audit" } else { "enforce" }.into();
         endpoint.allow_encoded_slash |= word(twin, "allow_encoded_slash") == "true";
         let settings = HANDLING.iter().filter_map(|key| Some((key.to_string(), twin.get(key)?.setting())));
         endpoint.more = settings.collect();

@@ -246,7 +246,11 @@ impl Use {
     fn growth(&self, asked: &Asked, path: &str) -> usize {
         let known = self.calls.get(path).map(|(_, calls)| calls);
         match &asked.content {
-            Content::Opaque => usize::from(!self.requests.get(&asked.method).is_some_and(|paths| paths.covers(path))),
+            Content::Opaque => {
+                let is_new =
+                    |pattern: &str| !self.requests.get(&asked.method).is_some_and(|paths| paths.covers(pattern));
+                usize::from(is_new(path)) + asked.other_readings.iter().filter(|other| is_new(&fold(other))).count()
+            }
             Content::Upkeep => usize::from(known.is_none()),
             Content::Calls { rules, .. } => {
                 let new = rules.iter().filter(|rule| !known.is_some_and(|calls| calls.contains(rule)));
@@ -257,7 +261,9 @@ impl Use {
 
     fn note(&mut self, asked: &Asked, path: &str) {
         if matches!(asked.content, Content::Opaque) {
-            return self.requests.entry(asked.method.clone()).or_default().insert(path);
+            let paths = self.requests.entry(asked.method.clone()).or_default();
+            asked.other_readings.iter().for_each(|other| paths.insert(&fold(other)));
+            return paths.insert(path);
         }
         let (methods, calls) = self.calls.entry(path.into()).or_default();
         methods.insert(asked.method.clone());

@@ -39,8 +39,10 @@ pub(crate) struct Who {
 #[derive(Clone, Debug)]
 pub(crate) struct Asked {
     pub(crate) method: String,
-    /// Canonical.
+    /// The path as it is sent.
     pub(crate) path: String,
+    /// The other ways in which a server may read it, which rules must allow too.
+    pub(crate) other_readings: Vec<String>,
     pub(crate) content: Content,
 }
 
@@ -91,13 +93,18 @@ impl Need {
         (body, inspection): (&[u8], Option<&Inspection>),
         limits: &Limits,
     ) -> Result<Self, TargetError> {
-        let path = request.target.canonical()?.as_str().to_owned();
+        let resolved = request.target.without_dot_segments()?;
+        let readings = resolved.as_ref().unwrap_or(&request.target).readings()?;
+        let path = readings.raw().to_owned();
+        let other_readings: Vec<_> = readings.to_allow().skip(1).map(str::to_owned).collect();
         let declared = inspection.map(|inspection| match inspection {
             _ if inspection.is_mcp() => Protocol::Mcp,
             _ if inspection.is_graphql() => Protocol::GraphQl,
             _ => Protocol::JsonRpc,
         });
-        let is_whole = !request.websocket && (request.framing.is_empty() || !body.is_empty());
+        // Rules on bodies belong to an endpoint with one `path`, which could not cover several readings.
+        let is_whole =
+            other_readings.is_empty() && !request.websocket && (request.framing.is_empty() || !body.is_empty());
         // Any `?query=` may happen to parse as GraphQL, and its value must not end up in a rule.
         let may_be_graphql = !body.is_empty() || declared == Some(Protocol::GraphQl) || path.contains("graphql");
         let graphql = || may_be_graphql.then(|| operations(request, body, limits))?;
@@ -110,7 +117,7 @@ impl Need {
             None if is_whole && Call::bodiless(request, body).is_ok() => Content::Upkeep,
             None => Content::Opaque,
         };
-        self.request = Some(Asked { method: request.method.as_str().into(), path, content });
+        self.request = Some(Asked { method: request.method.as_str().into(), path, other_readings, content });
         Ok(self)
     }
 }
@@ -179,7 +186,7 @@ impl Protocol {
 /// Such as `POST api.test:443/mcp, to call the tool search`.
 impl fmt::Display for Need {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(Asked { method, path, content }) = &self.request else {
+        let Some(Asked { method, path, content, .. }) = &self.request else {
             return write!(f, "a connection to {} that shows no HTTP request", self.to);
         };
         write!(f, "{} {}{}", clipped(method, 32), self.to, clipped(path, 200))?;

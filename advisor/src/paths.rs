@@ -11,7 +11,7 @@ const PATTERN_BYTES: usize = 200;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Paths(Vec<String>);
 
-/// The pattern for a canonical path, with `*` for each segment that looks like an id, a version or a secret.
+/// The pattern for one reading of a path, with `*` for each segment that looks like an id, a version or a secret.
 pub(crate) fn fold(path: &str) -> String {
     let segments: Vec<_> = path.split('/').skip(1).take(SEGMENTS + 3).collect();
     let mut pattern = String::new();

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use weir_l7::http::{Fields, Request};
-use weir_l7::{Authority, Target};
+use weir_l7::{Authority, Readings, Target};
 use weir_policy::{AuthStyle, Binding, SigningRules};
 
 use crate::fault::Fault;
@@ -21,8 +21,8 @@ pub struct Loan {
     credentials: Arc<Credentials>,
     pub(crate) tokens: Tokens,
     to: Authority,
-    /// The canonical path, where a binding judges it.
-    path: Option<String>,
+    /// The readings of the path, where a binding judges it.
+    path: Option<Readings<'static>>,
     /// Whether nobody on the way could read a secret.
     protected: bool,
     /// All that the origin might send back. Of two that match, the earlier is the one that was used.
@@ -57,7 +57,11 @@ impl Loan {
                 echoes.extend(grant.orders.iter().filter_map(|(_, order)| Some(grant.echo(tokens.latest(order)?))));
             }
         }
-        let path = judges_path.then(|| target.canonical().ok()).flatten().map(|path| path.as_str().to_owned());
+        let read_path = || {
+            let resolved = target.without_dot_segments().ok()?;
+            resolved.as_ref().unwrap_or(target).readings().ok().map(Readings::into_owned)
+        };
+        let path = if judges_path { read_path() } else { None };
         let (credentials, tokens, echoes) = (Arc::clone(credentials), tokens.clone(), Mutex::new(echoes));
         Self { credentials, tokens, to: to.clone(), path, protected, echoes }
     }
@@ -77,8 +81,10 @@ impl Loan {
         if signed {
             sigv4::unsign(&mut request.fields);
         }
-        if let Some(path) = &self.path {
-            request.target = request.target.with_path(path);
+        if self.path.is_some()
+            && let Ok(Some(resolved)) = request.target.without_dot_segments()
+        {
+            request.target = resolved;
         }
         let grants = self.grants();
         grants.iter().for_each(|(grant, _)| request.fields.remove(grant.header().0));

@@ -17,6 +17,11 @@ pub(crate) fn target(input: &[u8]) {
     };
     assert!(!target.as_str().bytes().any(|byte| byte <= b' ' || byte == 0x7f), "it would not stay one word");
     within(memory, || target.query_pairs().count());
+    if let Ok(readings) = within(memory + (1 << 20), || target.readings()) {
+        // Whatever takes the canonical path alone relies on the rules having judged it.
+        let canonical = target.canonical().unwrap();
+        assert!(readings.to_allow().any(|path| path == canonical.as_str()), "{canonical:?}");
+    }
     if let Ok(judged) = within(memory, || target.canonical()) {
         let path = judged.as_str();
         assert!(!path.contains("//") && !path.split('/').any(|segment| matches!(segment, "." | "..")), "{path}");

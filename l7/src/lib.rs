@@ -15,4 +15,4 @@ pub mod websocket;
 
 pub use content::ContentError;
 pub use host::{Authority, Host, HostError, default_port};
-pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};
+pub use target::{CanonicalPath, Readings, Target, TargetError, Url, UrlError};

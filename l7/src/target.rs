@@ -1,4 +1,6 @@
-//! Request targets, and the canonical path that rules judge.
+//! Request targets, their canonical path, and the readings of it that rules judge.
+
+mod readings;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,6 +8,7 @@ use std::fmt;
 use bytes::Bytes;
 use weir_limits::{Exceeded, Limits};
 
+pub use self::readings::Readings;
 use crate::host::{Authority, HostError};
 
 /// A request target in origin form, or `*`: printable ASCII, exactly as the client sent it.
@@ -30,6 +33,12 @@ pub enum TargetError {
     /// The path is over its limit.
     #[error("the request path is too long: {0}")]
     TooLong(Exceeded),
+    /// The readings of the path are over their limit.
+    #[error("servers could read the request path in more ways than the limit http.path_readings_bytes admits")]
+    TooManyReadings,
+    /// The readings of the path select different endpoints.
+    #[error("servers could read the request path in several ways, which belong to different endpoints of the policy")]
+    AmbiguousEndpoint,
     /// A `%` without two hex digits.
     #[error("the request path holds a `%` that two hex digits do not follow")]
     Escape,
@@ -53,7 +62,7 @@ pub enum TargetError {
 }
 
 impl Target {
-    /// Refuses what is never acceptable. What only matters to a path rule is left to [`Target::canonical`].
+    /// Refuses what is never acceptable. What only matters to a path rule is left to [`Target::readings`].
     pub fn parse(raw: Bytes, limits: &Limits) -> Result<Self, TargetError> {
         if !raw.iter().fold(true, |printable, byte| printable & byte.is_ascii_graphic()) {
             return Err(TargetError::Character);
@@ -145,7 +154,7 @@ impl fmt::Debug for Target {
     }
 }
 
-/// A path in the one spelling that rules are matched against.
+/// The most reduced reading of a path, for those who can take only one, such as a middleware service.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CanonicalPath<'a>(Cow<'a, str>);
 
@@ -153,11 +162,6 @@ impl CanonicalPath<'_> {
     /// The path.
     pub fn as_str(&self) -> &str {
         &self.0
-    }
-
-    /// Does it differ from what the client sent?
-    pub fn is_changed(&self) -> bool {
-        matches!(self.0, Cow::Owned(_))
     }
 }
 
@@ -337,7 +341,6 @@ mod tests {
             let target = parse(text).unwrap();
             let canonical = target.canonical();
             assert_eq!(canonical.as_ref().map(CanonicalPath::as_str).map_err(|error| *error), expected, "{text}");
-            assert_eq!(canonical.is_ok_and(|path| path.is_changed()), expected.is_ok_and(|path| path != text));
         }
     }
 

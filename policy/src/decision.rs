@@ -14,10 +14,17 @@ pub struct Decision {
     pub verdict: Verdict,
     /// The rule that decided, or the endpoint if no rule did.
     pub source: Source,
-    /// The target to send instead: the canonical one, when a path rule judged it and it differs from the client's.
+    /// The target to send instead, where a path rule judged it and it had `.` or `..` segments to resolve.
     pub rewritten: Option<Target>,
     /// If set, only the head has passed: nothing may be sent until [`Grant::body`](crate::Grant::body) allows it too.
     pub inspection: Option<Inspection>,
+}
+
+impl Decision {
+    /// A decision that changes nothing in the request, and leaves nothing to judge.
+    pub(crate) fn new(verdict: Verdict, source: Source) -> Self {
+        Self { verdict, source, rewritten: None, inspection: None }
+    }
 }
 
 /// Whether a request goes on.
@@ -47,9 +54,16 @@ pub struct Source {
     pub entry: Arc<str>,
     /// The line of the rule or the endpoint. The flag has none.
     pub line: Option<u32>,
+    /// Whether the endpoint has an `access` preset, and so cannot be given `rules` as well.
+    pub has_preset: bool,
 }
 
 impl Source {
+    /// A source that is no line of a file, such as a flag.
+    pub fn named(name: &str) -> Self {
+        Self { entry: name.into(), line: None, has_preset: false }
+    }
+
     /// Whether this is `--allow`, and no entry of the file.
     pub fn is_allow_flag(&self) -> bool {
         *self.entry == *crate::allow::FLAG
@@ -57,7 +71,7 @@ impl Source {
 
     /// Another line of the same entry.
     pub(crate) fn at(&self, line: u32) -> Self {
-        Self { entry: self.entry.clone(), line: Some(line) }
+        Self { line: Some(line), ..self.clone() }
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use weir_l7::Readings;
 use weir_l7::graphql::Operation;
 
 use crate::decision::Source;
@@ -143,6 +144,16 @@ impl Endpoint {
 
     pub(crate) fn may_deny(&self, path: &str) -> bool {
         self.scope.as_ref().is_none_or(|scope| scope.selector.matches(path) || scope.wide.matches(path))
+    }
+
+    /// Whether its allow rules count under every reading of a path.
+    pub(crate) fn may_allow_all(&self, readings: &Readings<'_>) -> bool {
+        readings.to_allow().all(|path| self.may_allow(path))
+    }
+
+    /// Whether its deny rules count under any reading of a path.
+    pub(crate) fn may_deny_any(&self, readings: &Readings<'_>) -> bool {
+        readings.all().any(|path| self.may_deny(path))
     }
 
     /// Can a deny rule match something that comes after a request's head?

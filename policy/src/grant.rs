@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use weir_l7::{Target, TargetError};
+use weir_l7::{Readings, Target, TargetError};
 
 use crate::allow::HOST_PORT_FLAG;
 use crate::bundle::{Bundle, precedence};
@@ -39,7 +39,7 @@ pub struct Grant {
 
 impl Grant {
     pub(crate) fn for_host_port() -> Self {
-        let source = Source { entry: HOST_PORT_FLAG.into(), line: None };
+        let source = Source::named(HOST_PORT_FLAG);
         let (allowed_ips, bundles, bystanders) = Default::default();
         let flag = Some(source.clone());
         Self { source, transport: Transport::Tunnel, allowed_ips, named_exactly: true, bundles, flag, bystanders }
@@ -75,44 +75,60 @@ impl Grant {
         !self.bundles.is_empty()
     }
 
-    /// Judges a request by its head. This allocates only to rewrite a path, to decode a query that a rule reads, or
-    /// to plan an inspection.
+    /// Judges a request by its head, under every reading of its path. This allocates only for a path that has
+    /// several, to decode a query that a rule reads, or to plan an inspection.
     pub fn request(&self, method: &str, target: &Target, websocket_upgrade: bool) -> Decision {
-        let decided = |(verdict, source)| Decision { verdict, source, rewritten: None, inspection: None };
         if self.transport != Transport::Inspect {
-            return decided((Verdict::Allow, self.source.clone()));
+            return Decision::new(Verdict::Allow, self.source.clone());
         }
-        let malformed = |error| decided((Verdict::Deny(Reason::Target(error)), self.source.clone()));
+        self.inspect_head(method, target, websocket_upgrade)
+            .unwrap_or_else(|error| Decision::new(Verdict::Deny(Reason::Target(error)), self.source.clone()))
+    }
+
+    fn inspect_head(&self, method: &str, target: &Target, websocket_upgrade: bool) -> Result<Decision, TargetError> {
         let everyone = || self.bundles.iter().chain(&*self.bystanders);
-        if everyone().any(|bundle| bundle.judges_query)
-            && let Some(error) = target.query_pairs().find_map(Result::err)
-        {
-            return malformed(error);
+        if everyone().any(|bundle| bundle.judges_query) {
+            target.query_pairs().try_for_each(|pair| pair.map(drop))?;
         }
-        let canonical = match everyone().any(|bundle| bundle.judges_path).then(|| target.canonical()).transpose() {
-            Ok(canonical) => canonical,
-            Err(error) => return malformed(error),
-        };
-        let path = canonical.as_ref().map_or_else(|| target.path(), |canonical| canonical.as_str());
-        let request = Request { method, path, target };
-        let selected = self.select(path);
+        let judges_path = self.judges_path();
+        let resolved = if judges_path { target.without_dot_segments()? } else { None };
+        let target = resolved.as_ref().unwrap_or(target);
+        let readings = self.readings(target)?;
 
-        // An origin may read `%2F` as a slash, so what forbids is given that reading too.
-        let mut decoded = None;
-        if canonical.is_some() && path.contains("%2F") {
-            if self.flag.is_none() && !selected.is_some_and(|endpoint| endpoint.handling.allow_encoded_slash) {
-                let source = selected.map_or(&self.source, |endpoint| &endpoint.source);
-                return decided((Verdict::Deny(Reason::Target(TargetError::EncodedSlash)), source.clone()));
+        let selected = self.select(readings.raw());
+        if self.flag.is_none() {
+            let source = selected.map_or(&self.source, |endpoint| &endpoint.source);
+            let refuse = |error| Ok(Decision::new(Verdict::Deny(Reason::Target(error)), source.clone()));
+            let accepts_slash = selected.is_some_and(|endpoint| endpoint.handling.allow_encoded_slash);
+            if judges_path && !accepts_slash && readings.raw().contains("%2F") {
+                return refuse(TargetError::EncodedSlash);
             }
-            decoded = Some(decode_slashes(path));
+            if !self.selects_alike(&readings, selected) {
+                return refuse(TargetError::AmbiguousEndpoint);
+            }
         }
-        let readings = [Some(request), decoded.as_deref().map(|path| Request { path, ..request })];
 
-        let (verdict, source) = self.judge(request, readings, selected.map(Arc::as_ref), websocket_upgrade);
-        let goes_on = !matches!(verdict, Verdict::Deny(_));
-        let inspection = goes_on.then(|| self.plan((path, decoded.as_deref()), selected, (verdict, &source))).flatten();
-        let rewrite = goes_on && canonical.as_ref().is_some_and(|path| path.is_changed());
-        Decision { verdict, source, rewritten: rewrite.then(|| target.with_path(path)), inspection }
+        let request = Request { method, path: readings.raw(), target };
+        let (verdict, source) = self.judge(request, &readings, selected.map(Arc::as_ref), websocket_upgrade);
+        if matches!(verdict, Verdict::Deny(_)) {
+            return Ok(Decision::new(verdict, source));
+        }
+        let inspection = self.plan(readings, selected, verdict, &source)?;
+        Ok(Decision { verdict, source, rewritten: resolved, inspection })
+    }
+
+    fn judges_path(&self) -> bool {
+        self.bundles.iter().chain(&*self.bystanders).any(|bundle| bundle.judges_path)
+    }
+
+    /// The readings of a path that rules judge. Any other path is not read at all, so it may be anything.
+    pub(crate) fn readings<'a>(&self, target: &'a Target) -> Result<Readings<'a>, TargetError> {
+        if self.judges_path() { target.readings() } else { Ok(Readings::only(target.path())) }
+    }
+
+    /// Whether every reading is handled by `selected`, which handles the raw one.
+    pub(crate) fn selects_alike(&self, readings: &Readings<'_>, selected: Option<&Arc<Endpoint>>) -> bool {
+        readings.to_allow().skip(1).all(|path| self.select(path).map(Arc::as_ptr) == selected.map(Arc::as_ptr))
     }
 
     pub(crate) fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {
@@ -122,18 +138,17 @@ impl Grant {
     fn judge(
         &self,
         request: Request<'_>,
-        readings: [Option<Request<'_>>; 2],
+        readings: &Readings<'_>,
         selected: Option<&Endpoint>,
         websocket_upgrade: bool,
     ) -> (Verdict, Source) {
-        let readings = || readings.into_iter().flatten();
         if let Some(endpoint) = selected {
             let refuse = |reason| (Verdict::Deny(reason), endpoint.source.clone());
             if endpoint.is_websocket() && !websocket_upgrade && self.flag.is_none() {
                 return refuse(Reason::UpgradeRequired);
             }
         }
-        let denied = |bundles| readings().find_map(|reading| find(bundles, reading, Effect::Deny));
+        let denied = |bundles| readings.all().find_map(|path| find(bundles, Request { path, ..request }, Effect::Deny));
         // A lone endpoint treats a path outside its own as any other miss.
         let inspected = || self.bundles.iter().flat_map(|bundle| &bundle.endpoints).filter(|e| e.is_inspected());
         let lone = || self.bundles.iter().map(|bundle| bundle.inspected).sum::<usize>() == 1;
@@ -146,7 +161,12 @@ impl Grant {
         if let Some(endpoint) = selected.filter(|endpoint| endpoint.reads_bodies() && self.flag.is_none()) {
             return (Verdict::Allow, endpoint.source.clone());
         }
-        if let Some((_, source)) = selected.and_then(|_| find(&self.bundles, request, Effect::Allow)) {
+        let mut allows =
+            readings.to_allow().map(|path| find(&self.bundles, Request { path, ..request }, Effect::Allow));
+        if selected.is_some()
+            && let Some(Some((_, source))) = allows.next()
+            && allows.all(|rule| rule.is_some())
+        {
             return (Verdict::Allow, source);
         }
         if let Some(flag) = &self.flag {
@@ -169,12 +189,5 @@ pub(crate) fn violation(endpoint: &Endpoint, reason: Reason) -> Verdict {
 fn find<'a>(bundles: &'a [Arc<Bundle>], request: Request<'_>, effect: Effect) -> Option<(&'a Endpoint, Source)> {
     let found = bundles.iter().filter_map(|bundle| bundle.find(request, effect));
     let (endpoint, line) = found.min_by_key(|&(endpoint, line)| (&endpoint.source, line))?;
-    Some((endpoint, Source { entry: endpoint.source.entry.clone(), line: Some(line) }))
-}
-
-pub(crate) fn decode_slashes(path: &str) -> String {
-    let mut decoded = path.replace("%2F", "/");
-    let mut previous = ' ';
-    decoded.retain(|c| std::mem::replace(&mut previous, c) != '/' || c != '/');
-    decoded
+    Some((endpoint, endpoint.source.at(line)))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::{self, Awaited, Messages};
 use weir_l7::mcp::{self, Call, TOOLS_LIST};
-use weir_l7::{ContentError, graphql};
+use weir_l7::{ContentError, Readings, TargetError, graphql};
 use weir_limits::{Limit, Limits, policy};
 
 use crate::bundle::precedence;
@@ -18,8 +18,7 @@ use crate::rule::Asked;
 #[derive(Clone, Debug)]
 pub struct Inspection {
     handler: Arc<Endpoint>,
-    /// Canonical, if any rule looks at it.
-    path: Box<str>,
+    path: Readings<'static>,
 }
 
 /// The answer for one body.
@@ -82,27 +81,45 @@ impl Inspection {
 }
 
 impl Grant {
-    /// Plans the inspection of a request whose head has been let through. `paths` are its two readings.
+    /// Plans the inspection of a request whose head has been let through, if its body is to be judged.
     pub(crate) fn plan(
         &self,
-        paths: (&str, Option<&str>),
+        path: Readings<'_>,
         selected: Option<&Arc<Endpoint>>,
-        (verdict, source): (Verdict, &Source),
-    ) -> Option<Inspection> {
-        let (path, decoded) = paths;
+        verdict: Verdict,
+        source: &Source,
+    ) -> Result<Option<Inspection>, TargetError> {
         let handler = match (&self.flag, selected) {
-            (None, _) => selected.filter(|endpoint| endpoint.reads_bodies())?,
+            (None, _) => selected.filter(|endpoint| endpoint.reads_bodies()),
             // The file allows it by itself.
-            (Some(flag), Some(own)) if !own.reads_bodies() && verdict == Verdict::Allow && source != flag => {
-                return None;
+            (Some(flag), Some(own))
+                if !own.reads_bodies()
+                    && verdict == Verdict::Allow
+                    && source != flag
+                    && self.selects_alike(&path, selected) =>
+            {
+                None
             }
             // Beside `--allow`, a body is read only where something could forbid it.
-            (Some(_), _) => (self.bundles.iter().chain(&*self.bystanders))
-                .flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]))
-                .filter(|guard| guard.reads_bodies() && decoded.into_iter().chain([path]).any(|p| guard.may_deny(p)))
-                .min_by_key(|guard| precedence(guard))?,
+            (Some(_), _) => {
+                let mut guards = path.all().filter_map(|reading| self.body_guard(reading));
+                let first = guards.next();
+                // A body is read as one protocol, which must suit wherever the request may land.
+                if first.is_some_and(|first| guards.any(|other| other.handling != first.handling)) {
+                    return Err(TargetError::AmbiguousEndpoint);
+                }
+                first
+            }
         };
-        Some(Inspection { handler: Arc::clone(handler), path: path.into() })
+        Ok(handler.map(|handler| Inspection { handler: Arc::clone(handler), path: path.into_owned() }))
+    }
+
+    /// The most specific endpoint, of any program's, that could forbid a body sent to `path`.
+    fn body_guard(&self, path: &str) -> Option<&Arc<Endpoint>> {
+        (self.bundles.iter().chain(&*self.bystanders))
+            .flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]))
+            .filter(|guard| guard.reads_bodies() && guard.may_deny(path))
+            .min_by_key(|guard| precedence(guard))
     }
 
     /// Judges a whole body under the head that goes with it. Nothing is kept, so a changed body can be judged again.

@@ -94,7 +94,11 @@ pub(crate) const ENDPOINT: &[Key] = &[
     key("allow_uninspected_credentials", Flag, "Accepts a tunnel to a host that a secret is bound to"),
     key("proposed", Flag, "Marks an approved proposal, whose host may have no internal address"),
     key("path", Text, "The part of the host that this endpoint is for"),
-    key("enforcement", Word(&["enforce", "audit"]), "`audit`, the default, logs a violation and lets it through"),
+    key(
+        "enforcement",
+        Word(&["enforce", "audit"]),
+        "`enforce`, the default, refuses a violation. `audit` logs it and lets it through",
+    ),
     key("access", Word(&["read-only", "read-write", "full"]), "A preset, in place of `rules`"),
     key("rules", List(&Map(ALLOW)), "What is allowed"),
     key("deny_rules", List(&Map(RULE)), "What is forbidden, whatever allows it"),

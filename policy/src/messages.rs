@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use weir_l7::Readings;
 use weir_l7::graphql::{Operation, Query};
 use weir_l7::mcp::{Call, TOOLS_CALL, TOOLS_LIST};
 
 use crate::bundle::Bundle;
 use crate::decision::{Reason, Source, Verdict};
 use crate::endpoint::{Endpoint, Protocol};
-use crate::grant::{Grant, decode_slashes, violation};
+use crate::grant::{Grant, violation};
 use crate::rule::{Asked, CallRule, Effect};
 
 /// How MCP clients open, before 2026-07-28 and since. No tool could be called without them.
@@ -19,10 +20,10 @@ const UPKEEP: [&str; 2] = ["ping", "notifications/cancelled"];
 const UNDECLARED: [&str; 2] = ["2024-11-05", "2025-03-26"];
 
 impl Grant {
-    /// Judges a GraphQL operation that was sent to the canonical `path`, which `handler` handles.
+    /// Judges a GraphQL operation that was sent to `path`, which `handler` handles.
     ///
     /// Every endpoint of the handler's protocol that covers the path and has a say on operations must allow it.
-    pub(crate) fn operation(&self, handler: &Endpoint, path: &str, query: &Query) -> (Verdict, Source) {
+    pub(crate) fn operation(&self, handler: &Endpoint, path: &Readings<'_>, query: &Query) -> (Verdict, Source) {
         let judges = || self.peers(handler, path).filter(|endpoint| endpoint.judges_operations());
         let allow = |endpoint: &Endpoint| {
             let refusal = |reason| (reason, endpoint.source.clone());
@@ -44,7 +45,7 @@ impl Grant {
     }
 
     /// Judges a JSON-RPC or MCP message likewise. Here one endpoint that allows it is enough.
-    pub(crate) fn call(&self, handler: &Endpoint, path: &str, asked: Asked<'_>) -> (Verdict, Source) {
+    pub(crate) fn call(&self, handler: &Endpoint, path: &Readings<'_>, asked: Asked<'_>) -> (Verdict, Source) {
         let peers = || self.peers(handler, path);
         let allowed = peers().filter(|peer| peer.speaks(asked)).find_map(|peer| peer.allows(asked)).ok_or_else(|| {
             let reason = match asked.method() {
@@ -61,9 +62,9 @@ impl Grant {
     }
 
     /// The caller's endpoints whose allow rules count at `path`, and that read it as `handler` does.
-    fn peers<'a>(&'a self, handler: &'a Endpoint, path: &'a str) -> impl Iterator<Item = &'a Endpoint> {
+    fn peers<'a>(&'a self, handler: &'a Endpoint, path: &'a Readings<'_>) -> impl Iterator<Item = &'a Endpoint> {
         inspected(&self.bundles)
-            .filter(move |peer| peer.handling.protocol == handler.handling.protocol && peer.may_allow(path))
+            .filter(move |peer| peer.handling.protocol == handler.handling.protocol && peer.may_allow_all(path))
     }
 
     /// The caller's deny rules come first, then its allow rules, then `--allow` under everyone's deny rules.
@@ -71,13 +72,11 @@ impl Grant {
     fn weigh(
         &self,
         handler: &Endpoint,
-        path: &str,
+        path: &Readings<'_>,
         allowed: Result<Source, (Reason, Source)>,
         denies: impl Fn(&Endpoint) -> Option<u32>,
     ) -> (Verdict, Source) {
-        let decoded = path.contains("%2F").then(|| decode_slashes(path));
-        let covers =
-            |endpoint: &&Endpoint| endpoint.may_deny(path) || decoded.iter().any(|path| endpoint.may_deny(path));
+        let covers = |endpoint: &&Endpoint| endpoint.may_deny_any(path);
         let denied =
             |bundles| inspected(bundles).filter(covers).find_map(|endpoint| Some((endpoint, denies(endpoint)?)));
         if let Some((endpoint, line)) = denied(&self.bundles) {

@@ -159,7 +159,7 @@ impl Policy {
             .partition(|bundle| self.binaries[bundle.first().binaries].admit(caller));
         let flags = || self.allows.iter().chain(opened).filter(|allow| allow.host.matches(&to.host));
         let open_flags = || flags().filter(|allow| allow.ports.contains(&to.port));
-        let flag = open_flags().next().map(|_| Source { entry: flag_name.into(), line: None });
+        let flag = open_flags().next().map(|_| Source::named(flag_name));
         let first = first_endpoint(&bundles);
 
         let Some(source) = first.map(|endpoint| &endpoint.source).or(flag.as_ref()).cloned() else {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use weir_l7::{Authority, Host};
+use weir_l7::{Authority, Host, Readings};
 use weir_limits::Settings;
 
 use crate::diagnostic::{Diagnostic, Report};
@@ -169,9 +169,9 @@ impl Binding {
         self.path.is_some()
     }
 
-    /// Whether it covers a canonical path.
-    pub fn covers(&self, path: &str) -> bool {
-        self.path.as_ref().is_none_or(|(_, selector)| selector.matches(path))
+    /// Whether it covers a path, however the server reads it.
+    pub fn covers(&self, path: &Readings<'_>) -> bool {
+        self.path.as_ref().is_none_or(|(_, selector)| path.all().all(|reading| selector.matches(reading)))
     }
 
     /// Of two that match a request, the one with the greater rank is the more specific.

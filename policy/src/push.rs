@@ -9,7 +9,7 @@ use weir_limits::Limits;
 
 use crate::decision::{Reason, Source, Verdict};
 use crate::endpoint::Endpoint;
-use crate::grant::{Grant, decode_slashes, violation};
+use crate::grant::{Grant, violation};
 use crate::rule::Matcher;
 
 const SERVICE: &str = "git-receive-pack";
@@ -35,16 +35,21 @@ impl Grant {
         let guards = guards.flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
         let mut guards = guards.filter(|endpoint| endpoint.git_push.is_some()).peekable();
         guards.peek()?;
-        // A path without a canonical form has been refused by now.
-        let canonical = target.canonical().ok()?;
-        let decoded = decode_slashes(canonical.as_str());
-        let service = decoded.trim_end_matches('/').rsplit('/').next()?;
-        service.get(..SERVICE.len()).filter(|start| start.eq_ignore_ascii_case(SERVICE))?;
-        let covers = |endpoint: &&Arc<Endpoint>| endpoint.may_deny(canonical.as_str()) || endpoint.may_deny(&decoded);
+        // A path that cannot be read has been refused by now. Were it not, it would count as a push everywhere.
+        let readings = target.readings().ok();
+        if readings.as_ref().is_some_and(|readings| !readings.all().any(names_the_service)) {
+            return None;
+        }
+        let covers = |endpoint: &&Arc<Endpoint>| readings.as_ref().is_none_or(|path| endpoint.may_deny_any(path));
         let mut covering: Vec<_> = guards.filter(covers).cloned().collect();
         covering.sort_by_key(|endpoint| !endpoint.handling.enforce);
         (!covering.is_empty()).then_some(PushRules(covering))
     }
+}
+
+fn names_the_service(path: &str) -> bool {
+    let last_segment = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    last_segment.get(..SERVICE.len()).is_some_and(|start| start.eq_ignore_ascii_case(SERVICE))
 }
 
 impl PushRules {

@@ -62,7 +62,7 @@ pub(crate) struct RequestRule {
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub(crate) method: &'a str,
-    /// Canonical, if any rule looks at it.
+    /// One reading of the path.
     pub(crate) path: &'a str,
     /// For its query, which decodes if any rule looks at it.
     pub(crate) target: &'a Target,

@@ -35,7 +35,7 @@ pub struct SigningRules<'a> {
 impl Grant {
     /// Permission for a name that the supervisor serves itself, where no rule of the policy applies.
     pub fn local(name: &str) -> Self {
-        let source = Source { entry: name.into(), line: None };
+        let source = Source::named(name);
         Self {
             source: source.clone(),
             transport: Transport::Inspect,

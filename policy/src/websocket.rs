@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use weir_l7::websocket::Text;
-use weir_l7::{Target, graphql};
+use weir_l7::{Readings, Target, graphql};
 use weir_limits::Limits;
 
-use crate::decision::{Reason, Source, Verdict};
+use crate::decision::{Decision, Reason, Source, Verdict};
 use crate::endpoint::{Endpoint, Protocol};
-use crate::grant::{Grant, decode_slashes, violation};
+use crate::grant::{Grant, violation};
 use crate::rule::WEBSOCKET_TEXT;
 
 /// The rules for one session. Path and query are the upgrade's, so most of a verdict is known before any message.
@@ -17,35 +17,35 @@ pub struct MessageRules {
     /// For the method `WEBSOCKET_TEXT`.
     verdict: Verdict,
     source: Source,
-    /// Where operation rules apply: the grant, and the canonical path.
-    operations: Option<(Grant, Box<str>)>,
+    /// Where operation rules apply: the grant, and the readings of the path.
+    operations: Option<(Grant, Readings<'static>)>,
 }
 
 impl Grant {
     /// The rules on messages after an allowed upgrade to `target`, or `None` if no rule looks at them.
     pub fn message_rules(&self, target: &Target) -> Option<MessageRules> {
-        let canonical = target.canonical();
-        let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
-        let handler = self.socket_handler(path)?;
-        let decision = self.request(WEBSOCKET_TEXT, target, true);
+        let Decision { verdict, source, .. } = self.request(WEBSOCKET_TEXT, target, true);
+        let Ok(path) = self.readings(target) else {
+            return Some(MessageRules { verdict, source, operations: None });
+        };
+        let handler = self.socket_handler(&path)?;
         // Beside `--allow` only what an endpoint forbids matters.
         let reads_operations = (handler.handling.websocket_operations && self.flag.is_none())
-            || self.socket_guards(path).any(|guard| !guard.deny.operations.is_empty());
-        let operations = reads_operations.then(|| (self.clone(), path.into()));
-        Some(MessageRules { verdict: decision.verdict, source: decision.source, operations })
+            || self.socket_guards(&path).any(|guard| !guard.deny.operations.is_empty());
+        let operations = reads_operations.then(|| (self.clone(), path.into_owned()));
+        Some(MessageRules { verdict, source, operations })
     }
 
-    fn socket_handler<'a>(&'a self, path: &'a str) -> Option<&'a Endpoint> {
-        let selected = self.select(path).map(Arc::as_ref).filter(|endpoint| endpoint.is_websocket());
+    fn socket_handler<'a>(&'a self, path: &'a Readings<'_>) -> Option<&'a Endpoint> {
+        let selected = self.select(path.raw()).map(Arc::as_ref).filter(|endpoint| endpoint.is_websocket());
         selected.or_else(|| self.socket_guards(path).next().filter(|_| self.flag.is_some()))
     }
 
     /// The endpoints that may forbid a message at `path`.
-    fn socket_guards<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a Endpoint> {
-        let decoded = decode_slashes(path);
+    fn socket_guards<'a>(&'a self, path: &'a Readings<'_>) -> impl Iterator<Item = &'a Endpoint> {
         let bundles = self.bundles.iter().chain(&*self.bystanders);
         let guards = bundles.flat_map(|bundle| bundle.guards.iter().map(|&at| &*bundle.endpoints[at]));
-        guards.filter(move |guard| guard.is_websocket() && (guard.may_deny(path) || guard.may_deny(&decoded)))
+        guards.filter(move |guard| guard.is_websocket() && guard.may_deny_any(path))
     }
 }
 
@@ -86,7 +86,7 @@ impl MessageRules {
         Some((violation(handler, Reason::BinaryMessage), handler.source.clone()))
     }
 
-    fn operation_judge(&self) -> Option<(&Grant, &str, &Endpoint)> {
+    fn operation_judge(&self) -> Option<(&Grant, &Readings<'_>, &Endpoint)> {
         let (grant, path) = self.operations.as_ref()?;
         Some((grant, path, grant.socket_handler(path)?))
     }

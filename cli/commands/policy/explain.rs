@@ -205,7 +205,7 @@ impl Explain {
             line("reason:", &reason.to_string());
         }
         match (&answer.source, &self.policy) {
-            (Some(Source { entry, line: Some(number) }), Some(file)) => {
+            (Some(Source { entry, line: Some(number), .. }), Some(file)) => {
                 line("rule:", &format!("{}:{number}, in `{}`", file.display(), entry.escape_debug()));
             }
             (Some(Source { entry, .. }), _) => line("rule:", entry),

@@ -5,6 +5,13 @@ use super::{KIB, MIB};
 rows! {
     after super::reload::END;
 
+    PATH_READINGS_BYTES = "http.path_readings_bytes" {
+        "The other ways in which servers could read a path that rules judge, together. Each counts as at least 128 bytes",
+        owner: "l7", Size, Message,
+        range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
+        terminal: "The request is refused",
+        test: "the_readings_of_a_path_are_bounded",
+    }
     PATH_BYTES = "http.path_bytes" {
         "The path of a request, without its query",
         owner: "l7", Size, Message,

@@ -76,7 +76,8 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
     let persisted = fields.choice("persisted_queries", &[("deny", false), ("allow_registered", true)]);
     let handling = Handling {
         protocol,
-        enforce: enforce.unwrap_or(false),
+        // SQL is not parsed, so its rules can only be audited.
+        enforce: enforce.unwrap_or(protocol != Some(Protocol::Sql)),
         allow_encoded_slash: fields.flag("allow_encoded_slash").unwrap_or(false),
         body_bytes: body_bytes(&fields, mcp.as_ref(), protocol, settings),
         strict_tool_names: context.strict_tool_names,
@@ -85,7 +86,7 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
     };
     let claims = ["tls", "allowed_ips", "credential_binding"].into_iter().any(|name| fields.filled(name).is_some());
     let endpoint = Endpoint {
-        source: Source { entry: entry.clone(), line: Some(node.line()) },
+        source: Source { entry: entry.clone(), line: Some(node.line()), has_preset: fields.filled("access").is_some() },
         span: node.span(),
         binaries,
         scope: fields.text("path").and_then(pattern::scope),
@@ -323,10 +324,6 @@ fn warn_about_effect(endpoint: &Endpoint, node: Node<'_>, fields: &Fields<'_>) {
         _ if endpoint.handling.protocol == Some(Protocol::Sql) => {
             node.warn(("SQL is not parsed, and traffic that is not HTTP is refused here", "use `protocol: tcp`"));
         }
-        Some(_) if fields.filled("enforcement").is_none() => node.warn((
-            "this endpoint has no `enforcement`, so requests that break its rules are logged and let through",
-            "add `enforcement: enforce` to refuse them, or `enforcement: audit` to keep this",
-        )),
         _ => {}
     }
 }

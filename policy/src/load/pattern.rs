@@ -70,32 +70,27 @@ pub(super) fn matchers(node: Option<Node<'_>>, dialect: Dialect) -> Box<[(Box<st
 
 /// The `path` of a rule.
 pub(super) fn path(text: &str, node: Node<'_>, dialect: Dialect) -> Glob {
-    if let Some(flaw) = never_canonical(text) {
-        node.warn((
-            format!("this path never matches a request: {flaw}"),
-            "rules see the canonical path, without its query",
-        ));
+    if let Some(flaw) = never_matches(text) {
+        node.warn((format!("this path never matches a request: {flaw}"), "rules see the path without its query"));
     }
     glob(text, node, dialect)
 }
 
-fn never_canonical(text: &str) -> Option<&'static str> {
-    let escape = |rest: &str| match rest.get(..2).map(|digits| (digits, u8::from_str_radix(digits, 16))) {
-        Some((digits, Ok(byte))) => {
-            digits.contains(char::is_lowercase) || byte.is_ascii_alphanumeric() || b"-._~!$&'()*+,=:@;".contains(&byte)
-        }
+fn never_matches(text: &str) -> Option<&'static str> {
+    let is_misspelt = |rest: &str| match rest.get(..2).map(|digits| (digits, u8::from_str_radix(digits, 16))) {
+        Some((digits, Ok(_))) => digits.contains(char::is_lowercase),
         _ => !rest.chars().take(2).any(|c| SPECIAL.contains(&c)),
     };
     if !text.starts_with(['/', '*', '{', '[', '?']) {
         Some("it does not start with `/`")
     } else if text.split_once('?').is_some_and(|(_, rest)| rest.contains('=')) {
         Some("`?` stands for one character, and parameters belong under `query`")
-    } else if text.bytes().any(|byte| !byte.is_ascii_graphic() || b"#;\"<>|`".contains(&byte)) {
-        Some("it holds a character that requests percent-encode, or that is cut from them")
-    } else if text.contains("//") || text.split('/').any(|segment| matches!(segment, "." | "..")) {
-        Some("it holds an empty, `.` or `..` segment")
-    } else if text.split('%').skip(1).any(escape) {
-        Some("escapes are in upper case, and only for characters that need one")
+    } else if text.bytes().any(|byte| !byte.is_ascii_graphic() || b"#\"<>|`".contains(&byte)) {
+        Some("it holds a character that rules see percent-encoded")
+    } else if text.split('/').any(|segment| matches!(segment, "." | "..")) {
+        Some("it holds a `.` or `..` segment")
+    } else if text.split('%').skip(1).any(is_misspelt) {
+        Some("escapes have two hex digits, in upper case")
     } else {
         None
     }

@@ -37,7 +37,7 @@ network_policies:
     let reason = |to, caller| connect(to, caller).unwrap_err().reason;
     let (child, curl) = ([CURL.into(), "/usr/bin/python3.13".into()], [CURL.into()]);
 
-    assert_eq!(connect("/", Caller::Programs(&child)), Ok(Source { entry: "b".into(), line: Some(4) }));
+    assert_eq!(connect("/", Caller::Programs(&child)), Ok(Source::named("b").at(4)));
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "/"), OK);
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"), Deny(BinaryNotListed));
     assert_eq!(reason("/", Caller::Programs(&curl)), BinaryNotListed);
@@ -144,7 +144,7 @@ fn a_malformed_pattern_fails_closed() {
 }
 
 #[test]
-fn a_target_is_made_canonical_only_where_a_path_rule_judges_it() {
+fn a_target_loses_only_its_dot_segments_and_only_where_a_path_rule_judges_it() {
     let odd = "/@a%2fb//c/./%7e;x?k=%zz";
     for policy in [rest("access: read-only"), parse(&endpoint("")).unwrap()] {
         let Decision { verdict, rewritten, .. } = decide(&policy, "GET", odd);
@@ -157,13 +157,67 @@ fn a_target_is_made_canonical_only_where_a_path_rule_judges_it() {
     assert_eq!(decide(&rest(rules), "GET", "/plain?k=%7e").rewritten, None);
 
     let policy = rest(&format!("{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"));
-    assert_eq!(decide(&policy, "GET", odd).rewritten.unwrap().as_str(), "/@a%2Fb/c/~?k=%zz");
+    assert_eq!(decide(&policy, "GET", odd).rewritten.unwrap().as_str(), "/@a%2fb//c/%7e;x?k=%zz");
     assert_verdicts(&policy, &[("GET", "/s%2Fkey", Deny(DenyRule)), ("GET", "/s/%2fkey", Deny(DenyRule))]);
 }
 
 #[test]
-fn audit_mode_lets_violations_through_and_names_them() {
+fn a_path_goes_on_unchanged_if_every_reading_of_it_is_allowed() {
+    let policy = rest(
+        "rules: [{ allow: { method: '*', path: '/files/**' } }, { allow: { method: GET, path: '/repos/*/issues' } }, \
+         { allow: { method: GET, path: '{/a+b,/a%2Bb}' } }, { allow: { method: GET, path: /c+d } }], \
+         deny_rules: [{ path: /files/secret }]",
+    );
+    for path in ["/files/report%3Bv2.txt", "/files/a;year=1", "/files/https://x.test/y", "/files/a%5Cb", "/a%2Bb"] {
+        let Decision { verdict, rewritten, .. } = decide(&policy, "GET", path);
+        assert_eq!((verdict, rewritten), (OK, None), "{path}");
+    }
+    assert_verdicts(
+        &policy,
+        &[
+            ("GET", "/c%2Bd", Deny(NoRule)),
+            ("GET", "/%66iles/x", Deny(NoRule)),
+            ("GET", "//files/x", Deny(NoRule)),
+            ("GET", "/files/..;/admin", Deny(NoRule)),
+            ("GET", "/files/%2e%2e/admin", Deny(NoRule)),
+            ("GET", "/admin/%2e%2e/files/x", Deny(NoRule)),
+            ("GET", "/files/..\\admin", Deny(NoRule)),
+            ("GET", "/repos/a;/issues", Deny(NoRule)),
+            ("GET", "/repos/a%5Cb/issues", Deny(NoRule)),
+            ("GET", "/files/secret;x", Deny(DenyRule)),
+            ("GET", "/files/secret%3Bx", Deny(DenyRule)),
+            ("GET", "/files//secret", Deny(DenyRule)),
+            ("GET", "/files/%5Csecret", Deny(DenyRule)),
+        ],
+    );
+}
+
+#[test]
+fn a_path_whose_readings_select_different_endpoints_is_refused() {
+    let loose = "host: a.test, port: 443, protocol: rest, enforcement: audit, access: full";
+    let strict = "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
+    let ambiguous = Deny(Target(TargetError::AmbiguousEndpoint));
+    assert_verdicts(
+        &parse(&file(&[loose, strict])).unwrap(),
+        &[
+            ("POST", "/mcp;x", ambiguous),
+            ("POST", "//mcp", ambiguous),
+            ("POST", "/%6Dcp", ambiguous),
+            ("POST", "/a;x", OK),
+        ],
+    );
+}
+
+#[test]
+fn rules_are_enforced_unless_the_endpoint_says_otherwise() {
     let policy = parse(&endpoint("protocol: rest, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
+    assert_verdicts(&policy, &[("GET", "/", OK), ("DELETE", "/", Deny(NoRule)), ("GET", "/no", Deny(DenyRule))]);
+}
+
+#[test]
+fn audit_mode_lets_violations_through_and_names_them() {
+    let policy =
+        parse(&endpoint("protocol: rest, enforcement: audit, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
     assert_verdicts(
         &policy,
         &[
@@ -233,7 +287,7 @@ fn the_flag_opens_a_host_to_every_program_and_method() {
     );
     let grant = policy.connect(&url("/").authority, Caller::Unknown).unwrap();
     assert_eq!((grant.transport(), grant.named_exactly(), grant.from_file()), (Transport::Sniff, true, false));
-    assert_eq!(grant.source(), &Source { entry: "--allow".into(), line: None });
+    assert_eq!(grant.source(), &Source::named("--allow"));
     assert!(policy.names(&Host::parse("y.b.test").unwrap()));
     for flag in ["https://a.test", "a.test/x", "a.test:0", "*", "*.com", "", "::1:80"] {
         assert!(flag.parse::<Allow>().is_err(), "{flag}");

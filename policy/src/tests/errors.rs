@@ -183,8 +183,8 @@ fn endpoints_that_overlap_must_agree() {
         ("allowed_ips: [10.1.1.1]", "allowed_ips: [10.1.1.2]", "`allowed_ips`"),
         (rest, "protocol: graphql, access: full", "`protocol`"),
         (rest, "tls: terminate", "`protocol`"),
-        (rest, &format!("{rest}, enforcement: enforce"), "`enforcement`"),
-        (&format!("{rest}, path: /a/*"), &format!("{rest}, path: /*/b, enforcement: enforce"), "`enforcement`"),
+        (rest, &format!("{rest}, enforcement: audit"), "`enforcement`"),
+        (&format!("{rest}, path: /a/*"), &format!("{rest}, path: /*/b, enforcement: audit"), "`enforcement`"),
         (rest, &format!("{rest}, allow_encoded_slash: true"), "`allow_encoded_slash`"),
         (rest, &format!("{rest}, websocket_credential_rewrite: true"), "`websocket_credential_rewrite`"),
         (rest, &format!("{rest}, credential_binding: {{ provider: p }}"), "`credential_binding`"),
@@ -214,7 +214,6 @@ fn what_can_never_apply_loads_with_a_warning_on_its_line() {
     let rule =
         |rule: &str| endpoint(&format!("protocol: rest, enforcement: enforce, rules: [{{ allow: {{ {rule} }} }}]"));
     for (text, cause) in [
-        (endpoint("protocol: rest, access: read-only"), "no `enforcement`"),
         (endpoint("access: read-only"), "without `protocol`"),
         (endpoint("protocol: rest, access: read-only, tls: skip"), "`tls: skip` relays"),
         (endpoint("protocol: rest, enforcement: enforce, access: readonly"), "did you mean `read-only`?"),

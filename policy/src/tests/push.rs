@@ -66,8 +66,9 @@ fn the_list_binds_whatever_else_allows() {
 }
 
 #[test]
-fn without_enforcement_a_push_is_only_audited_and_the_load_says_so() {
-    let policy = parse(&endpoint(&format!("protocol: rest, {AGENT}"))).unwrap();
-    assert_eq!(push(&policy, PATH, &["refs/heads/main"]), Audit(RefNotListed));
-    assert!(shown(policy.warnings()).contains("no `enforcement`"));
+fn a_push_is_only_audited_where_the_endpoint_says_so() {
+    for (setting, expected) in [("", Deny(RefNotListed)), ("enforcement: audit,", Audit(RefNotListed))] {
+        let policy = parse(&endpoint(&format!("protocol: rest, {setting} {AGENT}"))).unwrap();
+        assert_eq!(push(&policy, PATH, &["refs/heads/main"]), expected);
+    }
 }

@@ -45,7 +45,7 @@ fn text_is_judged_with_the_path_and_query_of_the_upgrade() {
         assert_eq!(judge(&policy, to, "hi"), expected, "{to}");
     }
     assert!(policy.warnings().is_empty() && rules(&policy, "/").unwrap().binary().is_none());
-    let audited = parse(&endpoint("protocol: websocket, access: read-only")).unwrap();
+    let audited = parse(&endpoint("protocol: websocket, enforcement: audit, access: read-only")).unwrap();
     assert_eq!(judge(&audited, "/", "hi"), Audit(NoRule));
     assert!(rules(&rest("access: read-only"), "/").is_none());
 }

@@ -31,7 +31,7 @@ impl Exchange<'_> {
                 _ = upload.departure(), if waits => return Err(Cause::Cancelled),
             }
         };
-        self.allowed_by = Some((Source { entry: LOCAL_HOST.into(), line: None }, None));
+        self.allowed_by = Some((Source::named(LOCAL_HOST), None));
         self.status = Some(page.status);
         let bodiless = Response::is_bodiless(page.status, &self.request.method);
         let sent = Deadline::total(&shared.limits, LOCAL_READ).run(send(&page, bodiless, reply)).await;
