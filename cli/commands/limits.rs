@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::{fs, io};
 
 use serde_json::{Value, json};
+use weir_limits::bodies::BODIES;
 use weir_limits::egress::SOCKET_BUFFER;
 use weir_limits::{Layer, Limit, SetBy, SettingError, Settings, TcpBuffers, Term, Unit, nearest};
 
@@ -72,17 +73,16 @@ fn explanation(limit: Limit, settings: &Settings) -> String {
         return text + "\nIt is fixed, and no file can change it.\n";
     }
     text += &format!("  Range     {floor} to {ceiling}; {default} by default\n");
-    let [lower, higher] = [(now / 2).max(row.floor), now.saturating_mul(2).clamp(1, row.ceiling)];
-    let other = if higher > now { higher } else { lower };
-    let mut changed = settings.clone();
-    let _ = changed.set_value(Layer::Operator, limit, other);
-    let (written, mib) = (limit.figure(other), changed.worst_case_memory_bytes().div_ceil(MIB));
-    let cost = match settings.worst_case_memory_bytes().div_ceil(MIB) {
-        was if was == mib => String::new(),
-        was => format!("    # worst-case memory: {was} MiB -> {mib} MiB"),
+    let lower = (now / 2).max(row.floor);
+    text += &if now >= row.ceiling {
+        "\nIt is at its ceiling, so no file can raise it.\n".to_owned()
+    } else if settings.follows_bodies_pool(limit) {
+        format!("\nIt is at most half of {0}, so to raise it see `weir limits {0}`.\n", BODIES.id())
+    } else if settings.layer(limit) == Layer::Policy {
+        format!("\nThe policy lowered it. To raise it, change or remove `{}` under `limits` there.\n", row.id)
+    } else {
+        how_to_raise(limit, settings)
     };
-    let value = if row.kind.unit() == Unit::Count { written.to_string() } else { format!("\"{written}\"") };
-    text += &format!("\nTo change it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{cost}\n", row.id);
     if row.set_by == SetBy::Policy && lower < now {
         text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {}: {}\n", row.id, limit.figure(lower));
     }
@@ -90,6 +90,21 @@ fn explanation(limit: Limit, settings: &Settings) -> String {
         Some(key) => text + &format!("\nAn endpoint asks for more than the default with `{key}`.\n"),
         None => text,
     }
+}
+
+/// The lines of the operator file that double a limit, with what that does to the memory ceiling.
+fn how_to_raise(limit: Limit, settings: &Settings) -> String {
+    let row = limit.row();
+    let higher = settings.get(limit).saturating_mul(2).clamp(1, row.ceiling);
+    let mut changed = settings.clone();
+    let _ = changed.set_value(Layer::Operator, limit, higher);
+    let (written, mib) = (limit.figure(higher), changed.worst_case_memory_bytes().div_ceil(MIB));
+    let cost = match settings.worst_case_memory_bytes().div_ceil(MIB) {
+        was if was == mib => String::new(),
+        was => format!("    # worst-case memory: {was} MiB -> {mib} MiB"),
+    };
+    let value = if row.kind.unit() == Unit::Count { written.to_string() } else { format!("\"{written}\"") };
+    format!("\nTo raise it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{cost}\n", row.id)
 }
 
 /// What a policy does to the memory ceiling, term by term.

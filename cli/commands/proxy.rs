@@ -67,7 +67,7 @@ impl Args {
         self.naming.lasting(self.capture.is_some()).join(None, self.state_dir.as_deref(), &mut inputs)?;
         let loaded = inputs.load()?;
         let (token, placeholders) = (self.client_token(&loaded.config)?, environment::file(&loaded.config.credentials));
-        let mut assembly = Assembly::new(&self.options, loaded)?;
+        let mut assembly = Assembly::new(weir_supervisor::Command::Proxy, &self.options, loaded)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.
         let socket = assembly.bind(self.listen)?;
         let state = self.state_dir.clone().map_or_else(state_dir, Ok)?;

@@ -126,7 +126,7 @@ impl Args {
         let hint = agents::hint(&self.command)
             .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
         hint.iter().for_each(note);
-        let mut assembly = Assembly::new(&self.options, loaded)?;
+        let mut assembly = Assembly::new(weir_supervisor::Command::Run, &self.options, loaded)?;
         let published = self.ports.bind(&mut assembly)?;
         review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
         Ok((assembly, published, Escort { guide, agents, hint, review }))

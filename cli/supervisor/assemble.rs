@@ -9,7 +9,7 @@ use tokio::signal::unix::SignalKind;
 use weir_audit::{Log, LogFile};
 use weir_limits::{Buffers, Limits, Workers};
 use weir_net::{Ca, Network};
-use weir_supervisor::{Callers, Parts, Supervisor};
+use weir_supervisor::{Callers, Command, Parts, Supervisor};
 
 use super::inputs::Loaded;
 use super::link::{Linked, Tee};
@@ -37,13 +37,14 @@ pub(crate) struct Assembly {
     pub(crate) limits: Limits,
     pub(crate) around: Surroundings,
     pub(crate) loaded: Loaded,
+    command: Command,
     audit_file: Option<LogFile>,
     admin: Option<TcpSocket>,
 }
 
 impl Assembly {
     /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
-    pub(crate) fn new(options: &Options, loaded: Loaded) -> Result<Self, Failure> {
+    pub(crate) fn new(command: Command, options: &Options, loaded: Loaded) -> Result<Self, Failure> {
         let limits = Limits::new(&crate::descriptors::fit_supervisor(loaded.policy.settings())?);
         let audit_file = options.audit_log.as_ref().map(|path| {
             LogFile::open(path, &limits).map_err(Failure::to(format!("open the audit log {}", path.display())))
@@ -56,6 +57,7 @@ impl Assembly {
                 ..Surroundings::default()
             },
             loaded,
+            command,
             audit_file: audit_file.transpose()?,
             admin: None,
         };
@@ -81,7 +83,7 @@ impl Assembly {
         callers: impl FnOnce() -> Result<Callers, Failure>,
         main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let Self { limits, around, mut loaded, audit_file, admin } = self;
+        let Self { limits, around, mut loaded, command, audit_file, admin } = self;
         let (id, state_dir) = (around.id.clone(), around.state_dir.clone());
         around.resolve.iter().for_each(|resolve| loaded.policy.resolve_binaries(resolve));
         // Only now, so that a sandbox keeps the limit that its programs expect.
@@ -104,7 +106,7 @@ impl Assembly {
         let reloader = Reloader::start((loaded, middleware), (&limits, around), |generation, network| {
             let buffers = Buffers::new(&limits);
             let network = Network::new(network, &buffers);
-            Supervisor::new(Parts { generation, buffers, network, ca, log: log.clone(), callers })
+            Supervisor::new(Parts { generation, buffers, network, ca, log: log.clone(), callers, command })
         });
         let supervisor = reloader.supervisor().clone();
         supervisor.advisor().open(reloader.clone());

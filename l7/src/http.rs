@@ -33,8 +33,6 @@ pub enum HttpError {
     BareLineFeed,
     #[error("a header field is folded, or has a bad name or a control character")]
     Field,
-    #[error("the head is not UTF-8")]
-    Encoding,
     #[error("Content-Length is not one decimal number")]
     ContentLength,
     #[error("the message has both Content-Length and Transfer-Encoding")]

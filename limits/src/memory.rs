@@ -1,7 +1,7 @@
 //! The memory ceiling, as a sum of pools.
 
 use crate::settings::Settings;
-use crate::table::{KIB, Kind, Limit, MIB, egress, http2, middleware, policy};
+use crate::table::{KIB, Kind, Limit, MIB, egress, http, http2, middleware, policy};
 
 /// The pages of the release binary and of the C library that a supervisor uses.
 const CODE: u64 = 24 * MIB;
@@ -62,7 +62,8 @@ impl Settings {
 
     /// The terms whose sum is [`Settings::worst_case_memory_bytes`].
     pub fn memory(&self) -> Vec<Term> {
-        let sides = 2 * self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS);
+        let sides =
+            2 * self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS) + self.get(http::OVERFLOW_CONNECTIONS);
         let pools = Limit::all().filter(|limit| limit.row().kind == Kind::Pool);
         let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
         let stream = HTTP2_STREAM + windows + 2 * self.get(http2::SEND_BUFFER);

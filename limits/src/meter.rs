@@ -1,13 +1,15 @@
 //! The running form of the table: the figure in force and the same four readings for every row.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::settings::Settings;
+use crate::lock;
+use crate::settings::{Layer, Settings};
 use crate::table::Limit;
+use crate::table::bodies::BODIES;
 
 /// The bounds of one process and their telemetry. Clones share both.
 #[derive(Clone)]
@@ -16,10 +18,18 @@ pub struct Limits(Arc<[Meter]>);
 #[derive(Default)]
 pub(crate) struct Meter {
     figure: AtomicU64,
+    origin: Mutex<Origin>,
     pub(crate) in_use: AtomicU64,
     peak: AtomicU64,
     pub(crate) waiting: AtomicU64,
     hits: AtomicU64,
+}
+
+/// Where the figure in force comes from, which is where it can be raised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Origin {
+    layer: Layer,
+    follows_bodies_pool: bool,
 }
 
 /// What has happened at one bound. `in_use` and `peak` are in the row's unit.
@@ -40,19 +50,24 @@ pub struct Reading {
 pub struct Exceeded {
     limit: Limit,
     figure: u64,
+    origin: Origin,
 }
 
 impl Limits {
     /// Starts with `settings` in force and every reading at zero.
     pub fn new(settings: &Settings) -> Self {
-        let meter = |limit| Meter { figure: settings.get(limit).into(), ..Meter::default() };
-        Self(Limit::all().map(meter).collect())
+        let limits = Self(Limit::all().map(|_| Meter::default()).collect());
+        limits.apply(settings);
+        limits
     }
 
     /// Puts other figures in force. Permits that are out stay out, and count against the new figure.
     pub fn apply(&self, settings: &Settings) {
         for limit in Limit::all() {
             self.meter(limit).figure.store(settings.get(limit), Relaxed);
+            let follows_bodies_pool = settings.follows_bodies_pool(limit);
+            let layer = settings.layer(if follows_bodies_pool { BODIES } else { limit });
+            *lock(&self.meter(limit).origin) = Origin { layer, follows_bodies_pool };
         }
     }
 
@@ -92,7 +107,7 @@ impl Limits {
 
     pub(crate) fn hit_at(&self, limit: Limit, figure: u64) -> Exceeded {
         self.meter(limit).hits.fetch_add(1, Relaxed);
-        Exceeded { limit, figure }
+        Exceeded { limit, figure, origin: *lock(&self.meter(limit).origin) }
     }
 
     /// Reports how full a cache or a queue is.
@@ -146,6 +161,16 @@ impl Exceeded {
     /// The figure that was in force.
     pub fn figure(self) -> u64 {
         self.figure
+    }
+
+    /// Who gave the figure.
+    pub fn layer(self) -> Layer {
+        self.origin.layer
+    }
+
+    /// Whether the figure was half of `memory.bodies`, so that only raising that pool would raise it.
+    pub fn follows_bodies_pool(self) -> bool {
+        self.origin.follows_bodies_pool
     }
 }
 

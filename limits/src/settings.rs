@@ -6,9 +6,10 @@ use crate::table::{Kind, Limit, ROWS, SetBy};
 use crate::unit::Figure;
 
 /// Who gave a figure. No layer can pass the one above it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Layer {
     /// The table's default.
+    #[default]
     Platform,
     /// The operator file.
     Operator,
@@ -55,9 +56,13 @@ impl Default for Settings {
 impl Settings {
     /// The figure in force. A share is at most half of `memory.bodies`, and so is a body that has to fit in one.
     pub fn get(&self, limit: Limit) -> u64 {
+        if self.follows_bodies_pool(limit) { self.get(BODIES) / 2 } else { self.0[limit.index].0 }
+    }
+
+    /// Whether half of `memory.bodies` is what bounds the row, and not its own figure.
+    pub fn follows_bodies_pool(&self, limit: Limit) -> bool {
         let is_part = limit.row().kind == Kind::Share || [SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit);
-        let most = if is_part { self.get(BODIES) / 2 } else { u64::MAX };
-        self.0[limit.index].0.min(most)
+        is_part && self.get(BODIES) / 2 <= self.0[limit.index].0
     }
 
     /// Who gave it.

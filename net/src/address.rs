@@ -10,6 +10,11 @@ use weir_limits::Exceeded;
 /// etcd, the Kubernetes API and the kubelet.
 const CONTROL_PLANE_PORTS: [u16; 5] = [2379, 2380, 6443, 10250, 10255];
 
+/// Whether no policy can open the port, because it belongs to a cluster's control plane.
+pub fn is_blocked_port(port: u16) -> bool {
+    CONTROL_PLANE_PORTS.contains(&port)
+}
+
 /// What kind of place an address is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {

@@ -13,7 +13,7 @@ mod tls;
 mod upstream;
 mod wire;
 
-pub use address::{Class, Destination, Reach, Unreachable};
+pub use address::{Class, Destination, Reach, Unreachable, is_blocked_port};
 pub use ca::{Ca, CaError};
 pub use dial::{Dial, DialError, Pending, cap_buffers};
 pub use network::{Network, NetworkConfig, OriginProtocol, THIS_MACHINE};

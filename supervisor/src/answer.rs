@@ -10,8 +10,8 @@ use weir_policy::Reason;
 use crate::Shared;
 use crate::attempt::Attempt;
 use crate::body::Reply;
+use crate::hint::{ADD_ROUTE, NO_ROUTES, hint};
 use crate::refusal::{Broken, Cause, Refusal};
-use crate::remedy::{ADD_ROUTE, NO_ROUTES, remedy};
 
 /// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
 pub(crate) const DENIED: i32 = -32003;
@@ -143,7 +143,7 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
 
 fn message(attempt: &Attempt<'_>, refusal: &Refusal) -> String {
     let verb = if refusal.cause.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
-    let next_step = remedy(attempt, refusal).map(|remedy| format!(" The user can allow it: {remedy}"));
+    let next_step = hint(attempt, refusal).map(|hint| format!(" The user can allow it: {hint}"));
     let next_step = attempt.said.map(|said| format!(" Their reason: {said}")).or(next_step);
     format!("weir {verb} {attempt}: {}.{}", refusal.explained(), next_step.unwrap_or_default())
 }

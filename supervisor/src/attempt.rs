@@ -9,6 +9,7 @@ use weir_l7::http::Request;
 use weir_policy::Reason;
 
 use crate::Session;
+use crate::hint::Command;
 use crate::identity::Identity;
 
 /// Who asked for what, as far as is known.
@@ -30,6 +31,8 @@ pub(crate) struct Attempt<'a> {
     pub(crate) may_propose: bool,
     /// Set once it has been sent on, if it may change something there.
     pub(crate) change: Option<Change>,
+    /// The command whose flags a hint may name.
+    pub(crate) command: Command,
 }
 
 impl Attempt<'_> {
@@ -46,6 +49,7 @@ impl Attempt<'_> {
             said: None,
             may_propose: false,
             change: None,
+            command: Command::default(),
         }
     }
 
@@ -74,7 +78,13 @@ impl fmt::Display for Attempt<'_> {
 impl Session {
     pub(crate) fn attempt<'a>(&'a self, to: Option<&'a Authority>) -> Attempt<'a> {
         let may_propose = self.shared.advisor.takes_proposals();
-        Attempt { programs: self.programs(), to, may_propose, ..Attempt::by(self.ends.client) }
+        Attempt {
+            programs: self.programs(),
+            to,
+            may_propose,
+            command: self.shared.command,
+            ..Attempt::by(self.ends.client)
+        }
     }
 
     /// The caller's executable, if it is known.

@@ -58,6 +58,10 @@ pub(crate) trait Reply: Sink {
     /// Sends a 1xx response at once.
     fn interim(&mut self, response: &Response) -> impl Future<Output = Result<(), Broken>> + Send;
 
+    /// Finds out whether a client that has closed its side is still reading, before its response has begun. It
+    /// fails at the latest on the second call after the client has left, and must be awaited to its end.
+    fn probe(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
+
     /// Starts the final response. With `response.last`, the client is asked not to use the connection again.
     fn head(&mut self, response: &Response) -> Result<(), Broken>;
 }

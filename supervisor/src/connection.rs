@@ -17,7 +17,7 @@ use weir_policy::Transport;
 use crate::entrance::Entrance;
 use crate::refusal::{Broken, Cause, Refusal};
 use crate::route::{Latest, Route};
-use crate::{Session, http1, http2, tunnel};
+use crate::{Session, Shared, http1, http2, tunnel};
 
 pub(crate) async fn proxy(session: &Arc<Session>, wire: Wire) {
     let Some((mut wire, to)) = Box::pin(http1::serve(session, wire, &Entrance::Proxy(Latest::default()))).await else {
@@ -37,16 +37,18 @@ pub(crate) async fn proxy(session: &Arc<Session>, wire: Wire) {
 }
 
 pub(crate) async fn captured(session: &Arc<Session>, wire: Wire, meant: SocketAddr) {
-    let host = session.shared.stand_ins.name(meant.ip()).unwrap_or_else(|| Host::from(meant.ip()));
-    let to = Authority { host, port: meant.port() };
+    let to = destination(&session.shared, meant);
     match Box::pin(open(session, &to)).await {
         Ok(Some(route)) => carry(session, wire, route).await,
         Ok(None) => Box::pin(undecided::carry(session, wire, to)).await,
-        Err(refusal) => {
-            let deadline = Deadline::total(&session.shared.limits, REFUSAL);
-            let _ = deadline.run(Box::pin(explain(session, wire, to, refusal))).await;
-        }
+        Err(refusal) => Box::pin(explain(session, wire, to, refusal)).await,
     }
+}
+
+/// The name and port that a captured connection was meant for.
+pub(crate) fn destination(shared: &Shared, meant: SocketAddr) -> Authority {
+    let host = shared.stand_ins.name(meant.ip()).unwrap_or_else(|| Host::from(meant.ip()));
+    Authority { host, port: meant.port() }
 }
 
 /// `None` if the decision has to wait for what the client sends.
@@ -186,11 +188,14 @@ async fn opening_within(reader: &mut Reader, silence: Limit) -> Result<Option<Op
 }
 
 /// Plays the server, without dialling, for as long as it takes to give the client a refusal that it can show.
-async fn explain(session: &Arc<Session>, mut wire: Wire, to: Authority, refusal: Refusal) {
-    match opening_within(&mut wire.reader, OPENING).await {
-        Ok(Some(Opening::Other) | None) | Err(_) => wire.abort(),
-        Ok(Some(opening)) => {
-            play_server(session, wire, Entrance::Refused { to, refusal }, opening == Opening::Tls).await
+pub(crate) async fn explain(session: &Arc<Session>, mut wire: Wire, to: Authority, refusal: Refusal) {
+    let answered = async {
+        match opening_within(&mut wire.reader, OPENING).await {
+            Ok(Some(Opening::Other) | None) | Err(_) => wire.abort(),
+            Ok(Some(opening)) => {
+                play_server(session, wire, Entrance::Refused { to, refusal }, opening == Opening::Tls).await
+            }
         }
-    }
+    };
+    let _ = Deadline::total(&session.shared.limits, REFUSAL).run(Box::pin(answered)).await;
 }

@@ -5,13 +5,15 @@ mod http2;
 mod link;
 
 use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
 
 use tokio::sync::SetOnce;
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::egress::STALL;
 use weir_limits::http::{EOF_IDLE, HALF_CLOSED, RESPONSE_WAIT};
-use weir_limits::{Deadline, Exceeded, Limit, Limits, Silence};
+use weir_limits::{Deadline, Limit, Limits, Silence};
 use weir_net::{Upstream, WireError};
 
 use self::link::Link;
@@ -40,6 +42,10 @@ struct Progress<'a> {
     silence: Silence<'a>,
     /// Set when sending stops: whether the origin got the whole request.
     sent: SetOnce<bool>,
+    /// Set when the client has closed its side.
+    half_closed: SetOnce<()>,
+    /// Set when the response has begun.
+    responding: SetOnce<()>,
 }
 
 impl Forward<'_> {
@@ -62,7 +68,13 @@ impl Forward<'_> {
             if request.expects_continue && !request.framing.is_empty() {
                 reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
             }
-            let progress = Progress { limits, silence: Silence::new(limits), sent: SetOnce::new() };
+            let progress = Progress {
+                limits,
+                silence: Silence::new(limits),
+                sent: SetOnce::new(),
+                half_closed: SetOnce::new(),
+                responding: SetOnce::new(),
+            };
             let outcome = match link {
                 Link::Http1(upstream) => self.over_http1(upstream, upload, reply, &progress).await,
                 Link::Http2(upstream) => {
@@ -91,6 +103,7 @@ impl Forward<'_> {
         response.last = !progress.is_sent();
         reply.head(&response).map_err(Cause::Client)?;
         *self.status = Some(response.status);
+        let _ = progress.responding.set(());
         let idle = if response.framing == Framing::UntilClose && !response.is_stream() { EOF_IDLE } else { self.stall };
         drop(response);
         pump(body, reply, &progress.silence, idle).await.map_err(|stopped| match stopped {
@@ -127,18 +140,37 @@ impl Progress<'_> {
         if let Err(broken) = upload.departure().await {
             return Cause::Client(broken);
         }
-        // A close and a half-close look alike. Only a response that keeps coming is worth the doubt.
+        // A close and a half-close look alike. Until the response begins, probes tell them apart. After that, only
+        // a body that keeps coming is worth the doubt.
+        let _ = self.half_closed.set(());
+        self.responding.wait().await;
+        self.silence.broken();
         let Err(exceeded) = self.silence.run(HALF_CLOSED, std::future::pending::<Infallible>()).await;
         Cause::Departed(exceeded)
     }
 
     /// Waits for a response to begin. The origin's time runs only once it has been sent all that it will get.
-    async fn response<T>(&self, begins: impl Future<Output = T>) -> Result<T, Exceeded> {
-        let mut begins = std::pin::pin!(begins);
-        tokio::select! {
-            biased;
-            begun = &mut begins => Ok(begun),
-            _ = self.sent.wait() => Deadline::idle(self.limits, RESPONSE_WAIT).run(begins).await,
+    async fn response<T>(&self, begins: impl Future<Output = T>, reply: &mut impl Reply) -> Result<T, Cause> {
+        let mut begins = pin!(begins);
+        let mut in_time = pin!(async {
+            tokio::select! {
+                biased;
+                begun = &mut begins => Ok(begun),
+                _ = self.sent.wait() => Deadline::idle(self.limits, RESPONSE_WAIT).run(begins).await,
+            }
+        });
+        let mut pause = Duration::ZERO;
+        loop {
+            let probe_is_due = async {
+                self.half_closed.wait().await;
+                tokio::time::sleep(pause).await;
+            };
+            tokio::select! {
+                biased;
+                begun = &mut in_time => return begun.map_err(|late| Cause::Upstream(late.into())),
+                () = probe_is_due => Box::pin(reply.probe()).await.map_err(Cause::Client)?,
+            }
+            pause = self.limits.time(HALF_CLOSED);
         }
     }
 }

@@ -1,7 +1,6 @@
 //! The HTTP/2 front end: each stream becomes one request to the pipeline, under a place in the stream budget.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -9,6 +8,8 @@ use bytes::Bytes;
 use h2::server::{Builder, Connection, SendResponse};
 use h2::{Reason, RecvStream};
 use tokio::task::JoinSet;
+use weir_l7::Host;
+use weir_l7::http::{Framing, Request};
 use weir_limits::egress::{CLOSE, STALL};
 use weir_limits::http::{HEAD_IDLE, KEEP_ALIVE};
 use weir_limits::http2::{CLIENT_WINDOW, CONNECTION_STREAMS, HEADER_LIST, RESETS, SEND_BUFFER};
@@ -17,15 +18,18 @@ use weir_net::Wire;
 
 use crate::entrance::Entrance;
 use crate::framing::paced::Paced;
-use crate::framing::streams::{ClientBody, Inflow, Outflow, Receiving, Sending};
+use crate::framing::streams::{BLOCK, ClientBody, Inflow, Outflow, Receiving, Sending};
 use crate::framing::{figure, heads};
 use crate::pipeline::{self, Ending};
 use crate::refusal::{Broken, Cause};
-use crate::seats::StreamSeat;
+use crate::stream_admission::StreamPermit;
 use crate::{Session, answer};
 
 /// How much larger a header list h2 will unpack than we accept, so that the refusal is ours to explain and count.
 const HEADER_LIST_SLACK: u32 = 4096;
+
+/// The task of a stream that waits, and h2's own state for it.
+const WAITING_STREAM_BYTES: usize = 3072;
 
 type Stream = (http::Request<RecvStream>, SendResponse<Bytes>);
 
@@ -139,39 +143,75 @@ impl Client {
         })
     }
 
-    fn admit(&mut self, session: &Arc<Session>, entrance: &Arc<Entrance>, (request, mut respond): Stream) {
+    fn admit(&mut self, session: &Arc<Session>, entrance: &Arc<Entrance>, stream: Stream) {
         // h2 enforces this one, and counts streams that are still being written, so it is only observed here.
         session.shared.limits.observe(CONNECTION_STREAMS, self.streams.len() as u64 + 1);
-        match session.shared.seats.stream(entrance.destination()) {
-            Ok(seat) => {
-                self.streams.spawn(exchange(Arc::clone(session), Arc::clone(entrance), (request, respond), seat));
-            }
-            Err(exceeded) => {
-                respond.send_reset(Reason::REFUSED_STREAM);
-                entrance.refuse(session, Cause::Overloaded(exceeded));
-            }
-        }
+        self.streams.spawn(exchange(Arc::clone(session), Arc::clone(entrance), stream));
     }
 }
 
-async fn exchange(session: Arc<Session>, entrance: Arc<Entrance>, (request, respond): Stream, seat: StreamSeat) {
+async fn exchange(session: Arc<Session>, entrance: Arc<Entrance>, (request, mut respond): Stream) {
     let (limits, (head, body)) = (&session.shared.limits, request.into_parts());
     let request = heads::request_from(head, body.is_end_stream(), entrance.is_tls(), limits);
-    let (sending, receiving) = (Sending::unanswered(respond), Receiving::new(body));
+    let receiving = Receiving::new(body);
+    let host = entrance.destination().map(|to| to.host);
+    let seat = match session.shared.streams.try_admit(&host) {
+        Some(permit) => permit,
+        None => {
+            let bytes = waiting_bytes(request.as_ref().ok(), limits);
+            let mut waiting = Box::pin(wait_for_place(&session, &entrance, &host, bytes, &mut respond));
+            let Some(permit) = receiving.gather_during(waiting.as_mut()).await else { return };
+            permit
+        }
+    };
+    let sending = Sending::unanswered(respond);
     let mut upload = ClientBody { body: Inflow::new(&receiving, limits), sending: &sending };
     let mut reply = Outflow::new(&sending, Some(seat), limits);
     let complete = match request {
         Ok(request) => {
-            let handled = pin!(pipeline::handle(&session, &entrance, request, &mut upload, &mut reply));
-            matches!(receiving.gather_during(handled).await, Ending::Complete)
+            let mut handled = Box::pin(pipeline::handle(&session, &entrance, request, &mut upload, &mut reply));
+            matches!(receiving.gather_during(handled.as_mut()).await, Ending::Complete)
         }
         Err(cause) => {
             let (refusal, to) = (entrance.refuse(&session, cause), entrance.destination());
             let attempt = session.attempt(to.as_ref());
-            receiving.gather_during(pin!(answer::send(&attempt, &refusal, &mut reply))).await.is_ok()
+            let mut answered = Box::pin(answer::send(&attempt, &refusal, &mut reply));
+            receiving.gather_during(answered.as_mut()).await.is_ok()
         }
     };
     if !complete {
         sending.reset();
     }
+}
+
+/// `None` if the stream is over, because its client gave up or because it was refused.
+async fn wait_for_place(
+    session: &Session,
+    entrance: &Entrance,
+    host: &Option<Host>,
+    bytes: usize,
+    respond: &mut SendResponse<Bytes>,
+) -> Option<StreamPermit> {
+    let admitted = tokio::select! {
+        biased;
+        _ = poll_fn(|cx| respond.poll_reset(cx)) => return None,
+        admitted = session.shared.streams.admit(host, bytes) => admitted,
+    };
+    if let Err(exceeded) = admitted {
+        respond.send_reset(Reason::REFUSED_STREAM);
+        entrance.refuse(session, Cause::Overloaded(exceeded));
+    }
+    admitted.ok()
+}
+
+/// The most that a stream holds while it waits: its task, its head, and what its window lets the client send.
+fn waiting_bytes(request: Option<&Request>, limits: &Limits) -> usize {
+    let window = limits.size(CLIENT_WINDOW);
+    let Some(request) = request else { return WAITING_STREAM_BYTES + window };
+    let body = match request.framing {
+        Framing::None => 0,
+        Framing::Length(length) => usize::try_from(length).map_or(window, |length| length.min(window)),
+        Framing::Chunked | Framing::UntilClose => window,
+    };
+    WAITING_STREAM_BYTES + request.fields.footprint() + request.target.as_str().len() + body.next_multiple_of(BLOCK)
 }

@@ -18,6 +18,7 @@ mod forward;
 mod framing;
 mod generation;
 mod held;
+mod hint;
 mod http1;
 mod http2;
 mod identity;
@@ -31,11 +32,11 @@ mod pipeline;
 mod published;
 mod push;
 mod refusal;
-mod remedy;
 mod report;
 mod route;
 mod seats;
 mod stand_ins;
+mod stream_admission;
 #[cfg(test)]
 mod tests;
 mod tunnel;
@@ -59,6 +60,7 @@ use weir_net::{Ca, Network};
 pub use crate::admin::serve_limits;
 pub use crate::carried::{Carried, Testimony, Witness};
 pub use crate::generation::Generation;
+pub use crate::hint::Command;
 pub use crate::identity::Callers;
 use crate::identity::{Identifier, Identity};
 pub use crate::listen::Door;
@@ -66,6 +68,7 @@ use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::seats::{Seat, Seats};
 use crate::stand_ins::StandIns;
+use crate::stream_admission::StreamAdmission;
 
 const SETTLE_POLL: Duration = Duration::from_millis(1);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -84,6 +87,8 @@ pub struct Parts {
     pub log: Option<Log>,
     /// Where to look for the program behind a connection. `None` turns binary rules off.
     pub callers: Option<Callers>,
+    /// The command that runs it, whose flags its hints may name.
+    pub command: Command,
 }
 
 /// The supervisor of one sandbox. Clones are the same supervisor.
@@ -105,6 +110,8 @@ struct Shared {
     log: Option<Log>,
     identifier: Option<Arc<Identifier>>,
     seats: Arc<Seats>,
+    streams: Arc<StreamAdmission>,
+    command: Command,
     stand_ins: StandIns,
     mailboxes: Mailboxes,
     summary: Summary,
@@ -134,12 +141,14 @@ struct Ends {
 impl Supervisor {
     /// Serves nothing until it is given listeners.
     pub fn new(parts: Parts) -> Self {
-        let Parts { generation, buffers, network, ca, log, callers } = parts;
+        let Parts { generation, buffers, network, ca, log, callers, command } = parts;
         let (limits, network) = (buffers.limits().clone(), Arc::new(network));
         let pools = Pools::new(&limits);
         Self(Arc::new(Shared {
             identifier: callers.map(|callers| Arc::new(Identifier::new(callers, &limits))),
             seats: Arc::new(Seats::new(&limits)),
+            streams: StreamAdmission::new(&buffers),
+            command,
             stand_ins: StandIns::new(&limits),
             summary: Summary::new(&limits),
             advisor: Arc::new(Advisor::new(&limits)),

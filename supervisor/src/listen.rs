@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OnceCell;
+use weir_limits::Exceeded;
 use weir_net::{Wire, cap_buffers};
 
 use crate::attempt::Attempt;
 use crate::identity::Identity;
 use crate::refusal::Cause;
+use crate::seats::Seat;
 use crate::{Ends, Session, Shared, Supervisor, connection, dns, http1};
 
 /// How long to leave the listener alone after a failed accept, which would otherwise fail again at once.
@@ -90,19 +92,44 @@ pub(crate) fn spawn(shared: &Arc<Shared>, wire: Wire, caller: (Ends, Option<Iden
 }
 
 async fn serve(shared: Arc<Shared>, wire: Wire, (ends, identity): (Ends, Option<Identity>), door: Door) {
-    let seat = match shared.seats.admit().await {
-        Ok(seat) => seat,
-        Err(exceeded) => {
-            let (attempt, refusal) = (Attempt::by(ends.client), Cause::Overloaded(exceeded).into());
-            shared.refused(&attempt, &refusal);
-            return Box::pin(http1::shed(wire, &attempt, &refusal)).await;
-        }
+    let admitted = shared.seats.admit().await;
+    let new_session = |seat| {
+        let (shared, identity) = (Arc::clone(&shared), OnceCell::new_with(identity));
+        Arc::new(Session { shared, seat, ends, opened: Default::default(), identity })
     };
-    let session =
-        Arc::new(Session { shared, seat, ends, opened: Default::default(), identity: OnceCell::new_with(identity) });
+    let session = match admitted {
+        Ok(seat) => new_session(seat),
+        Err(exceeded) => return Box::pin(shed(&shared, wire, ends, door, exceeded, new_session)).await,
+    };
     match door {
         Door::Proxy => connection::proxy(&session, wire).await,
         Door::Captured(meant) => connection::captured(&session, wire, meant).await,
         Door::Dns => Box::pin(dns::serve_stream(&session, wire)).await.unwrap_or(()),
+    }
+}
+
+/// Refuses a connection that has no place in the budget, in a form that its client can read, or else by a reset.
+async fn shed(
+    shared: &Shared,
+    wire: Wire,
+    ends: Ends,
+    door: Door,
+    exceeded: Exceeded,
+    new_session: impl FnOnce(Seat) -> Arc<Session>,
+) {
+    let refusal = Cause::Overloaded(exceeded).into();
+    let to = match door {
+        Door::Captured(meant) => Some(connection::destination(shared, meant)),
+        Door::Proxy | Door::Dns => None,
+    };
+    let attempt = Attempt { to: to.as_ref(), ..Attempt::by(ends.client) };
+    shared.refused(&attempt, &refusal);
+    if matches!(door, Door::Proxy) {
+        return http1::shed(wire, &attempt, &refusal).await;
+    }
+    // A captured client may be speaking TLS, so it can be answered only after a handshake.
+    match to.map(|to| (to, shared.seats.overflow())) {
+        Some((to, Ok(seat))) => connection::explain(&new_session(seat), wire, to, refusal).await,
+        _ => wire.abort(),
     }
 }

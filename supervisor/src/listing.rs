@@ -93,6 +93,10 @@ impl<R: Reply> Reply for Listing<'_, R> {
         self.reply.interim(response).await
     }
 
+    async fn probe(&mut self) -> Result<(), Broken> {
+        self.reply.probe().await
+    }
+
     fn head(&mut self, response: &Response) -> Result<(), Broken> {
         let Some(filter) = &mut self.filter else { return self.reply.head(response) };
         let is = |name: &str| response.fields.media_type().eq_ignore_ascii_case(name.as_bytes());

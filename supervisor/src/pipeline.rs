@@ -12,8 +12,9 @@ use std::sync::Arc;
 use weir_advisor::LOCAL_HOST;
 use weir_l7::http::Request;
 use weir_l7::jsonrpc::Awaited;
-use weir_l7::{Authority, default_port};
+use weir_l7::{Authority, TargetError, default_port};
 use weir_limits::bodies::BODY_FORWARD;
+use weir_limits::policy::PATH_READINGS_BYTES;
 use weir_limits::{Buffers, Deadline, Permit, Reservation};
 use weir_net::Upstream;
 use weir_policy::{Decision, Inspection, Reason, Source, Verdict};
@@ -216,9 +217,12 @@ impl Exchange<'_> {
     fn judge_head(&mut self, route: &Route) -> Result<Option<Inspection>, Refusal> {
         let request = &self.request;
         let decision = route.grant.request(request.method.as_str(), &request.target, request.websocket);
+        if decision.verdict == Verdict::Deny(Reason::Target(TargetError::TooManyReadings)) {
+            self.session.shared.limits.hit(PATH_READINGS_BYTES);
+        }
         self.abide(decision.verdict, decision.source)?;
-        if let Some(canonical) = decision.rewritten {
-            self.request.target = canonical;
+        if let Some(resolved) = decision.rewritten {
+            self.request.target = resolved;
         }
         self.inspected_by = decision.inspection.as_ref().map(Inspection::engine);
         Ok(decision.inspection)

@@ -12,8 +12,8 @@ use weir_policy::{Reason, Source, Transport};
 
 use crate::Shared;
 use crate::attempt::Attempt;
+use crate::hint::hint;
 use crate::refusal::{Cause, MIDDLEWARE, Refusal};
-use crate::remedy::remedy;
 use crate::route::Route;
 
 impl Shared {
@@ -102,7 +102,7 @@ impl Shared {
             _ if cause.exceeded().is_some() => "ended",
             _ => return,
         };
-        let remedy = remedy(attempt, refusal);
+        let remedy = hint(attempt, refusal);
         self.summary.add(&Denial { attempt: format!("{verb} {attempt}"), reason: refusal.explained(), remedy });
     }
 

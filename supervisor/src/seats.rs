@@ -1,4 +1,4 @@
-//! The budgets of connections and of HTTP/2 streams, and fairness between destinations.
+//! The budgets of connections, and fairness between destinations.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 use weir_l7::{Authority, Host};
 use weir_limits::egress::{ADMISSION, CONNECTION_WAITERS, CONNECTIONS, DESTINATION_SHARE};
-use weir_limits::{Budget, Exceeded, Limit, Limits, Permit, http2};
+use weir_limits::http::OVERFLOW_CONNECTIONS;
+use weir_limits::{Budget, Exceeded, Limits, Permit, http2};
 
 use crate::lock;
 
@@ -21,14 +22,13 @@ pub(crate) struct Seats {
     closing: AtomicBool,
     connections_by_destination: Arc<Tally>,
     http2: Budget,
-    streams: Budget,
-    streams_by_destination: Arc<Tally>,
+    /// For connections that are served only so that their clients can read a refusal.
+    overflow: Budget,
 }
 
-/// How much of one budget each destination holds. A host is one destination, whatever the port.
+/// How many connections each destination holds. A host is one destination, whatever the port.
 struct Tally {
     limits: Limits,
-    of: Limit,
     held: Mutex<HashMap<Host, u64>>,
 }
 
@@ -44,13 +44,7 @@ pub(crate) struct Seat {
     _permit: Permit,
 }
 
-/// One stream's place.
-pub(crate) struct StreamSeat {
-    _share: Option<Share>,
-    _permit: Permit,
-}
-
-/// One connection's or stream's part of its destination's share.
+/// One connection's part of its destination's share.
 pub(crate) struct Share {
     tally: Arc<Tally>,
     destination: Host,
@@ -58,17 +52,15 @@ pub(crate) struct Share {
 
 impl Seats {
     pub(crate) fn new(limits: &Limits) -> Self {
-        let tally = |of| Arc::new(Tally { limits: limits.clone(), of, held: Mutex::default() });
         Self {
             limits: limits.clone(),
             budget: Budget::with_line(limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION),
             idle: Mutex::default(),
             next_idle: AtomicU64::default(),
             closing: AtomicBool::default(),
-            connections_by_destination: tally(CONNECTIONS),
+            connections_by_destination: Arc::new(Tally { limits: limits.clone(), held: Mutex::default() }),
             http2: Budget::new(limits, http2::CONNECTIONS),
-            streams: Budget::new(limits, http2::STREAMS),
-            streams_by_destination: tally(http2::STREAMS),
+            overflow: Budget::new(limits, OVERFLOW_CONNECTIONS),
         }
     }
 
@@ -95,9 +87,9 @@ impl Seats {
         self.http2.try_acquire(1)
     }
 
-    pub(crate) fn stream(&self, destination: Option<Authority>) -> Result<StreamSeat, Exceeded> {
-        let share = destination.map(|destination| self.streams_by_destination.take(&destination.host, || false));
-        Ok(StreamSeat { _share: share.transpose()?, _permit: self.streams.try_acquire(1)? })
+    /// A place for a connection that [`Seats::admit`] has refused, for as long as it takes to tell its client so.
+    pub(crate) fn overflow(self: &Arc<Self>) -> Result<Seat, Exceeded> {
+        Ok(Seat { seats: Arc::clone(self), evicted: Arc::default(), _permit: self.overflow.try_acquire(1)? })
     }
 
     /// Whether a new connection would be served.
@@ -126,7 +118,7 @@ impl Seats {
 
 impl Tally {
     fn take(self: &Arc<Self>, destination: &Host, make_room: impl FnOnce() -> bool) -> Result<Share, Exceeded> {
-        let (all, percent) = (self.limits.get(self.of), self.limits.get(DESTINATION_SHARE));
+        let (all, percent) = (self.limits.get(CONNECTIONS), self.limits.get(DESTINATION_SHARE));
         let mut held = lock(&self.held);
         let count = held.get(destination).map_or(1, |count| count + 1);
         // A destination may always have one, however small its share.

@@ -34,7 +34,7 @@ pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
     let loaded = inputs.load()?;
     let options = Options { audit_log: spec.audit_log.clone(), ..Options::default() };
     let assemble = |loaded| {
-        let mut assembly = Assembly::new(&options, loaded)?;
+        let mut assembly = Assembly::new(weir_supervisor::Command::Sandbox, &options, loaded)?;
         assembly.around.id = id.into();
         Ok(assembly)
     };

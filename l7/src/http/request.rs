@@ -85,7 +85,6 @@ impl RequestHead {
         let limit = if is_connect { CONNECT_HEAD_BYTES } else { REQUEST_HEAD_BYTES };
         let Some(block) = scanner.block(input, limits, limit)? else { return Ok(None) };
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
-        str::from_utf8(block.bytes).map_err(|_| HttpError::Encoding)?;
         let head = block.with_room(|room| {
             let mut parsed = httparse::Request::new(room);
             complete(parsed.parse(block.bytes))?;

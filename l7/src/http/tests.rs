@@ -100,7 +100,6 @@ fn what_two_parsers_could_read_differently_is_refused() {
     }
     assert_eq!(head(b"GET / HTTP/1.1\r\n\r\n"), Err(HttpError::HostCount));
     assert_eq!(head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"), Err(HttpError::StartLine));
-    assert_eq!(head(b"GET / HTTP/1.0\r\nA: \xff\r\n\r\n"), Err(HttpError::Encoding));
     assert_eq!(head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"), Err(HttpError::Coding));
     assert_eq!(head(b"\x16\x03\x01"), Err(HttpError::StartLine));
 }

@@ -89,11 +89,25 @@ rows! {
         terminal: "504",
         test: "an_origin_may_think_until_the_response_deadline",
     }
+    SILENT_CLIENT = "egress.silent_client" {
+        "Silence of a client whose connection must carry HTTP, on a port other than 80 and 443",
+        owner: "supervisor", Time, Connection,
+        range: (100, SECOND, MINUTE), Operator,
+        terminal: "The origin is dialled. If it speaks first, the connection is refused as not being HTTP",
+        test: "a_protocol_whose_server_speaks_first_is_refused_where_rules_apply",
+    }
+    OVERFLOW_CONNECTIONS = "egress.overflow_connections" {
+        "Captured connections past `egress.connections` that are served, within `egress.refusal`, so that their clients can read the 503",
+        owner: "supervisor", Budget, Sandbox,
+        range: (4, 4, 4), Platform,
+        terminal: "The connection is reset",
+        test: "a_captured_connection_past_the_budget_gets_a_refusal_or_a_reset",
+    }
     HALF_CLOSED = "http.half_closed_wait" {
-        "A silent response to a client that has closed its side. Most such clients have left, and their upstream should stop working",
+        "Silence towards a client that has closed its side. Most such clients have left, and their upstream should stop working",
         owner: "supervisor", Time, Message,
         range: (100, 2 * SECOND, HOUR), Policy,
-        terminal: "408, or the response is cut. The upstream connection is dropped",
+        terminal: "Before the response, the client is sent a byte of its status line, and the upstream is dropped if it has left. Afterwards the response is cut",
         test: "a_client_that_half_closes_is_waited_for_only_so_long",
     }
     EOF_IDLE = "http.eof_idle" {

@@ -1,6 +1,6 @@
 //! HTTP/2.
 
-use super::{KIB, MIB};
+use super::{HOUR, KIB, MIB, MINUTE};
 
 rows! {
     after super::websocket::END;
@@ -16,8 +16,22 @@ rows! {
         "Open streams of all clients, of which one destination may hold `egress.destination_percent`",
         owner: "supervisor", Budget, Sandbox,
         range: (1, 200, 65_536), Policy,
-        terminal: "REFUSED_STREAM",
+        terminal: "The stream waits. A freed place goes to the host that has the fewest",
         test: "streams_are_budgeted_across_connections_and_destinations",
+    }
+    WAITING_BYTES = "http2.waiting_bytes" {
+        "What the streams that wait for a place hold together: their heads, and what their windows let in. It is borrowed from `memory.streams`, and is at most half of that",
+        owner: "supervisor", Size, Sandbox,
+        range: (0, 16 * MIB, 1024 * MIB), Policy,
+        terminal: "REFUSED_STREAM",
+        test: "the_queue_of_streams_is_bounded_in_size_and_time",
+    }
+    STREAM_WAIT = "http2.stream_wait" {
+        "The wait for a place in `http2.streams`",
+        owner: "supervisor", Time, Message,
+        range: (100, 10 * MINUTE, HOUR), Policy,
+        terminal: "REFUSED_STREAM",
+        test: "the_queue_of_streams_is_bounded_in_size_and_time",
     }
     CONNECTION_STREAMS = "http2.connection_streams" {
         "Open streams on one connection, as announced to the client",

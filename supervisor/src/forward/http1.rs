@@ -86,7 +86,7 @@ impl Forward<'_> {
         let mut interims = 0;
         loop {
             if reader.bytes().is_empty() {
-                match progress.response(reader.fill()).await.map_err(WireError::from).flatten() {
+                match progress.response(reader.fill(), reply).await? {
                     Ok(true) => {}
                     Ok(false) | Err(WireError::Io(_)) => return Err(Cause::Upstream(Broken::Unanswered)),
                     Err(limit) => return Err(Cause::Upstream(limit.into())),

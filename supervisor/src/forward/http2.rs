@@ -24,7 +24,7 @@ impl Forward<'_> {
         let sending = Sending::started(stream, ended);
         let mut outflow = Outflow::new(&sending, None, limits);
         let receive = async {
-            let response = progress.response(response).await.map_err(|late| Cause::Upstream(late.into()))?;
+            let response = progress.response(response, reply).await?;
             let (head, body) = response.map_err(unanswered).map_err(Cause::Upstream)?.into_parts();
             let response = heads::response_from(&head, body.is_end_stream(), &request.method, limits);
             let response = response.map_err(|error| Cause::Upstream(error.into()))?;

@@ -48,9 +48,6 @@ fn checked_request(
     limits.check(HEADER_LIST, sizes.map(|size| size + FIELD_OVERHEAD).sum())?;
 
     let mut fields = fields_from(&head.headers, limits)?;
-    if fields.iter().any(|(_, value)| str::from_utf8(value).is_err()) {
-        return Err(HttpError::Encoding);
-    }
     if !matches!((fields.all("host").count(), authority), (1, _) | (0, Some(_))) {
         return Err(HttpError::HostCount);
     }

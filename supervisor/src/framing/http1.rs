@@ -11,6 +11,9 @@ use weir_net::{Reader, Writer};
 use crate::body::{Frame, Reply, Sink, Source, Upload};
 use crate::refusal::Broken;
 
+/// What every response starts with, and so can be sent before the response is known.
+const RESPONSE_START: &[u8] = b"HTTP/1.1 ";
+
 /// The body that follows a head.
 pub(crate) struct Incoming<'a> {
     reader: &'a mut Reader,
@@ -27,6 +30,8 @@ pub(crate) struct Outgoing<'a> {
     framing: Framing,
     legacy: bool,
     closes: bool,
+    /// How many bytes of [`RESPONSE_START`] have been sent ahead of the next head.
+    probed: usize,
 }
 
 /// Reads a head whose first byte has arrived, under the idle and total deadlines.
@@ -116,16 +121,23 @@ impl Upload for Incoming<'_> {
 impl<'a> Outgoing<'a> {
     /// For a body whose head has been staged.
     pub(crate) fn new(writer: &'a mut Writer, framing: Framing) -> Self {
-        Self { writer, framing, legacy: false, closes: false }
+        Self { writer, framing, legacy: false, closes: false, probed: 0 }
     }
 
     pub(crate) fn reply(writer: &'a mut Writer, to: &Request) -> Self {
-        Self { writer, framing: Framing::None, legacy: to.legacy, closes: to.last }
+        Self { writer, framing: Framing::None, legacy: to.legacy, closes: to.last, probed: 0 }
     }
 
     /// Whether the client has been told that the connection ends here.
     pub(crate) fn closes(&self) -> bool {
         self.closes
+    }
+
+    fn stage_head(&mut self, response: &Response, framing: Framing, close: bool) {
+        let staged = self.writer.staged();
+        let start = staged.len();
+        response.encode(framing, close, staged);
+        staged.drain(start..start + std::mem::take(&mut self.probed));
     }
 }
 
@@ -160,7 +172,16 @@ impl Sink for Outgoing<'_> {
 impl Reply for Outgoing<'_> {
     async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
         if !self.legacy {
-            response.encode(Framing::None, false, self.writer.staged());
+            self.stage_head(response, Framing::None, false);
+        }
+        self.flush().await
+    }
+
+    /// A socket that has been closed answers a byte with a reset, which fails the next write.
+    async fn probe(&mut self) -> Result<(), Broken> {
+        if let Some(&byte) = RESPONSE_START.get(self.probed) {
+            self.writer.staged().push(byte);
+            self.probed += 1;
         }
         self.flush().await
     }
@@ -173,7 +194,7 @@ impl Reply for Outgoing<'_> {
             other => other,
         };
         self.closes |= response.last;
-        response.encode(self.framing, self.closes, self.writer.staged());
+        self.stage_head(response, self.framing, self.closes);
         Ok(())
     }
 }

@@ -20,10 +20,10 @@ use super::heads;
 use crate::body::{Frame, Reply, Sink, Source, Upload};
 use crate::lock;
 use crate::refusal::Broken;
-use crate::seats::StreamSeat;
+use crate::stream_admission::StreamPermit;
 
 /// The size of a frame, unless the peers agree on more.
-const BLOCK: usize = 16 * 1024;
+pub(crate) const BLOCK: usize = 16 * 1024;
 
 /// The receiving half.
 pub(crate) struct Receiving(Mutex<Inbox>);
@@ -172,7 +172,7 @@ pub(crate) struct Outflow<'a> {
     sending: &'a Sending,
     limits: &'a Limits,
     /// Goes with every queued frame, so that a client's stream keeps its place until the last has been written.
-    seat: Option<Arc<StreamSeat>>,
+    seat: Option<Arc<StreamPermit>>,
     frames: Arc<Semaphore>,
     /// What its interim responses have come to. No window holds them back.
     interim_bytes: usize,
@@ -181,7 +181,7 @@ pub(crate) struct Outflow<'a> {
 struct Queued {
     bytes: Vec<u8>,
     _place: Option<OwnedSemaphorePermit>,
-    _seat: Option<Arc<StreamSeat>>,
+    _seat: Option<Arc<StreamPermit>>,
 }
 
 impl AsRef<[u8]> for Queued {
@@ -191,7 +191,7 @@ impl AsRef<[u8]> for Queued {
 }
 
 impl<'a> Outflow<'a> {
-    pub(crate) fn new(sending: &'a Sending, seat: Option<StreamSeat>, limits: &'a Limits) -> Self {
+    pub(crate) fn new(sending: &'a Sending, seat: Option<StreamPermit>, limits: &'a Limits) -> Self {
         let frames = Arc::new(Semaphore::new(limits.size(QUEUED_FRAMES)));
         Self { sending, limits, seat: seat.map(Arc::new), frames, interim_bytes: 0 }
     }
@@ -267,6 +267,11 @@ impl Reply for Outflow<'_> {
         {
             respond.send_informational(heads::response_into(response)?)?;
         }
+        Ok(())
+    }
+
+    /// An HTTP/2 client that leaves says so, by resetting the stream.
+    async fn probe(&mut self) -> Result<(), Broken> {
         Ok(())
     }
 

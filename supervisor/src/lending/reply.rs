@@ -72,6 +72,10 @@ impl<R: Reply> Reply for Scrubbed<'_, R> {
         self.reply.interim(&head).await
     }
 
+    async fn probe(&mut self) -> Result<(), Broken> {
+        self.reply.probe().await
+    }
+
     fn head(&mut self, response: &Response) -> Result<(), Broken> {
         let Some(watch) = &mut self.watch else { return self.reply.head(response) };
         let head = watch.head(response).map_err(|cause| watch.fail(cause))?;

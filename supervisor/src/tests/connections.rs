@@ -43,6 +43,19 @@ async fn connections_past_the_cap_wait_and_then_are_shed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_captured_connection_past_the_budget_gets_a_refusal_or_a_reset() {
+    let mut rig = Rig::new(&[("egress.connections", "2"), ("egress.connection_waiters", "0")]);
+    let _held = (rig.asked("rest.test").await, rig.asked("other.test").await);
+    let door = Door::Captured("192.0.2.7:80".parse().unwrap());
+    let [mut first, _second, _third, _fourth, mut fifth] = [door; 5].map(|door| rig.enter(door));
+    assert_eq!(timed(fifth.rest()).await, (String::new(), 0));
+    first.send(get("192.0.2.7")).await;
+    let (status, refusal) = first.refusal().await;
+    assert_eq!((status, &refusal["limit"], &refusal["host"]), (503, &"egress.connections".into(), &"192.0.2.7".into()));
+    assert!(rig.supervisor.summary().to_string().contains("denied 192.0.2.7:80 (5 times)"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn one_destination_holds_half_of_the_connections() {
     let mut rig = Rig::new(&[("egress.connections", "6")]);
     let mut idle = idle_client(&mut rig, "rest.test").await;
@@ -89,7 +102,7 @@ async fn a_client_that_leaves_frees_its_place_and_its_upstream() {
     let mut rig = Rig::new(&[]);
     let (client, mut origin) = rig.asked("rest.test").await;
     drop(client);
-    assert_eq!(timed(origin.rest()).await, (String::new(), 2));
+    assert_eq!(timed(origin.rest()).await, (String::new(), 0));
     settle().await;
     assert_eq!(rig.reading("egress.connections").in_use, 0);
 }

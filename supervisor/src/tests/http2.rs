@@ -149,18 +149,46 @@ async fn past_the_http2_connections_a_client_gets_http1_or_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn streams_are_budgeted_across_connections_and_destinations() {
-    let rig = Rig::new(&[("http2.streams", "4")]);
-    let mut held = Vec::new();
-    for (host, admitted) in [("rest.test", 1), ("rest.test", 1), ("other.test", 2), ("plain.test", 0)] {
-        let client = Client::new(&rig, host).await;
-        held.extend((0..admitted).map(|_| client.get()));
-        settle().await;
-        if held.len() > 1 {
-            assert_eq!(client.get().await.unwrap_err().reason(), Some(Reason::REFUSED_STREAM), "{host}");
-        }
-    }
+    let mut rig = Rig::new(&[("http2.streams", "4")]);
+    let (busy, other) = (Client::new(&rig, "rest.test").await, Client::new(&rig, "other.test").await);
+    let responses = [busy.get(), busy.get(), busy.get()];
+    let mut busy_origin = origin(&mut rig).await;
+    let (mut first, mut second) = (busy_origin.recv().await.unwrap(), busy_origin.recv().await.unwrap());
+    let _others = [other.get(), other.get()];
+    let _other_origin = origin(&mut rig).await;
+    let _quiet = Client::new(&rig, "plain.test").await.get();
+    let mut quiet_origin = rig.origin().await;
+    assert!(quiet_origin.is_quiet().await && busy_origin.is_empty());
     let (streams, share) = (rig.reading("http2.streams"), rig.reading("egress.destination_percent"));
-    assert_eq!((streams.in_use, streams.hits, share.hits), (4, 1, 2));
+    assert_eq!((streams.in_use, streams.hits, share.hits), (4, 1, 1));
+
+    // The host with no stream comes before the one that has waited longer.
+    first.1.send_response(Response::new(()), true).unwrap();
+    assert!(!quiet_origin.is_quiet().await && busy_origin.is_empty());
+    second.1.send_response(Response::new(()), true).unwrap();
+    busy_origin.recv().await.unwrap().1.send_response(Response::new(()), true).unwrap();
+    for response in responses {
+        assert_eq!(response.await.unwrap().status(), 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_of_streams_is_bounded_in_size_and_time() {
+    let mut rig = Rig::new(&[("http2.streams", "1"), ("http2.waiting_bytes", "7KiB")]);
+    let client = Client::new(&rig, "rest.test").await;
+    let (_served, waiting, (_, mut cancelled)) = (client.get(), client.get(), client.open("GET", &[]));
+    let _origin = origin(&mut rig).await;
+    let (refused, waited) = timed(client.get()).await;
+    assert_eq!((refused.unwrap_err().reason(), waited), (Some(Reason::REFUSED_STREAM), 0));
+
+    let both = rig.reading("http2.waiting_bytes").in_use;
+    cancelled.send_reset(Reason::CANCEL);
+    settle().await;
+    assert_eq!(rig.reading("http2.waiting_bytes").in_use, both / 2);
+
+    assert_eq!(waiting.await.unwrap_err().reason(), Some(Reason::REFUSED_STREAM));
+    assert_eq!(rig.reading("http2.stream_wait").peak, 600_000);
+    assert_eq!((rig.reading("http2.waiting_bytes").in_use, rig.reading("http2.waiting_bytes").hits), (0, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -82,18 +82,42 @@ async fn a_client_that_half_closes_still_gets_its_answer() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_that_half_closes_gets_an_answer_however_slow() {
+    for (seconds, interim) in [(3, ""), (600, ""), (3, "HTTP/1.1 103 Early Hints\r\n\r\n")] {
+        let mut rig = Rig::new(&[]);
+        let (mut client, mut origin) = rig.asked("rest.test").await;
+        client.half_close().await;
+        for response in [interim, "HTTP/1.1 204 No Content\r\n\r\n"] {
+            tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
+            origin.send(response).await;
+        }
+        assert_eq!(client.rest().await, format!("{interim}HTTP/1.1 204 No Content\r\n\r\n"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_client_that_half_closes_is_waited_for_only_so_long() {
-    for (silence, status) in [(59, "HTTP/1.1 204"), (61, "HTTP/1.1 408")] {
+    for (silence, expected) in [(59, "ab"), (61, "a")] {
         let mut rig = Rig::new(&[("http.half_closed_wait", "1m")]);
         let (mut client, mut origin) = rig.asked("rest.test").await;
         client.half_close().await;
+        origin.send("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\na").await;
         tokio::time::sleep(std::time::Duration::from_secs(silence)).await;
         if silence < 60 {
-            origin.send("HTTP/1.1 204 No Content\r\n\r\n").await;
+            origin.send("b").await;
         }
-        let answer = client.rest().await;
-        assert!(answer.starts_with(status) && answer.contains("http.half_closed_wait") == (silence > 60), "{answer}");
+        client.head().await;
+        assert_eq!(client.rest().await, expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_field_value_that_is_not_utf8_is_passed_on() {
+    let mut rig = Rig::new(&[]);
+    let request = b"GET / HTTP/1.1\r\nHost: rest.test\r\nCookie: name=Ren\xe9\r\n\r\n";
+    let mut client = rig.connect("rest.test").await;
+    client.send(request).await;
+    rig.origin().await.expect(request).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,7 +164,7 @@ async fn a_denied_request_is_told_why_and_what_would_allow_it() {
     client.send("DELETE http://rest.test/a?token=secret HTTP/1.1\r\nHost: rest.test\r\n\r\n").await;
     let (status, answer) = client.refusal().await;
     assert_eq!((status, &answer["error"], &answer["rule"]), (403, &"policy_denied".into(), &"DELETE /a".into()));
-    assert!(answer["message"].as_str().unwrap().contains(r#"- allow: { method: "DELETE", path: "/a" }"#), "{answer}");
+    assert!(answer["message"].as_str().unwrap().contains("set `access: full` on the endpoint at line 4"), "{answer}");
     assert!(!format!("{answer}{}", rig.supervisor.summary()).contains("secret"));
     assert!(!rig.has_dialled().await);
 }

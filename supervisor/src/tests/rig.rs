@@ -15,7 +15,7 @@ use weir_net::{Answer, Ca, Dial, Lookup, Network, NetworkConfig, Pending, Wire};
 use weir_policy::Policy;
 
 use crate::listen::{Door, spawn};
-use crate::{Ends, Generation, Parts, Supervisor};
+use crate::{Command, Ends, Generation, Parts, Supervisor};
 
 /// What each direction of an in-memory connection holds, like a socket's buffer.
 pub(crate) const PIPE: usize = 64 * 1024;
@@ -82,7 +82,15 @@ impl Rig {
         let world = World { lookups: Arc::default(), dialled: sender };
         let network = Network::over(world.clone(), world.clone(), NetworkConfig::default(), &buffers);
         let ca = Ca::new("test", &limits).unwrap();
-        let mut parts = Parts { generation: Generation::of(policy), buffers, network, ca, log: None, callers: None };
+        let mut parts = Parts {
+            generation: Generation::of(policy),
+            buffers,
+            network,
+            ca,
+            log: None,
+            callers: None,
+            command: Command::Run,
+        };
         adjust(&mut parts);
         Self { supervisor: Supervisor::new(parts), lookups: world.lookups, dialled }
     }
