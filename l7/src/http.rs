@@ -7,13 +7,15 @@ mod body;
 mod fields;
 mod opening;
 mod request;
+mod request_line;
 mod response;
 mod scan;
 
 pub use body::{BodyDecoder, Framing, Step, chunk_line, last_chunk};
 pub use fields::Fields;
-pub use opening::Opening;
+pub use opening::{Opening, is_http_greeting};
 pub use request::{Method, Request, RequestHead};
+pub use request_line::RequestLine;
 pub use response::Response;
 pub use scan::Scanner;
 

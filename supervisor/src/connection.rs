@@ -1,21 +1,23 @@
 //! Driving one connection, opened by CONNECT or captured, up to the front end or relay that carries it.
 
+mod sniff;
 mod undecided;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use weir_advisor::Mode;
-use weir_l7::http::Opening;
+use weir_l7::http::{Opening, RequestLine};
 use weir_l7::{Authority, Host};
-use weir_limits::egress::{OPENING, REFUSAL, TUNNEL_IDLE};
-use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
-use weir_limits::{Deadline, Limit, Permit};
-use weir_net::{Reader, Upstream, Wire, accept_tls};
+use weir_limits::egress::{OPENING, REFUSAL};
+use weir_limits::{Deadline, Permit};
+use weir_net::{Accepted, ClientHello, Wire};
 use weir_policy::Transport;
 
+pub(crate) use self::sniff::is_web_port;
+use self::sniff::{Unknown, opening_within};
 use crate::entrance::Entrance;
-use crate::refusal::{Broken, Cause, Refusal};
+use crate::refusal::{Cause, Refusal};
 use crate::route::{Latest, Route};
 use crate::{Session, Shared, http1, http2, tunnel};
 
@@ -80,109 +82,99 @@ async fn open_as(session: &Session, to: &Authority, opened_by: Option<Mode>) -> 
     opened
 }
 
-/// Carries an allowed connection to its end: as HTTP, with or without TLS, or as a tunnel.
-async fn carry(session: &Arc<Session>, mut wire: Wire, route: Arc<Route>) {
-    let tls = match Box::pin(sniff_unless_revoked(session, &mut wire, &route)).await {
-        Ok(None) => return,
-        Ok(Some(Opening::Other)) if route.transport != Transport::Inspect => {
-            if let Some(chain) = session.shared.generation().middleware.select(&route.to.host) {
-                session.shared.noted(&session.attempt(Some(&route.to)), &mut chain.tunnelled());
-            }
-            return Box::pin(tunnel::open(session, wire, &route)).await;
-        }
-        Ok(Some(opening)) => opening == Opening::Tls,
-        Err(broken) => return drop(session.cut(&route, Cause::Client(broken))),
-    };
-    play_server(session, wire, Entrance::Opened { route, tls }, tls).await;
+/// Carries an allowed connection to its end: as HTTP, with or without TLS, or as a relay.
+async fn carry(session: &Arc<Session>, wire: Wire, route: Arc<Route>) {
+    if route.transport == Transport::Tunnel {
+        return Box::pin(tunnel::open(session, wire, &route, false)).await;
+    }
+    let unknown = Unknown { session, route: &route, tls: false, unreachable: None };
+    if let Some((wire, opening)) = Box::pin(unknown.sort(wire, || ())).await {
+        let tls = opening == Opening::Tls;
+        play_server(session, wire, Entrance::Opened { route, tls }, tls).await;
+    }
 }
 
 /// Completes the client's TLS, if it has begun that, and serves its requests.
-async fn play_server(session: &Arc<Session>, mut wire: Wire, mut entrance: Entrance, tls: bool) {
+async fn play_server(session: &Arc<Session>, wire: Wire, entrance: Entrance, tls: bool) {
+    let client = match entrance.destination() {
+        Some(to) if tls => Box::pin(terminate_tls(session, wire, entrance, to)).await,
+        _ => Some(HttpClient { wire, entrance, http2: None }),
+    };
+    if let Some(client) = client {
+        serve_http(session, client).await;
+    }
+}
+
+/// A connection whose requests weir is about to read.
+struct HttpClient {
+    wire: Wire,
+    entrance: Entrance,
+    /// Its place in `http2.connections`, if ALPN has agreed on HTTP/2.
+    http2: Option<Permit>,
+}
+
+/// `None` if the handshake failed, or if the TLS carried another protocol, which has then been relayed or refused.
+async fn terminate_tls(session: &Arc<Session>, wire: Wire, entrance: Entrance, to: Authority) -> Option<HttpClient> {
+    let refuse = |error| entrance.refuse(session, Cause::Handshake(error));
+    let hello = ClientHello::read(wire).await.map_err(refuse).ok()?;
     let mut http2 = None;
-    if let Some(to) = entrance.destination().filter(|_| tls) {
-        // HTTP/2 is agreed only if there is a place for it.
-        let admit_http2 = || {
-            http2 = session.shared.seats.http2().ok();
-            http2.is_some()
-        };
-        let accepted = match Box::pin(accept_tls(wire, &session.shared.ca, &to.host, admit_http2)).await {
-            Ok(accepted) => accepted,
-            Err(error) => return drop(entrance.refuse(session, Cause::Handshake(error))),
-        };
-        wire = accepted.wire;
-        if !accepted.name_agrees {
-            entrance = Entrance::Refused { refusal: entrance.refuse(session, Cause::AuthorityMismatch), to };
+    // HTTP/2 is agreed only if there is a place for it.
+    let http = hello.choose_http(|| {
+        http2 = session.shared.seats.http2().ok();
+        http2.is_some()
+    });
+    let may_be_other = http.is_none() && !is_web_port(to.port);
+
+    // The origin may speak first, and only it can choose among protocols that weir does not know.
+    let (mut protocol, mut unreachable) = (http.map(<[u8]>::to_vec), None);
+    if let Entrance::Opened { route, .. } = &entrance
+        && may_be_other
+        && session.may_relay(route, true)
+        && !(hello.alpn().is_empty() && session.shared.network.has_idle(&route.destination))
+    {
+        let mut offers = hello.alpn();
+        offers.retain(|offer| offer != b"h2");
+        match session.connect(route, true, offers).await {
+            Ok(upstream) => {
+                protocol = upstream.alpn().map(<[u8]>::to_vec);
+                route.links.put_own(upstream);
+            }
+            Err(error) => unreachable = Some(error),
         }
     }
-    serve_http(session, wire, entrance, http2).await;
+
+    let accepted = hello.accept(&session.shared.ca, &to.host, protocol.as_deref()).await;
+    let Accepted { wire, name_agrees, .. } = accepted.map_err(refuse).ok()?;
+    let (wire, entrance) = match &entrance {
+        _ if !name_agrees => {
+            (wire, Entrance::Refused { refusal: entrance.refuse(session, Cause::AuthorityMismatch), to })
+        }
+        Entrance::Opened { route, .. } if may_be_other => {
+            (Unknown { session, route, tls: true, unreachable }.sort(wire, || ()).await?.0, entrance)
+        }
+        Entrance::Undecided { .. } if may_be_other => undecided::sort(session, wire, to, true).await?,
+        _ => (wire, entrance),
+    };
+    Some(HttpClient { wire, entrance, http2 })
 }
 
 /// The first bytes pick the version, and not ALPN, which some HTTP/2 clients leave out.
-async fn serve_http(session: &Arc<Session>, mut wire: Wire, entrance: Entrance, http2: Option<Permit>) {
-    match Box::pin(entrance.unless_revoked(session, opening_within(&mut wire.reader, OPENING)))
-        .await
-        .unwrap_or(Ok(None))
-    {
-        Ok(None) | Err(_) => {}
-        Ok(Some(Opening::Http2)) => match http2.map_or_else(|| session.shared.seats.http2(), Ok) {
+async fn serve_http(session: &Arc<Session>, HttpClient { mut wire, entrance, http2 }: HttpClient) {
+    let opening = Box::pin(entrance.unless_revoked(session, opening_within(&mut wire.reader, OPENING))).await;
+    match opening {
+        None | Some(Ok(None) | Err(_)) => {}
+        Some(Ok(Some(Opening::Http2))) => match http2.map_or_else(|| session.shared.seats.http2(), Ok) {
             Ok(permit) => Box::pin(http2::serve(session, wire, entrance, permit)).await,
             Err(exceeded) => drop(entrance.refuse(session, Cause::Overloaded(exceeded))),
         },
-        Ok(Some(_)) => {
+        // The parser would wait for the end of a head, which another protocol never sends.
+        Some(Ok(Some(Opening::Other))) if RequestLine::Start.after(wire.reader.bytes()) == RequestLine::NotHttp => {
+            let (to, refusal) = (entrance.destination(), entrance.refuse(session, Cause::NotHttp));
+            Box::pin(http1::refuse(wire, &session.attempt(to.as_ref()), &refusal)).await;
+        }
+        Some(Ok(Some(_))) => {
             drop(http2);
             http1::serve(session, wire, &entrance).await;
-        }
-    }
-}
-
-async fn sniff_unless_revoked(
-    session: &Session,
-    client: &mut Wire,
-    route: &Arc<Route>,
-) -> Result<Option<Opening>, Broken> {
-    tokio::select! {
-        biased;
-        found = sniff(client, route) => found,
-        () = session.revoked_unused(route) => Ok(None),
-    }
-}
-
-/// What the connection carries, or `None` if the client left without a word. An origin that speaks first is not HTTP.
-async fn sniff(client: &mut Wire, route: &Route) -> Result<Option<Opening>, Broken> {
-    if route.transport == Transport::Tunnel {
-        return Ok(Some(Opening::Other));
-    }
-    let Some(mut upstream) = route.links.take_own() else { return opening_within(&mut client.reader, OPENING).await };
-    let found = tokio::select! {
-        biased;
-        // Some clients open a connection long before they use it, and nothing says that this one is HTTP.
-        found = opening_within(&mut client.reader, TUNNEL_IDLE) => found.map(|found| found.or(Some(Opening::Other))),
-        () = speaks(&mut upstream) => Ok(Some(Opening::Other)),
-    };
-    route.links.put_own(upstream);
-    found
-}
-
-async fn speaks(upstream: &mut Upstream) {
-    // A close or an error is kept by the reader, and the tunnel passes it on.
-    if upstream.wire.reader.bytes().is_empty() {
-        let _ = upstream.wire.reader.fill().await;
-    }
-}
-
-/// What a stream opens with, once it has begun within `silence`.
-async fn opening_within(reader: &mut Reader, silence: Limit) -> Result<Option<Opening>, Broken> {
-    let limits = reader.limits().clone();
-    if reader.bytes().is_empty() {
-        Deadline::idle(&limits, silence).run(reader.fill()).await??;
-    }
-    let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
-    loop {
-        if let Some(opening) = Opening::of(reader.bytes()) {
-            return Ok(Some(opening));
-        }
-        if !deadline.run(reader.fill()).await?? {
-            return Ok((!reader.bytes().is_empty()).then_some(Opening::Other));
         }
     }
 }

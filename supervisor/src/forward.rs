@@ -49,7 +49,7 @@ struct Progress<'a> {
 }
 
 impl Forward<'_> {
-    /// Gives the upstream connection back if it has switched to WebSocket.
+    /// Gives the upstream connection back if it has switched to another protocol.
     pub(crate) async fn run(
         mut self,
         upload: &mut impl Upload,

@@ -11,7 +11,7 @@ use weir_limits::bodies::BODIES;
 use weir_limits::middleware::{PAYLOAD_BYTES, STAGE_TIMEOUT};
 use weir_limits::{Exceeded, Layer, SetBy};
 use weir_middleware::Halt;
-use weir_net::{Class, TlsError, Unreachable, is_blocked_port};
+use weir_net::{Class, Unreachable, is_blocked_port};
 use weir_policy::{PROVIDER_ENTRY, Reason, Source, WEBSOCKET_TEXT, escape};
 
 use crate::attempt::Attempt;
@@ -87,8 +87,8 @@ impl Refused<'_> {
                 self.or_flag(format!("list the host's address under `allowed_ips` on the endpoint {place}"))
             }
             Cause::Address(Unreachable::NotInAllowedIps) => format!("widen `allowed_ips` on the endpoint {place}"),
-            _ if needs_a_tunnel(cause) && self.line().is_none() => self.add_entry(", tls: skip"),
-            _ if needs_a_tunnel(cause) => format!("set `tls: skip` on the endpoint {place}"),
+            _ if cause.needs_a_tunnel() && self.line().is_none() => self.add_entry(", tls: skip"),
+            _ if cause.needs_a_tunnel() => format!("set `tls: skip` on the endpoint {place}"),
             _ => return None,
         })
     }
@@ -161,11 +161,6 @@ impl Refused<'_> {
     fn has_preset(&self) -> bool {
         self.source.is_some_and(|source| source.has_preset)
     }
-}
-
-/// Whether the traffic can pass only if weir leaves its TLS and its protocol alone.
-fn needs_a_tunnel(cause: Cause) -> bool {
-    matches!(cause, Cause::NotHttp | Cause::Handshake(TlsError::Rejected))
 }
 
 fn is_loopback(to: &Authority) -> bool {

@@ -14,7 +14,7 @@ use crate::entrance::Entrance;
 use crate::framing::http1::{Incoming, Outgoing, read_head};
 use crate::pipeline::{self, Ending};
 use crate::refusal::{Broken, Cause, Refusal};
-use crate::{Session, answer, websocket};
+use crate::{Session, answer, tunnel, websocket};
 
 /// Serves requests until the connection ends, or until a client of the proxy asks to CONNECT.
 pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance) -> Option<(Wire, Authority)> {
@@ -51,6 +51,7 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             Ending::Complete if in_step => continue,
             Ending::Complete => Box::pin(wire.close(true)).await,
             Ending::Cut => wire.abort(),
+            Ending::Relay(route, upstream) => Box::pin(tunnel::switched(session, wire, upstream.wire, &route)).await,
             Ending::Switched(route, upstream, upgrade, terms) => {
                 Box::pin(websocket::relay(session, wire, upstream.wire, (&route, &terms), upgrade)).await;
             }

@@ -40,8 +40,9 @@ impl Links {
         *lock(&self.own) = Some(upstream);
     }
 
-    pub(crate) fn take_own(&self) -> Option<Upstream> {
-        lock(&self.own).take()
+    /// Its own connection, if that has TLS exactly when `tls` asks for it.
+    pub(crate) fn take_own(&self, tls: bool) -> Option<Upstream> {
+        lock(&self.own).take_if(|own| own.is_tls() == tls)
     }
 
     /// Its own connection, if that passes `test` and may take a request.

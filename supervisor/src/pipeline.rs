@@ -37,6 +37,8 @@ pub(crate) enum Ending {
     Cut,
     /// Both sides have agreed to speak WebSocket.
     Switched(Arc<Route>, Box<Upstream>, Option<Box<Upgrade>>, Box<Terms>),
+    /// Both sides have agreed on another protocol, which nothing needs to read.
+    Relay(Arc<Route>, Box<Upstream>),
 }
 
 /// One request on its way. Dropping it writes its record, so a cancelled one has a record too.

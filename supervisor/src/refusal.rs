@@ -62,6 +62,8 @@ pub(crate) enum Cause {
     NoDestination,
     #[error("this connection is inspected as HTTP, and carries something else")]
     NotHttp,
+    #[error("this connection was being relayed as another protocol, and turned out to carry HTTP")]
+    LateHttp,
     #[error("TLS with the client failed: {0}")]
     Handshake(TlsError),
     #[error("on the client's side, {0}")]
@@ -143,7 +145,7 @@ impl Cause {
             Self::Overloaded(_) => (503, "limit_exceeded", "limits", Denied),
             Self::AuthorityMismatch => (403, "request_authority_mismatch", "request-authority", Suspicious),
             Self::NoDestination => (400, "invalid_request_target", "http-parser", Denied),
-            Self::NotHttp => (403, "unsupported_l7_protocol", "http-parser", Denied),
+            Self::NotHttp | Self::LateHttp => (403, "unsupported_l7_protocol", "http-parser", Denied),
             Self::Handshake(_) => (400, "invalid_request", "tls", Failed),
             Self::Client(broken) => match (broken.exceeded(), broken) {
                 (Some(exceeded), _) => (client_status(exceeded), "limit_exceeded", "limits", Denied),
@@ -168,6 +170,17 @@ impl Cause {
             Self::Upstream(_) | Self::UnaskedSwitch | Self::Cancelled => (gateway, "upstream_failed", "relay", Failed),
         };
         Class { status, code, engine, outcome }
+    }
+
+    /// Whether the traffic can pass only if weir leaves its TLS and its protocol alone.
+    pub(crate) fn needs_a_tunnel(self) -> bool {
+        match self {
+            Self::NotHttp | Self::LateHttp | Self::Handshake(TlsError::Rejected | TlsError::Incompatible) => true,
+            Self::Dial(DialError::Tls(error)) | Self::Upstream(Broken::Wire(WireError::Tls(error))) => {
+                matches!(error, TlsError::ClientCertificate | TlsError::Incompatible)
+            }
+            _ => false,
+        }
     }
 
     /// The bound that was hit, if that is the cause.

@@ -7,7 +7,6 @@ use weir_audit::{Activity, Change, Denial, Log, Outcome, Record, Rule};
 use weir_l7::http::Request;
 use weir_limits::process::AUDIT_IN_PROGRESS;
 use weir_middleware::{Halt, Note, Stop};
-use weir_net::TlsError;
 use weir_policy::{Reason, Source, Transport};
 
 use crate::Shared;
@@ -36,7 +35,8 @@ impl Shared {
 
     /// Names a request that is about to be sent, unless it only reads.
     pub(crate) fn change_by(&self, request: &Request) -> Option<Change> {
-        let reads = matches!(request.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE") && !request.websocket;
+        let switches = request.websocket || request.upgrade.is_some();
+        let reads = matches!(request.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE") && !switches;
         self.log.as_ref().filter(|_| !reads).map(Log::new_change)
     }
 
@@ -95,10 +95,9 @@ impl Shared {
             }
             (_, Cause::Client(_)) if class.status == 408 => "ended",
             (Outcome::Denied | Outcome::Suspicious, _) => "denied",
-            (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_) | Cause::Handshake(TlsError::Rejected)) => {
-                "could not carry"
-            }
+            (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_)) => "could not carry",
             (_, Cause::Credentials(_) | Cause::Model(_)) => "could not carry",
+            _ if cause.needs_a_tunnel() => "could not carry",
             _ if cause.exceeded().is_some() => "ended",
             _ => return,
         };

@@ -114,6 +114,24 @@ def test_an_http1_client_reaches_an_origin_whose_alpn_refuses_http1(weir, pki):
     assert weir.run("curl", "--http1.1", "-sw", " %{http_version}", f"https://{HOST}:{port}/").stdout == "2.0 1.1"
 
 
+@pytest.mark.parametrize("upload", [[], ["-d", "sent"]], ids=["GET", "POST"])
+@pytest.mark.parametrize("load", ["-c 4 -m 50", "-c 2 -m 64", "-c 5 -m 100"])
+def test_h2load_gets_through_weir_what_it_gets_directly(weir, pki, load, upload):
+    server = NODE_ORIGIN.replace("{ key, cert }", "{ key, cert, allowHTTP1: true }")
+    weir.started.append(subprocess.Popen(["node", "-e", server, pki.key, pki.certificate], stdout=subprocess.PIPE))
+    port = int(weir.started[0].stdout.readline())
+    weir.policy(rest(port))
+    (weir.project / "sent").write_text("x" * 2000)
+    command = ["h2load", "-n", "1000", *load.split(), *upload]
+    direct = subprocess.check_output([*command, f"https://127.0.0.1:{port}/"], cwd=weir.project, text=True)
+    through = weir.run(*command, f"https://{HOST}:{port}/").stdout
+
+    def totals(report):
+        return [line for line in report.splitlines() if line.startswith(("requests:", "status codes:", "Application"))]
+
+    assert totals(through) == totals(direct) and "1000 2xx" in through
+
+
 def test_an_http1_client_reaches_a_grpc_server(weir, stock):
     port = stock.ports[True]
     weir.policy(rest(port))

@@ -36,6 +36,8 @@ struct Span {
 pub(super) struct Hop {
     pub(super) close: bool,
     pub(super) websocket: bool,
+    /// Upgrade, if it names only protocols that are neither WebSocket nor another form of HTTP.
+    pub(super) upgrade: Option<Box<[u8]>>,
     pub(super) trailers: bool,
     pub(super) chunked: bool,
 }
@@ -148,6 +150,10 @@ impl Fields {
             }
             hop.close = has("connection", "close");
             hop.websocket = has("connection", "upgrade") && has("upgrade", "websocket");
+            if has("connection", "upgrade") && !self.list("upgrade").any(leads_to_http) {
+                let protocols = self.list("upgrade").collect::<Vec<_>>().join(&b", "[..]);
+                hop.upgrade = (!protocols.is_empty()).then(|| protocols.into());
+            }
             let named = |span: &Span| {
                 self.list("connection").any(|item| item.eq_ignore_ascii_case(&self.text[span.name.clone()]))
             };
@@ -210,6 +216,19 @@ impl fmt::Debug for Fields {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.iter().map(|(name, _)| name)).finish()
     }
+}
+
+/// Whether a switch to this protocol would carry HTTP or WebSocket past the parser. SPDY is left out: it is long gone
+/// from web servers, and lives on as the transport of `kubectl exec`.
+fn leads_to_http(protocol: &[u8]) -> bool {
+    let starts = |start: &str| protocol.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start.as_bytes()));
+    ["h2", "h3", "http", "tls", "websocket"].into_iter().any(starts)
+}
+
+/// Writes the fields that ask for, or agree to, a switch of protocol.
+pub(super) fn encode_upgrade(protocol: &[u8], out: &mut Vec<u8>) {
+    line(b"Connection", b"Upgrade", out);
+    line(b"Upgrade", protocol, out);
 }
 
 pub(super) fn is_token(text: &[u8]) -> bool {

@@ -1,5 +1,6 @@
 //! What kind of protocol a stream opens with.
 
+use super::RequestLine;
 use super::request::KNOWN_METHODS;
 
 /// What a client's first bytes show.
@@ -7,7 +8,7 @@ use super::request::KNOWN_METHODS;
 pub enum Opening {
     /// A TLS handshake.
     Tls,
-    /// An HTTP/1 request with a well-known method.
+    /// An HTTP/1 request: a well-known method and the start of a target, or any whole request line.
     Http1,
     /// HTTP/2's connection preface.
     Http2,
@@ -16,7 +17,10 @@ pub enum Opening {
 }
 
 impl Opening {
-    /// `None` while more bytes could change the answer.
+    /// `None` while the input is the start of a well-known opening.
+    ///
+    /// The start of any other word is [`Opening::Other`], since its protocol may be waiting for an answer. Whoever
+    /// relays it must follow the rest of the line with [`RequestLine`].
     pub fn of(input: &[u8]) -> Option<Self> {
         let fixed: [(&[u8], _); 2] = [(b"\x16\x03", Self::Tls), (b"PRI * HTTP/2.0", Self::Http2)];
         let mut undecided = false;
@@ -36,6 +40,15 @@ impl Opening {
                 _ => {}
             }
         }
+        if RequestLine::Start.after(input) == RequestLine::Http {
+            return Some(Self::Http1);
+        }
         (!undecided).then_some(Self::Other)
     }
+}
+
+/// Whether these first bytes of a server's, sent before its client has spoken, are an HTTP server's: the SETTINGS
+/// frame of HTTP/2, or the response or TLS alert with which some close an idle connection.
+pub fn is_http_greeting(input: &[u8]) -> bool {
+    matches!(input, [0, _, _, 4, 0, 0, 0, 0, 0, ..] | [0x15, 3, ..]) || input.starts_with(b"HTTP/")
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use weir_limits::Limits;
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
 
-use super::fields::is_token;
+use super::fields::{encode_upgrade, is_token};
 use super::scan::{Scanner, complete};
 use super::{Fields, Framing, HttpError};
 use crate::{Authority, Target, Url, UrlError};
@@ -42,8 +42,10 @@ pub struct Request {
     pub framing: Framing,
     /// The client waits for `100 Continue`.
     pub expects_continue: bool,
-    /// The client asks to switch to WebSocket. An offer of any other protocol is dropped.
+    /// The client asks to switch to WebSocket.
     pub websocket: bool,
+    /// The other protocols that the client offers to switch to. An offer of any form of HTTP is dropped.
+    pub upgrade: Option<Box<[u8]>>,
     /// The client said `TE: trailers`.
     pub accepts_trailers: bool,
     /// The client speaks HTTP/2.
@@ -130,7 +132,16 @@ impl Request {
         let websocket = hop.websocket && method.as_str() == "GET" && !legacy && framing.is_empty();
         let mut request = Self::new(method, target, fields, framing);
         request.expects_continue &= !legacy;
-        Ok(Self { absolute, websocket, accepts_trailers: hop.trailers, legacy, last: hop.close || legacy, ..request })
+        let upgrade = if legacy { None } else { hop.upgrade };
+        Ok(Self {
+            absolute,
+            websocket,
+            upgrade,
+            accepts_trailers: hop.trailers,
+            legacy,
+            last: hop.close || legacy,
+            ..request
+        })
     }
 
     /// A request from fields that hold nothing hop-by-hop. Expect is taken out of them: the proxy answers it.
@@ -147,6 +158,7 @@ impl Request {
             framing,
             expects_continue,
             websocket: false,
+            upgrade: None,
             accepts_trailers: false,
             http2: false,
             legacy: false,
@@ -161,7 +173,9 @@ impl Request {
         }
         self.fields.encode(self.framing, out);
         if self.websocket {
-            out.extend_from_slice(b"Connection: Upgrade\r\nUpgrade: websocket\r\n");
+            encode_upgrade(b"websocket", out);
+        } else if let Some(protocols) = &self.upgrade {
+            encode_upgrade(protocols, out);
         } else if self.accepts_trailers {
             out.extend_from_slice(b"Connection: TE\r\nTE: trailers\r\n");
         }

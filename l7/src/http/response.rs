@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use weir_limits::Limits;
 use weir_limits::http::{HEAD_FIELDS, RESPONSE_HEAD_BYTES};
 
+use super::fields::encode_upgrade;
 use super::scan::{Scanner, complete};
 use super::{Fields, Framing, HttpError, Method};
 
@@ -24,6 +25,8 @@ pub struct Response {
     pub framing: Framing,
     /// The origin agrees to switch to WebSocket.
     pub websocket: bool,
+    /// The other protocol that the origin agrees to switch to, which is no form of HTTP.
+    pub upgrade: Option<Box<[u8]>>,
     /// The connection can carry no further request.
     pub last: bool,
 }
@@ -31,7 +34,15 @@ pub struct Response {
 impl Response {
     /// A response of the proxy's own, or one that came without a reason phrase.
     pub fn new(status: u16, fields: Fields, framing: Framing) -> Self {
-        Self { status, reason: usual_reason(status).into(), fields, framing, websocket: false, last: false }
+        Self {
+            status,
+            reason: usual_reason(status).into(),
+            fields,
+            framing,
+            websocket: false,
+            upgrade: None,
+            last: false,
+        }
     }
 
     /// Parses the head of the answer to `method` and gives its length, or `None` while it is incomplete.
@@ -65,7 +76,8 @@ impl Response {
             };
             let last = hop.close || parsed.version == Some(0) || framing == Framing::UntilClose;
             let websocket = hop.websocket && status == 101;
-            Ok(Some((Self { status, reason, fields, framing, websocket, last }, block.bytes.len())))
+            let upgrade = if status == 101 { hop.upgrade } else { None };
+            Ok(Some((Self { status, reason, fields, framing, websocket, upgrade, last }, block.bytes.len())))
         })
     }
 
@@ -97,7 +109,9 @@ impl Response {
         }
         self.fields.encode(framing, out);
         if self.websocket {
-            out.extend_from_slice(b"Connection: Upgrade\r\nUpgrade: websocket\r\n");
+            encode_upgrade(b"websocket", out);
+        } else if let Some(protocol) = &self.upgrade {
+            encode_upgrade(protocol, out);
         } else if close {
             out.extend_from_slice(b"Connection: close\r\n");
         }

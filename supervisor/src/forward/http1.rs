@@ -58,7 +58,9 @@ impl Forward<'_> {
     ) -> Result<Left, Cause> {
         let mut response = self.final_head(reader, reply, progress).await?;
         let (switches, origin_closes) = (response.status == 101, response.last);
-        if switches && !(response.websocket && self.request.websocket) {
+        let was_offered = (response.websocket && self.request.websocket)
+            || (response.upgrade.is_some() && self.request.upgrade.is_some() && progress.is_sent());
+        if switches && !was_offered {
             return Err(Cause::UnaskedSwitch);
         }
         if let Some(upgrade) = self.upgrade.as_mut().filter(|_| switches) {

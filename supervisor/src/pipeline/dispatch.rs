@@ -10,7 +10,7 @@ use crate::forward::Forward;
 use crate::held::Outbound;
 use crate::lending::{self, Body, Lending};
 use crate::listing::{Filter, Listing};
-use crate::refusal::{Cause, Refusal};
+use crate::refusal::Refusal;
 use crate::websocket::Upgrade;
 
 impl Exchange<'_> {
@@ -21,6 +21,10 @@ impl Exchange<'_> {
         reply: &mut impl Reply,
     ) -> Result<Ending, Refusal> {
         let shared = &*self.session.shared;
+        // Nothing can be judged after a switch to a protocol that weir does not read.
+        if self.request.upgrade.is_some() && self.session.must_inspect(&route) {
+            self.request.upgrade = None;
+        }
         let filter = lists_tools.then(|| {
             let _ = self.request.fields.set("Accept-Encoding", b"identity");
             Filter::new(self.session, &route, &self.request)
@@ -70,7 +74,7 @@ impl Exchange<'_> {
         match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
             (Ok(None), _) => Ok(Ending::Complete),
             (Ok(Some(upstream)), Some(terms)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade, terms)),
-            (Ok(Some(_)), None) => Err(self.stopped(Cause::UnaskedSwitch)),
+            (Ok(Some(upstream)), None) => Ok(Ending::Relay(route, Box::new(upstream))),
             (Err(cause), _) => Err(self.stopped(cause)),
         }
     }

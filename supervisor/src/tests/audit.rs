@@ -15,7 +15,7 @@ network_policies:
     binaries: [{ path: '/**' }]
     endpoints:
       - { host: rest.test, port: 80, protocol: rest, access: full }
-      - { host: any.test, port: 80 }
+      - { host: any.test, ports: [25, 80] }
       - { host: tunnel.test, port: 80, tls: skip }
 ";
 
@@ -61,7 +61,7 @@ async fn a_slow_change_is_recorded_before_it_ends() {
 async fn a_tunnel_is_a_change_and_a_connection_that_only_reads_is_not() {
     let (mut rig, file) = logged();
     let _reading = rig.asked("any.test").await;
-    for host in ["tunnel.test", "any.test"] {
+    for host in ["tunnel.test", "any.test:25"] {
         let mut client = rig.connect(host).await;
         client.send("\0not HTTP").await;
         rig.origin().await.expect("\0not HTTP").await;

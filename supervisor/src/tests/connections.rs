@@ -81,7 +81,7 @@ async fn a_second_port_gives_a_host_no_second_share() {
 
 #[tokio::test(start_paused = true)]
 async fn a_half_close_is_passed_on_and_frees_the_place() {
-    for host in ["tunnel.test", "plain.test"] {
+    for host in ["tunnel.test", "plain.test:25"] {
         let mut rig = Rig::new(&[("egress.connections", "4")]);
         for _ in 0..8 {
             let (mut client, mut origin) = (rig.connect(host).await, rig.origin().await);

@@ -25,7 +25,7 @@ use super::websocket::{open, upgrade};
 
 const ENDPOINTS: &str = "[
     { host: rest.test, port: 80, protocol: rest, enforcement: enforce, access: full },
-    { host: plain.test, port: 80 },
+    { host: plain.test, ports: [25, 80] },
     { host: graphql.test, port: 80, protocol: websocket, enforcement: enforce,
       rules: [{ allow: { method: GET, path: / } }, { allow: { operation_type: subscription } }] },
     { host: audit.test, port: 80, protocol: json-rpc, enforcement: audit, rules: [{ allow: { method: read } }] },

@@ -10,6 +10,7 @@ mod inspecting;
 mod lending;
 mod middleware;
 mod names;
+mod other_protocols;
 mod push;
 mod relaying;
 mod reloading;

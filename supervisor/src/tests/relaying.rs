@@ -132,16 +132,6 @@ async fn a_suggested_rule_allows_one_path_and_no_pattern() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_origin_may_speak_first_where_no_protocol_is_set() {
-    let mut rig = Rig::new(&[]);
-    let (mut client, mut origin) = (rig.connect("plain.test").await, rig.origin().await);
-    origin.send("220 ready\r\n").await;
-    client.expect("220 ready\r\n").await;
-    client.send("QUIT\r\n").await;
-    origin.expect("QUIT\r\n").await;
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_switch_of_protocol_needs_both_sides_and_keeps_early_bytes() {
     const SWITCH: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
     let mut rig = Rig::new(&[]);

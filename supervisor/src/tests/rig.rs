@@ -23,7 +23,7 @@ pub(crate) const PIPE: usize = 64 * 1024;
 const ENDPOINTS: &str = "[
     { host: rest.test, port: 80, protocol: rest, enforcement: enforce, access: read-write },
     { host: other.test, port: 80, protocol: rest, enforcement: enforce, access: read-write },
-    { host: plain.test, port: 80 },
+    { host: plain.test, ports: [25, 80] },
     { host: tunnel.test, port: 80, tls: skip }]";
 
 pub(crate) struct Rig {
@@ -58,7 +58,7 @@ impl Dial for World {
 }
 
 impl Rig {
-    /// With two REST hosts, one without a protocol and a tunnel, all on port 80.
+    /// With two REST hosts, one without a protocol and a tunnel, all on port 80, and the third on 25 too.
     pub(crate) fn new(figures: &[(&str, &str)]) -> Self {
         Self::with_endpoints(ENDPOINTS, figures)
     }
@@ -119,10 +119,11 @@ impl Rig {
         Peer(BufReader::new(far))
     }
 
-    /// A client that has asked for `host` on port 80, and the head of the answer.
+    /// A client that has asked for `host`, on port 80 unless it has another, and the head of the answer.
     pub(crate) async fn try_connect(&self, host: &str) -> (Peer, String) {
         let mut client = self.enter(Door::Proxy);
-        client.send(format!("CONNECT {host}:80 HTTP/1.1\r\n\r\n")).await;
+        let port = if host.contains(':') { "" } else { ":80" };
+        client.send(format!("CONNECT {host}{port} HTTP/1.1\r\n\r\n")).await;
         let head = client.head().await;
         (client, head)
     }

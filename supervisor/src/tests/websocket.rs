@@ -173,7 +173,7 @@ async fn a_reserved_opcode_from_the_server_closes_both_sides() {
 async fn each_refusal_has_its_close_code_and_a_line_in_the_summary() {
     let mutation = r#"{"id":"hush","type":"subscribe","payload":{"query":"mutation { hush }"}}"#;
     for (host, bytes, code, shown) in [
-        ("listen.test", frame(TEXT, "hush"), 1008, r#"method: "WEBSOCKET_TEXT", path: "/""#),
+        ("listen.test", frame(TEXT, "hush"), 1008, "set `access: read-write`"),
         ("graphql.test", frame(TEXT, mutation), 1008, "GraphQL operation"),
         ("graphql.test", frame(TEXT, "hush"), 1008, "JSON"),
         ("graphql.test", frame(BINARY, mutation), 1008, "binary"),

@@ -179,12 +179,12 @@ async fn http2_streams_pass_through_the_same_chain() {
 #[tokio::test(start_paused = true)]
 async fn what_is_not_http_follows_on_error() {
     let bench = Bench::new(&[OPEN, CLOSED]).await;
-    let mut client = bench.rig.connect("plain.test").await;
+    let mut client = bench.rig.connect("plain.test:25").await;
     client.send("\0\0 not HTTP\r\n\r\n").await;
     assert!(client.refusal().await.0 >= 400 && !bench.rig.has_dialled().await);
 
     let mut bench = Bench::new(&[OPEN]).await;
-    let mut client = bench.rig.connect("plain.test").await;
+    let mut client = bench.rig.connect("plain.test:25").await;
     client.send("\0\0 not HTTP").await;
     bench.rig.origin().await.expect("\0\0 not HTTP").await;
     assert!(bench.end().await.contains("openshell.middleware.traffic_uninspectable"));

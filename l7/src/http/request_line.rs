@@ -1,0 +1,72 @@
+//! Recognising an HTTP request line, whatever its method, in a stream that may be another protocol.
+
+/// What follows the target in a request line of any version.
+const VERSION_START: &[u8] = b" HTTP/";
+
+/// Reads the first line of a stream piece by piece, and keeps none of it.
+///
+/// It errs on the side of HTTP, as lenient servers do: it accepts leading line ends, any letter case, tabs, and
+/// spaces in the target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RequestLine {
+    /// Nothing but line ends has come so far.
+    #[default]
+    Start,
+    /// What has come could be a method.
+    Method,
+    /// The method has ended, and the latest bytes are so many of ` HTTP/`.
+    Target(usize),
+    /// The line is a request line.
+    Http,
+    /// The line is something else.
+    NotHttp,
+}
+
+impl RequestLine {
+    /// The state after `bytes`. Once it is decided, nothing more is read.
+    #[must_use]
+    pub fn after(mut self, bytes: &[u8]) -> Self {
+        for &byte in bytes {
+            self = match (self, byte) {
+                (Self::Http | Self::NotHttp, _) => break,
+                (Self::Start, b'\r' | b'\n') => Self::Start,
+                (Self::Start | Self::Method, _) if super::fields::is_token(&[byte]) => Self::Method,
+                (Self::Method, b' ' | b'\t') => Self::Target(0),
+                (Self::Start | Self::Method, _) => Self::NotHttp,
+                (Self::Target(_), b' ' | b'\t') => Self::Target(1),
+                (Self::Target(_), _) if byte.is_ascii_control() => Self::NotHttp,
+                (Self::Target(matched), _) if VERSION_START[matched] != byte.to_ascii_uppercase() => Self::Target(0),
+                (Self::Target(matched), _) if matched + 1 == VERSION_START.len() => Self::Http,
+                (Self::Target(matched), _) => Self::Target(matched + 1),
+            };
+        }
+        self
+    }
+
+    /// Whether no further bytes could change the answer.
+    pub fn is_decided(self) -> bool {
+        matches!(self, Self::Http | Self::NotHttp)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_line_is_known_however_it_is_spelt_or_split() {
+        for (input, expected) in [
+            (&b"PROPFIND /a HTTP/1.1\r\n"[..], RequestLine::Http),
+            (b"\r\nget\t/a b\thttp/1.0\r\n", RequestLine::Http),
+            (b"PRI * HTTP/2.0", RequestLine::Http),
+            (b"*1\r\n$4\r\nPING\r\n", RequestLine::NotHttp),
+            (b"SET a b\r\nSET c HTTP/1.1\r\n", RequestLine::NotHttp),
+            (b"a1 LOGIN me secret\r\n", RequestLine::NotHttp),
+            (b"\x10\x0c\x00\x04MQTT", RequestLine::NotHttp),
+            (b"hello", RequestLine::Method),
+        ] {
+            assert_eq!(RequestLine::Start.after(input), expected, "{}", input.escape_ascii());
+            assert_eq!(input.chunks(1).fold(RequestLine::Start, RequestLine::after), expected);
+        }
+    }
+}
