@@ -33,8 +33,18 @@ pub struct Summary {
 struct State {
     denials: Vec<(Denial, u64)>,
     unlisted: u64,
-    /// Hosts whose denial is no news, and how often each was denied.
+    /// What the agent is known to try and can do without, as `HOST` or `HOST/START-OF-PATH`, and how often it did.
     expected: BTreeMap<String, u64>,
+}
+
+impl Denial {
+    fn printable(&self) -> Self {
+        Self {
+            attempt: printable(&self.attempt),
+            reason: printable(&self.reason),
+            remedy: self.remedy.as_deref().map(printable),
+        }
+    }
 }
 
 impl Summary {
@@ -43,24 +53,34 @@ impl Summary {
         Self { limits: limits.clone(), state: Mutex::default() }
     }
 
-    /// Has the denials of these hosts folded into one line.
-    pub fn expect(&self, hosts: impl Iterator<Item = String>) {
-        lock(&self.state).expected.extend(hosts.map(|host| (host, 0)));
+    /// Has the denials of these places folded into one line. Each is a host, with or without the start of a path.
+    pub fn expect(&self, places: impl Iterator<Item = String>) {
+        lock(&self.state).expected.extend(places.map(|place| (place, 0)));
     }
 
-    /// Counts a denial of `host` if it is expected, and says whether it was.
-    pub fn fold(&self, host: &str) -> bool {
+    /// Counts a denial if it is expected, and says whether it was. `path` is empty for a whole connection.
+    pub fn fold(&self, host: &str, path: &str) -> bool {
         let mut state = lock(&self.state);
-        state.expected.get_mut(host).map(|count| *count += 1).is_some()
+        let covers = |place: &str| {
+            place
+                .strip_prefix(host)
+                .is_some_and(|start| start.is_empty() || (!path.is_empty() && path.starts_with(start)))
+        };
+        state.expected.iter_mut().find(|(place, _)| covers(place)).map(|(_, count)| *count += 1).is_some()
+    }
+
+    /// Takes back one count of a denial, which has turned out to be an expected one.
+    pub fn retract(&self, denial: &Denial) {
+        let (denial, mut state) = (denial.printable(), lock(&self.state));
+        state.denials.retain_mut(|(known, count)| {
+            *count -= u64::from(*known == denial);
+            *count > 0
+        });
     }
 
     /// Counts one denial.
     pub fn add(&self, denial: &Denial) {
-        let denial = Denial {
-            attempt: printable(&denial.attempt),
-            reason: printable(&denial.reason),
-            remedy: denial.remedy.as_deref().map(printable),
-        };
+        let denial = denial.printable();
         let mut state = lock(&self.state);
         if let Some((_, count)) = state.denials.iter_mut().find(|(known, _)| *known == denial) {
             *count += 1;

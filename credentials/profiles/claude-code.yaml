@@ -23,7 +23,7 @@ agent:
       { "sandbox": { "enabled": false } }
   expected_denials:
     - downloads.claude.ai
-    - github.com
+    - github.com/anthropics/
     - http-intake.logs.us5.datadoghq.com
     - platform.claude.com
     - raw.githubusercontent.com

@@ -22,4 +22,10 @@ agent:
     /etc/codex/managed_config.toml: |
       sandbox_mode = "danger-full-access"
       check_for_update_on_startup = false
-  expected_denials: [ab.chatgpt.com, api.github.com, chatgpt.com, codeload.github.com, github.com, raw.githubusercontent.com]
+  expected_denials:
+    - ab.chatgpt.com
+    - api.github.com/repos/openai/
+    - chatgpt.com
+    - codeload.github.com/openai/
+    - github.com/openai/
+    - raw.githubusercontent.com/openai/

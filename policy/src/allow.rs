@@ -20,9 +20,14 @@ pub(crate) const FLAG: &str = "--allow";
 pub(crate) const HOST_PORT_FLAG: &str = "--allow-host-port";
 
 impl Allow {
-    /// Opens a tunnel to one port of this machine's loopback, under the name 127.0.0.1.
+    /// Opens a tunnel to one port of this machine's loopback, as 127.0.0.1 or `localhost`.
     pub fn host_port(port: u16) -> Option<Self> {
         Some(Self { host: HostPattern::endpoint("127.0.0.1").ok()?, ports: vec![port], is_host_port: true })
+    }
+
+    /// Whether this is `--allow-host-port` for the destination.
+    pub(crate) fn is_host_port_for(&self, to: &Authority) -> bool {
+        self.is_host_port && self.ports == [to.port] && (self.host.matches(&to.host) || to.host.as_str() == "localhost")
     }
 }
 

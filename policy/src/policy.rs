@@ -147,11 +147,7 @@ impl Policy {
         opening: Option<(&Allow, &str)>,
     ) -> Result<Grant, Denial> {
         let (opened, flag_name) = opening.map_or((None, crate::allow::FLAG), |(allow, flag)| (Some(allow), flag));
-        if self
-            .allows
-            .iter()
-            .any(|allow| allow.is_host_port && allow.ports == [to.port] && allow.host.matches(&to.host))
-        {
+        if self.allows.iter().any(|allow| allow.is_host_port_for(to)) {
             return Ok(Grant::for_host_port());
         }
         let sites: Vec<_> = self.index.find(&to.host).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use weir_l7::{Authority, Host, Readings};
+use weir_l7::{Authority, Readings};
 use weir_limits::Settings;
 
 use crate::diagnostic::{Diagnostic, Report};
@@ -46,8 +46,8 @@ pub struct Agent {
     pub files: Vec<(String, String)>,
     /// What the user is told the first time.
     pub notice: Option<String>,
-    /// Hosts that it calls, and works without.
-    pub expected_denials: Vec<Host>,
+    /// What it calls, and works without: each a host, with or without the start of a path.
+    pub expected_denials: Vec<String>,
 }
 
 /// One of a profile's `credentials`.

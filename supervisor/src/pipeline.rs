@@ -76,6 +76,7 @@ pub(crate) async fn handle(
         // The refusal was recorded when the connection was.
         Entrance::Refused { to, refusal } => {
             let attempt = Attempt { request: Some(&request), ..session.attempt(Some(to)) };
+            session.shared.reconsider(&attempt, refusal);
             return answer::send(&attempt, refusal, reply).await.map_or(Ending::Cut, |_| Ending::Complete);
         }
     };

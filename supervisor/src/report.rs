@@ -11,6 +11,7 @@ use weir_policy::{Reason, Source, Transport};
 
 use crate::Shared;
 use crate::attempt::Attempt;
+use crate::connection::is_web_port;
 use crate::hint::hint;
 use crate::refusal::{Cause, MIDDLEWARE, Refusal};
 use crate::route::Route;
@@ -88,11 +89,7 @@ impl Shared {
         // Peers come and go, and their clients say so. Listed is what weir did, or what only weir could see.
         let verb = match (class.outcome, cause) {
             (_, Cause::Departed(_)) => return,
-            (_, Cause::Policy(Reason::HostNotListed | Reason::NoRule))
-                if attempt.to.is_some_and(|to| self.summary.fold(to.host.as_str())) =>
-            {
-                return;
-            }
+            _ if self.fold_if_expected(attempt, cause) => return,
             (_, Cause::Client(_)) if class.status == 408 => "ended",
             (Outcome::Denied | Outcome::Suspicious, _) => "denied",
             (_, Cause::Address(_) | Cause::Dial(_) | Cause::ToolList(_)) => "could not carry",
@@ -101,8 +98,24 @@ impl Shared {
             _ if cause.exceeded().is_some() => "ended",
             _ => return,
         };
-        let remedy = hint(attempt, refusal);
-        self.summary.add(&Denial { attempt: format!("{verb} {attempt}"), reason: refusal.explained(), remedy });
+        self.summary.add(&denial(verb, attempt, refusal));
+    }
+
+    /// Folds the denial of a connection after all, if the request that then came on it is one that is expected.
+    pub(crate) fn reconsider(&self, attempt: &Attempt<'_>, refusal: &Refusal) {
+        if self.fold_if_expected(attempt, refusal.cause) {
+            self.summary.retract(&denial("denied", &Attempt { request: None, ..*attempt }, refusal));
+        }
+    }
+
+    /// An agent's own traffic goes to the web's ports, and never pushes. Anything else is the user's work.
+    fn fold_if_expected(&self, attempt: &Attempt<'_>, cause: Cause) -> bool {
+        let target = attempt.request.map(|request| &request.target);
+        matches!(cause, Cause::Policy(Reason::HostNotListed | Reason::NoRule))
+            && !target.is_some_and(|target| target.as_str().contains("git-receive-pack"))
+            && attempt.to.is_some_and(|to| {
+                is_web_port(to.port) && self.summary.fold(to.host.as_str(), target.map_or("", |target| target.path()))
+            })
     }
 
     /// Records findings, and leaves `notes` empty. What failed open is listed at exit too, as no client will show it.
@@ -137,6 +150,10 @@ impl Shared {
             log.record(record, change);
         }
     }
+}
+
+fn denial(verb: &str, attempt: &Attempt<'_>, refusal: &Refusal) -> Denial {
+    Denial { attempt: format!("{verb} {attempt}"), reason: refusal.explained(), remedy: hint(attempt, refusal) }
 }
 
 fn allowance<'a>(attempt: &'a Attempt<'_>, source: &'a Source, violation: &'a Option<Reason>) -> Record<'a> {

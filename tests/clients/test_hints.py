@@ -75,7 +75,7 @@ def test_a_port_of_the_host_asked_for_through_the_proxy(weir, host):
 
 
 def test_a_limit_is_raised_in_the_file_that_lowered_it(weir, origin):
-    command, limit = [*curl(origin), "-H", "X-Long: " + "x" * 2000], "http.request_head_bytes"
+    command, limit = [*curl(origin), "--http1.1", "-H", "X-Long: " + "x" * 2000], "http.request_head_bytes"
     weir.configure(f'[limits]\n"{limit}" = "2KiB"')
     weir.policy(rest(origin.port), limits={limit: "1KiB"})
     assert hint(weir.run(*command, succeeds=False)) == f"remove `{limit}` from `limits` in the policy"

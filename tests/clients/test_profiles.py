@@ -23,6 +23,22 @@ def write_profile(weir, origin, **agent):
     return ["--provider", weir.scratch / "helper.yaml"]
 
 
+def test_only_the_agents_own_traffic_to_a_shared_host_is_folded(weir, origin):
+    flags = write_profile(weir, origin, expected_denials=[f"{OTHER_HOST}/maker/"])
+    repository = "git init -q && git -c user.name=a -c user.email=a@a.test commit -qm a --allow-empty"
+    subprocess.run(repository, shell=True, cwd=weir.project, check=True)
+    install(weir, "helper", 'git "$@" 2>/dev/null; :')
+
+    def said(*arguments):
+        return [line for line in weir.run("helper", *arguments, flags=flags).stderr.splitlines() if "denied" in line]
+
+    folded = f"weir: denied as expected, since the agent works without them: {OTHER_HOST}/maker/"
+    assert said("ls-remote", f"https://{OTHER_HOST}/maker/plugins") == [folded]
+    for arguments in (["ls-remote", "me/work"], ["push", "me/work", "HEAD"], ["push", "maker/plugins", "HEAD"]):
+        [listed] = said(arguments[0], f"https://{OTHER_HOST}/{arguments[1]}", *arguments[2:])
+        assert listed.startswith(f"weir: denied {OTHER_HOST}:443 from ")
+
+
 def test_a_profile_sets_up_its_agent_and_folds_expected_denials(weir, origin):
     files = {"~/.helper/state.json": '{"key":"ours"}', "/etc/helper/settings": "off\n"}
     flags = write_profile(weir, origin, files=files, notice="It is off", expected_denials=[OTHER_HOST])

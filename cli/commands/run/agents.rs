@@ -33,7 +33,7 @@ impl Agents {
     /// Gives each notice that this user has not had yet, and marks the denials to expect.
     pub(crate) fn begin(&self, summary: &Summary) {
         for agent in &self.0 {
-            summary.expect(agent.expected_denials.iter().map(ToString::to_string));
+            summary.expect(agent.expected_denials.iter().cloned());
             let seen = state_dir().ok().map(|state| state.join("notices"));
             let marker = seen.as_ref().map(|seen| seen.join(agent.command.replace(['/', '.'], "_")));
             if let Some(notice) = agent.notice.as_ref().filter(|_| !marker.as_ref().is_some_and(|file| file.exists())) {

@@ -14,11 +14,18 @@ pub(super) fn read(node: Node<'_>) -> Option<Agent> {
         }
         Some((pair.name.into(), pair.value.text()?.into()))
     });
-    let host = |node: Node<'_>| Host::parse(node.text()?).map_err(|error| node.error(error.to_string())).ok();
     Some(Agent {
         files: files.collect(),
         notice: fields.text("notice").map(|(text, _)| text.into()),
-        expected_denials: fields.list("expected_denials").filter_map(host).collect(),
+        expected_denials: fields.list("expected_denials").filter_map(expected_denial).collect(),
         command: fields.require("command")?.text()?.into(),
     })
+}
+
+/// A host, in its one spelling, and the start of a path if one follows it.
+fn expected_denial(node: Node<'_>) -> Option<String> {
+    let text = node.text()?;
+    let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+    let host = Host::parse(host).map_err(|error| node.error(error.to_string())).ok()?;
+    Some(format!("{host}{path}"))
 }
