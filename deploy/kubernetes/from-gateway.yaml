@@ -6,9 +6,9 @@ kind: Pod
 metadata:
   name: agent
 spec:
-  # Keeps the rules ahead of the sidecar.
-  $setElementOrder/initContainers: [{ name: capture }, { name: weir }]
   initContainers:
+    # A merge puts the containers that a patch names first, and the rules must stay ahead of the sidecar.
+    - name: capture
     - name: weir
       env:
         - { name: WEIR_GATEWAY, value: /etc/weir/enroller/gateway.toml }

@@ -92,7 +92,8 @@ spec:
     - name: agent
       image: buildpack-deps:bookworm-curl
       command: [sh, -c, 'set -a && . /run/weir/env && exec "$@"', sh]
-      args: [sleep, infinity]
+      # Your program goes here. As process 1 it must handle SIGTERM, or deleting the pod takes the whole grace period.
+      args: [sh, -c, 'trap "exit 0" TERM; sleep infinity & wait']
       # The rules hold only for another user than 1337, who has no NET_ADMIN, NET_RAW or SETUID.
       securityContext:
         runAsUser: 1000
