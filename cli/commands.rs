@@ -21,9 +21,12 @@ mod schema;
 mod threads;
 mod top;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use crate::{Failure, output};
 
 /// The exit status when the fault is weir's, and not that of the command that it was to run.
 const WEIR_FAILED: u8 = 125;
@@ -105,8 +108,45 @@ pub(crate) fn run() -> ExitCode {
             let _ = error.print();
             return ExitCode::from(WEIR_FAILED);
         }
-        Err(error) => error.exit(),
+        Err(error) if error.use_stderr() || std::io::stdout().is_terminal() => error.exit(),
+        Err(help) => {
+            output::print(std::io::stdout(), &help.to_string());
+            return output::finish(ExitCode::SUCCESS, ExitCode::FAILURE);
+        }
     };
+    let failed = command.failure_status();
+    if let Err(error) = command.protect_secrets() {
+        Failure::to("turn off core dumps")(error).report();
+        return failed;
+    }
+    output::finish(perform(command), failed)
+}
+
+impl Command {
+    /// The exit status for a failure of weir's own. Some commands give status 1 another meaning.
+    fn failure_status(&self) -> ExitCode {
+        match self {
+            Self::Run(_) | Self::Sandbox(sandbox::Command::Exec { .. } | sandbox::Command::Bash(_)) => {
+                WEIR_FAILED.into()
+            }
+            Self::Policy(policy::Command::Explain(_)) => policy::BAD_INPUT.into(),
+            _ => ExitCode::FAILURE,
+        }
+    }
+
+    /// Keeps the keys that a long-running command holds out of core dumps.
+    fn protect_secrets(&self) -> std::io::Result<()> {
+        match self {
+            Self::Run(_) | Self::Proxy(_) | Self::Gateway(_) | Self::Sandbox(sandbox::Command::Supervise { .. }) => {
+                weir_sandbox::protect_memory()
+            }
+            Self::Mcp(_) | Self::Delegate(_) | Self::Reap(_) => weir_sandbox::limit_core_dumps(),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn perform(command: Command) -> ExitCode {
     let (outcome, on_failure) = match command {
         Command::Run(args) => (args.run(), ExitCode::from(WEIR_FAILED)),
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),

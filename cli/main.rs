@@ -22,5 +22,6 @@ use crate::output::{note, print};
 fn main() -> ExitCode {
     weir_sandbox::enter_if_init();
     weir_sandbox::vm::guest::enter_if_guest(supervisor::vm::identify);
+    weir_sandbox::survive_file_size_limit();
     commands::run()
 }

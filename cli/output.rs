@@ -1,13 +1,54 @@
 //! Writing to standard output and standard error.
+//!
+//! A write that fails is remembered, and [`finish`] turns it into the exit status. So callers need not check.
 
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::ExitCode;
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
+use rustix::io::Errno;
 use serde_json::Value;
 
-/// A reader that has gone, as `head` does, changes neither the answer nor the exit status.
-pub(crate) fn print(mut to: impl Write, text: &str) {
-    let _ = to.write_all(text.as_bytes()).and_then(|()| to.flush());
+/// What went wrong with the first write that failed.
+static FAILURE: OnceLock<String> = OnceLock::new();
+
+/// Standard output or standard error, unbuffered, for code that wants a [`Write`]. Its failures reach [`finish`].
+pub(crate) struct Checked<T>(pub(crate) T);
+
+impl<T: AsFd> Write for Checked<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let stream = self.0.as_fd();
+        let Err(errno) = weir_sandbox::write_all(stream, bytes) else { return Ok(bytes.len()) };
+        // A reader that has gone, as `head` does, or a terminal that has hung up, wants nothing more.
+        let has_hung_up = errno == Errno::IO && rustix::termios::tcgetattr(stream).is_err_and(|why| why == Errno::IO);
+        if errno != Errno::PIPE && !has_hung_up {
+            let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() { "error" } else { "output" };
+            FAILURE.get_or_init(|| format!("cannot write to standard {name}: {}", io::Error::from(errno)));
+        }
+        Err(errno.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The exit status: `status`, or `failed` if some output could not be written.
+pub(crate) fn finish(status: ExitCode, failed: ExitCode) -> ExitCode {
+    let Some(failure) = FAILURE.get() else { return status };
+    note(failure);
+    failed
+}
+
+/// Whether a write has failed, which [`finish`] will report.
+pub(crate) fn has_failed() -> bool {
+    FAILURE.get().is_some()
+}
+
+pub(crate) fn print(to: impl AsFd, text: &str) {
+    let _ = Checked(to).write_all(text.as_bytes());
 }
 
 /// One line on standard error, under weir's name.
@@ -16,9 +57,11 @@ pub(crate) fn note(text: impl std::fmt::Display) {
 }
 
 /// Byte for byte, except to a terminal, which must not take a sandbox's text for commands.
-pub(crate) fn untrusted(mut to: impl Write + IsTerminal, bytes: &[u8]) -> io::Result<()> {
-    if !to.is_terminal() {
-        return to.write_all(bytes).and_then(|()| to.flush());
+///
+/// The error only tells a caller with more to write that it can stop.
+pub(crate) fn untrusted(to: impl AsFd, bytes: &[u8]) -> io::Result<()> {
+    if !to.as_fd().is_terminal() {
+        return Checked(to).write_all(bytes);
     }
     let mut shown = String::new();
     for character in String::from_utf8_lossy(bytes).chars() {
@@ -27,7 +70,7 @@ pub(crate) fn untrusted(mut to: impl Write + IsTerminal, bytes: &[u8]) -> io::Re
             _ => shown.push(character),
         }
     }
-    to.write_all(shown.as_bytes()).and_then(|()| to.flush())
+    Checked(to).write_all(shown.as_bytes())
 }
 
 pub(crate) fn emit(value: &Value) {

@@ -1,6 +1,7 @@
 //! The async runtime, and the listeners and signals of a command that stays.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -8,8 +9,16 @@ use weir_limits::Limits;
 
 use crate::{Failure, note};
 
+/// A runtime whose blocking pool has a thread from the start, and keeps it. When a sandbox has used up the user's
+/// processes, blocking work then waits for that thread, where tokio would panic if it had none.
 pub(crate) fn runtime() -> Result<tokio::runtime::Runtime, Failure> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Failure::to("start the runtime"))
+    // tokio panics too if it cannot start that first thread, so find out here whether a thread can be had.
+    let probe = std::thread::Builder::new().spawn(|| {}).map_err(Failure::to("start a thread (see `ulimit -u`)"))?;
+    let _ = probe.join();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(Duration::MAX).build();
+    let runtime = runtime.map_err(Failure::to("start the runtime"))?;
+    runtime.spawn_blocking(|| {});
+    Ok(runtime)
 }
 
 /// Takes a port without listening yet, and says which it got.

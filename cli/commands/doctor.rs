@@ -1,12 +1,13 @@
 //! `weir doctor`: what this machine supports, and the fix for what it doesn't.
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use weir_sandbox::vm::{self, Images};
 use weir_sandbox::{Check, Verdict};
 
 use crate::places::state_dir;
+use crate::print;
 
 pub(crate) fn run() -> ExitCode {
     let mut checks = weir_sandbox::doctor();
@@ -16,15 +17,13 @@ pub(crate) fn run() -> ExitCode {
         let detail = "each start spends time on measuring CPU jitter. Build with AWS_LC_SYS_NO_JITTER_ENTROPY=1";
         checks.push(Check { name: "build", verdict: Verdict::Limited, detail: detail.into() });
     }
-    let mut out = io::stdout().lock();
     for check in &checks {
         let verdict = match check.verdict {
             Verdict::Works => "ok",
             Verdict::Limited => "limited",
             Verdict::Broken => "broken",
         };
-        // The exit status is the answer, whether or not anyone is reading.
-        let _ = writeln!(out, "{verdict:<8}{}: {}", check.name, check.detail);
+        print(io::stdout(), &format!("{verdict:<8}{}: {}\n", check.name, check.detail));
     }
     if checks.iter().any(|check| check.verdict == Verdict::Broken) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

@@ -15,6 +15,7 @@ use weir_limits::reload::{LOG_LINE_BYTES, LOG_TAIL, POLL};
 
 use super::fleet::logs::Cursor;
 use super::fleet::{self, Remote, Workspace};
+use crate::output::{Checked, has_failed};
 use crate::{Failure, note};
 
 #[derive(clap::Args)]
@@ -67,8 +68,8 @@ impl Args {
         let limits = Limits::default();
         limits.check(LOG_TAIL, self.lines.unwrap_or(0)).map_err(Failure::to("print so many lines"))?;
         let Some(file) = &self.file else { return fleet::run(async |remote| self.print_fleet(remote).await) };
-        match self.print(file, &limits, &mut BufWriter::new(io::stdout().lock())) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+        match self.print(file, &limits, &mut BufWriter::new(Checked(io::stdout()))) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe && !has_failed() => {
                 Err(Failure::to(format!("read the audit log {}", file.display()))(error))
             }
             _ => Ok(ExitCode::SUCCESS),
@@ -140,10 +141,10 @@ impl Args {
                 tail.extend(shown(sandbox, line));
                 // With --lines the older ones are dropped, and otherwise each is printed at once.
                 let mut passed = tail.drain(..tail.len().saturating_sub(most.unwrap_or(0)));
-                most.is_some() || passed.all(|line| writeln!(io::stdout(), "{line}").is_ok())
+                most.is_some() || passed.all(|line| writeln!(Checked(io::stdout()), "{line}").is_ok())
             };
             let open = cursor.read(following, take).await?;
-            if !(open && tail.drain(..).all(|line| writeln!(io::stdout(), "{line}").is_ok()) && self.follow) {
+            if !(open && tail.drain(..).all(|line| writeln!(Checked(io::stdout()), "{line}").is_ok()) && self.follow) {
                 return Ok(());
             }
             following = true;

@@ -13,7 +13,7 @@ use crate::config::policy::load;
 use crate::config::{Config, middleware};
 use crate::{Failure, print};
 
-const BAD_INPUT: u8 = 2;
+pub(super) const BAD_INPUT: u8 = 2;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir policy check policy.yaml")]

@@ -2,7 +2,7 @@
 
 mod capture;
 
-use std::fs::{self, DirBuilder};
+use std::fs::DirBuilder;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -19,9 +19,9 @@ use crate::config::Config;
 use crate::places::state_dir;
 use crate::runtime::{catch, if_any, listen};
 use crate::supervisor::assemble::{Assembly, Options};
-use crate::supervisor::environment;
 use crate::supervisor::inputs::Inputs;
 use crate::supervisor::joining::Naming;
+use crate::supervisor::{confine, environment};
 use crate::{Failure, note};
 
 #[derive(clap::Args)]
@@ -77,7 +77,10 @@ impl Args {
         assembly.around.resolve = Some(Box::new(|path| path.canonicalize().ok()));
         (assembly.around.is_sidecar, assembly.around.may_not_lend) = (true, self.may_not_lend());
         let shared = self.share_dir.as_ref().unwrap_or(&state);
-        let trust = if capture.is_some() { capture::share_trust(shared, &ca)? } else { String::new() };
+        let trust = match capture {
+            Some(_) => capture::share_trust(shared, &confine::added_roots(&ca, &assembly))?,
+            None => String::new(),
+        };
         let (ca_file, variables) = (shared.join("ca.pem"), placeholders + &trust);
         if !variables.is_empty() {
             publish(&shared.join("env"), &variables)?;
@@ -145,8 +148,8 @@ impl Args {
 
 /// Whoever waits for the file never sees half of it.
 fn publish(file: &Path, text: &str) -> Result<(), Failure> {
-    let draft = file.with_extension(format!("{}.tmp", std::process::id()));
     let made = DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(Path::new(".")));
-    let written = made.and_then(|()| fs::write(&draft, text)).and_then(|()| fs::rename(&draft, file));
+    // A workload reads these as another user, and they hold no secret.
+    let written = made.and_then(|()| weir_files::replace(file, text, 0o644));
     written.map_err(Failure::to(format!("write {}", file.display())))
 }

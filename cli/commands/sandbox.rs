@@ -300,9 +300,8 @@ async fn read(backend: &dyn Backend, path: &str) -> Result<(), Error> {
         // A file that grows meanwhile must not keep us here for ever.
         end = if content.bytes.is_empty() { offset } else { end.min(content.size) };
         offset += content.bytes.len() as u64;
-        match untrusted(io::stdout(), &content.bytes) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-            shown => shown.map_err(Error::Failed).map_err(about("standard output"))?,
+        if untrusted(io::stdout(), &content.bytes).is_err() {
+            break;
         }
     }
     Ok(())

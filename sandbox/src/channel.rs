@@ -59,6 +59,7 @@ pub(crate) enum Handle {
     SockDiag,
     Capture,
     Notifier,
+    Nftables,
     Inward,
     Root,
     Proc,
@@ -83,7 +84,7 @@ pub(crate) struct Setup {
     pub(crate) shifted: bool,
     /// What the command writes may belong to root on the host.
     pub(crate) writes_as_root: bool,
-    /// Whether the supervisor can redirect `connect`.
+    /// Whether the supervisor can redirect `connect`, should the kernel have no nftables.
     pub(crate) redirect: bool,
     /// The ports to listen on when it cannot.
     pub(crate) ports: Vec<u16>,

@@ -34,10 +34,10 @@ pub fn doctor() -> Vec<Check> {
     let check = |name, verdict, detail: String| Check { name, verdict, detail };
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut checks = match trial() {
-        Ok((0, warnings, ceilings)) => {
+        Ok((0, warnings, findings)) => {
             let ran = format!("a command ran under namespaces, Landlock and seccomp, on Linux {release}");
             let limited = warnings.into_iter().map(|warning| check("sandbox", Verdict::Limited, warning));
-            [check("sandbox", Verdict::Works, ran)].into_iter().chain(limited).chain(ceilings).collect()
+            [check("sandbox", Verdict::Works, ran)].into_iter().chain(limited).chain(findings).collect()
         }
         Ok((code, ..)) => vec![check("sandbox", Verdict::Broken, format!("`/bin/sh -c :` exited with {code} inside"))],
         Err(error) => vec![check("sandbox", Verdict::Broken, error.to_string())],
@@ -61,7 +61,7 @@ pub fn doctor() -> Vec<Check> {
 }
 
 /// Runs a command that does nothing, with the temporary directory standing in for a project.
-fn trial() -> Result<(u8, Vec<String>, [Check; 5]), Error> {
+fn trial() -> Result<(u8, Vec<String>, Vec<Check>), Error> {
     let spec = Spec {
         command: ["/bin/sh", "-c", ":"].map(Into::into).into(),
         home: Home::Ephemeral,
@@ -71,11 +71,21 @@ fn trial() -> Result<(u8, Vec<String>, [Check; 5]), Error> {
         ..Spec::default()
     };
     let plan = Plan::new(spec)?.bounded(Resources::all(&Settings::default()), None);
-    let (sandbox, _network) = plan.start(Default::default(), &Limits::default())?.trust("")?;
-    let ceilings = ceilings(sandbox.containment(), sandbox.keeps_root());
+    let (sandbox, network) = plan.start(Default::default(), &Limits::default())?.trust("")?;
+    let mut checks = vec![capture(network.refusals.has_nftables())];
+    checks.extend(ceilings(sandbox.containment(), sandbox.keeps_root()));
     let warnings = sandbox.warnings().to_vec();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(Step::Relay)?;
-    Ok((runtime.block_on(sandbox.run())?, warnings, ceilings))
+    Ok((runtime.block_on(sandbox.run())?, warnings, checks))
+}
+
+fn capture(has_nftables: bool) -> Check {
+    if has_nftables {
+        return Check { name: "capture", verdict: Verdict::Works, detail: "nftables captures connections".into() };
+    }
+    let detail = "nftables is not available, so seccomp captures connections, and a signal can make a `connect` \
+                  fail. Run `sudo modprobe -a nf_tables nft_tproxy`";
+    Check { name: "capture", verdict: Verdict::Limited, detail: detail.into() }
 }
 
 fn ceilings((has_group, left): (bool, Resources), keeps_root: bool) -> [Check; 5] {

@@ -71,6 +71,14 @@ pub enum Error {
     /// A standard stream would be a way out.
     #[error("descriptor {0} is a directory or a network socket, which would be a way out; put a pipe in between")]
     UnsafeStream(i32),
+    /// What the command wrote could not all be passed on.
+    #[error("cannot write the command's {stream}, so it is incomplete: {source}")]
+    Output {
+        /// Standard output or standard error, in words.
+        stream: &'static str,
+        /// The kernel's answer.
+        source: io::Error,
+    },
     /// The sandbox was not ready in time.
     #[error("the sandbox was not ready in time ({0}); look for a stalled network file system")]
     SetupTimeout(weir_limits::Exceeded),
@@ -99,6 +107,7 @@ pub enum Step {
     OwnerMap,
     Channel,
     Loopback,
+    Sysctl,
     Listen,
     OpenTree,
     Root,
@@ -126,12 +135,17 @@ impl Step {
             Step::Namespaces if errno == libc::ENOSPC => {
                 "Allow more namespaces: `sudo sysctl user.max_user_namespaces=16384`, and likewise the other user.max_*."
             }
-            Step::Namespaces | Step::Init | Step::IdMap | Step::Loopback | Step::Root if refused => {
+            Step::Namespaces | Step::Init | Step::IdMap | Step::Loopback | Step::Sysctl | Step::Root if refused => {
                 return format!("\n{}", user_namespace_fix(sysctl));
             }
-            Step::Proc if refused => {
-                "Parts of /proc are masked here. Start the container with `--security-opt systempaths=unconfined`."
+            Step::Sysctl | Step::Proc if refused || errno == libc::EROFS => {
+                return format!(
+                    "\nThis container masks parts of /proc or makes them read-only, so a sandbox cannot have a /proc of \
+                     its own. {}",
+                    container_fix()
+                );
             }
+            _ if errno == libc::EFBIG => "The limit on a file's size is too low for a sandbox; raise `ulimit -f`.",
             Step::Review => "Set WEIR_STATE_DIR to a directory that you can write.",
             Step::Home => "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral.",
             Step::MountPoint => "If an earlier run left a link or a file there in the sandbox's home, remove it.",
@@ -154,6 +168,7 @@ impl fmt::Display for Step {
             Step::OwnerMap => "map the owner of",
             Step::Channel => "talk to the sandbox's first process",
             Step::Loopback => "raise the sandbox's loopback interface",
+            Step::Sysctl => "write the sandbox's",
             Step::Listen => "listen inside the sandbox",
             Step::OpenTree => "share",
             Step::Root => "make the sandbox's root",
@@ -216,9 +231,21 @@ fn user_namespace_fix(sysctl: impl Fn(&str) -> Option<u32>) -> String {
     } else if sysctl("kernel/unprivileged_userns_clone") == Some(0) {
         "User namespaces are switched off. Run `sudo sysctl kernel.unprivileged_userns_clone=1`.".into()
     } else {
-        "Something around weir denies user namespaces. Start a container with `--security-opt seccomp=unconfined \
-         --security-opt apparmor=unconfined --security-opt systempaths=unconfined`, or run `weir proxy` beside it."
-            .into()
+        format!(
+            "Something around weir, such as a container's seccomp profile, denies user namespaces. {}",
+            container_fix()
+        )
+    }
+}
+
+/// The kubelet sets this variable in every container of a pod.
+fn container_fix() -> &'static str {
+    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+        "In a pod, give the container `securityContext: { privileged: true, runAsUser: 1000 }`. Or leave the confining \
+         to the pod, and run `weir proxy --capture` as its sidecar."
+    } else {
+        "Start a container with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt \
+         systempaths=unconfined`, or run `weir proxy` beside it."
     }
 }
 
@@ -232,6 +259,6 @@ mod tests {
         let binary = std::env::current_exe().unwrap();
         assert!(apparmor.contains("userns,") && apparmor.contains(binary.to_str().unwrap()), "{apparmor}");
         assert!(user_namespace_fix(|_| Some(0)).contains("unprivileged_userns_clone=1"));
-        assert!(user_namespace_fix(|_| None).contains("seccomp=unconfined"));
+        assert!(user_namespace_fix(|_| None).contains("denies user namespaces"));
     }
 }

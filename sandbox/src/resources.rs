@@ -6,7 +6,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 use weir_limits::backend::{CPUS, DISK, MEMORY, PROCESSES};
-use weir_limits::{Layer, Limit, Settings};
+use weir_limits::sandbox::DEFAULT_PROCESSES;
+use weir_limits::{Layer, Limit, Limits, Settings};
 
 /// `None` is no ceiling.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +49,12 @@ impl Resources {
         }
         self.cpus.map_or(Ok(()), keep_to)
     }
+}
+
+/// The ceiling on processes where nobody has set one. It leaves at least half of the user's own for everything else.
+pub(crate) fn default_process_ceiling(limits: &Limits) -> u64 {
+    let of_user = getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
+    limits.get(DEFAULT_PROCESSES).min(of_user / 2)
 }
 
 /// `most`, or the limit in force if that is lower.

@@ -52,6 +52,27 @@ def test_one_port_of_the_host_is_reached_and_audited(weir):
         assert [record["dst_endpoint"]["port"] for record in allowed] == [opened.port] * 3
 
 
+def test_a_service_of_the_host_that_was_refused_inside_is_named_with_the_flag_that_opens_it(weir):
+    with Origin(None) as wanted, Origin(None) as also_inside, Origin(None) as untried:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            nowhere = probe.getsockname()[1]
+        script = f"""for port in {wanted.port} {also_inside.port} {nowhere}; do curl -s localhost:$port; done
+            python3 -m http.server {also_inside.port} >/dev/null 2>&1 &
+            until curl -so /dev/null 127.0.0.1:{also_inside.port}; do sleep .1; done"""
+        advice = re.findall(r"add (--allow-host-port) (\d+)", weir.run("sh", "-c", script).stderr)
+        assert advice == [("--allow-host-port", str(wanted.port))]
+        assert wanted.seen == also_inside.seen == untried.seen == []
+        followed = weir.run("curl", "-s", f"localhost:{wanted.port}", flags=advice[0])
+        assert followed.stdout == "hello" and "--allow-host-port" not in followed.stderr
+
+
+def test_only_so_many_refused_ports_are_remembered(weir):
+    script = "import socket, sys\nfor port in sys.argv[1:]: socket.socket().connect_ex(('127.0.0.1', int(port)))"
+    with Origin(None) as last, Origin(None) as past:
+        said = weir.run("python3", "-c", script, *range(2000, 3023), last.port, past.port).stderr
+        assert f"--allow-host-port {last.port}" in said and f"--allow-host-port {past.port}" not in said
+
+
 def test_weirs_own_listeners_stay_out_of_reach(weir):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

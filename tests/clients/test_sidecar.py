@@ -1,11 +1,18 @@
 """`weir proxy` as a sidecar, as far as that needs no firewall. test_kubernetes.py has the rest."""
 
+import json
+import os
+import shutil
+import signal
 import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import yaml
 from fleet import eventually
+from pod import MANIFESTS, POD
 from product import PATIENCE, rest
 
 QUERY = b"id\1\0\0\1" + bytes(6) + b"\3api\4weir\4test\0\0\1\0\1"
@@ -43,7 +50,7 @@ def test_a_drain_ends_at_its_bound_and_records_what_it_cut(weir, origin):
     assert "egress.drain" in proxy.process.stderr.read() and "/slow" in str(weir.audit())
 
 
-def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, origin):
+def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, origin, pki):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = taken.getsockname()
     shared, first = weir.scratch / "shared", weir.scratch / "first.pem"
@@ -57,6 +64,7 @@ def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, ori
         assert udp.recv(512)[-4:] == tcp.recv(512)[-4:] == bytes([198, 18, 0, 1])
     assert sorted(file.name for file in shared.iterdir()) == ["ca-bundle.pem", "ca.pem", "env"]
     assert f"SSL_CERT_FILE={shared}/ca-bundle.pem\n" in (shared / "env").read_text()
+    assert pki.ca.read_text() in (shared / "ca-bundle.pem").read_text()
     key = weir.scratch / "state/sidecar/ca.key"
     assert key.stat().st_mode & 0o777 == 0o600
     (shared / "ca.pem").rename(first)
@@ -80,3 +88,37 @@ def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, ori
 
     assert f"{key} (remove it for a new CA)" in refusal(*flags)
     assert "capture on loopback" in refusal("--capture", "0.0.0.0:0", "--provider", "github")
+
+
+def test_kustomize_and_kubectl_patch_make_the_same_pod_with_the_rules_first(tools, tmp_path):
+    shutil.copytree(MANIFESTS, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "kustomization.yaml").write_text("resources: [pod.yaml]\npatches: [{ path: from-gateway.yaml }]\n")
+    (tmp_path / "pod.json").write_text(json.dumps(POD))
+
+    def kubectl(words):
+        return subprocess.check_output([tools / "kubectl/bin/kubectl", *words.split()], cwd=tmp_path, text=True)
+
+    built = kubectl("kustomize .")
+    (pod,) = (one for one in yaml.safe_load_all(built) if one["kind"] == "Pod")
+    rules, sidecar = pod["spec"]["initContainers"]
+    assert "$setElementOrder" not in built and rules == POD["spec"]["initContainers"][0]
+    assert sorted(one["name"] for one in sidecar["env"]) == ["WEIR_GATEWAY", "WEIR_STATE_DIR"]
+    assert pod == json.loads(kubectl("patch --local -f pod.json --patch-file from-gateway.yaml -o json"))
+
+
+def test_the_pods_workload_ends_on_sigterm_as_process_1(tmp_path):
+    (workload,) = POD["spec"]["containers"]
+    (tmp_path / "env").touch()
+    command = [word.replace("/run/weir", str(tmp_path)) for word in workload["command"] + workload["args"]]
+
+    def children(pid):
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+    container = subprocess.Popen(["unshare", "-Ur", "--pid", "--kill-child", *command])
+    try:
+        (first,) = eventually(lambda: children(container.pid))
+        eventually(lambda: children(first))
+        os.kill(first, signal.SIGTERM)
+        assert container.wait(PATIENCE) == 0
+    finally:
+        container.kill()

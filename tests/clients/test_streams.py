@@ -1,13 +1,17 @@
 """Bodies and replies that proxies are known to spoil, through curl in a sandbox."""
 
+import contextlib
 import json
 import re
 import socket
+import sqlite3
+import ssl
 import struct
 import threading
 from pathlib import Path
 
 import pytest
+from origin import HOST, Pki
 from product import PATIENCE, rest
 
 EVENTS = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
@@ -111,3 +115,21 @@ def test_a_large_upload_is_streamed_in_flat_memory(weir, origin):
         assert proxy.curl(*put).stdout == str(size)
         peaks.append(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{proxy.process.pid}/status").read_text())[1]))
     assert peaks[1] - peaks[0] < 8 << 10
+
+
+def test_extra_roots_are_trusted_inside_for_a_tunnel(weir, origin, pki, tmp_path):
+    weir.policy({"host": HOST, "port": origin.port, "tls": "skip"})
+    # A file of roots may also hold a key, which must stay outside.
+    other = tmp_path / "other"
+    other.mkdir()
+    (other / "both.pem").write_text(Pki(other).ca.read_text() + (other / "ca.key").read_text())
+    weir.environment["SSL_CERT_FILE"] = str(other / "both.pem")
+    script = f"curl -sS {origin.url}; cp /.weir/ca-bundle.pem /.weir/cacerts ~/.pki/nssdb/cert9.db ."
+    assert weir.run("sh", "-ec", script).stdout == "hello"
+    assert "PRIVATE KEY" not in (weir.project / "ca-bundle.pem").read_text()
+    with contextlib.closing(sqlite3.connect(weir.project / "cert9.db")) as chromium:
+        assert chromium.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        stored = [der for (der,) in chromium.execute("SELECT a11 FROM nssPublic WHERE a11 NOT NULL")]
+    for root in (pki.ca, other / "ca.pem"):
+        der = ssl.PEM_cert_to_DER_cert(root.read_text())
+        assert der in stored and der in (weir.project / "cacerts").read_bytes()

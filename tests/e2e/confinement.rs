@@ -1,13 +1,16 @@
 //! What a command in `weir run` can reach, tried from inside, for an ordinary user and for root.
 
 use std::fs;
-use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{TcpListener, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+
+use rustix::process::{Pid, Signal};
 
 /// Stands in for an ordinary user when the tests run as root.
 const ORDINARY: u32 = 4321;
@@ -122,7 +125,7 @@ pub(crate) fn succeed(command: &mut Command) -> String {
 
 /// Asserts that weir exits with `code`, says `words`, and runs nothing that prints.
 #[track_caller]
-fn refuse(command: &mut Command, code: i32, words: &str) {
+pub(crate) fn refuse(command: &mut Command, code: i32, words: &str) {
     let Output { status, stdout, stderr } = command.output().unwrap();
     let stderr = String::from_utf8_lossy(&stderr);
     assert!(status.code() == Some(code) && stderr.contains(words) && stdout.is_empty(), "{status}\n{stderr}");
@@ -171,6 +174,41 @@ assert socket.getaddrinfo("a.example.test", 443, socket.AF_INET, flags=socket.AI
         assert_eq!(user.python(&["--audit-log", "../../audit.log"], script), "403\n403\n403\nown\n");
         let audit = fs::read_to_string(user.path("audit.log")).unwrap();
         assert!(audit.lines().any(|line| line.contains("192.0.2.1") && line.contains("4711")), "{audit}");
+    }
+}
+
+#[test]
+fn no_connect_fails_under_a_fast_timer() {
+    // After EINTR, Python takes the connection to be under way, as POSIX says that it is.
+    let script = r#"
+import signal
+server = socket.create_server(("127.0.0.1", 0))
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, .001, .001)
+failures = 0
+for _ in range(5000):
+    with socket.create_connection(server.getsockname()) as client:
+        try: client.getpeername(); server.accept()[0].close()
+        except OSError: failures += 1
+signal.setitimer(signal.ITIMER_REAL, 0)
+print(failures)
+"#;
+    for user in User::each() {
+        assert_eq!(user.python(&[], script), "0\n");
+    }
+}
+
+#[test]
+fn a_captured_connection_keeps_its_peer_and_leaves_its_port_free() {
+    let script = r#"
+for address in ["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1"]:
+    s = socket.create_connection((address, 4711))
+    s.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+    print(*s.getpeername()[:2], s.makefile().readline().split()[1])
+    socket.create_server(("0.0.0.0", 4711)).close()
+"#;
+    for user in User::each() {
+        assert_eq!(user.python(&[], script), "192.0.2.1 4711 403\n2001:db8::1 4711 403\n::ffff:192.0.2.1 4711 403\n");
     }
 }
 
@@ -428,6 +466,79 @@ fn killing_weir_leaves_no_process_mount_or_file() {
 }
 
 #[test]
+fn a_run_has_a_process_ceiling_that_leaves_the_user_some() {
+    let fork_all = "import os, signal\ncount = 1\ntry:\n while os.fork(): count += 1\n signal.pause()\nexcept OSError: print(count)";
+    let user = User::each().pop().unwrap();
+    // In a user namespace of its own, the limit counts no other test's processes.
+    let limited = |limit: &str, command: &[&str]| {
+        let mut unshare = user.command("unshare");
+        unshare.args(["-Uc", "prlimit", limit]).arg(user.path("weir")).args(["run", "--"]).args(command);
+        succeed(&mut unshare)
+    };
+    assert_eq!(limited("--nproc=8194", &["bash", "-c", "ulimit -Hu"]), "4096\n");
+    // The sandbox's init is the fiftieth.
+    assert_eq!(limited("--nproc=100", &["python3", "-c", fork_all]), "49\n");
+}
+
+#[test]
+fn a_command_that_uses_up_the_users_processes_is_still_served_and_recorded() {
+    let script = r#"
+import os, signal, socket
+try:
+    while os.fork(): pass
+    signal.pause()
+except OSError: pass
+s = socket.create_connection(("late.example.test", 80))
+s.sendall(b"GET / HTTP/1.1\r\nHost: late.example.test\r\n\r\n")
+print(s.makefile().readline().split()[1])
+"#;
+    let user = User::each().pop().unwrap();
+    user.write("policy.yaml", "version: 1\nlimits:\n  resources.processes: 1000\n");
+    let mut weir = user.command("unshare");
+    weir.args(["-Uc", "prlimit", "--nproc=60"]).arg(user.path("weir")).env("WEIR_CGROUP", "");
+    weir.args([
+        "run",
+        "--policy",
+        "../../policy.yaml",
+        "--audit-log",
+        "../../audit.log",
+        "--",
+        "python3",
+        "-c",
+        script,
+    ]);
+    let Output { status, stdout, stderr } = weir.output().unwrap();
+    let stderr = String::from_utf8_lossy(&stderr);
+    assert!(status.success() && stdout == b"403\n" && !stderr.contains("panicked"), "{status}\n{stderr}");
+    assert!(stderr.contains("late.example.test"), "{stderr}");
+    assert!(fs::read_to_string(user.path("audit.log")).unwrap().contains("python"), "the caller was not identified");
+}
+
+#[test]
+fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
+    let user = User::each().pop().unwrap();
+    user.write("policy.yaml", "version: 1\n");
+    user.write("config.toml", "[delegate.model]\napi = 'openai'\nbase_url = 'http://127.0.0.1:9/v1'\nname = 'none'\n");
+    // Each gets a request on its input, and is aborted once it has printed a line.
+    let abort = |command: &str| {
+        let script = format!("ulimit -c unlimited; exec {command} 2>&1");
+        let mut shell = user.command("sh");
+        let mut child = shell.args(["-ec", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        writeln!(child.stdin.as_ref().unwrap(), r#"{{"jsonrpc":"2.0","id":1,"method":"ping"}}"#).unwrap();
+        let mut line = String::new();
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        rustix::process::kill_process(Pid::from_child(&child), Signal::ABORT).unwrap();
+        let status = child.wait().unwrap();
+        assert_eq!(status.signal(), Some(Signal::ABORT.as_raw()), "{command}: {line}");
+        (status.core_dumped(), line)
+    };
+    assert!(abort("cat").0, "this machine dumps no core at all");
+    assert_eq!(abort("$WEIR run -- sh -c 'ulimit -c; exec sleep 1000'"), (false, "unlimited\n".into()));
+    assert!(!abort("$WEIR proxy --policy $TOP/policy.yaml --listen 127.0.0.1:0").0);
+    assert!(!abort("$WEIR mcp --thread test --config $TOP/config.toml").0);
+}
+
+#[test]
 fn the_exit_status_is_a_shells() {
     let user = User::me();
     refuse(&mut user.shell(&[], "sleep 1000 & exit 7"), 7, "");
@@ -436,15 +547,22 @@ fn the_exit_status_is_a_shells() {
     refuse(user.command(user.path("weir")).args(["run", "--", "src/main.txt"]), 126, "Permission denied");
 }
 
-/// Takes `CALL ERRNO ARGUMENTS...`, and runs weir under a seccomp filter that fails one system call.
+/// Takes `CALL[,CALL...] ERRNO ARGUMENTS...`, and runs weir under a seccomp filter that fails those system calls.
+/// The call `nftables` stands for opening a socket to netfilter.
 const FILTERED: &str = r#"
 import ctypes, os, platform, struct, sys
 numbers = {"unshare": (272, 97), "sethostname": (170, 161), "landlock": (444, 444), "pidfd_getfd": (438, 438)}
-call, error = numbers[sys.argv[1]][platform.machine() == "aarch64"], int(sys.argv[2])
-code = [(0x20, 0, 0, 0), (0x15, 0, 1, call), (6, 0, 0, 0x50000 | error), (6, 0, 0, 0x7fff0000)]
+numbers["nftables"] = (41, 198)
+code = []
+for name in sys.argv[1].split(","):
+    call = numbers[name][platform.machine() == "aarch64"]
+    protocol = [(0x20, 0, 0, 32), (0x15, 0, 1, 12)] if name == "nftables" else []
+    code += [(0x20, 0, 0, 0), (0x15, 0, len(protocol) + 1, call), *protocol, (6, 0, 0, 0x50000 | int(sys.argv[2]))]
+code.append((6, 0, 0, 0x7fff0000))
+length = len(code)
 code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
 libc = ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0 and libc.prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code))) == 0
+assert libc.prctl(38, 1, 0, 0, 0) == 0 and libc.prctl(22, 2, struct.pack("HP", length, ctypes.addressof(code))) == 0
 os.execv(os.environ["WEIR"], ["weir", *sys.argv[3:]])
 "#;
 
@@ -472,10 +590,38 @@ fn a_kernel_that_withholds_something_gets_125_and_the_fix() {
 }
 
 #[test]
+fn a_container_with_a_read_only_proc_is_told_the_cause_and_its_own_fix() {
+    let script =
+        r#"mount --bind /proc/sys /proc/sys; mount -o remount,bind,ro /proc/sys; exec "$WEIR" run -- echo ran"#;
+    let user = User::me();
+    let in_container = || {
+        let mut unshare = user.command("unshare");
+        unshare.args(["-Urm", "sh", "-ec", script]);
+        unshare
+    };
+    refuse(&mut in_container(), 125, "masks parts of /proc or makes them read-only");
+    refuse(&mut in_container(), 125, "systempaths=unconfined");
+    refuse(in_container().env("KUBERNETES_SERVICE_HOST", "192.0.2.1"), 125, "privileged: true");
+}
+
+#[test]
+fn without_nftables_seccomp_captures_every_port() {
+    let curl = ["run", "--", "curl", "-so/dev/null", "-w%{http_code}", "http://a.example.test:4711/"];
+    for user in User::each() {
+        let filtered =
+            |arguments| succeed(user.command("python3").args(["-c", FILTERED, "nftables", "93"]).args(arguments));
+        assert_eq!(filtered(&curl[..]), "403");
+        assert!(filtered(&["doctor"]).contains("limited capture: "));
+        assert!(user.outside(r#""$WEIR" doctor"#).contains("ok      capture: "));
+    }
+}
+
+#[test]
 fn without_redirection_the_usual_ports_are_captured_with_a_warning() {
     let curl = ["run", "--", "curl", "-so/dev/null", "-w%{http_code}", "https://a.example.test/"];
     let user = User::me();
-    let output = user.command("python3").args(["-c", FILTERED, "pidfd_getfd", "1"]).args(curl).output().unwrap();
+    let output =
+        user.command("python3").args(["-c", FILTERED, "nftables,pidfd_getfd", "1"]).args(curl).output().unwrap();
     assert_eq!(output.stdout, b"403");
     assert!(String::from_utf8_lossy(&output.stderr).contains("only ports 80, 443"));
 }

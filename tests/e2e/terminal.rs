@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
-use crate::confinement::{User, succeed};
+use crate::confinement::{User, refuse, succeed};
 
 /// Only bounds how long a failing test hangs.
 const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
@@ -178,6 +178,74 @@ fn a_log_file_keeps_its_order_and_what_it_held() {
             $WEIR run -- sh -ec 'echo 1 >/dev/stdout; echo 2 >/dev/stderr; cat /dev/stdin' <$TOP/input >>$TOP/log 2>&1
             cat $TOP/log"#;
         assert_eq!(succeed(user.command("sh").args(["-ec", script])), "old\n1\n2\n3\n");
+    }
+}
+
+#[test]
+fn output_that_a_full_disk_cuts_is_exit_125() {
+    let user = User::me();
+    fs::create_dir(user.path("small")).unwrap();
+    // The first command has ended before the write fails, and the second is still writing.
+    for command in ["head -c 5000 /dev/zero", "yes"] {
+        let script = format!("mount -t tmpfs -o size=4k none $TOP/small; exec $WEIR run -- {command} >$TOP/small/file");
+        let cause = "cannot write the command's standard output, so it is incomplete: No space left on device";
+        refuse(user.command("unshare").args(["-Urm", "sh", "-ec", &script]), 125, cause);
+    }
+}
+
+#[test]
+fn a_file_size_limit_fails_weirs_write_and_still_signals_the_command() {
+    let user = User::me();
+    let limited = |command: &str| {
+        let mut prlimit = user.command("prlimit");
+        prlimit.args(["--fsize=5000000", "--core=0", "sh", "-c", &format!("exec $WEIR run -- {command}")]);
+        prlimit
+    };
+    refuse(&mut limited("yes >$TOP/file"), 125, "File too large");
+    refuse(&mut limited("sh -c 'exec yes >file'"), 128 + Signal::XFSZ.as_raw(), "");
+    refuse(user.command("prlimit").args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]), 125, "ulimit -f");
+}
+
+#[test]
+fn every_command_fails_when_its_output_cannot_be_written_but_not_when_its_reader_has_gone() {
+    let user = User::me();
+    user.outside(
+        "echo 'version: 1' >policy.yaml
+        $WEIR run --audit-log $TOP/audit.log -- curl -so /dev/null http://denied.example.test/",
+    );
+    for (arguments, status) in [
+        ("--help", 1),
+        ("--version", 1),
+        ("limits", 1),
+        ("schema policy", 1),
+        ("completions bash", 1),
+        ("doctor", 1),
+        ("sandbox ls --json", 1),
+        ("logs $TOP/audit.log", 1),
+        ("policy check policy.yaml", 1),
+        ("policy explain --policy policy.yaml GET https://example.test/", 2),
+        ("run --dry-run -- true", 125),
+    ] {
+        let full = &format!("exec $WEIR {arguments} >/dev/full");
+        refuse(user.command("sh").args(["-c", full]), status, "weir: cannot write to standard output: No space left");
+    }
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    succeed(user.command(user.path("weir")).arg("limits").stdout(writer));
+}
+
+#[test]
+fn the_terminal_is_not_asked_for_its_clipboard_and_still_copies() {
+    let user = User::me();
+    let mut screen = Screen::new(&user);
+    fs::write(user.path("home/repo/output"), "<\x1b]52;c;?\x07|\x1b]52;c;aGk=\x07>\n").unwrap();
+    for command in [
+        "$WEIR run -- cat output",
+        "$WEIR run -- sh -c 'cat output >&2' </dev/null | cat",
+        "id=$($WEIR sandbox create); $WEIR sandbox exec $id -- cat <output; $WEIR sandbox rm $id",
+    ] {
+        let shown = screen.answer(&format!("{command}\n"), "host> ");
+        assert!(shown.contains("<|\x1b]52;c;aGk=\x07>"), "{shown:?}");
     }
 }
 

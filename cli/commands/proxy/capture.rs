@@ -71,11 +71,11 @@ impl Capture {
     }
 }
 
-/// Writes the system's roots with the CA, and gives the lines of `env` that point clients at them.
-pub(super) fn share_trust(shared: &Path, ca: &Ca) -> Result<String, Failure> {
+/// Writes the system's roots with `added_roots`, and gives the lines of `env` that point clients at them.
+pub(super) fn share_trust(shared: &Path, added_roots: &str) -> Result<String, Failure> {
     let file = std::path::absolute(shared.join("ca-bundle.pem")).map_err(Failure::to("find the working directory"))?;
     let roots = weir_sandbox::system_roots();
-    super::publish(&file, &format!("{}\n{}", String::from_utf8_lossy(&roots), ca.certificate_pem()))?;
+    super::publish(&file, &format!("{}\n{added_roots}", String::from_utf8_lossy(&roots)))?;
     let line = |name: &str| environment::line((name.into(), file.display().to_string()));
     Ok(weir_sandbox::TRUST_VARIABLES.map(line).concat())
 }

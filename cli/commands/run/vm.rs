@@ -31,7 +31,7 @@ pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, F
     let started = Vm::start((&Images::in_state(&state), image), Storage::Temporary(&state), share.account(), &limits);
     let vm = Arc::new(started.map_err(Failure::new)?.0);
     let (lent, ca) = (share.survey(&limits).map_err(Failure::new)?, assembly.new_ca()?);
-    vm.greet(&ca.certificate_pem()).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
+    vm.greet(&confine::added_roots(&ca, &assembly)).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
 
     let aside = state.join("conflicts").join(&assembly.around.id);
     let command = async {

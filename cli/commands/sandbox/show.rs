@@ -1,6 +1,7 @@
 //! Results, for people and as JSON.
 
-use std::io::{self, IsTerminal, Write};
+use std::io;
+use std::os::fd::AsFd;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
@@ -98,7 +99,7 @@ pub(super) fn listing(listing: &Listing, as_json: bool) {
     }
 }
 
-fn text(to: impl Write + IsTerminal, what: &str, text: &Text) {
+fn text(to: impl AsFd, what: &str, text: &Text) {
     let _ = untrusted(to, text.text.as_bytes());
     if text.cut > 0 {
         note(format_args!("{} bytes were cut from the end of {what} ({})", text.cut, OUTPUT_BYTES.id()));

@@ -40,7 +40,7 @@ pub(super) fn run(resident: &Resident, assembly: Assembly) -> Result<(), Failure
             (assembly.new_ca()?, Vec::new(), warning.into_iter().collect())
         }
     };
-    vm.greet(&ca.certificate_pem()).map_err(Failure::new)?;
+    vm.greet(&crate::supervisor::confine::added_roots(&ca, &assembly)).map_err(Failure::new)?;
     let (vm, ca_key) = (Arc::new(vm), ca.key_pem());
     crate::supervisor::vm::run(&vm, assembly, ca, &stand_ins, async |supervisor| {
         let machine = Connected { vm: &vm, supervisor, ca_key };

@@ -27,11 +27,39 @@ rows! {
         test: "a_private_directory_fills_at_its_limit",
     }
     PENDING_CONNECTIONS = "sandbox.pending_connections" {
-        "Captured connections that the supervisor has not accepted yet",
+        "Connections that seccomp has captured, where there is no nftables, and the supervisor has not accepted yet",
         owner: "sandbox", Count, Sandbox,
         range: (16, 4096, 16384), Operator,
         terminal: "The oldest is forgotten, and closed when its turn comes",
         test: "a_full_table_forgets_the_oldest",
+    }
+    REFUSED_PORTS = "sandbox.refused_ports" {
+        "Ports on which the sandbox's loopback has refused a connection, which the kernel notes for the advice at exit",
+        owner: "sandbox", Count, Sandbox,
+        range: (1024, 1024, 1024), Platform,
+        terminal: "weir does not suggest `--allow-host-port` for further ports",
+        test: "test_only_so_many_refused_ports_are_remembered",
+    }
+    DEFAULT_PROCESSES = "sandbox.default_processes" {
+        "The processes and threads of a native `weir run` that has no `resources.processes`. It is never more than half of `ulimit -u`",
+        owner: "sandbox", Count, Sandbox,
+        range: (4096, 4096, 4096), Platform,
+        terminal: "`fork` fails with EAGAIN, which weir does not see or count",
+        test: "a_run_has_a_process_ceiling_that_leaves_the_user_some",
+    }
+    ESCAPE_BYTES = "sandbox.escape_bytes" {
+        "The start of an escape sequence, which is kept from the terminal until it shows what it asks for",
+        owner: "sandbox", Size, Sandbox,
+        range: (KIB, KIB, KIB), Platform,
+        terminal: "The sequence is dropped",
+        test: "a_control_string_that_stays_undecided_past_the_bound_is_dropped",
+    }
+    SYSTEM_ROOTS_BYTES = "sandbox.system_roots_bytes" {
+        "The system's bundle of root certificates, which a sandbox gets a copy of",
+        owner: "sandbox", Size, File,
+        range: (4 * MIB, 4 * MIB, 4 * MIB), Platform,
+        terminal: "The bundle is passed over, so clients inside verify no public origin through a tunnel",
+        test: "a_system_bundle_past_the_bound_is_passed_over",
     }
     HOME_FILE_BYTES = "sandbox.home_file_bytes" {
         "A file in the sandbox's home that a profile adds its keys to. The supervisor does not hold it",

@@ -1,6 +1,6 @@
 //! The VM and its channel.
 
-use super::{HOUR, KIB, MINUTE};
+use super::{HOUR, KIB, MIB, MINUTE};
 
 rows! {
     after super::backend::END;
@@ -41,9 +41,9 @@ rows! {
         test: "a_peer_that_never_reads_cannot_grow_the_queue",
     }
     MESSAGE_BYTES = "vm.message_bytes" {
-        "One answer from a guest's init or from QEMU",
+        "One message to or from a guest's init, such as the extra roots that it is to trust, or one from QEMU",
         owner: "sandbox", Size, Message,
-        range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
+        range: (MIB, MIB, MIB), Platform,
         terminal: "The start, suspend or copy fails",
         test: "a_message_past_the_bound_is_refused_unread",
     }

@@ -21,7 +21,7 @@ pub struct Capture {
     /// Listeners wait here until the first `accept`, as there may be no runtime before it.
     unregistered: Vec<OwnedFd>,
     listeners: Vec<AsyncFd<OwnedFd>>,
-    /// `None` when each captured port has a listener of its own.
+    /// `None` when each connection arrives on the port that was asked for, as it does through nftables.
     redirects: Option<Arc<Mutex<Redirects>>>,
     host_ports: Vec<u16>,
 }

@@ -18,6 +18,7 @@ use weir_backend::wire::{self, PIECE, SMALL};
 use weir_limits::Limits;
 use weir_proto::control::{self, Empty, Input, Output, Request, Window, input, output, request};
 
+use super::escapes::EscapeFilter;
 use super::run::{Signals, not_started};
 use super::streams;
 
@@ -93,10 +94,11 @@ impl Exec {
             }
         };
         let downward = async {
+            let mut escapes = EscapeFilter::default();
             loop {
                 let written = match wire::receive::<Output>(&mut from, SMALL).await?.kind {
-                    Some(output::Kind::Stdout(piece)) => write(stdout(), piece).await?,
-                    Some(output::Kind::Stderr(piece)) => write(stderr(), piece).await?,
+                    Some(output::Kind::Stdout(piece)) => write(stdout(), piece, &mut escapes).await?,
+                    Some(output::Kind::Stderr(piece)) => write(stderr(), piece, &mut escapes).await?,
                     Some(output::Kind::Taken(_)) => {
                         taken.notify_one();
                         continue;
@@ -144,7 +146,10 @@ fn read_input() -> io::Result<mpsc::Receiver<Bytes>> {
     Ok(typed)
 }
 
-async fn write(to: BorrowedFd<'static>, piece: Bytes) -> io::Result<Result<(), Errno>> {
+async fn write(to: BorrowedFd<'static>, mut piece: Bytes, escapes: &mut EscapeFilter) -> io::Result<Result<(), Errno>> {
+    if to.is_terminal() {
+        piece = escapes.filter(&piece).into();
+    }
     Ok(tokio::task::spawn_blocking(move || streams::write_all(to, &piece)).await?)
 }
 

@@ -3,6 +3,7 @@
 pub(crate) mod capture;
 mod cgroup;
 pub(crate) mod console;
+mod escapes;
 pub(crate) mod exec;
 pub(crate) mod frozen;
 mod ids;
@@ -10,7 +11,8 @@ pub(crate) mod inward;
 pub(crate) mod native;
 pub(crate) mod process;
 mod redirect;
+pub(crate) mod refusals;
 pub(crate) mod run;
 pub(crate) mod start;
-mod streams;
+pub(crate) mod streams;
 mod terminal;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::{io, ptr};
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{DumpableBehavior, Pid, Signal, WaitId, WaitIdOptions};
 use rustix::thread::CapabilitySet;
 
 use crate::init::{CHANNEL_FD, NAME};
@@ -71,6 +71,12 @@ impl Child {
         let mut pidfd: libc::c_int = -1;
         let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
         let on_exit = u64::from(libc::SIGCHLD.cast_unsigned());
+        // Only root can write the id maps of an undumpable child. It is dumpable after `exec`, but we do not wait for that.
+        let unprotect = namespaces & libc::CLONE_NEWUSER != 0
+            && rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
+        if unprotect {
+            rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+        }
         // SAFETY: with no stack and no shared memory this is `fork`; the kernel writes one int to `pidfd`.
         let pid = sys::checked(unsafe {
             match group {
@@ -85,8 +91,11 @@ impl Child {
                     libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
                 }
             }
-        })?;
-        match i32::try_from(pid).ok().and_then(Pid::from_raw) {
+        });
+        if unprotect && !matches!(pid, Ok(0)) {
+            crate::protect_memory()?;
+        }
+        match i32::try_from(pid?).ok().and_then(Pid::from_raw) {
             // SAFETY: the kernel has just made this descriptor for us.
             Some(pid) => Ok(Child { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }),
             // SAFETY: `_exit` runs none of the parent's destructors or handlers.

@@ -1,4 +1,4 @@
-//! Sending connections for any port to one listener.
+//! Sending connections for any port to one listener, on a kernel that lacks the nftables rules for it.
 //!
 //! Every address is local inside the sandbox, but a listener takes one port. So seccomp announces each `connect`,
 //! and this thread connects the caller's socket to the same address on the capture port, and notes the port that

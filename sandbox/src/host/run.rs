@@ -15,6 +15,7 @@ use weir_limits::sandbox::FOREGROUND_CHECK;
 use super::frozen::Frozen;
 use super::inward::Inward;
 use super::start::Starting;
+use super::streams::Relay;
 use super::terminal::Terminal;
 use crate::channel::{self, Order, Report};
 use crate::error::{During, Error, Step};
@@ -87,6 +88,7 @@ impl Sandbox {
 
     /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not
     /// found and 126 if it could not be executed. By then the terminal is restored and every process is gone.
+    /// Output that could not be written is an error, whatever the command's status.
     ///
     /// SIGHUP is passed on only when the terminal has hung up; otherwise it is the caller's, for reloading.
     pub async fn run(self) -> Result<u8, Error> {
@@ -146,20 +148,38 @@ impl Sandbox {
 
         init.process.end();
         super::console::recall();
-        for mut relay in streams.relays {
-            // The rest is no more than a pipe holds, but whoever reads it may be slow. The user can give up.
-            loop {
-                tokio::select! {
-                    _ = &mut relay => break,
-                    number = signals.next() => if matches!(number, libc::SIGINT | libc::SIGTERM) { break },
-                }
-            }
-        }
+        let drained = drain(streams.relays, &mut signals).await;
         drop(terminal);
+        if let Some(signal) = drained? {
+            return Ok(u8::try_from(128 + signal).unwrap_or(u8::MAX));
+        }
         Ok(outcome.unwrap_or_else(|error| {
             not_started(Path::new(&program), &error, "; if the host has it, share it with --ro")
         }))
     }
+}
+
+/// Waits for the last of the command's output to be written. Returns the signal with which the user gave up, if any.
+async fn drain(relays: Vec<Relay>, signals: &mut Signals) -> Result<Option<i32>, Error> {
+    let mut written = Ok(None);
+    for mut relay in relays {
+        // The rest is no more than a pipe holds, but whoever reads it may be slow.
+        loop {
+            tokio::select! {
+                biased;
+                ended = &mut relay => {
+                    if let Ok(Err(error)) = ended {
+                        written = Err(error);
+                    }
+                    break;
+                }
+                number = signals.next() => if matches!(number, libc::SIGINT | libc::SIGTERM) {
+                    return written.map(|_| Some(number));
+                },
+            }
+        }
+    }
+    written
 }
 
 pub(super) fn not_started(program: &Path, error: &io::Error, if_missing: &str) -> u8 {

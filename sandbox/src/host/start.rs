@@ -12,13 +12,14 @@ use super::capture::Capture;
 use super::cgroup::Group;
 use super::ids;
 use super::process::Child;
+use super::refusals::Refusals;
 use super::run::Sandbox;
 use super::streams::Streams;
 use crate::channel::{self, Handle, Order, Report, Setup};
 use crate::error::{During, Error, Step};
 use crate::plan::Plan;
 use crate::plan::layout::Mount;
-use crate::resources::Resources;
+use crate::resources::{self, Resources};
 
 /// A sandbox whose namespaces are being set up. Dropping it kills it.
 pub struct Starting {
@@ -61,6 +62,8 @@ pub struct Network {
     pub proc_dir: OwnedFd,
     /// Every other TCP connection.
     pub capture: Capture,
+    /// The connections that found nothing on the sandbox's own loopback.
+    pub refusals: Refusals,
 }
 
 impl Plan {
@@ -73,7 +76,10 @@ impl Plan {
             Some((process, channel)) => Init::new(process, channel, limits)?,
             None => Init::spawn(group, limits)?,
         };
-        let resources = init.group.as_ref().map_or(self.resources, |group| group.bound(self.resources));
+        let mut resources = init.group.as_ref().map_or(self.resources, |group| group.bound(self.resources));
+        if self.resources.processes.is_none() {
+            resources.processes = Some(resources::default_process_ceiling(limits));
+        }
         self.home.create()?;
 
         let is_root = rustix::process::geteuid().is_root();
@@ -151,7 +157,7 @@ fn shift(mounts: &mut [Mount]) -> Result<(u32, Vec<OwnedFd>), Error> {
 }
 
 impl Starting {
-    /// Adds the supervisor's CA to the sandbox's trust, and waits until the sandbox is confined.
+    /// Adds the certificates in `ca_pem` to the sandbox's trust, and waits until the sandbox is confined.
     ///
     /// The command starts only with [`Sandbox::run`].
     pub fn trust(mut self, ca_pem: &str) -> Result<(Sandbox, Network), Error> {
@@ -169,7 +175,8 @@ impl Starting {
             position.map(|at| handles.swap_remove(at).1).ok_or_else(channel::out_of_turn).during(Step::Channel)
         };
         let notifier = take(Handle::Notifier).ok();
-        if notifier.is_none() {
+        let nftables = take(Handle::Nftables).ok();
+        if notifier.is_none() && nftables.is_none() {
             self.warnings.push(
                 "this system does not let weir redirect connections, so only ports 80, 443 and those in the policy \
                  are captured: others are refused with no reason given, and servers inside cannot use those ports"
@@ -186,6 +193,7 @@ impl Starting {
             proc_dir: take(Handle::Proc)?,
             capture: Capture::new(listeners, notifier, self.host_ports.clone(), &self.init.limits)
                 .during(Step::Capture)?,
+            refusals: Refusals { nftables },
         };
         let master = self.streams.terminals.contains(&true).then(|| take(Handle::Terminal)).transpose()?;
         Ok((Sandbox::new(self, take(Handle::Root)?, master), network))

@@ -1,8 +1,7 @@
 //! The command's standard streams: passed as they are where that is safe, and through a pipe where it is not.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
@@ -12,7 +11,9 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use tokio::sync::oneshot;
 
+use super::escapes::EscapeFilter;
 use crate::error::{During, Error, Step};
+use crate::sys;
 
 const PIPEFS_MAGIC: rustix::fs::FsWord = 0x5049_5045;
 
@@ -20,11 +21,13 @@ pub(super) fn standard() -> [BorrowedFd<'static>; 3] {
     [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()]
 }
 
+/// Ready once a thread has written out all that the command wrote to one stream, or has failed to.
+pub(super) type Relay = oneshot::Receiver<Result<(), Error>>;
+
 pub(super) struct Streams {
     /// Which streams are terminals. The command gets its own terminal in their place.
     pub(super) terminals: [bool; 3],
-    /// Each ends once a thread has written out all that the command wrote.
-    pub(super) relays: Vec<oneshot::Receiver<()>>,
+    pub(super) relays: Vec<Relay>,
     /// In place of the three, where an agent is handed its calls.
     pub(super) agent: Option<UnixStream>,
 }
@@ -89,30 +92,52 @@ impl Streams {
 }
 
 /// Copies on a thread until either side ends, since the host's streams are shared and must stay blocking.
-pub(super) fn relay(from: OwnedFd, to: BorrowedFd<'static>) -> io::Result<oneshot::Receiver<()>> {
-    let (running, ended) = oneshot::channel();
+///
+/// After a failed write the command loses its reader, and so is not left writing to nowhere.
+pub(super) fn relay(from: OwnedFd, to: BorrowedFd<'static>) -> io::Result<Relay> {
+    let (outcome, ended) = oneshot::channel();
     thread::Builder::new().name("weir-output".into()).spawn(move || {
-        let _running = running;
-        let mut from = File::from(from);
-        let mut buffer = [0; 16 * libc::PIPE_BUF];
-        let is_screen = to.is_terminal();
-        let write = |bytes: &[u8]| {
-            let _turn = is_screen.then(super::console::screen);
-            write_all(to, bytes)
+        let stream = if to.as_raw_fd() == libc::STDERR_FILENO { "standard error" } else { "standard output" };
+        let copied = if to.is_terminal() {
+            // A terminal that fails has hung up, which the command learns from SIGHUP.
+            let _ = copy_to_terminal(from, to);
+            Ok(())
+        } else {
+            copy_to_file(from, to)
         };
-        loop {
-            match from.read(&mut buffer) {
-                Ok(count @ 1..) if write(&buffer[..count]).is_ok() => {}
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                _ => break,
-            }
-        }
+        let _ = outcome.send(copied.map_err(|source| Error::Output { stream, source }));
     })?;
     Ok(ended)
 }
 
+fn copy_to_terminal(from: OwnedFd, to: BorrowedFd<'_>) -> io::Result<()> {
+    let mut escapes = EscapeFilter::default();
+    copy(from, |bytes| {
+        let _turn = super::console::screen();
+        write_all(to, &escapes.filter(bytes))
+    })
+}
+
+fn copy_to_file(from: OwnedFd, to: BorrowedFd<'_>) -> io::Result<()> {
+    copy(from, |bytes| write_all(to, bytes))?;
+    // A network file system may report a failed write only when a descriptor of the file is closed.
+    let duplicate = to.try_clone_to_owned()?.into_raw_fd();
+    // SAFETY: nothing else owns the duplicate.
+    sys::checked(unsafe { libc::close(duplicate) }).map(drop)
+}
+
+fn copy(from: OwnedFd, mut write: impl FnMut(&[u8]) -> Result<(), Errno>) -> io::Result<()> {
+    let mut buffer = [0; 16 * libc::PIPE_BUF];
+    loop {
+        match rustix::io::retry_on_intr(|| rustix::io::read(&from, &mut buffer))? {
+            0 => return Ok(()),
+            count => write(&buffer[..count])?,
+        }
+    }
+}
+
 /// Writes all of `bytes`, also when another program has left the stream non-blocking.
-pub(super) fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
+pub fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() {
         match rustix::io::write(to, bytes) {
             Ok(count) => bytes = &bytes[count..],

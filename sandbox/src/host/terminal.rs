@@ -1,15 +1,19 @@
 //! Relaying between the host's terminal and the sandbox's own. The host's never enters the sandbox.
 
-use std::io::{self, PipeReader, PipeWriter};
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
-use tokio::sync::oneshot;
 
-use super::{console, streams};
+use super::console;
+use super::streams::{self, Relay};
+
+/// The orders that the thread which reads keys takes.
+const READ_KEYS: u8 = 1;
+const LEAVE_KEYS: u8 = 0;
 
 /// Restores the host's terminal when dropped.
 pub(super) struct Terminal {
@@ -23,17 +27,26 @@ pub(super) struct Terminal {
     relays_all: bool,
     /// The modes to restore, while the host's terminal is raw.
     saved: Option<Termios>,
-    /// Dropping this stops the thread that reads keys.
-    reading: Option<PipeWriter>,
+    /// Orders for the thread that reads keys, which ends when this is dropped.
+    key_reader: PipeWriter,
+    /// Whether that thread has been told to read.
+    is_attached: bool,
 }
 
 impl Terminal {
     /// Starts to relay output. The receiver ends once the sandbox is gone and all of that is written.
-    pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(Terminal, oneshot::Receiver<()>)> {
+    pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(Terminal, Relay)> {
         let host = streams::standard()[[1, 2].into_iter().find(|&number| terminals[number]).unwrap_or(0)];
         let interactive = terminals[0] && terminals[1];
         let (has_input, relays_all) = (terminals[0], interactive && terminals[2]);
-        let terminal = Terminal { host, master, has_input, interactive, relays_all, saved: None, reading: None };
+        let (orders, key_reader) = io::pipe()?;
+        if has_input {
+            // Started now, since by the next `fg` the command may have used up the user's processes.
+            let master = master.try_clone()?;
+            thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &orders))?;
+        }
+        let terminal =
+            Terminal { host, master, has_input, interactive, relays_all, saved: None, key_reader, is_attached: false };
         // From the background, the host's modes are those of whichever program is in front.
         let mut modes = termios::tcgetattr(if is_foreground(host) { host } else { terminal.master.as_fd() })?;
         if !interactive {
@@ -60,10 +73,7 @@ impl Terminal {
             termios::tcsetattr(stdin, OptionalActions::Now, &modes)?;
         }
         self.resize();
-        let (stopped, reading) = io::pipe()?;
-        let master = self.master.try_clone()?;
-        thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &stopped))?;
-        self.reading = Some(reading);
+        self.set_attached(true);
         if self.relays_all {
             console::offer();
         }
@@ -73,15 +83,21 @@ impl Terminal {
     /// Gives the keyboard back, with the modes that it had.
     pub(super) fn detach(&mut self) {
         console::recall();
-        self.reading = None;
+        self.set_attached(false);
         if let Some(modes) = self.saved.take().filter(|_| is_foreground(rustix::stdio::stdin())) {
             // This fails only when the terminal is gone.
             let _ = termios::tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &modes);
         }
     }
 
+    fn set_attached(&mut self, is_attached: bool) {
+        self.is_attached = is_attached;
+        // This fails only if there is no thread, or it has ended because the terminal is gone.
+        let _ = self.key_reader.write_all(&[if is_attached { READ_KEYS } else { LEAVE_KEYS }]);
+    }
+
     pub(super) fn awaits_foreground(&self) -> bool {
-        self.has_input && self.reading.is_none()
+        self.has_input && !self.is_attached
     }
 
     pub(super) fn is_raw(&self) -> bool {
@@ -109,13 +125,21 @@ fn is_foreground(terminal: BorrowedFd<'_>) -> bool {
     termios::tcgetpgrp(terminal).map_or_else(|error| error == Errno::NOTTY, |job| job == rustix::process::getpgrp())
 }
 
-fn relay_keys(master: &OwnedFd, stopped: &PipeReader) -> Result<(), Errno> {
+fn relay_keys(master: &OwnedFd, orders: &PipeReader) -> Result<(), Errno> {
     let stdin = rustix::stdio::stdin();
     let mut buffer = [0; libc::PIPE_BUF];
+    let mut order = [LEAVE_KEYS];
     loop {
-        let mut ready = [PollFd::new(stopped, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
-        if !ready[0].revents().is_empty() || ready[1].revents().intersects(!PollFlags::IN) {
+        let mut ready = [PollFd::new(orders, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        let watched = if order == [READ_KEYS] { 2 } else { 1 };
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready[..watched], None))?;
+        if !ready[0].revents().is_empty() {
+            if rustix::io::read(orders, &mut order)? == 0 {
+                return Ok(());
+            }
+            continue;
+        }
+        if ready[1].revents().intersects(!PollFlags::IN) {
             return Ok(());
         }
         match rustix::io::read(stdin, &mut buffer) {

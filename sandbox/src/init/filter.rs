@@ -90,10 +90,10 @@ enum Test {
     HasAny(c_int),
 }
 
-/// Installs the filter. Returns the descriptor on which `connect` calls are announced, if the kernel gives one.
-pub(super) fn install(setup: &Setup) -> io::Result<Option<OwnedFd>> {
+/// Installs the filter. With `announce_connect`, returns the descriptor for that, if the kernel gives one.
+pub(super) fn install(setup: &Setup, announce_connect: bool) -> io::Result<Option<OwnedFd>> {
     let mut rules = rules(setup.writes_as_root);
-    if setup.redirect {
+    if announce_connect {
         rules.push(Rule { call: libc::SYS_connect, tests: Vec::new(), answer: libc::SECCOMP_RET_USER_NOTIF });
         // Once the supervisor has taken a call, only a fatal signal interrupts it.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;

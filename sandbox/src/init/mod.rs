@@ -23,6 +23,7 @@ use rustix::pty::OpenptFlags;
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 use weir_limits::sandbox::HOME_FILE_BYTES;
 
+use self::network::{CaptureMethod, TransparentProxy};
 use crate::channel::{self, Handle, Order, Report};
 use crate::error::{During, Error, Step};
 use crate::plan::JAVA_TRUST;
@@ -63,6 +64,8 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     // SAFETY: the descriptor table, which is what makes this call unsafe, is not unshared.
     unsafe { rustix::thread::unshare_unsafe(namespaces) }.during(Step::Namespaces)?;
     network::raise_loopback().during(Step::Loopback)?;
+    network::allow_low_ports().during_at(Step::Sysctl, Path::new(network::LOW_PORTS_SYSCTL))?;
+    let transparent_proxy = TransparentProxy::install().ok();
 
     let roots = trust::system_roots();
     let decoded_roots = trust::decoded(&roots);
@@ -104,11 +107,16 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
     let memory = setup.resources.memory.filter(|_| !setup.agent);
     Resources { memory, ..setup.resources }.impose().during(Step::Resources)?;
     guard::restrict(&setup, streams.first().filter(|_| !setup.terminals[0]))?;
-    let notifier = filter::install(&setup).during(Step::Seccomp)?;
+    let notifier = filter::install(&setup, setup.redirect && transparent_proxy.is_none()).during(Step::Seccomp)?;
+    let capture = match (transparent_proxy, notifier) {
+        (Some(proxy), _) => CaptureMethod::Nftables(proxy),
+        (None, Some(notifier)) => CaptureMethod::Seccomp(notifier),
+        (None, None) => CaptureMethod::ListedPorts,
+    };
     for (path, text) in &setup.home_files {
         home::put(path, text, HOME_FILE_BYTES.row().ceiling).during_at(Step::MountPoint, path)?;
     }
-    network::listen(supervisor, notifier, &setup)?;
+    network::listen(supervisor, capture, &setup)?;
     let mut inward = None;
     if setup.publishes {
         let (ours, theirs) = UnixStream::pair().during(Step::Listen)?;

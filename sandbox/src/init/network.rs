@@ -2,24 +2,27 @@
 
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, sockopt};
+use rustix::net::netlink::SOCK_DIAG;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::Supervisor;
 use crate::channel::{self, Handle, Setup};
 use crate::error::{During, Error, Step};
 use crate::inside::{CAPTURE_PORT, DNS, HOSTNAME, OWN_ADDRESS, PROXY};
+use crate::{netlink, nftables, sys};
 
 const LOOPBACK_INDEX: u32 = 1;
 const IPV4: u8 = 2;
 const IPV6: u8 = 10;
+pub(super) const LOW_PORTS_SYSCTL: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
 
 pub(crate) fn raise_loopback() -> io::Result<()> {
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
-    let kernel = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let kernel = netlink::socket(None)?;
     let index = LOOPBACK_INDEX.to_ne_bytes();
     let up = libc::IFF_UP.to_ne_bytes();
     request(&kernel, libc::RTM_SETLINK, &[[0; 4], index, up, up].concat(), &[])?;
@@ -36,52 +39,92 @@ pub(crate) fn raise_loopback() -> io::Result<()> {
     request(&kernel, libc::RTM_NEWROUTE, &route(IPV4), &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, own)])?;
     // Where IPv6 is off, such connections fail inside instead of being captured.
     let _ = request(&kernel, libc::RTM_NEWROUTE, &route(IPV6), &[(libc::RTA_OIF, index)]);
-    // Lets us, and the command's own servers, bind any port without a capability.
-    std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+    Ok(())
+}
+
+/// Lets us, and the command's own servers, bind any port without a capability.
+pub(crate) fn allow_low_ports() -> io::Result<()> {
+    std::fs::write(LOW_PORTS_SYSCTL, "0")
 }
 
 /// Sends one rtnetlink request, and waits for its acknowledgement.
 fn request(kernel: &OwnedFd, kind: u16, body: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<()> {
-    const HEADER: usize = size_of::<libc::nlmsghdr>();
-    let length = u32::try_from(HEADER + body.len() + 8 * attributes.len()).map_err(io::Error::other)?;
-    let flags = u16::try_from(libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE).map_err(io::Error::other)?;
-    let mut message = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
-    for (kind, value) in attributes {
-        message.extend([&8u16.to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat());
-    }
-    rustix::net::send(kernel, &message, SendFlags::empty())?;
-    let mut reply = [0; HEADER + 4];
-    rustix::net::recv(kernel, &mut reply, RecvFlags::empty())?;
-    let [.., a, b, c, d] = reply;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        error => Err(io::Error::from_raw_os_error(-error)),
+    let mut body = body.to_vec();
+    body.extend(attributes.iter().flat_map(|(kind, value)| netlink::attribute(*kind, value)));
+    netlink::exchange(kernel, &netlink::message(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, &body)).map(drop)
+}
+
+/// How connections for other machines come to the supervisor, best first.
+pub(super) enum CaptureMethod {
+    Nftables(TransparentProxy),
+    /// The descriptor on which seccomp announces each `connect`.
+    Seccomp(OwnedFd),
+    /// There is a listener on each port that the policy names.
+    ListedPorts,
+}
+
+/// The nftables rules, and the listeners that they hand connections to.
+pub(super) struct TransparentProxy {
+    nftables: OwnedFd,
+    listeners: Vec<OwnedFd>,
+}
+
+impl TransparentProxy {
+    /// Needs `CAP_NET_ADMIN`. If this fails, as on a kernel without `nft_tproxy`, nothing has changed.
+    pub(super) fn install() -> io::Result<Self> {
+        let listeners = listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, CAPTURE_PORT)?;
+        for listener in &listeners {
+            make_transparent(listener)?;
+            // An accepted connection holds the port that was asked for. This lets a server inside bind that port too.
+            sockopt::set_socket_reuseaddr(listener, true)?;
+        }
+        Ok(Self { nftables: nftables::install()?, listeners })
     }
 }
 
-/// Binds the supervisor's sockets and hands them over. Without a `notifier`, only its `ports` can be captured.
-pub(super) fn listen(supervisor: &Supervisor, notifier: Option<OwnedFd>, setup: &Setup) -> Result<(), Error> {
+/// `IP_TRANSPARENT`, which serves for IPv6 sockets as well.
+fn make_transparent(socket: &OwnedFd) -> io::Result<()> {
+    let (on, length): (libc::c_int, libc::socklen_t) = (1, 4);
+    // SAFETY: `on` is `length` readable bytes, and outlives the call.
+    let set = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_IP, libc::IP_TRANSPARENT, (&raw const on).cast(), length)
+    };
+    sys::checked(set).map(drop)
+}
+
+/// Binds the supervisor's sockets and hands them over.
+pub(super) fn listen(supervisor: &Supervisor, method: CaptureMethod, setup: &Setup) -> Result<(), Error> {
     let dns = UdpSocket::bind(DNS).during(Step::Listen)?;
     dns.set_nonblocking(true).during(Step::Listen)?;
     supervisor.hand_over(Handle::DnsUdp, dns)?;
     supervisor.hand_over(Handle::DnsTcp, listener(DNS.into()).during(Step::Listen)?)?;
     supervisor.hand_over(Handle::Proxy, listener(PROXY.into()).during(Step::Listen)?)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let diag = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(netlink::SOCK_DIAG));
+    let diag = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(SOCK_DIAG));
     supervisor.hand_over(Handle::SockDiag, diag.during(Step::Listen)?)?;
 
-    let ports = if notifier.is_some() { &[CAPTURE_PORT] } else { &setup.ports[..] };
-    let captured = ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port));
-    let anywhere = captured.clone().map(|&port| (Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port));
-    let of_host = setup.host_ports.iter().filter(|port| !captured.clone().any(|taken| taken == *port));
-    for (v4, v6, port) in anywhere.chain(of_host.map(|&port| (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port))) {
-        supervisor.hand_over(Handle::Capture, listener((v4, port).into()).during(Step::Listen)?)?;
-        match listener((v6, port).into()) {
-            Err(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) => {}
-            other => supervisor.hand_over(Handle::Capture, other.during(Step::Listen)?)?,
+    let mut sockets = Vec::new();
+    let mut ports = Vec::new();
+    match method {
+        CaptureMethod::Nftables(proxy) => {
+            supervisor.hand_over(Handle::Nftables, proxy.nftables)?;
+            sockets = proxy.listeners;
+        }
+        CaptureMethod::Seccomp(notifier) => {
+            supervisor.hand_over(Handle::Notifier, notifier)?;
+            ports.push(CAPTURE_PORT);
+        }
+        CaptureMethod::ListedPorts => {
+            ports.extend(setup.ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)));
         }
     }
-    notifier.map_or(Ok(()), |notifier| supervisor.hand_over(Handle::Notifier, notifier))
+    for &port in &ports {
+        sockets.extend(listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port).during(Step::Listen)?);
+    }
+    for &port in setup.host_ports.iter().filter(|port| !ports.contains(port)) {
+        sockets.extend(listeners(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port).during(Step::Listen)?);
+    }
+    sockets.into_iter().try_for_each(|socket| supervisor.hand_over(Handle::Capture, socket))
 }
 
 /// Answers one request for sockets of this namespace: one for IPv4 and, where there is that, one for IPv6.
@@ -91,6 +134,16 @@ pub(super) fn lend_sockets(supervisor: &UnixStream) -> io::Result<()> {
     let make = |family| rustix::net::socket_with(family, SocketType::STREAM, flags, None).ok();
     let sockets: Vec<_> = [AddressFamily::INET, AddressFamily::INET6].into_iter().map_while(make).collect();
     channel::send_descriptors(supervisor, &[0], &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+}
+
+/// A listener for IPv4 and, where there is that, one for IPv6.
+fn listeners(v4: Ipv4Addr, v6: Ipv6Addr, port: u16) -> Result<Vec<OwnedFd>, Errno> {
+    let mut sockets = vec![listener((v4, port).into())?];
+    match listener((v6, port).into()) {
+        Err(Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL) => {}
+        other => sockets.push(other?),
+    }
+    Ok(sockets)
 }
 
 fn listener(address: SocketAddr) -> Result<OwnedFd, Errno> {

@@ -1,19 +1,40 @@
-//! What the sandbox trusts: the system's roots and the CA of its supervisor, in each form that a client needs.
+//! What the sandbox trusts: the system's roots, the CA of its supervisor and the operator's roots, in each form that a client needs.
 
 mod java;
 mod nss;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use weir_limits::sandbox::SYSTEM_ROOTS_BYTES;
 
 use crate::inside::SYSTEM_BUNDLES;
 
 /// Public roots stay, since a tunnel shows the origin's own certificate.
 pub fn system_roots() -> Vec<u8> {
-    SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default()
+    first_bundle(&SYSTEM_BUNDLES)
+}
+
+fn first_bundle(paths: &[&str]) -> Vec<u8> {
+    paths.iter().find_map(|path| weir_files::read(path, SYSTEM_ROOTS_BYTES.row().default).ok()).unwrap_or_default()
+}
+
+/// The PEM form of certificates that are in DER.
+pub fn certificates_pem(certificates: &[impl AsRef<[u8]>]) -> String {
+    // 48 bytes fill a line of 64 characters.
+    const LINE_BYTES: usize = 48;
+    let mut pem = String::new();
+    for der in certificates {
+        pem.push_str("-----BEGIN CERTIFICATE-----\n");
+        for line in der.as_ref().chunks(LINE_BYTES) {
+            BASE64_STANDARD.encode_string(line, &mut pem);
+            pem.push('\n');
+        }
+        pem.push_str("-----END CERTIFICATE-----\n");
+    }
+    pem
 }
 
 pub(super) fn write_bundle(mut bundle: &File, roots: Vec<u8>, ca_pem: &str) -> io::Result<()> {
@@ -29,18 +50,33 @@ pub(crate) fn decoded(roots: &[u8]) -> Vec<Vec<u8>> {
     certificates(&text).collect()
 }
 
-/// The [`decoded`] roots and the CA, for Java.
+/// The [`decoded`] roots and those in `ca_pem`, for Java.
 pub(crate) fn java_store(mut roots: Vec<Vec<u8>>, ca_pem: &str) -> io::Result<Vec<u8>> {
     roots.extend(certificates(ca_pem));
     java::store(&roots).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 
-/// The CA alone for Chromium, which brings the public roots itself.
+/// The certificates in `ca_pem` alone, for Chromium, which brings the public roots itself.
 pub(crate) fn nss_database(ca_pem: &str) -> io::Result<Vec<u8>> {
-    certificates(ca_pem).next().and_then(|ca| nss::database(&ca)).ok_or_else(|| rustix::io::Errno::INVAL.into())
+    nss::database(certificates(ca_pem)).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 
 fn certificates(pem: &str) -> impl Iterator<Item = Vec<u8>> {
     let blocks = pem.split("-----BEGIN CERTIFICATE-----").skip(1).filter_map(|block| block.split('-').next());
     blocks.filter_map(|block| BASE64_STANDARD.decode(block.lines().map(str::trim).collect::<String>()).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_system_bundle_past_the_bound_is_passed_over() {
+        let bundle = tempfile::NamedTempFile::new().unwrap();
+        let bound = SYSTEM_ROOTS_BYTES.row().default;
+        for (size, expected) in [(bound, bound), (bound + 1, 0)] {
+            bundle.as_file().set_len(size).unwrap();
+            assert_eq!(first_bundle(&["/dev/zero", bundle.path().to_str().unwrap()]).len() as u64, expected);
+        }
+    }
 }

@@ -1,11 +1,16 @@
 //! NSS's `cert9.db`, the only place where every build of Chromium looks for a local root.
 //!
-//! It is an SQLite file with a row for the certificate and a row for the trust in it. Each column is a PKCS #11
-//! attribute, named by its number. Two fixed pages are written here, which spares every start a database engine.
+//! It is an SQLite file with a row for each certificate and a row for the trust in it. Each column is a PKCS #11
+//! attribute, named by its number. The pages are written here, which spares every start a database engine: the schema,
+//! the root of the one table, and then a leaf for each certificate.
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
-const PAGE: u16 = 4096;
+const PAGE: u16 = 8192;
+/// The root of the table has room for this many leaves, at eight bytes each.
+const MOST_CERTIFICATES: usize = 1000;
+const LEAF_PAGE: u8 = 0x0d;
+const INTERIOR_PAGE: u8 = 0x05;
 const TABLE: &str = "nssPublic";
 const CERTIFICATE: &[u8] = &[0, 0, 0, 1];
 const TRUST: &[u8] = &[0xce, 0x53, 0x43, 0x53];
@@ -15,19 +20,47 @@ const MUST_VERIFY: &[u8] = &[0xce, 0x53, 0x43, 0x53];
 #[derive(Clone, Copy)]
 enum Value<'a> {
     Null,
-    Small(u8),
+    Integer(u16),
     Text(&'a str),
     Blob(&'a [u8]),
 }
 
-/// For a self-signed certificate.
-pub(super) fn database(der: &[u8]) -> Option<Vec<u8>> {
-    use Value::{Blob, Null, Small, Text};
-    let (serial, issuer) = serial_and_issuer(der)?;
+/// Leaves out a certificate that is malformed or too large for a page. `None` if that leaves none.
+pub(super) fn database(certificates: impl Iterator<Item = Vec<u8>>) -> Option<Vec<u8>> {
+    use Value::{Integer, Text};
+    let mut leaves = Vec::new();
+    let mut schema = None;
+    for der in certificates.take(MOST_CERTIFICATES) {
+        let first_row = u16::try_from(2 * leaves.len() + 1).ok()?;
+        let Some(rows) = rows(&der, first_row) else { continue };
+        leaves.extend(leaf(Vec::new(), first_row, &rows.records));
+        schema = Some(rows.schema);
+    }
+    let listing = record(&[Text("table"), Text(TABLE), Text(TABLE), Integer(2), Text(&schema?)])?;
+    let count = u32::try_from(leaves.len()).ok()?;
+    // A table of one leaf has no other root.
+    let root = if count == 1 { Vec::new() } else { interior(count)? };
+    let pages = 1 + u32::from(!root.is_empty()) + count;
+
+    let mut header = [&b"SQLite format 3\0"[..], &PAGE.to_be_bytes(), &[1, 1, 0, 64, 32, 32]].concat();
+    // One change so far, the pages, none free, the first schema, in format 4, UTF-8, and that first change again.
+    header.extend([1, pages, 0, 0, 1, 4, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0].map(u32::to_be_bytes).concat());
+    Some([leaf(header, 1, &[listing])?, root, leaves.concat()].concat())
+}
+
+/// The two rows of one certificate, and the statement that makes a table for them.
+struct Rows {
+    records: [Vec<u8>; 2],
+    schema: String,
+}
+
+fn rows(der: &[u8], first_row: u16) -> Option<Rows> {
+    use Value::{Blob, Integer, Null};
+    let Names { serial, issuer, subject } = Names::of(der)?;
     let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, der);
     let both = |bytes| [Blob(bytes); 2];
     let columns = [
-        ("id", [Small(1), Small(2)]),
+        ("id", [Integer(first_row), Integer(first_row + 1)]),
         ("a0", [Blob(CERTIFICATE), Blob(TRUST)]),       // class
         ("a1", both(&[1])),                             // token
         ("a2", both(&[0])),                             // private
@@ -36,7 +69,7 @@ pub(super) fn database(der: &[u8]) -> Option<Vec<u8>> {
         ("a80", [Blob(&[0; 4]), Null]),                 // X.509
         ("a81", both(issuer)),                          // issuer
         ("a82", both(serial)),                          // serial number
-        ("a101", [Blob(issuer), Null]),                 // subject
+        ("a101", [Blob(subject), Null]),                // subject
         ("a102", [Null; 2]),                            // key id
         ("a170", [Null; 2]),                            // modifiable
         ("ace536358", [Null, Blob(TRUSTED_DELEGATOR)]), // for servers
@@ -48,27 +81,37 @@ pub(super) fn database(der: &[u8]) -> Option<Vec<u8>> {
         ("ace5363b5", [Null; 2]),                       // its MD5
     ];
     let schema = format!("CREATE TABLE {TABLE} ({})", columns.map(|(name, _)| name).join(", "));
-    let listing = record(&[Text("table"), Text(TABLE), Text(TABLE), Small(2), Text(&schema)])?;
-    let rows = [record(&columns.map(|(_, values)| values[0]))?, record(&columns.map(|(_, values)| values[1]))?];
-
-    let mut header = [&b"SQLite format 3\0"[..], &PAGE.to_be_bytes(), &[1, 1, 0, 64, 32, 32]].concat();
-    // One change so far, two pages, none free, the first schema, in format 4, UTF-8, and that first change again.
-    header.extend([1, 2, 0, 0, 1, 4, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0].map(u32::to_be_bytes).concat());
-    Some([leaf(header, &[listing])?, leaf(Vec::new(), &rows)?].concat())
+    let records = [record(&columns.map(|(_, values)| values[0]))?, record(&columns.map(|(_, values)| values[1]))?];
+    Some(Rows { records, schema })
 }
 
-/// A page of a table, after `page`. Its cells fill it from the end.
-fn leaf(mut page: Vec<u8>, records: &[Vec<u8>]) -> Option<Vec<u8>> {
-    let (mut cells, mut offsets, mut start) = (Vec::new(), Vec::new(), PAGE);
-    for (row, record) in (1..).zip(records) {
-        let cell = [&varint(record.len())?, &[row][..], record].concat();
+/// A page of rows, which begins with `prefix`.
+fn leaf(prefix: Vec<u8>, first_row: u16, records: &[Vec<u8>]) -> Option<Vec<u8>> {
+    let cell =
+        |(row, record): (u16, &Vec<u8>)| Some([varint(record.len())?, varint(row.into())?, record.clone()].concat());
+    let cells: Option<Vec<_>> = (first_row..).zip(records).map(cell).collect();
+    page(prefix, LEAF_PAGE, &[], &cells?)
+}
+
+/// The page above `leaves` leaves of two rows each, which follow it from page 3 on.
+fn interior(leaves: u32) -> Option<Vec<u8>> {
+    let cell = |leaf: u32| Some([&(leaf + 2).to_be_bytes()[..], &varint(2 * leaf as usize)?].concat());
+    let cells: Option<Vec<_>> = (1..leaves).map(cell).collect();
+    page(Vec::new(), INTERIOR_PAGE, &(leaves + 2).to_be_bytes(), &cells?).filter(|_| leaves > 0)
+}
+
+/// A page of a table, whose cells fill it from the end. `last_child` is empty for a leaf.
+fn page(mut page: Vec<u8>, kind: u8, last_child: &[u8], cells: &[Vec<u8>]) -> Option<Vec<u8>> {
+    let (mut offsets, mut start) = (Vec::new(), PAGE);
+    for cell in cells {
         start = start.checked_sub(cell.len().try_into().ok()?)?;
         offsets.extend(start.to_be_bytes());
-        cells = [cell, cells].concat();
     }
-    page.extend([&[0x0d, 0, 0, 0, records.len().try_into().ok()?], &start.to_be_bytes()[..], &[0], &offsets].concat());
+    let count = u16::try_from(cells.len()).ok()?;
+    page.extend([&[kind, 0, 0][..], &count.to_be_bytes(), &start.to_be_bytes(), &[0], last_child, &offsets].concat());
     page.resize(Some(usize::from(start)).filter(|start| *start >= page.len())?, 0);
-    Some([page, cells].concat())
+    page.extend(cells.iter().rev().flatten());
+    Some(page)
 }
 
 fn record(values: &[Value<'_>]) -> Option<Vec<u8>> {
@@ -76,7 +119,7 @@ fn record(values: &[Value<'_>]) -> Option<Vec<u8>> {
     for value in values {
         let (code, bytes) = match value {
             Value::Null => (0, &[][..]),
-            Value::Small(number) => (1, std::slice::from_ref(number)),
+            Value::Integer(number) => (2, &number.to_be_bytes()[..]),
             Value::Blob(bytes) => (12 + 2 * bytes.len(), *bytes),
             Value::Text(text) => (13 + 2 * text.len(), text.as_bytes()),
         };
@@ -92,16 +135,30 @@ fn varint(number: usize) -> Option<Vec<u8>> {
     Some(if high == 0 { vec![low] } else { vec![0x80 | high, low] })
 }
 
-/// Each with its tag and length, from a version 3 certificate.
-fn serial_and_issuer(der: &[u8]) -> Option<(&[u8], &[u8])> {
-    let mut rest = element(element(der)?.1)?.1;
-    let mut next = || {
-        let (whole, _) = element(rest)?;
-        rest = &rest[whole.len()..];
-        Some(whole)
-    };
-    let (_version, serial, _algorithm, issuer) = (next()?, next()?, next()?, next()?);
-    Some((serial, issuer))
+/// The fields that identify a certificate, each with its tag and length.
+struct Names<'a> {
+    serial: &'a [u8],
+    issuer: &'a [u8],
+    subject: &'a [u8],
+}
+
+impl<'a> Names<'a> {
+    fn of(der: &'a [u8]) -> Option<Self> {
+        const VERSION_TAG: u8 = 0xa0;
+        let mut rest = element(element(der)?.1)?.1;
+        let mut next = || {
+            let (whole, _) = element(rest)?;
+            rest = &rest[whole.len()..];
+            Some(whole)
+        };
+        let mut serial = next()?;
+        // A certificate of version 1 has no such field.
+        if serial.starts_with(&[VERSION_TAG]) {
+            serial = next()?;
+        }
+        let (_algorithm, issuer, _validity, subject) = (next()?, next()?, next()?, next()?);
+        Some(Names { serial, issuer, subject })
+    }
 }
 
 /// The first DER element, and its content.

@@ -47,6 +47,7 @@ impl Egress {
         limits: &Limits,
     ) -> io::Result<Egress> {
         network::raise_loopback()?;
+        network::allow_low_ports()?;
         let listen = |address: SocketAddr| {
             let listener = std::net::TcpListener::bind(address)?;
             rustix::net::listen(listener.as_fd(), i32::MAX)?;
