@@ -11,7 +11,8 @@ use weir_limits::{Exceeded, Limits};
 pub use self::readings::Readings;
 use crate::host::{Authority, HostError};
 
-/// A request target in origin form, or `*`: printable ASCII, exactly as the client sent it.
+/// A request target in origin form, or `*`, exactly as the client sent it. It is printable ASCII, except that
+/// the query may hold UTF-8, which curl sends unescaped.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Target {
     raw: Bytes,
@@ -21,7 +22,7 @@ pub struct Target {
 /// Why a target is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TargetError {
-    /// A space, a control character or a byte outside ASCII.
+    /// A space, a control character, or a byte outside ASCII that is in the path or is not UTF-8.
     #[error("the request target holds a space, a control character or a non-ASCII byte; percent-encode it")]
     Character,
     /// A `#`.
@@ -64,7 +65,9 @@ pub enum TargetError {
 impl Target {
     /// Refuses what is never acceptable. What only matters to a path rule is left to [`Target::readings`].
     pub fn parse(raw: Bytes, limits: &Limits) -> Result<Self, TargetError> {
-        if !raw.iter().fold(true, |printable, byte| printable & byte.is_ascii_graphic()) {
+        let path_len = memchr::memchr(b'?', &raw).unwrap_or(raw.len());
+        let (path, query) = raw.split_at(path_len);
+        if !is_printable(path) || !(is_printable(query) || is_printable_utf8(query)) {
             return Err(TargetError::Character);
         }
         if memchr::memchr(b'#', &raw).is_some() {
@@ -73,24 +76,23 @@ impl Target {
         if !raw.starts_with(b"/") && raw != "*" {
             return Err(TargetError::Relative);
         }
-        let path_len = memchr::memchr(b'?', &raw).unwrap_or(raw.len());
         limits.check(weir_limits::policy::PATH_BYTES, path_len).map_err(TargetError::TooLong)?;
         Ok(Self { raw, path_len })
     }
 
     /// Path and query, as sent.
     pub fn as_str(&self) -> &str {
-        ascii(&self.raw)
+        as_text(&self.raw)
     }
 
     /// The path, as sent.
     pub fn path(&self) -> &str {
-        ascii(&self.raw[..self.path_len])
+        as_text(&self.raw[..self.path_len])
     }
 
     /// What follows the first `?`.
     pub fn query(&self) -> Option<&str> {
-        self.raw.get(self.path_len + 1..).map(ascii)
+        self.raw.get(self.path_len + 1..).map(as_text)
     }
 
     /// The query's names and values, decoded as a form is. Text without escapes is borrowed.
@@ -114,7 +116,7 @@ impl Target {
             }
         }
         let path_len = raw.len();
-        raw.push_str(ascii(&self.raw[self.path_len..]));
+        raw.push_str(as_text(&self.raw[self.path_len..]));
         Self { raw: raw.into(), path_len }
     }
 
@@ -165,8 +167,17 @@ impl CanonicalPath<'_> {
     }
 }
 
-/// Every `Target` is ASCII from the moment it is made.
-fn ascii(bytes: &[u8]) -> &str {
+fn is_printable(bytes: &[u8]) -> bool {
+    bytes.iter().fold(true, |printable, byte| printable & byte.is_ascii_graphic())
+}
+
+/// Some parsers split a request line at any Unicode space, so those are refused like the ASCII one.
+fn is_printable_utf8(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_ok_and(|text| !text.contains(|c: char| c.is_control() || c.is_whitespace()))
+}
+
+/// Every `Target` is UTF-8 from the moment it is made.
+fn as_text(bytes: &[u8]) -> &str {
     str::from_utf8(bytes).unwrap_or_default()
 }
 
@@ -303,6 +314,7 @@ mod tests {
             ("/a b", TargetError::Character),
             ("/a?\u{7f}", TargetError::Character),
             ("/é", TargetError::Character),
+            ("/a?é\u{a0}b", TargetError::Character),
             ("/a#b", TargetError::Fragment),
             ("a/b", TargetError::Relative),
             ("", TargetError::Relative),
@@ -358,6 +370,7 @@ mod tests {
         let pairs: Vec<_> = target.query_pairs().map(Result::unwrap).collect();
         assert_eq!(pairs, [("x".into(), "1 2".into()), ("y".into(), "é=".into()), ("z".into(), "".into())]);
         assert_eq!(target.with_path("/b c?").as_str(), "/b%20c%3F?x=1+2&&%79=%C3%A9=&z");
+        assert_eq!(parse("/?q=é+").unwrap().query_pairs().next(), Some(Ok(("q".into(), "é ".into()))));
         for text in ["/?a=%ff", "/?a=100%"] {
             assert_eq!(parse(text).unwrap().query_pairs().next(), Some(Err(TargetError::Query)));
         }

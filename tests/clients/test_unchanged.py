@@ -202,3 +202,12 @@ def until_closed(exchange):
         exchange.rfile.read(1)
     except OSError:
         pass
+
+
+@pytest.mark.parametrize("version", ["--http1.1", "--http2"])
+def test_curls_unescaped_query_and_a_cookie_in_latin_1_arrive(weir, origin, version):
+    origin.routes["*"] = lambda exchange: exchange.reply(exchange.headers["Cookie"].encode())
+    (weir.project / "fields").write_bytes(b"Cookie: name=Ren\xe9")
+    weir.policy(rest(origin.port))
+    assert weir.run("curl", "-sf", version, "-H", "@fields", f"{origin.url}/?q=é").stdout == "name=René"
+    assert origin.seen == [("GET", "/?q=é".encode().decode("latin-1"))]

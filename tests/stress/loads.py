@@ -147,6 +147,7 @@ async def http2(rig):
     await clients[-1].send(request(clients[-1]))
     assert await frames.until(clients[-1], frames.RST_STREAM) == frames.REFUSED_STREAM.to_bytes(4)
     rig.refusals["http2.streams"] += 1
+    rig.refusals["http2.stream_wait"] += 1
     late = await rig.connect("short", "h2 http/1.1")
     assert late.tls.selected_alpn_protocol() == "http/1.1"
     rig.refusals["http2.connections"] += 1

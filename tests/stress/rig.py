@@ -33,6 +33,8 @@ WAITS = {
     "http.head_total": "2m",
     "memory.body_wait": "2m",
 }
+# Shorter, since no stream ever makes room for one that waits.
+WAITS["http2.stream_wait"] = "100ms"
 # Thousands of full sockets of the kernel's own size would use up the machine's TCP memory. The ceiling is the same.
 SOCKETS = {"egress.socket_buffer_bytes": "256KiB"}
 PLAIN = ["bystander", "slow", "short", "h2-0", "h2-1", "h2-2", "scan", "unzip", "watch"]
