@@ -1,5 +1,6 @@
 //! The operator file, and the joining of a policy to what it registers.
 
+mod file;
 pub(crate) mod middleware;
 pub(crate) mod policy;
 mod providers;
@@ -7,7 +8,6 @@ pub(crate) mod temporal;
 mod upstream_proxy;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -16,16 +16,17 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::{Spanned, Value};
-use weir_credentials::{Credentials, InferenceConfig, ProviderConfig};
+use weir_credentials::{Credentials, FileCheck, InferenceConfig, ProviderConfig};
 use weir_l7::Host;
-use weir_limits::process::CONFIG_BYTES;
+use weir_limits::reload::TRUSTED_BYTES;
 use weir_limits::{Layer, SetBy, Settings};
 use weir_middleware::Registration;
 use weir_net::{Class, NetworkConfig, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
 
+pub(crate) use self::file::OperatorFile;
 use self::providers::Providers;
-use crate::places::xdg;
+pub(crate) use self::providers::print_warnings;
 use crate::{Failure, trusted};
 
 /// What the operator has set. With no file, the defaults.
@@ -34,6 +35,10 @@ pub(crate) struct Config {
     pub(crate) file: Option<PathBuf>,
     /// The file and those that it names, none of which a sandbox may change.
     pub(crate) files: Vec<PathBuf>,
+    /// Why each CA or login that it names and goes without could not be used.
+    pub(crate) unusable_files: Vec<Diagnostic>,
+    /// The scripts and skills of delegation, which another process will use and a sandbox may not change either.
+    pub(crate) protected_paths: Vec<PathBuf>,
     pub(crate) settings: Settings,
     pub(crate) identify_binaries: bool,
     pub(crate) pins: HashMap<Host, IpAddr>,
@@ -95,19 +100,25 @@ struct NetworkSection {
     upstream_proxy_connect_by_hostname: Option<Spanned<bool>>,
 }
 
-/// The text of an operator file, for errors that point into it.
-struct Text<'a> {
-    name: &'a str,
-    text: &'a str,
-    directory: &'a Path,
-}
-
 impl Config {
     /// Reads `path`, or else the user's own file if there is one.
     pub(crate) fn load(path: Option<&Path>) -> Result<Self, Failure> {
+        Self::parse(OperatorFile::read(path)?.as_ref(), &|_| Ok(()), &[])?.complete()
+    }
+
+    /// Parses an operator file, and reads the files that it names once `check` has passed them. A CA or a login that
+    /// cannot be read is left out, and listed in `unusable_files`. `registered` is the middleware that the same text
+    /// gave before, which stands in for a registration whose CA can no longer be read.
+    pub(crate) fn parse(
+        file: Option<&OperatorFile>,
+        check: FileCheck<'_>,
+        registered: &[Arc<Registration>],
+    ) -> Result<Self, Failure> {
         let mut config = Self {
             file: None,
             files: Vec::new(),
+            unusable_files: Vec::new(),
+            protected_paths: Vec::new(),
             settings: Settings::default(),
             identify_binaries: true,
             pins: HashMap::new(),
@@ -121,29 +132,35 @@ impl Config {
             reaper: Default::default(),
             temporal: None,
         };
-        let usual =
-            || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
-        let Some(path) = path.map(Path::to_path_buf).or_else(usual) else { return Ok(config) };
-
-        let (name, most) = (path.display().to_string(), config.settings.get(CONFIG_BYTES));
-        let bytes = trusted::read(&path, most).map_err(Failure::to(format!("read the operator file {name}")))?;
-        if bytes.len() as u64 > most {
-            return Err(Failure::new(format!(
-                "{name} is larger than {} ({})",
-                CONFIG_BYTES.id(),
-                CONFIG_BYTES.figure(most)
-            )));
-        }
-        let text = weir_policy::decode(&name, &bytes)?;
-        config.read(&Text { name: &name, text: &text, directory: path.parent().unwrap_or(Path::new("")) })?;
-        config.delegate.file = Some(path.clone());
-        config.files.push(path.clone());
-        config.file = Some(path);
+        let Some(file) = file else { return Ok(config) };
+        config.read(file, check, registered)?;
+        config.delegate.file = Some(file.path.clone());
+        config.delegate.check_file = Some(trusted::verify);
+        config.protected_paths = config.delegate.protected_paths();
+        config.files.push(file.path.clone());
+        config.file = Some(file.path.clone());
         Ok(config)
     }
 
-    /// Every file that decides something, but for the policy.
+    /// Refuses a configuration that has had to leave a file out.
+    pub(crate) fn complete(self) -> Result<Self, Failure> {
+        if self.unusable_files.is_empty() { Ok(self) } else { Err(self.unusable_files.into()) }
+    }
+
+    /// Every file or folder that decides something, but for the policy.
     pub(crate) fn trusted_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.loaded_files().chain(&self.protected_paths)
+    }
+
+    /// Whether a copy of the file is kept while a sandbox could write it, to tell whether it has been changed. A tool
+    /// server's program may be too large for that, and is then only read-only inside.
+    pub(crate) fn keeps_copy_of(&self, path: &PathBuf) -> bool {
+        let is_small = || path.metadata().is_ok_and(|found| found.len() <= TRUSTED_BYTES.row().default);
+        self.loaded_files().any(|file| file == path) || (self.protected_paths.contains(path) && is_small())
+    }
+
+    /// Those of the trusted files that a supervisor itself reads or runs.
+    pub(crate) fn loaded_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.files.iter().chain(self.credentials.trusted_files())
     }
 
@@ -157,9 +174,13 @@ impl Config {
         NetworkConfig { pins: self.pins.clone(), trust, own_listeners, proxy }
     }
 
-    fn read(&mut self, file: &Text<'_>) -> Result<(), Diagnostic> {
-        let document: Document =
-            toml::from_str(file.text).map_err(|error| file.error(error.span().unwrap_or(0..0), error.message()))?;
+    fn read(
+        &mut self,
+        file: &OperatorFile,
+        check: FileCheck<'_>,
+        registered: &[Arc<Registration>],
+    ) -> Result<(), Diagnostic> {
+        let document: Document = toml::from_str(&file.text).map_err(|error| file.syntax_error(&error))?;
         for (id, figure, span) in flatten(&document.limits) {
             self.settings.set(Layer::Operator, &id, &figure).map_err(|error| file.error(span, error))?;
         }
@@ -177,54 +198,61 @@ impl Config {
             }
         }
         for named in &document.network.extra_ca {
-            let path = file.directory.join(named.get_ref());
-            let unusable = |error| file.error(named.span(), format_args!("cannot use {}: {error}", path.display()));
-            self.trust.add_file(&path).map_err(unusable)?;
+            let path = file.directory().join(named.get_ref());
+            if let Err(cause) = check(&path).and_then(|()| self.trust.add_file(&path).map_err(|it| it.to_string())) {
+                self.unusable_files.push(file.error(named.span(), format!("cannot use {}: {cause}", path.display())));
+            }
             self.files.push(path);
         }
-        for section in &document.middleware {
-            let registered = section.register(file.directory, self.middleware.iter().map(|earlier| &**earlier));
-            let registration = registered.map_err(|(span, cause)| file.error(span, cause))?;
+        for (index, section) in document.middleware.iter().enumerate() {
+            let registration = match (self.register(section, file, check), registered.get(index)) {
+                (Ok(registration), _) => Arc::new(registration),
+                (Err(error), None) => return Err(error),
+                (Err(error), Some(earlier)) => {
+                    self.unusable_files.push(error);
+                    Arc::clone(earlier)
+                }
+            };
             self.files.extend(registration.ca_file().map(Path::to_path_buf));
-            self.middleware.push(Arc::new(registration));
+            self.middleware.push(registration);
         }
-        self.proxy = document.network.proxy(file, &self.settings, &mut self.secret_files)?;
+        self.proxy = self.upstream_proxy(&document.network, file, check)?;
         let (listed, inference) = (document.provider, document.inference);
-        self.providers = Providers { listed, inference, directory: file.directory.into() };
+        self.providers = Providers { listed, inference, directory: file.directory().into() };
         (self.delegate, self.reaper) = (document.delegate, document.reaper);
         for secret in self.delegate.secrets() {
             if let weir_delegate::Secret::File(path) = secret {
-                self.secret_files.push(file.directory.join(path));
+                self.secret_files.push(file.directory().join(path));
             }
         }
-        self.files.extend(self.delegate.policy.iter().map(|path| file.directory.join(path)).filter(|it| it.is_file()));
+        self.files
+            .extend(self.delegate.policy.iter().map(|path| file.directory().join(path)).filter(|it| it.is_file()));
         self.temporal = document.temporal;
         if let Some(temporal) = &mut self.temporal {
             temporal
                 .ca
                 .iter_mut()
                 .chain(&mut temporal.api_key_file)
-                .for_each(|path| *path = file.directory.join(&path));
+                .for_each(|path| *path = file.directory().join(&path));
             self.files.extend(temporal.ca.clone());
             self.secret_files.extend(temporal.api_key_file.clone());
         }
         Ok(())
     }
-}
 
-impl Text<'_> {
-    fn error(&self, span: Range<usize>, message: impl Display) -> Diagnostic {
-        let line =
-            self.text.split('\n').nth(self.text.as_bytes().iter().take(span.start).filter(|c| **c == b'\n').count());
-        let error = Diagnostic::at(self.name, self.text, span, message).with_typography();
-        if line.is_some_and(may_hold_secret) { error.without_excerpt() } else { error }
+    fn register(
+        &self,
+        section: &weir_middleware::Section,
+        file: &OperatorFile,
+        check: FileCheck<'_>,
+    ) -> Result<Registration, Diagnostic> {
+        let registered = section.register(file.directory(), self.middleware.iter().map(|earlier| &**earlier));
+        let registration = registered.map_err(|(span, cause)| file.error(span, cause))?;
+        if let Some(path) = registration.ca_file() {
+            check(path).map_err(|cause| file.error(0..0, format!("cannot use {}: {cause}", path.display())))?;
+        }
+        Ok(registration)
     }
-}
-
-/// No secret belongs in the file, but the line with the mistake may be one on which somebody wrote one.
-fn may_hold_secret(line: &str) -> bool {
-    let line = line.to_ascii_lowercase();
-    ["@", "credential", "material", "key", "token", "secret", "password"].iter().any(|sign| line.contains(sign))
 }
 
 /// The JSON Schema of an operator file.

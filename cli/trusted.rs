@@ -6,17 +6,20 @@
 //! every marked run has frozen, or once `weir policy confirm` has shown it to a person.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Read, Write};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
 use sha2::{Digest, Sha256};
+use weir_limits::Limit;
 use weir_limits::reload::TRUSTED_BYTES;
 
 use crate::places::state_dir;
-use crate::{Failure, note};
+use crate::{Failure, files, note};
 
 /// Under the state directory. The number is the version of what is in it.
 const FOLDER: &str = "trusted/1";
@@ -40,18 +43,16 @@ pub(crate) struct Mark {
     _frozen: File,
 }
 
-/// Reads up to one byte more than `most`, unless a sandbox may have written it.
-pub(crate) fn read(path: &Path, most: u64) -> io::Result<Vec<u8>> {
-    match Record::find(path)? {
-        Some(record) => record.read(path).map(|(_, bytes)| bytes),
-        None => up_to(&File::open(path)?, most),
-    }
+/// Reads a file of up to `most` bytes, which is the figure of `limit`, unless a sandbox may have written it.
+pub(crate) fn read(path: &Path, limit: Limit, most: u64) -> io::Result<Vec<u8>> {
+    let Some(record) = Record::find(path)? else { return files::read_within(path, limit, most) };
+    let (_, bytes) = record.read(path)?;
+    if bytes.len() as u64 > most { Err(files::too_large(limit, most)) } else { Ok(bytes) }
 }
 
-/// For a file that something else reads.
-pub(crate) fn verify(path: &Path) -> Result<(), Failure> {
-    let read = Record::find(path).and_then(|record| record.map(|record| record.read(path)).transpose());
-    read.map(drop).map_err(Failure::to(format!("use {}", path.display())))
+/// For a file that something else is about to read or run.
+pub(crate) fn verify(path: &Path) -> io::Result<()> {
+    Record::find(path)?.map_or(Ok(()), |record| record.read(path).map(drop))
 }
 
 /// A file that changes whenever a person confirms a change to `path`.
@@ -61,19 +62,34 @@ pub(crate) fn confirmation(path: &Path) -> Option<PathBuf> {
 
 /// Changes a file's text from `old` to `new` on a person's word.
 pub(crate) fn rewrite(path: &Path, old: &str, new: &str) -> io::Result<()> {
-    let (file, new) = (regular(path, OpenOptions::new().read(true).write(true))?, new.as_bytes());
-    if !weir_policy::decode("", &up_to(&file, TRUSTED_BYTES.row().default)?).is_ok_and(|text| text == old) {
+    let (file, bytes) = unverified(path)?;
+    if !weir_policy::decode("", &bytes).is_ok_and(|text| text == old) {
         return Err(io::Error::other("it has changed since it was loaded"));
     }
+    // Through the descriptor, so that it is the file that was just read. One that may not be written is refused here.
+    let writable = OpenOptions::new().write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
     let Some(record) = Record::find(path)? else {
-        let real = path.canonicalize()?;
-        return replace(&real, new, file.metadata()?.permissions());
+        return weir_files::replace(path.canonicalize()?, new, file.metadata()?.mode() & 0o7777);
     };
-    // In place, so that it stays frozen.
-    record.approve(new)?;
-    file.write_all_at(new, 0)?;
-    file.set_len(new.len() as u64)?;
-    file.sync_data()
+
+    // A sandbox shares this file's folder, and could write a new file renamed into its place. So the text goes into
+    // the file that is mounted read-only, after room has been taken for it and a copy of it has been synced.
+    let mut padded = new.as_bytes().to_vec();
+    padded.resize(new.len().max(bytes.len()), b'\n');
+    match rustix::fs::fallocate(&writable, FallocateFlags::KEEP_SIZE, 0, padded.len() as u64) {
+        Ok(()) | Err(Errno::OPNOTSUPP) => {}
+        Err(error) => return Err(error.into()),
+    }
+    record.approve(new.as_bytes())?;
+    // With its padding, the file is a whole policy before it is cut to length as well as after.
+    if let Err(error) = writable.write_all_at(&padded, 0) {
+        writable.write_all_at(&bytes, 0)?;
+        writable.set_len(bytes.len() as u64)?;
+        record.approve(&bytes)?;
+        return Err(error);
+    }
+    writable.set_len(new.len() as u64)?;
+    writable.sync_data()
 }
 
 impl Record {
@@ -93,20 +109,18 @@ impl Record {
 
     /// The last text that a person is known to have written.
     pub(crate) fn approved(&self) -> Vec<u8> {
-        fs::read(self.folder.join(APPROVED)).unwrap_or_default()
+        weir_files::read(self.folder.join(APPROVED), TRUSTED_BYTES.row().default).unwrap_or_default()
     }
 
     /// Accepts a text that a person has been shown.
     pub(crate) fn confirm(&self, bytes: &[u8]) -> io::Result<()> {
         self.approve(bytes)?;
-        fs::write(self.folder.join(CONFIRMED), "\n")
+        weir_files::replace(self.folder.join(CONFIRMED), "\n", 0o600)
     }
 
     fn approve(&self, bytes: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(self.folder.parent().unwrap_or(&self.folder))?;
-        draft.write_all(bytes)?;
-        Ok(draft.persist(self.folder.join(APPROVED)).map(drop)?)
+        weir_files::replace(self.folder.join(APPROVED), bytes, 0o600)
     }
 
     /// Reads the file, and forgets the runs that have ended if it is to be trusted.
@@ -115,7 +129,7 @@ impl Record {
         let (mut ended, mut running) = (Vec::new(), Vec::new());
         for entry in fs::read_dir(&self.folder).into_iter().flatten() {
             let mark = entry?.path();
-            match File::open(&mark)?.try_lock() {
+            match weir_files::open(&mark)?.try_lock() {
                 _ if mark.ends_with(APPROVED) || mark.ends_with(CONFIRMED) => {}
                 Ok(()) => ended.push(mark),
                 Err(_) => running.push(mark),
@@ -172,34 +186,9 @@ impl Drop for Mark {
 
 /// The file as it is now. A sandbox may have put a pipe or something endless in its place.
 pub(crate) fn unverified(path: &Path) -> io::Result<(File, Vec<u8>)> {
-    let (file, most) = (regular(path, OpenOptions::new().read(true))?, TRUSTED_BYTES.row().default);
-    let bytes = up_to(&file, most)?;
-    if bytes.len() as u64 > most {
-        return Err(io::Error::other(format!(
-            "it is larger than {} ({})",
-            TRUSTED_BYTES.id(),
-            TRUSTED_BYTES.figure(most)
-        )));
-    }
-    Ok((file, bytes))
-}
-
-pub(crate) fn regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-    let file = options.custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path)?;
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
-}
-
-fn up_to(file: &File, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(most + 1).read_to_end(&mut bytes).map(|_| bytes)
-}
-
-fn replace(path: &Path, bytes: &[u8], permissions: fs::Permissions) -> io::Result<()> {
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    draft.write_all(bytes)?;
-    draft.as_file().set_permissions(permissions)?;
-    draft.as_file().sync_data()?;
-    Ok(draft.persist(path).map(drop)?)
+    let (file, most) = (weir_files::open(path)?, TRUSTED_BYTES.row().default);
+    let bytes = files::start_of(&file, most)?;
+    if bytes.len() as u64 > most { Err(files::too_large(TRUSTED_BYTES, most)) } else { Ok((file, bytes)) }
 }
 
 /// Named for the place and not for what is there, which may be a link by now.

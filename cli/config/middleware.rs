@@ -35,12 +35,27 @@ impl Caller<'_> {
 
 /// The policy's stages. A service that is down gets a warning, and one that disagrees with the files is an error.
 pub(crate) async fn registry(policy: &Policy, config: &Config, caller: &Caller<'_>) -> Result<Registry, Failure> {
+    let registry = bind(policy, config, caller)?;
+    prepare(&registry, policy, |_| false).await?;
+    Ok(registry)
+}
+
+/// Compiles the built-ins and reads the signing key. This blocks, and calls no service.
+pub(crate) fn bind(policy: &Policy, config: &Config, caller: &Caller<'_>) -> Result<Registry, Failure> {
     let used = |service: &Registration| policy.middlewares().iter().any(|entry| entry.middleware == service.name());
     let signs = config.middleware.iter().any(|service| service.is_authenticated() && used(service));
     let registry = Registry::new(policy, &config.middleware, &caller.environment(config, signs)?);
-    let registry = registry.map_err(|errors| refuse(policy, &errors))?;
+    registry.map_err(|errors| refuse(policy, &errors))
+}
 
-    let (mistakes, absent): (Vec<_>, Vec<_>) = registry.prepare().await.into_iter().partition(Setback::is_mistake);
+/// Calls each service. One that disagrees with the files is an error, unless it `is_excused` and counts as down.
+pub(crate) async fn prepare(
+    registry: &Registry,
+    policy: &Policy,
+    is_excused: impl Fn(&Setback<'_>) -> bool,
+) -> Result<(), Failure> {
+    let setbacks = registry.prepare().await.into_iter();
+    let (mistakes, absent): (Vec<_>, Vec<_>) = setbacks.partition(|one| one.is_mistake() && !is_excused(one));
     let said = |Setback { entry, fault }: &Setback<'_>| format!("middleware {:?}: {fault}", entry.middleware);
     if !mistakes.is_empty() {
         let cause = |mistake| format!("{}; `weir middleware check` says more", said(mistake));
@@ -50,7 +65,7 @@ pub(crate) async fn registry(policy: &Policy, config: &Config, caller: &Caller<'
         let fate = if setback.entry.fail_open { "goes on uninspected" } else { "is refused" };
         warn(policy, setback.entry.line, format_args!("{}; until it answers, its traffic {fate}", said(setback)));
     }
-    Ok(registry)
+    Ok(())
 }
 
 /// Binds the entries without calling anything, and gives the number of warnings. Unless the operator file `is_final`,

@@ -1,7 +1,6 @@
 //! Reading a policy under the operator's figures.
 
-use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use weir_limits::Settings;
@@ -13,15 +12,23 @@ use crate::{Failure, files, print};
 /// Reads a policy and prints its warnings. No file means that nothing is allowed.
 pub(crate) fn load(path: Option<&Path>, operator: &Settings) -> Result<Policy, Failure> {
     let Some(path) = path else { return Ok(Policy::deny_all(operator)) };
-    let name = path.display().to_string();
-    let read = File::open(path).and_then(|file| files::start_of(file, operator.get(FILE_BYTES)));
-    parse(&name, &read.map_err(Failure::to(format!("read the policy {name}")))?, operator)
+    let bytes = files::read_within(path, FILE_BYTES, operator.get(FILE_BYTES));
+    let bytes = bytes.map_err(|error| unreadable(path, &error, operator))?;
+    let policy = Policy::parse(&path.display().to_string(), &bytes, operator)?;
+    print_warnings(&policy);
+    Ok(policy)
 }
 
-/// Prints the warnings.
-pub(crate) fn parse(name: &str, bytes: &[u8], operator: &Settings) -> Result<Policy, Failure> {
-    let policy = Policy::parse(name, bytes, operator)?;
+pub(crate) fn print_warnings(policy: &Policy) {
     let warnings: String = policy.warnings().iter().map(|warning| format!("{warning}\n")).collect();
     print(io::stderr(), &warnings);
-    Ok(policy)
+}
+
+fn unreadable(path: &Path, error: &io::Error, operator: &Settings) -> Failure {
+    let failure = Failure::to(format!("read the policy {}", path.display()));
+    if error.kind() == ErrorKind::FileTooLarge {
+        let figure = FILE_BYTES.figure(operator.get(FILE_BYTES));
+        return failure(format!("the file is too large: the limit {} is {figure}", FILE_BYTES.id()));
+    }
+    failure(error.to_string())
 }

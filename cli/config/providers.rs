@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use weir_credentials::{Credentials, InferenceConfig, ProviderConfig, Setup};
+use weir_credentials::{Credentials, FileCheck, InferenceConfig, ProviderConfig, Reload, Setup};
 use weir_limits::Limits;
 use weir_policy::Policy;
 
@@ -23,27 +23,42 @@ pub(crate) struct Providers {
 
 impl Config {
     /// Reads every secret into `self.credentials`, and opens in `policy` the endpoints of those that `--provider` names.
-    pub(crate) fn attach(&mut self, opened: &[String], policy: &mut Policy) -> Result<(), Failure> {
+    pub(crate) fn attach(
+        &mut self,
+        opened: &[String],
+        policy: &mut Policy,
+        check: FileCheck<'_>,
+    ) -> Result<(), Failure> {
         let Providers { listed, inference, .. } = &self.providers;
         if listed.is_empty() && inference.is_empty() && opened.is_empty() {
             return self.providers.check(opened, policy);
         }
-        self.credentials = runtime()?.block_on(self.providers.read(opened, policy))?;
+        let (limits, state) = (Limits::new(policy.settings()), state_dir().ok());
+        let setup = self.providers.setup(opened, &limits, state.as_deref());
+        self.credentials =
+            runtime()?.block_on(Credentials::load_checked(&setup, policy, check)).map_err(Failure::new)?;
+        print_warnings(&self.credentials);
         Ok(())
     }
 }
 
+pub(crate) fn print_warnings(credentials: &Credentials) {
+    credentials.warnings().iter().for_each(|warning| print(io::stderr(), &format!("{warning}\n")));
+}
+
 impl Providers {
-    /// Reads every profile and secret, and prints the warnings.
-    pub(crate) async fn read(&self, opened: &[String], policy: &mut Policy) -> Result<Credentials, Failure> {
+    /// As [`Config::attach`], for a supervisor that is running: a secret that cannot be read is only withheld.
+    pub(crate) fn reload(
+        &self,
+        opened: &[String],
+        policy: &mut Policy,
+        reload: &Reload<'_>,
+    ) -> Result<Credentials, Failure> {
         let (limits, state) = (Limits::new(policy.settings()), state_dir().ok());
-        let setup = self.setup(opened, &limits, state.as_deref());
-        let credentials = Credentials::load(&setup, policy).await.map_err(Failure::new)?;
-        credentials.warnings().iter().for_each(|warning| print(io::stderr(), &format!("{warning}\n")));
-        Ok(credentials)
+        Credentials::reload(&self.setup(opened, &limits, state.as_deref()), policy, reload).map_err(Failure::new)
     }
 
-    /// As [`Providers::read`], as far as that needs no secret.
+    /// As [`Config::attach`], as far as that needs no secret.
     pub(crate) fn check(&self, opened: &[String], policy: &mut Policy) -> Result<(), Failure> {
         let limits = Limits::new(policy.settings());
         Credentials::check(&self.setup(opened, &limits, None), policy).map_err(Failure::new)

@@ -1,16 +1,14 @@
 //! The corporate proxy's keys of `[network]`.
 
-use std::path::PathBuf;
-
 use schemars::JsonSchema;
 use serde::Deserialize;
-use weir_credentials::read_secret_file;
+use weir_credentials::{FileCheck, read_secret_file};
+use weir_limits::Limits;
 use weir_limits::credentials::PROXY_LOGIN_BYTES;
-use weir_limits::{Limits, Settings};
 use weir_net::UpstreamProxy;
 use weir_policy::Diagnostic;
 
-use super::{NetworkSection, Text};
+use super::{Config, NetworkSection, OperatorFile};
 
 /// As `NO_PROXY` is written, or as a list.
 #[derive(Deserialize, JsonSchema)]
@@ -20,17 +18,17 @@ pub(super) enum Bypass {
     Listed(Vec<String>),
 }
 
-impl NetworkSection {
-    /// The proxy, if there is one. The file that its login is in goes to `secret_files`.
-    pub(super) fn proxy(
-        &self,
-        file: &Text<'_>,
-        settings: &Settings,
-        secret_files: &mut Vec<PathBuf>,
+impl Config {
+    /// The proxy, if there is one. If its login cannot be read, it is used without one.
+    pub(super) fn upstream_proxy(
+        &mut self,
+        network: &NetworkSection,
+        file: &OperatorFile,
+        check: FileCheck<'_>,
     ) -> Result<Option<UpstreamProxy>, Diagnostic> {
-        let (login, insecure) = (&self.upstream_proxy_auth_file, &self.upstream_proxy_auth_allow_insecure);
-        let (bypass, by_name) = (&self.upstream_no_proxy, &self.upstream_proxy_connect_by_hostname);
-        let Some(url) = &self.upstream_proxy else {
+        let (login, insecure) = (&network.upstream_proxy_auth_file, &network.upstream_proxy_auth_allow_insecure);
+        let (bypass, by_name) = (&network.upstream_no_proxy, &network.upstream_proxy_connect_by_hostname);
+        let Some(url) = &network.upstream_proxy else {
             let flags = [insecure, by_name].into_iter().flatten().map(|flag| flag.span());
             let mut given = flags.chain(login.iter().map(|it| it.span())).chain(bypass.iter().map(|it| it.span()));
             return given.next().map_or(Ok(None), |span| Err(file.error(span, "this needs `upstream_proxy`")));
@@ -55,13 +53,16 @@ impl NetworkSection {
                 return Err(error.help("accept that with `upstream_proxy_auth_allow_insecure = true`"));
             }
             (Some(login), Some(_)) => {
-                let path = file.directory.join(login.get_ref());
-                let unusable =
-                    |error: String| file.error(login.span(), format!("cannot use {}: {error}", path.display()));
-                let line = read_secret_file(&path, PROXY_LOGIN_BYTES, &Limits::new(settings));
-                let line = line.map_err(|error| unusable(error.to_string()))?;
-                proxy.log_in(&line).map_err(|error| unusable(error.to_string()))?;
-                secret_files.push(path);
+                let path = file.directory().join(login.get_ref());
+                let logged_in = check(&path).and_then(|()| {
+                    let line = read_secret_file(&path, PROXY_LOGIN_BYTES, &Limits::new(&self.settings));
+                    proxy.log_in(&line.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+                });
+                if let Err(cause) = logged_in {
+                    self.unusable_files
+                        .push(file.error(login.span(), format!("cannot use {}: {cause}", path.display())));
+                }
+                self.secret_files.push(path);
             }
         }
         Ok(Some(proxy))

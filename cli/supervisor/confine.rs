@@ -45,8 +45,7 @@ pub(crate) fn spec<'a>(
 
 /// For those of the `exposed` files that decide what a sandbox may do.
 pub(crate) fn marks(exposed: &[PathBuf], Loaded { config, inputs, .. }: &Loaded) -> Result<Vec<Mark>, Failure> {
-    let decides =
-        |path: &&PathBuf| inputs.guarded_policy() == Some(path) || config.trusted_files().any(|it| it == *path);
+    let decides = |path: &&PathBuf| inputs.guarded_policy() == Some(path) || config.keeps_copy_of(path);
     exposed.iter().filter(decides).map(|path| Mark::new(path)).collect()
 }
 

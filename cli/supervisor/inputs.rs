@@ -1,15 +1,18 @@
 //! What a supervisor is told to read, at its start and at every reload.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use weir_credentials::FileCheck;
 use weir_limits::policy::FILE_BYTES;
 use weir_limits::{Layer, Limit, Settings};
+use weir_middleware::Registration;
 use weir_policy::{Allow, Policy};
 
 use super::membership::Membership;
 use super::stamps::Stamps;
-use crate::config::Config;
+use crate::config::{Config, OperatorFile};
 use crate::{Failure, trusted};
 
 /// Where a policy comes from.
@@ -45,6 +48,8 @@ pub(crate) struct Inputs {
     pub(crate) resources: Vec<(Limit, u64)>,
     /// The policy's text, once it has been read.
     pub(crate) text: Arc<str>,
+    /// The operator file, once it has been read.
+    pub(crate) operator_file: Option<OperatorFile>,
 }
 
 /// All that one reading of the inputs gave.
@@ -63,11 +68,36 @@ impl From<Option<&PathBuf>> for Origin {
 }
 
 impl Inputs {
-    /// Reads both files and every secret.
-    pub(crate) fn load(mut self) -> Result<Loaded, Failure> {
-        let mut stamps = Stamps::of(self.policy_file().into_iter().chain(self.config.as_deref()));
-        let mut config = Config::load(self.config.as_deref())?;
-        self.config.clone_from(&config.file);
+    /// Reads both files and every secret, for a supervisor's start. Anything that cannot be read is an error.
+    pub(crate) fn load(self) -> Result<Loaded, Failure> {
+        let stamps = RefCell::new(Stamps::of(self.policy_file().into_iter().chain(self.config.as_deref())));
+        let check = |path: &Path| {
+            stamps.borrow_mut().add(path);
+            trusted::verify(path).map_err(|error| error.to_string())
+        };
+        let operator_file = OperatorFile::read(self.config.as_deref())?;
+        let mut inputs = self.with_operator_file(operator_file);
+        let mut config = inputs.configure(&check, &[])?.complete()?;
+        inputs.text = inputs.read_policy()?;
+        // A pipe can be read only once.
+        if let Some(path) = inputs.policy_file().filter(|path| !path.is_file()) {
+            inputs.policy = Origin::Text { name: path.display().to_string(), text: Arc::clone(&inputs.text) };
+        }
+        let mut policy = inputs.compile(&config.settings)?;
+        crate::config::policy::print_warnings(&policy);
+        config.attach(&inputs.opened, &mut policy, &check)?;
+        let mut stamps = stamps.into_inner();
+        stamps.follow(inputs.watched(&config));
+        Ok(Loaded { config, policy, inputs, stamps })
+    }
+
+    pub(super) fn with_operator_file(self, operator_file: Option<OperatorFile>) -> Self {
+        Self { config: operator_file.as_ref().map(|file| file.path.clone()), operator_file, ..self }
+    }
+
+    /// Parses the operator file as [`Config::parse`] does, and fits it to this sandbox.
+    pub(super) fn configure(&self, check: FileCheck<'_>, registered: &[Arc<Registration>]) -> Result<Config, Failure> {
+        let mut config = Config::parse(self.operator_file.as_ref(), check, registered)?;
         if self.without_providers {
             config.providers = <_>::default();
         }
@@ -78,18 +108,13 @@ impl Inputs {
                 .map_err(Failure::to("give what the template asks"))?;
         }
         config.secret_files.extend(self.membership.iter().flat_map(|membership| membership.secret_files()));
-        let mut policy = self.read_policy(&config.settings)?;
-        self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
-        config.attach(&self.opened, &mut policy)?;
-        stamps.follow(self.watched(&config));
-        config.trusted_files().try_for_each(|path| trusted::verify(path))?;
-        Ok(Loaded { config, policy, inputs: self, stamps })
+        Ok(config)
     }
 
     /// The files whose change is a reason to load again.
     pub(super) fn watched(&self, config: &Config) -> Vec<PathBuf> {
         let mut files: Vec<_> =
-            self.guarded_policy().map(PathBuf::from).into_iter().chain(config.trusted_files().cloned()).collect();
+            self.guarded_policy().map(PathBuf::from).into_iter().chain(config.loaded_files().cloned()).collect();
         // A confirmation is a reason to try again.
         files.extend(files.iter().filter_map(|path| trusted::confirmation(path)).collect::<Vec<_>>());
         // A gateway's store is hidden too, and is being written for as long as the gateway runs.
@@ -112,25 +137,32 @@ impl Inputs {
     /// Puts a gateway's revision in the place of the policy.
     pub(crate) fn govern(&mut self, name: String, text: &str) {
         self.displaced = self.guarded_policy().map(Into::into);
-        (self.policy, self.governed) = (Origin::Text { name, text: text.into() }, true);
+        self.text = text.into();
+        (self.policy, self.governed) = (Origin::Text { name, text: Arc::clone(&self.text) }, true);
     }
 
-    fn read_policy(&mut self, operator: &Settings) -> Result<Policy, Failure> {
-        let (name, bytes) = match &self.policy {
-            Origin::None => return Ok(Policy::deny_all(operator)),
-            Origin::Text { name, text } => (name.clone(), text.as_bytes().to_vec()),
+    /// The policy's text as it is now.
+    pub(super) fn read_policy(&self) -> Result<Arc<str>, Failure> {
+        match &self.policy {
+            Origin::None => Ok(Arc::default()),
+            Origin::Text { text, .. } => Ok(Arc::clone(text)),
             Origin::File(path) => {
-                let (name, read) = (path.display().to_string(), trusted::read(path, operator.get(FILE_BYTES)));
-                let bytes = read.map_err(Failure::to(format!("read the policy {name}")))?;
-                (name, bytes)
+                let name = path.display().to_string();
+                let bytes = trusted::read(path, FILE_BYTES, FILE_BYTES.row().ceiling);
+                let bytes = bytes.map_err(Failure::to(format!("read the policy {name}")))?;
+                Ok((*weir_policy::decode(&name, &bytes)?).into())
             }
-        };
-        let policy = crate::config::policy::parse(&name, &bytes, operator)?;
-        self.text = (*weir_policy::decode(&name, &bytes)?).into();
-        // A pipe can be read only once.
-        if self.policy_file().is_some_and(|path| !path.is_file()) {
-            self.policy = Origin::Text { name, text: Arc::clone(&self.text) };
         }
+    }
+
+    /// Compiles the text that has been read, and adds what the flags open.
+    pub(super) fn compile(&self, operator: &Settings) -> Result<Policy, Failure> {
+        let mut policy = match &self.policy {
+            Origin::None => Policy::deny_all(operator),
+            Origin::Text { name, .. } => Policy::parse(name, self.text.as_bytes(), operator)?,
+            Origin::File(path) => Policy::parse(&path.display().to_string(), self.text.as_bytes(), operator)?,
+        };
+        self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
         Ok(policy)
     }
 }

@@ -1,27 +1,28 @@
 //! Replacing a running supervisor's generation: when a file changes, on SIGHUP, or on a person's or a gateway's word.
 
 mod book;
+mod candidate;
 mod fixed;
+mod watch;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tokio::signal::unix::Signal;
-use weir_advisor::Book;
+use tokio::sync::Notify;
+use weir_credentials::CommandOutputs;
 use weir_l7::Host;
-use weir_limits::lock;
-use weir_limits::reload::POLL;
-use weir_limits::{Limits, Settings};
+use weir_limits::{Limits, Settings, lock};
+use weir_middleware::Registration;
 use weir_net::NetworkConfig;
 use weir_sandbox::Frozen;
 use weir_supervisor::{Generation, Supervisor};
 
+use self::candidate::{Attempt, Candidate, Kept};
 use self::fixed::Fixed;
 use super::inputs::{Inputs, Loaded, Origin};
 use super::stamps::Stamps;
-use crate::config::middleware::{self, Caller};
-use crate::{Failure, descriptors, note, trusted};
+use crate::{Failure, config, note, trusted};
 
 /// Follows the links in a path as the supervisor's callers would.
 pub(crate) type Resolve = Box<dyn Fn(&Path) -> Option<PathBuf> + Send + Sync>;
@@ -63,8 +64,14 @@ struct Shared {
     limits: Limits,
     surroundings: Surroundings,
     fixed: Fixed,
+    /// The files that were watched at the start. They stay watched, so that one that goes is seen to come back.
+    first_watched: Stamps,
+    /// The files that are read-only inside for delegation's sake.
+    protected: Stamps,
     /// Held for the whole of a reload.
     turn: tokio::sync::Mutex<()>,
+    commands_due: Notify,
+    new_outputs: Notify,
     in_force: Mutex<InForce>,
 }
 
@@ -72,21 +79,18 @@ struct InForce {
     inputs: Inputs,
     operator: Settings,
     pins: Vec<(Host, IpAddr)>,
+    registrations: Vec<Arc<Registration>>,
+    /// What the secrets' commands last printed, which the next generation is given.
+    outputs: CommandOutputs,
     /// The files as they were when a reload was last tried.
     tried: Stamps,
 }
 
-/// A generation that has passed every check.
-struct Candidate {
-    loaded: Loaded,
-    settings: Settings,
-    middleware: weir_middleware::Registry,
-}
-
 impl InForce {
-    fn of(Loaded { config, inputs, .. }: &Loaded, tried: Stamps) -> Self {
+    fn of(Loaded { config, inputs, .. }: &Loaded, outputs: CommandOutputs, tried: Stamps) -> Self {
         let pins = config.pins.iter().map(|(host, address)| (host.clone(), *address)).collect();
-        Self { inputs: inputs.clone(), operator: config.settings.clone(), pins, tried }
+        let registrations = config.middleware.clone();
+        Self { inputs: inputs.clone(), operator: config.settings.clone(), pins, registrations, outputs, tried }
     }
 }
 
@@ -97,15 +101,20 @@ impl Reloader {
         (limits, surroundings): (&Limits, Surroundings),
         start: impl FnOnce(Generation, NetworkConfig) -> Supervisor,
     ) -> Self {
-        let (fixed, in_force) = (Fixed::of(&loaded), InForce::of(&loaded, loaded.stamps.clone()));
+        let (fixed, first_watched) = (Fixed::of(&loaded), loaded.stamps.clone());
+        let protected = Stamps::of(loaded.config.protected_paths.iter().map(PathBuf::as_path));
+        let in_force = InForce::of(&loaded, loaded.config.credentials.outputs().clone(), first_watched.clone());
         let (generation, network) = surroundings.generation(loaded, middleware);
-        let (supervisor, limits) = (start(generation, network), limits.clone());
         Self(Arc::new(Shared {
-            supervisor,
-            limits,
+            supervisor: start(generation, network),
+            limits: limits.clone(),
             surroundings,
             fixed,
+            first_watched,
+            protected,
             turn: <_>::default(),
+            commands_due: Notify::new(),
+            new_outputs: Notify::new(),
             in_force: in_force.into(),
         }))
     }
@@ -114,57 +123,28 @@ impl Reloader {
         &self.0.supervisor
     }
 
-    /// Reloads whenever the files have changed and come to rest, and at each `hangup`.
-    pub(crate) async fn watch(&self, mut hangup: Signal) -> ! {
-        let mut seen = self.in_force().tried.clone();
-        loop {
-            let asked = tokio::time::timeout(self.0.limits.time(POLL), hangup.recv()).await.is_ok();
-            let _turn = self.0.turn.lock().await;
-            let (tried, inputs) = {
-                let in_force = self.in_force();
-                (in_force.tried.clone(), in_force.inputs.clone())
-            };
-            let now = tried.again();
-            let before = std::mem::replace(&mut seen, now.clone());
-            if now != before {
-                self.freeze();
-            }
-            if !asked && !now.is_due(&before, &tried) {
-                continue;
-            }
-            let outcome = match now.being_written() {
-                Some(path) if asked => Err(Failure::new(format!("{} is still being written", path.display()))),
-                Some(_) => continue,
-                None => {
-                    self.in_force().tried = now.clone();
-                    self.prepare(inputs).await
-                }
-            };
-            // What was read may be half of one change and half of the next, whose own turn will come.
-            if now.again() != now {
-                self.in_force().tried = tried;
-            } else if self.conclude(outcome).is_ok() {
-                self.in_force().inputs.membership.iter().for_each(|membership| membership.try_again());
-            }
-        }
-    }
-
     /// Puts a change that a person has approved in force, and in the policy file if there is one.
     async fn put_amended(&self, text: String) -> Result<(), String> {
         let _turn = self.0.turn.lock().await;
-        if self.in_force().inputs.governed {
+        let mut inputs = self.in_force().inputs.clone();
+        if inputs.governed {
             return Err("the policy is a gateway's revision, and can be changed only there".into());
         }
-        let (file, old) = (self.file(), self.text());
-        let name = file.as_ref().map_or_else(|| "policy".to_owned(), |path| path.display().to_string());
-        let mut candidate = self.prepare(self.with_text(&name, &text)).await.map_err(|failure| failure.cause())?;
-        if let Some(path) = file {
-            trusted::rewrite(&path, &old, &text).map_err(|error| format!("cannot write {name}: {error}"))?;
-            let mut in_force = self.in_force();
-            in_force.tried.refresh(&path);
-            candidate.loaded.inputs.policy = Origin::File(path);
+        let (text, file) = (Arc::<str>::from(text), inputs.policy_file().map(PathBuf::from));
+        let old = std::mem::replace(&mut inputs.text, Arc::clone(&text));
+        if file.is_none() {
+            inputs.policy = Origin::Text { name: "policy".into(), text: Arc::clone(&text) };
         }
-        self.install(candidate);
+        let candidate = self.with_policy(inputs).await.map_err(|failure| failure.cause())?;
+        if let Some(path) = file {
+            let write = self.off_reactor(move |_| {
+                trusted::rewrite(&path, &old, &text).map_err(Failure::to(format!("write {}", path.display())))?;
+                Ok(Stamps::of([&*path]))
+            });
+            let written = write.await.map_err(|failure| failure.cause())?;
+            self.in_force().tried.extend(&written);
+        }
+        self.record_refusal(self.install(candidate).as_deref());
         Ok(())
     }
 
@@ -173,62 +153,64 @@ impl Reloader {
         let _turn = self.0.turn.lock().await;
         let mut inputs = self.in_force().inputs.clone();
         inputs.govern(name.into(), &text);
-        self.conclude(self.prepare(inputs).await)
-    }
-
-    fn with_text(&self, name: &str, text: &str) -> Inputs {
-        Inputs { policy: Origin::Text { name: name.into(), text: text.into() }, ..self.in_force().inputs.clone() }
-    }
-
-    async fn prepare(&self, inputs: Inputs) -> Result<Candidate, Failure> {
-        if let Some(path) = inputs.config.as_ref().filter(|path| path.exists() && !path.is_file()) {
-            return Err(Failure::new(format!("{} is not a regular file, and can be read only once", path.display())));
-        }
-        let shared = Arc::clone(&self.0);
-        let read = tokio::task::spawn_blocking(move || {
-            let mut loaded = inputs.load()?;
-            shared.fixed.admits(&Fixed::of(&loaded), &shared.surroundings)?;
-            shared.surroundings.resolve.iter().for_each(|resolve| loaded.policy.resolve_binaries(resolve));
-            Ok::<_, Failure>(loaded)
-        });
-        let loaded = read.await.map_err(Failure::to("read the files"))??;
-        let Surroundings { id, state_dir, .. } = &self.0.surroundings;
-        let caller = Caller { limits: &self.0.limits, id, state_dir: state_dir.as_deref() };
-        let middleware = middleware::registry(&loaded.policy, &loaded.config, &caller).await?;
-        Ok(Candidate { settings: descriptors::fit_supervisor(loaded.policy.settings())?, loaded, middleware })
-    }
-
-    fn conclude(&self, outcome: Result<Candidate, Failure>) -> Result<(), String> {
-        match outcome {
+        match self.with_policy(inputs).await {
             Ok(candidate) => {
-                self.install(candidate);
-                note("reloaded");
+                let problem = self.install(candidate);
+                note(if problem.is_none() { "reloaded" } else { "reloaded everything else" });
+                self.record_refusal(problem.as_deref());
                 Ok(())
             }
             Err(failure) => {
                 failure.report();
-                note("not reloaded: the last good policy and settings stay in force");
-                let cause = failure.cause();
-                self.0.supervisor.keep_generation(cause.lines().next().unwrap_or_default());
-                Err(cause)
+                note("not reloaded: the last good policy stays in force");
+                self.record_refusal(Some(&failure.cause()));
+                Err(failure.cause())
             }
         }
     }
 
-    fn install(&self, Candidate { loaded, settings, middleware }: Candidate) {
-        let mut in_force = self.in_force();
-        in_force.tried.follow(loaded.inputs.watched(&loaded.config));
-        *in_force = InForce::of(&loaded, std::mem::take(&mut in_force.tried));
-        let (generation, network) = self.0.surroundings.generation(loaded, middleware);
-        self.0.supervisor.reload(generation, &settings, network);
+    /// A candidate with the policy of `inputs`, under the operator file that is in force.
+    async fn with_policy(&self, inputs: Inputs) -> Result<Candidate, Failure> {
+        self.candidate(Attempt { inputs, kept: Kept { policy: false, operator_file: true } }).await
     }
 
-    fn freeze(&self) {
-        if let Some(Err(error)) = self.0.surroundings.frozen.as_ref().map(Frozen::renew) {
-            note(format_args!(
-                "warning: a replaced file is writable inside, though no change to it will apply: {error}"
-            ));
+    /// Puts a candidate in force, prints its problems, and gives the first of them.
+    fn install(&self, Candidate { loaded, settings, middleware, kept, problems }: Candidate) -> Option<String> {
+        if !kept.policy {
+            config::policy::print_warnings(&loaded.policy);
         }
+        config::print_warnings(&loaded.config.credentials);
+        problems.iter().for_each(Failure::report);
+
+        let mut in_force = self.in_force();
+        let mut tried = self.0.first_watched.clone();
+        tried.extend(&loaded.stamps);
+        tried.update(&in_force.tried, &[]);
+        *in_force = InForce::of(&loaded, std::mem::take(&mut in_force.outputs), tried);
+        let (generation, network) = self.0.surroundings.generation(loaded, middleware);
+        self.0.supervisor.reload(generation, &settings, network);
+        problems.first().map(Failure::cause)
+    }
+
+    /// Tells the audit log and the metrics, if some part of a reload did not apply.
+    fn record_refusal(&self, cause: Option<&str>) {
+        if let Some(cause) = cause {
+            self.0.supervisor.keep_generation(cause.lines().next().unwrap_or_default());
+        }
+    }
+
+    /// Runs work that touches files or compiles a policy. It all has one key, so a stalled disk takes only one worker.
+    async fn off_reactor<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shared) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let shared = Arc::clone(&self.0);
+        let outcome = self.0.limits.file_workers().run("reload", move || work(&shared)).await;
+        outcome.map_err(Failure::to("read the files"))?
+    }
+
+    fn profile_files(&self) -> Vec<PathBuf> {
+        self.supervisor().generation().credentials.profile_files().cloned().collect()
     }
 
     fn in_force(&self) -> MutexGuard<'_, InForce> {

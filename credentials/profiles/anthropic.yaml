@@ -7,6 +7,7 @@ credentials:
     required: true
     auth_style: header
     header_name: x-api-key
+base_url_vars: [ANTHROPIC_BASE_URL]
 endpoints:
   - { host: api.anthropic.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
 binaries: ["/**"]

@@ -5,6 +5,8 @@ category: agent
 credentials:
   - { name: api_key, env_vars: [ANTHROPIC_API_KEY], auth_style: header, header_name: x-api-key }
   - { name: subscription, env_vars: [CLAUDE_CODE_OAUTH_TOKEN], auth_style: bearer, header_name: authorization }
+  - { name: gateway_token, env_vars: [ANTHROPIC_AUTH_TOKEN], auth_style: bearer, header_name: authorization }
+base_url_vars: [ANTHROPIC_BASE_URL]
 environment:
   # The installation is the host's, and read-only.
   DISABLE_AUTOUPDATER: "1"

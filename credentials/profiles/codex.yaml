@@ -8,6 +8,7 @@ credentials:
     required: true
     auth_style: bearer
     header_name: authorization
+base_url_vars: [OPENAI_BASE_URL]
 endpoints:
   - { host: api.openai.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
 # The command, and the agent wherever a shim or a shell finds it.

@@ -21,9 +21,10 @@ pub(crate) fn decode(text: &[u8], form: bool) -> Vec<u8> {
 
 /// Escapes all but the unreserved characters and those in `kept`.
 pub(crate) fn encode(bytes: &[u8], kept: &[u8]) -> String {
-    let mut out = String::with_capacity(bytes.len());
+    let is_kept = |byte: u8| is_unreserved(byte) || kept.contains(&byte);
+    let mut out = String::with_capacity(bytes.iter().map(|&byte| if is_kept(byte) { 1 } else { 3 }).sum());
     for &byte in bytes {
-        match is_unreserved(byte) || kept.contains(&byte) {
+        match is_kept(byte) {
             true => out.push(byte.into()),
             false => drop(write!(out, "%{byte:02X}")),
         }
@@ -37,7 +38,20 @@ pub(crate) fn is_unreserved(byte: u8) -> bool {
 
 /// The inside of a JSON string, for text without control characters.
 pub(crate) fn json(text: &str) -> String {
-    text.replace('\\', "\\\\").replace('"', "\\\"")
+    replace(text, &[('\\', "\\\\"), ('"', "\\\"")])
+}
+
+/// Replaces characters in one allocation, so that no partial copy of a secret is left in freed memory.
+pub(crate) fn replace(text: &str, escapes: &[(char, &str)]) -> String {
+    let escape = |c: char| escapes.iter().find(|(plain, _)| *plain == c).map(|(_, escaped)| *escaped);
+    let mut out = String::with_capacity(text.chars().map(|c| escape(c).map_or(c.len_utf8(), str::len)).sum());
+    for c in text.chars() {
+        match escape(c) {
+            Some(escaped) => out.push_str(escaped),
+            None => out.push(c),
+        }
+    }
+    out
 }
 
 pub(crate) fn sha256(bytes: &[u8]) -> String {

@@ -8,7 +8,6 @@ use weir_policy::Diagnostic;
 use crate::inference::InferenceError;
 use crate::profiles;
 use crate::sigv4::SigningError;
-use crate::source::SourceError;
 use crate::tokens::TokenError;
 
 /// Why a request is refused, or a reply is not passed on. It has no room for a secret.
@@ -29,9 +28,9 @@ pub enum Fault {
     BinaryMessage,
     #[error("it holds a placeholder that no attached provider gave out")]
     Unknown,
-    #[error(
-        "it holds a placeholder where none is swapped: part of a header's value, a name, or a body that is not text"
-    )]
+    #[error("it needs a secret that weir can no longer read; the reason is on weir's standard error")]
+    Unreadable,
+    #[error("it holds a placeholder where none is swapped: a name, an encoded header, or a body that is not text")]
     Embedded,
     #[error("the secret would change the shape of the path")]
     Unfit,
@@ -62,7 +61,7 @@ pub enum SetupError {
     #[error("there is no profile `{0}`; name a profile's file, or one of {names}", names = profiles::names())]
     UnknownProfile(String),
     #[error("cannot read the profile {}: {}", .0.display(), .1)]
-    UnreadableProfile(PathBuf, SourceError),
+    UnreadableProfile(PathBuf, String),
     #[error("another has the same name")]
     Repeated,
     #[error("more than one [[provider]] has this profile; name one of them")]
@@ -72,7 +71,7 @@ pub enum SetupError {
     #[error("`{0}` is not in the profile, or is given twice; the profile has {1}")]
     UnknownCredential(String, String),
     #[error("cannot read {0}: {1}")]
-    Source(String, SourceError),
+    Source(String, String),
     #[error("there is no secret: set {0}, or give its source under `credentials`")]
     Missing(String),
     #[error("weir does not run the strategy `{1}`: set {0}, or give it a source, such as a `command`")]
@@ -96,10 +95,22 @@ pub enum SetupError {
          add `protocol: rest`, or `allow_uninspected_credentials: true`"
     )]
     Unguarded(String, u32),
+    #[error("{0} must be an http:// or https:// URL with a plain path, and without a login or a query")]
+    BaseUrl(String),
+    #[error(
+        "{0} names loopback, which inside a sandbox is the sandbox's own; pin a name to 127.0.0.1 under \
+         [network.hosts] in the operator file, and use that name in {0}"
+    )]
+    LoopbackBaseUrl(String),
     #[error("`endpoint` is an http:// or https:// URL without a query")]
     Endpoint,
     #[error("`model` is empty, or cannot stand in a Bedrock path")]
     Model,
     #[error("`protocols` takes one or more of {0}")]
     Protocols(String),
+}
+
+/// For `map_err`: says which provider an error is about.
+pub(crate) fn of(provider: &str) -> impl Fn(SetupError) -> SetupError {
+    move |error| SetupError::Provider(provider.into(), Box::new(error))
 }

@@ -8,13 +8,15 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use weir_l7::http::{Fields, Request};
 use weir_l7::{Authority, Url};
+use weir_secrets::Source;
+use zeroize::Zeroizing;
 
 use crate::fault::{Fault, SetupError};
 use crate::placeholder;
 use crate::scrub::Scrub;
 use crate::secret::{Echo, Secret};
-use crate::set::{Credentials, Files, Setup};
-use crate::source::Source;
+use crate::set::Credentials;
+use crate::source::SourceReader;
 
 /// The name under which the sandbox finds the operator's models, on port 443.
 pub const INFERENCE_HOST: &str = "inference.local";
@@ -24,14 +26,16 @@ pub fn is_inference(to: &weir_l7::Authority) -> bool {
     to.port == 443 && to.host.as_str() == INFERENCE_HOST
 }
 
+const ANTHROPIC: &str = "anthropic_messages";
 const BEDROCK: &str = "aws_bedrock_invoke";
 const DISCOVERY: &str = "model_discovery";
 /// Each protocol, its path, and whether it is a generation, which may stream.
-const PROTOCOLS: [(&str, &str, bool); 7] = [
+const PROTOCOLS: [(&str, &str, bool); 8] = [
     ("openai_chat_completions", "/v1/chat/completions", true),
     ("openai_completions", "/v1/completions", true),
     ("openai_responses", "/v1/responses", true),
-    ("anthropic_messages", "/v1/messages", true),
+    (ANTHROPIC, "/v1/messages", true),
+    (ANTHROPIC, "/v1/messages/count_tokens", false),
     ("openai_embeddings", "/v1/embeddings", false),
     (DISCOVERY, "/v1/models", false),
     (BEDROCK, "/model/", false),
@@ -61,6 +65,8 @@ pub(crate) struct Route {
     protocols: Vec<String>,
     kind: Option<String>,
     pub(crate) key: Option<Secret>,
+    /// Whether it has an `api_key`. If that could not be read, there is no `key` and no call is made.
+    needs_key: bool,
 }
 
 /// One request to inference.local, and the route that it takes.
@@ -91,23 +97,30 @@ impl InferenceConfig {
         self.route.is_empty()
     }
 
-    pub(crate) async fn load(&self, setup: &Setup<'_>, files: &mut Files) -> Result<Vec<Route>, SetupError> {
+    /// A key that cannot be read is no error here, and is added to `failures`.
+    pub(crate) fn load(
+        &self,
+        sources: &mut SourceReader<'_>,
+        failures: &mut Vec<SetupError>,
+    ) -> Result<Vec<Route>, SetupError> {
         let mut routes = Vec::new();
         // OpenShell keeps a route of this name for its own use.
         for config in self.route.iter().filter(|config| config.name != "sandbox-system") {
-            let route = config.load(setup, files).await;
-            routes.push(route.map_err(|error| SetupError::Route(config.name.clone(), Box::new(error)))?);
+            let named = |error| SetupError::Route(config.name.clone(), Box::new(error));
+            routes.push(config.load(sources).map_err(named)?);
+            failures.extend(sources.failures.drain(..).map(named));
         }
         Ok(routes)
     }
 }
 
 impl RouteConfig {
-    async fn load(&self, setup: &Setup<'_>, files: &mut Files) -> Result<Route, SetupError> {
-        let url = Url::parse(self.endpoint.as_bytes(), setup.limits).ok();
+    fn load(&self, sources: &mut SourceReader<'_>) -> Result<Route, SetupError> {
+        let url = Url::parse(self.endpoint.as_bytes(), sources.setup.limits).ok();
         let url = url.filter(|url| self.endpoint.starts_with("http") && url.target.query().is_none());
         let protocols: Vec<_> = self.protocols.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
-        let known = PROTOCOLS.map(|(name, ..)| name);
+        let mut known = Vec::from(PROTOCOLS.map(|(name, ..)| name));
+        known.dedup();
         if protocols.is_empty() || protocols.iter().any(|name| !known.contains(&name.as_str())) {
             return Err(SetupError::Protocols(known.join(", ")));
         }
@@ -115,12 +128,9 @@ impl RouteConfig {
             return Err(SetupError::Model);
         }
         let url = url.ok_or(SetupError::Endpoint)?;
-        let key = match &self.api_key {
-            Some(source) => Some(source.read(setup, files).await?),
-            None => None,
-        };
+        let key = self.api_key.as_ref().and_then(|source| sources.read(source));
         let kind = self.provider_type.as_ref().map(|kind| kind.to_ascii_lowercase());
-        Ok(Route { url, model: self.model.clone(), protocols, kind, key })
+        Ok(Route { url, model: self.model.clone(), protocols, kind, key, needs_key: self.api_key.is_some() })
     }
 }
 
@@ -151,11 +161,20 @@ impl Credentials {
             _ if protocol == BEDROCK => {
                 format!("{base}/model/{}/invoke", crate::escape::encode(route.model.as_bytes(), b":"))
             }
-            Some(rest) if base.starts_with("/v1/") || base.ends_with("/v1") => format!("{base}{rest}"),
+            Some(rest) if has_version(base, protocol) => format!("{base}{rest}"),
             _ => format!("{base}{path}"),
         };
         Ok(Call { route, protocol, path, generates })
     }
+}
+
+/// Whether an endpoint's path has a version of its own, which takes the place of the request's `/v1`. OpenAI's clients
+/// are given a base with any version, such as `/v1beta/openai` or `/api/paas/v4`, and Anthropic's add `/v1` themselves.
+fn has_version(base: &str, protocol: &str) -> bool {
+    if protocol == ANTHROPIC {
+        return base.starts_with("/v1/") || base.ends_with("/v1");
+    }
+    base.split('/').any(|segment| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]))
 }
 
 impl Call<'_> {
@@ -171,7 +190,7 @@ impl Call<'_> {
 
     /// The head that goes upstream. `protected` says that it has TLS, or stays on a private network.
     pub fn head(&self, request: &Request, protected: bool) -> Result<Request, Fault> {
-        let usual = if self.protocol == "anthropic_messages" { "anthropic" } else { "openai" };
+        let usual = if self.protocol == ANTHROPIC { "anthropic" } else { "openai" };
         let kind = self.route.kind.as_deref().unwrap_or(usual);
         let own: &[&str] = match kind {
             "openai" => &["openai-organization", "x-model-id"],
@@ -195,10 +214,12 @@ impl Call<'_> {
             add("anthropic-version", b"2023-06-01")?;
         }
         match (self.route.key.as_ref().map(Secret::expose), kind) {
-            (None, _) | (_, "aws-bedrock") => {}
+            (_, "aws-bedrock") => {}
+            (None, _) if self.route.needs_key => return Err(Fault::Unreadable),
+            (None, _) => {}
             _ if !protected => return Err(Fault::Cleartext),
             (Some(key), "anthropic") => add("x-api-key", key.as_bytes())?,
-            (Some(key), _) => add("Authorization", format!("Bearer {key}").as_bytes())?,
+            (Some(key), _) => add("Authorization", &Zeroizing::new([b"Bearer ", key.as_bytes()].concat()))?,
         }
         Ok(Request::new(request.method.clone(), self.route.url.target.with_path(&self.path), fields, request.framing))
     }

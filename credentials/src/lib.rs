@@ -5,6 +5,7 @@
 //! that are bound there, signs, and knows what a [`Scrub`] must take out of the reply. [`Tokens`] fetches and keeps
 //! what expires, and lives as long as the process.
 
+mod base_url;
 mod escape;
 mod fault;
 mod inference;
@@ -14,6 +15,7 @@ mod profiles;
 mod provider;
 mod scrub;
 mod secret;
+mod selection;
 mod set;
 mod sigv4;
 mod source;
@@ -28,8 +30,8 @@ pub use loan::Loan;
 pub use placeholder::is_marked as holds_placeholder;
 pub use provider::ProviderConfig;
 pub use scrub::{FrameScrub, Scrub};
-pub use set::{Credentials, Setup};
+pub use set::{Credentials, Reload, Setup};
 pub use sigv4::{Signer, SigningError};
-pub use source::{SourceError, read_secret_file};
+pub use source::{CommandOutputs, FileCheck, read_secret_file};
 pub use tokens::{TokenError, Tokens};
 use weir_limits::lock;

@@ -16,7 +16,8 @@ use crate::swap::{Place, Stop, Swap};
 use crate::tokens::{Order, Tokens};
 use crate::{lock, placeholder};
 
-/// What is lent to one request, or to the WebSocket session that it opens.
+/// What is lent to one request, or to the WebSocket session that it opens. Clones share what has been used.
+#[derive(Clone)]
 pub struct Loan {
     credentials: Arc<Credentials>,
     pub(crate) tokens: Tokens,
@@ -26,7 +27,7 @@ pub struct Loan {
     /// Whether nobody on the way could read a secret.
     protected: bool,
     /// All that the origin might send back. Of two that match, the earlier is the one that was used.
-    echoes: Mutex<Vec<Echo>>,
+    echoes: Arc<Mutex<Vec<Echo>>>,
 }
 
 impl Loan {
@@ -50,6 +51,7 @@ impl Loan {
                 let secret = match value {
                     Value::Fixed(secret) => Some(secret.clone()),
                     Value::Fetched(order) => tokens.latest(order),
+                    Value::Unreadable => None,
                 };
                 echoes.extend(secret.map(|secret| Echo { secret, shown_as: placeholder::of(&variables[0]).into() }));
             }
@@ -62,8 +64,14 @@ impl Loan {
             resolved.as_ref().unwrap_or(target).readings().ok().map(Readings::into_owned)
         };
         let path = if judges_path { read_path() } else { None };
-        let (credentials, tokens, echoes) = (Arc::clone(credentials), tokens.clone(), Mutex::new(echoes));
+        let (credentials, tokens, echoes) = (Arc::clone(credentials), tokens.clone(), Arc::new(Mutex::new(echoes)));
         Self { credentials, tokens, to: to.clone(), path, protected, echoes }
+    }
+
+    /// The same loan under the credentials that a reload has brought. Secrets that it used before are still scrubbed.
+    #[must_use]
+    pub fn renewed(&self, credentials: &Arc<Credentials>) -> Self {
+        Self { credentials: Arc::clone(credentials), ..self.clone() }
     }
 
     /// Whether a secret is bound to some path of the destination.
@@ -123,9 +131,10 @@ impl Loan {
         if sigv4::is_presigned(&request.target) {
             return Ok(None);
         }
-        let keys = |provider| Some((provider, sigv4::Keys::of(provider)?));
-        let (provider, keys) = self.credentials.providers.iter().find_map(keys).ok_or(SigningError::NoKeys)?;
+        let provider = self.credentials.providers.iter().find(|provider| sigv4::has_keys(provider));
+        let provider = provider.ok_or(SigningError::NoKeys)?;
         self.check(provider)?;
+        let keys = sigv4::Keys::of(provider).ok_or(Fault::Unreadable)?;
         Ok(Some(Signer::new(keys, rules, request, &self.to.host)?))
     }
 

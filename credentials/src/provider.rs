@@ -7,11 +7,11 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use weir_policy::{AuthStyle, Binding, CredentialSpec, Profile, Refresh, TokenGrant};
+use weir_secrets::Source;
 
 use crate::fault::SetupError;
 use crate::secret::Secret;
-use crate::set::{Files, Setup};
-use crate::source::Source;
+use crate::source::SourceReader;
 use crate::tokens::{Material, Order};
 
 const MATERIAL: [&str; 3] = ["client_id", "client_secret", "refresh_token"];
@@ -52,6 +52,8 @@ pub(crate) struct Credential {
 pub(crate) enum Value {
     Fixed(Secret),
     Fetched(Arc<Order>),
+    /// Its source cannot be read just now, so every request that needs it is refused.
+    Unreadable,
 }
 
 /// A token that is added to every request to some places.
@@ -63,10 +65,9 @@ pub(crate) struct Granted {
 }
 
 /// One provider while its secrets are read.
-struct Reading<'a> {
+struct Reading<'a, 'b> {
     config: &'a ProviderConfig,
-    setup: &'a Setup<'a>,
-    files: &'a mut Files,
+    sources: &'a mut SourceReader<'b>,
 }
 
 impl ProviderConfig {
@@ -77,21 +78,20 @@ impl ProviderConfig {
 }
 
 impl Provider {
-    /// Reads every secret, and notes in `files` where they came from.
-    pub(crate) async fn new(
+    /// Reads every secret. One that cannot be read is no error here: `sources` notes it.
+    pub(crate) fn new(
         config: &ProviderConfig,
         profile: &Profile,
-        setup: &Setup<'_>,
-        files: &mut Files,
+        sources: &mut SourceReader<'_>,
     ) -> Result<Self, SetupError> {
         check_names(config, profile)?;
-        let mut reading = Reading { config, setup, files };
+        let mut reading = Reading { config, sources };
         let (mut credentials, mut grants) = (Vec::new(), Vec::new());
         for spec in &profile.credentials {
             if let Some(grant) = &spec.grant {
                 grants.push(reading.granted(spec, grant)?);
             } else if !spec.variables.is_empty()
-                && let Some(value) = reading.value(spec).await?
+                && let Some(value) = reading.value(spec)?
             {
                 credentials.push(Credential { variables: spec.variables.clone(), style: spec.style.clone(), value });
             }
@@ -121,7 +121,7 @@ impl Provider {
     pub(crate) fn fixed(&self, variable: &str) -> Option<&Secret> {
         match &self.credential(variable)?.value {
             Value::Fixed(secret) => Some(secret),
-            Value::Fetched(_) => None,
+            Value::Fetched(_) | Value::Unreadable => None,
         }
     }
 }
@@ -132,33 +132,43 @@ impl Credential {
     }
 }
 
-impl Reading<'_> {
+impl Reading<'_, '_> {
     /// A source that the operator gives comes first, then material for a strategy, then the caller's environment.
-    async fn value(&mut self, spec: &CredentialSpec) -> Result<Option<Value>, SetupError> {
+    fn value(&mut self, spec: &CredentialSpec) -> Result<Option<Value>, SetupError> {
         let config = self.config;
         if let Some((_, source)) = config.credentials.iter().find(|(key, _)| is_called(spec, key)) {
-            return Ok(Some(Value::Fixed(source.read(self.setup, self.files).await?)));
+            return Ok(Some(self.fixed(source)));
         }
         let has_material = !config.material.is_empty() || config.client_id.is_some();
         if let Some(refresh) = spec.refresh.as_ref().filter(|_| has_material && lacked_strategy(spec).is_none()) {
-            return Ok(Some(Value::Fetched(self.refreshed(refresh).await?)));
+            return self.refreshed(refresh).map(Some);
         }
         // A provider that names its sources is not completed with whatever the caller happens to have set.
         let looks = spec.discovered && (spec.required || (config.credentials.is_empty() && !has_material));
-        let is_set = |name: &&String| (self.setup.environment)(name).is_some_and(|value| !value.is_empty());
+        let is_set = |name: &&String| (self.sources.setup.environment)(name).is_some_and(|value| !value.is_empty());
         match spec.variables.iter().find(is_set).filter(|_| looks) {
-            Some(name) => Ok(Some(Value::Fixed(Source::Env(name.clone()).read(self.setup, self.files).await?))),
+            Some(name) => Ok(Some(self.fixed(&Source::Env(name.clone())))),
             // Long-lived AWS keys have none, and a profile for temporary ones serves them just as well.
             None if spec.required && spec.variables != [crate::sigv4::SESSION_TOKEN] => Err(missing(spec)),
             None => Ok(None),
         }
     }
 
-    async fn refreshed(&mut self, refresh: &Refresh) -> Result<Arc<Order>, SetupError> {
+    fn fixed(&mut self, source: &Source) -> Value {
+        self.sources.read(source).map_or(Value::Unreadable, Value::Fixed)
+    }
+
+    fn refreshed(&mut self, refresh: &Refresh) -> Result<Value, SetupError> {
         let mut given = BTreeMap::new();
         given.extend(self.config.client_id.clone().map(|id| ("client_id", Secret::new(id))));
+        let mut is_complete = true;
         for (name, source) in &self.config.material {
-            given.insert(name, source.read(self.setup, self.files).await?);
+            let secret = self.sources.read(source);
+            is_complete &= secret.is_some();
+            given.extend(secret.map(|secret| (name.as_str(), secret)));
+        }
+        if !is_complete {
+            return Ok(Value::Unreadable);
         }
         let rotates = refresh.strategy == "oauth2_refresh_token";
         let needs = |name: &str| SetupError::Material(name.into(), refresh.strategy);
@@ -172,18 +182,19 @@ impl Reading<'_> {
             client_secret: given.remove("client_secret"),
             refresh_token: given.remove("refresh_token").filter(|_| rotates),
         };
-        Order::refreshed(refresh, material, self.setup).map(Arc::new)
+        Ok(Value::Fetched(Arc::new(Order::refreshed(refresh, material, self.sources.setup)?)))
     }
 
     fn granted(&mut self, spec: &CredentialSpec, grant: &TokenGrant) -> Result<Granted, SetupError> {
-        let inherited = || (self.setup.environment)("SPIFFE_ENDPOINT_SOCKET")?.into_string().ok();
+        let setup = self.sources.setup;
+        let inherited = || (setup.environment)("SPIFFE_ENDPOINT_SOCKET")?.into_string().ok();
         let address = self.config.workload_api.clone().or_else(inherited);
         let path = address.as_deref().and_then(|address| address.strip_prefix("unix:"));
         let path = path.map(|path| path.strip_prefix("//").unwrap_or(path)).filter(|path| path.starts_with('/'));
         let socket = PathBuf::from(path.ok_or(SetupError::WorkloadApi)?);
-        self.files.secret.push(socket.clone());
+        self.sources.used.secret_files.push(socket.clone());
         let order = |audience: &weir_policy::Audience| {
-            Ok((audience.place.clone(), Arc::new(Order::granted(grant, audience, &socket, self.setup.limits)?)))
+            Ok((audience.place.clone(), Arc::new(Order::granted(grant, audience, &socket, setup.limits)?)))
         };
         let orders = grant.audiences.iter().map(order).collect::<Result<_, SetupError>>()?;
         Ok(Granted { name: spec.name.clone(), style: spec.style.clone(), orders })

@@ -1,4 +1,4 @@
-//! Taking secrets out of a reply: its fields, and a body that is text.
+//! Taking secrets out of a reply: its fields and its body.
 
 mod frames;
 mod inflate;
@@ -9,7 +9,7 @@ use weir_limits::Limits;
 
 pub use self::frames::FrameScrub;
 use self::inflate::Inflater;
-use self::stream::Stream;
+use self::stream::{Mode, Stream};
 use crate::fault::Fault;
 use crate::secret::Echo;
 
@@ -21,7 +21,7 @@ const TEXT_ENDINGS: [&str; 9] =
 pub struct Scrub {
     echoes: Vec<Echo>,
     stored: bool,
-    /// Set once a head has announced text.
+    /// Set once a head has announced a body.
     stream: Option<Stream>,
     inflater: Option<Inflater>,
 }
@@ -44,7 +44,7 @@ impl Scrub {
         let mut clean = Fields::default();
         for (name, value) in fields.iter().filter(|(name, _)| !self.is_in(name.as_bytes())) {
             let mut scrubbed = Vec::new();
-            Stream::new(false).push(&self.echoes, value, true, &mut scrubbed);
+            Stream::new(Mode::Text).push(&self.echoes, value, true, &mut scrubbed);
             // It was a field before, and what has been put into it is printable.
             let _ = clean.append(name, &scrubbed);
         }
@@ -60,7 +60,7 @@ impl Scrub {
         if self.is_in(head.reason().as_bytes()) {
             head.forget_reason();
         }
-        if head.framing.is_empty() || !is_text(&head.fields) {
+        if head.framing.is_empty() {
             return Ok(head);
         }
         let is_object = self.stored && (200..300).contains(&head.status);
@@ -75,11 +75,17 @@ impl Scrub {
             }
             _ => return Err(Fault::Compressed),
         }
-        if matches!(head.framing, Framing::Length(_)) && !keeps_length {
+        let has_length = matches!(head.framing, Framing::Length(_));
+        let mode = match is_text(&head.fields) {
+            true if !keeps_length => Mode::Text,
+            false if !has_length => Mode::BinaryStream,
+            _ => Mode::SameLength,
+        };
+        if has_length && (mode == Mode::Text || self.inflater.is_some()) {
             head.fields.remove("content-length");
             head.framing = Framing::Chunked;
         }
-        self.stream = Some(Stream::new(keeps_length));
+        self.stream = Some(Stream::new(mode));
         Ok(head)
     }
 
@@ -93,7 +99,7 @@ impl Scrub {
         self.inflater.is_some()
     }
 
-    /// Scrubs up to `most` bytes of text from the start of `data` into `out`, and says whether there may be more.
+    /// Scrubs up to `most` bytes from the start of `data` into `out`, and says whether there may be more.
     pub fn step(&mut self, data: &mut &[u8], most: usize, out: &mut Vec<u8>, limits: &Limits) -> Result<bool, Fault> {
         let Some(stream) = &mut self.stream else { return Ok(false) };
         let Some(inflater) = &mut self.inflater else {

@@ -1,18 +1,21 @@
 //! Every provider and route of one supervisor, as they were read at one moment.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use weir_l7::Authority;
 use weir_l7::http::Request;
-use weir_limits::{Limits, Settings};
+use weir_limits::Limits;
 use weir_policy::{Agent, Policy, Profile};
+use weir_secrets::HostCommand;
 
-use crate::fault::SetupError;
+use crate::fault::{SetupError, of};
 use crate::inference::{InferenceConfig, Route};
-use crate::profiles;
 use crate::provider::{Provider, ProviderConfig, Value};
 use crate::secret::{SHORTEST_SCRUBBED, Secret};
+use crate::selection::{Chosen, Selection};
+use crate::source::{CommandOutputs, FileCheck, SourceReader, Used};
 
 /// What [`Credentials`] are read from.
 pub struct Setup<'a> {
@@ -32,6 +35,16 @@ pub struct Setup<'a> {
     pub limits: &'a Limits,
 }
 
+/// What a reload starts from.
+pub struct Reload<'a> {
+    /// What the secrets' commands last printed. A reload runs none.
+    pub outputs: &'a CommandOutputs,
+    /// Earlier credentials, whose profiles are to be used in place of what their files hold now.
+    pub profiles_of: Option<&'a Credentials>,
+    /// Asked before each file is used.
+    pub check: FileCheck<'a>,
+}
+
 /// The providers with their secrets, and the routes of inference.local. The default has neither.
 #[derive(Default)]
 pub struct Credentials {
@@ -39,97 +52,81 @@ pub struct Credentials {
     pub(crate) routes: Vec<Route>,
     /// Each with whether `--provider` names it.
     agents: Vec<(Agent, bool)>,
-    files: Files,
+    /// The profiles that came from files, as they were written.
+    profiles: BTreeMap<PathBuf, Profile>,
+    used: Used,
+    outputs: CommandOutputs,
     warnings: Vec<String>,
-}
-
-/// What was read, or run.
-#[derive(Default)]
-pub(crate) struct Files {
-    pub(crate) secret: Vec<PathBuf>,
-    pub(crate) trusted: Vec<PathBuf>,
-}
-
-/// A provider before its secrets are read.
-struct Chosen {
-    config: ProviderConfig,
-    profile: Profile,
-    opened: bool,
+    failures: Vec<SetupError>,
 }
 
 impl Credentials {
     /// Reads every profile and secret, opens in `policy` what `--provider` asks for, and checks that the two agree.
     pub async fn load(setup: &Setup<'_>, policy: &mut Policy) -> Result<Self, SetupError> {
-        let mut loaded = Self::default();
-        for Chosen { config, profile, opened } in &loaded.settle(setup, policy)? {
-            loaded.agents.extend(profile.agent.clone().map(|agent| (agent, *opened)));
-            let provider = Provider::new(config, profile, setup, &mut loaded.files).await;
-            loaded.attach(provider.map_err(of(&config.name))?).map_err(of(&config.name))?;
+        Self::load_checked(setup, policy, &|_| Ok(())).await
+    }
+
+    /// As [`Credentials::load`], but no file is read and no command is run before `check` has passed its files.
+    pub async fn load_checked(
+        setup: &Setup<'_>,
+        policy: &mut Policy,
+        check: FileCheck<'_>,
+    ) -> Result<Self, SetupError> {
+        let selection = Selection::new(setup, policy, None, check)?.complete()?;
+        let mut outputs = CommandOutputs::default();
+        // The first pass finds the commands, and any mistake that would make running them pointless.
+        let without_commands = Self::read(setup, &selection, &outputs, check)?.complete()?;
+        if without_commands.commands().is_empty() {
+            return Ok(without_commands);
         }
-        loaded.routes = setup.inference.load(setup, &mut loaded.files).await?;
+        for command in without_commands.commands() {
+            outputs.run(command, setup.limits).await;
+        }
+        Self::read(setup, &selection, &outputs, check)?.complete()
+    }
+
+    /// Loads for a supervisor that is running. A secret that cannot be read is withheld and listed in
+    /// [`Credentials::failures`], and everything else loads. This blocks on files, and never on a command.
+    pub fn reload(setup: &Setup<'_>, policy: &mut Policy, reload: &Reload<'_>) -> Result<Self, SetupError> {
+        let kept = reload.profiles_of.map(|earlier| &earlier.profiles);
+        let selection = Selection::new(setup, policy, kept, reload.check)?;
+        let mut loaded = Self::read(setup, &selection, reload.outputs, reload.check)?;
+        loaded.failures.extend(selection.unattached);
         Ok(loaded)
     }
 
     /// As much of [`Credentials::load`] as needs no secret.
     pub fn check(setup: &Setup<'_>, policy: &mut Policy) -> Result<(), SetupError> {
-        Self::default().settle(setup, policy).map(drop)
+        Selection::new(setup, policy, None, &|_| Ok(()))?.complete().map(drop)
     }
 
-    /// The providers, each with a profile that has the policy's bindings too.
-    fn settle(&mut self, setup: &Setup<'_>, policy: &mut Policy) -> Result<Vec<Chosen>, SetupError> {
-        let mut chosen = self.choose(setup, policy.settings())?;
-        for Chosen { config, profile, .. } in chosen.iter().filter(|chosen| chosen.opened) {
-            policy.open(&config.name, profile).map_err(SetupError::Invalid).map_err(of(&config.name))?;
+    fn read(
+        setup: &Setup<'_>,
+        selection: &Selection,
+        outputs: &CommandOutputs,
+        check: FileCheck<'_>,
+    ) -> Result<Self, SetupError> {
+        let mut loaded = Self {
+            profiles: selection.profiles.clone(),
+            outputs: outputs.clone(),
+            warnings: selection.warnings.clone(),
+            ..Self::default()
+        };
+        let used = Used { trusted_files: selection.profiles.keys().cloned().collect(), ..Used::default() };
+        let mut sources = SourceReader { setup, outputs, check, used, failures: Vec::new() };
+        for Chosen { config, profile, opened } in &selection.chosen {
+            loaded.agents.extend(profile.agent.clone().map(|agent| (agent, *opened)));
+            let provider = Provider::new(config, profile, &mut sources).map_err(of(&config.name))?;
+            loaded.failures.extend(sources.failures.drain(..).map(of(&config.name)));
+            loaded.attach(provider).map_err(of(&config.name))?;
         }
-        let written = policy.credential_bindings();
-        for (name, _, source) in &written {
-            match chosen.iter().find(|chosen| chosen.config.name == *name) {
-                Some(chosen) if chosen.profile.bindings.is_empty() => {}
-                Some(_) => return Err(of(name)(SetupError::AlreadyBound(source.line.unwrap_or_default()))),
-                None => return Err(of(name)(SetupError::NotAttached(source.line.unwrap_or_default()))),
-            }
-        }
-        for Chosen { config, profile, .. } in &mut chosen {
-            let own = written.iter().filter(|(name, ..)| *name == config.name);
-            profile.bindings.extend(own.map(|(_, binding, _)| binding.clone()));
-            if let Some(source) = policy.unguarded(&profile.bindings).filter(|_| !profile.credentials.is_empty()) {
-                let (entry, line) = (source.entry.to_string(), source.line.unwrap_or_default());
-                return Err(of(&config.name)(SetupError::Unguarded(entry, line)));
-            }
-        }
-        Ok(chosen)
+        loaded.routes = setup.inference.load(&mut sources, &mut loaded.failures)?;
+        loaded.used = sources.used;
+        Ok(loaded)
     }
 
-    fn choose(&mut self, setup: &Setup<'_>, settings: &Settings) -> Result<Vec<Chosen>, SetupError> {
-        let mut chosen: Vec<Chosen> = Vec::new();
-        for config in setup.providers {
-            let profile = self.profile(&config.profile, setup.directory, settings).map_err(of(&config.name))?;
-            chosen.push(Chosen { config: config.clone(), profile, opened: false });
-        }
-        for asked in setup.opened {
-            let by_name = chosen.iter().any(|chosen| chosen.config.name == *asked);
-            let mut meant = chosen.iter_mut().filter(|Chosen { config, profile, .. }| match by_name {
-                true => config.name == *asked,
-                false => config.profile == *asked || profile.id == *asked,
-            });
-            match (meant.next(), meant.next()) {
-                (Some(_), Some(_)) if !by_name => return Err(of(asked)(SetupError::Ambiguous)),
-                (Some(only), _) => only.opened = true,
-                (None, _) => {
-                    let profile = self.profile(asked, Path::new(""), settings)?;
-                    let config = ProviderConfig { name: profile.id.clone(), profile: asked.clone(), ..<_>::default() };
-                    chosen.push(Chosen { config, profile, opened: true });
-                }
-            }
-        }
-        Ok(chosen)
-    }
-
-    fn profile(&mut self, name: &str, directory: &Path, settings: &Settings) -> Result<Profile, SetupError> {
-        let (profile, file) = profiles::load(name, directory, settings)?;
-        self.files.trusted.extend(file);
-        self.warnings.extend(profile.warnings.iter().map(ToString::to_string));
-        Ok(profile)
+    fn complete(mut self) -> Result<Self, SetupError> {
+        if self.failures.is_empty() { Ok(self) } else { Err(self.failures.swap_remove(0)) }
     }
 
     fn attach(&mut self, mut provider: Provider) -> Result<(), SetupError> {
@@ -198,7 +195,7 @@ impl Credentials {
     pub fn is_revealed_by(&self, text: &[u8]) -> bool {
         let orders = self.providers.iter().flat_map(|provider| &provider.credentials).filter_map(|c| match &c.value {
             Value::Fetched(order) => Some(order),
-            Value::Fixed(_) => None,
+            Value::Fixed(_) | Value::Unreadable => None,
         });
         let secrets = self.providers.iter().flat_map(fixed).chain(orders.flat_map(|order| order.secrets()));
         let mut forms =
@@ -208,12 +205,32 @@ impl Credentials {
 
     /// The files and sockets that secrets come from, which the sandbox must not see.
     pub fn secret_files(&self) -> &[PathBuf] {
-        &self.files.secret
+        &self.used.secret_files
     }
 
     /// The profiles, and the files that commands name, which the sandbox must not change.
     pub fn trusted_files(&self) -> &[PathBuf] {
-        &self.files.trusted
+        &self.used.trusted_files
+    }
+
+    /// The files that profiles were read from.
+    pub fn profile_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.profiles.keys()
+    }
+
+    /// The commands that print secrets, and whose files have passed the check.
+    pub fn commands(&self) -> &[HostCommand] {
+        &self.used.commands
+    }
+
+    /// What those commands had printed when these credentials were loaded.
+    pub fn outputs(&self) -> &CommandOutputs {
+        &self.outputs
+    }
+
+    /// Why each secret that a reload has withheld is missing.
+    pub fn failures(&self) -> &[SetupError] {
+        &self.failures
     }
 
     /// What loaded, but probably does not do what was meant, ready to print.
@@ -224,8 +241,4 @@ impl Credentials {
 
 fn fixed(provider: &Provider) -> impl Iterator<Item = &Secret> {
     provider.credentials.iter().filter_map(|credential| provider.fixed(&credential.variables[0]))
-}
-
-fn of(provider: &str) -> impl FnOnce(SetupError) -> SetupError {
-    move |error| SetupError::Provider(provider.into(), Box::new(error))
 }

@@ -9,6 +9,7 @@ use weir_l7::{Host, Target};
 use weir_limits::Limits;
 use weir_policy::{Signing, SigningRules};
 use weir_text::hex;
+use zeroize::Zeroizing;
 
 use crate::escape::{decode, encode, sha256};
 use crate::provider::Provider;
@@ -31,7 +32,7 @@ const VOLATILE: [&str; 6] =
 pub enum SigningError {
     #[error("no attached provider has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")]
     NoKeys,
-    #[error("the host does not name a region; set `signing_region` on the endpoint")]
+    #[error("neither the host nor the client's signature names a region; set `signing_region` on the endpoint")]
     Region,
     #[error("each chunk of its body has a signature of its own; have the client send an unsigned payload")]
     SignedChunks,
@@ -52,15 +53,32 @@ pub struct Signer {
     keys: Keys,
     service: String,
     region: String,
-    /// What stands for the body, or `None` if its hash does.
-    marker: Option<&'static str>,
+    payload: Payload,
+}
+
+/// What stands for the body in the signature.
+enum Payload {
+    /// A word that says that the body is unsigned.
+    Unsigned(&'static str),
+    /// The hash that the client gave. The origin refuses a body that does not have it.
+    ClientHash(String),
+    /// The hash of the body, which has to be held for it.
+    OwnHash,
 }
 
 impl Keys {
+    /// Gives `None` if one of the provider's keys could not be read.
     pub(crate) fn of(provider: &Provider) -> Option<Self> {
         let [id, secret, session] = VARIABLES.map(|variable| provider.fixed(variable).cloned());
+        if session.is_none() && provider.credential(SESSION_TOKEN).is_some() {
+            return None;
+        }
         Some(Self { id: id?, secret: secret?, session })
     }
+}
+
+pub(crate) fn has_keys(provider: &Provider) -> bool {
+    VARIABLES.iter().all(|&variable| variable == SESSION_TOKEN || provider.credential(variable).is_some())
 }
 
 pub(crate) fn unsign(fields: &mut Fields) {
@@ -80,24 +98,36 @@ impl Signer {
     ) -> Result<Self, SigningError> {
         let claimed = request.fields.get(CONTENT_SHA256);
         let (streamed, chunked) = (claimed == Some(STREAMED.as_bytes()), request.framing == Framing::Chunked);
-        let marker = match (rules.mode, claimed) {
+        let payload = match (rules.mode, claimed) {
             (_, Some(claimed)) if claimed.starts_with(b"STREAMING-") && !streamed => {
                 return Err(SigningError::SignedChunks);
             }
             (Signing::Body, _) if streamed || chunked => return Err(SigningError::Chunked),
-            (Signing::Body, _) => None,
-            _ if streamed => Some(STREAMED),
-            (Signing::NoBody, _) => Some(UNSIGNED),
-            (Signing::AsTheClientDid, Some(claimed)) => (claimed == UNSIGNED.as_bytes()).then_some(UNSIGNED),
-            (Signing::AsTheClientDid, None) => chunked.then_some(UNSIGNED),
+            (Signing::Body, _) => Payload::OwnHash,
+            _ if streamed => Payload::Unsigned(STREAMED),
+            (Signing::NoBody, _) => Payload::Unsigned(UNSIGNED),
+            (Signing::AsTheClientDid, Some(claimed)) if claimed == UNSIGNED.as_bytes() => Payload::Unsigned(UNSIGNED),
+            (Signing::AsTheClientDid, Some(claimed)) => {
+                client_hash(claimed).map_or(Payload::OwnHash, Payload::ClientHash)
+            }
+            (Signing::AsTheClientDid, None) if chunked => Payload::Unsigned(UNSIGNED),
+            (Signing::AsTheClientDid, None) => Payload::OwnHash,
         };
-        let region = rules.region.or_else(|| region(host.as_str())).ok_or(SigningError::Region)?;
-        Ok(Self { keys, service: rules.service.into(), region: region.into(), marker })
+        let host = host.as_str();
+        let region = rules.region.or(region(host)).or(client_region(&request.fields)).or(default_region(host));
+        Ok(Self { keys, service: rules.service.into(), region: region.ok_or(SigningError::Region)?.into(), payload })
+    }
+
+    /// Sets the client's own hash aside, for a body that middleware may have changed.
+    pub fn forget_client_hash(&mut self) {
+        if matches!(self.payload, Payload::ClientHash(_)) {
+            self.payload = Payload::OwnHash;
+        }
     }
 
     /// Whether [`Signer::sign`] has to be given the whole body.
     pub fn hashes_body(&self) -> bool {
-        self.marker.is_none()
+        matches!(self.payload, Payload::OwnHash)
     }
 
     /// Whether the service is S3 or one of its relatives, which take a path as an object's key.
@@ -113,7 +143,12 @@ impl Signer {
         now: SystemTime,
         limits: &Limits,
     ) -> Result<(), SigningError> {
-        let (time, payload) = (timestamp(now), self.marker.map_or_else(|| sha256(body), str::to_owned));
+        let time = timestamp(now);
+        let payload = match &self.payload {
+            Payload::Unsigned(marker) => (*marker).to_owned(),
+            Payload::ClientHash(hash) => hash.clone(),
+            Payload::OwnHash => sha256(body),
+        };
         let session = self.keys.session.as_ref().map(|token| ("x-amz-security-token", token.expose()));
         for (name, value) in [("x-amz-date", &*time), (CONTENT_SHA256, &payload)].into_iter().chain(session) {
             request.fields.set(name, value.as_bytes()).map_err(|_| SigningError::Malformed)?;
@@ -127,11 +162,11 @@ impl Signer {
         let parts = [&time[..8], &self.region, &self.service, "aws4_request"];
         let scope = parts.join("/");
         let signed = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{}", sha256(canonical.as_bytes()));
-        let mac = |key: Vec<u8>, text: &str| {
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()).as_ref().to_vec()
+        let mac = |key: Zeroizing<Vec<u8>>, text: &str| {
+            Zeroizing::new(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), text.as_bytes()).as_ref().to_vec())
         };
-        let key = parts.into_iter().fold(format!("AWS4{}", self.keys.secret.expose()).into_bytes(), mac);
-        let (id, signature) = (self.keys.id.expose(), hex(mac(key, &signed)));
+        let key = parts.into_iter().fold(Zeroizing::new([b"AWS4", self.keys.secret.expose().as_bytes()].concat()), mac);
+        let (id, signature) = (self.keys.id.expose(), hex(&*mac(key, &signed)));
         let value = format!("AWS4-HMAC-SHA256 Credential={id}/{scope}, SignedHeaders={names}, Signature={signature}");
         request.fields.set("Authorization", value.as_bytes()).map_err(|_| SigningError::Malformed)
     }
@@ -182,6 +217,25 @@ fn canonical_headers(fields: &Fields) -> (String, String) {
     sorted.retain(|name, _| !VOLATILE.contains(&name.as_str()));
     let lines = sorted.iter().map(|(name, values)| format!("{name}:{}\n", values.join(","))).collect();
     (sorted.into_keys().collect::<Vec<_>>().join(";"), lines)
+}
+
+/// The client's own claim, if it is a SHA-256 as SigV4 writes one.
+fn client_hash(claimed: &[u8]) -> Option<String> {
+    let is_hash = claimed.len() == 64 && claimed.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    is_hash.then(|| String::from_utf8_lossy(claimed).into())
+}
+
+/// The region in the client's own signature, whose scope is `KEY/DATE/REGION/SERVICE/aws4_request`.
+fn client_region(fields: &Fields) -> Option<&str> {
+    let (scope, _) = str::from_utf8(fields.get("authorization")?).ok()?.split_once("/aws4_request")?;
+    let region = scope.rsplit('/').nth(1)?;
+    let is_plain = region.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    (is_plain && (1..=32).contains(&region.len())).then_some(region)
+}
+
+/// S3's global names stand for us-east-1, for a client that names no other region.
+fn default_region(host: &str) -> Option<&'static str> {
+    (host == "s3.amazonaws.com" || host.ends_with(".s3.amazonaws.com")).then_some("us-east-1")
 }
 
 pub(crate) fn region(host: &str) -> Option<&str> {

@@ -1,145 +1,114 @@
-//! Reading a secret from a variable, a file or a command.
+//! Reading the secrets of providers and routes, each of which fails alone.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-use tokio::io::AsyncReadExt;
-use tokio::process::Command;
-use weir_limits::credentials::{COMMAND_WAIT, SECRET_BYTES};
-use weir_limits::{Deadline, Exceeded, Limit, Limits};
+use weir_limits::credentials::SECRET_BYTES;
+use weir_limits::process::CONFIG_BYTES;
+use weir_limits::{Limit, Limits};
+use weir_secrets::{HostCommand, ReadError, SecretText, Source};
+use zeroize::Zeroizing;
 
-use crate::secret::Secret;
-use crate::set::{Files, Setup};
+use crate::fault::SetupError;
+use crate::secret::{SHORTEST_SCRUBBED, Secret};
+use crate::set::Setup;
 
-/// Where a secret comes from. It is never in the operator file itself.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "Written")]
-#[schemars(with = "Table")]
-pub(crate) enum Source {
-    Env(String),
-    File(PathBuf),
-    Command(String, Vec<String>),
+/// Decides whether a file may be used, before it is read or run. An error says why not.
+pub type FileCheck<'a> = &'a dyn Fn(&Path) -> Result<(), String>;
+
+/// What each secret's command printed when it last ran, or why it failed.
+///
+/// Commands are run apart from the loading of everything else, so that a slow one holds nothing up.
+#[derive(Clone, Default, PartialEq)]
+pub struct CommandOutputs(HashMap<HostCommand, Result<Secret, String>>);
+
+/// The files and commands that secrets have come from.
+#[derive(Default)]
+pub(crate) struct Used {
+    pub(crate) secret_files: Vec<PathBuf>,
+    pub(crate) trusted_files: Vec<PathBuf>,
+    pub(crate) commands: Vec<HostCommand>,
 }
 
-/// Takes anything, since serde's own error would quote a secret that was written in place of its source.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Written {
-    Source(Table),
-    Other(serde::de::IgnoredAny),
+/// Reads sources, and keeps a list of what they use and of those that fail.
+pub(crate) struct SourceReader<'a> {
+    pub(crate) setup: &'a Setup<'a>,
+    pub(crate) outputs: &'a CommandOutputs,
+    pub(crate) check: FileCheck<'a>,
+    pub(crate) used: Used,
+    pub(crate) failures: Vec<SetupError>,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Table {
-    env: Option<String>,
-    file: Option<PathBuf>,
-    command: Option<Vec<String>>,
-}
-
-/// Why a secret was not read.
-#[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum SourceError {
-    #[error("it is not set")]
-    Unset,
-    #[error("it is empty")]
-    Empty,
-    #[error("it is not one line of UTF-8 text")]
-    NotOneLine,
-    #[error("it is not a regular file")]
-    NotAFile,
-    #[error("it ended with {0}")]
-    Failed(ExitStatus),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error(transparent)]
-    Limit(#[from] Exceeded),
-}
-
-impl TryFrom<Written> for Source {
-    type Error = &'static str;
-
-    fn try_from(written: Written) -> Result<Self, Self::Error> {
-        match written {
-            Written::Source(Table { env: Some(name), file: None, command: None }) => Ok(Self::Env(name)),
-            Written::Source(Table { env: None, file: Some(path), command: None }) => Ok(Self::File(path)),
-            Written::Source(Table { env: None, file: None, command: Some(mut words) }) if !words.is_empty() => {
-                Ok(Self::Command(words.remove(0), words))
-            }
-            _ => Err(r#"a secret's source is { env = "NAME" }, { file = "PATH" } or { command = ["PROGRAM", "ARG"] }"#),
-        }
+impl CommandOutputs {
+    /// Runs a command, and keeps the outcome.
+    pub async fn run(&mut self, command: &HostCommand, limits: &Limits) {
+        let output = weir_secrets::read_output(command, SECRET_BYTES, limits).await.and_then(one_line);
+        self.0.insert(command.clone(), output.map(Secret::from).map_err(|error| error.to_string()));
     }
 }
 
-impl Source {
-    /// Also notes in `files` what it reads or runs.
-    pub(crate) async fn read(&self, setup: &Setup<'_>, files: &mut Files) -> Result<Secret, crate::SetupError> {
-        let (what, bytes) = match self {
-            Self::Env(name) => {
-                let value = (setup.environment)(name).map(|value| value.into_encoded_bytes());
-                (format!("the variable {name}"), value.ok_or(SourceError::Unset))
+impl SourceReader<'_> {
+    /// Gives `None` if the source fails, which is noted in `failures`, or if it is a command that has yet to run.
+    pub(crate) fn read(&mut self, source: &Source) -> Option<Secret> {
+        let Setup { directory, environment, limits, .. } = *self.setup;
+        let outcome = match source {
+            Source::Env(name) => {
+                let text = weir_secrets::read_variable(environment(name), SECRET_BYTES, limits).and_then(one_line);
+                text.map(|text| Some(text.into())).map_err(|error| error.to_string())
             }
-            Self::File(path) => {
-                let path = setup.directory.join(path);
-                files.secret.push(path.clone());
-                (format!("the file {}", path.display()), read_file(&path, SECRET_BYTES, setup.limits))
-            }
-            Self::Command(program, arguments) => {
-                // A script that the sandbox could change would be its way onto the host at the next start.
-                let named = std::iter::once(program).chain(arguments).map(|word| setup.directory.join(word));
-                files.trusted.extend(named.filter(|path| path.is_file()));
-                (format!("the output of `{program}`"), output(program, arguments, setup).await)
-            }
+            Source::File(path) => self.file(&directory.join(path)).map(Some),
+            Source::Command(words) => self.output(HostCommand::new(words, directory)),
         };
-        let line = bytes.and_then(|bytes| one_line(&bytes, setup.limits));
-        line.map(Secret::new).map_err(|error| crate::SetupError::Source(what, error))
+        outcome.unwrap_or_else(|cause| {
+            self.failures.push(SetupError::Source(source.describe(directory), cause));
+            None
+        })
+    }
+
+    fn file(&mut self, path: &Path) -> Result<Secret, String> {
+        self.used.secret_files.push(path.into());
+        (self.check)(path)?;
+        let text = read_line(path, SECRET_BYTES, self.setup.limits);
+        text.map(Secret::from).map_err(|error| error.to_string())
+    }
+
+    fn output(&mut self, command: HostCommand) -> Result<Option<Secret>, String> {
+        let files = command.files();
+        self.used.trusted_files.extend(files.iter().cloned());
+        for file in &files {
+            (self.check)(file).map_err(|cause| format!("cannot use {}: {cause}", file.display()))?;
+        }
+        let output = self.outputs.0.get(&command).cloned();
+        if !self.used.commands.contains(&command) {
+            self.used.commands.push(command);
+        }
+        let secret = output.transpose()?;
+        // The file of `cat FILE` is as secret as that of `{ file = "FILE" }`.
+        if let Some(secret) = &secret {
+            self.used.secret_files.extend(files.into_iter().filter(|file| holds(file, secret)));
+        }
+        Ok(secret)
     }
 }
 
 /// The one line in a regular file, without the space around it.
-pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<String, SourceError> {
-    one_line(&read_file(path, limit, limits)?, limits)
+pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<String, ReadError> {
+    read_line(path, limit, limits).map(|mut line| std::mem::take(&mut *line))
 }
 
-pub(crate) fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<Vec<u8>, SourceError> {
-    // Opening a pipe would wait for its writer.
-    if !path.metadata()?.is_file() {
-        return Err(SourceError::NotAFile);
-    }
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limits.get(limit) + 1).read_to_end(&mut bytes)?;
-    limits.check(limit, bytes.len())?;
-    Ok(bytes)
+fn read_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretText, ReadError> {
+    // Every reload reads the file again, which a pipe would not allow.
+    weir_files::open(path)?;
+    weir_secrets::read_file(path, limit, limits).and_then(one_line)
 }
 
-fn one_line(bytes: &[u8], limits: &Limits) -> Result<String, SourceError> {
-    limits.check(SECRET_BYTES, bytes.len())?;
-    match str::from_utf8(bytes).map(|text| text.trim_start_matches('\u{feff}').trim()) {
-        Ok("") => Err(SourceError::Empty),
-        Ok(line) if !line.contains(char::is_control) => Ok(line.into()),
-        _ => Err(SourceError::NotOneLine),
-    }
+/// These secrets go into headers, where a control character could start another.
+fn one_line(text: SecretText) -> Result<SecretText, ReadError> {
+    if text.contains(char::is_control) { Err(ReadError::NotOneLine) } else { Ok(text) }
 }
 
-/// It runs beside the operator file, and not in a project whose files a sandbox may have written.
-async fn output(program: &str, arguments: &[String], setup: &Setup<'_>) -> Result<Vec<u8>, SourceError> {
-    let directory = std::path::absolute(setup.directory.join("."))?;
-    let mut command = Command::new(if program.contains('/') { directory.join(program) } else { program.into() });
-    command.args(arguments).current_dir(directory).stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
-    let mut child = command.spawn()?;
-    let finish = async {
-        let mut bytes = Vec::new();
-        if let Some(stdout) = child.stdout.take() {
-            stdout.take(setup.limits.get(SECRET_BYTES) + 1).read_to_end(&mut bytes).await?;
-        }
-        setup.limits.check(SECRET_BYTES, bytes.len())?;
-        let status = child.wait().await?;
-        if status.success() { Ok(bytes) } else { Err(SourceError::Failed(status)) }
-    };
-    Deadline::total(setup.limits, COMMAND_WAIT).run(finish).await?
+/// Whether a file, no larger than an operator file may be, has the secret in it.
+fn holds(file: &Path, secret: &Secret) -> bool {
+    let Ok(content) = weir_files::read(file, CONFIG_BYTES.row().default).map(Zeroizing::new) else { return false };
+    secret.expose().len() >= SHORTEST_SCRUBBED && memchr::memmem::find(&content, secret.expose().as_bytes()).is_some()
 }

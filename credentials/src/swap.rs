@@ -52,7 +52,12 @@ impl Place<'_> {
     pub(crate) fn suits(self, style: &AuthStyle) -> bool {
         match (style, self) {
             (AuthStyle::Anywhere, _) | (_, Self::Content { .. }) => true,
-            (_, Self::Basic(name)) if name.eq_ignore_ascii_case("authorization") => true,
+            // Clients of one API differ: some of Anthropic's send the key as `x-api-key`, and some as `Bearer`.
+            (_, Self::Basic(name)) | (AuthStyle::Header(_), Self::Header(name))
+                if name.eq_ignore_ascii_case("authorization") =>
+            {
+                true
+            }
             (AuthStyle::Bearer(own) | AuthStyle::Header(own), Self::Header(name) | Self::Basic(name)) => {
                 own.eq_ignore_ascii_case(name)
             }
@@ -135,11 +140,10 @@ impl<'a> Swap<'a> {
         if !placeholder::is_marked(value) {
             return Ok(None);
         }
-        let last = value.iter().position(u8::is_ascii_whitespace).map_or(value, |space| value[space..].trim_ascii());
-        let scheme = &value[..value.len() - last.len()];
-        unmarked(scheme)?;
-        placeholder::all(last).next().filter(|found| found.span == (0..last.len())).ok_or(Fault::Embedded)?;
-        Ok(Some([scheme, &self.replace(last, Place::Header(name))?].concat()))
+        let swapped = self.replace(value, Place::Header(name))?;
+        // A header has no one encoding, so a placeholder that is percent-encoded in it is left, and refused.
+        unmarked(&swapped)?;
+        Ok(Some(swapped))
     }
 
     /// Only a segment that holds a placeholder is written anew.
@@ -207,6 +211,7 @@ impl<'a> Swap<'a> {
     fn secret(&self, variable: &str, place: Place<'_>) -> Result<Secret, Stop> {
         let secret = match &self.loan.credential(variable, place)?.value {
             Value::Fixed(secret) => secret,
+            Value::Unreadable => return Err(Fault::Unreadable.into()),
             Value::Fetched(order) => {
                 let fetched = self.fetched.iter().find(|(_, other)| Arc::ptr_eq(order, other));
                 &fetched.ok_or_else(|| Stop::Needs(Arc::clone(order)))?.0

@@ -1,6 +1,7 @@
 //! Providers from an operator file's text, with a network that ends in the test.
 
 mod loading;
+mod profiles;
 mod scrubbing;
 mod signing;
 mod swapping;
@@ -22,7 +23,7 @@ use weir_limits::{Buffers, Layer, Limits, Settings};
 use weir_net::{Dial, Network, NetworkConfig, Pending, Wire};
 use weir_policy::Policy;
 
-use crate::{Credentials, Fault, InferenceConfig, Loan, ProviderConfig, Setup, Tokens};
+use crate::{Credentials, Fault, InferenceConfig, Loan, ProviderConfig, Reload, Setup, Tokens};
 
 const KEY: &str = "openshell:resolve:env:v1_KEY";
 const SECRET: &str = "s3cr3t+/canary=";
@@ -54,6 +55,8 @@ struct Start {
 struct Issuer {
     replies: Arc<Mutex<VecDeque<String>>>,
     forms: Arc<Mutex<Vec<String>>>,
+    /// The `Authorization` of each request.
+    logins: Arc<Mutex<Vec<Option<String>>>>,
 }
 
 struct Rig {
@@ -78,6 +81,16 @@ impl Start {
     }
 
     async fn try_load(&self) -> Result<Rig, String> {
+        self.try_load_as(None).await
+    }
+
+    /// Loads as a running supervisor does, with no command's output.
+    async fn reload(&self) -> Rig {
+        let reload = Reload { outputs: &Default::default(), profiles_of: None, check: &|_| Ok(()) };
+        self.try_load_as(Some(&reload)).await.unwrap()
+    }
+
+    async fn try_load_as(&self, reload: Option<&Reload<'_>>) -> Result<Rig, String> {
         let directory: &Path = self.directory.path();
         std::fs::write(directory.join("p.yaml"), format!("id: p\ndisplay_name: P\n{}", self.profile)).unwrap();
         let config: Config = toml::from_str(&self.config).map_err(|error| error.message().to_owned())?;
@@ -96,7 +109,11 @@ impl Start {
             environment: &|name| variables.iter().find(|(own, _)| *own == name).map(|(_, value)| value.into()),
             limits: &limits,
         };
-        let credentials = Credentials::load(&setup, &mut policy).await.map_err(|error| error.to_string())?;
+        let credentials = match reload {
+            Some(reload) => Credentials::reload(&setup, &mut policy, reload),
+            None => Credentials::load(&setup, &mut policy).await,
+        };
+        let credentials = credentials.map_err(|error| error.to_string())?;
         let (issuer, buffers) = (self.issuer.clone(), Buffers::new(&limits));
         let network = Network::over(issuer.clone(), issuer, NetworkConfig::default(), &buffers);
         Ok(Rig { credentials: Arc::new(credentials), policy, tokens: Tokens::new(Arc::new(network), &limits) })
@@ -155,6 +172,8 @@ impl Dial for Issuer {
             let length = far.read(&mut request).await.unwrap();
             let request = String::from_utf8_lossy(&request[..length]);
             issuer.forms.lock().unwrap().push(request.split_once("\r\n\r\n").unwrap().1.into());
+            let login = request.lines().find_map(|line| line.strip_prefix("Authorization: "));
+            issuer.logins.lock().unwrap().push(login.map(str::to_owned));
             tokio::time::sleep(Duration::from_secs(1)).await;
             let reply = issuer.replies.lock().unwrap().pop_front();
             match reply {

@@ -100,7 +100,7 @@ pub(crate) async fn delegate(
 
 impl<'a> Run<'a> {
     async fn work(&mut self) -> Result<String, Error> {
-        let model = self.session.shared.model().await?;
+        let model = &self.session.shared.model().await?;
         let (reach, gaps) = self.reach().await?;
         let opening = self.opening(&gaps).await?;
         let dispatcher = Dispatcher::new(self.session, self.sandbox, &self.task.task, reach, self.receipts);

@@ -8,9 +8,10 @@ use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use weir_backend::Kind;
+use weir_secrets::HostCommand;
 
-use crate::Secret;
 use crate::text::plain;
+use crate::{FileCheck, Secret};
 
 /// `[delegate]`. The default has no model and no tools, and serves the direct tools.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -45,6 +46,9 @@ pub struct Config {
     /// The file that this was read from. Paths are relative to it, and each sandbox's supervisor reads it too.
     #[serde(skip)]
     pub file: Option<PathBuf>,
+    /// Asked about each file that a command names, just before the command runs on the host.
+    #[serde(skip)]
+    pub check_file: Option<FileCheck>,
 }
 
 impl Default for Config {
@@ -62,6 +66,7 @@ impl Default for Config {
             deployment: "default".into(),
             store: None,
             file: None,
+            check_file: None,
         }
     }
 }
@@ -80,6 +85,31 @@ impl Config {
             Transport::Http { token, .. } => Vec::from_iter(token),
         });
         self.model.iter().flat_map(|model| &model.api_key).chain(of_servers)
+    }
+
+    /// What a sandbox must not change: the files that the commands of secrets and tool servers name, which run on the
+    /// host, and the folders of skills.
+    pub fn protected_paths(&self) -> Vec<PathBuf> {
+        let directory = self.directory();
+        let mut commands = Vec::new();
+        for secret in self.secrets() {
+            if let Secret::Command(words) = secret {
+                commands.push(HostCommand::new(words, &directory));
+            }
+        }
+        for server in &self.tool_servers {
+            if let Transport::Stdio { command, .. } = &server.transport {
+                commands.push(HostCommand::new(command, &directory));
+            }
+        }
+        let mut paths: Vec<_> = commands.iter().flat_map(HostCommand::files).collect();
+        for root in self.skills.iter().map(|root| directory.join(root)).filter(|root| root.exists()) {
+            // A folder of skills may hold links to skills that are kept elsewhere, such as in a project.
+            let entries = root.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+            paths.extend(entries.filter(|entry| entry.is_symlink() && entry.is_dir()));
+            paths.push(root);
+        }
+        paths
     }
 
     pub(crate) fn directory(&self) -> PathBuf {

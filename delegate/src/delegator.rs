@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tokio::sync::OnceCell;
 use weir_backend::Sandboxes;
 use weir_limits::Limits;
 use weir_store::ThreadKey;
 
 use crate::memory::Memory;
 use crate::model::Model;
+use crate::secret::Host;
 use crate::servers::Servers;
 use crate::session::Session;
 use crate::skills::Skills;
@@ -25,7 +25,6 @@ pub(crate) struct Shared {
     pub(crate) threads: Threads,
     pub(crate) skills: Skills,
     pub(crate) servers: Servers,
-    model: OnceCell<Model>,
 }
 
 /// One conversation, as one caller may use it. Making this stores nothing and starts nothing.
@@ -47,7 +46,7 @@ impl Delegator {
     ) -> Result<Self, Error> {
         let (skills, servers) = (Skills::load(&config, limits)?, Servers::new(&config, limits)?);
         let threads = Threads::open(&config, limits, state_dir, sandboxes).await?;
-        Ok(Self(Arc::new(Shared { config, threads, skills, servers, model: OnceCell::new() })))
+        Ok(Self(Arc::new(Shared { config, threads, skills, servers })))
     }
 
     /// The conversation that `owner` calls `id`. It need not exist yet.
@@ -68,9 +67,10 @@ impl Delegator {
 }
 
 impl Shared {
-    pub(crate) async fn model(&self) -> Result<&Model, Error> {
-        let (config, directory) = (self.config.model.as_ref().ok_or(Error::NoModel)?, self.config.directory());
-        Ok(self.model.get_or_try_init(|| Model::new(config, &directory, &self.threads.limits)).await?)
+    /// The model, with its key as the source has it now. A key that has been rotated or removed is never sent again.
+    pub(crate) async fn model(&self) -> Result<Model, Error> {
+        let (config, limits) = (self.config.model.as_ref().ok_or(Error::NoModel)?, &self.threads.limits);
+        Ok(Model::new(config, &Host::new(&self.config, limits), limits).await?)
     }
 }
 

@@ -3,6 +3,12 @@
 use std::collections::HashMap;
 
 use granit_parser::{Event, Parser};
+use weir_limits::Limits;
+use weir_limits::delegate::FRONT_MATTER_BYTES;
+
+/// No key that weir reads is longer or nested deeper. Others are not kept, since each value would repeat its whole path.
+const KEY_BYTES: usize = 64;
+const KEY_DEPTH: usize = 4;
 
 /// The scalars under each key, lists flattened. A nested key is written `outer.inner`.
 #[derive(Default)]
@@ -16,7 +22,7 @@ enum Open {
 
 impl Frontmatter {
     /// Gives the rest of the file too.
-    pub(crate) fn split(text: &str) -> Result<(Self, &str), String> {
+    pub(crate) fn split<'a>(text: &'a str, limits: &Limits) -> Result<(Self, &'a str), String> {
         let text = text.trim_start_matches('\u{feff}');
         let mut lines = text.split_inclusive('\n').scan(0, |end, line| {
             *end += line.len();
@@ -24,6 +30,7 @@ impl Frontmatter {
         });
         let Some((.., true)) = lines.next() else { return Err("it must start with a line of `---`".into()) };
         let (end, body, _) = lines.find(|(.., rule)| *rule).ok_or("its front matter has no closing `---`")?;
+        limits.check(FRONT_MATTER_BYTES, end).map_err(|limit| format!("its front matter is too large: {limit}"))?;
         Ok((Self::parse(&text[..end])?, text[body..].trim()))
     }
 
@@ -37,7 +44,11 @@ impl Frontmatter {
                 (Event::SequenceStart { .. }, _) => open.push(Open::List),
                 (event, _) => {
                     match event {
-                        Event::Scalar { value, .. } => values.0.entry(path(&open)).or_default().push(value.into()),
+                        Event::Scalar { value, .. } => {
+                            if let Some(path) = path(&open) {
+                                values.0.entry(path).or_default().push(value.into());
+                            }
+                        }
                         Event::MappingEnd { .. } | Event::SequenceEnd { .. } => drop(open.pop()),
                         Event::Alias { .. } => return Err("its front matter may not use aliases".into()),
                         _ => continue,
@@ -58,7 +69,11 @@ impl Frontmatter {
     }
 }
 
-fn path(open: &[Open]) -> String {
+fn path(open: &[Open]) -> Option<String> {
+    if open.len() > KEY_DEPTH {
+        return None;
+    }
     let keys = open.iter().filter_map(|open| if let Open::Map(key) = open { key.as_deref() } else { None });
-    keys.collect::<Vec<_>>().join(".")
+    let keys: Vec<_> = keys.collect();
+    keys.iter().all(|key| key.len() <= KEY_BYTES).then(|| keys.join("."))
 }

@@ -3,7 +3,6 @@
 mod anthropic;
 mod openai;
 
-use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
@@ -11,7 +10,9 @@ use reqwest::{Client, Response, Url};
 use serde_json::{Map, Value, json};
 use weir_limits::delegate::{MODEL_REPLY_BYTES, MODEL_REPLY_TOKENS, MODEL_RETRIES};
 use weir_limits::{Deadline, Limits};
+use weir_secrets::SecretText;
 
+use crate::secret::Host;
 use crate::text::{excerpt, tokens};
 use crate::{Api, ModelConfig, ModelError, Output, web};
 
@@ -88,7 +89,7 @@ pub(crate) struct Model {
     api: Api,
     name: String,
     url: Url,
-    key: Option<String>,
+    key: Option<SecretText>,
     headers: HeaderMap,
     client: Client,
     limits: Limits,
@@ -98,12 +99,11 @@ pub(crate) struct Model {
 struct Failed(ModelError, Option<Duration>);
 
 impl Model {
-    pub(crate) async fn new(config: &ModelConfig, directory: &Path, limits: &Limits) -> Result<Self, ModelError> {
+    pub(crate) async fn new(config: &ModelConfig, host: &Host, limits: &Limits) -> Result<Self, ModelError> {
         let key = match &config.api_key {
-            Some(secret) => Some(secret.read(directory, limits).await.map_err(ModelError::Key)?),
+            Some(secret) => Some(host.read(secret).await.map_err(ModelError::Key)?),
             None => None,
         };
-        let key = key.filter(|key| !key.is_empty());
         let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
         let base = config.base_url.as_deref().map(|base| base.trim_end_matches('/'));
         let (url, header, prefix) = match config.api {
@@ -114,7 +114,7 @@ impl Model {
             }
         };
         if let Some(key) = &key {
-            let mut value = HeaderValue::try_from(format!("{prefix}{key}"))
+            let mut value = HeaderValue::from_str(&SecretText::new([prefix, key].concat()))
                 .map_err(|_| ModelError::Key("it holds a character that no header can".into()))?;
             value.set_sensitive(true);
             headers.insert(header, value);
@@ -197,7 +197,10 @@ impl Model {
     fn complaint(&self, body: &[u8]) -> String {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let text = json["error"]["message"].as_str().map_or_else(|| String::from_utf8_lossy(body), Into::into);
-        excerpt(&self.key.as_ref().map_or_else(|| text.to_string(), |key| text.replace(key, "[key]")), &self.limits)
+        excerpt(
+            &self.key.as_ref().map_or_else(|| text.to_string(), |key| text.replace(key.as_str(), "[key]")),
+            &self.limits,
+        )
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> ModelError {

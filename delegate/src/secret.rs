@@ -1,62 +1,58 @@
-//! Where a key comes from. It is read when it is first needed, and never enters a sandbox.
+//! Reading the secrets of the model and the tool servers, and starting the operator's programs.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::process::Command;
 use weir_limits::Limits;
 use weir_limits::delegate::SECRET_BYTES;
+use weir_secrets::{HostCommand, ReadError, SecretText, Source};
 
-/// The source of a key or token.
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Secret {
-    /// A variable of weir's own environment.
-    Env(String),
-    /// A file.
-    File(PathBuf),
-    /// What a program prints.
-    Command(Vec<String>),
+use crate::Config;
+
+/// Decides whether a file that a command names may be run. See [`Config::check_file`].
+pub type FileCheck = fn(&Path) -> io::Result<()>;
+
+/// The host, as the operator file's sources and commands see it.
+#[derive(Clone)]
+pub(crate) struct Host {
+    directory: PathBuf,
+    check_file: Option<FileCheck>,
+    limits: Limits,
 }
 
-impl Secret {
-    /// The caller bounds the wait. An error names the source, and never holds what was read.
-    pub(crate) async fn read(&self, directory: &Path, limits: &Limits) -> Result<String, String> {
-        match self {
-            Self::Env(name) => std::env::var(name).map_err(|_| format!("the variable {name} is not set")),
-            Self::File(path) => {
-                let path = directory.join(path);
-                let reading = async { bounded(tokio::fs::File::open(&path).await?, limits).await };
-                reading.await.map_err(|error| format!("cannot read {}: {error}", path.display()))
+impl Host {
+    pub(crate) fn new(config: &Config, limits: &Limits) -> Self {
+        Self { directory: config.directory(), check_file: config.check_file, limits: limits.clone() }
+    }
+
+    /// Reads a secret afresh. An error names the source, and never holds what was read.
+    pub(crate) async fn read(&self, source: &Source) -> Result<SecretText, String> {
+        let outcome = self.try_read(source).await;
+        outcome.map_err(|error| format!("cannot read {}: {error}", source.describe(&self.directory)))
+    }
+
+    /// A command of the operator's, once every file that it names has passed the check.
+    pub(crate) fn command(&self, words: &[String]) -> io::Result<HostCommand> {
+        let command = HostCommand::new(words, &self.directory);
+        if let Some(check) = self.check_file {
+            for file in command.files() {
+                check(&file).map_err(|error| io::Error::other(format!("cannot use {}: {error}", file.display())))?;
             }
-            Self::Command(words) => {
-                let running = async {
-                    let mut child = command(words, directory)?.stdin(Stdio::null()).spawn()?;
-                    let text = bounded(child.stdout.take().ok_or(std::io::ErrorKind::BrokenPipe)?, limits).await?;
-                    let status = child.wait().await?;
-                    if status.success() { Ok(text) } else { Err(std::io::Error::other(status.to_string())) }
-                };
-                running.await.map_err(|error| format!("its command failed: {error}"))
+        }
+        Ok(command)
+    }
+
+    async fn try_read(&self, source: &Source) -> Result<SecretText, ReadError> {
+        match source {
+            Source::Env(name) => weir_secrets::read_variable(std::env::var_os(name), SECRET_BYTES, &self.limits),
+            Source::File(path) => {
+                let (path, limits) = (self.directory.join(path), self.limits.clone());
+                let read = move || weir_secrets::read_file(&path, SECRET_BYTES, &limits);
+                self.limits.file_workers().run("secret files", read).await?
+            }
+            Source::Command(words) => {
+                weir_secrets::read_output(&self.command(words)?, SECRET_BYTES, &self.limits).await
             }
         }
     }
-}
-
-/// A program from the operator file, which runs in that file's directory and dies with its handle.
-pub(crate) fn command(words: &[String], directory: &Path) -> std::io::Result<Command> {
-    let (program, arguments) = words.split_first().ok_or_else(|| std::io::Error::other("the command is empty"))?;
-    let directory = std::path::absolute(Path::new(".").join(directory))?;
-    let mut command = Command::new(if program.contains('/') { directory.join(program) } else { program.into() });
-    command.args(arguments).current_dir(directory).stdout(Stdio::piped()).kill_on_drop(true);
-    Ok(command)
-}
-
-async fn bounded(source: impl AsyncRead + Unpin, limits: &Limits) -> std::io::Result<String> {
-    let mut text = String::new();
-    source.take(limits.get(SECRET_BYTES) + 1).read_to_string(&mut text).await?;
-    limits.check(SECRET_BYTES, text.len()).map_err(std::io::Error::other)?;
-    Ok(text.trim().into())
 }

@@ -2,7 +2,6 @@
 
 mod link;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -14,6 +13,7 @@ use weir_limits::{Deadline, Limits};
 
 use self::link::Link;
 use crate::model::{Arguments, ToolSpec};
+use crate::secret::Host;
 use crate::text::{fingerprint, head, plain};
 use crate::{Config, Error, Output, Secret, ServerError, ToolServer};
 
@@ -22,7 +22,7 @@ pub(crate) struct Servers(Vec<Arc<Server>>);
 /// Connected when it is first needed, and again after the connection is lost.
 struct Server {
     config: ToolServer,
-    directory: PathBuf,
+    host: Host,
     /// The variables that hold secrets. A child process gets only those that its own `env` names.
     withheld: Vec<String>,
     limits: Limits,
@@ -57,8 +57,8 @@ impl Servers {
             if servers.iter().any(|other| other.config.name == server.name) {
                 return Err(Error::SameName(server.name));
             }
-            let (directory, withheld, limits) = (config.directory(), withheld.clone(), limits.clone());
-            servers.push(Arc::new(Server { config: server, directory, withheld, limits, link: Mutex::default() }));
+            let (host, withheld, limits) = (Host::new(config, limits), withheld.clone(), limits.clone());
+            servers.push(Arc::new(Server { config: server, host, withheld, limits, link: Mutex::default() }));
         }
         Ok(Self(servers))
     }

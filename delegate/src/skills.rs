@@ -3,8 +3,8 @@
 //! A skill is read whole, once, so an edit on the host cannot change its code in the middle of a turn.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use weir_backend::Backend;
@@ -54,7 +54,7 @@ impl Skills {
             let folders = if is_skill(&root) { vec![root] } else { reader.entries(&root)? };
             for folder in folders.into_iter().filter(is_skill) {
                 let wrong = |cause| Error::Skill { path: folder.join("SKILL.md"), cause };
-                let skill = Skill::new(&folder, reader.files(&folder)?).map_err(wrong)?;
+                let skill = Skill::new(&folder, reader.files(&folder)?, limits).map_err(wrong)?;
                 if skills.iter().any(|other| other.name == skill.name) {
                     return Err(wrong(format!("another skill is named `{}`", skill.name)));
                 }
@@ -97,10 +97,13 @@ impl Reader<'_> {
             let name = path.strip_prefix(root).ok().and_then(Path::to_str).filter(|_| kind.is_file());
             let name =
                 name.ok_or_else(|| refuse(&path, "a skill holds only folders and plain files, with UTF-8 names"))?;
-            let (mut content, room) = (Vec::new(), self.limits.size(SKILL_BYTES) - self.bytes);
-            let read = File::open(&path).and_then(|file| file.take(room as u64 + 1).read_to_end(&mut content));
-            self.bytes += read.map_err(Error::file(&path))?;
-            self.limits.check(SKILL_BYTES, self.bytes).map_err(|limit| refuse(&path, limit))?;
+            let content = match weir_files::read(&path, (self.limits.size(SKILL_BYTES) - self.bytes) as u64) {
+                Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+                    return Err(refuse(&path, self.limits.hit(SKILL_BYTES)));
+                }
+                other => other.map_err(Error::file(&path))?,
+            };
+            self.bytes += content.len();
             files.insert(name.to_owned(), content);
         }
         Ok(files)
@@ -112,9 +115,9 @@ fn refuse(path: &Path, cause: impl ToString) -> Error {
 }
 
 impl Skill {
-    fn new(folder: &Path, files: BTreeMap<String, Vec<u8>>) -> Result<Self, String> {
+    fn new(folder: &Path, files: BTreeMap<String, Vec<u8>>, limits: &Limits) -> Result<Self, String> {
         let text = files.get("SKILL.md").and_then(|bytes| str::from_utf8(bytes).ok()).ok_or("it is not UTF-8 text")?;
-        let (front, body) = Frontmatter::split(text)?;
+        let (front, body) = Frontmatter::split(text, limits)?;
         let first = |keys: &[&str]| front.get(keys).first().copied();
         let name = first(&["name"]).or_else(|| folder.file_name()?.to_str()).unwrap_or_default();
         if name.is_empty() || name.len() > 64 || plain(name) != name {

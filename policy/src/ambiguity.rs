@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::{Endpoint, Handling};
-use crate::profile::PROVIDER_ENTRY;
 use crate::steps::Steps;
 
 /// The endpoints of one host pattern and port.
@@ -72,7 +71,7 @@ impl<'a> Slot<'a> {
 /// Whether one profile has both, for different regions. S3's patterns meet in names that AWS does not use, such as
 /// `s3.s3.amazonaws.com`, and whichever region is taken, the same requests are allowed.
 fn are_regions(a: &Endpoint, b: &Endpoint) -> bool {
-    a.source.entry == b.source.entry && a.source.entry.starts_with(PROVIDER_ENTRY) && {
+    a.source.entry == b.source.entry && a.is_from_profile() && {
         let mut moved = a.handling.clone();
         moved.credentials.signing_region.clone_from(&b.handling.credentials.signing_region);
         moved == b.handling
@@ -121,8 +120,12 @@ fn first_of<const N: usize>(differences: [(bool, &'static str); N]) -> Option<&'
 
 fn conflict(a: &Endpoint, b: &Endpoint, port: u16, setting: Option<&str>, report: &Report<'_>) {
     let Some(setting) = setting else { return };
+    // The policy's endpoint outranks a profile's. One without a host is about addresses, and says nothing of this name.
+    if a.is_from_profile() != b.is_from_profile() && [a, b].iter().all(|endpoint| endpoint.host.as_str() != "**") {
+        return;
+    }
     // A provider's entry is from a later file than any before it, and the report is about the latest.
-    let place = |e: &Endpoint| (e.source.entry.starts_with(PROVIDER_ENTRY).then_some(e.binaries), e.span.start);
+    let place = |e: &Endpoint| (e.is_from_profile().then_some(e.binaries), e.span.start);
     let (earlier, later) = if place(a) <= place(b) { (a, b) } else { (b, a) };
     let cause = format!(
         "this endpoint is ambiguous: it overlaps {}:{port} of {} on line {}, but differs from it in {setting}",

@@ -94,5 +94,5 @@ impl Bundle {
 
 /// Sorts the endpoint that handles a request first.
 pub(crate) fn precedence(endpoint: &Endpoint) -> impl Ord {
-    (Reverse(endpoint.specificity()), &endpoint.source)
+    (Reverse(endpoint.specificity()), endpoint.is_from_profile(), &endpoint.source)
 }

@@ -50,7 +50,7 @@ impl Diagnostic {
             column,
             warning: false,
             message: escape(&message.to_string()),
-            excerpt,
+            excerpt: crate::mask_keys(&excerpt),
             caret: start..start + width,
             help: None,
         }))
@@ -106,7 +106,7 @@ fn escape(text: &str) -> String {
 
 /// Text from the file, in backquotes and cut to a length that a message can hold.
 pub(crate) fn quote(text: &str) -> String {
-    let shown = &text[..text.floor_char_boundary(QUOTED)];
+    let shown = crate::mask_keys(&text[..text.floor_char_boundary(QUOTED)]);
     format!("`{shown}{}`", if shown.len() < text.len() { "..." } else { "" })
 }
 

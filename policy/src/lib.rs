@@ -52,5 +52,5 @@ pub use profile::{Agent, Audience, AuthStyle, Binding, CredentialSpec, PROVIDER_
 pub use push::PushRules;
 pub use rule::WEBSOCKET_TEXT;
 pub use schema::{limits_schema, schema};
-pub use secrets::{SecretRules, SigningRules};
+pub use secrets::{SecretRules, SigningRules, mask_keys};
 pub use websocket::MessageRules;

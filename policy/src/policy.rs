@@ -198,5 +198,5 @@ impl Policy {
 }
 
 fn first_endpoint(bundles: &[Arc<Bundle>]) -> Option<&Endpoint> {
-    bundles.iter().map(|bundle| bundle.first()).min_by_key(|endpoint| &endpoint.source)
+    bundles.iter().map(|bundle| bundle.first()).min_by_key(|endpoint| (endpoint.is_from_profile(), &endpoint.source))
 }

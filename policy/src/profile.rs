@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use weir_l7::{Authority, Readings};
+use weir_l7::{Authority, Readings, Url};
 use weir_limits::Settings;
 
 use crate::diagnostic::{Diagnostic, Report};
-use crate::endpoint::Endpoint;
-use crate::glob::Glob;
+use crate::endpoint::{Endpoint, Scope};
+use crate::glob::{Dialect, Glob, SPECIAL};
 use crate::hosts::HostPattern;
 use crate::index::Index;
 use crate::load;
@@ -19,7 +19,7 @@ use crate::steps::Steps;
 pub const PROVIDER_ENTRY: &str = "_provider_";
 
 /// A profile file, checked.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Profile {
     /// Lower-case words joined by `-`.
     pub id: String,
@@ -29,12 +29,16 @@ pub struct Profile {
     pub bindings: Vec<Binding>,
     /// Variables that the sandbox is given as they are.
     pub environment: Vec<(String, String)>,
+    /// `base_url_vars`: the variables in which a user may name another server for the service.
+    pub base_url_variables: Vec<String>,
     /// What it sets up for a coding agent.
     pub agent: Option<Agent>,
     /// What loaded, but probably does not do what its author meant.
     pub warnings: Vec<Diagnostic>,
     /// The name and the text, from which the endpoints are compiled for each policy that opens them.
     pub(crate) file: (String, String),
+    /// Set once a base URL has taken the place of its endpoints.
+    pub(crate) base_url: Option<Binding>,
 }
 
 /// A profile's `agent`.
@@ -146,12 +150,44 @@ impl Profile {
         let warnings = report.finish()?;
         profile.map(|profile| Self { warnings, file: (file.into(), text.into()), ..profile }).ok_or_else(Vec::new)
     }
+
+    /// Puts a base URL in the place of the endpoints, unless it is one of them. The rules of the first endpoint then
+    /// apply at and below that URL, and nothing else is opened or bound. Gives `None` if the URL has a query, or a path
+    /// that would be read as a pattern.
+    pub fn move_to(&mut self, url: &Url) -> Option<()> {
+        let root = url.target.path().trim_end_matches('/');
+        if url.target.query().is_some() || root.contains(SPECIAL) {
+            return None;
+        }
+        if self.bindings.iter().any(|binding| binding.reaches(&url.authority)) {
+            return Some(());
+        }
+        if let Some(agent) = &mut self.agent {
+            let hosts = self.bindings.iter().filter_map(|binding| binding.host.exact());
+            agent.expected_denials.extend(hosts.map(ToString::to_string));
+        }
+        // One gateway may serve many customers, and tell them apart by the path.
+        let path = if root.is_empty() { None } else { Some((format!("{root}/**").into(), Glob::subtree(root))) };
+        let binding = Binding { host: url.authority.host.clone().into(), ports: vec![url.authority.port], path };
+        (self.bindings, self.base_url) = (vec![binding.clone()], Some(binding));
+        Some(())
+    }
 }
 
 impl Binding {
     pub(crate) fn of(endpoint: &Endpoint) -> Self {
         let path = endpoint.scope.as_ref().map(|scope| (scope.text.clone(), scope.selector.clone()));
         Self { host: endpoint.host.clone(), ports: endpoint.ports.clone(), path }
+    }
+
+    /// Gives an endpoint this host, these ports and this path.
+    pub(crate) fn relocate(&self, endpoint: Endpoint) -> Endpoint {
+        let scope = self.path.clone().map(|(text, selector)| {
+            let glob = |dialect| Glob::new(&text, dialect).unwrap_or_else(|_| selector.clone());
+            let (narrow, wide) = (glob(Dialect::Narrow(b'/')), glob(Dialect::Wide(b'/')));
+            Box::new(Scope { text, selector, narrow, wide })
+        });
+        Endpoint { host: self.host.clone(), ports: self.ports.clone(), scope, ..endpoint }
     }
 
     /// Whether it takes in this host and port, on some path.
@@ -186,6 +222,13 @@ impl Binding {
     }
 }
 
+impl Endpoint {
+    /// Whether a provider's profile added it, and not the policy's file.
+    pub(crate) fn is_from_profile(&self) -> bool {
+        self.source.entry.starts_with(PROVIDER_ENTRY)
+    }
+}
+
 impl Policy {
     /// Adds a profile's endpoints and binaries as the entry of the provider `name`.
     pub fn open(&mut self, name: &str, profile: &Profile) -> Result<(), Vec<Diagnostic>> {
@@ -197,7 +240,11 @@ impl Policy {
         let key = keys.find(|key| !taken.contains(key.as_str())).unwrap_or_default();
 
         let report = Report::for_profile(&profile.file.0, &profile.file.1, &self.settings);
-        endpoints.extend(load::profile::entry(&report, &key.into(), self));
+        let mut added = load::profile::entry(&report, &key.into(), self);
+        if let Some(base_url) = &profile.base_url {
+            added = added.into_iter().take(1).map(|first| base_url.relocate(first)).collect();
+        }
+        endpoints.extend(added.into_iter().map(Arc::new));
         endpoints.sort_by(|a, b| a.source.cmp(&b.source));
         let index = Index::build(&endpoints, &report, &mut Steps::new(&report, &self.settings));
         report.finish()?;

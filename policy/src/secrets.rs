@@ -2,6 +2,7 @@
 
 use weir_l7::Target;
 
+use crate::bundle::precedence;
 use crate::decision::Source;
 use crate::endpoint::{Endpoint, Signing};
 use crate::grant::{Grant, Transport};
@@ -32,6 +33,22 @@ pub struct SigningRules<'a> {
     pub region: Option<&'a str>,
 }
 
+impl<'a> SecretRules<'a> {
+    fn of(endpoint: &'a Endpoint) -> Self {
+        let settings = &endpoint.handling.credentials;
+        Self {
+            body: settings.body_rewrite,
+            messages: settings.websocket_rewrite,
+            uninspected: endpoint.bodies.allow_uninspected_credentials,
+            signing: settings.signing.map(|mode| SigningRules {
+                mode,
+                service: settings.signing_service.as_deref().unwrap_or_default(),
+                region: settings.signing_region.as_deref(),
+            }),
+        }
+    }
+}
+
 impl Grant {
     /// Permission for a name that the supervisor serves itself, where no rule of the policy applies.
     pub fn local(name: &str) -> Self {
@@ -58,16 +75,20 @@ impl Grant {
         let Some(endpoint) = self.select(path).map(|endpoint| &**endpoint).or_else(unparsed) else {
             return SecretRules::default();
         };
-        let settings = &endpoint.handling.credentials;
+        let own = SecretRules::of(endpoint);
+        if endpoint.is_from_profile() {
+            return own;
+        }
+        // An endpoint that adds rules to a profile's need not say again how the profile's secrets are used.
+        let overlapped = self.bundles.iter().filter_map(|bundle| bundle.select(path)).filter(|it| it.is_from_profile());
+        let Some(profile) = overlapped.min_by_key(|it| precedence(it)).map(|it| SecretRules::of(it)) else {
+            return own;
+        };
         SecretRules {
-            body: settings.body_rewrite,
-            messages: settings.websocket_rewrite,
-            uninspected: endpoint.bodies.allow_uninspected_credentials,
-            signing: settings.signing.map(|mode| SigningRules {
-                mode,
-                service: settings.signing_service.as_deref().unwrap_or_default(),
-                region: settings.signing_region.as_deref(),
-            }),
+            body: own.body || profile.body,
+            messages: own.messages || profile.messages,
+            uninspected: own.uninspected || profile.uninspected,
+            signing: own.signing.or(profile.signing),
         }
     }
 
@@ -98,15 +119,40 @@ impl Policy {
     }
 
     /// An endpoint that shares a host and port with `bindings`, has no rules, and does not say that this is meant.
-    /// One without a host is left to [`Grant::is_unguarded`], since it would meet everything.
+    /// Two kinds are left to [`Grant::is_unguarded`]: one without a host, since it would meet everything, and one that
+    /// takes its rules from an open profile's endpoint for the same host.
     pub fn unguarded(&self, bindings: &[Binding]) -> Option<Source> {
         let meets = |endpoint: &Endpoint| bindings.iter().any(|binding| binding.meets(&endpoint.host, &endpoint.ports));
         let endpoints = self.endpoints();
-        let found = endpoints.iter().filter(|e| is_unguarded(e) && e.host.as_str() != "**" && meets(e));
+        let profiles: Vec<_> = endpoints.iter().filter(|e| e.is_from_profile() && e.is_inspected()).collect();
+        let is_ruled =
+            |e: &Endpoint| !e.is_tunnel() && profiles.iter().any(|other| other.host.as_str() == e.host.as_str());
+        let found = endpoints.iter().filter(|e| is_unguarded(e) && e.host.as_str() != "**" && meets(e) && !is_ruled(e));
         found.map(|endpoint| &endpoint.source).min().cloned()
     }
 }
 
 fn is_unguarded(endpoint: &Endpoint) -> bool {
     !endpoint.is_inspected() && !endpoint.bodies.allow_uninspected_credentials
+}
+
+/// Replaces each word that looks like a key with as many asterisks, for a message that quotes a file.
+///
+/// Such a word has a run of 16 or more letters and digits, with some of each.
+pub fn mask_keys(text: &str) -> String {
+    let is_random = |run: &str| {
+        run.len() >= 16 && run.contains(|c: char| c.is_ascii_digit()) && run.contains(|c: char| c.is_ascii_alphabetic())
+    };
+    let is_in_word = |c: char| c.is_ascii_alphanumeric() || "_-+".contains(c);
+    let mut masked = String::with_capacity(text.len());
+    for piece in text.split_inclusive(|c| !is_in_word(c)) {
+        let word = piece.trim_end_matches(|c| !is_in_word(c));
+        if word.split(['_', '-', '+']).any(is_random) {
+            masked.extend(std::iter::repeat_n('*', word.len()));
+        } else {
+            masked.push_str(word);
+        }
+        masked.push_str(&piece[word.len()..]);
+    }
+    masked
 }

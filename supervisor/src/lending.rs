@@ -83,7 +83,10 @@ impl<'a> Lending<'a> {
             return self.call_model(request, body).await;
         }
         let (shared, loan) = (self.shared, &self.loan);
-        let signer = self.rules.signing.map(|rules| loan.signer(request, rules)).transpose()?.flatten();
+        let mut signer = self.rules.signing.map(|rules| loan.signer(request, rules)).transpose()?.flatten();
+        if let Some(signer) = signer.as_mut().filter(|_| body.held.is_some()) {
+            signer.forget_client_hash();
+        }
         let sent = loan.head(request, signer.is_some()).await?.unwrap_or_else(|| request.clone());
         let mut lent = self.lent(sent, loan.scrub(signer.as_ref().is_some_and(|signer| signer.is_for_objects())))?;
 

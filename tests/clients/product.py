@@ -9,6 +9,7 @@ import urllib.request
 from origin import HOST, OTHER_HOST
 
 PATIENCE = 120
+BASE_URL = re.compile(r"_BASE_URL$|_API_BASE$|^GITHUB_API_URL$|^AWS_ENDPOINT_URL")
 
 
 def rest(port, **more):
@@ -22,7 +23,9 @@ class Weir:
         self.binary, self.scratch = binary, scratch
         self.project = scratch / "project"
         self.project.mkdir()
-        self.environment = os.environ | {"WEIR_STATE_DIR": str(scratch / "state")}
+        # A base URL in the tester's environment would move a built-in profile to that server.
+        inherited = {name: value for name, value in os.environ.items() if not BASE_URL.search(name)}
+        self.environment = inherited | {"WEIR_STATE_DIR": str(scratch / "state")}
         self.started = []
         self._pki = pki
         self._policy = []

@@ -23,7 +23,7 @@ COMPANY = """
 [[provider]]
 name = "chat"
 profile = "chat.yaml"
-credentials = { CHAT_TOKEN = { file = "project/chat-token" } }
+credentials = { CHAT_TOKEN = { file = "chat-token" } }
 
 [[inference.route]]
 name = "openai"
@@ -49,7 +49,7 @@ timeout = "30s"
 [network]
 extra_ca = ["ca.pem"]
 upstream_proxy = "http://127.0.0.1:3128"
-upstream_proxy_auth_file = "project/proxy-login"
+upstream_proxy_auth_file = "proxy-login"
 upstream_proxy_auth_allow_insecure = true
 upstream_no_proxy = "localhost, .corp.test"
 
@@ -121,8 +121,9 @@ def test_an_agent_behind_a_corporate_proxy_uses_every_secret_and_none_is_found(w
     keys, password, decoys = {name: canary() + "/+" for name in names.split()}, canary(), sorted([canary(), canary()])
     keys["AWS_ACCESS_KEY_ID"] = canary()
     weir.environment |= keys
-    for name, text in {"chat-token": keys["CHAT_TOKEN"], "proxy-login": f"weir:{password}", "decoy": decoys[0]}.items():
-        (weir.project / name).write_text(text + "\n")
+    files = {"chat-token": keys["CHAT_TOKEN"], "proxy-login": f"weir:{password}", "project/decoy": decoys[0]}
+    for name, text in files.items():
+        (weir.scratch / name).write_text(text + "\n")
     (weir.scratch / "config.toml").write_text(COMPANY + "".join(f'"{host}" = "{INTERNET}"\n' for host in HOSTS))
     chat = rest(8443, host="chat.weir.test", protocol="websocket", websocket_credential_rewrite=True)
     profile(weir, "chat", {"env_vars": ["CHAT_TOKEN"]}, chat)
@@ -229,6 +230,72 @@ def test_a_proxy_lends_to_clients_that_have_its_token(weir, origin, logins, prov
     assert "407" in proxy.curl(*request).stderr
     assert proxy.curl("--proxy-user", "weir:sesame", *request).stdout == f"token {PLACEHOLDER}KEY"
     assert logins == [f"token {weir.environment['KEY']}"]
+
+
+def test_a_cookie_is_swapped_and_a_binary_echo_keeps_its_length(weir, origin, provider):
+    cookies = []
+
+    def echo(exchange):
+        cookies.append(exchange.headers["Cookie"])
+        exchange.reply(b"\0" + cookies[-1].encode() + b"\0", "application/octet-stream")
+
+    origin.routes["*"] = echo
+    got = weir.run("sh", "-c", f'curl -sf -b "session=$KEY; a=1" {origin.url}', flags=provider).stdout
+    key = weir.environment["KEY"]
+    assert cookies == [f"session={key}; a=1"]
+    assert got == f"\0session={(PLACEHOLDER + 'KEY').ljust(len(key), '*')}; a=1\0"
+
+
+def test_a_gateways_key_goes_to_that_gateway_alone(weir, origin):
+    key, keys = canary(), []
+
+    def answer(exchange):
+        keys.append(exchange.headers["x-api-key"] or exchange.headers["Authorization"].removeprefix("Bearer "))
+        exchange.body()
+        exchange.reply(b'{"input_tokens": 3}', "application/json")
+
+    origin.routes["/acme/v1/messages/count_tokens"] = answer
+    for other in ("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"):
+        weir.environment.pop(other, None)
+    weir.environment |= {"ANTHROPIC_API_KEY": key, "ANTHROPIC_BASE_URL": f"{origin.url}/acme"}
+    flags = ["--provider", "claude-code", "--ro", sys.prefix, "--ro", sys.base_prefix]
+    script = "import anthropic; print(anthropic.Anthropic().messages.count_tokens(model='m', messages=[]).input_tokens)"
+    assert (weir.run(sys.executable, "-c", script, flags=flags).stdout, keys) == ("3\n", [key])
+    assert weir.run("true", flags=[*flags, "--dry-run"]).stdout.endswith(f"Hosts:\n  {HOST}:{origin.port}\n")
+
+
+@in_own_network
+def test_boto3_puts_a_large_hashed_body_for_its_own_region_and_deletes_nothing(weir):
+    host = "bucket.s3.amazonaws.com"
+    keys = {name: canary() for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")}
+    weir.environment |= keys
+    (weir.scratch / "config.toml").write_text(f'[network]\nextra_ca = ["ca.pem"]\nhosts."{host}" = "{INTERNET}"\n')
+    script = """
+import boto3, botocore
+s3 = {"addressing_style": "virtual", "payload_signing_enabled": True}
+config = botocore.config.Config(s3=s3, request_checksum_calculation="when_required")
+client = boto3.client("s3", "eu-west-1", endpoint_url="https://s3.amazonaws.com", config=config)
+client.put_object(Bucket="bucket", Key="large", Body=bytes(12_000_000))
+client.abort_multipart_upload(Bucket="bucket", Key="other", UploadId="a+b/c")
+try:
+    client.delete_objects(Bucket="bucket", Delete={"Objects": [{"Key": "large"}]})
+except botocore.exceptions.ClientError as error:
+    print(error.response["ResponseMetadata"]["HTTPStatusCode"])
+"""
+    with Internet(Pki(weir.scratch, [host]), weir.scratch, keys) as internet:
+        seen = []
+
+        def s3(exchange):
+            body = exchange.body()
+            is_signed = internet.is_signed(exchange, body)
+            seen.append((exchange.command, len(body), exchange.headers["x-amz-content-sha256"], is_signed))
+            exchange.reply(b"", status=200 if is_signed else 403)
+
+        internet.servers[0].routes["*"] = s3
+        flags = ["--provider", "aws-s3", "--ro", sys.prefix, "--ro", sys.base_prefix]
+        assert weir.run(sys.executable, "-c", script, flags=flags).stdout == "403\n"
+    put, abort = (hashlib.sha256(bytes(size)).hexdigest() for size in (12_000_000, 0))
+    assert seen == [("PUT", 12_000_000, put, True), ("DELETE", 0, abort, True)]
 
 
 def test_a_long_lived_sandbox_has_providers_too(weir, origin, logins, provider):

@@ -79,7 +79,7 @@ def test_an_agent_without_a_provider_is_given_the_command_that_has_one(weir):
     assert again.stdout == "it's $HOME openshell:resolve:env:v1_ANTHROPIC_API_KEY\n"
     assert "no provider" not in again.stderr
 
-    for name in ("ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"):
+    for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"):
         weir.environment.pop(name, None)
     assert "claude setup-token" in weir.run("claude").stderr
     said = weir.run("claude", flags=["--provider", "claude-code"], succeeds=False).stderr

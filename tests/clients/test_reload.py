@@ -115,6 +115,100 @@ def test_the_operator_file_and_a_secret_reload(weir, origin):
     assert proxy.metric('weir_limit_effective{limit="egress.connections"}') == 7
 
 
+class Shop:
+    """A proxy with one provider, whose key comes from `source`, and a policy that allows both hosts."""
+
+    def __init__(self, weir, origin, source='{ file = "key" }'):
+        self.weir, self.origin, self.keys = weir, origin, []
+        self.key, self.policy = weir.scratch / "key", weir.scratch / "policy.yaml"
+        (weir.scratch / "shop.yaml").write_text(SECRET_PROFILE.format(host=HOST, port=origin.port))
+        self.key.write_text("first-secret")
+        weir.configure(f'[[provider]]\nname = "shop"\nprofile = "shop.yaml"\ncredentials.SHOP_KEY = {source}\n')
+        weir.policy(rest(origin.port), rest(origin.port, host=OTHER_HOST))
+        origin.routes["/key"] = lambda it: it.reply(it.headers["Authorization"][::-1].encode())
+        self.proxy = weir.proxy()
+
+    def sent(self):
+        """The key that the origin gets, or the error with which weir refuses to send one."""
+        said = self.proxy.curl(
+            "-H", "Authorization: openshell:resolve:env:v1_SHOP_KEY", f"{self.origin.url}/key"
+        ).stdout
+        return json.loads(said)["error"] if said.startswith("{") else said[::-1]
+
+    def assert_a_tighter_policy_applies(self):
+        assert self.proxy.curl(other(self.origin)).stdout == "hello"
+        rename_over(self.policy, text(rest(self.origin.port)))
+        eventually(lambda: "403" in self.proxy.curl(other(self.origin)).stderr)
+
+
+@pytest.mark.parametrize("source", ['{ file = "key" }', '{ command = ["cat", "key"] }'])
+@pytest.mark.parametrize("way", ["deleted", "emptied"])
+def test_a_secret_that_has_gone_fails_closed_and_alone(weir, origin, source, way):
+    shop = Shop(weir, origin, source)
+    if way == "deleted":
+        shop.key.unlink()
+    else:
+        shop.key.write_text("")
+    said = until_said(shop.proxy.process, "reloaded everything else")
+    assert "provider `shop`: cannot read" in said
+    assert (shop.sent(), shop.proxy.metric("weir_reload_refused")) == ("credential_unavailable", 1)
+    shop.assert_a_tighter_policy_applies()
+    rename_over(shop.key, "second-secret")
+    eventually(lambda: (shop.sent(), shop.proxy.metric("weir_reload_refused")) == ("second-secret", 0))
+
+
+@pytest.mark.parametrize("source", ['{ file = "key" }', '{ command = ["cat", "key"] }'])
+def test_a_secret_rotates_while_the_policy_has_a_typo(weir, origin, source):
+    shop = Shop(weir, origin, source)
+    rename_over(shop.policy, "version: 1\nnetwork_polices: {}\n")
+    until_said(shop.proxy.process, "not reloaded")
+    rename_over(shop.key, "second-secret")
+    eventually(lambda: shop.sent() == "second-secret")
+    assert shop.proxy.metric("weir_reload_refused") == 1
+
+
+@pytest.mark.parametrize("name", ["config.toml", "shop.yaml"])
+@pytest.mark.parametrize("fault", ["typo", "deleted", "left open"])
+def test_a_fault_in_another_file_holds_up_neither_the_policy_nor_a_secret(weir, origin, name, fault):
+    shop = Shop(weir, origin)
+    with (weir.scratch / name).open("w") as file:
+        if fault == "deleted":
+            (weir.scratch / name).unlink()
+        print("[", file=file, flush=True)
+        if fault != "left open":
+            file.close()
+        shop.assert_a_tighter_policy_applies()
+        assert shop.sent() == "first-secret"
+        assert name in until_said(shop.proxy.process, "the last good operator file and profiles stay")
+        shop.key.unlink()
+        eventually(lambda: shop.sent() == "credential_unavailable")
+
+
+def test_a_command_that_hangs_holds_up_no_policy(weir, origin):
+    (weir.scratch / "get.sh").write_text("while [ -e hold ]; do touch waiting; sleep 0.1; done; cat key")
+    shop = Shop(weir, origin, '{ command = ["sh", "get.sh"] }')
+    (weir.scratch / "hold").touch()
+    shop.proxy.process.send_signal(signal.SIGHUP)
+    eventually((weir.scratch / "waiting").exists)
+    shop.assert_a_tighter_policy_applies()
+    assert shop.sent() == "first-secret"
+    shop.key.write_text("second-secret")
+    (weir.scratch / "hold").unlink()
+    eventually(lambda: shop.sent() == "second-secret")
+
+
+def test_a_ca_that_has_gone_is_no_longer_trusted(weir, origin, pki):
+    ca, config = weir.scratch / "ca.pem", weir.scratch / "config.toml"
+    ca.write_text(pki.ca.read_text())
+    config.write_text(config.read_text().replace(str(pki.ca), str(ca)))
+    weir.policy(rest(origin.port))
+    proxy = weir.proxy()
+    assert proxy.curl(origin.url).stdout == "hello"
+    ca.unlink()
+    assert "ca.pem: No such file" in until_said(proxy.process, "reloaded everything else")
+    assert "certificate" in proxy.curl(origin.url).stdout
+
+
 def test_200_reloads_under_load_drop_nothing_and_leave_nothing_open(weir, origin):
     kept, revoked = rest(origin.port), rest(origin.port, host=OTHER_HOST)
     weir.policy(kept, revoked)
@@ -298,6 +392,28 @@ def test_the_operator_file_is_guarded_in_the_same_way(weir):
     assert not shell.changes("weir.toml") and not marker.exists()
 
 
+def test_a_script_that_a_sandbox_may_have_written_is_never_run_unconfirmed(weir, origin):
+    script, marker = weir.project / "get.sh", weir.scratch / "ran"
+    script.write_text("echo $((6 * 7))-is-the-key")
+    source = '{ command = ["sh", "project/get.sh"] }'
+    model = f'[delegate.model]\napi = "openai"\nname = "m"\nbase_url = "http://127.0.0.1:{origin.port}"\n'
+    provider = f'[[provider]]\nname = "a"\nprofile = "github"\ncredentials.token = {source}\n'
+    weir.configure(f"{provider}{model}api_key = {source}")
+    shell = Shell(weir, process=weir.start("sh"))
+    assert not shell.changes("get.sh")
+    rename_over(script, f"touch {marker}; echo $((6 * 8))-is-the-key")
+    assert "weir policy confirm" in until_said(shell.process, "reloaded everything else")
+    shell.end()
+
+    assert "weir policy confirm" in weir.run("true", succeeds=False).stderr
+    command = [weir.binary, "delegate", "--config", weir.scratch / "config.toml", "task"]
+    delegated = subprocess.run(command, env=weir.environment, capture_output=True, text=True, check=False)
+    assert "weir policy confirm" in delegated.stderr and not marker.exists()
+    subprocess.run([weir.binary, "policy", "confirm", "--yes", script], env=weir.environment, check=True)
+    weir.run("true")
+    assert marker.exists()
+
+
 def test_a_guarded_file_is_bounded(weir):
     policy = weir.project / "policy.yaml"
     policy.write_text(text())
@@ -308,14 +424,14 @@ def test_a_guarded_file_is_bounded(weir):
         assert cause in until_said(shell.process, "not reloaded")
 
 
-def test_what_cannot_apply_to_a_running_sandbox_is_refused_by_name(weir, origin):
+def test_what_cannot_apply_to_a_running_sandbox_is_named_and_the_rest_applies(weir, origin):
     policy = weir.scratch / "outside.yaml"
-    policy.write_text(text())
+    policy.write_text(text(rest(origin.port)))
     shell = Shell(weir, policy)
-    shell.ask("true")
+    assert shell.reaches(origin.url)
     fixed = {"filesystem_policy": {"read_only": ["/usr"]}, "process": {"run_as_user": 1234}}
-    rename_over(policy, text(rest(origin.port), limits={"sandbox.scratch_bytes": "64MiB"}, **fixed))
-    said = until_said(shell.process, "not reloaded")
+    rename_over(policy, text(limits={"sandbox.scratch_bytes": "64MiB"}, **fixed))
+    said = until_said(shell.process, "reloaded everything else")
     assert "only a restart can apply `filesystem_policy`, `process`, `sandbox.scratch_bytes`" in said
     assert not shell.reaches(origin.url)
     rename_over(policy, text(rest(origin.port)))

@@ -28,6 +28,7 @@ impl User {
         let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
         weir.args(command.split(' ')).args(more).current_dir(self.0.path().join("project"));
         weir.env("WEIR_STATE_DIR", self.0.path().join("state")).env("XDG_CONFIG_HOME", self.0.path());
+        weir.env_remove("GITHUB_API_URL").env_remove("OPENAI_BASE_URL").env_remove("OPENAI_API_BASE");
         let output = weir.env("GH_TOKEN", SECRET).env("COPY", SECRET).env_remove("OPENAI_API_KEY").output().unwrap();
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(!said.contains(SECRET), "{said}");
@@ -70,22 +71,107 @@ fn a_secret_that_is_missing_or_would_get_in_stops_start_up() {
 #[test]
 fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
     let user = User::new();
-    user.write("token", &format!("\u{feff}{SECRET}\r\n"));
+    user.write("../token", &format!("\u{feff}{SECRET}\r\n"));
     user.write("get.sh", "echo \"$COPY\"");
     let route = "[[inference.route]]\nname = 'r'\nendpoint = 'https://m.test'\nmodel = 'm'\n\
                  protocols = ['model_discovery']\napi_key = { command = ['sh', 'get.sh'] }";
-    user.write("config.toml", &format!("{PROVIDER}credentials = {{ token = {{ file = 'token' }} }}\n{route}"));
-    let script = "! cat token && ! rm -f token && ! (echo >> get.sh) && cat get.sh";
+    user.write("config.toml", &format!("{PROVIDER}credentials = {{ token = {{ file = '../token' }} }}\n{route}"));
+    let script = "! cat ../token && ! (echo >> get.sh) && cat get.sh";
     let (status, said) = user.weir("run --config config.toml -- sh -c", &[script]);
     assert_eq!(status, 0, "{said}");
-    user.assert_stops(&format!("{PROVIDER}credentials.token.file = 'token'"), "--env COPY ", "--env COPY would hand");
+    let config = format!("{PROVIDER}credentials.token.file = '../token'");
+    user.assert_stops(&config, "--env COPY ", "--env COPY would hand");
+}
+
+#[test]
+fn the_scripts_and_skills_of_delegation_are_read_only() {
+    let user = User::new();
+    for folder in ["project/skills/plot", "project/linked", "shelf"] {
+        fs::create_dir_all(user.0.path().join(folder)).unwrap();
+    }
+    std::os::unix::fs::symlink("../project/linked", user.0.path().join("shelf/linked")).unwrap();
+    let files = ["key.sh", "server.py", "token.sh", "skills/plot/SKILL.md", "linked/SKILL.md"];
+    files.iter().for_each(|file| user.write(file, "text"));
+    // Too large to keep a copy of.
+    fs::File::create(user.0.path().join("project/server")).unwrap().set_len(17 << 20).unwrap();
+    let config = "[delegate]\nskills = ['skills', '../shelf']\n\
+                  model = { api = 'openai', name = 'm', api_key.command = ['sh', '-c', './key.sh | head -1'] }\n\
+                  [[delegate.tool_server]]\nname = 's'\ncommand = ['./server', '--script=server.py']\n\
+                  env.TOKEN.command = ['sh', 'token.sh']";
+    user.write("config.toml", config);
+    let script = format!(
+        "for f in {} server skills/new; do (echo >>$f || (touch x && mv x $f)) 2>/dev/null && echo $f; done; touch ok",
+        files.join(" ")
+    );
+    assert_eq!(user.weir("run --config config.toml -- sh -c", &[&script]), (0, String::new()));
+}
+
+#[test]
+fn no_error_quotes_a_secret_that_was_written_into_a_file() {
+    let user = User::new();
+    let (model, server) = ("[delegate.model]\napi = 'openai'\nname = 'm'\n", "[[delegate.tool_server]]\nname = 's'\n");
+    for config in [
+        format!("{model}api_key = '{SECRET}'"),
+        format!("{model}api_key = {SECRET}"),
+        format!("{model}api_key = {{ value = '{SECRET}' }}"),
+        model.replace("openai", SECRET),
+        format!("{server}url = 'https://s.test'\ntoken = '{SECRET}'"),
+        format!("{server}command = ['s']\nenv = {{ PAT = '{SECRET}' }}"),
+        format!("{server}command = ['s']\nenv = 'PAT={SECRET}'"),
+        format!("{server}command = 's --pat {SECRET}'"),
+        format!("{server}command = [\n  's', '--pat',\n  '{SECRET}' 1]"),
+        format!("{PROVIDER}credentials = '{SECRET}'"),
+        format!("provider = '{SECRET}'"),
+    ] {
+        user.assert_stops(&config, "", "config.toml:");
+    }
+    user.assert_stops(&format!("{PROVIDER}credentials.token.env = '{SECRET}'"), "", "a name, not a key");
+
+    let key = "ghp_16C7e42F292c6912E7710c838347Ae178B4a";
+    for text in [format!("GH_TOKEN={key}"), format!("version: 1\nlimits: {key}"), format!("version: {key}")] {
+        user.write("policy.yaml", &text);
+        let (status, said) = user.weir("policy check policy.yaml", &[]);
+        assert!(status == 1 && said.contains("policy.yaml:") && !said.contains(&key[4..20]), "{said}");
+    }
+}
+
+#[test]
+fn no_file_can_be_endless_or_keep_weir_waiting() {
+    let user = User::new();
+    let (pipe, mode) = (user.0.path().join("pipe"), rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR);
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, mode).unwrap();
+    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\nupstream_proxy_auth_allow_insecure = true\n";
+    for path in ["/dev/zero", pipe.to_str().unwrap()] {
+        for config in [
+            format!("{PROVIDER}credentials.token.file = '{path}'"),
+            format!("[network]\nextra_ca = ['{path}']"),
+            format!(
+                "[[middleware]]\nname = 'm'\ngrpc_endpoint = 'https://m.test'\nmax_payload_bytes = 1\ntls_ca_cert_path = '{path}'"
+            ),
+            PROVIDER.replace("'github'", &format!("'{path}'")),
+            format!("{proxy}upstream_proxy_auth_file = '{path}'"),
+        ] {
+            user.assert_stops(&config, "", &format!("{path}: it is"));
+        }
+        for command in [
+            format!("run --config {path} -- true"),
+            format!("run --policy {path} -- true"),
+            format!("policy check {path}"),
+            format!("policy confirm {path}"),
+            format!("policy explain --policy policy.yaml --body {path} POST https://a.test/"),
+            format!("proxy --policy policy.yaml --listen 127.0.0.1:0 --client-token-file {path}"),
+        ] {
+            let (status, said) = user.weir(&command, &[]);
+            assert!(status != 0 && said.contains(&format!("{path}: ")), "{command} drew: {said}");
+        }
+    }
 }
 
 #[test]
 fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
     let user = User::new();
     let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n";
-    let login = format!("{proxy}upstream_proxy_auth_file = 'login'\n");
+    let login = format!("{proxy}upstream_proxy_auth_file = '../login'\n");
     let accepted = format!("{login}upstream_proxy_auth_allow_insecure = true");
     user.assert_stops(&proxy.replace("//", &format!("//u:{SECRET}@")), "", "config.toml:2:");
     user.assert_stops(&proxy.replace(":3128", ""), "", "with the port written out");
@@ -93,12 +179,12 @@ fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
     user.assert_stops("[network]\nupstream_no_proxy = 'a.test'", "", "needs `upstream_proxy`");
     user.assert_stops(&login, "", "upstream_proxy_auth_allow_insecure");
     user.assert_stops(&accepted, "", "login: No such file");
-    user.write("login", SECRET);
+    user.write("../login", SECRET);
     user.assert_stops(&accepted, "", "USER:PASSWORD");
-    user.write("login", &format!("u:{SECRET:4095}"));
+    user.write("../login", &format!("u:{SECRET:4095}"));
     user.assert_stops(&accepted, "", "upstream_proxy.auth_file_bytes");
-    user.write("login", &format!("u:{SECRET:4094}"));
-    assert_eq!(user.weir("run --config config.toml -- cat login", &[]).0, 1);
+    user.write("../login", &format!("u:{SECRET:4094}"));
+    assert_eq!(user.weir("run --config config.toml -- cat ../login", &[]).0, 1);
 }
 
 #[test]

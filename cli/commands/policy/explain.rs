@@ -1,7 +1,7 @@
 //! `weir policy explain`: what a policy decides for one request, without any traffic.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -98,15 +98,10 @@ impl Explain {
     }
 
     fn request(&self, method: Method, url: &Url) -> Result<(Request, Vec<u8>), Failure> {
-        let mut body = Vec::new();
-        if let Some(path) = &self.body {
-            // One byte more than any endpoint takes is enough to have it refused.
-            File::open(path)
-                .and_then(|file| {
-                    file.take(weir_limits::policy::MCP_BODY_BYTES.row().ceiling + 1).read_to_end(&mut body)
-                })
-                .map_err(|error| Failure::new(format!("cannot read {}: {error}", path.display())))?;
-        }
+        let body = match &self.body {
+            Some(path) => crate::files::read(path, weir_limits::policy::MCP_BODY_BYTES)?,
+            None => Vec::new(),
+        };
         let mut fields = Fields::default();
         for header in &self.header {
             let added = header.split_once(':').and_then(|(name, value)| fields.append(name, value.as_bytes()).ok());

@@ -50,7 +50,9 @@ pub(crate) fn hint(command: &[OsString]) -> Option<String> {
     let has = |names: &[&str]| names.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
     let logged_in = || std::env::home_dir().is_some_and(|home| home.join(".codex/auth.json").exists());
     let (profile, first) = match name(command) {
-        "claude" if has(&["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"]) => ("claude-code", None),
+        "claude" if has(&["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"]) => {
+            ("claude-code", None)
+        }
         "claude" => (
             "claude-code",
             Some("export ANTHROPIC_API_KEY=...  # or CLAUDE_CODE_OAUTH_TOKEN, from `claude setup-token`"),

@@ -1,9 +1,9 @@
 //! What a sandbox is given when it starts, and no reload can change.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use weir_limits::{Limit, backend, sandbox};
+use weir_limits::{Layer, Limit, Settings, backend, sandbox};
 use weir_policy::Filesystem;
 
 use super::Surroundings;
@@ -19,7 +19,6 @@ pub(super) struct Fixed {
     figures: [u64; AT_START.len()],
     identify_binaries: bool,
     variables: BTreeMap<String, String>,
-    lends: bool,
     /// Those that are made read-only, or hidden.
     files: BTreeSet<PathBuf>,
 }
@@ -33,13 +32,30 @@ impl Fixed {
             figures: AT_START.map(|limit| policy.settings().get(limit)),
             identify_binaries: config.identify_binaries,
             variables: credentials.variables().collect(),
-            lends: credentials.lends(),
             files: config.trusted_files().chain(config.hidden_files()).cloned().collect(),
         }
     }
 
-    /// Refuses `new` by the name of each thing that it would change.
-    pub(super) fn admits(&self, new: &Self, surroundings: &Surroundings) -> Result<(), Failure> {
+    /// Refuses a file that the sandbox may be able to read or write, since nothing named it when the sandbox started.
+    pub(super) fn guards(&self, path: &Path, surroundings: &Surroundings) -> Result<(), String> {
+        if surroundings.is_sidecar || self.files.contains(path) {
+            return Ok(());
+        }
+        Err("it is newly named, and only a restart can keep it from the sandbox".into())
+    }
+
+    /// Puts back the figures that the sandbox was started with, and still has.
+    pub(super) fn restore_figures(&self, settings: &mut Settings, surroundings: &Surroundings) {
+        for (limit, figure) in AT_START.into_iter().zip(self.figures) {
+            if !surroundings.is_sidecar && settings.get(limit) != figure {
+                // It was accepted at the start, so it is within the row's range.
+                let _ = settings.set_value(Layer::Platform, limit, figure);
+            }
+        }
+    }
+
+    /// Names each thing that `new` would change, and that stays as it is.
+    pub(super) fn differences(&self, new: &Self, surroundings: &Surroundings) -> Option<Failure> {
         let mut changed = Vec::new();
         if !surroundings.is_sidecar {
             changed.extend((self.filesystem != new.filesystem).then(|| "`filesystem_policy`".to_owned()));
@@ -51,10 +67,9 @@ impl Fixed {
         changed.extend((self.identify_binaries != new.identify_binaries).then(|| "`identity.binaries`".to_owned()));
         let added = new.variables.iter().filter(|(name, value)| self.variables.get(*name) != Some(value));
         changed.extend(added.map(|(name, _)| format!("the provider's variable {name}")));
-        changed.extend((surroundings.may_not_lend && new.lends).then(|| "credentials for any client".to_owned()));
-        match changed.is_empty() {
-            true => Ok(()),
-            false => Err(Failure::new(format!("only a restart can apply {}", changed.join(", ")))),
+        if changed.is_empty() {
+            return None;
         }
+        Some(Failure::new(format!("only a restart can apply {}", changed.join(", "))))
     }
 }

@@ -1,6 +1,6 @@
-//! Scrubbing a WebSocket server's text, without holding a message: each piece goes on as a fragment of its own.
+//! Scrubbing a WebSocket server's frames, without holding a message: each piece goes on as a fragment of its own.
 
-use super::stream::Stream;
+use super::stream::{Mode, Stream};
 use crate::secret::Echo;
 
 const FINAL: u8 = 0x80;
@@ -8,6 +8,8 @@ const CONTINUATION: u8 = 0;
 const TEXT: u8 = 1;
 const BINARY: u8 = 2;
 const CLOSE: u8 = 8;
+const PING: u8 = 9;
+const PONG: u8 = 10;
 const CONTROL_BYTES: usize = 125;
 
 /// Follows the frames of a session in which nothing is compressed.
@@ -17,10 +19,11 @@ pub struct FrameScrub {
     header: Vec<u8>,
     /// The first byte of the frame that is under way, and how much of its payload is left.
     frame: Option<(u8, u64)>,
-    /// For a text message that is under way, the opcode of its next fragment.
-    text: Option<u8>,
+    /// For a message that is under way, the opcode of its next fragment.
+    message: Option<u8>,
     stream: Stream,
-    reason: Vec<u8>,
+    /// The payload of the control frame that is under way.
+    control: Vec<u8>,
 }
 
 impl FrameScrub {
@@ -29,11 +32,11 @@ impl FrameScrub {
             let piece;
             (piece, input) = input.split_at(usize::try_from(left).unwrap_or(usize::MAX).min(input.len()));
             let left = left - piece.len() as u64;
-            match (first & 15, self.text) {
-                (TEXT | CONTINUATION, Some(opcode)) => {
+            match (first & 15, self.message) {
+                (TEXT | BINARY | CONTINUATION, Some(opcode)) => {
                     self.fragment(echoes, opcode, piece, left == 0 && first >= FINAL, out)
                 }
-                (CLOSE, _) => self.close(echoes, piece, left == 0, out),
+                (opcode @ (CLOSE | PING | PONG), _) => self.control(echoes, opcode, piece, left == 0, out),
                 _ => out.extend_from_slice(piece),
             }
             if left > 0 {
@@ -61,13 +64,11 @@ impl FrameScrub {
             127 => number(&header[2..10]),
             short => short.into(),
         };
-        match (header[0] & 15, self.text) {
-            (TEXT, _) => self.text = Some(TEXT),
-            (CONTINUATION, Some(_)) | (CLOSE, _) => {}
-            (opcode, _) => {
-                self.text.take_if(|_| opcode == BINARY);
-                out.extend_from_slice(&header);
-            }
+        match (header[0] & 15, self.message) {
+            (TEXT, _) => (self.message, self.stream) = (Some(TEXT), Stream::new(Mode::Text)),
+            (BINARY, _) => (self.message, self.stream) = (Some(BINARY), Stream::new(Mode::SameLength)),
+            (CONTINUATION, Some(_)) | (CLOSE | PING | PONG, _) => {}
+            _ => out.extend_from_slice(&header),
         }
         Some((header[0], length))
     }
@@ -77,20 +78,20 @@ impl FrameScrub {
         self.stream.push(echoes, piece, last, &mut text);
         if last || !text.is_empty() {
             write(if last { FINAL | opcode } else { opcode }, &text, out);
-            self.text = (!last).then_some(CONTINUATION);
+            self.message = (!last).then_some(CONTINUATION);
         }
     }
 
-    /// A reason that holds a secret is left out, since its placeholder may not fit.
-    fn close(&mut self, echoes: &[Echo], piece: &[u8], last: bool, out: &mut Vec<u8>) {
-        self.reason.extend(piece.iter().take(CONTROL_BYTES - self.reason.len()));
-        if last {
-            let mut reason = std::mem::take(&mut self.reason);
-            if echoes.iter().flat_map(|echo| echo.secret.forms()).any(|form| form.find(&reason).is_some()) {
-                reason.truncate(2);
-            }
-            write(FINAL | CLOSE, &reason, out);
+    /// A control frame cannot be fragmented, so it is held whole. A close reason that holds a secret is left out.
+    fn control(&mut self, echoes: &[Echo], opcode: u8, piece: &[u8], last: bool, out: &mut Vec<u8>) {
+        self.control.extend(piece.iter().take(CONTROL_BYTES - self.control.len()));
+        if !last {
+            return;
         }
+        let (payload, mut scrubbed) = (std::mem::take(&mut self.control), Vec::new());
+        Stream::new(Mode::SameLength).push(echoes, &payload, true, &mut scrubbed);
+        let kept = if opcode == CLOSE && scrubbed != payload { &payload[..2] } else { &scrubbed };
+        write(FINAL | opcode, kept, out);
     }
 }
 

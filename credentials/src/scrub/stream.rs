@@ -2,21 +2,50 @@
 
 use crate::secret::Echo;
 
+/// In a binary stream, an end of up to this many bytes goes on at once, though it could start a secret.
+const UNHELD_BYTES: usize = 3;
+
+/// How a secret is replaced.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Mode {
+    /// By its placeholder.
+    #[default]
+    Text,
+    /// By its placeholder, cut or padded to the secret's length, so that lengths and offsets stay true.
+    SameLength,
+    /// As `SameLength`, where the client may be waiting for the last byte of a message before it sends the next, as in
+    /// gRPC. One message in 256 ends in a secret's first byte, and holding that back would stall the call for good.
+    BinaryStream,
+}
+
 /// Holds back only an end that could be the start of a secret.
 #[derive(Default)]
 pub(super) struct Stream {
     held: Vec<u8>,
-    /// Whether a replacement is cut or padded to the length of what it replaces.
-    keeps_length: bool,
+    /// How many bytes at the start of `held` have gone on already.
+    sent: usize,
+    mode: Mode,
 }
 
 impl Stream {
-    pub(super) fn new(keeps_length: bool) -> Self {
-        Self { held: Vec::new(), keeps_length }
+    pub(super) fn new(mode: Mode) -> Self {
+        Self { mode, ..Self::default() }
+    }
+
+    pub(super) fn push(&mut self, echoes: &[Echo], data: &[u8], last: bool, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.replace(echoes, data, last, out);
+        let repeated = self.sent.min(out.len() - start);
+        out.drain(start..start + repeated);
+        self.sent -= repeated;
+        if self.mode == Mode::BinaryStream && self.held.len() <= UNHELD_BYTES {
+            out.extend_from_slice(&self.held[self.sent..]);
+            self.sent = self.held.len();
+        }
     }
 
     /// The result does not depend on where the text is split. Of two matches the first wins, and then the longer.
-    pub(super) fn push(&mut self, echoes: &[Echo], data: &[u8], last: bool, out: &mut Vec<u8>) {
+    fn replace(&mut self, echoes: &[Echo], data: &[u8], last: bool, out: &mut Vec<u8>) {
         let mut joined = std::mem::take(&mut self.held);
         let text = if joined.is_empty() {
             data
@@ -37,7 +66,7 @@ impl Stream {
             out.extend_from_slice(&text[done..at]);
             let end = out.len() + form.needle().len();
             out.extend_from_slice(echo.shown_as.as_bytes());
-            if self.keeps_length {
+            if self.mode != Mode::Text {
                 out.resize(end, b'*');
             }
             done = at + form.needle().len();

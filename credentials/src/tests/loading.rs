@@ -106,14 +106,6 @@ async fn a_mistake_stops_loading_and_is_named() {
         ),
         (Start { endpoints: bound, ..plain() }, "has endpoints of its own"),
         (Start { endpoints: bound, ..config("") }, "not attached"),
-        (
-            Start {
-                endpoints: "{ host: a.test, port: 443, protocol: rest, access: full }",
-                opened: vec!["p".into()],
-                ..plain()
-            },
-            "p.yaml:4:13: error: this endpoint is ambiguous: it overlaps a.test:443 of `mine` on line 3",
-        ),
         (Start::with("auth_style: bearer"), "p.yaml:3:15: error: a credential needs `header_name`"),
         (Start::with("auth_style: path, path_template: /x"), "exactly once"),
         (Start::with("refresh: { strategy: magic }"), "not a value of `strategy`"),
@@ -150,4 +142,31 @@ async fn a_strategy_that_weir_lacks_matters_only_without_another_source() {
     start.assert_refused("weir does not run the strategy `google_service_account_jwt`").await;
     start.config += "credentials.key = { command = ['echo', 'from-a-command'] }";
     assert_eq!(start.load().await.sent("/", &format!("A: {KEY}")).await.unwrap(), "/ A: from-a-command");
+}
+
+#[tokio::test]
+async fn at_a_reload_a_secret_that_has_gone_fails_alone() {
+    let profile =
+        format!("credentials: [{{ name: a, env_vars: [KEY] }}, {{ name: b, env_vars: [GONE] }}]\nendpoints: [{REST}]");
+    let route = "[[inference.route]]\nname = 'r'\nmodel = 'm'\nendpoint = 'https://m.test'\n\
+                 protocols = ['model_discovery']\napi_key.file = 'gone'";
+    let config = format!("{PROVIDER}credentials = {{ a.env = 'KEY', b.file = 'gone' }}\n{route}");
+    let rig = Start { profile, config, ..Start::with("") }.reload().await;
+    let failures: Vec<_> = rig.credentials.failures().iter().map(ToString::to_string).collect();
+    assert!(failures[0].starts_with("provider `p`: cannot read") && failures[1].starts_with("inference route `r`"));
+    assert_eq!(rig.sent("/", &format!("A: {KEY}")).await, Ok(format!("/ A: {SECRET}")));
+    assert_eq!(rig.sent("/", "A: openshell:resolve:env:v1_GONE").await, Err(Fault::Unreadable));
+    let models = get("/v1/models", "");
+    assert_eq!(rig.credentials.call(&models).unwrap().head(&models, true), Err(Fault::Unreadable));
+}
+
+#[tokio::test]
+async fn a_file_that_a_command_takes_the_secret_from_is_a_secret_file() {
+    let start = sourced("{ command = ['sh', 'get.sh', 'login.json'] }");
+    let [script, login] = ["get.sh", "login.json"].map(|name| start.directory.path().join(name));
+    std::fs::write(&script, "cut -d= -f2 $1").unwrap();
+    std::fs::write(&login, "key=from-a-file").unwrap();
+    let credentials = start.load().await.credentials;
+    assert!(credentials.trusted_files().contains(&script));
+    assert_eq!(credentials.secret_files(), [login]);
 }

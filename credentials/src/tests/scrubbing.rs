@@ -78,8 +78,9 @@ async fn a_head_is_scrubbed_and_decides_on_the_body() {
     let (kept, chunked) = (Framing::Length(9), Framing::Chunked);
     for (stored, head, expected) in [
         (false, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
-        (false, "200 OK\nContent-Type: application/x-git-upload-pack-result\nContent-Encoding: br", Ok((false, kept))),
-        (false, "200 OK\nContent-Type: application/grpc+json", Ok((false, kept))),
+        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Err(Fault::Compressed)),
+        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
+        (false, "200 OK\nContent-Type: application/grpc+json", Ok((true, kept))),
         (false, "206 OK\nContent-Type: text/plain", Ok((true, kept))),
         (false, "200 OK\nContent-Type: text/plain\nContent-Encoding: br", Err(Fault::Compressed)),
         (false, "200 OK\nContent-Encoding: gzip, gzip", Err(Fault::Compressed)),
@@ -113,7 +114,7 @@ async fn a_compressed_reply_is_decoded_within_a_bound() {
 }
 
 #[tokio::test]
-async fn a_servers_text_is_scrubbed_across_frames_and_the_rest_is_kept() {
+async fn a_servers_messages_are_scrubbed_across_frames() {
     let frame =
         |first: u8, payload: &str| [&[first, u8::try_from(payload.len()).unwrap()], payload.as_bytes()].concat();
     let long = [&[0x82, 126, 1, 0][..], &[b'x'; 256]].concat();
@@ -132,7 +133,40 @@ async fn a_servers_text_is_scrubbed_across_frames_and_the_rest_is_kept() {
     loan.scrub_frames(&mut scrub, &input.concat(), &mut out);
     assert_eq!(out, expected.concat());
 
+    let masked = &KEY[..SECRET.len()];
+    let input = [frame(2, &start), frame(0x8a, SECRET), frame(0x80, end)].concat();
     out.clear();
-    input[2..].concat()[2 + end.len()..].chunks(1).for_each(|byte| loan.scrub_frames(&mut scrub, byte, &mut out));
-    assert_eq!(out, expected[3..].concat());
+    loan.scrub_frames(&mut scrub, &input, &mut out);
+    assert_eq!(out, [frame(2, "a "), frame(0x8a, masked), frame(0x80, masked)].concat());
+
+    out.clear();
+    frame(0x82, SECRET).chunks(1).for_each(|byte| loan.scrub_frames(&mut scrub, byte, &mut out));
+    assert_eq!(out, frame(0x82, masked));
+}
+
+#[tokio::test]
+async fn a_body_of_any_type_is_scrubbed_at_the_same_length() {
+    let (loan, limits) = (loan().await, Limits::default());
+    let (body, expected) = (format!("\0s{SECRET}\0s3c"), format!("\0s{}\0s3c", &KEY[..SECRET.len()]));
+    let head = format!("200 OK\nContent-Type: application/octet-stream\nContent-Length: {}", body.len());
+    for step in 1..=body.len() {
+        assert_eq!(whole(begun(&loan, &head), body.as_bytes(), step, &limits).unwrap(), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_binary_stream_does_not_wait_on_a_messages_last_bytes() {
+    let (mut scrub, limits) = (begun(&loan().await, "200 OK\nContent-Type: application/grpc"), Limits::default());
+    let masked = &KEY[..SECRET.len()];
+    for (piece, passed) in [
+        ("one s", "one s"),
+        ("3c", "3c"),
+        ("r", ""),
+        ("ew", "rew"),
+        (&SECRET[..2], &SECRET[..2]),
+        (&SECRET[2..], &masked[2..]),
+        (SECRET, masked),
+    ] {
+        assert_eq!(push(&mut scrub, piece.as_bytes(), &limits).unwrap(), passed);
+    }
 }

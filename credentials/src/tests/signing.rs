@@ -60,6 +60,7 @@ async fn signatures_agree_with_amazons_examples() {
 #[tokio::test]
 async fn the_mode_and_the_clients_claim_pick_the_payload() {
     const EMPTY: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+    const OTHER: &str = "44ce7dd67c959e0d3524ffac1771dfbba87d2b6b4b4e99e42034a8b803f8b072";
     const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
     const STREAMED: &str = "STREAMING-UNSIGNED-PAYLOAD-TRAILER";
     let (rig, claim) = (rig().await, |claim| format!("x-amz-content-sha256: {claim}"));
@@ -68,6 +69,7 @@ async fn the_mode_and_the_clients_claim_pick_the_payload() {
         (String::new(), [Ok(EMPTY), Ok(EMPTY), Ok(UNSIGNED)]),
         ("Transfer-Encoding: chunked".into(), [Ok(UNSIGNED), chunked, Ok(UNSIGNED)]),
         (claim("0000"), [Ok(EMPTY), Ok(EMPTY), Ok(UNSIGNED)]),
+        (claim(OTHER), [Ok(OTHER), Ok(EMPTY), Ok(UNSIGNED)]),
         (claim(UNSIGNED), [Ok(UNSIGNED), Ok(EMPTY), Ok(UNSIGNED)]),
         (claim(STREAMED), [Ok(STREAMED), chunked, Ok(STREAMED)]),
         (claim("STREAMING-AWS4-HMAC-SHA256-PAYLOAD"), [in_chunks; 3]),
@@ -90,6 +92,31 @@ async fn the_keys_sign_where_they_are_bound_and_do_nothing_else() {
     assert!(rig.loan(BUCKET, &presigned).signer(&presigned, rules).unwrap().is_none());
     let keyless = Start::with("").load().await;
     assert_eq!(keyless.loan("a.test", &plain).signer(&plain, rules).err(), Some(SigningError::NoKeys.into()));
+}
+
+#[tokio::test]
+async fn the_clients_region_serves_where_the_host_names_none() {
+    let (rig, rules) = (rig().await, SigningRules { region: None, ..rules(Signing::NoBody) });
+    for (host, theirs, expected) in [
+        (BUCKET, "eu-west-1", "eu-west-1"),
+        (BUCKET, "x, SignedHeaders=host", "us-east-1"),
+        ("b.s3.eu-north-1.amazonaws.com", "us-east-1", "eu-north-1"),
+    ] {
+        let fields = format!("Authorization: AWS4-HMAC-SHA256 Credential=a/20130524/{theirs}/s3/aws4_request, S=1");
+        let mut request = get("/", &fields);
+        let signer = rig.loan(host, &request).signer(&request, rules).unwrap().unwrap();
+        signer.sign(&mut request, b"", UNIX_EPOCH, &Limits::default()).unwrap();
+        let value = str::from_utf8(request.fields.get("authorization").unwrap()).unwrap();
+        assert!(value.contains(&format!("/19700101/{expected}/s3/")), "{value}");
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_signed_without_a_session_token_that_has_gone() {
+    let config = "[[provider]]\nname = 'p'\nprofile = 'aws-s3'\n\
+                  credentials = { key_id.env = 'KEY', secret_key.env = 'KEY', session.file = 'gone' }";
+    let rig = Start { config: config.into(), ..Start::with("") }.reload().await;
+    assert_eq!(signed(&rig, Signing::NoBody, "GET /", "", "").await, Err(Fault::Unreadable));
 }
 
 #[test]

@@ -20,6 +20,8 @@ async fn each_part_of_a_head_is_swapped_in_its_own_encoding() {
         ("/".into(), "A: Bearer xoxb-OPENSHELL-RESOLVE-ENV-v1_KEY".into(), "/ A: Bearer se cret+=".into()),
         ("/".into(), basic(&format!("me:{KEY}")), format!("/ {}", basic("me:se cret+="))),
         ("/".into(), basic(&format!("{KEY}:x")), format!("/ {}", basic("se cret+=:x"))),
+        ("/".into(), format!("Cookie: a=1; session={KEY}; b"), "/ Cookie: a=1; session=se cret+=; b".into()),
+        ("/".into(), format!("A: Token token=\"{KEY}\""), "/ A: Token token=\"se cret+=\"".into()),
         ("/".into(), basic(KEY), format!("/ {}", basic("se cret+=:"))),
         (format!("/%61/bot{encoded}/x"), String::new(), "/%61/botse%20cret+=/x".into()),
         (format!("/?a=+&&k={encoded}&l={KEY}-1"), String::new(), "/?a=+&&k=se%20cret%2B%3D&l=se%20cret%2B%3D-1".into()),
@@ -35,8 +37,6 @@ async fn a_placeholder_that_is_not_swapped_refuses_the_request() {
         ("/".to_owned(), format!("A: {KEY}2"), Fault::Unknown),
         ("/".into(), "A: openshell:resolve:env:KEY".into(), Fault::Unknown),
         ("/".into(), basic("me:openshell:resolve:env:v2_KEY"), Fault::Unknown),
-        ("/".into(), format!("Cookie: a={KEY}"), Fault::Embedded),
-        ("/".into(), format!("A: {KEY} {KEY}"), Fault::Embedded),
         ("/".into(), format!("A: {}", KEY.replace(':', "%3a")), Fault::Embedded),
         ("/".into(), "OPENSHELL-RESOLVE-ENV-v1_KEY: 1".into(), Fault::Embedded),
         (format!("/?{KEY}=1"), String::new(), Fault::Embedded),
@@ -73,13 +73,14 @@ async fn a_secret_goes_only_where_it_is_bound_and_never_in_the_open() {
 #[tokio::test]
 async fn a_style_keeps_a_secret_to_its_place_and_to_basic_authentication() {
     let places = [
-        ("/".to_owned(), format!("X-Key: {KEY}")),
+        ("/".to_owned(), format!("X-Key: id={KEY}")),
         (format!("/?key={KEY}"), String::new()),
         (format!("/v1/bot{KEY}/x"), String::new()),
         ("/".into(), basic(&format!("me:{KEY}"))),
-        ("/".into(), format!("X-Note: {KEY}")),
+        ("/".into(), format!("X-Note: id={KEY}")),
         (format!("/v1/notes/bot{KEY}?note={KEY}"), String::new()),
         ("/".into(), basic(KEY).replace("Authorization", "X-Note")),
+        ("/".into(), format!("Authorization: Bearer {KEY}")),
     ];
     let styles = [
         "header, header_name: x-key",
@@ -90,7 +91,7 @@ async fn a_style_keeps_a_secret_to_its_place_and_to_basic_authentication() {
     for (own, style) in styles.into_iter().enumerate() {
         let rig = holding("a-secret", &format!("auth_style: {style}")).await;
         for (place, (target, fields)) in places.iter().enumerate() {
-            let refusal = (place != own && place != 3).then_some(Fault::Misplaced);
+            let refusal = (place != own && place != 3 && (own, place) != (0, 7)).then_some(Fault::Misplaced);
             assert_eq!(rig.sent(target, fields).await.err(), refusal, "{style}: {target} {fields}");
         }
     }
@@ -155,5 +156,25 @@ async fn a_call_to_inference_local_takes_the_routes_path_model_and_key() {
     assert_eq!(body, br#"{"model":"m/1","a":{"model": 1.10}}"#);
     for body in ["", "[]", "{} {}", "\u{1f}"] {
         assert_eq!(call.body(body.as_bytes()), Err(crate::InferenceError::Body));
+    }
+}
+
+#[tokio::test]
+async fn an_endpoints_own_version_takes_the_place_of_v1() {
+    for (base, path, expected) in [
+        ("", "/v1/chat/completions", "/v1/chat/completions"),
+        ("/v1beta/openai/", "/v1/chat/completions", "/v1beta/openai/chat/completions"),
+        ("/api/paas/v4", "/v1/chat/completions", "/api/paas/v4/chat/completions"),
+        ("/vllm", "/v1/chat/completions", "/vllm/v1/chat/completions"),
+        ("/v2/anthropic", "/v1/messages", "/v2/anthropic/v1/messages"),
+        ("/v1", "/v1/messages/count_tokens?beta=true", "/v1/messages/count_tokens"),
+    ] {
+        let config = format!(
+            "[[inference.route]]\nname = 'r'\nmodel = 'm'\nendpoint = 'https://m.test{base}'\n\
+             protocols = ['openai_chat_completions', 'anthropic_messages']"
+        );
+        let rig = Start { config, ..Start::with("") }.load().await;
+        let request = parse(&format!("POST {path} HTTP/1.1\nHost: inference.local"));
+        assert_eq!(rig.credentials.call(&request).unwrap().head(&request, true).unwrap().target.as_str(), expected);
     }
 }

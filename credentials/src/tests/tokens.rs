@@ -165,6 +165,36 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
     assert_eq!(start.forms().len(), 1, "a token that could not be replaced was spent");
 
     std::fs::remove_dir(file.with_extension("tmp")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", file.with_extension("tmp")).unwrap();
+    assert_eq!(start.load().await.token().await.unwrap(), "a1", "the saved access token needs no room");
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(rig.token().await, Err(TokenError::Store(io::ErrorKind::StorageFull).into()));
+    assert_eq!(start.forms().len(), 1, "a token was spent on a full disk");
+
+    std::fs::remove_file(file.with_extension("tmp")).unwrap();
     std::fs::write(file.with_extension("json"), r#"{"version":2,"refresh_token":"x"}"#).unwrap();
     assert_eq!(start.load().await.token().await, Err(TokenError::Saved.into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_secret_goes_as_basic_to_an_issuer_that_wants_that() {
+    let refuse = |start: &Start, status: u16, error: &str| {
+        let reply = format!("HTTP/1.1 {status} No\r\n\r\n{{\"error\":\"{error}\"}}");
+        start.issuer.replies.lock().unwrap().push_back(reply);
+    };
+    let start = client("");
+    refuse(&start, 401, "invalid_client");
+    ["00D!AQ.x_y", "next"].iter().for_each(|token| start.issue(&format!(r#"{{"access_token":"{token}"}}"#)));
+    let rig = start.load().await;
+    assert_eq!(rig.token().await.unwrap(), "00D!AQ.x_y");
+    sleep(Duration::from_secs(300)).await;
+    assert_eq!(rig.token().await.unwrap(), "next");
+    let basic = Some("Basic bWU6YSUyMGI=".to_owned());
+    assert_eq!(*start.issuer.logins.lock().unwrap(), [None, basic.clone(), basic]);
+    assert_eq!(start.forms()[1..], ["grant_type=client_credentials"; 2]);
+
+    let start = refreshing("oauth2_refresh_token", "");
+    refuse(&start, 400, "invalid_grant");
+    assert_eq!(start.load().await.token().await, Err(TokenError::Status(400).into()));
+    assert_eq!(start.forms().len(), 1, "a refresh token that was refused was sent again");
 }

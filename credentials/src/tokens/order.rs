@@ -1,15 +1,20 @@
 //! What one token is asked for with, and how long it is kept.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use weir_l7::Url;
 use weir_limits::credentials::{TOKEN_DEFAULT_LIFE, TOKEN_LIFE, TOKEN_MARGIN};
 use weir_limits::{Deadline, Limits};
 use weir_net::Network;
 use weir_policy::{Audience, Refresh, TokenGrant};
+use zeroize::Zeroizing;
 
-use super::post::post;
+use super::post::{Answer, Issued, TokenRequest, post};
 use super::saved::Saved;
 use super::{TokenError, spiffe};
 use crate::escape;
@@ -29,6 +34,8 @@ pub(crate) struct Order {
     /// The profile's own margin and longest life, in seconds. Zero for none.
     margin: u64,
     longest: u64,
+    /// Whether the issuer last took the client's secret as Basic authentication.
+    prefers_basic: AtomicBool,
 }
 
 pub(crate) struct Material {
@@ -66,7 +73,15 @@ impl Order {
         let audience = grant.svid_audience.clone().unwrap_or_else(|| issuer(&grant.url).into());
         let key = digest(&(&grant.url, &form, &audience, socket, grant.longest));
         let proof = Proof::Svid { socket: socket.into(), audience };
-        Ok(Self { key, url: endpoint(&grant.url, limits)?, form, proof, margin: 0, longest: grant.longest })
+        Ok(Self {
+            key,
+            url: endpoint(&grant.url, limits)?,
+            form,
+            proof,
+            margin: 0,
+            longest: grant.longest,
+            prefers_basic: false.into(),
+        })
     }
 
     pub(crate) fn refreshed(refresh: &Refresh, material: Material, setup: &Setup<'_>) -> Result<Self, SetupError> {
@@ -80,7 +95,7 @@ impl Order {
         let proof = match refresh_token {
             // Named by the first token, so that all who were given it share its successors, and a new one starts afresh.
             Some(first) => {
-                let name = escape::sha256(format!("{url}\n{}", first.expose()).as_bytes());
+                let name = escape::sha256(Zeroizing::new([url, "\n", first.expose()].concat()).as_bytes());
                 let file = setup.state_dir.ok_or(SetupError::NoStateDir)?.join("tokens").join(name);
                 Proof::Rotating { client_secret, first, file }
             }
@@ -93,6 +108,7 @@ impl Order {
             proof,
             margin: refresh.before,
             longest: refresh.longest,
+            prefers_basic: false.into(),
         })
     }
 
@@ -117,37 +133,74 @@ impl Order {
         deadline: Deadline<'_>,
         stale: Option<&Secret>,
     ) -> Result<(Secret, Duration), TokenError> {
-        let ask = async |proofs: &[(&str, Option<&Secret>)]| {
-            let proofs = proofs.iter().filter_map(|(name, secret)| Some((*name, (*secret)?.expose())));
-            let pairs = self.form.iter().map(|(name, value)| (*name, value.as_str())).chain(proofs);
-            let pairs: Vec<_> =
-                pairs.map(|(name, value)| format!("{name}={}", escape::encode(value.as_bytes(), b""))).collect();
-            // An SVID is for an issuer beside the workload, and is shown to no proxy.
-            let direct = matches!(self.proof, Proof::Svid { .. });
-            deadline.run(post(network, &self.url, &pairs.join("&"), direct, limits)).await?
-        };
         let issued = match &self.proof {
             Proof::Svid { socket, audience } => {
                 let svid = deadline.run(spiffe::jwt_svid(socket, audience, limits)).await??;
-                ask(&[("client_assertion", Some(&svid))]).await?
+                deadline.run(self.ask(network, None, Some(("client_assertion", &svid)), limits)).await??
             }
-            Proof::Client(secret) => ask(&[("client_secret", secret.as_ref())]).await?,
+            Proof::Client(secret) => deadline.run(self.ask(network, secret.as_ref(), None, limits)).await??,
             Proof::Rotating { client_secret, first, file } => {
                 let saved = deadline.run(Saved::lock(file, limits)).await??;
-                let is_new = |token: &Secret| stale.is_none_or(|stale| stale.expose() != token.expose());
-                if let Some(shared) = saved.access(&self.key).filter(|(token, _)| is_new(token)) {
+                if let Some(shared) = saved.access(&self.key).filter(|(token, _)| Some(token) != stale) {
                     return Ok(shared);
                 }
                 let current = saved.refresh_token().unwrap_or_else(|| first.clone());
-                let issued =
-                    ask(&[("client_secret", client_secret.as_ref()), ("refresh_token", Some(&current))]).await?;
+                let draft = deadline.run(saved.reserve()).await??;
+                let grant = Some(("refresh_token", &current));
+                let issued = deadline.run(self.ask(network, client_secret.as_ref(), grant, limits)).await??;
                 let access = issued.access.as_ref().ok().map(|token| (token, self.life(issued.expires_in, limits)));
-                saved.replace(issued.refresh.as_ref().unwrap_or(&current), &self.key, access).await?;
+                draft.commit(issued.refresh.as_ref().unwrap_or(&current), &self.key, access).await?;
                 issued
             }
         };
         let life = self.life(issued.expires_in, limits);
         Ok((issued.access?, life))
+    }
+
+    /// Asks for a token. Issuers differ on whether they take the client's secret in the form or as Basic
+    /// authentication, so a refusal of the one way is followed by the other, and the way that works is kept.
+    async fn ask(
+        &self,
+        network: &Network,
+        client_secret: Option<&Secret>,
+        grant: Option<(&str, &Secret)>,
+        limits: &Limits,
+    ) -> Result<Issued, TokenError> {
+        let mut basic = self.prefers_basic.load(Relaxed);
+        let mut answer = post(network, self.request(client_secret, grant, basic), limits).await?;
+        if client_secret.is_some() && matches!(answer, Answer::Refused { may_be_authentication: true, .. }) {
+            basic = !basic;
+            answer = post(network, self.request(client_secret, grant, basic), limits).await?;
+        }
+        match answer {
+            Answer::Issued(issued) => {
+                self.prefers_basic.store(basic, Relaxed);
+                Ok(issued)
+            }
+            Answer::Refused { status, .. } => Err(TokenError::Status(status)),
+        }
+    }
+
+    fn request(&self, client_secret: Option<&Secret>, grant: Option<(&str, &Secret)>, basic: bool) -> TokenRequest<'_> {
+        let encode = |text: &str| Zeroizing::new(escape::encode(text.as_bytes(), b""));
+        let mut pairs: Vec<_> = self.form.iter().map(|(name, value)| (*name, encode(value))).collect();
+        let mut authorization = None;
+        match client_secret.map(|secret| encode(secret.expose())) {
+            Some(secret) if basic => {
+                // Some issuers refuse a request that names its client in both places.
+                let id = pairs.extract_if(.., |(name, _)| *name == "client_id").next().unwrap_or_default().1;
+                let login = Zeroizing::new([id.as_str(), ":", &secret].concat());
+                let login = Zeroizing::new(STANDARD.encode(login.as_bytes()));
+                authorization = Some(Zeroizing::new(["Basic ", &login].concat()));
+            }
+            Some(secret) => pairs.push(("client_secret", secret)),
+            None => {}
+        }
+        pairs.extend(grant.map(|(name, secret)| (name, encode(secret.expose()))));
+        let parts: Vec<&str> = pairs.iter().flat_map(|(name, value)| ["&", name, "=", value]).skip(1).collect();
+        // An SVID is for an issuer beside the workload, and is shown to no proxy.
+        let direct = matches!(self.proof, Proof::Svid { .. });
+        TokenRequest { url: &self.url, form: Zeroizing::new(parts.concat()), authorization, direct }
     }
 
     pub(crate) fn life(&self, expires_in: Option<u64>, limits: &Limits) -> Duration {
@@ -163,7 +216,7 @@ impl Order {
 }
 
 fn digest(parts: &impl std::fmt::Debug) -> String {
-    escape::sha256(format!("{parts:?}").as_bytes())
+    escape::sha256(Zeroizing::new(format!("{parts:?}")).as_bytes())
 }
 
 fn scope(scopes: &[String]) -> Option<(&'static str, String)> {

@@ -7,9 +7,9 @@ use weir_l7::http::{BodyDecoder, Fields, Framing, HttpError, Method, Request, Re
 use weir_limits::Limits;
 use weir_limits::credentials::{SECRET_BYTES, TOKEN_REPLY_BYTES};
 use weir_net::{Network, Offer, Reader, WireError};
+use zeroize::Zeroizing;
 
 use super::TokenError;
-use crate::escape;
 use crate::secret::Secret;
 
 pub(super) struct Issued {
@@ -28,14 +28,29 @@ struct Document<'a> {
     expires_in: Option<&'a RawValue>,
 }
 
+/// What is sent to a token endpoint.
+pub(super) struct TokenRequest<'a> {
+    pub(super) url: &'a Url,
+    pub(super) form: Zeroizing<String>,
+    /// The value of `Authorization`, if the client's secret is not in the form.
+    pub(super) authorization: Option<Zeroizing<String>>,
+    /// Whether to go round the corporate proxy.
+    pub(super) direct: bool,
+}
+
+/// What a token endpoint answered.
+pub(super) enum Answer {
+    Issued(Issued),
+    Refused {
+        status: u16,
+        /// Whether the cause may be the way in which the client proved itself.
+        may_be_authentication: bool,
+    },
+}
+
 /// The caller supplies the deadline.
-pub(super) async fn post(
-    network: &Network,
-    url: &Url,
-    form: &str,
-    direct: bool,
-    limits: &Limits,
-) -> Result<Issued, TokenError> {
+pub(super) async fn post(network: &Network, request: TokenRequest<'_>, limits: &Limits) -> Result<Answer, TokenError> {
+    let TokenRequest { url, form, authorization, direct } = request;
     let to = network.check_service(&url.authority).await?;
     if !url.tls && to.is_public() {
         return Err(TokenError::Cleartext);
@@ -53,6 +68,9 @@ pub(super) async fn post(
     ] {
         fields.append(name, value.as_bytes())?;
     }
+    if let Some(value) = &authorization {
+        fields.append("Authorization", value.as_bytes())?;
+    }
     let request = Request::new(Method::parse("POST")?, url.target.clone(), fields, Framing::Length(form.len() as u64));
     let wire = &mut upstream.wire;
     request.encode(wire.writer.staged());
@@ -60,10 +78,17 @@ pub(super) async fn post(
     wire.writer.flush().await?;
 
     let response = head(&mut wire.reader, &request.method, limits).await?;
-    if !(200..300).contains(&response.status) {
-        return Err(TokenError::Status(response.status));
+    let status = response.status;
+    if (200..300).contains(&status) {
+        return parse(&body(&mut wire.reader, response.framing, limits).await?, limits).map(Answer::Issued);
     }
-    parse(&body(&mut wire.reader, response.framing, limits).await?, limits)
+    let mut may_be_authentication = matches!(status, 400 | 401 | 403);
+    if may_be_authentication && let Ok(body) = body(&mut wire.reader, response.framing, limits).await {
+        // A refresh token that has been refused must not be shown again: some issuers take that for theft.
+        let error = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
+        may_be_authentication = error["error"] != "invalid_grant";
+    }
+    Ok(Answer::Refused { status, may_be_authentication })
 }
 
 async fn head(reader: &mut Reader, method: &Method, limits: &Limits) -> Result<Response, TokenError> {
@@ -77,8 +102,8 @@ async fn head(reader: &mut Reader, method: &Method, limits: &Limits) -> Result<R
     }
 }
 
-async fn body(reader: &mut Reader, framing: Framing, limits: &Limits) -> Result<Vec<u8>, TokenError> {
-    let (mut decoder, mut body) = (BodyDecoder::new(framing), Vec::new());
+async fn body(reader: &mut Reader, framing: Framing, limits: &Limits) -> Result<Zeroizing<Vec<u8>>, TokenError> {
+    let (mut decoder, mut body) = (BodyDecoder::new(framing), Zeroizing::new(Vec::new()));
     loop {
         match decoder.step(reader.bytes(), limits)? {
             Step::Data(range) => {
@@ -99,7 +124,7 @@ async fn body(reader: &mut Reader, framing: Framing, limits: &Limits) -> Result<
 
 fn parse(body: &[u8], limits: &Limits) -> Result<Issued, TokenError> {
     let document: Document<'_> = serde_json::from_slice(body).map_err(|_| TokenError::Malformed)?;
-    let access = document.access_token.filter(|token| is_token68(token)).ok_or(TokenError::Malformed);
+    let access = document.access_token.filter(|token| is_access_token(token)).ok_or(TokenError::Malformed);
     let seconds = |number: &RawValue| number.get().trim_matches('"').split('.').next()?.parse().ok();
     Ok(Issued {
         access: access.and_then(|token| Ok(limits.check(SECRET_BYTES, token.len()).map(|()| Secret::new(token))?)),
@@ -108,9 +133,9 @@ fn parse(body: &[u8], limits: &Limits) -> Result<Issued, TokenError> {
     })
 }
 
-pub(super) fn is_token68(token: &str) -> bool {
-    let unpadded = token.trim_end_matches('=');
-    !unpadded.is_empty() && unpadded.bytes().all(|byte| escape::is_unreserved(byte) || b"+/".contains(&byte))
+/// RFC 6749 allows any printable ASCII, and Salesforce's tokens hold `!`.
+pub(super) fn is_access_token(token: &str) -> bool {
+    !token.is_empty() && token.trim() == token && token.bytes().all(|byte| matches!(byte, b' '..=b'~'))
 }
 
 impl From<HttpError> for TokenError {

@@ -21,7 +21,7 @@ use super::Server;
 use crate::model::Arguments;
 use crate::rows::Rows;
 use crate::text::excerpt;
-use crate::{Output, ServerError, Transport, secret, web};
+use crate::{Output, ServerError, Transport, web};
 
 pub(super) struct Link {
     session: RunningService<RoleClient, ()>,
@@ -43,16 +43,16 @@ impl Link {
     }
 
     async fn open_as(server: &Server, mode: ClientLifecycleMode) -> Result<Self, ServerError> {
-        let Server { config, directory, withheld, limits, .. } = server;
+        let Server { config, host, withheld, limits, .. } = server;
         let most = limits.size(MESSAGE_BYTES);
         match &config.transport {
             Transport::Stdio { command, env } => {
-                let mut process = secret::command(command, directory).map_err(ServerError::Start)?;
+                let mut process = host.command(command).and_then(|it| it.process()).map_err(ServerError::Start)?;
                 for name in withheld {
                     process.env_remove(name);
                 }
                 for (name, secret) in env {
-                    process.env(name, secret.read(directory, limits).await.map_err(ServerError::Secret)?);
+                    process.env(name, host.read(secret).await.map_err(ServerError::Secret)?.as_str());
                 }
                 let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", command[0]));
                 let mut child = process.stdin(Stdio::piped()).spawn().map_err(named).map_err(ServerError::Start)?;
@@ -65,7 +65,7 @@ impl Link {
                 let client = web::client(&address).map_err(|error| failure(&error, limits))?;
                 let mut settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 if let Some(token) = token {
-                    settings = settings.auth_header(token.read(directory, limits).await.map_err(ServerError::Secret)?);
+                    settings = settings.auth_header(host.read(token).await.map_err(ServerError::Secret)?.as_str());
                 }
                 let settings = settings.max_sse_event_size(most).max_json_response_size(most);
                 Self::begin(StreamableHttpClientTransport::with_client(client, settings), mode, None, limits).await

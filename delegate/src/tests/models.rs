@@ -7,6 +7,7 @@ use serde_json::json;
 use super::far_end::{Answer, get, ok, says};
 use super::rig::{Rig, has, lacks};
 use crate::model::retry_after;
+use crate::secret::Host;
 use crate::{Api, Secret};
 
 fn busy(wait: &'static str) -> Answer {
@@ -45,14 +46,15 @@ async fn a_refusal_is_quoted_briefly_without_the_key_and_not_retried() {
 #[tokio::test]
 async fn a_key_comes_from_a_file_or_a_command_and_is_bounded() {
     let rig = Rig::new(&[]).await;
+    let host = Host::new(&rig.config, &rig.limits);
     let command = |words: &[&str]| Secret::Command(words.iter().map(|&word| word.into()).collect());
     for secret in [Secret::File("key".into()), command(&["cat", "key"])] {
         rig.write("key", &"k".repeat(16_384));
-        assert_eq!(secret.read(rig.directory.path(), &rig.limits).await.unwrap().len(), 16_384);
+        assert_eq!(host.read(&secret).await.unwrap().len(), 16_384);
         rig.write("key", &"k".repeat(16_385));
-        has(secret.read(rig.directory.path(), &rig.limits).await.unwrap_err(), "delegate.secret_bytes");
+        has(host.read(&secret).await.unwrap_err(), "delegate.secret_bytes");
     }
-    has(command(&["false"]).read(rig.directory.path(), &rig.limits).await.unwrap_err(), "exit status: 1");
+    has(host.read(&command(&["false"])).await.unwrap_err(), "exit status: 1");
 }
 
 #[tokio::test]

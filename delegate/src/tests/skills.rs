@@ -101,6 +101,18 @@ async fn skills_are_bounded_and_hold_no_links() {
 }
 
 #[tokio::test]
+async fn front_matter_is_bounded() {
+    let rig = with_script().await;
+    let load = |bytes: usize| {
+        let front = format!("{:#<1$}\n", "---\ndescription: d\n", bytes - 1);
+        rig.write("skills/plot/SKILL.md", &format!("{front}---\n{}", "body ".repeat(20_000)));
+        Skills::load(&rig.config, &rig.limits).map(drop)
+    };
+    load(65_536).unwrap();
+    has(load(65_537).unwrap_err(), "skills.front_matter_bytes");
+}
+
+#[tokio::test]
 async fn front_matter_is_read_as_editors_save_it_and_a_fault_names_its_file() {
     let rig = with_script().await;
     let load = |text: &str| {

@@ -9,14 +9,14 @@ rows! {
         "One secret or token, and so what scrubbing can hold back of a reply",
         owner: "credentials", Size, File,
         range: (64, 8 * KIB, 16 * KIB), Operator,
-        terminal: "Start-up fails; for a token, 502",
+        terminal: "Start-up fails, or a reload withholds the secret; for a token, 502",
         test: "a_secret_is_one_line_of_bounded_size",
     }
     COMMAND_WAIT = "credentials.command_wait" {
         "A command that prints a secret",
         owner: "credentials", Time, Sandbox,
         range: (100, MINUTE, 10 * MINUTE), Operator,
-        terminal: "The command is killed, and start-up fails",
+        terminal: "The command is killed. Start-up fails, or the secret is withheld",
         test: "a_command_that_fails_or_hangs_is_named",
     }
     HELD = "memory.credential_bodies" {
@@ -41,14 +41,14 @@ rows! {
         test: "secrets_add_only_so_much_to_a_message",
     }
     DECODED_BYTES = "credentials.decoded_bytes" {
-        "A text reply that came compressed, once it is decoded for scrubbing. It is never held whole",
+        "A reply that came compressed, once it is decoded for scrubbing. It is never held whole",
         owner: "credentials", Size, Message,
         range: (KIB, 256 * MIB, 4096 * MIB), Policy,
         terminal: "The reply is cut off",
         test: "a_compressed_reply_is_decoded_within_a_bound",
     }
     SIGNED_BYTES = "sigv4.body_bytes" {
-        "A request body that is hashed for its signature. At most half of `memory.bodies`",
+        "A request body that weir hashes for its signature. At most half of `memory.bodies`",
         owner: "credentials", Size, Message,
         range: (KIB, 10 * MIB, 10 * MIB), Policy,
         terminal: "413",

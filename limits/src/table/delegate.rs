@@ -90,7 +90,7 @@ rows! {
         test: "a_refusal_is_quoted_briefly_without_the_key_and_not_retried",
     }
     SECRET_BYTES = "delegate.secret_bytes" {
-        "A key or token that is read from a file or a command",
+        "The key of a model, or a secret of a tool server",
         owner: "delegate", Size, File,
         range: (16 * KIB, 16 * KIB, 16 * KIB), Platform,
         terminal: "The model or tool server is not used",
@@ -291,6 +291,13 @@ rows! {
         range: (KIB, 32 * MIB, 256 * MIB), Operator,
         terminal: "The command does not start",
         test: "skills_are_bounded_and_hold_no_links",
+    }
+    FRONT_MATTER_BYTES = "skills.front_matter_bytes" {
+        "The YAML at the top of one `SKILL.md`",
+        owner: "delegate", Size, File,
+        range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
+        terminal: "The command does not start",
+        test: "front_matter_is_bounded",
     }
     REAPER_IDLE = "reaper.idle" {
         "A conversation without activity, once the reaper is enabled; 0 turns the reaper off",

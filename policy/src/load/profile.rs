@@ -13,7 +13,7 @@ use crate::profile::{Binding, CredentialSpec, Profile};
 use crate::value::Fields;
 use crate::yaml::{Document, Node};
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "id",
     "display_name",
     "description",
@@ -24,6 +24,7 @@ const KEYS: [&str; 15] = [
     "binaries",
     "discovery",
     "environment",
+    "base_url_vars",
     "agent",
     "annotations",
     "resource_version",
@@ -71,16 +72,27 @@ pub(crate) fn read(report: &Report<'_>, settings: &Settings) -> Option<Profile> 
     let environment = variables.filter_map(|pair| Some((credential::variable(pair.key)?, pair.value.text()?.into())));
     let (environment, warnings, file) = (environment.collect(), Vec::new(), Default::default());
     let agent = top.get("agent").and_then(agent::read);
-    Some(Profile { id: id?.into(), credentials, bindings, environment, agent, warnings, file })
+    let base_url_variables = top.list("base_url_vars").filter_map(credential::variable).collect();
+    Some(Profile {
+        id: id?.into(),
+        credentials,
+        bindings,
+        environment,
+        base_url_variables,
+        agent,
+        warnings,
+        file,
+        base_url: None,
+    })
 }
 
 /// The endpoints of a profile that has been read once, as an entry of `policy`.
-pub(crate) fn entry(report: &Report<'_>, key: &Arc<str>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
+pub(crate) fn entry(report: &Report<'_>, key: &Arc<str>, policy: &mut Policy) -> Vec<Endpoint> {
     let document = Document::parse(report, &policy.settings);
     let Some(root) = document.as_ref().and_then(Document::root) else { return Vec::new() };
     let top = root.fields("a profile", &KEYS);
     policy.binaries.push(binaries(&paths(&top)));
-    let read = |node| endpoint::read(node, key, policy.binaries.len() - 1, &policy.settings).map(Arc::new);
+    let read = |node| endpoint::read(node, key, policy.binaries.len() - 1, &policy.settings);
     top.list("endpoints").filter_map(read).collect()
 }
 

@@ -217,6 +217,8 @@ fn request(node: Node<'_>, fields: &Fields<'_>, effect: Effect, context: Context
         return None;
     }
     let method = method.map(|(method, _)| method).filter(|method| method != "*").map(String::into_boxed_str);
+    // `**` matches however a server reads the path, so there is nothing to judge and no reason to normalise it.
+    let path = path.filter(|_| fields.text("path").is_some_and(|(text, _)| text != "**"));
     Some(RequestRule { line: node.line(), method, path, query })
 }
 

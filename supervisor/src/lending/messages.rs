@@ -40,7 +40,9 @@ impl Messages {
         }
         let scratch = shared.pools.scratch(length + shared.limits.size(GROWTH_BYTES)).await;
         let mut scratch = scratch.map_err(Cause::Overloaded)?;
-        let Some(swapped) = self.loan.message(text.as_str()).await? else { return Ok((text, None)) };
+        // A session outlives reloads, and must not go on sending a secret that one has replaced or withdrawn.
+        let loan = self.loan.renewed(&shared.generation().credentials);
+        let Some(swapped) = loan.message(text.as_str()).await? else { return Ok((text, None)) };
         scratch.shrink_to(swapped.len().saturating_sub(length));
         let text = text.replaced(swapped, &shared.limits).map_err(|error| Cause::Client(error.into()))?;
         Ok((text, Some(scratch)))

@@ -46,7 +46,9 @@ pub(super) fn class(fault: Fault) -> Class {
         Fault::Unknown | Fault::Embedded | Fault::Unfit | Fault::Signing(SigningError::NoKeys) => {
             (500, "credential_unavailable", "credentials", Suspicious)
         }
-        Fault::Signing(SigningError::Region) => (500, "credential_unavailable", "credentials", Failed),
+        Fault::Unreadable | Fault::Signing(SigningError::Region) => {
+            (500, "credential_unavailable", "credentials", Failed)
+        }
         Fault::Signing(_) => (400, "invalid_request", "credentials", Denied),
         Fault::Limit(_) => (413, "limit_exceeded", "limits", Denied),
         Fault::Token(_) => (502, "token_grant_failed", "credentials", Failed),

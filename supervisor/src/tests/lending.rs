@@ -92,7 +92,7 @@ async fn a_placeholder_that_is_not_swapped_reaches_no_origin() {
     for (host, value, status, code) in [
         ("other.test", KEY, 403, "credential_endpoint_mismatch"),
         ("body.test", "openshell:resolve:env:v1_NONE", 500, "credential_unavailable"),
-        ("a.test", &format!("a={KEY}"), 500, "credential_unavailable"),
+        ("a.test", &KEY.replace(':', "%3A"), 500, "credential_unavailable"),
     ] {
         assert_refused(ask(&rig, host, "PUT /", &format!("X: {value}\r\n{upload}")).await, status, code).await;
     }
@@ -145,6 +145,11 @@ async fn signed_bodies_draw_on_the_byte_budget() {
     let _streamed = ask(&rig, "s3.test", "PUT /b//./k", &unsigned).await;
     let head = rig.origin().await.head().await;
     assert!(head.starts_with("PUT /b//./k ") && head.contains(&format!("Credential={SECRET}/")), "{head}");
+
+    // So does one whose hash the client gave.
+    let hashed = format!("x-amz-content-sha256: {}\r\n", "ab".repeat(32));
+    let _hashed = ask(&rig, "s3.test", "PUT /b/k", &(fields(most + 1) + &hashed)).await;
+    assert!(rig.origin().await.head().await.contains(&hashed));
 
     large.send(vec![0; most]).await;
     let mut origin = rig.origin().await;
@@ -233,6 +238,17 @@ async fn messages_are_swapped_where_that_is_asked_for_and_scrubbed_wherever_a_se
     let (mut client, mut origin) = upgraded(&mut rig, "raw.test").await;
     client.send(frame(0x82, true, "x")).await;
     origin.expect(frame(0x82, true, "x")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_session_follows_a_replaced_secret_and_still_scrubs_the_old_one() {
+    let mut rig = rig(&[]).await;
+    let (mut client, mut origin) = upgraded(&mut rig, "body.test").await;
+    attach(&rig, "the-next-secret").await;
+    client.send(frame(0x81, true, KEY)).await;
+    origin.expect(frame(0x81, true, "the-next-secret")).await;
+    origin.send(frame(0x81, false, &format!("{SECRET} the-next-secret"))).await;
+    client.expect(frame(0x81, false, &format!("{KEY} {KEY}"))).await;
 }
 
 #[tokio::test(start_paused = true)]
