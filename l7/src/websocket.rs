@@ -13,7 +13,7 @@ mod text;
 pub use decoder::{Decoder, Event};
 pub use frame::{Boundaries, CloseCode};
 pub use handshake::{HandshakeError, Offer};
-pub use text::{Assembly, Piece, Plan, Text};
+pub use text::{Assembly, Payload, Piece, Plan, Text};
 
 use weir_limits::Exceeded;
 

@@ -50,8 +50,10 @@ fn relay_in(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
                 Event::TextBegins(plan) => assembly = Some(Assembly::new(plan)),
                 Event::Text(piece) => assembly.as_mut().unwrap().push_briefly(&piece, &limits)?,
                 Event::TextEnds => {
-                    let payload = assembly.take().unwrap().finish(&limits)?.encode(&mut sent);
-                    sent.extend(payload);
+                    let mut payload = assembly.take().unwrap().finish(&limits)?.encode_in_pieces(&mut sent);
+                    while !payload.is_finished() {
+                        sent.extend(payload.next_piece(size));
+                    }
                 }
             }
         }

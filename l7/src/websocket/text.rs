@@ -61,6 +61,14 @@ pub struct Text {
     key: [u8; 4],
 }
 
+/// The payload of a text message that is being sent.
+pub struct Payload {
+    bytes: Vec<u8>,
+    taken: usize,
+    /// For the next byte.
+    key: [u8; 4],
+}
+
 impl Plan {
     pub(super) fn new(first: &Header, key: [u8; 4], most: u64) -> Self {
         let (compressed, length) = (first.bits.rsv1, first.bits.is_final.then_some(first.length));
@@ -228,9 +236,30 @@ impl Text {
     ///
     /// The server so reads exactly what was judged, whatever its inflater would have made of the client's bytes.
     pub fn encode(self, header: &mut Vec<u8>) -> Vec<u8> {
-        let mut payload = self.text.into_bytes();
-        encode_header(OpCode::Data(Data::Text), Some(self.key), payload.len(), header);
-        apply_mask(&mut payload, self.key);
-        payload
+        let mut payload = self.encode_in_pieces(header);
+        payload.next_piece(usize::MAX);
+        payload.bytes
+    }
+
+    /// As [`Text::encode`], but the payload is masked only as it is taken.
+    pub fn encode_in_pieces(self, header: &mut Vec<u8>) -> Payload {
+        encode_header(OpCode::Data(Data::Text), Some(self.key), self.text.len(), header);
+        Payload { bytes: self.text.into_bytes(), taken: 0, key: self.key }
+    }
+}
+
+impl Payload {
+    /// The next bytes, masked, up to `most` of them.
+    pub fn next_piece(&mut self, most: usize) -> &[u8] {
+        let rest = &mut self.bytes[self.taken..];
+        let (piece, _) = rest.split_at_mut(rest.len().min(most));
+        self.key = apply_mask(piece, self.key);
+        self.taken += piece.len();
+        piece
+    }
+
+    /// Whether all of it has been taken.
+    pub fn is_finished(&self) -> bool {
+        self.taken == self.bytes.len()
     }
 }

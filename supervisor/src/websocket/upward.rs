@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use weir_l7::websocket::{Assembly, Decoder, Event, FrameError, Plan, Text};
+use weir_l7::websocket::{Assembly, Decoder, Event, FrameError, Payload, Plan, Text};
 use weir_limits::bodies::WEBSOCKET_TEXT;
 use weir_limits::process::RELAY_BUFFER;
 use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, FORWARD};
@@ -145,8 +145,8 @@ impl<'a> Upward<'a> {
         };
 
         let deadline = earlier.unwrap_or_else(|| Deadline::total(self.limits, FORWARD));
-        let payload = text.encode(self.to.staged());
-        self.send(&payload, &deadline).await?;
+        let payload = text.encode_in_pieces(self.to.staged());
+        self.send(payload, &deadline).await?;
         self.unflushed = Some((permit, deadline));
         // The next message may wait for work, and must not keep this one waiting too.
         if work.is_some() {
@@ -156,13 +156,12 @@ impl<'a> Upward<'a> {
     }
 
     /// Writes the payload that follows a staged header. Other tasks get a turn between its pieces.
-    async fn send(&mut self, payload: &[u8], deadline: &Deadline<'_>) -> Result<(), Cause> {
-        let (first, rest) = payload.split_at(payload.len().min(TURN_BYTES));
+    async fn send(&mut self, mut payload: Payload, deadline: &Deadline<'_>) -> Result<(), Cause> {
         self.socket.is_mid_message.store(true, Relaxed);
-        within(deadline, self.to.write(first, &[])).await?;
-        for piece in rest.chunks(TURN_BYTES) {
+        within(deadline, self.to.write(payload.next_piece(TURN_BYTES), &[])).await?;
+        while !payload.is_finished() {
             self.pacer.spend(TURN_BYTES).await;
-            within(deadline, self.to.write(piece, &[])).await?;
+            within(deadline, self.to.write(payload.next_piece(TURN_BYTES), &[])).await?;
         }
         self.socket.is_mid_message.store(false, Relaxed);
         Ok(())
