@@ -12,7 +12,11 @@ from product import Weir
 
 ROOT = Path(__file__).resolve().parents[2]
 # These need large downloads, which only `scripts/test --full` makes. Naming a file runs it regardless.
-collect_ignore = [] if os.environ.get("WEIR_TEST_FULL") else ["test_agents.py", "test_kubernetes.py", "test_matrix.py"]
+collect_ignore = (
+    []
+    if os.environ.get("WEIR_TEST_FULL")
+    else ["test_agents.py", "test_autobahn.py", "test_kubernetes.py", "test_matrix.py"]
+)
 
 
 @pytest.fixture(scope="session")
