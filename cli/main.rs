@@ -21,6 +21,7 @@ use crate::output::{note, print};
 
 fn main() -> ExitCode {
     weir_sandbox::enter_if_init();
+    weir_sandbox::Review::enter_if_guard();
     weir_sandbox::vm::guest::enter_if_guest(supervisor::vm::identify);
     weir_sandbox::survive_file_size_limit();
     commands::run()

@@ -112,8 +112,9 @@ impl Args {
         if self.dry_run {
             return Ok(describe(&plan, &loaded));
         }
-        let (assembly, published, escort) = self.prepare(loaded, review)?;
+        let (assembly, published, mut escort) = self.prepare(loaded, review)?;
         confine::run((plan, early), assembly, async |supervisor, sandbox| {
+            escort.review.iter_mut().try_for_each(|review| review.guard(&sandbox)).map_err(Failure::new)?;
             escort.beside(supervisor, published.run(supervisor, sandbox)).await
         })
     }
@@ -142,7 +143,8 @@ impl Args {
             read_only: self.ro.clone(),
             read_write: self.rw.clone(),
             home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },
-            ..confine::spec(loaded, self.policy.iter().chain(&self.options.audit_log))?
+            audit_log: self.options.audit_log.clone(),
+            ..confine::spec(loaded, self.policy.iter())?
         })
     }
 }
@@ -164,8 +166,18 @@ impl Escort {
     ) -> Result<ExitCode, Failure> {
         let Self { guide, agents, hint, review } = self;
         agents.begin(supervisor.summary());
-        let status = guide.beside(supervisor, command).await;
-        review.into_iter().for_each(|review| review.finish(io::stderr()));
+        let guarded = async {
+            let Some(review) = &review else { return command.await };
+            tokio::select! {
+                status = command => status,
+                // Dropping the command kills it, and the review says why.
+                () = review.unguarded() => Err(Failure::new("the command was stopped")),
+            }
+        };
+        let mut status = guide.beside(supervisor, guarded).await;
+        if let Some(Err(error)) = review.map(|review| review.finish(!matches!(status, Ok(0)), io::stderr())) {
+            status = Err(Failure::new(error));
+        }
         supervisor.settle().await;
         print(io::stderr(), &supervisor.summary().to_string());
         // The agent has drawn over it.

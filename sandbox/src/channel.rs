@@ -73,8 +73,7 @@ pub(crate) struct Setup {
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) workdir: PathBuf,
     pub(crate) mounts: Vec<Mount>,
-    /// The home, and the `.gitconfig` to put there if it has none.
-    pub(crate) git_identity: Option<(PathBuf, String)>,
+    pub(crate) git_settings: Option<crate::init::home::GitSettings>,
     pub(crate) home_files: Vec<(PathBuf, String)>,
     /// Where Chromium's trust goes.
     pub(crate) nss_directory: Option<PathBuf>,

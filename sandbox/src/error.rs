@@ -56,6 +56,23 @@ pub enum Error {
         /// The file, as it was named.
         file: PathBuf,
     },
+    /// A secret's file is where the sandbox could read its replacement.
+    #[error(
+        "the secret's file {file} is in {directory}, which the command can write, so it could read the next secret \
+         that is put there; move the file out of that directory"
+    )]
+    ExposedSecret {
+        /// The file, as it was named.
+        file: PathBuf,
+        /// The writable directory.
+        directory: PathBuf,
+    },
+    /// The command went on writing files that the host's git would obey.
+    #[error("the command was stopped, as it kept writing files that your git would obey ({0})")]
+    KeptPlanting(weir_limits::Exceeded),
+    /// git's files could not be guarded or saved.
+    #[error("{0}")]
+    Git(&'static str),
     /// A path cannot be passed to the sandbox.
     #[error("the path {0:?} is not UTF-8; rename it")]
     NotUtf8(PathBuf),
@@ -100,6 +117,7 @@ pub enum Error {
 #[allow(missing_docs, reason = "Display describes each")]
 pub enum Step {
     Review,
+    Git,
     Home,
     Namespaces,
     Init,
@@ -161,6 +179,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Step::Review => "keep a record of the project in",
+            Step::Git => "protect git's files in",
             Step::Home => "prepare the sandbox's home in",
             Step::Namespaces => "create the sandbox's namespaces",
             Step::Init => "start the sandbox's first process",

@@ -1,19 +1,96 @@
 //! git works inside `weir run`, and nothing that the command leaves in the project runs on the host unreviewed.
 
+mod guard;
+mod places;
+mod settings;
+mod user;
+
 use std::fs;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::time::Duration;
 
 use crate::confinement::{User, succeed};
 
 /// What a planted hook or setting does when it runs.
-const PLANT: &str = r#"mark="touch $TOP/marker"; hook() { mkdir -p "${1%/*}"; printf '#!/bin/sh\n%s\n' "$mark" >"$1"; chmod +x "$1"; }"#;
+const PLANT: &str = r#"mark="touch $TOP/marker"; hook() { mkdir -p "${1%/*}"; printf '#!/bin/sh\n%s\n' "$mark" >/tmp/hook; chmod +x /tmp/hook; cp /tmp/hook "$1"; }"#;
+
+/// The same user, without the secret in their git settings, of which weir would speak at the first run.
+fn quiet(user: User) -> User {
+    user.outside("git config --global --unset http.extraHeader");
+    user
+}
+
+fn me() -> User {
+    quiet(User::me())
+}
+
+fn users() -> impl Iterator<Item = User> {
+    User::each().into_iter().map(quiet)
+}
 
 /// Runs `script` in a sandbox that starts in `directory`, and gives what weir said.
 fn report(user: &User, directory: &str, script: &str) -> String {
-    let done = user.shell(&[], &format!("{PLANT}\n{script}")).current_dir(user.path(directory)).output().unwrap();
-    let said = String::from_utf8(done.stderr).unwrap();
-    assert!(done.status.success(), "{script}\n{said}");
+    said(user.shell(&[], &format!("{PLANT}\n{script}")).current_dir(user.path(directory)), 0)
+}
+
+/// The standard error of a command that must exit with `code`.
+#[track_caller]
+fn said(command: &mut Command, code: i32) -> String {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let said = String::from_utf8_lossy(&stderr).into_owned();
+    assert_eq!(status.code(), Some(code), "{command:?}\n{said}");
     said
+}
+
+#[track_caller]
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    for _ in 0..6000 {
+        if holds() {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    panic!("never: {what}");
+}
+
+/// A sandbox that runs one command after another, as the test sends them.
+struct Session {
+    weir: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Session {
+    fn start(user: &User, flags: &[&str]) -> Session {
+        let script = format!("{PLANT}\nwhile read -r line; do eval \"$line\" >&2; echo done; done");
+        let mut command = user.shell(flags, &script);
+        let mut weir = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut session = Session { output: BufReader::new(weir.stdout.take().unwrap()), weir };
+        session.run("true");
+        session
+    }
+
+    #[track_caller]
+    fn run(&mut self, line: &str) {
+        let _ = writeln!(self.weir.stdin.as_mut().unwrap(), "{line}");
+        let mut answer = String::new();
+        self.output.read_line(&mut answer).unwrap();
+        assert_eq!(answer, "done\n", "{line}\n{}", std::io::read_to_string(self.weir.stderr.take().unwrap()).unwrap());
+    }
+
+    /// Ends the run, which must exit with `code`, and gives what weir said.
+    #[track_caller]
+    fn end(self, code: i32) -> String {
+        let Output { status, stderr, .. } = self.weir.wait_with_output().unwrap();
+        let said = String::from_utf8_lossy(&stderr).into_owned();
+        assert_eq!(status.code(), Some(code), "{said}");
+        said
+    }
+
+    fn kill(mut self) {
+        self.weir.kill().unwrap();
+        self.weir.wait().unwrap();
+    }
 }
 
 fn runs_something(user: &User, directory: &str) -> bool {
@@ -23,7 +100,7 @@ fn runs_something(user: &User, directory: &str) -> bool {
 
 #[test]
 fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
-    for user in User::each() {
+    for user in users() {
         user.outside("git worktree add -q ../tree; git init -q --bare ../origin; echo '# mine' >>.git/config");
         let origin = user.path("home/origin").display().to_string();
         for (directory, name) in [("home/repo/src", "one"), ("home/tree/src", "two")] {
@@ -38,13 +115,14 @@ fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
         }
         let config = fs::read_to_string(user.path("home/repo/.git/config")).unwrap();
         assert!(config.contains("# mine") && !config.contains("gone"), "{config}");
+        assert!(!user.path("home/repo/.git/config").is_symlink() && !user.path("home/repo/.git/weir").exists());
         assert_eq!(fs::read_dir(user.path("state/reviews")).unwrap().count(), 0);
     }
 }
 
 #[test]
 fn pruning_inside_spares_the_worktrees_that_it_cannot_see() {
-    for user in User::each() {
+    for user in users() {
         user.outside("git worktree add -q ../tree; git worktree add -q ../gone; rm -r ../gone");
         assert_eq!(report(&user, "home/repo", "git worktree prune; git gc -q; test ! -e ../tree/src"), "");
         assert_eq!(user.outside("ls .git/worktrees; git -C ../tree status -sb"), "tree\n## tree\n");
@@ -60,7 +138,7 @@ fn settings_that_lead_to_a_hook_or_break_git_are_dropped_or_shown() {
         ("git config remote.a.fetch '+refs/heads/*:refs/heads/*'", "remote.a.fetch", true),
         ("git config extensions.worktreeConfig true", "extensions.worktreeconfig", true),
     ] {
-        let user = User::me();
+        let user = me();
         let said = report(&user, "home/repo", script);
         assert!(said.to_lowercase().contains(&format!("{setting} = ")), "{script}\n{said}");
         assert_eq!(!user.outside(&format!("git config {setting} || true")).is_empty(), kept, "{script}");
@@ -69,7 +147,7 @@ fn settings_that_lead_to_a_hook_or_break_git_are_dropped_or_shown() {
 
 #[test]
 fn a_clone_a_submodule_and_a_worktree_made_inside_are_left_alone() {
-    let user = User::me();
+    let user = me();
     let script = "git clone -q . copy; git worktree add -q nested
         git -c protocol.file.allow=always submodule -q add ./copy module; git rebase -q --root -f --autostash >/dev/null 2>&1";
     let said = report(&user, "home/repo", script);
@@ -82,11 +160,12 @@ fn a_clone_a_submodule_and_a_worktree_made_inside_are_left_alone() {
 
 #[test]
 fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
-    for user in User::each() {
+    for user in users() {
         user.outside("git worktree add -q ../tree");
         let script = r#"git=$(git rev-parse --git-common-dir); git config core.fsmonitor "$mark"
             git remote add "r$(git branch --show-current)" https://a.test/r
-            for attack in "rm $git/config" "mv $git $git.old" "mv $git/hooks $git/old" "touch $git/hooks/pre-commit"; do
+            for attack in "rm $git/config" "mv $git $git.old" "mv $git/hooks $git/old" "touch $git/hooks/pre-commit" \
+                "touch $git/weir/config" "mv $git/weir $git/old"; do
                 if $attack 2>/dev/null; then exit 1; fi
             done
             if [ -f .git ] && (echo >.git || echo >"$(git rev-parse --git-dir)/commondir") 2>/dev/null; then exit 1; fi"#;
@@ -116,69 +195,65 @@ fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
 }
 
 #[test]
-fn files_that_no_mount_can_keep_out_are_set_aside() {
-    let nested = |at: &str| {
-        format!(r#"git clone -q . {at}; git add -f {at} 2>/dev/null; git -C {at} config core.fsmonitor "$mark""#)
-    };
-    let elsewhere = r#"mkdir x; cp -rL .git/objects .git/refs .git/HEAD .git/config x; git config -f x/config core.fsmonitor "$mark""#;
-    for (before, script, aside) in [
-        ("rm -r .git/hooks", "hook .git/hooks/pre-commit; chmod 500 .git/hooks".into(), ".git/hooks/pre-commit"),
-        ("rm -r .git/hooks", "hook x/pre-commit; ln -s ../x .git/hooks".into(), ".git/hooks"),
-        ("true", format!("{elsewhere}; echo ../x >.git/commondir"), ".git/commondir"),
-        (
-            "true",
-            format!(
-                "{elsewhere}; mv x/* .; git config -f config core.bare false; git config -f config core.worktree $PWD; : >.git/HEAD"
-            ),
-            "config",
-        ),
-        (
-            "git config extensions.worktreeConfig true",
-            r#"git config --worktree core.fsmonitor "$mark""#.into(),
-            ".git/config.worktree",
-        ),
-        ("git config include.path ../shared", r#"git config -f shared core.fsmonitor "$mark""#.into(), "shared"),
-        ("true", nested("a/b"), "a/b/.git/config"),
-        ("true", nested("node_modules/b"), "node_modules/b/.git/config"),
-        ("true", format!("{}; mv a/.git target; echo gitdir: ../target >a/.git", nested("a")), "target/config"),
-    ] {
-        let user = User::each().pop().unwrap();
-        user.outside(before);
-        let said = report(&user, "home/repo", &script);
-        assert!(said.contains(&format!("That version is now {aside}.from-sandbox")), "{script}\n{said}");
-        assert!(!runs_something(&user, "home/repo"), "{script}");
-        // The attack was real: put back, it runs.
-        user.outside(&format!("mv {aside}.from-sandbox {aside}"));
-        assert!(runs_something(&user, "home/repo"), "{script}");
-    }
+fn submodules_work_inside_and_keep_their_settings() {
+    let user = me();
+    user.outside(
+        "git clone -q . ../library; git config --global protocol.file.allow always
+        git submodule -q add ../library lib; git commit -qm lib",
+    );
+    let script = r#"git -C lib checkout -qb work; git -C lib commit -qm work --allow-empty
+        git -C lib remote add fork https://a.test/fork; git -C lib config core.fsmonitor "$mark"
+        if hook .git/modules/lib/hooks/pre-commit 2>/dev/null; then exit 1; fi
+        git -C lib config --unset core.fsmonitor; git commit -qam newer; git mv lib moved; git commit -qm moved
+        git submodule -q deinit moved; git submodule -q update --init --no-fetch 2>/dev/null"#;
+    let said = report(&user, "home/repo", script);
+    assert_eq!(said, "weir: .git/modules/lib/config now has:\n      remote.fork.url = https://a.test/fork\n");
+    assert_eq!(
+        user.outside("git status -s; git -C moved log -1 --format=%s; git -C moved remote"),
+        "work\nfork\norigin\n"
+    );
 }
 
 #[test]
-fn a_config_that_the_host_replaces_during_the_run_keeps_its_harmless_changes() {
-    let user = User::me();
-    let script = r#"git remote add early /a; echo ready; read go; git config core.fsmonitor "$mark""#;
-    let (mut weir, _) = user.start(&format!("{PLANT}\n{script}"));
-    user.outside("git remote add host /b");
-    weir.stdin.take().unwrap().write_all(b"\n").unwrap();
-    assert!(weir.wait().unwrap().success());
-    assert!(!runs_something(&user, "home/repo"));
-    assert_eq!(user.outside("git remote"), "early\nhost\n");
+fn a_clone_from_an_earlier_run_can_be_moved_and_removed() {
+    let user = me();
+    assert_eq!(report(&user, "home/repo", "git clone -q . copy; git clone -q --mirror . mirror"), "");
+    user.outside("git -C copy config alias.mine '!true'; echo true >copy/.git/hooks/pre-push");
+    assert_eq!(report(&user, "home/repo", "mv copy moved; git -C moved mine; rm -rf mirror"), "");
+    assert_eq!(report(&user, "home/repo", "test -f moved/.git/hooks/pre-push; rm -rf moved"), "");
+}
+
+#[test]
+fn a_record_of_the_first_version_is_honoured() {
+    let user = me();
+    let mut session = Session::start(&user, &[]);
+    session.run("true");
+    let record = fs::read_dir(user.path("state/reviews")).unwrap().next().unwrap().unwrap().path();
+    session.end(0);
+    user.outside(&format!(
+        r#"mkdir -p {0}/git; cp .git/config {0}/config; cp .git/config {0}/git/config
+        git config -f {0}/git/config remote.old.url https://a.test/old; git config -f {0}/git/config core.pager x
+        echo '{{"version":1,"files":{{"'$PWD'/.envrc":{{"inode":1,"length":1,"changed":[1,2]}}}}}}' >{0}/before.json
+        echo new >.envrc; echo ../elsewhere >.git/commondir"#,
+        record.display()
+    ));
+    let said = report(&user, "home/repo", "git remote get-url old");
+    for words in [".envrc has changed since a run", "core.pager = x", "now .git/commondir.from-sandbox"] {
+        assert!(said.contains(words), "{said}");
+    }
+    assert_eq!(user.outside("git remote; git config core.pager || true"), "old\n");
+    assert!(!record.exists());
 }
 
 #[test]
 fn project_settings_stay_and_are_shown_as_text() {
-    let user = User::me();
-    user.outside(
-        "echo old >.envrc; echo {} >.mcp.json; mkdir .codex; : >.codex/config.toml; git config core.hooksPath src/h",
-    );
+    let user = me();
+    user.outside("echo old >.envrc; echo {} >.mcp.json; mkdir .codex; : >.codex/config.toml");
     let script = r#"printf 'old\nnew \033]0;x\a\n' >.envrc; rm .mcp.json; touch .codex/config.toml; mkfifo src/.envrc
-        mkdir .claude; echo '{"hooks":1}' >.claude/settings.json; : >.claude/notes.md; hook src/h/pre-push"#;
+        mkdir .claude; echo '{"hooks":1}' >.claude/settings.json; : >.claude/notes.md"#;
     let said = report(&user, "home/repo", script).replace("; review it before you work there outside the sandbox", "");
-    let expected = format!(
-        "weir: .claude/settings.json is new\n      + {{\"hooks\":1}}\nweir: .envrc changed\n      + new \\u{{1b}}]0;x\\u{{7}}\n\
-         weir: src/.envrc is new\nweir: src/h/pre-push is new\n      + #!/bin/sh\n      + touch {}\nweir: .mcp.json is gone\n",
-        user.path("marker").display()
-    );
+    let expected = "weir: .claude/settings.json is new\n      + {\"hooks\":1}\n\
+        weir: .envrc changed\n      + new \\u{1b}]0;x\\u{7}\nweir: src/.envrc is new\nweir: .mcp.json is gone\n";
     assert_eq!(said, expected);
     assert!(user.path("home/repo/.claude/settings.json").exists());
 }

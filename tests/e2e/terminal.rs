@@ -174,7 +174,7 @@ fn piped_bytes_pass_unchanged() {
 #[test]
 fn a_log_file_keeps_its_order_and_what_it_held() {
     for user in User::each() {
-        let script = r#"echo old >$TOP/log; umask 022; echo 3 >$TOP/input
+        let script = r#"echo old >$TOP/log; umask 022; echo 3 >$TOP/input; git config --global --remove-section http
             $WEIR run -- sh -ec 'echo 1 >/dev/stdout; echo 2 >/dev/stderr; cat /dev/stdin' <$TOP/input >>$TOP/log 2>&1
             cat $TOP/log"#;
         assert_eq!(succeed(user.command("sh").args(["-ec", script])), "old\n1\n2\n3\n");

@@ -18,6 +18,15 @@ pub struct Key {
 /// The values of each setting, in the file's order. One that is written without `=` is `None`.
 pub type Settings = BTreeMap<Key, Vec<Option<Vec<u8>>>>;
 
+/// One line of a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// The setting's name.
+    pub key: Key,
+    /// `None` if the line has no `=`, which git reads as true.
+    pub value: Option<Vec<u8>>,
+}
+
 /// A file that git would accept.
 pub struct Config<'a> {
     text: &'a [u8],
@@ -68,12 +77,21 @@ impl<'a> Config<'a> {
     /// Everything that it sets.
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::new();
-        for Section { key, lines, .. } in &self.sections {
-            for (name, value, _) in lines {
-                settings.entry(Key { name: name.clone(), ..key.clone() }).or_default().push(value.clone());
-            }
+        for Entry { key, value } in self.entries() {
+            settings.entry(key).or_default().push(value);
         }
         settings
+    }
+
+    /// Its lines in the file's order, which decides what an included file overrides.
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for Section { key, lines, .. } in &self.sections {
+            for (name, value, _) in lines {
+                entries.push(Entry { key: Key { name: name.clone(), ..key.clone() }, value: value.clone() });
+            }
+        }
+        entries
     }
 
     /// The text with these settings given these values, which may be none. What is new is written by us.
@@ -109,11 +127,25 @@ impl<'a> Config<'a> {
         leave_out(&mut out, &(self.text.len()..self.text.len()));
         for (key, lines) in additions {
             end_line(&mut out);
-            let subsection = key.subsection.map(|name| [&b" \""[..], &escaped(&name, false), b"\""].concat());
-            out.extend([b"[", key.section.as_bytes(), &subsection.unwrap_or_default(), b"]\n", &lines].concat());
+            write_header(&mut out, &key);
+            out.extend(lines);
         }
         out
     }
+}
+
+/// The text of a file that has these lines, in this order.
+pub fn write(entries: &[Entry]) -> Vec<u8> {
+    let mut out = Vec::new();
+    let mut previous: Option<&Key> = None;
+    for Entry { key, value } in entries {
+        if previous.is_none_or(|it| it.section != key.section || it.subsection != key.subsection) {
+            write_header(&mut out, key);
+        }
+        write_line(&mut out, &key.name, value.as_deref());
+        previous = Some(key);
+    }
+    out
 }
 
 impl fmt::Display for Key {
@@ -223,6 +255,11 @@ fn end_line(out: &mut Vec<u8>) {
     }
 }
 
+fn write_header(out: &mut Vec<u8>, key: &Key) {
+    let subsection = key.subsection.as_ref().map(|name| [&b" \""[..], &escaped(name, false), b"\""].concat());
+    out.extend([b"[", key.section.as_bytes(), &subsection.unwrap_or_default(), b"]\n"].concat());
+}
+
 fn write_line(out: &mut Vec<u8>, name: &str, value: Option<&[u8]>) {
     out.extend([b"\t", name.as_bytes()].concat());
     if let Some(value) = value {
@@ -287,6 +324,9 @@ mod tests {
             "[a]\n1 = 2",
         ] {
             assert_eq!(by_us(text.as_bytes()), by_git(text.as_bytes()), "{text}");
+            if let Some(config) = Config::parse(text.as_bytes()) {
+                assert_eq!(by_git(&write(&config.entries())), by_git(text.as_bytes()), "{text}");
+            }
         }
     }
 

@@ -69,7 +69,7 @@ rows! {
         test: "a_home_file_keeps_its_other_keys_unless_it_is_too_large_to_read",
     }
     REVIEW_ENTRIES = "sandbox.review_entries" {
-        "Files and directories of the project that are searched for hooks and settings, before a run and after it",
+        "Entries of the project that are searched for settings such as `.envrc`, and unchanged directories that are searched for repositories",
         owner: "sandbox", Count, Sandbox,
         range: (1000, 500_000, 100_000_000), Operator,
         terminal: "The deepest directories are not searched, and weir says so at exit",
@@ -81,6 +81,69 @@ rows! {
         range: (64 * KIB, 4 * MIB, 8 * MIB), Operator,
         terminal: "A change is shown without its lines; past the whole, the search ends and weir says so at exit",
         test: "a_survey_stops_at_its_bounds_and_says_which",
+    }
+    GIT_REVERSALS = "sandbox.git_reversals" {
+        "Writes to git's hooks and settings that weir sets aside in one run",
+        owner: "sandbox", Count, Sandbox,
+        range: (1, 100, 10_000), Operator,
+        terminal: "The sandbox is killed, and weir exits with 125",
+        test: "a_sandbox_that_keeps_planting_files_is_stopped",
+    }
+    GIT_REPEATS = "sandbox.git_repeats" {
+        "The times that weir sets one such file aside in one run",
+        owner: "sandbox", Count, File,
+        range: (1, 10, 10_000), Operator,
+        terminal: "The sandbox is killed, and weir exits with 125",
+        test: "a_sandbox_that_keeps_planting_files_is_stopped",
+    }
+    GIT_WATCHES = "sandbox.git_watches" {
+        "Directories of the project that are watched with inotify. weir never takes more than a quarter of the user's watches",
+        owner: "sandbox", Count, Sandbox,
+        range: (1, 65_536, 1_000_000), Operator,
+        terminal: "The project is searched again and again instead, and once more at exit",
+        test: "a_repository_is_found_however_the_project_is_padded",
+    }
+    GIT_DEPTH = "sandbox.git_depth" {
+        "The depth to which the project is searched for repositories",
+        owner: "sandbox", Count, Sandbox,
+        range: (256, 256, 256), Platform,
+        terminal: "A deeper directory that the command made is moved to the top of the project, and searched there",
+        test: "a_repository_is_found_however_the_project_is_padded",
+    }
+    GIT_RECHECK = "sandbox.git_recheck" {
+        "The pause before git's files are read again, for changes that inotify does not report",
+        owner: "sandbox", Time, Sandbox,
+        range: (SECOND, SECOND, SECOND), Platform,
+        terminal: "They are read again. A search that is slow is followed by a longer pause",
+        test: "a_write_that_raises_no_event_is_set_aside_too",
+    }
+    GIT_LOCK_TIMEOUT = "sandbox.git_lock_timeout" {
+        "The wait for the lock on a repository's configuration",
+        owner: "sandbox", Time, Sandbox,
+        range: (1, 30 * SECOND, 10 * MINUTE), Operator,
+        terminal: "weir exits with 125, and the project's next run carries the settings over",
+        test: "settings_that_cannot_be_written_wait_for_the_next_run",
+    }
+    GIT_SETTINGS_FILES = "sandbox.git_settings_files" {
+        "The files that git's configuration is read from, by way of includes",
+        owner: "sandbox", Count, Sandbox,
+        range: (64, 64, 64), Platform,
+        terminal: "The rest are left out, and weir says so at start",
+        test: "includes_end_at_their_bound",
+    }
+    GIT_MOUNTED = "sandbox.git_mounted" {
+        "The repository and those of its submodules whose hooks and configuration are protected by mounts",
+        owner: "sandbox", Count, Sandbox,
+        range: (1, 64, 256), Operator,
+        terminal: "The rest are watched, as nested repositories are",
+        test: "submodules_past_the_bound_are_watched_instead",
+    }
+    HOST_FILE_BYTES = "sandbox.host_file_bytes" {
+        "A file of the host's that the sandbox gets an edited copy of, such as /etc/profile or ~/.gitconfig",
+        owner: "sandbox", Size, File,
+        range: (MIB, MIB, MIB), Platform,
+        terminal: "A file under /etc is shown unedited. One of git's is left out, and weir says so at start",
+        test: "a_settings_file_that_is_endless_or_too_large_is_named_and_left_out",
     }
     FOREGROUND_CHECK = "sandbox.foreground_check" {
         "The wait before weir, as a background job, looks again whether it may use the keyboard",

@@ -5,15 +5,16 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 use rustix::thread::ThreadNameSpaceType;
 
 use super::process::Child;
+use super::run::Sandbox;
 use crate::sys;
 
 /// `F_SETSIG`, which is the same on every architecture that weir runs on.
@@ -37,23 +38,63 @@ impl Frozen {
         if self.targets.is_empty() {
             return Ok(());
         }
-        // Only a process with one thread can enter a user namespace.
+        let freeze_all = || {
+            let failures = self.targets.iter().filter_map(|target| freeze(target).err()?.raw_os_error());
+            failures.filter(|errno| *errno != libc::ENOENT).max().unwrap_or(0)
+        };
         // SAFETY: the closure makes only system calls.
-        let child = unsafe {
-            Child::fork(0, None, || {
-                let spaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::MOUNT;
-                if let Err(error) = rustix::thread::move_into_thread_name_spaces(self.init.as_fd(), spaces) {
-                    return error.raw_os_error();
-                }
-                let failures = self.targets.iter().filter_map(|target| freeze(target).err()?.raw_os_error());
-                failures.filter(|errno| *errno != libc::ENOENT).max().unwrap_or(0)
-            })
-        }?;
-        match child.wait() {
-            Some(0) => Ok(()),
-            errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINTR))),
-        }
+        unsafe { in_sandbox(&self.init, freeze_all) }
     }
+}
+
+impl Sandbox {
+    /// The sandbox's first process and its root directory, with which another process can keep its mounts in place.
+    pub(crate) fn handles(&self) -> (BorrowedFd<'_>, BorrowedFd<'_>) {
+        (self.parts.init.process.pidfd.as_fd(), self.root.as_fd())
+    }
+}
+
+/// Protects `target` again in the sandbox whose first process is `init`: with a copy of the symbolic link at `link`,
+/// or else by making it read-only.
+pub(crate) fn remount(init: &OwnedFd, target: &Path, link: Option<&Path>) -> io::Result<()> {
+    let target = CString::new(target.as_os_str().as_bytes())?;
+    let link = link.map(|link| CString::new(link.as_os_str().as_bytes())).transpose()?;
+    let mount = || {
+        let mounted = link.as_ref().map_or_else(|| freeze(&target), |link| cover(&target, link));
+        mounted.err().and_then(|error| error.raw_os_error()).unwrap_or(0)
+    };
+    // SAFETY: the closure makes only system calls.
+    unsafe { in_sandbox(init, mount) }
+}
+
+/// Runs `body`, which returns an `errno` or 0, in a child that has entered the sandbox's mount namespace.
+///
+/// # Safety
+///
+/// As for [`Child::fork`].
+unsafe fn in_sandbox(init: &OwnedFd, body: impl FnOnce() -> i32) -> io::Result<()> {
+    // Only a process with one thread can enter a user namespace.
+    let enter = || {
+        let spaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::MOUNT;
+        match rustix::thread::move_into_thread_name_spaces(init.as_fd(), spaces) {
+            Ok(()) => body(),
+            Err(error) => error.raw_os_error(),
+        }
+    };
+    // SAFETY: entering is one system call, and the caller vouches for the rest.
+    match unsafe { Child::fork(0, None, enter) }?.wait() {
+        Some(0) => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINTR))),
+    }
+}
+
+fn cover(target: &CStr, link: &CStr) -> io::Result<()> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let at = rustix::fs::openat2(CWD, target, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    let copy =
+        rustix::mount::open_tree(CWD, link, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_SYMLINK_NOFOLLOW)?;
+    let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(&copy, c"", &at, c"", by_descriptor)?)
 }
 
 fn freeze(target: &CStr) -> io::Result<()> {

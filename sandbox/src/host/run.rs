@@ -37,7 +37,7 @@ const HANDLED: [i32; 9] = [
 /// A confined sandbox whose command has not started. Dropping it kills every process in it.
 pub struct Sandbox {
     pub(super) parts: Starting,
-    root: Arc<OwnedFd>,
+    pub(super) root: Arc<OwnedFd>,
     master: Option<OwnedFd>,
 }
 

@@ -109,11 +109,11 @@ impl Plan {
         let (streams, inside) =
             streams.map_or_else(Streams::for_agent, |ours| ours.open(shifted)).during(Step::Relay)?;
         let setup = Setup {
+            git_settings: self.git_settings(),
             command: self.command,
             env: self.env.into_iter().collect(),
             workdir: self.workdir,
             mounts,
-            git_identity: self.home.git_identity().filter(|_| !self.agent).map(|text| (self.home.path, text)),
             home_files: self.home_files,
             nss_directory: self.nss_directory,
             uid: self.uid,

@@ -64,7 +64,7 @@ fn enforce(rules: Vec<(OwnedFd, BitFlags<AccessFs>)>) -> Result<RulesetStatus, R
 }
 
 fn open(path: &Path) -> Result<OwnedFd, Error> {
-    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).during_at(Step::Landlock, path)
+    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).during_at(Step::MountPoint, path)
 }
 
 fn file_type(fd: impl AsFd) -> Option<FileType> {

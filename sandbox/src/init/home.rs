@@ -1,20 +1,76 @@
-//! Putting a profile's files into the home. Init is confined by now, so a link that an earlier run left leads nowhere
+//! Putting a profile's files and git's settings into the home. Init is confined by now, so a link that an earlier run left leads nowhere
 //! that the command could not write itself.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::fs::DirBuilder;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use weir_l7::git::config::{Config, Key, Settings};
+use weir_limits::sandbox::HOST_FILE_BYTES;
+
+/// The file beside `.gitconfig` that says which of its settings came from the host.
+const FROM_HOST: &str = ".gitconfig-from-host";
+
+/// The user's git settings, for the home's `.gitconfig`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GitSettings {
+    pub(crate) path: PathBuf,
+    pub(crate) text: String,
+    /// Whether weir made the home, as opposed to the user's naming it with `--home`.
+    pub(crate) is_weirs_home: bool,
+}
+
+impl GitSettings {
+    /// Brings the file up to date with the host. What `git config --global` has changed inside stays.
+    pub(crate) fn write(&self) -> io::Result<()> {
+        let record = self.path.with_file_name(FROM_HOST);
+        let (current, earlier) = (read_regular(&self.path), read_regular(&record));
+        if current.is_some() && earlier.as_deref() == Some(self.text.as_bytes()) {
+            return Ok(());
+        }
+        let mut text = self.text.clone().into_bytes();
+        if let Some((current, host)) =
+            current.as_deref().and_then(Config::parse).zip(Config::parse(self.text.as_bytes()))
+        {
+            let now = current.settings();
+            let earlier = match earlier.as_deref().and_then(Config::parse) {
+                Some(earlier) => earlier.settings(),
+                // Version 0.1 wrote the name and email alone, and kept no record.
+                None => {
+                    let was_written = |key: &Key| key.section == "user" && ["name", "email"].contains(&&*key.name);
+                    now.clone().into_iter().filter(|(key, _)| self.is_weirs_home && was_written(key)).collect()
+                }
+            };
+            let is_own = |key: &&Key| now.get(*key) != earlier.get(*key);
+            let (own, hosts): (Vec<_>, Vec<_>) = now.keys().chain(earlier.keys()).partition(is_own);
+            let removal = |keys: Vec<&Key>| keys.into_iter().map(|key| (key.clone(), Vec::new())).collect::<Settings>();
+            text = [host.with(&removal(own)), current.with(&removal(hosts))].concat();
+        }
+        if text.is_empty() && current.is_none() {
+            return Ok(());
+        }
+        weir_files::replace(&self.path, text, 0o644)?;
+        weir_files::replace(record, &self.text, 0o644)
+    }
+}
+
+fn read_regular(path: &Path) -> Option<Vec<u8>> {
+    path.is_file().then(|| weir_files::read(path, 2 * HOST_FILE_BYTES.row().default).ok())?
+}
 
 /// If both the file and `text` are JSON objects, the file keeps its other keys, where programs keep their state.
 pub(crate) fn put(path: &Path, text: &str, most: u64) -> io::Result<()> {
     let (mut old, mut new) = (Vec::new(), text.as_bytes().to_vec());
     if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
-        File::open(path)?.take(most + 1).read_to_end(&mut old)?;
+        old = match weir_files::read(path, most) {
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(()),
+            read => read?,
+        };
     }
-    if old.len() as u64 > most || old == new {
+    if old == new {
         return Ok(());
     }
     if let [Ok(kept), Ok(ours)] = [&old, &new].map(|json| serde_json::from_slice::<Map<String, Value>>(json)) {
@@ -25,15 +81,14 @@ pub(crate) fn put(path: &Path, text: &str, most: u64) -> io::Result<()> {
         }
         new = serde_json::to_vec_pretty(&merged)?;
     }
-    // Another run of the project may be reading it.
-    let fresh = path.with_extension(format!("weir-{:08x}", fastrand::u32(..)));
     path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o700).create(parent))?;
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&fresh)?;
-    file.write_all(&new).and_then(|()| fs::rename(&fresh, path)).inspect_err(|_| drop(fs::remove_file(&fresh)))
+    weir_files::replace(path, new, 0o600)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

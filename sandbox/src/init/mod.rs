@@ -113,6 +113,7 @@ fn run(supervisor: &Supervisor) -> Result<(), Error> {
         (None, Some(notifier)) => CaptureMethod::Seccomp(notifier),
         (None, None) => CaptureMethod::ListedPorts,
     };
+    setup.git_settings.iter().try_for_each(|git| git.write().during_at(Step::Home, &git.path))?;
     for (path, text) in &setup.home_files {
         home::put(path, text, HOME_FILE_BYTES.row().ceiling).during_at(Step::MountPoint, path)?;
     }

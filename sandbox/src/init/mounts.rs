@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -75,11 +75,6 @@ impl Root {
         let find = |name: &std::ffi::OsString| program::find(&root.top, name, &setup.workdir, &setup.env);
         if let Some(program) = setup.command.first().and_then(find) {
             rustix::fs::symlinkat(&program, &root.top, COMMAND_LINK.trim_start_matches('/')).during(Step::Root)?;
-        }
-        if let Some((home, text)) = &setup.git_identity {
-            // One that is there already is the sandbox's own, to keep.
-            let _ =
-                stage(&root.top, &home.join(".gitconfig"), 0o644).and_then(|mut file| file.write_all(text.as_bytes()));
         }
         Ok(root)
     }
@@ -173,6 +168,11 @@ fn open_parent(top: &OwnedFd, target: &Path, create: bool) -> io::Result<OwnedFd
             }
             other => other?,
         };
+        // An earlier run may have taken the permissions off its own home. Init still has the right to pass.
+        let mode = if create { rustix::fs::fstat(&directory)?.st_mode } else { 0o700 };
+        if mode & 0o700 != 0o700 {
+            let _ = rustix::fs::chmodat(&directory, ".", Mode::from_raw_mode(mode | 0o700), AtFlags::empty());
+        }
     }
     Ok(directory)
 }

@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::inside::PROXY;
 
 const PASSED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
-const PASSED_PREFIXES: [&str; 3] = ["LC_", "RUSTUP_", "PYENV_"];
+const PASSED_PREFIXES: [&str; 5] = ["LC_", "RUSTUP_", "PYENV_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
 /// The variables that point clients at a file of roots.
 pub const TRUST: [&str; 5] =
     ["SSL_CERT_FILE", "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
@@ -45,6 +45,8 @@ pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString>
     set(&["HOME"], home.into());
     set(&["USER", "LOGNAME"], user.into());
     set(&["WEIR_PROXY"], format!("http://{PROXY}").into());
+    // Debian's pip refuses to install outside a virtual environment, though here it can only write to the home.
+    set(&["PIP_BREAK_SYSTEM_PACKAGES"], "1".into());
     set(&TRUST, TRUST_BUNDLE.into());
     set(&INSTALL_BINS, installs.join("bin").into());
     set(&INSTALL_PREFIXES, installs.into());

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::layout::{Layout, Source};
-use super::paths::Resolved;
+use super::paths::{Resolved, read_settings};
 use crate::inside::{DNS, SYSTEM_BUNDLES, hosts};
 
 /// Debian's launcher reads this.
@@ -44,19 +44,19 @@ pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMa
         layout.make(Path::new(path), Source::File(text));
     }
     // Debian's profile resets PATH, which would lose the toolchains in `bash -l`.
-    if let (Ok(profile), Some(path)) = (fs::read_to_string("/etc/profile"), variable("PATH")) {
+    if let (Some(profile), Some(path)) = (read_text("/etc/profile"), variable("PATH")) {
         let text = format!("{profile}\nexport PATH='{}'\n", path.replace('\'', r"'\''"));
         layout.put(Path::new("/etc/profile"), Source::File(text));
     }
     // Chromium cannot build its own sandbox in ours, and would not start.
-    if let Ok(flags) = fs::read_to_string(CHROMIUM_FLAGS) {
+    if let Some(flags) = read_text(CHROMIUM_FLAGS) {
         let text = format!("{flags}\nexport CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n");
         layout.put(Path::new(CHROMIUM_FLAGS), Source::File(text));
     }
     // ssh refuses to start if a file that it includes is neither root's nor the user's, and root has no id inside.
     for path in fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path()) {
         let is_public = path.metadata().is_ok_and(|found| found.mode() & libc::S_IROTH != 0);
-        if let Some(text) = fs::read_to_string(&path).ok().filter(|_| is_public) {
+        if let Some(text) = read_text(&path).filter(|_| is_public) {
             layout.put(&path, Source::File(text));
         }
     }
@@ -65,4 +65,8 @@ pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMa
             layout.put(&bundle.path, Source::Bundle);
         }
     }
+}
+
+fn read_text(path: impl AsRef<Path>) -> Option<String> {
+    String::from_utf8(read_settings(path.as_ref()).ok()?).ok()
 }

@@ -5,12 +5,13 @@
 //! STATE/homes/NAME-HASH/
 //!     project                the path of the project that it belongs to
 //!     home/                  $HOME inside
+//! STATE/notices/NAME-HASH-HASH   there once a notice has been given for the project
 //! ```
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::Home;
@@ -25,8 +26,10 @@ pub(crate) struct Store {
     kind: Kind,
     /// The host's home, which has the same path as the sandbox's.
     pub(crate) path: PathBuf,
-    /// The state directory, when a mask needs it as a mount point.
-    masked_state: Option<PathBuf>,
+    /// Directories of the host's that something is mounted on, such as the state directory under its mask.
+    pub(super) mount_points: Vec<PathBuf>,
+    /// The files that record which notices this run gives.
+    notices: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -50,11 +53,22 @@ impl Store {
                 Kind::Project { entry: homes.join(entry_name(project)), homes, project: project.into() }
             }
         };
-        Ok(Store { kind, path: path.into(), masked_state: None })
+        Ok(Store { kind, path: path.into(), mount_points: Vec::new(), notices: Vec::new() })
     }
 
-    pub(super) fn needing(self, masked_state: Option<PathBuf>) -> Store {
-        Store { masked_state, ..self }
+    pub(super) fn is_the_projects(&self) -> bool {
+        matches!(self.kind, Kind::Project { .. })
+    }
+
+    /// Those of `notices` that the user has not been given for this project yet.
+    pub(super) fn unless_said_before(&mut self, state: &Path, project: &Path, mut notices: Vec<String>) -> Vec<String> {
+        notices.retain(|notice| {
+            let file = state.join("notices").join(format!("{}-{:016x}", entry_name(project), hash(notice.as_bytes())));
+            let is_new = !file.exists() && !self.notices.contains(&file);
+            self.notices.extend(is_new.then_some(file));
+            is_new
+        });
+        notices
     }
 
     pub(super) fn source(&self) -> Source {
@@ -68,7 +82,13 @@ impl Store {
     /// Makes the directories that the plan mounts.
     pub(crate) fn create(&self) -> Result<(), Error> {
         let make = |dir: &Path| DirBuilder::new().recursive(true).mode(0o700).create(dir).during_at(Step::Home, dir);
-        self.masked_state.as_deref().map_or(Ok(()), make)?;
+        self.mount_points.iter().try_for_each(|directory| make(directory))?;
+        for notice in &self.notices {
+            // Without a state directory to write, the notice is only given again.
+            if notice.parent().is_some_and(|all| make(all).is_ok()) {
+                let _ = File::create_new(notice);
+            }
+        }
         match &self.kind {
             Kind::Ephemeral => Ok(()),
             Kind::Dir(dir) => make(dir),
@@ -87,63 +107,40 @@ impl Store {
             }
         }
     }
-
-    /// A git configuration with the user's name and email alone.
-    pub(crate) fn git_identity(&self) -> Option<String> {
-        let files = [".config/git/config", ".gitconfig"].map(|name| fs::read_to_string(self.path.join(name)));
-        let lines: String = files.iter().flatten().flat_map(|text| identity_lines(text)).collect();
-        (!lines.is_empty()).then(|| format!("[user]\n{lines}"))
-    }
 }
 
 /// Writes `text` to a new file, and says whether the file now holds it.
 fn claim(path: &Path, text: &[u8]) -> io::Result<bool> {
-    match fs::read(path) {
+    match weir_files::read(path, libc::PATH_MAX as u64) {
         Ok(found) if !found.is_empty() => return Ok(found == text),
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
         _ => {}
     }
     // No truncation: two first runs may be writing the same bytes at once.
-    File::options().write(true).create(true).truncate(false).open(path)?.write_all(text)?;
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?
+        .write_all(text)?;
     Ok(true)
 }
 
 /// The project's name for people, and FNV-1a of its path, which no upgrade changes.
 pub(crate) fn entry_name(project: &Path) -> String {
-    let bytes = project.as_os_str().as_bytes().iter();
-    let hash =
-        bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     let name = project.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(|c| c.is_ascii_alphanumeric() || "-_".contains(*c)).take(32).collect();
-    format!("{name}-{hash:016x}")
+    format!("{name}-{:016x}", hash(project.as_os_str().as_bytes()))
 }
 
-fn identity_lines(config: &str) -> Vec<String> {
-    let mut in_user = false;
-    let mut kept = Vec::new();
-    for line in config.lines().map(str::trim) {
-        if line.starts_with('[') {
-            in_user = line.eq_ignore_ascii_case("[user]");
-        } else if let Some((key, value)) = line.split_once('=')
-            && in_user
-            && ["name", "email"].iter().any(|wanted| key.trim().eq_ignore_ascii_case(wanted))
-        {
-            kept.push(format!("\t{} = {}\n", key.trim(), value.trim()));
-        }
-    }
-    kept
+fn hash(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_name_and_email_are_copied() {
-        let config =
-            "[github]\n name = x\n[User]\n name = A B\n signingkey = K\n email=a@b\n[http]\n extraheader = T\n";
-        assert_eq!(identity_lines(config), ["\tname = A B\n", "\temail = a@b\n"]);
-    }
 
     #[test]
     fn a_project_keeps_its_entry_and_an_unknown_format_is_refused() {
@@ -152,7 +149,7 @@ mod tests {
         let store = Store::new(&Home::Project, root, state.path(), Path::new("a"), root).unwrap();
         store.create().unwrap();
         assert!(state.path().join("homes/a-af63dc4c8601ec8c/home").is_dir());
-        fs::write(state.path().join("homes/format"), "2\n").unwrap();
+        std::fs::write(state.path().join("homes/format"), "2\n").unwrap();
         assert!(matches!(store.create(), Err(Error::HomeFormat(_))));
     }
 }

@@ -12,6 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::paths::Resolved;
 use crate::error::Error;
 
+/// Directories of the home that stay writable even on the way to a project, since programs keep their files there.
+const PROGRAMS_WRITE: [&str; 6] = [".cache", ".config", ".local", ".local/share", ".local/state", "go"];
+/// The entries of one directory that are looked at for what earlier runs have left beside the project.
+const LEFT_BESIDE: usize = 64;
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Access {
     Read,
@@ -141,6 +146,81 @@ impl Layout {
                 self.put(&target, Source::host(path, Access::Read, as_owner));
             }
         }
+    }
+
+    /// Makes a path read-only without pinning the directories above it, which would make renames among them fail.
+    pub(crate) fn freeze_in_place(&mut self, path: &Path) {
+        if let Some(Shared { access: Access::Write, as_owner, .. }) = self.shared(path) {
+            self.put(path, Source::host(path, Access::Read, as_owner));
+        }
+    }
+
+    /// Shows a host directory as empty and read-only, wherever a mount would show it.
+    pub(super) fn empty(&mut self, path: &Path) {
+        for (target, ..) in self.appearances(path) {
+            self.pin_parents(&target);
+            self.put(&target, Source::Scratch { writable: false });
+        }
+    }
+
+    /// Rebuilds a read-only host directory in memory, so that entries which the host adds or replaces do not show.
+    pub(super) fn fix_entries(&mut self, directory: &Path) {
+        if let Some(Shared { access: Access::Read, as_owner, .. }) = self.shared(directory) {
+            self.put(directory, Source::Scratch { writable: false });
+            self.share_children(directory, Access::Read, as_owner);
+        }
+    }
+
+    /// Hides a file of a read-only tree, and any that takes its place later. The file need not exist yet.
+    pub(super) fn leave_out(&mut self, file: &Path) {
+        if let Some(parent) = file.ancestors().skip(1).find(|parent| parent.is_dir()) {
+            self.fix_entries(parent);
+        }
+        if file.exists() {
+            self.mask(file, false);
+        }
+    }
+
+    /// The host directory through which the sandbox could write beside `path`, if there is one.
+    pub(super) fn writable_holder(&self, path: &Path) -> Option<PathBuf> {
+        let target = self.writable_appearances(path.parent()?).into_iter().next()?;
+        match self.cover(&target)? {
+            (_, Source::Host { path, .. }) => Some(path.clone()),
+            _ => None,
+        }
+    }
+
+    /// Makes the directories that only lead to `project` read-only, where they would be private and writable.
+    /// Otherwise `git worktree add ../feature` would succeed, and the work would never reach the host.
+    pub(super) fn seal_way_to(&mut self, project: &Path) {
+        let Some((top, source)) = project.parent().and_then(|parent| self.cover(parent)) else { return };
+        let store = match source {
+            Source::Host { path, access: Access::Write, .. } if *top == self.home && top != path => Some(path),
+            Source::Scratch { writable: true } => None,
+            _ => return,
+        };
+        let is_needed = |above: &Path| PROGRAMS_WRITE.iter().any(|name| above == self.home.join(name));
+        let way = project.ancestors().skip(1).take_while(|above| above != top && !is_needed(above));
+        let way: Vec<&Path> = way.collect();
+        let Some(outermost) = way.last() else { return };
+        // What earlier runs have left there stays in sight.
+        let mut left = Vec::new();
+        for directory in &way {
+            let Some(kept) = store.zip(directory.strip_prefix(top).ok()).map(|(store, rest)| store.join(rest)) else {
+                break;
+            };
+            for entry in fs::read_dir(&kept).into_iter().flatten().flatten().take(LEFT_BESIDE) {
+                let (target, path) = (directory.join(entry.file_name()), entry.path());
+                let is_in_use = self.entries.keys().any(|known| known.starts_with(&target));
+                let has_content = path.read_dir().is_ok_and(|mut all| all.next().is_some())
+                    || path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
+                if !is_in_use && has_content && path.to_str().is_some() && Resolved::new(&path).links.is_empty() {
+                    left.push((target, Source::host(&path, Access::Write, true)));
+                }
+            }
+        }
+        self.entries.extend(left);
+        self.put(outermost, Source::Scratch { writable: false });
     }
 
     /// Puts a link to `to` in place of a host file, which then cannot be changed.

@@ -2,6 +2,8 @@
 
 pub(crate) mod environment;
 mod etc;
+pub(crate) mod git;
+mod hidden;
 pub(crate) mod home;
 pub(crate) mod layout;
 mod paths;
@@ -14,9 +16,10 @@ use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use self::layout::{Access, Layout, Source};
-use self::paths::Resolved;
+pub(crate) use self::paths::Resolved;
 use self::repository::Repository;
 use crate::error::Error;
+use crate::init::home::GitSettings;
 use crate::resources::Resources;
 
 /// Where the sandbox finds the system's roots and its own CA.
@@ -53,10 +56,12 @@ pub struct Spec {
     pub group: Option<u32>,
     /// weir's state directory, which is masked whatever is listed. Need not exist yet.
     pub state_dir: PathBuf,
-    /// Files that the sandbox must not change. Each must exist by [`Plan::start`].
+    /// Files and directories that the sandbox must not change. Each must exist by [`Plan::start`].
     pub trusted_files: Vec<PathBuf>,
-    /// Files and sockets that the sandbox must not see, whatever is listed.
+    /// Files and sockets that the sandbox must not see, whatever is listed. A file that it could come to see is refused.
     pub secret_files: Vec<PathBuf>,
+    /// The audit log, which the sandbox must not change, nor its rotated files. It must exist by [`Plan::start`].
+    pub audit_log: Option<PathBuf>,
     /// The ports that the policy names, for kernels on which not every port can be captured.
     pub ports: Vec<u16>,
     /// Ports of the sandbox's loopback whose connections are captured too. None is among [`crate::OWN_PORTS`].
@@ -112,6 +117,7 @@ pub struct Plan {
     pub(crate) warnings: Vec<String>,
     pub(crate) agent: bool,
     pub(crate) project: Option<Project>,
+    pub(crate) git: git::Carried,
     pub(crate) home_files: Vec<(PathBuf, String)>,
     pub(crate) nss_directory: Option<PathBuf>,
     pub(crate) resources: Resources,
@@ -128,6 +134,8 @@ pub(crate) struct Project {
     pub(crate) git: Option<PathBuf>,
     /// What `--rw` names among git's files, which is the way to let the command change those.
     pub(crate) lifted: Vec<PathBuf>,
+    /// All that `--rw` names.
+    pub(crate) named: Vec<PathBuf>,
     pub(crate) state: PathBuf,
 }
 
@@ -154,7 +162,7 @@ impl Plan {
 
         // Where two entries name one path, the later wins: defaults, then the policy, then flags.
         let mut layout = base(&home.path);
-        let store = home::Store::new(&spec.home, &cwd, &state, &repository.root, &home.path)?;
+        let mut store = home::Store::new(&spec.home, &cwd, &state, &repository.root, &home.path)?;
         layout.put(&home.path, store.source());
         layout.put_links(home);
         if !agent && spec.filesystem.as_ref().is_none_or(|listed| listed.include_workdir) {
@@ -197,13 +205,24 @@ impl Plan {
         if spec.filesystem.is_none() {
             toolchains::share(&mut layout, &host_home.path, &state);
         }
+        let mut carried = git::Carried::default();
+        if !agent {
+            let git = repository.git.as_deref().filter(|git| layout.shows(git));
+            carried = git::carry(&mut layout, &host_home.path, &state, git);
+            warnings.extend(store.unless_said_before(&state, &repository.root, std::mem::take(&mut carried.notices)));
+        }
         // A policy or a flag may make the repository writable by name, too.
         let root = [repository.root, cwd.clone()].into_iter().find(|root| !agent && layout.is_writable(root));
         let project = root.map(|root| {
             let git = repository.git.filter(|git| layout.is_writable(git));
-            let lifted = spec.read_write.iter().map(|path| resolved(&cwd.join(path)));
-            let lifted = lifted.filter(|path| git.as_ref().is_some_and(|git| path.starts_with(git))).collect();
-            Project { root, git, lifted, state: state.clone() }
+            let named: Vec<_> = spec.read_write.iter().map(|path| resolved(&cwd.join(path))).collect();
+            let mut lifted = named.clone();
+            lifted.retain(|path| git.as_ref().is_some_and(|git| path.starts_with(git)));
+            // While another run lasts, `.git/config` is a link to this.
+            let linked = named.iter().filter(|path| path.ends_with("weir/config"));
+            lifted.extend(linked.filter_map(|path| Some(path.parent()?.with_file_name("config"))));
+            layout.seal_way_to(&root);
+            Project { root, git, lifted, named, state: state.clone() }
         });
         for (path, access) in absent {
             if !layout.make(&path, Source::Scratch { writable: access == Access::Write }) && access == Access::Read {
@@ -251,11 +270,11 @@ impl Plan {
                 frozen.extend(targets);
             }
         }
-        for found in spec.secret_files.iter().map(|file| Resolved::new(&cwd.join(file))).filter(|found| found.exists) {
-            layout.mask(&found.path, false);
-            if let Some((link, _)) = found.links.iter().find(|(link, _)| layout.is_writable(link)) {
-                warnings.push(format!("the command can point {} elsewhere; name the real file", link.display()));
-            }
+        if let Some(log) = &spec.audit_log {
+            store.mount_points.extend(hidden::protect_log(&mut layout, &cwd.join(log))?);
+        }
+        for file in &spec.secret_files {
+            hidden::hide_secret(&mut layout, &cwd.join(file))?;
         }
         let masks_state = layout.mask(&state, true);
         let runtime = env::var_os("XDG_RUNTIME_DIR").map(|runtime| Resolved::new(&cwd.join(runtime)));
@@ -268,13 +287,14 @@ impl Plan {
         layout.check_names()?;
 
         let workdir = if !agent && layout.shows(&cwd) { cwd } else { home.path.clone() };
-        let home = store.needing(masks_state.then_some(state));
+        store.mount_points.extend(masks_state.then_some(state));
         Ok(Plan {
             command: spec.command,
             env,
             workdir,
             layout,
-            home,
+            home: store,
+            git: carried,
             uid,
             gid,
             ports: spec.ports,
@@ -291,6 +311,13 @@ impl Plan {
             group_link: None,
             unprinted,
         })
+    }
+
+    /// What init is to make of `~/.gitconfig`. `None` if the sandbox has the host's own file, or no use for one.
+    pub(crate) fn git_settings(&self) -> Option<GitSettings> {
+        let path = self.home.path.join(".gitconfig");
+        let wanted = !self.agent && !self.layout.shows(&path) && !self.layout.names(&path);
+        wanted.then(|| GitSettings { path, text: self.git.text.clone(), is_weirs_home: self.home.is_the_projects() })
     }
 
     /// Whether it is for a long-lived sandbox.

@@ -1,23 +1,25 @@
 //! Following a host path to its end, remembering the links on the way.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
+
+use weir_limits::sandbox::HOST_FILE_BYTES;
 
 /// The kernel gives up after as many (`MAXSYMLINKS`).
 const LINKS: usize = 40;
 
 /// An absolute path with every link followed. Unlike `canonicalize`, its end need not exist.
-pub(super) struct Resolved {
-    pub(super) path: PathBuf,
+pub(crate) struct Resolved {
+    pub(crate) path: PathBuf,
     pub(super) exists: bool,
     /// Each link that was followed, with its text.
-    pub(super) links: Vec<(PathBuf, PathBuf)>,
+    pub(crate) links: Vec<(PathBuf, PathBuf)>,
 }
 
 impl Resolved {
-    pub(super) fn new(path: &Path) -> Resolved {
+    pub(crate) fn new(path: &Path) -> Resolved {
         let mut found = Resolved { path: "/".into(), exists: true, links: Vec::new() };
         found.walk(path);
         found
@@ -50,9 +52,17 @@ pub(super) fn is_real_directory(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|found| found.is_dir())
 }
 
+/// A regular file of the host's that the sandbox is to get an edited copy of.
+pub(super) fn read_settings(path: &Path) -> io::Result<Vec<u8>> {
+    // Nothing of the kind is ever a pipe, so there is no reason to wait for one.
+    weir_files::open(path)?;
+    weir_files::read(path, HOST_FILE_BYTES.row().default)
+}
+
 /// The start of a file that names a path. A sandbox may have written it, so it may be huge, or a pipe.
 pub(super) fn read_pointer(path: &Path) -> Option<String> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path).ok()?;
+    file.metadata().ok().filter(|found| found.is_file())?;
     let mut text = String::new();
     file.take(libc::PATH_MAX as u64).read_to_string(&mut text).ok()?;
     Some(text)

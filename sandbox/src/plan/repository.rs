@@ -31,14 +31,15 @@ impl Repository {
 /// The git directory of a linked worktree or a submodule.
 ///
 /// An earlier sandbox could have rewritten the `.git` file, so its target counts only if it points back.
-fn linked(root: &Path) -> Option<PathBuf> {
+pub(crate) fn linked(root: &Path) -> Option<PathBuf> {
     let git = pointed_to(root)?;
     if let Some(back) = read_pointer(&git.join("gitdir")) {
         let worktrees = git.parent().filter(|parent| parent.ends_with("worktrees"))?;
         let points_back = git.join(back.trim()).canonicalize().ok()? == root.join(".git");
         return worktrees.parent().filter(|_| points_back && !git.starts_with(root)).map(Path::to_owned);
     }
-    let config = read_pointer(&git.join("config"))?;
+    // A run in the superproject keeps the file behind a link.
+    let config = read_pointer(&git.join("config")).or_else(|| read_pointer(&git.join("weir/config")))?;
     let back = config.lines().find_map(|line| line.trim().strip_prefix("worktree = "))?;
     (git.join(back).canonicalize().ok()? == root).then_some(git)
 }

@@ -1,4 +1,4 @@
-//! Which changes to git's configuration can make the host run nothing.
+//! Which changes to git's configuration and hooks can make the host run nothing.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,15 +7,18 @@ use std::path::Path;
 use weir_l7::git::config::{Key, Settings};
 
 use super::survey::Scope;
-use crate::plan::repository::pointed_to;
+use crate::plan::resolved;
 
-/// By section, and whether it has a subsection. This is a list of what is known to be safe, since git and its
-/// extensions keep adding settings that name programs.
-const PLAIN: [(&str, bool, &[&str]); 13] = [
+/// Names by section, and by whether that has a subsection.
+type Table = [(&'static str, bool, &'static [&'static str])];
+
+/// What everyday work writes, which is carried from the sandbox to the user's own configuration. This is a list of
+/// what is known to be safe, since git and its extensions keep adding settings that name programs.
+const EVERYDAY: &Table = &[
     ("branch", true, &["merge", "rebase", "description", "gh-merge-base", "vscode-merge-base"]),
     ("core", false, &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks"]),
     ("core", false, &["autocrlf", "eol", "sparsecheckout", "sparsecheckoutcone"]),
-    ("extensions", false, &["objectformat", "refstorage", "worktreeconfig"]),
+    ("extensions", false, &["objectformat", "refstorage", "worktreeconfig", "relativeworktrees"]),
     ("index", false, &["sparse"]),
     ("init", false, &["defaultbranch"]),
     ("lfs", false, &["repositoryformatversion"]),
@@ -24,12 +27,41 @@ const PLAIN: [(&str, bool, &[&str]); 13] = [
     ("push", false, &["autosetupremote"]),
     ("remote", true, &["fetch", "tagopt", "prune", "promisor", "partialclonefilter", "gh-resolved"]),
     ("submodule", true, &["active"]),
+    ("submodule", false, &["active"]),
     ("user", false, &["name", "email"]),
+];
+/// Preferences that run nothing. They are not carried over, but they may stay in a file that the user could have
+/// written as well as the sandbox.
+const PREFERENCES: &Table = &[
+    ("advice", false, &["detachedhead"]),
+    ("branch", false, &["autosetupmerge", "autosetuprebase", "sort"]),
+    ("color", false, &["ui"]),
+    ("commit", false, &["gpgsign", "verbose"]),
+    ("core", false, &["precomposeunicode", "quotepath", "safecrlf", "longpaths", "untrackedcache", "whitespace"]),
+    ("diff", false, &["algorithm", "renames", "colormoved"]),
+    ("fetch", false, &["prune", "prunetags"]),
+    ("gc", false, &["auto", "autodetach"]),
+    ("maintenance", false, &["auto"]),
+    ("merge", false, &["ff", "conflictstyle"]),
+    ("push", false, &["default", "followtags"]),
+    ("rebase", false, &["autosquash", "autostash", "updaterefs"]),
+    ("receive", false, &["denynonfastforwards", "denydeletes", "denycurrentbranch"]),
+    ("remote", true, &["mirror"]),
+    ("rerere", false, &["enabled", "autoupdate"]),
+    ("tag", false, &["gpgsign", "sort"]),
+    ("user", false, &["signingkey", "useconfigonly"]),
 ];
 /// Those whose value is a repository's address.
 const ADDRESSES: [(&str, &str); 3] = [("remote", "url"), ("remote", "pushurl"), ("submodule", "url")];
 /// Those whose value is a remote's name, or else is taken for an address.
 const REMOTES: [(&str, &str); 2] = [("branch", "remote"), ("branch", "pushremote")];
+/// The filter that `git lfs install` sets up.
+const LFS_FILTER: [(&str, &str); 4] = [
+    ("clean", "git-lfs clean -- %f"),
+    ("smudge", "git-lfs smudge -- %f"),
+    ("process", "git-lfs filter-process"),
+    ("required", "true"),
+];
 
 /// What differs between two versions of a file. A setting that is gone has no values.
 #[derive(Default)]
@@ -41,27 +73,65 @@ pub(super) struct Changes {
 impl Changes {
     /// `git` is the directory that the file is in.
     pub(super) fn between(before: &Settings, after: &Settings, git: &Path, scope: &Scope) -> Changes {
-        let gone = before.keys().filter(|key| !after.contains_key(key)).map(|key| (key.clone(), Vec::new()));
-        let set = after.iter().filter(|(key, values)| before.get(key) != Some(values));
-        let (harmless, other) = gone.chain(set.map(|(key, values)| (key.clone(), values.clone()))).partition(
-            |(key, values): &(Key, Vec<Option<Vec<u8>>>)| {
-                let values = || values.iter().map(|value| value.as_deref().unwrap_or_default());
-                let named = (key.section.as_str(), key.name.as_str());
-                match key.subsection {
-                    Some(_) if ADDRESSES.contains(&named) => values().all(is_plain_address),
-                    Some(_) if REMOTES.contains(&named) => values().all(|name| is_remote(name, before, after)),
-                    None if named == ("core", "worktree") => values().all(|tree| leads_into(git, tree, scope)),
-                    _ => is_plain(key),
-                }
-            },
-        );
+        let (mut harmless, mut other) = harmless_changes(before, after);
+        let is_work_tree = |key: &Key, values: &mut Vec<Option<Vec<u8>>>| {
+            (key.section.as_str(), key.subsection.is_some(), key.name.as_str()) == ("core", false, "worktree")
+                && values.iter().all(|tree| leads_into(git, tree.as_deref().unwrap_or_default(), scope))
+        };
+        harmless.extend(other.extract_if(.., is_work_tree));
+        // The sandbox's home is in the state directory, and nothing watches the hooks of a repository there.
+        let leads_to_state = |key: &Key, values: &mut Vec<Option<Vec<u8>>>| {
+            let is_in_state = |address: &Vec<u8>| {
+                let path = OsStr::from_bytes(address.strip_prefix(b"file://").unwrap_or(address));
+                resolved(&scope.root.join(path)).starts_with(&scope.state)
+            };
+            key.name.ends_with("url") && values.iter().flatten().any(is_in_state)
+        };
+        other.extend(harmless.extract_if(.., leads_to_state));
         Changes { harmless, other }
     }
 }
 
-fn is_plain(key: &Key) -> bool {
+/// The changes from `before` to `after` that may reach the user's own configuration, and then the rest.
+///
+/// `core.worktree` is always among the rest, since only the files around it can show that it is safe.
+pub(crate) fn harmless_changes(before: &Settings, after: &Settings) -> (Settings, Settings) {
+    let gone = before.keys().filter(|key| !after.contains_key(key)).map(|key| (key.clone(), Vec::new()));
+    let set = after.iter().filter(|(key, values)| before.get(key) != Some(values));
+    gone.chain(set.map(|(key, values)| (key.clone(), values.clone()))).partition(|(key, values)| {
+        let mut values = values.iter().map(|value| value.as_deref().unwrap_or_default());
+        let named = (key.section.as_str(), key.name.as_str());
+        match key.subsection.as_deref() {
+            Some(_) if ADDRESSES.contains(&named) => values.all(is_plain_address),
+            Some(_) if REMOTES.contains(&named) => values.all(|name| is_remote(name, before, after)),
+            Some(b"lfs") if key.section == "filter" => {
+                let stock = LFS_FILTER.iter().find(|(name, _)| *name == key.name);
+                stock.is_some_and(|(_, stock)| values.eq([stock.as_bytes()]))
+            }
+            _ => is_listed(EVERYDAY, key),
+        }
+    })
+}
+
+pub(super) fn is_preference(key: &Key) -> bool {
+    is_listed(PREFERENCES, key)
+}
+
+/// Whether `text` is a hook as git-lfs installs it in every clone. Without those, a push leaves the large files behind.
+pub(crate) fn is_lfs_hook(text: &[u8]) -> bool {
+    let lines: Vec<&str> = str::from_utf8(text).unwrap_or_default().split_terminator('\n').collect();
+    let ["#!/bin/sh", check, call] = lines[..] else { return false };
+    let hook = call.strip_prefix("git lfs ").and_then(|rest| rest.strip_suffix(" \"$@\""));
+    let complaint = check.strip_prefix("command -v git-lfs >/dev/null 2>&1 || { ");
+    let complaint = complaint.and_then(|rest| rest.strip_suffix("\"; exit 2; }")).unwrap_or_default();
+    let message = ["echo >&2 \"", r#"printf >&2 "\n%s\n\n" ""#].iter().find_map(|start| complaint.strip_prefix(start));
+    let is_text = |message: &str| !message.replace("\\n", "").contains(['"', '$', '`', '\\', '\0']);
+    matches!(hook, Some("pre-push" | "post-checkout" | "post-commit" | "post-merge")) && message.is_some_and(is_text)
+}
+
+fn is_listed(table: &Table, key: &Key) -> bool {
     let ours = (key.section.as_str(), key.subsection.is_some());
-    PLAIN
+    table
         .iter()
         .any(|(section, has_subsection, names)| (*section, *has_subsection) == ours && names.contains(&&*key.name))
 }
@@ -85,13 +155,14 @@ fn is_remote(name: &[u8], before: &Settings, after: &Settings) -> bool {
     name == b"." || (name.contains(&b':') && is_plain_address(name)) || after.iter().any(stays_defined)
 }
 
-/// A submodule names its work tree, which names it in turn. Anywhere else, a checkout would write over the user's
-/// files, or over git's own.
+/// A submodule names its work tree. Outside the project a checkout would write over the user's files, and in a git
+/// directory over git's own.
 fn leads_into(git: &Path, tree: &[u8], scope: &Scope) -> bool {
-    let Ok(tree) = git.join(OsStr::from_bytes(tree)).canonicalize() else { return false };
+    let tree = resolved(&git.join(OsStr::from_bytes(tree)));
     scope.git.as_deref() != Some(git)
+        && !git.starts_with(&tree)
+        && !tree.starts_with(git)
         && tree.strip_prefix(&scope.root).is_ok_and(|within| within.iter().all(|part| part != ".git"))
-        && pointed_to(&tree).is_some_and(|back| back == git)
 }
 
 #[cfg(test)]
@@ -102,7 +173,7 @@ mod tests {
 
     fn is_harmless(before: &str, after: &str) -> bool {
         let [before, after] = [before, after].map(|text| Config::parse(text.as_bytes()).unwrap().settings());
-        let scope = Scope { root: "/usr/bin".into(), ..Scope::default() };
+        let scope = Scope { root: "/usr/bin".into(), state: "/state".into(), ..Scope::default() };
         Changes::between(&before, &after, Path::new("/usr/bin"), &scope).other.is_empty()
     }
 
@@ -127,9 +198,21 @@ mod tests {
             "[remote \"a\"]\nurl = ssh://-oProxyCommand=x/a",
             "[branch \"b\"]\nremote = ext::x",
             "[user \"a\"]\nname = b",
+            "[remote \"a\"]\nurl = /state/homes/a/home/b",
+            "[filter \"lfs\"]\nclean = ./x",
         ] {
             assert!(!is_harmless("", text), "{text}");
         }
         assert!(!is_harmless("[transfer]\nfsckObjects", ""));
+    }
+
+    #[test]
+    fn a_hook_that_only_looks_like_that_of_git_lfs_is_not_one() {
+        let hook = |message: &str, hook: &str| {
+            let check = format!("command -v git-lfs >/dev/null 2>&1 || {{ echo >&2 \"{message}\"; exit 2; }}");
+            is_lfs_hook(format!("#!/bin/sh\n{check}\ngit lfs {hook} \"$@\"\n").as_bytes())
+        };
+        assert!(hook("\\nInstall it.\\n", "pre-push"));
+        assert!(!hook("$(x)", "pre-push") && !hook("\"; }; x; { \"", "pre-push") && !hook("", "pre-push; x"));
     }
 }

@@ -1,211 +1,286 @@
 //! Keeping a project from being a way out: the host runs some of its files unasked, such as git's hooks.
 //!
-//! Mounts keep the repository's own hooks and configuration from the command. They cannot keep it from making a file
-//! that is not there yet, so the project is also surveyed before and after the run, and the difference is settled.
+//! There are three layers. Mounts keep the command from the hooks and settings that exist (`protect`, `shelter`). A
+//! guard process sets aside the ones that it makes, as it makes them (`guard`). Files that other tools obey, such as
+//! `.envrc`, may be tracked, so they stay, and their changes are shown at exit (`survey`).
 
+mod beside;
+mod copy;
+mod directory;
+mod guard;
 mod harmless;
+mod obeyed;
+mod protect;
 mod record;
-mod repair;
 mod report;
-mod settle;
+mod shelter;
 mod survey;
 
-use std::ffi::OsStr;
 use std::io::Write;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use weir_l7::git::config::Config;
 use weir_limits::Limits;
-use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
+use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, REVIEW_BYTES, REVIEW_ENTRIES, SETUP_TIMEOUT};
 
-use self::record::Record;
+use self::beside::Beside;
+#[allow(unused_imports, reason = "for a VM's copy back")]
+pub(crate) use self::copy::edit_config;
+use self::copy::{carry_over, max_config_bytes};
+use self::directory::Directory;
+use self::guard::{Assignment, Bounds, Guard, Stop};
+#[allow(unused_imports, reason = "for a VM's copy back")]
+pub(crate) use self::harmless::{harmless_changes, is_lfs_hook};
+use self::protect::{Protecting, Protection};
+use self::record::{Record, Stamps};
 use self::report::Report;
-use self::settle::Settling;
-use self::survey::{Kind, Scope, Stamp, Survey};
+use self::shelter::Shelter;
+pub(crate) use self::shelter::read_config;
+use self::survey::{Kind, Scope, Survey, Time};
+use crate::Sandbox;
 use crate::error::{During, Error, Step};
-use crate::plan::layout::{Access, Source};
 use crate::plan::{Plan, Project};
-
-/// Where the sandbox's copy of the configuration is.
-const COPY: &str = "/.weir/git";
 
 /// The watch over one run's project.
 pub struct Review {
     scope: Scope,
     limits: Limits,
-    /// Only the user can have changed these, or has asked not to hear of it.
-    unwatched: Vec<PathBuf>,
-    /// The configuration that the command gets a copy of.
-    covered: Option<PathBuf>,
+    protection: Protection,
+    /// Whether the sandbox writes to the host's files directly, as a VM does not.
+    is_native: bool,
+    can_sign: bool,
+    beside: Beside,
+    guard: Option<Guard>,
+    shelters: Vec<Shelter>,
     record: Record,
     abandoned: Vec<Record>,
     before: Survey,
-    began: (i64, i64),
-    indexes: Vec<Stamp>,
+    began: Time,
     /// What is to be said for runs that could not say it.
     earlier: String,
-    unreported: bool,
+    keeps_record: bool,
 }
 
 impl Review {
+    /// If this process was started as a project's guard, does that job and never returns. Call it first in `main`.
+    pub fn enter_if_guard() {
+        guard::enter_if_guard();
+    }
+
     /// Adds its mounts to `plan`, and changes nothing yet. `None` if the command cannot write to a project.
     pub fn of(plan: &mut Plan, limits: &Limits) -> Option<Review> {
-        let Project { root, git, lifted, state } = plan.project.take()?;
-        let mut review = Review {
-            record: Record::new(&state, &root),
-            earlier: String::new(),
-            scope: Scope { root, git, named: Vec::new() },
+        Review::new(plan, limits, true)
+    }
+
+    /// The same for a guest, which works on a copy. It only shows changes, since the copy back screens git's files.
+    #[allow(dead_code, reason = "for a VM's copy back")]
+    pub(crate) fn for_vm(plan: &mut Plan, limits: &Limits) -> Option<Review> {
+        Review::new(plan, limits, false)
+    }
+
+    fn new(plan: &mut Plan, limits: &Limits, is_native: bool) -> Option<Review> {
+        let Project { root, git, lifted, named, state } = plan.project.take()?;
+        let began = Time::coarse();
+        let mut record = Record::new(&state, &root);
+        let scope = Scope { root, git, lifted, state };
+        let before = scope.survey(limits);
+
+        let can_sign = plan.git.can_sign;
+        let mut protecting = Protecting { plan, scope: &scope, limits, protection: Protection::default() };
+        for git in protecting.own_repositories(&before.repositories) {
+            protecting.hooks(&git, is_native);
+            if is_native {
+                protecting.config(&git, &mut record);
+            }
+        }
+        scope.git.iter().for_each(|git| protecting.worktrees(git));
+        protecting.work_tree(&before.repositories, &named);
+        let protection = protecting.protection;
+        Some(Review {
+            beside: Beside::of(plan, &scope.root),
+            scope,
             limits: limits.clone(),
-            unwatched: lifted,
-            covered: None,
+            protection,
+            is_native,
+            can_sign,
+            guard: None,
+            shelters: Vec::new(),
+            record,
             abandoned: Vec::new(),
-            before: Survey::default(),
-            began: (0, 0),
-            indexes: Vec::new(),
-            unreported: false,
-        };
-        if let Some(git) = review.scope.git.clone() {
-            review.protect(plan, &git);
-        }
-        Some(review)
+            before,
+            began,
+            earlier: String::new(),
+            keeps_record: false,
+        })
     }
 
-    fn protect(&mut self, plan: &mut Plan, git: &Path) {
-        let (hooks, config, pointer) = (git.join("hooks"), git.join("config"), self.scope.root.join(".git"));
-        let is_open = |path: &Path| {
-            path.symlink_metadata().is_ok_and(|found| !found.is_symlink())
-                && plan.layout.is_writable(path)
-                && !self.unwatched.iter().any(|lifted| path.starts_with(lifted))
-        };
-        let own = crate::plan::repository::pointed_to(&self.scope.root).filter(|own| own.starts_with(git));
-        let mut frozen = vec![hooks.clone()];
-        frozen.extend(own.into_iter().flat_map(|own| [pointer.clone(), own.join("commondir")]));
-        frozen.retain(|path| is_open(path));
-        let text = survey::read(&config, self.most());
-        let settings = text.as_deref().and_then(Config::parse).map(|config| config.settings());
-        match (is_open(&config), &settings) {
-            (true, Some(_)) => self.covered = Some(config.clone()),
-            (true, None) => frozen.push(config.clone()),
-            (false, _) => {}
-        }
-
-        frozen.iter().for_each(|path| plan.layout.freeze(path));
-        // `git gc` forgets a worktree that it can't find, index and all.
-        for other in crate::plan::repository::worktrees(git, self.limits.size(REVIEW_ENTRIES)) {
-            if !plan.layout.shows(&other) && other.to_str().is_some() {
-                plan.layout.make(&other, Source::File(String::new()));
-            }
-        }
-        self.unwatched.extend(frozen.into_iter().filter(|path| *path == hooks));
-        if self.covered.is_some() {
-            // git replaces the file by renaming another over it, which a mount forbids. But it follows a link first.
-            plan.layout.put(Path::new(COPY), Source::host(&self.record.shared(), Access::Write, true));
-            plan.layout.redirect(&config, Path::new(COPY).join("config"));
-        }
-        for (key, values) in settings.unwrap_or_default() {
-            let (base, kind) = match (key.section.as_str(), key.name.as_str()) {
-                ("core", "hookspath") => (&*self.scope.root, Kind::Project),
-                ("include" | "includeif", "path") => (git, Kind::GitConfig),
-                _ => continue,
-            };
-            let paths = values.iter().flatten().map(|path| crate::plan::resolved(&base.join(OsStr::from_bytes(path))));
-            let inside: Vec<_> = paths.filter(|path| self.scope.holds(path)).map(|path| (path, kind)).collect();
-            self.scope.named.extend(inside);
-        }
+    /// The paths that the host's git obeys, whether or not they exist, such as what `core.hooksPath` names.
+    #[allow(dead_code, reason = "for a VM's copy back")]
+    pub(crate) fn obeyed_paths(&self) -> Vec<PathBuf> {
+        let mounted = self.protection.mounted.iter().map(|mounted| &mounted.obeyed);
+        mounted.chain(&self.protection.watched).map(|obeyed| obeyed.path.clone()).collect()
     }
 
-    /// Notes how things stand. It must come before [`Plan::start`].
+    /// A repository's configuration as a sandbox is to see it: without secrets, and without signing that cannot work.
+    pub(crate) fn local_config(&self, text: &[u8]) -> Vec<u8> {
+        crate::plan::git::local_config(text, self.can_sign).text
+    }
+
+    /// Finishes for earlier runs, and notes how things stand. It must come before [`Plan::start`].
     pub fn begin(&mut self) -> Result<(), Error> {
-        let abandoned = self.record.abandoned(&self.scope.root, 8 * self.most());
-        let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.began = (since.as_secs().cast_signed(), since.subsec_nanos().into());
-        self.indexes = self.indexes();
-        self.before = self.scope.survey(false, &self.limits);
+        for git in &self.protection.without_hooks {
+            Directory::open(git).and_then(|git| git.make_child("hooks")).during_at(Step::Git, git)?;
+        }
+        for git in &self.record.configs {
+            self.shelters.push(Shelter::enter(git, self.limits.time(GIT_LOCK_TIMEOUT)).during_at(Step::Git, git)?);
+        }
         let mut report = Report::new(&self.scope.root);
-        for (record, then) in abandoned {
-            let differs =
-                |(path, stamp): &(String, _)| then.get(path) != Some(stamp) && self.is_watched(Path::new(path));
-            for (path, _) in record::stamps(&self.before).into_iter().filter(differs) {
-                let what = "has changed since a run that ended without its report; review it if that was not you";
-                report.say(Path::new(&path), what, []);
+        for (record, then) in self.record.abandoned(&self.scope, 2 * self.limits.size(REVIEW_BYTES)) {
+            self.report_for(&record, &then, &mut report);
+            if carry_over(&record, &self.scope, &self.limits, &mut report) {
+                self.abandoned.push(record);
             }
-            self.apply_copy(&record, &mut report);
-            self.abandoned.push(record);
         }
         self.earlier = report.text;
-        if !self.abandoned.is_empty() {
-            self.before = self.scope.survey(false, &self.limits);
+
+        let mut texts = Vec::new();
+        for git in &self.record.configs {
+            let text = read_config(git, max_config_bytes(&self.limits));
+            let text = text.ok_or_else(|| std::io::Error::other("its configuration is unreadable"));
+            texts.push(self.local_config(&text.during_at(Step::Git, git)?));
         }
-        let config = self.covered.as_ref().map(|path| survey::read(path, self.most()).unwrap_or_default());
-        self.record.create(&self.before, config.as_deref()).during_at(Step::Review, &self.record.shared())
+        self.record.create(&self.before, &texts).during_at(Step::Review, &self.record.shared())?;
+        if self.is_native {
+            self.guard = Some(Guard::spawn(&self.assignment()).during_at(Step::Git, &self.scope.root)?);
+        }
+        Ok(())
     }
 
-    /// Settles what changed, once every process of the sandbox is gone, and tells the user on `to`.
-    /// If that fails, the project's next run tells them.
-    pub fn finish(mut self, mut to: impl Write) {
-        let after = self.scope.survey(self.indexes() != self.indexes, &self.limits);
+    fn assignment(&self) -> Assignment {
+        Assignment {
+            scope: self.scope.clone(),
+            repositories: self.before.repositories.iter().filter(|path| path.to_str().is_some()).cloned().collect(),
+            watched: self.protection.watched.clone(),
+            mounted: self.protection.mounted.clone(),
+            began: self.began,
+            record: self.record.directory.clone(),
+            bounds: Bounds::of(&self.limits),
+        }
+    }
+
+    /// Says what a run that ended without its report would have said.
+    fn report_for(&self, record: &Record, then: &Stamps, report: &mut Report) {
+        report.text.push_str(&record.findings(self.limits.size(REVIEW_BYTES)));
+        let was_guarded = record.was_guarded();
+        for (path, now) in &self.before.files {
+            let is_protected = self.protection.mounted.iter().any(|it| path.starts_with(&it.obeyed.path));
+            let is_known = then.get(&*path.to_string_lossy()) == Some(&now.stamp) || self.scope.is_lifted(path);
+            let is_gits = !matches!(now.kind, Kind::Project | Kind::Closed);
+            if is_known || (is_gits && was_guarded) || (is_protected && now.kind == Kind::Hook) {
+                continue;
+            }
+            // Any other change may be the user's own, but git never writes such a `commondir`.
+            if now.kind == Kind::StrayPointer
+                && path.ends_with("commondir")
+                && let Some(git) = path.parent()
+                && let Ok(aside) = Directory::open(git).and_then(|git| git.set_aside("commondir".as_ref()))
+            {
+                let what = format!("is new, and could run a program. That version is now {}", report.name(&aside));
+                report.say(path, what, []);
+                continue;
+            }
+            report.say(
+                path,
+                "has changed since a run that ended without its report; review it if that was not you",
+                [],
+            );
+        }
+    }
+
+    /// Puts the sandbox under the guard. It must come before [`Sandbox::run`].
+    pub fn guard(&mut self, sandbox: &Sandbox) -> Result<(), Error> {
+        let Some(guard) = &self.guard else { return Ok(()) };
+        let (init, root) = sandbox.handles();
+        self.beside.open(root);
+        guard.attach(init, root, self.limits.time(SETUP_TIMEOUT)).during_at(Step::Git, &self.scope.root)
+    }
+
+    /// Returns if the guard dies, after which the sandbox must not go on.
+    pub async fn unguarded(&self) {
+        match &self.guard {
+            Some(guard) => guard.died().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Carries harmless settings over, once every process of the sandbox is gone, and tells the user on `to` what
+    /// changed. What cannot be written or told is left for the project's next run. `has_failed` is about the command.
+    pub fn finish(mut self, has_failed: bool, mut to: impl Write) -> Result<(), Error> {
+        let mut shown = Report::new(&self.scope.root);
+        let mut cut_short = self.show_changes(&mut shown);
         let mut report = Report::new(&self.scope.root);
-        let mut settling = Settling { scope: &self.scope, report: &mut report };
-        for (path, now) in after.files.iter().filter(|(path, _)| self.is_watched(path)) {
-            let was = self.before.files.get(path).filter(|was| was.kind != Kind::Project || now.kind == Kind::Project);
-            let in_cache = self.scope.in_cache(path);
-            let overlooked = was.is_none() && (in_cache || self.before.cut_short.is_some());
-            match was {
-                Some(was) if was.is_same(now) => {}
-                None if overlooked && now.stamp.changed < self.began && in_cache => {
-                    settling.show_unless_harmless(path, now)
-                }
-                None if overlooked && now.stamp.changed < self.began => {}
-                _ => settling.file(path, was, now),
+        let mut failure;
+        match self.guard.take().map(Guard::finish).transpose() {
+            Ok(outcome) => {
+                let outcome = outcome.unwrap_or_default();
+                report.text = outcome.findings;
+                cut_short = cut_short.or(outcome.cut_short.then(|| self.limits.hit(REVIEW_ENTRIES)));
+                failure = outcome.stopped.map(|stop| match stop {
+                    Stop::Reversals => Error::KeptPlanting(self.limits.hit(GIT_REVERSALS)),
+                    Stop::Repeats => Error::KeptPlanting(self.limits.hit(GIT_REPEATS)),
+                    Stop::Failure => Error::Git("the command was stopped, as a file of git's could not be set aside"),
+                });
+            }
+            Err(_) => {
+                self.keeps_record = true;
+                failure = Some(Error::Git("the command was stopped, as the guard of git's files has died"));
             }
         }
-        for (path, was) in self.before.files.iter().filter(|(path, _)| self.is_watched(path)) {
-            let matters = matches!(was.kind, Kind::Project | Kind::Hook) && !path.ends_with("git-rebase-todo");
-            if matters && !after.files.contains_key(path) && path.symlink_metadata().is_err() {
+        report.text.push_str(&shown.text);
+        if let Some(exceeded) = cut_short {
+            let what = format_args!("was not searched to its end for changed settings: {exceeded}");
+            report.say(&self.scope.root, what, []);
+        }
+        if !carry_over(&self.record, &self.scope, &self.limits, &mut report) {
+            self.keeps_record = true;
+            failure = failure.or(Some(Error::Git("the command's git settings have not been saved")));
+        }
+        report.text.push_str(&self.beside.advice(has_failed));
+
+        if to.write_all([&*self.earlier, &report.text].concat().as_bytes()).and_then(|()| to.flush()).is_ok() {
+            self.abandoned.iter().for_each(Record::remove);
+            self.record.forget_findings();
+        } else {
+            self.keeps_record = true;
+        }
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Shows how the files that other tools obey have changed, and returns the bound that ended the search, if any.
+    fn show_changes(&self, report: &mut Report) -> Option<weir_limits::Exceeded> {
+        let after = self.scope.survey(&self.limits);
+        let is_shown = |path: &Path, kind| matches!(kind, Kind::Project | Kind::Closed) && !self.scope.is_lifted(path);
+        for (path, now) in after.files.iter().filter(|(path, now)| is_shown(path, now.kind)) {
+            match self.before.files.get(path) {
+                Some(was) if was.is_same(now) => {}
+                None if self.before.cut_short.is_some() && now.stamp.changed < self.began => {}
+                was => report.changed(path, was, now),
+            }
+        }
+        for (path, was) in &self.before.files {
+            let matters = was.kind == Kind::Project && is_shown(path, was.kind) && !path.ends_with("git-rebase-todo");
+            if matters && path.symlink_metadata().is_err() {
                 report.say(path, "is gone", []);
             }
         }
-        if let Some(exceeded) = after.cut_short {
-            let what = format_args!("was not searched to its end for new hooks and settings: {exceeded}");
-            report.say(&self.scope.root, what, []);
-        }
-        self.apply_copy(&self.record, &mut report);
-        self.unreported =
-            to.write_all([&*self.earlier, &report.text].concat().as_bytes()).and_then(|()| to.flush()).is_err();
-        if !self.unreported {
-            self.abandoned.iter().for_each(Record::remove);
-        }
-    }
-
-    fn apply_copy(&self, record: &Record, report: &mut Report) {
-        if let Some((git, versions)) = self.scope.git.as_ref().zip(record.configs(self.most())) {
-            Settling { scope: &self.scope, report }.copy(&git.join("config"), versions, self.most());
-            record.forget_config();
-        }
-    }
-
-    fn is_watched(&self, path: &Path) -> bool {
-        !self.unwatched.iter().any(|unwatched| path.starts_with(unwatched))
-    }
-
-    /// `git status` enters every repository that the index names, wherever it is.
-    fn indexes(&self) -> Vec<Stamp> {
-        let own = crate::plan::repository::pointed_to(&self.scope.root);
-        let indexes = [self.scope.root.join(".git")].into_iter().chain(own).map(|git| git.join("index"));
-        indexes.filter_map(|index| index.metadata().ok()).map(|found| Stamp::of(&found)).collect()
-    }
-
-    /// The largest configuration file that is read.
-    fn most(&self) -> usize {
-        self.limits.size(REVIEW_BYTES) / 8
+        after.cut_short
     }
 }
 
 impl Drop for Review {
     fn drop(&mut self) {
-        if !self.unreported && !std::thread::panicking() {
+        // A sandbox that failed to start leaves its guard waiting, with a hold on the shelters.
+        drop(self.guard.take().map(Guard::finish));
+        if !self.keeps_record && !std::thread::panicking() {
             self.record.remove();
         }
     }

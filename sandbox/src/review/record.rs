@@ -1,11 +1,15 @@
-//! What a run keeps on disk, so that the next can report for it if it is killed or its terminal is gone.
+//! What a run keeps on disk, so that the next can finish for it if it is killed or its terminal is gone.
 //!
 //! ```text
 //! STATE/reviews/NAME-HASH-RUN/     locked for as long as the run lasts
-//!     before.json                  {"version": 1, "files": {PATH: STAMP}}
-//!     config                       the repository's configuration as it was
-//!     git/config                   the sandbox's copy of it
+//!     before.json                  {"version": 2, "files": {PATH: STAMP}, "configs": [GIT DIRECTORY]}
+//!     config, config.1, ...        each of those configurations, as the sandbox was given it
+//!     git/config, git/config.1     the sandbox's copies of them
+//!     findings                     what the guard has to say
+//!     complete                     there once the guard has made its last search
 //! ```
+//!
+//! Version 1 has no guard and no `configs`. Its one configuration is that of the project's own repository.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -15,10 +19,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::survey::{Stamp, Survey, read};
+use super::directory::read;
+use super::survey::{Scope, Stamp, Survey};
 use crate::plan::home::entry_name;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub(super) type Stamps = BTreeMap<String, Stamp>;
 
@@ -26,25 +31,36 @@ pub(super) type Stamps = BTreeMap<String, Stamp>;
 struct Before {
     version: u32,
     files: Stamps,
+    #[serde(default)]
+    configs: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
 pub(super) struct Record {
-    directory: PathBuf,
+    pub(super) directory: PathBuf,
+    /// The git directories whose configuration the sandbox has a copy of.
+    pub(super) configs: Vec<PathBuf>,
     lock: Option<File>,
+}
+
+/// One configuration as the sandbox was given it, and as it left it.
+pub(super) struct Copy {
+    pub(super) given: Vec<u8>,
+    /// `None` if it is unreadable.
+    pub(super) left: Option<Vec<u8>>,
 }
 
 impl Record {
     /// Touches nothing yet.
     pub(super) fn new(state: &Path, project: &Path) -> Record {
-        let (run, all) = (format!("{:016x}", fastrand::u64(..)), state.join("reviews"));
+        let (run, all) = (format!("{:016x}", fastrand::u64(..)), crate::plan::resolved(&state.join("reviews")));
         let nearest = all.ancestors().find(|above| above.exists()).unwrap_or(state);
         // A run with `--ephemeral` needs no state directory.
         let all = match rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK) {
             Ok(()) => all,
             Err(_) => crate::plan::resolved(&std::env::temp_dir()).join(format!("weir-{run}")),
         };
-        Record { directory: all.join(format!("{}-{run}", entry_name(project))), lock: None }
+        Record { directory: all.join(format!("{}-{run}", entry_name(project))), configs: Vec::new(), lock: None }
     }
 
     /// The directory that the sandbox is given.
@@ -52,39 +68,62 @@ impl Record {
         self.directory.join("git")
     }
 
-    pub(super) fn create(&mut self, before: &Survey, config: Option<&[u8]>) -> io::Result<()> {
+    /// `texts` has one configuration for each of `self.configs`.
+    pub(super) fn create(&mut self, before: &Survey, texts: &[Vec<u8>]) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.shared())?;
         self.lock.insert(File::open(&self.directory)?).lock()?;
-        if let Some(text) = config {
-            fs::write(self.directory.join("config"), text)?;
-            fs::write(self.shared().join("config"), text)?;
+        for (index, text) in texts.iter().enumerate() {
+            fs::write(self.directory.join(copy_name(index)), text)?;
+            fs::write(self.shared().join(copy_name(index)), text)?;
         }
-        let before = Before { version: VERSION, files: stamps(before) };
+        let before = Before { version: VERSION, files: stamps(before), configs: self.configs.clone() };
         fs::write(self.directory.join("before.json"), serde_json::to_vec(&before)?)
     }
 
-    /// The configuration as it was, and as the sandbox left it.
-    pub(super) fn configs(&self, most: usize) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
-        Some((read(&self.directory.join("config"), most)?, read(&self.shared().join("config"), most)))
-    }
-
-    /// The same project's records whose runs have ended. One of an unknown version is left for the weir that knows it.
-    pub(super) fn abandoned(&self, project: &Path, most: usize) -> Vec<(Record, Stamps)> {
-        let prefix = entry_name(project);
-        let entries = self.directory.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten();
-        let claim = |directory: PathBuf| {
-            let before: Before = serde_json::from_slice(&read(&directory.join("before.json"), most)?).ok()?;
-            let lock =
-                File::open(&directory).ok().filter(|lock| before.version == VERSION && lock.try_lock().is_ok())?;
-            Some((Record { directory, lock: Some(lock) }, before.files))
-        };
-        let ours = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
-        ours.filter_map(|entry| claim(entry.path())).collect()
+    /// `None` once it has been carried over.
+    pub(super) fn copy(&self, index: usize, max_bytes: usize) -> Option<Copy> {
+        let given = read(&self.directory.join(copy_name(index)), max_bytes)?;
+        Some(Copy { given, left: read(&self.shared().join(copy_name(index)), max_bytes) })
     }
 
     /// Once the copy's changes have been applied, so that they are applied only once.
-    pub(super) fn forget_config(&self) {
-        let _ = fs::remove_file(self.directory.join("config"));
+    pub(super) fn forget_copy(&self, index: usize) {
+        let _ = fs::remove_file(self.directory.join(copy_name(index)));
+    }
+
+    /// Once the user has been told, for a record that has to stay.
+    pub(super) fn forget_findings(&self) {
+        let _ = fs::remove_file(self.directory.join("findings"));
+    }
+
+    pub(super) fn findings(&self, max_bytes: usize) -> String {
+        String::from_utf8_lossy(&read(&self.directory.join("findings"), max_bytes).unwrap_or_default()).into_owned()
+    }
+
+    /// Whether a guard saw the run to its end, so that none of git's files is left as the sandbox wrote it.
+    pub(super) fn was_guarded(&self) -> bool {
+        self.directory.join("complete").exists()
+    }
+
+    /// The same project's records whose runs have ended. One of an unknown version is left for the weir that knows it.
+    pub(super) fn abandoned(&self, scope: &Scope, max_bytes: usize) -> Vec<(Record, Stamps)> {
+        let prefix = entry_name(&scope.root);
+        let entries = self.directory.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten();
+        let claim = |directory: PathBuf| {
+            // A run takes its lock before it writes this file, and removes the file before it lets go.
+            let path = directory.join("before.json");
+            path.symlink_metadata().ok()?;
+            let lock = File::open(&directory).ok().filter(|lock| lock.try_lock().is_ok())?;
+            let before: Before = serde_json::from_slice(&read(&path, max_bytes)?).ok()?;
+            let configs = match before.version {
+                1 => scope.git.iter().cloned().collect(),
+                VERSION => before.configs,
+                _ => return None,
+            };
+            Some((Record { directory, configs, lock: Some(lock) }, before.files))
+        };
+        let ours = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        ours.filter_map(|entry| claim(entry.path())).collect()
     }
 
     pub(super) fn remove(&self) {
@@ -94,6 +133,21 @@ impl Record {
             let _ = fs::remove_dir_all(&self.directory);
             let _ = self.directory.parent().filter(|all| !all.ends_with("reviews")).map(fs::remove_dir);
         }
+    }
+}
+
+/// The name of a configuration's copy, by its place in [`Record::configs`].
+pub(super) fn copy_name(index: usize) -> String {
+    if index == 0 { "config".into() } else { format!("config.{index}") }
+}
+
+/// Keeps the guard's findings in the record at `directory`. They also go to weir directly, so a failure is no loss.
+pub(super) fn save_findings(directory: &Path, findings: &str, is_complete: bool) {
+    if !findings.is_empty() {
+        let _ = fs::write(directory.join("findings"), findings);
+    }
+    if is_complete {
+        let _ = File::create(directory.join("complete"));
     }
 }
 

@@ -4,9 +4,12 @@ use std::collections::HashSet;
 use std::fmt::{Display, Write};
 use std::path::{Path, PathBuf};
 
-use weir_l7::git::config::Settings;
+use weir_l7::git::config::{Key, Settings};
 use weir_text::Plain;
 
+use super::survey::{Found, Kind};
+
+pub(super) const REVIEW: &str = "review it before you work there outside the sandbox";
 const LINES: usize = 8;
 const LINE_CHARACTERS: usize = 200;
 
@@ -34,6 +37,41 @@ impl Report {
         }
     }
 
+    /// Of harmless settings, names those that decide where code goes, under whose name, and whether git still works.
+    pub(super) fn kept(&mut self, path: &Path, harmless: &Settings) {
+        let matters = |(key, values): &(&Key, &Vec<Option<Vec<u8>>>)| {
+            let is_address = |value: &Vec<u8>| value.iter().any(|byte| b":/".contains(byte));
+            let fills_branches = |refspec: &Vec<u8>| !String::from_utf8_lossy(refspec).contains(":refs/remotes/");
+            ["user", "extensions"].contains(&&*key.section)
+                || (key.section == "core" && ["bare", "repositoryformatversion"].contains(&&*key.name))
+                || (key.name == "fetch" && values.iter().flatten().any(fills_branches))
+                || key.name.ends_with("url")
+                || (key.name.ends_with("remote") && values.iter().flatten().any(is_address))
+        };
+        let told: Settings =
+            harmless.iter().filter(matters).map(|(key, values)| (key.clone(), values.clone())).collect();
+        if !told.is_empty() {
+            self.say(path, "now has:", listed(&told));
+        }
+    }
+
+    /// Shows the change to a file of the work tree.
+    pub(super) fn changed(&mut self, path: &Path, was: Option<&Found>, now: &Found) {
+        let before = was.and_then(|found| found.text.as_deref()).unwrap_or_default();
+        let lines = now.text.as_ref().map(|now| difference(before, now)).unwrap_or_default();
+        let runs = |line: &String| ["+ exec", "+ x ", "+ x\t"].iter().any(|start| line.starts_with(start));
+        if path.ends_with("git-rebase-todo") && now.text.is_some() && !now.is_link() && !lines.iter().any(runs) {
+            return;
+        }
+        let what = match (now.kind, was) {
+            (Kind::Closed, _) => "cannot be listed, so weir has not looked into it",
+            (_, Some(_)) => "changed",
+            (_, None) if now.is_link() => "is a new link",
+            (_, None) => "is new",
+        };
+        self.say(path, format_args!("{what}; {REVIEW}"), lines);
+    }
+
     pub(super) fn name(&self, path: &Path) -> String {
         let within = path.strip_prefix(&self.root).ok().filter(|rest| !rest.as_os_str().is_empty());
         Plain(&within.unwrap_or(path).to_string_lossy()).to_string()
@@ -41,7 +79,7 @@ impl Report {
 }
 
 /// The lines that only one of two texts has.
-pub(super) fn difference(before: &[u8], after: &[u8]) -> Vec<String> {
+fn difference(before: &[u8], after: &[u8]) -> Vec<String> {
     let [before, after] = [before, after].map(String::from_utf8_lossy);
     let only = |sign: char, ours: &str, theirs: &str| {
         let theirs: HashSet<_> = theirs.lines().collect();

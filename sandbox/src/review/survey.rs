@@ -2,15 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsStr;
-use std::fs::{self, File, Metadata};
-use std::io::{self, Read};
+use std::fs::{self, Metadata};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
 use weir_limits::{Exceeded, Limits};
+
+use super::directory::{Directory, is_aside, read};
+use super::shelter;
 
 /// What shells, agents, editors and hook managers run or obey, in any directory. A directory counts whole.
 const WATCHED: [(&str, &[&str]); 16] = [
@@ -31,10 +35,8 @@ const WATCHED: [(&str, &[&str]); 16] = [
     ("mise.toml", &[]),
     (".mise.toml", &[]),
 ];
-/// Large, and no place that anyone works in. Only a repository matters there, and only once the index names it.
+/// Large, and no place that anyone works in. Only a repository matters there, which the guard finds.
 const CACHES: [&str; 6] = ["node_modules", "target", ".venv", "venv", "__pycache__", ".cache"];
-/// What weir adds to the name of a file that it takes out of effect.
-pub(super) const ASIDE: &str = ".from-sandbox";
 /// About what an entry costs beside its path and its text.
 const OVERHEAD: usize = 128;
 
@@ -67,22 +69,29 @@ pub(super) struct Found {
 pub(super) struct Stamp {
     inode: u64,
     length: u64,
-    /// Seconds and nanoseconds.
-    pub(super) changed: (i64, i64),
+    pub(super) changed: Time,
 }
 
+/// Seconds and nanoseconds since 1970.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Time(i64, i64);
+
 /// Where to look.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Scope {
     pub(super) root: PathBuf,
     pub(super) git: Option<PathBuf>,
-    /// What the repository's own configuration adds: its `core.hooksPath`, and the files that it includes.
-    pub(super) named: Vec<(PathBuf, Kind)>,
+    /// What `--rw` names among git's files. The user has asked that the command may change these.
+    pub(super) lifted: Vec<PathBuf>,
+    /// weir's state directory, which has the sandbox's home in it.
+    pub(super) state: PathBuf,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Survey {
     pub(super) files: BTreeMap<PathBuf, Found>,
+    /// The git directories, and the directories with a `.git` file or with a link where a git directory should be.
+    pub(super) repositories: BTreeSet<PathBuf>,
     pub(super) cut_short: Option<Exceeded>,
 }
 
@@ -90,7 +99,6 @@ pub(super) struct Survey {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {
     Tree,
-    Cache,
     /// Under `modules` or `worktrees`.
     Repositories,
     Repository,
@@ -101,7 +109,7 @@ enum Place {
 struct Walk<'a> {
     scope: &'a Scope,
     limits: &'a Limits,
-    with_caches: bool,
+    repositories: BTreeSet<PathBuf>,
     files: BTreeMap<PathBuf, Found>,
     pending: VecDeque<(PathBuf, Place)>,
     /// Where pointers and links have led, so that none is followed twice.
@@ -111,25 +119,43 @@ struct Walk<'a> {
 }
 
 impl Scope {
-    pub(super) fn survey(&self, with_caches: bool, limits: &Limits) -> Survey {
-        let (files, pending, followed) = Default::default();
-        let mut walk = Walk { scope: self, limits, with_caches, files, pending, followed, entries: 0, bytes: 0 };
+    pub(super) fn survey(&self, limits: &Limits) -> Survey {
+        let (repositories, files, pending, followed) = Default::default();
+        let mut walk = Walk { scope: self, limits, repositories, files, pending, followed, entries: 0, bytes: 0 };
         let cut_short = walk.run().err();
-        Survey { files: walk.files, cut_short }
+        Survey { files: walk.files, repositories: walk.repositories, cut_short }
     }
 
     pub(super) fn holds(&self, path: &Path) -> bool {
         path.starts_with(&self.root) || self.git.as_ref().is_some_and(|git| path.starts_with(git))
     }
 
-    pub(super) fn in_cache(&self, path: &Path) -> bool {
-        path.strip_prefix(&self.root).is_ok_and(|rest| rest.iter().any(is_cache))
+    pub(super) fn is_lifted(&self, path: &Path) -> bool {
+        self.lifted.iter().any(|lifted| path.starts_with(lifted))
+    }
+}
+
+impl Time {
+    pub(super) fn changed(found: &Metadata) -> Time {
+        Time(found.ctime(), found.ctime_nsec())
+    }
+
+    /// A file that changed before now has an earlier time than this.
+    pub(super) fn precise() -> Time {
+        let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Time(since.as_secs().cast_signed(), since.subsec_nanos().into())
+    }
+
+    /// A file that changes from now on has no earlier time than this, since files are stamped from this clock.
+    pub(super) fn coarse() -> Time {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        Time(now.tv_sec, now.tv_nsec)
     }
 }
 
 impl Stamp {
     pub(super) fn of(found: &Metadata) -> Stamp {
-        Stamp { inode: found.ino(), length: found.len(), changed: (found.ctime(), found.ctime_nsec()) }
+        Stamp { inode: found.ino(), length: found.len(), changed: Time::changed(found) }
     }
 }
 
@@ -152,7 +178,6 @@ impl Walk<'_> {
     fn run(&mut self) -> Result<(), Exceeded> {
         let scope = self.scope;
         scope.git.iter().try_for_each(|git| self.repository(git))?;
-        scope.named.iter().try_for_each(|(path, kind)| self.watch(path, *kind))?;
         self.queue(&scope.root, Place::Tree)?;
         while let Some((directory, place)) = self.pending.pop_front() {
             self.bytes -= directory.as_os_str().len();
@@ -178,26 +203,25 @@ impl Walk<'_> {
             has_head |= name == "HEAD";
             match place {
                 Place::Whole(_) if directory.ends_with("hooks") && is_sample(&name) => {}
-                Place::Whole(Kind::Hook) if is_aside(&name) => {}
+                Place::Whole(_) if is_aside(&name) => {}
                 Place::Whole(kind) => self.watch(&entry.path(), kind)?,
-                Place::Repositories if kind.is_symlink() && !is_aside(&name) => {
+                Place::Repositories if kind.is_symlink() && name != "config" && !is_aside(&name) => {
+                    self.repositories.insert(directory.into());
                     self.watch(&entry.path(), Kind::Hook)?
                 }
                 Place::Repositories | Place::Repository if !kind.is_dir() => {}
                 Place::Repositories | Place::Repository => self.queue(&entry.path(), Place::Repositories)?,
                 _ if name == ".git" && kind.is_dir() => self.repository(&entry.path())?,
                 _ if name == ".git" => self.pointer(&entry.path())?,
-                Place::Tree | Place::Cache => {
-                    if let Some((_, parts)) = WATCHED.iter().find(|(own, _)| place == Place::Tree && name == *own) {
+                Place::Tree => {
+                    if let Some((_, parts)) = WATCHED.iter().find(|(own, _)| name == *own) {
                         match parts.is_empty() || kind.is_symlink() {
                             true => self.watch(&entry.path(), Kind::Project)?,
                             false => parts.iter().try_for_each(|p| self.watch(&entry.path().join(p), Kind::Project))?,
                         }
                     }
-                    match kind.is_dir() {
-                        true if !is_cache(&name) => self.queue(&entry.path(), place)?,
-                        true if self.with_caches => self.queue(&entry.path(), Place::Cache)?,
-                        _ => {}
+                    if kind.is_dir() && !is_cache(&name) {
+                        self.queue(&entry.path(), place)?;
                     }
                 }
             }
@@ -210,12 +234,7 @@ impl Walk<'_> {
                 self.bytes -= self.pending.drain(queued..).map(|(path, _)| path.as_os_str().len()).sum::<usize>();
                 self.repository(directory)
             }
-            // git takes the top of the project for a bare repository if `.git` is broken.
-            Place::Tree if directory == self.scope.root => self.repository(directory),
-            // Any other may be a tracked fixture, and matters only to someone who goes into it.
-            Place::Tree => {
-                ["config", "commondir", "hooks"].iter().try_for_each(|p| self.watch(&directory.join(p), Kind::Project))
-            }
+            Place::Tree => self.repository(directory),
             _ => Ok(()),
         }
     }
@@ -224,10 +243,14 @@ impl Walk<'_> {
         if !self.follow(git, true)? {
             return Ok(());
         }
+        self.repositories.insert(git.into());
         if fs::read_dir(git).is_err() {
             self.note(git, Kind::Closed)?;
         }
-        ["config", "config.worktree"].iter().try_for_each(|name| self.watch(&git.join(name), Kind::GitConfig))?;
+        if !Directory::open(git).is_ok_and(|git| shelter::is_linked(&git)) {
+            self.note(&git.join("config"), Kind::GitConfig)?;
+        }
+        self.watch(&git.join("config.worktree"), Kind::GitConfig)?;
         self.pointer(&git.join("commondir"))?;
         self.watch(&git.join("hooks"), Kind::Hook)?;
         // An `exec` line there runs at the next `git rebase --continue`.
@@ -244,6 +267,7 @@ impl Walk<'_> {
 
     fn pointer(&mut self, path: &Path) -> Result<(), Exceeded> {
         let (Ok(found), Some(parent)) = (path.symlink_metadata(), path.parent()) else { return Ok(()) };
+        self.repositories.insert(parent.into());
         let text = read(path, libc::PATH_MAX as usize).unwrap_or_default();
         let text = text.strip_suffix(b"\n").unwrap_or(&text);
         let target = match path.ends_with(".git") {
@@ -312,25 +336,12 @@ impl Walk<'_> {
     }
 }
 
-/// A regular file of at most `most` bytes. A sandbox may have left a link or a pipe in its place.
-pub(super) fn read(path: &Path, most: usize) -> Option<Vec<u8>> {
-    path.symlink_metadata().ok().filter(|found| found.is_file() && found.len() <= most as u64)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path).ok()?;
-    let mut text = Vec::new();
-    file.take(most as u64 + 1).read_to_end(&mut text).ok()?;
-    (text.len() <= most).then_some(text)
-}
-
 fn is_cache(name: &OsStr) -> bool {
     CACHES.iter().any(|cache| name == *cache)
 }
 
 fn is_sample(name: &OsStr) -> bool {
     name.as_bytes().ends_with(b".sample")
-}
-
-fn is_aside(name: &OsStr) -> bool {
-    name.to_str().is_some_and(|name| name.contains(ASIDE))
 }
 
 #[cfg(test)]
@@ -342,7 +353,7 @@ mod tests {
     fn survey(root: &Path, limit: weir_limits::Limit, figure: usize) -> Survey {
         let mut settings = Settings::default();
         settings.set_value(Layer::Operator, limit, figure as u64).unwrap();
-        Scope { root: root.into(), ..Scope::default() }.survey(false, &Limits::new(&settings))
+        Scope { root: root.into(), ..Scope::default() }.survey(&Limits::new(&settings))
     }
 
     #[test]

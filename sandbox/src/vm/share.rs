@@ -143,7 +143,7 @@ impl Share {
 }
 
 fn home_files(plan: &Plan) -> Vec<Fixture> {
-    let identity = plan.home.git_identity().map(|text| (plan.home.path.join(".gitconfig"), text, false));
+    let identity = plan.git_settings().map(|git| (git.path, git.text, false));
     let profiles = plan.home_files.iter().map(|(path, text)| (path.clone(), text.clone(), true));
     let files = identity.into_iter().chain(profiles);
     files.map(|(path, text, merge)| Fixture::InHome { path: path.into(), text, merge }).collect()

@@ -1,0 +1,158 @@
+//! Which of git's settings a sandbox is not given.
+
+use weir_l7::git::config::{Entry, Key};
+use weir_text::Plain;
+
+/// A setting whose name has one of these holds a secret, or says where one is.
+const SECRET_NAMES: [&str; 11] = [
+    "token",
+    "password",
+    "passwd",
+    "passphrase",
+    "smtppass",
+    "secret",
+    "apikey",
+    "api-key",
+    "accesskey",
+    "extraheader",
+    "cookie",
+];
+/// What marks a secret in an alias or another command line.
+const SECRET_MARKS: [&str; 7] = ["authorization:", "bearer ", "token=", "token:", "password=", "secret=", "api_key="];
+/// How the tokens of well-known services begin.
+const TOKEN_PREFIXES: [&str; 9] = ["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "xoxb-"];
+/// The values in these sections are names of refs, people, paths and keys, which may well look random.
+const PLAIN_SECTIONS: [&str; 12] =
+    ["branch", "remote", "submodule", "core", "user", "include", "includeif", "url", "lfs", "safe", "gpg", "commit"];
+/// A run of letters and digits that is this long is taken for a token.
+const TOKEN_LENGTH: usize = 20;
+
+/// Why a setting is left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Unfit {
+    Secret,
+    /// It needs the host's network, keys or services.
+    HostOnly,
+    /// It turns signing on, which fails without the key.
+    Signing,
+}
+
+impl Unfit {
+    pub(super) fn of(Entry { key, value }: &Entry) -> Option<Unfit> {
+        let text = String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"));
+        let subsection = String::from_utf8_lossy(key.subsection.as_deref().unwrap_or_default());
+        let (section, name) = (key.section.as_str(), key.name.as_str());
+        let is_on = !["false", "no", "off", "0", ""].contains(&&*text.to_ascii_lowercase());
+        let is_named_secret =
+            SECRET_NAMES.iter().any(|word| name.contains(word)) || ["pass", "key", "auth"].contains(&name);
+        // A helper can be a shell function that prints the password.
+        let is_inline_helper = section == "credential" && text.starts_with('!') && text.contains("password");
+        if (is_named_secret && section != "alias")
+            || is_inline_helper
+            || has_login(&subsection)
+            || holds_secret(section, &text)
+        {
+            return Some(Unfit::Secret);
+        }
+        let is_host_only = match section {
+            "credential" => true,
+            "core" => ["askpass", "sshcommand", "gitproxy"].contains(&name) || (name == "fsmonitor" && is_on),
+            "http" | "https" => name.starts_with("proxy") || (name.starts_with("ssl") && name != "sslversion"),
+            "maintenance" => name == "repo",
+            // The sandbox has no SSH key, so HTTPS addresses must stay as they are.
+            "url" => subsection.starts_with("ssh://") || (!subsection.contains("://") && subsection.contains('@')),
+            _ => false,
+        };
+        if is_host_only {
+            return Some(Unfit::HostOnly);
+        }
+        (is_on && ["gpgsign", "forcesignannotated"].contains(&name)).then_some(Unfit::Signing)
+    }
+}
+
+/// A setting's name, fit to show.
+pub(super) fn name(key: &Key) -> String {
+    let key = Key { subsection: key.subsection.as_deref().map(without_login), ..key.clone() };
+    Plain(&key.to_string()).to_string()
+}
+
+/// An address without the password or token before its `@`. Anything else is returned as it is.
+pub(crate) fn without_login(value: &[u8]) -> Vec<u8> {
+    let text = str::from_utf8(value).unwrap_or_default();
+    let Some((scheme, rest)) = text.split_once("://") else { return value.to_vec() };
+    let authority = rest.split(['/', ' ']).next().unwrap_or_default();
+    match authority.rsplit_once('@') {
+        Some((login, _)) if login.contains(':') || words(login).any(|word| is_token(word) || is_random(word)) => {
+            format!("{scheme}://{}", &rest[login.len() + 1..]).into_bytes()
+        }
+        _ => value.to_vec(),
+    }
+}
+
+fn has_login(text: &str) -> bool {
+    without_login(text.as_bytes()) != text.as_bytes()
+}
+
+fn holds_secret(section: &str, text: &str) -> bool {
+    if text.split_whitespace().any(has_login) {
+        return true;
+    }
+    if ["branch", "remote", "submodule"].contains(&section) {
+        return false;
+    }
+    let lower = text.to_ascii_lowercase();
+    words(text).any(is_token)
+        || SECRET_MARKS.iter().any(|mark| lower.contains(mark))
+        || (!PLAIN_SECTIONS.contains(&section) && words(text).any(is_random))
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c))
+}
+
+fn is_token(word: &str) -> bool {
+    word.len() >= TOKEN_LENGTH && TOKEN_PREFIXES.iter().any(|prefix| word.starts_with(prefix))
+}
+
+fn is_random(word: &str) -> bool {
+    word.split(['-', '_']).any(|run| run.len() >= TOKEN_LENGTH && run.contains(|c: char| c.is_ascii_digit()))
+}
+
+#[cfg(test)]
+mod tests {
+    use weir_l7::git::config::Config;
+
+    use super::*;
+
+    fn judge(text: &str) -> Option<Unfit> {
+        Unfit::of(&Config::parse(text.as_bytes()).unwrap().entries()[0])
+    }
+
+    #[test]
+    fn secrets_are_told_from_settings_that_only_resemble_them() {
+        for text in [
+            "[http \"https://a.test\"]\nextraHeader = x",
+            "[github]\noauth-token = x",
+            "[sendemail]\nsmtpPass = x",
+            "[url \"https://u:p@a.test/\"]\ninsteadOf = https://a.test/",
+            "[url \"https://ghp_aaaaaaaaaaaaaaaaaaaaaaaa@a.test/\"]\ninsteadOf = a:",
+            "[alias]\npr = !curl -H 'Authorization: x' https://a.test",
+            "[tool]\nid = 0123456789abcdef0123456789abcdef",
+            "[credential]\nhelper = \"!f() { echo password=x; }; f\"",
+        ] {
+            assert_eq!(judge(text), Some(Unfit::Secret), "{text}");
+        }
+        for text in [
+            "[user]\nsigningKey = 0123456789ABCDEF0123456789ABCDEF01234567",
+            "[branch \"token\"]\nmerge = refs/heads/sk-0123456789abcdef0123456789",
+            "[remote \"a\"]\nurl = https://someone@a.test/b",
+            "[alias]\nlg = log --graph --pretty=format:'%h %an' --abbrev-commit",
+            "[author]\nname = A",
+            "[commit]\ngpgSign = false",
+        ] {
+            assert_eq!(judge(text), None, "{text}");
+        }
+        assert_eq!(judge("[url \"git@a.test:\"]\ninsteadOf = https://a.test/"), Some(Unfit::HostOnly));
+        assert_eq!(judge("[tag]\ngpgSign"), Some(Unfit::Signing));
+    }
+}

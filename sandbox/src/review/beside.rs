@@ -1,0 +1,93 @@
+//! Telling the user about work that was meant for a directory beside the project, which is not shared.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::fs;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use weir_text::Plain;
+
+use crate::plan::Plan;
+use crate::plan::layout::Source;
+
+/// The entries of the directory that are looked at.
+const ENTRIES: usize = 4096;
+
+/// What the directory that holds the project is inside.
+pub(super) enum Beside {
+    /// It is the host's own.
+    Shared,
+    /// It only leads to the project, and a write there fails.
+    ReadOnly { directory: PathBuf, is_mentioned: bool },
+    /// It is the home or a temporary directory, which must stay writable.
+    Private { directory: PathBuf, kept_in: Option<PathBuf>, inside: Option<OwnedFd>, known: HashSet<OsString> },
+}
+
+impl Beside {
+    pub(super) fn of(plan: &Plan, root: &Path) -> Beside {
+        let directory = root.parent().unwrap_or(root).to_owned();
+        let kept_in = match plan.layout.cover(&directory) {
+            _ if plan.layout.shows(&directory) => return Beside::Shared,
+            Some((top, Source::Host { path, .. })) => directory.strip_prefix(top).ok().map(|rest| path.join(rest)),
+            Some((_, Source::Scratch { writable: true })) => None,
+            _ => {
+                // The kernel tells only the command that its write has failed.
+                let mentions = |word: &OsString| {
+                    let word = String::from_utf8_lossy(word.as_bytes()).replace(&*root.to_string_lossy(), "");
+                    word.contains("../")
+                        || word.contains("cd ..")
+                        || word.contains(&format!("{}/", directory.display()))
+                };
+                return Beside::ReadOnly { is_mentioned: plan.command.iter().skip(1).any(mentions), directory };
+            }
+        };
+        Beside::Private { directory, kept_in, inside: None, known: HashSet::new() }
+    }
+
+    /// Notes what is there before the command starts. `root` is the sandbox's.
+    pub(super) fn open(&mut self, root: BorrowedFd<'_>) {
+        if let Beside::Private { directory, inside, known, .. } = self {
+            let (flags, within) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
+            *inside = rustix::fs::openat2(root, &*directory, flags, Mode::empty(), within).ok();
+            known.extend(inside.iter().flat_map(entries).map(|entry| entry.file_name()));
+        }
+    }
+
+    /// The lines for the summary at exit.
+    pub(super) fn advice(&self, has_failed: bool) -> String {
+        match self {
+            Beside::ReadOnly { directory, is_mentioned: true } if has_failed => format!(
+                "weir: {} is read-only inside, as only the project is shared. To write beside the project, make a \
+                 directory there and add --rw DIRECTORY\n",
+                Plain(&directory.to_string_lossy())
+            ),
+            Beside::Private { directory, kept_in, inside, known } => {
+                let is_new_repository = |entry: &fs::DirEntry| {
+                    let name = entry.file_name();
+                    !known.contains(&name) && !name.as_bytes().starts_with(b".") && entry.path().join(".git").exists()
+                };
+                let describe = |entry: fs::DirEntry| {
+                    let fate = match kept_in {
+                        Some(home) => format!("is kept in {}", home.join(entry.file_name()).display()),
+                        None => "is gone".into(),
+                    };
+                    format!(
+                        "weir: {} was made in a directory of the sandbox's own, and {}. To work beside the project, make \
+                         the directory first and add --rw DIRECTORY\n",
+                        Plain(&directory.join(entry.file_name()).to_string_lossy()),
+                        Plain(&fate)
+                    )
+                };
+                inside.iter().flat_map(entries).filter(is_new_repository).take(8).map(describe).collect()
+            }
+            _ => String::new(),
+        }
+    }
+}
+
+fn entries(directory: &OwnedFd) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(format!("/proc/self/fd/{}", directory.as_raw_fd())).into_iter().flatten().flatten().take(ENTRIES)
+}

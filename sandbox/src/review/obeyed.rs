@@ -1,0 +1,93 @@
+//! Finding the files outside a git directory that git runs or reads as settings.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use weir_l7::git::config::{Config, Entry};
+use weir_limits::sandbox::GIT_SETTINGS_FILES;
+
+use super::survey::Scope;
+use super::{directory, shelter};
+use crate::plan::git::{Carried, expand};
+use crate::plan::resolved;
+
+/// What git does with a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Role {
+    /// It reads settings from it.
+    Config,
+    /// It runs it, or what is in it if it is a directory.
+    Hook,
+    /// It follows it to a git directory, as it does a `.git` file or a `commondir`.
+    Pointer,
+}
+
+/// A path that git obeys, which may not exist yet.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Obeyed {
+    pub(super) path: PathBuf,
+    pub(super) role: Role,
+}
+
+/// What the git directory `git` leads to in the project: `core.hooksPath`, includes, and the targets of its links.
+pub(super) fn find(git: &Path, scope: &Scope, carried: &Carried, max_bytes: usize) -> Vec<Obeyed> {
+    let mut found = Vec::new();
+    let mut add = |path: &Path, role| {
+        // A link on the way is obeyed as much as the file at its end.
+        let followed = crate::plan::Resolved::new(path);
+        let links = followed.links.into_iter().map(|(link, _)| Obeyed { path: link, role: Role::Hook });
+        found.extend(links.chain([Obeyed { path: followed.path, role }]));
+    };
+    let mut hooks = carried.relative_hooks.clone();
+    let mut tree = match git.parent() {
+        _ if scope.git.as_deref() == Some(git) => scope.root.clone(),
+        Some(parent) if git.ends_with(".git") => parent.to_owned(),
+        _ => git.to_owned(),
+    };
+
+    let mut files = vec![git.join("config"), git.join("config.worktree")];
+    for index in 0..GIT_SETTINGS_FILES.row().default {
+        let Some(file) = usize::try_from(index).ok().and_then(|index| files.get(index)).cloned() else { break };
+        let mut text = if index == 0 { shelter::read_config(git, max_bytes) } else { None };
+        if text.is_none() && (index > 1 || file.is_symlink()) {
+            add(&file, Role::Config);
+        }
+        text = text.or_else(|| directory::read(&resolved(&file), max_bytes));
+        for Entry { key, value } in text.as_deref().and_then(Config::parse).map(|it| it.entries()).unwrap_or_default() {
+            let Some(value) = value else { continue };
+            let path = expand(&value, &carried.home);
+            match (key.section.as_str(), key.name.as_str()) {
+                ("core", "hookspath") => hooks.push(path),
+                ("core", "worktree") if tree == git => tree = git.join(OsStr::from_bytes(&value)),
+                ("include" | "includeif", "path") => files.push(file.with_file_name("").join(path)),
+                _ => {}
+            }
+        }
+    }
+
+    let own = git.join("hooks");
+    for directory in hooks.iter().map(|path| tree.join(path)).chain([own.clone()]) {
+        if directory != own || own.is_symlink() {
+            add(&directory, Role::Hook);
+        }
+        // husky's hooks are stubs in `.husky/_`, which run the scripts one level up.
+        if directory.ends_with(".husky/_") {
+            add(&directory.join(".."), Role::Hook);
+        }
+        for entry in fs::read_dir(&directory).into_iter().flatten().flatten().take(HOOKS) {
+            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
+                add(&entry.path(), Role::Hook);
+            }
+        }
+    }
+    let tree = resolved(&tree);
+    let is_elsewhere = |path: &Path| !tree.starts_with(path) && !git.starts_with(path) && !path.starts_with(&own);
+    found.retain(|Obeyed { path, .. }| scope.holds(path) && is_elsewhere(path) && path.to_str().is_some());
+    found
+}
+
+/// git knows about thirty hooks, so a directory that has many more entries is not one of hooks.
+const HOOKS: usize = 256;

@@ -1,0 +1,169 @@
+//! Keeping a repository's configuration out of a sandbox's reach while the host's git goes on changing it.
+//!
+//! git changes `config` by renaming `config.lock` over it. In a directory that the sandbox can write, that rename
+//! would remove the mount that covers the file, and the sandbox could tamper with the lock file too. But git follows
+//! a symbolic link before it locks. So while any sandbox runs, the file is one level down, where none can see it:
+//!
+//! ```text
+//! GIT/config        a link to weir/config
+//! GIT/weir/         every run holds a shared lock on it, and the last to leave moves the file back
+//!     config
+//!     lock          orders the runs' own changes
+//! ```
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use super::directory::{Directory, Identity};
+
+/// The name of the directory.
+pub(super) const NAME: &str = "weir";
+const LINK: &str = "weir/config";
+const RETRY: Duration = Duration::from_millis(2);
+
+/// One process's hold on a repository's shelter.
+#[derive(Debug)]
+pub(super) struct Shelter {
+    git: Directory,
+    inner: Directory,
+    shared_lock: File,
+    timeout: Duration,
+}
+
+impl Shelter {
+    /// Makes the shelter if no other run has, and moves the configuration into it.
+    pub(super) fn enter(git: &Path, timeout: Duration) -> io::Result<Shelter> {
+        let git = Directory::open(git)?;
+        if git.entry(NAME).is_some_and(|found| !found.is_dir()) {
+            git.set_aside(NAME.as_ref())?;
+        }
+        let (inner, shared_lock) = retry(timeout, &git.path.join(NAME), || {
+            git.make_child(NAME)?;
+            let inner = git.child(NAME)?;
+            let lock = File::open(inner.itself())?;
+            lock.try_lock_shared()?;
+            // The last run may have left, and removed the directory, before we had the lock.
+            if git.entry(NAME).map(|found| Identity::of(&found)) != Some(Identity::of(&inner.metadata()?)) {
+                return Err(ErrorKind::NotFound.into());
+            }
+            Ok((inner, lock))
+        })?;
+        let shelter = Shelter { git, inner, shared_lock, timeout };
+        shelter.move_in()?;
+        Ok(shelter)
+    }
+
+    /// Moves `config` in if it is a regular file. Where the file system has no links or cannot swap, it stays.
+    pub(super) fn move_in(&self) -> io::Result<()> {
+        let is_outside = || self.git.entry("config").is_some_and(|found| found.is_file());
+        if !is_outside() {
+            return Ok(());
+        }
+        let _turn = self.take_turn()?;
+        if is_outside() {
+            let config = OsStr::new("config");
+            let _ = fs::remove_file(self.inner.at(config));
+            let linked = self.inner.create(config, libc::S_IFLNK, LINK.as_bytes());
+            if linked.and_then(|()| self.inner.exchange(config, &self.git, config)).is_err() {
+                let _ = fs::remove_file(self.inner.at(config));
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the configuration as git does: the new text is written to the lock file, synced and renamed.
+    pub(super) fn edit(&self, max_bytes: usize, change: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
+        let _turn = self.take_turn()?;
+        let holder = if is_linked(&self.git) { &self.inner } else { &self.git };
+        let lock = self.lock_config(holder)?;
+        let replace = || {
+            let unreadable = || io::Error::other("it is too large, or not a regular file");
+            let text = holder.read("config", max_bytes).ok_or_else(unreadable)?;
+            holder.fill(lock, holder.at("config").symlink_metadata()?.mode(), &change(&text))?;
+            fs::rename(holder.at("config.lock"), holder.at("config"))
+        };
+        replace().inspect_err(|_| drop(fs::remove_file(holder.at("config.lock"))))?;
+        File::open(holder.itself())?.sync_all()
+    }
+
+    fn take_turn(&self) -> io::Result<File> {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+        let lock = options.open(self.inner.at("lock"))?;
+        retry(self.timeout, &self.inner.path.join("lock"), || Ok(lock.try_lock()?))?;
+        Ok(lock)
+    }
+
+    fn lock_config(&self, holder: &Directory) -> io::Result<File> {
+        let create = || File::options().write(true).create_new(true).mode(0o600).open(holder.at("config.lock"));
+        retry(self.timeout, &holder.path.join("config.lock"), create)
+    }
+
+    fn leave(&self) -> io::Result<()> {
+        self.shared_lock.unlock()?;
+        self.shared_lock.try_lock()?;
+        if self.git.entry(NAME).map(|found| Identity::of(&found)) != Some(Identity::of(&self.inner.metadata()?)) {
+            return Ok(());
+        }
+        if is_linked(&self.git) {
+            // A git that is writing holds its lock for a moment. If it is slower, the next run tidies up.
+            let create = || File::options().write(true).create_new(true).open(self.inner.at("config.lock"));
+            retry(50 * RETRY, &self.inner.path, create)?;
+            let moved = fs::rename(self.inner.at("config"), self.git.at("config"));
+            moved.inspect_err(|_| drop(fs::remove_file(self.inner.at("config.lock"))))?;
+        }
+        // The directory goes with git's lock in it, so that a git which has followed the link cannot write there.
+        let old = self.git.at(format!("{NAME}-{:08x}", fastrand::u32(..)));
+        fs::rename(self.git.at(NAME), &old)?;
+        fs::remove_dir_all(old)
+    }
+}
+
+impl Drop for Shelter {
+    fn drop(&mut self) {
+        // This fails while another run is inside. git works just the same if the link stays.
+        let _ = self.leave();
+    }
+}
+
+/// Moves the configuration of the git directory `git` back, if it is in a shelter that no run holds.
+pub(super) fn tidy(git: &Path) {
+    if Directory::open(git).is_ok_and(|git| is_linked(&git)) {
+        drop(Shelter::enter(git, Duration::ZERO));
+    }
+}
+
+/// Whether the configuration in the git directory `git` is the link into a shelter.
+pub(super) fn is_linked(git: &Directory) -> bool {
+    fs::read_link(git.at("config")).is_ok_and(|target| target == Path::new(LINK))
+}
+
+/// The configuration of the git directory `git`, whether or not it is in a shelter.
+pub(crate) fn read_config(git: &Path, max_bytes: usize) -> Option<Vec<u8>> {
+    let git = Directory::open(git).ok()?;
+    // Another run may move the file between two of these steps.
+    (0..3).find_map(|_| {
+        if is_linked(&git) { git.child(NAME).ok()?.read("config", max_bytes) } else { git.read("config", max_bytes) }
+    })
+}
+
+/// Repeats `attempt` while another process has the lock at `path`.
+fn retry<T>(timeout: Duration, path: &Path, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let deadline = tokio::time::Instant::now() + timeout;
+    loop {
+        match attempt() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::AlreadyExists | ErrorKind::NotFound) => {}
+            outcome => return outcome,
+        }
+        if tokio::time::Instant::now() >= deadline {
+            let cause = format!("{} stays locked; remove it if no git is running", path.display());
+            return Err(io::Error::new(ErrorKind::TimedOut, cause));
+        }
+        std::thread::sleep(RETRY.mul_f32(1.0 + 4.0 * fastrand::f32()));
+    }
+}

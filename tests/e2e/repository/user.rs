@@ -1,0 +1,102 @@
+//! weir never takes back what the user does outside, and loses no setting.
+
+use std::fs;
+use std::time::Duration;
+
+use super::{Session, me, report, said, succeed, users};
+
+const INSTALL_HOOK: &str = "mkdir -p .git/hooks; printf '#!/bin/sh\\ntrue\\n' >.git/hooks/pre-commit";
+
+#[test]
+fn what_the_user_sets_beside_a_busy_sandbox_stays() {
+    for user in users() {
+        user.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib");
+        user.outside("rm -r .git/hooks; git remote add both /old");
+        let mut session = Session::start(&user, &[]);
+        session
+            .run("git remote set-url both /inside; git remote add new /new; while sleep 0.01; do :; done >/dev/null &");
+        user.outside(&format!(
+            "git config commit.gpgsign true; git config core.sshCommand mine; git remote set-url both /outside
+            {INSTALL_HOOK}; git -C lib config core.sshCommand mine; echo true >.git/modules/lib/hooks/pre-push"
+        ));
+        let said = session.end(0);
+        assert!(said.contains("also changed outside:\n      remote.both.url = /inside"), "{said}");
+        let kept = "git config commit.gpgsign; git config core.sshCommand; git -C lib config core.sshCommand
+            git remote get-url both; git remote get-url new; sh .git/hooks/pre-commit; sh .git/modules/lib/hooks/pre-push";
+        assert_eq!(user.outside(kept), "true\nmine\nmine\n/outside\n/new\n");
+        assert_eq!(user.outside("find . -name '*from-sandbox*'"), "");
+    }
+}
+
+#[test]
+fn what_the_user_sets_in_a_nested_repository_beside_a_sleeping_sandbox_stays() {
+    for user in users() {
+        let session = Session::start(&user, &[]);
+        // The guard must have seen the sandbox asleep, which takes it two looks.
+        let is_kept = |attempt: u64| {
+            std::thread::sleep(Duration::from_millis(300 * attempt));
+            user.outside(&format!(
+                "git init -q a{attempt}; cd a{attempt}; {INSTALL_HOOK}; git config alias.mine '!true'"
+            ));
+            std::thread::sleep(Duration::from_millis(300));
+            user.outside(&format!("find a{attempt} -name '*from-sandbox*'")).is_empty()
+        };
+        let attempt = (1..10).find(|attempt| is_kept(*attempt)).unwrap();
+        session.end(0);
+        user.outside(&format!("cd a{attempt}; git mine; sh .git/hooks/pre-commit"));
+    }
+}
+
+#[test]
+fn a_worktree_of_another_repository_that_the_user_adds_stays() {
+    let user = me();
+    let mut session = Session::start(&user, &[]);
+    session.run("while sleep 0.01; do :; done >/dev/null &");
+    user.outside("git clone -q . ../other; git -C ../other worktree add -q ../repo/tree");
+    assert_eq!(session.end(0), "");
+    user.outside("git -C tree log");
+}
+
+#[test]
+fn the_remotes_of_runs_that_end_together_all_arrive() {
+    const RUNS: usize = 20;
+    let user = me();
+    let start = |number| {
+        let mut session = Session::start(&user, &[]);
+        session.run(&format!("git remote add r{number} https://a.test/{number}"));
+        session
+    };
+    let mut sessions: Vec<_> = (0..RUNS).map(start).collect();
+    sessions.iter_mut().for_each(|session| drop(session.weir.stdin.take()));
+    sessions.into_iter().for_each(|session| drop(session.end(0)));
+    assert_eq!(user.outside("git remote").lines().count(), RUNS);
+    assert!(!user.path("home/repo/.git/config").is_symlink());
+}
+
+#[test]
+fn a_full_disk_leaves_the_config_whole_and_fails_the_run() {
+    let user = me();
+    let script = r#"mkdir ../small; mount -t tmpfs -o size=1m tmpfs ../small; cd ../small; git init -q; cp .git/config $TOP/before
+        $WEIR run -- sh -c 'git remote add a https://a.test/a; cat /dev/zero >filler' 2>&1 || echo "status $?"
+        cmp .git/config $TOP/before; rm filler; $WEIR run -- true 2>/dev/null; git remote"#;
+    let namespaces = if rustix::process::geteuid().is_root() { "-m" } else { "-Urm" };
+    let output = succeed(user.command("unshare").args([namespaces, "sh", "-ec", script]));
+    assert!(
+        output.contains("could not be given these (No space left") && output.ends_with("status 125\na\n"),
+        "{output}"
+    );
+}
+
+#[test]
+fn settings_that_cannot_be_written_wait_for_the_next_run() {
+    let user = me();
+    fs::write(user.path("limits.toml"), "[limits]\n'sandbox.git_lock_timeout' = '50ms'\n").unwrap();
+    let mut session = Session::start(&user, &["--config", "../../limits.toml"]);
+    session.run("git remote add a https://a.test/a");
+    user.outside("touch .git/weir/config.lock");
+    assert!(session.end(125).contains(".git/weir/config.lock stays locked"));
+    user.outside("rm .git/weir/config.lock");
+    assert!(report(&user, "home/repo", "true").contains("remote.a.url"));
+    assert_eq!(user.outside("git remote"), "a\n");
+    assert_eq!(said(&mut user.shell(&[], "true"), 0), "");
+}
