@@ -82,6 +82,12 @@ impl Budget {
         (state.waiters.is_empty() && self.admit(&mut state, amount)).then(|| Permit { budget: self.clone(), amount })
     }
 
+    /// Takes `amount` if it is free, ahead of any waiters.
+    pub(crate) fn take_out_of_turn(&self, amount: usize) -> Option<Permit> {
+        let admitted = self.admit(&mut self.state(), amount);
+        admitted.then(|| Permit { budget: self.clone(), amount })
+    }
+
     /// Takes `amount` now, or is shed.
     pub fn try_acquire(&self, amount: usize) -> Result<Permit, Exceeded> {
         self.take_if_free(amount).ok_or_else(|| self.0.limits.hit(self.0.active))

@@ -7,8 +7,9 @@ use crate::meter::{Exceeded, Limits};
 use crate::table::bodies::{BODIES, BODY_WAIT, BODY_WAITERS, SCRATCH};
 use crate::table::{Kind, Limit};
 
-/// What work on the reactor may use without a permit. Only one such job exists at a time, so the base covers it.
-const INLINE_SCRATCH_BYTES: usize = 128 * 1024;
+/// So much scratch does not wait in line. Work on the reactor takes no permit for it at all: only one such job exists
+/// at a time, so the base covers it.
+const SMALL_SCRATCH_BYTES: usize = 128 * 1024;
 
 /// `memory.bodies`, its shares, and `memory.scratch`. Clones share them.
 ///
@@ -65,11 +66,17 @@ impl Pools {
 
     /// Waits for room to work on a body that is already held.
     pub async fn scratch(&self, bytes: usize) -> Result<Permit, Exceeded> {
-        self.scratch.acquire(bytes).await
+        self.scratch_for((), bytes).await
     }
 
-    /// As [`Pools::scratch`], taking turns with other destinations.
+    /// As [`Pools::scratch`], taking turns with other destinations. A little is given at once if it is free, since
+    /// those in line wait for megabytes and would not fit in it.
     pub async fn scratch_for(&self, destination: impl Hash, bytes: usize) -> Result<Permit, Exceeded> {
+        if bytes <= SMALL_SCRATCH_BYTES
+            && let Some(permit) = self.scratch.take_out_of_turn(bytes)
+        {
+            return Ok(permit);
+        }
         self.scratch.acquire_for(destination, bytes).await
     }
 
@@ -93,7 +100,7 @@ impl Pools {
         if !self.limits.is_small_work(input_bytes) {
             return None;
         }
-        if scratch_bytes <= INLINE_SCRATCH_BYTES {
+        if scratch_bytes <= SMALL_SCRATCH_BYTES {
             return Some(Inline { _scratch: None });
         }
         Some(Inline { _scratch: Some(self.scratch.take_if_free(scratch_bytes)?) })
@@ -171,6 +178,17 @@ mod tests {
         assert_eq!(pools.compute("a.test", 8192, 1, || 7).await, Ok(7));
         assert_eq!(pools.compute("a.test", 8193, 1, || 7).await.unwrap_err().limit(), SCRATCH);
         assert_eq!(pools.compute("a.test", 8192, MIB, || 7).await.unwrap_err().limit(), SCRATCH);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_little_scratch_does_not_wait_behind_a_lot() {
+        let (pools, _) = pools("4");
+        let (_held, began) = (pools.scratch(20 * MIB).await.unwrap(), Instant::now());
+        let waited = async |bytes| {
+            drop(pools.scratch(bytes).await);
+            began.elapsed().as_secs()
+        };
+        assert_eq!(tokio::join!(biased; waited(20 * MIB), waited(128 * 1024), waited(128 * 1024 + 1)), (30, 0, 30));
     }
 
     #[tokio::test(start_paused = true)]
