@@ -127,6 +127,12 @@ impl Glob {
         runs.map(|run| run.iter().flatten().copied().collect()).collect()
     }
 
+    /// Whether `byte` stands anywhere in it as plain text.
+    pub(crate) fn names_byte(&self, byte: u8) -> bool {
+        self.prefix.contains(&byte)
+            || matches!(&self.tail, Tail::Program(program) if program.ops.contains(&Op::Byte(byte)))
+    }
+
     pub(crate) fn is_literal(&self) -> bool {
         matches!(self.tail, Tail::End)
     }

@@ -47,6 +47,12 @@ impl Matcher {
     pub(crate) fn matches(&self, text: &str) -> bool {
         self.0.iter().any(|glob| glob.matches(text))
     }
+
+    /// Whether `text` is a path that may climb into or out of a directory that a wildcard pattern names.
+    fn is_escaped_by(&self, text: &str) -> bool {
+        let names_directory = |glob: &Glob| !glob.is_literal() && glob.names_byte(b'/');
+        self.0.iter().any(names_directory) && text.split('/').any(|segment| segment == "..")
+    }
 }
 
 /// A rule on a request's head. What is `None` matches anything.
@@ -150,7 +156,10 @@ impl CallRule {
             Asked::Tool(tool) => Some(tool),
         };
         let argument = |(path, matcher): &(Box<str>, Matcher)| match asked {
-            Asked::Mcp(call) => call.argument(path).map_or(effect == Effect::Deny, |value| matcher.matches(&value)),
+            Asked::Mcp(call) => match call.argument(path) {
+                Some(value) if !matcher.is_escaped_by(&value) => matcher.matches(&value),
+                _ => effect == Effect::Deny,
+            },
             Asked::Method(_) | Asked::Tool(_) => effect == Effect::Allow,
         };
         asked.method().is_some_and(|method| self.method.matches(method))
