@@ -3,6 +3,7 @@
 mod pacer;
 
 use tokio::task::yield_now;
+use weir_l7::Host;
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
 use weir_limits::{Buffer, Buffers, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
@@ -89,6 +90,21 @@ impl Held {
             request.framing = Framing::Length(held.bytes.len() as u64);
         }
         Ok(held)
+    }
+
+    /// Shows the body to `work`, on a worker unless it is small. It is back in `held` afterwards, unless this fails.
+    pub(crate) async fn read_with<T: Send + 'static>(
+        held: &mut Option<Self>,
+        shared: &Shared,
+        host: &Host,
+        work: impl FnOnce(&[u8]) -> T + Send + 'static,
+    ) -> Result<T, Cause> {
+        let body = held.take();
+        let length = bytes_of(body.as_ref()).len();
+        let job = move || (work(bytes_of(body.as_ref())), body);
+        let (result, body) = shared.pools.compute(host, length, 0, job).await.map_err(Cause::Overloaded)?;
+        *held = body;
+        Ok(result)
     }
 
     /// Takes `bytes`, if there are any, which were made in `scratch`. Of that, only what they have grown by is kept.

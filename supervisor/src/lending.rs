@@ -104,8 +104,10 @@ impl<'a> Lending<'a> {
         }
         lent.describe(request, body.held.as_ref());
         if let Some(signer) = signer {
-            let bytes = body.held.as_ref().map_or(&[][..], |held| &held.bytes);
-            signer.sign(&mut lent.request, bytes, SystemTime::now(), &shared.limits).map_err(Fault::from)?;
+            let limits = shared.limits.clone();
+            let sign =
+                move |bytes: &[u8]| signer.sign(&mut lent.request, bytes, SystemTime::now(), &limits).map(|()| lent);
+            return Ok(Held::read_with(body.held, shared, &self.route.to.host, sign).await?.map_err(Fault::from)?);
         }
         Ok(lent)
     }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::sync::Arc;
 
 use weir_credentials::Fault;
 use weir_l7::http::Request;
@@ -11,6 +12,7 @@ use weir_limits::{Deadline, Limits};
 use super::{Body, Lending, Lent};
 use crate::body::{Reply, Upload};
 use crate::forward::Forward;
+use crate::held::Held;
 use crate::refusal::{Cause, Unserved};
 use crate::route::Route;
 
@@ -36,10 +38,15 @@ impl Lending<'_> {
         body.hold(shared, request, INFERENCE_REQUEST_BYTES).await?;
         let chunks = shared.limits.check(INFERENCE_CHUNKS, body.upload.chunks());
         chunks.map_err(|exceeded| Cause::Client(exceeded.into()))?;
-        if let Some(held) = body.held {
-            let scratch = shared.pools.scratch(call.scratch(held.bytes.len())).await.map_err(Cause::Overloaded)?;
-            held.rewrite(call.body(&held.bytes).map_err(Fault::from)?, scratch);
-            held.trailers = None;
+        if let Some(length) = body.held.as_ref().map(|held| held.bytes.len()) {
+            let scratch = shared.pools.scratch_for(&to.host, call.scratch(length)).await.map_err(Cause::Overloaded)?;
+            let (credentials, head) = (Arc::clone(&self.credentials), request.clone());
+            let set_model = move |bytes: &[u8]| (credentials.call(&head).and_then(|call| call.body(bytes)), scratch);
+            let (bytes, scratch) = Held::read_with(body.held, shared, &to.host, set_model).await?;
+            if let Some(held) = body.held {
+                held.rewrite(bytes.map_err(Fault::from)?, scratch);
+                held.trailers = None;
+            }
         }
         lent.describe(request, body.held.as_ref());
         lent.model = Some(Model { route, tls, generates: call.generates() });

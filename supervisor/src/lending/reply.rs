@@ -8,6 +8,7 @@ use weir_limits::egress::CLOSE;
 use weir_limits::{Buffer, Buffers, Deadline, Permit};
 
 use crate::body::{Reply, Sink};
+use crate::held::Pacer;
 use crate::refusal::{Broken, Cause};
 
 /// A placeholder may be this many times as long as the shortest secret that is scrubbed.
@@ -134,12 +135,14 @@ impl Watch<'_> {
             return reply.data(data).await.map_err(Cause::Client);
         };
         let ((most, _room), mut clean) = (step(self.buffers), Vec::new());
+        let mut pacer = Pacer::default();
         loop {
             let more = scrub.step(&mut data, most, &mut clean, self.buffers.limits())?;
             reply.data(&clean).await.map_err(Cause::Client)?;
             if !more {
                 return Ok(());
             }
+            pacer.spend(clean.len()).await;
             clean.clear();
         }
     }
