@@ -84,6 +84,22 @@ fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
 }
 
 #[test]
+fn a_secrets_file_that_the_sandbox_could_come_to_read_is_refused() {
+    let user = User::new();
+    user.write("token", SECRET);
+    user.write("login", &format!("u:{SECRET}"));
+    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\nupstream_proxy_auth_allow_insecure = true\n";
+    for (config, file) in [
+        (format!("{PROVIDER}credentials.token.file = 'token'"), "token"),
+        (format!("{PROVIDER}credentials.token.command = ['cat', 'token']"), "token"),
+        (format!("{proxy}upstream_proxy_auth_file = 'login'"), "login"),
+        ("[delegate.model]\napi = 'openai'\nname = 'm'\napi_key.file = 'not-yet'".into(), "not-yet"),
+    ] {
+        user.assert_stops(&config, "", file);
+    }
+}
+
+#[test]
 fn the_scripts_and_skills_of_delegation_are_read_only() {
     let user = User::new();
     for folder in ["project/skills/plot", "project/linked", "shelf"] {

@@ -104,7 +104,8 @@ async fn skills_are_bounded_and_hold_no_links() {
 async fn front_matter_is_bounded() {
     let rig = with_script().await;
     let load = |bytes: usize| {
-        let front = format!("{:#<1$}\n", "---\ndescription: d\n", bytes - 1);
+        let start = "---\ndescription: d\n";
+        let front = format!("{start}{}\n", "#".repeat(bytes - start.len() - 1));
         rig.write("skills/plot/SKILL.md", &format!("{front}---\n{}", "body ".repeat(20_000)));
         Skills::load(&rig.config, &rig.limits).map(drop)
     };
