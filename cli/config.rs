@@ -21,7 +21,7 @@ use weir_l7::Host;
 use weir_limits::reload::TRUSTED_BYTES;
 use weir_limits::{Layer, SetBy, Settings};
 use weir_middleware::Registration;
-use weir_net::{Class, NetworkConfig, Trust, UpstreamProxy};
+use weir_net::{Class, FakeIpRange, NetworkConfig, Trust, UpstreamProxy};
 use weir_policy::Diagnostic;
 
 pub(crate) use self::file::OperatorFile;
@@ -43,6 +43,7 @@ pub(crate) struct Config {
     pub(crate) identify_binaries: bool,
     pub(crate) pins: HashMap<Host, IpAddr>,
     pub(crate) trust: Trust,
+    fake_ip_range: FakeIpRange,
     pub(crate) proxy: Option<UpstreamProxy>,
     /// The files that hold secrets other than the providers', none of which a sandbox may see.
     pub(crate) secret_files: Vec<PathBuf>,
@@ -89,6 +90,8 @@ struct NetworkSection {
     #[schemars(with = "BTreeMap<String, String>")]
     hosts: Dotted,
     #[schemars(with = "Option<String>")]
+    fake_ip_range: Option<Spanned<String>>,
+    #[schemars(with = "Option<String>")]
     upstream_proxy: Option<Spanned<String>>,
     #[schemars(with = "Option<upstream_proxy::Bypass>")]
     upstream_no_proxy: Option<Spanned<upstream_proxy::Bypass>>,
@@ -123,6 +126,7 @@ impl Config {
             identify_binaries: true,
             pins: HashMap::new(),
             trust: Trust::default(),
+            fake_ip_range: FakeIpRange::default(),
             proxy: None,
             secret_files: Vec::new(),
             providers: Providers::default(),
@@ -171,7 +175,7 @@ impl Config {
     /// Hands over the trust and the corporate proxy.
     pub(crate) fn take_network(&mut self, own_listeners: Vec<SocketAddr>) -> NetworkConfig {
         let (trust, proxy) = (std::mem::take(&mut self.trust), self.proxy.take());
-        NetworkConfig { pins: self.pins.clone(), trust, own_listeners, proxy }
+        NetworkConfig { pins: self.pins.clone(), trust, own_listeners, proxy, fake_ip_range: self.fake_ip_range }
     }
 
     fn read(
@@ -196,6 +200,9 @@ impl Config {
             if self.pins.insert(host, address).is_some() {
                 return Err(file.error(span, "this host is pinned twice"));
             }
+        }
+        if let Some(range) = &document.network.fake_ip_range {
+            self.fake_ip_range = range.get_ref().parse().map_err(|error| file.error(range.span(), error))?;
         }
         for named in &document.network.extra_ca {
             let path = file.directory().join(named.get_ref());

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 
 use bytes::Bytes;
 use hickory_proto::op::Message;
+use weir_l7::dns::{Received, Reply};
 use weir_l7::{Authority, Host, Target, Url};
 
 use crate::{LIMITS, within};
@@ -51,10 +52,17 @@ pub(crate) fn host(input: &[u8]) {
 
 pub(crate) fn dns(input: &[u8]) {
     let mut asked = None;
-    let address = |host: &Host| asked.replace(host.clone()).is_none().then_some(Ipv4Addr::LOCALHOST);
-    let Some(answer) = within(256 * 1024, || weir_l7::dns::answer(input, &LIMITS, address)) else { return };
+    let answer = within(256 * 1024, || match Received::parse(input, &LIMITS) {
+        Received::Question(question) => {
+            asked = Some(question.name.clone());
+            question.answer(Reply::address(Ipv4Addr::LOCALHOST))
+        }
+        Received::Answered(answer) => Some(answer),
+        Received::Ignored => None,
+    });
+    let Some(answer) = answer else { return };
     assert!(answer.len() <= 512 && answer[..2] == input[..2]);
-    assert_eq!(weir_l7::dns::answer(&answer, &LIMITS, |_| None), None, "two servers could answer each other for ever");
+    assert!(matches!(Received::parse(&answer, &LIMITS), Received::Ignored), "two servers could talk for ever");
     let records = Message::from_vec(&answer).unwrap().answers;
     assert_eq!(records.first().map(|record| Host::parse(&record.name.to_ascii()).unwrap()), asked);
 }

@@ -1,5 +1,6 @@
 //! Which addresses may be dialled.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
@@ -74,6 +75,10 @@ pub enum Unreachable {
     Unresolved,
     #[error("the name was not resolved: {0}")]
     Limit(#[from] Exceeded),
+    #[error("{0} cannot be read: {1}")]
+    ResolverFile(&'static str, ErrorKind),
+    #[error("this is one of weir's fake addresses, and stands for no name now; look the name up again")]
+    StaleFakeAddress,
     #[error("the host is on this machine's loopback")]
     Loopback,
     #[error("the host has a link-local, multicast or reserved address, which is always blocked")]

@@ -5,6 +5,8 @@
 mod address;
 mod ca;
 mod dial;
+mod fair_udp;
+mod fake_ip;
 mod network;
 mod pool;
 mod proxy;
@@ -16,6 +18,8 @@ mod wire;
 pub use address::{Class, Destination, Reach, Unreachable, is_blocked_port};
 pub use ca::{Ca, CaError};
 pub use dial::{Dial, DialError, Pending, cap_buffers};
+pub use fair_udp::FairReceiver;
+pub use fake_ip::{FakeIpRange, FakeIpRangeError};
 pub use network::{Network, NetworkConfig, OriginProtocol, THIS_MACHINE};
 pub use proxy::{ProxyError, ProxySettingError, UpstreamProxy};
 pub use resolve::{Answer, Lookup};

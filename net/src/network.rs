@@ -7,12 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
+use weir_l7::dns::{RecordType, Reply};
 use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HANDSHAKE;
 use weir_limits::{Buffers, Deadline, egress};
 
 use crate::address::{Destination, Reach, Unreachable, check_port};
 use crate::dial::{self, Dial, DialError, Tcp};
+use crate::fake_ip::FakeIpRange;
 use crate::lock;
 use crate::pool::Pool;
 use crate::proxy::{ProxyError, UpstreamProxy};
@@ -35,6 +37,8 @@ pub struct NetworkConfig {
     pub own_listeners: Vec<SocketAddr>,
     /// The corporate proxy.
     pub proxy: Option<UpstreamProxy>,
+    /// Where the sandbox's names get their addresses from.
+    pub fake_ip_range: FakeIpRange,
 }
 
 /// What has been learnt about an origin that chooses nothing when ALPN offers it HTTP/1.1 alone.
@@ -61,7 +65,7 @@ pub struct Network {
 impl Network {
     /// With the system's resolver and TCP.
     pub fn new(config: NetworkConfig, buffers: &Buffers) -> Self {
-        Self::over(System::default(), Tcp, config, buffers)
+        Self::over(System::new(buffers.limits()), Tcp, config, buffers)
     }
 
     /// With another source of addresses and connections.
@@ -92,6 +96,37 @@ impl Network {
 
     fn config(&self) -> Arc<NetworkConfig> {
         Arc::clone(&lock(&self.config))
+    }
+
+    /// The range from which the sandbox's names get their addresses.
+    pub fn fake_ip_range(&self) -> FakeIpRange {
+        self.config().fake_ip_range
+    }
+
+    /// Whether the operator has given `host` a fixed address.
+    pub fn is_pinned(&self, host: &Host) -> bool {
+        self.config().pins.contains_key(host)
+    }
+
+    /// Reads this machine's search domains. Every later look-up keeps them up to date.
+    pub async fn load_search_domains(&self) {
+        self.resolver.load().await;
+    }
+
+    /// This machine's search domains, as they were last read.
+    pub fn search_domains(&self) -> Arc<[Host]> {
+        self.resolver.search_domains()
+    }
+
+    /// Whether `full` is `short` with one of this machine's search domains appended.
+    pub fn is_short_name(&self, short: &Host, full: &Host) -> bool {
+        let rest = full.as_str().strip_prefix(short.as_str()).and_then(|rest| rest.strip_prefix('.'));
+        short.ip().is_none() && self.search_domains().iter().any(|domain| rest == Some(domain.as_str()))
+    }
+
+    /// Looks up SRV or TXT records. Call it only for a name that the policy allows.
+    pub async fn records(&self, name: &Host, kind: RecordType) -> Result<Reply, Unreachable> {
+        self.resolver.records(name, kind).await
     }
 
     /// Resolves once and checks every address. Call it only for a name that the policy allows.

@@ -1,21 +1,23 @@
 //! Looking names up, a bounded number at a time, through a bounded cache.
 
+mod servers;
+mod system;
+
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
-use hickory_resolver::proto::op::Query;
-use hickory_resolver::proto::rr::{Name, RecordType};
-use hickory_resolver::{Hosts, TokioResolver};
+use hickory_resolver::proto::serialize::binary::BinEncodable;
 use lru::LruCache;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use weir_l7::Host;
-use weir_limits::egress::{DNS_CACHE, LOOKUP, LOOKUP_WAITERS, LOOKUPS};
+use weir_l7::dns::{RecordType, Reply};
+use weir_limits::egress::{DNS_CACHE, LOOKUP, LOOKUP_WAITERS, LOOKUPS, RECORD_BYTES, RECORD_LOOKUPS, SLOW_QUERIES};
 use weir_limits::{Budget, Deadline, Limits};
 
+pub(crate) use self::system::System;
 use crate::address::Unreachable;
 use crate::dial::Pending;
 use crate::lock;
@@ -27,6 +29,21 @@ const CACHED_ADDRESSES: usize = 64;
 pub trait Lookup: Send + Sync + 'static {
     /// The addresses of `host`, or `None`. The caller supplies the deadline.
     fn lookup<'a>(&'a self, host: &'a Host) -> Pending<'a, Option<Answer>>;
+
+    /// The SRV or TXT records of `name`. The caller supplies the deadline.
+    fn records<'a>(&'a self, _name: &'a Host, _kind: RecordType) -> Pending<'a, Reply> {
+        Box::pin(async { Reply::EMPTY })
+    }
+
+    /// Brings the source's configuration up to date, and gives a number that changes whenever that does.
+    fn refresh(&self) -> Pending<'_, Result<u64, Unreachable>> {
+        Box::pin(async { Ok(0) })
+    }
+
+    /// The domains that a short name may be in, as of the last refresh.
+    fn search_domains(&self) -> Arc<[Host]> {
+        Arc::default()
+    }
 }
 
 /// What a name resolved to.
@@ -42,6 +59,8 @@ pub(crate) struct Resolver {
     limits: Limits,
     source: Box<dyn Lookup>,
     turns: Budget,
+    /// Taken before a turn, so that a flood of SRV and TXT queries holds up no connection.
+    record_turns: Budget,
     cache: Mutex<LruCache<Host, Cached>>,
     /// One look-up for each name, however many wait for it: a name that stalls holds one turn.
     under_way: Mutex<HashMap<Host, Weak<Flight>>>,
@@ -49,8 +68,12 @@ pub(crate) struct Resolver {
 
 type Flight = OnceCell<Result<Arc<[IpAddr]>, Unreachable>>;
 
-/// Addresses, and when they expire.
-type Cached = (Arc<[IpAddr]>, Instant);
+struct Cached {
+    addresses: Arc<[IpAddr]>,
+    expiry: Instant,
+    /// The version of the source's configuration that gave the answer.
+    version: u64,
+}
 
 impl Resolver {
     pub(crate) fn new(source: Box<dyn Lookup>, limits: &Limits) -> Self {
@@ -59,17 +82,49 @@ impl Resolver {
             limits: limits.clone(),
             source,
             turns,
+            record_turns: Budget::with_line(limits, RECORD_LOOKUPS, SLOW_QUERIES, LOOKUP),
             cache: Mutex::new(LruCache::unbounded()),
             under_way: Mutex::default(),
         }
     }
 
     pub(crate) async fn resolve(&self, host: &Host) -> Result<Arc<[IpAddr]>, Unreachable> {
-        if let Some(addresses) = self.cached(host) {
+        let deadline = Deadline::total(&self.limits, LOOKUP);
+        let version = deadline.run(self.source.refresh()).await??;
+        if let Some(addresses) = self.cached(host, version) {
             return Ok(addresses);
         }
         let flight = self.flight(host);
-        Deadline::total(&self.limits, LOOKUP).run(flight.get_or_init(|| self.look_up(host))).await?.clone()
+        deadline.run(flight.get_or_init(|| self.look_up(host, version))).await?.clone()
+    }
+
+    /// Looks up SRV or TXT records. They are not cached, since clients ask for them only as they start.
+    pub(crate) async fn records(&self, name: &Host, kind: RecordType) -> Result<Reply, Unreachable> {
+        let look_up = async {
+            self.source.refresh().await?;
+            let _record_turn = self.record_turns.acquire(1).await?;
+            let _turn = self.turns.acquire(1).await?;
+            Ok::<_, Unreachable>(self.source.records(name, kind).await)
+        };
+        let reply = Deadline::total(&self.limits, LOOKUP).run(look_up).await??;
+        match &reply {
+            Reply::Records(records) => {
+                let sizes = records.iter().map(|data| data.to_bytes().map_or(0, |bytes| bytes.len()));
+                self.limits.check(RECORD_BYTES, sizes.sum())?;
+            }
+            Reply::NoSuchName => {}
+            Reply::Failure => return Err(Unreachable::Unresolved),
+        }
+        Ok(reply)
+    }
+
+    /// Reads the source's configuration. A failure shows at the next look-up, which tries again.
+    pub(crate) async fn load(&self) {
+        let _ = Deadline::total(&self.limits, LOOKUP).run(self.source.refresh()).await;
+    }
+
+    pub(crate) fn search_domains(&self) -> Arc<[Host]> {
+        self.source.search_domains()
     }
 
     fn flight(&self, host: &Host) -> Arc<Flight> {
@@ -82,14 +137,15 @@ impl Resolver {
         })
     }
 
-    async fn look_up(&self, host: &Host) -> Result<Arc<[IpAddr]>, Unreachable> {
+    async fn look_up(&self, host: &Host, version: u64) -> Result<Arc<[IpAddr]>, Unreachable> {
         let _turn = self.turns.acquire(1).await?;
         let answer = self.source.lookup(host).await;
         let answer = answer.filter(|answer| !answer.addresses.is_empty()).ok_or(Unreachable::Unresolved)?;
         let addresses: Arc<[IpAddr]> = answer.addresses.into();
         if addresses.len() <= CACHED_ADDRESSES {
             let mut cache = lock(&self.cache);
-            cache.put(host.clone(), (Arc::clone(&addresses), Instant::now() + answer.lifetime));
+            let expiry = Instant::now() + answer.lifetime;
+            cache.put(host.clone(), Cached { addresses: Arc::clone(&addresses), expiry, version });
             while self.limits.check(DNS_CACHE, cache.len()).is_err() {
                 cache.pop_lru();
             }
@@ -98,56 +154,11 @@ impl Resolver {
         Ok(addresses)
     }
 
-    fn cached(&self, host: &Host) -> Option<Arc<[IpAddr]>> {
+    fn cached(&self, host: &Host, version: u64) -> Option<Arc<[IpAddr]>> {
         let mut cache = lock(&self.cache);
-        cache.get(host).filter(|(_, expiry)| Instant::now() < *expiry).map(|(addresses, _)| Arc::clone(addresses))
+        let cached = cache.get(host)?;
+        (cached.version == version && Instant::now() < cached.expiry).then(|| Arc::clone(&cached.addresses))
     }
-}
-
-/// /etc/hosts, then the servers of /etc/resolv.conf. Both are read at the first look-up.
-#[derive(Default)]
-pub(crate) struct System {
-    hosts: OnceLock<Hosts>,
-    dns: OnceLock<Option<TokioResolver>>,
-}
-
-impl Lookup for System {
-    fn lookup<'a>(&'a self, host: &'a Host) -> Pending<'a, Option<Answer>> {
-        Box::pin(async move {
-            // An absolute name: a search domain would make it another name than the one that was allowed.
-            let name = Name::from_labels(host.as_str().split('.').map(str::as_bytes)).ok()?;
-            let mut answer = match self.listed(&name) {
-                Some(listed) => listed,
-                None => {
-                    let found = self.dns.get_or_init(system_resolver).as_ref()?.lookup_ip(name).await.ok()?;
-                    let lifetime = found.valid_until().saturating_duration_since(Instant::now().into_std());
-                    Answer { addresses: found.iter().collect(), lifetime }
-                }
-            };
-            answer.addresses.sort_by_key(IpAddr::is_ipv6);
-            Some(answer)
-        })
-    }
-}
-
-impl System {
-    fn listed(&self, name: &Name) -> Option<Answer> {
-        let hosts = self.hosts.get_or_init(|| Hosts::from_system().unwrap_or_default());
-        let found =
-            [RecordType::A, RecordType::AAAA].map(|kind| hosts.lookup_static_host(&Query::query(name.clone(), kind)));
-        let records = found.iter().flatten().flat_map(|lookup| lookup.answers());
-        let addresses: Vec<_> = records.filter_map(|record| record.data.ip_addr()).collect();
-        (!addresses.is_empty()).then_some(Answer { addresses, lifetime: Duration::from_secs(3600) })
-    }
-}
-
-fn system_resolver() -> Option<TokioResolver> {
-    let mut builder = TokioResolver::builder_tokio().ok()?;
-    let options = builder.options_mut();
-    options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
-    options.use_hosts_file = ResolveHosts::Never;
-    options.cache_size = 0;
-    builder.build().ok()
 }
 
 #[cfg(test)]
@@ -169,6 +180,10 @@ mod tests {
                 tokio::time::sleep(self.0).await;
                 Some(Answer { addresses: vec![[192, 0, 2, 1].into()], lifetime: Duration::from_secs(60) })
             })
+        }
+
+        fn records<'a>(&'a self, name: &'a Host, _: RecordType) -> Pending<'a, Reply> {
+            Box::pin(async { self.lookup(name).await.map_or(Reply::Failure, |_| Reply::EMPTY) })
         }
     }
 
@@ -199,6 +214,15 @@ mod tests {
         let outcomes = tokio::join!(biased; limit(&resolver, "a"), limit(&resolver, "b"), limit(&resolver, "c"));
         assert_eq!(outcomes, (None, None, Some("dns.concurrent_lookups")));
         assert_eq!(began.elapsed(), Duration::from_secs(2));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lookups_of_records_leave_turns_for_addresses() {
+        let (resolver, _) = resolver(1000, &[("dns.concurrent_lookups", "3")]);
+        let (name, began) = (Host::parse("a").unwrap(), Instant::now());
+        let records = async || resolver.records(&name, RecordType::TXT).await.map(|_| began.elapsed().as_secs());
+        let address = async || resolver.resolve(&name).await.map(|_| began.elapsed().as_secs());
+        assert_eq!(tokio::join!(biased; records(), records(), records(), address()), (Ok(1), Ok(1), Ok(2), Ok(1)));
     }
 
     #[tokio::test(start_paused = true)]

@@ -28,7 +28,7 @@ pub struct Policy {
     pub(crate) middlewares: Vec<MiddlewareConfig>,
     pub(crate) binaries: Vec<Binaries>,
     pub(crate) index: Index,
-    allows: Vec<Allow>,
+    pub(crate) allows: Vec<Allow>,
     file: Box<str>,
     warnings: Vec<Diagnostic>,
 }

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use weir_audit::Program;
-use weir_l7::Host;
 use weir_limits::Limits;
 use weir_limits::process::ANCESTORS;
 use weir_net::{Io, Wire};
@@ -63,15 +62,15 @@ impl Supervisor {
         }
     }
 
-    /// The names that have a stand-in address for good. A guest's saved memory may hold any of those addresses.
+    /// The table of fake addresses, as lines of text. A guest's saved memory may hold any of those addresses.
     pub fn stand_ins(&self) -> Vec<String> {
-        self.0.stand_ins.allowed_names().iter().map(|name| name.as_str().into()).collect()
+        self.0.stand_ins.snapshot()
     }
 
     /// Gives each name the address that it had. Only for a supervisor that has answered no query yet.
-    pub fn restore_stand_ins(&self, names: &[String]) {
-        // Past a name that fails, each would get its neighbour's address.
-        let _ = names.iter().try_for_each(|name| self.0.stand_ins.allowed(&Host::parse(name).ok()?).ok().map(drop));
+    pub fn restore_stand_ins(&self, lines: &[String]) {
+        // The names after a damaged line lose their addresses, and connections to those are refused.
+        let _ = self.0.stand_ins.restore(lines.iter().map(String::as_str));
     }
 }
 

@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use weir_advisor::Mode;
+use weir_l7::Authority;
 use weir_l7::http::{Opening, RequestLine};
-use weir_l7::{Authority, Host};
 use weir_limits::egress::{OPENING, REFUSAL};
 use weir_limits::{Deadline, Permit};
 use weir_net::{Accepted, ClientHello, Wire};
@@ -16,10 +16,11 @@ use weir_policy::Transport;
 
 pub(crate) use self::sniff::is_web_port;
 use self::sniff::{Unknown, opening_within};
+use crate::dns::Dialled;
 use crate::entrance::Entrance;
 use crate::refusal::{Cause, Refusal};
 use crate::route::{Latest, Route};
-use crate::{Session, Shared, http1, http2, tunnel};
+use crate::{Session, http1, http2, tunnel};
 
 pub(crate) async fn proxy(session: &Arc<Session>, wire: Wire) {
     let Some((mut wire, to)) = Box::pin(http1::serve(session, wire, &Entrance::Proxy(Latest::default()))).await else {
@@ -39,18 +40,16 @@ pub(crate) async fn proxy(session: &Arc<Session>, wire: Wire) {
 }
 
 pub(crate) async fn captured(session: &Arc<Session>, wire: Wire, meant: SocketAddr) {
-    let to = destination(&session.shared, meant);
-    match Box::pin(open(session, &to)).await {
+    let Dialled { to, refused } = session.shared.dialled(meant);
+    let opened = match refused {
+        Some(cause) => Err(session.refuse(Some(&to), cause)),
+        None => Box::pin(open(session, &to)).await,
+    };
+    match opened {
         Ok(Some(route)) => carry(session, wire, route).await,
         Ok(None) => Box::pin(undecided::carry(session, wire, to)).await,
         Err(refusal) => Box::pin(explain(session, wire, to, refusal)).await,
     }
-}
-
-/// The name and port that a captured connection was meant for.
-pub(crate) fn destination(shared: &Shared, meant: SocketAddr) -> Authority {
-    let host = shared.stand_ins.name(meant.ip()).unwrap_or_else(|| Host::from(meant.ip()));
-    Authority { host, port: meant.port() }
 }
 
 /// `None` if the decision has to wait for what the client sends.
@@ -144,9 +143,9 @@ async fn terminate_tls(session: &Arc<Session>, wire: Wire, entrance: Entrance, t
     }
 
     let accepted = hello.accept(&session.shared.ca, &to.host, protocol.as_deref()).await;
-    let Accepted { wire, name_agrees, .. } = accepted.map_err(refuse).ok()?;
+    let Accepted { wire, name_agrees, server_name } = accepted.map_err(refuse).ok()?;
     let (wire, entrance) = match &entrance {
-        _ if !name_agrees => {
+        _ if !name_agrees && !session.shared.network.is_short_name(&server_name, &to.host) => {
             (wire, Entrance::Refused { refusal: entrance.refuse(session, Cause::AuthorityMismatch), to })
         }
         Entrance::Opened { route, .. } if may_be_other => {

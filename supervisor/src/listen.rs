@@ -119,7 +119,7 @@ async fn shed(
 ) {
     let refusal = Cause::Overloaded(exceeded).into();
     let to = match door {
-        Door::Captured(meant) => Some(connection::destination(shared, meant)),
+        Door::Captured(meant) => Some(shared.dialled(meant).to),
         Door::Proxy | Door::Dns => None,
     };
     let attempt = Attempt { to: to.as_ref(), ..Attempt::by(ends.client) };

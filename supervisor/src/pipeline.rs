@@ -199,8 +199,10 @@ impl Exchange<'_> {
     /// Whether the target, and whether the Host header, names this destination or none.
     fn names(&self, to: &Authority) -> (bool, bool) {
         let Request { fields, absolute, .. } = &self.request;
-        let host_agrees = fields.get("host").is_none_or(|host| to.is(host, default_port(self.tls)));
-        (absolute.as_ref().is_none_or(|(named, _)| named == to), host_agrees)
+        let (shared, port) = (&self.session.shared, default_port(self.tls));
+        let host_agrees =
+            fields.get("host").is_none_or(|host| to.is(host, port) || shared.is_short_host(host, to, port));
+        (absolute.as_ref().is_none_or(|(named, _)| named == to || shared.is_short_name(named, to)), host_agrees)
     }
 
     /// The origin picks the site by Host, so Host must name the destination that was judged.
@@ -212,6 +214,8 @@ impl Exchange<'_> {
         if host_agrees && self.request.fields.get("host").is_some() {
             return Ok(());
         }
+        // The target may name the destination without its search domain.
+        let to = self.request.absolute.as_ref().map_or(to, |(named, _)| named);
         let host = if to.port == default_port(self.tls) { to.host.to_string() } else { to.to_string() };
         self.request.fields.set("Host", host.as_bytes()).map_err(|_| route.refuse(Cause::AuthorityMismatch))
     }

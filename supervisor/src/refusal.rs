@@ -141,6 +141,9 @@ impl Cause {
             Self::Address(Unreachable::Unresolved | Unreachable::Limit(_)) => {
                 (502, "upstream_unreachable", "dns", Failed)
             }
+            Self::Address(Unreachable::ResolverFile(..) | Unreachable::StaleFakeAddress) => {
+                (502, "upstream_unreachable", "dns", Failed)
+            }
             Self::Address(_) => (403, "ssrf_denied", "ssrf", Denied),
             Self::Overloaded(_) => (503, "limit_exceeded", "limits", Denied),
             Self::AuthorityMismatch => (403, "request_authority_mismatch", "request-authority", Suspicious),

@@ -36,7 +36,7 @@ def test_node_resolves_and_connects_with_no_settings(weir, origin, tools):
         socket.on("message", data => {{ console.log(String(data)); process.exit(); }});
     }})()"""
     printed = weir.run("node", "-e", script, flags=["--ro", tools / "node_modules"]).stdout
-    assert printed.split() == ["WEIR_PROXY", "hello", "198.18.0.1", "framed"]
+    assert printed.split() == ["WEIR_PROXY", "hello", "28.0.0.1", "framed"]
 
 
 def test_a_raw_socket_meets_the_same_rules(weir, origin):

@@ -159,7 +159,7 @@ def test_the_workload_finds_no_way_round(binary, pki):
         pod.apply_rules()
         pod.apply_rules()
         assert [name for name, way in ways.items() if way()] == []
-        assert pod.run(ASK.format(NODE, 53)).startswith("198.19.")
+        assert pod.run(ASK.format(NODE, 53)).startswith("28.128.")
         assert pod.run(f"curl -sf -x 127.0.0.1:3128 {ADDRESS}:15090/metrics") is None
         assert pod.run("nft flush ruleset") is None and pod.run("setpriv --reuid=1337 true") is None
         assert pod.run("curl -sf 127.0.0.1:8000/env") and pod.probe("readinessProbe")

@@ -61,7 +61,7 @@ def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, ori
         udp.settimeout(PATIENCE)
         udp.sendto(QUERY, address)
         tcp.sendall(len(QUERY).to_bytes(2) + QUERY)
-        assert udp.recv(512)[-4:] == tcp.recv(512)[-4:] == bytes([198, 18, 0, 1])
+        assert udp.recv(512)[-4:] == tcp.recv(512)[-4:] == bytes([28, 0, 0, 1])
     assert sorted(file.name for file in shared.iterdir()) == ["ca-bundle.pem", "ca.pem", "env"]
     assert f"SSL_CERT_FILE={shared}/ca-bundle.pem\n" in (shared / "env").read_text()
     assert pki.ca.read_text() in (shared / "ca-bundle.pem").read_text()

@@ -232,10 +232,10 @@ rows! {
         test: "a_changed_hosts_file_is_followed",
     }
     QUERY_QUEUE = "dns.queued_queries" {
-        "Datagrams from the sandbox that wait for an answer. Sockets take turns, and one may have half",
+        "Datagrams from the sandbox that wait for an answer. Sockets take turns, and one may have a quarter",
         owner: "net", Budget, Sandbox,
-        range: (2, 1024, 1024), Policy,
-        terminal: "The socket with the most loses its oldest, and is throttled: the kernel passes one in 256 of its queries",
+        range: (4, 1024, 1024), Policy,
+        terminal: "A socket with a backlog is throttled: the kernel passes one in 256 of its queries. Any other displaces a query",
         test: "a_flooding_socket_is_throttled_and_a_quiet_one_is_served",
     }
     FLOOD_PAUSE = "dns.flood_pause" {
@@ -245,8 +245,29 @@ rows! {
         terminal: "Until then, most of its queries are dropped",
         test: "a_flooding_socket_is_throttled_and_a_quiet_one_is_served",
     }
+    THROTTLED_SOCKETS = "dns.throttled_sockets" {
+        "Sockets that are throttled at once. A jump in the kernel's filter can't span many more",
+        owner: "net", Budget, Sandbox,
+        range: (1, 250, 250), Operator,
+        terminal: "Another that floods is not throttled, and still only takes its turn",
+        test: "only_so_many_sockets_are_throttled",
+    }
+    GUEST_QUERIES = "dns.guest_queries" {
+        "A VM's datagrams that are with the supervisor at once, each on one of `vm.streams`",
+        owner: "sandbox", Count, Sandbox,
+        range: (32, 32, 32), Platform,
+        terminal: "The next waits among `dns.queued_queries`",
+        test: "test_a_guests_queries_wait_their_turn_and_its_flood_spares_connections",
+    }
+    RECORD_LOOKUPS = "dns.record_lookups" {
+        "Those of `dns.concurrent_lookups` that may be for SRV or TXT records",
+        owner: "net", Budget, Sandbox,
+        range: (1, 2, 64), Policy,
+        terminal: "The look-up waits its turn, within `dns.lookup`",
+        test: "lookups_of_records_leave_turns_for_addresses",
+    }
     SLOW_QUERIES = "dns.pending_answers" {
-        "Datagrams whose answer waits for an upstream server or for a sidecar's journal",
+        "Datagrams whose answer waits for an upstream server or for a sidecar's journal. SRV and TXT may take half",
         owner: "supervisor", Budget, Sandbox,
         range: (1, 512, 512), Policy,
         terminal: "SERVFAIL",

@@ -14,8 +14,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use weir_limits::Limits;
-use weir_limits::egress::QUERY_BYTES;
+use weir_limits::egress::GUEST_QUERIES;
 use weir_limits::vm::{FRAME_BYTES, STREAMS};
+use weir_net::FairReceiver;
 
 use super::{Identify, OWN_FILES, capture};
 use crate::init::network;
@@ -78,7 +79,9 @@ impl Egress {
     }
 
     pub(super) async fn serve(&self, channel: &Channel) {
-        let mut query = vec![0; self.limits.size(QUERY_BYTES) + 1];
+        let mut queries = FairReceiver::new(&self.dns_udp, &self.limits);
+        // A flood of queries waits in `queries`, where sockets take turns, and leaves most streams to connections.
+        let asking = Arc::new(Semaphore::new(self.limits.size(GUEST_QUERIES)));
         while let Ok(place) = Arc::clone(&self.places).acquire_owned().await {
             let captured = poll_fn(|context| {
                 let mut polls = self.captured.iter().map(|listener| listener.poll_accept(context));
@@ -88,9 +91,9 @@ impl Egress {
                 accepted = captured => (accepted, Door::Captured),
                 accepted = self.proxy.accept() => (accepted, Door::Proxy),
                 accepted = self.dns_tcp.accept() => (accepted, Door::Dns),
-                Ok((length, client)) = self.dns_udp.recv_from(&mut query) => {
-                    let asked = ask(channel.clone(), Arc::clone(&self.dns_udp), client, query[..length].into());
-                    tokio::spawn(async move { (asked.await, place) });
+                (turn, Ok((query, client))) = async { (Arc::clone(&asking).acquire_owned().await, queries.recv().await) } => {
+                    let asked = ask(channel.clone(), Arc::clone(&self.dns_udp), client, query);
+                    tokio::spawn(async move { (asked.await, place, turn) });
                     continue;
                 }
             };
@@ -114,6 +117,7 @@ async fn ask(channel: Channel, socket: Arc<UdpSocket>, client: SocketAddr, query
         .await?;
     let mut answer = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut answer).await?;
+    let answer = weir_l7::dns::fit_datagram(answer).ok_or(io::ErrorKind::InvalidData)?;
     socket.send_to(&answer, client).await.map(drop)
 }
 

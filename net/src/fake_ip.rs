@@ -1,0 +1,92 @@
+//! The range from which a sandbox's names get their fake addresses.
+
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use ipnet::Ipv4Net;
+
+/// Addresses that never reach the supervisor, or that no client can dial. 192.0.0.8 is the sandbox's own.
+const UNUSABLE: [Ipv4Net; 5] = [
+    Ipv4Net::new_assert(Ipv4Addr::new(0, 0, 0, 0), 8),
+    Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
+    Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
+    Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 0, 0), 24),
+    Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 3),
+];
+
+/// An IPv4 range, from /8 to /16, whose lower half is for allowed names and whose upper half is for denied ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FakeIpRange(Ipv4Net);
+
+/// Why some text can't be the range of fake addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum FakeIpRangeError {
+    #[error("`fake_ip_range` is an IPv4 range from /8 to /16, such as \"198.18.0.0/15\"")]
+    Form,
+    #[error("`fake_ip_range` may not overlap {0}")]
+    Overlap(Ipv4Net),
+}
+
+impl FakeIpRange {
+    /// The addresses for allowed names, as numbers.
+    pub fn lower_half(self) -> RangeInclusive<u32> {
+        self.0.network().to_bits() + 1..=self.middle() - 1
+    }
+
+    /// The addresses for denied names, as numbers.
+    pub fn upper_half(self) -> RangeInclusive<u32> {
+        self.middle() + 1..=self.0.broadcast().to_bits() - 1
+    }
+
+    /// Whether `address` is in either half.
+    pub fn contains(self, address: Ipv4Addr) -> bool {
+        self.0.contains(&address)
+    }
+
+    fn middle(self) -> u32 {
+        self.0.network().to_bits() + self.0.hostmask().to_bits() / 2 + 1
+    }
+}
+
+/// 28.0.0.0/8. Clients that refuse private and reserved addresses take it for public, and it has no public services.
+impl Default for FakeIpRange {
+    fn default() -> Self {
+        Self(Ipv4Net::new_assert(Ipv4Addr::new(28, 0, 0, 0), 8))
+    }
+}
+
+impl FromStr for FakeIpRange {
+    type Err = FakeIpRangeError;
+
+    fn from_str(text: &str) -> Result<Self, FakeIpRangeError> {
+        let range: Ipv4Net = text.trim().parse().map_err(|_| FakeIpRangeError::Form)?;
+        if !(8..=16).contains(&range.prefix_len()) || range != range.trunc() {
+            return Err(FakeIpRangeError::Form);
+        }
+        match UNUSABLE.into_iter().find(|other| other.contains(&range) || range.contains(other)) {
+            Some(other) => Err(FakeIpRangeError::Overlap(other)),
+            None => Ok(Self(range)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_must_be_large_and_must_reach_the_supervisor() {
+        let range: FakeIpRange = "198.18.0.0/15".parse().unwrap();
+        let ends = [range.lower_half(), range.upper_half()].map(RangeInclusive::into_inner);
+        let shown = ends.map(|(first, last)| format!("{} {}", Ipv4Addr::from(first), Ipv4Addr::from(last)));
+        assert_eq!(shown, ["198.18.0.1 198.18.255.255", "198.19.0.1 198.19.255.254"]);
+        for text in ["10.0.0.0/17", "10.0.0.0/7", "10.0.0.1/8", "fd00::/16", "10.0.0.0"] {
+            assert_eq!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Form), "{text}");
+        }
+        for text in ["127.5.0.0/16", "169.0.0.0/8", "192.0.0.0/16", "240.0.0.0/8", "0.0.0.0/8"] {
+            assert!(matches!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Overlap(_))), "{text}");
+        }
+    }
+}

@@ -1,0 +1,162 @@
+use std::collections::HashMap;
+
+use weir_limits::egress::ALLOWED_NAMES;
+use weir_limits::{Layer, Settings};
+
+use super::*;
+
+fn host(n: u32) -> Host {
+    Host::parse(&format!("h{n}.test")).unwrap()
+}
+
+fn small_range() -> FakeIpRange {
+    "10.9.0.0/16".parse().unwrap()
+}
+
+fn table(allowed_names: &str) -> StandIns {
+    let mut settings = Settings::default();
+    settings.set(Layer::Operator, "dns.allowed_names", allowed_names).unwrap();
+    StandIns::new(&Limits::new(&settings))
+}
+
+fn allow(table: &StandIns, n: u32, pattern: Option<&str>) -> Option<Ipv4Addr> {
+    Some(table.allowed(&host(n), &pattern.map(Arc::from), small_range())?.address)
+}
+
+fn meaning(table: &StandIns, address: impl Into<IpAddr>) -> Meaning {
+    table.meaning(address.into(), small_range())
+}
+
+#[test]
+fn a_full_table_reclaims_from_the_largest_pattern() {
+    let table = StandIns::new(&Limits::default());
+    let (exact, other) = (allow(&table, 0, None).unwrap(), allow(&table, 1, Some("*.other")).unwrap());
+    let flood: Vec<_> = (2..8192).map(|n| allow(&table, n, Some("*.flood")).unwrap()).collect();
+    assert_eq!(table.limits.reading(ALLOWED_NAMES).hits, 0);
+    assert_eq!(meaning(&table, flood[0]), Meaning::Name(host(2)));
+
+    assert!(allow(&table, 8192, Some("*.other")).is_some());
+    assert_eq!(meaning(&table, flood[1]), Meaning::Stale);
+    assert_eq!(meaning(&table, flood[0]), Meaning::Name(host(2)), "it has just been used");
+    assert!((9000..17_000).all(|n| allow(&table, n, Some("*.flood")).is_some()));
+    assert_eq!([meaning(&table, exact), meaning(&table, other)], [Meaning::Name(host(0)), Meaning::Name(host(1))]);
+    assert_eq!(table.limits.reading(ALLOWED_NAMES).peak, 8192);
+}
+
+#[test]
+fn one_pattern_cannot_use_up_the_range() {
+    let table = table("4");
+    let taken = (0..).take_while(|n| allow(&table, *n, Some("*.flood")).is_some()).count();
+    assert_eq!(taken, 16_383);
+    assert!(allow(&table, 100_000, Some("*.other")).is_some() && allow(&table, 100_001, None).is_some());
+}
+
+#[test]
+fn a_denied_names_address_never_leads_to_another_host() {
+    let table = StandIns::new(&Limits::default());
+    let deny = |n| table.denied(&host(n), small_range()).unwrap();
+    let first = deny(0);
+    assert!((1..1024).all(|n| deny(n) != first));
+    assert_eq!(meaning(&table, first), Meaning::Name(host(0)));
+    assert_ne!(deny(1024), first);
+    assert_eq!(meaning(&table, first), Meaning::Stale);
+
+    let heir = (1025..).find(|n| deny(*n) == first).unwrap();
+    assert_eq!(meaning(&table, first), Meaning::Ambiguous(host(heir)));
+    assert_ne!(allow(&table, heir, None), Some(first));
+}
+
+#[test]
+fn no_address_opens_two_names_across_reclaiming_restarts_and_changes_of_range() {
+    let ranges: [FakeIpRange; 3] = ["10.8.0.0/15", "10.9.0.0/16", "10.8.0.0/16"].map(|range| range.parse().unwrap());
+    let mut random = fastrand::Rng::with_seed(7);
+    let (mut current, mut range) = (table("8"), ranges[0]);
+    let mut first_owners = HashMap::new();
+    for _ in 0..20_000 {
+        let name = host(random.u32(..40));
+        let address = match random.u32(..200) {
+            0 => {
+                let saved = current.snapshot();
+                current = table("8");
+                current.restore(saved.iter().map(String::as_str)).unwrap();
+                None
+            }
+            1 => {
+                range = ranges[random.usize(..3)];
+                None
+            }
+            2..100 => current.denied(&name, range),
+            n => current.allowed(&name, &(n % 2 == 0).then(|| "*.a".into()), range).map(|it| it.address),
+        };
+        if let Some(address) = address {
+            let owner = first_owners.entry(address).or_insert_with(|| name.clone());
+            match current.meaning(address.into(), range) {
+                Meaning::Name(opened) => assert!(opened == name && opened == *owner),
+                other => assert_eq!(other, Meaning::Ambiguous(name)),
+            }
+        }
+    }
+    assert!(first_owners.keys().all(|address| current.meaning((*address).into(), range) != Meaning::Literal));
+}
+
+#[tokio::test]
+async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_small() {
+    let scratch = tempfile::tempdir().unwrap();
+    let path = scratch.path().join("names");
+    let start = || {
+        let table = table("4");
+        table.keep_in(&path, small_range()).map(|()| table).map_err(|error| error.to_string())
+    };
+    let mut given = Vec::new();
+    for first in [0, 21, 42] {
+        let table = start().unwrap();
+        for n in first..first + 21 {
+            let assign = || table.allowed(&host(n), &Some("*.test".into()), small_range()).unwrap();
+            assert!(assign().is_unsaved);
+            table.save().await.unwrap();
+            assert!(!assign().is_unsaved);
+            given.push(assign().address);
+        }
+        let text = std::fs::read_to_string(&path).unwrap();
+        assert!(text.lines().count() <= 11, "{text}");
+        std::fs::write(&path, text + "name 10.9.0.200 half.of.a.na").unwrap();
+    }
+    let last = start().unwrap();
+    for (n, address) in (0..).zip(given) {
+        assert_eq!(meaning(&last, address), if n < 59 { Meaning::Stale } else { Meaning::Name(host(n)) });
+    }
+
+    for (text, cause) in [("weir stand-ins 3\n", "unknown"), ("weir stand-ins 1\na.test\na.test\n", "line 3")] {
+        std::fs::write(&path, text).unwrap();
+        assert!(start().err().unwrap().contains(cause));
+    }
+}
+
+#[tokio::test]
+async fn an_address_that_could_not_be_saved_is_saved_later() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (path, table) = (scratch.path().join("names"), table("4"));
+    table.keep_in(&path, small_range()).unwrap();
+    std::fs::remove_file(&path).unwrap();
+    let assign = || table.allowed(&host(0), &None, small_range()).unwrap();
+    assign();
+    assert!(table.save().await.is_err() && assign().is_unsaved);
+    table.save().await.unwrap();
+    assert!(!assign().is_unsaved && std::fs::read_to_string(&path).unwrap().contains("h0.test"));
+}
+
+#[test]
+fn the_first_format_keeps_its_addresses_in_a_journal_and_in_a_snapshot() {
+    let journal = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&journal, "weir stand-ins 1\nh0.test\nh1.test\nhalf.of.a.na").unwrap();
+    let tables = [table("8"), table("8"), table("8")];
+    tables[0].keep_in(journal.path(), small_range()).unwrap();
+    tables[1].keep_in(journal.path(), small_range()).unwrap();
+    tables[2].restore(["h0.test", "h1.test"].into_iter()).unwrap();
+    for table in &tables {
+        assert_eq!(meaning(table, [198, 18, 0, 2]), Meaning::Name(host(1)));
+        assert_eq!(allow(table, 0, Some("*.test")), Some([198, 18, 0, 1].into()));
+        assert_eq!(allow(table, 2, None), Some([10, 9, 0, 1].into()));
+        assert_eq!(meaning(table, [198, 19, 0, 1]), Meaning::Stale);
+    }
+}
