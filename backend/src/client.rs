@@ -20,7 +20,7 @@ use weir_proto::control::{
 
 use crate::state::Folder;
 use crate::wire::{self, SMALL};
-use crate::{Backend, Bash, Content, Error, Listing, Python, reply, socket};
+use crate::{Backend, Bash, Content, Ending, Error, Listing, Python, reply, socket};
 
 /// Between looks at a supervisor that is starting or ending.
 pub(crate) const POLL: Duration = Duration::from_millis(5);
@@ -118,6 +118,14 @@ fn is_absence(error: &io::Error) -> bool {
     matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | UnexpectedEof)
 }
 
+/// What came of one call.
+struct Exchange {
+    reply: Reply,
+    terms: Terms,
+    /// Whether the sandbox began to be suspended while the call was under way.
+    suspended: bool,
+}
+
 /// A sandbox on this machine. Each call has a connection to itself, which is kept for the next.
 pub(crate) struct Client {
     folder: Folder,
@@ -136,7 +144,7 @@ impl Client {
         request: request::Kind,
         time: Option<Duration>,
         most: impl FnOnce(&Terms) -> u64,
-    ) -> Result<(Reply, Terms), Error> {
+    ) -> Result<Exchange, Error> {
         let kept = std::iter::from_fn(|| self.idle().pop()).find(Connection::is_open);
         let mut connection = match kept {
             Some(connection) => connection,
@@ -151,30 +159,33 @@ impl Client {
         if carried as u64 > terms.file_bytes {
             return Err(Error::Exceeded { limit: FILE_BYTES, figure: terms.file_bytes });
         }
-        let asked = time.and_then(|time| time.as_millis().max(1).try_into().ok());
-        let timeout_ms = terms.timeout_ms.min(asked.unwrap_or(u64::MAX));
+        let timeout_ms = time.map_or(terms.timeout_ms, |time| time.as_millis().max(1).try_into().unwrap_or(u64::MAX));
+        if timeout_ms > terms.timeout_ms {
+            return Err(Error::TimeoutTooLong { asked_ms: timeout_ms, limit_ms: terms.timeout_ms });
+        }
         let allowed = Duration::from_millis(timeout_ms + connection.attached.patience_ms);
         let stream = &mut connection.stream;
         let exchange = async {
-            match ask(stream, command::Kind::Call(Call { timeout_ms }), Some(request)).await {
-                Ok(answer::Kind::Relayed(_)) => wire::receive(stream, most(&terms) + SMALL).await.map_err(|error| {
-                    if error.kind() == io::ErrorKind::InvalidData {
-                        Error::Malformed
-                    } else {
-                        lost(&self.folder, error)
-                    }
-                }),
-                Ok(other) => Err(refusal(&self.folder, other)),
-                Err(error) => Err(lost(&self.folder, error)),
+            let suspended = match ask(stream, command::Kind::Call(Call { timeout_ms }), Some(request)).await {
+                Ok(answer::Kind::Relayed(_)) => false,
+                Ok(answer::Kind::RelayedAtSuspension(_)) => true,
+                Ok(other) => return Err(refusal(&self.folder, other)),
+                Err(error) => return Err(lost(&self.folder, error)),
+            };
+            match wire::receive(stream, most(&terms) + SMALL).await {
+                Ok(reply) => Ok(Exchange { reply, terms, suspended }),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Error::Malformed),
+                // The request did reach the agent, so this must not read as a call that never ran.
+                Err(_) => self.folder.record().and(Err(self.folder.unreachable("it ended during the call"))),
             }
         };
-        let reply = timeout(allowed + self.limits.time(ANSWER_WAIT), exchange).await;
-        let reply = reply.map_err(|_| self.folder.unreachable("its supervisor does not answer"))??;
+        let exchange = timeout(allowed + self.limits.time(ANSWER_WAIT), exchange).await;
+        let exchange = exchange.map_err(|_| self.folder.unreachable("its supervisor does not answer"))??;
         let mut idle = self.idle();
         if idle.len() < self.limits.size(OPERATIONS) {
             idle.push(connection);
         }
-        Ok((reply, terms))
+        Ok(exchange)
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
@@ -190,30 +201,35 @@ impl Backend for Client {
 
     async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<Python, Error> {
         let request = request::Kind::RunPython(code.into());
-        let (sent, terms) = self.call(request, timeout, |terms| 4 * terms.output_bytes).await?;
-        reply::python(sent, &terms)
+        let Exchange { reply, terms, suspended } = self.call(request, timeout, |terms| 4 * terms.output_bytes).await?;
+        let result = reply::python(reply, &terms)?;
+        if suspended && result.ending == Ending::NotStarted {
+            return Err(Error::Suspended(self.folder.id.clone()));
+        }
+        Ok(Python { suspended, ..result })
     }
 
     async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<Bash, Error> {
         let request = request::Kind::RunBash(script.into());
-        let (sent, terms) = self.call(request, timeout, |terms| 2 * terms.output_bytes).await?;
-        reply::bash(sent, &terms)
+        let Exchange { reply, terms, suspended } = self.call(request, timeout, |terms| 2 * terms.output_bytes).await?;
+        Ok(Bash { suspended, ..reply::bash(reply, &terms)? })
     }
 
     async fn read_file(&self, path: &str, offset: u64, most: u64) -> Result<Content, Error> {
         let request = request::Kind::ReadFile(ReadFile { path: path.into(), offset, most });
-        let (sent, terms) = self.call(request, None, |terms| terms.file_bytes.min(most)).await?;
-        reply::content(sent, terms.file_bytes.min(most))
+        let Exchange { reply, terms, .. } = self.call(request, None, |terms| terms.file_bytes.min(most)).await?;
+        reply::content(reply, terms.file_bytes.min(most))
     }
 
     async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), Error> {
         let write = WriteFile { path: path.into(), content: Bytes::copy_from_slice(content) };
-        reply::done(self.call(request::Kind::WriteFile(write), None, |_| 0).await?.0)
+        reply::done(self.call(request::Kind::WriteFile(write), None, |_| 0).await?.reply)
     }
 
     async fn list_files(&self, path: &str) -> Result<Listing, Error> {
         let request = request::Kind::ListFiles(path.into());
-        let (sent, terms) = self.call(request, None, |terms| terms.listing_entries * reply::ENTRY_BYTES).await?;
-        reply::listing(sent, &terms)
+        let Exchange { reply, terms, .. } =
+            self.call(request, None, |terms| terms.listing_entries * reply::ENTRY_BYTES).await?;
+        reply::listing(reply, &terms)
     }
 }

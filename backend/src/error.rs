@@ -3,6 +3,7 @@
 use std::io;
 
 use weir_limits::Limit;
+use weir_limits::backend::OPERATION_TIMEOUT;
 
 /// Only [`Error::Unknown`] means that a sandbox is gone. After any other, its files are still there.
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +32,20 @@ pub enum Error {
         limit: Limit,
         /// Its figure in that sandbox.
         figure: u64,
+    },
+    /// The call asked for more time than the sandbox allows, and did not run.
+    #[error(
+        "the time-out of {asked} is above this sandbox's {id} of {limit}. Ask for less, use `weir sandbox exec`, or \
+         create a sandbox with `\"{id}\" = \"{asked}\"` under [limits] in the operator file and no lower figure in its policy",
+        id = OPERATION_TIMEOUT.id(),
+        asked = OPERATION_TIMEOUT.figure(*.asked_ms),
+        limit = OPERATION_TIMEOUT.figure(*.limit_ms)
+    )]
+    TimeoutTooLong {
+        /// What the call asked for.
+        asked_ms: u64,
+        /// `backend.operation_timeout` in that sandbox.
+        limit_ms: u64,
     },
     /// The operation failed inside: the file is missing, the disk is full, the program is not installed.
     #[error(transparent)]

@@ -23,8 +23,8 @@ pub trait Sandboxes: Send + Sync {
     /// Joins a sandbox that is running, and never starts or resumes one.
     async fn attach(&self, id: &str) -> Result<Arc<dyn Backend>, Error>;
 
-    /// Keeps its memory, and runs nothing. Calls under way end with [`Error::Suspended`]. A sandbox that is not
-    /// running is left as it is.
+    /// Keeps its memory, and runs nothing. Code that is running is interrupted, and its call has a result. A call that
+    /// had not begun ends with [`Error::Suspended`]. A sandbox that is not running is left as it is.
     async fn suspend(&self, id: &str) -> Result<(), Error>;
 
     /// Ends the sandbox and deletes its files. If this is cut short, a second call finishes it.

@@ -17,8 +17,8 @@ pub trait Backend: Send + Sync {
     /// The sandbox's id.
     fn id(&self) -> &str;
 
-    /// Runs `code` in the one interpreter, after any call that came before. `timeout` can only shorten
-    /// `backend.operation_timeout`.
+    /// Runs `code` in the one interpreter, after any call that came before. A `timeout` above
+    /// `backend.operation_timeout` is refused.
     async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<Python, Error>;
 
     /// Runs `script` in a new shell, in the home and with no input.
@@ -55,9 +55,9 @@ pub enum Ending {
     /// By itself, with or without an error.
     #[default]
     Finished,
-    /// It timed out, and stopped when interrupted. Python keeps its variables.
+    /// It stopped when a time-out or a suspension interrupted it. Python keeps its variables.
     Interrupted,
-    /// It timed out, did not stop when interrupted, and was killed. Python's variables are gone.
+    /// It did not stop when interrupted, and was killed. Python's variables are gone.
     Killed,
     /// The interpreter exited or crashed during the call. Its variables are gone.
     Died,
@@ -80,14 +80,22 @@ pub struct Python {
     pub ending: Ending,
     /// The code ran in a new interpreter, without the variables of earlier calls.
     pub restarted: bool,
+    /// The sandbox was suspended while the code ran, so an interruption was not a time-out.
+    pub suspended: bool,
 }
 
 impl Python {
-    /// What a reader must be told about a time-out or about lost variables.
+    /// What a reader must be told about an interruption or about lost variables.
     pub fn notices(&self) -> impl Iterator<Item = &'static str> {
         let restarted = "this ran in a new interpreter: the variables of earlier calls are gone";
         let ending = match self.ending {
             Ending::Finished => None,
+            Ending::Interrupted if self.suspended => {
+                Some("the sandbox was suspended, which interrupted the code part way; the variables are kept")
+            }
+            Ending::Killed if self.suspended => Some(
+                "the sandbox was suspended, and the code ignored the interrupt and was killed; the variables are gone",
+            ),
             Ending::Interrupted => Some("the code timed out and was interrupted; the variables are kept"),
             Ending::Killed => Some("the code timed out, ignored the interrupt and was killed; the variables are gone"),
             Ending::Died => Some("the interpreter died; the variables are gone"),
@@ -108,6 +116,8 @@ pub struct Bash {
     pub status: u8,
     /// How it ended.
     pub ending: Ending,
+    /// The sandbox was suspended while the script ran, so an interruption was not a time-out.
+    pub suspended: bool,
 }
 
 /// The result of [`Backend::read_file`].

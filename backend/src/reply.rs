@@ -23,6 +23,7 @@ pub fn python(reply: Reply, terms: &Terms) -> Result<Python, Error> {
         traceback: optional(python.traceback)?,
         ending: ending(python.ending)?,
         restarted: python.restarted,
+        suspended: false,
     })
 }
 
@@ -34,6 +35,7 @@ pub fn bash(reply: Reply, terms: &Terms) -> Result<Bash, Error> {
         stderr: text(bash.stderr, terms)?,
         status: bash.status.try_into().map_err(|_| Error::Malformed)?,
         ending: ending(bash.ending)?,
+        suspended: false,
     })
 }
 

@@ -29,7 +29,7 @@ impl Resident {
     /// `None` if another supervisor has it. `new` says that the sandbox has never run.
     pub fn claim(state: &Path, id: &str, new: bool) -> Result<Option<Self>, Error> {
         let folder = Folder::find(state, id)?;
-        let lock = File::options().write(true).open(folder.lock());
+        let lock = weir_files::open(folder.lock()).and_then(|_| File::options().write(true).open(folder.lock()));
         let lock = lock.map_err(|error| folder.record().err().unwrap_or(Error::State(error)))?;
         match rustix::fs::fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::AGAIN | Errno::ACCESS) => return Ok(None),
@@ -99,7 +99,7 @@ impl Resident {
 
     /// Then lets go of the starter's pipes, whose ends it waits for.
     fn announce(&self, ready: &Ready) -> io::Result<()> {
-        let log = File::create(self.folder.path.join("log"))?;
+        let log = Folder::create_file(&self.folder.path.join("log"))?;
         // The starter may have been killed. The sandbox is listed all the same.
         let _ = File::from(rustix::stdio::stdout().try_clone_to_owned()?).write_all(&wire::append(Vec::new(), ready)?);
         rustix::stdio::dup2_stdout(&log)?;

@@ -3,7 +3,7 @@
 mod relay;
 
 use std::cell::Cell;
-use std::fs::{self, File};
+use std::fs;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -172,7 +172,7 @@ impl<'a, M: Machine> Server<'a, M> {
         if let Phase::Suspended(kept) = *self.phase.borrow() {
             return Ok(kept);
         }
-        File::create(self.folder.suspended()).map_err(failed)?;
+        Folder::create_file(&self.folder.suspended()).map_err(failed)?;
         self.phase.send_replace(Phase::Suspending);
         drop(self.calls.write().await);
         self.settle().await;

@@ -13,7 +13,7 @@
 //! ```
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -74,8 +74,7 @@ impl Folder {
             if record.spec.backend == Kind::Native {
                 private(&folder.home(), false)?;
             }
-            fs::write(folder.path.join("record.new"), text)?;
-            fs::rename(folder.path.join("record.new"), folder.path.join(RECORD))
+            weir_files::replace(folder.path.join(RECORD), text, 0o600)
         };
         fill().inspect_err(|_| drop(fs::remove_dir_all(&folder.path))).map_err(Error::State)?;
         Ok(folder)
@@ -90,9 +89,9 @@ impl Folder {
         struct Version {
             format: u32,
         }
-        let (path, mut text) = (self.path.join(RECORD), Vec::new());
+        let path = self.path.join(RECORD);
         let unreadable = |cause: &dyn std::fmt::Display| self.unreachable(format_args!("{}: {cause}", path.display()));
-        match File::open(&path).and_then(|file| file.take(SMALL).read_to_end(&mut text)) {
+        let text = match weir_files::read(&path, SMALL) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::Unknown(self.id.clone())),
             read => read.map_err(|error| unreadable(&error))?,
         };
@@ -112,7 +111,7 @@ impl Folder {
 
     /// `Some` while a supervisor runs, with its pid if that can be seen from here.
     pub(crate) fn supervisor(&self) -> io::Result<Option<Option<Pid>>> {
-        let lock = match File::open(self.lock()) {
+        let lock = match weir_files::open(self.lock()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             lock => lock?,
         };
@@ -138,6 +137,12 @@ impl Folder {
         };
         let created = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
         Some(Summary { id: self.id, state, created, spec, pid })
+    }
+
+    /// Makes one of its files anew. What was there is not opened, since it could be a pipe that nobody reads.
+    pub(crate) fn create_file(path: &Path) -> io::Result<File> {
+        let _ = fs::remove_file(path);
+        File::create_new(path)
     }
 
     pub(crate) fn unreachable(&self, cause: impl std::fmt::Display) -> Error {

@@ -207,3 +207,31 @@ async fn a_record_that_cannot_be_read_is_listed_and_removed_and_is_not_unknown()
         assert!(matches!(local.connect(id).await, Err(Error::Unknown(_))));
     }
 }
+
+#[tokio::test]
+async fn a_pipe_in_place_of_a_sandboxs_file_is_an_error_and_no_wait() {
+    for name in ["record.json", "lock"] {
+        let rig = Rig::new(&[]);
+        let (local, path) = (rig.local("absent"), rig.folder.path.join(name));
+        fs::remove_file(&path).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
+        assert_eq!(local.list().await.unwrap().len(), 1);
+        assert!(local.connect(&rig.folder.id).await.is_err(), "{name}");
+        assert!(crate::Resident::claim(rig.state.path(), &rig.folder.id, false).is_err(), "{name}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_agent_delays_a_suspension_only_until_the_deadline_and_its_call_is_not_said_to_be_refused() {
+    let rig = Rig::new(&[(INTERRUPT_GRACE, 2000), (REPLY_WAIT, 4000)]);
+    rig.serving(async {
+        let (client, local) = (rig.client().await.unwrap(), rig.local("absent"));
+        let suspend = async {
+            sleep(SECOND).await;
+            local.suspend(&rig.folder.id).await.unwrap();
+        };
+        let ((error, seconds), ()) = tokio::join!(failure(client.run_python("1", None)), suspend);
+        assert!(error.to_string().contains("may have had effects") && seconds == 7, "{error} after {seconds} s");
+    })
+    .await;
+}

@@ -3,6 +3,7 @@
 mod native;
 mod show;
 mod supervise;
+mod venvs;
 mod vm;
 
 use std::ffi::OsString;
@@ -149,7 +150,7 @@ pub(crate) struct Create {
 #[derive(clap::Args)]
 pub(crate) struct Code {
     id: String,
-    /// Interrupt it after this long, such as 30s, if that is sooner than backend.operation_timeout
+    /// Interrupt it after this long, such as 30s. The default, and the most, is backend.operation_timeout
     #[arg(long, value_name = "TIME", value_parser = time)]
     timeout: Option<Duration>,
     /// Print the whole result as a JSON object

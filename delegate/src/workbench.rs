@@ -84,6 +84,7 @@ impl Workbench<'_> {
         let notice = match (ran.ending, ran.status) {
             (Ending::Finished, 0) => None,
             (Ending::Finished, status) => Some(format!("exit status {status}")),
+            _ if ran.suspended => Some("the sandbox was suspended, which stopped the command part way".into()),
             _ => Some("the command timed out and was stopped".into()),
         };
         let failed = notice.is_some();

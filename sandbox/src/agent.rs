@@ -98,7 +98,9 @@ impl Launcher {
     /// The program leads a session of its own, so that a signal can reach all that it starts and nothing else.
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().envs(self.env.iter().cloned()).current_dir(&self.home).kill_on_drop(true);
+        // Debian's pip otherwise refuses even the home, which is the only place where it can install here.
+        command.env_clear().env("PIP_BREAK_SYSTEM_PACKAGES", "1");
+        command.envs(self.env.iter().cloned()).current_dir(&self.home).kill_on_drop(true);
         let memory = self.memory;
         let prepare = move || {
             rustix::process::setsid()?;

@@ -1,9 +1,11 @@
 """Long-lived sandboxes, driven through `weir sandbox`, and the fixtures that give a test one on each backend."""
 
+import io
 import json
 import os
 import subprocess
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -147,6 +149,20 @@ class Box:
         pid = self.listed()["pid"]
         os.kill(pid, 9)
         until(lambda: self.listed()["pid"] is None)
+
+
+def install_and_import(box):
+    """Installs a wheel with plain `pip install`, and imports it in the interpreter that is already running."""
+    wheel, info = io.BytesIO(), "greeting-1.dist-info"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("greeting.py", "word = 'hello'")
+        archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    box.write("greeting-1-py3-none-any.whl", wheel.getvalue())
+    installed = box.bash("pip install --no-index --find-links . greeting")
+    assert installed["status"] == 0, installed
+    assert box.value("import greeting\ngreeting.word") == "'hello'"
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

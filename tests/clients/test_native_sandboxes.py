@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from boxes import Boxes, descendants, is_alive, until
+from boxes import Boxes, descendants, install_and_import, is_alive, until
 
 TICKER = """
 import os, threading, time
@@ -70,3 +70,27 @@ def test_doctor_says_which_ceilings_hold(weir):
     verdicts = {line.split()[1]: line.split()[0] for line in said.splitlines() if len(line.split()) > 1}
     assert [verdicts[f"{name}:"] for name in ("suspend", "memory", "cpus", "disk")] == ["limited"] * 4
     assert "RLIMIT_NPROC" in said and "WEIR_CGROUP" in said
+
+
+def test_pip_installs_into_the_home_when_python_is_a_virtual_environment_of_the_hosts(weir):
+    venv = weir.scratch / "venv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", venv], check=True)
+    before = sorted(venv.rglob("*"))
+    with Boxes(weir, "native") as boxes:
+        weir.environment["PATH"] = f"{venv}/bin:{weir.environment['PATH']}"
+        box = boxes.create()
+        assert box.value("import sys\nsys.prefix") == repr(str(venv))
+        install_and_import(box)
+    assert sorted(venv.rglob("*")) == before
+
+
+def test_a_package_can_be_installed_and_imported_in_one_call(weir):
+    code = """
+import pathlib, site
+directory = pathlib.Path(site.getusersitepackages())
+directory.mkdir(parents=True)
+(directory / "fresh.py").write_text("word = 1")
+import fresh
+fresh.word"""
+    with Boxes(weir, "native") as boxes:
+        assert boxes.create().value(code) == "1"

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import re
 import select
 import signal
 import stat
@@ -13,7 +14,7 @@ import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
 
-from boxes import SUSPENDED, TIMED_OUT, UNKNOWN, UNREACHABLE, descendants, is_alive, until
+from boxes import SUSPENDED, TIMED_OUT, UNKNOWN, UNREACHABLE, Boxes, descendants, install_and_import, is_alive, until
 from origin import HOST, OTHER_HOST
 from product import PATIENCE
 
@@ -203,14 +204,42 @@ def test_a_variable_a_file_and_trust_survive_repeated_suspension(box):
     assert [box.read(f"turn{turn}") for turn in range(3)] == [b"0", b"1", b"2"]
 
 
-def test_suspending_ends_a_call_under_way_and_keeps_the_variables(box):
+def test_suspending_interrupts_a_call_under_way_and_refuses_the_next(box):
     with ThreadPoolExecutor() as pool:
-        code = "import time\nbefore = 1\nopen('under way', 'w').close()\ntime.sleep(1000)"
-        call = pool.submit(box.run, "python", stdin=code, status=SUSPENDED)
-        until(lambda: box.has("under way"))
+        code = "import time\nbefore = 1\nprint('so far')\nopen('under way', 'w').close()\ntime.sleep(1000)"
+        call = pool.submit(box.run, "python", "--json", stdin=code, status=TIMED_OUT)
+        script = pool.submit(box.run, "bash", stdin="echo so far; : >'shell under way'; sleep 1000", status=TIMED_OUT)
+        until(lambda: box.has("under way") and box.has("shell under way"))
         box.run("suspend")
+    refused = box.run("python", stdin="before = 2", status=SUSPENDED)
     box.run("resume")
-    assert "suspended" in call.result().stderr and box.value("before") == "1"
+    result = json.loads(call.result().stdout)
+    assert (result["ending"], result["suspended"], result["stdout"]) == ("interrupted", True, "so far\n")
+    assert script.result().stdout == b"so far\n" and "suspended, and the script was" in script.result().stderr
+    assert "is suspended" in refused.stderr and box.value("before") == "1"
+
+
+def test_a_time_out_above_the_limit_is_refused_and_its_hint_works(box, weir):
+    said = box.run("python", "--timeout", "10m", stdin="ran = True", status=1).stderr
+    assert "10m" in said and "5m" in said and box.value("'ran' in globals()") == "False"
+    assert box.python("1", "--timeout", "5m")["value"] == "1"
+    weir.configure("[limits]\n" + re.search(r'`("backend.operation_timeout" = .*?)`', said)[1])
+    with Boxes(weir, "native") as boxes:
+        assert boxes.create().python("1", "--timeout", "10m")["value"] == "1"
+
+
+def test_what_pip_installs_can_be_imported(box):
+    box.value("import sys")
+    install_and_import(box)
+
+
+def test_output_that_cannot_be_written_fails_the_command(box):
+    box.write("some", "text")
+    for arguments, status in [(["python"], 1), (["bash"], 125), (["read", "some"], 1), (["exec", "echo", "x"], 125)]:
+        with open("/dev/full", "w") as full:
+            process = box.start(*arguments, stdout=full)
+            said = process.communicate(b"echo x" if arguments == ["bash"] else b"1", PATIENCE)[1]
+        assert process.returncode == status and b"No space left" in said, arguments
 
 
 def test_exec_relays_streams_status_and_signals(box):

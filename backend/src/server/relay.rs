@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use weir_limits::Permit;
 use weir_limits::backend::{FILE_BYTES, INTERRUPT_GRACE, REPLY_WAIT};
 use weir_proto::control::{Answer, Empty, Reply, Request, Terms, answer, request};
@@ -21,22 +21,36 @@ impl<M: Machine> Server<'_, M> {
         if timeout_ms != 0 {
             terms.timeout_ms = terms.timeout_ms.min(timeout_ms);
         }
-        let answered = Cell::new(false);
+        let (forwarded, answered) = (Cell::new(false), Cell::new(false));
         let call = async {
             let (length, _permit) = self.admit(client).await?;
             let exchange = async {
                 let mut agent = self.forward(client, length, &terms).await?;
-                let length = tokio::select! {
-                    length = agent.read_u32() => length.map_err(broken)?,
-                    // A caller that hangs up closes the agent's stream, which interrupts the code.
-                    _ = client.fill_buf() => return Err(failed("the call was given up")),
-                };
+                forwarded.set(true);
+                let (mut length, mut filled, mut is_suspending) = ([0; 4], 0, false);
+                while filled < length.len() {
+                    tokio::select! {
+                        count = agent.read(&mut length[filled..]) => match count.map_err(broken)? {
+                            0 => return Err(broken(io::ErrorKind::UnexpectedEof.into())),
+                            count => filled += count,
+                        },
+                        // A caller that hangs up closes the agent's stream, which interrupts the code.
+                        _ = client.fill_buf() => return Err(failed("the call was given up")),
+                        // So does the end of our half alone, after which the agent can still say what the code did.
+                        () = self.until(|phase| *phase != Phase::Running), if !is_suspending => {
+                            is_suspending = true;
+                            let _ = agent.shutdown().await;
+                        }
+                    }
+                }
                 answered.set(true);
-                wire::relay(relayed()?, length, &mut agent, client).await.map_err(broken)
+                let answer = if is_suspending { answer::Kind::RelayedAtSuspension } else { answer::Kind::Relayed };
+                let before = framed(answer(Empty {}))?;
+                wire::relay(before, u32::from_be_bytes(length), &mut agent, client).await.map_err(broken)
             };
             self.within(Duration::from_millis(terms.timeout_ms), exchange).await
         };
-        let Err(refusal) = self.while_running(call).await else { return true };
+        let Err(refusal) = self.while_running(call, &forwarded).await else { return true };
         if !answered.get() {
             tell(client, refusal).await;
         }
@@ -49,7 +63,7 @@ impl<M: Machine> Server<'_, M> {
             let (length, _permit) = self.admit(client).await?;
             let mut agent = self.within(Duration::ZERO, self.forward(client, length, &self.terms())).await?;
             answered.set(true);
-            client.write_all(&relayed()?).await.map_err(broken)?;
+            client.write_all(&framed(answer::Kind::Relayed(Empty {}))?).await.map_err(broken)?;
             let ((mut input, mut to_client), (mut output, mut to_agent)) =
                 (tokio::io::split(&mut *client), tokio::io::split(&mut agent));
             let upward = async {
@@ -63,7 +77,7 @@ impl<M: Machine> Server<'_, M> {
                 _ = tokio::io::copy(&mut output, &mut to_client) => Ok(()),
             }
         };
-        if let Err(refusal) = self.while_running(session).await
+        if let Err(refusal) = self.while_running(session, &Cell::new(false)).await
             && !answered.get()
         {
             tell(client, refusal).await;
@@ -107,11 +121,25 @@ impl<M: Machine> Server<'_, M> {
         timeout(allowed, work).await.map_err(|_| exceeded(self.limits.hit(REPLY_WAIT)))?
     }
 
-    async fn while_running(&self, work: impl Future<Output = Result<(), answer::Kind>>) -> Result<(), answer::Kind> {
+    /// A suspension refuses `work` at once, unless the agent has its request. It may then have had effects, and gets
+    /// the time to report them.
+    async fn while_running(
+        &self,
+        work: impl Future<Output = Result<(), answer::Kind>>,
+        forwarded: &Cell<bool>,
+    ) -> Result<(), answer::Kind> {
         let _call = self.calls.read().await;
+        let suspension = async {
+            self.until(|phase| *phase != Phase::Running).await;
+            if !forwarded.get() {
+                return answer::Kind::Suspended(Empty {});
+            }
+            sleep(self.limits.time(INTERRUPT_GRACE) + self.limits.time(REPLY_WAIT)).await;
+            failed("it was suspended during the call, which may have had effects, and its agent did not reply")
+        };
         let outcome = tokio::select! {
             biased;
-            () = self.until(|phase| *phase != Phase::Running) => Err(answer::Kind::Suspended(Empty {})),
+            refusal = suspension => Err(refusal),
             outcome = work => outcome,
         };
         self.last_used.set(Instant::now());
@@ -119,8 +147,8 @@ impl<M: Machine> Server<'_, M> {
     }
 }
 
-fn relayed() -> Result<Vec<u8>, answer::Kind> {
-    wire::append(Vec::new(), &Answer { kind: Some(answer::Kind::Relayed(Empty {})) }).map_err(broken)
+fn framed(answer: answer::Kind) -> Result<Vec<u8>, answer::Kind> {
+    wire::append(Vec::new(), &Answer { kind: Some(answer) }).map_err(broken)
 }
 
 fn broken(_: io::Error) -> answer::Kind {

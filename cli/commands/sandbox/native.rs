@@ -6,6 +6,7 @@ use weir_backend::{Kept, Machine, Resident};
 use weir_sandbox::{Error, Home, Native, Plan, Resources, Spec};
 use weir_supervisor::Supervisor;
 
+use super::venvs;
 use crate::Failure;
 use crate::supervisor::assemble::Assembly;
 use crate::supervisor::inputs::Loaded;
@@ -24,6 +25,7 @@ pub(super) fn run(
     let spec = Spec {
         env: environment::variables(&loaded.config, &asked.env)?,
         home: Home::Kept(resident.home()),
+        files: venvs::with_user_packages(),
         ..confine::spec(&loaded, asked.policy.iter().chain(&asked.audit_log))?
     };
     let plan = Plan::new(spec).map_err(Failure::new)?;

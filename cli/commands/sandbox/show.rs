@@ -43,7 +43,8 @@ pub(super) fn python(result: &Python, as_json: bool) -> u8 {
     if as_json {
         let [value, traceback] = [&result.value, &result.traceback].map(Option::as_ref);
         let texts = [("stdout", Some(&result.stdout)), ("stderr", Some(&result.stderr))];
-        let fields = json!({ "ending": name(result.ending), "restarted": result.restarted });
+        let fields =
+            json!({ "ending": name(result.ending), "restarted": result.restarted, "suspended": result.suspended });
         emit(&with_texts(fields, texts.into_iter().chain([("value", value), ("traceback", traceback)])));
     } else {
         text(io::stdout(), "standard output", &result.stdout);
@@ -65,13 +66,18 @@ pub(super) fn python(result: &Python, as_json: bool) -> u8 {
 /// Gives the exit status.
 pub(super) fn bash(result: &Bash, as_json: bool) -> u8 {
     if as_json {
-        let fields = json!({ "ending": name(result.ending), "status": result.status });
+        let fields = json!({ "ending": name(result.ending), "status": result.status, "suspended": result.suspended });
         emit(&with_texts(fields, [("stdout", Some(&result.stdout)), ("stderr", Some(&result.stderr))].into_iter()));
     } else {
         text(io::stdout(), "standard output", &result.stdout);
         text(io::stderr(), "standard error", &result.stderr);
         if result.ending != Ending::Finished {
-            note(format_args!("the script timed out, and was {}", name(result.ending)));
+            let cause = if result.suspended {
+                "the sandbox was suspended, and the script"
+            } else {
+                "the script timed out, and"
+            };
+            note(format_args!("{cause} was {}", name(result.ending)));
         }
     }
     if result.ending == Ending::Finished { result.status } else { TIMED_OUT }

@@ -9,11 +9,49 @@ import sys
 search_path, sys.path = sys.path, [entry for entry in sys.path if entry]
 
 import ast
+import importlib
+import importlib.machinery
 import linecache
 import os
 import signal
+import site
 import traceback
 import types
+
+
+class UserPackages:
+    """Finds what pip has installed in the home since the interpreter started.
+
+    Python puts the user's site-packages on its path only if that exists at the start, and reads .pth files only then.
+    """
+
+    def __init__(self) -> None:
+        self.modified = self.last_modified()
+
+    @staticmethod
+    def last_modified() -> "int | None":
+        try:
+            return os.stat(site.getusersitepackages()).st_mtime_ns if site.ENABLE_USER_SITE else None
+        except OSError:
+            return None
+
+    def refresh(self) -> bool:
+        """Says whether anything has been installed since the last look."""
+        before, self.modified = self.modified, self.last_modified()
+        if self.modified in (None, before):
+            return False
+        directory = site.getusersitepackages()
+        if directory not in sys.path:
+            # As at the start, it comes before the system's packages and after a virtual environment's.
+            system = site.getsitepackages([sys.base_prefix])
+            sys.path.insert(next((n for n, entry in enumerate(sys.path) if entry in system), len(sys.path)), directory)
+        site.addsitedir(directory)
+        importlib.invalidate_caches()
+        return True
+
+    def find_spec(self, name: str, path: "list[str] | None" = None, _: object = None) -> object:
+        """The last finder to be asked, for code that installs a package and imports it in one call."""
+        return importlib.machinery.PathFinder.find_spec(name, path) if self.refresh() else None
 
 
 def evaluate(source: str, name: str, variables: "dict[str, object]") -> "str | None":
@@ -65,6 +103,8 @@ def serve() -> None:
     # pickle and multiprocessing look for the code's own classes in this module.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.path, sys.argv = search_path, [""]
+    packages = UserPackages()
+    sys.meta_path.append(packages)
     pid, number = os.getpid(), 0
     while sizes := calls.read(16):
         source = calls.read(int.from_bytes(sizes[:8], "big")).decode()
@@ -74,6 +114,7 @@ def serve() -> None:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 os.write(answers.fileno(), b"!")
+                packages.refresh()
                 value = evaluate(source, f"<call {number}>", vars(main))
             finally:
                 signal.signal(signal.SIGINT, ignore)
