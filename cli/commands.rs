@@ -14,6 +14,7 @@ mod middleware;
 mod policy;
 mod proposals;
 mod proxy;
+mod recover;
 mod run;
 mod sandbox;
 mod schedule;
@@ -47,6 +48,8 @@ enum Command {
     /// Make and list the images that VMs start from
     #[command(subcommand)]
     Image(image::Command),
+    /// Bring back the changes of a VM run that was cut short
+    Recover(recover::Args),
     /// Serve one conversation's sub-agent and sandbox to an MCP host
     Mcp(delegate::Mcp),
     /// Hand one task to a sub-agent, and print its answer
@@ -148,9 +151,13 @@ impl Command {
 
 fn perform(command: Command) -> ExitCode {
     let (outcome, on_failure) = match command {
-        Command::Run(args) => (args.run(), ExitCode::from(WEIR_FAILED)),
+        Command::Run(args) => {
+            recover::remind();
+            (args.run(), ExitCode::from(WEIR_FAILED))
+        }
         Command::Proxy(args) => (args.run(), ExitCode::FAILURE),
         Command::Image(command) => (command.run(), ExitCode::FAILURE),
+        Command::Recover(args) => (args.run(), ExitCode::FAILURE),
         Command::Mcp(args) => (args.run(), ExitCode::FAILURE),
         Command::Delegate(args) => (args.run(), ExitCode::FAILURE),
         Command::Thread(command) => (command.run(), ExitCode::FAILURE),

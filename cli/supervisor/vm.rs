@@ -63,6 +63,8 @@ fn carried((stream, Opening { door, client, server, caller }): (Stream, Opening)
 
 /// In a guest: finds callers as a supervisor does natively.
 pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> Identify {
+    // Without its threads, the look-ups run on the guest's one thread, which is slower but still right.
+    let _ = weir_limits::Workers::start();
     let witness = Witness::new(Callers::in_sandbox(sock_diag, proc), limits);
     Arc::new(move |client, server| {
         let witness = witness.clone();

@@ -143,8 +143,9 @@ def test_qemu_is_confined_and_dies_with_weir(weir):
         assert os.readlink(f"/proc/{qemu}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
     process.kill()
     until(lambda: not is_alive(qemu))
-    # No disk is left. The review's record is, for the next run to report on.
-    assert sorted(os.listdir(weir.scratch / "state")) == ["images", "reviews"]
+    # The command never began, so there is nothing to recover, and the next run deletes the disk.
+    assert "recover" not in weir.run("true").stderr
+    assert os.listdir(weir.scratch / "state/vm-runs") == []
 
 
 def test_a_resume_sets_the_clock_and_a_snapshot_is_good_only_once(weir, origin):

@@ -1,21 +1,24 @@
 //! `weir run --backend vm`: boot, copy in, run the command, and bring its changes back.
 
-use std::io;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 
 use tokio::signal::unix::SignalKind;
+use tokio::sync::oneshot;
 use weir_limits::Limits;
-use weir_sandbox::vm::{Conflicts, Images, Lent, Share, Storage, Vm};
+use weir_sandbox::vm::{Conflicts, Images, Run, Runs, Share, Vm};
 use weir_sandbox::{Exec, Spec};
 
 use super::{Args, describe};
+use crate::commands::recover;
 use crate::places::state_dir;
 use crate::runtime::catch;
 use crate::supervisor::confine;
 use crate::supervisor::inputs::Loaded;
 use crate::supervisor::vm::Connection;
-use crate::{Failure, note, print};
+use crate::{Failure, note};
 
 pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, Failure> {
     let (share, review) = Share::new(spec, &Limits::new(loaded.policy.settings())).map_err(Failure::new)?;
@@ -28,23 +31,23 @@ pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, F
     let _marks = confine::marks(share.exposed(), &assembly.loaded)?;
     let (state, limits) = (state_dir()?, assembly.limits.clone());
     share.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    let started = Vm::start((&Images::in_state(&state), image), Storage::Temporary(&state), share.account(), &limits);
+    let run = Arc::new(Runs::in_state(&state).create().map_err(Failure::new)?);
+    let started = Vm::start((&Images::in_state(&state), image), run.storage(), share.account(), &limits);
     let vm = Arc::new(started.map_err(Failure::new)?.0);
     let (lent, ca) = (share.survey(&limits).map_err(Failure::new)?, assembly.new_ca()?);
     vm.greet(&confine::added_roots(&ca, &assembly)).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
+    let copy_back = CopyBack::spawn(&run, &vm)?;
+    run.begin(lent, &limits).map_err(Failure::new)?;
 
-    let aside = state.join("conflicts").join(&assembly.around.id);
     let command = async {
         let status = tokio::select! {
             biased;
-            ended = vm.ended() => return Err(Failure::new(format_args!("the command's changes are lost: {ended}"))),
+            ended = vm.ended() => return Err(recover::kept(run.id(), ended)),
             status = async { command.run_on_agent(vm.agent().await?, &limits).await } => status,
         };
         // Whatever became of the command, its work so far is worth having.
-        let (conflicts, taken) = take_back(lent, &vm, aside).await?;
-        print(io::stderr(), &conflicts.to_string());
-        taken.map_err(Failure::new)?;
-        status.map_err(Failure::to("follow the command in the VM"))
+        recover::report(&copy_back.finish(run.id(), &vm).await?)?;
+        status.map_err(Failure::to("pass on the command's input and output"))
     };
     let connect = |port| {
         let vm = Arc::clone(&vm);
@@ -55,18 +58,46 @@ pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, F
     })
 }
 
-type Taken = (Conflicts, Result<(), weir_sandbox::vm::Error>);
+/// The thread that brings the changes back. It exists before the command starts, when a thread can surely be had.
+struct CopyBack {
+    start: oneshot::Sender<()>,
+    outcome: oneshot::Receiver<Result<Conflicts, weir_sandbox::vm::Error>>,
+    interrupted: Arc<AtomicBool>,
+}
 
-/// A signal ends the VM, and so the copy, which leaves no file half-written.
-async fn take_back(lent: Lent, vm: &Arc<Vm>, aside: std::path::PathBuf) -> Result<Taken, Failure> {
-    let (mut interrupted, mut terminated) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
-    let guest = Arc::clone(vm);
-    let mut copy = tokio::task::spawn_blocking(move || lent.take_back(&guest, aside));
-    loop {
-        tokio::select! {
-            taken = &mut copy => return taken.map_err(Failure::to("bring back the changes")),
-            _ = interrupted.recv() => vm.kill(),
-            _ = terminated.recv() => vm.kill(),
+impl CopyBack {
+    fn spawn(run: &Arc<Run>, vm: &Arc<Vm>) -> Result<CopyBack, Failure> {
+        let ((start, started), (report, outcome)) = (oneshot::channel(), oneshot::channel());
+        let copy_back = CopyBack { start, outcome, interrupted: Arc::default() };
+        let (run, vm, interrupted) = (Arc::downgrade(run), Arc::downgrade(vm), Arc::clone(&copy_back.interrupted));
+        let work = move || {
+            let handles = started.blocking_recv().ok().and_then(|()| run.upgrade().zip(vm.upgrade()));
+            // The handles are dropped first, so that the main thread is the one to end QEMU and delete its disk.
+            if let Some(taken) = handles.map(|(run, vm)| run.take_back(&vm, &interrupted)) {
+                let _ = report.send(taken);
+            }
+        };
+        thread::Builder::new().name("weir-copy".into()).spawn(work).map_err(Failure::to("start a thread"))?;
+        Ok(copy_back)
+    }
+
+    /// A signal stops the copy, unless the host's files have begun to change. A second one also ends the VM, in case
+    /// the copy is waiting for it.
+    async fn finish(mut self, id: &str, vm: &Vm) -> Result<Conflicts, Failure> {
+        let (mut interrupts, mut terminations) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
+        let _ = self.start.send(());
+        loop {
+            tokio::select! {
+                taken = &mut self.outcome => {
+                    let taken = taken.map_err(|_| recover::kept(id, "the copy back ended without a result"))?;
+                    return taken.map_err(|error| recover::kept(id, error));
+                }
+                _ = interrupts.recv() => {}
+                _ = terminations.recv() => {}
+            }
+            if self.interrupted.swap(true, Ordering::Relaxed) {
+                vm.kill();
+            }
         }
     }
 }

@@ -59,7 +59,7 @@ rows! {
          of the supervisor's memory ceiling",
         owner: "sandbox", Count, Sandbox,
         range: (1, 250_000, 4_000_000), Policy,
-        terminal: "The copy stops, and weir exits with 125",
+        terminal: "The copy stops before any file has changed, and weir exits with 125. `weir recover` allows the ceiling",
         test: "a_tree_is_held_to_its_entries_and_bytes",
     }
     LISTED_CONFLICTS = "vm.listed_conflicts" {

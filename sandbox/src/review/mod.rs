@@ -23,12 +23,10 @@ use weir_limits::Limits;
 use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, REVIEW_BYTES, REVIEW_ENTRIES, SETUP_TIMEOUT};
 
 use self::beside::Beside;
-#[allow(unused_imports, reason = "for a VM's copy back")]
-pub(crate) use self::copy::edit_config;
-use self::copy::{carry_over, max_config_bytes};
+use self::copy::carry_over;
+pub(crate) use self::copy::{edit_config, max_config_bytes};
 use self::directory::Directory;
 use self::guard::{Assignment, Bounds, Guard, Stop};
-#[allow(unused_imports, reason = "for a VM's copy back")]
 pub(crate) use self::harmless::{harmless_changes, is_lfs_hook};
 use self::protect::{Protecting, Protection};
 use self::record::{Record, Stamps};
@@ -72,7 +70,6 @@ impl Review {
     }
 
     /// The same for a guest, which works on a copy. It only shows changes, since the copy back screens git's files.
-    #[allow(dead_code, reason = "for a VM's copy back")]
     pub(crate) fn for_vm(plan: &mut Plan, limits: &Limits) -> Option<Review> {
         Review::new(plan, limits, false)
     }
@@ -114,7 +111,6 @@ impl Review {
     }
 
     /// The paths that the host's git obeys, whether or not they exist, such as what `core.hooksPath` names.
-    #[allow(dead_code, reason = "for a VM's copy back")]
     pub(crate) fn obeyed_paths(&self) -> Vec<PathBuf> {
         let mounted = self.protection.mounted.iter().map(|mounted| &mounted.obeyed);
         mounted.chain(&self.protection.watched).map(|obeyed| obeyed.path.clone()).collect()

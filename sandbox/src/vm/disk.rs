@@ -1,8 +1,7 @@
 //! A guest's writable disk: a sparse file that holds the upper half of its overlay.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -17,13 +16,6 @@ use super::tools::MKE2FS;
 
 const LOCK_RETRY: Duration = Duration::from_millis(20);
 
-/// A disk with no name, which is gone with its last descriptor however weir ends.
-pub(super) fn unnamed(directory: &Path, limits: &Limits) -> Result<File, Error> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
-    let disk = made.and_then(|()| tempfile::tempfile_in(directory)).doing_at("make a disk in", directory)?;
-    format(&disk, limits).map(|()| disk)
-}
-
 /// The disk at `path`, made if it is missing. QEMU inherits the lock, so it holds until both have gone.
 pub(super) fn open(path: &Path, limits: &Limits) -> Result<File, Error> {
     if !path.exists() {
@@ -34,7 +26,8 @@ pub(super) fn open(path: &Path, limits: &Limits) -> Result<File, Error> {
         format(&disk, limits)?;
         disk.sync_all().and_then(|()| rename_durably(&draft, path)).doing_at("make", path)?;
     }
-    let (disk, due) = (File::options().read(true).write(true).open(path).doing_at("open", path)?, patient::due(limits));
+    let opened = weir_files::open(path).and_then(|_| File::options().read(true).write(true).open(path));
+    let (disk, due) = (opened.doing_at("open", path)?, patient::due(limits));
     loop {
         match disk.try_lock() {
             // The QEMU of a supervisor that was killed takes a moment to follow it.
@@ -52,7 +45,7 @@ fn format(disk: &File, limits: &Limits) -> Result<(), Error> {
     MKE2FS.run(|mke2fs| mke2fs.args(options).arg("/proc/self/fd/0").stdin(handed).stdout(io::stderr()))
 }
 
-pub(super) fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)?;
     sync_directory_of(to)
 }

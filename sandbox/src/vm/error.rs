@@ -37,6 +37,29 @@ pub enum Error {
     /// The guest's kernel would not fit.
     #[error("a VM needs a resources.memory of at least {0}MiB")]
     TooLittleMemory(u64),
+    /// No run that was cut short has the id.
+    #[error("no VM run that was cut short has the id {0:?}; `weir recover` lists them")]
+    NoRun(String),
+    /// Another process has the run.
+    #[error("the VM run {0} is still under way, or is being recovered")]
+    RunInUse(String),
+    /// What a run kept is damaged, or another version's.
+    #[error("{0} is damaged, or was written by another version of weir")]
+    RunFormat(PathBuf),
+    /// The host could not read or write the file that holds the guest's disk, so the guest was stopped.
+    #[error("the VM was stopped, because its disk in the state directory failed: {0}")]
+    Disk(String),
+    /// The guest's changes are not all on the host.
+    #[error(
+        "cannot bring back the command's changes: {source}. {}",
+        if *has_begun { "Some of them are in place" } else { "Your files are as they were" }
+    )]
+    CopyBack {
+        /// The cause.
+        source: io::Error,
+        /// Whether any of the host's files may have been changed.
+        has_begun: bool,
+    },
     /// One step failed.
     #[error("cannot {action}{}: {source}", path.as_ref().map(|path| format!(" {}", path.display())).unwrap_or_default())]
     Step {

@@ -1,5 +1,6 @@
 //! The fuzzer's ways into what reads a guest's bytes.
 
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::task::{Poll, Waker};
 
@@ -7,7 +8,8 @@ use weir_limits::Limits;
 
 use super::Opening;
 use super::channel::{Side, State};
-use super::tree::{Conflicts, Receiver, survey};
+use super::copy_back::{Attempt, Guest, LentTree, Loan, remove_staging};
+use super::tree::survey;
 
 /// Gives each piece to the host's end as a guest would, and uses the streams that come of it.
 pub fn channel<'a>(pieces: impl Iterator<Item = &'a [u8]>) {
@@ -37,9 +39,33 @@ pub fn channel<'a>(pieces: impl Iterator<Item = &'a [u8]>) {
 
 /// Applies `stream` to the tree at `root`, as the changes of a guest that may not write under `frozen`.
 pub fn tree(root: &Path, frozen: &Path, aside: PathBuf, stream: &[u8]) {
-    let (limits, conflicts) = (&Limits::default(), &mut Conflicts::new(aside));
-    let is_writable = &|path: &Path| !path.starts_with(frozen);
-    let _ = survey(root, |_| true, limits)
-        .and_then(|known| Receiver { root, known, is_writable, owner: None, conflicts, limits }.receive(stream));
-    let _ = conflicts.to_string();
+    let (limits, mut loan) = (&Limits::default(), Loan::default());
+    let Ok(known) = survey(root, |_| true, limits) else { return };
+    let trees = [LentTree { inside: root.into(), root: root.into(), writable: [(frozen.into(), false)].into() }];
+    loan.add(trees[0].clone(), &known, limits);
+    let attempt = Attempt {
+        id: "fuzz",
+        guest: &Replay(stream),
+        checkpoint: &|_| Ok(()),
+        is_resumed: stream.len() % 2 == 1,
+        saved_in: aside,
+        replaced_in: None,
+        scratch: root,
+        limits,
+    };
+    let _ = attempt.run(loan).map(|conflicts| conflicts.to_string());
+    remove_staging(attempt.id, &trees, root);
+}
+
+/// A guest that gives the same answer to everything.
+struct Replay<'a>(&'a [u8]);
+
+impl Guest for Replay<'_> {
+    fn changes(&self, _: &Path) -> io::Result<Box<dyn Read>> {
+        Ok(Box::new(io::Cursor::new(self.0.to_vec())))
+    }
+
+    fn directory(&self, tree: &Path, _: &Path) -> io::Result<Box<dyn Read>> {
+        self.changes(tree)
+    }
 }

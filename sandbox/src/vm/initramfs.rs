@@ -16,7 +16,12 @@ use super::message::{Account, Boot};
 pub(super) struct Archive(pub(super) File);
 
 /// The archive, in memory, and the words that run the binary in it.
-pub(super) fn build(mut modules: &File, account: &Account, processes: u64) -> io::Result<(File, Vec<String>)> {
+pub(super) fn build(
+    mut modules: &File,
+    account: &Account,
+    processes: u64,
+    is_recoverable: bool,
+) -> io::Result<(File, Vec<String>)> {
     let mut archive = Archive(rustix::fs::memfd_create("initramfs", MemfdFlags::CLOEXEC)?.into());
     io::copy(&mut modules, &mut archive.0)?;
     archive.header(OWN_FILES, libc::S_IFDIR | 0o755, 0)?;
@@ -29,7 +34,7 @@ pub(super) fn build(mut modules: &File, account: &Account, processes: u64) -> io
             program.splice(..0, [name, "--library-path".into(), OWN_FILES.into()]);
         }
     }
-    let boot = Boot { account: account.clone(), processes, program };
+    let boot = Boot { account: account.clone(), processes, is_recoverable, program };
     archive.file(BOOT_FILE, &serde_json::to_vec(&boot)?)?;
     Ok((archive.0, boot.program))
 }

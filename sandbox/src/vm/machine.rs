@@ -14,6 +14,7 @@ use weir_limits::backend::{MEMORY, PROCESSES};
 
 use super::channel::{Channel, End, Side};
 use super::error::{Doing, Error};
+use super::image::Fallback;
 use super::message::{self, Account, Call, Done, Opening};
 use super::patient::{Patient, wait};
 use super::qemu::{Hardware, Launch, Memory, Qemu};
@@ -23,8 +24,8 @@ use super::{Image, Images, Stream, disk, initramfs, lock};
 
 /// Where a guest's files are kept.
 pub enum Storage<'a> {
-    /// In a file without a name in this directory, for as long as the guest runs.
-    Temporary(&'a Path),
+    /// In the directory of a [`Run`](super::Run). The guest cannot be suspended.
+    Run(&'a Path),
     /// In a directory that outlives it.
     Kept {
         /// Gets the disk, and links to the image, at the first start.
@@ -66,16 +67,16 @@ impl Vm {
         limits: &Limits,
     ) -> Result<(Vm, Began), Error> {
         let hardware = Hardware::new(limits)?;
-        let (image, disk, mut slot) = match storage {
-            Storage::Temporary(directory) => (images.open(image)?, disk::unnamed(directory, limits)?, None),
-            Storage::Kept { directory, snapshot } => {
-                let image = kept_image(&directory.join("image"), || images.open(image))?;
-                let disk = disk::open(&directory.join("disk"), limits)?;
-                let slot = Slot::new(snapshot, &image.digest, hardware).doing("read the disk's generation")?;
-                (image, disk, Some(slot))
-            }
+        let (directory, snapshot) = match storage {
+            Storage::Run(directory) => (directory, None),
+            Storage::Kept { directory, snapshot } => (directory, Some(snapshot)),
         };
-        let launch = Launch { hardware, image: &image, disk: &disk, durable: slot.is_some() };
+        let fallback = if snapshot.is_some() { Fallback::Copy } else { Fallback::SymbolicLink };
+        let image = kept_image(&directory.join("image"), fallback, || images.open(image))?;
+        let disk = disk::open(&directory.join("disk"), limits)?;
+        let slot = snapshot.map(|snapshot| Slot::new(snapshot, &image.digest, hardware)).transpose();
+        let mut slot = slot.doing("read the disk's generation")?;
+        let launch = Launch { hardware, image: &image, disk: &disk, is_recoverable: slot.is_none() };
         let restored = match slot.as_ref().and_then(Slot::open) {
             Some(Ok((header, memory))) => restore(&launch, &header.machine, memory, limits)?
                 .map(|running| (running, Began::Resumed(header.memo)))
@@ -88,7 +89,8 @@ impl Vm {
             Err(cause) => (boot(&launch, account, limits)?, Began::Cold(cause)),
         };
         slot.iter_mut().try_for_each(Slot::spend).doing("invalidate the snapshot")?;
-        let channel = monitor.ask("cont", json!({})).and_then(|_| begin(&port, limits));
+        let channel =
+            qemu.watch_disk(limits).and_then(|()| monitor.ask("cont", json!({}))).and_then(|_| begin(&port, limits));
         let channel = watch::Sender::new(channel.doing("start the VM").map_err(|error| qemu.explain(error))?);
         Ok((Vm { qemu, monitor: Mutex::new(monitor), port, channel, disk, slot, limits: limits.clone() }, began))
     }
@@ -98,6 +100,16 @@ impl Vm {
         // The time is read only once the guest is there to take it.
         let greeted = self.command(&Call::Trust(ca_pem.into())).and_then(|()| self.set_clock());
         greeted.doing("start the VM").map_err(|error| self.qemu.explain(error))
+    }
+
+    /// Waits for a guest that will have no network.
+    pub(super) fn await_boot(&self) -> Result<(), Error> {
+        self.set_clock().doing("start the VM").map_err(|error| self.qemu.explain(error))
+    }
+
+    /// The error on its disk that ended the guest, if one did.
+    pub(super) fn disk_failure(&self) -> Option<Error> {
+        self.qemu.disk_failure()
     }
 
     /// A stream to the agent, for one call.
@@ -220,15 +232,15 @@ impl Vm {
 /// QEMU with its guest not yet running, its monitor, and the guest's port.
 type Paused = (Qemu, Monitor, UnixStream);
 
-fn kept_image(path: &Path, named: impl FnOnce() -> Result<Image, Error>) -> Result<Image, Error> {
+fn kept_image(path: &Path, fallback: Fallback, named: impl FnOnce() -> Result<Image, Error>) -> Result<Image, Error> {
     if !path.exists() {
-        named()?.keep_at(path).doing_at("link the image to", path)?;
+        named()?.keep_at(path, fallback).doing_at("link the image to", path)?;
     }
     Image::open(path)?.ok_or_else(|| Error::ImageFormat(path.into()))
 }
 
 fn boot(launch: &Launch<'_>, account: &Account, limits: &Limits) -> Result<Paused, Error> {
-    let built = initramfs::build(&launch.image.modules, account, limits.get(PROCESSES));
+    let built = initramfs::build(&launch.image.modules, account, limits.get(PROCESSES), launch.is_recoverable);
     let (initramfs, program) = built.doing("make the initramfs")?;
     // The kernel unpacks the archive into half of what it and the archive leave free. A debug build's is large.
     let least = 96 + 3 * (initramfs.metadata().doing("make the initramfs")?.len() >> 20);

@@ -30,6 +30,8 @@ pub struct Account {
 pub(super) struct Boot {
     pub(super) account: Account,
     pub(super) processes: u64,
+    /// Whether the host will want the guest's files even if it is killed.
+    pub(super) is_recoverable: bool,
     /// The words that run this binary there, before its own arguments.
     pub(super) program: Vec<String>,
 }
@@ -50,6 +52,8 @@ pub(super) enum Call {
     Sync,
     /// Entries follow, for a tree at this path.
     Unpack(OsString),
+    /// The entry of one file follows, which is to be the user's at this path in a tree.
+    Substitute(OsString),
     /// Make a directory that the user owns.
     MakeDirectory(OsString),
     /// A [`Fixture`] follows.
@@ -58,8 +62,15 @@ pub(super) enum Call {
     Freeze(OsString),
     /// Note how the tree at this path stands.
     Survey(OsString),
+    /// Save the surveys on the disk, as the command is about to start.
+    Begin,
     /// End the user's processes. Answered with a [`Done`], and then the entries that have changed since the survey.
     Changes(OsString),
+    /// Likewise, but with every entry at and under one directory of the tree.
+    Directory {
+        tree: OsString,
+        directory: OsString,
+    },
 }
 
 /// What a native sandbox has that is no copy of a host's file.

@@ -6,6 +6,7 @@
 
 mod channel;
 mod confine;
+mod copy_back;
 mod disk;
 mod error;
 #[doc(hidden)]
@@ -18,6 +19,7 @@ mod message;
 mod patient;
 mod qemu;
 mod qmp;
+mod runs;
 mod share;
 mod snapshot;
 mod tools;
@@ -26,10 +28,11 @@ mod tree;
 use weir_limits::lock;
 
 pub use self::channel::{Stream, Violation};
+pub use self::copy_back::{Conflict, Conflicts};
 pub use self::error::Error;
 pub use self::image::{Image, Images, Recipe, Summary};
 pub use self::machine::{Began, Storage, Vm};
 pub use self::message::{Account, Caller, Door, Opening, Program};
 pub use self::qemu::check;
+pub use self::runs::{Run, Runs, Unfinished};
 pub use self::share::{Lent, Share};
-pub use self::tree::{Conflict, Conflicts};

@@ -6,7 +6,7 @@ use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::{env, thread};
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ use weir_limits::vm::CONSOLE_BYTES;
 use super::confine::Jail;
 use super::error::{Doing, Error};
 use super::guest::MARK;
+use super::qmp::Monitor;
 use super::tools::{MKE2FS, QEMU};
 use super::{Image, Images, lock};
 use crate::host::process::Child;
@@ -40,8 +41,8 @@ pub(super) struct Launch<'a> {
     pub(super) hardware: Hardware,
     pub(super) image: &'a Image,
     pub(super) disk: &'a File,
-    /// Whether the disk outlives the guest, so that its flushes matter.
-    pub(super) durable: bool,
+    /// Whether the host will want the guest's files even if it is killed.
+    pub(super) is_recoverable: bool,
 }
 
 pub(super) enum Memory<'a> {
@@ -53,7 +54,11 @@ pub(super) enum Memory<'a> {
 
 /// QEMU, whose guest waits to be told to run. Dropping it kills it.
 pub(super) struct Qemu {
-    process: Child,
+    process: Arc<Child>,
+    /// A second monitor, which only listens.
+    events: UnixStream,
+    /// The system's words for the first error on the guest's disk.
+    disk_failure: Arc<OnceLock<String>>,
     console: Arc<Mutex<VecDeque<u8>>>,
     listener: Mutex<Option<thread::JoinHandle<()>>>,
 }
@@ -100,30 +105,30 @@ impl Launch<'_> {
         let program = QEMU.find()?;
         let start = || {
             let ((monitor, their_monitor), (port, their_port)) = (UnixStream::pair()?, UnixStream::pair()?);
+            let (events, their_events) = UnixStream::pair()?;
             let (output, their_output) = io::pipe()?;
             let mut readable = vec![self.image.root.as_fd(), self.image.kernel.as_fd()];
-            let mut handed = vec![self.disk.as_fd(), their_monitor.as_fd(), their_port.as_fd()];
+            let mut handed = vec![self.disk.as_fd(), their_monitor.as_fd(), their_events.as_fd(), their_port.as_fd()];
             if let Memory::Fresh(initramfs, _) = memory {
                 handed.push(initramfs.as_fd());
             }
-            let arguments = self.arguments(memory, &their_monitor, &their_port);
+            let arguments = self.arguments(memory, [&their_monitor, &their_events, &their_port]);
             let jail = Jail::new(&program, &arguments, &readable, self.disk.as_fd(), self.hardware.kvm)?;
             handed.append(&mut readable);
             let handed = handed.iter().map(AsRawFd::as_raw_fd).collect();
-            let qemu = Qemu::start(move || jail.spawn(handed, their_output.into()), output, limits)?;
+            let qemu = Qemu::start(move || jail.spawn(handed, their_output.into()), output, events, limits)?;
             io::Result::Ok((qemu, monitor, port))
         };
         start().doing_at("start", &program)
     }
 
     /// Every file is named by a descriptor, so no path of the user's is parsed as options.
-    fn arguments(&self, memory: Memory<'_>, monitor: &UnixStream, port: &UnixStream) -> Vec<String> {
+    fn arguments(&self, memory: Memory<'_>, sockets: [&UnixStream; 3]) -> Vec<String> {
         let Hardware { mebibytes, cpus, kvm } = self.hardware;
         let path = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
         let (root, kernel, disk) = (path(&self.image.root), path(&self.image.kernel), path(self.disk));
-        let (monitor, port) = (monitor.as_raw_fd(), port.as_raw_fd());
+        let [monitor, events, port] = sockets.map(AsRawFd::as_raw_fd);
         let processor = if kvm { "kvm -cpu host" } else { "tcg,tb-size=256 -cpu max,la57=off" };
-        let cache = if self.durable { "writeback" } else { "unsafe" };
         let machine = if let Memory::Saved(machine) = memory { machine } else { "q35" };
         let words = format!(
             "-S -nodefaults -no-user-config -display none -nic none -no-reboot -serial stdio
@@ -131,8 +136,9 @@ impl Launch<'_> {
              -machine {machine},sata=off,smbus=off,smm=off,vmport=off,mem-merge=off,dump-guest-core=off
              -accel {processor} -m {mebibytes} -smp {cpus} -kernel {kernel}
              -drive if=none,id=root,format=raw,readonly=on,file={root} -device virtio-blk-pci,drive=root
-             -drive if=none,id=disk,format=raw,cache={cache},werror=report,file={disk} -device virtio-blk-pci,drive=disk
+             -drive if=none,id=disk,format=raw,cache=writeback,werror=stop,file={disk} -device virtio-blk-pci,drive=disk
              -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
+             -chardev socket,id=events,fd={events} -mon chardev=events,mode=control
              -chardev socket,id=port,fd={port} -device virtio-serial-pci,max_ports=2 -device virtserialport,chardev=port"
         );
         let rest = match memory {
@@ -152,6 +158,7 @@ impl Qemu {
     fn start(
         spawn: impl FnOnce() -> io::Result<Child> + Send + 'static,
         output: PipeReader,
+        events: UnixStream,
         limits: &Limits,
     ) -> io::Result<Qemu> {
         let console = Arc::<Mutex<VecDeque<u8>>>::default();
@@ -160,7 +167,28 @@ impl Qemu {
             let _ = report.send(spawn());
             keep_end(output, &tail, most);
         })?;
-        Ok(Qemu { process: started.recv().map_err(io::Error::other)??, console, listener: Mutex::new(Some(listener)) })
+        let process = Arc::new(started.recv().map_err(io::Error::other)??);
+        Ok(Qemu { process, events, disk_failure: Arc::default(), console, listener: Mutex::new(Some(listener)) })
+    }
+
+    /// Ends QEMU at the first error on the guest's disk. It must be called before the guest runs.
+    ///
+    /// A guest that was told of a failed write would go on, and later read zeros in place of its data. So QEMU stops
+    /// it instead, which leaves its disk as after a power cut.
+    pub(super) fn watch_disk(&self, limits: &Limits) -> io::Result<()> {
+        let mut events = Monitor::new(self.events.try_clone()?, limits)?;
+        let (process, failure) = (Arc::downgrade(&self.process), Arc::clone(&self.disk_failure));
+        let watch = move || {
+            if let Ok(cause) = events.await_disk_error() {
+                failure.get_or_init(|| cause);
+                process.upgrade().map(|process| process.end());
+            }
+        };
+        thread::Builder::new().name("weir-disk".into()).spawn(watch).map(drop)
+    }
+
+    pub(super) fn disk_failure(&self) -> Option<Error> {
+        self.disk_failure.get().cloned().map(Error::Disk)
     }
 
     /// Returns once it has gone.
@@ -173,6 +201,9 @@ impl Qemu {
     /// Kills it, and adds what it printed to an error that it may have caused.
     pub(super) fn explain(&self, error: Error) -> Error {
         let code = self.kill();
+        if let Some(failure) = self.disk_failure() {
+            return failure;
+        }
         let console = text(&mut lock(&self.console));
         match code {
             _ if !console.is_empty() => Error::Console { source: Box::new(error), console },

@@ -63,6 +63,17 @@ impl Monitor {
         Err(patient::too_late(&self.limits))
     }
 
+    /// Waits, for as long as QEMU runs, until a read or a write of one of its disks fails, and returns the cause.
+    pub(super) fn await_disk_error(&mut self) -> io::Result<String> {
+        self.socket.get_ref().set_read_timeout(None)?;
+        loop {
+            let line = self.line()?;
+            if line["event"] == "BLOCK_IO_ERROR" {
+                return Ok(weir_text::printable(line["data"]["reason"].as_str().unwrap_or("QEMU gave no cause")));
+            }
+        }
+    }
+
     fn ask_with(&mut self, command: &str, arguments: Value, fds: &[BorrowedFd<'_>]) -> io::Result<Value> {
         self.asked += 1;
         let line = format!("{}\n", json!({"execute": command, "arguments": arguments, "id": self.asked}));

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 use weir_limits::Limits;
 
+use super::copy_back::{self, LentTree, Loan};
 use super::error::{Doing, Error};
 use super::message::{self, Account, Call, Fixture};
-use super::tree::{self, Conflicts, Receiver, Survey};
+use super::patient::Patient;
+use super::tree::{self, Survey};
 use super::{Vm, guest};
 use crate::Review;
 use crate::plan::layout::{Access, Source};
@@ -27,10 +29,29 @@ pub struct Share {
     frozen: Vec<PathBuf>,
     /// Writable directories that a policy lists and the host lacks.
     empty: Vec<PathBuf>,
-    /// Made in those trees before they are listed, so that they do not count as the guest's changes.
-    links: Vec<Fixture>,
     fixtures: Vec<Fixture>,
+    git: GitRules,
     account: Account,
+}
+
+/// What the copies must respect of the project's repository.
+#[derive(Default)]
+struct GitRules {
+    /// The git directory that all its worktrees have in common.
+    directory: Option<PathBuf>,
+    /// Paths in the work tree that its configuration names as hooks or as more configuration.
+    obeyed: Vec<PathBuf>,
+    /// What `--rw` names among its files.
+    lifted: Vec<PathBuf>,
+}
+
+impl GitRules {
+    /// Whether `path` is the entry `name` of the repository's git directory, or of a submodule's.
+    fn has_at_top(&self, path: &Path, name: &str) -> bool {
+        let (Some(git), Some(parent)) = (&self.directory, path.parent()) else { return false };
+        let is_submodule = || parent.starts_with(git.join("modules")) && parent.join("objects").is_dir();
+        path.ends_with(name) && (parent == git || is_submodule())
+    }
 }
 
 struct Tree {
@@ -41,43 +62,65 @@ struct Tree {
 /// The trees as they were before the guest had them.
 pub struct Lent {
     share: Share,
+    /// One for each tree, in their order.
     surveys: Vec<Survey>,
+    loan: Loan,
 }
 
 impl Share {
     /// Reads the host and changes nothing. The review must begin before [`Share::survey`], and finish after
-    /// [`Lent::take_back`].
+    /// [`Run::take_back`](super::Run::take_back).
     pub fn new(mut spec: Spec, limits: &Limits) -> Result<(Share, Option<Review>), crate::Error> {
         // A project's home is full of caches and of the host's own programs.
         if matches!(spec.home, Home::Project) {
             spec.home = Home::Ephemeral;
         }
-        let named: Vec<_> = spec.read_only.iter().flat_map(|path| path.canonicalize()).collect();
+        let mut read_only: Vec<_> = spec.read_only.iter().flat_map(std::path::absolute).collect();
         let asked: Vec<_> = spec.env.iter().map(|(name, _)| name.clone()).collect();
         let given: Vec<_> = spec.files.iter().map(|(path, _)| path.clone()).collect();
         let mut plan = Plan::new(spec)?;
-        let review = Review::of(&mut plan, limits);
+        let mut git = GitRules::default();
+        if let Some(project) = &plan.project {
+            (git.directory, git.lifted) = (project.git.clone(), project.lifted.clone());
+        }
+        let review = Review::for_vm(&mut plan, limits);
+        git.obeyed = review.iter().flat_map(Review::obeyed_paths).collect();
 
-        let (mut links, mut fixtures) = (Vec::new(), home_files(&plan));
+        // The user's git settings name files such as the global ignore file.
+        read_only.extend(plan.git.shared.iter().cloned());
+        let named: Vec<_> = read_only.iter().flat_map(|path| path.canonicalize()).collect();
+        let mut mounts: BTreeMap<_, _> = plan.layout.mounts().into_iter().map(|it| (it.target, it.source)).collect();
+        // Natively a path inside a toolchain needs no mount of its own, but a guest is not given the toolchain.
+        for path in &named {
+            if let Some((root, source)) = plan.layout.cover(path).filter(|(root, _)| *root == path) {
+                mounts.entry(root.clone()).or_insert_with(|| source.clone());
+            }
+        }
+
+        let mut fixtures = home_files(&plan);
+        // A path that was named by way of a link keeps that name too.
+        for path in read_only.iter().filter(|path| path.iter().all(|part| part != "..")) {
+            let (path, real) = (PathBuf::from_iter(path), path.canonicalize().ok().filter(|real| real != path));
+            fixtures.extend(real.map(|real| Fixture::Link { path: path.into(), target: real.into() }));
+        }
         fixtures.extend(
             plan.command
                 .first()
                 .map(|name| Fixture::Command { name: name.clone(), workdir: plan.workdir.clone().into() }),
         );
         let (mut trees, mut frozen, mut empty) = (BTreeMap::<PathBuf, Tree>::new(), Vec::new(), Vec::new());
-        for mount in plan.layout.mounts().into_iter().filter(|mount| !mount.target.starts_with("/dev")) {
-            let target = mount.target;
+        for (target, source) in mounts.into_iter().filter(|(target, _)| !target.starts_with("/dev")) {
             let covering = trees.iter().rfind(|(root, _)| target.starts_with(root));
             let covering = covering.filter(|(root, tree)| **root == tree.host).map(|(_, tree)| tree.access);
-            match (mount.source, covering) {
+            let is_gits = target.ends_with(".git") || target.starts_with("/.weir/git-includes");
+            match (source, covering) {
                 (Source::Host { access: Access::Read, .. }, Some(_)) => frozen.push(target),
                 (Source::Host { path, .. }, Some(Access::Write)) if path == target => {}
                 (Source::Host { path, access, .. }, _) if access == Access::Write || named.contains(&path) => {
                     frozen.extend((access == Access::Read).then(|| target.clone()));
                     trees.insert(target, Tree { host: path, access });
                 }
-                (Source::Redirect(to), Some(_)) => links.push(Fixture::Link { path: target.into(), target: to.into() }),
-                (Source::File(text), _) if given.contains(&target) || target.ends_with(".git") => {
+                (Source::File(text), _) if given.contains(&target) || is_gits => {
                     fixtures.push(Fixture::File { path: target.into(), text })
                 }
                 _ if plan.nss_directory.as_ref() == Some(&target) => {}
@@ -96,7 +139,7 @@ impl Share {
         let name = environment::user_name();
         let account = Account::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
         let account = Account { host_ports: plan.host_ports.clone(), ..account };
-        Ok((Share { plan, trees, frozen, empty, links, fixtures, account }, review))
+        Ok((Share { plan, trees, frozen, empty, fixtures, git, account }, review))
     }
 
     /// As [`Plan::exposed`].
@@ -121,12 +164,55 @@ impl Share {
 
     /// Lists the trees, which can be done while the guest boots.
     pub fn survey(self, limits: &Limits) -> Result<Lent, Error> {
-        self.plan.home.create().map_err(std::io::Error::other).doing("prepare the home")?;
-        let surveys = self.trees.iter().map(|(inside, tree)| {
-            let wanted = |path: &Path| self.access(inside, tree, path).is_some();
-            tree::survey(&tree.host, wanted, limits).doing_at("copy", &tree.host)
-        });
-        Ok(Lent { surveys: surveys.collect::<Result<_, _>>()?, share: self })
+        self.plan.home.create().map_err(io::Error::other).doing("prepare the home")?;
+        let (mut surveys, mut loan) = (Vec::new(), Loan::default());
+        loan.unscreened = self.git.lifted.clone();
+        for (inside, tree) in &self.trees {
+            let wanted = |path: &Path| {
+                self.access(inside, tree, path).is_some()
+                    && !path.file_name().is_some_and(copy_back::is_staging)
+                    && !self.git.has_at_top(path, copy_back::OWN_DIRECTORY)
+            };
+            let mut survey = tree::survey(&tree.host, wanted, limits).doing_at("copy", &tree.host)?;
+            if tree.access == Access::Write {
+                let writable = self.writable(inside, tree);
+                loan.add(LentTree { inside: inside.clone(), root: tree.host.clone(), writable }, &survey, limits);
+            }
+            survey.retain(|path, _| {
+                let Some(text) = self.substitute(&tree.host, path, limits).filter(|_| *inside == tree.host) else {
+                    return true;
+                };
+                loan.substitutes.insert(tree::under(&tree.host, path), text);
+                false
+            });
+            surveys.push(survey);
+        }
+        Ok(Lent { share: self, surveys, loan })
+    }
+
+    /// What the guest gets in place of a repository's configuration: the same, less its secrets.
+    fn substitute(&self, root: &Path, path: &Path, limits: &Limits) -> Option<Vec<u8>> {
+        let path = path.ends_with("config").then(|| root.join(path))?;
+        // A file that comes back unscreened must be the real one, or the host would lose what was left out.
+        if !self.git.has_at_top(&path, "config") || self.git.lifted.iter().any(|lifted| path.starts_with(lifted)) {
+            return None;
+        }
+        Some(crate::plan::git::local_config(&copy_back::host_text(&path, limits)?, self.plan.git.can_sign).text)
+    }
+
+    /// The host's paths in this tree where the guest's right to write begins or ends.
+    fn writable(&self, inside: &Path, tree: &Tree) -> BTreeMap<PathBuf, bool> {
+        let mut writable = BTreeMap::new();
+        for target in self.plan.layout.mounts().into_iter().map(|mount| mount.target).chain(self.trees.keys().cloned())
+        {
+            if let Ok(within) = target.strip_prefix(inside) {
+                let path = tree::under(&tree.host, within);
+                let access = self.access(inside, tree, &path);
+                writable.insert(path, access == Some(Access::Write));
+            }
+        }
+        writable.extend(self.git.obeyed.iter().map(|path| (path.clone(), false)));
+        writable
     }
 
     /// What the guest may do with a host path by way of this tree. `None` if it is hidden, or another tree's.
@@ -152,54 +238,51 @@ fn home_files(plan: &Plan) -> Vec<Fixture> {
 impl Lent {
     /// Copies the trees in.
     pub fn send(&self, vm: &Vm) -> Result<(), Error> {
-        let Share { trees, frozen, empty, links, fixtures, .. } = &self.share;
-        let furnish = |fixture| {
-            let mut stream = vm.call(&Call::Furnish)?;
-            message::send(&mut stream, fixture).and_then(|()| vm.outcome(&mut stream))
-        };
+        self.send_all(vm).map_err(|error| vm.disk_failure().unwrap_or(error))
+    }
+
+    pub(super) fn share(&self) -> &Share {
+        &self.share
+    }
+
+    pub(super) fn loan(&self) -> &Loan {
+        &self.loan
+    }
+
+    fn send_all(&self, vm: &Vm) -> Result<(), Error> {
+        let Share { trees, frozen, empty, fixtures, .. } = &self.share;
         for path in empty {
             vm.command(&Call::MakeDirectory(path.into())).doing_at("make, in the VM,", path)?;
         }
         for ((inside, tree), survey) in trees.iter().zip(&self.surveys) {
-            let copy = || {
-                let mut stream = vm.call(&Call::Unpack(inside.into()))?;
-                let sent = tree::send(&tree.host, &Survey::new(), survey, &mut stream);
-                // A guest that hangs up has said why.
-                let has_hung_up = sent.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe);
-                if has_hung_up {
-                    vm.outcome(&mut stream).and(sent)
-                } else {
-                    sent.and_then(|()| vm.outcome(&mut stream))
-                }
-            };
-            copy().doing_at("copy", &tree.host)?;
+            let entries = |stream: &mut Patient| tree::send(&tree.host, &Survey::new(), survey, stream);
+            deliver(vm, &Call::Unpack(inside.into()), entries).doing_at("copy", &tree.host)?;
         }
-        links.iter().try_for_each(furnish).doing("make a link in the VM")?;
-        let writable = trees.iter().filter(|(_, tree)| tree.access == Access::Write).map(|(inside, _)| inside);
-        for inside in writable {
+        for (path, text) in &self.loan.substitutes {
+            deliver(vm, &Call::Substitute(path.into()), |stream| tree::send_text(text, stream))
+                .doing_at("copy", path)?;
+        }
+        for LentTree { inside, .. } in &self.loan.trees {
             vm.command(&Call::Survey(inside.into())).doing_at("list, in the VM,", inside)?;
         }
-        fixtures.iter().try_for_each(furnish).doing("write a file in the VM")?;
-        frozen.iter().try_for_each(|path| vm.command(&Call::Freeze(path.into())).doing_at("freeze, in the VM,", path))
-    }
-
-    /// Ends whatever still runs in the guest, and applies its changes. Those that cannot be are saved under `aside`.
-    pub fn take_back(self, vm: &Vm, aside: PathBuf) -> (Conflicts, Result<(), Error>) {
-        let (share, mut conflicts) = (&self.share, Conflicts::new(aside));
-        let mut outcome = Ok(());
-        for ((inside, tree), known) in share.trees.iter().zip(self.surveys) {
-            if tree.access == Access::Read {
-                continue;
-            }
-            let is_writable = &|path: &Path| share.access(inside, tree, path) == Some(Access::Write);
-            let (root, limits) = (&*tree.host, &vm.limits);
-            let taken = vm.call(&Call::Changes(inside.into())).and_then(|mut stream| {
-                vm.outcome(&mut stream)?;
-                Receiver { root, known, is_writable, owner: None, conflicts: &mut conflicts, limits }.receive(stream)
-            });
-            outcome = outcome.and(taken.doing_at("bring back every change to", root));
+        for fixture in fixtures {
+            deliver(vm, &Call::Furnish, |stream| message::send(stream, fixture)).doing("write a file in the VM")?;
         }
-        (conflicts, outcome)
+        for path in frozen {
+            vm.command(&Call::Freeze(path.into())).doing_at("freeze, in the VM,", path)?;
+        }
+        vm.command(&Call::Begin).doing("save, in the VM, the list of its files")
+    }
+}
+
+/// Makes a call whose content follows on its stream.
+fn deliver(vm: &Vm, call: &Call, send: impl FnOnce(&mut Patient) -> io::Result<()>) -> io::Result<()> {
+    let mut stream = vm.call(call)?;
+    match send(&mut stream) {
+        Ok(()) => vm.outcome(&mut stream),
+        // A guest that hangs up has said why.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => vm.outcome(&mut stream).and(Err(error)),
+        Err(error) => Err(error),
     }
 }
 

@@ -4,13 +4,15 @@
 //! guest runs, and it names the disk's generation, which every start raises, so that a copy is no good either.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use weir_limits::backend::FILE_BYTES;
+use weir_limits::vm::MESSAGE_BYTES;
 
-use super::disk::{rename_durably, sync_directory_of};
+use super::disk::sync_directory_of;
 use super::message;
 use super::qemu::Hardware;
 
@@ -52,7 +54,7 @@ pub(super) struct Draft {
 impl Slot {
     pub(super) fn new(path: &Path, image: &str, hardware: Hardware) -> io::Result<Slot> {
         let generation_file = path.with_file_name("generation");
-        let generation = match fs::read_to_string(&generation_file) {
+        let generation = match weir_files::read_to_string(&generation_file, MESSAGE_BYTES.row().default) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
             text => text?.trim().parse().map_err(io::Error::other)?,
         };
@@ -67,13 +69,13 @@ impl Slot {
 
     /// The snapshot, at the start of QEMU's part, or why it cannot be used.
     pub(super) fn open(&self) -> Option<Result<(Header, File), &'static str>> {
-        let mut file = BufReader::new(match File::open(&self.path) {
+        let mut file = BufReader::new(match weir_files::open(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
             Err(_) => return Some(Err("its snapshot cannot be read")),
             Ok(file) => file,
         });
         let mut line = Vec::new();
-        let found = file.read_until(b'\n', &mut line).ok().and_then(|length| {
+        let found = (&mut file).take(FILE_BYTES.row().default).read_until(b'\n', &mut line).ok().and_then(|length| {
             let mut file = file.into_inner();
             file.seek(SeekFrom::Start(length as u64)).ok()?;
             Some((serde_json::from_slice::<Header>(&line).ok()?, file))
@@ -95,16 +97,12 @@ impl Slot {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => self.binding.generation += 1,
         }
-        let draft = self.generation_file.with_extension("new");
-        let mut file = File::create(&draft)?;
-        writeln!(file, "{}", self.binding.generation)?;
-        file.sync_all()?;
-        rename_durably(&draft, &self.generation_file)
+        weir_files::replace(&self.generation_file, format!("{}\n", self.binding.generation), 0o600)
     }
 
     pub(super) fn draft(&self, machine: String, memo: String) -> io::Result<Draft> {
         let path = self.path.with_extension("new");
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         let mut draft = Draft { file, path };
         let mut line = serde_json::to_vec(&Header { format: FORMAT, binding: self.binding.clone(), machine, memo })?;
         line.push(b'\n');

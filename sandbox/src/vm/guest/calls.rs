@@ -1,18 +1,17 @@
 //! Answering the host's calls.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{Gid, Uid};
 use rustix::mount::MountFlags;
 use tokio::net::{TcpStream, UnixStream};
 use weir_limits::Limits;
 
+use super::trees::Trees;
 use super::{AGENT_SOCKET, egress, fixtures, root};
 use crate::init::trust::{decoded, java_store};
 use crate::plan::{JAVA_TRUST, TRUST_BUNDLE};
@@ -20,22 +19,14 @@ use crate::sys;
 use crate::vm::channel::Channel;
 use crate::vm::message::{self, Account, Call, Done};
 use crate::vm::patient::Patient;
-use crate::vm::tree::{self, Conflicts, Receiver, Survey};
-use crate::vm::{Stream, lock};
+use crate::vm::{Stream, lock, tree};
 
 pub(super) struct Calls {
     account: Account,
     /// Those that the image trusts.
     roots: Vec<u8>,
-    /// The trees that were unpacked, by the host's name for each.
-    trees: Mutex<HashMap<PathBuf, Tree>>,
+    trees: Mutex<Trees>,
     limits: Limits,
-}
-
-struct Tree {
-    /// Where the name led when the tree was made.
-    path: PathBuf,
-    before: Survey,
 }
 
 impl Calls {
@@ -73,8 +64,18 @@ impl Calls {
         let outcome = match call {
             Call::Agent | Call::Connect(_) => Err(message::malformed()),
             Call::Resolve(path) => return message::send(stream, &fs::canonicalize(path).ok()),
-            Call::Changes(name) => match self.survey(name.as_ref(), end_processes) {
-                Ok(now) => return self.send_changes(name.as_ref(), &now, stream),
+            Call::Changes(name) => match lock(&self.trees).finish(name.as_ref(), &self.limits) {
+                Ok((baseline, now)) => {
+                    message::send::<Done>(stream, &Ok(()))?;
+                    return baseline.send_changes(&now, stream);
+                }
+                Err(error) => Err(error),
+            },
+            Call::Directory { tree, directory } => match lock(&self.trees).finish(tree.as_ref(), &self.limits) {
+                Ok((baseline, now)) => {
+                    message::send::<Done>(stream, &Ok(()))?;
+                    return baseline.send_directory(now, directory.as_ref(), stream);
+                }
                 Err(error) => Err(error),
             },
             Call::Trust(ca) => self.trust(&ca),
@@ -86,10 +87,12 @@ impl Calls {
             Call::Furnish => message::receive(stream, &self.limits).and_then(|it| fixtures::make(it, &self.account)),
             Call::MakeDirectory(path) => root::make_directory(path.as_ref(), &self.account),
             Call::Freeze(path) => freeze(path.as_ref()),
-            Call::Unpack(name) => self.unpack(name.as_ref(), stream),
-            Call::Survey(name) => self.survey(name.as_ref(), || ()).map(|before| {
-                lock(&self.trees).entry(name.into()).and_modify(|tree| tree.before = before);
-            }),
+            Call::Unpack(name) => lock(&self.trees).unpack(name.as_ref(), &mut *stream, &self.account, &self.limits),
+            Call::Substitute(path) => {
+                tree::unpack(path.as_ref(), &mut *stream, (self.account.uid, self.account.gid), &self.limits)
+            }
+            Call::Survey(name) => lock(&self.trees).take_baseline(name.as_ref(), &self.limits),
+            Call::Begin => lock(&self.trees).begin(),
         };
         message::send::<Done>(stream, &outcome.map_err(|error| error.to_string()))
     }
@@ -104,38 +107,6 @@ impl Calls {
         }
         file.write_all(&bundle)?;
         file.set_len(bundle.len() as u64)
-    }
-
-    fn unpack(&self, name: &Path, stream: &mut Patient) -> io::Result<()> {
-        let (parent, last) = name.parent().zip(name.file_name()).ok_or_else(message::malformed)?;
-        fs::create_dir_all(parent)?;
-        let path = fs::canonicalize(name).or_else(|_| fs::canonicalize(parent).map(|parent| parent.join(last)))?;
-        root::open_the_way(&path)?;
-        if path.is_dir() {
-            root::make_directory(&path, &self.account)?;
-        }
-        let (known, mut conflicts) =
-            (tree::survey(&path, |_| true, &self.limits)?, Conflicts::new("/tmp/.weir".into()));
-        let owner = Some((Uid::from_raw(self.account.uid), Gid::from_raw(self.account.gid)));
-        Receiver { root: &path, known, is_writable: &|_| true, owner, conflicts: &mut conflicts, limits: &self.limits }
-            .receive(stream)?;
-        lock(&self.trees).insert(name.into(), Tree { path, before: Survey::new() });
-        conflicts.listed.pop().map_or(Ok(()), |(path, cause)| Err(io::Error::other(format!("{path:?}: {cause}"))))
-    }
-
-    /// Leaves out the other trees, which may lie inside this one.
-    fn survey(&self, name: &Path, first: impl FnOnce()) -> io::Result<Survey> {
-        first();
-        let trees = lock(&self.trees);
-        let root = &trees.get(name).ok_or_else(message::malformed)?.path;
-        tree::survey(root, |path| trees.values().all(|tree| tree.path != path), &self.limits)
-    }
-
-    fn send_changes(&self, name: &Path, now: &Survey, stream: &mut Patient) -> io::Result<()> {
-        let trees = lock(&self.trees);
-        let Tree { path, before } = trees.get(name).ok_or_else(message::malformed)?;
-        message::send::<Done>(stream, &Ok(()))?;
-        tree::send(path, before, now, stream)
     }
 }
 
@@ -153,9 +124,4 @@ fn freeze(path: &Path) -> io::Result<()> {
         rustix::mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY, "")?;
     }
     Ok(())
-}
-
-fn end_processes() {
-    // SAFETY: a signal touches no memory of ours, and -1 means every process but init.
-    unsafe { libc::kill(-1, libc::SIGKILL) };
 }

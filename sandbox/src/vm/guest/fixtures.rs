@@ -13,7 +13,12 @@ use crate::vm::message::{Account, Fixture};
 
 pub(super) fn make(fixture: Fixture, account: &Account) -> io::Result<()> {
     match fixture {
-        Fixture::Link { path, target } => symlink(target, path),
+        // The image or a copied tree may have something there already.
+        Fixture::Link { path, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
+        Fixture::Link { path, target } => {
+            Path::new(&path).parent().map_or(Ok(()), fs::create_dir_all)?;
+            symlink(target, path)
+        }
         Fixture::File { path, text } => {
             Path::new(&path).parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::write(path, text)

@@ -5,6 +5,7 @@ mod capture;
 mod egress;
 mod fixtures;
 mod root;
+mod trees;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use std::path::Path;
 use std::pin::Pin;
 use std::process::{self, Command};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -46,6 +48,9 @@ const AGENT_SOCKET: &str = "/.weir/agent";
 const DEVICE_POLL: Duration = Duration::from_millis(5);
 /// So that an agent that cannot start does not take all of the processor.
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
+
+/// Set once the host has asked for the command's changes, after which nothing of the user's may run.
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
 /// Finds the program at the first of a connection's two ends.
 pub type Identify = Arc<dyn Fn(SocketAddr, SocketAddr) -> Pin<Box<dyn Future<Output = Caller> + Send>> + Send + Sync>;
@@ -77,7 +82,7 @@ type Failed = io::Result<std::convert::Infallible>;
 
 fn init(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify) -> Failed {
     let (boot, limits) = (read_boot()?, lenient_limits());
-    let roots = root::enter(&boot.account)?;
+    let roots = root::enter(&boot)?;
     // Only root can raise these past what the kernel works out from its memory. The second does not bind root.
     for (resource, most) in [(Resource::Nofile, Some(1 << 20)), (Resource::Nproc, Some(boot.processes))] {
         rustix::process::setrlimit(resource, Rlimit { current: most, maximum: most })?;
@@ -132,7 +137,9 @@ fn keep_agent(boot: &Boot, listener: &UnixListener) -> Failed {
         let mut command = Command::new(program);
         command.args(arguments).arg(AGENT_MARK).env_clear().stdin(OwnedFd::from(listener.try_clone()?));
         // It fails while the user is at the limit on processes.
-        if let Ok(agent) = command.uid(boot.account.uid).gid(boot.account.gid).process_group(0).spawn() {
+        if !HAS_ENDED.load(Ordering::SeqCst)
+            && let Ok(agent) = command.uid(boot.account.uid).gid(boot.account.gid).process_group(0).spawn()
+        {
             let reap = || rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::empty()));
             while reap()?.is_none_or(|(pid, _)| pid != Pid::from_child(&agent)) {}
         }

@@ -12,7 +12,7 @@ use super::{DEVICE_POLL, OWN_FILES};
 use crate::init::trust;
 use crate::inside::{DNS, SYSTEM_BUNDLES, hosts};
 use crate::plan::TRUST_BUNDLE;
-use crate::vm::message::Account;
+use crate::vm::message::{Account, Boot};
 
 /// What Debian's cloud kernel does not have built in, in the order of loading.
 pub(in crate::vm) const MODULE_NAMES: [&str; 10] = [
@@ -29,7 +29,7 @@ pub(in crate::vm) const MODULE_NAMES: [&str; 10] = [
 ];
 
 /// Moves into the image, and returns the roots that it trusts.
-pub(super) fn enter(account: &Account) -> io::Result<Vec<u8>> {
+pub(super) fn enter(Boot { account, is_recoverable, .. }: &Boot) -> io::Result<Vec<u8>> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::empty(), c"")?;
     for name in MODULE_NAMES {
         let path = format!("/{name}.ko");
@@ -40,7 +40,9 @@ pub(super) fn enter(account: &Account) -> io::Result<Vec<u8>> {
         thread::sleep(DEVICE_POLL);
     }
     mount("/dev/vda", "/image", "ext4", MountFlags::RDONLY, c"")?;
-    mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    // With delayed allocation, a crash can leave a new file's name on the disk without its data.
+    let options = if *is_recoverable { c"noinit_itable,nodelalloc" } else { c"noinit_itable" };
+    mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, options)?;
     ["/disk/upper", "/disk/work"].into_iter().try_for_each(fs::create_dir_all)?;
     let layers = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     // As natively, nothing gains rights. Root would be above the ceiling on processes.

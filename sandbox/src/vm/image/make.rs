@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
-use super::{FORMAT, Images, KERNEL, MODULES, RECORD, ROOT, Record};
+use super::{FORMAT, Fallback, Images, KERNEL, MODULES, RECORD, ROOT, Record};
 use crate::vm::error::{Doing, Error};
 use crate::vm::guest::MODULE_NAMES;
 use crate::vm::initramfs::Archive;
@@ -76,7 +76,10 @@ impl Images {
         match (recipe, self.open(Images::DEFAULT)) {
             (Recipe::Tarball(_), Ok(usual)) => {
                 progress("taking the default image's kernel");
-                [KERNEL, MODULES].into_iter().try_for_each(|name| usual.lend(name, &image)).doing("copy the kernel")?;
+                [KERNEL, MODULES]
+                    .into_iter()
+                    .try_for_each(|name| usual.lend(name, &image, Fallback::Copy))
+                    .doing("copy the kernel")?;
             }
             _ => {
                 progress("fetching the kernel");

@@ -11,11 +11,13 @@
 mod make;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde::{Deserialize, Serialize};
+use weir_limits::vm::MESSAGE_BYTES;
 
 pub use self::make::Recipe;
 use super::error::{Doing, Error};
@@ -36,6 +38,14 @@ pub struct Image {
     pub(super) root: File,
     pub(super) kernel: File,
     pub(super) modules: File,
+}
+
+/// How an image is kept where no hard link to it can be made, as on another file system.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fallback {
+    Copy,
+    /// For a guest that is too short-lived to be worth a copy.
+    SymbolicLink,
 }
 
 /// One line of `weir image ls`.
@@ -95,32 +105,36 @@ impl Images {
 
 impl Image {
     pub(super) fn open(path: &Path) -> Result<Option<Image>, Error> {
-        let directory = match File::open(path) {
+        let directory = match open_directory(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             other => other.doing_at("open the image", path)?,
         };
         let file = |name| member(&directory, name).map_err(|_| Error::ImageFormat(path.into()));
         let (root, kernel, modules) = (file(ROOT)?, file(KERNEL)?, file(MODULES)?);
-        match serde_json::from_reader(file(RECORD)?) {
+        match serde_json::from_reader(file(RECORD)?.take(MESSAGE_BYTES.row().default)) {
             Ok(Record { format: FORMAT, digest }) => Ok(Some(Image { directory, digest, root, kernel, modules })),
             _ => Err(Error::ImageFormat(path.into())),
         }
     }
 
     /// Gives the image a second name at `path`. An overlay is only good over the very files that it was made over.
-    pub(super) fn keep_at(&self, path: &Path) -> io::Result<()> {
+    pub(super) fn keep_at(&self, path: &Path, fallback: Fallback) -> io::Result<()> {
         let draft = path.with_extension("new");
         let _ = fs::remove_dir_all(&draft);
         fs::create_dir(&draft)?;
-        [RECORD, ROOT, KERNEL, MODULES].into_iter().try_for_each(|name| self.lend(name, &draft))?;
+        [RECORD, ROOT, KERNEL, MODULES].into_iter().try_for_each(|name| self.lend(name, &draft, fallback))?;
         File::open(&draft)?.sync_all()?;
         fs::rename(&draft, path)
     }
 
-    /// Links one of its files into `directory`, or copies it where it cannot.
-    fn lend(&self, name: &str, directory: &Path) -> io::Result<()> {
+    /// Links one of its files into `directory`, by a hard link if it can.
+    fn lend(&self, name: &str, directory: &Path, fallback: Fallback) -> io::Result<()> {
         if rustix::fs::linkat(&self.directory, name, CWD, directory.join(name), AtFlags::empty()).is_ok() {
             return Ok(());
+        }
+        if fallback == Fallback::SymbolicLink {
+            let image = fs::read_link(format!("/proc/self/fd/{}", self.directory.as_raw_fd()))?;
+            return std::os::unix::fs::symlink(image.join(name), directory.join(name));
         }
         let mut copy = File::create(directory.join(name))?;
         io::copy(&mut member(&self.directory, name)?, &mut copy)?;
@@ -133,6 +147,11 @@ impl Image {
     }
 }
 
+fn open_directory(path: &Path) -> io::Result<File> {
+    Ok(rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
 fn member(directory: &File, name: &str) -> io::Result<File> {
-    Ok(rustix::fs::openat(directory, name, OFlags::CLOEXEC, Mode::empty())?.into())
+    let file = File::from(rustix::fs::openat(directory, name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?);
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::ErrorKind::InvalidInput.into()) }
 }

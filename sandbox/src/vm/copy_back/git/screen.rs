@@ -1,0 +1,287 @@
+//! Taking out of a guest's changes whatever could make the host's git run a program, before any of it is in place.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use weir_l7::git::config::{Config, Key, Settings};
+use weir_limits::vm::LISTED_CONFLICTS;
+
+use super::{
+    CONFIGS, GitDirectories, OWN_DIRECTORY, exists, folded, has_markers, host_text, index, is_named, read_text,
+};
+use crate::review::{edit_config, harmless_changes, is_lfs_hook};
+use crate::vm::copy_back::check::stamp;
+use crate::vm::copy_back::{Conflict, Phase, Refusal, Transaction, Version, at};
+use crate::vm::tree;
+
+/// How much of a setting's name is shown.
+const KEY_CHARACTERS: usize = 100;
+
+/// What a file is to the git directory that holds it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// A hook, or a file that sends git to another repository.
+    Obeyed,
+    Config,
+    CommonDir,
+    /// The steps that `git rebase --continue` takes next, of which `exec` runs a command.
+    RebaseSteps,
+    Index,
+    /// A lock that a killed process left, which would stop the host's git.
+    Lock,
+    Data,
+}
+
+impl Role {
+    fn of(path: &Path, git: &Path) -> Role {
+        let parts: Vec<String> = path.strip_prefix(git).unwrap_or(path).iter().map(folded).collect();
+        match Vec::from_iter(parts.iter().map(String::as_str))[..] {
+            ["hooks", name] if name.ends_with(".sample") => Role::Data,
+            ["hooks" | "remotes" | "branches" | OWN_DIRECTORY, ..]
+            | ["objects", "info", "alternates" | "http-alternates"] => Role::Obeyed,
+            [name] if CONFIGS.contains(&name) => Role::Config,
+            ["commondir"] => Role::CommonDir,
+            ["rebase-merge", "git-rebase-todo"] => Role::RebaseSteps,
+            ["index"] => Role::Index,
+            [name] | ["refs" | "logs" | "objects" | "reftable", .., name] if name.ends_with(".lock") => Role::Lock,
+            _ => Role::Data,
+        }
+    }
+}
+
+impl Transaction<'_> {
+    pub(in crate::vm::copy_back) fn screen_git_files(&mut self) -> io::Result<()> {
+        let refused = self.refused.iter().map(|refusal| (&refusal.path, &refusal.version));
+        self.git = GitDirectories::find(self.changes.iter().chain(refused), &self.loan);
+        for git in self.git.0.clone() {
+            self.accept_refreshed_index(&git.join("index"));
+        }
+        for (path, version) in self.changes.clone() {
+            let is_pointer = is_named(&path, ".git") && matches!(version, Version::File { .. } | Version::Link { .. });
+            let roles = self.git.around(&path).map(|git| (git, Role::of(&path, git)));
+            let (git, role) = roles.min_by_key(|(_, role)| *role as u8).unwrap_or((&path, Role::Data));
+            let is_safe = match (&version, role) {
+                (Version::File { .. }, Role::Lock) => {
+                    self.changes.remove(&path);
+                    continue;
+                }
+                _ if self.loan.unscreened.iter().any(|named| path.starts_with(named)) => true,
+                _ if is_pointer => self.pointer_target(&path).is_some(),
+                (Version::Link { .. }, _) => self.git.innermost(&path).is_none(),
+                (Version::Absent, Role::Obeyed | Role::Config | Role::CommonDir) => {
+                    self.removes_repository(git) || self.loan.known.get(&path).is_none_or(|known| known.is_directory())
+                }
+                (Version::Directory { .. }, Role::Obeyed | Role::Config | Role::CommonDir) => {
+                    self.loan.known.get(&path).is_none_or(|known| known.is_directory())
+                }
+                (Version::File { .. }, Role::Obeyed) => {
+                    path.parent() == Some(&git.join("hooks")) && self.text(&path).is_some_and(|text| is_lfs_hook(&text))
+                }
+                (Version::File { .. }, Role::CommonDir) => self.is_usual_commondir(&path),
+                (Version::File { .. }, Role::RebaseSteps) => self.text(&path).is_some_and(|text| !has_exec(&text)),
+                (Version::File { mode, .. }, Role::Config) => self.merge_config(&path, git, *mode)?,
+                _ => true,
+            };
+            if !is_safe {
+                self.refuse(&path, Conflict::Obeyed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the changes would make a git directory of one that already holds hooks or settings. An earlier run could
+    /// have left those while they meant nothing.
+    pub(super) fn arms_planted_files(&self, git: &Path) -> bool {
+        let is_removed = matches!(self.changes.get(&git.join("HEAD")), Some(Version::Absent));
+        if is_removed || is_named(git, ".git") || has_markers(|name| exists(git, name)) {
+            return false;
+        }
+        let is_harmless_config = |name: &&str| {
+            let text = self.host_text(&git.join(name));
+            let settings = text.as_deref().and_then(Config::parse).map(|config| config.settings());
+            !exists(git, name) || settings.is_some_and(|it| self.split(&Settings::new(), &it, git).1.is_empty())
+        };
+        let is_sample = |entry: std::fs::DirEntry| entry.file_name().as_bytes().ends_with(b".sample");
+        let has_only_samples = match stamp(&git.join("hooks")) {
+            Some(hooks) if hooks.is_directory() => {
+                git.join("hooks").read_dir().is_ok_and(|mut hooks| hooks.all(|hook| hook.is_ok_and(is_sample)))
+            }
+            other => other.is_none(),
+        };
+        let commondir = git.join("commondir");
+        let leads_nowhere_else = !exists(git, "commondir")
+            || (!self.changes.contains_key(&commondir) && self.is_usual_commondir(&commondir));
+        !(CONFIGS.iter().all(is_harmless_config)
+            && has_only_samples
+            && leads_nowhere_else
+            && !exists(git, "rebase-merge/git-rebase-todo"))
+    }
+
+    pub(in crate::vm::copy_back) fn removes_repository(&self, git: &Path) -> bool {
+        match self.changes.get(&git.join("HEAD")) {
+            Some(version) => matches!(version, Version::Absent),
+            None => !exists(git, "HEAD"),
+        }
+    }
+
+    /// An index that one side has only refreshed gives way to the other side's.
+    fn accept_refreshed_index(&mut self, path: &Path) {
+        let original = self.loan.originals.get(path);
+        let now = stamp(path);
+        if !self.changes.contains_key(path) && self.loan.known.get(path) == now.as_ref() {
+            return;
+        }
+        let hosts = tree::open_file(path).ok().and_then(|file| index::digest(&file));
+        let guests = match self.changes.get(path) {
+            Some(Version::File { staged, .. }) => staged.open().ok().and_then(|file| index::digest(&file)),
+            _ => None,
+        };
+        let are_alike = guests.is_some() && guests == hosts;
+        if are_alike || (guests.is_some() && guests.as_ref() == original) {
+            self.changes.remove(path);
+        }
+        if are_alike || (hosts.is_some() && hosts.as_ref() == original) {
+            self.loan.known.extend(now.map(|now| (path.into(), now)));
+        }
+    }
+
+    /// Gives each existing configuration its new settings, under git's own lock.
+    pub(in crate::vm::copy_back) fn apply_settings(&self) -> io::Result<()> {
+        for (git, settings) in &self.settings {
+            (self.attempt.checkpoint)(Phase::Apply)?;
+            let edit = |text: &[u8]| Config::parse(text).map_or_else(|| text.into(), |config| config.with(settings));
+            edit_config(git, self.attempt.limits, edit).map_err(at(&git.join("config")))?;
+        }
+        Ok(())
+    }
+
+    /// Takes from the guest's file only the settings that it changed and that are harmless, so that the host's own
+    /// changes stay. Returns false if one of the versions cannot be read.
+    fn merge_config(&mut self, path: &Path, git: &Path, mode: u32) -> io::Result<bool> {
+        let now = stamp(path);
+        let original = match self.loan.originals.get(path) {
+            Some(original) => Some(original.clone()),
+            None => (!self.loan.known.contains_key(path)).then(Vec::new),
+        };
+        let given = self.loan.substitutes.get(path).or(original.as_ref()).cloned();
+        let hosts = if now.is_some() { self.host_text(path) } else { Some(Vec::new()) };
+        let texts = [original, given, self.text(path), hosts];
+        let [Some(original), Some(given), Some(guests), Some(hosts)] =
+            texts.each_ref().map(|text| Config::parse(text.as_ref()?))
+        else {
+            return Ok(false);
+        };
+        let (before, on_host) = (original.settings(), hosts.settings());
+        let (mut harmless, other) = self.split(&given.settings(), &guests.settings(), git);
+        harmless.retain(|key, values| on_host.get(key).map_or(&[][..], Vec::as_slice) != &values[..]);
+        let wanted = harmless.len();
+        harmless.retain(|key, _| on_host.get(key) == before.get(key));
+
+        let Some(version) = self.changes.remove(path) else { return Ok(true) };
+        let is_contested = harmless.len() < wanted || (now.is_none() && self.loan.known.contains_key(path));
+        if is_contested {
+            // This sets the whole repository aside.
+            self.refused.push(Refusal { path: path.into(), version, conflict: Conflict::Newer });
+            return Ok(true);
+        }
+        if !other.is_empty() {
+            let keys = other.keys().take(self.attempt.limits.size(LISTED_CONFLICTS));
+            let keys = keys.map(|key| key.to_string().chars().take(KEY_CHARACTERS).collect()).collect();
+            self.refused.push(Refusal { path: path.into(), version, conflict: Conflict::Settings(keys) });
+        }
+        if harmless.is_empty() {
+            return Ok(true);
+        }
+        if now.is_some() && path == git.join("config") {
+            self.settings.insert(git.into(), harmless);
+        } else {
+            let (staged, mut file) = self.staging.create(self.loan.tree_of(path).map_or(git, |tree| &tree.root))?;
+            file.write_all(&hosts.with(&harmless))?;
+            self.changes.insert(path.into(), Version::File { staged, mode: now.map_or(mode, |now| now.mode) });
+            self.loan.known.extend(now.map(|now| (path.into(), now)));
+        }
+        Ok(true)
+    }
+
+    /// Divides the differences between two sets of settings into the harmless and the rest.
+    fn split(&self, before: &Settings, after: &Settings, git: &Path) -> (Settings, Settings) {
+        let (mut harmless, mut other) = harmless_changes(before, after);
+        // A submodule names its work tree, which names it in turn. Anywhere else, a checkout would write over the
+        // user's files.
+        let key = Key { section: "core".into(), subsection: None, name: "worktree".into() };
+        let is_own_work_tree = |value: &Option<Vec<u8>>| {
+            let tree = value.as_deref().and_then(|value| self.directory_at(git, value));
+            tree.is_some_and(|tree| {
+                self.git.innermost(&tree).is_none() && self.pointer_target(&tree.join(".git")).as_deref() == Some(git)
+            })
+        };
+        if other.get(&key).is_some_and(|values| values.iter().all(is_own_work_tree)) {
+            harmless.extend(other.remove_entry(&key));
+        }
+        (harmless, other)
+    }
+
+    /// Where a `.git` file leads, if that is to a submodule's or a worktree's directory inside another git directory.
+    fn pointer_target(&self, pointer: &Path) -> Option<PathBuf> {
+        let text = self.text(pointer)?;
+        let text = text.strip_suffix(b"\n").unwrap_or(&text).strip_prefix(b"gitdir: ")?;
+        let target = self.directory_at(pointer.parent()?, text)?;
+        let is_repository = |above: &Path| {
+            above.ends_with(".git") || (self.loan.is_root(above) && has_markers(|name| exists(above, name)))
+        };
+        let is_inside = target.ancestors().skip(1).any(is_repository);
+        is_inside.then_some(target)
+    }
+
+    /// Whether the file leads from a worktree's directory to the repository that holds it.
+    fn is_usual_commondir(&self, path: &Path) -> bool {
+        let worktrees = path.ancestors().nth(2).filter(|above| above.ends_with("worktrees"));
+        worktrees.and_then(Path::parent).is_some_and(|git| self.git.0.contains(git))
+            && self.text(path).is_some_and(|text| text == b"../..\n" || text == b"../..")
+    }
+
+    /// The directory of the guest's trees that `text` names from `base`, by a way with no link in it.
+    fn directory_at(&self, base: &Path, text: &[u8]) -> Option<PathBuf> {
+        // git drops a CR or what follows a NUL, and would then go somewhere else than we do.
+        if text.iter().any(u8::is_ascii_control) {
+            return None;
+        }
+        let (mut path, mut has_descended) = (base.to_owned(), false);
+        for component in Path::new(OsStr::from_bytes(text)).components() {
+            match component {
+                Component::ParentDir if has_descended => return None,
+                Component::ParentDir => drop(path.pop()),
+                Component::CurDir => {}
+                _ => {
+                    path.push(component);
+                    has_descended = true;
+                }
+            }
+        }
+        let is_directory = match self.changes.get(&path) {
+            Some(version) => matches!(version, Version::Directory { .. }),
+            None => self.loan.known.get(&path).is_some_and(|known| known.is_directory()),
+        };
+        is_directory.then_some(path)
+    }
+
+    /// What a small file will hold once the changes are applied.
+    fn text(&self, path: &Path) -> Option<Vec<u8>> {
+        match self.changes.get(path) {
+            Some(Version::File { staged, .. }) => read_text(staged.open().ok()?, self.attempt.limits),
+            Some(_) => None,
+            None => self.host_text(path),
+        }
+    }
+
+    fn host_text(&self, path: &Path) -> Option<Vec<u8>> {
+        host_text(path, self.attempt.limits)
+    }
+}
+
+fn has_exec(steps: &[u8]) -> bool {
+    let mut commands = steps.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_start);
+    commands.any(|line| line.starts_with(b"x") || line.starts_with(b"exec"))
+}

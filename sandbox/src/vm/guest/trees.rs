@@ -1,0 +1,75 @@
+//! The trees that the host lends to `weir run`'s guest, from the copy in to the copy back.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::Duration;
+
+use weir_limits::Limits;
+
+use super::{HAS_ENDED, root};
+use crate::vm::message::{self, Account};
+use crate::vm::tree::{self, Baseline, Survey};
+
+/// On the guest's disk, where a later boot finds it.
+const BASELINES: &str = "/.weir-baselines.json";
+/// A guest that is killed loses at most about this much of its work.
+const SYNC_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Each tree is known by the host's name for it.
+#[derive(Default)]
+pub(super) struct Trees {
+    /// Where each name led when its tree was made.
+    unpacked: BTreeMap<PathBuf, PathBuf>,
+    baselines: BTreeMap<PathBuf, Baseline>,
+}
+
+impl Trees {
+    pub(super) fn unpack(&mut self, name: &Path, from: impl Read, user: &Account, limits: &Limits) -> io::Result<()> {
+        let (parent, last) = name.parent().zip(name.file_name()).ok_or_else(message::malformed)?;
+        fs::create_dir_all(parent)?;
+        let path = fs::canonicalize(name).or_else(|_| fs::canonicalize(parent).map(|parent| parent.join(last)))?;
+        root::open_the_way(&path)?;
+        tree::unpack(&path, from, (user.uid, user.gid), limits)?;
+        self.unpacked.insert(name.into(), path);
+        Ok(())
+    }
+
+    pub(super) fn take_baseline(&mut self, name: &Path, limits: &Limits) -> io::Result<()> {
+        let root = self.unpacked.get(name).ok_or_else(message::malformed)?;
+        let baseline = Baseline::take(root.clone(), self.unpacked.values().cloned().collect(), limits)?;
+        self.baselines.insert(name.into(), baseline);
+        Ok(())
+    }
+
+    /// Saves the baselines, and keeps the disk up to date from now on.
+    pub(super) fn begin(&self) -> io::Result<()> {
+        let mut file = BufWriter::new(File::create(BASELINES)?);
+        serde_json::to_writer(&mut file, &self.baselines)?;
+        file.into_inner()?;
+        rustix::fs::sync();
+        let keep_synced = || {
+            loop {
+                thread::sleep(SYNC_INTERVAL);
+                rustix::fs::sync();
+            }
+        };
+        thread::Builder::new().spawn(keep_synced).map(drop)
+    }
+
+    /// Ends the user's processes, and lists a tree as they left it, which is on the disk by then.
+    pub(super) fn finish(&mut self, name: &Path, limits: &Limits) -> io::Result<(&Baseline, Survey)> {
+        HAS_ENDED.store(true, Ordering::SeqCst);
+        // SAFETY: a signal touches no memory of ours, and -1 means every process but init.
+        unsafe { libc::kill(-1, libc::SIGKILL) };
+        rustix::fs::sync();
+        if self.baselines.is_empty() {
+            self.baselines = serde_json::from_reader(BufReader::new(File::open(BASELINES)?))?;
+        }
+        let baseline = self.baselines.get(name).ok_or_else(message::malformed)?;
+        Ok((baseline, baseline.survey(limits)?))
+    }
+}
