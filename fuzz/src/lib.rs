@@ -6,9 +6,12 @@ mod agent;
 mod bodies;
 mod credentials;
 mod delegation;
+mod forwarded;
 mod git;
 mod http;
+mod middleware;
 mod names;
+mod oauth;
 mod policy;
 mod protobuf;
 mod vm;
@@ -21,17 +24,20 @@ use weir_limits::{Layer, Limits, Settings};
 
 type Check = fn(&[u8]);
 
-/// Each has a file in `targets/`, a `[[bin]]` in the manifest and a folder in `corpus/`.
+/// Each has a folder in `corpus/`.
 const TARGETS: &[(&str, Check)] = &[
     ("agent", agent::replies),
     ("chunks", http::chunks),
     ("dns", names::dns),
     ("echoes", credentials::echoes),
+    ("forwarded", forwarded::request),
     ("git_config", git::config),
     ("git_push", git::push),
     ("graphql", bodies::graphql),
     ("host", names::host),
     ("mcp", bodies::mcp),
+    ("middleware_reply", middleware::reply),
+    ("oauth_reply", oauth::reply),
     ("placeholders", credentials::placeholders),
     ("policy", policy::file),
     ("profile", credentials::profile),
@@ -40,6 +46,7 @@ const TARGETS: &[(&str, Check)] = &[
     ("request_head", http::request_head),
     ("response_head", http::response_head),
     ("rows", delegation::result),
+    ("secrets", middleware::secrets),
     ("skill", delegation::skill),
     ("target", names::target),
     ("tool_lists", bodies::tool_lists),
@@ -77,6 +84,11 @@ fn splits(input: &[u8]) -> [Vec<usize>; 2] {
     let longest = 1 << random.u8(..6);
     let steps = std::iter::successors(Some(0), |end| Some(end + random.usize(1..=longest)));
     [vec![input.len()], steps.skip(1).take_while(|end| *end < input.len()).chain([input.len()]).collect()]
+}
+
+/// Runs `work` on a runtime of its own, so that no task outlives its input.
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
 }
 
 /// What `work` gives, having held no more than `bytes` at any time.

@@ -1,0 +1,123 @@
+//! A differential check: the request that weir forwards is the one that an origin built on hyper reads.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::pin::Pin;
+
+use hyper::body::{Body, Incoming};
+use hyper_util::rt::TokioIo;
+use weir_l7::http::{BodyDecoder, Fields, Framing, RequestHead, Scanner, Step, chunk_line, last_chunk};
+
+use crate::{LIMITS, block_on};
+
+/// Follows the request on its connection. It arrives whole only if both sides agree on where that one ends.
+const NEXT: &[u8] = b"GET /next HTTP/1.1\r\nHost: a.test\r\n\r\n";
+
+/// What says how a request travels, and not what it asks.
+const HOP_BY_HOP: [&str; 5] = ["connection", "content-length", "te", "transfer-encoding", "upgrade"];
+
+/// The values of each field, in their order, by its name in lower case.
+type FieldMap = BTreeMap<String, Vec<Vec<u8>>>;
+
+#[derive(Debug, PartialEq)]
+struct Message {
+    method: String,
+    target: String,
+    fields: FieldMap,
+    body: Vec<u8>,
+    trailers: FieldMap,
+}
+
+pub(crate) fn request(input: &[u8]) {
+    let Some((judged, sent)) = forward(input) else { return };
+    let read = read_with_hyper(&[&sent, NEXT].concat());
+    if read.is_empty() && judged.target.parse::<http::Uri>().is_err() {
+        // hyper takes fewer characters in a target than other servers do. It refuses, and reads nothing else.
+        return;
+    }
+    assert_eq!(read.first(), Some(&judged), "{}", sent.escape_ascii());
+    let later: Vec<_> = read[1..].iter().map(|message| message.target.as_str()).collect();
+    assert_eq!(later, ["/next"], "{}", sent.escape_ascii());
+
+    // Where hyper would also have taken the client's own bytes, weir has not changed what they mean.
+    if let Some(direct) = read_with_hyper(input).first() {
+        assert_eq!((direct.method.to_ascii_uppercase(), &direct.body), (judged.method, &judged.body));
+        assert!(!direct.target.starts_with('/') || direct.target == judged.target, "{}", direct.target);
+    }
+}
+
+/// What weir takes a whole request for, and the bytes that it sends on.
+fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
+    let (RequestHead::Request(mut request), mut start) =
+        RequestHead::parse(&mut Scanner::default(), input, &LIMITS).ok()??
+    else {
+        return None;
+    };
+    request.fields.set("Host", b"a.test").unwrap();
+    let (mut decoder, mut sent, mut body) = (BodyDecoder::new(request.framing), Vec::new(), Vec::new());
+    let chunked = request.framing == Framing::Chunked;
+    request.encode(&mut sent);
+    let trailers = loop {
+        match decoder.step(&input[start..], &LIMITS).ok()? {
+            Step::More(_) => return None,
+            Step::End(_, trailers) => break trailers,
+            Step::Data(range) => {
+                let data = &input[start..][range.clone()];
+                if chunked {
+                    chunk_line(data.len(), &mut sent);
+                    sent.extend([data, b"\r\n"].concat());
+                } else {
+                    sent.extend(data);
+                }
+                body.extend(data);
+                start += range.end;
+            }
+        }
+    };
+    if chunked {
+        last_chunk(trailers.as_ref(), &mut sent);
+    }
+    let message = Message {
+        method: request.method.as_str().into(),
+        target: request.target.as_str().into(),
+        fields: field_map(request.fields.iter()),
+        body,
+        trailers: field_map(trailers.iter().flat_map(Fields::iter)),
+    };
+    Some((message, sent))
+}
+
+/// The whole requests that hyper's server finds on a connection.
+fn read_with_hyper(connection: &[u8]) -> Vec<Message> {
+    let messages = RefCell::new(Vec::new());
+    let service = hyper::service::service_fn(|request| async {
+        let message = whole(request).await?;
+        messages.borrow_mut().push(message);
+        hyper::Result::Ok(http::Response::new(String::new()))
+    });
+    let io = TokioIo::new(tokio::io::join(connection, tokio::io::sink()));
+    let mut server = hyper::server::conn::http1::Builder::new();
+    let _ = block_on(server.half_close(true).max_headers(2048).serve_connection(io, service));
+    messages.into_inner()
+}
+
+async fn whole(request: http::Request<Incoming>) -> hyper::Result<Message> {
+    let headers = |map: &http::HeaderMap| field_map(map.iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
+    let ((head, mut incoming), mut body, mut trailers) = (request.into_parts(), Vec::new(), FieldMap::new());
+    while let Some(frame) = poll_fn(|context| Pin::new(&mut incoming).poll_frame(context)).await.transpose()? {
+        body.extend(frame.data_ref().into_iter().flatten());
+        trailers.extend(frame.trailers_ref().map(headers).unwrap_or_default());
+    }
+    let (method, target) = (head.method.to_string(), head.uri.to_string());
+    Ok(Message { method, target, fields: headers(&head.headers), body, trailers })
+}
+
+fn field_map<'a>(fields: impl Iterator<Item = (&'a str, &'a [u8])>) -> FieldMap {
+    let mut map = FieldMap::new();
+    for (name, value) in fields {
+        map.entry(name.to_ascii_lowercase()).or_default().push(value.into());
+    }
+    map.retain(|name, _| !HOP_BY_HOP.contains(&name.as_str()));
+    map
+}

@@ -1,4 +1,0 @@
-//! The `dns` fuzz target.
-#![no_main]
-
-libfuzzer_sys::fuzz_target!(|input: &[u8]| weir_fuzz::check("dns", input));
