@@ -150,6 +150,9 @@ impl Shared {
                 batch.shrink_to(IDLE_BYTES);
                 let undone = writer.is_behind() || !state.folds.is_empty();
                 state = self.wait_for_records(state, undone);
+                if !undone {
+                    window_began = Instant::now();
+                }
             }
             let (last, State { queued, folds, .. }) = (state.closing, &mut *state);
             if last || folds.is_empty() || window_began.elapsed() >= self.limits.time(AUDIT_FOLD_WINDOW) {

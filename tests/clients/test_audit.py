@@ -1,6 +1,7 @@
 """The audit log as evidence: valid OCSF, which a sandbox can neither erase nor edit."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -8,6 +9,8 @@ import threading
 import time
 
 import ocsf
+import pytest
+from fleet import Gateway
 from origin import HOST, OTHER_HOST
 from product import PATIENCE, rest
 
@@ -170,3 +173,38 @@ def test_a_limit_on_file_size_makes_the_log_rotate(weir, origin):
     proxy.curl(f"{origin.url}/read/[1-50]")
     proxy.stop()
     assert len(requests(weir, "GET")) == 50 and (weir.scratch / "audit.log.1").exists()
+
+
+def test_a_sandbox_can_change_no_file_of_a_log_in_its_project(weir, origin):
+    weir.policy(reads_and_one_delete(origin.port))
+    weir.configure(SMALL_FILES)
+    origin.routes["*"] = lambda exchange: exchange.start({}, 204)
+    script = f"""
+        curl -s -X DELETE {origin.url}/wanted && curl -s '{origin.url}/read/[1-300]' || exit 1
+        for name in log log.1 log.changes log.d/log.1 log.d/log.changes; do (echo forged >$name); done
+        mv log moved; mv log.d moved.d; rm -rf log log.d; chmod 0 log log.d; exit 0
+    """
+    files = ["--config", weir.scratch / "config.toml", "--policy", weir.scratch / "policy.yaml", "--audit-log", "log"]
+    command = [weir.binary, "run", *files, "--", "sh", "-c", script]
+    subprocess.run(command, cwd=weir.project, env=weir.environment, capture_output=True, timeout=PATIENCE, check=True)
+    read = subprocess.run([weir.binary, "logs", "log"], cwd=weir.project, capture_output=True, text=True, check=True)
+    assert "/wanted " in read.stdout and "/read/300 " in read.stdout and "/read/1 " not in read.stdout
+    assert read.stderr.endswith("log.1 is left out, as a sandbox could have written it; name it to read it\n")
+    assert read.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_pipe_or_an_endless_file_in_a_gateways_place_is_refused(weir, endless):
+    def refusal(path, *words, gateway=None):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to("/dev/zero") if endless else os.mkfifo(path)
+        environment = weir.environment | ({"WEIR_GATEWAY": str(gateway)} if gateway else {})
+        command = [weir.binary, *words]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE, check=False)
+        assert done.returncode != 0 and str(path) in done.stderr, done.stderr
+
+    refusal(weir.scratch / "token.toml", "token", "ls", gateway=weir.scratch / "token.toml")
+    refusal(weir.scratch / "a/store.db", "gateway", "--listen", "127.0.0.1:0", "--state-dir", weir.scratch / "a")
+    refusal(weir.scratch / "state/host", "reap")
+    member = ["proxy", "--name", "pod", "--listen", "127.0.0.1:0", "--state-dir", weir.scratch / "b"]
+    refusal(weir.scratch / "b/gateway/pod@.json", *member, gateway=Gateway(weir).file)
