@@ -26,7 +26,7 @@ pub(crate) fn result(input: &[u8]) {
 
 pub(crate) fn skill(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    if let Ok((front, body)) = Frontmatter::split(&text) {
+    if let Ok((front, body)) = Frontmatter::split(&text, &crate::LIMITS) {
         assert!(text.trim_end().ends_with(body));
         assert!(front.get(&["name", "allowed-tools", "metadata.version"]).iter().all(|value| !value.is_empty()));
     }
