@@ -23,6 +23,7 @@ use weir_supervisor::Supervisor;
 use self::agents::Agents;
 use self::guide::Guide;
 use self::ports::{Ports, Published};
+use crate::output::Checked;
 use crate::supervisor::assemble::{Assembly, Options};
 use crate::supervisor::inputs::{Inputs, Loaded};
 use crate::supervisor::joining::Naming;
@@ -175,7 +176,7 @@ impl Escort {
             }
         };
         let mut status = guide.beside(supervisor, guarded).await;
-        if let Some(Err(error)) = review.map(|review| review.finish(!matches!(status, Ok(0)), io::stderr())) {
+        if let Some(Err(error)) = review.map(|review| review.finish(!matches!(status, Ok(0)), Checked(io::stderr()))) {
             status = Err(Failure::new(error));
         }
         supervisor.settle().await;

@@ -46,6 +46,7 @@ pub struct Review {
     /// Whether the sandbox writes to the host's files directly, as a VM does not.
     is_native: bool,
     can_sign: bool,
+    uses_lfs: bool,
     beside: Beside,
     guard: Option<Guard>,
     shelters: Vec<Shelter>,
@@ -81,7 +82,6 @@ impl Review {
         let scope = Scope { root, git, lifted, state };
         let before = scope.survey(limits);
 
-        let can_sign = plan.git.can_sign;
         let mut protecting = Protecting { plan, scope: &scope, limits, protection: Protection::default() };
         for git in protecting.own_repositories(&before.repositories) {
             protecting.hooks(&git, is_native);
@@ -98,7 +98,8 @@ impl Review {
             limits: limits.clone(),
             protection,
             is_native,
-            can_sign,
+            can_sign: plan.git.can_sign,
+            uses_lfs: plan.git.uses_lfs,
             guard: None,
             shelters: Vec::new(),
             record,
@@ -157,6 +158,7 @@ impl Review {
             repositories: self.before.repositories.iter().filter(|path| path.to_str().is_some()).cloned().collect(),
             watched: self.protection.watched.clone(),
             mounted: self.protection.mounted.clone(),
+            uses_lfs: self.uses_lfs,
             began: self.began,
             record: self.record.directory.clone(),
             bounds: Bounds::of(&self.limits),

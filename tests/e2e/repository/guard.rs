@@ -189,6 +189,14 @@ fn a_link_in_place_of_a_submodules_git_directory_is_set_aside() {
 }
 
 #[test]
+fn a_repository_that_the_command_breaks_is_safe_to_repair() {
+    let user = me();
+    report(&user, "home/repo", &format!("{ELSEWHERE}; mv .git/HEAD head; echo ../x >.git/commondir"));
+    user.outside("mv head .git/HEAD");
+    assert!(!runs_something(&user, "home/repo"));
+}
+
+#[test]
 fn what_one_run_prepares_the_next_cannot_move_into_place() {
     let user = me();
     let prepare = "git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit; rm /tmp/a/.git/HEAD

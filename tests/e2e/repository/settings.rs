@@ -100,6 +100,21 @@ fn git_lfs_and_global_hooks_work() {
 }
 
 #[test]
+fn a_repositorys_first_large_file_is_pushed_with_its_content() {
+    for user in users() {
+        user.outside(
+            "git lfs install --skip-repo; git init -q --bare ../origin; git remote add origin file://$HOME/origin",
+        );
+        let script = "git lfs track '*.bin'; echo content >a.bin; git add .; git commit -qm large
+            until [ -x .git/hooks/pre-push ]; do sleep 0.05; done; git push -q origin HEAD";
+        let said = said(&mut user.shell(&["--rw", "../origin"], script), 0);
+        assert!(said.contains("pre-push was installed for Git LFS"), "{said}");
+        let check = "git lfs update >/dev/null; git clone -q file://$HOME/origin ../copy; cat ../copy/a.bin";
+        assert_eq!(user.outside(check), "content\n");
+    }
+}
+
+#[test]
 fn signing_without_a_key_is_named_with_fixes_that_work() {
     let user = me();
     user.outside(

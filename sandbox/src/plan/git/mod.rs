@@ -50,6 +50,8 @@ pub(crate) struct Carried {
     pub(crate) absolute_hooks: Vec<PathBuf>,
     /// Whether a key to sign with has been shared.
     pub(crate) can_sign: bool,
+    /// Whether the user has set up Git LFS.
+    pub(crate) uses_lfs: bool,
     /// What the user is to be told, once.
     pub(super) notices: Vec<String>,
 }
@@ -93,7 +95,7 @@ pub(super) fn carry(layout: &mut Layout, home: &Path, state: &Path, git: Option<
     let lines = carrier.load_all();
     let local = git.and_then(|git| crate::review::read_config(git, host_file_bytes())).unwrap_or_default();
     let local_entries = Config::parse(&local).map(|config| config.entries()).unwrap_or_default();
-    local_entries.iter().for_each(|entry| carrier.note_signing(entry));
+    local_entries.iter().for_each(|entry| carrier.note(entry));
     carrier.carried.can_sign = carrier.has_key();
 
     carrier.carried.text = carrier.render(lines);
@@ -186,7 +188,7 @@ impl Carrier<'_> {
 
         let (mut lines, folder) = (Vec::new(), file.parent().unwrap_or(file));
         for mut entry in config.entries() {
-            self.note_signing(&entry);
+            self.note(&entry);
             if !is_include(&entry.key) {
                 lines.push(Line { entry, included: None, is_exposed });
                 continue;
@@ -219,9 +221,11 @@ impl Carrier<'_> {
         Vec::new()
     }
 
-    fn note_signing(&mut self, Entry { key, value }: &Entry) {
+    /// Notes the settings that decide what weir does about others.
+    fn note(&mut self, Entry { key, value }: &Entry) {
         match (key.section.as_str(), key.name.as_str(), value.as_deref()) {
             ("user", "signingkey", Some(value)) => self.signing_keys.push(expand(value, &self.carried.home)),
+            ("filter", "clean", Some(value)) => self.carried.uses_lfs |= value.starts_with(b"git-lfs "),
             ("gpg", "format", Some(value)) => self.signs_with_ssh = value == b"ssh",
             _ => {}
         }

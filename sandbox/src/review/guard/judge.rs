@@ -51,7 +51,7 @@ pub(super) struct Judge {
     reversals: HashMap<PathBuf, usize>,
     /// The harmless changes to configurations that were there at the start.
     accepted: HashMap<PathBuf, Settings>,
-    report: Report,
+    pub(super) report: Report,
     record: PathBuf,
 }
 
@@ -117,7 +117,11 @@ impl Judge {
             self.file(&path.join(".git"), Role::Pointer, author);
         }
         let has_objects = || has("objects") && has("refs");
-        if (has("HEAD") && (has("commondir") || has_objects())) || (has("worktrees") && has_objects()) {
+        // A `.git` counts even while it is broken, since the user may repair it.
+        let is_repository = path.ends_with(".git")
+            || (has("HEAD") && (has("commondir") || has_objects()))
+            || (has("worktrees") && has_objects());
+        if is_repository {
             self.watcher.watch(&directory, Interest::Files);
             self.file(&path.join("commondir"), Role::Pointer, author);
             self.file(&path.join("config"), Role::Config, author);

@@ -6,6 +6,7 @@
 
 mod activity;
 mod judge;
+mod lfs;
 mod mounted;
 mod process;
 mod watcher;
@@ -39,6 +40,8 @@ pub(super) struct Assignment {
     /// What git obeys outside those directories, and no mount protects.
     pub(super) watched: Vec<Obeyed>,
     pub(super) mounted: Vec<Mounted>,
+    /// Whether the user has set up Git LFS.
+    pub(super) uses_lfs: bool,
     pub(super) began: Time,
     /// The run's record, where findings are kept in case weir is not there to hear them.
     pub(super) record: PathBuf,

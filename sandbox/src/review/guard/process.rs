@@ -14,9 +14,8 @@ use super::activity::Activity;
 use super::judge::{Author, Judge};
 use super::mounted::Mounts;
 use super::watcher::Watcher;
-use super::{Assignment, NAME, Outcome};
+use super::{Assignment, NAME, Outcome, lfs};
 use crate::channel;
-use crate::review::obeyed::Obeyed;
 use crate::review::shelter;
 
 /// If this process was started as a guard, does that job and never returns.
@@ -48,7 +47,7 @@ fn run(supervisor: &UnixStream) -> io::Result<()> {
     channel::send(supervisor, &mounts.as_ref().map(drop).map_err(ToString::to_string), &[])?;
     judge.activity = Activity::of(&root);
 
-    let mut guard = Guard { judge, mounts: mounts?, watched: assignment.watched, init };
+    let mut guard = Guard { judge, mounts: mounts?, assignment: &assignment, init };
     guard.keep_watch();
     guard.search_once_more();
     let Guard { mut judge, mounts, .. } = guard;
@@ -68,14 +67,14 @@ fn run(supervisor: &UnixStream) -> io::Result<()> {
     sent
 }
 
-struct Guard {
+struct Guard<'a> {
     judge: Judge,
     mounts: Mounts,
-    watched: Vec<Obeyed>,
+    assignment: &'a Assignment,
     init: OwnedFd,
 }
 
-impl Guard {
+impl Guard<'_> {
     /// Returns when every process of the sandbox has ended.
     fn keep_watch(&mut self) {
         let pause = Duration::from_millis(GIT_RECHECK.row().default);
@@ -124,7 +123,8 @@ impl Guard {
         let news = self.judge.watcher.news();
         if news.concerns_git {
             self.mounts.check(&mut self.judge);
-            self.watched.iter().for_each(|obeyed| self.judge.obeyed(obeyed, Author::Unknown));
+            lfs::install_hooks(self.assignment, &mut self.judge.report);
+            self.assignment.watched.iter().for_each(|obeyed| self.judge.obeyed(obeyed, Author::Unknown));
         }
         news.directories.iter().for_each(|directory| self.judge.examine(directory, Author::Unknown));
         news.too_deep.iter().for_each(|directory| self.judge.move_to_top(directory));

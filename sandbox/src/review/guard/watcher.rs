@@ -23,7 +23,8 @@ use crate::review::survey::{Scope, Time};
 /// An entry with one of these names may make its directory a repository, or lead git to one.
 const MARKERS: [&str; 3] = [".git", "head", "worktrees"];
 /// The other names whose change may matter to git.
-const PARTS: [&str; 8] = ["modules", "objects", "refs", "commondir", "config", "config.worktree", "hooks", "weir"];
+const PARTS: [&str; 9] =
+    ["lfs", "modules", "objects", "refs", "commondir", "config", "config.worktree", "hooks", "weir"];
 /// The entries that are searched, and the events that are read, before the guard acts on what they showed.
 const BATCH: usize = 256;
 /// The new directories that may wait their turn. Past this, the whole project is searched instead.
@@ -197,7 +198,8 @@ impl Watcher {
     }
 
     pub(super) fn is_searching(&self) -> bool {
-        !(self.stack.is_empty() && self.arrivals.is_empty() && self.to_recheck.is_empty()) || self.news.concerns_git
+        let has_news = self.news.concerns_git || !self.news.directories.is_empty();
+        has_news || !(self.stack.is_empty() && self.arrivals.is_empty() && self.to_recheck.is_empty())
     }
 
     /// How often the protected `path` has been replaced or written since this was last asked.
@@ -324,6 +326,9 @@ impl Watcher {
             permissions = directory.permit(0o500).ok().map(|()| found.permissions());
         }
         self.is_partly_blind |= is_closed && !self.has_ended;
+        if directory.path.ends_with(".git") {
+            self.news.directories.insert(directory.path.clone());
+        }
         if let Ok(entries) = directory.list() {
             self.watch(&directory, Interest::Arrivals);
             self.stack.push(Level { directory, entries, is_changed, permissions });
