@@ -346,6 +346,7 @@ def test_a_grant_trades_a_jwt_svid_for_a_token(weir, origin, logins):
     }
     assert forms == []
 
+    weir.environment["SPIFFE_ENDPOINT_SOCKET"] = f"unix://{weir.scratch}/absent.sock"
     refusal = json.loads(weir.run("curl", "-s", origin.url, flags=["--provider", weir.scratch / "own.yaml"]).stdout)
     assert refusal["error"] == "token_grant_failed" and len(logins) == 3
 
