@@ -230,7 +230,7 @@ fn what_can_never_apply_loads_with_a_warning_on_its_line() {
         (rule("method: GET, path: a/b"), "does not start with"),
         (rule("method: GET, path: '/s?q=1'"), "belong under `query`"),
         (rule("method: GET, path: /a%2fb"), "upper case"),
-        (rule("method: GET, path: /a//b"), "empty, `.` or `..`"),
+        (rule("method: GET, path: /a/../b"), "`.` or `..`"),
         (rule("method: GET, path: /, fields: [a]"), "is ignored"),
     ] {
         let warnings = shown(parse(&text).unwrap().warnings());
