@@ -73,15 +73,14 @@ def test_a_repository_that_both_sides_changed_keeps_every_file_and_commit(weir):
     planted.parent.mkdir(parents=True)
     planted.write_text("#!/bin/sh\nexit 1\n")
     planted.chmod(0o755)
-    home = weir.scratch / "home"
-    home.mkdir()
+    home = weir.project.parent
     (home / "ignore").write_text("passwords\n")
     (home / ".gitconfig").write_text("[core]\nexcludesFile = ~/ignore\n[alias]\nsave = commit -qm guest\n")
-    weir.environment |= {"HOME": str(home), "XDG_CONFIG_HOME": str(home / ".config")}
+    weir.environment |= {"HOME": str(home), "XDG_CONFIG_HOME": str(home / ".config"), "GIT_AUTHOR_NAME": "passed"}
     shell(weir, "git remote add origin https://someone:the-secret@example.test/repo")
     weir.environment["PATH"] = f"{planted.parent}:{toolchain}/bin:{weir.environment['PATH']}"
     script = f"""mv data zdata; git add -A data zdata; {GIT} save; git gc -q; truncate -s 9G .img
-        git check-ignore -q passwords; if grep -r the-secret .git/config; then exit 1; fi
+        git init -q ../beside; git check-ignore -q passwords; if grep -r the-secret .git/config; then exit 1; fi
         cat {toolchain}/share/asked/file {weir.scratch}/link/file >seen"""
     process = ready(weir, script, ["--ro", weir.scratch / "link"])
     shell(weir, "git branch -qD other")
@@ -94,7 +93,8 @@ def test_a_repository_that_both_sides_changed_keeps_every_file_and_commit(weir):
     assert (weir.project / "seen").read_text() == "from the toolchain\n" * 2
     assert "the-secret" in shell(weir, "git config remote.origin.url")
     assert shell(weir, "git fsck; git branch --format='%(subject)'") == "first\nunpushed\n"
-    assert shell(weir, re.search("`(git for-each-ref .*?)`", said)[1] + " --format='%(subject)'") == "guest\n"
+    assert shell(weir, re.search("`(git for-each-ref .*?)`", said)[1] + " --format='%(authorname)'") == "passed\n"
+    assert 'beside" was made' in said and "--rw" in said
     assert os.listdir(weir.scratch / "state/vm-runs") == []
 
 
@@ -117,7 +117,7 @@ def test_a_killed_run_is_recovered_even_if_the_recovery_is_killed_too(weir, seed
     shell(weir, "git fsck; echo host >other")
 
     said = recover(weir, run).stderr
-    assert data(weir.project / "zdata") == DATA and "left" not in said and ".envrc is new" in said
+    assert data(weir.project / "zdata") == DATA and "left" not in said and "weir: .envrc " in said
     assert (
         shell(weir, "git fsck; git status -s --ignored; git log --format=%s; cat file")
         == "?? other\nguest\nfirst\nnew\n"

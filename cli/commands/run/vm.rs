@@ -1,5 +1,6 @@
 //! `weir run --backend vm`: boot, copy in, run the command, and bring its changes back.
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,9 +35,10 @@ pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, F
     let run = Arc::new(Runs::in_state(&state).create().map_err(Failure::new)?);
     let started = Vm::start((&Images::in_state(&state), image), run.storage(), share.account(), &limits);
     let vm = Arc::new(started.map_err(Failure::new)?.0);
+    let private_parent = share.private_parent();
     let (lent, ca) = (share.survey(&limits).map_err(Failure::new)?, assembly.new_ca()?);
     vm.greet(&confine::added_roots(&ca, &assembly)).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
-    let copy_back = CopyBack::spawn(&run, &vm)?;
+    let copy_back = CopyBack::spawn(&run, &vm, private_parent)?;
     run.begin(lent, &limits).map_err(Failure::new)?;
 
     let command = async {
@@ -66,14 +68,19 @@ struct CopyBack {
 }
 
 impl CopyBack {
-    fn spawn(run: &Arc<Run>, vm: &Arc<Vm>) -> Result<CopyBack, Failure> {
+    fn spawn(run: &Arc<Run>, vm: &Arc<Vm>, private_parent: Option<PathBuf>) -> Result<CopyBack, Failure> {
         let ((start, started), (report, outcome)) = (oneshot::channel(), oneshot::channel());
         let copy_back = CopyBack { start, outcome, interrupted: Arc::default() };
         let (run, vm, interrupted) = (Arc::downgrade(run), Arc::downgrade(vm), Arc::clone(&copy_back.interrupted));
         let work = move || {
             let handles = started.blocking_recv().ok().and_then(|()| run.upgrade().zip(vm.upgrade()));
+            let take_back = |(run, vm): (Arc<Run>, Arc<Vm>)| {
+                let conflicts = run.take_back(&vm, &interrupted)?;
+                private_parent.iter().for_each(|parent| note_work_beside_the_project(&vm, parent));
+                Ok(conflicts)
+            };
             // The handles are dropped first, so that the main thread is the one to end QEMU and delete its disk.
-            if let Some(taken) = handles.map(|(run, vm)| run.take_back(&vm, &interrupted)) {
+            if let Some(taken) = handles.map(take_back) {
                 let _ = report.send(taken);
             }
         };
@@ -99,5 +106,16 @@ impl CopyBack {
                 vm.kill();
             }
         }
+    }
+}
+
+/// A clone or a worktree that was made beside the project is not in any tree that comes back.
+fn note_work_beside_the_project(vm: &Vm, parent: &Path) {
+    for name in vm.repositories_in(parent) {
+        note(format_args!(
+            "{:?} was made in a directory of the sandbox's own, and is gone. To work beside the project, make the \
+             directory first and add --rw DIRECTORY",
+            parent.join(name)
+        ));
     }
 }

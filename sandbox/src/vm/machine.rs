@@ -144,6 +144,12 @@ impl Vm {
         message::receive(&mut stream, &self.limits).ok()?
     }
 
+    /// The names of some repositories that the guest has made in `directory`, by its own word.
+    pub fn repositories_in(&self, directory: &Path) -> Vec<String> {
+        let stream = self.call(&Call::Repositories(directory.into()));
+        stream.and_then(|mut stream| message::receive(&mut stream, &self.limits)).unwrap_or_default()
+    }
+
     /// Returns, with the cause, once the guest has ended or has lost its channel. QEMU has gone by then. Cancel-safe.
     pub async fn ended(&self) -> Error {
         let source = match self.channel().ended().await {

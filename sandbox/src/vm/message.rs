@@ -48,6 +48,8 @@ pub(super) enum Call {
     SetClock(SystemTime),
     /// Answered with the path without its links, or with nothing.
     Resolve(OsString),
+    /// Answered with the names of the first few repositories in this directory that are not copies of the host's.
+    Repositories(OsString),
     /// Write everything out to the disk.
     Sync,
     /// Entries follow, for a tree at this path.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use weir_limits::Limits;
+use weir_limits::sandbox::HOST_FILE_BYTES;
 
 use super::copy_back::{self, LentTree, Loan};
 use super::error::{Doing, Error};
@@ -19,6 +20,8 @@ use crate::plan::{Home, Plan, Spec, environment, inside_id};
 
 /// Of the host's variables that pass natively, those that name nothing on the host.
 const PASSED: [&str; 5] = ["TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR"];
+const PASSED_PREFIXES: [&str; 3] = ["LC_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
+const SYSTEM_GIT_SETTINGS: &str = "/etc/gitconfig";
 
 /// The trees and variables of a guest that has not started. `Display` prints them.
 pub struct Share {
@@ -97,7 +100,11 @@ impl Share {
             }
         }
 
+        // A directory that holds a secret is shared as its other entries, one by one.
+        let is_named = |path: &Path| named.iter().any(|named| path.starts_with(named));
+
         let mut fixtures = home_files(&plan);
+        fixtures.extend(system_git_settings(&plan, limits));
         // A path that was named by way of a link keeps that name too.
         for path in read_only.iter().filter(|path| path.iter().all(|part| part != "..")) {
             let (path, real) = (PathBuf::from_iter(path), path.canonicalize().ok().filter(|real| real != path));
@@ -116,9 +123,12 @@ impl Share {
             match (source, covering) {
                 (Source::Host { access: Access::Read, .. }, Some(_)) => frozen.push(target),
                 (Source::Host { path, .. }, Some(Access::Write)) if path == target => {}
-                (Source::Host { path, access, .. }, _) if access == Access::Write || named.contains(&path) => {
+                (Source::Host { path, access, .. }, _) if access == Access::Write || is_named(&path) => {
                     frozen.extend((access == Access::Read).then(|| target.clone()));
                     trees.insert(target, Tree { host: path, access });
+                }
+                (Source::Link(to), None) if is_named(&target) => {
+                    fixtures.push(Fixture::Link { path: target.into(), target: to.into() });
                 }
                 (Source::File(text), _) if given.contains(&target) || is_gits => {
                     fixtures.push(Fixture::File { path: target.into(), text })
@@ -132,7 +142,9 @@ impl Share {
         }
 
         let passes = |name: &OsString| {
-            asked.contains(name) || name.to_str().is_some_and(|name| PASSED.contains(&name) || name.starts_with("LC_"))
+            let is_listed =
+                |name: &str| PASSED.contains(&name) || PASSED_PREFIXES.iter().any(|it| name.starts_with(it));
+            asked.contains(name) || name.to_str().is_some_and(is_listed)
         };
         let variables =
             plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
@@ -160,6 +172,13 @@ impl Share {
     /// The ways in which it is confined less than usual.
     pub fn warnings(&self) -> &[String] {
         &self.plan.warnings
+    }
+
+    /// The directory that holds the project, if the command can write there and nothing of it comes back, as with the
+    /// home.
+    pub fn private_parent(&self) -> Option<PathBuf> {
+        let parent = self.trees.keys().find(|root| self.plan.workdir.starts_with(root))?.parent()?;
+        matches!(self.plan.layout.cover(parent)?, (_, Source::Scratch { writable: true })).then(|| parent.into())
     }
 
     /// Lists the trees, which can be done while the guest boots.
@@ -226,6 +245,13 @@ impl Share {
             _ => None,
         }
     }
+}
+
+/// A native sandbox reads the host's own file, where a guest would have its image's.
+fn system_git_settings(plan: &Plan, limits: &Limits) -> Option<Fixture> {
+    let text = weir_files::read(SYSTEM_GIT_SETTINGS, limits.get(HOST_FILE_BYTES)).ok()?;
+    let text = String::from_utf8_lossy(&crate::plan::git::local_config(&text, plan.git.can_sign).text).into();
+    Some(Fixture::File { path: SYSTEM_GIT_SETTINGS.into(), text })
 }
 
 fn home_files(plan: &Plan) -> Vec<Fixture> {

@@ -64,6 +64,7 @@ impl Calls {
         let outcome = match call {
             Call::Agent | Call::Connect(_) => Err(message::malformed()),
             Call::Resolve(path) => return message::send(stream, &fs::canonicalize(path).ok()),
+            Call::Repositories(path) => return message::send(stream, &lock(&self.trees).others_in(path.as_ref())),
             Call::Changes(name) => match lock(&self.trees).finish(name.as_ref(), &self.limits) {
                 Ok((baseline, now)) => {
                     message::send::<Done>(stream, &Ok(()))?;

@@ -18,6 +18,7 @@ use crate::vm::tree::{self, Baseline, Survey};
 const BASELINES: &str = "/.weir-baselines.json";
 /// A guest that is killed loses at most about this much of its work.
 const SYNC_INTERVAL: Duration = Duration::from_millis(500);
+const LISTED_REPOSITORIES: usize = 8;
 
 /// Each tree is known by the host's name for it.
 #[derive(Default)]
@@ -58,6 +59,16 @@ impl Trees {
             }
         };
         thread::Builder::new().spawn(keep_synced).map(drop)
+    }
+
+    /// The names of the first few repositories in `directory` that are not among the trees. Hidden ones are tools' own.
+    pub(super) fn others_in(&self, directory: &Path) -> Vec<String> {
+        let paths = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+        // An empty `.git` stands in for a worktree of the host's.
+        let is_repository = |path: &Path| path.join(".git").metadata().is_ok_and(|found| found.len() > 0);
+        let others = paths.filter(|path| is_repository(path) && self.unpacked.values().all(|tree| tree != path));
+        let names = others.filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
+        names.filter(|name| !name.starts_with('.')).take(LISTED_REPOSITORIES).collect()
     }
 
     /// Ends the user's processes, and lists a tree as they left it, which is on the disk by then.
