@@ -25,7 +25,7 @@ impl<T: AsFd> Write for Checked<T> {
         let has_hung_up = errno == Errno::IO && rustix::termios::tcgetattr(stream).is_err_and(|why| why == Errno::IO);
         if errno != Errno::PIPE && !has_hung_up {
             let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() { "error" } else { "output" };
-            FAILURE.get_or_init(|| format!("cannot write to standard {name}: {}", io::Error::from(errno)));
+            remember_failure(format!("cannot write to standard {name}: {}", io::Error::from(errno)));
         }
         Err(errno.into())
     }
@@ -33,6 +33,11 @@ impl<T: AsFd> Write for Checked<T> {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Makes [`finish`] report `cause` and fail, unless another write has failed first.
+pub(crate) fn remember_failure(cause: String) {
+    FAILURE.get_or_init(|| cause);
 }
 
 /// The exit status: `status`, or `failed` if some output could not be written.

@@ -41,6 +41,8 @@ struct State {
     /// Bytes that the writer has taken and not yet written. They still count against the bound.
     writing: usize,
     dropped: u64,
+    /// Whether a failed write has cost any of them.
+    write_failed: bool,
     /// What a full queue has dropped since the writer last looked.
     unreported: Loss,
     writer_idle: bool,
@@ -94,6 +96,11 @@ impl Log {
     /// How many records were lost, to a full queue or a failed write.
     pub fn dropped(&self) -> u64 {
         lock(&self.0.state).dropped
+    }
+
+    /// Whether a record was lost to a failed write, as on a full disk.
+    pub fn has_failed(&self) -> bool {
+        lock(&self.0.state).write_failed
     }
 
     /// Writes what is queued, within `audit.final_flush`. Returns whether the log is complete.
@@ -172,6 +179,7 @@ impl Shared {
             state = lock(&self.state);
             state.writing = writer.held_back();
             state.dropped += lost;
+            state.write_failed |= lost > 0;
             self.limits.level(AUDIT_QUEUE, state.held());
             if writer.is_expiring() {
                 continue;

@@ -132,6 +132,9 @@ impl Assembly {
         runtime.shutdown_background();
         if let Some(log) = log.filter(|log| !log.close()) {
             note(format_args!("the audit log is incomplete: at least {} records were lost", log.dropped().max(1)));
+            if log.has_failed() {
+                crate::output::remember_failure("a write to the audit log failed".into());
+            }
         }
         linked.into_iter().for_each(Linked::finish);
         outcome

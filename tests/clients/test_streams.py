@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import socket
 import sqlite3
 import ssl
@@ -133,3 +134,9 @@ def test_extra_roots_are_trusted_inside_for_a_tunnel(weir, origin, pki, tmp_path
     for root in (pki.ca, other / "ca.pem"):
         der = ssl.PEM_cert_to_DER_cert(root.read_text())
         assert der in stored and der in (weir.project / "cacerts").read_bytes()
+
+
+def test_a_long_lived_sandbox_trusts_a_whole_bundle_of_extra_roots(weir, boxes, origin, tmp_path):
+    weir.policy({"host": HOST, "port": origin.port, "tls": "skip"})
+    weir.environment["SSL_CERT_FILE"] = str(shutil.copy("/etc/ssl/certs/ca-certificates.crt", tmp_path / "roots"))
+    assert boxes.create().run("bash", stdin=f"curl -sS {origin.url}").stdout == b"hello"

@@ -194,6 +194,15 @@ fn output_that_a_full_disk_cuts_is_exit_125() {
 }
 
 #[test]
+fn an_audit_log_that_a_full_disk_cuts_is_exit_125() {
+    let user = User::me();
+    let script =
+        "mkdir $TOP/small; mount -t tmpfs -o size=4k none $TOP/small; head -c 4096 /dev/zero >$TOP/small/ballast
+        exec $WEIR run --audit-log $TOP/small/log -- curl -so /dev/null http://denied.example.test/";
+    refuse(user.command("unshare").args(["-Urm", "sh", "-ec", script]), 125, "a write to the audit log failed");
+}
+
+#[test]
 fn a_file_size_limit_fails_weirs_write_and_still_signals_the_command() {
     let user = User::me();
     let limited = |command: &str| {
