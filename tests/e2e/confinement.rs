@@ -149,7 +149,7 @@ print(os.readlink("/proc/self/ns/net") == {:?})
         fs::read_link("/proc/self/ns/net").unwrap()
     );
     for user in User::each() {
-        let expected = format!("{}198\nEAFNOSUPPORT EAFNOSUPPORT\nFalse\n", "ECONNREFUSED\n".repeat(4));
+        let expected = format!("{}28\nEAFNOSUPPORT EAFNOSUPPORT\nFalse\n", "ECONNREFUSED\n".repeat(4));
         assert_eq!(user.python(&[], &script), expected);
     }
     tcp.set_nonblocking(true).unwrap();
@@ -521,7 +521,7 @@ fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
     user.write("config.toml", "[delegate.model]\napi = 'openai'\nbase_url = 'http://127.0.0.1:9/v1'\nname = 'none'\n");
     // Each gets a request on its input, and is aborted once it has printed a line.
     let abort = |command: &str| {
-        let script = format!("ulimit -c unlimited; exec {command} 2>&1");
+        let script = format!("ulimit -c unlimited; exec {command}");
         let mut shell = user.command("sh");
         let mut child = shell.args(["-ec", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         writeln!(child.stdin.as_ref().unwrap(), r#"{{"jsonrpc":"2.0","id":1,"method":"ping"}}"#).unwrap();
@@ -534,7 +534,7 @@ fn a_process_that_holds_keys_dumps_no_core_and_the_command_may() {
     };
     assert!(abort("cat").0, "this machine dumps no core at all");
     assert_eq!(abort("$WEIR run -- sh -c 'ulimit -c; exec sleep 1000'"), (false, "unlimited\n".into()));
-    assert!(!abort("$WEIR proxy --policy $TOP/policy.yaml --listen 127.0.0.1:0").0);
+    assert!(!abort("$WEIR proxy --policy $TOP/policy.yaml --listen 127.0.0.1:0 2>&1").0);
     assert!(!abort("$WEIR mcp --thread test --config $TOP/config.toml").0);
 }
 

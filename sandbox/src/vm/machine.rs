@@ -95,10 +95,10 @@ impl Vm {
         Ok((Vm { qemu, monitor: Mutex::new(monitor), port, channel, disk, slot, limits: limits.clone() }, began))
     }
 
-    /// Waits for the guest, sets its clock, and has it trust this CA.
+    /// Waits for the guest, sets its clock, and has it trust the certificates in `ca_pem`.
     pub fn greet(&self, ca_pem: &str) -> Result<(), Error> {
         // The time is read only once the guest is there to take it.
-        let greeted = self.command(&Call::Trust(ca_pem.into())).and_then(|()| self.set_clock());
+        let greeted = self.trust(ca_pem).and_then(|()| self.set_clock());
         greeted.doing("start the VM").map_err(|error| self.qemu.explain(error))
     }
 
@@ -110,6 +110,15 @@ impl Vm {
     /// The error on its disk that ended the guest, if one did.
     pub(super) fn disk_failure(&self) -> Option<Error> {
         self.qemu.disk_failure()
+    }
+
+    fn trust(&self, pem: &str) -> io::Result<()> {
+        let call = Call::Trust(pem.into());
+        if serde_json::to_vec(&call)?.len() <= self.limits.size(weir_limits::vm::FRAME_BYTES) {
+            return self.command(&call);
+        }
+        let mut stream = self.call(&Call::TrustBundle)?;
+        message::send(&mut stream, &pem).and_then(|()| self.outcome(&mut stream))
     }
 
     /// A stream to the agent, for one call.

@@ -45,6 +45,8 @@ pub(super) enum Call {
     Connect(u16),
     /// The CA's certificate. Answered with a [`Done`], as are the others unless they say otherwise.
     Trust(String),
+    /// Likewise, for more certificates than fit in a call. Their PEM follows.
+    TrustBundle,
     SetClock(SystemTime),
     /// Answered with the path without its links, or with nothing.
     Resolve(OsString),

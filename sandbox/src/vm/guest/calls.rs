@@ -80,6 +80,7 @@ impl Calls {
                 Err(error) => Err(error),
             },
             Call::Trust(ca) => self.trust(&ca),
+            Call::TrustBundle => message::receive(stream, &self.limits).and_then(|pem: String| self.trust(&pem)),
             Call::SetClock(now) => set_clock(now),
             Call::Sync => {
                 rustix::fs::sync();
