@@ -124,14 +124,16 @@ connection.getresponse().status"""
 
 
 def test_no_sandbox_reads_a_delegations_key_or_changes_its_policy(weir):
+    (weir.scratch / "keys").mkdir()
     for name in ("model.key", "tool.key"):
-        (weir.project / name).write_text("sk-hidden")
+        (weir.scratch / "keys" / name).write_text("sk-hidden")
     (weir.project / "own.yaml").write_text("version: 1\n")
     weir.configure("""
         delegate.policy = "project/own.yaml"
-        delegate.model = { api = "openai", name = "m", api_key.file = "project/model.key" }
-        delegate.tool_server = [{ name = "s", command = ["true"], env.T.file = "project/tool.key" }]""")
-    assert weir.run("sh", "-c", "cat model.key tool.key; echo >>own.yaml", succeeds=False).stdout == ""
+        delegate.model = { api = "openai", name = "m", api_key.file = "keys/model.key" }
+        delegate.tool_server = [{ name = "s", command = ["true"], env.T.file = "keys/tool.key" }]""")
+    script = "echo ran; cat ../keys/*; echo >>own.yaml"
+    assert weir.run("sh", "-c", script, flags=["--ro", "../keys"], succeeds=False).stdout == "ran\n"
     assert (weir.project / "own.yaml").read_text() == "version: 1\n"
 
 
