@@ -161,7 +161,7 @@ def test_a_copy_or_an_output_that_fails_reaches_the_exit_status(weir, fault):
         return
     if fault == "limit":
         weir.configure('[limits]\n"vm.tree_entries" = 300')
-    process = ready(weir, command + ("; head -c 200M /dev/zero >large" if fault == "interrupt" else ""))
+    process = ready(weir, command + ("; head -c 200M /dev/zero >../large" if fault == "interrupt" else ""))
     process.stdin.write("\n")
     process.stdin.flush()
     if fault == "interrupt":

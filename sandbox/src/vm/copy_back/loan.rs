@@ -49,6 +49,10 @@ impl Loan {
         self.trees.push(tree);
     }
 
+    pub(super) fn was_edited_for_the_guest(&self, config: &Path) -> bool {
+        self.substitutes.get(config).is_some_and(|given| Some(given) != self.originals.get(config))
+    }
+
     pub(super) fn is_root(&self, path: &Path) -> bool {
         self.trees.iter().any(|tree| tree.root == path)
     }

@@ -209,10 +209,11 @@ fn a_repository_that_both_sides_rewrote_stays_the_hosts_and_gains_the_guests_com
 #[test]
 fn a_branch_that_the_host_deleted_while_the_guest_packed_takes_no_other_with_it() {
     let rig = Rig::new(&format!("{REPOSITORY}; git branch unpushed other; git branch doomed"));
-    rig.shell("guest", "git gc -q");
+    rig.shell("guest", "echo guest >a; git commit -qam guest; git gc -q");
     rig.shell("host", "git branch -qD doomed");
     assert_eq!(rig.bring_back().count, 1);
     assert_eq!(rig.shell("host", "git fsck; git branch --format='%(refname:short)'"), "main\nother\nunpushed\n");
+    assert_eq!(rig.shell("host", "git reset -q refs/weir/run/heads/main; git status -s; git show :a"), "guest\n");
 }
 
 #[test]
@@ -291,4 +292,13 @@ fn a_configuration_past_its_bound_is_saved_and_not_applied() {
         rig.shell("guest", &format!("git remote add a https://a.test; {pad}"));
         assert_eq!((rig.bring_back().count, &*rig.shell("host", "git remote")), (conflicts, remotes));
     }
+}
+
+#[test]
+fn settings_that_the_guest_was_not_given_outlast_its_moving_the_repository() {
+    let mut rig = Rig::new(&format!("{REPOSITORY}; git config http.extraHeader secret"));
+    rig.loan.substitutes.insert(rig.top.join("host/.git/config"), Vec::new());
+    rig.shell("guest", ": >.git/config; mkdir moved; mv .git moved");
+    assert_eq!(rig.bring_back().count, 1);
+    assert_eq!(rig.shell("host", "git config -f .git/config http.extraHeader"), "secret\n");
 }

@@ -70,6 +70,8 @@ impl Transaction<'_> {
                 _ if self.loan.unscreened.iter().any(|named| path.starts_with(named)) => true,
                 _ if is_pointer => self.pointer_target(&path).is_some(),
                 (Version::Link { .. }, _) => self.git.innermost(&path).is_none(),
+                // The host's file has settings that the guest was not given, and so cannot have moved elsewhere.
+                (Version::Absent, Role::Config) if self.loan.was_edited_for_the_guest(&path) => false,
                 (Version::Absent, Role::Obeyed | Role::Config | Role::CommonDir) => {
                     self.removes_repository(git) || self.loan.known.get(&path).is_none_or(|known| known.is_directory())
                 }
