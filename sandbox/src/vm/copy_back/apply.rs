@@ -61,8 +61,12 @@ impl Transaction<'_> {
             }
             paths.iter().try_for_each(|path| self.step(path, &mut directories))
         });
-        let restored = directories.modes.iter().rev().try_for_each(|(path, mode)| set_directory_mode(path, *mode));
-        applied.and(restored)?;
+        for (path, mode) in directories.modes.into_iter().rev() {
+            if let Err(error) = set_directory_mode(&path, mode) {
+                self.conflicts.add(path, Conflict::Io(error), self.attempt.limits);
+            }
+        }
+        applied?;
         (self.attempt.checkpoint)(Phase::Apply)?;
         sync_all(&Vec::from_iter(directories.changed))
     }
@@ -102,8 +106,8 @@ impl Transaction<'_> {
         if self.git.innermost(path).is_none() {
             self.refuse(path, conflict);
         } else if !matches!((&version, &conflict), (Version::Absent, Conflict::NotEmpty)) {
-            // The later steps count on this one. The next attempt sets the repository aside.
-            return Err(at(path)(io::Error::other(conflict.to_string())));
+            // The later steps in the repository count on this one.
+            self.abandon_repository(path, conflict)?;
         }
         Ok(())
     }
@@ -232,15 +236,10 @@ impl Directories {
     }
 }
 
-/// Such an error is not one path's own, and may be gone at the next attempt.
-fn is_disk_failure(error: &io::Error) -> bool {
-    use io::ErrorKind::{
-        InvalidFilename, InvalidInput, PermissionDenied, ReadOnlyFilesystem, ResourceBusy, Unsupported,
-    };
-    !matches!(
-        error.kind(),
-        PermissionDenied | ReadOnlyFilesystem | InvalidFilename | InvalidInput | ResourceBusy | Unsupported
-    )
+/// Whether the error is not one path's own, and may be gone at the next attempt.
+pub(super) fn is_disk_failure(error: &io::Error) -> bool {
+    let passing = [Errno::NOSPC, Errno::DQUOT, Errno::IO, Errno::NOMEM, Errno::MFILE, Errno::NFILE, Errno::STALE];
+    Errno::from_io_error(error).is_none_or(|errno| passing.contains(&errno))
 }
 
 fn remove(place: &Place<'_>, old: Stamp) -> Result<(), Conflict> {

@@ -41,13 +41,15 @@ pub enum Conflict {
     /// These settings of a configuration file could run a program. Its other changes were applied.
     #[error("they could make git run a program. Set any that you want with `git config`")]
     Settings(Vec<String>),
-    /// None of a git directory's changes was applied, and the guest's whole directory is saved.
+    /// A git directory's changes were not applied, and the guest's whole directory is saved.
     #[error("{cause}\n      {commits}")]
     Repository {
         /// What stood in the way.
         cause: Box<Conflict>,
         /// Where the guest's commits are, as a sentence.
         commits: String,
+        /// Whether some of the changes may have been applied before that.
+        has_begun: bool,
     },
     /// The file system refused.
     #[error(transparent)]
@@ -90,6 +92,9 @@ impl fmt::Display for Conflicts {
             match conflict {
                 Conflict::Settings(keys) => {
                     writeln!(f, "weir: did not give {path:?} the settings {keys:?}: {conflict}")?
+                }
+                Conflict::Repository { has_begun: true, .. } => {
+                    writeln!(f, "weir: left {path:?} with at most some of the sandbox's changes: {conflict}")?;
                 }
                 _ => writeln!(f, "weir: left {path:?} as it is: {conflict}")?,
             }

@@ -302,3 +302,27 @@ fn settings_that_the_guest_was_not_given_outlast_its_moving_the_repository() {
     assert_eq!(rig.bring_back().count, 1);
     assert_eq!(rig.shell("host", "git config -f .git/config http.extraHeader"), "secret\n");
 }
+
+#[test]
+fn a_step_that_fails_in_a_repository_sets_it_aside_and_the_other_files_come_back() {
+    // No check sees that the file system refuses a name in a directory that is yet to be made.
+    let rig = Rig::new(REPOSITORY);
+    let long = format!(".git/new/{}", "x".repeat(300));
+    let entries = vec![(".git/new", Change::Directory { mode: 0o755 }), (&long, file(0)), (".git/HEAD", file(0))];
+    let conflicts = rig.forge(entries.into_iter().chain([("work", file(0))]).collect()).unwrap();
+    assert_eq!((conflicts.count, conflicts.failed), (1, 1), "{conflicts}");
+    assert_eq!(rig.shell("host", "git fsck; git status -s"), "?? work\n");
+
+    let rig = Rig::new(REPOSITORY);
+    let commit = rig.shell("guest", "echo guest >a; git commit -qam guest; git rev-parse HEAD");
+    let has_committed = Cell::new(false);
+    let commit_meanwhile = |phase| {
+        if phase == Phase::Apply && !has_committed.replace(true) {
+            rig.shell("host", "git commit -qm host --allow-empty");
+        }
+        Ok(())
+    };
+    assert!(rig.attempt(&rig, &commit_meanwhile).unwrap().to_string().contains("at most some"));
+    assert_eq!(rig.shell("host", "git fsck --no-dangling; git log -1 --format=%s; cat a"), "host\nguest\n");
+    assert_eq!(rig.shell("host", "git rev-parse refs/weir/run/heads/main"), commit);
+}

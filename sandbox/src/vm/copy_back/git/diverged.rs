@@ -19,6 +19,8 @@ use crate::vm::tree::{self, under};
 pub(in crate::vm::copy_back) struct Diverged {
     git: PathBuf,
     cause: Conflict,
+    /// Whether some of its changes may be in place already.
+    has_begun: bool,
     /// The saved repositories at and under it: itself, its submodules and its worktrees.
     members: Vec<Member>,
 }
@@ -39,17 +41,30 @@ impl Transaction<'_> {
         let mut diverged = Vec::new();
         for git in outermost {
             let Some(cause) = self.divergence(&git)? else { continue };
-            self.changes.retain(|path, _| !path.starts_with(&git));
-            self.settings.retain(|path, _| !path.starts_with(&git));
-            self.refused.retain(|refusal| !refusal.path.starts_with(&git));
-            diverged.push(Diverged { members: self.save_repository(&git)?, git, cause });
+            diverged.push(self.set_aside(git, cause, self.attempt.is_resumed)?);
         }
         Ok(diverged)
     }
 
+    /// Gives up on the repository that holds `path`, where a step has failed. It is valid after every step, so it can
+    /// stay as it is while the rest of the changes go on.
+    pub(in crate::vm::copy_back) fn abandon_repository(&mut self, path: &Path, cause: Conflict) -> io::Result<()> {
+        let git = self.git.outermost(path).unwrap_or(path).to_owned();
+        let diverged = self.set_aside(git, cause, true)?;
+        self.aside.sync()?;
+        self.rescue_commits(vec![diverged])
+    }
+
+    fn set_aside(&mut self, git: PathBuf, cause: Conflict, has_begun: bool) -> io::Result<Diverged> {
+        self.changes.retain(|path, _| !path.starts_with(&git));
+        self.settings.retain(|path, _| !path.starts_with(&git));
+        self.refused.retain(|refusal| !refusal.path.starts_with(&git));
+        Ok(Diverged { members: self.save_repository(&git)?, git, cause, has_begun })
+    }
+
     /// Fetches the commits of each saved repository into the host's, and reports it.
     pub(in crate::vm::copy_back) fn rescue_commits(&mut self, diverged: Vec<Diverged>) -> io::Result<()> {
-        for Diverged { git, cause, members } in diverged {
+        for Diverged { git, cause, has_begun, members } in diverged {
             (self.attempt.checkpoint)(Phase::Check)?;
             let prefix = format!("refs/weir/{}", self.attempt.id);
             let rescue = Rescue::new(self.attempt.scratch, self.attempt.limits);
@@ -70,7 +85,11 @@ impl Transaction<'_> {
                 }
                 Err(error) => format!("the sandbox's commits are in {saved:?}, and could not be fetched: {error}"),
             };
-            self.conflicts.add(git, Conflict::Repository { cause: Box::new(cause), commits }, self.attempt.limits);
+            self.conflicts.add(
+                git,
+                Conflict::Repository { cause: Box::new(cause), commits, has_begun },
+                self.attempt.limits,
+            );
         }
         Ok(())
     }

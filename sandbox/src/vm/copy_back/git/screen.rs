@@ -12,6 +12,7 @@ use super::{
     CONFIGS, GitDirectories, OWN_DIRECTORY, exists, folded, has_markers, host_text, index, is_named, read_text,
 };
 use crate::review::{edit_config, harmless_changes, is_lfs_hook};
+use crate::vm::copy_back::apply::is_disk_failure;
 use crate::vm::copy_back::check::stamp;
 use crate::vm::copy_back::{Conflict, Phase, Refusal, Transaction, Version, at};
 use crate::vm::tree;
@@ -150,11 +151,15 @@ impl Transaction<'_> {
     }
 
     /// Gives each existing configuration its new settings, under git's own lock.
-    pub(in crate::vm::copy_back) fn apply_settings(&self) -> io::Result<()> {
-        for (git, settings) in &self.settings {
+    pub(in crate::vm::copy_back) fn apply_settings(&mut self) -> io::Result<()> {
+        while let Some((git, settings)) = self.settings.pop_first() {
             (self.attempt.checkpoint)(Phase::Apply)?;
-            let edit = |text: &[u8]| Config::parse(text).map_or_else(|| text.into(), |config| config.with(settings));
-            edit_config(git, self.attempt.limits, edit).map_err(at(&git.join("config")))?;
+            let edit = |text: &[u8]| Config::parse(text).map_or_else(|| text.into(), |config| config.with(&settings));
+            match edit_config(&git, self.attempt.limits, edit) {
+                Ok(()) => {}
+                Err(error) if is_disk_failure(&error) => return Err(at(&git.join("config"))(error)),
+                Err(error) => self.abandon_repository(&git, Conflict::Io(error))?,
+            }
         }
         Ok(())
     }
