@@ -49,7 +49,7 @@ const PLANTINGS: [&str; 3] = [
 const IN_GIT: &str = "git --git-dir=$G log --all $R -m -p --format=; git --git-dir=$G ls-files -s | cut -d' ' -f2 |
     git --git-dir=$G cat-file --batch";
 const IN_FILES: &str = r"find . \( -name .git -o -name nested -o -name '.weir-*' \) -prune -o -type l -printf '%l\n' \
-    -o -type f -exec cat {} +";
+    -o -type f -exec awk 1 {} +";
 
 /// What one side can get at.
 struct Holdings {
