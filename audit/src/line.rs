@@ -207,7 +207,7 @@ mod tests {
         );
         assert_eq!(
             shown(0, |out| ocsf::reload(2, Some("p.yaml:3: no"), out)),
-            "1970-01-01T00:00:00.000Z OCSF CONFIG:REFUSED [MED] the last good generation stays [version:2 reason:p.yaml:3: no]"
+            "1970-01-01T00:00:00.000Z OCSF CONFIG:REFUSED [MED] a reload did not apply in full [version:2 reason:p.yaml:3: no]"
         );
         assert!(Event::parse(b"{\"time\":1}").is_none() && Event::parse(b"{\"class_uid\":0,\"ti").is_none());
     }

@@ -135,7 +135,7 @@ pub(crate) fn reload(generation: u64, refused: Option<&str>, out: &mut Vec<u8>) 
             .raw(r#""state":"Loaded","message":"a new generation is in force""#),
         Some(cause) => json
             .raw(r#","severity_id":3,"severity":"Medium","status_id":2,"status":"Failure","state":"Refused","#)
-            .raw(r#""message":"the last good generation stays","status_detail":"#)
+            .raw(r#""message":"a reload did not apply in full","status_detail":"#)
             .text(cause),
     };
     json.raw(r#","unmapped":{"version":"#).number(generation).raw("}");

@@ -200,6 +200,9 @@ impl Lines {
                 self.number += 1;
                 if self.number == 1 {
                     self.first.clone_from(&self.line);
+                    if let Some(rest) = self.first.strip_prefix("\u{feff}".as_bytes()) {
+                        self.line = rest.to_vec();
+                    }
                 }
                 return Ok(Some(std::mem::take(&mut self.line)));
             }

@@ -63,12 +63,14 @@ impl Scrub {
         if head.framing.is_empty() {
             return Ok(head);
         }
-        let is_object = self.stored && (200..300).contains(&head.status);
+        let is_success = (200..300).contains(&head.status);
+        let is_object = self.stored && is_success;
         let keeps_length = is_object || head.status == 206;
         let mut codings = response.fields.list("content-encoding").filter(|c| !c.eq_ignore_ascii_case(b"identity"));
         match (codings.next(), codings.next()) {
             (None, _) => {}
-            _ if is_object => return Ok(head),
+            // A file that is stored compressed must arrive as it is, or its checksum and its ranges would be wrong.
+            _ if is_object || (is_success && !is_text(&head.fields)) => return Ok(head),
             (Some(coding), None) if !keeps_length => {
                 self.inflater = Some(Inflater::new(coding).ok_or(Fault::Compressed)?);
                 head.fields.remove("content-encoding");

@@ -1,6 +1,6 @@
 //! Choosing the providers, and fitting their profiles to the policy. No secret is read here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use weir_limits::Settings;
@@ -15,6 +15,8 @@ use crate::{base_url, profiles};
 /// The providers of the operator file and of `--provider`, each with a profile that has the policy's bindings too.
 #[derive(Default)]
 pub(crate) struct Selection {
+    /// The values of `--provider` that have named a `[[provider]]` table, now or at an earlier load.
+    pub(crate) opened_tables: BTreeSet<String>,
     pub(crate) chosen: Vec<Chosen>,
     /// The profiles that came from files, as they were written.
     pub(crate) profiles: BTreeMap<PathBuf, Profile>,
@@ -37,9 +39,14 @@ impl Selection {
         setup: &Setup<'_>,
         policy: &mut Policy,
         kept: Option<&BTreeMap<PathBuf, Profile>>,
+        opened_tables: &BTreeSet<String>,
         check: FileCheck<'_>,
     ) -> Result<Self, SetupError> {
-        let mut selection = Self { profiles: kept.cloned().unwrap_or_default(), ..Self::default() };
+        let mut selection = Self {
+            profiles: kept.cloned().unwrap_or_default(),
+            opened_tables: opened_tables.clone(),
+            ..Self::default()
+        };
         selection.choose(setup, policy.settings(), check)?;
         for Chosen { config, profile, opened } in &mut selection.chosen {
             if let Some(warning) = base_url::apply(profile, config, setup).map_err(of(&config.name))? {
@@ -71,7 +78,12 @@ impl Selection {
             });
             match (meant.next(), meant.next()) {
                 (Some(_), Some(_)) if !by_name => return Err(of(asked)(SetupError::Ambiguous)),
-                (Some(only), _) => only.opened = true,
+                (Some(only), _) => {
+                    only.opened = true;
+                    self.opened_tables.insert(asked.clone());
+                }
+                // The operator has removed its table, which revokes it.
+                (None, _) if self.opened_tables.contains(asked) => {}
                 (None, _) => {
                     let profile = self.profile(asked, Path::new(""), settings, check)?;
                     let config = ProviderConfig { name: profile.id.clone(), profile: asked.clone(), ..<_>::default() };

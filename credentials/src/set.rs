@@ -1,6 +1,6 @@
 //! Every provider and route of one supervisor, as they were read at one moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -37,6 +37,8 @@ pub struct Setup<'a> {
 
 /// What a reload starts from.
 pub struct Reload<'a> {
+    /// The credentials that are being replaced.
+    pub in_force: &'a Credentials,
     /// What the secrets' commands last printed. A reload runs none.
     pub outputs: &'a CommandOutputs,
     /// Earlier credentials, whose profiles are to be used in place of what their files hold now.
@@ -54,6 +56,8 @@ pub struct Credentials {
     agents: Vec<(Agent, bool)>,
     /// The profiles that came from files, as they were written.
     profiles: BTreeMap<PathBuf, Profile>,
+    /// The values of `--provider` that have named a `[[provider]]` table.
+    opened_tables: BTreeSet<String>,
     used: Used,
     outputs: CommandOutputs,
     warnings: Vec<String>,
@@ -72,7 +76,7 @@ impl Credentials {
         policy: &mut Policy,
         check: FileCheck<'_>,
     ) -> Result<Self, SetupError> {
-        let selection = Selection::new(setup, policy, None, check)?.complete()?;
+        let selection = Selection::new(setup, policy, None, &BTreeSet::new(), check)?.complete()?;
         let mut outputs = CommandOutputs::default();
         // The first pass finds the commands, and any mistake that would make running them pointless.
         let without_commands = Self::read(setup, &selection, &outputs, check)?.complete()?;
@@ -89,7 +93,7 @@ impl Credentials {
     /// [`Credentials::failures`], and everything else loads. This blocks on files, and never on a command.
     pub fn reload(setup: &Setup<'_>, policy: &mut Policy, reload: &Reload<'_>) -> Result<Self, SetupError> {
         let kept = reload.profiles_of.map(|earlier| &earlier.profiles);
-        let selection = Selection::new(setup, policy, kept, reload.check)?;
+        let selection = Selection::new(setup, policy, kept, &reload.in_force.opened_tables, reload.check)?;
         let mut loaded = Self::read(setup, &selection, reload.outputs, reload.check)?;
         loaded.failures.extend(selection.unattached);
         Ok(loaded)
@@ -97,7 +101,7 @@ impl Credentials {
 
     /// As much of [`Credentials::load`] as needs no secret.
     pub fn check(setup: &Setup<'_>, policy: &mut Policy) -> Result<(), SetupError> {
-        Selection::new(setup, policy, None, &|_| Ok(()))?.complete().map(drop)
+        Selection::new(setup, policy, None, &BTreeSet::new(), &|_| Ok(()))?.complete().map(drop)
     }
 
     fn read(
@@ -108,6 +112,7 @@ impl Credentials {
     ) -> Result<Self, SetupError> {
         let mut loaded = Self {
             profiles: selection.profiles.clone(),
+            opened_tables: selection.opened_tables.clone(),
             outputs: outputs.clone(),
             warnings: selection.warnings.clone(),
             ..Self::default()

@@ -86,7 +86,12 @@ impl Start {
 
     /// Loads as a running supervisor does, with no command's output.
     async fn reload(&self) -> Rig {
-        let reload = Reload { outputs: &Default::default(), profiles_of: None, check: &|_| Ok(()) };
+        let reload = Reload {
+            in_force: &Default::default(),
+            outputs: &Default::default(),
+            profiles_of: None,
+            check: &|_| Ok(()),
+        };
         self.try_load_as(Some(&reload)).await.unwrap()
     }
 

@@ -10,9 +10,11 @@ pub mod json;
 pub mod jsonrpc;
 pub mod mcp;
 pub mod protobuf;
+mod readings;
 mod target;
 pub mod websocket;
 
 pub use content::ContentError;
 pub use host::{Authority, Host, HostError, default_port};
-pub use target::{CanonicalPath, Readings, Target, TargetError, Url, UrlError};
+pub use readings::Readings;
+pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};

@@ -1,6 +1,4 @@
-//! Request targets, their canonical path, and the readings of it that rules judge.
-
-mod readings;
+//! Request targets, and their canonical path.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,7 +6,6 @@ use std::fmt;
 use bytes::Bytes;
 use weir_limits::{Exceeded, Limits};
 
-pub use self::readings::Readings;
 use crate::host::{Authority, HostError};
 
 /// A request target in origin form, or `*`, exactly as the client sent it. It is printable ASCII, except that
@@ -182,7 +179,7 @@ fn as_text(bytes: &[u8]) -> &str {
 }
 
 /// The bytes that a canonical segment holds unescaped.
-const UNESCAPED: [bool; 256] = {
+pub(crate) const UNESCAPED: [bool; 256] = {
     let mut table = [false; 256];
     let mut rest: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._~!$&'()*+,=:@";
     while let [byte, tail @ ..] = rest {
@@ -193,7 +190,7 @@ const UNESCAPED: [bool; 256] = {
 };
 
 /// Is the path canonical already, so that nothing need be copied?
-fn is_plain(mut path: &[u8]) -> bool {
+pub(crate) fn is_plain(mut path: &[u8]) -> bool {
     loop {
         path = match path {
             [] => return true,
@@ -230,12 +227,12 @@ fn push_segment(out: &mut String, segment: &str) -> Result<(), TargetError> {
     Ok(())
 }
 
-fn push_escape(out: &mut String, byte: u8) {
+pub(crate) fn push_escape(out: &mut String, byte: u8) {
     const HEX: &[u8; 16] = b"0123456789ABCDEF";
     out.extend([b'%', HEX[usize::from(byte >> 4)], HEX[usize::from(byte & 15)]].map(char::from));
 }
 
-fn unescape(high: Option<u8>, low: Option<u8>) -> Option<u8> {
+pub(crate) fn unescape(high: Option<u8>, low: Option<u8>) -> Option<u8> {
     let digit = |byte: Option<u8>| char::from(byte?).to_digit(16);
     u8::try_from(digit(high)? << 4 | digit(low)?).ok()
 }

@@ -99,8 +99,7 @@ impl Grant {
         if self.flag.is_none() {
             let source = selected.map_or(&self.source, |endpoint| &endpoint.source);
             let refuse = |error| Ok(Decision::new(Verdict::Deny(Reason::Target(error)), source.clone()));
-            let accepts_slash = selected.is_some_and(|endpoint| endpoint.handling.allow_encoded_slash);
-            if judges_path && !accepts_slash && readings.raw().contains("%2F") {
+            if judges_path && readings.raw().contains("%2F") && !self.accepts_encoded_slash(readings.raw(), selected) {
                 return refuse(TargetError::EncodedSlash);
             }
             if !self.selects_alike(&readings, selected) {
@@ -126,9 +125,22 @@ impl Grant {
         if self.judges_path() { target.readings() } else { Ok(Readings::only(target.path())) }
     }
 
-    /// Whether every reading is handled by `selected`, which handles the raw one.
+    /// An endpoint that adds rules to a profile's need not say again that the server keeps `%2F` within a segment.
+    fn accepts_encoded_slash(&self, path: &str, selected: Option<&Arc<Endpoint>>) -> bool {
+        let of_profiles =
+            self.bundles.iter().filter_map(|bundle| bundle.select(path)).filter(|it| it.is_from_profile());
+        selected.into_iter().chain(of_profiles).any(|endpoint| endpoint.handling.allow_encoded_slash)
+    }
+
+    /// Whether every reading is handled by `selected`, which handles the raw one. A reading that takes `%2F` for a
+    /// slash may select another endpoint, provided that it has no rules on bodies or messages to get around.
     pub(crate) fn selects_alike(&self, readings: &Readings<'_>, selected: Option<&Arc<Endpoint>>) -> bool {
-        readings.to_allow().skip(1).all(|path| self.select(path).map(Arc::as_ptr) == selected.map(Arc::as_ptr))
+        let segmented = readings.to_allow().count();
+        readings.all().enumerate().skip(1).all(|(position, path)| {
+            let other = self.select(path);
+            other.map(Arc::as_ptr) == selected.map(Arc::as_ptr)
+                || (position >= segmented && !other.is_some_and(|it| it.reads_bodies() || it.is_websocket()))
+        })
     }
 
     pub(crate) fn select(&self, path: &str) -> Option<&Arc<Endpoint>> {

@@ -62,11 +62,12 @@ impl Refused<'_> {
             }
             Cause::Policy(Reason::BinaryNotListed) => {
                 let path = Value::from(self.attempt.programs.first()?.path.to_string_lossy());
-                self.or_flag(format!("add `- path: {path}` to the binaries of the endpoint {place}"))
+                self.or_flag(format!(
+                    "add `- path: {path}` to the `binaries` of the entry that has the endpoint {place}"
+                ))
             }
-            Cause::Policy(Reason::CallerUnknown) => {
-                self.or_flag(format!("add `- path: \"/**\"` to the binaries of the endpoint {place}"))
-            }
+            Cause::Policy(Reason::CallerUnknown) => self
+                .or_flag(format!("add `- path: \"/**\"` to the `binaries` of the entry that has the endpoint {place}")),
             Cause::Policy(Reason::NoRule) => self.or_flag(self.allow_request(self.attempt.request?)),
             Cause::Policy(Reason::NoOperationRule) if self.has_preset() => {
                 format!("set `access: read-write` for mutations, or `access: full`, on the endpoint {place}")
@@ -122,6 +123,12 @@ impl Refused<'_> {
 
     fn allow_request(&self, request: &Request) -> String {
         let (method, place) = (request.method.as_str(), self.place());
+        // git fetches with a POST, and a wider preset would let it push as well.
+        if self.has_preset() && method == "POST" && request.target.path().ends_with("/git-upload-pack") {
+            let rules =
+                "{ allow: { method: GET, path: \"**\" } }, { allow: { method: POST, path: \"/**/git-upload-pack\" } }";
+            return format!("put `rules: [{rules}]` in place of `access` on the endpoint {place}");
+        }
         if self.has_preset() {
             let is_write = matches!(method, "POST" | "PUT" | "PATCH" | WEBSOCKET_TEXT);
             return format!("set `access: {}` on the endpoint {place}", if is_write { "read-write" } else { "full" });

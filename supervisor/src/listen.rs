@@ -13,6 +13,7 @@ use weir_net::{Wire, cap_buffers};
 
 use crate::attempt::Attempt;
 use crate::identity::Identity;
+use crate::metrics::Counters;
 use crate::refusal::Cause;
 use crate::seats::Seat;
 use crate::{Ends, Session, Shared, Supervisor, connection, dns, http1};
@@ -68,12 +69,27 @@ impl Shared {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(_) => {
                     self.counters.accept_errors.fetch_add(1, Relaxed);
-                    self.counters.failing_listeners.fetch_add(1, Relaxed);
+                    let _failing = Failing::count(&self.counters);
                     tokio::time::sleep(ACCEPT_RETRY).await;
-                    self.counters.failing_listeners.fetch_sub(1, Relaxed);
                 }
             }
         }
+    }
+}
+
+/// Counts a listener as failing until it is dropped, which also happens if the wait for a retry is cancelled.
+struct Failing<'a>(&'a Counters);
+
+impl<'a> Failing<'a> {
+    fn count(counters: &'a Counters) -> Self {
+        counters.failing_listeners.fetch_add(1, Relaxed);
+        Self(counters)
+    }
+}
+
+impl Drop for Failing<'_> {
+    fn drop(&mut self) {
+        self.0.failing_listeners.fetch_sub(1, Relaxed);
     }
 }
 

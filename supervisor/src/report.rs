@@ -36,8 +36,7 @@ impl Shared {
 
     /// Names a request that is about to be sent, unless it only reads.
     pub(crate) fn change_by(&self, request: &Request) -> Option<Change> {
-        let switches = request.websocket || request.upgrade.is_some();
-        let reads = matches!(request.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE") && !switches;
+        let reads = matches!(request.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE");
         self.log.as_ref().filter(|_| !reads).map(Log::new_change)
     }
 

@@ -35,6 +35,15 @@ def test_a_method_that_a_preset_lacks(weir, origin, method):
     weir.run(*curl(origin, method=method))
 
 
+def test_a_fetch_by_git_is_allowed_without_allowing_a_push(weir, origin):
+    fetch, push = (curl(origin, f"/team/repo.git/git-{service}-pack", "POST") for service in ("upload", "receive"))
+    weir.policy(rest(origin.port, access="read-only"))
+    weir.policy(rest(origin.port, **quoted(hint(weir.run(*fetch, succeeds=False)))))
+    weir.run(*fetch)
+    weir.run(*curl(origin, "/team/repo.git/info/refs"))
+    weir.run(*push, succeeds=False)
+
+
 @pytest.mark.parametrize("path", ["/plain", "/a,b*[1]", "/report%3Bv2,1.txt", "/x/../a%2Bb;y=1//c%5Cd"])
 def test_a_path_that_no_rule_allows(weir, origin, path):
     rules = [{"allow": {"method": "GET", "path": "/other"}}]

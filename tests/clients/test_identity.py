@@ -76,5 +76,6 @@ def test_a_process_with_many_descriptors_is_found_and_so_is_a_socket_that_it_sha
     ask = f"printf 'CONNECT {HOST}:{origin.port} HTTP/1.1\\r\\n\\r\\n' >&3; read -r _ status _ <&3; echo $status"
     # `cat` has the socket and little else, and the crowded shell keeps it too.
     share = f"{connect}; coproc cat; echo >&${{COPROC[1]}}; read -r <&${{COPROC[0]}}; {crowd}"
-    for script, status in [(f"{crowd}; {connect}", "200"), (share, "403")]:
+    renumbered = share.replace("coproc cat;", "coproc { exec cat 4<&3 3<&-; };")
+    for script, status in [(f"{crowd}; {connect}", "200"), (share, "403"), (renumbered, "403")]:
         assert subprocess.check_output([BASH, "-c", f"{script}; {ask}"], text=True, timeout=PATIENCE).strip() == status

@@ -2,6 +2,7 @@
 
 import resource
 import socket
+import subprocess
 import time
 
 import pytest
@@ -97,3 +98,20 @@ def test_a_violation_stays_on_record_when_the_origin_then_fails(weir, origin):
 
 def test_the_flag_for_loopback_says_what_to_do_instead(weir):
     assert "[network.hosts]" in weir.run("true", flags=["--allow", "localhost:8080"], succeeds=False).stderr
+
+
+def test_a_ca_and_a_log_that_were_saved_on_windows_are_read(weir, origin, pki):
+    def as_on_windows(path):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+
+    config, saved = weir.scratch / "config.toml", weir.scratch / "saved.pem"
+    saved.write_bytes(pki.ca.read_bytes())
+    as_on_windows(saved)
+    config.write_text(config.read_text().replace(str(pki.ca), str(saved)))
+    weir.policy(rest(origin.port))
+    assert weir.run("curl", "-sf", origin.url).stdout == "hello"
+
+    show = [weir.binary, "logs", weir.scratch / "audit.log"]
+    clean = subprocess.check_output(show)
+    as_on_windows(weir.scratch / "audit.log")
+    assert subprocess.check_output(show) == clean != b""

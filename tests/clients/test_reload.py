@@ -157,6 +157,20 @@ def test_a_secret_that_has_gone_fails_closed_and_alone(weir, origin, source, way
     eventually(lambda: (shop.sent(), shop.proxy.metric("weir_reload_refused")) == ("second-secret", 0))
 
 
+def test_removing_a_provider_that_the_flag_names_revokes_it(weir, origin):
+    shop = Shop(weir, origin)
+    script = f'while read -r _; do curl -s -H "Authorization: $SHOP_KEY" {origin.url}/key | tr -d "\\n"; echo; done'
+    run = weir.start("sh", "-c", script, flags=["--provider", "shop"])
+
+    def answer():
+        print(file=run.stdin, flush=True)
+        return run.stdout.readline().strip()
+
+    assert answer()[::-1] == shop.sent() == "first-secret"
+    weir.configure()
+    eventually(lambda: "credential" in answer())
+
+
 @pytest.mark.parametrize("source", ['{ file = "key" }', '{ command = ["cat", "key"] }'])
 def test_a_secret_rotates_while_the_policy_has_a_typo(weir, origin, source):
     shop = Shop(weir, origin, source)

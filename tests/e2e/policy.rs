@@ -82,8 +82,8 @@ fn check_reports_on_every_file_and_fails_if_one_is_invalid() {
 
 #[test]
 fn strict_makes_warnings_errors() {
-    let desk = Desk::with(&[("p.yaml", &RULES.replace("        enforcement: enforce\n", ""))]);
-    desk.run("check p.yaml").assert(0, "p.yaml:6:9: warning: this endpoint has no `enforcement`");
+    let desk = Desk::with(&[("p.yaml", &RULES.replace("enforcement: enforce", "tls: terminate"))]);
+    desk.run("check p.yaml").assert(0, "warning: `tls: terminate` is deprecated");
     desk.run("check --strict p.yaml").assert(1, "--strict");
 }
 
@@ -106,7 +106,7 @@ fn explain_gives_the_decision_its_line_and_an_exit_status() {
     for (arguments, status, text) in [
         ("GET https://api.test/public/a#top", 0, "p.yaml:11, in `api`"),
         ("GET https://api.test/public/a", 0, "pass --binary"),
-        ("--binary /opt/tool HEAD https://api.test/x/../public//a", 0, "sent:   /public/a"),
+        ("--binary /opt/tool HEAD https://api.test/x/../public//a", 0, "sent:   /public//a"),
         ("--binary /opt/other GET https://api.test/public/a", 1, "only to other programs"),
         ("--binary /opt/other --binary /opt/tool GET https://api.test/public/a", 0, "allow: GET"),
         ("GET https://api.test/public/secret", 1, "p.yaml:13"),

@@ -152,7 +152,8 @@ impl Shared {
         let mut config = inputs.configure(&check, &earlier.registrations)?;
         let mut policy = inputs.compile(&config.settings)?;
         let profiles_of = kept.operator_file.then_some(&*earlier.generation.credentials);
-        let reload = Reload { outputs: &earlier.outputs, profiles_of, check: &check };
+        let reload =
+            Reload { in_force: &earlier.generation.credentials, outputs: &earlier.outputs, profiles_of, check: &check };
         config.credentials = config.providers.reload(&inputs.opened, &mut policy, &reload)?;
         if self.surroundings.may_not_lend && config.credentials.lends() {
             return Err(Failure::new("only a restart can apply credentials for any client"));

@@ -78,8 +78,9 @@ async fn a_head_is_scrubbed_and_decides_on_the_body() {
     let (kept, chunked) = (Framing::Length(9), Framing::Chunked);
     for (stored, head, expected) in [
         (false, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
-        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Err(Fault::Compressed)),
-        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
+        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Ok((false, kept))),
+        (false, "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((false, kept))),
+        (false, "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
         (false, "200 OK\nContent-Type: application/grpc+json", Ok((true, kept))),
         (false, "206 OK\nContent-Type: text/plain", Ok((true, kept))),
         (false, "200 OK\nContent-Type: text/plain\nContent-Encoding: br", Err(Fault::Compressed)),

@@ -281,7 +281,7 @@ rows! {
         test: "records_are_passed_on_within_their_bound",
     }
     WILDCARD_QUERIES = "dns.wildcard_queries" {
-        "Different SRV and TXT questions, in a sandbox's life, about names that only a wildcard allows",
+        "Different SRV and TXT questions, in a sandbox's life, about names that only a wildcard allows, or about an unusual service",
         owner: "supervisor", Budget, Sandbox,
         range: (0, 16, 1024), Policy,
         terminal: "An empty answer, and a line in the summary",

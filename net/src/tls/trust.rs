@@ -70,7 +70,7 @@ impl Trust {
     /// Also trusts the certificates in a PEM file. Each may be a root, or a server's own certificate.
     pub fn add_file(&mut self, path: &Path) -> Result<(), TrustError> {
         let pem = weir_files::read(path, ROOTS_BYTES.row().default).map_err(TrustError::Unreadable)?;
-        let roots: Result<_, _> = CertificateDer::pem_slice_iter(&pem).collect();
+        let roots: Result<_, _> = CertificateDer::pem_slice_iter(without_bom(&pem)).collect();
         self.add(roots.map_err(|_| TrustError::Malformed)?)
     }
 
@@ -154,7 +154,7 @@ fn system_bundle() -> Option<&'static Path> {
 /// Reads a bundle that the operator file does not name. As in OpenSSL, one that can't be read adds no roots.
 fn read_bundle(path: &Path) -> Vec<CertificateDer<'static>> {
     let pem = weir_files::read(path, ROOTS_BYTES.row().default).unwrap_or_default();
-    CertificateDer::pem_slice_iter(&pem).map_while(Result::ok).collect()
+    CertificateDer::pem_slice_iter(without_bom(&pem)).map_while(Result::ok).collect()
 }
 
 /// Presents no certificate, and notes that one was asked for.
@@ -173,4 +173,9 @@ impl ResolvesClientCert for NoClientCertificate {
     fn has_certs(&self) -> bool {
         false
     }
+}
+
+/// Windows editors save text with a byte-order mark, which would hide the first `BEGIN` line.
+fn without_bom(pem: &[u8]) -> &[u8] {
+    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }

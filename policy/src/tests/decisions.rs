@@ -194,7 +194,7 @@ fn a_path_goes_on_unchanged_if_every_reading_of_it_is_allowed() {
 
 #[test]
 fn a_path_whose_readings_select_different_endpoints_is_refused() {
-    let loose = "host: a.test, port: 443, protocol: rest, enforcement: audit, access: full";
+    let loose = "host: a.test, port: 443, protocol: rest, allow_encoded_slash: true, access: full";
     let strict = "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
     let ambiguous = Deny(Target(TargetError::AmbiguousEndpoint));
     assert_verdicts(
@@ -202,6 +202,7 @@ fn a_path_whose_readings_select_different_endpoints_is_refused() {
         &[
             ("POST", "/mcp;x", ambiguous),
             ("POST", "//mcp", ambiguous),
+            ("POST", "/%2Fmcp", ambiguous),
             ("POST", "/%6Dcp", ambiguous),
             ("POST", "/a;x", OK),
         ],

@@ -3,7 +3,7 @@
 use weir_l7::http::Fields;
 use weir_limits::Limits;
 
-use super::{endpoint, file, grant, parse, rest, shown, url};
+use super::{endpoint, file, grant, parse, rest, url};
 use crate::Reason::{RefDeletion, RefNotListed};
 use crate::Verdict::{Allow, Audit, Deny};
 use crate::{Policy, Verdict};

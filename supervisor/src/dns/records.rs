@@ -1,7 +1,7 @@
 //! SRV and TXT queries, the only ones that are passed on to this machine's name servers.
 //!
 //! A query carries text of the sandbox's choosing to whoever serves the domain. So it is passed on only for an allowed
-//! name, and only a few times where a wildcard lets the sandbox choose that name. An answer allows nothing.
+//! name, and only a few times where the sandbox chooses a part of it. An answer allows nothing.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -22,6 +22,10 @@ use crate::{Shared, lock};
 /// The longest name of a service, with its underscore (RFC 6335, section 5.1).
 const SERVICE_LABEL_BYTES: usize = 16;
 
+/// Under a name that is listed exactly, these are always asked for. Any other service is text of the sandbox's choosing.
+const USUAL_SERVICES: [&str; 6] =
+    ["_mongodb._tcp.", "_kerberos._tcp.", "_kerberos._udp.", "_ldap._tcp.", "_grpclb._tcp.", "_xmpp-client._tcp."];
+
 pub(super) struct RecordQuery {
     name: Host,
     kind: RecordType,
@@ -36,7 +40,7 @@ enum Withheld {
     NotListed,
     #[error("only an endpoint for every host covers the name, and that allows no query for records")]
     EveryHost,
-    #[error("only a wildcard allows the name, and wildcards have had their queries: {0}")]
+    #[error("the name is not listed exactly, and such names have had their queries: {0}")]
     WildcardsSpent(Exceeded),
 }
 
@@ -59,9 +63,9 @@ impl Shared {
                 let Ok(name) = Host::parse(&format!("{service}{name}")) else { return Plan::Reply(Reply::NoSuchName) };
                 query.name = name;
                 match listing {
-                    Listing::Exact => Ok(()),
+                    Listing::Exact if service.is_empty() || USUAL_SERVICES.contains(&service) => Ok(()),
                     Listing::Pattern("**") => Err(Withheld::EveryHost),
-                    Listing::Pattern(_) => self.count_wildcard_query(&query),
+                    Listing::Exact | Listing::Pattern(_) => self.count_wildcard_query(&query),
                 }
             }
         };
@@ -71,6 +75,7 @@ impl Shared {
         self.record_query(&query, client, Outcome::Denied, Some(&withheld), limit);
         let remedy = match withheld {
             Withheld::Type => None,
+            Withheld::WildcardsSpent(_) => Some(format!("allow exactly {}, in the policy or with --allow", query.name)),
             _ => Some(format!("allow exactly {domain}, in the policy or with --allow")),
         };
         let attempt = format!("denied the {kind} query for {asked}");

@@ -87,11 +87,12 @@ fn is_wanted(lookup: &Weak<Lookup>) -> bool {
 fn pass(connections: &[Option<Ends>], wanted: &dyn Fn() -> bool, tables: &Tables, budget: u64) -> Vec<Found<Held>> {
     let inodes: Vec<_> = connections.iter().map(|ends| tables.sockets.inode((*ends)?)).collect();
     let holders = inodes.iter().flatten().map(|inode| (*inode, Holders::Nobody)).collect();
-    let mut search = Pass { processes: &tables.processes, holders, passed_over: false };
+    let mut search = Pass { processes: &tables.processes, holders, passed_over: Vec::new() };
     let finished = !search.holders.is_empty() && search.run(wanted, budget);
     let found = |inode: Option<u32>| match inode.filter(|_| finished).and_then(|inode| search.holders.get(&inode)) {
+        Some(Holders::OneProgram { first, .. }) if search.may_have_inherited(first.pid) => Found::Elsewhere,
         Some(Holders::OneProgram { first, .. }) => Found::Here(*first),
-        Some(Holders::Nobody) if search.passed_over => Found::Elsewhere,
+        Some(Holders::Nobody) if !search.passed_over.is_empty() => Found::Elsewhere,
         _ => Found::Unknown,
     };
     inodes.into_iter().map(found).collect()
@@ -102,8 +103,8 @@ struct Pass<'a> {
     processes: &'a Processes,
     /// By inode.
     holders: HashMap<u32, Holders>,
-    /// Whether some process's descriptors were not all read.
-    passed_over: bool,
+    /// The processes whose descriptors were not all read.
+    passed_over: Vec<u32>,
 }
 
 impl Pass<'_> {
@@ -125,12 +126,19 @@ impl Pass<'_> {
                 }
                 continue;
             }
-            self.passed_over = true;
+            self.passed_over.push(pid);
             for held in found.iter().map(|held| Held { pid, ..*held }).filter(|held| processes.still(*held)) {
                 self.note(held);
             }
         }
         true
+    }
+
+    /// Whether an ancestor was passed over. It may hold the socket too, under another number after a redirection.
+    fn may_have_inherited(&self, pid: u32) -> bool {
+        let ancestors = std::iter::successors(Some(pid), |&pid| self.processes.parent(pid));
+        let most = usize::try_from(weir_limits::process::ANCESTORS.row().ceiling).unwrap_or(usize::MAX);
+        !self.passed_over.is_empty() && ancestors.take(most).any(|ancestor| self.passed_over.contains(&ancestor))
     }
 
     fn note(&mut self, held: Held) {

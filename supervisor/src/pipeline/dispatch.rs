@@ -71,6 +71,10 @@ impl Exchange<'_> {
             cause = overdue => Err(cause),
             never = shared.record_if_slow(&sent, self.allowed_by.as_ref()) => match never {},
         };
+        // Merely asking to switch protocols changes nothing, but whatever follows a switch may.
+        if matches!(forwarded, Ok(Some(_))) && self.change.is_none() {
+            self.change = shared.log.as_ref().map(weir_audit::Log::new_change);
+        }
         match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
             (Ok(None), _) => Ok(Ending::Complete),
             (Ok(Some(upstream)), Some(terms)) => Ok(Ending::Switched(route, Box::new(upstream), upgrade, terms)),

@@ -70,3 +70,21 @@ async fn a_tunnel_is_a_change_and_a_connection_that_only_reads_is_not() {
     let seen = changes.iter().map(|it| (it["dst_endpoint"]["domain"].as_str(), it["activity_name"].as_str()));
     assert_eq!(seen.collect::<Vec<_>>(), [(Some("tunnel.test"), Some("Open")), (Some("any.test"), Some("Traffic"))]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_is_a_change_only_if_the_origin_agrees() {
+    const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+    let (mut rig, file) = logged();
+    let mut client = rig.connect("rest.test").await;
+    client.send(format!("GET /declined HTTP/1.1\r\nHost: rest.test\r\n{UPGRADE}")).await;
+    let mut origin = rig.origin().await;
+    origin.head().await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    origin.send(EMPTY).await;
+    client.expect(EMPTY).await;
+    client.send(format!("GET /agreed HTTP/1.1\r\nHost: rest.test\r\n{UPGRADE}")).await;
+    origin.head().await;
+    origin.send(format!("HTTP/1.1 101 Switching Protocols\r\n{UPGRADE}")).await;
+    let changes = changes(&rig, &file).await;
+    assert_eq!(Vec::from_iter(changes.iter().map(|it| &it["http_request"]["url"]["path"])), ["/agreed"]);
+}

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use weir_limits::policy::PATH_READINGS_BYTES;
 
-use super::{Target, TargetError, UNESCAPED, is_plain, push_escape, unescape};
+use crate::target::{Target, TargetError, UNESCAPED, is_plain, push_escape, unescape};
 
 /// What a reading counts as at least, since each costs a pass over the rules however short it is.
 const MIN_READING_BYTES: usize = 128;
@@ -43,6 +43,10 @@ impl Target {
         let segmented = found.paths.len();
         if found.paths[0].contains("%2F") {
             found.extend(&[&STEPS[..], &[decode_slashes]].concat())?;
+            // Allow rules do not see these readings, so none of them may lead out of what the rules did see.
+            if found.paths[segmented..].iter().any(|path| has_dot_segment(path)) {
+                return Err(TargetError::DotBesideEncodedSlash);
+            }
         }
 
         // A backslash has one spelling in rules, whether or not the client escaped it.
@@ -180,9 +184,13 @@ fn turn_backslashes(path: &str) -> Result<Option<String>, TargetError> {
     Ok(path.contains('\\').then(|| path.replace('\\', "/")))
 }
 
+fn has_dot_segment(path: &str) -> bool {
+    path.contains("/.") && path.split('/').any(|segment| matches!(segment, "." | ".."))
+}
+
 /// RFC 3986's `remove_dot_segments`, except that climbing above the root is an error.
 fn resolve_dots(path: &str) -> Result<Option<String>, TargetError> {
-    if !path.contains("/.") || !path.split('/').any(|segment| matches!(segment, "." | "..")) {
+    if !has_dot_segment(path) {
         return Ok(None);
     }
     let mut resolved = String::with_capacity(path.len());
@@ -245,6 +253,9 @@ mod tests {
             assert!(to_allow(text).unwrap().contains(&hidden.to_owned()), "{text}");
         }
         assert_eq!(to_allow("/a\\..\\..\\b"), Err(TargetError::AboveRoot));
+        for text in ["/a/b/x;%2F..%2F..%2Fc", "/a/b/x%3B%2F..;%2Fc", "/a/b/x%2F..%5Cc", "/a/b/x;%2F%2e%2e"] {
+            assert_eq!(to_allow(text), Err(TargetError::DotBesideEncodedSlash), "{text}");
+        }
         let encoded = target("/s/%2fkey");
         assert!(encoded.readings().unwrap().all().eq(["/s/%2Fkey", "/s//key", "/s/key"]));
     }
@@ -260,10 +271,12 @@ mod tests {
 
     #[test]
     fn the_readings_of_a_path_are_bounded() {
-        let padded = |length| target(&format!("/{}/%61/b;c%3Bd//%62;f/g/%2e/h", "x".repeat(length)));
-        let others = |length| Ok(padded(length).readings()?.all().skip(1).map(str::len).sum::<usize>());
+        let padded = |length| target(&format!("/{}/%61//b;c/d;e", "[".repeat(length)));
+        let others = |length| Ok(Vec::from_iter(padded(length).readings()?.all().skip(1).map(str::len)));
         let longest = Vec::from_iter(0..4000).partition_point(|&length| others(length).is_ok()) - 1;
-        assert!((64 * 1024 - 256..=64 * 1024 + 256).contains(&others(longest).unwrap()));
+        let lengths = others(longest).unwrap();
+        let total: usize = lengths.iter().sum();
+        assert!(total <= 64 * 1024 && total + "%5B".len() * lengths.len() > 64 * 1024, "{total}");
         assert_eq!(others(longest + 1), Err(TargetError::TooManyReadings));
     }
 }
