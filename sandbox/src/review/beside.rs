@@ -8,8 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+use weir_limits::Limits;
+use weir_limits::sandbox::{REVIEW_ENTRIES, SCRATCH_BYTES};
 use weir_text::Plain;
 
+use super::tree::Tree;
 use crate::plan::Plan;
 use crate::plan::layout::Source;
 
@@ -56,8 +59,8 @@ impl Beside {
         }
     }
 
-    /// The lines for the summary at exit.
-    pub(super) fn advice(&self, has_failed: bool) -> String {
+    /// The lines for the summary at exit. A repository that would go with the sandbox is first copied into `saved`.
+    pub(super) fn conclude(&self, has_failed: bool, saved: &Path, limits: &Limits) -> String {
         match self {
             Beside::ReadOnly { directory, is_mentioned: true } if has_failed => format!(
                 "weir: {} is read-only inside, as only the project is shared. To write beside the project, make a \
@@ -67,12 +70,23 @@ impl Beside {
             Beside::Private { directory, kept_in, inside, known } => {
                 let is_new_repository = |entry: &fs::DirEntry| {
                     let name = entry.file_name();
-                    !known.contains(&name) && !name.as_bytes().starts_with(b".") && entry.path().join(".git").exists()
+                    let is_new = !known.contains(&name) && !name.as_bytes().starts_with(b".");
+                    is_new
+                        && entry.file_type().is_ok_and(|kind| kind.is_dir())
+                        && entry.path().join(".git").symlink_metadata().is_ok()
                 };
                 let describe = |entry: fs::DirEntry| {
                     let fate = match kept_in {
                         Some(home) => format!("is kept in {}", home.join(entry.file_name()).display()),
-                        None => "is gone".into(),
+                        None => {
+                            let copy = saved.join(entry.file_name());
+                            let tree =
+                                Tree::list(&entry.path(), limits.size(REVIEW_ENTRIES), limits.get(SCRATCH_BYTES));
+                            match tree.and_then(|tree| tree.copy_to(&copy)) {
+                                Ok(()) => format!("is kept in {}", copy.display()),
+                                Err(error) => format!("could not be kept ({error})"),
+                            }
+                        }
                     };
                     format!(
                         "weir: {} was made in a directory of the sandbox's own, and {}. To work beside the project, make \

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use weir_l7::git::config::{Config, Settings};
+use weir_l7::git::config::{Config, Key, Settings};
 use weir_limits::Limits;
 use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, REVIEW_BYTES};
 
@@ -29,13 +29,39 @@ pub(super) fn carry_over(record: &Record, scope: &Scope, limits: &Limits, report
     let mut is_done = true;
     for (index, git) in record.configs.iter().enumerate() {
         let Some(copy) = record.copy(index, max_config_bytes(limits)) else { continue };
-        if !git.is_dir() || carry_one(git, &copy, scope, limits, report) {
+        if !record.is_same_repository(index) {
+            if git.is_dir() && copy.left.as_ref() != Some(&copy.given) {
+                report.say(
+                    git,
+                    "has been replaced, and so was not given the settings that a command made in the old one",
+                    [],
+                );
+            }
+            record.forget_copy(index);
+        } else if carry_one(git, &copy, scope, limits, report) {
             record.forget_copy(index);
         } else {
             is_done = false;
         }
     }
     is_done
+}
+
+/// `changes`, with the user's log-in put back into each address that the sandbox was given without it. Otherwise
+/// `git remote rename` would delete the log-in.
+pub(crate) fn with_logins(changes: &Settings, current: &Settings) -> Settings {
+    let mut restored = changes.clone();
+    let is_address = |key: &Key| key.name.ends_with("url");
+    let addresses = || current.iter().filter(|(key, _)| is_address(key)).flat_map(|(_, values)| values).flatten();
+    for value in restored.iter_mut().filter(|(key, _)| is_address(key)).flat_map(|(_, values)| values).flatten() {
+        // If the user has the address without a log-in too, that is the one that was meant.
+        if !addresses().any(|users| users == value)
+            && let Some(users) = addresses().find(|users| without_login(users) == *value)
+        {
+            value.clone_from(users);
+        }
+    }
+    restored
 }
 
 fn carry_one(git: &Path, copy: &Copy, scope: &Scope, limits: &Limits, report: &mut Report) -> bool {
@@ -63,7 +89,7 @@ fn carry_one(git: &Path, copy: &Copy, scope: &Scope, limits: &Limits, report: &m
             let (current, given) = (current.get(key).into_iter().flatten(), given.get(key).into_iter().flatten());
             !current.clone().map(as_given).eq(given.map(as_given)) && !current.eq(values.iter())
         }));
-        config.with(&harmless)
+        config.with(&with_logins(&harmless, &current))
     };
     if has_changes && let Err(error) = edit_config(git, limits, merge) {
         let what = format_args!("could not be given these ({error}). The project's next run will try again:");

@@ -99,9 +99,12 @@ pub(crate) fn harmless_changes(before: &Settings, after: &Settings) -> (Settings
     let gone = before.keys().filter(|key| !after.contains_key(key)).map(|key| (key.clone(), Vec::new()));
     let set = after.iter().filter(|(key, values)| before.get(key) != Some(values));
     gone.chain(set.map(|(key, values)| (key.clone(), values.clone()))).partition(|(key, values)| {
+        let is_removed = values.is_empty();
         let mut values = values.iter().map(|value| value.as_deref().unwrap_or_default());
         let named = (key.section.as_str(), key.name.as_str());
         match key.subsection.as_deref() {
+            // Removing a remote or a branch removes all its settings, and one that stayed would keep its name taken.
+            Some(_) if is_removed && ["remote", "branch"].contains(&named.0) && !has_section(after, key) => true,
             Some(_) if ADDRESSES.contains(&named) => values.all(is_plain_address),
             Some(_) if REMOTES.contains(&named) => values.all(|name| is_remote(name, before, after)),
             Some(b"lfs") if key.section == "filter" => {
@@ -111,6 +114,10 @@ pub(crate) fn harmless_changes(before: &Settings, after: &Settings) -> (Settings
             _ => is_listed(EVERYDAY, key),
         }
     })
+}
+
+fn has_section(settings: &Settings, like: &Key) -> bool {
+    settings.keys().any(|key| key.section == like.section && key.subsection == like.subsection)
 }
 
 pub(super) fn is_preference(key: &Key) -> bool {

@@ -9,12 +9,14 @@ mod copy;
 mod directory;
 mod guard;
 mod harmless;
+mod hooks;
 mod obeyed;
 mod protect;
 mod record;
 mod report;
 mod shelter;
 mod survey;
+mod tree;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -24,16 +26,16 @@ use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, REVIEW_
 
 use self::beside::Beside;
 use self::copy::carry_over;
-pub(crate) use self::copy::{edit_config, max_config_bytes};
+pub(crate) use self::copy::{edit_config, max_config_bytes, with_logins};
 use self::directory::Directory;
-use self::guard::{Assignment, Bounds, Guard, Stop};
+use self::guard::{Assignment, Bounds, Guard, Outcome, Stop};
 pub(crate) use self::harmless::{harmless_changes, is_lfs_hook};
 use self::protect::{Protecting, Protection};
 use self::record::{Record, Stamps};
 use self::report::Report;
 use self::shelter::Shelter;
 pub(crate) use self::shelter::read_config;
-use self::survey::{Kind, Scope, Survey, Time};
+use self::survey::{Kind, Move, Scope, Survey, Time};
 use crate::Sandbox;
 use crate::error::{During, Error, Step};
 use crate::plan::{Plan, Project};
@@ -90,7 +92,10 @@ impl Review {
             }
         }
         scope.git.iter().for_each(|git| protecting.worktrees(git));
-        protecting.work_tree(&before.repositories, &named);
+        protecting.work_tree(&before.repositories, &named, is_native.then_some(&mut record));
+        if is_native {
+            protecting.secrets(&before.repositories, &record.configs);
+        }
         let protection = protecting.protection;
         Some(Review {
             beside: Beside::of(plan, &scope.root),
@@ -133,7 +138,8 @@ impl Review {
         let mut report = Report::new(&self.scope.root);
         for (record, then) in self.record.abandoned(&self.scope, 2 * self.limits.size(REVIEW_BYTES)) {
             self.report_for(&record, &then, &mut report);
-            if carry_over(&record, &self.scope, &self.limits, &mut report) {
+            let has_saved = hooks::save_changed(&record, &self.limits, &mut report);
+            if carry_over(&record, &self.scope, &self.limits, &mut report) && has_saved {
                 self.abandoned.push(record);
             }
         }
@@ -145,6 +151,7 @@ impl Review {
             let text = text.ok_or_else(|| std::io::Error::other("its configuration is unreadable"));
             texts.push(self.local_config(&text.during_at(Step::Git, git)?));
         }
+        hooks::make_copies(&mut self.record, &self.limits).during_at(Step::Git, &self.scope.root)?;
         self.record.create(&self.before, &texts).during_at(Step::Review, &self.record.shared())?;
         if self.is_native {
             self.guard = Some(Guard::spawn(&self.assignment()).during_at(Step::Git, &self.scope.root)?);
@@ -213,11 +220,15 @@ impl Review {
     /// Carries harmless settings over, once every process of the sandbox is gone, and tells the user on `to` what
     /// changed. What cannot be written or told is left for the project's next run. `has_failed` is about the command.
     pub fn finish(mut self, has_failed: bool, mut to: impl Write) -> Result<(), Error> {
+        let outcome = self.guard.take().map(Guard::finish).transpose();
+        if let Ok(Some(Outcome { moved: Some(moved), .. })) = &outcome {
+            self.follow(moved);
+        }
         let mut shown = Report::new(&self.scope.root);
         let mut cut_short = self.show_changes(&mut shown);
         let mut report = Report::new(&self.scope.root);
         let mut failure;
-        match self.guard.take().map(Guard::finish).transpose() {
+        match outcome {
             Ok(outcome) => {
                 let outcome = outcome.unwrap_or_default();
                 report.text = outcome.findings;
@@ -225,6 +236,7 @@ impl Review {
                 failure = outcome.stopped.map(|stop| match stop {
                     Stop::Reversals => Error::KeptPlanting(self.limits.hit(GIT_REVERSALS)),
                     Stop::Repeats => Error::KeptPlanting(self.limits.hit(GIT_REPEATS)),
+                    Stop::Moved => Error::Git("the command was stopped, as the project was moved or deleted"),
                     Stop::Failure => Error::Git("the command was stopped, as a file of git's could not be set aside"),
                 });
             }
@@ -242,7 +254,11 @@ impl Review {
             self.keeps_record = true;
             failure = failure.or(Some(Error::Git("the command's git settings have not been saved")));
         }
-        report.text.push_str(&self.beside.advice(has_failed));
+        if !hooks::save_changed(&self.record, &self.limits, &mut report) {
+            self.keeps_record = true;
+            failure = failure.or(Some(Error::Git("the command's hooks have not been saved")));
+        }
+        report.text.push_str(&self.beside.conclude(has_failed, &self.record.saved(), &self.limits));
 
         if to.write_all([&*self.earlier, &report.text].concat().as_bytes()).and_then(|()| to.flush()).is_ok() {
             self.abandoned.iter().for_each(Record::remove);
@@ -251,6 +267,14 @@ impl Review {
             self.keeps_record = true;
         }
         failure.map_or(Ok(()), Err)
+    }
+
+    fn follow(&mut self, moved: &Move) {
+        self.scope.follow(moved);
+        let hooks = self.record.hooks.iter_mut().map(|copy| &mut copy.path);
+        self.record.configs.iter_mut().chain(hooks).for_each(|path| moved.apply(path));
+        let files = std::mem::take(&mut self.before.files).into_iter();
+        self.before.files = files.map(|(path, found)| (moved.applied(path), found)).collect();
     }
 
     /// Shows how the files that other tools obey have changed, and returns the bound that ended the search, if any.

@@ -32,8 +32,15 @@ pub(super) struct Obeyed {
     pub(super) role: Role,
 }
 
-/// What the git directory `git` leads to in the project: `core.hooksPath`, includes, and the targets of its links.
-pub(super) fn find(git: &Path, scope: &Scope, carried: &Carried, max_bytes: usize) -> Vec<Obeyed> {
+/// What the git directory `git` leads to in the project: `core.hooksPath`, includes, the programs that its
+/// settings name, and the targets of its links. `worktrees` are its linked ones.
+pub(super) fn find(
+    git: &Path,
+    worktrees: &[PathBuf],
+    scope: &Scope,
+    carried: &Carried,
+    max_bytes: usize,
+) -> Vec<Obeyed> {
     let mut found = Vec::new();
     let mut add = |path: &Path, role| {
         // A link on the way is obeyed as much as the file at its end.
@@ -41,7 +48,7 @@ pub(super) fn find(git: &Path, scope: &Scope, carried: &Carried, max_bytes: usiz
         let links = followed.links.into_iter().map(|(link, _)| Obeyed { path: link, role: Role::Hook });
         found.extend(links.chain([Obeyed { path: followed.path, role }]));
     };
-    let mut hooks = carried.relative_hooks.clone();
+    let (mut hooks, mut programs) = (carried.relative_hooks.clone(), Vec::new());
     let mut tree = match git.parent() {
         _ if scope.git.as_deref() == Some(git) => scope.root.clone(),
         Some(parent) if git.ends_with(".git") => parent.to_owned(),
@@ -63,13 +70,20 @@ pub(super) fn find(git: &Path, scope: &Scope, carried: &Carried, max_bytes: usiz
                 ("core", "hookspath") => hooks.push(path),
                 ("core", "worktree") if tree == git => tree = git.join(OsStr::from_bytes(&value)),
                 ("include" | "includeif", "path") => files.push(file.with_file_name("").join(path)),
+                (_, name) if COMMANDS.contains(&name) => {
+                    programs.extend(value.split(u8::is_ascii_whitespace).map(|word| expand(word, &carried.home)));
+                }
                 _ => {}
             }
         }
     }
 
     let own = git.join("hooks");
-    for directory in hooks.iter().map(|path| tree.join(path)).chain([own.clone()]) {
+    let in_each_tree = |path: &PathBuf| Vec::from_iter(worktrees.iter().chain([&tree]).map(|tree| tree.join(path)));
+    for program in programs.iter().flat_map(in_each_tree).filter(|path| path.is_file()) {
+        add(&program, Role::Hook);
+    }
+    for directory in hooks.iter().flat_map(in_each_tree).chain([own.clone()]) {
         if directory != own || own.is_symlink() {
             add(&directory, Role::Hook);
         }
@@ -84,10 +98,17 @@ pub(super) fn find(git: &Path, scope: &Scope, carried: &Carried, max_bytes: usiz
         }
     }
     let tree = resolved(&tree);
-    let is_elsewhere = |path: &Path| !tree.starts_with(path) && !git.starts_with(path) && !path.starts_with(&own);
+    let is_elsewhere = |path: &Path| {
+        !worktrees.iter().chain([&tree]).any(|tree| tree.starts_with(path))
+            && !git.starts_with(path)
+            && !path.starts_with(&own)
+    };
     found.retain(|Obeyed { path, .. }| scope.holds(path) && is_elsewhere(path) && path.to_str().is_some());
     found
 }
 
+/// The settings whose value is a command line that git runs unasked.
+const COMMANDS: [&str; 10] =
+    ["clean", "smudge", "process", "fsmonitor", "textconv", "command", "external", "driver", "sshcommand", "helper"];
 /// git knows about thirty hooks, so a directory that has many more entries is not one of hooks.
 const HOOKS: usize = 256;

@@ -9,10 +9,12 @@ use weir_limits::sandbox::{GIT_MOUNTED, REVIEW_ENTRIES};
 
 use super::copy::max_config_bytes;
 use super::guard::Mounted;
+use super::hooks::{self, HookCopy};
 use super::obeyed::{self, Obeyed, Role};
 use super::record::{Record, copy_name};
-use super::shelter;
 use super::survey::Scope;
+use super::{directory, shelter};
+use crate::plan::git::without_secrets;
 use crate::plan::layout::{Access, Source};
 use crate::plan::{Plan, repository};
 
@@ -106,14 +108,24 @@ impl Protecting<'_> {
     }
 
     /// Protects what these repositories, and the user's own settings, make git obey in the work tree. `named` has
-    /// the paths that the user has shared with `--rw`.
-    pub(super) fn work_tree(&mut self, repositories: &BTreeSet<PathBuf>, named: &[PathBuf]) {
+    /// the paths that the user has shared with `--rw`. With a `record`, directories of hooks are copied into it.
+    pub(super) fn work_tree(
+        &mut self,
+        repositories: &BTreeSet<PathBuf>,
+        named: &[PathBuf],
+        mut record: Option<&mut Record>,
+    ) {
         let mut all = BTreeSet::new();
         for git in repositories.iter().filter(|git| git.join("objects").is_dir()) {
-            all.extend(obeyed::find(git, self.scope, &self.plan.git, max_config_bytes(self.limits)));
+            let is_its_worktree = |tree: &&PathBuf| {
+                repository::pointed_to(tree).is_some_and(|own| own.starts_with(git.join("worktrees")))
+            };
+            let worktrees: Vec<_> = repositories.iter().filter(is_its_worktree).cloned().collect();
+            all.extend(obeyed::find(git, &worktrees, self.scope, &self.plan.git, max_config_bytes(self.limits)));
         }
         let settings = self.plan.git.sources.iter().map(|path| Obeyed { path: path.clone(), role: Role::Config });
-        let hooks = self.plan.git.absolute_hooks.iter().map(|path| Obeyed { path: path.clone(), role: Role::Hook });
+        // Every sandbox is given what these paths lead to, so none may make them lead elsewhere.
+        let hooks = self.plan.git.named_paths.iter().map(|path| Obeyed { path: path.clone(), role: Role::Hook });
         let is_within = |path: &Path| path.starts_with(&self.scope.root) && path != self.scope.root;
         all.extend(settings.chain(hooks).filter(|obeyed| is_within(&obeyed.path) && obeyed.path.to_str().is_some()));
 
@@ -123,16 +135,43 @@ impl Protecting<'_> {
                 continue;
             }
             let exists = path.symlink_metadata().is_ok_and(|found| found.is_file() || found.is_dir());
-            let is_under_mount = self.protection.mounted.iter().any(|it| path.starts_with(&it.obeyed.path));
-            if exists && is_under_mount && path.ends_with(".husky/_") {
-                // husky writes the same stubs again at every `npm install`, and fails if it cannot.
-                self.plan.layout.put(path, Source::host(path, Access::Write, true));
-                self.protection.watched.push(obeyed);
+            let is_copied = |record: &Record| record.hooks.iter().any(|copy| path.starts_with(&copy.path));
+            let is_tracked_hooks = || {
+                let is_gits = self.scope.git.as_ref().is_some_and(|git| path.starts_with(git));
+                obeyed.role == Role::Hook && !is_gits && exists && hooks::list(path, self.limits).is_ok()
+            };
+            if record.as_deref().is_some_and(is_copied) {
+                continue;
+            } else if let Some(record) = &mut record
+                && self.plan.layout.is_writable(path)
+                && is_tracked_hooks()
+            {
+                self.plan.layout.put(path, Source::host(&record.hooks_copy(record.hooks.len()), Access::Write, true));
+                record.hooks.push(HookCopy { path: path.clone(), given: 0 });
+                self.protection.mounted.push(Mounted { obeyed, link: None });
             } else if exists && self.plan.layout.is_writable(path) {
                 self.plan.layout.freeze_in_place(path);
                 self.protection.mounted.push(Mounted { obeyed, link: None });
             } else if self.plan.layout.is_writable(path) {
                 self.protection.watched.push(obeyed);
+            }
+        }
+    }
+
+    /// Covers each other configuration in the project that holds a secret with a read-only copy that does not.
+    /// `copied` has the git directories whose `config` the sandbox has a writable copy of.
+    pub(super) fn secrets(&mut self, repositories: &BTreeSet<PathBuf>, copied: &[PathBuf]) {
+        let mounted = self.protection.mounted.iter().filter(|it| it.link.is_none()).map(|it| &it.obeyed);
+        let included = mounted.filter(|it| it.role == Role::Config).map(|it| it.path.clone());
+        let own = repositories.iter().flat_map(|git| [git.join("config"), git.join("config.worktree")]);
+        let is_copied = |file: &PathBuf| copied.iter().any(|git| git.join("config") == *file);
+        let files: BTreeSet<_> =
+            own.chain(included).filter(|file| !is_copied(file) && !self.scope.is_lifted(file)).collect();
+        for file in files.iter().filter(|file| file.to_str().is_some()) {
+            if let Some(text) =
+                directory::read(file, max_config_bytes(self.limits)).as_deref().and_then(without_secrets)
+            {
+                self.plan.layout.put(file, Source::File(text));
             }
         }
     }

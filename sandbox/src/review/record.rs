@@ -2,11 +2,13 @@
 //!
 //! ```text
 //! STATE/reviews/NAME-HASH-RUN/     locked for as long as the run lasts
-//!     before.json                  {"version": 2, "files": {PATH: STAMP}, "configs": [GIT DIRECTORY]}
+//!     before.json                  {"version": 2, "files": {PATH: STAMP}, "configs": [GIT DIRECTORY], ...}
 //!     config, config.1, ...        each of those configurations, as the sandbox was given it
 //!     git/config, git/config.1     the sandbox's copies of them
+//!     hooks/0, hooks/1             the sandbox's copies of the directories of hooks in the work tree
 //!     findings                     what the guard has to say
 //!     complete                     there once the guard has made its last search
+//! STATE/saved/NAME-HASH-RUN/       what the run made that would otherwise be lost, for the user to take or delete
 //! ```
 //!
 //! Version 1 has no guard and no `configs`. Its one configuration is that of the project's own repository.
@@ -14,12 +16,14 @@
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::directory::read;
+use super::hooks::HookCopy;
 use super::survey::{Scope, Stamp, Survey};
 use crate::plan::home::entry_name;
 
@@ -33,6 +37,23 @@ struct Before {
     files: Stamps,
     #[serde(default)]
     configs: Vec<PathBuf>,
+    #[serde(default)]
+    origins: Vec<Origin>,
+    #[serde(default)]
+    hooks: Vec<HookCopy>,
+}
+
+/// What tells a git directory from a new one at the same path. A device's number may change at a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Origin {
+    inode: u64,
+    born: Option<SystemTime>,
+}
+
+impl Origin {
+    fn of(git: &Path) -> io::Result<Origin> {
+        git.metadata().map(|found| Origin { inode: found.ino(), born: found.created().ok() })
+    }
 }
 
 #[derive(Debug)]
@@ -40,6 +61,9 @@ pub(super) struct Record {
     pub(super) directory: PathBuf,
     /// The git directories whose configuration the sandbox has a copy of.
     pub(super) configs: Vec<PathBuf>,
+    /// One for each of `configs`, except in a record of version 1.
+    origins: Vec<Origin>,
+    pub(super) hooks: Vec<HookCopy>,
     lock: Option<File>,
 }
 
@@ -60,12 +84,34 @@ impl Record {
             Ok(()) => all,
             Err(_) => crate::plan::resolved(&std::env::temp_dir()).join(format!("weir-{run}")),
         };
-        Record { directory: all.join(format!("{}-{run}", entry_name(project))), configs: Vec::new(), lock: None }
+        Record {
+            directory: all.join(format!("{}-{run}", entry_name(project))),
+            configs: Vec::new(),
+            origins: Vec::new(),
+            hooks: Vec::new(),
+            lock: None,
+        }
     }
 
     /// The directory that the sandbox is given.
     pub(super) fn shared(&self) -> PathBuf {
         self.directory.join("git")
+    }
+
+    /// Where the sandbox's copy of one of `self.hooks` is.
+    pub(super) fn hooks_copy(&self, index: usize) -> PathBuf {
+        self.directory.join("hooks").join(index.to_string())
+    }
+
+    /// The directory for what must outlast the run. It may not exist yet.
+    pub(super) fn saved(&self) -> PathBuf {
+        let all = self.directory.parent().unwrap_or(&self.directory).with_file_name("saved");
+        all.join(self.directory.file_name().unwrap_or_default())
+    }
+
+    /// Whether one of `self.configs` is still the repository that the sandbox worked in.
+    pub(super) fn is_same_repository(&self, index: usize) -> bool {
+        Origin::of(&self.configs[index]).is_ok_and(|now| self.origins.get(index).is_none_or(|then| *then == now))
     }
 
     /// `texts` has one configuration for each of `self.configs`.
@@ -76,7 +122,9 @@ impl Record {
             fs::write(self.directory.join(copy_name(index)), text)?;
             fs::write(self.shared().join(copy_name(index)), text)?;
         }
-        let before = Before { version: VERSION, files: stamps(before), configs: self.configs.clone() };
+        self.origins = self.configs.iter().map(|git| Origin::of(git)).collect::<io::Result<_>>()?;
+        let (configs, origins, hooks) = (self.configs.clone(), self.origins.clone(), self.hooks.clone());
+        let before = Before { version: VERSION, files: stamps(before), configs, origins, hooks };
         fs::write(self.directory.join("before.json"), serde_json::to_vec(&before)?)
     }
 
@@ -120,7 +168,10 @@ impl Record {
                 VERSION => before.configs,
                 _ => return None,
             };
-            Some((Record { directory, configs, lock: Some(lock) }, before.files))
+            Some((
+                Record { directory, configs, origins: before.origins, hooks: before.hooks, lock: Some(lock) },
+                before.files,
+            ))
         };
         let ours = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
         ours.filter_map(|entry| claim(entry.path())).collect()

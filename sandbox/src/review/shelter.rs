@@ -115,6 +115,9 @@ impl Shelter {
             retry(50 * RETRY, &self.inner.path, create)?;
             let moved = fs::rename(self.inner.at("config"), self.git.at("config"));
             moved.inspect_err(|_| drop(fs::remove_file(self.inner.at("config.lock"))))?;
+        } else if self.git.entry("config").is_none() && self.inner.entry("config").is_some() {
+            // The user has renamed the link, so this is the only copy.
+            fs::rename(self.inner.at("config"), self.git.at("config"))?;
         }
         // The directory goes with git's lock in it, so that a git which has followed the link cannot write there.
         let old = self.git.at(format!("{NAME}-{:08x}", fastrand::u32(..)));

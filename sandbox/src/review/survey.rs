@@ -118,7 +118,32 @@ struct Walk<'a> {
     bytes: usize,
 }
 
+/// A project that the user has moved during a run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Move {
+    pub(super) from: PathBuf,
+    pub(super) to: PathBuf,
+}
+
+impl Move {
+    /// Makes a path in the project lead to where the project is now.
+    pub(super) fn apply(&self, path: &mut PathBuf) {
+        if let Ok(within) = path.strip_prefix(&self.from) {
+            *path = self.to.iter().chain(within).collect();
+        }
+    }
+
+    pub(super) fn applied(&self, mut path: PathBuf) -> PathBuf {
+        self.apply(&mut path);
+        path
+    }
+}
+
 impl Scope {
+    pub(super) fn follow(&mut self, moved: &Move) {
+        [&mut self.root].into_iter().chain(&mut self.git).chain(&mut self.lifted).for_each(|path| moved.apply(path));
+    }
+
     pub(super) fn survey(&self, limits: &Limits) -> Survey {
         let (repositories, files, pending, followed) = Default::default();
         let mut walk = Walk { scope: self, limits, repositories, files, pending, followed, entries: 0, bytes: 0 };

@@ -1,6 +1,7 @@
 //! What the command writes for the host's git is taken out of effect while the command still runs.
 
 use std::fs;
+use std::io::Write;
 
 use super::{PLANT, Session, User, eventually, me, quiet, report, runs_something, said, succeed, users};
 
@@ -207,14 +208,15 @@ fn what_one_run_prepares_the_next_cannot_move_into_place() {
 }
 
 #[test]
-fn hooks_and_includes_in_the_work_tree_are_read_only() {
+fn hooks_and_includes_in_the_work_tree_stay_as_they_are() {
     for user in users() {
         user.outside(
             "mkdir -p .husky/_ scripts; echo true | tee .husky/_/pre-commit .husky/pre-commit scripts/check >/dev/null
+            git config filter.a.clean 'sh clean.sh'; echo cat >clean.sh
             git config core.hooksPath .husky/_; git config include.path ../shared; echo '[a]' >shared
             ln -s ../../scripts/check .git/hooks/pre-push",
         );
-        let script = "for file in .husky/pre-commit .husky/pre-push scripts/check shared; do
+        let script = "for file in clean.sh scripts/check shared; do
                 if (echo >>$file) 2>/dev/null; then exit 1; fi
             done
             echo true >.husky/_/pre-commit; touch scripts/other; python3 -c \"import os; os.rename('scripts/other', 'other')\"";
@@ -227,6 +229,50 @@ fn hooks_and_includes_in_the_work_tree_are_read_only() {
         assert_eq!(user.outside("cat .husky/_/pre-commit; cat scripts/check 2>/dev/null || true"), "true\n", "{said}");
         succeed(&mut user.shell(&["--rw", ".husky"], "echo more >>.husky/pre-commit"));
         assert_eq!(user.outside("cat .husky/pre-commit"), "true\nmore\n");
+    }
+}
+
+#[test]
+fn tracked_hooks_follow_a_switch_inside_and_reach_the_host_only_by_hand() {
+    for user in users() {
+        user.outside(
+            "mkdir hooks; echo old >hooks/pre-push; git add hooks; git commit -qm old; git config core.hooksPath hooks
+            git switch -qc other; echo new >hooks/pre-push; git commit -qam new; git switch -q -
+            git worktree add -q --detach .trees/a; echo .trees >>.git/info/exclude",
+        );
+        assert_eq!(report(&user, "home/repo", "git switch -q other; git diff --quiet HEAD; git switch -q -"), "");
+        let said = report(&user, "home/repo", "hook hooks/pre-commit; hook .trees/a/hooks/pre-commit");
+        assert!(!runs_something(&user, "home/repo") && !runs_something(&user, "home/repo/.trees/a"));
+        let saved = said.split_once("version is in ").unwrap().1.split_once(". Review").unwrap().0;
+        assert_eq!(user.outside(&format!("ls {saved}")), "pre-commit\npre-push\n");
+    }
+}
+
+#[test]
+fn the_hosts_git_writes_through_no_link_of_the_sandboxs() {
+    for user in users() {
+        user.outside("echo mine >$TOP/victim; mkdir -p .git/info; ln -sf $TOP/victim .git/info/exclude");
+        report(&user, "home/repo", "mkdir prepared; ln -s $TOP/victim prepared/HEAD");
+        let script = "ln -sf $TOP/victim .git/COMMIT_EDITMSG; rm -r .git/logs; mv prepared .git/logs; sleep 0.2";
+        let said = report(&user, "home/repo", script);
+        assert!(said.contains("COMMIT_EDITMSG is a new link") && !said.contains("exclude"), "{said}");
+        assert_eq!(user.outside("git commit -qm host --allow-empty; cat $TOP/victim"), "mine\n");
+    }
+}
+
+#[test]
+fn a_project_that_is_moved_ends_its_run_and_is_reviewed_where_it_went() {
+    for user in users() {
+        let mut session = Session::start(&user, &[]);
+        session.run("git remote add fork https://a.test/fork; echo x >.envrc");
+        user.outside("cd ..; mv repo moved; git clone -q moved repo");
+        let plant = "git init -q sub; git -C sub config core.fsmonitor \"$mark\"; sleep 600";
+        let _ = writeln!(session.weir.stdin.as_mut().unwrap(), "{plant}");
+        let said = session.end(125);
+        assert!(said.contains("the project was moved") && said.contains(".envrc is new"), "{said}");
+        user.outside("mkdir -p ../moved/sub");
+        assert!(!runs_something(&user, "home/moved/sub"));
+        assert_eq!(user.outside("git remote; git -C ../moved remote"), "origin\nfork\n");
     }
 }
 

@@ -38,15 +38,13 @@ fn what_an_earlier_version_left_beside_the_project_stays_in_sight() {
 }
 
 #[test]
-fn a_repository_made_in_the_private_home_is_named_with_its_fate() {
+fn a_repository_made_in_the_private_home_is_kept_and_named() {
     for user in users() {
-        let said_of = |flags| said(&mut user.shell(flags, "git clone -q . ../x"), 0);
-        assert!(
-            said_of(&["--ephemeral"]).contains("/home/x was made in a directory of the sandbox's own, and is gone")
-        );
-        let kept = said_of(&[]);
-        let path = kept.split_once("is kept in ").unwrap().1.split_once(". To").unwrap().0;
-        user.outside(&format!("git -C {path} log"));
+        for flags in [&["--ephemeral"][..], &[]] {
+            let kept = said(&mut user.shell(flags, "git clone -q . ../x; echo work >../x/new"), 0);
+            let path = kept.split_once("is kept in ").unwrap().1.split_once(". To").unwrap().0;
+            assert_eq!(user.outside(&format!("git -C {path} status --short")), "?? new\n");
+        }
     }
 }
 

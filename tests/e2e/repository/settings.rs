@@ -165,3 +165,49 @@ fn includes_end_at_their_bound() {
     user.outside("echo '[include]path=1' >>~/.gitconfig");
     assert!(run().contains("too many files are included"));
 }
+
+#[test]
+fn no_configuration_in_the_project_shows_a_secret() {
+    for user in users() {
+        user.outside(
+            "printf '[http]\\n\\textraHeader = hush\\n[a]\\n\\tb = kept\\n' >.git/more; git config include.path more
+            git config extensions.worktreeConfig true; git config --worktree http.extraHeader hush
+            echo '# url = https://me:hush@a.test/a' >>.git/config
+            git init -q nested; git -C nested remote add origin https://me:hush@a.test/b
+            git init -q odd; printf 'a=1\\n[remote \"a\"]\\nurl = https://me:hush@a.test/c\\n' >odd/.git/config",
+        );
+        let script = "grep -rs hush . || git config a.b; git -C nested remote get-url origin";
+        assert_eq!(succeed(&mut user.shell(&[], script)), "kept\nhttps://a.test/b\n");
+    }
+}
+
+#[test]
+fn a_filter_that_redacts_works_inside_and_one_that_is_withheld_stops_git() {
+    let user = me();
+    user.outside(
+        "git config --global filter.redact.clean 'sed s/password=.*/password=X/'
+        git config --global filter.keyed.clean 'sed s/ghp_0123456789abcdefghijklmnop//'
+        printf 'a filter=redact\\nb filter=keyed\\n' >.gitattributes; echo password=hush | tee a >b",
+    );
+    assert_eq!(succeed(&mut user.shell(&[], "git add a; git show :a; ! git add b")), "password=X\n");
+}
+
+#[test]
+fn a_sandbox_cannot_point_a_global_setting_at_another_file() {
+    let user = me();
+    user.outside(
+        "echo hush >$TOP/key; touch ignore; git config --global core.excludesFile $PWD/ignore; git init -q ../other",
+    );
+    report(&user, "home/repo", "ln -sf $TOP/key ignore || true");
+    user.outside("test ! -L ignore; rm ignore");
+    report(&user, "home/repo", "ln -s $TOP/key ignore");
+    report(&user, "home/other", "test ! -e $TOP/key");
+}
+
+#[test]
+fn a_clean_work_tree_is_clean_inside_without_a_refresh() {
+    for user in users() {
+        user.outside("echo a >a; touch -d '1 hour ago' a; git add a; git commit -qm a");
+        assert_eq!(succeed(&mut user.shell(&[], "git diff-files --name-only -- a")), "");
+    }
+}

@@ -100,3 +100,34 @@ fn settings_that_cannot_be_written_wait_for_the_next_run() {
     assert_eq!(user.outside("git remote"), "a\n");
     assert_eq!(said(&mut user.shell(&[], "true"), 0), "");
 }
+
+#[test]
+fn a_renamed_remote_keeps_its_login_and_a_removed_one_leaves_nothing() {
+    let user = me();
+    user.outside(
+        "git remote add a https://me:hush@a.test/a; git remote add b https://a.test/b; git config remote.b.push HEAD",
+    );
+    assert!(!report(&user, "home/repo", "git remote rename a up; git remote remove b").contains("hush"));
+    assert_eq!(user.outside("git remote; git remote get-url up"), "up\nhttps://me:hush@a.test/a\n");
+}
+
+#[test]
+fn a_config_that_the_user_renames_during_a_run_is_not_lost() {
+    let user = me();
+    user.outside("git remote add a https://a.test/a");
+    let session = Session::start(&user, &[]);
+    user.outside("mv .git/config ../config.bak");
+    session.end(0);
+    assert_eq!(user.outside("git remote"), "a\n");
+}
+
+#[test]
+fn a_new_repository_at_the_same_path_gets_no_settings_of_the_old_ones_run() {
+    let user = me();
+    let mut session = Session::start(&user, &[]);
+    session.run("git remote add a https://a.test/a");
+    session.kill();
+    user.outside("cd ..; mv repo discarded; git init -q repo");
+    report(&user, "home/repo", "true");
+    assert_eq!(user.outside("git remote"), "");
+}

@@ -45,9 +45,10 @@ pub(crate) struct Carried {
     pub(crate) home: PathBuf,
     /// The files that the settings came from.
     pub(crate) sources: Vec<PathBuf>,
-    /// The values of `core.hooksPath`. A relative one is in each repository's work tree.
+    /// The relative values of `core.hooksPath`, which are in each repository's work tree.
     pub(crate) relative_hooks: Vec<PathBuf>,
-    pub(crate) absolute_hooks: Vec<PathBuf>,
+    /// The absolute paths that settings name, whether or not they exist, and the links on the way to them.
+    pub(crate) named_paths: Vec<PathBuf>,
     /// Whether a key to sign with has been shared.
     pub(crate) can_sign: bool,
     /// Whether the user has set up Git LFS.
@@ -99,6 +100,10 @@ pub(super) fn carry(layout: &mut Layout, home: &Path, state: &Path, git: Option<
     carrier.carried.can_sign = carrier.has_key();
 
     carrier.carried.text = carrier.render(lines);
+    if rustix::process::geteuid().is_root() {
+        // Root's files have another owner inside. git compares owners with its index, and would take all for changed.
+        carrier.carried.text.push_str("[core]\n\tcheckStat = minimal\n");
+    }
     for (why, name) in local_config(&local, carrier.carried.can_sign).left_out {
         carrier.left_out.entry(why).or_default().insert(name);
     }
@@ -124,10 +129,25 @@ pub(crate) fn local_config(text: &[u8], can_sign: bool) -> Local {
             }
         }
         if kept != values {
+            changes.extend(unfit::in_place_of(&key).map(|Entry { key, value }| (key, vec![value])));
             changes.insert(key, kept);
         }
     }
-    Local { text: config.with(&changes), left_out }
+    let text = config.with(&changes);
+    // A comment may hold an old secret, and a file that is written anew from its entries has no comments.
+    match Config::parse(&text) {
+        Some(config) if unfit::has_secret_comment(&text) => Local { text: config::write(&config.entries()), left_out },
+        _ => Local { text, left_out },
+    }
+}
+
+/// A configuration without its secrets, or `None` if it has none. One that cannot be read but may have some is empty.
+pub(crate) fn without_secrets(text: &[u8]) -> Option<String> {
+    if Config::parse(text).is_none() {
+        return unfit::may_hold_secret(&String::from_utf8_lossy(text)).then(String::new);
+    }
+    let clean = local_config(text, true).text;
+    (clean != text).then(|| String::from_utf8_lossy(&clean).into_owned())
 }
 
 /// A path from a setting, with a leading `~/` taken as the home.
@@ -144,6 +164,7 @@ impl Carrier<'_> {
         let xdg = variable("XDG_CONFIG_HOME").unwrap_or_else(|| home.join(".config")).join("git");
         let mut lines = Vec::new();
         for (name, file) in [("excludesfile", "ignore"), ("attributesfile", "attributes")] {
+            self.note_path(&Resolved::new(&xdg.join(file)));
             if xdg.join(file).is_file() {
                 let key = Key { section: "core".into(), subsection: None, name: name.into() };
                 let entry = Entry { key, value: Some(xdg.join(file).into_os_string().into_vec()) };
@@ -155,7 +176,11 @@ impl Carrier<'_> {
                 Some(file) => lines.extend(self.load(&file)),
                 // The sandbox reads this file itself, but not the files that it names.
                 None => {
-                    let system = self.load(Path::new("/etc/gitconfig"));
+                    let file = Path::new("/etc/gitconfig");
+                    if let Some(text) = read_settings(file).ok().as_deref().and_then(without_secrets) {
+                        self.layout.put(&Resolved::new(file).path, Source::File(text));
+                    }
+                    let system = self.load(file);
                     lines.extend(system.into_iter().filter(|line| names_path(&line.entry.key)));
                 }
             }
@@ -179,6 +204,7 @@ impl Carrier<'_> {
         let is_exposed =
             found.links.iter().map(|(link, _)| link).chain([&found.path]).any(|it| self.layout.is_writable(it));
         self.carried.sources.push(found.path.clone());
+        self.carried.named_paths.extend(found.links.iter().map(|(link, _)| link.clone()));
         let text = match read_settings(&found.path) {
             Ok(text) => text,
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Vec::new(),
@@ -249,6 +275,7 @@ impl Carrier<'_> {
             let why = Unfit::of(&entry).filter(|why| *why != Unfit::Signing || !self.carried.can_sign);
             if let Some(why) = why.or_else(|| self.missing_program(&entry)) {
                 self.left_out.entry(why).or_default().insert(unfit::name(&entry.key));
+                entries.extend(unfit::in_place_of(&entry.key));
                 continue;
             }
             if let Some(included) = included {
@@ -274,11 +301,12 @@ impl Carrier<'_> {
             return;
         }
         let found = Resolved::new(&path);
-        self.carried.absolute_hooks.extend(is_hooks.then(|| found.path.clone()));
+        self.note_path(&found);
         if !found.exists {
             return;
         }
-        if !self.share(&found, is_exposed) {
+        let takes_directory = is_hooks || entry.key.name == "templatedir";
+        if (found.path.is_dir() && !takes_directory) || !self.share(&found, is_exposed) {
             return self.not_shared(&entry.key, &found.path);
         }
         if !found.links.is_empty() {
@@ -287,10 +315,17 @@ impl Carrier<'_> {
         // Hooks are often links into a repository of dotfiles.
         for hook in found.path.read_dir().into_iter().flatten().flatten().filter(|_| is_hooks) {
             let target = Resolved::new(&hook.path());
+            if !target.links.is_empty() {
+                self.note_path(&target);
+            }
             if !target.links.is_empty() && target.path.is_file() && self.share(&target, is_exposed) {
                 self.layout.put_links(&target);
             }
         }
+    }
+
+    fn note_path(&mut self, found: &Resolved) {
+        self.carried.named_paths.extend(found.links.iter().map(|(link, _)| link).chain([&found.path]).cloned());
     }
 
     /// False if the sandbox must not be given the path on the word of this setting.

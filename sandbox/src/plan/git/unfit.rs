@@ -70,6 +70,24 @@ impl Unfit {
     }
 }
 
+/// What takes the place of a filter's command that is left out, so that git fails instead of storing the content
+/// unfiltered.
+pub(super) fn in_place_of(key: &Key) -> Option<Entry> {
+    let required = || Entry { key: Key { name: "required".into(), ..key.clone() }, value: Some(b"true".to_vec()) };
+    (key.section == "filter").then(required)
+}
+
+pub(super) fn has_secret_comment(text: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(text);
+    text.lines().filter_map(|line| line.split_once(['#', ';'])).any(|(_, comment)| may_hold_secret(comment))
+}
+
+/// For text that is not known to be settings.
+pub(super) fn may_hold_secret(text: &str) -> bool {
+    let lower = text.to_ascii_lowercase();
+    holds_secret("", text) || SECRET_NAMES.iter().any(|name| lower.contains(name))
+}
+
 /// A setting's name, fit to show.
 pub(super) fn name(key: &Key) -> String {
     let key = Key { subsection: key.subsection.as_deref().map(without_login), ..key.clone() };
@@ -99,6 +117,10 @@ fn holds_secret(section: &str, text: &str) -> bool {
     }
     if ["branch", "remote", "submodule"].contains(&section) {
         return false;
+    }
+    // A filter's command may well speak of passwords, in order to take them out.
+    if section == "filter" {
+        return words(text).any(is_token);
     }
     let lower = text.to_ascii_lowercase();
     words(text).any(is_token)

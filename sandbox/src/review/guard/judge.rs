@@ -19,7 +19,7 @@ use crate::review::directory::{Directory, Identity, is_aside};
 use crate::review::harmless::{Changes, is_lfs_hook, is_preference};
 use crate::review::obeyed::{Obeyed, Role};
 use crate::review::report::{REVIEW, Report, listed};
-use crate::review::survey::{Scope, Stamp, Time};
+use crate::review::survey::{Move, Scope, Stamp, Time};
 use crate::review::{record, shelter};
 
 /// git runs only what is directly in the hooks directory, but a hook may run what is in a directory beside it.
@@ -148,6 +148,30 @@ impl Judge {
         }
     }
 
+    /// Sets aside a new link among git's own files. The host's git would write through it, to any file of the user's.
+    pub(super) fn link(&mut self, path: &Path) {
+        let Some(subject) = self.subject(path, Role::Hook).filter(|_| !self.is_exempt(path)) else { return };
+        let Some(now) = self.read(&subject).filter(|now| !now.is_file()) else { return };
+        // With `core.preferSymlinkRefs`, git makes this one itself.
+        let is_head = subject.name == "HEAD"
+            && now.text.as_ref().is_some_and(|to| to.starts_with(b"refs/") && !to.windows(2).any(|two| two == b".."));
+        let is_users = self.users.get(&subject.key).is_some_and(|known| known.latest.is_same(&now));
+        if is_head || is_users {
+            return;
+        }
+        if self.activity.has_slept_since(now.stamp.changed) {
+            return self.keep(&subject, now, false);
+        }
+        let moved = subject.directory.set_aside(&subject.name);
+        self.announce(path, "is a new link, which your git would write through", moved, Vec::new());
+    }
+
+    pub(super) fn follow(&mut self, moved: &Move) {
+        self.scope.follow(moved);
+        self.protected = self.protected.drain().map(|path| moved.applied(path)).collect();
+        self.watcher.follow(moved);
+    }
+
     /// Takes a protected file's version for the user's, if `is_still_protected` once it has been read.
     pub(super) fn remember(&mut self, obeyed: &Obeyed, is_still_protected: impl FnOnce() -> bool) {
         let Some(subject) = self.subject(&obeyed.path, obeyed.role) else { return };
@@ -177,7 +201,12 @@ impl Judge {
         accepted.sort();
         accepted.iter().for_each(|(path, harmless)| self.report.kept(path, harmless));
         record::save_findings(&self.record, &self.report.text, true);
-        Outcome { findings: self.report.text.clone(), stopped: self.stopped, cut_short: self.watcher.cut_short }
+        Outcome {
+            findings: self.report.text.clone(),
+            stopped: self.stopped,
+            cut_short: self.watcher.cut_short,
+            moved: None,
+        }
     }
 
     fn open(&mut self, path: &Path) -> Option<Directory> {

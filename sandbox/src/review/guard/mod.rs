@@ -25,7 +25,7 @@ use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, GIT_WAT
 
 pub(super) use self::process::enter_if_guard;
 use super::obeyed::Obeyed;
-use super::survey::{Scope, Time};
+use super::survey::{Move, Scope, Time};
 use crate::channel;
 
 /// The `argv[0]` that marks a process as a guard.
@@ -87,6 +87,7 @@ pub(super) struct Outcome {
     pub(super) stopped: Option<Stop>,
     /// Whether the project has more directories than are searched.
     pub(super) cut_short: bool,
+    pub(super) moved: Option<Move>,
 }
 
 /// Why the guard killed the sandbox.
@@ -94,6 +95,8 @@ pub(super) struct Outcome {
 pub(super) enum Stop {
     Reversals,
     Repeats,
+    /// The project is no longer at its path.
+    Moved,
     /// A file could not be set aside.
     Failure,
 }

@@ -17,6 +17,7 @@ use crate::host::frozen::{is_being_written, remount};
 use crate::review::directory::{Directory, Identity};
 use crate::review::obeyed::Role;
 use crate::review::shelter::Shelter;
+use crate::review::survey::Move;
 
 /// git replaces a file of the work tree by removing it and then writing it, which takes less than this.
 const REAPPEARANCE: Duration = Duration::from_millis(50);
@@ -70,6 +71,10 @@ impl Mounts {
     /// For when the sandbox has ended.
     pub(super) fn detach(&mut self) {
         self.init = None;
+    }
+
+    pub(super) fn follow(&mut self, moved: &Move) {
+        self.all.iter_mut().for_each(|mount| moved.apply(&mut mount.mounted.obeyed.path));
     }
 
     pub(super) fn check(&mut self, judge: &mut Judge) {

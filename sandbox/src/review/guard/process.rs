@@ -1,6 +1,7 @@
 //! The guard's process: its start, its loop and its last search.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 use std::{env, io, process};
@@ -14,9 +15,11 @@ use super::activity::Activity;
 use super::judge::{Author, Judge};
 use super::mounted::Mounts;
 use super::watcher::Watcher;
-use super::{Assignment, NAME, Outcome, lfs};
+use super::{Assignment, NAME, Outcome, Stop, lfs};
 use crate::channel;
+use crate::review::directory::Directory;
 use crate::review::shelter;
+use crate::review::survey::Move;
 
 /// If this process was started as a guard, does that job and never returns.
 pub(in crate::review) fn enter_if_guard() {
@@ -32,6 +35,7 @@ pub(in crate::review) fn enter_if_guard() {
 
 fn run(supervisor: &UnixStream) -> io::Result<()> {
     let (assignment, _) = channel::receive::<Assignment>(supervisor, u64::MAX)?;
+    let project = Directory::open(&assignment.scope.root)?;
     let mut judge = Judge::new(&assignment, Watcher::new(&assignment));
     let mounts = Mounts::new(&assignment, &mut judge);
     assignment.repositories.iter().for_each(|directory| judge.examine(directory, Author::User));
@@ -47,12 +51,12 @@ fn run(supervisor: &UnixStream) -> io::Result<()> {
     channel::send(supervisor, &mounts.as_ref().map(drop).map_err(ToString::to_string), &[])?;
     judge.activity = Activity::of(&root);
 
-    let mut guard = Guard { judge, mounts: mounts?, assignment: &assignment, init };
+    let mut guard = Guard { judge, mounts: mounts?, assignment, init, project, moved: None };
     guard.keep_watch();
     guard.search_once_more();
-    let Guard { mut judge, mounts, .. } = guard;
+    let Guard { mut judge, mounts, assignment, moved, .. } = guard;
     drop(mounts);
-    let outcome = judge.conclude();
+    let outcome = Outcome { moved, ..judge.conclude() };
     // The supervisor takes anything that it can read before it asks for a sign that the guard has died.
     let _ = channel::receive::<()>(supervisor, 0);
     let sent = channel::send(supervisor, &outcome, &[]);
@@ -67,14 +71,17 @@ fn run(supervisor: &UnixStream) -> io::Result<()> {
     sent
 }
 
-struct Guard<'a> {
+struct Guard {
     judge: Judge,
     mounts: Mounts,
-    assignment: &'a Assignment,
+    assignment: Assignment,
     init: OwnedFd,
+    /// The project's root, wherever it is moved to.
+    project: Directory,
+    moved: Option<Move>,
 }
 
-impl Guard<'_> {
+impl Guard {
     /// Returns when every process of the sandbox has ended.
     fn keep_watch(&mut self) {
         let pause = Duration::from_millis(GIT_RECHECK.row().default);
@@ -120,15 +127,40 @@ impl Guard<'_> {
 
     /// Deals with what has just happened, and then does a little of the search. False if nothing is left to do.
     fn step(&mut self) -> bool {
+        if !self.follow_project() {
+            return false;
+        }
         let news = self.judge.watcher.news();
         if news.concerns_git {
             self.mounts.check(&mut self.judge);
-            lfs::install_hooks(self.assignment, &mut self.judge.report);
+            lfs::install_hooks(&self.assignment, &mut self.judge.report);
             self.assignment.watched.iter().for_each(|obeyed| self.judge.obeyed(obeyed, Author::Unknown));
         }
         news.directories.iter().for_each(|directory| self.judge.examine(directory, Author::Unknown));
+        news.links.iter().for_each(|link| self.judge.link(link));
         news.too_deep.iter().for_each(|directory| self.judge.move_to_top(directory));
         self.judge.watcher.is_searching() || !news.directories.is_empty()
+    }
+
+    /// Stops the sandbox if the project has left its path, since the mounts can no longer be put back by name, and
+    /// goes on at the new one. False if the project is gone, so that whatever has its path now is not the sandbox's.
+    fn follow_project(&mut self) -> bool {
+        let Ok(now) = std::fs::read_link(self.project.itself()) else { return true };
+        if now == self.assignment.scope.root {
+            return true;
+        }
+        self.judge.stopped.get_or_insert(Stop::Moved);
+        if self.project.metadata().is_ok_and(|found| found.nlink() == 0) {
+            return false;
+        }
+        let moved = Move { from: self.assignment.scope.root.clone(), to: now.clone() };
+        self.assignment.scope.follow(&moved);
+        let mounted = self.assignment.mounted.iter_mut().map(|mounted| &mut mounted.obeyed);
+        mounted.chain(&mut self.assignment.watched).for_each(|obeyed| moved.apply(&mut obeyed.path));
+        self.mounts.follow(&moved);
+        self.judge.follow(&moved);
+        self.moved = Some(Move { from: self.project.path.clone(), to: now });
+        true
     }
 
     /// Waits for an event or for the sandbox's end, at most for `timeout`.

@@ -17,14 +17,31 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use weir_limits::sandbox::GIT_DEPTH;
 
 use super::Assignment;
-use crate::review::directory::Directory;
-use crate::review::survey::{Scope, Time};
+use crate::review::directory::{Directory, is_aside};
+use crate::review::survey::{Move, Scope, Time};
 
 /// An entry with one of these names may make its directory a repository, or lead git to one.
 const MARKERS: [&str; 3] = [".git", "head", "worktrees"];
 /// The other names whose change may matter to git.
 const PARTS: [&str; 9] =
     ["lfs", "modules", "objects", "refs", "commondir", "config", "config.worktree", "hooks", "weir"];
+/// The directories of a repository in which git writes files. It writes to those at the top too.
+const WRITTEN: [&str; 12] = [
+    "info",
+    "lfs",
+    "logs",
+    "modules",
+    "objects",
+    "rebase-apply",
+    "rebase-merge",
+    "refs",
+    "reftable",
+    "rr-cache",
+    "sequencer",
+    "worktrees",
+];
+/// These are judged with their repository, and may be links.
+const JUDGED: [&str; 5] = ["commondir", "config", "config.worktree", "hooks", "weir"];
 /// The entries that are searched, and the events that are read, before the guard acts on what they showed.
 const BATCH: usize = 256;
 /// The new directories that may wait their turn. Past this, the whole project is searched instead.
@@ -62,6 +79,8 @@ pub(super) struct News {
     /// Directories that may be a repository or have a `.git`.
     pub(super) directories: BTreeSet<PathBuf>,
     pub(super) too_deep: Vec<PathBuf>,
+    /// Links that have come to be among git's own files.
+    pub(super) links: Vec<PathBuf>,
     pub(super) concerns_git: bool,
 }
 
@@ -93,6 +112,8 @@ struct Level {
     entries: ReadDir,
     /// Whether it, or a directory above it, has changed in this run.
     is_changed: bool,
+    /// Whether it has been made or moved here in this run, so that even an old link in it is new in this place.
+    has_arrived: bool,
     /// The mode to put back on a directory that had to be opened up.
     permissions: Option<Permissions>,
 }
@@ -192,6 +213,19 @@ impl Watcher {
         self.is_partly_blind = true;
     }
 
+    pub(super) fn follow(&mut self, moved: &Move) {
+        self.scope.follow(moved);
+        self.watches.values_mut().for_each(|watch| {
+            moved.apply(&mut watch.path);
+            if let Interest::PartOf(repository) = &mut watch.interest {
+                moved.apply(repository);
+            }
+        });
+        self.writes = self.writes.drain().map(|(path, writes)| (moved.applied(path), writes)).collect();
+        self.stack.clear();
+        self.search_everything();
+    }
+
     /// For when the sandbox has ended.
     pub(super) fn stop_watching(&mut self) {
         self.has_ended = true;
@@ -263,6 +297,8 @@ impl Watcher {
         }
         if has_arrived && events.contains(ReadFlags::ISDIR) {
             self.search(path);
+        } else if has_arrived && self.is_written_by_git(&path) && path.is_symlink() {
+            self.news.links.push(path);
         }
     }
 
@@ -273,7 +309,7 @@ impl Watcher {
         {
             let is_new = path != self.scope.root && Some(&path) != self.scope.git.as_ref();
             match Directory::open(&path) {
-                Ok(directory) => self.enter(directory, is_new),
+                Ok(directory) => self.enter(directory, is_new, is_new),
                 Err(error) => self.is_partly_blind |= error.kind() != ErrorKind::NotFound,
             }
             return true;
@@ -296,17 +332,41 @@ impl Watcher {
         {
             self.news.directories.insert(level.directory.path.clone());
         }
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            let is_changed = level.is_changed;
+        let Level { is_changed, has_arrived, .. } = *level;
+        if is_link {
+            let path = level.directory.path.join(&name);
+            let is_new = || has_arrived || entry.metadata().is_ok_and(|found| Time::changed(&found) >= self.began);
+            if self.is_written_by_git(&path) && is_new() {
+                self.news.links.push(path);
+            }
+        } else if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             match level.directory.child(&name) {
-                Ok(directory) => self.enter(directory, is_changed),
+                Ok(directory) => self.enter(directory, is_changed, has_arrived),
                 Err(error) => self.is_partly_blind |= is_changed && error.kind() != ErrorKind::NotFound,
             }
         }
         true
     }
 
-    fn enter(&mut self, directory: Directory, is_below_change: bool) {
+    /// Whether git may open `path` for writing, or a file below it.
+    fn is_written_by_git(&self, path: &Path) -> bool {
+        let in_own = self.scope.git.as_ref().and_then(|git| path.strip_prefix(git).ok());
+        let within = in_own.or_else(|| {
+            let git = path
+                .ancestors()
+                .skip(1)
+                .find(|above| above.ends_with(".git") && above.starts_with(&self.scope.root))?;
+            path.strip_prefix(git).ok()
+        });
+        let Some(within) = within else { return false };
+        let is_judged = within.iter().any(|part| JUDGED.iter().any(|name| part == *name))
+            && !within.starts_with("logs")
+            && !within.starts_with("refs");
+        let is_written = within.iter().count() == 1 || WRITTEN.iter().any(|name| within.starts_with(name));
+        is_written && !is_judged && !within.file_name().is_some_and(is_aside)
+    }
+
+    fn enter(&mut self, directory: Directory, is_below_change: bool, has_arrived: bool) {
         let Ok(found) = directory.metadata() else { return };
         let is_top = directory.path == self.scope.root;
         let is_changed = is_below_change || (!is_top && Time::changed(&found) >= self.began);
@@ -331,7 +391,7 @@ impl Watcher {
         }
         if let Ok(entries) = directory.list() {
             self.watch(&directory, Interest::Arrivals);
-            self.stack.push(Level { directory, entries, is_changed, permissions });
+            self.stack.push(Level { directory, entries, is_changed, has_arrived, permissions });
         }
     }
 }

@@ -11,7 +11,7 @@ use weir_limits::vm::LISTED_CONFLICTS;
 use super::{
     CONFIGS, GitDirectories, OWN_DIRECTORY, exists, folded, has_markers, host_text, index, is_named, read_text,
 };
-use crate::review::{edit_config, harmless_changes, is_lfs_hook};
+use crate::review::{edit_config, harmless_changes, is_lfs_hook, with_logins};
 use crate::vm::copy_back::apply::is_disk_failure;
 use crate::vm::copy_back::check::stamp;
 use crate::vm::copy_back::{Conflict, Phase, Refusal, Transaction, Version, at};
