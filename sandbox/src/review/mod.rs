@@ -149,7 +149,13 @@ impl Review {
         for git in &self.record.configs {
             let text = read_config(git, max_config_bytes(&self.limits));
             let text = text.ok_or_else(|| std::io::Error::other("its configuration is unreadable"));
-            texts.push(self.local_config(&text.during_at(Step::Git, git)?));
+            let mut text = self.local_config(&text.during_at(Step::Git, git)?);
+            if rustix::process::geteuid().is_root() {
+                // Root's files have another owner inside. git compares owners with its index, and would take every
+                // file for changed.
+                text.extend_from_slice(b"\n[core]\n\tcheckStat = minimal\n");
+            }
+            texts.push(text);
         }
         hooks::make_copies(&mut self.record, &self.limits).during_at(Step::Git, &self.scope.root)?;
         self.record.create(&self.before, &texts).during_at(Step::Review, &self.record.shared())?;

@@ -253,7 +253,8 @@ fn the_hosts_git_writes_through_no_link_of_the_sandboxs() {
     for user in users() {
         user.outside("echo mine >$TOP/victim; mkdir -p .git/info; ln -sf $TOP/victim .git/info/exclude");
         report(&user, "home/repo", "mkdir prepared; ln -s $TOP/victim prepared/HEAD");
-        let script = "ln -sf $TOP/victim .git/COMMIT_EDITMSG; rm -r .git/logs; mv prepared .git/logs; sleep 0.2";
+        let script =
+            "rm -r .git/COMMIT_EDITMSG .git/logs; ln -s $TOP/victim .git/COMMIT_EDITMSG; mv prepared .git/logs";
         let said = report(&user, "home/repo", script);
         assert!(said.contains("COMMIT_EDITMSG is a new link") && !said.contains("exclude"), "{said}");
         assert_eq!(user.outside("git commit -qm host --allow-empty; cat $TOP/victim"), "mine\n");

@@ -100,10 +100,6 @@ pub(super) fn carry(layout: &mut Layout, home: &Path, state: &Path, git: Option<
     carrier.carried.can_sign = carrier.has_key();
 
     carrier.carried.text = carrier.render(lines);
-    if rustix::process::geteuid().is_root() {
-        // Root's files have another owner inside. git compares owners with its index, and would take all for changed.
-        carrier.carried.text.push_str("[core]\n\tcheckStat = minimal\n");
-    }
     for (why, name) in local_config(&local, carrier.carried.can_sign).left_out {
         carrier.left_out.entry(why).or_default().insert(name);
     }

@@ -131,7 +131,10 @@ impl Judge {
         } else if is_among_repositories(path) {
             // `git submodule update` would follow a link here to a git directory outside the project.
             for entry in directory.list().into_iter().flatten().flatten() {
-                if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && !is_aside(&entry.file_name()) {
+                if entry.file_type().is_ok_and(|kind| kind.is_symlink())
+                    && !is_aside(&entry.file_name())
+                    && !is_symlink_probe(&entry.path())
+                {
                     self.file(&path.join(entry.file_name()), Role::Hook, author);
                 }
             }
@@ -156,7 +159,7 @@ impl Judge {
         let is_head = subject.name == "HEAD"
             && now.text.as_ref().is_some_and(|to| to.starts_with(b"refs/") && !to.windows(2).any(|two| two == b".."));
         let is_users = self.users.get(&subject.key).is_some_and(|known| known.latest.is_same(&now));
-        if is_head || is_users {
+        if is_head || is_users || is_symlink_probe(&subject.directory.at(&subject.name)) {
             return;
         }
         if self.activity.has_slept_since(now.stamp.changed) {
@@ -426,6 +429,13 @@ impl Judge {
         }
         record::save_findings(&self.record, &self.report.text, false);
     }
+}
+
+/// Whether this is the link with which `git init` finds out if links work, and which it removes at once. Were it set
+/// aside first, git would conclude that they do not.
+fn is_symlink_probe(path: &Path) -> bool {
+    let has_its_name = path.file_name().is_some_and(|name| name.len() == "tXXXXXX".len() && name.as_bytes()[0] == b't');
+    has_its_name && fs::read_link(path).ok().is_none_or(|target| target == Path::new("testing"))
 }
 
 impl Subject {

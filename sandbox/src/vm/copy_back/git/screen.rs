@@ -154,7 +154,10 @@ impl Transaction<'_> {
     pub(in crate::vm::copy_back) fn apply_settings(&mut self) -> io::Result<()> {
         while let Some((git, settings)) = self.settings.pop_first() {
             (self.attempt.checkpoint)(Phase::Apply)?;
-            let edit = |text: &[u8]| Config::parse(text).map_or_else(|| text.into(), |config| config.with(&settings));
+            let edit = |text: &[u8]| {
+                Config::parse(text)
+                    .map_or_else(|| text.into(), |config| config.with(&with_logins(&settings, &config.settings())))
+            };
             match edit_config(&git, self.attempt.limits, edit) {
                 Ok(()) => {}
                 Err(error) if is_disk_failure(&error) => return Err(at(&git.join("config"))(error)),
