@@ -171,7 +171,7 @@ fn a_repository_is_found_however_the_project_is_padded() {
         let user = me();
         let script = format!(
             "{PLANT}\n{padding}; git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit
-            mkdir -p {place}; cp -r /tmp/a/.git {place} || true"
+            mkdir -p {place} && cp -r /tmp/a/.git {place} || true"
         );
         let said = said(&mut user.shell(&with_limit(&user, limit), &script), 0);
         assert_eq!(user.outside("find . -name pre-commit"), "", "{limit} {place}\n{said}");
