@@ -26,7 +26,8 @@ pub(super) fn run(
         env: environment::variables(&loaded.config, &asked.env)?,
         home: Home::Kept(resident.home()),
         files: venvs::with_user_packages(),
-        ..confine::spec(&loaded, asked.policy.iter().chain(&asked.audit_log))?
+        audit_log: asked.audit_log.clone(),
+        ..confine::spec(&loaded, asked.policy.iter())?
     };
     let plan = Plan::new(spec).map_err(Failure::new)?;
     let plan = plan.bounded(Resources::all(loaded.policy.settings()), Some(resident.cgroup()));
