@@ -25,7 +25,7 @@ static LENDER: LazyLock<(Arc<Credentials>, Tokens)> = LazyLock::new(|| {
         inference: &InferenceConfig::default(),
         directory: Path::new(""),
         state_dir: None,
-        environment: &|_| Some(SECRET.into()),
+        environment: &|name| name.ends_with("_TOKEN").then(|| SECRET.into()),
         limits: &LIMITS,
     };
     let credentials = now(Credentials::load(&setup, &mut Policy::deny_all(&Settings::default()))).unwrap();
