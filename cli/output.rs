@@ -3,35 +3,61 @@
 //! A write that fails is remembered, and [`finish`] turns it into the exit status. So callers need not check.
 
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::pin::Pin;
 use std::process::ExitCode;
 use std::sync::OnceLock;
+use std::task::{Context, Poll, ready};
 use std::time::SystemTime;
 
 use rustix::io::Errno;
 use serde_json::Value;
+use tokio::io::{AsyncWrite, Stdout};
 
 /// What went wrong with the first write that failed.
 static FAILURE: OnceLock<String> = OnceLock::new();
 
-/// Standard output or standard error, unbuffered, for code that wants a [`Write`]. Its failures reach [`finish`].
+/// Standard output or standard error, for code that wants a [`Write`] or an [`AsyncWrite`]. Its failures reach
+/// [`finish`].
 pub(crate) struct Checked<T>(pub(crate) T);
 
 impl<T: AsFd> Write for Checked<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let stream = self.0.as_fd();
         let Err(errno) = weir_sandbox::write_all(stream, bytes) else { return Ok(bytes.len()) };
-        // A reader that has gone, as `head` does, or a terminal that has hung up, wants nothing more.
-        let has_hung_up = errno == Errno::IO && rustix::termios::tcgetattr(stream).is_err_and(|why| why == Errno::IO);
-        if errno != Errno::PIPE && !has_hung_up {
-            let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() { "error" } else { "output" };
-            remember_failure(format!("cannot write to standard {name}: {}", io::Error::from(errno)));
-        }
-        Err(errno.into())
+        let error = errno.into();
+        remember_failed_write(stream, &error);
+        Err(error)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl AsyncWrite for Checked<Stdout> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let written = ready!(Pin::new(&mut self.0).poll_write(context, bytes));
+        Poll::Ready(written.inspect_err(|error| remember_failed_write(self.0.as_fd(), error)))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let flushed = ready!(Pin::new(&mut self.0).poll_flush(context));
+        Poll::Ready(flushed.inspect_err(|error| remember_failed_write(self.0.as_fd(), error)))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_flush(context)
+    }
+}
+
+fn remember_failed_write(stream: BorrowedFd<'_>, error: &io::Error) {
+    // A reader that has gone, as `head` does, or a terminal that has hung up, wants nothing more.
+    let errno = Errno::from_io_error(error);
+    let has_hung_up = errno == Some(Errno::IO) && rustix::termios::tcgetattr(stream).is_err_and(|why| why == Errno::IO);
+    if errno != Some(Errno::PIPE) && !has_hung_up {
+        let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() { "error" } else { "output" };
+        remember_failure(format!("cannot write to standard {name}: {error}"));
     }
 }
 

@@ -10,6 +10,7 @@ use weir_delegate::{Conversation, Delegator, Error, Task, printable};
 use weir_limits::Limits;
 
 use crate::config::Config;
+use crate::output::Checked;
 use crate::places::{sandboxes, state_dir};
 use crate::runtime::{Admin, catch, runtime};
 use crate::{Failure, note, print};
@@ -123,7 +124,7 @@ impl Mcp {
         let config = Config::load(self.caller.config.as_deref())?;
         self.caller.converse(config, &self.thread, async |_, conversation| {
             let conversation = if self.no_sandbox { conversation.without_sandbox() } else { conversation };
-            weir_delegate::serve(conversation, tokio::io::stdin(), tokio::io::stdout(), stop()?).await?;
+            weir_delegate::serve(conversation, tokio::io::stdin(), Checked(tokio::io::stdout()), stop()?).await?;
             Ok(ExitCode::SUCCESS)
         })
     }

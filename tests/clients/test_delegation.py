@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from product import PATIENCE
 
 ROOT = Path(__file__).resolve().parents[2]
 CORE = "delegate.core_tools = ['shop__*']"
+HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "h", "version": "1"}}
 
 
 def echo(result):
@@ -30,9 +32,8 @@ def load_and_sum(receipt):
 def open_by_hand(desk):
     """A `weir mcp` whose turn has begun, for a test to signal."""
     process = desk.start("mcp", "--thread", "t")
-    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "h", "version": "1"}}
     python = {"name": "sandbox__run_python", "arguments": {"code": "x = 7"}}
-    for number, (method, params) in enumerate([("initialize", hello), ("tools/call", python)]):
+    for number, (method, params) in enumerate([("initialize", HELLO), ("tools/call", python)]):
         message = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
         print(json.dumps(message), file=process.stdin, flush=True)
         assert "result" in json.loads(process.stdout.readline())
@@ -286,3 +287,25 @@ def test_mcp_serves_its_limits(desk, model):
         page = subprocess.check_output(["curl", "-fsS", "--noproxy", "*", f"http://{address}/metrics"], text=True)
         assert re.search(r'weir_limit_effective{limit="delegate\.\w+"} [1-9]', page)
         assert re.search(r'weir_limit_peak{limit="store\.\w+"} \d', page)
+
+
+def test_a_reply_that_cannot_be_written_after_the_handshake_fails_the_command(desk):
+    desk.configure()
+    replies = desk.scratch / "replies"
+    # The file starts with a long hole, so that the limit on file size stops no other file.
+    hole = 1 << 30
+    with replies.open("ab") as output:
+        output.truncate(hole)
+        command = [desk.binary, "mcp", "--thread", "t"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": output, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(command, env=desk.environment, text=True, **pipes)
+    initialize = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": HELLO}
+    print(json.dumps(initialize), file=process.stdin, flush=True)
+    until(lambda: replies.stat().st_size > hole)
+    limit = replies.stat().st_size + 10
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (limit, limit))
+    print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}), file=process.stdin, flush=True)
+    until(lambda: replies.stat().st_size == limit)
+    _, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 1
+    assert "weir: cannot write to standard output: File too large" in errors
