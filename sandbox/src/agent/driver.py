@@ -9,6 +9,7 @@ import sys
 search_path, sys.path = sys.path, [entry for entry in sys.path if entry]
 
 import ast
+import collections.abc
 import importlib
 import importlib.machinery
 import linecache
@@ -49,7 +50,9 @@ class UserPackages:
         importlib.invalidate_caches()
         return True
 
-    def find_spec(self, name: str, path: "list[str] | None" = None, _: object = None) -> object:
+    def find_spec(
+        self, name: str, path: "collections.abc.Sequence[str] | None" = None, _: object = None
+    ) -> "importlib.machinery.ModuleSpec | None":
         """The last finder to be asked, for code that installs a package and imports it in one call."""
         return importlib.machinery.PathFinder.find_spec(name, path) if self.refresh() else None
 
