@@ -10,6 +10,8 @@ base_url_vars: [ANTHROPIC_BASE_URL]
 environment:
   # The installation is the host's, and read-only.
   DISABLE_AUTOUPDATER: "1"
+  # Otherwise it first tries GitHub over SSH for its plugins, and that denial looks just like a refused push.
+  CLAUDE_CODE_PLUGIN_PREFER_HTTPS: "1"
 endpoints:
   - { host: api.anthropic.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
 # The command, and the agent wherever a shim or a shell finds it.
