@@ -50,7 +50,16 @@ fn what_is_set_inside_lasts_and_the_rest_follows_the_host() {
     report(&user, "home/repo", "git config --global own.late 2; git config --global user.email own@example.test");
     user.outside("git config --global user.name New; git config --global user.email new@example.test");
     let list = succeed(&mut user.shell(&[], "git config --global --list | sort"));
-    assert_eq!(list, "own.early=1\nown.late=2\nuser.email=own@example.test\nuser.name=New\n");
+    assert_eq!(list, "http.version=HTTP/1.1\nown.early=1\nown.late=2\nuser.email=own@example.test\nuser.name=New\n");
+}
+
+#[test]
+fn git_speaks_http1_unless_the_user_has_chosen() {
+    let user = me();
+    let version = || succeed(&mut user.shell(&[], "git config http.version"));
+    assert_eq!(version(), "HTTP/1.1\n");
+    user.outside("git config --global http.version HTTP/2");
+    assert_eq!(version(), "HTTP/2\n");
 }
 
 #[test]

@@ -23,6 +23,11 @@ use super::paths::{Resolved, read_settings};
 
 /// Where the edited copies of conditionally included files are.
 const INCLUDES: &str = "/.weir/git-includes";
+/// What comes before the user's settings, which may override it.
+///
+/// When an HTTP/2 window cuts the end of an upload short, some versions of libcurl ask git for more after it has given
+/// all, and both then wait for ever. The supervisor's windows are small, so a large push would hang now and then.
+const DEFAULTS: &str = "[http]\n\tversion = HTTP/1.1\n";
 /// The settings that name a file or a directory which git reads.
 const PATHS: [(&str, &str); 7] = [
     ("core", "excludesfile"),
@@ -99,7 +104,7 @@ pub(super) fn carry(layout: &mut Layout, home: &Path, state: &Path, git: Option<
     local_entries.iter().for_each(|entry| carrier.note(entry));
     carrier.carried.can_sign = carrier.has_key();
 
-    carrier.carried.text = carrier.render(lines);
+    carrier.carried.text = DEFAULTS.to_owned() + &carrier.render(lines);
     for (why, name) in local_config(&local, carrier.carried.can_sign).left_out {
         carrier.left_out.entry(why).or_default().insert(name);
     }
