@@ -14,7 +14,7 @@ use crate::runtime::runtime;
 pub(crate) struct Membership {
     /// Its name at the gateway, if that was drawn at random, and so can be its id too.
     pub(super) drawn_name: Option<String>,
-    gateway: PathBuf,
+    secret_files: Vec<PathBuf>,
     unlinked: Mutex<Option<Member>>,
     link: OnceLock<Arc<Link>>,
     farewell: Farewell,
@@ -28,15 +28,29 @@ pub(super) fn name(revision: &Revision) -> String {
     format!("revision {}", revision.id())
 }
 
+/// What to hide for the token in `file`. A gateway's own directory is hidden whole, so that it may be in the project,
+/// where a single file could not stay hidden once it was replaced.
+fn secret_files(file: PathBuf) -> Vec<PathBuf> {
+    let store = ["store.db", "store.db-wal", "store.db-shm"].map(|name| file.with_file_name(name));
+    if let Ok(real_store) = store[0].canonicalize()
+        && let Some(directory) = real_store.parent()
+        && file.canonicalize().is_ok_and(|real| real.starts_with(directory))
+        && std::env::current_dir().is_ok_and(|current| !current.starts_with(directory))
+    {
+        return vec![directory.into()];
+    }
+    store.into_iter().chain([file]).collect()
+}
+
 impl Membership {
     pub(super) fn new(member: Member, drawn_name: Option<String>, gateway: PathBuf, farewell: Farewell) -> Self {
-        Self { drawn_name, gateway, unlinked: Some(member).into(), link: OnceLock::new(), farewell }
+        let secret_files = secret_files(gateway);
+        Self { drawn_name, secret_files, unlinked: Some(member).into(), link: OnceLock::new(), farewell }
     }
 
     /// The file with the token, and the store that a gateway keeps beside its own.
     pub(super) fn secret_files(&self) -> impl Iterator<Item = PathBuf> {
-        let store = ["store.db", "store.db-wal", "store.db-shm"].map(|name| self.gateway.with_file_name(name));
-        store.into_iter().chain([self.gateway.clone()])
+        self.secret_files.iter().cloned()
     }
 
     /// Makes the link, which takes records from now on.

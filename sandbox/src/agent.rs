@@ -100,6 +100,9 @@ impl Launcher {
         let mut command = Command::new(program);
         // Debian's pip otherwise refuses even the home, which is the only place where it can install here.
         command.env_clear().env("PIP_BREAK_SYSTEM_PACKAGES", "1");
+        // Over HTTP/2, some versions of git hang now and then at the end of a large push.
+        command.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_KEY_0", "http.version");
+        command.env("GIT_CONFIG_VALUE_0", "HTTP/1.1");
         command.envs(self.env.iter().cloned()).current_dir(&self.home).kill_on_drop(true);
         let memory = self.memory;
         let prepare = move || {

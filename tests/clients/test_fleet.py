@@ -197,15 +197,25 @@ def test_revisions_reach_a_sidecar_which_outlives_its_gateway(weir, origin):
 
 
 def test_a_revision_that_a_local_mistake_kept_out_applies_once_that_is_mended(weir, origin):
+    weir.configure('limits."egress.connections" = 50')
+    gateway = Gateway(weir)
+    push(gateway, allowing(origin, "/a"))
+    proxy = sidecar(gateway, "pod")
+    push(gateway, json.dumps(json.loads(allowing(origin, "/b")) | {"limits": {"egress.connections": 100}}))
+    eventually(lambda: "egress.connections" in gateway("policy", "status", "--sandbox", "pod"))
+    assert status(proxy, f"{origin.url}/a") == "200"
+    weir.configure()
+    eventually(lambda: status(proxy, f"{origin.url}/a") == "403")
+
+
+def test_a_typo_in_the_operator_file_holds_up_no_revision(weir, origin):
     gateway = Gateway(weir)
     push(gateway, allowing(origin, "/a"))
     proxy = sidecar(gateway, "pod")
     weir.configure("mistake = 1")
     push(gateway, allowing(origin, "/b"))
-    eventually(lambda: "mistake" in gateway("policy", "status", "--sandbox", "pod"))
-    assert status(proxy, f"{origin.url}/a") == "200"
-    weir.configure()
     eventually(lambda: status(proxy, f"{origin.url}/a") == "403")
+    assert status(proxy, f"{origin.url}/b") == "200"
 
 
 def test_a_policy_that_a_revision_displaces_stays_guarded(weir, origin):

@@ -233,6 +233,11 @@ def test_what_pip_installs_can_be_imported(box):
     install_and_import(box)
 
 
+def test_git_is_told_to_speak_http1(box):
+    names = "'GIT_CONFIG_COUNT', 'GIT_CONFIG_KEY_0', 'GIT_CONFIG_VALUE_0'"
+    assert box.value(f"import os; [os.environ[name] for name in ({names})]") == "['1', 'http.version', 'HTTP/1.1']"
+
+
 def test_output_that_cannot_be_written_fails_the_command(box):
     box.write("some", "text")
     for arguments, status in [(["python"], 1), (["bash"], 125), (["read", "some"], 1), (["exec", "echo", "x"], 125)]:
