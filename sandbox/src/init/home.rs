@@ -69,9 +69,9 @@ pub(crate) fn put(path: &Path, text: &str, most: u64) -> io::Result<()> {
             Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(()),
             read => read?,
         };
-    }
-    if old == new {
-        return Ok(());
+        if old == new {
+            return Ok(());
+        }
     }
     if let [Ok(kept), Ok(ours)] = [&old, &new].map(|json| serde_json::from_slice::<Map<String, Value>>(json)) {
         let mut merged = kept.clone();
@@ -90,6 +90,14 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn an_empty_home_file_is_made_too() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("a/empty");
+        put(&path, "", 100).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"");
+    }
 
     #[test]
     fn a_home_file_keeps_its_other_keys_unless_it_is_too_large_to_read() {
