@@ -377,7 +377,7 @@ fn a_dry_run_prints_the_plan_and_makes_nothing() {
 fn the_home_is_private_and_lasts_for_the_project() {
     for user in User::each() {
         let config = user.inside(&[], "echo kept >~/note; touch /tmp/gone; git config --global --list");
-        assert_eq!(config, "user.name=A\nuser.email=a@example.test\n");
+        assert_eq!(config, "http.version=HTTP/1.1\nuser.name=A\nuser.email=a@example.test\n");
         let from_subdirectory = &mut user.shell(&[], "cat ~/note; test ! -e /tmp/gone");
         assert_eq!(succeed(from_subdirectory.current_dir(user.path("home/repo/src"))), "kept\n");
         assert!(!user.path("home/note").exists());
