@@ -64,7 +64,7 @@ async fn each_call_admits_only_its_own() {
     for name in ["ours", "theirs"] {
         call!(gateway.admin, create_workspace, named("", name)).unwrap();
     }
-    let contract = include_str!("../../../proto/gateway.proto").lines();
+    let contract = include_str!("../../../../proto/gateway.proto").lines();
     let all = contract.filter_map(|line| line.trim().strip_prefix("rpc ")?.split('(').next()).collect::<Vec<_>>();
     let own = "WhoAmI Watch ReportStatus PushLogs OfferProposals";
     let user = "WhoAmI CreateTemplate GetTemplate ListTemplates DeleteTemplate Enroll ListSandboxes DeleteSandbox \

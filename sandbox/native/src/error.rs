@@ -241,7 +241,7 @@ fn sysctl(name: &str) -> Option<u32> {
 fn user_namespace_fix(sysctl: impl Fn(&str) -> Option<u32>) -> String {
     if sysctl("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
         let binary = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/weir".into());
-        let profile = include_str!("../../deploy/apparmor/weir");
+        let profile = include_str!("../../../deploy/apparmor/weir");
         format!(
             "AppArmor withholds capabilities in user namespaces. Save this profile as /etc/apparmor.d/weir:\n\n{}\n\
              then load it with `sudo apparmor_parser -r /etc/apparmor.d/weir`.",

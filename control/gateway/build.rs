@@ -1,7 +1,7 @@
 //! Compiles the gateway's contract here, so that the crates which use `weir-proto` need no gRPC stack.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=../proto/gateway.proto");
-    let files = protox::compile(["gateway.proto"], ["../proto"])?;
+    println!("cargo::rerun-if-changed=../../proto/gateway.proto");
+    let files = protox::compile(["gateway.proto"], ["../../proto"])?;
     Ok(tonic_prost_build::configure().build_transport(false).bytes(".").btree_map(".").compile_fds(files)?)
 }
