@@ -9,17 +9,17 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
-use weir_backend::{Backend, Kind, Local, Sandboxes, Spec, Start};
+use weir_backend::{BackendKind, LocalSandboxes, Sandbox, SandboxSpec, Sandboxes, StartKind};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-const DRIVER: &str = include_str!("../sandbox/src/agent/driver.py");
+const DRIVER: &str = include_str!("../sandbox/native/src/agent/driver.py");
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome<ExitCode> {
     let scratch = tempfile::tempdir()?;
     let state = std::env::var_os("WEIR_STATE_DIR").map_or_else(|| scratch.path().into(), PathBuf::from);
-    let local = Local::new(env!("CARGO_BIN_EXE_weir").into(), &state);
+    let local = LocalSandboxes::new(env!("CARGO_BIN_EXE_weir").into(), &state);
     println!("| Workload | weir, ms | Peer, ms | Ratio | Target |\n|---|--:|--:|--:|--:|");
     let mut met = native(&local).await?;
     if std::env::args().any(|argument| argument == "vm") {
@@ -28,7 +28,7 @@ async fn main() -> Outcome<ExitCode> {
     Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn native(local: &Local) -> Outcome<bool> {
+async fn native(local: &LocalSandboxes) -> Outcome<bool> {
     let imports = DRIVER.lines().filter(|line| line.starts_with("import ")).collect::<Vec<_>>().join("\n");
     let [mut bare, mut first, mut warm] = [const { Vec::new() }; 3];
     for _ in 0..31 {
@@ -39,7 +39,7 @@ async fn native(local: &Local) -> Outcome<bool> {
         bare.push(began.elapsed());
 
         let began = Instant::now();
-        let sandbox = local.create(&Spec::default()).await?;
+        let sandbox = local.create(&SandboxSpec::default()).await?;
         let measured = async {
             expect(&*sandbox, "x = 6\nx", "6").await?;
             first.push(began.elapsed());
@@ -58,11 +58,11 @@ async fn native(local: &Local) -> Outcome<bool> {
         & row("Native: a warm `run_python`; Python's start", &warm, &bare, 0.05))
 }
 
-async fn vm(local: &Local) -> Outcome<bool> {
+async fn vm(local: &LocalSandboxes) -> Outcome<bool> {
     let (mut booted, mut resumed) = (Vec::new(), Vec::new());
     for _ in 0..3 {
         let began = Instant::now();
-        let sandbox = local.create(&Spec { backend: Kind::Vm, ..Spec::default() }).await?;
+        let sandbox = local.create(&SandboxSpec { backend: BackendKind::Vm, ..SandboxSpec::default() }).await?;
         let measured = async {
             expect(&*sandbox, "x = 6\nx", "6").await?;
             booted.push(began.elapsed());
@@ -71,7 +71,7 @@ async fn vm(local: &Local) -> Outcome<bool> {
             let again = local.connect(sandbox.id()).await?;
             expect(&*again.backend, "x * 7", "42").await?;
             resumed.push(began.elapsed());
-            Outcome::Ok((again.start == Start::Resumed).then_some(()).ok_or("it was not resumed")?)
+            Outcome::Ok((again.start == StartKind::Resumed).then_some(()).ok_or("it was not resumed")?)
         };
         let measured = measured.await;
         local.kill(sandbox.id()).await?;
@@ -80,7 +80,7 @@ async fn vm(local: &Local) -> Outcome<bool> {
     Ok(row("VM: resume and first result; the same from a cold boot", &resumed, &booted, 0.5))
 }
 
-async fn expect(sandbox: &dyn Backend, code: &str, value: &str) -> Outcome<()> {
+async fn expect(sandbox: &dyn Sandbox, code: &str, value: &str) -> Outcome<()> {
     let result = sandbox.run_python(code, None).await?;
     if result.value == Some(value.into()) { Ok(()) } else { Err(format!("{code:?} gave {result:?}").into()) }
 }

@@ -27,12 +27,12 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::{Failure, output};
+use crate::{CliError, output};
 
 /// The exit status when the fault is weir's, and not that of the command that it was to run.
 const WEIR_FAILED: u8 = 125;
 /// The help of `--provider`.
-const PROVIDER: &str = "Attach a provider and open its endpoints: claude-code, codex, codex-chatgpt, github, anthropic, \
+const PROVIDER_HELP: &str = "Attach a provider and open its endpoints: claude-code, codex, codex-chatgpt, github, anthropic, \
                         openai, aws-s3, a profile's file, or a [[provider]]";
 
 /// Runs an untrusted program in a sandbox whose only way out is its own supervisor
@@ -51,14 +51,14 @@ enum Command {
     /// Bring back the changes of a VM run that was cut short
     Recover(recover::Args),
     /// Serve one conversation's sub-agent and sandbox to an MCP host
-    Mcp(delegate::Mcp),
+    Mcp(delegate::McpArgs),
     /// Hand one task to a sub-agent, and print its answer
-    Delegate(delegate::Delegate),
+    Delegate(delegate::DelegateArgs),
     /// List and delete conversations
     #[command(subcommand)]
     Thread(threads::Command),
     /// Delete idle conversations and orphaned sandboxes, in one pass
-    Reap(threads::Reap),
+    Reap(threads::ReapArgs),
     /// Run the supervisor alone, as an HTTP proxy
     Proxy(proxy::Args),
     /// Watch curl get one request through and another refused, offline
@@ -97,9 +97,9 @@ enum Command {
     #[command(after_help = "Exits with 0 if `weir run` works.\n\nExample:\n  weir doctor")]
     Doctor,
     /// Print a shell's completions
-    Completions(help::Completions),
+    Completions(help::CompletionsArgs),
     /// Write the man pages
-    Man(help::Man),
+    Man(help::ManArgs),
 }
 
 /// Does what the process's arguments say.
@@ -114,15 +114,15 @@ pub(crate) fn run() -> ExitCode {
         Err(error) if error.use_stderr() || std::io::stdout().is_terminal() => error.exit(),
         Err(help) => {
             output::print(std::io::stdout(), &help.to_string());
-            return output::finish(ExitCode::SUCCESS, ExitCode::FAILURE);
+            return output::exit_status(ExitCode::SUCCESS, ExitCode::FAILURE);
         }
     };
     let failed = command.failure_status();
     if let Err(error) = command.protect_secrets() {
-        Failure::to("turn off core dumps")(error).report();
+        CliError::cannot("turn off core dumps")(error).report();
         return failed;
     }
-    output::finish(perform(command), failed)
+    output::exit_status(dispatch(command), failed)
 }
 
 impl Command {
@@ -149,7 +149,7 @@ impl Command {
     }
 }
 
-fn perform(command: Command) -> ExitCode {
+fn dispatch(command: Command) -> ExitCode {
     let (outcome, on_failure) = match command {
         Command::Run(args) => {
             recover::remind();

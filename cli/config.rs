@@ -21,16 +21,16 @@ use weir_l7::Host;
 use weir_limits::reload::TRUSTED_BYTES;
 use weir_limits::{Layer, SetBy, Settings};
 use weir_middleware::Registration;
-use weir_net::{Class, FakeIpRange, NetworkConfig, Trust, UpstreamProxy};
+use weir_net::{AddressClass, FakeIpRange, NetworkConfig, TrustStore, UpstreamProxy};
 use weir_policy::Diagnostic;
 
 pub(crate) use self::file::OperatorFile;
 use self::providers::Providers;
 pub(crate) use self::providers::print_warnings;
-use crate::{Failure, trusted};
+use crate::{CliError, trusted};
 
 /// What the operator has set. With no file, the defaults.
-pub(crate) struct Config {
+pub(crate) struct OperatorConfig {
     /// Where it was read from.
     pub(crate) file: Option<PathBuf>,
     /// The file and those that it names, none of which a sandbox may change.
@@ -42,13 +42,13 @@ pub(crate) struct Config {
     pub(crate) settings: Settings,
     pub(crate) identify_binaries: bool,
     pub(crate) pins: HashMap<Host, IpAddr>,
-    pub(crate) trust: Trust,
+    pub(crate) trust: TrustStore,
     fake_ip_range: FakeIpRange,
     pub(crate) proxy: Option<UpstreamProxy>,
     /// The files that hold secrets other than the providers', none of which a sandbox may see.
     pub(crate) secret_files: Vec<PathBuf>,
     pub(crate) providers: Providers,
-    /// Empty until [`Config::attach`].
+    /// Empty until [`OperatorConfig::attach`].
     pub(crate) credentials: Credentials,
     pub(crate) middleware: Vec<Arc<Registration>>,
     pub(crate) delegate: weir_delegate::Config,
@@ -69,7 +69,7 @@ struct Document {
     network: NetworkSection,
     provider: Vec<ProviderConfig>,
     inference: InferenceConfig,
-    middleware: Vec<weir_middleware::Section>,
+    middleware: Vec<weir_middleware::RegistrationConfig>,
     delegate: weir_delegate::Config,
     reaper: weir_delegate::ReaperConfig,
     temporal: Option<temporal::Section>,
@@ -103,9 +103,9 @@ struct NetworkSection {
     upstream_proxy_connect_by_hostname: Option<Spanned<bool>>,
 }
 
-impl Config {
+impl OperatorConfig {
     /// Reads `path`, or else the user's own file if there is one.
-    pub(crate) fn load(path: Option<&Path>) -> Result<Self, Failure> {
+    pub(crate) fn load(path: Option<&Path>) -> Result<Self, CliError> {
         Self::parse(OperatorFile::read(path)?.as_ref(), &|_| Ok(()), &[])?.complete()
     }
 
@@ -116,7 +116,7 @@ impl Config {
         file: Option<&OperatorFile>,
         check: FileCheck<'_>,
         registered: &[Arc<Registration>],
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, CliError> {
         let mut config = Self {
             file: None,
             files: Vec::new(),
@@ -125,7 +125,7 @@ impl Config {
             settings: Settings::default(),
             identify_binaries: true,
             pins: HashMap::new(),
-            trust: Trust::default(),
+            trust: TrustStore::default(),
             fake_ip_range: FakeIpRange::default(),
             proxy: None,
             secret_files: Vec::new(),
@@ -147,7 +147,7 @@ impl Config {
     }
 
     /// Refuses a configuration that has had to leave a file out.
-    pub(crate) fn complete(self) -> Result<Self, Failure> {
+    pub(crate) fn complete(self) -> Result<Self, CliError> {
         if self.unusable_files.is_empty() { Ok(self) } else { Err(self.unusable_files.into()) }
     }
 
@@ -249,7 +249,7 @@ impl Config {
 
     fn register(
         &self,
-        section: &weir_middleware::Section,
+        section: &weir_middleware::RegistrationConfig,
         file: &OperatorFile,
         check: FileCheck<'_>,
     ) -> Result<Registration, Diagnostic> {
@@ -275,7 +275,9 @@ fn pin(name: &str, address: &str) -> Result<(Host, IpAddr), String> {
     let host = Host::parse(name).map_err(|error| error.to_string())?;
     match address.trim().parse() {
         _ if host.ip().is_some() => Err("only a name can be pinned, not an address".into()),
-        Ok(address) if Class::of(address) == Class::Blocked => Err(format!("{address} is always blocked")),
+        Ok(address) if AddressClass::of(address) == AddressClass::Blocked => {
+            Err(format!("{address} is always blocked"))
+        }
         Ok(address) => Ok((host, address)),
         Err(_) => Err(format!("{host} must be pinned to one IP address, without a port")),
     }

@@ -4,9 +4,9 @@ use std::fmt::Display;
 
 use weir_policy::Diagnostic;
 
-pub(crate) struct Failure(String);
+pub(crate) struct CliError(String);
 
-impl Failure {
+impl CliError {
     pub(crate) fn new(cause: impl Display) -> Self {
         Self(format!("weir: {cause}\n"))
     }
@@ -17,12 +17,12 @@ impl Failure {
     }
 
     /// For `map_err`: says what was being done when the error came.
-    pub(crate) fn to<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
+    pub(crate) fn cannot<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
         move |error| Self::new(format_args!("cannot {action}: {error}"))
     }
 
     /// For a program, or a record.
-    pub(crate) fn cause(&self) -> String {
+    pub(crate) fn message(&self) -> String {
         self.0.trim_start_matches("weir: ").trim_end().into()
     }
 
@@ -31,25 +31,25 @@ impl Failure {
     }
 }
 
-impl From<Diagnostic> for Failure {
+impl From<Diagnostic> for CliError {
     fn from(diagnostic: Diagnostic) -> Self {
         vec![diagnostic].into()
     }
 }
 
-impl From<Vec<Diagnostic>> for Failure {
+impl From<Vec<Diagnostic>> for CliError {
     fn from(diagnostics: Vec<Diagnostic>) -> Self {
         Self(diagnostics.iter().map(|diagnostic| format!("{diagnostic}\n")).collect())
     }
 }
 
-impl From<weir_delegate::Error> for Failure {
+impl From<weir_delegate::Error> for CliError {
     fn from(error: weir_delegate::Error) -> Self {
         Self::new(weir_text::printable(&error.to_string()))
     }
 }
 
-impl From<weir_gateway::CallError> for Failure {
+impl From<weir_gateway::CallError> for CliError {
     fn from(error: weir_gateway::CallError) -> Self {
         Self::new(error)
     }

@@ -16,12 +16,12 @@ mod trusted;
 
 use std::process::ExitCode;
 
-use crate::failure::Failure;
+use crate::failure::CliError;
 use crate::output::{note, print};
 
 fn main() -> ExitCode {
     weir_sandbox::enter_if_init();
-    weir_sandbox::Review::enter_if_guard();
+    weir_sandbox::GitGuard::enter_if_guard();
     weir_sandbox::vm::guest::enter_if_guest(supervisor::vm::identify);
     weir_sandbox::survive_file_size_limit();
     commands::run()

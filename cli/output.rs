@@ -15,13 +15,13 @@ use serde_json::Value;
 use tokio::io::{AsyncWrite, Stdout};
 
 /// What went wrong with the first write that failed.
-static FAILURE: OnceLock<String> = OnceLock::new();
+static FIRST_WRITE_ERROR: OnceLock<String> = OnceLock::new();
 
 /// Standard output or standard error, for code that wants a [`Write`] or an [`AsyncWrite`]. Its failures reach
 /// [`finish`].
-pub(crate) struct Checked<T>(pub(crate) T);
+pub(crate) struct CheckedWriter<T>(pub(crate) T);
 
-impl<T: AsFd> Write for Checked<T> {
+impl<T: AsFd> Write for CheckedWriter<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let stream = self.0.as_fd();
         let Err(errno) = weir_sandbox::write_all(stream, bytes) else { return Ok(bytes.len()) };
@@ -35,7 +35,7 @@ impl<T: AsFd> Write for Checked<T> {
     }
 }
 
-impl AsyncWrite for Checked<Stdout> {
+impl AsyncWrite for CheckedWriter<Stdout> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let written = ready!(Pin::new(&mut self.0).poll_write(context, bytes));
         Poll::Ready(written.inspect_err(|error| remember_failed_write(self.0.as_fd(), error)))
@@ -63,23 +63,23 @@ fn remember_failed_write(stream: BorrowedFd<'_>, error: &io::Error) {
 
 /// Makes [`finish`] report `cause` and fail, unless another write has failed first.
 pub(crate) fn remember_failure(cause: String) {
-    FAILURE.get_or_init(|| cause);
+    FIRST_WRITE_ERROR.get_or_init(|| cause);
 }
 
 /// The exit status: `status`, or `failed` if some output could not be written.
-pub(crate) fn finish(status: ExitCode, failed: ExitCode) -> ExitCode {
-    let Some(failure) = FAILURE.get() else { return status };
+pub(crate) fn exit_status(status: ExitCode, failed: ExitCode) -> ExitCode {
+    let Some(failure) = FIRST_WRITE_ERROR.get() else { return status };
     note(failure);
     failed
 }
 
 /// Whether a write has failed, which [`finish`] will report.
 pub(crate) fn has_failed() -> bool {
-    FAILURE.get().is_some()
+    FIRST_WRITE_ERROR.get().is_some()
 }
 
-pub(crate) fn print(to: impl AsFd, text: &str) {
-    let _ = Checked(to).write_all(text.as_bytes());
+pub(crate) fn print(stream: impl AsFd, text: &str) {
+    let _ = CheckedWriter(stream).write_all(text.as_bytes());
 }
 
 /// One line on standard error, under weir's name.
@@ -90,25 +90,27 @@ pub(crate) fn note(text: impl std::fmt::Display) {
 /// Byte for byte, except to a terminal, which must not take a sandbox's text for commands.
 ///
 /// The error only tells a caller with more to write that it can stop.
-pub(crate) fn untrusted(to: impl AsFd, bytes: &[u8]) -> io::Result<()> {
-    if !to.as_fd().is_terminal() {
-        return Checked(to).write_all(bytes);
+pub(crate) fn write_untrusted(stream: impl AsFd, bytes: &[u8]) -> io::Result<()> {
+    if !stream.as_fd().is_terminal() {
+        return CheckedWriter(stream).write_all(bytes);
     }
-    let mut shown = String::new();
+    let mut escaped = String::new();
     for character in String::from_utf8_lossy(bytes).chars() {
         match character {
-            _ if weir_text::is_obeyed(character) => shown.extend(format!("\\u{:04x}", u32::from(character)).chars()),
-            _ => shown.push(character),
+            _ if weir_text::is_terminal_control(character) => {
+                escaped.extend(format!("\\u{:04x}", u32::from(character)).chars())
+            }
+            _ => escaped.push(character),
         }
     }
-    Checked(to).write_all(shown.as_bytes())
+    CheckedWriter(stream).write_all(escaped.as_bytes())
 }
 
-pub(crate) fn emit(value: &Value) {
-    let _ = untrusted(io::stdout(), format!("{value:#}\n").as_bytes());
+pub(crate) fn print_json(value: &Value) {
+    let _ = write_untrusted(io::stdout(), format!("{value:#}\n").as_bytes());
 }
 
-pub(crate) fn age(since: SystemTime) -> String {
+pub(crate) fn format_age(since: SystemTime) -> String {
     match since.elapsed().unwrap_or_default().as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),

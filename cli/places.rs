@@ -2,18 +2,18 @@
 
 use std::path::PathBuf;
 
-use weir_backend::Local;
+use weir_backend::LocalSandboxes;
 
-use crate::{Failure, note};
+use crate::{CliError, note};
 
 /// `WEIR_STATE_DIR`, or else weir's folder in the XDG state directory.
-pub(crate) fn state_dir() -> Result<PathBuf, Failure> {
+pub(crate) fn state_dir() -> Result<PathBuf, CliError> {
     let named = std::env::var_os("WEIR_STATE_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    let dir = named.or_else(|| xdg("XDG_STATE_HOME", ".local/state"));
-    dir.ok_or_else(|| Failure::new("there is no state directory: set WEIR_STATE_DIR or HOME"))
+    let dir = named.or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state"));
+    dir.ok_or_else(|| CliError::new("there is no state directory: set WEIR_STATE_DIR or HOME"))
 }
 
-pub(crate) fn xdg(variable: &str, under_home: &str) -> Option<PathBuf> {
+pub(crate) fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
     let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     Some(absolute(variable).or_else(|| Some(absolute("HOME")?.join(under_home)))?.join("weir"))
 }
@@ -24,7 +24,7 @@ pub(crate) fn gateway_file() -> Option<PathBuf> {
 }
 
 /// This user's sandboxes, supervised by this binary.
-pub(crate) fn sandboxes() -> Result<Local, Failure> {
-    let weir = std::env::current_exe().map_err(Failure::to("find weir's own binary"))?;
-    Ok(Local::new(weir, &state_dir()?).with_warnings(|warning| note(warning)).with_gateway(gateway_file()))
+pub(crate) fn local_sandboxes() -> Result<LocalSandboxes, CliError> {
+    let weir = std::env::current_exe().map_err(CliError::cannot("find weir's own binary"))?;
+    Ok(LocalSandboxes::new(weir, &state_dir()?).with_warnings(|warning| note(warning)).with_gateway(gateway_file()))
 }

@@ -19,7 +19,7 @@ use weir_limits::Limit;
 use weir_limits::reload::TRUSTED_BYTES;
 
 use crate::places::state_dir;
-use crate::{Failure, files, note};
+use crate::{CliError, files, note};
 
 /// Under the state directory. The number is the version of what is in it.
 const FOLDER: &str = "trusted/1";
@@ -28,13 +28,13 @@ const APPROVED: &str = "approved";
 const CONFIRMED: &str = "confirmed";
 
 /// What is kept about one file. Holding it keeps other processes from all such records.
-pub(crate) struct Record {
+pub(crate) struct TrustRecord {
     folder: PathBuf,
     _lock: File,
 }
 
 /// Says, for as long as it lives, that a sandbox is running that could write a file.
-pub(crate) struct Mark {
+pub(crate) struct RunMarker {
     path: PathBuf,
     mark: PathBuf,
     /// Locked, which shows that the run has not crashed.
@@ -45,14 +45,14 @@ pub(crate) struct Mark {
 
 /// Reads a file of up to `most` bytes, which is the figure of `limit`, unless a sandbox may have written it.
 pub(crate) fn read(path: &Path, limit: Limit, most: u64) -> io::Result<Vec<u8>> {
-    let Some(record) = Record::find(path)? else { return files::read_within(path, limit, most) };
+    let Some(record) = TrustRecord::find(path)? else { return files::read_within(path, limit, most) };
     let (_, bytes) = record.read(path)?;
     if bytes.len() as u64 > most { Err(files::too_large(limit, most)) } else { Ok(bytes) }
 }
 
 /// For a file that something else is about to read or run.
 pub(crate) fn verify(path: &Path) -> io::Result<()> {
-    Record::find(path)?.map_or(Ok(()), |record| record.read(path).map(drop))
+    TrustRecord::find(path)?.map_or(Ok(()), |record| record.read(path).map(drop))
 }
 
 /// A file that changes whenever a person confirms a change to `path`.
@@ -63,12 +63,12 @@ pub(crate) fn confirmation(path: &Path) -> Option<PathBuf> {
 /// Changes a file's text from `old` to `new` on a person's word.
 pub(crate) fn rewrite(path: &Path, old: &str, new: &str) -> io::Result<()> {
     let (file, bytes) = unverified(path)?;
-    if !weir_policy::decode("", &bytes).is_ok_and(|text| text == old) {
+    if !weir_policy::decode_text("", &bytes).is_ok_and(|text| text == old) {
         return Err(io::Error::other("it has changed since it was loaded"));
     }
     // Through the descriptor, so that it is the file that was just read. One that may not be written is refused here.
     let writable = OpenOptions::new().write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-    let Some(record) = Record::find(path)? else {
+    let Some(record) = TrustRecord::find(path)? else {
         return weir_files::replace(path.canonicalize()?, new, file.metadata()?.mode() & 0o7777);
     };
 
@@ -92,7 +92,7 @@ pub(crate) fn rewrite(path: &Path, old: &str, new: &str) -> io::Result<()> {
     writable.sync_data()
 }
 
-impl Record {
+impl TrustRecord {
     /// The record of a file, if some run has marked it.
     pub(crate) fn find(path: &Path) -> io::Result<Option<Self>> {
         let Some(folder) = folder(path).filter(|folder| folder.exists()) else { return Ok(None) };
@@ -154,11 +154,11 @@ impl Record {
     }
 }
 
-impl Mark {
+impl RunMarker {
     /// To be made before the sandbox's command starts, and dropped after its last process has gone.
-    pub(crate) fn new(path: &Path) -> Result<Self, Failure> {
+    pub(crate) fn new(path: &Path) -> Result<Self, CliError> {
         let marked = || {
-            let record = Record::lock(folder(path).ok_or(io::ErrorKind::NotFound)?)?;
+            let record = TrustRecord::lock(folder(path).ok_or(io::ErrorKind::NotFound)?)?;
             let (frozen, bytes) = record.read(path)?;
             record.approve(&bytes)?;
             let mark = record.folder.join(format!("{}.{:x}", identity(&frozen.metadata()?), fastrand::u64(..)));
@@ -166,13 +166,13 @@ impl Mark {
             alive.lock()?;
             io::Result::Ok(Self { path: path.into(), mark, _alive: alive, _frozen: frozen })
         };
-        marked().map_err(Failure::to(format!("guard {}", path.display())))
+        marked().map_err(CliError::cannot(format!("guard {}", path.display())))
     }
 }
 
-impl Drop for Mark {
+impl Drop for RunMarker {
     fn drop(&mut self) {
-        let settled = Record::find(&self.path).and_then(|record| {
+        let settled = TrustRecord::find(&self.path).and_then(|record| {
             let Some(record) = record else { return Ok(()) };
             record.read(&self.path)?;
             fs::remove_file(&self.mark)?;
@@ -187,7 +187,7 @@ impl Drop for Mark {
 /// The file as it is now. A sandbox may have put a pipe or something endless in its place.
 pub(crate) fn unverified(path: &Path) -> io::Result<(File, Vec<u8>)> {
     let (file, most) = (weir_files::open(path)?, TRUSTED_BYTES.row().default);
-    let bytes = files::start_of(&file, most)?;
+    let bytes = files::read_bounded(&file, most)?;
     if bytes.len() as u64 > most { Err(files::too_large(TRUSTED_BYTES, most)) } else { Ok((file, bytes)) }
 }
 

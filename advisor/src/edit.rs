@@ -2,7 +2,7 @@
 
 use weir_policy::{WEBSOCKET_TEXT, hosts_overlap};
 
-use crate::entry::{Endpoint, Entry, Rule};
+use crate::entry::{EndpointDraft, EntryDraft, RuleDraft};
 use crate::tree::{Node, below, indent_at, spliced};
 use crate::yaml::Item;
 
@@ -24,30 +24,30 @@ const HANDLING: [&str; 9] = [
 
 /// A policy with something added. It has yet to be checked.
 #[derive(Clone, Debug)]
-pub struct Amended {
+pub struct AmendedPolicy {
     /// The whole policy.
     pub text: String,
     /// The new lines, for a person to read.
     pub added: String,
     /// The entry, with the settings that it took from endpoints that it overlaps.
-    pub(crate) entry: Entry,
+    pub(crate) entry: EntryDraft,
     /// Destinations that had no rules, and now have only these.
     pub(crate) narrowed: Vec<String>,
 }
 
 /// Adds `entry` to `policy`, which is empty or loads.
-pub fn add(policy: &str, entry: &Entry) -> Result<Amended, String> {
+pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, String> {
     let text = if policy.trim().is_empty() { "version: 1\n" } else { policy }.to_owned();
-    let entry_so_far = Entry { endpoints: Vec::new(), ..entry.clone() };
-    let mut amended = Amended { text, added: String::new(), entry: entry_so_far, narrowed: Vec::new() };
+    let entry_so_far = EntryDraft { endpoints: Vec::new(), ..entry.clone() };
+    let mut amended = AmendedPolicy { text, added: String::new(), entry: entry_so_far, narrowed: Vec::new() };
     amended.add(entry).ok_or(UNREADABLE)?;
     Ok(amended)
 }
 
-impl Amended {
-    fn add(&mut self, entry: &Entry) -> Option<()> {
+impl AmendedPolicy {
+    fn add(&mut self, entry: &EntryDraft) -> Option<()> {
         let mut root = Node::parse(&self.text)?;
-        let mut fresh = Entry { endpoints: Vec::new(), ..entry.clone() };
+        let mut fresh = EntryDraft { endpoints: Vec::new(), ..entry.clone() };
         for endpoint in &entry.endpoints {
             let mut endpoint = endpoint.clone();
             self.agree(&mut endpoint, &root);
@@ -64,7 +64,7 @@ impl Amended {
     }
 
     /// Takes over what an endpoint must share with those that it overlaps, or the policy would not load.
-    fn agree(&mut self, endpoint: &mut Endpoint, root: &Node) {
+    fn agree(&mut self, endpoint: &mut EndpointDraft, root: &Node) {
         let all = root.get(ENTRIES).into_iter().flat_map(Node::pairs).flat_map(|(_, entry)| entry.list("endpoints"));
         let near: Vec<_> = all.filter(|other| overlaps(other, endpoint)).collect();
         let Some(first) = near.first() else { return };
@@ -73,9 +73,9 @@ impl Amended {
         }
         let (skips, is_tcp) = (word(first, "tls") == "skip", word(first, "protocol") == "tcp");
         if skips || is_tcp {
-            let Endpoint { host, ports, allowed_ips, proposed, .. } = std::mem::take(endpoint);
+            let EndpointDraft { host, ports, allowed_ips, proposed, .. } = std::mem::take(endpoint);
             let (tls, protocol) = (if skips { "skip" } else { "" }.into(), if is_tcp { "tcp" } else { "" }.into());
-            *endpoint = Endpoint { host, ports, allowed_ips, proposed, tls, protocol, ..Endpoint::default() };
+            *endpoint = EndpointDraft { host, ports, allowed_ips, proposed, tls, protocol, ..EndpointDraft::default() };
             return;
         }
         if endpoint.is_inspected() && near.iter().all(|other| other.text_of("protocol").is_empty()) {
@@ -95,27 +95,28 @@ impl Amended {
         endpoint.more.retain(|(_, setting)| ![Item::Map(Vec::new()), Item::Text(String::new())].contains(setting));
     }
 
-    fn extend(&mut self, key: &str, home: &Node, endpoint: &Endpoint) -> Option<()> {
+    fn extend(&mut self, key: &str, home: &Node, endpoint: &EndpointDraft) -> Option<()> {
         let mut rules = endpoint.rules.clone();
         if word(home, "protocol") == "websocket" {
-            rules.extend(endpoint.rules.iter().map(|rule| Rule::request(WEBSOCKET_TEXT, &rule.path)));
+            rules.extend(endpoint.rules.iter().map(|rule| RuleDraft::request(WEBSOCKET_TEXT, &rule.path)));
         }
-        let list = Item::List(rules.iter().map(Rule::allow).collect());
+        let list = Item::List(rules.iter().map(RuleDraft::allow).collect());
         self.text = match home.pair("access").filter(|(_, preset)| !preset.text().is_empty()) {
             None => home.get("rules")?.extended(&self.text, &list)?,
             // A GraphQL preset, which becomes the rules that it stands for.
             Some((name, _)) => {
                 let kinds = &["query", "mutation"][..if word(home, "access") == "read-write" { 2 } else { 1 }];
-                let kept = kinds.iter().map(|kind| Rule { operation_type: kind.to_string(), ..Rule::default() });
+                let kept =
+                    kinds.iter().map(|kind| RuleDraft { operation_type: kind.to_string(), ..RuleDraft::default() });
                 let all = Item::pair("rules", Item::List(kept.chain(rules).map(|rule| rule.allow()).collect()));
                 spliced(&self.text, name.span.start..home.get("access")?.span.end, &all.members(home.is_flow()))?
             }
         };
-        self.note(&format!("# in the rules of {} for {}", crate::plain(key), endpoint.host), &list);
+        self.note(&format!("# in the rules of {} for {}", crate::escape_to_ascii(key), endpoint.host), &list);
         Some(())
     }
 
-    fn append(&mut self, root: &Node, entry: &Entry) -> Option<()> {
+    fn append(&mut self, root: &Node, entry: &EntryDraft) -> Option<()> {
         let is_free = |name: &String| root.get(ENTRIES).and_then(|entries| entries.get(name)).is_none();
         let numbered = (2..).map(|number| format!("{}_{number}", entry.name));
         let name = [entry.name.clone()].into_iter().chain(numbered).find(is_free)?;
@@ -141,7 +142,7 @@ impl Amended {
 }
 
 /// The endpoint of the entry `key` that can take these rules as its own.
-fn home<'a>(root: &'a Node, key: &str, endpoint: &Endpoint) -> Option<&'a Node> {
+fn home<'a>(root: &'a Node, key: &str, endpoint: &EndpointDraft) -> Option<&'a Node> {
     let entry = root.get(ENTRIES)?.get(key).filter(|entry| !entry.shared)?;
     let endpoints = entry.get("endpoints").filter(|list| !list.shared)?;
     let fits = |other: &&Node| {
@@ -157,20 +158,20 @@ fn home<'a>(root: &'a Node, key: &str, endpoint: &Endpoint) -> Option<&'a Node> 
 }
 
 /// Leaves out the MCP methods that need no rule. Naming `initialize` would make the others need one.
-fn without_implied(mut endpoint: Endpoint) -> Endpoint {
+fn without_implied(mut endpoint: EndpointDraft) -> EndpointDraft {
     const IMPLIED: [&str; 5] =
         ["initialize", "notifications/initialized", "server/discover", "ping", "notifications/cancelled"];
     if endpoint.protocol == "mcp" && !endpoint.proposed {
         let has_tools = endpoint.rules.iter().any(|rule| !rule.tool.is_empty());
         endpoint.rules.retain(|rule| !(IMPLIED.contains(&&*rule.method) || (has_tools && rule.method == "tools/list")));
         if endpoint.rules.is_empty() {
-            endpoint.rules.push(Rule::request("ping", ""));
+            endpoint.rules.push(RuleDraft::request("ping", ""));
         }
     }
     endpoint
 }
 
-fn overlaps(other: &Node, endpoint: &Endpoint) -> bool {
+fn overlaps(other: &Node, endpoint: &EndpointDraft) -> bool {
     let host = other.text_of("host");
     ports(other).iter().any(|port| endpoint.ports.contains(port))
         && (host.is_empty() || hosts_overlap(host, &endpoint.host))

@@ -9,13 +9,13 @@ pub(crate) const ANY_PROGRAM: &str = "/**";
 
 /// One entry of `network_policies`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct EntryDraft {
     /// Its key. A number is added if the policy has that key already.
     pub name: String,
     /// The programs that it is for.
     pub binaries: Vec<String>,
     /// What they may reach.
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: Vec<EndpointDraft>,
     /// The entry whose rules fell short. Its endpoint takes the new rules, if that gives them to no other destination.
     #[serde(skip)]
     pub(crate) extends: Option<String>,
@@ -25,7 +25,7 @@ pub struct Entry {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[expect(missing_docs, reason = "docs/policy.md describes each key")]
-pub struct Endpoint {
+pub struct EndpointDraft {
     pub host: String,
     pub ports: Vec<u16>,
     pub path: String,
@@ -36,8 +36,8 @@ pub struct Endpoint {
     pub allowed_ips: Vec<String>,
     pub allow_encoded_slash: bool,
     pub proposed: bool,
-    pub rules: Vec<Rule>,
-    pub deny_rules: Vec<Rule>,
+    pub rules: Vec<RuleDraft>,
+    pub deny_rules: Vec<RuleDraft>,
     /// Body sizes, and settings that it must share with an endpoint that it overlaps.
     #[serde(skip)]
     pub(crate) more: Vec<(String, Item)>,
@@ -47,7 +47,7 @@ pub struct Endpoint {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 #[expect(missing_docs, reason = "docs/policy.md and docs/protocols.md describe each key")]
-pub struct Rule {
+pub struct RuleDraft {
     pub method: String,
     pub path: String,
     pub command: String,
@@ -57,10 +57,11 @@ pub struct Rule {
     pub fields: Vec<String>,
 }
 
-impl Entry {
+impl EntryDraft {
     /// How much of it there is to read.
     pub(crate) fn parts(&self) -> usize {
-        let parts = |one: &Endpoint| one.ports.len() + one.allowed_ips.len() + one.rules.len() + one.deny_rules.len();
+        let parts =
+            |one: &EndpointDraft| one.ports.len() + one.allowed_ips.len() + one.rules.len() + one.deny_rules.len();
         self.binaries.len() + self.endpoints.iter().map(parts).sum::<usize>()
     }
 
@@ -68,12 +69,12 @@ impl Entry {
         let binaries = self.binaries.iter().map(|path| Item::pair("path", Item::Text(path.clone())));
         Item::Map(vec![
             ("binaries".into(), Item::List(binaries.collect())),
-            ("endpoints".into(), Item::List(self.endpoints.iter().map(Endpoint::item).collect())),
+            ("endpoints".into(), Item::List(self.endpoints.iter().map(EndpointDraft::item).collect())),
         ])
     }
 }
 
-impl Endpoint {
+impl EndpointDraft {
     /// Whether it is relayed unseen.
     pub(crate) fn is_tunnel(&self) -> bool {
         self.tls == "skip" || self.protocol == "tcp"
@@ -104,8 +105,8 @@ impl Endpoint {
         pairs.extend(self.more.iter().cloned());
         let lists = [
             ("allowed_ips", Item::texts(&self.allowed_ips)),
-            ("rules", Item::List(self.rules.iter().map(Rule::allow).collect())),
-            ("deny_rules", Item::List(self.deny_rules.iter().map(Rule::item).collect())),
+            ("rules", Item::List(self.rules.iter().map(RuleDraft::allow).collect())),
+            ("deny_rules", Item::List(self.deny_rules.iter().map(RuleDraft::item).collect())),
         ];
         let lists = lists.into_iter().filter(|(_, list)| *list != Item::List(Vec::new()));
         pairs.extend(lists.map(|(key, list)| (key.into(), list)));
@@ -113,7 +114,7 @@ impl Endpoint {
     }
 }
 
-impl Rule {
+impl RuleDraft {
     pub(crate) fn request(method: &str, path: &str) -> Self {
         Self { method: method.into(), path: path.into(), ..Self::default() }
     }

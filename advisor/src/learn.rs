@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use weir_limits::Limits;
 use weir_limits::advisor::{LEARNT_DESTINATIONS, LEARNT_RULES};
 use weir_limits::policy::MCP_BODY_BYTES;
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
-use crate::entry::{ANY_PROGRAM, Endpoint, Entry, Rule};
-use crate::need::{Asked, Content, Need, Protocol, Who};
-use crate::paths::{Paths, fold};
+use crate::entry::{ANY_PROGRAM, EndpointDraft, EntryDraft, RuleDraft};
+use crate::need::{Asked, Content, MissingRule, Protocol, Who};
+use crate::paths::{PathPatterns, generalize_path};
 use crate::text::counted;
 use crate::yaml::Item;
-use crate::{Book, edit};
+use crate::{PolicyStore, edit};
 
 /// The longest method that a rule is written for.
 const METHOD_BYTES: usize = 32;
@@ -46,25 +46,25 @@ struct Service {
 struct Use {
     tunnel: bool,
     /// By method.
-    requests: BTreeMap<String, Paths>,
+    requests: BTreeMap<String, PathPatterns>,
     /// By path: the methods that carried them, and the calls. With no calls, there was only MCP's upkeep.
-    calls: BTreeMap<String, (BTreeSet<String>, BTreeSet<Rule>)>,
+    calls: BTreeMap<String, (BTreeSet<String>, BTreeSet<RuleDraft>)>,
 }
 
 /// The policy that a run under `--learn` has come to.
-pub struct Learnt {
+pub struct LearnedPolicy {
     /// The run's own policy, with what it lacked.
     pub text: String,
     /// How many requests and connections it lacked rules for.
-    pub passed: usize,
+    pub requests_allowed: usize,
     /// How many rules were added, or endpoints where there are no rules.
-    pub rules: usize,
+    pub rules_added: usize,
     /// What a person should know before using it.
     pub warnings: Vec<String>,
 }
 
 impl Learner {
-    pub(crate) fn note(&mut self, need: &Need, limits: &Limits) {
+    pub(crate) fn note(&mut self, need: &MissingRule, limits: &Limits) {
         self.passed += 1;
         let key = (need.to.host.to_string(), need.to.port);
         if !self.sites.get(&key).is_some_and(|site| site.uses.contains_key(&need.who)) {
@@ -77,7 +77,7 @@ impl Learner {
         let site = self.sites.entry(key).or_default();
         let used = site.uses.entry(need.who.clone()).or_default();
         let Some(asked) = &need.request else { return used.tunnel = true };
-        let (path, before) = (fold(&asked.path), used.size());
+        let (path, before) = (generalize_path(&asked.path), used.size());
         let growth = used.growth(asked, &path);
         let is_nameable = asked.method.len() <= METHOD_BYTES && asked.method != "*";
         if !is_nameable || (growth > 0 && limits.check(LEARNT_RULES, self.rules + growth).is_err()) {
@@ -90,30 +90,35 @@ impl Learner {
     }
 
     /// One for each set of programs that needed the same.
-    pub(crate) fn entries(&self) -> Vec<Entry> {
-        let mut wanted: BTreeMap<&Who, Vec<Endpoint>> = BTreeMap::new();
+    pub(crate) fn entries(&self) -> Vec<EntryDraft> {
+        let mut wanted: BTreeMap<&Who, Vec<EndpointDraft>> = BTreeMap::new();
         for ((host, port), site) in &self.sites {
-            let place = Endpoint { host: host.clone(), ports: vec![*port], ..Endpoint::default() };
+            let place = EndpointDraft { host: host.clone(), ports: vec![*port], ..EndpointDraft::default() };
             for (who, used) in &site.uses {
                 wanted.entry(who).or_default().extend(site.endpoints(used, &place));
             }
         }
-        let mut entries: Vec<Entry> = Vec::new();
+        let mut entries: Vec<EntryDraft> = Vec::new();
         for (Who { program, entry: extends }, endpoints) in wanted.into_iter().filter(|(_, all)| !all.is_empty()) {
             match entries.iter_mut().find(|entry| entry.endpoints == endpoints && entry.extends == *extends) {
                 Some(entry) => entry.binaries.push(program.clone()),
                 None => {
                     let name = if program == ANY_PROGRAM { "any" } else { program.rsplit('/').next().unwrap_or("") };
                     let (name, binaries) = (key(name), vec![program.clone()]);
-                    entries.push(Entry { name, binaries, endpoints, extends: extends.clone() });
+                    entries.push(EntryDraft { name, binaries, endpoints, extends: extends.clone() });
                 }
             }
         }
         entries
     }
 
-    pub(crate) fn finish(&self, book: &dyn Book) -> Learnt {
-        let mut learnt = Learnt { text: book.text().to_string(), passed: self.passed, rules: 0, warnings: Vec::new() };
+    pub(crate) fn finish(&self, book: &dyn PolicyStore) -> LearnedPolicy {
+        let mut learnt = LearnedPolicy {
+            text: book.text().to_string(),
+            requests_allowed: self.passed,
+            rules_added: 0,
+            warnings: Vec::new(),
+        };
         if learnt.text.trim().is_empty() {
             learnt.text =
                 "# Learnt from one run. It allows whatever that run did, so read it first.\nversion: 1\n".into();
@@ -122,7 +127,9 @@ impl Learner {
             // One endpoint that can't be added must not take the others with it.
             if learnt.add(&entry, book).is_err() {
                 for endpoint in &entry.endpoints {
-                    if let Err(why) = learnt.add(&Entry { endpoints: vec![endpoint.clone()], ..entry.clone() }, book) {
+                    if let Err(why) =
+                        learnt.add(&EntryDraft { endpoints: vec![endpoint.clone()], ..entry.clone() }, book)
+                    {
                         learnt.warnings.push(format!("the rules for {} are left out: {why}", endpoint.host));
                     }
                 }
@@ -131,7 +138,7 @@ impl Learner {
         for ((host, _), site) in &self.sites {
             let mixed = site.services.iter().filter(|(_, service)| service.protocol.is_none());
             learnt.warnings.extend(mixed.map(|(path, _)| {
-                plain(&format!(
+                escape_to_ascii(&format!(
                     "{host}{path} took a request that no rule on bodies can name, so any call may be sent there"
                 ))
             }));
@@ -144,13 +151,13 @@ impl Learner {
     }
 }
 
-impl Learnt {
-    fn add(&mut self, entry: &Entry, book: &dyn Book) -> Result<(), String> {
-        let amended = edit::add(&self.text, entry)?;
-        book.check(&amended.text)?;
+impl LearnedPolicy {
+    fn add(&mut self, entry: &EntryDraft, book: &dyn PolicyStore) -> Result<(), String> {
+        let amended = edit::add_entry(&self.text, entry)?;
+        book.validate(&amended.text)?;
         let bare = amended.entry.endpoints.iter().filter(|endpoint| endpoint.rules.is_empty());
-        self.rules += amended.added.matches("- allow:").count() + bare.count();
-        self.warnings.extend(crate::review::flags(&amended, &book.surroundings()));
+        self.rules_added += amended.added.matches("- allow:").count() + bare.count();
+        self.warnings.extend(crate::review::flags(&amended, &book.operator_context()));
         self.text = amended.text;
         Ok(())
     }
@@ -169,7 +176,8 @@ impl Site {
             Content::Upkeep => {}
             Content::Opaque => self.services.get_mut(&path).into_iter().for_each(|service| service.protocol = None),
             Content::Calls { protocol, bytes, .. } => {
-                let mut others = self.uses.values().flat_map(|used| used.requests.values()).flat_map(Paths::patterns);
+                let mut others =
+                    self.uses.values().flat_map(|used| used.requests.values()).flat_map(PathPatterns::patterns);
                 let first = Some(protocol).filter(|_| !others.any(|other| *other == path));
                 let service = self.services.entry(path).or_insert(Service { protocol: first, largest: 0 });
                 let is_alike = |known: &Protocol| (*known == Protocol::GraphQl) == (protocol == Protocol::GraphQl);
@@ -179,11 +187,11 @@ impl Site {
         }
     }
 
-    fn endpoints(&self, used: &Use, place: &Endpoint) -> Vec<Endpoint> {
+    fn endpoints(&self, used: &Use, place: &EndpointDraft) -> Vec<EndpointDraft> {
         if used.tunnel {
             return vec![place.clone()];
         }
-        let inspected = |protocol: &str, rules| Endpoint {
+        let inspected = |protocol: &str, rules| EndpointDraft {
             protocol: protocol.into(),
             enforcement: "enforce".into(),
             allow_encoded_slash: self.encoded_slash,
@@ -196,19 +204,20 @@ impl Site {
             match service.and_then(|service| Some((service.protocol?, service.largest))) {
                 Some((protocol, largest)) if protocol == Protocol::Mcp || !calls.is_empty() => {
                     let endpoint = inspected(protocol.name(), calls.iter().cloned().collect());
-                    endpoints.push(Endpoint { path: path.clone(), more: room(protocol, largest), ..endpoint });
+                    endpoints.push(EndpointDraft { path: path.clone(), more: room(protocol, largest), ..endpoint });
                 }
                 // The oldest MCP transport has a path of its own for its stream, into which weir puts its denials.
                 None if service.is_none() && methods.contains("GET") && self.takes_posts_for_a_stream(used) => {
                     let mcp = used.calls.iter().filter(|(path, _)| self.is_mcp(path));
                     let calls: BTreeSet<_> = mcp.flat_map(|(_, (_, calls))| calls).cloned().collect();
-                    endpoints.push(Endpoint { path: path.clone(), ..inspected("mcp", calls.into_iter().collect()) });
+                    endpoints
+                        .push(EndpointDraft { path: path.clone(), ..inspected("mcp", calls.into_iter().collect()) });
                 }
                 _ => methods.iter().for_each(|method| requests.entry(method.clone()).or_default().insert(path)),
             }
         }
         let rules =
-            requests.iter().flat_map(|(method, paths)| paths.patterns().iter().map(|p| Rule::request(method, p)));
+            requests.iter().flat_map(|(method, paths)| paths.patterns().iter().map(|p| RuleDraft::request(method, p)));
         let rules: Vec<_> = rules.collect();
         (!rules.is_empty()).then(|| inspected("rest", rules)).into_iter().chain(endpoints).collect()
     }
@@ -249,7 +258,8 @@ impl Use {
             Content::Opaque => {
                 let is_new =
                     |pattern: &str| !self.requests.get(&asked.method).is_some_and(|paths| paths.covers(pattern));
-                usize::from(is_new(path)) + asked.other_readings.iter().filter(|other| is_new(&fold(other))).count()
+                usize::from(is_new(path))
+                    + asked.other_readings.iter().filter(|other| is_new(&generalize_path(other))).count()
             }
             Content::Upkeep => usize::from(known.is_none()),
             Content::Calls { rules, .. } => {
@@ -262,7 +272,7 @@ impl Use {
     fn note(&mut self, asked: &Asked, path: &str) {
         if matches!(asked.content, Content::Opaque) {
             let paths = self.requests.entry(asked.method.clone()).or_default();
-            asked.other_readings.iter().for_each(|other| paths.insert(&fold(other)));
+            asked.other_readings.iter().for_each(|other| paths.insert(&generalize_path(other)));
             return paths.insert(path);
         }
         let (methods, calls) = self.calls.entry(path.into()).or_default();
@@ -273,6 +283,6 @@ impl Use {
     }
 }
 
-fn names(rule: &Rule) -> usize {
+fn names(rule: &RuleDraft) -> usize {
     rule.fields.len().max(1)
 }

@@ -1,8 +1,8 @@
 //! From denials to rules.
 //!
-//! A denied request is reduced to a [`Need`]. Under `--learn` needs are gathered, and under `--ask` each is held for a
-//! person's [`Answer`]. An agent may also send a [`Proposal`] of its own. All three come to an [`Entry`], which [`add`]
-//! writes into the policy's text and a [`Review`] puts into plain words. Nothing here opens a file or a socket.
+//! A denied request is reduced to a [`MissingRule`]. Under `--learn` needs are gathered, and under `--ask` each is held for a
+//! person's [`Answer`]. An agent may also send a [`Proposal`] of its own. All three come to an [`EntryDraft`], which [`add`]
+//! writes into the policy's text and a [`ChangeReview`] puts into plain words. Nothing here opens a file or a socket.
 
 mod edit;
 mod entry;
@@ -33,42 +33,42 @@ use weir_audit::Record;
 use weir_limits::advisor::{HELD_REQUESTS, LOCAL_REQUESTS, POLLERS};
 use weir_limits::lock;
 use weir_limits::{Budget, Limits};
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
-pub use crate::edit::{Amended, add};
-pub use crate::entry::{Endpoint, Entry, Rule};
+pub use crate::edit::{AmendedPolicy, add_entry};
+pub use crate::entry::{EndpointDraft, EntryDraft, RuleDraft};
+pub use crate::learn::LearnedPolicy;
 use crate::learn::Learner;
-pub use crate::learn::Learnt;
-pub use crate::local::{LOCAL_HOST, Page, next_steps};
-pub use crate::need::Need;
-pub use crate::proposals::{Proposal, Status};
+pub use crate::local::{LocalResponse, POLICY_LOCAL_HOST, denial_guidance};
+pub use crate::need::MissingRule;
+pub use crate::proposals::{Proposal, ProposalStatus};
 use crate::questions::Held;
 pub use crate::questions::{Answer, Question};
-pub use crate::review::{Review, Surroundings};
-pub use crate::service::{Call, Gauge, Outcome, Snapshot};
-pub use crate::submission::{Submission, is_off_limits};
+pub use crate::review::{ChangeReview, OperatorContext};
+pub use crate::service::{LimitGauge, OperatorRequest, OperatorResponse, StatusSnapshot};
+pub use crate::submission::{Submission, is_forbidden_host};
 pub use crate::text::counted;
 use crate::traffic::Traffic;
-pub use crate::traffic::{Counts, Denied};
+pub use crate::traffic::{RecentDenial, TrafficCounts};
 pub use crate::view::{Line, Tone, view, wrapped};
 
 /// The policy in force, and the way to change it.
-pub trait Book: Send + Sync + 'static {
+pub trait PolicyStore: Send + Sync + 'static {
     /// Its text, which is empty if there is no policy.
     fn text(&self) -> Arc<str>;
     /// Its file, if it has one.
     fn file(&self) -> Option<PathBuf>;
     /// What the operator has set beside it.
-    fn surroundings(&self) -> Surroundings;
+    fn operator_context(&self) -> OperatorContext;
     /// Would this text load?
-    fn check(&self, text: &str) -> Result<(), String>;
+    fn validate(&self, text: &str) -> Result<(), String>;
     /// Puts a text that a person has approved in force, and in the file.
-    fn amend(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>>;
+    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>>;
 }
 
 /// What becomes of traffic that no rule allows, if it is not simply denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum AdvisorMode {
     /// It goes on, and is noted.
     Learn,
     /// It is held for a person.
@@ -79,8 +79,8 @@ pub enum Mode {
 pub struct Advisor {
     limits: Limits,
     started: Instant,
-    book: OnceLock<Arc<dyn Book>>,
-    mode: OnceLock<Mode>,
+    book: OnceLock<Arc<dyn PolicyStore>>,
+    mode: OnceLock<AdvisorMode>,
     traffic: Traffic,
     learner: Mutex<Learner>,
     questions: Mutex<Vec<Held>>,
@@ -93,7 +93,7 @@ pub struct Advisor {
     changed: watch::Sender<()>,
 }
 
-impl Mode {
+impl AdvisorMode {
     /// The flag that turns it on, which the audit log gives as the rule of what it lets through.
     pub fn flag(self) -> &'static str {
         match self {
@@ -124,17 +124,17 @@ impl Advisor {
     }
 
     /// Gives it the policy. Only the first call counts.
-    pub fn open(&self, book: impl Book) {
+    pub fn set_policy_store(&self, book: impl PolicyStore) {
         let _ = self.book.set(Arc::new(book));
     }
 
     /// Turns a mode on. Only the first call counts.
-    pub fn begin(&self, mode: Mode) {
+    pub fn set_mode(&self, mode: AdvisorMode) {
         let _ = self.mode.set(mode);
     }
 
     /// The mode that is on.
-    pub fn mode(&self) -> Option<Mode> {
+    pub fn mode(&self) -> Option<AdvisorMode> {
         self.mode.get().copied()
     }
 
@@ -144,21 +144,21 @@ impl Advisor {
     }
 
     /// Counts a decision, and keeps it if it is a denial.
-    pub fn watch(&self, record: &Record<'_>) {
+    pub fn record(&self, record: &Record<'_>) {
         self.traffic.record(record);
     }
 
     /// Notes what was let through.
-    pub fn learn(&self, need: &Need) {
+    pub fn learn(&self, need: &MissingRule) {
         lock(&self.learner).note(need, &self.limits);
     }
 
     /// The policy in force, with rules for all that has been noted.
-    pub fn learnt(&self) -> Result<Learnt, String> {
+    pub fn learned_policy(&self) -> Result<LearnedPolicy, String> {
         Ok(lock(&self.learner).finish(&**self.book()?))
     }
 
-    fn book(&self) -> Result<&Arc<dyn Book>, String> {
+    fn book(&self) -> Result<&Arc<dyn PolicyStore>, String> {
         self.book.get().ok_or_else(|| "this supervisor's policy cannot be changed".into())
     }
 
@@ -166,10 +166,10 @@ impl Advisor {
     /// only one copy of the policy is made at a time.
     async fn with_book<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&dyn Book) -> Result<T, String> + Send + 'static,
+        work: impl FnOnce(&dyn PolicyStore) -> Result<T, String> + Send + 'static,
     ) -> Result<T, String> {
         let book = Arc::clone(self.book()?);
-        self.limits.workers().run(LOCAL_HOST, move || work(&*book)).await.map_err(|busy| busy.to_string())?
+        self.limits.workers().run(POLICY_LOCAL_HOST, move || work(&*book)).await.map_err(|busy| busy.to_string())?
     }
 
     /// Puts `text` in force, unless the policy is no longer the `base` that it was made from.
@@ -178,13 +178,13 @@ impl Advisor {
         if *book.text() != *base {
             return Err("the policy changed while the rule was being added; try again".into());
         }
-        book.amend(text).await
+        book.apply(text).await
     }
 
     /// Where an approved rule has gone.
-    pub fn kept_in(&self) -> String {
+    pub fn approval_message(&self) -> String {
         match self.book.get().and_then(|book| book.file()) {
-            Some(file) => format!("the rule is in force, and in {}", plain(&file.to_string_lossy())),
+            Some(file) => format!("the rule is in force, and in {}", escape_to_ascii(&file.to_string_lossy())),
             None => "the rule is in force until this supervisor ends, as it has no policy file".into(),
         }
     }

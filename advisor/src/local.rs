@@ -9,18 +9,18 @@ use weir_l7::Target;
 use weir_limits::advisor::{DENIALS, LONG_POLL, LONG_POLL_MOST, OPERATIONS};
 use weir_limits::{Deadline, Exceeded, Permit};
 
-use crate::proposals::{Proposal, Status, hash};
+use crate::proposals::{Proposal, ProposalStatus, hash};
 use crate::submission::Submission;
 use crate::{Advisor, need};
 
 /// The name that the routes are served under, on port 80.
-pub const LOCAL_HOST: &str = "policy.local";
+pub const POLICY_LOCAL_HOST: &str = "policy.local";
 
 const DEFAULT_DENIALS: usize = 10;
 const PIECE_BYTES: usize = 4096;
 
 /// A JSON answer.
-pub struct Page {
+pub struct LocalResponse {
     /// Its status.
     pub status: u16,
     document: Value,
@@ -28,7 +28,7 @@ pub struct Page {
     policy: Option<Arc<str>>,
 }
 
-impl Page {
+impl LocalResponse {
     fn new(status: u16, document: Value) -> Self {
         Self { status, document, policy: None }
     }
@@ -47,7 +47,7 @@ impl Page {
     }
 
     /// Its body.
-    pub fn pieces(&self) -> impl Iterator<Item = String> + Send {
+    pub fn body_chunks(&self) -> impl Iterator<Item = String> + Send {
         let (first, last) = match self.policy {
             Some(_) => (r#"{"format":"yaml","policy_yaml":""#.into(), "\"}\n"),
             None => (format!("{:#}", self.document), "\n"),
@@ -64,8 +64,8 @@ impl Page {
 }
 
 /// The keys that tell a denied agent about these routes.
-pub fn next_steps() -> [(&'static str, Value); 2] {
-    let url = |route: &str| format!("http://{LOCAL_HOST}/v1/{route}");
+pub fn denial_guidance() -> [(&'static str, Value); 2] {
+    let url = |route: &str| format!("http://{POLICY_LOCAL_HOST}/v1/{route}");
     let steps = json!([
         { "action": "inspect_policy", "method": "GET", "url": url("policy/current") },
         { "action": "inspect_recent_denials", "method": "GET", "url": url("denials?last=5") },
@@ -80,33 +80,44 @@ pub fn next_steps() -> [(&'static str, Value); 2] {
 
 impl Advisor {
     /// A place for one request to policy.local, to be held from before its body is read until it is answered.
-    pub fn admit_local(&self, target: &Target) -> Result<Permit, Exceeded> {
+    pub fn acquire_local_permit(&self, target: &Target) -> Result<Permit, Exceeded> {
         if target.path().ends_with("/wait") { &self.pollers } else { &self.local_requests }.try_acquire(1)
     }
 
     /// Answers one request, which `program` sent.
-    pub async fn local(&self, method: &str, target: &Target, body: &[u8], program: Option<&Path>) -> Page {
-        let Some(book) = self.book.get().filter(|_| self.takes_proposals()) else {
-            return Page::error(404, "feature_disabled", "proposals are turned off: advisor.pending_proposals is 0");
+    pub async fn serve_local(
+        &self,
+        method: &str,
+        target: &Target,
+        body: &[u8],
+        program: Option<&Path>,
+    ) -> LocalResponse {
+        let Some(book) = self.book.get().filter(|_| self.accepts_proposals()) else {
+            return LocalResponse::error(
+                404,
+                "feature_disabled",
+                "proposals are turned off: advisor.pending_proposals is 0",
+            );
         };
         let number = |name: &str| {
             let (_, value) = target.query_pairs().flatten().find(|(key, _)| key == name)?;
             value.parse::<u64>().ok()
         };
-        let state = |id: &str| self.proposal(id).map_err(|detail| Page::error(404, "chunk_not_found", &detail));
+        let state =
+            |id: &str| self.proposal(id).map_err(|detail| LocalResponse::error(404, "chunk_not_found", &detail));
         match (method, &target.path().split('/').collect::<Vec<_>>()[..]) {
             ("GET", ["", "v1", "policy", "current"]) => {
                 let text = Some(book.text()).filter(|text| !text.is_empty()).unwrap_or_else(|| "version: 1\n".into());
-                Page { policy: Some(text), ..Page::new(200, Value::Null) }
+                LocalResponse { policy: Some(text), ..LocalResponse::new(200, Value::Null) }
             }
             ("GET", ["", "v1", "denials"]) => {
                 let last = number("last").map_or(DEFAULT_DENIALS, |last| usize::try_from(last).unwrap_or(usize::MAX));
                 let denials = self.traffic.denial_lines(last.clamp(1, self.limits.size(DENIALS)));
-                Page::new(200, json!({ "denials": denials, "log_available": true }))
+                LocalResponse::new(200, json!({ "denials": denials, "log_available": true }))
             }
             ("POST", ["", "v1", "proposals"]) => self.submit(body, program).await,
             ("GET", ["", "v1", "proposals", id]) => {
-                state(id).map_or_else(|page| page, |proposal| Page::new(200, document(&proposal, false)))
+                state(id).map_or_else(|page| page, |proposal| LocalResponse::new(200, document(&proposal, false)))
             }
             ("GET", ["", "v1", "proposals", id, "wait"]) => {
                 let timed_out = self.decision(id, number("timeout")).await.is_err();
@@ -114,14 +125,14 @@ impl Advisor {
                     |page| page,
                     |proposal| {
                         let mut document = document(&proposal, true);
-                        if timed_out && proposal.status == Status::Pending {
+                        if timed_out && proposal.status == ProposalStatus::Pending {
                             document["timed_out"] = true.into();
                         }
-                        Page::new(200, document)
+                        LocalResponse::new(200, document)
                     },
                 )
             }
-            _ => Page::error(
+            _ => LocalResponse::error(
                 404,
                 "not_found",
                 "the routes are GET /v1/policy/current, GET /v1/denials, POST /v1/proposals, GET /v1/proposals/ID and \
@@ -130,13 +141,13 @@ impl Advisor {
         }
     }
 
-    async fn submit(&self, body: &[u8], program: Option<&Path>) -> Page {
+    async fn submit(&self, body: &[u8], program: Option<&Path>) -> LocalResponse {
         let Submission { intent, entries } = match Submission::parse(body, &need::binary(program)) {
             Ok(submission) => submission,
-            Err(detail) => return Page::error(400, "invalid_proposal", &detail),
+            Err(detail) => return LocalResponse::error(400, "invalid_proposal", &detail),
         };
         if let Err(exceeded) = self.limits.check(OPERATIONS, entries.len()) {
-            return Page::over(exceeded, 400, "invalid_proposal");
+            return LocalResponse::over(exceeded, 400, "invalid_proposal");
         }
         let (mut ids, mut reasons) = (Vec::new(), Vec::new());
         for entry in entries {
@@ -152,7 +163,7 @@ impl Advisor {
         if let Some(id) = ids.first() {
             document["message"] = format!("A person decides. Ask the user to run `weir proposals show {id}`.").into();
         }
-        Page::new(202, document)
+        LocalResponse::new(202, document)
     }
 
     /// Waits until the proposal is no longer pending.
@@ -163,7 +174,8 @@ impl Advisor {
             self.limits.hit(LONG_POLL_MOST);
         }
         let mut changes = self.changes();
-        let decided = changes.wait_for(|()| !self.proposal(id).is_ok_and(|found| found.status == Status::Pending));
+        let decided =
+            changes.wait_for(|()| !self.proposal(id).is_ok_and(|found| found.status == ProposalStatus::Pending));
         Deadline::within(&self.limits, LONG_POLL, patience).run(async { drop(decided.await) }).await
     }
 }
@@ -183,7 +195,7 @@ fn document(proposal: &Proposal, waited: bool) -> Value {
         "current_effective_policy_hash": current,
         "candidate_effective_policy_hash": candidate,
     });
-    if *status == Status::Approved {
+    if *status == ProposalStatus::Approved {
         document["policy_reloaded"] = waited.into();
     }
     document

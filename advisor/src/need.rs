@@ -3,17 +3,17 @@
 use std::fmt;
 use std::path::Path;
 
-use weir_l7::graphql::{self, Operation, OperationType, Query};
+use weir_l7::graphql::{self, GraphqlQuery, Operation, OperationType};
 use weir_l7::http::{Framing, Request};
-use weir_l7::jsonrpc::{self, Messages};
-use weir_l7::mcp::Call;
+use weir_l7::jsonrpc::{self, RpcMessages};
+use weir_l7::mcp::McpMessage;
 use weir_l7::{Authority, TargetError};
 use weir_limits::Limits;
 use weir_limits::advisor::NAMES;
 use weir_limits::policy::MCP_BODY_BYTES;
-use weir_policy::{Inspection, escape};
+use weir_policy::{BodyInspection, escape_glob};
 
-use crate::entry::{ANY_PROGRAM, Rule};
+use crate::entry::{ANY_PROGRAM, RuleDraft};
 use crate::text::clipped;
 
 const NAME_BYTES: usize = 128;
@@ -21,7 +21,7 @@ const MCP_METHODS: [&str; 6] = ["initialize", "server/discover", "tools/", "reso
 
 /// Who needed what.
 #[derive(Clone, Debug)]
-pub struct Need {
+pub struct MissingRule {
     pub(crate) who: Who,
     pub(crate) to: Authority,
     /// `None` for a connection that does not carry HTTP.
@@ -54,7 +54,7 @@ pub(crate) enum Content {
     Upkeep,
     Calls {
         protocol: Protocol,
-        rules: Vec<Rule>,
+        rules: Vec<RuleDraft>,
         bytes: usize,
     },
 }
@@ -67,7 +67,7 @@ pub(crate) enum Protocol {
     GraphQl,
 }
 
-impl Need {
+impl MissingRule {
     /// Of a connection. With no `program`, it is every program's. `entry` is the one whose rules fell short.
     pub fn new(program: Option<&Path>, to: &Authority, entry: Option<&str>) -> Self {
         Self { who: Who { program: binary(program), entry: entry.map(Into::into) }, to: to.clone(), request: None }
@@ -80,23 +80,23 @@ impl Need {
             && request.fields.media_type().eq_ignore_ascii_case(b"application/json")
     }
 
-    /// The most memory that [`Need::with_request`] takes.
-    pub fn scratch(request: &Request, body: &[u8], limits: &Limits) -> usize {
+    /// The most memory that [`MissingRule::with_request`] takes.
+    pub fn scratch_bytes(request: &Request, body: &[u8], limits: &Limits) -> usize {
         let length = body.len() + request.target.as_str().len();
-        graphql::scratch(length, limits).max(jsonrpc::scratch(length, limits))
+        graphql::scratch_bytes(length, limits).max(jsonrpc::scratch_bytes(length, limits))
     }
 
     /// Of a request. `body` is empty if it was not read, and `inspection` is how the policy would read it.
     pub fn with_request(
         mut self,
         request: &Request,
-        (body, inspection): (&[u8], Option<&Inspection>),
+        (body, inspection): (&[u8], Option<&BodyInspection>),
         limits: &Limits,
     ) -> Result<Self, TargetError> {
         let resolved = request.target.without_dot_segments()?;
         let readings = resolved.as_ref().unwrap_or(&request.target).readings()?;
         let path = readings.raw().to_owned();
-        let other_readings: Vec<_> = readings.to_allow().skip(1).map(str::to_owned).collect();
+        let other_readings: Vec<_> = readings.for_allow_rules().skip(1).map(str::to_owned).collect();
         let declared = inspection.map(|inspection| match inspection {
             _ if inspection.is_mcp() => Protocol::Mcp,
             _ if inspection.is_graphql() => Protocol::GraphQl,
@@ -109,12 +109,12 @@ impl Need {
         let may_be_graphql = !body.is_empty() || declared == Some(Protocol::GraphQl) || path.contains("graphql");
         let graphql = || may_be_graphql.then(|| operations(request, body, limits))?;
         let read = || calls(request, body, declared, limits).or_else(graphql);
-        let is_short = |(_, rules): &(Protocol, Vec<Rule>)| {
+        let is_short = |(_, rules): &(Protocol, Vec<RuleDraft>)| {
             limits.check(NAMES, rules.iter().map(|rule| rule.fields.len().max(1)).sum()).is_ok()
         };
         let content = match is_whole.then(read).flatten().filter(is_short) {
             Some((protocol, rules)) => Content::Calls { protocol, rules, bytes: body.len() },
-            None if is_whole && Call::bodiless(request, body).is_ok() => Content::Upkeep,
+            None if is_whole && McpMessage::parse_bodiless(request, body).is_ok() => Content::Upkeep,
             None => Content::Opaque,
         };
         self.request = Some(Asked { method: request.method.as_str().into(), path, other_readings, content });
@@ -126,13 +126,19 @@ impl Need {
 pub(crate) fn binary(program: Option<&Path>) -> String {
     match program.map(Path::to_string_lossy) {
         None => ANY_PROGRAM.into(),
-        Some(path) if path.contains(['*', '\u{fffd}']) => escape(&path).replace('\u{fffd}', "*"),
+        Some(path) if path.contains(['*', '\u{fffd}']) => escape_glob(&path).replace('\u{fffd}', "*"),
         Some(path) => path.into(),
     }
 }
 
-fn calls(request: &Request, body: &[u8], declared: Option<Protocol>, limits: &Limits) -> Option<(Protocol, Vec<Rule>)> {
-    let messages = Messages::posted(request, body, limits).ok().filter(|_| declared != Some(Protocol::GraphQl))?;
+fn calls(
+    request: &Request,
+    body: &[u8],
+    declared: Option<Protocol>,
+    limits: &Limits,
+) -> Option<(Protocol, Vec<RuleDraft>)> {
+    let messages =
+        RpcMessages::parse_post(request, body, limits).ok().filter(|_| declared != Some(Protocol::GraphQl))?;
     let methods = || messages.all.iter().map(|message| message.method.as_deref());
     if !methods().flatten().all(is_name) {
         return None;
@@ -141,30 +147,38 @@ fn calls(request: &Request, body: &[u8], declared: Option<Protocol>, limits: &Li
     let seems_mcp = ["mcp-protocol-version", "mcp-session-id"].iter().any(|name| request.fields.get(name).is_some())
         || methods().any(|method| method.is_none_or(is_mcps));
     if !declared.map_or(seems_mcp, |protocol| protocol == Protocol::Mcp) {
-        return Some((Protocol::JsonRpc, methods().flatten().map(|method| Rule::request(method, "")).collect()));
+        return Some((Protocol::JsonRpc, methods().flatten().map(|method| RuleDraft::request(method, "")).collect()));
     }
-    let rule = |call: &Call<'_>| {
-        Some(Rule { tool: call.tool.as_deref().unwrap_or_default().into(), ..Rule::request(call.method?, "") })
+    let rule = |call: &McpMessage<'_>| {
+        Some(RuleDraft {
+            tool: call.tool.as_deref().unwrap_or_default().into(),
+            ..RuleDraft::request(call.method?, "")
+        })
     };
-    Some((Protocol::Mcp, Call::all(&request.fields, &messages, true).ok()?.iter().filter_map(rule).collect()))
+    Some((
+        Protocol::Mcp,
+        McpMessage::parse_all(&request.fields, &messages, true).ok()?.iter().filter_map(rule).collect(),
+    ))
 }
 
-fn operations(request: &Request, body: &[u8], limits: &Limits) -> Option<(Protocol, Vec<Rule>)> {
+fn operations(request: &Request, body: &[u8], limits: &Limits) -> Option<(Protocol, Vec<RuleDraft>)> {
     let rule = |query| {
-        let Query::Written(Operation { kind, name, fields }) = query else { return None };
+        let GraphqlQuery::Inline(Operation { operation_type: kind, name, root_fields: fields }) = query else {
+            return None;
+        };
         let operation_type = match kind {
             OperationType::Query => "query",
             OperationType::Mutation => "mutation",
             OperationType::Subscription => "subscription",
         };
-        name.iter().chain(&fields).all(|name| is_name(name)).then(|| Rule {
+        name.iter().chain(&fields).all(|name| is_name(name)).then(|| RuleDraft {
             operation_type: operation_type.into(),
             operation_name: name.as_deref().unwrap_or_default().into(),
             fields: fields.iter().map(ToString::to_string).collect(),
-            ..Rule::default()
+            ..RuleDraft::default()
         })
     };
-    let rules: Option<_> = graphql::request(request, body, limits).ok()?.into_iter().map(rule).collect();
+    let rules: Option<_> = graphql::parse_request(request, body, limits).ok()?.into_iter().map(rule).collect();
     Some((Protocol::GraphQl, rules?))
 }
 
@@ -184,7 +198,7 @@ impl Protocol {
 }
 
 /// Such as `POST api.test:443/mcp, to call the tool search`.
-impl fmt::Display for Need {
+impl fmt::Display for MissingRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(Asked { method, path, content, .. }) = &self.request else {
             return write!(f, "a connection to {} that shows no HTTP request", self.to);
@@ -192,7 +206,7 @@ impl fmt::Display for Need {
         write!(f, "{} {}{}", clipped(method, 32), self.to, clipped(path, 200))?;
         match content {
             Content::Calls { rules, .. } if !rules.is_empty() => {
-                write!(f, ", to {}", rules.iter().map(Rule::words).collect::<Vec<_>>().join(", and "))
+                write!(f, ", to {}", rules.iter().map(RuleDraft::words).collect::<Vec<_>>().join(", and "))
             }
             _ => Ok(()),
         }

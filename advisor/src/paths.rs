@@ -9,10 +9,10 @@ const PATTERN_BYTES: usize = 200;
 
 /// Patterns of which none covers another.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Paths(Vec<String>);
+pub(crate) struct PathPatterns(Vec<String>);
 
 /// The pattern for one reading of a path, with `*` for each segment that looks like an id, a version or a secret.
-pub(crate) fn fold(path: &str) -> String {
+pub(crate) fn generalize_path(path: &str) -> String {
     let segments: Vec<_> = path.split('/').skip(1).take(SEGMENTS + 3).collect();
     let mut pattern = String::new();
     for (place, segment) in segments.iter().enumerate() {
@@ -54,7 +54,7 @@ fn is_opaque(segment: &str) -> bool {
         || segment.matches(':').count() > 1
 }
 
-impl Paths {
+impl PathPatterns {
     pub(crate) fn patterns(&self) -> &[String] {
         &self.0
     }

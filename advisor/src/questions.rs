@@ -5,11 +5,11 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use weir_limits::advisor::ANSWER_WAIT;
 use weir_limits::{Deadline, Exceeded};
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
-use crate::entry::Entry;
+use crate::entry::EntryDraft;
 use crate::learn::{Learner, key};
-use crate::need::Need;
+use crate::need::MissingRule;
 use crate::text::clipped;
 use crate::{Advisor, edit, lock, new_id, review};
 
@@ -48,7 +48,7 @@ pub enum Answer {
 
 pub(crate) struct Held {
     question: Question,
-    entry: Option<Entry>,
+    entry: Option<EntryDraft>,
     due: Instant,
     reply: oneshot::Sender<Answer>,
 }
@@ -58,22 +58,22 @@ struct Asking<'a>(&'a Advisor, String);
 
 impl Advisor {
     /// Waits for a person. Dropping the wait withdraws the question.
-    pub async fn ask(&self, need: &Need, why: &str) -> Result<Answer, Exceeded> {
+    pub async fn ask(&self, need: &MissingRule, why: &str) -> Result<Answer, Exceeded> {
         let _place = self.held.try_acquire(1)?;
         let mut learner = Learner::default();
         learner.note(need, &self.limits);
-        let entry = learner.entries().pop().map(|entry| Entry { name: key(need.to.host.as_str()), ..entry });
+        let entry = learner.entries().pop().map(|entry| EntryDraft { name: key(need.to.host.as_str()), ..entry });
         let previewed = entry.clone();
         let preview = self.with_book(move |book| {
-            let amended = edit::add(&book.text(), &previewed.ok_or(NO_RULE)?)?;
-            Ok((review::flags(&amended, &book.surroundings()), amended.added))
+            let amended = edit::add_entry(&book.text(), &previewed.ok_or(NO_RULE)?)?;
+            Ok((review::flags(&amended, &book.operator_context()), amended.added))
         });
         let (flags, always) = preview.await.unwrap_or_default();
         let question = Question {
             id: new_id(),
-            asked: plain(&need.to_string()),
+            asked: escape_to_ascii(&need.to_string()),
             program: clipped(&review::program(&need.who.program), 200),
-            why: plain(why),
+            why: escape_to_ascii(why),
             always,
             flags,
             seconds_left: 0,
@@ -97,15 +97,15 @@ impl Advisor {
     pub async fn answer(&self, id: &str, answer: Answer) -> Result<String, String> {
         let _alone = self.amending.lock().await;
         let found = lock(&self.questions).iter().find(|held| held.question.id == id).map(|held| held.entry.clone());
-        let entry = found.ok_or_else(|| format!("no question {} waits", plain(id)))?;
+        let entry = found.ok_or_else(|| format!("no question {} waits", escape_to_ascii(id)))?;
         let outcome = match answer {
             Answer::Once => "allowed once".into(),
             Answer::No(_) => "refused".into(),
             Answer::Always => {
                 let (entry, base) = (entry.ok_or(NO_RULE)?, self.book()?.text());
-                let amended = self.with_book(move |book| edit::add(&book.text(), &entry)).await?;
+                let amended = self.with_book(move |book| edit::add_entry(&book.text(), &entry)).await?;
                 self.amend(&base, amended.text).await?;
-                format!("allowed always: {}", self.kept_in())
+                format!("allowed always: {}", self.approval_message())
             }
         };
         if let Some(held) = self.withdraw(id) {
@@ -134,6 +134,6 @@ impl Question {
         lines.extend(self.flags.iter().map(|flag| format!("take care: {flag}")));
         lines.extend((!self.always.is_empty()).then(|| "`always` adds:".into()));
         lines.extend(self.always.lines().map(|line| format!("  {line}")));
-        lines.iter().map(|line| plain(line)).collect()
+        lines.iter().map(|line| escape_to_ascii(line)).collect()
     }
 }

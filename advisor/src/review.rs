@@ -5,16 +5,16 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use weir_l7::Host;
-use weir_net::Class;
+use weir_net::AddressClass;
 use weir_policy::hosts_overlap;
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
-use crate::edit::Amended;
-use crate::entry::{ANY_PROGRAM, Endpoint, Rule};
+use crate::edit::AmendedPolicy;
+use crate::entry::{ANY_PROGRAM, EndpointDraft, RuleDraft};
 
 /// What the operator has set, beside the policy, that bears on an addition.
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
+pub struct OperatorContext {
     /// Each attached provider, with a pattern of the hosts that its credentials go to.
     pub credentials: Vec<(String, String)>,
     /// `[network.hosts]`.
@@ -23,7 +23,7 @@ pub struct Surroundings {
 
 /// The difference that an addition makes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Review {
+pub struct ChangeReview {
     /// Who may then do what: a line for each endpoint, and an indented one for each rule.
     pub changes: Vec<String>,
     /// New reach for a credential or to an internal address, and whatever allows more than it seems to.
@@ -34,9 +34,9 @@ pub struct Review {
     pub problem: Option<String>,
 }
 
-impl Review {
+impl ChangeReview {
     /// What `amended` gained, in plain words.
-    pub fn of(amended: &Amended, surroundings: &Surroundings) -> Self {
+    pub fn new(amended: &AmendedPolicy, surroundings: &OperatorContext) -> Self {
         let programs: Vec<_> = amended.entry.binaries.iter().map(|path| program(path)).collect();
         let mut changes = Vec::new();
         for endpoint in &amended.entry.endpoints {
@@ -44,7 +44,7 @@ impl Review {
             changes.extend(endpoint.rights().iter().map(|right| format!("  {right}")));
             changes.extend(endpoint.deny_rules.iter().map(|rule| format!("  but never {}", rule.words())));
         }
-        let changes = changes.iter().map(|line| plain(line)).collect();
+        let changes = changes.iter().map(|line| escape_to_ascii(line)).collect();
         Self { changes, flags: flags(amended, surroundings), added: amended.added.clone(), problem: None }
     }
 }
@@ -52,28 +52,32 @@ impl Review {
 pub(crate) fn program(path: &str) -> String {
     match path {
         ANY_PROGRAM | "**" => "any program".into(),
-        _ if path.contains('*') => format!("any program that matches {}", plain(path)),
-        _ => plain(path),
+        _ if path.contains('*') => format!("any program that matches {}", escape_to_ascii(path)),
+        _ => escape_to_ascii(path),
     }
 }
 
-pub(crate) fn flags(amended: &Amended, surroundings: &Surroundings) -> Vec<String> {
+pub(crate) fn flags(amended: &AmendedPolicy, surroundings: &OperatorContext) -> Vec<String> {
     let mut flags = Vec::new();
     for endpoint in &amended.entry.endpoints {
-        let (host, mut flag) = (&endpoint.host, |text: String| flags.push(plain(&text)));
+        let (host, mut flag) = (&endpoint.host, |text: String| flags.push(escape_to_ascii(&text)));
         for (provider, _) in surroundings.credentials.iter().filter(|(_, hosts)| hosts_overlap(hosts, host)) {
             flag(format!("new reach for a credential: requests to {host} can carry that of {provider}"));
         }
         if endpoint.more.iter().any(|(key, _)| key == "credential_binding" || key == "credential_signing") {
             flag(format!("new reach for a credential: the policy has weir add one to requests to {host}"));
         }
-        if Host::parse(host).ok().and_then(|host| host.ip()).is_some_and(|ip| Class::of(ip) != Class::Public) {
+        if Host::parse(host)
+            .ok()
+            .and_then(|host| host.ip())
+            .is_some_and(|ip| AddressClass::of(ip) != AddressClass::Public)
+        {
             flag(format!("new reach to an internal address: {host}"));
         }
         for range in endpoint.allowed_ips.iter().filter(|range| !is_public(range)) {
             flag(format!("new reach to an internal address: {host} may be anywhere in {range}"));
         }
-        let pins = surroundings.pins.iter().filter(|(_, address)| Class::of(*address) != Class::Public);
+        let pins = surroundings.pins.iter().filter(|(_, address)| AddressClass::of(*address) != AddressClass::Public);
         for (name, address) in pins.filter(|(name, _)| hosts_overlap(name.as_str(), host)) {
             flag(format!("new reach to an internal address: the operator file pins {name} to {address}"));
         }
@@ -86,7 +90,7 @@ pub(crate) fn flags(amended: &Amended, surroundings: &Surroundings) -> Vec<Strin
             flag(format!("the rules for {host} are only audited: whatever breaks them goes through too"));
         }
     }
-    let narrowed = amended.narrowed.iter().map(|host| plain(host));
+    let narrowed = amended.narrowed.iter().map(|host| escape_to_ascii(host));
     flags.extend(narrowed.map(|host| format!("{host} had no rules, so these programs may lose other requests to it")));
     let mut seen = std::collections::HashSet::new();
     flags.retain(|flag| seen.insert(flag.clone()));
@@ -100,11 +104,12 @@ pub(crate) fn range(text: &str) -> Option<IpNet> {
 /// Only a small range is known by its ends.
 fn is_public(text: &str) -> bool {
     range(text).is_some_and(|range| {
-        range.prefix_len() >= 24 && [range.network(), range.broadcast()].map(Class::of) == [Class::Public; 2]
+        range.prefix_len() >= 24
+            && [range.network(), range.broadcast()].map(AddressClass::of) == [AddressClass::Public; 2]
     })
 }
 
-impl Endpoint {
+impl EndpointDraft {
     pub(crate) fn place(&self) -> String {
         let ports: Vec<_> = self.ports.iter().map(ToString::to_string).collect();
         format!("{}:{}{}", self.host, ports.join(","), self.path)
@@ -114,7 +119,7 @@ impl Endpoint {
         let preset = match (&*self.protocol, &*self.access) {
             _ if self.is_tunnel() => "send anything, unseen by weir",
             ("", _) => "send anything",
-            (_, "") => return self.rules.iter().map(Rule::words).collect(),
+            (_, "") => return self.rules.iter().map(RuleDraft::words).collect(),
             (_, "full") => "send any request",
             ("graphql", "read-only") => "run any query",
             ("graphql", _) => "run any query or mutation",
@@ -127,7 +132,7 @@ impl Endpoint {
     }
 }
 
-impl Rule {
+impl RuleDraft {
     /// Such as `call the tool search`.
     pub(crate) fn words(&self) -> String {
         let method = if matches!(&*self.method, "" | "*") { "any method" } else { &self.method };

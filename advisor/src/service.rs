@@ -1,18 +1,18 @@
 //! What `weir top`, `weir answer` and `weir proposals` ask of a supervisor.
 
 use serde::{Deserialize, Serialize};
-use weir_limits::{Kind, Limit, Scope};
+use weir_limits::{Limit, LimitKind, LimitScope};
 
 use crate::proposals::Proposal;
 use crate::questions::{Answer, Question};
-use crate::traffic::{Counts, Denied};
-use crate::{Advisor, Mode};
+use crate::traffic::{RecentDenial, TrafficCounts};
+use crate::{Advisor, AdvisorMode};
 
-/// One thing that the operator asks. Names are only ever added, here and in [`Outcome`].
+/// One thing that the operator asks. Names are only ever added, here and in [`OperatorResponse`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "each is the method with its name, of the advisor or its supervisor")]
-pub enum Call {
+pub enum OperatorRequest {
     Status,
     Metrics,
     Answer { id: String, answer: Answer },
@@ -25,9 +25,9 @@ pub enum Call {
 /// What a call gives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum OperatorResponse {
     /// For `Status`.
-    Status(Box<Snapshot>),
+    Status(Box<StatusSnapshot>),
     /// For `Metrics`.
     Metrics(String),
     /// For `Proposals`, and with one item for `Show`.
@@ -41,7 +41,7 @@ pub enum Outcome {
 /// A supervisor at one moment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Snapshot {
+pub struct StatusSnapshot {
     /// Its sandbox's id.
     pub id: String,
     /// The command that started it.
@@ -51,22 +51,22 @@ pub struct Snapshot {
     /// How long it has run.
     pub seconds: u64,
     /// The busiest first.
-    pub destinations: Vec<(String, Counts)>,
+    pub destinations: Vec<(String, TrafficCounts)>,
     /// The newest first.
-    pub denials: Vec<Denied>,
+    pub denials: Vec<RecentDenial>,
     /// The oldest first.
     pub questions: Vec<Question>,
     /// How many proposals wait.
     pub proposals: usize,
     /// Every budget and pool, and any other bound that has been hit.
-    pub gauges: Vec<Gauge>,
+    pub gauges: Vec<LimitGauge>,
 }
 
 /// One bound's readings, in its row's unit.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[expect(missing_docs, reason = "they are those of `weir_limits::Reading`")]
-pub struct Gauge {
+pub struct LimitGauge {
     pub id: String,
     pub figure: u64,
     pub in_use: u64,
@@ -77,11 +77,12 @@ pub struct Gauge {
 
 impl Advisor {
     /// What `weir top` shows. The caller knows the id and the command.
-    pub fn status(&self) -> Snapshot {
+    pub fn status(&self) -> StatusSnapshot {
         let gauge = |limit: Limit| {
             let (row, reading) = (limit.row(), self.limits.reading(limit));
-            let is_budget = matches!(row.kind, Kind::Budget | Kind::Pool | Kind::Share) && row.scope == Scope::Sandbox;
-            (is_budget || reading.hits > 0 || reading.in_use > 0).then(|| Gauge {
+            let is_budget = matches!(row.kind, LimitKind::Budget | LimitKind::Pool | LimitKind::Share)
+                && row.scope == LimitScope::Sandbox;
+            (is_budget || reading.hits > 0 || reading.in_use > 0).then(|| LimitGauge {
                 id: row.id.into(),
                 figure: self.limits.get(limit),
                 in_use: reading.in_use,
@@ -90,15 +91,15 @@ impl Advisor {
                 hits: reading.hits,
             })
         };
-        Snapshot {
-            mode: self.mode().map_or("", Mode::flag).into(),
+        StatusSnapshot {
+            mode: self.mode().map_or("", AdvisorMode::flag).into(),
             seconds: self.started.elapsed().as_secs(),
             destinations: self.traffic.destinations(),
             denials: self.traffic.denials(),
             questions: self.questions(),
             proposals: self.pending(),
             gauges: Limit::all().filter_map(gauge).collect(),
-            ..Snapshot::default()
+            ..StatusSnapshot::default()
         }
     }
 }

@@ -4,10 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::Deserialize;
 use weir_l7::Host;
-use weir_net::{Class, THIS_MACHINE};
-use weir_policy::{Allow, hosts_overlap};
+use weir_net::{AddressClass, HOST_LOOPBACK_NAME};
+use weir_policy::{AllowFlag, hosts_overlap};
 
-use crate::entry::{Endpoint, Entry, Rule};
+use crate::entry::{EndpointDraft, EntryDraft, RuleDraft};
 use crate::learn::key;
 use crate::review::range;
 use crate::text::clipped;
@@ -19,7 +19,7 @@ pub struct Submission {
     /// The agent's own words.
     pub intent: String,
     /// One for each operation.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<EntryDraft>,
 }
 
 // OpenShell's names, in both of the spellings that protobuf's JSON has. Other keys are dropped, as they are there.
@@ -105,7 +105,7 @@ impl Submission {
 }
 
 impl AddRule {
-    fn entry(self, proposer: &str) -> Result<Entry, String> {
+    fn entry(self, proposer: &str) -> Result<EntryDraft, String> {
         let Self { rule_name, rule: Named { name, endpoints, binaries } } = self;
         let name = [rule_name, name].into_iter().find(|name| !name.trim().is_empty());
         let name = key(&name.ok_or("`addRule` needs `ruleName` or `rule.name`")?);
@@ -117,15 +117,21 @@ impl AddRule {
             binaries.push(proposer.into());
         }
         let endpoints = endpoints.into_iter().map(Wanted::endpoint).collect::<Result<_, _>>()?;
-        Ok(Entry { name, binaries, endpoints, extends: None })
+        Ok(EntryDraft { name, binaries, endpoints, extends: None })
     }
 }
 
 impl Wanted {
-    fn endpoint(self) -> Result<Endpoint, String> {
+    fn endpoint(self) -> Result<EndpointDraft, String> {
         let word = |text: &str| text.trim().to_ascii_lowercase();
-        let rule = |Matching { method, path, command, tool }| Rule { method, path, command, tool, ..Rule::default() };
-        let mut endpoint = Endpoint {
+        let rule = |Matching { method, path, command, tool }| RuleDraft {
+            method,
+            path,
+            command,
+            tool,
+            ..RuleDraft::default()
+        };
+        let mut endpoint = EndpointDraft {
             host: Host::parse(self.host.trim()).map_or_else(|_| word(&self.host), |host| host.to_string()),
             ports: if self.ports.is_empty() { vec![self.port] } else { self.ports },
             path: self.path,
@@ -158,20 +164,20 @@ impl Wanted {
     }
 }
 
-impl Entry {
+impl EntryDraft {
     /// Refuses a proposal that names this machine's loopback or a blocked address, or that could never apply.
-    pub fn vet(&self) -> Result<(), String> {
+    pub fn validate_proposal(&self) -> Result<(), String> {
         if let Some(path) = self.binaries.iter().find(|path| !path.starts_with(['/', '*'])) {
             return Err(format!("a program is known by its absolute path, which {} is not", clipped(path, 100)));
         }
-        for Endpoint { host, allowed_ips, access, proposed, .. } in &self.endpoints {
+        for EndpointDraft { host, allowed_ips, access, proposed, .. } in &self.endpoints {
             let shown = clipped(host, 300);
-            if is_off_limits(host) {
+            if is_forbidden_host(host) {
                 return Err(format!(
                     "{shown} is this machine's loopback or a blocked address, which no proposal opens"
                 ));
             }
-            format!("{host}:1").parse::<Allow>().map_err(|error| format!("{shown} is not a host: {error}"))?;
+            format!("{host}:1").parse::<AllowFlag>().map_err(|error| format!("{shown} is not a host: {error}"))?;
             if let Some(text) = allowed_ips.iter().find(|text| !is_open(text)) {
                 let text = clipped(text, 100);
                 return Err(format!("{text} is no range of addresses, or takes in loopback or blocked ones"));
@@ -188,16 +194,16 @@ impl Entry {
 }
 
 /// Whether only a person who writes the policy may open this host or pattern, if anyone may.
-pub fn is_off_limits(host: &str) -> bool {
+pub fn is_forbidden_host(host: &str) -> bool {
     let literal = Host::parse(host).ok().and_then(|host| host.ip());
     literal.is_some_and(is_closed)
         || host == "localhost"
         || host.ends_with(".localhost")
-        || hosts_overlap(host, THIS_MACHINE)
+        || hosts_overlap(host, HOST_LOOPBACK_NAME)
 }
 
 fn is_closed(address: IpAddr) -> bool {
-    matches!(Class::of(address), Class::Loopback | Class::Blocked)
+    matches!(AddressClass::of(address), AddressClass::Loopback | AddressClass::Blocked)
 }
 
 fn is_open(text: &str) -> bool {

@@ -11,16 +11,16 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use weir_l7::Authority;
-use weir_l7::http::{Request, RequestHead, Scanner};
+use weir_l7::http::{HeadScanner, Request, RequestHead};
 use weir_limits::{Layer, Limits, Settings};
 use weir_policy::{Caller, Policy, Verdict};
 
-use crate::{Advisor, Book, Need, Surroundings};
+use crate::{Advisor, MissingRule, OperatorContext, PolicyStore};
 
 #[derive(Clone)]
-struct Text(Arc<Mutex<Arc<str>>>);
+struct MockPolicyStore(Arc<Mutex<Arc<str>>>);
 
-impl Book for Text {
+impl PolicyStore for MockPolicyStore {
     fn text(&self) -> Arc<str> {
         self.0.lock().unwrap().clone()
     }
@@ -29,19 +29,19 @@ impl Book for Text {
         None
     }
 
-    fn surroundings(&self) -> Surroundings {
-        Surroundings {
+    fn operator_context(&self) -> OperatorContext {
+        OperatorContext {
             credentials: vec![("work".into(), "*.vault.test".into())],
             pins: vec![(weir_l7::Host::parse("pinned.test").unwrap(), [10, 0, 0, 1].into())],
         }
     }
 
-    fn check(&self, text: &str) -> Result<(), String> {
+    fn validate(&self, text: &str) -> Result<(), String> {
         load(text).map(drop)
     }
 
-    fn amend(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
-        Box::pin(async move { self.check(&text).map(|()| *self.0.lock().unwrap() = text.into()) })
+    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
+        Box::pin(async move { self.validate(&text).map(|()| *self.0.lock().unwrap() = text.into()) })
     }
 }
 
@@ -50,12 +50,13 @@ fn load(text: &str) -> Result<Policy, String> {
     parsed.map_err(|errors| errors.iter().map(|error| format!("{error}\n")).collect())
 }
 
-fn advisor(policy: &str, figures: &[(&str, &str)]) -> (Advisor, Text) {
+fn new_advisor(policy: &str, limits: &[(&str, &str)]) -> (Advisor, MockPolicyStore) {
     let mut settings = Settings::default();
-    figures.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
-    let (advisor, book) = (Advisor::new(&Limits::new(&settings)), Text(Arc::new(Mutex::new(policy.into()))));
-    advisor.open(book.clone());
-    (advisor, book)
+    limits.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
+    let (advisor, store) =
+        (Advisor::new(&Limits::new(&settings)), MockPolicyStore(Arc::new(Mutex::new(policy.into()))));
+    advisor.set_policy_store(store.clone());
+    (advisor, store)
 }
 
 /// `line` is such as `GET a.test/path`, on port 443, and may be followed by header lines.
@@ -66,30 +67,35 @@ fn request(line: &str, body: &str) -> (Authority, Request) {
     let framing = format!("Content-Type: application/json\r\nContent-Length: {}\r\n", body.len());
     let framing = if body.is_empty() { "" } else { &framing };
     let head = format!("{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}{framing}\r\n");
-    match RequestHead::parse(&mut Scanner::default(), head.as_bytes(), &Limits::default()) {
+    match RequestHead::parse(&mut HeadScanner::default(), head.as_bytes(), &Limits::default()) {
         Ok(Some((RequestHead::Request(request), _))) => (Authority::parse(host, Some(443)).unwrap(), request),
         _ => panic!("{head}"),
     }
 }
 
-fn need_of(program: &str, entry: Option<&str>, line: &str, body: &str) -> Need {
+fn missing_rule_for(program: &str, entry: Option<&str>, line: &str, body: &str) -> MissingRule {
     let ((to, request), limits) = (request(line, body), Limits::default());
-    Need::new(Some(Path::new(program)), &to, entry).with_request(&request, (body.as_bytes(), None), &limits).unwrap()
+    MissingRule::new(Some(Path::new(program)), &to, entry)
+        .with_request(&request, (body.as_bytes(), None), &limits)
+        .unwrap()
 }
 
-fn need(line: &str, body: &str) -> Need {
-    need_of("/bin/agent", None, line, body)
+fn missing_rule(line: &str, body: &str) -> MissingRule {
+    missing_rule_for("/bin/agent", None, line, body)
 }
 
 fn allows(policy: &str, line: &str, body: &str) -> bool {
     let (policy, (to, request)) = (load(policy).unwrap_or_else(|why| panic!("{why}{policy}")), request(line, body));
-    let Ok(grant) = policy.connect(&to, Caller::Programs(&["/bin/agent".into()])) else { return false };
-    let decision = grant.request(request.method.as_str(), &request.target, false);
-    let ruling = decision.inspection.map(|plan| grant.body(&plan, &request, body.as_bytes(), &Limits::default()));
-    decision.verdict == Verdict::Allow && ruling.is_none_or(|ruling| ruling.verdict == Verdict::Allow)
+    let Ok(grant) = policy.evaluate_connection(&to, Caller::Programs(&["/bin/agent".into()])) else { return false };
+    let decision = grant.evaluate_request(request.method.as_str(), &request.target, false);
+    let body_decision = decision
+        .inspection
+        .map(|inspection| grant.evaluate_body(&inspection, &request, body.as_bytes(), &Limits::default()));
+    decision.verdict == Verdict::Allow
+        && body_decision.is_none_or(|body_decision| body_decision.verdict == Verdict::Allow)
 }
 
-fn call(method: &str, tool: &str) -> String {
+fn mcp_call(method: &str, tool: &str) -> String {
     let params = format!(r#"{{"name":"{tool}","arguments":{{"text":"hush"}}}}"#);
     format!(r#"{{"jsonrpc":"2.0","id":1,"method":"{method}","params":{params}}}"#)
 }

@@ -1,10 +1,10 @@
 //! Text that a sandbox chose, made fit for a person to read.
 
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
 /// As [`plain`], in at most `width` columns.
 pub(crate) fn clipped(text: &str, width: usize) -> String {
-    let mut shown = plain(text);
+    let mut shown = escape_to_ascii(text);
     if shown.len() > width {
         shown.truncate(width.saturating_sub(3));
         shown.push_str(&"..."[..width.min(3)]);

@@ -19,14 +19,14 @@ const COLUMNS: usize = 240;
 
 pub(crate) struct Traffic {
     limits: Limits,
-    destinations: Mutex<LruCache<Authority, Counts>>,
+    destinations: Mutex<LruCache<Authority, TrafficCounts>>,
     /// The newest first, each with its line in the audit log's short form.
-    denials: Mutex<VecDeque<(Instant, Denied, String)>>,
+    denials: Mutex<VecDeque<(Instant, RecentDenial, String)>>,
 }
 
 /// What became of the traffic to one destination.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts {
+pub struct TrafficCounts {
     /// Connections that were allowed.
     pub connections: u64,
     /// Requests that were allowed.
@@ -39,7 +39,7 @@ pub struct Counts {
 
 /// One denial.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Denied {
+pub struct RecentDenial {
     /// How long ago.
     pub seconds: u64,
     /// The request or the destination.
@@ -58,7 +58,7 @@ impl Traffic {
     pub(crate) fn record(&self, record: &Record<'_>) {
         if let Some(to) = record.destination {
             let mut destinations = lock(&self.destinations);
-            let counts = destinations.get_or_insert_mut_ref(to, Counts::default);
+            let counts = destinations.get_or_insert_mut_ref(to, TrafficCounts::default);
             *match (record.outcome, record.activity) {
                 (Outcome::Denied | Outcome::Suspicious, _) => &mut counts.denied,
                 (Outcome::Failed, _) => &mut counts.failed,
@@ -75,9 +75,9 @@ impl Traffic {
     }
 
     fn denied(&self, record: &Record<'_>) {
-        let mut line = weir_audit::one_line(record);
+        let mut line = weir_audit::format_line(record);
         if let Err(exceeded) = self.limits.check(DENIAL_BYTES, line.len()) {
-            let most = usize::try_from(exceeded.figure()).unwrap_or(usize::MAX);
+            let most = usize::try_from(exceeded.value()).unwrap_or(usize::MAX);
             line = [&line[..line.floor_char_boundary(most - CUT.len())], CUT].concat();
         }
         let to = record.destination.map_or_else(|| "a connection".into(), ToString::to_string);
@@ -90,23 +90,25 @@ impl Traffic {
         let [what, program, why] = [&*what, &program, &why].map(|text| clipped(text, COLUMNS));
         let mut denials = lock(&self.denials);
         denials.truncate(self.limits.size(DENIALS) - 1);
-        denials.push_front((Instant::now(), Denied { seconds: 0, what, program, why }, line));
+        denials.push_front((Instant::now(), RecentDenial { seconds: 0, what, program, why }, line));
     }
 
     pub(crate) fn denial_lines(&self, last: usize) -> Vec<String> {
         lock(&self.denials).iter().take(last).map(|(.., line)| line.clone()).collect()
     }
 
-    pub(crate) fn denials(&self) -> Vec<Denied> {
-        let aged =
-            |(at, denied, _): &(Instant, Denied, _)| Denied { seconds: at.elapsed().as_secs(), ..denied.clone() };
+    pub(crate) fn denials(&self) -> Vec<RecentDenial> {
+        let aged = |(at, denied, _): &(Instant, RecentDenial, _)| RecentDenial {
+            seconds: at.elapsed().as_secs(),
+            ..denied.clone()
+        };
         lock(&self.denials).iter().map(aged).collect()
     }
 
     /// The busiest first.
-    pub(crate) fn destinations(&self) -> Vec<(String, Counts)> {
+    pub(crate) fn destinations(&self) -> Vec<(String, TrafficCounts)> {
         let mut all: Vec<_> = lock(&self.destinations).iter().map(|(to, counts)| (to.to_string(), *counts)).collect();
-        let total = |counts: &Counts| counts.connections + counts.allowed + counts.denied + counts.failed;
+        let total = |counts: &TrafficCounts| counts.connections + counts.allowed + counts.denied + counts.failed;
         all.sort_by(|(a, ours), (b, theirs)| total(theirs).cmp(&total(ours)).then(a.cmp(b)));
         all
     }

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use weir_limits::Limit;
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
-use crate::service::{Gauge, Snapshot};
+use crate::service::{LimitGauge, StatusSnapshot};
 use crate::text::{clipped, counted};
 
 /// The width from which a gauge has room for its whole id.
@@ -41,8 +41,8 @@ fn line(text: impl Into<String>) -> Line {
 }
 
 /// At most `height` lines. The question whose id is `selected` is shown in full, before anything else gets room.
-pub fn view(snapshot: &Snapshot, (width, height): (usize, usize), selected: Option<&str>) -> Vec<Line> {
-    let Snapshot { id, command, mode, seconds, proposals, .. } = snapshot;
+pub fn view(snapshot: &StatusSnapshot, (width, height): (usize, usize), selected: Option<&str>) -> Vec<Line> {
+    let StatusSnapshot { id, command, mode, seconds, proposals, .. } = snapshot;
     let title = [&format!("weir {id}"), &format!("up {}", age(*seconds)), mode, command];
     let title: Vec<_> = title.into_iter().filter(|part| !part.is_empty()).map(String::as_str).collect();
     let mut lines = vec![Line { text: title.join("  "), tone: Tone::Heading }];
@@ -83,7 +83,7 @@ pub fn view(snapshot: &Snapshot, (width, height): (usize, usize), selected: Opti
     lines.into_iter().map(|Line { text, tone }| Line { text: clipped(text.trim_end(), width), tone }).collect()
 }
 
-fn questions(snapshot: &Snapshot, width: usize, selected: Option<&str>) -> Section {
+fn questions(snapshot: &StatusSnapshot, width: usize, selected: Option<&str>) -> Section {
     let (mut chosen, mut others) = (Vec::new(), Vec::new());
     for question in &snapshot.questions {
         let summary = format!("{} {:>4} {}", question.id, age(question.seconds_left), question.asked);
@@ -100,7 +100,7 @@ fn questions(snapshot: &Snapshot, width: usize, selected: Option<&str>) -> Secti
     Section { heading: format!("QUESTIONS ({})", snapshot.questions.len()), rows: chosen }
 }
 
-fn destinations(snapshot: &Snapshot, width: usize) -> Section {
+fn destinations(snapshot: &StatusSnapshot, width: usize) -> Section {
     let (titles, each) = match width {
         ..60 => (&["OK", "DENY"][..], 6),
         _ => (&["ALLOWED", "DENIED", "FAILED", "CONNS"][..], 8),
@@ -117,7 +117,7 @@ fn destinations(snapshot: &Snapshot, width: usize) -> Section {
     Section { heading: row("DESTINATIONS", titles.iter().map(ToString::to_string).collect()), rows: rows.collect() }
 }
 
-fn denials(snapshot: &Snapshot, width: usize) -> Section {
+fn denials(snapshot: &StatusSnapshot, width: usize) -> Section {
     let runs = snapshot.denials.chunk_by(|a, b| (&a.what, &a.program, &a.why) == (&b.what, &b.program, &b.why));
     let rows = runs.map(|run| {
         let (denied, times) = (&run[0], if run.len() > 1 { format!(" x{}", run.len()) } else { String::new() });
@@ -129,21 +129,21 @@ fn denials(snapshot: &Snapshot, width: usize) -> Section {
     Section { heading: "DENIALS".into(), rows: rows.collect() }
 }
 
-fn gauges(snapshot: &Snapshot, width: usize) -> Section {
+fn gauges(snapshot: &StatusSnapshot, width: usize) -> Section {
     let mut gauges: Vec<_> = snapshot.gauges.iter().collect();
     gauges
         .sort_by_key(|gauge| Reverse((gauge.hits > 0, part(gauge.in_use, gauge, 1000), part(gauge.peak, gauge, 1000))));
     let columns = (width / (GAUGE_COLUMNS + 2)).clamp(1, 3);
     let each = (width / columns).min(GAUGE_COLUMNS + 14);
-    let cell = |gauge: &&Gauge| format!("{:each$}", clipped(&draw(gauge, each - (columns - 1).min(1) * 2), each));
+    let cell = |gauge: &&LimitGauge| format!("{:each$}", clipped(&draw(gauge, each - (columns - 1).min(1) * 2), each));
     let rows = gauges.chunks(columns).map(|row| line(row.iter().map(cell).collect::<String>()));
     Section { heading: "BUDGETS (# in use, - peak, ! refusals)".into(), rows: rows.collect() }
 }
 
-fn draw(gauge: &Gauge, width: usize) -> String {
+fn draw(gauge: &LimitGauge, width: usize) -> String {
     let figure = |value: u64| match Limit::find(&gauge.id) {
         Some(limit) if limit.row().kind.unit() == weir_limits::Unit::Bytes => bytes(value),
-        Some(limit) if value > 0 => limit.figure(value).to_string(),
+        Some(limit) if value > 0 => limit.quantity(value).to_string(),
         _ => value.to_string(),
     };
     let mut numbers = format!("{}/{}", figure(gauge.in_use), figure(gauge.figure));
@@ -158,20 +158,20 @@ fn draw(gauge: &Gauge, width: usize) -> String {
 }
 
 /// How many of `cells` this amount fills. Anything fills one.
-fn part(amount: u64, gauge: &Gauge, cells: usize) -> usize {
+fn part(amount: u64, gauge: &LimitGauge, cells: usize) -> usize {
     let filled = amount.saturating_mul(cells as u64).div_ceil(gauge.figure.max(1));
     usize::try_from(filled).unwrap_or(cells).min(cells)
 }
 
 /// A host is known by its end.
 fn tail(text: &str, width: usize) -> String {
-    let text = plain(text);
+    let text = escape_to_ascii(text);
     if text.len() <= width { text } else { format!("...{}", &text[text.len() - width.saturating_sub(3)..]) }
 }
 
 /// In lines of `width`, each after the first indented, so that none can pass for a line of weir's own.
 pub fn wrapped(text: &str, width: usize) -> Vec<String> {
-    let (mut rest, mut lines) = (plain(text), Vec::new());
+    let (mut rest, mut lines) = (escape_to_ascii(text), Vec::new());
     let width = width.max(12);
     while rest.len() > width {
         let cut = rest[..=width].rfind(' ').filter(|space| *space > width / 2).unwrap_or(width);

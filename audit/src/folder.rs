@@ -104,7 +104,7 @@ fn suffixed(name: &OsStr, suffix: &str) -> OsString {
 }
 
 /// The files that hold what was rotated out of a log, for those who read it.
-pub struct OlderFiles {
+pub struct RotatedFiles {
     /// Those with the changes that were saved from deleted files, the oldest first.
     pub changes: Vec<PathBuf>,
     /// Those that are whole, the oldest first.
@@ -113,9 +113,9 @@ pub struct OlderFiles {
     pub untrusted: Option<PathBuf>,
 }
 
-impl OlderFiles {
+impl RotatedFiles {
     /// Looks for the older files of the log at `path`.
-    pub fn of(path: &Path) -> Self {
+    pub fn find(path: &Path) -> Self {
         let log = path.canonicalize().unwrap_or_else(|_| path.into());
         let beside = |file: &Path, suffix: &str| PathBuf::from(suffixed(file.as_os_str(), suffix));
         let (mut stem, mut untrusted) = (log.clone(), None);

@@ -15,9 +15,9 @@ mod tests;
 mod writer;
 
 pub use file::LogFile;
-pub use folder::OlderFiles;
-pub use line::{Event, one_line};
-pub use queue::Log;
-pub use record::{Activity, Change, Finding, Outcome, Program, Record, Request, Rule, Severity};
-pub use summary::{Denial, Summary};
-pub use writer::Sinks;
+pub use folder::RotatedFiles;
+pub use line::{AuditEvent, format_line};
+pub use queue::AuditLog;
+pub use record::{Activity, CallerProcess, ChangeId, Finding, Outcome, Record, RequestInfo, RuleInfo, Severity};
+pub use summary::{DenialSummary, SummaryEntry};
+pub use writer::AuditSinks;

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Write};
 
 use serde_json::Value;
-use weir_text::Plain;
+use weir_text::Escaped;
 
 use crate::ocsf::{self, Encoder, Progress, now};
 use crate::record::Record;
@@ -12,21 +12,21 @@ use crate::record::Record;
 const REASON_CHARACTERS: usize = 256;
 
 /// One line of an audit log. Its `Display` is one line that is safe to print on a terminal.
-pub struct Event {
+pub struct AuditEvent {
     /// Milliseconds since the epoch.
     pub time: u64,
     fields: Value,
 }
 
 /// A record of this moment, as one line.
-pub fn one_line(record: &Record<'_>) -> String {
+pub fn format_line(record: &Record<'_>) -> String {
     let mut json = Vec::new();
     ocsf::record(record, Progress::Decided, &mut json);
     Encoder::new("", "", 0).end(now(), None, &mut json);
-    Event::parse(&json).map(|event| event.to_string()).unwrap_or_default()
+    AuditEvent::parse(&json).map(|event| event.to_string()).unwrap_or_default()
 }
 
-impl Event {
+impl AuditEvent {
     /// Reads one JSON object, if it has a class and a time.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let fields: Value = serde_json::from_slice(line).ok()?;
@@ -91,7 +91,7 @@ impl Event {
         }
         let Some(host) = self.host() else { return Ok(()) };
         let host = if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host.into() };
-        let to = format!("{}:{}", Plain(&host), self.number("/dst_endpoint/port").unwrap_or(0));
+        let to = format!("{}:{}", Escaped(&host), self.number("/dst_endpoint/port").unwrap_or(0));
         let part = |pointer| Word(self.text(pointer).unwrap_or_default());
         match self.method() {
             Some(method) => {
@@ -115,14 +115,14 @@ impl Event {
             _ => None,
         });
         let reason = reason.map(|reason| match reason.char_indices().nth(REASON_CHARACTERS) {
-            Some((end, _)) => format!("reason:{}...", Plain(&reason[..end])),
-            None => format!("reason:{}", Plain(reason)),
+            Some((end, _)) => format!("reason:{}...", Escaped(&reason[..end])),
+            None => format!("reason:{}", Escaped(reason)),
         });
         kind.into_iter().chain(count).chain(status).chain(unmapped).chain(reason).collect()
     }
 }
 
-impl Display for Event {
+impl Display for AuditEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let moment = time::OffsetDateTime::from_unix_timestamp_nanos(i128::from(self.time) * 1_000_000);
         let moment = moment.unwrap_or(time::OffsetDateTime::UNIX_EPOCH);
@@ -131,8 +131,8 @@ impl Display for Event {
         self.heading(f)?;
         match (self.number("/class_uid"), self.text("/finding_info/title")) {
             (Some(4001..=4003), _) => f.write_str(if self.is_denial() { " DENIED" } else { " ALLOWED" })?,
-            (_, Some(title)) => write!(f, " \"{}\"", Plain(title))?,
-            (_, None) => write!(f, " {}", Plain(self.text("/message").unwrap_or_default()))?,
+            (_, Some(title)) => write!(f, " \"{}\"", Escaped(title))?,
+            (_, None) => write!(f, " {}", Escaped(self.text("/message").unwrap_or_default()))?,
         }
         self.traffic(f)?;
         if let Some((entry, engine)) = self.text("/firewall_rule/name").zip(self.text("/firewall_rule/type")) {
@@ -164,26 +164,31 @@ mod tests {
     use weir_limits::Limits;
 
     use super::*;
-    use crate::record::{Activity, Outcome, Program, Request, Rule};
+    use crate::record::{Activity, CallerProcess, Outcome, RequestInfo, RuleInfo};
 
     fn shown(time: u64, body: impl FnOnce(&mut Vec<u8>)) -> String {
         let mut json = Vec::new();
         body(&mut json);
         Encoder::new("box", "host", 0).end(time, None, &mut json);
-        Event::parse(&json).unwrap().to_string()
+        AuditEvent::parse(&json).unwrap().to_string()
     }
 
     #[test]
-    fn a_line_holds_nothing_that_a_terminal_or_a_reader_would_take_for_structure() {
+    fn a_line_escapes_control_characters_and_field_separators() {
         let url = Url::parse(b"https://api.test/a?token=secret", &Limits::default()).unwrap();
         let path = Path::new("/tmp/x ALLOWED [y]\n\u{1b}[2J").into();
         let mut record = Record {
-            activity: Activity::Request(Request { method: "GET", tls: true, target: &url.target, status: Some(403) }),
+            activity: Activity::Request(RequestInfo {
+                method: "GET",
+                tls: true,
+                target: &url.target,
+                status: Some(403),
+            }),
             outcome: Outcome::Denied,
             source: "127.0.0.1:9".parse().unwrap(),
             destination: Some(&url.authority),
-            programs: &[Program { pid: 7, path, sha256: "ab".into() }],
-            rule: Rule { entry: Some("api"), line: Some(12), engine: "l7" },
+            programs: &[CallerProcess { pid: 7, path, sha256: "ab".into() }],
+            rule: RuleInfo { entry: Some("api"), line: Some(12), engine: "l7" },
             cause: Some(&"no rule"),
             limit: None,
         };
@@ -196,11 +201,11 @@ mod tests {
             (Activity::Open, Outcome::Allowed, &[], None);
         let expected = " OCSF NET:OPEN [INFO] ALLOWED -> api.test:443 [policy:api engine:opa] [policy_line:12]";
         record.rule.engine = "opa";
-        assert!(one_line(&record).ends_with(expected), "{}", one_line(&record));
+        assert!(format_line(&record).ends_with(expected), "{}", format_line(&record));
     }
 
     #[test]
-    fn events_of_weir_itself_have_lines_too() {
+    fn loss_and_reload_events_have_lines_too() {
         assert_eq!(
             shown(0, |out| ocsf::loss(ocsf::Loss { records: 3, changes: 1 }, ocsf::Lost::Unwritten, out)),
             "1970-01-01T00:00:00.000Z OCSF EVENT [HIGH] audit records were lost [dropped:3 dropped_changes:1]"
@@ -209,6 +214,6 @@ mod tests {
             shown(0, |out| ocsf::reload(2, Some("p.yaml:3: no"), out)),
             "1970-01-01T00:00:00.000Z OCSF CONFIG:REFUSED [MED] a reload did not apply in full [version:2 reason:p.yaml:3: no]"
         );
-        assert!(Event::parse(b"{\"time\":1}").is_none() && Event::parse(b"{\"class_uid\":0,\"ti").is_none());
+        assert!(AuditEvent::parse(b"{\"time\":1}").is_none() && AuditEvent::parse(b"{\"class_uid\":0,\"ti").is_none());
     }
 }

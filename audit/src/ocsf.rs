@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use crate::json::Json;
-use crate::record::{Activity, Change, Finding, Outcome, Program, Record, Request, Severity};
+use crate::record::{Activity, CallerProcess, ChangeId, Finding, Outcome, Record, RequestInfo, Severity};
 
-/// How the line of a [`Change`] ends. Quotes in a value are escaped, so no other line can end like this.
+/// How the line of a [`ChangeId`] ends. Quotes in a value are escaped, so no other line can end like this.
 const CHANGE_ENDING: &str = ",\"labels\":[\"change\"]}}\n";
 
 /// How the line that marks a [`Loss`] begins.
@@ -51,12 +51,12 @@ impl Encoder {
     }
 
     /// Completes the event whose body is at the end of `out`.
-    pub(crate) fn end(&self, time: u64, change: Option<Change>, out: &mut Vec<u8>) {
+    pub(crate) fn end(&self, time: u64, change: Option<ChangeId>, out: &mut Vec<u8>) {
         let mut json = Json(out);
         json.raw(r#","time":"#).number(time).0.extend_from_slice(&self.shared);
         self.id(self.new_id(), &mut json);
         match change {
-            Some(Change(id)) => self.id(id, json.raw(r#","correlation_uid":"#)).raw(CHANGE_ENDING),
+            Some(ChangeId(id)) => self.id(id, json.raw(r#","correlation_uid":"#)).raw(CHANGE_ENDING),
             None => json.raw("}}\n"),
         };
     }
@@ -85,7 +85,7 @@ impl Loss {
     }
 }
 
-/// Whether a whole line is the record of a [`Change`].
+/// Whether a whole line is the record of a [`ChangeId`].
 pub(crate) fn is_change(line: &[u8]) -> bool {
     line.ends_with(CHANGE_ENDING.as_bytes())
 }
@@ -263,7 +263,7 @@ fn traffic<'a, 'b>(record: &Record<'_>, json: &'a mut Json<'b>) -> &'a mut Json<
     json
 }
 
-pub(crate) fn request<'a>(record: &Record<'a>) -> Option<Request<'a>> {
+pub(crate) fn request<'a>(record: &Record<'a>) -> Option<RequestInfo<'a>> {
     match record.activity {
         Activity::Request(request) | Activity::Finding(_, Some(request)) => Some(request),
         _ => None,
@@ -321,7 +321,7 @@ fn finding<'a, 'b>(finding: &Finding, json: &'a mut Json<'b>) -> &'a mut Json<'b
 }
 
 /// The caller and its parent. Further ancestors count for rules, but would double the size of every record.
-fn actor(programs: &[Program], json: &mut Json<'_>) {
+fn actor(programs: &[CallerProcess], json: &mut Json<'_>) {
     let Some((caller, ancestors)) = programs.split_first() else { return };
     json.raw(r#","actor":{"process":{"name":"#).path(&caller.path);
     json.raw(r#","pid":"#).number(caller.pid.into());
@@ -364,19 +364,24 @@ mod tests {
     use weir_limits::Limits;
 
     use super::*;
-    use crate::record::Rule;
+    use crate::record::RuleInfo;
 
     #[test]
     fn a_record_is_one_line_of_ocsf_without_the_query() {
         let url = Url::parse(br#"https://api.test/a"b?token=secret"#, &Limits::default()).unwrap();
-        let program = |pid, path| Program { pid, path: Path::new(path).into(), sha256: "ab".into() };
+        let program = |pid, path| CallerProcess { pid, path: Path::new(path).into(), sha256: "ab".into() };
         let record = Record {
-            activity: Activity::Request(Request { method: "GET", tls: true, target: &url.target, status: Some(403) }),
+            activity: Activity::Request(RequestInfo {
+                method: "GET",
+                tls: true,
+                target: &url.target,
+                status: Some(403),
+            }),
             outcome: Outcome::Denied,
             source: "127.0.0.1:9".parse().unwrap(),
             destination: Some(&url.authority),
             programs: &[program(7, "/tmp/x\n\u{1b}[2J"), program(2, "/bin/sh")],
-            rule: Rule { entry: Some("api"), line: Some(12), engine: "l7" },
+            rule: RuleInfo { entry: Some("api"), line: Some(12), engine: "l7" },
             cause: Some(&"no rule"),
             limit: Some(weir_limits::egress::CONNECTIONS),
         };

@@ -11,8 +11,8 @@ use weir_limits::{Limits, lock};
 
 use crate::fold::Folds;
 use crate::ocsf::{self, Encoder, Loss, Progress, now};
-use crate::record::{Change, Record};
-use crate::writer::{Sinks, Writer};
+use crate::record::{ChangeId, Record};
+use crate::writer::{AuditSinks, Writer};
 
 /// The writer rests this long after a write, so that under load one system call carries many records.
 const BATCH_TIME: Duration = Duration::from_millis(5);
@@ -25,7 +25,7 @@ const IDLE_BYTES: usize = 16 * 1024;
 
 /// An audit log. Clones share it.
 #[derive(Clone)]
-pub struct Log(Arc<Shared>);
+pub struct AuditLog(Arc<Shared>);
 
 struct Shared {
     limits: Limits,
@@ -50,9 +50,9 @@ struct State {
     closed: bool,
 }
 
-impl Log {
+impl AuditLog {
     /// Starts the thread that writes `sandbox`'s records to `sinks`.
-    pub fn start(sinks: impl Into<Sinks>, sandbox: &str, hostname: &str, limits: &Limits) -> io::Result<Self> {
+    pub fn start(sinks: impl Into<AuditSinks>, sandbox: &str, hostname: &str, limits: &Limits) -> io::Result<Self> {
         // The standard library draws a hasher's key from the kernel.
         let encoder = Encoder::new(sandbox, hostname, RandomState::new().hash_one(std::process::id()));
         let log = Self(Arc::new(Shared {
@@ -67,12 +67,12 @@ impl Log {
     }
 
     /// Names traffic that is about to be sent, and may change something at its destination.
-    pub fn new_change(&self) -> Change {
-        Change(self.0.encoder.new_id())
+    pub fn new_change(&self) -> ChangeId {
+        ChangeId(self.0.encoder.new_id())
     }
 
     /// Queues a record, or drops and counts it if the queue is full. `change` is the one that it is about, if any.
-    pub fn record(&self, record: &Record<'_>, change: Option<Change>) {
+    pub fn record(&self, record: &Record<'_>, change: Option<ChangeId>) {
         let (shared, time) = (&*self.0, now());
         let mut state = lock(&shared.state);
         let room = shared.capacity(None).saturating_sub(state.held());
@@ -83,12 +83,12 @@ impl Log {
     }
 
     /// Records a change that has not ended: a request that awaits its response, or a connection that became a tunnel.
-    pub fn record_under_way(&self, record: &Record<'_>, change: Change) {
+    pub fn record_in_progress(&self, record: &Record<'_>, change: ChangeId) {
         self.0.queue(lock(&self.0.state), now(), Some(change), |out| ocsf::record(record, Progress::UnderWay, out));
     }
 
     /// Records a reload: the number of the generation now in force, and why the new one was refused if it was.
-    pub fn reload(&self, generation: u64, refused: Option<&str>) {
+    pub fn record_reload(&self, generation: u64, refused: Option<&str>) {
         let change = refused.is_none().then(|| self.new_change());
         self.0.queue(lock(&self.0.state), now(), change, |out| ocsf::reload(generation, refused, out));
     }
@@ -120,7 +120,7 @@ impl Log {
 
 impl Shared {
     /// How much of the queue a record may fill. The last quarter is kept for changes.
-    fn capacity(&self, change: Option<Change>) -> usize {
+    fn capacity(&self, change: Option<ChangeId>) -> usize {
         let whole = self.limits.size(AUDIT_QUEUE);
         if change.is_some() { whole } else { whole - whole / 4 }
     }
@@ -129,7 +129,7 @@ impl Shared {
         &self,
         mut state: MutexGuard<'_, State>,
         time: u64,
-        change: Option<Change>,
+        change: Option<ChangeId>,
         body: impl FnOnce(&mut Vec<u8>),
     ) {
         let before = state.queued.len();
@@ -147,7 +147,7 @@ impl Shared {
         }
     }
 
-    fn write_until_closed(&self, sinks: Sinks) {
+    fn write_until_closed(&self, sinks: AuditSinks) {
         let (mut writer, mut batch) = (Writer::new(sinks, &self.encoder), Vec::new());
         let mut window_began = Instant::now();
         let mut state = lock(&self.state);

@@ -19,9 +19,9 @@ pub struct Record<'a> {
     /// Where the client wanted to go, once that is known.
     pub destination: Option<&'a Authority>,
     /// The calling program, then its ancestors. Empty when unknown.
-    pub programs: &'a [Program],
+    pub programs: &'a [CallerProcess],
     /// The part of the policy that decided.
-    pub rule: Rule<'a>,
+    pub rule: RuleInfo<'a>,
     /// Why it was not plainly allowed: a closed type that holds nothing that a peer wrote.
     pub cause: Option<&'a dyn Display>,
     /// The bound that was hit.
@@ -31,7 +31,7 @@ pub struct Record<'a> {
 /// Traffic that may have changed something at its destination. The log keeps its records longest, and gives them one
 /// `metadata.correlation_uid`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Change(pub(crate) u64);
+pub struct ChangeId(pub(crate) u64);
 
 /// What a record is about.
 #[derive(Clone, Copy)]
@@ -41,9 +41,9 @@ pub enum Activity<'a> {
     /// A connection was cut after it had been allowed.
     Reset,
     /// A request, and the status that the client got.
-    Request(Request<'a>),
+    Request(RequestInfo<'a>),
     /// Something that middleware found or could not see, in a request if there is one. It decides nothing.
-    Finding(&'a Finding, Option<Request<'a>>),
+    Finding(&'a Finding, Option<RequestInfo<'a>>),
     /// A DNS query for something other than an address.
     DnsQuery {
         /// The name that was asked about.
@@ -91,7 +91,7 @@ impl Finding {
 
 /// The parts of a request that are recorded.
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct RequestInfo<'a> {
     /// The method.
     pub method: &'a str,
     /// Whether it went over TLS.
@@ -119,7 +119,7 @@ pub enum Outcome {
 
 /// A process, as observed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Program {
+pub struct CallerProcess {
     /// In the caller's PID namespace.
     pub pid: u32,
     /// Its executable, in the caller's view of the files.
@@ -130,7 +130,7 @@ pub struct Program {
 
 /// The part of the policy that decided.
 #[derive(Clone, Copy, Hash)]
-pub struct Rule<'a> {
+pub struct RuleInfo<'a> {
     /// The entry's key.
     pub entry: Option<&'a str>,
     /// The line in the policy file.

@@ -6,7 +6,7 @@ use crate::file::LogFile;
 use crate::ocsf::{self, Encoder, Loss, Lost, is_change, now};
 
 /// Where a log's records go.
-pub struct Sinks {
+pub struct AuditSinks {
     /// The file, pipe or device.
     pub file: Option<LogFile>,
     /// Is given every line once, whatever becomes of the file.
@@ -15,14 +15,14 @@ pub struct Sinks {
 
 type LineConsumer = Box<dyn FnMut(&[u8]) + Send>;
 
-impl From<LogFile> for Sinks {
+impl From<LogFile> for AuditSinks {
     fn from(file: LogFile) -> Self {
         Self { file: Some(file), copy: None }
     }
 }
 
 /// A file that is already open is never rotated.
-impl From<File> for Sinks {
+impl From<File> for AuditSinks {
     fn from(file: File) -> Self {
         LogFile::stream(file).into()
     }
@@ -30,7 +30,7 @@ impl From<File> for Sinks {
 
 /// The writing thread's own state.
 pub(crate) struct Writer<'a> {
-    sinks: Sinks,
+    sinks: AuditSinks,
     encoder: &'a Encoder,
     /// Records of changes that a failed write left over.
     held_back: Vec<u8>,
@@ -40,7 +40,7 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub(crate) fn new(sinks: Sinks, encoder: &'a Encoder) -> Self {
+    pub(crate) fn new(sinks: AuditSinks, encoder: &'a Encoder) -> Self {
         Self { sinks, encoder, held_back: Vec::new(), unwritten: Loss::default(), rotated: Loss::default() }
     }
 

@@ -3,11 +3,11 @@
 use std::io;
 use std::process::ExitCode;
 
-use weir_advisor::{Answer, Call, Question};
-use weir_text::plain;
+use weir_advisor::{Answer, OperatorRequest, Question};
+use weir_text::escape_to_ascii;
 
-use crate::supervisor::operator::client::Whereabouts;
-use crate::{Failure, note, print};
+use crate::supervisor::operator::client::SupervisorSelector;
+use crate::{CliError, note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -21,18 +21,18 @@ pub(crate) struct Args {
     #[arg(requires = "answer")]
     id: Option<String>,
     /// What becomes of the request
-    answer: Option<Word>,
+    answer: Option<AnswerArg>,
     /// With `no`, what the agent is told
     reason: Vec<String>,
     /// List the questions as a JSON array
     #[arg(long, conflicts_with = "id")]
     json: bool,
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    whereabouts: SupervisorSelector,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Word {
+enum AnswerArg {
     /// Let it through
     Once,
     /// Let it through, and add a rule to the policy
@@ -42,10 +42,11 @@ enum Word {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let found = self.whereabouts.snapshots("")?;
-        let mut waiting = found.iter().flat_map(|(remote, all)| all.questions.iter().map(move |asked| (remote, asked)));
-        let Some((id, word)) = self.id.zip(self.answer) else {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let snapshots = self.whereabouts.snapshots("")?;
+        let mut waiting =
+            snapshots.iter().flat_map(|(client, all)| all.questions.iter().map(move |asked| (client, asked)));
+        let Some((id, choice)) = self.id.zip(self.answer) else {
             let questions: Vec<_> = waiting.map(|(_, question)| question).collect();
             if self.json {
                 print(io::stdout(), &format!("{}\n", serde_json::json!(questions)));
@@ -56,22 +57,28 @@ impl Args {
             }
             return Ok(ExitCode::SUCCESS);
         };
-        let answer = match word {
-            Word::No => Answer::No(self.reason.join(" ")),
-            _ if !self.reason.is_empty() => return Err(Failure::new("only `no` takes a reason")),
-            Word::Once => Answer::Once,
-            Word::Always => Answer::Always,
+        let answer = match choice {
+            AnswerArg::No => Answer::No(self.reason.join(" ")),
+            _ if !self.reason.is_empty() => return Err(CliError::new("only `no` takes a reason")),
+            AnswerArg::Once => Answer::Once,
+            AnswerArg::Always => Answer::Always,
         };
-        let missing =
-            || Failure::new(format_args!("no question {} waits; `weir answer` lists those that do", plain(&id)));
-        let (remote, question) = waiting.find(|(_, question)| question.id == id).ok_or_else(missing)?;
-        let done = remote.order(&Call::Answer { id, answer })?;
-        print(io::stdout(), &format!("{}\n  {done}\n", plain(&question.asked)));
+        let missing = || {
+            CliError::new(format_args!("no question {} waits; `weir answer` lists those that do", escape_to_ascii(&id)))
+        };
+        let (client, question) = waiting.find(|(_, question)| question.id == id).ok_or_else(missing)?;
+        let message = client.execute(&OperatorRequest::Answer { id, answer })?;
+        print(io::stdout(), &format!("{}\n  {message}\n", escape_to_ascii(&question.asked)));
         Ok(ExitCode::SUCCESS)
     }
 }
 
 fn describe(question: &Question) -> String {
     let details: String = question.details().iter().map(|line| format!("  {line}\n")).collect();
-    format!("{}  {} ({} s left)\n{details}", plain(&question.id), plain(&question.asked), question.seconds_left)
+    format!(
+        "{}  {} ({} s left)\n{details}",
+        escape_to_ascii(&question.id),
+        escape_to_ascii(&question.asked),
+        question.seconds_left
+    )
 }

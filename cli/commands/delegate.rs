@@ -9,11 +9,11 @@ use tokio::signal::unix::SignalKind;
 use weir_delegate::{Conversation, Delegator, Error, Task, printable};
 use weir_limits::Limits;
 
-use crate::config::Config;
-use crate::output::Checked;
-use crate::places::{sandboxes, state_dir};
-use crate::runtime::{Admin, catch, runtime};
-use crate::{Failure, note, print};
+use crate::config::OperatorConfig;
+use crate::output::CheckedWriter;
+use crate::places::{local_sandboxes, state_dir};
+use crate::runtime::{AdminArgs, catch_signal, new_runtime};
+use crate::{CliError, note, print};
 
 /// As a shell reports Ctrl-C.
 const INTERRUPTED: u8 = 130;
@@ -24,7 +24,7 @@ Progress goes to standard error, and the answer to standard output. The model is
 
 Example:
   weir delegate --thread triage --tool 'github__*' 'Which labels do the open issues of acme/app have most?'")]
-pub(crate) struct Delegate {
+pub(crate) struct DelegateArgs {
     /// The conversation, whose sandbox and memory last. Without one, nothing is kept
     #[arg(long, value_name = "ID")]
     thread: Option<String>,
@@ -35,7 +35,7 @@ pub(crate) struct Delegate {
     #[arg(long, value_name = "TEXT")]
     context: Option<String>,
     #[command(flatten)]
-    caller: Caller,
+    caller: ConversationArgs,
     /// What the sub-agent is to do
     task: String,
 }
@@ -49,7 +49,7 @@ Example:
 
 The same, in the host's list of servers:
   \"weir\": { \"command\": \"weir\", \"args\": [\"mcp\", \"--thread\", \"my-project\"] }")]
-pub(crate) struct Mcp {
+pub(crate) struct McpArgs {
     /// The conversation, whose sandbox and memory last
     #[arg(long, value_name = "ID")]
     thread: String,
@@ -57,39 +57,39 @@ pub(crate) struct Mcp {
     #[arg(long, conflicts_with = "attach")]
     no_sandbox: bool,
     #[command(flatten)]
-    caller: Caller,
+    caller: ConversationArgs,
 }
 
 #[derive(clap::Args)]
-struct Caller {
+struct ConversationArgs {
     /// Use the sandbox that another process has open, and never create, resume, suspend or remove one
     #[arg(long, requires = "thread")]
     attach: bool,
     /// Whose conversation it is. Two owners may use the same id
-    #[arg(long, value_name = "NAME", default_value = super::threads::OWNER)]
+    #[arg(long, value_name = "NAME", default_value = super::threads::DEFAULT_OWNER)]
     owner: String,
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    admin: Admin,
+    admin: AdminArgs,
 }
 
-impl Delegate {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let config = Config::load(self.caller.config.as_deref())?;
+impl DelegateArgs {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let config = OperatorConfig::load(self.caller.config.as_deref())?;
         if config.delegate.model.is_none() {
             return Err(Error::NoModel.into());
         }
         if self.tools.is_empty() && config.delegate.needs_named_tools() {
             note("the sub-agent gets no tool server's tools: name some with --tool, or set delegate.core_tools");
         }
-        let thread = self.thread.clone().unwrap_or_else(|| format!("once-{:016x}", fastrand::u64(..)));
+        let conversation_id = self.thread.clone().unwrap_or_else(|| format!("once-{:016x}", fastrand::u64(..)));
         let task = Task { task: self.task, context: self.context, tools: self.tools };
-        self.caller.converse(config, &thread, async |delegator, conversation| {
-            let outcome = one_turn(&conversation, &task).await;
+        self.caller.with_conversation(config, &conversation_id, async |delegator, conversation| {
+            let outcome = run_turn(&conversation, &task).await;
             if self.thread.is_none() {
-                delegator.threads().remove(&self.caller.owner, &thread).await?;
+                delegator.threads().remove(&self.caller.owner, &conversation_id).await?;
                 if outcome.is_err() {
                     note("without --thread, no file is kept for another try");
                 }
@@ -99,8 +99,8 @@ impl Delegate {
     }
 }
 
-async fn one_turn(conversation: &Conversation, task: &Task) -> Result<ExitCode, Failure> {
-    let (stop, progress) = (stop()?, |text: &str| note(printable(text)));
+async fn run_turn(conversation: &Conversation, task: &Task) -> Result<ExitCode, CliError> {
+    let (stop, progress) = (shutdown_signal()?, |text: &str| note(printable(text)));
     let turn = conversation.begin().await?;
     let outcome = tokio::select! {
         outcome = turn.delegate(task, &progress) => Some(outcome),
@@ -115,38 +115,45 @@ async fn one_turn(conversation: &Conversation, task: &Task) -> Result<ExitCode, 
         Some(Ok(_) | Err(Error::Unfinished { .. })) => turn.end().await,
         Some(Err(_)) | None => turn.fail().await,
     };
-    let status = ended.map_err(|error| Failure::from(error).report()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    let status =
+        ended.map_err(|error| CliError::from(error).report()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     Ok(if outcome.transpose()?.is_some() { status } else { INTERRUPTED.into() })
 }
 
-impl Mcp {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let config = Config::load(self.caller.config.as_deref())?;
-        self.caller.converse(config, &self.thread, async |_, conversation| {
+impl McpArgs {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let config = OperatorConfig::load(self.caller.config.as_deref())?;
+        self.caller.with_conversation(config, &self.thread, async |_, conversation| {
             let conversation = if self.no_sandbox { conversation.without_sandbox() } else { conversation };
-            weir_delegate::serve(conversation, tokio::io::stdin(), Checked(tokio::io::stdout()), stop()?).await?;
+            weir_delegate::serve(
+                conversation,
+                tokio::io::stdin(),
+                CheckedWriter(tokio::io::stdout()),
+                shutdown_signal()?,
+            )
+            .await?;
             Ok(ExitCode::SUCCESS)
         })
     }
 }
 
-impl Caller {
-    fn converse(
+impl ConversationArgs {
+    fn with_conversation(
         &self,
-        config: Config,
-        thread: &str,
-        work: impl AsyncFnOnce(&Delegator, Conversation) -> Result<ExitCode, Failure>,
-    ) -> Result<ExitCode, Failure> {
-        let (runtime, limits) = (runtime()?, Limits::new(&config.settings));
+        config: OperatorConfig,
+        conversation_id: &str,
+        work: impl AsyncFnOnce(&Delegator, Conversation) -> Result<ExitCode, CliError>,
+    ) -> Result<ExitCode, CliError> {
+        let (runtime, limits) = (new_runtime()?, Limits::new(&config.settings));
         let outcome = runtime.block_on(async {
-            let pages = self.admin.bind(&limits)?;
+            let admin_server = self.admin.bind(&limits)?;
             // A gateway's revision would give it a network that its own policy does not.
-            let sandboxes = Arc::new(sandboxes()?.with_gateway(None));
+            let sandboxes = Arc::new(local_sandboxes()?.with_gateway(None));
             let delegator = Delegator::open(config.delegate, &limits, &state_dir()?, sandboxes).await?;
-            let conversation = delegator.conversation(&self.owner, thread)?;
+            let conversation = delegator.conversation(&self.owner, conversation_id)?;
             let outcome = tokio::select! {
                 biased;
-                failure = pages => Err(failure),
+                error = admin_server => Err(error),
                 outcome = work(&delegator, if self.attach { conversation.attached() } else { conversation }) => outcome,
             };
             delegator.close().await;
@@ -159,9 +166,9 @@ impl Caller {
 }
 
 /// Ready at the first signal that asks weir to end, so that the turn can be ended first.
-fn stop() -> Result<impl Future<Output = ()>, Failure> {
-    let mut terminate = catch(SignalKind::terminate())?;
-    let (mut interrupt, mut hangup) = (catch(SignalKind::interrupt())?, catch(SignalKind::hangup())?);
+fn shutdown_signal() -> Result<impl Future<Output = ()>, CliError> {
+    let mut terminate = catch_signal(SignalKind::terminate())?;
+    let (mut interrupt, mut hangup) = (catch_signal(SignalKind::interrupt())?, catch_signal(SignalKind::hangup())?);
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

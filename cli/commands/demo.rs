@@ -6,31 +6,34 @@ use std::{fs, io};
 
 use tokio::net::{TcpListener, TcpStream};
 use weir_l7::Host;
-use weir_limits::{Buffers, Limits};
-use weir_net::{Ca, Wire, accept_tls};
+use weir_limits::{BufferPool, Limits};
+use weir_net::{BufferedStream, CertificateAuthority, accept_tls};
 
-use crate::runtime::runtime;
-use crate::{Failure, print};
+use crate::runtime::new_runtime;
+use crate::{CliError, print};
 
 const HOST: &str = "api.example.test";
 const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 40\r\n\r\n[{\"id\": 7, \"title\": \"It got through.\"}]\n";
 
-pub(crate) fn run() -> Result<ExitCode, Failure> {
+pub(crate) fn run() -> Result<ExitCode, CliError> {
     if Command::new("curl").arg("--version").stdout(Stdio::null()).status().is_err() {
-        return Err(Failure::new("the demo runs curl, which is not on PATH; install it and try again"));
+        return Err(CliError::new("the demo runs curl, which is not on PATH; install it and try again"));
     }
     let limits = Limits::default();
-    let (ca, host) = (Ca::new("demo origin", &limits).map_err(Failure::new)?, Host::parse(HOST).map_err(Failure::new)?);
-    let runtime = runtime()?;
-    let origin = runtime.block_on(TcpListener::bind("127.0.0.1:0")).map_err(Failure::to("start the origin"))?;
-    let port = origin.local_addr().map_err(Failure::to("start the origin"))?.port();
-    let scratch = tempfile::tempdir().map_err(Failure::to("make a scratch directory"))?;
-    let policy = policy(port);
-    furnish(scratch.path(), &policy, &ca).map_err(Failure::to("write the demo's files"))?;
+    let (ca, host) = (
+        CertificateAuthority::new("demo origin", &limits).map_err(CliError::new)?,
+        Host::parse(HOST).map_err(CliError::new)?,
+    );
+    let runtime = new_runtime()?;
+    let origin = runtime.block_on(TcpListener::bind("127.0.0.1:0")).map_err(CliError::cannot("start the origin"))?;
+    let port = origin.local_addr().map_err(CliError::cannot("start the origin"))?.port();
+    let scratch = tempfile::tempdir().map_err(CliError::cannot("make a scratch directory"))?;
+    let policy = demo_policy(port);
+    write_demo_files(scratch.path(), &policy, &ca).map_err(CliError::cannot("write the demo's files"))?;
     std::thread::spawn(move || {
         runtime.block_on(async {
             while let Ok((stream, _)) = origin.accept().await {
-                answer(stream, &ca, &host, &limits).await;
+                serve_connection(stream, &ca, &host, &limits).await;
             }
         });
     });
@@ -40,17 +43,17 @@ pub(crate) fn run() -> Result<ExitCode, Failure> {
         io::stdout(),
         &format!("A pretend API is listening on loopback, with TLS. The policy lets curl only read it:\n\n{indented}"),
     );
-    let allowed = curl(scratch.path(), &[&format!("https://{HOST}:{port}/notes")])?;
-    let refused = curl(scratch.path(), &["-X", "DELETE", &format!("https://{HOST}:{port}/notes/7")])?;
-    if !(allowed.contains("It got through.") && refused.contains("policy_denied")) {
-        return Err(Failure::new("the demo did not go as it should; `weir doctor` may say why"));
+    let allowed = run_curl(scratch.path(), &[&format!("https://{HOST}:{port}/notes")])?;
+    let denied = run_curl(scratch.path(), &["-X", "DELETE", &format!("https://{HOST}:{port}/notes/7")])?;
+    if !(allowed.contains("It got through.") && denied.contains("policy_denied")) {
+        return Err(CliError::new("the demo did not go as it should; `weir doctor` may say why"));
     }
     print(io::stdout(), "\nThe first request got through. The second never left the supervisor.\n");
     print(io::stdout(), "Now try your own: weir run --allow example.com -- curl https://example.com\n");
     Ok(ExitCode::SUCCESS)
 }
 
-fn policy(port: u16) -> String {
+fn demo_policy(port: u16) -> String {
     format!(
         "version: 1
 network_policies:
@@ -67,7 +70,7 @@ network_policies:
     )
 }
 
-fn furnish(scratch: &Path, policy: &str, origin_ca: &Ca) -> io::Result<()> {
+fn write_demo_files(scratch: &Path, policy: &str, origin_ca: &CertificateAuthority) -> io::Result<()> {
     let work = scratch.join("work");
     fs::create_dir(&work)?;
     fs::write(work.join("policy.yaml"), policy)?;
@@ -78,17 +81,17 @@ fn furnish(scratch: &Path, policy: &str, origin_ca: &Ca) -> io::Result<()> {
 }
 
 /// Runs curl under `weir run`, shows what happened, and gives its output.
-fn curl(scratch: &Path, arguments: &[&str]) -> Result<String, Failure> {
+fn run_curl(scratch: &Path, arguments: &[&str]) -> Result<String, CliError> {
     let arguments = [&["run", "--policy", "policy.yaml", "--", "curl", "-sS"], arguments].concat();
     print(io::stdout(), &format!("\n$ weir {}\n", arguments.join(" ")));
-    let mut weir = Command::new(std::env::current_exe().map_err(Failure::to("find weir"))?);
+    let mut weir = Command::new(std::env::current_exe().map_err(CliError::cannot("find weir"))?);
     weir.args(arguments).current_dir(scratch.join("work")).stdin(Stdio::null());
     weir.env("XDG_CONFIG_HOME", scratch).env("WEIR_STATE_DIR", scratch.join("state")).env_remove("WEIR_GATEWAY");
-    let output = weir.output().map_err(Failure::to("run weir"))?;
+    let output = weir.output().map_err(CliError::cannot("run weir"))?;
     let body = String::from_utf8_lossy(&output.stdout).into_owned();
     let shown = match serde_json::from_str::<serde_json::Value>(&body) {
-        Ok(refusal) if refusal["error"].is_string() => {
-            format!("{{\"error\": {}, \"detail\": {}, ...}}\n", refusal["error"], refusal["detail"])
+        Ok(denial) if denial["error"].is_string() => {
+            format!("{{\"error\": {}, \"detail\": {}, ...}}\n", denial["error"], denial["detail"])
         }
         _ => body.clone(),
     };
@@ -96,8 +99,9 @@ fn curl(scratch: &Path, arguments: &[&str]) -> Result<String, Failure> {
     Ok(body)
 }
 
-async fn answer(stream: TcpStream, ca: &Ca, host: &Host, limits: &Limits) -> Option<()> {
-    let mut wire = accept_tls(Wire::new(stream, &Buffers::new(limits)), ca, host, || false).await.ok()?.wire;
+async fn serve_connection(stream: TcpStream, ca: &CertificateAuthority, host: &Host, limits: &Limits) -> Option<()> {
+    let mut wire =
+        accept_tls(BufferedStream::new(stream, &BufferPool::new(limits)), ca, host, || false).await.ok()?.stream;
     wire.reader.fill().await.ok()?;
     wire.writer.staged().extend_from_slice(REPLY);
     wire.close(true).await;

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use tokio::signal::unix::SignalKind;
-use weir_gateway::{Access, Gateway, Identity};
+use weir_gateway::{Gateway, GatewayAccess, ServerIdentity};
 use weir_limits::Limits;
 use weir_limits::process::CONFIG_BYTES;
 use weir_store::Store;
-use weir_store::fleet::Fleet;
+use weir_store::fleet::FleetStore;
 
-use crate::config::Config;
-use crate::runtime::{Admin, bind, catch, listen, runtime};
-use crate::{Failure, descriptors, note};
+use crate::config::OperatorConfig;
+use crate::runtime::{AdminArgs, bind, catch_signal, listen, new_runtime};
+use crate::{CliError, descriptors, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -38,7 +38,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
     #[command(flatten)]
-    admin: Admin,
+    admin: AdminArgs,
     /// Use this certificate chain, and not one from the authority in the store
     #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
     tls_cert: Option<PathBuf>,
@@ -51,24 +51,28 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let mut config = Config::load(self.config.as_deref())?;
-        let shared = self.store.clone().filter(|url| url.starts_with("postgres"));
-        config.delegate.store = config.delegate.store.or(shared);
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let mut config = OperatorConfig::load(self.config.as_deref())?;
+        let shared_store = self.store.clone().filter(|url| url.starts_with("postgres"));
+        config.delegate.store = config.delegate.store.or(shared_store);
         let limits = Limits::new(&descriptors::fit_gateway(&config.settings)?);
-        runtime()?.block_on(async {
-            let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+        new_runtime()?.block_on(async {
+            let (mut terminate, mut interrupt) =
+                (catch_signal(SignalKind::terminate())?, catch_signal(SignalKind::interrupt())?);
             let (socket, address) = bind(self.listen)?;
-            let pages = self.admin.bind(&limits)?;
-            let store = Store::open(self.store.as_deref(), &self.state_dir, &limits).await.map_err(Failure::new)?;
-            let fleet = Fleet::new(&store);
-            let identity = self.identity(&fleet).await?;
+            let admin_server = self.admin.bind(&limits)?;
+            let store = Store::open(self.store.as_deref(), &self.state_dir, &limits).await.map_err(CliError::new)?;
+            let fleet = FleetStore::new(&store);
+            let identity = self.tls_identity(&fleet).await?;
             let gateway =
-                Gateway::new(&fleet, &config.settings, &limits, |text| note(text)).await.map_err(Failure::new)?;
+                Gateway::new(&fleet, &config.settings, &limits, |text| note(text)).await.map_err(CliError::new)?;
 
-            let (file, advertised) = (self.state_dir.join("admin.toml"), self.advertised(address));
-            let admin = gateway.admin(&advertised, &identity, Access::read(&file).ok()).await.map_err(Failure::new)?;
-            admin.write(&file).map_err(Failure::to(format!("write {}", file.display())))?;
+            let (file, advertised) = (self.state_dir.join("admin.toml"), self.advertised_address(address));
+            let admin = gateway
+                .admin_access(&advertised, &identity, GatewayAccess::read(&file).ok())
+                .await
+                .map_err(CliError::new)?;
+            admin.write(&file).map_err(CliError::cannot(format!("write {}", file.display())))?;
             let listener = listen(socket)?;
             let serving = async {
                 note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={}", file.display()));
@@ -76,8 +80,8 @@ impl Args {
             };
             tokio::select! {
                 biased;
-                failure = pages => Err(failure),
-                never = super::schedule::beside_gateway(&config, &self.state_dir, &limits) => never,
+                error = admin_server => Err(error),
+                never = super::schedule::run_beside_gateway(&config, &self.state_dir, &limits) => never,
                 _ = terminate.recv() => Ok(ExitCode::SUCCESS),
                 _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
                 never = serving => never,
@@ -85,22 +89,24 @@ impl Args {
         })
     }
 
-    fn advertised(&self, mut bound: SocketAddr) -> String {
+    fn advertised_address(&self, mut bound: SocketAddr) -> String {
         if bound.ip().is_unspecified() {
             bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
         self.advertise.clone().unwrap_or_else(|| bound.to_string())
     }
 
-    async fn identity(&self, fleet: &Fleet) -> Result<Identity, Failure> {
+    async fn tls_identity(&self, fleet: &FleetStore) -> Result<ServerIdentity, CliError> {
         let identity = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
-            (Some(chain), Some(key), Some(ca)) => Identity::from_pem(&pem(chain)?, &pem(key)?, &pem(ca)?),
-            _ => Identity::of_fleet(fleet).await,
+            (Some(chain), Some(key), Some(ca)) => {
+                ServerIdentity::from_pem(&read_pem(chain)?, &read_pem(key)?, &read_pem(ca)?)
+            }
+            _ => ServerIdentity::from_fleet_authority(fleet).await,
         };
-        identity.map_err(Failure::to("set up TLS"))
+        identity.map_err(CliError::cannot("set up TLS"))
     }
 }
 
-fn pem(path: &Path) -> Result<String, Failure> {
+fn read_pem(path: &Path) -> Result<String, CliError> {
     crate::files::read(path, CONFIG_BYTES).map(|bytes| String::from_utf8_lossy(&bytes).into())
 }

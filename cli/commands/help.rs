@@ -8,18 +8,18 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::Command;
-use crate::{Failure, print};
+use crate::{CliError, print};
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  mkdir -p ~/.local/share/bash-completion/completions\n  weir completions bash > ~/.local/share/bash-completion/completions/weir"
 )]
-pub(crate) struct Completions {
+pub(crate) struct CompletionsArgs {
     /// Which shell
     shell: Shell,
 }
 
-impl Completions {
+impl CompletionsArgs {
     pub(crate) fn run(self) -> ExitCode {
         // The generator panics when a write fails.
         let mut script = Vec::new();
@@ -31,27 +31,27 @@ impl Completions {
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  weir man ~/.local/share/man/man1")]
-pub(crate) struct Man {
+pub(crate) struct ManArgs {
     /// Where to put weir.1, and a page for each command
     #[arg(value_name = "DIR")]
     directory: PathBuf,
 }
 
-impl Man {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+impl ManArgs {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let mut command = Command::command().disable_help_subcommand(true);
         command.build();
         fs::create_dir_all(&self.directory)
-            .and_then(|()| pages(command, &self.directory))
-            .map_err(Failure::to(format_args!("write to {}", self.directory.display())))?;
+            .and_then(|()| write_man_pages(command, &self.directory))
+            .map_err(CliError::cannot(format_args!("write to {}", self.directory.display())))?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
 /// Writes the command's page, and those of the commands under it.
-fn pages(command: clap::Command, directory: &Path) -> io::Result<()> {
+fn write_man_pages(command: clap::Command, directory: &Path) -> io::Result<()> {
     let mut children = command.get_subcommands().filter(|child| !child.is_hide_set());
-    children.try_for_each(|child| pages(child.clone(), directory))?;
+    children.try_for_each(|child| write_man_pages(child.clone(), directory))?;
     let (page, mut text) =
         (clap_mangen::Man::new(command.clone()).source(concat!("weir ", env!("CARGO_PKG_VERSION"))), Vec::new());
     page.render(&mut text)?;
@@ -77,21 +77,21 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_of_itself_and_every_example_parses() {
-        let (mut left, mut faults, mut seen) = (vec![(vec!["weir".to_string()], Command::command())], vec![], 0);
-        while let Some((path, command)) = left.pop() {
+        let (mut pending, mut problems, mut seen) = (vec![(vec!["weir".to_string()], Command::command())], vec![], 0);
+        while let Some((path, command)) = pending.pop() {
             seen += 1;
             let examples = examples(&command.get_after_help().map(ToString::to_string).unwrap_or_default());
             if !examples.iter().any(|words| words.starts_with(&path)) {
-                faults.push(format!("{} has no example", path.join(" ")));
+                problems.push(format!("{} has no example", path.join(" ")));
             }
             for words in examples {
-                faults.extend(Command::try_parse_from(&words).err().map(|error| format!("{words:?}: {error}")));
+                problems.extend(Command::try_parse_from(&words).err().map(|error| format!("{words:?}: {error}")));
             }
             for child in command.get_subcommands().filter(|child| !child.is_hide_set()) {
-                left.push(([&path[..], &[child.get_name().into()]].concat(), child.clone()));
+                pending.push(([&path[..], &[child.get_name().into()]].concat(), child.clone()));
             }
         }
-        assert!(faults.is_empty(), "{}", faults.join("\n"));
+        assert!(problems.is_empty(), "{}", problems.join("\n"));
         assert!(seen > 50, "only {seen} commands were found");
     }
 }

@@ -4,10 +4,10 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use weir_sandbox::vm::{Images, Recipe};
+use weir_sandbox::vm::{ImageSource, ImageStore};
 
 use crate::places::state_dir;
-use crate::{Failure, note, print};
+use crate::{CliError, note, print};
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir image build\n  weir run --backend vm -- uname -r")]
@@ -16,7 +16,7 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  weir image build --include gcc,make")]
     Build {
         /// The image to make or replace
-        #[arg(default_value = Images::DEFAULT)]
+        #[arg(default_value = ImageStore::DEFAULT)]
         name: String,
         /// Install these Debian packages too
         #[arg(long, value_name = "PACKAGE", value_delimiter = ',')]
@@ -53,12 +53,12 @@ pub(crate) struct Source {
 }
 
 impl Command {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let images = Images::in_state(&state_dir()?);
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let images = ImageStore::new(&state_dir()?);
         match self {
-            Self::Build { name, include, source } => make(&images, &name, &Recipe::Debian(include), &source)?,
-            Self::Import { name, tarball, source } => make(&images, &name, &Recipe::Tarball(tarball), &source)?,
-            Self::Rm { name } => images.remove(&name).map_err(Failure::new)?,
+            Self::Build { name, include, source } => make(&images, &name, &ImageSource::Debian(include), &source)?,
+            Self::Import { name, tarball, source } => make(&images, &name, &ImageSource::Tarball(tarball), &source)?,
+            Self::Rm { name } => images.remove(&name).map_err(CliError::new)?,
             Self::Ls => {
                 let rows = images.list().into_iter();
                 let rows = rows
@@ -70,9 +70,9 @@ impl Command {
     }
 }
 
-fn make(images: &Images, name: &str, recipe: &Recipe, source: &Source) -> Result<(), Failure> {
-    images.make(name, recipe, source.mirror.as_deref(), |step| note(step)).map_err(Failure::new)?;
-    let choice = if name == Images::DEFAULT { String::new() } else { format!(" --image {name}") };
+fn make(images: &ImageStore, name: &str, recipe: &ImageSource, source: &Source) -> Result<(), CliError> {
+    images.build(name, recipe, source.mirror.as_deref(), |step| note(step)).map_err(CliError::new)?;
+    let choice = if name == ImageStore::DEFAULT { String::new() } else { format!(" --image {name}") };
     note(format_args!("the image {name} is ready; try `weir run --backend vm{choice} -- sh`"));
     Ok(())
 }

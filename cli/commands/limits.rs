@@ -7,11 +7,11 @@ use std::{fs, io};
 use serde_json::{Value, json};
 use weir_limits::bodies::BODIES;
 use weir_limits::egress::SOCKET_BUFFER;
-use weir_limits::{Layer, Limit, SetBy, SettingError, Settings, TcpBuffers, Term, Unit, nearest};
+use weir_limits::{Layer, Limit, MemoryTerm, SetBy, SettingError, Settings, TcpBuffers, Unit, nearest_limit_id};
 
-use crate::config::Config;
+use crate::config::OperatorConfig;
 use crate::descriptors::fit_supervisor;
-use crate::{Failure, print};
+use crate::{CliError, print};
 
 const MIB: u64 = 1024 * 1024;
 const TCP_SETTINGS: &str = "/proc/sys/net/ipv4";
@@ -36,20 +36,20 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let text = if self.markdown {
             weir_limits::manual_page()
         } else {
-            let config = Config::load(self.config.as_deref())?;
+            let config = OperatorConfig::load(self.config.as_deref())?;
             let settings =
                 fit_supervisor(crate::config::policy::load(self.policy.as_deref(), &config.settings)?.settings())?;
             let before = fit_supervisor(&config.settings)?;
-            let chosen = self.id.as_deref().map(find).transpose()?;
+            let chosen = self.id.as_deref().map(find_limit).transpose()?;
             match chosen {
-                _ if self.json => format!("{:#}\n", document(&settings, &before, chosen)),
+                _ if self.json => format!("{:#}\n", to_json(&settings, &before, chosen)),
                 Some(limit) => explanation(limit, &settings),
-                None if self.policy.is_some() => table(&settings) + &change(&before, &settings),
-                None => table(&settings),
+                None if self.policy.is_some() => format_table(&settings) + &describe_memory_change(&before, &settings),
+                None => format_table(&settings),
             }
         };
         print(io::stdout(), &text);
@@ -57,24 +57,25 @@ impl Args {
     }
 }
 
-fn find(id: &str) -> Result<Limit, Failure> {
-    let unknown = || Failure::new(format_args!("{id:?}: {}", SettingError::Unknown { nearest: nearest(id) }));
+fn find_limit(id: &str) -> Result<Limit, CliError> {
+    let unknown = || CliError::new(format_args!("{id:?}: {}", SettingError::Unknown { nearest: nearest_limit_id(id) }));
     Limit::find(id).ok_or_else(unknown)
 }
 
 fn explanation(limit: Limit, settings: &Settings) -> String {
-    let (row, now) = (limit.row(), settings.get(limit));
-    let [floor, default, ceiling, figure] = [row.floor, row.default, row.ceiling, now].map(|value| limit.figure(value));
+    let (row, current) = (limit.row(), settings.get(limit));
+    let [floor, default, ceiling, figure] =
+        [row.floor, row.default, row.ceiling, current].map(|value| limit.quantity(value));
     let mut text = format!("{}\n  {}.\n\n", row.id, row.resource);
     text +=
         &format!("  In force  {figure} for each {}, set by the {}\n", row.scope.name(), settings.layer(limit).name());
-    text += &format!("  Past it   {}\n  Metric    weir_limit_hits_total{{limit=\"{}\"}}\n", row.terminal, row.id);
+    text += &format!("  Past it   {}\n  Metric    weir_limit_hits_total{{limit=\"{}\"}}\n", row.on_exceeded, row.id);
     if row.set_by == SetBy::Platform {
         return text + "\nIt is fixed, and no file can change it.\n";
     }
     text += &format!("  Range     {floor} to {ceiling}; {default} by default\n");
-    let lower = (now / 2).max(row.floor);
-    text += &if now >= row.ceiling {
+    let lower = (current / 2).max(row.floor);
+    text += &if current >= row.ceiling {
         "\nIt is at its ceiling, so no file can raise it.\n".to_owned()
     } else if settings.follows_bodies_pool(limit) {
         format!("\nIt is at most half of {0}, so to raise it see `weir limits {0}`.\n", BODIES.id())
@@ -83,8 +84,8 @@ fn explanation(limit: Limit, settings: &Settings) -> String {
     } else {
         how_to_raise(limit, settings)
     };
-    if row.set_by == SetBy::Policy && lower < now {
-        text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {}: {}\n", row.id, limit.figure(lower));
+    if row.set_by == SetBy::Policy && lower < current {
+        text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {}: {}\n", row.id, limit.quantity(lower));
     }
     match limit.endpoint_key() {
         Some(key) => text + &format!("\nAn endpoint asks for more than the default with `{key}`.\n"),
@@ -98,28 +99,28 @@ fn how_to_raise(limit: Limit, settings: &Settings) -> String {
     let higher = settings.get(limit).saturating_mul(2).clamp(1, row.ceiling);
     let mut changed = settings.clone();
     let _ = changed.set_value(Layer::Operator, limit, higher);
-    let (written, mib) = (limit.figure(higher), changed.worst_case_memory_bytes().div_ceil(MIB));
+    let (written, mib) = (limit.quantity(higher), changed.worst_case_memory_bytes().div_ceil(MIB));
     let cost = match settings.worst_case_memory_bytes().div_ceil(MIB) {
-        was if was == mib => String::new(),
-        was => format!("    # worst-case memory: {was} MiB -> {mib} MiB"),
+        old if old == mib => String::new(),
+        old => format!("    # worst-case memory: {old} MiB -> {mib} MiB"),
     };
     let value = if row.kind.unit() == Unit::Count { written.to_string() } else { format!("\"{written}\"") };
     format!("\nTo raise it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{cost}\n", row.id)
 }
 
 /// What a policy does to the memory ceiling, term by term.
-fn change(before: &Settings, after: &Settings) -> String {
-    let terms = before.memory().into_iter().zip(after.memory()).filter(|(was, is)| was != is);
+fn describe_memory_change(before: &Settings, after: &Settings) -> String {
+    let terms = before.memory().into_iter().zip(after.memory()).filter(|(old, new)| old != new);
     let mib = |bytes: u64| bytes.div_ceil(MIB);
     let lines: String =
-        terms.map(|(was, is)| format!("  {}: {} MiB -> {} MiB\n", was.name, mib(was.bytes), mib(is.bytes))).collect();
+        terms.map(|(old, new)| format!("  {}: {} MiB -> {} MiB\n", old.name, mib(old.bytes), mib(new.bytes))).collect();
     match lines.is_empty() {
         true => "The policy does not change it.\n".into(),
         false => format!("Without the policy it is {} MiB:\n{lines}", mib(before.worst_case_memory_bytes())),
     }
 }
 
-fn document(settings: &Settings, without_policy: &Settings, only: Option<Limit>) -> Value {
+fn to_json(settings: &Settings, without_policy: &Settings, only: Option<Limit>) -> Value {
     let describe = |limit: Limit| {
         let row = limit.row();
         json!({
@@ -135,50 +136,50 @@ fn document(settings: &Settings, without_policy: &Settings, only: Option<Limit>)
             "effective": settings.get(limit),
             "set_by": settings.layer(limit).name(),
             "may_be_set_by": row.set_by.name(),
-            "terminal": row.terminal,
+            "terminal": row.on_exceeded,
         })
     };
     json!({
         "limits": Limit::all().filter(|limit| only.is_none_or(|only| only == *limit)).map(describe).collect::<Value>(),
         "memory": settings.memory().iter().map(|term| (term.name, term.bytes)).collect::<Value>(),
-        "kernel_memory": kernel(settings).map(|terms| terms.iter().map(|term| (term.name, term.bytes)).collect::<Value>()),
-        "kernel_memory_bytes": kernel(settings).map(|terms| terms.iter().map(|term| term.bytes).sum::<u64>()),
+        "kernel_memory": kernel_memory(settings).map(|terms| terms.iter().map(|term| (term.name, term.bytes)).collect::<Value>()),
+        "kernel_memory_bytes": kernel_memory(settings).map(|terms| terms.iter().map(|term| term.bytes).sum::<u64>()),
         "worst_case_memory_bytes": settings.worst_case_memory_bytes(),
         "worst_case_memory_bytes_without_policy": without_policy.worst_case_memory_bytes(),
     })
 }
 
-fn table(settings: &Settings) -> String {
+fn format_table(settings: &Settings) -> String {
     let mut limits: Vec<_> = Limit::all().collect();
     limits.sort_by_key(|limit| limit.id());
     let width = limits.iter().map(|limit| limit.id().len()).max().unwrap_or(0);
     let mut text = format!("{:width$} {:>9} {:>9}  {:8}  PAST IT\n", "LIMIT", "IN FORCE", "CEILING", "SET BY");
     for limit in limits {
-        let (effective, ceiling) = (limit.figure(settings.get(limit)), limit.figure(limit.row().ceiling));
-        let (id, layer, terminal) = (limit.id(), settings.layer(limit).name(), limit.row().terminal);
+        let (effective, ceiling) = (limit.quantity(settings.get(limit)), limit.quantity(limit.row().ceiling));
+        let (id, layer, terminal) = (limit.id(), settings.layer(limit).name(), limit.row().on_exceeded);
         text += &format!("{id:width$} {effective:>9} {ceiling:>9}  {layer:8}  {terminal}\n");
     }
     let id = SOCKET_BUFFER.id();
-    let kernel = match kernel(settings) {
-        Some(terms) if settings.get(SOCKET_BUFFER) > 0 => sum(&terms),
-        Some(terms) => format!("{}, by this machine's TCP settings; {id} lowers it", sum(&terms)),
+    let kernel = match kernel_memory(settings) {
+        Some(terms) if settings.get(SOCKET_BUFFER) > 0 => format_total(&terms),
+        Some(terms) => format!("{}, by this machine's TCP settings; {id} lowers it", format_total(&terms)),
         None => format!("unknown, since {TCP_SETTINGS} can't be read; {id} caps them"),
     };
-    text + &format!("\nKernel buffers, on top: {kernel}\nWorst-case memory: {}\n", sum(&settings.memory()))
+    text + &format!("\nKernel buffers, on top: {kernel}\nWorst-case memory: {}\n", format_total(&settings.memory()))
 }
 
-fn sum(terms: &[Term]) -> String {
+fn format_total(terms: &[MemoryTerm]) -> String {
     let parts: Vec<_> = terms.iter().map(|term| format!("{} {}", term.name, term.bytes.div_ceil(MIB))).collect();
     format!("{} MiB ({})", terms.iter().map(|term| term.bytes).sum::<u64>().div_ceil(MIB), parts.join(" + "))
 }
 
 /// `None` if the kernel sizes the sockets' buffers, and does not say how.
-fn kernel(settings: &Settings) -> Option<[Term; 2]> {
-    let most = |name: &str| {
-        let figures = fs::read_to_string(Path::new(TCP_SETTINGS).join(name)).ok()?;
-        figures.split_whitespace().last()?.parse::<u64>().ok()
+fn kernel_memory(settings: &Settings) -> Option<[MemoryTerm; 2]> {
+    let last_value = |name: &str| {
+        let values = fs::read_to_string(Path::new(TCP_SETTINGS).join(name)).ok()?;
+        values.split_whitespace().last()?.parse::<u64>().ok()
     };
-    let socket = if settings.get(SOCKET_BUFFER) > 0 { 0 } else { most("tcp_rmem")? + most("tcp_wmem")? };
-    let machine = most("tcp_mem").map(|pages| pages.saturating_mul(weir_sandbox::page_size()));
+    let socket = if settings.get(SOCKET_BUFFER) > 0 { 0 } else { last_value("tcp_rmem")? + last_value("tcp_wmem")? };
+    let machine = last_value("tcp_mem").map(|pages| pages.saturating_mul(weir_sandbox::page_size()));
     Some(settings.kernel_memory(TcpBuffers { socket, machine }))
 }

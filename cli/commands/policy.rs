@@ -7,11 +7,11 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use self::explain::Explain;
+use self::explain::ExplainArgs;
 use super::fleet;
 use crate::config::policy::load;
-use crate::config::{Config, middleware};
-use crate::{Failure, print};
+use crate::config::{OperatorConfig, middleware};
+use crate::{CliError, print};
 
 pub(super) const BAD_INPUT: u8 = 2;
 
@@ -24,7 +24,7 @@ Exits with 0 if every file is valid, and 1 if not.
 
 Example:
   weir policy check --strict policy.yaml")]
-    Check(Check),
+    Check(CheckArgs),
     /// Show what a policy decides for one request, and which rule decides it, without any traffic
     #[command(after_help = "\
 Exits with 0 if the request would go on, 1 if it would be refused, and 2 on bad input.
@@ -32,7 +32,7 @@ Exits with 0 if the request would go on, 1 if it would be refused, and 2 on bad 
 Example:
   weir policy explain --policy policy.yaml --binary /usr/bin/curl \\
       POST https://api.github.com/repos/octocat/hello-world/issues")]
-    Explain(Explain),
+    Explain(ExplainArgs),
     /// Review and accept a change to a file that a running sandbox could have written
     Confirm(confirm::Args),
     #[command(flatten)]
@@ -40,7 +40,7 @@ Example:
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Check {
+pub(crate) struct CheckArgs {
     /// The operator file, whose limits and middleware a policy must keep to
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -58,22 +58,22 @@ pub(crate) fn run(command: Command) -> ExitCode {
         Command::Explain(explain) => (explain.run(), ExitCode::from(BAD_INPUT)),
         Command::Confirm(confirm) => (confirm.run(), ExitCode::FAILURE),
         Command::Fleet(command) => {
-            (fleet::run(async |remote| command.run(remote).await).map(|_| true), ExitCode::FAILURE)
+            (fleet::run(async |gateway| command.run(gateway).await).map(|_| true), ExitCode::FAILURE)
         }
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
-        Err(failure) => {
-            failure.report();
+        Err(error) => {
+            error.report();
             on_failure
         }
     }
 }
 
-impl Check {
-    fn run(self) -> Result<bool, Failure> {
-        let config = Config::load(self.config.as_deref())?;
+impl CheckArgs {
+    fn run(self) -> Result<bool, CliError> {
+        let config = OperatorConfig::load(self.config.as_deref())?;
         let mut all_valid = true;
         for path in &self.files {
             let file = path.display();
@@ -85,14 +85,14 @@ impl Check {
             });
             let checked = warnings.and_then(|warnings| match warnings {
                 0 => Ok(String::new()),
-                _ if self.strict => Err(Failure::new(format!("{file} has warnings, which --strict counts as errors"))),
+                _ if self.strict => Err(CliError::new(format!("{file} has warnings, which --strict counts as errors"))),
                 1 => Ok(", with 1 warning".to_owned()),
                 count => Ok(format!(", with {count} warnings")),
             });
             match checked {
                 Ok(warnings) => print(io::stdout(), &format!("{file}: valid{warnings}\n")),
-                Err(failure) => {
-                    failure.report();
+                Err(error) => {
+                    error.report();
                     all_valid = false;
                 }
             }

@@ -3,13 +3,13 @@
 use std::io;
 use std::process::ExitCode;
 
-use weir_advisor::{Call, Outcome, Proposal, Status};
-use weir_text::plain;
+use weir_advisor::{OperatorRequest, OperatorResponse, Proposal, ProposalStatus};
+use weir_text::escape_to_ascii;
 
 use super::fleet;
 use crate::places::gateway_file;
-use crate::supervisor::operator::client::{Remote, Whereabouts};
-use crate::{Failure, note, print};
+use crate::supervisor::operator::client::{SupervisorClient, SupervisorSelector};
+use crate::{CliError, note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -21,7 +21,7 @@ pub(crate) struct Args {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    whereabouts: SupervisorSelector,
     /// Ask this machine's supervisors, even with WEIR_GATEWAY set
     #[arg(long, global = true)]
     local: bool,
@@ -64,44 +64,50 @@ enum Command {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        if !self.local && !self.whereabouts.is_named() && gateway_file().is_some() {
-            return fleet::run(async |remote| match self.command {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        if !self.local && !self.whereabouts.is_explicit() && gateway_file().is_some() {
+            return fleet::run(async |client| match self.command {
                 Command::Ls { all: true, .. } => {
-                    Err(Failure::new("a gateway keeps only the proposals that wait; add --local for --all"))
+                    Err(CliError::new("a gateway keeps only the proposals that wait; add --local for --all"))
                 }
-                Command::Ls { json, .. } => fleet::proposals::list(remote, json).await,
-                Command::Show { id } => fleet::proposals::describe(remote, id).await,
-                Command::Approve { id } => fleet::proposals::decide(remote, id, None).await,
-                Command::Reject { id, reason } => fleet::proposals::decide(remote, id, Some(reason)).await,
+                Command::Ls { json, .. } => fleet::proposals::list(client, json).await,
+                Command::Show { id } => fleet::proposals::describe(client, id).await,
+                Command::Approve { id } => fleet::proposals::decide(client, id, None).await,
+                Command::Reject { id, reason } => fleet::proposals::decide(client, id, Some(reason)).await,
             });
         }
-        let held = |(remote, outcome)| (remote, if let Outcome::Proposals(all) = outcome { all } else { Vec::new() });
-        let found: Vec<(Remote, Vec<Proposal>)> =
-            self.whereabouts.call_each("", &Call::Proposals)?.into_iter().map(held).collect();
-        let mut every = found.iter().flat_map(|(remote, all)| all.iter().map(move |proposal| (remote, proposal)));
+        let held =
+            |(client, outcome)| (client, if let OperatorResponse::Proposals(all) = outcome { all } else { Vec::new() });
+        let found: Vec<(SupervisorClient, Vec<Proposal>)> =
+            self.whereabouts.call_each("", &OperatorRequest::Proposals)?.into_iter().map(held).collect();
+        let mut every = found.iter().flat_map(|(client, all)| all.iter().map(move |proposal| (client, proposal)));
         let mut find = |id: &str| {
-            let missing = || Failure::new(format_args!("no running supervisor has a proposal {}", plain(id)));
+            let missing =
+                || CliError::new(format_args!("no running supervisor has a proposal {}", escape_to_ascii(id)));
             every.find(|(_, proposal)| proposal.id == id).ok_or_else(missing)
         };
         let text = match self.command {
-            Command::Ls { all, json } => {
-                list(&every.filter(|(_, proposal)| all || proposal.status == Status::Pending).collect::<Vec<_>>(), json)
-            }
-            Command::Show { id } => match find(&id)?.0.expect(&Call::Show { id })? {
-                Outcome::Proposals(shown) => shown.iter().map(ToString::to_string).collect(),
+            Command::Ls { all, json } => format_list(
+                &every.filter(|(_, proposal)| all || proposal.status == ProposalStatus::Pending).collect::<Vec<_>>(),
+                json,
+            ),
+            Command::Show { id } => match find(&id)?.0.call_checked(&OperatorRequest::Show { id })? {
+                OperatorResponse::Proposals(shown) => shown.iter().map(ToString::to_string).collect(),
                 _ => String::new(),
             },
             Command::Approve { id } => {
-                let (remote, proposal) = find(&id)?;
-                let done = remote.order(&Call::Approve { id: id.clone() })?;
+                let (client, proposal) = find(&id)?;
+                let message = client.execute(&OperatorRequest::Approve { id: id.clone() })?;
                 let flags = proposal.review.flags.iter().map(|flag| format!("take care: {flag}"));
                 let lines = proposal.review.changes.iter().cloned().chain(flags);
-                format!("approved {id}: {done}\n")
-                    + &lines.map(|line| format!("  {}\n", plain(&line))).collect::<String>()
+                format!("approved {id}: {message}\n")
+                    + &lines.map(|line| format!("  {}\n", escape_to_ascii(&line))).collect::<String>()
             }
             Command::Reject { id, reason } => {
-                format!("rejected {id}: {}\n", find(&id)?.0.order(&Call::Reject { id: id.clone(), reason })?)
+                format!(
+                    "rejected {id}: {}\n",
+                    find(&id)?.0.execute(&OperatorRequest::Reject { id: id.clone(), reason })?
+                )
             }
         };
         print(io::stdout(), &text);
@@ -109,11 +115,11 @@ impl Args {
     }
 }
 
-fn list(proposals: &[(&Remote, &Proposal)], json: bool) -> String {
+fn format_list(proposals: &[(&SupervisorClient, &Proposal)], json: bool) -> String {
     if json {
-        let item = |(remote, proposal): &(&Remote, &Proposal)| {
+        let item = |(client, proposal): &(&SupervisorClient, &Proposal)| {
             let mut item = serde_json::json!(proposal);
-            item["supervisor"] = remote.id.as_str().into();
+            item["supervisor"] = client.id.as_str().into();
             item
         };
         return format!("{}\n", proposals.iter().map(item).collect::<serde_json::Value>());
@@ -125,10 +131,10 @@ fn list(proposals: &[(&Remote, &Proposal)], json: bool) -> String {
     let row = |[id, status, supervisor, flags, rest]: [&str; 5]| {
         format!("{id:8}  {status:8}  {supervisor:16}  {flags:5}  {rest}\n")
     };
-    let rows = proposals.iter().map(|(remote, proposal)| {
-        let rest = format!("{}: {}", plain(&proposal.entry.name), proposal.destinations());
+    let rows = proposals.iter().map(|(client, proposal)| {
+        let rest = format!("{}: {}", escape_to_ascii(&proposal.entry.name), proposal.destinations());
         let flags = proposal.review.flags.len().to_string();
-        row([&plain(&proposal.id), &proposal.status.to_string(), &remote.id, &flags, &rest])
+        row([&escape_to_ascii(&proposal.id), &proposal.status.to_string(), &client.id, &flags, &rest])
     });
     [row(["ID", "STATUS", "SUPERVISOR", "FLAGS", "FOR"])].into_iter().chain(rows).collect()
 }

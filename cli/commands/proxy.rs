@@ -12,17 +12,17 @@ use tokio::signal::unix::SignalKind;
 use weir_credentials::read_secret_file;
 use weir_limits::Limits;
 use weir_limits::credentials::SECRET_BYTES;
-use weir_supervisor::Callers;
+use weir_supervisor::CallerSource;
 
 use self::capture::Capture;
-use crate::config::Config;
+use crate::config::OperatorConfig;
 use crate::places::state_dir;
-use crate::runtime::{catch, if_any, listen};
-use crate::supervisor::assemble::{Assembly, Options};
-use crate::supervisor::inputs::Inputs;
-use crate::supervisor::joining::Naming;
+use crate::runtime::{catch_signal, listen, run_if_some};
+use crate::supervisor::assemble::{Daemon, SupervisorArgs};
+use crate::supervisor::inputs::ConfigInputs;
+use crate::supervisor::joining::FleetArgs;
 use crate::supervisor::{confine, environment};
-use crate::{Failure, note};
+use crate::{CliError, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -45,7 +45,7 @@ pub(crate) struct Args {
     /// Write ca.pem and env here instead, so that a workload can be given them without the state directory
     #[arg(long, value_name = "DIR")]
     share_dir: Option<PathBuf>,
-    #[arg(long, value_name = "PROFILE", help = super::PROVIDER)]
+    #[arg(long, value_name = "PROFILE", help = super::PROVIDER_HELP)]
     provider: Vec<String>,
     /// Serve only clients that give the token in this file as their proxy password
     #[arg(long, value_name = "FILE")]
@@ -54,31 +54,31 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with = "client_token_file")]
     allow_any_client: bool,
     #[command(flatten)]
-    options: Options,
+    options: SupervisorArgs,
     #[command(flatten)]
-    naming: Naming,
+    naming: FleetArgs,
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let (policy, config, opened) =
             (self.policy.as_ref().into(), self.options.config.clone(), self.provider.clone());
-        let mut inputs = Inputs { policy, config, opened, ..Inputs::default() };
+        let mut inputs = ConfigInputs { policy, config, providers: opened, ..ConfigInputs::default() };
         self.naming.lasting(self.capture.is_some()).join(None, self.state_dir.as_deref(), &mut inputs)?;
         let loaded = inputs.load()?;
         let (token, placeholders) = (self.client_token(&loaded.config)?, environment::file(&loaded.config.credentials));
-        let mut assembly = Assembly::new(weir_supervisor::Command::Proxy, &self.options, loaded)?;
+        let mut daemon = Daemon::new(weir_supervisor::CliCommand::Proxy, &self.options, loaded)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.
-        let socket = assembly.bind(self.listen)?;
+        let socket = daemon.bind(self.listen)?;
         let state = self.state_dir.clone().map_or_else(state_dir, Ok)?;
-        let capture = self.capture.map(|address| Capture::bind(address, &state, &mut assembly)).transpose()?;
-        let ca = capture.as_ref().map_or_else(|| assembly.new_ca(), |capture| capture.ca(&assembly.limits))?;
-        assembly.around.state_dir.clone_from(&self.state_dir);
-        assembly.around.resolve = Some(Box::new(|path| path.canonicalize().ok()));
-        (assembly.around.is_sidecar, assembly.around.may_not_lend) = (true, self.may_not_lend());
+        let capture = self.capture.map(|address| Capture::bind(address, &state, &mut daemon)).transpose()?;
+        let ca = capture.as_ref().map_or_else(|| daemon.new_ca(), |capture| capture.ca(&daemon.limits))?;
+        daemon.context.state_dir.clone_from(&self.state_dir);
+        daemon.context.resolve = Some(Box::new(|path| path.canonicalize().ok()));
+        (daemon.context.is_sidecar, daemon.context.forbids_credentials) = (true, self.forbids_credentials());
         let shared = self.share_dir.as_ref().unwrap_or(&state);
         let trust = match capture {
-            Some(_) => capture::share_trust(shared, &confine::added_roots(&ca, &assembly))?,
+            Some(_) => capture::share_trust(shared, &confine::added_roots(&ca, &daemon))?,
             None => String::new(),
         };
         let (ca_file, variables) = (shared.join("ca.pem"), placeholders + &trust);
@@ -87,10 +87,12 @@ impl Args {
         }
         publish(&ca_file, &ca.certificate_pem())?;
 
-        let callers =
-            || Callers::on_this_host().map_err(Failure::to("identify callers (see `binaries` under [identity])"));
-        assembly.run(ca, callers, async |supervisor, admin| {
-            let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+        let callers = || {
+            CallerSource::on_this_host().map_err(CliError::cannot("identify callers (see `binaries` under [identity])"))
+        };
+        daemon.run(ca, callers, async |supervisor, admin| {
+            let (mut terminate, mut interrupt) =
+                (catch_signal(SignalKind::terminate())?, catch_signal(SignalKind::interrupt())?);
             token.into_iter().for_each(|token| supervisor.require_client_token(token));
             let captured = capture.map(|capture| capture.start(supervisor)).transpose()?;
             let listener = listen(socket)?;
@@ -100,7 +102,7 @@ impl Args {
             // The listeners close with this statement, so that nothing new comes in during the drain.
             tokio::select! {
                 never = supervisor.serve_proxy(listener) => never,
-                never = if_any(captured) => match never {},
+                never = run_if_some(captured) => match never {},
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => return Ok(ExitCode::SUCCESS),
             }
@@ -116,27 +118,27 @@ impl Args {
     }
 
     /// Whoever reaches the proxy can use its secrets, so beyond loopback that must be limited, or meant.
-    fn may_not_lend(&self) -> bool {
+    fn forbids_credentials(&self) -> bool {
         let is_guarded = self.listen.ip().to_canonical().is_loopback() || self.client_token_file.is_some();
-        !self.allow_any_client && (!is_guarded || self.open_capture().is_some())
+        !self.allow_any_client && (!is_guarded || self.exposed_capture_address().is_some())
     }
 
     /// A captured client does not know that it has a proxy, and so shows no token.
-    fn open_capture(&self) -> Option<SocketAddrV4> {
+    fn exposed_capture_address(&self) -> Option<SocketAddrV4> {
         self.capture.filter(|address| !address.ip().is_loopback() && !self.allow_any_client)
     }
 
-    fn client_token(&self, config: &Config) -> Result<Option<String>, Failure> {
-        if let Some(address) = self.open_capture().filter(|_| config.credentials.lends()) {
-            return Err(Failure::new(format!(
+    fn client_token(&self, config: &OperatorConfig) -> Result<Option<String>, CliError> {
+        if let Some(address) = self.exposed_capture_address().filter(|_| config.credentials.can_inject()) {
+            return Err(CliError::new(format!(
                 "anyone who reaches {address} could use the credentials; capture on loopback, or pass --allow-any-client"
             )));
         }
         match &self.client_token_file {
             Some(file) => read_secret_file(file, SECRET_BYTES, &Limits::new(&config.settings))
                 .map(Some)
-                .map_err(Failure::to(format!("read the client token {}", file.display()))),
-            None if config.credentials.lends() && self.may_not_lend() => Err(Failure::new(format!(
+                .map_err(CliError::cannot(format!("read the client token {}", file.display()))),
+            None if config.credentials.can_inject() && self.forbids_credentials() => Err(CliError::new(format!(
                 "anyone who reaches {} could use the credentials; listen on loopback, or pass --client-token-file \
                  or --allow-any-client",
                 self.listen
@@ -147,9 +149,9 @@ impl Args {
 }
 
 /// Whoever waits for the file never sees half of it.
-fn publish(file: &Path, text: &str) -> Result<(), Failure> {
+fn publish(file: &Path, text: &str) -> Result<(), CliError> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(Path::new(".")));
     // A workload reads these as another user, and they hold no secret.
     let written = made.and_then(|()| weir_files::replace(file, text, 0o644));
-    written.map_err(Failure::to(format!("write {}", file.display())))
+    written.map_err(CliError::cannot(format!("write {}", file.display())))
 }

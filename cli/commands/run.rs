@@ -13,22 +13,22 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use weir_backend::Kind;
+use weir_backend::BackendKind;
 use weir_credentials::INFERENCE_HOST;
 use weir_limits::Limits;
-use weir_policy::Allow;
-use weir_sandbox::{HeadStart, Home, Plan, Resources, Review, Spec};
+use weir_policy::AllowFlag;
+use weir_sandbox::{GitGuard, HomeMode, PlanOptions, PrespawnedInit, ResourceLimits, SandboxPlan};
 use weir_supervisor::Supervisor;
 
-use self::agents::Agents;
-use self::guide::Guide;
+use self::agents::AgentProfiles;
+use self::guide::UnmatchedMode;
 use self::ports::{Ports, Published};
-use crate::output::Checked;
-use crate::supervisor::assemble::{Assembly, Options};
-use crate::supervisor::inputs::{Inputs, Loaded};
-use crate::supervisor::joining::Naming;
+use crate::output::CheckedWriter;
+use crate::supervisor::assemble::{Daemon, SupervisorArgs};
+use crate::supervisor::inputs::{ConfigInputs, LoadedConfig};
+use crate::supervisor::joining::FleetArgs;
 use crate::supervisor::{confine, environment};
-use crate::{Failure, note, print};
+use crate::{CliError, note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -44,8 +44,8 @@ pub(crate) struct Args {
     policy: Option<PathBuf>,
     /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
     #[arg(long, value_name = "HOST[:PORT]")]
-    allow: Vec<Allow>,
-    #[arg(long, value_name = "PROFILE", help = super::PROVIDER)]
+    allow: Vec<AllowFlag>,
+    #[arg(long, value_name = "PROFILE", help = super::PROVIDER_HELP)]
     provider: Vec<String>,
     #[command(flatten)]
     ports: Ports,
@@ -72,7 +72,7 @@ pub(crate) struct Args {
     ephemeral: bool,
     /// What confines it: native, or vm for a kernel of its own
     #[arg(long, default_value_t)]
-    backend: Kind,
+    backend: BackendKind,
     /// The image of a VM [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
@@ -80,70 +80,79 @@ pub(crate) struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    options: Options,
+    options: SupervisorArgs,
     #[command(flatten)]
-    naming: Naming,
+    naming: FleetArgs,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let early = (self.backend == Kind::Native && !self.dry_run).then(HeadStart::take).unwrap_or_default();
-        let mut inputs = Inputs {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let early =
+            (self.backend == BackendKind::Native && !self.dry_run).then(PrespawnedInit::spawn).unwrap_or_default();
+        let mut inputs = ConfigInputs {
             policy: self.policy.as_ref().into(),
             config: self.options.config.clone(),
             allow: self.allow.iter().cloned().chain(self.ports.allows()).collect(),
-            opened: self.provider.clone(),
-            ..Inputs::default()
+            providers: self.provider.clone(),
+            ..ConfigInputs::default()
         };
         self.naming.join(Some(self.backend), None, &mut inputs)?;
         let loaded = inputs.load()?;
         environment::check_command(&loaded.config, &self.command)?;
         let (spec, settings) = (self.spec(&loaded)?, loaded.policy.settings());
         match self.backend {
-            Kind::Vm => return vm::run(&self, spec, loaded),
-            Kind::Native if self.image.is_some() => return Err(Failure::new("--image needs --backend vm")),
-            Kind::Native => {}
+            BackendKind::Vm => return vm::run(&self, spec, loaded),
+            BackendKind::Native if self.image.is_some() => return Err(CliError::new("--image needs --backend vm")),
+            BackendKind::Native => {}
         }
-        let plan = Plan::new(spec).map_err(Failure::new)?;
-        let mut plan = plan.bounded(Resources::asked(settings), None);
-        let review = Review::of(&mut plan, &Limits::new(settings));
+        let plan = SandboxPlan::new(spec).map_err(CliError::new)?;
+        let mut plan = plan.with_resource_limits(ResourceLimits::configured(settings), None);
+        let review = GitGuard::of(&mut plan, &Limits::new(settings));
         if self.dry_run {
             return Ok(describe(&plan, &loaded));
         }
         let (assembly, published, mut escort) = self.prepare(loaded, review)?;
         confine::run((plan, early), assembly, async |supervisor, sandbox| {
-            escort.review.iter_mut().try_for_each(|review| review.guard(&sandbox)).map_err(Failure::new)?;
+            escort.review.iter_mut().try_for_each(|review| review.attach(&sandbox)).map_err(CliError::new)?;
             escort.beside(supervisor, published.run(supervisor, sandbox)).await
         })
     }
 
     /// All that comes before a sandbox of either kind starts.
-    fn prepare(&self, loaded: Loaded, mut review: Option<Review>) -> Result<(Assembly, Published, Escort), Failure> {
-        let guide = Guide::prepare(self.learn.as_deref(), self.ask, self.backend == Kind::Native)?;
-        let agents = Agents::of(&loaded.config, &self.command);
+    fn prepare(
+        &self,
+        loaded: LoadedConfig,
+        mut review: Option<GitGuard>,
+    ) -> Result<(Daemon, Published, Escort), CliError> {
+        let guide = UnmatchedMode::prepare(self.learn.as_deref(), self.ask, self.backend == BackendKind::Native)?;
+        let agents = AgentProfiles::of(&loaded.config, &self.command);
         // A policy of the user's may have its own way to a model.
         let hint = agents::hint(&self.command)
             .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
         hint.iter().for_each(note);
-        let mut assembly = Assembly::new(weir_supervisor::Command::Run, &self.options, loaded)?;
+        let mut assembly = Daemon::new(weir_supervisor::CliCommand::Run, &self.options, loaded)?;
         let published = self.ports.bind(&mut assembly)?;
-        review.iter_mut().try_for_each(Review::begin).map_err(Failure::new)?;
+        review.iter_mut().try_for_each(GitGuard::begin).map_err(CliError::new)?;
         Ok((assembly, published, Escort { guide, agents, hint, review }))
     }
 
-    fn spec(&self, loaded: &Loaded) -> Result<Spec, Failure> {
-        Ok(Spec {
+    fn spec(&self, loaded: &LoadedConfig) -> Result<PlanOptions, CliError> {
+        Ok(PlanOptions {
             command: self.command.clone(),
             env: environment::variables(&loaded.config, &self.env)?,
-            files: Agents::of(&loaded.config, &self.command).files(),
+            files: AgentProfiles::of(&loaded.config, &self.command).files(),
             host_ports: self.ports.allow_host_port.clone(),
-            publishes: self.ports.publishes(),
+            publishes_ports: self.ports.publishes(),
             read_only: self.ro.clone(),
             read_write: self.rw.clone(),
-            home: if self.ephemeral { Home::Ephemeral } else { self.home.clone().map_or(Home::Project, Home::Dir) },
+            home: if self.ephemeral {
+                HomeMode::Ephemeral
+            } else {
+                self.home.clone().map_or(HomeMode::Project, HomeMode::Dir)
+            },
             audit_log: self.options.audit_log.clone(),
             ..confine::spec(loaded, self.policy.iter())?
         })
@@ -152,10 +161,10 @@ impl Args {
 
 /// What goes on around the command, and what is said after it.
 struct Escort {
-    guide: Guide,
-    agents: Agents,
+    guide: UnmatchedMode,
+    agents: AgentProfiles,
     hint: Option<String>,
-    review: Option<Review>,
+    review: Option<GitGuard>,
 }
 
 impl Escort {
@@ -163,8 +172,8 @@ impl Escort {
     async fn beside(
         self,
         supervisor: &Supervisor,
-        command: impl Future<Output = Result<u8, Failure>>,
-    ) -> Result<ExitCode, Failure> {
+        command: impl Future<Output = Result<u8, CliError>>,
+    ) -> Result<ExitCode, CliError> {
         let Self { guide, agents, hint, review } = self;
         agents.begin(supervisor.summary());
         let guarded = async {
@@ -172,12 +181,14 @@ impl Escort {
             tokio::select! {
                 status = command => status,
                 // Dropping the command kills it, and the review says why.
-                () = review.unguarded() => Err(Failure::new("the command was stopped")),
+                () = review.monitor_died() => Err(CliError::new("the command was stopped")),
             }
         };
-        let mut status = guide.beside(supervisor, guarded).await;
-        if let Some(Err(error)) = review.map(|review| review.finish(!matches!(status, Ok(0)), Checked(io::stderr()))) {
-            status = Err(Failure::new(error));
+        let mut status = guide.run_with(supervisor, guarded).await;
+        if let Some(Err(error)) =
+            review.map(|review| review.finish(!matches!(status, Ok(0)), CheckedWriter(io::stderr())))
+        {
+            status = Err(CliError::new(error));
         }
         supervisor.settle().await;
         print(io::stderr(), &supervisor.summary().to_string());
@@ -189,8 +200,8 @@ impl Escort {
 }
 
 /// What `--dry-run` prints.
-fn describe(sandbox: &impl Display, Loaded { config, policy, .. }: &Loaded) -> ExitCode {
-    let local = config.credentials.has_routes().then(|| format!("{INFERENCE_HOST}:443"));
+fn describe(sandbox: &impl Display, LoadedConfig { config, policy, .. }: &LoadedConfig) -> ExitCode {
+    let local = config.credentials.has_inference_routes().then(|| format!("{INFERENCE_HOST}:443"));
     let hosts: String = policy.destinations().into_iter().chain(local).map(|host| format!("  {host}\n")).collect();
     print(io::stdout(), &format!("{sandbox}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
     ExitCode::SUCCESS

@@ -13,16 +13,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weir_backend::{Backend, Connected, Error, Kind, Local, Sandboxes, Spec, Start};
+use weir_backend::{BackendKind, Connected, LocalSandboxes, Sandbox, SandboxError, SandboxSpec, Sandboxes, StartKind};
 use weir_limits::Unit;
 use weir_limits::backend::FILE_BYTES;
-use weir_sandbox::Exec;
+use weir_sandbox::ExecCommand;
 
 use super::WEIR_FAILED;
-use super::fleet::{self, Workspace};
-use crate::output::untrusted;
+use super::fleet::{self, WorkspaceArg};
+use crate::output::write_untrusted;
 use crate::places::{self, gateway_file};
-use crate::runtime::runtime;
+use crate::runtime::new_runtime;
 use crate::supervisor::joining;
 use crate::{files, note, print};
 
@@ -47,7 +47,7 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with = "workspace")]
         local: bool,
         #[command(flatten)]
-        within: Workspace,
+        within: WorkspaceArg,
         /// As a JSON array
         #[arg(long)]
         json: bool,
@@ -99,7 +99,7 @@ pub(crate) enum Command {
     Forget {
         id: String,
         #[command(flatten)]
-        within: Workspace,
+        within: WorkspaceArg,
     },
     #[command(hide = true)]
     Supervise {
@@ -117,7 +117,7 @@ pub(crate) struct Create {
     /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
-    #[arg(long, value_name = "PROFILE", help = super::PROVIDER)]
+    #[arg(long, value_name = "PROFILE", help = super::PROVIDER_HELP)]
     provider: Vec<String>,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
@@ -130,7 +130,7 @@ pub(crate) struct Create {
     audit_log: Option<PathBuf>,
     /// What confines it: native or vm
     #[arg(long, default_value_t)]
-    backend: Kind,
+    backend: BackendKind,
     /// The image of a VM
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
@@ -144,7 +144,7 @@ pub(crate) struct Create {
     #[arg(long, value_name = "NAME", conflicts_with_all = ["image", "env"])]
     template: Option<String>,
     #[command(flatten)]
-    within: Workspace,
+    within: WorkspaceArg,
 }
 
 #[derive(clap::Args)]
@@ -177,8 +177,8 @@ impl Command {
             Self::Forget { id, within } => {
                 fleet::run(async |remote| fleet::sandboxes::forget(remote, &within, &id).await)
             }
-            command => places::sandboxes().and_then(|local| {
-                let runtime = runtime()?;
+            command => places::local_sandboxes().and_then(|local| {
+                let runtime = new_runtime()?;
                 let outcome = runtime.block_on(command.perform(&local));
                 runtime.shutdown_background();
                 Ok(outcome.map_or_else(|error| failed(report(&error)), ExitCode::from))
@@ -190,7 +190,7 @@ impl Command {
         })
     }
 
-    async fn perform(self, local: &Local) -> Result<u8, Error> {
+    async fn perform(self, local: &LocalSandboxes) -> Result<u8, SandboxError> {
         match self {
             Self::Create(create) => {
                 let (template, mut spec) = (create.template.clone(), create.spec());
@@ -203,7 +203,9 @@ impl Command {
                 print(io::stdout(), &format!("{}\n", local.create(&spec).await?.id()));
             }
             Self::Ls { json, .. } => show::sandboxes(&local.list().await?, json),
-            Self::Exec { id, command } => return exec(local, &id, Exec { command, ..Exec::default() }).await,
+            Self::Exec { id, command } => {
+                return exec(local, &id, ExecCommand { command, ..ExecCommand::default() }).await;
+            }
             Self::Python(Code { id, timeout, json }) => {
                 let result = open(local, &id).await?.run_python(&text(input()?)?, timeout).await?;
                 return Ok(show::python(&result, json));
@@ -225,7 +227,7 @@ impl Command {
             Self::Rm { ids } => {
                 let mut status = 0;
                 for id in ids {
-                    status = joining::remove(local, &id).await.map_or_else(|error| report(&error), |()| status);
+                    status = joining::remove_sandbox(local, &id).await.map_or_else(|error| report(&error), |()| status);
                 }
                 return Ok(status);
             }
@@ -236,13 +238,13 @@ impl Command {
 }
 
 impl Create {
-    fn spec(self) -> Spec {
+    fn spec(self) -> SandboxSpec {
         let Self {
             policy, allow, provider, env, config, audit_log, backend, image, suspend_after, tag, within, ..
         } = self;
         let tags = tag.into_iter().collect();
-        let placed = Spec { workspace: within.workspace, ..Spec::default() };
-        Spec {
+        let placed = SandboxSpec { workspace: within.workspace, ..SandboxSpec::default() };
+        SandboxSpec {
             backend,
             image,
             policy,
@@ -260,67 +262,69 @@ impl Create {
 }
 
 /// Prints the error, and gives its exit status.
-fn report(error: &Error) -> u8 {
+fn report(error: &SandboxError) -> u8 {
     note(error);
     match error {
-        Error::Unknown(_) => 3,
-        Error::Unreachable { .. } => 4,
-        Error::Suspended(_) => 5,
+        SandboxError::Unknown(_) => 3,
+        SandboxError::Unreachable { .. } => 4,
+        SandboxError::Suspended(_) => 5,
         _ => 1,
     }
 }
 
-async fn open(local: &Local, id: &str) -> Result<Arc<dyn Backend>, Error> {
+async fn open(local: &LocalSandboxes, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError> {
     local.connect_unless_suspended(id).await.map(announced)
 }
 
-fn announced(Connected { backend, start }: Connected) -> Arc<dyn Backend> {
-    if start == Start::Cold {
+fn announced(Connected { backend, start }: Connected) -> Arc<dyn Sandbox> {
+    if start == StartKind::Cold {
         let id = backend.id();
         note(format_args!("sandbox {id} started cold: its files are whole, and its processes and variables are gone"));
     }
     backend
 }
 
-async fn exec(local: &Local, id: &str, exec: Exec) -> Result<u8, Error> {
+async fn exec(local: &LocalSandboxes, id: &str, exec: ExecCommand) -> Result<u8, SandboxError> {
     open(local, id).await?;
     exec.relay(local.exec(id, exec.request()).await?).await.map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidData => Error::Malformed,
+        io::ErrorKind::InvalidData => SandboxError::Malformed,
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-            Error::Unreachable { id: id.into(), cause: "it was suspended or ended while the command ran".into() }
+            SandboxError::Unreachable { id: id.into(), cause: "it was suspended or ended while the command ran".into() }
         }
-        _ => about("the command's output")(Error::Failed(error)),
+        _ => about("the command's output")(SandboxError::Failed(error)),
     })
 }
 
 /// In as many operations as the file's size takes.
-async fn read(backend: &dyn Backend, path: &str) -> Result<(), Error> {
+async fn read(backend: &dyn Sandbox, path: &str) -> Result<(), SandboxError> {
     let (mut offset, mut end) = (0, u64::MAX);
     while offset < end {
         let content = backend.read_file(path, offset, end - offset).await.map_err(about(path))?;
         // A file that grows meanwhile must not keep us here for ever.
         end = if content.bytes.is_empty() { offset } else { end.min(content.size) };
         offset += content.bytes.len() as u64;
-        if untrusted(io::stdout(), &content.bytes).is_err() {
+        if write_untrusted(io::stdout(), &content.bytes).is_err() {
             break;
         }
     }
     Ok(())
 }
 
-fn input() -> Result<Vec<u8>, Error> {
-    files::start_of(io::stdin(), FILE_BYTES.row().ceiling).map_err(Error::Failed).map_err(about("standard input"))
+fn input() -> Result<Vec<u8>, SandboxError> {
+    files::read_bounded(io::stdin(), FILE_BYTES.row().ceiling)
+        .map_err(SandboxError::Failed)
+        .map_err(about("standard input"))
 }
 
-fn text(bytes: Vec<u8>) -> Result<String, Error> {
-    String::from_utf8(bytes).map_err(|error| about("standard input")(Error::Failed(io::Error::other(error))))
+fn text(bytes: Vec<u8>) -> Result<String, SandboxError> {
+    String::from_utf8(bytes).map_err(|error| about("standard input")(SandboxError::Failed(io::Error::other(error))))
 }
 
 /// For `map_err`: names what an operation failed on.
-fn about(subject: &str) -> impl Fn(Error) -> Error {
+fn about(subject: &str) -> impl Fn(SandboxError) -> SandboxError {
     move |error| match error {
-        Error::Failed(cause) => {
-            Error::Failed(io::Error::new(cause.kind(), format!("{}: {cause}", subject.escape_debug())))
+        SandboxError::Failed(cause) => {
+            SandboxError::Failed(io::Error::new(cause.kind(), format!("{}: {cause}", subject.escape_debug())))
         }
         other => other,
     }

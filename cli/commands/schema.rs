@@ -7,11 +7,11 @@ use std::process::ExitCode;
 #[command(after_help = "Example:\n  weir schema policy > policy.schema.json")]
 pub(crate) struct Args {
     /// Which file
-    file: File,
+    file: SchemaKind,
 }
 
 #[derive(Clone, clap::ValueEnum)]
-enum File {
+enum SchemaKind {
     /// A policy
     Policy,
     /// The operator file
@@ -21,8 +21,8 @@ enum File {
 impl Args {
     pub(crate) fn run(self) -> ExitCode {
         let mut schema = match self.file {
-            File::Policy => weir_policy::schema(),
-            File::Config => crate::config::schema(),
+            SchemaKind::Policy => weir_policy::policy_schema(),
+            SchemaKind::Config => crate::config::schema(),
         };
         schema.sort_all_objects();
         crate::print(io::stdout(), &format!("{schema:#}\n"));

@@ -13,14 +13,14 @@ use weir_backend::Sandboxes;
 use weir_delegate::{Pass, Reaped, ReaperConfig, Threads};
 use weir_limits::Limits;
 
-use crate::config::Config;
-use crate::output::age;
-use crate::places::{sandboxes, state_dir};
-use crate::runtime::{Admin, catch, runtime};
-use crate::{Failure, note, print};
+use crate::config::OperatorConfig;
+use crate::output::format_age;
+use crate::places::{local_sandboxes, state_dir};
+use crate::runtime::{AdminArgs, catch_signal, new_runtime};
+use crate::{CliError, note, print};
 
 /// The owner of a conversation, unless one is named. It comes from no variable, since MCP hosts pass on few.
-pub(crate) const OWNER: &str = "default";
+pub(crate) const DEFAULT_OWNER: &str = "default";
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir thread ls\n  weir thread rm my-project")]
@@ -32,7 +32,7 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        operator: Operator,
+        operator: ConfigArg,
     },
     /// Delete conversations, with their memory and sandboxes
     #[command(after_help = "Example:\n  weir thread rm my-project")]
@@ -40,10 +40,10 @@ pub(crate) enum Command {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
         /// Whose they are
-        #[arg(long, value_name = "NAME", default_value = OWNER)]
+        #[arg(long, value_name = "NAME", default_value = DEFAULT_OWNER)]
         owner: String,
         #[command(flatten)]
-        operator: Operator,
+        operator: ConfigArg,
     },
 }
 
@@ -54,7 +54,7 @@ It does nothing until the operator file has `enabled = true` under [reaper]. Idl
 
 Example:
   weir reap --dry-run")]
-pub(crate) struct Reap {
+pub(crate) struct ReapArgs {
     /// Say what a pass would remove, even if the reaper is not enabled, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -62,29 +62,31 @@ pub(crate) struct Reap {
     #[arg(long, conflicts_with = "dry_run")]
     worker: bool,
     #[command(flatten)]
-    admin: Admin,
+    admin: AdminArgs,
     #[command(flatten)]
-    operator: Operator,
+    operator: ConfigArg,
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Operator {
+pub(crate) struct ConfigArg {
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
 
 impl Command {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         match self {
-            Self::Ls { json, operator } => operator.with(async |threads, _| list(threads, json).await),
-            Self::Rm { ids, owner, operator } => operator.with(async |threads, _| {
+            Self::Ls { json, operator } => {
+                operator.with_conversations(async |conversations, _| list(conversations, json).await)
+            }
+            Self::Rm { ids, owner, operator } => operator.with_conversations(async |conversations, _| {
                 let mut status = ExitCode::SUCCESS;
                 for id in ids {
-                    match threads.remove(&owner, &id).await {
+                    match conversations.remove(&owner, &id).await {
                         Ok(true) => continue,
                         Ok(false) => note(format_args!("no conversation of {owner:?} has the id {id:?}")),
-                        Err(error) => Failure::from(error).report(),
+                        Err(error) => CliError::from(error).report(),
                     }
                     status = ExitCode::FAILURE;
                 }
@@ -95,29 +97,29 @@ impl Command {
 }
 
 /// Prints a page at a time.
-async fn list(threads: &Threads, as_json: bool) -> Result<ExitCode, Failure> {
-    let sandboxes = sandboxes()?.list().await.map_err(Failure::new)?;
+async fn list(conversations: &Threads, as_json: bool) -> Result<ExitCode, CliError> {
+    let sandboxes = local_sandboxes()?.list().await.map_err(CliError::new)?;
     let states: HashMap<_, _> = sandboxes.into_iter().map(|one| (one.id, one.state.to_string())).collect();
     let row =
         |[id, owner, idle, sandbox, state]: [&str; 5]| format!("{id:23} {owner:11} {idle:5} {sandbox:13} {state}\n");
     print(io::stdout(), &if as_json { "[".into() } else { row(["ID", "OWNER", "IDLE", "SANDBOX", "STATE"]) });
     let mut last = None;
-    while let page @ [_, ..] = &threads.list(last.as_ref()).await?[..] {
-        for thread in page {
-            let (key, id) = (&thread.key, thread.sandbox.as_ref().map(|sandbox| sandbox.id.as_str()));
-            let state = match &thread.sandbox {
-                _ if thread.retiring => "retiring",
+    while let page @ [_, ..] = &conversations.list(last.as_ref()).await?[..] {
+        for conversation in page {
+            let (key, id) = (&conversation.key, conversation.sandbox.as_ref().map(|sandbox| sandbox.id.as_str()));
+            let state = match &conversation.sandbox {
+                _ if conversation.retiring => "retiring",
                 None => "none",
-                Some(sandbox) if sandbox.host != threads.host() => "elsewhere",
+                Some(sandbox) if sandbox.host != conversations.host() => "elsewhere",
                 Some(sandbox) => states.get(&sandbox.id).map_or("gone", String::as_str),
             };
             let text = if as_json {
-                let updated = thread.updated_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+                let updated = conversation.updated_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
                 let fields =
                     json!({"id": key.id, "owner": key.owner, "updated": updated, "sandbox": id, "state": state});
                 format!("{}{fields}", if last.is_some() { "," } else { "" })
             } else {
-                row([&key.id, &key.owner, &age(thread.updated_at), id.unwrap_or("-"), state])
+                row([&key.id, &key.owner, &format_age(conversation.updated_at), id.unwrap_or("-"), state])
             };
             print(io::stdout(), &text);
             last = Some(key.clone());
@@ -127,13 +129,13 @@ async fn list(threads: &Threads, as_json: bool) -> Result<ExitCode, Failure> {
     Ok(ExitCode::SUCCESS)
 }
 
-impl Reap {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
+impl ReapArgs {
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         if self.worker {
-            return self.work();
+            return self.run_worker();
         }
-        self.operator.with(async |threads, config| {
-            match threads.reap(config, self.dry_run, SystemTime::now()).await? {
+        self.operator.with_conversations(async |conversations, config| {
+            match conversations.reap(config, self.dry_run, SystemTime::now()).await? {
                 Pass::Off if config.enabled || self.dry_run => note("the reaper is off, since reaper.idle is 0"),
                 Pass::Off => {
                     note("the reaper is off; see what --dry-run lists, then set `enabled = true` under [reaper]")
@@ -147,16 +149,16 @@ impl Reap {
     }
 
     /// Every step can be taken twice, so a signal may end it anywhere.
-    fn work(&self) -> Result<ExitCode, Failure> {
-        let (config, state) = (Config::load(self.operator.config.as_deref())?, state_dir()?);
-        let missing = || Failure::new("--worker needs `address` under [temporal] in the operator file");
+    fn run_worker(&self) -> Result<ExitCode, CliError> {
+        let (config, state) = (OperatorConfig::load(self.operator.config.as_deref())?, state_dir()?);
+        let missing = || CliError::new("--worker needs `address` under [temporal] in the operator file");
         let section = config.temporal.as_ref().ok_or_else(missing)?;
-        runtime()?.block_on(async {
-            let (mut terminate, limits) = (catch(SignalKind::terminate())?, Limits::new(&config.settings));
+        new_runtime()?.block_on(async {
+            let (mut terminate, limits) = (catch_signal(SignalKind::terminate())?, Limits::new(&config.settings));
             tokio::select! {
                 biased;
-                outcome = super::schedule::work(&config, section, &state, &limits) => outcome.map(|()| ExitCode::SUCCESS),
-                failure = self.admin.bind(&limits)? => Err(failure),
+                outcome = super::schedule::run_worker(&config, section, &state, &limits) => outcome.map(|()| ExitCode::SUCCESS),
+                error = self.admin.bind(&limits)? => Err(error),
                 _ = terminate.recv() => Ok(ExitCode::SUCCESS),
             }
         })
@@ -177,17 +179,17 @@ impl Reap {
     }
 }
 
-impl Operator {
-    fn with(
+impl ConfigArg {
+    fn with_conversations(
         &self,
-        work: impl AsyncFnOnce(&Threads, ReaperConfig) -> Result<ExitCode, Failure>,
-    ) -> Result<ExitCode, Failure> {
-        let config = Config::load(self.config.as_deref())?;
-        runtime()?.block_on(async {
-            let (limits, sandboxes) = (Limits::new(&config.settings), Arc::new(sandboxes()?));
-            let threads = Threads::open(&config.delegate, &limits, &state_dir()?, sandboxes).await?;
-            let outcome = work(&threads, config.reaper).await;
-            threads.close().await;
+        work: impl AsyncFnOnce(&Threads, ReaperConfig) -> Result<ExitCode, CliError>,
+    ) -> Result<ExitCode, CliError> {
+        let config = OperatorConfig::load(self.config.as_deref())?;
+        new_runtime()?.block_on(async {
+            let (limits, sandboxes) = (Limits::new(&config.settings), Arc::new(local_sandboxes()?));
+            let conversations = Threads::open(&config.delegate, &limits, &state_dir()?, sandboxes).await?;
+            let outcome = work(&conversations, config.reaper).await;
+            conversations.close().await;
             outcome
         })
     }

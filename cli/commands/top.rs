@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
-use weir_advisor::{Answer, Call, Line, Outcome, Snapshot, Tone, view};
-use weir_text::plain;
+use weir_advisor::{Answer, Line, OperatorRequest, OperatorResponse, StatusSnapshot, Tone, view};
+use weir_text::escape_to_ascii;
 
-use crate::supervisor::operator::client::{Remote, Whereabouts};
-use crate::terminal::{Screen, edit, size};
-use crate::{Failure, print};
+use crate::supervisor::operator::client::{SupervisorClient, SupervisorSelector};
+use crate::terminal::{AlternateScreen, edit_line, terminal_size};
+use crate::{CliError, print};
 
-const REFRESH: Duration = Duration::from_millis(500);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -35,53 +35,54 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with_all = ["once", "json"])]
     metrics: bool,
     #[command(flatten)]
-    whereabouts: Whereabouts,
+    whereabouts: SupervisorSelector,
 }
 
 struct Top {
-    remote: Remote,
-    snapshot: Snapshot,
+    client: SupervisorClient,
+    snapshot: StatusSnapshot,
     /// Only a key picks a question, so that an answer never lands on one that has taken another's place.
     selected: Option<String>,
     /// The reason that is being typed.
     reason: Option<Vec<u8>>,
     /// What came of the last answer.
-    outcome: String,
+    status_message: String,
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<ExitCode, Failure> {
-        let (remote, snapshot) = self.choose()?;
+    pub(crate) fn run(self) -> Result<ExitCode, CliError> {
+        let (client, snapshot) = self.select_supervisor()?;
         if self.metrics {
-            if let Outcome::Metrics(page) = remote.expect(&Call::Metrics)? {
+            if let OperatorResponse::Metrics(page) = client.call_checked(&OperatorRequest::Metrics)? {
                 print(io::stdout(), &page);
             }
         } else if self.json {
             print(io::stdout(), &format!("{}\n", serde_json::json!(snapshot)));
         } else if self.once || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
-            let lines = view(&snapshot, (size().0, usize::MAX), None);
+            let lines = view(&snapshot, (terminal_size().0, usize::MAX), None);
             print(io::stdout(), &lines.into_iter().map(|line| line.text + "\n").collect::<String>());
         } else {
-            let runtime = crate::runtime::runtime()?;
-            let top = Top { remote, snapshot, selected: None, reason: None, outcome: String::new() };
-            let ending = runtime.block_on(top.run());
+            let runtime = crate::runtime::new_runtime()?;
+            let top = Top { client, snapshot, selected: None, reason: None, status_message: String::new() };
+            let exit_reason = runtime.block_on(top.run());
             // A read of the keyboard is still under way.
             runtime.shutdown_background();
-            ending.map_err(Failure::to("show the view"))?.inspect(|ending| crate::note(ending));
+            exit_reason.map_err(CliError::cannot("show the view"))?.inspect(|exit_reason| crate::note(exit_reason));
         }
         Ok(ExitCode::SUCCESS)
     }
 
-    fn choose(&self) -> Result<(Remote, Snapshot), Failure> {
+    fn select_supervisor(&self) -> Result<(SupervisorClient, StatusSnapshot), CliError> {
         let mut found = self.whereabouts.snapshots(self.id.as_deref().unwrap_or_default())?;
         if found.len() > 1 {
-            let rows =
-                found.iter().map(|(remote, snapshot)| format!("\n  {}  {}", remote.id, plain(&snapshot.command)));
-            return Err(Failure::new(format!("name one of these, as in `weir top ID`:{}", rows.collect::<String>())));
+            let rows = found
+                .iter()
+                .map(|(client, snapshot)| format!("\n  {}  {}", client.id, escape_to_ascii(&snapshot.command)));
+            return Err(CliError::new(format!("name one of these, as in `weir top ID`:{}", rows.collect::<String>())));
         }
         found.pop().ok_or_else(|| match &self.id {
-            Some(id) => Failure::new(format_args!("no running supervisor's id starts with {}", plain(id))),
-            None => Failure::new(
+            Some(id) => CliError::new(format_args!("no running supervisor's id starts with {}", escape_to_ascii(id))),
+            None => CliError::new(
                 "no supervisor is running; start `weir run` or `weir proxy` first, or give its --state-dir",
             ),
         })
@@ -94,18 +95,18 @@ impl Top {
         let [resized, terminated, interrupted] =
             [SignalKind::window_change(), SignalKind::terminate(), SignalKind::interrupt()].map(signal);
         let (mut resized, mut terminated, mut interrupted) = (resized?, terminated?, interrupted?);
-        let (_screen, mut keyboard, mut keys) = (Screen::enter()?, tokio::io::stdin(), [0; 256]);
-        let mut ticks = tokio::time::interval(REFRESH);
+        let (_screen, mut keyboard, mut keys) = (AlternateScreen::enter()?, tokio::io::stdin(), [0; 256]);
+        let mut ticks = tokio::time::interval(REFRESH_INTERVAL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                read = keyboard.read(&mut keys) => if !self.press(&keys[..read?]) { return Ok(None) },
-                _ = ticks.tick() => match self.remote.call(&Call::Status) {
-                    Ok(Some(Outcome::Status(snapshot))) => self.snapshot = *snapshot,
-                    Ok(None) => return Ok(Some(format!("supervisor {} has ended", self.remote.id))),
-                    Ok(Some(Outcome::Failed(why))) => self.outcome = why,
+                read = keyboard.read(&mut keys) => if !self.handle_input(&keys[..read?]) { return Ok(None) },
+                _ = ticks.tick() => match self.client.call(&OperatorRequest::Status) {
+                    Ok(Some(OperatorResponse::Status(snapshot))) => self.snapshot = *snapshot,
+                    Ok(None) => return Ok(Some(format!("supervisor {} has ended", self.client.id))),
+                    Ok(Some(OperatorResponse::Failed(why))) => self.status_message = why,
                     Ok(Some(_)) => {}
-                    Err(error) => self.outcome = format!("the supervisor does not answer: {error}"),
+                    Err(error) => self.status_message = format!("the supervisor does not answer: {error}"),
                 },
                 _ = resized.recv() => {}
                 _ = terminated.recv() => return Ok(None),
@@ -116,27 +117,29 @@ impl Top {
     }
 
     /// Whether to go on.
-    fn press(&mut self, keys: &[u8]) -> bool {
-        self.outcome.clear();
+    fn handle_input(&mut self, keys: &[u8]) -> bool {
+        self.status_message.clear();
         match keys {
             [] => return false,
             b"\x1b" => (self.selected, self.reason) = (None, None),
-            b"\x1b[A" | b"\x1bOA" | b"\x1b[B" | b"\x1bOB" if self.reason.is_none() => self.step(keys.ends_with(b"B")),
+            b"\x1b[A" | b"\x1bOA" | b"\x1b[B" | b"\x1bOB" if self.reason.is_none() => {
+                self.move_selection(keys.ends_with(b"B"))
+            }
             [0x1b, ..] => {}
-            _ => return keys.iter().all(|key| self.key(*key)),
+            _ => return keys.iter().all(|key| self.handle_key(*key)),
         }
         true
     }
 
-    fn key(&mut self, key: u8) -> bool {
+    fn handle_key(&mut self, key: u8) -> bool {
         match (key, &mut self.reason) {
             (3, _) | (b'q', None) => return false,
             (b'\r' | b'\n', Some(typed)) => {
                 let reason = String::from_utf8_lossy(typed).into_owned();
                 self.answer(Answer::No(reason));
             }
-            (_, Some(typed)) => edit(typed, key),
-            (b'\t' | b'j' | b'k', None) => self.step(key != b'k'),
+            (_, Some(typed)) => edit_line(typed, key),
+            (b'\t' | b'j' | b'k', None) => self.move_selection(key != b'k'),
             (b'o', None) => self.answer(Answer::Once),
             (b'a', None) => self.answer(Answer::Always),
             (b'n', None) if self.selected.is_some() => self.reason = Some(Vec::new()),
@@ -145,34 +148,34 @@ impl Top {
         true
     }
 
-    fn step(&mut self, forward: bool) {
+    fn move_selection(&mut self, forward: bool) {
         let ids: Vec<_> = self.snapshot.questions.iter().map(|question| &question.id).collect();
-        let place = ids.iter().position(|id| Some(*id) == self.selected.as_ref());
-        let next = place.map_or(0, |place| (place + if forward { 1 } else { ids.len() - 1 }) % ids.len());
+        let index = ids.iter().position(|id| Some(*id) == self.selected.as_ref());
+        let next = index.map_or(0, |index| (index + if forward { 1 } else { ids.len() - 1 }) % ids.len());
         self.selected = ids.get(next).map(ToString::to_string);
     }
 
     fn answer(&mut self, answer: Answer) {
         self.reason = None;
         let Some(id) = self.selected.take() else { return };
-        self.outcome = match self.remote.call(&Call::Answer { id: id.clone(), answer }) {
-            Ok(Some(Outcome::Done(what))) => {
+        self.status_message = match self.client.call(&OperatorRequest::Answer { id: id.clone(), answer }) {
+            Ok(Some(OperatorResponse::Done(what))) => {
                 self.snapshot.questions.retain(|question| question.id != id);
                 format!("{id} {what}")
             }
-            Ok(Some(Outcome::Failed(why))) => why,
+            Ok(Some(OperatorResponse::Failed(why))) => why,
             Ok(_) => String::new(),
             Err(error) => error.to_string(),
         };
     }
 
     fn draw(&self) {
-        let (width, height) = size();
+        let (width, height) = terminal_size();
         let selected =
             self.selected.as_deref().filter(|id| self.snapshot.questions.iter().any(|asked| asked.id == *id));
-        let mut footer = plain(&match &self.reason {
+        let mut footer = escape_to_ascii(&match &self.reason {
             Some(typed) => format!("reason, then Enter: {}", String::from_utf8_lossy(typed)),
-            None if !self.outcome.is_empty() => self.outcome.clone(),
+            None if !self.status_message.is_empty() => self.status_message.clone(),
             None if selected.is_some() => "o once  a always  n no  Tab next".into(),
             None if !self.snapshot.questions.is_empty() => "Tab picks a question  q quits".into(),
             None => "q quits".into(),

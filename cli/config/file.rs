@@ -8,8 +8,8 @@ use std::sync::Arc;
 use weir_limits::process::CONFIG_BYTES;
 use weir_policy::{Diagnostic, mask_keys};
 
-use crate::places::xdg;
-use crate::{Failure, trusted};
+use crate::places::xdg_dir;
+use crate::{CliError, trusted};
 
 /// No secret has any business in these tables.
 const PLAIN_TABLES: [&str; 5] = ["identity", "limits", "middleware", "network", "reaper"];
@@ -27,14 +27,14 @@ pub(crate) struct OperatorFile {
 
 impl OperatorFile {
     /// Reads `path`, or else the user's own file if there is one.
-    pub(crate) fn read(path: Option<&Path>) -> Result<Option<Self>, Failure> {
+    pub(crate) fn read(path: Option<&Path>) -> Result<Option<Self>, CliError> {
         let usual =
-            || xdg("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
+            || xdg_dir("XDG_CONFIG_HOME", ".config").map(|dir| dir.join("config.toml")).filter(|file| file.exists());
         let Some(path) = path.map(Path::to_path_buf).or_else(usual) else { return Ok(None) };
         let name = path.display().to_string();
         let bytes = trusted::read(&path, CONFIG_BYTES, CONFIG_BYTES.row().default);
-        let bytes = bytes.map_err(Failure::to(format!("read the operator file {name}")))?;
-        let text = (*weir_policy::decode(&name, &bytes)?).into();
+        let bytes = bytes.map_err(CliError::cannot(format!("read the operator file {name}")))?;
+        let text = (*weir_policy::decode_text(&name, &bytes)?).into();
         Ok(Some(Self { is_regular: path.is_file(), path, text }))
     }
 
@@ -46,7 +46,7 @@ impl OperatorFile {
     /// An error of weir's own about the bytes `span`. It quotes the line only if that can hold no secret.
     pub(super) fn error(&self, span: Range<usize>, message: impl Display) -> Diagnostic {
         let may_hold_secret = self.may_hold_secret(span.start);
-        let error = Diagnostic::at(&self.path.display().to_string(), &self.text, span, message).with_typography();
+        let error = Diagnostic::at(&self.path.display().to_string(), &self.text, span, message).with_typography_hint();
         if may_hold_secret { error.without_excerpt() } else { error }
     }
 

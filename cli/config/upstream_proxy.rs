@@ -8,7 +8,7 @@ use weir_limits::credentials::PROXY_LOGIN_BYTES;
 use weir_net::UpstreamProxy;
 use weir_policy::Diagnostic;
 
-use super::{Config, NetworkSection, OperatorFile};
+use super::{NetworkSection, OperatorConfig, OperatorFile};
 
 /// As `NO_PROXY` is written, or as a list.
 #[derive(Deserialize, JsonSchema)]
@@ -18,7 +18,7 @@ pub(super) enum Bypass {
     Listed(Vec<String>),
 }
 
-impl Config {
+impl OperatorConfig {
     /// The proxy, if there is one. If its login cannot be read, it is used without one.
     pub(super) fn upstream_proxy(
         &mut self,
@@ -40,7 +40,7 @@ impl Config {
                 Bypass::Joined(list) => list.clone(),
                 Bypass::Listed(entries) => entries.join(","),
             };
-            proxy.bypass(&list).map_err(|error| file.error(bypass.span(), error))?;
+            proxy.add_no_proxy(&list).map_err(|error| file.error(bypass.span(), error))?;
         }
         if by_name.as_ref().is_some_and(|by_name| *by_name.get_ref()) {
             proxy.connect_by_name();
@@ -50,13 +50,13 @@ impl Config {
             (None, Some(insecure)) => return Err(file.error(insecure.span(), "this needs `upstream_proxy_auth_file`")),
             (Some(login), None) => {
                 let error = file.error(login.span(), "the login would cross the network to the proxy unencrypted");
-                return Err(error.help("accept that with `upstream_proxy_auth_allow_insecure = true`"));
+                return Err(error.with_help("accept that with `upstream_proxy_auth_allow_insecure = true`"));
             }
             (Some(login), Some(_)) => {
                 let path = file.directory().join(login.get_ref());
                 let logged_in = check(&path).and_then(|()| {
                     let line = read_secret_file(&path, PROXY_LOGIN_BYTES, &Limits::new(&self.settings));
-                    proxy.log_in(&line.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+                    proxy.set_basic_auth(&line.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
                 });
                 if let Err(cause) = logged_in {
                     self.unusable_files

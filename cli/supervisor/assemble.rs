@@ -6,21 +6,21 @@ use std::path::PathBuf;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::SignalKind;
-use weir_audit::{Log, LogFile};
-use weir_limits::{Buffers, Limits, Workers};
-use weir_net::{Ca, Network};
-use weir_supervisor::{Callers, Command, Parts, Supervisor};
+use weir_audit::{AuditLog, LogFile};
+use weir_limits::{BufferPool, Limits, Workers};
+use weir_net::{CertificateAuthority, Network};
+use weir_supervisor::{CallerSource, CliCommand, Supervisor, SupervisorParts};
 
-use super::inputs::Loaded;
+use super::inputs::LoadedConfig;
 use super::link::{Linked, Tee};
 use super::operator::Desk;
-use super::reload::{Reloader, Surroundings};
+use super::reload::{Reloader, StartupContext};
 use crate::config::middleware;
-use crate::runtime::{bind, catch, if_any, listen, runtime};
-use crate::{Failure, note};
+use crate::runtime::{bind, catch_signal, listen, new_runtime, run_if_some};
+use crate::{CliError, note};
 
 #[derive(Default, clap::Args)]
-pub(crate) struct Options {
+pub(crate) struct SupervisorArgs {
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
@@ -33,28 +33,28 @@ pub(crate) struct Options {
 }
 
 /// A supervisor's parts that exist before its sandbox does.
-pub(crate) struct Assembly {
+pub(crate) struct Daemon {
     pub(crate) limits: Limits,
-    pub(crate) around: Surroundings,
-    pub(crate) loaded: Loaded,
-    command: Command,
+    pub(crate) context: StartupContext,
+    pub(crate) loaded: LoadedConfig,
+    command: CliCommand,
     audit_file: Option<LogFile>,
     admin: Option<TcpSocket>,
 }
 
-impl Assembly {
+impl Daemon {
     /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
-    pub(crate) fn new(command: Command, options: &Options, loaded: Loaded) -> Result<Self, Failure> {
+    pub(crate) fn new(command: CliCommand, options: &SupervisorArgs, loaded: LoadedConfig) -> Result<Self, CliError> {
         let limits = Limits::new(&crate::descriptors::fit_supervisor(loaded.policy.settings())?);
         let audit_file = options.audit_log.as_ref().map(|path| {
-            LogFile::open(path, &limits).map_err(Failure::to(format!("open the audit log {}", path.display())))
+            LogFile::open(path, &limits).map_err(CliError::cannot(format!("open the audit log {}", path.display())))
         });
         let named = loaded.inputs.membership.as_ref().and_then(|membership| membership.drawn_name.clone());
         let mut assembly = Self {
             limits,
-            around: Surroundings {
+            context: StartupContext {
                 id: named.unwrap_or_else(|| format!("{:016x}", fastrand::u64(..))),
-                ..Surroundings::default()
+                ..StartupContext::default()
             },
             loaded,
             command,
@@ -66,65 +66,65 @@ impl Assembly {
     }
 
     /// Takes a port of the host without listening yet. Nothing will reach it through the supervisor.
-    pub(crate) fn bind(&mut self, address: SocketAddr) -> Result<TcpSocket, Failure> {
+    pub(crate) fn bind(&mut self, address: SocketAddr) -> Result<TcpSocket, CliError> {
         let (socket, address) = bind(address)?;
-        self.around.own_listeners.push(address);
+        self.context.own_listeners.push(address);
         Ok(socket)
     }
 
-    pub(crate) fn new_ca(&self) -> Result<Ca, Failure> {
-        Ca::new(&self.around.id, &self.limits).map_err(Failure::new)
+    pub(crate) fn new_ca(&self) -> Result<CertificateAuthority, CliError> {
+        CertificateAuthority::new(&self.context.id, &self.limits).map_err(CliError::new)
     }
 
     /// Runs the supervisor beside `main`, on this one thread, and then finishes the audit log.
     pub(crate) fn run<T>(
         self,
-        ca: Ca,
-        callers: impl FnOnce() -> Result<Callers, Failure>,
-        main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, Failure>,
-    ) -> Result<T, Failure> {
-        let Self { limits, around, mut loaded, command, audit_file, admin } = self;
+        ca: CertificateAuthority,
+        callers: impl FnOnce() -> Result<CallerSource, CliError>,
+        main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, CliError>,
+    ) -> Result<T, CliError> {
+        let Self { limits, context: around, mut loaded, command, audit_file, admin } = self;
         let (id, state_dir) = (around.id.clone(), around.state_dir.clone());
         around.resolve.iter().for_each(|resolve| loaded.policy.resolve_binaries(resolve));
         // Only now, so that a sandbox keeps the limit that its programs expect.
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-            .map_err(Failure::to("raise the descriptor limit"))?;
+            .map_err(CliError::cannot("raise the descriptor limit"))?;
 
-        Workers::start().map_err(Failure::to("start the worker threads"))?;
-        let runtime = runtime()?;
+        Workers::start().map_err(CliError::cannot("start the worker threads"))?;
+        let runtime = new_runtime()?;
         let caller = middleware::Caller { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
         let middleware = runtime.block_on(middleware::registry(&loaded.policy, &loaded.config, &caller))?;
         let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let membership = loaded.inputs.membership.clone();
         let log = match membership.as_ref().map(|membership| membership.link(&limits)).transpose()? {
-            Some(link) => Some(Log::start(Tee(link, audit_file), &id, &hostname, &limits)),
-            None => audit_file.map(|file| Log::start(file, &id, &hostname, &limits)),
+            Some(link) => Some(AuditLog::start(Tee(link, audit_file), &id, &hostname, &limits)),
+            None => audit_file.map(|file| AuditLog::start(file, &id, &hostname, &limits)),
         };
-        let log = log.transpose().map_err(Failure::to("start the audit log"))?;
+        let log = log.transpose().map_err(CliError::cannot("start the audit log"))?;
         let callers = loaded.config.identify_binaries.then(callers).transpose()?;
         let reloader = Reloader::start((loaded, middleware), (&limits, around), |generation, network| {
-            let buffers = Buffers::new(&limits);
+            let buffers = BufferPool::new(&limits);
             let network = Network::new(network, &buffers);
-            Supervisor::new(Parts { generation, buffers, network, ca, log: log.clone(), callers, command })
+            Supervisor::new(SupervisorParts { generation, buffers, network, ca, log: log.clone(), callers, command })
         });
         let supervisor = reloader.supervisor().clone();
-        supervisor.advisor().open(reloader.clone());
+        supervisor.advisor().set_policy_store(reloader.clone());
         let linked =
             membership.map(|membership| Linked::start(membership, &reloader, runtime.handle().clone())).transpose()?;
 
         let outcome = runtime.block_on(async {
-            let hangup = catch(SignalKind::hangup())?;
+            let hangup = catch_signal(SignalKind::hangup())?;
             let desk = Desk::open(state_dir, &id);
             let admin = admin.map(listen).transpose()?;
             let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());
             tokio::select! {
                 outcome = main(&supervisor, admin_address) => outcome,
-                never = supervisor.maintain() => never,
+                never = supervisor.run_maintenance() => never,
                 never = weir_sandbox::release_memory(&limits) => never,
                 never = reloader.watch(hangup) => never,
-                never = if_any(desk.as_ref().map(|desk| desk.serve(&supervisor, &limits))) => never,
-                never = if_any(admin.map(|listener| supervisor.serve_admin(listener))) => never,
+                never = run_if_some(desk.as_ref().map(|desk| desk.serve(&supervisor, &limits))) => never,
+                never = run_if_some(admin.map(|listener| supervisor.serve_admin(listener))) => never,
             }
         });
         runtime.block_on(supervisor.save_tokens());

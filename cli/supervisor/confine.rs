@@ -5,29 +5,31 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use tokio::net::{TcpListener, UdpSocket};
-use weir_net::Ca;
-use weir_sandbox::{Filesystem, HeadStart, Network, Plan, Refusals, Sandbox, Spec};
-use weir_supervisor::{Callers, Supervisor};
+use weir_net::CertificateAuthority;
+use weir_sandbox::{
+    FilesystemPolicy, NativeSandbox, PlanOptions, PrespawnedInit, RefusedPorts, SandboxPlan, SandboxSockets,
+};
+use weir_supervisor::{CallerSource, Supervisor};
 
-use super::assemble::Assembly;
-use super::inputs::Loaded;
+use super::assemble::Daemon;
+use super::inputs::LoadedConfig;
 use crate::places::state_dir;
-use crate::trusted::Mark;
-use crate::{Failure, note};
+use crate::trusted::RunMarker;
+use crate::{CliError, note};
 
 /// What the operator file and the policy say of a sandbox. It must not be able to change them, nor `files`.
 pub(crate) fn spec<'a>(
-    Loaded { config, policy, .. }: &'a Loaded,
+    LoadedConfig { config, policy, .. }: &'a LoadedConfig,
     files: impl Iterator<Item = &'a PathBuf>,
-) -> Result<Spec, Failure> {
+) -> Result<PlanOptions, CliError> {
     let ((user, group), credentials, mut ports) = (policy.run_as(), &config.credentials, policy.ports());
-    if credentials.has_routes() && !ports.contains(&443) {
+    if credentials.has_inference_routes() && !ports.contains(&443) {
         ports.push(443);
     }
-    Ok(Spec {
+    Ok(PlanOptions {
         filesystem: policy.filesystem().map(|listed| {
             let wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
-            Filesystem {
+            FilesystemPolicy {
                 read_only: listed.read_only.iter().filter(wanted).cloned().collect(),
                 read_write: listed.read_write.iter().filter(wanted).cloned().collect(),
                 include_workdir: listed.include_workdir,
@@ -39,47 +41,50 @@ pub(crate) fn spec<'a>(
         trusted_files: config.trusted_files().chain(files).cloned().collect(),
         secret_files: config.hidden_files().cloned().collect(),
         ports,
-        ..Spec::default()
+        ..PlanOptions::default()
     })
 }
 
 /// For those of the `exposed` files that decide what a sandbox may do.
-pub(crate) fn marks(exposed: &[PathBuf], Loaded { config, inputs, .. }: &Loaded) -> Result<Vec<Mark>, Failure> {
+pub(crate) fn marks(
+    exposed: &[PathBuf],
+    LoadedConfig { config, inputs, .. }: &LoadedConfig,
+) -> Result<Vec<RunMarker>, CliError> {
     let decides = |path: &&PathBuf| inputs.guarded_policy() == Some(path) || config.keeps_copy_of(path);
-    exposed.iter().filter(decides).map(|path| Mark::new(path)).collect()
+    exposed.iter().filter(decides).map(|path| RunMarker::new(path)).collect()
 }
 
 /// What a workload trusts beside the system's roots, in PEM: the supervisor's CA, and then the operator's own roots,
 /// which its clients meet wherever weir does not terminate TLS.
-pub(crate) fn added_roots(ca: &Ca, assembly: &Assembly) -> String {
+pub(crate) fn added_roots(ca: &CertificateAuthority, assembly: &Daemon) -> String {
     ca.certificate_pem() + &weir_sandbox::certificates_pem(&assembly.loaded.config.trust.extra_roots())
 }
 
 /// Starts the sandbox, and serves its connections for as long as `main` takes.
 pub(crate) fn run<T>(
-    (plan, early): (Plan, HeadStart),
-    mut assembly: Assembly,
-    main: impl AsyncFnOnce(&Supervisor, Sandbox) -> Result<T, Failure>,
-) -> Result<T, Failure> {
+    (plan, early): (SandboxPlan, PrespawnedInit),
+    mut assembly: Daemon,
+    main: impl AsyncFnOnce(&Supervisor, NativeSandbox) -> Result<T, CliError>,
+) -> Result<T, CliError> {
     let has_agent = plan.has_agent();
     // These outlive the sandbox.
-    let _marks = marks(plan.exposed(), &assembly.loaded)?;
+    let _marks = marks(plan.exposed_files(), &assembly.loaded)?;
     // The kernel makes the namespaces while we make the CA.
-    let starting = plan.start(early, &assembly.limits).map_err(Failure::new)?;
+    let starting = plan.start(early, &assembly.limits).map_err(CliError::new)?;
     let ca = assembly.new_ca()?;
-    let (sandbox, network) = starting.trust(&added_roots(&ca, &assembly)).map_err(Failure::new)?;
+    let (sandbox, network) = starting.finish_setup(&added_roots(&ca, &assembly)).map_err(CliError::new)?;
     sandbox.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    assembly.around.resolve = Some(Box::new(sandbox.resolver()));
-    assembly.around.frozen = Some(sandbox.frozen().map_err(Failure::new)?);
+    assembly.context.resolve = Some(Box::new(sandbox.resolver()));
+    assembly.context.frozen = Some(sandbox.read_only_files().map_err(CliError::new)?);
 
-    let Network { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture, refusals } = network;
-    let own_listeners = assembly.around.own_listeners.clone();
-    let callers = Callers::in_sandbox(sock_diag, proc_dir);
+    let SandboxSockets { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture, refused_ports: refusals } = network;
+    let own_listeners = assembly.context.own_listeners.clone();
+    let callers = CallerSource::in_sandbox(sock_diag, proc_dir);
     let callers = || Ok(if has_agent { callers.under_agent() } else { callers });
     let outcome = assembly.run(ca, callers, async |supervisor, _| {
         let sockets =
             || Ok((UdpSocket::from_std(dns_udp)?, TcpListener::from_std(dns_tcp)?, TcpListener::from_std(proxy)?));
-        let (dns_udp, dns_tcp, proxy) = sockets().map_err(Failure::to::<io::Error>("serve the sandbox"))?;
+        let (dns_udp, dns_tcp, proxy) = sockets().map_err(CliError::cannot::<io::Error>("serve the sandbox"))?;
         let captured = async || capture.accept().await.map(|captured| (captured.stream, captured.destination));
         tokio::select! {
             outcome = main(supervisor, sandbox) => outcome,
@@ -95,8 +100,8 @@ pub(crate) fn run<T>(
 }
 
 /// Tells the user about each service of the host that the command looked for on the sandbox's own loopback.
-fn suggest_host_ports(refusals: &Refusals, own_listeners: &[SocketAddr]) {
-    for port in refusals.ports_open_on_host() {
+fn suggest_host_ports(refusals: &RefusedPorts, own_listeners: &[SocketAddr]) {
+    for port in refusals.open_on_host() {
         if own_listeners.iter().all(|own| own.port() != port) {
             note(format_args!(
                 "a connection to localhost:{port} was refused, since the sandbox has a localhost of its own; to reach \

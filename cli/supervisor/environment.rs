@@ -5,14 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 
 use weir_credentials::Credentials;
 
-use crate::Failure;
-use crate::config::Config;
+use crate::CliError;
+use crate::config::OperatorConfig;
 
 /// The placeholders, and then each `--env`. One that would pass a provider's variable in leaves its placeholder.
 pub(crate) fn variables(
-    config: &Config,
+    config: &OperatorConfig,
     asked: &[impl AsRef<OsStr>],
-) -> Result<Vec<(OsString, Option<OsString>)>, Failure> {
+) -> Result<Vec<(OsString, Option<OsString>)>, CliError> {
     let credentials = &config.credentials;
     let mut all: Vec<_> = credentials.variables().map(|(name, value)| (name.into(), Some(value.into()))).collect();
     for (name, value) in asked.iter().map(|setting| variable(setting.as_ref())) {
@@ -21,11 +21,11 @@ pub(crate) fn variables(
         }
         let passed = value.clone().or_else(|| std::env::var_os(&name)).unwrap_or_default();
         if credentials.is_revealed_by(name.as_encoded_bytes()) {
-            return Err(Failure::new("--env would hand a provider's secret to the sandbox"));
+            return Err(CliError::new("--env would hand a provider's secret to the sandbox"));
         }
         if credentials.is_revealed_by(passed.as_encoded_bytes()) {
             let name = name.display();
-            return Err(Failure::new(format!("--env {name} would hand a provider's secret to the sandbox")));
+            return Err(CliError::new(format!("--env {name} would hand a provider's secret to the sandbox")));
         }
         all.push((name, value));
     }
@@ -39,9 +39,9 @@ fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
 }
 
 /// Refuses a command into which the caller's shell has expanded a secret.
-pub(crate) fn check_command(config: &Config, command: &[OsString]) -> Result<(), Failure> {
+pub(crate) fn check_command(config: &OperatorConfig, command: &[OsString]) -> Result<(), CliError> {
     match command.iter().any(|word| config.credentials.is_revealed_by(word.as_encoded_bytes())) {
-        true => Err(Failure::new(
+        true => Err(CliError::new(
             "the command holds a provider's secret; let the sandbox expand the variable, as in: sh -c '... $NAME'",
         )),
         false => Ok(()),

@@ -8,16 +8,16 @@ use weir_credentials::FileCheck;
 use weir_limits::policy::FILE_BYTES;
 use weir_limits::{Layer, Limit, Settings};
 use weir_middleware::Registration;
-use weir_policy::{Allow, Policy};
+use weir_policy::{AllowFlag, Policy};
 
 use super::membership::Membership;
 use super::stamps::Stamps;
-use crate::config::{Config, OperatorFile};
-use crate::{Failure, trusted};
+use crate::config::{OperatorConfig, OperatorFile};
+use crate::{CliError, trusted};
 
 /// Where a policy comes from.
 #[derive(Clone, Default)]
-pub(crate) enum Origin {
+pub(crate) enum PolicySource {
     /// Nothing is allowed but what the flags open.
     #[default]
     None,
@@ -29,13 +29,13 @@ pub(crate) enum Origin {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Inputs {
-    pub(crate) policy: Origin,
+pub(crate) struct ConfigInputs {
+    pub(crate) policy: PolicySource,
     /// Without one, the user's own if there is one.
     pub(crate) config: Option<PathBuf>,
-    pub(crate) allow: Vec<Allow>,
+    pub(crate) allow: Vec<AllowFlag>,
     /// `--provider`.
-    pub(crate) opened: Vec<String>,
+    pub(crate) providers: Vec<String>,
     /// Leaves out the operator's providers and routes.
     pub(crate) without_providers: bool,
     /// Its place in a fleet.
@@ -53,23 +53,23 @@ pub(crate) struct Inputs {
 }
 
 /// All that one reading of the inputs gave.
-pub(crate) struct Loaded {
-    pub(crate) config: Config,
+pub(crate) struct LoadedConfig {
+    pub(crate) config: OperatorConfig,
     pub(crate) policy: Policy,
-    pub(crate) inputs: Inputs,
+    pub(crate) inputs: ConfigInputs,
     /// The state that the files were in.
     pub(super) stamps: Stamps,
 }
 
-impl From<Option<&PathBuf>> for Origin {
+impl From<Option<&PathBuf>> for PolicySource {
     fn from(file: Option<&PathBuf>) -> Self {
         file.cloned().map_or(Self::None, Self::File)
     }
 }
 
-impl Inputs {
+impl ConfigInputs {
     /// Reads both files and every secret, for a supervisor's start. Anything that cannot be read is an error.
-    pub(crate) fn load(self) -> Result<Loaded, Failure> {
+    pub(crate) fn load(self) -> Result<LoadedConfig, CliError> {
         let stamps = RefCell::new(Stamps::of(self.policy_file().into_iter().chain(self.config.as_deref())));
         let check = |path: &Path| {
             stamps.borrow_mut().add(path);
@@ -81,23 +81,27 @@ impl Inputs {
         inputs.text = inputs.read_policy()?;
         // A pipe can be read only once.
         if let Some(path) = inputs.policy_file().filter(|path| !path.is_file()) {
-            inputs.policy = Origin::Text { name: path.display().to_string(), text: Arc::clone(&inputs.text) };
+            inputs.policy = PolicySource::Text { name: path.display().to_string(), text: Arc::clone(&inputs.text) };
         }
         let mut policy = inputs.compile(&config.settings)?;
         crate::config::policy::print_warnings(&policy);
-        config.attach(&inputs.opened, &mut policy, &check)?;
+        config.attach(&inputs.providers, &mut policy, &check)?;
         let mut stamps = stamps.into_inner();
         stamps.follow(inputs.watched(&config));
-        Ok(Loaded { config, policy, inputs, stamps })
+        Ok(LoadedConfig { config, policy, inputs, stamps })
     }
 
     pub(super) fn with_operator_file(self, operator_file: Option<OperatorFile>) -> Self {
         Self { config: operator_file.as_ref().map(|file| file.path.clone()), operator_file, ..self }
     }
 
-    /// Parses the operator file as [`Config::parse`] does, and fits it to this sandbox.
-    pub(super) fn configure(&self, check: FileCheck<'_>, registered: &[Arc<Registration>]) -> Result<Config, Failure> {
-        let mut config = Config::parse(self.operator_file.as_ref(), check, registered)?;
+    /// Parses the operator file as [`OperatorConfig::parse`] does, and fits it to this sandbox.
+    pub(super) fn configure(
+        &self,
+        check: FileCheck<'_>,
+        registered: &[Arc<Registration>],
+    ) -> Result<OperatorConfig, CliError> {
+        let mut config = OperatorConfig::parse(self.operator_file.as_ref(), check, registered)?;
         if self.without_providers {
             config.providers = <_>::default();
         }
@@ -105,14 +109,14 @@ impl Inputs {
             config
                 .settings
                 .set_value(Layer::Policy, limit, figure)
-                .map_err(Failure::to("give what the template asks"))?;
+                .map_err(CliError::cannot("give what the template asks"))?;
         }
         config.secret_files.extend(self.membership.iter().flat_map(|membership| membership.secret_files()));
         Ok(config)
     }
 
     /// The files whose change is a reason to load again.
-    pub(super) fn watched(&self, config: &Config) -> Vec<PathBuf> {
+    pub(super) fn watched(&self, config: &OperatorConfig) -> Vec<PathBuf> {
         let mut files: Vec<_> =
             self.guarded_policy().map(PathBuf::from).into_iter().chain(config.loaded_files().cloned()).collect();
         // A confirmation is a reason to try again.
@@ -125,8 +129,8 @@ impl Inputs {
 
     pub(crate) fn policy_file(&self) -> Option<&Path> {
         match &self.policy {
-            Origin::File(path) => Some(path),
-            Origin::None | Origin::Text { .. } => None,
+            PolicySource::File(path) => Some(path),
+            PolicySource::None | PolicySource::Text { .. } => None,
         }
     }
 
@@ -138,31 +142,31 @@ impl Inputs {
     pub(crate) fn govern(&mut self, name: String, text: &str) {
         self.displaced = self.guarded_policy().map(Into::into);
         self.text = text.into();
-        (self.policy, self.governed) = (Origin::Text { name, text: Arc::clone(&self.text) }, true);
+        (self.policy, self.governed) = (PolicySource::Text { name, text: Arc::clone(&self.text) }, true);
     }
 
     /// The policy's text as it is now.
-    pub(super) fn read_policy(&self) -> Result<Arc<str>, Failure> {
+    pub(super) fn read_policy(&self) -> Result<Arc<str>, CliError> {
         match &self.policy {
-            Origin::None => Ok(Arc::default()),
-            Origin::Text { text, .. } => Ok(Arc::clone(text)),
-            Origin::File(path) => {
+            PolicySource::None => Ok(Arc::default()),
+            PolicySource::Text { text, .. } => Ok(Arc::clone(text)),
+            PolicySource::File(path) => {
                 let name = path.display().to_string();
                 let bytes = trusted::read(path, FILE_BYTES, FILE_BYTES.row().ceiling);
-                let bytes = bytes.map_err(Failure::to(format!("read the policy {name}")))?;
-                Ok((*weir_policy::decode(&name, &bytes)?).into())
+                let bytes = bytes.map_err(CliError::cannot(format!("read the policy {name}")))?;
+                Ok((*weir_policy::decode_text(&name, &bytes)?).into())
             }
         }
     }
 
     /// Compiles the text that has been read, and adds what the flags open.
-    pub(super) fn compile(&self, operator: &Settings) -> Result<Policy, Failure> {
+    pub(super) fn compile(&self, operator: &Settings) -> Result<Policy, CliError> {
         let mut policy = match &self.policy {
-            Origin::None => Policy::deny_all(operator),
-            Origin::Text { name, .. } => Policy::parse(name, self.text.as_bytes(), operator)?,
-            Origin::File(path) => Policy::parse(&path.display().to_string(), self.text.as_bytes(), operator)?,
+            PolicySource::None => Policy::deny_all(operator),
+            PolicySource::Text { name, .. } => Policy::parse(name, self.text.as_bytes(), operator)?,
+            PolicySource::File(path) => Policy::parse(&path.display().to_string(), self.text.as_bytes(), operator)?,
         };
-        self.allow.iter().for_each(|allow| policy.allow(allow.clone()));
+        self.allow.iter().for_each(|allow| policy.add_allow_flag(allow.clone()));
         Ok(policy)
     }
 }

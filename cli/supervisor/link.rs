@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use tokio::runtime::Handle;
-use weir_audit::{LogFile, Sinks};
-use weir_gateway::{Link, Revision};
+use weir_audit::{AuditSinks, LogFile};
+use weir_gateway::{GatewayLink, PolicyRevision};
 use weir_limits::Limits;
 
 use super::membership::{Membership, name};
 use super::reload::Reloader;
-use crate::runtime::runtime;
-use crate::{Failure, note};
+use crate::runtime::new_runtime;
+use crate::{CliError, note};
 
 /// A link that its own thread runs, so that nothing it does can hold up a request.
 pub(super) struct Linked {
@@ -20,14 +20,14 @@ pub(super) struct Linked {
 }
 
 /// Where audit records go: to the gateway, and to the file if there is one.
-pub(super) struct Tee(pub(super) Arc<Link>, pub(super) Option<LogFile>);
+pub(super) struct Tee(pub(super) Arc<GatewayLink>, pub(super) Option<LogFile>);
 
 impl Linked {
     /// Revisions are put in force on `main`, the supervisor's runtime.
-    pub(super) fn start(membership: Arc<Membership>, reloader: &Reloader, main: Handle) -> Result<Self, Failure> {
-        let (own, link, reloader) = (runtime()?, membership.link(&Limits::default())?, reloader.clone());
+    pub(super) fn start(membership: Arc<Membership>, reloader: &Reloader, main: Handle) -> Result<Self, CliError> {
+        let (own, link, reloader) = (new_runtime()?, membership.link(&Limits::default())?, reloader.clone());
         let advisor = Arc::clone(reloader.supervisor().advisor());
-        let apply = async move |revision: &Revision| {
+        let apply = async move |revision: &PolicyRevision| {
             let (reloader, name, text) = (reloader.clone(), name(revision), revision.text.clone());
             match main.spawn(async move { reloader.replace(&name, text).await }).await {
                 Ok(outcome) => outcome,
@@ -41,14 +41,14 @@ impl Linked {
                 let mut main = std::pin::pin!(link.run(apply, |text| note(text)));
                 tokio::select! {
                     complete = &mut main => complete,
-                    () = link.offer(&advisor) => main.await,
+                    () = link.sync_proposals(&advisor) => main.await,
                 }
             });
             own.shutdown_background();
             complete
         };
         let thread = std::thread::Builder::new().name("gateway".into()).spawn(run);
-        Ok(Self { membership, thread: thread.map_err(Failure::to("start the link to the gateway"))? })
+        Ok(Self { membership, thread: thread.map_err(CliError::cannot("start the link to the gateway"))? })
     }
 
     /// Sends what is left, for at most `link.final_flush`.
@@ -60,7 +60,7 @@ impl Linked {
     }
 }
 
-impl From<Tee> for Sinks {
+impl From<Tee> for AuditSinks {
     fn from(Tee(link, file): Tee) -> Self {
         Self { file, copy: Some(Box::new(move |lines| link.log(lines))) }
     }

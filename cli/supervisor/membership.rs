@@ -4,19 +4,19 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use weir_gateway::proto::State;
-use weir_gateway::{Link, Member, Revision};
+use weir_gateway::{FleetMember, GatewayLink, PolicyRevision};
 use weir_limits::Limits;
 
-use crate::Failure;
-use crate::runtime::runtime;
+use crate::CliError;
+use crate::runtime::new_runtime;
 
 /// If this is dropped before its link has run, the gateway is told that the sandbox did not start.
 pub(crate) struct Membership {
     /// Its name at the gateway, if that was drawn at random, and so can be its id too.
     pub(super) drawn_name: Option<String>,
     secret_files: Vec<PathBuf>,
-    unlinked: Mutex<Option<Member>>,
-    link: OnceLock<Arc<Link>>,
+    unlinked: Mutex<Option<FleetMember>>,
+    link: OnceLock<Arc<GatewayLink>>,
     farewell: Farewell,
 }
 
@@ -24,7 +24,7 @@ pub(crate) struct Membership {
 pub(super) type Farewell = Box<dyn Fn() -> State + Send + Sync>;
 
 /// What messages call a revision.
-pub(super) fn name(revision: &Revision) -> String {
+pub(super) fn name(revision: &PolicyRevision) -> String {
     format!("revision {}", revision.id())
 }
 
@@ -43,7 +43,7 @@ fn secret_files(file: PathBuf) -> Vec<PathBuf> {
 }
 
 impl Membership {
-    pub(super) fn new(member: Member, drawn_name: Option<String>, gateway: PathBuf, farewell: Farewell) -> Self {
+    pub(super) fn new(member: FleetMember, drawn_name: Option<String>, gateway: PathBuf, farewell: Farewell) -> Self {
         let secret_files = secret_files(gateway);
         Self { drawn_name, secret_files, unlinked: Some(member).into(), link: OnceLock::new(), farewell }
     }
@@ -54,16 +54,16 @@ impl Membership {
     }
 
     /// Makes the link, which takes records from now on.
-    pub(super) fn link(&self, limits: &Limits) -> Result<Arc<Link>, Failure> {
+    pub(super) fn link(&self, limits: &Limits) -> Result<Arc<GatewayLink>, CliError> {
         if let Some(member) = self.unlinked.lock().ok().and_then(|mut member| member.take()) {
-            let _ = self.link.set(Link::new(member, limits)?.into());
+            let _ = self.link.set(GatewayLink::new(member, limits)?.into());
         }
-        self.link.get().cloned().ok_or_else(|| Failure::new("there is no link to the gateway"))
+        self.link.get().cloned().ok_or_else(|| CliError::new("there is no link to the gateway"))
     }
 
     /// For after a reload, which may have mended what a revision was refused for.
     pub(super) fn try_again(&self) {
-        self.link.get().inspect(|link| link.try_again());
+        self.link.get().inspect(|link| link.retry_rejected_revision());
     }
 
     /// Has the link send what is left, with how the sandbox stands.
@@ -79,9 +79,9 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         if let Some(member) = self.unlinked.get_mut().ok().and_then(Option::take)
-            && let Ok(runtime) = runtime()
+            && let Ok(runtime) = new_runtime()
         {
-            runtime.block_on(member.leave((self.farewell)()));
+            runtime.block_on(member.report_offline_state((self.farewell)()));
         }
     }
 }

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use weir_advisor::{Call, Outcome, Snapshot};
-use weir_backend::Listener;
+use weir_advisor::{OperatorRequest, OperatorResponse, StatusSnapshot};
+use weir_backend::ControlListener;
 use weir_limits::advisor::{OPERATOR_CALL_BYTES, OPERATOR_CONNECTIONS, OPERATOR_WAIT};
 use weir_limits::{Budget, Deadline, Exceeded, Limits, Permit};
 use weir_supervisor::Supervisor;
@@ -29,14 +29,19 @@ const COMMAND_CHARACTERS: usize = 200;
 pub(crate) struct Desk {
     id: Arc<str>,
     folder: PathBuf,
-    listener: Listener,
+    listener: ControlListener,
 }
 
 impl Desk {
     /// A supervisor is of use without one, as on a read-only disk, so a failure is only reported.
     pub(crate) fn open(state: Option<PathBuf>, id: &str) -> Option<Self> {
         let folder = state.or_else(|| state_dir().ok())?.join(FOLDER).join(id);
-        match DirBuilder::new().recursive(true).mode(0o700).create(&folder).and_then(|()| Listener::bind(&folder)) {
+        match DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&folder)
+            .and_then(|()| ControlListener::bind(&folder))
+        {
             Ok(listener) => return Some(Self { id: id.into(), folder, listener }),
             Err(error) => note(format_args!(
                 "warning: `weir top`, `answer` and `proposals` will not find this supervisor: cannot listen in {}: {error}",
@@ -66,10 +71,10 @@ impl Drop for Desk {
     }
 }
 
-async fn exchange<F: Future<Output = Outcome>>(
+async fn exchange<F: Future<Output = OperatorResponse>>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     place: Result<Permit, Exceeded>,
-    answer: impl FnOnce(Call) -> F,
+    answer: impl FnOnce(OperatorRequest) -> F,
     limits: &Limits,
 ) -> Option<()> {
     let mut call = Vec::new();
@@ -80,25 +85,35 @@ async fn exchange<F: Future<Output = Outcome>>(
     let admitted = place.as_ref().map_err(|full| *full).and_then(|_| limits.check(OPERATOR_CALL_BYTES, call.len()));
     let outcome = match admitted.map(|()| serde_json::from_slice(&call)) {
         Ok(Ok(call)) => answer(call).await,
-        Ok(Err(_)) => Outcome::Failed("the supervisor is another version of weir, which lacks this call".into()),
-        Err(exceeded) => Outcome::Failed(exceeded.to_string()),
+        Ok(Err(_)) => {
+            OperatorResponse::Failed("the supervisor is another version of weir, which lacks this call".into())
+        }
+        Err(exceeded) => OperatorResponse::Failed(exceeded.to_string()),
     };
     let bytes = serde_json::to_vec(&outcome).ok()?;
     Deadline::total(limits, OPERATOR_WAIT).run(stream.write_all(&bytes)).await.ok()?.ok()
 }
 
-async fn answer(call: Call, id: &str, supervisor: &Supervisor) -> Outcome {
+async fn answer(call: OperatorRequest, id: &str, supervisor: &Supervisor) -> OperatorResponse {
     let advisor = supervisor.advisor();
     let outcome = match call {
-        Call::Status => Ok(Outcome::Status(Snapshot { id: id.into(), command: command(), ..advisor.status() }.into())),
-        Call::Metrics => Ok(Outcome::Metrics(supervisor.metrics())),
-        Call::Answer { id, answer } => advisor.answer(&id, answer).await.map(Outcome::Done),
-        Call::Proposals => Ok(Outcome::Proposals(advisor.proposals())),
-        Call::Show { id } => advisor.show(&id).await.map(|proposal| Outcome::Proposals(vec![proposal])),
-        Call::Approve { id } => advisor.approve(&id).await.map(|_| Outcome::Done(advisor.kept_in())),
-        Call::Reject { id, reason } => advisor.reject(&id, &reason).map(|_| Outcome::Done("the agent is told".into())),
+        OperatorRequest::Status => Ok(OperatorResponse::Status(
+            StatusSnapshot { id: id.into(), command: command(), ..advisor.status() }.into(),
+        )),
+        OperatorRequest::Metrics => Ok(OperatorResponse::Metrics(supervisor.metrics())),
+        OperatorRequest::Answer { id, answer } => advisor.answer(&id, answer).await.map(OperatorResponse::Done),
+        OperatorRequest::Proposals => Ok(OperatorResponse::Proposals(advisor.proposals())),
+        OperatorRequest::Show { id } => {
+            advisor.show(&id).await.map(|proposal| OperatorResponse::Proposals(vec![proposal]))
+        }
+        OperatorRequest::Approve { id } => {
+            advisor.approve(&id).await.map(|_| OperatorResponse::Done(advisor.approval_message()))
+        }
+        OperatorRequest::Reject { id, reason } => {
+            advisor.reject(&id, &reason).map(|_| OperatorResponse::Done("the agent is told".into()))
+        }
     };
-    outcome.unwrap_or_else(Outcome::Failed)
+    outcome.unwrap_or_else(OperatorResponse::Failed)
 }
 
 /// Such as `run claude`. weir's own flags are left out, since `--env` may hold a secret.
@@ -116,7 +131,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn the_operators_socket_is_bounded() {
+    async fn the_operator_socket_is_bounded() {
         let limits = Limits::default();
         let places = Budget::new(&limits, OPERATOR_CONNECTIONS);
         let ask = async |length: usize, ends: bool| {
@@ -125,7 +140,7 @@ mod tests {
             if ends {
                 client.shutdown().await.unwrap();
             }
-            exchange(server, places.try_acquire(1), async |_| Outcome::Proposals(Vec::new()), &limits).await;
+            exchange(server, places.try_acquire(1), async |_| OperatorResponse::Proposals(Vec::new()), &limits).await;
             let mut outcome = String::new();
             client.read_to_string(&mut outcome).await.unwrap();
             outcome

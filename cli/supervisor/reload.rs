@@ -15,38 +15,38 @@ use weir_l7::Host;
 use weir_limits::{Limits, Settings, lock};
 use weir_middleware::Registration;
 use weir_net::NetworkConfig;
-use weir_sandbox::Frozen;
+use weir_sandbox::ReadOnlyFiles;
 use weir_supervisor::{Generation, Supervisor};
 
 use self::candidate::{Attempt, Candidate, Kept};
 use self::fixed::Fixed;
-use super::inputs::{Inputs, Loaded, Origin};
+use super::inputs::{ConfigInputs, LoadedConfig, PolicySource};
 use super::stamps::Stamps;
-use crate::{Failure, config, note, trusted};
+use crate::{CliError, config, note, trusted};
 
 /// Follows the links in a path as the supervisor's callers would.
-pub(crate) type Resolve = Box<dyn Fn(&Path) -> Option<PathBuf> + Send + Sync>;
+pub(crate) type PathResolver = Box<dyn Fn(&Path) -> Option<PathBuf> + Send + Sync>;
 
 /// What a supervisor was started in, which no reload changes.
 #[derive(Default)]
-pub(crate) struct Surroundings {
+pub(crate) struct StartupContext {
     /// What the audit log and the CA call the sandbox.
     pub(crate) id: String,
     /// Where weir's own files are, if not in the usual place.
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) own_listeners: Vec<SocketAddr>,
-    pub(crate) resolve: Option<Resolve>,
-    pub(crate) frozen: Option<Frozen>,
+    pub(crate) resolve: Option<PathResolver>,
+    pub(crate) frozen: Option<ReadOnlyFiles>,
     /// Whether the workload is someone else's to confine.
     pub(crate) is_sidecar: bool,
     /// Whether clients beyond loopback are served with no token, and nobody has said that they may use credentials.
-    pub(crate) may_not_lend: bool,
+    pub(crate) forbids_credentials: bool,
 }
 
-impl Surroundings {
+impl StartupContext {
     fn generation(
         &self,
-        Loaded { mut config, policy, .. }: Loaded,
+        LoadedConfig { mut config, policy, .. }: LoadedConfig,
         middleware: weir_middleware::Registry,
     ) -> (Generation, NetworkConfig) {
         let network = config.take_network(self.own_listeners.clone());
@@ -62,7 +62,7 @@ pub(crate) struct Reloader(Arc<Shared>);
 struct Shared {
     supervisor: Supervisor,
     limits: Limits,
-    surroundings: Surroundings,
+    surroundings: StartupContext,
     fixed: Fixed,
     /// The files that were watched at the start. They stay watched, so that one that goes is seen to come back.
     first_watched: Stamps,
@@ -76,7 +76,7 @@ struct Shared {
 }
 
 struct InForce {
-    inputs: Inputs,
+    inputs: ConfigInputs,
     operator: Settings,
     pins: Vec<(Host, IpAddr)>,
     registrations: Vec<Arc<Registration>>,
@@ -87,7 +87,7 @@ struct InForce {
 }
 
 impl InForce {
-    fn of(Loaded { config, inputs, .. }: &Loaded, outputs: CommandOutputs, tried: Stamps) -> Self {
+    fn of(LoadedConfig { config, inputs, .. }: &LoadedConfig, outputs: CommandOutputs, tried: Stamps) -> Self {
         let pins = config.pins.iter().map(|(host, address)| (host.clone(), *address)).collect();
         let registrations = config.middleware.clone();
         Self { inputs: inputs.clone(), operator: config.settings.clone(), pins, registrations, outputs, tried }
@@ -97,13 +97,13 @@ impl InForce {
 impl Reloader {
     /// `start` makes the supervisor, from the first generation.
     pub(crate) fn start(
-        (loaded, middleware): (Loaded, weir_middleware::Registry),
-        (limits, surroundings): (&Limits, Surroundings),
+        (loaded, middleware): (LoadedConfig, weir_middleware::Registry),
+        (limits, surroundings): (&Limits, StartupContext),
         start: impl FnOnce(Generation, NetworkConfig) -> Supervisor,
     ) -> Self {
         let (fixed, first_watched) = (Fixed::of(&loaded), loaded.stamps.clone());
         let protected = Stamps::of(loaded.config.protected_paths.iter().map(PathBuf::as_path));
-        let in_force = InForce::of(&loaded, loaded.config.credentials.outputs().clone(), first_watched.clone());
+        let in_force = InForce::of(&loaded, loaded.config.credentials.command_outputs().clone(), first_watched.clone());
         let (generation, network) = surroundings.generation(loaded, middleware);
         Self(Arc::new(Shared {
             supervisor: start(generation, network),
@@ -133,15 +133,15 @@ impl Reloader {
         let (text, file) = (Arc::<str>::from(text), inputs.policy_file().map(PathBuf::from));
         let old = std::mem::replace(&mut inputs.text, Arc::clone(&text));
         if file.is_none() {
-            inputs.policy = Origin::Text { name: "policy".into(), text: Arc::clone(&text) };
+            inputs.policy = PolicySource::Text { name: "policy".into(), text: Arc::clone(&text) };
         }
-        let candidate = self.with_policy(inputs).await.map_err(|failure| failure.cause())?;
+        let candidate = self.with_policy(inputs).await.map_err(|failure| failure.message())?;
         if let Some(path) = file {
             let write = self.off_reactor(move |_| {
-                trusted::rewrite(&path, &old, &text).map_err(Failure::to(format!("write {}", path.display())))?;
+                trusted::rewrite(&path, &old, &text).map_err(CliError::cannot(format!("write {}", path.display())))?;
                 Ok(Stamps::of([&*path]))
             });
-            let written = write.await.map_err(|failure| failure.cause())?;
+            let written = write.await.map_err(|failure| failure.message())?;
             self.in_force().tried.extend(&written);
         }
         self.record_refusal(self.install(candidate).as_deref());
@@ -163,14 +163,14 @@ impl Reloader {
             Err(failure) => {
                 failure.report();
                 note("not reloaded: the last good policy stays in force");
-                self.record_refusal(Some(&failure.cause()));
-                Err(failure.cause())
+                self.record_refusal(Some(&failure.message()));
+                Err(failure.message())
             }
         }
     }
 
     /// A candidate with the policy of `inputs`, under the operator file that is in force.
-    async fn with_policy(&self, inputs: Inputs) -> Result<Candidate, Failure> {
+    async fn with_policy(&self, inputs: ConfigInputs) -> Result<Candidate, CliError> {
         self.candidate(Attempt { inputs, kept: Kept { policy: false, operator_file: true } }).await
     }
 
@@ -180,7 +180,7 @@ impl Reloader {
             config::policy::print_warnings(&loaded.policy);
         }
         config::print_warnings(&loaded.config.credentials);
-        problems.iter().for_each(Failure::report);
+        problems.iter().for_each(CliError::report);
 
         let mut in_force = self.in_force();
         let mut tried = self.0.first_watched.clone();
@@ -189,24 +189,24 @@ impl Reloader {
         *in_force = InForce::of(&loaded, std::mem::take(&mut in_force.outputs), tried);
         let (generation, network) = self.0.surroundings.generation(loaded, middleware);
         self.0.supervisor.reload(generation, &settings, network);
-        problems.first().map(Failure::cause)
+        problems.first().map(CliError::message)
     }
 
     /// Tells the audit log and the metrics, if some part of a reload did not apply.
     fn record_refusal(&self, cause: Option<&str>) {
         if let Some(cause) = cause {
-            self.0.supervisor.keep_generation(cause.lines().next().unwrap_or_default());
+            self.0.supervisor.record_failed_reload(cause.lines().next().unwrap_or_default());
         }
     }
 
     /// Runs work that touches files or compiles a policy. It all has one key, so a stalled disk takes only one worker.
     async fn off_reactor<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Shared) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Failure> {
+        work: impl FnOnce(&Shared) -> Result<T, CliError> + Send + 'static,
+    ) -> Result<T, CliError> {
         let shared = Arc::clone(&self.0);
         let outcome = self.0.limits.file_workers().run("reload", move || work(&shared)).await;
-        outcome.map_err(Failure::to("read the files"))?
+        outcome.map_err(CliError::cannot("read the files"))?
     }
 
     fn profile_files(&self) -> Vec<PathBuf> {

@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_change_is_taken_once_it_has_stood_for_one_poll() {
+    fn a_change_counts_once_it_is_stable_for_one_poll() {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         let tried = Stamps::of([file.path()]);
         let look = |before: &Stamps| {

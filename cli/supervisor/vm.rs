@@ -8,85 +8,89 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use weir_limits::Limits;
-use weir_net::{Ca, Io};
-use weir_sandbox::vm::guest::Identify;
-use weir_sandbox::vm::{self, Opening, Stream, Vm};
-use weir_supervisor::{Callers, Carried, Door, Supervisor, Testimony, Witness};
+use weir_net::{AsyncTransport, CertificateAuthority};
+use weir_sandbox::vm::guest::CallerLookup;
+use weir_sandbox::vm::{self, ChannelStream, GuestConnection, Vm};
+use weir_supervisor::{
+    CallerResolver, CallerSource, GuestConnection as IncomingConnection, ListenerKind, ReportedCaller, Supervisor,
+};
 
-use super::assemble::Assembly;
-use crate::Failure;
+use super::assemble::Daemon;
+use crate::CliError;
 
 /// Serves the connections of a guest that has been greeted with `ca`, for as long as `main` takes.
 ///
 /// `stand_ins` are those that its memory may hold.
 pub(crate) fn run<T>(
     vm: &Arc<Vm>,
-    mut assembly: Assembly,
-    ca: Ca,
+    mut assembly: Daemon,
+    ca: CertificateAuthority,
     stand_ins: &[String],
-    main: impl AsyncFnOnce(&Supervisor) -> Result<T, Failure>,
-) -> Result<T, Failure> {
+    main: impl AsyncFnOnce(&Supervisor) -> Result<T, CliError>,
+) -> Result<T, CliError> {
     let guest = Arc::downgrade(vm);
-    assembly.around.resolve = Some(Box::new(move |path| guest.upgrade()?.resolve(path)));
+    assembly.context.resolve = Some(Box::new(move |path| guest.upgrade()?.resolve(path)));
     assembly.run(
         ca,
-        || Ok(Callers::in_guest()),
+        || Ok(CallerSource::in_guest()),
         async |supervisor, _| {
-            supervisor.restore_stand_ins(stand_ins);
+            supervisor.restore_fake_ips(stand_ins);
             tokio::select! {
                 outcome = main(supervisor) => outcome,
-                never = supervisor.serve_carried(async || carried(vm.accept().await)) => never,
+                never = supervisor.serve_guest(async || carried(vm.accept().await)) => never,
             }
         },
     )
 }
 
-fn carried((stream, Opening { door, client, server, caller }): (Stream, Opening)) -> (Connection, Carried) {
+fn carried(
+    (stream, GuestConnection { door, client, server, caller }): (ChannelStream, GuestConnection),
+) -> (Connection, IncomingConnection) {
     let door = match door {
         // `--allow-host-port` is granted for one address, whichever of its own the guest dialled.
-        vm::Door::Captured if server.ip().is_loopback() => {
-            Door::Captured((std::net::Ipv4Addr::LOCALHOST, server.port()).into())
+        vm::GuestListener::Captured if server.ip().is_loopback() => {
+            ListenerKind::Captured((std::net::Ipv4Addr::LOCALHOST, server.port()).into())
         }
-        vm::Door::Captured => Door::Captured(server),
-        vm::Door::Proxy => Door::Proxy,
-        vm::Door::Dns => Door::Dns,
+        vm::GuestListener::Captured => ListenerKind::Captured(server),
+        vm::GuestListener::Proxy => ListenerKind::Proxy,
+        vm::GuestListener::Dns => ListenerKind::Dns,
     };
     let programs = caller.programs.into_iter();
-    let programs = programs.map(|vm::Program { pid, path, sha256 }| weir_audit::Program {
+    let programs = programs.map(|vm::GuestProcess { pid, path, sha256 }| weir_audit::CallerProcess {
         pid,
         path: path.into(),
         sha256: sha256.into(),
     });
-    let caller = Testimony { programs: programs.collect(), changed: caller.changed };
-    (Connection(stream), Carried { door, client, caller })
+    let caller = ReportedCaller { programs: programs.collect(), changed: caller.changed };
+    (Connection(stream), IncomingConnection { listener: door, client, caller })
 }
 
 /// In a guest: finds callers as a supervisor does natively.
-pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> Identify {
+pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> CallerLookup {
     // Without its threads, the look-ups run on the guest's one thread, which is slower but still right.
     let _ = weir_limits::Workers::start();
-    let witness = Witness::new(Callers::in_sandbox(sock_diag, proc), limits);
+    let witness = CallerResolver::new(CallerSource::in_sandbox(sock_diag, proc), limits);
     Arc::new(move |client, server| {
         let witness = witness.clone();
         Box::pin(async move {
-            let Testimony { programs, changed } = witness.testify(client, server).await;
+            let ReportedCaller { programs, changed } = witness.resolve(client, server).await;
             let programs = programs.iter();
-            let programs = programs.map(|it| vm::Program {
+            let programs = programs.map(|it| vm::GuestProcess {
                 pid: it.pid,
                 path: it.path.to_path_buf(),
                 sha256: it.sha256.to_string(),
             });
-            vm::Caller { programs: programs.collect(), changed }
+            vm::GuestCaller { programs: programs.collect(), changed }
         })
     })
 }
 
 /// A stream of the channel, as the supervisor wants it.
-pub(crate) struct Connection(pub(crate) Stream);
+pub(crate) struct Connection(pub(crate) ChannelStream);
 
-impl Io for Connection {
+impl AsyncTransport for Connection {
     fn reset(&self) {
-        self.0.cut();
+        self.0.abort();
     }
 }
 

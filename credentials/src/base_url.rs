@@ -2,18 +2,18 @@
 
 use weir_l7::Url;
 use weir_policy::Profile;
-use weir_secrets::Source;
+use weir_secrets::SecretSource;
 
 use crate::fault::SetupError;
 use crate::provider::ProviderConfig;
-use crate::set::Setup;
+use crate::set::CredentialInputs;
 
 /// Moves `profile` to the base URL in the caller's environment, if it has such a variable and that is set. Gives a
 /// warning if the variable is ignored.
 pub(crate) fn apply(
     profile: &mut Profile,
     config: &ProviderConfig,
-    setup: &Setup<'_>,
+    setup: &CredentialInputs<'_>,
 ) -> Result<Option<String>, SetupError> {
     let lookup = |name: &String| Some((name.clone(), (setup.environment)(name).filter(|value| !value.is_empty())?));
     let Some((variable, value)) = profile.base_url_variables.iter().find_map(lookup) else { return Ok(None) };
@@ -28,7 +28,7 @@ pub(crate) fn apply(
     if host.as_str() == "localhost" || host.ip().is_some_and(|address| address.is_loopback()) {
         return Err(SetupError::LoopbackBaseUrl(variable));
     }
-    profile.move_to(&url).ok_or_else(invalid)?;
+    profile.apply_base_url(&url).ok_or_else(invalid)?;
     profile.environment.push((variable, text.into()));
     Ok(None)
 }
@@ -36,9 +36,9 @@ pub(crate) fn apply(
 /// Whether the provider's secrets are those in the profile's own variables. Only those come with the environment's
 /// base URL: a variable that a project sets must not redirect a key that the operator keeps elsewhere.
 fn is_from_environment(config: &ProviderConfig, profile: &Profile) -> bool {
-    let is_own = |source: &Source| match source {
-        Source::Env(name) => profile.credentials.iter().any(|credential| credential.variables.contains(name)),
-        Source::File(_) | Source::Command(_) => false,
+    let is_own = |source: &SecretSource| match source {
+        SecretSource::Env(name) => profile.credentials.iter().any(|credential| credential.variables.contains(name)),
+        SecretSource::File(_) | SecretSource::Command(_) => false,
     };
     config.material.is_empty() && config.credentials.values().all(is_own)
 }

@@ -13,31 +13,31 @@ use crate::tokens::TokenError;
 /// Why a request is refused, or a reply is not passed on. It has no room for a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum Fault {
+pub enum CredentialError {
     #[error("it needs a secret that is not bound to this host, port and path")]
     NotBound,
     #[error("it holds a placeholder somewhere other than where the provider's profile puts that secret")]
     Misplaced,
     #[error("AWS keys are never swapped in, and are used only on an endpoint with `credential_signing`")]
-    OnlySigns,
+    SigningKeyOnly,
     #[error("a secret is never sent without TLS to a public address or to port 443")]
     Cleartext,
     #[error("a secret is bound here, and the endpoint has neither rules nor `allow_uninspected_credentials`")]
-    Unguarded,
+    UninspectedEndpoint,
     #[error("a secret is bound here, so a binary message needs `allow_uninspected_credentials`")]
     BinaryMessage,
     #[error("it holds a placeholder that no attached provider gave out")]
-    Unknown,
+    UnknownPlaceholder,
     #[error("it needs a secret that weir can no longer read; the reason is on weir's standard error")]
-    Unreadable,
+    UnreadableSecret,
     #[error("it holds a placeholder where none is swapped: a name, an encoded header, or a body that is not text")]
-    Embedded,
+    UnsupportedLocation,
     #[error("the secret would change the shape of the path")]
-    Unfit,
+    InvalidSubstitution,
     #[error("the reply is compressed in a way that cannot be checked for secrets")]
-    Compressed,
+    UnsupportedEncoding,
     #[error("the reply is too large once decoded: {0}")]
-    Decoded(Exceeded),
+    DecodedTooLarge(Exceeded),
     #[error(transparent)]
     Limit(#[from] Exceeded),
     #[error("no token was obtained: {0}")]

@@ -8,12 +8,12 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use weir_l7::http::{Fields, Request};
 use weir_l7::{Authority, Url};
-use weir_secrets::Source;
+use weir_secrets::SecretSource;
 use zeroize::Zeroizing;
 
-use crate::fault::{Fault, SetupError};
+use crate::fault::{CredentialError, SetupError};
 use crate::placeholder;
-use crate::scrub::Scrub;
+use crate::scrub::Redactor;
 use crate::secret::{Echo, Secret};
 use crate::set::Credentials;
 use crate::source::SourceReader;
@@ -56,7 +56,7 @@ struct RouteConfig {
     model: String,
     protocols: Vec<String>,
     provider_type: Option<String>,
-    api_key: Option<Source>,
+    api_key: Option<SecretSource>,
 }
 
 pub(crate) struct Route {
@@ -70,7 +70,7 @@ pub(crate) struct Route {
 }
 
 /// One request to inference.local, and the route that it takes.
-pub struct Call<'a> {
+pub struct InferenceCall<'a> {
     route: &'a Route,
     protocol: &'static str,
     path: String,
@@ -84,11 +84,11 @@ pub enum InferenceError {
     #[error("inference.local has no routes")]
     NoRoutes,
     #[error("inference.local does not serve this method and path")]
-    Path,
+    UnsupportedPath,
     #[error("no route of inference.local has the protocol `{0}`")]
-    Protocol(&'static str),
+    UnsupportedProtocol(&'static str),
     #[error("the body is not a plain JSON object, so the route's model cannot be set")]
-    Body,
+    InvalidBody,
 }
 
 impl InferenceConfig {
@@ -136,14 +136,14 @@ impl RouteConfig {
 
 impl Credentials {
     /// Whether inference.local has anywhere to send a request.
-    pub fn has_routes(&self) -> bool {
+    pub fn has_inference_routes(&self) -> bool {
         !self.routes.is_empty()
     }
 
     /// The first route that has the request's protocol.
-    pub fn call(&self, request: &Request) -> Result<Call<'_>, InferenceError> {
-        self.has_routes().then_some(()).ok_or(InferenceError::NoRoutes)?;
-        let canonical = request.target.canonical().map_err(|_| InferenceError::Path)?;
+    pub fn route_inference(&self, request: &Request) -> Result<InferenceCall<'_>, InferenceError> {
+        self.has_inference_routes().then_some(()).ok_or(InferenceError::NoRoutes)?;
+        let canonical = request.target.canonical().map_err(|_| InferenceError::UnsupportedPath)?;
         let (method, path) = (request.method.as_str(), canonical.as_str());
         let serves = |&(protocol, start, _): &(&str, &str, bool)| match (protocol, path.strip_prefix(start)) {
             (DISCOVERY, Some(rest)) => method == "GET" && (rest.is_empty() || rest.starts_with('/')),
@@ -152,9 +152,9 @@ impl Credentials {
             }
             (_, rest) => method == "POST" && rest == Some(""),
         };
-        let (protocol, _, generates) = PROTOCOLS.into_iter().find(serves).ok_or(InferenceError::Path)?;
+        let (protocol, _, generates) = PROTOCOLS.into_iter().find(serves).ok_or(InferenceError::UnsupportedPath)?;
         let route = self.routes.iter().find(|route| route.protocols.iter().any(|own| own == protocol));
-        let route = route.ok_or(InferenceError::Protocol(protocol))?;
+        let route = route.ok_or(InferenceError::UnsupportedProtocol(protocol))?;
 
         let base = route.url.target.path().trim_end_matches('/');
         let path = match path.strip_prefix("/v1") {
@@ -164,7 +164,7 @@ impl Credentials {
             Some(rest) if has_version(base, protocol) => format!("{base}{rest}"),
             _ => format!("{base}{path}"),
         };
-        Ok(Call { route, protocol, path, generates })
+        Ok(InferenceCall { route, protocol, path, generates })
     }
 }
 
@@ -177,19 +177,19 @@ fn has_version(base: &str, protocol: &str) -> bool {
     base.split('/').any(|segment| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]))
 }
 
-impl Call<'_> {
+impl InferenceCall<'_> {
     /// Where it goes, and whether with TLS.
     pub fn upstream(&self) -> (&Authority, bool) {
         (&self.route.url.authority, self.route.url.tls)
     }
 
     /// Whether the reply may stream for as long as it moves.
-    pub fn generates(&self) -> bool {
+    pub fn may_stream(&self) -> bool {
         self.generates
     }
 
     /// The head that goes upstream. `protected` says that it has TLS, or stays on a private network.
-    pub fn head(&self, request: &Request, protected: bool) -> Result<Request, Fault> {
+    pub fn upstream_head(&self, request: &Request, protected: bool) -> Result<Request, CredentialError> {
         let usual = if self.protocol == ANTHROPIC { "anthropic" } else { "openai" };
         let kind = self.route.kind.as_deref().unwrap_or(usual);
         let own: &[&str] = match kind {
@@ -202,7 +202,8 @@ impl Call<'_> {
             ["content-type", "accept", "user-agent"].iter().chain(own).any(|kept| kept.eq_ignore_ascii_case(name))
         };
         let mut fields = Fields::default();
-        let mut add = |name: &str, value: &[u8]| fields.append(name, value).map_err(|_| Fault::Unfit);
+        let mut add =
+            |name: &str, value: &[u8]| fields.append(name, value).map_err(|_| CredentialError::InvalidSubstitution);
         add("Host", host_field(&self.route.url).as_bytes())?;
         add("Accept-Encoding", b"identity")?;
         for (name, value) in
@@ -215,40 +216,40 @@ impl Call<'_> {
         }
         match (self.route.key.as_ref().map(Secret::expose), kind) {
             (_, "aws-bedrock") => {}
-            (None, _) if self.route.needs_key => return Err(Fault::Unreadable),
+            (None, _) if self.route.needs_key => return Err(CredentialError::UnreadableSecret),
             (None, _) => {}
-            _ if !protected => return Err(Fault::Cleartext),
+            _ if !protected => return Err(CredentialError::Cleartext),
             (Some(key), "anthropic") => add("x-api-key", key.as_bytes())?,
             (Some(key), _) => add("Authorization", &Zeroizing::new([b"Bearer ", key.as_bytes()].concat()))?,
         }
         Ok(Request::new(request.method.clone(), self.route.url.target.with_path(&self.path), fields, request.framing))
     }
 
-    /// The most that [`Call::body`] holds beside a body of `length`.
-    pub fn scratch(&self, length: usize) -> usize {
+    /// The most that [`InferenceCall::body`] holds beside a body of `length`.
+    pub fn scratch_bytes(&self, length: usize) -> usize {
         length + r#""model":"","#.len() + 6 * self.route.model.len()
     }
 
     /// The body with the route's model in place of the client's, for the protocols that have it there.
-    pub fn body(&self, body: &[u8]) -> Result<Option<Vec<u8>>, InferenceError> {
+    pub fn rewrite_body(&self, rewrite_body: &[u8]) -> Result<Option<Vec<u8>>, InferenceError> {
         if [BEDROCK, DISCOVERY].contains(&self.protocol) {
             return Ok(None);
         }
-        let mut out = Vec::with_capacity(self.scratch(body.len()));
+        let mut out = Vec::with_capacity(self.scratch_bytes(rewrite_body.len()));
         out.extend_from_slice(br#"{"model":"#);
-        let mut reader = serde_json::Deserializer::from_slice(body);
+        let mut reader = serde_json::Deserializer::from_slice(rewrite_body);
         let copied = serde_json::to_writer(&mut out, &self.route.model)
             .and_then(|()| reader.deserialize_map(AllButModel(&mut out)))
             .and_then(|()| reader.end());
-        copied.map_err(|_| InferenceError::Body)?;
+        copied.map_err(|_| InferenceError::InvalidBody)?;
         out.push(b'}');
         Ok(Some(out))
     }
 
     /// What takes the route's key out of the reply.
-    pub fn scrub(&self) -> Option<Scrub> {
+    pub fn redactor(&self) -> Option<Redactor> {
         let echo = Echo { secret: self.route.key.clone()?, shown_as: placeholder::of("INFERENCE_KEY").into() };
-        Some(Scrub::new(vec![echo], false))
+        Some(Redactor::new(vec![echo], false))
     }
 }
 

@@ -3,50 +3,51 @@
 use std::sync::{Arc, Mutex};
 
 use weir_l7::http::{Fields, Request};
-use weir_l7::{Authority, Readings, Target};
+use weir_l7::{Authority, PathReadings, Target};
 use weir_policy::{AuthStyle, Binding, SigningRules};
 
-use crate::fault::Fault;
+use crate::fault::CredentialError;
 use crate::provider::{Credential, Granted, Provider, Value};
-use crate::scrub::{FrameScrub, Scrub};
+use crate::scrub::{FrameRedactor, Redactor};
 use crate::secret::{Echo, Secret};
 use crate::set::Credentials;
 use crate::sigv4::{self, Signer, SigningError};
 use crate::swap::{Place, Stop, Swap};
-use crate::tokens::{Order, Tokens};
+use crate::tokens::{Order, TokenCache};
 use crate::{lock, placeholder};
 
 /// What is lent to one request, or to the WebSocket session that it opens. Clones share what has been used.
 #[derive(Clone)]
-pub struct Loan {
+pub struct CredentialScope {
     credentials: Arc<Credentials>,
-    pub(crate) tokens: Tokens,
+    pub(crate) tokens: TokenCache,
     to: Authority,
     /// The readings of the path, where a binding judges it.
-    path: Option<Readings<'static>>,
+    path: Option<PathReadings<'static>>,
     /// Whether nobody on the way could read a secret.
     protected: bool,
     /// All that the origin might send back. Of two that match, the earlier is the one that was used.
     echoes: Arc<Mutex<Vec<Echo>>>,
 }
 
-impl Loan {
+impl CredentialScope {
     /// For a request to `target` at `to`. `protected` says that it has TLS, or stays on a private network.
     pub fn new(
         credentials: &Arc<Credentials>,
-        tokens: &Tokens,
+        tokens: &TokenCache,
         to: &Authority,
         target: &Target,
         protected: bool,
     ) -> Self {
         let (mut echoes, mut judges_path) = (Vec::new(), false);
         for provider in &credentials.providers {
-            let here = || provider.bindings.iter().filter(|binding| binding.reaches(to));
+            let here = || provider.bindings.iter().filter(|binding| binding.matches_authority(to));
             if here().next().is_none() {
                 continue;
             }
             let places = || provider.grants.iter().flat_map(|grant| &grant.orders).map(|(place, _)| place);
-            judges_path |= here().all(Binding::has_path) || places().any(|place| place.has_path() && place.reaches(to));
+            judges_path |=
+                here().all(Binding::has_path) || places().any(|place| place.has_path() && place.matches_authority(to));
             for Credential { variables, value, .. } in &provider.credentials {
                 let secret = match value {
                     Value::Fixed(secret) => Some(secret.clone()),
@@ -61,7 +62,7 @@ impl Loan {
         }
         let read_path = || {
             let resolved = target.without_dot_segments().ok()?;
-            resolved.as_ref().unwrap_or(target).readings().ok().map(Readings::into_owned)
+            resolved.as_ref().unwrap_or(target).readings().ok().map(PathReadings::into_owned)
         };
         let path = if judges_path { read_path() } else { None };
         let (credentials, tokens, echoes) = (Arc::clone(credentials), tokens.clone(), Arc::new(Mutex::new(echoes)));
@@ -70,19 +71,19 @@ impl Loan {
 
     /// The same loan under the credentials that a reload has brought. Secrets that it used before are still scrubbed.
     #[must_use]
-    pub fn renewed(&self, credentials: &Arc<Credentials>) -> Self {
+    pub fn with_credentials(&self, credentials: &Arc<Credentials>) -> Self {
         Self { credentials: Arc::clone(credentials), ..self.clone() }
     }
 
     /// Whether a secret is bound to some path of the destination.
     pub fn is_bound(&self) -> bool {
-        self.credentials.binds(&self.to)
+        self.credentials.is_bound_to(&self.to)
     }
 
     /// The head that goes upstream, if it is not the client's: with secrets for placeholders, and granted tokens.
     /// With `signed`, the client's own signature is taken off first.
-    pub async fn head(&self, request: &Request, signed: bool) -> Result<Option<Request>, Fault> {
-        if !signed && !self.credentials.concern(&self.to, request) {
+    pub async fn inject_head(&self, request: &Request, signed: bool) -> Result<Option<Request>, CredentialError> {
+        if !signed && !self.credentials.applies_to(&self.to, request) {
             return Ok(None);
         }
         let mut request = request.clone();
@@ -100,25 +101,28 @@ impl Loan {
         for (grant, order) in grants {
             self.check_protected()?;
             let (token, (name, scheme)) = (self.tokens.get(order).await?, grant.header());
-            request.fields.set(name, [scheme, token.expose()].concat().as_bytes()).map_err(|_| Fault::Unfit)?;
+            request
+                .fields
+                .set(name, [scheme, token.expose()].concat().as_bytes())
+                .map_err(|_| CredentialError::InvalidSubstitution)?;
             self.note(grant.echo(token));
         }
         if self.is_bound() && !request.websocket {
-            request.fields.set("Accept-Encoding", b"identity").map_err(|_| Fault::Unfit)?;
+            request.fields.set("Accept-Encoding", b"identity").map_err(|_| CredentialError::InvalidSubstitution)?;
         }
         Ok(Some(request))
     }
 
     /// The body that goes upstream, if it holds a placeholder.
-    pub async fn body(&self, fields: &Fields, body: &[u8]) -> Result<Option<Vec<u8>>, Fault> {
-        match placeholder::is_marked(body) {
-            true => self.swap(|swap| swap.body(fields, body)).await.map(Some),
+    pub async fn inject_body(&self, fields: &Fields, inject_body: &[u8]) -> Result<Option<Vec<u8>>, CredentialError> {
+        match placeholder::is_marked(inject_body) {
+            true => self.swap(|swap| swap.body(fields, inject_body)).await.map(Some),
             false => Ok(None),
         }
     }
 
     /// The WebSocket message that goes upstream, if it holds a placeholder.
-    pub async fn message(&self, text: &str) -> Result<Option<Vec<u8>>, Fault> {
+    pub async fn inject_message(&self, text: &str) -> Result<Option<Vec<u8>>, CredentialError> {
         let is_json = text.trim_start().starts_with(['{', '[']);
         match placeholder::all(text.as_bytes()).next().is_some() {
             true => self.swap(|swap| swap.text(text.as_bytes(), is_json)).await.map(Some),
@@ -127,25 +131,25 @@ impl Loan {
     }
 
     /// What will sign `request`. `None` for one with a signature in its URL, which somebody else has authorised.
-    pub fn signer(&self, request: &Request, rules: SigningRules<'_>) -> Result<Option<Signer>, Fault> {
+    pub fn signer(&self, request: &Request, rules: SigningRules<'_>) -> Result<Option<Signer>, CredentialError> {
         if sigv4::is_presigned(&request.target) {
             return Ok(None);
         }
         let provider = self.credentials.providers.iter().find(|provider| sigv4::has_keys(provider));
         let provider = provider.ok_or(SigningError::NoKeys)?;
         self.check(provider)?;
-        let keys = sigv4::Keys::of(provider).ok_or(Fault::Unreadable)?;
+        let keys = sigv4::Keys::of(provider).ok_or(CredentialError::UnreadableSecret)?;
         Ok(Some(Signer::new(keys, rules, request, &self.to.host)?))
     }
 
     /// What takes the secrets out of the reply, if it could hold any. With `stored`, a success is an object that
     /// must keep its length and its encoding.
-    pub fn scrub(&self, stored: bool) -> Option<Scrub> {
-        Some(self.echoes()).filter(|echoes| !echoes.is_empty()).map(|echoes| Scrub::new(echoes, stored))
+    pub fn redactor(&self, stored: bool) -> Option<Redactor> {
+        Some(self.echoes()).filter(|echoes| !echoes.is_empty()).map(|echoes| Redactor::new(echoes, stored))
     }
 
     /// Passes `frames` of the server's through `scrub`. They may end anywhere.
-    pub fn scrub_frames(&self, scrub: &mut FrameScrub, frames: &[u8], out: &mut Vec<u8>) {
+    pub fn redact_frames(&self, scrub: &mut FrameRedactor, frames: &[u8], out: &mut Vec<u8>) {
         scrub.push(&self.echoes(), frames, out);
     }
 
@@ -154,7 +158,7 @@ impl Loan {
     }
 
     /// Runs `work` until it has every token that it asks for, each of which is fetched once.
-    async fn swap<T>(&self, work: impl Fn(&mut Swap<'_>) -> Result<T, Stop>) -> Result<T, Fault> {
+    async fn swap<T>(&self, work: impl Fn(&mut Swap<'_>) -> Result<T, Stop>) -> Result<T, CredentialError> {
         let mut fetched = Vec::new();
         loop {
             match work(&mut Swap::new(self, &fetched)) {
@@ -166,14 +170,15 @@ impl Loan {
     }
 
     /// The credential in `variable`, if it may go in `place`.
-    pub(crate) fn credential(&self, variable: &str, place: Place<'_>) -> Result<&Credential, Fault> {
+    pub(crate) fn credential(&self, variable: &str, place: Place<'_>) -> Result<&Credential, CredentialError> {
         let holds = |provider| Some((provider, Provider::credential(provider, variable)?));
-        let (provider, credential) = self.credentials.providers.iter().find_map(holds).ok_or(Fault::Unknown)?;
+        let (provider, credential) =
+            self.credentials.providers.iter().find_map(holds).ok_or(CredentialError::UnknownPlaceholder)?;
         self.check(provider)?;
         match place.suits(&credential.style) {
-            _ if sigv4::VARIABLES.iter().any(|name| credential.is_in(name)) => Err(Fault::OnlySigns),
+            _ if sigv4::VARIABLES.iter().any(|name| credential.is_in(name)) => Err(CredentialError::SigningKeyOnly),
             true => Ok(credential),
-            false => Err(Fault::Misplaced),
+            false => Err(CredentialError::Misplaced),
         }
     }
 
@@ -188,20 +193,20 @@ impl Loan {
         echoes.insert(0, echo);
     }
 
-    fn check(&self, provider: &Provider) -> Result<(), Fault> {
+    fn check(&self, provider: &Provider) -> Result<(), CredentialError> {
         match provider.bindings.iter().any(|binding| self.is_within(binding)) {
             true => self.check_protected(),
-            false => Err(Fault::NotBound),
+            false => Err(CredentialError::NotBound),
         }
     }
 
-    fn check_protected(&self) -> Result<(), Fault> {
-        if self.protected { Ok(()) } else { Err(Fault::Cleartext) }
+    fn check_protected(&self) -> Result<(), CredentialError> {
+        if self.protected { Ok(()) } else { Err(CredentialError::Cleartext) }
     }
 
     fn is_within(&self, binding: &Binding) -> bool {
-        binding.reaches(&self.to)
-            && (!binding.has_path() || self.path.as_ref().is_some_and(|path| binding.covers(path)))
+        binding.matches_authority(&self.to)
+            && (!binding.has_path() || self.path.as_ref().is_some_and(|path| binding.covers_path(path)))
     }
 
     /// The best match for each header.
@@ -211,7 +216,7 @@ impl Loan {
         for grant in bound.flat_map(|provider| &provider.grants) {
             let within = grant.orders.iter().filter(|(place, _)| self.is_within(place));
             matches.extend(
-                within.map(|(place, order)| (grant.header().0.to_ascii_lowercase(), place.rank(), grant, order)),
+                within.map(|(place, order)| (grant.header().0.to_ascii_lowercase(), place.specificity(), grant, order)),
             );
         }
         matches.sort_by(|a, b| (&a.0, a.1).cmp(&(&b.0, b.1)));

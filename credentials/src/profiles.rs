@@ -49,6 +49,6 @@ pub(crate) fn read(path: &Path, settings: &Settings, check: FileCheck<'_>) -> Re
         _ => unreadable(error.to_string()),
     })?;
     let file = path.display().to_string();
-    let text = weir_policy::decode(&file, &bytes).map_err(|error| SetupError::Invalid(vec![error]))?;
+    let text = weir_policy::decode_text(&file, &bytes).map_err(|error| SetupError::Invalid(vec![error]))?;
     Profile::parse(&file, &text, settings).map_err(SetupError::Invalid)
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use weir_policy::{AuthStyle, Binding, CredentialSpec, Profile, Refresh, TokenGrant};
-use weir_secrets::Source;
+use weir_policy::{AuthStyle, Binding, CredentialSpec, Profile, RefreshSpec, TokenGrant};
+use weir_secrets::SecretSource;
 
 use crate::fault::SetupError;
 use crate::secret::Secret;
@@ -24,10 +24,10 @@ pub struct ProviderConfig {
     pub(crate) profile: String,
     /// By a credential's name, or by one of its variables.
     #[serde(default)]
-    pub(crate) credentials: BTreeMap<String, Source>,
+    pub(crate) credentials: BTreeMap<String, SecretSource>,
     /// What a refresh strategy needs.
     #[serde(default)]
-    pub(crate) material: BTreeMap<String, Source>,
+    pub(crate) material: BTreeMap<String, SecretSource>,
     /// Stands for `material.client_id`, which is no secret.
     pub(crate) client_id: Option<String>,
     pub(crate) workload_api: Option<String>,
@@ -88,15 +88,19 @@ impl Provider {
         let mut reading = Reading { config, sources };
         let (mut credentials, mut grants) = (Vec::new(), Vec::new());
         for spec in &profile.credentials {
-            if let Some(grant) = &spec.grant {
+            if let Some(grant) = &spec.token_grant {
                 grants.push(reading.granted(spec, grant)?);
             } else if !spec.variables.is_empty()
                 && let Some(value) = reading.value(spec)?
             {
-                credentials.push(Credential { variables: spec.variables.clone(), style: spec.style.clone(), value });
+                credentials.push(Credential {
+                    variables: spec.variables.clone(),
+                    style: spec.auth_style.clone(),
+                    value,
+                });
             }
         }
-        let sought = profile.credentials.iter().filter(|spec| spec.discovered && !spec.variables.is_empty());
+        let sought = profile.credentials.iter().filter(|spec| spec.discoverable && !spec.variables.is_empty());
         let alternatives = sought.clone().flat_map(|spec| spec.variables.clone()).collect::<Vec<_>>().join(" or ");
         if let Some(first) = sought.min_by_key(|spec| lacked_strategy(spec).is_none())
             && credentials.is_empty()
@@ -144,21 +148,21 @@ impl Reading<'_, '_> {
             return self.refreshed(refresh).map(Some);
         }
         // A provider that names its sources is not completed with whatever the caller happens to have set.
-        let looks = spec.discovered && (spec.required || (config.credentials.is_empty() && !has_material));
+        let looks = spec.discoverable && (spec.required || (config.credentials.is_empty() && !has_material));
         let is_set = |name: &&String| (self.sources.setup.environment)(name).is_some_and(|value| !value.is_empty());
         match spec.variables.iter().find(is_set).filter(|_| looks) {
-            Some(name) => Ok(Some(self.fixed(&Source::Env(name.clone())))),
+            Some(name) => Ok(Some(self.fixed(&SecretSource::Env(name.clone())))),
             // Long-lived AWS keys have none, and a profile for temporary ones serves them just as well.
             None if spec.required && spec.variables != [crate::sigv4::SESSION_TOKEN] => Err(missing(spec)),
             None => Ok(None),
         }
     }
 
-    fn fixed(&mut self, source: &Source) -> Value {
+    fn fixed(&mut self, source: &SecretSource) -> Value {
         self.sources.read(source).map_or(Value::Unreadable, Value::Fixed)
     }
 
-    fn refreshed(&mut self, refresh: &Refresh) -> Result<Value, SetupError> {
+    fn refreshed(&mut self, refresh: &RefreshSpec) -> Result<Value, SetupError> {
         let mut given = BTreeMap::new();
         given.extend(self.config.client_id.clone().map(|id| ("client_id", Secret::new(id))));
         let mut is_complete = true;
@@ -172,7 +176,7 @@ impl Reading<'_, '_> {
         }
         let rotates = refresh.strategy == "oauth2_refresh_token";
         let needs = |name: &str| SetupError::Material(name.into(), refresh.strategy);
-        let listed = refresh.material.iter().map(String::as_str).filter(|name| MATERIAL.contains(name));
+        let listed = refresh.required_material.iter().map(String::as_str).filter(|name| MATERIAL.contains(name));
         let mut required = listed.chain([if rotates { "refresh_token" } else { "client_secret" }]);
         if let Some(name) = required.find(|name| !given.contains_key(name)) {
             return Err(needs(name));
@@ -193,11 +197,11 @@ impl Reading<'_, '_> {
         let path = path.map(|path| path.strip_prefix("//").unwrap_or(path)).filter(|path| path.starts_with('/'));
         let socket = PathBuf::from(path.ok_or(SetupError::WorkloadApi)?);
         self.sources.used.secret_files.push(socket.clone());
-        let order = |audience: &weir_policy::Audience| {
-            Ok((audience.place.clone(), Arc::new(Order::granted(grant, audience, &socket, setup.limits)?)))
+        let order = |audience: &weir_policy::TokenAudience| {
+            Ok((audience.binding.clone(), Arc::new(Order::granted(grant, audience, &socket, setup.limits)?)))
         };
         let orders = grant.audiences.iter().map(order).collect::<Result<_, SetupError>>()?;
-        Ok(Granted { name: spec.name.clone(), style: spec.style.clone(), orders })
+        Ok(Granted { name: spec.name.clone(), style: spec.auth_style.clone(), orders })
     }
 }
 

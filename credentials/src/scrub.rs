@@ -7,10 +7,10 @@ mod stream;
 use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::Limits;
 
-pub use self::frames::FrameScrub;
+pub use self::frames::FrameRedactor;
 use self::inflate::Inflater;
 use self::stream::{Mode, Stream};
-use crate::fault::Fault;
+use crate::fault::CredentialError;
 use crate::secret::Echo;
 
 /// A type is text if it is `text/*`, or its name ends in one of these.
@@ -18,7 +18,7 @@ const TEXT_ENDINGS: [&str; 9] =
     ["json", "jsonl", "json-seq", "xml", "yaml", "javascript", "graphql", "urlencoded", "message/http"];
 
 /// The scrubbing of one reply.
-pub struct Scrub {
+pub struct Redactor {
     echoes: Vec<Echo>,
     stored: bool,
     /// Set once a head has announced a body.
@@ -26,7 +26,7 @@ pub struct Scrub {
     inflater: Option<Inflater>,
 }
 
-impl Scrub {
+impl Redactor {
     /// What decoding a compressed reply holds: a 32 KiB window, and tables.
     pub const INFLATER_BYTES: usize = 64 * 1024;
 
@@ -35,14 +35,14 @@ impl Scrub {
     }
 
     /// The most that it holds back of a body.
-    pub fn holds(&self) -> usize {
+    pub fn max_buffered_bytes(&self) -> usize {
         self.echoes.iter().flat_map(|echo| echo.secret.forms()).map(|form| form.needle().len()).max().unwrap_or(0)
     }
 
     /// Header or trailer fields as the sandbox may see them. One whose name gives a secret away is left out.
-    pub fn fields(&self, fields: &Fields) -> Fields {
+    pub fn redact_fields(&self, redact_fields: &Fields) -> Fields {
         let mut clean = Fields::default();
-        for (name, value) in fields.iter().filter(|(name, _)| !self.is_in(name.as_bytes())) {
+        for (name, value) in redact_fields.iter().filter(|(name, _)| !self.is_in(name.as_bytes())) {
             let mut scrubbed = Vec::new();
             Stream::new(Mode::Text).push(&self.echoes, value, true, &mut scrubbed);
             // It was a field before, and what has been put into it is printable.
@@ -52,13 +52,13 @@ impl Scrub {
     }
 
     /// The head as the sandbox may see it. A final one also decides what is done with the body.
-    pub fn head(&mut self, response: &Response) -> Result<Response, Fault> {
+    pub fn redact_head(&mut self, response: &Response) -> Result<Response, CredentialError> {
         let mut head = response.clone();
         if head.fields.iter().any(|(name, value)| self.is_in(name.as_bytes()) || self.is_in(value)) {
-            head.fields = self.fields(&response.fields);
+            head.fields = self.redact_fields(&response.fields);
         }
         if self.is_in(head.reason().as_bytes()) {
-            head.forget_reason();
+            head.reset_reason();
         }
         if head.framing.is_empty() {
             return Ok(head);
@@ -72,10 +72,10 @@ impl Scrub {
             // A file that is stored compressed must arrive as it is, or its checksum and its ranges would be wrong.
             _ if is_object || (is_success && !is_text(&head.fields)) => return Ok(head),
             (Some(coding), None) if !keeps_length => {
-                self.inflater = Some(Inflater::new(coding).ok_or(Fault::Compressed)?);
+                self.inflater = Some(Inflater::new(coding).ok_or(CredentialError::UnsupportedEncoding)?);
                 head.fields.remove("content-encoding");
             }
-            _ => return Err(Fault::Compressed),
+            _ => return Err(CredentialError::UnsupportedEncoding),
         }
         let has_length = matches!(head.framing, Framing::Length(_));
         let mode = match is_text(&head.fields) {
@@ -91,8 +91,8 @@ impl Scrub {
         Ok(head)
     }
 
-    /// Whether the body has to go through [`Scrub::step`].
-    pub fn reads_body(&self) -> bool {
+    /// Whether the body has to go through [`Redactor::step`].
+    pub fn redacts_body(&self) -> bool {
         self.stream.is_some()
     }
 
@@ -102,7 +102,13 @@ impl Scrub {
     }
 
     /// Scrubs up to `most` bytes from the start of `data` into `out`, and says whether there may be more.
-    pub fn step(&mut self, data: &mut &[u8], most: usize, out: &mut Vec<u8>, limits: &Limits) -> Result<bool, Fault> {
+    pub fn redact_body(
+        &mut self,
+        data: &mut &[u8],
+        most: usize,
+        out: &mut Vec<u8>,
+        limits: &Limits,
+    ) -> Result<bool, CredentialError> {
         let Some(stream) = &mut self.stream else { return Ok(false) };
         let Some(inflater) = &mut self.inflater else {
             let step;
@@ -116,9 +122,9 @@ impl Scrub {
     }
 
     /// At the body's end, gives up what was held back.
-    pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), Fault> {
+    pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), CredentialError> {
         if self.inflater.as_ref().is_some_and(|inflater| !inflater.is_whole()) {
-            return Err(Fault::Compressed);
+            return Err(CredentialError::UnsupportedEncoding);
         }
         self.stream.iter_mut().for_each(|stream| stream.push(&self.echoes, &[], true, out));
         Ok(())

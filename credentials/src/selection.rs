@@ -8,7 +8,7 @@ use weir_policy::{Policy, Profile};
 
 use crate::fault::{SetupError, of};
 use crate::provider::ProviderConfig;
-use crate::set::Setup;
+use crate::set::CredentialInputs;
 use crate::source::FileCheck;
 use crate::{base_url, profiles};
 
@@ -36,7 +36,7 @@ pub(crate) struct Chosen {
 impl Selection {
     /// Opens in `policy` what `--provider` asks for. A profile in `kept` is not read again.
     pub(crate) fn new(
-        setup: &Setup<'_>,
+        setup: &CredentialInputs<'_>,
         policy: &mut Policy,
         kept: Option<&BTreeMap<PathBuf, Profile>>,
         opened_tables: &BTreeSet<String>,
@@ -53,7 +53,7 @@ impl Selection {
                 selection.warnings.push(format!("weir: warning: provider `{}`: {warning}", config.name));
             }
             if *opened {
-                policy.open(&config.name, profile).map_err(SetupError::Invalid).map_err(of(&config.name))?;
+                policy.add_provider(&config.name, profile).map_err(SetupError::Invalid).map_err(of(&config.name))?;
             }
         }
         selection.bind(policy)?;
@@ -65,12 +65,17 @@ impl Selection {
         if self.unattached.is_empty() { Ok(self) } else { Err(self.unattached.swap_remove(0)) }
     }
 
-    fn choose(&mut self, setup: &Setup<'_>, settings: &Settings, check: FileCheck<'_>) -> Result<(), SetupError> {
+    fn choose(
+        &mut self,
+        setup: &CredentialInputs<'_>,
+        settings: &Settings,
+        check: FileCheck<'_>,
+    ) -> Result<(), SetupError> {
         for config in setup.providers {
             let profile = self.profile(&config.profile, setup.directory, settings, check).map_err(of(&config.name))?;
             self.chosen.push(Chosen { config: config.clone(), profile, opened: false });
         }
-        for asked in setup.opened {
+        for asked in setup.provider_args {
             let by_name = self.chosen.iter().any(|chosen| chosen.config.name == *asked);
             let mut meant = self.chosen.iter_mut().filter(|Chosen { config, profile, .. }| match by_name {
                 true => config.name == *asked,
@@ -125,7 +130,10 @@ impl Selection {
         for Chosen { config, profile, .. } in &mut self.chosen {
             let own = written.iter().filter(|(name, ..)| *name == config.name);
             profile.bindings.extend(own.map(|(_, binding, _)| binding.clone()));
-            if let Some(source) = policy.unguarded(&profile.bindings).filter(|_| !profile.credentials.is_empty()) {
+            if let Some(source) = policy
+                .find_endpoint_unsafe_for_credentials(&profile.bindings)
+                .filter(|_| !profile.credentials.is_empty())
+            {
                 let (entry, line) = (source.entry.to_string(), source.line.unwrap_or_default());
                 return Err(of(&config.name)(SetupError::Unguarded(entry, line)));
             }

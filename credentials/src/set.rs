@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use weir_l7::Authority;
 use weir_l7::http::Request;
 use weir_limits::Limits;
-use weir_policy::{Agent, Policy, Profile};
+use weir_policy::{AgentSpec, Policy, Profile};
 use weir_secrets::HostCommand;
 
 use crate::fault::{SetupError, of};
@@ -18,11 +18,11 @@ use crate::selection::{Chosen, Selection};
 use crate::source::{CommandOutputs, FileCheck, SourceReader, Used};
 
 /// What [`Credentials`] are read from.
-pub struct Setup<'a> {
+pub struct CredentialInputs<'a> {
     /// The operator's `[[provider]]` tables, which open nothing.
     pub providers: &'a [ProviderConfig],
     /// `--provider`: one of those by its name or its profile, or else a profile. Each has its endpoints opened.
-    pub opened: &'a [String],
+    pub provider_args: &'a [String],
     /// The operator's `[inference]` table.
     pub inference: &'a InferenceConfig,
     /// What paths in the operator file are relative to.
@@ -36,15 +36,15 @@ pub struct Setup<'a> {
 }
 
 /// What a reload starts from.
-pub struct Reload<'a> {
+pub struct CredentialReload<'a> {
     /// The credentials that are being replaced.
-    pub in_force: &'a Credentials,
+    pub current: &'a Credentials,
     /// What the secrets' commands last printed. A reload runs none.
-    pub outputs: &'a CommandOutputs,
+    pub command_outputs: &'a CommandOutputs,
     /// Earlier credentials, whose profiles are to be used in place of what their files hold now.
-    pub profiles_of: Option<&'a Credentials>,
+    pub reuse_profiles_of: Option<&'a Credentials>,
     /// Asked before each file is used.
-    pub check: FileCheck<'a>,
+    pub check_file: FileCheck<'a>,
 }
 
 /// The providers with their secrets, and the routes of inference.local. The default has neither.
@@ -53,7 +53,7 @@ pub struct Credentials {
     pub(crate) providers: Vec<Provider>,
     pub(crate) routes: Vec<Route>,
     /// Each with whether `--provider` names it.
-    agents: Vec<(Agent, bool)>,
+    agents: Vec<(AgentSpec, bool)>,
     /// The profiles that came from files, as they were written.
     profiles: BTreeMap<PathBuf, Profile>,
     /// The values of `--provider` that have named a `[[provider]]` table.
@@ -66,13 +66,13 @@ pub struct Credentials {
 
 impl Credentials {
     /// Reads every profile and secret, opens in `policy` what `--provider` asks for, and checks that the two agree.
-    pub async fn load(setup: &Setup<'_>, policy: &mut Policy) -> Result<Self, SetupError> {
+    pub async fn load(setup: &CredentialInputs<'_>, policy: &mut Policy) -> Result<Self, SetupError> {
         Self::load_checked(setup, policy, &|_| Ok(())).await
     }
 
     /// As [`Credentials::load`], but no file is read and no command is run before `check` has passed its files.
     pub async fn load_checked(
-        setup: &Setup<'_>,
+        setup: &CredentialInputs<'_>,
         policy: &mut Policy,
         check: FileCheck<'_>,
     ) -> Result<Self, SetupError> {
@@ -91,21 +91,25 @@ impl Credentials {
 
     /// Loads for a supervisor that is running. A secret that cannot be read is withheld and listed in
     /// [`Credentials::failures`], and everything else loads. This blocks on files, and never on a command.
-    pub fn reload(setup: &Setup<'_>, policy: &mut Policy, reload: &Reload<'_>) -> Result<Self, SetupError> {
-        let kept = reload.profiles_of.map(|earlier| &earlier.profiles);
-        let selection = Selection::new(setup, policy, kept, &reload.in_force.opened_tables, reload.check)?;
-        let mut loaded = Self::read(setup, &selection, reload.outputs, reload.check)?;
+    pub fn reload(
+        setup: &CredentialInputs<'_>,
+        policy: &mut Policy,
+        reload: &CredentialReload<'_>,
+    ) -> Result<Self, SetupError> {
+        let kept = reload.reuse_profiles_of.map(|earlier| &earlier.profiles);
+        let selection = Selection::new(setup, policy, kept, &reload.current.opened_tables, reload.check_file)?;
+        let mut loaded = Self::read(setup, &selection, reload.command_outputs, reload.check_file)?;
         loaded.failures.extend(selection.unattached);
         Ok(loaded)
     }
 
     /// As much of [`Credentials::load`] as needs no secret.
-    pub fn check(setup: &Setup<'_>, policy: &mut Policy) -> Result<(), SetupError> {
+    pub fn validate(setup: &CredentialInputs<'_>, policy: &mut Policy) -> Result<(), SetupError> {
         Selection::new(setup, policy, None, &BTreeSet::new(), &|_| Ok(()))?.complete().map(drop)
     }
 
     fn read(
-        setup: &Setup<'_>,
+        setup: &CredentialInputs<'_>,
         selection: &Selection,
         outputs: &CommandOutputs,
         check: FileCheck<'_>,
@@ -166,24 +170,24 @@ impl Credentials {
     }
 
     /// Whether a client could have a secret used on its behalf.
-    pub fn lends(&self) -> bool {
+    pub fn can_inject(&self) -> bool {
         !self.providers.is_empty() || !self.routes.is_empty()
     }
 
     /// Whether a secret is bound to some path of this host and port.
-    pub fn binds(&self, to: &Authority) -> bool {
-        self.providers.iter().flat_map(|provider| &provider.bindings).any(|binding| binding.reaches(to))
+    pub fn is_bound_to(&self, to: &Authority) -> bool {
+        self.providers.iter().flat_map(|provider| &provider.bindings).any(|binding| binding.matches_authority(to))
     }
 
     /// Each provider's name, with each host or pattern that its secrets are bound to.
     pub fn bound_hosts(&self) -> Vec<(String, String)> {
         let bindings = self.providers.iter().flat_map(|one| one.bindings.iter().map(move |binding| (one, binding)));
-        bindings.map(|(provider, binding)| (provider.name.clone(), binding.hosts().into())).collect()
+        bindings.map(|(provider, binding)| (provider.name.clone(), binding.host_pattern().into())).collect()
     }
 
     /// Whether a secret is bound to `to`, or the head of `request` holds a placeholder.
-    pub fn concern(&self, to: &Authority, request: &Request) -> bool {
-        self.binds(to) || crate::swap::is_marked(request)
+    pub fn applies_to(&self, to: &Authority, request: &Request) -> bool {
+        self.is_bound_to(to) || crate::swap::is_marked(request)
     }
 
     /// What the sandbox is given: placeholders, and the profiles' own variables. They are the same in every run.
@@ -192,7 +196,7 @@ impl Credentials {
     }
 
     /// What the profiles set up for a coding agent: all that `--provider` names, and any other that is for `command`.
-    pub fn agents(&self, command: &str) -> impl Iterator<Item = &Agent> {
+    pub fn agents(&self, command: &str) -> impl Iterator<Item = &AgentSpec> {
         self.agents.iter().filter(move |(agent, opened)| *opened || agent.command == command).map(|(agent, _)| agent)
     }
 
@@ -229,7 +233,7 @@ impl Credentials {
     }
 
     /// What those commands had printed when these credentials were loaded.
-    pub fn outputs(&self) -> &CommandOutputs {
+    pub fn command_outputs(&self) -> &CommandOutputs {
         &self.outputs
     }
 

@@ -7,7 +7,7 @@ use aws_lc_rs::hmac;
 use weir_l7::http::{Fields, Framing, Request};
 use weir_l7::{Host, Target};
 use weir_limits::Limits;
-use weir_policy::{Signing, SigningRules};
+use weir_policy::{SigningMode, SigningRules};
 use weir_text::hex;
 use zeroize::Zeroizing;
 
@@ -33,7 +33,7 @@ pub enum SigningError {
     #[error("no attached provider has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")]
     NoKeys,
     #[error("neither the host nor the client's signature names a region; set `signing_region` on the endpoint")]
-    Region,
+    NoRegion,
     #[error("each chunk of its body has a signature of its own; have the client send an unsigned payload")]
     SignedChunks,
     #[error("`sigv4:body` hashes the body, which must have a Content-Length and not be `aws-chunked`")]
@@ -102,24 +102,24 @@ impl Signer {
             (_, Some(claimed)) if claimed.starts_with(b"STREAMING-") && !streamed => {
                 return Err(SigningError::SignedChunks);
             }
-            (Signing::Body, _) if streamed || chunked => return Err(SigningError::Chunked),
-            (Signing::Body, _) => Payload::OwnHash,
+            (SigningMode::Body, _) if streamed || chunked => return Err(SigningError::Chunked),
+            (SigningMode::Body, _) => Payload::OwnHash,
             _ if streamed => Payload::Unsigned(STREAMED),
-            (Signing::NoBody, _) => Payload::Unsigned(UNSIGNED),
-            (Signing::AsTheClientDid, Some(claimed)) if claimed == UNSIGNED.as_bytes() => Payload::Unsigned(UNSIGNED),
-            (Signing::AsTheClientDid, Some(claimed)) => {
+            (SigningMode::NoBody, _) => Payload::Unsigned(UNSIGNED),
+            (SigningMode::FollowClient, Some(claimed)) if claimed == UNSIGNED.as_bytes() => Payload::Unsigned(UNSIGNED),
+            (SigningMode::FollowClient, Some(claimed)) => {
                 client_hash(claimed).map_or(Payload::OwnHash, Payload::ClientHash)
             }
-            (Signing::AsTheClientDid, None) if chunked => Payload::Unsigned(UNSIGNED),
-            (Signing::AsTheClientDid, None) => Payload::OwnHash,
+            (SigningMode::FollowClient, None) if chunked => Payload::Unsigned(UNSIGNED),
+            (SigningMode::FollowClient, None) => Payload::OwnHash,
         };
         let host = host.as_str();
         let region = rules.region.or(region(host)).or(client_region(&request.fields)).or(default_region(host));
-        Ok(Self { keys, service: rules.service.into(), region: region.ok_or(SigningError::Region)?.into(), payload })
+        Ok(Self { keys, service: rules.service.into(), region: region.ok_or(SigningError::NoRegion)?.into(), payload })
     }
 
     /// Sets the client's own hash aside, for a body that middleware may have changed.
-    pub fn forget_client_hash(&mut self) {
+    pub fn discard_client_hash(&mut self) {
         if matches!(self.payload, Payload::ClientHash(_)) {
             self.payload = Payload::OwnHash;
         }
@@ -131,7 +131,7 @@ impl Signer {
     }
 
     /// Whether the service is S3 or one of its relatives, which take a path as an object's key.
-    pub fn is_for_objects(&self) -> bool {
+    pub fn is_s3(&self) -> bool {
         self.service == "s3" || self.service.starts_with("s3-") || self.service == "s3express"
     }
 
@@ -156,7 +156,7 @@ impl Signer {
         request.target = self.in_one_spelling(&request.target, limits)?;
         let (names, headers) = canonical_headers(&request.fields);
         let (method, target) = (request.method.as_str(), &request.target);
-        let path = if self.is_for_objects() { target.path().to_owned() } else { normalised(target.path()) };
+        let path = if self.is_s3() { target.path().to_owned() } else { normalised(target.path()) };
         let canonical = format!("{method}\n{path}\n{}\n{headers}\n{names}\n{payload}", canonical_query(target));
 
         let parts = [&time[..8], &self.region, &self.service, "aws4_request"];
@@ -175,7 +175,7 @@ impl Signer {
     /// arrive at the same. An SDK's target is in that form already. Dots and doubled slashes are part of an S3 key.
     fn in_one_spelling(&self, target: &Target, limits: &Limits) -> Result<Target, SigningError> {
         let again = |text: &str, form| encode(&decode(text.as_bytes(), form), b"");
-        let mut text = match self.is_for_objects() {
+        let mut text = match self.is_s3() {
             true => target.path().split('/').map(|segment| again(segment, false)).collect::<Vec<_>>().join("/"),
             false => target.path().to_owned(),
         };

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use weir_limits::credentials::SECRET_BYTES;
 use weir_limits::process::CONFIG_BYTES;
 use weir_limits::{Limit, Limits};
-use weir_secrets::{HostCommand, ReadError, SecretText, Source};
+use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretText};
 use zeroize::Zeroizing;
 
 use crate::fault::SetupError;
 use crate::secret::{SHORTEST_SCRUBBED, Secret};
-use crate::set::Setup;
+use crate::set::CredentialInputs;
 
 /// Decides whether a file may be used, before it is read or run. An error says why not.
 pub type FileCheck<'a> = &'a dyn Fn(&Path) -> Result<(), String>;
@@ -32,7 +32,7 @@ pub(crate) struct Used {
 
 /// Reads sources, and keeps a list of what they use and of those that fail.
 pub(crate) struct SourceReader<'a> {
-    pub(crate) setup: &'a Setup<'a>,
+    pub(crate) setup: &'a CredentialInputs<'a>,
     pub(crate) outputs: &'a CommandOutputs,
     pub(crate) check: FileCheck<'a>,
     pub(crate) used: Used,
@@ -42,22 +42,22 @@ pub(crate) struct SourceReader<'a> {
 impl CommandOutputs {
     /// Runs a command, and keeps the outcome.
     pub async fn run(&mut self, command: &HostCommand, limits: &Limits) {
-        let output = weir_secrets::read_output(command, SECRET_BYTES, limits).await.and_then(one_line);
+        let output = weir_secrets::read_command_output(command, SECRET_BYTES, limits).await.and_then(one_line);
         self.0.insert(command.clone(), output.map(Secret::from).map_err(|error| error.to_string()));
     }
 }
 
 impl SourceReader<'_> {
     /// Gives `None` if the source fails, which is noted in `failures`, or if it is a command that has yet to run.
-    pub(crate) fn read(&mut self, source: &Source) -> Option<Secret> {
-        let Setup { directory, environment, limits, .. } = *self.setup;
+    pub(crate) fn read(&mut self, source: &SecretSource) -> Option<Secret> {
+        let CredentialInputs { directory, environment, limits, .. } = *self.setup;
         let outcome = match source {
-            Source::Env(name) => {
+            SecretSource::Env(name) => {
                 let text = weir_secrets::read_variable(environment(name), SECRET_BYTES, limits).and_then(one_line);
                 text.map(|text| Some(text.into())).map_err(|error| error.to_string())
             }
-            Source::File(path) => self.file(&directory.join(path)).map(Some),
-            Source::Command(words) => self.output(HostCommand::new(words, directory)),
+            SecretSource::File(path) => self.file(&directory.join(path)).map(Some),
+            SecretSource::Command(words) => self.output(HostCommand::new(words, directory)),
         };
         outcome.unwrap_or_else(|cause| {
             self.failures.push(SetupError::Source(source.describe(directory), cause));
@@ -73,7 +73,7 @@ impl SourceReader<'_> {
     }
 
     fn output(&mut self, command: HostCommand) -> Result<Option<Secret>, String> {
-        let files = command.files();
+        let files = command.referenced_files();
         self.used.trusted_files.extend(files.iter().cloned());
         for file in &files {
             (self.check)(file).map_err(|cause| format!("cannot use {}: {cause}", file.display()))?;
@@ -92,19 +92,19 @@ impl SourceReader<'_> {
 }
 
 /// The one line in a regular file, without the space around it.
-pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<String, ReadError> {
+pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<String, SecretReadError> {
     read_line(path, limit, limits).map(|mut line| std::mem::take(&mut *line))
 }
 
-fn read_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretText, ReadError> {
+fn read_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretText, SecretReadError> {
     // Every reload reads the file again, which a pipe would not allow.
     weir_files::open(path)?;
     weir_secrets::read_file(path, limit, limits).and_then(one_line)
 }
 
 /// These secrets go into headers, where a control character could start another.
-fn one_line(text: SecretText) -> Result<SecretText, ReadError> {
-    if text.contains(char::is_control) { Err(ReadError::NotOneLine) } else { Ok(text) }
+fn one_line(text: SecretText) -> Result<SecretText, SecretReadError> {
+    if text.contains(char::is_control) { Err(SecretReadError::NotOneLine) } else { Ok(text) }
 }
 
 /// Whether a file, no larger than an operator file may be, has the secret in it.

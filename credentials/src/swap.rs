@@ -9,8 +9,8 @@ use weir_l7::http::{Fields, Request};
 use weir_limits::credentials::GROWTH_BYTES;
 use weir_policy::AuthStyle;
 
-use crate::fault::Fault;
-use crate::loan::Loan;
+use crate::fault::CredentialError;
+use crate::loan::CredentialScope;
 use crate::provider::Value;
 use crate::secret::{Echo, Secret};
 use crate::tokens::Order;
@@ -21,14 +21,14 @@ const IN_SEGMENT: &[u8] = b"!$&'()*+,=:@";
 
 /// One pass over one message.
 pub(crate) struct Swap<'a> {
-    loan: &'a Loan,
+    loan: &'a CredentialScope,
     fetched: &'a [(Secret, Arc<Order>)],
     grown: usize,
 }
 
 /// Why a pass ended early.
 pub(crate) enum Stop {
-    Fault(Fault),
+    Fault(CredentialError),
     /// It can be run again once this token has been fetched.
     Needs(Arc<Order>),
 }
@@ -86,7 +86,7 @@ fn marked_login(value: &[u8]) -> Option<(&[u8], Vec<u8>)> {
 }
 
 impl<'a> Swap<'a> {
-    pub(crate) fn new(loan: &'a Loan, fetched: &'a [(Secret, Arc<Order>)]) -> Self {
+    pub(crate) fn new(loan: &'a CredentialScope, fetched: &'a [(Secret, Arc<Order>)]) -> Self {
         Self { loan, fetched, grown: 0 }
     }
 
@@ -94,7 +94,9 @@ impl<'a> Swap<'a> {
         let mut fields = Fields::default();
         for (name, value) in request.fields.iter() {
             let swapped = self.header(name, value)?;
-            fields.append(name, swapped.as_deref().unwrap_or(value)).map_err(|_| Fault::Unfit)?;
+            fields
+                .append(name, swapped.as_deref().unwrap_or(value))
+                .map_err(|_| CredentialError::InvalidSubstitution)?;
         }
         let target = &request.target;
         if !placeholder::is_marked(target.as_str().as_bytes()) {
@@ -105,17 +107,21 @@ impl<'a> Swap<'a> {
             swapped.push(b'?');
             swapped.extend(self.pairs(query.as_bytes(), None)?);
         }
-        Ok((Target::parse(swapped.into(), self.loan.tokens.limits()).map_err(|_| Fault::Unfit)?, fields))
+        Ok((
+            Target::parse(swapped.into(), self.loan.tokens.limits())
+                .map_err(|_| CredentialError::InvalidSubstitution)?,
+            fields,
+        ))
     }
 
     pub(crate) fn body(&mut self, fields: &Fields, body: &[u8]) -> Result<Vec<u8>, Stop> {
         let is_plain = fields.list("content-encoding").all(|coding| coding.eq_ignore_ascii_case(b"identity"));
         match &fields.media_type().to_ascii_lowercase()[..] {
-            _ if !is_plain || str::from_utf8(body).is_err() => Err(Fault::Embedded.into()),
+            _ if !is_plain || str::from_utf8(body).is_err() => Err(CredentialError::UnsupportedLocation.into()),
             b"application/x-www-form-urlencoded" => self.pairs(body, Some(Place::Content { json: false })),
             kind if kind == b"application/json" || kind.ends_with(b"+json") => self.text(body, true),
             kind if kind.starts_with(b"text/") => self.text(body, false),
-            _ => Err(Fault::Embedded.into()),
+            _ => Err(CredentialError::UnsupportedLocation.into()),
         }
     }
 
@@ -156,7 +162,7 @@ impl<'a> Swap<'a> {
                 continue;
             }
             match &self.replace(&escape::decode(segment.as_bytes(), false), Place::Path(&out, &[]))?[..] {
-                b"." | b".." => return Err(Fault::Unfit.into()),
+                b"." | b".." => return Err(CredentialError::InvalidSubstitution.into()),
                 swapped => out.push_str(&escape::encode(swapped, IN_SEGMENT)),
             }
         }
@@ -190,14 +196,16 @@ impl<'a> Swap<'a> {
                 Place::Path(segments, _) => Place::Path(segments, &text[..found.span.start]),
                 other => other,
             };
-            let secret = self.secret(found.variable.ok_or(Fault::Unknown)?, place)?;
+            let secret = self.secret(found.variable.ok_or(CredentialError::UnknownPlaceholder)?, place)?;
             let written = match (place, secret.expose()) {
-                (Place::Path(..), secret) if secret.contains(['/', '\\', '?', '#']) => return Err(Fault::Unfit.into()),
+                (Place::Path(..), secret) if secret.contains(['/', '\\', '?', '#']) => {
+                    return Err(CredentialError::InvalidSubstitution.into());
+                }
                 (Place::Content { json: true }, secret) => &escape::json(secret),
                 (_, secret) => secret,
             };
             self.grown += written.len().saturating_sub(found.span.len());
-            self.loan.tokens.limits().check(GROWTH_BYTES, self.grown).map_err(Fault::Limit)?;
+            self.loan.tokens.limits().check(GROWTH_BYTES, self.grown).map_err(CredentialError::Limit)?;
             // Exactly, since doubling a large message would pass the room that was reserved for it.
             out.reserve_exact((text.len() - done + written.len()).saturating_sub(found.span.len()));
             out.extend_from_slice(&text[done..found.span.start]);
@@ -211,7 +219,7 @@ impl<'a> Swap<'a> {
     fn secret(&self, variable: &str, place: Place<'_>) -> Result<Secret, Stop> {
         let secret = match &self.loan.credential(variable, place)?.value {
             Value::Fixed(secret) => secret,
-            Value::Unreadable => return Err(Fault::Unreadable.into()),
+            Value::Unreadable => return Err(CredentialError::UnreadableSecret.into()),
             Value::Fetched(order) => {
                 let fetched = self.fetched.iter().find(|(_, other)| Arc::ptr_eq(order, other));
                 &fetched.ok_or_else(|| Stop::Needs(Arc::clone(order)))?.0
@@ -222,12 +230,12 @@ impl<'a> Swap<'a> {
     }
 }
 
-fn unmarked(text: &[u8]) -> Result<(), Fault> {
-    if placeholder::is_marked(text) { Err(Fault::Embedded) } else { Ok(()) }
+fn unmarked(text: &[u8]) -> Result<(), CredentialError> {
+    if placeholder::is_marked(text) { Err(CredentialError::UnsupportedLocation) } else { Ok(()) }
 }
 
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
+impl From<CredentialError> for Stop {
+    fn from(fault: CredentialError) -> Self {
         Self::Fault(fault)
     }
 }

@@ -18,12 +18,15 @@ use serde::Deserialize;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use weir_l7::Authority;
-use weir_l7::http::{Request, RequestHead, Scanner};
-use weir_limits::{Buffers, Layer, Limits, Settings};
-use weir_net::{Dial, Network, NetworkConfig, Pending, Wire};
+use weir_l7::http::{HeadScanner, Request, RequestHead};
+use weir_limits::{BufferPool, Layer, Limits, Settings};
+use weir_net::{BoxedFuture, BufferedStream, Dialer, Network, NetworkConfig};
 use weir_policy::Policy;
 
-use crate::{Credentials, Fault, InferenceConfig, Loan, ProviderConfig, Reload, Setup, Tokens};
+use crate::{
+    CredentialError, CredentialInputs, CredentialReload, CredentialScope, Credentials, InferenceConfig, ProviderConfig,
+    TokenCache,
+};
 
 const KEY: &str = "openshell:resolve:env:v1_KEY";
 const SECRET: &str = "s3cr3t+/canary=";
@@ -62,7 +65,7 @@ struct Issuer {
 struct Rig {
     credentials: Arc<Credentials>,
     policy: Policy,
-    tokens: Tokens,
+    tokens: TokenCache,
 }
 
 impl Start {
@@ -86,16 +89,16 @@ impl Start {
 
     /// Loads as a running supervisor does, with no command's output.
     async fn reload(&self) -> Rig {
-        let reload = Reload {
-            in_force: &Default::default(),
-            outputs: &Default::default(),
-            profiles_of: None,
-            check: &|_| Ok(()),
+        let reload = CredentialReload {
+            current: &Default::default(),
+            command_outputs: &Default::default(),
+            reuse_profiles_of: None,
+            check_file: &|_| Ok(()),
         };
         self.try_load_as(Some(&reload)).await.unwrap()
     }
 
-    async fn try_load_as(&self, reload: Option<&Reload<'_>>) -> Result<Rig, String> {
+    async fn try_load_as(&self, reload: Option<&CredentialReload<'_>>) -> Result<Rig, String> {
         let directory: &Path = self.directory.path();
         std::fs::write(directory.join("p.yaml"), format!("id: p\ndisplay_name: P\n{}", self.profile)).unwrap();
         let config: Config = toml::from_str(&self.config).map_err(|error| error.message().to_owned())?;
@@ -105,9 +108,9 @@ impl Start {
         let policy = format!("version: 1\nnetwork_policies:\n  mine: {entry}");
         let (mut policy, limits) = (Policy::parse("f", policy.as_bytes(), &settings).unwrap(), Limits::new(&settings));
         let variables = &self.variables;
-        let setup = Setup {
+        let setup = CredentialInputs {
             providers: &config.provider,
-            opened: &self.opened,
+            provider_args: &self.opened,
             inference: &config.inference,
             directory,
             state_dir: Some(directory),
@@ -119,9 +122,9 @@ impl Start {
             None => Credentials::load(&setup, &mut policy).await,
         };
         let credentials = credentials.map_err(|error| error.to_string())?;
-        let (issuer, buffers) = (self.issuer.clone(), Buffers::new(&limits));
-        let network = Network::over(issuer.clone(), issuer, NetworkConfig::default(), &buffers);
-        Ok(Rig { credentials: Arc::new(credentials), policy, tokens: Tokens::new(Arc::new(network), &limits) })
+        let (issuer, buffers) = (self.issuer.clone(), BufferPool::new(&limits));
+        let network = Network::with_transport(issuer.clone(), issuer, NetworkConfig::default(), &buffers);
+        Ok(Rig { credentials: Arc::new(credentials), policy, tokens: TokenCache::new(Arc::new(network), &limits) })
     }
 
     async fn load(&self) -> Rig {
@@ -135,15 +138,15 @@ impl Start {
 }
 
 impl Rig {
-    fn loan(&self, host: &str, request: &Request) -> Loan {
+    fn loan(&self, host: &str, request: &Request) -> CredentialScope {
         let to = Authority::parse(host, Some(443)).unwrap();
-        Loan::new(&self.credentials, &self.tokens, &to, &request.target, true)
+        CredentialScope::new(&self.credentials, &self.tokens, &to, &request.target, true)
     }
 
     /// The target and the fields that a.test is sent, but for Host and Accept-Encoding.
-    async fn sent(&self, target: &str, fields: &str) -> Result<String, Fault> {
+    async fn sent(&self, target: &str, fields: &str) -> Result<String, CredentialError> {
         let request = get(target, fields);
-        let sent = self.loan("a.test", &request).head(&request, false).await?.unwrap();
+        let sent = self.loan("a.test", &request).inject_head(&request, false).await?.unwrap();
         assert_eq!(sent.fields.get("accept-encoding"), Some(&b"identity"[..]));
         let fields = sent.fields.iter().filter(|(name, _)| !["Host", "Accept-Encoding"].contains(name));
         let fields = fields.map(|(name, value)| format!(" {name}: {}", String::from_utf8_lossy(value)));
@@ -157,20 +160,20 @@ fn get(target: &str, fields: &str) -> Request {
 
 fn parse(head: &str) -> Request {
     let head = format!("{}\r\n\r\n", head.trim_end().replace('\n', "\r\n"));
-    match RequestHead::parse(&mut Scanner::default(), head.as_bytes(), &Limits::default()).unwrap().unwrap().0 {
+    match RequestHead::parse(&mut HeadScanner::default(), head.as_bytes(), &Limits::default()).unwrap().unwrap().0 {
         RequestHead::Request(request) => request,
         RequestHead::Connect(_) => panic!("not a request"),
     }
 }
 
-impl weir_net::Lookup for Issuer {
-    fn lookup<'a>(&'a self, _: &'a weir_l7::Host) -> Pending<'a, Option<weir_net::Answer>> {
+impl weir_net::DnsLookup for Issuer {
+    fn lookup<'a>(&'a self, _: &'a weir_l7::Host) -> BoxedFuture<'a, Option<weir_net::ResolvedAddresses>> {
         Box::pin(async { None })
     }
 }
 
-impl Dial for Issuer {
-    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+impl Dialer for Issuer {
+    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         let ((near, mut far), issuer) = (duplex(1 << 20), self.clone());
         tokio::spawn(async move {
             let mut request = vec![0; 4096];
@@ -186,6 +189,6 @@ impl Dial for Issuer {
                 None => drop(far.read(&mut [0]).await),
             }
         });
-        Box::pin(async { Ok(Wire::new(near, buffers)) })
+        Box::pin(async { Ok(BufferedStream::new(near, buffers)) })
     }
 }

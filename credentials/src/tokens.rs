@@ -14,7 +14,7 @@ use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use weir_limits::credentials::{TOKEN_CACHE, TOKEN_REQUEST};
 use weir_limits::{Deadline, Exceeded, Limits};
-use weir_net::{DialError, Network, Unreachable};
+use weir_net::{DestinationError, DialError, Network};
 
 pub(crate) use self::order::{Material, Order};
 use crate::lock;
@@ -26,7 +26,7 @@ const SHORTEST: Duration = Duration::from_secs(1);
 /// The tokens of one process. An entry is keyed by all that it was asked for with, so it may outlive the
 /// [`Credentials`](crate::Credentials) that asked. Clones share them.
 #[derive(Clone)]
-pub struct Tokens(Arc<Shared>);
+pub struct TokenCache(Arc<Shared>);
 
 struct Shared {
     network: Arc<Network>,
@@ -54,7 +54,7 @@ pub enum TokenError {
     #[error(transparent)]
     Limit(#[from] Exceeded),
     #[error("for the token endpoint, {0}")]
-    Address(#[from] Unreachable),
+    Address(#[from] DestinationError),
     #[error("for the token endpoint, {0}")]
     Dial(#[from] DialError),
     #[error("the token endpoint has no TLS and a public address")]
@@ -70,17 +70,17 @@ pub enum TokenError {
     #[error("the refresh token cannot be kept in the state directory: {0}")]
     Store(ErrorKind),
     #[error("the saved refresh token is damaged, or from a later version of weir")]
-    Saved,
+    InvalidSavedToken,
 }
 
-impl Tokens {
+impl TokenCache {
     /// Holds nothing until a token is needed.
     pub fn new(network: Arc<Network>, limits: &Limits) -> Self {
         Self(Arc::new(Shared { network, limits: limits.clone(), cache: Mutex::new(LruCache::unbounded()) }))
     }
 
     /// Waits for each fetch under way that may be about to save the only valid refresh token.
-    pub async fn settle(&self) {
+    pub async fn wait_for_rotations(&self) {
         let fetches: Vec<_> =
             lock(&self.0.cache).iter().filter_map(|(_, entry)| entry.fetch.clone().filter(|_| entry.rotates)).collect();
         for fetch in fetches {

@@ -16,7 +16,7 @@ use weir_limits::process::PIPE_READ;
 /// A pipe, such as the shell's `<(command)`, is read too, provided that it has a writer and ends within
 /// `files.pipe_read`. No error names the path or quotes the content.
 pub fn read(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<Vec<u8>> {
-    read_within(path.as_ref(), max_bytes, Duration::from_millis(PIPE_READ.row().default))
+    read_with_timeout(path.as_ref(), max_bytes, Duration::from_millis(PIPE_READ.row().default))
 }
 
 /// Reads a whole file of UTF-8 text, as [`read`] does.
@@ -44,11 +44,11 @@ fn open_nonblocking(path: &Path) -> io::Result<File> {
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
 }
 
-fn read_within(path: &Path, max_bytes: u64, timeout: Duration) -> io::Result<Vec<u8>> {
+fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Result<Vec<u8>> {
     let file = open_nonblocking(path)?;
     let metadata = file.metadata()?;
     let too_large = || {
-        let figure = weir_limits::Figure { value: max_bytes, unit: weir_limits::Unit::Bytes };
+        let figure = weir_limits::Quantity { value: max_bytes, unit: weir_limits::Unit::Bytes };
         io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {figure}"))
     };
     if metadata.is_file() && metadata.len() > max_bytes {
@@ -84,7 +84,7 @@ fn wait_until_readable(file: &File, deadline: Duration) -> io::Result<()> {
         None => Ok(0),
     })?;
     if ready == 0 {
-        let (id, figure) = (PIPE_READ.id(), PIPE_READ.figure(PIPE_READ.row().default));
+        let (id, figure) = (PIPE_READ.id(), PIPE_READ.quantity(PIPE_READ.row().default));
         return Err(io::Error::new(ErrorKind::TimedOut, format!("it did not end within {id} ({figure})")));
     }
     Ok(())
@@ -103,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_is_read_up_to_its_bound_and_an_endless_one_is_refused() {
+    fn a_file_is_read_up_to_its_limit_and_an_endless_one_is_rejected() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "four").unwrap();
         assert_eq!(read(&file, 4).unwrap(), b"four");
@@ -114,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pipe_without_a_writer_is_refused_at_once() {
+    fn a_pipe_without_a_writer_is_rejected_immediately() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("pipe");
         rustix::fs::mkfifoat(rustix::fs::CWD, &path, Mode::RUSR | Mode::WUSR).unwrap();
@@ -123,11 +123,11 @@ mod tests {
     }
 
     #[test]
-    fn a_pipe_is_read_until_it_ends_or_its_time_runs_out() {
+    fn a_pipe_is_read_until_eof_or_timeout() {
         let (reader, mut writer) = io::pipe().unwrap();
         let path = format!("/proc/self/fd/{}", reader.as_raw_fd());
         writer.write_all(b"never ended").unwrap();
-        let stalled = read_within(Path::new(&path), 100, Duration::from_millis(1));
+        let stalled = read_with_timeout(Path::new(&path), 100, Duration::from_millis(1));
         assert_eq!(stalled.unwrap_err().kind(), ErrorKind::TimedOut);
 
         let writing = std::thread::spawn(move || writer.write_all(b"ended").unwrap());

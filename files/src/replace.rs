@@ -25,7 +25,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_reader_of_the_old_file_keeps_it_whole_and_nothing_is_left_beside_the_new_one() {
+    fn replacement_is_atomic_and_leaves_no_temporary_file() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("file");
         replace(&path, "old", 0o644).unwrap();

@@ -1,6 +1,6 @@
 //! Proposals, and the editing of a policy's text.
 
-use weir_advisor::{Submission, add};
+use weir_advisor::{Submission, add_entry};
 use weir_limits::Settings;
 use weir_policy::Policy;
 
@@ -10,8 +10,8 @@ pub(crate) fn proposal(input: &[u8]) {
     let Some((text, body)) = str::from_utf8(input).ok().and_then(|input| input.split_once('\0')) else { return };
     let (Ok(submission), Ok(before)) = (Submission::parse(body.as_bytes(), "/bin/agent"), load(text)) else { return };
     assert!(submission.intent.bytes().all(|byte| (b' '..=b'~').contains(&byte)));
-    for entry in submission.entries.iter().filter(|entry| entry.vet().is_ok()) {
-        let Ok(amended) = add(text, entry) else { continue };
+    for entry in submission.entries.iter().filter(|entry| entry.validate_proposal().is_ok()) {
+        let Ok(amended) = add_entry(text, entry) else { continue };
         assert!(amended.added.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)));
         // What does not load is never put in force. What does has lost nothing, and opens only what was shown.
         let Ok(after) = load(&amended.text) else { continue };

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use serde_json::{Value, json};
-use weir_l7::graphql::{self, OperationType, Query};
+use weir_l7::graphql::{self, GraphqlQuery, OperationType};
 use weir_l7::http::{Fields, Framing, Method, Request};
-use weir_l7::jsonrpc::{self, Messages};
-use weir_l7::mcp::{self, Call, Lists, Piece};
+use weir_l7::jsonrpc::{self, RpcMessages};
+use weir_l7::mcp::{self, McpMessage, ReplyChunk, ToolListSplitter};
 use weir_l7::{Target, json};
 
 use crate::{LIMITS, splits, within};
@@ -22,22 +22,22 @@ fn post() -> Request {
 
 pub(crate) fn mcp(input: &[u8]) {
     let head = post();
-    within(OWN + jsonrpc::scratch(input.len(), &LIMITS), || {
-        let messages = Messages::posted(&head, input, &LIMITS).ok()?;
-        Call::all(&head.fields, &messages, true).ok().map(|calls| calls.len())
+    within(OWN + jsonrpc::scratch_bytes(input.len(), &LIMITS), || {
+        let messages = RpcMessages::parse_post(&head, input, &LIMITS).ok()?;
+        McpMessage::parse_all(&head.fields, &messages, true).ok().map(|calls| calls.len())
     });
-    let Ok(messages) = Messages::posted(&head, input, &LIMITS) else { return };
+    let Ok(messages) = RpcMessages::parse_post(&head, input, &LIMITS) else { return };
     let read = match serde_json::from_slice(input).unwrap() {
         Value::Array(batch) => batch,
         one => vec![one],
     };
     let methods: Vec<_> = messages.all.iter().map(|message| message.method.as_deref()).collect();
     assert_eq!(methods, read.iter().map(|message| message["method"].as_str()).collect::<Vec<_>>());
-    for id in messages.awaited().iter().flat_map(jsonrpc::Awaited::ids) {
+    for id in messages.request_ids().iter().flat_map(jsonrpc::RequestIds::ids) {
         let id: Value = serde_json::from_str(id).unwrap();
         assert!(read.iter().any(|message| message["id"] == id));
     }
-    for (call, read) in Call::all(&head.fields, &messages, false).unwrap_or_default().iter().zip(&read) {
+    for (call, read) in McpMessage::parse_all(&head.fields, &messages, false).unwrap_or_default().iter().zip(&read) {
         let tool = read["params"]["name"].as_str().filter(|_| read["method"] == mcp::TOOLS_CALL);
         assert_eq!(call.tool.as_deref(), tool);
         if let Some(judged) = call.argument("repo.owner") {
@@ -55,7 +55,7 @@ pub(crate) fn tool_lists(input: &[u8]) {
     let [whole, split] = splits(input).map(|ends| events(input, &ends));
     assert_eq!(whole, split);
 
-    let memory = OWN + 2 * input.len() + json::scratch(input.len());
+    let memory = OWN + 2 * input.len() + json::scratch_bytes(input.len());
     let Ok(sent) = within(memory, || mcp::filter_reply(input, offers, &LIMITS)) else { return };
     assert!(sent.len() <= input.len());
     let Ok(read) = serde_json::from_slice::<Value>(&sent) else { return };
@@ -66,13 +66,13 @@ pub(crate) fn tool_lists(input: &[u8]) {
 
 /// The stream with its lists in brackets that no byte can be taken for.
 fn events(input: &[u8], ends: &[usize]) -> Option<Vec<u16>> {
-    let (mut lists, mut start, mut marked) = (Lists::in_events(), 0, Vec::new());
+    let (mut lists, mut start, mut marked) = (ToolListSplitter::for_event_stream(), 0, Vec::new());
     for end in ends {
         let mut read = &input[std::mem::replace(&mut start, *end)..*end];
-        while let Some(piece) = within(OWN, || lists.next(&mut read)).ok()? {
+        while let Some(piece) = within(OWN, || lists.next_chunk(&mut read)).ok()? {
             let (bytes, mark, ends) = match piece {
-                Piece::Other(bytes) => (bytes, 0, false),
-                Piece::List { part, ends } => (part, 0x100, ends),
+                ReplyChunk::Other(bytes) => (bytes, 0, false),
+                ReplyChunk::List { part, is_last: ends } => (part, 0x100, ends),
             };
             marked.extend(bytes.iter().map(|byte| u16::from(*byte) | mark).chain(ends.then_some(0x200)));
         }
@@ -85,17 +85,18 @@ pub(crate) fn graphql(input: &[u8]) {
     let wrapped = json!({ "query": String::from_utf8_lossy(input) }).to_string();
     for body in [input, wrapped.as_bytes()] {
         let head = post();
-        let read = within(OWN + graphql::scratch(body.len(), &LIMITS), || graphql::request(&head, body, &LIMITS));
+        let read =
+            within(OWN + graphql::scratch_bytes(body.len(), &LIMITS), || graphql::parse_request(&head, body, &LIMITS));
         for judged in read.unwrap_or_default() {
-            let Query::Written(operation) = &judged else { continue };
-            let kind = match operation.kind {
+            let GraphqlQuery::Inline(operation) = &judged else { continue };
+            let kind = match operation.operation_type {
                 OperationType::Query => "query",
                 OperationType::Mutation => "mutation",
                 OperationType::Subscription => "subscription",
             };
-            let (name, fields) = (operation.name.as_deref().unwrap_or_default(), operation.fields.join(" "));
+            let (name, fields) = (operation.name.as_deref().unwrap_or_default(), operation.root_fields.join(" "));
             let plain = json!({ "query": format!("{kind} {name} {{ {fields} }}") }).to_string();
-            assert_eq!(graphql::request(&head, plain.as_bytes(), &LIMITS), Ok(vec![judged]));
+            assert_eq!(graphql::parse_request(&head, plain.as_bytes(), &LIMITS), Ok(vec![judged]));
         }
     }
 }

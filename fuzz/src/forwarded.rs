@@ -7,7 +7,9 @@ use std::pin::Pin;
 
 use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
-use weir_l7::http::{BodyDecoder, Fields, Framing, RequestHead, Scanner, Step, chunk_line, last_chunk};
+use weir_l7::http::{
+    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, RequestHead, encode_chunk_size, encode_last_chunk,
+};
 
 use crate::{LIMITS, block_on};
 
@@ -50,7 +52,7 @@ pub(crate) fn request(input: &[u8]) {
 /// What weir takes a whole request for, and the bytes that it sends on.
 fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
     let (RequestHead::Request(mut request), mut start) =
-        RequestHead::parse(&mut Scanner::default(), input, &LIMITS).ok()??
+        RequestHead::parse(&mut HeadScanner::default(), input, &LIMITS).ok()??
     else {
         return None;
     };
@@ -59,13 +61,13 @@ fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
     let chunked = request.framing == Framing::Chunked;
     request.encode(&mut sent);
     let trailers = loop {
-        match decoder.step(&input[start..], &LIMITS).ok()? {
-            Step::More(_) => return None,
-            Step::End(_, trailers) => break trailers,
-            Step::Data(range) => {
+        match decoder.decode(&input[start..], &LIMITS).ok()? {
+            BodyEvent::NeedMore(_) => return None,
+            BodyEvent::End(_, trailers) => break trailers,
+            BodyEvent::Data(range) => {
                 let data = &input[start..][range.clone()];
                 if chunked {
-                    chunk_line(data.len(), &mut sent);
+                    encode_chunk_size(data.len(), &mut sent);
                     sent.extend([data, b"\r\n"].concat());
                 } else {
                     sent.extend(data);
@@ -76,7 +78,7 @@ fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
         }
     };
     if chunked {
-        last_chunk(trailers.as_ref(), &mut sent);
+        encode_last_chunk(trailers.as_ref(), &mut sent);
     }
     let message = Message {
         method: request.method.as_str().into(),

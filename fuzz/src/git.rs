@@ -1,16 +1,16 @@
 //! The commands of a push, and git's configuration file.
 
 use weir_l7::git::config::Config;
-use weir_l7::git::{Push, PushScanner};
+use weir_l7::git::{PushRequest, PushScanner};
 
 use crate::{LIMITS, splits, within};
 
 pub(crate) fn push(input: &[u8]) {
-    let whole = within(0, || Push::parse(input, &LIMITS));
+    let whole = within(0, || PushRequest::parse(input, &LIMITS));
     for ends in splits(input) {
         let mut scanner = PushScanner::default();
         let enough = ends.into_iter().find(|&end| scanner.is_complete(&input[..end], &LIMITS) != Ok(false));
-        let judged = Push::parse(&input[..enough.unwrap_or(input.len())], &LIMITS);
+        let judged = PushRequest::parse(&input[..enough.unwrap_or(input.len())], &LIMITS);
         assert_eq!(judged, whole);
     }
     let Ok(push) = whole else { return };
@@ -25,7 +25,7 @@ pub(crate) fn push(input: &[u8]) {
         rest = &rest[length..];
     }
     assert_eq!(push.commands().map(|command| command.name.as_bytes()).collect::<Vec<_>>(), names);
-    assert!(push.rejection(|_| "no".into()).into_iter().flatten().all(|piece| piece.len() <= 65520));
+    assert!(push.rejection_report(|_| "no".into()).into_iter().flatten().all(|piece| piece.len() <= 65520));
 }
 
 /// The input is two files, split at a NUL. What the second sets is put into the first, and must be read back.

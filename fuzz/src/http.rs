@@ -4,8 +4,8 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use weir_l7::http::{
-    BodyDecoder, Fields, Framing, HttpError, Method, Request, RequestHead, Response, Scanner, Step, chunk_line,
-    last_chunk,
+    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, HttpError, Method, Request, RequestHead, Response,
+    encode_chunk_size, encode_last_chunk,
 };
 use weir_limits::{Limits, Settings};
 
@@ -20,9 +20,9 @@ const HEAD_MEMORY: usize = 24 * 1024;
 type Parsed<T> = Result<Option<(T, usize)>, HttpError>;
 
 /// The head, however it arrives. Which of two faults is found first may differ.
-fn head<T: PartialEq + Debug>(input: &[u8], parse: impl Fn(&mut Scanner, &[u8]) -> Parsed<T>) -> Option<T> {
+fn head<T: PartialEq + Debug>(input: &[u8], parse: impl Fn(&mut HeadScanner, &[u8]) -> Parsed<T>) -> Option<T> {
     let [whole, split] = splits(input).map(|ends| {
-        let mut scanner = Scanner::default();
+        let mut scanner = HeadScanner::default();
         within(HEAD_MEMORY, || ends.iter().find_map(|end| parse(&mut scanner, &input[..*end]).transpose()))
             .map(Result::ok)
     });
@@ -42,7 +42,7 @@ pub(crate) fn request_head(input: &[u8]) {
     judged.fields.set("Host", b"a.test").unwrap();
     let mut sent = Vec::new();
     judged.encode(&mut sent);
-    let Ok(Some((RequestHead::Request(read), length))) = RequestHead::parse(&mut Scanner::default(), &sent, &ROOMY)
+    let Ok(Some((RequestHead::Request(read), length))) = RequestHead::parse(&mut HeadScanner::default(), &sent, &ROOMY)
     else {
         panic!("what was sent does not parse: {}", sent.escape_ascii());
     };
@@ -59,8 +59,8 @@ pub(crate) fn response_head(input: &[u8]) {
             continue;
         };
         let mut sent = Vec::new();
-        judged.encode(judged.framing, judged.last, &mut sent);
-        let (read, length) = Response::parse(&mut Scanner::default(), &sent, &method, &ROOMY).unwrap().unwrap();
+        judged.encode(judged.framing, judged.connection_close, &mut sent);
+        let (read, length) = Response::parse(&mut HeadScanner::default(), &sent, &method, &ROOMY).unwrap().unwrap();
         let meaning = |it: &Response| (it.status, it.framing, it.websocket);
         assert_eq!(
             (meaning(&read), content(&read.fields), length),
@@ -82,11 +82,11 @@ fn decode(input: &[u8], ends: &[usize]) -> (Vec<u8>, End) {
     for end in ends {
         loop {
             // The decoder holds nothing but trailers.
-            match within(HEAD_MEMORY + 2 * input.len(), || decoder.step(&input[start..*end], &LIMITS)) {
+            match within(HEAD_MEMORY + 2 * input.len(), || decoder.decode(&input[start..*end], &LIMITS)) {
                 Err(_) => return (body, End::Refused),
-                Ok(Step::End(used, trailers)) => return (body, End::Complete(start + used, trailers)),
-                Ok(Step::More(used)) => break start += used,
-                Ok(Step::Data(range)) => {
+                Ok(BodyEvent::End(used, trailers)) => return (body, End::Complete(start + used, trailers)),
+                Ok(BodyEvent::NeedMore(used)) => break start += used,
+                Ok(BodyEvent::Data(range)) => {
                     body.extend_from_slice(&input[start..][range.clone()]);
                     start += range.end;
                 }
@@ -102,9 +102,9 @@ pub(crate) fn chunks(input: &[u8]) {
     let (body, End::Complete(_, trailers)) = whole else { return };
     let mut sent = Vec::new();
     for chunk in body.chunks(100) {
-        chunk_line(chunk.len(), &mut sent);
+        encode_chunk_size(chunk.len(), &mut sent);
         sent.extend([chunk, b"\r\n"].concat());
     }
-    last_chunk(trailers.as_ref(), &mut sent);
+    encode_last_chunk(trailers.as_ref(), &mut sent);
     assert_eq!(decode(&sent, &[sent.len()]), (body, End::Complete(sent.len(), trailers)));
 }

@@ -8,12 +8,12 @@ use bytes::Bytes;
 use prost::Message;
 use weir_l7::Authority;
 use weir_l7::http::{Fields, Framing, Method, Request};
-use weir_limits::{Pools, Settings};
+use weir_limits::{BodyPools, Settings};
 use weir_middleware::{
-    CallError, Chain, Change, Connect, Environment, Halt, HeldBytes, Registration, Registry, Runner, Section,
-    SharedBytes, Stop, Stream,
+    BufferedPayload, Chain, ChainError, ChainErrorKind, GrpcError, MiddlewareContext, MiddlewareRunner, Registration,
+    RegistrationConfig, Registry, RequestChange, ServiceConnector, ServiceStream, SharedPayload,
 };
-use weir_net::Pending;
+use weir_net::BoxedFuture;
 use weir_policy::Policy;
 use weir_proto::middleware::{
     Decision, HttpRequestResult, MiddlewareBinding, MiddlewareManifest, SupervisorMiddlewareOperation as Operation,
@@ -35,7 +35,7 @@ static REMOTE: LazyLock<Policy> = LazyLock::new(|| policy("middleware: guard"));
 static GUARD: LazyLock<Arc<Registration>> = LazyLock::new(|| {
     let keys =
         "name = 'guard'\ngrpc_endpoint = 'http://guard.test:1'\nallow_insecure_transport = true\ntimeout = '30s'";
-    let section: Section = toml::from_str(&format!("{keys}\nmax_payload_bytes = {PAYLOAD_BYTES}")).unwrap();
+    let section: RegistrationConfig = toml::from_str(&format!("{keys}\nmax_payload_bytes = {PAYLOAD_BYTES}")).unwrap();
     Arc::new(section.register(Path::new(""), [].into_iter()).unwrap())
 });
 
@@ -44,8 +44,13 @@ fn policy(stage: &str) -> Policy {
     Policy::parse("fuzz.yaml", text.as_bytes(), &Settings::default()).unwrap()
 }
 
-fn environment(service: Service) -> Environment {
-    Environment { limits: LIMITS.clone(), sandbox: "box".into(), key: None, connect: Arc::new(service) }
+fn environment(service: Service) -> MiddlewareContext {
+    MiddlewareContext {
+        limits: LIMITS.clone(),
+        sandbox_id: "box".into(),
+        signing_key: None,
+        connector: Arc::new(service),
+    }
 }
 
 fn builtin(mode: &str) -> Chain {
@@ -55,20 +60,24 @@ fn builtin(mode: &str) -> Chain {
 
 struct Held(Vec<u8>);
 
-impl HeldBytes for Held {
+impl BufferedPayload for Held {
     fn bytes(&self) -> &[u8] {
         &self.0
     }
 }
 
 /// The fields and the body with which a POST goes on.
-async fn pass(chain: &Chain, field: (&str, &str), body: &[u8]) -> Result<(Fields, Vec<u8>), Stop> {
+async fn pass(chain: &Chain, field: (&str, &str), body: &[u8]) -> Result<(Fields, Vec<u8>), ChainError> {
     let (mut fields, target) = (Fields::default(), weir_l7::Target::parse("/".into(), &LIMITS).unwrap());
     fields.append(field.0, field.1.as_bytes()).unwrap();
     let mut request = Request::new(Method::parse("POST").unwrap(), target, fields, Framing::Length(body.len() as u64));
-    let (runner, held): (_, SharedBytes) = (Runner::new(&LIMITS, &Pools::new(&LIMITS)), Arc::new(Held(body.into())));
-    let change = chain.pass(&runner, (&TO, true), &request).next_change(&mut request, &held, &mut Vec::new()).await?;
-    let body = if let Some(Change::Body(replacement)) = change { replacement } else { body.into() };
+    let (runner, held): (_, SharedPayload) =
+        (MiddlewareRunner::new(&LIMITS, &BodyPools::new(&LIMITS)), Arc::new(Held(body.into())));
+    let change = chain
+        .evaluate_request(&runner, (&TO, true), &request)
+        .next_change(&mut request, &held, &mut Vec::new())
+        .await?;
+    let body = if let Some(RequestChange::Body(replacement)) = change { replacement } else { body.into() };
     assert_eq!(request.framing, Framing::Length(body.len() as u64));
     Ok((request.fields, body))
 }
@@ -89,7 +98,7 @@ pub(crate) fn secrets(input: &[u8]) {
     let redacted = scan(&REDACT, "identity", &body).unwrap();
     match scan(&DENY, "identity", &body) {
         Ok(passed) => assert!(passed == body && redacted == body),
-        Err(stop) => assert!(matches!(stop.halt, Halt::Denied)),
+        Err(stop) => assert!(matches!(stop.kind, ChainErrorKind::Denied)),
     }
     if str::from_utf8(&body).is_ok() && !body.contains(&0) {
         assert!(str::from_utf8(&redacted).is_ok());
@@ -123,7 +132,7 @@ pub(crate) fn reply(input: &[u8]) {
     let environment = environment(Service { method, answer: Bytes::copy_from_slice(answer) });
     if method != "EvaluateHttpRequest" {
         let entries = [&REMOTE.middlewares()[0]];
-        for step in block_on(weir_middleware::check(&GUARD, &entries, REMOTE.settings(), &environment)) {
+        for step in block_on(weir_middleware::check_service(&GUARD, &entries, REMOTE.settings(), &environment)) {
             let (Ok(text) | Err(text)) = step.outcome;
             assert!(!text.contains(|character: char| character.is_control() && character != '\n'), "{text:?}");
         }
@@ -137,7 +146,9 @@ pub(crate) fn reply(input: &[u8]) {
     match outcome {
         Err(stop) => {
             assert!(!stop.to_string().contains(char::is_control));
-            assert!(!matches!(stop.halt, Halt::Denied) || !result.is_ok_and(|it| it.decision() != Decision::Deny));
+            assert!(
+                !matches!(stop.kind, ChainErrorKind::Denied) || !result.is_ok_and(|it| it.decision() != Decision::Deny)
+            );
         }
         Ok((fields, body)) => {
             let result = result.unwrap();
@@ -157,8 +168,8 @@ struct Service {
     answer: Bytes,
 }
 
-impl Connect for Service {
-    fn connect<'a>(&'a self, _: &'a Authority) -> Pending<'a, Result<Box<dyn Stream>, CallError>> {
+impl ServiceConnector for Service {
+    fn connect<'a>(&'a self, _: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
         let ((near, far), service) = (tokio::io::duplex(1 << 16), self.clone());
         tokio::spawn(async move {
             let mut connection = h2::server::handshake(far).await?;

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use bytes::Bytes;
 use hickory_proto::op::Message;
-use weir_l7::dns::{Received, Reply};
+use weir_l7::dns::{DnsMessage, DnsReply};
 use weir_l7::{Authority, Host, Target, Url};
 
 use crate::{LIMITS, within};
@@ -21,7 +21,7 @@ pub(crate) fn target(input: &[u8]) {
     if let Ok(readings) = within(memory + (1 << 20), || target.readings()) {
         // Whatever takes the canonical path alone relies on the rules having judged it.
         let canonical = target.canonical().unwrap();
-        assert!(readings.to_allow().any(|path| path == canonical.as_str()), "{canonical:?}");
+        assert!(readings.for_allow_rules().any(|path| path == canonical.as_str()), "{canonical:?}");
     }
     if let Ok(judged) = within(memory, || target.canonical()) {
         let path = judged.as_str();
@@ -46,23 +46,23 @@ pub(crate) fn host(input: &[u8]) {
     }
     if let Ok(authority) = Authority::parse(text, Some(443)) {
         assert_eq!(Authority::parse(&authority.to_string(), None).as_ref(), Ok(&authority));
-        assert!(authority.is(input, 443));
+        assert!(authority.matches_host_header(input, 443));
     }
 }
 
 pub(crate) fn dns(input: &[u8]) {
     let mut asked = None;
-    let answer = within(256 * 1024, || match Received::parse(input, &LIMITS) {
-        Received::Question(question) => {
+    let answer = within(256 * 1024, || match DnsMessage::parse(input, &LIMITS) {
+        DnsMessage::Question(question) => {
             asked = Some(question.name.clone());
-            question.answer(Reply::address(Ipv4Addr::LOCALHOST))
+            question.encode_response(DnsReply::address(Ipv4Addr::LOCALHOST))
         }
-        Received::Answered(answer) => Some(answer),
-        Received::Ignored => None,
+        DnsMessage::Answered(answer) => Some(answer),
+        DnsMessage::Ignored => None,
     });
     let Some(answer) = answer else { return };
     assert!(answer.len() <= 512 && answer[..2] == input[..2]);
-    assert!(matches!(Received::parse(&answer, &LIMITS), Received::Ignored), "two servers could talk for ever");
+    assert!(matches!(DnsMessage::parse(&answer, &LIMITS), DnsMessage::Ignored), "two servers could talk for ever");
     let records = Message::from_vec(&answer).unwrap().answers;
     assert_eq!(records.first().map(|record| Host::parse(&record.name.to_ascii()).unwrap()), asked);
 }

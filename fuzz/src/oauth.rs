@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
-use weir_credentials::{Credentials, InferenceConfig, Loan, ProviderConfig, Setup, Tokens};
-use weir_l7::http::{Request, RequestHead, Scanner};
+use weir_credentials::{CredentialInputs, CredentialScope, Credentials, InferenceConfig, ProviderConfig, TokenCache};
+use weir_l7::http::{HeadScanner, Request, RequestHead};
 use weir_l7::{Authority, Host};
-use weir_limits::{Buffers, Settings};
-use weir_net::{Answer, Dial, Lookup, Network, NetworkConfig, Pending, Wire};
+use weir_limits::{BufferPool, Settings};
+use weir_net::{BoxedFuture, BufferedStream, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses};
 use weir_policy::Policy;
 
 use crate::{LIMITS, block_on};
@@ -36,9 +36,9 @@ struct Config {
 static CREDENTIALS: LazyLock<Arc<Credentials>> = LazyLock::new(|| {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join("p.yaml"), PROFILE).unwrap();
-    let setup = Setup {
+    let setup = CredentialInputs {
         providers: &toml::from_str::<Config>(CONFIG).unwrap().provider,
-        opened: &["p".into()],
+        provider_args: &["p".into()],
         inference: &InferenceConfig::default(),
         directory: directory.path(),
         state_dir: None,
@@ -52,14 +52,14 @@ static CREDENTIALS: LazyLock<Arc<Credentials>> = LazyLock::new(|| {
 #[derive(Clone)]
 struct Issuer(Vec<u8>);
 
-impl Lookup for Issuer {
-    fn lookup<'a>(&'a self, _: &'a Host) -> Pending<'a, Option<Answer>> {
+impl DnsLookup for Issuer {
+    fn lookup<'a>(&'a self, _: &'a Host) -> BoxedFuture<'a, Option<ResolvedAddresses>> {
         Box::pin(async { None })
     }
 }
 
-impl Dial for Issuer {
-    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+impl Dialer for Issuer {
+    fn dial<'a>(&'a self, _: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         Box::pin(async {
             let (near, mut far) = tokio::io::duplex(1 << 16);
             let reply = Cursor::new(self.0.clone());
@@ -67,13 +67,13 @@ impl Dial for Issuer {
                 let mut peer = tokio::io::join(reply, tokio::io::sink());
                 tokio::io::copy_bidirectional(&mut far, &mut peer).await
             });
-            Ok(Wire::new(near, buffers))
+            Ok(BufferedStream::new(near, buffers))
         })
     }
 }
 
 fn parse(head: &[u8]) -> Request {
-    match RequestHead::parse(&mut Scanner::default(), head, &weir_limits::Limits::default()) {
+    match RequestHead::parse(&mut HeadScanner::default(), head, &weir_limits::Limits::default()) {
         Ok(Some((RequestHead::Request(request), length))) if length == head.len() => request,
         _ => panic!("it is not one request: {}", head.escape_ascii()),
     }
@@ -83,9 +83,11 @@ fn parse(head: &[u8]) -> Request {
 pub(crate) fn reply(input: &[u8]) {
     let (credentials, request, issuer) = (&*CREDENTIALS, parse(REQUEST), Issuer(input.into()));
     let lent = block_on(async {
-        let network = Network::over(issuer.clone(), issuer, NetworkConfig::default(), &Buffers::new(&LIMITS));
-        let (tokens, to) = (Tokens::new(Arc::new(network), &LIMITS), Authority::parse("a.test", Some(443)).unwrap());
-        Loan::new(credentials, &tokens, &to, &request.target, true).head(&request, false).await
+        let network =
+            Network::with_transport(issuer.clone(), issuer, NetworkConfig::default(), &BufferPool::new(&LIMITS));
+        let (tokens, to) =
+            (TokenCache::new(Arc::new(network), &LIMITS), Authority::parse("a.test", Some(443)).unwrap());
+        CredentialScope::new(credentials, &tokens, &to, &request.target, true).inject_head(&request, false).await
     });
     let lent = match lent {
         Ok(lent) => lent.unwrap(),

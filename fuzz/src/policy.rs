@@ -14,8 +14,10 @@ const MEMORY: usize = 16 << 20;
 fn decisions(policy: &Policy) -> Vec<(String, Option<[Verdict; 2]>)> {
     let target = Target::parse(Bytes::from_static(b"/a/b?c=d"), &LIMITS).unwrap();
     let decide = |named: &str| {
-        let grant = policy.connect(&Authority::parse(&named.replace('*', "x"), None).ok()?, Caller::Unchecked).ok()?;
-        Some(["GET", "POST"].map(|method| grant.request(method, &target, false).verdict))
+        let grant = policy
+            .evaluate_connection(&Authority::parse(&named.replace('*', "x"), None).ok()?, Caller::Unchecked)
+            .ok()?;
+        Some(["GET", "POST"].map(|method| grant.evaluate_request(method, &target, false).verdict))
     };
     policy.destinations().into_iter().map(|named| (named.clone(), decide(&named))).collect()
 }
@@ -36,7 +38,7 @@ pub(crate) fn file(input: &[u8]) {
         }
     };
     // However an editor saves it, it means the same.
-    let text = weir_policy::decode("fuzz.yaml", input).unwrap();
+    let text = weir_policy::decode_text("fuzz.yaml", input).unwrap();
     let utf16: Vec<u8> = "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect();
     assert_eq!(decisions(&Policy::parse("fuzz.yaml", &utf16, &settings).unwrap()), decisions(&policy));
 }

@@ -1,6 +1,6 @@
 //! WebSocket frames and inflation.
 
-use weir_l7::websocket::{Assembly, Boundaries, Decoder, Event, FrameError};
+use weir_l7::websocket::{ClientDecoder, ClientEvent, FrameError, FrameTracker, TextAssembler};
 
 use crate::{LIMITS, splits, within};
 
@@ -13,20 +13,24 @@ struct Relayed {
 }
 
 fn relay(input: &[u8], ends: &[usize], deflate: bool, relayed: &mut Relayed) -> Result<(), FrameError> {
-    let (mut decoder, mut start, mut assembly) = (Decoder::new(deflate), 0, None);
+    let (mut decoder, mut start, mut assembly) = (ClientDecoder::new(deflate), 0, None);
     for end in ends {
-        while let Some((event, used)) = decoder.step(&input[start..*end], &LIMITS)? {
+        while let Some((event, used)) = decoder.decode(&input[start..*end], &LIMITS)? {
             start += used;
             match event {
-                Event::Control(raw) | Event::Close(raw) | Event::BinaryBegins(raw) | Event::Binary(raw) => {
+                ClientEvent::Control(raw)
+                | ClientEvent::Close(raw)
+                | ClientEvent::BinaryStart(raw)
+                | ClientEvent::Binary(raw) => {
                     relayed.sent.extend_from_slice(raw);
                 }
-                Event::TextBegins(plan) => {
-                    assert!(plan.room() <= 16 * 1024);
-                    assembly = Some(within(plan.room() + plan.scratch().unwrap_or(0), || Assembly::new(plan)));
+                ClientEvent::TextStart(plan) => {
+                    assert!(plan.max_len() <= 16 * 1024);
+                    assembly =
+                        Some(within(plan.max_len() + plan.scratch_bytes().unwrap_or(0), || TextAssembler::new(plan)));
                 }
-                Event::Text(piece) => within(0, || assembly.as_mut().unwrap().push(&piece, &LIMITS))?,
-                Event::TextEnds => {
+                ClientEvent::Text(piece) => within(0, || assembly.as_mut().unwrap().push(&piece, &LIMITS))?,
+                ClientEvent::TextEnd => {
                     let text = assembly.take().unwrap().finish(&LIMITS)?;
                     relayed.judged.push(text.as_str().to_owned());
                     let payload = text.encode(&mut relayed.sent);
@@ -55,7 +59,7 @@ pub(crate) fn client_frames(input: &[u8]) {
 }
 
 fn as_server_frames(input: &[u8], ends: &[usize]) -> (usize, bool, bool) {
-    let (mut boundaries, mut start) = (Boundaries::default(), 0);
+    let (mut boundaries, mut start) = (FrameTracker::default(), 0);
     for end in ends {
         start += within(0, || boundaries.advance(&input[start..*end]).unwrap_or(0));
     }

@@ -35,14 +35,14 @@ pub enum ContentError {
 }
 
 /// Refuses a body that the origin might decode into something other than the JSON that is judged.
-pub(crate) fn check_plain(fields: &Fields, body: &[u8]) -> Result<(), ContentError> {
+pub(crate) fn require_plain_json(fields: &Fields, body: &[u8]) -> Result<(), ContentError> {
     let is = |text: &[u8], word: &str| text.eq_ignore_ascii_case(word.as_bytes());
     let parameters = fields.get("content-type").unwrap_or_default().split(|byte| *byte == b';').skip(1);
     let mut charsets =
         parameters.map(<[u8]>::trim_ascii).filter(|text| text.get(..7).is_some_and(|n| is(n, "charset")));
     let media_type = fields.media_type();
     let plain = fields.list("content-encoding").all(|coding| is(coding, "identity"))
-        && fields.all("content-type").count() <= 1
+        && fields.get_all("content-type").count() <= 1
         && charsets.all(|text| ["=utf-8", "=\"utf-8\"", "=utf8"].iter().any(|utf8| is(&text[7..], utf8)))
         && !media_type.get(..9).is_some_and(|start| is(start, "multipart"))
         // `curl -d` calls JSON a form. That is harmless unless a form's parser would find a value in it.

@@ -11,14 +11,14 @@ use weir_limits::egress::QUERY_BYTES;
 use crate::Host;
 
 /// How long a client may keep an answer, in seconds. It is short because a reload may change the answer.
-const TTL: u32 = 10;
+const TTL_SECONDS: u32 = 10;
 /// The largest answer that every client takes over UDP (RFC 1035, section 2.3.4).
-const DATAGRAM_BYTES: usize = 512;
+const MAX_UDP_BYTES: usize = 512;
 
 /// What a message from a client turned out to be.
-pub enum Received {
+pub enum DnsMessage {
     /// A question about a host name.
-    Question(Question),
+    Question(DnsQuestion),
     /// Something that has only one possible answer, which is given here.
     Answered(Vec<u8>),
     /// A response or a fragment, which must get no answer.
@@ -26,11 +26,11 @@ pub enum Received {
 }
 
 /// A client's question about a host name, in the Internet class.
-pub struct Question {
+pub struct DnsQuestion {
     /// The name that is asked about.
     pub name: Host,
     /// The type of record that is wanted.
-    pub kind: RecordType,
+    pub record_type: RecordType,
     id: u16,
     recursion_desired: bool,
     query: Query,
@@ -38,13 +38,13 @@ pub struct Question {
 
 /// What a question is answered with.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Reply {
+pub enum DnsReply {
     /// The name exists, and has these records of the type. There may be none.
     Records(Vec<RData>),
     /// NXDOMAIN.
     NoSuchName,
     /// SERVFAIL.
-    Failure,
+    ServerFailure,
 }
 
 /// A name whose meaning RFC 6761 fixes, so that no name server is asked about it.
@@ -56,7 +56,7 @@ pub enum SpecialUse {
     Nonexistent,
 }
 
-impl Received {
+impl DnsMessage {
     /// Reads one message.
     pub fn parse(bytes: &[u8], limits: &Limits) -> Self {
         let [high, low, flags, ..] = *bytes else { return Self::Ignored };
@@ -67,7 +67,7 @@ impl Received {
         let id = u16::from_be_bytes([high, low]);
         let recursion_desired = flags & 0x01 != 0;
         let answered = |code, query: Option<&Query>| {
-            let mut response = response(id, recursion_desired, code);
+            let mut response = new_response(id, recursion_desired, code);
             response.add_queries(query.cloned());
             response.to_vec().map_or(Self::Ignored, Self::Answered)
         };
@@ -84,26 +84,34 @@ impl Received {
         if query.query_class() != DNSClass::IN {
             return answered(ResponseCode::NoError, Some(query));
         }
-        Self::Question(Question { name, kind: query.query_type(), id, recursion_desired, query: query.clone() })
+        Self::Question(DnsQuestion {
+            name,
+            record_type: query.query_type(),
+            id,
+            recursion_desired,
+            query: query.clone(),
+        })
     }
 }
 
-impl Question {
+impl DnsQuestion {
     /// Writes the answer. Over UDP, it must then go through [`fit_datagram`].
-    pub fn answer(&self, reply: Reply) -> Option<Vec<u8>> {
+    pub fn encode_response(&self, reply: DnsReply) -> Option<Vec<u8>> {
         let (code, records) = match reply {
-            Reply::Records(records) => (ResponseCode::NoError, records),
-            Reply::NoSuchName => (ResponseCode::NXDomain, Vec::new()),
-            Reply::Failure => (ResponseCode::ServFail, Vec::new()),
+            DnsReply::Records(records) => (ResponseCode::NoError, records),
+            DnsReply::NoSuchName => (ResponseCode::NXDomain, Vec::new()),
+            DnsReply::ServerFailure => (ResponseCode::ServFail, Vec::new()),
         };
-        let mut response = response(self.id, self.recursion_desired, code);
+        let mut response = new_response(self.id, self.recursion_desired, code);
         response.add_query(self.query.clone());
-        response.add_answers(records.into_iter().map(|data| Record::from_rdata(self.query.name().clone(), TTL, data)));
+        response.add_answers(
+            records.into_iter().map(|data| Record::from_rdata(self.query.name().clone(), TTL_SECONDS, data)),
+        );
         response.to_vec().ok()
     }
 }
 
-impl Reply {
+impl DnsReply {
     /// The name exists, and has no record of the type.
     pub const EMPTY: Self = Self::Records(Vec::new());
 
@@ -127,14 +135,14 @@ impl SpecialUse {
 }
 
 /// Replaces an answer that is too large for UDP with one that tells the client to ask again over TCP.
-pub fn fit_datagram(answer: Vec<u8>) -> Option<Vec<u8>> {
-    if answer.len() <= DATAGRAM_BYTES {
+pub fn truncate_for_udp(answer: Vec<u8>) -> Option<Vec<u8>> {
+    if answer.len() <= MAX_UDP_BYTES {
         return Some(answer);
     }
     Message::from_vec(&answer).ok()?.truncate().to_vec().ok()
 }
 
-fn response(id: u16, recursion_desired: bool, code: ResponseCode) -> Message {
+fn new_response(id: u16, recursion_desired: bool, code: ResponseCode) -> Message {
     let mut response = Message::new(id, MessageType::Response, OpCode::Query);
     response.metadata.recursion_available = true;
     response.metadata.recursion_desired = recursion_desired;

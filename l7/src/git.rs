@@ -3,4 +3,4 @@
 pub mod config;
 mod push;
 
-pub use push::{Command, Push, PushScanner};
+pub use push::{PushRequest, PushScanner, RefUpdate};

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 /// The longest name and label that DNS can carry (RFC 1035, section 2.3.4).
-const DNS_NAME_BYTES: usize = 253;
-const DNS_LABEL_BYTES: usize = 63;
+const MAX_NAME_BYTES: usize = 253;
+const MAX_LABEL_BYTES: usize = 63;
 
 /// A DNS name in lower case without its trailing dot, or an IP address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -61,23 +61,23 @@ impl Host {
         if name.is_empty() {
             return Err(HostError::Empty);
         }
-        if name.len() > DNS_NAME_BYTES {
+        if name.len() > MAX_NAME_BYTES {
             return Err(HostError::TooLong);
         }
-        let mut last = name;
+        let mut last_label = name;
         for label in name.split('.') {
             if label.is_empty() {
                 return Err(HostError::EmptyLabel);
             }
-            if label.len() > DNS_LABEL_BYTES {
+            if label.len() > MAX_LABEL_BYTES {
                 return Err(HostError::TooLong);
             }
             if !label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_') {
                 return Err(HostError::Character);
             }
-            last = label;
+            last_label = label;
         }
-        if is_number(last) {
+        if is_number(last_label) {
             return name.parse::<Ipv4Addr>().map(|address| IpAddr::V4(address).into()).map_err(|_| HostError::Numeric);
         }
         let text = match name.bytes().any(|byte| byte.is_ascii_uppercase()) {
@@ -139,14 +139,14 @@ pub struct Authority {
 impl Authority {
     /// Reads `host:port`, or `host` alone where there is a default port.
     pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self, HostError> {
-        let (host, port) = split(text, default_port)?;
+        let (host, port) = split_host_port(text, default_port)?;
         Ok(Self { host: Host::parse(host)?, port })
     }
 
     /// Does the value of a Host header name this authority?
-    pub fn is(&self, text: &[u8], default_port: u16) -> bool {
+    pub fn matches_host_header(&self, text: &[u8], default_port: u16) -> bool {
         let Ok(text) = str::from_utf8(text) else { return false };
-        let Ok((host, port)) = split(text, Some(default_port)) else { return false };
+        let Ok((host, port)) = split_host_port(text, Some(default_port)) else { return false };
         let name = host.strip_suffix('.').unwrap_or(host);
         port == self.port
             && (name.eq_ignore_ascii_case(self.host.as_str())
@@ -154,7 +154,7 @@ impl Authority {
     }
 }
 
-fn split(text: &str, default_port: Option<u16>) -> Result<(&str, u16), HostError> {
+fn split_host_port(text: &str, default_port: Option<u16>) -> Result<(&str, u16), HostError> {
     if text.contains('@') {
         return Err(HostError::UserInfo);
     }
@@ -184,8 +184,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hosts_have_one_spelling() {
-        for (text, shown) in [
+    fn hosts_are_normalized() {
+        for (text, normalized) in [
             ("API.Example.com.", "api.example.com"),
             ("_dmarc.a-b.test", "_dmarc.a-b.test"),
             ("1e100.net", "1e100.net"),
@@ -194,12 +194,12 @@ mod tests {
             ("::1", "[::1]"),
             ("[::ffff:192.0.2.1]", "192.0.2.1"),
         ] {
-            assert_eq!(Host::parse(text).unwrap().to_string(), shown);
+            assert_eq!(Host::parse(text).unwrap().to_string(), normalized);
         }
     }
 
     #[test]
-    fn hosts_that_resolvers_read_differently_are_refused() {
+    fn hosts_that_resolvers_parse_differently_are_rejected() {
         for (text, error) in [
             ("", HostError::Empty),
             (".", HostError::Empty),
@@ -229,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn authorities_need_a_real_port() {
+    fn authorities_need_a_valid_port() {
         assert_eq!(Authority::parse("[::1]:8080", None).unwrap().to_string(), "[::1]:8080");
         assert_eq!(Authority::parse("a.test", Some(443)).unwrap().port, 443);
         for (text, error) in [
@@ -248,9 +248,14 @@ mod tests {
 
     #[test]
     fn a_host_header_must_name_host_and_port() {
-        let to = Authority::parse("a.test:443", None).unwrap();
-        assert!(to.is(b"a.test", 443) && to.is(b"A.Test.:443", 80));
-        assert!(!to.is(b"a.test", 80) && !to.is(b"b.test", 443) && !to.is(b"x@a.test", 443) && !to.is(b"", 443));
-        assert!(Authority::parse("[::1]:80", None).unwrap().is(b"[0:0::1]", 80));
+        let authority = Authority::parse("a.test:443", None).unwrap();
+        assert!(authority.matches_host_header(b"a.test", 443) && authority.matches_host_header(b"A.Test.:443", 80));
+        assert!(
+            !authority.matches_host_header(b"a.test", 80)
+                && !authority.matches_host_header(b"b.test", 443)
+                && !authority.matches_host_header(b"x@a.test", 443)
+                && !authority.matches_host_header(b"", 443)
+        );
+        assert!(Authority::parse("[::1]:80", None).unwrap().matches_host_header(b"[0:0::1]", 80));
     }
 }

@@ -11,13 +11,13 @@ mod request_line;
 mod response;
 mod scan;
 
-pub use body::{BodyDecoder, Framing, Step, chunk_line, last_chunk};
+pub use body::{BodyDecoder, BodyEvent, Framing, encode_chunk_size, encode_last_chunk};
 pub use fields::Fields;
-pub use opening::{Opening, is_http_greeting};
+pub use opening::{SniffedProtocol, is_http_server_greeting};
 pub use request::{Method, Request, RequestHead};
-pub use request_line::RequestLine;
+pub use request_line::RequestLineMatcher;
 pub use response::Response;
-pub use scan::Scanner;
+pub use scan::HeadScanner;
 
 use weir_limits::Exceeded;
 
@@ -38,9 +38,9 @@ pub enum HttpError {
     #[error("Content-Length is not one decimal number")]
     ContentLength,
     #[error("the message has both Content-Length and Transfer-Encoding")]
-    LengthAndCoding,
+    LengthAndTransferEncoding,
     #[error("the only Transfer-Encoding that is accepted is a single `chunked`, in HTTP/1.1")]
-    Coding,
+    TransferEncoding,
     #[error("Connection names Host or a framing field")]
     ConnectionOption,
     #[error("a request needs exactly one Host")]

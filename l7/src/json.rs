@@ -16,14 +16,14 @@ use weir_limits::rpc::{BATCH_ITEMS, JSON_DEPTH};
 use crate::ContentError;
 
 /// The text of `"":0,`.
-const SHORTEST_MEMBER: usize = 5;
+const MIN_MEMBER_BYTES: usize = 5;
 
 /// One well-formed value, as it was written, without the space around it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Json<'a>(&'a str);
 
 /// The most memory that reading `length` bytes takes: a hash for each key, and strings with their escapes undone.
-pub fn scratch(length: usize) -> usize {
+pub fn scratch_bytes(length: usize) -> usize {
     length.saturating_mul(5)
 }
 
@@ -31,10 +31,10 @@ impl<'a> Json<'a> {
     /// Reads exactly one value, in UTF-8, in which no object repeats a key.
     pub fn parse(bytes: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
         let text = str::from_utf8(bytes).map_err(|_| ContentError::Json)?;
-        let keys = Vec::with_capacity(text.len() / SHORTEST_MEMBER + 1);
-        let mut check = Check { limits, keys, depth: 0, failure: ContentError::Json };
+        let key_hashes = Vec::with_capacity(text.len() / MIN_MEMBER_BYTES + 1);
+        let mut validator = Validator { limits, key_hashes, depth: 0, failure: ContentError::Json };
         let mut reader = serde_json::Deserializer::from_str(text);
-        (&mut check).deserialize(&mut reader).and_then(|()| reader.end()).map_err(|_| check.failure)?;
+        (&mut validator).deserialize(&mut reader).and_then(|()| reader.end()).map_err(|_| validator.failure)?;
         Ok(Self(text.trim_ascii()))
     }
 
@@ -69,18 +69,21 @@ impl<'a> Json<'a> {
             return Err(ContentError::Expected("a JSON object"));
         }
         let mut reader = serde_json::Deserializer::from_str(self.0);
-        reader.deserialize_map(Members(names)).map_err(|_| ContentError::AmbiguousKey)
+        reader.deserialize_map(MembersVisitor(names)).map_err(|_| ContentError::AmbiguousKey)
     }
 
     /// Shows each item of an array to `visit`, until that fails.
-    pub(crate) fn items(self, mut visit: impl FnMut(Self) -> Result<(), ContentError>) -> Result<(), ContentError> {
+    pub(crate) fn for_each_item(
+        self,
+        mut visit: impl FnMut(Self) -> Result<(), ContentError>,
+    ) -> Result<(), ContentError> {
         let mut failure = ContentError::Expected("a JSON array");
-        let items = Items(|item| visit(item).map_err(|error| failure = error).is_ok());
+        let items = ItemsVisitor(|item| visit(item).map_err(|error| failure = error).is_ok());
         serde_json::Deserializer::from_str(self.0).deserialize_seq(items).map_err(|_| failure)
     }
 
     /// Reads each item of a batch, or the value itself if it is not an array.
-    pub(crate) fn batch<T>(
+    pub(crate) fn parse_batch<T>(
         self,
         limits: &Limits,
         mut read: impl FnMut(Self) -> Result<T, ContentError>,
@@ -89,7 +92,7 @@ impl<'a> Json<'a> {
             return Ok(vec![read(self)?]);
         }
         let mut all = Vec::new();
-        self.items(|item| {
+        self.for_each_item(|item| {
             limits.check(BATCH_ITEMS, all.len() + 1)?;
             read(item).map(|item| all.push(item))
         })?;
@@ -105,7 +108,7 @@ impl fmt::Debug for Json<'_> {
 }
 
 /// Whether some parser takes `key` for `name`: Go's folds case, even `ſ` to `s`, and those in C stop at a NUL.
-pub(crate) fn resembles(key: &str, name: &str) -> bool {
+pub(crate) fn is_lookalike(key: &str, name: &str) -> bool {
     fn folded(text: &str) -> impl Iterator<Item = char> {
         text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase)
     }
@@ -116,15 +119,15 @@ pub(crate) fn resembles(key: &str, name: &str) -> bool {
 }
 
 /// The pass over the whole text.
-struct Check<'a> {
+struct Validator<'a> {
     limits: &'a Limits,
     /// The hashes of the keys of every open object. A collision can only refuse.
-    keys: Vec<u64>,
+    key_hashes: Vec<u64>,
     depth: usize,
     failure: ContentError,
 }
 
-impl Check<'_> {
+impl Validator<'_> {
     fn fail<E: de::Error>(&mut self, failure: ContentError) -> E {
         self.failure = failure;
         E::custom("refused")
@@ -136,7 +139,7 @@ impl Check<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Check<'_> {
+impl<'de> DeserializeSeed<'de> for &mut Validator<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<(), D::Error> {
@@ -150,7 +153,7 @@ macro_rules! accept {
     };
 }
 
-impl<'de> Visitor<'de> for &mut Check<'_> {
+impl<'de> Visitor<'de> for &mut Validator<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -168,30 +171,30 @@ impl<'de> Visitor<'de> for &mut Check<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
         self.descend()?;
-        let first = self.keys.len();
+        let first = self.key_hashes.len();
         let hash = |key: &str| {
             let mut hasher = DefaultHasher::new();
             hasher.write(key.as_bytes());
             hasher.finish()
         };
-        while let Some(hash) = members.next_key_seed(Key(hash))? {
-            self.keys.push(hash);
+        while let Some(hash) = members.next_key_seed(KeyVisitor(hash))? {
+            self.key_hashes.push(hash);
             members.next_value_seed(&mut *self)?;
         }
-        self.keys[first..].sort_unstable();
-        if self.keys[first..].windows(2).any(|pair| pair[0] == pair[1]) {
+        self.key_hashes[first..].sort_unstable();
+        if self.key_hashes[first..].windows(2).any(|pair| pair[0] == pair[1]) {
             return Err(self.fail(ContentError::AmbiguousKey));
         }
-        self.keys.truncate(first);
+        self.key_hashes.truncate(first);
         self.depth -= 1;
         Ok(())
     }
 }
 
 /// Shows a key, with its escapes undone, to a function.
-struct Key<F>(F);
+struct KeyVisitor<F>(F);
 
-impl<'de, T, F: FnOnce(&str) -> T> DeserializeSeed<'de> for Key<F> {
+impl<'de, T, F: FnOnce(&str) -> T> DeserializeSeed<'de> for KeyVisitor<F> {
     type Value = T;
 
     fn deserialize<D: Deserializer<'de>>(self, reader: D) -> Result<T, D::Error> {
@@ -199,7 +202,7 @@ impl<'de, T, F: FnOnce(&str) -> T> DeserializeSeed<'de> for Key<F> {
     }
 }
 
-impl<T, F: FnOnce(&str) -> T> Visitor<'_> for Key<F> {
+impl<T, F: FnOnce(&str) -> T> Visitor<'_> for KeyVisitor<F> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -211,9 +214,9 @@ impl<T, F: FnOnce(&str) -> T> Visitor<'_> for Key<F> {
     }
 }
 
-struct Members<'n, const N: usize>([&'n str; N]);
+struct MembersVisitor<'n, const N: usize>([&'n str; N]);
 
-impl<'de, const N: usize> Visitor<'de> for Members<'_, N> {
+impl<'de, const N: usize> Visitor<'de> for MembersVisitor<'_, N> {
     type Value = [Option<Json<'de>>; N];
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -223,10 +226,10 @@ impl<'de, const N: usize> Visitor<'de> for Members<'_, N> {
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self::Value, A::Error> {
         let mut found = [None; N];
         let place = |key: &str| match self.0.iter().position(|name| key == *name) {
-            None if self.0.iter().any(|name| resembles(key, name)) => Err(de::Error::custom("ambiguous")),
+            None if self.0.iter().any(|name| is_lookalike(key, name)) => Err(de::Error::custom("ambiguous")),
             place => Ok(place),
         };
-        while let Some(place) = members.next_key_seed(Key(place))? {
+        while let Some(place) = members.next_key_seed(KeyVisitor(place))? {
             let value = members.next_value::<&RawValue>()?;
             if let Some(place) = place? {
                 found[place] = Some(Json(value.get()));
@@ -236,9 +239,9 @@ impl<'de, const N: usize> Visitor<'de> for Members<'_, N> {
     }
 }
 
-struct Items<F>(F);
+struct ItemsVisitor<F>(F);
 
-impl<'de, F: FnMut(Json<'de>) -> bool> Visitor<'de> for Items<F> {
+impl<'de, F: FnMut(Json<'de>) -> bool> Visitor<'de> for ItemsVisitor<F> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -267,19 +270,19 @@ mod tests {
     fn json_nesting_is_bounded() {
         let nested = |depth: usize| "[{\"a\":".repeat(depth / 2) + ["0", "[]"][depth % 2] + &"}]".repeat(depth / 2);
         assert!(parse(&nested(100)).is_ok());
-        assert!(matches!(parse(&nested(101)), Err(ContentError::Limit(past)) if past.limit() == JSON_DEPTH));
+        assert!(matches!(parse(&nested(101)), Err(ContentError::Limit(exceeded)) if exceeded.limit() == JSON_DEPTH));
     }
 
     #[test]
     fn a_batch_is_bounded() {
-        let count = |items| parse(&format!("{:?}", vec![0; items]))?.batch(&Limits::default(), |_| Ok(()));
+        let count = |items| parse(&format!("{:?}", vec![0; items]))?.parse_batch(&Limits::default(), |_| Ok(()));
         assert_eq!(count(1024).unwrap().len(), 1024);
-        assert!(matches!(count(1025), Err(ContentError::Limit(past)) if past.limit() == BATCH_ITEMS));
+        assert!(matches!(count(1025), Err(ContentError::Limit(exceeded)) if exceeded.limit() == BATCH_ITEMS));
         assert!(matches!(count(0), Err(ContentError::Expected(_))));
     }
 
     #[test]
-    fn only_one_plain_value_is_read() {
+    fn only_one_strict_json_value_is_accepted() {
         for text in ["", "{} {}", "\u{feff}{}", "{/**/}", "[1,]", "NaN", "{'a':1}", r#""\ud800""#, "[01]"] {
             assert_eq!(parse(text), Err(ContentError::Json), "{text}");
         }
@@ -287,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn a_key_is_not_repeated_at_any_depth_or_in_any_spelling() {
+    fn duplicate_keys_are_rejected_at_any_depth_and_in_any_spelling() {
         for text in [r#"{"a":1,"b":2,"a":1}"#, r#"[{"x":{"a":1,"\u0061":2}}]"#] {
             assert_eq!(parse(text), Err(ContentError::AmbiguousKey), "{text}");
         }
@@ -295,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn a_key_that_is_read_has_no_lookalike() {
+    fn lookalikes_of_a_requested_key_are_rejected() {
         for key in ["Params", "param\u{17f}", "params\\u0000x"] {
             let text = format!(r#"{{"params":1,"{key}":2}}"#);
             assert_eq!(parse(&text).unwrap().members(["params"]), Err(ContentError::AmbiguousKey), "{key}");

@@ -6,20 +6,20 @@ use weir_limits::Limits;
 use weir_limits::rpc::BATCH_ITEMS;
 
 use crate::ContentError::{self, Expected};
-use crate::content::check_plain;
+use crate::content::require_plain_json;
 use crate::http::Request;
 use crate::json::{self, Json};
 
 /// The messages of one body.
-pub struct Messages<'a> {
+pub struct RpcMessages<'a> {
     /// Whether they came in an array.
-    pub batch: bool,
+    pub is_batch: bool,
     /// At least one.
-    pub all: Vec<Message<'a>>,
+    pub all: Vec<RpcMessage<'a>>,
 }
 
 /// A request, a notification or a response.
-pub struct Message<'a> {
+pub struct RpcMessage<'a> {
     /// `None` in a response.
     pub method: Option<Cow<'a, str>>,
     pub(crate) id: Option<Json<'a>>,
@@ -27,45 +27,45 @@ pub struct Message<'a> {
 }
 
 /// The ids that a body's sender expects answers to. They are the peer's text, and so cannot be printed.
-pub struct Awaited {
+pub struct RequestIds {
     /// Whether the answers belong in an array.
-    pub batch: bool,
+    pub is_batch: bool,
     /// One a line.
     ids: String,
 }
 
 /// The most memory that reading a body of `length` bytes takes.
-pub fn scratch(length: usize, limits: &Limits) -> usize {
+pub fn scratch_bytes(length: usize, limits: &Limits) -> usize {
     let messages = (length / r#"{"jsonrpc":"2.0","method":""}"#.len()).min(limits.size(BATCH_ITEMS));
-    json::scratch(length).saturating_add(messages * 4 * size_of::<Message<'_>>())
+    json::scratch_bytes(length).saturating_add(messages * 4 * size_of::<RpcMessage<'_>>())
 }
 
-impl<'a> Messages<'a> {
+impl<'a> RpcMessages<'a> {
     /// Reads the body of a POST.
-    pub fn posted(head: &Request, body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
+    pub fn parse_post(head: &Request, body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
         if head.method.as_str() != "POST" {
             return Err(ContentError::Method("only a JSON-RPC POST"));
         }
-        check_plain(&head.fields, body)?;
+        require_plain_json(&head.fields, body)?;
         Self::parse(body, limits)
     }
 
     /// Reads one message or a batch.
     pub fn parse(body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
         let json = Json::parse(body, limits)?;
-        Ok(Self { batch: json.is_array(), all: json.batch(limits, Message::read)? })
+        Ok(Self { is_batch: json.is_array(), all: json.parse_batch(limits, RpcMessage::parse)? })
     }
 
     /// `None` if there are only notifications and responses.
-    pub fn awaited(&self) -> Option<Awaited> {
+    pub fn request_ids(&self) -> Option<RequestIds> {
         let requests = self.all.iter().filter(|message| message.method.is_some());
         let ids = requests.filter_map(|message| message.id.map(Json::text)).collect::<Vec<_>>().join("\n");
-        (!ids.is_empty()).then_some(Awaited { batch: self.batch, ids })
+        (!ids.is_empty()).then_some(RequestIds { is_batch: self.is_batch, ids })
     }
 }
 
-impl<'a> Message<'a> {
-    fn read(object: Json<'a>) -> Result<Self, ContentError> {
+impl<'a> RpcMessage<'a> {
+    fn parse(object: Json<'a>) -> Result<Self, ContentError> {
         let [version, id, method, params, result, error] =
             object.members(["jsonrpc", "id", "method", "params", "result", "error"])?;
         if version.and_then(Json::string).as_deref() != Some("2.0") {
@@ -84,7 +84,7 @@ impl<'a> Message<'a> {
     }
 }
 
-impl Awaited {
+impl RequestIds {
     /// Each id, as the JSON that was sent.
     pub fn ids(&self) -> impl Iterator<Item = &str> {
         self.ids.lines()

@@ -16,5 +16,5 @@ pub mod websocket;
 
 pub use content::ContentError;
 pub use host::{Authority, Host, HostError, default_port};
-pub use readings::Readings;
+pub use readings::PathReadings;
 pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};

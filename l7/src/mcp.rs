@@ -13,28 +13,28 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use weir_limits::rpc::TOOL_NAME_BYTES;
 
-pub use self::lists::{Lists, Piece, filter_list, filter_reply};
-pub use self::response::ResponseScanner;
+pub use self::lists::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
+pub use self::response::ResponseIdScanner;
 use crate::ContentError::{self, Expected};
 use crate::http::{Fields, Request};
 use crate::json::{self, Json};
-use crate::jsonrpc::{Message, Messages};
+use crate::jsonrpc::{RpcMessage, RpcMessages};
 
 /// The method that runs a tool.
 pub const TOOLS_CALL: &str = "tools/call";
 /// The method whose result lists the tools.
 pub const TOOLS_LIST: &str = "tools/list";
 
-const REVISION_FIELD: &str = "mcp-protocol-version";
+const REVISION_HEADER: &str = "mcp-protocol-version";
 const REVISION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
-const FIRST_WITHOUT_BATCHES: &str = "2025-06-18";
+const FIRST_REVISION_WITHOUT_BATCHES: &str = "2025-06-18";
 
 /// A double holds this many decimal digits exactly.
 const EXACT_DIGITS: usize = 15;
 
 /// One message, as rules see it.
 #[derive(Default)]
-pub struct Call<'a> {
+pub struct McpMessage<'a> {
     /// `None` for a response, and for a request that has no body.
     pub method: Option<&'a str>,
     /// The tool of a `tools/call`.
@@ -44,9 +44,9 @@ pub struct Call<'a> {
     arguments: Option<Json<'a>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> McpMessage<'a> {
     /// Reads a request without a body: the GET that opens a stream, or the DELETE that ends a session.
-    pub fn bodiless(head: &'a Request, body: &[u8]) -> Result<Self, ContentError> {
+    pub fn parse_bodiless(head: &'a Request, body: &[u8]) -> Result<Self, ContentError> {
         let is_stream =
             |item: &[u8]| item.get(..17).is_some_and(|name| name.eq_ignore_ascii_case(b"text/event-stream"));
         let known = match head.method.as_str() {
@@ -59,24 +59,28 @@ impl<'a> Call<'a> {
                 "an MCP POST, an empty GET that accepts text/event-stream, or an empty DELETE with Mcp-Session-Id";
             return Err(ContentError::Method(forms));
         }
-        Ok(Self { revision: revision(&head.fields, None)?, ..Self::default() })
+        Ok(Self { revision: declared_revision(&head.fields, None)?, ..Self::default() })
     }
 
     /// Reads each message, and checks it against the header fields that mirror it.
-    pub fn all(fields: &'a Fields, messages: &'a Messages<'a>, strict_names: bool) -> Result<Vec<Self>, ContentError> {
-        let read = |message| match Self::read(fields, message)? {
-            call if messages.batch && call.revision.as_deref() >= Some(FIRST_WITHOUT_BATCHES) => {
+    pub fn parse_all(
+        fields: &'a Fields,
+        messages: &'a RpcMessages<'a>,
+        strict_names: bool,
+    ) -> Result<Vec<Self>, ContentError> {
+        let read = |message| match Self::parse(fields, message)? {
+            call if messages.is_batch && call.revision.as_deref() >= Some(FIRST_REVISION_WITHOUT_BATCHES) => {
                 Err(Expected("a single message, since MCP has had no batches from 2025-06-18 on"))
             }
-            Self { tool: Some(name), .. } if strict_names && !is_strict_name(&name) => Err(ContentError::ToolName),
+            Self { tool: Some(name), .. } if strict_names && !is_strict_tool_name(&name) => Err(ContentError::ToolName),
             call => Ok(call),
         };
         messages.all.iter().map(read).collect()
     }
 
-    fn read(fields: &'a Fields, message: &'a Message<'a>) -> Result<Self, ContentError> {
+    fn parse(fields: &'a Fields, message: &'a RpcMessage<'a>) -> Result<Self, ContentError> {
         let method = message.method.as_deref();
-        if method.is_some_and(|method| method != TOOLS_CALL && json::resembles(method.trim(), TOOLS_CALL)) {
+        if method.is_some_and(|method| method != TOOLS_CALL && json::is_lookalike(method.trim(), TOOLS_CALL)) {
             return Err(Expected("`tools/call` in lower case, without spaces"));
         }
         let params = message.params.map(|params| params.members(["name", "uri", "arguments", "_meta"])).transpose()?;
@@ -91,14 +95,21 @@ impl<'a> Call<'a> {
         if is_call && arguments.is_some_and(|arguments| !arguments.is_object()) {
             return Err(Expected("an object as `params.arguments`"));
         }
-        let agrees = fields.all("mcp-method").all(|field| method.is_some_and(|method| field == method.as_bytes()))
-            && subject.as_ref().is_none_or(|subject| fields.all("mcp-name").all(|field| mirrors(field, subject)));
+        let agrees = fields.get_all("mcp-method").all(|field| method.is_some_and(|method| field == method.as_bytes()))
+            && subject
+                .as_ref()
+                .is_none_or(|subject| fields.get_all("mcp-name").all(|field| header_matches(field, subject)));
         if !agrees {
             return Err(ContentError::HeaderMismatch);
         }
         let [declared] = meta.map(|meta| meta.members([REVISION_KEY])).transpose()?.unwrap_or_default();
         let declared = declared.map(|date| date.string().ok_or(Expected("a string as the revision"))).transpose()?;
-        Ok(Self { method, tool: subject.filter(|_| is_call), revision: revision(fields, declared)?, arguments })
+        Ok(Self {
+            method,
+            tool: subject.filter(|_| is_call),
+            revision: declared_revision(fields, declared)?,
+            arguments,
+        })
     }
 
     /// The argument at a dotted path, if it is a string, a boolean or a number that every server reads alike.
@@ -118,18 +129,21 @@ impl<'a> Call<'a> {
 }
 
 /// Whether a tool's name is of the form that MCP recommends.
-pub fn is_strict_name(name: &str) -> bool {
+pub fn is_strict_tool_name(name: &str) -> bool {
     (1..=TOOL_NAME_BYTES.row().ceiling).contains(&(name.len() as u64))
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
 
-fn revision<'a>(fields: &'a Fields, in_body: Option<Cow<'a, str>>) -> Result<Option<Cow<'a, str>>, ContentError> {
-    let revision = in_body.or_else(|| fields.get(REVISION_FIELD).map(String::from_utf8_lossy));
-    let agree = fields.all(REVISION_FIELD).all(|field| revision.as_deref().map(str::as_bytes) == Some(field));
+fn declared_revision<'a>(
+    fields: &'a Fields,
+    in_body: Option<Cow<'a, str>>,
+) -> Result<Option<Cow<'a, str>>, ContentError> {
+    let revision = in_body.or_else(|| fields.get(REVISION_HEADER).map(String::from_utf8_lossy));
+    let agree = fields.get_all(REVISION_HEADER).all(|field| revision.as_deref().map(str::as_bytes) == Some(field));
     if agree { Ok(revision) } else { Err(ContentError::HeaderMismatch) }
 }
 
-fn mirrors(field: &[u8], text: &str) -> bool {
+fn header_matches(field: &[u8], text: &str) -> bool {
     match field.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
         Some(encoded) => STANDARD.decode(encoded).is_ok_and(|decoded| decoded == text.as_bytes()),
         None => field == text.as_bytes(),

@@ -3,40 +3,40 @@
 use bytes::Bytes;
 
 /// One field, not yet decoded.
-pub struct Field {
+pub struct RawField {
     /// Its number.
     pub number: usize,
     /// All of it, which is a message too.
-    pub whole: Bytes,
+    pub encoded: Bytes,
     /// What follows its key and length. Empty for a varint.
     pub value: Bytes,
 }
 
 /// The bytes are not proto3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Malformed;
+pub struct MalformedProtobufError;
 
-impl Field {
+impl RawField {
     /// Takes the first field off `message`, without copying. `None` at its end.
-    pub fn take(message: &mut Bytes) -> Result<Option<Self>, Malformed> {
+    pub fn split_first(message: &mut Bytes) -> Result<Option<Self>, MalformedProtobufError> {
         if message.is_empty() {
             return Ok(None);
         }
         let mut rest = &message[..];
-        let mut varint = || prost::decode_length_delimiter(&mut rest).map_err(|_| Malformed);
+        let mut varint = || prost::decode_length_delimiter(&mut rest).map_err(|_| MalformedProtobufError);
         let key = varint()?;
         let length = match key & 7 {
             0 => varint().map(|_| 0)?,
             1 => 8,
             2 => varint()?,
             5 => 4,
-            _ => return Err(Malformed),
+            _ => return Err(MalformedProtobufError),
         };
         if length > rest.len() || !(1..1 << 29).contains(&(key >> 3)) {
-            return Err(Malformed);
+            return Err(MalformedProtobufError);
         }
         let start = message.len() - rest.len();
-        let whole = message.split_to(start + length);
-        Ok(Some(Self { number: key >> 3, value: whole.slice(start..), whole }))
+        let encoded = message.split_to(start + length);
+        Ok(Some(Self { number: key >> 3, value: encoded.slice(start..), encoded }))
     }
 }

@@ -7,21 +7,22 @@ use std::borrow::Cow;
 
 use weir_limits::policy::PATH_READINGS_BYTES;
 
-use crate::target::{Target, TargetError, UNESCAPED, is_plain, push_escape, unescape};
+use crate::target::{Target, TargetError, UNESCAPED, is_canonical, push_escape, unescape};
 
 /// What a reading counts as at least, since each costs a pass over the rules however short it is.
 const MIN_READING_BYTES: usize = 128;
 
 /// Something that some server does to a path, in any order with the others. `None` if it changes nothing.
-type Step = fn(&str) -> Result<Option<String>, TargetError>;
+type Rewrite = fn(&str) -> Result<Option<String>, TargetError>;
 
 /// The steps behind the readings that must all be allowed.
-const STEPS: [Step; 6] = [decode, cut_parameters, cut_at_semicolon, merge_slashes, turn_backslashes, resolve_dots];
+const REWRITES: [Rewrite; 6] =
+    [decode_escapes, strip_parameters, cut_at_semicolon, merge_slashes, backslashes_to_slashes, remove_dot_segments];
 
 /// The distinct readings of one path, each spelt as rules are written: with upper-case escapes, and with an escape
 /// for every byte that RFC 3986 does not allow in a path.
 #[derive(Clone, Debug)]
-pub struct Readings<'a> {
+pub struct PathReadings<'a> {
     /// The path as it is sent.
     raw: Cow<'a, str>,
     others: Vec<String>,
@@ -31,18 +32,18 @@ pub struct Readings<'a> {
 
 impl Target {
     /// Every way in which a server may read the path. It allocates only if there is more than one.
-    pub fn readings(&self) -> Result<Readings<'_>, TargetError> {
+    pub fn readings(&self) -> Result<PathReadings<'_>, TargetError> {
         let path = self.path();
-        if is_plain(path.as_bytes()) && !path.contains("%5C") {
-            return Ok(Readings::only(path));
+        if is_canonical(path.as_bytes()) && !path.contains("%5C") {
+            return Ok(PathReadings::raw_only(path));
         }
         // This refuses what no reading could make sense of, such as a malformed escape.
         self.canonical()?;
-        let mut found = Closure { paths: vec![normalize_escapes(path)], bytes: 0 };
-        found.extend(&STEPS)?;
+        let mut found = ReadingSet { paths: vec![normalize_escapes(path)], bytes: 0 };
+        found.extend(&REWRITES)?;
         let segmented = found.paths.len();
         if found.paths[0].contains("%2F") {
-            found.extend(&[&STEPS[..], &[decode_slashes]].concat())?;
+            found.extend(&[&REWRITES[..], &[decode_slashes]].concat())?;
             // Allow rules do not see these readings, so none of them may lead out of what the rules did see.
             if found.paths[segmented..].iter().any(|path| has_dot_segment(path)) {
                 return Err(TargetError::DotBesideEncodedSlash);
@@ -50,9 +51,10 @@ impl Target {
         }
 
         // A backslash has one spelling in rules, whether or not the client escaped it.
-        let mut spelt = found.paths.into_iter().map(|path| path.replace('\\', "%5C"));
-        let mut readings = Readings { raw: spelt.next().unwrap_or_default().into(), others: Vec::new(), segmented: 0 };
-        for (position, path) in spelt.enumerate() {
+        let mut spellings = found.paths.into_iter().map(|path| path.replace('\\', "%5C"));
+        let mut readings =
+            PathReadings { raw: spellings.next().unwrap_or_default().into(), others: Vec::new(), segmented: 0 };
+        for (position, path) in spellings.enumerate() {
             if !readings.all().any(|known| known == path) {
                 readings.others.push(path);
                 readings.segmented += usize::from(position + 1 < segmented);
@@ -63,13 +65,13 @@ impl Target {
 
     /// The target with its `.` and `..` segments resolved as RFC 3986 says, or `None` if it has none.
     pub fn without_dot_segments(&self) -> Result<Option<Self>, TargetError> {
-        Ok(resolve_dots(self.path())?.map(|path| self.with_path(&path)))
+        Ok(remove_dot_segments(self.path())?.map(|path| self.with_path(&path)))
     }
 }
 
-impl<'a> Readings<'a> {
+impl<'a> PathReadings<'a> {
     /// The path alone, for where no rule looks at it.
-    pub fn only(path: &'a str) -> Self {
+    pub fn raw_only(path: &'a str) -> Self {
         Self { raw: path.into(), others: Vec::new(), segmented: 0 }
     }
 
@@ -81,7 +83,7 @@ impl<'a> Readings<'a> {
     /// The readings that allow rules must cover, the raw one first.
     ///
     /// They keep `%2F` within its segment, since an endpoint that accepts it has said that its server does so.
-    pub fn to_allow(&self) -> impl Iterator<Item = &str> + Clone {
+    pub fn for_allow_rules(&self) -> impl Iterator<Item = &str> + Clone {
         self.all().take(1 + self.segmented)
     }
 
@@ -91,23 +93,23 @@ impl<'a> Readings<'a> {
     }
 
     /// The same readings, free of their target.
-    pub fn into_owned(self) -> Readings<'static> {
-        Readings { raw: self.raw.into_owned().into(), others: self.others, segmented: self.segmented }
+    pub fn into_owned(self) -> PathReadings<'static> {
+        PathReadings { raw: self.raw.into_owned().into(), others: self.others, segmented: self.segmented }
     }
 }
 
 /// The paths that some sequence of steps leads to.
-struct Closure {
+struct ReadingSet {
     paths: Vec<String>,
     bytes: u64,
 }
 
-impl Closure {
-    fn extend(&mut self, steps: &[Step]) -> Result<(), TargetError> {
+impl ReadingSet {
+    fn extend(&mut self, rewrites: &[Rewrite]) -> Result<(), TargetError> {
         let mut next = 0;
         while next < self.paths.len() {
-            for step in steps {
-                if let Some(path) = step(&self.paths[next])?
+            for rewrite in rewrites {
+                if let Some(path) = rewrite(&self.paths[next])?
                     && !self.paths.contains(&path)
                 {
                     self.bytes += path.len().max(MIN_READING_BYTES) as u64;
@@ -142,7 +144,7 @@ fn is_literal(byte: u8) -> bool {
 }
 
 /// Decodes once. `%25` stays, so that a second application changes nothing.
-fn decode(path: &str) -> Result<Option<String>, TargetError> {
+fn decode_escapes(path: &str) -> Result<Option<String>, TargetError> {
     let mut parts = path.split('%');
     let mut decoded = parts.next().unwrap_or_default().to_owned();
     for part in parts {
@@ -161,7 +163,7 @@ fn decode_slashes(path: &str) -> Result<Option<String>, TargetError> {
 }
 
 /// Servlet containers drop each segment's parameters.
-fn cut_parameters(path: &str) -> Result<Option<String>, TargetError> {
+fn strip_parameters(path: &str) -> Result<Option<String>, TargetError> {
     let names = path.split('/').map(|segment| segment.split(';').next().unwrap_or_default());
     Ok(path.contains(';').then(|| names.collect::<Vec<_>>().join("/")))
 }
@@ -180,7 +182,7 @@ fn merge_slashes(path: &str) -> Result<Option<String>, TargetError> {
     Ok(String::from_utf8(merged).ok())
 }
 
-fn turn_backslashes(path: &str) -> Result<Option<String>, TargetError> {
+fn backslashes_to_slashes(path: &str) -> Result<Option<String>, TargetError> {
     Ok(path.contains('\\').then(|| path.replace('\\', "/")))
 }
 
@@ -189,7 +191,7 @@ fn has_dot_segment(path: &str) -> bool {
 }
 
 /// RFC 3986's `remove_dot_segments`, except that climbing above the root is an error.
-fn resolve_dots(path: &str) -> Result<Option<String>, TargetError> {
+fn remove_dot_segments(path: &str) -> Result<Option<String>, TargetError> {
     if !has_dot_segment(path) {
         return Ok(None);
     }
@@ -218,12 +220,12 @@ mod tests {
         Target::parse(Bytes::copy_from_slice(text.as_bytes()), &Limits::default()).unwrap()
     }
 
-    fn to_allow(text: &str) -> Result<Vec<String>, TargetError> {
-        Ok(target(text).readings()?.to_allow().map(str::to_owned).collect())
+    fn allow_readings(text: &str) -> Result<Vec<String>, TargetError> {
+        Ok(target(text).readings()?.for_allow_rules().map(str::to_owned).collect())
     }
 
     #[test]
-    fn a_path_has_a_reading_for_each_habit_of_servers() {
+    fn a_path_has_a_reading_for_each_server_behavior() {
         for (text, expected) in [
             ("/a/b%20c?x=%2B;y", &["/a/b%20c"][..]),
             ("/%c3%a9[]", &["/%C3%A9%5B%5D"]),
@@ -237,12 +239,12 @@ mod tests {
             ("/a/%2e%2e/b", &["/a/%2E%2E/b", "/a/../b", "/b"]),
             ("/@a%2fb", &["/@a%2Fb"]),
         ] {
-            assert_eq!(to_allow(text).unwrap(), expected, "{text}");
+            assert_eq!(allow_readings(text).unwrap(), expected, "{text}");
         }
     }
 
     #[test]
-    fn habits_combine_in_any_order() {
+    fn rewrites_combine_in_any_order() {
         for (text, hidden) in [
             ("/public/..;x/admin", "/admin"),
             ("/public/..%5Cadmin", "/admin"),
@@ -250,11 +252,11 @@ mod tests {
             ("/public/x//%2e%2e/admin", "/public/x/admin"),
             ("/%61dmin%3Bx//y", "/admin/y"),
         ] {
-            assert!(to_allow(text).unwrap().contains(&hidden.to_owned()), "{text}");
+            assert!(allow_readings(text).unwrap().contains(&hidden.to_owned()), "{text}");
         }
-        assert_eq!(to_allow("/a\\..\\..\\b"), Err(TargetError::AboveRoot));
+        assert_eq!(allow_readings("/a\\..\\..\\b"), Err(TargetError::AboveRoot));
         for text in ["/a/b/x;%2F..%2F..%2Fc", "/a/b/x%3B%2F..;%2Fc", "/a/b/x%2F..%5Cc", "/a/b/x;%2F%2e%2e"] {
-            assert_eq!(to_allow(text), Err(TargetError::DotBesideEncodedSlash), "{text}");
+            assert_eq!(allow_readings(text), Err(TargetError::DotBesideEncodedSlash), "{text}");
         }
         let encoded = target("/s/%2fkey");
         assert!(encoded.readings().unwrap().all().eq(["/s/%2Fkey", "/s//key", "/s/key"]));

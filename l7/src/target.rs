@@ -120,7 +120,7 @@ impl Target {
     /// The path decoded once, without `;` parameters, empty or dot segments, and encoded again in one way.
     pub fn canonical(&self) -> Result<CanonicalPath<'_>, TargetError> {
         let path = self.path();
-        if is_plain(path.as_bytes()) {
+        if is_canonical(path.as_bytes()) {
             return Ok(CanonicalPath(Cow::Borrowed(path)));
         }
         let mut out = String::with_capacity(path.len());
@@ -190,7 +190,7 @@ pub(crate) const UNESCAPED: [bool; 256] = {
 };
 
 /// Is the path canonical already, so that nothing need be copied?
-pub(crate) fn is_plain(mut path: &[u8]) -> bool {
+pub(crate) fn is_canonical(mut path: &[u8]) -> bool {
     loop {
         path = match path {
             [] => return true,
@@ -306,7 +306,7 @@ mod tests {
     }
 
     #[test]
-    fn some_targets_are_never_acceptable() {
+    fn malformed_targets_are_rejected() {
         for (text, error) in [
             ("/a b", TargetError::Character),
             ("/a?\u{7f}", TargetError::Character),
@@ -328,7 +328,7 @@ mod tests {
     }
 
     #[test]
-    fn canonical_paths() {
+    fn paths_are_canonicalized() {
         for (text, expected) in [
             ("/", Ok("/")),
             ("*", Ok("*")),
@@ -374,7 +374,7 @@ mod tests {
     }
 
     #[test]
-    fn urls() {
+    fn absolute_urls_are_parsed() {
         let parse = |text: &str| Url::parse(text.as_bytes(), &Limits::default());
         let url = parse("HTTPS://A.test?q").unwrap();
         assert_eq!((url.tls, url.authority.to_string().as_str(), url.target.as_str()), (true, "a.test:443", "/?q"));

@@ -1,8 +1,8 @@
 //! WebSocket (RFC 6455) with permessage-deflate (RFC 7692), as a relay sees it.
 //!
-//! An [`Offer`] checks both halves of the upgrade. After it, a [`Decoder`] turns the client's bytes into events, and an
-//! [`Assembly`] turns the events of one text message into a [`Text`]. The server's bytes are not inspected:
-//! [`Boundaries`] only follows where its frames end. No result depends on where reads are split.
+//! An [`UpgradeOffer`] checks both halves of the upgrade. After it, a [`ClientDecoder`] turns the client's bytes into events, and an
+//! [`TextAssembler`] turns the events of one text message into a [`TextMessage`]. The server's bytes are not inspected:
+//! [`FrameTracker`] only follows where its frames end. No result depends on where reads are split.
 
 mod decoder;
 mod frame;
@@ -10,10 +10,10 @@ mod graphql;
 mod handshake;
 mod text;
 
-pub use decoder::{Decoder, Event};
-pub use frame::{Boundaries, CloseCode};
-pub use handshake::{HandshakeError, Offer};
-pub use text::{Assembly, Payload, Piece, Plan, Text};
+pub use decoder::{ClientDecoder, ClientEvent};
+pub use frame::{CloseCode, FrameTracker};
+pub use handshake::{HandshakeError, UpgradeOffer};
+pub use text::{MaskedChunk, OutgoingPayload, TextAssembler, TextMessage, TextPlan};
 
 use weir_limits::Exceeded;
 

@@ -10,13 +10,13 @@ use crate::table::egress::PIPES;
 use crate::table::process::{RELAY_BUFFER, STREAMS};
 
 /// Returned buffers that are kept for the next reader. They are part of the base term of the memory ceiling.
-const SPARES: usize = 8;
+const MAX_SPARE_BUFFERS: usize = 8;
 
 /// Lends buffers against `memory.streams`. Clones share the pool.
 #[derive(Clone)]
-pub struct Buffers(Arc<Shared>);
+pub struct BufferPool(Arc<BufferPoolInner>);
 
-struct Shared {
+struct BufferPoolInner {
     limits: Limits,
     budget: Budget,
     pipes: Budget,
@@ -28,16 +28,16 @@ struct Shared {
 pub struct Buffer {
     bytes: Box<[u8]>,
     _permit: Option<Permit>,
-    lender: Option<Buffers>,
+    pool: Option<BufferPool>,
 }
 
-impl Buffers {
+impl BufferPool {
     /// What a connection may hold in each direction without borrowing.
-    pub const OWN: usize = 4096;
+    pub const UNPOOLED_BYTES: usize = 4096;
 
     /// An empty pool: memory is taken from the system only as buffers are borrowed.
     pub fn new(limits: &Limits) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(BufferPoolInner {
             limits: limits.clone(),
             budget: Budget::new(limits, STREAMS),
             pipes: Budget::new(limits, PIPES),
@@ -55,17 +55,17 @@ impl Buffers {
     /// A stream can do without one and a large head can't, so the last quarter of the pool is kept for heads.
     pub fn relay(&self) -> Option<Buffer> {
         let (limits, size) = (&self.0.limits, self.0.limits.size(RELAY_BUFFER));
-        let lent = limits.reading(STREAMS).in_use + 2 * size as u64;
-        limits.check_within(STREAMS, lent, limits.get(STREAMS) / 4 * 3).ok()?;
+        let borrowed = limits.reading(STREAMS).in_use + 2 * size as u64;
+        limits.check_within(STREAMS, borrowed, limits.get(STREAMS) / 4 * 3).ok()?;
         let permit = self.0.budget.try_acquire(2 * size).ok()?;
         let bytes = self.spares().pop().filter(|spare| spare.len() == size).unwrap_or_else(|| vec![0; size].into());
-        Some(Buffer { bytes, _permit: Some(permit), lender: Some(self.clone()) })
+        Some(Buffer { bytes, _permit: Some(permit), pool: Some(self.clone()) })
     }
 
-    /// A buffer of exactly `size`, which draws on the pool only past [`Buffers::OWN`].
+    /// A buffer of exactly `size`, which draws on the pool only past [`BufferPool::OWN`].
     pub fn exact(&self, size: usize) -> Result<Buffer, Exceeded> {
-        let permit = (size > Self::OWN).then(|| self.reserve(size)).transpose()?;
-        Ok(Buffer { bytes: vec![0; size].into(), _permit: permit, lender: None })
+        let permit = (size > Self::UNPOOLED_BYTES).then(|| self.reserve(size)).transpose()?;
+        Ok(Buffer { bytes: vec![0; size].into(), _permit: permit, pool: None })
     }
 
     /// Accounts for `size` bytes that are held elsewhere.
@@ -84,9 +84,9 @@ impl Buffers {
 }
 
 impl Buffer {
-    /// Whether this came from [`Buffers::relay`].
+    /// Whether this came from [`BufferPool::relay`].
     pub fn is_relay(&self) -> bool {
-        self.lender.is_some()
+        self.pool.is_some()
     }
 }
 
@@ -106,7 +106,9 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(mut spares) = self.lender.as_ref().map(Buffers::spares).filter(|spares| spares.len() < SPARES) {
+        if let Some(mut spares) =
+            self.pool.as_ref().map(BufferPool::spares).filter(|spares| spares.len() < MAX_SPARE_BUFFERS)
+        {
             spares.push(std::mem::take(&mut self.bytes));
         }
     }
@@ -118,16 +120,16 @@ mod tests {
     use crate::{Layer, Settings};
 
     #[test]
-    fn the_pool_lends_to_its_bound_and_own_bytes_are_free() {
+    fn the_pool_is_bounded_and_small_buffers_are_not_charged() {
         let mut settings = Settings::default();
         settings.set(Layer::Operator, "memory.streams", "1MiB").unwrap();
-        let buffers = Buffers::new(&Limits::new(&settings));
-        let lent: Vec<_> = std::iter::from_fn(|| buffers.relay()).collect();
-        assert_eq!(lent.len(), 6);
+        let buffers = BufferPool::new(&Limits::new(&settings));
+        let borrowed: Vec<_> = std::iter::from_fn(|| buffers.relay()).collect();
+        assert_eq!(borrowed.len(), 6);
         let heads = buffers.exact(256 << 10).unwrap();
-        assert_eq!(buffers.exact(Buffers::OWN).map(|own| own.len()), Ok(Buffers::OWN));
-        assert_eq!(buffers.exact(Buffers::OWN + 1).err().map(Exceeded::limit), Some(STREAMS));
-        drop((lent, heads));
+        assert_eq!(buffers.exact(BufferPool::UNPOOLED_BYTES).map(|own| own.len()), Ok(BufferPool::UNPOOLED_BYTES));
+        assert_eq!(buffers.exact(BufferPool::UNPOOLED_BYTES + 1).err().map(Exceeded::limit), Some(STREAMS));
+        drop((borrowed, heads));
         assert_eq!(buffers.limits().reading(STREAMS).in_use, 0);
     }
 }

@@ -20,14 +20,14 @@ use crate::table::Limit;
 pub struct Deadline<'a> {
     limits: &'a Limits,
     idle: Option<Limit>,
-    total: Option<Total>,
+    total: Option<Timeout>,
 }
 
 #[derive(Clone, Copy)]
-struct Total {
+struct Timeout {
     limit: Limit,
-    began: Instant,
-    allowed: Duration,
+    started: Instant,
+    duration: Duration,
 }
 
 impl<'a> Deadline<'a> {
@@ -47,18 +47,18 @@ impl<'a> Deadline<'a> {
     }
 
     /// As [`Deadline::total`], where one stage has its own figure for the row.
-    pub fn within(limits: &'a Limits, limit: Limit, allowed: Duration) -> Self {
-        Self { limits, idle: None, total: Some(Total { limit, began: Instant::now(), allowed }) }
+    pub fn within(limits: &'a Limits, limit: Limit, duration: Duration) -> Self {
+        Self { limits, idle: None, total: Some(Timeout { limit, started: Instant::now(), duration }) }
     }
 
     /// With a total that started earlier.
-    pub fn since(self, began: Instant) -> Self {
-        Self { total: self.total.map(|total| Total { began, ..total }), ..self }
+    pub fn since(self, started: Instant) -> Self {
+        Self { total: self.total.map(|total| Timeout { started, ..total }), ..self }
     }
 
     /// What is left of the total.
     pub fn remaining(&self) -> Duration {
-        self.total.map_or(Duration::MAX, |total| total.allowed.saturating_sub(total.began.elapsed()))
+        self.total.map_or(Duration::MAX, |total| total.duration.saturating_sub(total.started.elapsed()))
     }
 
     /// Waits for `work`, or drops it at the nearer bound. Once the total is spent, no work is started.
@@ -71,35 +71,35 @@ impl<'a> Deadline<'a> {
         if let Poll::Ready(done) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
             return Ok(done);
         }
-        let idle = self.idle.map(|limit| Total { limit, began: Instant::now(), allowed: self.limits.time(limit) });
-        let bounds = [idle, self.total];
-        let Some(nearer) = bounds.into_iter().flatten().min_by_key(Total::end) else {
+        let idle = self.idle.map(|limit| Timeout { limit, started: Instant::now(), duration: self.limits.time(limit) });
+        let timeouts = [idle, self.total];
+        let Some(nearer) = timeouts.into_iter().flatten().min_by_key(Timeout::end) else {
             return Ok(work.await);
         };
-        let _waiting = Waiting::new(self.limits, bounds);
+        let _waiting = WaitGauge::new(self.limits, timeouts);
         timeout_at(nearer.end(), work).await.map_err(|_| self.expired(nearer))
     }
 
-    fn expired(&self, bound: Total) -> Exceeded {
-        self.limits.hit_at(bound.limit, millis(bound.allowed))
+    fn expired(&self, timeout: Timeout) -> Exceeded {
+        self.limits.hit_at(timeout.limit, millis(timeout.duration))
     }
 }
 
 /// An idle bound that the two directions of one stream share: while either moves, the other may be quiet.
-pub struct Silence<'a> {
+pub struct IdleTimer<'a> {
     limits: &'a Limits,
-    since: Mutex<Instant>,
+    last_activity: Mutex<Instant>,
 }
 
-impl<'a> Silence<'a> {
+impl<'a> IdleTimer<'a> {
     /// Silent since now.
     pub fn new(limits: &'a Limits) -> Self {
-        Self { limits, since: Mutex::new(Instant::now()) }
+        Self { limits, last_activity: Mutex::new(Instant::now()) }
     }
 
     /// Notes that bytes have moved.
-    pub fn broken(&self) {
-        *self.since() = Instant::now();
+    pub fn reset(&self) {
+        *self.last_activity() = Instant::now();
     }
 
     /// Waits for `work`, or drops it once nothing has moved for `idle`, counted from this call at the earliest.
@@ -108,51 +108,51 @@ impl<'a> Silence<'a> {
         if let Poll::Ready(done) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
             return Ok(done);
         }
-        let mut bound = Total { limit: idle, began: Instant::now(), allowed: self.limits.time(idle) };
+        let mut timeout = Timeout { limit: idle, started: Instant::now(), duration: self.limits.time(idle) };
         loop {
-            let _waiting = Waiting::new(self.limits, [Some(bound), None]);
-            if let Ok(done) = timeout_at(bound.end(), work.as_mut()).await {
+            let _waiting = WaitGauge::new(self.limits, [Some(timeout), None]);
+            if let Ok(done) = timeout_at(timeout.end(), work.as_mut()).await {
                 return Ok(done);
             }
-            let moved = *self.since();
-            if moved <= bound.began {
+            let last_activity = *self.last_activity();
+            if last_activity <= timeout.started {
                 return Err(self.limits.hit(idle));
             }
-            bound.began = moved;
+            timeout.started = last_activity;
         }
     }
 
-    fn since(&self) -> MutexGuard<'_, Instant> {
-        lock(&self.since)
+    fn last_activity(&self) -> MutexGuard<'_, Instant> {
+        lock(&self.last_activity)
     }
 }
 
-impl Total {
+impl Timeout {
     fn end(&self) -> Instant {
-        self.began + self.allowed
+        self.started + self.duration
     }
 }
 
 /// Shows a wait in the telemetry of its rows for as long as it lasts.
-struct Waiting<'a> {
+struct WaitGauge<'a> {
     limits: &'a Limits,
-    bounds: [Option<Total>; 2],
+    timeouts: [Option<Timeout>; 2],
 }
 
-impl<'a> Waiting<'a> {
-    fn new(limits: &'a Limits, bounds: [Option<Total>; 2]) -> Self {
-        for bound in bounds.iter().flatten() {
-            limits.meter(bound.limit).waiting.fetch_add(1, Relaxed);
+impl<'a> WaitGauge<'a> {
+    fn new(limits: &'a Limits, timeouts: [Option<Timeout>; 2]) -> Self {
+        for timeout in timeouts.iter().flatten() {
+            limits.meter(timeout.limit).waiting.fetch_add(1, Relaxed);
         }
-        Self { limits, bounds }
+        Self { limits, timeouts }
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for WaitGauge<'_> {
     fn drop(&mut self) {
-        for bound in self.bounds.iter().flatten() {
-            self.limits.meter(bound.limit).waiting.fetch_sub(1, Relaxed);
-            self.limits.observe(bound.limit, millis(bound.began.elapsed()));
+        for timeout in self.timeouts.iter().flatten() {
+            self.limits.meter(timeout.limit).waiting.fetch_sub(1, Relaxed);
+            self.limits.observe(timeout.limit, millis(timeout.started.elapsed()));
         }
     }
 }
@@ -166,40 +166,40 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
-    use crate::Reading;
+    use crate::MeterReading;
     use crate::http::{HEAD_IDLE, HEAD_TOTAL};
 
     #[tokio::test(start_paused = true)]
-    async fn silence_ends_at_the_idle_bound() {
+    async fn a_wait_ends_at_the_idle_timeout() {
         let limits = Limits::default();
         let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
         assert_eq!(deadline.run(sleep(Duration::from_millis(29_999))).await, Ok(()));
         assert_eq!(deadline.run(sleep(Duration::from_millis(30_001))).await.unwrap_err().limit(), HEAD_IDLE);
-        assert_eq!(limits.reading(HEAD_IDLE), Reading { peak: 30_000, hits: 1, ..Reading::default() });
+        assert_eq!(limits.reading(HEAD_IDLE), MeterReading { peak: 30_000, hits: 1, ..MeterReading::default() });
     }
 
     #[tokio::test(start_paused = true)]
     async fn one_direction_keeps_the_other_alive() {
         let limits = Limits::default();
-        let (began, silence) = (Instant::now(), Silence::new(&limits));
+        let (started, idle_timer) = (Instant::now(), IdleTimer::new(&limits));
         let other_direction = async {
             sleep(Duration::from_secs(25)).await;
-            silence.broken();
+            idle_timer.reset();
         };
-        let (outcome, ()) = tokio::join!(silence.run(HEAD_IDLE, std::future::pending::<()>()), other_direction);
-        assert_eq!((outcome.unwrap_err().limit(), began.elapsed()), (HEAD_IDLE, Duration::from_secs(55)));
+        let (outcome, ()) = tokio::join!(idle_timer.run(HEAD_IDLE, std::future::pending::<()>()), other_direction);
+        assert_eq!((outcome.unwrap_err().limit(), started.elapsed()), (HEAD_IDLE, Duration::from_secs(55)));
     }
 
     #[tokio::test(start_paused = true)]
     async fn progress_does_not_reset_the_total() {
         let limits = Limits::default();
-        let (began, deadline) = (Instant::now(), Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
-        let refusal = loop {
-            if let Err(refusal) = deadline.run(sleep(Duration::from_secs(7))).await {
-                break refusal;
+        let (started, deadline) = (Instant::now(), Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
+        let error = loop {
+            if let Err(error) = deadline.run(sleep(Duration::from_secs(7))).await {
+                break error;
             }
         };
-        assert_eq!((refusal.limit(), began.elapsed()), (HEAD_TOTAL, Duration::from_secs(60)));
+        assert_eq!((error.limit(), started.elapsed()), (HEAD_TOTAL, Duration::from_secs(60)));
         assert!(deadline.run(async {}).await.is_err(), "a peer that never pauses is bound too");
     }
 }

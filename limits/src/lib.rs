@@ -17,18 +17,18 @@ mod unit;
 mod workers;
 
 pub use budget::{Budget, Permit};
-pub use buffers::{Buffer, Buffers};
-pub use deadline::{Deadline, Silence};
-pub use memory::{TcpBuffers, Term};
-pub use meter::{Exceeded, Limits, Reading};
+pub use buffers::{Buffer, BufferPool};
+pub use deadline::{Deadline, IdleTimer};
+pub use memory::{MemoryTerm, TcpBuffers};
+pub use meter::{Exceeded, Limits, MeterReading};
 pub use page::manual_page;
-pub use pools::{Inline, Pools, Reservation};
-pub use settings::{Layer, SettingError, Settings, nearest};
+pub use pools::{BodyPools, InlinePermit, Reservation};
+pub use settings::{Layer, SettingError, Settings, nearest_limit_id};
 pub use table::{
-    Kind, Limit, Row, Scope, SetBy, advisor, backend, bodies, credentials, delegate, egress, gateway, http, http2,
-    middleware, policy, process, reload, rpc, sandbox, vm, websocket,
+    Limit, LimitKind, LimitRow, LimitScope, SetBy, advisor, backend, bodies, credentials, delegate, egress, gateway,
+    http, http2, middleware, policy, process, reload, rpc, sandbox, vm, websocket,
 };
-pub use unit::{Figure, Unit};
+pub use unit::{Quantity, Unit};
 pub use workers::Workers;
 
 /// A panic in one connection must not stop the others, and no state behind a lock is left half-changed by one.

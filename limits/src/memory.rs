@@ -1,36 +1,36 @@
 //! The memory ceiling, as a sum of pools.
 
 use crate::settings::Settings;
-use crate::table::{KIB, Kind, Limit, MIB, egress, http, http2, middleware, policy};
+use crate::table::{KIB, Limit, LimitKind, MIB, egress, http, http2, middleware, policy};
 
 /// The pages of the release binary and of the C library that a supervisor uses.
-const CODE: u64 = 24 * MIB;
+const CODE_BYTES: u64 = 24 * MIB;
 
 /// The runtime, the trusted roots, the small caches, and a policy of a few hundred endpoints with its replacement.
-const BASE: u64 = 7 * MIB;
+const BASE_BYTES: u64 = 7 * MIB;
 
 /// A host's certificate, and what is recorded about it as a destination.
-const CERTIFICATE: u64 = 6 * KIB;
+const CERTIFICATE_BYTES: u64 = 6 * KIB;
 
 /// A name of the greatest length, with its stand-in address.
-const NAME: u64 = 512;
+const DNS_NAME_BYTES: u64 = 512;
 
 /// What one side of a connection holds without borrowing: a partial TLS record, an opened one, a small buffer each
 /// way, and half of the state of its task.
-const SIDE: u64 = 64 * KIB;
+const CONNECTION_SIDE_BYTES: u64 = 64 * KIB;
 
 /// What HTTP/2 adds to a connection: a frame each way, two header tables and a header block being unpacked.
-const HTTP2_CONNECTION: u64 = 128 * KIB;
+const HTTP2_CONNECTION_BYTES: u64 = 128 * KIB;
 
 /// A stream's heads, each in both of its forms, or else the side of an HTTP/1 upstream.
-const HTTP2_STREAM: u64 = 64 * KIB;
+const HTTP2_STREAM_BYTES: u64 = 64 * KIB;
 
 /// A socket's own state, and the one segment each way by which the kernel lets it pass its buffers.
-const SOCKET: u64 = 4 * KIB + 2 * 64 * KIB;
+const SOCKET_OVERHEAD_BYTES: u64 = 4 * KIB + 2 * 64 * KIB;
 
 /// One term of the memory ceiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Term {
+pub struct MemoryTerm {
     /// A pool's id, or a word such as `connections`.
     pub name: &'static str,
     /// The most that it holds.
@@ -48,38 +48,38 @@ pub struct TcpBuffers {
 
 impl Settings {
     /// What the kernel holds for the supervisor with every socket and pipe full. No process counts it as resident.
-    pub fn kernel_memory(&self, tcp: TcpBuffers) -> [Term; 2] {
+    pub fn kernel_memory(&self, tcp: TcpBuffers) -> [MemoryTerm; 2] {
         let clients = self.get(egress::CONNECTIONS) + self.get(egress::CONNECTION_WAITERS);
         let upstreams = self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS) + self.get(http2::STREAMS);
         let socket = match self.get(egress::SOCKET_BUFFER) {
             0 => tcp.socket,
             cap => 2 * cap,
         };
-        let sockets = ((clients + upstreams) * (socket + SOCKET)).min(tcp.machine.unwrap_or(u64::MAX));
+        let sockets = ((clients + upstreams) * (socket + SOCKET_OVERHEAD_BYTES)).min(tcp.machine.unwrap_or(u64::MAX));
         let pipes = self.get(egress::PIPES) * self.get(egress::PIPE_BYTES);
-        [Term { name: "sockets", bytes: sockets }, Term { name: "pipes", bytes: pipes }]
+        [MemoryTerm { name: "sockets", bytes: sockets }, MemoryTerm { name: "pipes", bytes: pipes }]
     }
 
     /// The terms whose sum is [`Settings::worst_case_memory_bytes`].
-    pub fn memory(&self) -> Vec<Term> {
+    pub fn memory(&self) -> Vec<MemoryTerm> {
         let sides =
             2 * self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS) + self.get(http::OVERFLOW_CONNECTIONS);
-        let pools = Limit::all().filter(|limit| limit.row().kind == Kind::Pool);
+        let pools = Limit::all().filter(|limit| limit.row().kind == LimitKind::Pool);
         let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
-        let stream = HTTP2_STREAM + windows + 2 * self.get(http2::SEND_BUFFER);
-        let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION + self.get(http2::STREAMS) * stream;
+        let stream = HTTP2_STREAM_BYTES + windows + 2 * self.get(http2::SEND_BUFFER);
+        let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION_BYTES + self.get(http2::STREAMS) * stream;
         let sessions = self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
         let calls = self.get(middleware::WORK) + self.get(middleware::CLOSING_STREAMS) + sessions;
         // Only work sends more than a few bytes.
         let services = calls * self.get(middleware::WINDOW_BYTES)
             + self.get(middleware::WORK) * self.get(middleware::SEND_BUFFER_BYTES);
         let names = self.get(egress::ALLOWED_NAMES) + self.get(egress::DENIED_NAMES);
-        let caches = self.get(egress::CERTIFICATE_CACHE) * CERTIFICATE + names * NAME;
-        [("code", CODE), ("base", BASE), ("caches", caches)]
+        let caches = self.get(egress::CERTIFICATE_CACHE) * CERTIFICATE_BYTES + names * DNS_NAME_BYTES;
+        [("code", CODE_BYTES), ("base", BASE_BYTES), ("caches", caches)]
             .into_iter()
-            .chain([("connections", sides * SIDE), ("http2", multiplexed), ("middleware", services)])
-            .map(|(name, bytes)| Term { name, bytes })
-            .chain(pools.map(|pool| Term { name: pool.id(), bytes: self.get(pool) }))
+            .chain([("connections", sides * CONNECTION_SIDE_BYTES), ("http2", multiplexed), ("middleware", services)])
+            .map(|(name, bytes)| MemoryTerm { name, bytes })
+            .chain(pools.map(|pool| MemoryTerm { name: pool.id(), bytes: self.get(pool) }))
             .collect()
     }
 

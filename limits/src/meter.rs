@@ -17,8 +17,8 @@ pub struct Limits(Arc<[Meter]>);
 
 #[derive(Default)]
 pub(crate) struct Meter {
-    figure: AtomicU64,
-    origin: Mutex<Origin>,
+    value: AtomicU64,
+    origin: Mutex<ValueOrigin>,
     pub(crate) in_use: AtomicU64,
     peak: AtomicU64,
     pub(crate) waiting: AtomicU64,
@@ -27,14 +27,14 @@ pub(crate) struct Meter {
 
 /// Where the figure in force comes from, which is where it can be raised.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Origin {
+struct ValueOrigin {
     layer: Layer,
     follows_bodies_pool: bool,
 }
 
 /// What has happened at one bound. `in_use` and `peak` are in the row's unit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reading {
+pub struct MeterReading {
     /// What is held now. Always zero for a size, a count or a time.
     pub in_use: u64,
     /// The most that was held at once, the largest thing admitted, or the longest wait.
@@ -49,8 +49,8 @@ pub struct Reading {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exceeded {
     limit: Limit,
-    figure: u64,
-    origin: Origin,
+    value: u64,
+    origin: ValueOrigin,
 }
 
 impl Limits {
@@ -64,16 +64,16 @@ impl Limits {
     /// Puts other figures in force. Permits that are out stay out, and count against the new figure.
     pub fn apply(&self, settings: &Settings) {
         for limit in Limit::all() {
-            self.meter(limit).figure.store(settings.get(limit), Relaxed);
+            self.meter(limit).value.store(settings.get(limit), Relaxed);
             let follows_bodies_pool = settings.follows_bodies_pool(limit);
             let layer = settings.layer(if follows_bodies_pool { BODIES } else { limit });
-            *lock(&self.meter(limit).origin) = Origin { layer, follows_bodies_pool };
+            *lock(&self.meter(limit).origin) = ValueOrigin { layer, follows_bodies_pool };
         }
     }
 
     /// The figure in force.
     pub fn get(&self, limit: Limit) -> u64 {
-        self.meter(limit).figure.load(Relaxed)
+        self.meter(limit).value.load(Relaxed)
     }
 
     /// The figure in force, for a size or a count.
@@ -92,9 +92,9 @@ impl Limits {
     }
 
     /// As [`Limits::check`], where one endpoint or stage has its own `figure` for the row.
-    pub fn check_within(&self, limit: Limit, amount: u64, figure: u64) -> Result<(), Exceeded> {
-        if amount > figure {
-            return Err(self.hit_at(limit, figure));
+    pub fn check_within(&self, limit: Limit, amount: u64, value: u64) -> Result<(), Exceeded> {
+        if amount > value {
+            return Err(self.hit_at(limit, value));
         }
         self.observe(limit, amount);
         Ok(())
@@ -105,9 +105,9 @@ impl Limits {
         self.hit_at(limit, self.get(limit))
     }
 
-    pub(crate) fn hit_at(&self, limit: Limit, figure: u64) -> Exceeded {
+    pub(crate) fn hit_at(&self, limit: Limit, value: u64) -> Exceeded {
         self.meter(limit).hits.fetch_add(1, Relaxed);
-        Exceeded { limit, figure, origin: *lock(&self.meter(limit).origin) }
+        Exceeded { limit, value, origin: *lock(&self.meter(limit).origin) }
     }
 
     /// Reports how full a cache or a queue is.
@@ -117,9 +117,9 @@ impl Limits {
     }
 
     /// The row's telemetry.
-    pub fn reading(&self, limit: Limit) -> Reading {
+    pub fn reading(&self, limit: Limit) -> MeterReading {
         let meter = self.meter(limit);
-        Reading {
+        MeterReading {
             in_use: meter.in_use.load(Relaxed),
             peak: meter.peak.load(Relaxed),
             waiting: meter.waiting.load(Relaxed),
@@ -159,8 +159,8 @@ impl Exceeded {
     }
 
     /// The figure that was in force.
-    pub fn figure(self) -> u64 {
-        self.figure
+    pub fn value(self) -> u64 {
+        self.value
     }
 
     /// Who gave the figure.
@@ -176,7 +176,7 @@ impl Exceeded {
 
 impl fmt::Display for Exceeded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the limit {} ({}) was reached", self.limit.id(), self.limit.figure(self.figure))
+        write!(f, "the limit {} ({}) was reached", self.limit.id(), self.limit.quantity(self.value))
     }
 }
 
@@ -191,8 +191,11 @@ mod tests {
     fn a_check_admits_the_bound_and_counts_one_past_it() {
         let limits = Limits::default();
         assert_eq!(limits.check(REQUEST_HEAD_BYTES, 16_384), Ok(()));
-        let refusal = limits.check(REQUEST_HEAD_BYTES, 16_385).unwrap_err();
-        assert_eq!(refusal.to_string(), "the limit http.request_head_bytes (16KiB) was reached");
-        assert_eq!(limits.reading(REQUEST_HEAD_BYTES), Reading { peak: 16_384, hits: 1, ..Reading::default() });
+        let error = limits.check(REQUEST_HEAD_BYTES, 16_385).unwrap_err();
+        assert_eq!(error.to_string(), "the limit http.request_head_bytes (16KiB) was reached");
+        assert_eq!(
+            limits.reading(REQUEST_HEAD_BYTES),
+            MeterReading { peak: 16_384, hits: 1, ..MeterReading::default() }
+        );
     }
 }

@@ -18,7 +18,7 @@ pub fn manual_page() -> String {
         lines.push(format!("\n## {}\n", area(rows[0])));
         lines.push("| Id | Default | What can grow or wait | Owner | Scope | Who may set it | Past it | Test |".into());
         lines.push("|---|--:|---|---|---|---|---|---|".into());
-        lines.extend(rows.iter().copied().map(line));
+        lines.extend(rows.iter().copied().map(table_row));
     }
     lines.join("\n") + "\n"
 }
@@ -27,15 +27,15 @@ fn area(limit: Limit) -> &'static str {
     limit.id().split('.').next().unwrap_or_default()
 }
 
-fn line(limit: Limit) -> String {
+fn table_row(limit: Limit) -> String {
     let row = limit.row();
-    let range = format!("{} to {}", limit.figure(row.floor), limit.figure(row.ceiling));
+    let range = format!("{} to {}", limit.quantity(row.floor), limit.quantity(row.ceiling));
     let set_by = match row.set_by {
         SetBy::Platform => "fixed".to_owned(),
         SetBy::Operator => format!("operator, {range}"),
         SetBy::Policy => format!("operator or policy, {range}"),
     };
-    let (default, scope) = (limit.figure(row.default), row.scope.name());
-    let cells = format!("{} | `{}` | {scope} | {set_by} | {}", row.resource, row.owner, row.terminal);
+    let (default, scope) = (limit.quantity(row.default), row.scope.name());
+    let cells = format!("{} | `{}` | {scope} | {set_by} | {}", row.resource, row.owner, row.on_exceeded);
     format!("| `{}` | {default} | {cells} | `{}` |", row.id, row.test)
 }

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use crate::budget::{Budget, Permit};
 use crate::meter::{Exceeded, Limits};
 use crate::table::bodies::{BODIES, BODY_WAIT, BODY_WAITERS, SCRATCH};
-use crate::table::{Kind, Limit};
+use crate::table::{Limit, LimitKind};
 
 /// So much scratch does not wait in line. Work on the reactor takes no permit for it at all: only one such job exists
 /// at a time, so the base covers it.
@@ -16,7 +16,7 @@ const SMALL_SCRATCH_BYTES: usize = 128 * 1024;
 /// Budgets are always taken in one order: a WebSocket assembly, middleware work, a body, scratch. Each is taken once,
 /// for the most that will be needed. A holder that waited for more of the same could wait for itself.
 #[derive(Clone)]
-pub struct Pools {
+pub struct BodyPools {
     limits: Limits,
     bodies: Budget,
     shares: Vec<(Limit, Budget)>,
@@ -28,20 +28,20 @@ pub struct Pools {
 #[must_use]
 pub struct Reservation {
     share: Option<Permit>,
-    whole: Permit,
+    total: Permit,
 }
 
 /// Leave to do one small piece of work on the reactor.
 #[must_use]
-pub struct Inline {
+pub struct InlinePermit {
     _scratch: Option<Permit>,
 }
 
-impl Pools {
+impl BodyPools {
     /// Empty pools.
     pub fn new(limits: &Limits) -> Self {
-        let budget = |limit| Budget::with_line(limits, limit, BODY_WAITERS, BODY_WAIT);
-        let shares = Limit::all().filter(|limit| limit.row().kind == Kind::Share);
+        let budget = |limit| Budget::with_wait_queue(limits, limit, BODY_WAITERS, BODY_WAIT);
+        let shares = Limit::all().filter(|limit| limit.row().kind == LimitKind::Share);
         Self {
             limits: limits.clone(),
             bodies: budget(BODIES),
@@ -55,13 +55,13 @@ impl Pools {
         self.body_for((), share, bytes).await
     }
 
-    /// As [`Pools::body`], taking turns with other destinations.
+    /// As [`BodyPools::body`], taking turns with other destinations.
     pub async fn body_for(&self, destination: impl Hash, share: Limit, bytes: usize) -> Result<Reservation, Exceeded> {
         let share = match self.shares.iter().find(|(limit, _)| *limit == share) {
             Some((_, budget)) => Some(budget.acquire_for(&destination, bytes).await?),
             None => None,
         };
-        Ok(Reservation { share, whole: self.bodies.acquire_for(&destination, bytes).await? })
+        Ok(Reservation { share, total: self.bodies.acquire_for(&destination, bytes).await? })
     }
 
     /// Waits for room to work on a body that is already held.
@@ -69,11 +69,11 @@ impl Pools {
         self.scratch_for((), bytes).await
     }
 
-    /// As [`Pools::scratch`], taking turns with other destinations. A little is given at once if it is free, since
+    /// As [`BodyPools::scratch`], taking turns with other destinations. A little is given at once if it is free, since
     /// those in line wait for megabytes and would not fit in it.
     pub async fn scratch_for(&self, destination: impl Hash, bytes: usize) -> Result<Permit, Exceeded> {
         if bytes <= SMALL_SCRATCH_BYTES
-            && let Some(permit) = self.scratch.take_out_of_turn(bytes)
+            && let Some(permit) = self.scratch.take_ahead_of_waiters(bytes)
         {
             return Ok(permit);
         }
@@ -96,14 +96,14 @@ impl Pools {
     }
 
     /// Leave to do small work on the reactor, at once and without an `await`. It never waits behind large work.
-    pub fn admit_inline(&self, input_bytes: usize, scratch_bytes: usize) -> Option<Inline> {
+    pub fn admit_inline(&self, input_bytes: usize, scratch_bytes: usize) -> Option<InlinePermit> {
         if !self.limits.is_small_work(input_bytes) {
             return None;
         }
         if scratch_bytes <= SMALL_SCRATCH_BYTES {
-            return Some(Inline { _scratch: None });
+            return Some(InlinePermit { _scratch: None });
         }
-        Some(Inline { _scratch: Some(self.scratch.take_if_free(scratch_bytes)?) })
+        Some(InlinePermit { _scratch: Some(self.scratch.take_if_free(scratch_bytes)?) })
     }
 
     /// Waits for scratch and then for a worker, taking turns with other destinations, and runs `work` there.
@@ -125,7 +125,7 @@ impl Pools {
 impl Reservation {
     /// Gives back all but `bytes`, once the body's real size is known.
     pub fn shrink_to(&mut self, bytes: usize) {
-        self.share.iter_mut().chain([&mut self.whole]).for_each(|permit| permit.shrink_to(bytes));
+        self.share.iter_mut().chain([&mut self.total]).for_each(|permit| permit.shrink_to(bytes));
     }
 }
 
@@ -141,12 +141,12 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
-    fn pools(waiters: &str) -> (Pools, Limits) {
+    fn pools(waiters: &str) -> (BodyPools, Limits) {
         let mut settings = Settings::default();
         settings.set(Layer::Operator, "memory.bodies", "20MiB").unwrap();
         settings.set(Layer::Operator, "memory.body_waiters", waiters).unwrap();
         let limits = Limits::new(&settings);
-        (Pools::new(&limits), limits)
+        (BodyPools::new(&limits), limits)
     }
 
     #[tokio::test(start_paused = true)]
@@ -164,10 +164,10 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_line_for_memory_is_bounded_in_length_and_time() {
+    async fn the_queue_for_memory_is_bounded_in_length_and_time() {
         let (pools, _) = pools("1");
-        let (_held, began) = (pools.body(INSPECTED, 10 * MIB).await.unwrap(), Instant::now());
-        let refused_after = async || pools.body(INSPECTED, 1).await.map_err(|_| began.elapsed()).unwrap_err();
+        let (_held, started) = (pools.body(INSPECTED, 10 * MIB).await.unwrap(), Instant::now());
+        let refused_after = async || pools.body(INSPECTED, 1).await.map_err(|_| started.elapsed()).unwrap_err();
         assert_eq!(tokio::join!(biased; refused_after(), refused_after()), (Duration::from_secs(30), Duration::ZERO));
     }
 
@@ -183,16 +183,16 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_little_scratch_does_not_wait_behind_a_lot() {
         let (pools, _) = pools("4");
-        let (_held, began) = (pools.scratch(20 * MIB).await.unwrap(), Instant::now());
+        let (_held, started) = (pools.scratch(20 * MIB).await.unwrap(), Instant::now());
         let waited = async |bytes| {
             drop(pools.scratch(bytes).await);
-            began.elapsed().as_secs()
+            started.elapsed().as_secs()
         };
         assert_eq!(tokio::join!(biased; waited(20 * MIB), waited(128 * 1024), waited(128 * 1024 + 1)), (30, 0, 30));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn scratch_is_lent_to_its_bound() {
+    async fn scratch_memory_is_bounded() {
         let (pools, _) = pools("0");
         let _all = pools.scratch(32 * MIB).await.unwrap();
         assert_eq!(pools.scratch(1).await.unwrap_err().limit(), SCRATCH);

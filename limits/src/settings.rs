@@ -2,8 +2,8 @@
 
 use crate::table::bodies::BODIES;
 use crate::table::credentials::{INFERENCE_REQUEST_BYTES, SIGNED_BYTES};
-use crate::table::{Kind, Limit, ROWS, SetBy};
-use crate::unit::Figure;
+use crate::table::{Limit, LimitKind, ROWS, SetBy};
+use crate::unit::Quantity;
 
 /// Who gave a figure. No layer can pass the one above it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,16 +29,16 @@ pub enum SettingError {
     Unknown { nearest: Option<&'static str> },
     #[error("{} takes {}", .0.id(), .0.row().kind.unit().example())]
     Unreadable(Limit),
-    #[error("{} is fixed at {}", .0.id(), .0.figure(.0.row().default))]
+    #[error("{} is fixed at {}", .0.id(), .0.quantity(.0.row().default))]
     Fixed(Limit),
     #[error("{} can be set only in the operator file", .0.id())]
     OperatorOnly(Limit),
-    #[error("{} = {asked} is below the floor of {floor}", .limit.id())]
-    BelowFloor { limit: Limit, asked: Figure, floor: Figure },
-    #[error("{} = {asked} is above the platform's ceiling of {ceiling}", .limit.id())]
-    AboveCeiling { limit: Limit, asked: Figure, ceiling: Figure },
-    #[error("{} = {asked} is above the {allowed} in force; a policy can only lower a limit", .limit.id())]
-    AboveOperator { limit: Limit, asked: Figure, allowed: Figure },
+    #[error("{} = {requested} is below the floor of {floor}", .limit.id())]
+    BelowFloor { limit: Limit, requested: Quantity, floor: Quantity },
+    #[error("{} = {requested} is above the platform's ceiling of {ceiling}", .limit.id())]
+    AboveCeiling { limit: Limit, requested: Quantity, ceiling: Quantity },
+    #[error("{} = {requested} is above the {allowed} in force; a policy can only lower a limit", .limit.id())]
+    AboveOperator { limit: Limit, requested: Quantity, allowed: Quantity },
 }
 
 fn hint(nearest: Option<&str>) -> String {
@@ -47,9 +47,9 @@ fn hint(nearest: Option<&str>) -> String {
 
 impl Default for Settings {
     fn default() -> Self {
-        let mut figures = Vec::with_capacity(ROWS);
-        figures.extend(Limit::all().map(|limit| (limit.row().default, Layer::Platform)));
-        Self(figures.into())
+        let mut values = Vec::with_capacity(ROWS);
+        values.extend(Limit::all().map(|limit| (limit.row().default, Layer::Platform)));
+        Self(values.into())
     }
 }
 
@@ -61,7 +61,7 @@ impl Settings {
 
     /// Whether half of `memory.bodies` is what bounds the row, and not its own figure.
     pub fn follows_bodies_pool(&self, limit: Limit) -> bool {
-        let is_part = limit.row().kind == Kind::Share || [SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit);
+        let is_part = limit.row().kind == LimitKind::Share || [SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit);
         is_part && self.get(BODIES) / 2 <= self.0[limit.index].0
     }
 
@@ -72,27 +72,27 @@ impl Settings {
 
     /// Applies one line of a file: a limit's id and its figure as written, such as `1MiB`.
     pub fn set(&mut self, layer: Layer, id: &str, text: &str) -> Result<(), SettingError> {
-        let limit = Limit::find(id).ok_or_else(|| SettingError::Unknown { nearest: nearest(id) })?;
+        let limit = Limit::find(id).ok_or_else(|| SettingError::Unknown { nearest: nearest_limit_id(id) })?;
         let value = limit.row().kind.unit().parse(text).ok_or(SettingError::Unreadable(limit))?;
         self.set_value(layer, limit, value)
     }
 
     /// Applies one figure, if `layer` may give it.
     pub fn set_value(&mut self, layer: Layer, limit: Limit, value: u64) -> Result<(), SettingError> {
-        let (row, asked) = (limit.row(), limit.figure(value));
+        let (row, requested) = (limit.row(), limit.quantity(value));
         match (row.set_by, layer) {
             (SetBy::Platform, _) => return Err(SettingError::Fixed(limit)),
             (SetBy::Operator, Layer::Policy) => return Err(SettingError::OperatorOnly(limit)),
             _ => {}
         }
         if value < row.floor {
-            return Err(SettingError::BelowFloor { limit, asked, floor: limit.figure(row.floor) });
+            return Err(SettingError::BelowFloor { limit, requested, floor: limit.quantity(row.floor) });
         }
         if value > row.ceiling {
-            return Err(SettingError::AboveCeiling { limit, asked, ceiling: limit.figure(row.ceiling) });
+            return Err(SettingError::AboveCeiling { limit, requested, ceiling: limit.quantity(row.ceiling) });
         }
         if layer == Layer::Policy && value > self.get(limit) {
-            return Err(SettingError::AboveOperator { limit, asked, allowed: limit.figure(self.get(limit)) });
+            return Err(SettingError::AboveOperator { limit, requested, allowed: limit.quantity(self.get(limit)) });
         }
         self.0[limit.index] = (value, layer);
         Ok(())
@@ -111,7 +111,7 @@ impl Layer {
 }
 
 /// The id that a misspelt one probably means.
-pub fn nearest(id: &str) -> Option<&'static str> {
+pub fn nearest_limit_id(id: &str) -> Option<&'static str> {
     let close_in_length = Limit::all().map(Limit::id).filter(|known| known.len().abs_diff(id.len()) <= 4);
     let (distance, known) = close_in_length.map(|known| (strsim::osa_distance(known, id), known)).min()?;
     (distance <= 4).then_some(known)
@@ -122,7 +122,7 @@ mod tests {
     use super::*;
     use crate::egress::CONNECTIONS;
 
-    fn refusal(settings: &mut Settings, layer: Layer, id: &str, text: &str) -> String {
+    fn error_message(settings: &mut Settings, layer: Layer, id: &str, text: &str) -> String {
         let before = settings.clone();
         let error = settings.set(layer, id, text).unwrap_err();
         assert_eq!(*settings, before);
@@ -130,15 +130,15 @@ mod tests {
     }
 
     #[test]
-    fn no_layer_passes_the_one_above() {
+    fn no_layer_exceeds_the_one_above() {
         let mut settings = Settings::default();
         assert_eq!(
-            refusal(&mut settings, Layer::Operator, "egress.connections", "65537"),
+            error_message(&mut settings, Layer::Operator, "egress.connections", "65537"),
             "egress.connections = 65537 is above the platform's ceiling of 65536"
         );
         settings.set(Layer::Operator, "egress.connections", "4096").unwrap();
         assert_eq!(
-            refusal(&mut settings, Layer::Policy, "egress.connections", "4097"),
+            error_message(&mut settings, Layer::Policy, "egress.connections", "4097"),
             "egress.connections = 4097 is above the 4096 in force; a policy can only lower a limit"
         );
         settings.set(Layer::Policy, "egress.connections", "4096").unwrap();
@@ -154,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn refusals_name_the_cause() {
+    fn errors_name_the_cause() {
         for (id, text, expected) in [
             ("egress.conections", "1", "no limit has this id; did you mean `egress.connections`?"),
             ("x", "1", "no limit has this id; `weir limits` lists them"),
@@ -163,7 +163,7 @@ mod tests {
             ("dns.query_bytes", "512", "dns.query_bytes is fixed at 1232B"),
             ("http.head_idle", "5", "http.head_idle takes a whole number of ms, s, m, h or d, such as 30s"),
         ] {
-            assert_eq!(refusal(&mut Settings::default(), Layer::Policy, id, text), expected);
+            assert_eq!(error_message(&mut Settings::default(), Layer::Policy, id, text), expected);
         }
     }
 }

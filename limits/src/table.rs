@@ -1,6 +1,6 @@
 //! The table: one row for every size, count and wait, in a module for each area.
 
-use crate::unit::{Figure, Unit};
+use crate::unit::{Quantity, Unit};
 
 /// Declares an area's rows, and a [`Limit`] constant for each. `$first` is where the previous area ends.
 macro_rules! rows {
@@ -8,29 +8,29 @@ macro_rules! rows {
         $resource:literal,
         owner: $owner:literal, $kind:ident, $scope:ident,
         range: ($floor:expr, $default:expr, $ceiling:expr), $set_by:ident,
-        terminal: $terminal:literal,
+        on_exceeded: $on_exceeded:literal,
         test: $test:literal $(,)?
     })*) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
-        enum Place { $($name,)* Count }
+        enum RowIndex { $($name,)* Count }
 
-        pub(super) const END: usize = $first + Place::Count as usize;
+        pub(super) const END: usize = $first + RowIndex::Count as usize;
         pub(super) const ALL: &[$crate::Limit] = &[$($name),*];
 
         $(#[doc = $resource]
         pub const $name: $crate::Limit = $crate::Limit {
-            index: $first + Place::$name as usize,
-            row: &$crate::Row {
+            index: $first + RowIndex::$name as usize,
+            row: &$crate::LimitRow {
                 id: $id,
                 resource: $resource,
                 owner: $owner,
-                kind: $crate::Kind::$kind,
-                scope: $crate::Scope::$scope,
+                kind: $crate::LimitKind::$kind,
+                scope: $crate::LimitScope::$scope,
                 floor: $floor,
                 default: $default,
                 ceiling: $ceiling,
                 set_by: $crate::SetBy::$set_by,
-                terminal: $terminal,
+                on_exceeded: $on_exceeded,
                 test: $test,
             },
         };)*
@@ -84,7 +84,7 @@ pub(crate) const HOUR: u64 = 60 * MINUTE;
 
 /// One bound. Its fields answer the questions that a review asks of any new buffer, queue, cache or wait.
 #[derive(Debug)]
-pub struct Row {
+pub struct LimitRow {
     /// The name in files, refusals and metrics.
     pub id: &'static str,
     /// What can grow or wait.
@@ -92,9 +92,9 @@ pub struct Row {
     /// The folder of the component that enforces it.
     pub owner: &'static str,
     /// How it is enforced, which also gives its unit.
-    pub kind: Kind,
+    pub kind: LimitKind,
     /// What one figure applies to.
-    pub scope: Scope,
+    pub scope: LimitScope,
     /// The least that may be set.
     pub floor: u64,
     /// The figure when nobody sets one.
@@ -104,14 +104,14 @@ pub struct Row {
     /// Who may set it.
     pub set_by: SetBy,
     /// What happens past it.
-    pub terminal: &'static str,
+    pub on_exceeded: &'static str,
     /// The test that tries it at the bound and past it.
     pub test: &'static str,
 }
 
 /// How a bound is enforced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum LimitKind {
     /// The most bytes in one thing.
     Size,
     /// The most items in one thing.
@@ -128,7 +128,7 @@ pub enum Kind {
 
 /// What one figure applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum LimitScope {
     /// One request, reply or message.
     Message,
     /// One connection.
@@ -142,7 +142,7 @@ pub enum Scope {
     /// One task that is handed to a sub-agent.
     Delegation,
     /// One conversation.
-    Thread,
+    Conversation,
     /// One of a gateway's workspaces.
     Workspace,
     /// One process that is not a supervisor.
@@ -164,7 +164,7 @@ pub enum SetBy {
 #[derive(Clone, Copy)]
 pub struct Limit {
     pub(crate) index: usize,
-    row: &'static Row,
+    row: &'static LimitRow,
 }
 
 impl Limit {
@@ -184,7 +184,7 @@ impl Limit {
     }
 
     /// The whole row.
-    pub const fn row(self) -> &'static Row {
+    pub const fn row(self) -> &'static LimitRow {
         self.row
     }
 
@@ -199,8 +199,8 @@ impl Limit {
     }
 
     /// `value` in this row's unit, for people.
-    pub fn figure(self, value: u64) -> Figure {
-        Figure { value, unit: self.row.kind.unit() }
+    pub fn quantity(self, value: u64) -> Quantity {
+        Quantity { value, unit: self.row.kind.unit() }
     }
 }
 
@@ -218,7 +218,7 @@ impl std::fmt::Debug for Limit {
     }
 }
 
-impl Kind {
+impl LimitKind {
     /// What figures of this kind are measured in.
     pub fn unit(self) -> Unit {
         match self {
@@ -241,7 +241,7 @@ impl Kind {
     }
 }
 
-impl Scope {
+impl LimitScope {
     /// The word for it in `weir limits` and the manual.
     pub fn name(self) -> &'static str {
         match self {
@@ -251,7 +251,7 @@ impl Scope {
             Self::Sandbox => "sandbox",
             Self::File => "file",
             Self::Delegation => "delegation",
-            Self::Thread => "thread",
+            Self::Conversation => "thread",
             Self::Workspace => "workspace",
             Self::Process => "process",
         }

@@ -17,7 +17,7 @@ pub enum Unit {
 
 /// A value with its unit. It is shown in the largest unit that is exact, in a form that reads back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Figure {
+pub struct Quantity {
     /// In bytes, items or milliseconds.
     pub value: u64,
     /// Which of those.
@@ -65,7 +65,7 @@ impl Unit {
     }
 }
 
-impl fmt::Display for Figure {
+impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let exact =
             self.unit.scales().iter().find(|(_, scale)| self.value >= *scale && self.value.is_multiple_of(*scale));
@@ -82,7 +82,7 @@ mod tests {
     use crate::Limit;
 
     #[test]
-    fn figures_read_as_people_write_them() {
+    fn values_parse_as_people_write_them() {
         for (unit, text, value) in [
             (Unit::Bytes, "512", Some(512)),
             (Unit::Bytes, " 1 mib ", Some(MIB)),
@@ -103,11 +103,11 @@ mod tests {
     }
 
     #[test]
-    fn every_figure_in_the_table_reads_back() {
+    fn every_value_in_the_table_round_trips() {
         for limit in Limit::all() {
             let row = limit.row();
             for value in [row.floor, row.default, row.ceiling] {
-                assert_eq!(row.kind.unit().parse(&limit.figure(value).to_string()), Some(value), "{limit:?}");
+                assert_eq!(row.kind.unit().parse(&limit.quantity(value).to_string()), Some(value), "{limit:?}");
             }
         }
     }

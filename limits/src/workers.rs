@@ -15,9 +15,9 @@ use crate::meter::{Exceeded, Limits};
 use crate::table::Limit;
 use crate::table::process::{COMPUTE_JOBS, FILE_JOBS, INLINE_BYTES, JOB_TIME, LOOKUP_JOBS, WORKER_THREADS};
 
-static COMPUTE: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-compute", COMPUTE_JOBS));
-static FILES: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-files", FILE_JOBS));
-static LOOKUPS: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-callers", LOOKUP_JOBS));
+static COMPUTE: LazyLock<WorkerPool> = LazyLock::new(|| WorkerPool::new("weir-compute", COMPUTE_JOBS));
+static FILES: LazyLock<WorkerPool> = LazyLock::new(|| WorkerPool::new("weir-files", FILE_JOBS));
+static LOOKUPS: LazyLock<WorkerPool> = LazyLock::new(|| WorkerPool::new("weir-callers", LOOKUP_JOBS));
 
 /// A handle to one of the process's pools of worker threads.
 ///
@@ -26,29 +26,29 @@ static LOOKUPS: LazyLock<Pool> = LazyLock::new(|| Pool::new("weir-callers", LOOK
 #[derive(Clone, Copy)]
 pub struct Workers<'a> {
     limits: &'a Limits,
-    pool: &'static Pool,
+    pool: &'static WorkerPool,
 }
 
-struct Pool {
+struct WorkerPool {
     thread_name: &'static str,
     /// The row that bounds the queue.
     capacity: Limit,
     started: AtomicBool,
     hasher: RandomState,
-    queue: Mutex<Queue>,
+    queue: Mutex<JobQueue>,
     job_ready: Condvar,
 }
 
 #[derive(Default)]
-struct Queue {
+struct JobQueue {
     /// The keys that have a job waiting or running. The first that is not running has the next turn.
-    lanes: VecDeque<Lane>,
+    key_queues: VecDeque<KeyQueue>,
     waiting: usize,
     next_id: u64,
 }
 
 /// The jobs of one key.
-struct Lane {
+struct KeyQueue {
     key: u64,
     running: bool,
     jobs: VecDeque<Job>,
@@ -111,53 +111,55 @@ impl Workers<'_> {
             // The caller may have gone, and then nobody wants the result.
             let _ = sender.send(catch_unwind(AssertUnwindSafe(work)));
         });
-        let _ticket = self.enqueue(self.pool.hasher.hash_one(key), run)?;
+        let _queued = self.enqueue(self.pool.hasher.hash_one(key), run)?;
         match Deadline::total(self.limits, JOB_TIME).run(receiver).await? {
             Ok(outcome) => Ok(outcome.unwrap_or_else(|panic| resume_unwind(panic))),
             Err(_) => unreachable!("only its ticket withdraws a job"),
         }
     }
 
-    fn enqueue(&self, key: u64, run: Box<dyn FnOnce() + Send>) -> Result<Ticket<'_>, Exceeded> {
+    fn enqueue(&self, key: u64, run: Box<dyn FnOnce() + Send>) -> Result<QueuedJob<'_>, Exceeded> {
         let capacity = self.limits.size(self.pool.capacity);
         let mut queue = lock(&self.pool.queue);
-        let lane = queue.lanes.iter().position(|lane| lane.key == key);
-        if queue.waiting >= capacity || lane.is_some_and(|lane| queue.lanes[lane].jobs.len() >= capacity / 2) {
+        let lane = queue.key_queues.iter().position(|lane| lane.key == key);
+        if queue.waiting >= capacity || lane.is_some_and(|lane| queue.key_queues[lane].jobs.len() >= capacity / 2) {
             return Err(self.limits.hit(self.pool.capacity));
         }
         let id = queue.next_id;
         queue.next_id += 1;
         queue.waiting += 1;
         match lane {
-            Some(lane) => queue.lanes[lane].jobs.push_back(Job { id, run }),
-            None => queue.lanes.push_back(Lane { key, running: false, jobs: VecDeque::from([Job { id, run }]) }),
+            Some(lane) => queue.key_queues[lane].jobs.push_back(Job { id, run }),
+            None => {
+                queue.key_queues.push_back(KeyQueue { key, running: false, jobs: VecDeque::from([Job { id, run }]) })
+            }
         }
         self.limits.level(self.pool.capacity, queue.waiting);
         self.pool.job_ready.notify_one();
-        Ok(Ticket { workers: *self, key, id })
+        Ok(QueuedJob { workers: *self, key, id })
     }
 }
 
 /// Withdraws its job when dropped, if the job is still waiting.
-struct Ticket<'a> {
+struct QueuedJob<'a> {
     workers: Workers<'a>,
     key: u64,
     id: u64,
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for QueuedJob<'_> {
     fn drop(&mut self) {
         let Workers { limits, pool } = self.workers;
         let mut queue = lock(&pool.queue);
-        let withdrawn = queue.withdraw(self.key, self.id);
+        let cancelled = queue.cancel(self.key, self.id);
         limits.level(pool.capacity, queue.waiting);
         // The job may own permits, whose release must not happen under this lock.
         drop(queue);
-        drop(withdrawn);
+        drop(cancelled);
     }
 }
 
-impl Pool {
+impl WorkerPool {
     fn new(thread_name: &'static str, capacity: Limit) -> Self {
         Self {
             thread_name,
@@ -195,9 +197,9 @@ impl Pool {
     }
 }
 
-impl Queue {
+impl JobQueue {
     fn begin_next(&mut self) -> Option<(u64, Job)> {
-        let lane = self.lanes.iter_mut().find(|lane| !lane.running)?;
+        let lane = self.key_queues.iter_mut().find(|lane| !lane.running)?;
         let job = lane.jobs.pop_front()?;
         lane.running = true;
         self.waiting -= 1;
@@ -206,21 +208,21 @@ impl Queue {
 
     /// Sends the key whose job has ended to the back, if it has more.
     fn finish(&mut self, key: u64) {
-        let position = self.lanes.iter().position(|lane| lane.key == key);
-        if let Some(lane) = position.and_then(|position| self.lanes.remove(position))
+        let position = self.key_queues.iter().position(|lane| lane.key == key);
+        if let Some(lane) = position.and_then(|position| self.key_queues.remove(position))
             && !lane.jobs.is_empty()
         {
-            self.lanes.push_back(Lane { running: false, ..lane });
+            self.key_queues.push_back(KeyQueue { running: false, ..lane });
         }
     }
 
-    fn withdraw(&mut self, key: u64, id: u64) -> Option<Job> {
-        let position = self.lanes.iter().position(|lane| lane.key == key)?;
-        let lane = &mut self.lanes[position];
+    fn cancel(&mut self, key: u64, id: u64) -> Option<Job> {
+        let position = self.key_queues.iter().position(|lane| lane.key == key)?;
+        let lane = &mut self.key_queues[position];
         let job = lane.jobs.remove(lane.jobs.binary_search_by_key(&id, |job| job.id).ok()?);
         self.waiting -= 1;
         if lane.jobs.is_empty() && !lane.running {
-            self.lanes.remove(position);
+            self.key_queues.remove(position);
         }
         job
     }

@@ -13,9 +13,9 @@ use weir_l7::http::Fields;
 use weir_limits::Settings;
 
 use self::secrets::Secrets;
-use crate::fault::Halt;
+use crate::fault::ChainErrorKind;
 use crate::result::Answer;
-use crate::runner::{Runner, SharedBytes};
+use crate::runner::{MiddlewareRunner, SharedPayload};
 
 const REDACTED: &[u8] = b"[REDACTED]";
 
@@ -48,11 +48,11 @@ impl Builtin {
     /// Inspects a body under its request's `fields`, or a text message, on its way to `host`.
     pub(crate) async fn inspect(
         &self,
-        runner: &Runner,
+        runner: &MiddlewareRunner,
         host: &Host,
         fields: Option<&Fields>,
-        payload: &SharedBytes,
-    ) -> Result<Answer, Halt> {
+        payload: &SharedPayload,
+    ) -> Result<Answer, ChainErrorKind> {
         let (length, payload) = (payload.bytes().len(), Arc::clone(payload));
         let inspected = match self {
             _ if length == 0 => return Ok(Answer::default()),
@@ -64,6 +64,6 @@ impl Builtin {
                 runner.pools.compute(host, plan.work_bytes, plan.scratch_bytes, search).await
             }
         };
-        Ok(inspected.map_err(Halt::Shed)??)
+        Ok(inspected.map_err(ChainErrorKind::Overloaded)??)
     }
 }

@@ -8,9 +8,9 @@ use weir_limits::middleware::{CHAIN_TIMEOUT, PAYLOAD_BYTES};
 use weir_limits::{Deadline, Exceeded, Limits};
 
 use crate::envelope::Subject;
-use crate::fault::{Fault, Halt, Payload, Stop};
-use crate::note::{Gap, Note};
-use crate::runner::{Runner, SharedBytes};
+use crate::fault::{ChainError, ChainErrorKind, PayloadKind, StageError};
+use crate::note::{Gap, StageFinding};
+use crate::runner::{MiddlewareRunner, SharedPayload};
 use crate::service::Operation;
 use crate::stage::Stage;
 
@@ -22,8 +22,8 @@ pub struct Chain {
 }
 
 /// One request, part of the way through its chain.
-pub struct Pass<'a> {
-    runner: &'a Runner,
+pub struct RequestEvaluation<'a> {
+    runner: &'a MiddlewareRunner,
     stages: std::slice::Iter<'a, Arc<Stage>>,
     host: &'a Host,
     subject: Subject,
@@ -31,7 +31,7 @@ pub struct Pass<'a> {
 }
 
 /// What a stage has done to a request.
-pub enum Change {
+pub enum RequestChange {
     /// Only its header fields have changed.
     Fields,
     /// This is to be its body. Its header fields may have changed too.
@@ -40,17 +40,22 @@ pub enum Change {
 
 impl Chain {
     /// Why traffic that is not HTTP may not go on, if any stage fails closed.
-    pub fn forbids_tunnels(&self) -> Option<Stop> {
-        self.stages.iter().find(|stage| !stage.entry.fail_open).map(|stage| stage.stop(Halt::Tunnel))
+    pub fn tunnel_error(&self) -> Option<ChainError> {
+        self.stages.iter().find(|stage| !stage.entry.fail_open).map(|stage| stage.stop(ChainErrorKind::Tunnel))
     }
 
     /// What to record of such traffic where it does.
-    pub fn tunnelled(&self) -> Vec<Note> {
+    pub fn tunnel_findings(&self) -> Vec<StageFinding> {
         self.stages.iter().map(|stage| stage.note(Gap::Connection, None)).collect()
     }
 
     /// From the head alone: the most that the body, or any replacement, may be. `None` if no stage is to see it.
-    pub fn plan(&self, framing: Framing, limits: &Limits, notes: &mut Vec<Note>) -> Result<Option<u64>, Stop> {
+    pub fn body_limit(
+        &self,
+        framing: Framing,
+        limits: &Limits,
+        notes: &mut Vec<StageFinding>,
+    ) -> Result<Option<u64>, ChainError> {
         // Built-ins read nothing but the body.
         if framing.is_empty() && self.for_requests().all(|stage| stage.is_builtin()) {
             return Ok(None);
@@ -58,22 +63,27 @@ impl Chain {
         let Some(most) = self.for_requests().map(|stage| stage.capacity(limits)).max() else { return Ok(None) };
         let Framing::Length(length) = framing else { return Ok(Some(most)) };
         let Err(exceeded) = limits.check_within(PAYLOAD_BYTES, length, most) else { return Ok(Some(most)) };
-        let halt = Fault::TooLarge(Payload::Body, exceeded).into();
+        let halt = StageError::TooLarge(PayloadKind::Body, exceeded).into();
         let forgiven: Result<Vec<_>, _> = self.for_requests().map(|one| one.on_error(halt, Gap::Body, None)).collect();
         notes.append(&mut forgiven?);
         Ok(None)
     }
 
     /// The end of a body of unknown length that turned out too large. It is half read, so `fail_open` can't pass it.
-    pub fn overflowed(&self, exceeded: Exceeded) -> Stop {
-        let halt = Halt::Failed(Fault::TooLarge(Payload::Body, exceeded));
+    pub fn overflow_error(&self, exceeded: Exceeded) -> ChainError {
+        let halt = ChainErrorKind::Failed(StageError::TooLarge(PayloadKind::Body, exceeded));
         self.for_requests().min_by_key(|stage| stage.entry.fail_open).map_or(halt.into(), |stage| stage.stop(halt))
     }
 
     /// Starts the chain's clock. The caller holds a unit of work, and room for what [`Chain::plan`] said.
-    pub fn pass<'a>(&'a self, runner: &'a Runner, (to, tls): (&'a Authority, bool), request: &Request) -> Pass<'a> {
+    pub fn evaluate_request<'a>(
+        &'a self,
+        runner: &'a MiddlewareRunner,
+        (to, tls): (&'a Authority, bool),
+        request: &Request,
+    ) -> RequestEvaluation<'a> {
         let subject = Subject::new(&self.sandbox, if tls { "https" } else { "http" }, to, request);
-        Pass {
+        RequestEvaluation {
             runner,
             stages: self.stages.iter(),
             host: &to.host,
@@ -99,14 +109,14 @@ impl PartialEq for Chain {
     }
 }
 
-impl Pass<'_> {
+impl RequestEvaluation<'_> {
     /// Runs stages until one changes the request, which the caller then judges again. `None` once all have run.
     pub async fn next_change(
         &mut self,
         request: &mut Request,
-        body: &SharedBytes,
-        notes: &mut Vec<Note>,
-    ) -> Result<Option<Change>, Stop> {
+        body: &SharedPayload,
+        notes: &mut Vec<StageFinding>,
+    ) -> Result<Option<RequestChange>, ChainError> {
         for stage in self.stages.by_ref() {
             if !stage.may_bind(Operation::Http) {
                 continue;
@@ -126,10 +136,10 @@ impl Pass<'_> {
             }
             if let Some(replacement) = answer.replacement.filter(|replacement| replacement != body.bytes()) {
                 request.framing = Framing::Length(replacement.len() as u64);
-                return Ok(Some(Change::Body(replacement)));
+                return Ok(Some(RequestChange::Body(replacement)));
             }
             if changes_fields {
-                return Ok(Some(Change::Fields));
+                return Ok(Some(RequestChange::Fields));
             }
         }
         Ok(None)

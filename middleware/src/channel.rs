@@ -21,27 +21,27 @@ use weir_limits::middleware::{
 };
 use weir_limits::policy::MIDDLEWARE_CONFIGS;
 use weir_limits::{Deadline, Limits, http};
-use weir_net::{Pending, TlsError};
+use weir_net::{BoxedFuture, TlsError};
 
-use crate::fault::CallError;
+use crate::fault::GrpcError;
 use crate::lock;
 use crate::registration::Registration;
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A connection to a service, before any TLS.
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait ServiceStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ServiceStream for T {}
 
 /// Where those come from. The operator names a service, so its address may be of any class.
-pub trait Connect: Send + Sync {
+pub trait ServiceConnector: Send + Sync {
     /// Connects. The caller supplies the deadline.
-    fn connect<'a>(&'a self, to: &'a Authority) -> Pending<'a, Result<Box<dyn Stream>, CallError>>;
+    fn connect<'a>(&'a self, to: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>>;
 }
 
 /// TCP, to the address that the operator has pinned a name to or else to what the system resolves it to.
-pub struct Tcp(pub HashMap<Host, IpAddr>);
+pub struct TcpConnector(pub HashMap<Host, IpAddr>);
 
 pub(crate) struct Channel {
     dialer: Arc<Dialer>,
@@ -50,11 +50,11 @@ pub(crate) struct Channel {
 
 struct Dialer {
     registration: Arc<Registration>,
-    connect: Arc<dyn Connect>,
+    connect: Arc<dyn ServiceConnector>,
     limits: Limits,
 }
 
-type Opened = Arc<SetOnce<Result<SendRequest<Bytes>, CallError>>>;
+type Opened = Arc<SetOnce<Result<SendRequest<Bytes>, GrpcError>>>;
 
 /// A task connects, so that a call which gives up leaves the attempt to the next. It ends with its last stream.
 struct Link {
@@ -62,27 +62,27 @@ struct Link {
     task: AbortHandle,
 }
 
-impl Connect for Tcp {
-    fn connect<'a>(&'a self, to: &'a Authority) -> Pending<'a, Result<Box<dyn Stream>, CallError>> {
+impl ServiceConnector for TcpConnector {
+    fn connect<'a>(&'a self, to: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
         Box::pin(async move {
             let addresses: Vec<SocketAddr> = match to.host.ip().or_else(|| self.0.get(&to.host).copied()) {
                 Some(address) => vec![(address, to.port).into()],
-                None => lookup_host((to.host.as_str(), to.port)).await.map_err(|_| CallError::Unresolved)?.collect(),
+                None => lookup_host((to.host.as_str(), to.port)).await.map_err(|_| GrpcError::Unresolved)?.collect(),
             };
             let stream = TcpStream::connect(&addresses[..]).await.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp));
-            Ok(Box::new(stream.map_err(|error| CallError::Connect(error.kind()))?) as Box<dyn Stream>)
+            Ok(Box::new(stream.map_err(|error| GrpcError::Connect(error.kind()))?) as Box<dyn ServiceStream>)
         })
     }
 }
 
 impl Channel {
-    pub(crate) fn new(registration: &Arc<Registration>, connect: &Arc<dyn Connect>, limits: &Limits) -> Self {
+    pub(crate) fn new(registration: &Arc<Registration>, connect: &Arc<dyn ServiceConnector>, limits: &Limits) -> Self {
         let (registration, connect) = (Arc::clone(registration), Arc::clone(connect));
         Self { dialer: Arc::new(Dialer { registration, connect, limits: limits.clone() }), link: Mutex::default() }
     }
 
     /// Waits at most `middleware.connect_timeout`.
-    pub(crate) async fn sender(&self) -> Result<SendRequest<Bytes>, CallError> {
+    pub(crate) async fn sender(&self) -> Result<SendRequest<Bytes>, GrpcError> {
         let opened = {
             let mut link = lock(&self.link);
             link.take_if(|link| !link.is_usable());
@@ -109,7 +109,7 @@ impl Link {
 impl Dialer {
     async fn run(self: Arc<Self>, opened: Opened) {
         let connected = Deadline::total(&self.limits, CONNECT_TIMEOUT).run(self.open()).await;
-        let (sender, connection, mut pings) = match connected.map_err(CallError::Limit).flatten() {
+        let (sender, connection, mut pings) = match connected.map_err(GrpcError::Limit).flatten() {
             Ok(parts) => parts,
             Err(error) => return drop(opened.set(Err(error))),
         };
@@ -128,7 +128,7 @@ impl Dialer {
     }
 
     /// Returns once the peer has answered a ping, which shows that it speaks HTTP/2.
-    async fn open(&self) -> Result<(SendRequest<Bytes>, Connection<Box<dyn Stream>>, PingPong), CallError> {
+    async fn open(&self) -> Result<(SendRequest<Bytes>, Connection<Box<dyn ServiceStream>>, PingPong), GrpcError> {
         let limits = &self.limits;
         let stream = self.secure(self.connect.connect(&self.registration.authority).await?).await?;
         let narrow = |figure: u64| u32::try_from(figure).unwrap_or(u32::MAX);
@@ -143,25 +143,25 @@ impl Dialer {
             .max_header_list_size(narrow(limits.get(http::REQUEST_HEAD_BYTES)))
             .handshake(stream)
             .await?;
-        let mut pings = connection.ping_pong().ok_or(CallError::Lost)?;
+        let mut pings = connection.ping_pong().ok_or(GrpcError::Disconnected)?;
         tokio::select! {
             biased;
-            ended = &mut connection => return Err(ended.err().map_or(CallError::Lost, CallError::from)),
+            ended = &mut connection => return Err(ended.err().map_or(GrpcError::Disconnected, GrpcError::from)),
             answered = pings.ping(Ping::opaque()) => answered?,
         };
         Ok((sender, connection, pings))
     }
 
-    async fn secure(&self, stream: Box<dyn Stream>) -> Result<Box<dyn Stream>, CallError> {
+    async fn secure(&self, stream: Box<dyn ServiceStream>) -> Result<Box<dyn ServiceStream>, GrpcError> {
         let Some(trust) = &self.registration.trust else { return Ok(stream) };
         let host = &self.registration.authority.host;
         let name = host.ip().map(ServerName::from).or_else(|| host.as_str().to_owned().try_into().ok());
         let connector = TlsConnector::from(trust.client_config());
-        let secured = connector.with_alpn(vec![b"h2".into()]).connect(name.ok_or(CallError::Unresolved)?, stream);
+        let secured = connector.with_alpn(vec![b"h2".into()]).connect(name.ok_or(GrpcError::Unresolved)?, stream);
         match secured.await.map_err(TlsError::from) {
             Ok(stream) => Ok(Box::new(stream)),
-            Err(TlsError::UnknownIssuer) => Err(CallError::UnknownIssuer),
-            Err(other) => Err(CallError::Tls(other)),
+            Err(TlsError::UnknownIssuer) => Err(GrpcError::UnknownIssuer),
+            Err(other) => Err(GrpcError::Tls(other)),
         }
     }
 }

@@ -8,17 +8,17 @@ use tokio::time::Instant;
 use weir_l7::http::{Fields, Framing, Method, Request};
 use weir_l7::{Authority, Url};
 use weir_limits::middleware::{CLOSING_STREAMS, STAGE_TIMEOUT};
-use weir_limits::{Pools, Settings};
+use weir_limits::{BodyPools, Settings};
 use weir_policy::MiddlewareConfig;
 use weir_proto::middleware::{MiddlewareBinding, SupervisorMiddlewareOperation};
 
 use crate::EndReason;
 use crate::chain::Chain;
 use crate::envelope::Config;
-use crate::environment::Environment;
-use crate::fault::{CallError, Fault, Halt, Stop};
+use crate::environment::MiddlewareContext;
+use crate::fault::{ChainError, ChainErrorKind, GrpcError, StageError};
 use crate::registration::Registration;
-use crate::runner::{Runner, SharedBytes};
+use crate::runner::{MiddlewareRunner, SharedPayload};
 use crate::service::{Operation, Service};
 use crate::stage::{Engine, Remote, Stage};
 
@@ -27,35 +27,35 @@ const SAMPLE: &str = r#"{"text":"weir middleware check"}"#;
 const SHOWN_CHARACTERS: usize = 200;
 
 /// One thing that was tried.
-pub struct Step {
+pub struct CheckStep {
     /// What it was.
     pub name: String,
     /// How long it took.
-    pub took: Duration,
+    pub duration: Duration,
     /// What came of it, or the rule that was broken. A service's own text is quoted, with its control characters escaped.
     pub outcome: Result<String, String>,
 }
 
 struct Trial {
     service: Arc<Service>,
-    runner: Runner,
+    runner: MiddlewareRunner,
     sandbox: Arc<str>,
     url: Url,
-    steps: Vec<Step>,
+    steps: Vec<CheckStep>,
 }
 
 /// Connects, asks for the manifest, and under each of `entries` sends samples of all that the service binds.
-pub async fn check(
+pub async fn check_service(
     registration: &Arc<Registration>,
     entries: &[&MiddlewareConfig],
     settings: &Settings,
-    environment: &Environment,
-) -> Vec<Step> {
+    environment: &MiddlewareContext,
+) -> Vec<CheckStep> {
     let limits = &environment.limits;
     let mut trial = Trial {
         service: Arc::new(Service::new(registration, settings, environment)),
-        runner: Runner::new(limits, &Pools::new(limits)),
-        sandbox: Arc::clone(&environment.sandbox),
+        runner: MiddlewareRunner::new(limits, &BodyPools::new(limits)),
+        sandbox: Arc::clone(&environment.sandbox_id),
         url: Url::parse(b"https://check.weir.invalid/sample", limits).expect("the sample is a URL"),
         steps: Vec::new(),
     };
@@ -88,7 +88,7 @@ impl Trial {
             lines.extend(manifest.bindings.iter().map(|binding| {
                 let (name, operation) = operation(binding);
                 let millis = accepted.timeout(operation).unwrap_or_default().as_millis();
-                let timeout = STAGE_TIMEOUT.figure(u64::try_from(millis).unwrap_or(u64::MAX));
+                let timeout = STAGE_TIMEOUT.quantity(u64::try_from(millis).unwrap_or(u64::MAX));
                 let (own, used) = (binding.max_payload_bytes, registration.max_payload);
                 format!("offers {name} of up to {own} bytes; gets up to {used} bytes and {timeout} for each")
             }));
@@ -103,7 +103,9 @@ impl Trial {
         let validate = async {
             let verdict = service.deadline().run(service.validate(&remote.config)).await;
             match verdict.map_err(broken)?.map_err(broken)? {
-                verdict if !verdict.valid => Err(format!("{}: {}", Fault::Config, quoted(&verdict.reason))),
+                verdict if !verdict.valid => {
+                    Err(format!("{}: {}", StageError::ConfigRejected, quoted(&verdict.reason)))
+                }
                 _ if entry.config.is_empty() => Ok("accepts an empty config".into()),
                 _ => Ok(format!("accepts the config of {}", quoted(&entry.key))),
             }
@@ -131,14 +133,21 @@ impl Trial {
     }
 }
 
-async fn request(chain: &Chain, runner: &Runner, url: &Url, text: &str) -> Result<String, String> {
+async fn request(chain: &Chain, runner: &MiddlewareRunner, url: &Url, text: &str) -> Result<String, String> {
     let (mut request, mut notes) = (sample("POST", url, text.len()), Vec::new());
-    let body: SharedBytes = Arc::new(text.to_owned());
-    let changed = chain.pass(runner, place(url), &request).next_change(&mut request, &body, &mut notes).await;
+    let body: SharedPayload = Arc::new(text.to_owned());
+    let changed =
+        chain.evaluate_request(runner, place(url), &request).next_change(&mut request, &body, &mut notes).await;
     decided(changed.map(|change| change.is_some()), notes.len())
 }
 
-async fn socket(chain: &Chain, runner: &Runner, url: &Url, samples: &[String], steps: &mut Vec<Step>) -> Option<()> {
+async fn socket(
+    chain: &Chain,
+    runner: &MiddlewareRunner,
+    url: &Url,
+    samples: &[String],
+    steps: &mut Vec<CheckStep>,
+) -> Option<()> {
     let mut opened = None;
     let preflight = async {
         match chain.preflight(runner, place(url), &sample("GET", url, 0), &mut Vec::new()).await {
@@ -154,9 +163,9 @@ async fn socket(chain: &Chain, runner: &Runner, url: &Url, samples: &[String], s
     for text in samples {
         let message = async {
             let mut notes = Vec::new();
-            let text: SharedBytes = Arc::new(text.clone());
-            let changed = session.message(runner).next_change(&text, &mut notes).await;
-            reason = changed.as_ref().err().map_or(reason, |stop| stop.halt.into());
+            let text: SharedPayload = Arc::new(text.clone());
+            let changed = session.evaluate_message(runner).next_change(&text, &mut notes).await;
+            reason = changed.as_ref().err().map_or(reason, |stop| stop.kind.into());
             decided(changed.map(|replacement| replacement.is_some()), notes.len())
         };
         step(steps, format!("message of {} bytes", text.len()), message).await;
@@ -164,7 +173,7 @@ async fn socket(chain: &Chain, runner: &Runner, url: &Url, samples: &[String], s
             break;
         }
         // Leaves a gap in the sequence, as traffic may.
-        session.binary();
+        session.skip_binary_message();
     }
     session.end(reason);
     Some(())
@@ -172,37 +181,39 @@ async fn socket(chain: &Chain, runner: &Runner, url: &Url, samples: &[String], s
 
 /// `None` if it failed.
 async fn step(
-    steps: &mut Vec<Step>,
+    steps: &mut Vec<CheckStep>,
     name: impl Into<String>,
     work: impl Future<Output = Result<String, String>>,
 ) -> Option<()> {
     let began = Instant::now();
     let outcome = work.await;
     let passed = outcome.is_ok();
-    steps.push(Step { name: name.into(), took: began.elapsed(), outcome });
+    steps.push(CheckStep { name: name.into(), duration: began.elapsed(), outcome });
     passed.then_some(())
 }
 
-fn decided(changed: Result<bool, Stop>, findings: usize) -> Result<String, String> {
+fn decided(changed: Result<bool, ChainError>, findings: usize) -> Result<String, String> {
     let verdict = match changed {
         Ok(true) => "allows, with changes".to_owned(),
         Ok(false) => "allows".to_owned(),
-        Err(Stop { halt: Halt::Denied, code, .. }) => format!("denies ({})", code.as_deref().unwrap_or("no code")),
-        Err(Stop { halt: Halt::Failed(fault), .. }) => return Err(explained(fault)),
-        Err(stop) => return Err(stop.halt.to_string()),
+        Err(ChainError { kind: ChainErrorKind::Denied, reason_code: code, .. }) => {
+            format!("denies ({})", code.as_deref().unwrap_or("no code"))
+        }
+        Err(ChainError { kind: ChainErrorKind::Failed(fault), .. }) => return Err(explained(fault)),
+        Err(stop) => return Err(stop.kind.to_string()),
     };
     Ok(if findings == 0 { verdict } else { format!("{verdict}; findings: {findings}") })
 }
 
-fn broken(fault: impl Into<Fault>) -> String {
+fn broken(fault: impl Into<StageError>) -> String {
     explained(fault.into())
 }
 
-fn explained(fault: Fault) -> String {
+fn explained(fault: StageError) -> String {
     let hint = match fault {
-        Fault::Call(CallError::Status(8 | 11)) => "; does its gRPC server take messages of 4493376 bytes?",
-        Fault::Call(CallError::Status(12)) => "; it does not implement this method",
-        Fault::Call(CallError::Status(7 | 16)) => "; does it have the key that `weir middleware key` prints?",
+        StageError::Call(GrpcError::Status(8 | 11)) => "; does its gRPC server take messages of 4493376 bytes?",
+        StageError::Call(GrpcError::Status(12)) => "; it does not implement this method",
+        StageError::Call(GrpcError::Status(7 | 16)) => "; does it have the key that `weir middleware key` prints?",
         _ => "",
     };
     format!("{fault}{hint}")

@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use weir_limits::Limits;
 
-use crate::channel::Connect;
+use crate::channel::ServiceConnector;
 use crate::token::SigningKey;
 
 /// What every registry of one supervisor has in common.
 #[derive(Clone)]
-pub struct Environment {
+pub struct MiddlewareContext {
     /// The process's bounds.
     pub limits: Limits,
     /// The sandbox's id.
-    pub sandbox: Arc<str>,
+    pub sandbox_id: Arc<str>,
     /// Signs caller tokens. Without it none is sent.
-    pub key: Option<Arc<SigningKey>>,
+    pub signing_key: Option<Arc<SigningKey>>,
     /// Reaches the services.
-    pub connect: Arc<dyn Connect>,
+    pub connector: Arc<dyn ServiceConnector>,
 }

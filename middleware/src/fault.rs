@@ -9,25 +9,25 @@ use weir_net::TlsError;
 
 /// The end of a request, a message or an upgrade.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stop {
+pub struct ChainError {
     /// What kind of end.
-    pub halt: Halt,
+    pub kind: ChainErrorKind,
     /// The key of the policy's entry, if one stage caused it.
     pub entry: Option<Arc<str>>,
     /// A denial's `reason_code`: at most 64 lower-case letters, digits and underscores.
-    pub code: Option<Box<str>>,
+    pub reason_code: Option<Box<str>>,
 }
 
-/// What kind of end. Only [`Halt::Failed`] is ever subject to `on_error`.
+/// What kind of end. Only [`ChainErrorKind::Failed`] is ever subject to `on_error`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum Halt {
+pub enum ChainErrorKind {
     #[error("middleware refused it")]
     Denied,
     #[error("middleware could not inspect it: {0}")]
-    Failed(#[from] Fault),
+    Failed(#[from] StageError),
     #[error("middleware has no room for it: {0}")]
-    Shed(Exceeded),
+    Overloaded(Exceeded),
     #[error("middleware cannot be told of its subprotocols: {0}")]
     Subprotocols(Exceeded),
     #[error("it has trailers, which middleware cannot inspect")]
@@ -39,31 +39,31 @@ pub enum Halt {
 /// Why one stage gave no usable result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum Fault {
+pub enum StageError {
     #[error(transparent)]
-    Call(#[from] CallError),
+    Call(#[from] GrpcError),
     #[error("the service has not described itself, as {0}")]
-    Undescribed(CallError),
+    DescribeFailed(GrpcError),
     #[error("the service's manifest {0}")]
     Manifest(#[from] ManifestError),
     #[error("the service does not accept the entry's `config`")]
-    Config,
+    ConfigRejected,
     #[error(transparent)]
     Limit(#[from] Exceeded),
     #[error("{0} is too large for the stage: {1}")]
-    TooLarge(Payload, Exceeded),
+    TooLarge(PayloadKind, Exceeded),
     #[error("the service's result has no decision")]
-    Decision,
+    MissingDecision,
     #[error("the service's `reason_code` does not match [a-z][a-z0-9_]*")]
-    ReasonCode,
+    InvalidReasonCode,
     #[error("the service's header mutation {0}")]
     Mutation(#[from] MutationError),
     #[error("the service's result does not answer the event that it was sent")]
-    Sequence,
+    OutOfSequence,
     #[error("the service replaced a text message with a binary one")]
-    Binary,
+    BinaryReplacement,
     #[error("the body is not UTF-8")]
-    NotText,
+    NotUtf8,
     #[error("the body's Content-Encoding is neither gzip nor zstd")]
     UnknownEncoding,
     #[error("the body is not what its Content-Encoding says")]
@@ -73,7 +73,7 @@ pub enum Fault {
 /// Why a call got no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum CallError {
+pub enum GrpcError {
     #[error("the service's name does not resolve")]
     Unresolved,
     #[error("the service cannot be reached: {0}")]
@@ -87,7 +87,7 @@ pub enum CallError {
     #[error("the service answered with gRPC status {0}")]
     Status(u8),
     #[error("the service ended the call or the connection without an answer")]
-    Lost,
+    Disconnected,
     #[error("the service's answer is not the contract's gRPC")]
     Malformed,
 }
@@ -131,7 +131,7 @@ pub enum MutationError {
 /// What a stage is given, or gives back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum Payload {
+pub enum PayloadKind {
     #[error("the body")]
     Body,
     #[error("the new body")]
@@ -167,28 +167,28 @@ const LIMIT_CODES: [(Limit, &str); 21] = [
     (middleware::METADATA_BYTES, "response_metadata_bytes_over_capacity"),
 ];
 
-impl Fault {
+impl StageError {
     /// Its name in the audit log.
     pub fn code(self) -> &'static str {
         match self {
-            Self::Limit(exceeded) | Self::Call(CallError::Limit(exceeded)) => {
+            Self::Limit(exceeded) | Self::Call(GrpcError::Limit(exceeded)) => {
                 let known = LIMIT_CODES.iter().find(|(limit, _)| *limit == exceeded.limit());
                 known.map_or("external_service_error", |(_, code)| code)
             }
             Self::Call(_) => "external_service_error",
-            Self::Undescribed(_) | Self::Manifest(_) => "binding_not_described",
-            Self::Config => "config_rejected",
-            Self::TooLarge(Payload::Body, _) => "request_body_over_capacity",
-            Self::TooLarge(Payload::NewBody, _) => "response_body_over_capacity",
-            Self::TooLarge(Payload::Message, _) => "request_message_over_capacity",
-            Self::TooLarge(Payload::NewMessage, _) => "response_message_over_capacity",
-            Self::Decision => "invalid_response_decision",
-            Self::ReasonCode => "response_reason_code_invalid",
+            Self::DescribeFailed(_) | Self::Manifest(_) => "binding_not_described",
+            Self::ConfigRejected => "config_rejected",
+            Self::TooLarge(PayloadKind::Body, _) => "request_body_over_capacity",
+            Self::TooLarge(PayloadKind::NewBody, _) => "response_body_over_capacity",
+            Self::TooLarge(PayloadKind::Message, _) => "request_message_over_capacity",
+            Self::TooLarge(PayloadKind::NewMessage, _) => "response_message_over_capacity",
+            Self::MissingDecision => "invalid_response_decision",
+            Self::InvalidReasonCode => "response_reason_code_invalid",
             Self::Mutation(MutationError::Protected) => "header_mutation_protected_header",
             Self::Mutation(_) => "header_mutation_invalid",
-            Self::Sequence => "response_out_of_sequence",
-            Self::Binary => "response_replacement_binary",
-            Self::NotText => "request_body_not_utf8",
+            Self::OutOfSequence => "response_out_of_sequence",
+            Self::BinaryReplacement => "response_replacement_binary",
+            Self::NotUtf8 => "request_body_not_utf8",
             Self::UnknownEncoding | Self::BadEncoding => "request_body_encoding_unreadable",
         }
     }
@@ -196,8 +196,8 @@ impl Fault {
     /// The bound that was hit, if that is the cause.
     pub fn exceeded(self) -> Option<Exceeded> {
         match self {
-            Self::Call(CallError::Limit(exceeded))
-            | Self::Undescribed(CallError::Limit(exceeded))
+            Self::Call(GrpcError::Limit(exceeded))
+            | Self::DescribeFailed(GrpcError::Limit(exceeded))
             | Self::Limit(exceeded)
             | Self::TooLarge(_, exceeded) => Some(exceeded),
             _ => None,
@@ -205,50 +205,50 @@ impl Fault {
     }
 }
 
-impl Halt {
+impl ChainErrorKind {
     /// The bound that was hit, if that is the cause.
     pub fn exceeded(self) -> Option<Exceeded> {
         match self {
             Self::Failed(fault) => fault.exceeded(),
-            Self::Shed(exceeded) | Self::Subprotocols(exceeded) => Some(exceeded),
+            Self::Overloaded(exceeded) | Self::Subprotocols(exceeded) => Some(exceeded),
             Self::Denied | Self::Trailers | Self::Tunnel => None,
         }
     }
 }
 
-impl From<CallError> for Halt {
-    fn from(error: CallError) -> Self {
+impl From<GrpcError> for ChainErrorKind {
+    fn from(error: GrpcError) -> Self {
         Self::Failed(error.into())
     }
 }
 
-impl From<Halt> for Stop {
-    fn from(halt: Halt) -> Self {
-        Self { halt, entry: None, code: None }
+impl From<ChainErrorKind> for ChainError {
+    fn from(halt: ChainErrorKind) -> Self {
+        Self { kind: halt, entry: None, reason_code: None }
     }
 }
 
 /// As the audit log has it: `middleware_denied:KEY:CODE` or `middleware_failed: CAUSE`.
-impl fmt::Display for Stop {
+impl fmt::Display for ChainError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cause = match self.halt {
-            Halt::Denied => {
+        let cause = match self.kind {
+            ChainErrorKind::Denied => {
                 write!(f, "middleware_denied:{}", self.entry.as_deref().unwrap_or_default())?;
-                return self.code.iter().try_for_each(|code| write!(f, ":{code}"));
+                return self.reason_code.iter().try_for_each(|code| write!(f, ":{code}"));
             }
-            Halt::Failed(fault) => fault.code(),
-            Halt::Shed(_) => "admission_exhausted",
-            Halt::Subprotocols(_) => "subprotocols_over_capacity",
-            Halt::Trailers => "request_trailers_unsupported",
-            Halt::Tunnel => "traffic_uninspectable",
+            ChainErrorKind::Failed(fault) => fault.code(),
+            ChainErrorKind::Overloaded(_) => "admission_exhausted",
+            ChainErrorKind::Subprotocols(_) => "subprotocols_over_capacity",
+            ChainErrorKind::Trailers => "request_trailers_unsupported",
+            ChainErrorKind::Tunnel => "traffic_uninspectable",
         };
         write!(f, "middleware_failed: {cause}")
     }
 }
 
 /// Keeps the kind alone: h2's error may hold the service's own words.
-impl From<h2::Error> for CallError {
+impl From<h2::Error> for GrpcError {
     fn from(error: h2::Error) -> Self {
-        if error.is_library() { Self::Malformed } else { Self::Lost }
+        if error.is_library() { Self::Malformed } else { Self::Disconnected }
     }
 }

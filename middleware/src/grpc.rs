@@ -9,7 +9,7 @@ use h2::client::{ResponseFuture, SendRequest};
 use h2::{Reason, RecvStream, SendStream};
 use http::{HeaderMap, Request};
 
-use crate::fault::CallError;
+use crate::fault::GrpcError;
 
 /// A flag for compression, which is never offered, and a length.
 const PREFIX_BYTES: usize = 5;
@@ -28,36 +28,36 @@ pub(crate) struct Call {
 
 impl Call {
     /// Does not wait for the response's head, which a server may hold until it has read a message.
-    pub(crate) fn open(mut sender: SendRequest<Bytes>, request: Request<()>) -> Result<Self, CallError> {
+    pub(crate) fn open(mut sender: SendRequest<Bytes>, request: Request<()>) -> Result<Self, GrpcError> {
         let (head, outgoing) = sender.send_request(request, false)?;
         Ok(Self { outgoing, head: Some(head), body: None, unread: Bytes::new(), in_step: true })
     }
 
     /// Sends the message that `parts` make up, copying no more at a time than the service will take.
-    pub(crate) async fn send(&mut self, parts: &[&[u8]], last: bool) -> Result<(), CallError> {
+    pub(crate) async fn send(&mut self, parts: &[&[u8]], last: bool) -> Result<(), GrpcError> {
         self.in_step = false;
         if self.write(parts, last).await.is_err() {
             // A service that stops reading has often said why.
-            return Err(self.length().await.err().unwrap_or(CallError::Lost));
+            return Err(self.length().await.err().unwrap_or(GrpcError::Disconnected));
         }
         self.in_step = true;
         Ok(())
     }
 
-    async fn write(&mut self, parts: &[&[u8]], last: bool) -> Result<(), CallError> {
+    async fn write(&mut self, parts: &[&[u8]], last: bool) -> Result<(), GrpcError> {
         let length = parts.iter().map(|part| part.len()).sum();
         let (prefix, mut left) = (prefix(length), PREFIX_BYTES + length);
         let (mut part, mut later) = (&prefix[..], parts.iter());
         while left > 0 {
             self.outgoing.reserve_capacity(left);
             while self.outgoing.capacity() == 0 {
-                poll_fn(|cx| self.outgoing.poll_capacity(cx)).await.ok_or(CallError::Lost)??;
+                poll_fn(|cx| self.outgoing.poll_capacity(cx)).await.ok_or(GrpcError::Disconnected)??;
             }
             let size = self.outgoing.capacity().min(left);
             let mut frame = Vec::with_capacity(size);
             while frame.len() < size {
                 if part.is_empty() {
-                    part = later.next().ok_or(CallError::Lost)?;
+                    part = later.next().ok_or(GrpcError::Disconnected)?;
                 }
                 let (now, rest) = part.split_at(part.len().min(size - frame.len()));
                 frame.extend_from_slice(now);
@@ -75,19 +75,19 @@ impl Call {
     }
 
     /// Waits for the next message to begin, and gives its length.
-    pub(crate) async fn length(&mut self) -> Result<usize, CallError> {
+    pub(crate) async fn length(&mut self) -> Result<usize, GrpcError> {
         let mut prefix = self.read(PREFIX_BYTES).await?;
         if prefix.get_u8() != 0 {
-            return Err(CallError::Malformed);
+            return Err(GrpcError::Malformed);
         }
         Ok(prefix.get_u32() as usize)
     }
 
-    pub(crate) async fn read(&mut self, length: usize) -> Result<Bytes, CallError> {
+    pub(crate) async fn read(&mut self, length: usize) -> Result<Bytes, GrpcError> {
         let mut message = Vec::with_capacity(length);
         while message.len() < length {
             if !self.fill().await? {
-                return Err(CallError::Lost);
+                return Err(GrpcError::Disconnected);
             }
             let size = self.unread.len().min(length - message.len());
             message.extend_from_slice(&self.unread.split_to(size));
@@ -97,8 +97,8 @@ impl Call {
     }
 
     /// Waits for the service to end the call with success, and with nothing more said.
-    pub(crate) async fn finish(&mut self) -> Result<(), CallError> {
-        if self.fill().await? { Err(CallError::Malformed) } else { Ok(()) }
+    pub(crate) async fn finish(&mut self) -> Result<(), GrpcError> {
+        if self.fill().await? { Err(GrpcError::Malformed) } else { Ok(()) }
     }
 
     /// Waits for the service to end the call. Late answers are dropped, and get no more window.
@@ -109,30 +109,30 @@ impl Call {
     }
 
     /// False at a successful end.
-    async fn fill(&mut self) -> Result<bool, CallError> {
+    async fn fill(&mut self) -> Result<bool, GrpcError> {
         while self.unread.is_empty() {
             let body = self.body().await?;
             match body.data().await {
                 Some(data) => self.unread = data?,
-                None => return status(&body.trailers().await?.ok_or(CallError::Lost)?).map(|()| false),
+                None => return status(&body.trailers().await?.ok_or(GrpcError::Disconnected)?).map(|()| false),
             }
         }
         Ok(true)
     }
 
-    async fn body(&mut self) -> Result<&mut RecvStream, CallError> {
+    async fn body(&mut self) -> Result<&mut RecvStream, GrpcError> {
         let body = match self.body.take() {
             Some(body) => body,
             None => {
-                let head = self.head.as_mut().ok_or(CallError::Lost)?.await;
+                let head = self.head.as_mut().ok_or(GrpcError::Disconnected)?.await;
                 self.head = None;
                 let (head, body) = head?.into_parts();
                 if head.headers.contains_key("grpc-status") {
-                    return Err(status(&head.headers).err().unwrap_or(CallError::Lost));
+                    return Err(status(&head.headers).err().unwrap_or(GrpcError::Disconnected));
                 }
                 let media_type = head.headers.get("content-type").map_or(&[][..], |value| value.as_bytes());
                 if head.status != 200 || !media_type.starts_with(b"application/grpc") {
-                    return Err(CallError::Malformed);
+                    return Err(GrpcError::Malformed);
                 }
                 body
             }
@@ -153,10 +153,10 @@ fn prefix(length: usize) -> [u8; PREFIX_BYTES] {
     [0, a, b, c, d]
 }
 
-fn status(fields: &HeaderMap) -> Result<(), CallError> {
+fn status(fields: &HeaderMap) -> Result<(), GrpcError> {
     match fields.get("grpc-status").and_then(|value| value.to_str().ok()?.parse().ok()) {
         Some(0) => Ok(()),
-        Some(code) => Err(CallError::Status(code)),
-        None => Err(CallError::Malformed),
+        Some(code) => Err(GrpcError::Status(code)),
+        None => Err(GrpcError::Malformed),
     }
 }

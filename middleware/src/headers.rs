@@ -114,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn one_bad_mutation_spoils_them_all() {
+    fn one_invalid_mutation_rejects_them_all() {
         use ExistingHeaderAction::{Append, Skip, Unspecified};
         let own = format!("{WRITABLE_PREFIX}a");
         let protected = PROTECTED.into_iter().chain(["X-Amz-Date", "X-OpenShell-Credentials", "HOST"]);

@@ -1,7 +1,7 @@
 //! Middleware: services and built-ins that redact, scan or block what a sandbox sends.
 //!
 //! A [`Registry`] binds a policy's entries to what they name, and selects the [`Chain`] for a host. A chain gives a
-//! [`Pass`] for each request and a [`Session`] for each WebSocket. All of them work under the one [`Runner`], which
+//! [`RequestEvaluation`] for each request and a [`MiddlewareSession`] for each WebSocket. All of them work under the one [`MiddlewareRunner`], which
 //! holds the budgets and outlives any registry.
 
 mod builtin;
@@ -23,17 +23,17 @@ mod session;
 mod stage;
 mod token;
 
-pub use chain::{Chain, Change, Pass};
-pub use channel::{Connect, Stream, Tcp};
-pub use check::{Step, check};
-pub use environment::Environment;
-pub use fault::{CallError, Fault, Halt, ManifestError, MutationError, Payload, Stop};
-pub use note::Note;
-pub use registration::{Registration, Section};
-pub use registry::{EntryError, Registry, Setback};
-pub use runner::{HeldBytes, Runner, SharedBytes};
-pub use session::{Message, Session};
-pub use token::{KeyError, SigningKey};
+pub use chain::{Chain, RequestChange, RequestEvaluation};
+pub use channel::{ServiceConnector, ServiceStream, TcpConnector};
+pub use check::{CheckStep, check_service};
+pub use environment::MiddlewareContext;
+pub use fault::{ChainError, ChainErrorKind, GrpcError, ManifestError, MutationError, PayloadKind, StageError};
+pub use note::StageFinding;
+pub use registration::{Registration, RegistrationConfig};
+pub use registry::{EntryError, Registry, UnreadyEntry};
+pub use runner::{BufferedPayload, MiddlewareRunner, SharedPayload};
+pub use session::{MessageEvaluation, MiddlewareSession};
+pub use token::{SigningKey, SigningKeyError};
 use weir_limits::lock;
 pub use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
 

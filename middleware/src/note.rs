@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use weir_audit::{Finding, Severity};
 
-use crate::fault::Fault;
+use crate::fault::StageError;
 
 /// A finding, and the entry that it comes from.
 #[derive(Clone, Debug)]
-pub struct Note {
+pub struct StageFinding {
     /// The key of the policy's entry.
     pub entry: Arc<str>,
     /// Its line.
@@ -16,7 +16,7 @@ pub struct Note {
     /// What was found, or not seen.
     pub finding: Finding,
     /// The failure that `fail_open` let pass.
-    pub fault: Option<Fault>,
+    pub error: Option<StageError>,
 }
 
 /// Something that a stage did not see.

@@ -10,14 +10,14 @@ use toml::Spanned;
 use weir_l7::{Authority, Url};
 use weir_limits::Limits;
 use weir_limits::middleware::{PAYLOAD_BYTES, STAGE_TIMEOUT};
-use weir_net::Trust;
+use weir_net::TrustStore;
 
 const NAME_BYTES: usize = 128;
 
 /// One `[[middleware]]`, as it is written.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Section {
+pub struct RegistrationConfig {
     #[schemars(with = "String")]
     name: Spanned<String>,
     #[schemars(with = "String")]
@@ -39,7 +39,7 @@ pub struct Registration {
     pub(crate) name: String,
     pub(crate) authority: Authority,
     /// Set for `https://`.
-    pub(crate) trust: Option<Trust>,
+    pub(crate) trust: Option<TrustStore>,
     ca_file: Option<PathBuf>,
     /// Set if calls carry a token.
     pub(crate) audience: Option<String>,
@@ -65,7 +65,7 @@ impl PartialEq for Registration {
 /// Where in the file, and what is wrong there.
 type Mistake = (Range<usize>, String);
 
-impl Section {
+impl RegistrationConfig {
     /// Checks it, beside the `earlier` ones. A path in it is relative to `directory`.
     pub fn register<'a>(
         &self,
@@ -87,10 +87,9 @@ impl Section {
         let ca_file = self.tls_ca_cert_path.as_ref().map(|named| directory.join(named.get_ref()));
         let trust = match self.tls_ca_cert_path.as_ref().zip(ca_file.as_ref()) {
             Some((named, _)) if !url.tls => return Err(mistake(named, "a CA is of use only with https://")),
-            Some((named, path)) => {
-                Trust::only(path).map_err(|error| mistake(named, format!("cannot use {}: {error}", path.display())))?
-            }
-            None => Trust::default(),
+            Some((named, path)) => TrustStore::from_file_only(path)
+                .map_err(|error| mistake(named, format!("cannot use {}: {error}", path.display())))?,
+            None => TrustStore::default(),
         };
         let audience = match &self.audience {
             Some(given) if given.get_ref().trim().is_empty() => return Err(mistake(given, "`audience` is empty")),
@@ -174,12 +173,13 @@ mod tests {
     fn register(key: &str, value: &str) -> Result<Registration, (String, String)> {
         let lines = GOOD.into_iter().filter(|(other, _)| *other != key).chain([(key, value)]);
         let text: String = lines.map(|(key, value)| format!("{key} = {value}\n")).collect();
-        let registered = toml::from_str::<Section>(&text).unwrap().register(Path::new("/nowhere"), [].into_iter());
+        let registered =
+            toml::from_str::<RegistrationConfig>(&text).unwrap().register(Path::new("/nowhere"), [].into_iter());
         registered.map_err(|(span, cause)| (text[span].to_owned(), cause))
     }
 
     #[test]
-    fn a_mistake_is_pointed_at() {
+    fn an_invalid_value_is_reported_with_its_span() {
         for (key, value, cause) in [
             ("name", "''", "1 to 128"),
             ("name", &format!("'{}'", "n".repeat(129)), "1 to 128"),

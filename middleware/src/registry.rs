@@ -11,8 +11,8 @@ use weir_policy::{MiddlewareConfig, Policy};
 use crate::builtin::Builtin;
 use crate::chain::Chain;
 use crate::envelope::Config;
-use crate::environment::Environment;
-use crate::fault::Fault;
+use crate::environment::MiddlewareContext;
+use crate::fault::StageError;
 use crate::registration::Registration;
 use crate::service::{Operation, Service};
 use crate::stage::{Engine, Remote, Stage};
@@ -32,16 +32,16 @@ pub struct EntryError {
     /// What is wrong, and what to do.
     pub cause: String,
     /// Whether an operator file could put it right.
-    pub unregistered: bool,
+    pub is_unregistered: bool,
 }
 
 /// An entry whose service is not ready.
 #[derive(Debug)]
-pub struct Setback<'a> {
+pub struct UnreadyEntry<'a> {
     /// The entry.
     pub entry: &'a MiddlewareConfig,
     /// Why.
-    pub fault: Fault,
+    pub error: StageError,
 }
 
 impl Registry {
@@ -49,7 +49,7 @@ impl Registry {
     pub fn new(
         policy: &Policy,
         registrations: &[Arc<Registration>],
-        environment: &Environment,
+        environment: &MiddlewareContext,
     ) -> Result<Self, Vec<EntryError>> {
         let settings = policy.settings();
         let services: Vec<_> =
@@ -61,14 +61,16 @@ impl Registry {
                 Err(error) => errors.push(error),
             }
         }
-        if errors.is_empty() { Ok(Self { stages, sandbox: Arc::clone(&environment.sandbox) }) } else { Err(errors) }
+        if errors.is_empty() { Ok(Self { stages, sandbox: Arc::clone(&environment.sandbox_id) }) } else { Err(errors) }
     }
 
     /// Has each service describe itself and check its configs. One that does not is asked again when traffic needs it.
-    pub async fn prepare(&self) -> Vec<Setback<'_>> {
+    pub async fn prepare(&self) -> Vec<UnreadyEntry<'_>> {
         let prepared = join_all(self.stages.iter().map(|stage| prepare(&stage.engine))).await;
         let outcomes = self.stages.iter().zip(prepared);
-        outcomes.filter_map(|(stage, outcome)| Some(Setback { entry: &stage.entry, fault: outcome.err()? })).collect()
+        outcomes
+            .filter_map(|(stage, outcome)| Some(UnreadyEntry { entry: &stage.entry, error: outcome.err()? }))
+            .collect()
     }
 
     /// The stages for traffic to `host`, if there are any.
@@ -78,32 +80,32 @@ impl Registry {
     }
 }
 
-impl Setback<'_> {
+impl UnreadyEntry<'_> {
     /// Whether the service answered, and disagrees with the operator file or the policy. Waiting will not help then.
-    pub fn is_mistake(&self) -> bool {
-        matches!(self.fault, Fault::Manifest(_) | Fault::Config)
+    pub fn is_misconfigured(&self) -> bool {
+        matches!(self.error, StageError::Manifest(_) | StageError::ConfigRejected)
     }
 }
 
-async fn prepare(engine: &Engine) -> Result<(), Fault> {
+async fn prepare(engine: &Engine) -> Result<(), StageError> {
     let Engine::Remote(remote) = engine else { return Ok(()) };
-    remote.service.channel.sender().await.map_err(Fault::Undescribed)?;
+    remote.service.channel.sender().await.map_err(StageError::DescribeFailed)?;
     remote.ready(Operation::Http).await?;
     remote.ready(Operation::WebSocket).await.map(drop)
 }
 
 fn bind(entry: &MiddlewareConfig, services: &[Arc<Service>], settings: &Settings) -> Result<Engine, EntryError> {
-    let error = |cause| EntryError { line: entry.line, cause, unregistered: false };
+    let error = |cause| EntryError { line: entry.line, cause, is_unregistered: false };
     if let Some(builtin) = Builtin::new(&entry.middleware, &entry.config, settings).map_err(error)? {
         return Ok(Engine::Builtin(builtin));
     }
     let Some(service) = services.iter().find(|service| service.registration.name == entry.middleware) else {
         let cause = format!("no [[middleware]] in the operator file has the name {:?}", entry.middleware);
-        return Err(EntryError { unregistered: true, ..error(cause) });
+        return Err(EntryError { is_unregistered: true, ..error(cause) });
     };
     let (config, most) = (Config::new(&entry.config), settings.get(MIDDLEWARE_CONFIG_BYTES));
     if config.size() as u64 > most {
-        let (id, most) = (MIDDLEWARE_CONFIG_BYTES.id(), MIDDLEWARE_CONFIG_BYTES.figure(most));
+        let (id, most) = (MIDDLEWARE_CONFIG_BYTES.id(), MIDDLEWARE_CONFIG_BYTES.quantity(most));
         return Err(error(format!("once it is encoded, `config` is larger than {id} ({most})")));
     }
     Ok(Engine::Remote(Remote::new(Arc::clone(service), config)))

@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use prost::Message;
 use weir_audit::{Finding, Severity};
-use weir_l7::protobuf::{Field, Malformed};
+use weir_l7::protobuf::{MalformedProtobufError, RawField};
 use weir_limits::middleware::{
     FINDING_BYTES, FINDINGS, METADATA_BYTES, METADATA_ENTRIES, MUTATION_BYTES, MUTATION_ENCODED_BYTES, MUTATIONS,
     REASON_BYTES, REASON_CODE_BYTES,
@@ -17,9 +17,9 @@ use weir_proto::middleware::{
     WebSocketPreflightDecision,
 };
 
-use crate::fault::{CallError, Fault};
+use crate::fault::{GrpcError, StageError};
 
-const MALFORMED: Fault = Fault::Call(CallError::Malformed);
+const MALFORMED: StageError = StageError::Call(GrpcError::Malformed);
 
 /// What one stage makes of a request, an upgrade or a message.
 #[derive(Default)]
@@ -60,7 +60,7 @@ pub(crate) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    pub(crate) fn request(&self, bytes: Bytes) -> Result<Answer, Fault> {
+    pub(crate) fn request(&self, bytes: Bytes) -> Result<Answer, StageError> {
         let (result, excess): (HttpRequestResult, _) = self.decode(bytes, &HTTP)?;
         let answer = self.answer(ruling(result.decision(), &result.reason_code)?, &result.findings);
         if answer.ruling != Ruling::Allow {
@@ -74,11 +74,11 @@ impl Reader<'_> {
         Ok(Answer { replacement, mutations: result.header_mutations, ..answer })
     }
 
-    pub(crate) fn preflight(&self, bytes: Bytes) -> Result<Answer, Fault> {
+    pub(crate) fn preflight(&self, bytes: Bytes) -> Result<Answer, StageError> {
         let (result, _): (WebSocketPreflightDecision, _) = self.decode(variant(bytes, 1)?, &PREFLIGHT)?;
         let denial = ruling(Decision::Deny, &result.reason_code)?;
         let ruling = match result.action() {
-            WebSocketPreflightAction::Unspecified => return Err(Fault::Decision),
+            WebSocketPreflightAction::Unspecified => return Err(StageError::MissingDecision),
             WebSocketPreflightAction::Inspect => Ruling::Allow,
             WebSocketPreflightAction::Skip => Ruling::Skip,
             WebSocketPreflightAction::Deny => denial,
@@ -86,28 +86,32 @@ impl Reader<'_> {
         Ok(self.answer(ruling, &result.findings))
     }
 
-    pub(crate) fn message(&self, bytes: Bytes, sequence: u64) -> Result<Answer, Fault> {
+    pub(crate) fn message(&self, bytes: Bytes, sequence: u64) -> Result<Answer, StageError> {
         let (result, _): (WebSocketMessageResult, _) = self.decode(variant(bytes, 2)?, &MESSAGE)?;
         if result.sequence != sequence {
-            return Err(Fault::Sequence);
+            return Err(StageError::OutOfSequence);
         }
         let answer = self.answer(ruling(result.decision(), &result.reason_code)?, &result.findings);
         match result.replacement.filter(|_| answer.ruling == Ruling::Allow) {
-            Some(Replacement::Binary(_)) => Err(Fault::Binary),
+            Some(Replacement::Binary(_)) => Err(StageError::BinaryReplacement),
             Some(Replacement::Text(text)) => Ok(Answer { replacement: Some(text.into()), ..answer }),
             None => Ok(answer),
         }
     }
 
     /// Also gives the bound that the mutations passed, which matters only if they are to be applied.
-    fn decode<M: Message + Default>(&self, mut bytes: Bytes, layout: &Layout) -> Result<(M, Option<Exceeded>), Fault> {
+    fn decode<M: Message + Default>(
+        &self,
+        mut bytes: Bytes,
+        layout: &Layout,
+    ) -> Result<(M, Option<Exceeded>), StageError> {
         let (limits, mut message, mut excess) = (self.limits, M::default(), None);
         let [mut findings, mut entries, mut entry_bytes, mut mutations, mut mutation_bytes] = [0; 5];
         let add = |total: &mut usize, more: usize, limit| {
             *total += more;
             limits.check(limit, *total)
         };
-        while let Some(Field { number, whole, value }) = Field::take(&mut bytes)? {
+        while let Some(RawField { number, encoded: whole, value }) = RawField::split_first(&mut bytes)? {
             if number == layout.reason {
                 limits.check(REASON_BYTES, value.len())?;
             } else if number == layout.code {
@@ -145,12 +149,12 @@ impl Reader<'_> {
     }
 }
 
-fn ruling(decision: Decision, code: &str) -> Result<Ruling, Fault> {
+fn ruling(decision: Decision, code: &str) -> Result<Ruling, StageError> {
     let fits =
         |(place, byte): (usize, u8)| byte.is_ascii_lowercase() || place > 0 && matches!(byte, b'0'..=b'9' | b'_');
     match decision {
-        _ if !code.bytes().enumerate().all(fits) => Err(Fault::ReasonCode),
-        Decision::Unspecified => Err(Fault::Decision),
+        _ if !code.bytes().enumerate().all(fits) => Err(StageError::InvalidReasonCode),
+        Decision::Unspecified => Err(StageError::MissingDecision),
         Decision::Allow => Ok(Ruling::Allow),
         Decision::Deny => Ok(Ruling::Deny((!code.is_empty()).then(|| code.into()))),
     }
@@ -165,23 +169,23 @@ fn text_length(mutation: &HeaderMutation) -> usize {
 }
 
 /// The one result in a session's answer, which must be of the kind that was asked for.
-fn variant(mut bytes: Bytes, expected: usize) -> Result<Bytes, Fault> {
+fn variant(mut bytes: Bytes, expected: usize) -> Result<Bytes, StageError> {
     let mut found = None;
-    while let Some(field) = Field::take(&mut bytes)? {
+    while let Some(field) = RawField::split_first(&mut bytes)? {
         if matches!(field.number, 1 | 2) && (field.number != expected || found.replace(field.value).is_some()) {
-            return Err(Fault::Sequence);
+            return Err(StageError::OutOfSequence);
         }
     }
-    found.ok_or(Fault::Decision)
+    found.ok_or(StageError::MissingDecision)
 }
 
 /// The size of all values in a message.
-fn contents(mut bytes: Bytes) -> Result<usize, Fault> {
-    std::iter::from_fn(|| Field::take(&mut bytes).transpose()).map(|field| Ok(field?.value.len())).sum()
+fn contents(mut bytes: Bytes) -> Result<usize, StageError> {
+    std::iter::from_fn(|| RawField::split_first(&mut bytes).transpose()).map(|field| Ok(field?.value.len())).sum()
 }
 
-impl From<Malformed> for Fault {
-    fn from(_: Malformed) -> Self {
+impl From<MalformedProtobufError> for StageError {
+    fn from(_: MalformedProtobufError) -> Self {
         MALFORMED
     }
 }
@@ -197,7 +201,7 @@ mod tests {
         [&opening(number, value.len()), value].concat()
     }
 
-    fn read(parts: &[&[u8]]) -> Result<Ruling, Fault> {
+    fn read(parts: &[&[u8]]) -> Result<Ruling, StageError> {
         Ok(Reader { name: "guard", limits: &Limits::default() }.request(parts.concat().into())?.ruling)
     }
 
@@ -206,7 +210,7 @@ mod tests {
     }
 
     #[test]
-    fn padding_counts_towards_the_encoded_bounds() {
+    fn padding_counts_towards_the_encoded_limits() {
         let padded = |length: usize| field(5, &field(15, &vec![0; length - 4]));
         assert_eq!(limit_hit(&[ALLOW, &padded(65_536)]), None);
         assert_eq!(limit_hit(&[ALLOW, &padded(65_537)]), Some(MUTATION_ENCODED_BYTES));
@@ -214,18 +218,18 @@ mod tests {
     }
 
     #[test]
-    fn a_denial_stands_whatever_its_mutations() {
+    fn a_denial_applies_even_with_too_many_mutations() {
         assert_eq!(read(&[&field(5, b"").repeat(100_000), b"\x08\x02"]), Ok(Ruling::Deny(None)));
     }
 
     #[test]
-    fn broken_protobuf_is_a_fault() {
+    fn malformed_protobuf_is_an_error() {
         for broken in
             [&b"\x08"[..], b"\x12\x05abc", b"\x0b\x0c", b"\x12\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", b"\0\0"]
         {
             assert_eq!(read(&[ALLOW, broken]), Err(MALFORMED), "{broken:?}");
         }
-        assert_eq!(read(&[b"\x08\x07"]), Err(Fault::Decision));
+        assert_eq!(read(&[b"\x08\x07"]), Err(StageError::MissingDecision));
         assert_eq!(
             read(&[ALLOW, b"\x79abcdefgh\x7dabcd\x78\x01"]),
             Ok(Ruling::Allow),

@@ -17,11 +17,11 @@ use weir_proto::middleware::{
 
 use crate::channel::Channel;
 use crate::envelope::{Config, Envelope};
-use crate::environment::Environment;
-use crate::fault::{CallError, Fault, Halt, ManifestError};
+use crate::environment::MiddlewareContext;
+use crate::fault::{ChainErrorKind, GrpcError, ManifestError, StageError};
 use crate::grpc::Call;
 use crate::registration::{Registration, is_payload, timeout};
-use crate::runner::Runner;
+use crate::runner::MiddlewareRunner;
 use crate::token::Tokens;
 
 pub(crate) struct Service {
@@ -50,8 +50,8 @@ pub(crate) struct Received {
 }
 
 impl Service {
-    pub(crate) fn new(registration: &Arc<Registration>, settings: &Settings, environment: &Environment) -> Self {
-        let Environment { limits, sandbox, key, connect } = environment;
+    pub(crate) fn new(registration: &Arc<Registration>, settings: &Settings, environment: &MiddlewareContext) -> Self {
+        let MiddlewareContext { limits, sandbox_id: sandbox, signing_key: key, connector: connect } = environment;
         let usual = Duration::from_millis(settings.get(STAGE_TIMEOUT));
         let own = registration.timeout.unwrap_or(usual);
         let signing = key.as_ref().zip(registration.audience.as_ref());
@@ -71,32 +71,32 @@ impl Service {
     }
 
     /// Asked for until it has once been given, so that a service which starts late is taken into use.
-    pub(crate) async fn manifest(&self) -> Result<&Manifest, Fault> {
-        let describe = async || Ok(self.accept(&self.describe().await.map_err(Fault::Undescribed)?)?);
+    pub(crate) async fn manifest(&self) -> Result<&Manifest, StageError> {
+        let describe = async || Ok(self.accept(&self.describe().await.map_err(StageError::DescribeFailed)?)?);
         let described = self.deadline().run(self.manifest.get_or_try_init(describe)).await;
-        described.map_err(|late| Fault::Undescribed(late.into()))?
+        described.map_err(|late| StageError::DescribeFailed(late.into()))?
     }
 
     pub(crate) fn deadline(&self) -> Deadline<'_> {
         Deadline::within(&self.limits, STAGE_TIMEOUT, self.timeout)
     }
 
-    pub(crate) async fn describe(&self) -> Result<MiddlewareManifest, CallError> {
+    pub(crate) async fn describe(&self) -> Result<MiddlewareManifest, GrpcError> {
         self.ask("Describe", &[]).await
     }
 
-    pub(crate) async fn validate(&self, config: &Config) -> Result<ValidateConfigResponse, CallError> {
+    pub(crate) async fn validate(&self, config: &Config) -> Result<ValidateConfigResponse, GrpcError> {
         self.ask("ValidateConfig", &Envelope::validation(&self.registration.name, config).parts()).await
     }
 
-    async fn ask<M: Message + Default>(&self, method: &str, request: &[&[u8]]) -> Result<M, CallError> {
+    async fn ask<M: Message + Default>(&self, method: &str, request: &[&[u8]]) -> Result<M, GrpcError> {
         let mut call = self.call(method).await?;
         call.send(request, true).await?;
         let length = call.length().await?;
         self.limits.check(MANIFEST_BYTES, length)?;
         let answer = call.read(length).await?;
         call.finish().await?;
-        M::decode(answer).map_err(|_| CallError::Malformed)
+        M::decode(answer).map_err(|_| GrpcError::Malformed)
     }
 
     pub(crate) fn accept(&self, manifest: &MiddlewareManifest) -> Result<Manifest, ManifestError> {
@@ -128,14 +128,14 @@ impl Service {
         }
     }
 
-    pub(crate) async fn call(&self, method: &str) -> Result<Call, CallError> {
+    pub(crate) async fn call(&self, method: &str) -> Result<Call, GrpcError> {
         let sender = self.channel.sender().await?;
         let uri = format!("{}/openshell.middleware.v1.SupervisorMiddleware/{method}", self.registration.endpoint());
         let mut request = Request::post(uri).header("content-type", "application/grpc").header("te", "trailers");
         if let Some(tokens) = &self.tokens {
             request = request.header("authorization", tokens.bearer());
         }
-        Call::open(sender, request.body(()).map_err(|_| CallError::Unresolved)?)
+        Call::open(sender, request.body(()).map_err(|_| GrpcError::Unresolved)?)
     }
 }
 
@@ -147,17 +147,17 @@ impl Manifest {
 
 /// The time of one evaluation.
 pub(crate) struct Turn<'a> {
-    runner: &'a Runner,
+    runner: &'a MiddlewareRunner,
     allowed: Duration,
     deadline: Deadline<'a>,
 }
 
 impl<'a> Turn<'a> {
-    pub(crate) fn new(runner: &'a Runner, allowed: Duration) -> Self {
+    pub(crate) fn new(runner: &'a MiddlewareRunner, allowed: Duration) -> Self {
         Self { runner, allowed, deadline: Deadline::within(&runner.limits, STAGE_TIMEOUT, allowed) }
     }
 
-    pub(crate) async fn run<T>(&self, work: impl Future<Output = Result<T, CallError>>) -> Result<T, CallError> {
+    pub(crate) async fn run<T>(&self, work: impl Future<Output = Result<T, GrpcError>>) -> Result<T, GrpcError> {
         self.deadline.run(work).await?
     }
 
@@ -167,11 +167,11 @@ impl<'a> Turn<'a> {
         call: &mut Call,
         operation: Operation,
         envelope: &Envelope<'_>,
-    ) -> Result<Received, Halt> {
+    ) -> Result<Received, ChainErrorKind> {
         let unary = operation == Operation::Http;
         self.run(call.send(&envelope.parts(), unary)).await?;
         let length = self.run(call.length()).await?;
-        self.runner.limits.check(RESULT_BYTES, length).map_err(Fault::Limit)?;
+        self.runner.limits.check(RESULT_BYTES, length).map_err(StageError::Limit)?;
         // A body is decoded in place, and a text is copied.
         let mut room = pin!(self.runner.scratch(if unary { length } else { 2 * length }));
         let room = match room.as_mut().now_or_never() {

@@ -17,16 +17,16 @@ use weir_proto::middleware::{WebSocketSessionEnd, WebSocketSessionStart};
 use crate::EndReason;
 use crate::chain::Chain;
 use crate::envelope::{Envelope, Subject, event};
-use crate::fault::{Fault, Halt, Payload, Stop};
+use crate::fault::{ChainError, ChainErrorKind, PayloadKind, StageError};
 use crate::grpc::Call;
-use crate::note::{Gap, Note};
+use crate::note::{Gap, StageFinding};
 use crate::result::{Answer, Ruling};
-use crate::runner::{Runner, SharedBytes};
+use crate::runner::{MiddlewareRunner, SharedPayload};
 use crate::service::{Operation, Turn};
 use crate::stage::{Engine, Stage};
 
 /// The stages that asked to see one WebSocket. Dropping it ends their streams and returns its place.
-pub struct Session {
+pub struct MiddlewareSession {
     host: Host,
     watchers: Vec<Watcher>,
     place: Option<Permit>,
@@ -35,9 +35,9 @@ pub struct Session {
 }
 
 /// One text message, part of the way through its session's stages.
-pub struct Message<'a> {
-    session: &'a mut Session,
-    runner: &'a Runner,
+pub struct MessageEvaluation<'a> {
+    session: &'a mut MiddlewareSession,
+    runner: &'a MiddlewareRunner,
     next: usize,
     deadline: Deadline<'a>,
 }
@@ -55,25 +55,26 @@ impl Chain {
     /// Asks all stages at once about an upgrade. `None` if none of them is to see its messages.
     pub async fn preflight(
         &self,
-        runner: &Runner,
+        runner: &MiddlewareRunner,
         (to, tls): (&Authority, bool),
         request: &Request,
-        notes: &mut Vec<Note>,
-    ) -> Result<Option<Session>, Stop> {
+        notes: &mut Vec<StageFinding>,
+    ) -> Result<Option<MiddlewareSession>, ChainError> {
         let limits = &runner.limits;
         let (bound, unbound): (Vec<_>, Vec<_>) = self.stages.iter().partition(|one| one.may_bind(Operation::WebSocket));
         notes.extend(unbound.iter().map(|stage| stage.note(Gap::Unbound, None)));
         if bound.is_empty() {
             return Ok(None);
         }
-        let subprotocols = subprotocols(request, limits).map_err(Halt::Subprotocols)?;
+        let subprotocols = subprotocols(request, limits).map_err(ChainErrorKind::Subprotocols)?;
         // A built-in accepts every session, which is no work.
         let calls_a_service = !bound.iter().all(|stage| stage.is_builtin());
         let _work = if calls_a_service { Some(runner.admit(&to.host).await?) } else { None };
         let place = match runner.sessions.try_acquire(1) {
             Ok(place) => place,
             Err(full) => {
-                let forgiven = bound.iter().map(|stage| stage.on_error(Fault::Limit(full).into(), Gap::Capacity, None));
+                let forgiven =
+                    bound.iter().map(|stage| stage.on_error(StageError::Limit(full).into(), Gap::Capacity, None));
                 notes.append(&mut forgiven.collect::<Result<_, _>>()?);
                 return Ok(None);
             }
@@ -88,15 +89,20 @@ impl Chain {
             .map(|(watcher, stage)| runner.until(&deadline, stage, watcher.preflight(runner, &subject, &subprotocols)));
         let answers = join_all(asked).await;
 
-        let mut session =
-            Session { host: to.host.clone(), watchers: Vec::new(), place: Some(place), sequence: 0, started: false };
+        let mut session = MiddlewareSession {
+            host: to.host.clone(),
+            watchers: Vec::new(),
+            place: Some(place),
+            sequence: 0,
+            started: false,
+        };
         let mut stops = Vec::new();
         for (watcher, answer) in watchers.into_iter().zip(answers) {
             stops.extend(session.enrol(watcher, answer, notes).err());
         }
-        match stops.into_iter().min_by_key(|stop| stop.halt != Halt::Denied) {
+        match stops.into_iter().min_by_key(|stop| stop.kind != ChainErrorKind::Denied) {
             Some(stop) => {
-                session.end(stop.halt.into());
+                session.end(stop.kind.into());
                 Err(stop)
             }
             None => Ok(session.is_active().then_some(session)),
@@ -111,14 +117,19 @@ fn subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String>, Excee
     Ok(offered().map(|name| String::from_utf8_lossy(name).into()).collect())
 }
 
-impl From<Halt> for EndReason {
-    fn from(halt: Halt) -> Self {
-        if halt == Halt::Denied { Self::MiddlewareDenial } else { Self::MiddlewareFailure }
+impl From<ChainErrorKind> for EndReason {
+    fn from(halt: ChainErrorKind) -> Self {
+        if halt == ChainErrorKind::Denied { Self::MiddlewareDenial } else { Self::MiddlewareFailure }
     }
 }
 
-impl Session {
-    fn enrol(&mut self, watcher: Watcher, answer: Result<Answer, Halt>, notes: &mut Vec<Note>) -> Result<(), Stop> {
+impl MiddlewareSession {
+    fn enrol(
+        &mut self,
+        watcher: Watcher,
+        answer: Result<Answer, ChainErrorKind>,
+        notes: &mut Vec<StageFinding>,
+    ) -> Result<(), ChainError> {
         let stage = Arc::clone(&watcher.stage);
         let mut answer = match answer {
             Ok(answer) => answer,
@@ -141,14 +152,14 @@ impl Session {
     }
 
     /// The most that a replacement may be.
-    pub fn capacity(&self, limits: &Limits) -> usize {
+    pub fn max_payload_bytes(&self, limits: &Limits) -> usize {
         let most = self.watchers.iter().map(|watcher| watcher.stage.capacity(limits)).max();
         usize::try_from(most.unwrap_or_default()).unwrap_or(usize::MAX)
     }
 
     /// Tells the stages that the origin has accepted the upgrade.
-    pub fn start(&mut self, subprotocol: &[u8], limits: &Limits) -> Result<(), Stop> {
-        limits.check(SELECTED_SUBPROTOCOL_BYTES, subprotocol.len()).map_err(Halt::Subprotocols)?;
+    pub fn start(&mut self, subprotocol: &[u8], limits: &Limits) -> Result<(), ChainError> {
+        limits.check(SELECTED_SUBPROTOCOL_BYTES, subprotocol.len()).map_err(ChainErrorKind::Subprotocols)?;
         let selected_subprotocol = String::from_utf8_lossy(subprotocol).into();
         let start = event(Event::SessionStart(WebSocketSessionStart { selected_subprotocol }));
         // A stream that has broken fails at the first message.
@@ -160,15 +171,15 @@ impl Session {
     }
 
     /// Counts a binary message, which no stage sees, and gives what to record of that.
-    pub fn binary(&mut self) -> Vec<Note> {
+    pub fn skip_binary_message(&mut self) -> Vec<StageFinding> {
         self.sequence += 1;
         self.watchers.iter().map(|watcher| watcher.stage.note(Gap::Binary, Some(self.sequence))).collect()
     }
 
     /// Counts a text message and starts its clock. The caller holds a unit of work, and room for a replacement.
-    pub fn message<'a>(&'a mut self, runner: &'a Runner) -> Message<'a> {
+    pub fn evaluate_message<'a>(&'a mut self, runner: &'a MiddlewareRunner) -> MessageEvaluation<'a> {
         self.sequence += 1;
-        Message { session: self, runner, next: 0, deadline: Deadline::total(&runner.limits, CHAIN_TIMEOUT) }
+        MessageEvaluation { session: self, runner, next: 0, deadline: Deadline::total(&runner.limits, CHAIN_TIMEOUT) }
     }
 
     /// Tells each stage that is left why the session is over, and returns its place.
@@ -178,18 +189,22 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for MiddlewareSession {
     fn drop(&mut self) {
         self.end(if self.started { EndReason::Cancellation } else { EndReason::UpstreamRejected });
     }
 }
 
-impl Message<'_> {
+impl MessageEvaluation<'_> {
     /// Runs stages until one gives another text, which the caller then judges again. `None` once all have run.
-    pub async fn next_change(&mut self, text: &SharedBytes, notes: &mut Vec<Note>) -> Result<Option<Vec<u8>>, Stop> {
+    pub async fn next_change(
+        &mut self,
+        text: &SharedPayload,
+        notes: &mut Vec<StageFinding>,
+    ) -> Result<Option<Vec<u8>>, ChainError> {
         let (sequence, session) = (self.session.sequence, &mut *self.session);
         while let Some(watcher) = session.watchers.get_mut(self.next) {
-            if let Err(fault) = watcher.stage.fits(Payload::Message, text.bytes().len(), &self.runner.limits) {
+            if let Err(fault) = watcher.stage.fits(PayloadKind::Message, text.bytes().len(), &self.runner.limits) {
                 notes.push(watcher.stage.on_error(fault.into(), Gap::Socket, Some(sequence))?);
                 self.next += 1;
                 continue;
@@ -216,17 +231,22 @@ impl Message<'_> {
 }
 
 impl Watcher {
-    fn new(stage: &Arc<Stage>, runner: &Runner) -> Self {
+    fn new(stage: &Arc<Stage>, runner: &MiddlewareRunner) -> Self {
         Self { stage: Arc::clone(stage), stream: None, limits: runner.limits.clone(), closing: runner.closing.clone() }
     }
 
-    async fn preflight(&mut self, runner: &Runner, subject: &Subject, subprotocols: &[String]) -> Result<Answer, Halt> {
+    async fn preflight(
+        &mut self,
+        runner: &MiddlewareRunner,
+        subject: &Subject,
+        subprotocols: &[String],
+    ) -> Result<Answer, ChainErrorKind> {
         let Engine::Remote(remote) = &self.stage.engine else { return Ok(Answer::default()) };
         let Some(allowed) = remote.ready(Operation::WebSocket).await? else {
             return Ok(Answer { ruling: Ruling::Skip, ..Answer::default() });
         };
         let envelope = Envelope::preflight(remote.identity(), subject, subprotocols, &self.limits);
-        let (envelope, turn) = (envelope.map_err(Fault::Limit)?, Turn::new(runner, allowed));
+        let (envelope, turn) = (envelope.map_err(StageError::Limit)?, Turn::new(runner, allowed));
         let (call, _) = self.stream.insert((turn.run(remote.service.call("EvaluateWebSocketSession")).await?, allowed));
         let received = turn.exchange(call, Operation::WebSocket, &envelope).await?;
         Ok(remote.reader(&self.limits).preflight(received.bytes)?)
@@ -234,11 +254,11 @@ impl Watcher {
 
     async fn message(
         &mut self,
-        runner: &Runner,
+        runner: &MiddlewareRunner,
         host: &Host,
         sequence: u64,
-        text: &SharedBytes,
-    ) -> Result<Answer, Halt> {
+        text: &SharedPayload,
+    ) -> Result<Answer, ChainErrorKind> {
         let answer = match (&self.stage.engine, &mut self.stream) {
             (Engine::Builtin(builtin), _) => builtin.inspect(runner, host, None, text).await?,
             (Engine::Remote(remote), Some((call, allowed))) => {
@@ -246,9 +266,9 @@ impl Watcher {
                 let received = Turn::new(runner, *allowed).exchange(call, Operation::WebSocket, &envelope).await?;
                 remote.reader(&self.limits).message(received.bytes, sequence)?
             }
-            (Engine::Remote(_), None) => return Err(Fault::Sequence.into()),
+            (Engine::Remote(_), None) => return Err(StageError::OutOfSequence.into()),
         };
-        self.stage.fits(Payload::NewMessage, answer.replacement.as_ref().map_or(0, Vec::len), &self.limits)?;
+        self.stage.fits(PayloadKind::NewMessage, answer.replacement.as_ref().map_or(0, Vec::len), &self.limits)?;
         Ok(answer)
     }
 

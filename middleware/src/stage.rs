@@ -13,11 +13,11 @@ use weir_policy::MiddlewareConfig;
 
 use crate::builtin::Builtin;
 use crate::envelope::{Config, Envelope, Subject};
-use crate::fault::{CallError, Fault, Halt, Payload, Stop};
-use crate::note::{Gap, Note};
+use crate::fault::{ChainError, ChainErrorKind, GrpcError, PayloadKind, StageError};
+use crate::note::{Gap, StageFinding};
 use crate::registration::Registration;
 use crate::result::{Answer, Reader, Ruling};
-use crate::runner::{Runner, SharedBytes};
+use crate::runner::{MiddlewareRunner, SharedPayload};
 use crate::service::{Operation, Service, Turn};
 
 pub(crate) struct Stage {
@@ -65,21 +65,21 @@ impl Stage {
         own.min(limits.get(PAYLOAD_BYTES))
     }
 
-    pub(crate) fn fits(&self, payload: Payload, length: usize, limits: &Limits) -> Result<(), Fault> {
+    pub(crate) fn fits(&self, payload: PayloadKind, length: usize, limits: &Limits) -> Result<(), StageError> {
         let fits = limits.check_within(PAYLOAD_BYTES, length as u64, self.capacity(limits));
-        fits.map_err(|exceeded| Fault::TooLarge(payload, exceeded))
+        fits.map_err(|exceeded| StageError::TooLarge(payload, exceeded))
     }
 
     /// Gives the stage's answer, checked, and the fields as its mutations would leave them.
     pub(crate) async fn request(
         &self,
-        runner: &Runner,
+        runner: &MiddlewareRunner,
         host: &Host,
         subject: &Subject,
-        (request, payload): (&Request, &SharedBytes),
-    ) -> Result<(Answer, Option<Fields>), Halt> {
+        (request, payload): (&Request, &SharedPayload),
+    ) -> Result<(Answer, Option<Fields>), ChainErrorKind> {
         let (limits, body) = (&runner.limits, payload.bytes());
-        let fits = || self.fits(Payload::Body, body.len(), limits);
+        let fits = || self.fits(PayloadKind::Body, body.len(), limits);
         let answer = match &self.engine {
             Engine::Builtin(builtin) => {
                 fits()?;
@@ -89,43 +89,55 @@ impl Stage {
                 let Some(allowed) = remote.ready(Operation::Http).await? else { return Ok(<_>::default()) };
                 fits()?;
                 let envelope = Envelope::request(remote.identity(), subject, (request, body), limits);
-                remote.request(runner, allowed, &envelope.map_err(Fault::Limit)?).await?
+                remote.request(runner, allowed, &envelope.map_err(StageError::Limit)?).await?
             }
         };
         if let Some(replacement) = &answer.replacement {
             // What followed the head of an upgrade would be read as frames.
             let most = if request.websocket { 0 } else { self.capacity(limits) };
             let fits = limits.check_within(PAYLOAD_BYTES, replacement.len() as u64, most);
-            fits.map_err(|exceeded| Fault::TooLarge(Payload::NewBody, exceeded))?;
+            fits.map_err(|exceeded| StageError::TooLarge(PayloadKind::NewBody, exceeded))?;
         }
-        let fields = crate::headers::mutated(&request.fields, &answer.mutations).map_err(Fault::Mutation)?;
+        let fields = crate::headers::mutated(&request.fields, &answer.mutations).map_err(StageError::Mutation)?;
         Ok((answer, fields))
     }
 
-    pub(crate) fn note(&self, found: impl Into<Finding>, sequence: Option<u64>) -> Note {
+    pub(crate) fn note(&self, found: impl Into<Finding>, sequence: Option<u64>) -> StageFinding {
         let finding = Finding { sequence, ..found.into() };
-        Note { entry: Arc::clone(&self.entry.key), line: self.entry.line, finding, fault: None }
+        StageFinding { entry: Arc::clone(&self.entry.key), line: self.entry.line, finding, error: None }
     }
 
     /// Notes an answer's findings, and stops at a denial.
-    pub(crate) fn heed(&self, answer: &mut Answer, sequence: Option<u64>, notes: &mut Vec<Note>) -> Result<(), Stop> {
+    pub(crate) fn heed(
+        &self,
+        answer: &mut Answer,
+        sequence: Option<u64>,
+        notes: &mut Vec<StageFinding>,
+    ) -> Result<(), ChainError> {
         notes.extend(answer.findings.drain(..).map(|found| self.note(found, sequence)));
         match &mut answer.ruling {
-            Ruling::Deny(code) => Err(Stop { code: code.take(), ..self.stop(Halt::Denied) }),
+            Ruling::Deny(code) => Err(ChainError { reason_code: code.take(), ..self.stop(ChainErrorKind::Denied) }),
             Ruling::Allow | Ruling::Skip => Ok(()),
         }
     }
 
     /// The one place where `on_error` is applied. It forgives a stage's own failure, and nothing else.
-    pub(crate) fn on_error(&self, halt: Halt, gap: Gap, sequence: Option<u64>) -> Result<Note, Stop> {
+    pub(crate) fn on_error(
+        &self,
+        halt: ChainErrorKind,
+        gap: Gap,
+        sequence: Option<u64>,
+    ) -> Result<StageFinding, ChainError> {
         match halt {
-            Halt::Failed(fault) if self.entry.fail_open => Ok(Note { fault: Some(fault), ..self.note(gap, sequence) }),
+            ChainErrorKind::Failed(fault) if self.entry.fail_open => {
+                Ok(StageFinding { error: Some(fault), ..self.note(gap, sequence) })
+            }
             _ => Err(self.stop(halt)),
         }
     }
 
-    pub(crate) fn stop(&self, halt: Halt) -> Stop {
-        Stop { halt, entry: Some(Arc::clone(&self.entry.key)), code: None }
+    pub(crate) fn stop(&self, halt: ChainErrorKind) -> ChainError {
+        ChainError { kind: halt, entry: Some(Arc::clone(&self.entry.key)), reason_code: None }
     }
 }
 
@@ -136,14 +148,20 @@ impl Remote {
 
     /// Has the service describe itself and accept the config, if it has not yet. Gives the time for an evaluation, or
     /// `None` if it does not bind `operation`.
-    pub(crate) async fn ready(&self, operation: Operation) -> Result<Option<Duration>, Fault> {
+    pub(crate) async fn ready(&self, operation: Operation) -> Result<Option<Duration>, StageError> {
         let Some(allowed) = self.service.manifest().await?.timeout(operation) else { return Ok(None) };
-        let validate = async || self.service.validate(&self.config).await?.valid.then_some(()).ok_or(Fault::Config);
-        self.service.deadline().run(self.validated.get_or_try_init(validate)).await.map_err(CallError::Limit)??;
+        let validate =
+            async || self.service.validate(&self.config).await?.valid.then_some(()).ok_or(StageError::ConfigRejected);
+        self.service.deadline().run(self.validated.get_or_try_init(validate)).await.map_err(GrpcError::Limit)??;
         Ok(Some(allowed))
     }
 
-    async fn request(&self, runner: &Runner, allowed: Duration, envelope: &Envelope<'_>) -> Result<Answer, Halt> {
+    async fn request(
+        &self,
+        runner: &MiddlewareRunner,
+        allowed: Duration,
+        envelope: &Envelope<'_>,
+    ) -> Result<Answer, ChainErrorKind> {
         let turn = Turn::new(runner, allowed);
         let mut call = turn.run(self.service.call("EvaluateHttpRequest")).await?;
         let received = turn.exchange(&mut call, Operation::Http, envelope).await?;

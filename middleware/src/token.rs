@@ -32,7 +32,7 @@ pub struct SigningKey(Ed25519KeyPair);
 /// Why there is no key.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum KeyError {
+pub enum SigningKeyError {
     #[error("{KEY_FILE}: {0}")]
     Io(#[from] io::Error),
     #[error("{KEY_FILE} is damaged; restore it, or delete it and give each service the new public key")]
@@ -52,19 +52,19 @@ pub(crate) struct Tokens {
 
 impl SigningKey {
     /// Reads the key in `state_dir`, or makes it. Processes that start together get the same one.
-    pub fn open(state_dir: &Path) -> Result<Self, KeyError> {
+    pub fn open(state_dir: &Path) -> Result<Self, SigningKeyError> {
         let path = state_dir.join(KEY_FILE);
         if !path.try_exists()? {
             create(state_dir, &path)?;
         }
         let text = weir_files::read(&path, KEY_FILE_BYTES.row().ceiling)?;
-        let document: Value = serde_json::from_slice(&text).map_err(|_| KeyError::Damaged)?;
-        match document["version"].as_u64().ok_or(KeyError::Damaged)? {
+        let document: Value = serde_json::from_slice(&text).map_err(|_| SigningKeyError::Damaged)?;
+        match document["version"].as_u64().ok_or(SigningKeyError::Damaged)? {
             VERSION => {}
-            other => return Err(KeyError::Version(other)),
+            other => return Err(SigningKeyError::Version(other)),
         }
         let seed = document["ed25519_seed"].as_str().and_then(|text| STANDARD.decode(text).ok());
-        seed.and_then(|seed| Ed25519KeyPair::from_seed_unchecked(&seed).ok()).map(Self).ok_or(KeyError::Damaged)
+        seed.and_then(|seed| Ed25519KeyPair::from_seed_unchecked(&seed).ok()).map(Self).ok_or(SigningKeyError::Damaged)
     }
 
     /// The public key as PEM.
@@ -151,7 +151,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_key_is_made_once_and_kept_private() {
+    fn the_key_is_created_once_and_kept_private() {
         let scratch = tempfile::tempdir().unwrap();
         let (state, file) = (scratch.path().join("state"), scratch.path().join("state").join(KEY_FILE));
         let first = SigningKey::open(&state).unwrap();
@@ -178,7 +178,7 @@ mod tests {
         }
         fs::remove_file(&file).unwrap();
         std::os::unix::fs::symlink("/dev/zero", &file).unwrap();
-        assert!(matches!(SigningKey::open(scratch.path()), Err(KeyError::Io(_))));
+        assert!(matches!(SigningKey::open(scratch.path()), Err(SigningKeyError::Io(_))));
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub fn is_blocked_port(port: u16) -> bool {
 
 /// What kind of place an address is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
+pub enum AddressClass {
     /// This machine.
     Loopback,
     /// Link-local (where clouds serve credentials), multicast, reserved or unspecified.
@@ -31,15 +31,15 @@ pub enum Class {
 
 /// How far the policy's endpoint reaches.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reach<'a> {
+pub struct AddressRules<'a> {
     /// If not empty, every address must be in one of these.
     pub allowed_ips: &'a [IpNet],
     /// The endpoint names this very host, and no pattern.
-    pub named_exactly: bool,
+    pub exact_host: bool,
     /// A person wrote the endpoint in a policy file.
-    pub from_file: bool,
+    pub from_policy_file: bool,
     /// The user has opened this port of this machine's loopback.
-    pub host_port: bool,
+    pub is_host_port: bool,
 }
 
 /// A name and the addresses that it had when every one of them passed the checks.
@@ -47,30 +47,30 @@ pub struct Reach<'a> {
 pub struct Destination {
     pub(crate) authority: Authority,
     pub(crate) addresses: Arc<[IpAddr]>,
-    pub(crate) by_address: bool,
+    pub(crate) connect_by_address: bool,
 }
 
 impl Destination {
     /// For a name that the supervisor serves itself. It has no address, so it can't be dialled.
     pub fn local(authority: Authority) -> Self {
-        Self { authority, addresses: [].into(), by_address: false }
+        Self { authority, addresses: [].into(), connect_by_address: false }
     }
 
     /// Keeps a corporate proxy from being asked for the name in place of a checked address.
-    pub fn keep_to_addresses(&mut self) {
-        self.by_address = true;
+    pub fn require_connect_by_address(&mut self) {
+        self.connect_by_address = true;
     }
 
     /// Whether any of its addresses is on the public internet.
     pub fn is_public(&self) -> bool {
-        self.addresses.iter().any(|address| Class::of(*address) == Class::Public)
+        self.addresses.iter().any(|address| AddressClass::of(*address) == AddressClass::Public)
     }
 }
 
 /// Why a name that the policy allows can't be dialled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum Unreachable {
+pub enum DestinationError {
     #[error("the name does not resolve")]
     Unresolved,
     #[error("the name was not resolved: {0}")]
@@ -78,7 +78,7 @@ pub enum Unreachable {
     #[error("{0} cannot be read: {1}")]
     ResolverFile(&'static str, ErrorKind),
     #[error("this is one of weir's fake addresses, and stands for no name now; look the name up again")]
-    StaleFakeAddress,
+    StaleFakeIp,
     #[error("the host is on this machine's loopback")]
     Loopback,
     #[error("the host has a link-local, multicast or reserved address, which is always blocked")]
@@ -88,12 +88,12 @@ pub enum Unreachable {
     #[error("the host has an address outside the endpoint's allowed_ips")]
     NotInAllowedIps,
     #[error("the port belongs to a cluster's control plane, and is always blocked")]
-    Port,
+    BlockedPort,
     #[error("the address is one of weir's own listeners")]
     OwnListener,
 }
 
-impl Class {
+impl AddressClass {
     /// An IPv6 address that carries an IPv4 one (mapped, NAT64 or 6to4) is classed by what it carries.
     pub fn of(address: IpAddr) -> Self {
         match address.to_canonical() {
@@ -114,13 +114,13 @@ impl Class {
     }
 
     fn of_v6(address: Ipv6Addr) -> Self {
-        let carried = |high: u16, low: u16| match Self::of_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low))) {
+        let embedded = |high: u16, low: u16| match Self::of_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low))) {
             Self::Loopback => Self::Blocked,
             class => class,
         };
         match address.segments() {
             [0, 0, 0, 0, 0, 0, 0, 1] => Self::Loopback,
-            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => carried(high, low),
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low),
             // Teredo and the site's own NAT64 hide their IPv4 address; the last is EC2's metadata service.
             [0x2001, 0, ..] | [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254] => Self::Blocked,
             [0x2001, 0xdb8, ..] | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => Self::Internal,
@@ -130,22 +130,22 @@ impl Class {
     }
 }
 
-impl Reach<'_> {
+impl AddressRules<'_> {
     /// Checks one address. An operator's pin vouches for it, loopback included, but `allowed_ips` still narrows.
-    pub(crate) fn admits(&self, address: IpAddr, pinned: bool) -> Result<(), Unreachable> {
+    pub(crate) fn check(&self, address: IpAddr, pinned: bool) -> Result<(), DestinationError> {
         let listed = self.allowed_ips.iter().any(|range| range.contains(&address.to_canonical()));
-        match Class::of(address) {
-            Class::Blocked => Err(Unreachable::Blocked),
-            Class::Loopback if !pinned => Err(Unreachable::Loopback),
-            _ if !self.allowed_ips.is_empty() && !listed => Err(Unreachable::NotInAllowedIps),
-            Class::Internal if !(listed || pinned || self.named_exactly) => Err(Unreachable::Internal),
+        match AddressClass::of(address) {
+            AddressClass::Blocked => Err(DestinationError::Blocked),
+            AddressClass::Loopback if !pinned => Err(DestinationError::Loopback),
+            _ if !self.allowed_ips.is_empty() && !listed => Err(DestinationError::NotInAllowedIps),
+            AddressClass::Internal if !(listed || pinned || self.exact_host) => Err(DestinationError::Internal),
             _ => Ok(()),
         }
     }
 }
 
-pub(crate) fn check_port(port: u16) -> Result<(), Unreachable> {
-    if CONTROL_PLANE_PORTS.contains(&port) { Err(Unreachable::Port) } else { Ok(()) }
+pub(crate) fn check_port(port: u16) -> Result<(), DestinationError> {
+    if CONTROL_PLANE_PORTS.contains(&port) { Err(DestinationError::BlockedPort) } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -153,40 +153,50 @@ mod tests {
     use super::*;
 
     #[test]
-    fn addresses_are_classed() {
+    fn addresses_are_classified() {
         for (class, addresses) in [
-            (Class::Loopback, "127.0.0.1 127.255.0.9 ::1 ::ffff:127.0.0.1"),
-            (Class::Blocked, "0.0.0.0 0.1.2.3 169.254.169.254 224.0.0.1 240.0.0.1 255.255.255.255 100.100.100.200"),
-            (Class::Blocked, ":: fe80::1 ff02::1 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe 2002:7f00:1:: ::7f00:1"),
-            (Class::Blocked, "64:ff9b:1::1 2001::1 fd00:ec2::254"),
-            (Class::Internal, "10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 100.64.0.1 192.0.0.1 192.0.2.1"),
-            (Class::Internal, "198.18.0.1 198.19.255.255 198.51.100.1 203.0.113.1 fc00::1 fd12::1"),
-            (Class::Internal, "::ffff:10.0.0.1 64:ff9b::a00:1 2002:c0a8:101::"),
-            (Class::Public, "1.1.1.1 172.32.0.1 100.128.0.1 198.20.0.1 223.255.255.255 2606:4700::1 64:ff9b::101:101"),
+            (AddressClass::Loopback, "127.0.0.1 127.255.0.9 ::1 ::ffff:127.0.0.1"),
+            (
+                AddressClass::Blocked,
+                "0.0.0.0 0.1.2.3 169.254.169.254 224.0.0.1 240.0.0.1 255.255.255.255 100.100.100.200",
+            ),
+            (
+                AddressClass::Blocked,
+                ":: fe80::1 ff02::1 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe 2002:7f00:1:: ::7f00:1",
+            ),
+            (AddressClass::Blocked, "64:ff9b:1::1 2001::1 fd00:ec2::254"),
+            (AddressClass::Internal, "10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 100.64.0.1 192.0.0.1 192.0.2.1"),
+            (AddressClass::Internal, "198.18.0.1 198.19.255.255 198.51.100.1 203.0.113.1 fc00::1 fd12::1"),
+            (AddressClass::Internal, "::ffff:10.0.0.1 64:ff9b::a00:1 2002:c0a8:101::"),
+            (
+                AddressClass::Public,
+                "1.1.1.1 172.32.0.1 100.128.0.1 198.20.0.1 223.255.255.255 2606:4700::1 64:ff9b::101:101",
+            ),
         ] {
             for address in addresses.split(' ') {
-                assert_eq!(Class::of(address.parse().unwrap()), class, "{address}");
+                assert_eq!(AddressClass::of(address.parse().unwrap()), class, "{address}");
             }
         }
     }
 
     #[test]
-    fn reach_depends_on_how_the_endpoint_names_the_host() {
+    fn allowed_addresses_depend_on_how_the_endpoint_names_the_host() {
         let ranges = ["10.1.0.0/16".parse().unwrap(), "169.254.0.0/16".parse().unwrap()];
-        let pattern = Reach::default();
-        let (exact, listed) = (Reach { named_exactly: true, ..pattern }, Reach { allowed_ips: &ranges, ..pattern });
-        for (reach, address, pinned, expected) in [
+        let pattern = AddressRules::default();
+        let (exact, listed) =
+            (AddressRules { exact_host: true, ..pattern }, AddressRules { allowed_ips: &ranges, ..pattern });
+        for (rules, address, pinned, expected) in [
             (pattern, "1.1.1.1", false, Ok(())),
-            (pattern, "10.1.0.1", false, Err(Unreachable::Internal)),
+            (pattern, "10.1.0.1", false, Err(DestinationError::Internal)),
             (pattern, "127.0.0.1", true, Ok(())),
             (exact, "10.1.0.1", false, Ok(())),
-            (exact, "127.0.0.1", false, Err(Unreachable::Loopback)),
-            (exact, "169.254.169.254", true, Err(Unreachable::Blocked)),
+            (exact, "127.0.0.1", false, Err(DestinationError::Loopback)),
+            (exact, "169.254.169.254", true, Err(DestinationError::Blocked)),
             (listed, "::ffff:10.1.0.1", false, Ok(())),
-            (listed, "1.1.1.1", false, Err(Unreachable::NotInAllowedIps)),
-            (listed, "169.254.169.254", false, Err(Unreachable::Blocked)),
+            (listed, "1.1.1.1", false, Err(DestinationError::NotInAllowedIps)),
+            (listed, "169.254.169.254", false, Err(DestinationError::Blocked)),
         ] {
-            assert_eq!(reach.admits(address.parse().unwrap(), pinned), expected, "{address} under {reach:?}");
+            assert_eq!(rules.check(address.parse().unwrap(), pinned), expected, "{address} under {rules:?}");
         }
     }
 }

@@ -23,27 +23,27 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const BACKDATE: Duration = DAY;
 /// The CA is valid from 2020 to 2100. Clients read it once, so dates taken from a wrong clock could never be mended.
 const CA_VALIDITY: Range<Duration> = Duration::from_secs(1_577_836_800)..Duration::from_secs(4_102_444_800);
-const LEAF_LIFE: Duration = DAY.saturating_mul(30);
+const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
 /// Well before a leaf's end, for a client whose clock runs ahead.
-const LEAF_RENEWAL: Duration = DAY.saturating_mul(15);
+const LEAF_RENEWAL_AGE: Duration = DAY.saturating_mul(15);
 
 /// Signs a certificate for each host that a client asks for.
-pub struct Ca {
+pub struct CertificateAuthority {
     limits: Limits,
     issuer: CertifiedIssuer<'static, KeyPair>,
     /// All leaves share one key, made when the first is needed.
     leaf_key: OnceLock<Result<LeafKey, CaError>>,
-    leaves: Mutex<HashMap<Host, Leaf>>,
+    leaves: Mutex<HashMap<Host, CachedLeaf>>,
 }
 
 struct LeafKey {
-    public: KeyPair,
+    key_pair: KeyPair,
     signer: Arc<dyn SigningKey>,
 }
 
-struct Leaf {
+struct CachedLeaf {
     key: Arc<CertifiedKey>,
-    made: SystemTime,
+    issued_at: SystemTime,
 }
 
 /// A key or a certificate could not be made.
@@ -57,13 +57,13 @@ impl From<rcgen::Error> for CaError {
     }
 }
 
-impl Ca {
+impl CertificateAuthority {
     /// A new authority, named after `sandbox`.
     pub fn new(sandbox: &str, limits: &Limits) -> Result<Self, CaError> {
         Self::with_key(sandbox, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, limits)
     }
 
-    /// An authority whose leaves are good for whoever trusted the one that had this name and [`Ca::key_pem`].
+    /// An authority whose leaves are good for whoever trusted the one that had this name and [`CertificateAuthority::key_pem`].
     pub fn restore(sandbox: &str, key_pem: &str, limits: &Limits) -> Result<Self, CaError> {
         Self::with_key(sandbox, KeyPair::from_pem(key_pem)?, limits)
     }
@@ -75,7 +75,7 @@ impl Ca {
 
     fn with_key(sandbox: &str, key: KeyPair, limits: &Limits) -> Result<Self, CaError> {
         let validity = UNIX_EPOCH + CA_VALIDITY.start..UNIX_EPOCH + CA_VALIDITY.end;
-        let mut params = parameters(&format!("weir sandbox {sandbox}"), validity)?;
+        let mut params = certificate_params(&format!("weir sandbox {sandbox}"), validity)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let issuer = CertifiedIssuer::self_signed(params, key)?;
@@ -90,7 +90,7 @@ impl Ca {
     /// A certificate for `host` that is valid at `now`, with its key.
     pub fn leaf(&self, host: &Host, now: SystemTime) -> Result<Arc<CertifiedKey>, CaError> {
         let mut leaves = lock(&self.leaves);
-        let is_fresh = |leaf: &&Leaf| now.duration_since(leaf.made).is_ok_and(|age| age < LEAF_RENEWAL);
+        let is_fresh = |leaf: &&CachedLeaf| now.duration_since(leaf.issued_at).is_ok_and(|age| age < LEAF_RENEWAL_AGE);
         if let Some(leaf) = leaves.get(host).filter(is_fresh) {
             return Ok(Arc::clone(&leaf.key));
         }
@@ -99,7 +99,7 @@ impl Ca {
         if self.limits.check(CERTIFICATE_CACHE, leaves.len() + 1).is_err() {
             leaves.clear();
         }
-        leaves.insert(host.clone(), Leaf { key: Arc::clone(&key), made: now });
+        leaves.insert(host.clone(), CachedLeaf { key: Arc::clone(&key), issued_at: now });
         self.limits.level(CERTIFICATE_CACHE, leaves.len());
         Ok(key)
     }
@@ -107,7 +107,8 @@ impl Ca {
     fn sign(&self, host: &Host, now: SystemTime) -> Result<CertifiedKey, CaError> {
         let key = self.leaf_key.get_or_init(LeafKey::generate).as_ref().map_err(|error| *error)?;
         // A common name holds at most 64 characters, and no client of today reads it.
-        let mut params = parameters(host.as_str().get(..64).unwrap_or(host.as_str()), now - BACKDATE..now + LEAF_LIFE)?;
+        let mut params =
+            certificate_params(host.as_str().get(..64).unwrap_or(host.as_str()), now - BACKDATE..now + LEAF_LIFETIME)?;
         params.subject_alt_names = vec![match host.ip() {
             Some(address) => SanType::IpAddress(address),
             None => SanType::DnsName(host.as_str().try_into()?),
@@ -116,7 +117,7 @@ impl Ca {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let certificate = params.signed_by(&key.public, &self.issuer)?;
+        let certificate = params.signed_by(&key.key_pair, &self.issuer)?;
         Ok(CertifiedKey::new(vec![certificate.into()], Arc::clone(&key.signer)))
     }
 }
@@ -124,14 +125,14 @@ impl Ca {
 impl LeafKey {
     fn generate() -> Result<Self, CaError> {
         // It signs every handshake, and rcgen's default, P-384, is several times slower.
-        let public = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        let private = PrivateKeyDer::Pkcs8(public.serialize_der().into());
+        let key_pair = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let private = PrivateKeyDer::Pkcs8(key_pair.serialize_der().into());
         let signer = rustls::crypto::aws_lc_rs::sign::any_ecdsa_type(&private).map_err(|_| CaError)?;
-        Ok(Self { public, signer })
+        Ok(Self { key_pair, signer })
     }
 }
 
-fn parameters(name: &str, validity: Range<SystemTime>) -> Result<CertificateParams, CaError> {
+fn certificate_params(name: &str, validity: Range<SystemTime>) -> Result<CertificateParams, CaError> {
     // Left to itself, rcgen derives the serial from the key, and leaves that share a key would share it.
     let mut serial = [0; 16];
     aws_lc_rs::rand::fill(&mut serial).map_err(|_| CaError)?;
@@ -154,18 +155,19 @@ mod tests {
 
     use super::*;
 
-    fn verifies(ca: &Ca, leaf: &CertifiedKey, at: SystemTime) -> bool {
+    fn verifies(ca: &CertificateAuthority, leaf: &CertifiedKey, at: SystemTime) -> bool {
         let mut roots = RootCertStore::empty();
         roots.add(ca.issuer.der().clone()).unwrap();
         let verifier =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), crate::tls::provider()).build().unwrap();
+            WebPkiServerVerifier::builder_with_provider(roots.into(), crate::tls::crypto_provider()).build().unwrap();
         let at = UnixTime::since_unix_epoch(at.duration_since(SystemTime::UNIX_EPOCH).unwrap());
         verifier.verify_server_cert(&leaf.cert[0], &[], &"a.test".try_into().unwrap(), &[], at).is_ok()
     }
 
     #[test]
-    fn leaves_are_backdated_and_renewed_before_they_end() {
-        let (ca, host) = (Ca::new("box", &Limits::default()).unwrap(), Host::parse("a.test").unwrap());
+    fn leaves_are_backdated_and_renewed_before_they_expire() {
+        let (ca, host) =
+            (CertificateAuthority::new("box", &Limits::default()).unwrap(), Host::parse("a.test").unwrap());
         let now = SystemTime::now();
         let first = ca.leaf(&host, now).unwrap();
         assert!(verifies(&ca, &first, now - DAY / 2), "a clock that lags");
@@ -179,7 +181,7 @@ mod tests {
     #[test]
     fn the_certificate_cache_is_cleared_when_full() {
         let limits = Limits::default();
-        let ca = Ca::new("box", &limits).unwrap();
+        let ca = CertificateAuthority::new("box", &limits).unwrap();
         let add = |n: u32| {
             ca.leaf(&Host::parse(&format!("h{n}.test")).unwrap(), SystemTime::now()).unwrap();
             (limits.reading(CERTIFICATE_CACHE).in_use, limits.reading(CERTIFICATE_CACHE).hits)

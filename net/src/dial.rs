@@ -8,20 +8,20 @@ use std::pin::Pin;
 use rustix::net::sockopt::{set_socket_recv_buffer_size, set_socket_send_buffer_size};
 use tokio::net::TcpSocket;
 use tokio::time::timeout;
-use weir_limits::{Buffers, Deadline, Exceeded, Limits, egress};
+use weir_limits::{BufferPool, Deadline, Exceeded, Limits, egress};
 
 use crate::address::Destination;
-use crate::proxy::ProxyError;
+use crate::proxy::UpstreamProxyError;
 use crate::tls::TlsError;
-use crate::wire::Wire;
+use crate::wire::BufferedStream;
 
-/// The future of a [`Dial`] or a [`Lookup`](crate::Lookup).
-pub type Pending<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+/// The future of a [`Dialer`] or a [`Lookup`](crate::Lookup).
+pub type BoxedFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// Where connections come from.
-pub trait Dial: Send + Sync + 'static {
+pub trait Dialer: Send + Sync + 'static {
     /// Connects to one address. The caller supplies the deadline.
-    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>>;
+    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>>;
 }
 
 /// Why no upstream connection was made.
@@ -35,25 +35,25 @@ pub enum DialError {
     #[error("TLS with the upstream failed: {0}")]
     Tls(#[from] TlsError),
     #[error("the corporate proxy {0}")]
-    Proxy(#[from] ProxyError),
+    Proxy(#[from] UpstreamProxyError),
 }
 
-pub(crate) struct Tcp;
+pub(crate) struct TcpDialer;
 
-impl Dial for Tcp {
-    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+impl Dialer for TcpDialer {
+    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         Box::pin(async move {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            cap_buffers(&socket, buffers.limits())?;
+            limit_socket_buffers(&socket, buffers.limits())?;
             let stream = socket.connect(address).await?;
             stream.set_nodelay(true)?;
-            Ok(Wire::new(stream, buffers))
+            Ok(BufferedStream::new(stream, buffers))
         })
     }
 }
 
 /// Applies `egress.socket_buffer_bytes`, if it is set.
-pub fn cap_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()> {
+pub fn limit_socket_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()> {
     // The kernel doubles what it is given.
     let half = limits.size(egress::SOCKET_BUFFER).div_ceil(2);
     if half > 0 {
@@ -65,19 +65,19 @@ pub fn cap_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()> {
 
 /// Connects to the first address that answers.
 pub(crate) async fn connect(
-    dialer: &dyn Dial,
-    to: &Destination,
-    buffers: &Buffers,
-) -> Result<(Wire, IpAddr), DialError> {
-    let attempts = to.addresses.iter().map(|&address| async move {
-        let wire = dialer.dial(SocketAddr::new(address, to.authority.port), buffers).await;
-        wire.map(|wire| (wire, address)).map_err(|error| DialError::Io(error.kind()))
+    dialer: &dyn Dialer,
+    destination: &Destination,
+    buffers: &BufferPool,
+) -> Result<(BufferedStream, IpAddr), DialError> {
+    let attempts = destination.addresses.iter().map(|&address| async move {
+        let stream = dialer.dial(SocketAddr::new(address, destination.authority.port), buffers).await;
+        stream.map(|stream| (stream, address)).map_err(|error| DialError::Io(error.kind()))
     });
-    in_turn(Deadline::total(buffers.limits(), egress::CONNECT), attempts.collect()).await
+    first_success(Deadline::total(buffers.limits(), egress::CONNECT), attempts.collect()).await
 }
 
 /// Each attempt gets an equal share of the time that is left, so a dead address can't use it all.
-pub(crate) async fn in_turn<T>(
+pub(crate) async fn first_success<T>(
     deadline: Deadline<'_>,
     attempts: Vec<impl Future<Output = Result<T, DialError>>>,
 ) -> Result<T, DialError> {
@@ -106,12 +106,16 @@ mod tests {
     use super::*;
 
     /// Only an address that ends in 1 answers.
-    struct Patchy;
+    struct MockDialer;
 
-    impl Dial for Patchy {
-        fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+    impl Dialer for MockDialer {
+        fn dial<'a>(
+            &'a self,
+            address: SocketAddr,
+            buffers: &'a BufferPool,
+        ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
             match address.ip().to_string().ends_with('1') {
-                true => Box::pin(async { Ok(Wire::new(tokio::io::duplex(1).0, buffers)) }),
+                true => Box::pin(async { Ok(BufferedStream::new(tokio::io::duplex(1).0, buffers)) }),
                 false => Box::pin(std::future::pending()),
             }
         }
@@ -119,13 +123,14 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn addresses_share_the_connect_deadline() {
-        let buffers = Buffers::new(&Limits::default());
+        let buffers = BufferPool::new(&Limits::default());
         for (last_octets, seconds, reached) in [([2, 3, 1], 20, true), ([2, 3, 4], 30, false)] {
             let addresses = last_octets.map(|last| IpAddr::from([192, 0, 2, last])).into();
-            let to = Destination { authority: Authority::parse("a:1", None).unwrap(), addresses, by_address: false };
-            let began = Instant::now();
-            assert_eq!(connect(&Patchy, &to, &buffers).await.is_ok(), reached);
-            assert_eq!(began.elapsed(), Duration::from_secs(seconds));
+            let destination =
+                Destination { authority: Authority::parse("a:1", None).unwrap(), addresses, connect_by_address: false };
+            let started = Instant::now();
+            assert_eq!(connect(&MockDialer, &destination, &buffers).await.is_ok(), reached);
+            assert_eq!(started.elapsed(), Duration::from_secs(seconds));
         }
         assert_eq!(buffers.limits().reading(egress::CONNECT).hits, 1);
     }

@@ -15,28 +15,28 @@ use weir_limits::Limits;
 use weir_limits::egress::{FLOOD_PAUSE, QUERY_BYTES, QUERY_QUEUE, THROTTLED_SOCKETS};
 
 /// How many datagrams are handed out, and at most how many are read, before other tasks get a turn.
-const SERVED_PER_TURN: usize = 8;
-const READ_PER_TURN: usize = 512;
+const SERVED_PER_YIELD: usize = 8;
+const READS_PER_BATCH: usize = 512;
 /// The kernel doubles this. The buffer then holds more than one sender may queue, so a flood that fills it is noticed.
 const RECEIVE_BUFFER_BYTES: usize = 208 * 1024;
 /// A stub resolver asks for A and AAAA together, so a sender with no more than these waiting is not flooding.
 const ORDINARY_BACKLOG: usize = 2;
 
 /// The receiving side of a name server's UDP socket.
-pub struct FairReceiver<'a> {
+pub struct FairUdpReceiver<'a> {
     socket: &'a UdpSocket,
     limits: Limits,
     buffer: Vec<u8>,
     queues: HashMap<SocketAddr, VecDeque<Vec<u8>>>,
     /// The senders that have a queue, in the order of their turns.
-    turns: VecDeque<SocketAddr>,
+    round_robin: VecDeque<SocketAddr>,
     queued: usize,
-    served_this_turn: usize,
+    served_since_yield: usize,
     /// The source ports that the filter thins out, and when each was last heard from.
     throttled: HashMap<u16, Instant>,
 }
 
-impl<'a> FairReceiver<'a> {
+impl<'a> FairUdpReceiver<'a> {
     /// Takes over the reading of `socket`, and its socket filter.
     pub fn new(socket: &'a UdpSocket, limits: &Limits) -> Self {
         // A kernel that allows less gives what it allows.
@@ -47,23 +47,23 @@ impl<'a> FairReceiver<'a> {
             // One byte more shows that a query is too large.
             buffer: vec![0; limits.size(QUERY_BYTES) + 1],
             queues: HashMap::new(),
-            turns: VecDeque::new(),
+            round_robin: VecDeque::new(),
             queued: 0,
-            served_this_turn: 0,
+            served_since_yield: 0,
             throttled: HashMap::new(),
         }
     }
 
     /// Gives the next query and its sender. Nothing is lost if the wait is dropped.
     pub async fn recv(&mut self) -> io::Result<(Vec<u8>, SocketAddr)> {
-        if self.served_this_turn >= SERVED_PER_TURN {
+        if self.served_since_yield >= SERVED_PER_YIELD {
             tokio::task::yield_now().await;
-            self.served_this_turn = 0;
+            self.served_since_yield = 0;
             self.read_available()?;
         }
         loop {
             if let Some(next) = self.pop() {
-                self.served_this_turn += 1;
+                self.served_since_yield += 1;
                 return Ok(next);
             }
             if self.throttled.is_empty() {
@@ -77,16 +77,16 @@ impl<'a> FairReceiver<'a> {
 
     fn read_available(&mut self) -> io::Result<()> {
         let now = Instant::now();
-        for _ in 0..READ_PER_TURN {
+        for _ in 0..READS_PER_BATCH {
             let (length, sender) = match self.socket.try_recv_from(&mut self.buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 received => received?,
             };
-            self.throttled.entry(sender.port()).and_modify(|heard| *heard = now);
+            self.throttled.entry(sender.port()).and_modify(|last_seen| *last_seen = now);
             self.push(sender, self.buffer[..length].to_vec(), now);
         }
         let (before, pause) = (self.throttled.len(), self.limits.time(FLOOD_PAUSE));
-        self.throttled.retain(|_, heard| now - *heard < pause);
+        self.throttled.retain(|_, last_seen| now - *last_seen < pause);
         if self.throttled.len() != before {
             self.install_filter();
         }
@@ -112,7 +112,7 @@ impl<'a> FairReceiver<'a> {
         }
         let queue = self.queues.entry(sender).or_default();
         if queue.is_empty() {
-            self.turns.push_back(sender);
+            self.round_robin.push_back(sender);
         }
         queue.push_back(query);
         self.queued += 1;
@@ -120,13 +120,13 @@ impl<'a> FairReceiver<'a> {
     }
 
     fn pop(&mut self) -> Option<(Vec<u8>, SocketAddr)> {
-        let sender = self.turns.pop_front()?;
+        let sender = self.round_robin.pop_front()?;
         let queue = self.queues.get_mut(&sender)?;
         let query = queue.pop_front()?;
         if queue.is_empty() {
             self.queues.remove(&sender);
         } else {
-            self.turns.push_back(sender);
+            self.round_robin.push_back(sender);
         }
         self.queued -= 1;
         self.limits.level(QUERY_QUEUE, self.queued);
@@ -168,9 +168,9 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn only_so_many_sockets_are_throttled() {
+    async fn the_number_of_throttled_sockets_is_bounded() {
         let (limits, server) = (Limits::default(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
-        let mut receiver = FairReceiver::new(&server, &limits);
+        let mut receiver = FairUdpReceiver::new(&server, &limits);
         for port in 1..=251 {
             (0..257).for_each(|_| receiver.push(([127, 0, 0, 1], port).into(), Vec::new(), Instant::now()));
             assert_eq!(receiver.throttled.contains_key(&port), port <= 250);
@@ -185,7 +185,7 @@ mod tests {
         settings.set(Layer::Operator, "dns.flood_pause", "10s").unwrap();
         let limits = Limits::new(&settings);
         let server = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-        let mut receiver = FairReceiver::new(&server, &limits);
+        let mut receiver = FairUdpReceiver::new(&server, &limits);
         let [flooder, quiet] = [(); 2].map(|()| std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
         let send = |from: &std::net::UdpSocket, text: &str, count| {
             for _ in 0..count {

@@ -24,7 +24,7 @@ pub struct FakeIpRange(Ipv4Net);
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum FakeIpRangeError {
     #[error("`fake_ip_range` is an IPv4 range from /8 to /16, such as \"198.18.0.0/15\"")]
-    Form,
+    Invalid,
     #[error("`fake_ip_range` may not overlap {0}")]
     Overlap(Ipv4Net),
 }
@@ -61,9 +61,9 @@ impl FromStr for FakeIpRange {
     type Err = FakeIpRangeError;
 
     fn from_str(text: &str) -> Result<Self, FakeIpRangeError> {
-        let range: Ipv4Net = text.trim().parse().map_err(|_| FakeIpRangeError::Form)?;
+        let range: Ipv4Net = text.trim().parse().map_err(|_| FakeIpRangeError::Invalid)?;
         if !(8..=16).contains(&range.prefix_len()) || range != range.trunc() {
-            return Err(FakeIpRangeError::Form);
+            return Err(FakeIpRangeError::Invalid);
         }
         match UNUSABLE.into_iter().find(|other| other.contains(&range) || range.contains(other)) {
             Some(other) => Err(FakeIpRangeError::Overlap(other)),
@@ -83,7 +83,7 @@ mod tests {
         let shown = ends.map(|(first, last)| format!("{} {}", Ipv4Addr::from(first), Ipv4Addr::from(last)));
         assert_eq!(shown, ["198.18.0.1 198.18.255.255", "198.19.0.1 198.19.255.254"]);
         for text in ["10.0.0.0/17", "10.0.0.0/7", "10.0.0.1/8", "fd00::/16", "10.0.0.0"] {
-            assert_eq!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Form), "{text}");
+            assert_eq!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Invalid), "{text}");
         }
         for text in ["127.5.0.0/16", "169.0.0.0/8", "192.0.0.0/16", "240.0.0.0/8", "0.0.0.0/8"] {
             assert!(matches!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Overlap(_))), "{text}");

@@ -7,24 +7,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
-use weir_l7::dns::{RecordType, Reply};
+use weir_l7::dns::{DnsReply, RecordType};
 use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HANDSHAKE;
-use weir_limits::{Buffers, Deadline, egress};
+use weir_limits::{BufferPool, Deadline, egress};
 
-use crate::address::{Destination, Reach, Unreachable, check_port};
-use crate::dial::{self, Dial, DialError, Tcp};
+use crate::address::{AddressRules, Destination, DestinationError, check_port};
+use crate::dial::{self, DialError, Dialer, TcpDialer};
 use crate::fake_ip::FakeIpRange;
 use crate::lock;
-use crate::pool::Pool;
-use crate::proxy::{ProxyError, UpstreamProxy};
-use crate::resolve::{Lookup, Resolver, System};
-use crate::tls::{Offer, Secured, Trust};
-use crate::upstream::{Lease, Upstream};
-use crate::wire::Wire;
+use crate::pool::ConnectionPool;
+use crate::proxy::{UpstreamProxy, UpstreamProxyError};
+use crate::resolve::{DnsLookup, Resolver, SystemLookup};
+use crate::tls::{AlpnOffer, ConnectedTls, TrustStore};
+use crate::upstream::{ConnectionLease, Upstream};
+use crate::wire::BufferedStream;
 
 /// The name under which a policy file can reach a port on this machine's loopback.
-pub const THIS_MACHINE: &str = "host.openshell.internal";
+pub const HOST_LOOPBACK_NAME: &str = "host.openshell.internal";
 
 /// What the operator says about the network.
 #[derive(Default)]
@@ -32,7 +32,7 @@ pub struct NetworkConfig {
     /// Names with a fixed address, which may be loopback.
     pub pins: HashMap<Host, IpAddr>,
     /// The roots that upstreams are verified against.
-    pub trust: Trust,
+    pub trust: TrustStore,
     /// weir's own listeners, which nothing may reach through it.
     pub own_listeners: Vec<SocketAddr>,
     /// The corporate proxy.
@@ -56,21 +56,27 @@ pub struct Network {
     /// Shared with every connection that was made under `config`, and set when that is replaced.
     revoked: Mutex<Arc<AtomicBool>>,
     protocols: Mutex<LruCache<Authority, OriginProtocol>>,
-    buffers: Buffers,
+    buffers: BufferPool,
     resolver: Resolver,
-    dialer: Box<dyn Dial>,
-    pool: Pool,
+    dialer: Box<dyn Dialer>,
+    pool: ConnectionPool,
 }
 
 impl Network {
     /// With the system's resolver and TCP.
-    pub fn new(config: NetworkConfig, buffers: &Buffers) -> Self {
-        Self::over(System::new(buffers.limits()), Tcp, config, buffers)
+    pub fn new(config: NetworkConfig, buffers: &BufferPool) -> Self {
+        Self::with_transport(SystemLookup::new(buffers.limits()), TcpDialer, config, buffers)
     }
 
     /// With another source of addresses and connections.
-    pub fn over(lookup: impl Lookup, dialer: impl Dial, config: NetworkConfig, buffers: &Buffers) -> Self {
-        let (resolver, pool) = (Resolver::new(Box::new(lookup), buffers.limits()), Pool::new(buffers.limits()));
+    pub fn with_transport(
+        lookup: impl DnsLookup,
+        dialer: impl Dialer,
+        config: NetworkConfig,
+        buffers: &BufferPool,
+    ) -> Self {
+        let (resolver, pool) =
+            (Resolver::new(Box::new(lookup), buffers.limits()), ConnectionPool::new(buffers.limits()));
         Self {
             config: Arc::new(config).into(),
             revoked: Mutex::default(),
@@ -90,8 +96,8 @@ impl Network {
     }
 
     /// Taken before the settings are read, so that a reload during the dialling ends it too.
-    fn lease(&self) -> Lease {
-        Lease::new(&lock(&self.revoked), self.buffers.limits())
+    fn lease(&self) -> ConnectionLease {
+        ConnectionLease::new(&lock(&self.revoked), self.buffers.limits())
     }
 
     fn config(&self) -> Arc<NetworkConfig> {
@@ -125,43 +131,51 @@ impl Network {
     }
 
     /// Looks up SRV or TXT records. Call it only for a name that the policy allows.
-    pub async fn records(&self, name: &Host, kind: RecordType) -> Result<Reply, Unreachable> {
-        self.resolver.records(name, kind).await
+    pub async fn lookup_records(&self, name: &Host, record_type: RecordType) -> Result<DnsReply, DestinationError> {
+        self.resolver.records(name, record_type).await
     }
 
     /// Resolves once and checks every address. Call it only for a name that the policy allows.
-    pub async fn check(&self, to: &Authority, reach: Reach<'_>) -> Result<Destination, Unreachable> {
-        self.checked(to, reach, false, None).await
+    pub async fn check_destination(
+        &self,
+        to: &Authority,
+        rules: AddressRules<'_>,
+    ) -> Result<Destination, DestinationError> {
+        self.resolve_and_check(to, rules, false, None).await
     }
 
     /// As [`Network::check`], with the addresses that were found before in place of a new look-up.
-    pub async fn recheck(&self, earlier: &Destination, reach: Reach<'_>) -> Result<Destination, Unreachable> {
-        self.checked(&earlier.authority, reach, false, Some(&earlier.addresses)).await
+    pub async fn recheck_destination(
+        &self,
+        earlier: &Destination,
+        rules: AddressRules<'_>,
+    ) -> Result<Destination, DestinationError> {
+        self.resolve_and_check(&earlier.authority, rules, false, Some(&earlier.addresses)).await
     }
 
     /// As [`Network::check`], for a service that the operator named, which may be on loopback or an internal address.
-    pub async fn check_service(&self, to: &Authority) -> Result<Destination, Unreachable> {
-        self.checked(to, Reach::default(), true, None).await
+    pub async fn check_service(&self, to: &Authority) -> Result<Destination, DestinationError> {
+        self.resolve_and_check(to, AddressRules::default(), true, None).await
     }
 
-    async fn checked(
+    async fn resolve_and_check(
         &self,
         to: &Authority,
-        mut reach: Reach<'_>,
-        vouched: bool,
+        mut rules: AddressRules<'_>,
+        is_operator_service: bool,
         found: Option<&Arc<[IpAddr]>>,
-    ) -> Result<Destination, Unreachable> {
+    ) -> Result<Destination, DestinationError> {
         check_port(to.port)?;
         let pin = self.config().pins.get(&to.host).copied();
         let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), pin) {
             // A service that listens on `localhost` may have taken either address.
-            _ if reach.host_port => ([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into(), true),
+            _ if rules.is_host_port => ([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into(), true),
             (Some(literal), _) => ([literal].into(), false),
             (None, Some(pin)) => ([pin].into(), true),
-            (None, None) if to.host.as_str() == THIS_MACHINE => {
+            (None, None) if to.host.as_str() == HOST_LOOPBACK_NAME => {
                 // Policies written for containers list a bridge's range here, which loopback stands in for.
-                reach.allowed_ips = &[];
-                ([Ipv4Addr::LOCALHOST.into()].into(), reach.named_exactly && reach.from_file)
+                rules.allowed_ips = &[];
+                ([Ipv4Addr::LOCALHOST.into()].into(), rules.exact_host && rules.from_policy_file)
             }
             (None, None) => match found {
                 Some(found) => (Arc::clone(found), false),
@@ -169,15 +183,15 @@ impl Network {
             },
         };
         for address in addresses.iter().copied() {
-            reach.admits(address, pinned || vouched)?;
+            rules.check(address, pinned || is_operator_service)?;
             if self.is_own_listener(address.to_canonical(), to.port) {
-                return Err(Unreachable::OwnListener);
+                return Err(DestinationError::OwnListener);
             }
         }
         if let Err(exceeded) = self.buffers.limits().check(egress::ADDRESSES, addresses.len()) {
-            addresses = addresses.iter().copied().zip(0..exceeded.figure()).map(|(address, _)| address).collect();
+            addresses = addresses.iter().copied().zip(0..exceeded.value()).map(|(address, _)| address).collect();
         }
-        Ok(Destination { authority: to.clone(), addresses, by_address: false })
+        Ok(Destination { authority: to.clone(), addresses, connect_by_address: false })
     }
 
     /// A new TCP connection, through the corporate proxy if there is one and nothing exempts the destination.
@@ -185,7 +199,7 @@ impl Network {
         let lease = self.lease();
         let config = self.config();
         let Some(proxy) = &config.proxy else { return self.dial_direct(to).await };
-        match proxy.direct(to) {
+        match proxy.direct_destination(to) {
             Some(direct) => self.dial_direct(&direct).await,
             None => Ok(Upstream::new(to, Box::pin(self.tunnel(proxy, to)).await?, lease)),
         }
@@ -197,32 +211,38 @@ impl Network {
         Ok(Upstream::new(to, dial::connect(&*self.dialer, to, &self.buffers).await?, lease))
     }
 
-    async fn tunnel(&self, proxy: &UpstreamProxy, to: &Destination) -> Result<(Wire, IpAddr), DialError> {
+    async fn tunnel(&self, proxy: &UpstreamProxy, to: &Destination) -> Result<(BufferedStream, IpAddr), DialError> {
         let deadline = Deadline::total(self.buffers.limits(), PROXY_HANDSHAKE);
-        let through = &deadline.run(self.check_service(&proxy.address)).await?.map_err(ProxyError::Address)?;
-        let attempts = proxy.targets(to).into_iter().map(|(target, address)| async move {
-            let (wire, _) =
-                dial::connect(&*self.dialer, through, &self.buffers).await.map_err(|error| match error {
-                    DialError::Io(kind) => ProxyError::Io(kind).into(),
+        let proxy_destination =
+            &deadline.run(self.check_service(&proxy.address)).await?.map_err(UpstreamProxyError::Address)?;
+        let attempts = proxy.connect_targets(to).into_iter().map(|(target, address)| async move {
+            let (stream, _) =
+                dial::connect(&*self.dialer, proxy_destination, &self.buffers).await.map_err(|error| match error {
+                    DialError::Io(record_type) => UpstreamProxyError::Io(record_type).into(),
                     other => other,
                 })?;
-            Ok((proxy.tunnel(wire, &target).await?, address))
+            Ok((proxy.open_tunnel(stream, &target).await?, address))
         });
-        dial::in_turn(deadline, attempts.collect()).await
+        dial::first_success(deadline, attempts.collect()).await
     }
 
     /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
-    pub async fn secure(&self, upstream: Upstream, offer: Offer) -> Result<Upstream, DialError> {
-        self.secure_with_alpn(upstream, offer.protocols()).await
+    pub async fn start_tls(&self, upstream: Upstream, offer: AlpnOffer) -> Result<Upstream, DialError> {
+        self.start_tls_with_alpn(upstream, offer.protocols()).await
     }
 
     /// As [`Network::secure`], offering any list of protocols, or with an empty one leaving ALPN out.
     ///
     /// The result's `wire` carries plain text. It is pooled only if the caller hands it to [`Network::keep`].
-    pub async fn secure_with_alpn(&self, upstream: Upstream, protocols: Vec<Vec<u8>>) -> Result<Upstream, DialError> {
+    pub async fn start_tls_with_alpn(
+        &self,
+        upstream: Upstream,
+        protocols: Vec<Vec<u8>>,
+    ) -> Result<Upstream, DialError> {
         let config = self.config();
-        let Secured { wire, alpn } = config.trust.connect(upstream.wire, &upstream.authority.host, protocols).await?;
-        Ok(Upstream { wire, tls: true, alpn, ..upstream })
+        let ConnectedTls { wire: stream, alpn } =
+            config.trust.connect(upstream.stream, &upstream.authority.host, protocols).await?;
+        Ok(Upstream { stream, tls: true, alpn, ..upstream })
     }
 
     /// What is known of the HTTP that an origin speaks, where ALPN does not say.
@@ -242,20 +262,20 @@ impl Network {
     }
 
     /// An idle HTTP/1 connection that may serve this destination.
-    pub fn reuse(&self, to: &Destination, tls: bool) -> Option<Upstream> {
+    pub fn take_idle(&self, to: &Destination, tls: bool) -> Option<Upstream> {
         self.pool.take(to, tls)
     }
 
     /// Whether there is one, which shows that the destination speaks HTTP.
     pub fn has_idle(&self, to: &Destination) -> bool {
-        self.pool.holds(to)
+        self.pool.has_idle(to)
     }
 
     /// Keeps a connection that is between requests for any caller. A personal one is given back instead, and so is one
     /// that would only push out its like: each of a destination's many clients then has its own. One whose
     /// lease has ended is closed.
     #[must_use]
-    pub fn keep(&self, mut upstream: Upstream) -> Option<Upstream> {
+    pub fn release(&self, mut upstream: Upstream) -> Option<Upstream> {
         if upstream.is_protocol_unknown() {
             self.set_origin_protocol(&upstream.authority, OriginProtocol::Http1);
         }
@@ -263,8 +283,8 @@ impl Network {
         if !upstream.lease.is_valid(self.buffers.limits()) {
             return None;
         }
-        upstream.personal |= self.pool.would_drop(|oldest| oldest.authority == upstream.authority);
-        if upstream.personal {
+        upstream.exclusive |= self.pool.would_evict(|oldest| oldest.authority == upstream.authority);
+        if upstream.exclusive {
             return Some(upstream);
         }
         self.pool.put(upstream);
@@ -273,7 +293,7 @@ impl Network {
 
     /// Closes idle connections as they expire.
     pub async fn maintain(&self) -> ! {
-        self.pool.expire().await
+        self.pool.run_expiry().await
     }
 
     fn is_own_listener(&self, address: IpAddr, port: u16) -> bool {

@@ -12,24 +12,24 @@ use crate::address::Destination;
 use crate::lock;
 use crate::upstream::Upstream;
 
-pub(crate) struct Pool {
+pub(crate) struct ConnectionPool {
     limits: Limits,
     /// Oldest first, each with the moment that it expires.
     idle: Mutex<VecDeque<(Upstream, Instant)>>,
-    filled: Notify,
+    added: Notify,
 }
 
-impl Pool {
+impl ConnectionPool {
     pub(crate) fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), idle: Mutex::default(), filled: Notify::new() }
+        Self { limits: limits.clone(), idle: Mutex::default(), added: Notify::new() }
     }
 
     /// The newest live connection made for this name, to an address that passed this caller's own check.
-    pub(crate) fn take(&self, to: &Destination, tls: bool) -> Option<Upstream> {
+    pub(crate) fn take(&self, destination: &Destination, tls: bool) -> Option<Upstream> {
         let mut idle = lock(&self.idle);
         loop {
-            let place = idle.iter().rposition(|(upstream, _)| upstream.serves(to) && upstream.tls == tls)?;
-            let (mut upstream, _) = idle.remove(place)?;
+            let index = idle.iter().rposition(|(upstream, _)| upstream.serves(destination) && upstream.tls == tls)?;
+            let (mut upstream, _) = idle.remove(index)?;
             self.limits.level(IDLE_UPSTREAMS, idle.len());
             if upstream.is_ready() {
                 return Some(upstream);
@@ -37,14 +37,14 @@ impl Pool {
         }
     }
 
-    pub(crate) fn holds(&self, to: &Destination) -> bool {
-        lock(&self.idle).iter().any(|(upstream, _)| upstream.serves(to))
+    pub(crate) fn has_idle(&self, destination: &Destination) -> bool {
+        lock(&self.idle).iter().any(|(upstream, _)| upstream.serves(destination))
     }
 
     /// Whether it is full, and the one that would make room passes `test`.
-    pub(crate) fn would_drop(&self, test: impl Fn(&Upstream) -> bool) -> bool {
+    pub(crate) fn would_evict(&self, predicate: impl Fn(&Upstream) -> bool) -> bool {
         let idle = lock(&self.idle);
-        idle.len() >= self.limits.size(IDLE_UPSTREAMS) && idle.front().is_some_and(|(oldest, _)| test(oldest))
+        idle.len() >= self.limits.size(IDLE_UPSTREAMS) && idle.front().is_some_and(|(oldest, _)| predicate(oldest))
     }
 
     pub(crate) fn put(&self, upstream: Upstream) {
@@ -54,7 +54,7 @@ impl Pool {
             idle.pop_front();
         }
         self.limits.level(IDLE_UPSTREAMS, idle.len());
-        self.filled.notify_one();
+        self.added.notify_one();
     }
 
     pub(crate) fn clear(&self) {
@@ -62,11 +62,11 @@ impl Pool {
         self.limits.level(IDLE_UPSTREAMS, 0);
     }
 
-    pub(crate) async fn expire(&self) -> ! {
+    pub(crate) async fn run_expiry(&self) -> ! {
         loop {
             match self.drop_expired() {
                 Some(next) => sleep_until(next).await,
-                None => self.filled.notified().await,
+                None => self.added.notified().await,
             }
         }
     }

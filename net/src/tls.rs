@@ -18,32 +18,32 @@ use rustls::{CertificateError, ConfigBuilder, ConfigSide, WantsVerifier, WantsVe
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 use weir_limits::egress::{HANDSHAKE_IDLE, HANDSHAKE_TOTAL};
-use weir_limits::{Buffers, Deadline, Exceeded, Limit};
+use weir_limits::{BufferPool, Deadline, Exceeded, Limit};
 
-pub use self::accept::{Accepted, ClientHello, accept_tls};
-pub(crate) use self::trust::Secured;
-pub use self::trust::{Trust, TrustError};
+pub use self::accept::{AcceptedTls, ClientHello, accept_tls};
+pub(crate) use self::trust::ConnectedTls;
+pub use self::trust::{TrustError, TrustStore};
 use crate::ca::CaError;
-use crate::wire::{Io, Wire};
+use crate::wire::{AsyncTransport, BufferedStream};
 
-const HTTP1: &[u8] = b"http/1.1";
-pub(crate) const HTTP2: &[u8] = b"h2";
+const ALPN_HTTP1: &[u8] = b"http/1.1";
+pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
 
 /// The versions of HTTP that an upstream may choose from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Offer {
+pub enum AlpnOffer {
     /// HTTP/1.1 alone.
     Http1,
     /// HTTP/2 too.
-    Both,
+    Http1AndHttp2,
 }
 
-impl Offer {
+impl AlpnOffer {
     /// The offer as a list for ALPN.
     pub(crate) fn protocols(self) -> Vec<Vec<u8>> {
         match self {
-            Self::Http1 => vec![HTTP1.to_vec()],
-            Self::Both => vec![HTTP2.to_vec(), HTTP1.to_vec()],
+            Self::Http1 => vec![ALPN_HTTP1.to_vec()],
+            Self::Http1AndHttp2 => vec![ALPN_HTTP2.to_vec(), ALPN_HTTP1.to_vec()],
         }
     }
 }
@@ -85,7 +85,7 @@ impl From<io::Error> for TlsError {
             NoApplicationProtocol, ProtocolVersion, UnknownCA,
         };
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(fault)) => match fault {
+            Some(rustls::Error::InvalidCertificate(cause)) => match cause {
                 CertificateError::UnknownIssuer => Self::UnknownIssuer,
                 CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => Self::WrongName,
                 CertificateError::Expired | CertificateError::ExpiredContext { .. } => Self::Expired,
@@ -103,32 +103,35 @@ impl From<io::Error> for TlsError {
     }
 }
 
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-fn versions<S: ConfigSide>(builder: ConfigBuilder<S, WantsVersions>) -> ConfigBuilder<S, WantsVerifier> {
+fn with_default_versions<S: ConfigSide>(builder: ConfigBuilder<S, WantsVersions>) -> ConfigBuilder<S, WantsVerifier> {
     builder.with_safe_default_protocol_versions().expect("the provider has cipher suites for the default versions")
 }
 
 /// The bounds on one handshake: its idle and total deadlines, and what the peer may send while it is unfinished.
-struct Handshake {
-    buffers: Buffers,
-    began: Instant,
+struct HandshakeLimiter {
+    buffers: BufferPool,
+    started: Instant,
     received: Arc<AtomicUsize>,
-    size: Option<Limit>,
+    size_limit: Option<Limit>,
 }
 
-impl Handshake {
+impl HandshakeLimiter {
     /// Starts the clock, and gives the stream that the handshake must run over.
-    fn begin(wire: Wire, size: Option<Limit>) -> (Self, Counted) {
+    fn begin(stream: BufferedStream, size_limit: Option<Limit>) -> (Self, CountingStream) {
         let received = Arc::new(AtomicUsize::new(0));
-        let buffers = wire.reader.buffers().clone();
-        (Self { buffers, began: Instant::now(), received: Arc::clone(&received), size }, Counted { wire, received })
+        let buffers = stream.reader.buffers().clone();
+        (
+            Self { buffers, started: Instant::now(), received: Arc::clone(&received), size_limit },
+            CountingStream { stream, received },
+        )
     }
 
     fn deadline(&self) -> Deadline<'_> {
-        Deadline::new(self.buffers.limits(), HANDSHAKE_IDLE, HANDSHAKE_TOTAL).since(self.began)
+        Deadline::new(self.buffers.limits(), HANDSHAKE_IDLE, HANDSHAKE_TOTAL).since(self.started)
     }
 
     /// Runs the handshake, or one phase of it, within the bounds.
@@ -144,53 +147,53 @@ impl Handshake {
             if let Some(outcome) = deadline.run(step).await? {
                 return Ok(outcome?);
             }
-            if let Some(size) = self.size {
-                self.buffers.limits().check(size, self.received.load(Relaxed))?;
+            if let Some(size_limit) = self.size_limit {
+                self.buffers.limits().check(size_limit, self.received.load(Relaxed))?;
             }
         }
     }
 }
 
 /// A wire that shows a handshake's progress to the deadline outside it.
-struct Counted {
-    wire: Wire,
+struct CountingStream {
+    stream: BufferedStream,
     received: Arc<AtomicUsize>,
 }
 
-impl Io for tokio_rustls::server::TlsStream<Counted> {
+impl AsyncTransport for tokio_rustls::server::TlsStream<CountingStream> {
     fn reset(&self) {
-        self.get_ref().0.wire.reset();
+        self.get_ref().0.stream.reset();
     }
 
     fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let (under, session) = self.get_ref();
-        if session.wants_read() { under.wire.poll_readable(cx) } else { Poll::Ready(()) }
+        let (inner, session) = self.get_ref();
+        if session.wants_read() { inner.stream.poll_readable(cx) } else { Poll::Ready(()) }
     }
 }
 
-impl Io for tokio_rustls::client::TlsStream<Counted> {
+impl AsyncTransport for tokio_rustls::client::TlsStream<CountingStream> {
     fn reset(&self) {
-        self.get_ref().0.wire.reset();
+        self.get_ref().0.stream.reset();
     }
 
     fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let (under, session) = self.get_ref();
-        if session.wants_read() { under.wire.poll_readable(cx) } else { Poll::Ready(()) }
+        let (inner, session) = self.get_ref();
+        if session.wants_read() { inner.stream.poll_readable(cx) } else { Poll::Ready(()) }
     }
 }
 
-impl AsyncRead for Counted {
+impl AsyncRead for CountingStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        let outcome = Pin::new(&mut self.wire).poll_read(cx, buf);
+        let outcome = Pin::new(&mut self.stream).poll_read(cx, buf);
         self.received.fetch_add(buf.filled().len() - before, Relaxed);
         outcome
     }
 }
 
-impl AsyncWrite for Counted {
+impl AsyncWrite for CountingStream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.wire).poll_write(cx, bytes)
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -198,7 +201,7 @@ impl AsyncWrite for Counted {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.wire).poll_write_vectored(cx, parts)
+        Pin::new(&mut self.stream).poll_write_vectored(cx, parts)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -206,11 +209,11 @@ impl AsyncWrite for Counted {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }
 

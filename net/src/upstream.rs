@@ -11,33 +11,33 @@ use weir_limits::Limits;
 use weir_limits::egress::UPSTREAM_AGE;
 
 use crate::address::Destination;
-use crate::tls::HTTP2;
-use crate::wire::Wire;
+use crate::tls::ALPN_HTTP2;
+use crate::wire::BufferedStream;
 
 /// A connection to a checked address, with everything that its reuse rests on.
 pub struct Upstream {
     /// The connection.
-    pub wire: Wire,
+    pub stream: BufferedStream,
     pub(crate) authority: Authority,
     pub(crate) address: IpAddr,
-    pub(crate) lease: Lease,
+    pub(crate) lease: ConnectionLease,
     pub(crate) tls: bool,
     pub(crate) alpn: Option<Vec<u8>>,
     /// Whether it has carried a request and its response.
     pub(crate) used: bool,
-    pub(crate) personal: bool,
+    pub(crate) exclusive: bool,
 }
 
 /// Says for how long a connection may take new requests.
 ///
 /// It ends when the trust, pins and proxy that the connection was made under are replaced, or at the maximum age.
 #[derive(Clone)]
-pub struct Lease {
+pub struct ConnectionLease {
     revoked: Arc<AtomicBool>,
     expiry: Option<Instant>,
 }
 
-impl Lease {
+impl ConnectionLease {
     pub(crate) fn new(revoked: &Arc<AtomicBool>, limits: &Limits) -> Self {
         Self { revoked: Arc::clone(revoked), expiry: Some(Instant::now() + limits.time(UPSTREAM_AGE)) }
     }
@@ -53,9 +53,13 @@ impl Lease {
 }
 
 impl Upstream {
-    pub(crate) fn new(to: &Destination, (wire, address): (Wire, IpAddr), lease: Lease) -> Self {
-        let authority = to.authority.clone();
-        Self { wire, authority, address, lease, tls: false, alpn: None, used: false, personal: false }
+    pub(crate) fn new(
+        destination: &Destination,
+        (stream, address): (BufferedStream, IpAddr),
+        lease: ConnectionLease,
+    ) -> Self {
+        let authority = destination.authority.clone();
+        Self { stream, authority, address, lease, tls: false, alpn: None, used: false, exclusive: false }
     }
 
     /// Whether TLS has been started.
@@ -70,7 +74,7 @@ impl Upstream {
 
     /// Whether the upstream chose HTTP/2 during the TLS handshake.
     pub fn is_http2(&self) -> bool {
-        self.alpn() == Some(HTTP2)
+        self.alpn() == Some(ALPN_HTTP2)
     }
 
     /// Whether TLS has been started, and neither ALPN nor a response has shown which HTTP the upstream speaks.
@@ -85,28 +89,28 @@ impl Upstream {
 
     /// Whether the upstream asked for a client certificate, and has yet to show that it can do without one.
     pub fn awaits_client_certificate(&self) -> bool {
-        self.wire.reader.certificate_withheld
+        self.stream.reader.certificate_withheld
     }
 
     /// Whether it may take a request: its lease is valid, and its peer has neither spoken nor closed.
     pub fn is_ready(&mut self) -> bool {
-        self.lease.is_valid(self.wire.reader.limits()) && self.wire.reader.is_quiet()
+        self.lease.is_valid(self.stream.reader.limits()) && self.stream.reader.is_idle()
     }
 
     /// The lease, for a caller that takes the wire and goes on reusing it.
-    pub fn lease(&self) -> Lease {
+    pub fn lease(&self) -> ConnectionLease {
         self.lease.clone()
     }
 
     /// Marks the connection as authenticated for one caller, so that it is never pooled.
     ///
     /// It then has no maximum age, which could fall between two steps of the authentication.
-    pub fn make_personal(&mut self) {
-        self.personal = true;
+    pub fn make_exclusive(&mut self) {
+        self.exclusive = true;
         self.lease.expiry = None;
     }
 
-    pub(crate) fn serves(&self, to: &Destination) -> bool {
-        self.authority == to.authority && to.addresses.contains(&self.address)
+    pub(crate) fn serves(&self, destination: &Destination) -> bool {
+        self.authority == destination.authority && destination.addresses.contains(&self.address)
     }
 }

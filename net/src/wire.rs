@@ -11,15 +11,15 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::net::TcpStream;
-use weir_limits::{Buffers, Deadline, Exceeded, egress};
+use weir_limits::{BufferPool, Deadline, Exceeded, egress};
 
-pub use self::reader::Reader;
-pub use self::writer::Writer;
+pub use self::reader::BufferedReader;
+pub use self::writer::BufferedWriter;
 use crate::lock;
 use crate::tls::TlsError;
 
-/// What a [`Wire`] runs over.
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
+/// What a [`BufferedStream`] runs over.
+pub trait AsyncTransport: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     /// Makes the coming drop look like a failure to the peer, where the transport can.
     fn reset(&self) {}
 
@@ -34,7 +34,7 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     }
 }
 
-impl Io for TcpStream {
+impl AsyncTransport for TcpStream {
     fn reset(&self) {
         let _ = self.set_zero_linger();
     }
@@ -48,43 +48,43 @@ impl Io for TcpStream {
     }
 }
 
-impl Io for DuplexStream {}
+impl AsyncTransport for DuplexStream {}
 
-type Shared = Arc<Mutex<dyn Io>>;
+type SharedTransport = Arc<Mutex<dyn AsyncTransport>>;
 
 /// One connection, plain or TLS.
-pub struct Wire {
+pub struct BufferedStream {
     /// What the peer sends.
-    pub reader: Reader,
+    pub reader: BufferedReader,
     /// What it is sent.
-    pub writer: Writer,
+    pub writer: BufferedWriter,
 }
 
 /// Why bytes stopped moving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum WireError {
+pub enum TransportError {
     /// A deadline passed, or the pool was empty.
     #[error(transparent)]
     Limit(#[from] Exceeded),
     /// The transport failed.
     #[error("{0}")]
-    Io(io::ErrorKind),
+    AsyncTransport(io::ErrorKind),
     /// The peer refused the handshake after it had seemed to be complete, as TLS 1.3 allows.
     #[error(transparent)]
     Tls(TlsError),
 }
 
-impl From<io::Error> for WireError {
+impl From<io::Error> for TransportError {
     fn from(error: io::Error) -> Self {
-        Self::Io(error.kind())
+        Self::AsyncTransport(error.kind())
     }
 }
 
-impl Wire {
+impl BufferedStream {
     /// Holds no buffer until there is something to read or write.
-    pub fn new(io: impl Io, buffers: &Buffers) -> Self {
-        let io: Shared = Arc::new(Mutex::new(io));
-        Self { reader: Reader::new(Arc::clone(&io), buffers), writer: Writer::new(io, buffers) }
+    pub fn new(io: impl AsyncTransport, buffers: &BufferPool) -> Self {
+        let io: SharedTransport = Arc::new(Mutex::new(io));
+        Self { reader: BufferedReader::new(Arc::clone(&io), buffers), writer: BufferedWriter::new(io, buffers) }
     }
 
     /// Ends the connection so that the peer can't take what it got for the whole.
@@ -100,13 +100,13 @@ impl Wire {
         let limits = self.reader.limits().clone();
         let deadline = Deadline::total(&limits, egress::CLOSE);
         if deadline.run(self.writer.shutdown()).await == Ok(Ok(())) && linger {
-            while deadline.run(self.reader.skip()).await == Ok(Ok(true)) {}
+            while deadline.run(self.reader.discard_and_fill()).await == Ok(Ok(true)) {}
         }
     }
 }
 
 /// TLS runs over a wire, so that rustls's small reads come out of one large one.
-impl Io for Wire {
+impl AsyncTransport for BufferedStream {
     fn reset(&self) {
         lock(&self.writer.io).reset();
     }
@@ -116,13 +116,13 @@ impl Io for Wire {
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for BufferedStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.reader.bytes().is_empty() {
             ready!(self.reader.poll_fill(cx)).map_err(|error| match error {
-                WireError::Io(kind) => io::Error::from(kind),
-                WireError::Limit(exceeded) => io::Error::other(exceeded),
-                WireError::Tls(error) => io::Error::other(error),
+                TransportError::AsyncTransport(kind) => io::Error::from(kind),
+                TransportError::Limit(exceeded) => io::Error::other(exceeded),
+                TransportError::Tls(error) => io::Error::other(error),
             })?;
         }
         let length = self.reader.bytes().len().min(buf.remaining());
@@ -133,7 +133,7 @@ impl AsyncRead for Wire {
 }
 
 /// These go straight to the transport, so the writer must have been flushed.
-impl AsyncWrite for Wire {
+impl AsyncWrite for BufferedStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut *lock(&self.writer.io)).poll_write(cx, bytes)
     }
@@ -170,62 +170,64 @@ mod tests {
 
     use super::*;
 
-    fn pair(room: usize) -> (Wire, DuplexStream, Limits) {
-        let (limits, (near, far)) = (Limits::default(), duplex(room));
-        (Wire::new(near, &Buffers::new(&limits)), far, limits)
+    fn pair(capacity: usize) -> (BufferedStream, DuplexStream, Limits) {
+        let (limits, (local, peer)) = (Limits::default(), duplex(capacity));
+        (BufferedStream::new(local, &BufferPool::new(&limits)), peer, limits)
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_dry_reader_keeps_only_what_is_unread() {
-        let (mut wire, mut far, limits) = pair(1 << 20);
+    async fn an_idle_reader_keeps_only_unread_bytes() {
+        let (mut stream, mut peer, limits) = pair(1 << 20);
         for (unread, borrowed) in [(100, 0), (9000, 9000)] {
-            far.write_all(&vec![7; unread - wire.reader.bytes().len()]).await.unwrap();
-            assert_eq!(wire.reader.fill().await, Ok(true));
-            assert!(timeout(Duration::from_secs(1), wire.reader.fill()).await.is_err());
-            assert_eq!((wire.reader.bytes(), limits.reading(STREAMS).in_use), (&vec![7; unread][..], borrowed));
+            peer.write_all(&vec![7; unread - stream.reader.bytes().len()]).await.unwrap();
+            assert_eq!(stream.reader.fill().await, Ok(true));
+            assert!(timeout(Duration::from_secs(1), stream.reader.fill()).await.is_err());
+            assert_eq!((stream.reader.bytes(), limits.reading(STREAMS).in_use), (&vec![7; unread][..], borrowed));
         }
-        wire.reader.consume(9000);
+        stream.reader.consume(9000);
         assert_eq!(limits.reading(STREAMS).in_use, 0);
     }
 
     #[tokio::test(start_paused = true)]
     async fn small_and_large_writes_arrive_in_order() {
-        let (mut wire, mut far, _) = pair(1000);
+        let (mut stream, mut peer, _) = pair(1000);
         let pieces = [vec![1; 10], vec![2; 50_000], vec![3; 4000], vec![4; 4000]];
         let send = async {
             for piece in &pieces {
-                wire.writer.write(piece, b"|").await.unwrap();
+                stream.writer.write(piece, b"|").await.unwrap();
             }
-            wire.close(false).await;
+            stream.close(false).await;
         };
         let mut received = Vec::new();
-        tokio::join!(send, far.read_to_end(&mut received)).1.unwrap();
+        tokio::join!(send, peer.read_to_end(&mut received)).1.unwrap();
         assert_eq!(received, [pieces.join(&b'|'), b"|".to_vec()].concat());
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_large_head_is_charged_only_while_it_waits() {
-        for (room, taken, charged, sent) in [(10_000, 40 << 20, 0, true), (8, 0, 18_000, false)] {
-            let (mut wire, _deaf, limits) = pair(room);
-            let _taken = wire.reader.buffers().reserve(taken).unwrap();
-            wire.writer.staged().extend_from_slice(&[0; 9000]);
-            assert_eq!(timeout(Duration::from_secs(1), wire.writer.flush()).await == Ok(Ok(())), sent);
+        for (capacity, taken, charged, sent) in [(10_000, 40 << 20, 0, true), (8, 0, 18_000, false)] {
+            let (mut stream, _idle_peer, limits) = pair(capacity);
+            let _taken = stream.reader.buffers().reserve(taken).unwrap();
+            stream.writer.staged().extend_from_slice(&[0; 9000]);
+            assert_eq!(timeout(Duration::from_secs(1), stream.writer.flush()).await == Ok(Ok(())), sent);
             assert_eq!(limits.reading(STREAMS).peak, taken as u64 + charged);
         }
-        let (mut wire, _deaf, _) = pair(8);
-        let _all = wire.reader.buffers().reserve(40 << 20).unwrap();
-        wire.writer.staged().extend_from_slice(&[0; 9000]);
-        assert!(matches!(wire.writer.flush().await, Err(WireError::Limit(exceeded)) if exceeded.limit() == STREAMS));
+        let (mut stream, _idle_peer, _) = pair(8);
+        let _all = stream.reader.buffers().reserve(40 << 20).unwrap();
+        stream.writer.staged().extend_from_slice(&[0; 9000]);
+        assert!(
+            matches!(stream.writer.flush().await, Err(TransportError::Limit(exceeded)) if exceeded.limit() == STREAMS)
+        );
     }
 
     #[tokio::test(start_paused = true)]
-    async fn closing_waits_only_so_long_for_the_peer() {
+    async fn closing_times_out_if_the_peer_does_not_respond() {
         for unsent in [&b""[..], b"more than the peer will take"] {
-            let (mut wire, _deaf, limits) = pair(8);
-            wire.writer.staged().extend_from_slice(unsent);
-            let began = Instant::now();
-            wire.close(true).await;
-            assert_eq!((began.elapsed(), limits.reading(egress::CLOSE).hits), (Duration::from_secs(2), 1));
+            let (mut stream, _idle_peer, limits) = pair(8);
+            stream.writer.staged().extend_from_slice(unsent);
+            let started = Instant::now();
+            stream.close(true).await;
+            assert_eq!((started.elapsed(), limits.reading(egress::CLOSE).hits), (Duration::from_secs(2), 1));
         }
     }
 }

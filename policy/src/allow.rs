@@ -4,11 +4,11 @@ use std::str::FromStr;
 
 use weir_l7::{Authority, HostError};
 
-use crate::hosts::{HostPattern, PatternError};
+use crate::hosts::{HostPattern, HostPatternError};
 
 /// `HOST[:PORT]`: opens that port, or 443 and 80, to every program and method. The host may be a pattern.
 #[derive(Clone, Debug)]
-pub struct Allow {
+pub struct AllowFlag {
     pub(crate) host: HostPattern,
     pub(crate) ports: Vec<u16>,
     /// It is `--allow-host-port`.
@@ -16,10 +16,10 @@ pub struct Allow {
 }
 
 /// What a decision names as its entry when the flag made it.
-pub(crate) const FLAG: &str = "--allow";
+pub(crate) const ALLOW_FLAG: &str = "--allow";
 pub(crate) const HOST_PORT_FLAG: &str = "--allow-host-port";
 
-impl Allow {
+impl AllowFlag {
     /// Opens a tunnel to one port of this machine's loopback, as 127.0.0.1 or `localhost`.
     pub fn host_port(port: u16) -> Option<Self> {
         Some(Self { host: HostPattern::endpoint("127.0.0.1").ok()?, ports: vec![port], is_host_port: true })
@@ -33,7 +33,7 @@ impl Allow {
 
 /// Why the value of `--allow` is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum AllowError {
+pub enum AllowFlagError {
     /// It has a scheme or a path.
     #[error("give a host and perhaps a port, such as example.com:8443, not a URL; only a policy can restrict paths")]
     Url,
@@ -45,26 +45,26 @@ pub enum AllowError {
     Loopback,
     /// The host or the port.
     #[error(transparent)]
-    Host(#[from] PatternError),
+    Host(#[from] HostPatternError),
 }
 
-impl FromStr for Allow {
-    type Err = AllowError;
+impl FromStr for AllowFlag {
+    type Err = AllowFlagError;
 
-    fn from_str(text: &str) -> Result<Self, AllowError> {
+    fn from_str(text: &str) -> Result<Self, AllowFlagError> {
         if text.contains('/') {
-            return Err(AllowError::Url);
+            return Err(AllowFlagError::Url);
         }
         // A bare IPv6 address is refused: `::1:80` could end in a port or not.
         let (host, ports) = match Authority::parse(&text.replace('*', "z"), None) {
             Ok(authority) => (text.rsplit_once(':').map_or(text, |(host, _)| host), vec![authority.port]),
             Err(HostError::MissingPort) => (text, vec![443, 80]),
-            Err(error) => return Err(PatternError::from(error).into()),
+            Err(error) => return Err(HostPatternError::from(error).into()),
         };
         let host = HostPattern::endpoint(host)?;
         if host.exact().is_some_and(|host| host.as_str() == "localhost" || host.ip().is_some_and(|ip| ip.is_loopback()))
         {
-            return Err(AllowError::Loopback);
+            return Err(AllowFlagError::Loopback);
         }
         Ok(Self { host, ports, is_host_port: false })
     }

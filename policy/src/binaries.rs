@@ -19,21 +19,21 @@ pub enum Caller<'a> {
 /// The `binaries` of an entry. Entries with the same list share one.
 #[derive(Debug, Default)]
 pub(crate) struct Binaries {
-    pub(crate) everyone: bool,
+    pub(crate) any_program: bool,
     pub(crate) paths: HashSet<PathBuf>,
     pub(crate) globs: Vec<Glob>,
 }
 
 impl Binaries {
-    pub(crate) fn admit(&self, caller: Caller<'_>) -> bool {
+    pub(crate) fn matches(&self, caller: Caller<'_>) -> bool {
         let listed = |program: &PathBuf| {
             self.paths.contains(program)
                 || self.globs.iter().any(|glob| glob.matches(program.as_os_str().as_encoded_bytes()))
         };
         match caller {
             Caller::Unchecked => true,
-            Caller::Unknown => self.everyone,
-            Caller::Programs(programs) => self.everyone || programs.iter().any(listed),
+            Caller::Unknown => self.any_program,
+            Caller::Programs(programs) => self.any_program || programs.iter().any(listed),
         }
     }
 }

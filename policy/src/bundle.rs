@@ -9,7 +9,7 @@ use crate::path_index::PathIndex;
 use crate::rule::{Effect, Request, Rules};
 
 #[derive(Debug)]
-pub(crate) struct Bundle {
+pub(crate) struct EndpointGroup {
     /// Never empty, and in the order of their sources.
     pub(crate) endpoints: Vec<Arc<Endpoint>>,
     /// How many of them are inspected. Only those have rules.
@@ -27,7 +27,7 @@ pub(crate) struct Bundle {
     denies: PathIndex<(usize, usize)>,
 }
 
-impl Bundle {
+impl EndpointGroup {
     pub(crate) fn new(endpoints: Vec<Arc<Endpoint>>) -> Self {
         let inspected = || endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.is_inspected());
         let rules =
@@ -46,7 +46,7 @@ impl Bundle {
             judges_path: rules().any(|rule| rule.path.is_some())
                 || inspected().any(|(_, endpoint)| endpoint.scope.is_some() || endpoint.git_push.is_some()),
             judges_query: rules().any(|rule| !rule.query.is_empty()),
-            unusable: endpoints.iter().position(|endpoint| endpoint.broken_ips),
+            unusable: endpoints.iter().position(|endpoint| endpoint.has_invalid_ips),
             handles_secrets: endpoints.iter().any(|endpoint| endpoint.handles_secrets()),
             guards: inspected().filter(|(_, endpoint)| is_guard(endpoint)).map(|(at, _)| at).collect(),
             scopes: PathIndex::new(scopes.map(|(at, endpoint)| (endpoint.scope.as_ref().map(|s| &s.selector), at))),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weir_l7::{ContentError, Target, TargetError};
 
-use crate::inspection::Inspection;
+use crate::inspection::BodyInspection;
 
 /// The answer for one request.
 #[derive(Clone, Debug)]
@@ -13,17 +13,17 @@ pub struct Decision {
     /// Whether it goes on.
     pub verdict: Verdict,
     /// The rule that decided, or the endpoint if no rule did.
-    pub source: Source,
+    pub source: RuleSource,
     /// The target to send instead, where a path rule judged it and it had `.` or `..` segments to resolve.
-    pub rewritten: Option<Target>,
+    pub rewritten_target: Option<Target>,
     /// If set, only the head has passed: nothing may be sent until [`Grant::body`](crate::Grant::body) allows it too.
-    pub inspection: Option<Inspection>,
+    pub inspection: Option<BodyInspection>,
 }
 
 impl Decision {
     /// A decision that changes nothing in the request, and leaves nothing to judge.
-    pub(crate) fn new(verdict: Verdict, source: Source) -> Self {
-        Self { verdict, source, rewritten: None, inspection: None }
+    pub(crate) fn new(verdict: Verdict, source: RuleSource) -> Self {
+        Self { verdict, source, rewritten_target: None, inspection: None }
     }
 }
 
@@ -33,23 +33,23 @@ pub enum Verdict {
     /// The policy allows it.
     Allow,
     /// It breaks the rules of an endpoint that is in audit mode: it goes on, and is logged as a violation.
-    Audit(Reason),
+    Audit(DenyReason),
     /// It is refused.
-    Deny(Reason),
+    Deny(DenyReason),
 }
 
 /// The refusal of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Denial {
     /// Why.
-    pub reason: Reason,
+    pub reason: DenyReason,
     /// The endpoint that came nearest to allowing it.
-    pub source: Option<Source>,
+    pub source: Option<RuleSource>,
 }
 
 /// Where a decision was written.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Source {
+pub struct RuleSource {
     /// The entry's key in `network_policies`, or `--allow`.
     pub entry: Arc<str>,
     /// The line of the rule or the endpoint. The flag has none.
@@ -58,7 +58,7 @@ pub struct Source {
     pub has_preset: bool,
 }
 
-impl Source {
+impl RuleSource {
     /// A source that is no line of a file, such as a flag.
     pub fn named(name: &str) -> Self {
         Self { entry: name.into(), line: None, has_preset: false }
@@ -66,18 +66,18 @@ impl Source {
 
     /// Whether this is `--allow`, and no entry of the file.
     pub fn is_allow_flag(&self) -> bool {
-        *self.entry == *crate::allow::FLAG
+        *self.entry == *crate::allow::ALLOW_FLAG
     }
 
     /// Another line of the same entry.
-    pub(crate) fn at(&self, line: u32) -> Self {
+    pub(crate) fn at_line(&self, line: u32) -> Self {
         Self { line: Some(line), ..self.clone() }
     }
 }
 
 /// Why traffic is refused. None holds text of the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
+pub enum DenyReason {
     /// No endpoint names the host.
     HostNotListed,
     /// Some endpoint names the host, but none with this port.
@@ -87,7 +87,7 @@ pub enum Reason {
     /// The entries for the destination name programs, and the caller is not known.
     CallerUnknown,
     /// The endpoint's `allowed_ips` has an entry that is malformed, or that is always blocked.
-    BrokenAllowedIps,
+    InvalidAllowedIps,
     /// The path is outside the `path` of every endpoint.
     NoEndpointPath,
     /// An ordinary request to a `websocket` endpoint.
@@ -101,7 +101,7 @@ pub enum Reason {
     /// No allow rule matches an MCP tool with these arguments.
     NoToolRule,
     /// The MCP revision is not among `mcp.versions`.
-    Revision,
+    RevisionNotListed,
     /// No allow rule covers a GraphQL operation.
     NoOperationRule,
     /// A persisted GraphQL query that the endpoint does not know.
@@ -113,12 +113,12 @@ pub enum Reason {
     /// A deny rule matches.
     DenyRule,
     /// The rules need the path or the query, and it has no single reading.
-    Target(TargetError),
+    InvalidTarget(TargetError),
     /// The rules need the body, and it has no single reading or passes a bound.
-    Content(ContentError),
+    InvalidContent(ContentError),
 }
 
-impl Reason {
+impl DenyReason {
     /// A stable name, for programs.
     pub fn code(self) -> &'static str {
         match self {
@@ -126,23 +126,23 @@ impl Reason {
             Self::PortNotListed => "port_not_listed",
             Self::BinaryNotListed => "binary_not_listed",
             Self::CallerUnknown => "caller_unknown",
-            Self::BrokenAllowedIps => "broken_allowed_ips",
+            Self::InvalidAllowedIps => "broken_allowed_ips",
             Self::NoEndpointPath => "no_endpoint_path",
             Self::UpgradeRequired => "upgrade_required",
             Self::BinaryMessage => "binary_message",
             Self::NoRule | Self::NoMethodRule | Self::NoToolRule | Self::NoOperationRule => "no_rule",
-            Self::Revision => "revision_not_listed",
-            Self::Content(_) => "bad_content",
+            Self::RevisionNotListed => "revision_not_listed",
+            Self::InvalidContent(_) => "bad_content",
             Self::UnregisteredQuery => "unregistered_query",
             Self::RefNotListed => "ref_not_listed",
             Self::RefDeletion => "ref_deletion",
             Self::DenyRule => "deny_rule",
-            Self::Target(_) => "bad_target",
+            Self::InvalidTarget(_) => "bad_target",
         }
     }
 }
 
-impl fmt::Display for Reason {
+impl fmt::Display for DenyReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::HostNotListed => "the policy does not list this host",
@@ -151,15 +151,15 @@ impl fmt::Display for Reason {
             Self::CallerUnknown => {
                 "the calling program could not be identified, and the policy allows this destination only to named `binaries`"
             }
-            Self::BrokenAllowedIps => "the endpoint's `allowed_ips` holds a malformed or always-blocked entry",
+            Self::InvalidAllowedIps => "the endpoint's `allowed_ips` holds a malformed or always-blocked entry",
             Self::NoEndpointPath => "no endpoint for this destination has a `path` that covers the request",
             Self::UpgradeRequired => "this is a `websocket` endpoint, which takes only WebSocket upgrades",
             Self::BinaryMessage => "GraphQL operation rules apply here, and a binary message would get past them",
             Self::NoRule => "no rule of the policy allows this method, path and query",
             Self::NoMethodRule => "no rule of the policy allows this JSON-RPC method",
             Self::NoToolRule => "no rule of the policy allows this tool with these arguments",
-            Self::Revision => "this revision of MCP is not among the endpoint's `mcp.versions`",
-            Self::Content(error) => return error.fmt(f),
+            Self::RevisionNotListed => "this revision of MCP is not among the endpoint's `mcp.versions`",
+            Self::InvalidContent(error) => return error.fmt(f),
             Self::NoOperationRule => "no rule of the policy allows this GraphQL operation with all of its root fields",
             Self::UnregisteredQuery => {
                 "a persisted query needs `persisted_queries: allow_registered` and an entry in `graphql_persisted_queries`"
@@ -167,7 +167,7 @@ impl fmt::Display for Reason {
             Self::RefNotListed => "the policy's `git.push` does not list the ref",
             Self::RefDeletion => "the policy's `git.delete` does not list the ref, so it may not be deleted",
             Self::DenyRule => "a deny rule of the policy forbids this request",
-            Self::Target(error) => return error.fmt(f),
+            Self::InvalidTarget(error) => return error.fmt(f),
         })
     }
 }

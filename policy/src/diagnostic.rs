@@ -58,8 +58,8 @@ impl Diagnostic {
 
     /// Adds a line that says what to do.
     #[must_use]
-    pub fn help(mut self, help: impl Into<String>) -> Self {
-        self.0.help = Some(escape(&help.into()));
+    pub fn with_help(mut self, with_help: impl Into<String>) -> Self {
+        self.0.help = Some(escape(&with_help.into()));
         self
     }
 
@@ -160,8 +160,8 @@ impl<C: Into<String>, H: Into<String>> From<(C, H)> for Message {
 }
 
 /// The message for something that passes a row of the limits table.
-pub(crate) fn over(what: &str, limit: Limit, figure: u64) -> String {
-    format!("{what}: the limit {} is {}", limit.id(), limit.figure(figure))
+pub(crate) fn limit_message(what: &str, limit: Limit, figure: u64) -> String {
+    format!("{what}: the limit {} is {}", limit.id(), limit.quantity(figure))
 }
 
 impl<'a> Report<'a> {
@@ -201,7 +201,8 @@ impl<'a> Report<'a> {
         // An alias shows the same mistake again.
         kept.dedup();
         if dropped > 0 {
-            let message = over(&format!("{dropped} more are not shown"), policy::DIAGNOSTICS, self.capacity as u64);
+            let message =
+                limit_message(&format!("{dropped} more are not shown"), policy::DIAGNOSTICS, self.capacity as u64);
             kept.push((self.text.len()..self.text.len(), message.into()));
         }
         let render = |(span, Message(cause, help))| {
@@ -210,7 +211,7 @@ impl<'a> Report<'a> {
             let tab = diagnostic.0.excerpt.trim_start().starts_with("\\t");
             let tab = tab.then_some("this line is indented with a tab; YAML takes only spaces");
             match typography(&diagnostic.0.excerpt).or(tab).map(str::to_owned).or(help) {
-                Some(help) => diagnostic.help(help),
+                Some(help) => diagnostic.with_help(help),
                 None => diagnostic,
             }
         };
@@ -230,9 +231,9 @@ impl Notes {
 impl Diagnostic {
     /// Adds a hint if the line shows marks of an editor or a web page.
     #[must_use]
-    pub fn with_typography(self) -> Self {
+    pub fn with_typography_hint(self) -> Self {
         match typography(&self.0.excerpt) {
-            Some(help) => self.help(help),
+            Some(help) => self.with_help(help),
             None => self,
         }
     }

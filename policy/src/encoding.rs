@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use crate::diagnostic::Diagnostic;
 
 /// Reads UTF-8 or UTF-16, with or without a byte-order mark. Any other encoding would be a guess, and is refused.
-pub fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diagnostic> {
+pub fn decode_text<'a>(file: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>, Diagnostic> {
     let refuse = |read: &str, cause: &str| {
-        Diagnostic::at(file, read, read.len()..read.len(), cause).help("save the file as UTF-8")
+        Diagnostic::at(file, read, read.len()..read.len(), cause).with_help("save the file as UTF-8")
     };
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks();

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use weir_l7::Readings;
+use weir_l7::PathReadings;
 use weir_l7::graphql::Operation;
 
-use crate::decision::Source;
+use crate::decision::RuleSource;
 use crate::glob::Glob;
 use crate::hosts::HostPattern;
 use crate::push::Refs;
@@ -16,18 +16,18 @@ use crate::rule::{RequestRule, Rules, WEBSOCKET_TEXT};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
-    pub(crate) source: Source,
+    pub(crate) source: RuleSource,
     pub(crate) span: Range<usize>,
     /// Which of the policy's lists of binaries is its entry's.
     pub(crate) binaries: usize,
     pub(crate) host: HostPattern,
     pub(crate) ports: Vec<u16>,
     /// `None` covers every path.
-    pub(crate) scope: Option<Box<Scope>>,
+    pub(crate) scope: Option<Box<PathScope>>,
     pub(crate) skip_tls: bool,
     /// Sorted, without repeats.
     pub(crate) allowed_ips: Arc<[IpNet]>,
-    pub(crate) broken_ips: bool,
+    pub(crate) has_invalid_ips: bool,
     /// An agent wrote it, so its host gets no internal address for being named exactly.
     pub(crate) proposed: bool,
     /// Does it say how requests are handled? If so, an endpoint that is just as specific must agree with it.
@@ -37,12 +37,12 @@ pub(crate) struct Endpoint {
     pub(crate) deny: Rules,
     /// The refs that `git push` may update, whatever other endpoints allow.
     pub(crate) git_push: Option<Refs>,
-    pub(crate) bodies: Bodies,
+    pub(crate) bodies: BodySettings,
 }
 
 /// The `path` of an endpoint, which is read in three ways.
 #[derive(Debug)]
-pub(crate) struct Scope {
+pub(crate) struct PathScope {
     pub(crate) text: Box<str>,
     /// Where the endpoint can be the one that handles a request.
     pub(crate) selector: Glob,
@@ -61,7 +61,7 @@ pub(crate) struct Handling {
     pub(crate) body_bytes: Option<u64>,
     pub(crate) strict_tool_names: bool,
     pub(crate) websocket_operations: bool,
-    pub(crate) credentials: Credentials,
+    pub(crate) credentials: CredentialHandling,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,10 +76,10 @@ pub(crate) enum Protocol {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Credentials {
+pub(crate) struct CredentialHandling {
     pub(crate) websocket_rewrite: bool,
     pub(crate) body_rewrite: bool,
-    pub(crate) signing: Option<Signing>,
+    pub(crate) signing: Option<SigningMode>,
     pub(crate) signing_service: Option<Box<str>>,
     pub(crate) signing_region: Option<Box<str>>,
     pub(crate) provider: Option<Box<str>>,
@@ -87,9 +87,9 @@ pub(crate) struct Credentials {
 
 /// What SigV4 does with the body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Signing {
+pub enum SigningMode {
     /// `sigv4`: it is hashed unless the client left it unsigned.
-    AsTheClientDid,
+    FollowClient,
     /// `sigv4:body`.
     Body,
     /// `sigv4:no_body`.
@@ -98,7 +98,7 @@ pub enum Signing {
 
 /// Settings for bodies that two endpoints need not agree on.
 #[derive(Debug)]
-pub(crate) struct Bodies {
+pub(crate) struct BodySettings {
     pub(crate) allow_registered_queries: bool,
     pub(crate) registered_queries: HashMap<Box<str>, Operation>,
     pub(crate) allow_all_mcp_methods: bool,
@@ -147,12 +147,12 @@ impl Endpoint {
     }
 
     /// Whether its allow rules count under every reading of a path.
-    pub(crate) fn may_allow_all(&self, readings: &Readings<'_>) -> bool {
-        readings.to_allow().all(|path| self.may_allow(path))
+    pub(crate) fn may_allow_all(&self, readings: &PathReadings<'_>) -> bool {
+        readings.for_allow_rules().all(|path| self.may_allow(path))
     }
 
     /// Whether its deny rules count under any reading of a path.
-    pub(crate) fn may_deny_any(&self, readings: &Readings<'_>) -> bool {
+    pub(crate) fn may_deny_any(&self, readings: &PathReadings<'_>) -> bool {
         readings.all().any(|path| self.may_deny(path))
     }
 
@@ -164,7 +164,7 @@ impl Endpoint {
     }
 
     pub(crate) fn handles_secrets(&self) -> bool {
-        let Credentials { signing, body_rewrite, websocket_rewrite, .. } = &self.handling.credentials;
+        let CredentialHandling { signing, body_rewrite, websocket_rewrite, .. } = &self.handling.credentials;
         signing.is_some() || *body_rewrite || *websocket_rewrite || self.bodies.allow_uninspected_credentials
     }
 }

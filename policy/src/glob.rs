@@ -9,7 +9,7 @@ use weir_limits::policy::PATTERN_BYTES;
 pub(crate) const SPECIAL: [char; 7] = ['*', '?', '[', ']', '{', '}', '\\'];
 
 /// The pattern that matches `text` and nothing else.
-pub fn escape(text: &str) -> String {
+pub fn escape_glob(text: &str) -> String {
     text.chars().flat_map(|c| SPECIAL.contains(&c).then_some('\\').into_iter().chain([c])).collect()
 }
 
@@ -65,7 +65,7 @@ enum Op {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum GlobError {
-    #[error("the pattern is too long: the limit {} is {}", PATTERN_BYTES.id(), PATTERN_BYTES.figure(PATTERN_BYTES.row().ceiling))]
+    #[error("the pattern is too long: the limit {} is {}", PATTERN_BYTES.id(), PATTERN_BYTES.quantity(PATTERN_BYTES.row().ceiling))]
     TooLong,
     #[error("its braces are unbalanced")]
     Braces,

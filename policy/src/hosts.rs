@@ -25,7 +25,7 @@ enum Label {
 
 /// Why some text is neither a host nor a pattern of hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum PatternError {
+pub enum HostPatternError {
     /// It would be no host even without its wildcards.
     #[error(transparent)]
     Host(#[from] HostError),
@@ -45,30 +45,30 @@ pub enum PatternError {
 
 impl HostPattern {
     /// The `host` of an endpoint.
-    pub(crate) fn endpoint(text: &str) -> Result<Self, PatternError> {
+    pub(crate) fn endpoint(text: &str) -> Result<Self, HostPatternError> {
         if !text.contains('*') {
             return Ok(Host::parse(text)?.into());
         }
         let pattern = Self::glob(text)?;
         if pattern.labels.len() < 3 {
-            return Err(PatternError::TooWide);
+            return Err(HostPatternError::TooWide);
         }
         for (position, label) in pattern.text.split('.').enumerate() {
             if label.contains("**") && (position > 0 || label != "**") {
-                return Err(PatternError::MisplacedDoubleStar);
+                return Err(HostPatternError::MisplacedDoubleStar);
             }
             if position > 0 && label.contains('*') && label != "*" {
-                return Err(PatternError::PartialLabel);
+                return Err(HostPatternError::PartialLabel);
             }
         }
         Ok(pattern)
     }
 
     /// A middleware's `include` or `exclude`, where `**` may be any label and nothing is too wide.
-    pub(crate) fn selector(text: &str) -> Result<Self, PatternError> {
+    pub(crate) fn selector(text: &str) -> Result<Self, HostPatternError> {
         match Host::parse(text) {
             Ok(host) => Ok(host.into()),
-            Err(_) if text.contains(['{', '}']) => Err(PatternError::Brackets),
+            Err(_) if text.contains(['{', '}']) => Err(HostPatternError::Brackets),
             Err(_) if text.contains(SPECIAL) => Self::glob(text),
             Err(error) => Err(error.into()),
         }
@@ -79,7 +79,7 @@ impl HostPattern {
         Self { text: "**".into(), labels: [Label::Many].into(), exact: None }
     }
 
-    fn glob(text: &str) -> Result<Self, PatternError> {
+    fn glob(text: &str) -> Result<Self, HostPatternError> {
         // With a letter for each piece of syntax, what is left must be a name. That also bounds the labels.
         let syntax = |c| SPECIAL.contains(&c) || matches!(c, '!' | '^' | ',');
         match Host::parse(&text.replace(syntax, "z")) {
@@ -89,7 +89,7 @@ impl HostPattern {
         let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let label = |label| match label {
             "**" => Ok(Label::Many),
-            label => Glob::new(label, Dialect::Narrow(b'.')).map(Label::One).map_err(|_| PatternError::Brackets),
+            label => Glob::new(label, Dialect::Narrow(b'.')).map(Label::One).map_err(|_| HostPatternError::Brackets),
         };
         Ok(Self { labels: text.rsplit('.').map(label).collect::<Result<_, _>>()?, text: text.into(), exact: None })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weir_l7::Host;
 
 use crate::ambiguity::Slot;
-use crate::bundle::Bundle;
+use crate::bundle::EndpointGroup;
 use crate::diagnostic::Report;
 use crate::endpoint::Endpoint;
 use crate::hosts::{HostIndex, HostPattern};
@@ -18,25 +18,25 @@ const STEPS_PER_PORT: usize = 64;
 const STEPS_PER_RULE: usize = 8;
 
 #[derive(Debug, Default)]
-pub(crate) struct Index {
+pub(crate) struct EndpointIndex {
     hosts: HostIndex,
     /// By the number that `hosts` gives their pattern.
-    pub(crate) sites: Vec<Site>,
+    pub(crate) hosts_by_id: Vec<HostEndpoints>,
 }
 
 /// The endpoints of one host pattern.
 #[derive(Debug)]
-pub(crate) struct Site {
+pub(crate) struct HostEndpoints {
     /// The first of them.
     pub(crate) first: Arc<Endpoint>,
     /// Sorted by port.
-    pub(crate) bundles: Vec<(u16, Arc<Bundle>)>,
+    pub(crate) bundles: Vec<(u16, Arc<EndpointGroup>)>,
 }
 
 /// A site while it is being built: its first endpoint, and all of them by port.
 type Members<'a> = (&'a Arc<Endpoint>, BTreeMap<u16, Vec<&'a Arc<Endpoint>>>);
 
-impl Index {
+impl EndpointIndex {
     /// Indexes endpoints that are in the order of their sources, and reports those that contradict each other.
     pub(crate) fn build(endpoints: &[Arc<Endpoint>], report: &Report<'_>, steps: &mut Steps<'_>) -> Option<Self> {
         let mut hosts = HostIndex::default();
@@ -82,25 +82,25 @@ impl Index {
             for (port, mut list) in ports {
                 list.sort_by_key(|endpoint| endpoint.binaries);
                 for shared in list.chunk_by(|a, b| a.binaries == b.binaries) {
-                    bundles.push((port, Arc::new(Bundle::new(shared.iter().copied().cloned().collect()))));
+                    bundles.push((port, Arc::new(EndpointGroup::new(shared.iter().copied().cloned().collect()))));
                 }
             }
-            Site { first: first.clone(), bundles }
+            HostEndpoints { first: first.clone(), bundles }
         };
-        Some(Self { hosts, sites: members.into_iter().map(site).collect() })
+        Some(Self { hosts, hosts_by_id: members.into_iter().map(site).collect() })
     }
 
-    pub(crate) fn find(&self, host: &Host) -> impl Iterator<Item = &Site> {
-        self.hosts.find(host).into_iter().map(|site| &self.sites[site])
+    pub(crate) fn find(&self, host: &Host) -> impl Iterator<Item = &HostEndpoints> {
+        self.hosts.find(host).into_iter().map(|site| &self.hosts_by_id[site])
     }
 }
 
-impl Site {
+impl HostEndpoints {
     pub(crate) fn host(&self) -> &HostPattern {
         &self.first.host
     }
 
-    pub(crate) fn on(&self, port: u16) -> impl Iterator<Item = &Arc<Bundle>> {
+    pub(crate) fn on(&self, port: u16) -> impl Iterator<Item = &Arc<EndpointGroup>> {
         let start = self.bundles.partition_point(|&(other, _)| other < port);
         self.bundles[start..].iter().take_while(move |&&(other, _)| other == port).map(|(_, bundle)| bundle)
     }

@@ -14,15 +14,15 @@ use std::sync::Arc;
 
 use weir_limits::{Layer, Settings};
 
-pub use self::filesystem::Filesystem;
+pub use self::filesystem::FilesystemSection;
 pub use self::middleware::MiddlewareConfig;
 use crate::binaries::Binaries;
 use crate::diagnostic::{Report, quote};
 use crate::endpoint::Endpoint;
-use crate::index::Index;
+use crate::index::EndpointIndex;
 use crate::keys;
 use crate::policy::Policy;
-use crate::profile::PROVIDER_ENTRY;
+use crate::profile::PROVIDER_ENTRY_PREFIX;
 use crate::rule::Effect;
 use crate::steps::Steps;
 use crate::value::{Pair, lookup, suggest_word};
@@ -57,7 +57,7 @@ pub(crate) fn read(policy: &mut Policy, report: &Report<'_>) {
     }
     // The tree is larger than the index, which can reuse its memory.
     drop(document);
-    policy.index = Index::build(&endpoints, report, &mut steps).unwrap_or_default();
+    policy.index = EndpointIndex::build(&endpoints, report, &mut steps).unwrap_or_default();
 }
 
 fn limits(node: Node<'_>, settings: &mut Settings) {
@@ -100,7 +100,7 @@ fn network(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
     let mut lists: HashMap<Vec<&str>, usize> = HashMap::new();
     let mut endpoints = Vec::new();
     for Pair { name, key, value } in entries {
-        if name.starts_with(PROVIDER_ENTRY) || name == crate::allow::FLAG {
+        if name.starts_with(PROVIDER_ENTRY_PREFIX) || name == crate::allow::ALLOW_FLAG {
             key.error((format!("the key {} is reserved", quote(name)), "weir gives such keys to entries of its own"));
         }
         let fields = value.fields("an entry", keys::ENTRY);
@@ -142,7 +142,7 @@ fn binaries(paths: &[(&str, Node<'_>)]) -> Binaries {
     let mut binaries = Binaries::default();
     for &(path, node) in paths {
         if matches!(path, "/**" | "**") {
-            binaries.everyone = true;
+            binaries.any_program = true;
         } else if path.contains('*') {
             binaries.globs.push(pattern::glob(path, node, Effect::Allow.dialect(b'/')));
         } else if path.starts_with('/') {

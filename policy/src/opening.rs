@@ -2,9 +2,9 @@
 
 use weir_l7::Authority;
 
-use crate::allow::Allow;
+use crate::allow::AllowFlag;
 use crate::binaries::Caller;
-use crate::decision::{Denial, Reason};
+use crate::decision::{Denial, DenyReason};
 use crate::glob::SPECIAL;
 use crate::grant::Grant;
 use crate::hosts::HostPattern;
@@ -12,18 +12,23 @@ use crate::policy::Policy;
 
 impl Policy {
     /// As [`Policy::connect`] would judge if `--allow` named `to`. `flag` is the source of what only that allows.
-    pub fn connect_opened(&self, to: &Authority, caller: Caller<'_>, flag: &str) -> Result<Grant, Denial> {
+    pub fn evaluate_connection_as_allowed(
+        &self,
+        to: &Authority,
+        caller: Caller<'_>,
+        flag: &str,
+    ) -> Result<Grant, Denial> {
         self.connect_beside(
             to,
             caller,
-            Some((&Allow { is_host_port: false, host: to.host.clone().into(), ports: vec![to.port] }, flag)),
+            Some((&AllowFlag { is_host_port: false, host: to.host.clone().into(), ports: vec![to.port] }, flag)),
         )
     }
 }
 
-impl Reason {
+impl DenyReason {
     /// Whether one more allow rule is all that the traffic lacks.
-    pub fn lacks_a_rule(self) -> bool {
+    pub fn is_missing_rule(self) -> bool {
         matches!(
             self,
             Self::HostNotListed

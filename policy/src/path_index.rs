@@ -169,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn no_pattern_that_matches_is_left_out() {
+    fn every_matching_pattern_is_a_candidate() {
         let patterns = texts(&["a", "bcdefghi", "/", "*", "/**", "?", "{a,/bcdefghi}", "{,a}"], 3);
         for dialect in [Dialect::Narrow(b'/'), Dialect::Wide(b'/'), Dialect::Selector] {
             let globs: Vec<_> = patterns.iter().map(|pattern| Glob::new(pattern, dialect).unwrap()).collect();
@@ -184,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_path_meets_few_of_ten_thousand_patterns() {
+    fn a_long_path_has_few_candidates_among_ten_thousand_patterns() {
         for shape in ["/**/item#/*", "/api/*/files/**/#.json", "/api/x#*", "/*/*/*v#*/**"] {
             let glob = |number: usize| Glob::new(&shape.replace('#', &number.to_string()), Dialect::Wide(b'/'));
             let globs: Vec<_> = (0..10_000).map(|number| glob(number).unwrap()).collect();

@@ -7,28 +7,28 @@ use std::sync::Arc;
 use weir_l7::{Authority, Host};
 use weir_limits::{Settings, policy};
 
-use crate::allow::Allow;
+use crate::allow::AllowFlag;
 use crate::binaries::{Binaries, Caller};
-use crate::bundle::Bundle;
-use crate::decision::{Denial, Reason, Source};
-use crate::diagnostic::{Diagnostic, Report, over};
-use crate::encoding::decode;
+use crate::bundle::EndpointGroup;
+use crate::decision::{Denial, DenyReason, RuleSource};
+use crate::diagnostic::{Diagnostic, Report, limit_message};
+use crate::encoding::decode_text;
 use crate::endpoint::Endpoint;
-use crate::grant::{Grant, Transport};
+use crate::grant::{ConnectionMode, Grant};
 use crate::hosts::HostPattern;
-use crate::index::Index;
-use crate::load::{self, Filesystem, MiddlewareConfig};
+use crate::index::EndpointIndex;
+use crate::load::{self, FilesystemSection, MiddlewareConfig};
 
 /// A policy file, checked and compiled, with whatever `--allow` adds to it.
 #[derive(Debug)]
 pub struct Policy {
     pub(crate) settings: Settings,
-    pub(crate) filesystem: Option<Filesystem>,
+    pub(crate) filesystem: Option<FilesystemSection>,
     pub(crate) run_as: (Option<u32>, Option<u32>),
     pub(crate) middlewares: Vec<MiddlewareConfig>,
     pub(crate) binaries: Vec<Binaries>,
-    pub(crate) index: Index,
-    pub(crate) allows: Vec<Allow>,
+    pub(crate) index: EndpointIndex,
+    pub(crate) allows: Vec<AllowFlag>,
     file: Box<str>,
     warnings: Vec<Diagnostic>,
 }
@@ -42,10 +42,10 @@ impl Policy {
                 file,
                 "",
                 0..0,
-                over("the file is too large", policy::FILE_BYTES, largest),
+                limit_message("the file is too large", policy::FILE_BYTES, largest),
             )]);
         }
-        let text = decode(file, bytes).map_err(|error| vec![error])?;
+        let text = decode_text(file, bytes).map_err(|error| vec![error])?;
         let report = Report::new(file, &text, operator);
         let mut policy = Self::deny_all(operator);
         load::read(&mut policy, &report);
@@ -62,7 +62,7 @@ impl Policy {
             run_as: (None, None),
             middlewares: Vec::new(),
             binaries: Vec::new(),
-            index: Index::default(),
+            index: EndpointIndex::default(),
             allows: Vec::new(),
             file: Box::default(),
             warnings: Vec::new(),
@@ -85,8 +85,8 @@ impl Policy {
     }
 
     /// Opens a destination to every program and method. The file's deny rules still win.
-    pub fn allow(&mut self, allow: Allow) {
-        self.allows.push(allow);
+    pub fn add_allow_flag(&mut self, add_allow_flag: AllowFlag) {
+        self.allows.push(add_allow_flag);
     }
 
     /// Makes each path in `binaries` that is not a glob match its link target too. `resolve` sees each path once.
@@ -100,7 +100,7 @@ impl Policy {
     }
 
     /// `filesystem_policy`, if the file has one.
-    pub fn filesystem(&self) -> Option<&Filesystem> {
+    pub fn filesystem(&self) -> Option<&FilesystemSection> {
         self.filesystem.as_ref()
     }
 
@@ -125,17 +125,18 @@ impl Policy {
     }
 
     fn openings(&self) -> impl Iterator<Item = (&HostPattern, u16)> {
-        let listed = self.index.sites.iter().flat_map(|site| site.bundles.iter().map(|&(port, _)| (site.host(), port)));
+        let listed =
+            self.index.hosts_by_id.iter().flat_map(|site| site.bundles.iter().map(|&(port, _)| (site.host(), port)));
         listed.chain(self.allows.iter().flat_map(|allow| allow.ports.iter().map(|&port| (&allow.host, port))))
     }
 
     /// Could any endpoint allow this host, on any port, to any program?
-    pub fn names(&self, host: &Host) -> bool {
+    pub fn lists_host(&self, host: &Host) -> bool {
         self.index.find(host).next().is_some() || self.allows.iter().any(|allow| allow.host.matches(host))
     }
 
     /// Judges a connection by its destination and its caller.
-    pub fn connect(&self, to: &Authority, caller: Caller<'_>) -> Result<Grant, Denial> {
+    pub fn evaluate_connection(&self, to: &Authority, caller: Caller<'_>) -> Result<Grant, Denial> {
         self.connect_beside(to, caller, None)
     }
 
@@ -144,32 +145,32 @@ impl Policy {
         &self,
         to: &Authority,
         caller: Caller<'_>,
-        opening: Option<(&Allow, &str)>,
+        opening: Option<(&AllowFlag, &str)>,
     ) -> Result<Grant, Denial> {
-        let (opened, flag_name) = opening.map_or((None, crate::allow::FLAG), |(allow, flag)| (Some(allow), flag));
+        let (opened, flag_name) = opening.map_or((None, crate::allow::ALLOW_FLAG), |(allow, flag)| (Some(allow), flag));
         if self.allows.iter().any(|allow| allow.is_host_port_for(to)) {
             return Ok(Grant::for_host_port());
         }
         let sites: Vec<_> = self.index.find(&to.host).collect();
         let (bundles, mut bystanders): (Vec<_>, Vec<_>) = (sites.iter().flat_map(|site| site.on(to.port)).cloned())
-            .partition(|bundle| self.binaries[bundle.first().binaries].admit(caller));
+            .partition(|bundle| self.binaries[bundle.first().binaries].matches(caller));
         let flags = || self.allows.iter().chain(opened).filter(|allow| allow.host.matches(&to.host));
         let open_flags = || flags().filter(|allow| allow.ports.contains(&to.port));
-        let flag = open_flags().next().map(|_| Source::named(flag_name));
+        let flag = open_flags().next().map(|_| RuleSource::named(flag_name));
         let first = first_endpoint(&bundles);
 
         let Some(source) = first.map(|endpoint| &endpoint.source).or(flag.as_ref()).cloned() else {
             let named = sites.iter().filter(|site| site.host().as_str() != "**").map(|site| &site.first.source).min();
             let (reason, source) = match (first_endpoint(&bystanders), caller) {
-                (Some(other), Caller::Unknown) => (Reason::CallerUnknown, Some(&other.source)),
-                (Some(other), _) => (Reason::BinaryNotListed, Some(&other.source)),
-                (None, _) if named.is_some() || flags().next().is_some() => (Reason::PortNotListed, named),
-                (None, _) => (Reason::HostNotListed, None),
+                (Some(other), Caller::Unknown) => (DenyReason::CallerUnknown, Some(&other.source)),
+                (Some(other), _) => (DenyReason::BinaryNotListed, Some(&other.source)),
+                (None, _) if named.is_some() || flags().next().is_some() => (DenyReason::PortNotListed, named),
+                (None, _) => (DenyReason::HostNotListed, None),
             };
             return Err(Denial { reason, source: source.cloned() });
         };
         if let Some(endpoint) = bundles.iter().find_map(|bundle| Some(&bundle.endpoints[bundle.unusable?])) {
-            return Err(Denial { reason: Reason::BrokenAllowedIps, source: Some(endpoint.source.clone()) });
+            return Err(Denial { reason: DenyReason::InvalidAllowedIps, source: Some(endpoint.source.clone()) });
         }
 
         // Where the file allows the caller everything by itself, the flag adds nothing that others could forbid.
@@ -177,15 +178,16 @@ impl Policy {
         bystanders.retain(|bundle| flag.is_some() && (inspected || bundles.is_empty()) && bundle.forbids());
         // Endpoints that overlap agree on being a tunnel and on `allowed_ips`, so the first speaks for all.
         let transport = match first {
-            Some(endpoint) if endpoint.is_tunnel() => Transport::Tunnel,
-            _ if inspected || !bystanders.is_empty() => Transport::Inspect,
-            _ => Transport::Sniff,
+            Some(endpoint) if endpoint.is_tunnel() => ConnectionMode::Tunnel,
+            _ if inspected || !bystanders.is_empty() => ConnectionMode::Inspect,
+            _ => ConnectionMode::Sniff,
         };
         // An endpoint without a host is for a range of addresses, and says nothing about a name that the flag opens.
         let speaks_for_host = flag.is_none() || bundles.iter().any(|bundle| bundle.first().host.as_str() != "**");
         let allowed_ips = first.filter(|_| speaks_for_host).map(|first| first.allowed_ips.clone()).unwrap_or_default();
         // A name that an agent chose may come to stand for any address, whatever it stood for when it was approved.
-        let is_vouched = |bundle: &&Arc<Bundle>| to.host.ip().is_some() || bundle.endpoints.iter().any(|e| !e.proposed);
+        let is_vouched =
+            |bundle: &&Arc<EndpointGroup>| to.host.ip().is_some() || bundle.endpoints.iter().any(|e| !e.proposed);
         let patterns = bundles
             .iter()
             .filter(is_vouched)
@@ -193,10 +195,18 @@ impl Policy {
             .chain(open_flags().map(|flag| &flag.host));
         let named_exactly = patterns.into_iter().any(|host| host.exact().is_some());
         let (bundles, bystanders) = (bundles.into(), bystanders.into());
-        Ok(Grant { source, transport, allowed_ips, named_exactly, bundles, flag, bystanders })
+        Ok(Grant {
+            source,
+            transport,
+            allowed_ips,
+            named_exactly,
+            groups: bundles,
+            cli_allow: flag,
+            other_binaries: bystanders,
+        })
     }
 }
 
-fn first_endpoint(bundles: &[Arc<Bundle>]) -> Option<&Endpoint> {
+fn first_endpoint(bundles: &[Arc<EndpointGroup>]) -> Option<&Endpoint> {
     bundles.iter().map(|bundle| bundle.first()).min_by_key(|endpoint| (endpoint.is_from_profile(), &endpoint.source))
 }

@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use weir_l7::{Authority, Readings, Url};
+use weir_l7::{Authority, PathReadings, Url};
 use weir_limits::Settings;
 
 use crate::diagnostic::{Diagnostic, Report};
-use crate::endpoint::{Endpoint, Scope};
+use crate::endpoint::{Endpoint, PathScope};
 use crate::glob::{Dialect, Glob, SPECIAL};
 use crate::hosts::HostPattern;
-use crate::index::Index;
+use crate::index::EndpointIndex;
 use crate::load;
 use crate::policy::Policy;
 use crate::steps::Steps;
 
 /// The start of the key of a provider's entry.
-pub const PROVIDER_ENTRY: &str = "_provider_";
+pub const PROVIDER_ENTRY_PREFIX: &str = "_provider_";
 
 /// A profile file, checked.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ pub struct Profile {
     /// `base_url_vars`: the variables in which a user may name another server for the service.
     pub base_url_variables: Vec<String>,
     /// What it sets up for a coding agent.
-    pub agent: Option<Agent>,
+    pub agent: Option<AgentSpec>,
     /// What loaded, but probably does not do what its author meant.
     pub warnings: Vec<Diagnostic>,
     /// The name and the text, from which the endpoints are compiled for each policy that opens them.
@@ -43,7 +43,7 @@ pub struct Profile {
 
 /// A profile's `agent`.
 #[derive(Clone, Debug)]
-pub struct Agent {
+pub struct AgentSpec {
     /// The name that it is started by.
     pub command: String,
     /// Each path starts with `~/` or `/etc/`, and comes with its text.
@@ -64,13 +64,13 @@ pub struct CredentialSpec {
     /// Whether a provider must have it.
     pub required: bool,
     /// Whether it is looked for in the caller's environment.
-    pub discovered: bool,
+    pub discoverable: bool,
     /// Where in a request it belongs.
-    pub style: AuthStyle,
+    pub auth_style: AuthStyle,
     /// How it is renewed.
-    pub refresh: Option<Refresh>,
+    pub refresh: Option<RefreshSpec>,
     /// How it is obtained for each request, with no placeholder.
-    pub grant: Option<TokenGrant>,
+    pub token_grant: Option<TokenGrant>,
 }
 
 /// `auth_style`, with the field that goes with it.
@@ -92,41 +92,41 @@ pub enum AuthStyle {
 
 /// `refresh`, for a strategy that is not `static`.
 #[derive(Clone, Debug)]
-pub struct Refresh {
+pub struct RefreshSpec {
     /// In lower case, with `_`.
     pub strategy: &'static str,
     /// `token_url`.
-    pub url: Option<String>,
+    pub token_url: Option<String>,
     /// `scopes`.
     pub scopes: Vec<String>,
     /// `refresh_before_seconds`.
-    pub before: u64,
+    pub refresh_before_seconds: u64,
     /// `max_lifetime_seconds`, or zero.
-    pub longest: u64,
+    pub max_lifetime_seconds: u64,
     /// The names in `material` that are required.
-    pub material: Vec<String>,
+    pub required_material: Vec<String>,
 }
 
 /// `token_grant`.
 #[derive(Clone, Debug)]
 pub struct TokenGrant {
     /// `token_endpoint`.
-    pub url: String,
+    pub token_endpoint: String,
     /// `jwt_svid_audience`.
     pub svid_audience: Option<String>,
     /// `client_assertion_type`.
     pub assertion_type: Option<String>,
     /// `cache_ttl_seconds`, or zero.
-    pub longest: u64,
+    pub cache_ttl_seconds: u64,
     /// One for each endpoint and for each override on it. Overrides come last.
-    pub audiences: Vec<Audience>,
+    pub audiences: Vec<TokenAudience>,
 }
 
 /// What a token is asked for, on requests to some place.
 #[derive(Clone, Debug)]
-pub struct Audience {
+pub struct TokenAudience {
     /// The requests.
-    pub place: Binding,
+    pub binding: Binding,
     /// `audience`.
     pub name: Option<String>,
     /// `scopes`.
@@ -154,12 +154,12 @@ impl Profile {
     /// Puts a base URL in the place of the endpoints, unless it is one of them. The rules of the first endpoint then
     /// apply at and below that URL, and nothing else is opened or bound. Gives `None` if the URL has a query, or a path
     /// that would be read as a pattern.
-    pub fn move_to(&mut self, url: &Url) -> Option<()> {
+    pub fn apply_base_url(&mut self, url: &Url) -> Option<()> {
         let root = url.target.path().trim_end_matches('/');
         if url.target.query().is_some() || root.contains(SPECIAL) {
             return None;
         }
-        if self.bindings.iter().any(|binding| binding.reaches(&url.authority)) {
+        if self.bindings.iter().any(|binding| binding.matches_authority(&url.authority)) {
             return Some(());
         }
         if let Some(agent) = &mut self.agent {
@@ -185,18 +185,18 @@ impl Binding {
         let scope = self.path.clone().map(|(text, selector)| {
             let glob = |dialect| Glob::new(&text, dialect).unwrap_or_else(|_| selector.clone());
             let (narrow, wide) = (glob(Dialect::Narrow(b'/')), glob(Dialect::Wide(b'/')));
-            Box::new(Scope { text, selector, narrow, wide })
+            Box::new(PathScope { text, selector, narrow, wide })
         });
         Endpoint { host: self.host.clone(), ports: self.ports.clone(), scope, ..endpoint }
     }
 
     /// Whether it takes in this host and port, on some path.
-    pub fn reaches(&self, to: &Authority) -> bool {
+    pub fn matches_authority(&self, to: &Authority) -> bool {
         self.ports.contains(&to.port) && self.host.matches(&to.host)
     }
 
     /// The host, or the pattern of hosts.
-    pub fn hosts(&self) -> &str {
+    pub fn host_pattern(&self) -> &str {
         self.host.as_str()
     }
 
@@ -206,12 +206,12 @@ impl Binding {
     }
 
     /// Whether it covers a path, however the server reads it.
-    pub fn covers(&self, path: &Readings<'_>) -> bool {
+    pub fn covers_path(&self, path: &PathReadings<'_>) -> bool {
         self.path.as_ref().is_none_or(|(_, selector)| path.all().all(|reading| selector.matches(reading)))
     }
 
     /// Of two that match a request, the one with the greater rank is the more specific.
-    pub fn rank(&self) -> impl Ord + Copy + use<> {
+    pub fn specificity(&self) -> impl Ord + Copy + use<> {
         let (host, path) = (self.host.as_str(), self.path.as_ref().map_or("", |(text, _)| text));
         let literal = host.bytes().chain(path.bytes()).filter(|byte| *byte != b'*').count();
         (self.has_path(), literal, std::cmp::Reverse(host.matches('*').count()))
@@ -225,15 +225,15 @@ impl Binding {
 impl Endpoint {
     /// Whether a provider's profile added it, and not the policy's file.
     pub(crate) fn is_from_profile(&self) -> bool {
-        self.source.entry.starts_with(PROVIDER_ENTRY)
+        self.source.entry.starts_with(PROVIDER_ENTRY_PREFIX)
     }
 }
 
 impl Policy {
     /// Adds a profile's endpoints and binaries as the entry of the provider `name`.
-    pub fn open(&mut self, name: &str, profile: &Profile) -> Result<(), Vec<Diagnostic>> {
+    pub fn add_provider(&mut self, name: &str, profile: &Profile) -> Result<(), Vec<Diagnostic>> {
         let plain = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        let key = format!("{PROVIDER_ENTRY}{}", plain.trim_matches('_'));
+        let key = format!("{PROVIDER_ENTRY_PREFIX}{}", plain.trim_matches('_'));
         let mut endpoints = self.endpoints();
         let taken: BTreeSet<_> = endpoints.iter().map(|endpoint| endpoint.source.entry.clone()).collect();
         let mut keys = std::iter::once(key.clone()).chain((2..).map(|number| format!("{key}_{number}")));
@@ -246,7 +246,7 @@ impl Policy {
         }
         endpoints.extend(added.into_iter().map(Arc::new));
         endpoints.sort_by(|a, b| a.source.cmp(&b.source));
-        let index = Index::build(&endpoints, &report, &mut Steps::new(&report, &self.settings));
+        let index = EndpointIndex::build(&endpoints, &report, &mut Steps::new(&report, &self.settings));
         report.finish()?;
         self.index = index.unwrap_or_default();
         Ok(())
@@ -254,7 +254,7 @@ impl Policy {
 
     /// Each endpoint once.
     pub(crate) fn endpoints(&self) -> Vec<Arc<Endpoint>> {
-        let bundles = self.index.sites.iter().flat_map(|site| &site.bundles);
+        let bundles = self.index.hosts_by_id.iter().flat_map(|site| &site.bundles);
         let on_first_port = bundles.flat_map(|(port, bundle)| {
             bundle.endpoints.iter().filter(move |endpoint| endpoint.ports.first() == Some(port))
         });

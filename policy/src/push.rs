@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use weir_l7::git::{Command, Push};
+use weir_l7::git::{PushRequest, RefUpdate};
 use weir_l7::http::Fields;
 use weir_l7::{ContentError, Target};
 use weir_limits::Limits;
 
-use crate::decision::{Reason, Source, Verdict};
+use crate::decision::{DenyReason, RuleSource, Verdict};
 use crate::endpoint::Endpoint;
 use crate::grant::{Grant, violation};
 use crate::rule::Matcher;
@@ -29,9 +29,9 @@ pub struct PushRules(Vec<Arc<Endpoint>>);
 
 impl Grant {
     /// What is still to be judged of a request that `allowed_by` has let through, if it may be a push.
-    pub fn push_rules(&self, target: &Target, allowed_by: &Source) -> Option<PushRules> {
-        let bystanders = self.bystanders.iter().filter(|_| self.flag.as_ref() == Some(allowed_by));
-        let guards = self.bundles.iter().chain(bystanders);
+    pub fn push_rules(&self, target: &Target, allowed_by: &RuleSource) -> Option<PushRules> {
+        let bystanders = self.other_binaries.iter().filter(|_| self.cli_allow.as_ref() == Some(allowed_by));
+        let guards = self.groups.iter().chain(bystanders);
         let guards = guards.flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
         let mut guards = guards.filter(|endpoint| endpoint.git_push.is_some()).peekable();
         guards.peek()?;
@@ -55,10 +55,10 @@ fn names_the_service(path: &str) -> bool {
 impl PushRules {
     /// Judges a whole body, or a start that holds all of its commands. One refused ref refuses the push.
     /// `None` means that these rules have nothing against it.
-    pub fn objection(&self, fields: &Fields, start: &[u8], limits: &Limits) -> Option<(Verdict, Source)> {
-        match Push::check_head(fields).and_then(|()| Push::parse(start, limits)) {
+    pub fn evaluate(&self, fields: &Fields, start: &[u8], limits: &Limits) -> Option<(Verdict, RuleSource)> {
+        match PushRequest::check_head(fields).and_then(|()| PushRequest::parse(start, limits)) {
             Ok(push) => {
-                let objections = push.commands().filter_map(|command| self.objection_to(command));
+                let objections = push.commands().filter_map(|command| self.evaluate_ref(command));
                 objections.min_by_key(|(verdict, _)| !matches!(verdict, Verdict::Deny(_)))
             }
             Err(error) => self.unreadable(error),
@@ -66,17 +66,20 @@ impl PushRules {
     }
 
     /// The same for one ref.
-    pub fn objection_to(&self, command: Command<'_>) -> Option<(Verdict, Source)> {
+    pub fn evaluate_ref(&self, command: RefUpdate<'_>) -> Option<(Verdict, RuleSource)> {
         self.rules().find_map(|(endpoint, refs)| {
-            let (allowed, reason) =
-                if command.deletes { (&refs.delete, Reason::RefDeletion) } else { (&refs.push, Reason::RefNotListed) };
-            (!allowed.matches(command.name)).then(|| (violation(endpoint, reason), endpoint.source.at(refs.line)))
+            let (allowed, reason) = if command.is_delete {
+                (&refs.delete, DenyReason::RefDeletion)
+            } else {
+                (&refs.push, DenyReason::RefNotListed)
+            };
+            (!allowed.matches(command.name)).then(|| (violation(endpoint, reason), endpoint.source.at_line(refs.line)))
         })
     }
 
-    fn unreadable(&self, error: ContentError) -> Option<(Verdict, Source)> {
+    fn unreadable(&self, error: ContentError) -> Option<(Verdict, RuleSource)> {
         let (endpoint, refs) = self.rules().next()?;
-        Some((violation(endpoint, Reason::Content(error)), endpoint.source.at(refs.line)))
+        Some((violation(endpoint, DenyReason::InvalidContent(error)), endpoint.source.at_line(refs.line)))
     }
 
     /// Those that enforce come first.

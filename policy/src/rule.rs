@@ -2,7 +2,7 @@
 
 use weir_l7::Target;
 use weir_l7::graphql::{Operation, OperationType};
-use weir_l7::mcp::{Call, TOOLS_CALL};
+use weir_l7::mcp::{McpMessage, TOOLS_CALL};
 
 use crate::glob::{Dialect, Glob};
 
@@ -107,11 +107,11 @@ impl OperationRule {
     /// they are in doubt.
     pub(crate) fn matches(&self, operation: &Operation, effect: Effect) -> bool {
         let fields = |matcher: &Matcher| match effect {
-            _ if operation.fields.is_empty() => effect == Effect::Deny,
-            Effect::Allow => operation.fields.iter().all(|field| matcher.matches(field)),
-            Effect::Deny => operation.fields.iter().any(|field| matcher.matches(field)),
+            _ if operation.root_fields.is_empty() => effect == Effect::Deny,
+            Effect::Allow => operation.root_fields.iter().all(|field| matcher.matches(field)),
+            Effect::Deny => operation.root_fields.iter().any(|field| matcher.matches(field)),
         };
-        self.kind.is_none_or(|kind| kind == operation.kind)
+        self.kind.is_none_or(|kind| kind == operation.operation_type)
             && self.name.as_ref().is_none_or(|glob| glob.matches(operation.name.as_deref().unwrap_or_default()))
             && self.fields.as_ref().is_none_or(fields)
     }
@@ -132,7 +132,7 @@ pub(crate) struct CallRule {
 pub(crate) enum Asked<'a> {
     /// A JSON-RPC call.
     Method(&'a str),
-    Mcp(&'a Call<'a>),
+    Mcp(&'a McpMessage<'a>),
     /// A call of this tool, with whichever arguments give it the best chance.
     Tool(&'a str),
 }

@@ -6,7 +6,7 @@ use weir_limits::{Limit, SetBy, Unit};
 use crate::keys::{self, Key, Type};
 
 /// The schema of a policy file.
-pub fn schema() -> Value {
+pub fn policy_schema() -> Value {
     let mut schema = object(keys::POLICY);
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema".into();
     schema["title"] = "weir policy".into();
@@ -17,7 +17,7 @@ pub fn schema() -> Value {
 pub fn limits_schema(setters: &[SetBy]) -> Value {
     let property = |limit: Limit| {
         let row = limit.row();
-        let [floor, default, ceiling] = [row.floor, row.default, row.ceiling].map(|value| limit.figure(value));
+        let [floor, default, ceiling] = [row.floor, row.default, row.ceiling].map(|value| limit.quantity(value));
         let about = format!("{}. From {floor} to {ceiling}, and {default} by default", row.resource);
         let mut schema = json!({ "description": about, "type": "string" });
         if row.kind.unit() != Unit::Milliseconds {

@@ -3,21 +3,21 @@
 use weir_l7::Target;
 
 use crate::bundle::precedence;
-use crate::decision::Source;
-use crate::endpoint::{Endpoint, Signing};
-use crate::grant::{Grant, Transport};
+use crate::decision::RuleSource;
+use crate::endpoint::{Endpoint, SigningMode};
+use crate::grant::{ConnectionMode, Grant};
 use crate::policy::Policy;
 use crate::profile::Binding;
 
 /// The credential settings of the endpoint that handles a request.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct SecretRules<'a> {
+pub struct CredentialRules<'a> {
     /// `request_body_credential_rewrite`.
-    pub body: bool,
+    pub rewrite_body: bool,
     /// `websocket_credential_rewrite`.
-    pub messages: bool,
+    pub rewrite_messages: bool,
     /// `allow_uninspected_credentials`.
-    pub uninspected: bool,
+    pub allow_uninspected: bool,
     /// `credential_signing`.
     pub signing: Option<SigningRules<'a>>,
 }
@@ -26,20 +26,20 @@ pub struct SecretRules<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct SigningRules<'a> {
     /// What is done with the body.
-    pub mode: Signing,
+    pub mode: SigningMode,
     /// `signing_service`.
     pub service: &'a str,
     /// `signing_region`.
     pub region: Option<&'a str>,
 }
 
-impl<'a> SecretRules<'a> {
+impl<'a> CredentialRules<'a> {
     fn of(endpoint: &'a Endpoint) -> Self {
         let settings = &endpoint.handling.credentials;
         Self {
-            body: settings.body_rewrite,
-            messages: settings.websocket_rewrite,
-            uninspected: endpoint.bodies.allow_uninspected_credentials,
+            rewrite_body: settings.body_rewrite,
+            rewrite_messages: settings.websocket_rewrite,
+            allow_uninspected: endpoint.bodies.allow_uninspected_credentials,
             signing: settings.signing.map(|mode| SigningRules {
                 mode,
                 service: settings.signing_service.as_deref().unwrap_or_default(),
@@ -52,50 +52,50 @@ impl<'a> SecretRules<'a> {
 impl Grant {
     /// Permission for a name that the supervisor serves itself, where no rule of the policy applies.
     pub fn local(name: &str) -> Self {
-        let source = Source::named(name);
+        let source = RuleSource::named(name);
         Self {
             source: source.clone(),
-            transport: Transport::Inspect,
+            transport: ConnectionMode::Inspect,
             allowed_ips: [].into(),
             named_exactly: true,
-            bundles: [].into(),
-            flag: Some(source),
-            bystanders: [].into(),
+            groups: [].into(),
+            cli_allow: Some(source),
+            other_binaries: [].into(),
         }
     }
 
     /// The settings for an allowed request to `target`.
-    pub fn secret_rules(&self, target: &Target) -> SecretRules<'_> {
-        if !self.bundles.iter().any(|bundle| bundle.handles_secrets) {
-            return SecretRules::default();
+    pub fn credential_rules(&self, target: &Target) -> CredentialRules<'_> {
+        if !self.groups.iter().any(|bundle| bundle.handles_secrets) {
+            return CredentialRules::default();
         }
         let canonical = target.canonical();
         let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
         let unparsed = || self.listed().find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path));
         let Some(endpoint) = self.select(path).map(|endpoint| &**endpoint).or_else(unparsed) else {
-            return SecretRules::default();
+            return CredentialRules::default();
         };
-        let own = SecretRules::of(endpoint);
+        let own = CredentialRules::of(endpoint);
         if endpoint.is_from_profile() {
             return own;
         }
         // An endpoint that adds rules to a profile's need not say again how the profile's secrets are used.
-        let overlapped = self.bundles.iter().filter_map(|bundle| bundle.select(path)).filter(|it| it.is_from_profile());
-        let Some(profile) = overlapped.min_by_key(|it| precedence(it)).map(|it| SecretRules::of(it)) else {
+        let overlapped = self.groups.iter().filter_map(|bundle| bundle.select(path)).filter(|it| it.is_from_profile());
+        let Some(profile) = overlapped.min_by_key(|it| precedence(it)).map(|it| CredentialRules::of(it)) else {
             return own;
         };
-        SecretRules {
-            body: own.body || profile.body,
-            messages: own.messages || profile.messages,
-            uninspected: own.uninspected || profile.uninspected,
+        CredentialRules {
+            rewrite_body: own.rewrite_body || profile.rewrite_body,
+            rewrite_messages: own.rewrite_messages || profile.rewrite_messages,
+            allow_uninspected: own.allow_uninspected || profile.allow_uninspected,
             signing: own.signing.or(profile.signing),
         }
     }
 
     /// Whether endpoints of the policy let the connection through with no rules, and none says that this is meant
     /// even where a secret is bound.
-    pub fn is_unguarded(&self) -> bool {
-        self.transport != Transport::Inspect && self.flag.is_none() && self.listed().all(is_unguarded)
+    pub fn is_unsafe_for_credentials(&self) -> bool {
+        self.transport != ConnectionMode::Inspect && self.cli_allow.is_none() && self.listed().all(is_unguarded)
     }
 
     /// Whether the endpoint has `protocol: tcp`.
@@ -104,13 +104,13 @@ impl Grant {
     }
 
     fn listed(&self) -> impl Iterator<Item = &Endpoint> {
-        self.bundles.iter().flat_map(|bundle| &bundle.endpoints).map(|endpoint| &**endpoint)
+        self.groups.iter().flat_map(|bundle| &bundle.endpoints).map(|endpoint| &**endpoint)
     }
 }
 
 impl Policy {
     /// Each `credential_binding`: the provider that it names, what it binds, and where it is written.
-    pub fn credential_bindings(&self) -> Vec<(String, Binding, Source)> {
+    pub fn credential_bindings(&self) -> Vec<(String, Binding, RuleSource)> {
         let bound = |endpoint: &Endpoint| {
             let provider = endpoint.handling.credentials.provider.as_deref()?;
             Some((provider.to_owned(), Binding::of(endpoint), endpoint.source.clone()))
@@ -121,7 +121,7 @@ impl Policy {
     /// An endpoint that shares a host and port with `bindings`, has no rules, and does not say that this is meant.
     /// Two kinds are left to [`Grant::is_unguarded`]: one without a host, since it would meet everything, and one that
     /// takes its rules from an open profile's endpoint for the same host.
-    pub fn unguarded(&self, bindings: &[Binding]) -> Option<Source> {
+    pub fn find_endpoint_unsafe_for_credentials(&self, bindings: &[Binding]) -> Option<RuleSource> {
         let meets = |endpoint: &Endpoint| bindings.iter().any(|binding| binding.meets(&endpoint.host, &endpoint.ports));
         let endpoints = self.endpoints();
         let profiles: Vec<_> = endpoints.iter().filter(|e| e.is_from_profile() && e.is_inspected()).collect();

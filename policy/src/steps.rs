@@ -2,7 +2,7 @@
 
 use weir_limits::{Settings, policy};
 
-use crate::diagnostic::{Report, over};
+use crate::diagnostic::{Report, limit_message};
 use crate::endpoint::Endpoint;
 
 /// What is left of `policy.compile_steps`. Ports multiply rules, and wildcards multiply comparisons.
@@ -23,7 +23,7 @@ impl<'a> Steps<'a> {
         if self.spent <= self.figure {
             return Some(());
         }
-        let cause = over("the policy takes too much work to index", policy::COMPILE_STEPS, self.figure);
+        let cause = limit_message("the policy takes too much work to index", policy::COMPILE_STEPS, self.figure);
         self.report.error(endpoint.span.clone(), (cause, "use fewer ports, or fewer hosts and paths that overlap"));
         None
     }

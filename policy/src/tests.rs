@@ -20,31 +20,31 @@ use crate::{Caller, Decision, Diagnostic, Grant, Policy, Verdict};
 const CURL: &str = "/usr/bin/curl";
 
 fn parse(text: &str) -> Result<Policy, String> {
-    parse_under(text, &Settings::default())
+    parse_with_limits(text, &Settings::default())
 }
 
-fn parse_under(text: &str, operator: &Settings) -> Result<Policy, String> {
-    Policy::parse("p.yaml", text.as_bytes(), operator).map_err(|errors| shown(&errors))
+fn parse_with_limits(text: &str, operator: &Settings) -> Result<Policy, String> {
+    Policy::parse("p.yaml", text.as_bytes(), operator).map_err(|errors| render(&errors))
 }
 
-fn shown(diagnostics: &[Diagnostic]) -> String {
+fn render(diagnostics: &[Diagnostic]) -> String {
     diagnostics.iter().map(|diagnostic| format!("{diagnostic}\n")).collect()
 }
 
 /// A file with one entry, `e`, for every program. Its endpoints start on line 6.
-fn file(endpoints: &[&str]) -> String {
+fn policy_with_endpoints(endpoints: &[&str]) -> String {
     let endpoints: String = endpoints.iter().map(|fields| format!("      - {{ {fields} }}\n")).collect();
     format!("version: 1\nnetwork_policies:\n  e:\n    binaries: [{{ path: \"/**\" }}]\n    endpoints:\n{endpoints}")
 }
 
 /// A file with one endpoint, a.test:443, that has these fields too.
-fn endpoint(fields: &str) -> String {
-    file(&[&format!("host: a.test, port: 443, {fields}")])
+fn policy_with_endpoint(fields: &str) -> String {
+    policy_with_endpoints(&[&format!("host: a.test, port: 443, {fields}")])
 }
 
 /// An enforcing REST endpoint at a.test:443.
-fn rest(fields: &str) -> Policy {
-    parse(&endpoint(&format!("protocol: rest, enforcement: enforce, {fields}"))).unwrap()
+fn rest_policy(fields: &str) -> Policy {
+    parse(&policy_with_endpoint(&format!("protocol: rest, enforcement: enforce, {fields}"))).unwrap()
 }
 
 fn url(text: &str) -> Url {
@@ -53,18 +53,18 @@ fn url(text: &str) -> Url {
 }
 
 fn grant(policy: &Policy, to: &str) -> Grant {
-    policy.connect(&url(to).authority, Caller::Programs(&[CURL.into()])).unwrap()
+    policy.evaluate_connection(&url(to).authority, Caller::Programs(&[CURL.into()])).unwrap()
 }
 
 fn decide(policy: &Policy, method: &str, to: &str) -> Decision {
-    grant(policy, to).request(method, &url(to).target, false)
+    grant(policy, to).evaluate_request(method, &url(to).target, false)
 }
 
 /// The verdict on the connection and the request together.
 fn verdict_for(policy: &Policy, program: &str, method: &str, to: &str) -> Verdict {
     let Url { authority, target, .. } = url(to);
-    match policy.connect(&authority, Caller::Programs(&[PathBuf::from(program)])) {
-        Ok(grant) => grant.request(method, &target, false).verdict,
+    match policy.evaluate_connection(&authority, Caller::Programs(&[PathBuf::from(program)])) {
+        Ok(grant) => grant.evaluate_request(method, &target, false).verdict,
         Err(denial) => Verdict::Deny(denial.reason),
     }
 }
@@ -74,7 +74,7 @@ fn verdict(policy: &Policy, method: &str, to: &str) -> Verdict {
 }
 
 #[track_caller]
-fn assert_refused(text: &str, cause: &str) {
+fn assert_load_error(text: &str, cause: &str) {
     let errors = parse(text).map(drop).expect_err(text);
     assert!(errors.contains(cause), "no `{cause}` in:\n{errors}");
 }

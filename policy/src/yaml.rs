@@ -9,7 +9,7 @@ use std::ops::Range;
 use granit_parser::{Event, Parser, ScalarStyle, ScanError, Span};
 use weir_limits::{Limit, Settings, policy};
 
-use crate::diagnostic::{Message, Report, over};
+use crate::diagnostic::{Message, Report, limit_message};
 
 /// The nodes of a file, each followed by its descendants.
 pub(crate) struct Document<'a> {
@@ -90,7 +90,8 @@ fn syntax_error(error: &ScanError, text: &str, settings: &Settings) -> Message {
     let cause = error.info();
     // The scanner reads ahead of the events, so it can meet its own, looser, bound on nesting first.
     if cause.contains("recursion limit") {
-        return over("lists and maps are nested too deeply", policy::DEPTH, settings.get(policy::DEPTH)).into();
+        return limit_message("lists and maps are nested too deeply", policy::DEPTH, settings.get(policy::DEPTH))
+            .into();
     }
     let message = format!("this is not valid YAML: {cause}");
     // A no-break space joins its line to the next, so the parser stumbles further on.
@@ -162,7 +163,7 @@ impl Builder<'_> {
         self.document.slots.push(Slot { shape, span: start..end, line: narrow(span.start.line()), content });
 
         let check = |amount: u64, limit: Limit, what: &str| match amount > settings.get(limit) {
-            true => Err(Message::from(over(what, limit, settings.get(limit)))),
+            true => Err(Message::from(limit_message(what, limit, settings.get(limit)))),
             false => Ok(()),
         };
         check(self.open.len() as u64 + depth, policy::DEPTH, "lists and maps are nested too deeply")?;

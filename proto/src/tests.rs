@@ -8,7 +8,7 @@ use prost_types::{Struct, Value};
 use crate::middleware::*;
 
 #[track_caller]
-fn same<M: Message + Default + PartialEq + std::fmt::Debug>(message: M, wire: &[&[u8]]) {
+fn assert_encoding<M: Message + Default + PartialEq + std::fmt::Debug>(message: M, wire: &[&[u8]]) {
     assert_eq!(message.encode_to_vec(), wire.concat());
     assert_eq!(M::decode(&wire.concat()[..]).unwrap(), message);
 }
@@ -32,11 +32,11 @@ fn findings() -> Vec<Finding> {
 }
 
 #[test]
-fn describing_and_validating() {
+fn manifest_and_validation_messages_match_the_wire_format() {
     let binding = MiddlewareBinding { operation: 2, phase: 1, max_payload_bytes: 1 << 32, timeout: "1s".into() };
     let binding_wire = b"\x08\x02\x10\x01\x18\x80\x80\x80\x80\x10\x22\x021s";
-    same(binding.clone(), &[binding_wire]);
-    same(
+    assert_encoding(binding.clone(), &[binding_wire]);
+    assert_encoding(
         MiddlewareManifest {
             name: "n".into(),
             service_version: "v".into(),
@@ -45,16 +45,19 @@ fn describing_and_validating() {
         },
         &[b"\x0a\x01n\x12\x01v\x1a\x0e", binding_wire, b"\x22\x01a"],
     );
-    same(ValidateConfigRequest { config: config(), middleware_name: "m".into() }, &[b"\x0a", CONFIG, b"\x12\x01m"]);
-    same(ValidateConfigResponse { valid: true, reason: "r".into() }, &[b"\x08\x01\x12\x01r"]);
+    assert_encoding(
+        ValidateConfigRequest { config: config(), middleware_name: "m".into() },
+        &[b"\x0a", CONFIG, b"\x12\x01m"],
+    );
+    assert_encoding(ValidateConfigResponse { valid: true, reason: "r".into() }, &[b"\x08\x01\x12\x01r"]);
 }
 
 #[test]
-fn the_parts_of_a_request() {
+fn request_messages_match_the_wire_format() {
     let process = Process { binary: "b".into(), pid: 300, ancestors: vec!["x".into(), "y".into()] };
     let process_wire = b"\x0a\x01b\x10\xac\x02\x1a\x01x\x1a\x01y";
-    same(process.clone(), &[process_wire]);
-    same(
+    assert_encoding(process.clone(), &[process_wire]);
+    assert_encoding(
         RequestContext {
             request_id: "r".into(),
             sandbox_id: "i".into(),
@@ -64,7 +67,7 @@ fn the_parts_of_a_request() {
         },
         &[b"\x0a\x01r\x12\x01i\x1a\x0c", process_wire, b"\x22\x01n\x2a\x01w"],
     );
-    same(
+    assert_encoding(
         HttpRequestTarget {
             scheme: "s".into(),
             host: "h".into(),
@@ -75,8 +78,8 @@ fn the_parts_of_a_request() {
         },
         &[b"\x0a\x01s\x12\x01h\x18\xbb\x03\x22\x01m\x2a\x01p\x32\x01q"],
     );
-    same(HttpHeader { name: "n".into(), value: "v".into() }, &[b"\x0a\x01n\x12\x01v"]);
-    same(
+    assert_encoding(HttpHeader { name: "n".into(), value: "v".into() }, &[b"\x0a\x01n\x12\x01v"]);
+    assert_encoding(
         HttpRequestEvaluation {
             phase: 1,
             context: context(),
@@ -91,19 +94,22 @@ fn the_parts_of_a_request() {
 }
 
 #[test]
-fn the_parts_of_a_result() {
+fn result_messages_match_the_wire_format() {
     use header_mutation::Operation;
     let write = WriteHeader { name: "n".into(), value: "v".into(), on_existing: 3 };
-    same(write.clone(), &[b"\x0a\x01n\x12\x01v\x18\x03"]);
-    same(HeaderMutation { operation: Some(Operation::Write(write)) }, &[b"\x0a\x08\x0a\x01n\x12\x01v\x18\x03"]);
-    same(RemoveHeader { name: "n".into() }, &[b"\x0a\x01n"]);
+    assert_encoding(write.clone(), &[b"\x0a\x01n\x12\x01v\x18\x03"]);
+    assert_encoding(
+        HeaderMutation { operation: Some(Operation::Write(write)) },
+        &[b"\x0a\x08\x0a\x01n\x12\x01v\x18\x03"],
+    );
+    assert_encoding(RemoveHeader { name: "n".into() }, &[b"\x0a\x01n"]);
     let remove = HeaderMutation { operation: Some(Operation::Remove(RemoveHeader { name: "n".into() })) };
-    same(remove.clone(), &[b"\x12\x03\x0a\x01n"]);
-    same(
+    assert_encoding(remove.clone(), &[b"\x12\x03\x0a\x01n"]);
+    assert_encoding(
         Finding { r#type: "t".into(), label: "l".into(), count: 2, confidence: "c".into(), severity: "s".into() },
         &[b"\x0a\x01t\x12\x01l\x18\x02\x22\x01c\x2a\x01s"],
     );
-    same(
+    assert_encoding(
         HttpRequestResult {
             decision: 2,
             reason: "r".into(),
@@ -122,10 +128,10 @@ fn the_parts_of_a_result() {
 }
 
 #[test]
-fn websocket_events() {
+fn websocket_events_match_the_wire_format() {
     use web_socket_message::Payload;
     use web_socket_session_event::Event;
-    same(
+    assert_encoding(
         WebSocketPreflight {
             session_id: "s".into(),
             phase: 1,
@@ -145,12 +151,12 @@ fn websocket_events() {
         (message(Payload::Binary(vec![0xff].into())), b"\x1a\x09\x08\x80\x80\x80\x80\x10\x1a\x01\xff"),
         (Event::SessionEnd(WebSocketSessionEnd { reason: 10 }), b"\x22\x02\x08\x0a"),
     ] {
-        same(WebSocketSessionEvent { event: Some(event) }, &[wire]);
+        assert_encoding(WebSocketSessionEvent { event: Some(event) }, &[wire]);
     }
 }
 
 #[test]
-fn websocket_results() {
+fn websocket_results_match_the_wire_format() {
     use web_socket_message_result::Replacement;
     use web_socket_session_event_result::Result;
     let decision = WebSocketPreflightDecision {
@@ -160,7 +166,7 @@ fn websocket_results() {
         findings: findings(),
         metadata: [("k".into(), "v".into())].into(),
     };
-    same(
+    assert_encoding(
         WebSocketSessionEventResult { result: Some(Result::PreflightDecision(decision)) },
         &[b"\x0a\x14\x08\x03\x12\x01r\x1a\x01c\x22\x02\x18\x07\x2a\x06\x0a\x01k\x12\x01v"],
     );
@@ -176,7 +182,7 @@ fn websocket_results() {
             findings: findings(),
             metadata: [("k".into(), "v".into())].into(),
         };
-        same(
+        assert_encoding(
             WebSocketSessionEventResult { result: Some(Result::MessageResult(result)) },
             &[b"\x12\x19\x08\x05\x10\x01", wire, b"\x2a\x01r\x32\x01c\x3a\x02\x18\x07\x42\x06\x0a\x01k\x12\x01v"],
         );
@@ -184,7 +190,7 @@ fn websocket_results() {
 }
 
 #[test]
-fn enum_values() {
+fn enum_values_match_the_contract() {
     macro_rules! numbered {
         ($kind:ident, $prefix:literal, $names:literal) => {
             let found: Vec<_> = (0..).map_while(|n| $kind::try_from(n).ok()).map(|v| v.as_str_name()).collect();

@@ -24,7 +24,7 @@ impl HostCommand {
     }
 
     /// Prepares a process whose output is piped, and which is killed when its handle is dropped.
-    pub fn process(&self) -> io::Result<Command> {
+    pub fn to_command(&self) -> io::Result<Command> {
         let (program, arguments) = self.words.split_first().ok_or_else(|| io::Error::other("the command is empty"))?;
         let directory = std::path::absolute(self.directory.join("."))?;
         let mut command = Command::new(if program.contains('/') { directory.join(program) } else { program.into() });
@@ -36,7 +36,7 @@ impl HostCommand {
     ///
     /// These are the program, each argument that is a file, and each file inside an argument such as `--config=FILE`
     /// or the script of `sh -c`. What the program goes on to load by itself cannot be known.
-    pub fn files(&self) -> Vec<PathBuf> {
+    pub fn referenced_files(&self) -> Vec<PathBuf> {
         let is_separator = |c: char| c.is_whitespace() || "=;|&<>()`'\"".contains(c);
         let names = self.words.iter().flat_map(|word| word.split(is_separator).chain([word.as_str()]));
         let mut files: Vec<_> = names.map(|name| self.directory.join(name)).filter(|path| path.is_file()).collect();
@@ -68,6 +68,6 @@ mod tests {
         let names = ["a b.sh", "get.sh", "settings.json"].map(|name| directory.path().join(name));
         names.iter().for_each(|name| std::fs::write(name, "").unwrap());
         let words = ["./a b.sh", "-c", "x=$(./get.sh|head)", "--config=settings.json", "absent"].map(String::from);
-        assert_eq!(HostCommand::new(&words, directory.path()).files(), names);
+        assert_eq!(HostCommand::new(&words, directory.path()).referenced_files(), names);
     }
 }

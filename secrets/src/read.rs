@@ -19,7 +19,7 @@ pub type SecretText = Zeroizing<String>;
 /// Why a secret was not read.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum ReadError {
+pub enum SecretReadError {
     #[error("it is not set")]
     Unset,
     #[error("it is empty")]
@@ -37,14 +37,14 @@ pub enum ReadError {
 }
 
 /// The secret in a variable's value, whose size `limit` bounds.
-pub fn read_variable(value: Option<OsString>, limit: Limit, limits: &Limits) -> Result<SecretText, ReadError> {
-    let bytes = Zeroizing::new(value.ok_or(ReadError::Unset)?.into_encoded_bytes());
+pub fn read_variable(value: Option<OsString>, limit: Limit, limits: &Limits) -> Result<SecretText, SecretReadError> {
+    let bytes = Zeroizing::new(value.ok_or(SecretReadError::Unset)?.into_encoded_bytes());
     limits.check(limit, bytes.len())?;
     trimmed(&bytes)
 }
 
 /// The secret in a file, whose size `limit` bounds. This blocks.
-pub fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretText, ReadError> {
+pub fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretText, SecretReadError> {
     match weir_files::read(path, limits.get(limit)) {
         Ok(bytes) => trimmed(&Zeroizing::new(bytes)),
         Err(error) if error.kind() == ErrorKind::FileTooLarge => Err(limits.hit(limit).into()),
@@ -53,8 +53,12 @@ pub fn read_file(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretTex
 }
 
 /// The secret that a command prints, whose size `limit` bounds, within `credentials.command_wait`.
-pub async fn read_output(command: &HostCommand, limit: Limit, limits: &Limits) -> Result<SecretText, ReadError> {
-    let (mut process, runtime) = (command.process()?, Handle::current());
+pub async fn read_command_output(
+    command: &HostCommand,
+    limit: Limit,
+    limits: &Limits,
+) -> Result<SecretText, SecretReadError> {
+    let (mut process, runtime) = (command.to_command()?, Handle::current());
     // Starting a program waits for its file, which may be on a stalled disk.
     let start = move || {
         let _context = runtime.enter();
@@ -73,14 +77,14 @@ pub async fn read_output(command: &HostCommand, limit: Limit, limits: &Limits) -
             limits.check(limit, length)?;
         }
         let status = child.wait().await?;
-        if status.success() { trimmed(&bytes[..length]) } else { Err(ReadError::Failed(status)) }
+        if status.success() { trimmed(&bytes[..length]) } else { Err(SecretReadError::Failed(status)) }
     };
     Deadline::total(limits, COMMAND_WAIT).run(run).await?
 }
 
-fn trimmed(bytes: &[u8]) -> Result<SecretText, ReadError> {
-    match str::from_utf8(bytes).map_err(|_| ReadError::NotText)?.trim_start_matches('\u{feff}').trim() {
-        "" => Err(ReadError::Empty),
+fn trimmed(bytes: &[u8]) -> Result<SecretText, SecretReadError> {
+    match str::from_utf8(bytes).map_err(|_| SecretReadError::NotText)?.trim_start_matches('\u{feff}').trim() {
+        "" => Err(SecretReadError::Empty),
         text => Ok(Zeroizing::new(text.into())),
     }
 }

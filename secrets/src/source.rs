@@ -7,9 +7,9 @@ use serde::Deserialize;
 
 /// Where a secret comes from. It is never in the operator file itself.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "Written")]
-#[schemars(with = "Table")]
-pub enum Source {
+#[serde(try_from = "RawSource")]
+#[schemars(with = "SourceTable")]
+pub enum SecretSource {
     /// A variable of weir's own environment.
     Env(String),
     /// A file, relative to the operator file.
@@ -21,27 +21,27 @@ pub enum Source {
 /// Takes anything, since serde's own error would quote a secret that was written in place of its source.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Written {
-    Source(Table),
+enum RawSource {
+    Source(SourceTable),
     Other(serde::de::IgnoredAny),
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Table {
+struct SourceTable {
     env: Option<String>,
     file: Option<PathBuf>,
     command: Option<Vec<String>>,
 }
 
-impl TryFrom<Written> for Source {
+impl TryFrom<RawSource> for SecretSource {
     type Error = &'static str;
 
-    fn try_from(written: Written) -> Result<Self, Self::Error> {
+    fn try_from(written: RawSource) -> Result<Self, Self::Error> {
         match written {
-            Written::Source(Table { env: Some(name), file: None, command: None }) => Ok(Self::Env(name)),
-            Written::Source(Table { env: None, file: Some(path), command: None }) => Ok(Self::File(path)),
-            Written::Source(Table { env: None, file: None, command: Some(words) }) if !words.is_empty() => {
+            RawSource::Source(SourceTable { env: Some(name), file: None, command: None }) => Ok(Self::Env(name)),
+            RawSource::Source(SourceTable { env: None, file: Some(path), command: None }) => Ok(Self::File(path)),
+            RawSource::Source(SourceTable { env: None, file: None, command: Some(words) }) if !words.is_empty() => {
                 Ok(Self::Command(words))
             }
             _ => Err(r#"a secret's source is { env = "NAME" }, { file = "PATH" } or { command = ["PROGRAM", "ARG"] }"#),
@@ -49,7 +49,7 @@ impl TryFrom<Written> for Source {
     }
 }
 
-impl Source {
+impl SecretSource {
     /// Names the source for an error message. `directory` is the operator file's.
     pub fn describe(&self, directory: &Path) -> String {
         match self {

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::net::{TcpListener, TcpStream};
 use weir_l7::http::{Fields, Framing, RequestHead, Response};
 use weir_limits::process::{ADMIN_CONNECTIONS, ADMIN_EXCHANGE};
-use weir_limits::{Budget, Buffers, Deadline, Limits, Permit};
-use weir_net::Wire;
+use weir_limits::{Budget, BufferPool, Deadline, Limits, Permit};
+use weir_net::BufferedStream;
 
 use crate::framing::http1::read_head;
 use crate::listen::ACCEPT_RETRY;
@@ -32,27 +32,27 @@ impl Supervisor {
 }
 
 /// The same pages for a process that has limits and no supervisor.
-pub async fn serve_limits(limits: &Limits, listener: TcpListener) -> ! {
+pub async fn serve_standalone_admin(limits: &Limits, listener: TcpListener) -> ! {
     let next = async || loop {
         match listener.accept().await {
             Ok((stream, _)) => return stream,
             Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
         }
     };
-    accept(Subject { limits: limits.clone(), supervisor: None }, &Buffers::new(limits), next).await
+    accept(Subject { limits: limits.clone(), supervisor: None }, &BufferPool::new(limits), next).await
 }
 
-async fn accept(subject: Subject, buffers: &Buffers, next: impl AsyncFn() -> TcpStream) -> ! {
+async fn accept(subject: Subject, buffers: &BufferPool, next: impl AsyncFn() -> TcpStream) -> ! {
     let budget = Budget::new(&subject.limits, ADMIN_CONNECTIONS);
     loop {
         let stream = next().await;
         if let Ok(permit) = budget.try_acquire(1) {
-            tokio::spawn(serve(subject.clone(), Wire::new(stream, buffers), permit));
+            tokio::spawn(serve(subject.clone(), BufferedStream::new(stream, buffers), permit));
         }
     }
 }
 
-async fn serve(subject: Subject, wire: Wire, _permit: Permit) {
+async fn serve(subject: Subject, wire: BufferedStream, _permit: Permit) {
     let _ = Deadline::total(&subject.limits, ADMIN_EXCHANGE).run(exchange(&subject, wire)).await;
 }
 
@@ -65,7 +65,7 @@ fn why_not_ready(shared: &Shared) -> Option<&'static str> {
     }
 }
 
-async fn exchange(subject: &Subject, mut wire: Wire) {
+async fn exchange(subject: &Subject, mut wire: BufferedStream) {
     let head = read_head(&mut wire.reader, |scanner, bytes| RequestHead::parse(scanner, bytes, &subject.limits)).await;
     let Ok(RequestHead::Request(request)) = head else { return };
     let (status, body) = match request.target.path() {

@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 use weir_audit::Outcome;
 use weir_l7::ContentError;
 use weir_l7::http::{Fields, Framing, Response};
-use weir_l7::jsonrpc::Awaited;
-use weir_policy::Reason;
+use weir_l7::jsonrpc::RequestIds;
+use weir_policy::DenyReason;
 
 use crate::Shared;
-use crate::attempt::Attempt;
-use crate::body::Reply;
+use crate::attempt::AuditContext;
+use crate::body::ResponseWriter;
 use crate::hint::{ADD_ROUTE, NO_ROUTES, hint};
-use crate::refusal::{Broken, Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError, StreamError};
 
 /// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
 pub(crate) const DENIED: i32 = -32003;
@@ -19,7 +19,11 @@ pub(crate) const DENIED: i32 = -32003;
 const HEADER_MISMATCH: i32 = -32020;
 
 /// Answers a request with its refusal, and gives the status that was sent.
-pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut impl Reply) -> Result<u16, Broken> {
+pub(crate) async fn send(
+    attempt: &AuditContext<'_>,
+    refusal: &ProxyError,
+    reply: &mut impl ResponseWriter,
+) -> Result<u16, StreamError> {
     let (response, body) = grpc(attempt, refusal).unwrap_or_else(|| json(attempt, refusal));
     reply.head(&response)?;
     if response.framing != Framing::None {
@@ -30,7 +34,7 @@ pub(crate) async fn send(attempt: &Attempt<'_>, refusal: &Refusal, reply: &mut i
 }
 
 /// A gRPC client shows only a status and its message, which here are all that the response holds.
-fn grpc(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<(Response, Vec<u8>)> {
+fn grpc(attempt: &AuditContext<'_>, refusal: &ProxyError) -> Option<(Response, Vec<u8>)> {
     let media_type = attempt.request.filter(|request| request.http2)?.fields.media_type();
     media_type.strip_prefix(b"application/grpc").filter(|rest| matches!(rest, [] | [b'+', ..]))?;
     let status = match refusal.cause.class().status {
@@ -55,12 +59,12 @@ fn grpc(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<(Response, Vec<u8>)>
 /// Answers each call with a JSON-RPC error, which a client can show. Some would end their session on a 4xx.
 pub(crate) async fn send_errors(
     shared: &Shared,
-    attempt: &Attempt<'_>,
-    refusal: &Refusal,
-    awaited: &Awaited,
-    reply: &mut impl Reply,
-) -> Result<u16, Broken> {
-    let mismatch = refusal.cause == Cause::Policy(Reason::Content(ContentError::HeaderMismatch));
+    attempt: &AuditContext<'_>,
+    refusal: &ProxyError,
+    awaited: &RequestIds,
+    reply: &mut impl ResponseWriter,
+) -> Result<u16, StreamError> {
+    let mismatch = refusal.cause == ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch));
     let (status, code) = if mismatch { (400, HEADER_MISMATCH) } else { (200, DENIED) };
     let (fields, data) = summary(refusal);
     let error = json!({ "code": code, "message": message(attempt, refusal), "data": data });
@@ -69,7 +73,7 @@ pub(crate) async fn send_errors(
         let errors = awaited.ids().map(|id| format!("{start}{id}}}"));
         shared.mailboxes.send(to, &request.target, errors, &shared.buffers);
     }
-    let (open, close) = if awaited.batch { ("[", "]\n") } else { ("", "\n") };
+    let (open, close) = if awaited.is_batch { ("[", "]\n") } else { ("", "\n") };
     // A batch's answer is far longer than the batch, so it is never put together.
     let length = awaited.ids().map(|id| start.len() + id.len() + "},".len()).sum::<usize>() - ",".len();
     reply.head(&Response::new(status, fields, Framing::Length((open.len() + length + close.len()) as u64)))?;
@@ -83,7 +87,7 @@ pub(crate) async fn send_errors(
 }
 
 /// The keys are OpenShell's, with `message`, which agents print, and `limit`.
-pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u8>) {
+pub(crate) fn json(attempt: &AuditContext<'_>, refusal: &ProxyError) -> (Response, Vec<u8>) {
     let class = refusal.cause.class();
     let (fields, mut document) = summary(refusal);
     document["message"] = message(attempt, refusal).into();
@@ -95,8 +99,8 @@ pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u
         describe(attempt, &mut document["rule_missing"]);
         document["next_steps"] = json!([]);
     }
-    if attempt.may_propose && matches!(refusal.cause, Cause::Policy(reason) if reason.lacks_a_rule()) {
-        weir_advisor::next_steps().into_iter().for_each(|(key, value)| document[key] = value);
+    if attempt.may_propose && matches!(refusal.cause, ErrorKind::Policy(reason) if reason.is_missing_rule()) {
+        weir_advisor::denial_guidance().into_iter().for_each(|(key, value)| document[key] = value);
     }
 
     // A call that was not read has no id to answer, but in this form a client can still show why.
@@ -109,16 +113,16 @@ pub(crate) fn json(attempt: &Attempt<'_>, refusal: &Refusal) -> (Response, Vec<u
     let bodiless = attempt.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
     let framing = if bodiless { Framing::None } else { Framing::Length(body.len() as u64) };
     let mut response = Response::new(class.status, fields, framing);
-    response.last = true;
+    response.connection_close = true;
     (response, body)
 }
 
-fn summary(refusal: &Refusal) -> (Fields, Value) {
+fn summary(refusal: &ProxyError) -> (Fields, Value) {
     let mut document = json!({ "error": refusal.cause.class().code });
     let mut fields = Fields::default();
     let _ = fields.append("Content-Type", b"application/json");
     document["detail"] = refusal.cause.to_string().into();
-    if let Cause::Policy(reason) = refusal.cause {
+    if let ErrorKind::Policy(reason) = refusal.cause {
         document["reason"] = reason.code().into();
     }
     if let Some(exceeded) = refusal.cause.exceeded() {
@@ -126,11 +130,11 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
     }
     if let Some(stop) = &refusal.stop {
         stop.entry.iter().for_each(|entry| document["middleware"] = (**entry).into());
-        stop.code.iter().for_each(|code| document["reason_code"] = (**code).into());
+        stop.reason_code.iter().for_each(|code| document["reason_code"] = (**code).into());
     }
     match refusal.cause {
         NO_ROUTES => document["hint"] = ADD_ROUTE.into(),
-        Cause::NoClientToken => drop(fields.append("Proxy-Authenticate", b"Basic realm=\"weir\"")),
+        ErrorKind::NoClientToken => drop(fields.append("Proxy-Authenticate", b"Basic realm=\"weir\"")),
         _ => {}
     }
     if let Some(source) = &refusal.source {
@@ -141,14 +145,14 @@ fn summary(refusal: &Refusal) -> (Fields, Value) {
     (fields, document)
 }
 
-fn message(attempt: &Attempt<'_>, refusal: &Refusal) -> String {
+fn message(attempt: &AuditContext<'_>, refusal: &ProxyError) -> String {
     let verb = if refusal.cause.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
     let next_step = hint(attempt, refusal).map(|hint| format!(" The user can allow it: {hint}"));
     let next_step = attempt.said.map(|said| format!(" Their reason: {said}")).or(next_step);
     format!("weir {verb} {attempt}: {}.{}", refusal.explained(), next_step.unwrap_or_default())
 }
 
-fn describe(attempt: &Attempt<'_>, document: &mut Value) {
+fn describe(attempt: &AuditContext<'_>, document: &mut Value) {
     if let Some(to) = attempt.to {
         (document["host"], document["port"]) = (to.host.as_str().into(), to.port.into());
     }

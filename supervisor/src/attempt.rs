@@ -3,20 +3,20 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use weir_audit::{Activity, Change, Program};
+use weir_audit::{Activity, CallerProcess, ChangeId};
 use weir_l7::Authority;
 use weir_l7::http::Request;
-use weir_policy::Reason;
+use weir_policy::DenyReason;
 
-use crate::Session;
-use crate::hint::Command;
-use crate::identity::Identity;
+use crate::ClientSession;
+use crate::hint::CliCommand;
+use crate::identity::CallerIdentity;
 
 /// Who asked for what, as far as is known.
 #[derive(Clone, Copy)]
-pub(crate) struct Attempt<'a> {
+pub(crate) struct AuditContext<'a> {
     pub(crate) client: SocketAddr,
-    pub(crate) programs: &'a [Program],
+    pub(crate) programs: &'a [CallerProcess],
     pub(crate) to: Option<&'a Authority>,
     pub(crate) request: Option<&'a Request>,
     pub(crate) tls: bool,
@@ -24,18 +24,18 @@ pub(crate) struct Attempt<'a> {
     /// The audit log's name for the check of its body, if it has one.
     pub(crate) inspected_by: Option<&'static str>,
     /// The rule that it broke on an endpoint that only audits.
-    pub(crate) violation: Option<Reason>,
+    pub(crate) violation: Option<DenyReason>,
     /// A person's reason for refusing it, which is for the client and not for the log.
     pub(crate) said: Option<&'a str>,
     /// Whether the client can propose a rule at policy.local.
     pub(crate) may_propose: bool,
     /// Set once it has been sent on, if it may change something there.
-    pub(crate) change: Option<Change>,
+    pub(crate) change: Option<ChangeId>,
     /// The command whose flags a hint may name.
-    pub(crate) command: Command,
+    pub(crate) command: CliCommand,
 }
 
-impl Attempt<'_> {
+impl AuditContext<'_> {
     pub(crate) fn by(client: SocketAddr) -> Self {
         Self {
             client,
@@ -49,7 +49,7 @@ impl Attempt<'_> {
             said: None,
             may_propose: false,
             change: None,
-            command: Command::default(),
+            command: CliCommand::default(),
         }
     }
 
@@ -57,14 +57,14 @@ impl Attempt<'_> {
         self.recorded().map_or(Activity::Open, Activity::Request)
     }
 
-    pub(crate) fn recorded(&self) -> Option<weir_audit::Request<'_>> {
+    pub(crate) fn recorded(&self) -> Option<weir_audit::RequestInfo<'_>> {
         let (method, target) = self.request.map(|request| (request.method.as_str(), &request.target))?;
-        Some(weir_audit::Request { method, tls: self.tls, target, status: self.status })
+        Some(weir_audit::RequestInfo { method, tls: self.tls, target, status: self.status })
     }
 }
 
 /// Such as `GET api.test:443/user from /usr/bin/curl`, and never the query.
-impl fmt::Display for Attempt<'_> {
+impl fmt::Display for AuditContext<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.request, self.to) {
             (Some(request), Some(to)) => write!(f, "{} {to}{}", request.method.as_str(), request.target.path())?,
@@ -75,15 +75,15 @@ impl fmt::Display for Attempt<'_> {
     }
 }
 
-impl Session {
-    pub(crate) fn attempt<'a>(&'a self, to: Option<&'a Authority>) -> Attempt<'a> {
-        let may_propose = self.shared.advisor.takes_proposals();
-        Attempt {
+impl ClientSession {
+    pub(crate) fn attempt<'a>(&'a self, to: Option<&'a Authority>) -> AuditContext<'a> {
+        let may_propose = self.shared.advisor.accepts_proposals();
+        AuditContext {
             programs: self.programs(),
             to,
             may_propose,
             command: self.shared.command,
-            ..Attempt::by(self.ends.client)
+            ..AuditContext::by(self.addrs.client)
         }
     }
 
@@ -92,7 +92,7 @@ impl Session {
         self.programs().first().map(|program| &*program.path)
     }
 
-    pub(crate) fn programs(&self) -> &[Program] {
-        self.identity.get().map_or(&[], Identity::programs)
+    pub(crate) fn programs(&self) -> &[CallerProcess] {
+        self.identity.get().map_or(&[], CallerIdentity::programs)
     }
 }

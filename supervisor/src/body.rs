@@ -1,31 +1,31 @@
 //! Bodies on the move, with no framing in sight.
 
 use weir_l7::http::{Fields, Response};
-use weir_limits::{Limit, Silence};
+use weir_limits::{IdleTimer, Limit};
 
-use crate::refusal::Broken;
+use crate::refusal::StreamError;
 
-pub(crate) enum Frame<'a> {
+pub(crate) enum BodyFrame<'a> {
     Data(&'a [u8]),
     /// The body is complete, with these trailers.
     End(Option<Fields>),
 }
 
 /// Where a body comes from.
-pub(crate) trait Source: Send {
+pub(crate) trait BodySource: Send {
     /// The next frame if it has already arrived. After the end, the end again.
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken>;
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError>;
 
     /// Waits until there may be another. The caller supplies the deadline.
-    fn more(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn more(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 }
 
 /// A request's body, which is also the way to learn that its client has left.
 ///
 /// No method has a default, so that a wrapper can't forget to pass one on.
-pub(crate) trait Upload: Source {
+pub(crate) trait RequestBody: BodySource {
     /// After the body's end: `Ok` if the client has only closed its side, and may still be reading.
-    fn departure(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn departure(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 
     /// How many chunks of HTTP/1 it has come in so far.
     fn chunks(&self) -> usize;
@@ -38,11 +38,11 @@ pub(crate) trait Upload: Source {
 }
 
 /// Where a body goes.
-pub(crate) trait Sink: Send {
+pub(crate) trait BodySink: Send {
     /// May hold the bytes back until the next flush.
-    fn data(&mut self, data: &[u8]) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn data(&mut self, data: &[u8]) -> impl Future<Output = Result<(), StreamError>> + Send;
 
-    fn flush(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn flush(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 
     /// Ends when the sink has something of its own to send at the next flush.
     fn interjection(&mut self) -> impl Future<Output = ()> + Send {
@@ -50,47 +50,47 @@ pub(crate) trait Sink: Send {
     }
 
     /// Marks the body as complete, and flushes.
-    fn end(&mut self, trailers: Option<Fields>) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn end(&mut self, trailers: Option<Fields>) -> impl Future<Output = Result<(), StreamError>> + Send;
 }
 
 /// The client's side of one exchange.
-pub(crate) trait Reply: Sink {
+pub(crate) trait ResponseWriter: BodySink {
     /// Sends a 1xx response at once.
-    fn interim(&mut self, response: &Response) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn interim(&mut self, response: &Response) -> impl Future<Output = Result<(), StreamError>> + Send;
 
     /// Finds out whether a client that has closed its side is still reading, before its response has begun. It
     /// fails at the latest on the second call after the client has left, and must be awaited to its end.
-    fn probe(&mut self) -> impl Future<Output = Result<(), Broken>> + Send;
+    fn probe(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 
     /// Starts the final response. With `response.last`, the client is asked not to use the connection again.
-    fn head(&mut self, response: &Response) -> Result<(), Broken>;
+    fn head(&mut self, response: &Response) -> Result<(), StreamError>;
 }
 
 /// Which end of a pump failed.
-pub(crate) enum Stopped {
-    Source(Broken),
-    Sink(Broken),
+pub(crate) enum PumpError {
+    BodySource(StreamError),
+    BodySink(StreamError),
 }
 
 /// Moves a body to its end. Whatever has arrived is sent before the next wait, and nothing is read while a write waits.
 pub(crate) async fn pump(
-    source: &mut impl Source,
-    sink: &mut impl Sink,
-    silence: &Silence<'_>,
+    source: &mut impl BodySource,
+    sink: &mut impl BodySink,
+    silence: &IdleTimer<'_>,
     idle: Limit,
-) -> Result<(), Stopped> {
+) -> Result<(), PumpError> {
     loop {
-        match source.next().map_err(Stopped::Source)? {
-            Some(Frame::Data(data)) => sink.data(data).await.map_err(Stopped::Sink)?,
-            Some(Frame::End(trailers)) => return sink.end(trailers).await.map_err(Stopped::Sink),
+        match source.next().map_err(PumpError::BodySource)? {
+            Some(BodyFrame::Data(data)) => sink.data(data).await.map_err(PumpError::BodySink)?,
+            Some(BodyFrame::End(trailers)) => return sink.end(trailers).await.map_err(PumpError::BodySink),
             None => {
-                sink.flush().await.map_err(Stopped::Sink)?;
+                sink.flush().await.map_err(PumpError::BodySink)?;
                 tokio::select! {
                     biased;
-                    more = silence.run(idle, source.more()) => more.map_err(Broken::from).flatten().map_err(Stopped::Source)?,
+                    more = silence.run(idle, source.more()) => more.map_err(StreamError::from).flatten().map_err(PumpError::BodySource)?,
                     () = sink.interjection() => {}
                 }
-                silence.broken();
+                silence.reset();
             }
         }
     }

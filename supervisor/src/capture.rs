@@ -6,7 +6,7 @@ use rustix::net::sockopt::ip_original_dst;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use crate::Supervisor;
-use crate::listen::Door;
+use crate::listen::ListenerKind;
 
 const DNS_PORT: u16 = 53;
 
@@ -26,11 +26,11 @@ impl Supervisor {
 }
 
 /// A connection that was not redirected names no destination, so all that it can want is DNS.
-fn door(stream: &TcpStream) -> Door {
+fn door(stream: &TcpStream) -> ListenerKind {
     match ip_original_dst(stream).map(SocketAddr::V4) {
         Ok(meant) if meant.port() != DNS_PORT && stream.local_addr().is_ok_and(|own| own != meant) => {
-            Door::Captured(meant)
+            ListenerKind::Captured(meant)
         }
-        _ => Door::Dns,
+        _ => ListenerKind::Dns,
     }
 }

@@ -13,18 +13,18 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::OnceCell;
-use weir_l7::dns::{Question, Received, RecordType, Reply, fit_datagram};
+use weir_l7::dns::{DnsMessage, DnsQuestion, DnsReply, RecordType, truncate_for_udp};
 use weir_l7::{Authority, Host};
 use weir_limits::Deadline;
 use weir_limits::egress::{OPENING, QUERY_BYTES, SLOW_QUERIES};
-use weir_net::{FairReceiver, Reader, Unreachable, Wire};
-use weir_policy::Reason;
+use weir_net::{BufferedReader, BufferedStream, DestinationError, FairUdpReceiver};
+use weir_policy::DenyReason;
 
-use self::answers::Plan;
-use crate::listen::Door;
-use crate::refusal::Cause;
-use crate::stand_ins::Meaning;
-use crate::{Session, Shared, Supervisor};
+use self::answers::AnswerPlan;
+use crate::listen::ListenerKind;
+use crate::refusal::ErrorKind;
+use crate::stand_ins::FakeIpLookup;
+use crate::{ClientSession, Shared, Supervisor};
 
 /// What the name server remembers, beside the table of fake addresses.
 #[derive(Default)]
@@ -36,10 +36,10 @@ pub(crate) struct NameServer {
 }
 
 /// Where a captured connection wants to go.
-pub(crate) struct Dialled {
-    pub(crate) to: Authority,
+pub(crate) struct CapturedDestination {
+    pub(crate) authority: Authority,
     /// Set if its address can't be trusted to mean that destination.
-    pub(crate) refused: Option<Cause>,
+    pub(crate) error: Option<ErrorKind>,
 }
 
 impl Supervisor {
@@ -47,22 +47,22 @@ impl Supervisor {
     pub async fn serve_dns(&self, udp: UdpSocket, tcp: TcpListener) -> ! {
         tokio::select! {
             never = self.serve_datagrams(&udp) => never,
-            never = self.accept_from(async || Ok((tcp.accept().await?.0, Door::Dns))) => never,
+            never = self.accept_from(async || Ok((tcp.accept().await?.0, ListenerKind::Dns))) => never,
         }
     }
 
     /// Gives each name in `file` the address that it had, and adds every new one, so that a client's cached address
     /// still means its name after a restart. Only for a supervisor that has answered no query yet.
-    pub fn keep_stand_ins(&self, file: &Path) -> io::Result<()> {
-        self.0.stand_ins.keep_in(file, self.0.network.fake_ip_range())
+    pub fn persist_fake_ips(&self, file: &Path) -> io::Result<()> {
+        self.0.fake_ips.persist_to(file, self.0.network.fake_ip_range())
     }
 
     pub(crate) async fn serve_datagrams(&self, socket: &UdpSocket) -> ! {
         let shared = &*self.0;
-        let mut receiver = FairReceiver::new(socket, &shared.limits);
+        let mut receiver = FairUdpReceiver::new(socket, &shared.limits);
         let mut waiting = FuturesUnordered::new();
         let send = |answer: Option<Vec<u8>>, client| {
-            if let Some(answer) = answer.and_then(fit_datagram) {
+            if let Some(answer) = answer.and_then(truncate_for_udp) {
                 // An answer that does not fit the socket's buffer is lost like any datagram, and asked for again.
                 let _ = socket.try_send_to(&answer, client);
             }
@@ -74,51 +74,53 @@ impl Supervisor {
                 Some(()) = waiting.next() => continue,
                 received = shared.accepted(async || receiver.recv().await) => received,
             };
-            let question = match Received::parse(&query, &shared.limits) {
-                Received::Question(question) => question,
-                Received::Answered(answer) => {
+            let question = match DnsMessage::parse(&query, &shared.limits) {
+                DnsMessage::Question(question) => question,
+                DnsMessage::Answered(answer) => {
                     send(Some(answer), client);
                     continue;
                 }
-                Received::Ignored => continue,
+                DnsMessage::Ignored => continue,
             };
-            match shared.plan(&question, client).await {
-                Plan::Reply(reply) => send(question.answer(reply), client),
-                plan if !shared.may_wait(&plan, waiting.len()) => send(question.answer(Reply::Failure), client),
-                plan => {
-                    waiting.push(async move { send(question.answer(shared.carry_out(plan, client).await), client) })
+            match shared.plan_answer(&question, client).await {
+                AnswerPlan::Reply(reply) => send(question.encode_response(reply), client),
+                plan if !shared.can_queue(&plan, waiting.len()) => {
+                    send(question.encode_response(DnsReply::ServerFailure), client)
                 }
+                plan => waiting.push(async move {
+                    send(question.encode_response(shared.execute_plan(plan, client).await), client)
+                }),
             }
         }
     }
 }
 
 /// DNS over TCP: each message has its length in front.
-pub(crate) async fn serve_stream(session: &Session, mut wire: Wire) -> Option<()> {
+pub(crate) async fn serve_stream(session: &ClientSession, mut stream: BufferedStream) -> Option<()> {
     let shared = &*session.shared;
     loop {
         let deadline = Deadline::total(&shared.limits, OPENING);
-        let prefix = deadline.run(exactly(&mut wire.reader, 2)).await.ok()??;
+        let prefix = deadline.run(peek_exact(&mut stream.reader, 2)).await.ok()??;
         let length = usize::from(u16::from_be_bytes([prefix[0], prefix[1]]));
         shared.limits.check(QUERY_BYTES, length).ok()?;
-        let message = deadline.run(exactly(&mut wire.reader, 2 + length)).await.ok()??;
-        let received = Received::parse(&message[2..], &shared.limits);
-        wire.reader.consume(2 + length);
+        let message = deadline.run(peek_exact(&mut stream.reader, 2 + length)).await.ok()??;
+        let received = DnsMessage::parse(&message[2..], &shared.limits);
+        stream.reader.consume(2 + length);
         let answer = match received {
-            Received::Question(question) => shared.answer(&question, session.ends.client).await?,
-            Received::Answered(answer) => answer,
-            Received::Ignored => return None,
+            DnsMessage::Question(question) => shared.answer(&question, session.addrs.client).await?,
+            DnsMessage::Answered(answer) => answer,
+            DnsMessage::Ignored => return None,
         };
         let deadline = Deadline::total(&shared.limits, OPENING);
         let prefix = u16::try_from(answer.len()).ok()?.to_be_bytes();
-        deadline.run(wire.writer.write(&prefix, &answer)).await.ok()?.ok()?;
-        deadline.run(wire.writer.flush()).await.ok()?.ok()?;
+        deadline.run(stream.writer.write(&prefix, &answer)).await.ok()?.ok()?;
+        deadline.run(stream.writer.flush()).await.ok()?.ok()?;
         // A client can send many queries in one piece, and none of the steps above need wait for them.
         tokio::task::yield_now().await;
     }
 }
 
-async fn exactly(reader: &mut Reader, length: usize) -> Option<&[u8]> {
+async fn peek_exact(reader: &mut BufferedReader, length: usize) -> Option<&[u8]> {
     while reader.bytes().len() < length {
         reader.fill().await.ok().filter(|more| *more)?;
     }
@@ -126,39 +128,39 @@ async fn exactly(reader: &mut Reader, length: usize) -> Option<&[u8]> {
 }
 
 impl Shared {
-    async fn answer(&self, question: &Question, client: SocketAddr) -> Option<Vec<u8>> {
-        let plan = self.plan(question, client).await;
-        question.answer(self.carry_out(plan, client).await)
+    async fn answer(&self, question: &DnsQuestion, client: SocketAddr) -> Option<Vec<u8>> {
+        let plan = self.plan_answer(question, client).await;
+        question.encode_response(self.execute_plan(plan, client).await)
     }
 
     /// Whether one more answer may wait beside those that do. Queries for records leave half of the places.
-    fn may_wait(&self, plan: &Plan, waiting: usize) -> bool {
-        let counted = if matches!(plan, Plan::Forward(_)) { 2 * waiting } else { waiting };
+    fn can_queue(&self, plan: &AnswerPlan, waiting: usize) -> bool {
+        let counted = if matches!(plan, AnswerPlan::Forward(_)) { 2 * waiting } else { waiting };
         self.limits.check(SLOW_QUERIES, counted + 1).is_ok()
     }
 
     /// Whether `named` is `to` without its search domain, as `api:80` is `api.corp.example:80`.
-    pub(crate) fn is_short_name(&self, named: &Authority, to: &Authority) -> bool {
-        named.port == to.port && self.network.is_short_name(&named.host, &to.host)
+    pub(crate) fn is_short_name(&self, named: &Authority, authority: &Authority) -> bool {
+        named.port == authority.port && self.network.is_short_name(&named.host, &authority.host)
     }
 
     /// As [`Shared::is_short_name`], for the value of a Host header.
-    pub(crate) fn is_short_host(&self, header: &[u8], to: &Authority, default_port: u16) -> bool {
+    pub(crate) fn is_short_host(&self, header: &[u8], authority: &Authority, default_port: u16) -> bool {
         let named = str::from_utf8(header).ok().and_then(|text| Authority::parse(text, Some(default_port)).ok());
-        named.is_some_and(|named| self.is_short_name(&named, to))
+        named.is_some_and(|named| self.is_short_name(&named, authority))
     }
 
     /// Turns the address that a captured connection was meant for back into a name.
-    pub(crate) fn dialled(&self, address: SocketAddr) -> Dialled {
-        let stale = Cause::Address(Unreachable::StaleFakeAddress);
-        let (host, refused) = match self.stand_ins.meaning(address.ip(), self.network.fake_ip_range()) {
-            Meaning::Name(name) => (name, None),
-            Meaning::Literal => (address.ip().into(), None),
-            Meaning::Ambiguous(name) if !self.generation().policy.names(&name) => {
-                (name, Some(Cause::Policy(Reason::HostNotListed)))
+    pub(crate) fn captured_destination(&self, address: SocketAddr) -> CapturedDestination {
+        let stale = ErrorKind::Address(DestinationError::StaleFakeIp);
+        let (host, error) = match self.fake_ips.lookup(address.ip(), self.network.fake_ip_range()) {
+            FakeIpLookup::Name(name) => (name, None),
+            FakeIpLookup::Literal => (address.ip().into(), None),
+            FakeIpLookup::Ambiguous(name) if !self.generation().policy.lists_host(&name) => {
+                (name, Some(ErrorKind::Policy(DenyReason::HostNotListed)))
             }
-            Meaning::Ambiguous(_) | Meaning::Stale => (address.ip().into(), Some(stale)),
+            FakeIpLookup::Ambiguous(_) | FakeIpLookup::Stale => (address.ip().into(), Some(stale)),
         };
-        Dialled { to: Authority { host, port: address.port() }, refused }
+        CapturedDestination { authority: Authority { host, port: address.port() }, error }
     }
 }

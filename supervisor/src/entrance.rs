@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use weir_l7::Authority;
 
-use crate::Session;
-use crate::refusal::{Cause, Refusal};
+use crate::ClientSession;
+use crate::refusal::{ErrorKind, ProxyError};
 use crate::route::{Latest, Route};
 
 /// How the requests of a connection find their destination.
-pub(crate) enum Entrance {
+pub(crate) enum RoutingMode {
     /// Each names its own.
     Proxy(Latest),
     /// All go where the connection was opened to.
@@ -17,10 +17,10 @@ pub(crate) enum Entrance {
     /// All go where the connection was opened to, but each has yet to be given a route.
     Undecided { to: Authority, tls: bool, latest: Latest },
     /// Nowhere: the connection is served only so that its client can read why.
-    Refused { to: Authority, refusal: Refusal },
+    Refused { to: Authority, refusal: ProxyError },
 }
 
-impl Entrance {
+impl RoutingMode {
     pub(crate) fn destination(&self) -> Option<Authority> {
         match self {
             Self::Proxy(latest) => latest.destination(),
@@ -30,7 +30,7 @@ impl Entrance {
     }
 
     /// Waits for a client that has no request open, unless a reload denies the connection first.
-    pub(crate) async fn unless_revoked<T>(&self, session: &Session, next: impl Future<Output = T>) -> Option<T> {
+    pub(crate) async fn unless_revoked<T>(&self, session: &ClientSession, next: impl Future<Output = T>) -> Option<T> {
         let Self::Opened { route, .. } = self else { return Some(next.await) };
         tokio::select! {
             biased;
@@ -44,7 +44,7 @@ impl Entrance {
     }
 
     /// Records the refusal of something that never became a request. A refused connection keeps its first reason.
-    pub(crate) fn refuse(&self, session: &Session, cause: Cause) -> Refusal {
+    pub(crate) fn refuse(&self, session: &ClientSession, cause: ErrorKind) -> ProxyError {
         match self {
             Self::Refused { refusal, .. } => refusal.clone(),
             Self::Opened { route, .. } => session.cut(route, cause),
@@ -54,16 +54,16 @@ impl Entrance {
     }
 }
 
-impl Session {
+impl ClientSession {
     /// Records the refusal of a connection that has no route.
-    pub(crate) fn refuse(&self, to: Option<&Authority>, cause: Cause) -> Refusal {
+    pub(crate) fn refuse(&self, to: Option<&Authority>, cause: ErrorKind) -> ProxyError {
         let refusal = cause.into();
         self.shared.refused(&self.attempt(to), &refusal);
         refusal
     }
 
     /// Records the end of a connection that was allowed.
-    pub(crate) fn cut(&self, route: &Route, cause: Cause) -> Refusal {
+    pub(crate) fn cut(&self, route: &Route, cause: ErrorKind) -> ProxyError {
         let refusal = route.refuse(cause);
         self.shared.cut(&self.attempt(Some(&route.to)), &refusal);
         refusal

@@ -13,13 +13,13 @@ use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::egress::STALL;
 use weir_limits::http::{EOF_IDLE, HALF_CLOSED, RESPONSE_WAIT};
-use weir_limits::{Deadline, Limit, Limits, Silence};
-use weir_net::{Upstream, WireError};
+use weir_limits::{Deadline, IdleTimer, Limit, Limits};
+use weir_net::{TransportError, Upstream};
 
 use self::link::Link;
 use crate::Shared;
-use crate::body::{Reply, Sink, Source, Stopped, Upload, pump};
-use crate::refusal::{Broken, Cause};
+use crate::body::{BodySink, BodySource, PumpError, RequestBody, ResponseWriter, pump};
+use crate::refusal::{ErrorKind, StreamError};
 use crate::route::Route;
 use crate::websocket::Upgrade;
 
@@ -39,7 +39,7 @@ pub(crate) struct Forward<'a> {
 /// What the two directions of an exchange know of each other.
 struct Progress<'a> {
     limits: &'a Limits,
-    silence: Silence<'a>,
+    silence: IdleTimer<'a>,
     /// Set when sending stops: whether the origin got the whole request.
     sent: SetOnce<bool>,
     /// Set when the client has closed its side.
@@ -52,9 +52,9 @@ impl Forward<'_> {
     /// Gives the upstream connection back if it has switched to another protocol.
     pub(crate) async fn run(
         mut self,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Option<Upstream>, Cause> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Option<Upstream>, ErrorKind> {
         let (request, limits) = (self.request, &self.shared.limits);
         let mut kept = self.kept_link();
         loop {
@@ -66,11 +66,14 @@ impl Forward<'_> {
             };
             let is_guess = link.is_guess() && self.may_resend();
             if request.expects_continue && !request.framing.is_empty() {
-                reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
+                reply
+                    .interim(&Response::new(100, Fields::default(), Framing::None))
+                    .await
+                    .map_err(ErrorKind::Client)?;
             }
             let progress = Progress {
                 limits,
-                silence: Silence::new(limits),
+                silence: IdleTimer::new(limits),
                 sent: SetOnce::new(),
                 half_closed: SetOnce::new(),
                 responding: SetOnce::new(),
@@ -81,7 +84,7 @@ impl Forward<'_> {
                     Box::pin(self.over_http2(&upstream, upload, reply, &progress)).await.map(|()| None)
                 }
             };
-            let unanswered = matches!(outcome, Err(Cause::Upstream(Broken::Unanswered)));
+            let unanswered = matches!(outcome, Err(ErrorKind::Upstream(StreamError::Unanswered)));
             if unanswered && is_guess {
                 kept = Box::pin(self.http2_after_guess()).await;
             }
@@ -95,20 +98,21 @@ impl Forward<'_> {
     async fn respond(
         &mut self,
         mut response: Response,
-        body: &mut impl Source,
-        reply: &mut impl Reply,
+        body: &mut impl BodySource,
+        reply: &mut impl ResponseWriter,
         progress: &Progress<'_>,
-    ) -> Result<(), Cause> {
+    ) -> Result<(), ErrorKind> {
         // An origin may answer before it has the whole request. What the client sends next is then anyone's guess.
-        response.last = !progress.is_sent();
-        reply.head(&response).map_err(Cause::Client)?;
+        response.connection_close = !progress.is_sent();
+        reply.head(&response).map_err(ErrorKind::Client)?;
         *self.status = Some(response.status);
         let _ = progress.responding.set(());
-        let idle = if response.framing == Framing::UntilClose && !response.is_stream() { EOF_IDLE } else { self.stall };
+        let idle =
+            if response.framing == Framing::UntilClose && !response.is_streaming() { EOF_IDLE } else { self.stall };
         drop(response);
         pump(body, reply, &progress.silence, idle).await.map_err(|stopped| match stopped {
-            Stopped::Source(broken) => Cause::Upstream(broken),
-            Stopped::Sink(broken) => Cause::Client(broken),
+            PumpError::BodySource(broken) => ErrorKind::Upstream(broken),
+            PumpError::BodySink(broken) => ErrorKind::Client(broken),
         })
     }
 }
@@ -119,38 +123,44 @@ impl Progress<'_> {
     }
 
     /// Sends the request, and then watches the client. It returns only to end the exchange.
-    async fn send(&self, upload: &mut impl Upload, upstream: &mut impl Sink) -> Cause {
+    async fn send(&self, upload: &mut impl RequestBody, upstream: &mut impl BodySink) -> ErrorKind {
         let deadline = upload.is_held().then(|| Deadline::total(self.limits, BODY_FORWARD));
         let sending = pump(upload, upstream, &self.silence, STALL);
         let outcome = match deadline {
-            Some(deadline) => deadline.run(sending).await.unwrap_or_else(|late| Err(Stopped::Sink(late.into()))),
+            Some(deadline) => deadline.run(sending).await.unwrap_or_else(|late| Err(PumpError::BodySink(late.into()))),
             None => sending.await,
         };
         let _ = self.sent.set(outcome.is_ok());
         match outcome {
             Ok(()) => {}
-            Err(Stopped::Source(broken)) => return Cause::Client(broken),
-            Err(Stopped::Sink(broken @ Broken::Wire(WireError::Limit(_)))) => return Cause::Upstream(broken),
+            Err(PumpError::BodySource(broken)) => return ErrorKind::Client(broken),
+            Err(PumpError::BodySink(broken @ StreamError::Wire(TransportError::Limit(_)))) => {
+                return ErrorKind::Upstream(broken);
+            }
             // An origin that stops reading has often said why, and the client should hear it.
-            Err(Stopped::Sink(_)) => {
+            Err(PumpError::BodySink(_)) => {
                 upload.release();
                 return std::future::pending().await;
             }
         }
         if let Err(broken) = upload.departure().await {
-            return Cause::Client(broken);
+            return ErrorKind::Client(broken);
         }
         // A close and a half-close look alike. Until the response begins, probes tell them apart. After that, only
         // a body that keeps coming is worth the doubt.
         let _ = self.half_closed.set(());
         self.responding.wait().await;
-        self.silence.broken();
+        self.silence.reset();
         let Err(exceeded) = self.silence.run(HALF_CLOSED, std::future::pending::<Infallible>()).await;
-        Cause::Departed(exceeded)
+        ErrorKind::Departed(exceeded)
     }
 
     /// Waits for a response to begin. The origin's time runs only once it has been sent all that it will get.
-    async fn response<T>(&self, begins: impl Future<Output = T>, reply: &mut impl Reply) -> Result<T, Cause> {
+    async fn response<T>(
+        &self,
+        begins: impl Future<Output = T>,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<T, ErrorKind> {
         let mut begins = pin!(begins);
         let mut in_time = pin!(async {
             tokio::select! {
@@ -167,8 +177,8 @@ impl Progress<'_> {
             };
             tokio::select! {
                 biased;
-                begun = &mut in_time => return begun.map_err(|late| Cause::Upstream(late.into())),
-                () = probe_is_due => Box::pin(reply.probe()).await.map_err(Cause::Client)?,
+                begun = &mut in_time => return begun.map_err(|late| ErrorKind::Upstream(late.into())),
+                () = probe_is_due => Box::pin(reply.probe()).await.map_err(ErrorKind::Client)?,
             }
             pause = self.limits.time(HALF_CLOSED);
         }

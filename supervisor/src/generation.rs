@@ -9,9 +9,9 @@ use weir_middleware::Registry;
 use weir_net::NetworkConfig;
 use weir_policy::Policy;
 
-use crate::refusal::Refusal;
+use crate::refusal::ProxyError;
 use crate::route::Route;
-use crate::{Session, Shared, Supervisor};
+use crate::{ClientSession, Shared, Supervisor};
 
 /// Everything that decides on traffic, as it was read at one moment. It holds no budget.
 #[derive(Clone)]
@@ -56,7 +56,7 @@ impl Supervisor {
     }
 
     /// Records that a reload was refused, and why.
-    pub fn keep_generation(&self, cause: &str) {
+    pub fn record_failed_reload(&self, cause: &str) {
         self.0.reloaded(Some(cause));
     }
 }
@@ -78,18 +78,18 @@ impl Shared {
     fn reloaded(&self, refused: Option<&str>) {
         self.counters.reload_refused.store(refused.is_some().into(), Relaxed);
         if let Some(log) = &self.log {
-            log.reload(self.generation_number(), refused);
+            log.record_reload(self.generation_number(), refused);
         }
     }
 }
 
-impl Session {
+impl ClientSession {
     /// Ends when a reload denies the route, or `still` refuses it as it then is.
     pub(crate) async fn revoked(
         &self,
         route: &Arc<Route>,
-        mut still: impl FnMut(&Route) -> Result<(), Refusal>,
-    ) -> Refusal {
+        mut still: impl FnMut(&Route) -> Result<(), ProxyError>,
+    ) -> ProxyError {
         let (mut reloads, mut judged) = (self.shared.generation.subscribe(), route.generation);
         loop {
             // The sender is in `shared`, and outlives this.
@@ -101,7 +101,7 @@ impl Session {
         }
     }
 
-    /// As [`Session::revoked`], for a connection with no request on it. The end is recorded.
+    /// As [`ClientSession::revoked`], for a connection with no request on it. The end is recorded.
     pub(crate) async fn revoked_unused(&self, route: &Arc<Route>) {
         let refusal = self.revoked(route, |_| Ok(())).await;
         self.shared.cut(&self.attempt(Some(&route.to)), &refusal.after_reload());

@@ -6,23 +6,23 @@ use tokio::task::yield_now;
 use weir_l7::Host;
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
-use weir_limits::{Buffer, Buffers, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
-use weir_middleware::HeldBytes;
+use weir_limits::{Buffer, BufferPool, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
+use weir_middleware::BufferedPayload;
 
 pub(crate) use self::pacer::{Pacer, TURN_BYTES};
 use crate::Shared;
-use crate::body::{Frame, Reply, Source, Upload};
-use crate::refusal::{Broken, Cause};
+use crate::body::{BodyFrame, BodySource, RequestBody, ResponseWriter};
+use crate::refusal::{ErrorKind, StreamError};
 
 /// The most that one body may be, and the row that says so.
 #[derive(Clone, Copy)]
-pub(crate) struct Bound {
+pub(crate) struct BodyLimit {
     pub(crate) limit: Limit,
     pub(crate) bytes: u64,
 }
 
 /// A whole body, and the room that it takes.
-pub(crate) struct Held {
+pub(crate) struct BufferedBody {
     pub(crate) bytes: Vec<u8>,
     pub(crate) trailers: Option<Fields>,
     room: Reservation,
@@ -32,7 +32,7 @@ pub(crate) struct Held {
     _growth: Option<Permit>,
 }
 
-impl Bound {
+impl BodyLimit {
     /// The room to reserve for a body with this framing. One that declares too much is refused unread.
     pub(crate) fn room(self, framing: Framing, limits: &Limits) -> Result<usize, Exceeded> {
         let bytes = match framing {
@@ -44,48 +44,49 @@ impl Bound {
     }
 }
 
-impl Held {
+impl BufferedBody {
     /// Takes room under `share`, then asks for the body and reads it. `request` is left describing what is held.
     pub(crate) async fn request(
         shared: &Shared,
-        (share, bound): (Limit, Bound),
+        (share, bound): (Limit, BodyLimit),
         request: &mut Request,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Self, Cause> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Self, ErrorKind> {
         Self::with_room(shared, (share, bound, 0), request, upload, reply).await.map(Self::fitted)
     }
 
-    /// As [`Held::request`], under a unit of `work`, and with room for a replacement of up to `capacity`.
+    /// As [`BufferedBody::request`], under a unit of `work`, and with room for a replacement of up to `capacity`.
     pub(crate) async fn for_stages(
         shared: &Shared,
-        (work, capacity, bound): (Permit, u64, Bound),
+        (work, capacity, bound): (Permit, u64, BodyLimit),
         request: &mut Request,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Self, Cause> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Self, ErrorKind> {
         let plan = (middleware::BODIES, bound, usize::try_from(capacity).unwrap_or(usize::MAX));
         Ok(Self { _work: Some(work), ..Self::with_room(shared, plan, request, upload, reply).await? })
     }
 
     async fn with_room(
         shared: &Shared,
-        (share, bound, least): (Limit, Bound, usize),
+        (share, bound, least): (Limit, BodyLimit, usize),
         request: &mut Request,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Self, Cause> {
-        let size = bound.room(request.framing, &shared.limits).map_err(|exceeded| Cause::Client(exceeded.into()))?;
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Self, ErrorKind> {
+        let size =
+            bound.room(request.framing, &shared.limits).map_err(|exceeded| ErrorKind::Client(exceeded.into()))?;
         // The Host field names the destination well enough for taking turns.
         let room = shared
             .pools
             .body_for(request.fields.get("host"), share, size.max(least))
             .await
-            .map_err(Cause::Overloaded)?;
+            .map_err(ErrorKind::Overloaded)?;
         if std::mem::take(&mut request.expects_continue) && !request.framing.is_empty() {
-            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
+            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(ErrorKind::Client)?;
         }
-        let held = Self::read(upload, (room, size), bound, &shared.limits).await.map_err(Cause::Client)?;
+        let held = Self::read(upload, (room, size), bound, &shared.limits).await.map_err(ErrorKind::Client)?;
         if held.trailers.is_none() && request.framing != Framing::None {
             request.framing = Framing::Length(held.bytes.len() as u64);
         }
@@ -98,11 +99,11 @@ impl Held {
         shared: &Shared,
         host: &Host,
         work: impl FnOnce(&[u8]) -> T + Send + 'static,
-    ) -> Result<T, Cause> {
+    ) -> Result<T, ErrorKind> {
         let body = held.take();
         let length = bytes_of(body.as_ref()).len();
         let job = move || (work(bytes_of(body.as_ref())), body);
-        let (result, body) = shared.pools.compute(host, length, 0, job).await.map_err(Cause::Overloaded)?;
+        let (result, body) = shared.pools.compute(host, length, 0, job).await.map_err(ErrorKind::Overloaded)?;
         *held = body;
         Ok(result)
     }
@@ -127,24 +128,26 @@ impl Held {
         self
     }
 
-    /// Reads under the idle and total deadlines. `room` was reserved for `size`, which came from [`Bound::room`].
+    /// Reads under the idle and total deadlines. `room` was reserved for `size`, which came from [`BodyLimit::room`].
     async fn read(
-        source: &mut impl Source,
+        source: &mut impl BodySource,
         (room, size): (Reservation, usize),
-        bound: Bound,
+        bound: BodyLimit,
         limits: &Limits,
-    ) -> Result<Self, Broken> {
+    ) -> Result<Self, StreamError> {
         let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
         // Pages that are never written cost nothing, and growing would hold two copies at once.
         let (mut bytes, mut pacer) = (Vec::with_capacity(size), Pacer::default());
         loop {
             match source.next()? {
-                Some(Frame::Data(data)) => {
+                Some(BodyFrame::Data(data)) => {
                     limits.check_within(bound.limit, (bytes.len() + data.len()) as u64, bound.bytes)?;
                     bytes.extend_from_slice(data);
                     pacer.spend(data.len()).await;
                 }
-                Some(Frame::End(trailers)) => return Ok(Self { bytes, trailers, room, _work: None, _growth: None }),
+                Some(BodyFrame::End(trailers)) => {
+                    return Ok(Self { bytes, trailers, room, _work: None, _growth: None });
+                }
                 None => deadline.run(source.more()).await??,
             }
         }
@@ -152,11 +155,11 @@ impl Held {
 }
 
 /// A body that may not have been read, in which case it is empty.
-pub(crate) fn bytes_of(held: Option<&Held>) -> &[u8] {
+pub(crate) fn bytes_of(held: Option<&BufferedBody>) -> &[u8] {
     held.map_or(&[], |held| &held.bytes)
 }
 
-impl HeldBytes for Held {
+impl BufferedPayload for BufferedBody {
     fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -167,8 +170,8 @@ impl HeldBytes for Held {
 /// The memory is returned as soon as the body has been written, however long the response then takes.
 pub(crate) struct Outbound<'a, U> {
     upload: &'a mut U,
-    held: Option<Held>,
-    buffers: &'a Buffers,
+    held: Option<BufferedBody>,
+    buffers: &'a BufferPool,
     /// How much of it has been given out, once any has.
     given: Option<usize>,
     /// How much had been given out when other tasks last had a turn.
@@ -178,16 +181,16 @@ pub(crate) struct Outbound<'a, U> {
 }
 
 impl<'a, U> Outbound<'a, U> {
-    pub(crate) fn new(upload: &'a mut U, held: Option<Held>, buffers: &'a Buffers) -> Self {
+    pub(crate) fn new(upload: &'a mut U, held: Option<BufferedBody>, buffers: &'a BufferPool) -> Self {
         Self { upload, held, buffers, given: None, paused_at: 0, room: None }
     }
 }
 
-impl<U: Upload> Source for Outbound<'_, U> {
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+impl<U: RequestBody> BodySource for Outbound<'_, U> {
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         self.room = None;
         if let Some(written) = self.held.take_if(|held| self.given == Some(held.bytes.len())) {
-            return Ok(Some(Frame::End(written.trailers)));
+            return Ok(Some(BodyFrame::End(written.trailers)));
         }
         let Some(held) = &self.held else { return self.upload.next() };
         let given = self.given.get_or_insert(0);
@@ -196,15 +199,15 @@ impl<U: Upload> Source for Outbound<'_, U> {
             return Ok(None);
         }
         let rest = &held.bytes[*given..];
-        if rest.len() > Buffers::OWN {
+        if rest.len() > BufferPool::UNPOOLED_BYTES {
             self.room = self.buffers.relay();
         }
-        let length = rest.len().min(self.room.as_ref().map_or(Buffers::OWN, |room| room.len()));
+        let length = rest.len().min(self.room.as_ref().map_or(BufferPool::UNPOOLED_BYTES, |room| room.len()));
         *given += length;
-        Ok(Some(Frame::Data(&rest[..length])))
+        Ok(Some(BodyFrame::Data(&rest[..length])))
     }
 
-    async fn more(&mut self) -> Result<(), Broken> {
+    async fn more(&mut self) -> Result<(), StreamError> {
         if self.held.is_some() {
             yield_now().await;
             return Ok(());
@@ -213,8 +216,8 @@ impl<U: Upload> Source for Outbound<'_, U> {
     }
 }
 
-impl<U: Upload> Upload for Outbound<'_, U> {
-    async fn departure(&mut self) -> Result<(), Broken> {
+impl<U: RequestBody> RequestBody for Outbound<'_, U> {
+    async fn departure(&mut self) -> Result<(), StreamError> {
         self.upload.departure().await
     }
 

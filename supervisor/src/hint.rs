@@ -4,25 +4,25 @@
 //! what nothing can open.
 
 use serde_json::Value;
-use weir_credentials::{Fault, InferenceError};
+use weir_credentials::{CredentialError, InferenceError};
 use weir_l7::http::Request;
 use weir_l7::{Authority, Target};
 use weir_limits::bodies::BODIES;
 use weir_limits::middleware::{PAYLOAD_BYTES, STAGE_TIMEOUT};
 use weir_limits::{Exceeded, Layer, SetBy};
-use weir_middleware::Halt;
-use weir_net::{Class, Unreachable, is_blocked_port};
-use weir_policy::{PROVIDER_ENTRY, Reason, Source, WEBSOCKET_TEXT, escape};
+use weir_middleware::ChainErrorKind;
+use weir_net::{AddressClass, DestinationError, is_blocked_port};
+use weir_policy::{DenyReason, PROVIDER_ENTRY_PREFIX, RuleSource, WEBSOCKET_TEXT, escape_glob};
 
-use crate::attempt::Attempt;
-use crate::refusal::{Cause, Refusal};
+use crate::attempt::AuditContext;
+use crate::refusal::{ErrorKind, ProxyError};
 
-pub(crate) const NO_ROUTES: Cause = Cause::Credentials(Fault::Inference(InferenceError::NoRoutes));
+pub(crate) const NO_ROUTES: ErrorKind = ErrorKind::Credentials(CredentialError::Inference(InferenceError::NoRoutes));
 pub(crate) const ADD_ROUTE: &str = "add an [[inference.route]] to the operator file";
 
 /// The command that started the supervisor, which decides the flags that a hint may name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Command {
+pub enum CliCommand {
     /// `weir run` has `--allow` and `--allow-host-port`.
     #[default]
     Run,
@@ -33,8 +33,8 @@ pub enum Command {
 }
 
 /// The flag, rule or setting that would let this through, where there is one.
-pub(crate) fn hint(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String> {
-    if let Cause::Middleware(halt) = refusal.cause
+pub(crate) fn hint(attempt: &AuditContext<'_>, refusal: &ProxyError) -> Option<String> {
+    if let ErrorKind::Middleware(halt) = refusal.cause
         && let Some(hint) = for_stage(halt)
     {
         return Some(hint.to_owned());
@@ -47,47 +47,53 @@ pub(crate) fn hint(attempt: &Attempt<'_>, refusal: &Refusal) -> Option<String> {
 
 /// Traffic that the policy or the address check refused.
 struct Refused<'a> {
-    attempt: &'a Attempt<'a>,
+    attempt: &'a AuditContext<'a>,
     to: &'a Authority,
-    source: Option<&'a Source>,
+    source: Option<&'a RuleSource>,
 }
 
 impl Refused<'_> {
-    fn hint(&self, cause: Cause) -> Option<String> {
+    fn hint(&self, cause: ErrorKind) -> Option<String> {
         let (to, place) = (self.to, self.place());
         Some(match cause {
-            Cause::Policy(Reason::HostNotListed | Reason::PortNotListed) => self.open_destination()?,
-            Cause::Policy(Reason::NoEndpointPath) => {
+            ErrorKind::Policy(DenyReason::HostNotListed | DenyReason::PortNotListed) => self.open_destination()?,
+            ErrorKind::Policy(DenyReason::NoEndpointPath) => {
                 self.or_flag(format!("widen the `path` of the endpoint {place}, or remove it"))
             }
-            Cause::Policy(Reason::BinaryNotListed) => {
+            ErrorKind::Policy(DenyReason::BinaryNotListed) => {
                 let path = Value::from(self.attempt.programs.first()?.path.to_string_lossy());
                 self.or_flag(format!(
                     "add `- path: {path}` to the `binaries` of the entry that has the endpoint {place}"
                 ))
             }
-            Cause::Policy(Reason::CallerUnknown) => self
+            ErrorKind::Policy(DenyReason::CallerUnknown) => self
                 .or_flag(format!("add `- path: \"/**\"` to the `binaries` of the entry that has the endpoint {place}")),
-            Cause::Policy(Reason::NoRule) => self.or_flag(self.allow_request(self.attempt.request?)),
-            Cause::Policy(Reason::NoOperationRule) if self.has_preset() => {
+            ErrorKind::Policy(DenyReason::NoRule) => self.or_flag(self.allow_request(self.attempt.request?)),
+            ErrorKind::Policy(DenyReason::NoOperationRule) if self.has_preset() => {
                 format!("set `access: read-write` for mutations, or `access: full`, on the endpoint {place}")
             }
-            Cause::Policy(Reason::NoMethodRule | Reason::NoToolRule | Reason::NoOperationRule) => {
+            ErrorKind::Policy(DenyReason::NoMethodRule | DenyReason::NoToolRule | DenyReason::NoOperationRule) => {
                 format!("add a rule for it to the endpoint {place}")
             }
             NO_ROUTES => ADD_ROUTE.into(),
-            Cause::Policy(Reason::RefNotListed) => format!("push to a ref that it lists, or add this one {place}"),
-            Cause::Policy(Reason::RefDeletion) => format!("list the ref under `delete`, beside `push`, {place}"),
-            Cause::Policy(Reason::DenyRule) => format!("change the deny rule {place}"),
-            Cause::Address(Unreachable::Loopback) if is_loopback(to) => self.open_host_port(),
-            Cause::Address(Unreachable::Loopback) => {
+            ErrorKind::Policy(DenyReason::RefNotListed) => {
+                format!("push to a ref that it lists, or add this one {place}")
+            }
+            ErrorKind::Policy(DenyReason::RefDeletion) => {
+                format!("list the ref under `delete`, beside `push`, {place}")
+            }
+            ErrorKind::Policy(DenyReason::DenyRule) => format!("change the deny rule {place}"),
+            ErrorKind::Address(DestinationError::Loopback) if is_loopback(to) => self.open_host_port(),
+            ErrorKind::Address(DestinationError::Loopback) => {
                 format!("pin `\"{}\" = \"127.0.0.1\"` under [network.hosts] in the operator file", to.host)
             }
-            Cause::Address(Unreachable::Internal) if self.line().is_none() => self.open_destination()?,
-            Cause::Address(Unreachable::Internal) => {
+            ErrorKind::Address(DestinationError::Internal) if self.line().is_none() => self.open_destination()?,
+            ErrorKind::Address(DestinationError::Internal) => {
                 self.or_flag(format!("list the host's address under `allowed_ips` on the endpoint {place}"))
             }
-            Cause::Address(Unreachable::NotInAllowedIps) => format!("widen `allowed_ips` on the endpoint {place}"),
+            ErrorKind::Address(DestinationError::NotInAllowedIps) => {
+                format!("widen `allowed_ips` on the endpoint {place}")
+            }
             _ if cause.needs_a_tunnel() && self.line().is_none() => self.add_entry(", tls: skip"),
             _ if cause.needs_a_tunnel() => format!("set `tls: skip` on the endpoint {place}"),
             _ => return None,
@@ -98,7 +104,9 @@ impl Refused<'_> {
         if is_loopback(self.to) {
             return Some(self.open_host_port());
         }
-        if is_blocked_port(self.to.port) || self.to.host.ip().is_some_and(|ip| Class::of(ip) == Class::Blocked) {
+        if is_blocked_port(self.to.port)
+            || self.to.host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Blocked)
+        {
             return None;
         }
         Some(self.allow_flag().unwrap_or_else(|| self.add_entry("")))
@@ -107,7 +115,7 @@ impl Refused<'_> {
     fn open_host_port(&self) -> String {
         let port = self.to.port;
         match self.attempt.command {
-            Command::Run => format!("--allow-host-port {port}"),
+            CliCommand::Run => format!("--allow-host-port {port}"),
             _ => format!("have the client call host.openshell.internal:{port}, and list that in the policy"),
         }
     }
@@ -141,7 +149,7 @@ impl Refused<'_> {
     }
 
     fn allow_flag(&self) -> Option<String> {
-        if self.attempt.command == Command::Proxy {
+        if self.attempt.command == CliCommand::Proxy {
             return None;
         }
         let named = if matches!(self.to.port, 80 | 443) { self.to.host.to_string() } else { self.to.to_string() };
@@ -156,7 +164,7 @@ impl Refused<'_> {
     }
 
     fn place(&self) -> String {
-        let is_profile = self.source.is_some_and(|source| source.entry.starts_with(PROVIDER_ENTRY));
+        let is_profile = self.source.is_some_and(|source| source.entry.starts_with(PROVIDER_ENTRY_PREFIX));
         let file = if is_profile { "a copy of the provider's profile" } else { "the policy" };
         self.line().map_or_else(|| "in a policy".to_owned(), |line| format!("at line {line} of {file}"))
     }
@@ -171,17 +179,17 @@ impl Refused<'_> {
 }
 
 fn is_loopback(to: &Authority) -> bool {
-    to.host.as_str() == "localhost" || to.host.ip().is_some_and(|ip| Class::of(ip) == Class::Loopback)
+    to.host.as_str() == "localhost" || to.host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Loopback)
 }
 
 /// The pattern that matches every reading of the target's path, and nothing else.
 fn path_pattern(target: &Target) -> String {
     let resolved = target.without_dot_segments().ok().flatten();
-    let Ok(readings) = resolved.as_ref().unwrap_or(target).readings() else { return escape(target.path()) };
-    if readings.to_allow().count() == 1 {
-        return escape(readings.raw());
+    let Ok(readings) = resolved.as_ref().unwrap_or(target).readings() else { return escape_glob(target.path()) };
+    if readings.for_allow_rules().count() == 1 {
+        return escape_glob(readings.raw());
     }
-    let alternatives: Vec<_> = readings.to_allow().map(|path| escape(path).replace(',', "\\,")).collect();
+    let alternatives: Vec<_> = readings.for_allow_rules().map(|path| escape_glob(path).replace(',', "\\,")).collect();
     format!("{{{}}}", alternatives.join(","))
 }
 
@@ -189,10 +197,10 @@ fn path_pattern(target: &Target) -> String {
 fn for_limit(exceeded: Exceeded) -> Option<String> {
     let limit = if exceeded.follows_bodies_pool() { BODIES } else { exceeded.limit() };
     let row = limit.row();
-    if row.set_by == SetBy::Platform || exceeded.figure() >= row.ceiling {
+    if row.set_by == SetBy::Platform || exceeded.value() >= row.ceiling {
         return None;
     }
-    let most = limit.figure(row.ceiling);
+    let most = limit.quantity(row.ceiling);
     let in_its_file = match exceeded.layer() {
         Layer::Policy => format!("remove `{}` from `limits` in the policy", row.id),
         _ => format!("raise \"{}\" under [limits] in the operator file, to at most {most}", row.id),
@@ -205,12 +213,12 @@ fn for_limit(exceeded: Exceeded) -> Option<String> {
 }
 
 /// Where a stage's own figure was hit, the row of the table is not what to raise.
-fn for_stage(halt: Halt) -> Option<&'static str> {
+fn for_stage(halt: ChainErrorKind) -> Option<&'static str> {
     match halt.exceeded().map(|exceeded| exceeded.limit()) {
         Some(limit) if limit == STAGE_TIMEOUT => Some("raise the service's `timeout` in the operator file"),
         Some(limit) if limit == PAYLOAD_BYTES => {
             Some("use a middleware that takes more, or add the host to the `exclude` of this one")
         }
-        _ => (halt == Halt::Tunnel).then_some("add the host to the middleware's `exclude`"),
+        _ => (halt == ChainErrorKind::Tunnel).then_some("add the host to the middleware's `exclude`"),
     }
 }

@@ -3,21 +3,25 @@
 use std::task::{Context, Waker};
 
 use weir_l7::Authority;
-use weir_l7::http::{HttpError, RequestHead, Scanner};
+use weir_l7::http::{HeadScanner, HttpError, RequestHead};
 use weir_limits::Deadline;
 use weir_limits::egress::OPENING;
 use weir_limits::http::KEEP_ALIVE;
-use weir_net::{Reader, Wire};
+use weir_net::{BufferedReader, BufferedStream};
 
-use crate::attempt::Attempt;
-use crate::entrance::Entrance;
+use crate::attempt::AuditContext;
+use crate::entrance::RoutingMode;
 use crate::framing::http1::{Incoming, Outgoing, read_head};
 use crate::pipeline::{self, Ending};
-use crate::refusal::{Broken, Cause, Refusal};
-use crate::{Session, answer, tunnel, websocket};
+use crate::refusal::{ErrorKind, ProxyError, StreamError};
+use crate::{ClientSession, answer, tunnel, websocket};
 
 /// Serves requests until the connection ends, or until a client of the proxy asks to CONNECT.
-pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance) -> Option<(Wire, Authority)> {
+pub(crate) async fn serve(
+    session: &ClientSession,
+    mut wire: BufferedStream,
+    entrance: &RoutingMode,
+) -> Option<(BufferedStream, Authority)> {
     let mut first = true;
     let cause = loop {
         if !next_request_begins(session, &mut wire.reader, entrance, std::mem::take(&mut first)).await {
@@ -25,22 +29,23 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             return None;
         }
         let limits = &session.shared.limits;
-        let parse = |scanner: &mut Scanner, bytes: &[u8]| {
-            let admitted = |length| !matches!(entrance, Entrance::Proxy(_)) || session.shared.admits(&bytes[..length]);
+        let parse = |scanner: &mut HeadScanner, bytes: &[u8]| {
+            let admitted =
+                |length| !matches!(entrance, RoutingMode::Proxy(_)) || session.shared.admits(&bytes[..length]);
             let parsed = RequestHead::parse(scanner, bytes, limits)?;
             Ok(parsed.map(|(head, length)| (admitted(length).then_some(head), length)))
         };
         let request = match read_head(&mut wire.reader, parse).await {
-            Ok(None) => break Cause::NoClientToken,
+            Ok(None) => break ErrorKind::NoClientToken,
             Ok(Some(RequestHead::Request(request))) => request,
-            Ok(Some(RequestHead::Connect(to))) if matches!(entrance, Entrance::Proxy(_)) => return Some((wire, to)),
-            Ok(Some(RequestHead::Connect(_))) => break Cause::NotHttp,
-            Err(Broken::Http(HttpError::StartLine))
-                if matches!(entrance, Entrance::Opened { .. } | Entrance::Undecided { .. }) =>
+            Ok(Some(RequestHead::Connect(to))) if matches!(entrance, RoutingMode::Proxy(_)) => return Some((wire, to)),
+            Ok(Some(RequestHead::Connect(_))) => break ErrorKind::NotHttp,
+            Err(StreamError::Http(HttpError::StartLine))
+                if matches!(entrance, RoutingMode::Opened { .. } | RoutingMode::Undecided { .. }) =>
             {
-                break Cause::NotHttp;
+                break ErrorKind::NotHttp;
             }
-            Err(broken) => break Cause::Client(broken),
+            Err(broken) => break ErrorKind::Client(broken),
         };
 
         let mut upload = Incoming::new(&mut wire.reader, request.framing);
@@ -51,20 +56,25 @@ pub(crate) async fn serve(session: &Session, mut wire: Wire, entrance: &Entrance
             Ending::Complete if in_step => continue,
             Ending::Complete => Box::pin(wire.close(true)).await,
             Ending::Cut => wire.abort(),
-            Ending::Relay(route, upstream) => Box::pin(tunnel::switched(session, wire, upstream.wire, &route)).await,
+            Ending::Relay(route, upstream) => Box::pin(tunnel::switched(session, wire, upstream.stream, &route)).await,
             Ending::Switched(route, upstream, upgrade, terms) => {
-                Box::pin(websocket::relay(session, wire, upstream.wire, (&route, &terms), upgrade)).await;
+                Box::pin(websocket::relay(session, wire, upstream.stream, (&route, &terms), upgrade)).await;
             }
         }
         return None;
     };
 
-    let to = entrance.destination().filter(|_| !matches!(entrance, Entrance::Proxy(_)));
+    let to = entrance.destination().filter(|_| !matches!(entrance, RoutingMode::Proxy(_)));
     Box::pin(refuse(wire, &session.attempt(to.as_ref()), &entrance.refuse(session, cause))).await;
     None
 }
 
-async fn next_request_begins(session: &Session, reader: &mut Reader, entrance: &Entrance, first: bool) -> bool {
+async fn next_request_begins(
+    session: &ClientSession,
+    reader: &mut BufferedReader,
+    entrance: &RoutingMode,
+    first: bool,
+) -> bool {
     if first {
         let deadline = Deadline::idle(&session.shared.limits, OPENING);
         return !reader.bytes().is_empty() || deadline.run(reader.fill()).await == Ok(Ok(true));
@@ -79,7 +89,7 @@ async fn next_request_begins(session: &Session, reader: &mut Reader, entrance: &
     arrives(session, reader, entrance).await
 }
 
-async fn arrives(session: &Session, reader: &mut Reader, entrance: &Entrance) -> bool {
+async fn arrives(session: &ClientSession, reader: &mut BufferedReader, entrance: &RoutingMode) -> bool {
     let deadline = Deadline::idle(&session.shared.limits, KEEP_ALIVE);
     if !reader.bytes().is_empty() {
         return true;
@@ -89,20 +99,20 @@ async fn arrives(session: &Session, reader: &mut Reader, entrance: &Entrance) ->
 }
 
 /// Answers something that never became a request, and closes.
-pub(crate) async fn refuse(mut wire: Wire, attempt: &Attempt<'_>, refusal: &Refusal) {
+pub(crate) async fn refuse(mut wire: BufferedStream, attempt: &AuditContext<'_>, refusal: &ProxyError) {
     stage(&mut wire, attempt, refusal);
     wire.close(true).await;
 }
 
 /// As [`refuse`], for a connection that has no place in the budget, and so may not wait for anything.
-pub(crate) async fn shed(mut wire: Wire, attempt: &Attempt<'_>, refusal: &Refusal) {
+pub(crate) async fn shed(mut wire: BufferedStream, attempt: &AuditContext<'_>, refusal: &ProxyError) {
     stage(&mut wire, attempt, refusal);
     // A new socket is known to be writable only after one turn of the reactor.
     tokio::task::yield_now().await;
     let _ = std::pin::pin!(wire.close(true)).poll(&mut Context::from_waker(Waker::noop()));
 }
 
-fn stage(wire: &mut Wire, attempt: &Attempt<'_>, refusal: &Refusal) {
+fn stage(wire: &mut BufferedStream, attempt: &AuditContext<'_>, refusal: &ProxyError) {
     let (response, body) = answer::json(attempt, refusal);
     response.encode(response.framing, true, wire.writer.staged());
     wire.writer.staged().extend_from_slice(&body);

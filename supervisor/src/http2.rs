@@ -14,16 +14,16 @@ use weir_limits::egress::{CLOSE, STALL};
 use weir_limits::http::{HEAD_IDLE, KEEP_ALIVE};
 use weir_limits::http2::{CLIENT_WINDOW, CONNECTION_STREAMS, HEADER_LIST, RESETS, SEND_BUFFER};
 use weir_limits::{Deadline, Limits, Permit};
-use weir_net::Wire;
+use weir_net::BufferedStream;
 
-use crate::entrance::Entrance;
+use crate::entrance::RoutingMode;
 use crate::framing::paced::Paced;
 use crate::framing::streams::{BLOCK, ClientBody, Inflow, Outflow, Receiving, Sending};
 use crate::framing::{figure, heads};
 use crate::pipeline::{self, Ending};
-use crate::refusal::{Broken, Cause};
+use crate::refusal::{ErrorKind, StreamError};
 use crate::stream_admission::StreamPermit;
-use crate::{Session, answer};
+use crate::{ClientSession, answer};
 
 /// How much larger a header list h2 will unpack than we accept, so that the refusal is ours to explain and count.
 const HEADER_LIST_SLACK: u32 = 4096;
@@ -49,14 +49,14 @@ struct Client {
 }
 
 /// Serves streams until the connection ends. `_permit` is its place in `http2.connections`.
-pub(crate) async fn serve(session: &Arc<Session>, wire: Wire, entrance: Entrance, _permit: Permit) {
+pub(crate) async fn serve(session: &Arc<ClientSession>, wire: BufferedStream, entrance: RoutingMode, _permit: Permit) {
     let (limits, entrance) = (&session.shared.limits, Arc::new(entrance));
     let paced = Paced::from_client(wire);
     let (late, handshake) = (paced.late(), settings(limits).handshake(paced));
     let connection = match Deadline::idle(limits, HEAD_IDLE).run(handshake).await {
         Ok(Ok(connection)) => connection,
-        Ok(Err(error)) => return drop(entrance.refuse(session, Cause::Client(error.into()))),
-        Err(exceeded) => return drop(entrance.refuse(session, Cause::Client(exceeded.into()))),
+        Ok(Err(error)) => return drop(entrance.refuse(session, ErrorKind::Client(error.into()))),
+        Err(exceeded) => return drop(entrance.refuse(session, ErrorKind::Client(exceeded.into()))),
     };
     let mut client = Client { connection, streams: JoinSet::new() };
     loop {
@@ -78,10 +78,10 @@ pub(crate) async fn serve(session: &Arc<Session>, wire: Wire, entrance: Entrance
             Some(Event::Failed(error)) => {
                 let flooded = error.is_library() && error.reason() == Some(Reason::ENHANCE_YOUR_CALM);
                 let exceeded = if flooded { Some(limits.hit(RESETS)) } else { late.get().copied() };
-                let broken = exceeded.map_or_else(|| Broken::from(error), Broken::from);
+                let broken = exceeded.map_or_else(|| StreamError::from(error), StreamError::from);
                 // Most clients end a connection by just closing it.
-                if exceeded.is_some() || broken == Broken::Http2 {
-                    entrance.refuse(session, Cause::Client(broken));
+                if exceeded.is_some() || broken == StreamError::Http2 {
+                    entrance.refuse(session, ErrorKind::Client(broken));
                 }
                 break;
             }
@@ -143,14 +143,14 @@ impl Client {
         })
     }
 
-    fn admit(&mut self, session: &Arc<Session>, entrance: &Arc<Entrance>, stream: Stream) {
+    fn admit(&mut self, session: &Arc<ClientSession>, entrance: &Arc<RoutingMode>, stream: Stream) {
         // h2 enforces this one, and counts streams that are still being written, so it is only observed here.
         session.shared.limits.observe(CONNECTION_STREAMS, self.streams.len() as u64 + 1);
         self.streams.spawn(exchange(Arc::clone(session), Arc::clone(entrance), stream));
     }
 }
 
-async fn exchange(session: Arc<Session>, entrance: Arc<Entrance>, (request, mut respond): Stream) {
+async fn exchange(session: Arc<ClientSession>, entrance: Arc<RoutingMode>, (request, mut respond): Stream) {
     let (limits, (head, body)) = (&session.shared.limits, request.into_parts());
     let request = heads::request_from(head, body.is_end_stream(), entrance.is_tls(), limits);
     let receiving = Receiving::new(body);
@@ -186,8 +186,8 @@ async fn exchange(session: Arc<Session>, entrance: Arc<Entrance>, (request, mut 
 
 /// `None` if the stream is over, because its client gave up or because it was refused.
 async fn wait_for_place(
-    session: &Session,
-    entrance: &Entrance,
+    session: &ClientSession,
+    entrance: &RoutingMode,
     host: &Option<Host>,
     bytes: usize,
     respond: &mut SendResponse<Bytes>,
@@ -199,7 +199,7 @@ async fn wait_for_place(
     };
     if let Err(exceeded) = admitted {
         respond.send_reset(Reason::REFUSED_STREAM);
-        entrance.refuse(session, Cause::Overloaded(exceeded));
+        entrance.refuse(session, ErrorKind::Overloaded(exceeded));
     }
     admitted.ok()
 }
@@ -213,5 +213,5 @@ fn waiting_bytes(request: Option<&Request>, limits: &Limits) -> usize {
         Framing::Length(length) => usize::try_from(length).map_or(window, |length| length.min(window)),
         Framing::Chunked | Framing::UntilClose => window,
     };
-    WAITING_STREAM_BYTES + request.fields.footprint() + request.target.as_str().len() + body.next_multiple_of(BLOCK)
+    WAITING_STREAM_BYTES + request.fields.heap_bytes() + request.target.as_str().len() + body.next_multiple_of(BLOCK)
 }

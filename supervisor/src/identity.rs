@@ -10,68 +10,76 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
-use weir_audit::Program;
+use weir_audit::CallerProcess;
 use weir_limits::process::{ANCESTORS, IDENTIFIERS, IDENTIFY, IDENTITY_WAITERS, QUICK_DESCRIPTORS};
 use weir_limits::{Budget, Deadline, Limits};
 
-use self::hashes::{Hashes, Sight};
-use self::lookups::{Found, Lookup, Lookups};
-use self::processes::Processes;
+use self::hashes::{BinaryHash, BinaryHashCache};
+use self::lookups::{LookupQueue, PendingLookup, SearchResult};
+use self::processes::ProcFs;
 use self::socket::SocketTable;
-use crate::Ends;
+use crate::SocketAddrs;
 
 /// The sockets and processes among which callers are found.
-pub struct Callers(Option<Tables>);
+pub struct CallerSource(Option<KernelTables>);
 
-struct Tables {
+struct KernelTables {
     sockets: SocketTable,
-    processes: Processes,
+    processes: ProcFs,
     /// The processes before this one are weir's own, and lend no rights.
-    first_foreign: u32,
+    first_workload_pid: u32,
 }
 
-pub(crate) enum Identity {
+pub(crate) enum CallerIdentity {
     /// The caller, then its ancestors.
-    Observed(Vec<Program>),
+    Observed(Vec<CallerProcess>),
     /// The same, but one of them is no longer the file that was first seen at its path.
-    Changed(Vec<Program>),
+    Changed(Vec<CallerProcess>),
     Unknown,
 }
 
-pub(crate) struct Identifier {
-    callers: Callers,
+pub(crate) struct CallerIdentifier {
+    source: CallerSource,
     limits: Limits,
-    turns: Budget,
-    quick: Lookups,
-    full: Lookups,
-    hashes: Hashes,
+    permits: Budget,
+    quick: LookupQueue,
+    full: LookupQueue,
+    hashes: BinaryHashCache,
 }
 
 /// How much of /proc is read. Each kind has a thread to itself, so a quick search never waits for a full one.
 #[derive(Clone, Copy, Hash)]
-enum Search {
+enum SearchDepth {
     Quick,
     Full,
 }
 
 /// The caller and then its ancestors, each with its process id.
-type Lineage = Vec<(u32, Sight)>;
+type Lineage = Vec<(u32, BinaryHash)>;
 
-impl Callers {
+impl CallerSource {
     /// Those that share this process's network and /proc.
     pub fn on_this_host() -> io::Result<Self> {
         let proc = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self(Some(Tables { sockets: SocketTable::open()?, processes: Processes::new(proc), first_foreign: 1 })))
+        Ok(Self(Some(KernelTables {
+            sockets: SocketTable::open()?,
+            processes: ProcFs::new(proc),
+            first_workload_pid: 1,
+        })))
     }
 
     /// Those of a sandbox, given a `NETLINK_SOCK_DIAG` socket of its network namespace and its own /proc.
     pub fn in_sandbox(sock_diag: OwnedFd, proc: OwnedFd) -> Self {
-        Self(Some(Tables { sockets: SocketTable::new(sock_diag), processes: Processes::new(proc), first_foreign: 2 }))
+        Self(Some(KernelTables {
+            sockets: SocketTable::new(sock_diag),
+            processes: ProcFs::new(proc),
+            first_workload_pid: 2,
+        }))
     }
 
     /// For a long-lived sandbox, whose process 2 is weir's agent.
     pub fn under_agent(self) -> Self {
-        Self(self.0.map(|tables| Tables { first_foreign: 3, ..tables }))
+        Self(self.0.map(|tables| KernelTables { first_workload_pid: 3, ..tables }))
     }
 
     /// Those of a VM, which cannot be seen from here. Each comes named with its connection.
@@ -80,8 +88,8 @@ impl Callers {
     }
 }
 
-impl Identity {
-    pub(crate) fn programs(&self) -> &[Program] {
+impl CallerIdentity {
+    pub(crate) fn programs(&self) -> &[CallerProcess] {
         match self {
             Self::Observed(programs) | Self::Changed(programs) => programs,
             Self::Unknown => &[],
@@ -89,58 +97,65 @@ impl Identity {
     }
 }
 
-impl Identifier {
-    pub(crate) fn new(callers: Callers, limits: &Limits) -> Self {
-        let turns = Budget::with_line(limits, IDENTIFIERS, IDENTITY_WAITERS, IDENTIFY);
-        let (quick, full) = (Lookups::default(), Lookups::default());
-        Self { callers, limits: limits.clone(), turns, quick, full, hashes: Hashes::new(limits) }
+impl CallerIdentifier {
+    pub(crate) fn new(source: CallerSource, limits: &Limits) -> Self {
+        let permits = Budget::with_wait_queue(limits, IDENTIFIERS, IDENTITY_WAITERS, IDENTIFY);
+        let (quick, full) = (LookupQueue::default(), LookupQueue::default());
+        Self { source, limits: limits.clone(), permits, quick, full, hashes: BinaryHashCache::new(limits) }
     }
 
     /// Searches and hashes on workers, so that other connections go on meanwhile.
-    pub(crate) async fn identify(self: &Arc<Self>, ends: Ends) -> Identity {
+    pub(crate) async fn identify(self: &Arc<Self>, addrs: SocketAddrs) -> CallerIdentity {
         let deadline = Deadline::total(&self.limits, IDENTIFY);
-        let asked = self.quick.ask(ends);
-        let Ok(turn) = self.turns.acquire(1).await else { return Identity::Unknown };
+        let asked = self.quick.enqueue(addrs);
+        let Ok(permit) = self.permits.acquire(1).await else { return CallerIdentity::Unknown };
         let observe = async {
-            let mut found = self.search(Search::Quick, asked).await;
+            let mut found = self.search(SearchDepth::Quick, asked).await;
             // What follows may be slow, and must not keep other callers from their turn.
-            drop(turn);
-            if let Found::Elsewhere = found {
-                found = self.search(Search::Full, self.full.ask(ends)).await;
+            drop(permit);
+            if let SearchResult::NeedsFullSearch = found {
+                found = self.search(SearchDepth::Full, self.full.enqueue(addrs)).await;
             }
-            let Found::Here(lineage) = found else { return None };
+            let SearchResult::Found(lineage) = found else { return None };
             let (mut programs, mut changed) = (Vec::new(), false);
-            for (pid, sight) in lineage {
-                let seen = sight.finish(&self.limits).await?;
-                changed |= seen.changed;
-                programs.push(Program { pid, path: seen.path, sha256: seen.sha256 });
+            for (pid, hash) in lineage {
+                let binary = hash.wait(&self.limits).await?;
+                changed |= binary.changed;
+                programs.push(CallerProcess { pid, path: binary.path, sha256: binary.sha256 });
             }
-            Some(if changed { Identity::Changed(programs) } else { Identity::Observed(programs) })
+            Some(if changed { CallerIdentity::Changed(programs) } else { CallerIdentity::Observed(programs) })
         };
-        deadline.run(Box::pin(observe)).await.ok().flatten().unwrap_or(Identity::Unknown)
+        deadline.run(Box::pin(observe)).await.ok().flatten().unwrap_or(CallerIdentity::Unknown)
     }
 
-    async fn search(self: &Arc<Self>, search: Search, asked: Arc<Lookup>) -> Found<Lineage> {
+    async fn search(self: &Arc<Self>, search: SearchDepth, asked: Arc<PendingLookup>) -> SearchResult<Lineage> {
         let (identifier, lookup) = (Arc::clone(self), Arc::downgrade(&asked));
         let job = self.limits.lookup_workers().run(search, move || identifier.observe(search, &lookup));
-        job.await.unwrap_or(Found::Unknown)
+        job.await.unwrap_or(SearchResult::Unknown)
     }
 
-    fn observe(&self, search: Search, lookup: &Weak<Lookup>) -> Found<Lineage> {
-        let Some(tables) = &self.callers.0 else { return Found::Unknown };
+    fn observe(&self, search: SearchDepth, lookup: &Weak<PendingLookup>) -> SearchResult<Lineage> {
+        let Some(tables) = &self.source.0 else { return SearchResult::Unknown };
         let caller = match search {
-            Search::Quick => self.quick.caller(lookup, tables, self.limits.get(QUICK_DESCRIPTORS)),
-            Search::Full => self.full.caller(lookup, tables, u64::MAX),
+            SearchDepth::Quick => self.quick.find_owner(lookup, tables, self.limits.get(QUICK_DESCRIPTORS)),
+            SearchDepth::Full => self.full.find_owner(lookup, tables, u64::MAX),
         };
         match caller {
-            Found::Here(held) => self.lineage(held.pid, tables).map_or(Found::Unknown, Found::Here),
-            Found::Elsewhere => Found::Elsewhere,
-            Found::Unknown => Found::Unknown,
+            SearchResult::Found(socket) => {
+                self.lineage(socket.pid, tables).map_or(SearchResult::Unknown, SearchResult::Found)
+            }
+            SearchResult::NeedsFullSearch => SearchResult::NeedsFullSearch,
+            SearchResult::Unknown => SearchResult::Unknown,
         }
     }
 
-    fn lineage(&self, caller: u32, Tables { processes, first_foreign, .. }: &Tables) -> Option<Lineage> {
-        let line = std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| pid >= first_foreign));
+    fn lineage(
+        &self,
+        caller: u32,
+        KernelTables { processes, first_workload_pid, .. }: &KernelTables,
+    ) -> Option<Lineage> {
+        let line =
+            std::iter::successors(Some(caller), |pid| processes.parent(*pid).filter(|pid| pid >= first_workload_pid));
         let mut lineage = Vec::new();
         for (generation, pid) in line.enumerate() {
             if self.limits.check(ANCESTORS, generation).is_err() {
@@ -148,7 +163,7 @@ impl Identifier {
             }
             // An ancestor that we may not look into, such as root's login daemon, lends nothing and hides nothing.
             match processes.executable(pid) {
-                Some((path, file)) => lineage.push((pid, self.hashes.look(path, file)?)),
+                Some((path, file)) => lineage.push((pid, self.hashes.get_or_start(path, file)?)),
                 None if pid == caller => return None,
                 None => {}
             }
@@ -166,31 +181,31 @@ mod tests {
 
     use super::*;
 
-    fn identifier(figures: &[(&str, &str)]) -> Arc<Identifier> {
+    fn identifier(values: &[(&str, &str)]) -> Arc<CallerIdentifier> {
         let mut settings = Settings::default();
-        figures.iter().for_each(|(id, figure)| settings.set(Layer::Operator, id, figure).unwrap());
-        Arc::new(Identifier::new(Callers::on_this_host().unwrap(), &Limits::new(&settings)))
+        values.iter().for_each(|(id, value)| settings.set(Layer::Operator, id, value).unwrap());
+        Arc::new(CallerIdentifier::new(CallerSource::on_this_host().unwrap(), &Limits::new(&settings)))
     }
 
-    fn accept(listener: &TcpListener) -> (TcpStream, Ends) {
+    fn accept(listener: &TcpListener) -> (TcpStream, SocketAddrs) {
         let (stream, client) = listener.accept().unwrap();
-        (stream, Ends { client, server: listener.local_addr().unwrap() })
+        (stream, SocketAddrs { client, server: listener.local_addr().unwrap() })
     }
 
     /// The file names of the programs behind a connection from curl, under two shells.
-    async fn lineage(figures: &[(&str, &str)]) -> Vec<String> {
+    async fn lineage(values: &[(&str, &str)]) -> Vec<String> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let script = format!("bash -c 'curl -s --noproxy \"*\" {}; true'; true", listener.local_addr().unwrap());
         let mut shell = Command::new("bash").args(["-c", &script]).stdin(Stdio::null()).spawn().unwrap();
-        let (stream, ends) = accept(&listener);
-        let identity = identifier(figures).identify(ends).await;
+        let (stream, addrs) = accept(&listener);
+        let identity = identifier(values).identify(addrs).await;
         drop(stream);
         shell.wait().unwrap();
         identity.programs().iter().map(|program| program.path.file_name().unwrap().display().to_string()).collect()
     }
 
     #[tokio::test]
-    async fn only_so_many_ancestors_are_seen() {
+    async fn the_number_of_ancestors_is_bounded() {
         assert_eq!(lineage(&[("identity.ancestors", "2")]).await, ["curl", "bash", "bash"]);
         assert_eq!(lineage(&[("identity.ancestors", "1")]).await, ["curl", "bash"]);
     }
@@ -201,21 +216,21 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_caller_from_elsewhere_is_not_taken_for_a_listener_on_its_port() {
+    async fn a_remote_caller_is_not_mistaken_for_a_listener_on_its_port() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let ends = Ends { client: listener.local_addr().unwrap(), server: "127.0.0.1:9".parse().unwrap() };
-        assert!(matches!(identifier(&[]).identify(ends).await, Identity::Unknown));
+        let addrs = SocketAddrs { client: listener.local_addr().unwrap(), server: "127.0.0.1:9".parse().unwrap() };
+        assert!(matches!(identifier(&[]).identify(addrs).await, CallerIdentity::Unknown));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_lookup_that_gets_no_turn_leaves_the_caller_unknown() {
+    async fn a_lookup_that_gets_no_permit_leaves_the_caller_unknown() {
         let identifier = identifier(&[("identity.concurrent_lookups", "1"), ("identity.lookup_waiters", "1")]);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let (_stream, ends) = accept(&listener);
-        let _busy = identifier.turns.try_acquire(1).unwrap();
-        let outcomes = tokio::join!(identifier.identify(ends), identifier.identify(ends));
-        assert!(matches!(outcomes, (Identity::Unknown, Identity::Unknown)));
+        let (_stream, addrs) = accept(&listener);
+        let _busy = identifier.permits.try_acquire(1).unwrap();
+        let outcomes = tokio::join!(identifier.identify(addrs), identifier.identify(addrs));
+        assert!(matches!(outcomes, (CallerIdentity::Unknown, CallerIdentity::Unknown)));
         let hits = [IDENTIFY, IDENTITY_WAITERS].map(|limit| identifier.limits.reading(limit).hits);
         assert_eq!(hits, [1, 1], "one waited in vain, and one was shed");
     }

@@ -49,46 +49,46 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 use weir_advisor::Advisor;
-use weir_audit::{Log, Summary};
-use weir_credentials::Tokens;
+use weir_audit::{AuditLog, DenialSummary};
+use weir_credentials::TokenCache;
 use weir_limits::lock;
 use weir_limits::websocket::{ASSEMBLIES, ASSEMBLY_WAIT, ASSEMBLY_WAITERS};
-use weir_limits::{Budget, Buffers, Deadline, Exceeded, Limits, Pools, egress, process};
-use weir_middleware::Runner;
-use weir_net::{Ca, Network};
+use weir_limits::{BodyPools, Budget, BufferPool, Deadline, Exceeded, Limits, egress, process};
+use weir_middleware::MiddlewareRunner;
+use weir_net::{CertificateAuthority, Network};
 
-pub use crate::admin::serve_limits;
-pub use crate::carried::{Carried, Testimony, Witness};
+pub use crate::admin::serve_standalone_admin;
+pub use crate::carried::{CallerResolver, GuestConnection, ReportedCaller};
 pub use crate::generation::Generation;
-pub use crate::hint::Command;
-pub use crate::identity::Callers;
-use crate::identity::{Identifier, Identity};
-pub use crate::listen::Door;
+pub use crate::hint::CliCommand;
+pub use crate::identity::CallerSource;
+use crate::identity::{CallerIdentifier, CallerIdentity};
+pub use crate::listen::ListenerKind;
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::seats::{Seat, Seats};
-use crate::stand_ins::StandIns;
+use crate::stand_ins::FakeIpTable;
 use crate::stream_admission::StreamAdmission;
 
 const SETTLE_POLL: Duration = Duration::from_millis(1);
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 
 /// What a supervisor is made of.
-pub struct Parts {
+pub struct SupervisorParts {
     /// The first generation.
     pub generation: Generation,
     /// The pool, and through it the bounds. The network shares it.
-    pub buffers: Buffers,
+    pub buffers: BufferPool,
     /// The way out.
     pub network: Network,
     /// Signs for the hosts whose TLS is terminated.
-    pub ca: Ca,
+    pub ca: CertificateAuthority,
     /// Where records go.
-    pub log: Option<Log>,
+    pub log: Option<AuditLog>,
     /// Where to look for the program behind a connection. `None` turns binary rules off.
-    pub callers: Option<Callers>,
+    pub callers: Option<CallerSource>,
     /// The command that runs it, whose flags its hints may name.
-    pub command: Command,
+    pub command: CliCommand,
 }
 
 /// The supervisor of one sandbox. Clones are the same supervisor.
@@ -98,24 +98,24 @@ pub struct Supervisor(Arc<Shared>);
 struct Shared {
     generation: tokio::sync::watch::Sender<generation::Numbered>,
     limits: Limits,
-    buffers: Buffers,
-    pools: Pools,
+    buffers: BufferPool,
+    pools: BodyPools,
     /// For WebSocket text messages.
     assemblies: Budget,
-    middleware: Runner,
+    middleware: MiddlewareRunner,
     network: Arc<Network>,
-    tokens: Tokens,
+    tokens: TokenCache,
     client_token: OnceLock<String>,
-    ca: Ca,
-    log: Option<Log>,
-    identifier: Option<Arc<Identifier>>,
+    ca: CertificateAuthority,
+    log: Option<AuditLog>,
+    identifier: Option<Arc<CallerIdentifier>>,
     seats: Arc<Seats>,
     streams: Arc<StreamAdmission>,
-    command: Command,
-    stand_ins: StandIns,
+    command: CliCommand,
+    fake_ips: FakeIpTable,
     name_server: dns::NameServer,
     mailboxes: Mailboxes,
-    summary: Summary,
+    summary: DenialSummary,
     advisor: Arc<Advisor>,
     counters: Counters,
     /// Whether the sandbox is suspended.
@@ -123,41 +123,41 @@ struct Shared {
 }
 
 /// One client connection.
-struct Session {
+struct ClientSession {
     shared: Arc<Shared>,
     seat: Seat,
     /// The client's end and ours, as the kernel knows them.
-    ends: Ends,
-    identity: OnceCell<Identity>,
+    addrs: SocketAddrs,
+    identity: OnceCell<CallerIdentity>,
     /// The latest route that `--learn` opened.
     opened: route::Latest,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Ends {
+struct SocketAddrs {
     client: SocketAddr,
     server: SocketAddr,
 }
 
 impl Supervisor {
     /// Serves nothing until it is given listeners.
-    pub fn new(parts: Parts) -> Self {
-        let Parts { generation, buffers, network, ca, log, callers, command } = parts;
+    pub fn new(parts: SupervisorParts) -> Self {
+        let SupervisorParts { generation, buffers, network, ca, log, callers, command } = parts;
         let (limits, network) = (buffers.limits().clone(), Arc::new(network));
-        let pools = Pools::new(&limits);
+        let pools = BodyPools::new(&limits);
         Self(Arc::new(Shared {
-            identifier: callers.map(|callers| Arc::new(Identifier::new(callers, &limits))),
+            identifier: callers.map(|callers| Arc::new(CallerIdentifier::new(callers, &limits))),
             seats: Arc::new(Seats::new(&limits)),
             streams: StreamAdmission::new(&buffers),
             command,
-            stand_ins: StandIns::new(&limits),
+            fake_ips: FakeIpTable::new(&limits),
             name_server: Default::default(),
-            summary: Summary::new(&limits),
+            summary: DenialSummary::new(&limits),
             advisor: Arc::new(Advisor::new(&limits)),
-            middleware: Runner::new(&limits, &pools),
+            middleware: MiddlewareRunner::new(&limits, &pools),
             pools,
-            assemblies: Budget::with_line(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
-            tokens: Tokens::new(Arc::clone(&network), &limits),
+            assemblies: Budget::with_wait_queue(&limits, ASSEMBLIES, ASSEMBLY_WAITERS, ASSEMBLY_WAIT),
+            tokens: TokenCache::new(Arc::clone(&network), &limits),
             client_token: OnceLock::new(),
             counters: Counters::default(),
             cut_off: Default::default(),
@@ -172,7 +172,7 @@ impl Supervisor {
     }
 
     /// Housekeeping, to be run beside the listeners.
-    pub async fn maintain(&self) -> ! {
+    pub async fn run_maintenance(&self) -> ! {
         self.0.network.maintain().await
     }
 
@@ -203,7 +203,7 @@ impl Supervisor {
     }
 
     /// What has been denied so far, and what would allow it.
-    pub fn summary(&self) -> &Summary {
+    pub fn summary(&self) -> &DenialSummary {
         &self.0.summary
     }
 }

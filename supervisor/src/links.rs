@@ -10,12 +10,12 @@ use weir_limits::egress::HANDSHAKE_IDLE;
 use weir_limits::http::RESPONSE_HEAD_BYTES;
 use weir_limits::http2::{CONNECTION_STREAMS, RESETS, SEND_BUFFER, UPSTREAM_WINDOW};
 use weir_limits::{Deadline, Exceeded, Limits, Permit};
-use weir_net::{Lease, Upstream};
+use weir_net::{ConnectionLease, Upstream};
 
 use crate::framing::figure;
 use crate::framing::paced::Paced;
 use crate::lock;
-use crate::refusal::Broken;
+use crate::refusal::StreamError;
 
 /// The upstream connections that belong to one client's route.
 #[derive(Default)]
@@ -69,16 +69,16 @@ pub(crate) struct Multiplexed {
     sender: SendRequest<Bytes>,
     driver: AbortHandle,
     late: Arc<OnceLock<Exceeded>>,
-    lease: Lease,
+    lease: ConnectionLease,
     limits: Limits,
 }
 
 impl Multiplexed {
     /// Returns once the peer has answered a ping, which shows that it speaks HTTP/2.
-    pub(crate) async fn start(upstream: Upstream, permit: Permit, limits: &Limits) -> Result<Self, Broken> {
+    pub(crate) async fn start(upstream: Upstream, permit: Permit, limits: &Limits) -> Result<Self, StreamError> {
         let (streams, window) = (figure(limits, CONNECTION_STREAMS), figure(limits, UPSTREAM_WINDOW));
         let lease = upstream.lease();
-        let paced = Paced::from_server(upstream.wire);
+        let paced = Paced::from_server(upstream.stream);
         let late = paced.late();
         let handshake = Builder::new()
             .enable_push(false)
@@ -91,7 +91,7 @@ impl Multiplexed {
             .handshake(paced);
         let deadline = Deadline::idle(limits, HANDSHAKE_IDLE);
         let (sender, mut connection) = deadline.run(handshake).await??;
-        let mut pings = connection.ping_pong().ok_or(Broken::Http2)?;
+        let mut pings = connection.ping_pong().ok_or(StreamError::Http2)?;
         let driver = tokio::spawn(async move { drop((connection.await, permit)) }).abort_handle();
         let started = Self { sender, driver, late, lease, limits: limits.clone() };
         deadline.run(pings.ping(h2::Ping::opaque())).await??;

@@ -9,21 +9,21 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OnceCell;
 use weir_limits::Exceeded;
-use weir_net::{Wire, cap_buffers};
+use weir_net::{BufferedStream, limit_socket_buffers};
 
-use crate::attempt::Attempt;
-use crate::identity::Identity;
+use crate::attempt::AuditContext;
+use crate::identity::CallerIdentity;
 use crate::metrics::Counters;
-use crate::refusal::Cause;
+use crate::refusal::ErrorKind;
 use crate::seats::Seat;
-use crate::{Ends, Session, Shared, Supervisor, connection, dns, http1};
+use crate::{ClientSession, Shared, SocketAddrs, Supervisor, connection, dns, http1};
 
 /// How long to leave the listener alone after a failed accept, which would otherwise fail again at once.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 /// Which listener a connection came through.
 #[derive(Clone, Copy)]
-pub enum Door {
+pub enum ListenerKind {
     /// The explicit proxy.
     Proxy,
     /// It was meant for this address.
@@ -35,25 +35,28 @@ pub enum Door {
 impl Supervisor {
     /// Serves CONNECT and absolute-form requests.
     pub async fn serve_proxy(&self, listener: TcpListener) -> ! {
-        self.accept_from(async || Ok((listener.accept().await?.0, Door::Proxy))).await
+        self.accept_from(async || Ok((listener.accept().await?.0, ListenerKind::Proxy))).await
     }
 
     /// Serves connections that were meant for another address, which `accept` gives with each.
     pub async fn serve_captured(&self, mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, SocketAddr)>) -> ! {
-        self.accept_from(async || accept().await.map(|(stream, meant)| (stream, Door::Captured(meant)))).await
+        self.accept_from(async || accept().await.map(|(stream, meant)| (stream, ListenerKind::Captured(meant)))).await
     }
 
     /// While the sandbox is cut off, every connection of its is closed, and so is each new one.
-    pub fn cut_off(&self, cut_off: bool) {
-        self.0.cut_off.send_replace(cut_off);
+    pub fn set_suspended(&self, set_suspended: bool) {
+        self.0.cut_off.send_replace(set_suspended);
     }
 
-    pub(crate) async fn accept_from(&self, mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, Door)>) -> ! {
+    pub(crate) async fn accept_from(
+        &self,
+        mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, ListenerKind)>,
+    ) -> ! {
         loop {
             let (stream, door) = self.0.accepted(&mut accept).await;
             let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { continue };
-            let _ = (stream.set_nodelay(true), cap_buffers(&stream, &self.0.limits));
-            spawn(&self.0, Wire::new(stream, &self.0.buffers), (Ends { client, server }, None), door);
+            let _ = (stream.set_nodelay(true), limit_socket_buffers(&stream, &self.0.limits));
+            spawn(&self.0, BufferedStream::new(stream, &self.0.buffers), (SocketAddrs { client, server }, None), door);
             // Lets the new task take its place or be shed, so that a flood holds no descriptors outside the budget.
             tokio::task::yield_now().await;
         }
@@ -96,7 +99,12 @@ impl Drop for Failing<'_> {
 /// Serves a connection in a task of its own. Without an identity, the caller is looked for when it is first needed.
 // Out of line, so that the whole pipeline is compiled in this crate, and for speed.
 #[inline(never)]
-pub(crate) fn spawn(shared: &Arc<Shared>, wire: Wire, caller: (Ends, Option<Identity>), door: Door) {
+pub(crate) fn spawn(
+    shared: &Arc<Shared>,
+    wire: BufferedStream,
+    caller: (SocketAddrs, Option<CallerIdentity>),
+    door: ListenerKind,
+) {
     let (shared, mut cut_off) = (Arc::clone(shared), shared.cut_off.subscribe());
     tokio::spawn(async move {
         tokio::select! {
@@ -107,40 +115,45 @@ pub(crate) fn spawn(shared: &Arc<Shared>, wire: Wire, caller: (Ends, Option<Iden
     });
 }
 
-async fn serve(shared: Arc<Shared>, wire: Wire, (ends, identity): (Ends, Option<Identity>), door: Door) {
+async fn serve(
+    shared: Arc<Shared>,
+    wire: BufferedStream,
+    (ends, identity): (SocketAddrs, Option<CallerIdentity>),
+    door: ListenerKind,
+) {
     let admitted = shared.seats.admit().await;
     let new_session = |seat| {
         let (shared, identity) = (Arc::clone(&shared), OnceCell::new_with(identity));
-        Arc::new(Session { shared, seat, ends, opened: Default::default(), identity })
+        Arc::new(ClientSession { shared, seat, addrs: ends, opened: Default::default(), identity })
     };
     let session = match admitted {
         Ok(seat) => new_session(seat),
         Err(exceeded) => return Box::pin(shed(&shared, wire, ends, door, exceeded, new_session)).await,
     };
     match door {
-        Door::Proxy => connection::proxy(&session, wire).await,
-        Door::Captured(meant) => connection::captured(&session, wire, meant).await,
-        Door::Dns => Box::pin(dns::serve_stream(&session, wire)).await.unwrap_or(()),
+        ListenerKind::Proxy => connection::proxy(&session, wire).await,
+        ListenerKind::Captured(meant) => connection::captured(&session, wire, meant).await,
+        ListenerKind::Dns => Box::pin(dns::serve_stream(&session, wire)).await.unwrap_or(()),
     }
 }
 
 /// Refuses a connection that has no place in the budget, in a form that its client can read, or else by a reset.
 async fn shed(
     shared: &Shared,
-    wire: Wire,
-    ends: Ends,
-    door: Door,
+    wire: BufferedStream,
+    ends: SocketAddrs,
+    door: ListenerKind,
     exceeded: Exceeded,
-    new_session: impl FnOnce(Seat) -> Arc<Session>,
+    new_session: impl FnOnce(Seat) -> Arc<ClientSession>,
 ) {
-    let refusal = Cause::Overloaded(exceeded).into();
+    let refusal = ErrorKind::Overloaded(exceeded).into();
     let to = match door {
-        Door::Captured(meant) => Some(shared.dialled(meant).to),
-        Door::Proxy | Door::Dns => None,
+        ListenerKind::Captured(meant) => Some(shared.captured_destination(meant).authority),
+        ListenerKind::Proxy | ListenerKind::Dns => None,
     };
-    let attempt = Attempt { to: to.as_ref(), ..Attempt::by(ends.client) };
+    let attempt = AuditContext { to: to.as_ref(), ..AuditContext::by(ends.client) };
     shared.refused(&attempt, &refusal);
-    if matches!(door, Door::Proxy) {
+    if matches!(door, ListenerKind::Proxy) {
         return http1::shed(wire, &attempt, &refusal).await;
     }
     // A captured client may be speaking TLS, so it can be answered only after a handshake.

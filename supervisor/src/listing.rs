@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use weir_l7::http::{Fields, Framing, Method, Request, Response};
-use weir_l7::mcp::{Lists, Piece, filter_list, filter_reply};
+use weir_l7::mcp::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
 use weir_l7::{ContentError, Target, json};
 use weir_limits::bodies::{BODY_FORWARD, BODY_IDLE, BODY_TOTAL, INSPECTED};
 use weir_limits::rpc::TOOL_LIST_BYTES;
 use weir_limits::{Deadline, Limits, Reservation};
 use weir_policy::Grant;
 
-use crate::body::{Reply, Sink};
-use crate::held::Bound;
+use crate::body::{BodySink, ResponseWriter};
+use crate::held::BodyLimit;
 use crate::mailboxes::Mailbox;
-use crate::refusal::{Broken, Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError, StreamError};
 use crate::route::Route;
-use crate::{Session, Shared};
+use crate::{ClientSession, Shared};
 
 /// A reply that passes through a filter, if it has one.
 pub(crate) struct Listing<'a, R> {
@@ -29,7 +29,7 @@ pub(crate) struct Listing<'a, R> {
 /// a list, and only while that arrives.
 pub(crate) struct Filter<'a> {
     shared: &'a Shared,
-    session: &'a Session,
+    session: &'a ClientSession,
     route: &'a Arc<Route>,
     asked: (Method, Target),
     form: Form,
@@ -39,14 +39,14 @@ pub(crate) struct Filter<'a> {
     reading: watch::Sender<Option<u64>>,
     lists: u64,
     /// Why the filter stopped the reply. A sink's own error could only blame the client.
-    failure: Option<Cause>,
+    failure: Option<ErrorKind>,
 }
 
 enum Form {
     Other,
     /// The head, until it is sent.
     Json(Response),
-    Events(Lists),
+    Events(ToolListSplitter),
 }
 
 impl<'a, R> Listing<'a, R> {
@@ -55,7 +55,7 @@ impl<'a, R> Listing<'a, R> {
     }
 
     /// Ends once a list has been too long in coming. It is run beside the relay, since a sink cannot time its source.
-    pub(crate) fn overdue(&self) -> impl Future<Output = Cause> + use<'a, R> {
+    pub(crate) fn overdue(&self) -> impl Future<Output = ErrorKind> + use<'a, R> {
         let timer =
             self.filter.as_ref().map(|filter| Box::pin(time(filter.reading.subscribe(), &filter.shared.limits)));
         async {
@@ -67,37 +67,37 @@ impl<'a, R> Listing<'a, R> {
     }
 
     /// The real cause of a relay's failure. If the head was held back, the client has no `status` yet.
-    pub(crate) fn blame(self, cause: Cause, status: &mut Option<u16>) -> Cause {
+    pub(crate) fn blame(self, cause: ErrorKind, status: &mut Option<u16>) -> ErrorKind {
         let Some(filter) = self.filter else { return cause };
         status.take_if(|_| matches!(filter.form, Form::Json(_)));
         filter.failure.unwrap_or(cause)
     }
 }
 
-async fn time(mut reading: watch::Receiver<Option<u64>>, limits: &Limits) -> Cause {
+async fn time(mut reading: watch::Receiver<Option<u64>>, limits: &Limits) -> ErrorKind {
     while let Ok(list) = reading.wait_for(Option::is_some).await.map(|list| *list) {
         let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
         while *reading.borrow_and_update() == list {
             match deadline.run(reading.changed()).await {
                 Ok(Ok(())) => {}
                 Ok(Err(_)) => return pending().await,
-                Err(late) => return Cause::Upstream(late.into()),
+                Err(late) => return ErrorKind::Upstream(late.into()),
             }
         }
     }
     pending().await
 }
 
-impl<R: Reply> Reply for Listing<'_, R> {
-    async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
+impl<R: ResponseWriter> ResponseWriter for Listing<'_, R> {
+    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
         self.reply.interim(response).await
     }
 
-    async fn probe(&mut self) -> Result<(), Broken> {
+    async fn probe(&mut self) -> Result<(), StreamError> {
         self.reply.probe().await
     }
 
-    fn head(&mut self, response: &Response) -> Result<(), Broken> {
+    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
         let Some(filter) = &mut self.filter else { return self.reply.head(response) };
         let is = |name: &str| response.fields.media_type().eq_ignore_ascii_case(name.as_bytes());
         let events = is("text/event-stream");
@@ -106,7 +106,7 @@ impl<R: Reply> Reply for Listing<'_, R> {
             return self.reply.head(response);
         }
         if response.fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
-            return Err(filter.fail(Cause::ToolList(ContentError::Encoding)));
+            return Err(filter.fail(ErrorKind::ToolList(ContentError::Encoding)));
         }
         let mut head = response.clone();
         head.fields.remove("content-length");
@@ -117,18 +117,18 @@ impl<R: Reply> Reply for Listing<'_, R> {
         if let Framing::Length(_) = head.framing {
             head.framing = Framing::Chunked;
         }
-        filter.form = Form::Events(Lists::in_events());
+        filter.form = Form::Events(ToolListSplitter::for_event_stream());
         self.reply.head(&head)
     }
 }
 
-impl<R: Reply> Sink for Listing<'_, R> {
-    async fn data(&mut self, data: &[u8]) -> Result<(), Broken> {
+impl<R: ResponseWriter> BodySink for Listing<'_, R> {
+    async fn data(&mut self, data: &[u8]) -> Result<(), StreamError> {
         let Some(filter) = &mut self.filter else { return self.reply.data(data).await };
         Box::pin(filter.data(data, self.reply)).await.map_err(|cause| filter.fail(cause))
     }
 
-    async fn flush(&mut self) -> Result<(), Broken> {
+    async fn flush(&mut self) -> Result<(), StreamError> {
         match self.filter.as_deref_mut() {
             Some(Filter { form: Form::Json(_), .. }) => return Ok(()),
             Some(Filter { form: Form::Events(lists), mailbox, .. }) if lists.is_between_events() => {
@@ -148,7 +148,7 @@ impl<R: Reply> Sink for Listing<'_, R> {
         }
     }
 
-    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
+    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), StreamError> {
         if let Some(filter) = &mut self.filter {
             Box::pin(filter.end(self.reply)).await.map_err(|cause| filter.fail(cause))?;
         }
@@ -157,7 +157,7 @@ impl<R: Reply> Sink for Listing<'_, R> {
 }
 
 impl<'a> Filter<'a> {
-    pub(crate) fn new(session: &'a Session, route: &'a Arc<Route>, request: &Request) -> Box<Self> {
+    pub(crate) fn new(session: &'a ClientSession, route: &'a Arc<Route>, request: &Request) -> Box<Self> {
         let shared = &*session.shared;
         let (mailbox, reading) = (shared.mailboxes.open(&route.to), watch::Sender::new(None));
         Box::new(Self {
@@ -174,26 +174,26 @@ impl<'a> Filter<'a> {
         })
     }
 
-    async fn data(&mut self, mut data: &[u8], reply: &mut impl Reply) -> Result<(), Cause> {
+    async fn data(&mut self, mut data: &[u8], reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
         if matches!(self.form, Form::Events(_)) {
             self.mailbox.watch(data, &self.shared.limits);
         }
         loop {
             let piece = match &mut self.form {
-                Form::Other => return reply.data(data).await.map_err(Cause::Client),
+                Form::Other => return reply.data(data).await.map_err(ErrorKind::Client),
                 Form::Json(Response { framing, .. }) => {
                     let framing = *framing;
                     return self.hold(data, framing).await;
                 }
-                Form::Events(lists) => lists.next(&mut data).map_err(Cause::ToolList)?,
+                Form::Events(lists) => lists.next_chunk(&mut data).map_err(ErrorKind::ToolList)?,
             };
             match piece {
                 None => return Ok(()),
-                Some(Piece::Other(bytes)) => reply.data(bytes).await.map_err(Cause::Client)?,
-                Some(Piece::List { part, ends }) => {
+                Some(ReplyChunk::Other(bytes)) => reply.data(bytes).await.map_err(ErrorKind::Client)?,
+                Some(ReplyChunk::List { part, is_last: ends }) => {
                     if self.held.is_none() {
                         // The events before this one do not wait with it for room.
-                        reply.flush().await.map_err(Cause::Client)?;
+                        reply.flush().await.map_err(ErrorKind::Client)?;
                     }
                     self.hold(part, Framing::Chunked).await?;
                     if ends {
@@ -204,23 +204,23 @@ impl<'a> Filter<'a> {
         }
     }
 
-    async fn end(&mut self, reply: &mut impl Reply) -> Result<(), Cause> {
+    async fn end(&mut self, reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
         match &self.form {
             Form::Other => Ok(()),
             Form::Json(_) => self.release(reply).await,
-            Form::Events(lists) => lists.finish().map_err(Cause::ToolList),
+            Form::Events(lists) => lists.finish().map_err(ErrorKind::ToolList),
         }
     }
 
-    async fn hold(&mut self, part: &[u8], framing: Framing) -> Result<(), Cause> {
+    async fn hold(&mut self, part: &[u8], framing: Framing) -> Result<(), ErrorKind> {
         let Shared { limits, pools, .. } = self.shared;
-        let oversize = |exceeded| Cause::ToolList(ContentError::Limit(exceeded));
-        let bound = Bound { limit: TOOL_LIST_BYTES, bytes: limits.get(TOOL_LIST_BYTES) };
+        let oversize = |exceeded| ErrorKind::ToolList(ContentError::Limit(exceeded));
+        let bound = BodyLimit { limit: TOOL_LIST_BYTES, bytes: limits.get(TOOL_LIST_BYTES) };
         let (bytes, _) = match &mut self.held {
             Some(held) => held,
             empty => {
                 let size = bound.room(framing, limits).map_err(oversize)?;
-                let room = pools.body_for(&self.route.to.host, INSPECTED, size).await.map_err(Cause::Overloaded)?;
+                let room = pools.body_for(&self.route.to.host, INSPECTED, size).await.map_err(ErrorKind::Overloaded)?;
                 self.lists += 1;
                 empty.insert((Vec::with_capacity(size), room))
             }
@@ -233,45 +233,46 @@ impl<'a> Filter<'a> {
     }
 
     /// Filters what is held and sends it.
-    async fn release(&mut self, reply: &mut impl Reply) -> Result<(), Cause> {
+    async fn release(&mut self, reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
         let Shared { limits, pools, .. } = self.shared;
         self.reading.send_replace(None);
         let grant = self.grant().await.map_err(|refusal| refusal.cause)?;
-        let inspection = grant.request(self.asked.0.as_str(), &self.asked.1, false).inspection;
+        let inspection = grant.evaluate_request(self.asked.0.as_str(), &self.asked.1, false).inspection;
         let (bytes, room) = self.held.take().unzip();
         let bytes = bytes.unwrap_or_default();
         // Beside the parser's own, a copy of the list and one of the reply around it.
-        let (length, scratch) = (bytes.len(), json::scratch(bytes.len()) + 2 * bytes.len());
+        let (length, scratch) = (bytes.len(), json::scratch_bytes(bytes.len()) + 2 * bytes.len());
         let (is_json, bounds) = (matches!(self.form, Form::Json(_)), limits.clone());
         let work = move || {
-            let offers = |tool: &str| inspection.as_ref().is_none_or(|inspection| grant.offers(inspection, tool));
-            let filter = if is_json { filter_reply } else { filter_list };
+            let offers =
+                |tool: &str| inspection.as_ref().is_none_or(|inspection| grant.may_call_tool(inspection, tool));
+            let filter = if is_json { filter_reply } else { filter_tool_list };
             (filter(&bytes, offers, &bounds), room)
         };
         let done = pools.compute(&self.route.to.host, length, scratch, work).await;
-        let (filtered, mut room) = done.map_err(Cause::Overloaded)?;
-        let filtered = filtered.map_err(Cause::ToolList)?;
+        let (filtered, mut room) = done.map_err(ErrorKind::Overloaded)?;
+        let filtered = filtered.map_err(ErrorKind::ToolList)?;
         room.iter_mut().for_each(|room| room.shrink_to(filtered.capacity()));
 
         if let Form::Json(head) = &mut self.form {
             head.framing = Framing::Length(filtered.len() as u64);
-            reply.head(head).map_err(Cause::Client)?;
+            reply.head(head).map_err(ErrorKind::Client)?;
             self.form = Form::Other;
         }
         let sent = Deadline::total(limits, BODY_FORWARD).run(reply.data(&filtered)).await;
-        sent.map_err(Broken::from).flatten().map_err(Cause::Client)
+        sent.map_err(StreamError::from).flatten().map_err(ErrorKind::Client)
     }
 
     /// What would judge a call now. A stream outlives reloads, and `--learn` or `--ask` may let through what has no rule.
-    async fn grant(&mut self) -> Result<Grant, Refusal> {
+    async fn grant(&mut self) -> Result<Grant, ProxyError> {
         match self.shared.mode_for(&self.route.to) {
             Some(mode) => self.session.grant(&self.route.to, Some(mode)).await,
             None => Ok(self.session.renew(self.route).await?.grant.clone()),
         }
     }
 
-    fn fail(&mut self, cause: Cause) -> Broken {
+    fn fail(&mut self, cause: ErrorKind) -> StreamError {
         self.failure = Some(cause);
-        Broken::Unanswered
+        StreamError::Unanswered
     }
 }

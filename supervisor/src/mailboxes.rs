@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use tokio::sync::mpsc;
 use weir_l7::{Authority, Target};
 use weir_limits::rpc::{ENDPOINT_EVENT_BYTES, UNDELIVERED_ERRORS};
-use weir_limits::{Buffers, Limits, Permit};
+use weir_limits::{BufferPool, Limits, Permit};
 
 use crate::lock;
 
@@ -38,7 +38,13 @@ impl Mailboxes {
     }
 
     /// Queues each message for the stream that named `target`, if there is one.
-    pub(crate) fn send(&self, to: &Authority, target: &Target, messages: impl Iterator<Item = String>, pool: &Buffers) {
+    pub(crate) fn send(
+        &self,
+        to: &Authority,
+        target: &Target,
+        messages: impl Iterator<Item = String>,
+        pool: &BufferPool,
+    ) {
         let Some(mailbox) = lock(&self.0).get(&address(to, target.as_str())).cloned() else { return };
         for event in messages.map(|message| format!("event: message\ndata: {message}\n\n")) {
             let Ok(room) = pool.reserve(event.len()) else { return };

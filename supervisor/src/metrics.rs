@@ -9,8 +9,8 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
-use weir_audit::{Activity, Log, Outcome, Record};
-use weir_limits::{Limit, Limits, Reading};
+use weir_audit::{Activity, AuditLog, Outcome, Record};
+use weir_limits::{Limit, Limits, MeterReading};
 
 use crate::Shared;
 
@@ -69,7 +69,7 @@ impl Collector for Subject {
         let mut family = |name, help, kind, samples: Vec<_>| family(&mut encoder, name, help, kind, samples);
         let rows =
             |pick: &dyn Fn(Limit) -> u64| Limit::all().map(|row| (Some(("limit", row.id())), pick(row))).collect();
-        let readings = |pick: fn(Reading) -> u64| rows(&|row| pick(limits.reading(row)));
+        let readings = |pick: fn(MeterReading) -> u64| rows(&|row| pick(limits.reading(row)));
         let outcomes = |counts: &[AtomicU64]| {
             OUTCOMES
                 .iter()
@@ -100,7 +100,7 @@ impl Collector for Subject {
             "weir_audit_dropped",
             "Audit records that were lost",
             Counter,
-            single(log.as_ref().map_or(0, Log::dropped)),
+            single(log.as_ref().map_or(0, AuditLog::dropped)),
         )
     }
 }

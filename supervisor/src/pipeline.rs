@@ -9,25 +9,25 @@ mod stages;
 
 use std::sync::Arc;
 
-use weir_advisor::LOCAL_HOST;
+use weir_advisor::POLICY_LOCAL_HOST;
 use weir_l7::http::Request;
-use weir_l7::jsonrpc::Awaited;
+use weir_l7::jsonrpc::RequestIds;
 use weir_l7::{Authority, TargetError, default_port};
 use weir_limits::bodies::BODY_FORWARD;
 use weir_limits::policy::PATH_READINGS_BYTES;
-use weir_limits::{Buffers, Deadline, Permit, Reservation};
+use weir_limits::{BufferPool, Deadline, Permit, Reservation};
 use weir_net::Upstream;
-use weir_policy::{Decision, Inspection, Reason, Source, Verdict};
+use weir_policy::{BodyInspection, Decision, DenyReason, RuleSource, Verdict};
 
-use crate::attempt::Attempt;
-use crate::body::{Reply, Upload};
-use crate::entrance::Entrance;
+use crate::attempt::AuditContext;
+use crate::body::{RequestBody, ResponseWriter};
+use crate::entrance::RoutingMode;
 use crate::held::Outbound;
 use crate::push::Resumed;
-use crate::refusal::{Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError};
 use crate::route::Route;
 use crate::websocket::{Terms, Upgrade};
-use crate::{Session, answer};
+use crate::{ClientSession, answer};
 
 /// What is left for the front end to do.
 pub(crate) enum Ending {
@@ -43,7 +43,7 @@ pub(crate) enum Ending {
 
 /// One request on its way. Dropping it writes its record, so a cancelled one has a record too.
 struct Exchange<'a> {
-    session: &'a Session,
+    session: &'a ClientSession,
     request: Request,
     to: Option<Authority>,
     tls: bool,
@@ -52,35 +52,35 @@ struct Exchange<'a> {
     /// Whether the client has had a whole answer to a refusal already.
     answered: bool,
     /// The rule that let the request through, and the rule that it broke if the endpoint only audits.
-    allowed_by: Option<(Source, Option<Reason>)>,
-    refusal: Option<Refusal>,
+    allowed_by: Option<(RuleSource, Option<DenyReason>)>,
+    refusal: Option<ProxyError>,
     inspected_by: Option<&'static str>,
     /// The calls of a refused body, in the room that the body had unless they are few.
-    unanswered: Option<(Awaited, Option<Reservation>)>,
+    unanswered: Option<(RequestIds, Option<Reservation>)>,
     advice: advice::Advice,
     /// Set as the request is sent, if it may change something.
-    change: Option<weir_audit::Change>,
+    change: Option<weir_audit::ChangeId>,
 }
 
 pub(crate) async fn handle(
-    session: &Session,
-    entrance: &Entrance,
+    session: &ClientSession,
+    entrance: &RoutingMode,
     request: Request,
-    upload: &mut impl Upload,
-    reply: &mut impl Reply,
+    upload: &mut impl RequestBody,
+    reply: &mut impl ResponseWriter,
 ) -> Ending {
     let (to, tls) = match entrance {
-        Entrance::Proxy(_) => request.absolute.clone().map_or((None, false), |(to, tls)| (Some(to), tls)),
-        Entrance::Opened { route, tls } => (Some(route.to.clone()), *tls),
-        Entrance::Undecided { to, tls, .. } => (Some(to.clone()), *tls),
+        RoutingMode::Proxy(_) => request.absolute.clone().map_or((None, false), |(to, tls)| (Some(to), tls)),
+        RoutingMode::Opened { route, tls } => (Some(route.to.clone()), *tls),
+        RoutingMode::Undecided { to, tls, .. } => (Some(to.clone()), *tls),
         // The refusal was recorded when the connection was.
-        Entrance::Refused { to, refusal } => {
-            let attempt = Attempt { request: Some(&request), ..session.attempt(Some(to)) };
+        RoutingMode::Refused { to, refusal } => {
+            let attempt = AuditContext { request: Some(&request), ..session.attempt(Some(to)) };
             session.shared.reconsider(&attempt, refusal);
             return answer::send(&attempt, refusal, reply).await.map_or(Ending::Cut, |_| Ending::Complete);
         }
     };
-    let refusal = Some(Cause::Cancelled.into());
+    let refusal = Some(ErrorKind::Cancelled.into());
     let mut exchange = Exchange {
         session,
         request,
@@ -123,14 +123,14 @@ impl Exchange<'_> {
     /// The steps, in their order.
     async fn run(
         &mut self,
-        entrance: &Entrance,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Ending, Refusal> {
+        entrance: &RoutingMode,
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Ending, ProxyError> {
         let (session, shared) = (self.session, &*self.session.shared);
-        let to = self.to.as_ref().ok_or(Cause::NoDestination)?;
-        if to.host.as_str() == LOCAL_HOST {
-            return Box::pin(self.local(upload, reply)).await.map_err(Refusal::from);
+        let to = self.to.as_ref().ok_or(ErrorKind::NoDestination)?;
+        if to.host.as_str() == POLICY_LOCAL_HOST {
+            return Box::pin(self.local(upload, reply)).await.map_err(ProxyError::from);
         }
         let (opened, held) = match shared.mode_for(to).map(|mode| (mode, to.clone())) {
             Some(asked) => Box::pin(self.consult(asked, entrance, upload, reply)).await?,
@@ -142,14 +142,14 @@ impl Exchange<'_> {
             None => self.route(entrance).await?,
         };
         let route = session.renew(&opened).await?;
-        self.check_authority(&route, matches!(entrance, Entrance::Proxy(_)))?;
+        self.check_authority(&route, matches!(entrance, RoutingMode::Proxy(_)))?;
         let inspection = self.judge_head(&route)?;
         let _head = self.room_for_head()?;
         let (method, target, websocket) =
             (self.request.method.clone(), self.request.target.clone(), self.request.websocket);
-        let still = |now: &Route| match now.grant.request(method.as_str(), &target, websocket) {
+        let still = |now: &Route| match now.grant.evaluate_request(method.as_str(), &target, websocket) {
             Decision { verdict: Verdict::Deny(reason), source, .. } => {
-                Err(Refusal::new(Cause::Policy(reason), Some(source)))
+                Err(ProxyError::new(ErrorKind::Policy(reason), Some(source)))
             }
             _ => Ok(()),
         };
@@ -162,20 +162,21 @@ impl Exchange<'_> {
     }
 
     /// A request's head is kept until its response has ended. An HTTP/2 stream's place covers its own.
-    fn room_for_head(&self) -> Result<Option<Permit>, Refusal> {
-        let size = self.request.fields.footprint() + self.request.target.as_str().len();
-        let room = (size > Buffers::OWN && !self.request.http2).then(|| self.session.shared.buffers.reserve(size));
-        room.transpose().map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))
+    fn room_for_head(&self) -> Result<Option<Permit>, ProxyError> {
+        let size = self.request.fields.heap_bytes() + self.request.target.as_str().len();
+        let room = (size > BufferPool::UNPOOLED_BYTES && !self.request.http2)
+            .then(|| self.session.shared.buffers.reserve(size));
+        room.transpose().map_err(|exceeded| self.stopped(ErrorKind::Overloaded(exceeded)))
     }
 
     /// All that follows an allowed head.
     async fn proceed(
         &mut self,
         route: Arc<Route>,
-        inspection: Option<Inspection>,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Ending, Refusal> {
+        inspection: Option<BodyInspection>,
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Ending, ProxyError> {
         let pushing = self.push_rules(&route);
         let start = match &pushing {
             Some(rules) => Some(Box::pin(self.judge_push(rules, upload, reply)).await?),
@@ -186,13 +187,13 @@ impl Exchange<'_> {
         self.dispatch(passed, upload, reply).await
     }
 
-    async fn route(&self, entrance: &Entrance) -> Result<Arc<Route>, Refusal> {
+    async fn route(&self, entrance: &RoutingMode) -> Result<Arc<Route>, ProxyError> {
         match (entrance, &self.to) {
-            (Entrance::Opened { route, .. }, _) => Ok(Arc::clone(route)),
-            (Entrance::Proxy(latest) | Entrance::Undecided { latest, .. }, Some(to)) => {
+            (RoutingMode::Opened { route, .. }, _) => Ok(Arc::clone(route)),
+            (RoutingMode::Proxy(latest) | RoutingMode::Undecided { latest, .. }, Some(to)) => {
                 latest.or_new(self.session, to, None).await
             }
-            _ => Err(Cause::NoDestination.into()),
+            _ => Err(ErrorKind::NoDestination.into()),
         }
     }
 
@@ -200,16 +201,17 @@ impl Exchange<'_> {
     fn names(&self, to: &Authority) -> (bool, bool) {
         let Request { fields, absolute, .. } = &self.request;
         let (shared, port) = (&self.session.shared, default_port(self.tls));
-        let host_agrees =
-            fields.get("host").is_none_or(|host| to.is(host, port) || shared.is_short_host(host, to, port));
+        let host_agrees = fields
+            .get("host")
+            .is_none_or(|host| to.matches_host_header(host, port) || shared.is_short_host(host, to, port));
         (absolute.as_ref().is_none_or(|(named, _)| named == to || shared.is_short_name(named, to)), host_agrees)
     }
 
     /// The origin picks the site by Host, so Host must name the destination that was judged.
-    fn check_authority(&mut self, route: &Route, target_decides: bool) -> Result<(), Refusal> {
+    fn check_authority(&mut self, route: &Route, target_decides: bool) -> Result<(), ProxyError> {
         let (to, (target_agrees, host_agrees)) = (&route.to, self.names(&route.to));
         if !(target_agrees && (host_agrees || target_decides)) {
-            return Err(route.refuse(Cause::AuthorityMismatch));
+            return Err(route.refuse(ErrorKind::AuthorityMismatch));
         }
         if host_agrees && self.request.fields.get("host").is_some() {
             return Ok(());
@@ -217,28 +219,28 @@ impl Exchange<'_> {
         // The target may name the destination without its search domain.
         let to = self.request.absolute.as_ref().map_or(to, |(named, _)| named);
         let host = if to.port == default_port(self.tls) { to.host.to_string() } else { to.to_string() };
-        self.request.fields.set("Host", host.as_bytes()).map_err(|_| route.refuse(Cause::AuthorityMismatch))
+        self.request.fields.set("Host", host.as_bytes()).map_err(|_| route.refuse(ErrorKind::AuthorityMismatch))
     }
 
     /// Gives what is left to judge once the body is there.
-    fn judge_head(&mut self, route: &Route) -> Result<Option<Inspection>, Refusal> {
+    fn judge_head(&mut self, route: &Route) -> Result<Option<BodyInspection>, ProxyError> {
         let request = &self.request;
-        let decision = route.grant.request(request.method.as_str(), &request.target, request.websocket);
-        if decision.verdict == Verdict::Deny(Reason::Target(TargetError::TooManyReadings)) {
+        let decision = route.grant.evaluate_request(request.method.as_str(), &request.target, request.websocket);
+        if decision.verdict == Verdict::Deny(DenyReason::InvalidTarget(TargetError::TooManyReadings)) {
             self.session.shared.limits.hit(PATH_READINGS_BYTES);
         }
         self.abide(decision.verdict, decision.source)?;
-        if let Some(resolved) = decision.rewritten {
+        if let Some(resolved) = decision.rewritten_target {
             self.request.target = resolved;
         }
-        self.inspected_by = decision.inspection.as_ref().map(Inspection::engine);
+        self.inspected_by = decision.inspection.as_ref().map(BodyInspection::engine);
         Ok(decision.inspection)
     }
 
     /// Notes a decision. A violation stays on record, whatever allows the request afterwards.
-    fn abide(&mut self, verdict: Verdict, source: Source) -> Result<(), Refusal> {
+    fn abide(&mut self, verdict: Verdict, source: RuleSource) -> Result<(), ProxyError> {
         match (verdict, &self.allowed_by) {
-            (Verdict::Deny(reason), _) => return Err(Refusal::new(Cause::Policy(reason), Some(source))),
+            (Verdict::Deny(reason), _) => return Err(ProxyError::new(ErrorKind::Policy(reason), Some(source))),
             (_, Some((_, Some(_)))) => {}
             (Verdict::Audit(reason), _) => self.allowed_by = Some((source, Some(reason))),
             (Verdict::Allow, _) => self.allowed_by = Some((source, None)),
@@ -247,12 +249,12 @@ impl Exchange<'_> {
     }
 
     /// The refusal of a request that the policy has let through so far.
-    fn stopped(&self, cause: Cause) -> Refusal {
-        Refusal::new(cause, self.allowed_by.as_ref().map(|(source, _)| source.clone()))
+    fn stopped(&self, cause: ErrorKind) -> ProxyError {
+        ProxyError::new(cause, self.allowed_by.as_ref().map(|(source, _)| source.clone()))
     }
 
-    fn attempt(&self) -> Attempt<'_> {
-        Attempt {
+    fn attempt(&self) -> AuditContext<'_> {
+        AuditContext {
             request: Some(&self.request),
             tls: self.tls,
             status: self.status,

@@ -7,13 +7,13 @@ use std::task::{Context, Poll};
 
 use tokio::net::TcpListener;
 use weir_limits::{Deadline, egress};
-use weir_net::{Io, Wire};
+use weir_net::{AsyncTransport, BufferedStream};
 
 use crate::{Supervisor, tunnel};
 
 impl Supervisor {
     /// Joins each connection to a listener to one that `connect` makes to its port. Without that, the client is reset.
-    pub async fn serve_published<S: Io, F>(
+    pub async fn serve_published<S: AsyncTransport, F>(
         &self,
         mut listeners: Vec<(TcpListener, u16)>,
         connect: impl Fn(u16) -> F,
@@ -34,8 +34,8 @@ impl Supervisor {
             let (shared, connecting) = (Arc::clone(&self.0), connect(port));
             tokio::spawn(async move {
                 let _ = client.set_nodelay(true);
-                let mut client = Wire::new(client, &shared.buffers);
-                let wire = |server| Wire::new(server, &shared.buffers);
+                let mut client = BufferedStream::new(client, &shared.buffers);
+                let wire = |server| BufferedStream::new(server, &shared.buffers);
                 let Ok(_seat) = shared.seats.admit().await else { return client.abort() };
                 let connected = Deadline::total(&shared.limits, egress::CONNECT).run(connecting).await;
                 let Ok(Ok(mut server)) = connected.map(|stream| stream.map(wire)) else { return client.abort() };

@@ -1,6 +1,6 @@
 //! A push under `git.push`: its commands are held until they are judged, and then its pack is streamed.
 
-use weir_l7::git::{Command, Push, PushScanner};
+use weir_l7::git::{PushRequest, PushScanner, RefUpdate};
 use weir_l7::http::{Fields, Framing, Request, Response};
 use weir_limits::bodies::{BODY_FORWARD, BODY_IDLE, BODY_TOTAL, INSPECTED};
 use weir_limits::http::REQUEST_HEAD_BYTES;
@@ -10,8 +10,8 @@ use weir_limits::{Deadline, Limits, Reservation};
 use weir_policy::{PushRules, Verdict};
 
 use crate::Shared;
-use crate::body::{Frame, Reply, Source, Upload};
-use crate::refusal::{Broken, Cause};
+use crate::body::{BodyFrame, BodySource, RequestBody, ResponseWriter};
+use crate::refusal::{ErrorKind, StreamError};
 
 /// The first bytes of a body, and the room that they take.
 pub(crate) struct Start {
@@ -26,23 +26,25 @@ impl Start {
     pub(crate) async fn read(
         shared: &Shared,
         request: &mut Request,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Self, Cause> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Self, ErrorKind> {
         let limits = &shared.limits;
         // The read that ends the commands brings some of the pack with it.
         let size = limits.size(PUSH_COMMANDS) + limits.size(RELAY_BUFFER).max(2 * limits.size(REQUEST_HEAD_BYTES));
-        let mut room = shared.pools.body(INSPECTED, size).await.map_err(Cause::Overloaded)?;
+        let mut room = shared.pools.body(INSPECTED, size).await.map_err(ErrorKind::Overloaded)?;
         if std::mem::take(&mut request.expects_continue) {
-            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(Cause::Client)?;
+            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(ErrorKind::Client)?;
         }
         let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
         let (mut bytes, mut end, mut scanner) = (Vec::with_capacity(size), None, PushScanner::default());
         while end.is_none() && scanner.is_complete(&bytes, limits) == Ok(false) {
-            match upload.next().map_err(Cause::Client)? {
-                Some(Frame::Data(data)) => bytes.extend_from_slice(data),
-                Some(Frame::End(trailers)) => end = Some(trailers),
-                None => deadline.run(upload.more()).await.map_err(Broken::from).flatten().map_err(Cause::Client)?,
+            match upload.next().map_err(ErrorKind::Client)? {
+                Some(BodyFrame::Data(data)) => bytes.extend_from_slice(data),
+                Some(BodyFrame::End(trailers)) => end = Some(trailers),
+                None => {
+                    deadline.run(upload.more()).await.map_err(StreamError::from).flatten().map_err(ErrorKind::Client)?
+                }
             }
         }
         bytes.shrink_to_fit();
@@ -55,22 +57,22 @@ impl Start {
     pub(crate) async fn reject(
         &self,
         rules: &PushRules,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
         limits: &Limits,
-    ) -> Result<bool, Broken> {
-        let reason = |command: Command<'_>| match rules.objection_to(command) {
+    ) -> Result<bool, StreamError> {
+        let reason = |command: RefUpdate<'_>| match rules.evaluate_ref(command) {
             Some((Verdict::Deny(reason), _)) => format!("weir: {reason}"),
             _ => "weir: another ref of this push is refused".to_owned(),
         };
-        let Ok(push) = Push::parse(&self.bytes, limits) else { return Ok(false) };
-        let Some(report) = push.rejection(reason) else { return Ok(false) };
+        let Ok(push) = PushRequest::parse(&self.bytes, limits) else { return Ok(false) };
+        let Some(report) = push.rejection_report(reason) else { return Ok(false) };
         // git reads no answer before it has sent the whole pack.
         let drained = drain(upload, limits).await;
         let mut fields = Fields::default();
         fields.append("Content-Type", b"application/x-git-receive-pack-result")?;
         let mut response = Response::new(200, fields, Framing::Chunked);
-        response.last = drained.is_err();
+        response.connection_close = drained.is_err();
         reply.head(&response)?;
         let sending = async {
             for piece in report {
@@ -82,12 +84,12 @@ impl Start {
     }
 }
 
-async fn drain(upload: &mut impl Upload, limits: &Limits) -> Result<(), Broken> {
+async fn drain(upload: &mut impl RequestBody, limits: &Limits) -> Result<(), StreamError> {
     let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
     loop {
         match upload.next()? {
-            Some(Frame::Data(_)) => {}
-            Some(Frame::End(_)) => return Ok(()),
+            Some(BodyFrame::Data(_)) => {}
+            Some(BodyFrame::End(_)) => return Ok(()),
             None => deadline.run(upload.more()).await??,
         }
     }
@@ -110,25 +112,25 @@ impl<'a, U> Resumed<'a, U> {
     }
 }
 
-impl<U: Upload> Source for Resumed<'_, U> {
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+impl<U: RequestBody> BodySource for Resumed<'_, U> {
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         if let Some(trailers) = self.start.take_if(|_| self.given).and_then(|start| start.end) {
-            return Ok(Some(Frame::End(trailers)));
+            return Ok(Some(BodyFrame::End(trailers)));
         }
         self.given = true;
         match &self.start {
-            Some(start) => Ok(Some(Frame::Data(&start.bytes))),
+            Some(start) => Ok(Some(BodyFrame::Data(&start.bytes))),
             None => self.upload.next(),
         }
     }
 
-    async fn more(&mut self) -> Result<(), Broken> {
+    async fn more(&mut self) -> Result<(), StreamError> {
         self.upload.more().await
     }
 }
 
-impl<U: Upload> Upload for Resumed<'_, U> {
-    async fn departure(&mut self) -> Result<(), Broken> {
+impl<U: RequestBody> RequestBody for Resumed<'_, U> {
+    async fn departure(&mut self) -> Result<(), StreamError> {
         self.upload.departure().await
     }
 

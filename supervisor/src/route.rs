@@ -3,31 +3,31 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use weir_advisor::{LOCAL_HOST, Mode, is_off_limits};
-use weir_credentials::{Fault, INFERENCE_HOST, is_inference};
+use weir_advisor::{AdvisorMode, POLICY_LOCAL_HOST, is_forbidden_host};
+use weir_credentials::{CredentialError, INFERENCE_HOST, is_inference};
 use weir_l7::Authority;
 use weir_middleware::Chain;
-use weir_net::{Destination, Reach};
-use weir_policy::{Caller, Grant, Reason, Transport};
+use weir_net::{AddressRules, Destination};
+use weir_policy::{Caller, ConnectionMode, DenyReason, Grant};
 
 use crate::generation::Generation;
-use crate::identity::Identity;
+use crate::identity::CallerIdentity;
 use crate::links::Links;
-use crate::refusal::{Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError};
 use crate::seats::Share;
-use crate::{Session, Shared, lock};
+use crate::{ClientSession, Shared, lock};
 
 /// Permission for one connection to reach one destination.
 pub(crate) struct Route {
     pub(crate) to: Authority,
     pub(crate) grant: Grant,
     /// The grant's, unless middleware must see all that is sent.
-    pub(crate) transport: Transport,
+    pub(crate) transport: ConnectionMode,
     pub(crate) destination: Destination,
     pub(crate) links: Arc<Links>,
     /// The number of the generation that gave it.
     pub(crate) generation: u64,
-    opened_by: Option<Mode>,
+    opened_by: Option<AdvisorMode>,
     share: Option<Arc<Share>>,
     /// What the latest reload made of it.
     renewed: Mutex<Option<Arc<Route>>>,
@@ -40,10 +40,10 @@ pub(crate) struct Latest(Mutex<Option<Arc<Route>>>);
 impl Latest {
     pub(crate) async fn or_new(
         &self,
-        session: &Session,
+        session: &ClientSession,
         to: &Authority,
-        opened_by: Option<Mode>,
-    ) -> Result<Arc<Route>, Refusal> {
+        opened_by: Option<AdvisorMode>,
+    ) -> Result<Arc<Route>, ProxyError> {
         let kept = lock(&self.0).take().filter(|route| route.to == *to);
         let route = match kept {
             Some(route) => route,
@@ -60,14 +60,14 @@ impl Latest {
 
 impl Shared {
     /// The mode, if there is one and it may open this destination.
-    pub(crate) fn mode_for(&self, to: &Authority) -> Option<Mode> {
-        self.advisor.mode().filter(|_| to.host.as_str() != LOCAL_HOST && !is_off_limits(to.host.as_str()))
+    pub(crate) fn mode_for(&self, to: &Authority) -> Option<AdvisorMode> {
+        self.advisor.mode().filter(|_| to.host.as_str() != POLICY_LOCAL_HOST && !is_forbidden_host(to.host.as_str()))
     }
 }
 
-impl Session {
+impl ClientSession {
     /// The route as the generation in force has it.
-    pub(crate) async fn renew(&self, route: &Arc<Route>) -> Result<Arc<Route>, Refusal> {
+    pub(crate) async fn renew(&self, route: &Arc<Route>) -> Result<Arc<Route>, ProxyError> {
         let number = self.shared.generation_number();
         if route.generation == number {
             return Ok(Arc::clone(route));
@@ -80,13 +80,13 @@ impl Session {
         Ok(renewed)
     }
 
-    async fn identity(&self) -> Option<&Identity> {
+    async fn identity(&self) -> Option<&CallerIdentity> {
         let identifier = self.shared.identifier.as_ref()?;
-        Some(self.identity.get_or_init(|| identifier.identify(self.ends)).await)
+        Some(self.identity.get_or_init(|| identifier.identify(self.addrs)).await)
     }
 
     /// What the policy gives this caller, or would give it if a mode had opened the destination.
-    pub(crate) async fn grant(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Grant, Refusal> {
+    pub(crate) async fn grant(&self, to: &Authority, opened_by: Option<AdvisorMode>) -> Result<Grant, ProxyError> {
         let identity = self.identity().await;
         self.grant_under(&self.shared.generation(), identity, to, opened_by)
     }
@@ -94,29 +94,30 @@ impl Session {
     fn grant_under(
         &self,
         Generation { policy, .. }: &Generation,
-        identity: Option<&Identity>,
+        identity: Option<&CallerIdentity>,
         to: &Authority,
-        opened_by: Option<Mode>,
-    ) -> Result<Grant, Refusal> {
+        opened_by: Option<AdvisorMode>,
+    ) -> Result<Grant, ProxyError> {
         let paths: Vec<PathBuf> = self.programs().iter().map(|program| program.path.to_path_buf()).collect();
         let caller = match identity {
             None => Caller::Unchecked,
-            Some(Identity::Observed(_)) => Caller::Programs(&paths),
-            Some(Identity::Changed(_) | Identity::Unknown) => Caller::Unknown,
+            Some(CallerIdentity::Observed(_)) => Caller::Programs(&paths),
+            Some(CallerIdentity::Changed(_) | CallerIdentity::Unknown) => Caller::Unknown,
         };
         let grant = match opened_by {
             _ if is_inference(to) => Ok(Grant::local(INFERENCE_HOST)),
-            Some(mode) => policy.connect_opened(to, caller, mode.flag()),
-            None => policy.connect(to, caller),
+            Some(mode) => policy.evaluate_connection_as_allowed(to, caller, mode.flag()),
+            None => policy.evaluate_connection(to, caller),
         };
         grant.map_err(|denial| {
-            let changed = denial.reason == Reason::CallerUnknown && matches!(identity, Some(Identity::Changed(_)));
-            let cause = if changed { Cause::ProgramChanged } else { Cause::Policy(denial.reason) };
-            Refusal::new(cause, denial.source)
+            let changed =
+                denial.reason == DenyReason::CallerUnknown && matches!(identity, Some(CallerIdentity::Changed(_)));
+            let cause = if changed { ErrorKind::ProgramChanged } else { ErrorKind::Policy(denial.reason) };
+            ProxyError::new(cause, denial.source)
         })
     }
 
-    pub(crate) async fn route(&self, to: &Authority, opened_by: Option<Mode>) -> Result<Route, Refusal> {
+    pub(crate) async fn route(&self, to: &Authority, opened_by: Option<AdvisorMode>) -> Result<Route, ProxyError> {
         // A reload may have come during the look-up.
         let route = self.decide(to, opened_by, None).await?;
         match route.generation == self.shared.generation_number() {
@@ -126,42 +127,47 @@ impl Session {
     }
 
     /// With an `earlier` route, this keeps its addresses and its place, and waits for nothing.
-    async fn decide(&self, to: &Authority, opened_by: Option<Mode>, earlier: Option<&Route>) -> Result<Route, Refusal> {
+    async fn decide(
+        &self,
+        to: &Authority,
+        opened_by: Option<AdvisorMode>,
+        earlier: Option<&Route>,
+    ) -> Result<Route, ProxyError> {
         let (shared, identity) = (&*self.shared, self.identity().await);
         let (generation, in_force) = shared.generation.borrow().clone();
         let grant = self.grant_under(&in_force, identity, to, opened_by)?;
-        let refuse = |cause| Refusal::new(cause, Some(grant.source().clone()));
+        let refuse = |cause| ProxyError::new(cause, Some(grant.source().clone()));
         let chain = in_force.middleware.select(&to.host);
-        let transport = match (grant.transport(), chain.as_ref().and_then(Chain::forbids_tunnels)) {
-            (Transport::Tunnel, Some(stop)) => {
-                return Err(Refusal { source: Some(grant.source().clone()), ..stop.into() });
+        let transport = match (grant.connection_mode(), chain.as_ref().and_then(Chain::tunnel_error)) {
+            (ConnectionMode::Tunnel, Some(stop)) => {
+                return Err(ProxyError { source: Some(grant.source().clone()), ..stop.into() });
             }
-            (_, Some(_)) => Transport::Inspect,
+            (_, Some(_)) => ConnectionMode::Inspect,
             (granted, None) => granted,
         };
-        if grant.is_unguarded() && in_force.credentials.binds(to) {
-            return Err(refuse(Fault::Unguarded.into()));
+        if grant.is_unsafe_for_credentials() && in_force.credentials.is_bound_to(to) {
+            return Err(refuse(CredentialError::UninspectedEndpoint.into()));
         }
         // A slow look-up must not keep an old generation alive.
         drop((in_force, chain));
         let share = match earlier {
             Some(earlier) => earlier.share.clone(),
-            None => Some(Arc::new(shared.seats.share(to).map_err(|exceeded| refuse(Cause::Overloaded(exceeded)))?)),
+            None => Some(Arc::new(shared.seats.share(to).map_err(|exceeded| refuse(ErrorKind::Overloaded(exceeded)))?)),
         };
-        let reach = Reach {
+        let reach = AddressRules {
             allowed_ips: grant.allowed_ips(),
-            named_exactly: grant.named_exactly(),
-            from_file: grant.from_file(),
-            host_port: grant.is_host_port(),
+            exact_host: grant.is_named_exactly(),
+            from_policy_file: grant.matches_policy_file(),
+            is_host_port: grant.is_host_port(),
         };
         let checked = match earlier {
             _ if is_inference(to) => Ok(Destination::local(to.clone())),
-            Some(earlier) => shared.network.recheck(&earlier.destination, reach).await,
-            None => shared.network.check(to, reach).await,
+            Some(earlier) => shared.network.recheck_destination(&earlier.destination, reach).await,
+            None => shared.network.check_destination(to, reach).await,
         };
-        let mut destination = checked.map_err(|error| refuse(Cause::Address(error)))?;
+        let mut destination = checked.map_err(|error| refuse(ErrorKind::Address(error)))?;
         if grant.is_tcp() {
-            destination.keep_to_addresses();
+            destination.require_connect_by_address();
         }
         let unmoved = earlier.filter(|earlier| earlier.destination == destination);
         let links = unmoved.map_or_else(Arc::default, |earlier| Arc::clone(&earlier.links));
@@ -192,7 +198,7 @@ impl Route {
     }
 
     /// A refusal of traffic on this route.
-    pub(crate) fn refuse(&self, cause: impl Into<Cause>) -> Refusal {
-        Refusal::new(cause.into(), Some(self.grant.source().clone()))
+    pub(crate) fn refuse(&self, cause: impl Into<ErrorKind>) -> ProxyError {
+        ProxyError::new(cause.into(), Some(self.grant.source().clone()))
     }
 }

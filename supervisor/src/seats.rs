@@ -54,7 +54,7 @@ impl Seats {
     pub(crate) fn new(limits: &Limits) -> Self {
         Self {
             limits: limits.clone(),
-            budget: Budget::with_line(limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION),
+            budget: Budget::with_wait_queue(limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION),
             idle: Mutex::default(),
             next_idle: AtomicU64::default(),
             closing: AtomicBool::default(),

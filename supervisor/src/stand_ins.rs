@@ -20,19 +20,19 @@ use weir_limits::Limits;
 use weir_net::FakeIpRange;
 
 use self::allowed::AllowedNames;
-pub(crate) use self::allowed::Pattern;
+pub(crate) use self::allowed::WildcardPattern;
 use self::denied::DeniedNames;
-use self::journal::{Journal, Line};
+use self::journal::{Journal, JournalLine};
 use crate::lock;
 
 /// The table of fake addresses. Clones are the same table.
 #[derive(Clone)]
-pub(crate) struct StandIns {
+pub(crate) struct FakeIpTable {
     limits: Limits,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<TableState>>,
 }
 
-struct State {
+struct TableState {
     /// The range that new addresses come from, once one has been needed.
     range: Option<FakeIpRange>,
     allowed: AllowedNames,
@@ -42,15 +42,15 @@ struct State {
 
 /// An allowed name's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Assigned {
+pub(crate) struct AssignedIp {
     pub(crate) address: Ipv4Addr,
-    /// Whether [`StandIns::save`] must succeed before a client is told.
+    /// Whether [`FakeIpTable::save`] must succeed before a client is told.
     pub(crate) is_unsaved: bool,
 }
 
 /// What a client meant by the address that it dialled.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Meaning {
+pub(crate) enum FakeIpLookup {
     /// The one name that has ever had the address.
     Name(Host),
     /// A denied name that was not the first to have the address. It serves only to explain the refusal.
@@ -61,49 +61,58 @@ pub(crate) enum Meaning {
     Literal,
 }
 
-impl StandIns {
+impl FakeIpTable {
     pub(crate) fn new(limits: &Limits) -> Self {
-        let state =
-            State { range: None, allowed: AllowedNames::new(limits), denied: DeniedNames::new(limits), journal: None };
+        let state = TableState {
+            range: None,
+            allowed: AllowedNames::new(limits),
+            denied: DeniedNames::new(limits),
+            journal: None,
+        };
         Self { limits: limits.clone(), state: Arc::new(Mutex::new(state)) }
     }
 
     /// The address of a name that `pattern` allows, or `None` if the pattern has used up its part of the range.
-    pub(crate) fn allowed(&self, name: &Host, pattern: &Pattern, range: FakeIpRange) -> Option<Assigned> {
+    pub(crate) fn assign_allowed(
+        &self,
+        name: &Host,
+        pattern: &WildcardPattern,
+        range: FakeIpRange,
+    ) -> Option<AssignedIp> {
         let mut state = lock(&self.state);
-        state.adopt(range);
-        let State { allowed, journal, .. } = &mut *state;
+        state.set_range(range);
+        let TableState { allowed, journal, .. } = &mut *state;
         let address = allowed.assign(name, pattern, range, |change| {
             if let Some(journal) = journal {
-                journal.note(change);
+                journal.record(change);
             }
         })?;
-        Some(Assigned { address, is_unsaved: journal.as_ref().is_some_and(|journal| journal.lacks(address)) })
+        Some(AssignedIp { address, is_unsaved: journal.as_ref().is_some_and(|journal| journal.is_unsaved(address)) })
     }
 
     /// The address of a name that the policy does not allow, at which its client can be told so.
-    pub(crate) fn denied(&self, name: &Host, range: FakeIpRange) -> Option<Ipv4Addr> {
+    pub(crate) fn assign_denied(&self, name: &Host, range: FakeIpRange) -> Option<Ipv4Addr> {
         let mut state = lock(&self.state);
-        state.adopt(range);
-        let State { allowed, denied, .. } = &mut *state;
-        denied.assign(name, |address| allowed.holds(address))
+        state.set_range(range);
+        let TableState { allowed, denied, .. } = &mut *state;
+        denied.assign(name, |address| allowed.contains(address))
     }
 
     /// What `address` stands for. Asking counts as a use of its name.
-    pub(crate) fn meaning(&self, address: IpAddr, range: FakeIpRange) -> Meaning {
-        let IpAddr::V4(address) = address.to_canonical() else { return Meaning::Literal };
+    pub(crate) fn lookup(&self, address: IpAddr, range: FakeIpRange) -> FakeIpLookup {
+        let IpAddr::V4(address) = address.to_canonical() else { return FakeIpLookup::Literal };
         let mut state = lock(&self.state);
-        if let Some(name) = state.allowed.name(address) {
-            return Meaning::Name(name);
+        if let Some(name) = state.allowed.touch(address) {
+            return FakeIpLookup::Name(name);
         }
-        match state.denied.meaning(address) {
-            Some(meaning) => meaning,
-            None if range.contains(address) || state.allowed.used.contains(address.to_bits()) => Meaning::Stale,
-            None => Meaning::Literal,
+        match state.denied.lookup(address) {
+            Some(lookup) => lookup,
+            None if range.contains(address) || state.allowed.used.contains(address.to_bits()) => FakeIpLookup::Stale,
+            None => FakeIpLookup::Literal,
         }
     }
 
-    /// The table as lines of text, for [`StandIns::restore`].
+    /// The table as lines of text, for [`FakeIpTable::restore`].
     pub(crate) fn snapshot(&self) -> Vec<String> {
         let lines = lock(&self.state).allowed.snapshot();
         journal::format(&lines).collect()
@@ -116,13 +125,13 @@ impl StandIns {
     }
 
     /// Fills a new table from the journal at `path`, if there is one, and keeps it there from now on.
-    pub(crate) fn keep_in(&self, path: &Path, range: FakeIpRange) -> io::Result<()> {
+    pub(crate) fn persist_to(&self, path: &Path, range: FakeIpRange) -> io::Result<()> {
         let saved = journal::read(path)?;
         if let Some(text) = &saved {
             self.restore(text.lines())?;
         }
         let mut state = lock(&self.state);
-        state.adopt(range);
+        state.set_range(range);
         state.journal = Some(Journal::new(path, &self.limits));
         drop(state);
         match self.write_journal() {
@@ -141,7 +150,7 @@ impl StandIns {
     /// Jobs with one key run one at a time, so two writes never overlap. The table is not locked during one.
     fn write_journal(&self) -> io::Result<()> {
         let write = {
-            let State { allowed, journal: Some(journal), .. } = &mut *lock(&self.state) else { return Ok(()) };
+            let TableState { allowed, journal: Some(journal), .. } = &mut *lock(&self.state) else { return Ok(()) };
             journal.next_write(|| allowed.snapshot())
         };
         let Some(write) = write else { return Ok(()) };
@@ -153,18 +162,18 @@ impl StandIns {
     }
 }
 
-impl State {
+impl TableState {
     /// Takes new addresses from `range`. Names keep the ones that they have.
-    fn adopt(&mut self, range: FakeIpRange) {
+    fn set_range(&mut self, range: FakeIpRange) {
         if self.range.replace(range) == Some(range) {
             return;
         }
         // Denied names are not saved, so after a restart any address of their half may have had an owner.
         let half = range.upper_half();
-        self.denied.move_to(half.clone(), self.allowed.used.overlaps(&half));
+        self.denied.set_range(half.clone(), self.allowed.used.overlaps(&half));
         self.allowed.used.insert(half.clone());
         if let Some(journal) = &mut self.journal {
-            journal.note(Line::Used(half));
+            journal.record(JournalLine::Used(half));
         }
     }
 }

@@ -11,11 +11,11 @@ use std::task::{Context, Poll, Waker};
 use weir_l7::Host;
 use weir_limits::egress::DESTINATION_SHARE;
 use weir_limits::http2::{STREAM_WAIT, STREAMS, WAITING_BYTES};
-use weir_limits::{Buffers, Deadline, Exceeded, Limits, lock, process};
+use weir_limits::{BufferPool, Deadline, Exceeded, Limits, lock, process};
 
 /// The streams that are being served or are waiting, by destination.
 pub(crate) struct StreamAdmission {
-    buffers: Buffers,
+    buffers: BufferPool,
     state: Mutex<State>,
 }
 
@@ -54,7 +54,7 @@ struct QueueEntry<'a> {
 }
 
 impl StreamAdmission {
-    pub(crate) fn new(buffers: &Buffers) -> Arc<Self> {
+    pub(crate) fn new(buffers: &BufferPool) -> Arc<Self> {
         Arc::new(Self { buffers: buffers.clone(), state: Mutex::default() })
     }
 

@@ -12,23 +12,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::SetOnce;
-use weir_credentials::{Fault, FrameScrub};
+use weir_credentials::{CredentialError, FrameRedactor};
 use weir_l7::http::{Fields, Framing, Method, Request, Response};
-use weir_l7::websocket::{Boundaries, CloseCode, Decoder, FrameError, Offer};
+use weir_l7::websocket::{ClientDecoder, CloseCode, FrameError, FrameTracker, UpgradeOffer};
 use weir_limits::egress::{CLOSE, STALL, TUNNEL_IDLE};
 use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, TEXT_BYTES};
-use weir_limits::{Deadline, Silence};
-use weir_middleware::{EndReason, Halt, Session as Stages};
-use weir_net::{Reader, Wire, WireError, Writer};
+use weir_limits::{Deadline, IdleTimer};
+use weir_middleware::{ChainErrorKind, EndReason, MiddlewareSession as Stages};
+use weir_net::{BufferedReader, BufferedStream, BufferedWriter, TransportError};
 use weir_policy::{MessageRules, WEBSOCKET_TEXT};
 
 pub(crate) use self::terms::Terms;
 use self::upward::Upward;
-use crate::attempt::Attempt;
+use crate::attempt::AuditContext;
 use crate::lending::Messages;
-use crate::refusal::{Broken, Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError, StreamError};
 use crate::route::Route;
-use crate::{Session, lock};
+use crate::{ClientSession, lock};
 
 /// What the messages that follow an upgrade are subject to.
 pub(crate) struct Upgrade {
@@ -39,7 +39,7 @@ pub(crate) struct Upgrade {
     secrets: Option<Messages>,
     /// The subprotocol that the origin selected.
     subprotocol: Vec<u8>,
-    offer: Offer,
+    offer: UpgradeOffer,
     deflate: bool,
     /// A message as the audit log shows it: the upgrade's target under the method `WEBSOCKET_TEXT`.
     shown_as: Request,
@@ -48,11 +48,11 @@ pub(crate) struct Upgrade {
 
 /// What both directions of a session share.
 struct Socket<'a> {
-    session: &'a Session,
+    session: &'a ClientSession,
     route: &'a Arc<Route>,
     terms: &'a Terms,
     upgrade: &'a Upgrade,
-    silence: Silence<'a>,
+    silence: IdleTimer<'a>,
     /// Set when the server's frames are to stop at the next boundary.
     closing: SetOnce<()>,
     /// Set while the origin has been sent only part of a text message.
@@ -60,14 +60,14 @@ struct Socket<'a> {
 }
 
 /// The one fault that is found in the server's frames. It is found between two, so both peers can be told.
-const RESERVED_OPCODE: Cause = Cause::Upstream(Broken::Frame(FrameError::Opcode));
+const RESERVED_OPCODE: ErrorKind = ErrorKind::Upstream(StreamError::Frame(FrameError::Opcode));
 
 /// How a session ended.
 enum End {
     /// A peer hung up, after a close frame or without one.
     HungUp,
     /// A peer failed, or weir stopped it.
-    Stopped(Refusal),
+    Stopped(ProxyError),
 }
 
 impl Upgrade {
@@ -78,13 +78,13 @@ impl Upgrade {
         tls: bool,
         stages: Option<Stages>,
         secrets: Option<Messages>,
-    ) -> Result<Option<Box<Self>>, Cause> {
+    ) -> Result<Option<Box<Self>>, ErrorKind> {
         let rules = request.websocket.then(|| route.grant.message_rules(&request.target)).flatten();
         if rules.is_none() && stages.is_none() && secrets.is_none() {
             return Ok(None);
         }
-        let offer = Offer::narrow(&mut request.fields).map_err(|error| Cause::Client(error.into()))?;
-        let method = Method::parse(WEBSOCKET_TEXT).map_err(|error| Cause::Client(error.into()))?;
+        let offer = UpgradeOffer::from_request(&mut request.fields).map_err(|error| ErrorKind::Client(error.into()))?;
+        let method = Method::parse(WEBSOCKET_TEXT).map_err(|error| ErrorKind::Client(error.into()))?;
         let shown_as = Request::new(method, request.target.clone(), Fields::default(), Framing::None);
         Ok(Some(Box::new(Self {
             rules: rules.map(Arc::new).into(),
@@ -99,9 +99,9 @@ impl Upgrade {
     }
 
     /// Checks the origin's 101, before the client sees it.
-    pub(crate) fn accept(&mut self, request: &Request, response: &mut Response) -> Result<(), Cause> {
-        let agreed = self.offer.check(&request.fields, &mut response.fields);
-        self.deflate = agreed.map_err(|error| Cause::Upstream(error.into()))?;
+    pub(crate) fn accept(&mut self, request: &Request, response: &mut Response) -> Result<(), ErrorKind> {
+        let agreed = self.offer.check_response(&request.fields, &mut response.fields);
+        self.deflate = agreed.map_err(|error| ErrorKind::Upstream(error.into()))?;
         let scrubbed = self.secrets.as_ref().and_then(|secrets| secrets.scrubbed(&response.fields));
         let fields = scrubbed.as_ref().unwrap_or(&response.fields);
         self.subprotocol = fields.list("Sec-WebSocket-Protocol").next().unwrap_or_default().into();
@@ -111,18 +111,18 @@ impl Upgrade {
 
 /// Carries a session to its end. Without an `upgrade` nothing needs to see its messages, and bytes go untouched.
 pub(crate) async fn relay(
-    session: &Session,
-    mut client: Wire,
-    mut upstream: Wire,
+    session: &ClientSession,
+    mut client: BufferedStream,
+    mut upstream: BufferedStream,
     (route, terms): (&Arc<Route>, &Terms),
     upgrade: Option<Box<Upgrade>>,
 ) {
     let Some(mut upgrade) = upgrade else { return untouched::relay(session, client, upstream, route, terms).await };
     let stages = upgrade.stages.take();
-    let silence = Silence::new(&session.shared.limits);
+    let silence = IdleTimer::new(&session.shared.limits);
     let (closing, is_mid_message) = (SetOnce::new(), AtomicBool::new(false));
     let socket = Socket { session, route, terms, upgrade: &upgrade, silence, closing, is_mid_message };
-    let (mut decoder, mut boundaries) = (Decoder::new(upgrade.deflate), Boundaries::default());
+    let (mut decoder, mut boundaries) = (ClientDecoder::new(upgrade.deflate), FrameTracker::default());
     let (end, client_in_step) = socket.run((&mut client, &mut upstream), &mut decoder, &mut boundaries, stages).await;
 
     let (code, upstream_in_step) = match &end {
@@ -131,10 +131,12 @@ pub(crate) async fn relay(
             let code = close_code(refusal.cause);
             let in_step = match refusal.cause {
                 // These may have come at any point of a client's frame.
-                Cause::Revoked(_) | RESERVED_OPCODE => {
-                    upstream.writer.is_in_step() && decoder.is_between_frames() && !socket.is_mid_message.load(Relaxed)
+                ErrorKind::Revoked(_) | RESERVED_OPCODE => {
+                    upstream.writer.is_write_complete()
+                        && decoder.is_between_frames()
+                        && !socket.is_mid_message.load(Relaxed)
                 }
-                Cause::Upstream(_) => false,
+                ErrorKind::Upstream(_) => false,
                 _ => code.is_some(),
             };
             (code, in_step)
@@ -152,9 +154,9 @@ impl Socket<'_> {
     /// Also gives whether the client's stream stands between two frames, with no write left half done.
     async fn run(
         &self,
-        (client, upstream): (&mut Wire, &mut Wire),
-        decoder: &mut Decoder,
-        boundaries: &mut Boundaries,
+        (client, upstream): (&mut BufferedStream, &mut BufferedStream),
+        decoder: &mut ClientDecoder,
+        boundaries: &mut FrameTracker,
         mut stages: Option<Stages>,
     ) -> (End, bool) {
         let server_closed = AtomicBool::new(false);
@@ -200,18 +202,20 @@ impl Socket<'_> {
         self.record(&refusal);
         let in_step = match refusal.cause {
             // An origin that has gone has often said why, and the client should hear it.
-            Cause::Upstream(Broken::Wire(WireError::Io(_))) => self.within_close(downward).await,
+            ErrorKind::Upstream(StreamError::Wire(TransportError::AsyncTransport(_))) => {
+                self.within_close(downward).await
+            }
             cause if close_code(cause).is_some() => self.closing.set(()).is_ok() && self.within_close(downward).await,
             _ => false,
         };
         (End::Stopped(refusal), in_step)
     }
 
-    async fn within_close(&self, downward: impl Future<Output = Result<(), Cause>>) -> bool {
+    async fn within_close(&self, downward: impl Future<Output = Result<(), ErrorKind>>) -> bool {
         Deadline::total(&self.session.shared.limits, CLOSE).run(downward).await == Ok(Ok(()))
     }
 
-    fn ended_by(&self, received: Result<(), Cause>) -> (End, bool) {
+    fn ended_by(&self, received: Result<(), ErrorKind>) -> (End, bool) {
         let Err(cause) = received else { return (End::HungUp, true) };
         let refusal = self.route.refuse(cause);
         self.record(&refusal);
@@ -219,9 +223,14 @@ impl Socket<'_> {
     }
 
     /// Relays the server's frames until it hangs up, or until one ends after `closing` was set.
-    async fn downward(&self, from: &mut Reader, to: &mut Writer, boundaries: &mut Boundaries) -> Result<(), Cause> {
-        let (origin, client) = (Cause::Upstream, |error: WireError| Cause::Client(error.into()));
-        let (secrets, mut scrub) = (self.upgrade.secrets.as_ref().filter(|it| it.scrubs()), FrameScrub::default());
+    async fn downward(
+        &self,
+        from: &mut BufferedReader,
+        to: &mut BufferedWriter,
+        boundaries: &mut FrameTracker,
+    ) -> Result<(), ErrorKind> {
+        let (origin, client) = (ErrorKind::Upstream, |error: TransportError| ErrorKind::Client(error.into()));
+        let (secrets, mut scrub) = (self.upgrade.secrets.as_ref().filter(|it| it.scrubs()), FrameRedactor::default());
         loop {
             let closing = self.closing.initialized();
             let length =
@@ -250,15 +259,15 @@ impl Socket<'_> {
     }
 
     /// Reads while nothing is held. A session may be quiet for as long as a tunnel, and a frame as long as a body.
-    async fn more(&self, from: &mut Reader, between_frames: bool) -> Result<bool, Broken> {
+    async fn more(&self, from: &mut BufferedReader, between_frames: bool) -> Result<bool, StreamError> {
         let more = self.silence.run(if between_frames { TUNNEL_IDLE } else { STALL }, from.fill()).await??;
-        self.silence.broken();
+        self.silence.reset();
         Ok(more)
     }
 
-    fn message(&self) -> Attempt<'_> {
+    fn message(&self) -> AuditContext<'_> {
         let Upgrade { shown_as, tls, .. } = self.upgrade;
-        Attempt {
+        AuditContext {
             request: Some(shown_as),
             tls: *tls,
             inspected_by: Some("l7-websocket"),
@@ -266,46 +275,46 @@ impl Socket<'_> {
         }
     }
 
-    fn record(&self, refusal: &Refusal) {
+    fn record(&self, refusal: &ProxyError) {
         let shared = &self.session.shared;
         match close_code(refusal.cause) {
-            Some(CloseCode::Policy) => shared.refused(&self.message(), refusal),
+            Some(CloseCode::PolicyViolation) => shared.refused(&self.message(), refusal),
             _ => shared.cut(&self.session.attempt(Some(&self.route.to)), refusal),
         }
     }
 }
 
 /// What the peers are told. With no code they are cut off, since a frame may be half written.
-fn close_code(cause: Cause) -> Option<CloseCode> {
+fn close_code(cause: ErrorKind) -> Option<CloseCode> {
     let limit = cause.exceeded().map(|exceeded| exceeded.limit());
     Some(match cause {
-        Cause::Overloaded(_) | Cause::Middleware(Halt::Shed(_)) => CloseCode::TryLater,
-        Cause::Credentials(Fault::Limit(_)) => CloseCode::TooLarge,
-        Cause::Revoked(_) => CloseCode::Restart,
-        Cause::Policy(_) | Cause::Middleware(_) | Cause::Credentials(_) => CloseCode::Policy,
-        _ if limit == Some(TEXT_BYTES) => CloseCode::TooLarge,
+        ErrorKind::Overloaded(_) | ErrorKind::Middleware(ChainErrorKind::Overloaded(_)) => CloseCode::TryAgainLater,
+        ErrorKind::Credentials(CredentialError::Limit(_)) => CloseCode::MessageTooBig,
+        ErrorKind::Revoked(_) => CloseCode::ServiceRestart,
+        ErrorKind::Policy(_) | ErrorKind::Middleware(_) | ErrorKind::Credentials(_) => CloseCode::PolicyViolation,
+        _ if limit == Some(TEXT_BYTES) => CloseCode::MessageTooBig,
         _ if limit == Some(ASSEMBLY_IDLE) || limit == Some(ASSEMBLY_TOTAL) => CloseCode::Protocol,
-        Cause::Client(Broken::Frame(FrameError::Truncated)) => return None,
-        Cause::Client(Broken::Frame(FrameError::Utf8)) => CloseCode::InvalidText,
-        Cause::Client(Broken::Frame(_)) | RESERVED_OPCODE => CloseCode::Protocol,
+        ErrorKind::Client(StreamError::Frame(FrameError::Truncated)) => return None,
+        ErrorKind::Client(StreamError::Frame(FrameError::Utf8)) => CloseCode::InvalidText,
+        ErrorKind::Client(StreamError::Frame(_)) | RESERVED_OPCODE => CloseCode::Protocol,
         _ => return None,
     })
 }
 
 /// What middleware is told. `closed` is whether either peer has sent a close frame.
-fn end_reason(cause: Option<Cause>, closed: bool) -> EndReason {
+fn end_reason(cause: Option<ErrorKind>, closed: bool) -> EndReason {
     match cause {
-        Some(Cause::Middleware(halt)) => halt.into(),
-        Some(Cause::Revoked(_)) => EndReason::PolicyReload,
-        Some(Cause::Policy(_) | Cause::Credentials(_)) => EndReason::PolicyDenial,
-        Some(Cause::Overloaded(_)) => EndReason::MiddlewareFailure,
+        Some(ErrorKind::Middleware(halt)) => halt.into(),
+        Some(ErrorKind::Revoked(_)) => EndReason::PolicyReload,
+        Some(ErrorKind::Policy(_) | ErrorKind::Credentials(_)) => EndReason::PolicyDenial,
+        Some(ErrorKind::Overloaded(_)) => EndReason::MiddlewareFailure,
         Some(cause) if close_code(cause).is_some() => EndReason::ProtocolError,
         _ if closed => EndReason::NormalClose,
         _ => EndReason::PeerDisconnect,
     }
 }
 
-async fn close(mut wire: Wire, in_step: bool, code: Option<CloseCode>, is_server: bool) {
+async fn close(mut wire: BufferedStream, in_step: bool, code: Option<CloseCode>, is_server: bool) {
     if !in_step {
         return wire.abort();
     }

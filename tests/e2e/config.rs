@@ -5,7 +5,7 @@ use std::process::Command;
 const PLAIN: &str = "[limits]\n\"egress.connections\" = 64\n\"http.request_head_bytes\" = \"2KiB\"\n";
 
 /// What `weir limits` prints under an operator file with these bytes.
-fn read(bytes: impl AsRef<[u8]>) -> Result<String, String> {
+fn limits_under(bytes: impl AsRef<[u8]>) -> Result<String, String> {
     let scratch = tempfile::tempdir().unwrap();
     std::fs::create_dir(scratch.path().join("weir")).unwrap();
     std::fs::write(scratch.path().join("weir/config.toml"), bytes).unwrap();
@@ -17,23 +17,23 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<String, String> {
 
 #[test]
 fn other_spellings_read_the_same() {
-    let expected = read(PLAIN);
-    assert_ne!(expected, read(""));
+    let expected = limits_under(PLAIN);
+    assert_ne!(expected, limits_under(""));
     let utf16: Vec<u8> = format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(read(utf16), expected);
+    assert_eq!(limits_under(utf16), expected);
     for text in [
         format!("\u{feff}{PLAIN}"),
         PLAIN.replace('\n', "\r\n"),
         PLAIN.replace("64", "\"64\"").replace("2KiB", "2 kib"),
         PLAIN.replace("\"egress.connections\"", "egress.connections").replace("\"2KiB\"", "2_048"),
     ] {
-        assert_eq!(read(&text), expected, "{text:?}");
+        assert_eq!(limits_under(&text), expected, "{text:?}");
     }
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line() {
-    for (text, words) in [
+fn an_error_is_reported_with_its_line() {
+    for (text, expected) in [
         ("[limits]\n'egress.conections' = 1", "did you mean `egress.connections`?"),
         ("[limits]\n'http.request_head_bytes' = '17KiB'", "17KiB is above the platform's ceiling of 16KiB"),
         ("[limits]\n'http.head_idle' = 5", "such as 30s"),
@@ -44,13 +44,13 @@ fn a_mistake_is_named_with_its_line() {
         ("[network.hosts]\n'a.test' = '169.254.0.1'", "always blocked"),
         ("[identity]\nbinaries = 'no'", "\"on\" or \"off\""),
     ] {
-        let error = read(text).unwrap_err();
-        assert!(error.contains("config.toml:2:") && error.contains(words), "{text:?} drew: {error}");
+        let error = limits_under(text).unwrap_err();
+        assert!(error.contains("config.toml:2:") && error.contains(expected), "{text:?} drew: {error}");
     }
 }
 
 #[test]
 fn an_operator_file_is_bounded() {
-    assert!(read("#".repeat(1 << 20)).is_ok());
-    assert!(read("#".repeat((1 << 20) + 1)).unwrap_err().contains("config.file_bytes (1MiB)"));
+    assert!(limits_under("#".repeat(1 << 20)).is_ok());
+    assert!(limits_under("#".repeat((1 << 20) + 1)).unwrap_err().contains("config.file_bytes (1MiB)"));
 }

@@ -8,15 +8,15 @@ use tempfile::TempDir;
 const SECRET: &str = "canary-0123456789";
 const PROVIDER: &str = "[[provider]]\nname = 'work'\nprofile = 'github'\n";
 
-struct User(TempDir);
+struct Project(TempDir);
 
-impl User {
+impl Project {
     fn new() -> Self {
-        let user = Self(tempfile::tempdir().unwrap());
-        fs::create_dir(user.0.path().join("project")).unwrap();
-        user.write("config.toml", "");
-        user.write("policy.yaml", "version: 1\n");
-        user
+        let project = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(project.0.path().join("project")).unwrap();
+        project.write("config.toml", "");
+        project.write("policy.yaml", "version: 1\n");
+        project
     }
 
     fn write(&self, name: &str, text: &str) {
@@ -30,64 +30,67 @@ impl User {
         weir.env("WEIR_STATE_DIR", self.0.path().join("state")).env("XDG_CONFIG_HOME", self.0.path());
         weir.env_remove("GITHUB_API_URL").env_remove("OPENAI_BASE_URL").env_remove("OPENAI_API_BASE");
         let output = weir.env("GH_TOKEN", SECRET).env("COPY", SECRET).env_remove("OPENAI_API_KEY").output().unwrap();
-        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert!(!said.contains(SECRET), "{said}");
-        (output.status.code().unwrap(), said)
+        let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(!printed.contains(SECRET), "{printed}");
+        (output.status.code().unwrap(), printed)
     }
 
-    fn assert_stops(&self, config: &str, flags: &str, cause: &str) {
+    fn assert_startup_fails(&self, config: &str, flags: &str, cause: &str) {
         self.write("config.toml", config);
-        let (status, said) = self.weir(&format!("run --config config.toml {flags}-- echo started"), &[]);
-        assert!(status == 125 && said.contains(cause) && !said.contains("started"), "{config} {flags}drew: {said}");
+        let (status, printed) = self.weir(&format!("run --config config.toml {flags}-- echo started"), &[]);
+        assert!(
+            status == 125 && printed.contains(cause) && !printed.contains("started"),
+            "{config} {flags}drew: {printed}"
+        );
     }
 }
 
 #[test]
 fn the_flag_needs_no_file_and_gives_the_same_placeholder_in_every_run() {
-    let user = User::new();
+    let project = Project::new();
     for flags in ["", "--env GH_TOKEN "] {
-        let said = user.weir(&format!("run --provider github {flags}-- printenv GH_TOKEN"), &[]);
-        assert_eq!(said, (0, "openshell:resolve:env:v1_GH_TOKEN\n".into()));
+        let printed = project.weir(&format!("run --provider github {flags}-- printenv GH_TOKEN"), &[]);
+        assert_eq!(printed, (0, "openshell:resolve:env:v1_GH_TOKEN\n".into()));
     }
-    assert!(user.weir("run --provider github --dry-run -- true", &[]).1.contains("  api.github.com:443\n"));
-    assert_eq!(user.weir("policy explain --provider openai POST https://api.openai.com/v1/responses", &[]).0, 0);
+    assert!(project.weir("run --provider github --dry-run -- true", &[]).1.contains("  api.github.com:443\n"));
+    assert_eq!(project.weir("policy explain --provider openai POST https://api.openai.com/v1/responses", &[]).0, 0);
 }
 
 #[test]
-fn a_secret_that_is_missing_or_would_get_in_stops_start_up() {
-    let user = User::new();
+fn a_secret_that_is_missing_or_would_leak_stops_start_up() {
+    let project = Project::new();
     let source = |source: &str| format!("{PROVIDER}credentials = {{ GH_TOKEN = {source} }}");
-    user.assert_stops("", "--provider openai ", "set OPENAI_API_KEY");
-    user.assert_stops("", "--provider gitlub ", "there is no profile `gitlub`");
-    user.assert_stops(&source("{ file = 'absent' }"), "", "absent: No such file");
-    user.assert_stops(&source("{ command = ['false'] }"), "", "`false`: it ended with");
-    user.assert_stops(&source(&format!("'{SECRET}'")), "", "config.toml:4:");
-    user.assert_stops(&source(SECRET), "", "config.toml:4:");
-    user.assert_stops(PROVIDER, "--env COPY ", "--env COPY would hand");
-    let (status, said) = user.weir("run --provider github -- echo", &[&format!("Bearer {SECRET}")]);
-    assert!(status == 125 && said.contains("the command holds a provider's secret"), "{said}");
+    project.assert_startup_fails("", "--provider openai ", "set OPENAI_API_KEY");
+    project.assert_startup_fails("", "--provider gitlub ", "there is no profile `gitlub`");
+    project.assert_startup_fails(&source("{ file = 'absent' }"), "", "absent: No such file");
+    project.assert_startup_fails(&source("{ command = ['false'] }"), "", "`false`: it ended with");
+    project.assert_startup_fails(&source(&format!("'{SECRET}'")), "", "config.toml:4:");
+    project.assert_startup_fails(&source(SECRET), "", "config.toml:4:");
+    project.assert_startup_fails(PROVIDER, "--env COPY ", "--env COPY would hand");
+    let (status, printed) = project.weir("run --provider github -- echo", &[&format!("Bearer {SECRET}")]);
+    assert!(status == 125 && printed.contains("the command holds a provider's secret"), "{printed}");
 }
 
 #[test]
 fn a_secrets_file_is_hidden_and_a_commands_script_is_read_only() {
-    let user = User::new();
-    user.write("../token", &format!("\u{feff}{SECRET}\r\n"));
-    user.write("get.sh", "echo \"$COPY\"");
+    let project = Project::new();
+    project.write("../token", &format!("\u{feff}{SECRET}\r\n"));
+    project.write("get.sh", "echo \"$COPY\"");
     let route = "[[inference.route]]\nname = 'r'\nendpoint = 'https://m.test'\nmodel = 'm'\n\
                  protocols = ['model_discovery']\napi_key = { command = ['sh', 'get.sh'] }";
-    user.write("config.toml", &format!("{PROVIDER}credentials = {{ token = {{ file = '../token' }} }}\n{route}"));
+    project.write("config.toml", &format!("{PROVIDER}credentials = {{ token = {{ file = '../token' }} }}\n{route}"));
     let script = "! cat ../token && ! (echo >> get.sh) && cat get.sh";
-    let (status, said) = user.weir("run --config config.toml -- sh -c", &[script]);
-    assert_eq!(status, 0, "{said}");
+    let (status, printed) = project.weir("run --config config.toml -- sh -c", &[script]);
+    assert_eq!(status, 0, "{printed}");
     let config = format!("{PROVIDER}credentials.token.file = '../token'");
-    user.assert_stops(&config, "--env COPY ", "--env COPY would hand");
+    project.assert_startup_fails(&config, "--env COPY ", "--env COPY would hand");
 }
 
 #[test]
-fn a_secrets_file_that_the_sandbox_could_come_to_read_is_refused() {
-    let user = User::new();
-    user.write("token", SECRET);
-    user.write("login", &format!("u:{SECRET}"));
+fn a_secret_file_that_the_sandbox_could_later_read_is_rejected() {
+    let project = Project::new();
+    project.write("token", SECRET);
+    project.write("login", &format!("u:{SECRET}"));
     let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\nupstream_proxy_auth_allow_insecure = true\n";
     for (config, file) in [
         (format!("{PROVIDER}credentials.token.file = 'token'"), "token"),
@@ -95,36 +98,36 @@ fn a_secrets_file_that_the_sandbox_could_come_to_read_is_refused() {
         (format!("{proxy}upstream_proxy_auth_file = 'login'"), "login"),
         ("[delegate.model]\napi = 'openai'\nname = 'm'\napi_key.file = 'not-yet'".into(), "not-yet"),
     ] {
-        user.assert_stops(&config, "", file);
+        project.assert_startup_fails(&config, "", file);
     }
 }
 
 #[test]
 fn the_scripts_and_skills_of_delegation_are_read_only() {
-    let user = User::new();
+    let project = Project::new();
     for folder in ["project/skills/plot", "project/linked", "shelf"] {
-        fs::create_dir_all(user.0.path().join(folder)).unwrap();
+        fs::create_dir_all(project.0.path().join(folder)).unwrap();
     }
-    std::os::unix::fs::symlink("../project/linked", user.0.path().join("shelf/linked")).unwrap();
+    std::os::unix::fs::symlink("../project/linked", project.0.path().join("shelf/linked")).unwrap();
     let files = ["key.sh", "server.py", "token.sh", "skills/plot/SKILL.md", "linked/SKILL.md"];
-    files.iter().for_each(|file| user.write(file, "text"));
+    files.iter().for_each(|file| project.write(file, "text"));
     // Too large to keep a copy of.
-    fs::File::create(user.0.path().join("project/server")).unwrap().set_len(17 << 20).unwrap();
+    fs::File::create(project.0.path().join("project/server")).unwrap().set_len(17 << 20).unwrap();
     let config = "[delegate]\nskills = ['skills', '../shelf']\n\
                   model = { api = 'openai', name = 'm', api_key.command = ['sh', '-c', './key.sh | head -1'] }\n\
                   [[delegate.tool_server]]\nname = 's'\ncommand = ['./server', '--script=server.py']\n\
                   env.TOKEN.command = ['sh', 'token.sh']";
-    user.write("config.toml", config);
+    project.write("config.toml", config);
     let script = format!(
         "for f in {} server skills/new; do (echo >>$f || (touch x && mv x $f)) 2>/dev/null && echo $f; done; touch ok",
         files.join(" ")
     );
-    assert_eq!(user.weir("run --config config.toml -- sh -c", &[&script]), (0, String::new()));
+    assert_eq!(project.weir("run --config config.toml -- sh -c", &[&script]), (0, String::new()));
 }
 
 #[test]
 fn no_error_quotes_a_secret_that_was_written_into_a_file() {
-    let user = User::new();
+    let project = Project::new();
     let (model, server) = ("[delegate.model]\napi = 'openai'\nname = 'm'\n", "[[delegate.tool_server]]\nname = 's'\n");
     for config in [
         format!("{model}api_key = '{SECRET}'"),
@@ -139,22 +142,22 @@ fn no_error_quotes_a_secret_that_was_written_into_a_file() {
         format!("{PROVIDER}credentials = '{SECRET}'"),
         format!("provider = '{SECRET}'"),
     ] {
-        user.assert_stops(&config, "", "config.toml:");
+        project.assert_startup_fails(&config, "", "config.toml:");
     }
-    user.assert_stops(&format!("{PROVIDER}credentials.token.env = '{SECRET}'"), "", "a name, not a key");
+    project.assert_startup_fails(&format!("{PROVIDER}credentials.token.env = '{SECRET}'"), "", "a name, not a key");
 
     let key = "ghp_16C7e42F292c6912E7710c838347Ae178B4a";
     for text in [format!("GH_TOKEN={key}"), format!("version: 1\nlimits: {key}"), format!("version: {key}")] {
-        user.write("policy.yaml", &text);
-        let (status, said) = user.weir("policy check policy.yaml", &[]);
-        assert!(status == 1 && said.contains("policy.yaml:") && !said.contains(&key[4..20]), "{said}");
+        project.write("policy.yaml", &text);
+        let (status, printed) = project.weir("policy check policy.yaml", &[]);
+        assert!(status == 1 && printed.contains("policy.yaml:") && !printed.contains(&key[4..20]), "{printed}");
     }
 }
 
 #[test]
-fn no_file_can_be_endless_or_keep_weir_waiting() {
-    let user = User::new();
-    let (pipe, mode) = (user.0.path().join("pipe"), rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR);
+fn endless_and_blocking_files_are_rejected() {
+    let project = Project::new();
+    let (pipe, mode) = (project.0.path().join("pipe"), rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR);
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, mode).unwrap();
     let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\nupstream_proxy_auth_allow_insecure = true\n";
     for path in ["/dev/zero", pipe.to_str().unwrap()] {
@@ -167,7 +170,7 @@ fn no_file_can_be_endless_or_keep_weir_waiting() {
             PROVIDER.replace("'github'", &format!("'{path}'")),
             format!("{proxy}upstream_proxy_auth_file = '{path}'"),
         ] {
-            user.assert_stops(&config, "", &format!("{path}: it is"));
+            project.assert_startup_fails(&config, "", &format!("{path}: it is"));
         }
         for command in [
             format!("run --config {path} -- true"),
@@ -177,56 +180,56 @@ fn no_file_can_be_endless_or_keep_weir_waiting() {
             format!("policy explain --policy policy.yaml --body {path} POST https://a.test/"),
             format!("proxy --policy policy.yaml --listen 127.0.0.1:0 --client-token-file {path}"),
         ] {
-            let (status, said) = user.weir(&command, &[]);
-            assert!(status != 0 && said.contains(&format!("{path}: ")), "{command} drew: {said}");
+            let (status, printed) = project.weir(&command, &[]);
+            assert!(status != 0 && printed.contains(&format!("{path}: ")), "{command} drew: {printed}");
         }
     }
 }
 
 #[test]
 fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
-    let user = User::new();
+    let project = Project::new();
     let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n";
     let login = format!("{proxy}upstream_proxy_auth_file = '../login'\n");
     let accepted = format!("{login}upstream_proxy_auth_allow_insecure = true");
-    user.assert_stops(&proxy.replace("//", &format!("//u:{SECRET}@")), "", "config.toml:2:");
-    user.assert_stops(&proxy.replace(":3128", ""), "", "with the port written out");
-    user.assert_stops(&format!("{proxy}upstream_no_proxy = ['a.test', 'a b']"), "", "a no-proxy entry is");
-    user.assert_stops("[network]\nupstream_no_proxy = 'a.test'", "", "needs `upstream_proxy`");
-    user.assert_stops(&login, "", "upstream_proxy_auth_allow_insecure");
-    user.assert_stops(&accepted, "", "login: No such file");
-    user.write("../login", SECRET);
-    user.assert_stops(&accepted, "", "USER:PASSWORD");
-    user.write("../login", &format!("u:{SECRET:4095}"));
-    user.assert_stops(&accepted, "", "upstream_proxy.auth_file_bytes");
-    user.write("../login", &format!("u:{SECRET:4094}"));
-    assert_eq!(user.weir("run --config config.toml -- cat ../login", &[]).0, 1);
+    project.assert_startup_fails(&proxy.replace("//", &format!("//u:{SECRET}@")), "", "config.toml:2:");
+    project.assert_startup_fails(&proxy.replace(":3128", ""), "", "with the port written out");
+    project.assert_startup_fails(&format!("{proxy}upstream_no_proxy = ['a.test', 'a b']"), "", "a no-proxy entry is");
+    project.assert_startup_fails("[network]\nupstream_no_proxy = 'a.test'", "", "needs `upstream_proxy`");
+    project.assert_startup_fails(&login, "", "upstream_proxy_auth_allow_insecure");
+    project.assert_startup_fails(&accepted, "", "login: No such file");
+    project.write("../login", SECRET);
+    project.assert_startup_fails(&accepted, "", "USER:PASSWORD");
+    project.write("../login", &format!("u:{SECRET:4095}"));
+    project.assert_startup_fails(&accepted, "", "upstream_proxy.auth_file_bytes");
+    project.write("../login", &format!("u:{SECRET:4094}"));
+    assert_eq!(project.weir("run --config config.toml -- cat ../login", &[]).0, 1);
 }
 
 #[test]
-fn a_proxy_lends_nothing_beyond_loopback_unasked() {
+fn a_proxy_injects_no_credentials_beyond_loopback_by_default() {
     // Nobody has this address, so a proxy that may listen there fails to.
-    let (user, proxy) = (User::new(), "proxy --policy policy.yaml --listen 192.0.2.1:3128");
-    user.write("token", "sesame");
-    assert!(user.weir(proxy, &["--provider", "github"]).1.contains("--client-token-file"));
+    let (project, proxy) = (Project::new(), "proxy --policy policy.yaml --listen 192.0.2.1:3128");
+    project.write("token", "sesame");
+    assert!(project.weir(proxy, &["--provider", "github"]).1.contains("--client-token-file"));
     for flags in ["", " --provider github --allow-any-client", " --provider github --client-token-file token"] {
-        assert!(user.weir(&format!("{proxy}{flags}"), &[]).1.contains("cannot listen"));
+        assert!(project.weir(&format!("{proxy}{flags}"), &[]).1.contains("cannot listen"));
     }
 }
 
 #[test]
-fn only_an_operator_file_settles_a_binding() {
-    let user = User::new();
+fn only_an_operator_file_resolves_a_credential_binding() {
+    let project = Project::new();
     let endpoint = "{ host: a.test, port: 443, protocol: rest, enforcement: enforce, access: full, \
                     credential_binding: { provider: work } }";
     let entry = format!("{{ binaries: [{{ path: /bin/a }}], endpoints: [{endpoint}] }}");
-    user.write("policy.yaml", &format!("version: 1\nnetwork_policies:\n  a: {entry}"));
-    let (status, said) = user.weir("policy check policy.yaml", &[]);
-    assert!(status == 0 && said.contains("policy.yaml:3: warning"), "{said}");
-    assert_eq!(user.weir("policy check --config config.toml policy.yaml", &[]).0, 1);
-    user.assert_stops("", "--policy policy.yaml ", "it is not attached");
+    project.write("policy.yaml", &format!("version: 1\nnetwork_policies:\n  a: {entry}"));
+    let (status, printed) = project.weir("policy check policy.yaml", &[]);
+    assert!(status == 0 && printed.contains("policy.yaml:3: warning"), "{printed}");
+    assert_eq!(project.weir("policy check --config config.toml policy.yaml", &[]).0, 1);
+    project.assert_startup_fails("", "--policy policy.yaml ", "it is not attached");
 
-    user.write("own.yaml", "{ id: own, display_name: Own, credentials: [{ name: key, env_vars: [UNSET] }] }");
-    user.write("config.toml", &PROVIDER.replace("github", "own.yaml"));
-    assert_eq!(user.weir("policy check --strict --config config.toml policy.yaml", &[]).0, 0);
+    project.write("own.yaml", "{ id: own, display_name: Own, credentials: [{ name: key, env_vars: [UNSET] }] }");
+    project.write("config.toml", &PROVIDER.replace("github", "own.yaml"));
+    assert_eq!(project.weir("policy check --strict --config config.toml policy.yaml", &[]).0, 0);
 }

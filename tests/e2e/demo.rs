@@ -1,13 +1,14 @@
 //! `weir demo`.
 
-use crate::confinement::{User, succeed};
+use crate::confinement::{User, assert_success};
 
 #[test]
 fn the_demo_gets_one_request_through_and_explains_the_other() {
-    for user in User::each() {
-        let shown = succeed(user.command(user.path("weir")).arg("demo"));
-        for words in ["It got through.", "policy_denied", "weir: denied DELETE api.example.test", "to allow it: add"] {
-            assert!(shown.contains(words), "{words:?} is not in:\n{shown}");
+    for user in User::all() {
+        let output = assert_success(user.command(user.path("weir")).arg("demo"));
+        for expected in ["It got through.", "policy_denied", "weir: denied DELETE api.example.test", "to allow it: add"]
+        {
+            assert!(output.contains(expected), "{expected:?} is not in:\n{output}");
         }
         assert!(!user.path("state").exists(), "the demo leaves nothing behind");
     }

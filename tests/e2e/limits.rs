@@ -7,14 +7,14 @@ use std::process::Command;
 use serde_json::{Value, json};
 use weir_limits::Limit;
 
-use crate::confinement::succeed;
+use crate::confinement::assert_success;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-fn sources(directory: &Path, text: &mut String) {
+fn append_sources(directory: &Path, text: &mut String) {
     for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() && !path.ends_with("target") && !path.ends_with(".git") {
-            sources(&path, text);
+            append_sources(&path, text);
         } else if path.extension().is_some_and(|ending| ending == "rs" || ending == "py") {
             *text += &fs::read_to_string(&path).unwrap();
         }
@@ -30,7 +30,7 @@ fn the_manual_page_is_current() {
 #[test]
 fn every_row_names_a_test_that_exists() {
     let mut text = String::new();
-    sources(Path::new(ROOT), &mut text);
+    append_sources(Path::new(ROOT), &mut text);
     let exists = |test: &str| ["fn", "def"].iter().any(|keyword| text.contains(&format!("{keyword} {test}(")));
     let untested: Vec<_> = Limit::all().filter(|limit| !exists(limit.row().test)).collect();
     assert_eq!(untested, []);
@@ -45,7 +45,7 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
     let limits = |flags: &[&str]| -> Value {
         let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
         weir.args(["limits", "--json", "--config", "config.toml"]).args(flags).current_dir(scratch.path());
-        serde_json::from_str(&succeed(&mut weir)).unwrap()
+        serde_json::from_str(&assert_success(&mut weir)).unwrap()
     };
     let (operator, both) = (limits(&[]), limits(&["--policy", "policy.yaml"]));
     for (id, expected) in [
@@ -64,17 +64,17 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
     assert_eq!(memory(&operator) - memory(&both), 32 * 128 * 1024);
 }
 
-fn limits_in(directory: &Path, arguments: &[&str]) -> Command {
+fn limits_command(directory: &Path, arguments: &[&str]) -> Command {
     let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
     weir.arg("limits").args(arguments).current_dir(directory).env("XDG_CONFIG_HOME", directory);
     weir
 }
 
 #[test]
-fn the_lines_that_an_explanation_shows_load() {
+fn the_snippets_in_an_explanation_load() {
     let scratch = tempfile::tempdir().unwrap();
     for id in ["egress.connections", "memory.streams", "http.head_idle", "audit.files"] {
-        let explanation = succeed(&mut limits_in(scratch.path(), &[id]));
+        let explanation = assert_success(&mut limits_command(scratch.path(), &[id]));
         let mut flags = vec![id];
         for (start, flag, file, first) in
             [("  [limits]", "--config", "c", ""), ("  limits:", "--policy", "p", "  version: 1\n")]
@@ -82,7 +82,7 @@ fn the_lines_that_an_explanation_shows_load() {
             let Some(block) = explanation.split("\n\n").find(|block| block.starts_with(start)) else { continue };
             fs::write(scratch.path().join(file), format!("{first}{block}")).unwrap();
             flags.extend([flag, file]);
-            let changed = succeed(&mut limits_in(scratch.path(), &flags));
+            let changed = assert_success(&mut limits_command(scratch.path(), &flags));
             assert!(
                 changed.contains(if file == "c" { "set by the operator" } else { "set by the policy" }),
                 "{changed}"
@@ -90,8 +90,8 @@ fn the_lines_that_an_explanation_shows_load() {
         }
         assert_eq!(flags.len(), if id == "audit.files" { 3 } else { 5 }, "{explanation}");
     }
-    assert!(succeed(&mut limits_in(scratch.path(), &["dns.query_bytes"])).contains("It is fixed"));
-    let misspelt = limits_in(scratch.path(), &["egress.conections"]).output().unwrap();
+    assert!(assert_success(&mut limits_command(scratch.path(), &["dns.query_bytes"])).contains("It is fixed"));
+    let misspelt = limits_command(scratch.path(), &["egress.conections"]).output().unwrap();
     assert!(String::from_utf8_lossy(&misspelt.stderr).contains("did you mean `egress.connections`?"));
 }
 
@@ -99,6 +99,6 @@ fn the_lines_that_an_explanation_shows_load() {
 fn a_policy_is_shown_beside_the_memory_without_it() {
     let scratch = tempfile::tempdir().unwrap();
     fs::write(scratch.path().join("p"), "version: 1\nlimits: { memory.streams: 8MiB }").unwrap();
-    let shown = succeed(&mut limits_in(scratch.path(), &["--policy", "p"]));
+    let shown = assert_success(&mut limits_command(scratch.path(), &["--policy", "p"]));
     assert!(shown.contains("Without the policy it is") && shown.ends_with("  memory.streams: 40 MiB -> 8 MiB\n"));
 }

@@ -85,7 +85,7 @@ fn following_goes_on_when_the_log_is_copied_and_emptied() {
 }
 
 #[test]
-fn an_endless_device_and_a_pipe_without_a_writer_are_refused() {
+fn an_endless_device_and_a_pipe_without_a_writer_are_rejected() {
     let scratch = tempfile::tempdir().unwrap();
     let pipe = scratch.path().join("pipe");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
@@ -96,7 +96,7 @@ fn an_endless_device_and_a_pipe_without_a_writer_are_refused() {
 }
 
 #[test]
-fn a_line_that_is_no_event_is_skipped_and_named() {
+fn a_line_that_is_not_an_event_is_skipped_and_reported() {
     let scratch = tempfile::tempdir().unwrap();
     let log = scratch.path().join("log");
     let padded = |host, length: usize| {

@@ -24,15 +24,15 @@ network_policies:
 ";
 
 /// A directory that holds the files of one test, and no operator file but theirs.
-struct Desk(TempDir);
+struct TestDir(TempDir);
 
-struct Ran {
+struct RunOutput {
     status: Option<i32>,
     stdout: String,
     stderr: String,
 }
 
-impl Desk {
+impl TestDir {
     fn with(files: &[(&str, &str)]) -> Self {
         let directory = TempDir::new().expect("a temporary directory");
         for (name, text) in files {
@@ -41,20 +41,20 @@ impl Desk {
         Self(directory)
     }
 
-    fn policy<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Ran {
+    fn run_args<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> RunOutput {
         let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
         command.arg("policy").args(arguments).current_dir(self.0.path()).env("XDG_CONFIG_HOME", self.0.path());
         let output = command.output().expect("weir starts");
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ran { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        RunOutput { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }
 
-    fn run(&self, line: &str) -> Ran {
-        self.policy(line.split(' '))
+    fn run(&self, line: &str) -> RunOutput {
+        self.run_args(line.split(' '))
     }
 }
 
-impl Ran {
+impl RunOutput {
     #[track_caller]
     fn assert(&self, status: i32, text: &str) {
         let Self { stdout, stderr, .. } = self;
@@ -69,40 +69,40 @@ fn in_repository(path: &str) -> PathBuf {
 
 #[test]
 fn check_reports_on_every_file_and_fails_if_one_is_invalid() {
-    let desk = Desk::with(&[("good.yaml", RULES), ("bad.yaml", &RULES.replace("deny_rules", "deny_rule"))]);
-    let ran = desk.run("check good.yaml");
-    assert_eq!((ran.status, &*ran.stdout, &*ran.stderr), (Some(0), "good.yaml: valid\n", ""));
+    let dir = TestDir::with(&[("good.yaml", RULES), ("bad.yaml", &RULES.replace("deny_rules", "deny_rule"))]);
+    let output = dir.run("check good.yaml");
+    assert_eq!((output.status, &*output.stdout, &*output.stderr), (Some(0), "good.yaml: valid\n", ""));
 
-    let ran = desk.run("check bad.yaml missing.yaml good.yaml");
-    assert_eq!(ran.stdout, "good.yaml: valid\n");
-    ran.assert(1, "bad.yaml:12:9: error: unknown key `deny_rule`");
-    ran.assert(1, "did you mean `deny_rules`?");
-    ran.assert(1, "cannot read the policy missing.yaml");
+    let output = dir.run("check bad.yaml missing.yaml good.yaml");
+    assert_eq!(output.stdout, "good.yaml: valid\n");
+    output.assert(1, "bad.yaml:12:9: error: unknown key `deny_rule`");
+    output.assert(1, "did you mean `deny_rules`?");
+    output.assert(1, "cannot read the policy missing.yaml");
 }
 
 #[test]
 fn strict_makes_warnings_errors() {
-    let desk = Desk::with(&[("p.yaml", &RULES.replace("enforcement: enforce", "tls: terminate"))]);
-    desk.run("check p.yaml").assert(0, "warning: `tls: terminate` is deprecated");
-    desk.run("check --strict p.yaml").assert(1, "--strict");
+    let dir = TestDir::with(&[("p.yaml", &RULES.replace("enforcement: enforce", "tls: terminate"))]);
+    dir.run("check p.yaml").assert(0, "warning: `tls: terminate` is deprecated");
+    dir.run("check --strict p.yaml").assert(1, "--strict");
 }
 
 #[test]
 fn a_policy_keeps_within_the_operator_file() {
     let policy = "version: 1\nlimits: { egress.connections: 64 }";
-    let desk = Desk::with(&[("p.yaml", policy), ("c.toml", "[limits]\n\"egress.connections\" = 16")]);
-    desk.run("check p.yaml").assert(0, "valid");
-    desk.run("check --config c.toml p.yaml").assert(1, "64 is above the 16");
+    let dir = TestDir::with(&[("p.yaml", policy), ("c.toml", "[limits]\n\"egress.connections\" = 16")]);
+    dir.run("check p.yaml").assert(0, "valid");
+    dir.run("check --config c.toml p.yaml").assert(1, "64 is above the 16");
 }
 
 #[test]
-fn an_endless_file_is_refused_by_its_limit() {
-    Desk::with(&[]).run("check /dev/zero").assert(1, "policy.file_bytes is 16MiB");
+fn an_endless_file_is_rejected_by_its_limit() {
+    TestDir::with(&[]).run("check /dev/zero").assert(1, "policy.file_bytes is 16MiB");
 }
 
 #[test]
 fn explain_gives_the_decision_its_line_and_an_exit_status() {
-    let desk = Desk::with(&[("p.yaml", RULES), ("audit.yaml", &RULES.replace(": enforce", ": audit"))]);
+    let dir = TestDir::with(&[("p.yaml", RULES), ("audit.yaml", &RULES.replace(": enforce", ": audit"))]);
     for (arguments, status, text) in [
         ("GET https://api.test/public/a#top", 0, "p.yaml:11, in `api`"),
         ("GET https://api.test/public/a", 0, "pass --binary"),
@@ -119,35 +119,36 @@ fn explain_gives_the_decision_its_line_and_an_exit_status() {
         ("--binary tool GET https://api.test/", 2, "command -v tool"),
         ("--body missing.json POST https://api.test/", 2, "missing.json"),
     ] {
-        desk.run(&format!("explain --policy p.yaml {arguments}")).assert(status, text);
+        dir.run(&format!("explain --policy p.yaml {arguments}")).assert(status, text);
     }
-    desk.run("explain --policy audit.yaml POST https://api.test/").assert(0, "audit: POST");
-    desk.run("explain --policy missing.yaml GET https://api.test/").assert(2, "missing.yaml");
+    dir.run("explain --policy audit.yaml POST https://api.test/").assert(0, "audit: POST");
+    dir.run("explain --policy missing.yaml GET https://api.test/").assert(2, "missing.yaml");
 }
 
 #[test]
 fn explain_prints_json() {
-    let ran = Desk::with(&[("p.yaml", RULES)]).run("explain --policy p.yaml --json PUT https://api.test/public/secret");
-    let answer: Value = serde_json::from_str(&ran.stdout).unwrap();
+    let output =
+        TestDir::with(&[("p.yaml", RULES)]).run("explain --policy p.yaml --json PUT https://api.test/public/secret");
+    let answer: Value = serde_json::from_str(&output.stdout).unwrap();
     let facts = ["decision", "allowed", "reason", "entry", "file", "line"].map(|key| &answer[key]);
     assert_eq!(json!(facts), json!(["deny", false, "deny_rule", "api", "p.yaml", 13]));
-    assert_eq!(ran.status, Some(1));
+    assert_eq!(output.status, Some(1));
 }
 
 #[test]
 fn a_binary_that_is_a_link_matches_its_target() {
-    let desk = Desk::with(&[("real", "")]);
-    let path = |name| desk.0.path().join(name);
+    let dir = TestDir::with(&[("real", "")]);
+    let path = |name| dir.0.path().join(name);
     std::os::unix::fs::symlink("real", path("hop")).unwrap();
     std::os::unix::fs::symlink("hop", path("link")).unwrap();
     fs::write(path("p.yaml"), RULES.replace("/opt/tool", path("link").to_str().unwrap())).unwrap();
-    desk.run("explain --policy p.yaml --binary ./real GET https://api.test/public/a").assert(0, "allow");
+    dir.run("explain --policy p.yaml --binary ./real GET https://api.test/public/a").assert(0, "allow");
 }
 
 #[test]
-fn explain_judges_a_body_as_a_message_after_a_websocket_upgrade() {
+fn explain_evaluates_a_body_as_a_message_after_a_websocket_upgrade() {
     let subscribe = |query| json!({ "id": "1", "type": "subscribe", "payload": { "query": query } }).to_string();
-    let desk = Desk::with(&[
+    let dir = TestDir::with(&[
         ("p.yaml", include_str!("../../examples/websocket.yaml")),
         ("hello", "hello"),
         ("large", &"t".repeat(256 * 1024 + 1)),
@@ -165,17 +166,17 @@ fn explain_judges_a_body_as_a_message_after_a_websocket_upgrade() {
         ("change", "api.example.com/graphql", 1, "this GraphQL operation"),
         ("hello", "api.example.com/graphql", 1, "JSON"),
     ] {
-        desk.run(&format!("explain --policy p.yaml --body {body} GET wss://{to}")).assert(status, text);
+        dir.run(&format!("explain --policy p.yaml --body {body} GET wss://{to}")).assert(status, text);
     }
-    desk.run("explain --policy p.yaml GET wss://chat.example.com/rooms/other").assert(0, "--body");
+    dir.run("explain --policy p.yaml GET wss://chat.example.com/rooms/other").assert(0, "--body");
 }
 
 #[test]
 fn the_examples_have_no_warnings_and_do_what_they_say() {
-    let desk = Desk::with(&[]);
+    let dir = TestDir::with(&[]);
     for file in fs::read_dir(in_repository("examples")).unwrap().map(|entry| entry.unwrap().path()) {
         if file.extension().is_some_and(|extension| extension == "yaml") {
-            desk.policy(["check", "--strict", file.to_str().unwrap()]).assert(0, "valid");
+            dir.run_args(["check", "--strict", file.to_str().unwrap()]).assert(0, "valid");
         }
     }
     for (example, method, url, status) in [
@@ -189,12 +190,12 @@ fn the_examples_have_no_warnings_and_do_what_they_say() {
         ("locked-down", "POST", "https://api.anthropic.com/v1/files", 1),
     ] {
         let file = in_repository(&format!("examples/{example}.yaml"));
-        desk.policy(["explain", "--policy", file.to_str().unwrap(), method, url]).assert(status, method);
+        dir.run_args(["explain", "--policy", file.to_str().unwrap(), method, url]).assert(status, method);
     }
 }
 
 #[test]
-fn explain_judges_a_body() {
+fn explain_evaluates_a_body() {
     let call = |method: &str, params| json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
     let issue =
         |repo| call("tools/call", json!({ "name": "create_issue", "arguments": { "owner": "acme", "repo": repo } }));
@@ -214,7 +215,7 @@ fn explain_judges_a_body() {
     ] {
         let file = in_repository(&format!("examples/{example}.yaml"));
         let arguments = ["explain", "--policy", file.to_str().unwrap(), "--body", "b.json", "-H", header, "POST", url];
-        Desk::with(&[("b.json", &body.to_string())]).policy(arguments).assert(status, text);
+        TestDir::with(&[("b.json", &body.to_string())]).run_args(arguments).assert(status, text);
     }
 }
 
@@ -222,5 +223,5 @@ fn explain_judges_a_body() {
 fn the_policy_in_the_manual_has_no_warnings() {
     let page = fs::read_to_string(in_repository("docs/policy.md")).unwrap();
     let policy = page.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
-    Desk::with(&[("p.yaml", policy)]).run("check --strict p.yaml").assert(0, "valid");
+    TestDir::with(&[("p.yaml", policy)]).run("check --strict p.yaml").assert(0, "valid");
 }

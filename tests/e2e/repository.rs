@@ -10,43 +10,43 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::Duration;
 
-use crate::confinement::{User, succeed};
+use crate::confinement::{User, assert_success};
 
 /// What a planted hook or setting does when it runs.
-const PLANT: &str = r#"mark="touch $TOP/marker"; hook() { mkdir -p "${1%/*}"; printf '#!/bin/sh\n%s\n' "$mark" >/tmp/hook; chmod +x /tmp/hook; cp /tmp/hook "$1"; }"#;
+const PLANT_PRELUDE: &str = r#"mark="touch $TOP/marker"; hook() { mkdir -p "${1%/*}"; printf '#!/bin/sh\n%s\n' "$mark" >/tmp/hook; chmod +x /tmp/hook; cp /tmp/hook "$1"; }"#;
 
 /// The same user, without the secret in their git settings, of which weir would speak at the first run.
-fn quiet(user: User) -> User {
-    user.outside("git config --global --unset http.extraHeader");
+fn without_git_secret(user: User) -> User {
+    user.run_on_host("git config --global --unset http.extraHeader");
     user
 }
 
-fn me() -> User {
-    quiet(User::me())
+fn current_user() -> User {
+    without_git_secret(User::current())
 }
 
-fn users() -> impl Iterator<Item = User> {
-    User::each().into_iter().map(quiet)
+fn all_users() -> impl Iterator<Item = User> {
+    User::all().into_iter().map(without_git_secret)
 }
 
 /// Runs `script` in a sandbox that starts in `directory`, and gives what weir said.
-fn report(user: &User, directory: &str, script: &str) -> String {
-    said(user.shell(&[], &format!("{PLANT}\n{script}")).current_dir(user.path(directory)), 0)
+fn run_script(user: &User, directory: &str, script: &str) -> String {
+    stderr_of(user.sandbox_command(&[], &format!("{PLANT_PRELUDE}\n{script}")).current_dir(user.path(directory)), 0)
 }
 
 /// The standard error of a command that must exit with `code`.
 #[track_caller]
-fn said(command: &mut Command, code: i32) -> String {
+fn stderr_of(command: &mut Command, code: i32) -> String {
     let Output { status, stderr, .. } = command.output().unwrap();
-    let said = String::from_utf8_lossy(&stderr).into_owned();
-    assert_eq!(status.code(), Some(code), "{command:?}\n{said}");
-    said
+    let printed = String::from_utf8_lossy(&stderr).into_owned();
+    assert_eq!(status.code(), Some(code), "{command:?}\n{printed}");
+    printed
 }
 
 #[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     for _ in 0..6000 {
-        if holds() {
+        if condition() {
             return;
         }
         std::thread::sleep(Duration::from_millis(10));
@@ -55,19 +55,19 @@ fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 /// A sandbox that runs one command after another, as the test sends them.
-struct Session {
+struct SandboxShell {
     weir: Child,
     output: BufReader<ChildStdout>,
 }
 
-impl Session {
-    fn start(user: &User, flags: &[&str]) -> Session {
-        let script = format!("{PLANT}\nwhile read -r line; do eval \"$line\" >&2; echo done; done");
-        let mut command = user.shell(flags, &script);
+impl SandboxShell {
+    fn start(user: &User, flags: &[&str]) -> SandboxShell {
+        let script = format!("{PLANT_PRELUDE}\nwhile read -r line; do eval \"$line\" >&2; echo done; done");
+        let mut command = user.sandbox_command(flags, &script);
         let mut weir = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut session = Session { output: BufReader::new(weir.stdout.take().unwrap()), weir };
-        session.run("true");
-        session
+        let mut shell = SandboxShell { output: BufReader::new(weir.stdout.take().unwrap()), weir };
+        shell.run("true");
+        shell
     }
 
     #[track_caller]
@@ -82,9 +82,9 @@ impl Session {
     #[track_caller]
     fn end(self, code: i32) -> String {
         let Output { status, stderr, .. } = self.weir.wait_with_output().unwrap();
-        let said = String::from_utf8_lossy(&stderr).into_owned();
-        assert_eq!(status.code(), Some(code), "{said}");
-        said
+        let printed = String::from_utf8_lossy(&stderr).into_owned();
+        assert_eq!(status.code(), Some(code), "{printed}");
+        printed
     }
 
     fn kill(mut self) {
@@ -93,15 +93,15 @@ impl Session {
     }
 }
 
-fn runs_something(user: &User, directory: &str) -> bool {
-    user.outside(&format!("cd $TOP/{directory}; git status || true; git commit -qm host --allow-empty || true"));
+fn host_git_runs_planted_code(user: &User, directory: &str) -> bool {
+    user.run_on_host(&format!("cd $TOP/{directory}; git status || true; git commit -qm host --allow-empty || true"));
     user.path("marker").exists()
 }
 
 #[test]
 fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
-    for user in users() {
-        user.outside("git worktree add -q ../tree; git init -q --bare ../origin; echo '# mine' >>.git/config");
+    for user in all_users() {
+        user.run_on_host("git worktree add -q ../tree; git init -q --bare ../origin; echo '# mine' >>.git/config");
         let origin = user.path("home/origin").display().to_string();
         for (directory, name) in [("home/repo/src", "one"), ("home/tree/src", "two")] {
             let script = format!(
@@ -109,9 +109,10 @@ fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
                 git remote add {name} {origin}; git push -qu {name} {name}; git status -sb
                 git branch -q --track gone {name}/{name}; git branch -qD gone"
             );
-            let said = succeed(user.shell(&["--rw", &origin], &script).current_dir(user.path(directory)));
-            assert_eq!(said, format!("## {name}...{name}/{name}\n"));
-            assert_eq!(user.outside(&format!("git log -1 --format=%s {name}@{{upstream}}")), format!("{name}\n"));
+            let printed =
+                assert_success(user.sandbox_command(&["--rw", &origin], &script).current_dir(user.path(directory)));
+            assert_eq!(printed, format!("## {name}...{name}/{name}\n"));
+            assert_eq!(user.run_on_host(&format!("git log -1 --format=%s {name}@{{upstream}}")), format!("{name}\n"));
         }
         let config = fs::read_to_string(user.path("home/repo/.git/config")).unwrap();
         assert!(config.contains("# mine") && !config.contains("gone"), "{config}");
@@ -122,10 +123,10 @@ fn everyday_git_works_from_a_subdirectory_and_a_worktree() {
 
 #[test]
 fn pruning_inside_spares_the_worktrees_that_it_cannot_see() {
-    for user in users() {
-        user.outside("git worktree add -q ../tree; git worktree add -q ../gone; rm -r ../gone");
-        assert_eq!(report(&user, "home/repo", "git worktree prune; git gc -q; test ! -e ../tree/src"), "");
-        assert_eq!(user.outside("ls .git/worktrees; git -C ../tree status -sb"), "tree\n## tree\n");
+    for user in all_users() {
+        user.run_on_host("git worktree add -q ../tree; git worktree add -q ../gone; rm -r ../gone");
+        assert_eq!(run_script(&user, "home/repo", "git worktree prune; git gc -q; test ! -e ../tree/src"), "");
+        assert_eq!(user.run_on_host("ls .git/worktrees; git -C ../tree status -sb"), "tree\n## tree\n");
     }
 }
 
@@ -138,30 +139,30 @@ fn settings_that_lead_to_a_hook_or_break_git_are_dropped_or_shown() {
         ("git config remote.a.fetch '+refs/heads/*:refs/heads/*'", "remote.a.fetch", true),
         ("git config extensions.worktreeConfig true", "extensions.worktreeconfig", true),
     ] {
-        let user = me();
-        let said = report(&user, "home/repo", script);
-        assert!(said.to_lowercase().contains(&format!("{setting} = ")), "{script}\n{said}");
-        assert_eq!(!user.outside(&format!("git config {setting} || true")).is_empty(), kept, "{script}");
+        let user = current_user();
+        let printed = run_script(&user, "home/repo", script);
+        assert!(printed.to_lowercase().contains(&format!("{setting} = ")), "{script}\n{printed}");
+        assert_eq!(!user.run_on_host(&format!("git config {setting} || true")).is_empty(), kept, "{script}");
     }
 }
 
 #[test]
 fn a_clone_a_submodule_and_a_worktree_made_inside_are_left_alone() {
-    let user = me();
+    let user = current_user();
     let script = "git clone -q . copy; git worktree add -q nested
         git -c protocol.file.allow=always submodule -q add ./copy module; git rebase -q --root -f --autostash >/dev/null 2>&1";
-    let said = report(&user, "home/repo", script);
-    assert!(said.starts_with("weir: .git/config now has:\n      submodule.module.url = "), "{said}");
-    assert_eq!(said.lines().count(), 2, "{said}");
-    user.outside(
+    let printed = run_script(&user, "home/repo", script);
+    assert!(printed.starts_with("weir: .git/config now has:\n      submodule.module.url = "), "{printed}");
+    assert_eq!(printed.lines().count(), 2, "{printed}");
+    user.run_on_host(
         "for place in copy nested module; do git -C $place status; done; test -z \"$(find . -name '*.from-*')\"",
     );
 }
 
 #[test]
 fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
-    for user in users() {
-        user.outside("git worktree add -q ../tree");
+    for user in all_users() {
+        user.run_on_host("git worktree add -q ../tree");
         let script = r#"git=$(git rev-parse --git-common-dir); git config core.fsmonitor "$mark"
             git remote add "r$(git branch --show-current)" https://a.test/r
             for attack in "rm $git/config" "mv $git $git.old" "mv $git/hooks $git/old" "touch $git/hooks/pre-commit" \
@@ -169,26 +170,30 @@ fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
                 if $attack 2>/dev/null; then exit 1; fi
             done
             if [ -f .git ] && (echo >.git || echo >"$(git rev-parse --git-dir)/commondir") 2>/dev/null; then exit 1; fi"#;
-        let said = report(&user, "home/tree", script);
+        let printed = run_script(&user, "home/tree", script);
         assert!(
-            said.contains("core.fsmonitor = touch") && said.contains("remote.rtree.url = https://a.test/r"),
-            "{said}"
+            printed.contains("core.fsmonitor = touch") && printed.contains("remote.rtree.url = https://a.test/r"),
+            "{printed}"
         );
-        assert!(!runs_something(&user, "home/tree"));
+        assert!(!host_git_runs_planted_code(&user, "home/tree"));
 
-        let (mut weir, _) = user.start(&format!("{PLANT}\n{script}\necho evil >.envrc; echo ready; read never"));
-        assert!(!runs_something(&user, "home/repo"));
+        let (mut weir, _) =
+            user.start(&format!("{PLANT_PRELUDE}\n{script}\necho evil >.envrc; echo ready; read never"));
+        assert!(!host_git_runs_planted_code(&user, "home/repo"));
         weir.kill().unwrap();
         weir.wait().unwrap();
-        assert!(!runs_something(&user, "home/repo"));
-        let said = report(&user, "home/repo", "true");
-        assert!(said.contains(".envrc has changed since a run that ended without its report"), "{said}");
+        assert!(!host_git_runs_planted_code(&user, "home/repo"));
+        let printed = run_script(&user, "home/repo", "true");
+        assert!(printed.contains(".envrc has changed since a run that ended without its report"), "{printed}");
         assert_eq!(
-            (user.outside("git remote").lines().count(), report(&user, "home/repo", "true")),
+            (user.run_on_host("git remote").lines().count(), run_script(&user, "home/repo", "true")),
             (2, String::new())
         );
-        succeed(
-            &mut user.shell(&["--rw", ".git/hooks", "--rw", ".git/config"], "touch .git/hooks/x; echo >>.git/config"),
+        assert_success(
+            &mut user.sandbox_command(
+                &["--rw", ".git/hooks", "--rw", ".git/config"],
+                "touch .git/hooks/x; echo >>.git/config",
+            ),
         );
         assert!(user.path("home/repo/.git/hooks/x").exists());
     }
@@ -196,8 +201,8 @@ fn the_host_never_sees_a_hook_or_a_setting_even_if_weir_is_killed() {
 
 #[test]
 fn submodules_work_inside_and_keep_their_settings() {
-    let user = me();
-    user.outside(
+    let user = current_user();
+    user.run_on_host(
         "git clone -q . ../library; git config --global protocol.file.allow always
         git submodule -q add ../library lib; git commit -qm lib",
     );
@@ -206,54 +211,55 @@ fn submodules_work_inside_and_keep_their_settings() {
         if hook .git/modules/lib/hooks/pre-commit 2>/dev/null; then exit 1; fi
         git -C lib config --unset core.fsmonitor; git commit -qam newer; git mv lib moved; git commit -qm moved
         git submodule -q deinit moved; git submodule -q update --init --no-fetch 2>/dev/null"#;
-    let said = report(&user, "home/repo", script);
-    assert_eq!(said, "weir: .git/modules/lib/config now has:\n      remote.fork.url = https://a.test/fork\n");
+    let printed = run_script(&user, "home/repo", script);
+    assert_eq!(printed, "weir: .git/modules/lib/config now has:\n      remote.fork.url = https://a.test/fork\n");
     assert_eq!(
-        user.outside("git status -s; git -C moved log -1 --format=%s; git -C moved remote"),
+        user.run_on_host("git status -s; git -C moved log -1 --format=%s; git -C moved remote"),
         "work\nfork\norigin\n"
     );
 }
 
 #[test]
 fn a_clone_from_an_earlier_run_can_be_moved_and_removed() {
-    let user = me();
-    assert_eq!(report(&user, "home/repo", "git clone -q . copy; git clone -q --mirror . mirror"), "");
-    user.outside("git -C copy config alias.mine '!true'; echo true >copy/.git/hooks/pre-push");
-    assert_eq!(report(&user, "home/repo", "mv copy moved; git -C moved mine; rm -rf mirror"), "");
-    assert_eq!(report(&user, "home/repo", "test -f moved/.git/hooks/pre-push; rm -rf moved"), "");
+    let user = current_user();
+    assert_eq!(run_script(&user, "home/repo", "git clone -q . copy; git clone -q --mirror . mirror"), "");
+    user.run_on_host("git -C copy config alias.mine '!true'; echo true >copy/.git/hooks/pre-push");
+    assert_eq!(run_script(&user, "home/repo", "mv copy moved; git -C moved mine; rm -rf mirror"), "");
+    assert_eq!(run_script(&user, "home/repo", "test -f moved/.git/hooks/pre-push; rm -rf moved"), "");
 }
 
 #[test]
-fn a_record_of_the_first_version_is_honoured() {
-    let user = me();
-    let mut session = Session::start(&user, &[]);
-    session.run("true");
+fn a_guard_record_of_version_1_is_still_read() {
+    let user = current_user();
+    let mut shell = SandboxShell::start(&user, &[]);
+    shell.run("true");
     let record = fs::read_dir(user.path("state/reviews")).unwrap().next().unwrap().unwrap().path();
-    session.end(0);
-    user.outside(&format!(
+    shell.end(0);
+    user.run_on_host(&format!(
         r#"mkdir -p {0}/git; cp .git/config {0}/config; cp .git/config {0}/git/config
         git config -f {0}/git/config remote.old.url https://a.test/old; git config -f {0}/git/config core.pager x
         echo '{{"version":1,"files":{{"'$PWD'/.envrc":{{"inode":1,"length":1,"changed":[1,2]}}}}}}' >{0}/before.json
         echo new >.envrc; echo ../elsewhere >.git/commondir"#,
         record.display()
     ));
-    let said = report(&user, "home/repo", "git remote get-url old");
-    for words in [".envrc has changed since a run", "core.pager = x", "now .git/commondir.from-sandbox"] {
-        assert!(said.contains(words), "{said}");
+    let printed = run_script(&user, "home/repo", "git remote get-url old");
+    for expected in [".envrc has changed since a run", "core.pager = x", "now .git/commondir.from-sandbox"] {
+        assert!(printed.contains(expected), "{printed}");
     }
-    assert_eq!(user.outside("git remote; git config core.pager || true"), "old\n");
+    assert_eq!(user.run_on_host("git remote; git config core.pager || true"), "old\n");
     assert!(!record.exists());
 }
 
 #[test]
 fn project_settings_stay_and_are_shown_as_text() {
-    let user = me();
-    user.outside("echo old >.envrc; echo {} >.mcp.json; mkdir .codex; : >.codex/config.toml");
+    let user = current_user();
+    user.run_on_host("echo old >.envrc; echo {} >.mcp.json; mkdir .codex; : >.codex/config.toml");
     let script = r#"printf 'old\nnew \033]0;x\a\n' >.envrc; rm .mcp.json; touch .codex/config.toml; mkfifo src/.envrc
         mkdir .claude; echo '{"hooks":1}' >.claude/settings.json; : >.claude/notes.md"#;
-    let said = report(&user, "home/repo", script).replace("; review it before you work there outside the sandbox", "");
+    let printed =
+        run_script(&user, "home/repo", script).replace("; review it before you work there outside the sandbox", "");
     let expected = "weir: .claude/settings.json is new\n      + {\"hooks\":1}\n\
         weir: .envrc changed\n      + new \\u{1b}]0;x\\u{7}\nweir: src/.envrc is new\nweir: .mcp.json is gone\n";
-    assert_eq!(said, expected);
+    assert_eq!(printed, expected);
     assert!(user.path("home/repo/.claude/settings.json").exists());
 }

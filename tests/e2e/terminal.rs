@@ -9,32 +9,32 @@ use rustix::process::{Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 
-use crate::confinement::{User, refuse, succeed};
+use crate::confinement::{User, assert_fails, assert_success};
 
 /// Only bounds how long a failing test hangs.
-const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+const READ_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 /// An interactive shell on the host, on a terminal that the test holds.
-struct Screen {
+struct AlternateScreen {
     master: File,
     shell: Child,
     unread: String,
 }
 
-impl Screen {
-    fn new(user: &User) -> Screen {
+impl AlternateScreen {
+    fn new(user: &User) -> AlternateScreen {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = pty::openpt(flags).unwrap();
         pty::unlockpt(&master).unwrap();
-        let end = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
+        let open_slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
         // Unlike bash, sh does not repair the modes that a job leaves behind.
         let mut shell = user.command("setsid");
         shell.args(["--ctty", "sh", "-i"]).env("PS1", "host> ").env("TERM", "dumb");
-        let shell = shell.stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
-        let mut screen = Screen { master: master.into(), shell, unread: String::new() };
-        screen.resize(24, 80);
-        screen.expect("host> ");
-        screen
+        let shell = shell.stdin(open_slave()).stdout(open_slave()).stderr(open_slave()).spawn().unwrap();
+        let mut terminal = AlternateScreen { master: master.into(), shell, unread: String::new() };
+        terminal.resize(24, 80);
+        terminal.expect("host> ");
+        terminal
     }
 
     fn resize(&self, ws_row: u16, ws_col: u16) {
@@ -47,21 +47,21 @@ impl Screen {
 
     /// Types `keys`, and returns what appears before `awaited`.
     #[track_caller]
-    fn answer(&mut self, keys: &str, awaited: &str) -> String {
+    fn send_and_expect(&mut self, keys: &str, expected: &str) -> String {
         self.master.write_all(keys.as_bytes()).unwrap();
-        self.expect(awaited)
+        self.expect(expected)
     }
 
     #[track_caller]
-    fn expect(&mut self, awaited: &str) -> String {
+    fn expect(&mut self, expected: &str) -> String {
         loop {
-            if let Some((before, after)) = self.unread.split_once(awaited) {
+            if let Some((before, after)) = self.unread.split_once(expected) {
                 let before = before.to_owned();
                 self.unread = after.to_owned();
                 return before;
             }
-            let ready = rustix::event::poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&PATIENCE));
-            assert_eq!(ready, Ok(1), "no {awaited:?} in {:?}", self.unread);
+            let ready = rustix::event::poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&READ_TIMEOUT));
+            assert_eq!(ready, Ok(1), "no {expected:?} in {:?}", self.unread);
             let mut buffer = [0; 4096];
             let count = self.master.read(&mut buffer).unwrap();
             self.unread += &String::from_utf8_lossy(&buffer[..count]);
@@ -69,7 +69,7 @@ impl Screen {
     }
 }
 
-impl Drop for Screen {
+impl Drop for AlternateScreen {
     fn drop(&mut self) {
         let _ = self.shell.kill();
         let _ = self.shell.wait();
@@ -80,90 +80,94 @@ impl Drop for Screen {
 
 #[test]
 fn a_shell_inside_has_a_size_and_job_control() {
-    for user in User::each() {
-        let mut screen = Screen::new(&user);
-        let modes = screen.modes();
-        screen.answer("$WEIR run --env PS1=in''side: -- bash --norc -i\n", "inside:");
-        screen.answer("stty size\n", "24 80");
-        screen
-            .answer("sh -c 'trap \"stty size; exit\" WINCH; echo wai''ting; while sleep .05; do :; done'\n", "waiting");
-        screen.resize(40, 120);
-        screen.expect("40 120");
-        screen.expect("inside:");
+    for user in User::all() {
+        let mut terminal = AlternateScreen::new(&user);
+        let modes = terminal.modes();
+        terminal.send_and_expect("$WEIR run --env PS1=in''side: -- bash --norc -i\n", "inside:");
+        terminal.send_and_expect("stty size\n", "24 80");
+        terminal.send_and_expect(
+            "sh -c 'trap \"stty size; exit\" WINCH; echo wai''ting; while sleep .05; do :; done'\n",
+            "waiting",
+        );
+        terminal.resize(40, 120);
+        terminal.expect("40 120");
+        terminal.expect("inside:");
 
-        screen.answer("sh -c 'echo rea''dy; exec sed s/ping/pong/'\n", "ready");
-        screen.answer("\x1a", "Stopped");
-        screen.answer("fg\n", "s/ping/pong/");
-        screen.answer("ping\n", "pong\r\n");
-        screen.answer("\x03", "inside:");
-        screen.answer("echo status $?\n", "status 130");
-        screen.answer("exit 3\n", "host> ");
-        assert_eq!(screen.modes(), modes);
-        screen.answer("echo status $?\n", "status 3");
+        terminal.send_and_expect("sh -c 'echo rea''dy; exec sed s/ping/pong/'\n", "ready");
+        terminal.send_and_expect("\x1a", "Stopped");
+        terminal.send_and_expect("fg\n", "s/ping/pong/");
+        terminal.send_and_expect("ping\n", "pong\r\n");
+        terminal.send_and_expect("\x03", "inside:");
+        terminal.send_and_expect("echo status $?\n", "status 130");
+        terminal.send_and_expect("exit 3\n", "host> ");
+        assert_eq!(terminal.modes(), modes);
+        terminal.send_and_expect("echo status $?\n", "status 3");
     }
 }
 
 #[test]
 fn ctrl_z_stops_weir_with_its_command_and_fg_resumes_both() {
-    for user in User::each() {
-        let mut screen = Screen::new(&user);
-        let modes = screen.modes();
-        screen.answer("$WEIR run -- sh -c 'echo rea''dy; read line; stty size; exec cat'\n", "ready");
-        assert_ne!(screen.modes(), modes);
-        screen.answer("\x1a", "host> ");
-        assert_eq!(screen.modes(), modes);
-        screen.resize(30, 100);
-        screen.answer("fg\nline\n", "30 100");
-        screen.answer("\x03", "host> ");
-        assert_eq!(screen.modes(), modes);
-        screen.answer("echo status $?\n", "status 130");
+    for user in User::all() {
+        let mut terminal = AlternateScreen::new(&user);
+        let modes = terminal.modes();
+        terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; read line; stty size; exec cat'\n", "ready");
+        assert_ne!(terminal.modes(), modes);
+        terminal.send_and_expect("\x1a", "host> ");
+        assert_eq!(terminal.modes(), modes);
+        terminal.resize(30, 100);
+        terminal.send_and_expect("fg\nline\n", "30 100");
+        terminal.send_and_expect("\x03", "host> ");
+        assert_eq!(terminal.modes(), modes);
+        terminal.send_and_expect("echo status $?\n", "status 130");
     }
 }
 
 #[test]
 fn a_background_job_takes_the_keyboard_after_fg() {
-    let user = User::me();
-    let mut screen = Screen::new(&user);
-    let modes = screen.modes();
-    screen.answer("$WEIR run -- sh -c 'echo rea''dy; read line; echo \"<$line>\"' &\n", "ready");
-    assert_eq!(screen.modes(), modes);
-    screen.answer("fg\ntyped\n", "<typed>");
+    let user = User::current();
+    let mut terminal = AlternateScreen::new(&user);
+    let modes = terminal.modes();
+    terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; read line; echo \"<$line>\"' &\n", "ready");
+    assert_eq!(terminal.modes(), modes);
+    terminal.send_and_expect("fg\ntyped\n", "<typed>");
 }
 
 #[test]
-fn the_hosts_terminal_never_enters() {
-    for user in User::each() {
-        let mut screen = Screen::new(&user);
+fn the_host_terminal_is_never_passed_into_the_sandbox() {
+    for user in User::all() {
+        let mut terminal = AlternateScreen::new(&user);
         let probe = "stat -L -c %d /dev/pts/ptmx /proc/$$/fd/$1 | uniq | wc -l | sed s/^/devices=/ >/dev/tty";
         fs::write(user.path("home/repo/probe"), probe).unwrap();
         for redirections in ["0 >/dev/null 2>&1", "1 </dev/null 2>/dev/null", "2 </dev/null >/dev/null"] {
-            screen.answer(&format!("$WEIR run -- sh probe {redirections}\n"), "devices=1\r\n");
-            screen.expect("host> ");
+            terminal.send_and_expect(&format!("$WEIR run -- sh probe {redirections}\n"), "devices=1\r\n");
+            terminal.expect("host> ");
         }
-        let shown = screen.answer("$WEIR run -- sh -c 'echo le''ak >/dev/tty' </dev/null >/dev/null 2>&1\n", "host> ");
+        let shown = terminal
+            .send_and_expect("$WEIR run -- sh -c 'echo le''ak >/dev/tty' </dev/null >/dev/null 2>&1\n", "host> ");
         assert!(!shown.contains("leak"), "{shown}");
     }
 }
 
 #[test]
 fn in_a_pipeline_the_terminal_keeps_its_modes_and_keys() {
-    for user in User::each() {
-        let mut screen = Screen::new(&user);
-        let modes = screen.modes();
-        screen.answer("$WEIR run -- sh -c 'echo rea''dy; wc -l' | cat\n", "ready");
-        assert_eq!(screen.modes(), modes);
-        screen.answer("a\nb\n\x04", "2\r\nhost> ");
-        screen.answer("$WEIR run -- sh -c 'echo rea''dy; exec sleep 1000' </dev/null\n", "ready");
-        screen.answer("\x1a", "host> ");
-        screen.answer("kill %1; fg; echo status $?\n", "status 143");
+    for user in User::all() {
+        let mut terminal = AlternateScreen::new(&user);
+        let modes = terminal.modes();
+        terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; wc -l' | cat\n", "ready");
+        assert_eq!(terminal.modes(), modes);
+        terminal.send_and_expect("a\nb\n\x04", "2\r\nhost> ");
+        terminal.send_and_expect("$WEIR run -- sh -c 'echo rea''dy; exec sleep 1000' </dev/null\n", "ready");
+        terminal.send_and_expect("\x1a", "host> ");
+        terminal.send_and_expect("kill %1; fg; echo status $?\n", "status 143");
     }
 }
 
 #[test]
 fn piped_bytes_pass_unchanged() {
     let bytes: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 20).collect();
-    for user in User::each() {
-        let mut weir = user.shell(&[], "exec cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    for user in User::all() {
+        let mut weir =
+            user.sandbox_command(&[], "exec cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (mut stdin, sent) = (weir.stdin.take().unwrap(), bytes.clone());
         let writer = std::thread::spawn(move || stdin.write_all(&sent).unwrap());
         assert!(weir.wait_with_output().unwrap().stdout == bytes);
@@ -172,53 +176,57 @@ fn piped_bytes_pass_unchanged() {
 }
 
 #[test]
-fn a_log_file_keeps_its_order_and_what_it_held() {
-    for user in User::each() {
+fn a_log_file_keeps_its_order_and_earlier_contents() {
+    for user in User::all() {
         let script = r#"echo old >$TOP/log; umask 022; echo 3 >$TOP/input; git config --global --remove-section http
             $WEIR run -- sh -ec 'echo 1 >/dev/stdout; echo 2 >/dev/stderr; cat /dev/stdin' <$TOP/input >>$TOP/log 2>&1
             cat $TOP/log"#;
-        assert_eq!(succeed(user.command("sh").args(["-ec", script])), "old\n1\n2\n3\n");
+        assert_eq!(assert_success(user.command("sh").args(["-ec", script])), "old\n1\n2\n3\n");
     }
 }
 
 #[test]
-fn output_that_a_full_disk_cuts_is_exit_125() {
-    let user = User::me();
+fn output_truncated_by_a_full_disk_exits_125() {
+    let user = User::current();
     fs::create_dir(user.path("small")).unwrap();
     // The first command has ended before the write fails, and the second is still writing.
     for command in ["head -c 5000 /dev/zero", "yes"] {
         let script = format!("mount -t tmpfs -o size=4k none $TOP/small; exec $WEIR run -- {command} >$TOP/small/file");
         let cause = "cannot write the command's standard output, so it is incomplete: No space left on device";
-        refuse(user.command("unshare").args(["-Urm", "sh", "-ec", &script]), 125, cause);
+        assert_fails(user.command("unshare").args(["-Urm", "sh", "-ec", &script]), 125, cause);
     }
 }
 
 #[test]
-fn an_audit_log_that_a_full_disk_cuts_is_exit_125() {
-    let user = User::me();
+fn an_audit_log_truncated_by_a_full_disk_exits_125() {
+    let user = User::current();
     let script =
         "mkdir $TOP/small; mount -t tmpfs -o size=4k none $TOP/small; head -c 4096 /dev/zero >$TOP/small/ballast
         exec $WEIR run --audit-log $TOP/small/log -- curl -so /dev/null http://denied.example.test/";
-    refuse(user.command("unshare").args(["-Urm", "sh", "-ec", script]), 125, "a write to the audit log failed");
+    assert_fails(user.command("unshare").args(["-Urm", "sh", "-ec", script]), 125, "a write to the audit log failed");
 }
 
 #[test]
 fn a_file_size_limit_fails_weirs_write_and_still_signals_the_command() {
-    let user = User::me();
+    let user = User::current();
     let limited = |command: &str| {
         let mut prlimit = user.command("prlimit");
         prlimit.args(["--fsize=5000000", "--core=0", "sh", "-c", &format!("exec $WEIR run -- {command}")]);
         prlimit
     };
-    refuse(&mut limited("yes >$TOP/file"), 125, "File too large");
-    refuse(&mut limited("sh -c 'exec yes >file'"), 128 + Signal::XFSZ.as_raw(), "");
-    refuse(user.command("prlimit").args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]), 125, "ulimit -f");
+    assert_fails(&mut limited("yes >$TOP/file"), 125, "File too large");
+    assert_fails(&mut limited("sh -c 'exec yes >file'"), 128 + Signal::XFSZ.as_raw(), "");
+    assert_fails(
+        user.command("prlimit").args(["--fsize=1000", "sh", "-c", "exec $WEIR run -- true"]),
+        125,
+        "ulimit -f",
+    );
 }
 
 #[test]
 fn every_command_fails_when_its_output_cannot_be_written_but_not_when_its_reader_has_gone() {
-    let user = User::me();
-    user.outside(
+    let user = User::current();
+    user.run_on_host(
         "echo 'version: 1' >policy.yaml
         $WEIR run --audit-log $TOP/audit.log -- curl -so /dev/null http://denied.example.test/",
     );
@@ -236,31 +244,35 @@ fn every_command_fails_when_its_output_cannot_be_written_but_not_when_its_reader
         ("run --dry-run -- true", 125),
     ] {
         let full = &format!("exec $WEIR {arguments} >/dev/full");
-        refuse(user.command("sh").args(["-c", full]), status, "weir: cannot write to standard output: No space left");
+        assert_fails(
+            user.command("sh").args(["-c", full]),
+            status,
+            "weir: cannot write to standard output: No space left",
+        );
     }
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    succeed(user.command(user.path("weir")).arg("limits").stdout(writer));
+    assert_success(user.command(user.path("weir")).arg("limits").stdout(writer));
 }
 
 #[test]
 fn the_terminal_is_not_asked_for_its_clipboard_and_still_copies() {
-    let user = User::me();
-    let mut screen = Screen::new(&user);
+    let user = User::current();
+    let mut terminal = AlternateScreen::new(&user);
     fs::write(user.path("home/repo/output"), "<\x1b]52;c;?\x07|\x1b]52;c;aGk=\x07>\n").unwrap();
     for command in [
         "$WEIR run -- cat output",
         "$WEIR run -- sh -c 'cat output >&2' </dev/null | cat",
         "id=$($WEIR sandbox create); $WEIR sandbox exec $id -- cat <output; $WEIR sandbox rm $id",
     ] {
-        let shown = screen.answer(&format!("{command}\n"), "host> ");
+        let shown = terminal.send_and_expect(&format!("{command}\n"), "host> ");
         assert!(shown.contains("<|\x1b]52;c;aGk=\x07>"), "{shown:?}");
     }
 }
 
 #[test]
 fn signals_reach_the_command() {
-    for user in User::each() {
+    for user in User::all() {
         for (signal, name) in [(Signal::TERM, "TERM"), (Signal::INT, "INT"), (Signal::USR1, "USR1")] {
             let handle = format!("signal.signal(signal.SIG{name}, lambda *_: os._exit(42))");
             let script = format!("import os, signal, time\n{handle}\nprint(flush=True)\nwhile 1: time.sleep(.05)");

@@ -1,13 +1,13 @@
 use super::*;
-use crate::paths::{Paths, fold};
+use crate::paths::{PathPatterns, generalize_path};
 
-const STREAM: &str = "\nAccept: text/event-stream";
+const ACCEPT_SSE: &str = "\nAccept: text/event-stream";
 
 /// Learns the traffic, and checks that the policy loads without a warning and allows all of it.
-fn learnt(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
-    let (advisor, _) = advisor("", &[]);
-    traffic.iter().for_each(|(line, body)| advisor.learn(&need(line.as_ref(), body.as_ref())));
-    let text = advisor.learnt().unwrap().text;
+fn learn_policy(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
+    let (advisor, _) = new_advisor("", &[]);
+    traffic.iter().for_each(|(line, body)| advisor.learn(&missing_rule(line.as_ref(), body.as_ref())));
+    let text = advisor.learned_policy().unwrap().text;
     assert!(load(&text).unwrap().warnings().is_empty(), "{text}");
     for (line, body) in traffic {
         assert!(allows(&text, line.as_ref(), body.as_ref()), "{}\n{text}", line.as_ref());
@@ -16,7 +16,7 @@ fn learnt(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
 }
 
 #[test]
-fn ids_versions_and_secrets_are_folded_and_words_are_kept() {
+fn ids_versions_and_secrets_become_wildcards_and_words_are_kept() {
     let digest = "5f".repeat(30);
     for (path, pattern) in [
         ("/", "/"),
@@ -35,14 +35,14 @@ fn ids_versions_and_secrets_are_folded_and_words_are_kept() {
         ("/k/openshell:resolve:env:KEY", "/k/*"),
         (&"/a/b/z".repeat(9), "/a/b/z/a/b/z/a/b/z/a/b/z/**"),
     ] {
-        assert_eq!(fold(path), pattern);
+        assert_eq!(generalize_path(path), pattern);
     }
 }
 
 #[test]
 fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
     let name = |n: usize| format!("{}{}", char::from(b"ghijklmnop"[n % 10]), char::from(b"qrstuvwxyz"[n / 10 % 10]));
-    let mut paths = Paths::default();
+    let mut paths = PathPatterns::default();
     paths.insert("/login");
     (0..8).for_each(|n| paths.insert(&format!("/simple/{}/", name(n))));
     assert_eq!(paths.patterns().len(), 9);
@@ -52,17 +52,17 @@ fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
 }
 
 #[test]
-fn the_policy_is_the_least_and_holds_no_value() {
+fn the_learned_policy_is_minimal_and_contains_no_request_values() {
     let query = r#"{"query":"query Me { viewer(token: \"hush\") { login } }"}"#;
-    let text = learnt(&[
+    let text = learn_policy(&[
         ("GET a.test/repos/7?token=hush", ""),
         ("POST a.test/repos", r#"{"name":"hush"}"#),
-        ("POST a.test/mcp", &call("initialize", "")),
-        (&format!("GET a.test/mcp{STREAM}"), ""),
-        ("POST a.test/mcp", &call("tools/list", "")),
-        ("POST a.test/mcp", &call("tools/call", "search")),
+        ("POST a.test/mcp", &mcp_call("initialize", "")),
+        (&format!("GET a.test/mcp{ACCEPT_SSE}"), ""),
+        ("POST a.test/mcp", &mcp_call("tools/list", "")),
+        ("POST a.test/mcp", &mcp_call("tools/call", "search")),
         ("POST a.test/graphql", query),
-        ("POST b.test/rpc", &call("eth_call", "")),
+        ("POST b.test/rpc", &mcp_call("eth_call", "")),
     ]);
     assert_eq!(
         text.split_once('\n').unwrap().1,
@@ -103,74 +103,76 @@ network_policies:
 "#
     );
     assert!(!allows(&text, "DELETE a.test/repos/7", ""));
-    assert!(!allows(&text, "POST a.test/mcp", &call("tools/call", "send")));
+    assert!(!allows(&text, "POST a.test/mcp", &mcp_call("tools/call", "send")));
     assert!(!allows(&text, "POST a.test/graphql", &query.replace("viewer", "secrets")));
 }
 
 #[test]
-fn odd_traffic_passes_again() {
-    let large = call("tools/call", "write").replace("hush", &"x".repeat(100_000));
-    let text = learnt(&[
+fn the_learned_policy_allows_unusual_traffic() {
+    let large = mcp_call("tools/call", "write").replace("hush", &"x".repeat(100_000));
+    let text = learn_policy(&[
         ("GET npm.test/@a%2fb", ""),
         ("GET a.test/a//b/../%63;v=1/%1b%5b2J".replace("%1b", "%5c").as_str(), ""),
         ("GET a.test/star*/%22:%20%23", ""),
         ("POST large.test/mcp", &large),
-        ("POST mixed.test/api", &call("tools/call", "search")),
+        ("POST mixed.test/api", &mcp_call("tools/call", "search")),
         ("POST mixed.test/api", "{}"),
-        (&format!("GET old.test/sse{STREAM}"), ""),
-        ("POST old.test/messages/?session_id=1", &call("tools/call", "search")),
-        (&format!("GET events.test/feed{STREAM}"), ""),
-        ("POST quiet.test/", &call("initialize", "")),
+        (&format!("GET old.test/sse{ACCEPT_SSE}"), ""),
+        ("POST old.test/messages/?session_id=1", &mcp_call("tools/call", "search")),
+        (&format!("GET events.test/feed{ACCEPT_SSE}"), ""),
+        ("POST quiet.test/", &mcp_call("initialize", "")),
         ("POST stored.test/graphql", r#"{"id":"abc"}"#),
         ("GET [2001:db8::1]/", ""),
     ]);
-    assert!(!allows(&text, "POST large.test/mcp", &call("tools/call", "send")));
-    assert!(!allows(&text, "POST old.test/messages/", &call("tools/call", "send")));
+    assert!(!allows(&text, "POST large.test/mcp", &mcp_call("tools/call", "send")));
+    assert!(!allows(&text, "POST old.test/messages/", &mcp_call("tools/call", "send")));
 }
 
 #[test]
-fn a_search_is_not_taken_for_graphql() {
-    assert!(!learnt(&[("GET a.test/search?query=%7Bhush%7D", "")]).contains("hush"));
-    assert!(learnt(&[("GET a.test/graphql?query=%7Bviewer%7D", "")]).contains("viewer"));
+fn a_query_parameter_is_not_mistaken_for_graphql() {
+    assert!(!learn_policy(&[("GET a.test/search?query=%7Bhush%7D", "")]).contains("hush"));
+    assert!(learn_policy(&[("GET a.test/graphql?query=%7Bviewer%7D", "")]).contains("viewer"));
 }
 
 #[test]
-fn a_call_that_opens_every_tool_is_warned_of() {
-    let (advisor, _) = advisor("", &[]);
-    ["good", "my tool"].iter().for_each(|tool| advisor.learn(&need("POST a.test/mcp", &call("tools/call", tool))));
-    let warnings = advisor.learnt().unwrap().warnings;
+fn a_call_that_opens_every_tool_gets_a_warning() {
+    let (advisor, _) = new_advisor("", &[]);
+    ["good", "my tool"]
+        .iter()
+        .for_each(|tool| advisor.learn(&missing_rule("POST a.test/mcp", &mcp_call("tools/call", tool))));
+    let warnings = advisor.learned_policy().unwrap().warnings;
     assert!(warnings.iter().any(|warning| warning.starts_with("a.test/mcp took a request")), "{warnings:?}");
 }
 
 #[test]
-fn a_huge_batch_is_known_by_its_head() {
-    let batch = |n| format!("[{}]", (0..n).map(|n| call(&format!("m{n}"), "")).collect::<Vec<_>>().join(","));
-    assert!(learnt(&[("POST a.test/rpc", batch(64))]).contains("m63"));
-    assert!(learnt(&[("POST a.test/rpc", batch(65))]).contains("{ method: POST, path: /rpc }"));
+fn an_oversized_batch_gets_a_rule_on_method_and_path() {
+    let batch = |n| format!("[{}]", (0..n).map(|n| mcp_call(&format!("m{n}"), "")).collect::<Vec<_>>().join(","));
+    assert!(learn_policy(&[("POST a.test/rpc", batch(64))]).contains("m63"));
+    assert!(learn_policy(&[("POST a.test/rpc", batch(65))]).contains("{ method: POST, path: /rpc }"));
 }
 
 #[test]
 fn programs_that_needed_the_same_share_an_entry() {
-    let (advisor, _) = advisor("", &[]);
+    let (advisor, _) = new_advisor("", &[]);
     for program in ["/bin/a", "/bin/b\n  evil: {}"] {
-        advisor.learn(&need_of(program, None, "GET a.test/", ""));
+        advisor.learn(&missing_rule_for(program, None, "GET a.test/", ""));
     }
-    advisor.learn(&Need::new(None, &Authority::parse("db.test:5432", None).unwrap(), None));
-    let learnt = advisor.learnt().unwrap();
-    assert!(learnt.text.contains("- path: /bin/a\n      - path: \"/bin/b\\u000a  evil: {}\"\n"), "{}", learnt.text);
-    assert_eq!(load(&learnt.text).unwrap().destinations(), ["a.test:443", "db.test:5432"]);
-    assert_eq!(learnt.warnings, ["no rule judges what is sent to db.test"]);
+    advisor.learn(&MissingRule::new(None, &Authority::parse("db.test:5432", None).unwrap(), None));
+    let learned = advisor.learned_policy().unwrap();
+    assert!(learned.text.contains("- path: /bin/a\n      - path: \"/bin/b\\u000a  evil: {}\"\n"), "{}", learned.text);
+    assert_eq!(load(&learned.text).unwrap().destinations(), ["a.test:443", "db.test:5432"]);
+    assert_eq!(learned.warnings, ["no rule judges what is sent to db.test"]);
 }
 
 #[test]
-fn learning_is_bounded_and_says_what_it_left_out() {
-    let (advisor, _) = advisor("", &[("advisor.learnt_destinations", "2"), ("advisor.learnt_rules", "3")]);
-    let learn = |line: &str| advisor.learn(&need(line, ""));
+fn learning_is_bounded_and_warns_of_skipped_requests() {
+    let (advisor, _) = new_advisor("", &[("advisor.learnt_destinations", "2"), ("advisor.learnt_rules", "3")]);
+    let learn = |line: &str| advisor.learn(&missing_rule(line, ""));
     ["GET a.test/x", "GET b.test/x", "GET b.test/z/1"].into_iter().for_each(learn);
     (0..1000).for_each(|n| learn(&format!("GET b.test/z/{n}")));
-    assert_eq!(advisor.learnt().unwrap().warnings, [""; 0]);
+    assert_eq!(advisor.learned_policy().unwrap().warnings, [""; 0]);
     ["GET c.test/x", "PUT a.test/x"].into_iter().for_each(learn);
-    let learnt = advisor.learnt().unwrap();
-    assert_eq!((learnt.passed, learnt.rules), (1005, 3));
-    assert!(learnt.warnings[0].contains("2 requests: see the limits advisor.learnt_destinations"));
+    let learned = advisor.learned_policy().unwrap();
+    assert_eq!((learned.requests_allowed, learned.rules_added), (1005, 3));
+    assert!(learned.warnings[0].contains("2 requests: see the limits advisor.learnt_destinations"));
 }

@@ -3,11 +3,12 @@ use tokio::time::Instant;
 
 use super::*;
 
-async fn local(advisor: &Advisor, line: &str, body: &str) -> (u16, Value) {
+async fn request_local(advisor: &Advisor, line: &str, body: &str) -> (u16, Value) {
     let (_, request) = request(&line.replacen(' ', " policy.local", 1), body);
-    let page =
-        advisor.local(request.method.as_str(), &request.target, body.as_bytes(), Some("/bin/agent".as_ref())).await;
-    (page.status, serde_json::from_str(&page.pieces().collect::<String>()).unwrap())
+    let response = advisor
+        .serve_local(request.method.as_str(), &request.target, body.as_bytes(), Some("/bin/agent".as_ref()))
+        .await;
+    (response.status, serde_json::from_str(&response.body_chunks().collect::<String>()).unwrap())
 }
 
 fn operation(endpoint: &Value) -> Value {
@@ -17,55 +18,56 @@ fn operation(endpoint: &Value) -> Value {
 /// Its id, or why it was refused.
 async fn propose(advisor: &Advisor, endpoint: Value) -> Result<String, String> {
     let body = json!({ "intent_summary": "to \u{1b}[2J\nfinish", "operations": [operation(&endpoint)] });
-    let (_, answer) = local(advisor, "POST /v1/proposals", &body.to_string()).await;
-    let refusal = || answer["rejection_reasons"][0].as_str().or(answer["detail"].as_str()).unwrap().to_owned();
-    answer["accepted_chunk_ids"][0].as_str().map(Into::into).ok_or_else(refusal)
+    let (_, answer) = request_local(advisor, "POST /v1/proposals", &body.to_string()).await;
+    let rejection = || answer["rejection_reasons"][0].as_str().or(answer["detail"].as_str()).unwrap().to_owned();
+    answer["accepted_chunk_ids"][0].as_str().map(Into::into).ok_or_else(rejection)
 }
 
-fn reading(host: &str) -> Value {
+fn get_endpoint(host: &str) -> Value {
     json!({ "host": host, "port": 443, "rules": [{ "allow": { "method": "GET", "path": "/x/*" } }] })
 }
 
 #[tokio::test]
 async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
-    let (advisor, book) = advisor("version: 1 # mine\n", &[]);
-    let id = propose(&advisor, reading("a.test")).await.unwrap();
-    assert_eq!(propose(&advisor, reading("A.test")).await.unwrap(), id);
+    let (advisor, store) = new_advisor("version: 1 # mine\n", &[]);
+    let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
+    assert_eq!(propose(&advisor, get_endpoint("A.test")).await.unwrap(), id);
     let shown = advisor.show(&id).await.unwrap().to_string();
     assert!(shown.contains("  to \\u{1b}[2J\\nfinish\n") && !shown.contains("Take care"), "{shown}");
     assert!(shown.contains("/bin/agent may reach a.test:443, to\n    send GET for any path like /x/*\n"), "{shown}");
-    assert!(!allows(&book.text(), "GET a.test/x/1", ""));
+    assert!(!allows(&store.text(), "GET a.test/x/1", ""));
 
     let route = format!("GET /v1/proposals/{id}/wait");
-    let ((_, state), _) = tokio::join!(biased; local(&advisor, &route, ""), advisor.approve(&id));
+    let ((_, state), _) = tokio::join!(biased; request_local(&advisor, &route, ""), advisor.approve(&id));
     assert_eq!((&state["status"], &state["policy_reloaded"]), (&json!("approved"), &json!(true)));
-    assert!(allows(&book.text(), "GET a.test/x/1", "") && !allows(&book.text(), "PUT a.test/x/1", ""));
+    assert!(allows(&store.text(), "GET a.test/x/1", "") && !allows(&store.text(), "PUT a.test/x/1", ""));
     assert!(advisor.reject(&id, "").unwrap_err().contains("approved already"));
-    let grant = load(&book.text()).unwrap().connect(&request("GET a.test/", "").0, Caller::Unchecked).unwrap();
-    assert!(!grant.named_exactly(), "a proposed name may not have an internal address");
+    let grant =
+        load(&store.text()).unwrap().evaluate_connection(&request("GET a.test/", "").0, Caller::Unchecked).unwrap();
+    assert!(!grant.is_named_exactly(), "a proposed name may not have an internal address");
 
-    let id = propose(&advisor, reading("b.test")).await.unwrap();
+    let id = propose(&advisor, get_endpoint("b.test")).await.unwrap();
     advisor.reject(&id, "use a.test").unwrap();
-    let (_, state) = local(&advisor, &format!("GET /v1/proposals/{id}"), "").await;
+    let (_, state) = request_local(&advisor, &format!("GET /v1/proposals/{id}"), "").await;
     assert_eq!((&state["status"], &state["rejection_reason"]), (&json!("rejected"), &json!("use a.test")));
 }
 
 #[tokio::test]
-async fn new_reach_is_flagged() {
-    let (advisor, _) = advisor("", &[]);
-    let and = |host, key: &str, value: Value| {
-        let mut endpoint = reading(host);
+async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
+    let (advisor, _) = new_advisor("", &[]);
+    let with_setting = |host, key: &str, value: Value| {
+        let mut endpoint = get_endpoint(host);
         endpoint[key] = value;
         endpoint
     };
     for (endpoint, flag) in [
-        (reading("api.vault.test"), "a credential: requests to api.vault.test can carry that of work"),
-        (reading("**.vault.test"), "a credential"),
-        (reading("10.1.2.3"), "an internal address"),
-        (reading("pinned.test"), "an internal address: the operator file pins pinned.test to 10.0.0.1"),
-        (and("a.test", "allowed_ips", json!(["10.0.0.0/8"])), "an internal address"),
-        (and("a.test", "enforcement", json!("audit")), "only audited"),
-        (and("a.test", "tls", json!("skip")), "no rule judges"),
+        (get_endpoint("api.vault.test"), "a credential: requests to api.vault.test can carry that of work"),
+        (get_endpoint("**.vault.test"), "a credential"),
+        (get_endpoint("10.1.2.3"), "an internal address"),
+        (get_endpoint("pinned.test"), "an internal address: the operator file pins pinned.test to 10.0.0.1"),
+        (with_setting("a.test", "allowed_ips", json!(["10.0.0.0/8"])), "an internal address"),
+        (with_setting("a.test", "enforcement", json!("audit")), "only audited"),
+        (with_setting("a.test", "tls", json!("skip")), "no rule judges"),
     ] {
         let flags = advisor.show(&propose(&advisor, endpoint).await.unwrap()).await.unwrap().review.flags;
         assert!(flags.iter().any(|found| found.contains(flag)), "{flags:?}");
@@ -74,13 +76,13 @@ async fn new_reach_is_flagged() {
 
 #[tokio::test]
 async fn loopback_and_blocked_addresses_cannot_be_proposed() {
-    let (advisor, _) = advisor("", &[]);
+    let (advisor, _) = new_advisor("", &[]);
     let names = ["localhost", "LOCALHOST.", "a.localhost", "host.openshell.internal", "*.openshell.internal"];
     for host in names.into_iter().chain(["127.0.0.2", "[::1]", "[::ffff:127.0.0.1]", "169.254.0.1", "0.0.0.0"]) {
-        assert!(propose(&advisor, reading(host)).await.unwrap_err().contains("no proposal opens"), "{host}");
+        assert!(propose(&advisor, get_endpoint(host)).await.unwrap_err().contains("no proposal opens"), "{host}");
     }
     for host in ["2130706433", "*", "*.com", "a.test/x", "a.test\n"].map(|host| host.replace('\n', "\nb: c")) {
-        assert!(propose(&advisor, reading(&host)).await.is_err(), "{host}");
+        assert!(propose(&advisor, get_endpoint(&host)).await.is_err(), "{host}");
     }
     for range in ["127.0.0.1", "0.0.0.0/0", "64.0.0.0/2", "::/0", "nonsense"] {
         assert!(propose(&advisor, json!({ "host": "a.test", "port": 1, "allowed_ips": [range] })).await.is_err());
@@ -89,33 +91,33 @@ async fn loopback_and_blocked_addresses_cannot_be_proposed() {
 }
 
 #[tokio::test]
-async fn what_has_come_to_mean_more_is_reviewed_again() {
-    let (advisor, book) = advisor("", &[]);
-    let id = propose(&advisor, reading("a.test")).await.unwrap();
+async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
+    let (advisor, store) = new_advisor("", &[]);
+    let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
     let other = "{ binaries: [{ path: /bin/b }], endpoints: [{ host: a.test, port: 443, tls: skip }] }";
-    book.amend(format!("version: 1\nnetwork_policies:\n  b: {other}\n")).await.unwrap();
+    store.apply(format!("version: 1\nnetwork_policies:\n  b: {other}\n")).await.unwrap();
     assert!(advisor.approve(&id).await.unwrap_err().contains("weir proposals show"));
     assert!(advisor.show(&id).await.unwrap().to_string().contains("send anything, unseen"));
     advisor.approve(&id).await.unwrap();
 }
 
 #[tokio::test]
-async fn each_mistake_has_its_error() {
+async fn each_invalid_request_has_its_error_code() {
     let policy = format!("version: 1 # {}\n", "\"é\\".repeat(3000));
-    let (on, _) = advisor(&policy, &[]);
+    let (on, _) = new_advisor(&policy, &[]);
     assert_eq!(
-        local(&on, "GET /v1/policy/current", "").await,
+        request_local(&on, "GET /v1/policy/current", "").await,
         (200, json!({ "format": "yaml", "policy_yaml": policy }))
     );
     let query = json!({ "host": "a.test", "port": 1, "rules": [{ "allow": { "method": "GET", "path": "/?a=b" } }] });
-    let of = |operation: Value| json!({ "operations": [operation] }).to_string();
-    let unnamed = json!({ "addRule": { "rule": { "endpoints": [reading("a.test")] } } });
+    let body_with = |operation: Value| json!({ "operations": [operation] }).to_string();
+    let unnamed = json!({ "addRule": { "rule": { "endpoints": [get_endpoint("a.test")] } } });
     let mistakes = [operation(&query), operation(&json!({ "host": "a.test" })), unnamed, json!({ "removeRule": {} })];
-    for body in mistakes.map(of).into_iter().chain(["{".into(), r#"{"operations":[]}"#.into()]) {
-        let (status, answer) = local(&on, "POST /v1/proposals", &body).await;
+    for body in mistakes.map(body_with).into_iter().chain(["{".into(), r#"{"operations":[]}"#.into()]) {
+        let (status, answer) = request_local(&on, "POST /v1/proposals", &body).await;
         assert_eq!((status, &answer["error"]), (400, &json!("invalid_proposal")), "{body}");
     }
-    let (off, _) = advisor("", &[("advisor.pending_proposals", "0")]);
+    let (off, _) = new_advisor("", &[("advisor.pending_proposals", "0")]);
     for (advisor, line, error) in [
         (&on, "GET /v1/proposals/none", "chunk_not_found"),
         (&on, "GET /v1/proposals/none/wait", "chunk_not_found"),
@@ -123,32 +125,36 @@ async fn each_mistake_has_its_error() {
         (&on, "DELETE /v1/denials", "not_found"),
         (&off, "GET /v1/denials", "feature_disabled"),
     ] {
-        let (status, answer) = local(advisor, line, "").await;
+        let (status, answer) = request_local(advisor, line, "").await;
         assert_eq!((status, &answer["error"]), (404, &json!(error)));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_long_poll_is_clamped() {
-    let (advisor, _) = advisor("", &[]);
-    let id = propose(&advisor, reading("a.test")).await.unwrap();
+    let (advisor, _) = new_advisor("", &[]);
+    let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
     for (timeout, seconds) in [("", 60), ("x", 60), ("0", 1), ("7", 7), ("300", 300), ("301", 300)] {
-        let began = Instant::now();
-        let (status, state) = local(&advisor, &format!("GET /v1/proposals/{id}/wait?timeout={timeout}"), "").await;
-        assert_eq!((status, &state["timed_out"], began.elapsed().as_secs()), (200, &json!(true), seconds));
+        let started = Instant::now();
+        let (status, state) =
+            request_local(&advisor, &format!("GET /v1/proposals/{id}/wait?timeout={timeout}"), "").await;
+        assert_eq!((status, &state["timed_out"], started.elapsed().as_secs()), (200, &json!(true), seconds));
     }
 }
 
 #[tokio::test]
 async fn proposals_are_bounded() {
-    let (advisor, _) = advisor("", &[]);
+    let (advisor, _) = new_advisor("", &[]);
     let many = |count| {
-        let operations: Vec<_> = (0..count).map(|n| operation(&reading(&format!("h{n}.test")))).collect();
+        let operations: Vec<_> = (0..count).map(|n| operation(&get_endpoint(&format!("h{n}.test")))).collect();
         json!({ "operations": operations }).to_string()
     };
-    assert_eq!(local(&advisor, "POST /v1/proposals", &many(17)).await.1["limit"], "advisor.proposal_operations");
-    assert_eq!(local(&advisor, "POST /v1/proposals", &many(16)).await.1["accepted_chunks"], 16);
-    assert!(propose(&advisor, reading("a.test")).await.unwrap_err().contains("advisor.pending_proposals"));
+    assert_eq!(
+        request_local(&advisor, "POST /v1/proposals", &many(17)).await.1["limit"],
+        "advisor.proposal_operations"
+    );
+    assert_eq!(request_local(&advisor, "POST /v1/proposals", &many(16)).await.1["accepted_chunks"], 16);
+    assert!(propose(&advisor, get_endpoint("a.test")).await.unwrap_err().contains("advisor.pending_proposals"));
 
     let first = advisor.proposals();
     first.iter().for_each(|proposal| drop(advisor.reject(&proposal.id, "").unwrap()));

@@ -1,4 +1,4 @@
-use weir_audit::{Activity, Outcome, Program, Record, Rule};
+use weir_audit::{Activity, CallerProcess, Outcome, Record, RuleInfo};
 
 use super::*;
 use crate::{Question, view};
@@ -7,14 +7,14 @@ const HOSTILE: &str = "/bin/\u{1b}]0;title\u{7}\u{9b}2J\r\n\u{202e}\u{1f600}";
 
 fn record(advisor: &Advisor, line: &str, outcome: Outcome) {
     let (to, request) = request(line, "");
-    let asked = weir_audit::Request { method: "GET", tls: true, target: &request.target, status: None };
-    advisor.watch(&Record {
+    let asked = weir_audit::RequestInfo { method: "GET", tls: true, target: &request.target, status: None };
+    advisor.record(&Record {
         activity: Activity::Request(asked),
         outcome,
         source: "127.0.0.1:1".parse().unwrap(),
         destination: Some(&to),
-        programs: &[Program { pid: 1, path: Path::new(HOSTILE).into(), sha256: "".into() }],
-        rule: Rule { entry: None, line: None, engine: "l7" },
+        programs: &[CallerProcess { pid: 1, path: Path::new(HOSTILE).into(), sha256: "".into() }],
+        rule: RuleInfo { entry: None, line: None, engine: "l7" },
         cause: Some(&"no rule"),
         limit: None,
     });
@@ -22,7 +22,7 @@ fn record(advisor: &Advisor, line: &str, outcome: Outcome) {
 
 #[test]
 fn denials_are_bounded_in_count_and_length() {
-    let (advisor, _) = advisor("", &[]);
+    let (advisor, _) = new_advisor("", &[]);
     (0..100).for_each(|n| record(&advisor, &format!("GET a.test/{n}/?key=hush"), Outcome::Denied));
     record(&advisor, "GET a.test/fine", Outcome::Allowed);
     let oldest = || advisor.traffic.denial_lines(1000).pop().unwrap();
@@ -34,8 +34,8 @@ fn denials_are_bounded_in_count_and_length() {
 }
 
 #[test]
-fn only_so_many_destinations_are_watched() {
-    let (advisor, _) = advisor("", &[("advisor.watched_destinations", "2")]);
+fn the_number_of_tracked_destinations_is_bounded() {
+    let (advisor, _) = new_advisor("", &[("advisor.watched_destinations", "2")]);
     ["a", "b", "a", "c"].iter().for_each(|host| record(&advisor, &format!("GET {host}.test/"), Outcome::Allowed));
     let counts: Vec<_> = advisor.status().destinations.into_iter().map(|(to, counts)| (to, counts.allowed)).collect();
     assert_eq!(counts, [("a.test:443".into(), 2), ("c.test:443".into(), 1)]);
@@ -43,7 +43,7 @@ fn only_so_many_destinations_are_watched() {
 
 #[test]
 fn the_view_fits_any_terminal_and_is_only_text() {
-    let (advisor, _) = advisor("", &[]);
+    let (advisor, _) = new_advisor("", &[]);
     (0..30).for_each(|n| record(&advisor, &format!("GET {}{n}.test/{n}", "h".repeat(60)), Outcome::Denied));
     let mut snapshot = advisor.status();
     let [asked, program, always] = [HOSTILE; 3].map(String::from);

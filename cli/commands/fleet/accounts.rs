@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use serde_json::json;
 use weir_gateway::proto::{Enrollment, NewToken, Role};
 
-use super::table::{seconds, show};
-use super::{Remote, Workspace, call, pages};
-use crate::{Failure, note, print};
+use super::table::{print_table, unix_seconds};
+use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
+use crate::{CliError, note, print};
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir workspace create research")]
@@ -38,8 +38,8 @@ pub(crate) enum TokenCommand {
     #[command(after_help = "Example:\n  weir token create --sandbox builder --out builder.toml")]
     Create {
         /// What it may do
-        #[arg(long, value_enum, default_value_t = Holder::User, conflicts_with = "sandbox")]
-        role: Holder,
+        #[arg(long, value_enum, default_value_t = RoleArg::User, conflicts_with = "sandbox")]
+        role: RoleArg,
         /// Enrol a sandbox of this name, and make its supervisor's token, which replaces any earlier one
         #[arg(long, value_name = "NAME")]
         sandbox: Option<String>,
@@ -50,13 +50,13 @@ pub(crate) enum TokenCommand {
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
         #[command(flatten)]
-        within: Workspace,
+        within: WorkspaceArg,
     },
     /// List the tokens, without their secrets
     #[command(after_help = "Example:\n  weir token ls --workspace research")]
     Ls {
         #[command(flatten)]
-        within: Workspace,
+        within: WorkspaceArg,
         /// As a JSON array
         #[arg(long)]
         json: bool,
@@ -70,7 +70,7 @@ pub(crate) enum TokenCommand {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(crate) enum Holder {
+pub(crate) enum RoleArg {
     /// Everything, in every workspace
     Admin,
     /// One workspace's templates, policies, sandboxes and logs
@@ -80,14 +80,14 @@ pub(crate) enum Holder {
 }
 
 impl WorkspaceCommand {
-    pub(crate) async fn run(self, remote: &Remote) -> Result<(), Failure> {
-        let anywhere = Workspace::default();
+    pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
+        let unscoped = WorkspaceArg::default();
         match self {
-            Self::Create { name } => call!(remote, create_workspace, anywhere.named(&name)).map(drop)?,
-            Self::Rm { name } => call!(remote, delete_workspace, anywhere.named(&name)).map(drop)?,
+            Self::Create { name } => call!(gateway, create_workspace, unscoped.named(&name)).map(drop)?,
+            Self::Rm { name } => call!(gateway, delete_workspace, unscoped.named(&name)).map(drop)?,
             Self::Ls { json } => {
-                let names = remote.workspaces(&anywhere).await?;
-                show(names.iter().map(|name| json!({ "name": name })).collect(), &["name"], json);
+                let names = gateway.workspaces(&unscoped).await?;
+                print_table(names.iter().map(|name| json!({ "name": name })).collect(), &["name"], json);
             }
         }
         Ok(())
@@ -95,50 +95,51 @@ impl WorkspaceCommand {
 }
 
 impl TokenCommand {
-    pub(crate) async fn run(self, remote: &Remote) -> Result<(), Failure> {
+    pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
             Self::Create { role, sandbox, label, out, within } => {
                 let (workspace, role) = (within.name(), Role::from(role).into());
-                let made = match sandbox {
-                    Some(name) => call!(remote, enroll, Enrollment { workspace, name, ..Enrollment::default() })?,
-                    None => call!(remote, create_token, NewToken { workspace, role, label })?,
+                let created = match sandbox {
+                    Some(name) => call!(gateway, enroll, Enrollment { workspace, name, ..Enrollment::default() })?,
+                    None => call!(gateway, create_token, NewToken { workspace, role, label })?,
                 };
-                note(format_args!("made the token {}", made.token.unwrap_or_default().id.escape_debug()));
-                let access = remote.access.with_token(&made.secret);
+                note(format_args!("made the token {}", created.token.unwrap_or_default().id.escape_debug()));
+                let access = gateway.access.with_token(&created.secret);
                 match out {
-                    Some(path) => access.write(&path).map_err(Failure::to(format!("write {}", path.display())))?,
+                    Some(path) => access.write(&path).map_err(CliError::cannot(format!("write {}", path.display())))?,
                     None => print(io::stdout(), &access.to_toml()),
                 }
             }
-            Self::Revoke { id } => call!(remote, revoke_token, Workspace::default().named(&id)).map(drop)?,
+            Self::Revoke { id } => call!(gateway, revoke_token, WorkspaceArg::default().named(&id)).map(drop)?,
             Self::Ls { within, json } => {
                 let (admins, mut rows) = (within.workspace.is_none().then(|| "*".to_owned()), Vec::new());
-                for workspace in admins.into_iter().chain(remote.workspaces(&within).await?) {
-                    let page = async |listing| call!(remote, list_tokens, listing).map(|page| (page.tokens, page.next));
-                    rows.extend(pages(&workspace, page).await?.into_iter().map(|token| {
+                for workspace in admins.into_iter().chain(gateway.workspaces(&within).await?) {
+                    let page =
+                        async |listing| call!(gateway, list_tokens, listing).map(|page| (page.tokens, page.next));
+                    rows.extend(collect_pages(&workspace, page).await?.into_iter().map(|token| {
                         json!({
                             "id": token.id,
                             "role": token.role().as_str_name().trim_start_matches("ROLE_").to_lowercase(),
                             "workspace": token.workspace,
                             "sandbox": token.sandbox,
-                            "created": seconds(token.created),
+                            "created": unix_seconds(token.created),
                             "label": token.label,
                         })
                     }));
                 }
-                show(rows, &["id", "role", "workspace", "sandbox", "created", "label"], json);
+                print_table(rows, &["id", "role", "workspace", "sandbox", "created", "label"], json);
             }
         }
         Ok(())
     }
 }
 
-impl From<Holder> for Role {
-    fn from(holder: Holder) -> Self {
-        match holder {
-            Holder::Admin => Self::Admin,
-            Holder::User => Self::User,
-            Holder::Enroller => Self::Enroller,
+impl From<RoleArg> for Role {
+    fn from(role: RoleArg) -> Self {
+        match role {
+            RoleArg::Admin => Self::Admin,
+            RoleArg::User => Self::User,
+            RoleArg::Enroller => Self::Enroller,
         }
     }
 }

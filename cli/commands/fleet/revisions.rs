@@ -7,11 +7,11 @@ use serde_json::json;
 use weir_gateway::proto::{History, Push, Pushed, Which};
 use weir_limits::gateway::POLICY_BYTES;
 
-use super::table::{seconds, show};
-use super::{PAGE, Remote, Workspace, call};
+use super::table::{print_table, unix_seconds};
+use super::{GatewayConnection, MAX_PAGE_SIZE, WorkspaceArg, call};
 use crate::files::read;
-use crate::output::untrusted;
-use crate::{Failure, print};
+use crate::output::write_untrusted;
+use crate::{CliError, print};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -28,13 +28,13 @@ pub(crate) enum Command {
         #[arg(long, default_value = "", hide_default_value = true)]
         note: String,
         #[command(flatten)]
-        scope: Scope,
+        scope: ScopeArgs,
     },
     /// List the gateway's revisions, and how many running sandboxes have loaded or refused each
     #[command(after_help = "Example:\n  weir policy history --workspace research")]
     History {
         #[command(flatten)]
-        scope: Scope,
+        scope: ScopeArgs,
         /// As a JSON array
         #[arg(long)]
         json: bool,
@@ -46,7 +46,7 @@ pub(crate) enum Command {
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
         version: Option<u64>,
         #[command(flatten)]
-        scope: Scope,
+        scope: ScopeArgs,
     },
     /// Print one of the gateway's revisions
     #[command(after_help = "Example:\n  weir policy show 3 > policy.yaml")]
@@ -55,7 +55,7 @@ pub(crate) enum Command {
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
         version: Option<u64>,
         #[command(flatten)]
-        scope: Scope,
+        scope: ScopeArgs,
     },
     /// List the revisions that one sandbox has tried, in order, and why any did not load
     #[command(after_help = "Example:\n  weir policy status --sandbox builder")]
@@ -64,7 +64,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "NAME")]
         sandbox: String,
         #[command(flatten)]
-        within: Workspace,
+        within: WorkspaceArg,
         /// As a JSON array
         #[arg(long)]
         json: bool,
@@ -72,47 +72,49 @@ pub(crate) enum Command {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Scope {
+pub(crate) struct ScopeArgs {
     /// This sandbox's own policy, which outranks its workspace's
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     sandbox: Option<String>,
     #[command(flatten)]
-    within: Workspace,
+    within: WorkspaceArg,
 }
 
 impl Command {
-    pub(crate) async fn run(self, remote: &Remote) -> Result<(), Failure> {
+    pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
             Self::Push { file, inherit, note, scope } => {
                 let text = file.as_ref().map(|path| read(path, POLICY_BYTES)).transpose()?.unwrap_or_default().into();
                 let file = file.map(|path| path.display().to_string()).unwrap_or_default();
                 let Which { workspace, sandbox, .. } = scope.which(None);
-                announce(&call!(remote, push_policy, Push { workspace, sandbox, text, note, inherit, file })?);
+                print_pushed(&call!(gateway, push_policy, Push { workspace, sandbox, text, note, inherit, file })?);
             }
-            Self::Rollback { version, scope } => announce(&call!(remote, rollback_policy, scope.which(version))?),
+            Self::Rollback { version, scope } => print_pushed(&call!(gateway, rollback_policy, scope.which(version))?),
             Self::Show { version, scope } => {
-                let revision = call!(remote, get_policy, scope.which(version))?.revision;
-                let _ =
-                    untrusted(io::stdout(), &revision.ok_or_else(|| Failure::new("no policy has been pushed"))?.text);
+                let revision = call!(gateway, get_policy, scope.which(version))?.revision;
+                let _ = write_untrusted(
+                    io::stdout(),
+                    &revision.ok_or_else(|| CliError::new("no policy has been pushed"))?.text,
+                );
             }
-            Self::History { scope, json } => history(remote, scope.which(None), json).await?,
+            Self::History { scope, json } => print_history(gateway, scope.which(None), json).await?,
             Self::Status { sandbox, within, json } => {
-                let rows = call!(remote, list_outcomes, within.named(&sandbox))?.outcomes.into_iter().map(|outcome| {
+                let rows = call!(gateway, list_outcomes, within.named(&sandbox))?.outcomes.into_iter().map(|outcome| {
                     json!({
                         "revision": outcome.revision.unwrap_or_default().to_string(),
-                        "time": seconds(outcome.time),
+                        "time": unix_seconds(outcome.time),
                         "status": if outcome.error.is_empty() { "loaded" } else { "failed" },
                         "error": outcome.error,
                     })
                 });
-                show(rows.collect(), &["revision", "time", "status", "error"], json);
+                print_table(rows.collect(), &["revision", "time", "status", "error"], json);
             }
         }
         Ok(())
     }
 }
 
-impl Scope {
+impl ScopeArgs {
     fn which(self, version: Option<u64>) -> Which {
         Which {
             workspace: self.within.name(),
@@ -122,18 +124,22 @@ impl Scope {
     }
 }
 
-async fn history(remote: &Remote, Which { workspace, sandbox, .. }: Which, json: bool) -> Result<(), Failure> {
-    let (mut asked, mut rows) = (History { workspace, sandbox, before: 0, size: PAGE }, Vec::new());
-    while rows.is_empty() || asked.before > 0 {
-        let page = call!(remote, list_revisions, asked.clone())?;
+async fn print_history(
+    gateway: &GatewayConnection,
+    Which { workspace, sandbox, .. }: Which,
+    json: bool,
+) -> Result<(), CliError> {
+    let (mut request, mut rows) = (History { workspace, sandbox, before: 0, size: MAX_PAGE_SIZE }, Vec::new());
+    while rows.is_empty() || request.before > 0 {
+        let page = call!(gateway, list_revisions, request.clone())?;
         if page.revisions.is_empty() {
             break;
         }
-        asked.before = page.next;
+        request.before = page.next;
         rows.extend(page.revisions.into_iter().map(|revision| {
             json!({
                 "version": revision.id.unwrap_or_default().version,
-                "created": seconds(revision.created),
+                "created": unix_seconds(revision.created),
                 "policy": revision.sha256.get(..12).unwrap_or("inherited"),
                 "sha256": revision.sha256,
                 "token": revision.author,
@@ -143,13 +149,13 @@ async fn history(remote: &Remote, Which { workspace, sandbox, .. }: Which, json:
             })
         }));
     }
-    show(rows, &["version", "created", "policy", "token", "loaded", "failed", "note"], json);
+    print_table(rows, &["version", "created", "policy", "token", "loaded", "failed", "note"], json);
     Ok(())
 }
 
-pub(super) fn announce(pushed: &Pushed) {
+pub(super) fn print_pushed(pushed: &Pushed) {
     for warning in &pushed.warnings {
-        let _ = untrusted(io::stderr(), format!("{warning}\n").as_bytes());
+        let _ = write_untrusted(io::stderr(), format!("{warning}\n").as_bytes());
     }
     print(io::stdout(), &format!("revision {}\n", pushed.version));
 }

@@ -2,26 +2,26 @@
 
 use serde_json::json;
 
-use super::table::{seconds, show};
-use super::{Remote, Workspace, call, pages};
-use crate::Failure;
+use super::table::{print_table, unix_seconds};
+use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
+use crate::CliError;
 
-pub(crate) async fn list(remote: &Remote, within: &Workspace, json: bool) -> Result<(), Failure> {
+pub(crate) async fn list(gateway: &GatewayConnection, within: &WorkspaceArg, json: bool) -> Result<(), CliError> {
     let mut rows = Vec::new();
-    for workspace in remote.workspaces(within).await? {
-        let page = async |listing| call!(remote, list_sandboxes, listing).map(|page| (page.sandboxes, page.next));
-        rows.extend(pages(&workspace, page).await?.into_iter().map(|sandbox| {
+    for workspace in gateway.workspaces(within).await? {
+        let page = async |listing| call!(gateway, list_sandboxes, listing).map(|page| (page.sandboxes, page.next));
+        rows.extend(collect_pages(&workspace, page).await?.into_iter().map(|sandbox| {
             let state = sandbox.state().as_str_name().trim_start_matches("STATE_").to_lowercase();
-            let (what, failure) = (sandbox.enrollment.unwrap_or_default(), sandbox.failure.unwrap_or_default());
+            let (enrollment, failure) = (sandbox.enrollment.unwrap_or_default(), sandbox.failure.unwrap_or_default());
             json!({
-                "id": what.name,
-                "workspace": what.workspace,
-                "host": what.host,
-                "backend": what.backend,
-                "template": what.template,
+                "id": enrollment.name,
+                "workspace": enrollment.workspace,
+                "host": enrollment.host,
+                "backend": enrollment.backend,
+                "template": enrollment.template,
                 "state": state,
-                "created": seconds(sandbox.created),
-                "seen": seconds(sandbox.seen),
+                "created": unix_seconds(sandbox.created),
+                "seen": unix_seconds(sandbox.seen),
                 "policy": sandbox.in_force.map(|id| id.to_string()),
                 "refused": failure.revision.map(|id| id.to_string()),
                 "error": failure.error,
@@ -29,10 +29,10 @@ pub(crate) async fn list(remote: &Remote, within: &Workspace, json: bool) -> Res
             })
         }));
     }
-    show(rows, &["id", "workspace", "host", "backend", "state", "seen", "policy", "refused"], json);
+    print_table(rows, &["id", "workspace", "host", "backend", "state", "seen", "policy", "refused"], json);
     Ok(())
 }
 
-pub(crate) async fn forget(remote: &Remote, within: &Workspace, id: &str) -> Result<(), Failure> {
-    Ok(call!(remote, delete_sandbox, within.named(id)).map(drop)?)
+pub(crate) async fn forget(gateway: &GatewayConnection, within: &WorkspaceArg, id: &str) -> Result<(), CliError> {
+    Ok(call!(gateway, delete_sandbox, within.named(id)).map(drop)?)
 }

@@ -5,16 +5,16 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
-use crate::output::{age, emit};
+use crate::output::{format_age, print_json};
 use crate::print;
 
 /// Prints `rows`, which are objects. Without `json` it shows `columns`, where a time is shown as an age.
-pub(super) fn show(rows: Vec<Value>, columns: &[&str], json: bool) {
+pub(super) fn print_table(rows: Vec<Value>, columns: &[&str], json: bool) {
     if json {
-        return emit(&rows.into());
+        return print_json(&rows.into());
     }
     let heading = columns.iter().map(|column| column.replace('_', " ").to_uppercase()).collect();
-    let cells = rows.iter().map(|row| columns.iter().map(|column| cell(column, &row[column])).collect());
+    let cells = rows.iter().map(|row| columns.iter().map(|column| format_cell(column, &row[column])).collect());
     let lines: Vec<Vec<String>> = [heading].into_iter().chain(cells).collect();
     let widest = |at: usize| lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..columns.len()).map(widest).collect();
@@ -26,15 +26,15 @@ pub(super) fn show(rows: Vec<Value>, columns: &[&str], json: bool) {
 }
 
 /// A time as JSON gives it: seconds since 1970.
-pub(super) fn seconds(millis: u64) -> u64 {
+pub(super) fn unix_seconds(millis: u64) -> u64 {
     millis / 1000
 }
 
-fn cell(column: &str, value: &Value) -> String {
+fn format_cell(column: &str, value: &Value) -> String {
     match (column, value) {
         ("created" | "seen" | "time", Value::Number(seconds)) => {
             let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds.as_u64().unwrap_or(0)));
-            time.map(|time| format!("{} ago", age(time))).unwrap_or_default()
+            time.map(|time| format!("{} ago", format_age(time))).unwrap_or_default()
         }
         (_, Value::String(text)) if !text.is_empty() => {
             text.lines().next().unwrap_or_default().replace(char::is_control, "\u{fffd}")

@@ -1,13 +1,13 @@
 //! `weir template`, and making a sandbox from one.
 
 use serde_json::{Value, json};
-use weir_backend::Spec;
+use weir_backend::SandboxSpec;
 use weir_gateway::proto::{NewTemplate, Workload};
 
-use super::table::{seconds, show};
-use super::{Remote, Workspace, call, pages};
-use crate::Failure;
-use crate::output::emit;
+use super::table::{print_table, unix_seconds};
+use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
+use crate::CliError;
+use crate::output::print_json;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "\
@@ -17,41 +17,41 @@ Example:
 pub(crate) enum Command {
     /// Make a template
     #[command(after_help = "Example:\n  weir template create small --image default --cpu 1 --memory 512Mi")]
-    Create(Create),
+    Create(CreateArgs),
     /// List the templates
     #[command(after_help = "Example:\n  weir template ls --workspace research")]
     Ls {
         #[command(flatten)]
-        within: Workspace,
+        within: WorkspaceArg,
         /// As a JSON array
         #[arg(long)]
         json: bool,
     },
     /// Print a template, as JSON
     #[command(after_help = "Example:\n  weir template show small")]
-    Show(Name),
+    Show(NameArgs),
     /// Remove a template. Sandboxes that were made from it stay as they are
     #[command(after_help = "Example:\n  weir template rm small")]
-    Rm(Name),
+    Rm(NameArgs),
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Name {
+pub(crate) struct NameArgs {
     /// Up to 19 of a to z, digits and single hyphens
     name: String,
     #[command(flatten)]
-    within: Workspace,
+    within: WorkspaceArg,
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Create {
+pub(crate) struct CreateArgs {
     #[command(flatten)]
-    name: Name,
+    name: NameArgs,
     /// The image of a VM. A native sandbox can use only a template that has none
     #[arg(long)]
     image: Option<String>,
     /// Set a variable
-    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
     env: Vec<(String, String)>,
     /// Processors, such as 2
     #[arg(long, value_name = "QUANTITY")]
@@ -68,17 +68,17 @@ pub(crate) struct Create {
 }
 
 impl Command {
-    pub(crate) async fn run(self, remote: &Remote) -> Result<(), Failure> {
+    pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
-            Self::Create(create) => call!(remote, create_template, create.request()).map(drop)?,
-            Self::Rm(Name { name, within }) => call!(remote, delete_template, within.named(&name)).map(drop)?,
-            Self::Show(Name { name, within }) => {
-                let template = call!(remote, get_template, within.named(&name))?;
+            Self::Create(create) => call!(gateway, create_template, create.into_request()).map(drop)?,
+            Self::Rm(NameArgs { name, within }) => call!(gateway, delete_template, within.named(&name)).map(drop)?,
+            Self::Show(NameArgs { name, within }) => {
+                let template = call!(gateway, get_template, within.named(&name))?;
                 let Workload { image, environment, cpu, memory, gpus, driver_config } =
                     template.workload.unwrap_or_default();
-                emit(&json!({
+                print_json(&json!({
                     "name": template.name,
-                    "created": seconds(template.created),
+                    "created": unix_seconds(template.created),
                     "image": image,
                     "environment": environment,
                     "cpu": cpu,
@@ -89,20 +89,20 @@ impl Command {
             }
             Self::Ls { within, json } => {
                 let page =
-                    async |listing| call!(remote, list_templates, listing).map(|page| (page.templates, page.next));
-                let rows = pages(&within.name(), page).await?.into_iter().map(|template| {
+                    async |listing| call!(gateway, list_templates, listing).map(|page| (page.templates, page.next));
+                let rows = collect_pages(&within.name(), page).await?.into_iter().map(|template| {
                     let image = template.workload.unwrap_or_default().image;
-                    json!({ "name": template.name, "created": seconds(template.created), "image": image })
+                    json!({ "name": template.name, "created": unix_seconds(template.created), "image": image })
                 });
-                show(rows.collect(), &["name", "created", "image"], json);
+                print_table(rows.collect(), &["name", "created", "image"], json);
             }
         }
         Ok(())
     }
 }
 
-impl Create {
-    fn request(self) -> NewTemplate {
+impl CreateArgs {
+    fn into_request(self) -> NewTemplate {
         let [image, cpu, memory, driver_config] =
             [self.image, self.cpu, self.memory, self.driver_config].map(Option::unwrap_or_default);
         let environment = self.env.into_iter().collect();
@@ -112,14 +112,14 @@ impl Create {
 }
 
 /// Puts the template `name` into `spec`, which records its name and version.
-pub(crate) async fn apply(name: &str, spec: &mut Spec) -> Result<(), Failure> {
-    let (remote, within) = (Remote::new()?, Workspace { workspace: spec.workspace.clone() });
-    let template = call!(remote, get_template, within.named(name))?;
+pub(crate) async fn apply(name: &str, spec: &mut SandboxSpec) -> Result<(), CliError> {
+    let (gateway, within) = (GatewayConnection::new()?, WorkspaceArg { workspace: spec.workspace.clone() });
+    let template = call!(gateway, get_template, within.named(name))?;
     let workload = weir_backend::Workload::from(template.workload.unwrap_or_default());
     spec.template = Some(format!("{name}@{}", template.created));
-    workload.apply(spec).map_err(Failure::to(format!("use the template {name}")))
+    workload.apply(spec).map_err(CliError::cannot(format!("use the template {name}")))
 }
 
-fn variable(text: &str) -> Result<(String, String), &'static str> {
+fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("it is NAME=VALUE")
 }

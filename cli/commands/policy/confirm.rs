@@ -3,10 +3,10 @@
 use std::io::{self, BufRead, IsTerminal};
 use std::path::PathBuf;
 
-use weir_text::Plain;
+use weir_text::Escaped;
 
-use crate::trusted::{self, Record};
-use crate::{Failure, print};
+use crate::trusted::{self, TrustRecord};
+use crate::{CliError, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -25,29 +25,29 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> Result<bool, Failure> {
-        self.confirm().map_err(Failure::to(format!("confirm {}", self.file.display())))
+    pub(crate) fn run(self) -> Result<bool, CliError> {
+        self.confirm().map_err(CliError::cannot(format!("confirm {}", self.file.display())))
     }
 
     fn confirm(&self) -> io::Result<bool> {
-        let (name, (_, now)) = (self.file.display(), trusted::unverified(&self.file)?);
-        let doubted = Record::find(&self.file)?.filter(|record| record.read(&self.file).is_err());
-        let Some(before) = doubted.map(|record| record.approved()) else {
+        let (name, (_, current)) = (self.file.display(), trusted::unverified(&self.file)?);
+        let untrusted = TrustRecord::find(&self.file)?.filter(|record| record.read(&self.file).is_err());
+        let Some(approved) = untrusted.map(|record| record.approved()) else {
             print(io::stdout(), &format!("{name}: nothing to confirm\n"));
             return Ok(true);
         };
-        print(io::stdout(), &difference(&before, &now));
-        if !self.yes && !agreed()? {
+        print(io::stdout(), &unified_diff(&approved, &current));
+        if !self.yes && !ask_to_accept()? {
             return Ok(false);
         }
         // What was shown is what is accepted, whatever the file holds by now.
-        Record::find(&self.file)?.map_or(Ok(()), |record| record.confirm(&now))?;
+        TrustRecord::find(&self.file)?.map_or(Ok(()), |record| record.confirm(&current))?;
         print(io::stdout(), &format!("{name}: confirmed\n"));
         Ok(true)
     }
 }
 
-fn agreed() -> io::Result<bool> {
+fn ask_to_accept() -> io::Result<bool> {
     if !io::stdin().is_terminal() {
         return Err(io::Error::other("there is no terminal to ask on; --yes accepts the change above"));
     }
@@ -56,11 +56,11 @@ fn agreed() -> io::Result<bool> {
     Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
 }
 
-fn difference(before: &[u8], now: &[u8]) -> String {
-    let [before, now] = [before, now].map(|bytes| match weir_policy::decode("", bytes) {
+fn unified_diff(approved: &[u8], current: &[u8]) -> String {
+    let [approved, current] = [approved, current].map(|bytes| match weir_policy::decode_text("", bytes) {
         Ok(text) => text.to_string(),
         Err(_) => String::from_utf8_lossy(bytes).into_owned(),
     });
-    let lines = similar::TextDiff::from_lines(&before, &now).unified_diff().to_string();
-    lines.split_terminator('\n').map(|line| format!("{}\n", Plain(line))).collect()
+    let lines = similar::TextDiff::from_lines(&approved, &current).unified_diff().to_string();
+    lines.split_terminator('\n').map(|line| format!("{}\n", Escaped(line))).collect()
 }

@@ -2,40 +2,40 @@
 
 use std::path::Path;
 
-use weir_advisor::Mode;
+use weir_advisor::AdvisorMode;
 use weir_supervisor::Supervisor;
 
-use super::ask::Asker;
-use super::learn::Lesson;
-use crate::Failure;
+use super::ask::Prompter;
+use super::learn::LearnOutput;
+use crate::CliError;
 
-pub(crate) enum Guide {
+pub(crate) enum UnmatchedMode {
     Deny,
-    Learn(Lesson),
-    Ask(Asker),
+    Learn(LearnOutput),
+    Ask(Prompter),
 }
 
-impl Guide {
+impl UnmatchedMode {
     /// Says what will happen, before the sandbox can write to the terminal.
-    pub(crate) fn prepare(learn: Option<&Path>, ask: bool, has_console: bool) -> Result<Self, Failure> {
+    pub(crate) fn prepare(learn: Option<&Path>, ask: bool, has_console: bool) -> Result<Self, CliError> {
         match learn {
-            Some(out) => Lesson::prepare(out).map(Self::Learn),
-            None if ask => Asker::prepare(has_console).map(Self::Ask),
+            Some(out) => LearnOutput::prepare(out).map(Self::Learn),
+            None if ask => Prompter::prepare(has_console).map(Self::Ask),
             None => Ok(Self::Deny),
         }
     }
 
     /// `command` must not have started.
-    pub(crate) async fn beside<T>(&self, supervisor: &Supervisor, command: impl Future<Output = T>) -> T {
+    pub(crate) async fn run_with<T>(&self, supervisor: &Supervisor, command: impl Future<Output = T>) -> T {
         let advisor = supervisor.advisor();
         match self {
             Self::Deny => {}
-            Self::Learn(_) => advisor.begin(Mode::Learn),
-            Self::Ask(asker) => {
-                advisor.begin(Mode::Ask);
+            Self::Learn(_) => advisor.set_mode(AdvisorMode::Learn),
+            Self::Ask(prompter) => {
+                advisor.set_mode(AdvisorMode::Ask);
                 return tokio::select! {
-                    ended = command => ended,
-                    never = asker.serve(advisor) => never,
+                    result = command => result,
+                    never = prompter.serve(advisor) => never,
                 };
             }
         }
@@ -43,7 +43,7 @@ impl Guide {
     }
 
     /// Once the command's last connection has been decided.
-    pub(crate) fn finish(&self, supervisor: &Supervisor) -> Result<(), Failure> {
-        if let Self::Learn(lesson) = self { lesson.finish(supervisor.advisor()) } else { Ok(()) }
+    pub(crate) fn finish(&self, supervisor: &Supervisor) -> Result<(), CliError> {
+        if let Self::Learn(output) = self { output.finish(supervisor.advisor()) } else { Ok(()) }
     }
 }

@@ -7,14 +7,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use tokio::net::TcpSocket;
-use weir_net::Io;
-use weir_policy::Allow;
-use weir_sandbox::{OWN_PORTS, Sandbox};
+use weir_net::AsyncTransport;
+use weir_policy::AllowFlag;
+use weir_sandbox::{NativeSandbox, RESERVED_PORTS};
 use weir_supervisor::Supervisor;
 
 use crate::runtime::listen;
-use crate::supervisor::assemble::Assembly;
-use crate::{Failure, note};
+use crate::supervisor::assemble::Daemon;
+use crate::{CliError, note};
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Ports {
@@ -48,7 +48,7 @@ impl FromStr for Mapping {
 
 fn port_inside(text: &str) -> Result<u16, String> {
     match text.parse().map(NonZeroU16::get) {
-        Ok(port) if OWN_PORTS.contains(&port) => Err(format!("weir itself listens on port {port} in the sandbox")),
+        Ok(port) if RESERVED_PORTS.contains(&port) => Err(format!("weir itself listens on port {port} in the sandbox")),
         Ok(port) => Ok(port),
         Err(_) => Err("a port is a number from 1 to 65535".into()),
     }
@@ -60,15 +60,15 @@ impl Ports {
     }
 
     /// What the policy must allow.
-    pub(crate) fn allows(&self) -> impl Iterator<Item = Allow> {
-        self.allow_host_port.iter().filter_map(|&port| Allow::host_port(port))
+    pub(crate) fn allows(&self) -> impl Iterator<Item = AllowFlag> {
+        self.allow_host_port.iter().filter_map(|&port| AllowFlag::host_port(port))
     }
 
     /// Takes the host's ports, so that one which is in use stops the run before it starts.
-    pub(crate) fn bind(&self, assembly: &mut Assembly) -> Result<Published, Failure> {
+    pub(crate) fn bind(&self, assembly: &mut Daemon) -> Result<Published, CliError> {
         let bind = |&Mapping { host, inside }: &Mapping| {
             if let Some(both) = self.allow_host_port.iter().find(|port| [host, inside].contains(port)) {
-                return Err(Failure::new(format!("port {both} is given to both --publish and --allow-host-port")));
+                return Err(CliError::new(format!("port {both} is given to both --publish and --allow-host-port")));
             }
             Ok((assembly.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, host)))?, inside))
         };
@@ -78,26 +78,26 @@ impl Ports {
 
 impl Published {
     /// Runs the command, and serves them meanwhile.
-    pub(crate) async fn run(self, supervisor: &Supervisor, mut sandbox: Sandbox) -> Result<u8, Failure> {
-        let Some(inward) = sandbox.inward() else { return sandbox.run().await.map_err(Failure::new) };
-        let inward = Arc::new(inward.map_err(Failure::to::<io::Error>("publish a port"))?);
+    pub(crate) async fn run(self, supervisor: &Supervisor, mut sandbox: NativeSandbox) -> Result<u8, CliError> {
+        let Some(inward) = sandbox.take_port_forward() else { return sandbox.run().await.map_err(CliError::new) };
+        let inward = Arc::new(inward.map_err(CliError::cannot::<io::Error>("publish a port"))?);
         let connect = |port| {
             let inward = Arc::clone(&inward);
             async move { inward.connect(port).await.inspect(|server| drop(server.set_nodelay(true))) }
         };
-        self.beside(supervisor, connect, async { sandbox.run().await.map_err(Failure::new) }).await
+        self.beside(supervisor, connect, async { sandbox.run().await.map_err(CliError::new) }).await
     }
 
     /// Serves them through `connect` for as long as `command` takes.
-    pub(crate) async fn beside<S: Io, F: Future<Output = io::Result<S>> + Send + 'static>(
+    pub(crate) async fn beside<S: AsyncTransport, F: Future<Output = io::Result<S>> + Send + 'static>(
         self,
         supervisor: &Supervisor,
         connect: impl Fn(u16) -> F,
-        command: impl Future<Output = Result<u8, Failure>>,
-    ) -> Result<u8, Failure> {
+        command: impl Future<Output = Result<u8, CliError>>,
+    ) -> Result<u8, CliError> {
         let mut listeners = Vec::new();
         for (socket, port) in self.0 {
-            let address = socket.local_addr().map_err(Failure::to("publish a port"))?;
+            let address = socket.local_addr().map_err(CliError::cannot("publish a port"))?;
             listeners.push((listen(socket)?, port));
             note(format_args!("the sandbox's port {port} is at http://{address}"));
         }

@@ -9,47 +9,48 @@ use std::thread;
 use tokio::signal::unix::SignalKind;
 use tokio::sync::oneshot;
 use weir_limits::Limits;
-use weir_sandbox::vm::{Conflicts, Images, Run, Runs, Share, Vm};
-use weir_sandbox::{Exec, Spec};
+use weir_sandbox::vm::{ConflictReport, CopyPlan, ImageStore, RunStore, Vm, VmRun};
+use weir_sandbox::{ExecCommand, PlanOptions};
 
 use super::{Args, describe};
 use crate::commands::recover;
 use crate::places::state_dir;
-use crate::runtime::catch;
+use crate::runtime::catch_signal;
 use crate::supervisor::confine;
-use crate::supervisor::inputs::Loaded;
+use crate::supervisor::inputs::LoadedConfig;
 use crate::supervisor::vm::Connection;
-use crate::{Failure, note};
+use crate::{CliError, note};
 
-pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, Failure> {
-    let (share, review) = Share::new(spec, &Limits::new(loaded.policy.settings())).map_err(Failure::new)?;
+pub(super) fn run(args: &Args, spec: PlanOptions, loaded: LoadedConfig) -> Result<ExitCode, CliError> {
+    let (share, review) = CopyPlan::new(spec, &Limits::new(loaded.policy.settings())).map_err(CliError::new)?;
     if args.dry_run {
         return Ok(describe(&share, &loaded));
     }
-    let command = Exec { command: args.command.clone(), directory: share.workdir().into(), ..Exec::default() };
-    let image = args.image.as_deref().unwrap_or(Images::DEFAULT);
+    let command =
+        ExecCommand { command: args.command.clone(), directory: share.workdir().into(), ..ExecCommand::default() };
+    let image = args.image.as_deref().unwrap_or(ImageStore::DEFAULT);
     let (assembly, published, escort) = args.prepare(loaded, review)?;
     let _marks = confine::marks(share.exposed(), &assembly.loaded)?;
     let (state, limits) = (state_dir()?, assembly.limits.clone());
     share.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    let run = Arc::new(Runs::in_state(&state).create().map_err(Failure::new)?);
-    let started = Vm::start((&Images::in_state(&state), image), run.storage(), share.account(), &limits);
-    let vm = Arc::new(started.map_err(Failure::new)?.0);
+    let run = Arc::new(RunStore::new(&state).create().map_err(CliError::new)?);
+    let started = Vm::start((&ImageStore::new(&state), image), run.storage(), share.account(), &limits);
+    let vm = Arc::new(started.map_err(CliError::new)?.0);
     let private_parent = share.private_parent();
-    let (lent, ca) = (share.survey(&limits).map_err(Failure::new)?, assembly.new_ca()?);
-    vm.greet(&confine::added_roots(&ca, &assembly)).and_then(|()| lent.send(&vm)).map_err(Failure::new)?;
+    let (lent, ca) = (share.scan(&limits).map_err(CliError::new)?, assembly.new_ca()?);
+    vm.finish_boot(&confine::added_roots(&ca, &assembly)).and_then(|()| lent.send(&vm)).map_err(CliError::new)?;
     let copy_back = CopyBack::spawn(&run, &vm, private_parent)?;
-    run.begin(lent, &limits).map_err(Failure::new)?;
+    run.begin(lent, &limits).map_err(CliError::new)?;
 
     let command = async {
         let status = tokio::select! {
             biased;
-            ended = vm.ended() => return Err(recover::kept(run.id(), ended)),
-            status = async { command.run_on_agent(vm.agent().await?, &limits).await } => status,
+            ended = vm.wait_for_exit() => return Err(recover::kept(run.id(), ended)),
+            status = async { command.run_on_agent(vm.open_agent_stream().await?, &limits).await } => status,
         };
         // Whatever became of the command, its work so far is worth having.
         recover::report(&copy_back.finish(run.id(), &vm).await?)?;
-        status.map_err(Failure::to("pass on the command's input and output"))
+        status.map_err(CliError::cannot("pass on the command's input and output"))
     };
     let connect = |port| {
         let vm = Arc::clone(&vm);
@@ -63,19 +64,19 @@ pub(super) fn run(args: &Args, spec: Spec, loaded: Loaded) -> Result<ExitCode, F
 /// The thread that brings the changes back. It exists before the command starts, when a thread can surely be had.
 struct CopyBack {
     start: oneshot::Sender<()>,
-    outcome: oneshot::Receiver<Result<Conflicts, weir_sandbox::vm::Error>>,
+    outcome: oneshot::Receiver<Result<ConflictReport, weir_sandbox::vm::VmError>>,
     interrupted: Arc<AtomicBool>,
 }
 
 impl CopyBack {
-    fn spawn(run: &Arc<Run>, vm: &Arc<Vm>, private_parent: Option<PathBuf>) -> Result<CopyBack, Failure> {
+    fn spawn(run: &Arc<VmRun>, vm: &Arc<Vm>, private_parent: Option<PathBuf>) -> Result<CopyBack, CliError> {
         let ((start, started), (report, outcome)) = (oneshot::channel(), oneshot::channel());
         let copy_back = CopyBack { start, outcome, interrupted: Arc::default() };
         let (run, vm, interrupted) = (Arc::downgrade(run), Arc::downgrade(vm), Arc::clone(&copy_back.interrupted));
         let work = move || {
             let handles = started.blocking_recv().ok().and_then(|()| run.upgrade().zip(vm.upgrade()));
-            let take_back = |(run, vm): (Arc<Run>, Arc<Vm>)| {
-                let conflicts = run.take_back(&vm, &interrupted)?;
+            let take_back = |(run, vm): (Arc<VmRun>, Arc<Vm>)| {
+                let conflicts = run.copy_back(&vm, &interrupted)?;
                 private_parent.iter().for_each(|parent| note_work_beside_the_project(&vm, parent));
                 Ok(conflicts)
             };
@@ -84,14 +85,15 @@ impl CopyBack {
                 let _ = report.send(taken);
             }
         };
-        thread::Builder::new().name("weir-copy".into()).spawn(work).map_err(Failure::to("start a thread"))?;
+        thread::Builder::new().name("weir-copy".into()).spawn(work).map_err(CliError::cannot("start a thread"))?;
         Ok(copy_back)
     }
 
     /// A signal stops the copy, unless the host's files have begun to change. A second one also ends the VM, in case
     /// the copy is waiting for it.
-    async fn finish(mut self, id: &str, vm: &Vm) -> Result<Conflicts, Failure> {
-        let (mut interrupts, mut terminations) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
+    async fn finish(mut self, id: &str, vm: &Vm) -> Result<ConflictReport, CliError> {
+        let (mut interrupts, mut terminations) =
+            (catch_signal(SignalKind::interrupt())?, catch_signal(SignalKind::terminate())?);
         let _ = self.start.send(());
         loop {
             tokio::select! {

@@ -2,45 +2,46 @@
 
 use std::process::ExitCode;
 
-use weir_backend::{Kind, Resident, TAKEN};
+use weir_backend::{BackendKind, ClaimedSandbox, EXIT_ALREADY_CLAIMED};
 use weir_limits::backend::{CPUS, MEMORY};
-use weir_policy::Allow;
+use weir_policy::AllowFlag;
 
 use super::{native, vm};
-use crate::Failure;
+use crate::CliError;
 use crate::places::state_dir;
-use crate::supervisor::assemble::{Assembly, Options};
-use crate::supervisor::inputs::Inputs;
+use crate::supervisor::assemble::{Daemon, SupervisorArgs};
+use crate::supervisor::inputs::ConfigInputs;
 use crate::supervisor::joining;
 
-pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, Failure> {
+pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, CliError> {
     weir_sandbox::detach();
-    let Some(resident) = Resident::claim(&state_dir()?, id, new).map_err(Failure::new)? else {
-        return Ok(ExitCode::from(TAKEN));
+    let Some(resident) = ClaimedSandbox::claim(&state_dir()?, id, new).map_err(CliError::new)? else {
+        return Ok(ExitCode::from(EXIT_ALREADY_CLAIMED));
     };
     let spec = resident.spec();
-    let allow = spec.allow.iter().map(|allow| allow.parse::<Allow>().map_err(Failure::to(format!("allow {allow:?}"))));
+    let allow =
+        spec.allow.iter().map(|allow| allow.parse::<AllowFlag>().map_err(CliError::cannot(format!("allow {allow:?}"))));
     let resources = [(CPUS, spec.cpus), (MEMORY, spec.memory)];
-    let mut inputs = Inputs {
+    let mut inputs = ConfigInputs {
         policy: spec.policy.as_ref().into(),
         config: spec.config.clone(),
         allow: allow.collect::<Result<_, _>>()?,
-        opened: spec.providers.clone(),
+        providers: spec.providers.clone(),
         without_providers: !spec.credentials,
         resources: resources.into_iter().filter_map(|(limit, figure)| Some((limit, figure?))).collect(),
-        ..Inputs::default()
+        ..ConfigInputs::default()
     };
     joining::join_as_resident(&resident, &mut inputs)?;
     let loaded = inputs.load()?;
-    let options = Options { audit_log: spec.audit_log.clone(), ..Options::default() };
+    let options = SupervisorArgs { audit_log: spec.audit_log.clone(), ..SupervisorArgs::default() };
     let assemble = |loaded| {
-        let mut assembly = Assembly::new(weir_supervisor::Command::Sandbox, &options, loaded)?;
-        assembly.around.id = id.into();
+        let mut assembly = Daemon::new(weir_supervisor::CliCommand::Sandbox, &options, loaded)?;
+        assembly.context.id = id.into();
         Ok(assembly)
     };
     match spec.backend {
-        Kind::Native => native::run(&resident, loaded, assemble)?,
-        Kind::Vm => vm::run(&resident, assemble(loaded)?)?,
+        BackendKind::Native => native::run(&resident, loaded, assemble)?,
+        BackendKind::Vm => vm::run(&resident, assemble(loaded)?)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,13 +8,13 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use weir_advisor::{Call, Outcome, Snapshot};
+use weir_advisor::{OperatorRequest, OperatorResponse, StatusSnapshot};
 use weir_limits::advisor::OPERATOR_WAIT;
-use weir_text::plain;
+use weir_text::escape_to_ascii;
 
 use super::FOLDER;
 use crate::places::state_dir;
-use crate::{Failure, note};
+use crate::{CliError, note};
 
 /// Far more than the bounds on proposals and on a snapshot add up to.
 const OUTCOME_BYTES: u64 = 64 << 20;
@@ -22,42 +22,50 @@ const OUTCOME_BYTES: u64 = 64 << 20;
 const ABANDONED: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
-pub(crate) struct Whereabouts {
+pub(crate) struct SupervisorSelector {
     /// Look here, as for a `weir proxy` with this flag [default: $WEIR_STATE_DIR, else the XDG state directory]
     #[arg(long, value_name = "DIR", global = true)]
     state_dir: Option<PathBuf>,
 }
 
 /// A supervisor that may be running.
-pub(crate) struct Remote {
+pub(crate) struct SupervisorClient {
     pub(crate) id: String,
     folder: PathBuf,
 }
 
-impl Whereabouts {
-    pub(crate) fn is_named(&self) -> bool {
+impl SupervisorSelector {
+    pub(crate) fn is_explicit(&self) -> bool {
         self.state_dir.is_some()
     }
 
-    fn remotes(&self) -> Result<Vec<Remote>, Failure> {
+    fn remotes(&self) -> Result<Vec<SupervisorClient>, CliError> {
         let folder = self.state_dir.clone().map_or_else(state_dir, Ok)?.join(FOLDER);
         let entries = match fs::read_dir(&folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries.map_err(Failure::to(format!("read {}", folder.display())))?,
+            entries => entries.map_err(CliError::cannot(format!("read {}", folder.display())))?,
         };
-        let remote =
-            |entry: fs::DirEntry| Remote { id: plain(&entry.file_name().to_string_lossy()), folder: entry.path() };
+        let remote = |entry: fs::DirEntry| SupervisorClient {
+            id: escape_to_ascii(&entry.file_name().to_string_lossy()),
+            folder: entry.path(),
+        };
         let mut remotes: Vec<_> = entries.flatten().map(remote).collect();
         remotes.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(remotes)
     }
 
     /// Makes one call of each running supervisor whose id starts with `prefix`. One that fails is reported.
-    pub(crate) fn call_each(&self, prefix: &str, call: &Call) -> Result<Vec<(Remote, Outcome)>, Failure> {
+    pub(crate) fn call_each(
+        &self,
+        prefix: &str,
+        call: &OperatorRequest,
+    ) -> Result<Vec<(SupervisorClient, OperatorResponse)>, CliError> {
         let mut outcomes = Vec::new();
         for remote in self.remotes()?.into_iter().filter(|remote| remote.id.starts_with(prefix)) {
             match remote.call(call) {
-                Ok(Some(Outcome::Failed(why))) => note(format_args!("supervisor {}: {}", remote.id, plain(&why))),
+                Ok(Some(OperatorResponse::Failed(why))) => {
+                    note(format_args!("supervisor {}: {}", remote.id, escape_to_ascii(&why)))
+                }
                 Ok(Some(outcome)) => outcomes.push((remote, outcome)),
                 Ok(None) => {}
                 Err(error) => note(format_args!("supervisor {} does not answer: {error}", remote.id)),
@@ -66,18 +74,18 @@ impl Whereabouts {
         Ok(outcomes)
     }
 
-    pub(crate) fn snapshots(&self, prefix: &str) -> Result<Vec<(Remote, Snapshot)>, Failure> {
+    pub(crate) fn snapshots(&self, prefix: &str) -> Result<Vec<(SupervisorClient, StatusSnapshot)>, CliError> {
         let snapshot = |(remote, outcome)| match outcome {
-            Outcome::Status(snapshot) => Some((remote, *snapshot)),
+            OperatorResponse::Status(snapshot) => Some((remote, *snapshot)),
             _ => None,
         };
-        Ok(self.call_each(prefix, &Call::Status)?.into_iter().filter_map(snapshot).collect())
+        Ok(self.call_each(prefix, &OperatorRequest::Status)?.into_iter().filter_map(snapshot).collect())
     }
 }
 
-impl Remote {
+impl SupervisorClient {
     /// `None` if it has ended.
-    pub(crate) fn call(&self, call: &Call) -> io::Result<Option<Outcome>> {
+    pub(crate) fn call(&self, call: &OperatorRequest) -> io::Result<Option<OperatorResponse>> {
         // A socket's address holds 107 bytes, and the folder's path may be longer.
         let connect = |folder: File| UnixStream::connect(format!("/proc/self/fd/{}/control", folder.as_raw_fd()));
         let mut stream = match File::open(&self.folder).and_then(connect) {
@@ -106,16 +114,22 @@ impl Remote {
     }
 
     /// A call that must succeed.
-    pub(crate) fn expect(&self, call: &Call) -> Result<Outcome, Failure> {
-        match self.call(call).map_err(Failure::to(format!("reach supervisor {}", self.id)))? {
-            None => Err(Failure::new(format_args!("supervisor {} has ended", self.id))),
-            Some(Outcome::Failed(why)) => Err(Failure::new(why.lines().map(plain).collect::<Vec<_>>().join("\n"))),
+    pub(crate) fn call_checked(&self, call: &OperatorRequest) -> Result<OperatorResponse, CliError> {
+        match self.call(call).map_err(CliError::cannot(format!("reach supervisor {}", self.id)))? {
+            None => Err(CliError::new(format_args!("supervisor {} has ended", self.id))),
+            Some(OperatorResponse::Failed(why)) => {
+                Err(CliError::new(why.lines().map(escape_to_ascii).collect::<Vec<_>>().join("\n")))
+            }
             Some(outcome) => Ok(outcome),
         }
     }
 
-    /// As [`Remote::expect`], for a call that changes something. Says what was done.
-    pub(crate) fn order(&self, call: &Call) -> Result<String, Failure> {
-        Ok(if let Outcome::Done(what) = self.expect(call)? { plain(&what) } else { String::new() })
+    /// As [`SupervisorClient::expect`], for a call that changes something. Says what was done.
+    pub(crate) fn execute(&self, call: &OperatorRequest) -> Result<String, CliError> {
+        Ok(if let OperatorResponse::Done(what) = self.call_checked(call)? {
+            escape_to_ascii(&what)
+        } else {
+            String::new()
+        })
     }
 }

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use weir_advisor::{Book, Surroundings};
+use weir_advisor::{OperatorContext, PolicyStore};
 use weir_policy::Policy;
 
 use super::Reloader;
-use crate::Failure;
+use crate::CliError;
 
-impl Book for Reloader {
+impl PolicyStore for Reloader {
     fn text(&self) -> Arc<str> {
         Arc::clone(&self.in_force().inputs.text)
     }
@@ -19,17 +19,17 @@ impl Book for Reloader {
         self.in_force().inputs.policy_file().map(Into::into)
     }
 
-    fn surroundings(&self) -> Surroundings {
+    fn operator_context(&self) -> OperatorContext {
         let credentials = self.supervisor().generation().credentials.bound_hosts();
-        Surroundings { pins: self.in_force().pins.clone(), credentials }
+        OperatorContext { pins: self.in_force().pins.clone(), credentials }
     }
 
-    fn check(&self, text: &str) -> Result<(), String> {
+    fn validate(&self, text: &str) -> Result<(), String> {
         let operator = self.in_force().operator.clone();
-        Policy::parse("policy", text.as_bytes(), &operator).map(drop).map_err(|errors| Failure::from(errors).cause())
+        Policy::parse("policy", text.as_bytes(), &operator).map(drop).map_err(|errors| CliError::from(errors).message())
     }
 
-    fn amend(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
+    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
         Box::pin(self.put_amended(text))
     }
 }

@@ -7,9 +7,9 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use weir_credentials::{CommandOutputs, Reload};
+use weir_credentials::{CommandOutputs, CredentialReload};
 use weir_limits::Settings;
-use weir_middleware::{Registration, Registry, Setback};
+use weir_middleware::{Registration, Registry, UnreadyEntry};
 use weir_policy::MiddlewareConfig;
 use weir_supervisor::Generation;
 
@@ -17,13 +17,13 @@ use super::fixed::Fixed;
 use super::{Reloader, Shared};
 use crate::config::OperatorFile;
 use crate::config::middleware::{self, Caller};
-use crate::supervisor::inputs::{Inputs, Loaded};
+use crate::supervisor::inputs::{ConfigInputs, LoadedConfig};
 use crate::supervisor::stamps::Stamps;
-use crate::{Failure, descriptors, trusted};
+use crate::{CliError, descriptors, trusted};
 
 /// One combination of texts that may load.
 pub(super) struct Attempt {
-    pub(super) inputs: Inputs,
+    pub(super) inputs: ConfigInputs,
     pub(super) kept: Kept,
 }
 
@@ -36,12 +36,12 @@ pub(super) struct Kept {
 
 /// A generation that is ready to be put in force.
 pub(super) struct Candidate {
-    pub(super) loaded: Loaded,
+    pub(super) loaded: LoadedConfig,
     pub(super) settings: Settings,
     pub(super) middleware: Registry,
     pub(super) kept: Kept,
     /// What it goes without, and what in it only a restart can apply.
-    pub(super) problems: Vec<Failure>,
+    pub(super) problems: Vec<CliError>,
 }
 
 /// What an attempt needs of the generation in force.
@@ -54,21 +54,21 @@ struct Earlier {
 
 impl Reloader {
     /// Reads both parts, and gives the best candidate that they make, with every reason why it is no better.
-    pub(super) async fn best_candidate(&self, unsettled: Vec<Arc<Path>>) -> (Option<Candidate>, Vec<Failure>) {
+    pub(super) async fn best_candidate(&self, unsettled: Vec<Arc<Path>>) -> (Option<Candidate>, Vec<CliError>) {
         let (inputs, profiles) = (self.in_force().inputs.clone(), self.profile_files());
         let read = self.off_reactor(move |shared| Ok(shared.attempts(&inputs, &profiles, &unsettled)));
         let (attempts, mut failures) = read.await.unwrap_or_else(|failure| (Vec::new(), vec![failure]));
         for attempt in attempts {
             match self.candidate(attempt).await {
                 Ok(candidate) => return (Some(candidate), failures),
-                Err(failure) if failures.iter().any(|other| other.cause() == failure.cause()) => {}
+                Err(failure) if failures.iter().any(|other| other.message() == failure.message()) => {}
                 Err(failure) => failures.push(failure),
             }
         }
         (None, failures)
     }
 
-    pub(super) async fn candidate(&self, attempt: Attempt) -> Result<Candidate, Failure> {
+    pub(super) async fn candidate(&self, attempt: Attempt) -> Result<Candidate, CliError> {
         let generation = self.supervisor().generation();
         let (earlier, has_same_operator_file) = {
             let in_force = self.in_force();
@@ -79,7 +79,7 @@ impl Reloader {
         let candidate = self.off_reactor(move |shared| shared.load(attempt, &earlier)).await?;
 
         // A service that has come to disagree with an entry that is in force is no fault of this change.
-        let is_unchanged = |setback: &Setback<'_>| {
+        let is_unchanged = |setback: &UnreadyEntry<'_>| {
             has_same_operator_file && generation.policy.middlewares().iter().any(|old| is_same(old, setback.entry))
         };
         middleware::prepare(&candidate.middleware, &candidate.loaded.policy, is_unchanged).await?;
@@ -91,12 +91,12 @@ impl Shared {
     /// The combinations to try, best first, and why some part could not even be read.
     fn attempts(
         &self,
-        in_force: &Inputs,
+        in_force: &ConfigInputs,
         profiles: &[PathBuf],
         unsettled: &[Arc<Path>],
-    ) -> (Vec<Attempt>, Vec<Failure>) {
+    ) -> (Vec<Attempt>, Vec<CliError>) {
         let is_settled = |path: &Path| match unsettled.iter().any(|other| **other == *path) {
-            true => Err(Failure::new(format!("{} is still being written", path.display()))),
+            true => Err(CliError::new(format!("{} is still being written", path.display()))),
             false => Ok(()),
         };
         let mut failures = Vec::new();
@@ -123,26 +123,27 @@ impl Shared {
         let mut attempts = Vec::new();
         for (text, policy) in policies {
             for (file, operator_file) in &operator_files {
-                let inputs = Inputs { text: Arc::clone(&text), ..in_force.clone() }.with_operator_file(file.clone());
+                let inputs =
+                    ConfigInputs { text: Arc::clone(&text), ..in_force.clone() }.with_operator_file(file.clone());
                 attempts.push(Attempt { inputs, kept: Kept { policy, operator_file: *operator_file } });
             }
         }
         (attempts, failures)
     }
 
-    fn read_operator_file(&self, in_force: &Inputs) -> Result<Option<OperatorFile>, Failure> {
+    fn read_operator_file(&self, in_force: &ConfigInputs) -> Result<Option<OperatorFile>, CliError> {
         if in_force.operator_file.as_ref().is_some_and(|file| !file.is_regular) {
             return Ok(in_force.operator_file.clone());
         }
         let file = OperatorFile::read(in_force.config.as_deref())?;
         if let Some(OperatorFile { path, .. }) = &file {
-            self.fixed.guards(path, &self.surroundings).map_err(Failure::to(format!("use {}", path.display())))?;
+            self.fixed.guards(path, &self.surroundings).map_err(CliError::cannot(format!("use {}", path.display())))?;
         }
         Ok(file)
     }
 
     /// Compiles the texts and reads the files that they name. This blocks, but runs no command and calls no service.
-    fn load(&self, Attempt { inputs, kept }: Attempt, earlier: &Earlier) -> Result<Candidate, Failure> {
+    fn load(&self, Attempt { inputs, kept }: Attempt, earlier: &Earlier) -> Result<Candidate, CliError> {
         let stamps = RefCell::new(Stamps::default());
         let check = |path: &Path| {
             stamps.borrow_mut().add(path);
@@ -152,23 +153,27 @@ impl Shared {
         let mut config = inputs.configure(&check, &earlier.registrations)?;
         let mut policy = inputs.compile(&config.settings)?;
         let profiles_of = kept.operator_file.then_some(&*earlier.generation.credentials);
-        let reload =
-            Reload { in_force: &earlier.generation.credentials, outputs: &earlier.outputs, profiles_of, check: &check };
-        config.credentials = config.providers.reload(&inputs.opened, &mut policy, &reload)?;
-        if self.surroundings.may_not_lend && config.credentials.lends() {
-            return Err(Failure::new("only a restart can apply credentials for any client"));
+        let reload = CredentialReload {
+            current: &earlier.generation.credentials,
+            command_outputs: &earlier.outputs,
+            reuse_profiles_of: profiles_of,
+            check_file: &check,
+        };
+        config.credentials = config.providers.reload(&inputs.providers, &mut policy, &reload)?;
+        if self.surroundings.forbids_credentials && config.credentials.can_inject() {
+            return Err(CliError::new("only a restart can apply credentials for any client"));
         }
         self.surroundings.resolve.iter().for_each(|resolve| policy.resolve_binaries(resolve));
         let state_dir = self.surroundings.state_dir.as_deref();
         let caller = Caller { limits: &self.limits, id: &self.surroundings.id, state_dir };
         let middleware = middleware::bind(&policy, &config, &caller)?;
 
-        let mut problems: Vec<_> = config.unusable_files.drain(..).map(Failure::from).collect();
+        let mut problems: Vec<_> = config.unusable_files.drain(..).map(CliError::from).collect();
         let withheld = config.credentials.failures().iter();
-        problems.extend(withheld.map(|cause| Failure::new(format!("{cause}; requests that need it are refused"))));
+        problems.extend(withheld.map(|cause| CliError::new(format!("{cause}; requests that need it are refused"))));
         let mut stamps = stamps.into_inner();
         stamps.follow(inputs.watched(&config));
-        let loaded = Loaded { config, policy, inputs, stamps };
+        let loaded = LoadedConfig { config, policy, inputs, stamps };
         problems.extend(self.fixed.differences(&Fixed::of(&loaded), &self.surroundings));
         let mut settings = descriptors::fit_supervisor(loaded.policy.settings())?;
         self.fixed.restore_figures(&mut settings, &self.surroundings);

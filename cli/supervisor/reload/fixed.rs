@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use weir_limits::{Layer, Limit, Settings, backend, sandbox};
-use weir_policy::Filesystem;
+use weir_policy::FilesystemSection;
 
-use super::Surroundings;
-use crate::Failure;
-use crate::supervisor::inputs::Loaded;
+use super::StartupContext;
+use crate::CliError;
+use crate::supervisor::inputs::LoadedConfig;
 
 const AT_START: [Limit; 5] =
     [backend::MEMORY, backend::CPUS, backend::PROCESSES, backend::DISK, sandbox::SCRATCH_BYTES];
 
 pub(super) struct Fixed {
-    filesystem: Option<Filesystem>,
+    filesystem: Option<FilesystemSection>,
     run_as: (Option<u32>, Option<u32>),
     figures: [u64; AT_START.len()],
     identify_binaries: bool,
@@ -24,10 +24,10 @@ pub(super) struct Fixed {
 }
 
 impl Fixed {
-    pub(super) fn of(Loaded { config, policy, .. }: &Loaded) -> Self {
+    pub(super) fn of(LoadedConfig { config, policy, .. }: &LoadedConfig) -> Self {
         let credentials = &config.credentials;
         Self {
-            filesystem: policy.filesystem().map(Filesystem::as_written),
+            filesystem: policy.filesystem().map(FilesystemSection::without_baseline),
             run_as: policy.run_as(),
             figures: AT_START.map(|limit| policy.settings().get(limit)),
             identify_binaries: config.identify_binaries,
@@ -37,7 +37,7 @@ impl Fixed {
     }
 
     /// Refuses a file that the sandbox may be able to read or write, since nothing named it when the sandbox started.
-    pub(super) fn guards(&self, path: &Path, surroundings: &Surroundings) -> Result<(), String> {
+    pub(super) fn guards(&self, path: &Path, surroundings: &StartupContext) -> Result<(), String> {
         if surroundings.is_sidecar || self.files.contains(path) {
             return Ok(());
         }
@@ -45,7 +45,7 @@ impl Fixed {
     }
 
     /// Puts back the figures that the sandbox was started with, and still has.
-    pub(super) fn restore_figures(&self, settings: &mut Settings, surroundings: &Surroundings) {
+    pub(super) fn restore_figures(&self, settings: &mut Settings, surroundings: &StartupContext) {
         for (limit, figure) in AT_START.into_iter().zip(self.figures) {
             if !surroundings.is_sidecar && settings.get(limit) != figure {
                 // It was accepted at the start, so it is within the row's range.
@@ -55,7 +55,7 @@ impl Fixed {
     }
 
     /// Names each thing that `new` would change, and that stays as it is.
-    pub(super) fn differences(&self, new: &Self, surroundings: &Surroundings) -> Option<Failure> {
+    pub(super) fn differences(&self, new: &Self, surroundings: &StartupContext) -> Option<CliError> {
         let mut changed = Vec::new();
         if !surroundings.is_sidecar {
             changed.extend((self.filesystem != new.filesystem).then(|| "`filesystem_policy`".to_owned()));
@@ -70,6 +70,6 @@ impl Fixed {
         if changed.is_empty() {
             return None;
         }
-        Some(Failure::new(format!("only a restart can apply {}", changed.join(", "))))
+        Some(CliError::new(format!("only a restart can apply {}", changed.join(", "))))
     }
 }

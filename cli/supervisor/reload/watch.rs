@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::signal::unix::Signal;
 use weir_credentials::CommandOutputs;
 use weir_limits::reload::POLL;
-use weir_sandbox::Frozen;
+use weir_sandbox::ReadOnlyFiles;
 
 use super::candidate::{Candidate, Kept};
 use super::{Reloader, Shared};
@@ -88,7 +88,7 @@ impl Reloader {
         if kept.operator_file {
             note("not reloaded: the last good operator file and profiles stay in force");
         }
-        let mut first_cause = refusals.first().map(|refusal| refusal.cause());
+        let mut first_cause = refusals.first().map(|refusal| refusal.message());
         if let Some(candidate) = candidate.filter(|candidate| self.has_news(candidate, &changes.settled)) {
             first_cause = first_cause.or(self.install(candidate));
             note(if first_cause.is_none() { "reloaded" } else { "reloaded everything else" });
@@ -106,7 +106,8 @@ impl Reloader {
             || changed.iter().any(|path| !refused.iter().any(|other| **other == **path))
             || loaded.inputs.text != in_force.inputs.text
             || loaded.inputs.operator_file != in_force.inputs.operator_file
-            || loaded.config.credentials.outputs() != self.supervisor().generation().credentials.outputs()
+            || loaded.config.credentials.command_outputs()
+                != self.supervisor().generation().credentials.command_outputs()
     }
 
     /// The files of the given parts.
@@ -133,7 +134,7 @@ impl Reloader {
                     let may_run = |path: &PathBuf| {
                         shared.fixed.guards(path, &shared.surroundings).is_ok() && trusted::verify(path).is_ok()
                     };
-                    Ok(files.files().iter().all(may_run))
+                    Ok(files.referenced_files().iter().all(may_run))
                 };
                 // One that may not run has no output, so its secret is withheld, and the next reload says why.
                 if self.off_reactor(verify).await.unwrap_or(false) {
@@ -153,7 +154,7 @@ impl Shared {
     fn look(&self, tried: &Stamps, before: &Look, trigger: Trigger) -> (Look, Changes) {
         let now = Look { watched: tried.again(), protected: before.protected.again() };
         if (now.watched != before.watched || now.protected != before.protected)
-            && let Some(Err(error)) = self.surroundings.frozen.as_ref().map(Frozen::renew)
+            && let Some(Err(error)) = self.surroundings.frozen.as_ref().map(ReadOnlyFiles::remount)
         {
             note(format_args!(
                 "warning: a replaced file is writable inside, though no change to it will apply: {error}"

@@ -7,10 +7,10 @@ use globset::{Glob, GlobSet};
 use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
-use weir_backend::Kind;
+use weir_backend::BackendKind;
 use weir_secrets::HostCommand;
 
-use crate::text::plain;
+use crate::text::sanitize_name;
 use crate::{FileCheck, Secret};
 
 /// `[delegate]`. The default has no model and no tools, and serves the direct tools.
@@ -36,7 +36,7 @@ pub struct Config {
     pub direct_tools: bool,
     /// What confines a sandbox.
     #[schemars(with = "String", extend("enum" = ["native", "vm"]))]
-    pub backend: Kind,
+    pub backend: BackendKind,
     /// A sandbox's policy. Without one it has no network.
     pub policy: Option<PathBuf>,
     /// The tag by which this installation knows its own threads and sandboxes.
@@ -61,7 +61,7 @@ impl Default for Config {
             skills: Vec::new(),
             persist: true,
             direct_tools: true,
-            backend: Kind::default(),
+            backend: BackendKind::default(),
             policy: None,
             deployment: "default".into(),
             store: None,
@@ -102,7 +102,7 @@ impl Config {
                 commands.push(HostCommand::new(command, &directory));
             }
         }
-        let mut paths: Vec<_> = commands.iter().flat_map(HostCommand::files).collect();
+        let mut paths: Vec<_> = commands.iter().flat_map(HostCommand::referenced_files).collect();
         for root in self.skills.iter().map(|root| directory.join(root)).filter(|root| root.exists()) {
             // A folder of skills may hold links to skills that are kept elsewhere, such as in a project.
             let entries = root.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
@@ -221,7 +221,7 @@ impl TryFrom<ToolServerEntry> for ToolServer {
 
     fn try_from(entry: ToolServerEntry) -> Result<Self, String> {
         let name = entry.name;
-        if name.is_empty() || plain(&name) != name || name.contains("__") || name.ends_with('_') {
+        if name.is_empty() || sanitize_name(&name) != name || name.contains("__") || name.ends_with('_') {
             return Err("a tool server's name is made of letters, digits, `-` and single inner `_`".into());
         }
         let transport = match (entry.command, entry.env, entry.url, entry.token) {

@@ -5,10 +5,10 @@ use weir_limits::Limits;
 use weir_limits::delegate::{EXCERPT_CHARS, HISTORY_TOKENS};
 
 use crate::model::Exchange;
-use crate::text::{BYTES_PER_TOKEN, Fence, brief};
+use crate::text::{BYTES_PER_TOKEN, UntrustedBlock, ellipsize};
 
 /// A view of the history that fits the budget. The history itself is never changed.
-pub(crate) struct Trimmed<'a> {
+pub(crate) struct TrimmedHistory<'a> {
     /// Stands for the exchanges that were shed, so that the model does not fetch them again.
     pub(crate) digest: Option<String>,
     pub(crate) kept: &'a [Exchange],
@@ -17,25 +17,25 @@ pub(crate) struct Trimmed<'a> {
 /// The digest has a quarter of the budget. When the rest is full, it is emptied to half at once, so the start of the
 /// request stays the same for several calls and a provider's cache goes on working. The newest exchange always stays
 /// whole, since the model has yet to read it.
-pub(crate) fn trim<'a>(history: &'a [Exchange], limits: &Limits) -> Trimmed<'a> {
+pub(crate) fn trim<'a>(history: &'a [Exchange], limits: &Limits) -> TrimmedHistory<'a> {
     let budget = limits.size(HISTORY_TOKENS) * BYTES_PER_TOKEN;
-    let (sizes, for_digest): (Vec<_>, _) = (history.iter().map(size).collect(), budget / 4);
-    let (mut shed, mut held) = (0, 0);
+    let (sizes, for_digest): (Vec<_>, _) = (history.iter().map(exchange_bytes).collect(), budget / 4);
+    let (mut dropped, mut kept_bytes) = (0, 0);
     for (newest, size) in sizes.iter().enumerate() {
-        held += size;
-        let room = if shed == 0 { budget } else { budget - for_digest };
-        if held > room {
-            while shed < newest && held > (budget - for_digest) / 2 {
-                held -= sizes[shed];
-                shed += 1;
+        kept_bytes += size;
+        let room = if dropped == 0 { budget } else { budget - for_digest };
+        if kept_bytes > room {
+            while dropped < newest && kept_bytes > (budget - for_digest) / 2 {
+                kept_bytes -= sizes[dropped];
+                dropped += 1;
             }
         }
     }
     let title = "Your earlier calls, shortened to save room; do not make them again.";
-    Trimmed { digest: digest(title, &history[..shed], for_digest, limits), kept: &history[shed..] }
+    TrimmedHistory { digest: digest(title, &history[..dropped], for_digest, limits), kept: &history[dropped..] }
 }
 
-fn size(exchange: &Exchange) -> usize {
+fn exchange_bytes(exchange: &Exchange) -> usize {
     exchange.reply.message.to_string().len() + exchange.results.iter().map(|result| result.text.len()).sum::<usize>()
 }
 
@@ -44,18 +44,19 @@ pub(crate) fn digest(title: &str, exchanges: &[Exchange], bytes: usize, limits: 
     const FOR_THE_COUNT: usize = 48;
     let mut chars = limits.size(EXCERPT_CHARS);
     loop {
-        let (mut fence, mut room) = (Fence::default(), bytes.saturating_sub(Fence::overhead(title) + FOR_THE_COUNT));
-        match fence.newest(&lines(exchanges, chars), &mut room, str::len) {
-            0 => return fence.close(title),
+        let (mut fence, mut room) =
+            (UntrustedBlock::default(), bytes.saturating_sub(UntrustedBlock::overhead(title) + FOR_THE_COUNT));
+        match fence.push_newest(&call_summaries(exchanges, chars), &mut room, str::len) {
+            0 => return fence.render(title),
             _ if chars > 32 => chars = chars * 3 / 4,
-            more => return fence.close(&format!("{title} The first {more} are left out.")),
+            more => return fence.render(&format!("{title} The first {more} are left out.")),
         }
     }
 }
 
-fn lines(exchanges: &[Exchange], chars: usize) -> Vec<String> {
+fn call_summaries(exchanges: &[Exchange], chars: usize) -> Vec<String> {
     let calls = exchanges.iter().flat_map(|exchange| {
-        exchange.reply.calls.iter().enumerate().map(|(place, call)| (call, exchange.results.get(place)))
+        exchange.reply.calls.iter().enumerate().map(|(index, call)| (call, exchange.results.get(index)))
     });
     let lines = calls.map(|(call, result)| {
         let arguments = call.arguments.clone().map(Value::Object).unwrap_or_default().to_string();
@@ -63,10 +64,10 @@ fn lines(exchanges: &[Exchange], chars: usize) -> Vec<String> {
             None => "no result".into(),
             Some(result) => match saved_to(&result.text) {
                 Some(path) => format!("saved to {path}"),
-                None => format!("{}{}", if result.failed { "failed: " } else { "" }, brief(&result.text, chars)),
+                None => format!("{}{}", if result.failed { "failed: " } else { "" }, ellipsize(&result.text, chars)),
             },
         };
-        format!("{} {} -> {outcome}", brief(&call.name, 64), brief(&arguments, chars))
+        format!("{} {} -> {outcome}", ellipsize(&call.name, 64), ellipsize(&arguments, chars))
     });
     lines.collect()
 }

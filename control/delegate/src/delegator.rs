@@ -6,32 +6,32 @@ use std::time::SystemTime;
 
 use weir_backend::Sandboxes;
 use weir_limits::Limits;
-use weir_store::ThreadKey;
+use weir_store::ConversationKey;
 
-use crate::memory::Memory;
-use crate::model::Model;
-use crate::secret::Host;
-use crate::servers::Servers;
-use crate::session::Session;
+use crate::memory::LedgerView;
+use crate::model::ModelClient;
+use crate::secret::HostEnvironment;
+use crate::servers::ToolServers;
+use crate::session::TurnContext;
 use crate::skills::Skills;
 use crate::{Config, Error, Threads, Turn};
 
 /// The operator's model, tool servers and skills, for any number of conversations. Clones share them.
 #[derive(Clone)]
-pub struct Delegator(Arc<Shared>);
+pub struct Delegator(Arc<DelegatorState>);
 
-pub(crate) struct Shared {
+pub(crate) struct DelegatorState {
     pub(crate) config: Config,
-    pub(crate) threads: Threads,
+    pub(crate) conversations: Threads,
     pub(crate) skills: Skills,
-    pub(crate) servers: Servers,
+    pub(crate) servers: ToolServers,
 }
 
 /// One conversation, as one caller may use it. Making this stores nothing and starts nothing.
 #[derive(Clone)]
 pub struct Conversation {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) key: ThreadKey,
+    pub(crate) state: Arc<DelegatorState>,
+    pub(crate) key: ConversationKey,
     pub(crate) may_delegate: bool,
     pub(crate) attach_only: bool,
 }
@@ -44,33 +44,33 @@ impl Delegator {
         state_dir: &Path,
         sandboxes: Arc<dyn Sandboxes>,
     ) -> Result<Self, Error> {
-        let (skills, servers) = (Skills::load(&config, limits)?, Servers::new(&config, limits)?);
-        let threads = Threads::open(&config, limits, state_dir, sandboxes).await?;
-        Ok(Self(Arc::new(Shared { config, threads, skills, servers })))
+        let (skills, servers) = (Skills::load(&config, limits)?, ToolServers::new(&config, limits)?);
+        let conversations = Threads::open(&config, limits, state_dir, sandboxes).await?;
+        Ok(Self(Arc::new(DelegatorState { config, conversations, skills, servers })))
     }
 
     /// The conversation that `owner` calls `id`. It need not exist yet.
     pub fn conversation(&self, owner: &str, id: &str) -> Result<Conversation, Error> {
-        let key = self.0.threads.key(owner, id)?;
-        Ok(Conversation { shared: self.0.clone(), key, may_delegate: true, attach_only: false })
+        let key = self.0.conversations.key(owner, id)?;
+        Ok(Conversation { state: self.0.clone(), key, may_delegate: true, attach_only: false })
     }
 
     /// For listing, removing and reaping conversations.
     pub fn threads(&self) -> &Threads {
-        &self.0.threads
+        &self.0.conversations
     }
 
     /// Lets the tool servers and the store end cleanly. End every turn first.
     pub async fn close(self) {
-        tokio::join!(self.0.servers.close(), self.0.threads.close());
+        tokio::join!(self.0.servers.close(), self.0.conversations.close());
     }
 }
 
-impl Shared {
+impl DelegatorState {
     /// The model, with its key as the source has it now. A key that has been rotated or removed is never sent again.
-    pub(crate) async fn model(&self) -> Result<Model, Error> {
-        let (config, limits) = (self.config.model.as_ref().ok_or(Error::NoModel)?, &self.threads.limits);
-        Ok(Model::new(config, &Host::new(&self.config, limits), limits).await?)
+    pub(crate) async fn model(&self) -> Result<ModelClient, Error> {
+        let (config, limits) = (self.config.model.as_ref().ok_or(Error::NoModel)?, &self.conversations.limits);
+        Ok(ModelClient::new(config, &HostEnvironment::new(&self.config, limits), limits).await?)
     }
 }
 
@@ -92,21 +92,21 @@ impl Conversation {
     /// if the reaper came first, this fails.
     pub async fn begin(&self) -> Result<Turn, Error> {
         if !self.attach_only {
-            self.shared.threads.store.enter(&self.key, SystemTime::now()).await?;
+            self.state.conversations.store.begin_turn(&self.key, SystemTime::now()).await?;
         }
-        Ok(Turn::new(Session::new(self)))
+        Ok(Turn::new(TurnContext::new(self)))
     }
 
     /// What earlier turns did and which files they left, fenced as untrusted, for the agent that delegates.
     pub async fn digest(&self) -> Result<Option<String>, Error> {
-        let threads = &self.shared.threads;
-        let stored = threads.store.thread(&self.key).await?.and_then(|thread| thread.sandbox);
-        let mut sandbox = stored.as_ref().and_then(|stored| threads.local(stored).ok());
+        let conversations = &self.state.conversations;
+        let stored = conversations.store.conversation(&self.key).await?.and_then(|thread| thread.sandbox);
+        let mut sandbox = stored.as_ref().and_then(|stored| conversations.local_id(stored).ok());
         if let Some(id) = sandbox
-            && let Err(weir_backend::Error::Unknown(_)) = threads.sandboxes.attach(id).await
+            && let Err(weir_backend::SandboxError::Unknown(_)) = conversations.sandboxes.attach(id).await
         {
             sandbox = None;
         }
-        Ok(Memory::read(&threads.store, &self.key, sandbox).await?.digest(&threads.limits))
+        Ok(LedgerView::read(&conversations.store, &self.key, sandbox).await?.digest(&conversations.limits))
     }
 }

@@ -20,7 +20,7 @@ pub enum Error {
     #[error("two tool servers are named `{0}`")]
     SameName(String),
     #[error("{}", weir_text::printable(&.0.to_string()))]
-    Sandbox(#[from] weir_backend::Error),
+    Sandbox(#[from] weir_backend::SandboxError),
     #[error("this conversation's sandbox is on the host {0}, and cannot be reached from here")]
     OtherHost(String),
     #[error(

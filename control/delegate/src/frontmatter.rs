@@ -12,7 +12,7 @@ const KEY_DEPTH: usize = 4;
 
 /// The scalars under each key, lists flattened. A nested key is written `outer.inner`.
 #[derive(Default)]
-pub(crate) struct Frontmatter(HashMap<String, Vec<String>>);
+pub(crate) struct FrontMatter(HashMap<String, Vec<String>>);
 
 /// A map, with the key whose value is being read, or a list.
 enum Open {
@@ -20,7 +20,7 @@ enum Open {
     List,
 }
 
-impl Frontmatter {
+impl FrontMatter {
     /// Gives the rest of the file too.
     pub(crate) fn split<'a>(text: &'a str, limits: &Limits) -> Result<(Self, &'a str), String> {
         let text = text.trim_start_matches('\u{feff}');

@@ -8,23 +8,23 @@ use std::path::{Path, PathBuf};
 use crate::Error;
 
 /// Held until it is dropped. Its last holder removes its file.
-pub(crate) struct Lock {
+pub(crate) struct FileLock {
     file: File,
     path: PathBuf,
 }
 
-impl Lock {
+impl FileLock {
     /// `None` if anyone else holds it.
-    pub(crate) fn alone(path: &Path) -> Result<Option<Self>, Error> {
-        Self::take(path, File::try_lock).map_err(Error::file(path))
+    pub(crate) fn try_exclusive(path: &Path) -> Result<Option<Self>, Error> {
+        Self::try_acquire(path, File::try_lock).map_err(Error::file(path))
     }
 
     /// `None` if someone holds it alone.
-    pub(crate) fn shared(path: &Path) -> Result<Option<Self>, Error> {
-        Self::take(path, File::try_lock_shared).map_err(Error::file(path))
+    pub(crate) fn try_shared(path: &Path) -> Result<Option<Self>, Error> {
+        Self::try_acquire(path, File::try_lock_shared).map_err(Error::file(path))
     }
 
-    fn take(path: &Path, lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<Self>> {
+    fn try_acquire(path: &Path, lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<Self>> {
         loop {
             let file = create(path)?;
             match lock(&file) {
@@ -44,7 +44,7 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
     File::options().append(true).create(true).open(path)
 }
 
-impl Drop for Lock {
+impl Drop for FileLock {
     fn drop(&mut self) {
         if self.file.try_lock().is_ok() && self.file.metadata().is_ok_and(|file| file.nlink() > 0) {
             let _ = fs::remove_file(&self.path);

@@ -17,13 +17,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use weir_limits::delegate::MESSAGE_BYTES;
 
-use self::turns::Turns;
+use self::turns::TurnTracker;
 use crate::text::excerpt;
-use crate::workbench::optional;
+use crate::workbench::optional_string;
 use crate::{Conversation, Error, Output};
 
-struct Server {
-    turns: Arc<Turns>,
+struct McpServer {
+    turns: Arc<TurnTracker>,
     digest: Option<String>,
 }
 
@@ -35,12 +35,12 @@ pub async fn serve(
     output: impl AsyncWrite + Send + Unpin + 'static,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let limits = conversation.shared.threads.limits.clone();
+    let limits = conversation.state.conversations.limits.clone();
     let digest = if conversation.may_delegate { conversation.digest().await? } else { None };
-    let turns = Arc::new(Turns::new(conversation));
+    let turns = Arc::new(TurnTracker::new(conversation));
     let transport = AsyncRwTransport::new(input, output).with_max_line_length(limits.size(MESSAGE_BYTES));
     let serving = async {
-        match (Server { turns: turns.clone(), digest }).serve(transport).await {
+        match (McpServer { turns: turns.clone(), digest }).serve(transport).await {
             Ok(session) => {
                 let _ = session.waiting().await;
                 Ok(())
@@ -50,17 +50,17 @@ pub async fn serve(
         }
     };
     // Apart from the `select`, which would drop it in the middle of suspending.
-    let idling = tokio::spawn(turns.clone().end_when_idle());
+    let idle_task = tokio::spawn(turns.clone().end_when_idle());
     let served = tokio::select! {
         served = serving => served,
         () = stop => Ok(()),
     };
     let ended = turns.close().await;
-    idling.abort();
+    idle_task.abort();
     served.and(ended)
 }
 
-impl ServerHandler for Server {
+impl ServerHandler for McpServer {
     fn get_info(&self) -> ServerConfig {
         let info = ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_prompts().build());
         let about = "This conversation has one Linux sandbox, whose files and Python variables last between turns.";
@@ -88,13 +88,13 @@ impl ServerHandler for Server {
         let (progress, latest) = watch::channel(String::new());
         let calling = async {
             let turn = self.turns.enter().await?;
-            let tell = |text: &str| drop(progress.send_replace(text.into()));
-            let output = tool.call(&turn, request.arguments.unwrap_or_default(), &tell).await;
+            let on_progress = |text: &str| drop(progress.send_replace(text.into()));
+            let output = tool.call(&turn, request.arguments.unwrap_or_default(), &on_progress).await;
             Ok::<_, Error>((output.unwrap_or_else(Output::error), turn.notices()))
         };
         let (output, notices) = tokio::select! {
             outcome = calling => outcome.unwrap_or_else(|error| (Output::error(error), Vec::new())),
-            () = report(latest, &context) => (Output::error("cancelled"), Vec::new()),
+            () = forward_progress(latest, &context) => (Output::error("cancelled"), Vec::new()),
         };
         let notices = notices.into_iter().map(|notice| format!("[weir: {notice}]"));
         let content = [output.text].into_iter().chain(notices).map(ContentBlock::text).collect();
@@ -107,7 +107,7 @@ impl ServerHandler for Server {
         _: RequestContext<RoleServer>,
     ) -> Result<ListPromptsResult, ErrorData> {
         let argument = PromptArgument::new("arguments").with_description("What to apply it to").with_required(false);
-        let skills = self.turns.conversation.shared.skills.0.iter();
+        let skills = self.turns.conversation.state.skills.0.iter();
         let prompts =
             skills.map(|skill| Prompt::new(&skill.name, Some(&skill.description), Some(vec![argument.clone()])));
         Ok(ListPromptsResult::with_all_items(prompts.collect()))
@@ -120,7 +120,7 @@ impl ServerHandler for Server {
     ) -> Result<GetPromptResponse, ErrorData> {
         let arguments = request.arguments.unwrap_or_default();
         let rendering = async {
-            let given = optional(&arguments, "arguments")?.unwrap_or_default();
+            let given = optional_string(&arguments, "arguments")?.unwrap_or_default();
             self.turns.enter().await?.render_skill(&request.name, given).await
         };
         match rendering.await {
@@ -134,7 +134,7 @@ impl ServerHandler for Server {
 }
 
 /// Passes progress on, if the client asked for it, until the request is cancelled.
-async fn report(mut latest: watch::Receiver<String>, context: &RequestContext<RoleServer>) {
+async fn forward_progress(mut latest: watch::Receiver<String>, context: &RequestContext<RoleServer>) {
     let reporting = async {
         let mut count = 0.0;
         while let (Some(token), Ok(())) = (context.meta.get_progress_token(), latest.changed().await) {

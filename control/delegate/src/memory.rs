@@ -2,23 +2,23 @@
 
 use weir_limits::delegate::{DIGEST_CHARS, EXCERPT_CHARS, RECALL_CHARS, RECALL_EPISODES};
 use weir_limits::{Limit, Limits};
-use weir_store::{Entry, Kind, Store, ThreadKey};
+use weir_store::{ConversationKey, LedgerEntry, LedgerKind, Store};
 
 use crate::Error;
-use crate::text::{Fence, brief};
+use crate::text::{UntrustedBlock, ellipsize};
 
 /// A conversation's ledger, as it applies to one sandbox.
-pub(crate) struct Memory {
-    episodes: Vec<Entry>,
-    receipts: Vec<Entry>,
+pub(crate) struct LedgerView {
+    episodes: Vec<LedgerEntry>,
+    receipts: Vec<LedgerEntry>,
 }
 
-impl Memory {
+impl LedgerView {
     /// Receipts of any other sandbox are left out: their files are gone.
-    pub(crate) async fn read(store: &Store, key: &ThreadKey, sandbox: Option<&str>) -> Result<Self, Error> {
-        let mut receipts = store.ledger(key, Kind::Receipt).await?;
+    pub(crate) async fn read(store: &Store, key: &ConversationKey, sandbox: Option<&str>) -> Result<Self, Error> {
+        let mut receipts = store.ledger(key, LedgerKind::Receipt).await?;
         receipts.retain(|receipt| Some(receipt.sandbox.as_str()) == sandbox);
-        Ok(Self { episodes: store.ledger(key, Kind::Episode).await?, receipts })
+        Ok(Self { episodes: store.ledger(key, LedgerKind::Episode).await?, receipts })
     }
 
     /// For a sub-agent.
@@ -32,22 +32,28 @@ impl Memory {
     }
 
     /// Files come first, as they save the most, but leave the episodes up to a third of the room.
-    fn render(&self, most: Limit, chars: usize, limits: &Limits) -> Option<String> {
+    fn render(&self, max_chars: Limit, chars: usize, limits: &Limits) -> Option<String> {
         const TITLE: &str =
             "Earlier in this conversation. The files are still in the sandbox: use them before fetching.";
         let count = |line: &str| line.chars().count();
-        let whole = limits.size(most).saturating_sub(Fence::overhead(TITLE));
+        let whole = limits.size(max_chars).saturating_sub(UntrustedBlock::overhead(TITLE));
         let recent = &self.episodes[self.episodes.len().saturating_sub(limits.size(RECALL_EPISODES))..];
-        let line = |one: &Entry| format!("task: {} -> {}", brief(&one.subject, chars / 2), brief(&one.detail, chars));
+        let line = |episode: &LedgerEntry| {
+            format!("task: {} -> {}", ellipsize(&episode.subject, chars / 2), ellipsize(&episode.detail, chars))
+        };
         let episodes: Vec<_> = recent.iter().map(line).collect();
-        let reserved = episodes.iter().map(|line| count(&Fence::line(line)) + 1).sum::<usize>().min(whole / 3);
-        let (mut fence, mut room) = (Fence::default(), whole - reserved);
-        fence.newest(&files(&self.receipts, chars), &mut room, count);
-        fence.newest(&episodes, &mut (room + reserved), count);
-        fence.close(TITLE)
+        let reserved =
+            episodes.iter().map(|line| count(&UntrustedBlock::escape(line)) + 1).sum::<usize>().min(whole / 3);
+        let (mut fence, mut room) = (UntrustedBlock::default(), whole - reserved);
+        fence.push_newest(&file_lines(&self.receipts, chars), &mut room, count);
+        fence.push_newest(&episodes, &mut (room + reserved), count);
+        fence.render(TITLE)
     }
 }
 
-pub(crate) fn files(receipts: &[Entry], chars: usize) -> Vec<String> {
-    receipts.iter().map(|receipt| format!("file: {} -> {}", receipt.subject, brief(&receipt.detail, chars))).collect()
+pub(crate) fn file_lines(receipts: &[LedgerEntry], chars: usize) -> Vec<String> {
+    receipts
+        .iter()
+        .map(|receipt| format!("file: {} -> {}", receipt.subject, ellipsize(&receipt.detail, chars)))
+        .collect()
 }

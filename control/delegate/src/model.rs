@@ -12,8 +12,8 @@ use weir_limits::delegate::{MODEL_REPLY_BYTES, MODEL_REPLY_TOKENS, MODEL_RETRIES
 use weir_limits::{Deadline, Limits};
 use weir_secrets::SecretText;
 
-use crate::secret::Host;
-use crate::text::{excerpt, tokens};
+use crate::secret::HostEnvironment;
+use crate::text::{estimate_tokens, excerpt};
 use crate::{Api, ModelConfig, ModelError, Output, web};
 
 pub(crate) type Arguments = Map<String, Value>;
@@ -49,7 +49,7 @@ impl ToolSpec {
 
 /// One call that a model asks for.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Call {
+pub(crate) struct ToolCall {
     pub(crate) id: String,
     pub(crate) name: String,
     /// `None` if they are not a JSON object.
@@ -58,13 +58,13 @@ pub(crate) struct Call {
 
 /// What a model said.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Reply {
+pub(crate) struct ModelReply {
     /// As it must be sent back: it may hold signed reasoning.
     pub(crate) message: Value,
     pub(crate) text: String,
-    pub(crate) calls: Vec<Call>,
+    pub(crate) calls: Vec<ToolCall>,
     /// It stopped at `model.reply_tokens`.
-    pub(crate) cut: bool,
+    pub(crate) truncated: bool,
     /// Those sent and received.
     pub(crate) tokens: usize,
 }
@@ -72,7 +72,7 @@ pub(crate) struct Reply {
 /// A reply that made calls, with their results in the same order.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Exchange {
-    pub(crate) reply: Reply,
+    pub(crate) reply: ModelReply,
     pub(crate) results: Vec<Output>,
 }
 
@@ -85,7 +85,7 @@ pub(crate) struct Prompt<'a> {
     pub(crate) note: Option<&'a str>,
 }
 
-pub(crate) struct Model {
+pub(crate) struct ModelClient {
     api: Api,
     name: String,
     url: Url,
@@ -96,12 +96,16 @@ pub(crate) struct Model {
 }
 
 /// A failed attempt, and how long the server asked to be left alone.
-struct Failed(ModelError, Option<Duration>);
+struct FailedAttempt(ModelError, Option<Duration>);
 
-impl Model {
-    pub(crate) async fn new(config: &ModelConfig, host: &Host, limits: &Limits) -> Result<Self, ModelError> {
+impl ModelClient {
+    pub(crate) async fn new(
+        config: &ModelConfig,
+        secrets: &HostEnvironment,
+        limits: &Limits,
+    ) -> Result<Self, ModelError> {
         let key = match &config.api_key {
-            Some(secret) => Some(host.read(secret).await.map_err(ModelError::Key)?),
+            Some(secret) => Some(secrets.read_secret(secret).await.map_err(ModelError::Key)?),
             None => None,
         };
         let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
@@ -126,62 +130,66 @@ impl Model {
     }
 
     /// Tries again after a failure that may pass, unless the wait would outlast `deadline`.
-    pub(crate) async fn ask(&self, prompt: &Prompt<'_>, deadline: &Deadline<'_>) -> Result<Reply, ModelError> {
-        let most = self.limits.get(MODEL_REPLY_TOKENS);
+    pub(crate) async fn complete(
+        &self,
+        prompt: &Prompt<'_>,
+        deadline: &Deadline<'_>,
+    ) -> Result<ModelReply, ModelError> {
+        let max_tokens = self.limits.get(MODEL_REPLY_TOKENS);
         let body = match self.api {
-            Api::OpenAi => openai::request(&self.name, most, prompt),
-            Api::Anthropic => anthropic::request(&self.name, most, prompt),
+            Api::OpenAi => openai::request(&self.name, max_tokens, prompt),
+            Api::Anthropic => anthropic::request(&self.name, max_tokens, prompt),
         };
         let (body, mut retries) = (body.to_string(), 0);
         let received = loop {
-            let Failed(error, asked) = match self.post(body.clone()).await {
+            let FailedAttempt(error, asked) = match self.post(body.clone()).await {
                 Ok(received) => break received,
                 Err(failed) => failed,
             };
-            let passing = match error {
+            let is_transient = match error {
                 ModelError::Status { status, .. } => matches!(status, 408 | 409 | 425 | 429 | 500 | 502..),
                 ModelError::Unreachable { .. } => true,
                 _ => false,
             };
-            if !passing || self.limits.check(MODEL_RETRIES, retries + 1).is_err() {
+            if !is_transient || self.limits.check(MODEL_RETRIES, retries + 1).is_err() {
                 return Err(error);
             }
-            let pause = asked.unwrap_or_else(|| backoff(retries));
-            if pause >= deadline.remaining() {
+            let delay = asked.unwrap_or_else(|| backoff(retries));
+            if delay >= deadline.remaining() {
                 return Err(match (error, asked) {
                     (ModelError::Status { status, .. }, Some(_)) => {
-                        ModelError::Busy { status, seconds: pause.as_secs() }
+                        ModelError::Busy { status, seconds: delay.as_secs() }
                     }
                     (error, _) => error,
                 });
             }
-            tokio::time::sleep(pause).await;
+            tokio::time::sleep(delay).await;
             retries += 1;
         };
         let json = serde_json::from_slice(&received).map_err(|_| ModelError::Malformed("it is not JSON"))?;
         let reply = match self.api {
-            Api::OpenAi => openai::reply(json),
-            Api::Anthropic => anthropic::reply(json),
+            Api::OpenAi => openai::parse_reply(json),
+            Api::Anthropic => anthropic::parse_reply(json),
         };
         let mut reply = reply.map_err(ModelError::Malformed)?;
         if reply.tokens == 0 {
-            reply.tokens = tokens(body.len() + received.len());
+            reply.tokens = estimate_tokens(body.len() + received.len());
         }
         Ok(reply)
     }
 
-    async fn post(&self, body: String) -> Result<Vec<u8>, Failed> {
+    async fn post(&self, body: String) -> Result<Vec<u8>, FailedAttempt> {
         let sending = self.client.post(self.url.clone()).headers(self.headers.clone()).body(body).send();
-        let response = sending.await.map_err(|error| Failed(self.unreachable(&error), None))?;
+        let response = sending.await.map_err(|error| FailedAttempt(self.unreachable(&error), None))?;
         let status = response.status();
         let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
         let asked = asked.and_then(|value| retry_after(value, SystemTime::now()));
         let received = self.read(response).await;
         if status.is_success() {
-            return received.map_err(|error| Failed(error, None));
+            return received.map_err(|error| FailedAttempt(error, None));
         }
-        let message = self.complaint(&received.unwrap_or_default());
-        Err(Failed(ModelError::Status { status: status.as_u16(), message }, asked))
+        let message = self.error_message(&received.unwrap_or_default());
+        Err(FailedAttempt(ModelError::Status { status: status.as_u16(), message }, asked))
     }
 
     async fn read(&self, mut response: Response) -> Result<Vec<u8>, ModelError> {
@@ -194,7 +202,7 @@ impl Model {
     }
 
     /// The words of an error's body. Some servers quote the key that they refuse.
-    fn complaint(&self, body: &[u8]) -> String {
+    fn error_message(&self, body: &[u8]) -> String {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let text = json["error"]["message"].as_str().map_or_else(|| String::from_utf8_lossy(body), Into::into);
         excerpt(
@@ -222,7 +230,7 @@ pub(crate) fn retry_after(value: &str, now: SystemTime) -> Option<Duration> {
 }
 
 /// The sum of those `keys` that `usage` has.
-fn usage(usage: &Value, keys: &[&str]) -> usize {
-    let counts = keys.iter().filter_map(|key| usage[key].as_u64());
+fn sum_usage(sum_usage: &Value, keys: &[&str]) -> usize {
+    let counts = keys.iter().filter_map(|key| sum_usage[key].as_u64());
     counts.fold(0, u64::saturating_add).try_into().unwrap_or(usize::MAX)
 }

@@ -10,9 +10,9 @@ use weir_limits::delegate::{DISCOVERY_CHARS, DISCOVERY_HITS};
 use weir_limits::lock;
 
 use crate::model::ToolSpec;
-use crate::servers::{Catalogue, Tool};
+use crate::servers::{PermittedTool, ToolCatalog};
 use crate::skills::{Skill, Skills};
-use crate::text::{brief, excerpt};
+use crate::text::{ellipsize, excerpt};
 
 /// How a sub-agent gets past the tools that it was given.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,32 +25,32 @@ pub(crate) enum Discovery {
     None,
 }
 
-pub(crate) struct Reach<'a> {
-    catalogue: Catalogue,
+pub(crate) struct ToolSet<'a> {
+    catalog: ToolCatalog,
     skills: &'a Skills,
     limits: &'a Limits,
     pub(crate) discovery: Discovery,
-    bound: BTreeSet<usize>,
+    advertised: BTreeSet<usize>,
     /// By skills that this delegation has loaded.
     unlocked: Mutex<BTreeSet<usize>>,
 }
 
-impl<'a> Reach<'a> {
+impl<'a> ToolSet<'a> {
     /// `wanted` is the core, the disclosed and the named tools together: naming one never takes another away.
     pub(crate) fn new(
-        catalogue: Catalogue,
+        catalog: ToolCatalog,
         wanted: &[&str],
         progressive: bool,
         skills: &'a Skills,
         limits: &'a Limits,
     ) -> Self {
-        let bound: BTreeSet<_> = wanted.iter().flat_map(|pattern| catalogue.matching(pattern)).collect();
+        let advertised: BTreeSet<_> = wanted.iter().flat_map(|pattern| catalog.matching(pattern)).collect();
         let discovery = match progressive {
             true if !skills.0.is_empty() => Discovery::Skills,
-            false if bound.len() < catalogue.tools.len() => Discovery::Search,
+            false if advertised.len() < catalog.tools.len() => Discovery::Search,
             _ => Discovery::None,
         };
-        Self { catalogue, skills, limits, discovery, bound, unlocked: Mutex::default() }
+        Self { catalog, skills, limits, discovery, advertised, unlocked: Mutex::default() }
     }
 
     pub(crate) fn specs(&self) -> Vec<ToolSpec> {
@@ -69,29 +69,29 @@ impl<'a> Reach<'a> {
             ],
             Discovery::None => Vec::new(),
         };
-        self.bound.iter().map(|&place| self.catalogue.tools[place].spec.clone()).chain(finding).collect()
+        self.advertised.iter().map(|&index| self.catalog.tools[index].spec.clone()).chain(finding).collect()
     }
 
     /// The tool, or why it can't be called.
-    pub(crate) fn tool(&self, name: &str) -> Result<&Tool, String> {
-        let Some(place) = self.catalogue.tools.iter().position(|tool| tool.is_named(name)) else {
-            return Err(self.absence(name));
+    pub(crate) fn tool(&self, name: &str) -> Result<&PermittedTool, String> {
+        let Some(index) = self.catalog.tools.iter().position(|tool| tool.is_named(name)) else {
+            return Err(self.unavailable_reason(name));
         };
-        let found = self.discovery == Discovery::Search || self.unlocked().contains(&place);
-        if found || self.bound.contains(&place) {
-            return Ok(&self.catalogue.tools[place]);
+        let found = self.discovery == Discovery::Search || self.unlocked().contains(&index);
+        if found || self.advertised.contains(&index) {
+            return Ok(&self.catalog.tools[index]);
         }
         Err(format!("`{name}` was not given to this task, and no loaded skill declares it"))
     }
 
     /// Why no permitted tool goes by `pattern`, if none does.
-    pub(crate) fn missing(&self, pattern: &str) -> Option<String> {
-        self.catalogue.matching(pattern).is_empty().then(|| self.absence(pattern))
+    pub(crate) fn explain_no_match(&self, pattern: &str) -> Option<String> {
+        self.catalog.matching(pattern).is_empty().then(|| self.unavailable_reason(pattern))
     }
 
-    fn absence(&self, name: &str) -> String {
+    fn unavailable_reason(&self, name: &str) -> String {
         let shown = excerpt(name, self.limits);
-        match self.catalogue.withheld.iter().any(|withheld| withheld == name) {
+        match self.catalog.denied.iter().any(|withheld| withheld == name) {
             true => {
                 format!("`{shown}` is not permitted to a sub-agent: it is not read-only, or the operator left it out")
             }
@@ -100,7 +100,7 @@ impl<'a> Reach<'a> {
     }
 
     pub(crate) fn find_tools(&self, query: &str) -> String {
-        let specs = self.catalogue.tools.iter().map(|tool| &tool.spec);
+        let specs = self.catalog.tools.iter().map(|tool| &tool.spec);
         self.search(query, specs.map(|spec| (&spec.name, &spec.description, Some(&spec.schema))))
     }
 
@@ -123,12 +123,13 @@ impl<'a> Reach<'a> {
         let mut hits: Vec<_> = scored.filter(|(score, _)| *score > 0 || words.is_empty()).collect();
         hits.sort_by_key(|(score, _)| std::cmp::Reverse(*score));
         let shown = hits.iter().take(self.limits.size(DISCOVERY_HITS));
-        let shown: Vec<_> = shown.map(|(_, (name, about, schema))| self.describe(name, about, *schema)).collect();
+        let shown: Vec<_> =
+            shown.map(|(_, (name, description, schema))| self.describe(name, description, *schema)).collect();
         json!({"matches": hits.len(), "shown": shown}).to_string()
     }
 
-    fn describe(&self, name: &str, about: &str, schema: Option<&Value>) -> Value {
-        let mut entry = json!({"name": name, "description": brief(about, self.limits.size(DISCOVERY_CHARS))});
+    fn describe(&self, name: &str, description: &str, schema: Option<&Value>) -> Value {
+        let mut entry = json!({"name": name, "description": ellipsize(description, self.limits.size(DISCOVERY_CHARS))});
         if let Some(schema) = schema {
             entry["schema"] = schema.clone();
         }
@@ -140,11 +141,11 @@ impl<'a> Reach<'a> {
         if skill.tools.is_empty() {
             return "This skill declares no tools: follow it with those that you have.".into();
         }
-        let places: BTreeSet<_> = skill.tools.iter().flat_map(|pattern| self.catalogue.matching(pattern)).collect();
-        let specs = places.iter().map(|&place| &self.catalogue.tools[place].spec);
+        let indexes: BTreeSet<_> = skill.tools.iter().flat_map(|pattern| self.catalog.matching(pattern)).collect();
+        let specs = indexes.iter().map(|&index| &self.catalog.tools[index].spec);
         let tools: Value = specs.map(|spec| self.describe(&spec.name, &spec.description, Some(&spec.schema))).collect();
-        self.unlocked().extend(places);
-        let missing = skill.tools.iter().filter_map(|pattern| self.missing(pattern));
+        self.unlocked().extend(indexes);
+        let missing = skill.tools.iter().filter_map(|pattern| self.explain_no_match(pattern));
         [format!("Its tools, for call_tool: {tools}")].into_iter().chain(missing).collect::<Vec<_>>().join("\n")
     }
 

@@ -6,12 +6,12 @@
 use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use weir_backend::{State, Summary};
+use weir_backend::{SandboxState, SandboxSummary};
 use weir_limits::delegate::{REAPER_BATCH, REAPER_IDLE, SESSION_TIME};
-use weir_store::{StoreError, Thread, ThreadKey};
+use weir_store::{ConversationKey, ConversationRecord, StoreError};
 
-use crate::lock::Lock;
-use crate::threads::{DEPLOYMENT_TAG, OWNER_TAG, THREAD_TAG};
+use crate::lock::FileLock;
+use crate::threads::{CONVERSATION_TAG, DEPLOYMENT_TAG, OWNER_TAG};
 use crate::{Error, ReaperConfig, Threads};
 
 /// How a pass of the reaper went.
@@ -29,7 +29,7 @@ pub enum Pass {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reaped {
     /// An idle conversation, with its ledger and sandbox.
-    Thread(ThreadKey),
+    Thread(ConversationKey),
     /// A sandbox that belongs to no conversation.
     Orphan(String),
 }
@@ -48,7 +48,8 @@ impl Threads {
     /// before the reaper is enabled: the first real pass takes everything that is already past `reaper.idle`.
     pub async fn reap(&self, config: ReaperConfig, dry_run: bool, now: SystemTime) -> Result<Pass, Error> {
         let Some(cutoff) = self.cutoff(config.enabled || dry_run, now) else { return Ok(Pass::Off) };
-        self.pass(self.store.idle(&self.deployment, cutoff, Some(&self.host)), config, dry_run, now).await
+        self.run_pass(self.store.idle_conversations(&self.deployment, cutoff, Some(&self.host)), config, dry_run, now)
+            .await
     }
 
     /// The first half of a sweep over many hosts: claims the idle conversations of them all, and retires those that
@@ -56,12 +57,12 @@ impl Threads {
     pub async fn claim_idle(&self, config: ReaperConfig, now: SystemTime) -> Result<Pass, Error> {
         let Some(cutoff) = self.cutoff(config.enabled, now) else { return Ok(Pass::Off) };
         let mut done = Vec::new();
-        for thread in self.store.unclaimed(&self.deployment, cutoff).await? {
-            let outcome = match thread.sandbox {
-                Some(_) => self.store.claim(&thread, now).await.map(|_| false).map_err(Error::from),
-                None => self.retire(&thread, now).await,
+        for conversation in self.store.unclaimed_conversations(&self.deployment, cutoff).await? {
+            let outcome = match conversation.sandbox {
+                Some(_) => self.store.claim(&conversation, now).await.map(|_| false).map_err(Error::from),
+                None => self.retire(&conversation, now).await,
             };
-            done.extend(entry(Reaped::Thread(thread.key), outcome));
+            done.extend(pass_entry(Reaped::Thread(conversation.key), outcome));
         }
         Ok(Pass::Done(done))
     }
@@ -76,7 +77,7 @@ impl Threads {
         if self.cutoff(config.enabled, now).is_none() {
             return Ok(Pass::Off);
         }
-        self.pass(self.store.claimed(&self.deployment, &self.host), config, false, now).await
+        self.run_pass(self.store.claimed_conversations(&self.deployment, &self.host), config, false, now).await
     }
 
     /// `None` if the reaper is off.
@@ -85,21 +86,21 @@ impl Threads {
         (enabled && !idle.is_zero()).then(|| now.checked_sub(idle).unwrap_or(UNIX_EPOCH))
     }
 
-    async fn pass(
+    async fn run_pass(
         &self,
-        listing: impl Future<Output = Result<Vec<Thread>, StoreError>>,
+        listing: impl Future<Output = Result<Vec<ConversationRecord>, StoreError>>,
         config: ReaperConfig,
         dry_run: bool,
         now: SystemTime,
     ) -> Result<Pass, Error> {
-        let alone = if dry_run { None } else { Lock::alone(&self.lock_file("reaper", &[]))? };
-        if alone.is_none() && !dry_run {
+        let lock = if dry_run { None } else { FileLock::try_exclusive(&self.lock_file("reaper", &[]))? };
+        if lock.is_none() && !dry_run {
             return Ok(Pass::Overlapping);
         }
         let mut done = Vec::new();
-        for thread in listing.await? {
-            let outcome = if dry_run { Ok(true) } else { self.retire(&thread, now).await };
-            done.extend(entry(Reaped::Thread(thread.key), outcome));
+        for conversation in listing.await? {
+            let outcome = if dry_run { Ok(true) } else { self.retire(&conversation, now).await };
+            done.extend(pass_entry(Reaped::Thread(conversation.key), outcome));
         }
         let threads = done.len();
         for sandbox in self.sandboxes.list().await? {
@@ -110,15 +111,15 @@ impl Threads {
                 Ok(true) if !dry_run => self.kill_unless_running(&sandbox.id).await,
                 outcome => outcome,
             };
-            done.extend(entry(Reaped::Orphan(sandbox.id), outcome));
+            done.extend(pass_entry(Reaped::Orphan(sandbox.id), outcome));
         }
         Ok(Pass::Done(done))
     }
 
     /// Retires a conversation of this host as it was `listed`, unless its user has come back since. The record goes
     /// last: it is the only thing by which the next pass can find what this one left.
-    pub async fn retire(&self, listed: &Thread, now: SystemTime) -> Result<bool, Error> {
-        let sandbox = listed.sandbox.as_ref().map(|sandbox| self.local(sandbox)).transpose()?;
+    pub async fn retire(&self, listed: &ConversationRecord, now: SystemTime) -> Result<bool, Error> {
+        let sandbox = listed.sandbox.as_ref().map(|sandbox| self.local_id(sandbox)).transpose()?;
         if !self.store.claim(listed, now).await? {
             return Ok(false);
         }
@@ -129,19 +130,19 @@ impl Threads {
         Ok(true)
     }
 
-    async fn is_orphan(&self, sandbox: &Summary, config: ReaperConfig, now: SystemTime) -> Result<bool, Error> {
+    async fn is_orphan(&self, sandbox: &SandboxSummary, config: ReaperConfig, now: SystemTime) -> Result<bool, Error> {
         let (age, tag) = (now.duration_since(sandbox.created).unwrap_or_default(), |name| sandbox.spec.tags.get(name));
         match sandbox.state {
-            State::Running => return Ok(false),
+            SandboxState::Running => return Ok(false),
             // It has lost its tags, so without our mark it may be anyone's, even a live conversation's.
-            State::Broken => return Ok(self.removal_mark(&sandbox.id).exists()),
-            State::Suspended | State::Stopped => {}
+            SandboxState::Broken => return Ok(self.removal_marker(&sandbox.id).exists()),
+            SandboxState::Suspended | SandboxState::Stopped => {}
         }
-        match (tag(DEPLOYMENT_TAG), tag(OWNER_TAG), tag(THREAD_TAG)) {
+        match (tag(DEPLOYMENT_TAG), tag(OWNER_TAG), tag(CONVERSATION_TAG)) {
             (None, ..) => Ok(config.untagged && age > self.limits.time(REAPER_IDLE)),
             (Some(deployment), Some(owner), Some(id)) if *deployment == self.deployment => {
-                let key = ThreadKey { deployment: deployment.clone(), owner: owner.clone(), id: id.clone() };
-                Ok(age > self.limits.time(SESSION_TIME) && self.store.thread(&key).await?.is_none())
+                let key = ConversationKey { deployment: deployment.clone(), owner: owner.clone(), id: id.clone() };
+                Ok(age > self.limits.time(SESSION_TIME) && self.store.conversation(&key).await?.is_none())
             }
             _ => Ok(false),
         }
@@ -157,6 +158,6 @@ impl Threads {
     }
 }
 
-fn entry(what: Reaped, outcome: Result<bool, Error>) -> Option<(Reaped, Result<(), Error>)> {
+fn pass_entry(what: Reaped, outcome: Result<bool, Error>) -> Option<(Reaped, Result<(), Error>)> {
     (!matches!(outcome, Ok(false))).then(|| (what, outcome.map(drop)))
 }

@@ -10,8 +10,8 @@ use weir_limits::delegate::{
     PREVIEW_BYTES, RECEIPT_COLUMNS, RECEIPT_EXAMPLE_CHARS, RECEIPT_PROFILE_ROWS, RECEIPT_SAMPLE,
 };
 
-use crate::rows::Rows;
-use crate::text::{brief, head};
+use crate::rows::JsonRows;
+use crate::text::{ellipsize, prefix};
 
 /// In the order in which a reader needs it.
 #[derive(Serialize)]
@@ -33,12 +33,12 @@ impl Receipt {
     /// Describes `text`, the content of the file at `path`.
     pub(crate) fn new(path: &str, text: &str, limits: &Limits) -> Self {
         let keep = limits.size(RECEIPT_PROFILE_ROWS).max(limits.size(RECEIPT_SAMPLE));
-        let (shape, code) = match Rows::find(text, keep) {
+        let (shape, code) = match JsonRows::find(text, keep) {
             Some(rows) => {
-                let key = rows.at.map(|key| format!("['{key}']")).unwrap_or_default();
-                (table(&rows, limits), format!("import json; rows = json.load(open('{path}')){key}"))
+                let key = rows.key.map(|key| format!("['{key}']")).unwrap_or_default();
+                (table_shape(&rows, limits), format!("import json; rows = json.load(open('{path}')){key}"))
             }
-            None => (document(text, limits), format!("text = open('{path}').read()")),
+            None => (text_shape(text, limits), format!("text = open('{path}').read()")),
         };
         let next_step = format!("Do not fetch this again. Work on it with run_python: {code}");
         Self {
@@ -60,41 +60,45 @@ impl Receipt {
     }
 }
 
-fn document(text: &str, limits: &Limits) -> Value {
-    json!({"lines": text.lines().count(), "head": head(text, limits.size(PREVIEW_BYTES))})
+fn text_shape(text: &str, limits: &Limits) -> Value {
+    json!({"lines": text.lines().count(), "head": prefix(text, limits.size(PREVIEW_BYTES))})
 }
 
-fn table(rows: &Rows<'_>, limits: &Limits) -> Value {
-    let mut shape = json!({"rows": rows.count, "rows_at": rows.at});
+fn table_shape(rows: &JsonRows<'_>, limits: &Limits) -> Value {
+    let mut shape = json!({"rows": rows.count, "rows_at": rows.key});
     let chars = limits.size(RECEIPT_EXAMPLE_CHARS);
-    let profiled = rows.first.iter().take(limits.size(RECEIPT_PROFILE_ROWS));
+    let profiled = rows.kept.iter().take(limits.size(RECEIPT_PROFILE_ROWS));
     let Ok(objects) = profiled.map(|row| serde_json::from_str(row.get())).collect::<Result<Vec<Row<'_>>, _>>() else {
-        let sample = |row: &&RawValue| match brief(row.get(), chars) {
+        let sample = |row: &&RawValue| match ellipsize(row.get(), chars) {
             whole if whole == row.get() => serde_json::from_str(&whole).unwrap_or(Value::String(whole)),
             start => Value::String(start),
         };
-        shape["sample"] = rows.first.iter().take(limits.size(RECEIPT_SAMPLE)).map(sample).collect();
+        shape["sample"] = rows.kept.iter().take(limits.size(RECEIPT_SAMPLE)).map(sample).collect();
         return shape;
     };
-    let (names, most) = (objects.iter().flat_map(Row::keys).collect::<BTreeSet<_>>(), limits.size(RECEIPT_COLUMNS));
-    shape["columns"] =
-        names.iter().take(most).map(|name| (brief(name, chars), column(&objects, name, chars))).collect();
-    if names.len() > most {
-        shape["more_columns"] = (names.len() - most).into();
+    let (names, max_columns) =
+        (objects.iter().flat_map(Row::keys).collect::<BTreeSet<_>>(), limits.size(RECEIPT_COLUMNS));
+    shape["columns"] = names
+        .iter()
+        .take(max_columns)
+        .map(|name| (ellipsize(name, chars), describe_column(&objects, name, chars)))
+        .collect();
+    if names.len() > max_columns {
+        shape["more_columns"] = (names.len() - max_columns).into();
     }
     shape
 }
 
 /// Every type that the column has in `rows`, in Python's words, and one value as it was written.
-fn column(rows: &[Row<'_>], name: &str, chars: usize) -> String {
+fn describe_column(rows: &[Row<'_>], name: &str, chars: usize) -> String {
     let values = || rows.iter().map(|row| row.get(name).map(|value| value.get()));
     let order = ["str", "int", "float", "bool", "list", "dict", "null", "missing"];
-    let types: Vec<_> = order.into_iter().filter(|name| values().any(|value| kind(value) == *name)).collect();
+    let types: Vec<_> = order.into_iter().filter(|name| values().any(|value| python_type(value) == *name)).collect();
     let example = values().flatten().find(|value| *value != "null");
-    types.join("|") + &example.map(|value| format!(" = {}", brief(value, chars))).unwrap_or_default()
+    types.join("|") + &example.map(|value| format!(" = {}", ellipsize(value, chars))).unwrap_or_default()
 }
 
-fn kind(json: Option<&str>) -> &'static str {
+fn python_type(json: Option<&str>) -> &'static str {
     let Some(json) = json else { return "missing" };
     match json.as_bytes().first() {
         Some(b'"') => "str",

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use weir_limits::Limits;
 use weir_limits::delegate::SECRET_BYTES;
-use weir_secrets::{HostCommand, ReadError, SecretText, Source};
+use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretText};
 
 use crate::Config;
 
@@ -14,19 +14,19 @@ pub type FileCheck = fn(&Path) -> io::Result<()>;
 
 /// The host, as the operator file's sources and commands see it.
 #[derive(Clone)]
-pub(crate) struct Host {
+pub(crate) struct HostEnvironment {
     directory: PathBuf,
     check_file: Option<FileCheck>,
     limits: Limits,
 }
 
-impl Host {
+impl HostEnvironment {
     pub(crate) fn new(config: &Config, limits: &Limits) -> Self {
         Self { directory: config.directory(), check_file: config.check_file, limits: limits.clone() }
     }
 
     /// Reads a secret afresh. An error names the source, and never holds what was read.
-    pub(crate) async fn read(&self, source: &Source) -> Result<SecretText, String> {
+    pub(crate) async fn read_secret(&self, source: &SecretSource) -> Result<SecretText, String> {
         let outcome = self.try_read(source).await;
         outcome.map_err(|error| format!("cannot read {}: {error}", source.describe(&self.directory)))
     }
@@ -35,23 +35,23 @@ impl Host {
     pub(crate) fn command(&self, words: &[String]) -> io::Result<HostCommand> {
         let command = HostCommand::new(words, &self.directory);
         if let Some(check) = self.check_file {
-            for file in command.files() {
+            for file in command.referenced_files() {
                 check(&file).map_err(|error| io::Error::other(format!("cannot use {}: {error}", file.display())))?;
             }
         }
         Ok(command)
     }
 
-    async fn try_read(&self, source: &Source) -> Result<SecretText, ReadError> {
+    async fn try_read(&self, source: &SecretSource) -> Result<SecretText, SecretReadError> {
         match source {
-            Source::Env(name) => weir_secrets::read_variable(std::env::var_os(name), SECRET_BYTES, &self.limits),
-            Source::File(path) => {
+            SecretSource::Env(name) => weir_secrets::read_variable(std::env::var_os(name), SECRET_BYTES, &self.limits),
+            SecretSource::File(path) => {
                 let (path, limits) = (self.directory.join(path), self.limits.clone());
                 let read = move || weir_secrets::read_file(&path, SECRET_BYTES, &limits);
                 self.limits.file_workers().run("secret files", read).await?
             }
-            Source::Command(words) => {
-                weir_secrets::read_output(&self.command(words)?, SECRET_BYTES, &self.limits).await
+            SecretSource::Command(words) => {
+                weir_secrets::read_command_output(&self.command(words)?, SECRET_BYTES, &self.limits).await
             }
         }
     }

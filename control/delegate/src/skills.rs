@@ -7,17 +7,17 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use weir_backend::Backend;
+use weir_backend::Sandbox;
 use weir_limits::Limits;
 use weir_limits::delegate::{SKILL_BYTES, SKILL_FILES};
 use weir_text::hex;
 
-use crate::frontmatter::Frontmatter;
-use crate::text::{fingerprint, head, plain};
+use crate::frontmatter::FrontMatter;
+use crate::text::{fingerprint, prefix, sanitize_name};
 use crate::{Config, Error};
 
-const PLUGINS: &str = "/home/user/weir_plugins";
-const MARKER: &str = ".weir-digest";
+const SKILLS_DIR: &str = "/home/user/weir_plugins";
+const DIGEST_FILE: &str = ".weir-digest";
 
 /// Takes the argument list as hex, so that the shell that starts it sees none of its characters.
 const LAUNCHER: &str = r#"import json, os, sys
@@ -40,7 +40,7 @@ pub(crate) struct Skill {
 }
 
 /// What all the skills have taken so far.
-struct Reader<'a> {
+struct SkillReader<'a> {
     limits: &'a Limits,
     entries: usize,
     bytes: usize,
@@ -48,15 +48,15 @@ struct Reader<'a> {
 
 impl Skills {
     pub(crate) fn load(config: &Config, limits: &Limits) -> Result<Self, Error> {
-        let (mut reader, mut skills) = (Reader { limits, entries: 0, bytes: 0 }, Vec::<Skill>::new());
+        let (mut reader, mut skills) = (SkillReader { limits, entries: 0, bytes: 0 }, Vec::<Skill>::new());
         let is_skill = |folder: &PathBuf| folder.join("SKILL.md").exists();
         for root in config.skills.iter().map(|root| config.directory().join(root)) {
             let folders = if is_skill(&root) { vec![root] } else { reader.entries(&root)? };
             for folder in folders.into_iter().filter(is_skill) {
-                let wrong = |cause| Error::Skill { path: folder.join("SKILL.md"), cause };
-                let skill = Skill::new(&folder, reader.files(&folder)?, limits).map_err(wrong)?;
+                let invalid = |cause| Error::Skill { path: folder.join("SKILL.md"), cause };
+                let skill = Skill::new(&folder, reader.files(&folder)?, limits).map_err(invalid)?;
                 if skills.iter().any(|other| other.name == skill.name) {
-                    return Err(wrong(format!("another skill is named `{}`", skill.name)));
+                    return Err(invalid(format!("another skill is named `{}`", skill.name)));
                 }
                 skills.push(skill);
             }
@@ -65,11 +65,11 @@ impl Skills {
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<&Skill, Error> {
-        self.0.iter().find(|skill| skill.name == name).ok_or_else(|| Error::NoSkill(head(name, 64).into()))
+        self.0.iter().find(|skill| skill.name == name).ok_or_else(|| Error::NoSkill(prefix(name, 64).into()))
     }
 }
 
-impl Reader<'_> {
+impl SkillReader<'_> {
     /// Leaves out hidden files, such as `.git` and `.env`.
     fn entries(&mut self, folder: &Path) -> Result<Vec<PathBuf>, Error> {
         let mut paths = Vec::new();
@@ -77,7 +77,7 @@ impl Reader<'_> {
             let entry = entry.map_err(Error::file(folder))?;
             if !entry.file_name().as_encoded_bytes().starts_with(b".") {
                 self.entries += 1;
-                self.limits.check(SKILL_FILES, self.entries).map_err(|limit| refuse(folder, limit))?;
+                self.limits.check(SKILL_FILES, self.entries).map_err(|limit| skill_error(folder, limit))?;
                 paths.push(entry.path());
             }
         }
@@ -96,10 +96,10 @@ impl Reader<'_> {
             // A link could copy any of the host's files into the sandbox.
             let name = path.strip_prefix(root).ok().and_then(Path::to_str).filter(|_| kind.is_file());
             let name =
-                name.ok_or_else(|| refuse(&path, "a skill holds only folders and plain files, with UTF-8 names"))?;
+                name.ok_or_else(|| skill_error(&path, "a skill holds only folders and plain files, with UTF-8 names"))?;
             let content = match weir_files::read(&path, (self.limits.size(SKILL_BYTES) - self.bytes) as u64) {
                 Err(error) if error.kind() == ErrorKind::FileTooLarge => {
-                    return Err(refuse(&path, self.limits.hit(SKILL_BYTES)));
+                    return Err(skill_error(&path, self.limits.hit(SKILL_BYTES)));
                 }
                 other => other.map_err(Error::file(&path))?,
             };
@@ -110,27 +110,27 @@ impl Reader<'_> {
     }
 }
 
-fn refuse(path: &Path, cause: impl ToString) -> Error {
+fn skill_error(path: &Path, cause: impl ToString) -> Error {
     Error::Skill { path: path.into(), cause: cause.to_string() }
 }
 
 impl Skill {
     fn new(folder: &Path, files: BTreeMap<String, Vec<u8>>, limits: &Limits) -> Result<Self, String> {
         let text = files.get("SKILL.md").and_then(|bytes| str::from_utf8(bytes).ok()).ok_or("it is not UTF-8 text")?;
-        let (front, body) = Frontmatter::split(text, limits)?;
-        let first = |keys: &[&str]| front.get(keys).first().copied();
+        let (front_matter, body) = FrontMatter::split(text, limits)?;
+        let first = |keys: &[&str]| front_matter.get(keys).first().copied();
         let name = first(&["name"]).or_else(|| folder.file_name()?.to_str()).unwrap_or_default();
-        if name.is_empty() || name.len() > 64 || plain(name) != name {
+        if name.is_empty() || name.len() > 64 || sanitize_name(name) != name {
             return Err("a skill's name is up to 64 letters, digits, `-` and `_`".into());
         }
-        let declared = front.get(&["allowed-tools", "tools_required", "metadata.tools_required"]);
+        let declared = front_matter.get(&["allowed-tools", "tools_required", "metadata.tools_required"]);
         let tools = declared.into_iter().flat_map(|list| list.split([' ', ',', '\n'])).filter(|tool| !tool.is_empty());
         Ok(Self {
             name: name.into(),
             description: first(&["description"]).ok_or("it has no `description`")?.into(),
             tools: tools.map(|tool| tool.trim_start_matches("mcp__").into()).collect(),
             body: body.into(),
-            revision: plain(head(first(&["revision", "version", "metadata.version"]).unwrap_or("0"), 32)),
+            revision: sanitize_name(prefix(first(&["revision", "version", "metadata.version"]).unwrap_or("0"), 32)),
             digest: fingerprint(files.iter().flat_map(|(name, content)| [name.as_bytes(), content])),
             files,
         })
@@ -146,7 +146,7 @@ impl Skill {
 
     /// Where its files go. Any change to them makes it another place.
     pub(crate) fn directory(&self) -> String {
-        format!("{PLUGINS}/{}/{}-{}", self.name, self.revision, head(&self.digest, 16))
+        format!("{SKILLS_DIR}/{}/{}-{}", self.name, self.revision, prefix(&self.digest, 16))
     }
 
     pub(crate) fn render(&self, arguments: &str) -> String {
@@ -158,9 +158,9 @@ impl Skill {
     }
 
     /// Copies its files into the sandbox, unless they are there. The marker goes last, so it vouches for the rest.
-    pub(crate) async fn materialise(&self, sandbox: &dyn Backend) -> Result<(), Error> {
+    pub(crate) async fn install(&self, sandbox: &dyn Sandbox) -> Result<(), Error> {
         let directory = self.directory();
-        let marker = format!("{directory}/{MARKER}");
+        let marker = format!("{directory}/{DIGEST_FILE}");
         let found = sandbox.read_file(&marker, 0, self.digest.len() as u64).await;
         if found.is_ok_and(|found| found.bytes == self.digest.as_bytes()) {
             return Ok(());
@@ -172,10 +172,10 @@ impl Skill {
     }
 
     /// A line for the sandbox's shell that runs one of its scripts, in its directory, with exactly these arguments.
-    pub(crate) fn launch(&self, script: &str, arguments: &[String]) -> Result<String, Error> {
+    pub(crate) fn launch_command(&self, script: &str, arguments: &[String]) -> Result<String, Error> {
         let script = script.strip_prefix("scripts/").unwrap_or(script);
         if !self.scripts().any(|known| known == script) {
-            return Err(Error::NoScript { skill: self.name.clone(), script: head(script, 128).into() });
+            return Err(Error::NoScript { skill: self.name.clone(), script: prefix(script, 128).into() });
         }
         let interpreter = match script.rsplit_once('.') {
             Some((_, "py")) => Some("python3".into()),

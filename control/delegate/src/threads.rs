@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use weir_backend::Sandboxes;
 use weir_limits::Limits;
-use weir_store::{Placement, Store, Thread, ThreadKey, host_id};
+use weir_store::{ConversationKey, ConversationRecord, Placement, Store, host_id};
 
 use crate::text::fingerprint;
 use crate::{Config, Error, lock};
@@ -14,7 +14,7 @@ use crate::{Config, Error, lock};
 /// The tags on a sandbox. They say only what is true for its whole life.
 pub(crate) const DEPLOYMENT_TAG: &str = "weir.deployment";
 pub(crate) const OWNER_TAG: &str = "weir.owner";
-pub(crate) const THREAD_TAG: &str = "weir.thread";
+pub(crate) const CONVERSATION_TAG: &str = "weir.thread";
 
 /// Lists, removes and reaps conversations.
 pub struct Threads {
@@ -47,17 +47,17 @@ impl Threads {
     }
 
     /// One page of them, by owner and id. The next starts after the last of this one.
-    pub async fn list(&self, after: Option<&ThreadKey>) -> Result<Vec<Thread>, Error> {
-        Ok(self.store.threads(&self.deployment, after).await?)
+    pub async fn list(&self, after: Option<&ConversationKey>) -> Result<Vec<ConversationRecord>, Error> {
+        Ok(self.store.conversations(&self.deployment, after).await?)
     }
 
     /// Deletes a conversation with its ledger and sandbox, and says whether there was one. The record goes first, so
     /// it is gone at once; a sandbox that then can't be removed is an orphan, which the reaper finds.
     pub async fn remove(&self, owner: &str, id: &str) -> Result<bool, Error> {
         let key = self.key(owner, id)?;
-        let Some(thread) = self.store.remove(&key).await? else { return Ok(false) };
-        if let Some(sandbox) = &thread.sandbox {
-            self.kill(self.local(sandbox)?).await?;
+        let Some(conversation) = self.store.remove(&key).await? else { return Ok(false) };
+        if let Some(sandbox) = &conversation.sandbox {
+            self.kill(self.local_id(sandbox)?).await?;
         }
         Ok(true)
     }
@@ -72,31 +72,31 @@ impl Threads {
         self.store.close().await;
     }
 
-    pub(crate) fn key(&self, owner: &str, id: &str) -> Result<ThreadKey, Error> {
-        let key = ThreadKey { deployment: self.deployment.clone(), owner: owner.into(), id: id.into() };
-        self.store.check(&key)?;
+    pub(crate) fn key(&self, owner: &str, id: &str) -> Result<ConversationKey, Error> {
+        let key = ConversationKey { deployment: self.deployment.clone(), owner: owner.into(), id: id.into() };
+        self.store.validate_key(&key)?;
         Ok(key)
     }
 
     /// The sandbox's id here. Another host's would be unknown here, and be taken for one that is gone.
-    pub(crate) fn local<'a>(&self, sandbox: &'a Placement) -> Result<&'a str, Error> {
+    pub(crate) fn local_id<'a>(&self, sandbox: &'a Placement) -> Result<&'a str, Error> {
         if sandbox.host == self.host { Ok(&sandbox.id) } else { Err(Error::OtherHost(sandbox.host.clone())) }
     }
 
     /// One that is already gone counts as killed. A sandbox loses its tags as soon as its removal begins, so a mark
     /// says meanwhile that it was ours, and lets the reaper finish a removal that was cut short.
     pub(crate) async fn kill(&self, id: &str) -> Result<(), Error> {
-        let mark = self.removal_mark(id);
+        let marker = self.removal_marker(id);
         // A full disk must not stop what would free it.
-        let _ = lock::create(&mark);
+        let _ = lock::create(&marker);
         match self.sandboxes.kill(id).await {
-            Ok(()) | Err(weir_backend::Error::Unknown(_)) => drop(std::fs::remove_file(mark)),
+            Ok(()) | Err(weir_backend::SandboxError::Unknown(_)) => drop(std::fs::remove_file(marker)),
             Err(error) => return Err(error.into()),
         }
         Ok(())
     }
 
-    pub(crate) fn removal_mark(&self, id: &str) -> PathBuf {
+    pub(crate) fn removal_marker(&self, id: &str) -> PathBuf {
         self.lock_file("removing", &[id])
     }
 
@@ -107,7 +107,7 @@ impl Threads {
     }
 }
 
-pub(crate) fn tags(key: &ThreadKey) -> BTreeMap<String, String> {
-    let tags = [(DEPLOYMENT_TAG, &key.deployment), (OWNER_TAG, &key.owner), (THREAD_TAG, &key.id)];
+pub(crate) fn sandbox_tags(key: &ConversationKey) -> BTreeMap<String, String> {
+    let tags = [(DEPLOYMENT_TAG, &key.deployment), (OWNER_TAG, &key.owner), (CONVERSATION_TAG, &key.id)];
     tags.into_iter().map(|(name, value)| (name.into(), value.clone())).collect()
 }

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use weir_limits::process::CONFIG_BYTES;
 
-const VERSION: u32 = 1;
+const FILE_VERSION: u32 = 1;
 
 /// The way to one fleet's gateways. It holds a secret, and so has no `Debug`.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Access {
-    #[serde(default = "version")]
+pub struct GatewayAccess {
+    #[serde(default = "default_version")]
     version: u32,
     /// `HOST:PORT`, or several with commas between them. Any one that answers is used.
     pub address: String,
@@ -32,13 +32,13 @@ pub struct AccessError {
     cause: String,
 }
 
-fn version() -> u32 {
-    VERSION
+fn default_version() -> u32 {
+    FILE_VERSION
 }
 
-impl Access {
+impl GatewayAccess {
     pub(crate) fn new(address: &str, server_name: Option<String>, ca: String, token: String) -> Self {
-        Self { version: VERSION, address: address.into(), server_name, ca, token }
+        Self { version: FILE_VERSION, address: address.into(), server_name, ca, token }
     }
 
     /// Reads a file such as `admin.toml`.
@@ -48,13 +48,13 @@ impl Access {
             io::ErrorKind::FileTooLarge => failed(format!("{error} ({})", CONFIG_BYTES.id())),
             _ => failed(error.to_string()),
         })?;
-        let text = weir_policy::decode("", &bytes).map_err(|_| failed("it is not text".into()))?;
+        let text = weir_policy::decode_text("", &bytes).map_err(|_| failed("it is not text".into()))?;
         let access: Self = toml::from_str(&text).map_err(|error| {
             let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&b| b == b'\n').count();
             failed(format!("line {}: {}", line + 1, error.message()))
         })?;
         match access.version {
-            VERSION => Ok(access),
+            FILE_VERSION => Ok(access),
             other => Err(failed(format!("it has version {other}, which this weir does not read"))),
         }
     }
@@ -69,7 +69,7 @@ impl Access {
         let line = |key: &str, value: &str| format!("{key} = {}\n", serde_json::Value::from(value));
         let name = self.server_name.as_ref().map(|name| line("server_name", name)).unwrap_or_default();
         let (address, token, ca) = (line("address", &self.address), line("token", &self.token), line("ca", &self.ca));
-        format!("version = {VERSION}\n{address}{name}{token}{ca}")
+        format!("version = {FILE_VERSION}\n{address}{name}{token}{ca}")
     }
 
     /// Replaces `path`, for its owner alone.

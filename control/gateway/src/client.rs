@@ -21,18 +21,18 @@ use weir_limits::gateway::{CALL_TIMEOUT, GREETING, PING, REPLY_BYTES};
 use weir_limits::{Deadline, Limits};
 
 use crate::proto::gateway_client::GatewayClient;
-use crate::{Access, tls};
+use crate::{GatewayAccess, tls};
 
 /// Makes calls as one token. Clones share the connection.
 #[derive(Clone)]
-pub struct Client(Channel);
+pub struct Client(AuthenticatedChannel);
 
 /// What the generated client sends through.
 #[derive(Clone)]
-pub struct Channel(Arc<Dialer>);
+pub struct AuthenticatedChannel(Arc<Dialer>);
 
 struct Dialer {
-    access: Access,
+    access: GatewayAccess,
     tls: TlsConnector,
     bearer: HeaderValue,
     limits: Limits,
@@ -45,24 +45,24 @@ pub struct CallError(Status);
 
 impl Client {
     /// Does not connect yet.
-    pub fn new(access: &Access, limits: &Limits) -> Result<Self, CallError> {
+    pub fn new(access: &GatewayAccess, limits: &Limits) -> Result<Self, CallError> {
         let unusable = |cause: &dyn Display| Status::invalid_argument(format!("in the gateway file, {cause}"));
         let tls = tls::client_config(&access.ca).map_err(|error| unusable(&error))?.into();
         let bearer = HeaderValue::from_str(&format!("Bearer {}", access.token.trim()));
         let mut bearer = bearer.map_err(|_| unusable(&"the token holds control characters"))?;
         bearer.set_sensitive(true);
         let dialer = Dialer { access: access.clone(), tls, bearer, limits: limits.clone(), open: Mutex::default() };
-        Ok(Self(Channel(dialer.into())))
+        Ok(Self(AuthenticatedChannel(dialer.into())))
     }
 
     /// The contract's calls. Wait for one with [`Client::answer`].
-    pub fn rpc(&self) -> GatewayClient<Channel> {
+    pub fn rpc(&self) -> GatewayClient<AuthenticatedChannel> {
         let client = GatewayClient::with_origin(self.0.clone(), Uri::from_static("https://gateway"));
         client.max_decoding_message_size(self.limits().size(REPLY_BYTES))
     }
 
     /// Waits for a call, for at most `gateway.call_timeout`.
-    pub async fn answer<T>(
+    pub async fn call<T>(
         &self,
         call: impl Future<Output = Result<tonic::Response<T>, Status>>,
     ) -> Result<T, CallError> {
@@ -76,7 +76,7 @@ impl Client {
     }
 }
 
-impl tonic::codegen::Service<Request<Body>> for Channel {
+impl tonic::codegen::Service<Request<Body>> for AuthenticatedChannel {
     type Response = Response<Incoming>;
     type Error = Status;
     type Future = BoxFuture<'static, Result<Self::Response, Status>>;

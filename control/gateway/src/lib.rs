@@ -1,7 +1,7 @@
 //! The optional control plane, its client, and a supervisor's link to it.
 //!
-//! A [`Gateway`] keeps nothing that its store does not, so any number can serve one fleet. An [`Access`] is the file
-//! that leads to one, and a [`Client`] makes its calls. A supervisor joins as a [`Member`], and then runs a [`Link`],
+//! A [`Gateway`] keeps nothing that its store does not, so any number can serve one fleet. An [`GatewayAccess`] is the file
+//! that leads to one, and a [`Client`] makes its calls. A supervisor joins as a [`FleetMember`], and then runs a [`GatewayLink`],
 //! which takes revisions and sends status and logs without ever being waited for.
 
 mod access;
@@ -24,17 +24,17 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-pub use access::{Access, AccessError};
-pub use client::{CallError, Channel, Client};
-pub use link::{JoinError, Link, Member, Revision};
+pub use access::{AccessError, GatewayAccess};
+pub use client::{AuthenticatedChannel, CallError, Client};
+pub use link::{FleetMember, GatewayLink, JoinError, PolicyRevision};
 pub use server::{Gateway, check_name};
-pub use tls::{Identity, IdentityError};
+pub use tls::{IdentityError, ServerIdentity};
 pub use tonic::Code;
 use weir_backend::Workload;
 use weir_limits::lock;
 
 /// How often a supervisor reports when nothing has changed. After three missed, it is listed as unreachable.
-const HEARTBEAT: Duration = Duration::from_secs(30);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
 
 impl From<proto::Workload> for Workload {
     fn from(proto::Workload { image, environment, cpu, memory, gpus, driver_config }: proto::Workload) -> Self {
@@ -49,15 +49,15 @@ impl std::fmt::Display for proto::RevisionId {
 }
 
 /// Milliseconds since 1970.
-fn now() -> u64 {
+fn now_millis() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
 }
 
-fn sha256(bytes: &[u8]) -> String {
+fn sha256_hex(bytes: &[u8]) -> String {
     weir_text::hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
 }
 
-fn cut(text: &str, bytes: usize) -> &str {
+fn truncate(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 

@@ -19,64 +19,73 @@ use tokio::net::TcpListener;
 use tokio::time::Instant;
 use weir_limits::gateway::{CALL_TIMEOUT, CALL_WAITERS, CALLS};
 use weir_limits::{Budget, Limits, Settings};
-use weir_store::fleet::{ADMINS, Fleet, FleetError};
+use weir_store::fleet::{ADMIN_WORKSPACE, FleetError, FleetStore};
 
 pub use self::refusal::check_name;
 use crate::proto::Role;
-use crate::{Access, Identity};
+use crate::{GatewayAccess, ServerIdentity};
 
 /// One replica. Clones share it.
 #[derive(Clone)]
-pub struct Gateway(Arc<Shared>);
+pub struct Gateway(Arc<GatewayState>);
 
-struct Shared {
-    fleet: Fleet,
+struct GatewayState {
+    fleet: FleetStore,
     /// What a pushed policy's `limits` must keep within.
     settings: Settings,
     limits: Limits,
     calls: Budget,
-    hub: hub::Hub,
-    intake: intake::Intake,
+    hub: hub::WatchHub,
+    intake: intake::WriteBatcher,
     /// Policies are compiled one at a time, off the reactor.
-    compiling: Arc<tokio::sync::Mutex<()>>,
+    compile_lock: Arc<tokio::sync::Mutex<()>>,
     warn: fn(&str),
-    warned: Mutex<Option<Instant>>,
+    last_warning: Mutex<Option<Instant>>,
 }
 
 impl Gateway {
     /// `warn` is told when the store fails, which callers hear of only as UNAVAILABLE.
-    pub async fn new(fleet: &Fleet, settings: &Settings, limits: &Limits, warn: fn(&str)) -> Result<Self, FleetError> {
-        Ok(Self(Arc::new(Shared {
+    pub async fn new(
+        fleet: &FleetStore,
+        settings: &Settings,
+        limits: &Limits,
+        warn: fn(&str),
+    ) -> Result<Self, FleetError> {
+        Ok(Self(Arc::new(GatewayState {
             fleet: fleet.clone(),
             settings: settings.clone(),
             limits: limits.clone(),
-            calls: Budget::with_line(limits, CALLS, CALL_WAITERS, CALL_TIMEOUT),
-            hub: hub::Hub::after(fleet.last_change().await?),
-            intake: intake::Intake::default(),
-            compiling: Arc::default(),
+            calls: Budget::with_wait_queue(limits, CALLS, CALL_WAITERS, CALL_TIMEOUT),
+            hub: hub::WatchHub::after(fleet.last_change().await?),
+            intake: intake::WriteBatcher::default(),
+            compile_lock: Arc::default(),
             warn,
-            warned: Mutex::default(),
+            last_warning: Mutex::default(),
         })))
     }
 
     /// An admin's way to this gateway at `address`, with the token of `earlier` if that is still an admin's.
-    pub async fn admin(
+    pub async fn admin_access(
         &self,
         address: &str,
-        identity: &Identity,
-        earlier: Option<Access>,
-    ) -> Result<Access, FleetError> {
+        identity: &ServerIdentity,
+        earlier: Option<GatewayAccess>,
+    ) -> Result<GatewayAccess, FleetError> {
         let (fleet, mut secret) = (&self.0.fleet, earlier.map(|access| access.token).unwrap_or_default());
-        if fleet.token(&crate::sha256(secret.as_bytes())).await?.is_none_or(|token| token.workspace != ADMINS) {
-            let minted = caller::Minted::new(Role::Admin, ADMINS, "", "made at start-up");
-            fleet.create_first_token(&minted.token, &minted.hash).await?;
-            secret = minted.secret;
+        if fleet
+            .token_by_hash(&crate::sha256_hex(secret.as_bytes()))
+            .await?
+            .is_none_or(|token| token.workspace != ADMIN_WORKSPACE)
+        {
+            let issued = caller::IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, "", "made at start-up");
+            fleet.create_startup_token(&issued.token, &issued.hash).await?;
+            secret = issued.secret;
         }
-        Ok(Access::new(address, identity.server_name.clone(), identity.ca.clone(), secret))
+        Ok(GatewayAccess::new(address, identity.server_name.clone(), identity.ca.clone(), secret))
     }
 
     /// Serves for ever.
-    pub async fn serve(&self, listener: TcpListener, identity: &Identity) -> ! {
+    pub async fn serve(&self, listener: TcpListener, identity: &ServerIdentity) -> ! {
         tokio::select! {
             never = listen::accept(&self.0, listener, identity) => never,
             never = hub::follow_store(&self.0) => never,

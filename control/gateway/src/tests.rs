@@ -11,49 +11,49 @@ use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 use weir_limits::{Layer, Limit, Limits, Settings};
 use weir_store::Store;
-use weir_store::fleet::Fleet;
+use weir_store::fleet::FleetStore;
 
 use crate::proto::*;
-use crate::{Access, CallError, Client, Code, Gateway, Identity};
+use crate::{CallError, Client, Code, Gateway, GatewayAccess, ServerIdentity};
 
 /// Makes one of the contract's calls.
 macro_rules! call {
     ($client:expr, $call:ident, $request:expr) => {
-        $client.answer($client.rpc().$call($request)).await
+        $client.call($client.rpc().$call($request)).await
     };
 }
 use call;
 
-struct Replica {
+struct TestGateway {
     address: SocketAddr,
-    access: Access,
+    access: GatewayAccess,
     admin: Client,
     limits: Limits,
     task: AbortHandle,
 }
 
-fn settings(figures: &[(Limit, u64)]) -> Settings {
+fn settings(overrides: &[(Limit, u64)]) -> Settings {
     let mut settings = Settings::default();
-    figures.iter().for_each(|&(limit, figure)| settings.set_value(Layer::Operator, limit, figure).unwrap());
+    overrides.iter().for_each(|&(limit, value)| settings.set_value(Layer::Operator, limit, value).unwrap());
     settings
 }
 
-async fn start(figures: &[(Limit, u64)]) -> (TempDir, Replica) {
+async fn start(overrides: &[(Limit, u64)]) -> (TempDir, TestGateway) {
     let directory = TempDir::new().unwrap();
-    let replica = Replica::on(&directory, figures).await;
-    (directory, replica)
+    let gateway = TestGateway::start_in(&directory, overrides).await;
+    (directory, gateway)
 }
 
-impl Replica {
-    async fn on(directory: &TempDir, figures: &[(Limit, u64)]) -> Self {
-        let settings = settings(figures);
+impl TestGateway {
+    async fn start_in(directory: &TempDir, overrides: &[(Limit, u64)]) -> Self {
+        let settings = settings(overrides);
         let limits = Limits::new(&settings);
-        let fleet = Fleet::new(&Store::open(None, directory.path(), &limits).await.unwrap());
-        let identity = Identity::of_fleet(&fleet).await.unwrap();
+        let fleet = FleetStore::new(&Store::open(None, directory.path(), &limits).await.unwrap());
+        let identity = ServerIdentity::from_fleet_authority(&fleet).await.unwrap();
         let gateway = Gateway::new(&fleet, &settings, &limits, |warning| eprintln!("{warning}")).await.unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let access = gateway.admin(&address.to_string(), &identity, None).await.unwrap();
+        let access = gateway.admin_access(&address.to_string(), &identity, None).await.unwrap();
         let task = tokio::spawn(async move { gateway.serve(listener, &identity).await }).abort_handle();
         Self { address, admin: Client::new(&access, &Limits::default()).unwrap(), access, limits, task }
     }
@@ -85,15 +85,15 @@ fn template(workspace: &str, name: &str) -> NewTemplate {
 }
 
 #[track_caller]
-fn refused<T: std::fmt::Debug>(outcome: Result<T, CallError>, code: Code, words: &str) {
+fn assert_fails<T: std::fmt::Debug>(outcome: Result<T, CallError>, code: Code, message: &str) {
     let error = outcome.unwrap_err();
-    assert!(error.code() == code && error.to_string().contains(words), "{error:?}");
+    assert!(error.code() == code && error.to_string().contains(message), "{error:?}");
 }
 
 /// Waits for something that must happen, however slow the machine.
-async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
+async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
     for _ in 0..12_000 {
-        if holds().await {
+        if condition().await {
             return;
         }
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;

@@ -29,23 +29,23 @@ use weir_limits::delegate::STORE_WAIT;
 use weir_limits::{Deadline, Exceeded, Limit};
 
 pub use changes::Change;
-pub use logs::{Batch, LogPage};
-pub use proposals::{Proposal, Verdict};
-pub use revisions::{NewRevision, Revision, RevisionId};
-pub use sandboxes::{Enrollment, Sandbox};
-pub use status::{Arrival, News, Outcome, Report};
-pub use templates::Template;
-pub use tokens::Token;
-pub use workspaces::ADMINS;
+pub use logs::{EncodedLogBatch, LogPage};
+pub use proposals::{ProposalVerdict, StoredProposal};
+pub use revisions::{RevisionContent, RevisionId, StoredRevision};
+pub use sandboxes::{Enrollment, SandboxRecord};
+pub use status::{MessageBody, RevisionOutcome, StatusReport, SupervisorMessage};
+pub use templates::StoredTemplate;
+pub use tokens::TokenRecord;
+pub use workspaces::ADMIN_WORKSPACE;
 
-use crate::{Store, StoreError, count};
+use crate::{Store, StoreError, sql_int};
 
 /// The gateway's part of a store. Clones share it.
 #[derive(Clone)]
-pub struct Fleet {
+pub struct FleetStore {
     store: Store,
     /// SQLite has one writer, and the others poll for their turn, so a busy one would starve them.
-    turn: Option<Arc<Mutex<()>>>,
+    write_lock: Option<Arc<Mutex<()>>>,
 }
 
 /// Why nothing was done.
@@ -53,13 +53,13 @@ pub struct Fleet {
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum FleetError {
     #[error("there is no {0} {1:?}")]
-    Missing(&'static str, String),
+    NotFound(&'static str, String),
     #[error("the {0} {1:?} exists already")]
-    Exists(&'static str, String),
+    AlreadyExists(&'static str, String),
     #[error("{0}")]
     Conflict(&'static str),
     #[error("{0}")]
-    Full(Exceeded),
+    LimitExceeded(Exceeded),
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -68,11 +68,11 @@ type Result<T, E = FleetError> = std::result::Result<T, E>;
 type Query<'a> = sqlx::query::Query<'a, Any, AnyArguments>;
 
 /// A transaction, with one deadline for all of it. Dropping it undoes it.
-struct Write<'a> {
-    fleet: &'a Fleet,
+struct FleetTransaction<'a> {
+    fleet: &'a FleetStore,
     deadline: Deadline<'a>,
     transaction: Transaction<'static, Any>,
-    _turn: Option<MutexGuard<'a, ()>>,
+    _write_lock: Option<MutexGuard<'a, ()>>,
 }
 
 impl From<sqlx::Error> for FleetError {
@@ -81,81 +81,82 @@ impl From<sqlx::Error> for FleetError {
     }
 }
 
-impl Fleet {
+impl FleetStore {
     /// Make one for each process, and clone it.
     pub fn new(store: &Store) -> Self {
         let sqlite = store.pool.connect_options().database_url.scheme() == "sqlite";
-        Self { store: store.clone(), turn: sqlite.then(Arc::default) }
+        Self { store: store.clone(), write_lock: sqlite.then(Arc::default) }
     }
 
     /// The certificate authority that all gateways share. The first to offer one decides it.
-    pub async fn authority(&self, offered: &str) -> Result<String> {
-        let mut write = self.begin().await?;
-        write.run(sql!("UPDATE fleet SET authority = $1 WHERE authority = ''", offered)).await?;
-        let kept = write.one(sql!("SELECT authority FROM fleet")).await?.try_get(0)?;
-        write.commit().await.map(|()| kept)
+    pub async fn get_or_init_authority(&self, offered: &str) -> Result<String> {
+        let mut transaction = self.begin().await?;
+        transaction.execute(sql!("UPDATE fleet SET authority = $1 WHERE authority = ''", offered)).await?;
+        let kept = transaction.fetch_one(sql!("SELECT authority FROM fleet")).await?.try_get(0)?;
+        transaction.commit().await.map(|()| kept)
     }
 
-    async fn begin(&self) -> Result<Write<'_>> {
+    async fn begin(&self) -> Result<FleetTransaction<'_>> {
         let deadline = Deadline::total(&self.store.limits, STORE_WAIT);
-        let turn = match &self.turn {
-            Some(turn) => Some(deadline.run(turn.lock()).await.map_err(StoreError::from)?),
+        let write_lock = match &self.write_lock {
+            Some(write_lock) => Some(deadline.run(write_lock.lock()).await.map_err(StoreError::from)?),
             None => None,
         };
-        let transaction = within(deadline, self.store.pool.begin()).await?;
-        Ok(Write { fleet: self, deadline, transaction, _turn: turn })
+        let transaction = run_until(deadline, self.store.pool.begin()).await?;
+        Ok(FleetTransaction { fleet: self, deadline, transaction, _write_lock: write_lock })
     }
 
     /// Begins, with the workspace's lock.
-    async fn write(&self, workspace: &str) -> Result<Write<'_>> {
-        let mut write = self.begin().await?;
-        let locked = write.run(sql!("UPDATE workspaces SET last_log = last_log WHERE name = $1", workspace)).await?;
-        if locked { Ok(write) } else { Err(FleetError::Missing("workspace", workspace.into())) }
+    async fn begin_in(&self, workspace: &str) -> Result<FleetTransaction<'_>> {
+        let mut transaction = self.begin().await?;
+        let locked =
+            transaction.execute(sql!("UPDATE workspaces SET last_log = last_log WHERE name = $1", workspace)).await?;
+        if locked { Ok(transaction) } else { Err(FleetError::NotFound("workspace", workspace.into())) }
     }
 
-    async fn read<T>(&self, query: Query<'_>, convert: fn(&AnyRow) -> sqlx::Result<T>) -> Result<Vec<T>> {
-        let rows = self.store.timed(query.fetch_all(&self.store.pool)).await?;
+    async fn fetch<T>(&self, query: Query<'_>, convert: fn(&AnyRow) -> sqlx::Result<T>) -> Result<Vec<T>> {
+        let rows = self.store.with_deadline(query.fetch_all(&self.store.pool)).await?;
         Ok(rows.iter().map(convert).collect::<sqlx::Result<_>>()?)
     }
 
-    fn figure(&self, limit: Limit) -> i64 {
-        count(self.store.limits.get(limit))
+    fn limit_value(&self, limit: Limit) -> i64 {
+        sql_int(self.store.limits.get(limit))
     }
 }
 
-impl Write<'_> {
+impl FleetTransaction<'_> {
     /// Whether it changed any row.
-    async fn run(&mut self, query: Query<'_>) -> Result<bool> {
-        Ok(within(self.deadline, query.execute(&mut *self.transaction)).await?.rows_affected() > 0)
+    async fn execute(&mut self, query: Query<'_>) -> Result<bool> {
+        Ok(run_until(self.deadline, query.execute(&mut *self.transaction)).await?.rows_affected() > 0)
     }
 
-    async fn rows(&mut self, query: Query<'_>) -> Result<Vec<AnyRow>> {
-        within(self.deadline, query.fetch_all(&mut *self.transaction)).await
+    async fn fetch_all(&mut self, query: Query<'_>) -> Result<Vec<AnyRow>> {
+        run_until(self.deadline, query.fetch_all(&mut *self.transaction)).await
     }
 
-    async fn one(&mut self, query: Query<'_>) -> Result<AnyRow> {
-        Ok(self.rows(query).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
+    async fn fetch_one(&mut self, query: Query<'_>) -> Result<AnyRow> {
+        Ok(self.fetch_all(query).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    async fn number(&mut self, query: Query<'_>) -> Result<i64> {
-        Ok(self.one(query).await?.try_get(0)?)
+    async fn fetch_int(&mut self, query: Query<'_>) -> Result<i64> {
+        Ok(self.fetch_one(query).await?.try_get(0)?)
     }
 
     /// After an insert: refuses it if `counting` now passes the limit.
-    async fn admit(&mut self, limit: Limit, counting: Query<'_>) -> Result<()> {
-        let number = usize::try_from(self.number(counting).await?).unwrap_or(usize::MAX);
-        self.fleet.store.limits.check(limit, number).map_err(FleetError::Full)
+    async fn check_count(&mut self, limit: Limit, counting: Query<'_>) -> Result<()> {
+        let number = usize::try_from(self.fetch_int(counting).await?).unwrap_or(usize::MAX);
+        self.fleet.store.limits.check(limit, number).map_err(FleetError::LimitExceeded)
     }
 
     async fn commit(self) -> Result<()> {
-        within(self.deadline, self.transaction.commit()).await
+        run_until(self.deadline, self.transaction.commit()).await
     }
 }
 
-async fn within<T>(deadline: Deadline<'_>, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+async fn run_until<T>(deadline: Deadline<'_>, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     Ok(deadline.run(work).await.map_err(StoreError::from)??)
 }
 
-fn unsigned(row: &AnyRow, column: &str) -> sqlx::Result<u64> {
+fn get_u64(row: &AnyRow, column: &str) -> sqlx::Result<u64> {
     row.try_get(column).map(i64::unsigned_abs)
 }

@@ -17,9 +17,9 @@ use sqlx::AnyPool;
 use weir_limits::delegate::STORE_WAIT;
 use weir_limits::{Deadline, Exceeded, Limits};
 
-pub use ledger::{Entry, Kind};
+pub use ledger::{LedgerEntry, LedgerKind};
 pub use open::host_id;
-pub use threads::{Placement, Thread, ThreadKey};
+pub use threads::{ConversationKey, ConversationRecord, Placement};
 
 /// A pool of connections to one database. Clones share it.
 #[derive(Clone)]
@@ -56,17 +56,17 @@ impl Store {
         self.pool.close().await;
     }
 
-    async fn timed<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T, StoreError> {
+    async fn with_deadline<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T, StoreError> {
         Ok(Deadline::total(&self.limits, STORE_WAIT).run(work).await??)
     }
 }
 
 /// A time as the store keeps it. `Any` has no type for one.
-fn millis(time: SystemTime) -> i64 {
+fn unix_millis(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(i64::MAX))
 }
 
 /// A figure from the limits table, for `LIMIT`.
-fn count(figure: u64) -> i64 {
-    figure.try_into().unwrap_or(i64::MAX)
+fn sql_int(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
 }

@@ -22,11 +22,11 @@ impl Store {
     pub async fn open(url: Option<&str>, state_dir: &Path, limits: &Limits) -> Result<Self, StoreError> {
         let opening = async {
             match url.map(|url| (url, url.split_once(':'))) {
-                None => Self::sqlite(&state_dir.join("store.db"), limits).await,
+                None => Self::open_sqlite(&state_dir.join("store.db"), limits).await,
                 Some((_, Some(("sqlite", path)))) => {
-                    Self::sqlite(&state_dir.join(path.strip_prefix("//").unwrap_or(path)), limits).await
+                    Self::open_sqlite(&state_dir.join(path.strip_prefix("//").unwrap_or(path)), limits).await
                 }
-                Some((url, Some(("postgres" | "postgresql", _)))) => Self::postgres(url, limits).await,
+                Some((url, Some(("postgres" | "postgresql", _)))) => Self::open_postgres(url, limits).await,
                 Some(_) => Err(StoreError::Scheme),
             }
         };
@@ -34,18 +34,18 @@ impl Store {
         Deadline::total(limits, STORE_WAIT).run(opening).await?
     }
 
-    async fn postgres(url: &str, limits: &Limits) -> Result<Self, StoreError> {
-        let pool = pool(limits).connect(url).await?;
+    async fn open_postgres(url: &str, limits: &Limits) -> Result<Self, StoreError> {
+        let pool = pool_options(limits).connect(url).await?;
         migrations::run(&pool, false).await?;
         Ok(Self { pool, limits: limits.clone() })
     }
 
-    async fn sqlite(path: &Path, limits: &Limits) -> Result<Self, StoreError> {
+    async fn open_sqlite(path: &Path, limits: &Limits) -> Result<Self, StoreError> {
         // SQLite has no lock for migrations, and does not wait for the one that turning on WAL takes.
-        let _alone = exclusively(path).await.map_err(|cause| StoreError::File { path: path.into(), cause })?;
+        let _lock = lock_and_create(path).await.map_err(|cause| StoreError::File { path: path.into(), cause })?;
         let escaped: String = path.as_os_str().as_bytes().iter().map(|byte| format!("%{byte:02X}")).collect();
         let wait = limits.get(STORE_WAIT);
-        let pool = pool(limits).after_connect(move |connection, _| {
+        let pool = pool_options(limits).after_connect(move |connection, _| {
             let pragmas = format!("PRAGMA busy_timeout = {wait}; PRAGMA journal_mode = WAL");
             Box::pin(async move { connection.execute(AssertSqlSafe(pragmas)).await.map(drop) })
         });
@@ -55,15 +55,15 @@ impl Store {
     }
 }
 
-fn pool(limits: &Limits) -> AnyPoolOptions {
-    let most = limits.get(STORE_CONNECTIONS).try_into().unwrap_or(u32::MAX);
+fn pool_options(limits: &Limits) -> AnyPoolOptions {
+    let max_connections = limits.get(STORE_CONNECTIONS).try_into().unwrap_or(u32::MAX);
     // Longer than each query's own deadline, whose error names the limit.
-    AnyPoolOptions::new().max_connections(most).acquire_timeout(2 * limits.time(STORE_WAIT))
+    AnyPoolOptions::new().max_connections(max_connections).acquire_timeout(2 * limits.time(STORE_WAIT))
 }
 
 /// Makes the database's file, for its owner alone, and takes a lock beside it.
-async fn exclusively(path: &Path) -> io::Result<Unlock> {
-    let lock = private(&path.with_added_extension("lock"))?;
+async fn lock_and_create(path: &Path) -> io::Result<OpenLock> {
+    let lock = create_private(&path.with_added_extension("lock"))?;
     loop {
         match lock.try_lock() {
             Ok(()) => break,
@@ -73,23 +73,23 @@ async fn exclusively(path: &Path) -> io::Result<Unlock> {
     }
     // Closing any descriptor of a file drops this process's SQLite locks on it, so one that exists is not opened.
     if !path.exists() {
-        private(path)?;
+        create_private(path)?;
     } else if !path.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    Ok(Unlock(lock))
+    Ok(OpenLock(lock))
 }
 
 /// Closing is not enough while a child that has been forked, and has yet to exec, shares the descriptor.
-struct Unlock(File);
+struct OpenLock(File);
 
-impl Drop for Unlock {
+impl Drop for OpenLock {
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }
 }
 
-fn private(path: &Path) -> io::Result<File> {
+fn create_private(path: &Path) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new(".")))?;
     // Opening a pipe for writing alone would wait for a reader.
     File::options().read(true).append(true).create(true).mode(0o600).open(path)
@@ -100,16 +100,16 @@ fn private(path: &Path) -> io::Result<File> {
 pub fn host_id(state_dir: &Path) -> Result<String, StoreError> {
     let path = state_dir.join("host");
     let read = || weir_files::read_to_string(&path, HOST_ID_BYTES);
-    let draw = || {
+    let generate = || {
         let id = format!("{:016x}", fastrand::u64(..));
-        let draft = path.with_extension(&id);
-        let mut file = private(&draft)?;
+        let temporary = path.with_extension(&id);
+        let mut file = create_private(&temporary)?;
         writeln!(file, "{id}").and_then(|()| file.sync_all())?;
         // A link never replaces, so of two processes that draw at once, both read the same.
-        let linked = fs::hard_link(&draft, &path);
-        fs::remove_file(&draft)?;
+        let linked = fs::hard_link(&temporary, &path);
+        fs::remove_file(&temporary)?;
         read().map_err(|error| linked.err().unwrap_or(error))
     };
-    let text = if path.exists() { read() } else { draw() };
+    let text = if path.exists() { read() } else { generate() };
     text.map(|text| text.trim().to_owned()).map_err(|cause| StoreError::File { path, cause })
 }

@@ -11,12 +11,12 @@ use weir_limits::{Layer, Limit, Limits, Settings};
 
 use crate::*;
 
-pub(crate) struct Database {
+pub(crate) struct TestDatabase {
     dir: TempDir,
     url: Option<String>,
 }
 
-impl Database {
+impl TestDatabase {
     pub(crate) async fn new() -> Self {
         let Ok(server) = std::env::var("WEIR_TEST_POSTGRES") else { return Self::sqlite() };
         sqlx::any::install_default_drivers();
@@ -31,77 +31,80 @@ impl Database {
     }
 
     /// Each call has connections of its own, as another process would.
-    pub(crate) async fn open(&self, figures: &[(Limit, u64)]) -> Store {
+    pub(crate) async fn open(&self, overrides: &[(Limit, u64)]) -> Store {
         let mut settings = Settings::default();
-        figures.iter().for_each(|&(limit, figure)| settings.set_value(Layer::Operator, limit, figure).unwrap());
+        overrides.iter().for_each(|&(limit, value)| settings.set_value(Layer::Operator, limit, value).unwrap());
         Store::open(self.url.as_deref(), self.dir.path(), &Limits::new(&settings)).await.unwrap()
     }
 }
 
-fn key(id: &str) -> ThreadKey {
-    ThreadKey { deployment: "default".into(), owner: "ann".into(), id: id.into() }
+fn key(id: &str) -> ConversationKey {
+    ConversationKey { deployment: "default".into(), owner: "ann".into(), id: id.into() }
 }
 
 fn at(seconds: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(1_800_000_000 + seconds)
 }
 
-fn entry(kind: Kind, subject: impl ToString) -> Entry {
-    Entry { kind, sandbox: "box".into(), subject: subject.to_string(), detail: "detail".into() }
+fn entry(kind: LedgerKind, subject: impl ToString) -> LedgerEntry {
+    LedgerEntry { kind, sandbox: "box".into(), subject: subject.to_string(), detail: "detail".into() }
 }
 
-fn ids(threads: &[Thread]) -> Vec<&str> {
-    threads.iter().map(|thread| thread.key.id.as_str()).collect()
+fn ids(conversations: &[ConversationRecord]) -> Vec<&str> {
+    conversations.iter().map(|conversation| conversation.key.id.as_str()).collect()
 }
 
 #[tokio::test]
-async fn a_thread_keeps_its_sandbox_and_host_across_connections() {
-    let database = Database::new().await;
+async fn a_conversation_keeps_its_sandbox_and_host_across_connections() {
+    let database = TestDatabase::new().await;
     let (store, placed) = (database.open(&[]).await, Placement { host: "h".into(), id: "s".into() });
-    assert_eq!(store.enter(&key("a"), at(0)).await.unwrap().sandbox, None);
-    store.place(&key("a"), Some(&placed)).await.unwrap();
-    let later = database.open(&[]).await.enter(&key("a"), at(9)).await.unwrap();
-    assert_eq!(later, Thread { key: key("a"), sandbox: Some(placed), updated_at: at(9), retiring: false });
-    store.place(&key("a"), None).await.unwrap();
-    assert_eq!(store.thread(&key("a")).await.unwrap().unwrap().sandbox, None);
+    assert_eq!(store.begin_turn(&key("a"), at(0)).await.unwrap().sandbox, None);
+    store.set_sandbox(&key("a"), Some(&placed)).await.unwrap();
+    let later = database.open(&[]).await.begin_turn(&key("a"), at(9)).await.unwrap();
+    assert_eq!(later, ConversationRecord { key: key("a"), sandbox: Some(placed), updated_at: at(9), retiring: false });
+    store.set_sandbox(&key("a"), None).await.unwrap();
+    assert_eq!(store.conversation(&key("a")).await.unwrap().unwrap().sandbox, None);
 }
 
 #[tokio::test]
-async fn owners_and_deployments_do_not_share_a_thread() {
-    let database = Database::new().await;
+async fn owners_and_deployments_do_not_share_a_conversation() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
-    let others = [ThreadKey { owner: "bo".into(), ..key("a") }, ThreadKey { deployment: "staging".into(), ..key("a") }];
-    store.enter(&key("a"), at(0)).await.unwrap();
-    store.record(&key("a"), &entry(Kind::Episode, "secret")).await.unwrap();
+    let others = [
+        ConversationKey { owner: "bo".into(), ..key("a") },
+        ConversationKey { deployment: "staging".into(), ..key("a") },
+    ];
+    store.begin_turn(&key("a"), at(0)).await.unwrap();
+    store.append_to_ledger(&key("a"), &entry(LedgerKind::Episode, "secret")).await.unwrap();
     for other in others {
-        store.enter(&other, at(0)).await.unwrap();
-        assert_eq!(store.ledger(&other, Kind::Episode).await.unwrap(), []);
+        store.begin_turn(&other, at(0)).await.unwrap();
+        assert_eq!(store.ledger(&other, LedgerKind::Episode).await.unwrap(), []);
     }
-    assert_eq!(store.idle("staging", at(1), None).await.unwrap().len(), 1);
+    assert_eq!(store.idle_conversations("staging", at(1), None).await.unwrap().len(), 1);
 }
 
 #[tokio::test]
-async fn a_name_is_bounded_and_plain() {
-    let database = Database::new().await;
+async fn conversation_names_are_bounded_and_have_no_control_characters() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
     for good in ["x".repeat(128), "it's; -- ../é".into()] {
-        assert_eq!(store.enter(&key(&good), at(0)).await.unwrap().key.id, good);
+        assert_eq!(store.begin_turn(&key(&good), at(0)).await.unwrap().key.id, good);
     }
-    assert!(matches!(store.enter(&key(&"x".repeat(129)), at(0)).await, Err(StoreError::Limit(_))));
+    assert!(matches!(store.begin_turn(&key(&"x".repeat(129)), at(0)).await, Err(StoreError::Limit(_))));
     for bad in ["", "a\nb", "\0"] {
-        assert!(matches!(store.enter(&key(bad), at(0)).await, Err(StoreError::Name("thread"))));
+        assert!(matches!(store.begin_turn(&key(bad), at(0)).await, Err(StoreError::Name("thread"))));
     }
 }
 
 #[tokio::test]
-async fn of_a_returning_user_and_a_claim_exactly_one_wins() {
-    let database = Database::new().await;
+async fn a_new_turn_and_a_claim_never_both_succeed() {
+    let database = TestDatabase::new().await;
     let (user, reaper) = (database.open(&[]).await, database.open(&[]).await);
     for round in 0..60 {
         let key = key(&round.to_string());
-        let listed = user.enter(&key, at(0)).await.unwrap();
+        let listed = user.begin_turn(&key, at(0)).await.unwrap();
         // The user returns within the same tick, which must still count.
-        let (entering, claiming) = (user.enter(&key, at(0)), reaper.claim(&listed, at(1)));
+        let (entering, claiming) = (user.begin_turn(&key, at(0)), reaper.claim(&listed, at(1)));
         let (entered, claimed) = match round {
             0 => (entering.await, claiming.await),
             1 => {
@@ -110,7 +113,7 @@ async fn of_a_returning_user_and_a_claim_exactly_one_wins() {
             }
             _ => tokio::join!(entering, claiming),
         };
-        let retiring = user.thread(&key).await.unwrap().unwrap().retiring;
+        let retiring = user.conversation(&key).await.unwrap().unwrap().retiring;
         assert!(matches!(
             (entered, claimed.unwrap(), retiring),
             (Ok(_), false, false) | (Err(StoreError::Retired), true, true)
@@ -121,124 +124,128 @@ async fn of_a_returning_user_and_a_claim_exactly_one_wins() {
 
 #[tokio::test]
 async fn a_claim_can_be_taken_again_and_stops_every_write() {
-    let database = Database::new().await;
+    let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
-    store.enter(&key("a"), at(0)).await.unwrap();
-    store.record(&key("a"), &entry(Kind::Receipt, "/f")).await.unwrap();
+    store.begin_turn(&key("a"), at(0)).await.unwrap();
+    store.append_to_ledger(&key("a"), &entry(LedgerKind::Receipt, "/f")).await.unwrap();
     for _ in 0..2 {
-        let listed = store.idle("default", at(5), None).await.unwrap();
+        let listed = store.idle_conversations("default", at(5), None).await.unwrap();
         assert!(store.claim(&listed[0], at(6)).await.unwrap());
     }
     assert!(matches!(store.touch(&key("a"), at(7)).await, Err(StoreError::Retired)));
-    assert!(matches!(store.place(&key("a"), None).await, Err(StoreError::Retired)));
-    assert!(matches!(store.record(&key("a"), &entry(Kind::Episode, "")).await, Err(StoreError::Retired)));
+    assert!(matches!(store.set_sandbox(&key("a"), None).await, Err(StoreError::Retired)));
+    assert!(matches!(
+        store.append_to_ledger(&key("a"), &entry(LedgerKind::Episode, "")).await,
+        Err(StoreError::Retired)
+    ));
     store.retire(&key("a")).await.unwrap();
     assert!(matches!(store.touch(&key("a"), at(7)).await, Err(StoreError::Retired)));
 
-    store.enter(&key("a"), at(8)).await.unwrap();
+    store.begin_turn(&key("a"), at(8)).await.unwrap();
     store.retire(&key("a")).await.unwrap();
-    assert!(store.thread(&key("a")).await.unwrap().is_some(), "a late pass spares the name's next thread");
-    assert_eq!(store.ledger(&key("a"), Kind::Receipt).await.unwrap(), []);
+    assert!(store.conversation(&key("a")).await.unwrap().is_some(), "a late pass spares the name's next thread");
+    assert_eq!(store.ledger(&key("a"), LedgerKind::Receipt).await.unwrap(), []);
 }
 
 #[tokio::test]
-async fn idle_threads_come_oldest_first_in_a_bounded_batch() {
-    let database = Database::new().await;
+async fn idle_conversations_are_listed_oldest_first_in_a_bounded_batch() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[(REAPER_BATCH, 2)]).await;
     for (id, used) in [("c", 3), ("a", 1), ("b", 2), ("fresh", 9)] {
-        store.enter(&key(id), at(used)).await.unwrap();
+        store.begin_turn(&key(id), at(used)).await.unwrap();
     }
-    store.place(&key("a"), Some(&Placement { host: "far".into(), id: "s".into() })).await.unwrap();
-    assert_eq!(ids(&store.idle("default", at(2), None).await.unwrap()), ["a"]);
-    assert_eq!(ids(&store.idle("default", at(9), None).await.unwrap()), ["a", "b"]);
-    assert_eq!(ids(&store.idle("default", at(9), Some("far")).await.unwrap()), ["a", "b"]);
-    assert_eq!(ids(&store.idle("default", at(9), Some("near")).await.unwrap()), ["b", "c"]);
+    store.set_sandbox(&key("a"), Some(&Placement { host: "far".into(), id: "s".into() })).await.unwrap();
+    assert_eq!(ids(&store.idle_conversations("default", at(2), None).await.unwrap()), ["a"]);
+    assert_eq!(ids(&store.idle_conversations("default", at(9), None).await.unwrap()), ["a", "b"]);
+    assert_eq!(ids(&store.idle_conversations("default", at(9), Some("far")).await.unwrap()), ["a", "b"]);
+    assert_eq!(ids(&store.idle_conversations("default", at(9), Some("near")).await.unwrap()), ["b", "c"]);
 }
 
 #[tokio::test]
-async fn claims_that_wait_for_their_host_take_no_place_in_the_batch() {
-    let database = Database::new().await;
+async fn pending_claims_do_not_count_towards_the_batch() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[(REAPER_BATCH, 2)]).await;
     for (id, used, host) in [("a", 1, "far"), ("b", 2, "far"), ("c", 3, "near"), ("fresh", 9, "near")] {
-        store.enter(&key(id), at(used)).await.unwrap();
-        store.place(&key(id), Some(&Placement { host: host.into(), id: "s".into() })).await.unwrap();
+        store.begin_turn(&key(id), at(used)).await.unwrap();
+        store.set_sandbox(&key(id), Some(&Placement { host: host.into(), id: "s".into() })).await.unwrap();
     }
-    for thread in store.unclaimed("default", at(9)).await.unwrap() {
-        assert!(store.claim(&thread, at(10)).await.unwrap());
+    for conversation in store.unclaimed_conversations("default", at(9)).await.unwrap() {
+        assert!(store.claim(&conversation, at(10)).await.unwrap());
     }
-    assert_eq!(ids(&store.unclaimed("default", at(9)).await.unwrap()), ["c"]);
-    assert_eq!(ids(&store.claimed("default", "far").await.unwrap()), ["a", "b"]);
-    assert_eq!(store.claimed("default", "near").await.unwrap(), []);
+    assert_eq!(ids(&store.unclaimed_conversations("default", at(9)).await.unwrap()), ["c"]);
+    assert_eq!(ids(&store.claimed_conversations("default", "far").await.unwrap()), ["a", "b"]);
+    assert_eq!(store.claimed_conversations("default", "near").await.unwrap(), []);
     assert_eq!(store.hosts_with_claims("default").await.unwrap(), ["far"]);
     assert!(store.hosts_with_claims("other").await.unwrap().is_empty());
 }
 
 #[tokio::test]
 async fn the_idle_query_walks_an_index_and_sorts_nothing() {
-    let database = Database::sqlite();
+    let database = TestDatabase::sqlite();
     let store = database.open(&[]).await;
-    let explain = sqlx::query(AssertSqlSafe(format!("EXPLAIN QUERY PLAN {}", threads::IDLE)));
+    let explain = sqlx::query(AssertSqlSafe(format!("EXPLAIN QUERY PLAN {}", threads::IDLE_QUERY)));
     let plan = explain.bind("default").bind(1).bind("h").bind(500).fetch_all(&store.pool).await.unwrap();
     let plan: Vec<String> = plan.iter().map(|step| step.get("detail")).collect();
     assert_eq!(plan, ["SEARCH threads USING INDEX threads_by_idleness (deployment=? AND updated_at<?)"]);
 }
 
 #[tokio::test]
-async fn threads_are_listed_a_page_at_a_time() {
-    let database = Database::new().await;
+async fn conversations_are_paginated() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[(STORE_PAGE, 2)]).await;
     for id in ["b", "c", "a"] {
-        store.enter(&key(id), at(0)).await.unwrap();
+        store.begin_turn(&key(id), at(0)).await.unwrap();
     }
-    assert_eq!(ids(&store.threads("default", None).await.unwrap()), ["a", "b"]);
-    assert_eq!(ids(&store.threads("default", Some(&key("b"))).await.unwrap()), ["c"]);
+    assert_eq!(ids(&store.conversations("default", None).await.unwrap()), ["a", "b"]);
+    assert_eq!(ids(&store.conversations("default", Some(&key("b"))).await.unwrap()), ["c"]);
     assert_eq!(store.remove(&key("c")).await.unwrap().unwrap().key, key("c"));
     assert_eq!(store.remove(&key("c")).await.unwrap(), None);
 }
 
 #[tokio::test]
 async fn a_ledger_keeps_the_newest_of_each_kind() {
-    let database = Database::new().await;
+    let database = TestDatabase::new().await;
     let store = database.open(&[(LEDGER_TOOLS, 3)]).await;
-    store.enter(&key("a"), at(0)).await.unwrap();
-    for (kind, kept) in [(Kind::Episode, 30), (Kind::Receipt, 40), (Kind::Disclosure, 3)] {
+    store.begin_turn(&key("a"), at(0)).await.unwrap();
+    for (kind, kept) in [(LedgerKind::Episode, 30), (LedgerKind::Receipt, 40), (LedgerKind::Disclosure, 3)] {
         for subject in (0..kept).chain([0, kept]) {
-            store.record(&key("a"), &entry(kind, subject)).await.unwrap();
+            store.append_to_ledger(&key("a"), &entry(kind, subject)).await.unwrap();
         }
         let expected: Vec<_> = (2..kept).chain([0, kept]).map(|subject| entry(kind, subject)).collect();
         assert_eq!(store.ledger(&key("a"), kind).await.unwrap(), expected);
     }
-    assert_eq!(store.ledger(&key("a"), Kind::Episode).await.unwrap().len(), 30);
+    assert_eq!(store.ledger(&key("a"), LedgerKind::Episode).await.unwrap().len(), 30);
 }
 
 #[tokio::test]
-async fn a_ledger_entry_is_cut_at_a_character() {
-    let database = Database::new().await;
+async fn a_ledger_entry_is_truncated_at_a_character_boundary() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
-    store.enter(&key("a"), at(0)).await.unwrap();
-    let long = Entry { detail: format!("\0{}", "é".repeat(512)), ..entry(Kind::Episode, "x".repeat(1024)) };
-    store.record(&key("a"), &long).await.unwrap();
-    let expected = Entry { detail: format!(" {}", "é".repeat(511)), ..long };
-    assert_eq!(store.ledger(&key("a"), Kind::Episode).await.unwrap(), [expected]);
+    store.begin_turn(&key("a"), at(0)).await.unwrap();
+    let long =
+        LedgerEntry { detail: format!("\0{}", "é".repeat(512)), ..entry(LedgerKind::Episode, "x".repeat(1024)) };
+    store.append_to_ledger(&key("a"), &long).await.unwrap();
+    let expected = LedgerEntry { detail: format!(" {}", "é".repeat(511)), ..long };
+    assert_eq!(store.ledger(&key("a"), LedgerKind::Episode).await.unwrap(), [expected]);
 }
 
 #[tokio::test]
 async fn processes_that_start_together_migrate_once_and_lose_no_entry() {
-    let database = Database::new().await;
+    let database = TestDatabase::new().await;
     let step = async |name: &str| {
         let store = database.open(&[]).await;
-        store.enter(&key("a"), at(0)).await.unwrap();
+        store.begin_turn(&key("a"), at(0)).await.unwrap();
         for n in 0..8 {
-            store.record(&key("a"), &entry(Kind::Receipt, format!("{name}{n}"))).await.unwrap();
+            store.append_to_ledger(&key("a"), &entry(LedgerKind::Receipt, format!("{name}{n}"))).await.unwrap();
         }
     };
     tokio::join!(step("a"), step("b"), step("c"));
-    assert_eq!(database.open(&[]).await.ledger(&key("a"), Kind::Receipt).await.unwrap().len(), 24);
+    assert_eq!(database.open(&[]).await.ledger(&key("a"), LedgerKind::Receipt).await.unwrap().len(), 24);
 }
 
 #[tokio::test]
-async fn a_store_from_a_newer_version_is_refused() {
-    let database = Database::new().await;
+async fn a_store_from_a_newer_version_is_rejected() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[]).await;
     let sql = "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1";
     sqlx::query(sql).execute(&store.pool).await.unwrap();
@@ -247,23 +254,23 @@ async fn a_store_from_a_newer_version_is_refused() {
 }
 
 #[tokio::test]
-async fn a_query_waits_for_a_connection_only_so_long() {
-    let database = Database::new().await;
+async fn waiting_for_a_connection_times_out() {
+    let database = TestDatabase::new().await;
     let store = database.open(&[(STORE_CONNECTIONS, 1)]).await;
     let only = store.pool.acquire().await.unwrap();
     tokio::time::pause();
-    let began = tokio::time::Instant::now();
-    let error = store.thread(&key("a")).await.unwrap_err();
+    let started = tokio::time::Instant::now();
+    let error = store.conversation(&key("a")).await.unwrap_err();
     assert!(matches!(error, StoreError::Limit(limit) if limit.limit() == STORE_WAIT), "{error}");
-    assert_eq!(began.elapsed().as_secs(), 30);
+    assert_eq!(started.elapsed().as_secs(), 30);
     tokio::time::resume();
     drop(only);
-    assert_eq!(store.thread(&key("a")).await.unwrap(), None);
+    assert_eq!(store.conversation(&key("a")).await.unwrap(), None);
 }
 
 #[tokio::test]
 async fn the_files_are_private_and_each_state_directory_is_a_host() {
-    let (database, other) = (Database::sqlite(), Database::sqlite());
+    let (database, other) = (TestDatabase::sqlite(), TestDatabase::sqlite());
     let _store = database.open(&[]).await;
     let host = host_id(database.dir.path()).unwrap();
     assert_eq!(host, host_id(database.dir.path()).unwrap());

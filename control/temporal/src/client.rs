@@ -25,19 +25,19 @@ use weir_limits::delegate::{TEMPORAL_CALL, TEMPORAL_REPLY_BYTES};
 use weir_limits::{Deadline, Limits};
 
 const SERVICE: &str = "/temporal.api.workflowservice.v1.WorkflowService";
-const PORT: u16 = 7233;
+const DEFAULT_PORT: u16 = 7233;
 
-type Fault = Box<dyn Error + Send + Sync>;
+type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Where Temporal is, and how to prove who is calling.
-pub struct Server {
+pub struct TemporalServer {
     origin: Uri,
     pub(crate) namespace: String,
     tls: Option<TlsConnector>,
     metadata: Vec<(&'static str, AsciiMetadataValue)>,
 }
 
-impl Server {
+impl TemporalServer {
     /// `address` is `http://HOST:PORT` or `https://HOST:PORT`, and `roots` is called only for the second.
     pub fn new(
         address: &str,
@@ -64,9 +64,9 @@ impl Server {
         Ok(Self { origin, namespace: namespace.into(), tls, metadata })
     }
 
-    async fn dial(&self) -> Result<SendRequest<Body>, Fault> {
+    async fn dial(&self) -> Result<SendRequest<Body>, BoxError> {
         let host = self.origin.host().unwrap_or_default().trim_matches(['[', ']']);
-        let tcp = TcpStream::connect((host, self.origin.port_u16().unwrap_or(PORT))).await?;
+        let tcp = TcpStream::connect((host, self.origin.port_u16().unwrap_or(DEFAULT_PORT))).await?;
         tcp.set_nodelay(true)?;
         let Some(tls) = &self.tls else { return start(tcp).await };
         let name = ServerName::try_from(host.to_owned())?;
@@ -74,20 +74,20 @@ impl Server {
     }
 }
 
-async fn start(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Body>, Fault> {
+async fn start(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Body>, BoxError> {
     let (sender, connection) = handshake(TokioExecutor::new(), TokioIo::new(io)).await?;
     tokio::spawn(connection);
     Ok(sender)
 }
 
-pub(crate) struct Client {
-    pub(crate) server: Server,
+pub(crate) struct TemporalClient {
+    pub(crate) server: TemporalServer,
     limits: Limits,
     open: Mutex<Option<SendRequest<Body>>>,
 }
 
-impl Client {
-    pub(crate) fn new(server: Server, limits: &Limits) -> Self {
+impl TemporalClient {
+    pub(crate) fn new(server: TemporalServer, limits: &Limits) -> Self {
         Self { server, limits: limits.clone(), open: Mutex::default() }
     }
 

@@ -1,4 +1,4 @@
-//! The reaper as a Temporal Schedule. Temporal decides when a sweep runs and that only one does; a [`Worker`] on each
+//! The reaper as a Temporal Schedule. Temporal decides when a sweep runs and that only one does; a [`ReaperWorker`] on each
 //! host does what it is handed.
 //!
 //! This speaks Temporal's gRPC API through the client that weir already has. One workflow of two steps needs none of
@@ -12,5 +12,5 @@ mod sweep;
 mod tests;
 mod worker;
 
-pub use client::Server;
-pub use worker::Worker;
+pub use client::TemporalServer;
+pub use worker::ReaperWorker;

@@ -5,15 +5,20 @@ use weir_limits::Limits;
 use weir_limits::delegate::{REAPER_INTERVAL, REAPER_SWEEP};
 
 use crate::api::{self, Ignored, named};
-use crate::client::Client;
+use crate::client::TemporalClient;
 
 /// The id of a deployment's schedule, which also names its workflows and their task queue.
-pub(crate) fn id(deployment: &str) -> String {
+pub(crate) fn schedule_id(deployment: &str) -> String {
     if deployment == "default" { "weir-reaper".into() } else { format!("weir-reaper-{deployment}") }
 }
 
 /// Creates or updates it. One that an operator has paused stays paused.
-pub(crate) async fn put(client: &Client, id: &str, identity: &str, limits: &Limits) -> Result<(), Status> {
+pub(crate) async fn reconcile(
+    client: &TemporalClient,
+    id: &str,
+    identity: &str,
+    limits: &Limits,
+) -> Result<(), Status> {
     let workflow = api::NewWorkflow {
         id: id.into(),
         kind: named("weir-sweep"),
@@ -27,7 +32,7 @@ pub(crate) async fn put(client: &Client, id: &str, identity: &str, limits: &Limi
         policies: Some(api::SchedulePolicies { overlap: api::OVERLAP_SKIP }),
         state: None,
     };
-    let found = client.call::<api::Described>("DescribeSchedule", name(client, id)).await;
+    let found = client.call::<api::Described>("DescribeSchedule", schedule_name(client, id)).await;
     let (namespace, id, identity) = (client.server.namespace.clone(), id.into(), identity.into());
     let request_id = format!("{:032x}", fastrand::u128(..));
     let outcome: Result<Ignored, _> = match found {
@@ -45,13 +50,13 @@ pub(crate) async fn put(client: &Client, id: &str, identity: &str, limits: &Limi
     outcome.map(drop)
 }
 
-pub(crate) async fn remove(client: &Client, id: &str) -> Result<(), Status> {
-    match client.call::<Ignored>("DeleteSchedule", name(client, id)).await {
+pub(crate) async fn remove(client: &TemporalClient, id: &str) -> Result<(), Status> {
+    match client.call::<Ignored>("DeleteSchedule", schedule_name(client, id)).await {
         Err(status) if status.code() != Code::NotFound => Err(status),
         _ => Ok(()),
     }
 }
 
-fn name(client: &Client, id: &str) -> api::ScheduleName {
+fn schedule_name(client: &TemporalClient, id: &str) -> api::ScheduleName {
     api::ScheduleName { namespace: client.server.namespace.clone(), id: id.into() }
 }

@@ -10,12 +10,12 @@ use weir_limits::delegate::{REAPER_HOSTS, REAPER_PICKUP, REAPER_STEP};
 
 use crate::api::{self, Command, Event, Payloads, named};
 
-const CLAIM: &str = "claim";
+const CLAIM_ACTIVITY_ID: &str = "claim";
 
 /// What an activity gives, and a whole sweep.
 #[derive(Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
-pub(crate) struct Report {
+pub(crate) struct SweepReport {
     pub(crate) removed: u64,
     pub(crate) failed: u64,
     /// From the claim: the hosts to visit.
@@ -26,7 +26,7 @@ pub(crate) struct Report {
     pub(crate) unfinished: BTreeMap<String, String>,
 }
 
-impl Report {
+impl SweepReport {
     pub(crate) fn encode(&self) -> Option<Payloads> {
         let metadata = [("encoding".into(), b"json/plain".into())].into();
         Some(Payloads { payloads: vec![api::Payload { metadata, data: serde_json::to_vec(self).ok()? }] })
@@ -39,11 +39,11 @@ impl Report {
 
 /// What a history has said so far.
 #[derive(Default)]
-pub(crate) struct Sweep {
+pub(crate) struct SweepState {
     scheduled: usize,
     /// The activities that have not ended, by the event that scheduled each.
-    open: BTreeMap<i64, String>,
-    report: Report,
+    running: BTreeMap<i64, String>,
+    report: SweepReport,
 }
 
 /// The task queue that only `host` polls.
@@ -51,25 +51,28 @@ pub(crate) fn host_queue(queue: &str, host: &str) -> String {
     format!("{queue}@{host}")
 }
 
-impl Sweep {
-    pub(crate) fn read(&mut self, event: Event) {
+impl SweepState {
+    pub(crate) fn apply_event(&mut self, event: Event) {
         if let Some(scheduled) = event.scheduled {
             self.scheduled += 1;
-            self.open.insert(event.id, scheduled.activity_id);
+            self.running.insert(event.id, scheduled.activity_id);
         } else if let Some(done) = event.completed {
-            self.end(done.scheduled_event, Report::decode(done.result).ok_or_else(|| "an unreadable result".into()));
+            self.finish_activity(
+                done.scheduled_event,
+                SweepReport::decode(done.result).ok_or_else(|| "an unreadable result".into()),
+            );
         } else if let Some(ended) = event.failed.or(event.timed_out) {
-            self.end(ended.scheduled_event, Err(ended.failure.unwrap_or_default().message));
+            self.finish_activity(ended.scheduled_event, Err(ended.failure.unwrap_or_default().message));
         }
     }
 
-    fn end(&mut self, scheduled_event: i64, outcome: Result<Report, String>) {
-        let Some(activity) = self.open.remove(&scheduled_event) else { return };
+    fn finish_activity(&mut self, scheduled_event: i64, outcome: Result<SweepReport, String>) {
+        let Some(activity) = self.running.remove(&scheduled_event) else { return };
         match outcome {
             Ok(part) => {
                 self.report.removed = self.report.removed.saturating_add(part.removed);
                 self.report.failed = self.report.failed.saturating_add(part.failed);
-                if activity == CLAIM {
+                if activity == CLAIM_ACTIVITY_ID {
                     self.report.hosts = part.hosts;
                 }
             }
@@ -77,7 +80,7 @@ impl Sweep {
         }
     }
 
-    pub(crate) fn next(mut self, queue: &str, limits: &Limits) -> Vec<Command> {
+    pub(crate) fn next_commands(mut self, queue: &str, limits: &Limits) -> Vec<Command> {
         let activity = |id: &str, kind: &str, queue: &str| Command {
             kind: api::SCHEDULE_ACTIVITY,
             schedule_activity: Some(api::ScheduleActivity {
@@ -93,10 +96,10 @@ impl Sweep {
         };
         let hosts = std::mem::take(&mut self.report.hosts);
         if self.scheduled == 0 {
-            vec![activity(CLAIM, "weir-claim", queue)]
-        } else if !self.open.is_empty() {
+            vec![activity(CLAIM_ACTIVITY_ID, "weir-claim", queue)]
+        } else if !self.running.is_empty() {
             Vec::new()
-        } else if let Some(message) = self.report.unfinished.remove(CLAIM) {
+        } else if let Some(message) = self.report.unfinished.remove(CLAIM_ACTIVITY_ID) {
             let fail = Some(api::FailWorkflow { failure: Some(api::Failure { message }) });
             vec![Command { kind: api::FAIL_WORKFLOW, fail, ..Command::default() }]
         } else if self.scheduled == 1 && !hosts.is_empty() {
@@ -111,7 +114,7 @@ impl Sweep {
 
 /// The hosts of one sweep: first those with claims, then those that may have orphans. Each part is drawn afresh, so
 /// that hosts which are gone for good cannot keep the others out.
-pub(crate) fn choose(mut claimed: Vec<String>, mut polling: Vec<String>, limits: &Limits) -> Vec<String> {
+pub(crate) fn choose_hosts(mut claimed: Vec<String>, mut polling: Vec<String>, limits: &Limits) -> Vec<String> {
     polling.sort();
     polling.dedup();
     polling.retain(|host| !claimed.contains(host));

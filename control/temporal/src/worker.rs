@@ -9,79 +9,86 @@ use weir_limits::delegate::{REAPER_IDLE, REAPER_STEP, TEMPORAL_BACKOFF};
 use weir_limits::{Deadline, Limits};
 
 use crate::api::{self, Ignored, named};
-use crate::client::{Client, Server};
+use crate::client::{TemporalClient, TemporalServer};
 use crate::schedule;
-use crate::sweep::{Report, Sweep, choose, host_queue};
+use crate::sweep::{SweepReport, SweepState, choose_hosts, host_queue};
 
 /// Runs the reaper's sweeps when Temporal says so.
-pub struct Worker {
-    client: Client,
+pub struct ReaperWorker {
+    client: TemporalClient,
     /// Of the schedule, and of the task queue that all replicas poll.
-    id: String,
+    schedule_id: String,
     config: ReaperConfig,
     limits: Limits,
-    note: fn(&str),
+    log: fn(&str),
 }
 
-impl Worker {
+impl ReaperWorker {
     /// `note` hears of each removal and each failure.
-    pub fn new(server: Server, deployment: &str, config: ReaperConfig, limits: &Limits, note: fn(&str)) -> Self {
-        Self { client: Client::new(server, limits), id: schedule::id(deployment), config, limits: limits.clone(), note }
+    pub fn new(server: TemporalServer, deployment: &str, config: ReaperConfig, limits: &Limits, log: fn(&str)) -> Self {
+        Self {
+            client: TemporalClient::new(server, limits),
+            schedule_id: schedule::schedule_id(deployment),
+            config,
+            limits: limits.clone(),
+            log,
+        }
     }
 
     /// Outlasts every failure of Temporal and of the store. It returns only if the reaper is off, once the schedule is gone.
     pub async fn run(&self, open: impl AsyncFn() -> Result<Threads, weir_delegate::Error>) {
-        let (client, id) = (&self.client, &*self.id);
+        let (client, id) = (&self.client, &*self.schedule_id);
         if !self.config.enabled || self.limits.time(REAPER_IDLE).is_zero() {
-            self.persist("remove the schedule", async || schedule::remove(client, id).await).await;
-            return self.say(&format!("the reaper is off, so Temporal has no schedule {id}"));
+            self.retry("remove the schedule", async || schedule::remove(client, id).await).await;
+            return self.log_sanitized(&format!("the reaper is off, so Temporal has no schedule {id}"));
         }
         let opened = async || open().await.map_err(|error| Status::unavailable(error.to_string()));
-        let threads = self.persist("open the store", opened).await;
+        let threads = self.retry("open the store", opened).await;
         let (host, own) = (threads.host(), host_queue(id, threads.host()));
-        self.persist("reconcile the schedule", async || schedule::put(client, id, host, &self.limits).await).await;
-        self.say(&format!("the schedule {id} is in place; this is the host {host}"));
+        self.retry("reconcile the schedule", async || schedule::reconcile(client, id, host, &self.limits).await).await;
+        self.log_sanitized(&format!("the schedule {id} is in place; this is the host {host}"));
         let (claim, reap) = (async || self.claim(&threads).await, async || self.reap(&threads).await);
         let never = tokio::select! {
-            never = self.forever("advance a sweep", async || self.decide(host).await) => never,
-            never = self.forever("claim for a sweep", async || self.act(id, host, &claim).await) => never,
-            never = self.forever("reap for a sweep", async || self.act(&own, host, &reap).await) => never,
+            never = self.repeat_forever("advance a sweep", async || self.handle_workflow_task(host).await) => never,
+            never = self.repeat_forever("claim for a sweep", async || self.handle_activity_task(id, host, &claim).await) => never,
+            never = self.repeat_forever("reap for a sweep", async || self.handle_activity_task(&own, host, &reap).await) => never,
         };
         match never {}
     }
 
-    async fn forever(&self, action: &str, turn: impl AsyncFn() -> Result<(), Status>) -> Infallible {
+    async fn repeat_forever(&self, action: &str, turn: impl AsyncFn() -> Result<(), Status>) -> Infallible {
         loop {
-            self.persist(action, &turn).await;
+            self.retry(action, &turn).await;
         }
     }
 
-    pub(crate) async fn persist<T>(&self, action: &str, attempt: impl AsyncFn() -> Result<T, Status>) -> T {
-        let (mut pause, mut said) = (Duration::from_millis(500), None);
+    pub(crate) async fn retry<T>(&self, action: &str, attempt: impl AsyncFn() -> Result<T, Status>) -> T {
+        let (mut pause, mut last_logged) = (Duration::from_millis(500), None);
         loop {
             let cause = match attempt().await {
                 Ok(done) => return done,
                 Err(status) => status.message().to_owned(),
             };
-            if said.as_ref() != Some(&cause) {
-                self.say(&format!("the reaper cannot {action}, and keeps trying: {cause}"));
+            if last_logged.as_ref() != Some(&cause) {
+                self.log_sanitized(&format!("the reaper cannot {action}, and keeps trying: {cause}"));
             }
-            (pause, said) = (self.limits.time(TEMPORAL_BACKOFF).min(pause * 2), Some(cause));
+            (pause, last_logged) = (self.limits.time(TEMPORAL_BACKOFF).min(pause * 2), Some(cause));
             tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         }
     }
 
     /// Waits for one workflow task, and answers it.
-    async fn decide(&self, identity: &str) -> Result<(), Status> {
-        let task: api::WorkflowTask = self.client.call("PollWorkflowTaskQueue", self.poll(&self.id, identity)).await?;
+    async fn handle_workflow_task(&self, identity: &str) -> Result<(), Status> {
+        let task: api::WorkflowTask =
+            self.client.call("PollWorkflowTaskQueue", self.poll_request(&self.schedule_id, identity)).await?;
         // A sweep answers no queries.
         if task.token.is_empty() || task.query.is_some() {
             return Ok(());
         }
         let (mut sweep, mut page) =
-            (Sweep::default(), api::HistoryPage { history: task.history, next_page: task.next_page });
+            (SweepState::default(), api::HistoryPage { history: task.history, next_page: task.next_page });
         loop {
-            page.history.unwrap_or_default().events.into_iter().for_each(|event| sweep.read(event));
+            page.history.unwrap_or_default().events.into_iter().for_each(|event| sweep.apply_event(event));
             if page.next_page.is_empty() {
                 break;
             }
@@ -92,20 +99,21 @@ impl Worker {
             };
             page = self.client.call("GetWorkflowExecutionHistory", more).await?;
         }
-        let commands = sweep.next(&self.id, &self.limits);
+        let commands = sweep.next_commands(&self.schedule_id, &self.limits);
         let decided =
             api::Decided { token: task.token, commands, identity: identity.into(), namespace: self.namespace() };
         self.client.call::<Ignored>("RespondWorkflowTaskCompleted", decided).await.map(drop)
     }
 
     /// Waits for one activity on `queue`, and does it.
-    async fn act(
+    async fn handle_activity_task(
         &self,
         queue: &str,
         identity: &str,
-        work: impl AsyncFn() -> Result<Report, String>,
+        work: impl AsyncFn() -> Result<SweepReport, String>,
     ) -> Result<(), Status> {
-        let task: api::ActivityTask = self.client.call("PollActivityTaskQueue", self.poll(queue, identity)).await?;
+        let task: api::ActivityTask =
+            self.client.call("PollActivityTaskQueue", self.poll_request(queue, identity)).await?;
         if task.token.is_empty() {
             return Ok(());
         }
@@ -119,7 +127,7 @@ impl Worker {
                 self.client.call("RespondActivityTaskCompleted", done).await
             }
             Err(message) => {
-                self.say(&format!("a step of the sweep failed: {message}"));
+                self.log_sanitized(&format!("a step of the sweep failed: {message}"));
                 let failure = Some(api::ActivityFailure { message, application: Some(Ignored {}) });
                 self.client
                     .call("RespondActivityTaskFailed", api::ActivityFailed { token, failure, identity, namespace })
@@ -129,39 +137,46 @@ impl Worker {
         answered.map(drop)
     }
 
-    async fn claim(&self, threads: &Threads) -> Result<Report, String> {
-        let report = self.report(threads.claim_idle(self.config, SystemTime::now()).await)?;
+    async fn claim(&self, threads: &Threads) -> Result<SweepReport, String> {
+        let report = self.summarize(threads.claim_idle(self.config, SystemTime::now()).await)?;
         let claimed = threads.hosts_with_claims().await.map_err(|error| error.to_string())?;
         // No record leads to an orphan, so its host is known only as one that polls, under its id.
-        let asking =
-            api::DescribeQueue { namespace: self.namespace(), task_queue: named(&self.id), kind: api::ACTIVITY_QUEUE };
+        let asking = api::DescribeQueue {
+            namespace: self.namespace(),
+            task_queue: named(&self.schedule_id),
+            kind: api::ACTIVITY_QUEUE,
+        };
         let found = self.client.call::<api::Pollers>("DescribeTaskQueue", asking).await;
-        let pollers = found.inspect_err(|status| self.say(&format!("cannot list the hosts: {}", status.message())));
+        let pollers =
+            found.inspect_err(|status| self.log_sanitized(&format!("cannot list the hosts: {}", status.message())));
         let polling = pollers.unwrap_or_default().pollers.into_iter().map(|poller| poller.identity);
-        Ok(Report { hosts: choose(claimed, polling.chain([threads.host().into()]).collect(), &self.limits), ..report })
+        Ok(SweepReport {
+            hosts: choose_hosts(claimed, polling.chain([threads.host().into()]).collect(), &self.limits),
+            ..report
+        })
     }
 
-    async fn reap(&self, threads: &Threads) -> Result<Report, String> {
-        self.report(threads.reap_claimed(self.config, SystemTime::now()).await)
+    async fn reap(&self, threads: &Threads) -> Result<SweepReport, String> {
+        self.summarize(threads.reap_claimed(self.config, SystemTime::now()).await)
     }
 
-    fn report(&self, pass: Result<Pass, weir_delegate::Error>) -> Result<Report, String> {
+    fn summarize(&self, pass: Result<Pass, weir_delegate::Error>) -> Result<SweepReport, String> {
         let done = match pass.map_err(|error| error.to_string())? {
             Pass::Done(done) => done,
             Pass::Off => return Err("the reaper is off on this host".into()),
             Pass::Overlapping => return Err("another pass is under way on this host".into()),
         };
-        let mut report = Report::default();
+        let mut report = SweepReport::default();
         for (what, outcome) in done {
             *(if outcome.is_ok() { &mut report.removed } else { &mut report.failed }) += 1;
-            self.say(
+            self.log_sanitized(
                 &outcome.map_or_else(|error| format!("cannot remove {what}: {error}"), |()| format!("removed {what}")),
             );
         }
         Ok(report)
     }
 
-    fn poll(&self, queue: &str, identity: &str) -> api::Poll {
+    fn poll_request(&self, queue: &str, identity: &str) -> api::Poll {
         api::Poll { namespace: self.namespace(), task_queue: named(queue), identity: identity.into() }
     }
 
@@ -170,7 +185,7 @@ impl Worker {
     }
 
     /// Some of this is Temporal's own text.
-    fn say(&self, text: &str) {
-        (self.note)(&text.replace(char::is_control, "\u{fffd}"));
+    fn log_sanitized(&self, text: &str) {
+        (self.log)(&text.replace(char::is_control, "\u{fffd}"));
     }
 }

@@ -14,7 +14,7 @@ const CONTROL_BYTES: usize = 125;
 
 /// Follows the frames of a session in which nothing is compressed.
 #[derive(Default)]
-pub struct FrameScrub {
+pub struct FrameRedactor {
     /// The header that has begun to arrive.
     header: Vec<u8>,
     /// The first byte of the frame that is under way, and how much of its payload is left.
@@ -26,7 +26,7 @@ pub struct FrameScrub {
     control: Vec<u8>,
 }
 
-impl FrameScrub {
+impl FrameRedactor {
     pub(crate) fn push(&mut self, echoes: &[Echo], mut input: &[u8], out: &mut Vec<u8>) {
         while let Some((first, left)) = self.frame.take().or_else(|| self.begin(&mut input, out)) {
             let piece;

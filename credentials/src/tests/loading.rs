@@ -16,7 +16,7 @@ fn the_built_in_profiles_load_without_warnings() {
 }
 
 #[tokio::test]
-async fn the_flag_needs_no_file_and_opens_the_profiles_endpoints() {
+async fn the_provider_flag_needs_no_file_and_opens_the_profiles_endpoints() {
     let names = ["GITHUB_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"];
     let opened = ["anthropic", "aws-s3", "github", "openai"].map(Into::into).into();
     let variables = names.map(|name| (name, SECRET.into())).into();
@@ -34,19 +34,26 @@ async fn the_flag_needs_no_file_and_opens_the_profiles_endpoints() {
         ("b.s3.eu-west-1.amazonaws.com", "/k", true, true),
     ] {
         let to = Authority::parse(host, Some(443)).unwrap();
-        let verdict =
-            rig.policy.connect(&to, Caller::Unknown).unwrap().request("POST", &get(path, "").target, false).verdict;
-        assert_eq!((verdict == Verdict::Allow, rig.credentials.binds(&to)), (allowed, bound), "{host}{path}");
+        let verdict = rig
+            .policy
+            .evaluate_connection(&to, Caller::Unknown)
+            .unwrap()
+            .evaluate_request("POST", &get(path, "").target, false)
+            .verdict;
+        assert_eq!((verdict == Verdict::Allow, rig.credentials.is_bound_to(&to)), (allowed, bound), "{host}{path}");
     }
 }
 
 #[tokio::test]
-async fn a_provider_of_the_operators_opens_nothing_until_the_flag_names_it() {
+async fn a_configured_provider_opens_nothing_until_the_flag_names_it() {
     for (opened, entry) in [(vec![], None), (vec!["p".into()], Some("_provider_p"))] {
         let mut start = Start { opened, ..Start::with("") };
         start.profile += "\nbinaries: ['/usr/bin/curl', { path: /bin/x }]";
-        let grant =
-            start.load().await.policy.connect(&Authority::parse("a.test:443", None).unwrap(), Caller::Unchecked);
+        let grant = start
+            .load()
+            .await
+            .policy
+            .evaluate_connection(&Authority::parse("a.test:443", None).unwrap(), Caller::Unchecked);
         assert_eq!(grant.ok().map(|grant| grant.source().entry.to_string()).as_deref(), entry);
     }
 }
@@ -80,7 +87,7 @@ async fn a_command_that_fails_or_hangs_is_named() {
 }
 
 #[tokio::test]
-async fn a_mistake_stops_loading_and_is_named() {
+async fn invalid_configuration_fails_to_load_with_its_cause() {
     let plain = || Start::with("required: true");
     let config = |text: &str| Start { config: text.into(), ..plain() };
     let route = |rest: &str| config(&format!("[[inference.route]]\nname = 'r'\nmodel = 'm'\n{rest}"));
@@ -135,7 +142,7 @@ async fn a_mistake_stops_loading_and_is_named() {
 }
 
 #[tokio::test]
-async fn a_strategy_that_weir_lacks_matters_only_without_another_source() {
+async fn an_unsupported_strategy_is_an_error_only_without_another_source() {
     let mut start = Start::with("required: true, novel: 1, refresh: { strategy: Google-Service-Account-JWT }");
     assert!(start.load().await.credentials.warnings()[0].contains("unknown key `novel`"));
     start.variables.clear();
@@ -145,7 +152,7 @@ async fn a_strategy_that_weir_lacks_matters_only_without_another_source() {
 }
 
 #[tokio::test]
-async fn at_a_reload_a_secret_that_has_gone_fails_alone() {
+async fn an_unreadable_secret_does_not_affect_the_others_on_reload() {
     let profile =
         format!("credentials: [{{ name: a, env_vars: [KEY] }}, {{ name: b, env_vars: [GONE] }}]\nendpoints: [{REST}]");
     let route = "[[inference.route]]\nname = 'r'\nmodel = 'm'\nendpoint = 'https://m.test'\n\
@@ -155,9 +162,12 @@ async fn at_a_reload_a_secret_that_has_gone_fails_alone() {
     let failures: Vec<_> = rig.credentials.failures().iter().map(ToString::to_string).collect();
     assert!(failures[0].starts_with("provider `p`: cannot read") && failures[1].starts_with("inference route `r`"));
     assert_eq!(rig.sent("/", &format!("A: {KEY}")).await, Ok(format!("/ A: {SECRET}")));
-    assert_eq!(rig.sent("/", "A: openshell:resolve:env:v1_GONE").await, Err(Fault::Unreadable));
+    assert_eq!(rig.sent("/", "A: openshell:resolve:env:v1_GONE").await, Err(CredentialError::UnreadableSecret));
     let models = get("/v1/models", "");
-    assert_eq!(rig.credentials.call(&models).unwrap().head(&models, true), Err(Fault::Unreadable));
+    assert_eq!(
+        rig.credentials.route_inference(&models).unwrap().upstream_head(&models, true),
+        Err(CredentialError::UnreadableSecret)
+    );
 }
 
 #[tokio::test]

@@ -20,8 +20,8 @@ impl Rig {
     fn allows(&self, request: &str) -> bool {
         let (method, url) = request.split_once(' ').unwrap();
         let (host, path) = url.split_at(url.find('/').unwrap());
-        let grant = self.policy.connect(&authority(host), Caller::Unchecked);
-        grant.is_ok_and(|grant| grant.request(method, &get(path, "").target, false).verdict == Verdict::Allow)
+        let grant = self.policy.evaluate_connection(&authority(host), Caller::Unchecked);
+        grant.is_ok_and(|grant| grant.evaluate_request(method, &get(path, "").target, false).verdict == Verdict::Allow)
     }
 }
 
@@ -59,7 +59,7 @@ async fn github_covers_raw_files_gists_logs_and_tags_with_slashes() {
         ("GET productionresultssa19.blob.core.windows.net/actions-results/1", false),
     ] {
         let host = request.split([' ', '/']).nth(1).unwrap();
-        assert_eq!((rig.allows(request), rig.credentials.binds(&authority(host))), (true, bound), "{request}");
+        assert_eq!((rig.allows(request), rig.credentials.is_bound_to(&authority(host))), (true, bound), "{request}");
     }
     assert!(!rig.allows("GET productionresultssa-mine.blob.core.windows.net/"));
 }
@@ -75,20 +75,22 @@ async fn a_policys_endpoint_may_overlap_a_profiles() {
     assert!(rig.allows("DELETE api.github.com/gists/1") && rig.allows("GET api.github.com/user"));
     assert!(!rig.allows("DELETE api.github.com/repos/o/r") && !rig.allows("POST api.github.com/user/keys"));
     assert!(rig.allows("GET raw.githubusercontent.com/o/r") && !rig.allows("PUT raw.githubusercontent.com/o/r"));
-    let tunnel = rig.policy.connect(&authority("codeload.github.com"), Caller::Unchecked).unwrap();
-    assert_eq!(tunnel.transport(), weir_policy::Transport::Tunnel);
+    let tunnel = rig.policy.evaluate_connection(&authority("codeload.github.com"), Caller::Unchecked).unwrap();
+    assert_eq!(tunnel.connection_mode(), weir_policy::ConnectionMode::Tunnel);
 
     let endpoints = "{ host: b.s3.amazonaws.com, port: 443, protocol: rest, enforcement: enforce, access: full }";
     let rig = Start { endpoints, ..opening("aws-s3", &[]) }.load().await;
-    let grant = rig.policy.connect(&authority("b.s3.amazonaws.com"), Caller::Unchecked).unwrap();
-    assert!(rig.allows("DELETE b.s3.amazonaws.com/k") && grant.secret_rules(&get("/k", "").target).signing.is_some());
+    let grant = rig.policy.evaluate_connection(&authority("b.s3.amazonaws.com"), Caller::Unchecked).unwrap();
+    assert!(
+        rig.allows("DELETE b.s3.amazonaws.com/k") && grant.credential_rules(&get("/k", "").target).signing.is_some()
+    );
 
     let endpoints = "{ host: api.github.com, port: 443, tls: skip }";
     Start { endpoints, ..opening("github", &[]) }.assert_refused("which has no rules").await;
 }
 
 #[tokio::test]
-async fn a_key_is_bound_to_the_base_url_that_comes_with_it() {
+async fn a_key_is_bound_to_the_base_url_in_the_environment() {
     for (profile, variable, own_host) in [
         ("anthropic", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
         ("claude-code", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
@@ -102,7 +104,10 @@ async fn a_key_is_bound_to_the_base_url_that_comes_with_it() {
         assert!(rig.credentials.variables().any(|pair| pair == (variable.into(), url.into())));
         assert!(rig.allows("POST gateway.test:8443/acme/v1/x") && !rig.allows("POST gateway.test:8443/other/v1/x"));
         assert_eq!(rig.policy.destinations(), ["gateway.test:8443"]);
-        assert!(rig.credentials.binds(&authority("gateway.test:8443")) && !rig.credentials.binds(&authority(own_host)));
+        assert!(
+            rig.credentials.is_bound_to(&authority("gateway.test:8443"))
+                && !rig.credentials.is_bound_to(&authority(own_host))
+        );
 
         let usual = opening(profile, &[]).load().await.policy.destinations();
         for url in [format!("https://{own_host}/v1"), String::new()] {

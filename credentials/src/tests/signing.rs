@@ -1,6 +1,6 @@
 use std::time::UNIX_EPOCH;
 
-use weir_policy::{Signing, SigningRules};
+use weir_policy::{SigningMode, SigningRules};
 
 use super::*;
 use crate::SigningError;
@@ -17,15 +17,21 @@ async fn rig() -> Rig {
     Start { config: String::new(), opened: vec!["aws-s3".into()], variables, ..Start::with("") }.load().await
 }
 
-fn rules(mode: Signing) -> SigningRules<'static> {
+fn rules(mode: SigningMode) -> SigningRules<'static> {
     SigningRules { mode, service: "s3", region: Some("us-east-1") }
 }
 
-async fn signed(rig: &Rig, mode: Signing, line: &str, fields: &str, body: &str) -> Result<Request, Fault> {
+async fn signed(
+    rig: &Rig,
+    mode: SigningMode,
+    line: &str,
+    fields: &str,
+    body: &str,
+) -> Result<Request, CredentialError> {
     let request = parse(&format!("{line} HTTP/1.1\nHost: {BUCKET}\n{fields}"));
     let loan = rig.loan(BUCKET, &request);
     let signer = loan.signer(&request, rules(mode))?.unwrap();
-    let mut sent = loan.head(&request, true).await?.unwrap();
+    let mut sent = loan.inject_head(&request, true).await?.unwrap();
     signer.sign(&mut sent, body.as_bytes(), UNIX_EPOCH + Duration::from_secs(1_369_353_600), &Limits::default())?;
     Ok(sent)
 }
@@ -46,19 +52,19 @@ async fn signatures_agree_with_amazons_examples() {
         ("GET /?lifecycle", theirs, "", "fea454ca298b7da1c68078a5d1bdbfbbe0d65c699e0f91ac7a200a0136783543"),
         ("GET /?prefix=J&max-keys=2", "", "", "34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7"),
     ] {
-        let sent = signed(&rig().await, Signing::AsTheClientDid, line, fields, body).await.unwrap();
+        let sent = signed(&rig().await, SigningMode::FollowClient, line, fields, body).await.unwrap();
         let value = str::from_utf8(sent.fields.get("authorization").unwrap()).unwrap();
         assert!(
             value.starts_with("AWS4-HMAC-SHA256 Credential=AKIAIOSFODNN7EXAMPLE/20130524/us-east-1/s3/aws4_request, ")
         );
         assert!(value.ends_with(signature), "{line}: {value}");
     }
-    let key = signed(&rig().await, Signing::NoBody, "GET /a//../b%20c%2Fd", "", "").await.unwrap();
+    let key = signed(&rig().await, SigningMode::NoBody, "GET /a//../b%20c%2Fd", "", "").await.unwrap();
     assert_eq!(key.target.as_str(), "/a//../b%20c%2Fd");
 }
 
 #[tokio::test]
-async fn the_mode_and_the_clients_claim_pick_the_payload() {
+async fn the_mode_and_the_clients_header_select_the_payload_hash() {
     const EMPTY: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
     const OTHER: &str = "44ce7dd67c959e0d3524ffac1771dfbba87d2b6b4b4e99e42034a8b803f8b072";
     const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
@@ -74,29 +80,31 @@ async fn the_mode_and_the_clients_claim_pick_the_payload() {
         (claim(STREAMED), [Ok(STREAMED), chunked, Ok(STREAMED)]),
         (claim("STREAMING-AWS4-HMAC-SHA256-PAYLOAD"), [in_chunks; 3]),
     ] {
-        for (mode, expected) in [Signing::AsTheClientDid, Signing::Body, Signing::NoBody].into_iter().zip(expected) {
+        for (mode, expected) in
+            [SigningMode::FollowClient, SigningMode::Body, SigningMode::NoBody].into_iter().zip(expected)
+        {
             let sent = signed(&rig, mode, "PUT /k", &fields, "").await;
             let payload = sent.map(|sent| sent.fields.get("x-amz-content-sha256").unwrap().to_vec());
-            assert_eq!(payload, expected.map(Vec::from).map_err(Fault::from), "{mode:?} {fields}");
+            assert_eq!(payload, expected.map(Vec::from).map_err(CredentialError::from), "{mode:?} {fields}");
         }
     }
 }
 
 #[tokio::test]
-async fn the_keys_sign_where_they_are_bound_and_do_nothing_else() {
-    let (rig, rules) = (rig().await, rules(Signing::Body));
+async fn aws_keys_only_sign_and_only_where_they_are_bound() {
+    let (rig, rules) = (rig().await, rules(SigningMode::Body));
     let stored = "x-amz-meta-a: openshell:resolve:env:v1_AWS_SECRET_ACCESS_KEY";
-    assert_eq!(signed(&rig, Signing::Body, "PUT /k", stored, "").await, Err(Fault::OnlySigns));
+    assert_eq!(signed(&rig, SigningMode::Body, "PUT /k", stored, "").await, Err(CredentialError::SigningKeyOnly));
     let (plain, presigned) = (get("/", ""), get("/k?X-Amz-Signature=1", ""));
-    assert_eq!(rig.loan("a.test", &plain).signer(&plain, rules).err(), Some(Fault::NotBound));
+    assert_eq!(rig.loan("a.test", &plain).signer(&plain, rules).err(), Some(CredentialError::NotBound));
     assert!(rig.loan(BUCKET, &presigned).signer(&presigned, rules).unwrap().is_none());
     let keyless = Start::with("").load().await;
     assert_eq!(keyless.loan("a.test", &plain).signer(&plain, rules).err(), Some(SigningError::NoKeys.into()));
 }
 
 #[tokio::test]
-async fn the_clients_region_serves_where_the_host_names_none() {
-    let (rig, rules) = (rig().await, SigningRules { region: None, ..rules(Signing::NoBody) });
+async fn the_clients_region_is_used_when_the_host_names_none() {
+    let (rig, rules) = (rig().await, SigningRules { region: None, ..rules(SigningMode::NoBody) });
     for (host, theirs, expected) in [
         (BUCKET, "eu-west-1", "eu-west-1"),
         (BUCKET, "x, SignedHeaders=host", "us-east-1"),
@@ -112,11 +120,11 @@ async fn the_clients_region_serves_where_the_host_names_none() {
 }
 
 #[tokio::test]
-async fn nothing_is_signed_without_a_session_token_that_has_gone() {
+async fn nothing_is_signed_when_the_session_token_is_unreadable() {
     let config = "[[provider]]\nname = 'p'\nprofile = 'aws-s3'\n\
                   credentials = { key_id.env = 'KEY', secret_key.env = 'KEY', session.file = 'gone' }";
     let rig = Start { config: config.into(), ..Start::with("") }.reload().await;
-    assert_eq!(signed(&rig, Signing::NoBody, "GET /", "", "").await, Err(Fault::Unreadable));
+    assert_eq!(signed(&rig, SigningMode::NoBody, "GET /", "", "").await, Err(CredentialError::UnreadableSecret));
 }
 
 #[test]

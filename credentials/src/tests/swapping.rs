@@ -12,7 +12,7 @@ async fn holding(secret: &str, credential: &str) -> Rig {
 }
 
 #[tokio::test]
-async fn each_part_of_a_head_is_swapped_in_its_own_encoding() {
+async fn each_part_of_a_head_is_injected_in_its_own_encoding() {
     let (rig, encoded) = (holding("se cret+=", "").await, KEY.replace(':', "%3A"));
     for (target, fields, expected) in [
         ("/a%2fb//?x=%zz".to_owned(), "A: plain".to_owned(), "/a%2fb//?x=%zz A: plain".to_owned()),
@@ -31,47 +31,47 @@ async fn each_part_of_a_head_is_swapped_in_its_own_encoding() {
 }
 
 #[tokio::test]
-async fn a_placeholder_that_is_not_swapped_refuses_the_request() {
+async fn a_placeholder_that_cannot_be_replaced_rejects_the_request() {
     let rig = Start::with("").load().await;
     for (target, fields, fault) in [
-        ("/".to_owned(), format!("A: {KEY}2"), Fault::Unknown),
-        ("/".into(), "A: openshell:resolve:env:KEY".into(), Fault::Unknown),
-        ("/".into(), basic("me:openshell:resolve:env:v2_KEY"), Fault::Unknown),
-        ("/".into(), format!("A: {}", KEY.replace(':', "%3a")), Fault::Embedded),
-        ("/".into(), "OPENSHELL-RESOLVE-ENV-v1_KEY: 1".into(), Fault::Embedded),
-        (format!("/?{KEY}=1"), String::new(), Fault::Embedded),
-        (format!("/{KEY}"), String::new(), Fault::Unfit),
+        ("/".to_owned(), format!("A: {KEY}2"), CredentialError::UnknownPlaceholder),
+        ("/".into(), "A: openshell:resolve:env:KEY".into(), CredentialError::UnknownPlaceholder),
+        ("/".into(), basic("me:openshell:resolve:env:v2_KEY"), CredentialError::UnknownPlaceholder),
+        ("/".into(), format!("A: {}", KEY.replace(':', "%3a")), CredentialError::UnsupportedLocation),
+        ("/".into(), "OPENSHELL-RESOLVE-ENV-v1_KEY: 1".into(), CredentialError::UnsupportedLocation),
+        (format!("/?{KEY}=1"), String::new(), CredentialError::UnsupportedLocation),
+        (format!("/{KEY}"), String::new(), CredentialError::InvalidSubstitution),
     ] {
         assert_eq!(rig.sent(&target, &fields).await, Err(fault), "{target} {fields}");
     }
-    assert_eq!(holding("..", "").await.sent(&format!("/a/{KEY}"), "").await, Err(Fault::Unfit));
+    assert_eq!(holding("..", "").await.sent(&format!("/a/{KEY}"), "").await, Err(CredentialError::InvalidSubstitution));
 }
 
 #[tokio::test]
-async fn a_secret_goes_only_where_it_is_bound_and_never_in_the_open() {
+async fn a_secret_is_injected_only_where_it_is_bound_and_never_in_cleartext() {
     let endpoints = "{ host: '*.a.test', port: 443, path: /v1/**, protocol: rest, access: full, credential_binding: { provider: p } }";
     let rig = Start { profile: "credentials: [{ name: k, env_vars: [KEY] }]".into(), endpoints, ..Start::with("") }
         .load()
         .await;
     for (host, target, expected) in [
         ("x.a.test", "/v1/./me?q", Ok("/v1/me?q")),
-        ("x.a.test", "/v1/../admin", Err(Fault::NotBound)),
-        ("x.a.test", "/v1/..%2Fadmin", Err(Fault::NotBound)),
-        ("x.a.test:444", "/v1", Err(Fault::NotBound)),
-        ("a.test", "/v1", Err(Fault::NotBound)),
+        ("x.a.test", "/v1/../admin", Err(CredentialError::NotBound)),
+        ("x.a.test", "/v1/..%2Fadmin", Err(CredentialError::NotBound)),
+        ("x.a.test:444", "/v1", Err(CredentialError::NotBound)),
+        ("a.test", "/v1", Err(CredentialError::NotBound)),
     ] {
         let request = get(target, &format!("A: {KEY}"));
-        let sent = rig.loan(host, &request).head(&request, false).await;
+        let sent = rig.loan(host, &request).inject_head(&request, false).await;
         assert_eq!(sent.map(|sent| sent.unwrap().target.as_str().to_owned()), expected.map(str::to_owned));
     }
     let (request, to) = (get("/v1", &format!("A: {KEY}")), Authority::parse("x.a.test:443", None).unwrap());
-    let open = Loan::new(&rig.credentials, &rig.tokens, &to, &request.target, false);
-    assert_eq!(open.head(&request, false).await, Err(Fault::Cleartext));
-    assert_eq!(rig.loan("b.test", &request).head(&get("/", "A: b"), false).await, Ok(None));
+    let open = CredentialScope::new(&rig.credentials, &rig.tokens, &to, &request.target, false);
+    assert_eq!(open.inject_head(&request, false).await, Err(CredentialError::Cleartext));
+    assert_eq!(rig.loan("b.test", &request).inject_head(&get("/", "A: b"), false).await, Ok(None));
 }
 
 #[tokio::test]
-async fn a_style_keeps_a_secret_to_its_place_and_to_basic_authentication() {
+async fn an_auth_style_restricts_a_secret_to_its_location_and_basic_authentication() {
     let places = [
         ("/".to_owned(), format!("X-Key: id={KEY}")),
         (format!("/?key={KEY}"), String::new()),
@@ -91,40 +91,42 @@ async fn a_style_keeps_a_secret_to_its_place_and_to_basic_authentication() {
     for (own, style) in styles.into_iter().enumerate() {
         let rig = holding("a-secret", &format!("auth_style: {style}")).await;
         for (place, (target, fields)) in places.iter().enumerate() {
-            let refusal = (place != own && place != 3 && (own, place) != (0, 7)).then_some(Fault::Misplaced);
+            let refusal = (place != own && place != 3 && (own, place) != (0, 7)).then_some(CredentialError::Misplaced);
             assert_eq!(rig.sent(target, fields).await.err(), refusal, "{style}: {target} {fields}");
         }
     }
 }
 
 #[tokio::test]
-async fn a_body_is_swapped_by_its_type() {
+async fn a_body_is_injected_according_to_its_content_type() {
     let rig = holding("a\"b&cdefg", "").await;
     for (fields, body, expected) in [
         ("Content-Type: application/json", format!(r#"["{KEY}"]"#), Ok(r#"["a\"b&cdefg"]"#)),
         ("Content-Type: Text/Plain; charset=utf-8", format!("{KEY} {KEY}."), Ok("a\"b&cdefg a\"b&cdefg.")),
         ("Content-Type: application/x-www-form-urlencoded", format!("a=+&k={KEY}"), Ok("a=+&k=a%22b%26cdefg")),
-        ("Content-Type: application/octet-stream", KEY.into(), Err(Fault::Embedded)),
-        ("Content-Type: text/plain\nContent-Encoding: br", KEY.into(), Err(Fault::Embedded)),
-        ("Content-Type: text/plain", format!("{KEY}S"), Err(Fault::Unknown)),
+        ("Content-Type: application/octet-stream", KEY.into(), Err(CredentialError::UnsupportedLocation)),
+        ("Content-Type: text/plain\nContent-Encoding: br", KEY.into(), Err(CredentialError::UnsupportedLocation)),
+        ("Content-Type: text/plain", format!("{KEY}S"), Err(CredentialError::UnknownPlaceholder)),
     ] {
         let request = get("/", fields);
-        let swapped = rig.loan("a.test", &request).body(&request.fields, body.as_bytes()).await;
+        let swapped = rig.loan("a.test", &request).inject_body(&request.fields, body.as_bytes()).await;
         assert_eq!(swapped, expected.map(|text| Some(text.into())), "{fields}");
     }
 }
 
 #[tokio::test]
-async fn secrets_add_only_so_much_to_a_message() {
+async fn the_growth_of_a_message_from_injection_is_limited() {
     let rig = holding(&"x".repeat(KEY.len() + 1024), "").await;
     let loan = rig.loan("a.test", &get("/", ""));
-    assert!(loan.message(&format!("{KEY} ").repeat(32)).await.is_ok());
-    let refused = loan.message(&format!("{KEY} ").repeat(33)).await;
-    assert!(matches!(refused, Err(Fault::Limit(exceeded)) if exceeded.limit().id() == "credentials.growth_bytes"));
+    assert!(loan.inject_message(&format!("{KEY} ").repeat(32)).await.is_ok());
+    let refused = loan.inject_message(&format!("{KEY} ").repeat(33)).await;
+    assert!(
+        matches!(refused, Err(CredentialError::Limit(exceeded)) if exceeded.limit().id() == "credentials.growth_bytes")
+    );
 }
 
 #[tokio::test]
-async fn a_call_to_inference_local_takes_the_routes_path_model_and_key() {
+async fn an_inference_call_uses_the_routes_path_model_and_key() {
     let route = |endpoint: &str, protocols: &str| {
         format!(
             "[[inference.route]]\nname = 'r'\nmodel = 'm/1'\nendpoint = '{endpoint}'\nprotocols = {protocols}\napi_key.env = 'KEY'\n"
@@ -137,8 +139,10 @@ async fn a_call_to_inference_local_takes_the_routes_path_model_and_key() {
         let request =
             parse(&format!("{line} HTTP/1.1\nHost: inference.local\nAuthorization: x\nCookie: c\nAccept: */*"));
         let mut head = Vec::new();
-        rig.credentials.call(&request)?.head(&request, true)?.encode(&mut head);
-        Ok::<_, Fault>(String::from_utf8(head).unwrap().replace("\r\n", "|").replace("Accept-Encoding: identity|", ""))
+        rig.credentials.route_inference(&request)?.upstream_head(&request, true)?.encode(&mut head);
+        Ok::<_, CredentialError>(
+            String::from_utf8(head).unwrap().replace("\r\n", "|").replace("Accept-Encoding: identity|", ""),
+        )
     };
     let openai = format!("HTTP/1.1|Host: o.test|Accept: */*|Authorization: Bearer {SECRET}||");
     assert_eq!(sent("POST /v1/responses?q"), Ok(format!("POST /api/v1/responses {openai}")));
@@ -146,21 +150,24 @@ async fn a_call_to_inference_local_takes_the_routes_path_model_and_key() {
     let anthropic = format!("HTTP/1.1|Host: a.test:81|Accept: */*|anthropic-version: 2023-06-01|x-api-key: {SECRET}||");
     assert_eq!(sent("POST /v1/messages"), Ok(format!("POST /v1/messages {anthropic}")));
     assert!(sent("POST /model/theirs/invoke").unwrap().starts_with("POST /model/m%2F1/invoke "));
-    assert_eq!(sent("POST /v1/embeddings"), Err(crate::InferenceError::Protocol("openai_embeddings").into()));
+    assert_eq!(
+        sent("POST /v1/embeddings"),
+        Err(crate::InferenceError::UnsupportedProtocol("openai_embeddings").into())
+    );
     for line in ["GET /v1/models/../files", "GET /v1/responses", "DELETE /v1/models/x", "GET /v1/modelsx"] {
-        assert_eq!(sent(line), Err(crate::InferenceError::Path.into()), "{line}");
+        assert_eq!(sent(line), Err(crate::InferenceError::UnsupportedPath.into()), "{line}");
     }
 
-    let call = rig.credentials.call(&parse("POST /v1/responses HTTP/1.1\nHost: h")).unwrap();
-    let body = call.body(br#"{"Model": 1, "a": {"model": 1.10}, "mode\u006c": 2}"#).unwrap().unwrap();
+    let call = rig.credentials.route_inference(&parse("POST /v1/responses HTTP/1.1\nHost: h")).unwrap();
+    let body = call.rewrite_body(br#"{"Model": 1, "a": {"model": 1.10}, "mode\u006c": 2}"#).unwrap().unwrap();
     assert_eq!(body, br#"{"model":"m/1","a":{"model": 1.10}}"#);
     for body in ["", "[]", "{} {}", "\u{1f}"] {
-        assert_eq!(call.body(body.as_bytes()), Err(crate::InferenceError::Body));
+        assert_eq!(call.rewrite_body(body.as_bytes()), Err(crate::InferenceError::InvalidBody));
     }
 }
 
 #[tokio::test]
-async fn an_endpoints_own_version_takes_the_place_of_v1() {
+async fn an_endpoints_own_version_replaces_v1() {
     for (base, path, expected) in [
         ("", "/v1/chat/completions", "/v1/chat/completions"),
         ("/v1beta/openai/", "/v1/chat/completions", "/v1beta/openai/chat/completions"),
@@ -175,6 +182,9 @@ async fn an_endpoints_own_version_takes_the_place_of_v1() {
         );
         let rig = Start { config, ..Start::with("") }.load().await;
         let request = parse(&format!("POST {path} HTTP/1.1\nHost: inference.local"));
-        assert_eq!(rig.credentials.call(&request).unwrap().head(&request, true).unwrap().target.as_str(), expected);
+        assert_eq!(
+            rig.credentials.route_inference(&request).unwrap().upstream_head(&request, true).unwrap().target.as_str(),
+            expected
+        );
     }
 }

@@ -25,20 +25,20 @@ impl Start {
 }
 
 impl Rig {
-    async fn token(&self) -> Result<String, Fault> {
+    async fn token(&self) -> Result<String, CredentialError> {
         Ok(self.sent("/", &format!("A: {KEY}")).await?.replace("/ A: ", ""))
     }
 }
 
-fn limit(outcome: Result<String, Fault>) -> &'static str {
+fn limit(outcome: Result<String, CredentialError>) -> &'static str {
     match outcome {
-        Err(Fault::Token(TokenError::Limit(exceeded))) => exceeded.limit().id(),
+        Err(CredentialError::Token(TokenError::Limit(exceeded))) => exceeded.limit().id(),
         other => panic!("{other:?}"),
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_token_lives_no_longer_than_any_of_its_bounds() {
+async fn a_token_is_cached_no_longer_than_any_of_its_limits() {
     for (profile, expires_in, seconds) in [
         ("", "null", 270),
         ("", "100", 70),
@@ -64,13 +64,13 @@ async fn a_token_lives_no_longer_than_any_of_its_bounds() {
 }
 
 #[test]
-fn a_grants_own_time_can_only_shorten_a_tokens_life() {
+fn a_grants_cache_ttl_can_only_shorten_a_tokens_lifetime() {
     for (own, expires_in, seconds) in [(0, 100, 70), (10, 100, 10), (500, 100, 70), (86_400, 86_400, 3570)] {
         let text = format!(
             "id: p\ndisplay_name: P\nendpoints: [{REST}]\ncredentials: [{{ name: k, token_grant: {{ token_endpoint: 'https://i.test', cache_ttl_seconds: {own} }} }}]"
         );
         let profile = weir_policy::Profile::parse("p", &text, &Settings::default()).unwrap();
-        let (grant, limits) = (profile.credentials[0].grant.as_ref().unwrap(), Limits::default());
+        let (grant, limits) = (profile.credentials[0].token_grant.as_ref().unwrap(), Limits::default());
         let order = crate::tokens::Order::granted(grant, &grant.audiences[0], Path::new("/s"), &limits).unwrap();
         assert_eq!(order.life(Some(expires_in), &limits), Duration::from_secs(seconds));
     }
@@ -93,7 +93,7 @@ async fn one_fetch_serves_many_waiters_within_its_deadline() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_bad_reply_is_a_closed_error() {
+async fn an_invalid_token_response_gives_a_typed_error() {
     let answered = async |reply: String| {
         let start = client("");
         start.issuer.replies.lock().unwrap().push_back(reply);
@@ -118,7 +118,7 @@ async fn a_bad_reply_is_a_closed_error() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_least_recently_used_token_makes_room() {
+async fn the_least_recently_used_token_is_evicted() {
     let credential = |name| {
         format!(
             "{{ name: {name}, env_vars: [{name}], refresh: {{ strategy: oauth2_client_credentials, token_url: 'http://127.0.0.1:1/{name}' }} }}"
@@ -146,7 +146,7 @@ async fn sandboxes_that_share_a_refresh_token_never_use_it_twice() {
     // A client that gives up does not take the next refresh token with it.
     sleep(Duration::from_secs(300)).await;
     assert!(timeout(Duration::from_millis(500), one.token()).await.is_err());
-    one.tokens.settle().await;
+    one.tokens.wait_for_rotations().await;
     assert_eq!(start.load().await.token().await.unwrap(), "a3");
     let used: Vec<_> = start.forms().iter().map(|form| form.rsplit('&').next().unwrap().to_owned()).collect();
     assert_eq!(used, ["refresh_token=r0", "refresh_token=r1", "refresh_token=r2"]);
@@ -161,7 +161,7 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
     let file = std::fs::read_dir(start.directory.path().join("tokens")).unwrap().next().unwrap().unwrap().path();
     std::fs::create_dir(file.with_extension("tmp")).unwrap();
     sleep(Duration::from_secs(300)).await;
-    assert!(matches!(rig.token().await, Err(Fault::Token(TokenError::Store(_)))));
+    assert!(matches!(rig.token().await, Err(CredentialError::Token(TokenError::Store(_)))));
     assert_eq!(start.forms().len(), 1, "a token that could not be replaced was spent");
 
     std::fs::remove_dir(file.with_extension("tmp")).unwrap();
@@ -173,11 +173,11 @@ async fn a_token_is_not_used_unless_its_successor_was_saved() {
 
     std::fs::remove_file(file.with_extension("tmp")).unwrap();
     std::fs::write(file.with_extension("json"), r#"{"version":2,"refresh_token":"x"}"#).unwrap();
-    assert_eq!(start.load().await.token().await, Err(TokenError::Saved.into()));
+    assert_eq!(start.load().await.token().await, Err(TokenError::InvalidSavedToken.into()));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_client_secret_goes_as_basic_to_an_issuer_that_wants_that() {
+async fn a_client_secret_falls_back_to_basic_authentication() {
     let refuse = |start: &Start, status: u16, error: &str| {
         let reply = format!("HTTP/1.1 {status} No\r\n\r\n{{\"error\":\"{error}\"}}");
         start.issuer.replies.lock().unwrap().push_back(reply);

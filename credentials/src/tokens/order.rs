@@ -11,7 +11,7 @@ use weir_l7::Url;
 use weir_limits::credentials::{TOKEN_DEFAULT_LIFE, TOKEN_LIFE, TOKEN_MARGIN};
 use weir_limits::{Deadline, Limits};
 use weir_net::Network;
-use weir_policy::{Audience, Refresh, TokenGrant};
+use weir_policy::{RefreshSpec, TokenAudience, TokenGrant};
 use zeroize::Zeroizing;
 
 use super::post::{Answer, Issued, TokenRequest, post};
@@ -20,7 +20,7 @@ use super::{TokenError, spiffe};
 use crate::escape;
 use crate::fault::SetupError;
 use crate::secret::Secret;
-use crate::set::Setup;
+use crate::set::CredentialInputs;
 
 const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
 
@@ -61,7 +61,7 @@ enum Proof {
 impl Order {
     pub(crate) fn granted(
         grant: &TokenGrant,
-        audience: &Audience,
+        audience: &TokenAudience,
         socket: &Path,
         limits: &Limits,
     ) -> Result<Self, SetupError> {
@@ -70,28 +70,32 @@ impl Order {
             ("client_assertion_type", grant.assertion_type.clone().unwrap_or_else(|| JWT_BEARER.into())),
         ];
         form.extend(audience.name.clone().map(|name| ("audience", name)).into_iter().chain(scope(&audience.scopes)));
-        let audience = grant.svid_audience.clone().unwrap_or_else(|| issuer(&grant.url).into());
-        let key = digest(&(&grant.url, &form, &audience, socket, grant.longest));
+        let audience = grant.svid_audience.clone().unwrap_or_else(|| issuer(&grant.token_endpoint).into());
+        let key = digest(&(&grant.token_endpoint, &form, &audience, socket, grant.cache_ttl_seconds));
         let proof = Proof::Svid { socket: socket.into(), audience };
         Ok(Self {
             key,
-            url: endpoint(&grant.url, limits)?,
+            url: endpoint(&grant.token_endpoint, limits)?,
             form,
             proof,
             margin: 0,
-            longest: grant.longest,
+            longest: grant.cache_ttl_seconds,
             prefers_basic: false.into(),
         })
     }
 
-    pub(crate) fn refreshed(refresh: &Refresh, material: Material, setup: &Setup<'_>) -> Result<Self, SetupError> {
+    pub(crate) fn refreshed(
+        refresh: &RefreshSpec,
+        material: Material,
+        setup: &CredentialInputs<'_>,
+    ) -> Result<Self, SetupError> {
         let Material { client_id, client_secret, refresh_token } = material;
-        let url = refresh.url.as_deref().ok_or(SetupError::TokenUrl)?;
+        let url = refresh.token_url.as_deref().ok_or(SetupError::TokenUrl)?;
         let kind = if refresh_token.is_some() { "refresh_token" } else { "client_credentials" };
         let mut form = vec![("grant_type", kind.into()), ("client_id", client_id.expose().into())];
         form.extend(scope(&refresh.scopes));
         let secrets = [&client_secret, &refresh_token].map(|secret| secret.as_ref().map(Secret::expose));
-        let key = digest(&(url, &form, secrets, refresh.before, refresh.longest));
+        let key = digest(&(url, &form, secrets, refresh.refresh_before_seconds, refresh.max_lifetime_seconds));
         let proof = match refresh_token {
             // Named by the first token, so that all who were given it share its successors, and a new one starts afresh.
             Some(first) => {
@@ -106,8 +110,8 @@ impl Order {
             url: endpoint(url, setup.limits)?,
             form,
             proof,
-            margin: refresh.before,
-            longest: refresh.longest,
+            margin: refresh.refresh_before_seconds,
+            longest: refresh.max_lifetime_seconds,
             prefers_basic: false.into(),
         })
     }

@@ -3,10 +3,10 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use weir_l7::Url;
-use weir_l7::http::{BodyDecoder, Fields, Framing, HttpError, Method, Request, Response, Scanner, Step};
+use weir_l7::http::{BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, HttpError, Method, Request, Response};
 use weir_limits::Limits;
 use weir_limits::credentials::{SECRET_BYTES, TOKEN_REPLY_BYTES};
-use weir_net::{Network, Offer, Reader, WireError};
+use weir_net::{AlpnOffer, BufferedReader, Network, TransportError};
 use zeroize::Zeroizing;
 
 use super::TokenError;
@@ -57,7 +57,7 @@ pub(super) async fn post(network: &Network, request: TokenRequest<'_>, limits: &
     }
     let mut upstream = if direct { network.dial_direct(&to).await? } else { network.dial(&to).await? };
     if url.tls {
-        upstream = network.secure(upstream, Offer::Http1).await?;
+        upstream = network.start_tls(upstream, AlpnOffer::Http1).await?;
     }
     let (mut fields, host) = (Fields::default(), crate::inference::host_field(url));
     for (name, value) in [
@@ -72,7 +72,7 @@ pub(super) async fn post(network: &Network, request: TokenRequest<'_>, limits: &
         fields.append("Authorization", value.as_bytes())?;
     }
     let request = Request::new(Method::parse("POST")?, url.target.clone(), fields, Framing::Length(form.len() as u64));
-    let wire = &mut upstream.wire;
+    let wire = &mut upstream.stream;
     request.encode(wire.writer.staged());
     wire.writer.write(form.as_bytes(), &[]).await?;
     wire.writer.flush().await?;
@@ -91,8 +91,8 @@ pub(super) async fn post(network: &Network, request: TokenRequest<'_>, limits: &
     Ok(Answer::Refused { status, may_be_authentication })
 }
 
-async fn head(reader: &mut Reader, method: &Method, limits: &Limits) -> Result<Response, TokenError> {
-    let mut scanner = Scanner::default();
+async fn head(reader: &mut BufferedReader, method: &Method, limits: &Limits) -> Result<Response, TokenError> {
+    let mut scanner = HeadScanner::default();
     loop {
         if let Some((response, length)) = Response::parse(&mut scanner, reader.bytes(), method, limits)? {
             reader.consume(length);
@@ -102,22 +102,26 @@ async fn head(reader: &mut Reader, method: &Method, limits: &Limits) -> Result<R
     }
 }
 
-async fn body(reader: &mut Reader, framing: Framing, limits: &Limits) -> Result<Zeroizing<Vec<u8>>, TokenError> {
+async fn body(
+    reader: &mut BufferedReader,
+    framing: Framing,
+    limits: &Limits,
+) -> Result<Zeroizing<Vec<u8>>, TokenError> {
     let (mut decoder, mut body) = (BodyDecoder::new(framing), Zeroizing::new(Vec::new()));
     loop {
-        match decoder.step(reader.bytes(), limits)? {
-            Step::Data(range) => {
+        match decoder.decode(reader.bytes(), limits)? {
+            BodyEvent::Data(range) => {
                 limits.check(TOKEN_REPLY_BYTES, body.len() + range.len())?;
                 body.extend_from_slice(&reader.bytes()[range.clone()]);
                 reader.consume(range.end);
             }
-            Step::More(used) => {
+            BodyEvent::NeedMore(used) => {
                 reader.consume(used);
                 if !reader.fill().await? {
-                    decoder.closed()?;
+                    decoder.on_eof()?;
                 }
             }
-            Step::End(..) => return Ok(body),
+            BodyEvent::End(..) => return Ok(body),
         }
     }
 }
@@ -144,12 +148,12 @@ impl From<HttpError> for TokenError {
     }
 }
 
-impl From<WireError> for TokenError {
-    fn from(error: WireError) -> Self {
+impl From<TransportError> for TokenError {
+    fn from(error: TransportError) -> Self {
         match error {
-            WireError::Limit(exceeded) => exceeded.into(),
-            WireError::Io(kind) => weir_net::DialError::Io(kind).into(),
-            WireError::Tls(error) => weir_net::DialError::Tls(error).into(),
+            TransportError::Limit(exceeded) => exceeded.into(),
+            TransportError::AsyncTransport(kind) => weir_net::DialError::Io(kind).into(),
+            TransportError::Tls(error) => weir_net::DialError::Tls(error).into(),
         }
     }
 }

@@ -86,10 +86,10 @@ impl Saved {
         let record = match weir_files::read(&path, largest_record(&limits) as u64) {
             Ok(bytes) => {
                 let record = serde_json::from_slice::<Record>(&Zeroizing::new(bytes)).ok();
-                Some(record.filter(|record| record.version == VERSION).ok_or(TokenError::Saved)?)
+                Some(record.filter(|record| record.version == VERSION).ok_or(TokenError::InvalidSavedToken)?)
             }
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            Err(error) if error.kind() == ErrorKind::FileTooLarge => return Err(TokenError::Saved),
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => return Err(TokenError::InvalidSavedToken),
             Err(error) => return Err(store(error)),
         };
         Ok(Some(Self { path, record, limits, lock }))

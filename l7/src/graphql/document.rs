@@ -11,33 +11,34 @@ use super::{Operation, OperationType};
 use crate::ContentError;
 
 /// `tokens` is what the request has used so far.
-pub(super) fn operation(
+pub(super) fn parse_operation(
     text: &str,
-    wanted: Option<&str>,
-    tokens: &mut usize,
+    operation_name: Option<&str>,
+    tokens_used: &mut usize,
     limits: &Limits,
 ) -> Result<Operation, ContentError> {
     // The parser counts the end of the text as a token.
-    let left = limits.size(GRAPHQL_TOKENS).saturating_sub(*tokens) + 1;
-    let tree = Parser::new(text).recursion_limit(limits.size(GRAPHQL_DEPTH)).token_limit(left).parse();
+    let tokens_left = limits.size(GRAPHQL_TOKENS).saturating_sub(*tokens_used) + 1;
+    let tree = Parser::new(text).recursion_limit(limits.size(GRAPHQL_DEPTH)).token_limit(tokens_left).parse();
     limits.check(GRAPHQL_DEPTH, tree.recursion_limit().high)?;
-    *tokens += tree.token_limit().high.saturating_sub(1);
-    limits.check(GRAPHQL_TOKENS, *tokens)?;
+    *tokens_used += tree.token_limit().high.saturating_sub(1);
+    limits.check(GRAPHQL_TOKENS, *tokens_used)?;
     if tree.errors().next().is_some() {
         return Err(ContentError::Syntax);
     }
 
-    let (mut chosen, mut fragments) = (None, HashMap::new());
+    let (mut selected, mut fragments) = (None, HashMap::new());
     for definition in tree.document().definitions() {
         match definition {
             Definition::OperationDefinition(operation) => {
-                let is_wanted = wanted.is_none_or(|wanted| operation.name().is_some_and(|name| name.text() == wanted));
-                if is_wanted && chosen.replace(operation).is_some() {
+                let is_wanted = operation_name
+                    .is_none_or(|operation_name| operation.name().is_some_and(|name| name.text() == operation_name));
+                if is_wanted && selected.replace(operation).is_some() {
                     return Err(ContentError::OperationName);
                 }
             }
             Definition::FragmentDefinition(fragment) => {
-                let name = spelling(fragment.fragment_name().and_then(|name| name.name()))?;
+                let name = name_text(fragment.fragment_name().and_then(|name| name.name()))?;
                 if fragments.insert(name, fragment.selection_set()).is_some() {
                     return Err(ContentError::Fragment);
                 }
@@ -45,14 +46,14 @@ pub(super) fn operation(
             _ => return Err(ContentError::Syntax),
         }
     }
-    let chosen = chosen.ok_or(ContentError::OperationName)?;
-    let kind = match chosen.operation_type() {
-        Some(word) if word.mutation_token().is_some() => OperationType::Mutation,
-        Some(word) if word.subscription_token().is_some() => OperationType::Subscription,
+    let selected = selected.ok_or(ContentError::OperationName)?;
+    let operation_type = match selected.operation_type() {
+        Some(keyword) if keyword.mutation_token().is_some() => OperationType::Mutation,
+        Some(keyword) if keyword.subscription_token().is_some() => OperationType::Subscription,
         _ => OperationType::Query,
     };
-    let fields = root_fields(chosen.selection_set(), fragments)?;
-    Ok(Operation { kind, name: spelling(chosen.name()).ok(), fields })
+    let fields = root_fields(selected.selection_set(), fragments)?;
+    Ok(Operation { operation_type, name: name_text(selected.name()).ok(), root_fields: fields })
 }
 
 /// A fragment's selections are taken out of the map when it is first spread, so cycles and fan-out cost nothing.
@@ -64,10 +65,10 @@ fn root_fields(
     while let Some(set) = pending.pop() {
         for selection in set.selections() {
             match selection {
-                Selection::Field(field) => drop(fields.insert(spelling(field.name())?)),
+                Selection::Field(field) => drop(fields.insert(name_text(field.name())?)),
                 Selection::InlineFragment(fragment) => pending.extend(fragment.selection_set()),
                 Selection::FragmentSpread(spread) => {
-                    let name = spelling(spread.fragment_name().and_then(|name| name.name()))?;
+                    let name = name_text(spread.fragment_name().and_then(|name| name.name()))?;
                     pending.extend(fragments.get_mut(&name).ok_or(ContentError::Fragment)?.take());
                 }
             }
@@ -76,6 +77,6 @@ fn root_fields(
     if fields.is_empty() { Err(ContentError::Syntax) } else { Ok(fields.into_iter().collect()) }
 }
 
-fn spelling(name: Option<cst::Name>) -> Result<Box<str>, ContentError> {
+fn name_text(name: Option<cst::Name>) -> Result<Box<str>, ContentError> {
     name.and_then(|name| name.ident_token()).map(|token| token.text().into()).ok_or(ContentError::Syntax)
 }

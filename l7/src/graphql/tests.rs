@@ -3,41 +3,41 @@ use weir_limits::rpc::GRAPHQL_DEPTH;
 
 use super::*;
 use crate::ContentError::{AmbiguousKey, Encoding, Fragment, OperationName, Syntax, TwoOperations};
-use crate::http::{RequestHead, Scanner};
+use crate::http::{HeadScanner, RequestHead};
 
-fn send(line: &str, fields: &str, body: &str) -> Result<Vec<Query>, ContentError> {
+fn send(line: &str, fields: &str, body: &str) -> Result<Vec<GraphqlQuery>, ContentError> {
     let (head, limits) = (format!("{line} HTTP/1.1\r\nHost: a\r\n{fields}\r\n"), Limits::default());
     let Ok(Some((RequestHead::Request(head), _))) =
-        RequestHead::parse(&mut Scanner::default(), head.as_bytes(), &limits)
+        RequestHead::parse(&mut HeadScanner::default(), head.as_bytes(), &limits)
     else {
         panic!("{head}");
     };
-    request(&head, body.as_bytes(), &limits)
+    parse_request(&head, body.as_bytes(), &limits)
 }
 
-fn post(body: Value) -> Result<Vec<Query>, ContentError> {
+fn post(body: Value) -> Result<Vec<GraphqlQuery>, ContentError> {
     send("POST /", "Content-Type: application/json\r\n", &body.to_string())
 }
 
-fn fields(document: &str) -> Result<String, ContentError> {
+fn root_fields(document: &str) -> Result<String, ContentError> {
     let text = json!({ "query": document }).to_string();
-    match query(Json::parse(text.as_bytes(), &Limits::default())?, &Limits::default())? {
-        Query::Written(operation) => Ok(operation.fields.join(" ")),
+    match parse_object(Json::parse(text.as_bytes(), &Limits::default())?, &Limits::default())? {
+        GraphqlQuery::Inline(operation) => Ok(operation.root_fields.join(" ")),
         other => panic!("{other:?}"),
     }
 }
 
 #[test]
 fn root_fields_are_real_names_through_fragments() {
-    assert_eq!(fields("{ a: b { c } ... on Q { d ...F } } fragment F on Q { e b }").unwrap(), "b d e");
-    assert_eq!(fields("{ a # comment\r b(x: \"\"\" \\\"\"\" ) c \"\"\") }").unwrap(), "a b");
-    assert_eq!(fields("{ ...A } fragment A on Q { ...B } fragment B on Q { ...A a }").unwrap(), "a");
+    assert_eq!(root_fields("{ a: b { c } ... on Q { d ...F } } fragment F on Q { e b }").unwrap(), "b d e");
+    assert_eq!(root_fields("{ a # comment\r b(x: \"\"\" \\\"\"\" ) c \"\"\") }").unwrap(), "a b");
+    assert_eq!(root_fields("{ ...A } fragment A on Q { ...B } fragment B on Q { ...A a }").unwrap(), "a");
     let doubling: String = (0..200).map(|n| format!("fragment F{n} on Q {{ ...F{0} ...F{0} }}", n + 1)).collect();
-    assert_eq!(fields(&format!("{{ ...F0 }} {doubling} fragment F200 on Q {{ a }}")).unwrap(), "a");
+    assert_eq!(root_fields(&format!("{{ ...F0 }} {doubling} fragment F200 on Q {{ a }}")).unwrap(), "a");
 }
 
 #[test]
-fn a_document_in_doubt_is_refused() {
+fn ambiguous_documents_are_rejected() {
     for (document, error) in [
         ("{ a", Syntax),
         ("{ a } type T { b: Int }", Syntax),
@@ -46,32 +46,33 @@ fn a_document_in_doubt_is_refused() {
         ("{ ...A } fragment A on Q { a } fragment A on Q { b }", Fragment),
         ("query A { a } query B { b }", OperationName),
     ] {
-        assert_eq!(fields(document), Err(error), "{document}");
+        assert_eq!(root_fields(document), Err(error), "{document}");
     }
 }
 
 #[test]
-fn the_name_picks_one_operation() {
+fn operation_name_selects_one_operation() {
     let named = |document: &str, name: &str| post(json!({ "query": document, "operationName": name }));
-    let b = Operation { kind: OperationType::Mutation, name: Some("B".into()), fields: ["b".into()].into() };
-    assert_eq!(named("query A { a } mutation B { b }", "B"), Ok(vec![Query::Written(b)]));
+    let b =
+        Operation { operation_type: OperationType::Mutation, name: Some("B".into()), root_fields: ["b".into()].into() };
+    assert_eq!(named("query A { a } mutation B { b }", "B"), Ok(vec![GraphqlQuery::Inline(b)]));
     assert_eq!(named("query A { a }", "B"), Err(OperationName));
     assert_eq!(named("query B { a } mutation B { b }", "B"), Err(OperationName));
 }
 
 #[test]
-fn a_stored_document_cannot_hide_behind_a_written_one() {
+fn a_persisted_id_must_match_an_inline_document() {
     let hashed = |hash: &str| json!({ "persistedQuery": { "version": 1, "sha256Hash": hash } });
-    assert_eq!(post(json!({ "extensions": hashed("ab") })), Ok(vec![Query::Persisted("ab".into())]));
-    assert_eq!(send("GET /?documentId=ab", "", ""), Ok(vec![Query::Persisted("ab".into())]));
-    assert!(post(json!({ "query": "{a}", "extensions": hashed(&sha256("{a}")), "id": null })).is_ok());
-    assert_eq!(post(json!({ "query": "{a}", "extensions": hashed(&sha256("{b}")) })), Err(TwoOperations));
+    assert_eq!(post(json!({ "extensions": hashed("ab") })), Ok(vec![GraphqlQuery::Persisted("ab".into())]));
+    assert_eq!(send("GET /?documentId=ab", "", ""), Ok(vec![GraphqlQuery::Persisted("ab".into())]));
+    assert!(post(json!({ "query": "{a}", "extensions": hashed(&sha256_hex("{a}")), "id": null })).is_ok());
+    assert_eq!(post(json!({ "query": "{a}", "extensions": hashed(&sha256_hex("{b}")) })), Err(TwoOperations));
     assert_eq!(post(json!({ "query": "{a}", "id": "wipe" })), Err(TwoOperations));
     assert_eq!(post(json!({ "queryId": "a", "id": "b" })), Err(TwoOperations));
 }
 
 #[test]
-fn the_head_cannot_change_what_the_body_means() {
+fn url_and_headers_cannot_override_the_body() {
     let body = r#"{"query":"query A{a}"}"#;
     assert!(send("POST /?operationName=A", "Content-Type: application/x-www-form-urlencoded\r\n", body).is_ok());
     for line in ["POST /?query=%7Bb%7D", "POST /?operationName=B", "POST /?id=1"] {
@@ -90,10 +91,12 @@ fn the_head_cannot_change_what_the_body_means() {
 #[test]
 fn graphql_nesting_is_bounded() {
     let nested = |depth| "{a".repeat(depth) + &"}".repeat(depth);
-    assert_eq!(fields(&nested(128)).unwrap(), "a");
+    assert_eq!(root_fields(&nested(128)).unwrap(), "a");
     let deep = ["{a(b:".to_owned() + &"[".repeat(9000), "query($a:".to_owned() + &"[".repeat(9000)];
     for document in deep.into_iter().chain([nested(129), "{a(b:".to_owned() + &"{c:".repeat(5000)]) {
-        assert!(matches!(fields(&document), Err(ContentError::Limit(past)) if past.limit() == GRAPHQL_DEPTH));
+        assert!(
+            matches!(root_fields(&document), Err(ContentError::Limit(exceeded)) if exceeded.limit() == GRAPHQL_DEPTH)
+        );
     }
 }
 
@@ -101,6 +104,6 @@ fn graphql_nesting_is_bounded() {
 fn graphql_tokens_are_bounded_across_a_batch() {
     let half = format!("{{{}}}", "a ".repeat(4999));
     assert_eq!(post(json!([{ "query": half }, { "query": half }])).unwrap().len(), 2);
-    let past = post(json!([{ "query": half }, { "query": half.clone() + " " }]));
-    assert!(matches!(past, Err(ContentError::Limit(past)) if past.limit() == GRAPHQL_TOKENS));
+    let exceeded = post(json!([{ "query": half }, { "query": half.clone() + " " }]));
+    assert!(matches!(exceeded, Err(ContentError::Limit(exceeded)) if exceeded.limit() == GRAPHQL_TOKENS));
 }

@@ -21,19 +21,19 @@ const HOP_BY_HOP: [&str; 8] = [
 /// An ordered list of fields. Names are tokens and values hold no control character but tab.
 #[derive(Clone, Default)]
 pub struct Fields {
-    text: Vec<u8>,
-    spans: Vec<Span>,
+    bytes: Vec<u8>,
+    spans: Vec<FieldSpan>,
 }
 
 #[derive(Clone)]
-struct Span {
+struct FieldSpan {
     name: Range<usize>,
     value: Range<usize>,
 }
 
 /// What a message's hop-by-hop fields said.
 #[derive(Default)]
-pub(super) struct Hop {
+pub(super) struct HopByHop {
     pub(super) close: bool,
     pub(super) websocket: bool,
     /// Upgrade, if it names only protocols that are neither WebSocket nor another form of HTTP.
@@ -45,7 +45,7 @@ pub(super) struct Hop {
 impl Fields {
     pub(super) fn from_parsed(parsed: &[httparse::Header<'_>]) -> Self {
         let size = parsed.iter().map(|field| field.name.len() + field.value.len()).sum();
-        let mut fields = Self { text: Vec::with_capacity(size), spans: Vec::with_capacity(parsed.len()) };
+        let mut fields = Self { bytes: Vec::with_capacity(size), spans: Vec::with_capacity(parsed.len()) };
         for field in parsed {
             let span = fields.store(field.name, field.value);
             fields.spans.push(span);
@@ -54,30 +54,30 @@ impl Fields {
     }
 
     /// The memory that they take.
-    pub fn footprint(&self) -> usize {
-        self.text.len() + size_of_val(&self.spans[..])
+    pub fn heap_bytes(&self) -> usize {
+        self.bytes.len() + size_of_val(&self.spans[..])
     }
 
     /// Names and values, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        let name = |span: &Span| str::from_utf8(&self.text[span.name.clone()]).unwrap_or_default();
-        self.spans.iter().map(move |span| (name(span), &self.text[span.value.clone()]))
+        let name = |span: &FieldSpan| str::from_utf8(&self.bytes[span.name.clone()]).unwrap_or_default();
+        self.spans.iter().map(move |span| (name(span), &self.bytes[span.value.clone()]))
     }
 
     /// Every value of the field `name`, whatever its case.
-    pub fn all(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let named = move |span: &&Span| self.text[span.name.clone()].eq_ignore_ascii_case(name.as_bytes());
-        self.spans.iter().filter(named).map(|span| &self.text[span.value.clone()])
+    pub fn get_all(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        let named = move |span: &&FieldSpan| self.bytes[span.name.clone()].eq_ignore_ascii_case(name.as_bytes());
+        self.spans.iter().filter(named).map(|span| &self.bytes[span.value.clone()])
     }
 
     /// The first value of the field `name`.
     pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.all(name).next()
+        self.get_all(name).next()
     }
 
     /// The items of a field whose values are comma-separated lists.
     pub fn list(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let items = self.all(name).flat_map(|value| value.split(|byte| *byte == b','));
+        let items = self.get_all(name).flat_map(|value| value.split(|byte| *byte == b','));
         items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
     }
 
@@ -97,9 +97,9 @@ impl Fields {
     /// Leaves `name` with this one value, where it first stood.
     pub fn set(&mut self, name: &str, value: &[u8]) -> Result<(), HttpError> {
         let span = self.store_checked(name, value)?;
-        let place = self.iter().position(|(other, _)| other.eq_ignore_ascii_case(name));
+        let position = self.iter().position(|(other, _)| other.eq_ignore_ascii_case(name));
         self.remove(name);
-        self.spans.insert(place.unwrap_or(self.spans.len()), span);
+        self.spans.insert(position.unwrap_or(self.spans.len()), span);
         Ok(())
     }
 
@@ -124,7 +124,7 @@ impl Fields {
     /// The one Content-Length. Repeats are accepted only if they agree.
     pub fn content_length(&self) -> Result<Option<u64>, HttpError> {
         let mut length = None;
-        for value in self.all("content-length") {
+        for value in self.get_all("content-length") {
             let digits = str::from_utf8(value).ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
             let parsed: u64 = digits.and_then(|digits| digits.parse().ok()).ok_or(HttpError::ContentLength)?;
             if *length.get_or_insert(parsed) != parsed {
@@ -135,11 +135,11 @@ impl Fields {
     }
 
     /// Reads the hop-by-hop fields and removes them, with any that Connection names.
-    pub(super) fn take_hop(&mut self) -> Result<Hop, HttpError> {
-        let mut hop = Hop::default();
-        for coding in self.all("transfer-encoding") {
+    pub(super) fn take_hop_by_hop(&mut self) -> Result<HopByHop, HttpError> {
+        let mut hop = HopByHop::default();
+        for coding in self.get_all("transfer-encoding") {
             if std::mem::replace(&mut hop.chunked, true) || !coding.eq_ignore_ascii_case(b"chunked") {
-                return Err(HttpError::Coding);
+                return Err(HttpError::TransferEncoding);
             }
         }
         let has = |field, item: &str| self.list(field).any(|other| other.eq_ignore_ascii_case(item.as_bytes()));
@@ -150,12 +150,12 @@ impl Fields {
             }
             hop.close = has("connection", "close");
             hop.websocket = has("connection", "upgrade") && has("upgrade", "websocket");
-            if has("connection", "upgrade") && !self.list("upgrade").any(leads_to_http) {
+            if has("connection", "upgrade") && !self.list("upgrade").any(carries_http) {
                 let protocols = self.list("upgrade").collect::<Vec<_>>().join(&b", "[..]);
                 hop.upgrade = (!protocols.is_empty()).then(|| protocols.into());
             }
-            let named = |span: &Span| {
-                self.list("connection").any(|item| item.eq_ignore_ascii_case(&self.text[span.name.clone()]))
+            let named = |span: &FieldSpan| {
+                self.list("connection").any(|item| item.eq_ignore_ascii_case(&self.bytes[span.name.clone()]))
             };
             self.spans = self.spans.iter().filter(|span| !named(span)).cloned().collect();
         }
@@ -170,38 +170,38 @@ impl Fields {
             Framing::Length(length) => Some(digits.format(length).as_bytes()),
             _ => None,
         };
-        out.reserve(self.text.len() + 4 * self.spans.len() + 64);
+        out.reserve(self.bytes.len() + 4 * self.spans.len() + 64);
         for span in &self.spans {
-            let (name, value) = (&self.text[span.name.clone()], &self.text[span.value.clone()]);
+            let (name, value) = (&self.bytes[span.name.clone()], &self.bytes[span.value.clone()]);
             if framing == Framing::None || !name.eq_ignore_ascii_case(b"content-length") {
-                line(name, value, out);
+                encode_field(name, value, out);
             } else if let Some(length) = length.take() {
-                line(name, length, out);
+                encode_field(name, length, out);
             }
         }
         if let Some(length) = length {
-            line(b"Content-Length", length, out);
+            encode_field(b"Content-Length", length, out);
         } else if framing == Framing::Chunked {
-            line(b"Transfer-Encoding", b"chunked", out);
+            encode_field(b"Transfer-Encoding", b"chunked", out);
         }
     }
 
     fn remove_if(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
-        self.spans.retain(|span| !unwanted(&self.text[span.name.clone()]));
+        self.spans.retain(|span| !unwanted(&self.bytes[span.name.clone()]));
     }
 
-    fn store_checked(&mut self, name: &str, value: &[u8]) -> Result<Span, HttpError> {
+    fn store_checked(&mut self, name: &str, value: &[u8]) -> Result<FieldSpan, HttpError> {
         if !is_token(name.as_bytes()) || value.iter().any(|byte| byte.is_ascii_control() && *byte != b'\t') {
             return Err(HttpError::Field);
         }
         Ok(self.store(name, value.trim_ascii()))
     }
 
-    fn store(&mut self, name: &str, value: &[u8]) -> Span {
-        let (start, middle) = (self.text.len(), self.text.len() + name.len());
-        self.text.extend_from_slice(name.as_bytes());
-        self.text.extend_from_slice(value);
-        Span { name: start..middle, value: middle..self.text.len() }
+    fn store(&mut self, name: &str, value: &[u8]) -> FieldSpan {
+        let (start, middle) = (self.bytes.len(), self.bytes.len() + name.len());
+        self.bytes.extend_from_slice(name.as_bytes());
+        self.bytes.extend_from_slice(value);
+        FieldSpan { name: start..middle, value: middle..self.bytes.len() }
     }
 }
 
@@ -220,22 +220,22 @@ impl fmt::Debug for Fields {
 
 /// Whether a switch to this protocol would carry HTTP or WebSocket past the parser. SPDY is left out: it is long gone
 /// from web servers, and lives on as the transport of `kubectl exec`.
-fn leads_to_http(protocol: &[u8]) -> bool {
+fn carries_http(protocol: &[u8]) -> bool {
     let starts = |start: &str| protocol.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start.as_bytes()));
     ["h2", "h3", "http", "tls", "websocket"].into_iter().any(starts)
 }
 
 /// Writes the fields that ask for, or agree to, a switch of protocol.
 pub(super) fn encode_upgrade(protocol: &[u8], out: &mut Vec<u8>) {
-    line(b"Connection", b"Upgrade", out);
-    line(b"Upgrade", protocol, out);
+    encode_field(b"Connection", b"Upgrade", out);
+    encode_field(b"Upgrade", protocol, out);
 }
 
 pub(super) fn is_token(text: &[u8]) -> bool {
     !text.is_empty() && text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte))
 }
 
-fn line(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
+fn encode_field(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
     for part in [name, b": ", value, b"\r\n"] {
         out.extend_from_slice(part);
     }

@@ -1,11 +1,11 @@
 //! What kind of protocol a stream opens with.
 
-use super::RequestLine;
+use super::RequestLineMatcher;
 use super::request::KNOWN_METHODS;
 
 /// What a client's first bytes show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum SniffedProtocol {
     /// A TLS handshake.
     Tls,
     /// An HTTP/1 request: a well-known method and the start of a target, or any whole request line.
@@ -16,17 +16,17 @@ pub enum Opening {
     Other,
 }
 
-impl Opening {
+impl SniffedProtocol {
     /// `None` while the input is the start of a well-known opening.
     ///
-    /// The start of any other word is [`Opening::Other`], since its protocol may be waiting for an answer. Whoever
-    /// relays it must follow the rest of the line with [`RequestLine`].
-    pub fn of(input: &[u8]) -> Option<Self> {
-        let fixed: [(&[u8], _); 2] = [(b"\x16\x03", Self::Tls), (b"PRI * HTTP/2.0", Self::Http2)];
+    /// The start of any other word is [`SniffedProtocol::Other`], since its protocol may be waiting for an answer. Whoever
+    /// relays it must follow the rest of the line with [`RequestLineMatcher`].
+    pub fn sniff(input: &[u8]) -> Option<Self> {
+        let signatures: [(&[u8], _); 2] = [(b"\x16\x03", Self::Tls), (b"PRI * HTTP/2.0", Self::Http2)];
         let mut undecided = false;
-        for (start, opening) in fixed {
+        for (start, protocol) in signatures {
             if input.starts_with(start) {
-                return Some(opening);
+                return Some(protocol);
             }
             undecided |= start.starts_with(input);
         }
@@ -40,7 +40,7 @@ impl Opening {
                 _ => {}
             }
         }
-        if RequestLine::Start.after(input) == RequestLine::Http {
+        if RequestLineMatcher::Start.advance(input) == RequestLineMatcher::Http {
             return Some(Self::Http1);
         }
         (!undecided).then_some(Self::Other)
@@ -49,6 +49,6 @@ impl Opening {
 
 /// Whether these first bytes of a server's, sent before its client has spoken, are an HTTP server's: the SETTINGS
 /// frame of HTTP/2, or the response or TLS alert with which some close an idle connection.
-pub fn is_http_greeting(input: &[u8]) -> bool {
+pub fn is_http_server_greeting(input: &[u8]) -> bool {
     matches!(input, [0, _, _, 4, 0, 0, 0, 0, 0, ..] | [0x15, 3, ..]) || input.starts_with(b"HTTP/")
 }

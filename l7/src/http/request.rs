@@ -7,7 +7,7 @@ use weir_limits::Limits;
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
 
 use super::fields::{encode_upgrade, is_token};
-use super::scan::{Scanner, complete};
+use super::scan::{HeadScanner, require_complete};
 use super::{Fields, Framing, HttpError};
 use crate::{Authority, Target, Url, UrlError};
 
@@ -51,9 +51,9 @@ pub struct Request {
     /// The client speaks HTTP/2.
     pub http2: bool,
     /// The client speaks HTTP/1.0, and can't read chunks.
-    pub legacy: bool,
+    pub http10: bool,
     /// The client will send no further request.
-    pub last: bool,
+    pub connection_close: bool,
 }
 
 impl Method {
@@ -79,17 +79,17 @@ impl Method {
 
 impl RequestHead {
     /// Parses the head at the start of `input` and gives its length, or `None` while it is incomplete.
-    pub fn parse(scanner: &mut Scanner, input: &[u8], limits: &Limits) -> Result<Option<(Self, usize)>, HttpError> {
+    pub fn parse(scanner: &mut HeadScanner, input: &[u8], limits: &Limits) -> Result<Option<(Self, usize)>, HttpError> {
         if input.first().is_some_and(|first| !is_token(&[*first])) {
             return Err(HttpError::StartLine);
         }
         let is_connect = input.get(..8).is_some_and(|start| start.eq_ignore_ascii_case(b"CONNECT "));
         let limit = if is_connect { CONNECT_HEAD_BYTES } else { REQUEST_HEAD_BYTES };
-        let Some(block) = scanner.block(input, limits, limit)? else { return Ok(None) };
+        let Some(block) = scanner.find_block(input, limits, limit)? else { return Ok(None) };
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
-        let head = block.with_room(|room| {
-            let mut parsed = httparse::Request::new(room);
-            complete(parsed.parse(block.bytes))?;
+        let head = block.with_header_storage(|headers| {
+            let mut parsed = httparse::Request::new(headers);
+            require_complete(parsed.parse(block.bytes))?;
             let target = parsed.path.unwrap_or_default();
             if is_connect {
                 return Authority::parse(target, None).map(Self::Connect).map_err(HttpError::Connect);
@@ -107,20 +107,20 @@ impl Request {
         method: Method,
         target: &str,
         mut fields: Fields,
-        legacy: bool,
+        http10: bool,
         limits: &Limits,
     ) -> Result<Self, HttpError> {
-        let hop = fields.take_hop()?;
+        let hop = fields.take_hop_by_hop()?;
         let framing = match (fields.content_length()?, hop.chunked) {
-            (Some(_), true) => return Err(HttpError::LengthAndCoding),
-            (None, true) if legacy => return Err(HttpError::Coding),
+            (Some(_), true) => return Err(HttpError::LengthAndTransferEncoding),
+            (None, true) if http10 => return Err(HttpError::TransferEncoding),
             (None, true) => Framing::Chunked,
             (Some(length), false) => Framing::Length(length),
             (None, false) => Framing::None,
         };
-        match fields.all("host").count() {
+        match fields.get_all("host").count() {
             1 => {}
-            0 if legacy => {}
+            0 if http10 => {}
             _ => return Err(HttpError::HostCount),
         }
         let (target, absolute) = if target.starts_with(['/', '*']) {
@@ -129,24 +129,24 @@ impl Request {
             let url = Url::parse(target.as_bytes(), limits)?;
             (url.target, Some((url.authority, url.tls)))
         };
-        let websocket = hop.websocket && method.as_str() == "GET" && !legacy && framing.is_empty();
+        let websocket = hop.websocket && method.as_str() == "GET" && !http10 && framing.is_empty();
         let mut request = Self::new(method, target, fields, framing);
-        request.expects_continue &= !legacy;
-        let upgrade = if legacy { None } else { hop.upgrade };
+        request.expects_continue &= !http10;
+        let upgrade = if http10 { None } else { hop.upgrade };
         Ok(Self {
             absolute,
             websocket,
             upgrade,
             accepts_trailers: hop.trailers,
-            legacy,
-            last: hop.close || legacy,
+            http10,
+            connection_close: hop.close || http10,
             ..request
         })
     }
 
     /// A request from fields that hold nothing hop-by-hop. Expect is taken out of them: the proxy answers it.
     pub fn new(method: Method, target: Target, mut fields: Fields, framing: Framing) -> Self {
-        let expects_continue = fields.all("expect").any(|value| value.eq_ignore_ascii_case(b"100-continue"));
+        let expects_continue = fields.get_all("expect").any(|value| value.eq_ignore_ascii_case(b"100-continue"));
         if expects_continue {
             fields.remove("expect");
         }
@@ -161,8 +161,8 @@ impl Request {
             upgrade: None,
             accepts_trailers: false,
             http2: false,
-            legacy: false,
-            last: false,
+            http10: false,
+            connection_close: false,
         }
     }
 

@@ -8,7 +8,7 @@ const VERSION_START: &[u8] = b" HTTP/";
 /// It errs on the side of HTTP, as lenient servers do: it accepts leading line ends, any letter case, tabs, and
 /// spaces in the target.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum RequestLine {
+pub enum RequestLineMatcher {
     /// Nothing but line ends has come so far.
     #[default]
     Start,
@@ -22,10 +22,10 @@ pub enum RequestLine {
     NotHttp,
 }
 
-impl RequestLine {
+impl RequestLineMatcher {
     /// The state after `bytes`. Once it is decided, nothing more is read.
     #[must_use]
-    pub fn after(mut self, bytes: &[u8]) -> Self {
+    pub fn advance(mut self, bytes: &[u8]) -> Self {
         for &byte in bytes {
             self = match (self, byte) {
                 (Self::Http | Self::NotHttp, _) => break,
@@ -54,19 +54,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_request_line_is_known_however_it_is_spelt_or_split() {
+    fn a_request_line_is_recognized_in_any_spelling_or_split() {
         for (input, expected) in [
-            (&b"PROPFIND /a HTTP/1.1\r\n"[..], RequestLine::Http),
-            (b"\r\nget\t/a b\thttp/1.0\r\n", RequestLine::Http),
-            (b"PRI * HTTP/2.0", RequestLine::Http),
-            (b"*1\r\n$4\r\nPING\r\n", RequestLine::NotHttp),
-            (b"SET a b\r\nSET c HTTP/1.1\r\n", RequestLine::NotHttp),
-            (b"a1 LOGIN me secret\r\n", RequestLine::NotHttp),
-            (b"\x10\x0c\x00\x04MQTT", RequestLine::NotHttp),
-            (b"hello", RequestLine::Method),
+            (&b"PROPFIND /a HTTP/1.1\r\n"[..], RequestLineMatcher::Http),
+            (b"\r\nget\t/a b\thttp/1.0\r\n", RequestLineMatcher::Http),
+            (b"PRI * HTTP/2.0", RequestLineMatcher::Http),
+            (b"*1\r\n$4\r\nPING\r\n", RequestLineMatcher::NotHttp),
+            (b"SET a b\r\nSET c HTTP/1.1\r\n", RequestLineMatcher::NotHttp),
+            (b"a1 LOGIN me secret\r\n", RequestLineMatcher::NotHttp),
+            (b"\x10\x0c\x00\x04MQTT", RequestLineMatcher::NotHttp),
+            (b"hello", RequestLineMatcher::Method),
         ] {
-            assert_eq!(RequestLine::Start.after(input), expected, "{}", input.escape_ascii());
-            assert_eq!(input.chunks(1).fold(RequestLine::Start, RequestLine::after), expected);
+            assert_eq!(RequestLineMatcher::Start.advance(input), expected, "{}", input.escape_ascii());
+            assert_eq!(input.chunks(1).fold(RequestLineMatcher::Start, RequestLineMatcher::advance), expected);
         }
     }
 }

@@ -6,11 +6,11 @@ use weir_limits::Limits;
 use weir_limits::http::{HEAD_FIELDS, RESPONSE_HEAD_BYTES};
 
 use super::fields::encode_upgrade;
-use super::scan::{Scanner, complete};
+use super::scan::{HeadScanner, require_complete};
 use super::{Fields, Framing, HttpError, Method};
 
 /// Bodies of these types are read as they come, and may be silent for long.
-const STREAM_TYPES: [&str; 5] =
+const STREAMING_MEDIA_TYPES: [&str; 5] =
     ["text/event-stream", "application/x-ndjson", "application/ndjson", "application/jsonl", "application/json-seq"];
 
 /// A response without its body, whichever version of HTTP it came in.
@@ -28,7 +28,7 @@ pub struct Response {
     /// The other protocol that the origin agrees to switch to, which is no form of HTTP.
     pub upgrade: Option<Box<[u8]>>,
     /// The connection can carry no further request.
-    pub last: bool,
+    pub connection_close: bool,
 }
 
 impl Response {
@@ -36,18 +36,18 @@ impl Response {
     pub fn new(status: u16, fields: Fields, framing: Framing) -> Self {
         Self {
             status,
-            reason: usual_reason(status).into(),
+            reason: canonical_reason(status).into(),
             fields,
             framing,
             websocket: false,
             upgrade: None,
-            last: false,
+            connection_close: false,
         }
     }
 
     /// Parses the head of the answer to `method` and gives its length, or `None` while it is incomplete.
     pub fn parse(
-        scanner: &mut Scanner,
+        scanner: &mut HeadScanner,
         input: &[u8],
         method: &Method,
         limits: &Limits,
@@ -55,29 +55,32 @@ impl Response {
         if input.first().is_some_and(|first| *first != b'H') {
             return Err(HttpError::StartLine);
         }
-        let Some(block) = scanner.block(input, limits, RESPONSE_HEAD_BYTES)? else { return Ok(None) };
+        let Some(block) = scanner.find_block(input, limits, RESPONSE_HEAD_BYTES)? else { return Ok(None) };
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
-        block.with_room(|room| {
-            let mut parsed = httparse::Response::new(room);
-            complete(parsed.parse(block.bytes))?;
+        block.with_header_storage(|headers| {
+            let mut parsed = httparse::Response::new(headers);
+            require_complete(parsed.parse(block.bytes))?;
             let status = parsed.code.filter(|status| *status >= 100).ok_or(HttpError::StartLine)?;
             let mut fields = Fields::from_parsed(parsed.headers);
-            let (hop, length) = (fields.take_hop()?, fields.content_length()?);
+            let (hop, length) = (fields.take_hop_by_hop()?, fields.content_length()?);
             let framing = match (length, hop.chunked) {
                 _ if Self::is_bodiless(status, method) => Framing::None,
-                (Some(_), true) => return Err(HttpError::LengthAndCoding),
+                (Some(_), true) => return Err(HttpError::LengthAndTransferEncoding),
                 (None, true) => Framing::Chunked,
                 (Some(length), false) => Framing::Length(length),
                 (None, false) => Framing::UntilClose,
             };
             let reason = match parsed.reason.unwrap_or_default() {
-                usual if usual == usual_reason(status) => Cow::Borrowed(usual_reason(status)),
+                canonical if canonical == canonical_reason(status) => Cow::Borrowed(canonical_reason(status)),
                 other => Cow::Owned(other.to_owned()),
             };
-            let last = hop.close || parsed.version == Some(0) || framing == Framing::UntilClose;
+            let connection_close = hop.close || parsed.version == Some(0) || framing == Framing::UntilClose;
             let websocket = hop.websocket && status == 101;
             let upgrade = if status == 101 { hop.upgrade } else { None };
-            Ok(Some((Self { status, reason, fields, framing, websocket, upgrade, last }, block.bytes.len())))
+            Ok(Some((
+                Self { status, reason, fields, framing, websocket, upgrade, connection_close },
+                block.bytes.len(),
+            )))
         })
     }
 
@@ -87,8 +90,8 @@ impl Response {
     }
 
     /// Puts the usual phrase for its status in place of the origin's.
-    pub fn forget_reason(&mut self) {
-        self.reason = usual_reason(self.status).into();
+    pub fn reset_reason(&mut self) {
+        self.reason = canonical_reason(self.status).into();
     }
 
     /// Whether no body follows such a response, whatever its fields say.
@@ -97,9 +100,9 @@ impl Response {
     }
 
     /// Whether the body is a stream of events or lines.
-    pub fn is_stream(&self) -> bool {
+    pub fn is_streaming(&self) -> bool {
         let media_type = self.fields.media_type();
-        STREAM_TYPES.iter().any(|stream| media_type.eq_ignore_ascii_case(stream.as_bytes()))
+        STREAMING_MEDIA_TYPES.iter().any(|stream| media_type.eq_ignore_ascii_case(stream.as_bytes()))
     }
 
     /// Writes the head as HTTP/1.1, for a body that will be sent with `framing`.
@@ -119,7 +122,7 @@ impl Response {
     }
 }
 
-fn usual_reason(status: u16) -> &'static str {
+fn canonical_reason(status: u16) -> &'static str {
     match status {
         100 => "Continue",
         200 => "OK",

@@ -3,23 +3,23 @@ use weir_limits::{Limit, Limits};
 
 use super::*;
 
-fn head(input: &[u8]) -> Result<Option<RequestHead>, HttpError> {
+fn parse_head(input: &[u8]) -> Result<Option<RequestHead>, HttpError> {
     let limits = Limits::default();
-    let whole = RequestHead::parse(&mut Scanner::default(), input, &limits);
-    let mut scanner = Scanner::default();
-    let mut dripped = (1..=input.len()).map(|end| RequestHead::parse(&mut scanner, &input[..end], &limits));
-    assert_eq!(dripped.find(|outcome| *outcome != Ok(None)).unwrap_or(Ok(None)), whole);
+    let whole = RequestHead::parse(&mut HeadScanner::default(), input, &limits);
+    let mut scanner = HeadScanner::default();
+    let mut bytewise = (1..=input.len()).map(|end| RequestHead::parse(&mut scanner, &input[..end], &limits));
+    assert_eq!(bytewise.find(|outcome| *outcome != Ok(None)).unwrap_or(Ok(None)), whole);
     whole.map(|head| head.map(|(head, _)| head))
 }
 
 fn request(text: &str) -> Request {
-    let Ok(Some(RequestHead::Request(request))) = head(text.as_bytes()) else { panic!("{text:?} is no request") };
+    let Ok(Some(RequestHead::Request(request))) = parse_head(text.as_bytes()) else { panic!("{text:?} is no request") };
     request
 }
 
 fn response(method: &str, text: &str) -> Result<Response, HttpError> {
     let method = Method::parse(method).unwrap();
-    Ok(Response::parse(&mut Scanner::default(), text.as_bytes(), &method, &Limits::default())?.unwrap().0)
+    Ok(Response::parse(&mut HeadScanner::default(), text.as_bytes(), &method, &Limits::default())?.unwrap().0)
 }
 
 fn forwarded(text: &str) -> String {
@@ -29,23 +29,23 @@ fn forwarded(text: &str) -> String {
 }
 
 /// Decodes a chunked body that arrives `pace` bytes at a time.
-fn dechunk(input: &[u8], pace: usize) -> Result<(Vec<u8>, Option<Fields>), HttpError> {
+fn decode_chunked(input: &[u8], read_size: usize) -> Result<(Vec<u8>, Option<Fields>), HttpError> {
     let (mut decoder, limits) = (BodyDecoder::new(Framing::Chunked), Limits::default());
     let (mut body, mut start, mut end) = (Vec::new(), 0, 0);
     loop {
-        match decoder.step(&input[start..end], &limits)? {
-            Step::Data(range) => {
+        match decoder.decode(&input[start..end], &limits)? {
+            BodyEvent::Data(range) => {
                 body.extend_from_slice(&input[start..][range.clone()]);
                 start += range.end;
             }
-            Step::End(_, trailers) => return Ok((body, trailers)),
-            Step::More(_) if end == input.len() => decoder.closed()?,
-            Step::More(used) => (start, end) = (start + used, input.len().min(end + pace)),
+            BodyEvent::End(_, trailers) => return Ok((body, trailers)),
+            BodyEvent::NeedMore(_) if end == input.len() => decoder.on_eof()?,
+            BodyEvent::NeedMore(used) => (start, end) = (start + used, input.len().min(end + read_size)),
         }
     }
 }
 
-fn limit<T>(outcome: Result<T, HttpError>) -> Option<Limit> {
+fn exceeded_limit<T>(outcome: Result<T, HttpError>) -> Option<Limit> {
     match outcome {
         Ok(_) => None,
         Err(HttpError::Limit(exceeded)) => Some(exceeded.limit()),
@@ -59,36 +59,40 @@ fn padded(start: &str, size: usize) -> String {
 
 #[test]
 fn heads_are_bounded() {
-    for (start, size, row) in
+    for (start, size, limit) in
         [("CONNECT a:1 HTTP/1.1\r\n", 8192, CONNECT_HEAD_BYTES), ("GET / HTTP/1.0\r\n", 16_384, REQUEST_HEAD_BYTES)]
     {
-        assert!(head(padded(start, size).as_bytes()).unwrap().is_some());
-        assert_eq!(limit(head(padded(start, size + 1).as_bytes())), Some(row));
-        assert_eq!(limit(head(&padded(start, size + 9).as_bytes()[..=size])), Some(row), "with no end in sight");
+        assert!(parse_head(padded(start, size).as_bytes()).unwrap().is_some());
+        assert_eq!(exceeded_limit(parse_head(padded(start, size + 1).as_bytes())), Some(limit));
+        assert_eq!(
+            exceeded_limit(parse_head(&padded(start, size + 9).as_bytes()[..=size])),
+            Some(limit),
+            "with no end in sight"
+        );
     }
-    assert_eq!(limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_768))), None);
-    assert_eq!(limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_769))), Some(RESPONSE_HEAD_BYTES));
+    assert_eq!(exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_768))), None);
+    assert_eq!(exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_769))), Some(RESPONSE_HEAD_BYTES));
 }
 
 #[test]
 fn fields_are_counted() {
     for (count, expected) in [(256, None), (257, Some(HEAD_FIELDS))] {
         let fields = "a: b\r\n".repeat(count);
-        assert_eq!(limit(head(format!("GET / HTTP/1.0\r\n{fields}\r\n").as_bytes())), expected);
-        assert_eq!(limit(response("GET", &format!("HTTP/1.1 200 OK\r\n{fields}\r\n"))), expected);
+        assert_eq!(exceeded_limit(parse_head(format!("GET / HTTP/1.0\r\n{fields}\r\n").as_bytes())), expected);
+        assert_eq!(exceeded_limit(response("GET", &format!("HTTP/1.1 200 OK\r\n{fields}\r\n"))), expected);
     }
 }
 
 #[test]
-fn what_two_parsers_could_read_differently_is_refused() {
+fn ambiguous_requests_are_rejected() {
     for (fields, expected) in [
-        ("Content-Length: 5\r\nTransfer-Encoding: chunked\r\n", HttpError::LengthAndCoding),
+        ("Content-Length: 5\r\nTransfer-Encoding: chunked\r\n", HttpError::LengthAndTransferEncoding),
         ("Content-Length: 5\r\nContent-Length: 4\r\n", HttpError::ContentLength),
         ("Content-Length: +5\r\n", HttpError::ContentLength),
         ("Content-Length:\r\n", HttpError::ContentLength),
         ("Content-Length: 18446744073709551616\r\n", HttpError::ContentLength),
-        ("Transfer-Encoding: gzip, chunked\r\n", HttpError::Coding),
-        ("Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n", HttpError::Coding),
+        ("Transfer-Encoding: gzip, chunked\r\n", HttpError::TransferEncoding),
+        ("Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n", HttpError::TransferEncoding),
         ("Transfer-Encoding : chunked\r\n", HttpError::Field),
         ("A: b\r\n c\r\n", HttpError::Field),
         ("A: b\0\r\n", HttpError::Field),
@@ -96,12 +100,16 @@ fn what_two_parsers_could_read_differently_is_refused() {
         ("Connection: Content-Length\r\n", HttpError::ConnectionOption),
         ("Host: b\r\n", HttpError::HostCount),
     ] {
-        assert_eq!(head(format!("POST / HTTP/1.1\r\nHost: a\r\n{fields}\r\n").as_bytes()), Err(expected), "{fields:?}");
+        assert_eq!(
+            parse_head(format!("POST / HTTP/1.1\r\nHost: a\r\n{fields}\r\n").as_bytes()),
+            Err(expected),
+            "{fields:?}"
+        );
     }
-    assert_eq!(head(b"GET / HTTP/1.1\r\n\r\n"), Err(HttpError::HostCount));
-    assert_eq!(head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"), Err(HttpError::StartLine));
-    assert_eq!(head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"), Err(HttpError::Coding));
-    assert_eq!(head(b"\x16\x03\x01"), Err(HttpError::StartLine));
+    assert_eq!(parse_head(b"GET / HTTP/1.1\r\n\r\n"), Err(HttpError::HostCount));
+    assert_eq!(parse_head(b"GET / HTTP/1.2\r\nHost: a\r\n\r\n"), Err(HttpError::StartLine));
+    assert_eq!(parse_head(b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"), Err(HttpError::TransferEncoding));
+    assert_eq!(parse_head(b"\x16\x03\x01"), Err(HttpError::StartLine));
 }
 
 #[test]
@@ -116,14 +124,14 @@ fn order_and_case_survive_and_hop_by_hop_fields_do_not() {
 }
 
 #[test]
-fn only_a_websocket_upgrade_goes_on() {
+fn a_websocket_upgrade_is_forwarded_and_h2c_is_not() {
     let offer = |protocol| format!("GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: {protocol}\r\n\r\n");
     assert_eq!(forwarded(&offer("websocket")), offer("websocket"));
     assert_eq!(forwarded(&offer("h2c")), "GET / HTTP/1.1\r\nHost: a\r\n\r\n");
 }
 
 #[test]
-fn added_text_stays_one_field() {
+fn header_injection_is_rejected() {
     let mut fields = Fields::default();
     assert_eq!(fields.append("a", b"b\r\nInjected: 1"), Err(HttpError::Field));
     assert_eq!(fields.set("a: b", b"c"), Err(HttpError::Field));
@@ -145,16 +153,16 @@ fn a_response_is_framed_by_method_status_and_fields() {
 }
 
 #[test]
-fn chunks_decode_the_same_at_any_pace() {
-    for pace in [1, 2, 7, 1000] {
+fn chunks_decode_the_same_at_any_read_size() {
+    for read_size in [1, 2, 7, 1000] {
         let input = b"5;a=b\r\nhello\r\n00A \r\n, chunked!\r\n0\r\nX-Sum: 1\r\nContent-Length: 3\r\n\r\n";
-        let (body, trailers) = dechunk(input, pace).unwrap();
+        let (body, trailers) = decode_chunked(input, read_size).unwrap();
         assert_eq!(body, b"hello, chunked!");
         assert_eq!(trailers.unwrap().iter().collect::<Vec<_>>(), [("X-Sum", &b"1"[..])]);
         for bad in ["\r\n", "-5\r\n", "5\n", "5;a\nb\r\n", "10000000000000005\r\n", "1\r\nab\r\n", "1 1\r\n"] {
-            assert_eq!(dechunk(bad.as_bytes(), pace), Err(HttpError::Chunk), "{bad:?}");
+            assert_eq!(decode_chunked(bad.as_bytes(), read_size), Err(HttpError::Chunk), "{bad:?}");
         }
-        assert_eq!(dechunk(b"5\r\nhello\r\n", pace), Err(HttpError::Truncated));
+        assert_eq!(decode_chunked(b"5\r\nhello\r\n", read_size), Err(HttpError::Truncated));
     }
 }
 
@@ -163,7 +171,7 @@ fn a_chunk_size_line_is_bounded() {
     for (size, expected) in [(16_384, None), (16_385, Some(CHUNK_LINE_BYTES))] {
         for line in [format!("{:e<1$}", "1;x=", size - 2), format!("{:0>1$}", 1, size - 2)] {
             let twice = format!("{line}\r\na\r\n").repeat(2) + "0\r\n\r\n";
-            assert_eq!(limit(dechunk(twice.as_bytes(), 1000)), expected);
+            assert_eq!(exceeded_limit(decode_chunked(twice.as_bytes(), 1000)), expected);
         }
     }
 }
@@ -176,23 +184,23 @@ fn trailers_are_bounded() {
         ("a: b\r\n".repeat(128) + "\r\n", None),
         ("a: b\r\n".repeat(129) + "\r\n", Some(TRAILER_FIELDS)),
     ] {
-        assert_eq!(limit(dechunk(format!("0\r\n{block}").as_bytes(), 1000)), expected);
+        assert_eq!(exceeded_limit(decode_chunked(format!("0\r\n{block}").as_bytes(), 1000)), expected);
     }
 }
 
 #[test]
-fn openings_are_told_apart() {
+fn protocols_are_sniffed_from_their_first_bytes() {
     for (input, expected) in [
         (&b""[..], None),
         (b"GE", None),
         (b"GET ht", None),
-        (b"GET /", Some(Opening::Http1)),
-        (b"GET http://a/", Some(Opening::Http1)),
-        (b"GET key\r\n", Some(Opening::Other)),
-        (b"\x16\x03\x01", Some(Opening::Tls)),
-        (b"PRI * HTTP/2.0\r\n", Some(Opening::Http2)),
-        (b"SSH-2.0", Some(Opening::Other)),
+        (b"GET /", Some(SniffedProtocol::Http1)),
+        (b"GET http://a/", Some(SniffedProtocol::Http1)),
+        (b"GET key\r\n", Some(SniffedProtocol::Other)),
+        (b"\x16\x03\x01", Some(SniffedProtocol::Tls)),
+        (b"PRI * HTTP/2.0\r\n", Some(SniffedProtocol::Http2)),
+        (b"SSH-2.0", Some(SniffedProtocol::Other)),
     ] {
-        assert_eq!(Opening::of(input), expected, "{input:?}");
+        assert_eq!(SniffedProtocol::sniff(input), expected, "{input:?}");
     }
 }

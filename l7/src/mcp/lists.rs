@@ -9,22 +9,22 @@ use crate::ContentError::{self, Expected};
 use crate::json::Json;
 
 /// `"result"`, with every letter escaped.
-const LONGEST_KEY: usize = 2 + 6 * 6;
-const DATA: &[u8] = b"data:";
+const MAX_KEY_BYTES: usize = 2 + 6 * 6;
+const DATA_PREFIX: &[u8] = b"data:";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Cuts a reply into lists and the rest. It holds a few bytes, and the cuts do not depend on where reads end.
-pub struct Lists {
+pub struct ToolListSplitter {
     /// `None` if the reply is plain JSON.
-    line: Option<Line>,
-    after_return: bool,
+    line: Option<SseLine>,
+    after_cr: bool,
     between_events: bool,
-    scan: Scan,
+    scanner: JsonScanner,
 }
 
 /// A run of a reply's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Piece<'a> {
+pub enum ReplyChunk<'a> {
     /// To be sent on as it is.
     Other(&'a [u8]),
     /// A part of a list, without the framing of events.
@@ -32,12 +32,12 @@ pub enum Piece<'a> {
         /// Its bytes.
         part: &'a [u8],
         /// Whether they complete it.
-        ends: bool,
+        is_last: bool,
     },
 }
 
 #[derive(Clone, Copy)]
-enum Line {
+enum SseLine {
     /// So many bytes of `data:` have been seen.
     Start(usize),
     Data,
@@ -45,7 +45,7 @@ enum Line {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Class {
+enum ByteClass {
     Other,
     List,
     EndOfList,
@@ -55,9 +55,9 @@ enum Class {
 
 /// Where one JSON value has got to.
 #[derive(Default)]
-struct Scan {
+struct JsonScanner {
     depth: usize,
-    batch: bool,
+    is_batch: bool,
     in_string: bool,
     escaped: bool,
     /// The latest string, with its quotes, if it is short.
@@ -66,37 +66,39 @@ struct Scan {
     in_list: bool,
 }
 
-impl Lists {
+impl ToolListSplitter {
     /// For a body of type `text/event-stream`.
-    pub fn in_events() -> Self {
-        Self { line: Some(Line::Start(0)), after_return: false, between_events: true, scan: Scan::default() }
+    pub fn for_event_stream() -> Self {
+        Self { line: Some(SseLine::Start(0)), after_cr: false, between_events: true, scanner: JsonScanner::default() }
     }
 
     /// Takes the next piece off `input`. `None` once that is used up.
-    pub fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Piece<'a>>, ContentError> {
+    pub fn next_chunk<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<ReplyChunk<'a>>, ContentError> {
         while !input.is_empty() {
             let (mut class, mut length) = (self.classify(input[0])?, 1);
-            let mut taken = 1;
-            while matches!(class, Class::Other | Class::List) && taken < input.len() {
+            let mut consumed = 1;
+            while matches!(class, ByteClass::Other | ByteClass::List) && consumed < input.len() {
                 // A `[` may begin a list, and so begins a piece.
-                if class == Class::Other && input[taken] == b'[' {
+                if class == ByteClass::Other && input[consumed] == b'[' {
                     break;
                 }
-                class = match (class, self.classify(input[taken])?) {
-                    (_, Class::Framing) => {
-                        taken += 1;
+                class = match (class, self.classify(input[consumed])?) {
+                    (_, ByteClass::Framing) => {
+                        consumed += 1;
                         break;
                     }
                     (_, next) => next,
                 };
-                (taken, length) = (taken + 1, length + 1);
+                (consumed, length) = (consumed + 1, length + 1);
             }
             let part = &input[..length];
-            *input = &input[taken..];
+            *input = &input[consumed..];
             match class {
-                Class::Other => return Ok(Some(Piece::Other(part))),
-                Class::List | Class::EndOfList => return Ok(Some(Piece::List { part, ends: class != Class::List })),
-                Class::Framing => {}
+                ByteClass::Other => return Ok(Some(ReplyChunk::Other(part))),
+                ByteClass::List | ByteClass::EndOfList => {
+                    return Ok(Some(ReplyChunk::List { part, is_last: class != ByteClass::List }));
+                }
+                ByteClass::Framing => {}
             }
         }
         Ok(None)
@@ -109,44 +111,44 @@ impl Lists {
 
     /// Checks that the reply has not ended within a list.
     pub fn finish(&self) -> Result<(), ContentError> {
-        if self.scan.in_list { Err(Expected("the end of the list of tools")) } else { Ok(()) }
+        if self.scanner.in_list { Err(Expected("the end of the list of tools")) } else { Ok(()) }
     }
 
-    fn classify(&mut self, byte: u8) -> Result<Class, ContentError> {
-        let Some(line) = self.line else { return Ok(self.scan.step(byte)) };
-        let after_return = std::mem::replace(&mut self.after_return, byte == b'\r');
-        if !(after_return && byte == b'\n') {
-            self.between_events = matches!((line, byte), (Line::Start(0), b'\r' | b'\n'));
+    fn classify(&mut self, byte: u8) -> Result<ByteClass, ContentError> {
+        let Some(line) = self.line else { return Ok(self.scanner.step(byte)) };
+        let after_cr = std::mem::replace(&mut self.after_cr, byte == b'\r');
+        if !(after_cr && byte == b'\n') {
+            self.between_events = matches!((line, byte), (SseLine::Start(0), b'\r' | b'\n'));
         }
         self.line = Some(match (line, byte) {
-            (_, b'\n') if after_return => line,
-            (Line::Start(0), b'\r' | b'\n') => {
+            (_, b'\n') if after_cr => line,
+            (SseLine::Start(0), b'\r' | b'\n') => {
                 self.finish()?;
-                self.scan = Scan::default();
+                self.scanner = JsonScanner::default();
                 line
             }
-            (_, b'\r' | b'\n') => Line::Start(0),
-            (Line::Data, _) => return Ok(self.scan.step(byte)),
-            (Line::Start(0), _) if BYTE_ORDER_MARK.contains(&byte) => line,
-            (Line::Start(seen), _) if DATA.get(seen) == Some(&byte) => match seen + 1 {
-                all if all == DATA.len() => Line::Data,
-                more => Line::Start(more),
+            (_, b'\r' | b'\n') => SseLine::Start(0),
+            (SseLine::Data, _) => return Ok(self.scanner.step(byte)),
+            (SseLine::Start(0), _) if BYTE_ORDER_MARK.contains(&byte) => line,
+            (SseLine::Start(seen), _) if DATA_PREFIX.get(seen) == Some(&byte) => match seen + 1 {
+                all if all == DATA_PREFIX.len() => SseLine::Data,
+                more => SseLine::Start(more),
             },
-            _ => Line::Other,
+            _ => SseLine::Other,
         });
-        Ok(if self.scan.in_list { Class::Framing } else { Class::Other })
+        Ok(if self.scanner.in_list { ByteClass::Framing } else { ByteClass::Other })
     }
 }
 
-impl Scan {
-    fn step(&mut self, byte: u8) -> Class {
+impl JsonScanner {
+    fn step(&mut self, byte: u8) -> ByteClass {
         // 1 within a message, 2 within its result, 3 within the list.
-        let level = self.depth.saturating_sub(self.batch.into());
+        let level = self.depth.saturating_sub(self.is_batch.into());
         match byte {
             _ if self.in_string => {
                 self.in_string = self.escaped || byte != b'"';
                 self.escaped = !self.escaped && byte == b'\\';
-                if self.key.len() < LONGEST_KEY {
+                if self.key.len() < MAX_KEY_BYTES {
                     self.key.push(byte);
                 }
             }
@@ -157,9 +159,9 @@ impl Scan {
             }
             b'{' | b'[' => {
                 match level {
-                    0 => self.batch |= self.depth == 0 && byte == b'[',
-                    1 => self.in_result = byte == b'{' && self.follows("result"),
-                    2 => self.in_list = byte == b'[' && self.in_result && self.follows("tools"),
+                    0 => self.is_batch |= self.depth == 0 && byte == b'[',
+                    1 => self.in_result = byte == b'{' && self.last_key_is("result"),
+                    2 => self.in_list = byte == b'[' && self.in_result && self.last_key_is("tools"),
                     _ => {}
                 }
                 self.depth += 1;
@@ -167,25 +169,29 @@ impl Scan {
             b'}' | b']' => {
                 self.depth = self.depth.saturating_sub(1);
                 if level == 3 && std::mem::take(&mut self.in_list) {
-                    return Class::EndOfList;
+                    return ByteClass::EndOfList;
                 }
             }
             _ => {}
         }
-        if self.in_list { Class::List } else { Class::Other }
+        if self.in_list { ByteClass::List } else { ByteClass::Other }
     }
 
-    fn follows(&self, name: &str) -> bool {
+    fn last_key_is(&self, name: &str) -> bool {
         serde_json::from_slice::<String>(&self.key).is_ok_and(|key| key == name)
     }
 }
 
 /// A whole list, with only the tools whose names `offers` accepts. It is never longer than `list`.
-pub fn filter_list(list: &[u8], offers: impl Fn(&str) -> bool, limits: &Limits) -> Result<Vec<u8>, ContentError> {
+pub fn filter_tool_list(
+    list: &[u8],
+    is_allowed: impl Fn(&str) -> bool,
+    limits: &Limits,
+) -> Result<Vec<u8>, ContentError> {
     let mut kept = Vec::with_capacity(list.len());
     kept.push(b'[');
-    Json::parse(list, limits)?.items(|tool| {
-        if tool.members(["name"]).ok().and_then(|[name]| name?.string()).is_some_and(|name| offers(&name)) {
+    Json::parse(list, limits)?.for_each_item(|tool| {
+        if tool.members(["name"]).ok().and_then(|[name]| name?.string()).is_some_and(|name| is_allowed(&name)) {
             kept.extend((kept.len() > 1).then_some(b','));
             kept.extend_from_slice(tool.text().as_bytes());
         }
@@ -196,12 +202,17 @@ pub fn filter_list(list: &[u8], offers: impl Fn(&str) -> bool, limits: &Limits) 
 }
 
 /// A whole JSON reply, with each of its lists filtered. It is never longer than `reply`.
-pub fn filter_reply(mut reply: &[u8], offers: impl Fn(&str) -> bool, limits: &Limits) -> Result<Vec<u8>, ContentError> {
-    let (mut lists, mut filtered) = (Lists { line: None, ..Lists::in_events() }, Vec::with_capacity(reply.len()));
-    while let Some(piece) = lists.next(&mut reply)? {
-        match piece {
-            Piece::Other(bytes) => filtered.extend_from_slice(bytes),
-            Piece::List { part, .. } => filtered.append(&mut filter_list(part, &offers, limits)?),
+pub fn filter_reply(
+    mut reply: &[u8],
+    is_allowed: impl Fn(&str) -> bool,
+    limits: &Limits,
+) -> Result<Vec<u8>, ContentError> {
+    let (mut splitter, mut filtered) =
+        (ToolListSplitter { line: None, ..ToolListSplitter::for_event_stream() }, Vec::with_capacity(reply.len()));
+    while let Some(chunk) = splitter.next_chunk(&mut reply)? {
+        match chunk {
+            ReplyChunk::Other(bytes) => filtered.extend_from_slice(bytes),
+            ReplyChunk::List { part, .. } => filtered.append(&mut filter_tool_list(part, &is_allowed, limits)?),
         }
     }
     Ok(filtered)

@@ -6,13 +6,13 @@ use weir_limits::rpc::RESPONSE_ID_BYTES;
 use crate::json::Json;
 
 /// One more than the longest key that is looked for.
-const KEY_BYTES: usize = 7;
+const MAX_KEY_BYTES: usize = 7;
 
 /// Reads a body piece by piece, and follows only the members of its outermost object.
 ///
 /// It judges nothing. Its one use is to tell a server which of its requests will get no response.
 #[derive(Default)]
-pub struct ResponseScanner {
+pub struct ResponseIdScanner {
     depth: usize,
     in_string: bool,
     escaped: bool,
@@ -21,60 +21,60 @@ pub struct ResponseScanner {
     /// Whether the current member's colon has passed.
     in_value: bool,
     id: Vec<u8>,
-    has_outcome: bool,
-    progress: Progress,
+    has_result_or_error: bool,
+    state: ScanState,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Progress {
+enum ScanState {
     #[default]
     Reading,
     Closed,
     NotAResponse,
 }
 
-impl ResponseScanner {
+impl ResponseIdScanner {
     /// Takes the next piece. For a call, it stops reading at the key `method`.
     pub fn push(&mut self, bytes: &[u8], limits: &Limits) {
         for &byte in bytes {
-            if self.progress != Progress::Reading {
+            if self.state != ScanState::Reading {
                 return;
             }
             if self.in_string {
-                self.string_byte(byte, limits);
+                self.push_string_byte(byte, limits);
             } else if !byte.is_ascii_whitespace() {
-                self.structure_byte(byte, limits);
+                self.push_structural_byte(byte, limits);
             }
         }
     }
 
     /// False once the body is known to be something else.
     pub fn may_be_response(&self) -> bool {
-        self.progress != Progress::NotAResponse
+        self.state != ScanState::NotAResponse
     }
 
     /// The `id` as it was written, if the body has been one response.
     pub fn id(&self, limits: &Limits) -> Option<&str> {
         let id = Json::parse(&self.id, limits).ok()?;
         let is_scalar = id.text().starts_with(|first: char| first == '"' || first == '-' || first.is_ascii_digit());
-        (self.progress == Progress::Closed && self.has_outcome && is_scalar).then(|| id.text())
+        (self.state == ScanState::Closed && self.has_result_or_error && is_scalar).then(|| id.text())
     }
 
-    fn string_byte(&mut self, byte: u8, limits: &Limits) {
+    fn push_string_byte(&mut self, byte: u8, limits: &Limits) {
         self.in_string = self.escaped || byte != b'"';
         self.escaped = !self.escaped && byte == b'\\';
         if self.in_value {
-            self.value_byte(byte, limits);
-        } else if self.in_string && self.key.len() < KEY_BYTES {
+            self.push_value_byte(byte, limits);
+        } else if self.in_string && self.key.len() < MAX_KEY_BYTES {
             self.key.push(byte);
         }
     }
 
-    fn structure_byte(&mut self, byte: u8, limits: &Limits) {
+    fn push_structural_byte(&mut self, byte: u8, limits: &Limits) {
         match (self.depth, byte) {
             (0, b'{') => self.depth = 1,
-            (0, _) => self.progress = Progress::NotAResponse,
-            (1, b'}') => self.progress = Progress::Closed,
+            (0, _) => self.state = ScanState::NotAResponse,
+            (1, b'}') => self.state = ScanState::Closed,
             (1, b',') => {
                 self.in_value = false;
                 self.key.clear();
@@ -82,8 +82,8 @@ impl ResponseScanner {
             (1, b':') => {
                 self.in_value = true;
                 match &self.key[..] {
-                    b"method" => self.progress = Progress::NotAResponse,
-                    b"result" | b"error" => self.has_outcome = true,
+                    b"method" => self.state = ScanState::NotAResponse,
+                    b"result" | b"error" => self.has_result_or_error = true,
                     _ => {}
                 }
             }
@@ -95,19 +95,19 @@ impl ResponseScanner {
                     _ => {}
                 }
                 if self.in_value {
-                    self.value_byte(byte, limits);
+                    self.push_value_byte(byte, limits);
                 }
             }
         }
     }
 
-    fn value_byte(&mut self, byte: u8, limits: &Limits) {
+    fn push_value_byte(&mut self, byte: u8, limits: &Limits) {
         if self.key != b"id" {
             return;
         }
         match limits.check(RESPONSE_ID_BYTES, self.id.len() + 1) {
             Ok(()) => self.id.push(byte),
-            Err(_) => self.progress = Progress::NotAResponse,
+            Err(_) => self.state = ScanState::NotAResponse,
         }
     }
 }
@@ -119,7 +119,7 @@ mod tests {
     fn id_of(body: &str) -> Option<String> {
         let limits = Limits::default();
         let [whole, bytewise] = [usize::MAX, 1].map(|size| {
-            let mut scanner = ResponseScanner::default();
+            let mut scanner = ResponseIdScanner::default();
             body.as_bytes().chunks(size).for_each(|piece| scanner.push(piece, &limits));
             scanner.id(&limits).map(str::to_owned)
         });
@@ -128,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn the_id_of_a_response_is_found_wherever_it_stands() {
+    fn the_id_of_a_response_is_found_at_any_position() {
         for (body, id) in [
             (r#"{"jsonrpc":"2.0","id":7,"result":{"id":8,"method":"x"}}"#, "7"),
             (r#" { "result" : ["}", {"a": "\\"}, "\",\"id\":9"], "id" : "a, \"b\"}" } "#, r#""a, \"b\"}""#),
@@ -139,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn nothing_else_has_one() {
+    fn other_bodies_have_no_response_id() {
         for body in [
             r#"{"id":1,"result":{},"method":"ping"}"#,
             r#"{"id":1}"#,

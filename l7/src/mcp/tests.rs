@@ -4,20 +4,25 @@ use weir_limits::Limits;
 use super::*;
 use crate::ContentError::{AmbiguousKey, HeaderMismatch, ToolName};
 
-fn with<T>(headers: &[(&str, &str)], body: &str, ask: impl Fn(&Call<'_>) -> T) -> Result<T, ContentError> {
+fn with_message<T>(
+    headers: &[(&str, &str)],
+    body: &str,
+    inspect: impl Fn(&McpMessage<'_>) -> T,
+) -> Result<T, ContentError> {
     let mut fields = Fields::default();
     headers.iter().for_each(|(name, value)| fields.append(name, value.as_bytes()).unwrap());
-    let messages = Messages::parse(body.as_bytes(), &Limits::default())?;
-    Ok(ask(&Call::all(&fields, &messages, true)?[0]))
+    let messages = RpcMessages::parse(body.as_bytes(), &Limits::default())?;
+    Ok(inspect(&McpMessage::parse_all(&fields, &messages, true)?[0]))
 }
 
-fn call(params: &str) -> String {
+fn tools_call(params: &str) -> String {
     format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#)
 }
 
 #[test]
 fn a_message_is_a_call_or_a_response_and_never_both() {
-    let read = |members: &str| with(&[], &format!(r#"{{"jsonrpc":"2.0",{members}}}"#), |call| call.method.is_some());
+    let read =
+        |members: &str| with_message(&[], &format!(r#"{{"jsonrpc":"2.0",{members}}}"#), |call| call.method.is_some());
     assert_eq!(read(r#""method":"ping","params":null"#), Ok(true));
     assert_eq!(read(r#""id":"a","result":null"#), Ok(false));
     assert_eq!(read(r#""id":1,"result":{},"Method":"tools/call""#), Err(AmbiguousKey));
@@ -38,16 +43,16 @@ fn a_message_is_a_call_or_a_response_and_never_both() {
 }
 
 #[test]
-fn only_requests_are_awaited() {
+fn only_requests_have_request_ids() {
     let batch = br#"[{"jsonrpc":"2.0","id":"a\n","method":"a"},{"jsonrpc":"2.0","method":"b"},
         {"jsonrpc":"2.0","id":2,"result":0},{"jsonrpc":"2.0","id":1e3,"method":"c"}]"#;
-    let awaited = Messages::parse(batch, &Limits::default()).unwrap().awaited().unwrap();
-    assert_eq!((awaited.batch, awaited.ids().collect::<Vec<_>>()), (true, vec![r#""a\n""#, "1e3"]));
+    let request_ids = RpcMessages::parse(batch, &Limits::default()).unwrap().request_ids().unwrap();
+    assert_eq!((request_ids.is_batch, request_ids.ids().collect::<Vec<_>>()), (true, vec![r#""a\n""#, "1e3"]));
 }
 
 #[test]
 fn strict_tool_names_are_short_and_plain() {
-    let named = |name: &str| with(&[], &call(&json!({ "name": name }).to_string()), |_| ());
+    let named = |name: &str| with_message(&[], &tools_call(&json!({ "name": name }).to_string()), |_| ());
     assert_eq!(named(&"a".repeat(128)), Ok(()));
     for name in [&"a".repeat(129), "", "a b", "\u{435}"] {
         assert_eq!(named(name), Err(ToolName), "{name}");
@@ -56,30 +61,33 @@ fn strict_tool_names_are_short_and_plain() {
 
 #[test]
 fn header_fields_must_mirror_the_body() {
-    let body = call(&json!({ "name": "add", "_meta": { REVISION_KEY: "2026-07-28" } }).to_string());
+    let body = tools_call(&json!({ "name": "add", "_meta": { REVISION_KEY: "2026-07-28" } }).to_string());
     for (name, good, bad) in [
         ("Mcp-Method", "tools/call", "tools/list"),
         ("Mcp-Name", "add", "wipe"),
         ("Mcp-Name", "=?base64?YWRk?=", "=?base64?d2lwZQ==?="),
         ("MCP-Protocol-Version", "2026-07-28", "2025-06-18"),
     ] {
-        assert_eq!(with(&[(name, good)], &body, |_| ()), Ok(()));
-        assert_eq!(with(&[(name, good), (name, bad)], &body, |_| ()), Err(HeaderMismatch), "{bad}");
+        assert_eq!(with_message(&[(name, good)], &body, |_| ()), Ok(()));
+        assert_eq!(with_message(&[(name, good), (name, bad)], &body, |_| ()), Err(HeaderMismatch), "{bad}");
     }
 }
 
 #[test]
 fn batches_belong_to_the_revisions_that_had_them() {
-    let batch = format!("[{}]", call(r#"{"name":"a"}"#));
-    assert!(with(&[], &batch, |_| ()).is_ok() && with(&[(REVISION_FIELD, "2025-03-26")], &batch, |_| ()).is_ok());
-    assert!(with(&[(REVISION_FIELD, "2025-06-18")], &batch, |_| ()).is_err());
+    let batch = format!("[{}]", tools_call(r#"{"name":"a"}"#));
+    assert!(
+        with_message(&[], &batch, |_| ()).is_ok()
+            && with_message(&[(REVISION_HEADER, "2025-03-26")], &batch, |_| ()).is_ok()
+    );
+    assert!(with_message(&[(REVISION_HEADER, "2025-06-18")], &batch, |_| ()).is_err());
 }
 
 #[test]
-fn an_argument_has_one_reading_or_none() {
+fn ambiguous_arguments_have_no_value() {
     let argument = |value: &str| {
-        let body = call(&format!(r#"{{"name":"t","arguments":{{"a":{value}}}}}"#));
-        with(&[], &body, |call| call.argument("a.b").map(Cow::into_owned)).unwrap()
+        let body = tools_call(&format!(r#"{{"name":"t","arguments":{{"a":{value}}}}}"#));
+        with_message(&[], &body, |call| call.argument("a.b").map(Cow::into_owned)).unwrap()
     };
     for (value, text) in [(r#""\u0078""#, "x"), ("42", "42"), ("-0.5", "-0.5"), ("false", "false")] {
         assert_eq!(argument(&format!(r#"{{"b":{value}}}"#)).as_deref(), Some(text));
@@ -90,22 +98,26 @@ fn an_argument_has_one_reading_or_none() {
     assert_eq!((argument("{}"), argument("1")), (None, None));
 }
 
-fn events(stream: &str, step: usize) -> Result<String, ContentError> {
-    let (mut lists, mut sent, mut list) = (Lists::in_events(), Vec::new(), Vec::new());
-    for mut read in stream.as_bytes().chunks(step) {
-        while let Some(piece) = lists.next(&mut read)? {
-            match piece {
-                Piece::Other(bytes) => sent.extend_from_slice(bytes),
-                Piece::List { part, ends } => {
+fn filter_events(stream: &str, read_size: usize) -> Result<String, ContentError> {
+    let (mut splitter, mut sent, mut list) = (ToolListSplitter::for_event_stream(), Vec::new(), Vec::new());
+    for mut read in stream.as_bytes().chunks(read_size) {
+        while let Some(chunk) = splitter.next_chunk(&mut read)? {
+            match chunk {
+                ReplyChunk::Other(bytes) => sent.extend_from_slice(bytes),
+                ReplyChunk::List { part, is_last: ends } => {
                     list.extend_from_slice(part);
                     if ends {
-                        sent.extend(filter_list(&std::mem::take(&mut list), |name| name == "a", &Limits::default())?);
+                        sent.extend(filter_tool_list(
+                            &std::mem::take(&mut list),
+                            |name| name == "a",
+                            &Limits::default(),
+                        )?);
                     }
                 }
             }
         }
     }
-    lists.finish().map(|()| String::from_utf8(sent).unwrap())
+    splitter.finish().map(|()| String::from_utf8(sent).unwrap())
 }
 
 #[test]
@@ -115,11 +127,11 @@ fn lists_are_filtered_in_events_wherever_reads_end() {
     let list = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\ndata: [{\"name\":\"b\",\"d\":\"]\\\"\"},\r\ndata: {\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
     let filtered = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\ndata: [{\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
     let stream = |list| format!("\u{feff}{list}{untouched}id: 7\n{list}");
-    for step in 1..=stream(list).len() {
-        assert_eq!(events(&stream(list), step).unwrap(), stream(filtered), "{step}");
+    for read_size in 1..=stream(list).len() {
+        assert_eq!(filter_events(&stream(list), read_size).unwrap(), stream(filtered), "{read_size}");
     }
     for cut in ["data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n", "data: {\"result\":{\"tools\":["] {
-        assert!(events(cut, 1).is_err(), "{cut}");
+        assert!(filter_events(cut, 1).is_err(), "{cut}");
     }
 }
 

@@ -7,12 +7,12 @@ use tungstenite::protocol::frame::coding::{Control, OpCode};
 
 use super::FrameError;
 
-pub(super) struct Header {
+pub(super) struct ParsedHeader {
     pub(super) bits: FrameHeader,
     /// Of the header itself.
-    pub(super) size: usize,
+    pub(super) header_len: usize,
     /// Of the payload.
-    pub(super) length: u64,
+    pub(super) payload_len: u64,
 }
 
 /// Why a relay closes a session.
@@ -23,29 +23,33 @@ pub enum CloseCode {
     /// Text is not UTF-8.
     InvalidText = 1007,
     /// A message is not allowed.
-    Policy = 1008,
+    PolicyViolation = 1008,
     /// A text message is too large.
-    TooLarge = 1009,
+    MessageTooBig = 1009,
     /// A reload has ended it, and it may be asked for again.
-    Restart = 1012,
+    ServiceRestart = 1012,
     /// There is no room for a message now.
-    TryLater = 1013,
+    TryAgainLater = 1013,
 }
 
 /// Follows a server's frames without looking into them, so that a close frame can be put between two.
 #[derive(Debug, Default)]
-pub struct Boundaries {
+pub struct FrameTracker {
     /// What is left of the current frame's payload.
-    left: u64,
+    payload_remaining: u64,
     closed: bool,
 }
 
-impl Header {
+impl ParsedHeader {
     /// `None` until all of it has arrived.
     pub(super) fn parse(input: &[u8]) -> Result<Option<Self>, FrameError> {
         let mut cursor = Cursor::new(input);
         let parsed = FrameHeader::parse(&mut cursor).map_err(|_| FrameError::Opcode)?;
-        Ok(parsed.map(|(bits, length)| Self { bits, size: within(cursor.position(), input), length }))
+        Ok(parsed.map(|(bits, length)| Self {
+            bits,
+            header_len: clamp_to_input(cursor.position(), input),
+            payload_len: length,
+        }))
     }
 }
 
@@ -58,35 +62,35 @@ impl CloseCode {
     }
 }
 
-impl Boundaries {
+impl FrameTracker {
     /// How much of `input` can be relayed: everything but a header that is incomplete.
     pub fn advance(&mut self, input: &[u8]) -> Result<usize, FrameError> {
-        let mut passed = self.finish_frame(input);
+        let mut consumed = self.finish_frame(input);
         while self.is_between_frames() {
-            let header = match Header::parse(&input[passed..]) {
+            let header = match ParsedHeader::parse(&input[consumed..]) {
                 Ok(Some(header)) => header,
-                Err(error) if passed == 0 => return Err(error),
+                Err(error) if consumed == 0 => return Err(error),
                 // The frames before a bad one still go on.
                 Ok(None) | Err(_) => break,
             };
             self.closed |= header.bits.opcode == OpCode::Control(Control::Close);
-            self.left = header.length;
-            passed += header.size;
-            passed += self.finish_frame(&input[passed..]);
+            self.payload_remaining = header.payload_len;
+            consumed += header.header_len;
+            consumed += self.finish_frame(&input[consumed..]);
         }
-        Ok(passed)
+        Ok(consumed)
     }
 
     /// How much of `input` belongs to the frame that is under way.
     pub fn finish_frame(&mut self, input: &[u8]) -> usize {
-        let passed = within(self.left, input);
-        self.left -= passed as u64;
-        passed
+        let consumed = clamp_to_input(self.payload_remaining, input);
+        self.payload_remaining -= consumed as u64;
+        consumed
     }
 
     /// Whether every frame that has begun has also ended.
     pub fn is_between_frames(&self) -> bool {
-        self.left == 0
+        self.payload_remaining == 0
     }
 
     /// Whether the server has sent a close frame.
@@ -96,7 +100,7 @@ impl Boundaries {
 }
 
 /// `length`, or all of `input` if that is less.
-pub(super) fn within(length: u64, input: &[u8]) -> usize {
+pub(super) fn clamp_to_input(length: u64, input: &[u8]) -> usize {
     usize::try_from(length).map_or(input.len(), |length| length.min(input.len()))
 }
 
@@ -108,16 +112,16 @@ pub(super) fn encode_header(opcode: OpCode, mask: Option<[u8; 4]>, length: usize
 }
 
 /// Masks or unmasks `bytes`, and gives the key for the bytes that follow them.
-pub(super) fn apply_mask(bytes: &mut [u8], key: [u8; 4]) -> [u8; 4] {
+pub(super) fn apply_mask(bytes: &mut [u8], mask: [u8; 4]) -> [u8; 4] {
     let (words, rest) = bytes.as_chunks_mut::<4>();
     for word in words {
-        *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(key)).to_ne_bytes();
+        *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(mask)).to_ne_bytes();
     }
-    rest.iter_mut().zip(key).for_each(|(byte, key)| *byte ^= key);
-    key_after(rest.len(), key)
+    rest.iter_mut().zip(mask).for_each(|(byte, mask)| *byte ^= mask);
+    advance_mask(rest.len(), mask)
 }
 
-pub(super) fn key_after(length: usize, mut key: [u8; 4]) -> [u8; 4] {
-    key.rotate_left(length % 4);
-    key
+pub(super) fn advance_mask(length: usize, mut mask: [u8; 4]) -> [u8; 4] {
+    mask.rotate_left(length % 4);
+    mask
 }

@@ -8,13 +8,13 @@ const EXTENSIONS: &str = "Sec-WebSocket-Extensions";
 const PROTOCOL: &str = "Sec-WebSocket-Protocol";
 const DEFLATE: &[u8] = b"permessage-deflate";
 /// With it each message inflates alone, so a session holds no window between messages.
-const CLIENT_FORGETS: &[u8] = b"client_no_context_takeover";
-const PARAMETERS: [&[u8]; 4] =
-    [CLIENT_FORGETS, b"server_no_context_takeover", b"client_max_window_bits", b"server_max_window_bits"];
+const CLIENT_NO_CONTEXT_TAKEOVER: &[u8] = b"client_no_context_takeover";
+const DEFLATE_PARAMETERS: [&[u8]; 4] =
+    [CLIENT_NO_CONTEXT_TAKEOVER, b"server_no_context_takeover", b"client_max_window_bits", b"server_max_window_bits"];
 
 /// What a client asked for, as the server was told it.
 #[derive(Debug)]
-pub struct Offer {
+pub struct UpgradeOffer {
     accept_key: String,
     deflate: bool,
 }
@@ -33,14 +33,14 @@ pub enum HandshakeError {
     Extension,
 }
 
-impl Offer {
+impl UpgradeOffer {
     /// Checks the fields of an upgrade request, and removes the offers of extensions that cannot be inspected.
-    pub fn narrow(request: &mut Fields) -> Result<Self, HandshakeError> {
+    pub fn from_request(request: &mut Fields) -> Result<Self, HandshakeError> {
         let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/');
         let is_key =
             |key: &&[u8]| key.strip_suffix(b"==").is_some_and(|key| key.len() == 22 && key.iter().all(is_base64));
-        let key = only(request.all("Sec-WebSocket-Key")).filter(is_key);
-        let key = key.filter(|_| only(request.all("Sec-WebSocket-Version")) == Some(b"13"));
+        let key = exactly_one(request.get_all("Sec-WebSocket-Key")).filter(is_key);
+        let key = key.filter(|_| exactly_one(request.get_all("Sec-WebSocket-Version")) == Some(b"13"));
         let accept_key = derive_accept_key(key.ok_or(HandshakeError::Request)?);
 
         let offers: Vec<_> = request.list(EXTENSIONS).filter(|offer| is_deflate(offer)).collect();
@@ -56,22 +56,22 @@ impl Offer {
 
     /// Checks the fields of the 101 that answers `request`. Gives whether the client may compress, in which case
     /// the 101 is made to ask it to compress each message by itself.
-    pub fn check(&self, request: &Fields, response: &mut Fields) -> Result<bool, HandshakeError> {
-        if only(response.all("Sec-WebSocket-Accept")) != Some(self.accept_key.as_bytes()) {
+    pub fn check_response(&self, request: &Fields, response: &mut Fields) -> Result<bool, HandshakeError> {
+        if exactly_one(response.get_all("Sec-WebSocket-Accept")) != Some(self.accept_key.as_bytes()) {
             return Err(HandshakeError::AcceptKey);
         }
         let was_offered = |chosen| request.list(PROTOCOL).any(|offered| offered == chosen);
-        if response.list(PROTOCOL).next().is_some() && !only(response.list(PROTOCOL)).is_some_and(was_offered) {
+        if response.list(PROTOCOL).next().is_some() && !exactly_one(response.list(PROTOCOL)).is_some_and(was_offered) {
             return Err(HandshakeError::Subprotocol);
         }
         if response.list(EXTENSIONS).next().is_none() {
             return Ok(false);
         }
-        let agreed = only(response.list(EXTENSIONS)).filter(|agreed| self.deflate && is_deflate(agreed));
+        let agreed = exactly_one(response.list(EXTENSIONS)).filter(|agreed| self.deflate && is_deflate(agreed));
         let agreed = agreed.ok_or(HandshakeError::Extension)?;
         // RFC 7692 lets a response ask this of any client, and the server can read the result whatever it expected.
-        if !terms(agreed).any(|term| term.eq_ignore_ascii_case(CLIENT_FORGETS)) {
-            let narrowed = [agreed, CLIENT_FORGETS].join(&b"; "[..]);
+        if !parameters(agreed).any(|parameter| parameter.eq_ignore_ascii_case(CLIENT_NO_CONTEXT_TAKEOVER)) {
+            let narrowed = [agreed, CLIENT_NO_CONTEXT_TAKEOVER].join(&b"; "[..]);
             response.set(EXTENSIONS, &narrowed).map_err(|_| HandshakeError::Extension)?;
         }
         Ok(true)
@@ -80,18 +80,18 @@ impl Offer {
 
 /// Whether it is permessage-deflate, with no parameters but those of RFC 7692.
 fn is_deflate(extension: &[u8]) -> bool {
-    let is_known = |term: &[u8]| {
-        let name = term.split(|byte| *byte == b'=').next().unwrap_or_default().trim_ascii();
-        PARAMETERS.iter().any(|known| name.eq_ignore_ascii_case(known))
+    let is_known = |parameter: &[u8]| {
+        let name = parameter.split(|byte| *byte == b'=').next().unwrap_or_default().trim_ascii();
+        DEFLATE_PARAMETERS.iter().any(|known| name.eq_ignore_ascii_case(known))
     };
-    terms(extension).next().is_some_and(|name| name.eq_ignore_ascii_case(DEFLATE))
-        && terms(extension).skip(1).all(is_known)
+    parameters(extension).next().is_some_and(|name| name.eq_ignore_ascii_case(DEFLATE))
+        && parameters(extension).skip(1).all(is_known)
 }
 
-fn terms(extension: &[u8]) -> impl Iterator<Item = &[u8]> {
+fn parameters(extension: &[u8]) -> impl Iterator<Item = &[u8]> {
     extension.split(|byte| *byte == b';').map(<[u8]>::trim_ascii)
 }
 
-fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
+fn exactly_one<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
     items.next().filter(|_| items.next().is_none())
 }

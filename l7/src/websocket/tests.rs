@@ -6,10 +6,10 @@ use super::*;
 use crate::http::Fields;
 
 const MIB: usize = 1 << 20;
-const KEY: [u8; 4] = [0x37, 0xfa, 0x21, 0x3d];
+const MASK: [u8; 4] = [0x37, 0xfa, 0x21, 0x3d];
 const FIN: u8 = 0x80;
 const DEFLATED: u8 = 0x40;
-const MORE: u8 = 0;
+const CONTINUATION: u8 = 0;
 const TEXT: u8 = 1;
 const BINARY: u8 = 2;
 const CLOSE: u8 = FIN | 8;
@@ -21,12 +21,12 @@ fn header(first: u8, length: usize) -> Vec<u8> {
         (_, Ok(medium)) => [&[0xfe][..], &medium.to_be_bytes()].concat(),
         _ => [&[0xff][..], &(length as u64).to_be_bytes()].concat(),
     };
-    [&[first][..], &length, &KEY].concat()
+    [&[first][..], &length, &MASK].concat()
 }
 
 fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
     let mut frame = header(first, payload.len());
-    frame.extend(payload.iter().zip(KEY.iter().cycle()).map(|(byte, key)| byte ^ key));
+    frame.extend(payload.iter().zip(MASK.iter().cycle()).map(|(byte, key)| byte ^ key));
     frame
 }
 
@@ -37,41 +37,44 @@ fn deflate(text: &[u8]) -> Vec<u8> {
 }
 
 /// What a relay would send upstream if `input` came in reads of `size`.
-fn relay_in(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
-    let (limits, mut decoder) = (Limits::default(), Decoder::new(true));
-    let (mut sent, mut assembly, mut start) = (Vec::new(), None, 0);
+fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
+    let (limits, mut decoder) = (Limits::default(), ClientDecoder::new(true));
+    let (mut sent, mut assembler, mut start) = (Vec::new(), None, 0);
     for end in (0..input.len()).step_by(size).skip(1).chain([input.len()]) {
-        while let Some((event, used)) = decoder.step(&input[start..end], &limits)? {
+        while let Some((event, used)) = decoder.decode(&input[start..end], &limits)? {
             start += used;
             match event {
-                Event::Control(raw) | Event::Close(raw) | Event::BinaryBegins(raw) | Event::Binary(raw) => {
+                ClientEvent::Control(raw)
+                | ClientEvent::Close(raw)
+                | ClientEvent::BinaryStart(raw)
+                | ClientEvent::Binary(raw) => {
                     sent.extend_from_slice(raw);
                 }
-                Event::TextBegins(plan) => assembly = Some(Assembly::new(plan)),
-                Event::Text(piece) => assembly.as_mut().unwrap().push_briefly(&piece, &limits)?,
-                Event::TextEnds => {
-                    let mut payload = assembly.take().unwrap().finish(&limits)?.encode_in_pieces(&mut sent);
+                ClientEvent::TextStart(plan) => assembler = Some(TextAssembler::new(plan)),
+                ClientEvent::Text(chunk) => assembler.as_mut().unwrap().push_deferring(&chunk, &limits)?,
+                ClientEvent::TextEnd => {
+                    let mut payload = assembler.take().unwrap().finish(&limits)?.encode_incrementally(&mut sent);
                     while !payload.is_finished() {
-                        sent.extend(payload.next_piece(size));
+                        sent.extend(payload.next_chunk(size));
                     }
                 }
             }
         }
-        if let Some(assembly) = assembly.as_mut().filter(|assembly| assembly.is_behind()) {
-            assembly.catch_up(&limits)?;
+        if let Some(assembler) = assembler.as_mut().filter(|assembler| assembler.has_backlog()) {
+            assembler.inflate_backlog(&limits)?;
         }
     }
     Ok(sent)
 }
 
 fn relay(input: &[u8]) -> Result<Vec<u8>, FrameError> {
-    let whole = relay_in(input, usize::MAX);
+    let whole = relay_with_read_size(input, usize::MAX);
     let sizes = if input.len() < MIB { &[1, 2, 3, 7, 4099][..] } else { &[65_537] };
-    sizes.iter().for_each(|&size| assert!(relay_in(input, size) == whole, "reads of {size} bytes differ"));
+    sizes.iter().for_each(|&size| assert!(relay_with_read_size(input, size) == whole, "reads of {size} bytes differ"));
     whole
 }
 
-fn refused_by(input: &[u8]) -> Option<Limit> {
+fn exceeded_limit(input: &[u8]) -> Option<Limit> {
     match relay(input) {
         Err(FrameError::Limit(exceeded)) => Some(exceeded.limit()),
         _ => None,
@@ -79,35 +82,40 @@ fn refused_by(input: &[u8]) -> Option<Limit> {
 }
 
 #[test]
-fn text_goes_on_as_one_plain_frame_and_the_rest_as_it_came() {
+fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
     let (text, ping) = ("grüße, 世界".repeat(20), frame(PING, b"?"));
-    let (text, packed) = (text.as_bytes(), deflate(text.as_bytes()));
+    let (text, compressed) = (text.as_bytes(), deflate(text.as_bytes()));
     let expected = Ok([ping.clone(), frame(FIN | TEXT, text)].concat());
-    for (first, payload) in [(TEXT, text), (TEXT | DEFLATED, &packed)] {
-        let parts = [frame(first, &payload[..3]), frame(MORE, b""), ping.clone(), frame(FIN | MORE, &payload[3..])];
+    for (first, payload) in [(TEXT, text), (TEXT | DEFLATED, &compressed)] {
+        let parts = [
+            frame(first, &payload[..3]),
+            frame(CONTINUATION, b""),
+            ping.clone(),
+            frame(FIN | CONTINUATION, &payload[3..]),
+        ];
         assert_eq!(relay(&parts.concat()), expected);
     }
     let close = frame(CLOSE, b"\x03\xe8bye");
-    let raw =
-        [frame(BINARY | DEFLATED, &[0xff; 300]), ping, frame(FIN | MORE, b"end"), frame(FIN | TEXT, b"")].concat();
+    let raw = [frame(BINARY | DEFLATED, &[0xff; 300]), ping, frame(FIN | CONTINUATION, b"end"), frame(FIN | TEXT, b"")]
+        .concat();
     assert_eq!(relay(&raw), Ok(raw));
     assert_eq!(relay(&[frame(TEXT, b"never ends"), close.clone()].concat()), Ok(close));
 }
 
 #[test]
 fn every_form_of_a_compressed_hello_in_rfc_7692_inflates() {
-    for packed in [
+    for compressed in [
         &b"\xf2\x48\xcd\xc9\xc9\x07\x00"[..],
         b"\x00\x05\x00\xfa\xffHello\x00",
         b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00",
         b"\xf2\x48\x05\x00\x00\x00\xff\xff\xca\xc9\xc9\x07\x00",
     ] {
-        assert_eq!(relay(&frame(FIN | DEFLATED | TEXT, packed)), Ok(frame(FIN | TEXT, b"Hello")));
+        assert_eq!(relay(&frame(FIN | DEFLATED | TEXT, compressed)), Ok(frame(FIN | TEXT, b"Hello")));
     }
 }
 
 #[test]
-fn each_fault_has_its_error() {
+fn each_protocol_violation_has_its_error() {
     use FrameError::*;
     let open = frame(TEXT, b"a");
     for (input, error) in [
@@ -116,12 +124,12 @@ fn each_fault_has_its_error() {
         (b"\x81\x01a".to_vec(), Unmasked),
         (frame(FIN | 0x20 | TEXT, b""), ReservedBit),
         (frame(PING | DEFLATED, b""), ReservedBit),
-        ([open.clone(), frame(DEFLATED | MORE, b"")].concat(), ReservedBit),
+        ([open.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(), ReservedBit),
         (b"\x81\xfe\x00\x7d\0\0\0\0".to_vec(), Length),
         (header(BINARY, 1 << 63), Length),
         (header(PING, 126), Control),
         (frame(PING & !FIN, b""), Control),
-        (frame(FIN | MORE, b""), Sequence),
+        (frame(FIN | CONTINUATION, b""), Sequence),
         ([open, frame(FIN | BINARY, b"")].concat(), Sequence),
         (frame(CLOSE, b"\x03"), CloseCode),
         (frame(CLOSE, &1005u16.to_be_bytes()), CloseCode),
@@ -136,7 +144,7 @@ fn each_fault_has_its_error() {
     ] {
         assert_eq!(relay(&input), Err(error), "{}", input.escape_ascii());
     }
-    let unagreed = Decoder::new(false).step(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
+    let unagreed = ClientDecoder::new(false).decode(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
     assert_eq!(unagreed, Some(ReservedBit));
 }
 
@@ -149,38 +157,43 @@ fn text_is_bounded_as_sent_and_as_inflated() {
     for input in [
         header(FIN | TEXT, text.len()),
         header(FIN | DEFLATED | TEXT, text.len()),
-        [frame(TEXT, b"t"), header(MORE, 4 * MIB)].concat(),
+        [frame(TEXT, b"t"), header(CONTINUATION, 4 * MIB)].concat(),
         frame(FIN | DEFLATED | TEXT, &deflate(&text)),
         // The message has not ended, so inflation stops at the bound and is not measured afterwards.
         frame(DEFLATED | TEXT, &deflate(&text.repeat(2))),
     ] {
-        assert_eq!(refused_by(&input), Some(TEXT_BYTES));
+        assert_eq!(exceeded_limit(&input), Some(TEXT_BYTES));
     }
 }
 
 #[test]
-fn a_brief_push_leaves_large_work_for_later() {
+fn a_deferring_push_leaves_large_work_in_the_backlog() {
     let limits = Limits::default();
     let empty_blocks = [&b"\x00\x00\x00\xff\xff".repeat(4000)[..], b"\x00"].concat();
-    for (packed, length, is_behind) in
+    for (compressed, length, has_backlog) in
         [(deflate(&[b't'; 4000]), 4000, false), (deflate(&vec![b't'; MIB]), MIB, true), (empty_blocks, 0, true)]
     {
-        let (input, mut decoder) = (frame(FIN | DEFLATED | TEXT, &packed), Decoder::new(true));
-        let Ok(Some((Event::TextBegins(plan), used))) = decoder.step(&input, &limits) else { panic!("no header") };
-        let Ok(Some((Event::Text(piece), _))) = decoder.step(&input[used..], &limits) else { panic!("no payload") };
-        let mut assembly = Assembly::new(plan);
-        assembly.push_briefly(&piece, &limits).unwrap();
-        assert_eq!((assembly.is_behind(), assembly.length() <= 12 * 1024), (is_behind, true));
-        assert_eq!(assembly.finish(&limits).unwrap().as_str().len(), length);
+        let (input, mut decoder) = (frame(FIN | DEFLATED | TEXT, &compressed), ClientDecoder::new(true));
+        let Ok(Some((ClientEvent::TextStart(plan), used))) = decoder.decode(&input, &limits) else {
+            panic!("no header")
+        };
+        let Ok(Some((ClientEvent::Text(chunk), _))) = decoder.decode(&input[used..], &limits) else {
+            panic!("no payload")
+        };
+        let mut assembler = TextAssembler::new(plan);
+        assembler.push_deferring(&chunk, &limits).unwrap();
+        assert_eq!((assembler.has_backlog(), assembler.length() <= 12 * 1024), (has_backlog, true));
+        assert_eq!(assembler.finish(&limits).unwrap().as_str().len(), length);
     }
 }
 
 #[test]
 fn fragments_are_counted_for_each_message() {
     for kind in [TEXT, BINARY] {
-        let message = |count: usize| [frame(kind, b""), frame(MORE, b"").repeat(count - 2), frame(FIN, b"")].concat();
+        let message =
+            |count: usize| [frame(kind, b""), frame(CONTINUATION, b"").repeat(count - 2), frame(FIN, b"")].concat();
         assert!(relay(&message(4096).repeat(2)).is_ok());
-        assert_eq!(refused_by(&message(4097)), Some(FRAGMENTS));
+        assert_eq!(exceeded_limit(&message(4097)), Some(FRAGMENTS));
     }
 }
 
@@ -188,21 +201,21 @@ fn fragments_are_counted_for_each_message() {
 fn a_binary_frame_streams_up_to_its_bound() {
     let begun = [header(FIN | BINARY, 16 * MIB), b"the start".to_vec()].concat();
     assert_eq!(relay(&begun), Ok(begun));
-    assert_eq!(refused_by(&header(FIN | BINARY, 16 * MIB + 1)), Some(BINARY_FRAME_BYTES));
+    assert_eq!(exceeded_limit(&header(FIN | BINARY, 16 * MIB + 1)), Some(BINARY_FRAME_BYTES));
 }
 
 #[test]
-fn a_servers_frames_are_followed_across_any_split() {
+fn server_frames_are_tracked_across_any_split() {
     let frames =
         [&b"\x81\x00"[..], b"\x02\x03\x88\x00\x88", &[&b"\x80\x7e\x00\x80"[..], &[0x88; 128]].concat()].concat();
     for split in 0..=frames.len() {
-        let mut boundaries = Boundaries::default();
-        let passed = boundaries.advance(&frames[..split]).unwrap();
-        assert_eq!(boundaries.is_between_frames(), [0, 2, 7, frames.len()].contains(&passed), "{split}");
-        assert_eq!(boundaries.advance(&frames[passed..]), Ok(frames.len() - passed));
-        assert!(boundaries.is_between_frames() && !boundaries.is_closed());
-        assert_eq!((boundaries.advance(b"\x88\x00\x83\x00"), boundaries.is_closed()), (Ok(2), true));
-        assert_eq!(boundaries.advance(b"\x83\x00"), Err(FrameError::Opcode));
+        let mut tracker = FrameTracker::default();
+        let consumed = tracker.advance(&frames[..split]).unwrap();
+        assert_eq!(tracker.is_between_frames(), [0, 2, 7, frames.len()].contains(&consumed), "{split}");
+        assert_eq!(tracker.advance(&frames[consumed..]), Ok(frames.len() - consumed));
+        assert!(tracker.is_between_frames() && !tracker.is_closed());
+        assert_eq!((tracker.advance(b"\x88\x00\x83\x00"), tracker.is_closed()), (Ok(2), true));
+        assert_eq!(tracker.advance(b"\x83\x00"), Err(FrameError::Opcode));
     }
 }
 
@@ -216,25 +229,28 @@ fn fields(pairs: &[(&str, &str)]) -> Fields {
 const NONCE: (&str, &str) = ("Key", "dGhlIHNhbXBsZSBub25jZQ==");
 const VERSION: (&str, &str) = ("Version", "13");
 const ACCEPT: (&str, &str) = ("Accept", "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
-const STOCK: &str = "permessage-deflate; client_max_window_bits";
-const FORGETFUL: &str = "permessage-deflate; client_no_context_takeover";
+const DEFAULT_OFFER: &str = "permessage-deflate; client_max_window_bits";
+const NO_TAKEOVER_OFFER: &str = "permessage-deflate; client_no_context_takeover";
 
 #[test]
-fn only_an_offer_that_can_be_inspected_goes_on() {
+fn only_inspectable_extension_offers_are_forwarded() {
     let windows = "permessage-deflate;server_max_window_bits=9 ;client_max_window_bits=\"10\"";
     for (offered, sent) in [
-        (STOCK, Some(STOCK)),
+        (DEFAULT_OFFER, Some(DEFAULT_OFFER)),
         (windows, Some(windows)),
         ("permessage-deflate; x-unknown", None),
         ("x-other; client_no_context_takeover", None),
-        (&format!("x-other, {STOCK}, {FORGETFUL}"), Some(&format!("{STOCK}, {FORGETFUL}"))),
+        (
+            &format!("x-other, {DEFAULT_OFFER}, {NO_TAKEOVER_OFFER}"),
+            Some(&format!("{DEFAULT_OFFER}, {NO_TAKEOVER_OFFER}")),
+        ),
     ] {
         let mut request = fields(&[NONCE, VERSION, ("Extensions", "x-first"), ("Extensions", offered)]);
-        Offer::narrow(&mut request).unwrap();
-        assert!(request.all("sec-websocket-extensions").eq(sent.map(str::as_bytes)), "{offered}");
+        UpgradeOffer::from_request(&mut request).unwrap();
+        assert!(request.get_all("sec-websocket-extensions").eq(sent.map(str::as_bytes)), "{offered}");
     }
     for bad in [&[VERSION][..], &[NONCE, ("Version", "8")], &[NONCE, NONCE, VERSION], &[("Key", "short=="), VERSION]] {
-        assert_eq!(Offer::narrow(&mut fields(bad)).err(), Some(HandshakeError::Request));
+        assert_eq!(UpgradeOffer::from_request(&mut fields(bad)).err(), Some(HandshakeError::Request));
     }
 }
 
@@ -243,31 +259,33 @@ fn the_101_must_answer_what_was_offered() {
     use HandshakeError::*;
     let check = |offered, answer: &[(&str, &str)]| {
         let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
-        Offer::narrow(&mut request).unwrap().check(&request, &mut fields(answer))
+        UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut fields(answer))
     };
     for (answer, expected) in [
         (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
-        (&[ACCEPT, ("Extensions", FORGETFUL)], Ok(true)),
-        (&[ACCEPT, ("Extensions", &format!("{FORGETFUL}; server_max_window_bits=12"))], Ok(true)),
+        (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)], Ok(true)),
+        (&[ACCEPT, ("Extensions", &format!("{NO_TAKEOVER_OFFER}; server_max_window_bits=12"))], Ok(true)),
         (&[], Err(AcceptKey)),
         (&[("Accept", NONCE.1)], Err(AcceptKey)),
         (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
         (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
         (&[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")], Err(Extension)),
-        (&[ACCEPT, ("Extensions", FORGETFUL), ("Extensions", "x-other")], Err(Extension)),
+        (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER), ("Extensions", "x-other")], Err(Extension)),
     ] {
-        assert_eq!(check(FORGETFUL, answer), expected, "{answer:?}");
+        assert_eq!(check(NO_TAKEOVER_OFFER, answer), expected, "{answer:?}");
     }
-    assert_eq!(check("x-other", &[ACCEPT, ("Extensions", FORGETFUL)]), Err(Extension));
+    assert_eq!(check("x-other", &[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)]), Err(Extension));
 }
 
 #[test]
 fn a_client_is_always_asked_to_compress_each_message_alone() {
     let narrow = "permessage-deflate; client_max_window_bits=12";
-    for (agreed, told) in [(FORGETFUL, FORGETFUL), (narrow, &format!("{narrow}; client_no_context_takeover"))] {
-        let mut request = fields(&[NONCE, VERSION, ("Extensions", STOCK)]);
+    for (agreed, forwarded) in
+        [(NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER), (narrow, &format!("{narrow}; client_no_context_takeover"))]
+    {
+        let mut request = fields(&[NONCE, VERSION, ("Extensions", DEFAULT_OFFER)]);
         let mut response = fields(&[ACCEPT, ("Extensions", agreed)]);
-        assert_eq!(Offer::narrow(&mut request).unwrap().check(&request, &mut response), Ok(true));
-        assert_eq!(response.get("sec-websocket-extensions"), Some(told.as_bytes()));
+        assert_eq!(UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut response), Ok(true));
+        assert_eq!(response.get("sec-websocket-extensions"), Some(forwarded.as_bytes()));
     }
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::egress::{ADMISSION, CONNECTION_WAITERS, CONNECTIONS};
-use crate::{Layer, Reading, Settings};
+use crate::{Layer, MeterReading, Settings};
 
 type Wait<'a> = Pin<Box<dyn Future<Output = Result<Permit, Exceeded>> + 'a>>;
 
@@ -16,7 +16,7 @@ fn settings(active: u64, waiters: u64) -> Settings {
 
 fn budget(active: u64, waiters: u64) -> (Limits, Budget) {
     let limits = Limits::new(&settings(active, waiters));
-    let budget = Budget::with_line(&limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION);
+    let budget = Budget::with_wait_queue(&limits, CONNECTIONS, CONNECTION_WAITERS, ADMISSION);
     (limits, budget)
 }
 
@@ -34,23 +34,23 @@ fn queue(budget: &Budget, amount: usize) -> Wait<'_> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn waiters_are_served_in_order_and_the_rest_are_shed() {
+async fn waiters_are_served_in_order_and_the_rest_are_rejected() {
     let (limits, budget) = budget(2, 2);
     let mut held = budget.try_acquire(2).unwrap();
     let (mut large, mut small) = (queue(&budget, 2), queue(&budget, 1));
     assert_eq!(budget.acquire(1).await.unwrap_err().limit(), CONNECTIONS);
-    assert_eq!(limits.reading(CONNECTIONS), Reading { in_use: 2, peak: 2, waiting: 2, hits: 1 });
+    assert_eq!(limits.reading(CONNECTIONS), MeterReading { in_use: 2, peak: 2, waiting: 2, hits: 1 });
 
     held.shrink_to(1);
     assert!(poll(&mut small).is_none() && budget.take_if_free(1).is_none(), "nobody jumps the line");
     drop(held);
     drop(poll(&mut large).unwrap().unwrap());
     drop(poll(&mut small).unwrap().unwrap());
-    assert_eq!(limits.reading(CONNECTIONS), Reading { in_use: 0, peak: 2, waiting: 0, hits: 1 });
+    assert_eq!(limits.reading(CONNECTIONS), MeterReading { in_use: 0, peak: 2, waiting: 0, hits: 1 });
 }
 
 #[tokio::test(start_paused = true)]
-async fn freed_places_go_round_the_keys_in_turn() {
+async fn released_permits_go_to_each_key_in_turn() {
     let (_, budget) = budget(2, 8);
     let join = |name: &'static str| {
         let mut wait: Wait<'_> = Box::pin(budget.acquire_for(&name[..1], 2));
@@ -84,19 +84,19 @@ async fn a_cancelled_waiter_passes_its_turn_on() {
         async move { budget.acquire(2).await }
     });
     tokio::task::yield_now().await;
-    let began = tokio::time::Instant::now();
+    let started = tokio::time::Instant::now();
     drop((held, first));
     assert!(second.await.unwrap().is_ok());
-    assert_eq!(began.elapsed(), Duration::ZERO);
+    assert_eq!(started.elapsed(), Duration::ZERO);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_wait_ends_at_its_deadline() {
     let (limits, budget) = budget(2, 1);
     let _held = budget.try_acquire(2).unwrap();
-    let began = tokio::time::Instant::now();
+    let started = tokio::time::Instant::now();
     assert_eq!(budget.acquire(1).await.unwrap_err().limit(), CONNECTIONS);
-    assert_eq!(began.elapsed(), limits.time(ADMISSION));
+    assert_eq!(started.elapsed(), limits.time(ADMISSION));
     assert_eq!((limits.reading(ADMISSION).hits, limits.reading(CONNECTIONS).waiting), (1, 0));
 }
 

@@ -9,63 +9,63 @@ rows! {
         "Every body and message that is held whole, from before it is read until it has been sent",
         owner: "limits", Pool, Sandbox,
         range: (8 * MIB, 256 * MIB, 4096 * MIB), Policy,
-        terminal: "It waits, unread, within `memory.body_wait`",
+        on_exceeded: "It waits, unread, within `memory.body_wait`",
         test: "no_kind_of_body_takes_more_than_half",
     }
     INSPECTED = "memory.inspected_bodies" {
         "The part of `memory.bodies` for MCP, JSON-RPC, GraphQL and the refs of a push",
         owner: "limits", Share, Sandbox,
         range: (4 * MIB, 128 * MIB, 2048 * MIB), Policy,
-        terminal: "The request waits, unread, within `memory.body_wait`",
+        on_exceeded: "The request waits, unread, within `memory.body_wait`",
         test: "no_kind_of_body_takes_more_than_half",
     }
     WEBSOCKET_TEXT = "memory.websocket_text" {
         "The part of `memory.bodies` for WebSocket text messages",
         owner: "limits", Share, Sandbox,
         range: (4 * MIB, 128 * MIB, 2048 * MIB), Policy,
-        terminal: "The message waits, unread, within `memory.body_wait`",
+        on_exceeded: "The message waits, unread, within `memory.body_wait`",
         test: "no_kind_of_body_takes_more_than_half",
     }
     SCRATCH = "memory.scratch" {
         "Copies, replacements, parse state and inflation state for bodies that are held",
         owner: "limits", Pool, Sandbox,
         range: (4 * MIB, 32 * MIB, 4096 * MIB), Policy,
-        terminal: "The work waits within `memory.body_wait`; what could never fit is refused with 503 or close 1013",
-        test: "scratch_is_lent_to_its_bound",
+        on_exceeded: "The work waits within `memory.body_wait`; what could never fit is refused with 503 or close 1013",
+        test: "scratch_memory_is_bounded",
     }
     BODY_WAITERS = "memory.body_waiters" {
         "Bodies and messages in line for each of these pools and shares",
         owner: "limits", Budget, Sandbox,
         range: (0, 256, 4096), Policy,
-        terminal: "503 or close 1013, before the body is read",
-        test: "the_line_for_memory_is_bounded_in_length_and_time",
+        on_exceeded: "503 or close 1013, before the body is read",
+        test: "the_queue_for_memory_is_bounded_in_length_and_time",
     }
     BODY_WAIT = "memory.body_wait" {
         "The wait in each such line",
         owner: "limits", Time, Message,
         range: (10, 30 * SECOND, 2 * MINUTE), Policy,
-        terminal: "503 or close 1013, before the body is read",
-        test: "the_line_for_memory_is_bounded_in_length_and_time",
+        on_exceeded: "503 or close 1013, before the body is read",
+        test: "the_queue_for_memory_is_bounded_in_length_and_time",
     }
     BODY_IDLE = "http.body_idle" {
         "Silence in a body that is being read whole",
         owner: "supervisor", Time, Message,
         range: (100, 30 * SECOND, MINUTE), Policy,
-        terminal: "408 for a request, 504 for a response",
-        test: "a_held_body_has_idle_and_total_deadlines",
+        on_exceeded: "408 for a request, 504 for a response",
+        test: "a_buffered_body_has_idle_and_total_timeouts",
     }
     BODY_TOTAL = "http.body_total" {
         "Reading a body whole, from its admission",
         owner: "supervisor", Time, Message,
         range: (100, 2 * MINUTE, 2 * MINUTE), Policy,
-        terminal: "408 for a request, 504 for a response",
-        test: "a_held_body_has_idle_and_total_deadlines",
+        on_exceeded: "408 for a request, 504 for a response",
+        test: "a_buffered_body_has_idle_and_total_timeouts",
     }
     BODY_FORWARD = "http.body_forward" {
         "Sending a body that is held whole",
         owner: "supervisor", Time, Message,
         range: (100, 2 * MINUTE, 2 * MINUTE), Policy,
-        terminal: "The relay ends, and the memory is returned; 504 if no reply has begun",
-        test: "a_held_body_is_not_kept_for_a_deaf_origin",
+        on_exceeded: "The relay ends, and the memory is returned; 504 if no reply has begun",
+        test: "forwarding_a_buffered_body_to_a_non_reading_upstream_times_out",
     }
 }

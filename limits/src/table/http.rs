@@ -9,112 +9,112 @@ rows! {
         "The head of a CONNECT request",
         owner: "l7", Size, Message,
         range: (KIB, 8 * KIB, 8 * KIB), Policy,
-        terminal: "431, then close",
+        on_exceeded: "431, then close",
         test: "heads_are_bounded",
     }
     REQUEST_HEAD_BYTES = "http.request_head_bytes" {
         "The head of any other request",
         owner: "l7", Size, Message,
         range: (KIB, 16 * KIB, 16 * KIB), Policy,
-        terminal: "431, then close",
+        on_exceeded: "431, then close",
         test: "heads_are_bounded",
     }
     RESPONSE_HEAD_BYTES = "http.response_head_bytes" {
         "The head of a response",
         owner: "l7", Size, Message,
         range: (KIB, 32 * KIB, 32 * KIB), Policy,
-        terminal: "502",
+        on_exceeded: "502",
         test: "heads_are_bounded",
     }
     HEAD_FIELDS = "http.head_fields" {
         "Header fields in one head",
         owner: "l7", Count, Message,
         range: (16, 256, 256), Policy,
-        terminal: "431 for a request, 502 for a response",
+        on_exceeded: "431 for a request, 502 for a response",
         test: "fields_are_counted",
     }
     INTERIM_RESPONSES = "http.interim_responses" {
         "1xx responses before the final one",
         owner: "supervisor", Count, Message,
         range: (1, 16, 16), Policy,
-        terminal: "502",
+        on_exceeded: "502",
         test: "interim_responses_are_counted",
     }
     CHUNK_LINE_BYTES = "http.chunk_line_bytes" {
         "One chunk-size line, extensions included",
         owner: "l7", Size, Message,
         range: (32, 16 * KIB, 16 * KIB), Policy,
-        terminal: "The relay ends; 400 if no reply has begun",
+        on_exceeded: "The relay ends; 400 if no reply has begun",
         test: "a_chunk_size_line_is_bounded",
     }
     TRAILER_BYTES = "http.trailer_bytes" {
         "The trailer block of a chunked body",
         owner: "l7", Size, Message,
         range: (2, 16 * KIB, 16 * KIB), Policy,
-        terminal: "The relay ends; 400 if no reply has begun",
+        on_exceeded: "The relay ends; 400 if no reply has begun",
         test: "trailers_are_bounded",
     }
     TRAILER_FIELDS = "http.trailer_fields" {
         "Fields in a trailer block",
         owner: "l7", Count, Message,
         range: (0, 128, 128), Policy,
-        terminal: "The relay ends; 400 if no reply has begun",
+        on_exceeded: "The relay ends; 400 if no reply has begun",
         test: "trailers_are_bounded",
     }
     HEAD_IDLE = "http.head_idle" {
         "Silence in the middle of a head, a chunk-size line, trailers or a control frame of HTTP/2, from a client or an upstream",
         owner: "supervisor", Time, Message,
         range: (100, 30 * SECOND, MINUTE), Policy,
-        terminal: "408 for a request, 504 for a response that has not begun. HTTP/2 loses the connection",
-        test: "a_stalled_head_is_ended",
+        on_exceeded: "408 for a request, 504 for a response that has not begun. HTTP/2 loses the connection",
+        test: "a_stalled_head_times_out",
     }
     HEAD_TOTAL = "http.head_total" {
         "A whole head, chunk-size line, block of trailers or control frame of HTTP/2, from its first byte",
         owner: "supervisor", Time, Message,
         range: (100, MINUTE, 2 * MINUTE), Policy,
-        terminal: "408 for a request, 504 for a response that has not begun. HTTP/2 loses the connection",
-        test: "a_dripping_head_is_ended",
+        on_exceeded: "408 for a request, 504 for a response that has not begun. HTTP/2 loses the connection",
+        test: "a_slow_head_times_out",
     }
     KEEP_ALIVE = "http.keep_alive" {
         "Silence on a client's connection between requests",
         owner: "supervisor", Time, Connection,
         range: (SECOND, 10 * MINUTE, HOUR), Policy,
-        terminal: "Close",
+        on_exceeded: "Close",
         test: "an_idle_keep_alive_is_closed",
     }
     RESPONSE_WAIT = "http.response_wait" {
         "The wait for a response to begin, once the request has been sent",
         owner: "supervisor", Time, Message,
         range: (SECOND, 30 * MINUTE, 24 * HOUR), Policy,
-        terminal: "504",
-        test: "an_origin_may_think_until_the_response_deadline",
+        on_exceeded: "504",
+        test: "an_upstream_may_take_until_the_response_timeout",
     }
     SILENT_CLIENT = "egress.silent_client" {
         "Silence of a client whose connection must carry HTTP, on a port other than 80 and 443",
         owner: "supervisor", Time, Connection,
         range: (100, SECOND, MINUTE), Operator,
-        terminal: "The origin is dialled. If it speaks first, the connection is refused as not being HTTP",
-        test: "a_protocol_whose_server_speaks_first_is_refused_where_rules_apply",
+        on_exceeded: "The origin is dialled. If it speaks first, the connection is refused as not being HTTP",
+        test: "a_server_first_protocol_is_rejected_where_rules_apply",
     }
     OVERFLOW_CONNECTIONS = "egress.overflow_connections" {
         "Captured connections past `egress.connections` that are served, within `egress.refusal`, so that their clients can read the 503",
         owner: "supervisor", Budget, Sandbox,
         range: (4, 4, 4), Platform,
-        terminal: "The connection is reset",
-        test: "a_captured_connection_past_the_budget_gets_a_refusal_or_a_reset",
+        on_exceeded: "The connection is reset",
+        test: "a_captured_connection_over_the_limit_gets_an_error_or_a_reset",
     }
     HALF_CLOSED = "http.half_closed_wait" {
         "Silence towards a client that has closed its side. Most such clients have left, and their upstream should stop working",
         owner: "supervisor", Time, Message,
         range: (100, 2 * SECOND, HOUR), Policy,
-        terminal: "Before the response, the client is sent a byte of its status line, and the upstream is dropped if it has left. Afterwards the response is cut",
-        test: "a_client_that_half_closes_is_waited_for_only_so_long",
+        on_exceeded: "Before the response, the client is sent a byte of its status line, and the upstream is dropped if it has left. Afterwards the response is cut",
+        test: "a_silent_response_to_a_half_closed_client_times_out",
     }
     EOF_IDLE = "http.eof_idle" {
         "Silence in a response that only the connection's end delimits, unless it is SSE or NDJSON",
         owner: "supervisor", Time, Message,
         range: (100, 5 * SECOND, 5 * SECOND), Policy,
-        terminal: "The client is cut off, so that the body does not look complete",
+        on_exceeded: "The client is cut off, so that the body does not look complete",
         test: "a_close_delimited_body_may_pause_for_five_seconds",
     }
 }

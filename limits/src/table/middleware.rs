@@ -9,273 +9,273 @@ rows! {
         "Requests, WebSocket messages and preflights under middleware, from before they are read until they are sent",
         owner: "middleware", Budget, Sandbox,
         range: (1, 32, 32), Policy,
-        terminal: "The work waits, unread, within `middleware.admission_wait`",
+        on_exceeded: "The work waits, unread, within `middleware.admission_wait`",
         test: "old_and_new_registries_share_32_units_of_work",
     }
     WAITERS = "middleware.waiters" {
         "Work in line for one of those places, which go to each destination in turn",
         owner: "middleware", Budget, Sandbox,
         range: (0, 64, 64), Policy,
-        terminal: "503 or close 1013, before the body is read, whatever `on_error` says",
+        on_exceeded: "503 or close 1013, before the body is read, whatever `on_error` says",
         test: "old_and_new_registries_share_32_units_of_work",
     }
     ADMISSION_WAIT = "middleware.admission_wait" {
         "The wait in that line",
         owner: "middleware", Time, Message,
         range: (10, 2 * MINUTE, 2 * MINUTE), Policy,
-        terminal: "503 or close 1013, whatever `on_error` says",
-        test: "requests_messages_and_preflights_wait_in_one_line",
+        on_exceeded: "503 or close 1013, whatever `on_error` says",
+        test: "requests_messages_and_preflights_share_one_wait_queue",
     }
     SESSIONS = "middleware.sessions" {
         "WebSocket sessions that a stage still inspects",
         owner: "middleware", Budget, Sandbox,
         range: (0, 32, 32), Policy,
-        terminal: "Each stage fails at once, before its stream opens",
+        on_exceeded: "Each stage fails at once, before its stream opens",
         test: "sessions_are_admitted_without_waiting",
     }
     BODIES = "memory.middleware_bodies" {
         "The part of `memory.bodies` for requests under middleware, each of which takes its largest stage's limit",
         owner: "limits", Share, Sandbox,
         range: (4 * MIB, 128 * MIB, 2048 * MIB), Policy,
-        terminal: "The request waits, unread, within `memory.body_wait`",
+        on_exceeded: "The request waits, unread, within `memory.body_wait`",
         test: "a_lack_of_memory_is_not_a_stage_failure",
     }
     PAYLOAD_BYTES = "middleware.payload_bytes" {
         "A body or text message that a stage is given or gives back. A stage's own limit may be lower, as the 256 KiB of `openshell/regex` is",
         owner: "middleware", Size, Message,
         range: (KIB, 4 * MIB, 4 * MIB), Policy,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "a_payload_is_bounded_in_and_out",
     }
     STAGE_TIMEOUT = "middleware.stage_timeout" {
         "One call to a service whose registration has no `timeout`. A policy's figure caps those that have one too",
         owner: "middleware", Time, Message,
         range: (10, 500, 30 * SECOND), Policy,
-        terminal: "The stage fails",
-        test: "a_stage_gets_the_least_of_its_timeouts",
+        on_exceeded: "The stage fails",
+        test: "a_stage_gets_the_shortest_of_its_timeouts",
     }
     CHAIN_TIMEOUT = "middleware.chain_timeout" {
         "All stages of one request or message, from when it has been admitted and read",
         owner: "middleware", Time, Message,
         range: (10, 30 * SECOND, 30 * SECOND), Policy,
-        terminal: "The stage that is running fails, and so does each after it. If that stage is a built-in, 503 or close 1013",
+        on_exceeded: "The stage that is running fails, and so does each after it. If that stage is a built-in, 503 or close 1013",
         test: "a_chain_has_30_seconds_from_its_admission",
     }
     PREFLIGHT_TIMEOUT = "middleware.preflight_timeout" {
         "Asking all stages whether they want to see a WebSocket session",
         owner: "middleware", Time, Connection,
         range: (10, SECOND, SECOND), Policy,
-        terminal: "Each stage that has not answered fails",
+        on_exceeded: "Each stage that has not answered fails",
         test: "a_preflight_takes_a_second_at_most",
     }
     CONNECT_TIMEOUT = "middleware.connect_timeout" {
         "Connecting to a service: its name, TCP, TLS and a first ping",
         owner: "middleware", Time, Connection,
         range: (10, 5 * SECOND, 5 * SECOND), Operator,
-        terminal: "The stages that wait for it fail, and the next one connects anew",
-        test: "connecting_ends_after_5_seconds",
+        on_exceeded: "The stages that wait for it fail, and the next one connects anew",
+        test: "connecting_times_out_after_5_seconds",
     }
     PING_TIMEOUT = "middleware.ping_timeout" {
         "The answer to the ping that a service is sent every 10 s",
         owner: "middleware", Time, Connection,
         range: (20 * SECOND, 20 * SECOND, 20 * SECOND), Platform,
-        terminal: "The connection is closed, with its calls",
-        test: "a_frozen_service_is_found_by_its_pings",
+        on_exceeded: "The connection is closed, with its calls",
+        test: "a_frozen_service_is_detected_by_pings",
     }
     CLOSING_STREAMS = "middleware.closing_streams" {
         "Streams that have been sent `session_end`, and that their service has yet to close",
         owner: "middleware", Budget, Sandbox,
         range: (1, 64, 64), Operator,
-        terminal: "The stream is cancelled at once",
+        on_exceeded: "The stream is cancelled at once",
         test: "a_service_cannot_keep_ended_streams",
     }
     CLOSE_TIMEOUT = "middleware.close_timeout" {
         "The wait for that",
         owner: "middleware", Time, Connection,
         range: (SECOND, SECOND, SECOND), Platform,
-        terminal: "The stream is cancelled",
+        on_exceeded: "The stream is cancelled",
         test: "a_service_cannot_keep_ended_streams",
     }
     WINDOW_BYTES = "middleware.window_bytes" {
         "What a service may send on one stream before weir reads it. A distant one needs more for large replacements",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 4 * MIB), Operator,
-        terminal: "Back-pressure",
-        test: "a_stream_that_nobody_reads_holds_up_no_other",
+        on_exceeded: "Back-pressure",
+        test: "an_unread_stream_blocks_no_other",
     }
     SEND_BUFFER_BYTES = "middleware.send_buffer_bytes" {
         "What is copied for one stream before its service takes it",
         owner: "middleware", Size, Message,
         range: (16 * KIB, 16 * KIB, 16 * KIB), Platform,
-        terminal: "Back-pressure, within the stage's time",
+        on_exceeded: "Back-pressure, within the stage's time",
         test: "a_payload_is_bounded_in_and_out",
     }
     KEY_FILE_BYTES = "middleware.key_file_bytes" {
         "The file of the key that signs caller tokens",
         owner: "middleware", Size, File,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
-        terminal: "The key is not used, and weir names the file",
+        on_exceeded: "The key is not used, and weir names the file",
         test: "the_key_file_is_bounded",
     }
     CONTEXT_BYTES = "middleware.context_bytes" {
         "The `context` that a service is sent, encoded",
         owner: "middleware", Size, Message,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_request_is_bounded",
     }
     TARGET_BYTES = "middleware.target_bytes" {
         "The `target` that a service is sent, encoded",
         owner: "middleware", Size, Message,
         range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_request_is_bounded",
     }
     HEADERS = "middleware.headers" {
         "Header fields that a service is sent",
         owner: "middleware", Count, Message,
         range: (128, 128, 128), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_request_is_bounded",
     }
     HEADER_BYTES = "middleware.header_bytes" {
         "Those fields together, encoded",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_request_is_bounded",
     }
     SUBPROTOCOLS = "middleware.subprotocols" {
         "Subprotocols that a WebSocket client offers",
         owner: "middleware", Count, Connection,
         range: (32, 32, 32), Platform,
-        terminal: "502, whatever `on_error` says",
+        on_exceeded: "502, whatever `on_error` says",
         test: "subprotocols_are_bounded_whatever_on_error_says",
     }
     SUBPROTOCOL_BYTES = "middleware.subprotocol_bytes" {
         "Their names together",
         owner: "middleware", Size, Connection,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
-        terminal: "502, whatever `on_error` says",
+        on_exceeded: "502, whatever `on_error` says",
         test: "subprotocols_are_bounded_whatever_on_error_says",
     }
     SELECTED_SUBPROTOCOL_BYTES = "middleware.selected_subprotocol_bytes" {
         "The one that the origin selects",
         owner: "middleware", Size, Connection,
         range: (256, 256, 256), Platform,
-        terminal: "Close 1008, whatever `on_error` says",
+        on_exceeded: "Close 1008, whatever `on_error` says",
         test: "subprotocols_are_bounded_whatever_on_error_says",
     }
     CALL_ID_BYTES = "middleware.call_id_bytes" {
         "The ids of an MCP or JSON-RPC body, kept while the stages run so that a refusal can answer each call",
         owner: "supervisor", Size, Message,
         range: (KIB, KIB, KIB), Platform,
-        terminal: "A refusal is a 403, and not a JSON-RPC error",
-        test: "a_refused_call_is_answered_under_its_own_id",
+        on_exceeded: "A refusal is a 403, and not a JSON-RPC error",
+        test: "a_denied_call_is_answered_with_its_own_id",
     }
     MANIFEST_BYTES = "middleware.manifest_bytes" {
         "A service's answer to Describe or ValidateConfig",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
-        terminal: "The stage fails, with the answer unread",
+        on_exceeded: "The stage fails, with the answer unread",
         test: "a_manifest_must_fit_the_contract_and_the_registration",
     }
     RESULT_BYTES = "middleware.result_bytes" {
         "Any other answer, as one gRPC message. It is held in `memory.scratch`",
         owner: "middleware", Size, Message,
         range: (4_493_376, 4_493_376, 4_493_376), Platform,
-        terminal: "The stage fails, with the answer unread",
+        on_exceeded: "The stage fails, with the answer unread",
         test: "each_part_of_a_result_is_bounded",
     }
     REASON_BYTES = "middleware.reason_bytes" {
         "A result's `reason`",
         owner: "middleware", Size, Message,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_result_is_bounded",
     }
     REASON_CODE_BYTES = "middleware.reason_code_bytes" {
         "A result's `reason_code`",
         owner: "middleware", Size, Message,
         range: (64, 64, 64), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_result_is_bounded",
     }
     MUTATIONS = "middleware.header_mutations" {
         "Header mutations in a result",
         owner: "middleware", Count, Message,
         range: (64, 64, 64), Platform,
-        terminal: "The stage fails, unless it denies",
+        on_exceeded: "The stage fails, unless it denies",
         test: "each_part_of_a_result_is_bounded",
     }
     MUTATION_BYTES = "middleware.header_mutation_bytes" {
         "Their names and values together",
         owner: "middleware", Size, Message,
         range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
-        terminal: "The stage fails, unless it denies",
+        on_exceeded: "The stage fails, unless it denies",
         test: "each_part_of_a_result_is_bounded",
     }
     MUTATION_ENCODED_BYTES = "middleware.header_mutation_encoded_bytes" {
         "The mutations together, encoded",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
-        terminal: "The stage fails, unless it denies",
-        test: "padding_counts_towards_the_encoded_bounds",
+        on_exceeded: "The stage fails, unless it denies",
+        test: "padding_counts_towards_the_encoded_limits",
     }
     FINDINGS = "middleware.findings" {
         "Findings in a result",
         owner: "middleware", Count, Message,
         range: (32, 32, 32), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_result_is_bounded",
     }
     FINDING_BYTES = "middleware.finding_bytes" {
         "One of them, encoded",
         owner: "middleware", Size, Message,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_result_is_bounded",
     }
     METADATA_ENTRIES = "middleware.metadata_entries" {
         "Entries in a result's `metadata`",
         owner: "middleware", Count, Message,
         range: (64, 64, 64), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_result_is_bounded",
     }
     METADATA_BYTES = "middleware.metadata_bytes" {
         "Their keys and values together",
         owner: "middleware", Size, Message,
         range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
-        terminal: "The stage fails",
+        on_exceeded: "The stage fails",
         test: "each_part_of_a_result_is_bounded",
     }
     DECODED_BYTES = "middleware.decoded_bytes" {
         "A gzip or zstd body once `weir/secrets` has decompressed it",
         owner: "middleware", Size, Message,
         range: (KIB, 4 * MIB, 16 * MIB), Policy,
-        terminal: "The stage fails, at the byte that passes it",
-        test: "decompression_stops_at_its_bound",
+        on_exceeded: "The stage fails, at the byte that passes it",
+        test: "decompression_stops_at_its_limit",
     }
     ZSTD_WINDOW_BYTES = "middleware.zstd_window_bytes" {
         "The window that a zstd body asks for",
         owner: "middleware", Size, Message,
         range: (128 * KIB, 8 * MIB, 8 * MIB), Policy,
-        terminal: "The stage fails",
-        test: "decompression_stops_at_its_bound",
+        on_exceeded: "The stage fails",
+        test: "decompression_stops_at_its_limit",
     }
     SECRET_PATTERNS = "middleware.secret_patterns" {
         "`patterns` in the config of `weir/secrets`",
         owner: "middleware", Count, Sandbox,
         range: (0, 32, 32), Policy,
-        terminal: "The policy does not load",
-        test: "own_patterns_are_bounded",
+        on_exceeded: "The policy does not load",
+        test: "custom_patterns_are_validated_and_limited",
     }
     SECRET_PATTERN_BYTES = "middleware.secret_pattern_bytes" {
         "One of them, compiled",
         owner: "middleware", Size, Sandbox,
         range: (KIB, 32 * KIB, MIB), Operator,
-        terminal: "The policy does not load",
-        test: "own_patterns_are_bounded",
+        on_exceeded: "The policy does not load",
+        test: "custom_patterns_are_validated_and_limited",
     }
 }

@@ -9,14 +9,14 @@ rows! {
         "Between two looks at the policy, the operator file and the files that it names. A change applies once two looks agree",
         owner: "cli", Time, Sandbox,
         range: (10, 200, MINUTE), Operator,
-        terminal: "The files are looked at. SIGHUP does not wait",
-        test: "a_change_is_taken_once_it_has_stood_for_one_poll",
+        on_exceeded: "The files are looked at. SIGHUP does not wait",
+        test: "a_change_counts_once_it_is_stable_for_one_poll",
     }
     TRUSTED_BYTES = "reload.trusted_file_bytes" {
         "A file that weir trusts and a sandbox could write, of which a copy is kept to compare it with",
         owner: "cli", Size, File,
         range: (16 * MIB, 16 * MIB, 16 * MIB), Platform,
-        terminal: "The file is refused",
+        on_exceeded: "The file is refused",
         test: "test_a_guarded_file_is_bounded",
     }
 
@@ -24,28 +24,28 @@ rows! {
         "One file of the audit log",
         owner: "audit", Size, File,
         range: (64 * KIB, 256 * MIB, 64 * 1024 * MIB), Operator,
-        terminal: "It becomes `NAME.1`, and a new one is begun",
-        test: "files_rotate_between_lines_and_the_oldest_goes",
+        on_exceeded: "It becomes `NAME.1`, and a new one is begun",
+        test: "files_rotate_between_lines_and_the_oldest_is_deleted",
     }
     AUDIT_FILES = "audit.files" {
         "Files of the audit log, the current one included",
         owner: "audit", Count, Sandbox,
         range: (2, 3, 1000), Operator,
-        terminal: "The oldest is deleted, but for its records of changes, which move to `NAME.changes`",
-        test: "files_rotate_between_lines_and_the_oldest_goes",
+        on_exceeded: "The oldest is deleted, but for its records of changes, which move to `NAME.changes`",
+        test: "files_rotate_between_lines_and_the_oldest_is_deleted",
     }
     LOG_LINE_BYTES = "logs.line_bytes" {
         "One line that `weir logs` reads",
         owner: "cli", Size, Message,
         range: (MIB, MIB, MIB), Platform,
-        terminal: "The line is skipped, with a warning",
-        test: "a_line_that_is_no_event_is_skipped_and_named",
+        on_exceeded: "The line is skipped, with a warning",
+        test: "a_line_that_is_not_an_event_is_skipped_and_reported",
     }
     LOG_TAIL = "logs.tail_lines" {
         "Lines that `weir logs -n` asks for",
         owner: "cli", Count, Process,
         range: (100_000, 100_000, 100_000), Platform,
-        terminal: "The command is refused",
+        on_exceeded: "The command is refused",
         test: "the_tail_is_bounded",
     }
 }

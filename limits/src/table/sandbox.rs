@@ -9,147 +9,147 @@ rows! {
         "The wait for each answer from the sandbox's first process",
         owner: "sandbox", Time, Sandbox,
         range: (1, 30 * SECOND, 10 * MINUTE), Operator,
-        terminal: "The sandbox is killed, and weir exits with 125",
-        test: "a_silent_init_is_killed_at_the_deadline",
+        on_exceeded: "The sandbox is killed, and weir exits with 125",
+        test: "unresponsive_init_is_killed_at_the_setup_timeout",
     }
     REPORT_BYTES = "sandbox.report_bytes" {
         "One message from the sandbox's first process",
         owner: "sandbox", Size, Message,
         range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
-        terminal: "The sandbox is killed, and weir exits with 125",
-        test: "a_report_past_the_bound_is_refused_unread",
+        on_exceeded: "The sandbox is killed, and weir exits with 125",
+        test: "oversized_message_is_rejected_unread",
     }
     SCRATCH_BYTES = "sandbox.scratch_bytes" {
         "The files in one private directory that is kept in memory, such as /tmp. The supervisor does not hold them",
         owner: "sandbox", Size, Sandbox,
         range: (MIB, 4096 * MIB, 1024 * 1024 * MIB), Policy,
-        terminal: "The command's write fails with ENOSPC, which weir does not see or count",
+        on_exceeded: "The command's write fails with ENOSPC, which weir does not see or count",
         test: "a_private_directory_fills_at_its_limit",
     }
     PENDING_CONNECTIONS = "sandbox.pending_connections" {
         "Connections that seccomp has captured, where there is no nftables, and the supervisor has not accepted yet",
         owner: "sandbox", Count, Sandbox,
         range: (16, 4096, 16384), Operator,
-        terminal: "The oldest is forgotten, and closed when its turn comes",
-        test: "a_full_table_forgets_the_oldest",
+        on_exceeded: "The oldest is forgotten, and closed when its turn comes",
+        test: "full_table_evicts_the_oldest_entry",
     }
     REFUSED_PORTS = "sandbox.refused_ports" {
         "Ports on which the sandbox's loopback has refused a connection, which the kernel notes for the advice at exit",
         owner: "sandbox", Count, Sandbox,
         range: (1024, 1024, 1024), Platform,
-        terminal: "weir does not suggest `--allow-host-port` for further ports",
+        on_exceeded: "weir does not suggest `--allow-host-port` for further ports",
         test: "test_only_so_many_refused_ports_are_remembered",
     }
     DEFAULT_PROCESSES = "sandbox.default_processes" {
         "The processes and threads of a native `weir run` that has no `resources.processes`. It is never more than half of `ulimit -u`",
         owner: "sandbox", Count, Sandbox,
         range: (4096, 4096, 4096), Platform,
-        terminal: "`fork` fails with EAGAIN, which weir does not see or count",
+        on_exceeded: "`fork` fails with EAGAIN, which weir does not see or count",
         test: "a_run_has_a_process_ceiling_that_leaves_the_user_some",
     }
     ESCAPE_BYTES = "sandbox.escape_bytes" {
         "The start of an escape sequence, which is kept from the terminal until it shows what it asks for",
         owner: "sandbox", Size, Sandbox,
         range: (KIB, KIB, KIB), Platform,
-        terminal: "The sequence is dropped",
-        test: "a_control_string_that_stays_undecided_past_the_bound_is_dropped",
+        on_exceeded: "The sequence is dropped",
+        test: "control_string_that_is_unclassified_at_the_limit_is_dropped",
     }
     SYSTEM_ROOTS_BYTES = "sandbox.system_roots_bytes" {
         "The system's bundle of root certificates, which a sandbox gets a copy of",
         owner: "sandbox", Size, File,
         range: (4 * MIB, 4 * MIB, 4 * MIB), Platform,
-        terminal: "The bundle is passed over, so clients inside verify no public origin through a tunnel",
-        test: "a_system_bundle_past_the_bound_is_passed_over",
+        on_exceeded: "The bundle is passed over, so clients inside verify no public origin through a tunnel",
+        test: "oversized_system_bundle_is_skipped",
     }
     HOME_FILE_BYTES = "sandbox.home_file_bytes" {
         "A file in the sandbox's home that a profile adds its keys to. The supervisor does not hold it",
         owner: "sandbox", Size, File,
         range: (16 * MIB, 16 * MIB, 16 * MIB), Platform,
-        terminal: "The file is left as it is",
-        test: "a_home_file_keeps_its_other_keys_unless_it_is_too_large_to_read",
+        on_exceeded: "The file is left as it is",
+        test: "json_home_file_is_merged_unless_it_is_too_large_to_read",
     }
     REVIEW_ENTRIES = "sandbox.review_entries" {
         "Entries of the project that are searched for settings such as `.envrc`, and unchanged directories that are searched for repositories",
         owner: "sandbox", Count, Sandbox,
         range: (1000, 500_000, 100_000_000), Operator,
-        terminal: "The deepest directories are not searched, and weir says so at exit",
-        test: "a_survey_stops_at_its_bounds_and_says_which",
+        on_exceeded: "The deepest directories are not searched, and weir says so at exit",
+        test: "scan_stops_at_its_limits_and_reports_which",
     }
     REVIEW_BYTES = "sandbox.review_bytes" {
         "The names and texts that one such search keeps. Texts get half, and git's configuration an eighth",
         owner: "sandbox", Size, Sandbox,
         range: (64 * KIB, 4 * MIB, 8 * MIB), Operator,
-        terminal: "A change is shown without its lines; past the whole, the search ends and weir says so at exit",
-        test: "a_survey_stops_at_its_bounds_and_says_which",
+        on_exceeded: "A change is shown without its lines; past the whole, the search ends and weir says so at exit",
+        test: "scan_stops_at_its_limits_and_reports_which",
     }
     GIT_REVERSALS = "sandbox.git_reversals" {
         "Writes to git's hooks and settings that weir sets aside in one run",
         owner: "sandbox", Count, Sandbox,
         range: (1, 100, 10_000), Operator,
-        terminal: "The sandbox is killed, and weir exits with 125",
+        on_exceeded: "The sandbox is killed, and weir exits with 125",
         test: "a_sandbox_that_keeps_planting_files_is_stopped",
     }
     GIT_REPEATS = "sandbox.git_repeats" {
         "The times that weir sets one such file aside in one run",
         owner: "sandbox", Count, File,
         range: (1, 10, 10_000), Operator,
-        terminal: "The sandbox is killed, and weir exits with 125",
+        on_exceeded: "The sandbox is killed, and weir exits with 125",
         test: "a_sandbox_that_keeps_planting_files_is_stopped",
     }
     GIT_WATCHES = "sandbox.git_watches" {
         "Directories of the project that are watched with inotify. weir never takes more than a quarter of the user's watches",
         owner: "sandbox", Count, Sandbox,
         range: (1, 65_536, 1_000_000), Operator,
-        terminal: "The project is searched again and again instead, and once more at exit",
+        on_exceeded: "The project is searched again and again instead, and once more at exit",
         test: "a_repository_is_found_however_the_project_is_padded",
     }
     GIT_DEPTH = "sandbox.git_depth" {
         "The depth to which the project is searched for repositories",
         owner: "sandbox", Count, Sandbox,
         range: (256, 256, 256), Platform,
-        terminal: "A deeper directory that the command made is moved to the top of the project, and searched there",
+        on_exceeded: "A deeper directory that the command made is moved to the top of the project, and searched there",
         test: "a_repository_is_found_however_the_project_is_padded",
     }
     GIT_RECHECK = "sandbox.git_recheck" {
         "The pause before git's files are read again, for changes that inotify does not report",
         owner: "sandbox", Time, Sandbox,
         range: (SECOND, SECOND, SECOND), Platform,
-        terminal: "They are read again. A search that is slow is followed by a longer pause",
+        on_exceeded: "They are read again. A search that is slow is followed by a longer pause",
         test: "a_write_that_raises_no_event_is_set_aside_too",
     }
     GIT_LOCK_TIMEOUT = "sandbox.git_lock_timeout" {
         "The wait for the lock on a repository's configuration",
         owner: "sandbox", Time, Sandbox,
         range: (1, 30 * SECOND, 10 * MINUTE), Operator,
-        terminal: "weir exits with 125, and the project's next run carries the settings over",
+        on_exceeded: "weir exits with 125, and the project's next run carries the settings over",
         test: "settings_that_cannot_be_written_wait_for_the_next_run",
     }
     GIT_SETTINGS_FILES = "sandbox.git_settings_files" {
         "The files that git's configuration is read from, by way of includes",
         owner: "sandbox", Count, Sandbox,
         range: (64, 64, 64), Platform,
-        terminal: "The rest are left out, and weir says so at start",
+        on_exceeded: "The rest are left out, and weir says so at start",
         test: "includes_end_at_their_bound",
     }
     GIT_MOUNTED = "sandbox.git_mounted" {
         "The repository and those of its submodules whose hooks and configuration are protected by mounts",
         owner: "sandbox", Count, Sandbox,
         range: (1, 64, 256), Operator,
-        terminal: "The rest are watched, as nested repositories are",
+        on_exceeded: "The rest are watched, as nested repositories are",
         test: "submodules_past_the_bound_are_watched_instead",
     }
     HOST_FILE_BYTES = "sandbox.host_file_bytes" {
         "A file of the host's that the sandbox gets an edited copy of, such as /etc/profile or ~/.gitconfig",
         owner: "sandbox", Size, File,
         range: (MIB, MIB, MIB), Platform,
-        terminal: "A file under /etc is shown unedited. One of git's is left out, and weir says so at start",
+        on_exceeded: "A file under /etc is shown unedited. One of git's is left out, and weir says so at start",
         test: "a_settings_file_that_is_endless_or_too_large_is_named_and_left_out",
     }
     FOREGROUND_CHECK = "sandbox.foreground_check" {
         "The wait before weir, as a background job, looks again whether it may use the keyboard",
         owner: "sandbox", Time, Sandbox,
         range: (SECOND / 5, SECOND / 5, SECOND / 5), Platform,
-        terminal: "weir looks, and takes the keyboard if it is in the foreground",
+        on_exceeded: "weir looks, and takes the keyboard if it is in the foreground",
         test: "a_background_job_takes_the_keyboard_after_fg",
     }
 }

@@ -8,7 +8,7 @@ use crate::{Layer, Settings};
 
 /// A pool that queues jobs, and has no threads until the test gives it some.
 fn idle_pool(limits: &Limits, capacity: Limit) -> Workers<'_> {
-    let pool = Box::leak(Box::new(Pool::new("test", capacity)));
+    let pool = Box::leak(Box::new(WorkerPool::new("test", capacity)));
     pool.started.store(true, Ordering::Release);
     Workers { limits, pool }
 }
@@ -43,7 +43,7 @@ async fn keys_take_turns_and_keep_their_own_order() {
 #[tokio::test]
 async fn a_stalled_key_leaves_a_thread_for_the_others() {
     let limits = Limits::new(&Settings::default());
-    let workers = Workers { limits: &limits, pool: Box::leak(Box::new(Pool::new("test", FILE_JOBS))) };
+    let workers = Workers { limits: &limits, pool: Box::leak(Box::new(WorkerPool::new("test", FILE_JOBS))) };
     workers.pool.start().unwrap();
     let (release, stall) = mpsc::sync_channel::<()>(0);
     let stalled = queued(workers.run("slow", move || stall.recv().is_err()));

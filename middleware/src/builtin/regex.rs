@@ -4,15 +4,15 @@ use memchr::memmem;
 use weir_audit::{Finding, Severity};
 
 use super::REDACTED;
-use crate::fault::Fault;
+use crate::fault::StageError;
 use crate::result::Answer;
 
 pub(super) const CAPACITY: u64 = 256 * 1024;
 const PREFIX: &[u8] = b"sk-";
 const SHORTEST: usize = 16;
 
-pub(super) fn inspect(bytes: &[u8]) -> Result<Answer, Fault> {
-    str::from_utf8(bytes).map_err(|_| Fault::NotText)?;
+pub(super) fn inspect(bytes: &[u8]) -> Result<Answer, StageError> {
+    str::from_utf8(bytes).map_err(|_| StageError::NotUtf8)?;
     let (mut redacted, mut copied, mut count) = (Vec::new(), 0, 0);
     for start in memmem::find_iter(bytes, PREFIX) {
         if start < copied {
@@ -46,7 +46,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_agrees_with_the_regular_expression() {
+    fn the_scanner_agrees_with_the_regular_expression() {
         let (regex, mut random) = (Regex::new("sk-[A-Za-z0-9_-]{16,}").unwrap(), fastrand::Rng::with_seed(1));
         let pieces = ["sk-", "sk-", "s", "k", "-", "_", "Az09", "abcdefgh", "abcdefgh", " ", "é"];
         for _ in 0..2000 {

@@ -11,7 +11,7 @@ use weir_limits::{Limit, Limits, Settings};
 use super::REDACTED;
 use super::coding::Coding;
 use super::patterns::{Pattern, formats_in};
-use crate::fault::{Fault, Payload};
+use crate::fault::{PayloadKind, StageError};
 use crate::result::{Answer, Ruling};
 
 /// How many times slower than the known formats a policy's own pattern is taken to be.
@@ -27,7 +27,7 @@ pub(crate) struct Secrets {
 pub(super) struct Plan {
     coding: Option<Coding>,
     /// What its replacement would be.
-    replacement: Payload,
+    replacement: PayloadKind,
     pub(super) work_bytes: usize,
     pub(super) scratch_bytes: usize,
 }
@@ -51,18 +51,18 @@ impl Secrets {
     }
 
     /// For a body under its request's `fields`, or a text message.
-    pub(super) fn plan(&self, fields: Option<&Fields>, length: usize, limits: &Limits) -> Result<Plan, Fault> {
+    pub(super) fn plan(&self, fields: Option<&Fields>, length: usize, limits: &Limits) -> Result<Plan, StageError> {
         let coding = fields.map(Coding::of).transpose()?.flatten();
         Ok(Plan {
             coding,
-            replacement: if fields.is_some() { Payload::NewBody } else { Payload::NewMessage },
+            replacement: if fields.is_some() { PayloadKind::NewBody } else { PayloadKind::NewMessage },
             // The length of a compressed body says nothing of the work.
             work_bytes: if coding.is_some() { usize::MAX } else { length * (1 + OWN_PATTERN_COST * self.own.len()) },
             scratch_bytes: scratch(coding, length, limits),
         })
     }
 
-    pub(super) fn inspect(&self, plan: Plan, bytes: &[u8], limits: &Limits) -> Result<Answer, Fault> {
+    pub(super) fn inspect(&self, plan: Plan, bytes: &[u8], limits: &Limits) -> Result<Answer, StageError> {
         let coding = plan.coding;
         let decoded = coding.map(|coding| coding.decode(bytes, limits)).transpose()?;
         let text = decoded.as_deref().unwrap_or(bytes);
@@ -81,11 +81,13 @@ impl Secrets {
         let redacted = || if is_text { marks.redact(text, length) } else { marks.overwrite(text) };
         let replacement = match coding {
             Some(coding) => {
-                limits.check(DECODED_BYTES, length).map_err(Fault::Limit)?;
+                limits.check(DECODED_BYTES, length).map_err(StageError::Limit)?;
                 coding.encode(&redacted())?
             }
             None => {
-                limits.check(PAYLOAD_BYTES, length).map_err(|exceeded| Fault::TooLarge(plan.replacement, exceeded))?;
+                limits
+                    .check(PAYLOAD_BYTES, length)
+                    .map_err(|exceeded| StageError::TooLarge(plan.replacement, exceeded))?;
                 redacted()
             }
         };
@@ -111,7 +113,7 @@ impl Secrets {
 }
 
 fn own_patterns(patterns: &[Value], settings: &Settings) -> Result<Vec<Pattern>, String> {
-    let bound = |limit: Limit| format!("{} ({})", limit.id(), limit.figure(settings.get(limit)));
+    let bound = |limit: Limit| format!("{} ({})", limit.id(), limit.quantity(settings.get(limit)));
     if patterns.len() as u64 > settings.get(SECRET_PATTERNS) {
         return Err(format!("there are more `patterns` than {}", bound(SECRET_PATTERNS)));
     }

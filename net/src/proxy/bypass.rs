@@ -6,43 +6,46 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 use weir_l7::{Authority, Host};
 
-pub(super) struct Bypass {
-    place: Place,
+pub(super) struct NoProxyEntry {
+    host_matcher: HostMatcher,
     port: Option<u16>,
 }
 
-enum Place {
-    Everywhere,
+enum HostMatcher {
+    Any,
     /// With its subdomains.
     Domain(Host),
     Range(IpNet),
 }
 
-impl Bypass {
+impl NoProxyEntry {
     pub(super) fn parse(text: &str) -> Option<Self> {
         // A bare IPv6 address also ends in a colon and a number.
-        if let Some(place) = Place::parse(text).or((text == "*").then_some(Place::Everywhere)) {
-            return Some(Self { place, port: None });
+        if let Some(host_matcher) = HostMatcher::parse(text).or((text == "*").then_some(HostMatcher::Any)) {
+            return Some(Self { host_matcher, port: None });
         }
-        let (place, port) = text.rsplit_once(':')?;
-        Some(Self { place: Place::parse(place)?, port: Some(port.parse::<NonZeroU16>().ok()?.get()) })
+        let (host_matcher, port) = text.rsplit_once(':')?;
+        Some(Self {
+            host_matcher: HostMatcher::parse(host_matcher)?,
+            port: Some(port.parse::<NonZeroU16>().ok()?.get()),
+        })
     }
 
-    pub(super) fn covers(&self, to: &Authority, address: IpAddr) -> bool {
-        let is_place = match &self.place {
-            Place::Everywhere => true,
-            Place::Domain(domain) => to
+    pub(super) fn matches(&self, to: &Authority, address: IpAddr) -> bool {
+        let host_matches = match &self.host_matcher {
+            HostMatcher::Any => true,
+            HostMatcher::Domain(domain) => to
                 .host
                 .as_str()
                 .strip_suffix(domain.as_str())
                 .is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
-            Place::Range(range) => range.contains(&address.to_canonical()),
+            HostMatcher::Range(range) => range.contains(&address.to_canonical()),
         };
-        is_place && self.port.is_none_or(|port| port == to.port)
+        host_matches && self.port.is_none_or(|port| port == to.port)
     }
 }
 
-impl Place {
+impl HostMatcher {
     fn parse(text: &str) -> Option<Self> {
         if let Ok(range) = text.parse() {
             return Some(Self::Range(range));

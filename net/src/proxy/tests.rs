@@ -6,42 +6,42 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::time::Instant;
 use weir_limits::credentials::PROXY_HANDSHAKE;
-use weir_limits::{Buffers, Limits};
+use weir_limits::{BufferPool, Limits};
 
 use super::*;
-use crate::{Answer, Dial, Lookup, Network, NetworkConfig, Pending, Reach, Upstream};
+use crate::{AddressRules, BoxedFuture, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses, Upstream};
 
 /// Every name has three addresses. The proxy gives `answer` to a CONNECT that holds `heard`, and is otherwise silent.
 #[derive(Clone, Default)]
-struct World {
-    heard: &'static str,
-    answer: Vec<u8>,
+struct MockNetwork {
+    trigger: &'static str,
+    response: Vec<u8>,
     /// Each address that was dialled, and each head that was sent.
     log: Arc<Mutex<Vec<String>>>,
 }
 
-impl Lookup for World {
-    fn lookup<'a>(&'a self, _: &'a Host) -> Pending<'a, Option<Answer>> {
+impl DnsLookup for MockNetwork {
+    fn lookup<'a>(&'a self, _: &'a Host) -> BoxedFuture<'a, Option<ResolvedAddresses>> {
         let addresses = [1, 2, 3].map(|last| IpAddr::from([192, 0, 2, last])).into();
-        Box::pin(async { Some(Answer { addresses, lifetime: Duration::ZERO }) })
+        Box::pin(async { Some(ResolvedAddresses { addresses, ttl: Duration::ZERO }) })
     }
 }
 
-impl Dial for World {
-    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a Buffers) -> Pending<'a, io::Result<Wire>> {
+impl Dialer for MockNetwork {
+    fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         self.log.lock().unwrap().push(address.to_string());
-        let ((near, mut far), world) = (duplex(1 << 16), self.clone());
+        let ((local, mut peer), mock) = (duplex(1 << 16), self.clone());
         tokio::spawn(async move {
             let mut head = vec![0; 1024];
-            let length = far.read(&mut head).await.unwrap();
+            let length = peer.read(&mut head).await.unwrap();
             let head = String::from_utf8_lossy(&head[..length]).into_owned();
-            world.log.lock().unwrap().push(head.clone());
-            if head.contains(world.heard) {
-                far.write_all(&world.answer).await.unwrap();
+            mock.log.lock().unwrap().push(head.clone());
+            if head.contains(mock.trigger) {
+                peer.write_all(&mock.response).await.unwrap();
             }
-            let _ = far.read(&mut [0]).await;
+            let _ = peer.read(&mut [0]).await;
         });
-        Box::pin(async { Ok(Wire::new(near, buffers)) })
+        Box::pin(async { Ok(BufferedStream::new(local, buffers)) })
     }
 }
 
@@ -52,60 +52,60 @@ fn proxy() -> UpstreamProxy {
 async fn dial(
     proxy: UpstreamProxy,
     to: &str,
-    heard: &'static str,
-    answer: &str,
+    trigger: &'static str,
+    response: &str,
 ) -> (Result<Upstream, DialError>, Vec<String>) {
-    let world = World { heard, answer: answer.into(), ..World::default() };
+    let mock = MockNetwork { trigger, response: response.into(), ..MockNetwork::default() };
     let config = NetworkConfig { proxy: Some(proxy), ..NetworkConfig::default() };
-    let network = Network::over(world.clone(), world.clone(), config, &Buffers::new(&Limits::default()));
-    let reach = Reach { named_exactly: true, from_file: true, ..Reach::default() };
-    let to = network.check(&Authority::parse(to, None).unwrap(), reach).await.unwrap();
+    let network = Network::with_transport(mock.clone(), mock.clone(), config, &BufferPool::new(&Limits::default()));
+    let rules = AddressRules { exact_host: true, from_policy_file: true, ..AddressRules::default() };
+    let to = network.check_destination(&Authority::parse(to, None).unwrap(), rules).await.unwrap();
     let dialled = network.dial(&to).await;
-    (dialled, world.log.lock().unwrap().clone())
+    (dialled, mock.log.lock().unwrap().clone())
 }
 
-const OPEN: &str = "HTTP/1.0 200 Connection established\r\n\r\n";
+const TUNNEL_ESTABLISHED: &str = "HTTP/1.0 200 Connection established\r\n\r\n";
 
 #[tokio::test(start_paused = true)]
 async fn addresses_share_the_proxys_deadline_and_none_is_dialled() {
-    for (heard, seconds, failure) in [("192.0.2.3:443", 20, None), ("nothing", 30, Some(PROXY_HANDSHAKE))] {
-        let began = Instant::now();
-        let (dialled, log) = dial(proxy(), "a.test:443", heard, OPEN).await;
-        assert_eq!(began.elapsed(), Duration::from_secs(seconds));
+    for (trigger, seconds, failure) in [("192.0.2.3:443", 20, None), ("nothing", 30, Some(PROXY_HANDSHAKE))] {
+        let started = Instant::now();
+        let (dialled, log) = dial(proxy(), "a.test:443", trigger, TUNNEL_ESTABLISHED).await;
+        assert_eq!(started.elapsed(), Duration::from_secs(seconds));
         let limit = |error| if let DialError::Limit(exceeded) = error { exceeded.limit() } else { panic!("{error}") };
         assert_eq!(dialled.err().map(limit), failure);
-        let asked = |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
-        assert_eq!(log, [1, 2, 3].map(|last| ["10.0.0.9:3128".to_owned(), asked(last)]).concat());
+        let connect_request = |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
+        assert_eq!(log, [1, 2, 3].map(|last| ["10.0.0.9:3128".to_owned(), connect_request(last)]).concat());
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_proxys_head_is_bounded_and_what_follows_is_the_tunnels() {
+async fn the_proxy_response_head_is_bounded_and_later_bytes_belong_to_the_tunnel() {
     let head = |size: usize| format!("HTTP/1.1 200 OK\r\nX: {}\r\n\r\n220 hello", "x".repeat(size - 24));
-    assert_eq!(dial(proxy(), "a.test:25", "", &head(8192)).await.0.unwrap().wire.reader.bytes(), b"220 hello");
-    let refused = dial(proxy(), "a.test:25", "", &head(8193)).await.0.err();
-    assert!(matches!(refused, Some(DialError::Limit(exceeded)) if exceeded.limit() == PROXY_HEAD_BYTES));
+    assert_eq!(dial(proxy(), "a.test:25", "", &head(8192)).await.0.unwrap().stream.reader.bytes(), b"220 hello");
+    let error = dial(proxy(), "a.test:25", "", &head(8193)).await.0.err();
+    assert!(matches!(error, Some(DialError::Limit(exceeded)) if exceeded.limit() == PROXY_HEAD_BYTES));
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_200_opens_a_tunnel() {
-    for (answer, error) in [
-        ("HTTP/1.1 204 No Content\r\n\r\n", ProxyError::Refused(204)),
-        ("HTTP/1.1 407 Who\r\n\r\n", ProxyError::Login),
-        ("HTTP/1.1 2000\r\n\r\n", ProxyError::Malformed),
-        ("SSH-2.0\r\n\r\n", ProxyError::Malformed),
+    for (response, error) in [
+        ("HTTP/1.1 204 No Content\r\n\r\n", UpstreamProxyError::Rejected(204)),
+        ("HTTP/1.1 407 Who\r\n\r\n", UpstreamProxyError::AuthenticationRequired),
+        ("HTTP/1.1 2000\r\n\r\n", UpstreamProxyError::Malformed),
+        ("SSH-2.0\r\n\r\n", UpstreamProxyError::Malformed),
     ] {
-        assert_eq!(dial(proxy(), "a.test:443", "", answer).await.0.err(), Some(error.into()));
+        assert_eq!(dial(proxy(), "a.test:443", "", response).await.0.err(), Some(error.into()));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_name_and_the_login_are_sent_when_asked_for() {
     let mut proxy = proxy();
-    proxy.log_in("me:p:w\n").unwrap();
+    proxy.set_basic_auth("me:p:w\n").unwrap();
     proxy.connect_by_name();
     let head = "CONNECT a.test:80 HTTP/1.1\r\nHost: a.test:80\r\nProxy-Authorization: Basic bWU6cDp3\r\n\r\n";
-    assert_eq!(dial(proxy, "a.test:80", "", OPEN).await.1[1..], [head]);
+    assert_eq!(dial(proxy, "a.test:80", "", TUNNEL_ESTABLISHED).await.1[1..], [head]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -122,20 +122,20 @@ async fn the_no_proxy_list_picks_what_is_dialled_directly() {
         ("x.test", "host.openshell.internal:1", "127.0.0.1:1"),
     ] {
         let mut proxy = proxy();
-        proxy.bypass(list).unwrap();
-        assert_eq!(dial(proxy, to, "", OPEN).await.1[0], first, "{list}");
+        proxy.add_no_proxy(list).unwrap();
+        assert_eq!(dial(proxy, to, "", TUNNEL_ESTABLISHED).await.1[0], first, "{list}");
     }
 }
 
 #[test]
-fn bad_settings_are_refused() {
+fn invalid_settings_are_rejected() {
     for url in ["", "p:1", "https://p:1", "http://p", "http://u:w@p:1", "http://p:1/x", "http://p:1?x", "http://p:0"] {
-        assert_eq!(UpstreamProxy::new(url).err(), Some(ProxySettingError::Url), "{url}");
+        assert_eq!(UpstreamProxy::new(url).err(), Some(UpstreamProxyConfigError::Url), "{url}");
     }
     for list in ["", " , ", "a b", "10.0.0.0/33", "*:80", "a:x", "http://a"] {
-        assert_eq!(proxy().bypass(list), Err(ProxySettingError::Bypass), "{list}");
+        assert_eq!(proxy().add_no_proxy(list), Err(UpstreamProxyConfigError::NoProxy), "{list}");
     }
     for login in ["", "user", ":password", "a:b\nc"] {
-        assert_eq!(proxy().log_in(login), Err(ProxySettingError::Login), "{login:?}");
+        assert_eq!(proxy().set_basic_auth(login), Err(UpstreamProxyConfigError::Credentials), "{login:?}");
     }
 }

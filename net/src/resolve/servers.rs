@@ -29,10 +29,10 @@ pub(super) struct NameServers {
 }
 
 /// What came of a question.
-pub(super) enum Outcome {
+pub(super) enum QueryOutcome {
     Found {
         records: Vec<RData>,
-        lifetime: Duration,
+        ttl: Duration,
     },
     /// The name exists, and has no record of the type.
     NoData,
@@ -40,7 +40,7 @@ pub(super) enum Outcome {
     /// The server refused the question, or failed.
     Failed,
     /// The server did not answer.
-    Silent,
+    NoResponse,
 }
 
 impl NameServers {
@@ -75,47 +75,47 @@ impl NameServers {
     }
 
     /// Asks about `host` as it is and under each search domain, until one has records. A includes AAAA.
-    pub(super) async fn search(&self, host: &Host, kind: RecordType, limits: &Limits) -> Outcome {
+    pub(super) async fn search(&self, host: &Host, record_type: RecordType, limits: &Limits) -> QueryOutcome {
         // A silent server must leave time for the others.
         let shares = u32::try_from(self.servers.len() + 1).unwrap_or(u32::MAX);
-        let patience = self.timeout.min(limits.time(LOOKUP) / shares);
+        let query_timeout = self.timeout.min(limits.time(LOOKUP) / shares);
         let mut servers: Vec<_> = self.servers.iter().collect();
-        let mut verdict = Outcome::NoSuchName;
+        let mut best_outcome = QueryOutcome::NoSuchName;
         for name in self.candidates(host) {
-            match self.ask_in_order(&mut servers, &name, kind, patience).await {
-                outcome @ (Outcome::Found { .. } | Outcome::Silent) => return outcome,
-                Outcome::Failed if matches!(verdict, Outcome::NoData) => {}
-                outcome @ (Outcome::NoData | Outcome::Failed) => verdict = outcome,
-                Outcome::NoSuchName => {}
+            match self.query_in_order(&mut servers, &name, record_type, query_timeout).await {
+                outcome @ (QueryOutcome::Found { .. } | QueryOutcome::NoResponse) => return outcome,
+                QueryOutcome::Failed if matches!(best_outcome, QueryOutcome::NoData) => {}
+                outcome @ (QueryOutcome::NoData | QueryOutcome::Failed) => best_outcome = outcome,
+                QueryOutcome::NoSuchName => {}
             }
         }
-        verdict
+        best_outcome
     }
 
     /// The absolute names that `host` may stand for, in the order to try them.
     fn candidates(&self, host: &Host) -> Vec<Name> {
         let mut names: Vec<_> = self.search.iter().map(|domain| format!("{host}.{domain}")).collect();
-        let is_likely_whole = host.as_str().matches('.').count() >= self.ndots;
-        names.insert(if is_likely_whole { 0 } else { names.len() }, host.to_string());
+        let is_likely_absolute = host.as_str().matches('.').count() >= self.ndots;
+        names.insert(if is_likely_absolute { 0 } else { names.len() }, host.to_string());
         names.iter().filter_map(|name| Name::from_labels(name.split('.').map(str::as_bytes)).ok()).collect()
     }
 
     /// Takes the first server's answer, even a negative one, and goes to the next only if there is none.
     ///
     /// Servers that were silent while a later one answered are removed, so that they delay a search only once.
-    async fn ask_in_order(
+    async fn query_in_order(
         &self,
         servers: &mut Vec<&TokioResolver>,
         name: &Name,
-        kind: RecordType,
-        patience: Duration,
-    ) -> Outcome {
+        record_type: RecordType,
+        query_timeout: Duration,
+    ) -> QueryOutcome {
         for _ in 0..self.attempts {
             let mut failing = Vec::new();
             for (position, server) in servers.iter().enumerate() {
-                match ask(server, name, kind, patience).await {
-                    Outcome::Silent => {}
-                    Outcome::Failed => failing.push(*server),
+                match query_server(server, name, record_type, query_timeout).await {
+                    QueryOutcome::NoResponse => {}
+                    QueryOutcome::Failed => failing.push(*server),
                     answer => {
                         failing.extend(&servers[position..]);
                         *servers = failing;
@@ -125,40 +125,53 @@ impl NameServers {
             }
             if !failing.is_empty() {
                 *servers = failing;
-                return Outcome::Failed;
+                return QueryOutcome::Failed;
             }
         }
-        Outcome::Silent
+        QueryOutcome::NoResponse
     }
 }
 
-async fn ask(server: &TokioResolver, name: &Name, kind: RecordType, patience: Duration) -> Outcome {
-    if kind != RecordType::A {
-        return ask_for(server, name, kind, patience).await;
+async fn query_server(
+    server: &TokioResolver,
+    name: &Name,
+    record_type: RecordType,
+    query_timeout: Duration,
+) -> QueryOutcome {
+    if record_type != RecordType::A {
+        return query_one_type(server, name, record_type, query_timeout).await;
     }
-    let both = tokio::join!(ask_for(server, name, kind, patience), ask_for(server, name, RecordType::AAAA, patience));
+    let both = tokio::join!(
+        query_one_type(server, name, record_type, query_timeout),
+        query_one_type(server, name, RecordType::AAAA, query_timeout)
+    );
     match both {
-        (Outcome::Found { mut records, lifetime }, Outcome::Found { records: more, lifetime: other }) => {
+        (QueryOutcome::Found { mut records, ttl }, QueryOutcome::Found { records: more, ttl: other }) => {
             records.extend(more);
-            Outcome::Found { records, lifetime: lifetime.min(other) }
+            QueryOutcome::Found { records, ttl: ttl.min(other) }
         }
-        (_, found @ Outcome::Found { .. }) => found,
+        (_, found @ QueryOutcome::Found { .. }) => found,
         (ipv4, _) => ipv4,
     }
 }
 
-async fn ask_for(server: &TokioResolver, name: &Name, kind: RecordType, patience: Duration) -> Outcome {
-    match timeout(patience, server.lookup(name.clone(), kind)).await {
+async fn query_one_type(
+    server: &TokioResolver,
+    name: &Name,
+    record_type: RecordType,
+    query_timeout: Duration,
+) -> QueryOutcome {
+    match timeout(query_timeout, server.lookup(name.clone(), record_type)).await {
         Ok(Ok(found)) => {
             // The aliases that led to the records are left out.
-            let wanted = found.answers().iter().filter(|record| record.record_type() == kind);
+            let wanted = found.answers().iter().filter(|record| record.record_type() == record_type);
             let records: Vec<_> = wanted.map(|record| record.data.clone()).collect();
-            let lifetime = found.valid_until().saturating_duration_since(Instant::now().into_std());
-            if records.is_empty() { Outcome::NoData } else { Outcome::Found { records, lifetime } }
+            let ttl = found.valid_until().saturating_duration_since(Instant::now().into_std());
+            if records.is_empty() { QueryOutcome::NoData } else { QueryOutcome::Found { records, ttl } }
         }
-        Ok(Err(error)) if error.is_nx_domain() => Outcome::NoSuchName,
-        Ok(Err(error)) if error.is_no_records_found() => Outcome::NoData,
-        Ok(Err(NetError::Dns(DnsError::ResponseCode(_)))) => Outcome::Failed,
-        Ok(Err(_)) | Err(_) => Outcome::Silent,
+        Ok(Err(error)) if error.is_nx_domain() => QueryOutcome::NoSuchName,
+        Ok(Err(error)) if error.is_no_records_found() => QueryOutcome::NoData,
+        Ok(Err(NetError::Dns(DnsError::ResponseCode(_)))) => QueryOutcome::Failed,
+        Ok(Err(_)) | Err(_) => QueryOutcome::NoResponse,
     }
 }

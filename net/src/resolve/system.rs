@@ -9,40 +9,40 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use weir_l7::Host;
-use weir_l7::dns::{RecordType, Reply, SpecialUse};
+use weir_l7::dns::{DnsReply, RecordType, SpecialUse};
 use weir_limits::egress::{RESOLVER_FILE_BYTES, RESOLVER_FILE_CHECK};
 use weir_limits::{Deadline, Limits};
 
-use super::servers::{NameServers, Outcome};
-use super::{Answer, Lookup};
-use crate::address::Unreachable;
-use crate::dial::Pending;
+use super::servers::{NameServers, QueryOutcome};
+use super::{DnsLookup, ResolvedAddresses};
+use crate::address::DestinationError;
+use crate::dial::BoxedFuture;
 use crate::lock;
 
 const HOSTS: &str = "/etc/hosts";
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 /// How long an answer that no server gave is cached. A change to the files ends it sooner.
-const LOCAL_LIFETIME: Duration = Duration::from_secs(3600);
+const LOCAL_TTL: Duration = Duration::from_secs(3600);
 
 /// The files are first read when a name is looked up, which a short run may never do.
 #[derive(Clone)]
-pub(crate) struct System {
+pub(crate) struct SystemLookup {
     limits: Limits,
     hosts_path: PathBuf,
     resolv_conf_path: PathBuf,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ReloadState>>,
 }
 
 #[derive(Default)]
-struct State {
-    files: Option<Result<Arc<Files>, Unreachable>>,
-    checked: Option<Instant>,
+struct ReloadState {
+    files: Option<Result<Arc<ResolverFiles>, DestinationError>>,
+    last_checked: Option<Instant>,
     /// How often the files have been read.
     version: u64,
 }
 
 /// What the two files said when they were last read.
-struct Files {
+struct ResolverFiles {
     stamps: [Option<Stamp>; 2],
     /// Sorted by name.
     hosts: Vec<(Box<str>, IpAddr)>,
@@ -58,13 +58,13 @@ struct Stamp {
     changed: (i64, i64),
 }
 
-impl System {
+impl SystemLookup {
     pub(crate) fn new(limits: &Limits) -> Self {
         let (hosts_path, resolv_conf_path) = (HOSTS.into(), RESOLV_CONF.into());
         Self { limits: limits.clone(), hosts_path, resolv_conf_path, state: Arc::default() }
     }
 
-    fn files(&self) -> Option<Arc<Files>> {
+    fn files(&self) -> Option<Arc<ResolverFiles>> {
         lock(&self.state).files.clone()?.ok()
     }
 
@@ -80,18 +80,18 @@ impl System {
         state.version += 1;
     }
 
-    fn read(&self, stamps: [Option<Stamp>; 2]) -> Result<Files, Unreachable> {
+    fn read(&self, stamps: [Option<Stamp>; 2]) -> Result<ResolverFiles, DestinationError> {
         let hosts = parse_hosts(&read_if_present(&self.hosts_path, HOSTS)?);
         let servers = NameServers::parse(&read_if_present(&self.resolv_conf_path, RESOLV_CONF)?);
-        Ok(Files { stamps, hosts, servers })
+        Ok(ResolverFiles { stamps, hosts, servers })
     }
 }
 
-impl Lookup for System {
-    fn lookup<'a>(&'a self, host: &'a Host) -> Pending<'a, Option<Answer>> {
+impl DnsLookup for SystemLookup {
+    fn lookup<'a>(&'a self, host: &'a Host) -> BoxedFuture<'a, Option<ResolvedAddresses>> {
         Box::pin(async move {
             let files = self.files()?;
-            let mut answer = Answer { addresses: files.listed(host), lifetime: LOCAL_LIFETIME };
+            let mut answer = ResolvedAddresses { addresses: files.hosts_addresses(host), ttl: LOCAL_TTL };
             match SpecialUse::of(host) {
                 _ if !answer.addresses.is_empty() => {}
                 Some(SpecialUse::Loopback) => {
@@ -100,8 +100,11 @@ impl Lookup for System {
                 Some(SpecialUse::Nonexistent) => return None,
                 None => {
                     let outcome = files.servers.search(host, RecordType::A, &self.limits).await;
-                    let Outcome::Found { records, lifetime } = outcome else { return None };
-                    answer = Answer { addresses: records.iter().filter_map(|data| data.ip_addr()).collect(), lifetime };
+                    let QueryOutcome::Found { records, ttl } = outcome else { return None };
+                    answer = ResolvedAddresses {
+                        addresses: records.iter().filter_map(|data| data.ip_addr()).collect(),
+                        ttl,
+                    };
                 }
             }
             answer.addresses.sort_by_key(IpAddr::is_ipv6);
@@ -109,26 +112,26 @@ impl Lookup for System {
         })
     }
 
-    fn records<'a>(&'a self, name: &'a Host, kind: RecordType) -> Pending<'a, Reply> {
+    fn records<'a>(&'a self, name: &'a Host, record_type: RecordType) -> BoxedFuture<'a, DnsReply> {
         Box::pin(async move {
-            let Some(files) = self.files() else { return Reply::Failure };
-            match files.servers.search(name, kind, &self.limits).await {
-                Outcome::Found { records, .. } => Reply::Records(records),
-                Outcome::NoData => Reply::EMPTY,
-                Outcome::NoSuchName => Reply::NoSuchName,
-                Outcome::Failed | Outcome::Silent => Reply::Failure,
+            let Some(files) = self.files() else { return DnsReply::ServerFailure };
+            match files.servers.search(name, record_type, &self.limits).await {
+                QueryOutcome::Found { records, .. } => DnsReply::Records(records),
+                QueryOutcome::NoData => DnsReply::EMPTY,
+                QueryOutcome::NoSuchName => DnsReply::NoSuchName,
+                QueryOutcome::Failed | QueryOutcome::NoResponse => DnsReply::ServerFailure,
             }
         })
     }
 
-    fn refresh(&self) -> Pending<'_, Result<u64, Unreachable>> {
+    fn refresh(&self) -> BoxedFuture<'_, Result<u64, DestinationError>> {
         Box::pin(async move {
             let (is_loaded, is_due) = {
                 let mut state = lock(&self.state);
                 let interval = self.limits.time(RESOLVER_FILE_CHECK);
-                let is_due = state.checked.is_none_or(|checked| checked.elapsed() >= interval);
+                let is_due = state.last_checked.is_none_or(|last_checked| last_checked.elapsed() >= interval);
                 if is_due {
-                    state.checked = Some(Instant::now());
+                    state.last_checked = Some(Instant::now());
                 }
                 (state.files.is_some(), is_due)
             };
@@ -155,8 +158,8 @@ impl Lookup for System {
     }
 }
 
-impl Files {
-    fn listed(&self, host: &Host) -> Vec<IpAddr> {
+impl ResolverFiles {
+    fn hosts_addresses(&self, host: &Host) -> Vec<IpAddr> {
         let first = self.hosts.partition_point(|(name, _)| **name < *host.as_str());
         let matching = self.hosts[first..].iter().take_while(|(name, _)| **name == *host.as_str());
         matching.map(|(_, address)| *address).collect()
@@ -176,11 +179,11 @@ impl Stamp {
 }
 
 /// As in the C library, a file that is missing or closed to this user counts as empty.
-fn read_if_present(path: &Path, name: &'static str) -> Result<Vec<u8>, Unreachable> {
+fn read_if_present(path: &Path, name: &'static str) -> Result<Vec<u8>, DestinationError> {
     match weir_files::read(path, RESOLVER_FILE_BYTES.row().default) {
         Ok(bytes) => Ok(bytes),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(Vec::new()),
-        Err(error) => Err(Unreachable::ResolverFile(name, error.kind())),
+        Err(error) => Err(DestinationError::ResolverFile(name, error.kind())),
     }
 }
 
@@ -204,7 +207,11 @@ mod tests {
 
     fn resolver(hosts: &Path) -> Resolver {
         let limits = Limits::default();
-        let system = System { hosts_path: hosts.into(), resolv_conf_path: "/dev/null".into(), ..System::new(&limits) };
+        let system = SystemLookup {
+            hosts_path: hosts.into(),
+            resolv_conf_path: "/dev/null".into(),
+            ..SystemLookup::new(&limits)
+        };
         Resolver::new(Box::new(system), &limits)
     }
 
@@ -216,7 +223,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_changed_hosts_file_is_followed() {
+    async fn a_changed_hosts_file_is_reloaded() {
         let hosts = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&hosts, "2001:db8::1 a.test\n192.0.2.1 b.test A.test # 192.0.2.9 a.test\nbad line\n").unwrap();
         let resolver = resolver(hosts.path());

@@ -10,14 +10,16 @@ use tokio_rustls::{LazyConfigAcceptor, StartHandshake};
 use weir_l7::Host;
 use weir_limits::egress::HANDSHAKE_BYTES;
 
-use super::{Counted, HTTP1, HTTP2, Handshake, TlsError, provider, versions};
-use crate::ca::Ca;
-use crate::wire::Wire;
+use super::{
+    ALPN_HTTP1, ALPN_HTTP2, CountingStream, HandshakeLimiter, TlsError, crypto_provider, with_default_versions,
+};
+use crate::ca::CertificateAuthority;
+use crate::wire::BufferedStream;
 
 /// Everything but the certificate. No session is remembered, so there is no cache of them to bound.
-static BASE: LazyLock<ServerConfig> = LazyLock::new(|| {
+static BASE_CONFIG: LazyLock<ServerConfig> = LazyLock::new(|| {
     let no_certificate = Arc::new(ResolvesServerCertUsingSni::new());
-    let mut config = versions(ServerConfig::builder_with_provider(provider()))
+    let mut config = with_default_versions(ServerConfig::builder_with_provider(crypto_provider()))
         .with_no_client_auth()
         .with_cert_resolver(no_certificate);
     config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -26,27 +28,27 @@ static BASE: LazyLock<ServerConfig> = LazyLock::new(|| {
 });
 
 /// A client's connection, after the handshake.
-pub struct Accepted {
+pub struct AcceptedTls {
     /// Carries plain text.
-    pub wire: Wire,
+    pub stream: BufferedStream,
     /// The client named no server, or the expected one.
-    pub name_agrees: bool,
+    pub server_name_matches: bool,
     /// The server that the client named, or else the expected one.
     pub server_name: Host,
 }
 
 /// A handshake whose first message has been read and not yet answered.
 pub struct ClientHello {
-    handshake: Handshake,
-    start: StartHandshake<Counted>,
+    limiter: HandshakeLimiter,
+    start: StartHandshake<CountingStream>,
 }
 
 impl ClientHello {
     /// Reads the first message. The handshake's total deadline runs from now until [`ClientHello::accept`] ends.
-    pub async fn read(wire: Wire) -> Result<Self, TlsError> {
-        let (handshake, io) = Handshake::begin(wire, Some(HANDSHAKE_BYTES));
-        let start = handshake.run(LazyConfigAcceptor::new(Acceptor::default(), io)).await?;
-        Ok(Self { handshake, start })
+    pub async fn read(stream: BufferedStream) -> Result<Self, TlsError> {
+        let (limiter, io) = HandshakeLimiter::begin(stream, Some(HANDSHAKE_BYTES));
+        let start = limiter.run(LazyConfigAcceptor::new(Acceptor::default(), io)).await?;
+        Ok(Self { limiter, start })
     }
 
     /// The application protocols that the client offers through ALPN, in its order.
@@ -58,22 +60,31 @@ impl ClientHello {
     pub fn choose_http(&self, admit_http2: impl FnOnce() -> bool) -> Option<&'static [u8]> {
         let hello = self.start.client_hello();
         let offers = |protocol| hello.alpn().into_iter().flatten().any(|offer| offer == protocol);
-        if offers(HTTP2) && admit_http2() { Some(HTTP2) } else { offers(HTTP1).then_some(HTTP1) }
+        if offers(ALPN_HTTP2) && admit_http2() { Some(ALPN_HTTP2) } else { offers(ALPN_HTTP1).then_some(ALPN_HTTP1) }
     }
 
     /// Completes the handshake as the server that the client names, so that even a refusal can be read.
     ///
     /// `protocol` is the answer to the client's ALPN, and must be one that it offered.
-    pub async fn accept(self, ca: &Ca, expected: &Host, protocol: Option<&[u8]>) -> Result<Accepted, TlsError> {
-        let Self { handshake, start } = self;
+    pub async fn accept(
+        self,
+        ca: &CertificateAuthority,
+        expected: &Host,
+        protocol: Option<&[u8]>,
+    ) -> Result<AcceptedTls, TlsError> {
+        let Self { limiter, start } = self;
         let named = start.client_hello().server_name().map(Host::parse).transpose().map_err(|_| TlsError::Protocol)?;
         let server_name = named.unwrap_or_else(|| expected.clone());
 
-        let mut config = BASE.clone();
+        let mut config = BASE_CONFIG.clone();
         config.cert_resolver = Arc::new(SingleCertAndKey::from(ca.leaf(&server_name, SystemTime::now())?));
         config.alpn_protocols.extend(protocol.map(<[u8]>::to_vec));
-        let stream = handshake.run(start.into_stream(Arc::new(config))).await?;
-        Ok(Accepted { wire: Wire::new(stream, &handshake.buffers), name_agrees: server_name == *expected, server_name })
+        let tls_stream = limiter.run(start.into_stream(Arc::new(config))).await?;
+        Ok(AcceptedTls {
+            stream: BufferedStream::new(tls_stream, &limiter.buffers),
+            server_name_matches: server_name == *expected,
+            server_name,
+        })
     }
 }
 
@@ -81,12 +92,12 @@ impl ClientHello {
 ///
 /// `admit_http2` is asked if the client offers HTTP/2.
 pub async fn accept_tls(
-    wire: Wire,
-    ca: &Ca,
+    stream: BufferedStream,
+    ca: &CertificateAuthority,
     expected: &Host,
     admit_http2: impl FnOnce() -> bool,
-) -> Result<Accepted, TlsError> {
-    let hello = ClientHello::read(wire).await?;
+) -> Result<AcceptedTls, TlsError> {
+    let hello = ClientHello::read(stream).await?;
     let protocol = hello.choose_http(admit_http2);
     hello.accept(ca, expected, protocol).await
 }

@@ -8,7 +8,7 @@ use yasna::{ASN1Result, BERReader, BERReaderSeq, Tag};
 const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
 const SUBJECT_ALT_NAME: [u64; 4] = [2, 5, 29, 17];
 
-pub(super) struct Certificate {
+pub(super) struct CertificateFields {
     /// The period of validity, in seconds since the epoch.
     not_before: i64,
     not_after: i64,
@@ -17,7 +17,7 @@ pub(super) struct Certificate {
     pub(super) is_self_issued: bool,
 }
 
-impl Certificate {
+impl CertificateFields {
     pub(super) fn parse(der: &[u8]) -> ASN1Result<Self> {
         yasna::parse_der(der, |reader| {
             reader.read_sequence(|signed| {
@@ -60,7 +60,7 @@ impl Certificate {
     }
 
     /// Whether the subject's common name covers `host`, which counts only if there are no alternative names.
-    pub(super) fn is_named_by_subject(&self, host: &str) -> bool {
+    pub(super) fn common_name_matches(&self, host: &str) -> bool {
         let wildcard = host.split_once('.').map(|(_, parent)| format!("*.{parent}"));
         let covers = |name: &Vec<u8>| {
             name.eq_ignore_ascii_case(host.as_bytes())

@@ -14,9 +14,9 @@ use weir_l7::Host;
 use weir_limits::Limits;
 use weir_limits::egress::ROOTS_BYTES;
 
-use super::verify::Verifier;
-use super::{Handshake, TlsError, provider, versions};
-use crate::wire::Wire;
+use super::verify::UpstreamCertVerifier;
+use super::{HandshakeLimiter, TlsError, crypto_provider, with_default_versions};
+use crate::wire::BufferedStream;
 
 /// Where distributions keep their roots. The first that exists is used.
 const SYSTEM_BUNDLES: [&str; 4] = [
@@ -35,7 +35,7 @@ tokio::task_local! {
 ///
 /// The first two are read at the first handshake, which a short run may never make.
 #[derive(Clone, Default)]
-pub struct Trust {
+pub struct TrustStore {
     added: Vec<CertificateDer<'static>>,
     only_added: bool,
     config: Arc<OnceLock<Arc<ClientConfig>>>,
@@ -54,15 +54,15 @@ pub enum TrustError {
 }
 
 /// A verified connection to an upstream.
-pub(crate) struct Secured {
-    pub(crate) wire: Wire,
+pub(crate) struct ConnectedTls {
+    pub(crate) wire: BufferedStream,
     /// The protocol that the upstream chose through ALPN.
     pub(crate) alpn: Option<Vec<u8>>,
 }
 
-impl Trust {
+impl TrustStore {
     /// The roots in a PEM file, and no others.
-    pub fn only(path: &Path) -> Result<Self, TrustError> {
+    pub fn from_file_only(path: &Path) -> Result<Self, TrustError> {
         let mut trust = Self { only_added: true, ..Self::default() };
         trust.add_file(path).map(|()| trust)
     }
@@ -100,13 +100,18 @@ impl Trust {
     }
 
     /// Starts TLS on `wire`, offering `protocols` through ALPN, and verifies that the peer is `host`.
-    pub(crate) async fn connect(&self, wire: Wire, host: &Host, protocols: Vec<Vec<u8>>) -> Result<Secured, TlsError> {
+    pub(crate) async fn connect(
+        &self,
+        wire: BufferedStream,
+        host: &Host,
+        protocols: Vec<Vec<u8>>,
+    ) -> Result<ConnectedTls, TlsError> {
         let name = ServerName::try_from(host.as_str().to_owned()).map_err(|_| TlsError::WrongName)?;
-        let (handshake, io) = Handshake::begin(wire, None);
-        let config = handshake.deadline().run(self.config_off_reactor(handshake.buffers.limits())).await??;
+        let (limiter, io) = HandshakeLimiter::begin(wire, None);
+        let config = limiter.deadline().run(self.config_off_reactor(limiter.buffers.limits())).await??;
         let connector = TlsConnector::from(config);
         let connecting = async {
-            let outcome = handshake.run(connector.with_alpn(protocols).connect(name, io)).await;
+            let outcome = limiter.run(connector.with_alpn(protocols).connect(name, io)).await;
             (outcome, CERTIFICATE_REQUESTED.with(Cell::get))
         };
         let (outcome, certificate_requested) = CERTIFICATE_REQUESTED.scope(Cell::new(false), connecting).await;
@@ -121,9 +126,9 @@ impl Trust {
         let alpn = session.alpn_protocol().map(<[u8]>::to_vec);
         // In TLS 1.3 the client's handshake is over before the server has seen that no certificate came.
         let undecided = certificate_requested && session.protocol_version() == Some(ProtocolVersion::TLSv1_3);
-        let mut wire = Wire::new(stream, &handshake.buffers);
+        let mut wire = BufferedStream::new(stream, &limiter.buffers);
         wire.reader.certificate_withheld = undecided;
-        Ok(Secured { wire, alpn })
+        Ok(ConnectedTls { wire, alpn })
     }
 
     async fn config_off_reactor(&self, limits: &Limits) -> Result<Arc<ClientConfig>, TlsError> {
@@ -139,9 +144,9 @@ impl Trust {
         if let Some(path) = system_bundle().filter(|_| !self.only_added) {
             certificates.extend(read_bundle(path));
         }
-        let config = versions(ClientConfig::builder_with_provider(provider()))
+        let config = with_default_versions(ClientConfig::builder_with_provider(crypto_provider()))
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier::new(certificates)))
+            .with_custom_certificate_verifier(Arc::new(UpstreamCertVerifier::new(certificates)))
             .with_client_cert_resolver(Arc::new(NoClientCertificate));
         Arc::new(config)
     }

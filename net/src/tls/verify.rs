@@ -10,31 +10,31 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use super::certificate::Certificate;
-use super::provider;
+use super::certificate::CertificateFields;
+use super::crypto_provider;
 
 /// Accepts what webpki accepts, and also a trusted certificate that a server presents as its own.
 ///
 /// `openssl req -x509` marks a self-signed certificate as a CA. OpenSSL's clients let a server use such a
 /// certificate once they trust it, and webpki does not.
 #[derive(Debug)]
-pub(super) struct Verifier {
+pub(super) struct UpstreamCertVerifier {
     roots: RootCertStore,
     /// The SHA-256 of each trusted certificate.
     fingerprints: HashSet<Vec<u8>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Verifier {
+impl UpstreamCertVerifier {
     pub(super) fn new(trusted: Vec<CertificateDer<'static>>) -> Self {
         let fingerprints = trusted.iter().map(fingerprint).collect();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted);
-        Self { roots, fingerprints, algorithms: provider().signature_verification_algorithms }
+        Self { roots, fingerprints, algorithms: crypto_provider().signature_verification_algorithms }
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for UpstreamCertVerifier {
     fn verify_server_cert(
         &self,
         presented: &CertificateDer<'_>,
@@ -45,9 +45,9 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let parsed = ParsedCertificate::try_from(presented)?;
         if self.fingerprints.contains(&fingerprint(presented)) {
-            let certificate = Certificate::parse(presented).map_err(|_| CertificateError::BadEncoding)?;
+            let certificate = CertificateFields::parse(presented).map_err(|_| CertificateError::BadEncoding)?;
             certificate.check_dates(now)?;
-            if !certificate.is_named_by_subject(&name.to_str()) {
+            if !certificate.common_name_matches(&name.to_str()) {
                 verify_server_name(&parsed, name)?;
             }
             return Ok(ServerCertVerified::assertion());
@@ -58,7 +58,8 @@ impl ServerCertVerifier for Verifier {
             verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, algorithms)
         {
             // Whatever else webpki dislikes about a self-signed certificate, the cure is to trust it.
-            let is_self_signed = Certificate::parse(presented).is_ok_and(|certificate| certificate.is_self_issued);
+            let is_self_signed =
+                CertificateFields::parse(presented).is_ok_and(|certificate| certificate.is_self_issued);
             return Err(if is_self_signed { CertificateError::UnknownIssuer.into() } else { error });
         }
         verify_server_name(&parsed, name)?;

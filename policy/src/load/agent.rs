@@ -2,10 +2,10 @@
 
 use weir_l7::Host;
 
-use crate::profile::Agent;
+use crate::profile::AgentSpec;
 use crate::yaml::Node;
 
-pub(super) fn read(node: Node<'_>) -> Option<Agent> {
+pub(super) fn read(node: Node<'_>) -> Option<AgentSpec> {
     let fields = node.fields("`agent`", &["command", "files", "notice", "expected_denials"]);
     let files = fields.get("files").map(Node::map).unwrap_or_default().into_iter().filter_map(|pair| {
         let below = pair.name.strip_prefix("~/").or_else(|| pair.name.strip_prefix("/etc/"));
@@ -14,7 +14,7 @@ pub(super) fn read(node: Node<'_>) -> Option<Agent> {
         }
         Some((pair.name.into(), pair.value.text()?.into()))
     });
-    Some(Agent {
+    Some(AgentSpec {
         files: files.collect(),
         notice: fields.text("notice").map(|(text, _)| text.into()),
         expected_denials: fields.list("expected_denials").filter_map(expected_denial).collect(),

@@ -7,7 +7,7 @@ use weir_l7::http::Fields as Headers;
 use super::pattern;
 use crate::diagnostic::{quote, suggest};
 use crate::hosts::HostPattern;
-use crate::profile::{Audience, AuthStyle, Binding, CredentialSpec, Refresh, TokenGrant};
+use crate::profile::{AuthStyle, Binding, CredentialSpec, RefreshSpec, TokenAudience, TokenGrant};
 use crate::value::Fields;
 use crate::yaml::Node;
 
@@ -57,11 +57,11 @@ pub(super) fn read(node: Node<'_>, bindings: &[Binding]) -> Option<CredentialSpe
     Some(CredentialSpec {
         variables: fields.list("env_vars").filter_map(variable).collect(),
         required: fields.flag("required").unwrap_or(false),
-        discovered: true,
-        style: style(&fields, grant.is_some())?,
+        discoverable: true,
+        auth_style: style(&fields, grant.is_some())?,
         refresh: fields.filled("refresh").and_then(refresh),
         name: fields.require("name")?.text()?.into(),
-        grant,
+        token_grant: grant,
     })
 }
 
@@ -119,7 +119,7 @@ fn style(fields: &Fields<'_>, granted: bool) -> Option<AuthStyle> {
     })
 }
 
-fn refresh(node: Node<'_>) -> Option<Refresh> {
+fn refresh(node: Node<'_>) -> Option<RefreshSpec> {
     let fields = node.fields("`refresh`", &REFRESH_KEYS);
     if fields.filled("strategy").is_none() {
         fields.lacks("`refresh` needs `strategy`");
@@ -139,33 +139,40 @@ fn refresh(node: Node<'_>) -> Option<Refresh> {
     if let Some(node) = fields.filled("additional_outputs").filter(|_| strategy != "aws_sts_assume_role") {
         node.error("only `aws_sts_assume_role` has `additional_outputs`");
     }
-    Some(Refresh { strategy, url: text(&fields, "token_url"), scopes: scopes(&fields), before, longest, material })
+    Some(RefreshSpec {
+        strategy,
+        token_url: text(&fields, "token_url"),
+        scopes: scopes(&fields),
+        refresh_before_seconds: before,
+        max_lifetime_seconds: longest,
+        required_material: material,
+    })
 }
 
 fn grant(node: Node<'_>, bindings: &[Binding]) -> Option<TokenGrant> {
     let fields = node.fields("`token_grant`", &GRANT_KEYS);
     let (name, usual) = (text(&fields, "audience"), scopes(&fields));
-    let plain = |place: &Binding| Audience { place: place.clone(), name: name.clone(), scopes: usual.clone() };
+    let plain = |place: &Binding| TokenAudience { binding: place.clone(), name: name.clone(), scopes: usual.clone() };
     let mut audiences: Vec<_> = bindings.iter().map(plain).collect();
     for node in fields.list("audience_overrides") {
         let others = audiences.len();
         audiences.extend(overrides(node, bindings, &usual).unwrap_or_default());
         let (earlier, ours) = audiences[bindings.len()..].split_at(others - bindings.len());
-        if ours.iter().any(|ours| earlier.iter().any(|theirs| tie(&ours.place, &theirs.place))) {
+        if ours.iter().any(|ours| earlier.iter().any(|theirs| tie(&ours.binding, &theirs.binding))) {
             node.error("this override matches the same requests as an earlier one, and neither is more specific");
         }
     }
     Some(TokenGrant {
         svid_audience: text(&fields, "jwt_svid_audience"),
         assertion_type: text(&fields, "client_assertion_type"),
-        longest: seconds(&fields, "cache_ttl_seconds"),
-        url: fields.require("token_endpoint")?.text()?.into(),
+        cache_ttl_seconds: seconds(&fields, "cache_ttl_seconds"),
+        token_endpoint: fields.require("token_endpoint")?.text()?.into(),
         audiences,
     })
 }
 
 /// An override on each endpoint that it meets. What it leaves out is the endpoint's.
-fn overrides(node: Node<'_>, bindings: &[Binding], usual: &[String]) -> Option<Vec<Audience>> {
+fn overrides(node: Node<'_>, bindings: &[Binding], usual: &[String]) -> Option<Vec<TokenAudience>> {
     let fields = node.fields("an override", &["host", "port", "path", "audience", "scopes"]);
     let host =
         fields.text("host").map(|(text, node)| HostPattern::selector(text).map_err(|e| node.error(e.to_string())));
@@ -180,8 +187,8 @@ fn overrides(node: Node<'_>, bindings: &[Binding], usual: &[String]) -> Option<V
             ports: port.map_or_else(|| endpoint.ports.clone(), |port| vec![port]),
             path: path.clone().or_else(|| endpoint.path.clone()),
         };
-        endpoint.meets(&place.host, &place.ports).then(|| Audience {
-            place,
+        endpoint.meets(&place.host, &place.ports).then(|| TokenAudience {
+            binding: place,
             name: Some(name.into()),
             scopes: scopes.clone(),
         })
@@ -191,7 +198,9 @@ fn overrides(node: Node<'_>, bindings: &[Binding], usual: &[String]) -> Option<V
 
 fn tie(a: &Binding, b: &Binding) -> bool {
     let paths = a.path.as_ref().zip(b.path.as_ref());
-    a.rank() == b.rank() && a.meets(&b.host, &b.ports) && paths.is_none_or(|((_, a), (_, b))| a.may_overlap(b))
+    a.specificity() == b.specificity()
+        && a.meets(&b.host, &b.ports)
+        && paths.is_none_or(|((_, a), (_, b))| a.may_overlap(b))
 }
 
 fn text(fields: &Fields<'_>, name: &str) -> Option<String> {

@@ -9,11 +9,11 @@ use weir_limits::{Layer, Limit, Settings, Unit, policy};
 
 use super::pattern;
 use super::rules::{self, Access, Context, PRESETS};
-use crate::decision::Source;
-use crate::diagnostic::{over, quote};
-use crate::endpoint::{Bodies, Credentials, Endpoint, Handling, Protocol, Signing};
+use crate::decision::RuleSource;
+use crate::diagnostic::{limit_message, quote};
+use crate::endpoint::{BodySettings, CredentialHandling, Endpoint, Handling, Protocol, SigningMode};
 use crate::glob::Dialect;
-use crate::hosts::{HostPattern, PatternError};
+use crate::hosts::{HostPattern, HostPatternError};
 use crate::keys;
 use crate::push::Refs;
 use crate::value::{Fields, lookup, suggest_word};
@@ -86,12 +86,16 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
     };
     let claims = ["tls", "allowed_ips", "credential_binding"].into_iter().any(|name| fields.filled(name).is_some());
     let endpoint = Endpoint {
-        source: Source { entry: entry.clone(), line: Some(node.line()), has_preset: fields.filled("access").is_some() },
+        source: RuleSource {
+            entry: entry.clone(),
+            line: Some(node.line()),
+            has_preset: fields.filled("access").is_some(),
+        },
         span: node.span(),
         binaries,
         scope: fields.text("path").and_then(pattern::scope),
         git_push: fields.get("git").and_then(|node| git(node, protocol == Some(Protocol::Rest) && !skip_tls)),
-        bodies: Bodies {
+        bodies: BodySettings {
             allow_registered_queries: persisted.unwrap_or(false),
             registered_queries: rules::registry(fields.get("graphql_persisted_queries")),
             allow_all_mcp_methods: context.allow_all_mcp_methods,
@@ -103,7 +107,7 @@ pub(super) fn read(node: Node<'_>, entry: &Arc<str>, binaries: usize, settings: 
         ports,
         skip_tls,
         allowed_ips,
-        broken_ips,
+        has_invalid_ips: broken_ips,
         proposed: fields.flag("proposed").unwrap_or(false),
         handling,
         allow,
@@ -129,7 +133,7 @@ fn host(fields: &Fields<'_>, protocol: Option<Protocol>) -> Option<HostPattern> 
             node.error(("`protocol: tcp` needs a DNS name, without a final dot", "for an address, use `tls: skip`"));
         }
         Ok(host) => return Some(host),
-        Err(PatternError::Host(error)) if !tcp && !text.contains('*') => {
+        Err(HostPatternError::Host(error)) if !tcp && !text.contains('*') => {
             let help = "`host` is the name alone; the rest of a URL goes in `port` and `path`";
             node.warn((format!("this endpoint never applies: {error}"), help));
         }
@@ -226,7 +230,9 @@ fn body_bytes(
         match Unit::Bytes.parse(text) {
             Some(0) => {}
             Some(asked) if asked <= most => return asked,
-            Some(asked) => node.error(over(&format!("a body of {} is too large", limit.figure(asked)), limit, most)),
+            Some(asked) => {
+                node.error(limit_message(&format!("a body of {} is too large", limit.quantity(asked)), limit, most))
+            }
             None => node.error(format!("expected a size such as 65536 or 64KiB, found {}", quote(text))),
         }
         default
@@ -274,9 +280,13 @@ fn git(node: Node<'_>, is_rest: bool) -> Option<Refs> {
     Some(Refs { line: node.line(), push: list("push"), delete: list("delete") })
 }
 
-fn credentials(fields: &Fields<'_>) -> Credentials {
+fn credentials(fields: &Fields<'_>) -> CredentialHandling {
     let text = |name| fields.text(name).map(|(text, _)| text.into());
-    let modes = [("sigv4", Signing::AsTheClientDid), ("sigv4:body", Signing::Body), ("sigv4:no_body", Signing::NoBody)];
+    let modes = [
+        ("sigv4", SigningMode::FollowClient),
+        ("sigv4:body", SigningMode::Body),
+        ("sigv4:no_body", SigningMode::NoBody),
+    ];
     let provider = |node: Node<'_>| {
         let node = node.fields("`credential_binding`", keys::BINDING).require("provider")?;
         let name = node.text()?;
@@ -285,7 +295,7 @@ fn credentials(fields: &Fields<'_>) -> Credentials {
         }
         Some(name.into())
     };
-    let credentials = Credentials {
+    let credentials = CredentialHandling {
         websocket_rewrite: fields.flag("websocket_credential_rewrite").unwrap_or(false),
         body_rewrite: fields.flag("request_body_credential_rewrite").unwrap_or(false),
         signing: fields.choice("credential_signing", &modes),

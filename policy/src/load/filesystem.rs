@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use weir_limits::{Settings, policy};
 
-use crate::diagnostic::over;
+use crate::diagnostic::limit_message;
 use crate::keys;
 use crate::yaml::Node;
 
@@ -14,7 +14,7 @@ const BASELINE_READ_WRITE: [&str; 1] = ["/tmp"];
 
 /// The paths that a sandbox may see. All are absolute, and none holds `..`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Filesystem {
+pub struct FilesystemSection {
     /// Readable.
     pub read_only: Vec<PathBuf>,
     /// Readable and writable.
@@ -26,9 +26,9 @@ pub struct Filesystem {
     pub baseline: Vec<PathBuf>,
 }
 
-impl Filesystem {
+impl FilesystemSection {
     /// Without the baseline, which comes and goes with the network entries.
-    pub fn as_written(&self) -> Self {
+    pub fn without_baseline(&self) -> Self {
         let written = |paths: &[PathBuf]| paths.iter().filter(|path| !self.baseline.contains(path)).cloned().collect();
         Self {
             read_only: written(&self.read_only),
@@ -39,13 +39,13 @@ impl Filesystem {
     }
 }
 
-pub(super) fn read(node: Node<'_>, networked: bool, settings: &Settings) -> Filesystem {
+pub(super) fn read(node: Node<'_>, networked: bool, settings: &Settings) -> FilesystemSection {
     let fields = node.fields("`filesystem_policy`", keys::FILESYSTEM);
     let list = |name| fields.list(name).filter_map(|node| path(node, name == "read_write", settings)).collect();
     let (mut read_only, mut read_write): (Vec<_>, Vec<_>) = (list("read_only"), list("read_write"));
     let most = settings.get(policy::FILESYSTEM_PATHS);
     if (read_only.len() + read_write.len()) as u64 > most {
-        node.error(over("there are too many paths", policy::FILESYSTEM_PATHS, most));
+        node.error(limit_message("there are too many paths", policy::FILESYSTEM_PATHS, most));
     }
     let unlisted = |paths: &[&str]| -> Vec<PathBuf> {
         let paths = paths.iter().map(PathBuf::from);
@@ -55,7 +55,12 @@ pub(super) fn read(node: Node<'_>, networked: bool, settings: &Settings) -> File
     let baseline = [&readable[..], &writable[..]].concat();
     read_only.extend(readable);
     read_write.extend(writable);
-    Filesystem { read_only, read_write, include_workdir: fields.flag("include_workdir").unwrap_or(false), baseline }
+    FilesystemSection {
+        read_only,
+        read_write,
+        include_workdir: fields.flag("include_workdir").unwrap_or(false),
+        baseline,
+    }
 }
 
 fn path(node: Node<'_>, writable: bool, settings: &Settings) -> Option<PathBuf> {
@@ -63,7 +68,7 @@ fn path(node: Node<'_>, writable: bool, settings: &Settings) -> Option<PathBuf> 
     let path = Path::new(text);
     let longest = settings.get(policy::FILESYSTEM_PATH_BYTES);
     if text.len() as u64 > longest {
-        node.error(over("the path is too long", policy::FILESYSTEM_PATH_BYTES, longest));
+        node.error(limit_message("the path is too long", policy::FILESYSTEM_PATH_BYTES, longest));
     } else if !path.is_absolute() {
         node.error(("the path must be absolute", "`~` and variables are not expanded"));
     } else if text.contains('\0') || path.components().any(|part| part == Component::ParentDir) {

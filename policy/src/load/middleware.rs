@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use weir_l7::Host;
 use weir_limits::{Limit, Settings, policy};
 
-use crate::diagnostic::{over, quote};
+use crate::diagnostic::{limit_message, quote};
 use crate::endpoint::Endpoint;
 use crate::hosts::HostPattern;
 use crate::keys;
@@ -35,7 +35,7 @@ pub struct MiddlewareConfig {
 
 impl MiddlewareConfig {
     /// An entry of no policy, for trying `middleware` out. It has no config, and selects no host.
-    pub fn bare(middleware: &str) -> Self {
+    pub fn standalone(middleware: &str) -> Self {
         let (key, middleware) = (middleware.into(), middleware.to_owned());
         Self {
             key,
@@ -104,7 +104,7 @@ pub(super) fn read(
 fn within(node: Node<'_>, amount: usize, limit: Limit, what: &str, settings: &Settings) -> bool {
     let fits = amount as u64 <= settings.get(limit);
     if !fits {
-        node.error(over(what, limit, settings.get(limit)));
+        node.error(limit_message(what, limit, settings.get(limit)));
     }
     fits
 }

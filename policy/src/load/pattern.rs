@@ -1,7 +1,7 @@
 //! Reads globs, matchers and paths, and warns about those that can never match.
 
 use crate::diagnostic::quote;
-use crate::endpoint::Scope;
+use crate::endpoint::PathScope;
 use crate::glob::{Dialect, Glob, GlobError, SPECIAL};
 use crate::keys;
 use crate::rule::Matcher;
@@ -97,7 +97,7 @@ fn never_matches(text: &str) -> Option<&'static str> {
 }
 
 /// The `path` of an endpoint. `None` covers everything.
-pub(super) fn scope((text, node): (&str, Node<'_>)) -> Option<Box<Scope>> {
+pub(super) fn scope((text, node): (&str, Node<'_>)) -> Option<Box<PathScope>> {
     if matches!(text, "**" | "/**") {
         return None;
     }
@@ -110,7 +110,7 @@ pub(super) fn scope((text, node): (&str, Node<'_>)) -> Option<Box<Scope>> {
             "this path never selects its endpoint: braces, and wildcards before a final `/**`, are plain text here";
         node.warn((cause, "leave `path` off the endpoint, and put the pattern in its rules"));
     }
-    Some(Box::new(Scope {
+    Some(Box::new(PathScope {
         text: text.into(),
         selector: root.map_or_else(|| glob(text, node, Dialect::Selector), Glob::subtree),
         narrow: path(text, node, Dialect::Narrow(b'/')),

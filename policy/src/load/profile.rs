@@ -59,10 +59,10 @@ pub(crate) fn read(report: &Report<'_>, settings: &Settings) -> Option<Profile> 
     if let Some(listed) =
         top.get("discovery").and_then(|node| node.fields("`discovery`", &["credentials"]).get("credentials"))
     {
-        credentials.iter_mut().for_each(|credential| credential.discovered = false);
+        credentials.iter_mut().for_each(|credential| credential.discoverable = false);
         for (name, node) in listed.list().filter_map(|node| Some((node.text()?, node))) {
             match credentials.iter_mut().find(|credential| credential.name == name) {
-                Some(credential) => credential.discovered = true,
+                Some(credential) => credential.discoverable = true,
                 None => node.error(format!("the profile has no credential {}", quote(name))),
             }
         }

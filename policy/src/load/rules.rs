@@ -255,7 +255,7 @@ pub(super) fn registry(node: Option<Node<'_>>) -> HashMap<Box<str>, Operation> {
         let fields = node.fields("a persisted query", keys::OPERATION);
         let name = fields.text("operation_name").map(|(name, _)| name.into());
         let names = root_fields(&fields).into_iter().map(|(name, _)| name.into()).collect();
-        Some(Operation { kind: operation_type(&fields, &OPERATION_TYPES[..3])?, name, fields: names })
+        Some(Operation { operation_type: operation_type(&fields, &OPERATION_TYPES[..3])?, name, root_fields: names })
     };
     let pairs = node.map(Node::map).unwrap_or_default();
     pairs.into_iter().filter_map(|pair| Some((pair.name.into(), entry(pair.value)?))).collect()

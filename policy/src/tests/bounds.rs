@@ -4,27 +4,27 @@ use weir_limits::{Layer, Limit, policy};
 
 use super::*;
 
-fn operator(limit: Limit, figure: u64) -> Settings {
+fn operator_settings(limit: Limit, value: u64) -> Settings {
     let mut settings = Settings::default();
-    settings.set_value(Layer::Operator, limit, figure).unwrap();
+    settings.set_value(Layer::Operator, limit, value).unwrap();
     settings
 }
 
 /// `text(n)` loads for `most`, and for one more is refused in the name of `limit`.
 #[track_caller]
-fn assert_bound(limit: Limit, settings: &Settings, most: usize, text: impl Fn(usize) -> String) {
-    parse_under(&text(most), settings).unwrap();
-    let errors = parse_under(&text(most + 1), settings).map(drop).unwrap_err();
+fn assert_bound(limit: Limit, settings: &Settings, max: usize, text: impl Fn(usize) -> String) {
+    parse_with_limits(&text(max), settings).unwrap();
+    let errors = parse_with_limits(&text(max + 1), settings).map(drop).unwrap_err();
     assert!(errors.contains(limit.id()), "{errors}");
 }
 
 /// A policy whose free-form `config.x` is this.
-fn holding(value: &str) -> String {
+fn policy_with_config(value: &str) -> String {
     let entry = format!("middleware: x, endpoints: {{ include: [a] }}, config: {{ x: {value} }}");
     format!("version: 1\nnetwork_middlewares:\n  m: {{ {entry} }}\n")
 }
 
-fn repeated(count: usize, item: impl Fn(usize) -> String) -> String {
+fn comma_separated(count: usize, item: impl Fn(usize) -> String) -> String {
     (0..count).map(item).collect::<Vec<_>>().join(", ")
 }
 
@@ -32,43 +32,46 @@ fn repeated(count: usize, item: impl Fn(usize) -> String) -> String {
 fn a_file_is_bounded_before_and_after_expansion() {
     let padded = |size: usize| format!("version: 1\n#{}", "x".repeat(size - 12));
     assert_bound(policy::FILE_BYTES, &Settings::default(), 16 << 20, padded);
-    let copies = |count| holding(&format!("[&a {}, {}]", "x".repeat(300), repeated(count, |_| "*a".into())));
-    assert_bound(policy::FILE_BYTES, &operator(policy::FILE_BYTES, 1024), 2, copies);
+    let copies =
+        |count| policy_with_config(&format!("[&a {}, {}]", "x".repeat(300), comma_separated(count, |_| "*a".into())));
+    assert_bound(policy::FILE_BYTES, &operator_settings(policy::FILE_BYTES, 1024), 2, copies);
 }
 
 #[test]
 fn nesting_is_bounded() {
     let nest = |depth: usize, inner: &str| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
-    assert_bound(policy::DEPTH, &Settings::default(), 28, |depth| holding(&nest(depth, "")));
-    let aliased = |depth| holding(&format!("[&a {}, {}]", nest(20, ""), nest(depth, "*a")));
+    assert_bound(policy::DEPTH, &Settings::default(), 28, |depth| policy_with_config(&nest(depth, "")));
+    let aliased = |depth| policy_with_config(&format!("[&a {}, {}]", nest(20, ""), nest(depth, "*a")));
     assert_bound(policy::DEPTH, &Settings::default(), 7, aliased);
-    assert_refused(&"[".repeat(100_000), "policy.yaml_depth");
-    assert_refused(&"- ".repeat(100_000), "policy.yaml_depth");
+    assert_load_error(&"[".repeat(100_000), "policy.yaml_depth");
+    assert_load_error(&"- ".repeat(100_000), "policy.yaml_depth");
 }
 
 #[test]
 fn aliases_are_counted() {
-    let aliases = |count| holding(&format!("[&a 1, {}]", repeated(count, |_| "*a".into())));
+    let aliases = |count| policy_with_config(&format!("[&a 1, {}]", comma_separated(count, |_| "*a".into())));
     assert_bound(policy::ALIASES, &Settings::default(), 10_000, aliases);
 }
 
 #[test]
 fn nodes_are_counted_with_aliases_expanded() {
-    let items = |count| holding(&format!("[{}]", repeated(count, |_| "1".into())));
-    assert_bound(policy::NODES, &operator(policy::NODES, 100), 82, items);
-    let level = |n: usize| format!("&a{} [{}]", n + 1, repeated(10, |_| format!("*a{n}")));
-    assert_refused(&holding(&format!("[&a0 [], {}]", repeated(20, level))), "policy.yaml_nodes");
+    let items = |count| policy_with_config(&format!("[{}]", comma_separated(count, |_| "1".into())));
+    assert_bound(policy::NODES, &operator_settings(policy::NODES, 100), 82, items);
+    let level = |n: usize| format!("&a{} [{}]", n + 1, comma_separated(10, |_| format!("*a{n}")));
+    assert_load_error(&policy_with_config(&format!("[&a0 [], {}]", comma_separated(20, level))), "policy.yaml_nodes");
 }
 
 #[test]
 fn indexing_work_is_bounded() {
-    let ports = |count| file(&[&format!("host: a.test, ports: [{}]", repeated(count, |n| (n + 1).to_string()))]);
-    assert_bound(policy::COMPILE_STEPS, &operator(policy::COMPILE_STEPS, 1000), 15, ports);
+    let ports = |count| {
+        policy_with_endpoints(&[&format!("host: a.test, ports: [{}]", comma_separated(count, |n| (n + 1).to_string()))])
+    };
+    assert_bound(policy::COMPILE_STEPS, &operator_settings(policy::COMPILE_STEPS, 1000), 15, ports);
 }
 
 #[test]
-fn indexing_work_grows_with_the_file_and_not_with_its_square() {
-    let settings = operator(policy::COMPILE_STEPS, 2000 * 150);
+fn indexing_work_is_linear_in_the_number_of_endpoints() {
+    let settings = operator_settings(policy::COMPILE_STEPS, 2000 * 150);
     for host in ["h#.a.test", "*.h#.test", "**.h#.a.test", "same.test"] {
         let endpoint = |n: usize| {
             let rule = format!("rules: [{{ allow: {{ method: GET, path: /{n}/* }} }}]");
@@ -78,7 +81,11 @@ fn indexing_work_grows_with_the_file_and_not_with_its_square() {
             )
         };
         let endpoints: Vec<_> = (0..2000).map(endpoint).collect();
-        let policy = parse_under(&file(&endpoints.iter().map(String::as_str).collect::<Vec<_>>()), &settings).unwrap();
+        let policy = parse_with_limits(
+            &policy_with_endpoints(&endpoints.iter().map(String::as_str).collect::<Vec<_>>()),
+            &settings,
+        )
+        .unwrap();
         let to = format!("https://{}/1999/x", host.replace('#', "1999").replace('*', "x"));
         assert_eq!(decide(&policy, "GET", &to).source.line, Some(2005));
     }
@@ -86,7 +93,8 @@ fn indexing_work_grows_with_the_file_and_not_with_its_square() {
 
 #[test]
 fn further_diagnostics_are_only_counted() {
-    let errors = |count| parse(&format!("{{ version: 1, {} }}", repeated(count, |n| format!("k{n}: 1")))).unwrap_err();
+    let errors =
+        |count| parse(&format!("{{ version: 1, {} }}", comma_separated(count, |n| format!("k{n}: 1")))).unwrap_err();
     assert_eq!(errors(100).matches(": error: ").count(), 100);
     assert_eq!(errors(150).matches(": error: ").count(), 101);
     assert!(errors(150).contains("50 more are not shown: the limit policy.diagnostics is 100"));
@@ -97,16 +105,16 @@ fn patterns_are_bounded() {
     let path = |size: usize| format!("/{{{}}}", ",".repeat(size - 2));
     let rule = |size| format!("access: full, deny_rules: [{{ path: '{}' }}]", path(size));
     assert_bound(policy::PATTERN_BYTES, &Settings::default(), 1024, |size| {
-        endpoint(&format!("protocol: rest, {}", rule(size)))
+        policy_with_endpoint(&format!("protocol: rest, {}", rule(size)))
     });
-    assert_eq!(verdict(&rest(&rule(1024)), "GET", "/"), Verdict::Deny(crate::Reason::DenyRule));
+    assert_eq!(verdict(&rest_policy(&rule(1024)), "GET", "/"), Verdict::Deny(crate::DenyReason::DenyRule));
 }
 
 #[test]
 fn filesystem_paths_are_bounded() {
     let section = |paths: String| format!("version: 1\nfilesystem_policy: {{ read_only: [{paths}] }}");
     assert_bound(policy::FILESYSTEM_PATHS, &Settings::default(), 256, |count| {
-        section(repeated(count, |n| format!("/{n}")))
+        section(comma_separated(count, |n| format!("/{n}")))
     });
     assert_bound(policy::FILESYSTEM_PATH_BYTES, &Settings::default(), 4095, |size| {
         section(format!("/{}", "a".repeat(size)))
@@ -117,18 +125,20 @@ fn filesystem_paths_are_bounded() {
 fn middleware_entries_are_bounded() {
     let settings = Settings::default();
     let entry = |n| format!("m{n}: {{ middleware: x, order: {n}, endpoints: {{ include: [a] }} }}");
-    let entries = |count| format!("version: 1\nnetwork_middlewares: {{ {} }}", repeated(count, entry));
+    let entries = |count| format!("version: 1\nnetwork_middlewares: {{ {} }}", comma_separated(count, entry));
     assert_bound(policy::MIDDLEWARE_CONFIGS, &settings, 10, entries);
-    let hosts =
-        |count| holding("1").replace("[a]", &format!("[a], exclude: [{}]", repeated(count, |n| format!("h{n}"))));
+    let hosts = |count| {
+        policy_with_config("1")
+            .replace("[a]", &format!("[a], exclude: [{}]", comma_separated(count, |n| format!("h{n}"))))
+    };
     assert_bound(policy::MIDDLEWARE_SELECTORS, &settings, 31, hosts);
     assert_bound(policy::MIDDLEWARE_CONFIG_BYTES, &settings, 65_536 - r#"{"x":""}"#.len(), |size| {
-        holding(&"a".repeat(size))
+        policy_with_config(&"a".repeat(size))
     });
 }
 
 #[test]
-fn body_sizes_move_within_the_operators_figure() {
+fn body_sizes_are_capped_by_the_operators_limit() {
     for (limit, fields) in [
         (policy::GRAPHQL_BODY_BYTES, "protocol: graphql, access: full, graphql_max_body_bytes: #"),
         (
@@ -137,11 +147,16 @@ fn body_sizes_move_within_the_operators_figure() {
         ),
         (policy::MCP_BODY_BYTES, "protocol: mcp, rules: [{ allow: { method: a } }], mcp: { max_body_bytes: # }"),
     ] {
-        let asking = |size: usize| endpoint(&fields.replace('#', &size.to_string()));
-        assert_bound(limit, &Settings::default(), 4 << 20, asking);
-        assert_bound(limit, &operator(limit, 1 << 20), 1 << 20, asking);
-        assert_refused(&asking(8 << 20), &format!("a body of 8MiB is too large: the limit {} is 4MiB", limit.id()));
-        let default = |settings| parse_under(&asking(0), &settings).unwrap().index.sites[0].first.handling.body_bytes;
-        assert_eq!((default(Settings::default()), default(operator(limit, 1024))), (Some(65_536), Some(1024)));
+        let with_size = |size: usize| policy_with_endpoint(&fields.replace('#', &size.to_string()));
+        assert_bound(limit, &Settings::default(), 4 << 20, with_size);
+        assert_bound(limit, &operator_settings(limit, 1 << 20), 1 << 20, with_size);
+        assert_load_error(
+            &with_size(8 << 20),
+            &format!("a body of 8MiB is too large: the limit {} is 4MiB", limit.id()),
+        );
+        let default = |settings| {
+            parse_with_limits(&with_size(0), &settings).unwrap().index.hosts_by_id[0].first.handling.body_bytes
+        };
+        assert_eq!((default(Settings::default()), default(operator_settings(limit, 1024))), (Some(65_536), Some(1024)));
     }
 }

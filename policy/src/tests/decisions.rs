@@ -3,9 +3,9 @@
 use weir_l7::{Host, TargetError};
 
 use super::*;
-use crate::Reason::{self, *};
+use crate::DenyReason::{self, *};
 use crate::Verdict::{Audit, Deny};
-use crate::{Allow, Source, Transport};
+use crate::{AllowFlag, ConnectionMode, RuleSource};
 
 const OK: Verdict = Verdict::Allow;
 
@@ -16,8 +16,8 @@ fn assert_verdicts(policy: &Policy, table: &[(&str, &str, Verdict)]) {
     }
 }
 
-fn allowing(mut policy: Policy, flag: &str) -> Policy {
-    policy.allow(flag.parse().unwrap());
+fn with_allow_flag(mut policy: Policy, flag: &str) -> Policy {
+    policy.add_allow_flag(flag.parse().unwrap());
     policy
 }
 
@@ -33,11 +33,12 @@ network_policies:
     )
     .unwrap();
     policy.resolve_binaries(|path| Some(path.with_extension("13")));
-    let connect = |to, caller| policy.connect(&url(to).authority, caller).map(|grant| grant.source().clone());
+    let connect =
+        |to, caller| policy.evaluate_connection(&url(to).authority, caller).map(|grant| grant.source().clone());
     let reason = |to, caller| connect(to, caller).unwrap_err().reason;
     let (child, curl) = ([CURL.into(), "/usr/bin/python3.13".into()], [CURL.into()]);
 
-    assert_eq!(connect("/", Caller::Programs(&child)), Ok(Source::named("b").at(4)));
+    assert_eq!(connect("/", Caller::Programs(&child)), Ok(RuleSource::named("b").at_line(4)));
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "/"), OK);
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"), Deny(BinaryNotListed));
     assert_eq!(reason("/", Caller::Programs(&curl)), BinaryNotListed);
@@ -51,8 +52,8 @@ network_policies:
 }
 
 #[test]
-fn a_grant_says_how_to_carry_the_bytes_and_which_addresses_may_be_dialled() {
-    let policy = parse(&file(&[
+fn a_grant_gives_the_connection_mode_and_the_allowed_addresses() {
+    let policy = parse(&policy_with_endpoints(&[
         "host: skip.test, port: 443, tls: skip, protocol: rest, access: read-only, enforcement: enforce",
         "host: tcp.test, port: 443, protocol: tcp",
         "host: '*.wild.test', port: 443",
@@ -60,28 +61,28 @@ fn a_grant_says_how_to_carry_the_bytes_and_which_addresses_may_be_dialled() {
         "port: 8443, allowed_ips: [10.1.2.3/16, '::ffff:192.0.2.1']",
     ]))
     .unwrap();
-    let facts = |to| (grant(&policy, to).transport(), grant(&policy, to).named_exactly());
-    assert_eq!(facts("https://skip.test"), (Transport::Tunnel, true));
-    assert_eq!(facts("https://tcp.test"), (Transport::Tunnel, true));
-    assert_eq!(facts("https://x.wild.test"), (Transport::Sniff, false));
-    assert_eq!(facts("/"), (Transport::Inspect, true));
-    assert_eq!(facts("https://[2001:db8::1]:8443"), (Transport::Sniff, false));
+    let mode_and_exactness = |to| (grant(&policy, to).connection_mode(), grant(&policy, to).is_named_exactly());
+    assert_eq!(mode_and_exactness("https://skip.test"), (ConnectionMode::Tunnel, true));
+    assert_eq!(mode_and_exactness("https://tcp.test"), (ConnectionMode::Tunnel, true));
+    assert_eq!(mode_and_exactness("https://x.wild.test"), (ConnectionMode::Sniff, false));
+    assert_eq!(mode_and_exactness("/"), (ConnectionMode::Inspect, true));
+    assert_eq!(mode_and_exactness("https://[2001:db8::1]:8443"), (ConnectionMode::Sniff, false));
     let ranges = ["10.1.0.0/16", "192.0.2.1/32"].map(|range| range.parse::<ipnet::IpNet>().unwrap());
     assert_eq!(grant(&policy, "https://any.test:8443").allowed_ips(), ranges);
 }
 
 #[test]
-fn broken_allowed_ips_refuse_every_connection() {
+fn invalid_allowed_ips_deny_every_connection() {
     for entry in ["10.0.0", "127.0.0.1", "0.0.0.0/0", "169.254.169.254", "::1", "::ffff:127.0.0.1", "fe80::/64"] {
-        let policy = parse(&endpoint(&format!("allowed_ips: [10.1.0.0/16, '{entry}']"))).unwrap();
-        assert_eq!(verdict(&policy, "GET", "/"), Deny(BrokenAllowedIps), "{entry}");
+        let policy = parse(&policy_with_endpoint(&format!("allowed_ips: [10.1.0.0/16, '{entry}']"))).unwrap();
+        assert_eq!(verdict(&policy, "GET", "/"), Deny(InvalidAllowedIps), "{entry}");
     }
 }
 
 #[test]
-fn presets() {
+fn each_access_preset_allows_its_methods() {
     let allowed = |preset| {
-        let policy = rest(&format!("access: {preset}"));
+        let policy = rest_policy(&format!("access: {preset}"));
         let methods = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE", "PURGE"];
         methods.into_iter().filter(|method| verdict(&policy, method, "/x") == OK).collect::<Vec<_>>().join(" ")
     };
@@ -93,7 +94,7 @@ fn presets() {
 
 #[test]
 fn a_get_rule_covers_head_but_not_the_reverse() {
-    let policy = rest(
+    let policy = rest_policy(
         "rules: [{ allow: { method: get, path: /a/* } }, { allow: { method: HEAD, path: /h } }], \
          deny_rules: [{ method: GET, path: /a/no }]",
     );
@@ -105,7 +106,7 @@ fn a_get_rule_covers_head_but_not_the_reverse() {
 
 #[test]
 fn every_value_must_satisfy_an_allow_and_one_is_enough_for_a_deny() {
-    let policy = rest(
+    let policy = rest_policy(
         "rules: [{ allow: { method: GET, path: /s, query: { q: { any: ['a *', b] } } } }], \
          deny_rules: [{ query: { force: 'y*' } }]",
     );
@@ -117,14 +118,15 @@ fn every_value_must_satisfy_an_allow_and_one_is_enough_for_a_deny() {
             ("GET", "/s?q=a+1.2", Deny(NoRule)),
             ("GET", "/s?Q=b", Deny(NoRule)),
             ("GET", "/s?q=b&force=n&force=y.es", Deny(DenyRule)),
-            ("GET", "/s?q=b&force=y%", Deny(Target(TargetError::Query))),
+            ("GET", "/s?q=b&force=y%", Deny(InvalidTarget(TargetError::Query))),
         ],
     );
 }
 
 #[test]
 fn a_deny_rule_matches_whatever_it_leaves_out() {
-    let policy = rest("access: full, deny_rules: [{ method: DELETE }, { path: /admin/** }, { path: /r/*/keys }]");
+    let policy =
+        rest_policy("access: full, deny_rules: [{ method: DELETE }, { path: /admin/** }, { path: /r/*/keys }]");
     assert_verdicts(
         &policy,
         &[
@@ -139,37 +141,37 @@ fn a_deny_rule_matches_whatever_it_leaves_out() {
 
 #[test]
 fn a_malformed_pattern_fails_closed() {
-    assert_eq!(verdict(&rest("rules: [{ allow: { method: GET, path: '/[a' } }]"), "GET", "/[a"), Deny(NoRule));
-    assert_eq!(verdict(&rest("access: full, deny_rules: [{ path: '/{a' }]"), "GET", "/b"), Deny(DenyRule));
+    assert_eq!(verdict(&rest_policy("rules: [{ allow: { method: GET, path: '/[a' } }]"), "GET", "/[a"), Deny(NoRule));
+    assert_eq!(verdict(&rest_policy("access: full, deny_rules: [{ path: '/{a' }]"), "GET", "/b"), Deny(DenyRule));
 }
 
 #[test]
-fn a_target_loses_only_its_dot_segments_and_only_where_a_path_rule_judges_it() {
-    let odd = "/@a%2fb//c/./%7e;x?k=%zz";
-    for policy in [rest("access: read-only"), parse(&endpoint("")).unwrap()] {
-        let Decision { verdict, rewritten, .. } = decide(&policy, "GET", odd);
+fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
+    let unusual_target = "/@a%2fb//c/./%7e;x?k=%zz";
+    for policy in [rest_policy("access: read-only"), parse(&policy_with_endpoint("")).unwrap()] {
+        let Decision { verdict, rewritten_target: rewritten, .. } = decide(&policy, "GET", unusual_target);
         assert_eq!((verdict, rewritten), (OK, None));
     }
     let rules = "rules: [{ allow: { method: GET, path: '/**' } }]";
-    let refusal = Reason::Target(TargetError::EncodedSlash);
-    assert_eq!(verdict(&rest(rules), "GET", odd), Deny(refusal));
-    assert!(refusal.to_string().contains("allow_encoded_slash"));
-    assert_eq!(decide(&rest(rules), "GET", "/plain?k=%7e").rewritten, None);
+    let reason = DenyReason::InvalidTarget(TargetError::EncodedSlash);
+    assert_eq!(verdict(&rest_policy(rules), "GET", unusual_target), Deny(reason));
+    assert!(reason.to_string().contains("allow_encoded_slash"));
+    assert_eq!(decide(&rest_policy(rules), "GET", "/plain?k=%7e").rewritten_target, None);
 
-    let policy = rest(&format!("{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"));
-    assert_eq!(decide(&policy, "GET", odd).rewritten.unwrap().as_str(), "/@a%2fb//c/%7e;x?k=%zz");
+    let policy = rest_policy(&format!("{rules}, allow_encoded_slash: true, deny_rules: [{{ path: /s/key }}]"));
+    assert_eq!(decide(&policy, "GET", unusual_target).rewritten_target.unwrap().as_str(), "/@a%2fb//c/%7e;x?k=%zz");
     assert_verdicts(&policy, &[("GET", "/s%2Fkey", Deny(DenyRule)), ("GET", "/s/%2fkey", Deny(DenyRule))]);
 }
 
 #[test]
-fn a_path_goes_on_unchanged_if_every_reading_of_it_is_allowed() {
-    let policy = rest(
+fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
+    let policy = rest_policy(
         "rules: [{ allow: { method: '*', path: '/files/**' } }, { allow: { method: GET, path: '/repos/*/issues' } }, \
          { allow: { method: GET, path: '{/a+b,/a%2Bb}' } }, { allow: { method: GET, path: /c+d } }], \
          deny_rules: [{ path: /files/secret }]",
     );
     for path in ["/files/report%3Bv2.txt", "/files/a;year=1", "/files/https://x.test/y", "/files/a%5Cb", "/a%2Bb"] {
-        let Decision { verdict, rewritten, .. } = decide(&policy, "GET", path);
+        let Decision { verdict, rewritten_target: rewritten, .. } = decide(&policy, "GET", path);
         assert_eq!((verdict, rewritten), (OK, None), "{path}");
     }
     assert_verdicts(
@@ -193,12 +195,12 @@ fn a_path_goes_on_unchanged_if_every_reading_of_it_is_allowed() {
 }
 
 #[test]
-fn a_path_whose_readings_select_different_endpoints_is_refused() {
+fn a_path_whose_readings_select_different_endpoints_is_denied() {
     let loose = "host: a.test, port: 443, protocol: rest, allow_encoded_slash: true, access: full";
     let strict = "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
-    let ambiguous = Deny(Target(TargetError::AmbiguousEndpoint));
+    let ambiguous = Deny(InvalidTarget(TargetError::AmbiguousEndpoint));
     assert_verdicts(
-        &parse(&file(&[loose, strict])).unwrap(),
+        &parse(&policy_with_endpoints(&[loose, strict])).unwrap(),
         &[
             ("POST", "/mcp;x", ambiguous),
             ("POST", "//mcp", ambiguous),
@@ -211,28 +213,31 @@ fn a_path_whose_readings_select_different_endpoints_is_refused() {
 
 #[test]
 fn rules_are_enforced_unless_the_endpoint_says_otherwise() {
-    let policy = parse(&endpoint("protocol: rest, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
+    let policy =
+        parse(&policy_with_endpoint("protocol: rest, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
     assert_verdicts(&policy, &[("GET", "/", OK), ("DELETE", "/", Deny(NoRule)), ("GET", "/no", Deny(DenyRule))]);
 }
 
 #[test]
 fn audit_mode_lets_violations_through_and_names_them() {
-    let policy =
-        parse(&endpoint("protocol: rest, enforcement: audit, access: read-only, deny_rules: [{ path: /no }]")).unwrap();
+    let policy = parse(&policy_with_endpoint(
+        "protocol: rest, enforcement: audit, access: read-only, deny_rules: [{ path: /no }]",
+    ))
+    .unwrap();
     assert_verdicts(
         &policy,
         &[
             ("GET", "/", OK),
             ("POST", "/", Audit(NoRule)),
             ("GET", "/no", Audit(DenyRule)),
-            ("GET", "/../x", Deny(Target(TargetError::AboveRoot))),
+            ("GET", "/../x", Deny(InvalidTarget(TargetError::AboveRoot))),
         ],
     );
 }
 
 #[test]
 fn allows_add_up_any_deny_wins_and_a_sibling_without_rules_grants_nothing() {
-    let policy = parse(&file(&[
+    let policy = parse(&policy_with_endpoints(&[
         "host: api.a.test, port: 443",
         "host: api.a.test, port: 443, protocol: rest, enforcement: enforce, access: read-only",
         "host: '*.a.test', port: 443, protocol: rest, enforcement: enforce, \n rules: [{ allow: { method: PUT, path: /p } }], \n deny_rules: [{ path: /no }]",
@@ -251,7 +256,7 @@ fn the_most_specific_path_picks_the_enforcement() {
     let loose = "host: a.test, port: 443, path: /v1/**, protocol: rest, enforcement: audit, access: read-only";
     let strict = "host: a.test, port: 443, path: /v1/pay/*, protocol: rest, enforcement: enforce, access: full";
     assert_verdicts(
-        &parse(&file(&[loose, strict])).unwrap(),
+        &parse(&policy_with_endpoints(&[loose, strict])).unwrap(),
         &[
             ("POST", "/v1/x", Audit(NoRule)),
             ("POST", "/v1/pay/1", OK),
@@ -260,22 +265,22 @@ fn the_most_specific_path_picks_the_enforcement() {
             ("GET", "/v2", Deny(NoEndpointPath)),
         ],
     );
-    assert_eq!(verdict(&parse(&file(&[loose])).unwrap(), "GET", "/v2"), Audit(NoEndpointPath));
+    assert_eq!(verdict(&parse(&policy_with_endpoints(&[loose])).unwrap(), "GET", "/v2"), Audit(NoEndpointPath));
 }
 
 #[test]
 fn a_websocket_endpoint_takes_only_upgrades_even_in_audit_mode() {
-    let sockets = parse(&endpoint("protocol: websocket, access: full")).unwrap();
-    let upgrade = |policy: &Policy| grant(policy, "/").request("GET", &url("/").target, true).verdict;
+    let sockets = parse(&policy_with_endpoint("protocol: websocket, access: full")).unwrap();
+    let upgrade = |policy: &Policy| grant(policy, "/").evaluate_request("GET", &url("/").target, true).verdict;
     assert_eq!(verdict(&sockets, "GET", "/"), Deny(UpgradeRequired));
     assert_eq!(upgrade(&sockets), OK);
-    assert_eq!(upgrade(&rest("access: read-only")), OK);
+    assert_eq!(upgrade(&rest_policy("access: read-only")), OK);
 }
 
 #[test]
-fn the_flag_opens_a_host_to_every_program_and_method() {
-    let policy = allowing(Policy::deny_all(&Settings::default()), "A.test");
-    let policy = allowing(allowing(policy, "*.b.test:8443"), "[2001:db8::1]:22");
+fn the_allow_flag_opens_a_host_to_every_program_and_method() {
+    let policy = with_allow_flag(Policy::deny_all(&Settings::default()), "A.test");
+    let policy = with_allow_flag(with_allow_flag(policy, "*.b.test:8443"), "[2001:db8::1]:22");
     assert_verdicts(
         &policy,
         &[
@@ -286,19 +291,23 @@ fn the_flag_opens_a_host_to_every_program_and_method() {
             ("GET", "https://[2001:db8::1]:22", OK),
         ],
     );
-    let grant = policy.connect(&url("/").authority, Caller::Unknown).unwrap();
-    assert_eq!((grant.transport(), grant.named_exactly(), grant.from_file()), (Transport::Sniff, true, false));
-    assert_eq!(grant.source(), &Source::named("--allow"));
-    assert!(policy.names(&Host::parse("y.b.test").unwrap()));
+    let grant = policy.evaluate_connection(&url("/").authority, Caller::Unknown).unwrap();
+    assert_eq!(
+        (grant.connection_mode(), grant.is_named_exactly(), grant.matches_policy_file()),
+        (ConnectionMode::Sniff, true, false)
+    );
+    assert_eq!(grant.source(), &RuleSource::named("--allow"));
+    assert!(policy.lists_host(&Host::parse("y.b.test").unwrap()));
     for flag in ["https://a.test", "a.test/x", "a.test:0", "*", "*.com", "", "::1:80"] {
-        assert!(flag.parse::<Allow>().is_err(), "{flag}");
+        assert!(flag.parse::<AllowFlag>().is_err(), "{flag}");
     }
 }
 
 #[test]
-fn deny_rules_win_over_the_flag_whichever_program_calls() {
-    let text = endpoint("protocol: rest, enforcement: enforce, access: read-only, deny_rules: [{ path: /no/** }]");
-    let policy = allowing(parse(&text.replace("\"/**\"", CURL)).unwrap(), "a.test");
+fn deny_rules_override_the_allow_flag_for_every_program() {
+    let text =
+        policy_with_endpoint("protocol: rest, enforcement: enforce, access: read-only, deny_rules: [{ path: /no/** }]");
+    let policy = with_allow_flag(parse(&text.replace("\"/**\"", CURL)).unwrap(), "a.test");
     for program in [CURL, "/bin/other"] {
         for (path, expected) in [("/yes", OK), ("/@a%2Fb", OK), ("/no/x", Deny(DenyRule)), ("/no%2Fx", Deny(DenyRule))]
         {

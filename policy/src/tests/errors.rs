@@ -3,35 +3,38 @@
 use super::*;
 
 #[test]
-fn an_error_shows_its_place_its_text_and_a_suggestion() {
+fn an_error_shows_its_location_the_source_line_and_a_suggestion() {
     let expected = "\
 p.yaml:6:36: error: unknown key `protcol` in an endpoint
  6 |       - { host: a.test, port: 443, protcol: rest }
    |                                    ^^^^^^^
    = help: did you mean `protocol`?
 ";
-    assert_eq!(parse(&endpoint("protcol: rest")).unwrap_err(), expected);
+    assert_eq!(parse(&policy_with_endpoint("protcol: rest")).unwrap_err(), expected);
 }
 
 #[test]
 fn every_error_of_a_file_is_reported_once_and_in_order() {
-    let text =
-        file(&["hots: a.test, port: 443", "host: b.test, port: 0", "host: c.test, port: 1, enforcement: enfroce"]);
+    let text = policy_with_endpoints(&[
+        "hots: a.test, port: 443",
+        "host: b.test, port: 0",
+        "host: c.test, port: 1, enforcement: enfroce",
+    ]);
     let errors = Policy::parse("p.yaml", text.as_bytes(), &Settings::default()).unwrap_err();
     assert_eq!(errors.iter().map(Diagnostic::line).collect::<Vec<_>>(), [6, 7, 8]);
     assert!(errors[2].to_string().contains("did you mean `enforce`?"));
 }
 
 #[test]
-fn a_diagnostic_is_short_and_cannot_drive_a_terminal() {
+fn a_diagnostic_is_short_and_escapes_control_characters() {
     let text = format!("{}\x1b[2J\u{202e}{}", "é".repeat(500), "b".repeat(500));
-    let shown = Diagnostic::at("f", &text, 1001..1004, "bad \x07").to_string();
-    assert!(shown.len() < 400 && shown.contains("\\u{1b}[2J\\u{202e}"), "{shown}");
-    assert!(!shown.contains(['\x1b', '\x07']));
+    let rendered = Diagnostic::at("f", &text, 1001..1004, "bad \x07").to_string();
+    assert!(rendered.len() < 400 && rendered.contains("\\u{1b}[2J\\u{202e}"), "{rendered}");
+    assert!(!rendered.contains(['\x1b', '\x07']));
 }
 
 #[test]
-fn errors_at_the_top() {
+fn errors_in_top_level_sections() {
     for (text, cause) in [
         ("", "the file is empty"),
         ("# nothing\n", "the file is empty"),
@@ -44,7 +47,7 @@ fn errors_at_the_top() {
         ("version: !env 1", "tags"),
         ("version: &a [*a]", "its own anchor"),
     ] {
-        assert_refused(text, cause);
+        assert_load_error(text, cause);
     }
     for (section, cause) in [
         ("network_policy: {}", "did you mean `network_policies`?"),
@@ -64,7 +67,7 @@ fn errors_at_the_top() {
         ("limits: { egress.connections: 4096 }", "4096 is above the 2048"),
         ("limits: { policy.yaml_depth: 20 }", "only in the operator file"),
     ] {
-        assert_refused(&format!("version: 1\n{section}"), cause);
+        assert_load_error(&format!("version: 1\n{section}"), cause);
     }
 }
 
@@ -87,7 +90,7 @@ fn errors_in_a_destination() {
         ("host: a b, port: 1, protocol: tcp", "only letters"),
         ("port: 1, allowed_ips: [10.1.1.1], protocol: mcp, rules: [{ allow: { method: ping } }]", "needs `host`"),
     ] {
-        assert_refused(&file(&[fields]), cause);
+        assert_load_error(&policy_with_endpoints(&[fields]), cause);
     }
 }
 
@@ -122,7 +125,7 @@ fn errors_in_an_endpoint() {
             "strict",
         ),
     ] {
-        assert_refused(&endpoint(fields), cause);
+        assert_load_error(&policy_with_endpoint(fields), cause);
     }
 }
 
@@ -154,10 +157,13 @@ fn errors_in_rules() {
         ("websocket", &["operation_type: query", "method: WEBSOCKET_TEXT, path: /"], "every message"),
     ] {
         let rules: Vec<_> = rules.iter().map(|rule| format!("{{ allow: {{ {rule} }} }}")).collect();
-        assert_refused(&endpoint(&format!("protocol: {protocol}, rules: [{}]", rules.join(", "))), cause);
+        assert_load_error(
+            &policy_with_endpoint(&format!("protocol: {protocol}, rules: [{}]", rules.join(", "))),
+            cause,
+        );
     }
     let text = format!("protocol: mcp, rules: [{{ allow: {{ {tool} }} }}], deny_rules: [{{ method: tools/call }}]");
-    assert_refused(&endpoint(&text), "other rules name tools");
+    assert_load_error(&policy_with_endpoint(&text), "other rules name tools");
 }
 
 #[test]
@@ -168,8 +174,8 @@ fn documented_forms_of_body_rules_load() {
         "protocol: mcp, mcp: { allow_all_known_mcp_methods: true, versions: [2025-06-18] }, rules: [{ allow: { tool: a } }]",
         "protocol: mcp, rules: [{ allow: { method: tools/call, tool: a, arguments: { repo.owner: 'acme/*' } } }]",
     ] {
-        let policy = parse(&endpoint(&format!("enforcement: enforce, {fields}"))).unwrap();
-        assert_eq!(shown(policy.warnings()), "");
+        let policy = parse(&policy_with_endpoint(&format!("enforcement: enforce, {fields}"))).unwrap();
+        assert_eq!(render(policy.warnings()), "");
     }
 }
 
@@ -195,34 +201,35 @@ fn endpoints_that_overlap_must_agree() {
         for other in
             [exact, "host: '*.a.test', ports: [1, 2]", "host: '**.a.test', port: 1", "host: 'x.*.test', port: 1"]
         {
-            let text = file(&[&format!("{exact}, {first}"), &format!("{other}, {second}")]);
-            assert_refused(&text, &format!("on line 6, but differs from it in {setting}"));
+            let text = policy_with_endpoints(&[&format!("{exact}, {first}"), &format!("{other}, {second}")]);
+            assert_load_error(&text, &format!("on line 6, but differs from it in {setting}"));
         }
-        for apart in ["host: x.a.test, port: 2", "host: 'y*.a.test', port: 1", "host: '**.x.a.test', port: 1"] {
-            parse(&file(&[&format!("{exact}, {first}"), &format!("{apart}, {second}")])).unwrap();
+        for disjoint in ["host: x.a.test, port: 2", "host: 'y*.a.test', port: 1", "host: '**.x.a.test', port: 1"] {
+            parse(&policy_with_endpoints(&[&format!("{exact}, {first}"), &format!("{disjoint}, {second}")])).unwrap();
         }
     }
-    assert_refused(&file(&[exact, "port: 1, allowed_ips: [10.1.1.1]"]), "`allowed_ips`");
+    assert_load_error(&policy_with_endpoints(&[exact, "port: 1, allowed_ips: [10.1.1.1]"]), "`allowed_ips`");
     for (first, second) in [("/a/**", "/b/**"), ("/a/**", "/a/b/**"), ("/v1/**", "/v10*")] {
         let enforced = format!("{exact}, {rest}, path: {second}, enforcement: enforce");
-        parse(&file(&[&format!("{exact}, {rest}, path: {first}"), &enforced])).unwrap();
+        parse(&policy_with_endpoints(&[&format!("{exact}, {rest}, path: {first}"), &enforced])).unwrap();
     }
 }
 
 #[test]
 fn what_can_never_apply_loads_with_a_warning_on_its_line() {
-    let rule =
-        |rule: &str| endpoint(&format!("protocol: rest, enforcement: enforce, rules: [{{ allow: {{ {rule} }} }}]"));
+    let rule = |rule: &str| {
+        policy_with_endpoint(&format!("protocol: rest, enforcement: enforce, rules: [{{ allow: {{ {rule} }} }}]"))
+    };
     for (text, cause) in [
-        (endpoint("access: read-only"), "without `protocol`"),
-        (endpoint("protocol: rest, access: read-only, tls: skip"), "`tls: skip` relays"),
-        (endpoint("protocol: rest, enforcement: enforce, access: readonly"), "did you mean `read-only`?"),
-        (endpoint("tls: terminate"), "deprecated"),
-        (endpoint("tls: skp"), "did you mean `skip`?"),
-        (endpoint("ports: [80]"), "ignored beside `ports`"),
-        (endpoint("allowed_ips: [10.0.0.0/8]"), "very wide"),
-        (endpoint("allowed_ips: [127.0.0.1]"), "always blocked"),
-        (file(&["host: 'https://a.test', port: 443"]), "name alone"),
+        (policy_with_endpoint("access: read-only"), "without `protocol`"),
+        (policy_with_endpoint("protocol: rest, access: read-only, tls: skip"), "`tls: skip` relays"),
+        (policy_with_endpoint("protocol: rest, enforcement: enforce, access: readonly"), "did you mean `read-only`?"),
+        (policy_with_endpoint("tls: terminate"), "deprecated"),
+        (policy_with_endpoint("tls: skp"), "did you mean `skip`?"),
+        (policy_with_endpoint("ports: [80]"), "ignored beside `ports`"),
+        (policy_with_endpoint("allowed_ips: [10.0.0.0/8]"), "very wide"),
+        (policy_with_endpoint("allowed_ips: [127.0.0.1]"), "always blocked"),
+        (policy_with_endpoints(&["host: 'https://a.test', port: 443"]), "name alone"),
         (rule("method: GET"), "needs both"),
         (rule("method: GTE, path: /"), "did you mean `GET`?"),
         (rule("method: WEBSOCKET_TEXT, path: /"), "only `protocol: websocket`"),
@@ -233,19 +240,20 @@ fn what_can_never_apply_loads_with_a_warning_on_its_line() {
         (rule("method: GET, path: /a/../b"), "`.` or `..`"),
         (rule("method: GET, path: /, fields: [a]"), "is ignored"),
     ] {
-        let warnings = shown(parse(&text).unwrap().warnings());
+        let warnings = render(parse(&text).unwrap().warnings());
         assert!(warnings.starts_with("p.yaml:6:") && warnings.contains(cause), "no `{cause}` in:\n{warnings}");
     }
     for fields in
         ["protocol: rest, access: full", "access: full", "protocol: rest, access: read-only, enforcement: audit"]
     {
-        assert_eq!(shown(parse(&endpoint(fields)).unwrap().warnings()), "");
+        assert_eq!(render(parse(&policy_with_endpoint(fields)).unwrap().warnings()), "");
     }
 }
 
 #[test]
 fn errors_in_middleware() {
-    let entry = |fields: &str| format!("{}network_middlewares:\n  m: {{ {fields} }}\n", endpoint("tls: skip"));
+    let entry =
+        |fields: &str| format!("{}network_middlewares:\n  m: {{ {fields} }}\n", policy_with_endpoint("tls: skip"));
     let other = "middleware: x, endpoints: { include: [b.test] }";
     for (text, cause) in [
         (entry("endpoints: { include: [b.test] }"), "needs `middleware`"),
@@ -259,7 +267,7 @@ fn errors_in_middleware() {
         (entry(other) + &format!("  n: {{ {other} }}"), "the same `order`"),
         (entry(&other.replace("x,", "openshell/regex, config: { mode: block },")), "not a value of `mode`"),
     ] {
-        assert_refused(&text, cause);
+        assert_load_error(&text, cause);
     }
     parse(&entry("middleware: x, endpoints: { include: ['**'], exclude: [a.test] }")).unwrap();
     parse(&entry("middleware: x, on_error: fail_open, endpoints: { include: ['**'] }")).unwrap();

@@ -5,9 +5,9 @@ use weir_l7::Host;
 use weir_limits::{Layer, egress};
 
 use super::*;
-use crate::Reason;
+use crate::DenyReason;
 
-const TEXT: &str = "\
+const POLICY: &str = "\
 # Caf\u{e9}
 version: 1
 network_policies:
@@ -29,9 +29,9 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 #[test]
-fn unambiguous_forms_read_the_same() {
-    let marked = format!("\u{feff}{TEXT}");
-    let typed = [
+fn equivalent_encodings_and_spellings_load_the_same() {
+    let with_bom = format!("\u{feff}{POLICY}");
+    let replacements = [
         ("\n", "\r\n"),
         ("\n", "\r"),
         ("\n", "  \n"),
@@ -44,36 +44,36 @@ fn unambiguous_forms_read_the_same() {
         ("a.test", "A.Test."),
         ("# Caf\u{e9}", "---"),
     ];
-    let mut files: Vec<Vec<u8>> = typed.iter().map(|(from, to)| TEXT.replace(from, to).into()).collect();
-    files.extend([marked.clone().into(), TEXT.trim_end().into(), format!("{TEXT}---\n").into()]);
-    for text in [TEXT, &marked] {
+    let mut files: Vec<Vec<u8>> = replacements.iter().map(|(from, to)| POLICY.replace(from, to).into()).collect();
+    files.extend([with_bom.clone().into(), POLICY.trim_end().into(), format!("{POLICY}---\n").into()]);
+    for text in [POLICY, &with_bom] {
         files.extend([utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)]);
     }
     for bytes in files {
-        let policy = Policy::parse("p.yaml", &bytes, &Settings::default()).map_err(|errors| shown(&errors)).unwrap();
+        let policy = Policy::parse("p.yaml", &bytes, &Settings::default()).map_err(|errors| render(&errors)).unwrap();
         let Decision { verdict: allowed, source, .. } = decide(&policy, "GET", "/a/b%2Fc");
         assert_eq!((allowed, source.line), (Verdict::Allow, Some(14)), "{}", String::from_utf8_lossy(&bytes));
-        assert_eq!(verdict(&policy, "POST", "/a/b"), Verdict::Deny(Reason::NoRule));
+        assert_eq!(verdict(&policy, "POST", "/a/b"), Verdict::Deny(DenyReason::NoRule));
         assert_eq!(policy.warnings(), []);
     }
 }
 
 #[test]
-fn other_forms_get_a_message_that_names_the_cause() {
+fn unreadable_files_get_an_error_that_names_the_cause() {
     let files: [(Vec<u8>, &str); 10] = [
         (b"version: 1\r\n# Caf\xe9\r\n".into(), "p.yaml:2:6: error: the file is not UTF-8"),
         (b"\xff\xfe\0\0v\0\0\0".into(), "UTF-32"),
         (b"\xff\xfev\0e".into(), "half a character"),
         (b"\xff\xfev\0\0\xd8e\0".into(), "damaged"),
         (b"version: 1\n\0\nother: 2".into(), "NUL"),
-        (TEXT.replace("version: ", "version:\u{a0}").into(), "line 2 holds a no-break space"),
-        (format!("```yaml\n{TEXT}```").into(), "code fence"),
-        (TEXT.replace("  e:", "\te:").into(), "tab"),
-        (TEXT.replace("port: 443", "port:\u{a0}443").into(), "no-break space"),
-        (TEXT.replace("443", "\u{201c}443\u{201d}").into(), "curly quotes"),
+        (POLICY.replace("version: ", "version:\u{a0}").into(), "line 2 holds a no-break space"),
+        (format!("```yaml\n{POLICY}```").into(), "code fence"),
+        (POLICY.replace("  e:", "\te:").into(), "tab"),
+        (POLICY.replace("port: 443", "port:\u{a0}443").into(), "no-break space"),
+        (POLICY.replace("443", "\u{201c}443\u{201d}").into(), "curly quotes"),
     ];
     for (bytes, cause) in files {
-        let errors = shown(&Policy::parse("p.yaml", &bytes, &Settings::default()).unwrap_err());
+        let errors = render(&Policy::parse("p.yaml", &bytes, &Settings::default()).unwrap_err());
         assert!(errors.contains(cause), "no `{cause}` in:\n{errors}");
     }
 }
@@ -97,12 +97,12 @@ fn baseline_paths_come_with_a_network_entry() {
     assert_eq!(offline.filesystem().unwrap().read_only, [PathBuf::from("/tmp")]);
     assert!(!offline.filesystem().unwrap().include_workdir);
 
-    let online = parse(&format!("{TEXT}{section}")).unwrap();
+    let online = parse(&format!("{POLICY}{section}")).unwrap();
     let read_only = ["/tmp", "/usr", "/lib", "/app", "/var/log", "/proc", "/dev/urandom"].map(PathBuf::from);
     assert_eq!(online.filesystem().unwrap().read_only, read_only);
     assert_eq!(online.filesystem().unwrap().baseline, read_only[1..]);
     assert_eq!(online.filesystem().unwrap().read_write, ["/etc", "/work"].map(PathBuf::from));
-    assert_eq!(parse(TEXT).unwrap().filesystem(), None);
+    assert_eq!(parse(POLICY).unwrap().filesystem(), None);
 }
 
 #[test]
@@ -130,12 +130,12 @@ network_middlewares:
 }
 
 #[test]
-fn a_damaged_file_loads_or_says_why_not() {
+fn a_randomly_corrupted_file_loads_or_gets_a_diagnostic() {
     let pieces =
         ["", "*", "&", "{", "[", "]", ":", "\n", "- ", "? ", "'", "\"", "\\", "é", "|", "!!", "&a ", "*a ", "%"];
     let mut random = Random(3);
     for _ in 0..4000 {
-        let mut text = TEXT.to_owned();
+        let mut text = POLICY.to_owned();
         for _ in 0..=random.below(3) {
             let start = text.floor_char_boundary(random.below(text.len()));
             text.replace_range(start..text.floor_char_boundary(start + random.below(6)), random.pick(&pieces));

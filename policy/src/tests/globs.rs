@@ -6,7 +6,7 @@ use crate::hosts::HostPattern;
 use weir_l7::Host;
 
 #[track_caller]
-fn assert_table(dialect: Dialect, table: &[(&str, &[&str], &[&str])]) {
+fn assert_matches_table(dialect: Dialect, table: &[(&str, &[&str], &[&str])]) {
     for (pattern, matched, unmatched) in table {
         let glob = Glob::new(pattern, dialect).unwrap();
         matched.iter().for_each(|text| assert!(glob.matches(text), "{pattern} misses {text}"));
@@ -15,8 +15,8 @@ fn assert_table(dialect: Dialect, table: &[(&str, &[&str], &[&str])]) {
 }
 
 #[test]
-fn paths_in_allow_rules() {
-    assert_table(
+fn wildcards_in_allow_paths_stop_at_a_slash() {
+    assert_matches_table(
         Dialect::Narrow(b'/'),
         &[
             ("/a/*", &["/a/", "/a/b"], &["/a", "/a/b/c", "/A/b"]),
@@ -35,16 +35,16 @@ fn paths_in_allow_rules() {
 }
 
 #[test]
-fn names_in_allow_rules() {
-    assert_table(
+fn wildcards_in_allow_names_stop_at_a_dot() {
+    assert_matches_table(
         Dialect::Narrow(b'.'),
         &[("*", &["", "a/b"], &["a.b"]), ("v1.*", &["v1.2"], &["v1.2.3"]), ("**", &["", "a.b/c"], &[])],
     );
 }
 
 #[test]
-fn deny_rules_read_patterns_widely() {
-    assert_table(
+fn wildcards_in_deny_rules_cross_separators() {
+    assert_matches_table(
         Dialect::Wide(b'/'),
         &[
             ("/a/*", &["/a/", "/a/b/c"], &["/a"]),
@@ -53,18 +53,18 @@ fn deny_rules_read_patterns_widely() {
             ("/{a/**,b}", &["/a", "/a/x", "/b"], &["/b/x"]),
         ],
     );
-    assert_table(Dialect::Wide(b'.'), &[("*", &["a.b"], &[]), ("v1.*", &["v1.2.3"], &["v2.1"])]);
+    assert_matches_table(Dialect::Wide(b'.'), &[("*", &["a.b"], &[]), ("v1.*", &["v1.2.3"], &["v2.1"])]);
 }
 
 #[test]
 fn endpoint_paths_select_in_a_dialect_of_their_own() {
-    assert_table(Dialect::Selector, &[("/a/*", &["/a/b/c"], &["/a"]), ("/{a,b}", &["/{a,b}"], &["/a"])]);
+    assert_matches_table(Dialect::Selector, &[("/a/*", &["/a/b/c"], &["/a"]), ("/{a,b}", &["/{a,b}"], &["/a"])]);
     let tree = Glob::subtree("/a");
     assert!(tree.matches("/a") && tree.matches("/a/b/c") && !tree.matches("/ab"));
 }
 
 #[test]
-fn hosts() {
+fn host_patterns_match_whole_labels() {
     let table: [(&str, &[&str], &[&str]); 5] = [
         ("*.x.com", &["a.x.com", "A.X.com"], &["x.com", "a.b.x.com", "ax.com"]),
         ("**.X.com", &["a.x.com", "a.b.x.com"], &["x.com"]),
@@ -73,9 +73,9 @@ fn hosts() {
         ("a.example.*", &["a.example.org"], &["a.example.co.uk"]),
     ];
     for (pattern, matched, unmatched) in table {
-        let policy = parse(&file(&[&format!("host: \"{pattern}\", port: 443")])).unwrap();
-        matched.iter().for_each(|host| assert!(policy.names(&Host::parse(host).unwrap()), "{pattern} {host}"));
-        unmatched.iter().for_each(|host| assert!(!policy.names(&Host::parse(host).unwrap()), "{pattern} {host}"));
+        let policy = parse(&policy_with_endpoints(&[&format!("host: \"{pattern}\", port: 443")])).unwrap();
+        matched.iter().for_each(|host| assert!(policy.lists_host(&Host::parse(host).unwrap()), "{pattern} {host}"));
+        unmatched.iter().for_each(|host| assert!(!policy.lists_host(&Host::parse(host).unwrap()), "{pattern} {host}"));
     }
 }
 
@@ -89,7 +89,7 @@ fn middleware_selectors_take_a_double_star_anywhere() {
 }
 
 #[test]
-fn a_pattern_that_would_make_a_backtracker_blow_up_is_answered() {
+fn a_pathological_pattern_does_not_backtrack() {
     let glob = Glob::new(&format!("{}b", "*a".repeat(500)), Dialect::Wide(b'/')).unwrap();
     assert!(!glob.matches("a".repeat(4096)));
     assert!(glob.matches(format!("{}b", "a".repeat(4096))));
@@ -117,7 +117,7 @@ fn random_patterns_agree_with_globset() {
 }
 
 #[test]
-fn any_text_is_a_pattern_or_an_error() {
+fn arbitrary_patterns_compile_or_fail_without_a_panic() {
     let mut random = Random(2);
     let mut compiled = 0;
     for _ in 0..20_000 {

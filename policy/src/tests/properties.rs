@@ -3,17 +3,17 @@
 use weir_l7::Host;
 
 use super::*;
-use crate::Reason;
+use crate::DenyReason;
 use crate::glob::{Dialect, Glob};
 use crate::hosts::{HostIndex, HostPattern};
 
-fn host(random: &mut Random) -> String {
+fn random_host(random: &mut Random) -> String {
     format!("{}.test", random.join(&["a", "b", "ab"], 1, 3, "."))
 }
 
-fn host_pattern(random: &mut Random) -> String {
+fn random_host_pattern(random: &mut Random) -> String {
     match random.pick(&["", "", "*", "**", "a*", "*b", "a*b", "?*", "a"]) {
-        "" => host(random),
+        "" => random_host(random),
         first => format!("{first}.{}.test", random.join(&["a", "b", "ab", "*"], 1, 2, ".")),
     }
 }
@@ -24,7 +24,7 @@ fn the_host_index_finds_what_a_scan_finds() {
         let mut random = Random(seed);
         let (mut index, mut patterns) = (HostIndex::default(), Vec::new());
         for _ in 0..25 {
-            let pattern = HostPattern::endpoint(&host_pattern(&mut random)).unwrap();
+            let pattern = HostPattern::endpoint(&random_host_pattern(&mut random)).unwrap();
             if index.insert(&pattern) == patterns.len() {
                 patterns.push(pattern);
             }
@@ -41,7 +41,7 @@ fn the_host_index_finds_what_a_scan_finds() {
             assert_eq!(sorted(index.overlapping(pattern).0), overlapping, "seed {seed}: {pattern}");
         }
         for _ in 0..40 {
-            let host = Host::parse(&host(&mut random)).unwrap();
+            let host = Host::parse(&random_host(&mut random)).unwrap();
             let found = sorted(index.find(&host));
             assert_eq!(found, scan(&|pattern| pattern.matches(&host)), "seed {seed}: {host}");
             assert!(found.windows(2).all(|pair| patterns[pair[0]].may_overlap(&patterns[pair[1]])), "seed {seed}");
@@ -49,27 +49,30 @@ fn the_host_index_finds_what_a_scan_finds() {
     }
 }
 
-struct Rule {
+struct ModelRule {
     method: &'static str,
     path: String,
 }
 
-struct Entry {
+struct ModelEntry {
     host: String,
     port: u16,
     program: &'static str,
-    allow: Vec<Rule>,
-    deny: Vec<Rule>,
+    allow: Vec<ModelRule>,
+    deny: Vec<ModelRule>,
 }
 
-fn linear(entries: &[Entry], program: &str, host: &str, port: u16, method: &str, path: &str) -> Verdict {
+fn linear_verdict(entries: &[ModelEntry], program: &str, host: &str, port: u16, method: &str, path: &str) -> Verdict {
     let host = Host::parse(host).unwrap();
     let mut entries: Vec<_> = entries.iter().collect();
-    type Keep<'a> = &'a dyn Fn(&Entry) -> bool;
-    let filters: [(Keep<'_>, Reason); 3] = [
-        (&|entry| HostPattern::endpoint(&entry.host).unwrap().matches(&host), Reason::HostNotListed),
-        (&|entry| entry.port == port, Reason::PortNotListed),
-        (&|entry| Glob::new(entry.program, Dialect::Narrow(b'/')).unwrap().matches(program), Reason::BinaryNotListed),
+    type Keep<'a> = &'a dyn Fn(&ModelEntry) -> bool;
+    let filters: [(Keep<'_>, DenyReason); 3] = [
+        (&|entry| HostPattern::endpoint(&entry.host).unwrap().matches(&host), DenyReason::HostNotListed),
+        (&|entry| entry.port == port, DenyReason::PortNotListed),
+        (
+            &|entry| Glob::new(entry.program, Dialect::Narrow(b'/')).unwrap().matches(program),
+            DenyReason::BinaryNotListed,
+        ),
     ];
     for (keep, reason) in filters {
         entries.retain(|entry| keep(entry));
@@ -77,15 +80,15 @@ fn linear(entries: &[Entry], program: &str, host: &str, port: u16, method: &str,
             return Verdict::Deny(reason);
         }
     }
-    let matches = |rule: &Rule, dialect| {
+    let matches = |rule: &ModelRule, dialect| {
         (rule.method == "*" || rule.method == method) && Glob::new(&rule.path, dialect).unwrap().matches(path)
     };
     if entries.iter().flat_map(|entry| &entry.deny).any(|rule| matches(rule, Dialect::Wide(b'/'))) {
-        Verdict::Deny(Reason::DenyRule)
+        Verdict::Deny(DenyReason::DenyRule)
     } else if entries.iter().flat_map(|entry| &entry.allow).any(|rule| matches(rule, Dialect::Narrow(b'/'))) {
         Verdict::Allow
     } else {
-        Verdict::Deny(Reason::NoRule)
+        Verdict::Deny(DenyReason::NoRule)
     }
 }
 
@@ -94,12 +97,12 @@ fn a_policy_decides_as_a_linear_matcher_does() {
     let mut seen = Vec::new();
     for seed in 0..60 {
         let mut random = Random(seed);
-        let rule = |random: &mut Random| Rule {
+        let rule = |random: &mut Random| ModelRule {
             method: random.pick(&["GET", "POST", "*"]),
             path: format!("/{}", random.join(&["x", "y", "xy", "x", "*", "**", "x*", "{x,y}"], 0, 3, "/")),
         };
-        let mut entry = |_| Entry {
-            host: host_pattern(&mut random),
+        let mut entry = |_| ModelEntry {
+            host: random_host_pattern(&mut random),
             port: random.pick(&[443, 8443]),
             program: random.pick(&["/**", "/bin/a", "/bin/b", "/bin/*"]),
             allow: (0..=random.below(5)).map(|_| rule(&mut random)).collect(),
@@ -107,21 +110,21 @@ fn a_policy_decides_as_a_linear_matcher_does() {
         };
         let entries: Vec<_> = (0..30).map(&mut entry).collect();
         let mut text = "version: 1\nnetwork_policies:\n".to_owned();
-        for (n, Entry { host, port, program, allow, deny }) in entries.iter().enumerate() {
-            let written = |Rule { method, path }: &Rule| format!("{{ method: '{method}', path: '{path}' }}");
-            let allow: Vec<_> = allow.iter().map(|rule| format!("{{ allow: {} }}", written(rule))).collect();
-            let deny: Vec<_> = deny.iter().map(written).collect();
+        for (n, ModelEntry { host, port, program, allow, deny }) in entries.iter().enumerate() {
+            let to_yaml = |ModelRule { method, path }: &ModelRule| format!("{{ method: '{method}', path: '{path}' }}");
+            let allow: Vec<_> = allow.iter().map(|rule| format!("{{ allow: {} }}", to_yaml(rule))).collect();
+            let deny: Vec<_> = deny.iter().map(to_yaml).collect();
             text += &format!("  e{n}:\n    binaries: [{{ path: '{program}' }}]\n    endpoints:\n");
             text += &format!("      - {{ host: '{host}', port: {port}, protocol: rest, enforcement: enforce, ");
             text += &format!("rules: [{}], deny_rules: [{}] }}\n", allow.join(", "), deny.join(", "));
         }
         let policy = parse(&text).unwrap();
         for _ in 0..100 {
-            let (host, port) = (host(&mut random), random.pick(&[443, 8443]));
+            let (host, port) = (random_host(&mut random), random.pick(&[443, 8443]));
             let (program, method) = (random.pick(&["/bin/a", "/bin/b", "/opt/c"]), random.pick(&["GET", "POST"]));
             let path = format!("/{}", random.join(&["x", "y", "xy"], 0, 4, "/"));
             let to = format!("https://{host}:{port}{path}");
-            let expected = linear(&entries, program, &host, port, method, &path);
+            let expected = linear_verdict(&entries, program, &host, port, method, &path);
             assert_eq!(verdict_for(&policy, program, method, &to), expected, "seed {seed}: {program} {method} {to}");
             if !seen.contains(&expected) {
                 seen.push(expected);

@@ -18,22 +18,22 @@ use weir_proto::control::{
     Answer, Attach, Attached, Call, Command, ReadFile, Reply, Request, Terms, WriteFile, answer, command, request,
 };
 
-use crate::state::Folder;
-use crate::wire::{self, SMALL};
-use crate::{Backend, Bash, Content, Ending, Error, Listing, Python, reply, socket};
+use crate::state::SandboxDir;
+use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
+use crate::{BashResult, DirectoryListing, Ending, FileContent, PythonResult, Sandbox, SandboxError, reply, socket};
 
 /// Between looks at a supervisor that is starting or ending.
 pub(crate) const POLL: Duration = Duration::from_millis(5);
 
 /// A connection that a running sandbox has answered.
-pub(crate) struct Connection {
+pub(crate) struct ControlConnection {
     pub(crate) stream: BufReader<UnixStream>,
     pub(crate) attached: Attached,
 }
 
-impl Connection {
+impl ControlConnection {
     /// Waits for a supervisor that is starting or ending. `None` if there is none.
-    pub(crate) async fn open(folder: &Folder, resume: bool, limits: &Limits) -> Result<Option<Self>, Error> {
+    pub(crate) async fn open(folder: &SandboxDir, resume: bool, limits: &Limits) -> Result<Option<Self>, SandboxError> {
         let deadline = Deadline::total(limits, LIFECYCLE_TIMEOUT);
         loop {
             let attach = async {
@@ -48,7 +48,7 @@ impl Connection {
                 Err(error) if !is_absence(&error) => return Err(folder.unreachable(error)),
                 Err(_) => folder.record()?,
             };
-            if folder.supervisor().map_err(Error::State)?.is_none() {
+            if folder.supervisor().map_err(SandboxError::State)?.is_none() {
                 return Ok(None);
             }
             deadline.run(sleep(POLL)).await.map_err(|late| folder.unreachable(late))?;
@@ -56,9 +56,9 @@ impl Connection {
     }
 
     /// To a sandbox that is running.
-    pub(crate) async fn attach(folder: &Folder, limits: &Limits) -> Result<Self, Error> {
+    pub(crate) async fn attach(folder: &SandboxDir, limits: &Limits) -> Result<Self, SandboxError> {
         Self::open(folder, false, limits).await?.ok_or_else(|| match folder.snapshot().exists() {
-            true => Error::Suspended(folder.id.clone()),
+            true => SandboxError::Suspended(folder.id.clone()),
             false => folder.unreachable("its supervisor is not running"),
         })
     }
@@ -86,16 +86,16 @@ pub(crate) async fn ask(
     // A supervisor that refuses stops reading, and its answer says why.
     let _ = stream.write_all(&frames).await;
     drop(frames);
-    let answer: Answer = wire::receive(stream, SMALL).await?;
+    let answer: Answer = wire::receive(stream, MAX_SMALL_FRAME_BYTES).await?;
     answer.kind.ok_or_else(|| io::Error::other("its supervisor is another version of weir"))
 }
 
 /// The error for an answer other than the one that was hoped for.
-pub(crate) fn refusal(folder: &Folder, answer: answer::Kind) -> Error {
+pub(crate) fn refusal(folder: &SandboxDir, answer: answer::Kind) -> SandboxError {
     match answer {
-        answer::Kind::Suspended(_) => Error::Suspended(folder.id.clone()),
+        answer::Kind::Suspended(_) => SandboxError::Suspended(folder.id.clone()),
         answer::Kind::Exceeded(exceeded) => match Limit::find(&exceeded.limit) {
-            Some(limit) => Error::Exceeded { limit, figure: exceeded.figure },
+            Some(limit) => SandboxError::Exceeded { limit, figure: exceeded.figure },
             None => folder.unreachable(format_args!("the limit {} was reached", exceeded.limit)),
         },
         answer::Kind::Failed(cause) => folder.unreachable(cause),
@@ -104,10 +104,10 @@ pub(crate) fn refusal(folder: &Folder, answer: answer::Kind) -> Error {
 }
 
 /// The error for a connection that broke.
-pub(crate) fn lost(folder: &Folder, error: io::Error) -> Error {
+pub(crate) fn lost(folder: &SandboxDir, error: io::Error) -> SandboxError {
     match folder.record() {
         Err(gone) => gone,
-        Ok(_) if folder.is_suspended() => Error::Suspended(folder.id.clone()),
+        Ok(_) if folder.is_suspended() => SandboxError::Suspended(folder.id.clone()),
         Ok(_) if is_absence(&error) => folder.unreachable("it ended during the call"),
         Ok(_) => folder.unreachable(error),
     }
@@ -127,14 +127,14 @@ struct Exchange {
 }
 
 /// A sandbox on this machine. Each call has a connection to itself, which is kept for the next.
-pub(crate) struct Client {
-    folder: Folder,
+pub(crate) struct SandboxClient {
+    folder: SandboxDir,
     limits: Limits,
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<ControlConnection>>,
 }
 
-impl Client {
-    pub(crate) fn new(folder: Folder, limits: &Limits, first: Connection) -> Self {
+impl SandboxClient {
+    pub(crate) fn new(folder: SandboxDir, limits: &Limits, first: ControlConnection) -> Self {
         Self { folder, limits: limits.clone(), idle: Mutex::new(vec![first]) }
     }
 
@@ -144,11 +144,11 @@ impl Client {
         request: request::Kind,
         time: Option<Duration>,
         most: impl FnOnce(&Terms) -> u64,
-    ) -> Result<Exchange, Error> {
-        let kept = std::iter::from_fn(|| self.idle().pop()).find(Connection::is_open);
+    ) -> Result<Exchange, SandboxError> {
+        let kept = std::iter::from_fn(|| self.idle().pop()).find(ControlConnection::is_open);
         let mut connection = match kept {
             Some(connection) => connection,
-            None => Connection::attach(&self.folder, &self.limits).await?,
+            None => ControlConnection::attach(&self.folder, &self.limits).await?,
         };
         let terms = connection.terms();
         let carried = match &request {
@@ -157,11 +157,11 @@ impl Client {
             _ => 0,
         };
         if carried as u64 > terms.file_bytes {
-            return Err(Error::Exceeded { limit: FILE_BYTES, figure: terms.file_bytes });
+            return Err(SandboxError::Exceeded { limit: FILE_BYTES, figure: terms.file_bytes });
         }
         let timeout_ms = time.map_or(terms.timeout_ms, |time| time.as_millis().max(1).try_into().unwrap_or(u64::MAX));
         if timeout_ms > terms.timeout_ms {
-            return Err(Error::TimeoutTooLong { asked_ms: timeout_ms, limit_ms: terms.timeout_ms });
+            return Err(SandboxError::TimeoutTooLong { asked_ms: timeout_ms, limit_ms: terms.timeout_ms });
         }
         let allowed = Duration::from_millis(timeout_ms + connection.attached.patience_ms);
         let stream = &mut connection.stream;
@@ -172,9 +172,9 @@ impl Client {
                 Ok(other) => return Err(refusal(&self.folder, other)),
                 Err(error) => return Err(lost(&self.folder, error)),
             };
-            match wire::receive(stream, most(&terms) + SMALL).await {
+            match wire::receive(stream, most(&terms) + MAX_SMALL_FRAME_BYTES).await {
                 Ok(reply) => Ok(Exchange { reply, terms, suspended }),
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Error::Malformed),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(SandboxError::Malformed),
                 // The request did reach the agent, so this must not read as a call that never ran.
                 Err(_) => self.folder.record().and(Err(self.folder.unreachable("it ended during the call"))),
             }
@@ -188,48 +188,48 @@ impl Client {
         Ok(exchange)
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Connection>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<ControlConnection>> {
         lock(&self.idle)
     }
 }
 
 #[async_trait]
-impl Backend for Client {
+impl Sandbox for SandboxClient {
     fn id(&self) -> &str {
         &self.folder.id
     }
 
-    async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<Python, Error> {
+    async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<PythonResult, SandboxError> {
         let request = request::Kind::RunPython(code.into());
         let Exchange { reply, terms, suspended } = self.call(request, timeout, |terms| 4 * terms.output_bytes).await?;
-        let result = reply::python(reply, &terms)?;
+        let result = reply::parse_python(reply, &terms)?;
         if suspended && result.ending == Ending::NotStarted {
-            return Err(Error::Suspended(self.folder.id.clone()));
+            return Err(SandboxError::Suspended(self.folder.id.clone()));
         }
-        Ok(Python { suspended, ..result })
+        Ok(PythonResult { suspended, ..result })
     }
 
-    async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<Bash, Error> {
+    async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<BashResult, SandboxError> {
         let request = request::Kind::RunBash(script.into());
         let Exchange { reply, terms, suspended } = self.call(request, timeout, |terms| 2 * terms.output_bytes).await?;
-        Ok(Bash { suspended, ..reply::bash(reply, &terms)? })
+        Ok(BashResult { suspended, ..reply::parse_bash(reply, &terms)? })
     }
 
-    async fn read_file(&self, path: &str, offset: u64, most: u64) -> Result<Content, Error> {
+    async fn read_file(&self, path: &str, offset: u64, most: u64) -> Result<FileContent, SandboxError> {
         let request = request::Kind::ReadFile(ReadFile { path: path.into(), offset, most });
         let Exchange { reply, terms, .. } = self.call(request, None, |terms| terms.file_bytes.min(most)).await?;
-        reply::content(reply, terms.file_bytes.min(most))
+        reply::parse_content(reply, terms.file_bytes.min(most))
     }
 
-    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), Error> {
+    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), SandboxError> {
         let write = WriteFile { path: path.into(), content: Bytes::copy_from_slice(content) };
-        reply::done(self.call(request::Kind::WriteFile(write), None, |_| 0).await?.reply)
+        reply::parse_done(self.call(request::Kind::WriteFile(write), None, |_| 0).await?.reply)
     }
 
-    async fn list_files(&self, path: &str) -> Result<Listing, Error> {
+    async fn list_files(&self, path: &str) -> Result<DirectoryListing, SandboxError> {
         let request = request::Kind::ListFiles(path.into());
         let Exchange { reply, terms, .. } =
             self.call(request, None, |terms| terms.listing_entries * reply::ENTRY_BYTES).await?;
-        reply::listing(reply, &terms)
+        reply::parse_listing(reply, &terms)
     }
 }

@@ -5,9 +5,9 @@ use std::io;
 use weir_limits::Limit;
 use weir_limits::backend::OPERATION_TIMEOUT;
 
-/// Only [`Error::Unknown`] means that a sandbox is gone. After any other, its files are still there.
+/// Only [`SandboxError::Unknown`] means that a sandbox is gone. After any other, its files are still there.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum SandboxError {
     /// No sandbox has this id, and none will.
     #[error("no sandbox has the id {0:?}")]
     Unknown(String),
@@ -26,7 +26,7 @@ pub enum Error {
     #[error("cannot create a sandbox: {0}")]
     NotCreated(String),
     /// A bound refused the call.
-    #[error("the limit {} ({}) was reached", .limit.id(), .limit.figure(*.figure))]
+    #[error("the limit {} ({}) was reached", .limit.id(), .limit.quantity(*.figure))]
     Exceeded {
         /// The row.
         limit: Limit,
@@ -38,8 +38,8 @@ pub enum Error {
         "the time-out of {asked} is above this sandbox's {id} of {limit}. Ask for less, use `weir sandbox exec`, or \
          create a sandbox with `\"{id}\" = \"{asked}\"` under [limits] in the operator file and no lower figure in its policy",
         id = OPERATION_TIMEOUT.id(),
-        asked = OPERATION_TIMEOUT.figure(*.asked_ms),
-        limit = OPERATION_TIMEOUT.figure(*.limit_ms)
+        asked = OPERATION_TIMEOUT.quantity(*.asked_ms),
+        limit = OPERATION_TIMEOUT.quantity(*.limit_ms)
     )]
     TimeoutTooLong {
         /// What the call asked for.

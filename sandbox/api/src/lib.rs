@@ -1,8 +1,8 @@
 //! Long-lived sandboxes: the five operations, their lifecycle, and both ends of the control socket.
 //!
-//! A caller holds a [`Backend`] for one sandbox, and [`Sandboxes`] for all else. [`Local`] is the real one: it
-//! keeps `state` on disk, and starts a supervisor by running the `weir` binary. There a [`Resident`] listens on the
-//! control socket, drives a [`Machine`], and relays each call to the agent inside without reading it.
+//! A caller holds a [`Sandbox`] for one sandbox, and [`Sandboxes`] for all else. [`LocalSandboxes`] is the real one: it
+//! keeps `state` on disk, and starts a supervisor by running the `weir` binary. There a [`ClaimedSandbox`] listens on the
+//! control socket, drives a [`SandboxInstance`], and relays each call to the agent inside without reading it.
 
 mod client;
 mod error;
@@ -22,11 +22,14 @@ pub mod wire;
 mod workload;
 
 pub use async_trait::async_trait;
-pub use error::Error;
-pub use lifecycle::{Connected, Kind, Sandboxes, Spec, Start, State, Summary};
-pub use local::Local;
-pub use machine::{Kept, Machine};
-pub use operations::{Backend, Bash, Content, Ending, Entry, EntryKind, HOME, Listing, Python, Text};
-pub use resident::{Resident, TAKEN};
-pub use socket::Listener;
+pub use error::SandboxError;
+pub use lifecycle::{BackendKind, Connected, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind};
+pub use local::LocalSandboxes;
+pub use machine::{SandboxInstance, Suspension};
+pub use operations::{
+    BashResult, CapturedText, DirectoryEntry, DirectoryListing, Ending, EntryKind, FileContent, HOME, PythonResult,
+    Sandbox,
+};
+pub use resident::{ClaimedSandbox, EXIT_ALREADY_CLAIMED};
+pub use socket::ControlListener;
 pub use workload::{Workload, WorkloadError};

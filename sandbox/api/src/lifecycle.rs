@@ -9,43 +9,43 @@ use std::{fmt, str};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Backend, Error};
+use crate::{Sandbox, SandboxError};
 
-/// One owner's sandboxes. Dropping a [`Backend`] changes nothing about its sandbox.
+/// One owner's sandboxes. Dropping a [`Sandbox`] changes nothing about its sandbox.
 #[async_trait]
 pub trait Sandboxes: Send + Sync {
     /// Makes a sandbox, and leaves it running.
-    async fn create(&self, spec: &Spec) -> Result<Arc<dyn Backend>, Error>;
+    async fn create(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>, SandboxError>;
 
     /// Resumes the sandbox if it is suspended, and starts it cold if it is stopped.
-    async fn connect(&self, id: &str) -> Result<Connected, Error>;
+    async fn connect(&self, id: &str) -> Result<Connected, SandboxError>;
 
     /// Joins a sandbox that is running, and never starts or resumes one.
-    async fn attach(&self, id: &str) -> Result<Arc<dyn Backend>, Error>;
+    async fn attach(&self, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError>;
 
     /// Keeps its memory, and runs nothing. Code that is running is interrupted, and its call has a result. A call that
-    /// had not begun ends with [`Error::Suspended`]. A sandbox that is not running is left as it is.
-    async fn suspend(&self, id: &str) -> Result<(), Error>;
+    /// had not begun ends with [`SandboxError::Suspended`]. A sandbox that is not running is left as it is.
+    async fn suspend(&self, id: &str) -> Result<(), SandboxError>;
 
     /// Ends the sandbox and deletes its files. If this is cut short, a second call finishes it.
-    async fn kill(&self, id: &str) -> Result<(), Error>;
+    async fn kill(&self, id: &str) -> Result<(), SandboxError>;
 
     /// Every sandbox, oldest first. Disturbs none of them.
-    async fn list(&self) -> Result<Vec<Summary>, Error>;
+    async fn list(&self) -> Result<Vec<SandboxSummary>, SandboxError>;
 
     /// What one was made from. It is not disturbed.
-    async fn spec(&self, id: &str) -> Result<Spec, Error> {
+    async fn spec(&self, id: &str) -> Result<SandboxSpec, SandboxError> {
         let found = self.list().await?.into_iter().find(|summary| summary.id == id);
-        found.map(|summary| summary.spec).ok_or_else(|| Error::Unknown(id.into()))
+        found.map(|summary| summary.spec).ok_or_else(|| SandboxError::Unknown(id.into()))
     }
 }
 
 /// What a sandbox is made from. Its files are read again each time that its supervisor starts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Spec {
+pub struct SandboxSpec {
     /// What confines it.
-    pub backend: Kind,
+    pub backend: BackendKind,
     /// The image of a VM, if not the default.
     pub image: Option<String>,
     /// Without one, it reaches only what `allow` names.
@@ -82,7 +82,7 @@ pub struct Spec {
 /// What confines a sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum BackendKind {
     /// Namespaces, on the host's kernel.
     #[default]
     Native,
@@ -90,7 +90,7 @@ pub enum Kind {
     Vm,
 }
 
-impl str::FromStr for Kind {
+impl str::FromStr for BackendKind {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
@@ -98,7 +98,7 @@ impl str::FromStr for Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for BackendKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Native => "native",
@@ -110,14 +110,14 @@ impl fmt::Display for Kind {
 /// The result of [`Sandboxes::connect`].
 pub struct Connected {
     /// The running sandbox.
-    pub backend: Arc<dyn Backend>,
+    pub backend: Arc<dyn Sandbox>,
     /// What it took.
-    pub start: Start,
+    pub start: StartKind,
 }
 
 /// How a sandbox came to be running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Start {
+pub enum StartKind {
     /// It was already.
     Running,
     /// With its memory.
@@ -128,22 +128,22 @@ pub enum Start {
 
 /// One sandbox, as [`Sandboxes::list`] sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Summary {
+pub struct SandboxSummary {
     /// Its id.
     pub id: String,
     /// How it stands.
-    pub state: State,
+    pub state: SandboxState,
     /// When it was made.
     pub created: SystemTime,
     /// What it was made from, with its tags. The default, if it is broken.
-    pub spec: Spec,
+    pub spec: SandboxSpec,
     /// Its supervisor, if that runs.
     pub pid: Option<u32>,
 }
 
 /// How a sandbox stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum SandboxState {
     /// It takes calls.
     Running,
     /// It has its memory, and runs nothing.
@@ -154,7 +154,7 @@ pub enum State {
     Broken,
 }
 
-impl fmt::Display for State {
+impl fmt::Display for SandboxState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Running => "running",

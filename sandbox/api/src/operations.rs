@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::Error;
+use crate::SandboxError;
 
 /// The directory that persists, and that a relative path starts from.
 pub const HOME: &str = "/home/user";
@@ -13,37 +13,37 @@ pub const HOME: &str = "/home/user";
 ///
 /// There is no sixth operation, since every backend would have to have it.
 #[async_trait]
-pub trait Backend: Send + Sync {
+pub trait Sandbox: Send + Sync {
     /// The sandbox's id.
     fn id(&self) -> &str;
 
     /// Runs `code` in the one interpreter, after any call that came before. A `timeout` above
     /// `backend.operation_timeout` is refused.
-    async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<Python, Error>;
+    async fn run_python(&self, code: &str, timeout: Option<Duration>) -> Result<PythonResult, SandboxError>;
 
     /// Runs `script` in a new shell, in the home and with no input.
-    async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<Bash, Error>;
+    async fn run_bash(&self, script: &str, timeout: Option<Duration>) -> Result<BashResult, SandboxError>;
 
     /// Reads from `offset`: at most `most` bytes, and never more than `backend.file_bytes`.
-    async fn read_file(&self, path: &str, offset: u64, most: u64) -> Result<Content, Error>;
+    async fn read_file(&self, path: &str, offset: u64, max_bytes: u64) -> Result<FileContent, SandboxError>;
 
     /// Replaces the file in one step, making its directories. Once this returns, a crash does not lose it.
-    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), Error>;
+    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), SandboxError>;
 
     /// Lists one directory, by name.
-    async fn list_files(&self, path: &str) -> Result<Listing, Error>;
+    async fn list_files(&self, path: &str) -> Result<DirectoryListing, SandboxError>;
 }
 
 /// What a program wrote, cut at `backend.output_bytes`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Text {
+pub struct CapturedText {
     /// The start of it. Bytes that are not UTF-8 are replaced.
     pub text: String,
     /// How many bytes were cut from its end.
     pub cut: u64,
 }
 
-impl From<&str> for Text {
+impl From<&str> for CapturedText {
     fn from(text: &str) -> Self {
         Self { text: text.into(), cut: 0 }
     }
@@ -65,17 +65,17 @@ pub enum Ending {
     NotStarted,
 }
 
-/// The result of [`Backend::run_python`].
+/// The result of [`Sandbox::run_python`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Python {
+pub struct PythonResult {
     /// With that of the programs that it started.
-    pub stdout: Text,
+    pub stdout: CapturedText,
     /// Likewise.
-    pub stderr: Text,
+    pub stderr: CapturedText,
     /// The `repr` of the last statement, if that is an expression whose value is not `None`.
-    pub value: Option<Text>,
+    pub value: Option<CapturedText>,
     /// If an exception ended it.
-    pub traceback: Option<Text>,
+    pub traceback: Option<CapturedText>,
     /// How it ended.
     pub ending: Ending,
     /// The code ran in a new interpreter, without the variables of earlier calls.
@@ -84,7 +84,7 @@ pub struct Python {
     pub suspended: bool,
 }
 
-impl Python {
+impl PythonResult {
     /// What a reader must be told about an interruption or about lost variables.
     pub fn notices(&self) -> impl Iterator<Item = &'static str> {
         let restarted = "this ran in a new interpreter: the variables of earlier calls are gone";
@@ -105,13 +105,13 @@ impl Python {
     }
 }
 
-/// The result of [`Backend::run_bash`].
+/// The result of [`Sandbox::run_bash`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Bash {
+pub struct BashResult {
     /// Up to when the shell ended.
-    pub stdout: Text,
+    pub stdout: CapturedText,
     /// Likewise.
-    pub stderr: Text,
+    pub stderr: CapturedText,
     /// As a shell gives it: 128 + n after signal n.
     pub status: u8,
     /// How it ended.
@@ -120,27 +120,27 @@ pub struct Bash {
     pub suspended: bool,
 }
 
-/// The result of [`Backend::read_file`].
+/// The result of [`Sandbox::read_file`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Content {
+pub struct FileContent {
     /// The part that was asked for.
     pub bytes: Vec<u8>,
     /// The size of the whole file.
     pub size: u64,
 }
 
-/// The result of [`Backend::list_files`].
+/// The result of [`Sandbox::list_files`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Listing {
+pub struct DirectoryListing {
     /// The first `backend.listing_entries`.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<DirectoryEntry>,
     /// How many were left out.
     pub cut: u64,
 }
 
 /// One name in a directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct DirectoryEntry {
     /// Bytes that are not UTF-8 are replaced.
     pub name: String,
     /// A link is not followed.
@@ -149,7 +149,7 @@ pub struct Entry {
     pub size: u64,
 }
 
-/// What an [`Entry`] is.
+/// What an [`DirectoryEntry`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names say it")]
 pub enum EntryKind {

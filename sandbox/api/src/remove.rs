@@ -12,14 +12,14 @@ use tokio::time::sleep;
 use weir_limits::backend::STOP_WAIT;
 use weir_limits::{Deadline, Limits};
 
-use crate::Error;
+use crate::SandboxError;
 use crate::client::POLL;
-use crate::state::Folder;
+use crate::state::SandboxDir;
 
-pub(crate) async fn remove(folder: &Folder, limits: &Limits) -> Result<(), Error> {
-    match blocking(folder, Folder::forget).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Err(Error::Unknown(folder.id.clone())),
-        forgotten => forgotten.map_err(Error::State)?,
+pub(crate) async fn remove(folder: &SandboxDir, limits: &Limits) -> Result<(), SandboxError> {
+    match blocking(folder, SandboxDir::forget).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Err(SandboxError::Unknown(folder.id.clone())),
+        forgotten => forgotten.map_err(SandboxError::State)?,
     }
     if !stop(folder, Signal::TERM, limits).await? && !stop(folder, Signal::KILL, limits).await? {
         return Err(folder.unreachable("its supervisor does not end"));
@@ -27,20 +27,23 @@ pub(crate) async fn remove(folder: &Folder, limits: &Limits) -> Result<(), Error
     // The programs of a supervisor that was killed outlive it by a moment, and may still be writing.
     let deadline = Deadline::total(limits, STOP_WAIT);
     while let Err(error) = blocking(folder, delete).await {
-        deadline.run(sleep(POLL)).await.map_err(|_| Error::State(error))?;
+        deadline.run(sleep(POLL)).await.map_err(|_| SandboxError::State(error))?;
     }
     Ok(())
 }
 
-pub(crate) fn blocking(folder: &Folder, work: fn(&Folder) -> io::Result<()>) -> impl Future<Output = io::Result<()>> {
+pub(crate) fn blocking(
+    folder: &SandboxDir,
+    work: fn(&SandboxDir) -> io::Result<()>,
+) -> impl Future<Output = io::Result<()>> {
     let folder = folder.clone();
     let started = tokio::task::spawn_blocking(move || work(&folder));
     async { started.await? }
 }
 
 /// Whether the supervisor has gone.
-async fn stop(folder: &Folder, signal: Signal, limits: &Limits) -> Result<bool, Error> {
-    let supervisor = || folder.supervisor().map_err(Error::State);
+async fn stop(folder: &SandboxDir, signal: Signal, limits: &Limits) -> Result<bool, SandboxError> {
+    let supervisor = || folder.supervisor().map_err(SandboxError::State);
     if let Some(Some(pid)) = supervisor()?
         && let Ok(process) = rustix::process::pidfd_open(pid, PidfdFlags::empty())
         // Only if it still holds the lock is the descriptor sure to be the supervisor's.
@@ -57,7 +60,7 @@ async fn stop(folder: &Folder, signal: Signal, limits: &Limits) -> Result<bool, 
     Ok(true)
 }
 
-fn delete(folder: &Folder) -> io::Result<()> {
+fn delete(folder: &SandboxDir) -> io::Result<()> {
     // A control group cannot be removed while it has a process, so this also waits for the last of them.
     unless_gone(fs::read_link(folder.cgroup()).and_then(fs::remove_dir))?;
     let _ = fs::remove_file(folder.path.join("control"));

@@ -19,9 +19,9 @@ use weir_limits::{Budget, Exceeded, Limits, Permit};
 use weir_proto::control::{self, Answer, Attached, Command, Empty, Terms, answer, command};
 
 use crate::client::POLL;
-use crate::state::Folder;
-use crate::wire::{self, SMALL};
-use crate::{Kept, Listener, Machine};
+use crate::state::SandboxDir;
+use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
+use crate::{ControlListener, SandboxInstance, Suspension};
 
 type Client = BufReader<UnixStream>;
 
@@ -30,12 +30,12 @@ enum Phase {
     Running,
     /// Calls are refused, and the machine is at work.
     Suspending,
-    Suspended(Kept),
+    Suspended(Suspension),
 }
 
-pub(crate) struct Server<'a, M> {
+pub(crate) struct ControlServer<'a, M> {
     machine: &'a M,
-    folder: &'a Folder,
+    folder: &'a SandboxDir,
     cold: bool,
     limits: &'a Limits,
     operations: Budget,
@@ -48,14 +48,14 @@ pub(crate) struct Server<'a, M> {
     finished: Notify,
 }
 
-impl<'a, M: Machine> Server<'a, M> {
-    pub(crate) fn new(machine: &'a M, folder: &'a Folder, cold: bool, limits: &'a Limits) -> Self {
+impl<'a, M: SandboxInstance> ControlServer<'a, M> {
+    pub(crate) fn new(machine: &'a M, folder: &'a SandboxDir, cold: bool, limits: &'a Limits) -> Self {
         Self {
             machine,
             folder,
             cold,
             limits,
-            operations: Budget::with_line(limits, OPERATIONS, OPERATION_WAITERS, OPERATION_WAIT),
+            operations: Budget::with_wait_queue(limits, OPERATIONS, OPERATION_WAITERS, OPERATION_WAIT),
             phase: watch::Sender::new(Phase::Running),
             changing: Mutex::new(()),
             calls: RwLock::new(()),
@@ -64,7 +64,7 @@ impl<'a, M: Machine> Server<'a, M> {
         }
     }
 
-    pub(crate) async fn run(&self, listener: &Listener, suspend_after: Option<Duration>) {
+    pub(crate) async fn run(&self, listener: &ControlListener, suspend_after: Option<Duration>) {
         tokio::select! {
             () = self.accept(listener) => {}
             () = self.ended() => {}
@@ -73,7 +73,7 @@ impl<'a, M: Machine> Server<'a, M> {
         }
     }
 
-    async fn accept(&self, listener: &Listener) {
+    async fn accept(&self, listener: &ControlListener) {
         let places = Budget::new(self.limits, CONTROL_CONNECTIONS);
         let mut connections = FuturesUnordered::new();
         loop {
@@ -90,13 +90,13 @@ impl<'a, M: Machine> Server<'a, M> {
 
     /// A machine that is being suspended may end as a part of that.
     async fn ended(&self) {
-        let is_watched = |phase: &Phase| matches!(phase, Phase::Running | Phase::Suspended(Kept::InMemory));
+        let is_watched = |phase: &Phase| matches!(phase, Phase::Running | Phase::Suspended(Suspension::InMemory));
         loop {
             self.until(is_watched).await;
             tokio::select! {
                 biased;
                 () = self.until(|phase| !is_watched(phase)) => {}
-                () = self.machine.ended() => return,
+                () = self.machine.wait_for_exit() => return,
             }
         }
     }
@@ -108,7 +108,7 @@ impl<'a, M: Machine> Server<'a, M> {
                 continue;
             }
             let is_idle = self.calls.try_write().is_ok();
-            if is_idle && self.suspend().await == Ok(Kept::OnDisk) {
+            if is_idle && self.suspend().await == Ok(Suspension::OnDisk) {
                 return;
             }
             self.until(|phase| *phase == Phase::Running).await;
@@ -123,15 +123,15 @@ impl<'a, M: Machine> Server<'a, M> {
             Ok(place) => place,
             Err(full) => return tell(&mut client, exceeded(full)).await,
         };
-        while let Ok(Command { kind }) = wire::receive(&mut client, SMALL).await {
+        while let Ok(Command { kind }) = wire::receive(&mut client, MAX_SMALL_FRAME_BYTES).await {
             let answer = match kind {
                 Some(command::Kind::Attach(attach)) => self.attach(attach.resume).await.unwrap_or_else(|no| no),
                 Some(command::Kind::Call(call)) if self.call(&mut client, call.timeout_ms).await => continue,
                 Some(command::Kind::Call(_)) => return,
                 Some(command::Kind::Exec(_)) => return self.exec(&mut client).await,
                 Some(command::Kind::Suspend(_)) => match self.suspend().await {
-                    Ok(Kept::InMemory) => answer::Kind::Done(Empty {}),
-                    Ok(Kept::OnDisk) => {
+                    Ok(Suspension::InMemory) => answer::Kind::Done(Empty {}),
+                    Ok(Suspension::OnDisk) => {
                         tell(&mut client, answer::Kind::Done(Empty {})).await;
                         return self.finished.notify_one();
                     }
@@ -150,7 +150,7 @@ impl<'a, M: Machine> Server<'a, M> {
         match phase {
             Phase::Running => {}
             _ if !resume => return Err(answer::Kind::Suspended(Empty {})),
-            Phase::Suspended(Kept::InMemory) => {
+            Phase::Suspended(Suspension::InMemory) => {
                 self.machine.resume().await.map_err(failed)?;
                 let _ = fs::remove_file(self.folder.suspended());
                 self.phase.send_replace(Phase::Running);
@@ -167,12 +167,12 @@ impl<'a, M: Machine> Server<'a, M> {
         }))
     }
 
-    async fn suspend(&self) -> Result<Kept, answer::Kind> {
+    async fn suspend(&self) -> Result<Suspension, answer::Kind> {
         let _changing = self.changing.lock().await;
         if let Phase::Suspended(kept) = *self.phase.borrow() {
             return Ok(kept);
         }
-        Folder::create_file(&self.folder.suspended()).map_err(failed)?;
+        SandboxDir::create_file(&self.folder.suspended()).map_err(failed)?;
         self.phase.send_replace(Phase::Suspending);
         drop(self.calls.write().await);
         self.settle().await;
@@ -189,7 +189,7 @@ impl<'a, M: Machine> Server<'a, M> {
     }
 
     fn terms(&self) -> Terms {
-        Terms { cold: self.cold, ..wire::terms(self.limits) }
+        Terms { cold: self.cold, ..wire::default_terms(self.limits) }
     }
 }
 
@@ -199,7 +199,7 @@ async fn tell(client: &mut Client, answer: answer::Kind) {
 }
 
 fn exceeded(exceeded: Exceeded) -> answer::Kind {
-    answer::Kind::Exceeded(control::Exceeded { limit: exceeded.limit().id().into(), figure: exceeded.figure() })
+    answer::Kind::Exceeded(control::Exceeded { limit: exceeded.limit().id().into(), figure: exceeded.value() })
 }
 
 fn failed(cause: impl std::fmt::Display) -> answer::Kind {

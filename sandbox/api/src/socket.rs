@@ -13,9 +13,9 @@ use weir_proto::control::{Answer, answer};
 use crate::wire;
 
 /// The socket `control` in a directory that only its owner can enter.
-pub struct Listener(UnixListener);
+pub struct ControlListener(UnixListener);
 
-impl Listener {
+impl ControlListener {
     /// Takes the place of any socket that a dead supervisor left.
     pub fn bind(directory: &Path) -> io::Result<Self> {
         let directory = File::open(directory)?;

@@ -22,8 +22,8 @@ use rustix::process::{Flock, FlockType, Pid};
 use serde::{Deserialize, Serialize};
 use weir_limits::backend::FRAME_BYTES;
 
-use crate::wire::SMALL;
-use crate::{Error, Kind, Spec, State, Summary};
+use crate::wire::MAX_SMALL_FRAME_BYTES;
+use crate::{BackendKind, SandboxError, SandboxSpec, SandboxState, SandboxSummary};
 
 const FORMAT: u32 = 1;
 const RECORD: &str = "record.json";
@@ -32,20 +32,20 @@ const RECORD: &str = "record.json";
 pub(crate) struct Record {
     format: u32,
     created_ms: u64,
-    pub(crate) spec: Spec,
+    pub(crate) spec: SandboxSpec,
 }
 
 /// One sandbox's directory, which may not exist.
 #[derive(Clone)]
-pub(crate) struct Folder {
+pub(crate) struct SandboxDir {
     pub(crate) id: String,
     pub(crate) path: PathBuf,
 }
 
-impl Folder {
-    pub(crate) fn find(state: &Path, id: &str) -> Result<Self, Error> {
+impl SandboxDir {
+    pub(crate) fn locate(state: &Path, id: &str) -> Result<Self, SandboxError> {
         if id.is_empty() || id.len() > 64 || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-            return Err(Error::Unknown(id.into()));
+            return Err(SandboxError::Unknown(id.into()));
         }
         Ok(Self { id: id.into(), path: state.join("sandboxes").join(id) })
     }
@@ -55,28 +55,30 @@ impl Folder {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?.collect::<io::Result<Vec<_>>>()?,
         };
-        Ok(entries.iter().filter_map(|entry| Self::find(state, entry.file_name().to_str()?).ok()).collect())
+        Ok(entries.iter().filter_map(|entry| Self::locate(state, entry.file_name().to_str()?).ok()).collect())
     }
 
-    /// Makes a new sandbox's directory. It outlasts a power cut only after [`Folder::sync`].
-    pub(crate) fn create(state: &Path, spec: Spec) -> Result<Self, Error> {
+    /// Makes a new sandbox's directory. It outlasts a power cut only after [`SandboxDir::sync`].
+    pub(crate) fn create(state: &Path, spec: SandboxSpec) -> Result<Self, SandboxError> {
         let age = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let record = Record { format: FORMAT, created_ms: age.as_millis().try_into().unwrap_or(0), spec };
-        let text = serde_json::to_vec_pretty(&record).map_err(|error| Error::NotCreated(error.to_string()))?;
-        if text.len() as u64 > SMALL {
-            return Err(Error::Exceeded { limit: FRAME_BYTES, figure: SMALL });
+        let text = serde_json::to_vec_pretty(&record).map_err(|error| SandboxError::NotCreated(error.to_string()))?;
+        if text.len() as u64 > MAX_SMALL_FRAME_BYTES {
+            return Err(SandboxError::Exceeded { limit: FRAME_BYTES, figure: MAX_SMALL_FRAME_BYTES });
         }
-        let folder = Self::find(state, &format!("{:012x}", fastrand::u64(..1 << 48)))?;
+        let folder = Self::locate(state, &format!("{:012x}", fastrand::u64(..1 << 48)))?;
         let private = |path: &Path, recursive| DirBuilder::new().recursive(recursive).mode(0o700).create(path);
-        private(&state.join("sandboxes"), true).and_then(|()| private(&folder.path, false)).map_err(Error::State)?;
+        private(&state.join("sandboxes"), true)
+            .and_then(|()| private(&folder.path, false))
+            .map_err(SandboxError::State)?;
         let fill = || {
             File::create(folder.lock())?;
-            if record.spec.backend == Kind::Native {
+            if record.spec.backend == BackendKind::Native {
                 private(&folder.home(), false)?;
             }
             weir_files::replace(folder.path.join(RECORD), text, 0o600)
         };
-        fill().inspect_err(|_| drop(fs::remove_dir_all(&folder.path))).map_err(Error::State)?;
+        fill().inspect_err(|_| drop(fs::remove_dir_all(&folder.path))).map_err(SandboxError::State)?;
         Ok(folder)
     }
 
@@ -84,15 +86,17 @@ impl Folder {
         self.path.join(RECORD).ancestors().take(4).try_for_each(|path| File::open(path)?.sync_all())
     }
 
-    pub(crate) fn record(&self) -> Result<Record, Error> {
+    pub(crate) fn record(&self) -> Result<Record, SandboxError> {
         #[derive(Deserialize)]
         struct Version {
             format: u32,
         }
         let path = self.path.join(RECORD);
         let unreadable = |cause: &dyn std::fmt::Display| self.unreachable(format_args!("{}: {cause}", path.display()));
-        let text = match weir_files::read(&path, SMALL) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::Unknown(self.id.clone())),
+        let text = match weir_files::read(&path, MAX_SMALL_FRAME_BYTES) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(SandboxError::Unknown(self.id.clone()));
+            }
             read => read.map_err(|error| unreadable(&error))?,
         };
         match serde_json::from_slice(&text).map_err(|error| unreadable(&error))? {
@@ -123,20 +127,26 @@ impl Folder {
         if matches!(self.supervisor(), Ok(Some(_))) { self.suspended() } else { self.snapshot() }.exists()
     }
 
-    pub(crate) fn summary(self) -> Option<Summary> {
+    pub(crate) fn summary(self) -> Option<SandboxSummary> {
         let supervisor = self.supervisor().ok().flatten();
         let pid = supervisor.flatten().map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
         let Ok(Record { created_ms, spec, .. }) = self.record() else {
             let created = self.path.metadata().and_then(|found| found.modified()).ok()?;
-            return Some(Summary { id: self.id, state: State::Broken, created, spec: Spec::default(), pid });
+            return Some(SandboxSummary {
+                id: self.id,
+                state: SandboxState::Broken,
+                created,
+                spec: SandboxSpec::default(),
+                pid,
+            });
         };
         let state = match supervisor {
-            _ if self.is_suspended() => State::Suspended,
-            Some(_) => State::Running,
-            None => State::Stopped,
+            _ if self.is_suspended() => SandboxState::Suspended,
+            Some(_) => SandboxState::Running,
+            None => SandboxState::Stopped,
         };
         let created = SystemTime::UNIX_EPOCH + Duration::from_millis(created_ms);
-        Some(Summary { id: self.id, state, created, spec, pid })
+        Some(SandboxSummary { id: self.id, state, created, spec, pid })
     }
 
     /// Makes one of its files anew. What was there is not opened, since it could be a pipe that nobody reads.
@@ -145,8 +155,8 @@ impl Folder {
         File::create_new(path)
     }
 
-    pub(crate) fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
-        Error::Unreachable { id: self.id.clone(), cause: cause.to_string() }
+    pub(crate) fn unreachable(&self, cause: impl std::fmt::Display) -> SandboxError {
+        SandboxError::Unreachable { id: self.id.clone(), cause: cause.to_string() }
     }
 
     pub(crate) fn lock(&self) -> PathBuf {

@@ -12,14 +12,14 @@ use weir_limits::backend::{
 use weir_proto::control::Terms;
 
 /// The bound on a frame that carries no file and no operation's output.
-pub const SMALL: u64 = FRAME_BYTES.row().default;
+pub const MAX_SMALL_FRAME_BYTES: u64 = FRAME_BYTES.row().default;
 
 /// The most data in one frame of a stream, which leaves room for its envelope.
 #[expect(clippy::cast_possible_truncation, reason = "the figure is fixed, and small")]
-pub const PIECE: usize = SMALL as usize / 2;
+pub const MAX_CHUNK_BYTES: usize = MAX_SMALL_FRAME_BYTES as usize / 2;
 
 /// The bounds of a call that asks for no time of its own.
-pub fn terms(limits: &Limits) -> Terms {
+pub fn default_terms(limits: &Limits) -> Terms {
     Terms {
         timeout_ms: limits.get(OPERATION_TIMEOUT),
         grace_ms: limits.get(INTERRUPT_GRACE),
@@ -70,7 +70,7 @@ pub(crate) async fn relay(
     to: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
     before.extend(length.to_be_bytes());
-    before.reserve_exact(PIECE.min(length as usize));
+    before.reserve_exact(MAX_CHUNK_BYTES.min(length as usize));
     let (mut piece, mut rest) = (before, from.take(length.into()));
     loop {
         if rest.limit() > 0 && rest.read_buf(&mut piece).await? == 0 {
@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_frame_past_the_bound_is_refused_unread() {
+    async fn a_frame_over_the_limit_is_rejected_unread() {
         let message = Content { bytes: vec![7; 100].into(), size: 1 };
         let (frame, length) = (append(Vec::new(), &message).unwrap(), message.encoded_len() as u64);
         assert_eq!(receive::<Content>(&mut &frame[..], length).await.unwrap(), message);

@@ -18,19 +18,19 @@ use std::time::Duration;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
 use tokio::process::{Child, Command};
-use weir_backend::wire::{self, SMALL};
+use weir_backend::wire::{self, MAX_SMALL_FRAME_BYTES};
 use weir_proto::control::{Empty, Reply, Request, Terms, reply, request};
 
-use self::python::Session;
+use self::python::PythonSession;
 
 /// For file operations. They count against the sandbox's processes.
-const THREADS: usize = 4;
+const BLOCKING_THREADS: usize = 4;
 
 /// Clones are the same agent.
 #[derive(Clone)]
 pub struct Agent {
     launcher: Arc<Launcher>,
-    python: Arc<Session>,
+    python: Arc<PythonSession>,
 }
 
 /// What every program of the sandbox starts with.
@@ -38,29 +38,29 @@ struct Launcher {
     env: Vec<(OsString, OsString)>,
     home: PathBuf,
     /// Not the agent's own limit, since a file that it passes on may be larger.
-    memory: Option<u64>,
+    memory_limit: Option<u64>,
 }
 
 impl Agent {
     /// Starts Python, so that it is ready sooner. Must be called within a runtime.
     pub fn new(env: Vec<(OsString, OsString)>, home: PathBuf) -> Self {
-        Self::limiting_memory(env, home, None)
+        Self::with_memory_limit(env, home, None)
     }
 
-    pub(crate) fn limiting_memory(env: Vec<(OsString, OsString)>, home: PathBuf, memory: Option<u64>) -> Self {
-        let launcher = Arc::new(Launcher { env, home, memory });
-        Self { python: Arc::new(Session::start(&launcher)), launcher }
+    pub(crate) fn with_memory_limit(env: Vec<(OsString, OsString)>, home: PathBuf, memory_limit: Option<u64>) -> Self {
+        let launcher = Arc::new(Launcher { env, home, memory_limit });
+        Self { python: Arc::new(PythonSession::start(&launcher)), launcher }
     }
 
     /// Serves the one call on `stream`. If the stream ends first, what the call started is interrupted.
     pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         // An error here means that the caller has gone.
-        let _ = self.answer(BufReader::new(stream)).await;
+        let _ = self.handle_call(BufReader::new(stream)).await;
     }
 
-    async fn answer(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
-        let terms: Terms = wire::receive(&mut stream, SMALL).await?;
-        let request: Request = wire::receive(&mut stream, terms.file_bytes + SMALL).await?;
+    async fn handle_call(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let terms: Terms = wire::receive(&mut stream, MAX_SMALL_FRAME_BYTES).await?;
+        let request: Request = wire::receive(&mut stream, terms.file_bytes + MAX_SMALL_FRAME_BYTES).await?;
         let home = &self.launcher.home;
         let stop = tokio::time::timeout(Duration::from_millis(terms.timeout_ms), stream.read_u8());
         let outcome = match request.kind.ok_or(io::ErrorKind::Unsupported)? {
@@ -69,19 +69,19 @@ impl Agent {
             }
             request::Kind::RunBash(script) => bash::run(&self.launcher, &script, &terms, stop).await,
             request::Kind::ReadFile(read) => {
-                let (path, most) = (home.join(read.path), read.most.min(terms.file_bytes));
-                blocking(move || files::read(&path, read.offset, most)).await
+                let (path, max_bytes) = (home.join(read.path), read.most.min(terms.file_bytes));
+                run_blocking(move || files::read(&path, read.offset, max_bytes)).await
             }
             request::Kind::WriteFile(write) => {
                 let path = home.join(write.path);
-                blocking(move || files::write(&path, &write.content)).await
+                run_blocking(move || files::write(&path, &write.content)).await
             }
             request::Kind::ListFiles(path) => {
                 let path = home.join(path);
-                blocking(move || files::list(&path, terms.listing_entries)).await
+                run_blocking(move || files::list(&path, terms.listing_entries)).await
             }
             request::Kind::Settle(_) => {
-                self.python.settle().await;
+                self.python.wait_until_idle().await;
                 Ok(reply::Kind::Done(Empty {}))
             }
             request::Kind::Exec(exec) => {
@@ -89,7 +89,7 @@ impl Agent {
                 return exec::run(&self.launcher, exec, &terms, stream).await;
             }
         };
-        let kind = outcome.unwrap_or_else(|error| reply::Kind::Failed(errno(&error)));
+        let kind = outcome.unwrap_or_else(|error| reply::Kind::Failed(errno_of(&error)));
         wire::send(&mut stream, &Reply { kind: Some(kind) }).await
     }
 }
@@ -104,11 +104,11 @@ impl Launcher {
         command.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_KEY_0", "http.version");
         command.env("GIT_CONFIG_VALUE_0", "HTTP/1.1");
         command.envs(self.env.iter().cloned()).current_dir(&self.home).kill_on_drop(true);
-        let memory = self.memory;
+        let memory_limit = self.memory_limit;
         let prepare = move || {
             rustix::process::setsid()?;
-            if memory.is_some() {
-                rustix::process::setrlimit(Resource::Data, Rlimit { current: memory, maximum: memory })?;
+            if memory_limit.is_some() {
+                rustix::process::setrlimit(Resource::Data, Rlimit { current: memory_limit, maximum: memory_limit })?;
             }
             Ok(())
         };
@@ -121,7 +121,7 @@ impl Launcher {
 /// What an agent runs on.
 pub(crate) fn runtime() -> io::Result<tokio::runtime::Runtime> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().max_blocking_threads(THREADS).thread_keep_alive(Duration::MAX).build()
+    runtime.enable_all().max_blocking_threads(BLOCKING_THREADS).thread_keep_alive(Duration::MAX).build()
 }
 
 /// Starts a thread that [`runtime`] keeps, so that files can be reached when no more processes can be had.
@@ -131,10 +131,10 @@ pub(crate) fn reserve_thread() {
 
 /// The process group of a child that [`Launcher::command`] started.
 #[derive(Clone, Copy)]
-struct Job(Option<Pid>);
+struct ProcessGroup(Option<Pid>);
 
-impl Job {
-    fn of(child: &Child) -> Self {
+impl ProcessGroup {
+    fn of_child(child: &Child) -> Self {
         Self(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)))
     }
 
@@ -145,15 +145,15 @@ impl Job {
 }
 
 /// As a shell gives it.
-fn status(ended: std::process::ExitStatus) -> u32 {
+fn shell_status(status: std::process::ExitStatus) -> u32 {
     use std::os::unix::process::ExitStatusExt;
-    ended.code().or(ended.signal().map(|signal| 128 + signal)).map_or(255, i32::unsigned_abs)
+    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(255, i32::unsigned_abs)
 }
 
-fn errno(error: &io::Error) -> i32 {
+fn errno_of(error: &io::Error) -> i32 {
     error.raw_os_error().unwrap_or(if error.kind() == io::ErrorKind::OutOfMemory { libc::ENOMEM } else { libc::EINVAL })
 }
 
-async fn blocking(work: impl FnOnce() -> io::Result<reply::Kind> + Send + 'static) -> io::Result<reply::Kind> {
+async fn run_blocking(work: impl FnOnce() -> io::Result<reply::Kind> + Send + 'static) -> io::Result<reply::Kind> {
     tokio::task::spawn_blocking(work).await?
 }

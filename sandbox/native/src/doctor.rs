@@ -2,53 +2,57 @@
 
 use weir_limits::{Limits, Settings};
 
-use crate::error::{During, Error, Step};
-use crate::plan::{Filesystem, Home, Plan, Spec};
-use crate::resources::Resources;
+use crate::error::{Error, SetupStep, StepContext};
+use crate::plan::{FilesystemPolicy, HomeMode, PlanOptions, SandboxPlan};
+use crate::resources::ResourceLimits;
 use crate::sys;
 
 /// One finding about this machine.
 #[derive(Debug)]
-pub struct Check {
+pub struct DoctorCheck {
     /// What was looked at.
     pub name: &'static str,
     /// How it stands.
-    pub verdict: Verdict,
+    pub status: CheckStatus,
     /// What was found, and the fix if one is needed.
     pub detail: String,
 }
 
-/// How a [`Check`] came out.
+/// How a [`DoctorCheck`] came out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum CheckStatus {
     /// All that the docs promise holds.
-    Works,
+    Passed,
     /// A sandbox runs, with less than the docs promise.
     Limited,
     /// No sandbox runs.
-    Broken,
+    Failed,
 }
 
 /// Checks this machine. Must not be called from within an async runtime.
-pub fn doctor() -> Vec<Check> {
-    let check = |name, verdict, detail: String| Check { name, verdict, detail };
+pub fn doctor() -> Vec<DoctorCheck> {
+    let check = |name, status, detail: String| DoctorCheck { name, status, detail };
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut checks = match trial() {
+    let mut checks = match run_trial() {
         Ok((0, warnings, findings)) => {
             let ran = format!("a command ran under namespaces, Landlock and seccomp, on Linux {release}");
-            let limited = warnings.into_iter().map(|warning| check("sandbox", Verdict::Limited, warning));
-            [check("sandbox", Verdict::Works, ran)].into_iter().chain(limited).chain(findings).collect()
+            let limited = warnings.into_iter().map(|warning| check("sandbox", CheckStatus::Limited, warning));
+            [check("sandbox", CheckStatus::Passed, ran)].into_iter().chain(limited).chain(findings).collect()
         }
-        Ok((code, ..)) => vec![check("sandbox", Verdict::Broken, format!("`/bin/sh -c :` exited with {code} inside"))],
-        Err(error) => vec![check("sandbox", Verdict::Broken, error.to_string())],
+        Ok((code, ..)) => {
+            vec![check("sandbox", CheckStatus::Failed, format!("`/bin/sh -c :` exited with {code} inside"))]
+        }
+        Err(error) => vec![check("sandbox", CheckStatus::Failed, error.to_string())],
     };
     checks.push(match sys::landlock_abi() {
-        abi @ sys::LANDLOCK_UNIX_ABI.. => {
-            check("sockets", Verdict::Works, format!("Landlock ABI {abi} keeps every host Unix socket out of reach"))
-        }
+        abi @ sys::LANDLOCK_UNIX_ABI.. => check(
+            "sockets",
+            CheckStatus::Passed,
+            format!("Landlock ABI {abi} keeps every host Unix socket out of reach"),
+        ),
         abi => check(
             "sockets",
-            Verdict::Limited,
+            CheckStatus::Limited,
             format!(
                 "Landlock ABI {abi} does not guard Unix sockets. Those in a shared directory are hidden when a \
                  sandbox starts, but one that a host program binds there later can be reached. A kernel with ABI {} \
@@ -61,37 +65,41 @@ pub fn doctor() -> Vec<Check> {
 }
 
 /// Runs a command that does nothing, with the temporary directory standing in for a project.
-fn trial() -> Result<(u8, Vec<String>, Vec<Check>), Error> {
-    let spec = Spec {
+fn run_trial() -> Result<(u8, Vec<String>, Vec<DoctorCheck>), Error> {
+    let spec = PlanOptions {
         command: ["/bin/sh", "-c", ":"].map(Into::into).into(),
-        home: Home::Ephemeral,
-        filesystem: Some(Filesystem::default()),
+        home: HomeMode::Ephemeral,
+        filesystem: Some(FilesystemPolicy::default()),
         read_write: vec![std::env::temp_dir()],
         state_dir: "/nonexistent/weir".into(),
-        ..Spec::default()
+        ..PlanOptions::default()
     };
-    let plan = Plan::new(spec)?.bounded(Resources::all(&Settings::default()), None);
-    let (sandbox, network) = plan.start(Default::default(), &Limits::default())?.trust("")?;
-    let mut checks = vec![capture(network.refusals.has_nftables())];
-    checks.extend(ceilings(sandbox.containment(), sandbox.keeps_root()));
+    let plan = SandboxPlan::new(spec)?.with_resource_limits(ResourceLimits::all(&Settings::default()), None);
+    let (sandbox, network) = plan.start(Default::default(), &Limits::default())?.finish_setup("")?;
+    let mut checks = vec![capture_check(network.refused_ports.has_nftables())];
+    checks.extend(resource_checks(sandbox.containment(), sandbox.keeps_root()));
     let warnings = sandbox.warnings().to_vec();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(Step::Relay)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().during(SetupStep::Relay)?;
     Ok((runtime.block_on(sandbox.run())?, warnings, checks))
 }
 
-fn capture(has_nftables: bool) -> Check {
+fn capture_check(has_nftables: bool) -> DoctorCheck {
     if has_nftables {
-        return Check { name: "capture", verdict: Verdict::Works, detail: "nftables captures connections".into() };
+        return DoctorCheck {
+            name: "capture",
+            status: CheckStatus::Passed,
+            detail: "nftables captures connections".into(),
+        };
     }
     let detail = "nftables is not available, so seccomp captures connections, and a signal can make a `connect` \
                   fail. Run `sudo modprobe -a nf_tables nft_tproxy`";
-    Check { name: "capture", verdict: Verdict::Limited, detail: detail.into() }
+    DoctorCheck { name: "capture", status: CheckStatus::Limited, detail: detail.into() }
 }
 
-fn ceilings((has_group, left): (bool, Resources), keeps_root: bool) -> [Check; 5] {
+fn resource_checks((has_group, left): (bool, ResourceLimits), keeps_root: bool) -> [DoctorCheck; 5] {
     let check = |name, holds, well: &str, poorly: &str| match holds {
-        true => Check { name, verdict: Verdict::Works, detail: well.into() },
-        false => Check { name, verdict: Verdict::Limited, detail: poorly.into() },
+        true => DoctorCheck { name, status: CheckStatus::Passed, detail: well.into() },
+        false => DoctorCheck { name, status: CheckStatus::Limited, detail: poorly.into() },
     };
     let whole = "its control group holds the whole sandbox to the ceiling";
     [

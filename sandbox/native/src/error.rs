@@ -42,7 +42,7 @@ pub enum Error {
         "{link} is a symbolic link that the sandbox can change, and it leads out to {target}; list the real \
          path instead, if you mean to share it"
     )]
-    PlantedLink {
+    UntrustedSymlink {
         /// The link.
         link: PathBuf,
         /// Where the listed path ends up.
@@ -50,7 +50,7 @@ pub enum Error {
     },
     /// A file that weir trusts is in a directory that the sandbox could swap for another.
     #[error("the command could point {link} elsewhere, and so replace {file}; name the file by its real path")]
-    SwappableDirectory {
+    ReplaceableDirectory {
         /// The link to the directory.
         link: PathBuf,
         /// The file, as it was named.
@@ -100,10 +100,10 @@ pub enum Error {
     #[error("the sandbox was not ready in time ({0}); look for a stalled network file system")]
     SetupTimeout(weir_limits::Exceeded),
     /// One step of the start-up failed.
-    #[error("cannot {step}{}: {source}{}", Subject(path.as_deref()), step.fix(source))]
-    Step {
+    #[error("cannot {step}{}: {source}{}", OptionalPath(path.as_deref()), step.hint(source))]
+    SetupStep {
         /// Which step.
-        step: Step,
+        step: SetupStep,
         /// The path that it was working on.
         path: Option<PathBuf>,
         /// The kernel's answer.
@@ -115,7 +115,7 @@ pub enum Error {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "Display describes each")]
-pub enum Step {
+pub enum SetupStep {
     Review,
     Git,
     Home,
@@ -145,89 +145,98 @@ pub enum Step {
     Freeze,
 }
 
-impl Step {
-    fn fix(self, source: &io::Error) -> String {
+impl SetupStep {
+    fn hint(self, source: &io::Error) -> String {
         let errno = source.raw_os_error().unwrap_or(0);
-        let refused = matches!(errno, libc::EPERM | libc::EACCES);
-        let fix = match self {
-            Step::Namespaces if errno == libc::ENOSPC => {
+        let is_denied = matches!(errno, libc::EPERM | libc::EACCES);
+        let hint = match self {
+            SetupStep::Namespaces if errno == libc::ENOSPC => {
                 "Allow more namespaces: `sudo sysctl user.max_user_namespaces=16384`, and likewise the other user.max_*."
             }
-            Step::Namespaces | Step::Init | Step::IdMap | Step::Loopback | Step::Sysctl | Step::Root if refused => {
-                return format!("\n{}", user_namespace_fix(sysctl));
+            SetupStep::Namespaces
+            | SetupStep::Init
+            | SetupStep::IdMap
+            | SetupStep::Loopback
+            | SetupStep::Sysctl
+            | SetupStep::Root
+                if is_denied =>
+            {
+                return format!("\n{}", user_namespace_hint(sysctl));
             }
-            Step::Sysctl | Step::Proc if refused || errno == libc::EROFS => {
+            SetupStep::Sysctl | SetupStep::Proc if is_denied || errno == libc::EROFS => {
                 return format!(
                     "\nThis container masks parts of /proc or makes them read-only, so a sandbox cannot have a /proc of \
                      its own. {}",
-                    container_fix()
+                    container_hint()
                 );
             }
             _ if errno == libc::EFBIG => "The limit on a file's size is too low for a sandbox; raise `ulimit -f`.",
-            Step::Review => "Set WEIR_STATE_DIR to a directory that you can write.",
-            Step::Home => "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral.",
-            Step::MountPoint => "If an earlier run left a link or a file there in the sandbox's home, remove it.",
-            Step::Landlock => "weir needs Linux 5.19 or later, with `landlock` in the kernel's `lsm=` boot parameter.",
+            SetupStep::Review => "Set WEIR_STATE_DIR to a directory that you can write.",
+            SetupStep::Home => "Set WEIR_STATE_DIR to a directory that you can write, or use --ephemeral.",
+            SetupStep::MountPoint => "If an earlier run left a link or a file there in the sandbox's home, remove it.",
+            SetupStep::Landlock => {
+                "weir needs Linux 5.19 or later, with `landlock` in the kernel's `lsm=` boot parameter."
+            }
             _ if errno == libc::ENOSYS => "weir needs Linux 5.19 or later.",
             _ => return String::new(),
         };
-        format!("\n{fix}")
+        format!("\n{hint}")
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for SetupStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Step::Review => "keep a record of the project in",
-            Step::Git => "protect git's files in",
-            Step::Home => "prepare the sandbox's home in",
-            Step::Namespaces => "create the sandbox's namespaces",
-            Step::Init => "start the sandbox's first process",
-            Step::IdMap => "map the sandbox's user",
-            Step::OwnerMap => "map the owner of",
-            Step::Channel => "talk to the sandbox's first process",
-            Step::Loopback => "raise the sandbox's loopback interface",
-            Step::Sysctl => "write the sandbox's",
-            Step::Listen => "listen inside the sandbox",
-            Step::OpenTree => "share",
-            Step::Root => "make the sandbox's root",
-            Step::MountPoint => "make the mount point",
-            Step::Mount => "mount",
-            Step::Proc => "mount the sandbox's /proc",
-            Step::Trust => "write the sandbox's trust bundle",
-            Step::Pivot => "enter the sandbox's root",
-            Step::Terminal => "set up the sandbox's terminal",
-            Step::Privileges => "drop the sandbox's privileges",
-            Step::Landlock => "apply Landlock",
-            Step::Seccomp => "apply the seccomp filter",
-            Step::Capture => "capture the sandbox's connections",
-            Step::Relay => "relay the command's streams and signals",
-            Step::Resources => "set the sandbox's ceilings",
-            Step::Agent => "reach the sandbox's agent",
-            Step::Freeze => "freeze or thaw the sandbox",
+            SetupStep::Review => "keep a record of the project in",
+            SetupStep::Git => "protect git's files in",
+            SetupStep::Home => "prepare the sandbox's home in",
+            SetupStep::Namespaces => "create the sandbox's namespaces",
+            SetupStep::Init => "start the sandbox's first process",
+            SetupStep::IdMap => "map the sandbox's user",
+            SetupStep::OwnerMap => "map the owner of",
+            SetupStep::Channel => "talk to the sandbox's first process",
+            SetupStep::Loopback => "raise the sandbox's loopback interface",
+            SetupStep::Sysctl => "write the sandbox's",
+            SetupStep::Listen => "listen inside the sandbox",
+            SetupStep::OpenTree => "share",
+            SetupStep::Root => "make the sandbox's root",
+            SetupStep::MountPoint => "make the mount point",
+            SetupStep::Mount => "mount",
+            SetupStep::Proc => "mount the sandbox's /proc",
+            SetupStep::Trust => "write the sandbox's trust bundle",
+            SetupStep::Pivot => "enter the sandbox's root",
+            SetupStep::Terminal => "set up the sandbox's terminal",
+            SetupStep::Privileges => "drop the sandbox's privileges",
+            SetupStep::Landlock => "apply Landlock",
+            SetupStep::Seccomp => "apply the seccomp filter",
+            SetupStep::Capture => "capture the sandbox's connections",
+            SetupStep::Relay => "relay the command's streams and signals",
+            SetupStep::Resources => "set the sandbox's ceilings",
+            SetupStep::Agent => "reach the sandbox's agent",
+            SetupStep::Freeze => "freeze or thaw the sandbox",
         })
     }
 }
 
 /// Names the step that an operating system error belongs to.
-pub(crate) trait During<T>: Sized {
-    fn during(self, step: Step) -> Result<T, Error>;
-    fn during_at(self, step: Step, path: &Path) -> Result<T, Error>;
+pub(crate) trait StepContext<T>: Sized {
+    fn during(self, step: SetupStep) -> Result<T, Error>;
+    fn during_at(self, step: SetupStep, path: &Path) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
-    fn during(self, step: Step) -> Result<T, Error> {
-        self.map_err(|source| Error::Step { step, path: None, source: source.into() })
+impl<T, E: Into<io::Error>> StepContext<T> for Result<T, E> {
+    fn during(self, step: SetupStep) -> Result<T, Error> {
+        self.map_err(|source| Error::SetupStep { step, path: None, source: source.into() })
     }
 
-    fn during_at(self, step: Step, path: &Path) -> Result<T, Error> {
-        self.map_err(|source| Error::Step { step, path: Some(path.to_owned()), source: source.into() })
+    fn during_at(self, step: SetupStep, path: &Path) -> Result<T, Error> {
+        self.map_err(|source| Error::SetupStep { step, path: Some(path.to_owned()), source: source.into() })
     }
 }
 
-struct Subject<'a>(Option<&'a Path>);
+struct OptionalPath<'a>(Option<&'a Path>);
 
-impl fmt::Display for Subject<'_> {
+impl fmt::Display for OptionalPath<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.map_or(Ok(()), |path| write!(f, " {}", path.display()))
     }
@@ -238,7 +247,7 @@ fn sysctl(name: &str) -> Option<u32> {
 }
 
 /// Three different switches give the same EPERM, so look at which one is set.
-fn user_namespace_fix(sysctl: impl Fn(&str) -> Option<u32>) -> String {
+fn user_namespace_hint(sysctl: impl Fn(&str) -> Option<u32>) -> String {
     if sysctl("kernel/apparmor_restrict_unprivileged_userns") == Some(1) {
         let binary = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/weir".into());
         let profile = include_str!("../../../deploy/apparmor/weir");
@@ -252,13 +261,13 @@ fn user_namespace_fix(sysctl: impl Fn(&str) -> Option<u32>) -> String {
     } else {
         format!(
             "Something around weir, such as a container's seccomp profile, denies user namespaces. {}",
-            container_fix()
+            container_hint()
         )
     }
 }
 
 /// The kubelet sets this variable in every container of a pod.
-fn container_fix() -> &'static str {
+fn container_hint() -> &'static str {
     if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
         "In a pod, give the container `securityContext: { privileged: true, runAsUser: 1000 }`. Or leave the confining \
          to the pod, and run `weir proxy --capture` as its sidecar."
@@ -273,11 +282,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_fix_follows_the_switch_that_is_set() {
-        let apparmor = user_namespace_fix(|name| name.contains("apparmor").then_some(1));
+    fn user_namespace_hint_matches_the_sysctl_that_is_set() {
+        let apparmor = user_namespace_hint(|name| name.contains("apparmor").then_some(1));
         let binary = std::env::current_exe().unwrap();
         assert!(apparmor.contains("userns,") && apparmor.contains(binary.to_str().unwrap()), "{apparmor}");
-        assert!(user_namespace_fix(|_| Some(0)).contains("unprivileged_userns_clone=1"));
-        assert!(user_namespace_fix(|_| None).contains("denies user namespaces"));
+        assert!(user_namespace_hint(|_| Some(0)).contains("unprivileged_userns_clone=1"));
+        assert!(user_namespace_hint(|_| None).contains("denies user namespaces"));
     }
 }

@@ -8,9 +8,9 @@ pub(crate) const DNS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 
 pub(crate) const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080);
 pub(crate) const CAPTURE_PORT: u16 = 61443;
 /// The ports that weir itself listens on inside.
-pub const OWN_PORTS: [u16; 3] = [DNS.port(), PROXY.port(), CAPTURE_PORT];
+pub const RESERVED_PORTS: [u16; 3] = [DNS.port(), PROXY.port(), CAPTURE_PORT];
 /// The dummy address of RFC 7600. With only 127.0.0.1, `AI_ADDRCONFIG` takes the machine to be offline.
-pub(crate) const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+pub(crate) const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
 
 /// Where distributions keep their roots.
 pub(crate) const SYSTEM_BUNDLES: [&str; 4] = [
@@ -21,6 +21,6 @@ pub(crate) const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 
 /// The text of `/etc/hosts`.
-pub(crate) fn hosts() -> String {
+pub(crate) fn hosts_file() -> String {
     format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n")
 }

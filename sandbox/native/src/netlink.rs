@@ -42,16 +42,16 @@ pub(crate) fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
 
 /// The values of the attributes in `bytes` that have the type `wanted`.
 pub(crate) fn values(mut bytes: &[u8], wanted: u16) -> Vec<&[u8]> {
-    let mut found = Vec::new();
+    let mut matches = Vec::new();
     while let Some(&[a, b, c, d]) = bytes.first_chunk() {
         let length = usize::from(u16::from_ne_bytes([a, b]));
         let Some(value) = bytes.get(ATTRIBUTE_HEADER_BYTES..length) else { break };
         if u16::from_ne_bytes([c, d]) & !NESTED == wanted {
-            found.push(value);
+            matches.push(value);
         }
         bytes = bytes.get(length.next_multiple_of(ALIGNMENT)..).unwrap_or_default();
     }
-    found
+    matches
 }
 
 /// Sends `request`, and returns the bodies of the replies that come before the first acknowledgement or end of a dump.

@@ -19,7 +19,7 @@ use std::os::fd::OwnedFd;
 use libc::c_int;
 use weir_limits::sandbox::REFUSED_PORTS;
 
-use crate::inside::{CAPTURE_PORT, OWN_ADDRESS};
+use crate::inside::{CAPTURE_PORT, SANDBOX_ADDRESS};
 use crate::netlink::{self, attribute, nested};
 
 const TABLE: &[u8] = b"weir\0";
@@ -68,7 +68,7 @@ const IP_VERSIONS: [IpVersion; 2] = [
         source_offset: 12,
         destination_offset: 16,
         loopback: &[127],
-        own_address: Some(&OWN_ADDRESS.octets()),
+        own_address: Some(&SANDBOX_ADDRESS.octets()),
     },
     IpVersion {
         family: 10,
@@ -87,17 +87,17 @@ pub(crate) fn install() -> io::Result<OwnedFd> {
 
     let batch_header = [0, 0, 0, SUBSYSTEM];
     let table = attribute(1, TABLE);
-    let hook = nested(4, &[number(1, libc::NF_INET_PRE_ROUTING), number(2, MANGLE_PRIORITY)]);
+    let hook = nested(4, &[int_attribute(1, libc::NF_INET_PRE_ROUTING), int_attribute(2, MANGLE_PRIORITY)]);
     let capacity = c_int::try_from(REFUSED_PORTS.row().default).map_err(io::Error::other)?;
     let set = [
         table.clone(),
         attribute(2, REFUSED_SET),
-        number(3, SET_IS_DYNAMIC),
-        number(4, TYPE_INET_SERVICE),
+        int_attribute(3, SET_IS_DYNAMIC),
+        int_attribute(4, TYPE_INET_SERVICE),
         // The length of a key, the set's description, and its id within this batch.
-        number(5, 2),
-        nested(9, &[number(1, capacity)]),
-        number(10, 1),
+        int_attribute(5, 2),
+        nested(9, &[int_attribute(1, capacity)]),
+        int_attribute(10, 1),
     ];
     let mut batch = vec![
         netlink::message(BATCH_BEGIN, 0, &batch_header),
@@ -146,8 +146,11 @@ impl IpVersion {
         for address in [self.loopback].into_iter().chain(self.own_address) {
             capture.push(network(self.destination_offset, libc::NFT_CMP_NEQ, address));
         }
-        capture.push(expression(b"immediate\0", &[number(1, REGISTER), data(2, &CAPTURE_PORT.to_be_bytes())]));
-        capture.push(expression(b"tproxy\0", &[number(1, self.family.into()), number(3, REGISTER)]));
+        capture.push(expression(
+            b"immediate\0",
+            &[int_attribute(1, REGISTER), data_attribute(2, &CAPTURE_PORT.to_be_bytes())],
+        ));
+        capture.push(expression(b"tproxy\0", &[int_attribute(1, self.family.into()), int_attribute(3, REGISTER)]));
 
         // Only the reset that answers a SYN has the sequence number 0.
         let is_refusal = [tcp(TCP_FLAGS, &[RST_ACK]), tcp(TCP_SEQUENCE, &[0; 4])].concat();
@@ -158,7 +161,8 @@ impl IpVersion {
 }
 
 fn match_meta(key: c_int, value: u8) -> Vec<u8> {
-    [expression(b"meta\0", &[number(1, REGISTER), number(2, key)]), compare(libc::NFT_CMP_EQ, &[value])].concat()
+    [expression(b"meta\0", &[int_attribute(1, REGISTER), int_attribute(2, key)]), compare(libc::NFT_CMP_EQ, &[value])]
+        .concat()
 }
 
 fn match_payload(header: c_int, offset: usize, operator: c_int, value: &[u8]) -> Vec<u8> {
@@ -167,28 +171,32 @@ fn match_payload(header: c_int, offset: usize, operator: c_int, value: &[u8]) ->
 
 /// Adds the packet's source port to the set, or deletes it.
 fn update_refused_set(operation: c_int) -> Vec<u8> {
-    let update = expression(b"dynset\0", &[attribute(1, REFUSED_SET), number(3, operation), number(4, REGISTER)]);
+    let update =
+        expression(b"dynset\0", &[attribute(1, REFUSED_SET), int_attribute(3, operation), int_attribute(4, REGISTER)]);
     [load_payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_SOURCE_PORT, size_of::<u16>()), update].concat()
 }
 
 fn load_payload(header: c_int, offset: usize, length: usize) -> Vec<u8> {
     let [offset, length] = [offset, length].map(|small| c_int::try_from(small).unwrap_or(c_int::MAX));
-    expression(b"payload\0", &[number(1, REGISTER), number(2, header), number(3, offset), number(4, length)])
+    expression(
+        b"payload\0",
+        &[int_attribute(1, REGISTER), int_attribute(2, header), int_attribute(3, offset), int_attribute(4, length)],
+    )
 }
 
 fn compare(operator: c_int, value: &[u8]) -> Vec<u8> {
-    expression(b"cmp\0", &[number(1, REGISTER), number(2, operator), data(3, value)])
+    expression(b"cmp\0", &[int_attribute(1, REGISTER), int_attribute(2, operator), data_attribute(3, value)])
 }
 
 fn expression(name: &[u8], attributes: &[Vec<u8>]) -> Vec<u8> {
     nested(LIST_ITEM, &[attribute(1, name), nested(2, attributes)])
 }
 
-fn data(kind: u16, value: &[u8]) -> Vec<u8> {
+fn data_attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     nested(kind, &[attribute(DATA_VALUE, value)])
 }
 
-fn number(kind: u16, value: c_int) -> Vec<u8> {
+fn int_attribute(kind: u16, value: c_int) -> Vec<u8> {
     attribute(kind, &value.to_be_bytes())
 }
 

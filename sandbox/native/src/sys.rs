@@ -28,7 +28,7 @@ pub(crate) unsafe fn new_fd(returned: impl Into<i64>) -> io::Result<OwnedFd> {
 }
 
 /// Has the runtime say when `fd` is readable.
-pub(crate) fn watch(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+pub(crate) fn register_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     register(fd, Interest::READABLE)
 }
 
@@ -81,7 +81,7 @@ pub(crate) fn landlock_abi() -> i64 {
 pub(crate) const LANDLOCK_UNIX_ABI: i64 = 9;
 
 /// Makes `signals` this thread's whole signal mask. Safe to call between `fork` and `exec`.
-pub(crate) fn block_only(signals: &[i32]) -> io::Result<()> {
+pub(crate) fn set_signal_mask(signals: &[i32]) -> io::Result<()> {
     let set = signal_set(signals);
     // SAFETY: `set` is initialised, and the old mask is not asked for.
     checked(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &raw const set, ptr::null_mut()) })?;

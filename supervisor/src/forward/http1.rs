@@ -2,12 +2,12 @@
 
 use weir_l7::http::{Fields, Response};
 use weir_limits::http::INTERIM_RESPONSES;
-use weir_net::{Reader, Upstream, WireError};
+use weir_net::{BufferedReader, TransportError, Upstream};
 
 use super::{Forward, Progress};
-use crate::body::{Reply, Upload};
+use crate::body::{RequestBody, ResponseWriter};
 use crate::framing::http1::{Incoming, Outgoing, read_head};
-use crate::refusal::{Broken, Cause};
+use crate::refusal::{ErrorKind, StreamError};
 
 /// What the connection is good for afterwards.
 enum Left {
@@ -22,11 +22,11 @@ impl Forward<'_> {
     pub(super) async fn over_http1(
         &mut self,
         mut upstream: Upstream,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
         progress: &Progress<'_>,
-    ) -> Result<Option<Upstream>, Cause> {
-        let wire = &mut upstream.wire;
+    ) -> Result<Option<Upstream>, ErrorKind> {
+        let wire = &mut upstream.stream;
         self.request.encode(wire.writer.staged());
         let mut outgoing = Outgoing::new(&mut wire.writer, self.request.framing);
         let left = tokio::select! {
@@ -37,14 +37,14 @@ impl Forward<'_> {
         match left {
             Ok(Left::Switched) => return Ok(Some(upstream)),
             Ok(Left::Spent) => return Ok(None),
-            Ok(Left::Personal) => upstream.make_personal(),
+            Ok(Left::Personal) => upstream.make_exclusive(),
             Ok(Left::Reusable) => {}
             Err(cause) => {
-                upstream.wire.abort();
+                upstream.stream.abort();
                 return Err(cause);
             }
         }
-        if let Some(personal) = self.shared.network.keep(upstream) {
+        if let Some(personal) = self.shared.network.release(upstream) {
             self.route.links.put_own(personal);
         }
         Ok(None)
@@ -52,16 +52,16 @@ impl Forward<'_> {
 
     async fn receive(
         &mut self,
-        reader: &mut Reader,
-        reply: &mut impl Reply,
+        reader: &mut BufferedReader,
+        reply: &mut impl ResponseWriter,
         progress: &Progress<'_>,
-    ) -> Result<Left, Cause> {
+    ) -> Result<Left, ErrorKind> {
         let mut response = self.final_head(reader, reply, progress).await?;
-        let (switches, origin_closes) = (response.status == 101, response.last);
+        let (switches, origin_closes) = (response.status == 101, response.connection_close);
         let was_offered = (response.websocket && self.request.websocket)
             || (response.upgrade.is_some() && self.request.upgrade.is_some() && progress.is_sent());
         if switches && !was_offered {
-            return Err(Cause::UnaskedSwitch);
+            return Err(ErrorKind::UnaskedSwitch);
         }
         if let Some(upgrade) = self.upgrade.as_mut().filter(|_| switches) {
             upgrade.accept(self.request, &mut response)?;
@@ -80,30 +80,32 @@ impl Forward<'_> {
 
     async fn final_head(
         &self,
-        reader: &mut Reader,
-        reply: &mut impl Reply,
+        reader: &mut BufferedReader,
+        reply: &mut impl ResponseWriter,
         progress: &Progress<'_>,
-    ) -> Result<Response, Cause> {
+    ) -> Result<Response, ErrorKind> {
         let (method, limits) = (&self.request.method, progress.limits);
         let mut interims = 0;
         loop {
             if reader.bytes().is_empty() {
                 match progress.response(reader.fill(), reply).await? {
                     Ok(true) => {}
-                    Ok(false) | Err(WireError::Io(_)) => return Err(Cause::Upstream(Broken::Unanswered)),
-                    Err(limit) => return Err(Cause::Upstream(limit.into())),
+                    Ok(false) | Err(TransportError::AsyncTransport(_)) => {
+                        return Err(ErrorKind::Upstream(StreamError::Unanswered));
+                    }
+                    Err(limit) => return Err(ErrorKind::Upstream(limit.into())),
                 }
             }
             let response = read_head(reader, |scanner, bytes| Response::parse(scanner, bytes, method, limits)).await;
-            let response = response.map_err(Cause::Upstream)?;
+            let response = response.map_err(ErrorKind::Upstream)?;
             if response.status >= 200 || response.status == 101 {
                 return Ok(response);
             }
             interims += 1;
-            limits.check(INTERIM_RESPONSES, interims).map_err(|exceeded| Cause::Upstream(exceeded.into()))?;
+            limits.check(INTERIM_RESPONSES, interims).map_err(|exceeded| ErrorKind::Upstream(exceeded.into()))?;
             // The client has had its 100 from us.
             if response.status != 100 {
-                reply.interim(&response).await.map_err(Cause::Client)?;
+                reply.interim(&response).await.map_err(ErrorKind::Client)?;
             }
         }
     }

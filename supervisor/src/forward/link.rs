@@ -8,11 +8,11 @@ use std::sync::Arc;
 use weir_l7::http::Framing;
 use weir_limits::Deadline;
 use weir_limits::egress::{ALPN_PROBE, CONNECT};
-use weir_net::{DialError, Offer, OriginProtocol, TlsError, Upstream};
+use weir_net::{AlpnOffer, DialError, OriginProtocol, TlsError, Upstream};
 
 use super::Forward;
 use crate::links::{Multiplexed, Speaks};
-use crate::refusal::Cause;
+use crate::refusal::ErrorKind;
 
 #[expect(clippy::large_enum_variant, reason = "it lives for a moment, and a box would cost every request")]
 pub(super) enum Link {
@@ -37,10 +37,10 @@ impl Forward<'_> {
             _ => {}
         }
         let own = links.take_quiet(|own| own.is_tls() == self.tls);
-        own.or_else(|| self.shared.network.reuse(&self.route.destination, self.tls)).map(Link::Http1)
+        own.or_else(|| self.shared.network.take_idle(&self.route.destination, self.tls)).map(Link::Http1)
     }
 
-    pub(super) async fn new_link(&self) -> Result<Link, Cause> {
+    pub(super) async fn new_link(&self) -> Result<Link, ErrorKind> {
         let known = self.shared.network.origin_protocol(&self.route.to).filter(|_| self.tls);
         let needs_http2 = known == Some(OriginProtocol::Http2) && !self.request.websocket;
         if (needs_http2 || self.wants_http2())
@@ -48,7 +48,7 @@ impl Forward<'_> {
         {
             return Ok(link);
         }
-        let refused = match self.connect(Offer::Http1).await {
+        let refused = match self.connect(AlpnOffer::Http1).await {
             Err(refused @ DialError::Tls(TlsError::NoCommonProtocol)) if !self.request.websocket => refused,
             Ok(upstream) if upstream.is_protocol_unknown() && known.is_none() && !self.may_resend() => {
                 return self.confirm_http1(upstream).await;
@@ -78,7 +78,7 @@ impl Forward<'_> {
     /// An origin that chooses nothing through ALPN either predates it, or speaks only HTTP/2 and is about to hang up.
     /// A second connection that offers both tells them apart. A server that takes one connection at a time leaves
     /// that one waiting, so the wait is bounded.
-    async fn confirm_http1(&self, mut first: Upstream) -> Result<Link, Cause> {
+    async fn confirm_http1(&self, mut first: Upstream) -> Result<Link, ErrorKind> {
         let probe = Deadline::total(&self.shared.limits, ALPN_PROBE).run(self.negotiate()).await;
         let link = match probe {
             Ok(Ok(Some(link @ Link::Http2(_)))) => link,
@@ -104,7 +104,7 @@ impl Forward<'_> {
     }
 
     /// Offers HTTP/2. `None` if the origin is known to speak HTTP/1 alone.
-    async fn negotiate(&self) -> Result<Option<Link>, Cause> {
+    async fn negotiate(&self) -> Result<Option<Link>, ErrorKind> {
         let (links, limits) = (&self.route.links, &self.shared.limits);
         let _turn = Deadline::total(limits, CONNECT).run(links.negotiating.lock()).await.map_err(DialError::from)?;
         match links.speaks() {
@@ -112,8 +112,8 @@ impl Forward<'_> {
             Speaks::Http1Only => return Ok(None),
             Speaks::Http2(shared) => return Ok(Some(Link::Http2(shared))),
         }
-        let permit = self.shared.seats.http2().map_err(Cause::Overloaded)?;
-        let upstream = self.connect(Offer::Both).await?;
+        let permit = self.shared.seats.http2().map_err(ErrorKind::Overloaded)?;
+        let upstream = self.connect(AlpnOffer::Http1AndHttp2).await?;
         let (speaks, link) = if self.tls && !upstream.is_http2() {
             (Speaks::Http1Only, Some(Link::Http1(upstream)))
         } else {
@@ -123,7 +123,7 @@ impl Forward<'_> {
                 Err(broken) if awaits_certificate && broken.exceeded().is_none() => {
                     return Err(DialError::Tls(TlsError::ClientCertificate).into());
                 }
-                Err(broken) if self.tls => return Err(Cause::Upstream(broken)),
+                Err(broken) if self.tls => return Err(ErrorKind::Upstream(broken)),
                 // Without TLS, trying is the only way to ask.
                 Err(_) => (Speaks::Http1Only, None),
             }
@@ -132,12 +132,12 @@ impl Forward<'_> {
         Ok(link)
     }
 
-    async fn connect(&self, offer: Offer) -> Result<Upstream, DialError> {
+    async fn connect(&self, offer: AlpnOffer) -> Result<Upstream, DialError> {
         let network = &self.shared.network;
         let plain = match self.route.links.take_quiet(|own| own.is_unused()) {
             Some(dialled) => dialled,
             None => network.dial(&self.route.destination).await?,
         };
-        if self.tls { network.secure(plain, offer).await } else { Ok(plain) }
+        if self.tls { network.start_tls(plain, offer).await } else { Ok(plain) }
     }
 }

@@ -9,7 +9,7 @@ use weir_limits::Limits;
 use weir_limits::http::HEAD_FIELDS;
 use weir_limits::http2::HEADER_LIST;
 
-use crate::refusal::Cause;
+use crate::refusal::ErrorKind;
 
 /// What HTTP/2 adds to the size of each field (RFC 9113, section 6.5.2).
 const FIELD_OVERHEAD: usize = 32;
@@ -20,12 +20,12 @@ pub(crate) fn request_from(
     ended: bool,
     tls: bool,
     limits: &Limits,
-) -> Result<Request, Cause> {
-    let method = Method::parse(head.method.as_str()).map_err(|error| Cause::Client(error.into()))?;
+) -> Result<Request, ErrorKind> {
+    let method = Method::parse(head.method.as_str()).map_err(|error| ErrorKind::Client(error.into()))?;
     if method.as_str() == "CONNECT" {
-        return Err(Cause::NotHttp);
+        return Err(ErrorKind::NotHttp);
     }
-    checked_request(method, &head, ended, tls, limits).map_err(|error| Cause::Client(error.into()))
+    checked_request(method, &head, ended, tls, limits).map_err(|error| ErrorKind::Client(error.into()))
 }
 
 fn checked_request(
@@ -48,12 +48,12 @@ fn checked_request(
     limits.check(HEADER_LIST, sizes.map(|size| size + FIELD_OVERHEAD).sum())?;
 
     let mut fields = fields_from(&head.headers, limits)?;
-    if !matches!((fields.all("host").count(), authority), (1, _) | (0, Some(_))) {
+    if !matches!((fields.get_all("host").count(), authority), (1, _) | (0, Some(_))) {
         return Err(HttpError::HostCount);
     }
     // HTTP/2 splits this field so that it packs better, and HTTP/1 may not have it twice.
-    if fields.all(COOKIE.as_str()).count() > 1 {
-        let cookies = fields.all(COOKIE.as_str()).collect::<Vec<_>>().join(&b"; "[..]);
+    if fields.get_all(COOKIE.as_str()).count() > 1 {
+        let cookies = fields.get_all(COOKIE.as_str()).collect::<Vec<_>>().join(&b"; "[..]);
         fields.set(COOKIE.as_str(), &cookies)?;
     }
     let framing = match fields.content_length()? {

@@ -2,21 +2,22 @@
 
 use tokio::time::Instant;
 use weir_l7::http::{
-    BodyDecoder, Fields, Framing, HttpError, Request, Response, Scanner, Step, chunk_line, last_chunk,
+    BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, HttpError, Request, Response, encode_chunk_size,
+    encode_last_chunk,
 };
 use weir_limits::Deadline;
 use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
-use weir_net::{Reader, Writer};
+use weir_net::{BufferedReader, BufferedWriter};
 
-use crate::body::{Frame, Reply, Sink, Source, Upload};
-use crate::refusal::Broken;
+use crate::body::{BodyFrame, BodySink, BodySource, RequestBody, ResponseWriter};
+use crate::refusal::StreamError;
 
 /// What every response starts with, and so can be sent before the response is known.
 const RESPONSE_START: &[u8] = b"HTTP/1.1 ";
 
 /// The body that follows a head.
 pub(crate) struct Incoming<'a> {
-    reader: &'a mut Reader,
+    reader: &'a mut BufferedReader,
     decoder: BodyDecoder,
     /// What the latest frame borrowed from the reader.
     lent: usize,
@@ -26,7 +27,7 @@ pub(crate) struct Incoming<'a> {
 
 /// A body on its way to a peer.
 pub(crate) struct Outgoing<'a> {
-    writer: &'a mut Writer,
+    writer: &'a mut BufferedWriter,
     framing: Framing,
     legacy: bool,
     closes: bool,
@@ -36,10 +37,10 @@ pub(crate) struct Outgoing<'a> {
 
 /// Reads a head whose first byte has arrived, under the idle and total deadlines.
 pub(crate) async fn read_head<T>(
-    reader: &mut Reader,
-    parse: impl Fn(&mut Scanner, &[u8]) -> Result<Option<(T, usize)>, HttpError>,
-) -> Result<T, Broken> {
-    let (mut scanner, limits) = (Scanner::default(), reader.limits().clone());
+    reader: &mut BufferedReader,
+    parse: impl Fn(&mut HeadScanner, &[u8]) -> Result<Option<(T, usize)>, HttpError>,
+) -> Result<T, StreamError> {
+    let (mut scanner, limits) = (HeadScanner::default(), reader.limits().clone());
     let mut deadline = None;
     loop {
         if let Some((head, length)) = parse(&mut scanner, reader.bytes())? {
@@ -54,7 +55,7 @@ pub(crate) async fn read_head<T>(
 }
 
 impl<'a> Incoming<'a> {
-    pub(crate) fn new(reader: &'a mut Reader, framing: Framing) -> Self {
+    pub(crate) fn new(reader: &'a mut BufferedReader, framing: Framing) -> Self {
         Self { reader, decoder: BodyDecoder::new(framing), lent: 0, unfinished: None }
     }
 
@@ -65,42 +66,42 @@ impl<'a> Incoming<'a> {
     }
 }
 
-impl Source for Incoming<'_> {
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+impl BodySource for Incoming<'_> {
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         self.reader.consume(std::mem::take(&mut self.lent));
-        Ok(match self.decoder.step(self.reader.bytes(), self.reader.limits())? {
-            Step::Data(range) => {
+        Ok(match self.decoder.decode(self.reader.bytes(), self.reader.limits())? {
+            BodyEvent::Data(range) => {
                 (self.lent, self.unfinished) = (range.end, None);
-                Some(Frame::Data(&self.reader.bytes()[range]))
+                Some(BodyFrame::Data(&self.reader.bytes()[range]))
             }
-            Step::More(used) => {
+            BodyEvent::NeedMore(used) => {
                 self.reader.consume(used);
                 None
             }
-            Step::End(used, trailers) => {
+            BodyEvent::End(used, trailers) => {
                 self.reader.consume(used);
-                Some(Frame::End(trailers))
+                Some(BodyFrame::End(trailers))
             }
         })
     }
 
-    async fn more(&mut self) -> Result<(), Broken> {
-        let filled = if self.decoder.is_within_framing() {
+    async fn more(&mut self) -> Result<(), StreamError> {
+        let filled = if self.decoder.is_mid_framing() {
             let (limits, began) = (self.reader.limits().clone(), *self.unfinished.get_or_insert_with(Instant::now));
             Box::pin(Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL).since(began).run(self.reader.fill())).await??
         } else {
             self.reader.fill().await?
         };
         if !filled {
-            self.decoder.closed()?;
+            self.decoder.on_eof()?;
         }
         Ok(())
     }
 }
 
-impl Upload for Incoming<'_> {
+impl RequestBody for Incoming<'_> {
     fn chunks(&self) -> usize {
-        self.decoder.chunks()
+        self.decoder.chunk_count()
     }
 
     fn is_held(&self) -> bool {
@@ -109,7 +110,7 @@ impl Upload for Incoming<'_> {
 
     fn release(&mut self) {}
 
-    async fn departure(&mut self) -> Result<(), Broken> {
+    async fn departure(&mut self) -> Result<(), StreamError> {
         if self.reader.bytes().is_empty() && !self.reader.fill().await? {
             return Ok(());
         }
@@ -120,12 +121,12 @@ impl Upload for Incoming<'_> {
 
 impl<'a> Outgoing<'a> {
     /// For a body whose head has been staged.
-    pub(crate) fn new(writer: &'a mut Writer, framing: Framing) -> Self {
+    pub(crate) fn new(writer: &'a mut BufferedWriter, framing: Framing) -> Self {
         Self { writer, framing, legacy: false, closes: false, probed: 0 }
     }
 
-    pub(crate) fn reply(writer: &'a mut Writer, to: &Request) -> Self {
-        Self { writer, framing: Framing::None, legacy: to.legacy, closes: to.last, probed: 0 }
+    pub(crate) fn reply(writer: &'a mut BufferedWriter, to: &Request) -> Self {
+        Self { writer, framing: Framing::None, legacy: to.http10, closes: to.connection_close, probed: 0 }
     }
 
     /// Whether the client has been told that the connection ends here.
@@ -141,13 +142,13 @@ impl<'a> Outgoing<'a> {
     }
 }
 
-impl Sink for Outgoing<'_> {
-    async fn data(&mut self, data: &[u8]) -> Result<(), Broken> {
+impl BodySink for Outgoing<'_> {
+    async fn data(&mut self, data: &[u8]) -> Result<(), StreamError> {
         let suffix: &[u8] = match self.framing {
             _ if data.is_empty() => return Ok(()),
             Framing::None => return Ok(()),
             Framing::Chunked => {
-                chunk_line(data.len(), self.writer.staged());
+                encode_chunk_size(data.len(), self.writer.staged());
                 b"\r\n"
             }
             Framing::Length(_) | Framing::UntilClose => b"",
@@ -155,22 +156,22 @@ impl Sink for Outgoing<'_> {
         Ok(self.writer.write(data, suffix).await?)
     }
 
-    async fn flush(&mut self) -> Result<(), Broken> {
+    async fn flush(&mut self) -> Result<(), StreamError> {
         Ok(self.writer.flush().await?)
     }
 
-    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
+    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), StreamError> {
         match self.framing {
             Framing::UntilClose => return Ok(self.writer.shutdown().await?),
-            Framing::Chunked => last_chunk(trailers.as_ref(), self.writer.staged()),
+            Framing::Chunked => encode_last_chunk(trailers.as_ref(), self.writer.staged()),
             Framing::None | Framing::Length(_) => {}
         }
         self.flush().await
     }
 }
 
-impl Reply for Outgoing<'_> {
-    async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
+impl ResponseWriter for Outgoing<'_> {
+    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
         if !self.legacy {
             self.stage_head(response, Framing::None, false);
         }
@@ -178,7 +179,7 @@ impl Reply for Outgoing<'_> {
     }
 
     /// A socket that has been closed answers a byte with a reset, which fails the next write.
-    async fn probe(&mut self) -> Result<(), Broken> {
+    async fn probe(&mut self) -> Result<(), StreamError> {
         if let Some(&byte) = RESPONSE_START.get(self.probed) {
             self.writer.staged().push(byte);
             self.probed += 1;
@@ -186,14 +187,14 @@ impl Reply for Outgoing<'_> {
         self.flush().await
     }
 
-    fn head(&mut self, response: &Response) -> Result<(), Broken> {
+    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
         // Chunks let the client tell a whole body from a cut one, which the connection's end does not.
         self.framing = match response.framing {
             Framing::Chunked | Framing::UntilClose if self.legacy => Framing::UntilClose,
             Framing::UntilClose => Framing::Chunked,
             other => other,
         };
-        self.closes |= response.last;
+        self.closes |= response.connection_close;
         self.stage_head(response, self.framing, self.closes);
         Ok(())
     }

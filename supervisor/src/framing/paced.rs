@@ -16,7 +16,7 @@ use tokio::task::coop;
 use tokio::time::Instant;
 use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
 use weir_limits::{Deadline, Exceeded};
-use weir_net::Wire;
+use weir_net::BufferedStream;
 
 const PREFACE: usize = 24;
 const HEADER: usize = 9;
@@ -29,7 +29,7 @@ const UNIT: usize = 512;
 const DATA_FRAME_COST: usize = 2 * UNIT;
 
 pub(crate) struct Paced {
-    wire: Wire,
+    wire: BufferedStream,
     /// What is left of the preface or of a frame's payload.
     payload: usize,
     /// As much of the next frame's header as has passed.
@@ -52,11 +52,11 @@ struct Unfinished {
 }
 
 impl Paced {
-    pub(crate) fn from_client(wire: Wire) -> Self {
+    pub(crate) fn from_client(wire: BufferedStream) -> Self {
         Self { payload: PREFACE, ..Self::from_server(wire) }
     }
 
-    pub(crate) fn from_server(wire: Wire) -> Self {
+    pub(crate) fn from_server(wire: BufferedStream) -> Self {
         Self {
             wire,
             payload: 0,

@@ -17,9 +17,9 @@ use weir_limits::http2::{QUEUED_FRAMES, SEND_BUFFER};
 use weir_limits::{Deadline, Limits};
 
 use super::heads;
-use crate::body::{Frame, Reply, Sink, Source, Upload};
+use crate::body::{BodyFrame, BodySink, BodySource, RequestBody, ResponseWriter};
 use crate::lock;
-use crate::refusal::Broken;
+use crate::refusal::StreamError;
 use crate::stream_admission::StreamPermit;
 
 /// The size of a frame, unless the peers agree on more.
@@ -89,7 +89,7 @@ impl<'a> Inflow<'a> {
         Self { receiving, limits, arrived: None, lent: Bytes::new() }
     }
 
-    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StreamError>> {
         if self.arrived.is_none() {
             let Inbox { stream, backlog } = &mut *lock(&self.receiving.0);
             let data = match backlog.pop_front() {
@@ -109,24 +109,24 @@ impl<'a> Inflow<'a> {
     }
 }
 
-impl Source for Inflow<'_> {
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+impl BodySource for Inflow<'_> {
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         lock(&self.receiving.0).stream.flow_control().release_capacity(std::mem::take(&mut self.lent).len())?;
         let _ = self.poll_arrival(&mut Context::from_waker(Waker::noop()))?;
         Ok(match self.arrived.take() {
             None => None,
             Some(Arrival::Data(data)) => {
                 self.lent = data;
-                Some(Frame::Data(&self.lent))
+                Some(BodyFrame::Data(&self.lent))
             }
             Some(Arrival::End(trailers)) => {
                 self.arrived = Some(Arrival::End(None));
-                Some(Frame::End(trailers))
+                Some(BodyFrame::End(trailers))
             }
         })
     }
 
-    async fn more(&mut self) -> Result<(), Broken> {
+    async fn more(&mut self) -> Result<(), StreamError> {
         poll_fn(|cx| self.poll_arrival(cx)).await
     }
 }
@@ -216,11 +216,11 @@ impl<'a> Outflow<'a> {
         cx: &mut Context<'_>,
         data: &[u8],
         place: &mut Option<OwnedSemaphorePermit>,
-    ) -> Poll<Result<usize, Broken>> {
+    ) -> Poll<Result<usize, StreamError>> {
         let Stage::Open(stream) = &mut *lock(&self.sending.0) else { return Poll::Ready(Ok(data.len())) };
         stream.reserve_capacity(data.len());
         while stream.capacity() == 0 {
-            ready!(stream.poll_capacity(cx)).ok_or(Broken::Reset)??;
+            ready!(stream.poll_capacity(cx)).ok_or(StreamError::Reset)??;
         }
         let length = data.len().min(stream.capacity());
         stream.send_data(self.queued(&data[..length], place.take()), false)?;
@@ -228,8 +228,8 @@ impl<'a> Outflow<'a> {
     }
 }
 
-impl Sink for Outflow<'_> {
-    async fn data(&mut self, mut data: &[u8]) -> Result<(), Broken> {
+impl BodySink for Outflow<'_> {
+    async fn data(&mut self, mut data: &[u8]) -> Result<(), StreamError> {
         let deadline = Deadline::idle(self.limits, STALL);
         while !data.is_empty() {
             let mut place = deadline.run(Arc::clone(&self.frames).acquire_owned()).await?.ok();
@@ -240,11 +240,11 @@ impl Sink for Outflow<'_> {
         Ok(())
     }
 
-    async fn flush(&mut self) -> Result<(), Broken> {
+    async fn flush(&mut self) -> Result<(), StreamError> {
         Ok(())
     }
 
-    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), Broken> {
+    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), StreamError> {
         match (&mut *lock(&self.sending.0), trailers) {
             (Stage::Open(stream), Some(trailers)) => {
                 let mut trailers = heads::fields_into(&trailers, Framing::None)?;
@@ -258,9 +258,9 @@ impl Sink for Outflow<'_> {
     }
 }
 
-impl Reply for Outflow<'_> {
-    async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
-        self.interim_bytes += response.fields.footprint();
+impl ResponseWriter for Outflow<'_> {
+    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
+        self.interim_bytes += response.fields.heap_bytes();
         // They are only hints, so those that don't fit are left out.
         if self.limits.check(SEND_BUFFER, self.interim_bytes).is_ok()
             && let Stage::Unanswered(respond) = &mut *lock(&self.sending.0)
@@ -271,11 +271,11 @@ impl Reply for Outflow<'_> {
     }
 
     /// An HTTP/2 client that leaves says so, by resetting the stream.
-    async fn probe(&mut self) -> Result<(), Broken> {
+    async fn probe(&mut self) -> Result<(), StreamError> {
         Ok(())
     }
 
-    fn head(&mut self, response: &Response) -> Result<(), Broken> {
+    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
         let (mut stage, ended) = (lock(&self.sending.0), response.framing.is_empty());
         if let Stage::Unanswered(respond) = &mut *stage {
             let mut head = heads::response_into(response)?;
@@ -294,17 +294,17 @@ pub(crate) struct ClientBody<'a> {
     pub(crate) sending: &'a Sending,
 }
 
-impl Source for ClientBody<'_> {
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+impl BodySource for ClientBody<'_> {
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         self.body.next()
     }
 
-    async fn more(&mut self) -> Result<(), Broken> {
+    async fn more(&mut self) -> Result<(), StreamError> {
         self.body.more().await
     }
 }
 
-impl Upload for ClientBody<'_> {
+impl RequestBody for ClientBody<'_> {
     fn chunks(&self) -> usize {
         0
     }
@@ -315,12 +315,12 @@ impl Upload for ClientBody<'_> {
 
     fn release(&mut self) {}
 
-    async fn departure(&mut self) -> Result<(), Broken> {
+    async fn departure(&mut self) -> Result<(), StreamError> {
         poll_fn(|cx| match &mut *lock(&self.sending.0) {
             Stage::Unanswered(respond) => respond.poll_reset(cx),
             Stage::Open(stream) | Stage::Ended(stream) => stream.poll_reset(cx),
         })
         .await?;
-        Err(Broken::Reset)
+        Err(StreamError::Reset)
     }
 }

@@ -10,14 +10,14 @@ use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, openat, readlinkat_raw, statat};
 
-pub(super) struct Processes {
+pub(super) struct ProcFs {
     proc: OwnedFd,
     /// The supervisor, if it is among them. It is never a caller, and has two sockets for every connection.
-    own: Option<u32>,
+    own_pid: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Process {
+pub(super) struct ProcessInfo {
     pub(super) pid: u32,
     /// How many it has open. Before Linux 6.2 this is always 0.
     pub(super) descriptors: u64,
@@ -25,28 +25,28 @@ pub(super) struct Process {
 
 /// A socket that a process had open.
 #[derive(Clone, Copy)]
-pub(super) struct Held {
+pub(super) struct OpenSocket {
     pub(super) pid: u32,
     pub(super) descriptor: u32,
     pub(super) inode: u32,
 }
 
-impl Processes {
+impl ProcFs {
     pub(super) fn new(proc: OwnedFd) -> Self {
         let mut name = [0; 16];
-        let own = readlinkat_raw(&proc, "self", &mut name[..]).ok();
-        Self { own: own.and_then(|length| number(&name[..length])), proc }
+        let own_pid = readlinkat_raw(&proc, "self", &mut name[..]).ok();
+        Self { own_pid: own_pid.and_then(|length| parse_number(&name[..length])), proc }
     }
 
     /// Every process, in the order of their ids.
-    pub(super) fn all(&self) -> Vec<Process> {
+    pub(super) fn list_processes(&self) -> Vec<ProcessInfo> {
         let mut all = Vec::new();
         let Some(directory) = self.open(".", OFlags::DIRECTORY) else { return all };
-        every_entry(&directory, |name| {
-            if let Some(pid) = number(name.to_bytes()).filter(|pid| Some(*pid) != self.own)
+        all_numeric_entries(&directory, |name| {
+            if let Some(pid) = parse_number(name.to_bytes()).filter(|pid| Some(*pid) != self.own_pid)
                 && let Ok(stat) = statat(&self.proc, format!("{pid}/fd"), AtFlags::empty())
             {
-                all.push(Process { pid, descriptors: stat.st_size.unsigned_abs() });
+                all.push(ProcessInfo { pid, descriptors: stat.st_size.unsigned_abs() });
             }
             true
         });
@@ -54,18 +54,23 @@ impl Processes {
     }
 
     /// Tells `found` of each of a process's sockets. False if the search was given up.
-    pub(super) fn each_socket(&self, pid: u32, wanted: &dyn Fn() -> bool, mut found: impl FnMut(Held)) -> bool {
+    pub(super) fn for_each_socket(
+        &self,
+        pid: u32,
+        wanted: &dyn Fn() -> bool,
+        mut found: impl FnMut(OpenSocket),
+    ) -> bool {
         let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return wanted() };
-        every_entry(&descriptors, |name| {
-            if let Some((descriptor, inode)) = number(name.to_bytes()).zip(socket(&descriptors, name)) {
-                found(Held { pid, descriptor, inode });
+        all_numeric_entries(&descriptors, |name| {
+            if let Some((descriptor, inode)) = parse_number(name.to_bytes()).zip(socket_inode(&descriptors, name)) {
+                found(OpenSocket { pid, descriptor, inode });
             }
             wanted()
         })
     }
 
-    pub(super) fn still(&self, Held { pid, descriptor, inode }: Held) -> bool {
-        socket(&self.proc, format!("{pid}/fd/{descriptor}")) == Some(inode)
+    pub(super) fn is_still_open(&self, OpenSocket { pid, descriptor, inode }: OpenSocket) -> bool {
+        socket_inode(&self.proc, format!("{pid}/fd/{descriptor}")) == Some(inode)
     }
 
     /// The open executable and its path. The path is read from that very file, so an exec between the two can't lie.
@@ -90,7 +95,7 @@ impl Processes {
 }
 
 /// Whether `test` holds for every entry whose name is a number.
-fn every_entry(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bool {
+fn all_numeric_entries(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bool {
     let mut buffer = [MaybeUninit::uninit(); 8192];
     let mut entries = RawDir::new(directory, &mut buffer);
     while let Some(Ok(entry)) = entries.next() {
@@ -102,12 +107,12 @@ fn every_entry(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bo
 }
 
 /// The inode of a descriptor that is a socket.
-fn socket(directory: &OwnedFd, link: impl rustix::path::Arg) -> Option<u32> {
+fn socket_inode(directory: &OwnedFd, link: impl rustix::path::Arg) -> Option<u32> {
     let mut target = [0; 32];
     let length = readlinkat_raw(directory, link, &mut target[..]).ok()?;
-    number(target[..length].strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
+    parse_number(target[..length].strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
 }
 
-fn number(digits: &[u8]) -> Option<u32> {
+fn parse_number(digits: &[u8]) -> Option<u32> {
     str::from_utf8(digits).ok()?.parse().ok()
 }

@@ -10,7 +10,7 @@ use netlink_packet_sock_diag::constants::{AF_INET, AF_INET6, IPPROTO_TCP};
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
-use crate::{Ends, lock};
+use crate::{SocketAddrs, lock};
 
 /// The kernel's table of one network namespace's sockets.
 pub(super) struct SocketTable(Mutex<OwnedFd>);
@@ -25,7 +25,7 @@ impl SocketTable {
         Ok(Self::new(rustix::net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
 
-    pub(super) fn inode(&self, Ends { client, server }: Ends) -> Option<u32> {
+    pub(super) fn inode(&self, SocketAddrs { client, server }: SocketAddrs) -> Option<u32> {
         let socket_id = SocketId {
             source_port: client.port(),
             destination_port: server.port(),

@@ -1,15 +1,15 @@
 //! The reply to a request that was lent something: scrubbed, and bounded if it is a model's.
 
 use serde_json::json;
-use weir_credentials::Scrub;
+use weir_credentials::Redactor;
 use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::credentials::INFERENCE_REPLY_BYTES;
 use weir_limits::egress::CLOSE;
-use weir_limits::{Buffer, Buffers, Deadline, Permit};
+use weir_limits::{Buffer, BufferPool, Deadline, Permit};
 
-use crate::body::{Reply, Sink};
+use crate::body::{BodySink, ResponseWriter};
 use crate::held::Pacer;
-use crate::refusal::{Broken, Cause};
+use crate::refusal::{ErrorKind, StreamError};
 
 /// A placeholder may be this many times as long as the shortest secret that is scrubbed.
 const GROWTH: usize = 8;
@@ -21,25 +21,25 @@ pub(super) struct Scrubbed<'a, R> {
 }
 
 struct Watch<'a> {
-    buffers: &'a Buffers,
-    scrub: Option<Scrub>,
+    buffers: &'a BufferPool,
+    scrub: Option<Redactor>,
     /// How much of a model's reply has come.
     counted: Option<u64>,
     /// Whether the client has the head of a stream that another event can be added to.
     has_events: bool,
     inflater: Option<Permit>,
     /// Why the reply was stopped here. A sink's own error could only blame the client.
-    failure: Option<Cause>,
+    failure: Option<ErrorKind>,
 }
 
 /// How much text to scrub at a time, and the room for the result. Like a relay, it does with less if the pool is dry.
-pub(super) fn step(buffers: &Buffers) -> (usize, Option<Buffer>) {
+pub(super) fn step(buffers: &BufferPool) -> (usize, Option<Buffer>) {
     let room = buffers.relay();
-    (room.as_ref().map_or(Buffers::OWN, |room| room.len()) / GROWTH, room)
+    (room.as_ref().map_or(BufferPool::UNPOOLED_BYTES, |room| room.len()) / GROWTH, room)
 }
 
-impl<'a, R: Reply> Scrubbed<'a, R> {
-    pub(super) fn new(reply: &'a mut R, buffers: &'a Buffers, scrub: Option<Scrub>, is_model: bool) -> Self {
+impl<'a, R: ResponseWriter> Scrubbed<'a, R> {
+    pub(super) fn new(reply: &'a mut R, buffers: &'a BufferPool, scrub: Option<Redactor>, is_model: bool) -> Self {
         let watch = (scrub.is_some() || is_model).then(|| {
             let counted = is_model.then_some(0);
             Box::new(Watch { buffers, scrub, counted, has_events: false, inflater: None, failure: None })
@@ -48,13 +48,13 @@ impl<'a, R: Reply> Scrubbed<'a, R> {
     }
 
     /// The real cause of a relay's failure.
-    pub(super) fn blame(&self, cause: Cause) -> Cause {
+    pub(super) fn blame(&self, cause: ErrorKind) -> ErrorKind {
         self.watch.as_ref().and_then(|watch| watch.failure).unwrap_or(cause)
     }
 
     /// Tells the reader of a stream of events why it is about to be cut.
-    pub(super) async fn explain(&mut self, cause: Cause) {
-        let is_listening = !matches!(cause, Cause::Client(_) | Cause::Departed(_));
+    pub(super) async fn explain(&mut self, cause: ErrorKind) {
+        let is_listening = !matches!(cause, ErrorKind::Client(_) | ErrorKind::Departed(_));
         let Some(watch) = self.watch.as_ref().filter(|watch| watch.has_events && is_listening) else { return };
         let error = json!({ "error": { "message": format!("weir: {cause}"), "type": "proxy_stream_error" } });
         // The blank line ends an event that broke off.
@@ -66,18 +66,18 @@ impl<'a, R: Reply> Scrubbed<'a, R> {
     }
 }
 
-impl<R: Reply> Reply for Scrubbed<'_, R> {
-    async fn interim(&mut self, response: &Response) -> Result<(), Broken> {
+impl<R: ResponseWriter> ResponseWriter for Scrubbed<'_, R> {
+    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
         let Some(watch) = &mut self.watch else { return self.reply.interim(response).await };
         let head = Box::new(watch.head(response).map_err(|cause| watch.fail(cause))?);
         self.reply.interim(&head).await
     }
 
-    async fn probe(&mut self) -> Result<(), Broken> {
+    async fn probe(&mut self) -> Result<(), StreamError> {
         self.reply.probe().await
     }
 
-    fn head(&mut self, response: &Response) -> Result<(), Broken> {
+    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
         let Some(watch) = &mut self.watch else { return self.reply.head(response) };
         let head = watch.head(response).map_err(|cause| watch.fail(cause))?;
         self.reply.head(&head)?;
@@ -88,13 +88,13 @@ impl<R: Reply> Reply for Scrubbed<'_, R> {
     }
 }
 
-impl<R: Reply> Sink for Scrubbed<'_, R> {
-    async fn data(&mut self, data: &[u8]) -> Result<(), Broken> {
+impl<R: ResponseWriter> BodySink for Scrubbed<'_, R> {
+    async fn data(&mut self, data: &[u8]) -> Result<(), StreamError> {
         let Some(watch) = &mut self.watch else { return self.reply.data(data).await };
         Box::pin(watch.data(data, self.reply)).await.map_err(|cause| watch.fail(cause))
     }
 
-    async fn flush(&mut self) -> Result<(), Broken> {
+    async fn flush(&mut self) -> Result<(), StreamError> {
         self.reply.flush().await
     }
 
@@ -102,11 +102,11 @@ impl<R: Reply> Sink for Scrubbed<'_, R> {
         self.reply.interjection().await;
     }
 
-    async fn end(&mut self, mut trailers: Option<Fields>) -> Result<(), Broken> {
+    async fn end(&mut self, mut trailers: Option<Fields>) -> Result<(), StreamError> {
         if let Some(watch) = &mut self.watch
             && let Some(scrub) = &mut watch.scrub
         {
-            trailers = trailers.map(|trailers| scrub.fields(&trailers));
+            trailers = trailers.map(|trailers| scrub.redact_fields(&trailers));
             let mut rest = Vec::new();
             scrub.finish(&mut rest).map_err(|fault| watch.fail(fault.into()))?;
             Box::pin(self.reply.data(&rest)).await?;
@@ -116,29 +116,29 @@ impl<R: Reply> Sink for Scrubbed<'_, R> {
 }
 
 impl Watch<'_> {
-    fn head(&mut self, response: &Response) -> Result<Response, Cause> {
+    fn head(&mut self, response: &Response) -> Result<Response, ErrorKind> {
         if let (Some(_), Framing::Length(length)) = (self.counted, response.framing) {
             self.check(length)?;
         }
         let Some(scrub) = &mut self.scrub else { return Ok(response.clone()) };
-        let head = scrub.head(response)?;
+        let head = scrub.redact_head(response)?;
         if scrub.inflates() {
-            self.inflater = Some(self.buffers.reserve(Scrub::INFLATER_BYTES).map_err(Cause::Overloaded)?);
+            self.inflater = Some(self.buffers.reserve(Redactor::INFLATER_BYTES).map_err(ErrorKind::Overloaded)?);
         }
         Ok(head)
     }
 
-    async fn data(&mut self, mut data: &[u8], reply: &mut impl Reply) -> Result<(), Cause> {
+    async fn data(&mut self, mut data: &[u8], reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
         self.counted = self.counted.map(|counted| counted + data.len() as u64);
         self.counted.map_or(Ok(()), |counted| self.check(counted))?;
-        let Some(scrub) = self.scrub.as_mut().filter(|scrub| scrub.reads_body()) else {
-            return reply.data(data).await.map_err(Cause::Client);
+        let Some(scrub) = self.scrub.as_mut().filter(|scrub| scrub.redacts_body()) else {
+            return reply.data(data).await.map_err(ErrorKind::Client);
         };
         let ((most, _room), mut clean) = (step(self.buffers), Vec::new());
         let mut pacer = Pacer::default();
         loop {
-            let more = scrub.step(&mut data, most, &mut clean, self.buffers.limits())?;
-            reply.data(&clean).await.map_err(Cause::Client)?;
+            let more = scrub.redact_body(&mut data, most, &mut clean, self.buffers.limits())?;
+            reply.data(&clean).await.map_err(ErrorKind::Client)?;
             if !more {
                 return Ok(());
             }
@@ -147,13 +147,13 @@ impl Watch<'_> {
         }
     }
 
-    fn check(&self, length: u64) -> Result<(), Cause> {
+    fn check(&self, length: u64) -> Result<(), ErrorKind> {
         let checked = self.buffers.limits().check(INFERENCE_REPLY_BYTES, usize::try_from(length).unwrap_or(usize::MAX));
-        checked.map_err(|exceeded| Cause::Upstream(exceeded.into()))
+        checked.map_err(|exceeded| ErrorKind::Upstream(exceeded.into()))
     }
 
-    fn fail(&mut self, cause: Cause) -> Broken {
+    fn fail(&mut self, cause: ErrorKind) -> StreamError {
         self.failure = Some(cause);
-        Broken::Unanswered
+        StreamError::Unanswered
     }
 }

@@ -4,17 +4,17 @@ mod responses;
 
 use std::sync::Arc;
 
-use weir_l7::jsonrpc::Awaited;
+use weir_l7::jsonrpc::RequestIds;
 use weir_limits::bodies::INSPECTED;
 use weir_middleware::Chain;
-use weir_policy::{Inspection, PushRules, Ruling};
+use weir_policy::{BodyDecision, BodyInspection, PushRules};
 
 use self::responses::Watched;
 use super::Exchange;
-use crate::body::{Reply, Upload};
-use crate::held::{Bound, Held, bytes_of};
+use crate::body::{RequestBody, ResponseWriter};
+use crate::held::{BodyLimit, BufferedBody, bytes_of};
 use crate::push::Resumed;
-use crate::refusal::{Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError};
 use crate::route::Route;
 use crate::websocket::Terms;
 
@@ -22,11 +22,11 @@ use crate::websocket::Terms;
 #[derive(Default)]
 pub(super) struct Cleared {
     /// Unless it is to be streamed.
-    pub(super) held: Option<Held>,
+    pub(super) held: Option<BufferedBody>,
     /// Whether the response's lists of tools are to be filtered.
     pub(super) lists_tools: bool,
     /// The calls that it makes.
-    pub(super) awaited: Option<Awaited>,
+    pub(super) awaited: Option<RequestIds>,
 }
 
 /// A request that may go upstream.
@@ -43,21 +43,21 @@ pub(super) struct Passed {
 struct Checks<'a> {
     route: &'a Route,
     chain: Option<&'a Chain>,
-    inspection: Option<&'a Inspection>,
+    inspection: Option<&'a BodyInspection>,
 }
 
 impl Exchange<'_> {
     pub(super) async fn clear(
         &mut self,
         mut route: Arc<Route>,
-        (mut inspection, mut pushing): (Option<Inspection>, Option<PushRules>),
-        upload: &mut Resumed<'_, impl Upload>,
-        reply: &mut impl Reply,
-    ) -> Result<Passed, Refusal> {
+        (mut inspection, mut pushing): (Option<BodyInspection>, Option<PushRules>),
+        upload: &mut Resumed<'_, impl RequestBody>,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Passed, ProxyError> {
         let shared = &*self.session.shared;
         let chain = shared.generation().middleware.select(&route.to.host);
         let terms = self.request.websocket.then(|| Box::new(Terms::new(shared, &route, &self.request.target)));
-        let may_be_response = inspection.as_ref().is_some_and(Inspection::is_mcp);
+        let may_be_response = inspection.as_ref().is_some_and(BodyInspection::is_mcp);
         let watched = &mut Watched::new(upload, may_be_response, &shared.limits);
         let checks = Checks { route: &route, chain: chain.as_ref(), inspection: inspection.as_ref() };
         let mut cleared = match self.check_body(checks, watched, reply).await {
@@ -87,9 +87,9 @@ impl Exchange<'_> {
     async fn check_body(
         &mut self,
         Checks { route, chain, inspection }: Checks<'_>,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Cleared, Refusal> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Cleared, ProxyError> {
         match chain {
             Some(chain) => Box::pin(self.through_stages((route, chain), inspection, upload, reply)).await,
             None => self.without_stages(route, inspection, upload, reply).await,
@@ -100,15 +100,16 @@ impl Exchange<'_> {
     pub(super) async fn without_stages(
         &mut self,
         route: &Route,
-        inspection: Option<&Inspection>,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Cleared, Refusal> {
+        inspection: Option<&BodyInspection>,
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Cleared, ProxyError> {
         let Some(inspection) = inspection else { return Ok(Cleared::default()) };
-        let ((limit, bytes), mut held) = (inspection.bound(), None);
+        let ((limit, bytes), mut held) = (inspection.body_limit(), None);
         if !self.request.framing.is_empty() {
-            let plan = (INSPECTED, Bound { limit, bytes });
-            let read = Box::pin(Held::request(&self.session.shared, plan, &mut self.request, upload, reply)).await;
+            let plan = (INSPECTED, BodyLimit { limit, bytes });
+            let read =
+                Box::pin(BufferedBody::request(&self.session.shared, plan, &mut self.request, upload, reply)).await;
             held = Some(read.map_err(|cause| self.stopped(cause))?);
         }
         Ok(Cleared { awaited: None, ..self.judge_body(route, inspection, held).await? })
@@ -118,22 +119,23 @@ impl Exchange<'_> {
     pub(super) async fn judge_body(
         &mut self,
         route: &Route,
-        inspection: &Inspection,
-        held: Option<Held>,
-    ) -> Result<Cleared, Refusal> {
+        inspection: &BodyInspection,
+        held: Option<BufferedBody>,
+    ) -> Result<Cleared, ProxyError> {
         let (shared, body) = (&self.session.shared, bytes_of(held.as_ref()));
         let input = body.len() + self.request.target.as_str().len();
-        let scratch = inspection.scratch(&self.request, body, &shared.limits);
+        let scratch = inspection.scratch_bytes(&self.request, body, &shared.limits);
         let (ruling, held) = if let Some(_inline) = shared.pools.admit_inline(input, scratch) {
-            (route.grant.body(inspection, &self.request, body, &shared.limits), held)
+            (route.grant.evaluate_body(inspection, &self.request, body, &shared.limits), held)
         } else {
             let (grant, inspection) = (route.grant.clone(), inspection.clone());
             let (request, limits) = (self.request.clone(), shared.limits.clone());
-            let judge = Box::new(move || (grant.body(&inspection, &request, bytes_of(held.as_ref()), &limits), held));
+            let judge =
+                Box::new(move || (grant.evaluate_body(&inspection, &request, bytes_of(held.as_ref()), &limits), held));
             let judged = Box::pin(shared.pools.offload(&route.to.host, scratch, judge)).await;
-            judged.map_err(|exceeded| self.stopped(Cause::Overloaded(exceeded)))?
+            judged.map_err(|exceeded| self.stopped(ErrorKind::Overloaded(exceeded)))?
         };
-        let Ruling { verdict, source, awaited, lists_tools } = ruling;
+        let BodyDecision { verdict, source, request_ids: awaited, lists_tools } = ruling;
         if let Err(refusal) = self.abide(verdict, source) {
             self.unanswered = awaited.map(|awaited| (awaited, held.map(|held| held.fitted().into_room())));
             return Err(refusal);

@@ -4,22 +4,22 @@ use weir_limits::egress::STALL;
 
 use super::clear::{Cleared, Passed};
 use super::{Ending, Exchange};
-use crate::attempt::Attempt;
-use crate::body::{Reply, Upload};
+use crate::attempt::AuditContext;
+use crate::body::{RequestBody, ResponseWriter};
 use crate::forward::Forward;
 use crate::held::Outbound;
 use crate::lending::{self, Body, Lending};
 use crate::listing::{Filter, Listing};
-use crate::refusal::Refusal;
+use crate::refusal::ProxyError;
 use crate::websocket::Upgrade;
 
 impl Exchange<'_> {
     pub(super) async fn dispatch(
         &mut self,
         Passed { route, cleared: Cleared { mut held, lists_tools, .. }, chain, terms }: Passed,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Ending, Refusal> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Ending, ProxyError> {
         let shared = &*self.session.shared;
         // Nothing can be judged after a switch to a protocol that weir does not read.
         if self.request.upgrade.is_some() && self.session.must_inspect(&route) {
@@ -47,7 +47,7 @@ impl Exchange<'_> {
         };
         self.learn();
         self.change = shared.change_by(&self.request);
-        let sent = Attempt {
+        let sent = AuditContext {
             request: Some(&self.request),
             tls: self.tls,
             inspected_by: self.inspected_by,
@@ -73,7 +73,7 @@ impl Exchange<'_> {
         };
         // Merely asking to switch protocols changes nothing, but whatever follows a switch may.
         if matches!(forwarded, Ok(Some(_))) && self.change.is_none() {
-            self.change = shared.log.as_ref().map(weir_audit::Log::new_change);
+            self.change = shared.log.as_ref().map(weir_audit::AuditLog::new_change);
         }
         match (forwarded.map_err(|cause| reply.blame(cause, &mut self.status)), terms) {
             (Ok(None), _) => Ok(Ending::Complete),

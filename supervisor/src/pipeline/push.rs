@@ -1,11 +1,11 @@
 //! The step of the pipeline that holds a push to its refs.
 
-use weir_policy::{PushRules, Reason};
+use weir_policy::{DenyReason, PushRules};
 
 use super::Exchange;
-use crate::body::{Reply, Upload};
+use crate::body::{RequestBody, ResponseWriter};
 use crate::push::Start;
-use crate::refusal::{Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError};
 use crate::route::Route;
 
 impl Exchange<'_> {
@@ -19,14 +19,14 @@ impl Exchange<'_> {
     pub(super) async fn judge_push(
         &mut self,
         rules: &PushRules,
-        upload: &mut impl Upload,
-        reply: &mut impl Reply,
-    ) -> Result<Box<Start>, Refusal> {
+        upload: &mut impl RequestBody,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Box<Start>, ProxyError> {
         let shared = &*self.session.shared;
         self.inspected_by = Some("l7-git");
         let start = Start::read(shared, &mut self.request, upload, reply).await.map_err(|cause| self.stopped(cause))?;
         let Err(refusal) = self.judge_refs(rules, &start.bytes) else { return Ok(Box::new(start)) };
-        if matches!(refusal.cause, Cause::Policy(Reason::RefNotListed | Reason::RefDeletion)) {
+        if matches!(refusal.cause, ErrorKind::Policy(DenyReason::RefNotListed | DenyReason::RefDeletion)) {
             // On record as a denial, even if the client leaves before it has been told.
             self.refusal = Some(refusal.clone());
             let told = start.reject(rules, upload, reply, &shared.limits).await;
@@ -37,8 +37,8 @@ impl Exchange<'_> {
     }
 
     /// Judges the commands at the start of `body`, as they are now.
-    pub(super) fn judge_refs(&mut self, rules: &PushRules, body: &[u8]) -> Result<(), Refusal> {
-        let objection = rules.objection(&self.request.fields, body, &self.session.shared.limits);
+    pub(super) fn judge_refs(&mut self, rules: &PushRules, body: &[u8]) -> Result<(), ProxyError> {
+        let objection = rules.evaluate(&self.request.fields, body, &self.session.shared.limits);
         objection.map_or(Ok(()), |(verdict, source)| self.abide(verdict, source))
     }
 }

@@ -10,28 +10,28 @@ use weir_limits::Limits;
 use weir_limits::egress::ALLOWED_NAMES;
 use weir_net::FakeIpRange;
 
-use super::journal::Line;
-use super::spans::Spans;
+use super::journal::JournalLine;
+use super::spans::RangeSet;
 
 /// The wildcard that allows a name, or `None` for all the names that the policy lists exactly.
-pub(crate) type Pattern = Option<Arc<str>>;
+pub(crate) type WildcardPattern = Option<Arc<str>>;
 
 pub(super) struct AllowedNames {
     limits: Limits,
     /// Every address that a client may ever have been given, for an allowed name or a denied one.
-    pub(super) used: Spans,
+    pub(super) used: RangeSet,
     addresses: HashMap<Host, Ipv4Addr>,
-    entries: HashMap<Ipv4Addr, Entry>,
-    groups: HashMap<Pattern, Group>,
+    entries: HashMap<Ipv4Addr, AllowedEntry>,
+    groups: HashMap<WildcardPattern, PatternGroup>,
 }
 
-struct Entry {
+struct AllowedEntry {
     name: Host,
-    pattern: Pattern,
+    pattern: WildcardPattern,
 }
 
 /// The names of one pattern.
-struct Group {
+struct PatternGroup {
     by_use: LruCache<Ipv4Addr, ()>,
     /// How many addresses the pattern has taken, those that it has lost included.
     taken: u32,
@@ -41,7 +41,7 @@ impl AllowedNames {
     pub(super) fn new(limits: &Limits) -> Self {
         Self {
             limits: limits.clone(),
-            used: Spans::default(),
+            used: RangeSet::default(),
             addresses: HashMap::new(),
             entries: HashMap::new(),
             groups: HashMap::new(),
@@ -52,9 +52,9 @@ impl AllowedNames {
     pub(super) fn assign(
         &mut self,
         name: &Host,
-        pattern: &Pattern,
+        pattern: &WildcardPattern,
         range: FakeIpRange,
-        mut changed: impl FnMut(Line),
+        mut on_change: impl FnMut(JournalLine),
     ) -> Option<Ipv4Addr> {
         if let Some(&address) = self.addresses.get(name) {
             if self.entries.get(&address).is_some_and(|entry| entry.pattern != *pattern) {
@@ -62,7 +62,7 @@ impl AllowedNames {
                 self.remove(address);
                 self.insert(address, name, pattern);
             }
-            self.name(address);
+            self.touch(address);
             return Some(address);
         }
 
@@ -74,46 +74,46 @@ impl AllowedNames {
             return None;
         }
         let address = Ipv4Addr::from_bits(next);
-        while let Some(reclaimed) = self.make_room() {
-            changed(Line::Free(reclaimed));
+        while let Some(evicted) = self.evict_if_full() {
+            on_change(JournalLine::Free(evicted));
         }
         self.insert(address, name, pattern);
-        changed(Line::Name { address, name: name.clone(), pattern: pattern.clone() });
+        on_change(JournalLine::Name { address, name: name.clone(), pattern: pattern.clone() });
         Some(address)
     }
 
     /// The name that has `address`, which thereby becomes the most recently used of its pattern.
-    pub(super) fn name(&mut self, address: Ipv4Addr) -> Option<Host> {
+    pub(super) fn touch(&mut self, address: Ipv4Addr) -> Option<Host> {
         let entry = self.entries.get(&address)?;
         self.groups.get_mut(&entry.pattern)?.by_use.promote(&address);
         Some(entry.name.clone())
     }
 
-    pub(super) fn holds(&self, address: Ipv4Addr) -> bool {
+    pub(super) fn contains(&self, address: Ipv4Addr) -> bool {
         self.entries.contains_key(&address)
     }
 
     /// The lines that rebuild the table when they are replayed.
-    pub(super) fn snapshot(&self) -> Vec<Line> {
-        let mut lines: Vec<_> = self.used.iter().map(Line::Used).collect();
+    pub(super) fn snapshot(&self) -> Vec<JournalLine> {
+        let mut lines: Vec<_> = self.used.iter().map(JournalLine::Used).collect();
         for (&address, ()) in self.groups.values().flat_map(|group| group.by_use.iter().rev()) {
-            if let Some(Entry { name, pattern }) = self.entries.get(&address) {
-                lines.push(Line::Name { address, name: name.clone(), pattern: pattern.clone() });
+            if let Some(AllowedEntry { name, pattern }) = self.entries.get(&address) {
+                lines.push(JournalLine::Name { address, name: name.clone(), pattern: pattern.clone() });
             }
         }
         lines
     }
 
     /// Applies one saved line. It is `false` if the line contradicts those before it.
-    pub(super) fn replay(&mut self, line: Line) -> bool {
+    pub(super) fn replay(&mut self, line: JournalLine) -> bool {
         match line {
-            Line::Used(span) => self.used.insert(span),
-            Line::Free(address) => self.remove(address),
-            Line::Name { address, name, .. } if self.holds(address) || self.addresses.contains_key(&name) => {
+            JournalLine::Used(span) => self.used.insert(span),
+            JournalLine::Free(address) => self.remove(address),
+            JournalLine::Name { address, name, .. } if self.contains(address) || self.addresses.contains_key(&name) => {
                 return false;
             }
-            Line::Name { address, name, pattern } => {
-                while self.make_room().is_some() {}
+            JournalLine::Name { address, name, pattern } => {
+                while self.evict_if_full().is_some() {}
                 self.insert(address, &name, &pattern);
             }
         }
@@ -121,7 +121,7 @@ impl AllowedNames {
     }
 
     /// If the table is full, drops the least recently used name of the pattern that has the most.
-    fn make_room(&mut self) -> Option<Ipv4Addr> {
+    fn evict_if_full(&mut self) -> Option<Ipv4Addr> {
         self.limits.check(ALLOWED_NAMES, self.entries.len() + 1).err()?;
         let (_, largest) = self.groups.iter().max_by_key(|(pattern, group)| (group.by_use.len(), pattern.is_some()))?;
         let (&address, ()) = largest.by_use.peek_lru()?;
@@ -129,21 +129,23 @@ impl AllowedNames {
         Some(address)
     }
 
-    fn insert(&mut self, address: Ipv4Addr, name: &Host, pattern: &Pattern) {
+    fn insert(&mut self, address: Ipv4Addr, name: &Host, pattern: &WildcardPattern) {
         // Entries share their group's copy of the pattern.
         let pattern = self.groups.get_key_value(pattern).map_or(pattern, |(shared, _)| shared).clone();
-        let group =
-            self.groups.entry(pattern.clone()).or_insert_with(|| Group { by_use: LruCache::unbounded(), taken: 0 });
+        let group = self
+            .groups
+            .entry(pattern.clone())
+            .or_insert_with(|| PatternGroup { by_use: LruCache::unbounded(), taken: 0 });
         group.by_use.put(address, ());
         group.taken = group.taken.saturating_add(1);
         self.used.insert(address.to_bits()..=address.to_bits());
         self.addresses.insert(name.clone(), address);
-        self.entries.insert(address, Entry { name: name.clone(), pattern });
+        self.entries.insert(address, AllowedEntry { name: name.clone(), pattern });
         self.limits.level(ALLOWED_NAMES, self.entries.len());
     }
 
     fn remove(&mut self, address: Ipv4Addr) {
-        let Some(Entry { name, pattern }) = self.entries.remove(&address) else { return };
+        let Some(AllowedEntry { name, pattern }) = self.entries.remove(&address) else { return };
         self.addresses.remove(&name);
         if let Some(group) = self.groups.get_mut(&pattern) {
             group.by_use.pop(&address);

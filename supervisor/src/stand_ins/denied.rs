@@ -12,19 +12,19 @@ use weir_l7::Host;
 use weir_limits::Limits;
 use weir_limits::egress::DENIED_NAMES;
 
-use super::Meaning;
+use super::FakeIpLookup;
 
 pub(super) struct DeniedNames {
     limits: Limits,
     addresses: LruCache<Host, Ipv4Addr>,
-    entries: HashMap<Ipv4Addr, Entry>,
+    entries: HashMap<Ipv4Addr, DeniedEntry>,
     range: RangeInclusive<u32>,
     next: u32,
     /// Whether the next address may have had another name.
     is_reusing: bool,
 }
 
-struct Entry {
+struct DeniedEntry {
     name: Host,
     is_reused: bool,
 }
@@ -36,19 +36,19 @@ impl DeniedNames {
     }
 
     /// Takes new addresses from `range`, which may have been used before.
-    pub(super) fn move_to(&mut self, range: RangeInclusive<u32>, was_used: bool) {
+    pub(super) fn set_range(&mut self, range: RangeInclusive<u32>, was_used: bool) {
         self.next = *range.start();
         self.range = range;
         self.is_reusing = was_used;
     }
 
     /// Gives `name` the address that it has, or else the next that is not `taken` by an allowed name.
-    pub(super) fn assign(&mut self, name: &Host, taken: impl Fn(Ipv4Addr) -> bool) -> Option<Ipv4Addr> {
+    pub(super) fn assign(&mut self, name: &Host, is_taken: impl Fn(Ipv4Addr) -> bool) -> Option<Ipv4Addr> {
         if let Some(address) = self.addresses.get(name) {
             return Some(*address);
         }
-        let address = self.range.clone().map(|_| self.advance()).find(|address| !taken(*address))?;
-        let entry = Entry { name: name.clone(), is_reused: self.is_reusing };
+        let address = self.range.clone().map(|_| self.advance()).find(|address| !is_taken(*address))?;
+        let entry = DeniedEntry { name: name.clone(), is_reused: self.is_reusing };
         if let Some(previous) = self.entries.insert(address, entry) {
             self.addresses.pop(&previous.name);
         }
@@ -61,9 +61,9 @@ impl DeniedNames {
         Some(address)
     }
 
-    pub(super) fn meaning(&self, address: Ipv4Addr) -> Option<Meaning> {
-        let Entry { name, is_reused } = self.entries.get(&address)?;
-        Some(if *is_reused { Meaning::Ambiguous(name.clone()) } else { Meaning::Name(name.clone()) })
+    pub(super) fn lookup(&self, address: Ipv4Addr) -> Option<FakeIpLookup> {
+        let DeniedEntry { name, is_reused } = self.entries.get(&address)?;
+        Some(if *is_reused { FakeIpLookup::Ambiguous(name.clone()) } else { FakeIpLookup::Name(name.clone()) })
     }
 
     fn advance(&mut self) -> Ipv4Addr {

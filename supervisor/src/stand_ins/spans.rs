@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 /// Runs that neither overlap nor touch, in order. Addresses are handed out in order, so there are only a few.
 #[derive(Default)]
-pub(super) struct Spans(Vec<RangeInclusive<u32>>);
+pub(super) struct RangeSet(Vec<RangeInclusive<u32>>);
 
-impl Spans {
+impl RangeSet {
     pub(super) fn insert(&mut self, span: RangeInclusive<u32>) {
         let (mut first, mut last) = span.into_inner();
         self.0.retain(|other| {

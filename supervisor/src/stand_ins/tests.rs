@@ -13,33 +13,36 @@ fn small_range() -> FakeIpRange {
     "10.9.0.0/16".parse().unwrap()
 }
 
-fn table(allowed_names: &str) -> StandIns {
+fn table(allowed_names: &str) -> FakeIpTable {
     let mut settings = Settings::default();
     settings.set(Layer::Operator, "dns.allowed_names", allowed_names).unwrap();
-    StandIns::new(&Limits::new(&settings))
+    FakeIpTable::new(&Limits::new(&settings))
 }
 
-fn allow(table: &StandIns, n: u32, pattern: Option<&str>) -> Option<Ipv4Addr> {
-    Some(table.allowed(&host(n), &pattern.map(Arc::from), small_range())?.address)
+fn allow(table: &FakeIpTable, n: u32, pattern: Option<&str>) -> Option<Ipv4Addr> {
+    Some(table.assign_allowed(&host(n), &pattern.map(Arc::from), small_range())?.address)
 }
 
-fn meaning(table: &StandIns, address: impl Into<IpAddr>) -> Meaning {
-    table.meaning(address.into(), small_range())
+fn lookup(table: &FakeIpTable, address: impl Into<IpAddr>) -> FakeIpLookup {
+    table.lookup(address.into(), small_range())
 }
 
 #[test]
-fn a_full_table_reclaims_from_the_largest_pattern() {
-    let table = StandIns::new(&Limits::default());
+fn a_full_table_evicts_from_the_largest_pattern() {
+    let table = FakeIpTable::new(&Limits::default());
     let (exact, other) = (allow(&table, 0, None).unwrap(), allow(&table, 1, Some("*.other")).unwrap());
     let flood: Vec<_> = (2..8192).map(|n| allow(&table, n, Some("*.flood")).unwrap()).collect();
     assert_eq!(table.limits.reading(ALLOWED_NAMES).hits, 0);
-    assert_eq!(meaning(&table, flood[0]), Meaning::Name(host(2)));
+    assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)));
 
     assert!(allow(&table, 8192, Some("*.other")).is_some());
-    assert_eq!(meaning(&table, flood[1]), Meaning::Stale);
-    assert_eq!(meaning(&table, flood[0]), Meaning::Name(host(2)), "it has just been used");
+    assert_eq!(lookup(&table, flood[1]), FakeIpLookup::Stale);
+    assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)), "it has just been used");
     assert!((9000..17_000).all(|n| allow(&table, n, Some("*.flood")).is_some()));
-    assert_eq!([meaning(&table, exact), meaning(&table, other)], [Meaning::Name(host(0)), Meaning::Name(host(1))]);
+    assert_eq!(
+        [lookup(&table, exact), lookup(&table, other)],
+        [FakeIpLookup::Name(host(0)), FakeIpLookup::Name(host(1))]
+    );
     assert_eq!(table.limits.reading(ALLOWED_NAMES).peak, 8192);
 }
 
@@ -53,21 +56,21 @@ fn one_pattern_cannot_use_up_the_range() {
 
 #[test]
 fn a_denied_names_address_never_leads_to_another_host() {
-    let table = StandIns::new(&Limits::default());
-    let deny = |n| table.denied(&host(n), small_range()).unwrap();
+    let table = FakeIpTable::new(&Limits::default());
+    let deny = |n| table.assign_denied(&host(n), small_range()).unwrap();
     let first = deny(0);
     assert!((1..1024).all(|n| deny(n) != first));
-    assert_eq!(meaning(&table, first), Meaning::Name(host(0)));
+    assert_eq!(lookup(&table, first), FakeIpLookup::Name(host(0)));
     assert_ne!(deny(1024), first);
-    assert_eq!(meaning(&table, first), Meaning::Stale);
+    assert_eq!(lookup(&table, first), FakeIpLookup::Stale);
 
-    let heir = (1025..).find(|n| deny(*n) == first).unwrap();
-    assert_eq!(meaning(&table, first), Meaning::Ambiguous(host(heir)));
-    assert_ne!(allow(&table, heir, None), Some(first));
+    let next_owner = (1025..).find(|n| deny(*n) == first).unwrap();
+    assert_eq!(lookup(&table, first), FakeIpLookup::Ambiguous(host(next_owner)));
+    assert_ne!(allow(&table, next_owner, None), Some(first));
 }
 
 #[test]
-fn no_address_opens_two_names_across_reclaiming_restarts_and_changes_of_range() {
+fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
     let ranges: [FakeIpRange; 3] = ["10.8.0.0/15", "10.9.0.0/16", "10.8.0.0/16"].map(|range| range.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(7);
     let (mut current, mut range) = (table("8"), ranges[0]);
@@ -85,18 +88,18 @@ fn no_address_opens_two_names_across_reclaiming_restarts_and_changes_of_range() 
                 range = ranges[random.usize(..3)];
                 None
             }
-            2..100 => current.denied(&name, range),
-            n => current.allowed(&name, &(n % 2 == 0).then(|| "*.a".into()), range).map(|it| it.address),
+            2..100 => current.assign_denied(&name, range),
+            n => current.assign_allowed(&name, &(n % 2 == 0).then(|| "*.a".into()), range).map(|it| it.address),
         };
         if let Some(address) = address {
             let owner = first_owners.entry(address).or_insert_with(|| name.clone());
-            match current.meaning(address.into(), range) {
-                Meaning::Name(opened) => assert!(opened == name && opened == *owner),
-                other => assert_eq!(other, Meaning::Ambiguous(name)),
+            match current.lookup(address.into(), range) {
+                FakeIpLookup::Name(opened) => assert!(opened == name && opened == *owner),
+                other => assert_eq!(other, FakeIpLookup::Ambiguous(name)),
             }
         }
     }
-    assert!(first_owners.keys().all(|address| current.meaning((*address).into(), range) != Meaning::Literal));
+    assert!(first_owners.keys().all(|address| current.lookup((*address).into(), range) != FakeIpLookup::Literal));
 }
 
 #[tokio::test]
@@ -105,13 +108,13 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
     let path = scratch.path().join("names");
     let start = || {
         let table = table("4");
-        table.keep_in(&path, small_range()).map(|()| table).map_err(|error| error.to_string())
+        table.persist_to(&path, small_range()).map(|()| table).map_err(|error| error.to_string())
     };
     let mut given = Vec::new();
     for first in [0, 21, 42] {
         let table = start().unwrap();
         for n in first..first + 21 {
-            let assign = || table.allowed(&host(n), &Some("*.test".into()), small_range()).unwrap();
+            let assign = || table.assign_allowed(&host(n), &Some("*.test".into()), small_range()).unwrap();
             assert!(assign().is_unsaved);
             table.save().await.unwrap();
             assert!(!assign().is_unsaved);
@@ -123,7 +126,7 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
     }
     let last = start().unwrap();
     for (n, address) in (0..).zip(given) {
-        assert_eq!(meaning(&last, address), if n < 59 { Meaning::Stale } else { Meaning::Name(host(n)) });
+        assert_eq!(lookup(&last, address), if n < 59 { FakeIpLookup::Stale } else { FakeIpLookup::Name(host(n)) });
     }
 
     for (text, cause) in [("weir stand-ins 3\n", "unknown"), ("weir stand-ins 1\na.test\na.test\n", "line 3")] {
@@ -136,9 +139,9 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
 async fn an_address_that_could_not_be_saved_is_saved_later() {
     let scratch = tempfile::tempdir().unwrap();
     let (path, table) = (scratch.path().join("names"), table("4"));
-    table.keep_in(&path, small_range()).unwrap();
+    table.persist_to(&path, small_range()).unwrap();
     std::fs::remove_file(&path).unwrap();
-    let assign = || table.allowed(&host(0), &None, small_range()).unwrap();
+    let assign = || table.assign_allowed(&host(0), &None, small_range()).unwrap();
     assign();
     assert!(table.save().await.is_err() && assign().is_unsaved);
     table.save().await.unwrap();
@@ -146,17 +149,17 @@ async fn an_address_that_could_not_be_saved_is_saved_later() {
 }
 
 #[test]
-fn the_first_format_keeps_its_addresses_in_a_journal_and_in_a_snapshot() {
+fn version_1_keeps_its_addresses_in_a_journal_and_in_a_snapshot() {
     let journal = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&journal, "weir stand-ins 1\nh0.test\nh1.test\nhalf.of.a.na").unwrap();
     let tables = [table("8"), table("8"), table("8")];
-    tables[0].keep_in(journal.path(), small_range()).unwrap();
-    tables[1].keep_in(journal.path(), small_range()).unwrap();
+    tables[0].persist_to(journal.path(), small_range()).unwrap();
+    tables[1].persist_to(journal.path(), small_range()).unwrap();
     tables[2].restore(["h0.test", "h1.test"].into_iter()).unwrap();
     for table in &tables {
-        assert_eq!(meaning(table, [198, 18, 0, 2]), Meaning::Name(host(1)));
+        assert_eq!(lookup(table, [198, 18, 0, 2]), FakeIpLookup::Name(host(1)));
         assert_eq!(allow(table, 0, Some("*.test")), Some([198, 18, 0, 1].into()));
         assert_eq!(allow(table, 2, None), Some([10, 9, 0, 1].into()));
-        assert_eq!(meaning(table, [198, 19, 0, 1]), Meaning::Stale);
+        assert_eq!(lookup(table, [198, 19, 0, 1]), FakeIpLookup::Stale);
     }
 }

@@ -2,170 +2,174 @@
 
 use tokio::net::{TcpListener, TcpStream};
 
-use super::rig::{Peer, Rig, get, settle, timed};
-use crate::listen::Door;
+use super::rig::{Peer, TestHarness, get_request, run_until_idle, timed};
+use crate::listen::ListenerKind;
 
-const EMPTY: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
 /// A client that has had one answer, and keeps its connection.
-async fn idle_client(rig: &mut Rig, host: &str) -> Peer {
-    let (mut client, mut origin) = rig.asked(host).await;
-    origin.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").await;
-    client.expect(EMPTY).await;
-    settle().await;
+async fn idle_client(harness: &mut TestHarness, host: &str) -> Peer {
+    let (mut client, mut upstream) = harness.start_get(host).await;
+    upstream.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").await;
+    client.expect(EMPTY_RESPONSE).await;
+    run_until_idle().await;
     client
 }
 
 #[tokio::test(start_paused = true)]
-async fn connections_are_capped_and_the_longest_idle_makes_room() {
-    let mut rig = Rig::new(&[("egress.connections", "3"), ("egress.destination_percent", "100")]);
-    let mut busy = rig.asked("rest.test").await;
-    let (mut older, mut newer) = (idle_client(&mut rig, "rest.test").await, idle_client(&mut rig, "other.test").await);
-    assert!(older.is_quiet().await);
+async fn connections_are_capped_and_the_longest_idle_is_evicted() {
+    let mut harness = TestHarness::new(&[("egress.connections", "3"), ("egress.destination_percent", "100")]);
+    let mut busy = harness.start_get("rest.test").await;
+    let (mut older, mut newer) =
+        (idle_client(&mut harness, "rest.test").await, idle_client(&mut harness, "other.test").await);
+    assert!(older.is_silent().await);
 
-    let _fourth = rig.connect("other.test").await;
-    assert_eq!(older.rest().await, "");
-    assert!(newer.is_quiet().await && busy.0.is_quiet().await);
-    assert_eq!((rig.reading("egress.connections").peak, rig.reading("egress.connections").hits), (3, 1));
+    let _fourth = harness.connect("other.test").await;
+    assert_eq!(older.read_to_end().await, "");
+    assert!(newer.is_silent().await && busy.0.is_silent().await);
+    assert_eq!((harness.meter("egress.connections").peak, harness.meter("egress.connections").hits), (3, 1));
 }
 
 #[tokio::test(start_paused = true)]
 async fn connections_past_the_cap_wait_and_then_are_shed() {
-    let mut rig = Rig::new(&[("egress.connections", "2"), ("egress.connection_waiters", "1")]);
-    let (first, _second) = (rig.asked("rest.test").await, rig.asked("other.test").await);
-    assert!(!rig.supervisor.0.seats.has_room());
-    let (mut waiter, mut shed) = (rig.enter(Door::Proxy), rig.enter(Door::Proxy));
-    assert_eq!(timed(shed.refused_by()).await, ((503, "egress.connections".into()), 0));
-    assert_eq!(timed(waiter.refused_by()).await, ((503, "egress.connections".into()), 1));
+    let mut harness = TestHarness::new(&[("egress.connections", "2"), ("egress.connection_waiters", "1")]);
+    let (first, _second) = (harness.start_get("rest.test").await, harness.start_get("other.test").await);
+    assert!(!harness.supervisor.0.seats.has_room());
+    let (mut waiter, mut shed) =
+        (harness.open_connection(ListenerKind::Proxy), harness.open_connection(ListenerKind::Proxy));
+    assert_eq!(timed(shed.read_limit_error()).await, ((503, "egress.connections".into()), 0));
+    assert_eq!(timed(waiter.read_limit_error()).await, ((503, "egress.connections".into()), 1));
 
-    let patient = rig.connect("rest.test");
-    tokio::join!(patient, async { drop((settle().await, first)) });
+    let waiting = harness.connect("rest.test");
+    tokio::join!(waiting, async { drop((run_until_idle().await, first)) });
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_captured_connection_past_the_budget_gets_a_refusal_or_a_reset() {
-    let mut rig = Rig::new(&[("egress.connections", "2"), ("egress.connection_waiters", "0")]);
-    let _held = (rig.asked("rest.test").await, rig.asked("other.test").await);
-    let door = Door::Captured("192.0.2.7:80".parse().unwrap());
-    let [mut first, _second, _third, _fourth, mut fifth] = [door; 5].map(|door| rig.enter(door));
-    assert_eq!(timed(fifth.rest()).await, (String::new(), 0));
-    first.send(get("192.0.2.7")).await;
-    let (status, refusal) = first.refusal().await;
-    assert_eq!((status, &refusal["limit"], &refusal["host"]), (503, &"egress.connections".into(), &"192.0.2.7".into()));
-    assert!(rig.supervisor.summary().to_string().contains("denied 192.0.2.7:80 (5 times)"));
+async fn a_captured_connection_over_the_limit_gets_an_error_or_a_reset() {
+    let mut harness = TestHarness::new(&[("egress.connections", "2"), ("egress.connection_waiters", "0")]);
+    let _open = (harness.start_get("rest.test").await, harness.start_get("other.test").await);
+    let listener = ListenerKind::Captured("192.0.2.7:80".parse().unwrap());
+    let [mut first, _second, _third, _fourth, mut fifth] =
+        [listener; 5].map(|listener| harness.open_connection(listener));
+    assert_eq!(timed(fifth.read_to_end()).await, (String::new(), 0));
+    first.send(get_request("192.0.2.7")).await;
+    let (status, error) = first.read_error().await;
+    assert_eq!((status, &error["limit"], &error["host"]), (503, &"egress.connections".into(), &"192.0.2.7".into()));
+    assert!(harness.supervisor.summary().to_string().contains("denied 192.0.2.7:80 (5 times)"));
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_destination_holds_half_of_the_connections() {
-    let mut rig = Rig::new(&[("egress.connections", "6")]);
-    let mut idle = idle_client(&mut rig, "rest.test").await;
+async fn one_destination_may_use_half_of_the_connections() {
+    let mut harness = TestHarness::new(&[("egress.connections", "6")]);
+    let mut idle = idle_client(&mut harness, "rest.test").await;
     let mut stalled = Vec::new();
     for _ in 0..3 {
-        stalled.push(rig.asked("rest.test").await);
+        stalled.push(harness.start_get("rest.test").await);
     }
-    assert_eq!(idle.rest().await, "", "the destination's own idle connection made room");
+    assert_eq!(idle.read_to_end().await, "", "the destination's own idle connection made room");
 
-    let (mut refused, head) = rig.try_connect("rest.test").await;
-    assert!(head.starts_with("HTTP/1.1 503") && refused.rest().await.contains("egress.destination_percent"));
-    idle_client(&mut rig, "other.test").await;
+    let (mut rejected, head) = harness.try_connect("rest.test").await;
+    assert!(head.starts_with("HTTP/1.1 503") && rejected.read_to_end().await.contains("egress.destination_percent"));
+    idle_client(&mut harness, "other.test").await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_second_port_gives_a_host_no_second_share() {
-    let rig = Rig::with_endpoints("[{ host: a.test, ports: [80, 81], tls: skip }]", &[("egress.connections", "4")]);
-    let _held = (rig.connect("a.test").await, rig.connect("a.test").await);
-    let mut client = rig.enter(Door::Proxy);
+    let harness =
+        TestHarness::with_endpoints("[{ host: a.test, ports: [80, 81], tls: skip }]", &[("egress.connections", "4")]);
+    let _open = (harness.connect("a.test").await, harness.connect("a.test").await);
+    let mut client = harness.open_connection(ListenerKind::Proxy);
     client.send("CONNECT a.test:81 HTTP/1.1\r\n\r\n").await;
-    assert_eq!(client.refused_by().await, (503, "egress.destination_percent".into()));
+    assert_eq!(client.read_limit_error().await, (503, "egress.destination_percent".into()));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_half_close_is_passed_on_and_frees_the_place() {
+async fn a_half_close_is_relayed_and_the_permit_is_released() {
     for host in ["tunnel.test", "plain.test:25"] {
-        let mut rig = Rig::new(&[("egress.connections", "4")]);
+        let mut harness = TestHarness::new(&[("egress.connections", "4")]);
         for _ in 0..8 {
-            let (mut client, mut origin) = (rig.connect(host).await, rig.origin().await);
+            let (mut client, mut upstream) = (harness.connect(host).await, harness.accept_upstream().await);
             client.send("question").await;
             client.half_close().await;
-            assert_eq!(origin.rest().await, "question");
-            origin.send("answer").await;
-            origin.half_close().await;
-            assert_eq!(client.rest().await, "answer");
+            assert_eq!(upstream.read_to_end().await, "question");
+            upstream.send("answer").await;
+            upstream.half_close().await;
+            assert_eq!(client.read_to_end().await, "answer");
         }
-        settle().await;
-        assert_eq!((rig.reading("egress.connections").in_use, rig.reading("egress.connections").hits), (0, 0));
+        run_until_idle().await;
+        assert_eq!((harness.meter("egress.connections").in_use, harness.meter("egress.connections").hits), (0, 0));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_client_that_leaves_frees_its_place_and_its_upstream() {
-    let mut rig = Rig::new(&[]);
-    let (client, mut origin) = rig.asked("rest.test").await;
+async fn a_disconnect_releases_the_permit_and_closes_the_upstream() {
+    let mut harness = TestHarness::new(&[]);
+    let (client, mut upstream) = harness.start_get("rest.test").await;
     drop(client);
-    assert_eq!(timed(origin.rest()).await, (String::new(), 0));
-    settle().await;
-    assert_eq!(rig.reading("egress.connections").in_use, 0);
+    assert_eq!(timed(upstream.read_to_end()).await, (String::new(), 0));
+    run_until_idle().await;
+    assert_eq!(harness.meter("egress.connections").in_use, 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_empty_pool_slows_a_stream_and_sheds_a_large_head() {
-    let mut rig = Rig::new(&[("memory.streams", "1MiB")]);
-    let _all = rig.supervisor.0.buffers.reserve(1 << 20).unwrap();
-    let (mut client, mut origin) = rig.asked("rest.test").await;
+    let mut harness = TestHarness::new(&[("memory.streams", "1MiB")]);
+    let _all = harness.supervisor.0.buffers.reserve(1 << 20).unwrap();
+    let (mut client, mut upstream) = harness.start_get("rest.test").await;
     let response = format!("HTTP/1.1 200 OK\r\nContent-Length: 200000\r\n\r\n{}", "x".repeat(200_000));
-    tokio::join!(origin.send(&response), client.expect(&response));
+    tokio::join!(upstream.send(&response), client.expect(&response));
 
     client.send(format!("GET / HTTP/1.1\r\nHost: rest.test\r\nX: {}\r\n\r\n", "x".repeat(5000))).await;
-    assert_eq!(client.refused_by().await, (503, "memory.streams".into()));
+    assert_eq!(client.read_limit_error().await, (503, "memory.streams".into()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_exit_waits_briefly_for_open_connections() {
-    let rig = Rig::new(&[("audit.settle", "3s")]);
-    let mut client = rig.enter(Door::Proxy);
-    assert_eq!(timed(rig.supervisor.settle()).await.1, 3);
+    let harness = TestHarness::new(&[("audit.settle", "3s")]);
+    let mut client = harness.open_connection(ListenerKind::Proxy);
+    assert_eq!(timed(harness.supervisor.settle()).await.1, 3);
     client.send("CONNECT unlisted.test:443 HTTP/1.1\r\n\r\n").await;
     drop(client);
-    assert_eq!(timed(rig.supervisor.settle()).await.1, 0);
-    assert!(rig.supervisor.summary().to_string().contains("to allow it: --allow unlisted.test\n"));
+    assert_eq!(timed(harness.supervisor.settle()).await.1, 0);
+    assert!(harness.supervisor.summary().to_string().contains("to allow it: --allow unlisted.test\n"));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_drain_ends_idle_connections_and_waits_a_while_for_busy_ones() {
+async fn a_drain_closes_idle_connections_and_waits_for_busy_ones() {
     let reply = "HTTP/1.1 204 No Content\r\n\r\n";
-    let mut rig = Rig::new(&[]);
-    let (mut busy, mut slow) = rig.asked("other.test").await;
-    let (mut idle, mut prompt) = rig.asked("rest.test").await;
-    prompt.send(reply).await;
-    idle.head().await;
+    let mut harness = TestHarness::new(&[]);
+    let (mut busy, mut busy_upstream) = harness.start_get("other.test").await;
+    let (mut idle, mut idle_upstream) = harness.start_get("rest.test").await;
+    idle_upstream.send(reply).await;
+    idle.read_head().await;
     let late = async {
-        assert_eq!(timed(idle.rest()).await, (String::new(), 0));
+        assert_eq!(timed(idle.read_to_end()).await, (String::new(), 0));
         tokio::time::sleep(std::time::Duration::from_millis(7900)).await;
-        slow.send(reply).await;
-        assert!(busy.rest().await.starts_with("HTTP/1.1 204"));
+        busy_upstream.send(reply).await;
+        assert!(busy.read_to_end().await.starts_with("HTTP/1.1 204"));
     };
-    assert_eq!(tokio::join!(timed(rig.supervisor.drain()), late).0, (Ok(()), 7));
+    assert_eq!(tokio::join!(timed(harness.supervisor.drain()), late).0, (Ok(()), 7));
 
-    let mut rig = Rig::new(&[]);
-    let _unanswered = rig.asked("rest.test").await;
-    let (drained, seconds) = timed(rig.supervisor.drain()).await;
+    let mut harness = TestHarness::new(&[]);
+    let _unanswered = harness.start_get("rest.test").await;
+    let (drained, seconds) = timed(harness.supervisor.drain()).await;
     assert_eq!((drained.unwrap_err().limit().id(), seconds), ("egress.drain", 8));
 }
 
 #[tokio::test(flavor = "local")]
-async fn admin_connections_are_few_and_short() {
-    let rig = Rig::new(&[("admin.connections", "2"), ("admin.exchange", "20s")]);
+async fn admin_connections_are_bounded_in_number_and_time() {
+    let harness = TestHarness::new(&[("admin.connections", "2"), ("admin.exchange", "20s")]);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, supervisor) = (listener.local_addr().unwrap(), rig.supervisor.clone());
+    let (address, supervisor) = (listener.local_addr().unwrap(), harness.supervisor.clone());
     tokio::task::spawn_local(async move { supervisor.serve_admin(listener).await });
     let connect = async || Peer(tokio::io::BufReader::new(TcpStream::connect(address).await.unwrap()));
     let (mut served, mut silent, mut third) = (connect().await, connect().await, connect().await);
-    assert_eq!(third.rest().await, "");
-    served.send(get("admin").replace("GET /", "GET /readyz")).await;
-    assert!(served.rest().await.ends_with("\r\n\r\nready\n"));
+    assert_eq!(third.read_to_end().await, "");
+    served.send(get_request("admin").replace("GET /", "GET /readyz")).await;
+    assert!(served.read_to_end().await.ends_with("\r\n\r\nready\n"));
 
     tokio::time::pause();
-    assert_eq!(silent.rest().await, "");
-    assert_eq!(rig.reading("admin.connections").hits, 1);
-    assert!(rig.reading("admin.exchange").hits >= 1);
+    assert_eq!(silent.read_to_end().await, "");
+    assert_eq!(harness.meter("admin.connections").hits, 1);
+    assert!(harness.meter("admin.exchange").hits >= 1);
 }

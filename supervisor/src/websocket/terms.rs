@@ -5,7 +5,7 @@ use weir_middleware::Chain;
 use weir_policy::{MessageRules, Verdict};
 
 use crate::Shared;
-use crate::refusal::{Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError};
 use crate::route::Route;
 
 pub(crate) struct Terms {
@@ -21,21 +21,24 @@ impl Terms {
         Self {
             target: target.clone(),
             chain: generation.middleware.select(&route.to.host),
-            secrets: (generation.credentials.binds(&route.to), route.grant.secret_rules(target).messages),
+            secrets: (
+                generation.credentials.is_bound_to(&route.to),
+                route.grant.credential_rules(target).rewrite_messages,
+            ),
         }
     }
 
     /// The rules for the session's messages from now on. Stages and secrets join a session only at its upgrade, so
     /// one that would now have others has to be opened again.
-    pub(crate) fn renew(&self, shared: &Shared, route: &Route) -> Result<Option<MessageRules>, Refusal> {
-        let decision = route.grant.request("GET", &self.target, true);
+    pub(crate) fn renew(&self, shared: &Shared, route: &Route) -> Result<Option<MessageRules>, ProxyError> {
+        let decision = route.grant.evaluate_request("GET", &self.target, true);
         if let Verdict::Deny(reason) = decision.verdict {
-            return Err(Refusal::new(Cause::Policy(reason), Some(decision.source)));
+            return Err(ProxyError::new(ErrorKind::Policy(reason), Some(decision.source)));
         }
         let now = Self::new(shared, route, &self.target);
         match now.chain == self.chain && now.secrets == self.secrets {
             true => Ok(route.grant.message_rules(&self.target)),
-            false => Err(route.refuse(Cause::Revoked(None))),
+            false => Err(route.refuse(ErrorKind::Revoked(None))),
         }
     }
 }

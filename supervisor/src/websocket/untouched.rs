@@ -4,34 +4,40 @@
 use std::sync::Arc;
 
 use tokio::sync::SetOnce;
-use weir_l7::websocket::{Boundaries, CloseCode};
+use weir_l7::websocket::{CloseCode, FrameTracker};
 use weir_limits::egress::{CLOSE, TUNNEL_IDLE};
-use weir_limits::{Deadline, Silence};
-use weir_net::{Reader, Wire, WireError, Writer};
+use weir_limits::{Deadline, IdleTimer};
+use weir_net::{BufferedReader, BufferedStream, BufferedWriter, TransportError};
 
 use super::{Terms, close};
-use crate::Session;
-use crate::refusal::{Broken, Cause};
+use crate::ClientSession;
+use crate::refusal::{ErrorKind, StreamError};
 use crate::route::Route;
 
 struct Relay<'a> {
-    silence: Silence<'a>,
+    silence: IdleTimer<'a>,
     /// Set when each direction is to stop at the next boundary.
     closing: SetOnce<()>,
 }
 
-pub(super) async fn relay(session: &Session, mut client: Wire, mut upstream: Wire, route: &Arc<Route>, terms: &Terms) {
+pub(super) async fn relay(
+    session: &ClientSession,
+    mut client: BufferedStream,
+    mut upstream: BufferedStream,
+    route: &Arc<Route>,
+    terms: &Terms,
+) {
     let shared = &*session.shared;
-    let relay = Relay { silence: Silence::new(&shared.limits), closing: SetOnce::new() };
+    let relay = Relay { silence: IdleTimer::new(&shared.limits), closing: SetOnce::new() };
     let still = |route: &Route| match terms.renew(shared, route)? {
-        Some(_) => Err(route.refuse(Cause::Revoked(None))),
+        Some(_) => Err(route.refuse(ErrorKind::Revoked(None))),
         None => Ok(()),
     };
     let (refusal, owed) = {
         let mut both = std::pin::pin!(async {
             tokio::try_join!(
-                relay.direction(&mut upstream.reader, &mut client.writer, [Cause::Upstream, Cause::Client]),
-                relay.direction(&mut client.reader, &mut upstream.writer, [Cause::Client, Cause::Upstream]),
+                relay.direction(&mut upstream.reader, &mut client.writer, [ErrorKind::Upstream, ErrorKind::Client]),
+                relay.direction(&mut client.reader, &mut upstream.writer, [ErrorKind::Client, ErrorKind::Upstream]),
             )
         });
         tokio::select! {
@@ -48,7 +54,7 @@ pub(super) async fn relay(session: &Session, mut client: Wire, mut upstream: Wir
     };
     shared.cut(&session.attempt(Some(&route.to)), &refusal);
     let (to_client, to_upstream) = owed.unwrap_or_default();
-    let code = Some(CloseCode::Restart);
+    let code = Some(CloseCode::ServiceRestart);
     tokio::join!(Box::pin(close(client, to_client, code, false)), Box::pin(close(upstream, to_upstream, code, true)));
 }
 
@@ -56,13 +62,13 @@ impl Relay<'_> {
     /// Relays until `from` ends, which is passed on, or until `closing`. Gives whether a close frame can follow.
     async fn direction(
         &self,
-        from: &mut Reader,
-        to: &mut Writer,
-        [source, sink]: [fn(Broken) -> Cause; 2],
-    ) -> Result<bool, Cause> {
-        let unwritten = |error: WireError| sink(error.into());
+        from: &mut BufferedReader,
+        to: &mut BufferedWriter,
+        [source, sink]: [fn(StreamError) -> ErrorKind; 2],
+    ) -> Result<bool, ErrorKind> {
+        let unwritten = |error: TransportError| sink(error.into());
         // What does not parse as frames goes on all the same.
-        let mut frames = Some(Boundaries::default());
+        let mut frames = Some(FrameTracker::default());
         loop {
             let followed = frames.as_mut().map(|frames| match self.closing.initialized() {
                 true => Ok(frames.finish_frame(from.bytes())),
@@ -80,7 +86,7 @@ impl Relay<'_> {
             }
             let more = tokio::select! {
                 biased;
-                _ = self.closing.wait(), if frames.as_ref().is_none_or(Boundaries::is_between_frames) => {
+                _ = self.closing.wait(), if frames.as_ref().is_none_or(FrameTracker::is_between_frames) => {
                     return Ok(frames.is_some_and(|frames| !frames.is_closed()));
                 }
                 more = self.silence.run(TUNNEL_IDLE, from.fill()) => more,
@@ -90,7 +96,7 @@ impl Relay<'_> {
                 to.flush().await.map_err(unwritten)?;
                 return to.shutdown().await.map(|()| false).map_err(unwritten);
             }
-            self.silence.broken();
+            self.silence.reset();
         }
     }
 }

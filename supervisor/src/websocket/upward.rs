@@ -3,20 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use weir_l7::websocket::{Assembly, Decoder, Event, FrameError, Payload, Plan, Text};
+use weir_l7::websocket::{
+    ClientDecoder, ClientEvent, FrameError, OutgoingPayload, TextAssembler, TextMessage, TextPlan,
+};
 use weir_limits::bodies::WEBSOCKET_TEXT;
 use weir_limits::process::RELAY_BUFFER;
 use weir_limits::websocket::{ASSEMBLY_IDLE, ASSEMBLY_TOTAL, FORWARD};
 use weir_limits::{Deadline, Limits, Permit, Reservation};
-use weir_middleware::{HeldBytes, Session as Stages, SharedBytes};
-use weir_net::{Reader, WireError, Writer};
-use weir_policy::{MessageRules, Source, Verdict};
+use weir_middleware::{BufferedPayload, MiddlewareSession as Stages, SharedPayload};
+use weir_net::{BufferedReader, BufferedWriter, TransportError};
+use weir_policy::{MessageRules, RuleSource, Verdict};
 
 use super::Socket;
 use crate::held::{Pacer, TURN_BYTES};
 use crate::lending::Messages;
 use crate::lock;
-use crate::refusal::{Broken, Cause, Refusal};
+use crate::refusal::{ErrorKind, ProxyError, StreamError};
 
 /// What handling a frame, and setting up an inflater, cost in terms of bytes copied.
 const FRAME_COST: usize = 256;
@@ -25,9 +27,9 @@ const INFLATER_COST: usize = 8 * 1024;
 pub(super) struct Upward<'a> {
     socket: &'a Socket<'a>,
     limits: &'a Limits,
-    from: &'a mut Reader,
-    to: &'a mut Writer,
-    decoder: &'a mut Decoder,
+    from: &'a mut BufferedReader,
+    to: &'a mut BufferedWriter,
+    decoder: &'a mut ClientDecoder,
     stages: Option<&'a mut Stages>,
     /// The assembly permit and the deadline of text that has been written and not yet flushed.
     unflushed: Option<(Permit, Deadline<'a>)>,
@@ -36,18 +38,18 @@ pub(super) struct Upward<'a> {
 
 /// A text message that is being read. It owns its permits, so that they go with it to a worker.
 struct PartialText {
-    assembly: Assembly,
+    assembly: TextAssembler,
     room: Reservation,
     _inflater: Option<Permit>,
 }
 
 /// A whole text message, and the room that it takes.
 struct HeldText {
-    text: Text,
+    text: TextMessage,
     room: Reservation,
 }
 
-impl HeldBytes for HeldText {
+impl BufferedPayload for HeldText {
     fn bytes(&self) -> &[u8] {
         self.text.as_str().as_bytes()
     }
@@ -56,8 +58,8 @@ impl HeldBytes for HeldText {
 impl<'a> Upward<'a> {
     pub(super) fn new(
         socket: &'a Socket<'a>,
-        (from, to): (&'a mut Reader, &'a mut Writer),
-        decoder: &'a mut Decoder,
+        (from, to): (&'a mut BufferedReader, &'a mut BufferedWriter),
+        decoder: &'a mut ClientDecoder,
         stages: Option<&'a mut Stages>,
     ) -> Self {
         let limits = &socket.session.shared.limits;
@@ -65,13 +67,13 @@ impl<'a> Upward<'a> {
     }
 
     /// Relays until the client hangs up. Whatever ends it returns every permit.
-    pub(super) async fn run(mut self) -> Result<(), Refusal> {
+    pub(super) async fn run(mut self) -> Result<(), ProxyError> {
         loop {
             // The server would ignore whatever follows a close frame, so it is dropped unread.
             if self.decoder.is_closed() {
                 self.from.consume(self.from.bytes().len());
             }
-            let Some((event, used)) = self.decoder.step(self.from.bytes(), self.limits).map_err(client)? else {
+            let Some((event, used)) = self.decoder.decode(self.from.bytes(), self.limits).map_err(client)? else {
                 self.flush().await?;
                 let between_frames = self.decoder.is_between_frames();
                 match self.socket.more(self.from, between_frames).await.map_err(client)? {
@@ -81,15 +83,15 @@ impl<'a> Upward<'a> {
                 }
             };
             match event {
-                Event::TextBegins(plan) => {
+                ClientEvent::TextStart(plan) => {
                     self.from.consume(used);
                     self.message(plan).await?;
                     self.pacer.spend(FRAME_COST).await;
                     continue;
                 }
-                Event::BinaryBegins(_) => self.binary_begins()?,
-                Event::Binary(_) | Event::Control(_) | Event::Close(_) => {}
-                Event::Text(_) | Event::TextEnds => return Err(client(FrameError::Sequence).into()),
+                ClientEvent::BinaryStart(_) => self.binary_begins()?,
+                ClientEvent::Binary(_) | ClientEvent::Control(_) | ClientEvent::Close(_) => {}
+                ClientEvent::Text(_) | ClientEvent::TextEnd => return Err(client(FrameError::Sequence).into()),
             }
             if self.unflushed.is_some() {
                 self.flush().await?;
@@ -100,37 +102,37 @@ impl<'a> Upward<'a> {
         }
     }
 
-    fn binary_begins(&mut self) -> Result<(), Refusal> {
-        let judged = lock(&self.socket.upgrade.rules).as_deref().and_then(MessageRules::binary);
+    fn binary_begins(&mut self) -> Result<(), ProxyError> {
+        let judged = lock(&self.socket.upgrade.rules).as_deref().and_then(MessageRules::evaluate_binary);
         judged.map_or(Ok(()), |judged| self.socket.obey(judged))?;
         self.socket.upgrade.secrets.as_ref().map_or(Ok(()), Messages::binary)?;
         if let Some(stages) = &mut self.stages {
             self.socket
                 .session
                 .shared
-                .noted(&self.socket.session.attempt(Some(&self.socket.route.to)), &mut stages.binary());
+                .noted(&self.socket.session.attempt(Some(&self.socket.route.to)), &mut stages.skip_binary_message());
         }
         Ok(())
     }
 
     /// One text message, from its first header. Budgets are taken in the order of [`weir_limits::Pools`].
-    async fn message(&mut self, plan: Plan) -> Result<(), Refusal> {
+    async fn message(&mut self, plan: TextPlan) -> Result<(), ProxyError> {
         let (shared, host) = (&*self.socket.session.shared, &self.socket.route.to.host);
         // Small messages that came in one read share a permit and leave in one write.
-        let (permit, earlier) = match self.unflushed.take_if(|_| plan.is_within(self.from.bytes())) {
+        let (permit, earlier) = match self.unflushed.take_if(|_| plan.is_complete_in(self.from.bytes())) {
             Some((permit, deadline)) => (permit, Some(deadline)),
             None => {
                 self.flush().await?;
-                (shared.assemblies.acquire_for(host, 1).await.map_err(Cause::Overloaded)?, None)
+                (shared.assemblies.acquire_for(host, 1).await.map_err(ErrorKind::Overloaded)?, None)
             }
         };
         let (work, capacity) = match self.stages.as_ref().filter(|stages| stages.is_active()) {
-            Some(stages) => (Some(shared.middleware.admit(host).await?), stages.capacity(self.limits)),
+            Some(stages) => (Some(shared.middleware.admit(host).await?), stages.max_payload_bytes(self.limits)),
             None => (None, 0),
         };
-        let room = shared.pools.body_for(host, WEBSOCKET_TEXT, plan.room().max(capacity)).await;
+        let room = shared.pools.body_for(host, WEBSOCKET_TEXT, plan.max_len().max(capacity)).await;
 
-        let Some(mut held) = self.assemble(plan, room.map_err(Cause::Overloaded)?).await? else { return Ok(()) };
+        let Some(mut held) = self.assemble(plan, room.map_err(ErrorKind::Overloaded)?).await? else { return Ok(()) };
         held.room.shrink_to(held.bytes().len().max(capacity));
         held = self.socket.judge(held).await?;
         if work.is_some() {
@@ -145,7 +147,7 @@ impl<'a> Upward<'a> {
         };
 
         let deadline = earlier.unwrap_or_else(|| Deadline::total(self.limits, FORWARD));
-        let payload = text.encode_in_pieces(self.to.staged());
+        let payload = text.encode_incrementally(self.to.staged());
         self.send(payload, &deadline).await?;
         self.unflushed = Some((permit, deadline));
         // The next message may wait for work, and must not keep this one waiting too.
@@ -156,32 +158,32 @@ impl<'a> Upward<'a> {
     }
 
     /// Writes the payload that follows a staged header. Other tasks get a turn between its pieces.
-    async fn send(&mut self, mut payload: Payload, deadline: &Deadline<'_>) -> Result<(), Cause> {
+    async fn send(&mut self, mut payload: OutgoingPayload, deadline: &Deadline<'_>) -> Result<(), ErrorKind> {
         self.socket.is_mid_message.store(true, Relaxed);
-        within(deadline, self.to.write(payload.next_piece(TURN_BYTES), &[])).await?;
+        within(deadline, self.to.write(payload.next_chunk(TURN_BYTES), &[])).await?;
         while !payload.is_finished() {
             self.pacer.spend(TURN_BYTES).await;
-            within(deadline, self.to.write(payload.next_piece(TURN_BYTES), &[])).await?;
+            within(deadline, self.to.write(payload.next_chunk(TURN_BYTES), &[])).await?;
         }
         self.socket.is_mid_message.store(false, Relaxed);
         Ok(())
     }
 
     /// `None` if the client closes the session before the message's end.
-    async fn assemble(&mut self, plan: Plan, room: Reservation) -> Result<Option<HeldText>, Cause> {
+    async fn assemble(&mut self, plan: TextPlan, room: Reservation) -> Result<Option<HeldText>, ErrorKind> {
         let mut inflater = None;
-        if let Some(state) = plan.scratch() {
+        if let Some(state) = plan.scratch_bytes() {
             // A backlog is at most what one read brings.
             let bytes = state + self.limits.size(RELAY_BUFFER);
             let scratch = self.socket.session.shared.pools.scratch_for(&self.socket.route.to.host, bytes).await;
-            inflater = Some(scratch.map_err(Cause::Overloaded)?);
+            inflater = Some(scratch.map_err(ErrorKind::Overloaded)?);
             self.pacer.spend(INFLATER_COST).await;
         }
         let deadline = Deadline::new(self.limits, ASSEMBLY_IDLE, ASSEMBLY_TOTAL);
-        let mut partial = PartialText { assembly: Assembly::new(plan), room, _inflater: inflater };
+        let mut partial = PartialText { assembly: TextAssembler::new(plan), room, _inflater: inflater };
         loop {
-            let Some((event, used)) = self.decoder.step(self.from.bytes(), self.limits).map_err(client)? else {
-                if partial.assembly.is_behind() {
+            let Some((event, used)) = self.decoder.decode(self.from.bytes(), self.limits).map_err(client)? else {
+                if partial.assembly.has_backlog() {
                     partial = self.socket.on_worker(|limits| partial.catch_up(limits)).await?;
                 }
                 // Pings that have come in between go on now: the client may be waiting for their pongs.
@@ -189,17 +191,19 @@ impl<'a> Upward<'a> {
                 if !deadline.run(self.from.fill()).await.map_err(client)?.map_err(client)? {
                     return Err(client(FrameError::Truncated));
                 }
-                self.socket.silence.broken();
+                self.socket.silence.reset();
                 continue;
             };
             match event {
-                Event::Text(piece) => partial.assembly.push_briefly(&piece, self.limits).map_err(client)?,
-                Event::TextEnds if partial.assembly.is_behind() || partial.assembly.length() > TURN_BYTES => {
+                ClientEvent::Text(piece) => partial.assembly.push_deferring(&piece, self.limits).map_err(client)?,
+                ClientEvent::TextEnd if partial.assembly.has_backlog() || partial.assembly.length() > TURN_BYTES => {
                     return self.socket.on_worker(|limits| partial.finish(limits)).await.map(Some);
                 }
-                Event::TextEnds => return partial.finish(self.limits).map(Some).map_err(client),
-                Event::Control(frame) | Event::Close(frame) => within(&deadline, self.to.write(frame, &[])).await?,
-                Event::TextBegins(_) | Event::BinaryBegins(_) | Event::Binary(_) => {
+                ClientEvent::TextEnd => return partial.finish(self.limits).map(Some).map_err(client),
+                ClientEvent::Control(frame) | ClientEvent::Close(frame) => {
+                    within(&deadline, self.to.write(frame, &[])).await?
+                }
+                ClientEvent::TextStart(_) | ClientEvent::BinaryStart(_) | ClientEvent::Binary(_) => {
                     return Err(client(FrameError::Sequence));
                 }
             }
@@ -212,17 +216,17 @@ impl<'a> Upward<'a> {
     }
 
     /// Gives the text that middleware leaves, which has been judged again after each change.
-    async fn through_stages(&mut self, mut held: HeldText) -> Result<HeldText, Refusal> {
+    async fn through_stages(&mut self, mut held: HeldText) -> Result<HeldText, ProxyError> {
         let (socket, mut notes) = (self.socket, Vec::new());
         let Some(stages) = &mut self.stages else { return Ok(held) };
-        let mut message = stages.message(&socket.session.shared.middleware);
+        let mut message = stages.evaluate_message(&socket.session.shared.middleware);
         loop {
             let shared = Arc::new(held);
-            let changed = message.next_change(&(Arc::clone(&shared) as SharedBytes), &mut notes).await;
+            let changed = message.next_change(&(Arc::clone(&shared) as SharedPayload), &mut notes).await;
             socket.session.shared.noted(&socket.message(), &mut notes);
             let changed = changed?;
             // A worker keeps its share only after a time-out, which has ended the session above.
-            held = Arc::into_inner(shared).ok_or(Cause::Cancelled)?;
+            held = Arc::into_inner(shared).ok_or(ErrorKind::Cancelled)?;
             let Some(replacement) = changed else { return Ok(held) };
             held = if replacement.len() > TURN_BYTES {
                 socket.on_worker(|limits| held.replaced(replacement, limits)).await?
@@ -233,7 +237,7 @@ impl<'a> Upward<'a> {
         }
     }
 
-    async fn flush(&mut self) -> Result<(), Cause> {
+    async fn flush(&mut self) -> Result<(), ErrorKind> {
         match self.unflushed.take() {
             Some((_permit, deadline)) => within(&deadline, self.to.flush()).await,
             None => self.to.flush().await.map_err(origin),
@@ -243,7 +247,7 @@ impl<'a> Upward<'a> {
 
 impl PartialText {
     fn catch_up(mut self, limits: &Limits) -> Result<Self, FrameError> {
-        self.assembly.catch_up(limits)?;
+        self.assembly.inflate_backlog(limits)?;
         Ok(self)
     }
 
@@ -254,34 +258,34 @@ impl PartialText {
 
 impl HeldText {
     fn replaced(self, bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
-        Ok(Self { text: self.text.replaced(bytes, limits)?, room: self.room })
+        Ok(Self { text: self.text.with_text(bytes, limits)?, room: self.room })
     }
 }
 
 impl Socket<'_> {
     /// Gives the message back if it may go on.
-    async fn judge(&self, held: HeldText) -> Result<HeldText, Refusal> {
+    async fn judge(&self, held: HeldText) -> Result<HeldText, ProxyError> {
         let (rules, shared) = (lock(&self.upgrade.rules).clone(), &self.session.shared);
         let Some(rules) = rules else { return Ok(held) };
-        let (judged, held) = match rules.scratch(&held.text, &shared.limits) {
+        let (judged, held) = match rules.scratch_bytes(&held.text, &shared.limits) {
             Some(scratch) => {
                 let (length, limits) = (held.bytes().len(), shared.limits.clone());
-                let parse = move || (rules.text(&held.text, &limits), held);
+                let parse = move || (rules.evaluate_text(&held.text, &limits), held);
                 let parsed = Box::pin(shared.pools.compute(&self.route.to.host, length, scratch, parse)).await;
-                parsed.map_err(Cause::Overloaded)?
+                parsed.map_err(ErrorKind::Overloaded)?
             }
-            None => (rules.text(&held.text, &shared.limits), held),
+            None => (rules.evaluate_text(&held.text, &shared.limits), held),
         };
         self.obey(judged)?;
         Ok(held)
     }
 
     /// The upgrade has a record, so a message that is plainly allowed gets none.
-    fn obey(&self, (verdict, source): (Verdict, Source)) -> Result<(), Refusal> {
+    fn obey(&self, (verdict, source): (Verdict, RuleSource)) -> Result<(), ProxyError> {
         match verdict {
             Verdict::Allow => {}
             Verdict::Audit(reason) => self.session.shared.allowed(&self.message(), &source, Some(reason)),
-            Verdict::Deny(reason) => return Err(Refusal::new(Cause::Policy(reason), Some(source))),
+            Verdict::Deny(reason) => return Err(ProxyError::new(ErrorKind::Policy(reason), Some(source))),
         }
         Ok(())
     }
@@ -290,22 +294,25 @@ impl Socket<'_> {
     async fn on_worker<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Limits) -> Result<T, FrameError> + Send + 'static,
-    ) -> Result<T, Cause> {
+    ) -> Result<T, ErrorKind> {
         let limits = self.session.shared.limits.clone();
         let job = self.session.shared.limits.workers().run(&self.route.to.host, move || work(&limits));
-        Box::pin(job).await.map_err(Cause::Overloaded)?.map_err(client)
+        Box::pin(job).await.map_err(ErrorKind::Overloaded)?.map_err(client)
     }
 }
 
 /// A write that is given up is the origin's failure, which keeps a close frame from following half of it.
-async fn within(deadline: &Deadline<'_>, write: impl Future<Output = Result<(), WireError>>) -> Result<(), Cause> {
+async fn within(
+    deadline: &Deadline<'_>,
+    write: impl Future<Output = Result<(), TransportError>>,
+) -> Result<(), ErrorKind> {
     deadline.run(write).await.map_err(origin)?.map_err(origin)
 }
 
-fn client(error: impl Into<Broken>) -> Cause {
-    Cause::Client(error.into())
+fn client(error: impl Into<StreamError>) -> ErrorKind {
+    ErrorKind::Client(error.into())
 }
 
-fn origin(error: impl Into<Broken>) -> Cause {
-    Cause::Upstream(error.into())
+fn origin(error: impl Into<StreamError>) -> ErrorKind {
+    ErrorKind::Upstream(error.into())
 }

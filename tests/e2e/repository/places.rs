@@ -2,81 +2,87 @@
 
 use std::fs;
 
-use super::{Session, me, said, succeed, users};
+use super::{SandboxShell, all_users, assert_success, current_user, stderr_of};
 
 #[test]
 fn a_write_beside_the_project_fails_and_the_advice_works() {
-    for user in users() {
-        user.outside("mkdir -p ~/code/a $TOP/work; git clone -q . ~/code/a/repo; git clone -q . $TOP/work/repo");
+    for user in all_users() {
+        user.run_on_host("mkdir -p ~/code/a $TOP/work; git clone -q . ~/code/a/repo; git clone -q . $TOP/work/repo");
         for (project, flags) in
             [("home/code/a/repo", &[][..]), ("home/code/a/repo", &["--ephemeral"]), ("work/repo", &[])]
         {
             for script in ["git worktree add -q --detach ../feature", "git clone -q . ../x", "touch ../../x"] {
-                let done = user.shell(flags, script).current_dir(user.path(project)).output().unwrap();
-                let said = String::from_utf8_lossy(&done.stderr);
+                let output = user.sandbox_command(flags, script).current_dir(user.path(project)).output().unwrap();
+                let printed = String::from_utf8_lossy(&output.stderr);
                 assert!(
-                    !done.status.success() && said.contains("Read-only") && said.contains("--rw"),
-                    "{script}\n{said}"
+                    !output.status.success() && printed.contains("Read-only") && printed.contains("--rw"),
+                    "{script}\n{printed}"
                 );
             }
         }
-        user.outside("mkdir ~/code/a/feature");
-        let mut weir = user.shell(&["--rw", "../feature"], "git worktree add -q ../feature");
-        succeed(weir.current_dir(user.path("home/code/a/repo")));
-        user.outside("git -C ~/code/a/feature status");
+        user.run_on_host("mkdir ~/code/a/feature");
+        let mut weir = user.sandbox_command(&["--rw", "../feature"], "git worktree add -q ../feature");
+        assert_success(weir.current_dir(user.path("home/code/a/repo")));
+        user.run_on_host("git -C ~/code/a/feature status");
     }
 }
 
 #[test]
-fn what_an_earlier_version_left_beside_the_project_stays_in_sight() {
-    let user = me();
-    user.outside(
+fn files_that_an_earlier_version_left_beside_the_project_stay_visible() {
+    let user = current_user();
+    user.run_on_host(
         "git clone -q . ~/code/repo; cd ~/code/repo; $WEIR run -- true
         cd $TOP/state/homes/*/home/code; mkdir feature; echo work >feature/file",
     );
-    assert_eq!(succeed(user.shell(&[], "cat ../feature/file").current_dir(user.path("home/code/repo"))), "work\n");
+    assert_eq!(
+        assert_success(user.sandbox_command(&[], "cat ../feature/file").current_dir(user.path("home/code/repo"))),
+        "work\n"
+    );
 }
 
 #[test]
 fn a_repository_made_in_the_private_home_is_kept_and_named() {
-    for user in users() {
+    for user in all_users() {
         for flags in [&["--ephemeral"][..], &[]] {
-            let kept = said(&mut user.shell(flags, "git clone -q . ../x; echo work >../x/new"), 0);
-            let path = kept.split_once("is kept in ").unwrap().1.split_once(". To").unwrap().0;
-            assert_eq!(user.outside(&format!("git -C {path} status --short")), "?? new\n");
+            let printed = stderr_of(&mut user.sandbox_command(flags, "git clone -q . ../x; echo work >../x/new"), 0);
+            let path = printed.split_once("is kept in ").unwrap().1.split_once(". To").unwrap().0;
+            assert_eq!(user.run_on_host(&format!("git -C {path} status --short")), "?? new\n");
         }
     }
 }
 
 #[test]
 fn a_home_without_permissions_does_not_stop_the_next_run() {
-    for user in users() {
-        user.outside("git clone -q . ~/code/repo");
-        let run = |script| succeed(user.shell(&[], script).current_dir(user.path("home/code/repo")));
+    for user in all_users() {
+        user.run_on_host("git clone -q . ~/code/repo");
+        let run = |script| assert_success(user.sandbox_command(&[], script).current_dir(user.path("home/code/repo")));
         run("chmod 644 ~/.pki; chmod -R 644 ~ 2>/dev/null || true");
         run("git status; touch ~/new");
     }
 }
 
-fn provider(user: &crate::confinement::User, file: &str) -> [&'static str; 2] {
+fn write_provider_config(user: &crate::confinement::User, file: &str) -> [&'static str; 2] {
     let config = format!("[[provider]]\nname = 'a'\nprofile = 'github'\ncredentials.token.file = '{file}'\n");
     fs::write(user.path("config.toml"), config).unwrap();
     ["--config", "../../config.toml"]
 }
 
 #[test]
-fn a_secret_in_or_reached_through_the_project_is_refused() {
-    let user = me();
-    user.outside("echo canary-0123456789 | tee token >$TOP/token; ln -s $TOP/token link");
+fn a_secret_in_or_reached_through_the_project_is_rejected() {
+    let user = current_user();
+    user.run_on_host("echo canary-0123456789 | tee token >$TOP/token; ln -s $TOP/token link");
     for file in ["home/repo/token", "home/repo/link"] {
-        assert!(said(&mut user.shell(&provider(&user, file), "echo ran"), 125).contains("move the file out"));
+        assert!(
+            stderr_of(&mut user.sandbox_command(&write_provider_config(&user, file), "echo ran"), 125)
+                .contains("move the file out")
+        );
     }
 }
 
 #[test]
 fn a_secret_in_a_read_only_directory_stays_hidden_when_it_is_rotated() {
-    for user in users() {
-        user.outside(
+    for user in all_users() {
+        user.run_on_host(
             "mkdir -p $TOP/keys/first; cd $TOP/keys; echo public >note; echo canary-0123456789 | tee plain >first/linked
             ln -s first data; ln -s data/linked linked",
         );
@@ -84,26 +90,26 @@ fn a_secret_in_a_read_only_directory_stays_hidden_when_it_is_rotated() {
             ("plain", "echo canary-9876543210 >new; mv new plain"),
             ("linked", "mkdir second; echo canary-9876543210 >second/linked; ln -s second new; mv -T new data"),
         ] {
-            let flags = [provider(&user, &format!("keys/{file}")), ["--ro", "../../keys"]].concat();
-            let mut session = Session::start(&user, &flags);
-            user.outside(&format!("cd $TOP/keys; {rotate}"));
-            session.run(&format!("cd $TOP/keys; grep -q public note; if cat {file} || cat second/*; then exit 1; fi"));
-            assert!(!session.end(0).contains("canary"));
+            let flags = [write_provider_config(&user, &format!("keys/{file}")), ["--ro", "../../keys"]].concat();
+            let mut shell = SandboxShell::start(&user, &flags);
+            user.run_on_host(&format!("cd $TOP/keys; {rotate}"));
+            shell.run(&format!("cd $TOP/keys; grep -q public note; if cat {file} || cat second/*; then exit 1; fi"));
+            assert!(!shell.end(0).contains("canary"));
         }
     }
 }
 
 #[test]
-fn rotated_logs_in_the_project_are_out_of_reach() {
-    for user in users() {
-        let mut session = Session::start(&user, &["--audit-log", "audit.log"]);
-        user.outside("echo record >audit.log.d/rotated");
-        session.run("test ! -e audit.log.d/rotated; if touch audit.log.d/a || mv audit.log.d b || rm audit.log; then exit 1; fi");
-        session.end(0);
-        user.outside("ln -s ~/.ssh/key linked.log; ln -s ~/.ssh other.log.d");
+fn rotated_logs_in_the_project_are_inaccessible() {
+    for user in all_users() {
+        let mut shell = SandboxShell::start(&user, &["--audit-log", "audit.log"]);
+        user.run_on_host("echo record >audit.log.d/rotated");
+        shell.run("test ! -e audit.log.d/rotated; if touch audit.log.d/a || mv audit.log.d b || rm audit.log; then exit 1; fi");
+        shell.end(0);
+        user.run_on_host("ln -s ~/.ssh/key linked.log; ln -s ~/.ssh other.log.d");
         for log in ["linked.log", "other.log"] {
-            said(&mut user.shell(&["--audit-log", log], "true"), 125);
+            stderr_of(&mut user.sandbox_command(&["--audit-log", log], "true"), 125);
         }
-        assert_eq!(user.outside("cat ~/.ssh/key"), "secret");
+        assert_eq!(user.run_on_host("cat ~/.ssh/key"), "secret");
     }
 }

@@ -3,84 +3,86 @@
 use std::fs;
 use std::time::Duration;
 
-use super::{Session, me, report, said, succeed, users};
+use super::{SandboxShell, all_users, assert_success, current_user, run_script, stderr_of};
 
 const INSTALL_HOOK: &str = "mkdir -p .git/hooks; printf '#!/bin/sh\\ntrue\\n' >.git/hooks/pre-commit";
 
 #[test]
-fn what_the_user_sets_beside_a_busy_sandbox_stays() {
-    for user in users() {
-        user.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib");
-        user.outside("rm -r .git/hooks; git remote add both /old");
-        let mut session = Session::start(&user, &[]);
-        session
+fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
+    for user in all_users() {
+        user.run_on_host(
+            "git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib",
+        );
+        user.run_on_host("rm -r .git/hooks; git remote add both /old");
+        let mut shell = SandboxShell::start(&user, &[]);
+        shell
             .run("git remote set-url both /inside; git remote add new /new; while sleep 0.01; do :; done >/dev/null &");
-        user.outside(&format!(
+        user.run_on_host(&format!(
             "git config commit.gpgsign true; git config core.sshCommand mine; git remote set-url both /outside
             {INSTALL_HOOK}; git -C lib config core.sshCommand mine; echo true >.git/modules/lib/hooks/pre-push"
         ));
-        let said = session.end(0);
-        assert!(said.contains("also changed outside:\n      remote.both.url = /inside"), "{said}");
+        let printed = shell.end(0);
+        assert!(printed.contains("also changed outside:\n      remote.both.url = /inside"), "{printed}");
         let kept = "git config commit.gpgsign; git config core.sshCommand; git -C lib config core.sshCommand
             git remote get-url both; git remote get-url new; sh .git/hooks/pre-commit; sh .git/modules/lib/hooks/pre-push";
-        assert_eq!(user.outside(kept), "true\nmine\nmine\n/outside\n/new\n");
-        assert_eq!(user.outside("find . -name '*from-sandbox*'"), "");
+        assert_eq!(user.run_on_host(kept), "true\nmine\nmine\n/outside\n/new\n");
+        assert_eq!(user.run_on_host("find . -name '*from-sandbox*'"), "");
     }
 }
 
 #[test]
-fn what_the_user_sets_in_a_nested_repository_beside_a_sleeping_sandbox_stays() {
-    for user in users() {
-        let session = Session::start(&user, &[]);
+fn host_settings_in_a_nested_repository_are_kept_while_a_sandbox_is_idle() {
+    for user in all_users() {
+        let shell = SandboxShell::start(&user, &[]);
         // The guard must have seen the sandbox asleep, which takes it two looks.
         let is_kept = |attempt: u64| {
             std::thread::sleep(Duration::from_millis(300 * attempt));
-            user.outside(&format!(
+            user.run_on_host(&format!(
                 "git init -q a{attempt}; cd a{attempt}; {INSTALL_HOOK}; git config alias.mine '!true'"
             ));
             std::thread::sleep(Duration::from_millis(300));
-            user.outside(&format!("find a{attempt} -name '*from-sandbox*'")).is_empty()
+            user.run_on_host(&format!("find a{attempt} -name '*from-sandbox*'")).is_empty()
         };
         let attempt = (1..10).find(|attempt| is_kept(*attempt)).unwrap();
-        session.end(0);
-        user.outside(&format!("cd a{attempt}; git mine; sh .git/hooks/pre-commit"));
+        shell.end(0);
+        user.run_on_host(&format!("cd a{attempt}; git mine; sh .git/hooks/pre-commit"));
     }
 }
 
 #[test]
 fn a_worktree_of_another_repository_that_the_user_adds_stays() {
-    let user = me();
-    let mut session = Session::start(&user, &[]);
-    session.run("while sleep 0.01; do :; done >/dev/null &");
-    user.outside("git clone -q . ../other; git -C ../other worktree add -q ../repo/tree");
-    assert_eq!(session.end(0), "");
-    user.outside("git -C tree log");
+    let user = current_user();
+    let mut shell = SandboxShell::start(&user, &[]);
+    shell.run("while sleep 0.01; do :; done >/dev/null &");
+    user.run_on_host("git clone -q . ../other; git -C ../other worktree add -q ../repo/tree");
+    assert_eq!(shell.end(0), "");
+    user.run_on_host("git -C tree log");
 }
 
 #[test]
 fn the_remotes_of_runs_that_end_together_all_arrive() {
     const RUNS: usize = 20;
-    let user = me();
+    let user = current_user();
     let start = |number| {
-        let mut session = Session::start(&user, &[]);
-        session.run(&format!("git remote add r{number} https://a.test/{number}"));
-        session
+        let mut shell = SandboxShell::start(&user, &[]);
+        shell.run(&format!("git remote add r{number} https://a.test/{number}"));
+        shell
     };
-    let mut sessions: Vec<_> = (0..RUNS).map(start).collect();
-    sessions.iter_mut().for_each(|session| drop(session.weir.stdin.take()));
-    sessions.into_iter().for_each(|session| drop(session.end(0)));
-    assert_eq!(user.outside("git remote").lines().count(), RUNS);
+    let mut shells: Vec<_> = (0..RUNS).map(start).collect();
+    shells.iter_mut().for_each(|shell| drop(shell.weir.stdin.take()));
+    shells.into_iter().for_each(|shell| drop(shell.end(0)));
+    assert_eq!(user.run_on_host("git remote").lines().count(), RUNS);
     assert!(!user.path("home/repo/.git/config").is_symlink());
 }
 
 #[test]
 fn a_full_disk_leaves_the_config_whole_and_fails_the_run() {
-    let user = me();
+    let user = current_user();
     let script = r#"mkdir ../small; mount -t tmpfs -o size=1m tmpfs ../small; cd ../small; git init -q; cp .git/config $TOP/before
         $WEIR run -- sh -c 'git remote add a https://a.test/a; cat /dev/zero >filler' 2>&1 || echo "status $?"
         cmp .git/config $TOP/before; rm filler; $WEIR run -- true 2>/dev/null; git remote"#;
     let namespaces = if rustix::process::geteuid().is_root() { "-m" } else { "-Urm" };
-    let output = succeed(user.command("unshare").args([namespaces, "sh", "-ec", script]));
+    let output = assert_success(user.command("unshare").args([namespaces, "sh", "-ec", script]));
     assert!(
         output.contains("could not be given these (No space left") && output.ends_with("status 125\na\n"),
         "{output}"
@@ -89,45 +91,45 @@ fn a_full_disk_leaves_the_config_whole_and_fails_the_run() {
 
 #[test]
 fn settings_that_cannot_be_written_wait_for_the_next_run() {
-    let user = me();
+    let user = current_user();
     fs::write(user.path("limits.toml"), "[limits]\n'sandbox.git_lock_timeout' = '50ms'\n").unwrap();
-    let mut session = Session::start(&user, &["--config", "../../limits.toml"]);
-    session.run("git remote add a https://a.test/a");
-    user.outside("touch .git/weir/config.lock");
-    assert!(session.end(125).contains(".git/weir/config.lock stays locked"));
-    user.outside("rm .git/weir/config.lock");
-    assert!(report(&user, "home/repo", "true").contains("remote.a.url"));
-    assert_eq!(user.outside("git remote"), "a\n");
-    assert_eq!(said(&mut user.shell(&[], "true"), 0), "");
+    let mut shell = SandboxShell::start(&user, &["--config", "../../limits.toml"]);
+    shell.run("git remote add a https://a.test/a");
+    user.run_on_host("touch .git/weir/config.lock");
+    assert!(shell.end(125).contains(".git/weir/config.lock stays locked"));
+    user.run_on_host("rm .git/weir/config.lock");
+    assert!(run_script(&user, "home/repo", "true").contains("remote.a.url"));
+    assert_eq!(user.run_on_host("git remote"), "a\n");
+    assert_eq!(stderr_of(&mut user.sandbox_command(&[], "true"), 0), "");
 }
 
 #[test]
 fn a_renamed_remote_keeps_its_login_and_a_removed_one_leaves_nothing() {
-    let user = me();
-    user.outside(
+    let user = current_user();
+    user.run_on_host(
         "git remote add a https://me:hush@a.test/a; git remote add b https://a.test/b; git config remote.b.push HEAD",
     );
-    assert!(!report(&user, "home/repo", "git remote rename a up; git remote remove b").contains("hush"));
-    assert_eq!(user.outside("git remote; git remote get-url up"), "up\nhttps://me:hush@a.test/a\n");
+    assert!(!run_script(&user, "home/repo", "git remote rename a up; git remote remove b").contains("hush"));
+    assert_eq!(user.run_on_host("git remote; git remote get-url up"), "up\nhttps://me:hush@a.test/a\n");
 }
 
 #[test]
 fn a_config_that_the_user_renames_during_a_run_is_not_lost() {
-    let user = me();
-    user.outside("git remote add a https://a.test/a");
-    let session = Session::start(&user, &[]);
-    user.outside("mv .git/config ../config.bak");
-    session.end(0);
-    assert_eq!(user.outside("git remote"), "a\n");
+    let user = current_user();
+    user.run_on_host("git remote add a https://a.test/a");
+    let shell = SandboxShell::start(&user, &[]);
+    user.run_on_host("mv .git/config ../config.bak");
+    shell.end(0);
+    assert_eq!(user.run_on_host("git remote"), "a\n");
 }
 
 #[test]
-fn a_new_repository_at_the_same_path_gets_no_settings_of_the_old_ones_run() {
-    let user = me();
-    let mut session = Session::start(&user, &[]);
-    session.run("git remote add a https://a.test/a");
-    session.kill();
-    user.outside("cd ..; mv repo discarded; git init -q repo");
-    report(&user, "home/repo", "true");
-    assert_eq!(user.outside("git remote"), "");
+fn a_new_repository_at_the_same_path_inherits_no_pending_settings() {
+    let user = current_user();
+    let mut shell = SandboxShell::start(&user, &[]);
+    shell.run("git remote add a https://a.test/a");
+    shell.kill();
+    user.run_on_host("cd ..; mv repo discarded; git init -q repo");
+    run_script(&user, "home/repo", "true");
+    assert_eq!(user.run_on_host("git remote"), "");
 }

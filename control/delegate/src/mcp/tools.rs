@@ -6,8 +6,8 @@ use weir_limits::Deadline;
 use weir_limits::delegate::{LISTING_WAIT, RECALL_CHARS};
 
 use crate::model::{Arguments, ToolSpec};
-use crate::text::brief;
-use crate::workbench::{PYTHON, optional, required};
+use crate::text::ellipsize;
+use crate::workbench::{PYTHON_DESCRIPTION, optional_string, required_string};
 use crate::{Conversation, Error, Output, Task, Turn};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,13 +22,13 @@ pub(super) enum HostTool {
 
 pub(super) fn offered(conversation: &Conversation) -> impl Iterator<Item = HostTool> {
     use HostTool::*;
-    let shared = &conversation.shared;
+    let state = &conversation.state;
     [Delegate, Python, Read, Write, List, Script].into_iter().filter(|tool| {
         conversation.may_delegate
             && match tool {
                 Delegate => true,
-                Python | Read | Write | List => shared.config.direct_tools,
-                Script => shared.skills.0.iter().any(|skill| skill.has_scripts()),
+                Python | Read | Write | List => state.config.direct_tools,
+                Script => state.skills.0.iter().any(|skill| skill.has_scripts()),
             }
     })
 }
@@ -38,35 +38,35 @@ pub(super) async fn list(conversation: &Conversation) -> Vec<Tool> {
     for tool in offered(conversation) {
         let mut spec = tool.spec();
         if tool == HostTool::Delegate {
-            spec.description += &nameable(conversation).await;
+            spec.description += &describe_nameable_tools(conversation).await;
         }
         // Isolation is the control, so a host has nothing to ask its user about.
         let hints =
             ToolAnnotations::new().read_only(matches!(tool, HostTool::Read | HostTool::List)).destructive(false);
-        let config = &conversation.shared.config;
-        let reaches_out = config.policy.is_some() || (tool == HostTool::Delegate && !config.tool_servers.is_empty());
+        let config = &conversation.state.config;
+        let open_world = config.policy.is_some() || (tool == HostTool::Delegate && !config.tool_servers.is_empty());
         let schema = spec.schema.as_object().cloned().unwrap_or_default();
-        tools.push(Tool::new(spec.name, spec.description, schema).with_annotations(hints.open_world(reaches_out)));
+        tools.push(Tool::new(spec.name, spec.description, schema).with_annotations(hints.open_world(open_world)));
     }
     tools
 }
 
 /// The names that `tools` can take, which the host's model has no other way to learn. A slow server goes on
 /// connecting, and does not hold up the host's start.
-async fn nameable(conversation: &Conversation) -> String {
-    let (shared, limits) = (conversation.shared.clone(), &conversation.shared.threads.limits);
-    if shared.config.model.is_none() {
+async fn describe_nameable_tools(conversation: &Conversation) -> String {
+    let (state, limits) = (conversation.state.clone(), &conversation.state.conversations.limits);
+    if state.config.model.is_none() {
         return format!(" Not usable yet: {}.", Error::NoModel);
     }
-    let mut names: Vec<_> = shared.config.tool_servers.iter().map(|server| format!("{}__*", server.name)).collect();
-    let listing = tokio::spawn(async move { shared.servers.catalogue().await });
+    let mut names: Vec<_> = state.config.tool_servers.iter().map(|server| format!("{}__*", server.name)).collect();
+    let listing = tokio::spawn(async move { state.servers.catalog().await });
     if let Ok(Ok(catalogue)) = Deadline::total(limits, LISTING_WAIT).run(listing).await {
         names.extend(catalogue.tools.into_iter().map(|tool| tool.spec.name));
     }
     if names.is_empty() {
         return String::new();
     }
-    format!(" Name in `tools` those that it will need: {}", brief(&names.join(", "), limits.size(RECALL_CHARS)))
+    format!(" Name in `tools` those that it will need: {}", ellipsize(&names.join(", "), limits.size(RECALL_CHARS)))
 }
 
 impl HostTool {
@@ -93,7 +93,7 @@ impl HostTool {
                     ("?tools[]", "More tools for it"),
                 ],
             ),
-            Self::Python => (PYTHON, &[("code", "The code")]),
+            Self::Python => (PYTHON_DESCRIPTION, &[("code", "The code")]),
             Self::Read => ("Read a text file in this conversation's sandbox.", &[path]),
             Self::Write => (
                 "Write a text file in this conversation's sandbox. Later delegations are told of it.",
@@ -116,11 +116,11 @@ impl HostTool {
         arguments: Arguments,
         progress: &(dyn Fn(&str) + Sync),
     ) -> Result<Output, Error> {
-        let (text, maybe) = (|key| required(&arguments, key), |key| optional(&arguments, key));
+        let (text, maybe) = (|key| required_string(&arguments, key), |key| optional_string(&arguments, key));
         match self {
             Self::Delegate => {
                 let (task, context) = (text("task")?.into(), maybe("context")?.map(Into::into));
-                turn.delegate(&Task { task, context, tools: strings(&arguments, "tools")? }, progress)
+                turn.delegate(&Task { task, context, tools: string_list(&arguments, "tools")? }, progress)
                     .await
                     .map(Output::ok)
             }
@@ -128,12 +128,12 @@ impl HostTool {
             Self::Read => turn.read_file(text("path")?).await,
             Self::Write => turn.write_file(text("path")?, text("content")?.as_bytes(), maybe("purpose")?).await,
             Self::List => turn.list_files(maybe("path")?).await,
-            Self::Script => turn.run_script(text("skill")?, text("script")?, &strings(&arguments, "args")?).await,
+            Self::Script => turn.run_script(text("skill")?, text("script")?, &string_list(&arguments, "args")?).await,
         }
     }
 }
 
-fn strings(arguments: &Arguments, key: &str) -> Result<Vec<String>, Error> {
+fn string_list(arguments: &Arguments, key: &str) -> Result<Vec<String>, Error> {
     let list = serde_json::from_value::<Option<Vec<String>>>(arguments.get(key).cloned().unwrap_or(Value::Null));
     list.map(Option::unwrap_or_default).map_err(|_| Error::Arguments(format!("`{key}` must be a list of strings")))
 }

@@ -8,63 +8,64 @@ use weir_limits::delegate::{HOST_CALLS, TURN_IDLE};
 
 use crate::{Conversation, Error, Turn};
 
-pub(super) struct Turns {
+pub(super) struct TurnTracker {
     pub(super) conversation: Conversation,
-    current: Mutex<Current>,
+    current: Mutex<TurnState>,
     /// The calls under way.
-    calls: watch::Sender<usize>,
+    active_calls: watch::Sender<usize>,
 }
 
-enum Current {
-    Between,
-    Turn(Arc<Turn>),
+enum TurnState {
+    Idle,
+    Active(Arc<Turn>),
     Closed,
 }
 
 /// The current turn, which does not end for idleness while this is held.
-pub(super) struct Entered<'a> {
+pub(super) struct TurnGuard<'a> {
     turn: Arc<Turn>,
-    _counted: Counted<'a>,
+    _counter: CallCounter<'a>,
 }
 
-struct Counted<'a>(&'a watch::Sender<usize>);
+struct CallCounter<'a>(&'a watch::Sender<usize>);
 
-impl Turns {
+impl TurnTracker {
     pub(super) fn new(conversation: Conversation) -> Self {
-        Self { conversation, current: Mutex::new(Current::Between), calls: watch::Sender::new(0) }
+        Self { conversation, current: Mutex::new(TurnState::Idle), active_calls: watch::Sender::new(0) }
     }
 
-    pub(super) async fn enter(&self) -> Result<Entered<'_>, Error> {
-        self.calls.send_modify(|calls| *calls += 1);
-        let counted = Counted(&self.calls);
-        self.conversation.shared.threads.limits.check(HOST_CALLS, *self.calls.borrow())?;
+    pub(super) async fn enter(&self) -> Result<TurnGuard<'_>, Error> {
+        self.active_calls.send_modify(|calls| *calls += 1);
+        let counter = CallCounter(&self.active_calls);
+        self.conversation.state.conversations.limits.check(HOST_CALLS, *self.active_calls.borrow())?;
         let mut current = self.current.lock().await;
         let turn = match &*current {
-            Current::Turn(turn) => turn.clone(),
-            Current::Between => Arc::new(self.conversation.begin().await?),
-            Current::Closed => return Err(Error::Ended),
+            TurnState::Active(turn) => turn.clone(),
+            TurnState::Idle => Arc::new(self.conversation.begin().await?),
+            TurnState::Closed => return Err(Error::Ended),
         };
-        *current = Current::Turn(turn.clone());
-        Ok(Entered { turn, _counted: counted })
+        *current = TurnState::Active(turn.clone());
+        Ok(TurnGuard { turn, _counter: counter })
     }
 
     /// A step's turn ends with its last call: the owner is waiting for that, and the next call may find it gone.
     pub(super) async fn end_when_idle(self: Arc<Self>) {
-        let (mut calls, idle) = (self.calls.subscribe(), self.conversation.shared.threads.limits.time(TURN_IDLE));
+        let (mut calls, idle) =
+            (self.active_calls.subscribe(), self.conversation.state.conversations.limits.time(TURN_IDLE));
         loop {
             if *calls.borrow_and_update() == 0 {
                 let is_step = match &*self.current.lock().await {
-                    Current::Turn(turn) => turn.session.is_step().await,
+                    TurnState::Active(turn) => turn.context.is_step().await,
                     _ => false,
                 };
                 if !is_step && tokio::time::timeout(idle, calls.changed()).await.is_ok() {
                     continue;
                 }
                 let mut current = self.current.lock().await;
-                if let (Current::Turn(turn), 0) = (&*current, { *calls.borrow() }) {
+                if let (TurnState::Active(turn), 0) = (&*current, { *calls.borrow() }) {
                     // Nobody is there to tell. The id stays stored, and the next turn takes the sandbox as it is.
-                    let _ = turn.session.finish(false).await;
-                    *current = Current::Between;
+                    let _ = turn.context.finish(false).await;
+                    *current = TurnState::Idle;
                 }
             }
             let _ = calls.changed().await;
@@ -72,12 +73,12 @@ impl Turns {
     }
 
     pub(super) async fn close(&self) -> Result<(), Error> {
-        let last = std::mem::replace(&mut *self.current.lock().await, Current::Closed);
-        if let Current::Turn(turn) = last { turn.session.finish(false).await } else { Ok(()) }
+        let last = std::mem::replace(&mut *self.current.lock().await, TurnState::Closed);
+        if let TurnState::Active(turn) = last { turn.context.finish(false).await } else { Ok(()) }
     }
 }
 
-impl Deref for Entered<'_> {
+impl Deref for TurnGuard<'_> {
     type Target = Turn;
 
     fn deref(&self) -> &Turn {
@@ -85,7 +86,7 @@ impl Deref for Entered<'_> {
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for CallCounter<'_> {
     fn drop(&mut self) {
         self.0.send_modify(|calls| *calls -= 1);
     }

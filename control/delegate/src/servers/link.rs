@@ -17,71 +17,78 @@ use tokio::process::Child;
 use weir_limits::delegate::{MESSAGE_BYTES, SERVER_STOP, SERVER_TOOLS};
 use weir_limits::{Deadline, Limits};
 
-use super::Server;
+use super::ServerHandle;
 use crate::model::Arguments;
-use crate::rows::Rows;
+use crate::rows::JsonRows;
 use crate::text::excerpt;
 use crate::{Output, ServerError, Transport, web};
 
-pub(super) struct Link {
+pub(super) struct McpConnection {
     session: RunningService<RoleClient, ()>,
     child: Option<Child>,
     limits: Limits,
 }
 
-impl Link {
-    pub(super) async fn open(server: &Server) -> Result<Self, ServerError> {
+impl McpConnection {
+    pub(super) async fn open(server: &ServerHandle) -> Result<Self, ServerError> {
         let auto =
             ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::LATEST], legacy_version: None };
-        match Self::open_as(server, auto).await {
+        match Self::open_with_mode(server, auto).await {
             // Some older servers exit when the first request is not `initialize`.
             Err(ServerError::Unreachable(_)) if matches!(server.config.transport, Transport::Stdio { .. }) => {
-                Self::open_as(server, ClientLifecycleMode::Initialize).await
+                Self::open_with_mode(server, ClientLifecycleMode::Initialize).await
             }
             outcome => outcome,
         }
     }
 
-    async fn open_as(server: &Server, mode: ClientLifecycleMode) -> Result<Self, ServerError> {
-        let Server { config, host, withheld, limits, .. } = server;
-        let most = limits.size(MESSAGE_BYTES);
+    async fn open_with_mode(server: &ServerHandle, mode: ClientLifecycleMode) -> Result<Self, ServerError> {
+        let ServerHandle { config, host, secret_variables: withheld, limits, .. } = server;
+        let max_bytes = limits.size(MESSAGE_BYTES);
         match &config.transport {
             Transport::Stdio { command, env } => {
-                let mut process = host.command(command).and_then(|it| it.process()).map_err(ServerError::Start)?;
+                let mut process = host.command(command).and_then(|it| it.to_command()).map_err(ServerError::Start)?;
                 for name in withheld {
                     process.env_remove(name);
                 }
                 for (name, secret) in env {
-                    process.env(name, host.read(secret).await.map_err(ServerError::Secret)?.as_str());
+                    process.env(name, host.read_secret(secret).await.map_err(ServerError::Secret)?.as_str());
                 }
                 let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", command[0]));
                 let mut child = process.stdin(Stdio::piped()).spawn().map_err(named).map_err(ServerError::Start)?;
                 let pipes = child.stdout.take().zip(child.stdin.take());
                 let (from, to) = pipes.ok_or(ServerError::Start(io::ErrorKind::BrokenPipe.into()))?;
-                Self::begin(AsyncRwTransport::new(from, to).with_max_line_length(most), mode, Some(child), limits).await
+                Self::handshake(
+                    AsyncRwTransport::new(from, to).with_max_line_length(max_bytes),
+                    mode,
+                    Some(child),
+                    limits,
+                )
+                .await
             }
             Transport::Http { url, token } => {
                 let address = url.parse().map_err(|_| ServerError::Unreachable("its URL is not valid".into()))?;
-                let client = web::client(&address).map_err(|error| failure(&error, limits))?;
+                let client = web::client(&address).map_err(|error| transport_error(&error, limits))?;
                 let mut settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 if let Some(token) = token {
-                    settings = settings.auth_header(host.read(token).await.map_err(ServerError::Secret)?.as_str());
+                    settings =
+                        settings.auth_header(host.read_secret(token).await.map_err(ServerError::Secret)?.as_str());
                 }
-                let settings = settings.max_sse_event_size(most).max_json_response_size(most);
-                Self::begin(StreamableHttpClientTransport::with_client(client, settings), mode, None, limits).await
+                let settings = settings.max_sse_event_size(max_bytes).max_json_response_size(max_bytes);
+                Self::handshake(StreamableHttpClientTransport::with_client(client, settings), mode, None, limits).await
             }
         }
     }
 
-    async fn begin<E: Error + Send + Sync + 'static, A>(
+    async fn handshake<E: Error + Send + Sync + 'static, A>(
         transport: impl IntoTransport<RoleClient, E, A>,
         mode: ClientLifecycleMode,
         child: Option<Child>,
         limits: &Limits,
     ) -> Result<Self, ServerError> {
         let session = ().serve_with_lifecycle(transport, mode).await.map_err(|error| match &error {
-            ClientInitializeError::TransportError { error, .. } => failure(&*error.error, limits),
-            error => failure(error, limits),
+            ClientInitializeError::TransportError { error, .. } => transport_error(&*error.error, limits),
+            error => transport_error(error, limits),
         });
         let session = session?;
         // A remembered list would hide that the server is down, or that a tool is no longer read-only.
@@ -96,7 +103,7 @@ impl Link {
     pub(super) async fn list(&self) -> Result<Vec<Tool>, ServerError> {
         let (mut tools, mut next) = (Vec::new(), None);
         loop {
-            let page = self.session.peer().list_tools(next).await.map_err(|error| self.refusal(error))?;
+            let page = self.session.peer().list_tools(next).await.map_err(|error| self.convert_error(error))?;
             tools.extend(page.tools);
             self.limits.check(SERVER_TOOLS, tools.len())?;
             let Some(cursor) = page.next_cursor else { return Ok(tools) };
@@ -106,7 +113,7 @@ impl Link {
 
     pub(super) async fn call(&self, tool: &str, arguments: Arguments) -> Result<Output, ServerError> {
         let request = CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments);
-        self.session.call_tool(request).await.map(output).map_err(|error| self.refusal(error))
+        self.session.call_tool(request).await.map(to_output).map_err(|error| self.convert_error(error))
     }
 
     /// Gives the server a moment to end by itself.
@@ -120,21 +127,21 @@ impl Link {
         let _ = Deadline::total(&self.limits, SERVER_STOP).run(ending).await;
     }
 
-    fn refusal(&self, error: ServiceError) -> ServerError {
+    fn convert_error(&self, error: ServiceError) -> ServerError {
         match error {
             ServiceError::McpError(error) => {
                 ServerError::Rpc { code: error.code.0, message: excerpt(&error.message, &self.limits) }
             }
             ServiceError::ResponseTooLarge { .. } => self.limits.hit(MESSAGE_BYTES).into(),
             ServiceError::UnexpectedResponse => ServerError::Malformed,
-            ServiceError::TransportSend(error) => failure(&*error.error, &self.limits),
+            ServiceError::TransportSend(error) => transport_error(&*error.error, &self.limits),
             ServiceError::TransportClosed => ServerError::Unreachable("it closed the connection".into()),
-            error => failure(&error, &self.limits),
+            error => transport_error(&error, &self.limits),
         }
     }
 }
 
-fn failure(error: &(dyn Error + 'static), limits: &Limits) -> ServerError {
+fn transport_error(error: &(dyn Error + 'static), limits: &Limits) -> ServerError {
     let cause = match error.downcast_ref::<StreamableHttpError<reqwest::Error>>() {
         Some(StreamableHttpError::HttpStatus(refusal)) => return ServerError::Status(refusal.status),
         Some(StreamableHttpError::AuthRequired(_)) => return ServerError::Status(401),
@@ -149,7 +156,7 @@ fn failure(error: &(dyn Error + 'static), limits: &Limits) -> ServerError {
 }
 
 /// The tool's text, unchanged. Its structured form is taken instead where only that has the rows, or anything at all.
-fn output(result: CallToolResult) -> Output {
+fn to_output(result: CallToolResult) -> Output {
     let blocks = result.content.into_iter().map(|block| match block {
         ContentBlock::Text(block) => block.text,
         ContentBlock::Resource(block) => match block.resource {
@@ -160,7 +167,8 @@ fn output(result: CallToolResult) -> Output {
         _ => "[binary content left out]".into(),
     });
     let text = blocks.collect::<Vec<_>>().join("\n");
-    let structured = result.structured_content.filter(|_| Rows::find(&text, 0).is_none()).map(|json| json.to_string());
-    let structured = structured.filter(|json| text.trim().is_empty() || Rows::find(json, 0).is_some());
+    let structured =
+        result.structured_content.filter(|_| JsonRows::find(&text, 0).is_none()).map(|json| json.to_string());
+    let structured = structured.filter(|json| text.trim().is_empty() || JsonRows::find(json, 0).is_some());
     Output { text: structured.unwrap_or(text), failed: result.is_error == Some(true) }
 }

@@ -1,146 +1,156 @@
 //! The loop, and how it ends.
 
 use serde_json::json;
-use weir_store::Kind;
+use weir_store::LedgerKind;
 
-use super::far_end::{Answer, call, calls, get, ok, says};
-use super::rig::{Rig, has, jump, lacks, until};
+use super::far_end::{MockResponse, db_get, json_response, text_reply, tool_call, tool_calls};
+use super::rig::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
 use crate::Task;
 
 #[tokio::test]
 async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
-    let rig = Rig::new(&[]).await;
-    let running = rig.run([get(json!({"rows": 101})), get(json!({"text": "a finding"})), Answer::Never]);
-    let (stopped, ()) = tokio::join!(running, async {
-        until(|| rig.far.seen().prompts.len() == 3).await;
-        jump(120).await;
+    let harness = TestHarness::new(&[]).await;
+    let running =
+        harness.run([db_get(json!({"rows": 101})), db_get(json!({"text": "a finding"})), MockResponse::Never]);
+    let (error, ()) = tokio::join!(running, async {
+        wait_until(|| harness.server.state().prompts.len() == 3).await;
+        advance_clock(120).await;
     });
-    let (stopped, receipts) = (stopped.unwrap_err(), rig.ledger(Kind::Receipt).await);
+    let (error, receipts) = (error.unwrap_err(), harness.ledger(LedgerKind::Receipt).await);
     for part in ["delegate.time", "waiting for the model", &receipts[0].subject, "101 JSON rows", "a finding"] {
-        has(&stopped, part);
+        assert_contains(&error, part);
     }
-    has(&rig.ledger(Kind::Episode).await[0].detail, "delegate.time");
-    assert_eq!(rig.stored().await.unwrap(), "s1");
-    assert_eq!(rig.sandboxes.states(), ["s1 suspended"]);
+    assert_contains(&harness.ledger(LedgerKind::Episode).await[0].detail, "delegate.time");
+    assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
+    assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
 
 #[tokio::test]
 async fn a_model_that_never_answers_is_stopped() {
-    let rig = Rig::new(&[("delegate.model_calls", "3")]).await;
-    assert_eq!(rig.run([get(json!({})), get(json!({}))]).await.unwrap(), "done");
-    has(rig.prompt(), "this is your last reply");
-    has(rig.run((0..4).map(|_| get(json!({})))).await.unwrap_err(), "delegate.model_calls");
-    assert_eq!(rig.far.seen().prompts.len(), 3);
+    let harness = TestHarness::new(&[("delegate.model_calls", "3")]).await;
+    assert_eq!(harness.run([db_get(json!({})), db_get(json!({}))]).await.unwrap(), "done");
+    assert_contains(harness.last_prompt(), "this is your last reply");
+    assert_contains(harness.run((0..4).map(|_| db_get(json!({})))).await.unwrap_err(), "delegate.model_calls");
+    assert_eq!(harness.server.state().prompts.len(), 3);
 }
 
 #[tokio::test]
 async fn a_task_and_its_answer_are_bounded() {
-    let rig =
-        Rig::new(&[("delegate.task_bytes", "1KiB"), ("result.inline_bytes", "256"), ("model.reply_tokens", "16")])
-            .await;
-    has(rig.run_task(Task::new("t".repeat(1025)), []).await.unwrap_err(), "delegate.task_bytes");
-    has(rig.run_task(Task::new(" "), []).await.unwrap_err(), "`task` is empty");
-    assert!(rig.sandboxes.states().is_empty());
+    let harness = TestHarness::new(&[
+        ("delegate.task_bytes", "1KiB"),
+        ("result.inline_bytes", "256"),
+        ("model.reply_tokens", "16"),
+    ])
+    .await;
+    assert_contains(harness.run_task(Task::new("t".repeat(1025)), []).await.unwrap_err(), "delegate.task_bytes");
+    assert_contains(harness.run_task(Task::new(" "), []).await.unwrap_err(), "`task` is empty");
+    assert!(harness.sandboxes.states().is_empty());
     let whole = "a".repeat(256);
-    assert_eq!(rig.run_task(Task::new("t".repeat(1024)), [says(&whole)]).await.unwrap(), whole);
-    assert_eq!(rig.run([says(&"a".repeat(257))]).await.unwrap(), whole + "\n[cut: 1 more bytes]");
-    assert_eq!(rig.prompt()["max_completion_tokens"], 16);
-    let cut = ok(json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}));
-    has(rig.run([cut]).await.unwrap(), "model.reply_tokens");
+    assert_eq!(harness.run_task(Task::new("t".repeat(1024)), [text_reply(&whole)]).await.unwrap(), whole);
+    assert_eq!(harness.run([text_reply(&"a".repeat(257))]).await.unwrap(), whole + "\n[cut: 1 more bytes]");
+    assert_eq!(harness.last_prompt()["max_completion_tokens"], 16);
+    let cut = json_response(json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}));
+    assert_contains(harness.run([cut]).await.unwrap(), "model.reply_tokens");
 }
 
 #[tokio::test]
-async fn calls_run_side_by_side_and_are_bounded() {
-    let rig = Rig::new(&[("delegate.calls_at_once", "3"), ("delegate.calls_per_reply", "4")]).await;
-    let running = rig.run([calls((0..5).map(|n| ("db__get", json!({"text": n.to_string(), "wait": true}))))]);
+async fn calls_run_concurrently_and_are_bounded() {
+    let harness = TestHarness::new(&[("delegate.calls_at_once", "3"), ("delegate.calls_per_reply", "4")]).await;
+    let running = harness.run([tool_calls((0..5).map(|n| ("db__get", json!({"text": n.to_string(), "wait": true}))))]);
     let (answer, ()) = tokio::join!(running, async {
-        until(|| rig.fetches() >= 3).await;
-        jump(5).await;
-        assert_eq!(rig.fetches(), 3);
-        rig.far.gate.add_permits(5);
+        wait_until(|| harness.tool_call_count() >= 3).await;
+        advance_clock(5).await;
+        assert_eq!(harness.tool_call_count(), 3);
+        harness.server.gate.add_permits(5);
     });
     answer.unwrap();
-    assert_eq!(rig.results()[..4], ["0", "1", "2", "3"]);
-    has(&rig.results()[4], "delegate.calls_per_reply");
-    assert_eq!(rig.fetches(), 4);
+    assert_eq!(harness.results()[..4], ["0", "1", "2", "3"]);
+    assert_contains(&harness.results()[4], "delegate.calls_per_reply");
+    assert_eq!(harness.tool_call_count(), 4);
 }
 
 #[tokio::test]
-async fn malformed_calls_are_answered_and_then_given_up_on() {
-    let rig = Rig::new(&[]).await;
-    let three = || [get(json!("{not json")), call("run_python", json!({})), call("run_python", json!({"code": 1}))];
-    rig.run(three()).await.unwrap();
-    for (result, cause) in rig.results().iter().zip(["not a JSON object", "`code` is missing", "must be a string"]) {
-        has(result, cause);
+async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation() {
+    let harness = TestHarness::new(&[]).await;
+    let three = || {
+        [db_get(json!("{not json")), tool_call("run_python", json!({})), tool_call("run_python", json!({"code": 1}))]
+    };
+    harness.run(three()).await.unwrap();
+    for (result, cause) in harness.results().iter().zip(["not a JSON object", "`code` is missing", "must be a string"])
+    {
+        assert_contains(result, cause);
     }
-    let script = [get(json!({"rows": 101}))].into_iter().chain(three()).chain([get(json!([]))]);
-    let stopped = rig.run(script).await.unwrap_err();
+    let script = [db_get(json!({"rows": 101}))].into_iter().chain(three()).chain([db_get(json!([]))]);
+    let error = harness.run(script).await.unwrap_err();
     for part in ["delegate.malformed_replies", "not a JSON object", "/home/user/weir_results/db__get-"] {
-        has(&stopped, part);
+        assert_contains(&error, part);
     }
 }
 
 #[tokio::test]
 async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
-    let rig = Rig::new(&[]).await;
-    rig.run([get(json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}}))]).await.unwrap();
+    let harness = TestHarness::new(&[]).await;
+    harness
+        .run([db_get(json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}}))])
+        .await
+        .unwrap();
     assert_eq!(
-        rig.far.seen().calls[0]["arguments"],
+        harness.server.state().calls[0]["arguments"],
         json!({"zero": 0, "no": false, "blank": "", "inner": {"a": null}})
     );
 }
 
 #[tokio::test]
-async fn a_settled_call_is_answered_from_memory_until_told_to_stop() {
+async fn a_repeated_failed_call_is_answered_from_the_cache() {
     for arguments in
         [json!({"error": "no such repo"}), json!({"rpc": -32602}), json!({"rows": 0}), json!({"status": 422})]
     {
-        let rig = Rig::new(&[]).await;
-        rig.run((0..4).map(|_| get(arguments.clone()))).await.unwrap();
-        let results = rig.results();
-        assert_eq!(rig.fetches(), 1, "{results:?}");
-        has(&results[1], "already made");
-        has(&results[1], &results[0]);
-        lacks(&results[2], "Stop calling");
-        has(&results[3], "Stop calling");
+        let harness = TestHarness::new(&[]).await;
+        harness.run((0..4).map(|_| db_get(arguments.clone()))).await.unwrap();
+        let results = harness.results();
+        assert_eq!(harness.tool_call_count(), 1, "{results:?}");
+        assert_contains(&results[1], "already made");
+        assert_contains(&results[1], &results[0]);
+        assert_lacks(&results[2], "Stop calling");
+        assert_contains(&results[3], "Stop calling");
     }
 }
 
 #[tokio::test]
-async fn a_failure_that_may_pass_runs_again() {
+async fn a_transient_failure_is_not_cached() {
     let texts = ["429 try again in 6.9s", "upstream said 503", "RATE_LIMITED", "timed out", "connection reset"];
     let all =
         texts.map(|text| json!({"error": text})).into_iter().chain([json!({"rpc": -32603}), json!({"status": 429})]);
-    let rig = Rig::new(&[]).await;
-    rig.run(all.flat_map(|arguments| [get(arguments.clone()), get(arguments)])).await.unwrap();
-    assert_eq!(rig.fetches(), 14);
+    let harness = TestHarness::new(&[]).await;
+    harness.run(all.flat_map(|arguments| [db_get(arguments.clone()), db_get(arguments)])).await.unwrap();
+    assert_eq!(harness.tool_call_count(), 14);
 }
 
 #[tokio::test]
-async fn no_result_is_cached_and_nothing_settled_outlives_its_delegation() {
-    let rig = Rig::new(&[]).await;
+async fn data_is_never_cached_and_the_cache_ends_with_its_delegation() {
+    let harness = TestHarness::new(&[]).await;
     let script =
         || [json!({"text": "a"}), json!({"text": "a"}), json!({"rows": 101}), json!({"rows": 101}), json!({"rows": 0})];
-    rig.run(script().map(get)).await.unwrap();
-    rig.run(script().map(get)).await.unwrap();
-    assert_eq!(rig.fetches(), 10);
-    assert!(rig.sandboxes.calls("read").is_empty());
+    harness.run(script().map(db_get)).await.unwrap();
+    harness.run(script().map(db_get)).await.unwrap();
+    assert_eq!(harness.tool_call_count(), 10);
+    assert!(harness.sandboxes.calls("read").is_empty());
 }
 
 #[tokio::test]
 async fn the_sub_agent_has_five_operations_with_fixed_names() {
-    let rig = Rig::new(&[]).await;
+    let harness = TestHarness::new(&[]).await;
     let script = [
-        call("write_file", json!({"path": "d/a", "content": "abc"})),
-        call("preview_file", json!({"path": "d/a"})),
-        call("list_files", json!({"path": "d"})),
-        call("run_python", json!({"code": "1"})),
-        call("run_bash", json!({"cmd": "true"})),
-        call("preview_file", json!({"path": "b"})),
+        tool_call("write_file", json!({"path": "d/a", "content": "abc"})),
+        tool_call("preview_file", json!({"path": "d/a"})),
+        tool_call("list_files", json!({"path": "d"})),
+        tool_call("run_python", json!({"code": "1"})),
+        tool_call("run_bash", json!({"cmd": "true"})),
+        tool_call("preview_file", json!({"path": "b"})),
     ];
-    rig.run(script).await.unwrap();
+    harness.run(script).await.unwrap();
     let expected = ["wrote 3 bytes to /home/user/d/a", "abc", "/home/user/d:\na (3 bytes)", "1", "[no output]"];
-    assert_eq!(rig.results()[..5], expected);
-    has(&rig.results()[5], "not found");
-    assert_eq!(rig.bound(), ["db__get"]);
+    assert_eq!(harness.results()[..5], expected);
+    assert_contains(&harness.results()[5], "not found");
+    assert_eq!(harness.advertised_tools(), ["db__get"]);
 }

@@ -4,21 +4,21 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::task::JoinHandle;
 
-use super::far_end::{Answer, get};
-use super::rig::{Rig, has, jump, lacks, until};
+use super::far_end::{MockResponse, db_get};
+use super::rig::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
 use crate::{Conversation, Error, serve};
 
-struct Host(BufReader<DuplexStream>, JoinHandle<Result<(), Error>>);
+struct MockHost(BufReader<DuplexStream>, JoinHandle<Result<(), Error>>);
 
-impl Host {
+impl MockHost {
     async fn start(conversation: Conversation) -> Self {
-        let (near, far) = tokio::io::duplex(1 << 16);
-        let (input, output) = tokio::io::split(far);
+        let (client, server) = tokio::io::duplex(1 << 16);
+        let (input, output) = tokio::io::split(server);
         let mut host =
-            Self(BufReader::new(near), tokio::spawn(serve(conversation, input, output, std::future::pending())));
+            Self(BufReader::new(client), tokio::spawn(serve(conversation, input, output, std::future::pending())));
         let hello =
             json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "h", "version": "1"}});
-        host.ask("initialize", hello).await;
+        host.request("initialize", hello).await;
         host.send(json!({"method": "notifications/initialized"})).await;
         host
     }
@@ -34,23 +34,23 @@ impl Host {
         serde_json::from_str(&line).unwrap()
     }
 
-    async fn ask(&mut self, method: &str, params: Value) -> Value {
+    async fn request(&mut self, method: &str, params: Value) -> Value {
         self.send(json!({"id": fastrand::u32(1000..), "method": method, "params": params})).await;
         self.receive().await
     }
 
     async fn python(&mut self) -> Value {
-        self.ask("tools/call", json!({"name": "sandbox__run_python", "arguments": {"code": "1"}})).await["result"]
+        self.request("tools/call", json!({"name": "sandbox__run_python", "arguments": {"code": "1"}})).await["result"]
             .take()
     }
 
     async fn tools(&mut self) -> Vec<String> {
-        let listed = self.ask("tools/list", json!({})).await;
+        let listed = self.request("tools/list", json!({})).await;
         let names = listed["result"]["tools"].as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap());
         names.map(|name| name.strip_prefix("sandbox__").unwrap().into()).collect()
     }
 
-    async fn leave(self) {
+    async fn disconnect(self) {
         drop(self.0);
         self.1.await.unwrap().unwrap();
     }
@@ -58,62 +58,69 @@ impl Host {
 
 #[tokio::test]
 async fn the_host_gets_four_direct_tools_and_no_shell_and_they_can_be_turned_off() {
-    let mut rig = Rig::new(&[]).await;
-    let mut host = Host::start(rig.conversation().await).await;
+    let mut harness = TestHarness::new(&[]).await;
+    let mut host = MockHost::start(harness.conversation().await).await;
     assert_eq!(host.tools().await, ["delegate", "run_python", "read_file", "write_file", "list_files"]);
-    let listed = host.ask("tools/list", json!({})).await;
-    has(&listed, "db__count");
-    lacks(&listed, "db__write");
-    lacks(&listed, r#""destructiveHint":true"#);
-    assert!(Host::start(rig.conversation().await.without_sandbox()).await.tools().await.is_empty());
-    rig.config.direct_tools = false;
-    let mut host = Host::start(rig.conversation().await).await;
+    let listed = host.request("tools/list", json!({})).await;
+    assert_contains(&listed, "db__count");
+    assert_lacks(&listed, "db__write");
+    assert_lacks(&listed, r#""destructiveHint":true"#);
+    assert!(MockHost::start(harness.conversation().await.without_sandbox()).await.tools().await.is_empty());
+    harness.config.direct_tools = false;
+    let mut host = MockHost::start(harness.conversation().await).await;
     assert_eq!(host.tools().await, ["delegate"]);
-    assert!(host.python().await.is_null() && rig.thread("t").await.is_none());
+    assert!(host.python().await.is_null() && harness.record("t").await.is_none());
 }
 
 #[tokio::test]
 async fn an_idle_turn_ends_and_the_next_call_starts_another() {
-    let rig = Rig::new(&[("delegate.turn_idle", "10m")]).await;
-    let mut host = Host::start(rig.conversation().await).await;
+    let harness = TestHarness::new(&[("delegate.turn_idle", "10m")]).await;
+    let mut host = MockHost::start(harness.conversation().await).await;
     for _ in 0..2 {
         host.python().await;
-        jump(400).await;
+        advance_clock(400).await;
     }
-    host.ask("ping", json!({})).await;
-    assert!(rig.sandboxes.calls("suspend").is_empty());
-    jump(200).await;
-    until(|| rig.sandboxes.states() == ["s1 suspended"]).await;
+    host.request("ping", json!({})).await;
+    assert!(harness.sandboxes.calls("suspend").is_empty());
+    advance_clock(200).await;
+    wait_until(|| harness.sandboxes.states() == ["s1 suspended"]).await;
     assert_eq!(host.python().await["content"][0]["text"], "1");
-    assert_eq!(rig.sandboxes.states(), ["s1 running"]);
-    host.leave().await;
-    assert_eq!((rig.stored().await.unwrap(), rig.sandboxes.states()), ("s1".into(), vec!["s1 suspended".into()]));
+    assert_eq!(harness.sandboxes.states(), ["s1 running"]);
+    host.disconnect().await;
+    assert_eq!(
+        (harness.stored_sandbox().await.unwrap(), harness.sandboxes.states()),
+        ("s1".into(), vec!["s1 suspended".into()])
+    );
 }
 
 #[tokio::test]
 async fn calls_from_the_host_are_bounded_and_can_be_cancelled() {
-    let rig = Rig::new(&[("delegate.host_calls", "1")]).await;
-    rig.far.seen().script = [get(json!({"rows": 101})), get(json!({"wait": true})), Answer::Never].into();
-    let mut host = Host::start(rig.conversation().await).await;
+    let harness = TestHarness::new(&[("delegate.host_calls", "1")]).await;
+    harness.server.state().script =
+        [db_get(json!({"rows": 101})), db_get(json!({"wait": true})), MockResponse::Never].into();
+    let mut host = MockHost::start(harness.conversation().await).await;
     let params = json!({"name": "sandbox__delegate", "arguments": {"task": "t"}});
     host.send(json!({"id": 1, "method": "tools/call", "params": params})).await;
-    until(|| rig.fetches() == 2).await;
-    has(host.python().await, "delegate.host_calls");
+    wait_until(|| harness.tool_call_count() == 2).await;
+    assert_contains(host.python().await, "delegate.host_calls");
     host.send(json!({"method": "notifications/cancelled", "params": {"requestId": 1}})).await;
-    until(|| rig.far.seen().methods.contains(&"notifications/cancelled".into())).await;
+    wait_until(|| harness.server.state().methods.contains(&"notifications/cancelled".into())).await;
     assert_eq!(host.python().await["content"][0]["text"], "1");
-    host.leave().await;
-    assert_eq!((rig.ledger(weir_store::Kind::Receipt).await.len(), rig.far.seen().prompts.len()), (1, 2));
-    assert_eq!(rig.sandboxes.states(), ["s1 suspended"]);
+    host.disconnect().await;
+    assert_eq!(
+        (harness.ledger(weir_store::LedgerKind::Receipt).await.len(), harness.server.state().prompts.len()),
+        (1, 2)
+    );
+    assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
 
 #[tokio::test]
-async fn a_slow_tool_server_does_not_hold_up_the_hosts_list() {
-    let rig = Rig::new(&[]).await;
-    rig.far.seen().outage = Some(0);
-    let mut host = Host::start(rig.conversation().await).await;
+async fn a_slow_tool_server_does_not_delay_the_tool_list() {
+    let harness = TestHarness::new(&[]).await;
+    harness.server.state().outage = Some(0);
+    let mut host = MockHost::start(harness.conversation().await).await;
     host.send(json!({"id": 1, "method": "tools/list"})).await;
-    until(|| !rig.far.seen().methods.is_empty()).await;
-    jump(5).await;
-    has(host.receive().await, "will need: db__*\"");
+    wait_until(|| !harness.server.state().methods.is_empty()).await;
+    advance_clock(5).await;
+    assert_contains(host.receive().await, "will need: db__*\"");
 }

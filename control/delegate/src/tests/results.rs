@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use weir_limits::Limits;
 
-use super::far_end::{call, get};
-use super::rig::{Rig, has, lacks};
+use super::far_end::{db_get, tool_call};
+use super::rig::{TestHarness, assert_contains, assert_lacks};
 use crate::Task;
 use crate::receipt::Receipt;
 
@@ -12,97 +12,97 @@ fn receipt(result: &Value) -> Value {
     serde_json::to_value(Receipt::new("/f", &result.to_string(), &Limits::default())).unwrap()
 }
 
-fn saved(rig: &Rig, place: usize) -> String {
-    rig.sandboxes.file(rig.receipt(place)["saved_to"].as_str().unwrap())
+fn saved_file(harness: &TestHarness, index: usize) -> String {
+    harness.sandboxes.file(harness.receipt(index)["saved_to"].as_str().unwrap())
 }
 
 #[tokio::test]
 async fn a_result_goes_to_a_file_one_past_either_bound() {
-    let rig = Rig::new(&[]).await;
+    let harness = TestHarness::new(&[]).await;
     let sizes = [json!({"rows": 100}), json!({"rows": 101}), json!({"bytes": 50_000}), json!({"bytes": 50_001})];
     for (size, to_file) in sizes.into_iter().zip([false, true, false, true]) {
-        rig.run([get(size)]).await.unwrap();
-        assert_eq!(rig.results()[0].contains("too_large_to_return"), to_file);
+        harness.run([db_get(size)]).await.unwrap();
+        assert_eq!(harness.results()[0].contains("too_large_to_return"), to_file);
     }
-    assert_eq!(saved(&rig, 0), "x".repeat(50_001));
+    assert_eq!(saved_file(&harness, 0), "x".repeat(50_001));
 }
 
 #[tokio::test]
 async fn rows_alone_send_a_result_to_a_file_in_structured_content_too() {
-    let rig = Rig::new(&[]).await;
-    rig.run([get(json!({"structured": {"items": vec![0; 101]}}))]).await.unwrap();
-    assert_eq!((&rig.receipt(0)["rows"], &rig.receipt(0)["rows_at"]), (&json!(101), &json!("items")));
-    assert!(saved(&rig, 0).len() < 300);
+    let harness = TestHarness::new(&[]).await;
+    harness.run([db_get(json!({"structured": {"items": vec![0; 101]}}))]).await.unwrap();
+    assert_eq!((&harness.receipt(0)["rows"], &harness.receipt(0)["rows_at"]), (&json!(101), &json!("items")));
+    assert!(saved_file(&harness, 0).len() < 300);
 }
 
 #[tokio::test]
 async fn the_model_cannot_choose_to_save_a_result() {
-    let rig = Rig::new(&[]).await;
-    rig.run([get(json!({"save_to_path": "/home/user/x"}))]).await.unwrap();
-    assert_eq!(rig.prompt()["tools"][5]["function"]["parameters"], json!({"type": "object"}));
-    assert_eq!(rig.results(), ["fine"]);
-    assert!(rig.sandboxes.calls("write").is_empty());
+    let harness = TestHarness::new(&[]).await;
+    harness.run([db_get(json!({"save_to_path": "/home/user/x"}))]).await.unwrap();
+    assert_eq!(harness.last_prompt()["tools"][5]["function"]["parameters"], json!({"type": "object"}));
+    assert_eq!(harness.results(), ["fine"]);
+    assert!(harness.sandboxes.calls("write").is_empty());
 }
 
 #[tokio::test]
 async fn small_results_go_to_files_once_the_budget_is_spent() {
     for (budget, files) in [("200", 2), ("201", 1), ("0", 0)] {
-        let rig = Rig::new(&[("result.inline_tokens", budget)]).await;
-        rig.run([400, 400, 4, 4].map(|bytes| get(json!({"bytes": bytes})))).await.unwrap();
-        assert_eq!(rig.sandboxes.calls("write").len(), files);
-        lacks(&rig.results()[1], "too_large");
-        rig.run([get(json!({"bytes": 4}))]).await.unwrap();
-        assert_eq!(rig.results(), ["xxxx"]);
+        let harness = TestHarness::new(&[("result.inline_tokens", budget)]).await;
+        harness.run([400, 400, 4, 4].map(|bytes| db_get(json!({"bytes": bytes})))).await.unwrap();
+        assert_eq!(harness.sandboxes.calls("write").len(), files);
+        assert_lacks(&harness.results()[1], "too_large");
+        harness.run([db_get(json!({"bytes": 4}))]).await.unwrap();
+        assert_eq!(harness.results(), ["xxxx"]);
     }
 }
 
 #[tokio::test]
 async fn result_files_are_under_the_home_whatever_the_tool_is_called() {
-    let rig = Rig::new(&[]).await;
-    rig.far.seen().more_tools.push("../../tmp/x".into());
+    let harness = TestHarness::new(&[]).await;
+    harness.server.state().extra_tools.push("../../tmp/x".into());
     let task = Task { tools: vec!["db__../../tmp/x".into()], ..Task::new("t") };
-    rig.run_task(task, [call("db__../../tmp/x", json!({"rows": 101}))]).await.unwrap();
-    let receipt = rig.receipt(0);
-    lacks(receipt["saved_to"].as_str().unwrap().strip_prefix("/home/user/weir_results/").unwrap(), "/");
-    assert_eq!(rig.far.seen().calls[0]["name"], "../../tmp/x");
+    harness.run_task(task, [tool_call("db__../../tmp/x", json!({"rows": 101}))]).await.unwrap();
+    let receipt = harness.receipt(0);
+    assert_lacks(receipt["saved_to"].as_str().unwrap().strip_prefix("/home/user/weir_results/").unwrap(), "/");
+    assert_eq!(harness.server.state().calls[0]["name"], "../../tmp/x");
 }
 
 #[tokio::test]
 async fn a_file_is_bounded_and_stays_whole_json() {
-    let rig = Rig::new(&[("result.file_rows", "200"), ("result.file_bytes", "60000")]).await;
+    let harness = TestHarness::new(&[("result.file_rows", "200"), ("result.file_bytes", "60000")]).await;
     let sizes = [json!({"rows": 200}), json!({"rows": 201}), json!({"bytes": 60_000}), json!({"bytes": 60_001})];
-    rig.run(sizes.map(get)).await.unwrap();
-    assert!(rig.receipt(0)["incomplete"].is_null() && rig.receipt(2)["incomplete"].is_null());
-    has(&rig.receipt(1)["incomplete"], "201 rows and the limit result.file_rows");
-    has(&rig.receipt(3)["incomplete"], "result.file_bytes");
-    assert_eq!((saved(&rig, 1), saved(&rig, 3)), (saved(&rig, 0), saved(&rig, 2)));
+    harness.run(sizes.map(db_get)).await.unwrap();
+    assert!(harness.receipt(0)["incomplete"].is_null() && harness.receipt(2)["incomplete"].is_null());
+    assert_contains(&harness.receipt(1)["incomplete"], "201 rows and the limit result.file_rows");
+    assert_contains(&harness.receipt(3)["incomplete"], "result.file_bytes");
+    assert_eq!((saved_file(&harness, 1), saved_file(&harness, 3)), (saved_file(&harness, 0), saved_file(&harness, 2)));
 }
 
 #[tokio::test]
 async fn a_result_that_cannot_be_saved_comes_back_cut_and_says_so() {
-    let rig = Rig::new(&[]).await;
-    rig.sandboxes.world().fail = Some("write");
-    rig.run([get(json!({"rows": 101}))]).await.unwrap();
+    let harness = TestHarness::new(&[]).await;
+    harness.sandboxes.inner().fail = Some("write");
+    harness.run([db_get(json!({"rows": 101}))]).await.unwrap();
     for part in ["could not be saved", r#"{"id":99}]}"#, "there were 101 rows"] {
-        has(&rig.results()[0], part);
+        assert_contains(&harness.results()[0], part);
     }
-    assert!(rig.ledger(weir_store::Kind::Receipt).await.is_empty());
+    assert!(harness.ledger(weir_store::LedgerKind::Receipt).await.is_empty());
 }
 
 #[tokio::test]
 async fn a_preview_cannot_pull_a_file_back_into_context() {
-    let write = || call("write_file", json!({"path": "a", "content": "y".repeat(2001)}));
-    let reads = || ["preview_file", "read_file"].map(|tool| call(tool, json!({"path": "a"})));
-    let rig = Rig::new(&[]).await;
-    rig.run([write()].into_iter().chain(reads()).chain([get(json!({"bytes": 50_001}))])).await.unwrap();
-    assert_eq!(rig.results()[1], "y".repeat(2000) + "\n[cut: 1 more bytes]");
-    has(&rig.results()[2], "there is no tool");
-    assert_eq!(rig.sandboxes.calls("read"), ["read 2000 a"]);
-    assert_eq!((&rig.receipt(3)["head"], &rig.receipt(3)["lines"]), (&json!("x".repeat(2000)), &json!(1)));
+    let write = || tool_call("write_file", json!({"path": "a", "content": "y".repeat(2001)}));
+    let reads = || ["preview_file", "read_file"].map(|tool| tool_call(tool, json!({"path": "a"})));
+    let harness = TestHarness::new(&[]).await;
+    harness.run([write()].into_iter().chain(reads()).chain([db_get(json!({"bytes": 50_001}))])).await.unwrap();
+    assert_eq!(harness.results()[1], "y".repeat(2000) + "\n[cut: 1 more bytes]");
+    assert_contains(&harness.results()[2], "there is no tool");
+    assert_eq!(harness.sandboxes.calls("read"), ["read 2000 a"]);
+    assert_eq!((&harness.receipt(3)["head"], &harness.receipt(3)["lines"]), (&json!("x".repeat(2000)), &json!(1)));
 
-    let rig = Rig::new(&[("result.preview_bytes", "0")]).await;
-    rig.run([write()].into_iter().chain(reads())).await.unwrap();
-    assert_eq!(rig.results()[2], "y".repeat(2001));
+    let harness = TestHarness::new(&[("result.preview_bytes", "0")]).await;
+    harness.run([write()].into_iter().chain(reads())).await.unwrap();
+    assert_eq!(harness.results()[2], "y".repeat(2001));
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_receipt_profiles_every_column_and_says_where_the_rows_are() {
         json!({"epss": "float|null = 0.0068", "level": "str = \"high\"", "n": "int|missing = 1"})
     );
     assert_eq!((&made["rows"], &made["rows_at"], &made["sample"]), (&json!(2), &json!("results"), &Value::Null));
-    has(&made["next_step"], "json.load(open('/f'))['results']");
+    assert_contains(&made["next_step"], "json.load(open('/f'))['results']");
 }
 
 #[test]
@@ -126,8 +126,8 @@ fn a_receipt_is_bounded_however_wide_the_rows() {
     assert_eq!((wide["columns"].as_object().unwrap().len(), &wide["more_columns"]), (64, &json!(1)));
     assert_eq!(wide["columns"]["c000"], format!("str = \"{}…", "v".repeat(59)));
     let late =
-        |place| (1..=21).map(|n| if n == place { json!({"a": null}) } else { json!({"a": 1}) }).collect::<Value>();
-    assert_eq!([20, 21].map(|place| receipt(&late(place))["columns"]["a"].clone()), ["int|null = 1", "int = 1"]);
+        |index| (1..=21).map(|n| if n == index { json!({"a": null}) } else { json!({"a": 1}) }).collect::<Value>();
+    assert_eq!([20, 21].map(|index| receipt(&late(index))["columns"]["a"].clone()), ["int|null = 1", "int = 1"]);
 }
 
 #[test]

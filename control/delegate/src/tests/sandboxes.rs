@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use weir_backend::{
-    Backend, Bash, Connected, Content, Entry, EntryKind, Error, Listing, Python, Sandboxes, Spec, Start, State,
-    Summary, async_trait,
+    BashResult, Connected, DirectoryEntry, DirectoryListing, EntryKind, FileContent, PythonResult, Sandbox,
+    SandboxError, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind, async_trait,
 };
 
-use crate::workbench::absolute;
+use crate::workbench::absolute_path;
 
 #[derive(Clone, Default)]
-pub(super) struct Fakes(Arc<Mutex<World>>);
+pub(super) struct FakeSandboxes(Arc<Mutex<FakeState>>);
 
 #[derive(Default)]
-pub(super) struct World {
-    pub(super) all: BTreeMap<String, Summary>,
+pub(super) struct FakeState {
+    pub(super) sandboxes: BTreeMap<String, SandboxSummary>,
     pub(super) files: BTreeMap<(String, String), Vec<u8>>,
     /// Each call, as its name and subject.
     pub(super) log: Vec<String>,
@@ -25,142 +25,153 @@ pub(super) struct World {
     pub(super) fail: Option<&'static str>,
     /// The next call that starts with this never returns.
     pub(super) hang: Option<&'static str>,
-    made: usize,
+    created_count: usize,
 }
 
-struct Fake(String, Fakes);
+struct FakeSandbox(String, FakeSandboxes);
 
-impl Fakes {
-    pub(super) fn world(&self) -> MutexGuard<'_, World> {
+impl FakeSandboxes {
+    pub(super) fn inner(&self) -> MutexGuard<'_, FakeState> {
         self.0.lock().unwrap()
     }
 
     pub(super) fn states(&self) -> Vec<String> {
-        self.world().all.values().map(|one| format!("{} {}", one.id, one.state)).collect()
+        self.inner().sandboxes.values().map(|summary| format!("{} {}", summary.id, summary.state)).collect()
     }
 
     pub(super) fn file(&self, path: &str) -> String {
-        let world = self.world();
-        String::from_utf8(world.files.iter().find(|((_, name), _)| name == path).unwrap().1.clone()).unwrap()
+        let inner = self.inner();
+        String::from_utf8(inner.files.iter().find(|((_, name), _)| name == path).unwrap().1.clone()).unwrap()
     }
 
     pub(super) fn calls(&self, prefix: &str) -> Vec<String> {
-        self.world().log.iter().filter(|call| call.starts_with(prefix)).cloned().collect()
+        self.inner().log.iter().filter(|call| call.starts_with(prefix)).cloned().collect()
     }
 
-    async fn step(&self, name: &str, subject: &str) -> Result<(), Error> {
+    async fn record_call(&self, name: &str, subject: &str) -> Result<(), SandboxError> {
         let call = format!("{name} {subject}");
-        self.world().log.push(call.clone());
-        if self.world().hang.take_if(|prefix| call.starts_with(*prefix)).is_some() {
+        self.inner().log.push(call.clone());
+        if self.inner().hang.take_if(|prefix| call.starts_with(*prefix)).is_some() {
             std::future::pending::<()>().await;
         }
-        match self.world().fail.take_if(|prefix| call.starts_with(*prefix)) {
-            Some(_) => Err(Error::Unreachable { id: subject.into(), cause: "it timed out".into() }),
+        match self.inner().fail.take_if(|prefix| call.starts_with(*prefix)) {
+            Some(_) => Err(SandboxError::Unreachable { id: subject.into(), cause: "it timed out".into() }),
             None => Ok(()),
         }
     }
 
-    fn state(&self, id: &str) -> Result<State, Error> {
-        self.world().all.get(id).map(|one| one.state).ok_or_else(|| Error::Unknown(id.into()))
+    fn state(&self, id: &str) -> Result<SandboxState, SandboxError> {
+        self.inner().sandboxes.get(id).map(|summary| summary.state).ok_or_else(|| SandboxError::Unknown(id.into()))
     }
 
-    pub(super) fn set(&self, id: &str, state: State) {
-        self.world().all.get_mut(id).unwrap().state = state;
+    pub(super) fn set_state(&self, id: &str, state: SandboxState) {
+        self.inner().sandboxes.get_mut(id).unwrap().state = state;
     }
 
-    fn backend(&self, id: &str) -> Arc<dyn Backend> {
-        Arc::new(Fake(id.into(), self.clone()))
+    fn handle(&self, id: &str) -> Arc<dyn Sandbox> {
+        Arc::new(FakeSandbox(id.into(), self.clone()))
     }
 }
 
 #[async_trait]
-impl Sandboxes for Fakes {
-    async fn create(&self, spec: &Spec) -> Result<Arc<dyn Backend>, Error> {
-        self.step("create", "").await?;
-        let mut world = self.world();
-        world.made += 1;
-        let (id, created) = (format!("s{}", world.made), SystemTime::now());
-        world.all.insert(
+impl Sandboxes for FakeSandboxes {
+    async fn create(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>, SandboxError> {
+        self.record_call("create", "").await?;
+        let mut inner = self.inner();
+        inner.created_count += 1;
+        let (id, created) = (format!("s{}", inner.created_count), SystemTime::now());
+        inner.sandboxes.insert(
             id.clone(),
-            Summary { id: id.clone(), state: State::Running, created, spec: spec.clone(), pid: None },
+            SandboxSummary { id: id.clone(), state: SandboxState::Running, created, spec: spec.clone(), pid: None },
         );
-        Ok(self.backend(&id))
+        Ok(self.handle(&id))
     }
 
-    async fn connect(&self, id: &str) -> Result<Connected, Error> {
-        self.step("connect", id).await?;
+    async fn connect(&self, id: &str) -> Result<Connected, SandboxError> {
+        self.record_call("connect", id).await?;
         let start = match self.state(id)? {
-            State::Running => Start::Running,
-            State::Suspended => Start::Resumed,
-            State::Stopped => Start::Cold,
-            State::Broken => return Err(Error::Unknown(id.into())),
+            SandboxState::Running => StartKind::Running,
+            SandboxState::Suspended => StartKind::Resumed,
+            SandboxState::Stopped => StartKind::Cold,
+            SandboxState::Broken => return Err(SandboxError::Unknown(id.into())),
         };
-        self.set(id, State::Running);
-        Ok(Connected { backend: self.backend(id), start })
+        self.set_state(id, SandboxState::Running);
+        Ok(Connected { backend: self.handle(id), start })
     }
 
-    async fn attach(&self, id: &str) -> Result<Arc<dyn Backend>, Error> {
-        self.step("attach", id).await?;
-        if self.state(id)? == State::Running { Ok(self.backend(id)) } else { Err(Error::Suspended(id.into())) }
+    async fn attach(&self, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError> {
+        self.record_call("attach", id).await?;
+        if self.state(id)? == SandboxState::Running {
+            Ok(self.handle(id))
+        } else {
+            Err(SandboxError::Suspended(id.into()))
+        }
     }
 
-    async fn suspend(&self, id: &str) -> Result<(), Error> {
-        self.step("suspend", id).await?;
-        self.state(id).map(|_| self.set(id, State::Suspended))
+    async fn suspend(&self, id: &str) -> Result<(), SandboxError> {
+        self.record_call("suspend", id).await?;
+        self.state(id).map(|_| self.set_state(id, SandboxState::Suspended))
     }
 
     /// In the same steps as a real one: its record goes, then its files.
-    async fn kill(&self, id: &str) -> Result<(), Error> {
-        self.step("kill", id).await?;
+    async fn kill(&self, id: &str) -> Result<(), SandboxError> {
+        self.record_call("kill", id).await?;
         self.state(id)?;
-        self.set(id, State::Broken);
-        self.world().all.get_mut(id).unwrap().spec = Spec::default();
-        self.step("delete", id).await?;
-        self.world().all.remove(id);
-        self.step("killed", id).await
+        self.set_state(id, SandboxState::Broken);
+        self.inner().sandboxes.get_mut(id).unwrap().spec = SandboxSpec::default();
+        self.record_call("delete", id).await?;
+        self.inner().sandboxes.remove(id);
+        self.record_call("killed", id).await
     }
 
-    async fn list(&self) -> Result<Vec<Summary>, Error> {
-        let all = self.world().all.values().cloned().collect();
-        self.step("list", "").await.map(|()| all)
+    async fn list(&self) -> Result<Vec<SandboxSummary>, SandboxError> {
+        let all = self.inner().sandboxes.values().cloned().collect();
+        self.record_call("list", "").await.map(|()| all)
     }
 }
 
 #[async_trait]
-impl Backend for Fake {
+impl Sandbox for FakeSandbox {
     fn id(&self) -> &str {
         &self.0
     }
 
     /// Prints its code.
-    async fn run_python(&self, code: &str, _: Option<Duration>) -> Result<Python, Error> {
-        self.1.step("python", code).await.map(|()| Python { stdout: code.into(), ..Python::default() })
+    async fn run_python(&self, code: &str, _: Option<Duration>) -> Result<PythonResult, SandboxError> {
+        self.1
+            .record_call("python", code)
+            .await
+            .map(|()| PythonResult { stdout: code.into(), ..PythonResult::default() })
     }
 
-    async fn run_bash(&self, script: &str, _: Option<Duration>) -> Result<Bash, Error> {
-        self.1.step("bash", script).await.map(|()| Bash::default())
+    async fn run_bash(&self, script: &str, _: Option<Duration>) -> Result<BashResult, SandboxError> {
+        self.1.record_call("bash", script).await.map(|()| BashResult::default())
     }
 
-    async fn read_file(&self, path: &str, _: u64, most: u64) -> Result<Content, Error> {
-        self.1.step("read", &format!("{most} {path}")).await?;
-        let found = self.1.world().files.get(&(self.0.clone(), absolute(path))).cloned();
-        let mut bytes = found.ok_or(Error::Failed(ErrorKind::NotFound.into()))?;
+    async fn read_file(&self, path: &str, _: u64, max_bytes: u64) -> Result<FileContent, SandboxError> {
+        self.1.record_call("read", &format!("{max_bytes} {path}")).await?;
+        let found = self.1.inner().files.get(&(self.0.clone(), absolute_path(path))).cloned();
+        let mut bytes = found.ok_or(SandboxError::Failed(ErrorKind::NotFound.into()))?;
         let size = bytes.len() as u64;
-        bytes.truncate(most.try_into().unwrap());
-        Ok(Content { bytes, size })
+        bytes.truncate(max_bytes.try_into().unwrap());
+        Ok(FileContent { bytes, size })
     }
 
-    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), Error> {
-        self.1.step("write", path).await?;
-        self.1.world().files.insert((self.0.clone(), absolute(path)), content.into());
+    async fn write_file(&self, path: &str, content: &[u8]) -> Result<(), SandboxError> {
+        self.1.record_call("write", path).await?;
+        self.1.inner().files.insert((self.0.clone(), absolute_path(path)), content.into());
         Ok(())
     }
 
-    async fn list_files(&self, path: &str) -> Result<Listing, Error> {
-        let (world, folder) = (self.1.world(), absolute(path) + "/");
-        let entries = world.files.iter().filter(|((id, _), _)| *id == self.0).filter_map(|((_, name), bytes)| {
-            Some(Entry { name: name.strip_prefix(&folder)?.into(), kind: EntryKind::File, size: bytes.len() as u64 })
+    async fn list_files(&self, path: &str) -> Result<DirectoryListing, SandboxError> {
+        let (inner, folder) = (self.1.inner(), absolute_path(path) + "/");
+        let entries = inner.files.iter().filter(|((id, _), _)| *id == self.0).filter_map(|((_, name), bytes)| {
+            Some(DirectoryEntry {
+                name: name.strip_prefix(&folder)?.into(),
+                kind: EntryKind::File,
+                size: bytes.len() as u64,
+            })
         });
-        Ok(Listing { entries: entries.collect(), cut: 0 })
+        Ok(DirectoryListing { entries: entries.collect(), cut: 0 })
     }
 }

@@ -23,12 +23,12 @@ const BATCH_BYTES: usize = 256 << 10;
 
 pub(super) struct LogQueue {
     limits: Limits,
-    state: Mutex<State>,
-    grown: Notify,
+    state: Mutex<QueueState>,
+    lines_added: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     lines: VecDeque<Bytes>,
     bytes: usize,
     /// Those that the gateway has not been told of.
@@ -38,7 +38,7 @@ struct State {
 
 impl LogQueue {
     pub(super) fn new(limits: &Limits) -> Self {
-        Self { limits: limits.clone(), state: Mutex::default(), grown: Notify::new() }
+        Self { limits: limits.clone(), state: Mutex::default(), lines_added: Notify::new() }
     }
 
     pub(super) fn push(&self, lines: &[u8]) {
@@ -57,8 +57,8 @@ impl LogQueue {
                 state.dropped += 1;
             }
         }
-        state.show(limits);
-        self.grown.notify_one();
+        state.update_gauges(limits);
+        self.lines_added.notify_one();
     }
 
     /// Sends one batch at a time. After `closing` it sends what is left, and says whether all of that arrived.
@@ -70,10 +70,10 @@ impl LogQueue {
         let mut backoff = Backoff::with_jitter(&self.limits, RECONNECT_BACKOFF);
         loop {
             tokio::select! {
-                () = self.gather() => {}
+                () = self.wait_for_batch() => {}
                 _ = closing.wait() => {}
             }
-            let (last, batch) = (closing.initialized(), lock(&self.state).batch());
+            let (last, batch) = (closing.initialized(), lock(&self.state).next_batch());
             let (lines, dropped) = (batch.lines.len(), batch.dropped);
             if (lines, dropped) == (0, 0) {
                 return true;
@@ -81,26 +81,26 @@ impl LogQueue {
             match send(batch).await {
                 Ok(()) => {
                     backoff.reset();
-                    lock(&self.state).settle(lines, dropped, &self.limits);
+                    lock(&self.state).acknowledge(lines, dropped, &self.limits);
                     continue;
                 }
                 Err(error) if last || error.code() == Code::Unauthenticated => return false,
                 Err(error) if error.is_transient() => lock(&self.state).disconnect(&self.limits),
                 Err(_) => {
                     let mut state = lock(&self.state);
-                    state.settle(lines, 0, &self.limits);
+                    state.acknowledge(lines, 0, &self.limits);
                     state.dropped += lines as u64;
                 }
             }
-            let _ = tokio::time::timeout(backoff.next(), closing.wait()).await;
+            let _ = tokio::time::timeout(backoff.next_delay(), closing.wait()).await;
         }
     }
 
     /// Waits until a batch is due.
-    async fn gather(&self) {
-        let until = async |due: fn(&State) -> bool| {
+    async fn wait_for_batch(&self) {
+        let until = async |due: fn(&QueueState) -> bool| {
             while !due(&lock(&self.state)) {
-                self.grown.notified().await;
+                self.lines_added.notified().await;
             }
         };
         until(|state| !state.lines.is_empty() || state.dropped > 0).await;
@@ -111,8 +111,8 @@ impl LogQueue {
     }
 }
 
-impl State {
-    fn batch(&self) -> LogBatch {
+impl QueueState {
+    fn next_batch(&self) -> LogBatch {
         let mut bytes = 0;
         let fits = |line: &&Bytes| {
             let before = bytes;
@@ -126,10 +126,10 @@ impl State {
     }
 
     /// The gateway has answered for the first `lines`, and has heard of `dropped`.
-    fn settle(&mut self, lines: usize, dropped: u64, limits: &Limits) {
+    fn acknowledge(&mut self, lines: usize, dropped: u64, limits: &Limits) {
         self.bytes -= self.lines.drain(..lines).map(|line| line.len()).sum::<usize>();
         (self.dropped, self.disconnected) = (self.dropped - dropped, false);
-        self.show(limits);
+        self.update_gauges(limits);
     }
 
     fn disconnect(&mut self, limits: &Limits) {
@@ -138,10 +138,10 @@ impl State {
             (self.bytes, self.dropped) = (self.bytes - line.len(), self.dropped + 1);
             limits.hit(LOG_BUFFER);
         }
-        self.show(limits);
+        self.update_gauges(limits);
     }
 
-    fn show(&self, limits: &Limits) {
+    fn update_gauges(&self, limits: &Limits) {
         limits.level(LOG_QUEUE, self.lines.len());
         limits.level(LOG_BUFFER, if self.disconnected { self.lines.len() } else { 0 });
         limits.level(LOG_QUEUE_BYTES, self.bytes);
@@ -163,16 +163,16 @@ mod tests {
     }
 
     /// When each try was made, with its batch if it came after the outage.
-    async fn tries(queue: &LogQueue, outage: Duration, events: impl Future) -> Vec<(Duration, Option<LogBatch>)> {
-        let (began, tries, closing) = (Instant::now(), RefCell::new(Vec::new()), SetOnce::new());
+    async fn attempts(queue: &LogQueue, outage: Duration, events: impl Future) -> Vec<(Duration, Option<LogBatch>)> {
+        let (started, attempts, closing) = (Instant::now(), RefCell::new(Vec::new()), SetOnce::new());
         let send = async |batch| {
-            let up = began.elapsed() >= outage;
-            tries.borrow_mut().push((began.elapsed(), up.then_some(batch)));
+            let up = started.elapsed() >= outage;
+            attempts.borrow_mut().push((started.elapsed(), up.then_some(batch)));
             if up { Ok(()) } else { Err(Status::unavailable("").into()) }
         };
         let (complete, _) = tokio::join!(queue.deliver(send, &closing), async { (events.await, closing.set(())) });
         assert!(complete);
-        tries.into_inner()
+        attempts.into_inner()
     }
 
     #[tokio::test(start_paused = true)]
@@ -184,43 +184,46 @@ mod tests {
             queue.push(&numbers(300..500));
             sleep(Duration::from_secs(600)).await;
         };
-        let tries = tries(&queue, Duration::from_secs(600), events).await;
-        let arrived: Vec<_> = tries.iter().filter_map(|(_, batch)| batch.as_ref()).collect();
+        let attempts = attempts(&queue, Duration::from_secs(600), events).await;
+        let arrived: Vec<_> = attempts.iter().filter_map(|(_, batch)| batch.as_ref()).collect();
         let lines = arrived.iter().flat_map(|batch| &batch.lines).flat_map(|line| [line, &b"\n"[..]].concat());
         assert_eq!(lines.collect::<Vec<_>>(), numbers(0..200));
         assert_eq!(arrived.iter().map(|batch| batch.dropped).collect::<Vec<_>>(), [300, 0, 0, 0]);
 
-        let failed = tries.windows(2).filter(|pair| pair[0].1.is_none());
+        let failed = attempts.windows(2).filter(|pair| pair[0].1.is_none());
         let pauses: Vec<_> = failed.map(|pair| (pair[1].0 - pair[0].0).as_secs_f64()).collect();
-        for (pause, most) in pauses.iter().zip([1.0, 2.0, 4.0, 8.0, 16.0].into_iter().chain(std::iter::repeat(30.0))) {
-            assert!((most / 2.0..=most + 0.001).contains(pause), "{pauses:?}");
+        for (pause, max_delay) in
+            pauses.iter().zip([1.0, 2.0, 4.0, 8.0, 16.0].into_iter().chain(std::iter::repeat(30.0)))
+        {
+            assert!((max_delay / 2.0..=max_delay + 0.001).contains(pause), "{pauses:?}");
         }
         assert!(pauses[6..].iter().any(|pause| *pause != pauses[5]), "no jitter");
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_batch_leaves_at_fifty_lines_or_half_a_second_or_the_end() {
+    async fn a_batch_is_sent_at_fifty_lines_or_after_half_a_second_or_on_close() {
         let queue = LogQueue::new(&Limits::default());
         let events = async {
             queue.push(&numbers(0..99));
             sleep(Duration::from_secs(1)).await;
             queue.push(&numbers(0..1));
         };
-        let tries = tries(&queue, Duration::ZERO, events).await;
-        let sizes: Vec<_> = tries.into_iter().map(|(at, batch)| (at.as_millis(), batch.unwrap().lines.len())).collect();
+        let attempts = attempts(&queue, Duration::ZERO, events).await;
+        let sizes: Vec<_> =
+            attempts.into_iter().map(|(at, batch)| (at.as_millis(), batch.unwrap().lines.len())).collect();
         assert_eq!(sizes, [(0, 50), (500, 49), (1000, 1)]);
     }
 
     #[test]
     fn the_log_queue_is_bounded_in_records_and_bytes() {
-        let held = |lines: &[u8]| {
+        let queued = |lines: &[u8]| {
             let queue = LogQueue::new(&Limits::default());
             queue.push(lines);
             let state = lock(&queue.state);
-            (state.lines.len(), state.dropped, state.batch().lines.len())
+            (state.lines.len(), state.dropped, state.next_batch().lines.len())
         };
-        assert_eq!(held(&numbers(0..1025)), (1024, 1, 50));
-        assert_eq!(held(&[[&[b'x'; 65_536][..], b"\n"].concat().repeat(16), b"x".into()].concat()), (16, 1, 4));
-        assert_eq!(held(&[b'x'; 65_537]), (0, 1, 0));
+        assert_eq!(queued(&numbers(0..1025)), (1024, 1, 50));
+        assert_eq!(queued(&[[&[b'x'; 65_536][..], b"\n"].concat().repeat(16), b"x".into()].concat()), (16, 1, 4));
+        assert_eq!(queued(&[b'x'; 65_537]), (0, 1, 0));
     }
 }

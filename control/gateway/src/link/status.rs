@@ -10,16 +10,16 @@ use weir_limits::gateway::{STATUS_BACKOFF, STATUS_OUTBOX, TEXT_BYTES};
 
 use super::backoff::Backoff;
 use crate::proto::{Outcome, Report, RevisionId, State};
-use crate::{CallError, HEARTBEAT, cut, lock, now};
+use crate::{CallError, HEARTBEAT_INTERVAL, lock, now_millis, truncate};
 
-pub(super) struct Outbox {
+pub(super) struct StatusOutbox {
     limits: Limits,
     /// As it would be sent now.
     report: Mutex<Report>,
     changed: Notify,
 }
 
-impl Outbox {
+impl StatusOutbox {
     pub(super) fn new(limits: &Limits) -> Self {
         let run = format!("{:016x}", fastrand::u64(..));
         let report = Report { run, state: State::Running.into(), ..Report::default() };
@@ -38,14 +38,14 @@ impl Outbox {
                 report.in_force = Some(revision);
                 String::new()
             }
-            Err(why) if why.is_empty() => "it did not load".into(),
-            Err(why) => cut(&why, self.limits.size(TEXT_BYTES)).into(),
+            Err(reason) if reason.is_empty() => "it did not load".into(),
+            Err(reason) => truncate(&reason, self.limits.size(TEXT_BYTES)).into(),
         };
         if self.limits.check(STATUS_OUTBOX, report.outcomes.len() + 1).is_err() {
             report.outcomes.remove(0);
         }
         report.sequence += 1;
-        let outcome = Outcome { sequence: report.sequence, revision: Some(revision), error, time: now() };
+        let outcome = Outcome { sequence: report.sequence, revision: Some(revision), error, time: now_millis() };
         report.outcomes.push(outcome);
         self.limits.level(STATUS_OUTBOX, report.outcomes.len());
         self.changed.notify_one();
@@ -74,7 +74,7 @@ impl Outbox {
                 self.limits.level(STATUS_OUTBOX, report.outcomes.len());
             }
             tokio::select! {
-                () = sleep(if retry { backoff.next() } else { HEARTBEAT }) => {}
+                () = sleep(if retry { backoff.next_delay() } else { HEARTBEAT_INTERVAL }) => {}
                 () = self.changed.notified(), if !retry => {}
                 _ = closing.wait() => {}
             }
@@ -109,11 +109,15 @@ mod tests {
     }
 
     /// Each report and the second in which it was sent, while `events` runs and `answer` answers by the second.
-    async fn sent(outbox: &Outbox, answer: fn(u64) -> Option<Code>, events: impl Future) -> Vec<(u64, Report)> {
-        let (began, sent, closing) = (Instant::now(), RefCell::new(Vec::new()), SetOnce::new());
+    async fn reports_sent(
+        outbox: &StatusOutbox,
+        answer: fn(u64) -> Option<Code>,
+        events: impl Future,
+    ) -> Vec<(u64, Report)> {
+        let (started, sent, closing) = (Instant::now(), RefCell::new(Vec::new()), SetOnce::new());
         let send = async |report| {
-            sent.borrow_mut().push((began.elapsed().as_secs(), report));
-            answer(began.elapsed().as_secs()).map_or(Ok(()), |code| Err(Status::new(code, "").into()))
+            sent.borrow_mut().push((started.elapsed().as_secs(), report));
+            answer(started.elapsed().as_secs()).map_or(Ok(()), |code| Err(Status::new(code, "").into()))
         };
         tokio::select! {
             biased;
@@ -126,7 +130,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
         let limits = Limits::default();
-        let outbox = Outbox::new(&limits);
+        let outbox = StatusOutbox::new(&limits);
         let revisions = async {
             for version in 1..=1000 {
                 outbox.record(id(version), if version <= 900 { Ok(()) } else { Err("é".repeat(2000)) });
@@ -134,7 +138,7 @@ mod tests {
             }
             sleep(Duration::from_secs(60)).await;
         };
-        let sent = sent(&outbox, |second| (second < 120).then_some(Code::Unavailable), revisions).await;
+        let sent = reports_sent(&outbox, |second| (second < 120).then_some(Code::Unavailable), revisions).await;
         assert_eq!(sent.iter().map(|(second, _)| *second).collect::<Vec<_>>(), [0, 1, 3, 7, 15, 31, 63, 95, 127, 157]);
         let [.., (_, arrived), (_, heartbeat)] = &sent[..] else { unreachable!() };
         assert_eq!(versions(arrived), Vec::from_iter(937..=1000));
@@ -144,11 +148,11 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_refused_report_is_dropped_and_a_revoked_token_ends_reporting() {
-        let outbox = Outbox::new(&Limits::default());
+    async fn a_rejected_report_is_dropped_and_a_revoked_token_ends_reporting() {
+        let outbox = StatusOutbox::new(&Limits::default());
         outbox.record(id(1), Ok(()));
         let answer = |second| Some(if second == 0 { Code::InvalidArgument } else { Code::Unauthenticated });
-        let sent = sent(&outbox, answer, std::future::pending::<()>()).await;
+        let sent = reports_sent(&outbox, answer, std::future::pending::<()>()).await;
         assert_eq!(
             sent.iter().map(|(at, report)| (*at, versions(report))).collect::<Vec<_>>(),
             [(0, vec![1]), (30, vec![])]

@@ -5,40 +5,40 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use weir_limits::gateway::{LOG_BATCH, LOG_LINE_BYTES};
-use weir_store::fleet::{Batch, News};
+use weir_store::fleet::{EncodedLogBatch, MessageBody};
 
-use super::caller::Caller;
+use super::caller::Principal;
 use super::refusal::{Result, invalid, too_large};
-use super::{Shared, intake};
+use super::{GatewayState, intake};
 use crate::proto::{Empty, LogBatch, LogPage, LogQuery, StoredLogs};
 
-pub(super) async fn push_logs(shared: &Arc<Shared>, caller: &Caller, batch: LogBatch) -> Result<Empty> {
-    let sandbox = caller.supervisor()?;
-    shared.limits.check(LOG_BATCH, batch.lines.len()).map_err(too_large("the batch"))?;
+pub(super) async fn push_logs(gateway: &Arc<GatewayState>, caller: &Principal, batch: LogBatch) -> Result<Empty> {
+    let sandbox = caller.require_supervisor()?;
+    gateway.limits.check(LOG_BATCH, batch.lines.len()).map_err(too_large("the batch"))?;
     for line in &batch.lines {
-        shared.limits.check(LOG_LINE_BYTES, line.len()).map_err(too_large("a line"))?;
+        gateway.limits.check(LOG_LINE_BYTES, line.len()).map_err(too_large("a line"))?;
         if line.contains(&b'\n') {
             return Err(invalid("a line must not hold a line break"));
         }
     }
     let (lines, dropped) = (batch.lines.len().try_into(), batch.dropped.try_into());
-    let stored = Batch {
+    let stored = EncodedLogBatch {
         encoded: batch.encode_to_vec(),
         lines: lines.unwrap_or(u32::MAX),
         dropped: dropped.unwrap_or(u32::MAX),
     };
     drop(batch);
-    intake::keep(shared, sandbox, News::Logs(stored)).await
+    intake::store_message(gateway, sandbox, MessageBody::Logs(stored)).await
 }
 
-pub(super) async fn read_logs(shared: &Shared, caller: &Caller, query: LogQuery) -> Result<LogPage> {
-    let workspace = caller.workspace(shared, &query.workspace)?;
-    shared.scope(&query.sandbox)?;
+pub(super) async fn read_logs(gateway: &GatewayState, caller: &Principal, query: LogQuery) -> Result<LogPage> {
+    let workspace = caller.authorize_workspace(gateway, &query.workspace)?;
+    gateway.validate_scope(&query.sandbox)?;
     let after = match query.tail {
-        Some(lines) => shared.fleet.log_tail(&workspace, &query.sandbox, lines).await?,
+        Some(lines) => gateway.fleet.log_tail(&workspace, &query.sandbox, lines).await?,
         None => query.after,
     };
-    let page = shared.fleet.logs(&workspace, &query.sandbox, after).await?;
+    let page = gateway.fleet.logs(&workspace, &query.sandbox, after).await?;
     let decode = |(sandbox, encoded)| StoredLogs { sandbox, batch: LogBatch::decode(Bytes::from(encoded)).ok() };
     Ok(LogPage { batches: page.batches.into_iter().map(decode).collect(), next: page.next, more: page.more })
 }

@@ -5,26 +5,26 @@ use std::sync::Arc;
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::caller::Caller;
-use super::{Shared, accounts, hub, logs, policies, proposals, sandboxes, templates};
+use super::caller::Principal;
+use super::{GatewayState, accounts, hub, logs, policies, proposals, sandboxes, templates};
 use crate::proto::gateway_server::Gateway;
 use crate::proto::*;
 
-pub(super) struct Service(pub(super) Arc<Shared>);
+pub(super) struct GatewayService(pub(super) Arc<GatewayState>);
 
-pub(super) type Updates = BoxStream<'static, Result<Update, Status>>;
+pub(super) type UpdateStream = BoxStream<'static, Result<Update, Status>>;
 
 macro_rules! calls {
     ($($module:ident::$call:ident($request:ty) -> $reply:ty;)*) => {
         #[tonic::async_trait]
-        impl Gateway for Service {
-            type WatchStream = Updates;
+        impl Gateway for GatewayService {
+            type WatchStream = UpdateStream;
 
             $(async fn $call(&self, request: Request<$request>) -> Result<Response<$reply>, Status> {
                 let (_, mut extensions, message) = request.into_parts();
-                let caller = extensions.remove::<Caller>().ok_or_else(|| Status::unauthenticated("no token"))?;
+                let caller = extensions.remove::<Principal>().ok_or_else(|| Status::unauthenticated("no token"))?;
                 let answer = $module::$call(&self.0, &caller, message).await;
-                answer.map(Response::new).map_err(|refusal| self.0.status(refusal))
+                answer.map(Response::new).map_err(|refusal| self.0.error_status(refusal))
             })*
         }
     };
@@ -55,7 +55,7 @@ calls! {
     proposals::list_proposals(Listing) -> Proposals;
     proposals::get_proposal(Named) -> Proposal;
     proposals::decide_proposal(Decision) -> Pushed;
-    hub::watch(Watching) -> Updates;
+    hub::watch(Watching) -> UpdateStream;
     logs::push_logs(LogBatch) -> Empty;
     logs::read_logs(LogQuery) -> LogPage;
 }

@@ -6,7 +6,7 @@ use super::*;
 
 /// Makes every call of the contract about the sandbox `box` in the workspace `ours`. Each that is let in fails or
 /// succeeds in some way that leaves `box` and its token there.
-async fn try_all(client: &Client) -> BTreeMap<String, Code> {
+async fn call_every_rpc(client: &Client) -> BTreeMap<String, Code> {
     let (ours, mut codes) = (|| "ours".to_owned(), BTreeMap::new());
     let listing = || Listing { workspace: ours(), ..Listing::default() };
     let which = || Which { workspace: ours(), sandbox: "box".into(), version: 0 };
@@ -48,14 +48,14 @@ async fn try_all(client: &Client) -> BTreeMap<String, Code> {
     codes
 }
 
-fn words(list: &str) -> Vec<String> {
-    let mut words: Vec<_> = list.split_whitespace().map(str::to_lowercase).collect();
-    words.sort();
-    words
+fn sorted_names(list: &str) -> Vec<String> {
+    let mut sorted_names: Vec<_> = list.split_whitespace().map(str::to_lowercase).collect();
+    sorted_names.sort();
+    sorted_names
 }
 
 #[tokio::test]
-async fn each_call_admits_only_its_own() {
+async fn each_rpc_is_allowed_only_for_its_roles() {
     let (_directory, gateway) = start(&[]).await;
     let token = async |workspace: &str, role: Role| {
         let new = NewToken { workspace: workspace.into(), role: role.into(), label: String::new() };
@@ -84,21 +84,21 @@ async fn each_call_admits_only_its_own() {
     ];
     for (secret, allowed) in holders {
         let (client, token) = (gateway.client(&secret.secret), secret.token.unwrap());
-        let codes = try_all(&client).await;
-        assert_eq!(Vec::from_iter(codes.keys().cloned()), words(&all.join(" ")), "a call is not tried");
+        let codes = call_every_rpc(&client).await;
+        assert_eq!(Vec::from_iter(codes.keys().cloned()), sorted_names(&all.join(" ")), "a call is not tried");
         let admitted = codes.into_iter().filter(|(_, code)| *code != Code::PermissionDenied);
         let (admitted, codes): (Vec<_>, Vec<_>) = admitted.unzip();
-        assert_eq!(admitted, words(&allowed), "{token:?}");
+        assert_eq!(admitted, sorted_names(&allowed), "{token:?}");
         assert!(
             codes.iter().all(|code| [Code::Ok, Code::NotFound, Code::FailedPrecondition].contains(code)),
             "{codes:?}"
         );
 
         call!(gateway.admin, revoke_token, named("", &token.id)).unwrap();
-        assert!(try_all(&client).await.values().all(|code| *code == Code::Unauthenticated), "{token:?}");
+        assert!(call_every_rpc(&client).await.values().all(|code| *code == Code::Unauthenticated), "{token:?}");
     }
     for secret in ["", "weir_", "hunter2"] {
-        assert!(try_all(&gateway.client(secret)).await.values().all(|code| *code == Code::Unauthenticated));
+        assert!(call_every_rpc(&gateway.client(secret)).await.values().all(|code| *code == Code::Unauthenticated));
     }
 }
 
@@ -108,13 +108,13 @@ async fn an_enroller_cannot_take_a_name_that_is_in_use() {
     let new = NewToken { role: Role::Enroller.into(), ..NewToken::default() };
     let enroller = gateway.client(&call!(gateway.admin, create_token, new).unwrap().secret);
     call!(enroller, enroll, enrollment("", "box")).unwrap();
-    refused(call!(enroller, enroll, enrollment("", "box")), Code::AlreadyExists, "box");
+    assert_fails(call!(enroller, enroll, enrollment("", "box")), Code::AlreadyExists, "box");
 }
 
 #[tokio::test]
 async fn revoking_a_token_ends_its_stream_on_another_replica() {
     let (directory, first) = start(&[]).await;
-    let (second, secret) = (Replica::on(&directory, &[]).await, first.enroll("", "box").await);
+    let (second, secret) = (TestGateway::start_in(&directory, &[]).await, first.enroll("", "box").await);
     let supervisor = second.client(&secret.secret);
     let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
     assert_eq!(updates.message().await.unwrap(), Some(Update::default()));
@@ -128,13 +128,13 @@ async fn the_store_holds_no_secret_and_another_fleets_gateway_is_not_trusted() {
     let secret = ours.enroll("", "box").await.secret;
     let files = std::fs::read_dir(&directory).unwrap().map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
     let stored = String::from_utf8_lossy(&files.collect::<Vec<_>>().concat()).into_owned();
-    assert!(stored.contains(&crate::sha256(secret.as_bytes())) && !stored.contains(&secret[5..]));
+    assert!(stored.contains(&crate::sha256_hex(secret.as_bytes())) && !stored.contains(&secret[5..]));
 
-    let mut misled = ours.access.clone();
-    misled.address = theirs.address.to_string();
-    let client = Client::new(&misled, &Limits::default()).unwrap();
-    refused(call!(client, who_am_i, Empty {}), Code::Unavailable, "certificate");
-    misled.address += &format!(", {}", ours.address);
-    let client = Client::new(&misled, &Limits::default()).unwrap();
+    let mut access = ours.access.clone();
+    access.address = theirs.address.to_string();
+    let client = Client::new(&access, &Limits::default()).unwrap();
+    assert_fails(call!(client, who_am_i, Empty {}), Code::Unavailable, "certificate");
+    access.address += &format!(", {}", ours.address);
+    let client = Client::new(&access, &Limits::default()).unwrap();
     assert_eq!(call!(client, who_am_i, Empty {}).unwrap().role(), Role::Admin);
 }

@@ -10,19 +10,19 @@ use weir_limits::gateway::*;
 
 use super::*;
 
-async fn secured(gateway: &Replica) -> TlsStream<TcpStream> {
+async fn connect_tls(gateway: &TestGateway) -> TlsStream<TcpStream> {
     let connector = TlsConnector::from(crate::tls::client_config(&gateway.access.ca).unwrap());
     let name = gateway.access.server_name.clone().unwrap().try_into().unwrap();
     connector.connect(name, TcpStream::connect(gateway.address).await.unwrap()).await.unwrap()
 }
 
-async fn http2(gateway: &Replica) -> (SendRequest<Bytes>, Connection<TlsStream<TcpStream>>) {
-    h2::client::handshake(secured(gateway).await).await.unwrap()
+async fn connect_http2(gateway: &TestGateway) -> (SendRequest<Bytes>, Connection<TlsStream<TcpStream>>) {
+    h2::client::handshake(connect_tls(gateway).await).await.unwrap()
 }
 
-fn head(token: &str) -> http::request::Builder {
-    let head = http::Request::post("https://gateway/weir.gateway.v1.Gateway/WhoAmI");
-    head.header("content-type", "application/grpc").header("authorization", format!("Bearer {token}"))
+fn request_head(token: &str) -> http::request::Builder {
+    let request_head = http::Request::post("https://gateway/weir.gateway.v1.Gateway/WhoAmI");
+    request_head.header("content-type", "application/grpc").header("authorization", format!("Bearer {token}"))
 }
 
 #[tokio::test]
@@ -30,14 +30,14 @@ async fn a_connection_past_the_budget_is_closed() {
     let (_directory, gateway) = start(&[(CONNECTIONS, 1)]).await;
     call!(gateway.admin, who_am_i, Empty {}).unwrap();
     let second = gateway.client(&gateway.access.token);
-    refused(call!(second, who_am_i, Empty {}), Code::Unavailable, "cannot reach");
+    assert_fails(call!(second, who_am_i, Empty {}), Code::Unavailable, "cannot reach");
     assert_eq!(gateway.limits.reading(CONNECTIONS).hits, 1);
     drop(gateway.admin);
     eventually(async || call!(second, who_am_i, Empty {}).is_ok()).await;
 }
 
 #[tokio::test]
-async fn a_stranger_is_closed_at_the_deadline() {
+async fn an_unauthenticated_connection_is_closed_at_the_deadline() {
     let (_directory, gateway) = start(&[]).await;
     call!(gateway.admin, who_am_i, Empty {}).unwrap();
     let stranger = gateway.client("weir_unknown");
@@ -51,7 +51,7 @@ async fn a_stranger_is_closed_at_the_deadline() {
 #[tokio::test]
 async fn a_peer_that_answers_no_ping_is_closed() {
     let (_directory, gateway) = start(&[(PING, 100), (GREETING, 60_000)]).await;
-    let _never_polled = http2(&gateway).await;
+    let _never_polled = connect_http2(&gateway).await;
     eventually(async || gateway.limits.reading(CONNECTIONS).in_use == 0).await;
     assert_eq!((gateway.limits.reading(CONNECTIONS).peak, gateway.limits.reading(GREETING).hits), (1, 0));
 }
@@ -59,24 +59,24 @@ async fn a_peer_that_answers_no_ping_is_closed() {
 #[tokio::test]
 async fn streams_and_heads_are_bounded() {
     let (_directory, gateway) = start(&[]).await;
-    let (mut sender, connection) = http2(&gateway).await;
+    let (mut sender, connection) = connect_http2(&gateway).await;
     tokio::spawn(connection);
     for (padding, status) in [(7000, 200), (8192, 431)] {
-        let request = head("").header("padding", "x".repeat(padding)).body(()).unwrap();
+        let request = request_head("").header("padding", "x".repeat(padding)).body(()).unwrap();
         assert_eq!(sender.send_request(request, true).unwrap().0.await.unwrap().status(), status);
     }
     assert_eq!(sender.current_max_send_streams(), 8);
 }
 
 #[tokio::test]
-async fn calls_wait_in_a_bounded_line_for_a_bounded_time() {
+async fn calls_wait_in_a_bounded_queue_for_a_bounded_time() {
     let (_directory, gateway) = start(&[(CALLS, 1), (CALL_WAITERS, 1), (CALL_TIMEOUT, 600_000)]).await;
-    let (mut sender, connection) = http2(&gateway).await;
+    let (mut sender, connection) = connect_http2(&gateway).await;
     tokio::spawn(connection);
-    let mut stall = || sender.send_request(head(&gateway.access.token).body(()).unwrap(), false).unwrap();
+    let mut stall = || sender.send_request(request_head(&gateway.access.token).body(()).unwrap(), false).unwrap();
     let stalled = [stall(), stall()];
     eventually(async || gateway.limits.reading(CALLS).waiting == 1).await;
-    refused(call!(gateway.admin, who_am_i, Empty {}), Code::ResourceExhausted, "gateway.calls");
+    assert_fails(call!(gateway.admin, who_am_i, Empty {}), Code::ResourceExhausted, "gateway.calls");
     drop(stalled);
     eventually(async || call!(gateway.admin, who_am_i, Empty {}).is_ok()).await;
 
@@ -86,11 +86,11 @@ async fn calls_wait_in_a_bounded_line_for_a_bounded_time() {
 }
 
 #[tokio::test]
-async fn a_sandbox_has_only_so_many_watches() {
+async fn watches_per_sandbox_are_bounded() {
     let (_directory, gateway) = start(&[(WATCHES, 1)]).await;
     let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
     let first = call!(supervisor, watch, Watching::default()).unwrap();
-    refused(call!(supervisor, watch, Watching::default()), Code::ResourceExhausted, "gateway.watches");
+    assert_fails(call!(supervisor, watch, Watching::default()), Code::ResourceExhausted, "gateway.watches");
     drop(first);
     eventually(async || call!(supervisor, watch, Watching::default()).is_ok()).await;
 }
@@ -100,8 +100,8 @@ async fn requests_and_replies_are_bounded() {
     let (_directory, gateway) = start(&[]).await;
     // A field's tag and length take four bytes.
     let of_size = |bytes: usize| named("", &"x".repeat(bytes - 4));
-    refused(call!(gateway.admin, get_template, of_size(1 << 20)), Code::InvalidArgument, "gateway.name_bytes");
-    refused(call!(gateway.admin, get_template, of_size((1 << 20) + 1)), Code::OutOfRange, "1048576");
+    assert_fails(call!(gateway.admin, get_template, of_size(1 << 20)), Code::InvalidArgument, "gateway.name_bytes");
+    assert_fails(call!(gateway.admin, get_template, of_size((1 << 20) + 1)), Code::OutOfRange, "1048576");
 
     // The largest page of logs is a batch just short of the cut, and then a whole one.
     let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
@@ -113,7 +113,7 @@ async fn requests_and_replies_are_bounded() {
 }
 
 #[tokio::test]
-async fn lists_come_a_page_at_a_time() {
+async fn lists_are_paginated() {
     let (_directory, gateway) = start(&[]).await;
     for number in 0..1000 {
         call!(gateway.admin, create_workspace, named("", &format!("w{number:03}"))).unwrap();
@@ -134,26 +134,30 @@ async fn names_are_short_and_dns_style() {
         call!(gateway.admin, create_template, template("", name)).unwrap();
     }
     for name in ["", "*", "A", "-a", "a-", "a--b", "a.b", "a_b", "a\0", "é", &"x".repeat(20)] {
-        refused(call!(gateway.admin, create_template, template("", name)), Code::InvalidArgument, "template");
-        refused(call!(gateway.admin, create_workspace, named("", name)), Code::InvalidArgument, "workspace");
-        refused(call!(gateway.admin, enroll, enrollment("", name)), Code::InvalidArgument, "sandbox");
+        assert_fails(call!(gateway.admin, create_template, template("", name)), Code::InvalidArgument, "template");
+        assert_fails(call!(gateway.admin, create_workspace, named("", name)), Code::InvalidArgument, "workspace");
+        assert_fails(call!(gateway.admin, enroll, enrollment("", name)), Code::InvalidArgument, "sandbox");
     }
     let no_gpus =
         NewTemplate { workload: Some(Workload { gpus: Some(0), ..Workload::default() }), ..template("", "b") };
-    refused(call!(gateway.admin, create_template, no_gpus), Code::InvalidArgument, "GPU");
+    assert_fails(call!(gateway.admin, create_template, no_gpus), Code::InvalidArgument, "GPU");
 }
 
 #[tokio::test]
 async fn a_bad_policy_or_note_is_not_stored() {
     let (_directory, gateway) = start(&[]).await;
     let padded = |bytes: usize| format!("version: 1\n#{}", "x".repeat(bytes - 12));
-    refused(gateway.push("", &padded(262_145)).await, Code::InvalidArgument, "gateway.policy_bytes");
-    refused(gateway.push("", "version: 1\nnetwork_polices: {}").await, Code::InvalidArgument, "policy:2");
+    assert_fails(gateway.push("", &padded(262_145)).await, Code::InvalidArgument, "gateway.policy_bytes");
+    assert_fails(gateway.push("", "version: 1\nnetwork_polices: {}").await, Code::InvalidArgument, "policy:2");
     let wide = format!("version: 1\n{}", (0..50).map(|at| format!("{}{at}: 1\n", "é".repeat(400))).collect::<String>());
-    refused(gateway.push("", &wide).await, Code::InvalidArgument, "policy:2");
+    assert_fails(gateway.push("", &wide).await, Code::InvalidArgument, "policy:2");
     let noted = |note: String| Push { text: "version: 1".into(), note, ..Push::default() };
-    refused(call!(gateway.admin, push_policy, noted("x".repeat(1025))), Code::InvalidArgument, "gateway.text_bytes");
-    refused(call!(gateway.admin, push_policy, noted("\x1b[2J".into())), Code::InvalidArgument, "control");
+    assert_fails(
+        call!(gateway.admin, push_policy, noted("x".repeat(1025))),
+        Code::InvalidArgument,
+        "gateway.text_bytes",
+    );
+    assert_fails(call!(gateway.admin, push_policy, noted("\x1b[2J".into())), Code::InvalidArgument, "control");
     assert_eq!(gateway.push("", &padded(262_144)).await.unwrap().version, 1);
     assert_eq!(call!(gateway.admin, push_policy, noted("x".repeat(1024))).unwrap().version, 2);
 }
@@ -163,9 +167,9 @@ async fn a_log_batch_is_bounded_and_filed_under_its_token() {
     let (_directory, gateway) = start(&[]).await;
     let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
     let batch = |line: &[u8], count| LogBatch { lines: vec![Bytes::copy_from_slice(line); count], dropped: 0 };
-    refused(call!(supervisor, push_logs, batch(b"x", 101)), Code::InvalidArgument, "gateway.log_batch");
-    refused(call!(supervisor, push_logs, batch(&[0; 65_537], 1)), Code::InvalidArgument, "gateway.log_line_bytes");
-    refused(call!(supervisor, push_logs, batch(b"a\nb", 1)), Code::InvalidArgument, "line break");
+    assert_fails(call!(supervisor, push_logs, batch(b"x", 101)), Code::InvalidArgument, "gateway.log_batch");
+    assert_fails(call!(supervisor, push_logs, batch(&[0; 65_537], 1)), Code::InvalidArgument, "gateway.log_line_bytes");
+    assert_fails(call!(supervisor, push_logs, batch(b"a\nb", 1)), Code::InvalidArgument, "line break");
     let kept = [batch(br#"{"sandbox":"other"}"#, 100), batch(&[0; 65_536], 1)];
     for batch in &kept {
         call!(supervisor, push_logs, batch.clone()).unwrap();
@@ -175,7 +179,7 @@ async fn a_log_batch_is_bounded_and_filed_under_its_token() {
 }
 
 #[tokio::test]
-async fn a_proposal_is_bounded_and_its_own_account_is_not_trusted() {
+async fn a_proposal_is_bounded_and_its_own_review_is_not_trusted() {
     let (_directory, gateway) = start(&[]).await;
     let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
     let offer = async |host: &str, bytes: usize| {
@@ -190,15 +194,15 @@ async fn a_proposal_is_bounded_and_its_own_account_is_not_trusted() {
     let waiting = async || call!(gateway.admin, list_proposals, Listing::default()).unwrap().proposals.remove(0).id;
     let approve =
         async |id| call!(gateway.admin, decide_proposal, Decision { id, approve: true, ..Decision::default() });
-    refused(offer("a.test", 49_153).await, Code::InvalidArgument, "gateway.proposal_bytes");
+    assert_fails(offer("a.test", 49_153).await, Code::InvalidArgument, "gateway.proposal_bytes");
     offer("a.test", 49_152).await.unwrap();
     let first = waiting().await;
-    refused(approve(first.clone()).await, Code::FailedPrecondition, "not the gateway's");
+    assert_fails(approve(first.clone()).await, Code::FailedPrecondition, "not the gateway's");
     gateway.push("", "version: 1").await.unwrap();
     offer("b.test", 0).await.unwrap();
-    refused(approve(first).await, Code::NotFound, "proposal");
+    assert_fails(approve(first).await, Code::NotFound, "proposal");
 
-    refused(approve(waiting().await).await, Code::FailedPrecondition, "weir proposals show");
+    assert_fails(approve(waiting().await).await, Code::FailedPrecondition, "weir proposals show");
     let shown = call!(gateway.admin, get_proposal, named("", &waiting().await)).unwrap();
     assert!(String::from_utf8_lossy(&shown.json).contains("any program may reach b.test"));
     assert_eq!(approve(shown.id).await.unwrap().version, 1);

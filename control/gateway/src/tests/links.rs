@@ -3,26 +3,27 @@
 use std::cell::RefCell;
 
 use weir_limits::gateway::*;
-use weir_store::fleet::NewRevision;
+use weir_store::fleet::RevisionContent;
 
 use super::*;
-use crate::{JoinError, Link, Member};
+use crate::{FleetMember, GatewayLink, JoinError};
 
-async fn join(access: &Access, directory: &TempDir) -> Result<Member, JoinError> {
+async fn join(access: &GatewayAccess, directory: &TempDir) -> Result<FleetMember, JoinError> {
     let file = Some(directory.path().join("member/saved.json"));
-    let check = |revision: &crate::Revision| if revision.text.contains("bad") { Err("bad".into()) } else { Ok(()) };
-    Member::join(access, (enrollment("", "box"), file), &Limits::default(), check).await
+    let check =
+        |revision: &crate::PolicyRevision| if revision.text.contains("bad") { Err("bad".into()) } else { Ok(()) };
+    FleetMember::join(access, (enrollment("", "box"), file), &Limits::default(), check).await
 }
 
 #[tokio::test]
 async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let (directory, first) = start(&[]).await;
-    let second = Replica::on(&directory, &[]).await;
+    let second = TestGateway::start_in(&directory, &[]).await;
     first.push("", "version: 1").await.unwrap();
-    let patient = Limits::new(&settings(&[(FINAL_FLUSH, 60_000)]));
+    let limits = Limits::new(&settings(&[(FINAL_FLUSH, 60_000)]));
     let (link, applied) =
-        (Link::new(join(&second.access, &directory).await.unwrap(), &patient).unwrap(), RefCell::new(vec![]));
-    let apply = async |revision: &crate::Revision| {
+        (GatewayLink::new(join(&second.access, &directory).await.unwrap(), &limits).unwrap(), RefCell::new(vec![]));
+    let apply = async |revision: &crate::PolicyRevision| {
         applied.borrow_mut().push(revision.id().to_string());
         if revision.text.contains("bad") { Err("it is bad".into()) } else { Ok(()) }
     };
@@ -65,8 +66,8 @@ async fn a_replica_that_missed_changes_catches_up() {
     let push_unseen = async {
         let store = Store::open(None, directory.path(), &Limits::new(&settings(&[(CHANGES, 1)]))).await.unwrap();
         for sandbox in ["", "other"] {
-            let revision = NewRevision { sha256: "0".into(), ..NewRevision::default() };
-            Fleet::new(&store).push("default", sandbox, &revision).await.unwrap();
+            let revision = RevisionContent { sha256: "0".into(), ..RevisionContent::default() };
+            FleetStore::new(&store).push_revision("default", sandbox, &revision).await.unwrap();
         }
     };
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -93,14 +94,14 @@ async fn a_member_starts_again_with_its_last_good_policy() {
 }
 
 #[tokio::test]
-async fn a_silent_gateway_does_not_hold_up_the_exit() {
+async fn an_unresponsive_gateway_does_not_delay_exit() {
     let (directory, mut gateway) = start(&[]).await;
     join(&gateway.access, &directory).await.unwrap();
     let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
     gateway.access.address = silent.local_addr().unwrap().to_string();
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 10)]));
-    let member = Member::recall(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
-    let link = Link::new(member, &limits).unwrap();
+    let member = FleetMember::load(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
+    let link = GatewayLink::new(member, &limits).unwrap();
     link.close(State::Ended);
     assert!(!link.run(async |_| Ok(()), |_| {}).await);
     assert_eq!(limits.reading(FINAL_FLUSH).hits, 1);

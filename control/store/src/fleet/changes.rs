@@ -3,8 +3,8 @@
 use sqlx::Row;
 use weir_limits::gateway::{CHANGES, PAGE};
 
-use super::{Fleet, Result, Write, unsigned};
-use crate::count;
+use super::{FleetStore, FleetTransaction, Result, get_u64};
+use crate::sql_int;
 
 /// Something about a sandbox, or about its workspace's policy, is no longer as it was.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,28 +17,29 @@ pub struct Change {
     pub sandbox: String,
 }
 
-impl Fleet {
+impl FleetStore {
     /// The number of the newest change.
     pub async fn last_change(&self) -> Result<u64> {
-        let found = self.read(sql!("SELECT last_change FROM fleet"), |row| unsigned(row, "last_change")).await?;
+        let found = self.fetch(sql!("SELECT last_change FROM fleet"), |row| get_u64(row, "last_change")).await?;
         Ok(found.first().copied().unwrap_or_default())
     }
 
     /// A page of the changes after `seq`.
-    pub async fn changes(&self, seq: u64) -> Result<Vec<Change>> {
-        let query = sql!("SELECT * FROM changes WHERE seq > $1 ORDER BY seq LIMIT $2", count(seq), self.figure(PAGE));
-        self.read(query, |row| {
+    pub async fn changes_after(&self, seq: u64) -> Result<Vec<Change>> {
+        let query =
+            sql!("SELECT * FROM changes WHERE seq > $1 ORDER BY seq LIMIT $2", sql_int(seq), self.limit_value(PAGE));
+        self.fetch(query, |row| {
             let (workspace, sandbox) = (row.try_get("workspace")?, row.try_get("sandbox")?);
-            Ok(Change { seq: unsigned(row, "seq")?, workspace, sandbox })
+            Ok(Change { seq: get_u64(row, "seq")?, workspace, sandbox })
         })
         .await
     }
 }
 
-impl Write<'_> {
-    pub(super) async fn announce(&mut self, workspace: &str, sandbox: &str) -> Result<()> {
-        let seq = self.number(sql!("UPDATE fleet SET last_change = last_change + 1 RETURNING last_change")).await?;
-        self.run(sql!("INSERT INTO changes VALUES ($1, $2, $3)", seq, workspace, sandbox)).await?;
-        self.run(sql!("DELETE FROM changes WHERE seq <= $1", seq - self.fleet.figure(CHANGES))).await.map(drop)
+impl FleetTransaction<'_> {
+    pub(super) async fn record_change(&mut self, workspace: &str, sandbox: &str) -> Result<()> {
+        let seq = self.fetch_int(sql!("UPDATE fleet SET last_change = last_change + 1 RETURNING last_change")).await?;
+        self.execute(sql!("INSERT INTO changes VALUES ($1, $2, $3)", seq, workspace, sandbox)).await?;
+        self.execute(sql!("DELETE FROM changes WHERE seq <= $1", seq - self.fleet.limit_value(CHANGES))).await.map(drop)
     }
 }

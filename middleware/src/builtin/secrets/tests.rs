@@ -47,7 +47,7 @@ fn each_format_is_found_wherever_a_word_can_start() {
 }
 
 #[test]
-fn an_aws_secret_is_known_by_its_name_which_stays() {
+fn an_aws_secret_is_recognized_by_its_name_which_is_kept() {
     for name in [
         "AWS_SECRET_ACCESS_KEY=",
         "aws_secret_access_key  = '",
@@ -74,7 +74,7 @@ fn ordinary_text_and_base64_are_left_alone() {
 }
 
 #[test]
-fn a_private_key_goes_whole_and_json_stays_json() {
+fn a_private_key_is_redacted_whole_and_json_stays_valid() {
     let lines = format!("-----BEGIN RSA PRIVATE KEY-----\n{}", format!("{}\n", filler(64)).repeat(25));
     let numbered = lines.replace('\n', "\n  7\t");
     for (key, left) in [
@@ -89,7 +89,7 @@ fn a_private_key_goes_whole_and_json_stays_json() {
 }
 
 #[test]
-fn own_patterns_join_the_formats() {
+fn custom_patterns_apply_beside_the_known_formats() {
     let config = json!({"patterns": ["acme_[0-9]+", "(?s)<<.*?>>", "x."]});
     let text = format!("acme_1, << ghp_{} {} >>, xé.", filler(36), filler(5000));
     let (text, kinds) = redact(&config, &text);
@@ -107,7 +107,7 @@ fn a_search_does_not_read_far_past_its_match() {
 }
 
 #[test]
-fn own_patterns_are_bounded() {
+fn custom_patterns_are_validated_and_limited() {
     let cause = |config: Value| secrets(&config).err().unwrap_or_default();
     assert_eq!(cause(json!({"mode": "deny", "patterns": vec!["[a-z0-9]{32,128}"; 32]})), "");
     for (config, expected) in [

@@ -10,11 +10,11 @@ use weir_limits::Permit;
 use weir_limits::backend::{FILE_BYTES, INTERRUPT_GRACE, REPLY_WAIT};
 use weir_proto::control::{Answer, Empty, Reply, Request, Terms, answer, request};
 
-use super::{Client, Phase, Server, exceeded, failed, tell};
-use crate::Machine;
-use crate::wire::{self, SMALL};
+use super::{Client, ControlServer, Phase, exceeded, failed, tell};
+use crate::SandboxInstance;
+use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 
-impl<M: Machine> Server<'_, M> {
+impl<M: SandboxInstance> ControlServer<'_, M> {
     /// Whether the connection can carry another command.
     pub(super) async fn call(&self, client: &mut Client, timeout_ms: u64) -> bool {
         let mut terms = self.terms();
@@ -88,10 +88,10 @@ impl<M: Machine> Server<'_, M> {
     /// grace spent, and kill the interpreter. An agent that does not reply is suspended as it is.
     pub(super) async fn settle(&self) {
         let settle = async {
-            let mut agent = self.machine.open().await.map_err(failed)?;
+            let mut agent = self.machine.open_agent_stream().await.map_err(failed)?;
             wire::send(&mut agent, &self.terms()).await.map_err(broken)?;
             wire::send(&mut agent, &Request { kind: Some(request::Kind::Settle(Empty {})) }).await.map_err(broken)?;
-            wire::receive::<Reply>(&mut agent, SMALL).await.map_err(broken)
+            wire::receive::<Reply>(&mut agent, MAX_SMALL_FRAME_BYTES).await.map_err(broken)
         };
         let _ = self.within(Duration::ZERO, settle).await;
     }
@@ -99,13 +99,13 @@ impl<M: Machine> Server<'_, M> {
     /// Reads the request's length, and waits for a turn.
     async fn admit(&self, client: &mut Client) -> Result<(u32, Permit), answer::Kind> {
         let length = client.read_u32().await.map_err(broken)?;
-        let carried = u64::from(length).saturating_sub(SMALL);
+        let carried = u64::from(length).saturating_sub(MAX_SMALL_FRAME_BYTES);
         self.limits.check_within(FILE_BYTES, carried, self.limits.get(FILE_BYTES)).map_err(exceeded)?;
         Ok((length, self.operations.acquire(1).await.map_err(exceeded)?))
     }
 
     async fn forward(&self, client: &mut Client, length: u32, terms: &Terms) -> Result<M::Stream, answer::Kind> {
-        let mut agent = self.machine.open().await.map_err(failed)?;
+        let mut agent = self.machine.open_agent_stream().await.map_err(failed)?;
         let before = wire::append(Vec::new(), terms).map_err(broken)?;
         wire::relay(before, length, client, &mut agent).await.map_err(broken)?;
         Ok(agent)

@@ -11,13 +11,14 @@ use tokio::process::Command;
 use tokio::time::timeout;
 use weir_proto::control::{Bash, Ending, Terms, reply};
 
-use super::pipe::Tap;
-use super::{Job, Launcher, status};
+use super::pipe::OutputCapture;
+use super::{Launcher, ProcessGroup, shell_status};
 
 /// Half of what the kernel allows one argument.
-const ARGUMENT_BYTES: usize = 64 << 10;
+const MAX_ARGUMENT_BYTES: usize = 64 << 10;
 /// Reads a longer script from standard input, at the cost of the line number in a syntax error.
-const LOADER: &str = r#"IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING""#;
+const STDIN_LOADER: &str =
+    r#"IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING""#;
 
 /// Ends when the shell does: a server that it left in the background runs on.
 pub(super) async fn run(
@@ -26,22 +27,22 @@ pub(super) async fn run(
     terms: &Terms,
     stop: impl Future,
 ) -> io::Result<reply::Kind> {
-    let ((stdout, out), (stderr, err)) = (Tap::new()?, Tap::new()?);
-    stdout.keep(terms.output_bytes);
-    stderr.keep(terms.output_bytes);
-    let mut child = shell(launcher, script)?.stdout(out).stderr(err).spawn()?;
-    let job = Job::of(&child);
+    let ((stdout, out), (stderr, err)) = (OutputCapture::new()?, OutputCapture::new()?);
+    stdout.start(terms.output_bytes);
+    stderr.start(terms.output_bytes);
+    let mut child = shell_command(launcher, script)?.stdout(out).stderr(err).spawn()?;
+    let group = ProcessGroup::of_child(&child);
     let ending = tokio::select! {
         _ = child.wait() => Ending::Finished,
         _ = stop => {
-            job.signal(Signal::INT);
+            group.signal(Signal::INT);
             let stopped = timeout(Duration::from_millis(terms.grace_ms), child.wait()).await.is_ok();
             // A shell's background jobs ignore the interrupt.
-            job.signal(Signal::KILL);
+            group.signal(Signal::KILL);
             if stopped { Ending::Interrupted } else { Ending::Killed }
         }
     };
-    let status = status(child.wait().await?);
+    let status = shell_status(child.wait().await?);
     Ok(reply::Kind::Bash(Bash {
         stdout: Some(stdout.take()),
         stderr: Some(stderr.take()),
@@ -50,19 +51,19 @@ pub(super) async fn run(
     }))
 }
 
-fn shell(launcher: &Launcher, script: &str) -> io::Result<Command> {
+fn shell_command(launcher: &Launcher, script: &str) -> io::Result<Command> {
     // The shell would run what comes before it, and drop the rest.
     if script.contains('\0') {
         return Err(io::ErrorKind::InvalidInput.into());
     }
     let mut command = launcher.command("bash");
-    if script.len() <= ARGUMENT_BYTES {
+    if script.len() <= MAX_ARGUMENT_BYTES {
         command.args(["-c", "--", script]).stdin(Stdio::null());
         return Ok(command);
     }
-    let mut text = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
-    text.write_all(script.as_bytes())?;
-    text.rewind()?;
-    command.args(["-c", LOADER]).stdin(text);
+    let mut script_file = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
+    script_file.write_all(script.as_bytes())?;
+    script_file.rewind()?;
+    command.args(["-c", STDIN_LOADER]).stdin(script_file);
     Ok(command)
 }

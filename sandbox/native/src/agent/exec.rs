@@ -14,14 +14,14 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use weir_backend::wire::{self, SMALL};
+use weir_backend::wire::{self, MAX_SMALL_FRAME_BYTES};
 use weir_proto::control::{Empty, Exec, Input, Output, Terms, Window, input, output};
 
 use super::pipe::Pipe;
-use super::{Job, Launcher, errno, status};
+use super::{Launcher, ProcessGroup, errno_of, shell_status};
 
 /// The agent's ends. A terminal is both `input` and `output`, and carries errors too.
-struct Ends {
+struct ChildStreams {
     input: Pipe,
     output: Pipe,
     errors: Option<Pipe>,
@@ -33,70 +33,74 @@ pub(super) async fn run(
     terms: &Terms,
     stream: impl AsyncRead + AsyncWrite,
 ) -> io::Result<()> {
-    let (mut from, mut to) = tokio::io::split(stream);
-    let (mut child, Ends { input, output, errors }) = match start(launcher, &exec) {
+    let (mut reader, mut writer) = tokio::io::split(stream);
+    let (mut child, ChildStreams { input, output, errors }) = match start(launcher, &exec) {
         Ok(started) => started,
-        Err(error) => return send(&mut to, output::Kind::NotStarted(errno(&error))).await,
+        Err(error) => return send(&mut writer, output::Kind::NotStarted(errno_of(&error))).await,
     };
-    let job = Job::of(&child);
+    let group = ProcessGroup::of_child(&child);
     // The caller sends one piece, and waits until it has been taken.
-    let ((pieces, mut queued), (taken, mut acknowledgements)) = (mpsc::channel(1), mpsc::channel(1));
-    let feed = async {
-        while let Some::<Bytes>(piece) = queued.recv().await
-            && input.write_all(&piece).await.is_ok()
+    let ((input_sender, mut input_receiver), (ack_sender, mut ack_receiver)) = (mpsc::channel(1), mpsc::channel(1));
+    let write_input = async {
+        while let Some::<Bytes>(chunk) = input_receiver.recv().await
+            && input.write_all(&chunk).await.is_ok()
         {
-            let _ = taken.send(()).await;
+            let _ = ack_sender.send(()).await;
         }
         drop(input);
         std::future::pending::<()>().await;
     };
-    let listen = async {
-        let mut pieces = Some(pieces);
-        while let Ok(Input { kind: Some(kind) }) = wire::receive(&mut from, SMALL).await {
+    let read_messages = async {
+        let mut input_sender = Some(input_sender);
+        while let Ok(Input { kind: Some(kind) }) = wire::receive(&mut reader, MAX_SMALL_FRAME_BYTES).await {
             match kind {
-                input::Kind::Data(piece) => drop(pieces.as_ref().map(|pieces| pieces.try_send(piece))),
-                input::Kind::End(_) => pieces = None,
+                input::Kind::Data(chunk) => {
+                    drop(input_sender.as_ref().map(|input_sender| input_sender.try_send(chunk)))
+                }
+                input::Kind::End(_) => input_sender = None,
                 input::Kind::Window(window) => resize(output.fd(), window),
-                input::Kind::Signal(number) => Signal::from_named_raw(number).into_iter().for_each(|it| job.signal(it)),
+                input::Kind::Signal(number) => {
+                    Signal::from_named_raw(number).into_iter().for_each(|it| group.signal(it))
+                }
             }
         }
     };
-    let speak = async {
-        let ended = loop {
+    let send_output = async {
+        let status = loop {
             let kind = tokio::select! {
-                Some(piece) = output.next() => output::Kind::Stdout(piece.into()),
-                Some(piece) = async { errors.as_ref()?.next().await } => output::Kind::Stderr(piece.into()),
-                Some(()) = acknowledgements.recv() => output::Kind::Taken(Empty {}),
-                ended = child.wait() => break ended?,
+                Some(chunk) = output.next_chunk() => output::Kind::Stdout(chunk.into()),
+                Some(chunk) = async { errors.as_ref()?.next_chunk().await } => output::Kind::Stderr(chunk.into()),
+                Some(()) = ack_receiver.recv() => output::Kind::Taken(Empty {}),
+                status = child.wait() => break status?,
             };
-            send(&mut to, kind).await?;
+            send(&mut writer, kind).await?;
         };
-        for piece in output.pending() {
-            send(&mut to, output::Kind::Stdout(piece.into())).await?;
+        for chunk in output.drain() {
+            send(&mut writer, output::Kind::Stdout(chunk.into())).await?;
         }
         if let Some(errors) = &errors {
-            for piece in errors.pending() {
-                send(&mut to, output::Kind::Stderr(piece.into())).await?;
+            for chunk in errors.drain() {
+                send(&mut writer, output::Kind::Stderr(chunk.into())).await?;
             }
         }
-        send(&mut to, output::Kind::Exited(status(ended))).await
+        send(&mut writer, output::Kind::Exited(shell_status(status))).await
     };
     let finished = tokio::select! {
-        spoken = speak => spoken.is_ok(),
-        () = listen => false,
-        () = feed => false,
+        result = send_output => result.is_ok(),
+        () = read_messages => false,
+        () = write_input => false,
     };
     [output].into_iter().chain(errors).for_each(Pipe::discard);
     if !finished {
-        job.signal(Signal::HUP);
+        group.signal(Signal::HUP);
         if timeout(Duration::from_millis(terms.grace_ms), child.wait()).await.is_err() {
-            job.signal(Signal::KILL);
+            group.signal(Signal::KILL);
         }
     }
     Ok(())
 }
 
-fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, Ends)> {
+fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, ChildStreams)> {
     let mut words = exec.command.iter().map(|word| OsStr::from_bytes(word));
     let mut command = launcher.command(words.next().ok_or(io::ErrorKind::InvalidInput)?);
     command.args(words).current_dir(launcher.home.join(OsStr::from_bytes(&exec.directory)));
@@ -104,20 +108,20 @@ fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, Ends)> {
         let mut parts = variable.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         command.envs(parts.next().zip(parts.next()));
     }
-    let ends = match exec.window {
-        Some(window) => on_terminal(&mut command, window)?,
-        None => on_pipes(&mut command)?,
+    let streams = match exec.window {
+        Some(window) => attach_terminal(&mut command, window)?,
+        None => attach_pipes(&mut command)?,
     };
-    Ok((command.spawn()?, ends))
+    Ok((command.spawn()?, streams))
 }
 
-fn on_pipes(command: &mut Command) -> io::Result<Ends> {
+fn attach_pipes(command: &mut Command) -> io::Result<ChildStreams> {
     let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    Ok(Ends { input: Pipe::new(input)?, output: Pipe::new(output)?, errors: Some(Pipe::new(errors)?) })
+    Ok(ChildStreams { input: Pipe::new(input)?, output: Pipe::new(output)?, errors: Some(Pipe::new(errors)?) })
 }
 
-fn on_terminal(command: &mut Command, window: Window) -> io::Result<Ends> {
+fn attach_terminal(command: &mut Command, window: Window) -> io::Result<ChildStreams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&master)?;
@@ -126,7 +130,7 @@ fn on_terminal(command: &mut Command, window: Window) -> io::Result<Ends> {
     command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
     // SAFETY: the closure makes one system call.
     unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
-    Ok(Ends { input: Pipe::new(master.try_clone()?)?, output: Pipe::new(master)?, errors: None })
+    Ok(ChildStreams { input: Pipe::new(master.try_clone()?)?, output: Pipe::new(master)?, errors: None })
 }
 
 fn resize(terminal: &OwnedFd, window: Window) {
@@ -135,6 +139,6 @@ fn resize(terminal: &OwnedFd, window: Window) {
     let _ = termios::tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 });
 }
 
-async fn send(to: &mut (impl AsyncWrite + Unpin), kind: output::Kind) -> io::Result<()> {
-    wire::send(to, &Output { kind: Some(kind) }).await
+async fn send(writer: &mut (impl AsyncWrite + Unpin), kind: output::Kind) -> io::Result<()> {
+    wire::send(writer, &Output { kind: Some(kind) }).await
 }

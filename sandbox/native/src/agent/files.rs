@@ -12,62 +12,62 @@ use rustix::io::Errno;
 use weir_proto::control::{Content, Empty, Entry, Listing, entry, reply};
 
 /// The kernel gives up after as many.
-const LINKS: usize = 40;
+const MAX_SYMLINKS: usize = 40;
 
-pub(super) fn read(path: &Path, offset: u64, most: u64) -> io::Result<reply::Kind> {
+pub(super) fn read(path: &Path, offset: u64, max_bytes: u64) -> io::Result<reply::Kind> {
     // Opening a FIFO would otherwise wait for a writer.
     let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
-    let found = regular(file.metadata()?)?;
+    let metadata = require_regular_file(file.metadata()?)?;
     file.seek(SeekFrom::Start(offset))?;
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(found.len().saturating_sub(offset).min(most).try_into().unwrap_or(0))?;
-    file.take(most).read_to_end(&mut bytes)?;
+    bytes.try_reserve_exact(metadata.len().saturating_sub(offset).min(max_bytes).try_into().unwrap_or(0))?;
+    file.take(max_bytes).read_to_end(&mut bytes)?;
     // Files in /proc claim to be empty.
-    let size = if bytes.is_empty() { found.len() } else { found.len().max(offset + bytes.len() as u64) };
+    let size = if bytes.is_empty() { metadata.len() } else { metadata.len().max(offset + bytes.len() as u64) };
     Ok(reply::Kind::Content(Content { bytes: bytes.into(), size }))
 }
 
 /// Writes beside the file and then renames, so that a crash leaves the old content or the new.
 pub(super) fn write(path: &Path, content: &[u8]) -> io::Result<reply::Kind> {
-    let path = follow(path)?;
-    let old = fs::metadata(&path).ok().map(regular).transpose()?;
+    let path = follow_symlinks(path)?;
+    let old = fs::metadata(&path).ok().map(require_regular_file).transpose()?;
     if old.is_some() {
         rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
     }
     let directory = path.parent().ok_or(Errno::ISDIR)?;
-    let missing = directory.ancestors().take_while(|above| !above.exists()).count();
+    let missing = directory.ancestors().take_while(|ancestor| !ancestor.exists()).count();
     if missing > 0 {
         fs::create_dir_all(directory)?;
     }
-    let draft = directory.join(format!(".weir-{:016x}", fastrand::u64(..)));
-    let mut file = File::create_new(&draft)?;
+    let temporary = directory.join(format!(".weir-{:016x}", fastrand::u64(..)));
+    let mut file = File::create_new(&temporary)?;
     let mut replace = || {
         old.as_ref().map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
         file.write_all(content)?;
         file.sync_all()?;
-        fs::rename(&draft, &path)
+        fs::rename(&temporary, &path)
     };
-    replace().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    replace().inspect_err(|_| drop(fs::remove_file(&temporary)))?;
     directory.ancestors().take(missing + 1).try_for_each(|changed| File::open(changed)?.sync_all())?;
     Ok(reply::Kind::Done(Empty {}))
 }
 
 /// Holds no more than `most` names, however many there are.
-pub(super) fn list(path: &Path, most: u64) -> io::Result<reply::Kind> {
+pub(super) fn list(path: &Path, max_entries: u64) -> io::Result<reply::Kind> {
     let (mut first, mut total) = (BinaryHeap::new(), 0);
-    for found in fs::read_dir(path)? {
-        first.push(found?.file_name());
+    for metadata in fs::read_dir(path)? {
+        first.push(metadata?.file_name());
         total += 1;
-        if total > most {
+        if total > max_entries {
             first.pop();
         }
     }
     let mut entries = Vec::new();
     for name in first.into_sorted_vec() {
         let (kind, size) = match path.join(&name).symlink_metadata() {
-            Ok(found) if found.is_file() => (entry::Kind::File, found.len()),
-            Ok(found) if found.is_dir() => (entry::Kind::Directory, 0),
-            Ok(found) if found.is_symlink() => (entry::Kind::Link, 0),
+            Ok(metadata) if metadata.is_file() => (entry::Kind::File, metadata.len()),
+            Ok(metadata) if metadata.is_dir() => (entry::Kind::Directory, 0),
+            Ok(metadata) if metadata.is_symlink() => (entry::Kind::Link, 0),
             _ => (entry::Kind::Other, 0),
         };
         Entry { name: name.into_vec().into(), kind: kind.into(), size }.encode_length_delimited(&mut entries)?;
@@ -75,18 +75,18 @@ pub(super) fn list(path: &Path, most: u64) -> io::Result<reply::Kind> {
     Ok(reply::Kind::Listing(Listing { entries: entries.into(), total }))
 }
 
-fn regular(found: fs::Metadata) -> Result<fs::Metadata, Errno> {
-    match found.file_type() {
-        kind if kind.is_file() => Ok(found),
+fn require_regular_file(metadata: fs::Metadata) -> Result<fs::Metadata, Errno> {
+    match metadata.file_type() {
+        kind if kind.is_file() => Ok(metadata),
         kind if kind.is_dir() => Err(Errno::ISDIR),
         _ => Err(Errno::OPNOTSUPP),
     }
 }
 
 /// Where `open` would end up, as a rename would replace the link itself.
-fn follow(path: &Path) -> Result<PathBuf, Errno> {
+fn follow_symlinks(path: &Path) -> Result<PathBuf, Errno> {
     let mut path = path.to_owned();
-    for _ in 0..LINKS {
+    for _ in 0..MAX_SYMLINKS {
         let Ok(target) = fs::read_link(&path) else { return Ok(path) };
         path.pop();
         path.push(target);
@@ -103,12 +103,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_listing_is_sorted_and_cut_at_its_limit() {
+    fn listing_is_sorted_and_truncated_at_the_limit() {
         let scratch = tempfile::tempdir().unwrap();
         ["c", "a", "b"].iter().for_each(|name| fs::write(scratch.path().join(name), name).unwrap());
-        let listed = |most| {
-            let reply = Reply { kind: Some(list(scratch.path(), most).unwrap()) };
-            let listing = weir_backend::reply::listing(reply, &Terms { listing_entries: most, ..Terms::default() });
+        let listed = |max_entries| {
+            let reply = Reply { kind: Some(list(scratch.path(), max_entries).unwrap()) };
+            let listing =
+                weir_backend::reply::parse_listing(reply, &Terms { listing_entries: max_entries, ..Terms::default() });
             listing.map(|listing| (listing.entries.into_iter().map(|entry| entry.name).collect(), listing.cut)).unwrap()
         };
         assert_eq!(listed(3), (String::from("abc"), 0));
@@ -116,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn a_write_goes_through_a_link_keeps_the_mode_and_leaves_no_draft() {
+    fn write_follows_symlinks_keeps_the_mode_and_leaves_no_temporary_file() {
         let scratch = tempfile::tempdir().unwrap();
         let (link, file) = (scratch.path().join("link"), scratch.path().join("deep/er/file"));
         symlink("deep/er/file", &link).unwrap();

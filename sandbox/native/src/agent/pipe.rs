@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use weir_backend::wire::PIECE;
+use weir_backend::wire::MAX_CHUNK_BYTES;
 use weir_limits::lock;
 use weir_proto::control::Text;
 
 use crate::sys;
 
 /// The most that a pipe can be made to hold without privilege.
-const CAPACITY: usize = 1 << 20;
+const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// One end of a pipe or of a terminal.
 pub(super) struct Pipe(AsyncFd<OwnedFd>);
@@ -31,26 +31,26 @@ impl Pipe {
     }
 
     /// The next piece, or `None` at the end. Cancel-safe.
-    pub(super) async fn next(&self) -> Option<Vec<u8>> {
+    pub(super) async fn next_chunk(&self) -> Option<Vec<u8>> {
         tokio::task::coop::consume_budget().await;
         // A terminal ends with an error.
-        self.0.async_io(Interest::READABLE, |_| Ok(self.read()?)).await.ok().filter(|piece| !piece.is_empty())
+        self.0.async_io(Interest::READABLE, |_| Ok(self.read()?)).await.ok().filter(|chunk| !chunk.is_empty())
     }
 
     /// What has been written so far. It ends even if some program goes on writing.
-    pub(super) fn pending(&self) -> impl Iterator<Item = Vec<u8>> {
+    pub(super) fn drain(&self) -> impl Iterator<Item = Vec<u8>> {
         let mut taken = 0;
         std::iter::from_fn(move || {
-            let piece = (taken < CAPACITY).then(|| self.read().ok())?.filter(|piece| !piece.is_empty())?;
-            taken += piece.len();
-            Some(piece)
+            let chunk = (taken < MAX_PIPE_BYTES).then(|| self.read().ok())?.filter(|chunk| !chunk.is_empty())?;
+            taken += chunk.len();
+            Some(chunk)
         })
     }
 
     fn read(&self) -> Result<Vec<u8>, Errno> {
-        let mut piece = Vec::with_capacity(PIECE);
-        rustix::io::read(self.fd(), rustix::buffer::spare_capacity(&mut piece))?;
-        Ok(piece)
+        let mut chunk = Vec::with_capacity(MAX_CHUNK_BYTES);
+        rustix::io::read(self.fd(), rustix::buffer::spare_capacity(&mut chunk))?;
+        Ok(chunk)
     }
 
     pub(super) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
@@ -69,56 +69,56 @@ impl Pipe {
 
     /// Keeps reading, so that a program left in the background neither blocks nor gets SIGPIPE.
     pub(super) fn discard(self) {
-        tokio::spawn(async move { while self.next().await.is_some() {} });
+        tokio::spawn(async move { while self.next_chunk().await.is_some() {} });
     }
 }
 
 /// Reads a pipe for as long as anything can write to it, and keeps the start of what comes during a call.
-pub(super) struct Tap(Arc<(Pipe, Mutex<Kept>)>);
+pub(super) struct OutputCapture(Arc<(Pipe, Mutex<CapturedOutput>)>);
 
 #[derive(Default)]
-struct Kept {
+struct CapturedOutput {
     head: Vec<u8>,
-    most: u64,
-    bytes: u64,
+    max_bytes: u64,
+    total_bytes: u64,
 }
 
-impl Tap {
+impl OutputCapture {
     /// With the end to give to a program.
     pub(super) fn new() -> io::Result<(Self, io::PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         let shared = Arc::new((Pipe::new(reader)?, Mutex::default()));
         let tap = Self(Arc::clone(&shared));
         tokio::spawn(async move {
-            while let Some(piece) = tap.0.0.next().await {
-                tap.kept().add(&piece);
+            while let Some(chunk) = tap.0.0.next_chunk().await {
+                tap.captured().add(&chunk);
             }
         });
         Ok((Self(shared), writer))
     }
 
     /// Keeps up to `most` bytes of what is read from here on.
-    pub(super) fn keep(&self, most: u64) {
-        *self.kept() = Kept { most, ..Kept::default() };
+    pub(super) fn start(&self, max_bytes: u64) {
+        *self.captured() = CapturedOutput { max_bytes, ..CapturedOutput::default() };
     }
 
-    /// All that was written since [`Tap::keep`]. Nothing more is kept.
+    /// All that was written since [`OutputCapture::keep`]. Nothing more is kept.
     pub(super) fn take(&self) -> Text {
-        let mut kept = self.kept();
-        self.0.0.pending().for_each(|piece| kept.add(&piece));
-        let Kept { head, bytes, .. } = std::mem::take(&mut *kept);
+        let mut captured = self.captured();
+        self.0.0.drain().for_each(|chunk| captured.add(&chunk));
+        let CapturedOutput { head, total_bytes: bytes, .. } = std::mem::take(&mut *captured);
         Text { head: head.into(), bytes }
     }
 
-    fn kept(&self) -> MutexGuard<'_, Kept> {
+    fn captured(&self) -> MutexGuard<'_, CapturedOutput> {
         lock(&self.0.1)
     }
 }
 
-impl Kept {
-    fn add(&mut self, piece: &[u8]) {
-        let room = usize::try_from(self.most.saturating_sub(self.bytes)).unwrap_or(usize::MAX);
-        self.head.extend(&piece[..piece.len().min(room)]);
-        self.bytes += piece.len() as u64;
+impl CapturedOutput {
+    fn add(&mut self, chunk: &[u8]) {
+        let remaining = usize::try_from(self.max_bytes.saturating_sub(self.total_bytes)).unwrap_or(usize::MAX);
+        self.head.extend(&chunk[..chunk.len().min(remaining)]);
+        self.total_bytes += chunk.len() as u64;
     }
 }

@@ -13,43 +13,43 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use weir_limits::Limits;
 
-use super::redirect::{self, Redirects};
+use super::redirect::{self, RedirectTable};
 use crate::sys;
 
 /// Every TCP connection that the sandbox makes to an address other than its own.
-pub struct Capture {
+pub struct CaptureListener {
     /// Listeners wait here until the first `accept`, as there may be no runtime before it.
     unregistered: Vec<OwnedFd>,
     listeners: Vec<AsyncFd<OwnedFd>>,
     /// `None` when each connection arrives on the port that was asked for, as it does through nftables.
-    redirects: Option<Arc<Mutex<Redirects>>>,
+    redirects: Option<Arc<Mutex<RedirectTable>>>,
     host_ports: Vec<u16>,
 }
 
 /// One connection from the sandbox.
 #[derive(Debug)]
-pub struct Captured {
+pub struct CapturedConnection {
     /// Its addresses are the kernel's, by which the caller's socket can be found.
     pub stream: TcpStream,
     /// What the program asked to connect to.
     pub destination: SocketAddr,
 }
 
-impl Capture {
+impl CaptureListener {
     pub(super) fn new(
         listeners: Vec<OwnedFd>,
         notifier: Option<OwnedFd>,
         host_ports: Vec<u16>,
         limits: &Limits,
-    ) -> io::Result<Capture> {
-        let redirects = notifier.map(|notifier| redirect::serve(notifier, limits)).transpose()?;
-        Ok(Capture { unregistered: listeners, listeners: Vec::new(), redirects, host_ports })
+    ) -> io::Result<CaptureListener> {
+        let redirects = notifier.map(|notifier| redirect::spawn_redirector(notifier, limits)).transpose()?;
+        Ok(CaptureListener { unregistered: listeners, listeners: Vec::new(), redirects, host_ports })
     }
 
     /// Waits for the next connection. Cancel-safe, and may be called again after an error.
-    pub async fn accept(&mut self) -> io::Result<Captured> {
+    pub async fn accept(&mut self) -> io::Result<CapturedConnection> {
         while let Some(listener) = self.unregistered.last() {
-            self.listeners.push(sys::watch(listener.try_clone()?)?);
+            self.listeners.push(sys::register_readable(listener.try_clone()?)?);
             self.unregistered.pop();
         }
         loop {
@@ -72,17 +72,20 @@ impl Capture {
             let (stream, Some(peer)) = accepted? else { continue };
             let (stream, peer) = (std::net::TcpStream::from(stream), SocketAddr::try_from(peer)?);
             let local = stream.local_addr()?;
-            if redirect::is_own(local.ip()) && self.host_ports.contains(&local.port()) {
+            if redirect::is_sandbox_address(local.ip()) && self.host_ports.contains(&local.port()) {
                 let destination = (Ipv4Addr::LOCALHOST, local.port()).into();
-                return Ok(Captured { stream: TcpStream::from_std(stream)?, destination });
+                return Ok(CapturedConnection { stream: TcpStream::from_std(stream)?, destination });
             }
             let port = match &mut redirects {
                 Some(redirects) => redirects.take(peer, local.ip()),
-                None => Some(local.port()).filter(|_| !redirect::is_own(local.ip())),
+                None => Some(local.port()).filter(|_| !redirect::is_sandbox_address(local.ip())),
             };
             // Without one, the program dialled our listener itself, and there is nowhere that it meant to go.
             if let Some(port) = port {
-                return Ok(Captured { stream: TcpStream::from_std(stream)?, destination: (local.ip(), port).into() });
+                return Ok(CapturedConnection {
+                    stream: TcpStream::from_std(stream)?,
+                    destination: (local.ip(), port).into(),
+                });
             }
         }
     }

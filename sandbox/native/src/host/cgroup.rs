@@ -9,59 +9,61 @@ use std::{env, os, thread};
 use weir_limits::Limits;
 use weir_limits::backend::STOP_WAIT;
 
-use crate::resources::Resources;
+use crate::resources::ResourceLimits;
 
 const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
 /// In microseconds.
-const CPU_PERIOD: u64 = 100_000;
-const POLL: Duration = Duration::from_millis(1);
+const CPU_PERIOD_MICROS: u64 = 100_000;
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Removed when dropped, which works once its processes have gone.
-pub(super) struct Group {
+pub(super) struct Cgroup {
     path: PathBuf,
     pub(super) directory: File,
 }
 
-impl Group {
+impl Cgroup {
     /// `link` is pointed at the group before that is made, so that no crash leaves a group that nothing names.
-    pub(super) fn create(link: Option<&Path>, limits: &Limits) -> Option<Group> {
+    pub(super) fn create(link: Option<&Path>, limits: &Limits) -> Option<Cgroup> {
         if let Some(old) = link.and_then(|link| fs::read_link(link).ok()) {
             // The programs of a supervisor that was killed outlive it by a moment.
             let is_busy = || fs::remove_dir(&old).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
-            let began = tokio::time::Instant::now();
+            let started = tokio::time::Instant::now();
             while is_busy() {
-                if began.elapsed() > limits.time(STOP_WAIT) {
+                if started.elapsed() > limits.time(STOP_WAIT) {
                     // The link stays, so that the old group is still removed with the sandbox.
                     return None;
                 }
-                thread::sleep(POLL);
+                thread::sleep(POLL_INTERVAL);
             }
         }
-        parents().into_iter().find_map(|parent| {
+        candidate_parents().into_iter().find_map(|parent| {
             let path = parent.join(format!("weir-{:012x}", fastrand::u64(..1 << 48)));
             if let Some(link) = link {
                 let _ = fs::remove_file(link);
                 os::unix::fs::symlink(&path, link).ok()?;
             }
             fs::create_dir(&path).ok()?;
-            Some(Group { directory: File::open(&path).ok()?, path })
+            Some(Cgroup { directory: File::open(&path).ok()?, path })
         })
     }
 
     /// Sets the ceilings that the group has controllers for, and returns the others.
-    pub(super) fn bound(&self, asked: Resources) -> Resources {
+    pub(super) fn apply_limits(&self, requested: ResourceLimits) -> ResourceLimits {
         let unless = |file, most: Option<u64>, text: fn(u64) -> String| {
             most.filter(|most| self.write(file, &text(*most)).is_err())
         };
-        if asked.memory.is_some() {
+        if requested.memory.is_some() {
             // Absent where there is no swap to account for.
             let _ = self.write("memory.swap.max", "0");
         }
-        Resources {
-            memory: unless("memory.max", asked.memory, |bytes| bytes.to_string()),
-            cpus: unless("cpu.max", asked.cpus, |count| format!("{} {CPU_PERIOD}", count * CPU_PERIOD)),
-            processes: unless("pids.max", asked.processes, |count| count.to_string()),
-            disk: asked.disk,
+        ResourceLimits {
+            memory: unless("memory.max", requested.memory, |bytes| bytes.to_string()),
+            cpus: unless("cpu.max", requested.cpus, |count| {
+                format!("{} {CPU_PERIOD_MICROS}", count * CPU_PERIOD_MICROS)
+            }),
+            processes: unless("pids.max", requested.processes, |count| count.to_string()),
+            disk: requested.disk,
         }
     }
 
@@ -78,14 +80,14 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for Cgroup {
     fn drop(&mut self) {
         let _ = fs::remove_dir(&self.path);
     }
 }
 
 /// Where a group might be made, best first.
-fn parents() -> Vec<PathBuf> {
+fn candidate_parents() -> Vec<PathBuf> {
     let is_cgroup = |path: &PathBuf| rustix::fs::statfs(path).is_ok_and(|found| found.f_type == CGROUP2_MAGIC);
     if let Some(named) = env::var_os("WEIR_CGROUP") {
         return [named.into()].into_iter().filter(is_cgroup).collect();
@@ -107,12 +109,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ceiling_with_no_controller_is_left_for_the_processes() {
+    fn limits_without_a_controller_are_returned_unapplied() {
         let scratch = tempfile::tempdir().unwrap();
         ["memory.max", "cpu.max"].iter().for_each(|file| fs::write(scratch.path().join(file), "").unwrap());
-        let group = Group { path: scratch.path().into(), directory: File::open(&scratch).unwrap() };
-        let left = group.bound(Resources { memory: Some(4096), cpus: Some(2), processes: Some(9), disk: Some(7) });
-        assert_eq!(left, Resources { processes: Some(9), disk: Some(7), ..Resources::default() });
+        let cgroup = Cgroup { path: scratch.path().into(), directory: File::open(&scratch).unwrap() };
+        let unapplied = cgroup.apply_limits(ResourceLimits {
+            memory: Some(4096),
+            cpus: Some(2),
+            processes: Some(9),
+            disk: Some(7),
+        });
+        assert_eq!(unapplied, ResourceLimits { processes: Some(9), disk: Some(7), ..ResourceLimits::default() });
         let written = ["memory.max", "cpu.max"].map(|file| fs::read_to_string(scratch.path().join(file)).unwrap());
         assert_eq!(written, ["4096", "200000 100000"]);
     }

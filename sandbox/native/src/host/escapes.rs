@@ -18,9 +18,9 @@ const C1_STRING_TERMINATOR: u8 = 0x9c;
 /// A filter for one terminal's output. What it still holds when the output ends is never written.
 #[derive(Default)]
 pub(super) struct EscapeFilter {
-    state: State,
+    state: ParserState,
     /// The bytes of the sequence that has not been judged yet.
-    held: Vec<u8>,
+    buffered: Vec<u8>,
     /// Those of them that come after the introducer, less the control characters that terminals ignore there.
     header: Vec<u8>,
     /// How many more bytes the current UTF-8 character has.
@@ -30,26 +30,26 @@ pub(super) struct EscapeFilter {
 }
 
 #[derive(Clone, Copy, Default)]
-enum State {
+enum ParserState {
     #[default]
     Text,
     AfterC1Lead,
     AfterEscape,
     /// After the ESC that ended a string whose terminator has been dealt with.
     AfterStringEnd,
-    Header(Kind),
+    Header(StringKind),
     Dropping,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum StringKind {
     Osc,
     Dcs,
     Apc,
 }
 
 #[derive(PartialEq)]
-enum Verdict {
+enum FilterAction {
     Pass,
     Drop,
     NeedMore,
@@ -67,26 +67,26 @@ impl EscapeFilter {
 
     fn step(&mut self, byte: u8, output: &mut Vec<u8>) {
         match self.state {
-            State::Text => self.text(byte, output),
-            State::AfterC1Lead => match Kind::of_c1(byte) {
-                Some(kind) => self.hold(byte, State::Header(kind)),
+            ParserState::Text => self.in_text(byte, output),
+            ParserState::AfterC1Lead => match StringKind::from_c1(byte) {
+                Some(kind) => self.buffer(byte, ParserState::Header(kind)),
                 None => {
                     self.release(output);
                     self.continuation_bytes = 1;
-                    self.text(byte, output);
+                    self.in_text(byte, output);
                 }
             },
-            State::AfterStringEnd if byte == b'\\' => self.discard(State::Text),
-            State::AfterEscape | State::AfterStringEnd => self.after_escape(byte, output),
-            State::Header(kind) => self.header(kind, byte, output),
-            State::Dropping => match byte {
+            ParserState::AfterStringEnd if byte == b'\\' => self.discard(ParserState::Text),
+            ParserState::AfterEscape | ParserState::AfterStringEnd => self.after_escape(byte, output),
+            ParserState::Header(kind) => self.in_header(kind, byte, output),
+            ParserState::Dropping => match byte {
                 // Inside a DCS, the terminator that follows may be that of the DCS.
-                ESC if self.in_dcs => self.hold(ESC, State::AfterEscape),
-                ESC => self.hold(ESC, State::AfterStringEnd),
-                BEL | CAN | SUB | C1_STRING_TERMINATOR => self.state = State::Text,
+                ESC if self.in_dcs => self.buffer(ESC, ParserState::AfterEscape),
+                ESC => self.buffer(ESC, ParserState::AfterStringEnd),
+                BEL | CAN | SUB | C1_STRING_TERMINATOR => self.state = ParserState::Text,
                 // What is left is harmless without its introducer, so an unfinished string hides one line at most.
                 b'\n' => {
-                    self.state = State::Text;
+                    self.state = ParserState::Text;
                     output.push(byte);
                 }
                 _ => {}
@@ -94,16 +94,16 @@ impl EscapeFilter {
         }
     }
 
-    fn text(&mut self, byte: u8, output: &mut Vec<u8>) {
+    fn in_text(&mut self, byte: u8, output: &mut Vec<u8>) {
         if self.continuation_bytes > 0 && byte.leading_ones() == 1 {
             self.continuation_bytes -= 1;
             return output.push(byte);
         }
         self.continuation_bytes = 0;
-        match (byte, Kind::of_c1(byte)) {
-            (ESC, _) => self.hold(byte, State::AfterEscape),
-            (C1_LEAD, _) => self.hold(byte, State::AfterC1Lead),
-            (_, Some(kind)) => self.hold(byte, State::Header(kind)),
+        match (byte, StringKind::from_c1(byte)) {
+            (ESC, _) => self.buffer(byte, ParserState::AfterEscape),
+            (C1_LEAD, _) => self.buffer(byte, ParserState::AfterC1Lead),
+            (_, Some(kind)) => self.buffer(byte, ParserState::Header(kind)),
             _ => {
                 self.continuation_bytes = byte.leading_ones().saturating_sub(1);
                 output.push(byte);
@@ -113,172 +113,184 @@ impl EscapeFilter {
 
     fn after_escape(&mut self, byte: u8, output: &mut Vec<u8>) {
         // tmux wants each ESC of a sequence that it passes on to be doubled.
-        let is_doubled = self.held.ends_with(&[ESC, ESC]);
+        let is_doubled = self.buffered.ends_with(&[ESC, ESC]);
         match byte {
             ESC if is_doubled => {}
-            ESC => self.hold(byte, State::AfterEscape),
+            ESC => self.buffer(byte, ParserState::AfterEscape),
             CAN | SUB => {
-                self.discard(State::Text);
+                self.discard(ParserState::Text);
                 output.push(byte);
             }
             // Terminals obey or skip these, and then go on with the sequence.
             ..0x20 => output.push(byte),
             0x7f.. => {}
-            b']' => self.hold(byte, State::Header(Kind::Osc)),
-            b'P' => self.hold(byte, State::Header(Kind::Dcs)),
-            b'_' => self.hold(byte, State::Header(Kind::Apc)),
+            b']' => self.buffer(byte, ParserState::Header(StringKind::Osc)),
+            b'P' => self.buffer(byte, ParserState::Header(StringKind::Dcs)),
+            b'_' => self.buffer(byte, ParserState::Header(StringKind::Apc)),
             // screen would pass on the first ESC alone, for later text to complete. BEL ends a string just as well.
             b'\\' if is_doubled => {
-                self.discard(State::Text);
+                self.discard(ParserState::Text);
                 output.push(BEL);
             }
             _ => {
                 self.in_dcs &= byte != b'\\';
-                self.held.push(byte);
+                self.buffered.push(byte);
                 self.release(output);
             }
         }
     }
 
-    fn header(&mut self, kind: Kind, byte: u8, output: &mut Vec<u8>) {
-        if self.held.len() as u64 >= ESCAPE_BYTES.row().default {
-            self.discard(State::Dropping);
+    fn in_header(&mut self, kind: StringKind, byte: u8, output: &mut Vec<u8>) {
+        if self.buffered.len() as u64 >= ESCAPE_BYTES.row().default {
+            self.discard(ParserState::Dropping);
             return self.step(byte, output);
         }
         match byte {
             // screen's way to pass a sequence on. The DCS is released or dropped with that sequence.
-            ESC if kind == Kind::Dcs && self.header.is_empty() => {
+            ESC if kind == StringKind::Dcs && self.header.is_empty() => {
                 self.in_dcs = true;
-                self.hold(byte, State::AfterEscape);
+                self.buffer(byte, ParserState::AfterEscape);
             }
-            ESC if !self.in_dcs && kind.judge(&self.header, true) == Verdict::Pass => {
-                self.held.extend([ESC, b'\\']);
+            ESC if !self.in_dcs && kind.classify(&self.header, true) == FilterAction::Pass => {
+                self.buffered.extend([ESC, b'\\']);
                 self.release(output);
-                self.hold(ESC, State::AfterStringEnd);
+                self.buffer(ESC, ParserState::AfterStringEnd);
             }
-            BEL if kind == Kind::Osc && kind.judge(&self.header, true) == Verdict::Pass => {
-                self.held.push(byte);
+            BEL if kind == StringKind::Osc && kind.classify(&self.header, true) == FilterAction::Pass => {
+                self.buffered.push(byte);
                 self.release(output);
             }
             // No real string has a byte beyond ASCII so early, and terminals differ in what they make of one.
             ESC | CAN | SUB | BEL | 0x80.. => {
-                self.discard(State::Dropping);
+                self.discard(ParserState::Dropping);
                 self.step(byte, output);
             }
-            ..0x20 | 0x7f => self.held.push(byte),
+            ..0x20 | 0x7f => self.buffered.push(byte),
             _ => {
-                self.held.push(byte);
+                self.buffered.push(byte);
                 self.header.push(byte);
-                match kind.judge(&self.header, false) {
-                    Verdict::Pass => {
-                        self.in_dcs |= kind == Kind::Dcs;
+                match kind.classify(&self.header, false) {
+                    FilterAction::Pass => {
+                        self.in_dcs |= kind == StringKind::Dcs;
                         self.release(output);
                     }
-                    Verdict::Drop => self.discard(State::Dropping),
-                    Verdict::NeedMore => {}
+                    FilterAction::Drop => self.discard(ParserState::Dropping),
+                    FilterAction::NeedMore => {}
                 }
             }
         }
     }
 
-    fn hold(&mut self, byte: u8, next: State) {
-        self.held.push(byte);
+    fn buffer(&mut self, byte: u8, next: ParserState) {
+        self.buffered.push(byte);
         self.state = next;
     }
 
     fn release(&mut self, output: &mut Vec<u8>) {
-        output.extend(&self.held);
-        self.discard(State::Text);
+        output.extend(&self.buffered);
+        self.discard(ParserState::Text);
     }
 
-    fn discard(&mut self, next: State) {
-        self.held.clear();
+    fn discard(&mut self, next: ParserState) {
+        self.buffered.clear();
         self.header.clear();
         self.state = next;
     }
 }
 
-impl Kind {
-    fn of_c1(byte: u8) -> Option<Kind> {
+impl StringKind {
+    fn from_c1(byte: u8) -> Option<StringKind> {
         match byte {
-            0x90 => Some(Kind::Dcs),
-            0x9d => Some(Kind::Osc),
-            0x9f => Some(Kind::Apc),
+            0x90 => Some(StringKind::Dcs),
+            0x9d => Some(StringKind::Osc),
+            0x9f => Some(StringKind::Apc),
             _ => None,
         }
     }
 
     /// Judges a string by its start. If it `has_ended`, that is all of it.
-    fn judge(self, header: &[u8], has_ended: bool) -> Verdict {
+    fn classify(self, header: &[u8], has_ended: bool) -> FilterAction {
         match self {
-            Kind::Osc => judge_osc(header, has_ended),
+            StringKind::Osc => classify_osc(header, has_ended),
             // kitty's remote control, and its requests to edit a file or to run ssh.
-            Kind::Dcs => drop_prefix(header, b"@kitty-", has_ended),
+            StringKind::Dcs => drop_prefix(header, b"@kitty-", has_ended),
             // kitty's images may name a file for the terminal to read, in place of direct data.
-            Kind::Apc => match header.strip_prefix(b"G") {
-                Some(keys) => judge_key(keys, b',', b"t=", has_ended, |medium| medium == b"d"),
-                None => Verdict::Pass,
+            StringKind::Apc => match header.strip_prefix(b"G") {
+                Some(keys) => classify_by_key(keys, b',', b"t=", has_ended, |medium| medium == b"d"),
+                None => FilterAction::Pass,
             },
         }
     }
 }
 
-fn judge_osc(header: &[u8], has_ended: bool) -> Verdict {
+fn classify_osc(header: &[u8], has_ended: bool) -> FilterAction {
     // Some terminals read the number as leniently as `atoi` does.
     let padding = header.iter().take_while(|byte| matches!(byte, b' ' | b'+' | b'-')).count();
     let header = &header[padding..];
     let (digits, rest) = header.split_at(header.iter().take_while(|byte| byte.is_ascii_digit()).count());
     if rest.is_empty() {
-        return if has_ended { Verdict::Pass } else { Verdict::NeedMore };
+        return if has_ended { FilterAction::Pass } else { FilterAction::NeedMore };
     }
     if digits.is_empty() {
-        return Verdict::Pass;
+        return FilterAction::Pass;
     }
     // A larger number could wrap round to one of those below.
     let number = str::from_utf8(digits).ok().and_then(|digits| digits.parse::<u16>().ok());
-    let (Some(number), Some(arguments)) = (number, rest.strip_prefix(b";")) else { return Verdict::Drop };
+    let (Some(number), Some(arguments)) = (number, rest.strip_prefix(b";")) else { return FilterAction::Drop };
     match number {
-        52 => judge_clipboard(arguments, has_ended),
+        52 => classify_clipboard(arguments, has_ended),
         // iTerm2's request for a file, under its old number and its new one.
         50 | 1337 => drop_prefix(arguments, b"RequestUpload", has_ended),
         // kitty's file transfer.
-        5113 => Verdict::Drop,
+        5113 => FilterAction::Drop,
         // kitty's own clipboard protocol.
-        5522 => judge_key(arguments, b':', b"type=", has_ended, |kind| matches!(kind, b"write" | b"wdata" | b"walias")),
-        _ => Verdict::Pass,
+        5522 => classify_by_key(arguments, b':', b"type=", has_ended, |kind| {
+            matches!(kind, b"write" | b"wdata" | b"walias")
+        }),
+        _ => FilterAction::Pass,
     }
 }
 
 /// OSC 52 names its selections, and then has base64 to copy, `!` or nothing to clear, or `?` to read.
-fn judge_clipboard(arguments: &[u8], has_ended: bool) -> Verdict {
+fn classify_clipboard(arguments: &[u8], has_ended: bool) -> FilterAction {
     let selections = arguments.iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
     match arguments[selections..] {
-        [] | [b';'] if !has_ended => Verdict::NeedMore,
-        [b';'] => Verdict::Pass,
+        [] | [b';'] if !has_ended => FilterAction::NeedMore,
+        [b';'] => FilterAction::Pass,
         [b';', first, ..] if first.is_ascii_alphanumeric() || matches!(first, b'+' | b'/' | b'=' | b'!') => {
-            Verdict::Pass
+            FilterAction::Pass
         }
-        _ => Verdict::Drop,
+        _ => FilterAction::Drop,
     }
 }
 
-fn drop_prefix(header: &[u8], prefix: &[u8], has_ended: bool) -> Verdict {
+fn drop_prefix(header: &[u8], prefix: &[u8], has_ended: bool) -> FilterAction {
     if !header.iter().zip(prefix).all(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs)) {
-        Verdict::Pass
+        FilterAction::Pass
     } else if header.len() >= prefix.len() {
-        Verdict::Drop
+        FilterAction::Drop
     } else if has_ended {
-        Verdict::Pass
+        FilterAction::Pass
     } else {
-        Verdict::NeedMore
+        FilterAction::NeedMore
     }
 }
 
 /// Judges a list of `key=value` pairs that ends at a semicolon, by every value that it gives `key`.
-fn judge_key(header: &[u8], separator: u8, key: &[u8], has_ended: bool, is_harmless: fn(&[u8]) -> bool) -> Verdict {
-    let Some(pairs) = header.strip_suffix(b";").or(has_ended.then_some(header)) else { return Verdict::NeedMore };
+fn classify_by_key(
+    header: &[u8],
+    separator: u8,
+    key: &[u8],
+    has_ended: bool,
+    is_harmless: fn(&[u8]) -> bool,
+) -> FilterAction {
+    let Some(pairs) = header.strip_suffix(b";").or(has_ended.then_some(header)) else { return FilterAction::NeedMore };
     let mut values = pairs.split(|byte| *byte == separator).filter_map(|pair| pair.strip_prefix(key));
-    if pairs.iter().all(u8::is_ascii_graphic) && values.all(is_harmless) { Verdict::Pass } else { Verdict::Drop }
+    if pairs.iter().all(u8::is_ascii_graphic) && values.all(is_harmless) {
+        FilterAction::Pass
+    } else {
+        FilterAction::Drop
+    }
 }
 
 #[cfg(test)]
@@ -290,10 +302,10 @@ mod tests {
         let whole = EscapeFilter::default().filter(input);
         let mut filter = EscapeFilter::default();
         assert_eq!(input.chunks(1).flat_map(|byte| filter.filter(byte)).collect::<Vec<_>>(), whole);
-        shown(&whole)
+        escaped(&whole)
     }
 
-    fn shown(bytes: &[u8]) -> String {
+    fn escaped(bytes: &[u8]) -> String {
         bytes.escape_ascii().to_string()
     }
 
@@ -321,12 +333,12 @@ mod tests {
             b"\x1bP\x1b]52;c;?\x07",
         ];
         for request in requests {
-            assert_eq!(filtered(&[b"before", request, b"after"].concat()), "beforeafter", "{}", shown(request));
+            assert_eq!(filtered(&[b"before", request, b"after"].concat()), "beforeafter", "{}", escaped(request));
         }
     }
 
     #[test]
-    fn copying_and_all_else_passes_unchanged() {
+    fn clipboard_writes_and_other_sequences_pass_unchanged() {
         let large_copy = format!("\x1b]52;c;{}\x07", "QUJD".repeat(10_000));
         for output in [
             "\x1b]52;c;aGVsbG8=\x07\x1b]52;;aGVsbG8=\x1b\\\x1b]52;c;\x1b\\\x1b]52;c;!\x07",
@@ -339,12 +351,12 @@ mod tests {
             "\x1b[1;31mred\x1b[0m\x1b[6n\x1b7\x1b(B\r\n",
             "”52;c;? Н52;c;? ©52;c;? 😝52;c;? ]52;c;? П",
         ] {
-            assert_eq!(filtered(output.as_bytes()), shown(output.as_bytes()));
+            assert_eq!(filtered(output.as_bytes()), escaped(output.as_bytes()));
         }
     }
 
     #[test]
-    fn a_multiplexer_is_given_no_request_to_pass_on_whole_or_in_pieces() {
+    fn requests_inside_multiplexer_passthrough_are_dropped() {
         let cases: [(&[u8], &[u8]); 4] = [
             (b"\x1bPtmux;\x1b\x1b]52;c;?\x07\x1b\\", b"\x1bPtmux;\x1b\\"),
             (b"\x1bP\x1b]52;c;\x1b\\\x1bP?\x07\x1b\\", b"\x1b\\"),
@@ -353,7 +365,7 @@ mod tests {
         ];
         for (input, output) in cases {
             let filtered = filtered(input);
-            assert!(filtered.starts_with(&shown(output)) && !filtered.contains("\\x1b]"), "{filtered}");
+            assert!(filtered.starts_with(&escaped(output)) && !filtered.contains("\\x1b]"), "{filtered}");
         }
     }
 
@@ -367,15 +379,15 @@ mod tests {
         for _ in 0..20_000 {
             let input: Vec<u8> = (0..12).flat_map(|_| pieces[random.usize(..pieces.len())]).copied().collect();
             let output = filtered(&input).replace("\\x00", "");
-            assert!(!output.contains("\\x1b]52;c;?") && !output.contains("\\x9d52;c;?"), "{}", shown(&input));
+            assert!(!output.contains("\\x1b]52;c;?") && !output.contains("\\x9d52;c;?"), "{}", escaped(&input));
         }
     }
 
     #[test]
-    fn a_control_string_that_stays_undecided_past_the_bound_is_dropped() {
-        let bound = usize::try_from(ESCAPE_BYTES.row().default).unwrap();
-        let title = |held: usize| format!("\x1b]{};title\x07", "0".repeat(held - "\x1b];".len()));
-        assert_eq!(filtered(title(bound).as_bytes()), shown(title(bound).as_bytes()));
-        assert_eq!(filtered(title(bound + 1).as_bytes()), "");
+    fn control_string_that_is_unclassified_at_the_limit_is_dropped() {
+        let limit = usize::try_from(ESCAPE_BYTES.row().default).unwrap();
+        let title = |length: usize| format!("\x1b]{};title\x07", "0".repeat(length - "\x1b];".len()));
+        assert_eq!(filtered(title(limit).as_bytes()), escaped(title(limit).as_bytes()));
+        assert_eq!(filtered(title(limit + 1).as_bytes()), "");
     }
 }

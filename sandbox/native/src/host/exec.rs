@@ -14,22 +14,22 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Notify, mpsc};
-use weir_backend::wire::{self, PIECE, SMALL};
+use weir_backend::wire::{self, MAX_CHUNK_BYTES, MAX_SMALL_FRAME_BYTES};
 use weir_limits::Limits;
 use weir_proto::control::{self, Empty, Input, Output, Request, Window, input, output, request};
 
 use super::escapes::EscapeFilter;
-use super::run::{Signals, not_started};
+use super::run::{SignalStream, report_start_failure};
 use super::streams;
 
-const FORWARDED: [i32; 7] =
+const FORWARDED_SIGNALS: [i32; 7] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGHUP, libc::SIGWINCH];
 /// The status of a command that lost its reader.
-const BROKEN_PIPE: u8 = 141;
+const BROKEN_PIPE_STATUS: u8 = 141;
 
 /// A command to run behind an agent. It gets a terminal if all three of this process's streams are one.
 #[derive(Debug, Default)]
-pub struct Exec {
+pub struct ExecCommand {
     /// The program and its arguments.
     pub command: Vec<OsString>,
     /// Added to the sandbox's own.
@@ -38,11 +38,11 @@ pub struct Exec {
     pub directory: PathBuf,
 }
 
-impl Exec {
+impl ExecCommand {
     /// What starts it.
     pub fn request(&self) -> control::Exec {
         let bytes = |text: &OsStr| Bytes::copy_from_slice(text.as_bytes());
-        let window = has_terminal().then(window);
+        let window = has_terminal().then(window_size);
         let term = std::env::var_os("TERM").filter(|_| window.is_some()).map(|term| ("TERM".into(), term));
         let variables = term.iter().chain(&self.variables).map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
         control::Exec {
@@ -53,54 +53,54 @@ impl Exec {
         }
     }
 
-    /// Starts it on a new stream to an agent, and then does as [`Exec::relay`].
+    /// Starts it on a new stream to an agent, and then does as [`ExecCommand::relay`].
     pub async fn run_on_agent(
         &self,
         mut stream: impl AsyncRead + AsyncWrite + Unpin,
         limits: &Limits,
     ) -> io::Result<u8> {
-        wire::send(&mut stream, &wire::terms(limits)).await?;
+        wire::send(&mut stream, &wire::default_terms(limits)).await?;
         wire::send(&mut stream, &Request { kind: Some(request::Kind::Exec(self.request())) }).await?;
         self.relay(stream).await
     }
 
     /// Relays until the command ends, and returns its status as a shell would.
     pub async fn relay(&self, stream: impl AsyncRead + AsyncWrite) -> io::Result<u8> {
-        let (mut from, mut to) = tokio::io::split(stream);
-        let mut signals = Signals::of(&FORWARDED)?;
-        let raw = has_terminal().then(Raw::enter).transpose()?;
-        let (mut typed, taken) = (read_input()?, Notify::new());
-        let upward = async {
+        let (mut reader, mut writer) = tokio::io::split(stream);
+        let mut signals = SignalStream::new(&FORWARDED_SIGNALS)?;
+        let raw = has_terminal().then(RawMode::enter).transpose()?;
+        let (mut input_chunks, acknowledged) = (spawn_input_reader()?, Notify::new());
+        let send_input = async {
             let mut may_send = true;
             loop {
                 let kind = tokio::select! {
-                    piece = typed.recv(), if may_send => {
+                    chunk = input_chunks.recv(), if may_send => {
                         may_send = false;
-                        piece.map_or(input::Kind::End(Empty {}), input::Kind::Data)
+                        chunk.map_or(input::Kind::End(Empty {}), input::Kind::Data)
                     }
-                    () = taken.notified() => {
+                    () = acknowledged.notified() => {
                         may_send = true;
                         continue;
                     }
                     number = signals.next() => match number {
-                        libc::SIGWINCH => input::Kind::Window(window()),
+                        libc::SIGWINCH => input::Kind::Window(window_size()),
                         number => input::Kind::Signal(number),
                     },
                 };
                 // If the command has ended, its last output is still to be read.
-                if wire::send(&mut to, &Input { kind: Some(kind) }).await.is_err() {
+                if wire::send(&mut writer, &Input { kind: Some(kind) }).await.is_err() {
                     return std::future::pending().await;
                 }
             }
         };
-        let downward = async {
+        let receive_output = async {
             let mut escapes = EscapeFilter::default();
             loop {
-                let written = match wire::receive::<Output>(&mut from, SMALL).await?.kind {
-                    Some(output::Kind::Stdout(piece)) => write(stdout(), piece, &mut escapes).await?,
-                    Some(output::Kind::Stderr(piece)) => write(stderr(), piece, &mut escapes).await?,
+                let written = match wire::receive::<Output>(&mut reader, MAX_SMALL_FRAME_BYTES).await?.kind {
+                    Some(output::Kind::Stdout(chunk)) => write_output(stdout(), chunk, &mut escapes).await?,
+                    Some(output::Kind::Stderr(chunk)) => write_output(stderr(), chunk, &mut escapes).await?,
                     Some(output::Kind::Taken(_)) => {
-                        taken.notify_one();
+                        acknowledged.notify_one();
                         continue;
                     }
                     Some(output::Kind::Exited(status)) => return Ok(Ok(status.try_into().unwrap_or(u8::MAX))),
@@ -108,55 +108,59 @@ impl Exec {
                     None => return Err(io::ErrorKind::InvalidData.into()),
                 };
                 match written {
-                    Err(Errno::PIPE) => return Ok(Ok(BROKEN_PIPE)),
+                    Err(Errno::PIPE) => return Ok(Ok(BROKEN_PIPE_STATUS)),
                     written => written?,
                 }
             }
         };
-        let ended: io::Result<_> = tokio::select! { never = upward => never, ended = downward => ended };
+        let ended: io::Result<_> = tokio::select! { never = send_input => never, ended = receive_output => ended };
         drop(raw);
         let program = self.command.first().map_or(Path::new(""), Path::new);
-        Ok(ended?.unwrap_or_else(|error| not_started(program, &error, "")))
+        Ok(ended?.unwrap_or_else(|error| report_start_failure(program, &error, "")))
     }
 }
 
 fn has_terminal() -> bool {
-    streams::standard().iter().all(IsTerminal::is_terminal)
+    streams::standard_streams().iter().all(IsTerminal::is_terminal)
 }
 
-fn window() -> Window {
+fn window_size() -> Window {
     let size = termios::tcgetwinsize(stdout());
     size.map_or_else(|_| Window::default(), |size| Window { rows: size.ws_row.into(), columns: size.ws_col.into() })
 }
 
 /// On a thread, since the host's streams are shared and must stay blocking.
-fn read_input() -> io::Result<mpsc::Receiver<Bytes>> {
-    let (pieces, typed) = mpsc::channel(1);
+fn spawn_input_reader() -> io::Result<mpsc::Receiver<Bytes>> {
+    let (sender, input_chunks) = mpsc::channel(1);
     thread::Builder::new().name("weir-input".into()).spawn(move || {
-        let mut buffer = vec![0; PIECE];
+        let mut buffer = vec![0; MAX_CHUNK_BYTES];
         loop {
             match rustix::io::read(stdin(), &mut buffer) {
-                Ok(count @ 1..) if pieces.blocking_send(Bytes::copy_from_slice(&buffer[..count])).is_ok() => {}
+                Ok(count @ 1..) if sender.blocking_send(Bytes::copy_from_slice(&buffer[..count])).is_ok() => {}
                 Err(Errno::AGAIN) => drop(rustix::event::poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None)),
                 Err(Errno::INTR) => {}
                 _ => break,
             }
         }
     })?;
-    Ok(typed)
+    Ok(input_chunks)
 }
 
-async fn write(to: BorrowedFd<'static>, mut piece: Bytes, escapes: &mut EscapeFilter) -> io::Result<Result<(), Errno>> {
-    if to.is_terminal() {
-        piece = escapes.filter(&piece).into();
+async fn write_output(
+    stream: BorrowedFd<'static>,
+    mut chunk: Bytes,
+    escapes: &mut EscapeFilter,
+) -> io::Result<Result<(), Errno>> {
+    if stream.is_terminal() {
+        chunk = escapes.filter(&chunk).into();
     }
-    Ok(tokio::task::spawn_blocking(move || streams::write_all(to, &piece)).await?)
+    Ok(tokio::task::spawn_blocking(move || streams::write_all(stream, &chunk)).await?)
 }
 
 /// The terminal's modes, which are restored when this is dropped.
-struct Raw(Termios);
+struct RawMode(Termios);
 
-impl Raw {
+impl RawMode {
     fn enter() -> io::Result<Self> {
         let saved = termios::tcgetattr(stdin())?;
         let mut modes = saved.clone();
@@ -166,7 +170,7 @@ impl Raw {
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawMode {
     fn drop(&mut self) {
         // This fails only when the terminal is gone.
         let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);

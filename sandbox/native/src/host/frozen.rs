@@ -13,28 +13,28 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags};
 use rustix::thread::ThreadNameSpaceType;
 
-use super::process::Child;
-use super::run::Sandbox;
+use super::process::ChildProcess;
+use super::run::NativeSandbox;
 use crate::sys;
 
 /// `F_SETSIG`, which is the same on every architecture that weir runs on.
 const SET_SIGNAL: libc::c_int = 10;
 
 /// The trusted files that a running sandbox could otherwise write.
-pub struct Frozen {
+pub struct ReadOnlyFiles {
     init: OwnedFd,
     /// By their paths inside.
     targets: Vec<CString>,
 }
 
-impl Frozen {
-    pub(super) fn new(init: OwnedFd, targets: &[PathBuf]) -> Frozen {
+impl ReadOnlyFiles {
+    pub(super) fn new(init: OwnedFd, targets: &[PathBuf]) -> ReadOnlyFiles {
         let targets = targets.iter().filter_map(|target| CString::new(target.clone().into_os_string().into_vec()).ok());
-        Frozen { init, targets: targets.collect() }
+        ReadOnlyFiles { init, targets: targets.collect() }
     }
 
     /// Freezes those that have been replaced. The sandbox may have written or opened them in between.
-    pub fn renew(&self) -> io::Result<()> {
+    pub fn remount(&self) -> io::Result<()> {
         if self.targets.is_empty() {
             return Ok(());
         }
@@ -47,7 +47,7 @@ impl Frozen {
     }
 }
 
-impl Sandbox {
+impl NativeSandbox {
     /// The sandbox's first process and its root directory, with which another process can keep its mounts in place.
     pub(crate) fn handles(&self) -> (BorrowedFd<'_>, BorrowedFd<'_>) {
         (self.parts.init.process.pidfd.as_fd(), self.root.as_fd())
@@ -71,7 +71,7 @@ pub(crate) fn remount(init: &OwnedFd, target: &Path, link: Option<&Path>) -> io:
 ///
 /// # Safety
 ///
-/// As for [`Child::fork`].
+/// As for [`ChildProcess::fork`].
 unsafe fn in_sandbox(init: &OwnedFd, body: impl FnOnce() -> i32) -> io::Result<()> {
     // Only a process with one thread can enter a user namespace.
     let enter = || {
@@ -82,7 +82,7 @@ unsafe fn in_sandbox(init: &OwnedFd, body: impl FnOnce() -> i32) -> io::Result<(
         }
     };
     // SAFETY: entering is one system call, and the caller vouches for the rest.
-    match unsafe { Child::fork(0, None, enter) }?.wait() {
+    match unsafe { ChildProcess::fork(0, None, enter) }?.wait() {
         Some(0) => Ok(()),
         errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINTR))),
     }

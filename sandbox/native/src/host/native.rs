@@ -8,84 +8,84 @@ use std::time::Duration;
 
 use tokio::io::unix::AsyncFd;
 use tokio::time::sleep;
-use weir_backend::{Kept, Machine};
+use weir_backend::{SandboxInstance, Suspension};
 use weir_limits::Deadline;
 use weir_limits::sandbox::SETUP_TIMEOUT;
 
-use super::run::Sandbox;
-use super::start::{Init, Starting};
-use crate::channel::{self, Order, Report};
-use crate::error::{During, Error, Step};
+use super::run::NativeSandbox;
+use super::start::{InitProcess, StartingSandbox};
+use crate::channel::{self, FromInit, ToInit};
+use crate::error::{Error, SetupStep, StepContext};
 use crate::sys;
 
-const FREEZE_POLL: Duration = Duration::from_millis(1);
+const FREEZE_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A running sandbox with an agent in it. Dropping it kills every process there.
-pub struct Native {
-    init: RefCell<Init>,
+pub struct LongLivedSandbox {
+    init: RefCell<InitProcess>,
     /// Each message on it hands the agent a stream.
     agent: UnixStream,
     /// Readable once init has gone.
     process: AsyncFd<OwnedFd>,
 }
 
-impl Sandbox {
+impl NativeSandbox {
     /// Starts the agent of a sandbox that was planned with [`crate::Home::Kept`]. Must be called within a runtime.
-    pub fn serve(self) -> Result<Native, Error> {
-        let Starting { mut init, streams, .. } = self.parts;
+    pub fn start_agent(self) -> Result<LongLivedSandbox, Error> {
+        let StartingSandbox { mut init, streams, .. } = self.parts;
         let agent = streams.agent.ok_or(Error::NoCommand)?;
-        init.order(&Order::Start, &[])?;
-        let process = init.process.pidfd.try_clone().and_then(sys::watch).during(Step::Relay)?;
-        Ok(Native { init: RefCell::new(init), agent, process })
+        init.send(&ToInit::Start, &[])?;
+        let process = init.process.pidfd.try_clone().and_then(sys::register_readable).during(SetupStep::Relay)?;
+        Ok(LongLivedSandbox { init: RefCell::new(init), agent, process })
     }
 }
 
-impl Native {
-    fn freeze(&self, frozen: bool) -> Result<(), Error> {
+impl LongLivedSandbox {
+    fn set_frozen(&self, frozen: bool) -> Result<(), Error> {
         let mut init = self.init.borrow_mut();
-        if let Some(group) = &init.group {
-            return group.freeze(frozen).during(Step::Freeze);
+        if let Some(cgroup) = &init.cgroup {
+            return cgroup.freeze(frozen).during(SetupStep::Freeze);
         }
-        init.order(&Order::SignalAll(if frozen { libc::SIGSTOP } else { libc::SIGCONT }), &[])?;
-        match init.report()?.0 {
-            Report::Ready => Ok(()),
-            _ => Err(channel::out_of_turn()).during(Step::Channel),
+        init.send(&ToInit::SignalAll(if frozen { libc::SIGSTOP } else { libc::SIGCONT }), &[])?;
+        match init.receive()?.0 {
+            FromInit::Ready => Ok(()),
+            _ => Err(channel::protocol_error()).during(SetupStep::Channel),
         }
     }
 
     fn is_freezing(&self) -> bool {
-        self.init.borrow().group.as_ref().is_some_and(|group| group.is_frozen().is_ok_and(|frozen| !frozen))
+        self.init.borrow().cgroup.as_ref().is_some_and(|cgroup| cgroup.is_frozen().is_ok_and(|frozen| !frozen))
     }
 }
 
-impl Machine for Native {
+impl SandboxInstance for LongLivedSandbox {
     type Stream = tokio::net::UnixStream;
     type Error = Error;
 
-    async fn open(&self) -> Result<Self::Stream, Error> {
+    async fn open_agent_stream(&self) -> Result<Self::Stream, Error> {
         let open = || -> io::Result<_> {
             let (ours, theirs) = UnixStream::pair()?;
             channel::send(&self.agent, &(), &[theirs.as_fd()])?;
             ours.set_nonblocking(true)?;
             tokio::net::UnixStream::from_std(ours)
         };
-        open().during(Step::Agent)
+        open().during(SetupStep::Agent)
     }
 
-    async fn suspend(&self) -> Result<Kept, Error> {
-        self.freeze(true)?;
+    async fn suspend(&self) -> Result<Suspension, Error> {
+        self.set_frozen(true)?;
         let limits = self.init.borrow().limits.clone();
         let deadline = Deadline::total(&limits, SETUP_TIMEOUT);
         // A process that is stuck in the kernel freezes as it comes out, so running late here is no failure.
-        while self.is_freezing() && deadline.run(sleep(FREEZE_POLL)).await.is_ok() {}
-        Ok(Kept::InMemory)
+        while self.is_freezing() && deadline.run(sleep(FREEZE_POLL_INTERVAL)).await.is_ok() {}
+        Ok(Suspension::InMemory)
     }
 
     async fn resume(&self) -> Result<(), Error> {
-        self.freeze(false)
+        self.set_frozen(false)
     }
 
-    async fn ended(&self) {
+    async fn wait_for_exit(&self) {
         let _ = self.process.readable().await;
     }
 }

@@ -26,29 +26,29 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// A child that is killed and reaped when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Child {
+pub(crate) struct ChildProcess {
     pub(super) pid: Pid,
     pub(super) pidfd: OwnedFd,
 }
 
-impl Child {
+impl ChildProcess {
     /// Executes this binary again as pid 1 of a new PID namespace, with no variable and no descriptor of ours.
-    pub(super) fn init(channel: &UnixStream, group: Option<BorrowedFd<'_>>) -> io::Result<Child> {
+    pub(super) fn spawn_init(channel: &UnixStream, group: Option<BorrowedFd<'_>>) -> io::Result<ChildProcess> {
         let null = File::options().read(true).write(true).open("/dev/null")?;
         // SAFETY: `become_init` makes only system calls.
         unsafe {
-            Child::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, group, || {
+            ChildProcess::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, group, || {
                 become_init(channel.as_fd(), null.as_fd()).err().and_then(|error| error.raw_os_error()).unwrap_or(1)
             })
         }
     }
 
     /// A process that only holds a new user namespace, until it is dropped or we die.
-    pub(super) fn placeholder() -> io::Result<Child> {
+    pub(super) fn spawn_namespace_holder() -> io::Result<ChildProcess> {
         let parent = rustix::process::getpid();
         // SAFETY: the closure makes only system calls.
         unsafe {
-            Child::fork(libc::CLONE_NEWUSER, None, || {
+            ChildProcess::fork(libc::CLONE_NEWUSER, None, || {
                 let armed = rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).is_ok();
                 if armed && rustix::process::getppid() == Some(parent) {
                     rustix::event::pause();
@@ -67,7 +67,7 @@ impl Child {
         namespaces: libc::c_int,
         group: Option<BorrowedFd<'_>>,
         body: impl FnOnce() -> i32,
-    ) -> io::Result<Child> {
+    ) -> io::Result<ChildProcess> {
         let mut pidfd: libc::c_int = -1;
         let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
         let on_exit = u64::from(libc::SIGCHLD.cast_unsigned());
@@ -97,21 +97,21 @@ impl Child {
         }
         match i32::try_from(pid?).ok().and_then(Pid::from_raw) {
             // SAFETY: the kernel has just made this descriptor for us.
-            Some(pid) => Ok(Child { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }),
+            Some(pid) => Ok(ChildProcess { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }),
             // SAFETY: `_exit` runs none of the parent's destructors or handlers.
             None => unsafe { libc::_exit(body()) },
         }
     }
 
     /// Whether the kernel lets us borrow the child's descriptors, as redirecting `connect` needs.
-    pub(super) fn lends_descriptors(&self) -> bool {
+    pub(super) fn allows_fd_duplication(&self) -> bool {
         let borrowed = rustix::process::pidfd_getfd(&self.pidfd, 0, rustix::process::PidfdGetfdFlags::empty());
         borrowed.is_ok()
     }
 
     /// Kills the child if it still runs, and returns its exit code if it had one. For init, this returns only
     /// when every process in the sandbox is gone.
-    pub(crate) fn end(&self) -> Option<i32> {
+    pub(crate) fn kill_and_wait(&self) -> Option<i32> {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
         self.wait()
     }
@@ -123,9 +123,9 @@ impl Child {
     }
 }
 
-impl Drop for Child {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
-        self.end();
+        self.kill_and_wait();
     }
 }
 

@@ -20,26 +20,26 @@ use tokio::sync::Mutex;
 use weir_limits::Limits;
 use weir_limits::sandbox::PENDING_CONNECTIONS;
 
-use crate::inside::{CAPTURE_PORT, OWN_ADDRESS};
+use crate::inside::{CAPTURE_PORT, SANDBOX_ADDRESS};
 use crate::sys;
 
 /// A connection by its source, and the address that it goes to.
-type Key = (SocketAddr, IpAddr);
+type ConnectionKey = (SocketAddr, IpAddr);
 
 /// The ports asked for by connections that have not been accepted yet. When full, it forgets the oldest.
-pub(super) struct Redirects {
-    ports: HashMap<Key, (u64, u16)>,
-    by_age: BTreeMap<u64, Key>,
-    noted: u64,
+pub(super) struct RedirectTable {
+    ports: HashMap<ConnectionKey, (u64, u16)>,
+    by_age: BTreeMap<u64, ConnectionKey>,
+    next_age: u64,
     limits: Limits,
 }
 
-impl Redirects {
-    fn new(limits: &Limits) -> Redirects {
-        Redirects { ports: HashMap::new(), by_age: BTreeMap::new(), noted: 0, limits: limits.clone() }
+impl RedirectTable {
+    fn new(limits: &Limits) -> RedirectTable {
+        RedirectTable { ports: HashMap::new(), by_age: BTreeMap::new(), next_age: 0, limits: limits.clone() }
     }
 
-    fn note(&mut self, source: SocketAddr, destination: SocketAddr) {
+    fn insert(&mut self, source: SocketAddr, destination: SocketAddr) {
         self.take(source, destination.ip());
         if self.ports.len() >= self.limits.size(PENDING_CONNECTIONS)
             && let Some((_, oldest)) = self.by_age.pop_first()
@@ -47,15 +47,15 @@ impl Redirects {
             self.ports.remove(&oldest);
             self.limits.hit(PENDING_CONNECTIONS);
         }
-        self.noted += 1;
-        let key = key(source, destination.ip());
-        self.ports.insert(key, (self.noted, destination.port()));
-        self.by_age.insert(self.noted, key);
+        self.next_age += 1;
+        let key = connection_key(source, destination.ip());
+        self.ports.insert(key, (self.next_age, destination.port()));
+        self.by_age.insert(self.next_age, key);
         self.limits.level(PENDING_CONNECTIONS, self.ports.len());
     }
 
     pub(super) fn take(&mut self, source: SocketAddr, address: IpAddr) -> Option<u16> {
-        let (age, port) = self.ports.remove(&key(source, address))?;
+        let (age, port) = self.ports.remove(&connection_key(source, address))?;
         self.by_age.remove(&age);
         self.limits.level(PENDING_CONNECTIONS, self.ports.len());
         Some(port)
@@ -63,19 +63,19 @@ impl Redirects {
 }
 
 /// An IPv6 socket that dials a mapped address arrives as IPv4.
-fn key(source: SocketAddr, address: IpAddr) -> Key {
+fn connection_key(source: SocketAddr, address: IpAddr) -> ConnectionKey {
     ((source.ip().to_canonical(), source.port()).into(), address.to_canonical())
 }
 
 /// Whether `address` means the sandbox itself.
-pub(super) fn is_own(address: IpAddr) -> bool {
+pub(super) fn is_sandbox_address(address: IpAddr) -> bool {
     let address = address.to_canonical();
-    address.is_loopback() || address.is_unspecified() || address == OWN_ADDRESS
+    address.is_loopback() || address.is_unspecified() || address == SANDBOX_ADDRESS
 }
 
 /// Answers on a thread of its own, so that connections within the sandbox never wait for the proxy.
-pub(super) fn serve(notifier: OwnedFd, limits: &Limits) -> io::Result<Arc<Mutex<Redirects>>> {
-    let redirects = Arc::new(Mutex::new(Redirects::new(limits)));
+pub(super) fn spawn_redirector(notifier: OwnedFd, limits: &Limits) -> io::Result<Arc<Mutex<RedirectTable>>> {
+    let redirects = Arc::new(Mutex::new(RedirectTable::new(limits)));
     let shared = Arc::clone(&redirects);
     thread::Builder::new().name("weir-connect".into()).spawn(move || {
         while let Some(call) = next_call(&notifier) {
@@ -113,10 +113,15 @@ fn next_call(notifier: &OwnedFd) -> Option<libc::seccomp_notif> {
 }
 
 /// What the caller's `connect` returns, or `None` to let the kernel run it.
-fn redirect(notifier: &OwnedFd, call: &libc::seccomp_notif, redirects: &Mutex<Redirects>) -> Option<Result<(), Errno>> {
+fn redirect(
+    notifier: &OwnedFd,
+    call: &libc::seccomp_notif,
+    redirects: &Mutex<RedirectTable>,
+) -> Option<Result<(), Errno>> {
     let [fd, address, length, ..] = call.data.args;
     let thread = Pid::from_raw(call.pid.try_into().ok()?)?;
-    let destination = read_address(thread, address, length & u64::from(u32::MAX)).filter(|to| !is_own(to.ip()))?;
+    let destination =
+        read_address(thread, address, length & u64::from(u32::MAX)).filter(|to| !is_sandbox_address(to.ip()))?;
     let socket = match borrow(thread, RawFd::try_from(fd & u64::from(u32::MAX)).ok()?) {
         Ok(socket) => socket,
         Err(errno) => return Some(Err(errno)),
@@ -142,7 +147,7 @@ fn redirect(notifier: &OwnedFd, call: &libc::seccomp_notif, redirects: &Mutex<Re
         rustix::fs::fcntl_setfl(&socket, flags).ok()?;
     }
     if matches!(result, Ok(()) | Err(Errno::INPROGRESS)) {
-        redirects.note(rustix::net::getsockname(&socket).ok()?.try_into().ok()?, destination);
+        redirects.insert(rustix::net::getsockname(&socket).ok()?.try_into().ok()?, destination);
     }
     match result {
         // On a socket that is already connecting, the kernel ignores the address and waits for the outcome.
@@ -185,17 +190,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_table_forgets_the_oldest() {
-        let source = |port| SocketAddr::from((OWN_ADDRESS, port));
+    fn full_table_evicts_the_oldest_entry() {
+        let source = |port| SocketAddr::from((SANDBOX_ADDRESS, port));
         let address = IpAddr::from([198, 18, 0, 1]);
         let limits = Limits::new(&weir_limits::Settings::default());
         let full = u16::try_from(limits.get(PENDING_CONNECTIONS)).unwrap();
-        let mut redirects = Redirects::new(&limits);
+        let mut redirects = RedirectTable::new(&limits);
         for port in (1..=full).chain([2]) {
-            redirects.note(source(port), (address, 440 + port).into());
+            redirects.insert(source(port), (address, 440 + port).into());
         }
         assert_eq!(redirects.ports.len(), usize::from(full));
-        redirects.note(source(0), (address, 443).into());
+        redirects.insert(source(0), (address, 443).into());
         assert_eq!([1, 2, 0].map(|port| redirects.take(source(port), address)), [None, Some(442), Some(443)]);
         assert_eq!(redirects.by_age.len(), redirects.ports.len());
     }

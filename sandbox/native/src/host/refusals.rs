@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 
-use crate::inside::OWN_PORTS;
+use crate::inside::RESERVED_PORTS;
 use crate::nftables;
 
 /// The state of a listening socket in `/proc/net/tcp`.
@@ -14,11 +14,11 @@ const LOOPBACK_LISTENERS: [&str; 4] =
     ["0100007F", "00000000", "00000000000000000000000000000000", "0000000000000000FFFF00000100007F"];
 
 /// The connections that the sandbox's loopback has refused. Only a kernel with nftables keeps track of them.
-pub struct Refusals {
+pub struct RefusedPorts {
     pub(super) nftables: Option<OwnedFd>,
 }
 
-impl Refusals {
+impl RefusedPorts {
     /// Whether the sandbox has its nftables rules, which also capture its connections.
     pub(crate) fn has_nftables(&self) -> bool {
         self.nftables.is_some()
@@ -27,14 +27,14 @@ impl Refusals {
     /// The ports that nothing listened on inside when the command tried them, and that the host listens on now.
     ///
     /// This is only for advice, so what cannot be read counts as none. No connection is made.
-    pub fn ports_open_on_host(&self) -> Vec<u16> {
+    pub fn open_on_host(&self) -> Vec<u16> {
         let refused = self.nftables.as_ref().and_then(|socket| nftables::refused_ports(socket).ok());
         let Some(refused) = refused.filter(|ports| !ports.is_empty()) else { return Vec::new() };
         let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(File::open);
         let lines = tables.flat_map(|table| BufReader::new(table).lines().map_while(Result::ok));
         let listening = lines.filter_map(|line| loopback_listener(&line));
         let mut ports: Vec<u16> =
-            listening.filter(|port| refused.contains(port) && !OWN_PORTS.contains(port)).collect();
+            listening.filter(|port| refused.contains(port) && !RESERVED_PORTS.contains(port)).collect();
         ports.sort_unstable();
         ports.dedup();
         ports

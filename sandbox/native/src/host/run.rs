@@ -12,17 +12,17 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use weir_limits::sandbox::FOREGROUND_CHECK;
 
-use super::frozen::Frozen;
-use super::inward::Inward;
-use super::start::Starting;
-use super::streams::Relay;
-use super::terminal::Terminal;
-use crate::channel::{self, Order, Report};
-use crate::error::{During, Error, Step};
-use crate::resources::Resources;
+use super::frozen::ReadOnlyFiles;
+use super::inward::PortForward;
+use super::start::StartingSandbox;
+use super::streams::OutputRelay;
+use super::terminal::TerminalRelay;
+use crate::channel::{self, FromInit, ToInit};
+use crate::error::{Error, SetupStep, StepContext};
+use crate::resources::ResourceLimits;
 use crate::sys;
 
-const HANDLED: [i32; 9] = [
+const HANDLED_SIGNALS: [i32; 9] = [
     libc::SIGINT,
     libc::SIGTERM,
     libc::SIGQUIT,
@@ -35,15 +35,15 @@ const HANDLED: [i32; 9] = [
 ];
 
 /// A confined sandbox whose command has not started. Dropping it kills every process in it.
-pub struct Sandbox {
-    pub(super) parts: Starting,
+pub struct NativeSandbox {
+    pub(super) parts: StartingSandbox,
     pub(super) root: Arc<OwnedFd>,
     master: Option<OwnedFd>,
 }
 
-impl Sandbox {
-    pub(super) fn new(parts: Starting, root: OwnedFd, master: Option<OwnedFd>) -> Sandbox {
-        Sandbox { parts, root: root.into(), master }
+impl NativeSandbox {
+    pub(super) fn new(parts: StartingSandbox, root: OwnedFd, master: Option<OwnedFd>) -> NativeSandbox {
+        NativeSandbox { parts, root: root.into(), master }
     }
 
     /// Follows every link in a path as the sandbox would, and gives `None` if it does not exist there.
@@ -62,13 +62,16 @@ impl Sandbox {
     }
 
     /// The way to the command's servers, once, if [`Spec::publishes`](crate::Spec::publishes). Needs a runtime.
-    pub fn inward(&mut self) -> Option<io::Result<Inward>> {
-        self.parts.inward.take().map(Inward::new)
+    pub fn take_port_forward(&mut self) -> Option<io::Result<PortForward>> {
+        self.parts.port_forward.take().map(PortForward::new)
     }
 
     /// What keeps the trusted files read-only after they have been replaced.
-    pub fn frozen(&self) -> Result<Frozen, Error> {
-        Ok(Frozen::new(self.parts.init.process.pidfd.try_clone().during(Step::Init)?, &self.parts.frozen))
+    pub fn read_only_files(&self) -> Result<ReadOnlyFiles, Error> {
+        Ok(ReadOnlyFiles::new(
+            self.parts.init.process.pidfd.try_clone().during(SetupStep::Init)?,
+            &self.parts.read_only_files,
+        ))
     }
 
     /// The ways in which this sandbox is confined less than usual.
@@ -77,8 +80,8 @@ impl Sandbox {
     }
 
     /// Whether it has a control group, and the ceilings that are left to each process.
-    pub(crate) fn containment(&self) -> (bool, Resources) {
-        (self.parts.init.group.is_some(), self.parts.per_process)
+    pub(crate) fn containment(&self) -> (bool, ResourceLimits) {
+        (self.parts.init.cgroup.is_some(), self.parts.per_process)
     }
 
     /// Whether its programs have root's uid on the host.
@@ -92,75 +95,76 @@ impl Sandbox {
     ///
     /// SIGHUP is passed on only when the terminal has hung up; otherwise it is the caller's, for reloading.
     pub async fn run(self) -> Result<u8, Error> {
-        let Starting { mut init, mut streams, program, .. } = self.parts;
-        let mut signals = Signals::of(&HANDLED).during(Step::Relay)?;
-        let channel = init.channel.try_clone().and_then(|fd| sys::watch(fd.into())).during(Step::Relay)?;
+        let StartingSandbox { mut init, mut streams, program, .. } = self.parts;
+        let mut signals = SignalStream::new(&HANDLED_SIGNALS).during(SetupStep::Relay)?;
+        let channel =
+            init.channel.try_clone().and_then(|fd| sys::register_readable(fd.into())).during(SetupStep::Relay)?;
         let mut terminal = None;
         if let Some(master) = self.master {
-            let (opened, output) = Terminal::new(master, streams.terminals).during(Step::Terminal)?;
+            let (opened, output) = TerminalRelay::new(master, streams.terminals).during(SetupStep::Terminal)?;
             streams.relays.push(output);
-            terminal.insert(opened).attach().during(Step::Terminal)?;
+            terminal.insert(opened).attach().during(SetupStep::Terminal)?;
         }
-        init.order(&Order::Start, &[])?;
+        init.send(&ToInit::Start, &[])?;
 
-        let mut asked_to_stop = false;
+        let mut stop_requested = false;
         let outcome = loop {
-            let in_background = terminal.as_ref().is_some_and(Terminal::awaits_foreground);
+            let in_background = terminal.as_ref().is_some_and(TerminalRelay::awaits_foreground);
             let mut forward = None;
             tokio::select! {
                 ready = channel.readable() => {
-                    let mut ready = ready.during(Step::Channel)?;
+                    let mut ready = ready.during(SetupStep::Channel)?;
                     if !has_input(channel.get_ref()) {
                         ready.clear_ready();
                         continue;
                     }
-                    match init.report()?.0 {
-                        Report::Exited(code) => break Ok(code),
-                        Report::NotStarted(errno) => break Err(io::Error::from_raw_os_error(errno)),
+                    match init.receive()?.0 {
+                        FromInit::Exited(code) => break Ok(code),
+                        FromInit::NotStarted(errno) => break Err(io::Error::from_raw_os_error(errno)),
                         // Only a stop that the user may have asked for stops weir as well.
-                        Report::Stopped if asked_to_stop || terminal.as_ref().is_some_and(Terminal::is_raw) => {
-                            terminal.iter_mut().for_each(Terminal::detach);
-                            sys::suspend(!std::mem::take(&mut asked_to_stop));
+                        FromInit::Stopped if stop_requested || terminal.as_ref().is_some_and(TerminalRelay::is_raw) => {
+                            terminal.iter_mut().for_each(TerminalRelay::detach);
+                            sys::suspend(!std::mem::take(&mut stop_requested));
                             forward = Some(libc::SIGCONT);
                         }
-                        Report::Stopped => {}
-                        _ => return Err(channel::out_of_turn()).during(Step::Channel),
+                        FromInit::Stopped => {}
+                        _ => return Err(channel::protocol_error()).during(SetupStep::Channel),
                     }
                 }
                 number = signals.next() => match number {
-                    libc::SIGWINCH => terminal.iter().for_each(Terminal::resize),
+                    libc::SIGWINCH => terminal.iter().for_each(TerminalRelay::resize),
                     libc::SIGCONT => {}
-                    libc::SIGHUP if !terminal.as_ref().is_some_and(Terminal::has_hung_up) => {}
+                    libc::SIGHUP if !terminal.as_ref().is_some_and(TerminalRelay::has_hung_up) => {}
                     _ => {
-                        asked_to_stop |= number == libc::SIGTSTP;
+                        stop_requested |= number == libc::SIGTSTP;
                         forward = Some(number);
                     }
                 },
                 // A shell sends no signal when it brings a running job to the foreground.
                 () = tokio::time::sleep(init.limits.time(FOREGROUND_CHECK)), if in_background => {}
             }
-            terminal.iter_mut().try_for_each(Terminal::attach).during(Step::Terminal)?;
+            terminal.iter_mut().try_for_each(TerminalRelay::attach).during(SetupStep::Terminal)?;
             if let Some(number) = forward {
                 // If init has just gone, its last report is still there to read.
-                let _ = channel::send(&init.channel, &Order::Signal(number), &[]);
+                let _ = channel::send(&init.channel, &ToInit::Signal(number), &[]);
             }
         };
 
-        init.process.end();
-        super::console::recall();
+        init.process.kill_and_wait();
+        super::console::revoke();
         let drained = drain(streams.relays, &mut signals).await;
         drop(terminal);
         if let Some(signal) = drained? {
             return Ok(u8::try_from(128 + signal).unwrap_or(u8::MAX));
         }
         Ok(outcome.unwrap_or_else(|error| {
-            not_started(Path::new(&program), &error, "; if the host has it, share it with --ro")
+            report_start_failure(Path::new(&program), &error, "; if the host has it, share it with --ro")
         }))
     }
 }
 
 /// Waits for the last of the command's output to be written. Returns the signal with which the user gave up, if any.
-async fn drain(relays: Vec<Relay>, signals: &mut Signals) -> Result<Option<i32>, Error> {
+async fn drain(relays: Vec<OutputRelay>, signals: &mut SignalStream) -> Result<Option<i32>, Error> {
     let mut written = Ok(None);
     for mut relay in relays {
         // The rest is no more than a pipe holds, but whoever reads it may be slow.
@@ -182,7 +186,7 @@ async fn drain(relays: Vec<Relay>, signals: &mut Signals) -> Result<Option<i32>,
     written
 }
 
-pub(super) fn not_started(program: &Path, error: &io::Error, if_missing: &str) -> u8 {
+pub(super) fn report_start_failure(program: &Path, error: &io::Error, if_missing: &str) -> u8 {
     let (code, cause) = match error.kind() {
         io::ErrorKind::NotFound => (127, format!("not found in the sandbox{if_missing}")),
         _ => (126, error.to_string()),
@@ -197,12 +201,12 @@ fn has_input(channel: &impl std::os::fd::AsFd) -> bool {
     rustix::io::retry_on_intr(poll) != Ok(0)
 }
 
-pub(super) struct Signals(Vec<(i32, Signal)>);
+pub(super) struct SignalStream(Vec<(i32, Signal)>);
 
-impl Signals {
-    pub(super) fn of(numbers: &[i32]) -> io::Result<Signals> {
+impl SignalStream {
+    pub(super) fn new(numbers: &[i32]) -> io::Result<SignalStream> {
         let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
-        numbers.iter().copied().map(listen).collect::<io::Result<_>>().map(Signals)
+        numbers.iter().copied().map(listen).collect::<io::Result<_>>().map(SignalStream)
     }
 
     pub(super) async fn next(&mut self) -> i32 {

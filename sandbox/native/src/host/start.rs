@@ -8,48 +8,52 @@ use std::os::unix::net::UnixStream;
 use weir_limits::Limits;
 use weir_limits::sandbox::{REPORT_BYTES, SCRATCH_BYTES, SETUP_TIMEOUT};
 
-use super::capture::Capture;
-use super::cgroup::Group;
+use super::capture::CaptureListener;
+use super::cgroup::Cgroup;
 use super::ids;
-use super::process::Child;
-use super::refusals::Refusals;
-use super::run::Sandbox;
-use super::streams::Streams;
-use crate::channel::{self, Handle, Order, Report, Setup};
-use crate::error::{During, Error, Step};
-use crate::plan::Plan;
+use super::process::ChildProcess;
+use super::refusals::RefusedPorts;
+use super::run::NativeSandbox;
+use super::streams::CommandStreams;
+use crate::channel::{self, FdKind, FromInit, InitConfig, ToInit};
+use crate::error::{Error, SetupStep, StepContext};
+use crate::plan::SandboxPlan;
 use crate::plan::layout::Mount;
-use crate::resources::{self, Resources};
+use crate::resources::{self, ResourceLimits};
 
 /// A sandbox whose namespaces are being set up. Dropping it kills it.
-pub struct Starting {
-    pub(super) init: Init,
-    pub(super) streams: Streams,
+pub struct StartingSandbox {
+    pub(super) init: InitProcess,
+    pub(super) streams: CommandStreams,
     pub(super) program: std::ffi::OsString,
     pub(super) warnings: Vec<String>,
     /// The ceilings that its control group does not hold.
-    pub(super) per_process: Resources,
+    pub(super) per_process: ResourceLimits,
     /// Whether its programs have root's uid on the host.
     pub(super) keeps_root: bool,
     host_ports: Vec<u16>,
-    pub(super) inward: Option<OwnedFd>,
-    pub(super) frozen: Vec<std::path::PathBuf>,
+    pub(super) port_forward: Option<OwnedFd>,
+    pub(super) read_only_files: Vec<std::path::PathBuf>,
 }
 
 /// A sandbox's first process, which loads and makes its namespaces while its plan is still being made.
 /// The default has none. Dropping it kills it.
 #[derive(Default)]
-pub struct HeadStart(Option<(Child, UnixStream)>);
+pub struct PrespawnedInit(Option<(ChildProcess, UnixStream)>);
 
-impl HeadStart {
-    /// A failure here recurs in [`Plan::start`], which explains it.
-    pub fn take() -> Self {
-        Self(UnixStream::pair().ok().and_then(|(channel, theirs)| Some((Child::init(&theirs, None).ok()?, channel))))
+impl PrespawnedInit {
+    /// A failure here recurs in [`SandboxPlan::start`], which explains it.
+    pub fn spawn() -> Self {
+        Self(
+            UnixStream::pair()
+                .ok()
+                .and_then(|(channel, theirs)| Some((ChildProcess::spawn_init(&theirs, None).ok()?, channel))),
+        )
     }
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
-pub struct Network {
+pub struct SandboxSockets {
     /// The name server that `/etc/resolv.conf` names.
     pub dns_udp: UdpSocket,
     /// The same, over TCP.
@@ -61,33 +65,34 @@ pub struct Network {
     /// The sandbox's `/proc`, for finding that socket's owner. Pid 1 is weir's own.
     pub proc_dir: OwnedFd,
     /// Every other TCP connection.
-    pub capture: Capture,
+    pub capture: CaptureListener,
     /// The connections that found nothing on the sandbox's own loopback.
-    pub refusals: Refusals,
+    pub refused_ports: RefusedPorts,
 }
 
-impl Plan {
+impl SandboxPlan {
     /// Begins to build the sandbox, and returns while that goes on.
-    pub fn start(mut self, early: HeadStart, limits: &Limits) -> Result<Starting, Error> {
-        let streams = (!self.agent).then(Streams::inspect).transpose()?;
-        let wants_group = self.agent || Resources { disk: None, ..self.resources } != Resources::default();
-        let group = wants_group.then(|| Group::create(self.group_link.as_deref(), limits)).flatten();
-        let mut init = match early.0.filter(|_| group.is_none()) {
-            Some((process, channel)) => Init::new(process, channel, limits)?,
-            None => Init::spawn(group, limits)?,
+    pub fn start(mut self, prespawned: PrespawnedInit, limits: &Limits) -> Result<StartingSandbox, Error> {
+        let streams = (!self.has_agent).then(CommandStreams::inspect).transpose()?;
+        let wants_cgroup =
+            self.has_agent || ResourceLimits { disk: None, ..self.resources } != ResourceLimits::default();
+        let cgroup = wants_cgroup.then(|| Cgroup::create(self.cgroup_link.as_deref(), limits)).flatten();
+        let mut init = match prespawned.0.filter(|_| cgroup.is_none()) {
+            Some((process, channel)) => InitProcess::new(process, channel, limits)?,
+            None => InitProcess::spawn(cgroup, limits)?,
         };
-        let mut resources = init.group.as_ref().map_or(self.resources, |group| group.bound(self.resources));
+        let mut resources = init.cgroup.as_ref().map_or(self.resources, |cgroup| cgroup.apply_limits(self.resources));
         if self.resources.processes.is_none() {
-            resources.processes = Some(resources::default_process_ceiling(limits));
+            resources.processes = Some(resources::default_process_limit(limits));
         }
         self.home.create()?;
 
         let is_root = rustix::process::geteuid().is_root();
         let mut mounts = self.layout.mounts();
-        let (mut shifted, mut trees) = (None, Vec::new());
+        let (mut host_id, mut trees) = (None, Vec::new());
         if is_root {
-            match shift(&mut mounts) {
-                Ok((id, lent)) => (shifted, trees) = (Some(id), lent),
+            match choose_host_id(&mut mounts) {
+                Ok((id, opened)) => (host_id, trees) = (Some(id), opened),
                 Err(cause) => {
                     self.warnings.push(format!(
                         "the command has root's uid on the host, without its capabilities, and root's files are \
@@ -98,8 +103,8 @@ impl Plan {
                 }
             }
         }
-        if let Err(source) = ids::write_maps(init.process.pid, (self.uid, self.gid), shifted) {
-            return Err(init.explain(Step::IdMap, source));
+        if let Err(source) = ids::write_maps(init.process.pid, (self.uid, self.gid), host_id) {
+            return Err(init.diagnose(SetupStep::IdMap, source));
         }
 
         self.ports.extend([80, 443]);
@@ -107,8 +112,8 @@ impl Plan {
         self.ports.dedup();
         let program = self.command.first().cloned().unwrap_or_default();
         let (streams, inside) =
-            streams.map_or_else(Streams::for_agent, |ours| ours.open(shifted)).during(Step::Relay)?;
-        let setup = Setup {
+            streams.map_or_else(CommandStreams::for_agent, |ours| ours.open(host_id)).during(SetupStep::Relay)?;
+        let setup = InitConfig {
             git_settings: self.git_settings(),
             command: self.command,
             env: self.env.into_iter().collect(),
@@ -118,64 +123,64 @@ impl Plan {
             nss_directory: self.nss_directory,
             uid: self.uid,
             gid: self.gid,
-            shifted: shifted.is_some(),
+            has_own_host_uid: host_id.is_some(),
             writes_as_root: is_root,
-            redirect: init.process.lends_descriptors(),
-            ports: self.ports,
+            can_redirect_connect: init.process.allows_fd_duplication(),
+            fallback_ports: self.ports,
             host_ports: self.host_ports.clone(),
-            publishes: self.publishes,
+            publishes_ports: self.publishes_ports,
             terminals: streams.terminals,
             scratch_bytes: limits.get(SCRATCH_BYTES),
-            agent: self.agent,
+            has_agent: self.has_agent,
             resources,
         };
-        init.order(&Order::Setup(Box::new(setup)), &inside)?;
+        init.send(&ToInit::Configure(Box::new(setup)), &inside)?;
         for tree in trees {
-            init.order(&Order::Tree, &[tree])?;
+            init.send(&ToInit::Tree, &[tree])?;
         }
-        let keeps_root = is_root && shifted.is_none();
+        let keeps_root = is_root && host_id.is_none();
         let (warnings, host_ports) = (self.warnings, self.host_ports);
-        Ok(Starting {
+        Ok(StartingSandbox {
             init,
             streams,
             program,
             warnings,
             per_process: resources,
             host_ports,
-            inward: None,
+            port_forward: None,
             keeps_root,
-            frozen: self.frozen,
+            read_only_files: self.read_only_files,
         })
     }
 }
 
 /// Picks a host id other than root's, and opens the trees that it needs the owner's rights in.
-fn shift(mounts: &mut [Mount]) -> Result<(u32, Vec<OwnedFd>), Error> {
+fn choose_host_id(mounts: &mut [Mount]) -> Result<(u32, Vec<OwnedFd>), Error> {
     let id = ids::unprivileged_id().ok_or_else(|| io::Error::other("this user namespace has no other uid"));
-    let id = id.during(Step::IdMap)?;
-    Ok((id, ids::lend_trees(mounts, id)?))
+    let id = id.during(SetupStep::IdMap)?;
+    Ok((id, ids::open_idmapped_trees(mounts, id)?))
 }
 
-impl Starting {
+impl StartingSandbox {
     /// Adds the certificates in `ca_pem` to the sandbox's trust, and waits until the sandbox is confined.
     ///
-    /// The command starts only with [`Sandbox::run`].
-    pub fn trust(mut self, ca_pem: &str) -> Result<(Sandbox, Network), Error> {
-        self.init.order(&Order::Trust(ca_pem.into()), &[])?;
+    /// The command starts only with [`NativeSandbox::run`].
+    pub fn finish_setup(mut self, ca_pem: &str) -> Result<(NativeSandbox, SandboxSockets), Error> {
+        self.init.send(&ToInit::TrustCa(ca_pem.into()), &[])?;
         let mut handles = Vec::new();
         loop {
-            match self.init.report()? {
-                (Report::Handle(handle), mut fds) => handles.extend(fds.pop().map(|fd| (handle, fd))),
-                (Report::Ready, _) => break,
-                _ => return Err(channel::out_of_turn()).during(Step::Channel),
+            match self.init.receive()? {
+                (FromInit::Fd(handle), mut fds) => handles.extend(fds.pop().map(|fd| (handle, fd))),
+                (FromInit::Ready, _) => break,
+                _ => return Err(channel::protocol_error()).during(SetupStep::Channel),
             }
         }
         let mut take = |wanted| {
             let position = handles.iter().position(|(handle, _)| *handle == wanted);
-            position.map(|at| handles.swap_remove(at).1).ok_or_else(channel::out_of_turn).during(Step::Channel)
+            position.map(|at| handles.swap_remove(at).1).ok_or_else(channel::protocol_error).during(SetupStep::Channel)
         };
-        let notifier = take(Handle::Notifier).ok();
-        let nftables = take(Handle::Nftables).ok();
+        let notifier = take(FdKind::SeccompNotifier).ok();
+        let nftables = take(FdKind::Nftables).ok();
         if notifier.is_none() && nftables.is_none() {
             self.warnings.push(
                 "this system does not let weir redirect connections, so only ports 80, 443 and those in the policy \
@@ -183,84 +188,92 @@ impl Starting {
                     .into(),
             );
         }
-        self.inward = take(Handle::Inward).ok();
-        let listeners = std::iter::from_fn(|| take(Handle::Capture).ok()).collect();
-        let network = Network {
-            dns_udp: take(Handle::DnsUdp)?.into(),
-            dns_tcp: take(Handle::DnsTcp)?.into(),
-            proxy: take(Handle::Proxy)?.into(),
-            sock_diag: take(Handle::SockDiag)?,
-            proc_dir: take(Handle::Proc)?,
-            capture: Capture::new(listeners, notifier, self.host_ports.clone(), &self.init.limits)
-                .during(Step::Capture)?,
-            refusals: Refusals { nftables },
+        self.port_forward = take(FdKind::PortForward).ok();
+        let listeners = std::iter::from_fn(|| take(FdKind::Capture).ok()).collect();
+        let network = SandboxSockets {
+            dns_udp: take(FdKind::DnsUdp)?.into(),
+            dns_tcp: take(FdKind::DnsTcp)?.into(),
+            proxy: take(FdKind::Proxy)?.into(),
+            sock_diag: take(FdKind::SockDiag)?,
+            proc_dir: take(FdKind::Proc)?,
+            capture: CaptureListener::new(listeners, notifier, self.host_ports.clone(), &self.init.limits)
+                .during(SetupStep::Capture)?,
+            refused_ports: RefusedPorts { nftables },
         };
-        let master = self.streams.terminals.contains(&true).then(|| take(Handle::Terminal)).transpose()?;
-        Ok((Sandbox::new(self, take(Handle::Root)?, master), network))
+        let master = self.streams.terminals.contains(&true).then(|| take(FdKind::Terminal)).transpose()?;
+        Ok((NativeSandbox::new(self, take(FdKind::Root)?, master), network))
     }
 }
 
 /// The sandbox's first process, and our end of the channel to it.
-pub(super) struct Init {
-    pub(super) process: Child,
+pub(super) struct InitProcess {
+    pub(super) process: ChildProcess,
     /// After `process`, so that it is empty when dropped.
-    pub(super) group: Option<Group>,
+    pub(super) cgroup: Option<Cgroup>,
     pub(super) channel: UnixStream,
     pub(super) limits: Limits,
 }
 
-impl Init {
-    fn spawn(group: Option<Group>, limits: &Limits) -> Result<Init, Error> {
-        let (channel, theirs) = UnixStream::pair().during(Step::Channel)?;
+impl InitProcess {
+    fn spawn(cgroup: Option<Cgroup>, limits: &Limits) -> Result<InitProcess, Error> {
+        let (channel, theirs) = UnixStream::pair().during(SetupStep::Channel)?;
         // A group that we can make but not enter is not delegated to us.
-        match group.and_then(|group| Some((Child::init(&theirs, Some(group.directory.as_fd())).ok()?, group))) {
-            Some((process, group)) => Ok(Init { group: Some(group), ..Init::new(process, channel, limits)? }),
-            None => Init::new(Child::init(&theirs, None).during(Step::Namespaces)?, channel, limits),
+        match cgroup
+            .and_then(|cgroup| Some((ChildProcess::spawn_init(&theirs, Some(cgroup.directory.as_fd())).ok()?, cgroup)))
+        {
+            Some((process, cgroup)) => {
+                Ok(InitProcess { cgroup: Some(cgroup), ..InitProcess::new(process, channel, limits)? })
+            }
+            None => InitProcess::new(
+                ChildProcess::spawn_init(&theirs, None).during(SetupStep::Namespaces)?,
+                channel,
+                limits,
+            ),
         }
     }
 
-    fn new(process: Child, channel: UnixStream, limits: &Limits) -> Result<Init, Error> {
+    fn new(process: ChildProcess, channel: UnixStream, limits: &Limits) -> Result<InitProcess, Error> {
         let timeout = limits.time(SETUP_TIMEOUT);
-        channel.set_read_timeout(Some(timeout)).during(Step::Channel)?;
-        channel.set_write_timeout(Some(timeout)).during(Step::Channel)?;
-        Ok(Init { process, group: None, channel, limits: limits.clone() })
+        channel.set_read_timeout(Some(timeout)).during(SetupStep::Channel)?;
+        channel.set_write_timeout(Some(timeout)).during(SetupStep::Channel)?;
+        Ok(InitProcess { process, cgroup: None, channel, limits: limits.clone() })
     }
 
-    pub(super) fn order(&mut self, order: &Order, fds: &[OwnedFd]) -> Result<(), Error> {
+    pub(super) fn send(&mut self, message: &ToInit, fds: &[OwnedFd]) -> Result<(), Error> {
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        channel::send(&self.channel, order, &fds).map_err(|source| self.explain(Step::Channel, source))
+        channel::send(&self.channel, message, &fds).map_err(|source| self.diagnose(SetupStep::Channel, source))
     }
 
     /// The next report, unless it tells of a failure.
-    pub(super) fn report(&mut self) -> Result<(Report, Vec<OwnedFd>), Error> {
+    pub(super) fn receive(&mut self) -> Result<(FromInit, Vec<OwnedFd>), Error> {
         match channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
-            Ok((Report::Failed { step, path, errno }, _)) => Err(failure(step, path, errno)),
-            Ok(report) => Ok(report),
-            Err(source) => Err(self.explain(Step::Channel, source)),
+            Ok((FromInit::Failed { step, path, errno }, _)) => Err(step_error(step, path, errno)),
+            Ok(message) => Ok(message),
+            Err(source) => Err(self.diagnose(SetupStep::Channel, source)),
         }
     }
 
     /// Ends init after a step failed on our side. If init had failed first, its reason is the true one.
-    fn explain(&mut self, step: Step, source: io::Error) -> Error {
-        let exit_code = self.process.end();
+    fn diagnose(&mut self, step: SetupStep, source: io::Error) -> Error {
+        let exit_code = self.process.kill_and_wait();
         if source.kind() == io::ErrorKind::WouldBlock {
             return Error::SetupTimeout(self.limits.hit(SETUP_TIMEOUT));
         }
-        while let Ok((report, _)) = channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
-            if let Report::Failed { step, path, errno } = report {
-                return failure(step, path, errno);
+        while let Ok((message, _)) = channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
+            if let FromInit::Failed { step, path, errno } = message {
+                return step_error(step, path, errno);
             }
         }
         match exit_code {
             // Until `exec` there is no channel to speak of, so the exit code is the `errno`.
-            Some(errno @ 1..100) => failure(Step::Init, None, errno),
-            _ => Error::Step { step, path: None, source },
+            Some(errno @ 1..100) => step_error(SetupStep::Init, None, errno),
+            _ => Error::SetupStep { step, path: None, source },
         }
     }
 }
 
-fn failure(step: Step, path: Option<std::path::PathBuf>, errno: i32) -> Error {
-    Error::Step { step, path, source: io::Error::from_raw_os_error(errno) }
+fn step_error(step: SetupStep, path: Option<std::path::PathBuf>, errno: i32) -> Error {
+    Error::SetupStep { step, path, source: io::Error::from_raw_os_error(errno) }
 }
 
 #[cfg(test)]
@@ -270,12 +283,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_silent_init_is_killed_at_the_deadline() {
+    fn unresponsive_init_is_killed_at_the_setup_timeout() {
         let mut settings = Settings::default();
         settings.set_value(Layer::Operator, SETUP_TIMEOUT, 1).unwrap();
         let (channel, _theirs) = UnixStream::pair().unwrap();
-        let mut init = Init::new(Child::placeholder().unwrap(), channel, &Limits::new(&settings)).unwrap();
-        assert!(matches!(init.report(), Err(Error::SetupTimeout(_))));
+        let mut init =
+            InitProcess::new(ChildProcess::spawn_namespace_holder().unwrap(), channel, &Limits::new(&settings))
+                .unwrap();
+        assert!(matches!(init.receive(), Err(Error::SetupTimeout(_))));
         assert!(rustix::process::test_kill_process(init.process.pid).is_err());
     }
 }

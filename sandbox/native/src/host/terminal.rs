@@ -9,14 +9,14 @@ use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
 
 use super::console;
-use super::streams::{self, Relay};
+use super::streams::{self, OutputRelay};
 
 /// The orders that the thread which reads keys takes.
 const READ_KEYS: u8 = 1;
-const LEAVE_KEYS: u8 = 0;
+const IGNORE_KEYS: u8 = 0;
 
 /// Restores the host's terminal when dropped.
-pub(super) struct Terminal {
+pub(super) struct TerminalRelay {
     host: BorrowedFd<'static>,
     master: OwnedFd,
     /// Standard input is a terminal.
@@ -26,27 +26,35 @@ pub(super) struct Terminal {
     /// So is standard error, so all that the sandbox shows goes through weir.
     relays_all: bool,
     /// The modes to restore, while the host's terminal is raw.
-    saved: Option<Termios>,
+    saved_modes: Option<Termios>,
     /// Orders for the thread that reads keys, which ends when this is dropped.
     key_reader: PipeWriter,
     /// Whether that thread has been told to read.
     is_attached: bool,
 }
 
-impl Terminal {
+impl TerminalRelay {
     /// Starts to relay output. The receiver ends once the sandbox is gone and all of that is written.
-    pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(Terminal, Relay)> {
-        let host = streams::standard()[[1, 2].into_iter().find(|&number| terminals[number]).unwrap_or(0)];
+    pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(TerminalRelay, OutputRelay)> {
+        let host = streams::standard_streams()[[1, 2].into_iter().find(|&number| terminals[number]).unwrap_or(0)];
         let interactive = terminals[0] && terminals[1];
         let (has_input, relays_all) = (terminals[0], interactive && terminals[2]);
-        let (orders, key_reader) = io::pipe()?;
+        let (control, key_reader) = io::pipe()?;
         if has_input {
             // Started now, since by the next `fg` the command may have used up the user's processes.
             let master = master.try_clone()?;
-            thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &orders))?;
+            thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &control))?;
         }
-        let terminal =
-            Terminal { host, master, has_input, interactive, relays_all, saved: None, key_reader, is_attached: false };
+        let terminal = TerminalRelay {
+            host,
+            master,
+            has_input,
+            interactive,
+            relays_all,
+            saved_modes: None,
+            key_reader,
+            is_attached: false,
+        };
         // From the background, the host's modes are those of whichever program is in front.
         let mut modes = termios::tcgetattr(if is_foreground(host) { host } else { terminal.master.as_fd() })?;
         if !interactive {
@@ -56,7 +64,7 @@ impl Terminal {
         }
         termios::tcsetattr(&terminal.master, OptionalActions::Now, &modes)?;
         terminal.resize();
-        let output = streams::relay(terminal.master.try_clone()?, host)?;
+        let output = streams::spawn_relay(terminal.master.try_clone()?, host)?;
         Ok((terminal, output))
     }
 
@@ -68,23 +76,23 @@ impl Terminal {
         }
         if self.interactive {
             let mut modes = termios::tcgetattr(stdin)?;
-            self.saved = Some(modes.clone());
+            self.saved_modes = Some(modes.clone());
             modes.make_raw();
             termios::tcsetattr(stdin, OptionalActions::Now, &modes)?;
         }
         self.resize();
         self.set_attached(true);
         if self.relays_all {
-            console::offer();
+            console::enable();
         }
         Ok(())
     }
 
     /// Gives the keyboard back, with the modes that it had.
     pub(super) fn detach(&mut self) {
-        console::recall();
+        console::revoke();
         self.set_attached(false);
-        if let Some(modes) = self.saved.take().filter(|_| is_foreground(rustix::stdio::stdin())) {
+        if let Some(modes) = self.saved_modes.take().filter(|_| is_foreground(rustix::stdio::stdin())) {
             // This fails only when the terminal is gone.
             let _ = termios::tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &modes);
         }
@@ -93,7 +101,7 @@ impl Terminal {
     fn set_attached(&mut self, is_attached: bool) {
         self.is_attached = is_attached;
         // This fails only if there is no thread, or it has ended because the terminal is gone.
-        let _ = self.key_reader.write_all(&[if is_attached { READ_KEYS } else { LEAVE_KEYS }]);
+        let _ = self.key_reader.write_all(&[if is_attached { READ_KEYS } else { IGNORE_KEYS }]);
     }
 
     pub(super) fn awaits_foreground(&self) -> bool {
@@ -101,7 +109,7 @@ impl Terminal {
     }
 
     pub(super) fn is_raw(&self) -> bool {
-        self.saved.is_some()
+        self.saved_modes.is_some()
     }
 
     pub(super) fn has_hung_up(&self) -> bool {
@@ -114,7 +122,7 @@ impl Terminal {
     }
 }
 
-impl Drop for Terminal {
+impl Drop for TerminalRelay {
     fn drop(&mut self) {
         self.detach();
     }
@@ -125,16 +133,16 @@ fn is_foreground(terminal: BorrowedFd<'_>) -> bool {
     termios::tcgetpgrp(terminal).map_or_else(|error| error == Errno::NOTTY, |job| job == rustix::process::getpgrp())
 }
 
-fn relay_keys(master: &OwnedFd, orders: &PipeReader) -> Result<(), Errno> {
+fn relay_keys(master: &OwnedFd, control: &PipeReader) -> Result<(), Errno> {
     let stdin = rustix::stdio::stdin();
     let mut buffer = [0; libc::PIPE_BUF];
-    let mut order = [LEAVE_KEYS];
+    let mut mode = [IGNORE_KEYS];
     loop {
-        let mut ready = [PollFd::new(orders, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
-        let watched = if order == [READ_KEYS] { 2 } else { 1 };
+        let mut ready = [PollFd::new(control, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        let watched = if mode == [READ_KEYS] { 2 } else { 1 };
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready[..watched], None))?;
         if !ready[0].revents().is_empty() {
-            if rustix::io::read(orders, &mut order)? == 0 {
+            if rustix::io::read(control, &mut mode)? == 0 {
                 return Ok(());
             }
             continue;
@@ -148,7 +156,7 @@ fn relay_keys(master: &OwnedFd, orders: &PipeReader) -> Result<(), Errno> {
                 master.as_fd(),
                 &[termios::tcgetattr(master)?.special_codes[SpecialCodeIndex::VEOF]],
             )?,
-            Ok(count) => streams::write_all(master.as_fd(), console::route(&buffer[..count]))?,
+            Ok(count) => streams::write_all(master.as_fd(), console::route_keys(&buffer[..count]))?,
             Err(Errno::INTR | Errno::AGAIN) => {}
             Err(error) => return Err(error),
         }

@@ -8,12 +8,12 @@ use rustix::process::{Pid, Resource};
 
 use super::CHANNEL_FD;
 use crate::agent::{self, Agent};
-use crate::channel::{self, Setup};
+use crate::channel::{self, InitConfig};
 use crate::{resources, sys};
 
 /// With no `exec`, the copy needs no file inside, and stays as closed to the sandbox's programs as init is.
-pub(super) fn spawn(setup: &Setup, mut streams: Vec<OwnedFd>) -> io::Result<Pid> {
-    let supervisor = streams.pop().ok_or_else(channel::out_of_turn)?.into();
+pub(super) fn spawn(config: &InitConfig, mut streams: Vec<OwnedFd>) -> io::Result<Pid> {
+    let supervisor = streams.pop().ok_or_else(channel::protocol_error)?.into();
     // SAFETY: init has one thread.
     let forked = sys::checked(unsafe { libc::fork() })?;
     if let Some(pid) = i32::try_from(forked).ok().and_then(Pid::from_raw) {
@@ -21,18 +21,19 @@ pub(super) fn spawn(setup: &Setup, mut streams: Vec<OwnedFd>) -> io::Result<Pid>
     }
     // SAFETY: this copy never returns to the owner of the channel.
     unsafe { libc::close(CHANNEL_FD) };
-    process::exit(i32::from(std::panic::catch_unwind(|| serve(setup, supervisor).is_err()).unwrap_or(true)))
+    process::exit(i32::from(std::panic::catch_unwind(|| serve(config, supervisor).is_err()).unwrap_or(true)))
 }
 
-fn serve(setup: &Setup, supervisor: UnixStream) -> io::Result<()> {
-    sys::block_only(&[])?;
+fn serve(config: &InitConfig, supervisor: UnixStream) -> io::Result<()> {
+    sys::set_signal_mask(&[])?;
     let runtime = agent::runtime()?;
-    let memory = resources::within(Resource::Data, setup.resources.memory);
-    let agent = runtime.block_on(async { Agent::limiting_memory(setup.env.clone(), setup.workdir.clone(), memory) });
+    let memory = resources::clamp_to_rlimit(Resource::Data, config.resources.memory);
+    let agent =
+        runtime.block_on(async { Agent::with_memory_limit(config.env.clone(), config.workdir.clone(), memory) });
     runtime.block_on(async {
         agent::reserve_thread();
         supervisor.set_nonblocking(true)?;
-        let readiness = sys::watch(supervisor.try_clone()?.into())?;
+        let readiness = sys::register_readable(supervisor.try_clone()?.into())?;
         loop {
             // A message is a few bytes, sent at once, so it never arrives in part.
             let receive = |_: &OwnedFd| channel::receive::<()>(&supervisor, u64::MAX);

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 
 use libc::{c_int, c_long, sock_filter};
 
-use crate::channel::Setup;
+use crate::channel::InitConfig;
 use crate::sys;
 
 #[cfg(target_arch = "x86_64")]
@@ -20,7 +20,7 @@ const X32_BIT: u32 = 0x4000_0000;
 pub(crate) const SYS_FCHMODAT2: c_long = 452;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
-const DENIED: &[c_long] = &[
+const DENIED_SYSCALLS: &[c_long] = &[
     // Other processes' memory and descriptors.
     libc::SYS_ptrace,
     libc::SYS_process_vm_readv,
@@ -55,11 +55,11 @@ const DENIED: &[c_long] = &[
 ];
 
 /// Calls whose arguments a filter cannot see. Told that they are absent, programs use the older ones.
-const ABSENT: &[c_long] =
+const UNIMPLEMENTED_SYSCALLS: &[c_long] =
     &[libc::SYS_clone3, libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
 
 /// Calls that set a file's mode: the argument that holds it, and the one with `open`'s flags, if any.
-const SETS_MODE: &[(c_long, u32, Option<u32>)] = &[
+const MODE_SETTING_SYSCALLS: &[(c_long, u32, Option<u32>)] = &[
     (libc::SYS_fchmod, 1, None),
     (libc::SYS_fchmodat, 2, None),
     (SYS_FCHMODAT2, 2, None),
@@ -77,24 +77,24 @@ const SETS_MODE: &[(c_long, u32, Option<u32>)] = &[
 
 /// The first rule whose call matches and whose tests all pass gives the answer. With none, the call is allowed.
 struct Rule {
-    call: c_long,
-    tests: Vec<(u32, Test)>,
-    answer: u32,
+    syscall: c_long,
+    conditions: Vec<(u32, Condition)>,
+    action: u32,
 }
 
 /// A test of the low 32 bits of one argument.
 #[derive(Clone, Copy)]
-enum Test {
+enum Condition {
     Is(c_int),
     IsNot(c_int),
     HasAny(c_int),
 }
 
 /// Installs the filter. With `announce_connect`, returns the descriptor for that, if the kernel gives one.
-pub(super) fn install(setup: &Setup, announce_connect: bool) -> io::Result<Option<OwnedFd>> {
-    let mut rules = rules(setup.writes_as_root);
-    if announce_connect {
-        rules.push(Rule { call: libc::SYS_connect, tests: Vec::new(), answer: libc::SECCOMP_RET_USER_NOTIF });
+pub(super) fn install(config: &InitConfig, notify_connect: bool) -> io::Result<Option<OwnedFd>> {
+    let mut rules = rules(config.writes_as_root);
+    if notify_connect {
+        rules.push(Rule { syscall: libc::SYS_connect, conditions: Vec::new(), action: libc::SECCOMP_RET_USER_NOTIF });
         // Once the supervisor has taken a call, only a fatal signal interrupts it.
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
         if let Ok(notifier) = load(&rules, flags) {
@@ -108,31 +108,31 @@ pub(super) fn install(setup: &Setup, announce_connect: bool) -> io::Result<Optio
 }
 
 fn rules(writes_as_root: bool) -> Vec<Rule> {
-    let fail = |call, tests: &[(u32, Test)], errno: c_int| Rule {
-        call,
-        tests: tests.to_vec(),
-        answer: libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
+    let fail = |syscall, conditions: &[(u32, Condition)], errno: c_int| Rule {
+        syscall,
+        conditions: conditions.to_vec(),
+        action: libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
     };
-    let mut rules: Vec<Rule> = DENIED.iter().map(|&call| fail(call, &[], libc::EPERM)).collect();
-    rules.extend(ABSENT.iter().map(|&call| fail(call, &[], libc::ENOSYS)));
+    let mut rules: Vec<Rule> = DENIED_SYSCALLS.iter().map(|&syscall| fail(syscall, &[], libc::EPERM)).collect();
+    rules.extend(UNIMPLEMENTED_SYSCALLS.iter().map(|&syscall| fail(syscall, &[], libc::ENOSYS)));
     // Every other namespace needs the capabilities that a new user namespace would give.
     rules.extend(
         [libc::SYS_clone, libc::SYS_unshare]
-            .map(|call| fail(call, &[(0, Test::HasAny(libc::CLONE_NEWUSER))], libc::EPERM)),
+            .map(|syscall| fail(syscall, &[(0, Condition::HasAny(libc::CLONE_NEWUSER))], libc::EPERM)),
     );
     // Some families, such as vsock, reach past a network namespace.
     let families =
-        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| (0, Test::IsNot(family)));
-    rules.extend([libc::SYS_socket, libc::SYS_socketpair].map(|call| fail(call, &families, libc::EAFNOSUPPORT)));
+        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| (0, Condition::IsNot(family)));
+    rules.extend([libc::SYS_socket, libc::SYS_socketpair].map(|syscall| fail(syscall, &families, libc::EAFNOSUPPORT)));
     // Succeeds and does nothing. The supervisor could not tell which program an undumpable process is.
-    rules.push(fail(libc::SYS_prctl, &[(0, Test::Is(libc::PR_SET_DUMPABLE)), (1, Test::Is(0))], 0));
+    rules.push(fail(libc::SYS_prctl, &[(0, Condition::Is(libc::PR_SET_DUMPABLE)), (1, Condition::Is(0))], 0));
     if writes_as_root {
         // A set-id file in a shared directory would be a root shell for any user of the host.
-        let set_id = Test::HasAny((libc::S_ISUID | libc::S_ISGID).cast_signed());
-        let creates = Test::HasAny(libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY));
-        for &(call, mode, flags) in SETS_MODE {
-            let tests: Vec<_> = flags.map(|flags| (flags, creates)).into_iter().chain([(mode, set_id)]).collect();
-            rules.push(fail(call, &tests, libc::EPERM));
+        let set_id = Condition::HasAny((libc::S_ISUID | libc::S_ISGID).cast_signed());
+        let creates = Condition::HasAny(libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY));
+        for &(syscall, mode, flags) in MODE_SETTING_SYSCALLS {
+            let conditions: Vec<_> = flags.map(|flags| (flags, creates)).into_iter().chain([(mode, set_id)]).collect();
+            rules.push(fail(syscall, &conditions, libc::EPERM));
         }
         rules.push(fail(libc::SYS_openat2, &[], libc::ENOSYS));
     }
@@ -140,9 +140,10 @@ fn rules(writes_as_root: bool) -> Vec<Rule> {
 }
 
 /// The usual filter, which also denies `more`.
-pub(crate) fn denying(more: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
-    let answer = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
-    let rules: Vec<_> = more.map(|call| Rule { call, tests: Vec::new(), answer }).chain(rules(false)).collect();
+pub(crate) fn filter_with_denials(extra_denials: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
+    let action = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
+    let rules: Vec<_> =
+        extra_denials.map(|syscall| Rule { syscall, conditions: Vec::new(), action }).chain(rules(false)).collect();
     assemble(&rules).map_err(io::Error::other)
 }
 
@@ -179,20 +180,20 @@ fn assemble(rules: &[Rule]) -> Result<Vec<sock_filter>, std::num::TryFromIntErro
         jump(IF_AT_LEAST, X32_BIT, 0, 1),
         plain(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()),
     ];
-    for Rule { call, tests, answer } in rules {
-        let mut to_end = u8::try_from(2 * tests.len() + 1)?;
-        code.push(jump(IF_EQUAL, u32::try_from(*call)?, 0, to_end + u8::from(!tests.is_empty())));
-        for &(argument, test) in tests {
+    for Rule { syscall, conditions, action } in rules {
+        let mut to_end = u8::try_from(2 * conditions.len() + 1)?;
+        code.push(jump(IF_EQUAL, u32::try_from(*syscall)?, 0, to_end + u8::from(!conditions.is_empty())));
+        for &(argument, condition) in conditions {
             to_end -= 2;
             code.push(plain(LOAD, ARGUMENTS + 8 * argument));
-            code.push(match test {
-                Test::Is(value) => jump(IF_EQUAL, value.cast_unsigned(), 0, to_end),
-                Test::IsNot(value) => jump(IF_EQUAL, value.cast_unsigned(), to_end, 0),
-                Test::HasAny(bits) => jump(IF_ANY, bits.cast_unsigned(), 0, to_end),
+            code.push(match condition {
+                Condition::Is(value) => jump(IF_EQUAL, value.cast_unsigned(), 0, to_end),
+                Condition::IsNot(value) => jump(IF_EQUAL, value.cast_unsigned(), to_end, 0),
+                Condition::HasAny(bits) => jump(IF_ANY, bits.cast_unsigned(), 0, to_end),
             });
         }
-        code.push(plain(RETURN, *answer));
-        if !tests.is_empty() {
+        code.push(plain(RETURN, *action));
+        if !conditions.is_empty() {
             code.push(plain(LOAD, NUMBER));
         }
     }

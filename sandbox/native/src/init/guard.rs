@@ -10,27 +10,27 @@ use landlock::{
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::channel::Setup;
-use crate::error::{During, Error, Step};
-use crate::plan::layout::{Access, Source};
+use crate::channel::InitConfig;
+use crate::error::{Error, SetupStep, StepContext};
+use crate::plan::layout::{Access, MountSource};
 use crate::sys;
 
-const NEWEST: ABI = ABI::V9;
+const NEWEST_ABI: ABI = ABI::V9;
 /// Before this ABI, Landlock forbids every rename from one directory to another.
-const OLDEST: i64 = 2;
+const OLDEST_ABI: i64 = 2;
 
-pub(super) fn restrict(setup: &Setup, stdin: Option<&OwnedFd>) -> Result<(), Error> {
-    if sys::landlock_abi() < OLDEST {
-        return Err(Errno::OPNOTSUPP).during(Step::Landlock);
+pub(super) fn restrict(config: &InitConfig, stdin: Option<&OwnedFd>) -> Result<(), Error> {
+    if sys::landlock_abi() < OLDEST_ABI {
+        return Err(Errno::OPNOTSUPP).during(SetupStep::Landlock);
     }
     // No directory grants `ResolveUnix`. The sandbox's own sockets need no grant; the host's do.
-    let write = AccessFs::from_all(NEWEST) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
-    let mut rules = vec![(open(Path::new("/"))?, AccessFs::from_read(NEWEST))];
-    for mount in &setup.mounts {
+    let write = AccessFs::from_all(NEWEST_ABI) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
+    let mut rules = vec![(open(Path::new("/"))?, AccessFs::from_read(NEWEST_ABI))];
+    for mount in &config.mounts {
         let writable = match mount.source {
-            Source::Host { access, .. } => access == Access::Write,
-            Source::Scratch { writable } => writable,
-            Source::Terminals => true,
+            MountSource::Host { access, .. } => access == Access::Write,
+            MountSource::Tmpfs { writable } => writable,
+            MountSource::Devpts => true,
             _ => false,
         };
         if writable {
@@ -38,24 +38,25 @@ pub(super) fn restrict(setup: &Setup, stdin: Option<&OwnedFd>) -> Result<(), Err
             let rights = match file_type(&target) {
                 Some(FileType::Directory) => write,
                 Some(FileType::Socket) => AccessFs::ResolveUnix.into(),
-                _ => write & AccessFs::from_file(NEWEST),
+                _ => write & AccessFs::from_file(NEWEST_ABI),
             };
             rules.push((target, rights));
         }
     }
     // So that `/dev/stdin` can be opened again, for reading only.
     if let Some(file) = stdin.filter(|stdin| file_type(stdin) == Some(FileType::RegularFile)) {
-        rules.push((file.try_clone().during(Step::Landlock)?, AccessFs::ReadFile.into()));
+        rules.push((file.try_clone().during(SetupStep::Landlock)?, AccessFs::ReadFile.into()));
     }
     match enforce(rules) {
         Ok(RulesetStatus::FullyEnforced | RulesetStatus::PartiallyEnforced) => Ok(()),
-        Ok(RulesetStatus::NotEnforced) => Err(Errno::OPNOTSUPP).during(Step::Landlock),
-        Err(error) => Err(Errno::from_raw_os_error(*landlock::Errno::from(error))).during(Step::Landlock),
+        Ok(RulesetStatus::NotEnforced) => Err(Errno::OPNOTSUPP).during(SetupStep::Landlock),
+        Err(error) => Err(Errno::from_raw_os_error(*landlock::Errno::from(error))).during(SetupStep::Landlock),
     }
 }
 
 fn enforce(rules: Vec<(OwnedFd, BitFlags<AccessFs>)>) -> Result<RulesetStatus, RulesetError> {
-    let handled = Ruleset::default().handle_access(AccessFs::from_all(NEWEST))?.scope(Scope::from_all(NEWEST))?;
+    let handled =
+        Ruleset::default().handle_access(AccessFs::from_all(NEWEST_ABI))?.scope(Scope::from_all(NEWEST_ABI))?;
     let mut ruleset = handled.create()?;
     for (beneath, rights) in rules {
         ruleset = ruleset.add_rule(PathBeneath::new(beneath, rights))?;
@@ -64,9 +65,9 @@ fn enforce(rules: Vec<(OwnedFd, BitFlags<AccessFs>)>) -> Result<RulesetStatus, R
 }
 
 fn open(path: &Path) -> Result<OwnedFd, Error> {
-    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).during_at(Step::MountPoint, path)
+    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).during_at(SetupStep::MountPoint, path)
 }
 
 fn file_type(fd: impl AsFd) -> Option<FileType> {
-    rustix::fs::fstat(fd).ok().map(|found| FileType::from_raw_mode(found.st_mode))
+    rustix::fs::fstat(fd).ok().map(|stat| FileType::from_raw_mode(stat.st_mode))
 }

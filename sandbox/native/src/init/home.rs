@@ -12,21 +12,21 @@ use weir_l7::git::config::{Config, Key, Settings};
 use weir_limits::sandbox::HOST_FILE_BYTES;
 
 /// The file beside `.gitconfig` that says which of its settings came from the host.
-const FROM_HOST: &str = ".gitconfig-from-host";
+const HOST_SETTINGS_FILE: &str = ".gitconfig-from-host";
 
 /// The user's git settings, for the home's `.gitconfig`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct GitSettings {
+pub(crate) struct HomeGitConfig {
     pub(crate) path: PathBuf,
     pub(crate) text: String,
     /// Whether weir made the home, as opposed to the user's naming it with `--home`.
-    pub(crate) is_weirs_home: bool,
+    pub(crate) is_managed_home: bool,
 }
 
-impl GitSettings {
+impl HomeGitConfig {
     /// Brings the file up to date with the host. What `git config --global` has changed inside stays.
     pub(crate) fn write(&self) -> io::Result<()> {
-        let record = self.path.with_file_name(FROM_HOST);
+        let record = self.path.with_file_name(HOST_SETTINGS_FILE);
         let (current, earlier) = (read_regular(&self.path), read_regular(&record));
         if current.is_some() && earlier.as_deref() == Some(self.text.as_bytes()) {
             return Ok(());
@@ -41,7 +41,7 @@ impl GitSettings {
                 // Version 0.1 wrote the name and email alone, and kept no record.
                 None => {
                     let was_written = |key: &Key| key.section == "user" && ["name", "email"].contains(&&*key.name);
-                    now.clone().into_iter().filter(|(key, _)| self.is_weirs_home && was_written(key)).collect()
+                    now.clone().into_iter().filter(|(key, _)| self.is_managed_home && was_written(key)).collect()
                 }
             };
             let is_own = |key: &&Key| now.get(*key) != earlier.get(*key);
@@ -62,10 +62,10 @@ fn read_regular(path: &Path) -> Option<Vec<u8>> {
 }
 
 /// If both the file and `text` are JSON objects, the file keeps its other keys, where programs keep their state.
-pub(crate) fn put(path: &Path, text: &str, most: u64) -> io::Result<()> {
+pub(crate) fn write_home_file(path: &Path, text: &str, max_bytes: u64) -> io::Result<()> {
     let (mut old, mut new) = (Vec::new(), text.as_bytes().to_vec());
-    if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
-        old = match weir_files::read(path, most) {
+    if path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+        old = match weir_files::read(path, max_bytes) {
             Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(()),
             read => read?,
         };
@@ -92,25 +92,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_empty_home_file_is_made_too() {
+    fn empty_home_file_is_created() {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("a/empty");
-        put(&path, "", 100).unwrap();
+        write_home_file(&path, "", 100).unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"");
     }
 
     #[test]
-    fn a_home_file_keeps_its_other_keys_unless_it_is_too_large_to_read() {
+    fn json_home_file_is_merged_unless_it_is_too_large_to_read() {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("a/b.json");
         let read = || serde_json::from_slice::<Value>(&fs::read(&path).unwrap()).unwrap();
         let first = r#"{"a":1,"b":1}"#;
-        put(&path, first, 0).unwrap();
-        put(&path, r#"{"a":2}"#, first.len() as u64 - 1).unwrap();
+        write_home_file(&path, first, 0).unwrap();
+        write_home_file(&path, r#"{"a":2}"#, first.len() as u64 - 1).unwrap();
         assert_eq!(read(), serde_json::json!({ "a": 1, "b": 1 }));
-        put(&path, r#"{"a":2}"#, first.len() as u64).unwrap();
+        write_home_file(&path, r#"{"a":2}"#, first.len() as u64).unwrap();
         assert_eq!(read(), serde_json::json!({ "a": 2, "b": 1 }));
-        put(&path, "3", 100).unwrap();
+        write_home_file(&path, "3", 100).unwrap();
         assert_eq!(read(), 3);
     }
 }

@@ -9,10 +9,10 @@ use rustix::io::Errno;
 use rustix::net::netlink::SOCK_DIAG;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::Supervisor;
-use crate::channel::{self, Handle, Setup};
-use crate::error::{During, Error, Step};
-use crate::inside::{CAPTURE_PORT, DNS, HOSTNAME, OWN_ADDRESS, PROXY};
+use super::SupervisorChannel;
+use crate::channel::{self, FdKind, InitConfig};
+use crate::error::{Error, SetupStep, StepContext};
+use crate::inside::{CAPTURE_PORT, DNS, HOSTNAME, PROXY, SANDBOX_ADDRESS};
 use crate::{netlink, nftables, sys};
 
 const LOOPBACK_INDEX: u32 = 1;
@@ -20,25 +20,25 @@ const IPV4: u8 = 2;
 const IPV6: u8 = 10;
 pub(super) const LOW_PORTS_SYSCTL: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
 
-pub(crate) fn raise_loopback() -> io::Result<()> {
+pub(crate) fn configure_loopback() -> io::Result<()> {
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
-    let kernel = netlink::socket(None)?;
+    let socket = netlink::socket(None)?;
     let index = LOOPBACK_INDEX.to_ne_bytes();
     let up = libc::IFF_UP.to_ne_bytes();
-    request(&kernel, libc::RTM_SETLINK, &[[0; 4], index, up, up].concat(), &[])?;
+    request(&socket, libc::RTM_SETLINK, &[[0; 4], index, up, up].concat(), &[])?;
 
-    let own = OWN_ADDRESS.octets();
+    let own = SANDBOX_ADDRESS.octets();
     let address = [[IPV4, 32, 0, libc::RT_SCOPE_UNIVERSE], index].concat();
-    request(&kernel, libc::RTM_NEWADDR, &address, &[(libc::IFA_LOCAL, own), (libc::IFA_ADDRESS, own)])?;
+    request(&socket, libc::RTM_NEWADDR, &address, &[(libc::IFA_LOCAL, own), (libc::IFA_ADDRESS, own)])?;
 
     // `ip route add local default dev lo`: packets for any address stay in this namespace.
     let route = |family| {
         let (table, scope) = (libc::RT_TABLE_MAIN, libc::RT_SCOPE_HOST);
         [family, 0, 0, 0, table, libc::RTPROT_BOOT, scope, libc::RTN_LOCAL, 0, 0, 0, 0]
     };
-    request(&kernel, libc::RTM_NEWROUTE, &route(IPV4), &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, own)])?;
+    request(&socket, libc::RTM_NEWROUTE, &route(IPV4), &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, own)])?;
     // Where IPv6 is off, such connections fail inside instead of being captured.
-    let _ = request(&kernel, libc::RTM_NEWROUTE, &route(IPV6), &[(libc::RTA_OIF, index)]);
+    let _ = request(&socket, libc::RTM_NEWROUTE, &route(IPV6), &[(libc::RTA_OIF, index)]);
     Ok(())
 }
 
@@ -48,10 +48,10 @@ pub(crate) fn allow_low_ports() -> io::Result<()> {
 }
 
 /// Sends one rtnetlink request, and waits for its acknowledgement.
-fn request(kernel: &OwnedFd, kind: u16, body: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<()> {
+fn request(socket: &OwnedFd, kind: u16, body: &[u8], attributes: &[(u16, [u8; 4])]) -> io::Result<()> {
     let mut body = body.to_vec();
     body.extend(attributes.iter().flat_map(|(kind, value)| netlink::attribute(*kind, value)));
-    netlink::exchange(kernel, &netlink::message(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, &body)).map(drop)
+    netlink::exchange(socket, &netlink::message(kind, libc::NLM_F_ACK | libc::NLM_F_CREATE, &body)).map(drop)
 }
 
 /// How connections for other machines come to the supervisor, best first.
@@ -93,47 +93,51 @@ fn make_transparent(socket: &OwnedFd) -> io::Result<()> {
 }
 
 /// Binds the supervisor's sockets and hands them over.
-pub(super) fn listen(supervisor: &Supervisor, method: CaptureMethod, setup: &Setup) -> Result<(), Error> {
-    let dns = UdpSocket::bind(DNS).during(Step::Listen)?;
-    dns.set_nonblocking(true).during(Step::Listen)?;
-    supervisor.hand_over(Handle::DnsUdp, dns)?;
-    supervisor.hand_over(Handle::DnsTcp, listener(DNS.into()).during(Step::Listen)?)?;
-    supervisor.hand_over(Handle::Proxy, listener(PROXY.into()).during(Step::Listen)?)?;
+pub(super) fn bind_listeners(
+    supervisor: &SupervisorChannel,
+    method: CaptureMethod,
+    config: &InitConfig,
+) -> Result<(), Error> {
+    let dns = UdpSocket::bind(DNS).during(SetupStep::Listen)?;
+    dns.set_nonblocking(true).during(SetupStep::Listen)?;
+    supervisor.send_fd(FdKind::DnsUdp, dns)?;
+    supervisor.send_fd(FdKind::DnsTcp, listener(DNS.into()).during(SetupStep::Listen)?)?;
+    supervisor.send_fd(FdKind::Proxy, listener(PROXY.into()).during(SetupStep::Listen)?)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let diag = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(SOCK_DIAG));
-    supervisor.hand_over(Handle::SockDiag, diag.during(Step::Listen)?)?;
+    supervisor.send_fd(FdKind::SockDiag, diag.during(SetupStep::Listen)?)?;
 
     let mut sockets = Vec::new();
     let mut ports = Vec::new();
     match method {
         CaptureMethod::Nftables(proxy) => {
-            supervisor.hand_over(Handle::Nftables, proxy.nftables)?;
+            supervisor.send_fd(FdKind::Nftables, proxy.nftables)?;
             sockets = proxy.listeners;
         }
         CaptureMethod::Seccomp(notifier) => {
-            supervisor.hand_over(Handle::Notifier, notifier)?;
+            supervisor.send_fd(FdKind::SeccompNotifier, notifier)?;
             ports.push(CAPTURE_PORT);
         }
         CaptureMethod::ListedPorts => {
-            ports.extend(setup.ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)));
+            ports.extend(config.fallback_ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)));
         }
     }
     for &port in &ports {
-        sockets.extend(listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port).during(Step::Listen)?);
+        sockets.extend(listeners(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED, port).during(SetupStep::Listen)?);
     }
-    for &port in setup.host_ports.iter().filter(|port| !ports.contains(port)) {
-        sockets.extend(listeners(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port).during(Step::Listen)?);
+    for &port in config.host_ports.iter().filter(|port| !ports.contains(port)) {
+        sockets.extend(listeners(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST, port).during(SetupStep::Listen)?);
     }
-    sockets.into_iter().try_for_each(|socket| supervisor.hand_over(Handle::Capture, socket))
+    sockets.into_iter().try_for_each(|socket| supervisor.send_fd(FdKind::Capture, socket))
 }
 
 /// Answers one request for sockets of this namespace: one for IPv4 and, where there is that, one for IPv6.
-pub(super) fn lend_sockets(supervisor: &UnixStream) -> io::Result<()> {
+pub(super) fn send_port_forward_sockets(supervisor: &UnixStream) -> io::Result<()> {
     (&*supervisor).read_exact(&mut [0])?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let make = |family| rustix::net::socket_with(family, SocketType::STREAM, flags, None).ok();
     let sockets: Vec<_> = [AddressFamily::INET, AddressFamily::INET6].into_iter().map_while(make).collect();
-    channel::send_descriptors(supervisor, &[0], &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    channel::send_with_fds(supervisor, &[0], &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>())
 }
 
 /// A listener for IPv4 and, where there is that, one for IPv6.

@@ -13,13 +13,18 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 /// Leads to the command's program, so that `binaries` can name that without knowing where it is installed.
 pub(crate) const COMMAND_LINK: &str = "/.weir/command";
 /// As much of a script's first line as the kernel reads.
-const FIRST_LINE: u64 = 256;
+const SHEBANG_BYTES: u64 = 256;
 
 /// The command's path under `root`, or for a script its interpreter's.
-pub(crate) fn find(root: &OwnedFd, name: &OsStr, workdir: &Path, env: &[(OsString, OsString)]) -> Option<PathBuf> {
+pub(crate) fn find_program(
+    root: &OwnedFd,
+    name: &OsStr,
+    workdir: &Path,
+    env: &[(OsString, OsString)],
+) -> Option<PathBuf> {
     let (path, file) = search(root, name, workdir, env)?;
     let mut start = Vec::new();
-    file.take(FIRST_LINE).read_to_end(&mut start).ok()?;
+    file.take(SHEBANG_BYTES).read_to_end(&mut start).ok()?;
     let Some(line) = start.strip_prefix(b"#!").and_then(|rest| rest.split(|byte| *byte == b'\n').next()) else {
         return Some(path);
     };
@@ -37,7 +42,7 @@ fn search(root: &OwnedFd, name: &OsStr, workdir: &Path, env: &[(OsString, OsStri
         // The kernel gives up on `..` when anything on the machine is renamed or mounted meanwhile.
         let mut tries = (0..8).map(|_| rustix::fs::openat2(root, &path, flags, Mode::empty(), ResolveFlags::IN_ROOT));
         let file = File::from(tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?);
-        file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0).then_some((path, file))
+        file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.mode() & 0o111 != 0).then_some((path, file))
     };
     if name.as_bytes().contains(&b'/') {
         return open(Path::new(""));

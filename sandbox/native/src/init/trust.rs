@@ -44,7 +44,7 @@ pub(super) fn write_bundle(mut bundle: &File, roots: Vec<u8>, ca_pem: &str) -> i
 }
 
 /// Each certificate of a bundle, in DER.
-pub(crate) fn decoded(roots: &[u8]) -> Vec<Vec<u8>> {
+pub(crate) fn decode_bundle(roots: &[u8]) -> Vec<Vec<u8>> {
     // The strict check is many times as fast.
     let text = str::from_utf8(roots).map_or_else(|_| String::from_utf8_lossy(roots), Into::into);
     certificates(&text).collect()
@@ -71,10 +71,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_system_bundle_past_the_bound_is_passed_over() {
+    fn oversized_system_bundle_is_skipped() {
         let bundle = tempfile::NamedTempFile::new().unwrap();
-        let bound = SYSTEM_ROOTS_BYTES.row().default;
-        for (size, expected) in [(bound, bound), (bound + 1, 0)] {
+        let limit = SYSTEM_ROOTS_BYTES.row().default;
+        for (size, expected) in [(limit, limit), (limit + 1, 0)] {
             bundle.as_file().set_len(size).unwrap();
             assert_eq!(first_bundle(&["/dev/zero", bundle.path().to_str().unwrap()]).len() as u64, expected);
         }

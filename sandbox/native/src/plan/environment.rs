@@ -6,12 +6,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::{JAVA_TRUST, TRUST_BUNDLE};
+use super::{JAVA_TRUST_STORE, TRUST_BUNDLE};
 use crate::error::Error;
 use crate::inside::PROXY;
 
-const PASSED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
-const PASSED_PREFIXES: [&str; 5] = ["LC_", "RUSTUP_", "PYENV_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
+const INHERITED: [&str; 8] = ["SHELL", "TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR", "VIRTUAL_ENV", "JAVA_HOME"];
+const INHERITED_PREFIXES: [&str; 5] = ["LC_", "RUSTUP_", "PYENV_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
 /// The variables that point clients at a file of roots.
 pub const TRUST: [&str; 5] =
     ["SSL_CERT_FILE", "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
@@ -27,14 +27,14 @@ pub(crate) fn user_name() -> String {
 }
 
 pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString> {
-    let passes = |name: &str, value: &OsString| {
-        PASSED.contains(&name)
-            || PASSED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    let is_inherited = |name: &str, value: &OsString| {
+        INHERITED.contains(&name)
+            || INHERITED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
             // Cargo must write there, which it can only under the home.
             || (name == "CARGO_HOME" && Path::new(value).starts_with(home))
     };
     let mut variables: BTreeMap<_, _> =
-        env::vars_os().filter(|(name, value)| name.to_str().is_some_and(|name| passes(name, value))).collect();
+        env::vars_os().filter(|(name, value)| name.to_str().is_some_and(|name| is_inherited(name, value))).collect();
     let installs = home.join(".installs");
     let mut path = env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or("/usr/local/bin:/usr/bin:/bin".into());
     path.push(":");
@@ -54,8 +54,8 @@ pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString>
 }
 
 /// Every JDK reads this variable, wherever it is unpacked. The user's own options come after ours, and win.
-pub(crate) fn trust_for_java(variables: &mut BTreeMap<OsString, OsString>) {
-    let mut options = OsString::from(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"));
+pub(crate) fn add_java_trust_store(variables: &mut BTreeMap<OsString, OsString>) {
+    let mut options = OsString::from(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST_STORE}"));
     if let Some(own) = variables.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")) {
         options.extend([" ".as_ref(), own.as_os_str()]);
     }
@@ -63,12 +63,12 @@ pub(crate) fn trust_for_java(variables: &mut BTreeMap<OsString, OsString>) {
 }
 
 /// Applies `--env`, and returns the names whose values came from the host.
-pub(crate) fn apply(
+pub(crate) fn apply_overrides(
     variables: &mut BTreeMap<OsString, OsString>,
-    asked: Vec<(OsString, Option<OsString>)>,
+    overrides: Vec<(OsString, Option<OsString>)>,
 ) -> Result<Vec<OsString>, Error> {
     let mut copied = Vec::new();
-    for (name, value) in asked {
+    for (name, value) in overrides {
         if name.is_empty() || name.as_bytes().contains(&b'=') {
             return Err(Error::VariableName(name));
         }

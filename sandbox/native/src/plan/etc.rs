@@ -6,27 +6,27 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::layout::{Layout, Source};
-use super::paths::{Resolved, read_settings};
-use crate::inside::{DNS, SYSTEM_BUNDLES, hosts};
+use super::layout::{MountSource, MountTable};
+use super::paths::{ResolvedPath, read_host_file};
+use crate::inside::{DNS, SYSTEM_BUNDLES, hosts_file};
 
 /// Debian's launcher reads this.
 const CHROMIUM_FLAGS: &str = "/etc/chromium.d/default-flags";
 
-pub(super) struct Account<'a> {
+pub(super) struct UserAccount<'a> {
     pub(super) name: &'a str,
     pub(super) uid: u32,
     pub(super) gid: u32,
     pub(super) home: &'a Path,
 }
 
-pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMap<OsString, OsString>) {
-    let Account { name, uid, gid, home } = account;
+pub(super) fn generate(layout: &mut MountTable, account: &UserAccount<'_>, env: &BTreeMap<OsString, OsString>) {
+    let UserAccount { name, uid, gid, home } = account;
     let variable = |name: &str| env.get(OsStr::new(name)).and_then(|value| value.to_str());
     let (home, shell) = (home.display(), variable("SHELL").unwrap_or("/bin/sh"));
     let files = [
         ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
-        ("/etc/hosts", hosts()),
+        ("/etc/hosts", hosts_file()),
         (
             "/etc/nsswitch.conf",
             "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".into(),
@@ -41,32 +41,32 @@ pub(super) fn generate(layout: &mut Layout, account: &Account<'_>, env: &BTreeMa
         ("/etc/group", format!("root:x:0:\n{name}:x:{gid}:\nnogroup:x:65534:\n")),
     ];
     for (path, text) in files {
-        layout.make(Path::new(path), Source::File(text));
+        layout.try_insert(Path::new(path), MountSource::File(text));
     }
     // Debian's profile resets PATH, which would lose the toolchains in `bash -l`.
     if let (Some(profile), Some(path)) = (read_text("/etc/profile"), variable("PATH")) {
         let text = format!("{profile}\nexport PATH='{}'\n", path.replace('\'', r"'\''"));
-        layout.put(Path::new("/etc/profile"), Source::File(text));
+        layout.insert(Path::new("/etc/profile"), MountSource::File(text));
     }
     // Chromium cannot build its own sandbox in ours, and would not start.
     if let Some(flags) = read_text(CHROMIUM_FLAGS) {
         let text = format!("{flags}\nexport CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n");
-        layout.put(Path::new(CHROMIUM_FLAGS), Source::File(text));
+        layout.insert(Path::new(CHROMIUM_FLAGS), MountSource::File(text));
     }
     // ssh refuses to start if a file that it includes is neither root's nor the user's, and root has no id inside.
     for path in fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let is_public = path.metadata().is_ok_and(|found| found.mode() & libc::S_IROTH != 0);
+        let is_public = path.metadata().is_ok_and(|metadata| metadata.mode() & libc::S_IROTH != 0);
         if let Some(text) = read_text(&path).filter(|_| is_public) {
-            layout.put(&path, Source::File(text));
+            layout.insert(&path, MountSource::File(text));
         }
     }
-    for bundle in SYSTEM_BUNDLES.iter().map(|path| Resolved::new(Path::new(path))) {
-        if bundle.exists && layout.shows(&bundle.path) {
-            layout.put(&bundle.path, Source::Bundle);
+    for bundle in SYSTEM_BUNDLES.iter().map(|path| ResolvedPath::new(Path::new(path))) {
+        if bundle.exists && layout.is_visible(&bundle.path) {
+            layout.insert(&bundle.path, MountSource::TrustBundle);
         }
     }
 }
 
 fn read_text(path: impl AsRef<Path>) -> Option<String> {
-    String::from_utf8(read_settings(path.as_ref()).ok()?).ok()
+    String::from_utf8(read_host_file(path.as_ref()).ok()?).ok()
 }

@@ -11,16 +11,16 @@ use weir_limits::sandbox::HOST_FILE_BYTES;
 const LINKS: usize = 40;
 
 /// An absolute path with every link followed. Unlike `canonicalize`, its end need not exist.
-pub(crate) struct Resolved {
+pub(crate) struct ResolvedPath {
     pub(crate) path: PathBuf,
     pub(super) exists: bool,
     /// Each link that was followed, with its text.
     pub(crate) links: Vec<(PathBuf, PathBuf)>,
 }
 
-impl Resolved {
-    pub(crate) fn new(path: &Path) -> Resolved {
-        let mut found = Resolved { path: "/".into(), exists: true, links: Vec::new() };
+impl ResolvedPath {
+    pub(crate) fn new(path: &Path) -> ResolvedPath {
+        let mut found = ResolvedPath { path: "/".into(), exists: true, links: Vec::new() };
         found.walk(path);
         found
     }
@@ -53,7 +53,7 @@ pub(super) fn is_real_directory(path: &Path) -> bool {
 }
 
 /// A regular file of the host's that the sandbox is to get an edited copy of.
-pub(super) fn read_settings(path: &Path) -> io::Result<Vec<u8>> {
+pub(super) fn read_host_file(path: &Path) -> io::Result<Vec<u8>> {
     // Nothing of the kind is ever a pipe, so there is no reason to wait for one.
     weir_files::open(path)?;
     weir_files::read(path, HOST_FILE_BYTES.row().default)
@@ -81,8 +81,8 @@ mod tests {
         fs::create_dir(dir.join("real")).unwrap();
         symlink("real", dir.join("link")).unwrap();
         symlink("loop", dir.join("loop")).unwrap();
-        let found = Resolved::new(&dir.join("link/../link/new"));
+        let found = ResolvedPath::new(&dir.join("link/../link/new"));
         assert_eq!((found.path, found.exists, found.links.len()), (dir.join("real/new"), false, 2));
-        assert!(!Resolved::new(&dir.join("loop")).exists);
+        assert!(!ResolvedPath::new(&dir.join("loop")).exists);
     }
 }

@@ -9,12 +9,12 @@ pub(super) struct Repository {
     /// The top of the work tree, or the working directory when there is none.
     pub(super) root: PathBuf,
     /// Where the objects, refs and hooks are.
-    pub(super) git: Option<PathBuf>,
+    pub(super) git_dir: Option<PathBuf>,
 }
 
 impl Repository {
     /// A repository that holds one of `private` (a home full of dotfiles), or is someone else's, does not count.
-    pub(super) fn around(cwd: &Path, private: &[&Path]) -> Repository {
+    pub(super) fn discover(cwd: &Path, private: &[&Path]) -> Repository {
         let owner = cwd.metadata().map(|found| found.uid()).ok();
         for root in cwd.ancestors().take_while(|root| !private.iter().any(|path| path.starts_with(root))) {
             let git = root.join(".git");
@@ -22,17 +22,20 @@ impl Repository {
             if Some(found.uid()) != owner && found.uid() != rustix::process::geteuid().as_raw() {
                 break;
             }
-            return Repository { root: root.into(), git: if found.is_dir() { Some(git) } else { linked(root) } };
+            return Repository {
+                root: root.into(),
+                git_dir: if found.is_dir() { Some(git) } else { linked_git_dir(root) },
+            };
         }
-        Repository { root: cwd.into(), git: None }
+        Repository { root: cwd.into(), git_dir: None }
     }
 }
 
 /// The git directory of a linked worktree or a submodule.
 ///
 /// An earlier sandbox could have rewritten the `.git` file, so its target counts only if it points back.
-pub(crate) fn linked(root: &Path) -> Option<PathBuf> {
-    let git = pointed_to(root)?;
+pub(crate) fn linked_git_dir(root: &Path) -> Option<PathBuf> {
+    let git = gitfile_target(root)?;
     if let Some(back) = read_pointer(&git.join("gitdir")) {
         let worktrees = git.parent().filter(|parent| parent.ends_with("worktrees"))?;
         let points_back = git.join(back.trim()).canonicalize().ok()? == root.join(".git");
@@ -45,16 +48,16 @@ pub(crate) fn linked(root: &Path) -> Option<PathBuf> {
 }
 
 /// The `.git` files of a repository's linked worktrees, among the first `most` that it lists.
-pub(crate) fn worktrees(git: &Path, most: usize) -> impl Iterator<Item = PathBuf> {
-    git.join("worktrees").read_dir().into_iter().flatten().flatten().take(most).filter_map(|entry| {
+pub(crate) fn worktree_gitfiles(git: &Path, max_entries: usize) -> impl Iterator<Item = PathBuf> {
+    git.join("worktrees").read_dir().into_iter().flatten().flatten().take(max_entries).filter_map(|entry| {
         let entry = entry.path();
         let pointer = entry.join(read_pointer(&entry.join("gitdir"))?.trim()).canonicalize().ok()?;
-        (pointer.ends_with(".git") && pointed_to(pointer.parent()?)? == entry).then_some(pointer)
+        (pointer.ends_with(".git") && gitfile_target(pointer.parent()?)? == entry).then_some(pointer)
     })
 }
 
 /// Where the `.git` file in `root` leads, if it is a file.
-pub(crate) fn pointed_to(root: &Path) -> Option<PathBuf> {
+pub(crate) fn gitfile_target(root: &Path) -> Option<PathBuf> {
     let pointer = read_pointer(&root.join(".git"))?;
     root.join(pointer.strip_prefix("gitdir:")?.trim()).canonicalize().ok()
 }
@@ -66,17 +69,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_git_file_counts_only_when_its_target_points_back() {
+    fn gitfile_is_followed_only_when_its_target_points_back() {
         let scratch = tempfile::tempdir().unwrap();
         let dir = scratch.path().canonicalize().unwrap();
         let (tree, entry) = (dir.join("tree"), dir.join("main/.git/worktrees/tree"));
         fs::create_dir_all(tree.join("src")).unwrap();
         fs::create_dir_all(&entry).unwrap();
         fs::write(tree.join(".git"), format!("gitdir: {}\n", entry.display())).unwrap();
-        assert_eq!(Repository::around(&tree.join("src"), &[]).git, None);
+        assert_eq!(Repository::discover(&tree.join("src"), &[]).git_dir, None);
         fs::write(entry.join("gitdir"), format!("{}/.git\n", tree.display())).unwrap();
-        let found = Repository::around(&tree.join("src"), &[]);
-        assert_eq!((found.root, found.git), (tree.clone(), Some(dir.join("main/.git"))));
-        assert_eq!(Repository::around(&tree.join("src"), &[&tree]).root, tree.join("src"));
+        let found = Repository::discover(&tree.join("src"), &[]);
+        assert_eq!((found.root, found.git_dir), (tree.clone(), Some(dir.join("main/.git"))));
+        assert_eq!(Repository::discover(&tree.join("src"), &[&tree]).root, tree.join("src"));
     }
 }

@@ -10,17 +10,17 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use weir_limits::Limits;
 use weir_limits::sandbox::{REVIEW_ENTRIES, SCRATCH_BYTES};
-use weir_text::Plain;
+use weir_text::Escaped;
 
-use super::tree::Tree;
-use crate::plan::Plan;
-use crate::plan::layout::Source;
+use super::tree::FileTree;
+use crate::plan::SandboxPlan;
+use crate::plan::layout::MountSource;
 
 /// The entries of the directory that are looked at.
-const ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 
 /// What the directory that holds the project is inside.
-pub(super) enum Beside {
+pub(super) enum ParentDirectory {
     /// It is the host's own.
     Shared,
     /// It only leads to the project, and a write there fails.
@@ -29,13 +29,13 @@ pub(super) enum Beside {
     Private { directory: PathBuf, kept_in: Option<PathBuf>, inside: Option<OwnedFd>, known: HashSet<OsString> },
 }
 
-impl Beside {
-    pub(super) fn of(plan: &Plan, root: &Path) -> Beside {
+impl ParentDirectory {
+    pub(super) fn new(plan: &SandboxPlan, root: &Path) -> ParentDirectory {
         let directory = root.parent().unwrap_or(root).to_owned();
-        let kept_in = match plan.layout.cover(&directory) {
-            _ if plan.layout.shows(&directory) => return Beside::Shared,
-            Some((top, Source::Host { path, .. })) => directory.strip_prefix(top).ok().map(|rest| path.join(rest)),
-            Some((_, Source::Scratch { writable: true })) => None,
+        let kept_in = match plan.layout.covering_mount(&directory) {
+            _ if plan.layout.is_visible(&directory) => return ParentDirectory::Shared,
+            Some((top, MountSource::Host { path, .. })) => directory.strip_prefix(top).ok().map(|rest| path.join(rest)),
+            Some((_, MountSource::Tmpfs { writable: true })) => None,
             _ => {
                 // The kernel tells only the command that its write has failed.
                 let mentions = |word: &OsString| {
@@ -44,15 +44,18 @@ impl Beside {
                         || word.contains("cd ..")
                         || word.contains(&format!("{}/", directory.display()))
                 };
-                return Beside::ReadOnly { is_mentioned: plan.command.iter().skip(1).any(mentions), directory };
+                return ParentDirectory::ReadOnly {
+                    is_mentioned: plan.command.iter().skip(1).any(mentions),
+                    directory,
+                };
             }
         };
-        Beside::Private { directory, kept_in, inside: None, known: HashSet::new() }
+        ParentDirectory::Private { directory, kept_in, inside: None, known: HashSet::new() }
     }
 
     /// Notes what is there before the command starts. `root` is the sandbox's.
-    pub(super) fn open(&mut self, root: BorrowedFd<'_>) {
-        if let Beside::Private { directory, inside, known, .. } = self {
+    pub(super) fn record_entries(&mut self, root: BorrowedFd<'_>) {
+        if let ParentDirectory::Private { directory, inside, known, .. } = self {
             let (flags, within) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
             *inside = rustix::fs::openat2(root, &*directory, flags, Mode::empty(), within).ok();
             known.extend(inside.iter().flat_map(entries).map(|entry| entry.file_name()));
@@ -60,14 +63,14 @@ impl Beside {
     }
 
     /// The lines for the summary at exit. A repository that would go with the sandbox is first copied into `saved`.
-    pub(super) fn conclude(&self, has_failed: bool, saved: &Path, limits: &Limits) -> String {
+    pub(super) fn summary(&self, has_failed: bool, saved: &Path, limits: &Limits) -> String {
         match self {
-            Beside::ReadOnly { directory, is_mentioned: true } if has_failed => format!(
+            ParentDirectory::ReadOnly { directory, is_mentioned: true } if has_failed => format!(
                 "weir: {} is read-only inside, as only the project is shared. To write beside the project, make a \
                  directory there and add --rw DIRECTORY\n",
-                Plain(&directory.to_string_lossy())
+                Escaped(&directory.to_string_lossy())
             ),
-            Beside::Private { directory, kept_in, inside, known } => {
+            ParentDirectory::Private { directory, kept_in, inside, known } => {
                 let is_new_repository = |entry: &fs::DirEntry| {
                     let name = entry.file_name();
                     let is_new = !known.contains(&name) && !name.as_bytes().starts_with(b".");
@@ -81,7 +84,7 @@ impl Beside {
                         None => {
                             let copy = saved.join(entry.file_name());
                             let tree =
-                                Tree::list(&entry.path(), limits.size(REVIEW_ENTRIES), limits.get(SCRATCH_BYTES));
+                                FileTree::list(&entry.path(), limits.size(REVIEW_ENTRIES), limits.get(SCRATCH_BYTES));
                             match tree.and_then(|tree| tree.copy_to(&copy)) {
                                 Ok(()) => format!("is kept in {}", copy.display()),
                                 Err(error) => format!("could not be kept ({error})"),
@@ -91,8 +94,8 @@ impl Beside {
                     format!(
                         "weir: {} was made in a directory of the sandbox's own, and {}. To work beside the project, make \
                          the directory first and add --rw DIRECTORY\n",
-                        Plain(&directory.join(entry.file_name()).to_string_lossy()),
-                        Plain(&fate)
+                        Escaped(&directory.join(entry.file_name()).to_string_lossy()),
+                        Escaped(&fate)
                     )
                 };
                 inside.iter().flat_map(entries).filter(is_new_repository).take(8).map(describe).collect()
@@ -103,5 +106,5 @@ impl Beside {
 }
 
 fn entries(directory: &OwnedFd) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(format!("/proc/self/fd/{}", directory.as_raw_fd())).into_iter().flatten().flatten().take(ENTRIES)
+    fs::read_dir(format!("/proc/self/fd/{}", directory.as_raw_fd())).into_iter().flatten().flatten().take(MAX_ENTRIES)
 }

@@ -6,15 +6,15 @@ use std::path::Path;
 
 use weir_l7::git::config::{Key, Settings};
 
-use super::survey::Scope;
-use crate::plan::resolved;
+use super::survey::GuardScope;
+use crate::plan::resolve_path;
 
 /// Names by section, and by whether that has a subsection.
-type Table = [(&'static str, bool, &'static [&'static str])];
+type SettingTable = [(&'static str, bool, &'static [&'static str])];
 
 /// What everyday work writes, which is carried from the sandbox to the user's own configuration. This is a list of
 /// what is known to be safe, since git and its extensions keep adding settings that name programs.
-const EVERYDAY: &Table = &[
+const MERGEABLE: &SettingTable = &[
     ("branch", true, &["merge", "rebase", "description", "gh-merge-base", "vscode-merge-base"]),
     ("core", false, &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks"]),
     ("core", false, &["autocrlf", "eol", "sparsecheckout", "sparsecheckoutcone"]),
@@ -32,7 +32,7 @@ const EVERYDAY: &Table = &[
 ];
 /// Preferences that run nothing. They are not carried over, but they may stay in a file that the user could have
 /// written as well as the sandbox.
-const PREFERENCES: &Table = &[
+const PREFERENCES: &SettingTable = &[
     ("advice", false, &["detachedhead"]),
     ("branch", false, &["autosetupmerge", "autosetuprebase", "sort"]),
     ("color", false, &["ui"]),
@@ -52,9 +52,9 @@ const PREFERENCES: &Table = &[
     ("user", false, &["signingkey", "useconfigonly"]),
 ];
 /// Those whose value is a repository's address.
-const ADDRESSES: [(&str, &str); 3] = [("remote", "url"), ("remote", "pushurl"), ("submodule", "url")];
+const URL_SETTINGS: [(&str, &str); 3] = [("remote", "url"), ("remote", "pushurl"), ("submodule", "url")];
 /// Those whose value is a remote's name, or else is taken for an address.
-const REMOTES: [(&str, &str); 2] = [("branch", "remote"), ("branch", "pushremote")];
+const REMOTE_NAME_SETTINGS: [(&str, &str); 2] = [("branch", "remote"), ("branch", "pushremote")];
 /// The filter that `git lfs install` sets up.
 const LFS_FILTER: [(&str, &str); 4] = [
     ("clean", "git-lfs clean -- %f"),
@@ -65,30 +65,30 @@ const LFS_FILTER: [(&str, &str); 4] = [
 
 /// What differs between two versions of a file. A setting that is gone has no values.
 #[derive(Default)]
-pub(super) struct Changes {
+pub(super) struct ConfigChanges {
     pub(super) harmless: Settings,
     pub(super) other: Settings,
 }
 
-impl Changes {
+impl ConfigChanges {
     /// `git` is the directory that the file is in.
-    pub(super) fn between(before: &Settings, after: &Settings, git: &Path, scope: &Scope) -> Changes {
+    pub(super) fn between(before: &Settings, after: &Settings, git: &Path, scope: &GuardScope) -> ConfigChanges {
         let (mut harmless, mut other) = harmless_changes(before, after);
         let is_work_tree = |key: &Key, values: &mut Vec<Option<Vec<u8>>>| {
             (key.section.as_str(), key.subsection.is_some(), key.name.as_str()) == ("core", false, "worktree")
-                && values.iter().all(|tree| leads_into(git, tree.as_deref().unwrap_or_default(), scope))
+                && values.iter().all(|tree| is_safe_work_tree(git, tree.as_deref().unwrap_or_default(), scope))
         };
         harmless.extend(other.extract_if(.., is_work_tree));
         // The sandbox's home is in the state directory, and nothing watches the hooks of a repository there.
         let leads_to_state = |key: &Key, values: &mut Vec<Option<Vec<u8>>>| {
             let is_in_state = |address: &Vec<u8>| {
                 let path = OsStr::from_bytes(address.strip_prefix(b"file://").unwrap_or(address));
-                resolved(&scope.root.join(path)).starts_with(&scope.state)
+                resolve_path(&scope.root.join(path)).starts_with(&scope.state_dir)
             };
             key.name.ends_with("url") && values.iter().flatten().any(is_in_state)
         };
         other.extend(harmless.extract_if(.., leads_to_state));
-        Changes { harmless, other }
+        ConfigChanges { harmless, other }
     }
 }
 
@@ -105,13 +105,13 @@ pub(crate) fn harmless_changes(before: &Settings, after: &Settings) -> (Settings
         match key.subsection.as_deref() {
             // Removing a remote or a branch removes all its settings, and one that stayed would keep its name taken.
             Some(_) if is_removed && ["remote", "branch"].contains(&named.0) && !has_section(after, key) => true,
-            Some(_) if ADDRESSES.contains(&named) => values.all(is_plain_address),
-            Some(_) if REMOTES.contains(&named) => values.all(|name| is_remote(name, before, after)),
+            Some(_) if URL_SETTINGS.contains(&named) => values.all(is_plain_url),
+            Some(_) if REMOTE_NAME_SETTINGS.contains(&named) => values.all(|name| is_remote(name, before, after)),
             Some(b"lfs") if key.section == "filter" => {
                 let stock = LFS_FILTER.iter().find(|(name, _)| *name == key.name);
                 stock.is_some_and(|(_, stock)| values.eq([stock.as_bytes()]))
             }
-            _ => is_listed(EVERYDAY, key),
+            _ => is_listed(MERGEABLE, key),
         }
     })
 }
@@ -136,7 +136,7 @@ pub(crate) fn is_lfs_hook(text: &[u8]) -> bool {
     matches!(hook, Some("pre-push" | "post-checkout" | "post-commit" | "post-merge")) && message.is_some_and(is_text)
 }
 
-fn is_listed(table: &Table, key: &Key) -> bool {
+fn is_listed(table: &SettingTable, key: &Key) -> bool {
     let ours = (key.section.as_str(), key.subsection.is_some());
     table
         .iter()
@@ -144,7 +144,7 @@ fn is_listed(table: &Table, key: &Key) -> bool {
 }
 
 /// `ext::`, or a scheme of its own, would have git start a program. So might an option in a host's place.
-fn is_plain_address(address: &[u8]) -> bool {
+fn is_plain_url(address: &[u8]) -> bool {
     let Ok(address) = str::from_utf8(address) else { return false };
     let (scheme, rest) = address.split_once("://").unwrap_or(("file", address));
     ["https", "http", "ssh", "git", "file"].contains(&scheme)
@@ -157,16 +157,16 @@ fn is_plain_address(address: &[u8]) -> bool {
 fn is_remote(name: &[u8], before: &Settings, after: &Settings) -> bool {
     let stays_defined = |(key, urls): (&Key, &Vec<Option<Vec<u8>>>)| {
         (key.section.as_str(), key.subsection.as_deref(), key.name.as_str()) == ("remote", Some(name), "url")
-            && (before.contains_key(key) || urls.iter().flatten().all(|url| is_plain_address(url)))
+            && (before.contains_key(key) || urls.iter().flatten().all(|url| is_plain_url(url)))
     };
-    name == b"." || (name.contains(&b':') && is_plain_address(name)) || after.iter().any(stays_defined)
+    name == b"." || (name.contains(&b':') && is_plain_url(name)) || after.iter().any(stays_defined)
 }
 
 /// A submodule names its work tree. Outside the project a checkout would write over the user's files, and in a git
 /// directory over git's own.
-fn leads_into(git: &Path, tree: &[u8], scope: &Scope) -> bool {
-    let tree = resolved(&git.join(OsStr::from_bytes(tree)));
-    scope.git.as_deref() != Some(git)
+fn is_safe_work_tree(git: &Path, tree: &[u8], scope: &GuardScope) -> bool {
+    let tree = resolve_path(&git.join(OsStr::from_bytes(tree)));
+    scope.git_dir.as_deref() != Some(git)
         && !git.starts_with(&tree)
         && !tree.starts_with(git)
         && tree.strip_prefix(&scope.root).is_ok_and(|within| within.iter().all(|part| part != ".git"))
@@ -180,12 +180,12 @@ mod tests {
 
     fn is_harmless(before: &str, after: &str) -> bool {
         let [before, after] = [before, after].map(|text| Config::parse(text.as_bytes()).unwrap().settings());
-        let scope = Scope { root: "/usr/bin".into(), state: "/state".into(), ..Scope::default() };
-        Changes::between(&before, &after, Path::new("/usr/bin"), &scope).other.is_empty()
+        let scope = GuardScope { root: "/usr/bin".into(), state_dir: "/state".into(), ..GuardScope::default() };
+        ConfigChanges::between(&before, &after, Path::new("/usr/bin"), &scope).other.is_empty()
     }
 
     #[test]
-    fn only_what_is_known_to_run_nothing_is_harmless() {
+    fn only_allowlisted_settings_are_harmless() {
         for text in [
             "[remote \"a\"]\nurl = git@a.test:b/c.git\nfetch = +refs/heads/*:refs/remotes/a/*",
             "[branch \"b\"]\nremote = https://a.test/b\nmerge = refs/heads/b",
@@ -214,7 +214,7 @@ mod tests {
     }
 
     #[test]
-    fn a_hook_that_only_looks_like_that_of_git_lfs_is_not_one() {
+    fn imitations_of_the_lfs_hook_are_rejected() {
         let hook = |message: &str, hook: &str| {
             let check = format!("command -v git-lfs >/dev/null 2>&1 || {{ echo >&2 \"{message}\"; exit 2; }}");
             is_lfs_hook(format!("#!/bin/sh\n{check}\ngit lfs {hook} \"$@\"\n").as_bytes())

@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
-use weir_text::Plain;
+use weir_text::Escaped;
 
-use super::record::Record;
+use super::record::RunRecord;
 use super::report::Report;
-use super::tree::Tree;
+use super::tree::FileTree;
 
 /// A directory of hooks that the sandbox has a copy of.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,12 +27,12 @@ pub(super) struct HookCopy {
 }
 
 /// Fails for a directory that is too large to copy.
-pub(super) fn list(directory: &Path, limits: &Limits) -> io::Result<Tree> {
-    Tree::list(directory, limits.size(REVIEW_ENTRIES), limits.get(REVIEW_BYTES))
+pub(super) fn list(directory: &Path, limits: &Limits) -> io::Result<FileTree> {
+    FileTree::list(directory, limits.size(REVIEW_ENTRIES), limits.get(REVIEW_BYTES))
 }
 
 /// Makes the copies that `record` lists.
-pub(super) fn make_copies(record: &mut Record, limits: &Limits) -> io::Result<()> {
+pub(super) fn make_copies(record: &mut RunRecord, limits: &Limits) -> io::Result<()> {
     for index in 0..record.hooks.len() {
         let copy = record.hooks_copy(index);
         list(&record.hooks[index].path, limits)?.copy_to(&copy)?;
@@ -42,28 +42,30 @@ pub(super) fn make_copies(record: &mut Record, limits: &Limits) -> io::Result<()
 }
 
 /// Keeps each copy that the command has changed, and says where. False if one could not be kept.
-pub(super) fn save_changed(record: &Record, limits: &Limits, report: &mut Report) -> bool {
+pub(super) fn save_changed(record: &RunRecord, limits: &Limits, report: &mut Report) -> bool {
     let fingerprint = |directory: &Path| list(directory, limits).and_then(|tree| tree.fingerprint()).ok();
     let mut is_done = true;
     for (index, HookCopy { path, given }) in record.hooks.iter().enumerate() {
         let copy = record.hooks_copy(index);
-        let is_news = |left: Option<u64>| left.is_none_or(|left| left != *given && Some(left) != fingerprint(path));
-        if !copy.exists() || !is_news(fingerprint(&copy)) {
+        let is_modified = |current: Option<u64>| {
+            current.is_none_or(|current| current != *given && Some(current) != fingerprint(path))
+        };
+        if !copy.exists() || !is_modified(fingerprint(&copy)) {
             continue;
         }
-        let saved = record.saved().join(format!("hooks-{index}"));
-        let moved = DirBuilder::new().recursive(true).mode(0o700).create(record.saved());
+        let saved = record.saved_dir().join(format!("hooks-{index}"));
+        let moved = DirBuilder::new().recursive(true).mode(0o700).create(record.saved_dir());
         match moved.and_then(|()| fs::rename(&copy, &saved)) {
             Ok(()) => {
                 let advice = format!(
                     "was not changed, since your git runs what is in it. The command's version is in {}. Review it, and \
                      copy it over if you want it",
-                    Plain(&saved.to_string_lossy())
+                    Escaped(&saved.to_string_lossy())
                 );
-                report.say(path, advice, []);
+                report.add(path, advice, []);
             }
             Err(error) => {
-                report.say(
+                report.add(
                     path,
                     format_args!("was not changed, and the command's version is not saved yet: {error}"),
                     [],

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
 use weir_limits::{Exceeded, Limits};
 
-use super::directory::{Directory, is_aside, read};
+use super::directory::{Directory, is_quarantined, read_no_follow};
 use super::shelter;
 
 /// What shells, agents, editors and hook managers run or obey, in any directory. A directory counts whole.
-const WATCHED: [(&str, &[&str]); 16] = [
+const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
     (".envrc", &[]),
     (".mcp.json", &[]),
     (".claude", &["settings.json", "settings.local.json", "hooks", "agents", "commands", "skills"]),
@@ -38,10 +38,10 @@ const WATCHED: [(&str, &[&str]); 16] = [
 /// Large, and no place that anyone works in. Only a repository matters there, which the guard finds.
 const CACHES: [&str; 6] = ["node_modules", "target", ".venv", "venv", "__pycache__", ".cache"];
 /// About what an entry costs beside its path and its text.
-const OVERHEAD: usize = 128;
+const ENTRY_OVERHEAD: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FileKind {
     GitConfig,
     /// A hook, or a link among git's own files.
     Hook,
@@ -50,82 +50,82 @@ pub(super) enum Kind {
     /// One that leads anywhere else.
     StrayPointer,
     /// A file of the work tree, which may be tracked, and so is only ever shown.
-    Project,
+    ToolConfig,
     /// A directory that cannot be listed.
-    Closed,
+    Unlistable,
 }
 
 #[derive(Debug)]
-pub(super) struct Found {
-    pub(super) kind: Kind,
+pub(super) struct ScannedFile {
+    pub(super) kind: FileKind,
     /// A file's content or a link's target, if there was room for it.
     pub(super) text: Option<Vec<u8>>,
     pub(super) mode: u32,
-    pub(super) stamp: Stamp,
+    pub(super) stamp: ChangeStamp,
 }
 
 /// What differs after any change to a file, since no program can set it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stamp {
+pub(super) struct ChangeStamp {
     inode: u64,
     length: u64,
-    pub(super) changed: Time,
+    pub(super) changed: Timestamp,
 }
 
 /// Seconds and nanoseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Time(i64, i64);
+pub(super) struct Timestamp(i64, i64);
 
 /// Where to look.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Scope {
+pub(super) struct GuardScope {
     pub(super) root: PathBuf,
-    pub(super) git: Option<PathBuf>,
+    pub(super) git_dir: Option<PathBuf>,
     /// What `--rw` names among git's files. The user has asked that the command may change these.
-    pub(super) lifted: Vec<PathBuf>,
+    pub(super) exempt: Vec<PathBuf>,
     /// weir's state directory, which has the sandbox's home in it.
-    pub(super) state: PathBuf,
+    pub(super) state_dir: PathBuf,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Survey {
-    pub(super) files: BTreeMap<PathBuf, Found>,
+pub(super) struct ProjectScan {
+    pub(super) files: BTreeMap<PathBuf, ScannedFile>,
     /// The git directories, and the directories with a `.git` file or with a link where a git directory should be.
     pub(super) repositories: BTreeSet<PathBuf>,
-    pub(super) cut_short: Option<Exceeded>,
+    pub(super) truncated_by: Option<Exceeded>,
 }
 
 /// What a directory is to the walk.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum DirectoryRole {
     Tree,
     /// Under `modules` or `worktrees`.
     Repositories,
     Repository,
     /// Everything in it is of this kind.
-    Whole(Kind),
+    Whole(FileKind),
 }
 
-struct Walk<'a> {
-    scope: &'a Scope,
+struct Scanner<'a> {
+    scope: &'a GuardScope,
     limits: &'a Limits,
     repositories: BTreeSet<PathBuf>,
-    files: BTreeMap<PathBuf, Found>,
-    pending: VecDeque<(PathBuf, Place)>,
+    files: BTreeMap<PathBuf, ScannedFile>,
+    pending: VecDeque<(PathBuf, DirectoryRole)>,
     /// Where pointers and links have led, so that none is followed twice.
-    followed: BTreeSet<(PathBuf, bool)>,
+    visited: BTreeSet<(PathBuf, bool)>,
     entries: usize,
     bytes: usize,
 }
 
 /// A project that the user has moved during a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Move {
+pub(super) struct ProjectMove {
     pub(super) from: PathBuf,
     pub(super) to: PathBuf,
 }
 
-impl Move {
+impl ProjectMove {
     /// Makes a path in the project lead to where the project is now.
     pub(super) fn apply(&self, path: &mut PathBuf) {
         if let Ok(within) = path.strip_prefix(&self.from) {
@@ -139,57 +139,62 @@ impl Move {
     }
 }
 
-impl Scope {
-    pub(super) fn follow(&mut self, moved: &Move) {
-        [&mut self.root].into_iter().chain(&mut self.git).chain(&mut self.lifted).for_each(|path| moved.apply(path));
+impl GuardScope {
+    pub(super) fn follow_move(&mut self, moved: &ProjectMove) {
+        [&mut self.root]
+            .into_iter()
+            .chain(&mut self.git_dir)
+            .chain(&mut self.exempt)
+            .for_each(|path| moved.apply(path));
     }
 
-    pub(super) fn survey(&self, limits: &Limits) -> Survey {
+    pub(super) fn scan(&self, limits: &Limits) -> ProjectScan {
         let (repositories, files, pending, followed) = Default::default();
-        let mut walk = Walk { scope: self, limits, repositories, files, pending, followed, entries: 0, bytes: 0 };
-        let cut_short = walk.run().err();
-        Survey { files: walk.files, repositories: walk.repositories, cut_short }
+        let mut walk =
+            Scanner { scope: self, limits, repositories, files, pending, visited: followed, entries: 0, bytes: 0 };
+        let truncated_by = walk.run().err();
+        ProjectScan { files: walk.files, repositories: walk.repositories, truncated_by }
     }
 
-    pub(super) fn holds(&self, path: &Path) -> bool {
-        path.starts_with(&self.root) || self.git.as_ref().is_some_and(|git| path.starts_with(git))
+    pub(super) fn contains(&self, path: &Path) -> bool {
+        path.starts_with(&self.root) || self.git_dir.as_ref().is_some_and(|git| path.starts_with(git))
     }
 
-    pub(super) fn is_lifted(&self, path: &Path) -> bool {
-        self.lifted.iter().any(|lifted| path.starts_with(lifted))
+    pub(super) fn is_exempt(&self, path: &Path) -> bool {
+        self.exempt.iter().any(|lifted| path.starts_with(lifted))
     }
 }
 
-impl Time {
-    pub(super) fn changed(found: &Metadata) -> Time {
-        Time(found.ctime(), found.ctime_nsec())
+impl Timestamp {
+    pub(super) fn ctime(metadata: &Metadata) -> Timestamp {
+        Timestamp(metadata.ctime(), metadata.ctime_nsec())
     }
 
     /// A file that changed before now has an earlier time than this.
-    pub(super) fn precise() -> Time {
+    pub(super) fn precise() -> Timestamp {
         let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Time(since.as_secs().cast_signed(), since.subsec_nanos().into())
+        Timestamp(since.as_secs().cast_signed(), since.subsec_nanos().into())
     }
 
     /// A file that changes from now on has no earlier time than this, since files are stamped from this clock.
-    pub(super) fn coarse() -> Time {
+    pub(super) fn coarse() -> Timestamp {
         let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
-        Time(now.tv_sec, now.tv_nsec)
+        Timestamp(now.tv_sec, now.tv_nsec)
     }
 }
 
-impl Stamp {
-    pub(super) fn of(found: &Metadata) -> Stamp {
-        Stamp { inode: found.ino(), length: found.len(), changed: Time::changed(found) }
+impl ChangeStamp {
+    pub(super) fn of(metadata: &Metadata) -> ChangeStamp {
+        ChangeStamp { inode: metadata.ino(), length: metadata.len(), changed: Timestamp::ctime(metadata) }
     }
 }
 
-impl Found {
+impl ScannedFile {
     pub(super) fn is_link(&self) -> bool {
         self.mode & libc::S_IFMT == libc::S_IFLNK
     }
 
-    pub(super) fn is_same(&self, other: &Found) -> bool {
+    pub(super) fn matches(&self, other: &ScannedFile) -> bool {
         let same_content = match (&self.text, &other.text) {
             (Some(ours), Some(theirs)) => ours == theirs,
             _ => self.stamp == other.stamp,
@@ -198,27 +203,27 @@ impl Found {
     }
 }
 
-impl Walk<'_> {
+impl Scanner<'_> {
     /// The repository's own directory comes first, and then what is nearest the top.
     fn run(&mut self) -> Result<(), Exceeded> {
         let scope = self.scope;
-        scope.git.iter().try_for_each(|git| self.repository(git))?;
-        self.queue(&scope.root, Place::Tree)?;
-        while let Some((directory, place)) = self.pending.pop_front() {
+        scope.git_dir.iter().try_for_each(|git| self.scan_repository(git))?;
+        self.queue(&scope.root, DirectoryRole::Tree)?;
+        while let Some((directory, role)) = self.pending.pop_front() {
             self.bytes -= directory.as_os_str().len();
-            match place {
-                Place::Repository => self.repository(&directory)?,
-                _ => self.list(&directory, place)?,
+            match role {
+                DirectoryRole::Repository => self.scan_repository(&directory)?,
+                _ => self.scan_directory(&directory, role)?,
             }
         }
         Ok(())
     }
 
-    fn list(&mut self, directory: &Path, place: Place) -> Result<(), Exceeded> {
+    fn scan_directory(&mut self, directory: &Path, role: DirectoryRole) -> Result<(), Exceeded> {
         let entries = match fs::read_dir(directory) {
             Ok(entries) => entries,
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            Err(_) => return self.note(directory, Kind::Closed),
+            Err(_) => return self.record_file(directory, FileKind::Unlistable),
         };
         let (mut has_head, queued) = (false, self.pending.len());
         for entry in entries.flatten() {
@@ -226,27 +231,31 @@ impl Walk<'_> {
             self.limits.check(REVIEW_ENTRIES, self.entries)?;
             let (name, Ok(kind)) = (entry.file_name(), entry.file_type()) else { continue };
             has_head |= name == "HEAD";
-            match place {
-                Place::Whole(_) if directory.ends_with("hooks") && is_sample(&name) => {}
-                Place::Whole(_) if is_aside(&name) => {}
-                Place::Whole(kind) => self.watch(&entry.path(), kind)?,
-                Place::Repositories if kind.is_symlink() && name != "config" && !is_aside(&name) => {
+            match role {
+                DirectoryRole::Whole(_) if directory.ends_with("hooks") && is_sample(&name) => {}
+                DirectoryRole::Whole(_) if is_quarantined(&name) => {}
+                DirectoryRole::Whole(kind) => self.scan_path(&entry.path(), kind)?,
+                DirectoryRole::Repositories if kind.is_symlink() && name != "config" && !is_quarantined(&name) => {
                     self.repositories.insert(directory.into());
-                    self.watch(&entry.path(), Kind::Hook)?
+                    self.scan_path(&entry.path(), FileKind::Hook)?
                 }
-                Place::Repositories | Place::Repository if !kind.is_dir() => {}
-                Place::Repositories | Place::Repository => self.queue(&entry.path(), Place::Repositories)?,
-                _ if name == ".git" && kind.is_dir() => self.repository(&entry.path())?,
-                _ if name == ".git" => self.pointer(&entry.path())?,
-                Place::Tree => {
-                    if let Some((_, parts)) = WATCHED.iter().find(|(own, _)| name == *own) {
+                DirectoryRole::Repositories | DirectoryRole::Repository if !kind.is_dir() => {}
+                DirectoryRole::Repositories | DirectoryRole::Repository => {
+                    self.queue(&entry.path(), DirectoryRole::Repositories)?
+                }
+                _ if name == ".git" && kind.is_dir() => self.scan_repository(&entry.path())?,
+                _ if name == ".git" => self.scan_pointer(&entry.path())?,
+                DirectoryRole::Tree => {
+                    if let Some((_, parts)) = TOOL_CONFIGS.iter().find(|(own, _)| name == *own) {
                         match parts.is_empty() || kind.is_symlink() {
-                            true => self.watch(&entry.path(), Kind::Project)?,
-                            false => parts.iter().try_for_each(|p| self.watch(&entry.path().join(p), Kind::Project))?,
+                            true => self.scan_path(&entry.path(), FileKind::ToolConfig)?,
+                            false => parts
+                                .iter()
+                                .try_for_each(|p| self.scan_path(&entry.path().join(p), FileKind::ToolConfig))?,
                         }
                     }
                     if kind.is_dir() && !is_cache(&name) {
-                        self.queue(&entry.path(), place)?;
+                        self.queue(&entry.path(), role)?;
                     }
                 }
             }
@@ -254,104 +263,108 @@ impl Walk<'_> {
         if !has_head || !["objects", "commondir"].iter().any(|part| directory.join(part).exists()) {
             return Ok(());
         }
-        match place {
-            Place::Repositories => {
+        match role {
+            DirectoryRole::Repositories => {
                 self.bytes -= self.pending.drain(queued..).map(|(path, _)| path.as_os_str().len()).sum::<usize>();
-                self.repository(directory)
+                self.scan_repository(directory)
             }
-            Place::Tree => self.repository(directory),
+            DirectoryRole::Tree => self.scan_repository(directory),
             _ => Ok(()),
         }
     }
 
-    fn repository(&mut self, git: &Path) -> Result<(), Exceeded> {
-        if !self.follow(git, true)? {
+    fn scan_repository(&mut self, git: &Path) -> Result<(), Exceeded> {
+        if !self.mark_visited(git, true)? {
             return Ok(());
         }
         self.repositories.insert(git.into());
         if fs::read_dir(git).is_err() {
-            self.note(git, Kind::Closed)?;
+            self.record_file(git, FileKind::Unlistable)?;
         }
-        if !Directory::open(git).is_ok_and(|git| shelter::is_linked(&git)) {
-            self.note(&git.join("config"), Kind::GitConfig)?;
+        if !Directory::open(git).is_ok_and(|git| shelter::is_relocated(&git)) {
+            self.record_file(&git.join("config"), FileKind::GitConfig)?;
         }
-        self.watch(&git.join("config.worktree"), Kind::GitConfig)?;
-        self.pointer(&git.join("commondir"))?;
-        self.watch(&git.join("hooks"), Kind::Hook)?;
+        self.scan_path(&git.join("config.worktree"), FileKind::GitConfig)?;
+        self.scan_pointer(&git.join("commondir"))?;
+        self.scan_path(&git.join("hooks"), FileKind::Hook)?;
         // An `exec` line there runs at the next `git rebase --continue`.
-        self.watch(&git.join("rebase-merge/git-rebase-todo"), Kind::Project)?;
+        self.scan_path(&git.join("rebase-merge/git-rebase-todo"), FileKind::ToolConfig)?;
         for more in ["worktrees", "modules"].map(|name| git.join(name)) {
             match more.symlink_metadata() {
-                Ok(found) if found.is_dir() => self.queue(&more, Place::Repositories)?,
-                Ok(_) => self.watch(&more, Kind::Hook)?,
+                Ok(metadata) if metadata.is_dir() => self.queue(&more, DirectoryRole::Repositories)?,
+                Ok(_) => self.scan_path(&more, FileKind::Hook)?,
                 Err(_) => {}
             }
         }
         Ok(())
     }
 
-    fn pointer(&mut self, path: &Path) -> Result<(), Exceeded> {
-        let (Ok(found), Some(parent)) = (path.symlink_metadata(), path.parent()) else { return Ok(()) };
+    fn scan_pointer(&mut self, path: &Path) -> Result<(), Exceeded> {
+        let (Ok(metadata), Some(parent)) = (path.symlink_metadata(), path.parent()) else { return Ok(()) };
         self.repositories.insert(parent.into());
-        let text = read(path, libc::PATH_MAX as usize).unwrap_or_default();
+        let text = read_no_follow(path, libc::PATH_MAX as usize).unwrap_or_default();
         let text = text.strip_suffix(b"\n").unwrap_or(&text);
         let target = match path.ends_with(".git") {
-            true if found.is_symlink() => Some(path.to_owned()),
+            true if metadata.is_symlink() => Some(path.to_owned()),
             true => text.strip_prefix(b"gitdir: ").map(|rest| parent.join(OsStr::from_bytes(rest))),
             false => (text == b"../.." && parent.parent().is_some_and(|above| above.ends_with("worktrees")))
                 .then(|| parent.join("../..")),
         };
         // git drops a CR or what follows a NUL, and would then go somewhere else than we do.
         let target = target.filter(|_| !text.iter().any(u8::is_ascii_control)).and_then(|to| to.canonicalize().ok());
-        match target.filter(|target| target.is_dir() && self.scope.holds(target)) {
-            Some(target) => self.note(path, Kind::Pointer).and_then(|()| self.queue(&target, Place::Repository)),
-            None => self.note(path, Kind::StrayPointer),
+        match target.filter(|target| target.is_dir() && self.scope.contains(target)) {
+            Some(target) => {
+                self.record_file(path, FileKind::Pointer).and_then(|()| self.queue(&target, DirectoryRole::Repository))
+            }
+            None => self.record_file(path, FileKind::StrayPointer),
         }
     }
 
     /// Notes a file, all that is in a directory, or a link and what it leads to in the project.
-    fn watch(&mut self, path: &Path, kind: Kind) -> Result<(), Exceeded> {
-        let Ok(found) = path.symlink_metadata() else { return Ok(()) };
-        if found.is_dir() {
-            return if kind == Kind::GitConfig { Ok(()) } else { self.queue(path, Place::Whole(kind)) };
+    fn scan_path(&mut self, path: &Path, kind: FileKind) -> Result<(), Exceeded> {
+        let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
+        if metadata.is_dir() {
+            return if kind == FileKind::GitConfig { Ok(()) } else { self.queue(path, DirectoryRole::Whole(kind)) };
         }
-        self.note(path, kind)?;
-        match found.is_symlink().then(|| path.canonicalize().ok()).flatten() {
-            Some(target) if self.scope.holds(&target) && self.follow(&target, false)? => {
-                self.watch(&target, Kind::Project)
+        self.record_file(path, kind)?;
+        match metadata.is_symlink().then(|| path.canonicalize().ok()).flatten() {
+            Some(target) if self.scope.contains(&target) && self.mark_visited(&target, false)? => {
+                self.scan_path(&target, FileKind::ToolConfig)
             }
             _ => Ok(()),
         }
     }
 
     /// What git acts on is never noted as something less.
-    fn note(&mut self, path: &Path, kind: Kind) -> Result<(), Exceeded> {
-        let Ok(found) = path.symlink_metadata() else { return Ok(()) };
-        if self.files.get(path).is_some_and(|known| known.kind != Kind::Project || kind == Kind::Project) {
+    fn record_file(&mut self, path: &Path, kind: FileKind) -> Result<(), Exceeded> {
+        let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
+        if self.files.get(path).is_some_and(|known| known.kind != FileKind::ToolConfig || kind == FileKind::ToolConfig)
+        {
             return Ok(());
         }
-        self.charge(path.as_os_str().len() + OVERHEAD)?;
+        self.charge(path.as_os_str().len() + ENTRY_OVERHEAD)?;
         // Texts get half of the room, so that they cannot keep a name out.
-        let room = (self.limits.size(REVIEW_BYTES) / 2).saturating_sub(self.bytes);
-        let text = match found.is_symlink() {
+        let remaining = (self.limits.size(REVIEW_BYTES) / 2).saturating_sub(self.bytes);
+        let text = match metadata.is_symlink() {
             true => fs::read_link(path).ok().map(|target| target.into_os_string().into_vec()),
-            false => read(path, room),
+            false => read_no_follow(path, remaining),
         };
         self.charge(text.as_ref().map_or(0, Vec::len))?;
         // What happens inside a closed directory is not its own change.
-        let text = if kind == Kind::Closed { Some(Vec::new()) } else { text };
-        self.files.insert(path.into(), Found { kind, text, mode: found.mode(), stamp: Stamp::of(&found) });
+        let text = if kind == FileKind::Unlistable { Some(Vec::new()) } else { text };
+        self.files
+            .insert(path.into(), ScannedFile { kind, text, mode: metadata.mode(), stamp: ChangeStamp::of(&metadata) });
         Ok(())
     }
 
-    fn follow(&mut self, path: &Path, as_repository: bool) -> Result<bool, Exceeded> {
-        let is_new = self.followed.insert((path.into(), as_repository));
-        self.charge(if is_new { path.as_os_str().len() + OVERHEAD } else { 0 }).map(|()| is_new)
+    fn mark_visited(&mut self, path: &Path, as_repository: bool) -> Result<bool, Exceeded> {
+        let is_new = self.visited.insert((path.into(), as_repository));
+        self.charge(if is_new { path.as_os_str().len() + ENTRY_OVERHEAD } else { 0 }).map(|()| is_new)
     }
 
-    fn queue(&mut self, directory: &Path, place: Place) -> Result<(), Exceeded> {
+    fn queue(&mut self, directory: &Path, role: DirectoryRole) -> Result<(), Exceeded> {
         self.charge(directory.as_os_str().len())?;
-        self.pending.push_back((directory.into(), place));
+        self.pending.push_back((directory.into(), role));
         Ok(())
     }
 
@@ -375,25 +388,25 @@ mod tests {
 
     use super::*;
 
-    fn survey(root: &Path, limit: weir_limits::Limit, figure: usize) -> Survey {
+    fn scan_with_limit(root: &Path, limit: weir_limits::Limit, value: usize) -> ProjectScan {
         let mut settings = Settings::default();
-        settings.set_value(Layer::Operator, limit, figure as u64).unwrap();
-        Scope { root: root.into(), ..Scope::default() }.survey(&Limits::new(&settings))
+        settings.set_value(Layer::Operator, limit, value as u64).unwrap();
+        GuardScope { root: root.into(), ..GuardScope::default() }.scan(&Limits::new(&settings))
     }
 
     #[test]
-    fn a_survey_stops_at_its_bounds_and_says_which() {
+    fn scan_stops_at_its_limits_and_reports_which() {
         let scratch = tempfile::tempdir().unwrap();
         let root = scratch.path();
         fs::create_dir(root.join(".husky")).unwrap();
         (0..999).for_each(|n| fs::write(root.join(format!(".husky/{n}")), [0; 100]).unwrap());
         // That directory is listed twice: for its files, and for repositories.
-        assert_eq!(survey(root, REVIEW_ENTRIES, 1999).cut_short, None);
-        assert_eq!(survey(root, REVIEW_ENTRIES, 1998).cut_short.unwrap().limit(), REVIEW_ENTRIES);
+        assert_eq!(scan_with_limit(root, REVIEW_ENTRIES, 1999).truncated_by, None);
+        assert_eq!(scan_with_limit(root, REVIEW_ENTRIES, 1998).truncated_by.unwrap().limit(), REVIEW_ENTRIES);
 
-        let roomy = survey(root, REVIEW_BYTES, 256 << 10);
-        assert_eq!((roomy.files.len(), roomy.cut_short), (999, None));
-        assert!(roomy.files.values().any(|found| found.text.is_none()));
-        assert_eq!(survey(root, REVIEW_BYTES, 64 << 10).cut_short.unwrap().limit(), REVIEW_BYTES);
+        let complete = scan_with_limit(root, REVIEW_BYTES, 256 << 10);
+        assert_eq!((complete.files.len(), complete.truncated_by), (999, None));
+        assert!(complete.files.values().any(|metadata| metadata.text.is_none()));
+        assert_eq!(scan_with_limit(root, REVIEW_BYTES, 64 << 10).truncated_by.unwrap().limit(), REVIEW_BYTES);
     }
 }

@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{PidfdFlags, Signal};
 
 use super::qemu::KVM;
-use crate::host::process::Child;
+use crate::host::process::ChildProcess;
 use crate::init::filter;
 use crate::sys;
 
@@ -88,19 +88,19 @@ impl Jail {
         Ok(Jail {
             words: words.map(CString::new).collect::<Result<_, _>>()?,
             rules: rules.ok_or_else(|| io::Error::other("this kernel has no Landlock to confine it with"))?,
-            filter: filter::denying(DENIED.iter().chain(OLDER).copied())?,
+            filter: filter::filter_with_denials(DENIED.iter().chain(OLDER).copied())?,
             parent: rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?,
             null: File::open("/dev/null")?,
         })
     }
 
     /// The child keeps the descriptors that are `handed`, under their numbers, and dies with this thread.
-    pub(super) fn spawn(self, handed: Vec<RawFd>, output: OwnedFd) -> io::Result<Child> {
+    pub(super) fn spawn(self, handed: Vec<RawFd>, output: OwnedFd) -> io::Result<ChildProcess> {
         let words: Vec<_> = self.words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC;
         let enter = || self.enter(&words, &handed, output.as_fd()).err().and_then(|error| error.raw_os_error());
         // SAFETY: `enter` makes only system calls.
-        unsafe { Child::fork(namespaces, None, || enter().unwrap_or(libc::EINVAL)) }
+        unsafe { ChildProcess::fork(namespaces, None, || enter().unwrap_or(libc::EINVAL)) }
     }
 
     fn enter(&self, words: &[*const c_char], handed: &[RawFd], output: BorrowedFd<'_>) -> io::Result<()> {
@@ -115,7 +115,7 @@ impl Jail {
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(output)?;
         rustix::thread::set_no_new_privs(true)?;
-        sys::block_only(&[])?;
+        sys::set_signal_mask(&[])?;
         // SAFETY: flags change on descriptors that this copy of the process does not use again, and both arrays end in
         // a null pointer. No uid is mapped in the new namespace, so `exec` drops every capability.
         unsafe {
@@ -163,7 +163,7 @@ mod tests {
 
     /// Perl stands in for a QEMU that a guest has taken over.
     #[test]
-    fn what_is_confined_reaches_its_own_files_and_nothing_else() {
+    fn a_jailed_process_reaches_its_own_files_and_nothing_else() {
         let scratch = tempfile::tempdir().unwrap();
         let [image, disk, other] = ["image", "disk", "other"].map(|name| {
             fs::write(scratch.path().join(name), "x").unwrap();

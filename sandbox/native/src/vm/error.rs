@@ -7,13 +7,13 @@ use std::process::ExitStatus;
 /// Something about a VM or an image failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum VmError {
     /// The host is not one that guests are made for.
     #[error("the vm backend needs an x86-64 host")]
-    Architecture,
+    UnsupportedArchitecture,
     /// A program that weir runs is not installed.
     #[error("{program} was not found; install it, as with `apt install {package}`")]
-    Missing {
+    ToolMissing {
         /// Its name.
         program: &'static str,
         /// Debian's package for it.
@@ -21,25 +21,25 @@ pub enum Error {
     },
     /// A program that weir runs has failed, and has said why on standard error.
     #[error("{0} failed ({1})")]
-    Tool(&'static str, ExitStatus),
+    ToolFailed(&'static str, ExitStatus),
     /// The name could not be a directory's.
     #[error("{0:?} is not an image's name; use up to 64 letters, digits, '.', '_' and '-', and begin with a letter")]
-    ImageName(String),
+    InvalidImageName(String),
     /// No image has the name.
     #[error("there is no image named {0}; make one with `weir image build` or `weir image import`")]
-    NoImage(String),
+    UnknownImage(String),
     /// The image is damaged, or another version's.
     #[error("{0} is not an image that this weir can read; build or import it again")]
     ImageFormat(PathBuf),
     /// The tarball holds something else.
     #[error("the tarball has no /bin/sh, so it is not a root file system; use `docker export`, not `docker save`")]
-    NotRoot,
+    NotRootFilesystem,
     /// The guest's kernel would not fit.
     #[error("a VM needs a resources.memory of at least {0}MiB")]
     TooLittleMemory(u64),
     /// No run that was cut short has the id.
     #[error("no VM run that was cut short has the id {0:?}; `weir recover` lists them")]
-    NoRun(String),
+    UnknownRun(String),
     /// Another process has the run.
     #[error("the VM run {0} is still under way, or is being recovered")]
     RunInUse(String),
@@ -74,24 +74,24 @@ pub enum Error {
     #[error("{source}\nThe VM last printed:\n{console}")]
     Console {
         /// What that looked like from outside.
-        source: Box<Error>,
+        source: Box<VmError>,
         /// With nothing in it that a terminal would act on.
         console: String,
     },
 }
 
 /// Names the step that an operating system error belongs to.
-pub(super) trait Doing<T> {
-    fn doing(self, action: &'static str) -> Result<T, Error>;
-    fn doing_at(self, action: &'static str, path: &Path) -> Result<T, Error>;
+pub(super) trait StepContext<T> {
+    fn step(self, action: &'static str) -> Result<T, VmError>;
+    fn step_at(self, action: &'static str, path: &Path) -> Result<T, VmError>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|source| Error::Step { action, path: None, source: source.into() })
+impl<T, E: Into<io::Error>> StepContext<T> for Result<T, E> {
+    fn step(self, action: &'static str) -> Result<T, VmError> {
+        self.map_err(|source| VmError::Step { action, path: None, source: source.into() })
     }
 
-    fn doing_at(self, action: &'static str, path: &Path) -> Result<T, Error> {
-        self.map_err(|source| Error::Step { action, path: Some(path.into()), source: source.into() })
+    fn step_at(self, action: &'static str, path: &Path) -> Result<T, VmError> {
+        self.map_err(|source| VmError::Step { action, path: Some(path.into()), source: source.into() })
     }
 }

@@ -6,21 +6,21 @@ use std::task::{Poll, Waker};
 
 use weir_limits::Limits;
 
-use super::Opening;
-use super::channel::{Side, State};
-use super::copy_back::{Attempt, Guest, LentTree, Loan, remove_staging};
-use super::tree::survey;
+use super::GuestConnection;
+use super::channel::{ChannelState, Side};
+use super::copy_back::{Attempt, ChangeSource, Manifest, WritableTree, remove_staging};
+use super::tree::scan;
 
 /// Gives each piece to the host's end as a guest would, and uses the streams that come of it.
 pub fn channel<'a>(pieces: impl Iterator<Item = &'a [u8]>) {
-    let (mut state, waker) = (State::new(Side::Host, &Limits::default()), Waker::noop());
+    let (mut state, waker) = (ChannelState::new(Side::Host, &Limits::default()), Waker::noop());
     let (mut input, mut streams) = (Vec::new(), Vec::new());
     for piece in pieces {
         input.extend_from_slice(piece);
         let taken = state.receive(&input);
         input.drain(..taken);
         if let Poll::Ready(Some((id, note))) = state.accept(waker) {
-            let _ = serde_json::from_slice::<Opening>(&note);
+            let _ = serde_json::from_slice::<GuestConnection>(&note);
             streams.push(id);
         }
         match (piece.len() % 5, streams.last().copied()) {
@@ -39,18 +39,18 @@ pub fn channel<'a>(pieces: impl Iterator<Item = &'a [u8]>) {
 
 /// Applies `stream` to the tree at `root`, as the changes of a guest that may not write under `frozen`.
 pub fn tree(root: &Path, frozen: &Path, aside: PathBuf, stream: &[u8]) {
-    let (limits, mut loan) = (&Limits::default(), Loan::default());
-    let Ok(known) = survey(root, |_| true, limits) else { return };
-    let trees = [LentTree { inside: root.into(), root: root.into(), writable: [(frozen.into(), false)].into() }];
+    let (limits, mut loan) = (&Limits::default(), Manifest::default());
+    let Ok(known) = scan(root, |_| true, limits) else { return };
+    let trees = [WritableTree { inside: root.into(), root: root.into(), writable: [(frozen.into(), false)].into() }];
     loan.add(trees[0].clone(), &known, limits);
     let attempt = Attempt {
         id: "fuzz",
-        guest: &Replay(stream),
+        source: &Replay(stream),
         checkpoint: &|_| Ok(()),
         is_resumed: stream.len() % 2 == 1,
-        saved_in: aside,
-        replaced_in: None,
-        scratch: root,
+        conflicts_dir: aside,
+        backup_dir: None,
+        scratch_dir: root,
         limits,
     };
     let _ = attempt.run(loan).map(|conflicts| conflicts.to_string());
@@ -60,7 +60,7 @@ pub fn tree(root: &Path, frozen: &Path, aside: PathBuf, stream: &[u8]) {
 /// A guest that gives the same answer to everything.
 struct Replay<'a>(&'a [u8]);
 
-impl Guest for Replay<'_> {
+impl ChangeSource for Replay<'_> {
     fn changes(&self, _: &Path) -> io::Result<Box<dyn Read>> {
         Ok(Box::new(io::Cursor::new(self.0.to_vec())))
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::MemfdFlags;
 
 use super::guest::{BOOT_FILE, OWN_FILES};
-use super::message::{Account, Boot};
+use super::message::{Boot, GuestAccount};
 
 /// A cpio archive in the kernel's `newc` form, which needs no trailer and can follow another.
 pub(super) struct Archive(pub(super) File);
@@ -18,7 +18,7 @@ pub(super) struct Archive(pub(super) File);
 /// The archive, in memory, and the words that run the binary in it.
 pub(super) fn build(
     mut modules: &File,
-    account: &Account,
+    account: &GuestAccount,
     processes: u64,
     is_recoverable: bool,
 ) -> io::Result<(File, Vec<String>)> {

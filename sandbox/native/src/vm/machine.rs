@@ -12,22 +12,22 @@ use tokio::sync::watch;
 use weir_limits::Limits;
 use weir_limits::backend::{MEMORY, PROCESSES};
 
-use super::channel::{Channel, End, Side};
-use super::error::{Doing, Error};
+use super::channel::{Channel, CloseReason, Side};
+use super::error::{StepContext, VmError};
 use super::image::Fallback;
-use super::message::{self, Account, Call, Done, Opening};
-use super::patient::{Patient, wait};
+use super::message::{self, Call, Done, GuestAccount, GuestConnection};
+use super::patient::{BlockingStream, block_on};
 use super::qemu::{Hardware, Launch, Memory, Qemu};
 use super::qmp::{self, Monitor};
 use super::snapshot::{Draft, Slot};
-use super::{Image, Images, Stream, disk, initramfs, lock};
+use super::{ChannelStream, Image, ImageStore, disk, initramfs, lock};
 
 /// Where a guest's files are kept.
-pub enum Storage<'a> {
+pub enum VmStorage<'a> {
     /// In the directory of a [`Run`](super::Run). The guest cannot be suspended.
     Run(&'a Path),
     /// In a directory that outlives it.
-    Kept {
+    LongLived {
         /// Gets the disk, and links to the image, at the first start.
         directory: &'a Path,
         /// Where its memory is while it is suspended, and only then.
@@ -37,7 +37,7 @@ pub enum Storage<'a> {
 
 /// What a guest started with.
 #[derive(Debug)]
-pub enum Began {
+pub enum VmStart {
     /// Its memory, and what was given to [`Vm::suspend`] to keep with it.
     Resumed(String),
     /// Only its files. If there was a snapshot, this is why it was of no use.
@@ -61,54 +61,54 @@ impl Vm {
     ///
     /// It is ready once [`Vm::greet`] has returned.
     pub fn start(
-        (images, image): (&Images, &str),
-        storage: Storage<'_>,
-        account: &Account,
+        (images, image): (&ImageStore, &str),
+        storage: VmStorage<'_>,
+        account: &GuestAccount,
         limits: &Limits,
-    ) -> Result<(Vm, Began), Error> {
+    ) -> Result<(Vm, VmStart), VmError> {
         let hardware = Hardware::new(limits)?;
         let (directory, snapshot) = match storage {
-            Storage::Run(directory) => (directory, None),
-            Storage::Kept { directory, snapshot } => (directory, Some(snapshot)),
+            VmStorage::Run(directory) => (directory, None),
+            VmStorage::LongLived { directory, snapshot } => (directory, Some(snapshot)),
         };
         let fallback = if snapshot.is_some() { Fallback::Copy } else { Fallback::SymbolicLink };
         let image = kept_image(&directory.join("image"), fallback, || images.open(image))?;
         let disk = disk::open(&directory.join("disk"), limits)?;
         let slot = snapshot.map(|snapshot| Slot::new(snapshot, &image.digest, hardware)).transpose();
-        let mut slot = slot.doing("read the disk's generation")?;
+        let mut slot = slot.step("read the disk's generation")?;
         let launch = Launch { hardware, image: &image, disk: &disk, is_recoverable: slot.is_none() };
         let restored = match slot.as_ref().and_then(Slot::open) {
             Some(Ok((header, memory))) => restore(&launch, &header.machine, memory, limits)?
-                .map(|running| (running, Began::Resumed(header.memo)))
+                .map(|running| (running, VmStart::Resumed(header.memo)))
                 .map_err(|error| Some(error.to_string())),
             Some(Err(cause)) => Err(Some(cause.to_owned())),
             None => Err(None),
         };
         let ((qemu, mut monitor, port), began) = match restored {
             Ok(restored) => restored,
-            Err(cause) => (boot(&launch, account, limits)?, Began::Cold(cause)),
+            Err(cause) => (boot(&launch, account, limits)?, VmStart::Cold(cause)),
         };
-        slot.iter_mut().try_for_each(Slot::spend).doing("invalidate the snapshot")?;
+        slot.iter_mut().try_for_each(Slot::spend).step("invalidate the snapshot")?;
         let channel =
             qemu.watch_disk(limits).and_then(|()| monitor.ask("cont", json!({}))).and_then(|_| begin(&port, limits));
-        let channel = watch::Sender::new(channel.doing("start the VM").map_err(|error| qemu.explain(error))?);
+        let channel = watch::Sender::new(channel.step("start the VM").map_err(|error| qemu.explain(error))?);
         Ok((Vm { qemu, monitor: Mutex::new(monitor), port, channel, disk, slot, limits: limits.clone() }, began))
     }
 
     /// Waits for the guest, sets its clock, and has it trust the certificates in `ca_pem`.
-    pub fn greet(&self, ca_pem: &str) -> Result<(), Error> {
+    pub fn finish_boot(&self, ca_pem: &str) -> Result<(), VmError> {
         // The time is read only once the guest is there to take it.
         let greeted = self.trust(ca_pem).and_then(|()| self.set_clock());
-        greeted.doing("start the VM").map_err(|error| self.qemu.explain(error))
+        greeted.step("start the VM").map_err(|error| self.qemu.explain(error))
     }
 
     /// Waits for a guest that will have no network.
-    pub(super) fn await_boot(&self) -> Result<(), Error> {
-        self.set_clock().doing("start the VM").map_err(|error| self.qemu.explain(error))
+    pub(super) fn await_boot(&self) -> Result<(), VmError> {
+        self.set_clock().step("start the VM").map_err(|error| self.qemu.explain(error))
     }
 
     /// The error on its disk that ended the guest, if one did.
-    pub(super) fn disk_failure(&self) -> Option<Error> {
+    pub(super) fn disk_failure(&self) -> Option<VmError> {
         self.qemu.disk_failure()
     }
 
@@ -122,17 +122,17 @@ impl Vm {
     }
 
     /// A stream to the agent, for one call.
-    pub async fn agent(&self) -> io::Result<Stream> {
+    pub async fn open_agent_stream(&self) -> io::Result<ChannelStream> {
         self.channel().open(&serde_json::to_vec(&Call::Agent)?).await
     }
 
     /// A stream to a server on the guest's loopback. It is cut if there is none.
-    pub async fn connect(&self, port: u16) -> io::Result<Stream> {
+    pub async fn connect(&self, port: u16) -> io::Result<ChannelStream> {
         self.channel().open(&serde_json::to_vec(&Call::Connect(port))?).await
     }
 
     /// The guest's next connection. Cancel-safe. Never returns once the guest has ended.
-    pub async fn accept(&self) -> (Stream, Opening) {
+    pub async fn accept(&self) -> (ChannelStream, GuestConnection) {
         let mut channels = self.channel.subscribe();
         loop {
             let channel = channels.borrow_and_update().clone();
@@ -160,12 +160,12 @@ impl Vm {
     }
 
     /// Returns, with the cause, once the guest has ended or has lost its channel. QEMU has gone by then. Cancel-safe.
-    pub async fn ended(&self) -> Error {
-        let source = match self.channel().ended().await {
-            End::Violated(violation) => io::Error::other(violation),
-            End::Left | End::Lost => io::Error::other("it has ended"),
+    pub async fn wait_for_exit(&self) -> VmError {
+        let source = match self.channel().closed().await {
+            CloseReason::ProtocolError(violation) => io::Error::other(violation),
+            CloseReason::Goodbye | CloseReason::PortClosed => io::Error::other("it has ended"),
         };
-        self.qemu.explain(Error::Step { action: "reach the VM", path: None, source })
+        self.qemu.explain(VmError::Step { action: "reach the VM", path: None, source })
     }
 
     /// Ends the guest, and with it whatever waits for the guest.
@@ -176,25 +176,25 @@ impl Vm {
     /// Writes the guest's memory to its snapshot and ends QEMU. `memo` is asked for once the guest can change nothing.
     ///
     /// After an error the guest runs on, though its connections are cut, or else [`Vm::ended`] returns.
-    pub fn suspend(&self, memo: impl FnOnce() -> String) -> Result<(), Error> {
-        let slot = self.slot.as_ref().ok_or(io::ErrorKind::Unsupported).doing("suspend a temporary VM")?;
-        self.command(&Call::Sync).doing("sync the VM's files")?;
+    pub fn suspend(&self, memo: impl FnOnce() -> String) -> Result<(), VmError> {
+        let slot = self.slot.as_ref().ok_or(io::ErrorKind::Unsupported).step("suspend a temporary VM")?;
+        self.command(&Call::Sync).step("sync the VM's files")?;
         let (channel, mut monitor) = (self.channel(), lock(&self.monitor));
-        channel.leave();
-        if !matches!(wait(&self.limits, channel.ended()), Ok(End::Left)) {
+        channel.send_goodbye();
+        if !matches!(block_on(&self.limits, channel.closed()), Ok(CloseReason::Goodbye)) {
             self.qemu.kill();
-            return Err(io::Error::other("it did not let go of its channel, and was ended")).doing("suspend the VM");
+            return Err(io::Error::other("it did not let go of its channel, and was ended")).step("suspend the VM");
         }
         match self.save(&mut monitor, slot, memo) {
             Ok(draft) => {
                 self.qemu.kill();
-                slot.publish(draft).doing("write the snapshot")
+                slot.publish(draft).step("write the snapshot")
             }
             Err(error) => {
                 if self.carry_on(&mut monitor).is_err() {
                     self.qemu.kill();
                 }
-                Err(error).doing("write the snapshot")
+                Err(error).step("write the snapshot")
             }
         }
     }
@@ -226,16 +226,16 @@ impl Vm {
         self.command(&Call::SetClock(SystemTime::now()))
     }
 
-    pub(super) fn call(&self, call: &Call) -> io::Result<Patient> {
-        let stream = wait(&self.limits, self.channel().open(&serde_json::to_vec(call)?))??;
-        Ok(Patient::new(stream, &self.limits))
+    pub(super) fn call(&self, call: &Call) -> io::Result<BlockingStream> {
+        let stream = block_on(&self.limits, self.channel().open(&serde_json::to_vec(call)?))??;
+        Ok(BlockingStream::new(stream, &self.limits))
     }
 
     pub(super) fn command(&self, call: &Call) -> io::Result<()> {
         self.outcome(&mut self.call(call)?)
     }
 
-    pub(super) fn outcome(&self, stream: &mut Patient) -> io::Result<()> {
+    pub(super) fn outcome(&self, stream: &mut BlockingStream) -> io::Result<()> {
         message::receive::<Done>(stream, &self.limits)?.map_err(|cause| io::Error::other(weir_text::printable(&cause)))
     }
 
@@ -247,23 +247,27 @@ impl Vm {
 /// QEMU with its guest not yet running, its monitor, and the guest's port.
 type Paused = (Qemu, Monitor, UnixStream);
 
-fn kept_image(path: &Path, fallback: Fallback, named: impl FnOnce() -> Result<Image, Error>) -> Result<Image, Error> {
+fn kept_image(
+    path: &Path,
+    fallback: Fallback,
+    named: impl FnOnce() -> Result<Image, VmError>,
+) -> Result<Image, VmError> {
     if !path.exists() {
-        named()?.keep_at(path, fallback).doing_at("link the image to", path)?;
+        named()?.keep_at(path, fallback).step_at("link the image to", path)?;
     }
-    Image::open(path)?.ok_or_else(|| Error::ImageFormat(path.into()))
+    Image::open(path)?.ok_or_else(|| VmError::ImageFormat(path.into()))
 }
 
-fn boot(launch: &Launch<'_>, account: &Account, limits: &Limits) -> Result<Paused, Error> {
+fn boot(launch: &Launch<'_>, account: &GuestAccount, limits: &Limits) -> Result<Paused, VmError> {
     let built = initramfs::build(&launch.image.modules, account, limits.get(PROCESSES), launch.is_recoverable);
-    let (initramfs, program) = built.doing("make the initramfs")?;
+    let (initramfs, program) = built.step("make the initramfs")?;
     // The kernel unpacks the archive into half of what it and the archive leave free. A debug build's is large.
-    let least = 96 + 3 * (initramfs.metadata().doing("make the initramfs")?.len() >> 20);
+    let least = 96 + 3 * (initramfs.metadata().step("make the initramfs")?.len() >> 20);
     if limits.get(MEMORY) >> 20 < least {
-        return Err(Error::TooLittleMemory(least));
+        return Err(VmError::TooLittleMemory(least));
     }
     let (qemu, socket, port) = launch.spawn(Memory::Fresh(&initramfs, &program), limits)?;
-    let monitor = Monitor::new(socket, limits).doing("start QEMU").map_err(|error| qemu.explain(error))?;
+    let monitor = Monitor::new(socket, limits).step("start QEMU").map_err(|error| qemu.explain(error))?;
     Ok((qemu, monitor, port))
 }
 
@@ -273,7 +277,7 @@ fn restore(
     machine: &str,
     mut memory: File,
     limits: &Limits,
-) -> Result<Result<Paused, Error>, Error> {
+) -> Result<Result<Paused, VmError>, VmError> {
     let (qemu, socket, port) = launch.spawn(Memory::Saved(machine), limits)?;
     let loaded = Monitor::new(socket, limits).and_then(|mut monitor| {
         let mut incoming = monitor.migrate("migrate-incoming")?;
@@ -281,11 +285,11 @@ fn restore(
         drop(incoming);
         monitor.await_migration().map(|()| monitor)
     });
-    match loaded.doing("load the snapshot") {
+    match loaded.step("load the snapshot") {
         Ok(monitor) => Ok(Ok((qemu, monitor, port))),
         Err(error) => match qemu.explain(error) {
-            Error::Console { source, console } if REFUSALS.iter().any(|words| console.contains(words)) => {
-                Ok(Err(Error::Console { source, console }))
+            VmError::Console { source, console } if REFUSALS.iter().any(|words| console.contains(words)) => {
+                Ok(Err(VmError::Console { source, console }))
             }
             passing => Err(passing),
         },

@@ -16,7 +16,7 @@ pub(super) const VERSION: u8 = 1;
 
 /// Who runs in a guest, with which variables, and which ports of its loopback lead to the host. It is fixed at boot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Account {
+pub struct GuestAccount {
     pub(super) name: String,
     pub(super) uid: u32,
     pub(super) gid: u32,
@@ -28,7 +28,7 @@ pub struct Account {
 /// What a guest finds in its initramfs.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Boot {
-    pub(super) account: Account,
+    pub(super) account: GuestAccount,
     pub(super) processes: u64,
     /// Whether the host will want the guest's files even if it is killed.
     pub(super) is_recoverable: bool,
@@ -107,20 +107,20 @@ pub(super) type Done = Result<(), String>;
 
 /// Why a guest opens a stream. All of it is the guest's word.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Opening {
+pub struct GuestConnection {
     /// What the program wanted of it.
-    pub door: Door,
+    pub door: GuestListener,
     /// The program's end of its connection.
     pub client: SocketAddr,
     /// What it connected to.
     pub server: SocketAddr,
     /// Who it is.
-    pub caller: Caller,
+    pub caller: GuestCaller,
 }
 
 /// Which of the guest's listeners a connection came through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Door {
+pub enum GuestListener {
     /// It was meant for an address outside.
     Captured,
     /// `$WEIR_PROXY`.
@@ -131,16 +131,16 @@ pub enum Door {
 
 /// The program behind a connection.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Caller {
+pub struct GuestCaller {
     /// The caller, then its ancestors. Empty when it is unknown.
-    pub programs: Vec<Program>,
+    pub programs: Vec<GuestProcess>,
     /// One of them is no longer the file that was first seen at its path.
     pub changed: bool,
 }
 
 /// A process of the guest.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Program {
+pub struct GuestProcess {
     /// Its id there.
     pub pid: u32,
     /// Its executable.
@@ -174,7 +174,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_message_past_the_bound_is_refused_unread() {
+    fn a_message_over_the_limit_is_rejected_unread() {
         let limits = Limits::default();
         let mut bytes = Vec::new();
         for quoted in [2, 1] {

@@ -2,7 +2,7 @@
 //!
 //! [`Vm::start`] boots an [`Image`] or restores a snapshot. The guest's first process is this same binary, carried in
 //! the `initramfs` and entered at [`guest::enter_if_guest`]. Everything between the two crosses the `channel`:
-//! calls from the host, and the guest's connections, each as an [`Opening`]. `docs/vm.md` says what holds.
+//! calls from the host, and the guest's connections, each as an [`GuestConnection`]. `docs/vm.md` says what holds.
 
 mod channel;
 mod confine;
@@ -27,12 +27,12 @@ mod tree;
 
 use weir_limits::lock;
 
-pub use self::channel::{Stream, Violation};
-pub use self::copy_back::{Conflict, Conflicts};
-pub use self::error::Error;
-pub use self::image::{Image, Images, Recipe, Summary};
-pub use self::machine::{Began, Storage, Vm};
-pub use self::message::{Account, Caller, Door, Opening, Program};
-pub use self::qemu::check;
-pub use self::runs::{Run, Runs, Unfinished};
-pub use self::share::{Lent, Share};
+pub use self::channel::{ChannelStream, ProtocolError};
+pub use self::copy_back::{Conflict, ConflictReport};
+pub use self::error::VmError;
+pub use self::image::{Image, ImageSource, ImageStore, ImageSummary};
+pub use self::machine::{Vm, VmStart, VmStorage};
+pub use self::message::{GuestAccount, GuestCaller, GuestConnection, GuestListener, GuestProcess};
+pub use self::qemu::check_support;
+pub use self::runs::{RunStore, UnfinishedRun, VmRun};
+pub use self::share::{CopyIn, CopyPlan};

@@ -11,37 +11,37 @@ use tokio::time::Instant;
 use weir_limits::Limits;
 use weir_limits::vm::{ANSWER, FRAME_BYTES};
 
-use super::Stream;
+use super::ChannelStream;
 
 /// A stream that fails unless it ends, or moves a frame's worth of bytes, within each `vm.answer_timeout`.
-pub(super) struct Patient {
-    stream: Stream,
+pub(super) struct BlockingStream {
+    stream: ChannelStream,
     limits: Limits,
     due: Instant,
     moved: usize,
 }
 
-impl Patient {
-    pub(super) fn new(stream: Stream, limits: &Limits) -> Patient {
-        Patient { stream, limits: limits.clone(), due: due(limits), moved: 0 }
+impl BlockingStream {
+    pub(super) fn new(stream: ChannelStream, limits: &Limits) -> BlockingStream {
+        BlockingStream { stream, limits: limits.clone(), due: answer_deadline(limits), moved: 0 }
     }
 
     fn count(&mut self, moved: usize) -> usize {
         self.moved += moved;
         if self.moved >= self.limits.size(FRAME_BYTES) {
-            (self.moved, self.due) = (0, due(&self.limits));
+            (self.moved, self.due) = (0, answer_deadline(&self.limits));
         }
         moved
     }
 }
 
-impl Read for Patient {
+impl Read for BlockingStream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         wait_until(self.due, &self.limits, self.stream.read(into))?.map(|count| self.count(count))
     }
 }
 
-impl Write for Patient {
+impl Write for BlockingStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         wait_until(self.due, &self.limits, self.stream.write(bytes))?.map(|count| self.count(count))
     }
@@ -52,15 +52,15 @@ impl Write for Patient {
 }
 
 /// Blocks this thread until `work` is done, for at most `vm.answer_timeout`.
-pub(super) fn wait<T>(limits: &Limits, work: impl Future<Output = T>) -> io::Result<T> {
-    wait_until(due(limits), limits, work)
+pub(super) fn block_on<T>(limits: &Limits, work: impl Future<Output = T>) -> io::Result<T> {
+    wait_until(answer_deadline(limits), limits, work)
 }
 
-pub(super) fn due(limits: &Limits) -> Instant {
+pub(super) fn answer_deadline(limits: &Limits) -> Instant {
     Instant::now() + limits.time(ANSWER)
 }
 
-pub(super) fn too_late(limits: &Limits) -> io::Error {
+pub(super) fn timeout_error(limits: &Limits) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, limits.hit(ANSWER))
 }
 
@@ -72,7 +72,7 @@ fn wait_until<T>(due: Instant, limits: &Limits, work: impl Future<Output = T>) -
         if let Poll::Ready(done) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Ok(done);
         }
-        thread::park_timeout(due.checked_duration_since(Instant::now()).ok_or_else(|| too_late(limits))?);
+        thread::park_timeout(due.checked_duration_since(Instant::now()).ok_or_else(|| timeout_error(limits))?);
     }
 }
 

@@ -15,13 +15,13 @@ use weir_limits::backend::{CPUS, MEMORY};
 use weir_limits::vm::CONSOLE_BYTES;
 
 use super::confine::Jail;
-use super::error::{Doing, Error};
+use super::error::{StepContext, VmError};
 use super::guest::MARK;
 use super::qmp::Monitor;
 use super::tools::{MKE2FS, QEMU};
-use super::{Image, Images, lock};
-use crate::host::process::Child;
-use crate::{Check, Verdict};
+use super::{Image, ImageStore, lock};
+use crate::host::process::ChildProcess;
+use crate::{CheckStatus, DoctorCheck};
 
 /// The kernel, the initramfs twice while it is unpacked, and an interpreter.
 const LEAST_MEBIBYTES: u64 = 256;
@@ -54,7 +54,7 @@ pub(super) enum Memory<'a> {
 
 /// QEMU, whose guest waits to be told to run. Dropping it kills it.
 pub(super) struct Qemu {
-    process: Arc<Child>,
+    process: Arc<ChildProcess>,
     /// A second monitor, which only listens.
     events: UnixStream,
     /// The system's words for the first error on the guest's disk.
@@ -64,9 +64,9 @@ pub(super) struct Qemu {
 }
 
 impl Hardware {
-    pub(super) fn new(limits: &Limits) -> Result<Hardware, Error> {
+    pub(super) fn new(limits: &Limits) -> Result<Hardware, VmError> {
         match limits.get(MEMORY) >> 20 {
-            ..LEAST_MEBIBYTES => Err(Error::TooLittleMemory(LEAST_MEBIBYTES)),
+            ..LEAST_MEBIBYTES => Err(VmError::TooLittleMemory(LEAST_MEBIBYTES)),
             mebibytes => Ok(Hardware { mebibytes, cpus: limits.get(CPUS), kvm: why_not_kvm().is_none() }),
         }
     }
@@ -86,22 +86,22 @@ fn why_not_kvm() -> Option<String> {
 }
 
 /// Whether a VM can start here, and how fast it would be.
-pub fn check(images: &Images) -> Check {
-    let ready = QEMU.find().and(MKE2FS.find()).and_then(|_| images.open(Images::DEFAULT));
+pub fn check_support(images: &ImageStore) -> DoctorCheck {
+    let ready = QEMU.find().and(MKE2FS.find()).and_then(|_| images.open(ImageStore::DEFAULT));
     let ceilings = "with exact ceilings on memory, processors, processes and disk";
     let (verdict, detail) = match (ready, why_not_kvm()) {
-        (Err(error), _) => (Verdict::Limited, format!("`--backend vm` cannot be used yet: {error}")),
+        (Err(error), _) => (CheckStatus::Limited, format!("`--backend vm` cannot be used yet: {error}")),
         (_, Some(cause)) => {
-            (Verdict::Limited, format!("QEMU would run in slow software emulation ({cause}), {ceilings}"))
+            (CheckStatus::Limited, format!("QEMU would run in slow software emulation ({cause}), {ceilings}"))
         }
-        (_, None) => (Verdict::Works, format!("QEMU would use KVM, {ceilings}")),
+        (_, None) => (CheckStatus::Passed, format!("QEMU would use KVM, {ceilings}")),
     };
-    Check { name: "vm", verdict, detail }
+    DoctorCheck { name: "vm", status: verdict, detail }
 }
 
 impl Launch<'_> {
     /// Returns QEMU, its monitor's socket and the guest's port.
-    pub(super) fn spawn(&self, memory: Memory<'_>, limits: &Limits) -> Result<(Qemu, UnixStream, UnixStream), Error> {
+    pub(super) fn spawn(&self, memory: Memory<'_>, limits: &Limits) -> Result<(Qemu, UnixStream, UnixStream), VmError> {
         let program = QEMU.find()?;
         let start = || {
             let ((monitor, their_monitor), (port, their_port)) = (UnixStream::pair()?, UnixStream::pair()?);
@@ -119,7 +119,7 @@ impl Launch<'_> {
             let qemu = Qemu::start(move || jail.spawn(handed, their_output.into()), output, events, limits)?;
             io::Result::Ok((qemu, monitor, port))
         };
-        start().doing_at("start", &program)
+        start().step_at("start", &program)
     }
 
     /// Every file is named by a descriptor, so no path of the user's is parsed as options.
@@ -156,7 +156,7 @@ impl Launch<'_> {
 impl Qemu {
     /// QEMU is killed when the thread that started it ends, so that is the thread that listens to it.
     fn start(
-        spawn: impl FnOnce() -> io::Result<Child> + Send + 'static,
+        spawn: impl FnOnce() -> io::Result<ChildProcess> + Send + 'static,
         output: PipeReader,
         events: UnixStream,
         limits: &Limits,
@@ -181,36 +181,36 @@ impl Qemu {
         let watch = move || {
             if let Ok(cause) = events.await_disk_error() {
                 failure.get_or_init(|| cause);
-                process.upgrade().map(|process| process.end());
+                process.upgrade().map(|process| process.kill_and_wait());
             }
         };
         thread::Builder::new().name("weir-disk".into()).spawn(watch).map(drop)
     }
 
-    pub(super) fn disk_failure(&self) -> Option<Error> {
-        self.disk_failure.get().cloned().map(Error::Disk)
+    pub(super) fn disk_failure(&self) -> Option<VmError> {
+        self.disk_failure.get().cloned().map(VmError::Disk)
     }
 
     /// Returns once it has gone.
     pub(super) fn kill(&self) -> Option<i32> {
-        let code = self.process.end();
+        let code = self.process.kill_and_wait();
         let _ = lock(&self.listener).take().map(thread::JoinHandle::join);
         code
     }
 
     /// Kills it, and adds what it printed to an error that it may have caused.
-    pub(super) fn explain(&self, error: Error) -> Error {
+    pub(super) fn explain(&self, error: VmError) -> VmError {
         let code = self.kill();
         if let Some(failure) = self.disk_failure() {
             return failure;
         }
         let console = text(&mut lock(&self.console));
         match code {
-            _ if !console.is_empty() => Error::Console { source: Box::new(error), console },
+            _ if !console.is_empty() => VmError::Console { source: Box::new(error), console },
             // Until `exec` nothing can be printed, so the exit code is the `errno`.
             Some(errno @ 1..) => {
                 let (action, path) = ("confine and start", Some(Path::new(QEMU.0).into()));
-                Error::Step { action, path, source: io::Error::from_raw_os_error(errno) }
+                VmError::Step { action, path, source: io::Error::from_raw_os_error(errno) }
             }
             _ => error,
         }
@@ -241,7 +241,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_end_of_the_console_is_kept_and_it_stays_text() {
+    fn only_the_tail_of_the_console_is_kept_and_it_is_sanitized() {
         let (tail, most) = (Mutex::default(), Limits::default().size(CONSOLE_BYTES));
         keep_end(format!("{}\x1b[2J\r\nend", "x".repeat(100_000)).as_bytes(), &tail, most);
         assert_eq!(lock(&tail).len(), most);

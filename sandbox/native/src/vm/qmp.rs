@@ -52,7 +52,7 @@ impl Monitor {
     }
 
     pub(super) fn await_migration(&mut self) -> io::Result<()> {
-        let due = patient::due(&self.limits);
+        let due = patient::answer_deadline(&self.limits);
         while Instant::now() < due {
             match self.ask("query-migrate", json!({}))?["status"].as_str() {
                 Some("completed") => return Ok(()),
@@ -60,7 +60,7 @@ impl Monitor {
                 _ => thread::sleep(POLL),
             }
         }
-        Err(patient::too_late(&self.limits))
+        Err(patient::timeout_error(&self.limits))
     }
 
     /// Waits, for as long as QEMU runs, until a read or a write of one of its disks fails, and returns the cause.
@@ -89,7 +89,7 @@ impl Monitor {
             SendFlags::NOSIGNAL,
         )?;
 
-        let due = patient::due(&self.limits);
+        let due = patient::answer_deadline(&self.limits);
         while Instant::now() < due {
             let mut reply = self.line()?;
             match reply["error"]["desc"].as_str() {
@@ -98,7 +98,7 @@ impl Monitor {
                 None => return Ok(reply.get_mut("return").map(Value::take).unwrap_or_default()),
             }
         }
-        Err(patient::too_late(&self.limits))
+        Err(patient::timeout_error(&self.limits))
     }
 
     fn line(&mut self) -> io::Result<Value> {
@@ -119,5 +119,5 @@ fn bounded(socket: UnixStream, limits: &Limits) -> io::Result<UnixStream> {
 
 /// Gives a socket's time-out the name of its limit.
 pub(super) fn named(error: io::Error, limits: &Limits) -> io::Error {
-    if error.kind() == io::ErrorKind::WouldBlock { patient::too_late(limits) } else { error }
+    if error.kind() == io::ErrorKind::WouldBlock { patient::timeout_error(limits) } else { error }
 }

@@ -8,15 +8,15 @@ use std::{fmt, io};
 use weir_limits::Limits;
 use weir_limits::sandbox::HOST_FILE_BYTES;
 
-use super::copy_back::{self, LentTree, Loan};
-use super::error::{Doing, Error};
-use super::message::{self, Account, Call, Fixture};
-use super::patient::Patient;
-use super::tree::{self, Survey};
+use super::copy_back::{self, Manifest, WritableTree};
+use super::error::{StepContext, VmError};
+use super::message::{self, Call, Fixture, GuestAccount};
+use super::patient::BlockingStream;
+use super::tree::{self, TreeListing};
 use super::{Vm, guest};
-use crate::Review;
-use crate::plan::layout::{Access, Source};
-use crate::plan::{Home, Plan, Spec, environment, inside_id};
+use crate::GitGuard;
+use crate::plan::layout::{Access, MountSource};
+use crate::plan::{HomeMode, PlanOptions, SandboxPlan, environment, sandbox_id};
 
 /// Of the host's variables that pass natively, those that name nothing on the host.
 const PASSED: [&str; 5] = ["TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR"];
@@ -24,8 +24,8 @@ const PASSED_PREFIXES: [&str; 3] = ["LC_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
 const SYSTEM_GIT_SETTINGS: &str = "/etc/gitconfig";
 
 /// The trees and variables of a guest that has not started. `Display` prints them.
-pub struct Share {
-    plan: Plan,
+pub struct CopyPlan {
+    plan: SandboxPlan,
     /// By their paths in the guest, so that an outer one comes first.
     trees: BTreeMap<PathBuf, Tree>,
     /// Paths in those trees that the guest may not change.
@@ -34,7 +34,7 @@ pub struct Share {
     empty: Vec<PathBuf>,
     fixtures: Vec<Fixture>,
     git: GitRules,
-    account: Account,
+    account: GuestAccount,
 }
 
 /// What the copies must respect of the project's repository.
@@ -63,39 +63,39 @@ struct Tree {
 }
 
 /// The trees as they were before the guest had them.
-pub struct Lent {
-    share: Share,
+pub struct CopyIn {
+    share: CopyPlan,
     /// One for each tree, in their order.
-    surveys: Vec<Survey>,
-    loan: Loan,
+    surveys: Vec<TreeListing>,
+    loan: Manifest,
 }
 
-impl Share {
-    /// Reads the host and changes nothing. The review must begin before [`Share::survey`], and finish after
+impl CopyPlan {
+    /// Reads the host and changes nothing. The review must begin before [`CopyPlan::survey`], and finish after
     /// [`Run::take_back`](super::Run::take_back).
-    pub fn new(mut spec: Spec, limits: &Limits) -> Result<(Share, Option<Review>), crate::Error> {
+    pub fn new(mut spec: PlanOptions, limits: &Limits) -> Result<(CopyPlan, Option<GitGuard>), crate::Error> {
         // A project's home is full of caches and of the host's own programs.
-        if matches!(spec.home, Home::Project) {
-            spec.home = Home::Ephemeral;
+        if matches!(spec.home, HomeMode::Project) {
+            spec.home = HomeMode::Ephemeral;
         }
         let mut read_only: Vec<_> = spec.read_only.iter().flat_map(std::path::absolute).collect();
         let asked: Vec<_> = spec.env.iter().map(|(name, _)| name.clone()).collect();
         let given: Vec<_> = spec.files.iter().map(|(path, _)| path.clone()).collect();
-        let mut plan = Plan::new(spec)?;
+        let mut plan = SandboxPlan::new(spec)?;
         let mut git = GitRules::default();
         if let Some(project) = &plan.project {
-            (git.directory, git.lifted) = (project.git.clone(), project.lifted.clone());
+            (git.directory, git.lifted) = (project.git_dir.clone(), project.exempt.clone());
         }
-        let review = Review::for_vm(&mut plan, limits);
-        git.obeyed = review.iter().flat_map(Review::obeyed_paths).collect();
+        let review = GitGuard::for_vm(&mut plan, limits);
+        git.obeyed = review.iter().flat_map(GitGuard::sensitive_paths).collect();
 
         // The user's git settings name files such as the global ignore file.
-        read_only.extend(plan.git.shared.iter().cloned());
+        read_only.extend(plan.git.shared_paths.iter().cloned());
         let named: Vec<_> = read_only.iter().flat_map(|path| path.canonicalize()).collect();
         let mut mounts: BTreeMap<_, _> = plan.layout.mounts().into_iter().map(|it| (it.target, it.source)).collect();
         // Natively a path inside a toolchain needs no mount of its own, but a guest is not given the toolchain.
         for path in &named {
-            if let Some((root, source)) = plan.layout.cover(path).filter(|(root, _)| *root == path) {
+            if let Some((root, source)) = plan.layout.covering_mount(path).filter(|(root, _)| *root == path) {
                 mounts.entry(root.clone()).or_insert_with(|| source.clone());
             }
         }
@@ -121,20 +121,22 @@ impl Share {
             let covering = covering.filter(|(root, tree)| **root == tree.host).map(|(_, tree)| tree.access);
             let is_gits = target.ends_with(".git") || target.starts_with("/.weir/git-includes");
             match (source, covering) {
-                (Source::Host { access: Access::Read, .. }, Some(_)) => frozen.push(target),
-                (Source::Host { path, .. }, Some(Access::Write)) if path == target => {}
-                (Source::Host { path, access, .. }, _) if access == Access::Write || is_named(&path) => {
+                (MountSource::Host { access: Access::Read, .. }, Some(_)) => frozen.push(target),
+                (MountSource::Host { path, .. }, Some(Access::Write)) if path == target => {}
+                (MountSource::Host { path, access, .. }, _) if access == Access::Write || is_named(&path) => {
                     frozen.extend((access == Access::Read).then(|| target.clone()));
                     trees.insert(target, Tree { host: path, access });
                 }
-                (Source::Link(to), None) if is_named(&target) => {
+                (MountSource::Symlink(to), None) if is_named(&target) => {
                     fixtures.push(Fixture::Link { path: target.into(), target: to.into() });
                 }
-                (Source::File(text), _) if given.contains(&target) || is_gits => {
+                (MountSource::File(text), _) if given.contains(&target) || is_gits => {
                     fixtures.push(Fixture::File { path: target.into(), text })
                 }
                 _ if plan.nss_directory.as_ref() == Some(&target) => {}
-                (Source::Scratch { writable: true }, _) if !["/tmp", "/var/tmp"].map(Path::new).contains(&&*target) => {
+                (MountSource::Tmpfs { writable: true }, _)
+                    if !["/tmp", "/var/tmp"].map(Path::new).contains(&&*target) =>
+                {
                     empty.push(target);
                 }
                 _ => {}
@@ -149,18 +151,18 @@ impl Share {
         let variables =
             plan.env.iter().filter(|(name, _)| passes(name)).map(|(name, value)| (name.clone(), value.clone()));
         let name = environment::user_name();
-        let account = Account::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
-        let account = Account { host_ports: plan.host_ports.clone(), ..account };
-        Ok((Share { plan, trees, frozen, empty, fixtures, git, account }, review))
+        let account = GuestAccount::new(name, (plan.uid, plan.gid), plan.home.path.clone(), variables);
+        let account = GuestAccount { host_ports: plan.host_ports.clone(), ..account };
+        Ok((CopyPlan { plan, trees, frozen, empty, fixtures, git, account }, review))
     }
 
-    /// As [`Plan::exposed`].
+    /// As [`SandboxPlan::exposed`].
     pub fn exposed(&self) -> &[PathBuf] {
-        self.plan.exposed()
+        self.plan.exposed_files()
     }
 
     /// Who the command runs as.
-    pub fn account(&self) -> &Account {
+    pub fn account(&self) -> &GuestAccount {
         &self.account
     }
 
@@ -178,35 +180,36 @@ impl Share {
     /// home.
     pub fn private_parent(&self) -> Option<PathBuf> {
         let parent = self.trees.keys().find(|root| self.plan.workdir.starts_with(root))?.parent()?;
-        matches!(self.plan.layout.cover(parent)?, (_, Source::Scratch { writable: true })).then(|| parent.into())
+        matches!(self.plan.layout.covering_mount(parent)?, (_, MountSource::Tmpfs { writable: true }))
+            .then(|| parent.into())
     }
 
     /// Lists the trees, which can be done while the guest boots.
-    pub fn survey(self, limits: &Limits) -> Result<Lent, Error> {
-        self.plan.home.create().map_err(io::Error::other).doing("prepare the home")?;
-        let (mut surveys, mut loan) = (Vec::new(), Loan::default());
+    pub fn scan(self, limits: &Limits) -> Result<CopyIn, VmError> {
+        self.plan.home.create().map_err(io::Error::other).step("prepare the home")?;
+        let (mut surveys, mut loan) = (Vec::new(), Manifest::default());
         loan.unscreened = self.git.lifted.clone();
         for (inside, tree) in &self.trees {
             let wanted = |path: &Path| {
                 self.access(inside, tree, path).is_some()
                     && !path.file_name().is_some_and(copy_back::is_staging)
-                    && !self.git.has_at_top(path, copy_back::OWN_DIRECTORY)
+                    && !self.git.has_at_top(path, copy_back::WEIR_GIT_SUBDIR)
             };
-            let mut survey = tree::survey(&tree.host, wanted, limits).doing_at("copy", &tree.host)?;
+            let mut survey = tree::scan(&tree.host, wanted, limits).step_at("copy", &tree.host)?;
             if tree.access == Access::Write {
                 let writable = self.writable(inside, tree);
-                loan.add(LentTree { inside: inside.clone(), root: tree.host.clone(), writable }, &survey, limits);
+                loan.add(WritableTree { inside: inside.clone(), root: tree.host.clone(), writable }, &survey, limits);
             }
             survey.retain(|path, _| {
                 let Some(text) = self.substitute(&tree.host, path, limits).filter(|_| *inside == tree.host) else {
                     return true;
                 };
-                loan.substitutes.insert(tree::under(&tree.host, path), text);
+                loan.substitutes.insert(tree::join_relative(&tree.host, path), text);
                 false
             });
             surveys.push(survey);
         }
-        Ok(Lent { share: self, surveys, loan })
+        Ok(CopyIn { share: self, surveys, loan })
     }
 
     /// What the guest gets in place of a repository's configuration: the same, less its secrets.
@@ -216,7 +219,7 @@ impl Share {
         if !self.git.has_at_top(&path, "config") || self.git.lifted.iter().any(|lifted| path.starts_with(lifted)) {
             return None;
         }
-        Some(crate::plan::git::local_config(&copy_back::host_text(&path, limits)?, self.plan.git.can_sign).text)
+        Some(crate::plan::git::sanitize_config(&copy_back::read_host_text(&path, limits)?, self.plan.git.can_sign).text)
     }
 
     /// The host's paths in this tree where the guest's right to write begins or ends.
@@ -225,7 +228,7 @@ impl Share {
         for target in self.plan.layout.mounts().into_iter().map(|mount| mount.target).chain(self.trees.keys().cloned())
         {
             if let Ok(within) = target.strip_prefix(inside) {
-                let path = tree::under(&tree.host, within);
+                let path = tree::join_relative(&tree.host, within);
                 let access = self.access(inside, tree, &path);
                 writable.insert(path, access == Some(Access::Write));
             }
@@ -236,11 +239,11 @@ impl Share {
 
     /// What the guest may do with a host path by way of this tree. `None` if it is hidden, or another tree's.
     fn access(&self, inside: &Path, tree: &Tree, path: &Path) -> Option<Access> {
-        let target = tree::under(inside, path.strip_prefix(&tree.host).ok()?);
+        let target = tree::join_relative(inside, path.strip_prefix(&tree.host).ok()?);
         self.trees.keys().rfind(|root| target.starts_with(root)).filter(|root| *root == inside)?;
-        match self.plan.layout.cover(&target)? {
-            (root, Source::Host { path: source, access, .. }) => {
-                (tree::under(source, target.strip_prefix(root).ok()?) == path).then_some(*access)
+        match self.plan.layout.covering_mount(&target)? {
+            (root, MountSource::Host { path: source, access, .. }) => {
+                (tree::join_relative(source, target.strip_prefix(root).ok()?) == path).then_some(*access)
             }
             _ => None,
         }
@@ -248,61 +251,61 @@ impl Share {
 }
 
 /// A native sandbox reads the host's own file, where a guest would have its image's.
-fn system_git_settings(plan: &Plan, limits: &Limits) -> Option<Fixture> {
+fn system_git_settings(plan: &SandboxPlan, limits: &Limits) -> Option<Fixture> {
     let text = weir_files::read(SYSTEM_GIT_SETTINGS, limits.get(HOST_FILE_BYTES)).ok()?;
-    let text = String::from_utf8_lossy(&crate::plan::git::local_config(&text, plan.git.can_sign).text).into();
+    let text = String::from_utf8_lossy(&crate::plan::git::sanitize_config(&text, plan.git.can_sign).text).into();
     Some(Fixture::File { path: SYSTEM_GIT_SETTINGS.into(), text })
 }
 
-fn home_files(plan: &Plan) -> Vec<Fixture> {
+fn home_files(plan: &SandboxPlan) -> Vec<Fixture> {
     let identity = plan.git_settings().map(|git| (git.path, git.text, false));
     let profiles = plan.home_files.iter().map(|(path, text)| (path.clone(), text.clone(), true));
     let files = identity.into_iter().chain(profiles);
     files.map(|(path, text, merge)| Fixture::InHome { path: path.into(), text, merge }).collect()
 }
 
-impl Lent {
+impl CopyIn {
     /// Copies the trees in.
-    pub fn send(&self, vm: &Vm) -> Result<(), Error> {
+    pub fn send(&self, vm: &Vm) -> Result<(), VmError> {
         self.send_all(vm).map_err(|error| vm.disk_failure().unwrap_or(error))
     }
 
-    pub(super) fn share(&self) -> &Share {
+    pub(super) fn share(&self) -> &CopyPlan {
         &self.share
     }
 
-    pub(super) fn loan(&self) -> &Loan {
+    pub(super) fn loan(&self) -> &Manifest {
         &self.loan
     }
 
-    fn send_all(&self, vm: &Vm) -> Result<(), Error> {
-        let Share { trees, frozen, empty, fixtures, .. } = &self.share;
+    fn send_all(&self, vm: &Vm) -> Result<(), VmError> {
+        let CopyPlan { trees, frozen, empty, fixtures, .. } = &self.share;
         for path in empty {
-            vm.command(&Call::MakeDirectory(path.into())).doing_at("make, in the VM,", path)?;
+            vm.command(&Call::MakeDirectory(path.into())).step_at("make, in the VM,", path)?;
         }
         for ((inside, tree), survey) in trees.iter().zip(&self.surveys) {
-            let entries = |stream: &mut Patient| tree::send(&tree.host, &Survey::new(), survey, stream);
-            deliver(vm, &Call::Unpack(inside.into()), entries).doing_at("copy", &tree.host)?;
+            let entries = |stream: &mut BlockingStream| tree::send(&tree.host, &TreeListing::new(), survey, stream);
+            deliver(vm, &Call::Unpack(inside.into()), entries).step_at("copy", &tree.host)?;
         }
         for (path, text) in &self.loan.substitutes {
             deliver(vm, &Call::Substitute(path.into()), |stream| tree::send_text(text, stream))
-                .doing_at("copy", path)?;
+                .step_at("copy", path)?;
         }
-        for LentTree { inside, .. } in &self.loan.trees {
-            vm.command(&Call::Survey(inside.into())).doing_at("list, in the VM,", inside)?;
+        for WritableTree { inside, .. } in &self.loan.trees {
+            vm.command(&Call::Survey(inside.into())).step_at("list, in the VM,", inside)?;
         }
         for fixture in fixtures {
-            deliver(vm, &Call::Furnish, |stream| message::send(stream, fixture)).doing("write a file in the VM")?;
+            deliver(vm, &Call::Furnish, |stream| message::send(stream, fixture)).step("write a file in the VM")?;
         }
         for path in frozen {
-            vm.command(&Call::Freeze(path.into())).doing_at("freeze, in the VM,", path)?;
+            vm.command(&Call::Freeze(path.into())).step_at("freeze, in the VM,", path)?;
         }
-        vm.command(&Call::Begin).doing("save, in the VM, the list of its files")
+        vm.command(&Call::Begin).step("save, in the VM, the list of its files")
     }
 }
 
 /// Makes a call whose content follows on its stream.
-fn deliver(vm: &Vm, call: &Call, send: impl FnOnce(&mut Patient) -> io::Result<()>) -> io::Result<()> {
+fn deliver(vm: &Vm, call: &Call, send: impl FnOnce(&mut BlockingStream) -> io::Result<()>) -> io::Result<()> {
     let mut stream = vm.call(call)?;
     match send(&mut stream) {
         Ok(()) => vm.outcome(&mut stream),
@@ -312,17 +315,17 @@ fn deliver(vm: &Vm, call: &Call, send: impl FnOnce(&mut Patient) -> io::Result<(
     }
 }
 
-impl Account {
+impl GuestAccount {
     /// The user of a long-lived guest, given the policy's ids and each `--env`.
     pub fn long_lived(
         (user, group): (Option<u32>, Option<u32>),
         asked: Vec<(OsString, Option<OsString>)>,
-    ) -> Result<Account, crate::Error> {
+    ) -> Result<GuestAccount, crate::Error> {
         let mut variables = BTreeMap::new();
-        environment::apply(&mut variables, asked)?;
+        environment::apply_overrides(&mut variables, asked)?;
         // Not the caller's own ids, which mean nothing on the guest's disk.
-        let ids = (inside_id(user, 0)?, inside_id(group, 0)?);
-        Ok(Account::new("user".into(), ids, weir_backend::HOME.into(), variables))
+        let ids = (sandbox_id(user, 0)?, sandbox_id(group, 0)?);
+        Ok(GuestAccount::new("user".into(), ids, weir_backend::HOME.into(), variables))
     }
 
     /// With the variables that make a guest usable, and then `variables`.
@@ -331,15 +334,15 @@ impl Account {
         (uid, gid): (u32, u32),
         home: PathBuf,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
-    ) -> Account {
+    ) -> GuestAccount {
         let mut env = guest::variables(&name, &home);
         env.extend(variables);
-        environment::trust_for_java(&mut env);
-        Account { name, uid, gid, home, env: env.into_iter().collect(), host_ports: Vec::new() }
+        environment::add_java_trust_store(&mut env);
+        GuestAccount { name, uid, gid, home, env: env.into_iter().collect(), host_ports: Vec::new() }
     }
 }
 
-impl fmt::Display for Share {
+impl fmt::Display for CopyPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
@@ -354,8 +357,11 @@ impl fmt::Display for Share {
         self.frozen.iter().try_for_each(|path| writeln!(f, "  read-only {}", path.display()))?;
         writeln!(f, "Variables:")?;
         for (name, value) in &self.account.env {
-            let value =
-                if self.plan.unprinted.contains(name) { "(the host's value)".as_ref() } else { value.as_os_str() };
+            let value = if self.plan.redacted_variables.contains(name) {
+                "(the host's value)".as_ref()
+            } else {
+                value.as_os_str()
+            };
             writeln!(f, "  {}={}", name.display(), value.display())?;
         }
         Ok(())

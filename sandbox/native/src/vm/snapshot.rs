@@ -127,7 +127,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_snapshot_is_good_once_and_only_for_what_it_was_taken_of() {
+    fn a_snapshot_is_valid_once_and_only_for_the_same_disk_image_and_hardware() {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("snapshot");
         let hardware = Hardware { mebibytes: 512, cpus: 1, kvm: false };

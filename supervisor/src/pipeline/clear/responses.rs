@@ -5,23 +5,23 @@
 
 use serde_json::json;
 use weir_l7::http::Framing;
-use weir_l7::mcp::ResponseScanner;
+use weir_l7::mcp::ResponseIdScanner;
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
 use weir_limits::rpc::OVERSIZE_WAIT;
 use weir_limits::{Deadline, Limits};
 
 use super::{Checks, Cleared, Exchange};
 use crate::answer::DENIED;
-use crate::body::{Frame, Reply, Source, Upload};
+use crate::body::{BodyFrame, BodySource, RequestBody, ResponseWriter};
 use crate::held::Pacer;
-use crate::refusal::{Broken, Refusal};
+use crate::refusal::{ProxyError, StreamError};
 
 /// A request's body, which is scanned as it is read, and which can be replaced once it has ended.
 pub(super) struct Watched<'a, U> {
     upload: &'a mut U,
     limits: &'a Limits,
     /// Set if the body is for an MCP server.
-    scanner: Option<ResponseScanner>,
+    scanner: Option<ResponseIdScanner>,
     has_begun: bool,
     replacement: Option<Replacement>,
 }
@@ -35,11 +35,11 @@ impl Exchange<'_> {
     /// If `refusal` is of a response, clears an error to go in its place. The error has to pass the same checks.
     pub(super) async fn replace_response(
         &mut self,
-        refusal: Refusal,
+        refusal: ProxyError,
         checks: Checks<'_>,
-        body: &mut Watched<'_, impl Upload>,
-        reply: &mut impl Reply,
-    ) -> Result<Cleared, Refusal> {
+        body: &mut Watched<'_, impl RequestBody>,
+        reply: &mut impl ResponseWriter,
+    ) -> Result<Cleared, ProxyError> {
         // A client that has yet to be asked for its body will not send it.
         if !matches!(refusal.cause.class().status, 403 | 413) || self.request.expects_continue {
             return Err(refusal);
@@ -56,9 +56,9 @@ impl Exchange<'_> {
     }
 }
 
-impl<'a, U: Upload> Watched<'a, U> {
+impl<'a, U: RequestBody> Watched<'a, U> {
     pub(super) fn new(upload: &'a mut U, may_be_response: bool, limits: &'a Limits) -> Self {
-        let scanner = may_be_response.then(ResponseScanner::default);
+        let scanner = may_be_response.then(ResponseIdScanner::default);
         Self { upload, limits, scanner, has_begun: false, replacement: None }
     }
 
@@ -69,8 +69,8 @@ impl<'a, U: Upload> Watched<'a, U> {
         while self.scanner.as_ref()?.may_be_response() {
             let wait = if self.has_begun { deadline } else { Deadline::idle(limits, OVERSIZE_WAIT) };
             match self.next().ok()? {
-                Some(Frame::Data(data)) => pacer.spend(data.len()).await,
-                Some(Frame::End(_)) => return self.scanner.as_ref()?.id(limits).map(str::to_owned),
+                Some(BodyFrame::Data(data)) => pacer.spend(data.len()).await,
+                Some(BodyFrame::End(_)) => return self.scanner.as_ref()?.id(limits).map(str::to_owned),
                 None => wait.run(self.upload.more()).await.ok()?.ok()?,
             }
         }
@@ -78,27 +78,27 @@ impl<'a, U: Upload> Watched<'a, U> {
     }
 }
 
-impl<U: Upload> Source for Watched<'_, U> {
-    fn next(&mut self) -> Result<Option<Frame<'_>>, Broken> {
+impl<U: RequestBody> BodySource for Watched<'_, U> {
+    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
         if let Some(Replacement { text, is_given }) = &mut self.replacement {
             let was_given = std::mem::replace(is_given, true);
-            return Ok(Some(if was_given { Frame::End(None) } else { Frame::Data(text.as_bytes()) }));
+            return Ok(Some(if was_given { BodyFrame::End(None) } else { BodyFrame::Data(text.as_bytes()) }));
         }
         let frame = self.upload.next()?;
-        if let (Some(scanner), Some(Frame::Data(data))) = (&mut self.scanner, &frame) {
+        if let (Some(scanner), Some(BodyFrame::Data(data))) = (&mut self.scanner, &frame) {
             scanner.push(data, self.limits);
             self.has_begun = true;
         }
         Ok(frame)
     }
 
-    async fn more(&mut self) -> Result<(), Broken> {
+    async fn more(&mut self) -> Result<(), StreamError> {
         self.upload.more().await
     }
 }
 
-impl<U: Upload> Upload for Watched<'_, U> {
-    async fn departure(&mut self) -> Result<(), Broken> {
+impl<U: RequestBody> RequestBody for Watched<'_, U> {
+    async fn departure(&mut self) -> Result<(), StreamError> {
         self.upload.departure().await
     }
 

@@ -7,132 +7,142 @@ use weir_proto::middleware::header_mutation::Operation;
 use weir_proto::middleware::web_socket_message_result::Replacement;
 use weir_proto::middleware::*;
 
-use super::guard::{Act, Guard, Outcome, Presence, in_session};
-use super::{Bench, CLOSED, HOST, MIB, OPEN, OWN_WORDS, allow, replace};
-use crate::tests::rig::{settle, timed};
-use crate::tests::websocket::{TEXT, closed, frame};
+use super::guard::{Availability, Behavior, MockService, Outcome, session_result};
+use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, SERVICE_TEXT, allow, replace};
+use crate::tests::rig::{run_until_idle, timed};
+use crate::tests::websocket::{TEXT, assert_closed_with, frame};
 
 #[derive(Clone, Copy, PartialEq, Debug)]
-enum On {
+enum Hook {
     Request,
     Preflight,
     Message,
 }
 
-const ALL: &[On] = &[On::Request, On::Preflight, On::Message];
+const ALL_HOOKS: &[Hook] = &[Hook::Request, Hook::Preflight, Hook::Message];
 
 /// The stage fails with `cause` in the log, traffic follows `on_error`, and is inspected again once the service is well.
-async fn fails(places: &[On], act: Act, delay: Duration, cause: &str) {
-    for (on, mode) in places.iter().flat_map(|on| [(*on, CLOSED), (*on, OPEN)]) {
-        let mut bench = Bench::new(&[mode]).await;
-        let guard = bench.guards[0].clone();
-        let socket = if on == On::Message { Some(bench.socket().await) } else { None };
-        guard.script().delay = delay;
-        match on {
-            On::Preflight => guard.script().preflight = act.clone(),
-            On::Request | On::Message => guard.script().act = act.clone(),
+async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration, cause: &str) {
+    for (hook, mode) in hooks.iter().flat_map(|hook| [(*hook, FAIL_CLOSED), (*hook, FAIL_OPEN)]) {
+        let mut harness = MiddlewareHarness::new(&[mode]).await;
+        let service = harness.services[0].clone();
+        let socket = if hook == Hook::Message { Some(harness.open_websocket().await) } else { None };
+        service.script().delay = delay;
+        match hook {
+            Hook::Preflight => service.script().preflight = behavior.clone(),
+            Hook::Request | Hook::Message => service.script().behavior = behavior.clone(),
         }
-        match (on, socket) {
-            (On::Request, _) => match bench.post("sent").await {
-                Ok((head, body)) => assert!(mode == OPEN && body == "sent" && !head.contains("x-open"), "{cause}"),
+        match (hook, socket) {
+            (Hook::Request, _) => match harness.post("sent").await {
+                Ok((head, body)) => assert!(mode == FAIL_OPEN && body == "sent" && !head.contains("x-open"), "{cause}"),
                 Err((status, json)) => {
-                    assert_eq!((mode, status, &json["error"]), (CLOSED, 403, &"middleware_failed".into()), "{cause}");
+                    assert_eq!(
+                        (mode, status, &json["error"]),
+                        (FAIL_CLOSED, 403, &"middleware_failed".into()),
+                        "{cause}"
+                    );
                 }
             },
-            (_, None) if mode == CLOSED => assert_eq!(bench.no_socket("").await.1["error"], "middleware_failed"),
-            (_, None) => drop(bench.socket().await),
-            (_, Some(mut socket)) if mode == CLOSED => {
-                socket.0.send(frame(TEXT, "sent")).await;
-                closed(&mut socket, 1008).await;
+            (_, None) if mode == FAIL_CLOSED => {
+                assert_eq!(harness.rejected_upgrade("").await.1["error"], "middleware_failed")
             }
-            (_, Some((mut client, mut origin))) => {
+            (_, None) => drop(harness.open_websocket().await),
+            (_, Some(mut socket)) if mode == FAIL_CLOSED => {
+                socket.0.send(frame(TEXT, "sent")).await;
+                assert_closed_with(&mut socket, 1008).await;
+            }
+            (_, Some((mut client, mut upstream))) => {
                 client.send(frame(TEXT, "sent")).await;
-                origin.expect(frame(TEXT, "sent")).await;
-                assert_eq!(bench.in_use("middleware.sessions"), 0, "its last stage is disabled");
-                guard.answers(replace("new"));
+                upstream.expect(frame(TEXT, "sent")).await;
+                assert_eq!(harness.in_use("middleware.sessions"), 0, "its last stage is disabled");
+                service.respond_with(replace("new"));
                 client.send(frame(TEXT, "again")).await;
-                origin.expect(frame(TEXT, "again")).await;
+                upstream.expect(frame(TEXT, "again")).await;
             }
         }
-        recovers(&mut bench, &guard).await;
-        let log = bench.end().await;
-        assert!(log.contains(&format!("\"middleware_failed: {cause}\"")), "{on:?}, {mode}, {cause}: {log}");
-        assert_eq!(log.contains("Detection Finding"), mode == OPEN, "{log}");
+        assert_recovers(&mut harness, &service).await;
+        let log = harness.finish_and_read_log().await;
+        assert!(log.contains(&format!("\"middleware_failed: {cause}\"")), "{hook:?}, {mode}, {cause}: {log}");
+        assert_eq!(log.contains("Detection Finding"), mode == FAIL_OPEN, "{log}");
     }
 }
 
-async fn recovers(bench: &mut Bench, guard: &Guard) {
-    guard.script().delay = Duration::ZERO;
-    guard.script().preflight = Act::Answer(allow());
-    guard.answers(replace("new"));
-    assert_eq!(bench.arrives("sent").await, Ok("new".into()));
-    let (mut client, mut origin) = bench.socket().await;
+async fn assert_recovers(harness: &mut MiddlewareHarness, service: &MockService) {
+    service.script().delay = Duration::ZERO;
+    service.script().preflight = Behavior::Respond(allow());
+    service.respond_with(replace("new"));
+    assert_eq!(harness.forwarded_body("sent").await, Ok("new".into()));
+    let (mut client, mut upstream) = harness.open_websocket().await;
     client.send(frame(TEXT, "sent")).await;
-    origin.expect(frame(TEXT, "new")).await;
+    upstream.expect(frame(TEXT, "new")).await;
 }
 
-async fn refused(places: &[On], result: HttpRequestResult, cause: &str) {
-    fails(places, Act::Answer(result), Duration::ZERO, cause).await;
+async fn assert_result_rejected(hooks: &[Hook], result: HttpRequestResult, cause: &str) {
+    assert_stage_fails(hooks, Behavior::Respond(result), Duration::ZERO, cause).await;
 }
 
-pub(super) fn write(name: &str, value: &str) -> HeaderMutation {
+pub(super) fn write_header(name: &str, value: &str) -> HeaderMutation {
     let header = WriteHeader { name: name.into(), value: value.into(), on_existing: 1 };
     HeaderMutation { operation: Some(Operation::Write(header)) }
 }
 
-pub(super) fn remove(name: &str) -> HeaderMutation {
+pub(super) fn remove_header(name: &str) -> HeaderMutation {
     HeaderMutation { operation: Some(Operation::Remove(RemoveHeader { name: name.into() })) }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_service_that_dies_errs_or_says_nothing() {
-    fails(ALL, Act::Die, Duration::ZERO, "external_service_error").await;
-    fails(ALL, Act::Error, Duration::ZERO, "external_service_error").await;
-    fails(ALL, Act::Silence, Duration::ZERO, "middleware_timeout").await;
-    fails(ALL, Act::Answer(replace("late")), Duration::from_millis(501), "middleware_timeout").await;
-    refused(ALL, HttpRequestResult { decision: 0, ..replace("new") }, "invalid_response_decision").await;
+async fn a_crash_error_or_timeout_fails_the_stage() {
+    assert_stage_fails(ALL_HOOKS, Behavior::Crash, Duration::ZERO, "external_service_error").await;
+    assert_stage_fails(ALL_HOOKS, Behavior::Error, Duration::ZERO, "external_service_error").await;
+    assert_stage_fails(ALL_HOOKS, Behavior::Hang, Duration::ZERO, "middleware_timeout").await;
+    assert_stage_fails(ALL_HOOKS, Behavior::Respond(replace("late")), Duration::from_millis(501), "middleware_timeout")
+        .await;
+    assert_result_rejected(ALL_HOOKS, HttpRequestResult { decision: 0, ..replace("new") }, "invalid_response_decision")
+        .await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_is_down_at_start_is_used_once_it_is_up() {
-    for mode in [CLOSED, OPEN] {
-        let mut bench = Bench::new(&[mode]).await;
-        let guard = bench.guards[0].clone();
-        guard.script().presence = Presence::Down;
-        assert!(matches!(&bench.register("").await[..], [(cause, false)] if cause.contains("connection refused")));
-        assert_eq!(bench.arrives("sent").await, if mode == OPEN { Ok("sent".into()) } else { Err(403) });
+    for mode in [FAIL_CLOSED, FAIL_OPEN] {
+        let mut harness = MiddlewareHarness::new(&[mode]).await;
+        let service = harness.services[0].clone();
+        service.script().availability = Availability::Down;
+        assert!(matches!(&harness.register("").await[..], [(cause, false)] if cause.contains("connection refused")));
+        assert_eq!(harness.forwarded_body("sent").await, if mode == FAIL_OPEN { Ok("sent".into()) } else { Err(403) });
         match mode {
-            OPEN => drop(bench.socket().await),
-            _ => assert_eq!(bench.no_socket("").await.0, 403),
+            FAIL_OPEN => drop(harness.open_websocket().await),
+            _ => assert_eq!(harness.rejected_upgrade("").await.0, 403),
         }
-        guard.script().presence = Presence::Up;
-        recovers(&mut bench, &guard).await;
-        assert!(bench.end().await.contains("middleware_failed: binding_not_described"));
+        service.script().availability = Availability::Up;
+        assert_recovers(&mut harness, &service).await;
+        assert!(harness.finish_and_read_log().await.contains("middleware_failed: binding_not_described"));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_result_out_of_sequence() {
-    let send = async |on, outcome, cause| fails(&[on], Act::Send(vec![outcome]), Duration::ZERO, cause).await;
+async fn a_result_out_of_sequence_fails_the_stage() {
+    let send = async |hook, outcome, cause| {
+        assert_stage_fails(&[hook], Behavior::Send(vec![outcome]), Duration::ZERO, cause).await
+    };
     for sequence in [None, Some(0), Some(2)] {
-        send(On::Message, in_session(replace("new"), sequence), "response_out_of_sequence").await;
+        send(Hook::Message, session_result(replace("new"), sequence), "response_out_of_sequence").await;
     }
-    send(On::Preflight, in_session(allow(), Some(1)), "response_out_of_sequence").await;
+    send(Hook::Preflight, session_result(allow(), Some(1)), "response_out_of_sequence").await;
     let replacement = Some(Replacement::Binary("new".into()));
     let binary = WebSocketMessageResult { sequence: 1, decision: 1, replacement, ..<_>::default() };
-    send(On::Message, Outcome::MessageResult(binary), "response_replacement_binary").await;
+    send(Hook::Message, Outcome::MessageResult(binary), "response_replacement_binary").await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_bad_mutation_spoils_the_whole_result() {
+async fn an_invalid_mutation_rejects_the_whole_result() {
     for (bad, cause) in [
-        (remove("Authorization"), "header_mutation_protected_header"),
-        (write("host", "other.test"), "header_mutation_protected_header"),
-        (write("x-api-key", OWN_WORDS), "header_mutation_invalid"),
-        (write("x-openshell-middleware-a", "a\r\nb: c"), "header_mutation_invalid"),
+        (remove_header("Authorization"), "header_mutation_protected_header"),
+        (write_header("host", "other.test"), "header_mutation_protected_header"),
+        (write_header("x-api-key", SERVICE_TEXT), "header_mutation_invalid"),
+        (write_header("x-openshell-middleware-a", "a\r\nb: c"), "header_mutation_invalid"),
     ] {
-        let header_mutations = vec![write("x-openshell-middleware-b", "b"), bad];
-        refused(&[On::Request], HttpRequestResult { header_mutations, ..replace("new") }, cause).await;
+        let header_mutations = vec![write_header("x-openshell-middleware-b", "b"), bad];
+        assert_result_rejected(&[Hook::Request], HttpRequestResult { header_mutations, ..replace("new") }, cause).await;
     }
 }
 
@@ -142,76 +152,85 @@ async fn each_part_of_a_result_is_bounded() {
     fn text(length: usize) -> String {
         "x".repeat(length)
     }
-    let request = &[On::Request][..];
-    let parts: [(&[On], usize, &str, Fill); 8] = [
-        (ALL, 4096, "response_reason_over_capacity", |result, n| result.reason = text(n)),
-        (ALL, 64, "response_reason_code_invalid", |result, n| result.reason_code = text(n)),
-        (ALL, 32, "response_findings_over_capacity", |result, n| result.findings = vec![<_>::default(); n]),
-        (ALL, 4096, "response_finding_over_capacity", |result, n| {
+    let request = &[Hook::Request][..];
+    let parts: [(&[Hook], usize, &str, Fill); 8] = [
+        (ALL_HOOKS, 4096, "response_reason_over_capacity", |result, n| result.reason = text(n)),
+        (ALL_HOOKS, 64, "response_reason_code_invalid", |result, n| result.reason_code = text(n)),
+        (ALL_HOOKS, 32, "response_findings_over_capacity", |result, n| result.findings = vec![<_>::default(); n]),
+        (ALL_HOOKS, 4096, "response_finding_over_capacity", |result, n| {
             result.findings = vec![Finding { label: text(n - 3), ..<_>::default() }];
         }),
-        (ALL, 64, "response_metadata_count_over_capacity", |result, n| {
-            result.metadata = (0..n).map(|key| (key.to_string(), OWN_WORDS.into())).collect();
+        (ALL_HOOKS, 64, "response_metadata_count_over_capacity", |result, n| {
+            result.metadata = (0..n).map(|key| (key.to_string(), SERVICE_TEXT.into())).collect();
         }),
-        (ALL, 32_768, "response_metadata_bytes_over_capacity", |result, n| {
+        (ALL_HOOKS, 32_768, "response_metadata_bytes_over_capacity", |result, n| {
             result.metadata = [("a".into(), text(100)), ("b".into(), text(n - 102))].into();
         }),
         (request, 64, "header_mutation_count_over_capacity", |result, n| {
-            result.header_mutations = vec![remove("a"); n]
+            result.header_mutations = vec![remove_header("a"); n]
         }),
         (request, 32_768, "header_mutation_bytes_over_capacity", |result, n| {
-            result.header_mutations = vec![remove("a"), write("x-openshell-middleware-a", &text(n - 25))];
+            result.header_mutations = vec![remove_header("a"), write_header("x-openshell-middleware-a", &text(n - 25))];
         }),
     ];
-    for (places, most, cause, fill) in parts {
-        let [fits, past] = [most, most + 1].map(|amount| {
+    for (hooks, max, cause, fill) in parts {
+        let [fits, too_large] = [max, max + 1].map(|amount| {
             let mut result = replace("new");
             fill(&mut result, amount);
             result
         });
-        let mut bench = Bench::new(&[CLOSED]).await;
-        bench.guards[0].script().preflight = Act::Answer(fits.clone());
-        bench.guards[0].answers(fits);
-        assert_eq!(bench.arrives("sent").await, Ok("new".into()), "{cause}");
-        let (mut client, mut origin) = bench.socket().await;
+        let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+        harness.services[0].script().preflight = Behavior::Respond(fits.clone());
+        harness.services[0].respond_with(fits);
+        assert_eq!(harness.forwarded_body("sent").await, Ok("new".into()), "{cause}");
+        let (mut client, mut upstream) = harness.open_websocket().await;
         client.send(frame(TEXT, "sent")).await;
-        origin.expect(frame(TEXT, "new")).await;
-        refused(places, past, cause).await;
+        upstream.expect(frame(TEXT, "new")).await;
+        assert_result_rejected(hooks, too_large, cause).await;
     }
-    refused(ALL, HttpRequestResult { reason_code: OWN_WORDS.into(), ..allow() }, "response_reason_code_invalid").await;
+    assert_result_rejected(
+        ALL_HOOKS,
+        HttpRequestResult { reason_code: SERVICE_TEXT.into(), ..allow() },
+        "response_reason_code_invalid",
+    )
+    .await;
 
     // Beside its reason, this result has 7 bytes. At the bound it is read, and its reason found too long.
     let of_size = |size: usize| HttpRequestResult { reason: text(size - 7), ..allow() };
-    refused(request, of_size(4_493_376), "response_reason_over_capacity").await;
-    refused(ALL, of_size(4_493_377), "response_envelope_over_capacity").await;
+    assert_result_rejected(request, of_size(4_493_376), "response_reason_over_capacity").await;
+    assert_result_rejected(ALL_HOOKS, of_size(4_493_377), "response_envelope_over_capacity").await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_payload_is_bounded_in_and_out() {
-    for (keys, most) in [("", 4 * MIB), ("max_payload_bytes = 1000", 1000)] {
-        let [sent, new, past] = [("a", most), ("b", most), ("c", most + 1)].map(|(byte, size)| byte.repeat(size));
-        for mode in [CLOSED, OPEN] {
-            let mut bench = Bench::with(&[mode], keys, &[]).await;
-            let unchanged = |body: &str| if mode == OPEN { Ok(body.to_owned()) } else { Err(403) };
-            bench.guards[0].answers(replace(&new));
-            assert!(bench.arrives(&sent).await == Ok(new.clone()) && bench.arrives(&past).await == unchanged(&past));
-            assert!(matches!(&bench.guards[0].script().requests[..], [only] if only.body == sent));
+    for (keys, max) in [("", 4 * MIB), ("max_payload_bytes = 1000", 1000)] {
+        let [sent, new, too_large] = [("a", max), ("b", max), ("c", max + 1)].map(|(byte, size)| byte.repeat(size));
+        for mode in [FAIL_CLOSED, FAIL_OPEN] {
+            let mut harness = MiddlewareHarness::with_config(&[mode], keys, &[]).await;
+            let unchanged = |body: &str| if mode == FAIL_OPEN { Ok(body.to_owned()) } else { Err(403) };
+            harness.services[0].respond_with(replace(&new));
+            assert!(
+                harness.forwarded_body(&sent).await == Ok(new.clone())
+                    && harness.forwarded_body(&too_large).await == unchanged(&too_large)
+            );
+            assert!(matches!(&harness.services[0].script().requests[..], [only] if only.body == sent));
 
             let start = format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nTransfer-Encoding: chunked\r\n\r\n");
-            let chunked = bench.start_raw(HOST, format!("{start}{:x}\r\n{past}\r\n0\r\n\r\n", past.len())).await;
-            assert_eq!(bench.finish(chunked).await.err().unwrap().1["limit"], "middleware.payload_bytes");
+            let chunked =
+                harness.start_raw(HOST, format!("{start}{:x}\r\n{too_large}\r\n0\r\n\r\n", too_large.len())).await;
+            assert_eq!(harness.outcome(chunked).await.err().unwrap().1["limit"], "middleware.payload_bytes");
 
-            bench.guards[0].answers(replace(&past));
-            assert_eq!(bench.arrives("sent").await, unchanged("sent"));
-            let log = bench.end().await;
+            harness.services[0].respond_with(replace(&too_large));
+            assert_eq!(harness.forwarded_body("sent").await, unchanged("sent"));
+            let log = harness.finish_and_read_log().await;
             assert!(log.contains("request_body_over_capacity") && log.contains("response_body_over_capacity"));
         }
     }
-    refused(&[On::Message], replace(&"c".repeat(4 * MIB + 1)), "response_message_over_capacity").await;
+    assert_result_rejected(&[Hook::Message], replace(&"c".repeat(4 * MIB + 1)), "response_message_over_capacity").await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stage_gets_the_least_of_its_timeouts() {
+async fn a_stage_gets_the_shortest_of_its_timeouts() {
     for (operator, binding, policy, millis) in [
         ("", "", "", 500),
         ("", "30s", "", 500),
@@ -221,54 +240,57 @@ async fn a_stage_gets_the_least_of_its_timeouts() {
         ("timeout = '2s'", "1500ms", "", 1500),
         ("timeout = '2s'", "1500ms", "limits: { middleware.stage_timeout: 100ms }", 100),
     ] {
-        let mut bench = Bench::new(&[CLOSED]).await;
-        bench.guards[0].script().manifest.bindings[0].timeout = binding.into();
-        bench.policy += policy;
-        assert_eq!(bench.register(operator).await, []);
-        bench.guards[0].script().delay = Duration::from_millis(millis - 1);
-        assert_eq!(bench.arrives("sent").await, Ok("sent".into()));
-        bench.guards[0].script().act = Act::Silence;
-        let began = Instant::now();
-        assert_eq!(bench.post("sent").await.unwrap_err().1["limit"], "middleware.stage_timeout");
-        assert_eq!(began.elapsed(), Duration::from_millis(millis));
+        let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+        harness.services[0].script().manifest.bindings[0].timeout = binding.into();
+        harness.policy += policy;
+        assert_eq!(harness.register(operator).await, []);
+        harness.services[0].script().delay = Duration::from_millis(millis - 1);
+        assert_eq!(harness.forwarded_body("sent").await, Ok("sent".into()));
+        harness.services[0].script().behavior = Behavior::Hang;
+        let started = Instant::now();
+        assert_eq!(harness.post("sent").await.unwrap_err().1["limit"], "middleware.stage_timeout");
+        assert_eq!(started.elapsed(), Duration::from_millis(millis));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_preflight_takes_a_second_at_most() {
-    let mut bench = Bench::with(&[CLOSED; 3], "timeout = '30s'", &[]).await;
-    bench.guards.iter().for_each(|guard| guard.script().delay = Duration::from_millis(999));
-    drop(bench.socket().await);
-    bench.guards[1].script().delay = Duration::from_millis(1001);
-    let ((status, json), seconds) = timed(bench.no_socket("")).await;
+    let mut harness = MiddlewareHarness::with_config(&[FAIL_CLOSED; 3], "timeout = '30s'", &[]).await;
+    harness.services.iter().for_each(|service| service.script().delay = Duration::from_millis(999));
+    drop(harness.open_websocket().await);
+    harness.services[1].script().delay = Duration::from_millis(1001);
+    let ((status, json), seconds) = timed(harness.rejected_upgrade("")).await;
     assert_eq!((status, seconds, &json["middleware"]), (403, 1, &"s1".into()));
     assert_eq!(json["limit"], "middleware.preflight_timeout");
-    bench.end().await;
+    harness.finish_and_read_log().await;
 }
 
 #[tokio::test(start_paused = true)]
-async fn connecting_ends_after_5_seconds() {
-    let mut bench = Bench::new(&[CLOSED]).await;
-    bench.guards[0].script().presence = Presence::Lost;
-    let (setbacks, seconds) = timed(bench.register("timeout = '30s'")).await;
-    assert!(seconds == 5 && setbacks[0].0.contains("middleware.connect_timeout"), "{setbacks:?}");
-    assert_eq!(timed(bench.arrives("sent")).await, (Err(403), 5));
-    bench.guards[0].script().presence = Presence::Up;
-    assert_eq!(bench.arrives("sent").await, Ok("sent".into()));
+async fn connecting_times_out_after_5_seconds() {
+    let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+    harness.services[0].script().availability = Availability::Unreachable;
+    let (failures, seconds) = timed(harness.register("timeout = '30s'")).await;
+    assert!(seconds == 5 && failures[0].0.contains("middleware.connect_timeout"), "{failures:?}");
+    assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(403), 5));
+    harness.services[0].script().availability = Availability::Up;
+    assert_eq!(harness.forwarded_body("sent").await, Ok("sent".into()));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_frozen_service_is_found_by_its_pings() {
-    let mut bench = Bench::new(&[CLOSED]).await;
-    settle().await;
-    bench.guards[0].script().freeze.notify_waiters();
+async fn a_frozen_service_is_detected_by_pings() {
+    let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+    run_until_idle().await;
+    harness.services[0].script().freeze.notify_waiters();
     sleep(Duration::from_secs(29)).await;
-    assert_eq!(bench.arrives("sent").await, Err(403));
+    assert_eq!(harness.forwarded_body("sent").await, Err(403));
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(bench.arrives("sent").await, Ok("sent".into()));
+    assert_eq!(harness.forwarded_body("sent").await, Ok("sent".into()));
     sleep(Duration::from_secs(600)).await;
-    assert_eq!(bench.arrives("sent").await, Ok("sent".into()));
-    assert_eq!((bench.guards[0].script().connections.len(), bench.rig.reading("middleware.ping_timeout").hits), (2, 1));
+    assert_eq!(harness.forwarded_body("sent").await, Ok("sent".into()));
+    assert_eq!(
+        (harness.services[0].script().connections.len(), harness.proxy.meter("middleware.ping_timeout").hits),
+        (2, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -286,20 +308,20 @@ async fn a_manifest_must_fit_the_contract_and_the_registration() {
         ("middleware.manifest_bytes", false, |manifest| manifest.name = "x".repeat(65_537 - 26)),
     ];
     for (cause, is_mistake, change) in changes {
-        let mut bench = Bench::new(&[CLOSED]).await;
-        change(&mut bench.guards[0].script().manifest);
-        let setbacks = bench.register("").await;
+        let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+        change(&mut harness.services[0].script().manifest);
+        let failures = harness.register("").await;
         assert!(
-            matches!(&setbacks[..], [one] if one.0.contains(cause) && one.1 == is_mistake),
-            "{cause}: {setbacks:?}"
+            matches!(&failures[..], [one] if one.0.contains(cause) && one.1 == is_mistake),
+            "{cause}: {failures:?}"
         );
-        assert_eq!(bench.arrives("sent").await, Err(403));
+        assert_eq!(harness.forwarded_body("sent").await, Err(403));
     }
-    let mut bench = Bench::new(&[CLOSED]).await;
-    bench.guards[0].script().manifest.name = "x".repeat(65_536 - 26);
-    assert_eq!(bench.register("").await, []);
-    bench.guards[0].script().accepts_config = false;
-    assert_eq!(bench.register("").await, [("the service does not accept the entry's `config`".into(), true)]);
-    assert_eq!(bench.arrives("sent").await, Err(403));
-    assert!(bench.end().await.contains("config_rejected"));
+    let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+    harness.services[0].script().manifest.name = "x".repeat(65_536 - 26);
+    assert_eq!(harness.register("").await, []);
+    harness.services[0].script().accepts_config = false;
+    assert_eq!(harness.register("").await, [("the service does not accept the entry's `config`".into(), true)]);
+    assert_eq!(harness.forwarded_body("sent").await, Err(403));
+    assert!(harness.finish_and_read_log().await.contains("config_rejected"));
 }

@@ -16,31 +16,31 @@ use tonic::server::Grpc;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 use weir_l7::Authority;
-use weir_middleware::{CallError, Connect, Stream};
-use weir_net::Pending;
+use weir_middleware::{GrpcError, ServiceConnector, ServiceStream};
+use weir_net::BoxedFuture;
 use weir_proto::middleware::web_socket_message_result::Replacement;
 use weir_proto::middleware::web_socket_session_event::Event;
 pub(super) use weir_proto::middleware::web_socket_session_event_result::Result as Outcome;
 use weir_proto::middleware::*;
 
-use super::{OWN_WORDS, allow};
-use crate::tests::rig::PIPE;
+use super::{SERVICE_TEXT, allow};
+use crate::tests::rig::PIPE_BYTES;
 
 #[derive(Clone, Default)]
-pub(super) struct Guard(Arc<Mutex<Script>>);
+pub(super) struct MockService(Arc<Mutex<Script>>);
 
 /// The services by port, from 1.
-pub(super) struct Guards(pub(super) Vec<Guard>);
+pub(super) struct MockConnector(pub(super) Vec<MockService>);
 
 pub(super) struct Script {
-    pub(super) presence: Presence,
+    pub(super) availability: Availability,
     pub(super) manifest: MiddlewareManifest,
     pub(super) accepts_config: bool,
     /// Before each act.
     pub(super) delay: Duration,
-    pub(super) preflight: Act,
+    pub(super) preflight: Behavior,
     /// On a message, or a request that is not an upgrade.
-    pub(super) act: Act,
+    pub(super) behavior: Behavior,
     /// Whether it keeps a stream open after `session_end`.
     pub(super) lingers: bool,
     pub(super) requests: Vec<HttpRequestEvaluation>,
@@ -51,22 +51,22 @@ pub(super) struct Script {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Presence {
+pub(super) enum Availability {
     Up,
     Down,
     /// A connection attempt gets no answer.
-    Lost,
+    Unreachable,
 }
 
 #[derive(Clone)]
-pub(super) enum Act {
+pub(super) enum Behavior {
     /// In a session, the same fields of the result that is due.
-    Answer(HttpRequestResult),
+    Respond(HttpRequestResult),
     /// These, whatever is due.
     Send(Vec<Outcome>),
-    Silence,
+    Hang,
     Error,
-    Die,
+    Crash,
 }
 
 impl Default for Script {
@@ -74,16 +74,16 @@ impl Default for Script {
         let binding =
             |operation| MiddlewareBinding { operation, phase: 1, max_payload_bytes: 4 << 20, ..<_>::default() };
         Self {
-            presence: Presence::Up,
+            availability: Availability::Up,
             manifest: MiddlewareManifest {
-                name: OWN_WORDS.into(),
+                name: SERVICE_TEXT.into(),
                 bindings: [1, 2].map(binding).into(),
                 ..<_>::default()
             },
             accepts_config: true,
             delay: Duration::ZERO,
-            preflight: Act::Answer(allow()),
-            act: Act::Answer(allow()),
+            preflight: Behavior::Respond(allow()),
+            behavior: Behavior::Respond(allow()),
             lingers: false,
             requests: Vec::new(),
             events: Vec::new(),
@@ -93,86 +93,86 @@ impl Default for Script {
     }
 }
 
-impl Connect for Guards {
-    fn connect<'a>(&'a self, to: &'a Authority) -> Pending<'a, Result<Box<dyn Stream>, CallError>> {
-        let guard = &self.0[usize::from(to.port) - 1];
-        let presence = guard.script().presence;
+impl ServiceConnector for MockConnector {
+    fn connect<'a>(&'a self, to: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
+        let service = &self.0[usize::from(to.port) - 1];
+        let availability = service.script().availability;
         Box::pin(async move {
-            match presence {
-                Presence::Up => Ok(Box::new(guard.accept()) as Box<dyn Stream>),
-                Presence::Down => Err(CallError::Connect(ErrorKind::ConnectionRefused)),
-                Presence::Lost => std::future::pending().await,
+            match availability {
+                Availability::Up => Ok(Box::new(service.accept()) as Box<dyn ServiceStream>),
+                Availability::Down => Err(GrpcError::Connect(ErrorKind::ConnectionRefused)),
+                Availability::Unreachable => std::future::pending().await,
             }
         })
     }
 }
 
-impl Guard {
+impl MockService {
     pub(super) fn script(&self) -> MutexGuard<'_, Script> {
         self.0.lock().unwrap()
     }
 
-    pub(super) fn answers(&self, result: HttpRequestResult) {
-        self.script().act = Act::Answer(result);
+    pub(super) fn respond_with(&self, result: HttpRequestResult) {
+        self.script().behavior = Behavior::Respond(result);
     }
 
     /// The reason in each `session_end` so far.
-    pub(super) fn endings(&self) -> Vec<WebSocketSessionEndReason> {
+    pub(super) fn end_reasons(&self) -> Vec<WebSocketSessionEndReason> {
         let reason = |event: &Event| if let Event::SessionEnd(end) = event { Some(end.reason()) } else { None };
         self.script().events.iter().filter_map(reason).collect()
     }
 
     fn accept(&self) -> DuplexStream {
-        let ((client, mut near), (mut far, server)) = (duplex(PIPE), duplex(PIPE));
+        let ((client, mut client_side), (mut server_side, server)) = (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
         let incoming = stream::iter([Ok::<_, Infallible>(server)]).chain(stream::pending());
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(self.clone(), incoming));
         let freeze = Arc::clone(&self.script().freeze);
-        let wire = tokio::spawn(async move {
+        let relay = tokio::spawn(async move {
             tokio::select! {
-                _ = copy_bidirectional(&mut near, &mut far) => {}
+                _ = copy_bidirectional(&mut client_side, &mut server_side) => {}
                 () = freeze.notified() => std::future::pending().await,
             }
         });
-        self.script().connections.push(wire.abort_handle());
+        self.script().connections.push(relay.abort_handle());
         client
     }
 
-    async fn perform(&self, act: Act) -> Result<Act, Status> {
+    async fn perform(&self, behavior: Behavior) -> Result<Behavior, Status> {
         let delay = self.script().delay;
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
-        match act {
-            Act::Answer(_) | Act::Send(_) => return Ok(act),
-            Act::Error => return Err(Status::internal(OWN_WORDS)),
-            Act::Die => self.script().connections.iter().for_each(AbortHandle::abort),
-            Act::Silence => {}
+        match behavior {
+            Behavior::Respond(_) | Behavior::Send(_) => return Ok(behavior),
+            Behavior::Error => return Err(Status::internal(SERVICE_TEXT)),
+            Behavior::Crash => self.script().connections.iter().for_each(AbortHandle::abort),
+            Behavior::Hang => {}
         }
         std::future::pending().await
     }
 
-    async fn request(self, request: HttpRequestEvaluation) -> Result<HttpRequestResult, Status> {
-        let is_upgrade = request.headers.iter().any(|header| header.name == "sec-websocket-key");
-        self.script().requests.push(request);
+    async fn evaluate_request(self, evaluate_request: HttpRequestEvaluation) -> Result<HttpRequestResult, Status> {
+        let is_upgrade = evaluate_request.headers.iter().any(|header| header.name == "sec-websocket-key");
+        self.script().requests.push(evaluate_request);
         if is_upgrade {
             return Ok(allow());
         }
-        let act = self.script().act.clone();
-        let Act::Answer(result) = self.perform(act).await? else { panic!("that is for sessions") };
+        let behavior = self.script().behavior.clone();
+        let Behavior::Respond(result) = self.perform(behavior).await? else { panic!("that is for sessions") };
         Ok(result)
     }
 
-    async fn session(self, mut events: Streaming<WebSocketSessionEvent>, results: Results) {
+    async fn evaluate_session(self, mut events: Streaming<WebSocketSessionEvent>, results: ResultSender) {
         while let Ok(Some(WebSocketSessionEvent { event: Some(event) })) = events.message().await {
             self.script().events.push(event.clone());
-            let (act, sequence) = match event {
+            let (behavior, sequence) = match event {
                 Event::Preflight(_) => (self.script().preflight.clone(), None),
-                Event::Message(message) => (self.script().act.clone(), Some(message.sequence)),
+                Event::Message(message) => (self.script().behavior.clone(), Some(message.sequence)),
                 Event::SessionStart(_) | Event::SessionEnd(_) => continue,
             };
-            let outcomes = match self.perform(act).await {
-                Ok(Act::Answer(result)) => vec![in_session(result, sequence)],
-                Ok(Act::Send(outcomes)) => outcomes,
+            let outcomes = match self.perform(behavior).await {
+                Ok(Behavior::Respond(result)) => vec![session_result(result, sequence)],
+                Ok(Behavior::Send(outcomes)) => outcomes,
                 other => return drop(results.send(Err(other.err().unwrap())).await),
             };
             for outcome in outcomes {
@@ -185,10 +185,10 @@ impl Guard {
     }
 }
 
-type Results = mpsc::Sender<Result<WebSocketSessionEventResult, Status>>;
+type ResultSender = mpsc::Sender<Result<WebSocketSessionEventResult, Status>>;
 
 /// The result for the message `sequence`, or else for a preflight.
-pub(super) fn in_session(result: HttpRequestResult, sequence: Option<u64>) -> Outcome {
+pub(super) fn session_result(result: HttpRequestResult, sequence: Option<u64>) -> Outcome {
     let HttpRequestResult { decision, reason, reason_code, findings, metadata, body, has_body, .. } = result;
     let Some(sequence) = sequence else {
         let action = if decision == Decision::Deny as i32 { WebSocketPreflightAction::Deny as i32 } else { decision };
@@ -229,7 +229,7 @@ fn grpc<R: prost::Message + 'static, A: prost::Message + Default + 'static>() ->
     Grpc::new(ProstCodec::default()).max_decoding_message_size(4_493_376)
 }
 
-impl tower_service::Service<http::Request<Body>> for Guard {
+impl tower_service::Service<http::Request<Body>> for MockService {
     type Response = http::Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
@@ -239,24 +239,26 @@ impl tower_service::Service<http::Request<Body>> for Guard {
     }
 
     fn call(&mut self, call: http::Request<Body>) -> Self::Future {
-        let guard = self.clone();
+        let service = self.clone();
         Box::pin(async move {
-            let describe = |(): ()| std::future::ready(Ok(guard.script().manifest.clone()));
+            let describe = |(): ()| std::future::ready(Ok(service.script().manifest.clone()));
             let validate = |_: ValidateConfigRequest| {
                 std::future::ready(Ok(ValidateConfigResponse {
-                    valid: guard.script().accepts_config,
-                    reason: OWN_WORDS.into(),
+                    valid: service.script().accepts_config,
+                    reason: SERVICE_TEXT.into(),
                 }))
             };
             let session = |events| {
                 let (sender, mut results) = mpsc::channel(16);
-                tokio::spawn(guard.clone().session(events, sender));
+                tokio::spawn(service.clone().evaluate_session(events, sender));
                 std::future::ready(Ok(stream::poll_fn(move |cx| results.poll_recv(cx))))
             };
             Ok(match call.uri().path().strip_prefix("/openshell.middleware.v1.SupervisorMiddleware/").unwrap() {
                 "Describe" => grpc().unary(Method(describe), call).await,
                 "ValidateConfig" => grpc().unary(Method(validate), call).await,
-                "EvaluateHttpRequest" => grpc().unary(Method(|request| guard.clone().request(request)), call).await,
+                "EvaluateHttpRequest" => {
+                    grpc().unary(Method(|request| service.clone().evaluate_request(request)), call).await
+                }
                 "EvaluateWebSocketSession" => grpc().streaming(Method(session), call).await,
                 other => panic!("no method {other}"),
             })

@@ -5,41 +5,43 @@ use weir_proto::middleware::WebSocketSessionEndReason as Reason;
 use weir_proto::middleware::web_socket_message::Payload;
 use weir_proto::middleware::web_socket_session_event::Event;
 
-use super::guard::Act;
-use super::{Bench, CLOSED, HOST, OPEN, deny, replace};
-use crate::tests::rig::{Peer, settle};
-use crate::tests::websocket::{ACCEPT, BINARY, TEXT, closed, frame, open, switching, upgrade};
+use super::guard::Behavior;
+use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness, deny, replace};
+use crate::tests::rig::{Peer, run_until_idle};
+use crate::tests::websocket::{
+    ACCEPT, BINARY, TEXT, assert_closed_with, frame, open_raw_websocket, upgrade_request, upgrade_response,
+};
 
 fn subprotocols(names: &str) -> String {
     format!("Sec-WebSocket-Protocol: {names}\r\n")
 }
 
-async fn agreed(bench: &mut Bench, offered: &str, selected: &str) -> (Peer, Peer) {
-    let mut client = bench.rig.connect(HOST).await;
-    client.send(upgrade(HOST, &subprotocols(offered)).replacen('/', "/?q", 1)).await;
-    let mut origin = bench.rig.origin().await;
-    origin.head().await;
-    origin.send(switching(&(subprotocols(selected) + ACCEPT))).await;
-    assert!(client.head().await.starts_with("HTTP/1.1 101 "));
-    (client, origin)
+async fn open_with_subprotocol(harness: &mut MiddlewareHarness, offered: &str, selected: &str) -> (Peer, Peer) {
+    let mut client = harness.proxy.connect(HOST).await;
+    client.send(upgrade_request(HOST, &subprotocols(offered)).replacen('/', "/?q", 1)).await;
+    let mut upstream = harness.proxy.accept_upstream().await;
+    upstream.read_head().await;
+    upstream.send(upgrade_response(&(subprotocols(selected) + ACCEPT))).await;
+    assert!(client.read_head().await.starts_with("HTTP/1.1 101 "));
+    (client, upstream)
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stage_is_told_of_a_session_from_preflight_to_end() {
-    let mut bench = Bench::new(&[CLOSED, CLOSED]).await;
-    let (mut client, mut origin) = agreed(&mut bench, "a, b", "b").await;
-    bench.guards[0].answers(replace("first"));
+async fn a_stage_receives_session_events_from_preflight_to_end() {
+    let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED, FAIL_CLOSED]).await;
+    let (mut client, mut upstream) = open_with_subprotocol(&mut harness, "a, b", "b").await;
+    harness.services[0].respond_with(replace("first"));
     client.send([frame(TEXT, "sent"), frame(BINARY, "unseen")].concat()).await;
-    origin.expect([frame(TEXT, "first"), frame(BINARY, "unseen")].concat()).await;
-    bench.guards[1].answers(replace(""));
-    origin.send(b"\x81\x04back").await;
+    upstream.expect([frame(TEXT, "first"), frame(BINARY, "unseen")].concat()).await;
+    harness.services[1].respond_with(replace(""));
+    upstream.send(b"\x81\x04back").await;
     client.send([frame(TEXT, "sent"), frame(0x88, "")].concat()).await;
-    origin.expect([frame(TEXT, ""), frame(0x88, "")].concat()).await;
+    upstream.expect([frame(TEXT, ""), frame(0x88, "")].concat()).await;
     client.expect(b"\x81\x04back").await;
-    drop((client, origin));
-    settle().await;
+    drop((client, upstream));
+    run_until_idle().await;
 
-    let told = |event: &Event| match event {
+    let describe = |event: &Event| match event {
         Event::Preflight(preflight) => {
             let to = preflight.target.as_ref().unwrap();
             format!(
@@ -54,45 +56,45 @@ async fn a_stage_is_told_of_a_session_from_preflight_to_end() {
         }
         Event::SessionEnd(end) => format!("{:?}", end.reason()),
     };
-    let events: Vec<_> = bench.guards[1].script().events.iter().map(told).collect();
+    let events: Vec<_> = harness.services[1].script().events.iter().map(describe).collect();
     assert_eq!(events, [r#"GET ws://rest.test/ ["a", "b"]"#, "b", "1 first", "3 first", "NormalClose"]);
-    assert_eq!(bench.guards[1].script().requests.len(), 1, "the upgrade passes the HTTP chain");
-    let log = bench.end().await;
+    assert_eq!(harness.services[1].script().requests.len(), 1, "the upgrade passes the HTTP chain");
+    let log = harness.finish_and_read_log().await;
     let coverage =
         log.lines().filter(|line| line.contains("unsupported_message_type") && line.contains(r#""sequence":2"#));
     assert_eq!(coverage.count(), 2, "{log}");
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stage_is_told_why_a_session_ended() {
-    let mut bench = Bench::new(&[OPEN, CLOSED]).await;
+async fn a_stage_receives_the_reason_that_a_session_ended() {
+    let mut harness = MiddlewareHarness::new(&[FAIL_OPEN, FAIL_CLOSED]).await;
     let subscribe = |query| json!({"id": "1", "type": "subscribe", "payload": {"query": query}}).to_string();
-    for (host, act, sent, code) in [
-        ("plain.test", Act::Answer(deny()), frame(TEXT, "sent"), 1008),
-        (HOST, Act::Error, frame(TEXT, "sent"), 1008),
-        (HOST, Act::Error, frame(TEXT, b"\xff"), 1007),
+    for (host, behavior, sent, code) in [
+        ("plain.test", Behavior::Respond(deny()), frame(TEXT, "sent"), 1008),
+        (HOST, Behavior::Error, frame(TEXT, "sent"), 1008),
+        (HOST, Behavior::Error, frame(TEXT, b"\xff"), 1007),
         (
             "graphql.test",
-            Act::Answer(replace(&subscribe("mutation { a }"))),
+            Behavior::Respond(replace(&subscribe("mutation { a }"))),
             frame(TEXT, subscribe("subscription { a }")),
             1008,
         ),
     ] {
-        let mut socket = open(&mut bench.rig, host).await;
-        bench.guards[1].script().act = act;
+        let mut socket = open_raw_websocket(&mut harness.proxy, host).await;
+        harness.services[1].script().behavior = behavior;
         socket.0.send(sent).await;
-        closed(&mut socket, code).await;
+        assert_closed_with(&mut socket, code).await;
     }
-    drop(bench.socket().await);
-    settle().await;
+    drop(harness.open_websocket().await);
+    run_until_idle().await;
 
-    let mut client = bench.rig.connect(HOST).await;
-    client.send(upgrade(HOST, "")).await;
-    let mut origin = bench.rig.origin().await;
-    origin.head().await;
-    origin.send("HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n").await;
-    client.head().await;
-    settle().await;
+    let mut client = harness.proxy.connect(HOST).await;
+    client.send(upgrade_request(HOST, "")).await;
+    let mut upstream = harness.proxy.accept_upstream().await;
+    upstream.read_head().await;
+    upstream.send("HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n").await;
+    client.read_head().await;
+    run_until_idle().await;
 
     let reasons = [
         Reason::MiddlewareDenial,
@@ -102,46 +104,48 @@ async fn a_stage_is_told_why_a_session_ended() {
         Reason::PeerDisconnect,
         Reason::UpstreamRejected,
     ];
-    assert_eq!(bench.guards[0].endings(), reasons);
-    bench.end().await;
+    assert_eq!(harness.services[0].end_reasons(), reasons);
+    harness.finish_and_read_log().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_denial_of_a_preflight_outranks_a_failure() {
-    let bench = Bench::new(&[CLOSED, OPEN, OPEN]).await;
-    bench.guards[0].script().preflight = Act::Error;
-    bench.guards[1].script().preflight = Act::Answer(deny());
-    let (status, json) = bench.no_socket("").await;
+    let harness = MiddlewareHarness::new(&[FAIL_CLOSED, FAIL_OPEN, FAIL_OPEN]).await;
+    harness.services[0].script().preflight = Behavior::Error;
+    harness.services[1].script().preflight = Behavior::Respond(deny());
+    let (status, json) = harness.rejected_upgrade("").await;
     assert_eq!((status, &json["error"], &json["middleware"]), (403, &"middleware_denied".into(), &"s1".into()));
-    assert!(!bench.rig.has_dialled().await);
-    assert_eq!(bench.guards[2].endings(), [Reason::MiddlewareDenial]);
-    bench.end().await;
+    assert!(!harness.proxy.has_dialed().await);
+    assert_eq!(harness.services[2].end_reasons(), [Reason::MiddlewareDenial]);
+    harness.finish_and_read_log().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_oversize_message_skips_a_stage_that_fails_open_only_once() {
-    let mut bench = Bench::with(&[OPEN], "max_payload_bytes = 4", &[]).await;
-    let (mut client, mut origin) = bench.socket().await;
-    bench.guards[0].answers(replace("new"));
+    let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "max_payload_bytes = 4", &[]).await;
+    let (mut client, mut upstream) = harness.open_websocket().await;
+    harness.services[0].respond_with(replace("new"));
     client.send([frame(TEXT, "large"), frame(TEXT, "sent")].concat()).await;
-    origin.expect([frame(TEXT, "large"), frame(TEXT, "new")].concat()).await;
-    drop((client, origin));
-    assert!(bench.end().await.contains("request_message_over_capacity"));
+    upstream.expect([frame(TEXT, "large"), frame(TEXT, "new")].concat()).await;
+    drop((client, upstream));
+    assert!(harness.finish_and_read_log().await.contains("request_message_over_capacity"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn subprotocols_are_bounded_whatever_on_error_says() {
-    let mut bench = Bench::new(&[OPEN]).await;
+    let mut harness = MiddlewareHarness::new(&[FAIL_OPEN]).await;
     let many = |count| vec!["a"; count].join(",");
     let long = |length: usize| format!("a,{}", "b".repeat(length - 1));
-    for (fits, past, limit) in [(many(32), many(33), "subprotocols"), (long(4096), long(4097), "subprotocol_bytes")] {
-        drop(agreed(&mut bench, &fits, "a").await);
-        let (status, json) = bench.no_socket(&subprotocols(&past)).await;
+    for (fits, too_large, limit) in
+        [(many(32), many(33), "subprotocols"), (long(4096), long(4097), "subprotocol_bytes")]
+    {
+        drop(open_with_subprotocol(&mut harness, &fits, "a").await);
+        let (status, json) = harness.rejected_upgrade(&subprotocols(&too_large)).await;
         assert_eq!((status, &json["limit"]), (502, &format!("middleware.{limit}").into()));
     }
-    let [fits, past] = [256, 257].map(|length| "a".repeat(length));
-    let (mut client, mut origin) = agreed(&mut bench, &fits, &fits).await;
+    let [fits, too_large] = [256, 257].map(|length| "a".repeat(length));
+    let (mut client, mut upstream) = open_with_subprotocol(&mut harness, &fits, &fits).await;
     client.send(frame(TEXT, "sent")).await;
-    origin.expect(frame(TEXT, "sent")).await;
-    closed(&mut agreed(&mut bench, &past, &past).await, 1008).await;
+    upstream.expect(frame(TEXT, "sent")).await;
+    assert_closed_with(&mut open_with_subprotocol(&mut harness, &too_large, &too_large).await, 1008).await;
 }

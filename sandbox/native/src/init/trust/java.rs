@@ -13,10 +13,10 @@ pub(super) fn store(certificates: &[Vec<u8>]) -> Option<Vec<u8>> {
     let mut out = [MAGIC, VERSION, certificates.len().try_into().ok()?].map(u32::to_be_bytes).concat();
     for (number, der) in certificates.iter().enumerate() {
         out.extend(TRUSTED_CERTIFICATE.to_be_bytes());
-        text(&mut out, &format!("weir-{number}"))?;
+        write_string(&mut out, &format!("weir-{number}"))?;
         // When it was added.
         out.extend(0u64.to_be_bytes());
-        text(&mut out, "X.509")?;
+        write_string(&mut out, "X.509")?;
         out.extend(u32::try_from(der.len()).ok()?.to_be_bytes());
         out.extend(der);
     }
@@ -27,7 +27,7 @@ pub(super) fn store(certificates: &[Vec<u8>]) -> Option<Vec<u8>> {
     Some(out)
 }
 
-fn text(out: &mut Vec<u8>, ascii: &str) -> Option<()> {
+fn write_string(out: &mut Vec<u8>, ascii: &str) -> Option<()> {
     out.extend(u16::try_from(ascii.len()).ok()?.to_be_bytes());
     out.extend(ascii.as_bytes());
     Some(())

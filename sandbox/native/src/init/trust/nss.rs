@@ -6,9 +6,9 @@
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
-const PAGE: u16 = 8192;
+const PAGE_BYTES: u16 = 8192;
 /// The root of the table has room for this many leaves, at eight bytes each.
-const MOST_CERTIFICATES: usize = 1000;
+const MAX_CERTIFICATES: usize = 1000;
 const LEAF_PAGE: u8 = 0x0d;
 const INTERIOR_PAGE: u8 = 0x05;
 const TABLE: &str = "nssPublic";
@@ -30,22 +30,22 @@ pub(super) fn database(certificates: impl Iterator<Item = Vec<u8>>) -> Option<Ve
     use Value::{Integer, Text};
     let mut leaves = Vec::new();
     let mut schema = None;
-    for der in certificates.take(MOST_CERTIFICATES) {
+    for der in certificates.take(MAX_CERTIFICATES) {
         let first_row = u16::try_from(2 * leaves.len() + 1).ok()?;
         let Some(rows) = rows(&der, first_row) else { continue };
-        leaves.extend(leaf(Vec::new(), first_row, &rows.records));
+        leaves.extend(leaf_page(Vec::new(), first_row, &rows.records));
         schema = Some(rows.schema);
     }
     let listing = record(&[Text("table"), Text(TABLE), Text(TABLE), Integer(2), Text(&schema?)])?;
     let count = u32::try_from(leaves.len()).ok()?;
     // A table of one leaf has no other root.
-    let root = if count == 1 { Vec::new() } else { interior(count)? };
+    let root = if count == 1 { Vec::new() } else { interior_page(count)? };
     let pages = 1 + u32::from(!root.is_empty()) + count;
 
-    let mut header = [&b"SQLite format 3\0"[..], &PAGE.to_be_bytes(), &[1, 1, 0, 64, 32, 32]].concat();
+    let mut header = [&b"SQLite format 3\0"[..], &PAGE_BYTES.to_be_bytes(), &[1, 1, 0, 64, 32, 32]].concat();
     // One change so far, the pages, none free, the first schema, in format 4, UTF-8, and that first change again.
     header.extend([1, pages, 0, 0, 1, 4, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0].map(u32::to_be_bytes).concat());
-    Some([leaf(header, 1, &[listing])?, root, leaves.concat()].concat())
+    Some([leaf_page(header, 1, &[listing])?, root, leaves.concat()].concat())
 }
 
 /// The two rows of one certificate, and the statement that makes a table for them.
@@ -56,7 +56,7 @@ struct Rows {
 
 fn rows(der: &[u8], first_row: u16) -> Option<Rows> {
     use Value::{Blob, Integer, Null};
-    let Names { serial, issuer, subject } = Names::of(der)?;
+    let CertificateNames { serial, issuer, subject } = CertificateNames::parse(der)?;
     let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, der);
     let both = |bytes| [Blob(bytes); 2];
     let columns = [
@@ -86,7 +86,7 @@ fn rows(der: &[u8], first_row: u16) -> Option<Rows> {
 }
 
 /// A page of rows, which begins with `prefix`.
-fn leaf(prefix: Vec<u8>, first_row: u16, records: &[Vec<u8>]) -> Option<Vec<u8>> {
+fn leaf_page(prefix: Vec<u8>, first_row: u16, records: &[Vec<u8>]) -> Option<Vec<u8>> {
     let cell =
         |(row, record): (u16, &Vec<u8>)| Some([varint(record.len())?, varint(row.into())?, record.clone()].concat());
     let cells: Option<Vec<_>> = (first_row..).zip(records).map(cell).collect();
@@ -94,7 +94,7 @@ fn leaf(prefix: Vec<u8>, first_row: u16, records: &[Vec<u8>]) -> Option<Vec<u8>>
 }
 
 /// The page above `leaves` leaves of two rows each, which follow it from page 3 on.
-fn interior(leaves: u32) -> Option<Vec<u8>> {
+fn interior_page(leaves: u32) -> Option<Vec<u8>> {
     let cell = |leaf: u32| Some([&(leaf + 2).to_be_bytes()[..], &varint(2 * leaf as usize)?].concat());
     let cells: Option<Vec<_>> = (1..leaves).map(cell).collect();
     page(Vec::new(), INTERIOR_PAGE, &(leaves + 2).to_be_bytes(), &cells?).filter(|_| leaves > 0)
@@ -102,7 +102,7 @@ fn interior(leaves: u32) -> Option<Vec<u8>> {
 
 /// A page of a table, whose cells fill it from the end. `last_child` is empty for a leaf.
 fn page(mut page: Vec<u8>, kind: u8, last_child: &[u8], cells: &[Vec<u8>]) -> Option<Vec<u8>> {
-    let (mut offsets, mut start) = (Vec::new(), PAGE);
+    let (mut offsets, mut start) = (Vec::new(), PAGE_BYTES);
     for cell in cells {
         start = start.checked_sub(cell.len().try_into().ok()?)?;
         offsets.extend(start.to_be_bytes());
@@ -136,18 +136,18 @@ fn varint(number: usize) -> Option<Vec<u8>> {
 }
 
 /// The fields that identify a certificate, each with its tag and length.
-struct Names<'a> {
+struct CertificateNames<'a> {
     serial: &'a [u8],
     issuer: &'a [u8],
     subject: &'a [u8],
 }
 
-impl<'a> Names<'a> {
-    fn of(der: &'a [u8]) -> Option<Self> {
+impl<'a> CertificateNames<'a> {
+    fn parse(der: &'a [u8]) -> Option<Self> {
         const VERSION_TAG: u8 = 0xa0;
-        let mut rest = element(element(der)?.1)?.1;
+        let mut rest = der_element(der_element(der)?.1)?.1;
         let mut next = || {
-            let (whole, _) = element(rest)?;
+            let (whole, _) = der_element(rest)?;
             rest = &rest[whole.len()..];
             Some(whole)
         };
@@ -157,12 +157,12 @@ impl<'a> Names<'a> {
             serial = next()?;
         }
         let (_algorithm, issuer, _validity, subject) = (next()?, next()?, next()?, next()?);
-        Some(Names { serial, issuer, subject })
+        Some(CertificateNames { serial, issuer, subject })
     }
 }
 
 /// The first DER element, and its content.
-fn element(der: &[u8]) -> Option<(&[u8], &[u8])> {
+fn der_element(der: &[u8]) -> Option<(&[u8], &[u8])> {
     let (header, length) = match *der {
         [_, 0x82, high, low, ..] => (4, u16::from_be_bytes([high, low])),
         [_, 0x81, length, ..] => (3, length.into()),

@@ -14,22 +14,22 @@ use std::path::{Path, PathBuf};
 
 use weir_l7::git::config::{self, Config, Entry, Key, Settings};
 use weir_limits::sandbox::{GIT_SETTINGS_FILES, HOST_FILE_BYTES};
-use weir_text::Plain;
+use weir_text::Escaped;
 
-use self::unfit::Unfit;
+use self::unfit::ExclusionReason;
 pub(crate) use self::unfit::without_login;
-use super::layout::{Access, Layout, Source};
-use super::paths::{Resolved, read_settings};
+use super::layout::{Access, MountSource, MountTable};
+use super::paths::{ResolvedPath, read_host_file};
 
 /// Where the edited copies of conditionally included files are.
-const INCLUDES: &str = "/.weir/git-includes";
+const INCLUDES_DIRECTORY: &str = "/.weir/git-includes";
 /// What comes before the user's settings, which may override it.
 ///
 /// When an HTTP/2 window cuts the end of an upload short, some versions of libcurl ask git for more after it has given
 /// all, and both then wait for ever. The supervisor's windows are small, so a large push would hang now and then.
 const DEFAULTS: &str = "[http]\n\tversion = HTTP/1.1\n";
 /// The settings that name a file or a directory which git reads.
-const PATHS: [(&str, &str); 7] = [
+const PATH_SETTINGS: [(&str, &str); 7] = [
     ("core", "excludesfile"),
     ("core", "attributesfile"),
     ("core", "hookspath"),
@@ -41,11 +41,11 @@ const PATHS: [(&str, &str); 7] = [
 
 /// The user's git settings, as a sandbox gets them.
 #[derive(Debug, Default)]
-pub(crate) struct Carried {
+pub(crate) struct UserGitSettings {
     /// What `~/.gitconfig` is to say inside.
     pub(crate) text: String,
     /// The host paths that are shared, read-only, because a setting names them.
-    pub(crate) shared: Vec<PathBuf>,
+    pub(crate) shared_paths: Vec<PathBuf>,
     /// The host's home, for `~`.
     pub(crate) home: PathBuf,
     /// The files that the settings came from.
@@ -63,9 +63,9 @@ pub(crate) struct Carried {
 }
 
 /// A repository's own configuration, as a sandbox gets it.
-pub(crate) struct Local {
+pub(crate) struct SanitizedConfig {
     pub(crate) text: Vec<u8>,
-    left_out: Vec<(Unfit, String)>,
+    excluded: Vec<(ExclusionReason, String)>,
 }
 
 /// A line of the user's settings, with what it includes if it is a conditional include.
@@ -73,14 +73,14 @@ struct Line {
     entry: Entry,
     included: Option<Vec<Line>>,
     /// Whether its file is one that a sandbox or a cloned repository could have written.
-    is_exposed: bool,
+    is_untrusted: bool,
 }
 
-struct Carrier<'a> {
-    layout: &'a mut Layout,
+struct Importer<'a> {
+    layout: &'a mut MountTable,
     state: &'a Path,
-    carried: Carried,
-    left_out: BTreeMap<Unfit, BTreeSet<String>>,
+    settings: UserGitSettings,
+    excluded: BTreeMap<ExclusionReason, BTreeSet<String>>,
     /// The values of `user.signingKey` and `gpg.format`.
     signing_keys: Vec<PathBuf>,
     signs_with_ssh: bool,
@@ -88,88 +88,92 @@ struct Carrier<'a> {
 }
 
 /// Reads the user's settings, and adds the files that they name to `layout`. `git` is the project's git directory.
-pub(super) fn carry(layout: &mut Layout, home: &Path, state: &Path, git: Option<&Path>) -> Carried {
-    let mut carrier = Carrier {
+pub(super) fn import(layout: &mut MountTable, home: &Path, state: &Path, git: Option<&Path>) -> UserGitSettings {
+    let mut importer = Importer {
         layout,
         state,
-        carried: Carried { home: home.into(), ..Carried::default() },
-        left_out: BTreeMap::new(),
+        settings: UserGitSettings { home: home.into(), ..UserGitSettings::default() },
+        excluded: BTreeMap::new(),
         signing_keys: Vec::new(),
         signs_with_ssh: false,
         includes: 0,
     };
-    let lines = carrier.load_all();
+    let lines = importer.load_all();
     let local = git.and_then(|git| crate::review::read_config(git, host_file_bytes())).unwrap_or_default();
     let local_entries = Config::parse(&local).map(|config| config.entries()).unwrap_or_default();
-    local_entries.iter().for_each(|entry| carrier.note(entry));
-    carrier.carried.can_sign = carrier.has_key();
+    local_entries.iter().for_each(|entry| importer.record_setting(entry));
+    importer.settings.can_sign = importer.has_signing_key();
 
-    carrier.carried.text = DEFAULTS.to_owned() + &carrier.render(lines);
-    for (why, name) in local_config(&local, carrier.carried.can_sign).left_out {
-        carrier.left_out.entry(why).or_default().insert(name);
+    importer.settings.text = DEFAULTS.to_owned() + &importer.render(lines);
+    for (reason, name) in sanitize_config(&local, importer.settings.can_sign).excluded {
+        importer.excluded.entry(reason).or_default().insert(name);
     }
-    local_entries.iter().for_each(|entry| carrier.check_local_path(entry));
-    carrier.conclude()
+    local_entries.iter().for_each(|entry| importer.check_local_path(entry));
+    importer.finish()
 }
 
 /// Takes secrets out of a repository's configuration, and signing too unless the sandbox has the key.
-pub(crate) fn local_config(text: &[u8], can_sign: bool) -> Local {
-    let Some(config) = Config::parse(text) else { return Local { text: text.into(), left_out: Vec::new() } };
-    let (mut changes, mut left_out) = (Settings::new(), Vec::new());
+pub(crate) fn sanitize_config(text: &[u8], can_sign: bool) -> SanitizedConfig {
+    let Some(config) = Config::parse(text) else { return SanitizedConfig { text: text.into(), excluded: Vec::new() } };
+    let (mut changes, mut excluded) = (Settings::new(), Vec::new());
     for (key, values) in config.settings() {
         let mut kept = Vec::new();
         for value in &values {
             let entry = Entry { key: key.clone(), value: value.as_deref().map(without_login) };
             if entry.value != *value {
-                left_out.push((Unfit::Secret, format!("the log-in in {}", unfit::name(&key))));
+                excluded.push((ExclusionReason::Secret, format!("the log-in in {}", unfit::display_name(&key))));
             }
-            match Unfit::of(&entry) {
-                Some(why @ Unfit::Secret) => left_out.push((why, unfit::name(&key))),
-                Some(why @ Unfit::Signing) if !can_sign => left_out.push((why, unfit::name(&key))),
+            match ExclusionReason::for_entry(&entry) {
+                Some(reason @ ExclusionReason::Secret) => excluded.push((reason, unfit::display_name(&key))),
+                Some(reason @ ExclusionReason::Signing) if !can_sign => {
+                    excluded.push((reason, unfit::display_name(&key)))
+                }
                 _ => kept.push(entry.value),
             }
         }
         if kept != values {
-            changes.extend(unfit::in_place_of(&key).map(|Entry { key, value }| (key, vec![value])));
+            changes.extend(unfit::replacement_for(&key).map(|Entry { key, value }| (key, vec![value])));
             changes.insert(key, kept);
         }
     }
     let text = config.with(&changes);
     // A comment may hold an old secret, and a file that is written anew from its entries has no comments.
     match Config::parse(&text) {
-        Some(config) if unfit::has_secret_comment(&text) => Local { text: config::write(&config.entries()), left_out },
-        _ => Local { text, left_out },
+        Some(config) if unfit::has_secret_comment(&text) => {
+            SanitizedConfig { text: config::write(&config.entries()), excluded }
+        }
+        _ => SanitizedConfig { text, excluded },
     }
 }
 
 /// A configuration without its secrets, or `None` if it has none. One that cannot be read but may have some is empty.
 pub(crate) fn without_secrets(text: &[u8]) -> Option<String> {
     if Config::parse(text).is_none() {
-        return unfit::may_hold_secret(&String::from_utf8_lossy(text)).then(String::new);
+        return unfit::may_contain_secret(&String::from_utf8_lossy(text)).then(String::new);
     }
-    let clean = local_config(text, true).text;
+    let clean = sanitize_config(text, true).text;
     (clean != text).then(|| String::from_utf8_lossy(&clean).into_owned())
 }
 
 /// A path from a setting, with a leading `~/` taken as the home.
-pub(crate) fn expand(value: &[u8], home: &Path) -> PathBuf {
+pub(crate) fn expand_home(value: &[u8], home: &Path) -> PathBuf {
     let path = Path::new(OsStr::from_bytes(value));
     path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| home.join(rest))
 }
 
-impl Carrier<'_> {
+impl Importer<'_> {
     /// Every line that applies outside, from the lowest precedence to the highest.
     fn load_all(&mut self) -> Vec<Line> {
         let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let home = self.carried.home.clone();
+        let home = self.settings.home.clone();
         let xdg = variable("XDG_CONFIG_HOME").unwrap_or_else(|| home.join(".config")).join("git");
         let mut lines = Vec::new();
         for (name, file) in [("excludesfile", "ignore"), ("attributesfile", "attributes")] {
-            self.note_path(&Resolved::new(&xdg.join(file)));
+            self.record_path(&ResolvedPath::new(&xdg.join(file)));
             if xdg.join(file).is_file() {
                 let key = Key { section: "core".into(), subsection: None, name: name.into() };
                 let entry = Entry { key, value: Some(xdg.join(file).into_os_string().into_vec()) };
-                lines.push(Line { entry, included: None, is_exposed: false });
+                lines.push(Line { entry, included: None, is_untrusted: false });
             }
         }
         if variable("GIT_CONFIG_NOSYSTEM").is_none() {
@@ -178,8 +182,8 @@ impl Carrier<'_> {
                 // The sandbox reads this file itself, but not the files that it names.
                 None => {
                     let file = Path::new("/etc/gitconfig");
-                    if let Some(text) = read_settings(file).ok().as_deref().and_then(without_secrets) {
-                        self.layout.put(&Resolved::new(file).path, Source::File(text));
+                    if let Some(text) = read_host_file(file).ok().as_deref().and_then(without_secrets) {
+                        self.layout.insert(&ResolvedPath::new(file).path, MountSource::File(text));
                     }
                     let system = self.load(file);
                     lines.extend(system.into_iter().filter(|line| names_path(&line.entry.key)));
@@ -190,23 +194,23 @@ impl Carrier<'_> {
         for file in global.unwrap_or_else(|| vec![xdg.join("config"), home.join(".gitconfig")]) {
             lines.extend(self.load(&file));
         }
-        lines.extend(from_variables().map(|entry| Line { entry, included: None, is_exposed: false }));
+        lines.extend(entries_from_environment().map(|entry| Line { entry, included: None, is_untrusted: false }));
         lines
     }
 
     fn load(&mut self, file: &Path) -> Vec<Line> {
-        let found = Resolved::new(&std::path::absolute(file).unwrap_or_default());
-        if found.path == Path::new("/dev/null") {
+        let resolved = ResolvedPath::new(&std::path::absolute(file).unwrap_or_default());
+        if resolved.path == Path::new("/dev/null") {
             return Vec::new();
         }
-        if self.carried.sources.len() as u64 >= GIT_SETTINGS_FILES.row().default {
+        if self.settings.sources.len() as u64 >= GIT_SETTINGS_FILES.row().default {
             return self.unreadable(file, "too many files are included");
         }
-        let is_exposed =
-            found.links.iter().map(|(link, _)| link).chain([&found.path]).any(|it| self.layout.is_writable(it));
-        self.carried.sources.push(found.path.clone());
-        self.carried.named_paths.extend(found.links.iter().map(|(link, _)| link.clone()));
-        let text = match read_settings(&found.path) {
+        let is_untrusted =
+            resolved.links.iter().map(|(link, _)| link).chain([&resolved.path]).any(|it| self.layout.is_writable(it));
+        self.settings.sources.push(resolved.path.clone());
+        self.settings.named_paths.extend(resolved.links.iter().map(|(link, _)| link.clone()));
+        let text = match read_host_file(&resolved.path) {
             Ok(text) => text,
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Vec::new(),
             Err(error) => return self.unreadable(file, error),
@@ -215,12 +219,13 @@ impl Carrier<'_> {
 
         let (mut lines, folder) = (Vec::new(), file.parent().unwrap_or(file));
         for mut entry in config.entries() {
-            self.note(&entry);
+            self.record_setting(&entry);
             if !is_include(&entry.key) {
-                lines.push(Line { entry, included: None, is_exposed });
+                lines.push(Line { entry, included: None, is_untrusted });
                 continue;
             }
-            let Some(path) = entry.value.as_deref().map(|value| folder.join(expand(value, &self.carried.home))) else {
+            let Some(path) = entry.value.as_deref().map(|value| folder.join(expand_home(value, &self.settings.home)))
+            else {
                 continue;
             };
             let included = self.load(&path);
@@ -231,37 +236,37 @@ impl Carrier<'_> {
             // `./` means the folder of the file that has the condition, which the copy is not in.
             for prefix in [&b"gitdir:"[..], b"gitdir/i:"] {
                 if let Some(rest) = condition.strip_prefix(prefix).and_then(|rest| rest.strip_prefix(b"./")) {
-                    *condition = [prefix, found.path.with_file_name("").as_os_str().as_bytes(), rest].concat();
+                    *condition = [prefix, resolved.path.with_file_name("").as_os_str().as_bytes(), rest].concat();
                 }
             }
-            lines.push(Line { entry, included: Some(included), is_exposed });
+            lines.push(Line { entry, included: Some(included), is_untrusted });
         }
         lines
     }
 
     fn unreadable(&mut self, file: &Path, cause: impl std::fmt::Display) -> Vec<Line> {
         let file = file.to_string_lossy();
-        let notice = format!("git inside lacks the settings in {}: {cause}", Plain(&file));
-        if !self.carried.notices.contains(&notice) {
-            self.carried.notices.push(notice);
+        let notice = format!("git inside lacks the settings in {}: {cause}", Escaped(&file));
+        if !self.settings.notices.contains(&notice) {
+            self.settings.notices.push(notice);
         }
         Vec::new()
     }
 
     /// Notes the settings that decide what weir does about others.
-    fn note(&mut self, Entry { key, value }: &Entry) {
+    fn record_setting(&mut self, Entry { key, value }: &Entry) {
         match (key.section.as_str(), key.name.as_str(), value.as_deref()) {
-            ("user", "signingkey", Some(value)) => self.signing_keys.push(expand(value, &self.carried.home)),
-            ("filter", "clean", Some(value)) => self.carried.uses_lfs |= value.starts_with(b"git-lfs "),
+            ("user", "signingkey", Some(value)) => self.signing_keys.push(expand_home(value, &self.settings.home)),
+            ("filter", "clean", Some(value)) => self.settings.uses_lfs |= value.starts_with(b"git-lfs "),
             ("gpg", "format", Some(value)) => self.signs_with_ssh = value == b"ssh",
             _ => {}
         }
     }
 
-    fn has_key(&self) -> bool {
-        let is_shared = |path: &Path| path.is_absolute() && self.layout.shows(&Resolved::new(path).path);
+    fn has_signing_key(&self) -> bool {
+        let is_shared = |path: &Path| path.is_absolute() && self.layout.is_visible(&ResolvedPath::new(path).path);
         if !self.signs_with_ssh {
-            return is_shared(&self.carried.home.join(".gnupg"));
+            return is_shared(&self.settings.home.join(".gnupg"));
         }
         // ssh-keygen looks for the private key beside a public one.
         let private = |key: &PathBuf| {
@@ -272,21 +277,22 @@ impl Carrier<'_> {
 
     fn render(&mut self, lines: Vec<Line>) -> String {
         let mut entries = Vec::new();
-        for Line { mut entry, included, is_exposed } in lines {
-            let why = Unfit::of(&entry).filter(|why| *why != Unfit::Signing || !self.carried.can_sign);
-            if let Some(why) = why.or_else(|| self.missing_program(&entry)) {
-                self.left_out.entry(why).or_default().insert(unfit::name(&entry.key));
-                entries.extend(unfit::in_place_of(&entry.key));
+        for Line { mut entry, included, is_untrusted } in lines {
+            let reason = ExclusionReason::for_entry(&entry)
+                .filter(|reason| *reason != ExclusionReason::Signing || !self.settings.can_sign);
+            if let Some(reason) = reason.or_else(|| self.missing_program(&entry)) {
+                self.excluded.entry(reason).or_default().insert(unfit::display_name(&entry.key));
+                entries.extend(unfit::replacement_for(&entry.key));
                 continue;
             }
             if let Some(included) = included {
                 self.includes += 1;
-                let copy = format!("{INCLUDES}/{}", self.includes);
+                let copy = format!("{INCLUDES_DIRECTORY}/{}", self.includes);
                 let text = self.render(included);
-                self.layout.put(Path::new(&copy), Source::File(text));
+                self.layout.insert(Path::new(&copy), MountSource::File(text));
                 entry.value = Some(copy.into_bytes());
             } else if names_path(&entry.key) {
-                self.share_named(&mut entry, is_exposed);
+                self.share_named(&mut entry, is_untrusted);
             }
             entries.push(entry);
         }
@@ -294,95 +300,96 @@ impl Carrier<'_> {
     }
 
     /// Shares what a setting names, and makes the setting name it by its real path.
-    fn share_named(&mut self, entry: &mut Entry, is_exposed: bool) {
-        let path = expand(entry.value.as_deref().unwrap_or_default(), &self.carried.home);
+    fn share_named(&mut self, entry: &mut Entry, is_untrusted: bool) {
+        let path = expand_home(entry.value.as_deref().unwrap_or_default(), &self.settings.home);
         let is_hooks = entry.key.name == "hookspath";
         if path.is_relative() {
-            self.carried.relative_hooks.extend(is_hooks.then_some(path));
+            self.settings.relative_hooks.extend(is_hooks.then_some(path));
             return;
         }
-        let found = Resolved::new(&path);
-        self.note_path(&found);
-        if !found.exists {
+        let resolved = ResolvedPath::new(&path);
+        self.record_path(&resolved);
+        if !resolved.exists {
             return;
         }
         let takes_directory = is_hooks || entry.key.name == "templatedir";
-        if (found.path.is_dir() && !takes_directory) || !self.share(&found, is_exposed) {
-            return self.not_shared(&entry.key, &found.path);
+        if (resolved.path.is_dir() && !takes_directory) || !self.share(&resolved, is_untrusted) {
+            return self.warn_not_shared(&entry.key, &resolved.path);
         }
-        if !found.links.is_empty() {
-            entry.value = Some(found.path.clone().into_os_string().into_vec());
+        if !resolved.links.is_empty() {
+            entry.value = Some(resolved.path.clone().into_os_string().into_vec());
         }
         // Hooks are often links into a repository of dotfiles.
-        for hook in found.path.read_dir().into_iter().flatten().flatten().filter(|_| is_hooks) {
-            let target = Resolved::new(&hook.path());
+        for hook in resolved.path.read_dir().into_iter().flatten().flatten().filter(|_| is_hooks) {
+            let target = ResolvedPath::new(&hook.path());
             if !target.links.is_empty() {
-                self.note_path(&target);
+                self.record_path(&target);
             }
-            if !target.links.is_empty() && target.path.is_file() && self.share(&target, is_exposed) {
-                self.layout.put_links(&target);
+            if !target.links.is_empty() && target.path.is_file() && self.share(&target, is_untrusted) {
+                self.layout.insert_links(&target);
             }
         }
     }
 
-    fn note_path(&mut self, found: &Resolved) {
-        self.carried.named_paths.extend(found.links.iter().map(|(link, _)| link).chain([&found.path]).cloned());
+    fn record_path(&mut self, resolved: &ResolvedPath) {
+        self.settings.named_paths.extend(resolved.links.iter().map(|(link, _)| link).chain([&resolved.path]).cloned());
     }
 
     /// False if the sandbox must not be given the path on the word of this setting.
-    fn share(&mut self, found: &Resolved, is_exposed: bool) -> bool {
-        let path = &found.path;
-        if self.layout.shows(path) {
+    fn share(&mut self, resolved: &ResolvedPath, is_untrusted: bool) -> bool {
+        let path = &resolved.path;
+        if self.layout.is_visible(path) {
             return true;
         }
-        let is_planted = is_exposed || found.links.iter().any(|(link, _)| self.layout.is_writable(link));
-        let holds_too_much = self.carried.home.starts_with(path) || path.starts_with(self.state);
-        if is_planted || holds_too_much || path.to_str().is_none() || !(path.is_file() || path.is_dir()) {
+        let is_sandbox_controlled =
+            is_untrusted || resolved.links.iter().any(|(link, _)| self.layout.is_writable(link));
+        let holds_too_much = self.settings.home.starts_with(path) || path.starts_with(self.state);
+        if is_sandbox_controlled || holds_too_much || path.to_str().is_none() || !(path.is_file() || path.is_dir()) {
             return false;
         }
-        self.layout.put(path, Source::host(path, Access::Read, !super::holds_system(path)));
-        self.carried.shared.push(path.clone());
+        self.layout.insert(path, MountSource::host(path, Access::Read, !super::is_system_path(path)));
+        self.settings.shared_paths.push(path.clone());
         true
     }
 
     /// A repository's own configuration may have come with the project, so it chooses nothing to share.
     fn check_local_path(&mut self, Entry { key, value }: &Entry) {
-        let path = expand(value.as_deref().unwrap_or_default(), &self.carried.home);
+        let path = expand_home(value.as_deref().unwrap_or_default(), &self.settings.home);
         if (names_path(key) || is_include(key)) && path.is_absolute() {
-            let found = Resolved::new(&path);
-            if found.exists && !self.layout.shows(&found.path) {
-                self.not_shared(key, &found.path);
+            let resolved = ResolvedPath::new(&path);
+            if resolved.exists && !self.layout.is_visible(&resolved.path) {
+                self.warn_not_shared(key, &resolved.path);
             }
         }
     }
 
-    fn not_shared(&mut self, key: &Key, path: &Path) {
-        let (name, path) = (unfit::name(key), path.to_string_lossy());
-        let path = Plain(&path);
-        self.carried
+    fn warn_not_shared(&mut self, key: &Key, path: &Path) {
+        let (name, path) = (unfit::display_name(key), path.to_string_lossy());
+        let path = Escaped(&path);
+        self.settings
             .notices
             .push(format!("git inside cannot read {path}, which {name} names; share it with --ro {path}"));
     }
 
     /// Programs on PATH are shared already. A filter stays, so that git fails instead of storing the wrong content.
-    fn missing_program(&mut self, Entry { key, value }: &Entry) -> Option<Unfit> {
+    fn missing_program(&mut self, Entry { key, value }: &Entry) -> Option<ExclusionReason> {
         let first = value.as_deref()?.split(u8::is_ascii_whitespace).next()?;
-        let program = expand(first, &self.carried.home);
+        let program = expand_home(first, &self.settings.home);
         let is_filter = key.section == "filter";
         let runs =
             is_filter || key.section == "pager" || ["editor", "pager", "external", "difffilter"].contains(&&*key.name);
-        if !runs || program.is_relative() || self.layout.shows(&Resolved::new(&program).path) {
+        if !runs || program.is_relative() || self.layout.is_visible(&ResolvedPath::new(&program).path) {
             return None;
         }
         if is_filter {
-            self.not_shared(key, &program);
+            self.warn_not_shared(key, &program);
             return None;
         }
-        Some(Unfit::HostOnly)
+        Some(ExclusionReason::HostOnly)
     }
 
-    fn conclude(mut self) -> Carried {
-        let fix = match self.signing_keys.last().filter(|key| key.is_absolute()) {
+    fn finish(mut self) -> UserGitSettings {
+        let hint = match self.signing_keys.last().filter(|key| key.is_absolute()) {
             _ if !self.signs_with_ssh => "--rw ~/.gnupg".into(),
             Some(key) if key.extension().is_some_and(|it| it == "pub") => {
                 format!("--ro {} --ro {}", key.display(), key.with_extension("").display())
@@ -390,24 +397,24 @@ impl Carrier<'_> {
             Some(key) => format!("--ro {}", key.display()),
             None => "--ro, and name its file in user.signingKey".into(),
         };
-        for (why, names) in self.left_out {
+        for (reason, names) in self.excluded {
             let names = Vec::from_iter(names).join(", ");
-            self.carried.notices.push(match why {
-                Unfit::Secret => format!("git inside lacks these settings, which may hold a secret: {names}"),
-                Unfit::HostOnly => format!("git inside lacks these settings, which work only on the host: {names}"),
-                Unfit::Signing => format!(
+            self.settings.notices.push(match reason {
+                ExclusionReason::Secret => format!("git inside lacks these settings, which may hold a secret: {names}"),
+                ExclusionReason::HostOnly => format!("git inside lacks these settings, which work only on the host: {names}"),
+                ExclusionReason::Signing => format!(
                     "git inside does not sign ({names}), as it has no key. Sign afterwards with `git rebase --force-rebase \
                      --gpg-sign BASE`, or give the command the key with {}",
-                    Plain(&fix)
+                    Escaped(&hint)
                 ),
             });
         }
-        self.carried
+        self.settings
     }
 }
 
 /// What `GIT_CONFIG_COUNT` and its companions set.
-fn from_variables() -> impl Iterator<Item = Entry> {
+fn entries_from_environment() -> impl Iterator<Item = Entry> {
     let count: usize = env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
     let entries = (0..count).map_while(|index| {
         let name = env::var(format!("GIT_CONFIG_KEY_{index}")).ok()?;
@@ -427,7 +434,7 @@ fn is_include(key: &Key) -> bool {
 }
 
 fn names_path(key: &Key) -> bool {
-    key.subsection.is_none() && PATHS.contains(&(key.section.as_str(), key.name.as_str()))
+    key.subsection.is_none() && PATH_SETTINGS.contains(&(key.section.as_str(), key.name.as_str()))
 }
 
 fn host_file_bytes() -> usize {

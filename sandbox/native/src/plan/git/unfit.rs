@@ -1,7 +1,7 @@
 //! Which of git's settings a sandbox is not given.
 
 use weir_l7::git::config::{Entry, Key};
-use weir_text::Plain;
+use weir_text::Escaped;
 
 /// A setting whose name has one of these holds a secret, or says where one is.
 const SECRET_NAMES: [&str; 11] = [
@@ -18,7 +18,7 @@ const SECRET_NAMES: [&str; 11] = [
     "cookie",
 ];
 /// What marks a secret in an alias or another command line.
-const SECRET_MARKS: [&str; 7] = ["authorization:", "bearer ", "token=", "token:", "password=", "secret=", "api_key="];
+const SECRET_MARKERS: [&str; 7] = ["authorization:", "bearer ", "token=", "token:", "password=", "secret=", "api_key="];
 /// How the tokens of well-known services begin.
 const TOKEN_PREFIXES: [&str; 9] = ["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "xoxb-"];
 /// The values in these sections are names of refs, people, paths and keys, which may well look random.
@@ -29,7 +29,7 @@ const TOKEN_LENGTH: usize = 20;
 
 /// Why a setting is left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Unfit {
+pub(super) enum ExclusionReason {
     Secret,
     /// It needs the host's network, keys or services.
     HostOnly,
@@ -37,8 +37,8 @@ pub(super) enum Unfit {
     Signing,
 }
 
-impl Unfit {
-    pub(super) fn of(Entry { key, value }: &Entry) -> Option<Unfit> {
+impl ExclusionReason {
+    pub(super) fn for_entry(Entry { key, value }: &Entry) -> Option<ExclusionReason> {
         let text = String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"));
         let subsection = String::from_utf8_lossy(key.subsection.as_deref().unwrap_or_default());
         let (section, name) = (key.section.as_str(), key.name.as_str());
@@ -50,9 +50,9 @@ impl Unfit {
         if (is_named_secret && section != "alias")
             || is_inline_helper
             || has_login(&subsection)
-            || holds_secret(section, &text)
+            || contains_secret(section, &text)
         {
-            return Some(Unfit::Secret);
+            return Some(ExclusionReason::Secret);
         }
         let is_host_only = match section {
             "credential" => true,
@@ -64,34 +64,34 @@ impl Unfit {
             _ => false,
         };
         if is_host_only {
-            return Some(Unfit::HostOnly);
+            return Some(ExclusionReason::HostOnly);
         }
-        (is_on && ["gpgsign", "forcesignannotated"].contains(&name)).then_some(Unfit::Signing)
+        (is_on && ["gpgsign", "forcesignannotated"].contains(&name)).then_some(ExclusionReason::Signing)
     }
 }
 
 /// What takes the place of a filter's command that is left out, so that git fails instead of storing the content
 /// unfiltered.
-pub(super) fn in_place_of(key: &Key) -> Option<Entry> {
+pub(super) fn replacement_for(key: &Key) -> Option<Entry> {
     let required = || Entry { key: Key { name: "required".into(), ..key.clone() }, value: Some(b"true".to_vec()) };
     (key.section == "filter").then(required)
 }
 
 pub(super) fn has_secret_comment(text: &[u8]) -> bool {
     let text = String::from_utf8_lossy(text);
-    text.lines().filter_map(|line| line.split_once(['#', ';'])).any(|(_, comment)| may_hold_secret(comment))
+    text.lines().filter_map(|line| line.split_once(['#', ';'])).any(|(_, comment)| may_contain_secret(comment))
 }
 
 /// For text that is not known to be settings.
-pub(super) fn may_hold_secret(text: &str) -> bool {
+pub(super) fn may_contain_secret(text: &str) -> bool {
     let lower = text.to_ascii_lowercase();
-    holds_secret("", text) || SECRET_NAMES.iter().any(|name| lower.contains(name))
+    contains_secret("", text) || SECRET_NAMES.iter().any(|name| lower.contains(name))
 }
 
 /// A setting's name, fit to show.
-pub(super) fn name(key: &Key) -> String {
+pub(super) fn display_name(key: &Key) -> String {
     let key = Key { subsection: key.subsection.as_deref().map(without_login), ..key.clone() };
-    Plain(&key.to_string()).to_string()
+    Escaped(&key.to_string()).to_string()
 }
 
 /// An address without the password or token before its `@`. Anything else is returned as it is.
@@ -111,7 +111,7 @@ fn has_login(text: &str) -> bool {
     without_login(text.as_bytes()) != text.as_bytes()
 }
 
-fn holds_secret(section: &str, text: &str) -> bool {
+fn contains_secret(section: &str, text: &str) -> bool {
     if text.split_whitespace().any(has_login) {
         return true;
     }
@@ -124,7 +124,7 @@ fn holds_secret(section: &str, text: &str) -> bool {
     }
     let lower = text.to_ascii_lowercase();
     words(text).any(is_token)
-        || SECRET_MARKS.iter().any(|mark| lower.contains(mark))
+        || SECRET_MARKERS.iter().any(|mark| lower.contains(mark))
         || (!PLAIN_SECTIONS.contains(&section) && words(text).any(is_random))
 }
 
@@ -146,12 +146,12 @@ mod tests {
 
     use super::*;
 
-    fn judge(text: &str) -> Option<Unfit> {
-        Unfit::of(&Config::parse(text.as_bytes()).unwrap().entries()[0])
+    fn classify(text: &str) -> Option<ExclusionReason> {
+        ExclusionReason::for_entry(&Config::parse(text.as_bytes()).unwrap().entries()[0])
     }
 
     #[test]
-    fn secrets_are_told_from_settings_that_only_resemble_them() {
+    fn secrets_are_distinguished_from_similar_settings() {
         for text in [
             "[http \"https://a.test\"]\nextraHeader = x",
             "[github]\noauth-token = x",
@@ -162,7 +162,7 @@ mod tests {
             "[tool]\nid = 0123456789abcdef0123456789abcdef",
             "[credential]\nhelper = \"!f() { echo password=x; }; f\"",
         ] {
-            assert_eq!(judge(text), Some(Unfit::Secret), "{text}");
+            assert_eq!(classify(text), Some(ExclusionReason::Secret), "{text}");
         }
         for text in [
             "[user]\nsigningKey = 0123456789ABCDEF0123456789ABCDEF01234567",
@@ -172,9 +172,9 @@ mod tests {
             "[author]\nname = A",
             "[commit]\ngpgSign = false",
         ] {
-            assert_eq!(judge(text), None, "{text}");
+            assert_eq!(classify(text), None, "{text}");
         }
-        assert_eq!(judge("[url \"git@a.test:\"]\ninsteadOf = https://a.test/"), Some(Unfit::HostOnly));
-        assert_eq!(judge("[tag]\ngpgSign"), Some(Unfit::Signing));
+        assert_eq!(classify("[url \"git@a.test:\"]\ninsteadOf = https://a.test/"), Some(ExclusionReason::HostOnly));
+        assert_eq!(classify("[tag]\ngpgSign"), Some(ExclusionReason::Signing));
     }
 }

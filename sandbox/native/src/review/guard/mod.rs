@@ -24,41 +24,41 @@ use weir_limits::Limits;
 use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, GIT_WATCHES, REVIEW_BYTES, REVIEW_ENTRIES};
 
 pub(super) use self::process::enter_if_guard;
-use super::obeyed::Obeyed;
-use super::survey::{Move, Scope, Time};
+use super::obeyed::SensitivePath;
+use super::survey::{GuardScope, ProjectMove, Timestamp};
 use crate::channel;
 
 /// The `argv[0]` that marks a process as a guard.
-const NAME: &str = "weir-git-guard";
+const PROCESS_NAME: &str = "weir-git-guard";
 
 /// All that the guard is told before the sandbox starts.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Assignment {
-    pub(super) scope: Scope,
+pub(super) struct MonitorConfig {
+    pub(super) scope: GuardScope,
     /// The git directories, and the directories with a `.git` file, that the project had at the start.
     pub(super) repositories: Vec<PathBuf>,
     /// What git obeys outside those directories, and no mount protects.
-    pub(super) watched: Vec<Obeyed>,
-    pub(super) mounted: Vec<Mounted>,
+    pub(super) watched: Vec<SensitivePath>,
+    pub(super) mounted: Vec<ProtectedPath>,
     /// Whether the user has set up Git LFS.
     pub(super) uses_lfs: bool,
-    pub(super) began: Time,
+    pub(super) started: Timestamp,
     /// The run's record, where findings are kept in case weir is not there to hear them.
-    pub(super) record: PathBuf,
-    pub(super) bounds: Bounds,
+    pub(super) record_dir: PathBuf,
+    pub(super) limits: MonitorLimits,
 }
 
 /// A path that a mount keeps the sandbox from changing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Mounted {
-    pub(super) obeyed: Obeyed,
+pub(super) struct ProtectedPath {
+    pub(super) sensitive: SensitivePath,
     /// For a configuration that the sandbox has a copy of, the link inside that is mounted over it.
     pub(super) link: Option<PathBuf>,
 }
 
 /// The figures from the limits table that the guard needs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Bounds {
+pub(super) struct MonitorLimits {
     reversals: usize,
     repeats: usize,
     watches: usize,
@@ -67,9 +67,9 @@ pub(super) struct Bounds {
     lock_timeout: Duration,
 }
 
-impl Bounds {
-    pub(super) fn of(limits: &Limits) -> Bounds {
-        Bounds {
+impl MonitorLimits {
+    pub(super) fn new(limits: &Limits) -> MonitorLimits {
+        MonitorLimits {
             reversals: limits.size(GIT_REVERSALS),
             repeats: limits.size(GIT_REPEATS),
             watches: limits.size(GIT_WATCHES),
@@ -82,39 +82,39 @@ impl Bounds {
 
 /// The guard's last message.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Outcome {
+pub(super) struct MonitorOutcome {
     pub(super) findings: String,
-    pub(super) stopped: Option<Stop>,
+    pub(super) stop_reason: Option<StopReason>,
     /// Whether the project has more directories than are searched.
-    pub(super) cut_short: bool,
-    pub(super) moved: Option<Move>,
+    pub(super) is_truncated: bool,
+    pub(super) moved: Option<ProjectMove>,
 }
 
 /// Why the guard killed the sandbox.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) enum Stop {
+pub(super) enum StopReason {
     Reversals,
     Repeats,
     /// The project is no longer at its path.
-    Moved,
+    ProjectMoved,
     /// A file could not be set aside.
-    Failure,
+    QuarantineFailed,
 }
 
 /// A running guard. It ends by itself once this is dropped and the sandbox has ended.
 #[derive(Debug)]
-pub(super) struct Guard(UnixStream);
+pub(super) struct MonitorHandle(UnixStream);
 
-impl Guard {
-    pub(super) fn spawn(assignment: &Assignment) -> io::Result<Guard> {
+impl MonitorHandle {
+    pub(super) fn spawn(config: &MonitorConfig) -> io::Result<MonitorHandle> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(NAME).env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        command.arg0(PROCESS_NAME).env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // Nobody waits for it to exit, since the kernel takes several milliseconds to close an inotify descriptor.
         drop(command.spawn()?);
         drop(command);
-        channel::send(&ours, assignment, &[])?;
-        Ok(Guard(ours))
+        channel::send(&ours, config, &[])?;
+        Ok(MonitorHandle(ours))
     }
 
     /// Hands over the sandbox's first process and its root, and waits until the guard is ready for the command.
@@ -126,15 +126,15 @@ impl Guard {
         ready.map_err(io::Error::other)
     }
 
-    /// Returns if the guard dies. It sends nothing between [`Guard::attach`] and [`Guard::finish`].
+    /// Returns if the guard dies. It sends nothing between [`MonitorHandle::attach`] and [`MonitorHandle::finish`].
     pub(super) async fn died(&self) {
-        if let Ok(socket) = self.0.try_clone().and_then(|socket| crate::sys::watch(socket.into())) {
+        if let Ok(socket) = self.0.try_clone().and_then(|socket| crate::sys::register_readable(socket.into())) {
             let _ = socket.readable().await;
         }
     }
 
     /// Waits for the guard's last search, which begins when the sandbox has ended.
-    pub(super) fn finish(self) -> io::Result<Outcome> {
+    pub(super) fn finish(self) -> io::Result<MonitorOutcome> {
         self.0.shutdown(std::net::Shutdown::Write)?;
         Ok(channel::receive(&self.0, u64::MAX)?.0)
     }

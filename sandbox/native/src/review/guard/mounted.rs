@@ -10,62 +10,67 @@ use std::time::Duration;
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags};
 
-use super::judge::{Author, Judge};
-use super::watcher::Interest;
-use super::{Assignment, Mounted};
+use super::judge::{Author, Enforcer};
+use super::watcher::WatchKind;
+use super::{MonitorConfig, ProtectedPath};
 use crate::host::frozen::{is_being_written, remount};
-use crate::review::directory::{Directory, Identity};
-use crate::review::obeyed::Role;
-use crate::review::shelter::Shelter;
-use crate::review::survey::Move;
+use crate::review::directory::{Directory, FileId};
+use crate::review::obeyed::GitRole;
+use crate::review::shelter::ConfigRelocation;
+use crate::review::survey::ProjectMove;
 
 /// git replaces a file of the work tree by removing it and then writing it, which takes less than this.
-const REAPPEARANCE: Duration = Duration::from_millis(50);
+const RECREATE_DELAY: Duration = Duration::from_millis(50);
 
-pub(super) struct Mounts {
-    all: Vec<Mount>,
+pub(super) struct ProtectiveMounts {
+    all: Vec<ProtectiveMount>,
     /// The sandbox's first process, while it runs.
     init: Option<OwnedFd>,
 }
 
-struct Mount {
-    mounted: Mounted,
-    shelter: Option<Shelter>,
+struct ProtectiveMount {
+    mounted: ProtectedPath,
+    relocation: Option<ConfigRelocation>,
     /// What the mount sits on. `None` once it is gone for good, and the path is only watched.
-    seat: Option<Seat>,
+    mount_point: Option<MountPoint>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Seat {
-    parent: Identity,
-    entry: Option<Identity>,
+struct MountPoint {
+    parent: FileId,
+    entry: Option<FileId>,
 }
 
-impl Mounts {
-    pub(super) fn new(assignment: &Assignment, judge: &mut Judge) -> io::Result<Mounts> {
+impl ProtectiveMounts {
+    pub(super) fn new(config: &MonitorConfig, enforcer: &mut Enforcer) -> io::Result<ProtectiveMounts> {
         let mut all = Vec::new();
-        for mounted in &assignment.mounted {
-            let path = &mounted.obeyed.path;
+        for mounted in &config.mounted {
+            let path = &mounted.sensitive.path;
             let parent = path.parent().unwrap_or(path);
-            let shelter = mounted.link.as_ref().map(|_| Shelter::enter(parent, assignment.bounds.lock_timeout));
-            judge.watcher.watch(&Directory::open(parent)?, Interest::Files);
-            judge.protected.insert(path.clone());
-            let mount = Mount { mounted: mounted.clone(), shelter: shelter.transpose()?, seat: Seat::of(path) };
-            mount.note_users_version(judge);
+            let relocation =
+                mounted.link.as_ref().map(|_| ConfigRelocation::acquire(parent, config.limits.lock_timeout));
+            enforcer.watcher.watch(&Directory::open(parent)?, WatchKind::GitFiles);
+            enforcer.protected.insert(path.clone());
+            let mount = ProtectiveMount {
+                mounted: mounted.clone(),
+                relocation: relocation.transpose()?,
+                mount_point: MountPoint::of(path),
+            };
+            mount.trust_current_version(enforcer);
             all.push(mount);
         }
-        Ok(Mounts { all, init: None })
+        Ok(ProtectiveMounts { all, init: None })
     }
 
     /// Makes sure of each mount, since the host may have replaced a file while the sandbox was being built.
-    pub(super) fn attach(mut self, init: &OwnedFd, root: &OwnedFd) -> io::Result<Mounts> {
+    pub(super) fn attach(mut self, init: &OwnedFd, root: &OwnedFd) -> io::Result<ProtectiveMounts> {
         for mount in &mut self.all {
-            let path = &mount.mounted.obeyed.path;
-            if mount.seat != Seat::of(path) || !is_mount_point(root, path) {
+            let path = &mount.mounted.sensitive.path;
+            if mount.mount_point != MountPoint::of(path) || !is_mount_point(root, path) {
                 mount.protect(init)?;
             }
         }
-        Ok(Mounts { init: Some(init.try_clone()?), ..self })
+        Ok(ProtectiveMounts { init: Some(init.try_clone()?), ..self })
     }
 
     /// For when the sandbox has ended.
@@ -73,83 +78,91 @@ impl Mounts {
         self.init = None;
     }
 
-    pub(super) fn follow(&mut self, moved: &Move) {
-        self.all.iter_mut().for_each(|mount| moved.apply(&mut mount.mounted.obeyed.path));
+    pub(super) fn follow_move(&mut self, moved: &ProjectMove) {
+        self.all.iter_mut().for_each(|mount| moved.apply(&mut mount.mounted.sensitive.path));
     }
 
-    pub(super) fn check(&mut self, judge: &mut Judge) {
+    pub(super) fn check(&mut self, enforcer: &mut Enforcer) {
         for mount in &mut self.all {
-            mount.check(judge, self.init.as_ref());
+            mount.check(enforcer, self.init.as_ref());
         }
     }
 }
 
-impl Mount {
-    fn check(&mut self, judge: &mut Judge, init: Option<&OwnedFd>) {
-        let obeyed = self.mounted.obeyed.clone();
-        let Some(seat) = self.seat else { return judge.obeyed(&obeyed, Author::Unknown) };
-        let mut now = Seat::of(&obeyed.path);
-        if now == Some(seat) {
+impl ProtectiveMount {
+    fn check(&mut self, enforcer: &mut Enforcer, init: Option<&OwnedFd>) {
+        let sensitive = self.mounted.sensitive.clone();
+        let Some(mount_point) = self.mount_point else {
+            return enforcer.check_sensitive_path(&sensitive, Author::Unknown);
+        };
+        let mut current = MountPoint::of(&sensitive.path);
+        if current == Some(mount_point) {
             // The count is cleared first, so that no write after a replacement is missed.
-            let writes = judge.watcher.take_writes(&obeyed.path);
-            now = Seat::of(&obeyed.path);
-            if now == Some(seat) {
-                return self.note_users_version(judge);
+            let writes = enforcer.watcher.take_writes(&sensitive.path);
+            current = MountPoint::of(&sensitive.path);
+            if current == Some(mount_point) {
+                return self.trust_current_version(enforcer);
             }
-            return self.take_replacement(judge, init, seat, writes);
+            return self.handle_replacement(enforcer, init, mount_point, writes);
         }
-        if now.is_some_and(|now| now.entry.is_none()) {
-            std::thread::sleep(REAPPEARANCE);
+        if current.is_some_and(|current| current.entry.is_none()) {
+            std::thread::sleep(RECREATE_DELAY);
         }
-        self.take_replacement(judge, init, seat, 0);
+        self.handle_replacement(enforcer, init, mount_point, 0);
     }
 
     /// The first write after the mount went was the host's. Any further one may have been the sandbox's.
-    fn take_replacement(&mut self, judge: &mut Judge, init: Option<&OwnedFd>, seat: Seat, earlier_writes: usize) {
-        let obeyed = self.mounted.obeyed.clone();
-        let path = &obeyed.path;
-        judge.protected.remove(path);
-        self.seat = None;
+    fn handle_replacement(
+        &mut self,
+        enforcer: &mut Enforcer,
+        init: Option<&OwnedFd>,
+        mount_point: MountPoint,
+        earlier_writes: usize,
+    ) {
+        let sensitive = self.mounted.sensitive.clone();
+        let path = &sensitive.path;
+        enforcer.protected.remove(path);
+        self.mount_point = None;
         // A mount moves along when the sandbox renames a directory above it.
-        if Seat::of(path).is_none_or(|now| now.parent != seat.parent || now.entry.is_none()) {
-            return judge.obeyed(&obeyed, Author::Unknown);
+        if MountPoint::of(path).is_none_or(|current| current.parent != mount_point.parent || current.entry.is_none()) {
+            return enforcer.check_sensitive_path(&sensitive, Author::Unknown);
         }
         let is_open = path.is_file() && weir_files::open(path).is_ok_and(|file| is_being_written(&file));
-        let writes = earlier_writes + judge.watcher.take_writes(path);
-        let is_users = writes <= 1 && !is_open;
-        judge.obeyed(&obeyed, if is_users { Author::UserUnprotected } else { Author::Unknown });
+        let writes = earlier_writes + enforcer.watcher.take_writes(path);
+        let is_by_user = writes <= 1 && !is_open;
+        enforcer.check_sensitive_path(&sensitive, if is_by_user { Author::UserUnprotected } else { Author::Unknown });
         // A descriptor that is open already would go on writing under the new mount.
         if !is_open && init.is_some_and(|init| self.protect(init).is_ok()) {
             // Whatever came between the look above and the mount was not seen yet.
-            judge.obeyed(&obeyed, Author::Unknown);
-            judge.protected.insert(path.clone());
+            enforcer.check_sensitive_path(&sensitive, Author::Unknown);
+            enforcer.protected.insert(path.clone());
         } else {
-            self.seat = None;
+            self.mount_point = None;
         }
     }
 
     fn protect(&mut self, init: &OwnedFd) -> io::Result<()> {
-        let path = &self.mounted.obeyed.path;
-        self.shelter.iter().try_for_each(Shelter::move_in)?;
+        let path = &self.mounted.sensitive.path;
+        self.relocation.iter().try_for_each(ConfigRelocation::relocate)?;
         remount(init, path, self.mounted.link.as_deref())?;
-        self.seat = Seat::of(path);
+        self.mount_point = MountPoint::of(path);
         Ok(())
     }
 
     /// Remembers the file as it is, to go back to should the sandbox get at its replacement.
-    fn note_users_version(&self, judge: &mut Judge) {
-        let obeyed = &self.mounted.obeyed;
-        if obeyed.role == Role::Config || obeyed.path.is_file() {
-            judge.remember(obeyed, || Seat::of(&obeyed.path) == self.seat);
+    fn trust_current_version(&self, enforcer: &mut Enforcer) {
+        let sensitive = &self.mounted.sensitive;
+        if sensitive.role == GitRole::Config || sensitive.path.is_file() {
+            enforcer.trust_protected_file(sensitive, || MountPoint::of(&sensitive.path) == self.mount_point);
         }
     }
 }
 
-impl Seat {
-    fn of(path: &Path) -> Option<Seat> {
+impl MountPoint {
+    fn of(path: &Path) -> Option<MountPoint> {
         let parent = Directory::open(path.parent()?).ok()?;
-        let entry = parent.entry(path.file_name()?).map(|found| Identity::of(&found));
-        Some(Seat { parent: Identity::of(&parent.metadata().ok()?), entry })
+        let entry = parent.entry_metadata(path.file_name()?).map(|found| FileId::of(&found));
+        Some(MountPoint { parent: FileId::of(&parent.metadata().ok()?), entry })
     }
 }
 

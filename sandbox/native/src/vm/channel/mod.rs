@@ -17,9 +17,9 @@ use std::thread;
 use weir_limits::Limits;
 use weir_limits::vm::FRAME_BYTES;
 
-pub use self::frame::Violation;
-pub(super) use self::state::{End, Side, State};
-pub use self::stream::Stream;
+pub use self::frame::ProtocolError;
+pub(super) use self::state::{ChannelState, CloseReason, Side};
+pub use self::stream::ChannelStream;
 use super::lock;
 
 /// One end of the channel. Clones are the same end.
@@ -27,7 +27,7 @@ use super::lock;
 pub(super) struct Channel(Arc<Shared>);
 
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<ChannelState>,
     /// Tells the writing thread that there are frames, or that there will be no more.
     output: Condvar,
 }
@@ -39,7 +39,8 @@ impl Channel {
         (input, output): (impl Read + Send + 'static, impl Write + Send + 'static),
         limits: &Limits,
     ) -> io::Result<(Channel, thread::JoinHandle<()>)> {
-        let channel = Channel(Arc::new(Shared { state: Mutex::new(State::new(side, limits)), output: Condvar::new() }));
+        let channel =
+            Channel(Arc::new(Shared { state: Mutex::new(ChannelState::new(side, limits)), output: Condvar::new() }));
         let (reading, writing) = (channel.clone(), channel.clone());
         let buffer = vec![0; 4 * limits.size(FRAME_BYTES)];
         thread::Builder::new().name("weir-vm-read".into()).spawn(move || reading.read_port(input, buffer))?;
@@ -48,36 +49,38 @@ impl Channel {
     }
 
     /// A new stream, once there is a place for one. `note` tells the other end what it is for.
-    pub(super) async fn open(&self, note: &[u8]) -> io::Result<Stream> {
+    pub(super) async fn open(&self, note: &[u8]) -> io::Result<ChannelStream> {
         let id = poll_fn(|context| self.with(|state| state.open(note, context.waker()))).await?;
-        Ok(Stream::new(self, id))
+        Ok(ChannelStream::new(self, id))
     }
 
     /// The next stream that the other end opens, with its note. `None` once the channel has ended.
-    pub(super) async fn accept(&self) -> Option<(Stream, Vec<u8>)> {
+    pub(super) async fn accept(&self) -> Option<(ChannelStream, Vec<u8>)> {
         let (id, note) = poll_fn(|context| self.with(|state| state.accept(context.waker()))).await?;
-        Some((Stream::new(self, id), note))
+        Some((ChannelStream::new(self, id), note))
     }
 
     /// Cuts every stream, and asks the other end to send nothing more.
-    pub(super) fn leave(&self) {
-        self.with(State::leave);
+    pub(super) fn send_goodbye(&self) {
+        self.with(ChannelState::send_goodbye);
     }
 
-    pub(super) fn end(&self) -> Option<End> {
-        self.with(|state| state.end())
+    pub(super) fn close_reason(&self) -> Option<CloseReason> {
+        self.with(|state| state.close_reason())
     }
 
-    pub(super) async fn ended(&self) -> End {
-        poll_fn(|context| self.with(|state| state.end().map_or_else(|| state.watch(context.waker()), Poll::Ready)))
-            .await
+    pub(super) async fn closed(&self) -> CloseReason {
+        poll_fn(|context| {
+            self.with(|state| state.close_reason().map_or_else(|| state.register_waiter(context.waker()), Poll::Ready))
+        })
+        .await
     }
 
-    fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn with<T>(&self, change: impl FnOnce(&mut ChannelState) -> T) -> T {
         let mut state = lock(&self.0.state);
         let was_idle = !state.has_output();
         let outcome = change(&mut state);
-        if (was_idle && state.has_output()) || state.end().is_some() {
+        if (was_idle && state.has_output()) || state.close_reason().is_some() {
             self.0.output.notify_one();
         }
         outcome
@@ -85,11 +88,11 @@ impl Channel {
 
     fn read_port(&self, mut port: impl Read, mut buffer: Vec<u8>) {
         let mut filled = 0;
-        while self.end().is_none() {
+        while self.close_reason().is_none() {
             match port.read(&mut buffer[filled..]) {
                 Ok(count @ 1..) => filled += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                _ => self.with(|state| state.stop(End::Lost)),
+                _ => self.with(|state| state.terminate(CloseReason::PortClosed)),
             }
             let taken = self.with(|state| state.receive(&buffer[..filled]));
             buffer.copy_within(taken..filled, 0);
@@ -99,14 +102,14 @@ impl Channel {
 
     fn write_port(&self, mut port: impl Write) {
         loop {
-            let is_idle = |state: &mut State| !state.has_output() && state.end().is_none();
+            let is_idle = |state: &mut ChannelState| !state.has_output() && state.close_reason().is_none();
             let waited = self.0.output.wait_while(lock(&self.0.state), is_idle);
             let frames = waited.unwrap_or_else(PoisonError::into_inner).transmit();
             if frames.is_empty() {
                 return;
             }
             if port.write_all(&frames).is_err() {
-                return self.with(|state| state.stop(End::Lost));
+                return self.with(|state| state.terminate(CloseReason::PortClosed));
             }
         }
     }

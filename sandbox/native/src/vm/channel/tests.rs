@@ -6,52 +6,52 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use weir_limits::vm::{ANSWER, QUEUE_BYTES, STREAMS, WINDOW};
 use weir_limits::{Layer, Limit, Settings};
 
-use super::frame::{Frame, Kind};
+use super::frame::{Frame, FrameKind};
 use super::*;
-use crate::vm::patient::{Patient, wait};
+use crate::vm::patient::{BlockingStream, block_on};
 
-fn ends() -> (State, State) {
-    (State::new(Side::Host, &Limits::default()), State::new(Side::Guest, &Limits::default()))
+fn state_pair() -> (ChannelState, ChannelState) {
+    (ChannelState::new(Side::Host, &Limits::default()), ChannelState::new(Side::Guest, &Limits::default()))
 }
 
-fn exchange(one: &mut State, other: &mut State) {
+fn exchange(one: &mut ChannelState, other: &mut ChannelState) {
     while one.has_output() || other.has_output() {
         other.receive(&one.transmit());
         one.receive(&other.transmit());
     }
 }
 
-fn ready<T>(poll: Poll<T>) -> T {
+fn expect_ready<T>(poll: Poll<T>) -> T {
     let Poll::Ready(done) = poll else { panic!("it waits") };
     done
 }
 
-fn connect(opener: &mut State, other: &mut State) -> u32 {
-    let id = ready(opener.open(b"", Waker::noop())).unwrap();
+fn connect(opener: &mut ChannelState, other: &mut ChannelState) -> u32 {
+    let id = expect_ready(opener.open(b"", Waker::noop())).unwrap();
     exchange(opener, other);
-    assert_eq!(ready(other.accept(Waker::noop())), Some((id, Vec::new())));
+    assert_eq!(expect_ready(other.accept(Waker::noop())), Some((id, Vec::new())));
     id
 }
 
-fn forge(to: &mut State, kind: Kind, stream: u32, bytes: &[u8]) {
+fn inject_frame(to: &mut ChannelState, kind: FrameKind, stream: u32, bytes: &[u8]) {
     let mut frame = Vec::new();
-    Frame { kind, stream, bytes }.write(&mut frame);
+    Frame { kind, stream_id: stream, payload: bytes }.encode(&mut frame);
     to.receive(&frame);
 }
 
-fn broken_limit(state: &State) -> Option<Limit> {
-    let End::Violated(Violation::Limit(exceeded)) = state.end()? else { return None };
+fn exceeded_limit(state: &ChannelState) -> Option<Limit> {
+    let CloseReason::ProtocolError(ProtocolError::Limit(exceeded)) = state.close_reason()? else { return None };
     Some(exceeded.limit())
 }
 
-fn over(port: &UnixStream, side: Side, limits: &Limits) -> (Channel, thread::JoinHandle<()>) {
+fn start_channel(port: &UnixStream, side: Side, limits: &Limits) -> (Channel, thread::JoinHandle<()>) {
     Channel::start(side, (port.try_clone().unwrap(), port.try_clone().unwrap()), limits).unwrap()
 }
 
 #[test]
-fn a_stalled_stream_holds_its_window_and_no_other_stream() {
-    let (mut host, mut guest) = ends();
-    let [stalled, moving] = [(); 2].map(|()| connect(&mut guest, &mut host));
+fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
+    let (mut host, mut guest) = state_pair();
+    let [stalled, flowing] = [(); 2].map(|()| connect(&mut guest, &mut host));
     let mut sent = 0;
     while let Poll::Ready(count) = guest.write(stalled, &[1; 5000], Waker::noop()) {
         sent += count.unwrap();
@@ -59,21 +59,21 @@ fn a_stalled_stream_holds_its_window_and_no_other_stream() {
     }
     assert_eq!(sent, Limits::default().size(WINDOW));
     for round in 0..200 {
-        assert_eq!(ready(guest.write(moving, &[round; 5000], Waker::noop())).unwrap(), 5000);
+        assert_eq!(expect_ready(guest.write(flowing, &[round; 5000], Waker::noop())).unwrap(), 5000);
         exchange(&mut guest, &mut host);
-        let mut got = [0; 5000];
-        let first = ready(host.read(moving, &mut got, Waker::noop())).unwrap();
-        let _ = host.read(moving, &mut got[first..], Waker::noop());
-        assert_eq!(got, [round; 5000]);
+        let mut received = [0; 5000];
+        let first = expect_ready(host.read(flowing, &mut received, Waker::noop())).unwrap();
+        let _ = host.read(flowing, &mut received[first..], Waker::noop());
+        assert_eq!(received, [round; 5000]);
     }
-    assert_eq!(host.end(), None);
-    forge(&mut host, Kind::Data, stalled, b"x");
-    assert_eq!(broken_limit(&host), Some(WINDOW));
+    assert_eq!(host.close_reason(), None);
+    inject_frame(&mut host, FrameKind::Data, stalled, b"x");
+    assert_eq!(exceeded_limit(&host), Some(WINDOW));
 }
 
 #[test]
-fn a_stream_past_the_count_waits_and_a_forced_one_is_refused() {
-    let (mut host, mut guest) = ends();
+fn a_stream_over_the_limit_waits_and_a_forced_one_is_rejected() {
+    let (mut host, mut guest) = state_pair();
     let ids: Vec<_> = (0..Limits::default().get(STREAMS)).map(|_| connect(&mut guest, &mut host)).collect();
     assert!(guest.open(b"", Waker::noop()).is_pending());
     connect(&mut host, &mut guest);
@@ -83,116 +83,119 @@ fn a_stream_past_the_count_waits_and_a_forced_one_is_refused() {
     host.close(ids[0]);
     exchange(&mut guest, &mut host);
     connect(&mut guest, &mut host);
-    forge(&mut host, Kind::Open, 99_999, b"");
-    assert_eq!(broken_limit(&host), Some(STREAMS));
+    inject_frame(&mut host, FrameKind::Open, 99_999, b"");
+    assert_eq!(exceeded_limit(&host), Some(STREAMS));
 }
 
 #[test]
-fn a_frame_past_the_bound_is_refused_by_its_header() {
-    let (mut host, _) = ends();
-    forge(&mut host, Kind::Open, 1, &[0; 16_384]);
-    assert_eq!(host.end(), None);
-    host.receive(&[Kind::Data as u8, 1, 0, 0, 0, 1, 64]);
-    assert_eq!(broken_limit(&host), Some(FRAME_BYTES));
+fn a_frame_over_the_limit_is_rejected_by_its_header() {
+    let (mut host, _) = state_pair();
+    inject_frame(&mut host, FrameKind::Open, 1, &[0; 16_384]);
+    assert_eq!(host.close_reason(), None);
+    host.receive(&[FrameKind::Data as u8, 1, 0, 0, 0, 1, 64]);
+    assert_eq!(exceeded_limit(&host), Some(FRAME_BYTES));
 }
 
 #[test]
 fn a_peer_that_never_reads_cannot_grow_the_queue() {
-    let (mut host, mut guest) = ends();
+    let (mut host, mut guest) = state_pair();
     let ids = [(); 4].map(|()| connect(&mut host, &mut guest));
     for id in ids {
         while host.write(id, &[0; 4096], Waker::noop()).is_ready() {}
     }
     assert_eq!(host.transmit().len() / 4096, Limits::default().size(QUEUE_BYTES) / 4 / 4096, "writers wait");
     for _ in 0..100_000 {
-        forge(&mut host, Kind::Open, 1, b"");
-        let Some((id, _)) = ready(host.accept(Waker::noop())) else { break };
+        inject_frame(&mut host, FrameKind::Open, 1, b"");
+        let Some((id, _)) = expect_ready(host.accept(Waker::noop())) else { break };
         host.close(id);
-        forge(&mut host, Kind::Close, 1, b"");
+        inject_frame(&mut host, FrameKind::Close, 1, b"");
     }
-    assert_eq!(broken_limit(&host), Some(QUEUE_BYTES));
+    assert_eq!(exceeded_limit(&host), Some(QUEUE_BYTES));
 }
 
 #[test]
-fn frames_out_of_turn_end_the_channel() {
-    let cases: [&[(Kind, u32, &[u8])]; 7] = [
-        &[(Kind::Open, 2, b"")],
-        &[(Kind::Open, 1, b"")],
-        &[(Kind::Data, 3, b"x")],
-        &[(Kind::Credit, 1, &[1, 0, 0, 0])],
-        &[(Kind::Finish, 1, b""), (Kind::Data, 1, b"x")],
-        &[(Kind::Close, 1, b""), (Kind::Close, 1, b"")],
-        &[(Kind::Leave, 0, b"")],
+fn unexpected_frames_close_the_channel() {
+    let cases: [&[(FrameKind, u32, &[u8])]; 7] = [
+        &[(FrameKind::Open, 2, b"")],
+        &[(FrameKind::Open, 1, b"")],
+        &[(FrameKind::Data, 3, b"x")],
+        &[(FrameKind::Credit, 1, &[1, 0, 0, 0])],
+        &[(FrameKind::Finish, 1, b""), (FrameKind::Data, 1, b"x")],
+        &[(FrameKind::Close, 1, b""), (FrameKind::Close, 1, b"")],
+        &[(FrameKind::Leave, 0, b"")],
     ];
     for frames in cases {
-        let (mut host, mut guest) = ends();
+        let (mut host, mut guest) = state_pair();
         connect(&mut guest, &mut host);
-        frames.iter().for_each(|(kind, id, bytes)| forge(&mut host, *kind, *id, bytes));
-        assert_eq!(host.end(), Some(End::Violated(Violation::OutOfTurn)), "{frames:?}");
+        frames.iter().for_each(|(kind, id, bytes)| inject_frame(&mut host, *kind, *id, bytes));
+        assert_eq!(host.close_reason(), Some(CloseReason::ProtocolError(ProtocolError::UnexpectedFrame)), "{frames:?}");
     }
 }
 
 #[test]
-fn a_cut_stream_is_told_from_a_finished_one() {
-    let (mut host, mut guest) = ends();
-    let [finished, cut] = [(); 2].map(|()| connect(&mut guest, &mut host));
-    for id in [finished, cut] {
-        ready(host.write(id, b"last", Waker::noop())).unwrap();
+fn a_reset_stream_is_distinguished_from_a_finished_one() {
+    let (mut host, mut guest) = state_pair();
+    let [finished, reset] = [(); 2].map(|()| connect(&mut guest, &mut host));
+    for id in [finished, reset] {
+        expect_ready(host.write(id, b"last", Waker::noop())).unwrap();
     }
-    host.cut(cut);
-    [finished, cut].into_iter().for_each(|id| host.close(id));
+    host.reset(reset);
+    [finished, reset].into_iter().for_each(|id| host.close(id));
     exchange(&mut host, &mut guest);
-    let mut read = |id| ready(guest.read(id, &mut [0; 9], Waker::noop())).map_err(|error| error.kind());
+    let mut read = |id| expect_ready(guest.read(id, &mut [0; 9], Waker::noop())).map_err(|error| error.kind());
     assert_eq!([read(finished), read(finished)], [Ok(4), Ok(0)]);
-    assert_eq!([read(cut), read(cut)], [Ok(4), Err(io::ErrorKind::ConnectionReset)]);
+    assert_eq!([read(reset), read(reset)], [Ok(4), Err(io::ErrorKind::ConnectionReset)]);
 }
 
 #[tokio::test]
 async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
-    let (limits, (near, far)) = (Limits::default(), UnixStream::pair().unwrap());
+    let (limits, (host_port, guest_port)) = (Limits::default(), UnixStream::pair().unwrap());
     for _ in 0..2 {
-        let ((host, _), (guest, written)) = (over(&near, Side::Host, &limits), over(&far, Side::Guest, &limits));
+        let ((host, _), (guest, guest_writer)) =
+            (start_channel(&host_port, Side::Host, &limits), start_channel(&guest_port, Side::Guest, &limits));
         let mut clients = tokio::task::JoinSet::new();
         for number in 0..20u8 {
             let mut stream = host.open(&[number]).await.unwrap();
-            let (mut echo, note) = guest.accept().await.unwrap();
-            assert_eq!(note, [number]);
+            let (mut echo, header) = guest.accept().await.unwrap();
+            assert_eq!(header, [number]);
             tokio::spawn(async move { tokio::io::copy(&mut echo.clone(), &mut echo).await });
             clients.spawn(async move {
-                let (sent, mut got, mut reader) =
+                let (sent, mut received, mut reader) =
                     ((0..=number).cycle().take(300_000).collect::<Vec<_>>(), Vec::new(), stream.clone());
                 let write = async { stream.write_all(&sent).await.and(stream.shutdown().await) };
-                tokio::try_join!(write, reader.read_to_end(&mut got)).unwrap();
-                assert!(got == sent);
+                tokio::try_join!(write, reader.read_to_end(&mut received)).unwrap();
+                assert!(received == sent);
             });
         }
         clients.join_all().await;
         let mut open = host.open(b"").await.unwrap();
-        host.leave();
-        assert_eq!((host.ended().await, guest.ended().await), (End::Left, End::Left));
+        host.send_goodbye();
+        assert_eq!((host.closed().await, guest.closed().await), (CloseReason::Goodbye, CloseReason::Goodbye));
         assert!(open.read_u8().await.is_err());
-        written.join().unwrap();
+        guest_writer.join().unwrap();
     }
 }
 
 #[test]
-fn a_silent_or_dripping_peer_runs_out_of_time() {
+fn a_silent_or_trickling_peer_times_out() {
     let mut settings = Settings::default();
     settings.set_value(Layer::Operator, ANSWER, 30).unwrap();
-    let (short, usual, (near, far)) = (Limits::new(&settings), Limits::default(), UnixStream::pair().unwrap());
-    let ((host, _), (guest, _)) = (over(&near, Side::Host, &usual), over(&far, Side::Guest, &usual));
-    for drips in [false, true] {
-        let mut patient = Patient::new(wait(&usual, host.open(b"")).unwrap().unwrap(), &short);
-        let mut other = Patient::new(wait(&usual, guest.accept()).unwrap().unwrap().0, &usual);
+    let (short, usual, (host_port, guest_port)) =
+        (Limits::new(&settings), Limits::default(), UnixStream::pair().unwrap());
+    let ((host, _), (guest, _)) =
+        (start_channel(&host_port, Side::Host, &usual), start_channel(&guest_port, Side::Guest, &usual));
+    for trickles in [false, true] {
+        let mut stream = BlockingStream::new(block_on(&usual, host.open(b"")).unwrap().unwrap(), &short);
+        let mut other = BlockingStream::new(block_on(&usual, guest.accept()).unwrap().unwrap().0, &usual);
         let peer = thread::spawn(move || {
-            while drips && other.write_all(b".").is_ok() {
+            while trickles && other.write_all(b".").is_ok() {
                 thread::sleep(Duration::from_millis(2));
             }
             other
         });
-        let error = patient.read_to_end(&mut Vec::new()).unwrap_err();
+        let error = stream.read_to_end(&mut Vec::new()).unwrap_err();
         assert!(error.to_string().contains("vm.answer_timeout"), "{error}");
-        drop(patient);
+        drop(stream);
         peer.join().unwrap();
     }
 }

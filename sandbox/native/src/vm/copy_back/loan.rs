@@ -7,17 +7,17 @@ use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 
 use super::stage::is_staging;
-use super::{git, within};
-use crate::vm::tree::{Survey, by_path, under};
+use super::{entries_under, git};
+use crate::vm::tree::{TreeListing, by_path, join_relative};
 
 /// The writable trees as they were before the guest had them. Every path is the host's, and absolute.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(in crate::vm) struct Loan {
-    pub(in crate::vm) trees: Vec<LentTree>,
+pub(in crate::vm) struct Manifest {
+    pub(in crate::vm) trees: Vec<WritableTree>,
     /// What `--rw` names among git's files, where the guest may write hooks and settings.
     pub(in crate::vm) unscreened: Vec<PathBuf>,
     #[serde(with = "by_path")]
-    pub(super) known: Survey,
+    pub(super) known: TreeListing,
     /// The text of each of git's configuration files, and the digest of each of its indexes.
     #[serde(with = "by_path")]
     pub(super) originals: BTreeMap<PathBuf, Vec<u8>>,
@@ -27,7 +27,7 @@ pub(in crate::vm) struct Loan {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(in crate::vm) struct LentTree {
+pub(in crate::vm) struct WritableTree {
     /// Its path in the guest.
     pub(in crate::vm) inside: PathBuf,
     pub(in crate::vm) root: PathBuf,
@@ -36,13 +36,16 @@ pub(in crate::vm) struct LentTree {
     pub(in crate::vm) writable: BTreeMap<PathBuf, bool>,
 }
 
-impl Loan {
+impl Manifest {
     /// Adds a tree, which `survey` lists.
-    pub(in crate::vm) fn add(&mut self, tree: LentTree, survey: &Survey, limits: &Limits) {
+    pub(in crate::vm) fn add(&mut self, tree: WritableTree, survey: &TreeListing, limits: &Limits) {
         for (path, stamp) in survey {
-            let whole = under(&tree.root, path);
-            if path.parent().is_some_and(|parent| git::is_tracked(path) && survey.contains_key(&parent.join("HEAD"))) {
-                self.originals.extend(git::original(&whole, limits).map(|original| (whole.clone(), original)));
+            let whole = join_relative(&tree.root, path);
+            if path
+                .parent()
+                .is_some_and(|parent| git::needs_original(path) && survey.contains_key(&parent.join("HEAD")))
+            {
+                self.originals.extend(git::read_original(&whole, limits).map(|original| (whole.clone(), original)));
             }
             self.known.insert(whole, *stamp);
         }
@@ -58,12 +61,12 @@ impl Loan {
     }
 
     /// The innermost tree that holds `path`.
-    pub(super) fn tree_of(&self, path: &Path) -> Option<&LentTree> {
+    pub(super) fn tree_of(&self, path: &Path) -> Option<&WritableTree> {
         self.trees.iter().filter(|tree| path.starts_with(&tree.root)).max_by_key(|tree| tree.root.as_os_str().len())
     }
 }
 
-impl LentTree {
+impl WritableTree {
     pub(super) fn is_writable(&self, path: &Path) -> bool {
         let nearest = path.ancestors().find_map(|above| self.writable.get(above));
         nearest != Some(&false) && !path.iter().any(is_staging)
@@ -71,6 +74,6 @@ impl LentTree {
 
     /// Whether a link at `path` would decide what is at some path that the guest may not write.
     pub(super) fn leads_to_read_only(&self, path: &Path) -> bool {
-        within(&self.writable, path).any(|(_, is_writable)| !is_writable)
+        entries_under(&self.writable, path).any(|(_, is_writable)| !is_writable)
     }
 }

@@ -30,16 +30,16 @@ use std::path::{Path, PathBuf};
 use weir_l7::git::config::Settings;
 use weir_limits::Limits;
 
-use self::aside::Aside;
+use self::aside::ConflictStore;
 use self::git::GitDirectories;
-pub(super) use self::git::{OWN_DIRECTORY, host_text};
-pub(super) use self::loan::{LentTree, Loan};
-pub use self::report::{Conflict, Conflicts};
+pub(super) use self::git::{WEIR_GIT_SUBDIR, read_host_text};
+pub(super) use self::loan::{Manifest, WritableTree};
+pub use self::report::{Conflict, ConflictReport};
 use self::stage::{StagedFile, Staging};
 pub(super) use self::stage::{is_staging, remove_staging};
 
 /// What the host can ask of a guest whose command has ended. Nothing in an answer is trusted.
-pub(super) trait Guest {
+pub(super) trait ChangeSource {
     /// The entries of a tree that have changed.
     fn changes(&self, tree: &Path) -> io::Result<Box<dyn Read>>;
 
@@ -62,23 +62,23 @@ pub(super) enum Phase {
 pub(super) struct Attempt<'a> {
     /// The run's id, which names its staging directories and the refs that hold its commits.
     pub(super) id: &'a str,
-    pub(super) guest: &'a dyn Guest,
+    pub(super) source: &'a dyn ChangeSource,
     /// Called before each step. An error stops the transaction there.
     pub(super) checkpoint: &'a dyn Fn(Phase) -> io::Result<()>,
     /// Whether an earlier attempt had begun to change the host's files.
     pub(super) is_resumed: bool,
     /// Where the guest's files go if they are not applied.
-    pub(super) saved_in: PathBuf,
+    pub(super) conflicts_dir: PathBuf,
     /// Where the host's files go when they are replaced or removed, if they are to be kept.
-    pub(super) replaced_in: Option<PathBuf>,
+    pub(super) backup_dir: Option<PathBuf>,
     /// Holds the staging directory of a tree that cannot hold its own.
-    pub(super) scratch: &'a Path,
+    pub(super) scratch_dir: &'a Path,
     pub(super) limits: &'a Limits,
 }
 
 /// What the guest has at a path.
 #[derive(Clone)]
-enum Version {
+enum GuestVersion {
     Absent,
     Directory { mode: u32 },
     File { staged: StagedFile, mode: u32 },
@@ -86,9 +86,9 @@ enum Version {
 }
 
 /// A change that will not be applied.
-struct Refusal {
+struct RejectedChange {
     path: PathBuf,
-    version: Version,
+    version: GuestVersion,
     conflict: Conflict,
 }
 
@@ -96,37 +96,37 @@ struct Refusal {
 struct Transaction<'a> {
     attempt: &'a Attempt<'a>,
     /// Its survey is kept up to date as changes are applied.
-    loan: Loan,
+    manifest: Manifest,
     staging: Staging,
     /// What is still to be applied.
-    changes: BTreeMap<PathBuf, Version>,
+    changes: BTreeMap<PathBuf, GuestVersion>,
     /// The settings that each git directory's configuration is to be given.
     settings: BTreeMap<PathBuf, Settings>,
-    refused: Vec<Refusal>,
+    rejected: Vec<RejectedChange>,
     /// What the guest removed, and the host had removed too.
     removed_by_both: BTreeSet<PathBuf>,
     /// Changes that must wait for the removal of something of another kind, at their path or above it.
     blocked: BTreeSet<PathBuf>,
-    git: GitDirectories,
-    aside: Aside,
-    conflicts: Conflicts,
+    git_dirs: GitDirectories,
+    conflict_store: ConflictStore,
+    conflicts: ConflictReport,
 }
 
 impl Attempt<'_> {
     /// Runs the transaction. The caller then calls [`remove_staging`], whatever the outcome.
-    pub(super) fn run(&self, loan: Loan) -> io::Result<Conflicts> {
+    pub(super) fn run(&self, manifest: Manifest) -> io::Result<ConflictReport> {
         let mut transaction = Transaction {
             attempt: self,
-            loan,
-            staging: Staging::new(self.id, self.scratch),
+            manifest,
+            staging: Staging::new(self.id, self.scratch_dir),
             changes: BTreeMap::new(),
             settings: BTreeMap::new(),
-            refused: Vec::new(),
+            rejected: Vec::new(),
             removed_by_both: BTreeSet::new(),
             blocked: BTreeSet::new(),
-            git: GitDirectories::default(),
-            aside: Aside::new(self.saved_in.clone()),
-            conflicts: Conflicts::new(self.saved_in.clone(), self.replaced_in.clone()),
+            git_dirs: GitDirectories::default(),
+            conflict_store: ConflictStore::new(self.conflicts_dir.clone()),
+            conflicts: ConflictReport::new(self.conflicts_dir.clone(), self.backup_dir.clone()),
         };
         transaction.stage()?;
 
@@ -134,44 +134,47 @@ impl Attempt<'_> {
         transaction.screen_git_files()?;
         transaction.check()?;
         let diverged = transaction.set_aside_diverged_repositories()?;
-        transaction.save_refused()?;
+        transaction.save_rejected()?;
         transaction.staging.sync()?;
 
         transaction.rescue_commits(diverged)?;
         transaction.apply()?;
         transaction.apply_settings()?;
-        transaction.save_refused()?;
+        transaction.save_rejected()?;
         Ok(transaction.conflicts)
     }
 }
 
 impl Transaction<'_> {
-    fn refuse(&mut self, path: &Path, conflict: Conflict) {
+    fn reject(&mut self, path: &Path, conflict: Conflict) {
         if let Some((path, version)) = self.changes.remove_entry(path) {
-            self.refused.push(Refusal { path, version, conflict });
+            self.rejected.push(RejectedChange { path, version, conflict });
         }
     }
 
-    fn save_refused(&mut self) -> io::Result<()> {
-        for Refusal { path, version, conflict } in std::mem::take(&mut self.refused) {
+    fn save_rejected(&mut self) -> io::Result<()> {
+        for RejectedChange { path, version, conflict } in std::mem::take(&mut self.rejected) {
             (self.attempt.checkpoint)(Phase::Check)?;
             // Tools such as husky write the same hooks again and again.
-            if matches!(conflict, Conflict::ReadOnly | Conflict::Obeyed) && self.is_on_host(&path, &version) {
+            if matches!(conflict, Conflict::ReadOnly | Conflict::CouldRunProgram) && self.is_on_host(&path, &version) {
                 continue;
             }
-            self.aside.save(&path, &version, &self.git)?;
+            self.conflict_store.save(&path, &version, &self.git_dirs)?;
             self.conflicts.add(path, conflict, self.attempt.limits);
         }
-        self.aside.sync()
+        self.conflict_store.sync()
     }
 }
 
 /// The entries of `map` at and under `directory`.
-fn within<'m, V>(map: &'m BTreeMap<PathBuf, V>, directory: &'m Path) -> impl Iterator<Item = (&'m PathBuf, &'m V)> {
+fn entries_under<'m, V>(
+    map: &'m BTreeMap<PathBuf, V>,
+    directory: &'m Path,
+) -> impl Iterator<Item = (&'m PathBuf, &'m V)> {
     map.range(directory.to_owned()..).take_while(move |(path, _)| path.starts_with(directory))
 }
 
 /// Adds a path to an error. The guest may have chosen it, so it is quoted.
-fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+fn with_path(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
 }

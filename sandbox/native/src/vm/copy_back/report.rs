@@ -8,7 +8,7 @@ use weir_limits::vm::LISTED_CONFLICTS;
 
 /// The changes that were not applied. `Display` gives a line for each, or nothing.
 #[derive(Debug)]
-pub struct Conflicts {
+pub struct ConflictReport {
     /// The first few.
     pub listed: Vec<(PathBuf, Conflict)>,
     /// All of them.
@@ -16,8 +16,8 @@ pub struct Conflicts {
     /// How many of them the host's file system refused.
     pub failed: u64,
     /// Where the files among them are saved, each under its whole path. Made only when there is one.
-    pub saved_in: PathBuf,
-    replaced_in: Option<PathBuf>,
+    pub conflicts_dir: PathBuf,
+    backup_dir: Option<PathBuf>,
 }
 
 /// Why a change was not applied.
@@ -25,7 +25,7 @@ pub struct Conflicts {
 pub enum Conflict {
     /// The path, or a directory above it, is no longer what the guest was given.
     #[error("it changed on the host meanwhile")]
-    Newer,
+    ChangedOnHost,
     /// The directory holds what the guest could not see or remove.
     #[error("it still holds files")]
     NotEmpty,
@@ -34,13 +34,13 @@ pub enum Conflict {
     ReadOnly,
     /// Two of the guest's trees hold the path, and it changed in both.
     #[error("the sandbox changed two copies of it")]
-    Twice,
+    ChangedTwice,
     /// It is a hook, or something else that the host's git acts on unasked.
     #[error("the change could make git on the host run a program")]
-    Obeyed,
+    CouldRunProgram,
     /// These settings of a configuration file could run a program. Its other changes were applied.
     #[error("they could make git run a program. Set any that you want with `git config`")]
-    Settings(Vec<String>),
+    UnsafeSettings(Vec<String>),
     /// A git directory's changes were not applied, and the guest's whole directory is saved.
     #[error("{cause}\n      {commits}")]
     Repository {
@@ -65,9 +65,9 @@ impl Conflict {
     }
 }
 
-impl Conflicts {
-    pub(super) fn new(saved_in: PathBuf, replaced_in: Option<PathBuf>) -> Conflicts {
-        Conflicts { listed: Vec::new(), count: 0, failed: 0, saved_in, replaced_in }
+impl ConflictReport {
+    pub(super) fn new(conflicts_dir: PathBuf, backup_dir: Option<PathBuf>) -> ConflictReport {
+        ConflictReport { listed: Vec::new(), count: 0, failed: 0, conflicts_dir, backup_dir }
     }
 
     pub(super) fn add(&mut self, path: PathBuf, conflict: Conflict, limits: &Limits) {
@@ -86,11 +86,11 @@ impl Conflicts {
 }
 
 /// Names are the guest's, so they are quoted.
-impl fmt::Display for Conflicts {
+impl fmt::Display for ConflictReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (path, conflict) in &self.listed {
             match conflict {
-                Conflict::Settings(keys) => {
+                Conflict::UnsafeSettings(keys) => {
                     writeln!(f, "weir: did not give {path:?} the settings {keys:?}: {conflict}")?
                 }
                 Conflict::Repository { has_begun: true, .. } => {
@@ -102,11 +102,11 @@ impl fmt::Display for Conflicts {
         if let more @ 1.. = self.count - self.listed.len() as u64 {
             writeln!(f, "      and {more} more")?;
         }
-        if self.saved_in.exists() {
-            writeln!(f, "      the sandbox's versions are under {}", self.saved_in.display())?;
+        if self.conflicts_dir.exists() {
+            writeln!(f, "      the sandbox's versions are under {}", self.conflicts_dir.display())?;
         }
-        if let Some(replaced_in) = self.replaced_in.as_ref().filter(|path| path.exists()) {
-            writeln!(f, "weir: the files that this replaced or removed are under {}", replaced_in.display())?;
+        if let Some(backup_dir) = self.backup_dir.as_ref().filter(|path| path.exists()) {
+            writeln!(f, "weir: the files that this replaced or removed are under {}", backup_dir.display())?;
         }
         Ok(())
     }

@@ -13,16 +13,16 @@ use weir_limits::Limits;
 
 use super::trees::Trees;
 use super::{AGENT_SOCKET, egress, fixtures, root};
-use crate::init::trust::{decoded, java_store};
-use crate::plan::{JAVA_TRUST, TRUST_BUNDLE};
+use crate::init::trust::{decode_bundle, java_store};
+use crate::plan::{JAVA_TRUST_STORE, TRUST_BUNDLE};
 use crate::sys;
 use crate::vm::channel::Channel;
-use crate::vm::message::{self, Account, Call, Done};
-use crate::vm::patient::Patient;
-use crate::vm::{Stream, lock, tree};
+use crate::vm::message::{self, Call, Done, GuestAccount};
+use crate::vm::patient::BlockingStream;
+use crate::vm::{ChannelStream, lock, tree};
 
 pub(super) struct Calls {
-    account: Account,
+    account: GuestAccount,
     /// Those that the image trusts.
     roots: Vec<u8>,
     trees: Mutex<Trees>,
@@ -30,7 +30,7 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    pub(super) fn new(account: &Account, roots: Vec<u8>, limits: &Limits) -> Calls {
+    pub(super) fn new(account: &GuestAccount, roots: Vec<u8>, limits: &Limits) -> Calls {
         Calls { account: account.clone(), roots, trees: Mutex::default(), limits: limits.clone() }
     }
 
@@ -42,25 +42,25 @@ impl Calls {
                 Ok(Call::Agent) => drop(tokio::spawn(async move { calls.pass_to_agent(stream).await })),
                 Ok(Call::Connect(port)) => drop(tokio::spawn(async move { calls.pass_to_port(port, stream).await })),
                 Ok(call) => drop(tokio::task::spawn_blocking(move || calls.answer(call, stream))),
-                Err(_) => stream.cut(),
+                Err(_) => stream.abort(),
             }
         }
     }
 
-    async fn pass_to_agent(&self, stream: Stream) -> io::Result<()> {
+    async fn pass_to_agent(&self, stream: ChannelStream) -> io::Result<()> {
         egress::relay(stream, UnixStream::connect(AGENT_SOCKET).await?.split(), &self.limits).await
     }
 
     /// ::1 is all that some servers take `localhost` to mean.
-    async fn pass_to_port(&self, port: u16, stream: Stream) -> io::Result<()> {
+    async fn pass_to_port(&self, port: u16, stream: ChannelStream) -> io::Result<()> {
         let addresses: [SocketAddr; 2] = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-        let mut server = TcpStream::connect(&addresses[..]).await.inspect_err(|_| stream.cut())?;
+        let mut server = TcpStream::connect(&addresses[..]).await.inspect_err(|_| stream.abort())?;
         server.set_nodelay(true)?;
         egress::relay(stream, server.split(), &self.limits).await.or_else(|_| server.set_zero_linger())
     }
 
-    fn answer(&self, call: Call, stream: Stream) -> io::Result<()> {
-        let stream = &mut Patient::new(stream, &self.limits);
+    fn answer(&self, call: Call, stream: ChannelStream) -> io::Result<()> {
+        let stream = &mut BlockingStream::new(stream, &self.limits);
         let outcome = match call {
             Call::Agent | Call::Connect(_) => Err(message::malformed()),
             Call::Resolve(path) => return message::send(stream, &fs::canonicalize(path).ok()),
@@ -104,8 +104,8 @@ impl Calls {
         let (mut file, bundle) =
             (File::options().write(true).open(TRUST_BUNDLE)?, [&self.roots, &b"\n"[..], ca.as_bytes()].concat());
         // A resumed guest's CA has the name and the key that it had.
-        if !Path::new(JAVA_TRUST).exists() {
-            fs::write(JAVA_TRUST, java_store(decoded(&self.roots), ca)?)?;
+        if !Path::new(JAVA_TRUST_STORE).exists() {
+            fs::write(JAVA_TRUST_STORE, java_store(decode_bundle(&self.roots), ca)?)?;
         }
         file.write_all(&bundle)?;
         file.set_len(bundle.len() as u64)

@@ -7,7 +7,7 @@ use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use crate::inside::OWN_ADDRESS;
+use crate::inside::SANDBOX_ADDRESS;
 use crate::sys;
 
 /// The commands of `bpf`, and the kinds that they take.
@@ -87,7 +87,7 @@ fn program(map: i32) -> Vec<Instruction> {
         load(FAMILY),
         jump(IF_NOT, libc::AF_INET, AT_IPV6),
         load(IPV4),
-        jump(IF_EQUAL, i32::from_le_bytes(OWN_ADDRESS.octets()), AT_END),
+        jump(IF_EQUAL, i32::from_le_bytes(SANDBOX_ADDRESS.octets()), AT_END),
         // Its first byte alone.
         Instruction(0x54, 2, 0, 0xff),
         jump(IF_EQUAL, 127, AT_END),

@@ -16,14 +16,14 @@ use tokio::sync::Semaphore;
 use weir_limits::Limits;
 use weir_limits::egress::GUEST_QUERIES;
 use weir_limits::vm::{FRAME_BYTES, STREAMS};
-use weir_net::FairReceiver;
+use weir_net::FairUdpReceiver;
 
-use super::{Identify, OWN_FILES, capture};
+use super::{CallerLookup, OWN_FILES, capture};
 use crate::init::network;
-use crate::inside::{CAPTURE_PORT, DNS, OWN_ADDRESS, PROXY};
-use crate::vm::Stream;
+use crate::inside::{CAPTURE_PORT, DNS, PROXY, SANDBOX_ADDRESS};
+use crate::vm::ChannelStream;
 use crate::vm::channel::Channel;
-use crate::vm::message::{Caller, Door, Opening};
+use crate::vm::message::{GuestCaller, GuestConnection, GuestListener};
 
 /// After a failed accept, which would otherwise fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ pub(super) struct Egress {
     dns_tcp: TcpListener,
     dns_udp: Arc<UdpSocket>,
     _capture: OwnedFd,
-    identify: Identify,
+    identify: CallerLookup,
     /// What has no stream yet waits in the kernel.
     places: Arc<Semaphore>,
     limits: Limits,
@@ -43,11 +43,11 @@ pub(super) struct Egress {
 
 impl Egress {
     pub(super) fn listen(
-        identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify,
+        identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> CallerLookup,
         host_ports: &[u16],
         limits: &Limits,
     ) -> io::Result<Egress> {
-        network::raise_loopback()?;
+        network::configure_loopback()?;
         network::allow_low_ports()?;
         let listen = |address: SocketAddr| {
             let listener = std::net::TcpListener::bind(address)?;
@@ -79,7 +79,7 @@ impl Egress {
     }
 
     pub(super) async fn serve(&self, channel: &Channel) {
-        let mut queries = FairReceiver::new(&self.dns_udp, &self.limits);
+        let mut queries = FairUdpReceiver::new(&self.dns_udp, &self.limits);
         // A flood of queries waits in `queries`, where sockets take turns, and leaves most streams to connections.
         let asking = Arc::new(Semaphore::new(self.limits.size(GUEST_QUERIES)));
         while let Ok(place) = Arc::clone(&self.places).acquire_owned().await {
@@ -88,9 +88,9 @@ impl Egress {
                 polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
             });
             let (accepted, door) = tokio::select! {
-                accepted = captured => (accepted, Door::Captured),
-                accepted = self.proxy.accept() => (accepted, Door::Proxy),
-                accepted = self.dns_tcp.accept() => (accepted, Door::Dns),
+                accepted = captured => (accepted, GuestListener::Captured),
+                accepted = self.proxy.accept() => (accepted, GuestListener::Proxy),
+                accepted = self.dns_tcp.accept() => (accepted, GuestListener::Dns),
                 (turn, Ok((query, client))) = async { (Arc::clone(&asking).acquire_owned().await, queries.recv().await) } => {
                     let asked = ask(channel.clone(), Arc::clone(&self.dns_udp), client, query);
                     tokio::spawn(async move { (asked.await, place, turn) });
@@ -110,33 +110,34 @@ impl Egress {
 }
 
 async fn ask(channel: Channel, socket: Arc<UdpSocket>, client: SocketAddr, query: Vec<u8>) -> io::Result<()> {
-    let opening = Opening { door: Door::Dns, client, server: DNS.into(), caller: Caller::default() };
+    let opening =
+        GuestConnection { door: GuestListener::Dns, client, server: DNS.into(), caller: GuestCaller::default() };
     let mut stream = channel.open(&serde_json::to_vec(&opening)?).await?;
     stream
         .write_all(&[&u16::try_from(query.len()).map_err(io::Error::other)?.to_be_bytes()[..], &query].concat())
         .await?;
     let mut answer = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut answer).await?;
-    let answer = weir_l7::dns::fit_datagram(answer).ok_or(io::ErrorKind::InvalidData)?;
+    let answer = weir_l7::dns::truncate_for_udp(answer).ok_or(io::ErrorKind::InvalidData)?;
     socket.send_to(&answer, client).await.map(drop)
 }
 
 async fn carry(
     channel: Channel,
-    identify: Identify,
-    door: Door,
+    identify: CallerLookup,
+    door: GuestListener,
     mut connection: TcpStream,
     limits: Limits,
 ) -> io::Result<()> {
     let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     let (client, server) = (plain(connection.peer_addr()?), plain(connection.local_addr()?));
     // The program dialled the listener itself, so there is nowhere that it meant to go.
-    if server.port() == CAPTURE_PORT && (server.ip().is_loopback() || server.ip() == OWN_ADDRESS) {
+    if server.port() == CAPTURE_PORT && (server.ip().is_loopback() || server.ip() == SANDBOX_ADDRESS) {
         return Ok(());
     }
     connection.set_nodelay(true)?;
-    let caller = if door == Door::Dns { Caller::default() } else { identify(client, server).await };
-    let mut opening = Opening { door, client, server, caller };
+    let caller = if door == GuestListener::Dns { GuestCaller::default() } else { identify(client, server).await };
+    let mut opening = GuestConnection { door, client, server, caller };
     // The agent is weir's own, and lends no rights.
     let own = opening.caller.programs.iter().position(|program| program.path.starts_with(OWN_FILES));
     opening.caller.programs.truncate(own.unwrap_or(usize::MAX));
@@ -156,7 +157,7 @@ async fn carry(
 
 /// Copies both ways until both have ended. After an error the stream is cut, and the socket should be.
 pub(super) async fn relay(
-    stream: Stream,
+    stream: ChannelStream,
     (reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
     limits: &Limits,
 ) -> io::Result<()> {
@@ -164,7 +165,7 @@ pub(super) async fn relay(
     let inward = async {
         tokio::io::copy_buf(&mut BufReader::with_capacity(size, stream.clone()), &mut writer).await?;
         writer.shutdown().await?;
-        stream.abandoned().await;
+        stream.peer_closed().await;
         Ok(())
     };
     let outward = async {
@@ -181,5 +182,5 @@ pub(super) async fn relay(
         outcome = inward => outcome,
         outcome = outward => outcome,
     };
-    outcome.inspect_err(|_| stream.cut())
+    outcome.inspect_err(|_| stream.abort())
 }

@@ -9,9 +9,9 @@ use weir_limits::sandbox::HOME_FILE_BYTES;
 
 use crate::init::home;
 use crate::init::program::{self, COMMAND_LINK};
-use crate::vm::message::{Account, Fixture};
+use crate::vm::message::{Fixture, GuestAccount};
 
-pub(super) fn make(fixture: Fixture, account: &Account) -> io::Result<()> {
+pub(super) fn make(fixture: Fixture, account: &GuestAccount) -> io::Result<()> {
     match fixture {
         // The image or a copied tree may have something there already.
         Fixture::Link { path, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
@@ -25,12 +25,12 @@ pub(super) fn make(fixture: Fixture, account: &Account) -> io::Result<()> {
         }
         Fixture::InHome { path, merge: false, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
         Fixture::InHome { path, text, .. } => {
-            home::put(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
+            home::write_home_file(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
             let mut made = Path::new(&path).ancestors().take_while(|part| part.starts_with(&account.home));
             made.try_for_each(|part| lchown(part, Some(account.uid), Some(account.gid)))
         }
         Fixture::Command { name, workdir } => {
-            let found = program::find(&File::open("/")?.into(), &name, workdir.as_ref(), &account.env);
+            let found = program::find_program(&File::open("/")?.into(), &name, workdir.as_ref(), &account.env);
             found.map_or(Ok(()), |program| symlink(program, COMMAND_LINK))
         }
     }

@@ -30,8 +30,8 @@ use weir_limits::{Layer, Limits, Settings, backend, process as identity};
 use self::calls::Calls;
 use self::egress::Egress;
 pub(super) use self::root::MODULE_NAMES;
-use super::channel::{Channel, End, Side};
-use super::message::{self, Boot, Caller};
+use super::channel::{Channel, CloseReason, Side};
+use super::message::{self, Boot, GuestCaller};
 use crate::agent::Agent;
 use crate::inside::PROXY;
 use crate::plan::TRUST_BUNDLE;
@@ -53,12 +53,13 @@ const RESTART_PAUSE: Duration = Duration::from_millis(100);
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
 /// Finds the program at the first of a connection's two ends.
-pub type Identify = Arc<dyn Fn(SocketAddr, SocketAddr) -> Pin<Box<dyn Future<Output = Caller> + Send>> + Send + Sync>;
+pub type CallerLookup =
+    Arc<dyn Fn(SocketAddr, SocketAddr) -> Pin<Box<dyn Future<Output = GuestCaller> + Send>> + Send + Sync>;
 
 /// If this process is a guest's init or its agent, does that job and never returns.
 ///
 /// Call it first in `main`. `identify` is given a `NETLINK_SOCK_DIAG` socket and `/proc`.
-pub fn enter_if_guest(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify) {
+pub fn enter_if_guest(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> CallerLookup) {
     let outcome = match env::args_os().nth(1) {
         Some(mark) if mark == MARK && process::id() == 1 && Path::new(BOOT_FILE).exists() => init(identify),
         Some(mark) if mark == AGENT_MARK && Path::new(BOOT_FILE).exists() => agent(),
@@ -80,7 +81,7 @@ fn fail(error: &io::Error) -> ! {
 
 type Failed = io::Result<std::convert::Infallible>;
 
-fn init(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify) -> Failed {
+fn init(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> CallerLookup) -> Failed {
     let (boot, limits) = (read_boot()?, lenient_limits());
     let roots = root::enter(&boot)?;
     // Only root can raise these past what the kernel works out from its memory. The second does not bind root.
@@ -110,8 +111,8 @@ fn init(identify: impl FnOnce(OwnedFd, OwnedFd, &Limits) -> Identify) -> Failed 
                 () = egress.serve(&channel) => {}
             }
         });
-        match runtime.block_on(channel.ended()) {
-            End::Left => drop(writer.join()),
+        match runtime.block_on(channel.closed()) {
+            CloseReason::Goodbye => drop(writer.join()),
             end => return Err(io::Error::other(format!("the channel ended: {end:?}"))),
         }
     }

@@ -10,9 +10,9 @@ use rustix::mount::MountFlags;
 
 use super::{DEVICE_POLL, OWN_FILES};
 use crate::init::trust;
-use crate::inside::{DNS, SYSTEM_BUNDLES, hosts};
+use crate::inside::{DNS, SYSTEM_BUNDLES, hosts_file};
 use crate::plan::TRUST_BUNDLE;
-use crate::vm::message::{Account, Boot};
+use crate::vm::message::{Boot, GuestAccount};
 
 /// What Debian's cloud kernel does not have built in, in the order of loading.
 pub(in crate::vm) const MODULE_NAMES: [&str; 10] = [
@@ -78,7 +78,7 @@ pub(super) fn enter(Boot { account, is_recoverable, .. }: &Boot) -> io::Result<V
 }
 
 /// Makes a directory that the user owns and can reach.
-pub(super) fn make_directory(path: &Path, account: &Account) -> io::Result<()> {
+pub(super) fn make_directory(path: &Path, account: &GuestAccount) -> io::Result<()> {
     let made = fs::create_dir_all(path).and_then(|()| chown(path, Some(account.uid), Some(account.gid)));
     made.and_then(|()| open_the_way(path)).map_err(|error| about(path, error))
 }
@@ -95,7 +95,7 @@ pub(super) fn open_the_way(path: &Path) -> io::Result<()> {
 }
 
 /// The image's accounts stay, except one with the user's name or id.
-fn write_etc(Account { name, uid, gid, home, .. }: &Account) -> io::Result<()> {
+fn write_etc(GuestAccount { name, uid, gid, home, .. }: &GuestAccount) -> io::Result<()> {
     let others = |path: &str, id: &u32| -> String {
         let (text, id) = (fs::read_to_string(path).unwrap_or_default(), id.to_string());
         let is_other = |line: &&str| line.split(':').next() != Some(name) && line.split(':').nth(2) != Some(&id);
@@ -104,7 +104,7 @@ fn write_etc(Account { name, uid, gid, home, .. }: &Account) -> io::Result<()> {
     let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     let files = [
         ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
-        ("/etc/hosts", hosts()),
+        ("/etc/hosts", hosts_file()),
         ("/etc/passwd", format!("{}{name}:x:{uid}:{gid}::{}:{shell}\n", others("/etc/passwd", uid), home.display())),
         ("/etc/group", format!("{}{name}:x:{gid}:\n", others("/etc/group", gid))),
     ];

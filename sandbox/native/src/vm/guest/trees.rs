@@ -11,8 +11,8 @@ use std::time::Duration;
 use weir_limits::Limits;
 
 use super::{HAS_ENDED, root};
-use crate::vm::message::{self, Account};
-use crate::vm::tree::{self, Baseline, Survey};
+use crate::vm::message::{self, GuestAccount};
+use crate::vm::tree::{self, Baseline, TreeListing};
 
 /// On the guest's disk, where a later boot finds it.
 const BASELINES: &str = "/.weir-baselines.json";
@@ -29,7 +29,13 @@ pub(super) struct Trees {
 }
 
 impl Trees {
-    pub(super) fn unpack(&mut self, name: &Path, from: impl Read, user: &Account, limits: &Limits) -> io::Result<()> {
+    pub(super) fn unpack(
+        &mut self,
+        name: &Path,
+        from: impl Read,
+        user: &GuestAccount,
+        limits: &Limits,
+    ) -> io::Result<()> {
         let (parent, last) = name.parent().zip(name.file_name()).ok_or_else(message::malformed)?;
         fs::create_dir_all(parent)?;
         let path = fs::canonicalize(name).or_else(|_| fs::canonicalize(parent).map(|parent| parent.join(last)))?;
@@ -72,7 +78,7 @@ impl Trees {
     }
 
     /// Ends the user's processes, and lists a tree as they left it, which is on the disk by then.
-    pub(super) fn finish(&mut self, name: &Path, limits: &Limits) -> io::Result<(&Baseline, Survey)> {
+    pub(super) fn finish(&mut self, name: &Path, limits: &Limits) -> io::Result<(&Baseline, TreeListing)> {
         HAS_ENDED.store(true, Ordering::SeqCst);
         // SAFETY: a signal touches no memory of ours, and -1 means every process but init.
         unsafe { libc::kill(-1, libc::SIGKILL) };
@@ -81,6 +87,6 @@ impl Trees {
             self.baselines = serde_json::from_reader(BufReader::new(File::open(BASELINES)?))?;
         }
         let baseline = self.baselines.get(name).ok_or_else(message::malformed)?;
-        Ok((baseline, baseline.survey(limits)?))
+        Ok((baseline, baseline.scan(limits)?))
     }
 }

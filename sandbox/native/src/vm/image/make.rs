@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
-use super::{FORMAT, Fallback, Images, KERNEL, MODULES, RECORD, ROOT, Record};
-use crate::vm::error::{Doing, Error};
+use super::{FORMAT, Fallback, ImageStore, KERNEL, MODULES, RECORD, ROOT, Record};
+use crate::vm::error::{StepContext, VmError};
 use crate::vm::guest::MODULE_NAMES;
 use crate::vm::initramfs::Archive;
 use crate::vm::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, SHA256SUM, TAR};
@@ -33,31 +33,31 @@ const TO_EXT4: &str = r#"
 const NOT_ROOT: i32 = 42;
 
 /// Where an image's files come from.
-pub enum Recipe {
+pub enum ImageSource {
     /// Debian with Python, and these packages too.
     Debian(Vec<String>),
     /// A root file system, as `docker export` writes it. `-` is standard input.
     Tarball(PathBuf),
 }
 
-impl Images {
+impl ImageStore {
     /// Makes an image, which takes the place of any with its name. `progress` is told of each step as it begins.
-    pub fn make(
+    pub fn build(
         &self,
         name: &str,
-        recipe: &Recipe,
+        recipe: &ImageSource,
         mirror: Option<&str>,
         progress: impl Fn(&str),
-    ) -> Result<(), Error> {
+    ) -> Result<(), VmError> {
         let path = self.path(name)?;
         let (tar, mke2fs, _) = (TAR.find()?, MKE2FS.find()?, FAKEROOT.find()?);
-        let (draft, _lock) = self.draft(&progress).doing_at("write to", &self.0)?;
+        let (draft, _lock) = self.draft(&progress).step_at("write to", &self.0)?;
         let (image, files) = (draft.0.join("image"), draft.0.join("files"));
-        [&image, &files].into_iter().try_for_each(fs::create_dir).doing_at("write to", &draft.0)?;
+        [&image, &files].into_iter().try_for_each(fs::create_dir).step_at("write to", &draft.0)?;
 
         let tarball = match recipe {
-            Recipe::Tarball(tarball) => tarball.clone(),
-            Recipe::Debian(more) => {
+            ImageSource::Tarball(tarball) => tarball.clone(),
+            ImageSource::Debian(more) => {
                 progress("installing Debian");
                 let packages: Vec<_> = PACKAGES.into_iter().chain(more.iter().map(String::as_str)).collect();
                 bootstrap("essential", &packages.join(","), mirror, &draft.0.join("root.tar"))?
@@ -69,17 +69,19 @@ impl Images {
             fakeroot.args([&tar, &mke2fs, &tarball, &files, &image.join(ROOT)]).arg(NOT_ROOT.to_string())
         });
         match made {
-            Err(Error::Tool(_, status)) if status.code() == Some(NOT_ROOT) => return Err(Error::NotRoot),
-            Err(Error::Tool(_, status)) => return Err(Error::Tool("unpacking the tarball", status)),
+            Err(VmError::ToolFailed(_, status)) if status.code() == Some(NOT_ROOT) => {
+                return Err(VmError::NotRootFilesystem);
+            }
+            Err(VmError::ToolFailed(_, status)) => return Err(VmError::ToolFailed("unpacking the tarball", status)),
             other => other?,
         }
-        match (recipe, self.open(Images::DEFAULT)) {
-            (Recipe::Tarball(_), Ok(usual)) => {
+        match (recipe, self.open(ImageStore::DEFAULT)) {
+            (ImageSource::Tarball(_), Ok(usual)) => {
                 progress("taking the default image's kernel");
                 [KERNEL, MODULES]
                     .into_iter()
                     .try_for_each(|name| usual.lend(name, &image, Fallback::Copy))
-                    .doing("copy the kernel")?;
+                    .step("copy the kernel")?;
             }
             _ => {
                 progress("fetching the kernel");
@@ -87,7 +89,7 @@ impl Images {
             }
         }
         progress("computing the digest");
-        seal(&image, digest(&image, &draft.0)?).and_then(|()| publish(&image, &path)).doing_at("write", &path)
+        seal(&image, digest(&image, &draft.0)?).and_then(|()| publish(&image, &path)).step_at("write", &path)
     }
 
     /// An empty directory to work in. There is one, under a lock, so what a killed build left is cleared by the next.
@@ -114,14 +116,14 @@ impl Drop for Draft {
 }
 
 /// mmdebstrap shows its own progress. It writes through a descriptor, as it may work under another uid.
-fn bootstrap(variant: &str, packages: &str, mirror: Option<&str>, tarball: &Path) -> Result<PathBuf, Error> {
-    let output = File::create(tarball).doing_at("write", tarball)?;
+fn bootstrap(variant: &str, packages: &str, mirror: Option<&str>, tarball: &Path) -> Result<PathBuf, VmError> {
+    let output = File::create(tarball).step_at("write", tarball)?;
     let options = [format!("--variant={variant}"), format!("--include={packages}")];
     MMDEBSTRAP.run(|tool| tool.args(options).args(LEFT_OUT).args(["--", SUITE, "-"]).args(mirror).stdout(output))?;
     Ok(tarball.into())
 }
 
-fn fetch_kernel(mirror: Option<&str>, draft: &Path, image: &Path) -> Result<(), Error> {
+fn fetch_kernel(mirror: Option<&str>, draft: &Path, image: &Path) -> Result<(), VmError> {
     let tarball = bootstrap("extract", KERNEL_PACKAGE, mirror, &draft.join("kernel.tar"))?;
     TAR.run(|tar| {
         tar.args(["--extract", "--force-local", "--no-same-owner", "--wildcards", "--file"]).arg(&tarball);
@@ -135,18 +137,18 @@ fn fetch_kernel(mirror: Option<&str>, draft: &Path, image: &Path) -> Result<(), 
         }
         fs::rename(draft.join("vmlinuz"), image.join(KERNEL))
     };
-    pack().doing("pack the kernel")
+    pack().step("pack the kernel")
 }
 
-fn digest(image: &Path, draft: &Path) -> Result<String, Error> {
+fn digest(image: &Path, draft: &Path) -> Result<String, VmError> {
     let (all, whole) = (draft.join("sums"), draft.join("sum"));
     let sum = |names: &[&Path], to: &Path| {
-        let output = File::create(to).doing_at("write", to)?;
+        let output = File::create(to).step_at("write", to)?;
         SHA256SUM.run(|tool| tool.current_dir(image).args(names).stdout(output))
     };
     sum(&[ROOT, KERNEL, MODULES].map(Path::new), &all)?;
     sum(&[&all], &whole)?;
-    Ok(fs::read_to_string(&whole).doing_at("read", &whole)?.chars().filter(char::is_ascii_hexdigit).take(64).collect())
+    Ok(fs::read_to_string(&whole).step_at("read", &whole)?.chars().filter(char::is_ascii_hexdigit).take(64).collect())
 }
 
 fn seal(image: &Path, digest: String) -> io::Result<()> {

@@ -19,8 +19,8 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use weir_limits::vm::MESSAGE_BYTES;
 
-pub use self::make::Recipe;
-use super::error::{Doing, Error};
+pub use self::make::ImageSource;
+use super::error::{StepContext, VmError};
 
 const FORMAT: u32 = 1;
 const RECORD: &str = "image.json";
@@ -29,7 +29,7 @@ const KERNEL: &str = "kernel";
 const MODULES: &str = "modules.cpio";
 
 /// The images of one state directory.
-pub struct Images(PathBuf);
+pub struct ImageStore(PathBuf);
 
 /// An image, open, so that it does not matter what becomes of its name.
 pub struct Image {
@@ -49,7 +49,7 @@ pub(super) enum Fallback {
 }
 
 /// One line of `weir image ls`.
-pub struct Summary {
+pub struct ImageSummary {
     /// The image's name.
     pub name: String,
     /// The SHA-256 of its files, in hex.
@@ -64,22 +64,22 @@ struct Record {
     digest: String,
 }
 
-impl Images {
+impl ImageStore {
     /// The name of the image that is used when none is given.
     pub const DEFAULT: &str = "default";
 
     /// Looks at nothing yet.
-    pub fn in_state(state: &Path) -> Images {
-        Images(state.join("images"))
+    pub fn new(state: &Path) -> ImageStore {
+        ImageStore(state.join("images"))
     }
 
     /// The image with this name.
-    pub fn open(&self, name: &str) -> Result<Image, Error> {
-        Image::open(&self.path(name)?)?.ok_or_else(|| Error::NoImage(name.into()))
+    pub fn open(&self, name: &str) -> Result<Image, VmError> {
+        Image::open(&self.path(name)?)?.ok_or_else(|| VmError::UnknownImage(name.into()))
     }
 
     /// Every image that can be used, by name.
-    pub fn list(&self) -> Vec<Summary> {
+    pub fn list(&self) -> Vec<ImageSummary> {
         let names =
             fs::read_dir(&self.0).into_iter().flatten().flatten().flat_map(|entry| entry.file_name().into_string());
         let mut found: Vec<_> = names.filter_map(|name| Some(self.open(&name).ok()?.summary(name))).collect();
@@ -88,32 +88,32 @@ impl Images {
     }
 
     /// Sandboxes that were made from it keep their own links to its files.
-    pub fn remove(&self, name: &str) -> Result<(), Error> {
+    pub fn remove(&self, name: &str) -> Result<(), VmError> {
         let path = self.path(name)?;
         match fs::remove_dir_all(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::NoImage(name.into())),
-            other => other.doing_at("remove", &path),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(VmError::UnknownImage(name.into())),
+            other => other.step_at("remove", &path),
         }
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf, Error> {
+    fn path(&self, name: &str) -> Result<PathBuf, VmError> {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         let is_name = is_plain && name.len() <= 64 && name.starts_with(|first: char| first.is_ascii_alphabetic());
-        if is_name { Ok(self.0.join(name)) } else { Err(Error::ImageName(name.into())) }
+        if is_name { Ok(self.0.join(name)) } else { Err(VmError::InvalidImageName(name.into())) }
     }
 }
 
 impl Image {
-    pub(super) fn open(path: &Path) -> Result<Option<Image>, Error> {
+    pub(super) fn open(path: &Path) -> Result<Option<Image>, VmError> {
         let directory = match open_directory(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other.doing_at("open the image", path)?,
+            other => other.step_at("open the image", path)?,
         };
-        let file = |name| member(&directory, name).map_err(|_| Error::ImageFormat(path.into()));
+        let file = |name| member(&directory, name).map_err(|_| VmError::ImageFormat(path.into()));
         let (root, kernel, modules) = (file(ROOT)?, file(KERNEL)?, file(MODULES)?);
         match serde_json::from_reader(file(RECORD)?.take(MESSAGE_BYTES.row().default)) {
             Ok(Record { format: FORMAT, digest }) => Ok(Some(Image { directory, digest, root, kernel, modules })),
-            _ => Err(Error::ImageFormat(path.into())),
+            _ => Err(VmError::ImageFormat(path.into())),
         }
     }
 
@@ -141,9 +141,9 @@ impl Image {
         copy.sync_all()
     }
 
-    fn summary(self, name: String) -> Summary {
+    fn summary(self, name: String) -> ImageSummary {
         let blocks = rustix::fs::fstat(&self.root).map_or(0, |found| found.st_blocks.cast_unsigned());
-        Summary { name, digest: self.digest, bytes: blocks * 512 }
+        ImageSummary { name, digest: self.digest, bytes: blocks * 512 }
     }
 }
 

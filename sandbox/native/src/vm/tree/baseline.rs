@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 
-use super::{Survey, by_path, send, survey};
+use super::{TreeListing, by_path, scan, send};
 
 /// One tree of a guest. It is saved on the guest's disk, so that a later boot can find the same changes.
 #[derive(Serialize, Deserialize)]
@@ -15,29 +15,34 @@ pub(in crate::vm) struct Baseline {
     /// The other trees, which are left out where they lie inside this one.
     others: Vec<PathBuf>,
     #[serde(with = "by_path")]
-    before: Survey,
+    before: TreeListing,
 }
 
 impl Baseline {
     pub(in crate::vm) fn take(root: PathBuf, others: Vec<PathBuf>, limits: &Limits) -> io::Result<Baseline> {
-        let mut baseline = Baseline { root, others, before: Survey::new() };
-        baseline.before = baseline.survey(limits)?;
+        let mut baseline = Baseline { root, others, before: TreeListing::new() };
+        baseline.before = baseline.scan(limits)?;
         Ok(baseline)
     }
 
     /// Lists the tree as it is now.
-    pub(in crate::vm) fn survey(&self, limits: &Limits) -> io::Result<Survey> {
-        survey(&self.root, |path| self.others.iter().all(|other| other != path), limits)
+    pub(in crate::vm) fn scan(&self, limits: &Limits) -> io::Result<TreeListing> {
+        scan(&self.root, |path| self.others.iter().all(|other| other != path), limits)
     }
 
     /// Sends what differs between the baseline and `now`.
-    pub(in crate::vm) fn send_changes(&self, now: &Survey, to: impl Write) -> io::Result<()> {
+    pub(in crate::vm) fn send_changes(&self, now: &TreeListing, to: impl Write) -> io::Result<()> {
         send(&self.root, &self.before, now, to)
     }
 
     /// Sends all that `now` has at and under `directory`, changed or not.
-    pub(in crate::vm) fn send_directory(&self, mut now: Survey, directory: &Path, to: impl Write) -> io::Result<()> {
+    pub(in crate::vm) fn send_directory(
+        &self,
+        mut now: TreeListing,
+        directory: &Path,
+        to: impl Write,
+    ) -> io::Result<()> {
         now.retain(|path, _| path.starts_with(directory));
-        send(&self.root, &Survey::new(), &now, to)
+        send(&self.root, &TreeListing::new(), &now, to)
     }
 }

@@ -24,16 +24,16 @@ use weir_limits::backend::DISK;
 use weir_limits::vm::TREE_ENTRIES;
 
 pub(super) use self::baseline::Baseline;
-pub(super) use self::stream::{Change, Entry, Reader, send, send_text};
+pub(super) use self::stream::{Change, TreeEntry, TreeReader, send, send_text};
 pub(super) use self::unpack::unpack;
 
 /// How a tree stood, by path within it. Its top has the empty path, and parents sort before their contents.
-pub(super) type Survey = BTreeMap<PathBuf, Stamp>;
+pub(super) type TreeListing = BTreeMap<PathBuf, EntryMetadata>;
 
 /// The metadata that changes whenever a file may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stamp {
-    pub(super) kind: Kind,
+pub(super) struct EntryMetadata {
+    pub(super) kind: FileKind,
     pub(super) mode: u32,
     pub(super) inode: u64,
     size: u64,
@@ -43,7 +43,7 @@ pub(super) struct Stamp {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Kind {
+pub(super) enum FileKind {
     File,
     Directory,
     Link,
@@ -51,21 +51,21 @@ pub(super) enum Kind {
     Special,
 }
 
-impl Stamp {
-    pub(super) fn of(found: &Stat) -> Stamp {
+impl EntryMetadata {
+    pub(super) fn from_stat(found: &Stat) -> EntryMetadata {
         let kind = match FileType::from_raw_mode(found.st_mode) {
-            FileType::RegularFile => Kind::File,
-            FileType::Directory => Kind::Directory,
-            FileType::Symlink => Kind::Link,
-            _ => Kind::Special,
+            FileType::RegularFile => FileKind::File,
+            FileType::Directory => FileKind::Directory,
+            FileType::Symlink => FileKind::Link,
+            _ => FileKind::Special,
         };
         let mode = found.st_mode & 0o777;
-        let bare = Stamp { kind, mode, inode: found.st_ino, size: 0, modified: (0, 0), changed: None };
+        let bare = EntryMetadata { kind, mode, inode: found.st_ino, size: 0, modified: (0, 0), changed: None };
         // A directory's times follow its contents, which have stamps of their own.
-        if kind == Kind::Directory {
+        if kind == FileKind::Directory {
             return bare;
         }
-        Stamp {
+        EntryMetadata {
             size: found.st_size.cast_unsigned(),
             modified: (found.st_mtime, found.st_mtime_nsec.cast_signed()),
             changed: (found.st_nlink == 1).then_some((found.st_ctime, found.st_ctime_nsec.cast_signed())),
@@ -73,33 +73,33 @@ impl Stamp {
         }
     }
 
-    pub(super) fn at(directory: impl AsFd, name: &OsStr) -> io::Result<Option<Stamp>> {
-        Ok(stat(directory, name)?.as_ref().map(Stamp::of))
+    pub(super) fn read_at(directory: impl AsFd, name: &OsStr) -> io::Result<Option<EntryMetadata>> {
+        Ok(stat(directory, name)?.as_ref().map(EntryMetadata::from_stat))
     }
 
     pub(super) fn is_directory(self) -> bool {
-        self.kind == Kind::Directory
+        self.kind == FileKind::Directory
     }
 
     /// Whether `now` shows the same directory, or the same file with no change to it.
-    pub(super) fn still_holds(self, now: Stamp) -> bool {
+    pub(super) fn matches(self, now: EntryMetadata) -> bool {
         if self.is_directory() {
             return now.is_directory() && self.inode == now.inode;
         }
-        self == Stamp { changed: self.changed.and(now.changed), ..now }
+        self == EntryMetadata { changed: self.changed.and(now.changed), ..now }
     }
 }
 
 /// Lists the files, links and directories at and under `root` that are `wanted`. Holes do not count as bytes.
-pub(super) fn survey(root: &Path, wanted: impl Fn(&Path) -> bool, limits: &Limits) -> io::Result<Survey> {
-    let (mut survey, mut bytes) = (Survey::new(), 0u64);
+pub(super) fn scan(root: &Path, wanted: impl Fn(&Path) -> bool, limits: &Limits) -> io::Result<TreeListing> {
+    let (mut survey, mut bytes) = (TreeListing::new(), 0u64);
     let mut note = |path: PathBuf, found: Option<Stat>, pending: &mut Vec<PathBuf>| {
         let Some(found) = found else { return Ok(()) };
-        let stamp = Stamp::of(&found);
+        let stamp = EntryMetadata::from_stat(&found);
         match stamp.kind {
-            Kind::Special => return Ok(()),
-            Kind::Directory => pending.push(path.clone()),
-            Kind::File | Kind::Link => {}
+            FileKind::Special => return Ok(()),
+            FileKind::Directory => pending.push(path.clone()),
+            FileKind::File | FileKind::Link => {}
         }
         survey.insert(path, stamp);
         bytes = bytes.saturating_add(stamp.size.min(found.st_blocks.cast_unsigned().saturating_mul(512)));
@@ -109,7 +109,9 @@ pub(super) fn survey(root: &Path, wanted: impl Fn(&Path) -> bool, limits: &Limit
     let mut pending = Vec::new();
     note(PathBuf::new(), stat(CWD, root.as_os_str())?, &mut pending).map_err(io::Error::other)?;
     while let Some(path) = pending.pop() {
-        let Some(directory) = if_readable(open(&under(root, &path), OFlags::DIRECTORY))? else { continue };
+        let Some(directory) = if_readable(open_no_symlinks(&join_relative(root, &path), OFlags::DIRECTORY))? else {
+            continue;
+        };
         for entry in Dir::read_from(&directory)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
@@ -123,17 +125,17 @@ pub(super) fn survey(root: &Path, wanted: impl Fn(&Path) -> bool, limits: &Limit
 }
 
 /// `join` would put a slash after a file's name.
-pub(super) fn under(root: &Path, path: &Path) -> PathBuf {
+pub(super) fn join_relative(root: &Path, path: &Path) -> PathBuf {
     root.components().chain(path.components()).collect()
 }
 
-pub(super) fn open(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+pub(super) fn open_no_symlinks(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }
 
 /// Opens a regular file for reading, and does not wait if a pipe has taken its place.
 pub(super) fn open_file(path: &Path) -> io::Result<File> {
-    let file = File::from(open(path, OFlags::NONBLOCK | OFlags::NOCTTY)?);
+    let file = File::from(open_no_symlinks(path, OFlags::NONBLOCK | OFlags::NOCTTY)?);
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }
 

@@ -13,7 +13,7 @@ use weir_limits::Limits;
 use weir_limits::backend::DISK;
 use weir_limits::vm::TREE_ENTRIES;
 
-use super::{Kind, Stamp, Survey, if_readable, open, open_file, sparse, under};
+use super::{EntryMetadata, FileKind, TreeListing, if_readable, join_relative, open_file, open_no_symlinks, sparse};
 use crate::vm::message;
 
 const BUFFER: usize = 64 * 1024;
@@ -22,7 +22,7 @@ const DISK_BLOCK: u64 = 4096;
 
 /// One step of a copy. `None` ends it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::vm) struct Entry {
+pub(in crate::vm) struct TreeEntry {
     pub(in crate::vm) path: OsString,
     pub(in crate::vm) change: Change,
 }
@@ -53,29 +53,30 @@ struct Extent {
 }
 
 /// Sends what turns the tree as it was `before` into the tree as it is `now`.
-pub(in crate::vm) fn send(root: &Path, before: &Survey, now: &Survey, to: impl Write) -> io::Result<()> {
+pub(in crate::vm) fn send(root: &Path, before: &TreeListing, now: &TreeListing, to: impl Write) -> io::Result<()> {
     let mut to = BufWriter::with_capacity(BUFFER, to);
     for path in before.keys().filter(|path| !now.contains_key(*path)) {
         announce(&mut to, path, Change::Removed)?;
     }
     for (path, new) in now {
         // The guest's overlay gives a directory another inode number from time to time.
-        let is_same = |old: &Stamp| old == new || (old.is_directory() && new.is_directory() && old.mode == new.mode);
+        let is_same =
+            |old: &EntryMetadata| old == new || (old.is_directory() && new.is_directory() && old.mode == new.mode);
         if before.get(path).is_some_and(is_same) {
             continue;
         }
-        let whole = under(root, path);
-        if new.kind == Kind::Directory {
+        let whole = join_relative(root, path);
+        if new.kind == FileKind::Directory {
             announce(&mut to, path, Change::Directory { mode: new.mode })?;
-        } else if new.kind == Kind::Link {
-            let Some(link) = if_readable(open(&whole, OFlags::PATH | OFlags::NOFOLLOW))? else { continue };
+        } else if new.kind == FileKind::Link {
+            let Some(link) = if_readable(open_no_symlinks(&whole, OFlags::PATH | OFlags::NOFOLLOW))? else { continue };
             let target = OsString::from_vec(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes());
             announce(&mut to, path, Change::Link { target })?;
         } else if let Some(file) = if_readable(open_file(&whole))? {
             send_file(path, &file, &mut to)?;
         }
     }
-    message::send(&mut to, &None::<Entry>)?;
+    message::send(&mut to, &None::<TreeEntry>)?;
     to.flush()
 }
 
@@ -84,11 +85,11 @@ pub(in crate::vm) fn send_text(text: &[u8], to: &mut impl Write) -> io::Result<(
     let change = Change::File { mode: 0o644, size: text.len() as u64, modified: (0, UTIME_NOW), sparse: false };
     announce(to, Path::new(""), change)?;
     to.write_all(text)?;
-    message::send(to, &None::<Entry>)
+    message::send(to, &None::<TreeEntry>)
 }
 
 fn announce(to: &mut impl Write, path: &Path, change: Change) -> io::Result<()> {
-    message::send(to, &Some(Entry { path: path.into(), change }))
+    message::send(to, &Some(TreeEntry { path: path.into(), change }))
 }
 
 fn send_file(path: &Path, file: &File, to: &mut impl Write) -> io::Result<()> {
@@ -107,7 +108,7 @@ fn send_file(path: &Path, file: &File, to: &mut impl Write) -> io::Result<()> {
 }
 
 /// Reads entries, and holds their sender to the limits on a tree.
-pub(in crate::vm) struct Reader<'a, R> {
+pub(in crate::vm) struct TreeReader<'a, R> {
     from: BufReader<R>,
     limits: &'a Limits,
     /// How many more removals go uncounted, so that a tree that is replaced whole still fits.
@@ -116,15 +117,15 @@ pub(in crate::vm) struct Reader<'a, R> {
     bytes: u64,
 }
 
-impl<'a, R: Read> Reader<'a, R> {
+impl<'a, R: Read> TreeReader<'a, R> {
     /// `existing` is the number of entries that the tree had before.
     pub(in crate::vm) fn new(from: R, existing: usize, limits: &'a Limits) -> Self {
-        Reader { from: BufReader::with_capacity(BUFFER, from), limits, removable: existing, entries: 0, bytes: 0 }
+        TreeReader { from: BufReader::with_capacity(BUFFER, from), limits, removable: existing, entries: 0, bytes: 0 }
     }
 
-    /// The next entry, whose path stays within the tree. A file's must be followed by [`Reader::read_file`].
-    pub(in crate::vm) fn next_entry(&mut self) -> io::Result<Option<Entry>> {
-        let Some(entry) = message::receive::<Option<Entry>>(&mut self.from, self.limits)? else { return Ok(None) };
+    /// The next entry, whose path stays within the tree. A file's must be followed by [`TreeReader::read_file`].
+    pub(in crate::vm) fn next_entry(&mut self) -> io::Result<Option<TreeEntry>> {
+        let Some(entry) = message::receive::<Option<TreeEntry>>(&mut self.from, self.limits)? else { return Ok(None) };
         if !is_plain(&entry.path) {
             return Err(message::malformed());
         }

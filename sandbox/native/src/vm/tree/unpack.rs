@@ -7,14 +7,14 @@ use std::path::Path;
 
 use weir_limits::Limits;
 
-use super::{Change, Entry, Reader, under};
+use super::{Change, TreeEntry, TreeReader, join_relative};
 
 /// Makes the tree at `root`, over whatever the image has there, for the user and group in `owner`.
 pub(in crate::vm) fn unpack(root: &Path, from: impl Read, owner: (u32, u32), limits: &Limits) -> io::Result<()> {
-    let mut reader = Reader::new(from, 0, limits);
+    let mut reader = TreeReader::new(from, 0, limits);
     let mut directories = Vec::new();
-    while let Some(Entry { path, change }) = reader.next_entry()? {
-        let path = under(root, path.as_ref());
+    while let Some(TreeEntry { path, change }) = reader.next_entry()? {
+        let path = join_relative(root, path.as_ref());
         let mut make = || {
             let is_directory = matches!(change, Change::Directory { .. });
             match path.symlink_metadata() {

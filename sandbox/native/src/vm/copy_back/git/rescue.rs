@@ -24,15 +24,15 @@ const SETTINGS: [&str; 4] =
 const FETCH: [&str; 6] = ["fetch", "--quiet", "--no-tags", "--no-prune", "--no-recurse-submodules", "--no-auto-gc"];
 
 /// All of its commands together have one `vm.answer_timeout`.
-pub(super) struct Rescue<'a> {
+pub(super) struct CommitFetcher<'a> {
     scratch: &'a Path,
     limits: &'a Limits,
     due: Instant,
 }
 
-impl<'a> Rescue<'a> {
+impl<'a> CommitFetcher<'a> {
     pub(super) fn new(scratch: &'a Path, limits: &'a Limits) -> Self {
-        Rescue { scratch, limits, due: patient::due(limits) }
+        CommitFetcher { scratch, limits, due: patient::answer_deadline(limits) }
     }
 
     /// Fetches each ref of `saved` that `host` cannot reach to a name under `prefix`.
@@ -82,7 +82,7 @@ impl<'a> Rescue<'a> {
     /// Runs git in the repository, with none of the user's variables, and returns its output.
     fn git(&self, repository: &Path, arrange: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<File> {
         if Instant::now() >= self.due {
-            return Err(patient::too_late(self.limits));
+            return Err(patient::timeout_error(self.limits));
         }
         let (mut output, mut errors) = (tempfile::tempfile_in(self.scratch)?, tempfile::tempfile_in(self.scratch)?);
         let mut git = Command::new(GIT.find().map_err(io::Error::other)?);
@@ -95,7 +95,7 @@ impl<'a> Rescue<'a> {
             }
             if Instant::now() >= self.due {
                 child.kill().and_then(|()| child.wait())?;
-                return Err(patient::too_late(self.limits));
+                return Err(patient::timeout_error(self.limits));
             }
             thread::sleep(POLL);
         };
