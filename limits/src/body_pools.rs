@@ -1,4 +1,4 @@
-//! The pools for what is held whole.
+//! The memory pools for buffered bodies and messages, and for the scratch memory that parsing them needs.
 
 use std::hash::Hash;
 
@@ -7,14 +7,16 @@ use crate::meter::{Exceeded, Limits};
 use crate::table::bodies::{BODIES, BODY_WAIT, BODY_WAITERS, SCRATCH};
 use crate::table::{Limit, LimitKind};
 
-/// So much scratch does not wait in line. Work on the reactor takes no permit for it at all: only one such job exists
-/// at a time, so the base covers it.
+/// A request for at most this much scratch memory skips the wait queue. Work on the reactor takes no permit for it at
+/// all: only one such job runs at a time, so the base term of the memory ceiling covers it.
 const SMALL_SCRATCH_BYTES: usize = 128 * 1024;
 
-/// `memory.bodies`, its shares, and `memory.scratch`. Clones share them.
+/// The pools `memory.bodies` and `memory.scratch`. Clones share them.
 ///
-/// Budgets are always taken in one order: a WebSocket assembly, middleware work, a body, scratch. Each is taken once,
-/// for the most that will be needed. A holder that waited for more of the same could wait for itself.
+/// Each kind of traffic also has a share, which is the most of `memory.bodies` that it may use.
+///
+/// To avoid deadlock, budgets are always taken in one order: WebSocket assembly, middleware work, body, scratch. Each
+/// is taken once, for the most that will be needed, because a holder that waited for more could wait for itself.
 #[derive(Clone)]
 pub struct BodyPools {
     limits: Limits,
@@ -23,7 +25,7 @@ pub struct BodyPools {
     scratch: Budget,
 }
 
-/// Room for one body, returned when dropped.
+/// Memory reserved for one buffered body, which returns to the pool when this is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Reservation {
@@ -31,14 +33,14 @@ pub struct Reservation {
     total: Permit,
 }
 
-/// Leave to do one small piece of work on the reactor.
+/// A permit to do one small piece of work on the reactor thread.
 #[must_use]
 pub struct InlinePermit {
     _scratch: Option<Permit>,
 }
 
 impl BodyPools {
-    /// Empty pools.
+    /// Creates the pools, with nothing reserved.
     pub fn new(limits: &Limits) -> Self {
         let budget = |limit| Budget::with_wait_queue(limits, limit, BODY_WAITERS, BODY_WAIT);
         let shares = Limit::all().filter(|limit| limit.row().kind == LimitKind::Share);
@@ -50,12 +52,12 @@ impl BodyPools {
         }
     }
 
-    /// Waits for room for a body of at most `bytes`, under the share of its kind.
+    /// Reserves memory for a body of at most `bytes`, within `share`, waiting for it if necessary.
     pub async fn body(&self, share: Limit, bytes: usize) -> Result<Reservation, Exceeded> {
         self.body_for((), share, bytes).await
     }
 
-    /// As [`BodyPools::body`], taking turns with other destinations.
+    /// Works like [`BodyPools::body`], except that waiters for different destinations take turns.
     pub async fn body_for(&self, destination: impl Hash, share: Limit, bytes: usize) -> Result<Reservation, Exceeded> {
         let share = match self.shares.iter().find(|(limit, _)| *limit == share) {
             Some((_, budget)) => Some(budget.acquire_for(&destination, bytes).await?),
@@ -64,13 +66,13 @@ impl BodyPools {
         Ok(Reservation { share, total: self.bodies.acquire_for(&destination, bytes).await? })
     }
 
-    /// Waits for room to work on a body that is already held.
+    /// Reserves scratch memory for working on a buffered body, waiting for it if necessary.
     pub async fn scratch(&self, bytes: usize) -> Result<Permit, Exceeded> {
         self.scratch_for((), bytes).await
     }
 
-    /// As [`BodyPools::scratch`], taking turns with other destinations. A little is given at once if it is free, since
-    /// those in line wait for megabytes and would not fit in it.
+    /// Works like [`BodyPools::scratch`], except that waiters for different destinations take turns. A small amount is
+    /// granted at once if it is free, since the waiters need megabytes and could not use it.
     pub async fn scratch_for(&self, destination: impl Hash, bytes: usize) -> Result<Permit, Exceeded> {
         if bytes <= SMALL_SCRATCH_BYTES
             && let Some(permit) = self.scratch.take_ahead_of_waiters(bytes)
@@ -80,8 +82,8 @@ impl BodyPools {
         self.scratch.acquire_for(destination, bytes).await
     }
 
-    /// Runs `work`, which reads `input_bytes` and needs `scratch_bytes` of memory meanwhile: at once if it is small, and
-    /// otherwise on a worker.
+    /// Runs `work`, which reads `input_bytes` and needs `scratch_bytes` of memory. Small work runs at once on the
+    /// reactor thread, and anything larger on a worker thread.
     pub async fn compute<T: Send + 'static>(
         &self,
         destination: impl Hash,
@@ -95,7 +97,8 @@ impl BodyPools {
         }
     }
 
-    /// Leave to do small work on the reactor, at once and without an `await`. It never waits behind large work.
+    /// Returns a permit to run work at once on the reactor thread, or `None` if it must go to a worker. The permit must
+    /// not be held across an `await`. Small work thus never waits behind large work.
     pub fn admit_inline(&self, input_bytes: usize, scratch_bytes: usize) -> Option<InlinePermit> {
         if !self.limits.is_small_work(input_bytes) {
             return None;
@@ -106,7 +109,7 @@ impl BodyPools {
         Some(InlinePermit { _scratch: Some(self.scratch.take_if_free(scratch_bytes)?) })
     }
 
-    /// Waits for scratch and then for a worker, taking turns with other destinations, and runs `work` there.
+    /// Waits for scratch memory and then for a worker, taking turns with other destinations, and runs `work` there.
     pub async fn offload<T: Send + 'static>(
         &self,
         destination: impl Hash,
@@ -123,9 +126,12 @@ impl BodyPools {
 }
 
 impl Reservation {
-    /// Gives back all but `bytes`, once the body's real size is known.
+    /// Keeps at most `bytes` and gives the rest back, once the body's real size is known.
     pub fn shrink_to(&mut self, bytes: usize) {
-        self.share.iter_mut().chain([&mut self.total]).for_each(|permit| permit.shrink_to(bytes));
+        if let Some(share) = &mut self.share {
+            share.shrink_to(bytes);
+        }
+        self.total.shrink_to(bytes);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Permits for a shared resource, handed out to each destination in turn.
+//! A semaphore whose capacity is a limit, with an optional bounded wait queue that is fair between destinations.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -8,18 +8,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
 
 use crate::deadline::Deadline;
-use crate::lock;
 use crate::meter::{Exceeded, Limits};
+use crate::sync::lock;
 use crate::table::Limit;
 
-/// So many active, so many waiting in line for a bounded time, and the rest shed. Clones share the permits.
+/// Hands out permits up to a capacity. Callers past it wait in a bounded queue, if there is one, or are rejected.
+/// Clones share the permits.
 ///
-/// A waiter takes its permit itself, when it is first in line and there is room. Nothing is ever set aside for it,
-/// so dropping the wait at any point loses nothing. The capacity is read from [`Limits`] each time: after it is
-/// narrowed, nobody is admitted until enough permits have come back.
+/// A waiter takes its permit itself, when it is first in the queue and its amount fits. Nothing is set aside for it,
+/// so cancelling the wait at any point loses nothing. The capacity is read from [`Limits`] each time. After a reload
+/// lowers it, nobody is admitted until enough permits have come back; a reload that raises it wakes the waiters.
 ///
-/// Each waiter has a key, such as its destination. The line moves in rounds that admit one waiter of each key, so one
-/// key may hold every permit and still delays another by only one turn.
+/// Each waiter has a key, such as its destination. The queue moves in rounds that admit one waiter for each key, so one
+/// key may hold every permit and still delays another key by only one turn.
 #[derive(Clone)]
 pub struct Budget(Arc<BudgetInner>);
 
@@ -30,6 +31,7 @@ struct BudgetInner {
     state: Mutex<BudgetState>,
 }
 
+/// The limits on a budget's wait queue.
 #[derive(Clone, Copy)]
 struct WaitQueue {
     max_waiters: Limit,
@@ -45,7 +47,7 @@ struct BudgetState {
     next_ticket: u64,
 }
 
-/// A position in the line, which is ordered by round and then by arrival.
+/// A position in the wait queue, which is ordered by round and then by arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct QueuePosition {
     round: u64,
@@ -57,7 +59,7 @@ struct Waiter {
     waker: Option<Waker>,
 }
 
-/// A share of a [`Budget`], returned when dropped.
+/// An amount taken from a [`Budget`]. Dropping the permit gives the amount back.
 #[must_use]
 pub struct Permit {
     budget: Budget,
@@ -65,21 +67,25 @@ pub struct Permit {
 }
 
 impl Budget {
-    /// A budget of `active` that admits at once or not at all.
+    /// Creates a budget with no wait queue, which admits a caller at once or not at all.
     pub fn new(limits: &Limits, capacity: Limit) -> Self {
         Self(Arc::new(BudgetInner { limits: limits.clone(), capacity, wait_queue: None, state: Mutex::default() }))
     }
 
-    /// A budget of `active` with a line of at most `waiters`, each of whom waits at most `patience`.
-    pub fn with_wait_queue(limits: &Limits, capacity: Limit, waiters: Limit, wait_timeout: Limit) -> Self {
-        let wait_queue = Some(WaitQueue { max_waiters: waiters, wait_timeout });
+    /// Creates a budget for which up to `max_waiters` callers may wait, each for at most `wait_timeout`.
+    pub fn with_wait_queue(limits: &Limits, capacity: Limit, max_waiters: Limit, wait_timeout: Limit) -> Self {
+        let wait_queue = Some(WaitQueue { max_waiters, wait_timeout });
         Self(Arc::new(BudgetInner { limits: limits.clone(), capacity, wait_queue, state: Mutex::default() }))
     }
 
-    /// Takes `amount` if it is free and nobody waits. A miss is not counted: the caller has another way.
+    /// Takes `amount` if it is free and nobody is waiting. A failure is not counted as a hit of the limit, because
+    /// the caller has a fallback.
     pub fn take_if_free(&self, amount: usize) -> Option<Permit> {
         let mut state = self.state();
-        (state.waiters.is_empty() && self.admit(&mut state, amount)).then(|| Permit { budget: self.clone(), amount })
+        if !state.waiters.is_empty() {
+            return None;
+        }
+        self.admit(&mut state, amount)
     }
 
     /// Returns whether any caller is waiting for a permit.
@@ -89,44 +95,55 @@ impl Budget {
 
     /// Returns whether any of the budget is unused.
     pub fn has_capacity(&self) -> bool {
-        self.state().in_use < self.0.limits.size(self.0.capacity)
+        self.in_use() < self.0.limits.size(self.0.capacity)
+    }
+
+    /// Returns the total amount of the permits that are out.
+    pub(crate) fn in_use(&self) -> usize {
+        self.state().in_use
     }
 
     /// Takes `amount` if it is free, ahead of any waiters.
     pub(crate) fn take_ahead_of_waiters(&self, amount: usize) -> Option<Permit> {
-        let admitted = self.admit(&mut self.state(), amount);
-        admitted.then(|| Permit { budget: self.clone(), amount })
+        self.admit(&mut self.state(), amount)
     }
 
-    /// Takes `amount` now, or is shed.
+    /// Takes `amount` without waiting, or counts a hit of the limit and fails.
     pub fn try_acquire(&self, amount: usize) -> Result<Permit, Exceeded> {
         self.take_if_free(amount).ok_or_else(|| self.0.limits.hit(self.0.capacity))
     }
 
-    /// Takes `amount`, waiting in line if there is one and it has room. The refusal names the active row.
+    /// Takes `amount`, waiting in the queue if the budget has one and it is not full. The error always names the
+    /// capacity limit, since that is the one to raise.
     pub async fn acquire(&self, amount: usize) -> Result<Permit, Exceeded> {
         self.acquire_for((), amount).await
     }
 
-    /// As [`Budget::acquire`], but waiters with different keys take turns.
+    /// Works like [`Budget::acquire`], except that waiters with different keys take turns.
     pub async fn acquire_for(&self, key: impl Hash, amount: usize) -> Result<Permit, Exceeded> {
         if let Some(permit) = self.take_if_free(amount) {
             return Ok(permit);
         }
         let BudgetInner { limits, capacity, wait_queue, .. } = &*self.0;
-        let Some(wait_queue) = wait_queue.filter(|_| amount <= limits.size(*capacity)) else {
+        let Some(wait_queue) = *wait_queue else {
             return Err(limits.hit(*capacity));
         };
+        if amount > limits.size(*capacity) {
+            // No amount of waiting would make it fit.
+            return Err(limits.hit(*capacity));
+        }
+
         let mut hasher = DefaultHasher::new();
         key.hash(&mut hasher);
         let Some(entry) = self.enqueue(wait_queue, hasher.finish()) else {
             limits.hit(wait_queue.max_waiters);
             return Err(limits.hit(*capacity));
         };
-        let position = poll_fn(|cx| entry.poll(cx, amount));
-        Deadline::total(limits, wait_queue.wait_timeout).run(position).await.map_err(|_| limits.hit(*capacity))
+        let deadline = Deadline::total(limits, wait_queue.wait_timeout);
+        deadline.run(entry.admitted(amount)).await.map_err(|_| limits.hit(*capacity))
     }
 
+    /// Joins the wait queue in the round after the last waiter with the same key. Returns `None` if the queue is full.
     fn enqueue(&self, wait_queue: WaitQueue, key: u64) -> Option<QueueEntry<'_>> {
         let mut state = self.state();
         if state.waiters.len() >= self.0.limits.size(wait_queue.max_waiters) {
@@ -137,20 +154,24 @@ impl Budget {
         let position = QueuePosition { round, ticket: state.next_ticket };
         state.next_ticket += 1;
         state.waiters.insert(position, Waiter { key, waker: None });
+
         let BudgetInner { limits, capacity, .. } = &*self.0;
         limits.meter(*capacity).waiting.fetch_add(1, Relaxed);
-        limits.observe(wait_queue.max_waiters, limits.meter(wait_queue.max_waiters).in_use.fetch_add(1, Relaxed) + 1);
+        // Several budgets can share one limit on waiters, so its gauge is their sum.
+        let waiters_before = limits.meter(wait_queue.max_waiters).in_use.fetch_add(1, Relaxed);
+        limits.observe(wait_queue.max_waiters, waiters_before + 1);
         Some(QueueEntry { budget: self, wait_queue, position })
     }
 
-    fn admit(&self, state: &mut BudgetState, amount: usize) -> bool {
+    /// Returns a permit for `amount` if it fits within the capacity.
+    fn admit(&self, state: &mut BudgetState, amount: usize) -> Option<Permit> {
         let BudgetInner { limits, capacity, .. } = &*self.0;
-        let fits = state.in_use.saturating_add(amount) <= limits.size(*capacity);
-        if fits {
-            state.in_use += amount;
-            limits.level(*capacity, state.in_use);
+        if state.in_use.saturating_add(amount) > limits.size(*capacity) {
+            return None;
         }
-        fits
+        state.in_use += amount;
+        limits.level(*capacity, state.in_use);
+        Some(Permit { budget: self.clone(), amount })
     }
 
     fn release(&self, amount: usize) {
@@ -173,7 +194,7 @@ impl BudgetState {
     }
 }
 
-/// A place in line, given up when dropped.
+/// A waiter's entry in the wait queue. Dropping it leaves the queue and wakes the next waiter.
 struct QueueEntry<'a> {
     budget: &'a Budget,
     wait_queue: WaitQueue,
@@ -181,12 +202,25 @@ struct QueueEntry<'a> {
 }
 
 impl QueueEntry<'_> {
-    fn poll(&self, cx: &Context<'_>, amount: usize) -> Poll<Permit> {
+    /// Waits until this entry is first in the queue and `amount` fits.
+    async fn admitted(&self, amount: usize) -> Permit {
+        let BudgetInner { limits, capacity, .. } = &*self.budget.0;
+        loop {
+            let capacity_changed = limits.meter(*capacity).value_changed.notified();
+            tokio::select! {
+                biased;
+                permit = poll_fn(|cx| self.poll_admit(cx, amount)) => return permit,
+                () = capacity_changed => {}
+            }
+        }
+    }
+
+    fn poll_admit(&self, cx: &Context<'_>, amount: usize) -> Poll<Permit> {
         let mut state = self.budget.state();
         let is_first = state.waiters.keys().next() == Some(&self.position);
-        if is_first && self.budget.admit(&mut state, amount) {
+        if is_first && let Some(permit) = self.budget.admit(&mut state, amount) {
             state.round = self.position.round;
-            return Poll::Ready(Permit { budget: self.budget.clone(), amount });
+            return Poll::Ready(permit);
         }
         if let Some(waiter) = state.waiters.get_mut(&self.position) {
             waiter.waker = Some(cx.waker().clone());
@@ -207,7 +241,7 @@ impl Drop for QueueEntry<'_> {
 }
 
 impl Permit {
-    /// Gives back all but `amount`.
+    /// Keeps at most `amount`, and gives the rest back to the budget.
     pub fn shrink_to(&mut self, amount: usize) {
         if amount < self.amount {
             self.budget.release(self.amount - amount);

@@ -1,18 +1,18 @@
-//! The pool that relay buffers are borrowed from.
+//! The pool of I/O buffers. A connection borrows a large buffer only while it has data to relay.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::budget::{Budget, Permit};
-use crate::lock;
 use crate::meter::{Exceeded, Limits};
+use crate::sync::lock;
 use crate::table::egress::PIPES;
 use crate::table::process::{RELAY_BUFFER, STREAMS};
 
-/// Returned buffers that are kept for the next reader. They are part of the base term of the memory ceiling.
+/// How many returned buffers are kept for reuse. They count in the base term of the memory ceiling.
 const MAX_SPARE_BUFFERS: usize = 8;
 
-/// Lends buffers against `memory.streams`. Clones share the pool.
+/// Hands out buffers, and charges them to the limit `memory.streams`. Clones share the pool.
 #[derive(Clone)]
 pub struct BufferPool(Arc<BufferPoolInner>);
 
@@ -23,19 +23,20 @@ struct BufferPoolInner {
     spares: Mutex<Vec<Box<[u8]>>>,
 }
 
-/// Bytes that are accounted for, either in the pool or as a connection's own.
+/// A byte buffer whose memory is accounted for, either by the pool or by its connection's fixed allowance.
 #[derive(Default)]
 pub struct Buffer {
     bytes: Box<[u8]>,
     _permit: Option<Permit>,
+    /// The pool to which a relay buffer's memory returns.
     pool: Option<BufferPool>,
 }
 
 impl BufferPool {
-    /// What a connection may hold in each direction without borrowing.
+    /// A connection may hold this many bytes in each direction without charging them to the pool.
     pub const UNPOOLED_BYTES: usize = 4096;
 
-    /// An empty pool: memory is taken from the system only as buffers are borrowed.
+    /// Creates an empty pool. Memory is allocated only as buffers are borrowed.
     pub fn new(limits: &Limits) -> Self {
         Self(Arc::new(BufferPoolInner {
             limits: limits.clone(),
@@ -45,35 +46,45 @@ impl BufferPool {
         }))
     }
 
-    /// The bounds that the pool, and whoever borrows from it, works under.
+    /// Returns the limits that the pool and its users work under.
     pub fn limits(&self) -> &Limits {
         &self.0.limits
     }
 
-    /// A relay buffer, if the pool has room. It is charged twice, since TLS holds a sealed copy until it is sent.
+    /// Borrows a relay buffer, or returns `None` if the pool is nearly full. The buffer is charged twice, because TLS
+    /// holds an encrypted copy of its contents until they are sent.
     ///
-    /// A stream can do without one and a large head can't, so the last quarter of the pool is kept for heads.
+    /// A stream can do without a relay buffer, but a large HTTP head can't do without its buffer. The last quarter of
+    /// the pool is therefore kept for heads.
     pub fn relay(&self) -> Option<Buffer> {
-        let (limits, size) = (&self.0.limits, self.0.limits.size(RELAY_BUFFER));
-        let borrowed = limits.reading(STREAMS).in_use + 2 * size as u64;
-        limits.check_within(STREAMS, borrowed, limits.get(STREAMS) / 4 * 3).ok()?;
-        let permit = self.0.budget.try_acquire(2 * size).ok()?;
-        let bytes = self.spares().pop().filter(|spare| spare.len() == size).unwrap_or_else(|| vec![0; size].into());
+        let limits = &self.0.limits;
+        let size = limits.size(RELAY_BUFFER);
+        let charge = 2 * size;
+        let in_use_after = (self.0.budget.in_use() + charge) as u64;
+        limits.check_within(STREAMS, in_use_after, limits.get(STREAMS) / 4 * 3).ok()?;
+        let permit = self.0.budget.try_acquire(charge).ok()?;
+
+        let bytes = match self.spares().pop() {
+            // A reload may have changed the size since the spare was allocated.
+            Some(spare) if spare.len() == size => spare,
+            _ => vec![0; size].into(),
+        };
         Some(Buffer { bytes, _permit: Some(permit), pool: Some(self.clone()) })
     }
 
-    /// A buffer of exactly `size`, which draws on the pool only past [`BufferPool::OWN`].
+    /// Allocates a buffer of exactly `size` bytes. It is charged to the pool only if it is larger than
+    /// [`BufferPool::UNPOOLED_BYTES`].
     pub fn exact(&self, size: usize) -> Result<Buffer, Exceeded> {
-        let permit = (size > Self::UNPOOLED_BYTES).then(|| self.reserve(size)).transpose()?;
+        let permit = if size > Self::UNPOOLED_BYTES { Some(self.reserve(size)?) } else { None };
         Ok(Buffer { bytes: vec![0; size].into(), _permit: permit, pool: None })
     }
 
-    /// Accounts for `size` bytes that are held elsewhere.
+    /// Charges the pool for `size` bytes that the caller allocates itself.
     pub fn reserve(&self, size: usize) -> Result<Permit, Exceeded> {
         self.0.budget.try_acquire(size)
     }
 
-    /// Leave to open a pipe, if one is free.
+    /// Returns a permit to open one pipe for `splice`, or `None` if all are in use.
     pub fn pipe(&self) -> Option<Permit> {
         self.0.pipes.try_acquire(1).ok()
     }
@@ -84,7 +95,7 @@ impl BufferPool {
 }
 
 impl Buffer {
-    /// Whether this came from [`BufferPool::relay`].
+    /// Returns whether this buffer came from [`BufferPool::relay`].
     pub fn is_relay(&self) -> bool {
         self.pool.is_some()
     }
@@ -106,9 +117,9 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(mut spares) =
-            self.pool.as_ref().map(BufferPool::spares).filter(|spares| spares.len() < MAX_SPARE_BUFFERS)
-        {
+        let Some(pool) = &self.pool else { return };
+        let mut spares = pool.spares();
+        if spares.len() < MAX_SPARE_BUFFERS {
             spares.push(std::mem::take(&mut self.bytes));
         }
     }

@@ -1,4 +1,4 @@
-//! Waits that end.
+//! Idle and total timeouts, whose durations are limits and whose expiries are counted in the metrics.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use crate::lock;
 use crate::meter::{Exceeded, Limits};
+use crate::sync::lock;
 use crate::table::Limit;
 
-/// A bound on each wait (idle), on all of them together (total), or both.
+/// A timeout on each wait (idle), on all waits together (total), or both.
 ///
-/// Each call of [`Deadline::run`] is one wait, so progress resets the idle bound and never the total.
+/// Each call of [`Deadline::run`] is one wait, so progress resets the idle timeout and never the total one.
 #[derive(Clone, Copy)]
 pub struct Deadline<'a> {
     limits: &'a Limits,
@@ -23,6 +23,7 @@ pub struct Deadline<'a> {
     total: Option<Timeout>,
 }
 
+/// One running timeout, and the limit that its expiry is counted against.
 #[derive(Clone, Copy)]
 struct Timeout {
     limit: Limit,
@@ -31,39 +32,42 @@ struct Timeout {
 }
 
 impl<'a> Deadline<'a> {
-    /// Both bounds. The total starts now.
+    /// Creates a deadline with both timeouts. The total timeout starts now.
     pub fn new(limits: &'a Limits, idle: Limit, total: Limit) -> Self {
         Self { idle: Some(idle), ..Self::total(limits, total) }
     }
 
-    /// For a stream, which may go on for as long as it moves.
+    /// Creates a deadline with only an idle timeout, for a stream that may last as long as data keeps moving.
     pub fn idle(limits: &'a Limits, idle: Limit) -> Self {
         Self { limits, idle: Some(idle), total: None }
     }
 
-    /// For work whose progress can't be seen. It starts now.
+    /// Creates a deadline with only a total timeout, for work whose progress can't be seen. It starts now.
     pub fn total(limits: &'a Limits, total: Limit) -> Self {
         Self::within(limits, total, limits.time(total))
     }
 
-    /// As [`Deadline::total`], where one stage has its own figure for the row.
+    /// Works like [`Deadline::total`], for a caller that has its own `duration` for the limit, such as a middleware stage.
     pub fn within(limits: &'a Limits, limit: Limit, duration: Duration) -> Self {
         Self { limits, idle: None, total: Some(Timeout { limit, started: Instant::now(), duration }) }
     }
 
-    /// With a total that started earlier.
+    /// Counts the total timeout from `started` instead of from now.
     pub fn since(self, started: Instant) -> Self {
         Self { total: self.total.map(|total| Timeout { started, ..total }), ..self }
     }
 
-    /// What is left of the total.
+    /// Returns the time left before the total timeout, or [`Duration::MAX`] if there is none.
     pub fn remaining(&self) -> Duration {
         self.total.map_or(Duration::MAX, |total| total.duration.saturating_sub(total.started.elapsed()))
     }
 
-    /// Waits for `work`, or drops it at the nearer bound. Once the total is spent, no work is started.
+    /// Waits for `work`, or cancels it when the nearer timeout expires. Once the total timeout has expired, `work` is
+    /// not polled at all.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, Exceeded> {
-        if let Some(total) = self.total.filter(|_| self.remaining().is_zero()) {
+        if let Some(total) = self.total
+            && self.remaining().is_zero()
+        {
             return Err(self.expired(total));
         }
         let mut work = pin!(work);
@@ -85,24 +89,25 @@ impl<'a> Deadline<'a> {
     }
 }
 
-/// An idle bound that the two directions of one stream share: while either moves, the other may be quiet.
+/// An idle timeout shared by the two directions of one stream: while either moves data, the other may be quiet.
 pub struct IdleTimer<'a> {
     limits: &'a Limits,
     last_activity: Mutex<Instant>,
 }
 
 impl<'a> IdleTimer<'a> {
-    /// Silent since now.
+    /// Creates a timer that counts from now.
     pub fn new(limits: &'a Limits) -> Self {
         Self { limits, last_activity: Mutex::new(Instant::now()) }
     }
 
-    /// Notes that bytes have moved.
+    /// Restarts the timer, because data has moved.
     pub fn reset(&self) {
         *self.last_activity() = Instant::now();
     }
 
-    /// Waits for `work`, or drops it once nothing has moved for `idle`, counted from this call at the earliest.
+    /// Waits for `work`, or cancels it once no data has moved for the duration of `idle`. The time is counted from
+    /// this call at the earliest.
     pub async fn run<T>(&self, idle: Limit, work: impl Future<Output = T>) -> Result<T, Exceeded> {
         let mut work = pin!(work);
         if let Poll::Ready(done) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
@@ -133,7 +138,7 @@ impl Timeout {
     }
 }
 
-/// Shows a wait in the telemetry of its rows for as long as it lasts.
+/// Counts a wait in its limits' `waiting` gauges while it lasts, and records its length when dropped.
 struct WaitGauge<'a> {
     limits: &'a Limits,
     timeouts: [Option<Timeout>; 2],
@@ -181,7 +186,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn one_direction_keeps_the_other_alive() {
         let limits = Limits::default();
-        let (started, idle_timer) = (Instant::now(), IdleTimer::new(&limits));
+        let started = Instant::now();
+        let idle_timer = IdleTimer::new(&limits);
         let other_direction = async {
             sleep(Duration::from_secs(25)).await;
             idle_timer.reset();
@@ -193,7 +199,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn progress_does_not_reset_the_total() {
         let limits = Limits::default();
-        let (started, deadline) = (Instant::now(), Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL));
+        let started = Instant::now();
+        let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
         let error = loop {
             if let Err(error) = deadline.run(sleep(Duration::from_secs(7))).await {
                 break error;

@@ -1,11 +1,11 @@
-//! `docs/limits.md`, made from the table.
+//! Generates the manual's page `docs/limits.md` from the table.
 
 use crate::settings::Settings;
 use crate::table::{Limit, MIB, SetBy};
 
-const INTRODUCTION: &str = include_str!("page.md");
+const INTRODUCTION: &str = include_str!("manual_page.md");
 
-/// The manual's page on limits.
+/// Returns the Markdown of the manual's page on limits.
 pub fn manual_page() -> String {
     let defaults = Settings::default();
     let mut lines = vec![INTRODUCTION.to_owned(), "| Term | MiB by default |\n|---|--:|".to_owned()];
@@ -23,6 +23,7 @@ pub fn manual_page() -> String {
     lines.join("\n") + "\n"
 }
 
+/// Returns the first part of the limit's id, which names its section of the page.
 fn area(limit: Limit) -> &'static str {
     limit.id().split('.').next().unwrap_or_default()
 }
@@ -35,7 +36,8 @@ fn table_row(limit: Limit) -> String {
         SetBy::Operator => format!("operator, {range}"),
         SetBy::Policy => format!("operator or policy, {range}"),
     };
-    let (default, scope) = (limit.quantity(row.default), row.scope.name());
+    let default = limit.quantity(row.default);
+    let scope = row.scope.name();
     let cells = format!("{} | `{}` | {scope} | {set_by} | {}", row.resource, row.owner, row.on_exceeded);
     format!("| `{}` | {default} | {cells} | `{}` |", row.id, row.test)
 }

@@ -1,53 +1,54 @@
-//! The memory ceiling, as a sum of pools.
+//! The supervisor's worst-case memory use, computed from the limits as a sum of terms.
 
 use crate::settings::Settings;
 use crate::table::{KIB, Limit, LimitKind, MIB, egress, http, http2, middleware, policy};
 
-/// The pages of the release binary and of the C library that a supervisor uses.
+/// The resident pages of the release binary and of the C library.
 const CODE_BYTES: u64 = 24 * MIB;
 
 /// The runtime, the trusted roots, the small caches, and a policy of a few hundred endpoints with its replacement.
 const BASE_BYTES: u64 = 7 * MIB;
 
-/// A host's certificate, and what is recorded about it as a destination.
+/// One host's cached certificate, and what is recorded about the host as a destination.
 const CERTIFICATE_BYTES: u64 = 6 * KIB;
 
-/// A name of the greatest length, with its stand-in address.
+/// One DNS name of the greatest length, with its fake IP address.
 const DNS_NAME_BYTES: u64 = 512;
 
-/// What one side of a connection holds without borrowing: a partial TLS record, an opened one, a small buffer each
+/// What one side of a connection holds outside the pools: a partial TLS record, a decrypted one, a small buffer each
 /// way, and half of the state of its task.
 const CONNECTION_SIDE_BYTES: u64 = 64 * KIB;
 
 /// What HTTP/2 adds to a connection: a frame each way, two header tables and a header block being unpacked.
 const HTTP2_CONNECTION_BYTES: u64 = 128 * KIB;
 
-/// A stream's heads, each in both of its forms, or else the side of an HTTP/1 upstream.
+/// One HTTP/2 stream's heads, both encoded and parsed, or else one side of its HTTP/1 upstream connection.
 const HTTP2_STREAM_BYTES: u64 = 64 * KIB;
 
-/// A socket's own state, and the one segment each way by which the kernel lets it pass its buffers.
+/// A socket's kernel state, and the one segment each way by which the kernel lets it exceed its buffers.
 const SOCKET_OVERHEAD_BYTES: u64 = 4 * KIB + 2 * 64 * KIB;
 
 /// One term of the memory ceiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryTerm {
-    /// A pool's id, or a word such as `connections`.
+    /// The term's name, which is a pool's limit id or a word such as `connections`.
     pub name: &'static str,
-    /// The most that it holds.
+    /// The most memory that the term can take.
     pub bytes: u64,
 }
 
-/// What the kernel lets TCP hold when nothing else is asked for.
+/// The kernel's default bounds on TCP buffers, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct TcpBuffers {
-    /// For both directions of one socket, from `tcp_rmem` and `tcp_wmem`.
+    /// The bound for both directions of one socket, from `tcp_rmem` and `tcp_wmem`.
     pub socket: u64,
-    /// For all sockets of the machine, from `tcp_mem`, which a network namespace does not show.
+    /// The bound for all sockets of the machine, from `tcp_mem`. It is `None` in a network namespace, which hides it.
     pub machine: Option<u64>,
 }
 
 impl Settings {
-    /// What the kernel holds for the supervisor with every socket and pipe full. No process counts it as resident.
+    /// Returns what the kernel holds for the supervisor when every socket and pipe is full. This memory is not part of
+    /// any process's resident size.
     pub fn kernel_memory(&self, tcp: TcpBuffers) -> [MemoryTerm; 2] {
         let clients = self.get(egress::CONNECTIONS) + self.get(egress::CONNECTION_WAITERS);
         let upstreams = self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS) + self.get(http2::STREAMS);
@@ -60,30 +61,45 @@ impl Settings {
         [MemoryTerm { name: "sockets", bytes: sockets }, MemoryTerm { name: "pipes", bytes: pipes }]
     }
 
-    /// The terms whose sum is [`Settings::worst_case_memory_bytes`].
+    /// Returns the terms whose sum is [`Settings::worst_case_memory_bytes`].
     pub fn memory(&self) -> Vec<MemoryTerm> {
-        let sides =
+        let dns_names = self.get(egress::ALLOWED_NAMES) + self.get(egress::DENIED_NAMES);
+        let caches = self.get(egress::CERTIFICATE_CACHE) * CERTIFICATE_BYTES + dns_names * DNS_NAME_BYTES;
+        // A proxied connection has a client side and an upstream side. The others have only one.
+        let connection_sides =
             2 * self.get(egress::CONNECTIONS) + self.get(egress::IDLE_UPSTREAMS) + self.get(http::OVERFLOW_CONNECTIONS);
-        let pools = Limit::all().filter(|limit| limit.row().kind == LimitKind::Pool);
-        let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
-        let stream = HTTP2_STREAM_BYTES + windows + 2 * self.get(http2::SEND_BUFFER);
-        let multiplexed = self.get(http2::CONNECTIONS) * HTTP2_CONNECTION_BYTES + self.get(http2::STREAMS) * stream;
-        let sessions = self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
-        let calls = self.get(middleware::WORK) + self.get(middleware::CLOSING_STREAMS) + sessions;
-        // Only work sends more than a few bytes.
-        let services = calls * self.get(middleware::WINDOW_BYTES)
-            + self.get(middleware::WORK) * self.get(middleware::SEND_BUFFER_BYTES);
-        let names = self.get(egress::ALLOWED_NAMES) + self.get(egress::DENIED_NAMES);
-        let caches = self.get(egress::CERTIFICATE_CACHE) * CERTIFICATE_BYTES + names * DNS_NAME_BYTES;
-        [("code", CODE_BYTES), ("base", BASE_BYTES), ("caches", caches)]
-            .into_iter()
-            .chain([("connections", sides * CONNECTION_SIDE_BYTES), ("http2", multiplexed), ("middleware", services)])
-            .map(|(name, bytes)| MemoryTerm { name, bytes })
-            .chain(pools.map(|pool| MemoryTerm { name: pool.id(), bytes: self.get(pool) }))
-            .collect()
+
+        let mut terms = vec![
+            MemoryTerm { name: "code", bytes: CODE_BYTES },
+            MemoryTerm { name: "base", bytes: BASE_BYTES },
+            MemoryTerm { name: "caches", bytes: caches },
+            MemoryTerm { name: "connections", bytes: connection_sides * CONNECTION_SIDE_BYTES },
+            MemoryTerm { name: "http2", bytes: self.http2_bytes() },
+            MemoryTerm { name: "middleware", bytes: self.middleware_bytes() },
+        ];
+        for pool in Limit::all().filter(|limit| limit.row().kind == LimitKind::Pool) {
+            terms.push(MemoryTerm { name: pool.id(), bytes: self.get(pool) });
+        }
+        terms
     }
 
-    /// What the supervisor holds with every budget full. [`Settings::kernel_memory`] comes on top.
+    /// Returns what HTTP/2 connections and their streams can hold.
+    fn http2_bytes(&self) -> u64 {
+        let windows = self.get(http2::CLIENT_WINDOW) + self.get(http2::UPSTREAM_WINDOW);
+        let per_stream = HTTP2_STREAM_BYTES + windows + 2 * self.get(http2::SEND_BUFFER);
+        self.get(http2::CONNECTIONS) * HTTP2_CONNECTION_BYTES + self.get(http2::STREAMS) * per_stream
+    }
+
+    /// Returns what gRPC calls to middleware services can hold.
+    fn middleware_bytes(&self) -> u64 {
+        let sessions = self.get(middleware::SESSIONS) * self.get(policy::MIDDLEWARE_CONFIGS);
+        let calls = self.get(middleware::WORK) + self.get(middleware::CLOSING_STREAMS) + sessions;
+        // Every call has a receive window, but only a call that holds a work permit sends more than a few bytes.
+        calls * self.get(middleware::WINDOW_BYTES)
+            + self.get(middleware::WORK) * self.get(middleware::SEND_BUFFER_BYTES)
+    }
+
+    /// Returns what the supervisor holds when every budget is full, not counting [`Settings::kernel_memory`].
     pub fn worst_case_memory_bytes(&self) -> u64 {
         self.memory().iter().map(|term| term.bytes).sum()
     }

@@ -1,4 +1,4 @@
-//! The running form of the table: the figure in force and the same four readings for every row.
+//! The limits of a running process: each limit's current value, its metrics, and the error for exceeding it.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
@@ -6,18 +6,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::lock;
+use tokio::sync::Notify;
+
 use crate::settings::{Layer, Settings};
+use crate::sync::lock;
 use crate::table::Limit;
 use crate::table::bodies::BODIES;
 
-/// The bounds of one process and their telemetry. Clones share both.
+/// The current value and the metrics of every limit in one process. Clones share both.
 #[derive(Clone)]
 pub struct Limits(Arc<[Meter]>);
 
+/// The value and the metrics of one limit. [`MeterReading`] describes the counters.
 #[derive(Default)]
 pub(crate) struct Meter {
     value: AtomicU64,
+    /// Wakes the tasks that wait for a budget when a reload changes its capacity.
+    pub(crate) value_changed: Notify,
     origin: Mutex<ValueOrigin>,
     pub(crate) in_use: AtomicU64,
     peak: AtomicU64,
@@ -25,27 +30,27 @@ pub(crate) struct Meter {
     hits: AtomicU64,
 }
 
-/// Where the figure in force comes from, which is where it can be raised.
+/// Records where a limit's value was set, so that an error can say where to raise it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct ValueOrigin {
     layer: Layer,
     follows_bodies_pool: bool,
 }
 
-/// What has happened at one bound. `in_use` and `peak` are in the row's unit.
+/// A snapshot of one limit's metrics. `in_use` and `peak` are in the limit's unit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MeterReading {
-    /// What is held now. Always zero for a size, a count or a time.
+    /// The amount in use now. It is always zero for a limit on a size, a count or a time.
     pub in_use: u64,
-    /// The most that was held at once, the largest thing admitted, or the longest wait.
+    /// The most that was in use at once, the largest amount admitted, or the longest wait.
     pub peak: u64,
-    /// How many wait for a budget, or under a deadline, now.
+    /// The number of tasks that are now waiting for this budget or under this timeout.
     pub waiting: u64,
-    /// How often the terminal behaviour was applied.
+    /// The number of times that the limit was exceeded.
     pub hits: u64,
 }
 
-/// A refusal by a bound. Making one counts a hit, so none goes uncounted.
+/// The error for exceeding a limit. Only [`Limits`] can create one, and it counts a hit each time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exceeded {
     limit: Limit,
@@ -54,44 +59,49 @@ pub struct Exceeded {
 }
 
 impl Limits {
-    /// Starts with `settings` in force and every reading at zero.
+    /// Creates the limits with the values in `settings` and every metric at zero.
     pub fn new(settings: &Settings) -> Self {
         let limits = Self(Limit::all().map(|_| Meter::default()).collect());
         limits.apply(settings);
         limits
     }
 
-    /// Puts other figures in force. Permits that are out stay out, and count against the new figure.
+    /// Replaces every limit's value. Permits that are out stay valid, and count against the new value.
     pub fn apply(&self, settings: &Settings) {
         for limit in Limit::all() {
-            self.meter(limit).value.store(settings.get(limit), Relaxed);
+            let meter = self.meter(limit);
             let follows_bodies_pool = settings.follows_bodies_pool(limit);
             let layer = settings.layer(if follows_bodies_pool { BODIES } else { limit });
-            *lock(&self.meter(limit).origin) = ValueOrigin { layer, follows_bodies_pool };
+            *lock(&meter.origin) = ValueOrigin { layer, follows_bodies_pool };
+
+            let value = settings.get(limit);
+            if meter.value.swap(value, Relaxed) != value {
+                meter.value_changed.notify_waiters();
+            }
         }
     }
 
-    /// The figure in force.
+    /// Returns the limit's current value, in its own unit.
     pub fn get(&self, limit: Limit) -> u64 {
         self.meter(limit).value.load(Relaxed)
     }
 
-    /// The figure in force, for a size or a count.
+    /// Returns the current value of a limit on a size or a count.
     pub fn size(&self, limit: Limit) -> usize {
         usize::try_from(self.get(limit)).unwrap_or(usize::MAX)
     }
 
-    /// The figure in force, for a time.
+    /// Returns the current value of a limit on a time.
     pub fn time(&self, limit: Limit) -> Duration {
         Duration::from_millis(self.get(limit))
     }
 
-    /// Admits one thing of this size or count, or refuses it.
+    /// Checks a size or a count against the limit, and records it for the peak.
     pub fn check(&self, limit: Limit, amount: usize) -> Result<(), Exceeded> {
         self.check_within(limit, amount as u64, self.get(limit))
     }
 
-    /// As [`Limits::check`], where one endpoint or stage has its own `figure` for the row.
+    /// Works like [`Limits::check`], for an endpoint or a middleware stage that has its own `value` for the limit.
     pub fn check_within(&self, limit: Limit, amount: u64, value: u64) -> Result<(), Exceeded> {
         if amount > value {
             return Err(self.hit_at(limit, value));
@@ -100,23 +110,27 @@ impl Limits {
         Ok(())
     }
 
-    /// Counts a use of the row's terminal behaviour.
+    /// Counts a hit of the limit, and returns the error for it.
     pub fn hit(&self, limit: Limit) -> Exceeded {
         self.hit_at(limit, self.get(limit))
     }
 
+    /// Works like [`Limits::hit`], for a caller that has its own `value` for the limit.
     pub(crate) fn hit_at(&self, limit: Limit, value: u64) -> Exceeded {
-        self.meter(limit).hits.fetch_add(1, Relaxed);
+        let earlier_hits = self.meter(limit).hits.fetch_add(1, Relaxed);
+        if cfg!(debug_assertions) && earlier_hits == 0 {
+            crate::coverage::record(limit);
+        }
         Exceeded { limit, value, origin: *lock(&self.meter(limit).origin) }
     }
 
-    /// Reports how full a cache or a queue is.
+    /// Sets the limit's `in_use` gauge to how full a cache or a queue now is.
     pub fn level(&self, limit: Limit, in_use: usize) {
         self.meter(limit).in_use.store(in_use as u64, Relaxed);
         self.observe(limit, in_use as u64);
     }
 
-    /// The row's telemetry.
+    /// Returns the limit's metrics. They are for reporting, and no decision may depend on them.
     pub fn reading(&self, limit: Limit) -> MeterReading {
         let meter = self.meter(limit);
         MeterReading {
@@ -127,7 +141,7 @@ impl Limits {
         }
     }
 
-    /// Notes a size or count that was admitted, for the peak.
+    /// Records a size or a count that was admitted, for the peak.
     pub fn observe(&self, limit: Limit, amount: u64) {
         let peak = &self.meter(limit).peak;
         if amount > peak.load(Relaxed) {
@@ -153,22 +167,22 @@ impl fmt::Debug for Limits {
 }
 
 impl Exceeded {
-    /// The row.
+    /// Returns the limit that was exceeded.
     pub fn limit(self) -> Limit {
         self.limit
     }
 
-    /// The figure that was in force.
+    /// Returns the value that the limit had.
     pub fn value(self) -> u64 {
         self.value
     }
 
-    /// Who gave the figure.
+    /// Returns the layer that set the value.
     pub fn layer(self) -> Layer {
         self.origin.layer
     }
 
-    /// Whether the figure was half of `memory.bodies`, so that only raising that pool would raise it.
+    /// Returns whether the value was half of `memory.bodies`, so that only raising that pool would raise it.
     pub fn follows_bodies_pool(self) -> bool {
         self.origin.follows_bodies_pool
     }

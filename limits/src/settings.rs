@@ -1,11 +1,11 @@
-//! The figure in force for each row, layer by layer.
+//! Resolves each limit's value from three layers: the defaults, the operator file and the policy.
 
 use crate::table::bodies::BODIES;
 use crate::table::credentials::{INFERENCE_REQUEST_BYTES, SIGNED_BYTES};
 use crate::table::{Limit, LimitKind, ROWS, SetBy};
 use crate::unit::Quantity;
 
-/// Who gave a figure. No layer can pass the one above it.
+/// A place where a limit's value can be set. No layer can exceed what the one above it allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Layer {
     /// The table's default.
@@ -17,11 +17,18 @@ pub enum Layer {
     Policy,
 }
 
-/// A figure for every row. Start from the default, then apply the operator's layer, then the policy's.
+/// A value for every limit. Start from the default, then apply the operator's layer, then the policy's.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings(Box<[(u64, Layer)]>);
+pub struct Settings(Box<[Setting]>);
 
-/// Why a figure was not accepted.
+/// One limit's value, and the layer that set it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Setting {
+    value: u64,
+    layer: Layer,
+}
+
+/// The reason why a value for a limit was rejected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum SettingError {
@@ -48,38 +55,41 @@ fn hint(nearest: Option<&str>) -> String {
 impl Default for Settings {
     fn default() -> Self {
         let mut values = Vec::with_capacity(ROWS);
-        values.extend(Limit::all().map(|limit| (limit.row().default, Layer::Platform)));
+        values.extend(Limit::all().map(|limit| Setting { value: limit.row().default, layer: Layer::Platform }));
         Self(values.into())
     }
 }
 
 impl Settings {
-    /// The figure in force. A share is at most half of `memory.bodies`, and so is a body that has to fit in one.
+    /// Returns the limit's effective value. A share is at most half of `memory.bodies`, and so is a body that has to
+    /// fit in a share.
     pub fn get(&self, limit: Limit) -> u64 {
-        if self.follows_bodies_pool(limit) { self.get(BODIES) / 2 } else { self.0[limit.index].0 }
+        if self.follows_bodies_pool(limit) { self.get(BODIES) / 2 } else { self.0[limit.index].value }
     }
 
-    /// Whether half of `memory.bodies` is what bounds the row, and not its own figure.
+    /// Returns whether the limit is capped by half of `memory.bodies` rather than by its own value.
     pub fn follows_bodies_pool(&self, limit: Limit) -> bool {
-        let is_part = limit.row().kind == LimitKind::Share || [SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit);
-        is_part && self.get(BODIES) / 2 <= self.0[limit.index].0
+        let must_fit_in_pool =
+            limit.row().kind == LimitKind::Share || [SIGNED_BYTES, INFERENCE_REQUEST_BYTES].contains(&limit);
+        must_fit_in_pool && self.get(BODIES) / 2 <= self.0[limit.index].value
     }
 
-    /// Who gave it.
+    /// Returns the layer that set the limit's value.
     pub fn layer(&self, limit: Limit) -> Layer {
-        self.0[limit.index].1
+        self.0[limit.index].layer
     }
 
-    /// Applies one line of a file: a limit's id and its figure as written, such as `1MiB`.
+    /// Sets the limit named `id` from its value as written in a file, such as `1MiB`.
     pub fn set(&mut self, layer: Layer, id: &str, text: &str) -> Result<(), SettingError> {
         let limit = Limit::find(id).ok_or_else(|| SettingError::Unknown { nearest: nearest_limit_id(id) })?;
         let value = limit.row().kind.unit().parse(text).ok_or(SettingError::Unreadable(limit))?;
         self.set_value(layer, limit, value)
     }
 
-    /// Applies one figure, if `layer` may give it.
+    /// Sets the limit to `value`, if `layer` is allowed to.
     pub fn set_value(&mut self, layer: Layer, limit: Limit, value: u64) -> Result<(), SettingError> {
-        let (row, requested) = (limit.row(), limit.quantity(value));
+        let row = limit.row();
+        let requested = limit.quantity(value);
         match (row.set_by, layer) {
             (SetBy::Platform, _) => return Err(SettingError::Fixed(limit)),
             (SetBy::Operator, Layer::Policy) => return Err(SettingError::OperatorOnly(limit)),
@@ -94,13 +104,13 @@ impl Settings {
         if layer == Layer::Policy && value > self.get(limit) {
             return Err(SettingError::AboveOperator { limit, requested, allowed: limit.quantity(self.get(limit)) });
         }
-        self.0[limit.index] = (value, layer);
+        self.0[limit.index] = Setting { value, layer };
         Ok(())
     }
 }
 
 impl Layer {
-    /// The word for it in `weir limits`.
+    /// Returns the layer's name as `weir limits` prints it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Platform => "platform",
@@ -110,11 +120,12 @@ impl Layer {
     }
 }
 
-/// The id that a misspelt one probably means.
+/// Returns the limit id that a misspelt `id` probably means, if any is close.
 pub fn nearest_limit_id(id: &str) -> Option<&'static str> {
-    let close_in_length = Limit::all().map(Limit::id).filter(|known| known.len().abs_diff(id.len()) <= 4);
-    let (distance, known) = close_in_length.map(|known| (strsim::osa_distance(known, id), known)).min()?;
-    (distance <= 4).then_some(known)
+    const MAX_EDITS: usize = 4;
+    let close_in_length = Limit::all().map(Limit::id).filter(|known| known.len().abs_diff(id.len()) <= MAX_EDITS);
+    let (edits, nearest) = close_in_length.map(|known| (strsim::osa_distance(known, id), known)).min()?;
+    if edits <= MAX_EDITS { Some(nearest) } else { None }
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! The one way to run work off the reactor: a fixed set of threads behind a bounded, fair queue.
+//! Worker threads for blocking or heavy work, which must stay off the reactor (the one thread that moves all traffic).
+//!
+//! Each pool is a fixed set of threads behind a bounded queue that is fair between destinations.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -10,8 +12,8 @@ use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
 use tokio::sync::oneshot;
 
 use crate::deadline::Deadline;
-use crate::lock;
 use crate::meter::{Exceeded, Limits};
+use crate::sync::lock;
 use crate::table::Limit;
 use crate::table::process::{COMPUTE_JOBS, FILE_JOBS, INLINE_BYTES, JOB_TIME, LOOKUP_JOBS, WORKER_THREADS};
 
@@ -31,7 +33,7 @@ pub struct Workers<'a> {
 
 struct WorkerPool {
     thread_name: &'static str,
-    /// The row that bounds the queue.
+    /// The limit on the number of waiting jobs.
     capacity: Limit,
     started: AtomicBool,
     hasher: RandomState,
@@ -47,7 +49,7 @@ struct JobQueue {
     next_id: u64,
 }
 
-/// The jobs of one key.
+/// The waiting jobs of one key, oldest first.
 struct KeyQueue {
     key: u64,
     running: bool,
@@ -60,22 +62,23 @@ struct Job {
 }
 
 impl Limits {
-    /// The workers for computing whose size a peer chooses, such as inflating a body or hashing a program.
+    /// Returns the workers for computation whose size a peer chooses, such as inflating a body or hashing a program.
     pub fn workers(&self) -> Workers<'_> {
         Workers { limits: self, pool: &COMPUTE }
     }
 
-    /// The workers for file I/O, which are apart so that a stalled disk holds up no computing.
+    /// Returns the workers for file I/O. They are a separate pool so that a stalled disk delays no computation.
     pub fn file_workers(&self) -> Workers<'_> {
         Workers { limits: self, pool: &FILES }
     }
 
-    /// The workers that search /proc for callers, which are apart because every new connection waits for them.
+    /// Returns the workers that search /proc for a connection's caller. They are a separate pool because every new
+    /// connection waits for them.
     pub fn lookup_workers(&self) -> Workers<'_> {
         Workers { limits: self, pool: &LOOKUPS }
     }
 
-    /// Whether work on so many bytes is brief enough to stay on the reactor.
+    /// Returns whether work on this many bytes is brief enough to stay on the reactor.
     pub fn is_small_work(&self, bytes: usize) -> bool {
         bytes <= self.size(INLINE_BYTES)
     }
@@ -83,21 +86,21 @@ impl Limits {
 
 impl Workers<'_> {
     /// Starts the threads of every pool. A process that serves traffic calls this before its sandbox runs, since
-    /// the sandbox may later use up the user's processes.
+    /// the sandbox may later use up the user's process limit.
     ///
-    /// In a process that never calls it, each job runs on its caller's thread. That suits a command with nobody to
-    /// keep waiting, and a test on a paused clock, which would jump ahead while another thread worked.
+    /// In a process that never calls this, each job runs on its caller's thread. That suits a command that serves no
+    /// traffic, and a test on a paused clock, which would jump ahead while another thread worked.
     pub fn start() -> io::Result<()> {
         COMPUTE.start()?;
         LOOKUPS.start()?;
         FILES.start()
     }
 
-    /// Runs `work` on a worker, and gives its result. A panic in `work` is resumed in the caller.
+    /// Runs `work` on a worker and returns its result. A panic in `work` is resumed in the caller.
     ///
-    /// It is refused if the queue is full, if `key` has half of the queue, or after `workers.job`. Dropping the
-    /// future withdraws a job that has not begun. One that has begun runs to its end, so `work` must own the
-    /// permits for the memory that it uses.
+    /// This fails if the queue is full, if `key` already has half of the queue, or after the timeout `workers.job`.
+    /// Dropping the future cancels a job that has not started. One that has started runs to its end, so `work` must
+    /// own the permits for the memory that it uses.
     pub async fn run<T: Send + 'static>(
         self,
         key: impl Hash,
@@ -108,28 +111,30 @@ impl Workers<'_> {
         }
         let (sender, receiver) = oneshot::channel();
         let run = Box::new(move || {
-            // The caller may have gone, and then nobody wants the result.
+            // Sending fails only if the caller has stopped waiting for the result.
             let _ = sender.send(catch_unwind(AssertUnwindSafe(work)));
         });
         let _queued = self.enqueue(self.pool.hasher.hash_one(key), run)?;
         match Deadline::total(self.limits, JOB_TIME).run(receiver).await? {
             Ok(outcome) => Ok(outcome.unwrap_or_else(|panic| resume_unwind(panic))),
-            Err(_) => unreachable!("only its ticket withdraws a job"),
+            Err(_) => unreachable!("a job is cancelled only when its `QueuedJob` is dropped"),
         }
     }
 
     fn enqueue(&self, key: u64, run: Box<dyn FnOnce() + Send>) -> Result<QueuedJob<'_>, Exceeded> {
         let capacity = self.limits.size(self.pool.capacity);
         let mut queue = lock(&self.pool.queue);
-        let lane = queue.key_queues.iter().position(|lane| lane.key == key);
-        if queue.waiting >= capacity || lane.is_some_and(|lane| queue.key_queues[lane].jobs.len() >= capacity / 2) {
+        let key_index = queue.key_queues.iter().position(|key_queue| key_queue.key == key);
+        let key_is_full = key_index.is_some_and(|index| queue.key_queues[index].jobs.len() >= capacity / 2);
+        if queue.waiting >= capacity || key_is_full {
             return Err(self.limits.hit(self.pool.capacity));
         }
+
         let id = queue.next_id;
         queue.next_id += 1;
         queue.waiting += 1;
-        match lane {
-            Some(lane) => queue.key_queues[lane].jobs.push_back(Job { id, run }),
+        match key_index {
+            Some(index) => queue.key_queues[index].jobs.push_back(Job { id, run }),
             None => {
                 queue.key_queues.push_back(KeyQueue { key, running: false, jobs: VecDeque::from([Job { id, run }]) })
             }
@@ -140,7 +145,7 @@ impl Workers<'_> {
     }
 }
 
-/// Withdraws its job when dropped, if the job is still waiting.
+/// A guard that cancels its job when dropped, if the job is still waiting.
 struct QueuedJob<'a> {
     workers: Workers<'a>,
     key: u64,
@@ -181,6 +186,7 @@ impl WorkerPool {
         Ok(())
     }
 
+    /// Runs jobs on the calling thread for the life of the process.
     fn work(&self) {
         let mut queue = lock(&self.queue);
         loop {
@@ -198,31 +204,34 @@ impl WorkerPool {
 }
 
 impl JobQueue {
+    /// Takes the oldest job of the first key that has none running, and returns it with its key.
     fn begin_next(&mut self) -> Option<(u64, Job)> {
-        let lane = self.key_queues.iter_mut().find(|lane| !lane.running)?;
-        let job = lane.jobs.pop_front()?;
-        lane.running = true;
+        let key_queue = self.key_queues.iter_mut().find(|key_queue| !key_queue.running)?;
+        let job = key_queue.jobs.pop_front()?;
+        key_queue.running = true;
         self.waiting -= 1;
-        Some((lane.key, job))
+        Some((key_queue.key, job))
     }
 
-    /// Sends the key whose job has ended to the back, if it has more.
+    /// Records that a job of `key` has ended, and moves the key to the back if it has more jobs.
     fn finish(&mut self, key: u64) {
-        let position = self.key_queues.iter().position(|lane| lane.key == key);
-        if let Some(lane) = position.and_then(|position| self.key_queues.remove(position))
-            && !lane.jobs.is_empty()
+        let index = self.key_queues.iter().position(|key_queue| key_queue.key == key);
+        if let Some(key_queue) = index.and_then(|index| self.key_queues.remove(index))
+            && !key_queue.jobs.is_empty()
         {
-            self.key_queues.push_back(KeyQueue { running: false, ..lane });
+            self.key_queues.push_back(KeyQueue { running: false, ..key_queue });
         }
     }
 
+    /// Removes and returns a job, if it is still waiting.
     fn cancel(&mut self, key: u64, id: u64) -> Option<Job> {
-        let position = self.key_queues.iter().position(|lane| lane.key == key)?;
-        let lane = &mut self.key_queues[position];
-        let job = lane.jobs.remove(lane.jobs.binary_search_by_key(&id, |job| job.id).ok()?);
+        let index = self.key_queues.iter().position(|key_queue| key_queue.key == key)?;
+        let key_queue = &mut self.key_queues[index];
+        let job_index = key_queue.jobs.binary_search_by_key(&id, |job| job.id).ok()?;
+        let job = key_queue.jobs.remove(job_index);
         self.waiting -= 1;
-        if lane.jobs.is_empty() && !lane.running {
-            self.key_queues.remove(position);
+        if key_queue.jobs.is_empty() && !key_queue.running {
+            self.key_queues.remove(index);
         }
         job
     }

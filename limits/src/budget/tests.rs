@@ -113,6 +113,22 @@ async fn narrowing_admits_nobody_until_enough_has_come_back() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn raising_the_capacity_admits_waiters_at_once() {
+    let (limits, budget) = budget(2, 2);
+    let _held = budget.try_acquire(2).unwrap();
+    let waiters = [budget.clone(), budget.clone()].map(|budget| tokio::spawn(async move { budget.acquire(1).await }));
+    tokio::time::sleep(Duration::from_millis(1)).await;
+    assert_eq!(limits.reading(CONNECTIONS).waiting, 2);
+
+    let raised_at = tokio::time::Instant::now();
+    limits.apply(&settings(4, 2));
+    for waiter in waiters {
+        assert!(waiter.await.unwrap().is_ok());
+    }
+    assert_eq!(raised_at.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
 async fn no_order_of_cancel_narrow_and_release_loses_or_mints_a_permit() {
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
