@@ -21,9 +21,9 @@ use weir_net::{BufferedReader, BufferedStream, DestinationError, FairUdpReceiver
 use weir_policy::DenyReason;
 
 use self::answers::AnswerPlan;
+use crate::fake_ip::FakeIpLookup;
 use crate::listen::ListenerKind;
 use crate::refusal::ErrorKind;
-use crate::stand_ins::FakeIpLookup;
 use crate::{ClientSession, Shared, Supervisor};
 
 /// What the name server remembers, beside the table of fake addresses.

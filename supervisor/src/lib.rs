@@ -4,45 +4,74 @@
 //! or `http2`.
 //! Every request, however it came, then goes through `pipeline`.
 
+#[path = "ingress/admin.rs"]
 mod admin;
+#[path = "report/error_response.rs"]
 mod answer;
+#[path = "report/context.rs"]
 mod attempt;
+#[path = "body/stream.rs"]
 mod body;
+mod caller;
+#[path = "ingress/redirect.rs"]
 mod capture;
+#[path = "ingress/guest.rs"]
 mod carried;
+#[path = "ingress/client_token.rs"]
 mod client_token;
+#[path = "ingress/connection.rs"]
 mod connection;
 mod dns;
+#[path = "routing/mode.rs"]
 mod entrance;
+mod fake_ip;
+#[path = "upstream/forward.rs"]
 mod forward;
+#[path = "codec.rs"]
 mod framing;
 mod generation;
+#[path = "body/buffered.rs"]
 mod held;
+#[path = "report/hint.rs"]
 mod hint;
+#[path = "ingress/http1.rs"]
 mod http1;
+#[path = "ingress/http2.rs"]
 mod http2;
-mod identity;
+#[path = "pipeline/inject.rs"]
 mod lending;
+#[path = "upstream/connections.rs"]
 mod links;
+#[path = "ingress/listener.rs"]
 mod listen;
+#[path = "response/tool_list.rs"]
 mod listing;
+#[path = "response/sse_sessions.rs"]
 mod mailboxes;
+#[path = "report/metrics.rs"]
 mod metrics;
 mod pipeline;
+#[path = "ingress/published.rs"]
 mod published;
+#[path = "body/prefixed.rs"]
 mod push;
+#[path = "error/kind.rs"]
 mod refusal;
+#[path = "report/reporter.rs"]
 mod report;
+#[path = "routing/router.rs"]
 mod route;
+#[path = "admission/connections.rs"]
 mod seats;
-mod stand_ins;
+#[path = "admission/streams.rs"]
 mod stream_admission;
 #[cfg(test)]
 mod tests;
+#[path = "relay/tunnel.rs"]
 mod tunnel;
+#[path = "relay/websocket.rs"]
 mod websocket;
 
-use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -58,16 +87,17 @@ use weir_middleware::MiddlewareRunner;
 use weir_net::{CertificateAuthority, Network};
 
 pub use crate::admin::serve_standalone_admin;
+pub use crate::caller::CallerSource;
+use crate::caller::SocketAddrs;
+use crate::caller::{CallerIdentifier, CallerIdentity};
 pub use crate::carried::{CallerResolver, GuestConnection, ReportedCaller};
+use crate::fake_ip::FakeIpTable;
 pub use crate::generation::Generation;
 pub use crate::hint::CliCommand;
-pub use crate::identity::CallerSource;
-use crate::identity::{CallerIdentifier, CallerIdentity};
 pub use crate::listen::ListenerKind;
 use crate::mailboxes::Mailboxes;
 use crate::metrics::Counters;
 use crate::seats::{Seat, Seats};
-use crate::stand_ins::FakeIpTable;
 use crate::stream_admission::StreamAdmission;
 
 const SETTLE_POLL: Duration = Duration::from_millis(1);
@@ -131,12 +161,6 @@ struct ClientSession {
     identity: OnceCell<CallerIdentity>,
     /// The latest route that `--learn` opened.
     opened: route::Latest,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct SocketAddrs {
-    client: SocketAddr,
-    server: SocketAddr,
 }
 
 impl Supervisor {

@@ -1,10 +1,14 @@
 //! The one path that every request takes, and the one place that records it.
 
 mod advice;
+#[path = "pipeline/inspect.rs"]
 mod clear;
 mod dispatch;
+#[path = "pipeline/policy_local.rs"]
 mod local;
+#[path = "pipeline/git_push.rs"]
 mod push;
+#[path = "pipeline/middleware.rs"]
 mod stages;
 
 use std::sync::Arc;

@@ -13,7 +13,7 @@ use weir_policy::{HostCoverage, Policy};
 
 use super::records::RecordQuery;
 use crate::Shared;
-use crate::stand_ins::WildcardPattern;
+use crate::fake_ip::WildcardPattern;
 
 /// How a question will be answered.
 pub(super) enum AnswerPlan {

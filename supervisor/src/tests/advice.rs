@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use weir_advisor::{Advisor, AdvisorMode, Answer, OperatorContext, PolicyStore};
 
-use super::rig::{Peer, TestHarness, get_request, run_until_idle, timed};
+use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
 use crate::listen::ListenerKind;
 
 const ENDPOINTS: &str = "[{ host: rest.test, port: 80, protocol: rest, enforcement: enforce, access: read-only,

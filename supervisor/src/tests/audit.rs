@@ -6,7 +6,7 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 use weir_audit::AuditLog;
 
-use super::rig::{TestHarness, run_until_idle};
+use super::harness::{TestHarness, run_until_idle};
 
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 const POLICY: &str = "version: 1

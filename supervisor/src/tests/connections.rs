@@ -2,7 +2,7 @@
 
 use tokio::net::{TcpListener, TcpStream};
 
-use super::rig::{Peer, TestHarness, get_request, run_until_idle, timed};
+use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
 use crate::listen::ListenerKind;
 
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";

@@ -10,7 +10,7 @@ use http::{HeaderMap, Request, Response};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
-use super::rig::{PIPE_BYTES, Peer, TestHarness, run_until_idle, timed};
+use super::harness::{PIPE_BYTES, Peer, TestHarness, run_until_idle, timed};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::lending::{SECRET, load_credentials};
-use super::rig::{Peer, TestHarness, timed};
+use super::credentials::{SECRET, load_credentials};
+use super::harness::{Peer, TestHarness, timed};
 use crate::listen::ListenerKind;
 
 const CHAT: &str = "POST /v1/chat/completions";

@@ -2,7 +2,7 @@
 
 mod budgets;
 mod failures;
-mod guard;
+mod mock_service;
 mod requests;
 mod sessions;
 
@@ -19,8 +19,8 @@ use weir_middleware::{MiddlewareContext, RegistrationConfig, Registry};
 use weir_policy::Policy;
 use weir_proto::middleware::{Decision, HttpRequestResult};
 
-use self::guard::{MockConnector, MockService};
-use super::rig::{Peer, TestHarness, run_until_idle};
+use self::mock_service::{MockConnector, MockService};
+use super::harness::{Peer, TestHarness, run_until_idle};
 use super::websocket::{open_raw_websocket, upgrade_request};
 
 const ENDPOINTS: &str = "[

@@ -1,6 +1,6 @@
 //! Protocols other than HTTP: where they are relayed, and where they are refused.
 
-use super::rig::{TestHarness, timed};
+use super::harness::{TestHarness, timed};
 
 const ENDPOINTS: &str =
     "[{ host: plain.test, ports: [25, 80] }, { host: rest.test, ports: [25, 80], protocol: rest, access: full }]";

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::time::sleep;
 
-use super::rig::{PIPE_BYTES, Peer, TestHarness, run_until_idle, timed};
+use super::harness::{PIPE_BYTES, Peer, TestHarness, run_until_idle, timed};
 
 const ENDPOINTS: &str = "[
     { host: ws.test, port: 80, protocol: websocket, enforcement: enforce, access: read-write },

@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::time::sleep;
 use weir_proto::middleware::{WebSocketPreflightDecision, WebSocketSessionEndReason as Reason};
 
-use super::guard::{Behavior, MockService, Outcome, session_result};
+use super::mock_service::{Behavior, MockService, Outcome, session_result};
 use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, allow, post_head, replace, serve_one_request};
-use crate::tests::rig::{Peer, run_until_idle, timed};
+use crate::tests::harness::{Peer, run_until_idle, timed};
 use crate::tests::websocket::{TEXT, assert_closed_with, frame, open_raw_websocket, upgrade_request};
 
 const WORK: &str = "middleware.concurrent_work";

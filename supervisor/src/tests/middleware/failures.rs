@@ -7,9 +7,9 @@ use weir_proto::middleware::header_mutation::Operation;
 use weir_proto::middleware::web_socket_message_result::Replacement;
 use weir_proto::middleware::*;
 
-use super::guard::{Availability, Behavior, MockService, Outcome, session_result};
+use super::mock_service::{Availability, Behavior, MockService, Outcome, session_result};
 use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, SERVICE_TEXT, allow, replace};
-use crate::tests::rig::{run_until_idle, timed};
+use crate::tests::harness::{run_until_idle, timed};
 use crate::tests::websocket::{TEXT, assert_closed_with, frame};
 
 #[derive(Clone, Copy, PartialEq, Debug)]

@@ -4,10 +4,10 @@ use serde_json::json;
 use weir_proto::middleware::{Finding, HttpRequestResult, HttpRequestTarget};
 
 use super::failures::{remove_header, write_header};
-use super::guard::Behavior;
+use super::mock_service::Behavior;
 use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness, SERVICE_TEXT, allow, deny, post_head, replace};
+use crate::tests::harness::get_request;
 use crate::tests::http2::{Http2Client, accept_http2_upstream};
-use crate::tests::rig::get_request;
 
 const JSON: &str = "Content-Type: application/json\r\n";
 

@@ -5,9 +5,9 @@ use weir_proto::middleware::WebSocketSessionEndReason as Reason;
 use weir_proto::middleware::web_socket_message::Payload;
 use weir_proto::middleware::web_socket_session_event::Event;
 
-use super::guard::Behavior;
+use super::mock_service::Behavior;
 use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness, deny, replace};
-use crate::tests::rig::{Peer, run_until_idle};
+use crate::tests::harness::{Peer, run_until_idle};
 use crate::tests::websocket::{
     ACCEPT, BINARY, TEXT, assert_closed_with, frame, open_raw_websocket, upgrade_request, upgrade_response,
 };

@@ -1,0 +1,216 @@
+//! Open traffic under a reload.
+
+use weir_limits::{Layer, Settings};
+use weir_net::NetworkConfig;
+use weir_policy::Policy;
+
+use super::harness::{Peer, TestHarness, get_request, run_until_idle};
+use crate::Generation;
+
+const ENDPOINT_A: &str = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, access: read-write }";
+const ENDPOINT_B: &str = "{ host: b.test, port: 80, protocol: rest, enforcement: enforce, access: read-write }";
+const EVENT_STREAM_HEAD: &str =
+    "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
+const NO_CONTENT: &str = "HTTP/1.1 204 No Content\r\n\r\n";
+const SWITCH: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
+const TEXT_FRAME: [u8; 8] = [0x81, 0x82, 0, 0, 0, 0, b'h', b'i'];
+const CLOSE_RESTART: [u8; 4] = [0x88, 2, 0x03, 0xf4];
+
+fn harness_with(endpoints: &[&str]) -> TestHarness {
+    TestHarness::with_endpoints(&format!("[{}]", endpoints.join(", ")), &[])
+}
+
+fn reload_with(harness: &TestHarness, endpoints: &[&str], settings: &Settings, network: NetworkConfig) {
+    let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: [{}] }}", endpoints.join(", "));
+    let policy =
+        Policy::parse("new.yaml", format!("version: 1\nnetwork_policies:\n  all: {entry}").as_bytes(), settings);
+    harness.supervisor.reload(Generation::of(policy.unwrap()), settings, network);
+}
+
+async fn reload(harness: &TestHarness, endpoints: &[&str]) {
+    reload_with(harness, endpoints, &Settings::default(), NetworkConfig::default());
+    run_until_idle().await;
+}
+
+async fn idle_client(harness: &mut TestHarness, host: &str) -> Peer {
+    let (mut client, mut upstream) = harness.start_get(host).await;
+    upstream.send(NO_CONTENT).await;
+    client.expect(NO_CONTENT).await;
+    client
+}
+
+async fn start_event_stream(harness: &mut TestHarness, host: &str) -> (Peer, Peer) {
+    let (mut client, mut upstream) = harness.start_get(host).await;
+    upstream.send(EVENT_STREAM_HEAD).await;
+    client.read_head().await;
+    (client, upstream)
+}
+
+async fn open_websocket(harness: &mut TestHarness, host: &str) -> (Peer, Peer) {
+    let key = "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\n";
+    let mut client = harness.connect(host).await;
+    client.send(format!("GET / HTTP/1.1\r\nHost: {host}\r\n{key}{SWITCH}\r\n")).await;
+    let mut upstream = harness.accept_upstream().await;
+    upstream.read_head().await;
+    let accept = "Sec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n";
+    upstream.send(format!("HTTP/1.1 101 Switching Protocols\r\n{accept}{SWITCH}\r\n")).await;
+    assert!(client.read_head().await.starts_with("HTTP/1.1 101 "));
+    (client, upstream)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_closes_only_what_it_denies() {
+    let mut harness = harness_with(&[ENDPOINT_A, ENDPOINT_B]);
+    let (mut events, mut source) = start_event_stream(&mut harness, "a.test").await;
+    let (mut socket, mut server) = open_websocket(&mut harness, "a.test").await;
+    let (mut revoked, mut revoked_source) = start_event_stream(&mut harness, "b.test").await;
+    let (mut kept, mut closed) = (idle_client(&mut harness, "a.test").await, idle_client(&mut harness, "b.test").await);
+    let mut unused = harness.connect("b.test").await;
+    reload(&harness, &[ENDPOINT_A, &ENDPOINT_B.replace("b.test", "c.test")]).await;
+
+    assert_eq!(harness.meter("egress.connections").in_use, 3);
+    for peer in [&mut revoked, &mut revoked_source, &mut closed, &mut unused] {
+        assert_eq!(peer.read_to_end().await, "");
+    }
+    source.send("2\r\nok\r\n").await;
+    events.expect("2\r\nok\r\n").await;
+    socket.send(TEXT_FRAME).await;
+    server.expect(TEXT_FRAME).await;
+    kept.send(get_request("a.test")).await;
+    assert_eq!(harness.accept_upstream().await.read_head().await, get_request("a.test"));
+    assert!(harness.try_connect("b.test").await.1.starts_with("HTTP/1.1 403 "));
+    harness.connect("c.test").await;
+    assert_eq!(harness.lookups.lock().unwrap().len(), 3, "nothing is resolved again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revoked_request_without_a_response_gets_403() {
+    let mut harness = harness_with(&[ENDPOINT_A]);
+    let (mut client, mut upstream) = harness.start_get("a.test").await;
+    let mut next = idle_client(&mut harness, "a.test").await;
+    reload(&harness, &[&ENDPOINT_A.replace(" }", ", deny_rules: [{ method: GET }] }")]).await;
+    assert_eq!((client.read_error().await.0, upstream.read_to_end().await), (403, String::new()));
+    next.send(get_request("a.test")).await;
+    assert_eq!(next.read_error().await.0, 403);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_body_is_evaluated_under_the_new_policy() {
+    let rules = |method| {
+        ENDPOINT_A
+            .replace("rest", "json-rpc")
+            .replace("access: read-write", &format!("rules: [{{ allow: {{ method: {method} }} }}]"))
+    };
+    let (harness, body) = (harness_with(&[&rules("old")]), r#"{"jsonrpc":"2.0","method":"old"}"#);
+    let mut client = harness.connect("a.test").await;
+    let headers = format!("Host: a.test\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
+    client.send(format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n")).await;
+    run_until_idle().await;
+    reload(&harness, &[&rules("new")]).await;
+    client.send(body).await;
+    assert!(client.read_head().await.starts_with("HTTP/1.1 403 "));
+    assert!(!harness.has_dialed().await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_push_is_evaluated_under_the_new_ref_rules() {
+    let refs = |pattern| ENDPOINT_A.replace(" }", &format!(", git: {{ push: ['refs/heads/{pattern}'] }} }}"));
+    let (harness, line) =
+        (harness_with(&[&refs("**")]), format!("{} {} refs/heads/main\0", "0".repeat(40), "1".repeat(40)));
+    let mut client = harness.connect("a.test").await;
+    client.send("POST /r/git-receive-pack HTTP/1.1\r\nHost: a.test\r\nContent-Length: 999\r\n\r\n").await;
+    run_until_idle().await;
+    reload(&harness, &[&refs("agent/**")]).await;
+    client.send(format!("{:04x}{line}0000", line.len() + 4)).await;
+    assert_eq!((client.read_error().await.0, harness.has_dialed().await), (403, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_stream_lists_the_tools_of_the_policy_in_force() {
+    let tools = |tool| {
+        let rules = format!("rules: [{{ allow: {{ method: tools/call, tool: {tool} }} }}]");
+        ENDPOINT_A.replace("rest", "mcp").replace("access: read-write", &rules)
+    };
+    let mut harness = harness_with(&[&tools("old")]);
+    let mut client = harness.connect("a.test").await;
+    client.send("GET / HTTP/1.1\r\nHost: a.test\r\nAccept: text/event-stream\r\nConnection: close\r\n\r\n").await;
+    let mut upstream = harness.accept_upstream().await;
+    upstream.read_head().await;
+    upstream.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n").await;
+    client.read_head().await;
+    reload(&harness, &[&tools("new")]).await;
+    upstream.send("data: {\"result\":{\"tools\":[{\"name\":\"old\"},{\"name\":\"new\"}]}}\n\n").await;
+    drop(upstream);
+    let listed = client.read_to_end().await;
+    assert!(listed.contains(r#"[{"name":"new"}]"#), "{listed}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revoked_websocket_ends_with_1012_between_two_frames() {
+    for endpoint in [ENDPOINT_A.to_owned(), ENDPOINT_A.replace("rest", "websocket")] {
+        let mut harness = harness_with(&[&endpoint]);
+        let (mut client, mut upstream) = open_websocket(&mut harness, "a.test").await;
+        upstream.send([0x81, 2, b'h']).await;
+        client.expect([0x81, 2, b'h']).await;
+        reload(&harness, &[ENDPOINT_B]).await;
+        upstream.send([b'i', 0x81, 1, b'x']).await;
+        client.expect([&b"i"[..], &CLOSE_RESTART].concat()).await;
+        upstream.expect([0x88, 0x82, 0, 0, 0, 0, 0x03, 0xf4]).await;
+        assert_eq!(client.read_to_end().await, "", "{endpoint}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_websocket_that_stays_open_obeys_the_new_rules() {
+    let parsed = ENDPOINT_A.replace("rest", "websocket");
+    let mut harness = harness_with(&[&parsed, ENDPOINT_B]);
+    let (mut client, _upstream) = open_websocket(&mut harness, "a.test").await;
+    let (mut unparsed, _unparsed_upstream) = open_websocket(&mut harness, "b.test").await;
+    let listen_only = parsed.replace("read-write", "read-only");
+    reload(&harness, &[&listen_only, &listen_only.replace("a.test", "b.test")]).await;
+    unparsed.expect(CLOSE_RESTART).await;
+    assert!(client.is_silent().await);
+    client.send(TEXT_FRAME).await;
+    client.expect([0x88, 2, 0x03, 0xf0]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tunnel_ends_when_it_would_have_to_be_inspected() {
+    let tunnel = "{ host: a.test, port: 80, tls: skip }";
+    let mut harness = harness_with(&[tunnel]);
+    let (mut client, mut upstream) = (harness.connect("a.test").await, harness.accept_upstream().await);
+    reload(&harness, &[tunnel, ENDPOINT_B]).await;
+    client.send("on").await;
+    upstream.expect("on").await;
+    reload(&harness, &[ENDPOINT_A]).await;
+    assert_eq!((client.read_to_end().await, upstream.read_to_end().await), (String::new(), String::new()));
+    assert_eq!(harness.meter("egress.connections").in_use, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_is_checked_again() {
+    let mut harness = harness_with(&[ENDPOINT_A]);
+    let pins = [(weir_l7::Host::parse("a.test").unwrap(), [127, 0, 0, 1].into())].into();
+    reload_with(&harness, &[ENDPOINT_A], &Settings::default(), NetworkConfig { pins, ..NetworkConfig::default() });
+    let (mut client, _upstream) = start_event_stream(&mut harness, "a.test").await;
+    reload(&harness, &[ENDPOINT_A]).await;
+    assert_eq!(client.read_to_end().await, "", "loopback is open only under a pin");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_narrowed_budget_counts_outstanding_permits() {
+    let (mut harness, mut settings) = (harness_with(&[ENDPOINT_A, ENDPOINT_B]), Settings::default());
+    let mut open = Vec::new();
+    for host in ["a.test", "a.test", "b.test"] {
+        open.push(start_event_stream(&mut harness, host).await);
+    }
+    settings.set(Layer::Operator, "egress.connections", "2").unwrap();
+    settings.set(Layer::Operator, "egress.connection_waiters", "0").unwrap();
+    reload_with(&harness, &[ENDPOINT_A, ENDPOINT_B], &settings, NetworkConfig::default());
+    for (expected, in_use) in [("503", 3), ("503", 2), ("200", 1)] {
+        run_until_idle().await;
+        assert_eq!(harness.meter("egress.connections").in_use, in_use);
+        assert_eq!(&harness.try_connect("b.test").await.1[9..12], expected);
+        open.pop();
+    }
+}
