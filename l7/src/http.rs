@@ -5,7 +5,7 @@
 
 mod body;
 mod fields;
-mod opening;
+mod sniff;
 mod request;
 mod request_line;
 mod response;
@@ -13,7 +13,7 @@ mod scan;
 
 pub use body::{BodyDecoder, BodyEvent, Framing, encode_chunk_size, encode_last_chunk};
 pub use fields::Fields;
-pub use opening::{SniffedProtocol, is_http_server_greeting};
+pub use sniff::{SniffedProtocol, is_http_server_greeting};
 pub use request::{Method, Request, RequestHead};
 pub use request_line::RequestLineMatcher;
 pub use response::Response;

@@ -10,11 +10,9 @@ pub mod json;
 pub mod jsonrpc;
 pub mod mcp;
 pub mod protobuf;
-mod readings;
 mod target;
 pub mod websocket;
 
 pub use content::ContentError;
 pub use host::{Authority, Host, HostError, default_port};
-pub use readings::PathReadings;
-pub use target::{CanonicalPath, Target, TargetError, Url, UrlError};
+pub use target::{CanonicalPath, PathReadings, Target, TargetError, Url, UrlError};

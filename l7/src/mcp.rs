@@ -2,8 +2,8 @@
 //!
 //! Each request is read alone: nothing here depends on a session.
 
-mod lists;
-mod response;
+mod tool_lists;
+mod response_id;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +13,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use weir_limits::rpc::TOOL_NAME_BYTES;
 
-pub use self::lists::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
-pub use self::response::ResponseIdScanner;
+pub use self::tool_lists::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
+pub use self::response_id::ResponseIdScanner;
 use crate::ContentError::{self, Expected};
 use crate::http::{Fields, Request};
 use crate::json::{self, Json};

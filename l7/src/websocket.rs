@@ -8,12 +8,12 @@ mod decoder;
 mod frame;
 mod graphql;
 mod handshake;
-mod text;
+mod assembler;
 
 pub use decoder::{ClientDecoder, ClientEvent};
 pub use frame::{CloseCode, FrameTracker};
 pub use handshake::{HandshakeError, UpgradeOffer};
-pub use text::{MaskedChunk, OutgoingPayload, TextAssembler, TextMessage, TextPlan};
+pub use assembler::{MaskedChunk, OutgoingPayload, TextAssembler, TextMessage, TextPlan};
 
 use weir_limits::Exceeded;
 

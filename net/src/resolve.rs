@@ -1,6 +1,6 @@
 //! Looking names up, a bounded number at a time, through a bounded cache.
 
-mod servers;
+mod name_servers;
 mod system;
 
 use std::collections::HashMap;

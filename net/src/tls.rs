@@ -24,7 +24,7 @@ pub use self::accept::{AcceptedTls, ClientHello, accept_tls};
 pub(crate) use self::trust::ConnectedTls;
 pub use self::trust::{TrustError, TrustStore};
 use crate::ca::CaError;
-use crate::wire::{AsyncTransport, BufferedStream};
+use crate::stream::{AsyncTransport, BufferedStream};
 
 const ALPN_HTTP1: &[u8] = b"http/1.1";
 pub(crate) const ALPN_HTTP2: &[u8] = b"h2";

@@ -12,7 +12,7 @@ use weir_limits::egress::UPSTREAM_AGE;
 
 use crate::address::Destination;
 use crate::tls::ALPN_HTTP2;
-use crate::wire::BufferedStream;
+use crate::stream::BufferedStream;
 
 /// A connection to a checked address, with everything that its reuse rests on.
 pub struct Upstream {

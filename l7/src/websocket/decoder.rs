@@ -6,7 +6,7 @@ use weir_limits::websocket::{BINARY_FRAME_BYTES, FRAGMENTS, TEXT_BYTES};
 
 use super::FrameError;
 use super::frame::{ParsedHeader, advance_mask, apply_mask, clamp_to_input};
-use super::text::{MaskedChunk, TextPlan};
+use super::assembler::{MaskedChunk, TextPlan};
 
 const MAX_CONTROL_PAYLOAD_BYTES: usize = 125;
 

@@ -13,7 +13,7 @@ use weir_l7::dns::{DnsReply, RecordType, SpecialUse};
 use weir_limits::egress::{RESOLVER_FILE_BYTES, RESOLVER_FILE_CHECK};
 use weir_limits::{Deadline, Limits};
 
-use super::servers::{NameServers, QueryOutcome};
+use super::name_servers::{NameServers, QueryOutcome};
 use super::{DnsLookup, ResolvedAddresses};
 use crate::address::DestinationError;
 use crate::dial::BoxedFuture;

@@ -14,7 +14,7 @@ use super::{
     ALPN_HTTP1, ALPN_HTTP2, CountingStream, HandshakeLimiter, TlsError, crypto_provider, with_default_versions,
 };
 use crate::ca::CertificateAuthority;
-use crate::wire::BufferedStream;
+use crate::stream::BufferedStream;
 
 /// Everything but the certificate. No session is remembered, so there is no cache of them to bound.
 static BASE_CONFIG: LazyLock<ServerConfig> = LazyLock::new(|| {

@@ -16,7 +16,7 @@ use weir_limits::egress::ROOTS_BYTES;
 
 use super::verify::UpstreamCertVerifier;
 use super::{HandshakeLimiter, TlsError, crypto_provider, with_default_versions};
-use crate::wire::BufferedStream;
+use crate::stream::BufferedStream;
 
 /// Where distributions keep their roots. The first that exists is used.
 const SYSTEM_BUNDLES: [&str; 4] = [

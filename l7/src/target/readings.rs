@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use weir_limits::policy::PATH_READINGS_BYTES;
 
-use crate::target::{Target, TargetError, UNESCAPED, is_canonical, push_escape, unescape};
+use super::request_target::{Target, TargetError, UNESCAPED, is_canonical, push_escape, unescape};
 
 /// What a reading counts as at least, since each costs a pass over the rules however short it is.
 const MIN_READING_BYTES: usize = 128;

@@ -1,6 +1,6 @@
 //! The corporate proxy: which destinations go through it, and opening a tunnel there.
 
-mod bypass;
+mod no_proxy;
 #[cfg(test)]
 mod tests;
 
@@ -12,10 +12,10 @@ use base64::engine::general_purpose::STANDARD;
 use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HEAD_BYTES;
 
-use self::bypass::NoProxyEntry;
+use self::no_proxy::NoProxyEntry;
 use crate::address::{AddressClass, Destination, DestinationError};
 use crate::dial::DialError;
-use crate::wire::{BufferedStream, TransportError};
+use crate::stream::{BufferedStream, TransportError};
 
 /// An HTTP proxy that upstream connections are tunnelled through. It has no `Debug`, since it may hold a password.
 pub struct UpstreamProxy {
