@@ -5,19 +5,19 @@
 
 mod body;
 mod fields;
-mod sniff;
 mod request;
 mod request_line;
 mod response;
 mod scan;
+mod sniff;
 
 pub use body::{BodyDecoder, BodyEvent, Framing, encode_chunk_size, encode_last_chunk};
 pub use fields::Fields;
-pub use sniff::{SniffedProtocol, is_http_server_greeting};
 pub use request::{Method, Request, RequestHead};
 pub use request_line::RequestLineMatcher;
 pub use response::Response;
 pub use scan::HeadScanner;
+pub use sniff::{SniffedProtocol, is_http_server_greeting};
 
 use weir_limits::Exceeded;
 

@@ -2,10 +2,10 @@
 //!
 //! Each request is read alone: nothing here depends on a session.
 
-mod tool_lists;
 mod response_id;
 #[cfg(test)]
 mod tests;
+mod tool_lists;
 
 use std::borrow::Cow;
 
@@ -13,8 +13,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use weir_limits::rpc::TOOL_NAME_BYTES;
 
-pub use self::tool_lists::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
 pub use self::response_id::ResponseIdScanner;
+pub use self::tool_lists::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
 use crate::ContentError::{self, Expected};
 use crate::http::{Fields, Request};
 use crate::json::{self, Json};

@@ -1,51 +1,29 @@
-//! WebSocket (RFC 6455) with permessage-deflate (RFC 7692), as a relay sees it.
+//! This module implements what a relay needs of WebSocket (RFC 6455) and permessage-deflate (RFC 7692).
 //!
-//! An [`UpgradeOffer`] checks both halves of the upgrade. After it, a [`ClientDecoder`] turns the client's bytes into events, and an
-//! [`TextAssembler`] turns the events of one text message into a [`TextMessage`]. The server's bytes are not inspected:
-//! [`FrameTracker`] only follows where its frames end. No result depends on where reads are split.
+//! An [`UpgradeOffer`] checks the upgrade request and its response. After the upgrade, a [`ClientDecoder`] turns the
+//! client's bytes into events, and a [`TextAssembler`] collects the events of one text message into a
+//! [`TextMessage`]. The server's bytes are not inspected: a [`FrameTracker`] only follows where its frames end. No
+//! result depends on how the input is split into reads.
 
+mod assembler;
+mod close;
 mod decoder;
+mod error;
 mod frame;
 mod graphql;
 mod handshake;
-mod assembler;
-
-pub use decoder::{ClientDecoder, ClientEvent};
-pub use frame::{CloseCode, FrameTracker};
-pub use handshake::{HandshakeError, UpgradeOffer};
-pub use assembler::{MaskedChunk, OutgoingPayload, TextAssembler, TextMessage, TextPlan};
-
-use weir_limits::Exceeded;
-
-/// Why a session can't go on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum FrameError {
-    #[error(transparent)]
-    Limit(#[from] Exceeded),
-    #[error("a WebSocket frame has a reserved opcode")]
-    Opcode,
-    #[error("a WebSocket frame is not masked")]
-    Unmasked,
-    #[error("a WebSocket frame sets a reserved bit that no agreed extension gives a meaning")]
-    ReservedBit,
-    #[error("a WebSocket frame's length is not in its shortest form, or has its top bit set")]
-    Length,
-    #[error("a WebSocket control frame is fragmented, or longer than 125 bytes")]
-    Control,
-    #[error("a WebSocket frame continues no message, or starts one inside another")]
-    Sequence,
-    #[error("a WebSocket close frame has an invalid code")]
-    CloseCode,
-    #[error("a WebSocket frame follows the close frame")]
-    AfterClose,
-    #[error("a compressed WebSocket message does not inflate")]
-    Deflate,
-    #[error("WebSocket text is not UTF-8")]
-    Utf8,
-    #[error("the connection ended in the middle of a WebSocket frame or text message")]
-    Truncated,
-}
-
+mod message;
 #[cfg(test)]
 mod tests;
+mod tracker;
+
+pub use tungstenite::protocol::frame::coding::{Control, Data, OpCode};
+
+pub use self::assembler::{MaskedChunk, TextAssembler, TextPlan};
+pub use self::close::CloseCode;
+pub use self::decoder::{ClientDecoder, ClientEvent};
+pub use self::error::FrameError;
+pub use self::frame::{ParsedHeader, encode_header};
+pub use self::handshake::{HandshakeError, UpgradeOffer};
+pub use self::message::{OutgoingPayload, TextMessage};
+pub use self::tracker::FrameTracker;

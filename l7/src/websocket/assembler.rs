@@ -1,271 +1,235 @@
-//! One text message: planned from its first header, assembled and inflated within that plan, and written out again.
+//! This module buffers one WebSocket text message, and inflates it if it is compressed.
+//!
+//! The first frame header yields a [`TextPlan`], which says how much memory the message can need. The relay reserves
+//! that memory before it reads any payload, and the [`TextAssembler`] then stays within the plan.
 
-use flate2::{Decompress, FlushDecompress, Status};
-use tungstenite::protocol::frame::coding::{Data, OpCode};
 use weir_limits::Limits;
 use weir_limits::websocket::TEXT_BYTES;
 
-use super::FrameError;
-use super::frame::{ParsedHeader, apply_mask, encode_header};
+use super::error::FrameError;
+use super::frame::{ParsedHeader, apply_mask};
+use super::message::TextMessage;
+use crate::inflate::{DeflateFormat, InflateStatus, Inflater};
 
-/// What a sender takes off the end of every compressed message.
+/// A sender removes these bytes from the end of every compressed message (RFC 7692, section 7.2.1).
 const DEFLATE_TAIL: [u8; 4] = [0, 0, 0xff, 0xff];
-/// No byte of deflate yields more: four matches of 258 bytes, at two bits each.
+/// One byte of DEFLATE yields at most this many bytes: four matches of 258 bytes, at two bits each.
 const MAX_INFLATION_RATIO: u64 = 1032;
-/// An inflater's 32 KiB window and its tables.
+/// An inflater needs this much memory for its 32 KiB window and its tables.
 const INFLATER_BYTES: usize = 64 * 1024;
+/// One step unmasks or inflates at most this many bytes, in a buffer on the stack.
 const STEP_BYTES: usize = 4096;
 
-/// What a text message will need, known before any of its payload is read.
+/// The memory that a text message can need, which is known before any of its payload is read.
 #[derive(Clone, Copy, Debug)]
 pub struct TextPlan {
     max_len: u64,
     compressed: bool,
-    /// The payload's length on the wire, if it is all in the first frame.
-    length: Option<u64>,
+    /// The length of the payload as sent, if the message is not fragmented.
+    unfragmented_len: Option<u64>,
     mask: [u8; 4],
 }
 
-/// Some of a text message's payload, as it was sent.
+/// A part of a text message's payload, still masked as the client sent it.
 #[derive(Debug)]
 pub struct MaskedChunk<'a> {
     pub(super) masked: &'a [u8],
+    /// The mask, rotated for the first byte of `masked`.
     pub(super) mask: [u8; 4],
 }
 
-/// A text message that is being read. Compressed bytes are inflated as they come, or soon after.
+/// Collects the chunks of one text message. Compressed chunks are inflated as they arrive, or soon after.
 pub struct TextAssembler {
     plan: TextPlan,
-    bytes: Vec<u8>,
-    inflater: Option<Inflater>,
-    /// Compressed bytes, unmasked, that [`TextAssembler::push_briefly`] has left for [`TextAssembler::catch_up`].
+    text: TextBuffer,
+    inflater: Option<MessageInflater>,
+    /// Unmasked, compressed bytes that [`TextAssembler::push_deferring`] left for [`TextAssembler::inflate_backlog`].
     backlog: Vec<u8>,
 }
 
-struct Inflater {
-    state: Decompress,
-    /// Once a final block has ended, how many bytes have followed it.
-    trailing: Option<usize>,
-}
-
-/// What one call of an inflater did.
-struct Step {
-    used: usize,
-    /// Whether more output may follow without more input.
-    is_full: bool,
-}
-
-/// A whole text message. It has no `Debug`, so that it can't get into a log.
-pub struct TextMessage {
-    text: String,
-    mask: [u8; 4],
-}
-
-/// The payload of a text message that is being sent.
-pub struct OutgoingPayload {
+/// The text so far, which may not grow beyond the planned length.
+struct TextBuffer {
     bytes: Vec<u8>,
-    taken: usize,
-    /// For the next byte.
-    mask: [u8; 4],
+    max_len: u64,
+}
+
+/// Inflates one message, and checks that nothing is hidden after its final block.
+struct MessageInflater {
+    inflater: Inflater,
+    /// The number of bytes that have followed the final block, once that block has ended.
+    trailing_bytes: Option<usize>,
+}
+
+/// The progress that one call of [`MessageInflater::step`] made.
+struct StepProgress {
+    consumed: usize,
+    /// The step filled its buffer, so more output may follow without more input.
+    output_full: bool,
 }
 
 impl TextPlan {
-    pub(super) fn new(first: &ParsedHeader, mask: [u8; 4], max_len: u64) -> Self {
-        let (compressed, length) = (first.bits.rsv1, first.bits.is_final.then_some(first.payload_len));
-        let max_len = match length {
-            Some(length) if compressed => max_len.min((length + DEFLATE_TAIL.len() as u64) * MAX_INFLATION_RATIO),
+    /// Plans a message from the header of its first frame. `text_limit` is the limit on any message's length.
+    pub(super) fn new(first: &ParsedHeader, mask: [u8; 4], text_limit: u64) -> Self {
+        let compressed = first.bits.rsv1;
+        let unfragmented_len = first.is_final().then_some(first.payload_len);
+        let max_len = match unfragmented_len {
+            Some(length) if compressed => text_limit.min((length + DEFLATE_TAIL.len() as u64) * MAX_INFLATION_RATIO),
             Some(length) => length,
-            None => max_len,
+            None => text_limit,
         };
-        Self { max_len, compressed, length, mask }
+        Self { max_len, compressed, unfragmented_len, mask }
     }
 
-    /// The most bytes that the message can come to.
+    /// Returns the largest length that the text can reach.
     pub fn max_len(&self) -> usize {
         usize::try_from(self.max_len).unwrap_or(usize::MAX)
     }
 
-    /// The bytes of inflation state that its assembly holds beside those, if it is compressed.
+    /// Returns the memory that inflating needs in addition to the text, or `None` if the message is not compressed.
     pub fn scratch_bytes(&self) -> Option<usize> {
         self.compressed.then_some(INFLATER_BYTES)
     }
 
-    /// Whether the whole message is in `input`, which follows its first header.
+    /// Returns whether `input`, which follows the first header, holds the whole message.
     pub fn is_complete_in(&self, input: &[u8]) -> bool {
-        self.length.is_some_and(|length| length <= input.len() as u64)
+        self.unfragmented_len.is_some_and(|length| length <= input.len() as u64)
     }
 }
 
 impl TextAssembler {
-    /// Allocates what `plan` says, and never more.
+    /// Creates an assembler, and allocates the planned length at once.
     pub fn new(plan: TextPlan) -> Self {
-        let inflater = plan.compressed.then(|| Inflater { state: Decompress::new(false), trailing: None });
-        // Pages that are never written cost nothing, and growing would hold two copies at once.
-        Self { plan, bytes: Vec::with_capacity(plan.max_len()), inflater, backlog: Vec::new() }
+        // Pages that are never written cost nothing, whereas growing the buffer would need two copies at once.
+        let text = TextBuffer { bytes: Vec::with_capacity(plan.max_len()), max_len: plan.max_len };
+        Self { plan, text, inflater: plan.compressed.then(MessageInflater::new), backlog: Vec::new() }
     }
 
-    /// Takes the next piece. Inflation stops at the bound.
+    /// Adds the next chunk. Inflation fails as soon as the text would exceed the planned length.
     pub fn push(&mut self, chunk: &MaskedChunk<'_>, limits: &Limits) -> Result<(), FrameError> {
         let Some(inflater) = &mut self.inflater else {
-            let start = self.bytes.len();
-            append(&mut self.bytes, chunk.masked, self.plan.max_len, limits)?;
-            apply_mask(&mut self.bytes[start..], chunk.mask);
+            let start = self.text.bytes.len();
+            self.text.append(chunk.masked, limits)?;
+            apply_mask(&mut self.text.bytes[start..], chunk.mask);
             return Ok(());
         };
-        let (mut plain, mut mask) = ([0; STEP_BYTES], chunk.mask);
+
+        let mut buffer = [0; STEP_BYTES];
+        let mut mask = chunk.mask;
         for masked in chunk.masked.chunks(STEP_BYTES) {
-            let plain = &mut plain[..masked.len()];
-            plain.copy_from_slice(masked);
-            mask = apply_mask(plain, mask);
-            inflater.inflate(plain, &mut self.bytes, self.plan.max_len, limits)?;
-            inflater.check_end()?;
+            let unmasked = &mut buffer[..masked.len()];
+            unmasked.copy_from_slice(masked);
+            mask = apply_mask(unmasked, mask);
+            inflater.inflate_all(unmasked, &mut self.text, limits)?;
+            inflater.check_trailing_bytes()?;
         }
         Ok(())
     }
 
-    /// As [`TextAssembler::push`], but inflates only while the message is small work, and keeps the rest as a backlog.
+    /// Adds a chunk like [`TextAssembler::push`], but inflates only as much as may be done on the reactor thread.
+    ///
+    /// The rest stays in a backlog, which the caller inflates on a worker with [`TextAssembler::inflate_backlog`].
     pub fn push_deferring(&mut self, chunk: &MaskedChunk<'_>, limits: &Limits) -> Result<(), FrameError> {
         let Some(inflater) = &mut self.inflater else { return self.push(chunk, limits) };
         let start = self.backlog.len();
         self.backlog.extend_from_slice(chunk.masked);
         apply_mask(&mut self.backlog[start..], chunk.mask);
-        let mut used = 0;
-        while used < self.backlog.len() && limits.is_small_work(inflater.work_done()) {
-            let input = &self.backlog[used..self.backlog.len().min(used + STEP_BYTES)];
-            used += inflater.step(input, &mut self.bytes, self.plan.max_len, limits)?.used;
+
+        let mut consumed = 0;
+        while consumed < self.backlog.len() && limits.is_small_work(inflater.work_done()) {
+            let end = self.backlog.len().min(consumed + STEP_BYTES);
+            consumed += inflater.step(&self.backlog[consumed..end], &mut self.text, limits)?.consumed;
         }
-        self.backlog.drain(..used);
-        inflater.check_end()
+        self.backlog.drain(..consumed);
+        inflater.check_trailing_bytes()
     }
 
-    /// Whether there is a backlog.
+    /// Returns whether compressed bytes are waiting for [`TextAssembler::inflate_backlog`].
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }
 
-    /// Inflates the backlog.
+    /// Inflates the bytes that [`TextAssembler::push_deferring`] left over.
     pub fn inflate_backlog(&mut self, limits: &Limits) -> Result<(), FrameError> {
         let Some(inflater) = &mut self.inflater else { return Ok(()) };
-        inflater.inflate(&std::mem::take(&mut self.backlog), &mut self.bytes, self.plan.max_len, limits)?;
-        inflater.check_end()
+        let backlog = std::mem::take(&mut self.backlog);
+        inflater.inflate_all(&backlog, &mut self.text, limits)?;
+        inflater.check_trailing_bytes()
     }
 
-    /// How much text there is so far.
+    /// Returns the length of the text so far.
     pub fn length(&self) -> usize {
-        self.bytes.len()
+        self.text.bytes.len()
     }
 
-    /// The message, after its last piece.
+    /// Returns the complete message. Call it after the last chunk.
     pub fn finish(mut self, limits: &Limits) -> Result<TextMessage, FrameError> {
         self.inflate_backlog(limits)?;
         if let Some(inflater) = &mut self.inflater {
-            inflater.inflate(&DEFLATE_TAIL, &mut self.bytes, self.plan.max_len, limits)?;
+            inflater.inflate_all(&DEFLATE_TAIL, &mut self.text, limits)?;
         }
-        self.bytes.shrink_to_fit();
-        Ok(TextMessage { mask: self.plan.mask, ..TextMessage::new(self.bytes, limits)? })
+
+        self.text.bytes.shrink_to_fit();
+        let mut message = TextMessage::new(self.text.bytes, limits)?;
+        message.mask = self.plan.mask;
+        Ok(message)
     }
 }
 
-impl Inflater {
-    fn inflate(
-        &mut self,
-        mut input: &[u8],
-        out: &mut Vec<u8>,
-        max_len: u64,
-        limits: &Limits,
-    ) -> Result<(), FrameError> {
+impl TextBuffer {
+    fn append(&mut self, bytes: &[u8], limits: &Limits) -> Result<(), FrameError> {
+        limits.check_within(TEXT_BYTES, (self.bytes.len() + bytes.len()) as u64, self.max_len)?;
+        self.bytes.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+impl MessageInflater {
+    fn new() -> Self {
+        Self { inflater: Inflater::new(DeflateFormat::Raw), trailing_bytes: None }
+    }
+
+    fn inflate_all(&mut self, mut input: &[u8], text: &mut TextBuffer, limits: &Limits) -> Result<(), FrameError> {
         loop {
-            let step = self.step(input, out, max_len, limits)?;
-            input = &input[step.used..];
-            if input.is_empty() && !step.is_full {
+            let progress = self.step(input, text, limits)?;
+            input = &input[progress.consumed..];
+            if input.is_empty() && !progress.output_full {
                 return Ok(());
             }
         }
     }
 
-    /// Adds at most [`STEP_BYTES`] bytes to `out`.
-    fn step(&mut self, input: &[u8], out: &mut Vec<u8>, max_len: u64, limits: &Limits) -> Result<Step, FrameError> {
-        if let Some(trailing) = &mut self.trailing {
-            *trailing += input.len();
-            return Ok(Step { used: input.len(), is_full: false });
+    /// Appends at most [`STEP_BYTES`] inflated bytes to `text`.
+    fn step(&mut self, input: &[u8], text: &mut TextBuffer, limits: &Limits) -> Result<StepProgress, FrameError> {
+        if let Some(trailing_bytes) = &mut self.trailing_bytes {
+            *trailing_bytes += input.len();
+            return Ok(StepProgress { consumed: input.len(), output_full: false });
         }
-        let mut text = [0; STEP_BYTES];
-        let before = (self.state.total_in(), self.state.total_out());
-        let status = self.state.decompress(input, &mut text, FlushDecompress::None);
-        let since = |now: u64, before| usize::try_from(now - before).map_err(|_| FrameError::Deflate);
-        let (used, produced) = (since(self.state.total_in(), before.0)?, since(self.state.total_out(), before.1)?);
-        // What came before a fault counts first, so that the error is the same however the input is split.
-        append(out, &text[..produced], max_len, limits)?;
-        if status.map_err(|_| FrameError::Deflate)? == Status::StreamEnd {
-            self.trailing = Some(0);
-        } else if used == 0 && produced == 0 && !input.is_empty() {
-            return Err(FrameError::Deflate);
+
+        let mut output = [0; STEP_BYTES];
+        let step = self.inflater.step(input, &mut output);
+        // Output before any corruption is counted first, so that the error does not depend on how the input is split.
+        text.append(&output[..step.produced], limits)?;
+        match step.status {
+            InflateStatus::InProgress => {}
+            InflateStatus::StreamEnd => self.trailing_bytes = Some(0),
+            InflateStatus::Corrupt => return Err(FrameError::Deflate),
         }
-        Ok(Step { used, is_full: produced == STEP_BYTES })
+        Ok(StepProgress { consumed: step.consumed, output_full: step.produced == STEP_BYTES })
     }
 
-    /// A sender that ends on a final block adds one byte, the start of the empty block that [`DEFLATE_TAIL`] completes.
-    fn check_end(&self) -> Result<(), FrameError> {
-        if self.trailing.is_some_and(|trailing| trailing > 1) { Err(FrameError::Deflate) } else { Ok(()) }
-    }
-
-    /// Input counts too, since blocks that hold no text still take time to read.
-    fn work_done(&self) -> usize {
-        usize::try_from(self.state.total_in() + self.state.total_out()).unwrap_or(usize::MAX)
-    }
-}
-
-fn append(out: &mut Vec<u8>, bytes: &[u8], max_len: u64, limits: &Limits) -> Result<(), FrameError> {
-    limits.check_within(TEXT_BYTES, (out.len() + bytes.len()) as u64, max_len)?;
-    out.extend_from_slice(bytes);
-    Ok(())
-}
-
-impl TextMessage {
-    /// Checks the size and the encoding of a message.
-    pub fn new(bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
-        limits.check(TEXT_BYTES, bytes.len())?;
-        Ok(Self { text: String::from_utf8(bytes).map_err(|_| FrameError::Utf8)?, mask: [0; 4] })
-    }
-
-    /// Another text in its place, which goes on under the same key.
-    pub fn with_text(self, bytes: Vec<u8>, limits: &Limits) -> Result<Self, FrameError> {
-        Ok(Self { mask: self.mask, ..Self::new(bytes, limits)? })
-    }
-
-    /// What the server will read.
-    pub fn as_str(&self) -> &str {
-        &self.text
-    }
-
-    /// Writes the header of one uncompressed frame, and gives its payload, under the key that the client chose.
+    /// Rejects data after the final block.
     ///
-    /// The server so reads exactly what was judged, whatever its inflater would have made of the client's bytes.
-    pub fn encode(self, header: &mut Vec<u8>) -> Vec<u8> {
-        let mut payload = self.encode_incrementally(header);
-        payload.next_chunk(usize::MAX);
-        payload.bytes
+    /// One byte is allowed, because a sender that ends on a final block adds the start of the empty block that
+    /// [`DEFLATE_TAIL`] completes.
+    fn check_trailing_bytes(&self) -> Result<(), FrameError> {
+        match self.trailing_bytes {
+            Some(2..) => Err(FrameError::Deflate),
+            _ => Ok(()),
+        }
     }
 
-    /// As [`TextMessage::encode`], but the payload is masked only as it is taken.
-    pub fn encode_incrementally(self, header: &mut Vec<u8>) -> OutgoingPayload {
-        encode_header(OpCode::Data(Data::Text), Some(self.mask), self.text.len(), header);
-        OutgoingPayload { bytes: self.text.into_bytes(), taken: 0, mask: self.mask }
-    }
-}
-
-impl OutgoingPayload {
-    /// The next bytes, masked, up to `most` of them.
-    pub fn next_chunk(&mut self, max_len: usize) -> &[u8] {
-        let rest = &mut self.bytes[self.taken..];
-        let (chunk, _) = rest.split_at_mut(rest.len().min(max_len));
-        self.mask = apply_mask(chunk, self.mask);
-        self.taken += chunk.len();
-        chunk
-    }
-
-    /// Whether all of it has been taken.
-    pub fn is_finished(&self) -> bool {
-        self.taken == self.bytes.len()
+    /// Returns the number of bytes processed. Input counts too, because blocks without text still take time to read.
+    fn work_done(&self) -> usize {
+        self.inflater.total_in().saturating_add(self.inflater.total_out())
     }
 }

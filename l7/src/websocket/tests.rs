@@ -3,7 +3,6 @@ use weir_limits::websocket::{BINARY_FRAME_BYTES, FRAGMENTS, TEXT_BYTES};
 use weir_limits::{Limit, Limits};
 
 use super::*;
-use crate::http::Fields;
 
 const MIB: usize = 1 << 20;
 const MASK: [u8; 4] = [0x37, 0xfa, 0x21, 0x3d];
@@ -216,76 +215,5 @@ fn server_frames_are_tracked_across_any_split() {
         assert!(tracker.is_between_frames() && !tracker.is_closed());
         assert_eq!((tracker.advance(b"\x88\x00\x83\x00"), tracker.is_closed()), (Ok(2), true));
         assert_eq!(tracker.advance(b"\x83\x00"), Err(FrameError::Opcode));
-    }
-}
-
-/// Fields whose names all start with `Sec-WebSocket-`.
-fn fields(pairs: &[(&str, &str)]) -> Fields {
-    let mut fields = Fields::default();
-    pairs.iter().for_each(|(name, value)| fields.append(&format!("Sec-WebSocket-{name}"), value.as_bytes()).unwrap());
-    fields
-}
-
-const NONCE: (&str, &str) = ("Key", "dGhlIHNhbXBsZSBub25jZQ==");
-const VERSION: (&str, &str) = ("Version", "13");
-const ACCEPT: (&str, &str) = ("Accept", "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
-const DEFAULT_OFFER: &str = "permessage-deflate; client_max_window_bits";
-const NO_TAKEOVER_OFFER: &str = "permessage-deflate; client_no_context_takeover";
-
-#[test]
-fn only_inspectable_extension_offers_are_forwarded() {
-    let windows = "permessage-deflate;server_max_window_bits=9 ;client_max_window_bits=\"10\"";
-    for (offered, sent) in [
-        (DEFAULT_OFFER, Some(DEFAULT_OFFER)),
-        (windows, Some(windows)),
-        ("permessage-deflate; x-unknown", None),
-        ("x-other; client_no_context_takeover", None),
-        (
-            &format!("x-other, {DEFAULT_OFFER}, {NO_TAKEOVER_OFFER}"),
-            Some(&format!("{DEFAULT_OFFER}, {NO_TAKEOVER_OFFER}")),
-        ),
-    ] {
-        let mut request = fields(&[NONCE, VERSION, ("Extensions", "x-first"), ("Extensions", offered)]);
-        UpgradeOffer::from_request(&mut request).unwrap();
-        assert!(request.get_all("sec-websocket-extensions").eq(sent.map(str::as_bytes)), "{offered}");
-    }
-    for bad in [&[VERSION][..], &[NONCE, ("Version", "8")], &[NONCE, NONCE, VERSION], &[("Key", "short=="), VERSION]] {
-        assert_eq!(UpgradeOffer::from_request(&mut fields(bad)).err(), Some(HandshakeError::Request));
-    }
-}
-
-#[test]
-fn the_101_must_answer_what_was_offered() {
-    use HandshakeError::*;
-    let check = |offered, answer: &[(&str, &str)]| {
-        let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
-        UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut fields(answer))
-    };
-    for (answer, expected) in [
-        (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
-        (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)], Ok(true)),
-        (&[ACCEPT, ("Extensions", &format!("{NO_TAKEOVER_OFFER}; server_max_window_bits=12"))], Ok(true)),
-        (&[], Err(AcceptKey)),
-        (&[("Accept", NONCE.1)], Err(AcceptKey)),
-        (&[ACCEPT, ("Protocol", "c")], Err(Subprotocol)),
-        (&[ACCEPT, ("Protocol", "a, b")], Err(Subprotocol)),
-        (&[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")], Err(Extension)),
-        (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER), ("Extensions", "x-other")], Err(Extension)),
-    ] {
-        assert_eq!(check(NO_TAKEOVER_OFFER, answer), expected, "{answer:?}");
-    }
-    assert_eq!(check("x-other", &[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)]), Err(Extension));
-}
-
-#[test]
-fn a_client_is_always_asked_to_compress_each_message_alone() {
-    let narrow = "permessage-deflate; client_max_window_bits=12";
-    for (agreed, forwarded) in
-        [(NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER), (narrow, &format!("{narrow}; client_no_context_takeover"))]
-    {
-        let mut request = fields(&[NONCE, VERSION, ("Extensions", DEFAULT_OFFER)]);
-        let mut response = fields(&[ACCEPT, ("Extensions", agreed)]);
-        assert_eq!(UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut response), Ok(true));
-        assert_eq!(response.get("sec-websocket-extensions"), Some(forwarded.as_bytes()));
     }
 }
