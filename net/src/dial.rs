@@ -11,9 +11,9 @@ use tokio::time::timeout;
 use weir_limits::{BufferPool, Deadline, Exceeded, Limits, egress};
 
 use crate::address::Destination;
-use crate::upstream_proxy::UpstreamProxyError;
-use crate::tls::TlsError;
 use crate::stream::BufferedStream;
+use crate::tls::TlsError;
+use crate::upstream_proxy::UpstreamProxyError;
 
 /// The future of a [`Dialer`] or a [`Lookup`](crate::Lookup).
 pub type BoxedFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

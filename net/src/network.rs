@@ -17,11 +17,11 @@ use crate::dial::{self, DialError, Dialer, TcpDialer};
 use crate::fake_ip::FakeIpRange;
 use crate::lock;
 use crate::pool::ConnectionPool;
-use crate::upstream_proxy::{UpstreamProxy, UpstreamProxyError};
 use crate::resolve::{DnsLookup, Resolver, SystemLookup};
+use crate::stream::BufferedStream;
 use crate::tls::{AlpnOffer, ConnectedTls, TrustStore};
 use crate::upstream::{ConnectionLease, Upstream};
-use crate::stream::BufferedStream;
+use crate::upstream_proxy::{UpstreamProxy, UpstreamProxyError};
 
 /// The name under which a policy file can reach a port on this machine's loopback.
 pub const HOST_LOOPBACK_NAME: &str = "host.openshell.internal";

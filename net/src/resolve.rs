@@ -1,6 +1,7 @@
 //! Looking names up, a bounded number at a time, through a bounded cache.
 
 mod name_servers;
+mod service;
 mod system;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use weir_l7::dns::{DnsReply, RecordType};
 use weir_limits::egress::{DNS_CACHE, LOOKUP, LOOKUP_WAITERS, LOOKUPS, RECORD_BYTES, RECORD_LOOKUPS, SLOW_QUERIES};
 use weir_limits::{Budget, Deadline, Limits};
 
+pub use self::service::ServiceResolver;
 pub(crate) use self::system::SystemLookup;
 use crate::address::DestinationError;
 use crate::dial::BoxedFuture;

@@ -11,8 +11,8 @@ use weir_limits::Limits;
 use weir_limits::egress::UPSTREAM_AGE;
 
 use crate::address::Destination;
-use crate::tls::ALPN_HTTP2;
 use crate::stream::BufferedStream;
+use crate::tls::ALPN_HTTP2;
 
 /// A connection to a checked address, with everything that its reuse rests on.
 pub struct Upstream {

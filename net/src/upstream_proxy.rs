@@ -76,7 +76,7 @@ impl UpstreamProxy {
         if login.find(':').is_none_or(|colon| colon == 0) || login.contains(char::is_control) {
             return Err(UpstreamProxyConfigError::Credentials);
         }
-        self.authorization = Some(format!("Proxy-Authorization: Basic {}\r\n", STANDARD.encode(login)));
+        self.authorization = Some(format!("Basic {}", STANDARD.encode(login)));
         Ok(())
     }
 
@@ -85,12 +85,34 @@ impl UpstreamProxy {
         self.by_name = true;
     }
 
+    /// Returns the proxy's URL, `http://HOST:PORT`, for an HTTP client that makes its own connections.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// Returns the value of the Proxy-Authorization header, if a login is configured.
+    pub fn authorization(&self) -> Option<&str> {
+        self.authorization.as_deref()
+    }
+
+    /// Returns whether a service is reached directly, because it is on loopback or a no-proxy entry matches it.
+    ///
+    /// `addresses` are those that `host` resolved to. If there are none, only `*` and domains can match.
+    pub fn is_exempt(&self, host: &str, port: u16, addresses: &[IpAddr]) -> bool {
+        let Ok(host) = Host::parse(host) else { return false };
+        let authority = Authority { host, port };
+        self.no_proxy.iter().any(|entry| entry.matches(&authority, None))
+            || addresses.iter().any(|address| self.is_direct(&authority, *address))
+    }
+
+    fn is_direct(&self, authority: &Authority, address: IpAddr) -> bool {
+        AddressClass::of(address) == AddressClass::Loopback
+            || self.no_proxy.iter().any(|entry| entry.matches(authority, Some(address)))
+    }
+
     /// The destination with only those of its addresses that are dialled directly, if there are any.
     pub(crate) fn direct_destination(&self, destination: &Destination) -> Option<Destination> {
-        let is_direct = |address: &IpAddr| {
-            AddressClass::of(*address) == AddressClass::Loopback
-                || self.no_proxy.iter().any(|entry| entry.matches(&destination.authority, *address))
-        };
+        let is_direct = |address: &IpAddr| self.is_direct(&destination.authority, *address);
         let addresses: Vec<_> = destination.addresses.iter().copied().filter(is_direct).collect();
         (!addresses.is_empty()).then(|| Destination { addresses: addresses.into(), ..destination.clone() })
     }
@@ -111,7 +133,10 @@ impl UpstreamProxy {
         mut stream: BufferedStream,
         target: &Authority,
     ) -> Result<BufferedStream, DialError> {
-        let authorization = self.authorization.as_deref().unwrap_or_default();
+        let authorization = match self.authorization() {
+            Some(value) => format!("Proxy-Authorization: {value}\r\n"),
+            None => String::new(),
+        };
         let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n");
         stream.writer.staged().extend_from_slice(request.as_bytes());
         stream.writer.flush().await.map_err(to_dial_error)?;

@@ -1,4 +1,5 @@
-//! One entry of the no-proxy list.
+//! This module parses and matches the entries of `upstream_no_proxy`, which lists the destinations that bypass the
+//! corporate proxy.
 
 use std::net::IpAddr;
 use std::num::NonZeroU16;
@@ -6,42 +7,46 @@ use std::num::NonZeroU16;
 use ipnet::IpNet;
 use weir_l7::{Authority, Host};
 
+/// One entry of the no-proxy list.
 pub(super) struct NoProxyEntry {
-    host_matcher: HostMatcher,
+    hosts: HostMatcher,
+    /// The port that the entry is limited to, or `None` for every port.
     port: Option<u16>,
 }
 
 enum HostMatcher {
     Any,
-    /// With its subdomains.
+    /// Matches the domain and its subdomains.
     Domain(Host),
     Range(IpNet),
 }
 
 impl NoProxyEntry {
+    /// Parses `*`, or a domain, an address or a CIDR range with an optional `:PORT`.
     pub(super) fn parse(text: &str) -> Option<Self> {
-        // A bare IPv6 address also ends in a colon and a number.
-        if let Some(host_matcher) = HostMatcher::parse(text).or((text == "*").then_some(HostMatcher::Any)) {
-            return Some(Self { host_matcher, port: None });
+        if text == "*" {
+            return Some(Self { hosts: HostMatcher::Any, port: None });
         }
-        let (host_matcher, port) = text.rsplit_once(':')?;
-        Some(Self {
-            host_matcher: HostMatcher::parse(host_matcher)?,
-            port: Some(port.parse::<NonZeroU16>().ok()?.get()),
-        })
+        // The whole text is tried first, because a bare IPv6 address also ends in a colon and a number.
+        if let Some(hosts) = HostMatcher::parse(text) {
+            return Some(Self { hosts, port: None });
+        }
+        let (hosts, port) = text.rsplit_once(':')?;
+        let port: NonZeroU16 = port.parse().ok()?;
+        Some(Self { hosts: HostMatcher::parse(hosts)?, port: Some(port.get()) })
     }
 
-    pub(super) fn matches(&self, to: &Authority, address: IpAddr) -> bool {
-        let host_matches = match &self.host_matcher {
+    /// Returns whether the entry matches `authority`, or an `address` that its host resolved to.
+    pub(super) fn matches(&self, authority: &Authority, address: Option<IpAddr>) -> bool {
+        let host_matches = match &self.hosts {
             HostMatcher::Any => true,
-            HostMatcher::Domain(domain) => to
-                .host
-                .as_str()
-                .strip_suffix(domain.as_str())
-                .is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
-            HostMatcher::Range(range) => range.contains(&address.to_canonical()),
+            HostMatcher::Domain(domain) => {
+                let subdomain = authority.host.as_str().strip_suffix(domain.as_str());
+                subdomain.is_some_and(|labels| labels.is_empty() || labels.ends_with('.'))
+            }
+            HostMatcher::Range(range) => address.is_some_and(|address| range.contains(&address.to_canonical())),
         };
-        host_matches && self.port.is_none_or(|port| port == to.port)
+        host_matches && self.port.is_none_or(|port| port == authority.port)
     }
 }
 
@@ -50,7 +55,11 @@ impl HostMatcher {
         if let Ok(range) = text.parse() {
             return Some(Self::Range(range));
         }
-        let host = Host::parse(text.strip_prefix("*.").or(text.strip_prefix('.')).unwrap_or(text)).ok()?;
-        Some(host.ip().map_or(Self::Domain(host), |address| Self::Range(address.into())))
+        let name = text.strip_prefix("*.").or(text.strip_prefix('.')).unwrap_or(text);
+        let host = Host::parse(name).ok()?;
+        Some(match host.ip() {
+            Some(address) => Self::Range(address.into()),
+            None => Self::Domain(host),
+        })
     }
 }

@@ -139,3 +139,14 @@ fn invalid_settings_are_rejected() {
         assert_eq!(proxy().set_basic_auth(login), Err(UpstreamProxyConfigError::Credentials), "{login:?}");
     }
 }
+
+#[test]
+fn a_service_is_exempt_by_its_name_or_by_any_of_its_addresses() {
+    let mut proxy = proxy();
+    proxy.add_no_proxy("corp.test, 192.0.2.0/24").unwrap();
+    assert!(proxy.is_exempt("api.corp.test", 443, &[]));
+    assert!(proxy.is_exempt("a.test", 443, &[[198, 51, 100, 1].into(), [192, 0, 2, 1].into()]));
+    assert!(proxy.is_exempt("a.test", 443, &[[127, 0, 0, 1].into()]));
+    assert!(!proxy.is_exempt("a.test", 443, &[]));
+    assert!(!proxy.is_exempt("a.test", 443, &[[198, 51, 100, 1].into()]));
+}
