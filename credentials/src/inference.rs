@@ -11,11 +11,11 @@ use weir_l7::{Authority, Url};
 use weir_secrets::SecretSource;
 use zeroize::Zeroizing;
 
-use crate::fault::{CredentialError, SetupError};
+use crate::credentials::Credentials;
+use crate::error::{CredentialError, SetupError};
 use crate::placeholder;
-use crate::scrub::Redactor;
+use crate::redact::Redactor;
 use crate::secret::{Echo, Secret};
-use crate::set::Credentials;
 use crate::source::SourceReader;
 
 /// The name under which the sandbox finds the operator's models, on port 443.

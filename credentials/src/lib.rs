@@ -5,33 +5,29 @@
 //! that are bound there, signs, and knows what a [`Redactor`] must take out of the reply. [`TokenCache`] fetches and keeps
 //! what expires, and lives as long as the process.
 
-mod base_url;
+mod credentials;
+mod error;
 mod escape;
-mod fault;
 mod inference;
-mod loan;
+mod inject;
 mod placeholder;
-mod profiles;
 mod provider;
-mod scrub;
+mod redact;
 mod secret;
-mod selection;
-mod set;
 mod sigv4;
 mod source;
-mod swap;
 #[cfg(test)]
 mod tests;
-mod tokens;
+mod token;
 
-pub use fault::{CredentialError, SetupError};
+pub use credentials::{CredentialInputs, CredentialReload, Credentials};
+pub use error::{CredentialError, SetupError};
 pub use inference::{INFERENCE_HOST, InferenceCall, InferenceConfig, InferenceError, is_inference};
-pub use loan::CredentialScope;
+pub use inject::CredentialScope;
 pub use placeholder::is_marked as holds_placeholder;
 pub use provider::ProviderConfig;
-pub use scrub::{FrameRedactor, Redactor};
-pub use set::{CredentialInputs, CredentialReload, Credentials};
+pub use redact::{FrameRedactor, Redactor};
 pub use sigv4::{Signer, SigningError};
 pub use source::{CommandOutputs, FileCheck, read_secret_file};
-pub use tokens::{TokenCache, TokenError};
+pub use token::{TokenCache, TokenError};
 use weir_limits::lock;

@@ -1,5 +1,9 @@
 //! A provider: a profile, and where each of its secrets comes from.
 
+mod base_url;
+pub(crate) mod profiles;
+pub(crate) mod selection;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,10 +13,10 @@ use serde::Deserialize;
 use weir_policy::{AuthStyle, Binding, CredentialSpec, Profile, RefreshSpec, TokenGrant};
 use weir_secrets::SecretSource;
 
-use crate::fault::SetupError;
+use crate::error::SetupError;
 use crate::secret::Secret;
 use crate::source::SourceReader;
-use crate::tokens::{Material, Order};
+use crate::token::{Material, Order};
 
 const MATERIAL: [&str; 3] = ["client_id", "client_secret", "refresh_token"];
 

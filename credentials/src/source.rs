@@ -9,9 +9,9 @@ use weir_limits::{Limit, Limits};
 use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretText};
 use zeroize::Zeroizing;
 
-use crate::fault::SetupError;
+use crate::credentials::CredentialInputs;
+use crate::error::SetupError;
 use crate::secret::{SHORTEST_SCRUBBED, Secret};
-use crate::set::CredentialInputs;
 
 /// Decides whether a file may be used, before it is read or run. An error says why not.
 pub type FileCheck<'a> = &'a dyn Fn(&Path) -> Result<(), String>;

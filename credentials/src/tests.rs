@@ -1,10 +1,10 @@
 //! Providers from an operator file's text, with a network that ends in the test.
 
+mod injection;
 mod loading;
 mod profiles;
-mod scrubbing;
+mod redaction;
 mod signing;
-mod swapping;
 mod tokens;
 
 use std::collections::VecDeque;

@@ -13,8 +13,8 @@ use weir_l7::http::Fields;
 use weir_limits::Settings;
 
 use self::secrets::Secrets;
-use crate::fault::ChainErrorKind;
-use crate::result::Answer;
+use crate::error::ChainErrorKind;
+use crate::remote::result::Answer;
 use crate::runner::{MiddlewareRunner, SharedPayload};
 
 const REDACTED: &[u8] = b"[REDACTED]";

@@ -1,5 +1,7 @@
 //! The stages for one host, and a request's way through them.
 
+pub(crate) mod session;
+
 use std::sync::Arc;
 
 use weir_l7::http::{Framing, Request};
@@ -7,11 +9,11 @@ use weir_l7::{Authority, Host};
 use weir_limits::middleware::{CHAIN_TIMEOUT, PAYLOAD_BYTES};
 use weir_limits::{Deadline, Exceeded, Limits};
 
-use crate::envelope::Subject;
-use crate::fault::{ChainError, ChainErrorKind, PayloadKind, StageError};
-use crate::note::{Gap, StageFinding};
+use crate::error::{ChainError, ChainErrorKind, PayloadKind, StageError};
+use crate::finding::{Gap, StageFinding};
+use crate::remote::envelope::Subject;
+use crate::remote::service::Operation;
 use crate::runner::{MiddlewareRunner, SharedPayload};
-use crate::service::Operation;
 use crate::stage::Stage;
 
 /// The stages that select one host, in order. It keeps them, and not the registry.

@@ -14,12 +14,12 @@ use weir_proto::middleware::{MiddlewareBinding, SupervisorMiddlewareOperation};
 
 use crate::EndReason;
 use crate::chain::Chain;
-use crate::envelope::Config;
-use crate::environment::MiddlewareContext;
-use crate::fault::{ChainError, ChainErrorKind, GrpcError, StageError};
+use crate::context::MiddlewareContext;
+use crate::error::{ChainError, ChainErrorKind, GrpcError, StageError};
 use crate::registration::Registration;
+use crate::remote::envelope::Config;
+use crate::remote::service::{Operation, Service};
 use crate::runner::{MiddlewareRunner, SharedPayload};
-use crate::service::{Operation, Service};
 use crate::stage::{Engine, Remote, Stage};
 
 const SAMPLE: &str = r#"{"text":"weir middleware check"}"#;

@@ -6,34 +6,27 @@
 
 mod builtin;
 mod chain;
-mod channel;
 mod check;
-mod envelope;
-mod environment;
-mod fault;
-mod grpc;
-mod headers;
-mod note;
+mod context;
+mod error;
+mod finding;
 mod registration;
 mod registry;
-mod result;
+mod remote;
 mod runner;
-mod service;
-mod session;
 mod stage;
-mod token;
 
+pub use chain::session::{MessageEvaluation, MiddlewareSession};
 pub use chain::{Chain, RequestChange, RequestEvaluation};
-pub use channel::{ServiceConnector, ServiceStream, TcpConnector};
 pub use check::{CheckStep, check_service};
-pub use environment::MiddlewareContext;
-pub use fault::{ChainError, ChainErrorKind, GrpcError, ManifestError, MutationError, PayloadKind, StageError};
-pub use note::StageFinding;
+pub use context::MiddlewareContext;
+pub use error::{ChainError, ChainErrorKind, GrpcError, ManifestError, MutationError, PayloadKind, StageError};
+pub use finding::StageFinding;
 pub use registration::{Registration, RegistrationConfig};
 pub use registry::{EntryError, Registry, UnreadyEntry};
+pub use remote::channel::{ServiceConnector, ServiceStream, TcpConnector};
+pub use remote::signing_key::{SigningKey, SigningKeyError};
 pub use runner::{BufferedPayload, MiddlewareRunner, SharedPayload};
-pub use session::{MessageEvaluation, MiddlewareSession};
-pub use token::{SigningKey, SigningKeyError};
 use weir_limits::lock;
 pub use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
 

@@ -10,11 +10,11 @@ use weir_policy::{MiddlewareConfig, Policy};
 
 use crate::builtin::Builtin;
 use crate::chain::Chain;
-use crate::envelope::Config;
-use crate::environment::MiddlewareContext;
-use crate::fault::StageError;
+use crate::context::MiddlewareContext;
+use crate::error::StageError;
 use crate::registration::Registration;
-use crate::service::{Operation, Service};
+use crate::remote::envelope::Config;
+use crate::remote::service::{Operation, Service};
 use crate::stage::{Engine, Remote, Stage};
 
 /// The stages of one policy, in order. The default has none.

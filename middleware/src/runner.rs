@@ -8,7 +8,7 @@ use weir_limits::bodies::SCRATCH;
 use weir_limits::middleware::{ADMISSION_WAIT, CLOSING_STREAMS, SESSIONS, WAITERS, WORK};
 use weir_limits::{BodyPools, Budget, Deadline, Limits, Permit};
 
-use crate::fault::{ChainError, ChainErrorKind, StageError};
+use crate::error::{ChainError, ChainErrorKind, StageError};
 use crate::stage::Stage;
 
 /// A body or message, together with the permits for its memory.

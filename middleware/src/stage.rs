@@ -12,13 +12,13 @@ use weir_limits::middleware::PAYLOAD_BYTES;
 use weir_policy::MiddlewareConfig;
 
 use crate::builtin::Builtin;
-use crate::envelope::{Config, Envelope, Subject};
-use crate::fault::{ChainError, ChainErrorKind, GrpcError, PayloadKind, StageError};
-use crate::note::{Gap, StageFinding};
+use crate::error::{ChainError, ChainErrorKind, GrpcError, PayloadKind, StageError};
+use crate::finding::{Gap, StageFinding};
 use crate::registration::Registration;
-use crate::result::{Answer, Reader, Ruling};
+use crate::remote::envelope::{Config, Envelope, Subject};
+use crate::remote::result::{Answer, Reader, Ruling};
+use crate::remote::service::{Operation, Service, Turn};
 use crate::runner::{MiddlewareRunner, SharedPayload};
-use crate::service::{Operation, Service, Turn};
 
 pub(crate) struct Stage {
     pub(crate) entry: MiddlewareConfig,
@@ -98,7 +98,8 @@ impl Stage {
             let fits = limits.check_within(PAYLOAD_BYTES, replacement.len() as u64, most);
             fits.map_err(|exceeded| StageError::TooLarge(PayloadKind::NewBody, exceeded))?;
         }
-        let fields = crate::headers::mutated(&request.fields, &answer.mutations).map_err(StageError::Mutation)?;
+        let fields =
+            crate::remote::headers::mutated(&request.fields, &answer.mutations).map_err(StageError::Mutation)?;
         Ok((answer, fields))
     }
 

@@ -1,7 +1,7 @@
 use weir_policy::{Caller, Profile, Verdict};
 
 use super::*;
-use crate::profiles::BUILT_IN;
+use crate::provider::profiles::BUILT_IN;
 
 fn sourced(source: &str) -> Start {
     Start { config: format!("{PROVIDER}credentials.KEY = {source}"), ..Start::with("required: true") }

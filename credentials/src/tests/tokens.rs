@@ -71,7 +71,7 @@ fn a_grants_cache_ttl_can_only_shorten_a_tokens_lifetime() {
         );
         let profile = weir_policy::Profile::parse("p", &text, &Settings::default()).unwrap();
         let (grant, limits) = (profile.credentials[0].token_grant.as_ref().unwrap(), Limits::default());
-        let order = crate::tokens::Order::granted(grant, &grant.audiences[0], Path::new("/s"), &limits).unwrap();
+        let order = crate::token::Order::granted(grant, &grant.audiences[0], Path::new("/s"), &limits).unwrap();
         assert_eq!(order.life(Some(expires_in), &limits), Duration::from_secs(seconds));
     }
 }

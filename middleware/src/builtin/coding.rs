@@ -12,7 +12,7 @@ use weir_l7::http::Fields;
 use weir_limits::Limits;
 use weir_limits::middleware::{DECODED_BYTES, ZSTD_WINDOW_BYTES};
 
-use crate::fault::StageError;
+use crate::error::StageError;
 
 /// A codec's tables and blocks.
 const STATE_BYTES: usize = 1 << 20;

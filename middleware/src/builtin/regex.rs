@@ -4,8 +4,8 @@ use memchr::memmem;
 use weir_audit::{Finding, Severity};
 
 use super::REDACTED;
-use crate::fault::StageError;
-use crate::result::Answer;
+use crate::error::StageError;
+use crate::remote::result::Answer;
 
 pub(super) const CAPACITY: u64 = 256 * 1024;
 const PREFIX: &[u8] = b"sk-";

@@ -11,8 +11,8 @@ use weir_limits::{Limit, Limits, Settings};
 use super::REDACTED;
 use super::coding::Coding;
 use super::patterns::{Pattern, formats_in};
-use crate::fault::{PayloadKind, StageError};
-use crate::result::{Answer, Ruling};
+use crate::error::{PayloadKind, StageError};
+use crate::remote::result::{Answer, Ruling};
 
 /// How many times slower than the known formats a policy's own pattern is taken to be.
 const OWN_PATTERN_COST: usize = 8;

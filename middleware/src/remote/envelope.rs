@@ -16,7 +16,8 @@ use weir_proto::middleware::{
     WebSocketMessage, WebSocketPreflight, WebSocketSessionEvent,
 };
 
-use crate::{headers, random_uuid};
+use crate::random_uuid;
+use crate::remote::headers;
 
 const PHASE: i32 = SupervisorMiddlewarePhase::PreCredentials as i32;
 

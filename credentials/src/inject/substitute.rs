@@ -9,11 +9,11 @@ use weir_l7::http::{Fields, Request};
 use weir_limits::credentials::GROWTH_BYTES;
 use weir_policy::AuthStyle;
 
-use crate::fault::CredentialError;
-use crate::loan::CredentialScope;
+use crate::error::CredentialError;
+use crate::inject::CredentialScope;
 use crate::provider::Value;
 use crate::secret::{Echo, Secret};
-use crate::tokens::Order;
+use crate::token::Order;
 use crate::{escape, placeholder};
 
 /// What a path segment holds unescaped, beside the unreserved characters.

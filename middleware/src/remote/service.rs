@@ -15,14 +15,14 @@ use weir_proto::middleware::{
     MiddlewareManifest, SupervisorMiddlewareOperation, SupervisorMiddlewarePhase, ValidateConfigResponse,
 };
 
-use crate::channel::Channel;
-use crate::envelope::{Config, Envelope};
-use crate::environment::MiddlewareContext;
-use crate::fault::{ChainErrorKind, GrpcError, ManifestError, StageError};
-use crate::grpc::Call;
+use crate::context::MiddlewareContext;
+use crate::error::{ChainErrorKind, GrpcError, ManifestError, StageError};
 use crate::registration::{Registration, is_payload, timeout};
+use crate::remote::channel::Channel;
+use crate::remote::envelope::{Config, Envelope};
+use crate::remote::grpc::Call;
+use crate::remote::signing_key::Tokens;
 use crate::runner::MiddlewareRunner;
-use crate::token::Tokens;
 
 pub(crate) struct Service {
     pub(crate) registration: Arc<Registration>,

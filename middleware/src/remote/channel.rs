@@ -23,7 +23,7 @@ use weir_limits::policy::MIDDLEWARE_CONFIGS;
 use weir_limits::{Deadline, Limits, http};
 use weir_net::{BoxedFuture, TlsError};
 
-use crate::fault::GrpcError;
+use crate::error::GrpcError;
 use crate::lock;
 use crate::registration::Registration;
 

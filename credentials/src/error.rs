@@ -6,9 +6,9 @@ use weir_limits::Exceeded;
 use weir_policy::Diagnostic;
 
 use crate::inference::InferenceError;
-use crate::profiles;
+use crate::provider::profiles;
 use crate::sigv4::SigningError;
-use crate::tokens::TokenError;
+use crate::token::TokenError;
 
 /// Why a request is refused, or a reply is not passed on. It has no room for a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,7 @@ use flate2::{Decompress, FlushDecompress, Status};
 use weir_limits::Limits;
 use weir_limits::credentials::DECODED_BYTES;
 
-use crate::fault::CredentialError;
+use crate::error::CredentialError;
 
 pub(super) struct Inflater {
     gzip: bool,

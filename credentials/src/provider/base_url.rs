@@ -4,9 +4,9 @@ use weir_l7::Url;
 use weir_policy::Profile;
 use weir_secrets::SecretSource;
 
-use crate::fault::SetupError;
+use crate::credentials::CredentialInputs;
+use crate::error::SetupError;
 use crate::provider::ProviderConfig;
-use crate::set::CredentialInputs;
 
 /// Moves `profile` to the base URL in the caller's environment, if it has such a variable and that is set. Gives a
 /// warning if the variable is ignored.

@@ -5,7 +5,7 @@ use weir_l7::http::Fields;
 use weir_proto::middleware::header_mutation::Operation;
 use weir_proto::middleware::{ExistingHeaderAction, HeaderMutation, HttpHeader, WriteHeader};
 
-use crate::fault::MutationError;
+use crate::error::MutationError;
 
 /// Credentials, routing and framing. What `Connection` names was removed when the head was read.
 const PROTECTED: [&str; 13] = [

@@ -1,16 +1,16 @@
 //! Taking secrets out of a reply: its fields and its body.
 
+mod decode;
 mod frames;
-mod inflate;
 mod stream;
 
 use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::Limits;
 
+use self::decode::Inflater;
 pub use self::frames::FrameRedactor;
-use self::inflate::Inflater;
 use self::stream::{Mode, Stream};
-use crate::fault::CredentialError;
+use crate::error::CredentialError;
 use crate::secret::Echo;
 
 /// A type is text if it is `text/*`, or its name ends in one of these.

@@ -17,7 +17,7 @@ use weir_proto::middleware::{
     WebSocketPreflightDecision,
 };
 
-use crate::fault::{GrpcError, StageError};
+use crate::error::{GrpcError, StageError};
 
 const MALFORMED: StageError = StageError::Call(GrpcError::Malformed);
 
@@ -193,7 +193,7 @@ impl From<MalformedProtobufError> for StageError {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::envelope::opening;
+    use crate::remote::envelope::opening;
 
     const ALLOW: &[u8] = b"\x08\x01";
 

@@ -1,19 +1,21 @@
 //! The secrets that one request may use, and those that it has used.
 
+pub(crate) mod substitute;
+
 use std::sync::{Arc, Mutex};
 
 use weir_l7::http::{Fields, Request};
 use weir_l7::{Authority, PathReadings, Target};
 use weir_policy::{AuthStyle, Binding, SigningRules};
 
-use crate::fault::CredentialError;
+use crate::credentials::Credentials;
+use crate::error::CredentialError;
+use crate::inject::substitute::{Place, Stop, Swap};
 use crate::provider::{Credential, Granted, Provider, Value};
-use crate::scrub::{FrameRedactor, Redactor};
+use crate::redact::{FrameRedactor, Redactor};
 use crate::secret::{Echo, Secret};
-use crate::set::Credentials;
 use crate::sigv4::{self, Signer, SigningError};
-use crate::swap::{Place, Stop, Swap};
-use crate::tokens::{Order, TokenCache};
+use crate::token::{Order, TokenCache};
 use crate::{lock, placeholder};
 
 /// What is lent to one request, or to the WebSocket session that it opens. Clones share what has been used.

@@ -1,9 +1,9 @@
 //! Tokens that expire: one fetch for all who wait, and a bounded cache.
 
-mod order;
-mod post;
-mod saved;
+mod endpoint;
+mod request;
 mod spiffe;
+mod store;
 
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,7 @@ use weir_limits::credentials::{TOKEN_CACHE, TOKEN_REQUEST};
 use weir_limits::{Deadline, Exceeded, Limits};
 use weir_net::{DestinationError, DialError, Network};
 
-pub(crate) use self::order::{Material, Order};
+pub(crate) use self::request::{Material, Order};
 use crate::lock;
 use crate::secret::Secret;
 

@@ -9,7 +9,7 @@ use h2::client::{ResponseFuture, SendRequest};
 use h2::{Reason, RecvStream, SendStream};
 use http::{HeaderMap, Request};
 
-use crate::fault::GrpcError;
+use crate::error::GrpcError;
 
 /// A flag for compression, which is never offered, and a length.
 const PREFIX_BYTES: usize = 5;

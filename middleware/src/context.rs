@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use weir_limits::Limits;
 
-use crate::channel::ServiceConnector;
-use crate::token::SigningKey;
+use crate::remote::channel::ServiceConnector;
+use crate::remote::signing_key::SigningKey;
 
 /// What every registry of one supervisor has in common.
 #[derive(Clone)]

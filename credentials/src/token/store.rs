@@ -15,7 +15,7 @@ use weir_limits::credentials::{TOKEN_LIFE, TOKEN_REPLY_BYTES};
 use zeroize::{Zeroize, Zeroizing};
 
 use super::TokenError;
-use super::post::is_access_token;
+use super::endpoint::is_access_token;
 use crate::lock;
 use crate::secret::Secret;
 

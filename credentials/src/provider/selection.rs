@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use weir_limits::Settings;
 use weir_policy::{Policy, Profile};
 
-use crate::fault::{SetupError, of};
+use crate::credentials::CredentialInputs;
+use crate::error::{SetupError, of};
 use crate::provider::ProviderConfig;
-use crate::set::CredentialInputs;
+use crate::provider::{base_url, profiles};
 use crate::source::FileCheck;
-use crate::{base_url, profiles};
 
 /// The providers of the operator file and of `--provider`, each with a profile that has the policy's bindings too.
 #[derive(Default)]

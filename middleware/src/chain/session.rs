@@ -16,13 +16,13 @@ use weir_proto::middleware::{WebSocketSessionEnd, WebSocketSessionStart};
 
 use crate::EndReason;
 use crate::chain::Chain;
-use crate::envelope::{Envelope, Subject, event};
-use crate::fault::{ChainError, ChainErrorKind, PayloadKind, StageError};
-use crate::grpc::Call;
-use crate::note::{Gap, StageFinding};
-use crate::result::{Answer, Ruling};
+use crate::error::{ChainError, ChainErrorKind, PayloadKind, StageError};
+use crate::finding::{Gap, StageFinding};
+use crate::remote::envelope::{Envelope, Subject, event};
+use crate::remote::grpc::Call;
+use crate::remote::result::{Answer, Ruling};
+use crate::remote::service::{Operation, Turn};
 use crate::runner::{MiddlewareRunner, SharedPayload};
-use crate::service::{Operation, Turn};
 use crate::stage::{Engine, Stage};
 
 /// The stages that asked to see one WebSocket. Dropping it ends their streams and returns its place.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use weir_audit::{Finding, Severity};
 
-use crate::fault::StageError;
+use crate::error::StageError;
 
 /// A finding, and the entry that it comes from.
 #[derive(Clone, Debug)]

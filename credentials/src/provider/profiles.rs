@@ -7,17 +7,17 @@ use weir_limits::Settings;
 use weir_limits::policy::FILE_BYTES;
 use weir_policy::Profile;
 
-use crate::fault::SetupError;
+use crate::error::SetupError;
 use crate::source::FileCheck;
 
 pub(crate) const BUILT_IN: [(&str, &str); 7] = [
-    ("anthropic", include_str!("../profiles/anthropic.yaml")),
-    ("aws-s3", include_str!("../profiles/aws-s3.yaml")),
-    ("claude-code", include_str!("../profiles/claude-code.yaml")),
-    ("codex", include_str!("../profiles/codex.yaml")),
-    ("codex-chatgpt", include_str!("../profiles/codex-chatgpt.yaml")),
-    ("github", include_str!("../profiles/github.yaml")),
-    ("openai", include_str!("../profiles/openai.yaml")),
+    ("anthropic", include_str!("../../profiles/anthropic.yaml")),
+    ("aws-s3", include_str!("../../profiles/aws-s3.yaml")),
+    ("claude-code", include_str!("../../profiles/claude-code.yaml")),
+    ("codex", include_str!("../../profiles/codex.yaml")),
+    ("codex-chatgpt", include_str!("../../profiles/codex-chatgpt.yaml")),
+    ("github", include_str!("../../profiles/github.yaml")),
+    ("openai", include_str!("../../profiles/openai.yaml")),
 ];
 
 pub(crate) fn names() -> String {

@@ -10,11 +10,11 @@ use weir_limits::Limits;
 use weir_policy::{AgentSpec, Policy, Profile};
 use weir_secrets::HostCommand;
 
-use crate::fault::{SetupError, of};
+use crate::error::{SetupError, of};
 use crate::inference::{InferenceConfig, Route};
+use crate::provider::selection::{Chosen, Selection};
 use crate::provider::{Provider, ProviderConfig, Value};
 use crate::secret::{SHORTEST_SCRUBBED, Secret};
-use crate::selection::{Chosen, Selection};
 use crate::source::{CommandOutputs, FileCheck, SourceReader, Used};
 
 /// What [`Credentials`] are read from.
@@ -187,7 +187,7 @@ impl Credentials {
 
     /// Whether a secret is bound to `to`, or the head of `request` holds a placeholder.
     pub fn applies_to(&self, to: &Authority, request: &Request) -> bool {
-        self.is_bound_to(to) || crate::swap::is_marked(request)
+        self.is_bound_to(to) || crate::inject::substitute::is_marked(request)
     }
 
     /// What the sandbox is given: placeholders, and the profiles' own variables. They are the same in every run.

@@ -14,13 +14,13 @@ use weir_net::Network;
 use weir_policy::{RefreshSpec, TokenAudience, TokenGrant};
 use zeroize::Zeroizing;
 
-use super::post::{Answer, Issued, TokenRequest, post};
-use super::saved::Saved;
+use super::endpoint::{Answer, Issued, TokenRequest, post};
+use super::store::Saved;
 use super::{TokenError, spiffe};
+use crate::credentials::CredentialInputs;
+use crate::error::SetupError;
 use crate::escape;
-use crate::fault::SetupError;
 use crate::secret::Secret;
-use crate::set::CredentialInputs;
 
 const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
 
