@@ -1,4 +1,4 @@
-//! The one reader of files, bounded in size and in time.
+//! Reads files with a limit on their size, and with a timeout for pipes.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::time::{ClockId, clock_gettime};
 use weir_limits::process::PIPE_READ;
+use weir_limits::{Quantity, Unit};
 
 /// Reads a whole file, and fails with [`ErrorKind::FileTooLarge`] if it has more than `max_bytes`.
 ///
@@ -25,20 +26,21 @@ pub fn read_to_string(path: impl AsRef<Path>, max_bytes: u64) -> io::Result<Stri
         .map_err(|_| io::Error::new(ErrorKind::InvalidData, "it is not UTF-8 text"))
 }
 
-/// Opens a regular file for a caller that streams it. Anything else could block or never end, and is refused.
+/// Opens a regular file for a caller that streams it. Any other type of file is rejected, since reading it could block
+/// or never end.
 pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
     let file = open_nonblocking(path.as_ref())?;
-    let kind = file.metadata()?.file_type();
-    if kind.is_dir() {
+    let file_type = file.metadata()?.file_type();
+    if file_type.is_dir() {
         return Err(rustix::io::Errno::ISDIR.into());
     }
-    if !kind.is_file() {
+    if !file_type.is_file() {
         return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
     }
     Ok(file)
 }
 
-/// Without `NONBLOCK`, opening a pipe waits for a writer. The flag has no effect on a regular file.
+/// Opens `path` without waiting for a pipe to have a writer. `NONBLOCK` has no effect on a regular file.
 fn open_nonblocking(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
@@ -48,18 +50,18 @@ fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Resu
     let file = open_nonblocking(path)?;
     let metadata = file.metadata()?;
     let too_large = || {
-        let figure = weir_limits::Quantity { value: max_bytes, unit: weir_limits::Unit::Bytes };
-        io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {figure}"))
+        let limit = Quantity { value: max_bytes, unit: Unit::Bytes };
+        io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {limit}"))
     };
     if metadata.is_file() && metadata.len() > max_bytes {
         return Err(too_large());
     }
 
-    // Room for the whole file at once leaves no partial copy of a secret in freed memory.
+    // The buffer is allocated once, because growing it would leave a partial copy of a secret in freed memory.
     let mut bytes = Vec::with_capacity(usize::try_from(metadata.len().min(max_bytes)).unwrap_or(0));
-    let mut source = (&file).take(max_bytes.saturating_add(1));
+    let mut reader = (&file).take(max_bytes.saturating_add(1));
     let deadline = monotonic_now() + timeout;
-    while let Err(error) = source.read_to_end(&mut bytes) {
+    while let Err(error) = reader.read_to_end(&mut bytes) {
         if error.kind() != ErrorKind::WouldBlock {
             return Err(error);
         }
@@ -69,7 +71,7 @@ fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Resu
     if bytes.len() as u64 > max_bytes {
         return Err(too_large());
     }
-    // A pipe without a writer reads as empty, which must not pass for an empty file.
+    // A pipe without a writer reads as empty, which must not be mistaken for an empty file.
     if bytes.is_empty() && metadata.file_type().is_fifo() {
         return Err(io::Error::new(ErrorKind::UnexpectedEof, "it is a pipe that nothing writes to"));
     }
@@ -77,20 +79,20 @@ fn read_with_timeout(path: &Path, max_bytes: u64, timeout: Duration) -> io::Resu
 }
 
 fn wait_until_readable(file: &File, deadline: Duration) -> io::Result<()> {
-    let ready = rustix::io::retry_on_intr(|| match deadline.checked_sub(monotonic_now()) {
-        Some(left) => {
-            poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Timespec::try_from(left).unwrap_or_default()))
-        }
-        None => Ok(0),
+    let ready_count = rustix::io::retry_on_intr(|| {
+        let Some(remaining) = deadline.checked_sub(monotonic_now()) else { return Ok(0) };
+        let timeout = Timespec::try_from(remaining).unwrap_or_default();
+        poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&timeout))
     })?;
-    if ready == 0 {
-        let (id, figure) = (PIPE_READ.id(), PIPE_READ.quantity(PIPE_READ.row().default));
-        return Err(io::Error::new(ErrorKind::TimedOut, format!("it did not end within {id} ({figure})")));
+    if ready_count == 0 {
+        let timeout = PIPE_READ.quantity(PIPE_READ.row().default);
+        let message = format!("it did not end within {} ({timeout})", PIPE_READ.id());
+        return Err(io::Error::new(ErrorKind::TimedOut, message));
     }
     Ok(())
 }
 
-/// The real clock, since the wait is the kernel's and a paused runtime does not stop it.
+/// Reads the kernel's monotonic clock. `poll` waits in real time, even while a test has paused tokio's clock.
 fn monotonic_now() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
 }
@@ -130,8 +132,8 @@ mod tests {
         let stalled = read_with_timeout(Path::new(&path), 100, Duration::from_millis(1));
         assert_eq!(stalled.unwrap_err().kind(), ErrorKind::TimedOut);
 
-        let writing = std::thread::spawn(move || writer.write_all(b"ended").unwrap());
+        let writer_thread = std::thread::spawn(move || writer.write_all(b"ended").unwrap());
         assert_eq!(read(&path, 100).unwrap(), b"ended");
-        writing.join().unwrap();
+        writer_thread.join().unwrap();
     }
 }

@@ -1,22 +1,29 @@
-//! Atomic replacement of a file.
+//! Replaces a file atomically, so that a reader sees either the old content or the new.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-/// Gives `path` this content and exactly this mode, or leaves it as it was.
+/// Replaces the file at `path` with one that has `content` and exactly `mode`. If this fails before the rename, the
+/// old file is unchanged.
 ///
 /// The content is written to a new file in the same directory, synced, and renamed over `path`. A symbolic link at
-/// `path` is itself replaced, so a caller that means the link's target resolves the path first.
+/// `path` is itself replaced, so a caller that wants to replace the link's target must resolve the path first.
 pub fn replace(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> io::Result<()> {
     let path = path.as_ref();
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut staged = tempfile::Builder::new().prefix(".weir-").tempfile_in(directory)?;
-    staged.as_file_mut().write_all(content.as_ref())?;
-    staged.as_file().set_permissions(Permissions::from_mode(mode))?;
-    staged.as_file().sync_all()?;
-    staged.persist(path)?;
+    let directory = match path.parent() {
+        Some(parent) if !parent.as_os_str().is_empty() => parent,
+        _ => Path::new("."),
+    };
+
+    let mut temporary = tempfile::Builder::new().prefix(".weir-").tempfile_in(directory)?;
+    temporary.as_file_mut().write_all(content.as_ref())?;
+    temporary.as_file().set_permissions(Permissions::from_mode(mode))?;
+    temporary.as_file().sync_all()?;
+
+    temporary.persist(path)?;
+    // The rename survives a crash only once the directory has been synced.
     File::open(directory)?.sync_all()
 }
 

@@ -1,8 +1,17 @@
-//! Bytes and untrusted text, made fit to show.
+//! Escapes untrusted text and bytes for display.
+//!
+//! Text from a sandbox or a remote peer may contain terminal escape sequences, or Unicode controls that reorder a line.
+//! There are three ways to neutralize them:
+//!
+//! | | Output | Non-ASCII letters |
+//! |---|---|---|
+//! | [`Escaped`] | One line, with Rust's escapes | Kept |
+//! | [`escape_to_ascii`] | One line, with Rust's escapes | Escaped |
+//! | [`printable`] | Any number of lines, with U+FFFD for each control | Kept |
 
 use std::fmt::{self, Display, Write};
 
-/// Text on one line, with an escape for each character that does not print as itself.
+/// Displays text on one line, with an escape for each character that does not print as itself.
 pub struct Escaped<'a>(pub &'a str);
 
 impl Display for Escaped<'_> {
@@ -14,36 +23,39 @@ impl Display for Escaped<'_> {
     }
 }
 
-/// Printable ASCII alone, so that nothing moves a cursor, reorders a line or passes for another letter.
-/// Each character of the result is one column wide.
+/// Escapes everything except printable ASCII, so that the text cannot move the cursor, reorder a line or imitate
+/// another letter. Each character of the result is one column wide.
 pub fn escape_to_ascii(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
-            ' '..='~' => shown.push(character),
-            _ => shown.extend(character.escape_default()),
+            ' '..='~' => escaped.push(character),
+            _ => escaped.extend(character.escape_default()),
         }
     }
-    shown
+    escaped
 }
 
-/// `text` without the characters that a terminal would obey, or that reorder a line. Line ends and tabs stay.
+/// Replaces terminal controls and bidirectional overrides in `text` with U+FFFD. Newlines and tabs are kept.
 pub fn printable(text: &str) -> String {
     text.replace(is_terminal_control, "\u{fffd}")
 }
 
-/// Whether [`printable`] takes this out.
+/// Returns whether [`printable`] replaces `character`.
 pub fn is_terminal_control(character: char) -> bool {
-    let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    reorders || (character.is_control() && !matches!(character, '\n' | '\t'))
+    let is_bidi_control = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    is_bidi_control || (character.is_control() && !matches!(character, '\n' | '\t'))
 }
 
-/// Two lower-case digits for each byte.
+/// Encodes `bytes` as lower-case hexadecimal.
 pub fn hex(bytes: impl AsRef<[u8]>) -> String {
-    bytes.as_ref().iter().fold(String::new(), |mut hex, byte| {
+    let bytes = bytes.as_ref();
+    let mut hex = String::with_capacity(2 * bytes.len());
+    for byte in bytes {
+        // Writing to a string cannot fail.
         let _ = write!(hex, "{byte:02x}");
-        hex
-    })
+    }
+    hex
 }
 
 #[cfg(test)]
