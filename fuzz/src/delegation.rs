@@ -1,9 +1,9 @@
 //! A tool's result, and a skill's front matter. The modules are compiled here from their source, since their crate
 //! would bring a database and a TLS stack into the instrumented build.
 
-#[path = "../../control/delegate/src/frontmatter.rs"]
+#[path = "../../control/delegate/src/skills/front_matter.rs"]
 mod frontmatter;
-#[path = "../../control/delegate/src/rows.rs"]
+#[path = "../../control/delegate/src/json_rows.rs"]
 mod rows;
 
 use self::frontmatter::FrontMatter;

@@ -1,6 +1,11 @@
 //! The sub-agent: ask the model, run its calls, and again, until it answers or a bound is reached.
 
+pub(crate) mod call_cache;
 mod dispatch;
+pub(crate) mod history;
+pub(crate) mod receipt;
+pub(crate) mod result_router;
+pub(crate) mod tool_set;
 
 use std::sync::Arc;
 
@@ -16,12 +21,12 @@ use weir_limits::{Deadline, Limits};
 use weir_store::{LedgerEntry, LedgerKind};
 
 use self::dispatch::Dispatcher;
-use crate::context::{self, trim};
-use crate::memory::{self, LedgerView};
+use self::history::trim;
+use crate::agent::tool_set::ToolSet;
+use crate::ledger_view::{self, LedgerView};
 use crate::model::{Exchange, ModelReply, Prompt};
-use crate::reach::ToolSet;
-use crate::session::TurnContext;
 use crate::text::{UntrustedBlock, excerpt, truncate_with_note};
+use crate::turn_context::TurnContext;
 use crate::{Error, ModelError, Output};
 
 const SYSTEM_PROMPT: &str = "You do one task for another agent, with a Linux sandbox whose home is /home/user. A large tool \
@@ -228,9 +233,13 @@ impl<'a> Delegation<'a> {
     fn work_so_far(&self) -> String {
         let (mut fence, room) = (UntrustedBlock::default(), self.limits.size(RECALL_CHARS));
         let receipts = lock(self.receipts);
-        fence.push_newest(&memory::file_lines(&receipts, self.limits.size(EXCERPT_CHARS)), &mut { room }, str::len);
+        fence.push_newest(
+            &ledger_view::file_lines(&receipts, self.limits.size(EXCERPT_CHARS)),
+            &mut { room },
+            str::len,
+        );
         let parts =
-            [fence.render("The files that it saved."), context::digest("Its calls.", &self.history, room, self.limits)];
+            [fence.render("The files that it saved."), history::digest("Its calls.", &self.history, room, self.limits)];
         parts.into_iter().flatten().map(|part| format!("\n\n{part}")).collect()
     }
 

@@ -8,12 +8,12 @@ use weir_backend::Sandboxes;
 use weir_limits::Limits;
 use weir_store::ConversationKey;
 
-use crate::memory::LedgerView;
+use crate::host_environment::HostEnvironment;
+use crate::ledger_view::LedgerView;
 use crate::model::ModelClient;
-use crate::secret::HostEnvironment;
-use crate::servers::ToolServers;
-use crate::session::TurnContext;
 use crate::skills::Skills;
+use crate::tool_servers::ToolServers;
+use crate::turn_context::TurnContext;
 use crate::{Config, Error, Threads, Turn};
 
 /// The operator's model, tool servers and skills, for any number of conversations. Clones share them.

@@ -18,8 +18,8 @@ use tokio::sync::watch;
 use weir_limits::delegate::MESSAGE_BYTES;
 
 use self::turns::TurnTracker;
+use crate::sandbox_tools::optional_string;
 use crate::text::excerpt;
-use crate::workbench::optional_string;
 use crate::{Conversation, Error, Output};
 
 struct McpServer {

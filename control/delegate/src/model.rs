@@ -12,9 +12,9 @@ use weir_limits::delegate::{MODEL_REPLY_BYTES, MODEL_REPLY_TOKENS, MODEL_RETRIES
 use weir_limits::{Deadline, Limits};
 use weir_secrets::SecretText;
 
-use crate::secret::HostEnvironment;
+use crate::host_environment::HostEnvironment;
 use crate::text::{estimate_tokens, excerpt};
-use crate::{Api, ModelConfig, ModelError, Output, web};
+use crate::{Api, ModelConfig, ModelError, Output, http_client};
 
 pub(crate) type Arguments = Map<String, Value>;
 
@@ -125,7 +125,7 @@ impl ModelClient {
         }
         let unusable = |cause| ModelError::Unreachable { address: "its base_url".into(), cause };
         let url = Url::parse(&url).map_err(|error| unusable(error.to_string()))?;
-        let client = web::client(&url).map_err(|error| unusable(web::root_cause(&error)))?;
+        let client = http_client::client(&url).map_err(|error| unusable(http_client::root_cause(&error)))?;
         Ok(Self { api: config.api, name: config.name.clone(), url, key, headers, client, limits: limits.clone() })
     }
 
@@ -212,7 +212,10 @@ impl ModelClient {
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> ModelError {
-        ModelError::Unreachable { address: self.url.origin().ascii_serialization(), cause: web::root_cause(error) }
+        ModelError::Unreachable {
+            address: self.url.origin().ascii_serialization(),
+            cause: http_client::root_cause(error),
+        }
     }
 }
 

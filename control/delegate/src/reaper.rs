@@ -10,8 +10,8 @@ use weir_backend::{SandboxState, SandboxSummary};
 use weir_limits::delegate::{REAPER_BATCH, REAPER_IDLE, SESSION_TIME};
 use weir_store::{ConversationKey, ConversationRecord, StoreError};
 
-use crate::lock::FileLock;
-use crate::threads::{CONVERSATION_TAG, DEPLOYMENT_TAG, OWNER_TAG};
+use crate::file_lock::FileLock;
+use crate::manager::{CONVERSATION_TAG, DEPLOYMENT_TAG, OWNER_TAG};
 use crate::{Error, ReaperConfig, Threads};
 
 /// How a pass of the reaper went.

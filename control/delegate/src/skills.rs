@@ -2,6 +2,7 @@
 //!
 //! A skill is read whole, once, so an edit on the host cannot change its code in the middle of a turn.
 
+pub(crate) mod front_matter;
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
@@ -12,7 +13,7 @@ use weir_limits::Limits;
 use weir_limits::delegate::{SKILL_BYTES, SKILL_FILES};
 use weir_text::hex;
 
-use crate::frontmatter::FrontMatter;
+use crate::skills::front_matter::FrontMatter;
 use crate::text::{fingerprint, prefix, sanitize_name};
 use crate::{Config, Error};
 

@@ -3,15 +3,15 @@
 #![allow(clippy::unwrap_used, reason = "a fixture that fails should fail its test")]
 
 mod agent;
-mod context;
-mod far_end;
-mod host;
+mod fake_sandboxes;
+mod harness;
+mod ledger;
 mod lifecycle;
-mod memory;
+mod mcp;
+mod mock_server;
 mod models;
+mod prompts;
 mod reaper;
 mod results;
-mod rig;
-mod sandboxes;
-mod servers;
 mod skills;
+mod tool_servers;

@@ -6,8 +6,8 @@ use weir_backend::{HOME, Sandbox};
 use weir_limits::delegate::INLINE_BYTES;
 use weir_store::LedgerKind;
 
-use crate::session::TurnContext;
-use crate::workbench::{SandboxTools, absolute_path};
+use crate::sandbox_tools::{SandboxTools, absolute_path};
+use crate::turn_context::TurnContext;
 use crate::{Error, Output, Task, agent};
 
 /// One turn. Its calls may overlap, and share one sandbox. Finish it with [`end`](Self::end) or

@@ -1,17 +1,17 @@
 //! The gateway. `listen` admits and authenticates each call, and `service` hands it to the module for its subject.
 
 mod accounts;
-mod caller;
-mod hub;
-mod intake;
-mod listen;
+mod auth;
+mod error;
+mod listener;
 mod logs;
 mod policies;
 mod proposals;
-mod refusal;
 mod sandboxes;
 mod service;
 mod templates;
+mod watch;
+mod write_batcher;
 
 use std::sync::{Arc, Mutex};
 
@@ -21,7 +21,7 @@ use weir_limits::gateway::{CALL_TIMEOUT, CALL_WAITERS, CALLS};
 use weir_limits::{Budget, Limits, Settings};
 use weir_store::fleet::{ADMIN_WORKSPACE, FleetError, FleetStore};
 
-pub use self::refusal::check_name;
+pub use self::error::check_name;
 use crate::proto::Role;
 use crate::{GatewayAccess, ServerIdentity};
 
@@ -35,8 +35,8 @@ struct GatewayState {
     settings: Settings,
     limits: Limits,
     calls: Budget,
-    hub: hub::WatchHub,
-    intake: intake::WriteBatcher,
+    hub: watch::WatchHub,
+    intake: write_batcher::WriteBatcher,
     /// Policies are compiled one at a time, off the reactor.
     compile_lock: Arc<tokio::sync::Mutex<()>>,
     warn: fn(&str),
@@ -56,8 +56,8 @@ impl Gateway {
             settings: settings.clone(),
             limits: limits.clone(),
             calls: Budget::with_wait_queue(limits, CALLS, CALL_WAITERS, CALL_TIMEOUT),
-            hub: hub::WatchHub::after(fleet.last_change().await?),
-            intake: intake::WriteBatcher::default(),
+            hub: watch::WatchHub::after(fleet.last_change().await?),
+            intake: write_batcher::WriteBatcher::default(),
             compile_lock: Arc::default(),
             warn,
             last_warning: Mutex::default(),
@@ -77,7 +77,7 @@ impl Gateway {
             .await?
             .is_none_or(|token| token.workspace != ADMIN_WORKSPACE)
         {
-            let issued = caller::IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, "", "made at start-up");
+            let issued = auth::IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, "", "made at start-up");
             fleet.create_startup_token(&issued.token, &issued.hash).await?;
             secret = issued.secret;
         }
@@ -87,8 +87,8 @@ impl Gateway {
     /// Serves for ever.
     pub async fn serve(&self, listener: TcpListener, identity: &ServerIdentity) -> ! {
         tokio::select! {
-            never = listen::accept(&self.0, listener, identity) => never,
-            never = hub::follow_store(&self.0) => never,
+            never = listener::accept(&self.0, listener, identity) => never,
+            never = watch::follow_store(&self.0) => never,
         }
     }
 }

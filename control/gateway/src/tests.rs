@@ -1,7 +1,7 @@
 //! Gateways on loopback, with real TLS and SQLite. PostgreSQL and the binary are in tests/clients/test_fleet.py.
 
 mod access;
-mod bounds;
+mod limits;
 mod links;
 
 use std::net::SocketAddr;

@@ -3,13 +3,13 @@
 //! Every query is written once, in the SQL that both speak, and has a deadline. Only the migrations differ. Whatever
 //! must hold under a race is a condition of the write itself, never a read before it.
 
+mod conversations;
 pub mod fleet;
 mod ledger;
 mod migrations;
 mod open;
 #[cfg(test)]
 mod tests;
-mod threads;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -17,9 +17,9 @@ use sqlx::AnyPool;
 use weir_limits::delegate::STORE_WAIT;
 use weir_limits::{Deadline, Exceeded, Limits};
 
+pub use conversations::{ConversationKey, ConversationRecord, Placement};
 pub use ledger::{LedgerEntry, LedgerKind};
 pub use open::host_id;
-pub use threads::{ConversationKey, ConversationRecord, Placement};
 
 /// A pool of connections to one database. Clones share it.
 #[derive(Clone)]

@@ -183,7 +183,7 @@ async fn pending_claims_do_not_count_towards_the_batch() {
 async fn the_idle_query_walks_an_index_and_sorts_nothing() {
     let database = TestDatabase::sqlite();
     let store = database.open(&[]).await;
-    let explain = sqlx::query(AssertSqlSafe(format!("EXPLAIN QUERY PLAN {}", threads::IDLE_QUERY)));
+    let explain = sqlx::query(AssertSqlSafe(format!("EXPLAIN QUERY PLAN {}", conversations::IDLE_QUERY)));
     let plan = explain.bind("default").bind(1).bind("h").bind(500).fetch_all(&store.pool).await.unwrap();
     let plan: Vec<String> = plan.iter().map(|step| step.get("detail")).collect();
     assert_eq!(plan, ["SEARCH threads USING INDEX threads_by_idleness (deployment=? AND updated_at<?)"]);

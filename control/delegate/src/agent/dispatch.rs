@@ -10,13 +10,13 @@ use weir_limits::delegate::{CALLS_PER_REPLY, INLINE_BYTES};
 use weir_limits::lock;
 use weir_store::{LedgerEntry, LedgerKind};
 
+use crate::agent::call_cache::{CallCache, repeat_reason};
+use crate::agent::result_router::{ResultRouter, RoutedResult};
+use crate::agent::tool_set::{Discovery, ToolSet};
 use crate::model::{Arguments, ToolCall, ToolSpec};
-use crate::reach::{Discovery, ToolSet};
-use crate::repeats::{CallCache, repeat_reason};
-use crate::results::{ResultRouter, RoutedResult};
-use crate::session::TurnContext;
+use crate::sandbox_tools::{SandboxTools, optional_string, required_string};
 use crate::text::{excerpt, truncate_with_note};
-use crate::workbench::{SandboxTools, optional_string, required_string};
+use crate::turn_context::TurnContext;
 use crate::{Error, Output, ServerError};
 
 pub(super) struct Dispatcher<'a> {

@@ -6,8 +6,8 @@ use weir_limits::Deadline;
 use weir_limits::delegate::{LISTING_WAIT, RECALL_CHARS};
 
 use crate::model::{Arguments, ToolSpec};
+use crate::sandbox_tools::{PYTHON_DESCRIPTION, optional_string, required_string};
 use crate::text::ellipsize;
-use crate::workbench::{PYTHON_DESCRIPTION, optional_string, required_string};
 use crate::{Conversation, Error, Output, Task, Turn};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,8 +3,8 @@
 use serde_json::json;
 use weir_store::LedgerKind;
 
-use super::far_end::{MockResponse, db_get, json_response, text_reply, tool_call, tool_calls};
-use super::rig::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
+use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
+use super::mock_server::{MockResponse, db_get, json_response, text_reply, tool_call, tool_calls};
 use crate::Task;
 
 #[tokio::test]

@@ -2,8 +2,8 @@
 
 use weir_backend::{SandboxState, Sandboxes};
 
-use super::rig::{TestHarness, advance_clock, assert_contains, key, wait_until};
-use crate::lock::FileLock;
+use super::harness::{TestHarness, advance_clock, assert_contains, key, wait_until};
+use crate::file_lock::FileLock;
 use crate::{Error, Placement, Turn};
 
 async fn begin(harness: &TestHarness) -> Turn {

@@ -4,10 +4,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
 
-use super::far_end::{MockResponse, db_get, json_response, text_reply};
-use super::rig::{TestHarness, assert_contains, assert_lacks};
+use super::harness::{TestHarness, assert_contains, assert_lacks};
+use super::mock_server::{MockResponse, db_get, json_response, text_reply};
+use crate::host_environment::HostEnvironment;
 use crate::model::retry_after;
-use crate::secret::HostEnvironment;
 use crate::{Api, Secret};
 
 fn busy(wait: &'static str) -> MockResponse {

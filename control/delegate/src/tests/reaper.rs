@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 use weir_backend::{SandboxSpec, SandboxState, Sandboxes};
 use weir_store::LedgerKind;
 
-use super::rig::{TestHarness, assert_contains, key, wait_until};
-use crate::lock::FileLock;
-use crate::threads::sandbox_tags;
+use super::harness::{TestHarness, assert_contains, key, wait_until};
+use crate::file_lock::FileLock;
+use crate::manager::sandbox_tags;
 use crate::{ConversationKey, Pass, Reaped, ReaperConfig};
 
 const ENABLED: ReaperConfig = ReaperConfig { enabled: true, untagged: false };

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 use weir_limits::Limits;
 
-use super::far_end::{db_get, tool_call};
-use super::rig::{TestHarness, assert_contains, assert_lacks};
+use super::harness::{TestHarness, assert_contains, assert_lacks};
+use super::mock_server::{db_get, tool_call};
 use crate::Task;
-use crate::receipt::Receipt;
+use crate::agent::receipt::Receipt;
 
 fn receipt(result: &Value) -> Value {
     serde_json::to_value(Receipt::new("/f", &result.to_string(), &Limits::default())).unwrap()

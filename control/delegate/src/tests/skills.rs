@@ -1,6 +1,6 @@
 //! Reading skills, and when their files reach a sandbox.
 
-use super::rig::{TestHarness, assert_contains, assert_lacks, limits};
+use super::harness::{TestHarness, assert_contains, assert_lacks, limits};
 use crate::Error;
 use crate::skills::Skills;
 

@@ -3,8 +3,8 @@
 use weir_store::fleet::ADMIN_WORKSPACE;
 
 use super::GatewayState;
-use super::caller::{IssuedToken, Principal, token_to_proto};
-use super::refusal::{Result, invalid, next_cursor};
+use super::auth::{IssuedToken, Principal, token_to_proto};
+use super::error::{Result, invalid, next_cursor};
 use crate::proto::{Empty, Listing, Named, NewToken, Role, Secret, Token, Tokens, Workspaces};
 
 pub(super) async fn who_am_i(_: &GatewayState, caller: &Principal, _: Empty) -> Result<Token> {

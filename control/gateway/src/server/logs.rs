@@ -7,9 +7,9 @@ use prost::Message;
 use weir_limits::gateway::{LOG_BATCH, LOG_LINE_BYTES};
 use weir_store::fleet::{EncodedLogBatch, MessageBody};
 
-use super::caller::Principal;
-use super::refusal::{Result, invalid, too_large};
-use super::{GatewayState, intake};
+use super::auth::Principal;
+use super::error::{Result, invalid, too_large};
+use super::{GatewayState, write_batcher};
 use crate::proto::{Empty, LogBatch, LogPage, LogQuery, StoredLogs};
 
 pub(super) async fn push_logs(gateway: &Arc<GatewayState>, caller: &Principal, batch: LogBatch) -> Result<Empty> {
@@ -28,7 +28,7 @@ pub(super) async fn push_logs(gateway: &Arc<GatewayState>, caller: &Principal, b
         dropped: dropped.unwrap_or(u32::MAX),
     };
     drop(batch);
-    intake::store_message(gateway, sandbox, MessageBody::Logs(stored)).await
+    write_batcher::store_message(gateway, sandbox, MessageBody::Logs(stored)).await
 }
 
 pub(super) async fn read_logs(gateway: &GatewayState, caller: &Principal, query: LogQuery) -> Result<LogPage> {

@@ -9,8 +9,8 @@ use weir_policy::{Diagnostic, Policy};
 use weir_store::fleet::{self, RevisionContent};
 
 use super::GatewayState;
-use super::caller::Principal;
-use super::refusal::{Result, invalid, next_cursor, too_large};
+use super::auth::Principal;
+use super::error::{Result, invalid, next_cursor, too_large};
 use super::sandboxes::liveness_cutoff;
 use crate::proto::{Current, History, Push, Pushed, Revision, Revisions, Role, Which};
 use crate::{now_millis, sha256_hex, truncate};

@@ -8,9 +8,9 @@ use weir_limits::gateway::{PROPOSAL_BYTES, PROPOSALS, REPLY_BYTES};
 use weir_store::fleet::{self, RevisionContent, RevisionId};
 
 use super::GatewayState;
-use super::caller::Principal;
+use super::auth::Principal;
+use super::error::{Result, invalid, next_cursor, too_large};
 use super::policies::compile;
-use super::refusal::{Result, invalid, next_cursor, too_large};
 use crate::proto::{Decision, Listing, Named, Offer, Proposal, Proposals, Pushed, Verdict, Verdicts};
 use crate::{now_millis, sha256_hex, truncate};
 

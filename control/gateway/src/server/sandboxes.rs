@@ -5,9 +5,9 @@ use std::sync::Arc;
 use weir_limits::gateway::{STATUS_OUTBOX, TEXT_BYTES};
 use weir_store::fleet::{self, MessageBody};
 
-use super::caller::{IssuedToken, Principal};
-use super::refusal::{Result, invalid, next_cursor, too_large};
-use super::{GatewayState, intake};
+use super::auth::{IssuedToken, Principal};
+use super::error::{Result, invalid, next_cursor, too_large};
+use super::{GatewayState, write_batcher};
 use crate::proto::{
     Empty, Enrollment, Listing, Named, Outcome, Outcomes, Report, RevisionId, Role, Sandbox, Sandboxes, Secret, State,
 };
@@ -87,7 +87,7 @@ pub(super) async fn report_status(gateway: &Arc<GatewayState>, caller: &Principa
     });
     let outcomes = outcomes.collect::<Result<_>>()?;
     let report = fleet::StatusReport { run, sequence, state, in_force: in_force.map(Into::into), outcomes };
-    intake::store_message(gateway, sandbox, MessageBody::Status(report)).await
+    write_batcher::store_message(gateway, sandbox, MessageBody::Status(report)).await
 }
 
 pub(super) async fn list_outcomes(gateway: &GatewayState, caller: &Principal, request: Named) -> Result<Outcomes> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::caller::Principal;
-use super::{GatewayState, accounts, hub, logs, policies, proposals, sandboxes, templates};
+use super::auth::Principal;
+use super::{GatewayState, accounts, logs, policies, proposals, sandboxes, templates, watch};
 use crate::proto::gateway_server::Gateway;
 use crate::proto::*;
 
@@ -55,7 +55,7 @@ calls! {
     proposals::list_proposals(Listing) -> Proposals;
     proposals::get_proposal(Named) -> Proposal;
     proposals::decide_proposal(Decision) -> Pushed;
-    hub::watch(Watching) -> UpdateStream;
+    watch::watch(Watching) -> UpdateStream;
     logs::push_logs(LogBatch) -> Empty;
     logs::read_logs(LogQuery) -> LogPage;
 }

@@ -5,8 +5,8 @@ use tonic::Status;
 use weir_store::fleet;
 
 use super::GatewayState;
-use super::caller::Principal;
-use super::refusal::{Result, invalid, next_cursor};
+use super::auth::Principal;
+use super::error::{Result, invalid, next_cursor};
 use crate::now_millis;
 use crate::proto::{Empty, Listing, Named, NewTemplate, Template, Templates, Workload};
 

@@ -10,9 +10,9 @@ use weir_limits::delegate::{DISCOVERY_CHARS, DISCOVERY_HITS};
 use weir_limits::lock;
 
 use crate::model::ToolSpec;
-use crate::servers::{PermittedTool, ToolCatalog};
 use crate::skills::{Skill, Skills};
 use crate::text::{ellipsize, excerpt};
+use crate::tool_servers::{PermittedTool, ToolCatalog};
 
 /// How a sub-agent gets past the tools that it was given.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::task::JoinHandle;
 
-use super::far_end::{MockResponse, db_get};
-use super::rig::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
+use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
+use super::mock_server::{MockResponse, db_get};
 use crate::{Conversation, Error, serve};
 
 struct MockHost(BufReader<DuplexStream>, JoinHandle<Result<(), Error>>);

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::far_end::{db_get, tool_call};
-use super::rig::{TestHarness, assert_contains, assert_lacks};
+use super::harness::{TestHarness, assert_contains, assert_lacks};
+use super::mock_server::{db_get, tool_call};
 use crate::Task;
 
 #[tokio::test]

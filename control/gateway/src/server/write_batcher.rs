@@ -9,7 +9,7 @@ use tonic::Status;
 use weir_store::fleet::{MessageBody, SupervisorMessage};
 
 use super::GatewayState;
-use super::refusal::Result;
+use super::error::Result;
 use crate::proto::Empty;
 use crate::{lock, now_millis};
 

@@ -9,7 +9,7 @@ use weir_limits::Limits;
 use weir_store::{ConversationKey, ConversationRecord, Placement, Store, host_id};
 
 use crate::text::fingerprint;
-use crate::{Config, Error, lock};
+use crate::{Config, Error, file_lock};
 
 /// The tags on a sandbox. They say only what is true for its whole life.
 pub(crate) const DEPLOYMENT_TAG: &str = "weir.deployment";
@@ -88,7 +88,7 @@ impl Threads {
     pub(crate) async fn kill(&self, id: &str) -> Result<(), Error> {
         let marker = self.removal_marker(id);
         // A full disk must not stop what would free it.
-        let _ = lock::create(&marker);
+        let _ = file_lock::create(&marker);
         match self.sandboxes.kill(id).await {
             Ok(()) | Err(weir_backend::SandboxError::Unknown(_)) => drop(std::fs::remove_file(marker)),
             Err(error) => return Err(error.into()),

@@ -4,8 +4,8 @@ use serde_json::json;
 use weir_backend::Sandboxes;
 use weir_store::{LedgerEntry, LedgerKind};
 
-use super::far_end::{db_get, text_reply};
-use super::rig::{TestHarness, assert_contains, assert_lacks, key};
+use super::harness::{TestHarness, assert_contains, assert_lacks, key};
+use super::mock_server::{db_get, text_reply};
 use crate::Task;
 
 #[tokio::test]

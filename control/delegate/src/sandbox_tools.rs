@@ -5,8 +5,8 @@ use weir_limits::Limits;
 use weir_limits::delegate::{INLINE_BYTES, PREVIEW_BYTES};
 
 use crate::Error;
+use crate::agent::result_router::RESULTS_DIR;
 use crate::model::{Arguments, ToolSpec};
-use crate::results::RESULTS_DIR;
 use crate::text::truncate_with_note;
 
 /// What a tool returned.

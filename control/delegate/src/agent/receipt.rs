@@ -10,7 +10,7 @@ use weir_limits::delegate::{
     PREVIEW_BYTES, RECEIPT_COLUMNS, RECEIPT_EXAMPLE_CHARS, RECEIPT_PROFILE_ROWS, RECEIPT_SAMPLE,
 };
 
-use crate::rows::JsonRows;
+use crate::json_rows::JsonRows;
 use crate::text::{ellipsize, prefix};
 
 /// In the order in which a reader needs it.

@@ -18,10 +18,10 @@ use weir_limits::delegate::{MESSAGE_BYTES, SERVER_STOP, SERVER_TOOLS};
 use weir_limits::{Deadline, Limits};
 
 use super::ServerHandle;
+use crate::json_rows::JsonRows;
 use crate::model::Arguments;
-use crate::rows::JsonRows;
 use crate::text::excerpt;
-use crate::{Output, ServerError, Transport, web};
+use crate::{Output, ServerError, Transport, http_client};
 
 pub(super) struct McpConnection {
     session: RunningService<RoleClient, ()>,
@@ -68,7 +68,7 @@ impl McpConnection {
             }
             Transport::Http { url, token } => {
                 let address = url.parse().map_err(|_| ServerError::Unreachable("its URL is not valid".into()))?;
-                let client = web::client(&address).map_err(|error| transport_error(&error, limits))?;
+                let client = http_client::client(&address).map_err(|error| transport_error(&error, limits))?;
                 let mut settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 if let Some(token) = token {
                     settings =
@@ -147,8 +147,8 @@ fn transport_error(error: &(dyn Error + 'static), limits: &Limits) -> ServerErro
         Some(StreamableHttpError::AuthRequired(_)) => return ServerError::Status(401),
         Some(StreamableHttpError::InsufficientScope(_)) => return ServerError::Status(403),
         Some(StreamableHttpError::ResponseBodyTooLarge { .. }) => return limits.hit(MESSAGE_BYTES).into(),
-        Some(StreamableHttpError::Client(error)) => web::root_cause(error),
-        _ => web::root_cause(error),
+        Some(StreamableHttpError::Client(error)) => http_client::root_cause(error),
+        _ => http_client::root_cause(error),
     };
     // rmcp gives most statuses only in a message.
     let status = cause.split_once("HTTP ").and_then(|(_, rest)| rest.get(..3)?.parse().ok());

@@ -10,7 +10,7 @@ use weir_backend::{
     SandboxError, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind, async_trait,
 };
 
-use crate::workbench::absolute_path;
+use crate::sandbox_tools::absolute_path;
 
 #[derive(Clone, Default)]
 pub(super) struct FakeSandboxes(Arc<Mutex<FakeState>>);

@@ -15,8 +15,8 @@ use weir_limits::gateway::{PAGE, WATCHES};
 use weir_store::fleet::{Change, FleetError};
 
 use super::GatewayState;
-use super::caller::Principal;
-use super::refusal::Result;
+use super::auth::Principal;
+use super::error::Result;
 use super::service::UpdateStream;
 use crate::lock;
 use crate::proto::{Revision, Update, Watching};

@@ -7,7 +7,7 @@ use weir_store::fleet::TokenRecord;
 use weir_text::hex;
 
 use super::GatewayState;
-use super::refusal::Result;
+use super::error::Result;
 use crate::proto::{self, Role};
 use crate::{now_millis, sha256_hex};
 

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use weir_limits::Limits;
 use weir_limits::delegate::SETTLED_REPEATS;
 
-use crate::rows::JsonRows;
+use crate::json_rows::JsonRows;
 use crate::{Output, ServerError};
 
 const PERMANENT_ERROR: &str = "it was refused for a reason that will not change";

@@ -16,8 +16,8 @@ use weir_limits::lock;
 use weir_store::{ConversationKey, LedgerEntry, LedgerKind, Placement, StoreError};
 
 use crate::delegator::DelegatorState;
-use crate::lock::FileLock;
-use crate::{Conversation, Error, Threads, threads};
+use crate::file_lock::FileLock;
+use crate::{Conversation, Error, Threads, manager};
 
 /// A file lock can't be awaited.
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -155,7 +155,7 @@ impl TurnContext {
             config: config.file.clone().map(absolute).transpose()?,
             credentials: false,
             suspend_after: Some(self.conversations().limits.time(SESSION_TIME)),
-            tags: threads::sandbox_tags(&self.key),
+            tags: manager::sandbox_tags(&self.key),
             ..SandboxSpec::default()
         })
     }

@@ -20,7 +20,7 @@ use weir_limits::gateway::{CALL_TIMEOUT, CONNECTIONS, GREETING, HEAD_BYTES, MESS
 use weir_limits::{Budget, Deadline};
 
 use super::GatewayState;
-use super::caller::Principal;
+use super::auth::Principal;
 use super::service::GatewayService;
 use crate::ServerIdentity;
 use crate::proto::gateway_server::GatewayServer;

@@ -8,8 +8,8 @@ use weir_backend::Sandbox;
 use weir_limits::Limits;
 use weir_limits::delegate::{FILE_BYTES, FILE_ROWS, INLINE_BYTES, INLINE_ROWS, INLINE_TOKENS};
 
-use crate::receipt::Receipt;
-use crate::rows::JsonRows;
+use crate::agent::receipt::Receipt;
+use crate::json_rows::JsonRows;
 use crate::text::{estimate_tokens, excerpt, prefix, sanitize_name, truncate_with_note};
 
 /// Under the home, since `/tmp` does not outlive a cold start, and the ledger would go on naming its files.

@@ -1,6 +1,6 @@
 //! The operator's tool servers. They run outside the sandbox, which never holds their credentials.
 
-mod link;
+mod connection;
 
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use tokio::sync::Mutex;
 use weir_limits::delegate::{SERVER_CALL, SERVER_START};
 use weir_limits::{Deadline, Limits};
 
-use self::link::McpConnection;
+use self::connection::McpConnection;
+use crate::host_environment::HostEnvironment;
 use crate::model::{Arguments, ToolSpec};
-use crate::secret::HostEnvironment;
 use crate::text::{fingerprint, prefix, sanitize_name};
 use crate::{Config, Error, Output, Secret, ServerError, ToolServer};
 

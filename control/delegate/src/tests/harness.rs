@@ -9,8 +9,8 @@ use tempfile::TempDir;
 use weir_limits::{Layer, Limits, Settings};
 use weir_store::{LedgerEntry, LedgerKind, Store};
 
-use super::far_end::{MockResponse, MockServer};
-use super::sandboxes::FakeSandboxes;
+use super::fake_sandboxes::FakeSandboxes;
+use super::mock_server::{MockResponse, MockServer};
 use crate::{Config, Conversation, ConversationKey, ConversationRecord, Delegator, Error, Task};
 
 pub(super) struct TestHarness {

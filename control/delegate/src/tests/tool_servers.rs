@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::far_end::{db_get, tool_call};
-use super::rig::{TestHarness, advance_clock, assert_contains, wait_until};
+use super::harness::{TestHarness, advance_clock, assert_contains, wait_until};
+use super::mock_server::{db_get, tool_call};
 use crate::{Config, Task, ToolServer, Transport};
 
 fn task_with_tools(tools: &[&str]) -> Task {
