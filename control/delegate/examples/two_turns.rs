@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use weir_delegate::{Api, Config, Delegator, Limits, LocalSandboxes, ModelConfig, Task};
+use weir_delegate::{Api, Config, Delegator, Limits, Local, ModelConfig, Task};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -16,8 +16,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let model = model.map(|(url, name)| ModelConfig { api: Api::OpenAi, base_url: Some(url), name, api_key: None });
     let (state, delegates) = (tempfile::tempdir()?, model.is_some());
 
-    let (config, sandboxes) =
-        (Config { model, ..Config::default() }, Arc::new(LocalSandboxes::new(weir.into(), state.path())));
+    let (config, sandboxes) = (Config { model, ..Config::default() }, Arc::new(Local::new(weir.into(), state.path())));
     let delegator = Delegator::open(config, &Limits::default(), state.path(), sandboxes).await?;
     let conversation = delegator.conversation("ann", "sales")?;
 

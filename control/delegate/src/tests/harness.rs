@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde_json::Value;
 use tempfile::TempDir;
 use weir_limits::{Layer, Limits, Settings};
-use weir_store::{LedgerEntry, LedgerKind, Store};
+use weir_store::{ConversationKey, ConversationRecord, LedgerEntry, LedgerKind, Store};
 
 use super::fake_sandboxes::FakeSandboxes;
 use super::mock_server::{MockResponse, MockServer};
-use crate::{Config, Conversation, ConversationKey, ConversationRecord, Delegator, Error, Task};
+use crate::{Config, Conversation, Delegator, Error, Task};
 
 pub(super) struct TestHarness {
     pub(super) directory: TempDir,

@@ -3,12 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use weir_backend::{SandboxSpec, SandboxState, Sandboxes};
-use weir_store::LedgerKind;
+use weir_store::{ConversationKey, LedgerKind};
 
 use super::harness::{TestHarness, assert_contains, key, wait_until};
 use crate::file_lock::FileLock;
 use crate::manager::sandbox_tags;
-use crate::{ConversationKey, Pass, Reaped, ReaperConfig};
+use crate::{Pass, Reaped, ReaperConfig};
 
 const ENABLED: ReaperConfig = ReaperConfig { enabled: true, untagged: false };
 
