@@ -1,10 +1,12 @@
 //! Adding an entry's rules to the text of a policy. Its comments, order and layout stay as they are.
 
+pub(crate) mod splice;
+
 use weir_policy::{WEBSOCKET_TEXT, hosts_overlap};
 
-use crate::entry::{EndpointDraft, EntryDraft, RuleDraft};
-use crate::tree::{Node, below, indent_at, spliced};
-use crate::yaml::Item;
+use crate::draft::{EndpointDraft, EntryDraft, RuleDraft};
+use crate::edit::splice::{Node, below, indent_at, spliced};
+use crate::yaml_value::Item;
 
 const ENTRIES: &str = "network_policies";
 const UNREADABLE: &str = "weir cannot find the place for it in the policy's text; add it by hand";

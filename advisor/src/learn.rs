@@ -1,5 +1,7 @@
 //! Gathering needs into the least entries that meet them.
 
+pub(crate) mod path_patterns;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use weir_limits::Limits;
@@ -7,11 +9,11 @@ use weir_limits::advisor::{LEARNT_DESTINATIONS, LEARNT_RULES};
 use weir_limits::policy::MCP_BODY_BYTES;
 use weir_text::escape_to_ascii;
 
-use crate::entry::{ANY_PROGRAM, EndpointDraft, EntryDraft, RuleDraft};
-use crate::need::{Asked, Content, MissingRule, Protocol, Who};
-use crate::paths::{PathPatterns, generalize_path};
+use crate::draft::{ANY_PROGRAM, EndpointDraft, EntryDraft, RuleDraft};
+use crate::learn::path_patterns::{PathPatterns, generalize_path};
+use crate::missing_rule::{Asked, Content, MissingRule, Protocol, Who};
 use crate::text::counted;
-use crate::yaml::Item;
+use crate::yaml_value::Item;
 use crate::{PolicyStore, edit};
 
 /// The longest method that a rule is written for.

@@ -4,14 +4,11 @@
 //! person's [`Answer`]. An agent may also send a [`Proposal`] of its own. All three come to an [`EntryDraft`], which [`add`]
 //! writes into the policy's text and a [`ChangeReview`] puts into plain words. Nothing here opens a file or a socket.
 
+mod draft;
 mod edit;
-mod entry;
 mod learn;
-mod local;
-mod need;
-mod paths;
-mod proposals;
-mod questions;
+mod missing_rule;
+mod operator;
 mod review;
 mod service;
 mod submission;
@@ -19,9 +16,8 @@ mod submission;
 mod tests;
 mod text;
 mod traffic;
-mod tree;
 mod view;
-mod yaml;
+mod yaml_value;
 
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -35,17 +31,17 @@ use weir_limits::lock;
 use weir_limits::{Budget, Limits};
 use weir_text::escape_to_ascii;
 
+pub use crate::draft::{EndpointDraft, EntryDraft, RuleDraft};
 pub use crate::edit::{AmendedPolicy, add_entry};
-pub use crate::entry::{EndpointDraft, EntryDraft, RuleDraft};
 pub use crate::learn::LearnedPolicy;
 use crate::learn::Learner;
-pub use crate::local::{LocalResponse, POLICY_LOCAL_HOST, denial_guidance};
-pub use crate::need::MissingRule;
-pub use crate::proposals::{Proposal, ProposalStatus};
-use crate::questions::Held;
-pub use crate::questions::{Answer, Question};
+pub use crate::missing_rule::MissingRule;
+pub use crate::operator::{LimitGauge, OperatorRequest, OperatorResponse, StatusSnapshot};
 pub use crate::review::{ChangeReview, OperatorContext};
-pub use crate::service::{LimitGauge, OperatorRequest, OperatorResponse, StatusSnapshot};
+pub use crate::service::policy_local::{LocalResponse, POLICY_LOCAL_HOST, denial_guidance};
+pub use crate::service::proposals::{Proposal, ProposalStatus};
+use crate::service::questions::Held;
+pub use crate::service::questions::{Answer, Question};
 pub use crate::submission::{Submission, is_forbidden_host};
 pub use crate::text::counted;
 use crate::traffic::Traffic;

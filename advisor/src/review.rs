@@ -9,8 +9,8 @@ use weir_net::AddressClass;
 use weir_policy::hosts_overlap;
 use weir_text::escape_to_ascii;
 
+use crate::draft::{ANY_PROGRAM, EndpointDraft, RuleDraft};
 use crate::edit::AmendedPolicy;
-use crate::entry::{ANY_PROGRAM, EndpointDraft, RuleDraft};
 
 /// What the operator has set, beside the policy, that bears on an addition.
 #[derive(Clone, Debug, Default)]

@@ -7,7 +7,7 @@ use weir_l7::Host;
 use weir_net::{AddressClass, HOST_LOOPBACK_NAME};
 use weir_policy::{AllowFlag, hosts_overlap};
 
-use crate::entry::{EndpointDraft, EntryDraft, RuleDraft};
+use crate::draft::{EndpointDraft, EntryDraft, RuleDraft};
 use crate::learn::key;
 use crate::review::range;
 use crate::text::clipped;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use weir_limits::Limit;
 use weir_text::escape_to_ascii;
 
-use crate::service::{LimitGauge, StatusSnapshot};
+use crate::operator::{LimitGauge, StatusSnapshot};
 use crate::text::{clipped, counted};
 
 /// The width from which a gauge has room for its whole id.

@@ -1,6 +1,9 @@
 //! The audit log's file, which several processes may share, and which gives way to a new one at a bounded size.
 #![expect(clippy::disallowed_methods, reason = "these waits block a thread, and no runtime's clock governs them")]
 
+pub(crate) mod directory;
+pub(crate) mod expiry;
+
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Seek, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
@@ -14,8 +17,7 @@ use weir_limits::Limits;
 use weir_limits::process::{AUDIT_LOCK, AUDIT_PIPE_READER};
 use weir_limits::reload::{AUDIT_FILE_BYTES, AUDIT_FILES};
 
-use crate::expiry;
-use crate::folder::{EXPIRING, Folder, numbered};
+use crate::file::directory::{EXPIRING, Folder, numbered};
 use crate::ocsf::Loss;
 
 /// The pause between two tries for a lock, or for a pipe's reader.

@@ -7,7 +7,7 @@ use std::mem::discriminant;
 use weir_limits::Limits;
 use weir_limits::process::AUDIT_FOLDS;
 
-use crate::json::Json;
+use crate::ocsf::json::Json;
 use crate::ocsf::{self, Encoder, Progress};
 use crate::record::{Activity, Outcome, Record};
 

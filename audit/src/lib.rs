@@ -1,10 +1,7 @@
 //! Audit records, their OCSF form and the bounded queue that writes them.
 
-mod expiry;
 mod file;
 mod fold;
-mod folder;
-mod json;
 mod line;
 mod ocsf;
 mod queue;
@@ -15,7 +12,7 @@ mod tests;
 mod writer;
 
 pub use file::LogFile;
-pub use folder::RotatedFiles;
+pub use file::directory::RotatedFiles;
 pub use line::{AuditEvent, format_line};
 pub use queue::AuditLog;
 pub use record::{Activity, CallerProcess, ChangeId, Finding, Outcome, Record, RequestInfo, RuleInfo, Severity};

@@ -2,10 +2,12 @@
 //!
 //! An event is written in two steps: a body that says what happened, and an ending that gives it a time and an id.
 
+pub(crate) mod json;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use crate::json::Json;
+use crate::ocsf::json::Json;
 use crate::record::{Activity, CallerProcess, ChangeId, Finding, Outcome, Record, RequestInfo, Severity};
 
 /// How the line of a [`ChangeId`] ends. Quotes in a value are escaped, so no other line can end like this.

@@ -4,58 +4,34 @@
 //! that judges each request on that connection, by its head and then, under an [`BodyInspection`], by its body.
 //! Nothing here does I/O or reads a clock.
 
-mod allow;
-mod ambiguity;
-mod binaries;
-mod bundle;
-mod decision;
-mod diagnostic;
-mod encoding;
-mod endpoint;
-mod glob;
-mod grant;
-mod hosts;
-mod index;
-mod inspection;
-mod keys;
-mod listing;
+mod eval;
 mod load;
-mod messages;
-mod opening;
-mod path_index;
-mod policy;
-mod profile;
-mod push;
-mod rule;
-mod schema;
-mod secrets;
-mod steps;
+mod matcher;
+mod model;
+mod syntax;
 #[cfg(test)]
 mod tests;
-mod value;
-mod websocket;
-mod yaml;
 
-pub use allow::{AllowFlag, AllowFlagError};
-pub use binaries::Caller;
-pub use decision::{Decision, Denial, DenyReason, RuleSource, Verdict};
-pub use diagnostic::Diagnostic;
-pub use encoding::decode_text;
-pub use endpoint::SigningMode;
-pub use glob::escape_glob;
-pub use grant::{ConnectionMode, Grant};
-pub use hosts::HostPatternError;
-pub use inspection::{BodyDecision, BodyInspection};
-pub use listing::HostCoverage;
+pub use eval::body::{BodyDecision, BodyInspection};
+pub use eval::connection::hosts_overlap;
+pub use eval::credentials::{CredentialRules, SigningRules, mask_keys};
+pub use eval::decision::{Decision, Denial, DenyReason, RuleSource, Verdict};
+pub use eval::grant::{ConnectionMode, Grant};
+pub use eval::host_coverage::HostCoverage;
+pub use eval::push::PushRules;
+pub use eval::websocket::MessageRules;
 pub use load::{FilesystemSection, MiddlewareConfig};
-pub use opening::hosts_overlap;
-pub use policy::Policy;
-pub use profile::{
+pub use matcher::allow_flag::{AllowFlag, AllowFlagError};
+pub use matcher::binaries::Caller;
+pub use matcher::endpoint::SigningMode;
+pub use matcher::glob::escape_glob;
+pub use matcher::host_pattern::HostPatternError;
+pub use matcher::rule::WEBSOCKET_TEXT;
+pub use model::policy::Policy;
+pub use model::profile::{
     AgentSpec, AuthStyle, Binding, CredentialSpec, PROVIDER_ENTRY_PREFIX, Profile, RefreshSpec, TokenAudience,
     TokenGrant,
 };
-pub use push::PushRules;
-pub use rule::WEBSOCKET_TEXT;
-pub use schema::{limits_schema, policy_schema};
-pub use secrets::{CredentialRules, SigningRules, mask_keys};
-pub use websocket::MessageRules;
+pub use syntax::diagnostic::Diagnostic;
+pub use syntax::encoding::decode_text;
+pub use syntax::schema::{limits_schema, policy_schema};

@@ -1,5 +1,8 @@
 //! From a YAML tree to a policy. Each reader reports what is wrong and goes on, so that one run shows every mistake.
 
+pub(crate) mod ambiguity;
+pub(crate) mod work_budget;
+
 mod agent;
 mod credential;
 mod endpoint;
@@ -16,17 +19,17 @@ use weir_limits::{Layer, Settings};
 
 pub use self::filesystem::FilesystemSection;
 pub use self::middleware::MiddlewareConfig;
-use crate::binaries::Binaries;
-use crate::diagnostic::{Report, quote};
-use crate::endpoint::Endpoint;
-use crate::index::EndpointIndex;
-use crate::keys;
-use crate::policy::Policy;
-use crate::profile::PROVIDER_ENTRY_PREFIX;
-use crate::rule::Effect;
-use crate::steps::Steps;
-use crate::value::{Pair, lookup, suggest_word};
-use crate::yaml::{Document, Node, Shape};
+use crate::load::work_budget::Steps;
+use crate::matcher::binaries::Binaries;
+use crate::matcher::endpoint::Endpoint;
+use crate::matcher::endpoint_index::EndpointIndex;
+use crate::matcher::rule::Effect;
+use crate::model::policy::Policy;
+use crate::model::profile::PROVIDER_ENTRY_PREFIX;
+use crate::syntax::diagnostic::{Report, quote};
+use crate::syntax::keys;
+use crate::syntax::value::{Pair, lookup, suggest_word};
+use crate::syntax::yaml::{Document, Node, Shape};
 
 /// Fills `policy` from the report's text. If the report has an error afterwards, the policy must not be used.
 pub(crate) fn read(policy: &mut Policy, report: &Report<'_>) {
@@ -100,7 +103,7 @@ fn network(entries: Vec<Pair<'_>>, policy: &mut Policy) -> Vec<Arc<Endpoint>> {
     let mut lists: HashMap<Vec<&str>, usize> = HashMap::new();
     let mut endpoints = Vec::new();
     for Pair { name, key, value } in entries {
-        if name.starts_with(PROVIDER_ENTRY_PREFIX) || name == crate::allow::ALLOW_FLAG {
+        if name.starts_with(PROVIDER_ENTRY_PREFIX) || name == crate::matcher::allow_flag::ALLOW_FLAG {
             key.error((format!("the key {} is reserved", quote(name)), "weir gives such keys to entries of its own"));
         }
         let fields = value.fields("an entry", keys::ENTRY);

@@ -1,5 +1,5 @@
 use super::*;
-use crate::paths::{PathPatterns, generalize_path};
+use crate::learn::path_patterns::{PathPatterns, generalize_path};
 
 const ACCEPT_SSE: &str = "\nAccept: text/event-stream";
 

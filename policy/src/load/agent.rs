@@ -2,8 +2,8 @@
 
 use weir_l7::Host;
 
-use crate::profile::AgentSpec;
-use crate::yaml::Node;
+use crate::model::profile::AgentSpec;
+use crate::syntax::yaml::Node;
 
 pub(super) fn read(node: Node<'_>) -> Option<AgentSpec> {
     let fields = node.fields("`agent`", &["command", "files", "notice", "expected_denials"]);

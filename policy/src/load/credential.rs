@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use weir_l7::http::Fields as Headers;
 
 use super::pattern;
-use crate::diagnostic::{quote, suggest};
-use crate::hosts::HostPattern;
-use crate::profile::{AuthStyle, Binding, CredentialSpec, RefreshSpec, TokenAudience, TokenGrant};
-use crate::value::Fields;
-use crate::yaml::Node;
+use crate::matcher::host_pattern::HostPattern;
+use crate::model::profile::{AuthStyle, Binding, CredentialSpec, RefreshSpec, TokenAudience, TokenGrant};
+use crate::syntax::diagnostic::{quote, suggest};
+use crate::syntax::value::Fields;
+use crate::syntax::yaml::Node;
 
 const KEYS: [&str; 10] = [
     "name",

@@ -9,15 +9,15 @@ use weir_limits::{Layer, Limit, Settings, Unit, policy};
 
 use super::pattern;
 use super::rules::{self, Access, Context, PRESETS};
-use crate::decision::RuleSource;
-use crate::diagnostic::{limit_message, quote};
-use crate::endpoint::{BodySettings, CredentialHandling, Endpoint, Handling, Protocol, SigningMode};
-use crate::glob::Dialect;
-use crate::hosts::{HostPattern, HostPatternError};
-use crate::keys;
-use crate::push::Refs;
-use crate::value::{Fields, lookup, suggest_word};
-use crate::yaml::Node;
+use crate::eval::decision::RuleSource;
+use crate::eval::push::Refs;
+use crate::matcher::endpoint::{BodySettings, CredentialHandling, Endpoint, Handling, Protocol, SigningMode};
+use crate::matcher::glob::Dialect;
+use crate::matcher::host_pattern::{HostPattern, HostPatternError};
+use crate::syntax::diagnostic::{limit_message, quote};
+use crate::syntax::keys;
+use crate::syntax::value::{Fields, lookup, suggest_word};
+use crate::syntax::yaml::Node;
 
 const PROFILE_KEYS: [&str; 2] = ["json_rpc_max_body_bytes", "secrets"];
 const MCP_REVISIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"];

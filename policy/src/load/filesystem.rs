@@ -4,9 +4,9 @@ use std::path::{Component, Path, PathBuf};
 
 use weir_limits::{Settings, policy};
 
-use crate::diagnostic::limit_message;
-use crate::keys;
-use crate::yaml::Node;
+use crate::syntax::diagnostic::limit_message;
+use crate::syntax::keys;
+use crate::syntax::yaml::Node;
 
 /// What a program needs to use the network at all.
 const BASELINE_READ_ONLY: [&str; 7] = ["/usr", "/lib", "/etc", "/app", "/var/log", "/proc", "/dev/urandom"];

@@ -6,13 +6,13 @@ use serde_json::{Map, Value};
 use weir_l7::Host;
 use weir_limits::{Limit, Settings, policy};
 
-use crate::diagnostic::{limit_message, quote};
-use crate::endpoint::Endpoint;
-use crate::hosts::HostPattern;
-use crate::keys;
-use crate::steps::Steps;
-use crate::value::Pair;
-use crate::yaml::{Node, Shape};
+use crate::load::work_budget::Steps;
+use crate::matcher::endpoint::Endpoint;
+use crate::matcher::host_pattern::HostPattern;
+use crate::syntax::diagnostic::{limit_message, quote};
+use crate::syntax::keys;
+use crate::syntax::value::Pair;
+use crate::syntax::yaml::{Node, Shape};
 
 /// One entry of `network_middlewares`.
 #[derive(Clone, Debug)]

@@ -1,11 +1,11 @@
 //! Reads globs, matchers and paths, and warns about those that can never match.
 
-use crate::diagnostic::quote;
-use crate::endpoint::PathScope;
-use crate::glob::{Dialect, Glob, GlobError, SPECIAL};
-use crate::keys;
-use crate::rule::Matcher;
-use crate::yaml::{Node, Shape};
+use crate::matcher::endpoint::PathScope;
+use crate::matcher::glob::{Dialect, Glob, GlobError, SPECIAL};
+use crate::matcher::rule::Matcher;
+use crate::syntax::diagnostic::quote;
+use crate::syntax::keys;
+use crate::syntax::yaml::{Node, Shape};
 
 /// A malformed pattern fails closed: it allows nothing, and denies everything.
 pub(super) fn glob(text: &str, node: Node<'_>, dialect: Dialect) -> Glob {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use weir_limits::Settings;
 
 use super::{agent, binaries, credential, endpoint};
-use crate::diagnostic::{Report, quote};
-use crate::endpoint::Endpoint;
-use crate::policy::Policy;
-use crate::profile::{Binding, CredentialSpec, Profile};
-use crate::value::Fields;
-use crate::yaml::{Document, Node};
+use crate::matcher::endpoint::Endpoint;
+use crate::model::policy::Policy;
+use crate::model::profile::{Binding, CredentialSpec, Profile};
+use crate::syntax::diagnostic::{Report, quote};
+use crate::syntax::value::Fields;
+use crate::syntax::yaml::{Document, Node};
 
 const KEYS: [&str; 16] = [
     "id",

@@ -6,13 +6,13 @@ use weir_l7::graphql::{Operation, OperationType};
 use weir_l7::mcp::TOOLS_CALL;
 
 use super::pattern;
-use crate::diagnostic::{quote, suggest};
-use crate::endpoint::Protocol;
-use crate::glob::{Glob, SPECIAL};
-use crate::keys;
-use crate::rule::{CallRule, Effect, OperationRule, RequestRule, Rules, WEBSOCKET_TEXT};
-use crate::value::{Fields, lookup, suggest_word};
-use crate::yaml::Node;
+use crate::matcher::endpoint::Protocol;
+use crate::matcher::glob::{Glob, SPECIAL};
+use crate::matcher::rule::{CallRule, Effect, OperationRule, RequestRule, Rules, WEBSOCKET_TEXT};
+use crate::syntax::diagnostic::{quote, suggest};
+use crate::syntax::keys;
+use crate::syntax::value::{Fields, lookup, suggest_word};
+use crate::syntax::yaml::Node;
 
 const REQUEST_KEYS: [&str; 3] = ["method", "path", "query"];
 const OPERATION_KEYS: [&str; 3] = ["operation_type", "operation_name", "fields"];

@@ -1,8 +1,8 @@
 //! What each dialect of pattern matches.
 
 use super::*;
-use crate::glob::{Dialect, Glob};
-use crate::hosts::HostPattern;
+use crate::matcher::glob::{Dialect, Glob};
+use crate::matcher::host_pattern::HostPattern;
 use weir_l7::Host;
 
 #[track_caller]

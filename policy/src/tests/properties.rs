@@ -4,8 +4,8 @@ use weir_l7::Host;
 
 use super::*;
 use crate::DenyReason;
-use crate::glob::{Dialect, Glob};
-use crate::hosts::{HostIndex, HostPattern};
+use crate::matcher::glob::{Dialect, Glob};
+use crate::matcher::host_pattern::{HostIndex, HostPattern};
 
 fn random_host(random: &mut Random) -> String {
     format!("{}.test", random.join(&["a", "b", "ab"], 1, 3, "."))

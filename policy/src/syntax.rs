@@ -1,0 +1,8 @@
+//! This layer reads text into a YAML tree, and reports errors with their locations.
+
+pub(crate) mod diagnostic;
+pub(crate) mod encoding;
+pub(crate) mod keys;
+pub(crate) mod schema;
+pub(crate) mod value;
+pub(crate) mod yaml;
