@@ -18,7 +18,7 @@ use weir_proto::control::{
     Answer, Attach, Attached, Call, Command, ReadFile, Reply, Request, Terms, WriteFile, answer, command, request,
 };
 
-use crate::state::SandboxDir;
+use crate::directory::SandboxDir;
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 use crate::{BashResult, DirectoryListing, Ending, FileContent, PythonResult, Sandbox, SandboxError, reply, socket};
 

@@ -4,32 +4,32 @@
 //! keeps `state` on disk, and starts a supervisor by running the `weir` binary. There a [`ClaimedSandbox`] listens on the
 //! control socket, drives a [`SandboxInstance`], and relays each call to the agent inside without reading it.
 
+mod claim;
 mod client;
+mod directory;
 mod error;
-mod lifecycle;
+mod instance;
 mod local;
-mod machine;
-mod operations;
 mod remove;
 pub mod reply;
-mod resident;
+mod sandbox;
+mod sandboxes;
 mod server;
 mod socket;
-mod state;
 #[cfg(test)]
 mod tests;
 pub mod wire;
 mod workload;
 
 pub use async_trait::async_trait;
+pub use claim::{ClaimedSandbox, EXIT_ALREADY_CLAIMED};
 pub use error::SandboxError;
-pub use lifecycle::{BackendKind, Connected, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind};
+pub use instance::{SandboxInstance, Suspension};
 pub use local::LocalSandboxes;
-pub use machine::{SandboxInstance, Suspension};
-pub use operations::{
+pub use sandbox::{
     BashResult, CapturedText, DirectoryEntry, DirectoryListing, Ending, EntryKind, FileContent, HOME, PythonResult,
     Sandbox,
 };
-pub use resident::{ClaimedSandbox, EXIT_ALREADY_CLAIMED};
+pub use sandboxes::{BackendKind, Connected, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind};
 pub use socket::ControlListener;
 pub use workload::{Workload, WorkloadError};

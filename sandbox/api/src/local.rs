@@ -13,8 +13,8 @@ use weir_limits::{Deadline, Limits};
 use weir_proto::control::{Empty, Exec, Ready, answer, command, request};
 
 use crate::client::{ControlConnection, SandboxClient, ask, lost, refusal};
+use crate::directory::SandboxDir;
 use crate::remove::{blocking, remove};
-use crate::state::SandboxDir;
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 use crate::{
     Connected, EXIT_ALREADY_CLAIMED, Sandbox, SandboxError, SandboxSpec, SandboxSummary, Sandboxes, StartKind, Workload,

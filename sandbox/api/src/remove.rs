@@ -14,7 +14,7 @@ use weir_limits::{Deadline, Limits};
 
 use crate::SandboxError;
 use crate::client::POLL;
-use crate::state::SandboxDir;
+use crate::directory::SandboxDir;
 
 pub(crate) async fn remove(folder: &SandboxDir, limits: &Limits) -> Result<(), SandboxError> {
     match blocking(folder, SandboxDir::forget).await {

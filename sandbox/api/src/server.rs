@@ -19,7 +19,7 @@ use weir_limits::{Budget, Exceeded, Limits, Permit};
 use weir_proto::control::{self, Answer, Attached, Command, Empty, Terms, answer, command};
 
 use crate::client::POLL;
-use crate::state::SandboxDir;
+use crate::directory::SandboxDir;
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 use crate::{ControlListener, SandboxInstance, Suspension};
 

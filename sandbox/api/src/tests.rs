@@ -16,8 +16,8 @@ use weir_limits::{Layer, Limit, Limits, Settings};
 use weir_proto::control::{Empty, Reply, reply};
 
 use crate::client::{ControlConnection, SandboxClient};
+use crate::directory::SandboxDir;
 use crate::server::ControlServer;
-use crate::state::SandboxDir;
 use crate::{
     ControlListener, LocalSandboxes, Sandbox, SandboxError, SandboxInstance, SandboxSpec, SandboxState, Sandboxes,
     Suspension, wire,

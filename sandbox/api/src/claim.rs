@@ -10,8 +10,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use weir_limits::Limits;
 use weir_proto::control::Ready;
 
+use crate::directory::SandboxDir;
 use crate::server::ControlServer;
-use crate::state::SandboxDir;
 use crate::{ControlListener, SandboxError, SandboxInstance, SandboxSpec, wire};
 
 /// The exit status of a supervisor that finds another in its place.
