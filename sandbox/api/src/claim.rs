@@ -1,4 +1,4 @@
-//! A supervisor's hold on its sandbox's state, from before the sandbox starts until it has gone.
+//! A supervisor's exclusive claim on one long-lived sandbox, held from before the sandbox starts until it has exited.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,99 +10,126 @@ use tokio::signal::unix::{SignalKind, signal};
 use weir_limits::Limits;
 use weir_proto::control::Ready;
 
-use crate::directory::SandboxDir;
+use crate::directory::{SandboxDir, recreate_file};
+use crate::error::SandboxError;
+use crate::instance::SandboxInstance;
 use crate::server::ControlServer;
-use crate::{ControlListener, SandboxError, SandboxInstance, SandboxSpec, wire};
+use crate::socket::ControlListener;
+use crate::spec::SandboxSpec;
+use crate::wire;
 
-/// The exit status of a supervisor that finds another in its place.
+/// The exit status of a supervisor that finds its sandbox claimed by another supervisor (`EX_TEMPFAIL`).
 pub const EXIT_ALREADY_CLAIMED: u8 = 75;
 
-/// The right to run one sandbox, which one process has at a time.
+/// A long-lived sandbox whose lock this process holds, which makes this process its only supervisor.
 pub struct ClaimedSandbox {
-    folder: SandboxDir,
+    dir: SandboxDir,
     spec: SandboxSpec,
-    new: bool,
+    is_new: bool,
     _lock: File,
 }
 
 impl ClaimedSandbox {
-    /// `None` if another supervisor has it. `new` says that the sandbox has never run.
-    pub fn claim(state: &Path, id: &str, new: bool) -> Result<Option<Self>, SandboxError> {
-        let folder = SandboxDir::locate(state, id)?;
-        let lock = weir_files::open(folder.lock()).and_then(|_| File::options().write(true).open(folder.lock()));
-        let lock = lock.map_err(|error| folder.record().err().unwrap_or(SandboxError::State(error)))?;
+    /// Locks the sandbox `id` and reads its spec, or returns `None` if another supervisor holds the lock.
+    ///
+    /// `is_new` tells that the sandbox has never run before.
+    pub fn claim(state_dir: &Path, id: &str, is_new: bool) -> Result<Option<Self>, SandboxError> {
+        let dir = SandboxDir::locate(state_dir, id)?;
+        let lock = match open_lock_file(&dir.lock_path()) {
+            Ok(lock) => lock,
+            Err(error) => {
+                // A missing or damaged record is the better explanation.
+                dir.read_record()?;
+                return Err(SandboxError::State(error));
+            }
+        };
         match rustix::fs::fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => {}
             Err(Errno::AGAIN | Errno::ACCESS) => return Ok(None),
-            locked => locked.map_err(|errno| SandboxError::State(errno.into()))?,
+            Err(errno) => return Err(SandboxError::State(errno.into())),
         }
-        // Read under the lock: whoever removes the sandbox either finds us, or has taken the record away.
-        let spec = folder.record()?.spec;
-        let _ = fs::remove_file(folder.suspended());
-        Ok(Some(Self { folder, spec, new, _lock: lock }))
+
+        // The record is read under the lock, so a concurrent removal either sees this supervisor or has already deleted the record.
+        let spec = dir.read_record()?.spec;
+        let _ = fs::remove_file(dir.suspended_marker());
+        Ok(Some(Self { dir, spec, is_new, _lock: lock }))
     }
 
-    /// The sandbox's id.
+    /// Returns the sandbox's id.
     pub fn id(&self) -> &str {
-        &self.folder.id
+        &self.dir.id
     }
 
-    /// What it is made from.
+    /// Returns the spec that the sandbox was created from.
     pub fn spec(&self) -> &SandboxSpec {
         &self.spec
     }
 
-    /// Where its machine keeps its files. All of it goes with the sandbox.
+    /// Returns the directory in which the backend may keep files. They are deleted with the sandbox.
     pub fn directory(&self) -> &Path {
-        &self.folder.path
+        &self.dir.path
     }
 
-    /// While this exists and no supervisor runs, the sandbox counts as suspended.
+    /// Returns the path for a memory snapshot. The sandbox counts as suspended while that file exists and no supervisor runs.
     pub fn snapshot_path(&self) -> PathBuf {
-        self.folder.snapshot()
+        self.dir.snapshot_path()
     }
 
-    /// Tells, at any later time, whether the sandbox is being removed.
+    /// Returns a function that tells, at any later time, whether the sandbox is being removed.
     pub fn removal_check(&self) -> impl Fn() -> bool + Send + Sync + use<> {
-        let folder = self.folder.clone();
-        move || folder.record().is_err()
+        let dir = self.dir.clone();
+        move || dir.read_record().is_err()
     }
 
-    /// A native sandbox's home.
+    /// Returns the host directory that is a native sandbox's home.
     pub fn home_dir(&self) -> PathBuf {
-        self.folder.home()
+        self.dir.home_dir()
     }
 
-    /// Where to leave a link to the sandbox's control group, so that it can be removed after a crash.
+    /// Returns the path at which to leave a symbolic link to the sandbox's cgroup, so that the cgroup can be removed after a crash.
     pub fn cgroup_link(&self) -> PathBuf {
-        self.folder.cgroup()
+        self.dir.cgroup_link()
     }
 
-    /// Tells whoever started this process that the sandbox is ready, and serves the control socket until the sandbox
-    /// ends, is suspended to disk, or SIGTERM comes. `cold` says that it started without its memory.
+    /// Tells the client that started this process that the sandbox is ready, and then serves the control socket.
+    ///
+    /// It returns when the sandbox exits or is suspended to disk, or on SIGTERM. `started_cold` tells that the sandbox started without its memory, and `warnings` are passed to that client.
     pub async fn serve(
         &self,
-        machine: &impl SandboxInstance,
-        cold: bool,
+        instance: &impl SandboxInstance,
+        started_cold: bool,
         warnings: Vec<String>,
         limits: &Limits,
     ) -> io::Result<()> {
-        let mut terminated = signal(SignalKind::terminate())?;
-        let listener = ControlListener::bind(&self.folder.path)?;
-        self.announce(&Ready { cold, warnings })?;
-        let server = ControlServer::new(machine, &self.folder, cold && !self.new, limits);
+        let mut sigterm = signal(SignalKind::terminate())?;
+        let listener = ControlListener::bind(&self.dir.path)?;
+        self.announce_ready(&Ready { cold: started_cold, warnings })?;
+        tracing::debug!(id = self.id(), started_cold, "serving the control socket");
+
+        let lost_variables = started_cold && !self.is_new;
+        let server = ControlServer::new(instance, &self.dir, lost_variables, limits);
         tokio::select! {
             () = server.run(&listener, self.spec.suspend_after) => {}
-            _ = terminated.recv() => {}
+            _ = sigterm.recv() => {}
         }
         Ok(())
     }
 
-    /// Then lets go of the starter's pipes, whose ends it waits for.
-    fn announce(&self, ready: &Ready) -> io::Result<()> {
-        let log = SandboxDir::create_file(&self.folder.path.join("log"))?;
-        // The starter may have been killed. The sandbox is listed all the same.
-        let _ = File::from(rustix::stdio::stdout().try_clone_to_owned()?).write_all(&wire::append(Vec::new(), ready)?);
+    /// Writes `ready` to standard output, and then redirects standard output and standard error to the log file. That closes the pipes that the client is reading to their end.
+    fn announce_ready(&self, ready: &Ready) -> io::Result<()> {
+        let log = recreate_file(&self.dir.log_path())?;
+        let mut stdout = File::from(rustix::stdio::stdout().try_clone_to_owned()?);
+        // The client may have been killed. The sandbox runs and is listed all the same.
+        let _ = stdout.write_all(&wire::append(Vec::new(), ready)?);
+
         rustix::stdio::dup2_stdout(&log)?;
-        Ok(rustix::stdio::dup2_stderr(&log)?)
+        rustix::stdio::dup2_stderr(&log)?;
+        Ok(())
     }
+}
+
+fn open_lock_file(path: &Path) -> io::Result<File> {
+    // This first open rejects a FIFO, on which the second would block.
+    weir_files::open(path)?;
+    File::options().write(true).open(path)
 }

@@ -1,36 +1,37 @@
-//! What a supervisor needs of whatever confines its sandbox.
+//! The interface between a supervisor's control server and the backend that runs its sandbox.
 
 use std::fmt::Display;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// A sandbox that has started, cold or from its snapshot. Dropping it kills it.
+/// A long-lived sandbox that a backend has started, as its own supervisor drives it. Dropping it kills the sandbox.
 #[expect(async_fn_in_trait, reason = "a supervisor has one thread")]
 pub trait SandboxInstance {
-    /// Bytes to and from the agent. When one end drops it, the other reads the end of the stream.
+    /// A byte stream to the agent inside the sandbox. When one end drops it, the other end reads end-of-file.
     type Stream: AsyncRead + AsyncWrite + Unpin;
-    /// In weir's words, never the sandbox's.
+    /// The backend's error type. Its text is sent to clients, so it must never contain text from the sandbox.
     type Error: Display;
 
-    /// A new stream, for one call.
+    /// Opens a new stream to the agent, for one call.
     async fn open_agent_stream(&self) -> Result<Self::Stream, Self::Error>;
 
-    /// Stops everything inside, keeping its memory. No stream is open. After an error it is still running, or else
-    /// [`SandboxInstance::ended`] returns.
+    /// Stops everything in the sandbox and keeps its memory. No agent stream is open when this is called.
+    ///
+    /// After an error, either the sandbox is still running or [`SandboxInstance::wait_for_exit`] returns.
     async fn suspend(&self) -> Result<Suspension, Self::Error>;
 
-    /// Undoes a suspension that was [`Suspension::InMemory`].
+    /// Resumes a sandbox whose suspension was [`Suspension::InMemory`].
     async fn resume(&self) -> Result<(), Self::Error>;
 
-    /// Returns if the sandbox ends by itself. Cancel-safe, and not polled during [`SandboxInstance::suspend`].
+    /// Returns when the sandbox exits by itself. It must be cancel-safe, and is not polled during [`SandboxInstance::suspend`].
     async fn wait_for_exit(&self);
 }
 
-/// Where a suspended sandbox's memory is.
+/// Tells where a suspended sandbox's memory is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Suspension {
-    /// In its frozen processes. The supervisor stays.
+    /// The sandbox's processes are frozen in place, and its supervisor keeps running.
     InMemory,
-    /// In its snapshot. The supervisor exits, and a new one resumes it.
+    /// The memory is in a snapshot file. The supervisor exits, and a new supervisor resumes the sandbox.
     OnDisk,
 }

@@ -1,11 +1,12 @@
-//! Long-lived sandboxes: the five operations, their lifecycle, and both ends of the control socket.
+//! The API of long-lived sandboxes, and both ends of the control socket that implements it.
 //!
-//! A caller holds a [`Sandbox`] for one sandbox, and [`Sandboxes`] for all else. [`LocalSandboxes`] is the real one: it
-//! keeps `state` on disk, and starts a supervisor by running the `weir` binary. There a [`ClaimedSandbox`] listens on the
-//! control socket, drives a [`SandboxInstance`], and relays each call to the agent inside without reading it.
+//! A client uses [`Sandboxes`] to create, suspend and remove sandboxes, and [`Sandbox`] to run code and move files in one of them. [`LocalSandboxes`] implements both for this machine: it keeps a directory for each sandbox, and starts a supervisor process for each by running the `weir` binary.
+//!
+//! In that process, a [`ClaimedSandbox`] listens on the control socket, suspends and resumes a [`SandboxInstance`], and relays each call to the agent inside the sandbox without parsing it. The client then validates the agent's reply with [`reply`].
 
 mod claim;
 mod client;
+mod connection;
 mod directory;
 mod error;
 mod instance;
@@ -16,6 +17,8 @@ mod sandbox;
 mod sandboxes;
 mod server;
 mod socket;
+mod spawn;
+mod spec;
 #[cfg(test)]
 mod tests;
 pub mod wire;
@@ -30,6 +33,7 @@ pub use sandbox::{
     BashResult, CapturedText, DirectoryEntry, DirectoryListing, Ending, EntryKind, FileContent, HOME, PythonResult,
     Sandbox,
 };
-pub use sandboxes::{BackendKind, Connected, SandboxSpec, SandboxState, SandboxSummary, Sandboxes, StartKind};
+pub use sandboxes::{Connected, SandboxState, SandboxSummary, Sandboxes, StartKind};
 pub use socket::ControlListener;
+pub use spec::{BackendKind, SandboxSpec};
 pub use workload::{Workload, WorkloadError};

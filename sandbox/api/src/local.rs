@@ -1,147 +1,170 @@
-//! The sandboxes in one state directory. No daemon stands behind them: each has a supervisor of its own.
+//! The implementation of [`Sandboxes`] for one state directory on this machine.
+//!
+//! There is no shared daemon. Each sandbox has its own supervisor process, which the first client to need it starts.
 
 use std::io;
 use std::path::{self, Path, PathBuf};
-use std::process::Stdio;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tokio::process::Command;
+use tokio::io::{AsyncRead, AsyncWrite};
 use weir_limits::backend::LIFECYCLE_TIMEOUT;
 use weir_limits::{Deadline, Limits};
-use weir_proto::control::{Empty, Exec, Ready, answer, command, request};
+use weir_proto::control::{Empty, Exec, answer, command, request};
 
-use crate::client::{ControlConnection, SandboxClient, ask, lost, refusal};
+use crate::client::SandboxClient;
+use crate::connection::{ControlConnection, error_for_answer, error_for_broken_connection, send_command};
 use crate::directory::SandboxDir;
-use crate::remove::{blocking, remove};
-use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
-use crate::{
-    Connected, EXIT_ALREADY_CLAIMED, Sandbox, SandboxError, SandboxSpec, SandboxSummary, Sandboxes, StartKind, Workload,
-};
+use crate::error::SandboxError;
+use crate::remove::{remove_sandbox, run_blocking};
+use crate::sandbox::Sandbox;
+use crate::sandboxes::{Connected, SandboxSummary, Sandboxes, StartKind};
+use crate::spawn::SupervisorCommand;
+use crate::spec::SandboxSpec;
+use crate::workload::Workload;
 
-/// This user's sandboxes on this machine.
+/// Manages the current user's sandboxes on this machine.
 pub struct LocalSandboxes {
-    weir: PathBuf,
-    state: PathBuf,
+    weir_binary: PathBuf,
+    state_dir: PathBuf,
     limits: Limits,
-    warn: fn(&str),
-    gateway: Option<PathBuf>,
+    on_warning: fn(&str),
+    default_gateway: Option<PathBuf>,
 }
 
-/// The state that a sandbox may be in when it is opened.
+/// Selects what [`LocalSandboxes::open`] does with a sandbox that is not running.
 #[derive(Clone, Copy, PartialEq)]
-enum Opening {
-    New,
-    Awake,
-    Any,
+enum OpenMode {
+    /// Starts a sandbox that has just been created.
+    FirstStart,
+    /// Starts a stopped sandbox, but fails if the sandbox is suspended.
+    StartOnly,
+    /// Starts a stopped sandbox, and resumes a suspended one.
+    StartOrResume,
 }
 
 impl LocalSandboxes {
-    /// `weir` is the binary that supervises them.
+    /// Creates a manager for the sandboxes in the state directory `state`. `weir` is the binary to run as their supervisor.
     pub fn new(weir: PathBuf, state: &Path) -> Self {
-        let state = path::absolute(state).unwrap_or_else(|_| state.into());
-        let weir = path::absolute(&weir).ok().filter(|_| weir.components().count() > 1).unwrap_or(weir);
-        Self { weir, state, limits: Limits::default(), warn: |_| {}, gateway: None }
+        // Supervisors run in `/`, so paths must be absolute. A bare program name is looked up on `PATH`.
+        let state_dir = path::absolute(state).unwrap_or_else(|_| state.into());
+        let is_bare_name = weir.components().count() <= 1;
+        let weir_binary = if is_bare_name { weir } else { path::absolute(&weir).unwrap_or(weir) };
+        Self { weir_binary, state_dir, limits: Limits::default(), on_warning: |_| {}, default_gateway: None }
     }
 
-    /// Has `warn` told what a supervisor warns of as it starts.
+    /// Sets the function that receives each warning that a supervisor prints while it starts.
     pub fn with_warnings(self, warn: fn(&str)) -> Self {
-        Self { warn, ..self }
+        Self { on_warning: warn, ..self }
     }
 
-    /// Has new sandboxes join the gateway that this file leads to, unless their spec names another.
+    /// Sets the access file of the gateway that new sandboxes join, unless their spec names another.
     pub fn with_gateway(self, gateway: Option<PathBuf>) -> Self {
-        Self { gateway, ..self }
+        Self { default_gateway: gateway, ..self }
     }
 
-    /// A sandbox's spec, and the directory in which its supervisor keeps its files.
+    /// Returns a sandbox's spec, and the directory in which its supervisor keeps its files.
     pub fn describe(&self, id: &str) -> Result<(SandboxSpec, PathBuf), SandboxError> {
-        let folder = SandboxDir::locate(&self.state, id)?;
-        Ok((folder.record()?.spec, folder.path))
+        let dir = self.locate(id)?;
+        Ok((dir.read_record()?.spec, dir.path))
     }
 
-    /// As [`Sandboxes::connect`], but leaves a suspended sandbox as it is.
+    /// Connects as [`Sandboxes::connect`] does, but fails with [`SandboxError::Suspended`] instead of resuming.
     pub async fn connect_unless_suspended(&self, id: &str) -> Result<Connected, SandboxError> {
-        self.open(&SandboxDir::locate(&self.state, id)?, Opening::Awake).await
+        self.open(&self.locate(id)?, OpenMode::StartOnly).await
     }
 
-    /// Starts a command in a running sandbox. The stream carries `Input` to it and `Output` from it.
+    /// Starts a command in a running sandbox. The returned stream carries `Input` frames to it and `Output` frames from it.
     pub async fn exec(
         &self,
         id: &str,
         exec: Exec,
     ) -> Result<impl AsyncRead + AsyncWrite + Unpin + use<>, SandboxError> {
-        let folder = SandboxDir::locate(&self.state, id)?;
-        let ControlConnection { mut stream, .. } = ControlConnection::attach(&folder, &self.limits).await?;
-        let answer = ask(&mut stream, command::Kind::Exec(Empty {}), Some(request::Kind::Exec(exec)));
-        match self.deadline().run(answer).await.map_err(|late| folder.unreachable(late))? {
+        let dir = self.locate(id)?;
+        let mut stream = ControlConnection::attach(&dir, &self.limits).await?.stream;
+        let answer = send_command(&mut stream, command::Kind::Exec(Empty {}), Some(request::Kind::Exec(exec)));
+        match self.with_lifecycle_timeout(&dir, answer).await? {
             Ok(answer::Kind::Relayed(_)) => Ok(stream),
-            Ok(other) => Err(refusal(&folder, other)),
-            Err(error) => Err(lost(&folder, error)),
+            Ok(other) => Err(error_for_answer(&dir, other)),
+            Err(error) => Err(error_for_broken_connection(&dir, error)),
         }
     }
 
-    fn deadline(&self) -> Deadline<'_> {
-        Deadline::total(&self.limits, LIFECYCLE_TIMEOUT)
+    fn locate(&self, id: &str) -> Result<SandboxDir, SandboxError> {
+        SandboxDir::locate(&self.state_dir, id)
     }
 
-    /// Connects, starting a supervisor if there is none.
-    async fn open(&self, folder: &SandboxDir, how: Opening) -> Result<Connected, SandboxError> {
-        let failed = |error: io::Error| {
-            let SandboxSpec { policy, config, .. } =
-                self.describe(&folder.id).map(|(spec, _)| spec).unwrap_or_default();
-            let has_moved = how != Opening::New && policy.iter().chain(&config).any(|file| !file.exists());
-            let remedy = if has_moved { "; it was made with that path, so put a file back there" } else { "" };
-            folder.record().err().unwrap_or_else(|| folder.unreachable(format!("{error}{remedy}")))
+    /// Runs `work`, and reports the sandbox as unreachable if it outlasts `backend.lifecycle_timeout`.
+    async fn with_lifecycle_timeout<T>(
+        &self,
+        dir: &SandboxDir,
+        work: impl Future<Output = T>,
+    ) -> Result<T, SandboxError> {
+        Deadline::total(&self.limits, LIFECYCLE_TIMEOUT).run(work).await.map_err(|timeout| dir.unreachable(timeout))
+    }
+
+    /// Connects to a sandbox, first starting a supervisor for it if it has none.
+    async fn open(&self, dir: &SandboxDir, mode: OpenMode) -> Result<Connected, SandboxError> {
+        let resume = mode != OpenMode::StartOnly;
+        let supervisor = SupervisorCommand {
+            weir_binary: &self.weir_binary,
+            state_dir: &self.state_dir,
+            id: &dir.id,
+            is_new: mode == OpenMode::FirstStart,
+            on_warning: self.on_warning,
         };
-        let open = async {
-            let mut started = None;
+
+        let connect = async {
+            // This stays `None` if another client's supervisor wins the race to start.
+            let mut own_start = None;
             loop {
-                if let Some(connection) = ControlConnection::open(folder, how != Opening::Awake, &self.limits).await? {
+                if let Some(connection) = ControlConnection::open(dir, resume, &self.limits).await? {
                     let found = if connection.attached.resumed { StartKind::Resumed } else { StartKind::Running };
-                    let backend = Arc::new(SandboxClient::new(folder.clone(), &self.limits, connection));
-                    return Ok(Connected { backend, start: started.unwrap_or(found) });
+                    let client = SandboxClient::new(dir.clone(), &self.limits, connection);
+                    return Ok(Connected { backend: Arc::new(client), start: own_start.unwrap_or(found) });
                 }
-                if started.is_some() {
-                    return Err(folder.unreachable("it ended as soon as it had started"));
+                if own_start.is_some() {
+                    return Err(dir.unreachable("it ended as soon as it had started"));
                 }
-                if how == Opening::Awake && folder.snapshot().exists() {
-                    return Err(SandboxError::Suspended(folder.id.clone()));
+                if !resume && dir.snapshot_path().exists() {
+                    return Err(SandboxError::Suspended(dir.id.clone()));
                 }
-                started = self.start(folder, how == Opening::New).await.map_err(failed)?;
+                own_start = supervisor.spawn().await.map_err(|error| start_error(dir, mode, &error))?;
             }
         };
-        self.deadline().run(open).await.map_err(|late| folder.unreachable(late))?
+        self.with_lifecycle_timeout(dir, connect).await?
     }
 
-    /// Runs a supervisor until it is ready. `None` if another got there first.
-    async fn start(&self, folder: &SandboxDir, new: bool) -> io::Result<Option<StartKind>> {
-        let mut command = Command::new(&self.weir);
-        command.args(["sandbox", "supervise", &folder.id]).args(new.then_some("--new"));
-        command.env("WEIR_STATE_DIR", &self.state).current_dir("/");
-        let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child =
-            spawned.map_err(|error| io::Error::other(format!("cannot run {}: {error}", self.weir.display())))?;
-        let (mut stdout, mut stderr) = child.stdout.take().zip(child.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        let mut said = Vec::new();
-        let listen = async {
-            (&mut stderr).take(MAX_SMALL_FRAME_BYTES).read_to_end(&mut said).await?;
-            tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await
-        };
-        let (ready, _) = tokio::join!(wire::receive::<Ready>(&mut stdout, MAX_SMALL_FRAME_BYTES), listen);
-        let said = String::from_utf8_lossy(&said);
-        if let Ok(ready) = ready {
-            let lines = said.lines().map(|line| line.strip_prefix("weir: ").unwrap_or(line));
-            lines.for_each(self.warn);
-            ready.warnings.iter().for_each(|warning| (self.warn)(&format!("warning: {warning}")));
-            return Ok(Some(if ready.cold { StartKind::Cold } else { StartKind::Resumed }));
+    /// Returns the spec to store: it has the default gateway, and absolute paths, because a supervisor runs in `/`.
+    fn resolve_spec(&self, spec: &SandboxSpec) -> Result<SandboxSpec, SandboxError> {
+        let mut spec = spec.clone();
+        if spec.gateway.is_none() {
+            spec.gateway = self.default_gateway.clone();
         }
-        match (child.wait().await?, said.trim_end()) {
-            (status, _) if status.code() == Some(EXIT_ALREADY_CLAIMED.into()) => Ok(None),
-            (status, "") => Err(io::Error::other(format!("its supervisor ended ({status})"))),
-            (_, said) => Err(io::Error::other(said.strip_prefix("weir: ").unwrap_or(said))),
+        for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log, &mut spec.gateway].into_iter().flatten() {
+            *path = path::absolute(&path).map_err(|error| SandboxError::NotCreated(format!("{path:?}: {error}")))?;
         }
+        for provider in &mut spec.providers {
+            let is_profile_file = provider.contains(['/', '.']) && Path::new(provider).exists();
+            if is_profile_file {
+                *provider = path::absolute(&provider).map_err(SandboxError::State)?.to_string_lossy().into();
+            }
+        }
+        Ok(spec)
+    }
+}
+
+/// Explains why a supervisor did not start, with a hint if one of its configuration files has since been moved.
+fn start_error(dir: &SandboxDir, mode: OpenMode, error: &io::Error) -> SandboxError {
+    let spec = match dir.read_record() {
+        Ok(record) => record.spec,
+        Err(gone) => return gone,
+    };
+    let is_file_missing = spec.policy.iter().chain(&spec.config).any(|file| !file.exists());
+    if is_file_missing && mode != OpenMode::FirstStart {
+        dir.unreachable(format_args!("{error}; it was made with that path, so put a file back there"))
+    } else {
+        dir.unreachable(error)
     }
 }
 
@@ -149,71 +172,69 @@ impl LocalSandboxes {
 impl Sandboxes for LocalSandboxes {
     async fn create(&self, spec: &SandboxSpec) -> Result<Arc<dyn Sandbox>, SandboxError> {
         Workload::from(spec).check(&self.limits).map_err(|error| SandboxError::NotCreated(error.to_string()))?;
-        let mut spec = SandboxSpec { gateway: spec.gateway.clone().or_else(|| self.gateway.clone()), ..spec.clone() };
-        for path in [&mut spec.policy, &mut spec.config, &mut spec.audit_log, &mut spec.gateway].into_iter().flatten() {
-            *path = path::absolute(&path).map_err(|error| SandboxError::NotCreated(format!("{path:?}: {error}")))?;
-        }
-        // The supervisor runs elsewhere, so a profile's file needs its whole path.
-        for profile in spec.providers.iter_mut().filter(|name| name.contains(['/', '.']) && Path::new(name).exists()) {
-            *profile = path::absolute(&profile).map_err(SandboxError::State)?.to_string_lossy().into();
-        }
-        let folder = SandboxDir::create(&self.state, spec)?;
-        // The disk catches up while the sandbox starts.
-        let (synced, opened) = tokio::join!(blocking(&folder, SandboxDir::sync), self.open(&folder, Opening::New));
+        let dir = SandboxDir::create(&self.state_dir, self.resolve_spec(spec)?)?;
+
+        // The record is synced while the sandbox starts, so that the sync adds no latency.
+        let (synced, opened) =
+            tokio::join!(run_blocking(&dir, SandboxDir::sync), self.open(&dir, OpenMode::FirstStart));
         let cause = match (opened, synced) {
             (Ok(connected), Ok(())) => return Ok(connected.backend),
             (Err(SandboxError::Unreachable { cause, .. }), _) => cause,
             (Err(error), _) => error.to_string(),
             (_, Err(error)) => SandboxError::State(error).to_string(),
         };
-        match remove(&folder, &self.limits).await {
+
+        // `NotCreated` promises that nothing is left behind.
+        match remove_sandbox(&dir, &self.limits).await {
             Ok(()) | Err(SandboxError::Unknown(_)) => Err(SandboxError::NotCreated(cause)),
-            Err(left) => Err(folder.unreachable(format_args!("{cause}; {left}"))),
+            Err(cleanup_error) => Err(dir.unreachable(format_args!("{cause}; {cleanup_error}"))),
         }
     }
 
     async fn connect(&self, id: &str) -> Result<Connected, SandboxError> {
-        self.open(&SandboxDir::locate(&self.state, id)?, Opening::Any).await
+        self.open(&self.locate(id)?, OpenMode::StartOrResume).await
     }
 
     async fn attach(&self, id: &str) -> Result<Arc<dyn Sandbox>, SandboxError> {
-        let folder = SandboxDir::locate(&self.state, id)?;
-        let connection = ControlConnection::attach(&folder, &self.limits).await?;
-        Ok(Arc::new(SandboxClient::new(folder, &self.limits, connection)))
+        let dir = self.locate(id)?;
+        let connection = ControlConnection::attach(&dir, &self.limits).await?;
+        Ok(Arc::new(SandboxClient::new(dir, &self.limits, connection)))
     }
 
     async fn suspend(&self, id: &str) -> Result<(), SandboxError> {
-        let folder = SandboxDir::locate(&self.state, id)?;
-        let mut stream = match ControlConnection::open(&folder, false, &self.limits).await {
+        let dir = self.locate(id)?;
+        let mut stream = match ControlConnection::open(&dir, false, &self.limits).await {
             Ok(Some(connection)) => connection.stream,
             Ok(None) | Err(SandboxError::Suspended(_)) => return Ok(()),
             Err(error) => return Err(error),
         };
-        let answer = ask(&mut stream, command::Kind::Suspend(Empty {}), None);
-        match self.deadline().run(answer).await.map_err(|late| folder.unreachable(late))? {
+
+        let answer = send_command(&mut stream, command::Kind::Suspend(Empty {}), None);
+        match self.with_lifecycle_timeout(&dir, answer).await? {
             Ok(answer::Kind::Done(_)) => Ok(()),
-            Ok(other) => Err(refusal(&folder, other)),
-            // Another caller's suspension ended the supervisor.
-            Err(_) if folder.snapshot().exists() => Ok(()),
-            Err(_) => folder.record().and(Err(folder.unreachable("it ended while it was being suspended"))),
+            Ok(other) => Err(error_for_answer(&dir, other)),
+            // Another client suspended the sandbox to disk, which ended the supervisor.
+            Err(_) if dir.snapshot_path().exists() => Ok(()),
+            Err(_) => Err(dir.unreachable_unless_gone("it ended while it was being suspended")),
         }
     }
 
     async fn kill(&self, id: &str) -> Result<(), SandboxError> {
-        remove(&SandboxDir::locate(&self.state, id)?, &self.limits).await
+        remove_sandbox(&self.locate(id)?, &self.limits).await
     }
 
     async fn spec(&self, id: &str) -> Result<SandboxSpec, SandboxError> {
-        self.describe(id).map(|(spec, _)| spec)
+        Ok(self.locate(id)?.read_record()?.spec)
     }
 
     async fn list(&self) -> Result<Vec<SandboxSummary>, SandboxError> {
-        let state = self.state.clone();
-        let read =
-            move || io::Result::Ok(SandboxDir::all(&state)?.into_iter().filter_map(SandboxDir::summary).collect());
-        let listed = tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(error.into()));
-        let mut all: Vec<SandboxSummary> = listed.map_err(SandboxError::State)?;
-        all.sort_by(|a, b| (a.created, &a.id).cmp(&(b.created, &b.id)));
-        Ok(all)
+        let state_dir = self.state_dir.clone();
+        let read_summaries = move || -> io::Result<Vec<SandboxSummary>> {
+            Ok(SandboxDir::list(&state_dir)?.into_iter().filter_map(SandboxDir::summary).collect())
+        };
+        let listed = tokio::task::spawn_blocking(read_summaries).await.unwrap_or_else(|error| Err(error.into()));
+        let mut summaries = listed.map_err(SandboxError::State)?;
+        summaries.sort_by(|a, b| (a.created, &a.id).cmp(&(b.created, &b.id)));
+        Ok(summaries)
     }
 }

@@ -1,4 +1,4 @@
-//! Ending a sandbox and deleting its files, from whatever state a crash left it in.
+//! Ending a sandbox and deleting its files, from any state that a crash may have left it in.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -12,96 +12,111 @@ use tokio::time::sleep;
 use weir_limits::backend::STOP_WAIT;
 use weir_limits::{Deadline, Limits};
 
-use crate::SandboxError;
-use crate::client::POLL;
 use crate::directory::SandboxDir;
+use crate::error::SandboxError;
+use crate::socket::{RETRY_INTERVAL, SOCKET_NAME};
 
-pub(crate) async fn remove(folder: &SandboxDir, limits: &Limits) -> Result<(), SandboxError> {
-    match blocking(folder, SandboxDir::forget).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Err(SandboxError::Unknown(folder.id.clone())),
-        forgotten => forgotten.map_err(SandboxError::State)?,
+/// Removes the sandbox's record, stops its supervisor, and deletes its directory.
+pub(crate) async fn remove_sandbox(dir: &SandboxDir, limits: &Limits) -> Result<(), SandboxError> {
+    // The record goes first, so that no new supervisor can start meanwhile.
+    match run_blocking(dir, SandboxDir::remove_record).await {
+        Ok(()) => {}
+        Err(error) if error.kind() == ErrorKind::NotFound => return Err(SandboxError::Unknown(dir.id.clone())),
+        Err(error) => return Err(SandboxError::State(error)),
     }
-    if !stop(folder, Signal::TERM, limits).await? && !stop(folder, Signal::KILL, limits).await? {
-        return Err(folder.unreachable("its supervisor does not end"));
+
+    let has_exited =
+        stop_supervisor(dir, Signal::TERM, limits).await? || stop_supervisor(dir, Signal::KILL, limits).await?;
+    if !has_exited {
+        return Err(dir.unreachable("its supervisor does not end"));
     }
-    // The programs of a supervisor that was killed outlive it by a moment, and may still be writing.
+
+    // The sandbox's programs briefly outlive a supervisor that was killed, and may still be writing, so this retries.
     let deadline = Deadline::total(limits, STOP_WAIT);
-    while let Err(error) = blocking(folder, delete).await {
-        deadline.run(sleep(POLL)).await.map_err(|_| SandboxError::State(error))?;
+    while let Err(error) = run_blocking(dir, delete_directory).await {
+        if deadline.run(sleep(RETRY_INTERVAL)).await.is_err() {
+            return Err(SandboxError::State(error));
+        }
     }
     Ok(())
 }
 
-pub(crate) fn blocking(
-    folder: &SandboxDir,
+/// Runs `work` on the blocking thread pool. The work starts at once, before the returned future is polled.
+pub(crate) fn run_blocking(
+    dir: &SandboxDir,
     work: fn(&SandboxDir) -> io::Result<()>,
 ) -> impl Future<Output = io::Result<()>> {
-    let folder = folder.clone();
-    let started = tokio::task::spawn_blocking(move || work(&folder));
-    async { started.await? }
+    let dir = dir.clone();
+    let task = tokio::task::spawn_blocking(move || work(&dir));
+    async { task.await? }
 }
 
-/// Whether the supervisor has gone.
-async fn stop(folder: &SandboxDir, signal: Signal, limits: &Limits) -> Result<bool, SandboxError> {
-    let supervisor = || folder.supervisor().map_err(SandboxError::State);
-    if let Some(Some(pid)) = supervisor()?
-        && let Ok(process) = rustix::process::pidfd_open(pid, PidfdFlags::empty())
-        // Only if it still holds the lock is the descriptor sure to be the supervisor's.
-        && supervisor()? == Some(Some(pid))
+/// Sends `signal` to the supervisor, if one is running. Returns whether it exited within `backend.stop_wait`.
+async fn stop_supervisor(dir: &SandboxDir, signal: Signal, limits: &Limits) -> Result<bool, SandboxError> {
+    let lock_holder = || dir.lock_holder().map_err(SandboxError::State);
+    if let Some(pid) = lock_holder()?.and_then(|holder| holder.pid)
+        && let Ok(pidfd) = rustix::process::pidfd_open(pid, PidfdFlags::empty())
+        // The pid may have been reused. The pidfd is the supervisor's only if that pid still holds the lock.
+        && lock_holder()?.is_some_and(|holder| holder.pid == Some(pid))
     {
-        let _ = rustix::process::pidfd_send_signal(process, signal);
+        let _ = rustix::process::pidfd_send_signal(pidfd, signal);
     }
+
     let deadline = Deadline::total(limits, STOP_WAIT);
-    while supervisor()?.is_some() {
-        if deadline.run(sleep(POLL)).await.is_err() {
+    while lock_holder()?.is_some() {
+        if deadline.run(sleep(RETRY_INTERVAL)).await.is_err() {
             return Ok(false);
         }
     }
     Ok(true)
 }
 
-fn delete(folder: &SandboxDir) -> io::Result<()> {
-    // A control group cannot be removed while it has a process, so this also waits for the last of them.
-    unless_gone(fs::read_link(folder.cgroup()).and_then(fs::remove_dir))?;
-    let _ = fs::remove_file(folder.path.join("control"));
-    while folder.path.exists() && peel(&folder.path)? {}
-    unless_gone(fs::remove_dir(&folder.path))
+fn delete_directory(dir: &SandboxDir) -> io::Result<()> {
+    // A cgroup cannot be removed while it has a process, so this fails until the sandbox's last process has exited.
+    ignore_not_found(fs::read_link(dir.cgroup_link()).and_then(fs::remove_dir))?;
+    let _ = fs::remove_file(dir.path.join(SOCKET_NAME));
+    while dir.path.exists() && remove_top_level(&dir.path)? {}
+    ignore_not_found(fs::remove_dir(&dir.path))
 }
 
-/// Removes what is in `top`, but for the directories two levels down, which move up. False if there was nothing.
+/// Removes one level of the tree under `root`, and moves the directories of the next level up into `root`. Returns `false` if `root` was already empty.
 ///
-/// The sandbox chose the tree's depth and modes, and this needs neither a path nor descriptors that grow with them.
-fn peel(top: &Path) -> io::Result<bool> {
-    let mut found = false;
-    for entry in fs::read_dir(top)? {
+/// The sandbox chose the tree's depth and permissions. Unlike a recursive removal, this needs neither long paths nor a descriptor for each level.
+fn remove_top_level(root: &Path) -> io::Result<bool> {
+    let mut had_entries = false;
+    for entry in fs::read_dir(root)? {
         let entry = entry?;
-        found = true;
+        had_entries = true;
         if !entry.file_type()?.is_dir() {
             fs::remove_file(entry.path())?;
             continue;
         }
-        unlock(&entry.path())?;
-        for inner in fs::read_dir(entry.path())? {
-            let inner = inner?;
-            if inner.file_type()?.is_dir() {
-                unlock(&inner.path())?;
-                fs::rename(inner.path(), top.join(format!("{:016x}", fastrand::u64(..))))?;
+
+        grant_owner_access(&entry.path())?;
+        for child in fs::read_dir(entry.path())? {
+            let child = child?;
+            if child.file_type()?.is_dir() {
+                grant_owner_access(&child.path())?;
+                fs::rename(child.path(), root.join(format!("{:016x}", fastrand::u64(..))))?;
             } else {
-                fs::remove_file(inner.path())?;
+                fs::remove_file(child.path())?;
             }
         }
         fs::remove_dir(entry.path())?;
     }
-    Ok(found)
+    Ok(had_entries)
 }
 
-/// By descriptor, as a program that is still dying could put a link in the directory's place.
-fn unlock(path: &Path) -> io::Result<()> {
+/// Sets a directory's mode to 0700. It goes through a descriptor, because a program that is still exiting could replace the directory with a symbolic link.
+fn grant_owner_access(path: &Path) -> io::Result<()> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let directory = rustix::fs::open(path, flags, Mode::empty())?;
     fs::set_permissions(format!("/proc/self/fd/{}", directory.as_raw_fd()), Permissions::from_mode(0o700))
 }
 
-fn unless_gone(removed: io::Result<()>) -> io::Result<()> {
-    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
 }

@@ -1,116 +1,126 @@
-//! From what a sandbox replied to a result. The agent shares the sandbox with hostile code, so nothing is assumed.
+//! Validates the agent's replies, and converts them to the result types of [`crate::Sandbox`].
+//!
+//! The agent shares its sandbox with untrusted code, which may have replaced it. So every reply is checked against the limits of its call, and one that weir's agent would not send is [`SandboxError::Malformed`].
 
 use std::io;
 
 use prost::Message;
 use weir_proto::control::{self, Reply, Terms, entry, reply};
 
-use crate::{
+use crate::error::SandboxError;
+use crate::sandbox::{
     BashResult, CapturedText, DirectoryEntry, DirectoryListing, Ending, EntryKind, FileContent, PythonResult,
-    SandboxError,
 };
 
-/// The longest name that Linux allows.
-const NAME_BYTES: usize = 255;
-/// An entry of a listing, with its envelope.
-pub(crate) const ENTRY_BYTES: u64 = NAME_BYTES as u64 + 32;
+/// The length of the longest file name that Linux allows.
+const MAX_NAME_BYTES: usize = 255;
+/// The size of the largest encoded entry in a listing, which is a name and a few numeric fields.
+pub(crate) const MAX_ENTRY_BYTES: u64 = MAX_NAME_BYTES as u64 + 32;
 
-/// The reply to `run_python`.
+/// Parses the reply to `run_python`.
 pub fn parse_python(reply: Reply, terms: &Terms) -> Result<PythonResult, SandboxError> {
-    let reply::Kind::Python(parse_python) = kind(reply)? else { return Err(SandboxError::Malformed) };
-    let optional = |sent: Option<control::Text>| sent.map(|sent| text(Some(sent), terms)).transpose();
+    let reply::Kind::Python(python) = successful_reply(reply)? else { return Err(SandboxError::Malformed) };
     Ok(PythonResult {
-        stdout: text(parse_python.stdout, terms)?,
-        stderr: text(parse_python.stderr, terms)?,
-        value: optional(parse_python.value)?,
-        traceback: optional(parse_python.traceback)?,
-        ending: ending(parse_python.ending)?,
-        restarted: parse_python.restarted,
+        stdout: parse_text(python.stdout.unwrap_or_default(), terms)?,
+        stderr: parse_text(python.stderr.unwrap_or_default(), terms)?,
+        value: python.value.map(|text| parse_text(text, terms)).transpose()?,
+        traceback: python.traceback.map(|text| parse_text(text, terms)).transpose()?,
+        ending: parse_ending(python.ending)?,
+        restarted: python.restarted,
         suspended: false,
     })
 }
 
-/// The reply to `run_bash`.
+/// Parses the reply to `run_bash`.
 pub fn parse_bash(reply: Reply, terms: &Terms) -> Result<BashResult, SandboxError> {
-    let reply::Kind::Bash(parse_bash) = kind(reply)? else { return Err(SandboxError::Malformed) };
+    let reply::Kind::Bash(bash) = successful_reply(reply)? else { return Err(SandboxError::Malformed) };
     Ok(BashResult {
-        stdout: text(parse_bash.stdout, terms)?,
-        stderr: text(parse_bash.stderr, terms)?,
-        status: parse_bash.status.try_into().map_err(|_| SandboxError::Malformed)?,
-        ending: ending(parse_bash.ending)?,
+        stdout: parse_text(bash.stdout.unwrap_or_default(), terms)?,
+        stderr: parse_text(bash.stderr.unwrap_or_default(), terms)?,
+        status: bash.status.try_into().map_err(|_| SandboxError::Malformed)?,
+        ending: parse_ending(bash.ending)?,
         suspended: false,
     })
 }
 
-/// The reply to a `read_file` of at most `most` bytes.
-pub fn parse_content(reply: Reply, most: u64) -> Result<FileContent, SandboxError> {
-    match kind(reply)? {
-        reply::Kind::Content(control::Content { bytes, size }) if bytes.len() as u64 <= most => {
+/// Parses the reply to a `read_file` that asked for at most `max_bytes` bytes.
+pub fn parse_content(reply: Reply, max_bytes: u64) -> Result<FileContent, SandboxError> {
+    match successful_reply(reply)? {
+        reply::Kind::Content(control::Content { bytes, size }) if bytes.len() as u64 <= max_bytes => {
             Ok(FileContent { bytes: bytes.into(), size })
         }
         _ => Err(SandboxError::Malformed),
     }
 }
 
-/// The reply to `write_file`.
+/// Parses the reply to `write_file`, which carries no data.
 pub fn parse_done(reply: Reply) -> Result<(), SandboxError> {
-    matches!(kind(reply)?, reply::Kind::Done(_)).then_some(()).ok_or(SandboxError::Malformed)
+    match successful_reply(reply)? {
+        reply::Kind::Done(_) => Ok(()),
+        _ => Err(SandboxError::Malformed),
+    }
 }
 
-/// The reply to `list_files`.
+/// Parses the reply to `list_files`.
 pub fn parse_listing(reply: Reply, terms: &Terms) -> Result<DirectoryListing, SandboxError> {
-    let reply::Kind::Listing(mut listing) = kind(reply)? else { return Err(SandboxError::Malformed) };
+    let reply::Kind::Listing(mut listing) = successful_reply(reply)? else { return Err(SandboxError::Malformed) };
+
+    // The entries are decoded one at a time, so that their number is checked before they take up memory.
     let mut entries = Vec::new();
     while !listing.entries.is_empty() {
-        let sent =
+        let entry =
             control::Entry::decode_length_delimited(&mut listing.entries).map_err(|_| SandboxError::Malformed)?;
-        if entries.len() as u64 == terms.listing_entries || !is_name(&sent.name) {
+        if entries.len() as u64 == terms.listing_entries || !is_plain_file_name(&entry.name) {
             return Err(SandboxError::Malformed);
         }
-        let kind = match sent.kind() {
+        let kind = match entry.kind() {
             entry::Kind::File => EntryKind::File,
             entry::Kind::Directory => EntryKind::Directory,
             entry::Kind::Link => EntryKind::Link,
             entry::Kind::Other => EntryKind::Other,
         };
-        entries.push(DirectoryEntry { name: String::from_utf8_lossy(&sent.name).into(), kind, size: sent.size });
+        entries.push(DirectoryEntry { name: String::from_utf8_lossy(&entry.name).into(), kind, size: entry.size });
     }
     Ok(DirectoryListing { cut: listing.total.saturating_sub(entries.len() as u64), entries })
 }
 
-/// A caller may join a name to a path of its own.
-fn is_name(name: &[u8]) -> bool {
-    name.len() <= NAME_BYTES && !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
+/// Returns whether `name` is a single path component, which a client can safely join to a path of its own.
+fn is_plain_file_name(name: &[u8]) -> bool {
+    name.len() <= MAX_NAME_BYTES && !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
 }
 
-fn kind(reply: Reply) -> Result<reply::Kind, SandboxError> {
+/// Returns the reply's content, or the error that the agent reported.
+fn successful_reply(reply: Reply) -> Result<reply::Kind, SandboxError> {
     match reply.kind.ok_or(SandboxError::Malformed)? {
         reply::Kind::Failed(errno) => Err(SandboxError::Failed(io::Error::from_raw_os_error(errno))),
         kind => Ok(kind),
     }
 }
 
-fn text(sent: Option<control::Text>, terms: &Terms) -> Result<CapturedText, SandboxError> {
-    let control::Text { head, bytes } = sent.unwrap_or_default();
+fn parse_text(text: control::Text, terms: &Terms) -> Result<CapturedText, SandboxError> {
+    let control::Text { head, bytes: total_bytes } = text;
     if head.len() as u64 > terms.output_bytes {
         return Err(SandboxError::Malformed);
     }
-    let mut kept = head.len();
-    if bytes > kept as u64 {
-        // The cut may have fallen inside a character.
-        kept -= head.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+
+    let mut kept_bytes = head.len();
+    if total_bytes > kept_bytes as u64 {
+        // The truncation may have split a character, whose first bytes are then dropped too.
+        kept_bytes -= head.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
     }
-    Ok(CapturedText { text: String::from_utf8_lossy(&head[..kept]).into(), cut: bytes.saturating_sub(kept as u64) })
+    let text = String::from_utf8_lossy(&head[..kept_bytes]).into();
+    Ok(CapturedText { text, cut: total_bytes.saturating_sub(kept_bytes as u64) })
 }
 
-fn ending(sent: i32) -> Result<Ending, SandboxError> {
-    Ok(match control::Ending::try_from(sent).map_err(|_| SandboxError::Malformed)? {
-        control::Ending::Finished => Ending::Finished,
-        control::Ending::Interrupted => Ending::Interrupted,
-        control::Ending::Killed => Ending::Killed,
-        control::Ending::Died => Ending::Died,
-        control::Ending::NotStarted => Ending::NotStarted,
-    })
+fn parse_ending(encoded: i32) -> Result<Ending, SandboxError> {
+    match control::Ending::try_from(encoded) {
+        Ok(control::Ending::Finished) => Ok(Ending::Finished),
+        Ok(control::Ending::Interrupted) => Ok(Ending::Interrupted),
+        Ok(control::Ending::Killed) => Ok(Ending::Killed),
+        Ok(control::Ending::Died) => Ok(Ending::Died),
+        Ok(control::Ending::NotStarted) => Ok(Ending::NotStarted),
+        Err(_) => Err(SandboxError::Malformed),
+    }
 }
 
 #[cfg(test)]
@@ -121,7 +131,8 @@ mod tests {
         Terms { output_bytes: 4, listing_entries: 2, ..Terms::default() }
     }
 
-    fn names(names: &[&str]) -> Result<DirectoryListing, SandboxError> {
+    /// Parses a listing that holds `names` and claims that the directory has five entries.
+    fn parse_names(names: &[&str]) -> Result<DirectoryListing, SandboxError> {
         let entry = |name: &&str| control::Entry { name: name.to_string().into(), ..Default::default() };
         let entries: Vec<u8> = names.iter().flat_map(|name| entry(name).encode_length_delimited_to_vec()).collect();
         let kind = reply::Kind::Listing(control::Listing { entries: entries.into(), total: 5 });
@@ -130,18 +141,18 @@ mod tests {
 
     #[test]
     fn a_listing_over_its_limit_or_with_a_path_for_a_name_is_malformed() {
-        assert_eq!(names(&["a", "b"]).unwrap().cut, 3);
+        assert_eq!(parse_names(&["a", "b"]).unwrap().cut, 3);
         for forged in [&["a", "b", "c"][..], &["../a"], &[".."], &[""], &["a\0"], &[&"a".repeat(256)]] {
-            assert!(matches!(names(forged), Err(SandboxError::Malformed)), "{forged:?}");
+            assert!(matches!(parse_names(forged), Err(SandboxError::Malformed)), "{forged:?}");
         }
     }
 
     #[test]
     fn text_is_truncated_between_characters_and_never_exceeds_its_limit() {
-        let sent = |head: &'static [u8], bytes| text(Some(control::Text { head: head.into(), bytes }), &terms());
-        assert_eq!(sent(b"abc\xc3", 9).unwrap(), CapturedText { text: "abc".into(), cut: 6 });
-        assert_eq!(sent(b"abc\xc3", 0).unwrap(), "abc\u{fffd}".into());
-        assert!(matches!(sent(b"abcde", 5), Err(SandboxError::Malformed)));
+        let parse = |head: &'static [u8], bytes| parse_text(control::Text { head: head.into(), bytes }, &terms());
+        assert_eq!(parse(b"abc\xc3", 9).unwrap(), CapturedText { text: "abc".into(), cut: 6 });
+        assert_eq!(parse(b"abc\xc3", 0).unwrap(), "abc\u{fffd}".into());
+        assert!(matches!(parse(b"abcde", 5), Err(SandboxError::Malformed)));
     }
 
     #[test]

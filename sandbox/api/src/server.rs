@@ -1,207 +1,193 @@
-//! The supervisor's end of the control socket: connections, and the suspending and resuming that they ask for.
+//! The supervisor's end of the control socket. It accepts connections, dispatches their commands, and suspends and resumes the sandbox.
 
+mod activity;
+mod answers;
 mod relay;
 
-use std::cell::Cell;
 use std::fs;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
-use tokio::sync::{Mutex, Notify, RwLock, watch};
+use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, sleep, sleep_until};
-use weir_limits::backend::{
-    CONTROL_CONNECTIONS, INTERRUPT_GRACE, OPERATION_WAIT, OPERATION_WAITERS, OPERATIONS, REPLY_WAIT,
-};
+use weir_limits::backend::{CONTROL_CONNECTIONS, INTERRUPT_GRACE, OPERATION_WAIT, REPLY_WAIT};
 use weir_limits::{Budget, Exceeded, Limits, Permit};
-use weir_proto::control::{self, Answer, Attached, Command, Empty, Terms, answer, command};
+use weir_proto::control::{Attached, Command, Empty, answer, command};
 
-use crate::client::POLL;
-use crate::directory::SandboxDir;
+use self::activity::{Activity, Phase};
+use self::answers::{CommandResult, exceeded, failed, send_answer};
+use self::relay::AgentRelay;
+use crate::directory::{SandboxDir, recreate_file};
+use crate::instance::{SandboxInstance, Suspension};
+use crate::socket::{ControlListener, RETRY_INTERVAL};
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
-use crate::{ControlListener, SandboxInstance, Suspension};
 
-type Client = BufReader<UnixStream>;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Running,
-    /// Calls are refused, and the machine is at work.
-    Suspending,
-    Suspended(Suspension),
-}
-
-pub(crate) struct ControlServer<'a, M> {
-    machine: &'a M,
-    folder: &'a SandboxDir,
-    cold: bool,
+/// Serves the control socket of one sandbox. All of its connections run concurrently within one task.
+pub(crate) struct ControlServer<'a, I> {
+    instance: &'a I,
+    dir: &'a SandboxDir,
     limits: &'a Limits,
-    operations: Budget,
-    phase: watch::Sender<Phase>,
-    /// Held for the whole of a change of phase.
-    changing: Mutex<()>,
-    /// Each call holds this for reading, so that a suspension can wait for the last stream to close.
-    calls: RwLock<()>,
-    last_used: Cell<Instant>,
-    finished: Notify,
+    activity: Rc<Activity>,
+    relay: AgentRelay<'a, I>,
+    /// Held for the whole of a suspension or a resumption, so that they do not interleave.
+    transition: Mutex<()>,
+    /// Notified when a client has suspended the sandbox to disk, after which the supervisor exits.
+    shutdown: Notify,
 }
 
-impl<'a, M: SandboxInstance> ControlServer<'a, M> {
-    pub(crate) fn new(machine: &'a M, folder: &'a SandboxDir, cold: bool, limits: &'a Limits) -> Self {
-        Self {
-            machine,
-            folder,
-            cold,
-            limits,
-            operations: Budget::with_wait_queue(limits, OPERATIONS, OPERATION_WAITERS, OPERATION_WAIT),
-            phase: watch::Sender::new(Phase::Running),
-            changing: Mutex::new(()),
-            calls: RwLock::new(()),
-            last_used: Cell::new(Instant::now()),
-            finished: Notify::new(),
-        }
+impl<'a, I: SandboxInstance> ControlServer<'a, I> {
+    /// Creates a server. `lost_variables` tells that the sandbox has run before and was started without its memory.
+    pub(crate) fn new(instance: &'a I, dir: &'a SandboxDir, lost_variables: bool, limits: &'a Limits) -> Self {
+        let activity = Rc::new(Activity::new());
+        let relay = AgentRelay::new(instance, Rc::clone(&activity), lost_variables, limits);
+        Self { instance, dir, limits, activity, relay, transition: Mutex::new(()), shutdown: Notify::new() }
     }
 
-    pub(crate) async fn run(&self, listener: &ControlListener, suspend_after: Option<Duration>) {
+    /// Serves connections until the sandbox exits or is suspended to disk. The sandbox is suspended after `idle_timeout` without a call.
+    pub(crate) async fn run(&self, listener: &ControlListener, idle_timeout: Option<Duration>) {
         tokio::select! {
-            () = self.accept(listener) => {}
-            () = self.ended() => {}
-            () = self.suspend_when_idle(suspend_after) => {}
-            () = self.finished.notified() => {}
+            () = self.accept_connections(listener) => {}
+            () = self.wait_for_exit() => {}
+            () = self.suspend_when_idle(idle_timeout) => {}
+            () = self.shutdown.notified() => {}
         }
     }
 
-    async fn accept(&self, listener: &ControlListener) {
-        let places = Budget::new(self.limits, CONTROL_CONNECTIONS);
+    async fn accept_connections(&self, listener: &ControlListener) {
+        let budget = Budget::new(self.limits, CONTROL_CONNECTIONS);
         let mut connections = FuturesUnordered::new();
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
-                    Ok(stream) => connections.push(self.serve(stream, places.try_acquire(1))),
-                    // The descriptor table is full.
-                    Err(_) => sleep(POLL).await,
+                    Ok(stream) => {
+                        let permit = budget.try_acquire(1);
+                        connections.push(self.serve_connection(stream, permit));
+                    }
+                    // The descriptor table is full, so an immediate retry would fail too.
+                    Err(_) => sleep(RETRY_INTERVAL).await,
                 },
                 Some(()) = connections.next() => {}
             }
         }
     }
 
-    /// A machine that is being suspended may end as a part of that.
-    async fn ended(&self) {
-        let is_watched = |phase: &Phase| matches!(phase, Phase::Running | Phase::Suspended(Suspension::InMemory));
+    /// Returns when the sandbox exits by itself. An exit during a suspension does not count, because suspending a VM ends it.
+    async fn wait_for_exit(&self) {
+        let should_be_alive = |phase: &Phase| matches!(phase, Phase::Running | Phase::Suspended(Suspension::InMemory));
         loop {
-            self.until(is_watched).await;
+            self.activity.wait_for_phase(should_be_alive).await;
             tokio::select! {
                 biased;
-                () = self.until(|phase| !is_watched(phase)) => {}
-                () = self.machine.wait_for_exit() => return,
+                () = self.activity.wait_for_phase(|phase| !should_be_alive(phase)) => {}
+                () = self.instance.wait_for_exit() => return,
             }
         }
     }
 
-    async fn suspend_when_idle(&self, after: Option<Duration>) {
-        while let Some(due) = after.and_then(|after| self.last_used.get().checked_add(after)) {
-            if due > Instant::now() {
-                sleep_until(due).await;
+    /// Suspends the sandbox whenever it has been idle for `idle_timeout`. It returns only after a suspension to disk.
+    async fn suspend_when_idle(&self, idle_timeout: Option<Duration>) {
+        while let Some(deadline) = idle_timeout.and_then(|timeout| self.activity.last_used().checked_add(timeout)) {
+            if deadline > Instant::now() {
+                sleep_until(deadline).await;
                 continue;
             }
-            let is_idle = self.calls.try_write().is_ok();
-            if is_idle && self.suspend().await == Ok(Suspension::OnDisk) {
+            if self.activity.is_idle() && self.suspend().await == Ok(Suspension::OnDisk) {
                 return;
             }
-            self.until(|phase| *phase == Phase::Running).await;
-            self.last_used.set(Instant::now());
+            self.activity.wait_for_phase(|phase| *phase == Phase::Running).await;
+            self.activity.mark_used();
         }
         std::future::pending().await
     }
 
-    pub(crate) async fn serve(&self, stream: UnixStream, place: Result<Permit, Exceeded>) {
+    /// Serves one connection's commands in order. A connection that got no permit is told which limit it exceeded.
+    async fn serve_connection(&self, stream: UnixStream, permit: Result<Permit, Exceeded>) {
         let mut client = BufReader::new(stream);
-        let _place = match place {
-            Ok(place) => place,
-            Err(full) => return tell(&mut client, exceeded(full)).await,
+        let _permit = match permit {
+            Ok(permit) => permit,
+            Err(limit) => return send_answer(&mut client, exceeded(limit)).await,
         };
+
         while let Ok(Command { kind }) = wire::receive(&mut client, MAX_SMALL_FRAME_BYTES).await {
             let answer = match kind {
-                Some(command::Kind::Attach(attach)) => self.attach(attach.resume).await.unwrap_or_else(|no| no),
-                Some(command::Kind::Call(call)) if self.call(&mut client, call.timeout_ms).await => continue,
-                Some(command::Kind::Call(_)) => return,
-                Some(command::Kind::Exec(_)) => return self.exec(&mut client).await,
+                Some(command::Kind::Attach(attach)) => match self.attach(attach.resume).await {
+                    Ok(attached) => answer::Kind::Attached(attached),
+                    Err(rejection) => rejection,
+                },
+                Some(command::Kind::Call(call)) => {
+                    let is_reusable = self.relay.call(&mut client, call.timeout_ms).await;
+                    if is_reusable {
+                        continue;
+                    }
+                    return;
+                }
+                Some(command::Kind::Exec(_)) => return self.relay.exec(&mut client).await,
                 Some(command::Kind::Suspend(_)) => match self.suspend().await {
                     Ok(Suspension::InMemory) => answer::Kind::Done(Empty {}),
                     Ok(Suspension::OnDisk) => {
-                        tell(&mut client, answer::Kind::Done(Empty {})).await;
-                        return self.finished.notify_one();
+                        send_answer(&mut client, answer::Kind::Done(Empty {})).await;
+                        self.shutdown.notify_one();
+                        return;
                     }
-                    Err(failed) => failed,
+                    Err(rejection) => rejection,
                 },
-                None => answer::Kind::Failed("its supervisor is an older weir, which lacks this command".into()),
+                None => failed("its supervisor is an older weir, which lacks this command"),
             };
-            tell(&mut client, answer).await;
+            send_answer(&mut client, answer).await;
         }
     }
 
-    async fn attach(&self, resume: bool) -> Result<answer::Kind, answer::Kind> {
-        // Waits out a suspension, so that the answer is how that ended.
-        let _changing = self.changing.lock().await;
-        let phase = *self.phase.borrow();
+    /// Handles the `Attach` command, which returns the sandbox's limits and may resume the sandbox.
+    async fn attach(&self, resume: bool) -> CommandResult<Attached> {
+        // This waits for a suspension in progress, so that the answer reflects its outcome.
+        let _transition = self.transition.lock().await;
+        let phase = self.activity.phase();
         match phase {
             Phase::Running => {}
             _ if !resume => return Err(answer::Kind::Suspended(Empty {})),
             Phase::Suspended(Suspension::InMemory) => {
-                self.machine.resume().await.map_err(failed)?;
-                let _ = fs::remove_file(self.folder.suspended());
-                self.phase.send_replace(Phase::Running);
+                self.instance.resume().await.map_err(failed)?;
+                let _ = fs::remove_file(self.dir.suspended_marker());
+                self.activity.set_phase(Phase::Running);
+                tracing::debug!("resumed the sandbox");
             }
-            // This process is about to exit, and the client will then start another.
+            // The sandbox is on disk. This process is about to exit, and the client will then start a new supervisor.
             _ => std::future::pending().await,
         }
-        self.last_used.set(Instant::now());
-        let patience_ms = [OPERATION_WAIT, INTERRUPT_GRACE, REPLY_WAIT].map(|wait| self.limits.get(wait)).iter().sum();
-        Ok(answer::Kind::Attached(Attached {
-            terms: Some(self.terms()),
-            resumed: phase != Phase::Running,
-            patience_ms,
-        }))
+        self.activity.mark_used();
+
+        // Beyond an operation's own timeout, a call can spend this long in the supervisor.
+        let overhead_ms = [OPERATION_WAIT, INTERRUPT_GRACE, REPLY_WAIT].iter().map(|wait| self.limits.get(*wait)).sum();
+        Ok(Attached { terms: Some(self.relay.terms()), resumed: phase != Phase::Running, patience_ms: overhead_ms })
     }
 
-    async fn suspend(&self) -> Result<Suspension, answer::Kind> {
-        let _changing = self.changing.lock().await;
-        if let Phase::Suspended(kept) = *self.phase.borrow() {
-            return Ok(kept);
+    /// Interrupts the calls in progress, waits for them to end, and has the backend suspend the sandbox.
+    async fn suspend(&self) -> CommandResult<Suspension> {
+        let _transition = self.transition.lock().await;
+        if let Phase::Suspended(suspension) = self.activity.phase() {
+            return Ok(suspension);
         }
-        SandboxDir::create_file(&self.folder.suspended()).map_err(failed)?;
-        self.phase.send_replace(Phase::Suspending);
-        drop(self.calls.write().await);
-        self.settle().await;
-        let kept = self.machine.suspend().await.map_err(failed);
-        if kept.is_err() {
-            let _ = fs::remove_file(self.folder.suspended());
+
+        recreate_file(&self.dir.suspended_marker()).map_err(failed)?;
+        self.activity.set_phase(Phase::Suspending);
+        self.activity.wait_until_idle().await;
+        self.relay.wait_for_interrupts().await;
+
+        match self.instance.suspend().await {
+            Ok(suspension) => {
+                self.activity.set_phase(Phase::Suspended(suspension));
+                tracing::debug!(?suspension, "suspended the sandbox");
+                Ok(suspension)
+            }
+            Err(error) => {
+                let _ = fs::remove_file(self.dir.suspended_marker());
+                self.activity.set_phase(Phase::Running);
+                Err(failed(error))
+            }
         }
-        self.phase.send_replace(kept.as_ref().map_or(Phase::Running, |kept| Phase::Suspended(*kept)));
-        kept
     }
-
-    async fn until(&self, wanted: impl FnMut(&Phase) -> bool) {
-        let _ = self.phase.subscribe().wait_for(wanted).await;
-    }
-
-    fn terms(&self) -> Terms {
-        Terms { cold: self.cold, ..wire::default_terms(self.limits) }
-    }
-}
-
-/// If the client has gone, the next read finds that.
-async fn tell(client: &mut Client, answer: answer::Kind) {
-    let _ = wire::send(client, &Answer { kind: Some(answer) }).await;
-}
-
-fn exceeded(exceeded: Exceeded) -> answer::Kind {
-    answer::Kind::Exceeded(control::Exceeded { limit: exceeded.limit().id().into(), figure: exceeded.value() })
-}
-
-fn failed(cause: impl std::fmt::Display) -> answer::Kind {
-    answer::Kind::Failed(cause.to_string())
 }

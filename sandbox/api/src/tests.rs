@@ -1,4 +1,4 @@
-//! A real client and a real server on a real socket, with a paused clock and a scripted agent.
+//! Tests of the real client against the real control server, over a real socket, with a paused clock and a fake agent.
 
 use std::cell::RefCell;
 use std::fs;
@@ -15,7 +15,8 @@ use weir_limits::backend::{
 use weir_limits::{Layer, Limit, Limits, Settings};
 use weir_proto::control::{Empty, Reply, reply};
 
-use crate::client::{ControlConnection, SandboxClient};
+use crate::client::SandboxClient;
+use crate::connection::ControlConnection;
 use crate::directory::SandboxDir;
 use crate::server::ControlServer;
 use crate::{
@@ -25,26 +26,30 @@ use crate::{
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// Its agent says nothing until a test speaks for it.
+/// A sandbox directory, with a fake sandbox whose agent stays silent until a test replies in its place.
 struct TestHarness {
-    state: TempDir,
-    folder: SandboxDir,
+    state_dir: TempDir,
+    dir: SandboxDir,
     limits: Limits,
-    streams: RefCell<Vec<DuplexStream>>,
+    /// The agent's end of each stream that the server has opened.
+    agent_streams: RefCell<Vec<DuplexStream>>,
 }
 
 impl TestHarness {
     fn new(overrides: &[(Limit, u64)]) -> Self {
         let mut settings = Settings::default();
-        overrides.iter().for_each(|(limit, value)| settings.set_value(Layer::Operator, *limit, *value).unwrap());
-        let state = tempfile::tempdir().unwrap();
-        let folder = SandboxDir::create(state.path(), SandboxSpec::default()).unwrap();
-        Self { state, folder, limits: Limits::new(&settings), streams: RefCell::default() }
+        for &(limit, value) in overrides {
+            settings.set_value(Layer::Operator, limit, value).unwrap();
+        }
+        let state_dir = tempfile::tempdir().unwrap();
+        let dir = SandboxDir::create(state_dir.path(), SandboxSpec::default()).unwrap();
+        Self { state_dir, dir, limits: Limits::new(&settings), agent_streams: RefCell::default() }
     }
 
+    /// Runs `test` while the control server is listening.
     async fn with_server(&self, test: impl Future<Output = ()>) {
-        let listener = ControlListener::bind(&self.folder.path).unwrap();
-        let server = ControlServer::new(self, &self.folder, false, &self.limits);
+        let listener = ControlListener::bind(&self.dir.path).unwrap();
+        let server = ControlServer::new(self, &self.dir, false, &self.limits);
         tokio::select! {
             () = server.run(&listener, None) => panic!("the server ended"),
             () = test => {}
@@ -52,19 +57,19 @@ impl TestHarness {
     }
 
     async fn client(&self) -> Result<SandboxClient, SandboxError> {
-        let connection = ControlConnection::attach(&self.folder, &self.limits).await?;
-        Ok(SandboxClient::new(self.folder.clone(), &self.limits, connection))
+        let connection = ControlConnection::attach(&self.dir, &self.limits).await?;
+        Ok(SandboxClient::new(self.dir.clone(), &self.limits, connection))
     }
 
-    /// Replies to the newest call, a second from now.
+    /// Waits a second, and then sends `bytes` as the agent's reply to the newest call.
     async fn send_from_agent(&self, bytes: &[u8]) {
         sleep(SECOND).await;
-        let mut stream = self.streams.borrow_mut().pop().unwrap();
+        let mut stream = self.agent_streams.borrow_mut().pop().unwrap();
         stream.write_all(bytes).await.unwrap();
     }
 
     fn local(&self, weir: &str) -> LocalSandboxes {
-        LocalSandboxes::new(weir.into(), self.state.path())
+        LocalSandboxes::new(weir.into(), self.state_dir.path())
     }
 }
 
@@ -73,9 +78,9 @@ impl SandboxInstance for TestHarness {
     type Error = &'static str;
 
     async fn open_agent_stream(&self) -> Result<DuplexStream, Self::Error> {
-        let (ours, theirs) = duplex(4096);
-        self.streams.borrow_mut().push(theirs);
-        Ok(ours)
+        let (server_end, agent_end) = duplex(4096);
+        self.agent_streams.borrow_mut().push(agent_end);
+        Ok(server_end)
     }
 
     async fn suspend(&self) -> Result<Suspension, Self::Error> {
@@ -95,7 +100,7 @@ fn done_reply() -> Vec<u8> {
     wire::append(Vec::new(), &Reply { kind: Some(reply::Kind::Done(Empty {})) }).unwrap()
 }
 
-/// The error that `work` ends with, and the whole seconds that it took.
+/// Returns the error that `work` fails with, and the whole seconds that it took.
 async fn timed_error<T>(work: impl Future<Output = Result<T, SandboxError>>) -> (SandboxError, u64) {
     let started = Instant::now();
     (work.await.err().unwrap(), started.elapsed().as_secs())
@@ -124,18 +129,25 @@ async fn an_oversized_malformed_or_truncated_reply_fails_only_its_own_call() {
     let harness = TestHarness::new(&[]);
     harness
         .with_server(async {
-            let (client, reply) = (harness.client().await.unwrap(), done_reply());
-            let answered =
-                async |bytes: &[u8]| tokio::join!(client.write_file("a", b""), harness.send_from_agent(bytes)).0;
+            let client = harness.client().await.unwrap();
+            let reply = done_reply();
+            let call_with_reply = async |bytes: &[u8]| {
+                let (result, ()) = tokio::join!(client.write_file("a", b""), harness.send_from_agent(bytes));
+                result
+            };
             for forged in [&b"\xff\xff\xff\xffx"[..], b"\0\0\0\x01\xff", b"\0\0\0\0"] {
-                assert!(matches!(answered(forged).await, Err(SandboxError::Malformed)), "{forged:?}");
+                assert!(matches!(call_with_reply(forged).await, Err(SandboxError::Malformed)), "{forged:?}");
             }
-            for short in [&b""[..], &reply[..5]] {
-                assert!(matches!(answered(short).await, Err(SandboxError::Unreachable { .. })), "{short:?}");
+            for truncated in [&b""[..], &reply[..5]] {
+                assert!(
+                    matches!(call_with_reply(truncated).await, Err(SandboxError::Unreachable { .. })),
+                    "{truncated:?}"
+                );
             }
-            // What follows a reply must not be taken for the next one.
-            answered(&[&reply[..], b"\0\0\0\x01\xff"].concat()).await.unwrap();
-            answered(&reply).await.unwrap();
+
+            // Bytes that follow a reply must not be taken for the reply to the next call.
+            call_with_reply(&[&reply[..], b"\0\0\0\x01\xff"].concat()).await.unwrap();
+            call_with_reply(&reply).await.unwrap();
         })
         .await;
 }
@@ -145,22 +157,24 @@ async fn calls_over_the_budget_wait_and_are_then_rejected() {
     let harness = TestHarness::new(&[(OPERATIONS, 1), (OPERATION_WAITERS, 1), (OPERATION_WAIT, 10_000)]);
     harness
         .with_server(async {
-            let (client, reply) = (harness.client().await.unwrap(), done_reply());
-            let write = async |after: u32| {
-                sleep(after * SECOND).await;
+            let client = harness.client().await.unwrap();
+            let reply = done_reply();
+            let write_at = async |seconds: u32| {
+                sleep(seconds * SECOND).await;
                 client.write_file("a", b"").await
             };
             let agent = async {
                 sleep(20 * SECOND).await;
-                assert_eq!(harness.streams.borrow().len(), 1);
+                assert_eq!(harness.agent_streams.borrow().len(), 1);
                 harness.send_from_agent(&reply).await;
                 harness.send_from_agent(&reply).await;
             };
-            let (first, timed_out, shed, queued, ()) =
-                tokio::join!(write(0), timed_error(write(1)), timed_error(write(2)), write(15), agent);
+            // The first call takes the only permit, the second waits until it times out, the third finds the queue full, and the fourth gets the permit in time.
+            let (first, (timed_out, timed_out_at), (rejected, rejected_at), queued, ()) =
+                tokio::join!(write_at(0), timed_error(write_at(1)), timed_error(write_at(2)), write_at(15), agent);
             first.and(queued).unwrap();
-            assert!(mentions_limit(&timed_out.0, OPERATIONS) && mentions_limit(&shed.0, OPERATIONS));
-            assert_eq!((timed_out.1, shed.1), (11, 2));
+            assert!(mentions_limit(&timed_out, OPERATIONS) && mentions_limit(&rejected, OPERATIONS));
+            assert_eq!((timed_out_at, rejected_at), (11, 2));
         })
         .await;
 }
@@ -185,7 +199,7 @@ async fn a_connection_over_the_budget_is_rejected_with_the_limits_id() {
 #[tokio::test(start_paused = true)]
 async fn a_silent_supervisor_is_unreachable_at_the_deadline() {
     let harness = TestHarness::new(&[]);
-    let _silent_listener = ControlListener::bind(&harness.folder.path).unwrap();
+    let _silent_listener = ControlListener::bind(&harness.dir.path).unwrap();
     let (error, seconds) = timed_error(harness.client()).await;
     assert!(matches!(error, SandboxError::Unreachable { .. }) && mentions_limit(&error, ANSWER_WAIT), "{error}");
     assert_eq!(seconds, harness.limits.time(ANSWER_WAIT).as_secs());
@@ -194,11 +208,11 @@ async fn a_silent_supervisor_is_unreachable_at_the_deadline() {
 #[tokio::test(start_paused = true)]
 async fn a_supervisor_that_never_listens_is_unreachable_at_the_deadline() {
     let harness = TestHarness::new(&[]);
-    // It says nothing, and ends when its starter stops listening.
-    let script = harness.state.path().join("weir");
+    // This fake supervisor never reports that it is ready, and exits when the client stops reading.
+    let script = harness.state_dir.path().join("weir");
     let write = r#"printf '#!/bin/sh\nwhile printf . >&2; do sleep 1; done\n' >"$0"; chmod +x "$0""#;
     assert!(std::process::Command::new("sh").args(["-c", write]).arg(&script).status().unwrap().success());
-    let (error, seconds) = timed_error(harness.local(script.to_str().unwrap()).connect(&harness.folder.id)).await;
+    let (error, seconds) = timed_error(harness.local(script.to_str().unwrap()).connect(&harness.dir.id)).await;
     assert!(matches!(error, SandboxError::Unreachable { .. }) && mentions_limit(&error, LIFECYCLE_TIMEOUT), "{error}");
     assert_eq!(seconds, harness.limits.time(LIFECYCLE_TIMEOUT).as_secs());
 }
@@ -207,8 +221,9 @@ async fn a_supervisor_that_never_listens_is_unreachable_at_the_deadline() {
 async fn a_record_that_cannot_be_read_is_listed_and_removed_and_is_not_unknown() {
     for (record, expected) in [("{", "record.json"), (r#"{"format": 2}"#, "upgrade")] {
         let harness = TestHarness::new(&[]);
-        let (local, id) = (harness.local("absent"), &harness.folder.id);
-        fs::write(harness.folder.path.join("record.json"), record).unwrap();
+        let local = harness.local("absent");
+        let id = &harness.dir.id;
+        fs::write(harness.dir.path.join("record.json"), record).unwrap();
         assert!(
             matches!(local.connect(id).await, Err(SandboxError::Unreachable { cause, .. }) if cause.contains(expected))
         );
@@ -222,12 +237,13 @@ async fn a_record_that_cannot_be_read_is_listed_and_removed_and_is_not_unknown()
 async fn a_fifo_in_place_of_a_state_file_fails_without_blocking() {
     for name in ["record.json", "lock"] {
         let harness = TestHarness::new(&[]);
-        let (local, path) = (harness.local("absent"), harness.folder.path.join(name));
+        let local = harness.local("absent");
+        let path = harness.dir.path.join(name);
         fs::remove_file(&path).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
         assert_eq!(local.list().await.unwrap().len(), 1);
-        assert!(local.connect(&harness.folder.id).await.is_err(), "{name}");
-        assert!(crate::ClaimedSandbox::claim(harness.state.path(), &harness.folder.id, false).is_err(), "{name}");
+        assert!(local.connect(&harness.dir.id).await.is_err(), "{name}");
+        assert!(crate::ClaimedSandbox::claim(harness.state_dir.path(), &harness.dir.id, false).is_err(), "{name}");
     }
 }
 
@@ -236,10 +252,11 @@ async fn a_silent_agent_delays_a_suspension_until_the_deadline_and_its_call_may_
     let harness = TestHarness::new(&[(INTERRUPT_GRACE, 2000), (REPLY_WAIT, 4000)]);
     harness
         .with_server(async {
-            let (client, local) = (harness.client().await.unwrap(), harness.local("absent"));
+            let client = harness.client().await.unwrap();
+            let local = harness.local("absent");
             let suspend = async {
                 sleep(SECOND).await;
-                local.suspend(&harness.folder.id).await.unwrap();
+                local.suspend(&harness.dir.id).await.unwrap();
             };
             let ((error, seconds), ()) = tokio::join!(timed_error(client.run_python("1", None)), suspend);
             assert!(error.to_string().contains("may have had effects") && seconds == 7, "{error} after {seconds} s");

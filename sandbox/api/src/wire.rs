@@ -1,4 +1,4 @@
-//! Frames: a length, and then a message of `control.proto`.
+//! The framing of the control protocol. A frame is a four-byte big-endian length followed by a message of `control.proto`.
 
 use std::io;
 
@@ -11,14 +11,14 @@ use weir_limits::backend::{
 };
 use weir_proto::control::Terms;
 
-/// The bound on a frame that carries no file and no operation's output.
+/// The size limit for a frame that carries neither a file nor an operation's output.
 pub const MAX_SMALL_FRAME_BYTES: u64 = FRAME_BYTES.row().default;
 
-/// The most data in one frame of a stream, which leaves room for its envelope.
-#[expect(clippy::cast_possible_truncation, reason = "the figure is fixed, and small")]
+/// The most data that one frame of a stream carries. The rest of a small frame is left for the message's envelope.
+#[expect(clippy::cast_possible_truncation, reason = "the value is fixed, and small")]
 pub const MAX_CHUNK_BYTES: usize = MAX_SMALL_FRAME_BYTES as usize / 2;
 
-/// The bounds of a call that asks for no time of its own.
+/// Returns the limits that the agent applies to a call with the default timeout.
 pub fn default_terms(limits: &Limits) -> Terms {
     Terms {
         timeout_ms: limits.get(OPERATION_TIMEOUT),
@@ -30,57 +30,62 @@ pub fn default_terms(limits: &Limits) -> Terms {
     }
 }
 
-/// Adds `message` to `bytes` as a frame, so that several can go in one write.
-pub fn append(mut bytes: Vec<u8>, message: &impl Message) -> io::Result<Vec<u8>> {
+/// Appends `message` to `buffer` as a frame, so that several frames can be sent in one write.
+pub fn append(mut buffer: Vec<u8>, message: &impl Message) -> io::Result<Vec<u8>> {
     let length = message.encoded_len();
-    bytes.extend(u32::try_from(length).map_err(io::Error::other)?.to_be_bytes());
-    bytes.try_reserve_exact(length)?;
-    message.encode(&mut bytes)?;
-    Ok(bytes)
+    buffer.extend(u32::try_from(length).map_err(io::Error::other)?.to_be_bytes());
+    buffer.try_reserve_exact(length)?;
+    message.encode(&mut buffer)?;
+    Ok(buffer)
 }
 
-/// Writes one frame.
-pub async fn send(to: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
-    to.write_all(&append(Vec::new(), message)?).await?;
-    to.flush().await
+/// Writes one frame and flushes it.
+pub async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+    writer.write_all(&append(Vec::new(), message)?).await?;
+    writer.flush().await
 }
 
-/// Reads one frame of at most `most` bytes. A longer or malformed one is `InvalidData`. Not cancel-safe.
-pub async fn receive<M: Message + Default>(from: &mut (impl AsyncRead + Unpin), most: u64) -> io::Result<M> {
-    let length = from.read_u32().await?;
-    if u64::from(length) > most {
+/// Reads one frame of at most `max_bytes` bytes. A longer or malformed frame is an `InvalidData` error. This is not cancel-safe.
+pub async fn receive<M: Message + Default>(reader: &mut (impl AsyncRead + Unpin), max_bytes: u64) -> io::Result<M> {
+    let length = reader.read_u32().await?;
+    if u64::from(length) > max_bytes {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "a frame is too long"));
     }
+
     let mut body = Vec::new();
     body.try_reserve_exact(length as usize)?;
-    let mut rest = from.take(length.into());
-    while rest.limit() > 0 {
-        if rest.read_buf(&mut body).await? == 0 {
+    let mut unread = reader.take(length.into());
+    while unread.limit() > 0 {
+        if unread.read_buf(&mut body).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
     M::decode(Bytes::from(body)).map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "a frame is malformed"))
 }
 
-/// Writes `before`, and then passes on a frame whose `length` has been read, a piece at a time.
-pub(crate) async fn relay(
-    mut before: Vec<u8>,
+/// Copies a frame whose `length` has already been read from `reader` to `writer`, in chunks and without parsing it.
+///
+/// `preamble` is sent first, in the same write as the first chunk.
+pub(crate) async fn relay_frame(
+    preamble: Vec<u8>,
     length: u32,
-    from: &mut (impl AsyncRead + Unpin),
-    to: &mut (impl AsyncWrite + Unpin),
+    reader: &mut (impl AsyncRead + Unpin),
+    writer: &mut (impl AsyncWrite + Unpin),
 ) -> io::Result<()> {
-    before.extend(length.to_be_bytes());
-    before.reserve_exact(MAX_CHUNK_BYTES.min(length as usize));
-    let (mut piece, mut rest) = (before, from.take(length.into()));
+    let mut chunk = preamble;
+    chunk.extend(length.to_be_bytes());
+    chunk.reserve_exact(MAX_CHUNK_BYTES.min(length as usize));
+
+    let mut unread = reader.take(length.into());
     loop {
-        if rest.limit() > 0 && rest.read_buf(&mut piece).await? == 0 {
+        if unread.limit() > 0 && unread.read_buf(&mut chunk).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        to.write_all(&piece).await?;
-        if rest.limit() == 0 {
-            return to.flush().await;
+        writer.write_all(&chunk).await?;
+        if unread.limit() == 0 {
+            return writer.flush().await;
         }
-        piece.clear();
+        chunk.clear();
     }
 }
 
@@ -93,12 +98,15 @@ mod tests {
     #[tokio::test]
     async fn a_frame_over_the_limit_is_rejected_unread() {
         let message = Content { bytes: vec![7; 100].into(), size: 1 };
-        let (frame, length) = (append(Vec::new(), &message).unwrap(), message.encoded_len() as u64);
+        let frame = append(Vec::new(), &message).unwrap();
+        let length = message.encoded_len() as u64;
         assert_eq!(receive::<Content>(&mut &frame[..], length).await.unwrap(), message);
+
         let mut unread = &frame[..];
-        let refused = receive::<Content>(&mut unread, length - 1).await.unwrap_err();
-        assert_eq!((refused.kind(), unread.len() as u64), (io::ErrorKind::InvalidData, length));
-        let short = receive::<Content>(&mut &frame[..50], length).await.unwrap_err();
-        assert_eq!(short.kind(), io::ErrorKind::UnexpectedEof);
+        let too_long = receive::<Content>(&mut unread, length - 1).await.unwrap_err();
+        assert_eq!((too_long.kind(), unread.len() as u64), (io::ErrorKind::InvalidData, length));
+
+        let truncated = receive::<Content>(&mut &frame[..50], length).await.unwrap_err();
+        assert_eq!(truncated.kind(), io::ErrorKind::UnexpectedEof);
     }
 }

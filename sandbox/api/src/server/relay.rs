@@ -1,156 +1,236 @@
-//! Passing a call to the agent and its reply back, in pieces. Of what the sandbox sends, only a length is read here.
+//! Relays a client's request to the agent inside the sandbox, and the agent's reply back.
+//!
+//! Frames are streamed in chunks and never parsed. The only bytes from the sandbox that the supervisor interprets are a reply's length prefix; the client validates the rest.
 
 use std::cell::Cell;
 use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
-use tokio::time::{Instant, sleep, timeout};
-use weir_limits::Permit;
-use weir_limits::backend::{FILE_BYTES, INTERRUPT_GRACE, REPLY_WAIT};
+use tokio::time::{sleep, timeout};
+use weir_limits::backend::{FILE_BYTES, INTERRUPT_GRACE, OPERATION_WAIT, OPERATION_WAITERS, OPERATIONS, REPLY_WAIT};
+use weir_limits::{Budget, Limits, Permit};
 use weir_proto::control::{Answer, Empty, Reply, Request, Terms, answer, request};
 
-use super::{Client, ControlServer, Phase, exceeded, failed, tell};
-use crate::SandboxInstance;
+use super::activity::Activity;
+use super::answers::{ClientStream, CommandResult, exceeded, failed, send_answer};
+use crate::instance::SandboxInstance;
 use crate::wire::{self, MAX_SMALL_FRAME_BYTES};
 
-impl<M: SandboxInstance> ControlServer<'_, M> {
-    /// Whether the connection can carry another command.
-    pub(super) async fn call(&self, client: &mut Client, timeout_ms: u64) -> bool {
+/// Relays calls and `exec` sessions to one sandbox's agent, within the budget of concurrent operations.
+pub(super) struct AgentRelay<'a, I> {
+    instance: &'a I,
+    activity: Rc<Activity>,
+    /// Whether an earlier run of the sandbox had variables that this run lacks. The agent reports that to the client.
+    lost_variables: bool,
+    limits: &'a Limits,
+    operations: Budget,
+}
+
+/// A request that has its permit, and whose body is still to be read from the client.
+struct AdmittedRequest {
+    length: u32,
+    _permit: Permit,
+}
+
+/// The start of the agent's reply.
+struct ReplyStart {
+    length: u32,
+    /// Whether a suspension began while the agent was working on the call.
+    was_suspending: bool,
+}
+
+impl<'a, I: SandboxInstance> AgentRelay<'a, I> {
+    pub(super) fn new(instance: &'a I, activity: Rc<Activity>, lost_variables: bool, limits: &'a Limits) -> Self {
+        let operations = Budget::with_wait_queue(limits, OPERATIONS, OPERATION_WAITERS, OPERATION_WAIT);
+        Self { instance, activity, lost_variables, limits, operations }
+    }
+
+    /// Returns the limits that the agent applies to a call with the default timeout.
+    pub(super) fn terms(&self) -> Terms {
+        Terms { cold: self.lost_variables, ..wire::default_terms(self.limits) }
+    }
+
+    /// Relays one call, where a `timeout_ms` of zero means the default. Returns whether the connection can carry another command.
+    pub(super) async fn call(&self, client: &mut ClientStream, timeout_ms: u64) -> bool {
         let mut terms = self.terms();
         if timeout_ms != 0 {
             terms.timeout_ms = terms.timeout_ms.min(timeout_ms);
         }
-        let (forwarded, answered) = (Cell::new(false), Cell::new(false));
+
+        let reached_agent = Cell::new(false);
+        let answer_started = Cell::new(false);
         let call = async {
-            let (length, _permit) = self.admit(client).await?;
+            let request = self.admit(client).await?;
             let exchange = async {
-                let mut agent = self.forward(client, length, &terms).await?;
-                forwarded.set(true);
-                let (mut length, mut filled, mut is_suspending) = ([0; 4], 0, false);
-                while filled < length.len() {
-                    tokio::select! {
-                        count = agent.read(&mut length[filled..]) => match count.map_err(broken)? {
-                            0 => return Err(broken(io::ErrorKind::UnexpectedEof.into())),
-                            count => filled += count,
-                        },
-                        // A caller that hangs up closes the agent's stream, which interrupts the code.
-                        _ = client.fill_buf() => return Err(failed("the call was given up")),
-                        // So does the end of our half alone, after which the agent can still say what the code did.
-                        () = self.until(|phase| *phase != Phase::Running), if !is_suspending => {
-                            is_suspending = true;
-                            let _ = agent.shutdown().await;
-                        }
-                    }
-                }
-                answered.set(true);
-                let answer = if is_suspending { answer::Kind::RelayedAtSuspension } else { answer::Kind::Relayed };
-                let before = framed(answer(Empty {}))?;
-                wire::relay(before, u32::from_be_bytes(length), &mut agent, client).await.map_err(broken)
+                let mut agent = self.forward_request(client, &request, &terms).await?;
+                reached_agent.set(true);
+                let reply = self.wait_for_reply(client, &mut agent).await?;
+
+                answer_started.set(true);
+                let answer = if reply.was_suspending {
+                    answer::Kind::RelayedAtSuspension(Empty {})
+                } else {
+                    answer::Kind::Relayed(Empty {})
+                };
+                wire::relay_frame(encode_answer(answer)?, reply.length, &mut agent, client).await.map_err(agent_hung_up)
             };
-            self.within(Duration::from_millis(terms.timeout_ms), exchange).await
+            self.with_reply_timeout(Duration::from_millis(terms.timeout_ms), exchange).await
         };
-        let Err(refusal) = self.while_running(call, &forwarded).await else { return true };
-        if !answered.get() {
-            tell(client, refusal).await;
+
+        let Err(rejection) = self.run_unless_suspended(call, &reached_agent).await else { return true };
+        if !answer_started.get() {
+            send_answer(client, rejection).await;
         }
         false
     }
 
-    pub(super) async fn exec(&self, client: &mut Client) {
-        let answered = Cell::new(false);
+    /// Relays an `exec` session in both directions, until either side closes it or a suspension hangs it up.
+    pub(super) async fn exec(&self, client: &mut ClientStream) {
+        let answer_started = Cell::new(false);
         let session = async {
-            let (length, _permit) = self.admit(client).await?;
-            let mut agent = self.within(Duration::ZERO, self.forward(client, length, &self.terms())).await?;
-            answered.set(true);
-            client.write_all(&framed(answer::Kind::Relayed(Empty {}))?).await.map_err(broken)?;
-            let ((mut input, mut to_client), (mut output, mut to_agent)) =
-                (tokio::io::split(&mut *client), tokio::io::split(&mut agent));
-            let upward = async {
-                // Once the command has ended its input has nowhere to go, but its last output is still wanted.
-                if tokio::io::copy(&mut input, &mut to_agent).await.is_err() {
-                    let _ = tokio::io::copy(&mut input, &mut tokio::io::sink()).await;
+            let request = self.admit(client).await?;
+            let terms = self.terms();
+            let agent = self.with_reply_timeout(Duration::ZERO, self.forward_request(client, &request, &terms)).await?;
+            answer_started.set(true);
+            client.write_all(&encode_answer(answer::Kind::Relayed(Empty {}))?).await.map_err(agent_hung_up)?;
+
+            let (mut from_client, mut to_client) = tokio::io::split(&mut *client);
+            let (mut from_agent, mut to_agent) = tokio::io::split(agent);
+            let copy_input = async {
+                // Once the command has exited, its input is discarded, so that its last output is still delivered.
+                if tokio::io::copy(&mut from_client, &mut to_agent).await.is_err() {
+                    let _ = tokio::io::copy(&mut from_client, &mut tokio::io::sink()).await;
                 }
             };
             tokio::select! {
-                () = upward => Ok(()),
-                _ = tokio::io::copy(&mut output, &mut to_client) => Ok(()),
+                () = copy_input => Ok(()),
+                _ = tokio::io::copy(&mut from_agent, &mut to_client) => Ok(()),
             }
         };
-        if let Err(refusal) = self.while_running(session, &Cell::new(false)).await
-            && !answered.get()
+
+        // A session has no result to report, so a suspension never waits for it.
+        let outcome = self.run_unless_suspended(session, &Cell::new(false)).await;
+        if let Err(rejection) = outcome
+            && !answer_started.get()
         {
-            tell(client, refusal).await;
+            send_answer(client, rejection).await;
         }
     }
 
-    /// Lets the agent finish interrupting the calls that were cut off. Frozen half way, it would wake to find their
-    /// grace spent, and kill the interpreter. An agent that does not reply is suspended as it is.
-    pub(super) async fn settle(&self) {
-        let settle = async {
-            let mut agent = self.machine.open_agent_stream().await.map_err(failed)?;
-            wire::send(&mut agent, &self.terms()).await.map_err(broken)?;
-            wire::send(&mut agent, &Request { kind: Some(request::Kind::Settle(Empty {})) }).await.map_err(broken)?;
-            wire::receive::<Reply>(&mut agent, MAX_SMALL_FRAME_BYTES).await.map_err(broken)
+    /// Waits until the agent has finished interrupting the calls that were abandoned. An agent that does not reply in time is suspended as it is.
+    ///
+    /// If the agent were frozen in the middle of an interrupt, it would wake to find the grace period over, and kill the interpreter.
+    pub(super) async fn wait_for_interrupts(&self) {
+        let exchange = async {
+            let mut agent = self.instance.open_agent_stream().await.map_err(failed)?;
+            let request = Request { kind: Some(request::Kind::Settle(Empty {})) };
+            wire::send(&mut agent, &self.terms()).await.map_err(agent_hung_up)?;
+            wire::send(&mut agent, &request).await.map_err(agent_hung_up)?;
+            wire::receive::<Reply>(&mut agent, MAX_SMALL_FRAME_BYTES).await.map_err(agent_hung_up)
         };
-        let _ = self.within(Duration::ZERO, settle).await;
+        let _ = self.with_reply_timeout(Duration::ZERO, exchange).await;
     }
 
-    /// Reads the request's length, and waits for a turn.
-    async fn admit(&self, client: &mut Client) -> Result<(u32, Permit), answer::Kind> {
-        let length = client.read_u32().await.map_err(broken)?;
-        let carried = u64::from(length).saturating_sub(MAX_SMALL_FRAME_BYTES);
-        self.limits.check_within(FILE_BYTES, carried, self.limits.get(FILE_BYTES)).map_err(exceeded)?;
-        Ok((length, self.operations.acquire(1).await.map_err(exceeded)?))
+    /// Reads and checks the request's length, and waits for a permit.
+    async fn admit(&self, client: &mut ClientStream) -> CommandResult<AdmittedRequest> {
+        let length = client.read_u32().await.map_err(agent_hung_up)?;
+        let payload_bytes = u64::from(length).saturating_sub(MAX_SMALL_FRAME_BYTES);
+        self.limits.check_within(FILE_BYTES, payload_bytes, self.limits.get(FILE_BYTES)).map_err(exceeded)?;
+        let permit = self.operations.acquire(1).await.map_err(exceeded)?;
+        Ok(AdmittedRequest { length, _permit: permit })
     }
 
-    async fn forward(&self, client: &mut Client, length: u32, terms: &Terms) -> Result<M::Stream, answer::Kind> {
-        let mut agent = self.machine.open_agent_stream().await.map_err(failed)?;
-        let before = wire::append(Vec::new(), terms).map_err(broken)?;
-        wire::relay(before, length, client, &mut agent).await.map_err(broken)?;
+    /// Opens a stream to the agent, and sends it `terms` followed by the client's request.
+    async fn forward_request(
+        &self,
+        client: &mut ClientStream,
+        request: &AdmittedRequest,
+        terms: &Terms,
+    ) -> CommandResult<I::Stream> {
+        let mut agent = self.instance.open_agent_stream().await.map_err(failed)?;
+        let terms_frame = wire::append(Vec::new(), terms).map_err(agent_hung_up)?;
+        wire::relay_frame(terms_frame, request.length, client, &mut agent).await.map_err(agent_hung_up)?;
         Ok(agent)
     }
 
-    /// The agent keeps to the operation's time. This is for one that does not.
-    async fn within<T>(
-        &self,
-        operation: Duration,
-        work: impl Future<Output = Result<T, answer::Kind>>,
-    ) -> Result<T, answer::Kind> {
-        let allowed = operation + self.limits.time(INTERRUPT_GRACE) + self.limits.time(REPLY_WAIT);
-        timeout(allowed, work).await.map_err(|_| exceeded(self.limits.hit(REPLY_WAIT)))?
+    /// Reads the length prefix of the agent's reply. Meanwhile, the call is interrupted if the client hangs up or a suspension begins.
+    async fn wait_for_reply(&self, client: &mut ClientStream, agent: &mut I::Stream) -> CommandResult<ReplyStart> {
+        let mut prefix = [0; size_of::<u32>()];
+        let mut filled = 0;
+        let mut was_suspending = false;
+        while filled < prefix.len() {
+            tokio::select! {
+                read = agent.read(&mut prefix[filled..]) => match read.map_err(agent_hung_up)? {
+                    0 => return Err(agent_hung_up(io::ErrorKind::UnexpectedEof.into())),
+                    count => filled += count,
+                },
+                // Returning closes the agent's stream, which makes the agent interrupt the code.
+                _ = client.fill_buf() => return Err(failed("the call was given up")),
+                // A half-close also interrupts the code, and lets the agent report what the code did.
+                () = self.activity.wait_for_suspension(), if !was_suspending => {
+                    was_suspending = true;
+                    let _ = agent.shutdown().await;
+                }
+            }
+        }
+        Ok(ReplyStart { length: u32::from_be_bytes(prefix), was_suspending })
     }
 
-    /// A suspension refuses `work` at once, unless the agent has its request. It may then have had effects, and gets
-    /// the time to report them.
-    async fn while_running(
+    /// Bounds a wait for the agent. The agent enforces `operation_timeout` itself, so this fires only for an agent that is stuck or hostile.
+    async fn with_reply_timeout<T>(
         &self,
-        work: impl Future<Output = Result<(), answer::Kind>>,
-        forwarded: &Cell<bool>,
-    ) -> Result<(), answer::Kind> {
-        let _call = self.calls.read().await;
+        operation_timeout: Duration,
+        work: impl Future<Output = CommandResult<T>>,
+    ) -> CommandResult<T> {
+        match timeout(operation_timeout + self.interrupt_timeout(), work).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(exceeded(self.limits.hit(REPLY_WAIT))),
+        }
+    }
+
+    /// Runs `work` as a call in progress, and cancels it when a suspension begins.
+    ///
+    /// Once `reached_agent` is set, the call may have had effects, so the agent first gets time to report them.
+    async fn run_unless_suspended(
+        &self,
+        work: impl Future<Output = CommandResult<()>>,
+        reached_agent: &Cell<bool>,
+    ) -> CommandResult<()> {
+        let _call = self.activity.begin_call().await;
         let suspension = async {
-            self.until(|phase| *phase != Phase::Running).await;
-            if !forwarded.get() {
+            self.activity.wait_for_suspension().await;
+            if !reached_agent.get() {
                 return answer::Kind::Suspended(Empty {});
             }
-            sleep(self.limits.time(INTERRUPT_GRACE) + self.limits.time(REPLY_WAIT)).await;
-            failed("it was suspended during the call, which may have had effects, and its agent did not reply")
+            sleep(self.interrupt_timeout()).await;
+            failed(
+                "it was suspended during the call, which may have had effects, and \
+                 its agent did not reply",
+            )
         };
         let outcome = tokio::select! {
             biased;
-            refusal = suspension => Err(refusal),
+            rejection = suspension => Err(rejection),
             outcome = work => outcome,
         };
-        self.last_used.set(Instant::now());
+        self.activity.mark_used();
         outcome
+    }
+
+    /// Returns how long the agent may take to interrupt running code and reply.
+    fn interrupt_timeout(&self) -> Duration {
+        self.limits.time(INTERRUPT_GRACE) + self.limits.time(REPLY_WAIT)
     }
 }
 
-fn framed(answer: answer::Kind) -> Result<Vec<u8>, answer::Kind> {
-    wire::append(Vec::new(), &Answer { kind: Some(answer) }).map_err(broken)
+fn encode_answer(answer: answer::Kind) -> CommandResult<Vec<u8>> {
+    wire::append(Vec::new(), &Answer { kind: Some(answer) }).map_err(agent_hung_up)
 }
 
-fn broken(_: io::Error) -> answer::Kind {
+/// Returns the answer for an I/O error while relaying. If the client's side failed instead, nobody reads the answer.
+fn agent_hung_up(error: io::Error) -> answer::Kind {
+    tracing::debug!(kind = %error.kind(), "relaying a call failed");
     failed("its agent hung up during the call")
 }
