@@ -58,6 +58,12 @@ impl From<Zeroizing<String>> for Secret {
     }
 }
 
+impl From<secrecy::SecretString> for Secret {
+    fn from(text: secrecy::SecretString) -> Self {
+        Self::new(secrecy::ExposeSecret::expose_secret(&text).to_owned())
+    }
+}
+
 impl PartialEq for Secret {
     fn eq(&self, other: &Self) -> bool {
         self.expose() == other.expose()

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use secrecy::{ExposeSecret, SecretString};
 use weir_limits::credentials::SECRET_BYTES;
 use weir_limits::process::CONFIG_BYTES;
 use weir_limits::{Limit, Limits};
-use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretText};
+use weir_secrets::{HostCommand, SecretReadError, SecretSource};
 use zeroize::Zeroizing;
 
 use crate::credentials::CredentialInputs;
@@ -93,18 +94,18 @@ impl SourceReader<'_> {
 
 /// The one line in a regular file, without the space around it.
 pub fn read_secret_file(path: &Path, limit: Limit, limits: &Limits) -> Result<String, SecretReadError> {
-    read_line(path, limit, limits).map(|mut line| std::mem::take(&mut *line))
+    read_line(path, limit, limits).map(|line| line.expose_secret().to_owned())
 }
 
-fn read_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretText, SecretReadError> {
+fn read_line(path: &Path, limit: Limit, limits: &Limits) -> Result<SecretString, SecretReadError> {
     // Every reload reads the file again, which a pipe would not allow.
     weir_files::open(path)?;
     weir_secrets::read_file(path, limit, limits).and_then(one_line)
 }
 
 /// These secrets go into headers, where a control character could start another.
-fn one_line(text: SecretText) -> Result<SecretText, SecretReadError> {
-    if text.contains(char::is_control) { Err(SecretReadError::NotOneLine) } else { Ok(text) }
+fn one_line(text: SecretString) -> Result<SecretString, SecretReadError> {
+    if text.expose_secret().contains(char::is_control) { Err(SecretReadError::NotOneLine) } else { Ok(text) }
 }
 
 /// Whether a file, no larger than an operator file may be, has the secret in it.

@@ -73,10 +73,8 @@ async fn pass(chain: &Chain, field: (&str, &str), body: &[u8]) -> Result<(Fields
     let mut request = Request::new(Method::parse("POST").unwrap(), target, fields, Framing::Length(body.len() as u64));
     let (runner, held): (_, SharedPayload) =
         (MiddlewareRunner::new(&LIMITS, &BodyPools::new(&LIMITS)), Arc::new(Held(body.into())));
-    let change = chain
-        .evaluate_request(&runner, (&TO, true), &request)
-        .next_change(&mut request, &held, &mut Vec::new())
-        .await?;
+    let change =
+        chain.evaluate_request(&runner, &TO, true, &request).next_change(&mut request, &held, &mut Vec::new()).await?;
     let body = if let Some(RequestChange::Body(replacement)) = change { replacement } else { body.into() };
     assert_eq!(request.framing, Framing::Length(body.len() as u64));
     Ok((request.fields, body))

@@ -81,7 +81,8 @@ impl Chain {
     pub fn evaluate_request<'a>(
         &'a self,
         runner: &'a MiddlewareRunner,
-        (to, tls): (&'a Authority, bool),
+        to: &'a Authority,
+        tls: bool,
         request: &Request,
     ) -> RequestEvaluation<'a> {
         let subject = Subject::new(&self.sandbox, if tls { "https" } else { "http" }, to, request);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use weir_l7::Url;
 use weir_l7::http::{Fields, Framing, Method, Request};
-use weir_l7::{Authority, Url};
 use weir_limits::middleware::{CLOSING_STREAMS, STAGE_TIMEOUT};
 use weir_limits::{BodyPools, Settings};
 use weir_policy::MiddlewareConfig;
@@ -136,8 +136,10 @@ impl Trial {
 async fn request(chain: &Chain, runner: &MiddlewareRunner, url: &Url, text: &str) -> Result<String, String> {
     let (mut request, mut notes) = (sample("POST", url, text.len()), Vec::new());
     let body: SharedPayload = Arc::new(text.to_owned());
-    let changed =
-        chain.evaluate_request(runner, place(url), &request).next_change(&mut request, &body, &mut notes).await;
+    let changed = chain
+        .evaluate_request(runner, &url.authority, url.tls, &request)
+        .next_change(&mut request, &body, &mut notes)
+        .await;
     decided(changed.map(|change| change.is_some()), notes.len())
 }
 
@@ -150,7 +152,7 @@ async fn socket(
 ) -> Option<()> {
     let mut opened = None;
     let preflight = async {
-        match chain.preflight(runner, place(url), &sample("GET", url, 0), &mut Vec::new()).await {
+        match chain.preflight(runner, &url.authority, url.tls, &sample("GET", url, 0), &mut Vec::new()).await {
             Ok(session) => opened = session,
             Err(stop) => return decided(Err(stop), 0),
         }
@@ -228,10 +230,6 @@ fn operation(binding: &MiddlewareBinding) -> (&'static str, Operation) {
         SupervisorMiddlewareOperation::WebsocketMessage => ("WebSocket messages", Operation::WebSocket),
         _ => ("HTTP requests", Operation::Http),
     }
-}
-
-fn place(url: &Url) -> (&Authority, bool) {
-    (&url.authority, url.tls)
 }
 
 fn sample(method: &str, url: &Url, length: usize) -> Request {

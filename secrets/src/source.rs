@@ -1,28 +1,32 @@
-//! A secret's source, as the operator file writes it.
+//! [`SecretSource`]: the operator file's description of where a secret comes from.
 
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+/// The length from which an unconventional variable name is suspected of being a key.
+const MIN_KEY_LENGTH: usize = 16;
+
 /// Where a secret comes from. It is never in the operator file itself.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "RawSource")]
-#[schemars(with = "SourceTable")]
+#[schemars(with = "SourceTable", rename = "Source")]
 pub enum SecretSource {
-    /// A variable of weir's own environment.
+    /// The secret is in this variable of weir's own environment.
     Env(String),
-    /// A file, relative to the operator file.
+    /// The secret is in this file, whose path is relative to the operator file.
     File(PathBuf),
-    /// What a program prints. The first word is the program.
+    /// The secret is the output of this command. The first word is the program.
     Command(Vec<String>),
 }
 
-/// Takes anything, since serde's own error would quote a secret that was written in place of its source.
+/// Any TOML value. Deserializing it cannot fail, because serde's own error would quote a secret that was written
+/// instead of its source.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum RawSource {
-    Source(SourceTable),
+    Table(SourceTable),
     Other(serde::de::IgnoredAny),
 }
 
@@ -37,20 +41,23 @@ struct SourceTable {
 impl TryFrom<RawSource> for SecretSource {
     type Error = &'static str;
 
-    fn try_from(written: RawSource) -> Result<Self, Self::Error> {
-        match written {
-            RawSource::Source(SourceTable { env: Some(name), file: None, command: None }) => Ok(Self::Env(name)),
-            RawSource::Source(SourceTable { env: None, file: Some(path), command: None }) => Ok(Self::File(path)),
-            RawSource::Source(SourceTable { env: None, file: None, command: Some(words) }) if !words.is_empty() => {
+    /// Accepts a table with exactly one key.
+    fn try_from(raw: RawSource) -> Result<Self, Self::Error> {
+        match raw {
+            RawSource::Table(SourceTable { env: Some(name), file: None, command: None }) => Ok(Self::Env(name)),
+            RawSource::Table(SourceTable { env: None, file: Some(path), command: None }) => Ok(Self::File(path)),
+            RawSource::Table(SourceTable { env: None, file: None, command: Some(words) }) if !words.is_empty() => {
                 Ok(Self::Command(words))
             }
-            _ => Err(r#"a secret's source is { env = "NAME" }, { file = "PATH" } or { command = ["PROGRAM", "ARG"] }"#),
+            _ => Err("a secret's source is { env = \"NAME\" }, { file = \"PATH\" } \
+                      or { command = [\"PROGRAM\", \"ARG\"] }"),
         }
     }
 }
 
 impl SecretSource {
-    /// Names the source for an error message. `directory` is the operator file's.
+    /// Describes the source for an error message, leaving out whatever might be a secret. `directory` is the operator
+    /// file's directory.
     pub fn describe(&self, directory: &Path) -> String {
         match self {
             Self::Env(name) if looks_like_a_key(name) => "the variable that `env` names (a name, not a key)".into(),
@@ -64,9 +71,9 @@ impl SecretSource {
     }
 }
 
-/// Whether somebody has probably written a variable's value where its name belongs.
+/// Returns whether the operator has probably written a variable's value where its name belongs.
 fn looks_like_a_key(name: &str) -> bool {
     let is_conventional =
         name.contains('_') && name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
-    name.len() >= 16 && !is_conventional
+    name.len() >= MIN_KEY_LENGTH && !is_conventional
 }

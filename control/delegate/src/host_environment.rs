@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use weir_limits::Limits;
 use weir_limits::delegate::SECRET_BYTES;
-use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretText};
+use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretString};
 
 use crate::Config;
 
@@ -26,7 +26,7 @@ impl HostEnvironment {
     }
 
     /// Reads a secret afresh. An error names the source, and never holds what was read.
-    pub(crate) async fn read_secret(&self, source: &SecretSource) -> Result<SecretText, String> {
+    pub(crate) async fn read_secret(&self, source: &SecretSource) -> Result<SecretString, String> {
         let outcome = self.try_read(source).await;
         outcome.map_err(|error| format!("cannot read {}: {error}", source.describe(&self.directory)))
     }
@@ -42,7 +42,7 @@ impl HostEnvironment {
         Ok(command)
     }
 
-    async fn try_read(&self, source: &SecretSource) -> Result<SecretText, SecretReadError> {
+    async fn try_read(&self, source: &SecretSource) -> Result<SecretString, SecretReadError> {
         match source {
             SecretSource::Env(name) => weir_secrets::read_variable(std::env::var_os(name), SECRET_BYTES, &self.limits),
             SecretSource::File(path) => {

@@ -10,7 +10,7 @@ use reqwest::{Client, Response, Url};
 use serde_json::{Map, Value, json};
 use weir_limits::delegate::{MODEL_REPLY_BYTES, MODEL_REPLY_TOKENS, MODEL_RETRIES};
 use weir_limits::{Deadline, Limits};
-use weir_secrets::SecretText;
+use weir_secrets::{ExposeSecret, SecretString};
 
 use crate::host_environment::HostEnvironment;
 use crate::text::{estimate_tokens, excerpt};
@@ -89,7 +89,7 @@ pub(crate) struct ModelClient {
     api: Api,
     name: String,
     url: Url,
-    key: Option<SecretText>,
+    key: Option<SecretString>,
     headers: HeaderMap,
     client: Client,
     limits: Limits,
@@ -118,8 +118,9 @@ impl ModelClient {
             }
         };
         if let Some(key) = &key {
-            let mut value = HeaderValue::from_str(&SecretText::new([prefix, key].concat()))
-                .map_err(|_| ModelError::Key("it holds a character that no header can".into()))?;
+            let mut value =
+                HeaderValue::from_str(SecretString::from([prefix, key.expose_secret()].concat()).expose_secret())
+                    .map_err(|_| ModelError::Key("it holds a character that no header can".into()))?;
             value.set_sensitive(true);
             headers.insert(header, value);
         }
@@ -206,7 +207,7 @@ impl ModelClient {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let text = json["error"]["message"].as_str().map_or_else(|| String::from_utf8_lossy(body), Into::into);
         excerpt(
-            &self.key.as_ref().map_or_else(|| text.to_string(), |key| text.replace(key.as_str(), "[key]")),
+            &self.key.as_ref().map_or_else(|| text.to_string(), |key| text.replace(key.expose_secret(), "[key]")),
             &self.limits,
         )
     }

@@ -56,7 +56,8 @@ impl Chain {
     pub async fn preflight(
         &self,
         runner: &MiddlewareRunner,
-        (to, tls): (&Authority, bool),
+        to: &Authority,
+        tls: bool,
         request: &Request,
         notes: &mut Vec<StageFinding>,
     ) -> Result<Option<MiddlewareSession>, ChainError> {

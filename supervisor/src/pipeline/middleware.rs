@@ -64,7 +64,7 @@ impl Exchange<'_> {
         mut cleared: Cleared,
     ) -> Result<Cleared, ProxyError> {
         let (shared, mut notes) = (&*self.session.shared, Vec::new());
-        let mut pass = chain.evaluate_request(&shared.middleware, (&route.to, self.tls), &self.request);
+        let mut pass = chain.evaluate_request(&shared.middleware, &route.to, self.tls, &self.request);
         while let Some(held) = cleared.held.take() {
             let held = Arc::new(held);
             let change = pass.next_change(&mut self.request, &(Arc::clone(&held) as SharedPayload), &mut notes).await;
@@ -92,8 +92,7 @@ impl Exchange<'_> {
         chain: &Chain,
     ) -> Result<Option<MiddlewareSession>, ProxyError> {
         let (shared, mut notes) = (&*self.session.shared, Vec::new());
-        let to = (&route.to, self.tls);
-        let session = chain.preflight(&shared.middleware, to, &self.request, &mut notes).await;
+        let session = chain.preflight(&shared.middleware, &route.to, self.tls, &self.request, &mut notes).await;
         shared.noted(&self.attempt(), &mut notes);
         session.map_err(|stop| self.halted(stop))
     }

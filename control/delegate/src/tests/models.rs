@@ -3,6 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::json;
+use weir_secrets::ExposeSecret;
 
 use super::harness::{TestHarness, assert_contains, assert_lacks};
 use super::mock_server::{MockResponse, db_get, json_response, text_reply};
@@ -56,7 +57,7 @@ async fn a_key_comes_from_a_file_or_a_command_and_is_bounded() {
     let command = |words: &[&str]| Secret::Command(words.iter().map(|&word| word.into()).collect());
     for secret in [Secret::File("key".into()), command(&["cat", "key"])] {
         harness.write_file("key", &"k".repeat(16_384));
-        assert_eq!(host.read_secret(&secret).await.unwrap().len(), 16_384);
+        assert_eq!(host.read_secret(&secret).await.unwrap().expose_secret().len(), 16_384);
         harness.write_file("key", &"k".repeat(16_385));
         assert_contains(host.read_secret(&secret).await.unwrap_err(), "delegate.secret_bytes");
     }

@@ -16,6 +16,7 @@ use rmcp::{RoleClient, ServiceError};
 use tokio::process::Child;
 use weir_limits::delegate::{MESSAGE_BYTES, SERVER_STOP, SERVER_TOOLS};
 use weir_limits::{Deadline, Limits};
+use weir_secrets::ExposeSecret;
 
 use super::ServerHandle;
 use crate::json_rows::JsonRows;
@@ -52,7 +53,7 @@ impl McpConnection {
                     process.env_remove(name);
                 }
                 for (name, secret) in env {
-                    process.env(name, host.read_secret(secret).await.map_err(ServerError::Secret)?.as_str());
+                    process.env(name, host.read_secret(secret).await.map_err(ServerError::Secret)?.expose_secret());
                 }
                 let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", command[0]));
                 let mut child = process.stdin(Stdio::piped()).spawn().map_err(named).map_err(ServerError::Start)?;
@@ -71,8 +72,8 @@ impl McpConnection {
                 let client = http_client::client(&address).map_err(|error| transport_error(&error, limits))?;
                 let mut settings = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 if let Some(token) = token {
-                    settings =
-                        settings.auth_header(host.read_secret(token).await.map_err(ServerError::Secret)?.as_str());
+                    settings = settings
+                        .auth_header(host.read_secret(token).await.map_err(ServerError::Secret)?.expose_secret());
                 }
                 let settings = settings.max_sse_event_size(max_bytes).max_json_response_size(max_bytes);
                 Self::handshake(StreamableHttpClientTransport::with_client(client, settings), mode, None, limits).await
