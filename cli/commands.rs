@@ -1,12 +1,12 @@
 //! The command line: a module for each family of commands.
 
 mod answer;
+mod conversations;
 mod delegate;
 mod demo;
 mod doctor;
 mod fleet;
 mod gateway;
-mod help;
 mod image;
 mod limits;
 mod logs;
@@ -15,11 +15,11 @@ mod policy;
 mod proposals;
 mod proxy;
 mod recover;
+mod reference;
 mod run;
 mod sandbox;
 mod schedule;
 mod schema;
-mod threads;
 mod top;
 
 use std::io::IsTerminal;
@@ -27,13 +27,11 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::{CliError, output};
+use crate::error::CliError;
+use crate::output;
 
 /// The exit status when the fault is weir's, and not that of the command that it was to run.
 const WEIR_FAILED: u8 = 125;
-/// The help of `--provider`.
-const PROVIDER_HELP: &str = "Attach a provider and open its endpoints: claude-code, codex, codex-chatgpt, github, anthropic, \
-                        openai, aws-s3, a profile's file, or a [[provider]]";
 
 /// Runs an untrusted program in a sandbox whose only way out is its own supervisor
 #[derive(Parser)]
@@ -56,9 +54,9 @@ enum Command {
     Delegate(delegate::DelegateArgs),
     /// List and delete conversations
     #[command(subcommand)]
-    Thread(threads::Command),
+    Thread(conversations::Command),
     /// Delete idle conversations and orphaned sandboxes, in one pass
-    Reap(threads::ReapArgs),
+    Reap(conversations::ReapArgs),
     /// Run the supervisor alone, as an HTTP proxy
     Proxy(proxy::Args),
     /// Watch curl get one request through and another refused, offline
@@ -97,9 +95,9 @@ enum Command {
     #[command(after_help = "Exits with 0 if `weir run` works.\n\nExample:\n  weir doctor")]
     Doctor,
     /// Print a shell's completions
-    Completions(help::CompletionsArgs),
+    Completions(reference::CompletionsArgs),
     /// Write the man pages
-    Man(help::ManArgs),
+    Man(reference::ManArgs),
 }
 
 /// Does what the process's arguments say.

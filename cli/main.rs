@@ -2,27 +2,19 @@
 //!
 //! `commands` stands on `supervisor`, that on `config`, and all three on the single files beside them.
 
+mod args;
 mod commands;
-mod config;
-mod descriptors;
-mod failure;
-mod files;
+mod error;
 mod output;
-mod places;
-mod runtime;
-mod supervisor;
+mod sandboxes;
 mod terminal;
-mod trusted;
 
 use std::process::ExitCode;
-
-use crate::failure::CliError;
-use crate::output::{note, print};
 
 fn main() -> ExitCode {
     weir_sandbox::enter_if_init();
     weir_sandbox::GitGuard::enter_if_guard();
-    weir_sandbox::vm::guest::enter_if_guest(supervisor::vm::identify);
+    weir_sandbox::vm::guest::enter_if_guest(weir_daemon::backend::vm::identify);
     weir_sandbox::survive_file_size_limit();
     commands::run()
 }

@@ -13,6 +13,7 @@ use std::time::SystemTime;
 use rustix::io::Errno;
 use serde_json::Value;
 use tokio::io::{AsyncWrite, Stdout};
+use weir_daemon::{Report, Reporter};
 
 /// What went wrong with the first write that failed.
 static FIRST_WRITE_ERROR: OnceLock<String> = OnceLock::new();
@@ -62,7 +63,7 @@ fn remember_failed_write(stream: BorrowedFd<'_>, error: &io::Error) {
 }
 
 /// Makes [`finish`] report `cause` and fail, unless another write has failed first.
-pub(crate) fn remember_failure(cause: String) {
+fn remember_failure(cause: String) {
     FIRST_WRITE_ERROR.get_or_init(|| cause);
 }
 
@@ -85,6 +86,15 @@ pub(crate) fn print(stream: impl AsFd, text: &str) {
 /// One line on standard error, under weir's name.
 pub(crate) fn note(text: impl std::fmt::Display) {
     print(io::stderr(), &format!("weir: {text}\n"));
+}
+
+/// Returns a reporter that prints the daemon's messages to standard error.
+pub(crate) fn reporter() -> Reporter {
+    Reporter::new(|report| match report {
+        Report::Note(text) => note(text),
+        Report::Diagnostic(text) => print(io::stderr(), &format!("{text}\n")),
+        Report::AuditWriteFailed => remember_failure("a write to the audit log failed".into()),
+    })
 }
 
 /// Byte for byte, except to a terminal, which must not take a sandbox's text for commands.

@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::termios::{self, OptionalActions, Termios};
 
-use crate::print;
+use crate::output::print;
 
 const MAX_LINE_BYTES: usize = 500;
 

@@ -6,8 +6,9 @@ use std::process::ExitCode;
 use weir_advisor::{Answer, OperatorRequest, Question};
 use weir_text::escape_to_ascii;
 
-use crate::supervisor::operator::client::SupervisorSelector;
-use crate::{CliError, note, print};
+use crate::args::SupervisorSelector;
+use crate::error::CliError;
+use crate::output::{note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -10,14 +10,16 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::json;
 use tokio::signal::unix::SignalKind;
 use weir_backend::Sandboxes;
+use weir_daemon::OperatorConfig;
+use weir_daemon::paths::state_dir;
+use weir_daemon::runtime::{catch_signal, new_runtime};
 use weir_delegate::{Pass, Reaped, ReaperConfig, Threads};
 use weir_limits::Limits;
 
-use crate::config::OperatorConfig;
-use crate::output::format_age;
-use crate::places::{local_sandboxes, state_dir};
-use crate::runtime::{AdminArgs, catch_signal, new_runtime};
-use crate::{CliError, note, print};
+use crate::args::AdminArgs;
+use crate::error::CliError;
+use crate::output::{format_age, note, print};
+use crate::sandboxes::local_sandboxes;
 
 /// The owner of a conversation, unless one is named. It comes from no variable, since MCP hosts pass on few.
 pub(crate) const DEFAULT_OWNER: &str = "default";

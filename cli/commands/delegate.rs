@@ -6,14 +6,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use tokio::signal::unix::SignalKind;
+use weir_daemon::OperatorConfig;
+use weir_daemon::paths::state_dir;
+use weir_daemon::runtime::{catch_signal, new_runtime};
 use weir_delegate::{Conversation, Delegator, Error, Task, printable};
 use weir_limits::Limits;
 
-use crate::config::OperatorConfig;
-use crate::output::CheckedWriter;
-use crate::places::{local_sandboxes, state_dir};
-use crate::runtime::{AdminArgs, catch_signal, new_runtime};
-use crate::{CliError, note, print};
+use crate::args::AdminArgs;
+use crate::error::CliError;
+use crate::output::{CheckedWriter, note, print};
+use crate::sandboxes::local_sandboxes;
 
 /// As a shell reports Ctrl-C.
 const INTERRUPTED: u8 = 130;
@@ -66,7 +68,7 @@ struct ConversationArgs {
     #[arg(long, requires = "thread")]
     attach: bool,
     /// Whose conversation it is. Two owners may use the same id
-    #[arg(long, value_name = "NAME", default_value = super::threads::DEFAULT_OWNER)]
+    #[arg(long, value_name = "NAME", default_value = super::conversations::DEFAULT_OWNER)]
     owner: String,
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]

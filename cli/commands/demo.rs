@@ -5,12 +5,13 @@ use std::process::{Command, ExitCode, Stdio};
 use std::{fs, io};
 
 use tokio::net::{TcpListener, TcpStream};
+use weir_daemon::runtime::new_runtime;
 use weir_l7::Host;
 use weir_limits::{BufferPool, Limits};
 use weir_net::{BufferedStream, CertificateAuthority, accept_tls};
 
-use crate::runtime::new_runtime;
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 const HOST: &str = "api.example.test";
 const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 40\r\n\r\n[{\"id\": 7, \"title\": \"It got through.\"}]\n";

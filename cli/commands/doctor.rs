@@ -3,11 +3,11 @@
 use std::io;
 use std::process::ExitCode;
 
+use weir_daemon::paths::state_dir;
 use weir_sandbox::vm::{self, ImageStore};
 use weir_sandbox::{CheckStatus, DoctorCheck};
 
-use crate::places::state_dir;
-use crate::print;
+use crate::output::print;
 
 pub(crate) fn run() -> ExitCode {
     let mut checks = weir_sandbox::doctor();

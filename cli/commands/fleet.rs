@@ -10,13 +10,13 @@ pub(crate) mod templates;
 
 use std::process::ExitCode;
 
+use weir_daemon::paths::gateway_file;
+use weir_daemon::runtime::new_runtime;
 use weir_gateway::proto::{Empty, Listing, Named, Role};
 use weir_gateway::{CallError, Client, GatewayAccess};
 use weir_limits::Limits;
 
-use crate::CliError;
-use crate::places::gateway_file;
-use crate::runtime::new_runtime;
+use crate::error::CliError;
 
 /// As many entries as a gateway will give at once.
 const MAX_PAGE_SIZE: u32 = u32::MAX;

@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use tokio::signal::unix::SignalKind;
+use weir_daemon::runtime::{bind, catch_signal, listen, new_runtime};
+use weir_daemon::{OperatorConfig, descriptors};
 use weir_gateway::{Gateway, GatewayAccess, ServerIdentity};
 use weir_limits::Limits;
 use weir_limits::process::CONFIG_BYTES;
 use weir_store::Store;
 use weir_store::fleet::FleetStore;
 
-use crate::config::OperatorConfig;
-use crate::runtime::{AdminArgs, bind, catch_signal, listen, new_runtime};
-use crate::{CliError, descriptors, note};
+use crate::args::AdminArgs;
+use crate::error::CliError;
+use crate::output::note;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -55,7 +57,7 @@ impl Args {
         let mut config = OperatorConfig::load(self.config.as_deref())?;
         let shared_store = self.store.clone().filter(|url| url.starts_with("postgres"));
         config.delegate.store = config.delegate.store.or(shared_store);
-        let limits = Limits::new(&descriptors::fit_gateway(&config.settings)?);
+        let limits = Limits::new(&descriptors::fit_gateway(&config.settings, &crate::output::reporter())?);
         new_runtime()?.block_on(async {
             let (mut terminate, mut interrupt) =
                 (catch_signal(SignalKind::terminate())?, catch_signal(SignalKind::interrupt())?);
@@ -108,5 +110,5 @@ impl Args {
 }
 
 fn read_pem(path: &Path) -> Result<String, CliError> {
-    crate::files::read(path, CONFIG_BYTES).map(|bytes| String::from_utf8_lossy(&bytes).into())
+    Ok(String::from_utf8_lossy(&weir_daemon::files::read(path, CONFIG_BYTES)?).into())
 }

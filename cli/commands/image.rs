@@ -4,10 +4,11 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use weir_daemon::paths::state_dir;
 use weir_sandbox::vm::{ImageSource, ImageStore};
 
-use crate::places::state_dir;
-use crate::{CliError, note, print};
+use crate::error::CliError;
+use crate::output::{note, print};
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir image build\n  weir run --backend vm -- uname -r")]

@@ -5,13 +5,14 @@ use std::process::ExitCode;
 use std::{fs, io};
 
 use serde_json::{Value, json};
+use weir_daemon::OperatorConfig;
+use weir_daemon::descriptors::fit_supervisor;
 use weir_limits::bodies::BODIES;
 use weir_limits::egress::SOCKET_BUFFER;
 use weir_limits::{Layer, Limit, MemoryTerm, SetBy, SettingError, Settings, TcpBuffers, Unit, nearest_limit_id};
 
-use crate::config::OperatorConfig;
-use crate::descriptors::fit_supervisor;
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 const MIB: u64 = 1024 * 1024;
 const TCP_SETTINGS: &str = "/proc/sys/net/ipv4";
@@ -41,8 +42,14 @@ impl Args {
             weir_limits::manual_page()
         } else {
             let config = OperatorConfig::load(self.config.as_deref())?;
-            let settings =
-                fit_supervisor(crate::config::policy::load(self.policy.as_deref(), &config.settings)?.settings())?;
+            let settings = fit_supervisor(
+                weir_daemon::config::policy::load(
+                    self.policy.as_deref(),
+                    &config.settings,
+                    &crate::output::reporter(),
+                )?
+                .settings(),
+            )?;
             let before = fit_supervisor(&config.settings)?;
             let chosen = self.id.as_deref().map(find_limit).transpose()?;
             match chosen {

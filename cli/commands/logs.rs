@@ -15,8 +15,8 @@ use weir_limits::reload::{LOG_LINE_BYTES, LOG_TAIL, POLL};
 
 use super::fleet::logs::LogCursor;
 use super::fleet::{self, GatewayConnection, WorkspaceArg};
-use crate::output::{CheckedWriter, has_failed};
-use crate::{CliError, note};
+use crate::error::CliError;
+use crate::output::{CheckedWriter, has_failed, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -25,7 +25,7 @@ Example:
   weir logs --follow --denied /tmp/audit.jsonl")]
 pub(crate) struct Args {
     /// The file that --audit-log writes. Those rotated out of it are read first [default: with WEIR_GATEWAY set, the fleet's]
-    #[arg(value_name = "FILE", required = crate::places::gateway_file().is_none(), conflicts_with_all = ["sandbox", "workspace"])]
+    #[arg(value_name = "FILE", required = weir_daemon::paths::gateway_file().is_none(), conflicts_with_all = ["sandbox", "workspace"])]
     file: Option<PathBuf>,
     /// Only what this sandbox has sent to the gateway
     #[arg(long, value_name = "NAME")]

@@ -4,14 +4,15 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use weir_daemon::OperatorConfig;
+use weir_daemon::config::middleware::{SupervisorIdentity, signing_key};
+use weir_daemon::runtime::new_runtime;
 use weir_limits::Limits;
 use weir_middleware::CheckStep;
 use weir_policy::MiddlewareConfig;
 
-use crate::config::OperatorConfig;
-use crate::config::middleware::{Caller, signing_key};
-use crate::runtime::new_runtime;
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir middleware check --config config.toml guard")]
@@ -77,7 +78,7 @@ impl CheckArgs {
             )));
         };
         let (policy, bare) = (
-            crate::config::policy::load(self.policy.as_deref(), &config.settings)?,
+            weir_daemon::config::policy::load(self.policy.as_deref(), &config.settings, &crate::output::reporter())?,
             MiddlewareConfig::standalone(name),
         );
         let mut entries: Vec<_> = policy.middlewares().iter().filter(|entry| entry.middleware == *name).collect();
@@ -90,8 +91,8 @@ impl CheckArgs {
         }
 
         let limits = Limits::new(policy.settings());
-        let caller = Caller { limits: &limits, id: "check", state_dir: self.state_dir.as_deref() };
-        let environment = caller.environment(&config, registration.is_authenticated())?;
+        let caller = SupervisorIdentity { limits: &limits, id: "check", state_dir: self.state_dir.as_deref() };
+        let environment = caller.context(&config, registration.is_authenticated())?;
         let runtime = new_runtime()?;
         let steps =
             runtime.block_on(weir_middleware::check_service(registration, &entries, policy.settings(), &environment));

@@ -7,11 +7,14 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use weir_daemon::OperatorConfig;
+use weir_daemon::config::middleware;
+use weir_daemon::config::policy::load;
+
 use self::explain::ExplainArgs;
 use super::fleet;
-use crate::config::policy::load;
-use crate::config::{OperatorConfig, middleware};
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 pub(super) const BAD_INPUT: u8 = 2;
 
@@ -77,12 +80,7 @@ impl CheckArgs {
         let mut all_valid = true;
         for path in &self.files {
             let file = path.display();
-            let warnings = load(Some(path), &config.settings).and_then(|mut policy| {
-                let unattached = config.providers.check_policy(path, &mut policy, self.config.is_some())?;
-                Ok(policy.warnings().len()
-                    + unattached
-                    + middleware::check_entries(&policy, &config, self.config.is_some())?)
-            });
+            let warnings = self.count_warnings(path, &config);
             let checked = warnings.and_then(|warnings| match warnings {
                 0 => Ok(String::new()),
                 _ if self.strict => Err(CliError::new(format!("{file} has warnings, which --strict counts as errors"))),
@@ -98,5 +96,22 @@ impl CheckArgs {
             }
         }
         Ok(all_valid)
+    }
+
+    /// Loads one policy, prints its warnings, and returns their number.
+    fn count_warnings(&self, path: &std::path::Path, config: &OperatorConfig) -> Result<usize, CliError> {
+        let reporter = crate::output::reporter();
+        let mut policy = load(Some(path), &config.settings, &reporter)?;
+
+        // Without --config, the policy may be meant for another operator file, which has what this one lacks.
+        let is_config_explicit = self.config.is_some();
+        let provider_warnings = if is_config_explicit {
+            config.providers.validate(&[], &mut policy)?;
+            0
+        } else {
+            config.providers.warn_of_missing(path, &policy, &reporter)
+        };
+        let middleware_warnings = middleware::validate_entries(&policy, config, is_config_explicit, &reporter)?;
+        Ok(policy.warnings().len() + provider_warnings + middleware_warnings)
     }
 }

@@ -4,12 +4,14 @@ use std::io;
 use std::process::ExitCode;
 
 use weir_advisor::{OperatorRequest, OperatorResponse, Proposal, ProposalStatus};
+use weir_daemon::operator::SupervisorClient;
+use weir_daemon::paths::gateway_file;
 use weir_text::escape_to_ascii;
 
 use super::fleet;
-use crate::places::gateway_file;
-use crate::supervisor::operator::client::{SupervisorClient, SupervisorSelector};
-use crate::{CliError, note, print};
+use crate::args::SupervisorSelector;
+use crate::error::CliError;
+use crate::output::{note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -10,19 +10,20 @@ use std::process::ExitCode;
 
 use tokio::signal::unix::SignalKind;
 use weir_credentials::read_secret_file;
+use weir_daemon::InputOptions;
+use weir_daemon::backend::native as confine;
+use weir_daemon::fleet::{self, JoinOptions};
+use weir_daemon::paths::state_dir;
+use weir_daemon::runtime::{catch_signal, listen, run_if_some};
+use weir_daemon::{ConfigInputs, Daemon, OperatorConfig, environment};
 use weir_limits::Limits;
 use weir_limits::credentials::SECRET_BYTES;
 use weir_supervisor::CallerSource;
 
 use self::capture::Capture;
-use crate::config::OperatorConfig;
-use crate::places::state_dir;
-use crate::runtime::{catch_signal, listen, run_if_some};
-use crate::supervisor::assemble::{Daemon, SupervisorArgs};
-use crate::supervisor::inputs::ConfigInputs;
-use crate::supervisor::joining::FleetArgs;
-use crate::supervisor::{confine, environment};
-use crate::{CliError, note};
+use crate::args::{FleetArgs, SupervisorArgs};
+use crate::error::CliError;
+use crate::output::note;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -31,7 +32,7 @@ Example:
   curl --proxy 127.0.0.1:3128 --cacert state/ca.pem https://api.github.com/zen")]
 pub(crate) struct Args {
     /// The policy. With WEIR_GATEWAY set it may be left out, and serves only until the gateway has one
-    #[arg(long, value_name = "FILE", required = crate::places::gateway_file().is_none())]
+    #[arg(long, value_name = "FILE", required = weir_daemon::paths::gateway_file().is_none())]
     policy: Option<PathBuf>,
     /// Serve CONNECT and absolute-form requests on this address, such as 127.0.0.1:3128
     #[arg(long, value_name = "ADDR")]
@@ -45,7 +46,7 @@ pub(crate) struct Args {
     /// Write ca.pem and env here instead, so that a workload can be given them without the state directory
     #[arg(long, value_name = "DIR")]
     share_dir: Option<PathBuf>,
-    #[arg(long, value_name = "PROFILE", help = super::PROVIDER_HELP)]
+    #[arg(long, value_name = "PROFILE", help = crate::args::PROVIDER_HELP)]
     provider: Vec<String>,
     /// Serve only clients that give the token in this file as their proxy password
     #[arg(long, value_name = "FILE")]
@@ -61,20 +62,30 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let (policy, config, opened) =
-            (self.policy.as_ref().into(), self.options.config.clone(), self.provider.clone());
-        let mut inputs = ConfigInputs { policy, config, providers: opened, ..ConfigInputs::default() };
-        self.naming.lasting(self.capture.is_some()).join(None, self.state_dir.as_deref(), &mut inputs)?;
+        let options = InputOptions {
+            policy: self.policy.as_ref().into(),
+            config: self.options.config.clone(),
+            providers: self.provider.clone(),
+            ..InputOptions::default()
+        };
+        let mut inputs = ConfigInputs::new(options, crate::output::reporter());
+        let join_options = JoinOptions {
+            state_dir: self.state_dir.as_deref(),
+            keep_generated_name: self.capture.is_some(),
+            ..self.naming.join_options()
+        };
+        fleet::join(&join_options, &mut inputs)?;
         let loaded = inputs.load()?;
-        let (token, placeholders) = (self.client_token(&loaded.config)?, environment::file(&loaded.config.credentials));
-        let mut daemon = Daemon::new(weir_supervisor::CliCommand::Proxy, &self.options, loaded)?;
+        let (token, placeholders) =
+            (self.client_token(&loaded.config)?, environment::placeholder_assignments(&loaded.config.credentials));
+        let mut daemon = Daemon::new(weir_supervisor::CliCommand::Proxy, &self.options.daemon_options(), loaded)?;
         // Before ca.pem is replaced, which would break a proxy that already has this port.
         let socket = daemon.bind(self.listen)?;
         let state = self.state_dir.clone().map_or_else(state_dir, Ok)?;
         let capture = self.capture.map(|address| Capture::bind(address, &state, &mut daemon)).transpose()?;
-        let ca = capture.as_ref().map_or_else(|| daemon.new_ca(), |capture| capture.ca(&daemon.limits))?;
+        let ca = capture.as_ref().map_or_else(|| Ok(daemon.new_ca()?), |capture| capture.ca(&daemon.limits))?;
         daemon.context.state_dir.clone_from(&self.state_dir);
-        daemon.context.resolve = Some(Box::new(|path| path.canonicalize().ok()));
+        daemon.context.resolve_path = Some(Box::new(|path| path.canonicalize().ok()));
         (daemon.context.is_sidecar, daemon.context.forbids_credentials) = (true, self.forbids_credentials());
         let shared = self.share_dir.as_ref().unwrap_or(&state);
         let trust = match capture {
@@ -88,7 +99,8 @@ impl Args {
         publish(&ca_file, &ca.certificate_pem())?;
 
         let callers = || {
-            CallerSource::on_this_host().map_err(CliError::cannot("identify callers (see `binaries` under [identity])"))
+            CallerSource::on_this_host()
+                .map_err(weir_daemon::DaemonError::cannot("identify callers (see `binaries` under [identity])"))
         };
         daemon.run(ca, callers, async |supervisor, admin| {
             let (mut terminate, mut interrupt) =

@@ -4,12 +4,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use weir_daemon::paths::state_dir;
 use weir_limits::Limits;
 use weir_sandbox::vm::{ConflictReport, CopyPlan, RunStore, UnfinishedRun};
 use weir_sandbox::{GitGuard, PlanOptions};
 
-use crate::places::state_dir;
-use crate::{CliError, note, print};
+use crate::error::CliError;
+use crate::output::{note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  weir recover\n  weir recover 3fa9c2d1b07e")]

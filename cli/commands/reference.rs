@@ -8,7 +8,8 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::Command;
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 #[derive(clap::Args)]
 #[command(

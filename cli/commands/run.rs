@@ -2,9 +2,9 @@
 
 mod agents;
 mod ask;
-mod guide;
 mod learn;
 mod ports;
+mod unmatched;
 mod vm;
 
 use std::ffi::OsString;
@@ -15,20 +15,21 @@ use std::process::ExitCode;
 
 use weir_backend::BackendKind;
 use weir_credentials::INFERENCE_HOST;
+use weir_daemon::InputOptions;
+use weir_daemon::backend::native as confine;
+use weir_daemon::fleet::{self, JoinOptions};
+use weir_daemon::{ConfigInputs, Daemon, LoadedConfig, environment};
 use weir_limits::Limits;
 use weir_policy::AllowFlag;
 use weir_sandbox::{GitGuard, HomeMode, PlanOptions, PrespawnedInit, ResourceLimits, SandboxPlan};
 use weir_supervisor::Supervisor;
 
 use self::agents::AgentProfiles;
-use self::guide::UnmatchedMode;
 use self::ports::{Ports, Published};
-use crate::output::CheckedWriter;
-use crate::supervisor::assemble::{Daemon, SupervisorArgs};
-use crate::supervisor::inputs::{ConfigInputs, LoadedConfig};
-use crate::supervisor::joining::FleetArgs;
-use crate::supervisor::{confine, environment};
-use crate::{CliError, note, print};
+use self::unmatched::UnmatchedMode;
+use crate::args::{FleetArgs, SupervisorArgs};
+use crate::error::CliError;
+use crate::output::{CheckedWriter, note, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -39,23 +40,23 @@ Examples:
   weir run --allow api.github.com -- curl https://api.github.com/zen
   weir run --provider github -- gh pr list")]
 pub(crate) struct Args {
-    /// The policy. Without one, only what --allow names can be reached
+    /// The policy file. Without one, only the hosts given with --allow can be reached
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
+    /// Allow every program and method on ports 443 and 80 of a host, or on the given port. Deny rules still apply
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<AllowFlag>,
-    #[arg(long, value_name = "PROFILE", help = super::PROVIDER_HELP)]
+    #[arg(long, value_name = "PROFILE", help = crate::args::PROVIDER_HELP)]
     provider: Vec<String>,
     #[command(flatten)]
     ports: Ports,
-    /// Let through what no rule allows, and then write the least policy that allows the run to this file
+    /// Allow traffic that no rule allows, and then write the smallest policy that covers the run to this file
     #[arg(long, value_name = "OUT", conflicts_with = "ask")]
     learn: Option<PathBuf>,
-    /// Hold each request that no rule allows, and ask you: here, or with `weir top` or `weir answer`
+    /// Pause each request that no rule allows until you answer, on this terminal or with `weir top` or `weir answer`
     #[arg(long)]
     ask: bool,
-    /// Pass a variable in, or set one
+    /// Pass an environment variable into the sandbox, or set one there
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
     /// Let the command read a path
@@ -67,16 +68,16 @@ pub(crate) struct Args {
     /// Use this directory as the home [default: one for each project, under the state directory]
     #[arg(long, value_name = "DIR")]
     home: Option<PathBuf>,
-    /// Use a home that is gone when the command ends
+    /// Use a temporary home that is deleted when the command ends
     #[arg(long, conflicts_with = "home")]
     ephemeral: bool,
-    /// What confines it: native, or vm for a kernel of its own
+    /// The kind of sandbox: native, or vm for a virtual machine with its own kernel
     #[arg(long, default_value_t)]
     backend: BackendKind,
-    /// The image of a VM [default: default]
+    /// The image that a VM boots from [default: default]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
-    /// Print the mounts, variables and hosts, and run nothing
+    /// Print the mounts, variables and allowed hosts without running the command
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -92,14 +93,15 @@ impl Args {
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let early =
             (self.backend == BackendKind::Native && !self.dry_run).then(PrespawnedInit::spawn).unwrap_or_default();
-        let mut inputs = ConfigInputs {
+        let options = InputOptions {
             policy: self.policy.as_ref().into(),
             config: self.options.config.clone(),
             allow: self.allow.iter().cloned().chain(self.ports.allows()).collect(),
             providers: self.provider.clone(),
-            ..ConfigInputs::default()
+            ..InputOptions::default()
         };
-        self.naming.join(Some(self.backend), None, &mut inputs)?;
+        let mut inputs = ConfigInputs::new(options, crate::output::reporter());
+        fleet::join(&JoinOptions { backend: Some(self.backend), ..self.naming.join_options() }, &mut inputs)?;
         let loaded = inputs.load()?;
         environment::check_command(&loaded.config, &self.command)?;
         let (spec, settings) = (self.spec(&loaded)?, loaded.policy.settings());
@@ -133,7 +135,7 @@ impl Args {
         let hint = agents::hint(&self.command)
             .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
         hint.iter().for_each(note);
-        let mut assembly = Daemon::new(weir_supervisor::CliCommand::Run, &self.options, loaded)?;
+        let mut assembly = Daemon::new(weir_supervisor::CliCommand::Run, &self.options.daemon_options(), loaded)?;
         let published = self.ports.bind(&mut assembly)?;
         review.iter_mut().try_for_each(GitGuard::begin).map_err(CliError::new)?;
         Ok((assembly, published, Escort { guide, agents, hint, review }))

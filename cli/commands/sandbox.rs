@@ -14,17 +14,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weir_backend::{BackendKind, Connected, LocalSandboxes, Sandbox, SandboxError, SandboxSpec, Sandboxes, StartKind};
+use weir_daemon::paths::gateway_file;
+use weir_daemon::runtime::new_runtime;
+use weir_daemon::{files, fleet as joining};
 use weir_limits::Unit;
 use weir_limits::backend::FILE_BYTES;
 use weir_sandbox::ExecCommand;
 
 use super::WEIR_FAILED;
 use super::fleet::{self, WorkspaceArg};
-use crate::output::write_untrusted;
-use crate::places::{self, gateway_file};
-use crate::runtime::new_runtime;
-use crate::supervisor::joining;
-use crate::{files, note, print};
+use crate::output::{note, print, write_untrusted};
+use crate::sandboxes::local_sandboxes;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "\
@@ -117,7 +117,7 @@ pub(crate) struct Create {
     /// Open ports 443 and 80 of a host, or the port given, to every program and method. Deny rules still win
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<String>,
-    #[arg(long, value_name = "PROFILE", help = super::PROVIDER_HELP)]
+    #[arg(long, value_name = "PROFILE", help = crate::args::PROVIDER_HELP)]
     provider: Vec<String>,
     /// Pass a variable in, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
@@ -177,7 +177,7 @@ impl Command {
             Self::Forget { id, within } => {
                 fleet::run(async |remote| fleet::sandboxes::forget(remote, &within, &id).await)
             }
-            command => places::local_sandboxes().and_then(|local| {
+            command => local_sandboxes().and_then(|local| {
                 let runtime = new_runtime()?;
                 let outcome = runtime.block_on(command.perform(&local));
                 runtime.shutdown_background();
@@ -227,7 +227,9 @@ impl Command {
             Self::Rm { ids } => {
                 let mut status = 0;
                 for id in ids {
-                    status = joining::remove_sandbox(local, &id).await.map_or_else(|error| report(&error), |()| status);
+                    status = joining::remove_sandbox(local, &id, &crate::output::reporter())
+                        .await
+                        .map_or_else(|error| report(&error), |()| status);
                 }
                 return Ok(status);
             }

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
+use weir_daemon::OperatorConfig;
+use weir_daemon::config::TemporalConfig;
 use weir_limits::Limits;
 
-use crate::CliError;
-use crate::config::OperatorConfig;
-use crate::config::temporal::Section;
+use crate::error::CliError;
 
 /// Serves the sandboxes of `state_dir`. It ends only if the settings are wrong or the reaper is off.
 #[cfg(feature = "temporal")]
 pub(crate) async fn run_worker(
     config: &OperatorConfig,
-    section: &Section,
+    section: &TemporalConfig,
     state_dir: &Path,
     limits: &Limits,
 ) -> Result<(), CliError> {
@@ -37,14 +37,14 @@ pub(crate) async fn run_worker(
     let weir = std::env::current_exe().map_err(CliError::cannot("find weir's own binary"))?;
     let sandboxes = Arc::new(weir_backend::LocalSandboxes::new(weir, state_dir));
     let open = async || weir_delegate::Threads::open(&config.delegate, limits, state_dir, sandboxes.clone()).await;
-    ReaperWorker::new(server, &config.delegate.deployment, config.reaper, limits, |text| crate::note(text))
+    ReaperWorker::new(server, &config.delegate.deployment, config.reaper, limits, |text| crate::output::note(text))
         .run(open)
         .await;
     Ok(())
 }
 
 #[cfg(not(feature = "temporal"))]
-pub(crate) async fn run_worker(_: &OperatorConfig, _: &Section, _: &Path, _: &Limits) -> Result<(), CliError> {
+pub(crate) async fn run_worker(_: &OperatorConfig, _: &TemporalConfig, _: &Path, _: &Limits) -> Result<(), CliError> {
     Err(CliError::new("this build cannot use [temporal]; build weir with `--features temporal`"))
 }
 
@@ -53,7 +53,7 @@ pub(crate) async fn run_beside_gateway(config: &OperatorConfig, state_dir: &Path
     if let Some(section) = &config.temporal
         && let Err(error) = run_worker(config, section, state_dir, limits).await
     {
-        crate::note(format_args!("warning: this replica does not reap: {}", error.message()));
+        crate::output::note(format_args!("warning: this replica does not reap: {}", error.message()));
     }
     match std::future::pending::<std::convert::Infallible>().await {}
 }

@@ -22,10 +22,10 @@ impl Args {
     pub(crate) fn run(self) -> ExitCode {
         let mut schema = match self.file {
             SchemaKind::Policy => weir_policy::policy_schema(),
-            SchemaKind::Config => crate::config::schema(),
+            SchemaKind::Config => weir_daemon::config::schema(),
         };
         schema.sort_all_objects();
-        crate::print(io::stdout(), &format!("{schema:#}\n"));
+        crate::output::print(io::stdout(), &format!("{schema:#}\n"));
         ExitCode::SUCCESS
     }
 }

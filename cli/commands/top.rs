@@ -7,11 +7,13 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use weir_advisor::{Answer, Line, OperatorRequest, OperatorResponse, StatusSnapshot, Tone, view};
+use weir_daemon::operator::SupervisorClient;
 use weir_text::escape_to_ascii;
 
-use crate::supervisor::operator::client::{SupervisorClient, SupervisorSelector};
+use crate::args::SupervisorSelector;
+use crate::error::CliError;
+use crate::output::print;
 use crate::terminal::{AlternateScreen, edit_line, terminal_size};
-use crate::{CliError, print};
 
 const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -62,12 +64,14 @@ impl Args {
             let lines = view(&snapshot, (terminal_size().0, usize::MAX), None);
             print(io::stdout(), &lines.into_iter().map(|line| line.text + "\n").collect::<String>());
         } else {
-            let runtime = crate::runtime::new_runtime()?;
+            let runtime = weir_daemon::runtime::new_runtime()?;
             let top = Top { client, snapshot, selected: None, reason: None, status_message: String::new() };
             let exit_reason = runtime.block_on(top.run());
             // A read of the keyboard is still under way.
             runtime.shutdown_background();
-            exit_reason.map_err(CliError::cannot("show the view"))?.inspect(|exit_reason| crate::note(exit_reason));
+            exit_reason
+                .map_err(CliError::cannot("show the view"))?
+                .inspect(|exit_reason| crate::output::note(exit_reason));
         }
         Ok(ExitCode::SUCCESS)
     }

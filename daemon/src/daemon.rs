@@ -1,142 +1,193 @@
-//! Putting a supervisor together, and running it. `weir run` and `weir proxy` share all of this.
+//! This module assembles a supervisor and runs it, together with the reloader, the operator socket and the fleet link.
+//!
+//! `weir run`, `weir sandbox` and `weir proxy` all start their supervisor here.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::SignalKind;
-use weir_audit::{AuditLog, LogFile};
+use weir_audit::{AuditLog, AuditSinks, LogFile};
 use weir_limits::{BufferPool, Limits, Workers};
 use weir_net::{CertificateAuthority, Network};
 use weir_supervisor::{CallerSource, CliCommand, Supervisor, SupervisorParts};
 
-use super::inputs::LoadedConfig;
-use super::link::{Linked, Tee};
-use super::operator::Desk;
-use super::reload::{Reloader, StartupContext};
-use crate::config::middleware;
-use crate::runtime::{bind, catch_signal, listen, new_runtime, run_if_some};
-use crate::{CliError, note};
+use crate::config::inputs::LoadedConfig;
+use crate::config::middleware::{self, SupervisorIdentity};
+use crate::context::StartupContext;
+use crate::descriptors;
+use crate::error::DaemonError;
+use crate::fleet::link::LinkThread;
+use crate::fleet::membership::Membership;
+use crate::operator::server::OperatorSocket;
+use crate::reload::policy_store::LivePolicyStore;
+use crate::reload::reloader::Reloader;
+use crate::reload::watch::watch;
+use crate::report::{Report, Reporter};
+use crate::runtime::{bind, catch_signal, hostname, listen, new_runtime, run_if_some};
 
-#[derive(Default, clap::Args)]
-pub(crate) struct SupervisorArgs {
-    /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
-    #[arg(long, value_name = "FILE")]
-    pub(crate) config: Option<PathBuf>,
-    /// Append a record of every decision to this file, as OCSF, one JSON object a line
-    #[arg(long, value_name = "FILE")]
-    pub(crate) audit_log: Option<PathBuf>,
-    /// Serve /healthz, /readyz and /metrics on this address, such as 127.0.0.1:9090
-    #[arg(long, value_name = "ADDR")]
-    pub(crate) admin: Option<SocketAddr>,
+/// The optional outputs of a supervisor.
+#[derive(Clone, Default)]
+pub struct DaemonOptions {
+    /// The file to which audit records are appended.
+    pub audit_log: Option<PathBuf>,
+    /// The address on which health checks and metrics are served.
+    pub admin: Option<SocketAddr>,
 }
 
-/// A supervisor's parts that exist before its sandbox does.
-pub(crate) struct Daemon {
-    pub(crate) limits: Limits,
-    pub(crate) context: StartupContext,
-    pub(crate) loaded: LoadedConfig,
+/// A supervisor that is ready to start: its configuration is loaded, its audit log is open and its ports are bound.
+///
+/// Creating it is a separate step from [`Daemon::run`], so that a mistake stops start-up before a sandbox exists.
+pub struct Daemon {
+    /// The limits in effect, after lowering them to fit the descriptor limit.
+    pub limits: Limits,
+    /// The facts that no reload changes. The caller completes them before [`Daemon::run`].
+    pub context: StartupContext,
+    /// The configuration from which the first generation is made.
+    pub loaded: LoadedConfig,
     command: CliCommand,
     audit_file: Option<LogFile>,
-    admin: Option<TcpSocket>,
+    admin_socket: Option<TcpSocket>,
 }
 
 impl Daemon {
-    /// Opens the audit log and takes the admin port, so that a mistake in either stops everything else.
-    pub(crate) fn new(command: CliCommand, options: &SupervisorArgs, loaded: LoadedConfig) -> Result<Self, CliError> {
-        let limits = Limits::new(&crate::descriptors::fit_supervisor(loaded.policy.settings())?);
-        let audit_file = options.audit_log.as_ref().map(|path| {
-            LogFile::open(path, &limits).map_err(CliError::cannot(format!("open the audit log {}", path.display())))
-        });
-        let named = loaded.inputs.membership.as_ref().and_then(|membership| membership.drawn_name.clone());
-        let mut assembly = Self {
-            limits,
-            context: StartupContext {
-                id: named.unwrap_or_else(|| format!("{:016x}", fastrand::u64(..))),
-                ..StartupContext::default()
-            },
-            loaded,
-            command,
-            audit_file: audit_file.transpose()?,
-            admin: None,
-        };
-        assembly.admin = options.admin.map(|address| assembly.bind(address)).transpose()?;
-        Ok(assembly)
+    /// Opens the audit log and binds the admin port. `command` is the subcommand that hints in denials should refer to.
+    pub fn new(command: CliCommand, options: &DaemonOptions, loaded: LoadedConfig) -> Result<Self, DaemonError> {
+        let limits = Limits::new(&descriptors::fit_supervisor(loaded.policy.settings())?);
+
+        let mut audit_file = None;
+        if let Some(path) = &options.audit_log {
+            let action = format!("open the audit log {}", path.display());
+            audit_file = Some(LogFile::open(path, &limits).map_err(DaemonError::cannot(action))?);
+        }
+
+        let fleet_name = loaded.inputs.membership.as_ref().and_then(|membership| membership.generated_name.clone());
+        let id = fleet_name.unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
+        let context = StartupContext { id, ..StartupContext::default() };
+
+        let mut daemon = Self { limits, context, loaded, command, audit_file, admin_socket: None };
+        if let Some(address) = options.admin {
+            daemon.admin_socket = Some(daemon.bind(address)?);
+        }
+        Ok(daemon)
     }
 
-    /// Takes a port of the host without listening yet. Nothing will reach it through the supervisor.
-    pub(crate) fn bind(&mut self, address: SocketAddr) -> Result<TcpSocket, CliError> {
+    /// Returns the reporter that receives this daemon's messages for the user.
+    pub fn reporter(&self) -> &Reporter {
+        self.loaded.inputs.reporter()
+    }
+
+    /// Binds a port on the host without listening yet. The supervisor will never connect a client to that port.
+    pub fn bind(&mut self, address: SocketAddr) -> Result<TcpSocket, DaemonError> {
         let (socket, address) = bind(address)?;
         self.context.own_listeners.push(address);
         Ok(socket)
     }
 
-    pub(crate) fn new_ca(&self) -> Result<CertificateAuthority, CliError> {
-        CertificateAuthority::new(&self.context.id, &self.limits).map_err(CliError::new)
+    /// Generates the certificate authority with which this supervisor will terminate TLS.
+    pub fn new_ca(&self) -> Result<CertificateAuthority, DaemonError> {
+        CertificateAuthority::new(&self.context.id, &self.limits).map_err(DaemonError::other)
     }
 
-    /// Runs the supervisor beside `main`, on this one thread, and then finishes the audit log.
-    pub(crate) fn run<T>(
+    /// Runs the supervisor on the current thread until `main` returns, and then flushes the audit log.
+    ///
+    /// `callers` is called only if the operator file turns caller identification on. `main` is given the supervisor and
+    /// the admin port's address, and is responsible for passing connections to the supervisor.
+    pub fn run<T, E: From<DaemonError>>(
         self,
         ca: CertificateAuthority,
-        callers: impl FnOnce() -> Result<CallerSource, CliError>,
-        main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, CliError>,
-    ) -> Result<T, CliError> {
-        let Self { limits, context: around, mut loaded, command, audit_file, admin } = self;
-        let (id, state_dir) = (around.id.clone(), around.state_dir.clone());
-        around.resolve.iter().for_each(|resolve| loaded.policy.resolve_binaries(resolve));
-        // Only now, so that a sandbox keeps the limit that its programs expect.
-        let most = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-            .map_err(CliError::cannot("raise the descriptor limit"))?;
+        callers: impl FnOnce() -> Result<CallerSource, DaemonError>,
+        main: impl AsyncFnOnce(&Supervisor, Option<SocketAddr>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let reporter = self.reporter().clone();
+        let Self { limits, context, mut loaded, command, audit_file, admin_socket } = self;
+        let id = context.id.clone();
+        let state_dir = context.state_dir.clone();
+        context.resolve_binaries(&mut loaded.policy);
 
-        Workers::start().map_err(CliError::cannot("start the worker threads"))?;
+        // The limit is raised only now, so that a sandbox, which has already started, keeps the one its programs expect.
+        descriptors::raise_soft_limit()?;
+        Workers::start().map_err(DaemonError::cannot("start the worker threads"))?;
         let runtime = new_runtime()?;
-        let caller = middleware::Caller { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
-        let middleware = runtime.block_on(middleware::registry(&loaded.policy, &loaded.config, &caller))?;
-        let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+
+        let identity = SupervisorIdentity { limits: &limits, id: &id, state_dir: state_dir.as_deref() };
+        let registry = middleware::build_registry(&loaded.policy, &loaded.config, &identity)?;
+        runtime.block_on(middleware::connect_services(&registry, &loaded.policy, &reporter, |_| false))?;
+
         let membership = loaded.inputs.membership.clone();
-        let log = match membership.as_ref().map(|membership| membership.link(&limits)).transpose()? {
-            Some(link) => Some(AuditLog::start(Tee(link, audit_file), &id, &hostname, &limits)),
-            None => audit_file.map(|file| AuditLog::start(file, &id, &hostname, &limits)),
-        };
-        let log = log.transpose().map_err(CliError::cannot("start the audit log"))?;
-        let callers = loaded.config.identify_binaries.then(callers).transpose()?;
-        let reloader = Reloader::start((loaded, middleware), (&limits, around), |generation, network| {
+        let log = start_audit_log(audit_file, membership.as_deref(), &id, &limits)?;
+        let callers = if loaded.config.identify_binaries { Some(callers()?) } else { None };
+        let reloader = Reloader::start(loaded, registry, &limits, context, |generation, network| {
             let buffers = BufferPool::new(&limits);
             let network = Network::new(network, &buffers);
             Supervisor::new(SupervisorParts { generation, buffers, network, ca, log: log.clone(), callers, command })
         });
         let supervisor = reloader.supervisor().clone();
-        supervisor.advisor().set_policy_store(reloader.clone());
-        let linked =
-            membership.map(|membership| Linked::start(membership, &reloader, runtime.handle().clone())).transpose()?;
+        supervisor.advisor().set_policy_store(LivePolicyStore(Arc::clone(&reloader)));
+        let link_thread = match membership {
+            Some(membership) => Some(LinkThread::start(membership, &reloader, runtime.handle().clone())?),
+            None => None,
+        };
+        tracing::debug!(id, "supervisor started");
 
-        let outcome = runtime.block_on(async {
+        let result = runtime.block_on(async {
             let hangup = catch_signal(SignalKind::hangup())?;
-            let desk = Desk::open(state_dir, &id);
-            let admin = admin.map(listen).transpose()?;
+            let operator_socket = OperatorSocket::open(state_dir.as_deref(), &id, &reporter);
+            let admin = admin_socket.map(listen).transpose()?;
             let admin_address = admin.as_ref().and_then(|listener| listener.local_addr().ok());
             tokio::select! {
-                outcome = main(&supervisor, admin_address) => outcome,
+                result = main(&supervisor, admin_address) => result,
                 never = supervisor.run_maintenance() => never,
                 never = weir_sandbox::release_memory(&limits) => never,
-                never = reloader.watch(hangup) => never,
-                never = run_if_some(desk.as_ref().map(|desk| desk.serve(&supervisor, &limits))) => never,
+                never = watch(&reloader, hangup) => never,
+                never = run_if_some(operator_socket.as_ref().map(|socket| socket.serve(&supervisor, &limits))) => never,
                 never = run_if_some(admin.map(|listener| supervisor.serve_admin(listener))) => never,
             }
         });
+
+        tracing::debug!(id, "supervisor stopping");
         runtime.block_on(supervisor.save_tokens());
-        // Ends every connection, each of which writes its last record.
+        // This drops every connection, and each one writes its last audit record as it is dropped.
         runtime.shutdown_background();
-        if let Some(log) = log.filter(|log| !log.close()) {
-            note(format_args!("the audit log is incomplete: at least {} records were lost", log.dropped().max(1)));
-            if log.has_failed() {
-                crate::output::remember_failure("a write to the audit log failed".into());
-            }
+        if let Some(log) = log {
+            close_audit_log(&log, &reporter);
         }
-        linked.into_iter().for_each(Linked::finish);
-        outcome
+        if let Some(link_thread) = link_thread {
+            link_thread.finish(&reporter);
+        }
+        result
+    }
+}
+
+/// Starts an audit log that writes to the file, to the gateway, or to both. Returns `None` if there is neither.
+fn start_audit_log(
+    file: Option<LogFile>,
+    membership: Option<&Membership>,
+    id: &str,
+    limits: &Limits,
+) -> Result<Option<AuditLog>, DaemonError> {
+    if file.is_none() && membership.is_none() {
+        return Ok(None);
+    }
+    let mut sinks = AuditSinks { file, copy: None };
+    if let Some(membership) = membership {
+        let link = membership.link(limits)?;
+        sinks.copy = Some(Box::new(move |lines| link.log(lines)));
+    }
+    let log = AuditLog::start(sinks, id, &hostname(), limits).map_err(DaemonError::cannot("start the audit log"))?;
+    Ok(Some(log))
+}
+
+/// Flushes the audit log, and reports any records that were lost.
+fn close_audit_log(log: &AuditLog, reporter: &Reporter) {
+    let is_complete = log.close();
+    if is_complete {
+        return;
+    }
+    let lost = log.dropped().max(1);
+    reporter.note(format_args!("the audit log is incomplete: at least {lost} records were lost"));
+    if log.has_failed() {
+        reporter.send(Report::AuditWriteFailed);
     }
 }

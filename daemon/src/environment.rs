@@ -1,62 +1,67 @@
-//! The variables that a sandbox is given: placeholders, and never a secret.
+//! This module builds a sandbox's environment variables, which contain credential placeholders and never a secret.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use weir_credentials::Credentials;
 
-use crate::CliError;
-use crate::config::OperatorConfig;
+use crate::config::operator::OperatorConfig;
+use crate::error::DaemonError;
 
-/// The placeholders, and then each `--env`. One that would pass a provider's variable in leaves its placeholder.
-pub(crate) fn variables(
+/// Returns the providers' placeholder variables, followed by the variables from `--env` flags.
+///
+/// A value of `None` means that the variable is inherited from this process. A flag that would inherit a provider's
+/// variable is ignored, so the placeholder stays. A flag that would reveal a secret in any other way is an error.
+pub fn variables(
     config: &OperatorConfig,
-    asked: &[impl AsRef<OsStr>],
-) -> Result<Vec<(OsString, Option<OsString>)>, CliError> {
+    env_flags: &[impl AsRef<OsStr>],
+) -> Result<Vec<(OsString, Option<OsString>)>, DaemonError> {
     let credentials = &config.credentials;
-    let mut all: Vec<_> = credentials.variables().map(|(name, value)| (name.into(), Some(value.into()))).collect();
-    for (name, value) in asked.iter().map(|setting| variable(setting.as_ref())) {
-        if value.is_none() && credentials.variables().any(|(own, _)| name == *own) {
+    let mut variables: Vec<_> =
+        credentials.variables().map(|(name, placeholder)| (name.into(), Some(placeholder.into()))).collect();
+
+    for flag in env_flags {
+        let (name, value) = parse_env_flag(flag.as_ref());
+        if value.is_none() && credentials.variables().any(|(provider_variable, _)| name == *provider_variable) {
             continue;
         }
-        let passed = value.clone().or_else(|| std::env::var_os(&name)).unwrap_or_default();
         if credentials.is_revealed_by(name.as_encoded_bytes()) {
-            return Err(CliError::new("--env would hand a provider's secret to the sandbox"));
+            return Err(DaemonError::SecretInVariableName);
         }
-        if credentials.is_revealed_by(passed.as_encoded_bytes()) {
-            let name = name.display();
-            return Err(CliError::new(format!("--env {name} would hand a provider's secret to the sandbox")));
+        let effective_value = value.clone().or_else(|| std::env::var_os(&name)).unwrap_or_default();
+        if credentials.is_revealed_by(effective_value.as_encoded_bytes()) {
+            return Err(DaemonError::SecretInVariable(name));
         }
-        all.push((name, value));
+        variables.push((name, value));
     }
-    Ok(all)
+    Ok(variables)
 }
 
-/// One `--env`.
-fn variable(setting: &OsStr) -> (OsString, Option<OsString>) {
-    let mut parts = setting.as_bytes().splitn(2, |byte| *byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
-    (parts.next().unwrap_or_default(), parts.next())
+/// Splits `NAME` or `NAME=VALUE` into the name and the optional value.
+fn parse_env_flag(flag: &OsStr) -> (OsString, Option<OsString>) {
+    let mut parts = flag.as_bytes().splitn(2, |byte| *byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
+    let name = parts.next().unwrap_or_default();
+    (name, parts.next())
 }
 
-/// Refuses a command into which the caller's shell has expanded a secret.
-pub(crate) fn check_command(config: &OperatorConfig, command: &[OsString]) -> Result<(), CliError> {
-    match command.iter().any(|word| config.credentials.is_revealed_by(word.as_encoded_bytes())) {
-        true => Err(CliError::new(
-            "the command holds a provider's secret; let the sandbox expand the variable, as in: sh -c '... $NAME'",
-        )),
-        false => Ok(()),
+/// Rejects a command line into which the user's shell has expanded a secret.
+pub fn check_command(config: &OperatorConfig, command: &[OsString]) -> Result<(), DaemonError> {
+    if command.iter().any(|argument| config.credentials.is_revealed_by(argument.as_encoded_bytes())) {
+        return Err(DaemonError::SecretInCommand);
     }
+    Ok(())
 }
 
-/// The placeholders as lines that a shell can source.
-pub(crate) fn file(credentials: &Credentials) -> String {
-    credentials.variables().map(line).collect()
+/// Returns the providers' placeholder variables as lines that a shell can source.
+pub fn placeholder_assignments(credentials: &Credentials) -> String {
+    credentials.variables().map(|(name, placeholder)| shell_assignment(&name, &placeholder)).collect()
 }
 
-/// A value is quoted only where it must be.
-pub(crate) fn line((name, value): (String, String)) -> String {
-    match value.bytes().all(|c| c.is_ascii_alphanumeric() || b"_-.:/".contains(&c)) {
-        true => format!("{name}={value}\n"),
-        false => format!("{name}='{}'\n", value.replace('\'', r"'\''")),
+/// Returns the line `NAME=VALUE`, with the value quoted only if a shell needs that.
+pub fn shell_assignment(name: &str, value: &str) -> String {
+    if value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte)) {
+        format!("{name}={value}\n")
+    } else {
+        format!("{name}='{}'\n", value.replace('\'', r"'\''"))
     }
 }

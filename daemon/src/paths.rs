@@ -1,30 +1,49 @@
-//! Where weir keeps its own files and sandboxes, and finds its gateway.
+//! This module finds weir's own directories and the gateway's access file, from environment variables.
 
-use std::path::PathBuf;
+use std::env;
+use std::path::{Path, PathBuf};
 
-use weir_backend::LocalSandboxes;
+use crate::error::DaemonError;
 
-use crate::{CliError, note};
+/// The directory, under the state directory, that has one subdirectory for each running supervisor.
+pub(crate) const SUPERVISORS_DIR: &str = "supervisors";
 
-/// `WEIR_STATE_DIR`, or else weir's folder in the XDG state directory.
-pub(crate) fn state_dir() -> Result<PathBuf, CliError> {
-    let named = std::env::var_os("WEIR_STATE_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-    let dir = named.or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state"));
-    dir.ok_or_else(|| CliError::new("there is no state directory: set WEIR_STATE_DIR or HOME"))
+/// Returns the state directory: `WEIR_STATE_DIR`, or else `weir` in the XDG state directory.
+pub fn state_dir() -> Result<PathBuf, DaemonError> {
+    path_variable("WEIR_STATE_DIR").or_else(|| xdg_dir("XDG_STATE_HOME", ".local/state")).ok_or(DaemonError::NoStateDir)
 }
 
-pub(crate) fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
-    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(absolute(variable).or_else(|| Some(absolute("HOME")?.join(under_home)))?.join("weir"))
+/// Returns `explicit` if it is given, and otherwise the default [`state_dir`].
+pub fn state_dir_or(explicit: Option<&Path>) -> Result<PathBuf, DaemonError> {
+    match explicit {
+        Some(dir) => Ok(dir.to_owned()),
+        None => state_dir(),
+    }
 }
 
-/// The file that `WEIR_GATEWAY` names.
-pub(crate) fn gateway_file() -> Option<PathBuf> {
-    std::env::var_os("WEIR_GATEWAY").filter(|path| !path.is_empty()).map(PathBuf::from)
+/// Returns the file that `WEIR_GATEWAY` names, which contains a gateway's address and a token.
+pub fn gateway_file() -> Option<PathBuf> {
+    path_variable("WEIR_GATEWAY")
 }
 
-/// This user's sandboxes, supervised by this binary.
-pub(crate) fn local_sandboxes() -> Result<LocalSandboxes, CliError> {
-    let weir = std::env::current_exe().map_err(CliError::cannot("find weir's own binary"))?;
-    Ok(LocalSandboxes::new(weir, &state_dir()?).with_warnings(|warning| note(warning)).with_gateway(gateway_file()))
+/// Returns the user's own operator file, if it exists.
+pub(crate) fn default_operator_file() -> Option<PathBuf> {
+    let file = xdg_dir("XDG_CONFIG_HOME", ".config")?.join("config.toml");
+    file.exists().then_some(file)
+}
+
+/// Returns weir's subdirectory of the XDG base directory in `variable`, which defaults to `$HOME/under_home`.
+fn xdg_dir(variable: &str, under_home: &str) -> Option<PathBuf> {
+    // The XDG specification says to ignore relative paths.
+    let absolute = |name| path_variable(name).filter(|path| path.is_absolute());
+    let base = match absolute(variable) {
+        Some(dir) => dir,
+        None => absolute("HOME")?.join(under_home),
+    };
+    Some(base.join("weir"))
+}
+
+/// Returns the path in an environment variable, or `None` if the variable is unset or empty.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

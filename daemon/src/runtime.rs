@@ -1,75 +1,67 @@
-//! The async runtime, and the listeners and signals of a command that stays.
+//! This module creates the async runtime, TCP listeners and signal handlers that long-running commands need.
 
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use weir_limits::Limits;
 
-use crate::{CliError, note};
+use crate::error::DaemonError;
 
-/// A runtime whose blocking pool has a thread from the start, and keeps it. When a sandbox has used up the user's
-/// processes, blocking work then waits for that thread, where tokio would panic if it had none.
-pub(crate) fn new_runtime() -> Result<tokio::runtime::Runtime, CliError> {
-    // tokio panics too if it cannot start that first thread, so find out here whether a thread can be had.
-    let probe =
-        std::thread::Builder::new().spawn(|| {}).map_err(CliError::cannot("start a thread (see `ulimit -u`)"))?;
-    let _ = probe.join();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(Duration::MAX).build();
-    let runtime = runtime.map_err(CliError::cannot("start the runtime"))?;
+const LISTEN_BACKLOG: u32 = 4096;
+
+/// Creates a single-threaded runtime whose blocking pool starts with one thread and never releases it.
+///
+/// If a sandbox uses up the user's process quota, blocking work then waits for that thread. With an empty pool, tokio
+/// would panic instead.
+pub fn new_runtime() -> Result<Runtime, DaemonError> {
+    // tokio also panics if it cannot start that first thread, so check here that a thread can be created.
+    let probe = std::thread::Builder::new().spawn(|| {});
+    let _ = probe.map_err(DaemonError::cannot("start a thread (see `ulimit -u`)"))?.join();
+
+    let runtime = Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(Duration::MAX)
+        .build()
+        .map_err(DaemonError::cannot("start the runtime"))?;
     runtime.spawn_blocking(|| {});
     Ok(runtime)
 }
 
-/// Takes a port without listening yet, and says which it got.
-pub(crate) fn bind(address: SocketAddr) -> Result<(TcpSocket, SocketAddr), CliError> {
-    let bound = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+/// Binds a TCP socket without listening yet, and returns it with its actual address.
+pub fn bind(address: SocketAddr) -> Result<(TcpSocket, SocketAddr), DaemonError> {
+    let try_bind = || -> io::Result<_> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        socket.local_addr().map(|address| (socket, address))
+        let local_address = socket.local_addr()?;
+        Ok((socket, local_address))
     };
-    bound().map_err(CliError::cannot(format!("listen on {address}")))
+    try_bind().map_err(DaemonError::cannot(format!("listen on {address}")))
 }
 
-pub(crate) fn listen(socket: TcpSocket) -> Result<TcpListener, CliError> {
-    let address = socket.local_addr().map_err(CliError::cannot("listen"))?;
-    socket.listen(4096).map_err(CliError::cannot(format!("listen on {address}")))
+/// Starts listening on a socket from [`bind`]. This must be called inside a runtime.
+pub fn listen(socket: TcpSocket) -> Result<TcpListener, DaemonError> {
+    let address = socket.local_addr().map_err(DaemonError::cannot("listen"))?;
+    socket.listen(LISTEN_BACKLOG).map_err(DaemonError::cannot(format!("listen on {address}")))
 }
 
-pub(crate) fn catch_signal(kind: SignalKind) -> Result<Signal, CliError> {
-    signal(kind).map_err(CliError::cannot("catch signals"))
+/// Installs a handler for a signal, and returns the stream of its deliveries.
+pub fn catch_signal(kind: SignalKind) -> Result<Signal, DaemonError> {
+    signal(kind).map_err(DaemonError::cannot("catch signals"))
 }
 
-/// Never ready, unless there is work and that ends.
-pub(crate) async fn run_if_some<T>(work: Option<impl Future<Output = T>>) -> T {
-    match work {
-        Some(work) => work.await,
+/// Awaits `future` if there is one, and otherwise never completes. This makes a branch of `select!` optional.
+pub async fn run_if_some<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
         None => std::future::pending().await,
     }
 }
 
-/// `--admin`, for a command that has limits and no supervisor.
-#[derive(clap::Args)]
-pub(crate) struct AdminArgs {
-    /// Serve /healthz, /readyz and its limits' /metrics on this address, such as 127.0.0.1:9090
-    #[arg(long, value_name = "ADDR")]
-    admin: Option<SocketAddr>,
-}
-
-impl AdminArgs {
-    /// Takes the port. It listens once the work that this gives is begun, which ends only if it can't.
-    pub(crate) fn bind(&self, limits: &Limits) -> Result<impl Future<Output = CliError> + use<>, CliError> {
-        let (bound, limits) = (self.admin.map(bind).transpose()?, limits.clone());
-        Ok(run_if_some(bound.map(|(socket, address)| async move {
-            match listen(socket) {
-                Ok(listener) => {
-                    note(format_args!("admin on {address}"));
-                    weir_supervisor::serve_standalone_admin(&limits, listener).await
-                }
-                Err(failure) => failure,
-            }
-        })))
-    }
+/// Returns this machine's host name.
+pub(crate) fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -1,9 +1,9 @@
 //! git works inside `weir run`, and nothing that the command leaves in the project runs on the host unreviewed.
 
 mod guard;
-mod places;
+mod host_changes;
 mod settings;
-mod user;
+mod surroundings;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};

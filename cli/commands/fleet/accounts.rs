@@ -8,7 +8,8 @@ use weir_gateway::proto::{Enrollment, NewToken, Role};
 
 use super::table::{print_table, unix_seconds};
 use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
-use crate::{CliError, note, print};
+use crate::error::CliError;
+use crate::output::{note, print};
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir workspace create research")]

@@ -5,7 +5,8 @@ use std::time::Duration;
 use weir_gateway::proto::LogQuery;
 
 use super::{GatewayConnection, WorkspaceArg, call};
-use crate::{CliError, note};
+use crate::error::CliError;
+use crate::output::note;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 

@@ -10,7 +10,8 @@ use weir_gateway::proto::{self, Decision};
 use super::revisions::print_pushed;
 use super::table::print_table;
 use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 pub(crate) async fn list(gateway: &GatewayConnection, json: bool) -> Result<(), CliError> {
     let mut rows = Vec::new();

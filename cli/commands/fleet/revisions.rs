@@ -4,14 +4,14 @@ use std::io;
 use std::path::PathBuf;
 
 use serde_json::json;
+use weir_daemon::files::read;
 use weir_gateway::proto::{History, Push, Pushed, Which};
 use weir_limits::gateway::POLICY_BYTES;
 
 use super::table::{print_table, unix_seconds};
 use super::{GatewayConnection, MAX_PAGE_SIZE, WorkspaceArg, call};
-use crate::files::read;
-use crate::output::write_untrusted;
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::{print, write_untrusted};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

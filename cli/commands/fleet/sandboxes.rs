@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::table::{print_table, unix_seconds};
 use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
-use crate::CliError;
+use crate::error::CliError;
 
 pub(crate) async fn list(gateway: &GatewayConnection, within: &WorkspaceArg, json: bool) -> Result<(), CliError> {
     let mut rows = Vec::new();

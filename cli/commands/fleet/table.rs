@@ -5,8 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
-use crate::output::{format_age, print_json};
-use crate::print;
+use crate::output::{format_age, print, print_json};
 
 /// Prints `rows`, which are objects. Without `json` it shows `columns`, where a time is shown as an age.
 pub(super) fn print_table(rows: Vec<Value>, columns: &[&str], json: bool) {

@@ -6,7 +6,7 @@ use weir_gateway::proto::{NewTemplate, Workload};
 
 use super::table::{print_table, unix_seconds};
 use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
-use crate::CliError;
+use crate::error::CliError;
 use crate::output::print_json;
 
 #[derive(clap::Subcommand)]

@@ -3,10 +3,11 @@
 use std::io::{self, BufRead, IsTerminal};
 use std::path::PathBuf;
 
+use weir_daemon::trusted;
 use weir_text::Escaped;
 
-use crate::trusted::{self, TrustRecord};
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -30,9 +31,8 @@ impl Args {
     }
 
     fn confirm(&self) -> io::Result<bool> {
-        let (name, (_, current)) = (self.file.display(), trusted::unverified(&self.file)?);
-        let untrusted = TrustRecord::find(&self.file)?.filter(|record| record.read(&self.file).is_err());
-        let Some(approved) = untrusted.map(|record| record.approved()) else {
+        let (name, (_, current)) = (self.file.display(), trusted::read_unverified(&self.file)?);
+        let Some(approved) = trusted::approved_text_if_untrusted(&self.file)? else {
             print(io::stdout(), &format!("{name}: nothing to confirm\n"));
             return Ok(true);
         };
@@ -41,7 +41,7 @@ impl Args {
             return Ok(false);
         }
         // What was shown is what is accepted, whatever the file holds by now.
-        TrustRecord::find(&self.file)?.map_or(Ok(()), |record| record.confirm(&current))?;
+        trusted::confirm(&self.file, &current)?;
         print(io::stdout(), &format!("{name}: confirmed\n"));
         Ok(true)
     }

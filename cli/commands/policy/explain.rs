@@ -4,6 +4,9 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use weir_daemon::OperatorConfig;
+use weir_daemon::config::policy::load;
+
 use serde_json::json;
 use weir_credentials::INFERENCE_HOST;
 use weir_l7::http::{Fields, Framing, Method, Request};
@@ -15,9 +18,8 @@ use weir_policy::{
     WEBSOCKET_TEXT,
 };
 
-use crate::config::policy::load;
-use crate::config::{OperatorConfig, middleware};
-use crate::{CliError, print};
+use crate::error::CliError;
+use crate::output::print;
 
 #[derive(clap::Args)]
 pub(crate) struct ExplainArgs {
@@ -65,9 +67,9 @@ struct Explanation {
 impl ExplainArgs {
     pub(super) fn run(self) -> Result<bool, CliError> {
         let config = OperatorConfig::load(self.config.as_deref())?;
-        let mut policy = load(self.policy.as_deref(), &config.settings)?;
+        let mut policy = load(self.policy.as_deref(), &config.settings, &crate::output::reporter())?;
         self.allow.iter().cloned().for_each(|allow| policy.add_allow_flag(allow));
-        config.providers.check(&self.provider, &mut policy)?;
+        config.providers.validate(&self.provider, &mut policy)?;
         policy.resolve_binaries(|path| fs::canonicalize(path).ok());
 
         let method = Method::parse(&self.method)
@@ -103,7 +105,7 @@ impl ExplainArgs {
 
     fn request(&self, method: Method, url: &Url) -> Result<(Request, Vec<u8>), CliError> {
         let body = match &self.body {
-            Some(path) => crate::files::read(path, weir_limits::policy::MCP_BODY_BYTES)?,
+            Some(path) => weir_daemon::files::read(path, weir_limits::policy::MCP_BODY_BYTES)?,
             None => Vec::new(),
         };
         let mut fields = Fields::default();
@@ -155,7 +157,11 @@ impl ExplainArgs {
         if let Verdict::Deny(reason) = verdict {
             return denied(reason, Some(source));
         }
-        notes.extend(middleware::explain(policy, &url.authority.host));
+        let stages = policy.middlewares().iter().filter(|entry| entry.selects(&url.authority.host));
+        let keys: Vec<_> = stages.map(|entry| format!("`{}`", entry.key.escape_debug())).collect();
+        if !keys.is_empty() {
+            notes.push(format!("middleware may still change or refuse it: {}", keys.join(", then ")));
+        }
         let mut on_message = false;
         match request.websocket.then(|| grant.message_rules(&request.target)) {
             Some(Some(rules)) if self.body.is_some() => {

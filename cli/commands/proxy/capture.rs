@@ -8,15 +8,15 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use tokio::net::{TcpSocket, UdpSocket};
+use weir_daemon::runtime::listen;
+use weir_daemon::{Daemon, environment};
 use weir_limits::Limits;
 use weir_limits::process::CONFIG_BYTES;
 use weir_net::CertificateAuthority;
 use weir_supervisor::Supervisor;
 
-use crate::runtime::listen;
-use crate::supervisor::assemble::Daemon;
-use crate::supervisor::environment;
-use crate::{CliError, note};
+use crate::error::CliError;
+use crate::output::note;
 
 /// A kept key is of use only under the name that it had.
 const CA_NAME: &str = "sidecar";
@@ -47,7 +47,7 @@ impl Capture {
         let file = self.private_dir.join("ca.key");
         if file.exists() {
             let action = format!("use {} (remove it for a new CA)", file.display());
-            let key = crate::files::read(&file, CONFIG_BYTES)?;
+            let key = weir_daemon::files::read(&file, CONFIG_BYTES)?;
             return CertificateAuthority::restore(CA_NAME, &String::from_utf8_lossy(&key), limits)
                 .map_err(CliError::cannot(action));
         }
@@ -78,6 +78,6 @@ pub(super) fn share_trust(share_dir: &Path, added_roots: &str) -> Result<String,
         std::path::absolute(share_dir.join("ca-bundle.pem")).map_err(CliError::cannot("find the working directory"))?;
     let roots = weir_sandbox::system_roots();
     super::publish(&file, &format!("{}\n{added_roots}", String::from_utf8_lossy(&roots)))?;
-    let line = |name: &str| environment::line((name.into(), file.display().to_string()));
+    let line = |name: &str| environment::shell_assignment(name, &file.display().to_string());
     Ok(weir_sandbox::TRUST_VARIABLES.map(line).concat())
 }

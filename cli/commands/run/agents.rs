@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use weir_audit::DenialSummary;
+use weir_daemon::OperatorConfig;
+use weir_daemon::paths::state_dir;
 use weir_policy::AgentSpec;
 
-use crate::config::OperatorConfig;
-use crate::note;
-use crate::places::state_dir;
+use crate::output::note;
 
 const CHATGPT_EXPORT: &str = "export CHATGPT_ACCESS_TOKEN=$(jq -r .tokens.access_token ~/.codex/auth.json) \
     CHATGPT_ACCOUNT_ID=$(jq -r .tokens.account_id ~/.codex/auth.json)";

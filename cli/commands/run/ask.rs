@@ -15,8 +15,9 @@ use weir_advisor::{Advisor, Answer, Question, wrapped};
 use weir_sandbox::Console;
 use weir_text::escape_to_ascii;
 
+use crate::error::CliError;
+use crate::output::{note, print};
 use crate::terminal::{edit_line, terminal_size};
-use crate::{CliError, note, print};
 
 /// How often a question on the screen is checked for having been answered elsewhere.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 use weir_advisor::{Advisor, LearnedPolicy, counted};
+use weir_daemon::trusted;
 
-use crate::trusted::TrustRecord;
-use crate::{CliError, note};
+use crate::error::CliError;
+use crate::output::note;
 
 /// Where the policy will go. The folder is opened before the sandbox starts, which may be able to move it or to
 /// leave a link in the file's place.
@@ -39,12 +40,11 @@ impl LearnOutput {
         let LearnedPolicy { text, requests_allowed: passed, rules_added: rules, warnings } =
             advisor.learned_policy().map_err(CliError::new)?;
         if let Err(error) = self.write(&text) {
-            crate::print(io::stderr(), &text);
+            crate::output::print(io::stderr(), &text);
             return Err(CliError::new(format_args!("cannot write the policy above to {shown}: {error}")));
         }
         // It may be the run's own policy, which would otherwise look as if the sandbox had replaced it.
-        let confirmed = TrustRecord::find(&self.path)
-            .and_then(|record| record.map_or(Ok(()), |record| record.confirm(text.as_bytes())));
+        let confirmed = trusted::confirm(&self.path, text.as_bytes());
         confirmed.map_err(CliError::cannot(format!("note that weir wrote {shown}")))?;
         note(format_args!(
             "let through {} that had no rule, and wrote {} to {shown}",

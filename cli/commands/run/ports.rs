@@ -7,14 +7,15 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use tokio::net::TcpSocket;
+use weir_daemon::Daemon;
+use weir_daemon::runtime::listen;
 use weir_net::AsyncTransport;
 use weir_policy::AllowFlag;
 use weir_sandbox::{NativeSandbox, RESERVED_PORTS};
 use weir_supervisor::Supervisor;
 
-use crate::runtime::listen;
-use crate::supervisor::assemble::Daemon;
-use crate::{CliError, note};
+use crate::error::CliError;
+use crate::output::note;
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Ports {

@@ -7,7 +7,7 @@ use weir_supervisor::Supervisor;
 
 use super::ask::Prompter;
 use super::learn::LearnOutput;
-use crate::CliError;
+use crate::error::CliError;
 
 pub(crate) enum UnmatchedMode {
     Deny,

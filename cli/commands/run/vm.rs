@@ -8,18 +8,19 @@ use std::thread;
 
 use tokio::signal::unix::SignalKind;
 use tokio::sync::oneshot;
+use weir_daemon::LoadedConfig;
+use weir_daemon::backend::native as confine;
+use weir_daemon::backend::vm::Connection;
+use weir_daemon::paths::state_dir;
+use weir_daemon::runtime::catch_signal;
 use weir_limits::Limits;
 use weir_sandbox::vm::{ConflictReport, CopyPlan, ImageStore, RunStore, Vm, VmRun};
 use weir_sandbox::{ExecCommand, PlanOptions};
 
 use super::{Args, describe};
 use crate::commands::recover;
-use crate::places::state_dir;
-use crate::runtime::catch_signal;
-use crate::supervisor::confine;
-use crate::supervisor::inputs::LoadedConfig;
-use crate::supervisor::vm::Connection;
-use crate::{CliError, note};
+use crate::error::CliError;
+use crate::output::note;
 
 pub(super) fn run(args: &Args, spec: PlanOptions, loaded: LoadedConfig) -> Result<ExitCode, CliError> {
     let (share, review) = CopyPlan::new(spec, &Limits::new(loaded.policy.settings())).map_err(CliError::new)?;
@@ -56,7 +57,7 @@ pub(super) fn run(args: &Args, spec: PlanOptions, loaded: LoadedConfig) -> Resul
         let vm = Arc::clone(&vm);
         async move { vm.connect(port).await.map(Connection) }
     };
-    crate::supervisor::vm::run(&vm, assembly, ca, &[], async |supervisor| {
+    weir_daemon::backend::vm::run(&vm, assembly, ca, &[], async |supervisor| {
         escort.beside(supervisor, published.beside(supervisor, connect, command)).await
     })
 }

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use weir_backend::{ClaimedSandbox, SandboxInstance, Suspension};
+use weir_daemon::backend::native as confine;
+use weir_daemon::fleet::Membership;
+use weir_daemon::{Daemon, LoadedConfig, environment};
 use weir_sandbox::{Error, HomeMode, LongLivedSandbox, PlanOptions, ResourceLimits, SandboxPlan};
 use weir_supervisor::Supervisor;
 
 use super::venvs;
-use crate::CliError;
-use crate::supervisor::assemble::Daemon;
-use crate::supervisor::inputs::LoadedConfig;
-use crate::supervisor::membership::Membership;
-use crate::supervisor::{confine, environment};
+use crate::error::CliError;
 
 pub(super) fn run(
     resident: &ClaimedSandbox,

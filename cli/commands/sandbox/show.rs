@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use weir_backend::{BashResult, CapturedText, DirectoryListing, Ending, EntryKind, PythonResult, SandboxSummary};
 use weir_limits::backend::{LISTING_ENTRIES, OUTPUT_BYTES};
 
-use crate::output::{format_age, print_json, write_untrusted};
-use crate::{note, print};
+use crate::output::{format_age, note, print, print_json, write_untrusted};
 
 /// As `timeout` has it.
 const TIMED_OUT: u8 = 124;

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weir_backend::{ClaimedSandbox, SandboxInstance, Suspension};
+use weir_daemon::paths::state_dir;
+use weir_daemon::{Daemon, environment};
 use weir_net::CertificateAuthority;
 use weir_sandbox::vm::{ChannelStream, GuestAccount, ImageStore, Vm, VmStart, VmStorage};
 use weir_supervisor::Supervisor;
 
-use crate::CliError;
-use crate::places::state_dir;
-use crate::supervisor::assemble::Daemon;
-use crate::supervisor::environment;
+use crate::error::CliError;
 
 /// What a guest's memory takes for granted of its supervisor: programs hold on to the CA and to addresses.
 #[derive(Serialize, Deserialize)]
@@ -45,9 +44,9 @@ pub(super) fn run(resident: &ClaimedSandbox, assembly: Daemon) -> Result<(), Cli
             (assembly.new_ca()?, Vec::new(), warning.into_iter().collect())
         }
     };
-    vm.finish_boot(&crate::supervisor::confine::added_roots(&ca, &assembly)).map_err(CliError::new)?;
+    vm.finish_boot(&weir_daemon::backend::native::added_roots(&ca, &assembly)).map_err(CliError::new)?;
     let (vm, ca_key) = (Arc::new(vm), ca.key_pem());
-    crate::supervisor::vm::run(&vm, assembly, ca, &stand_ins, async |supervisor| {
+    weir_daemon::backend::vm::run(&vm, assembly, ca, &stand_ins, async |supervisor| {
         let machine = Connected { vm: &vm, supervisor, ca_key };
         resident.serve(&machine, cold, warnings, &limits).await.map_err(CliError::cannot("serve the control socket"))
     })
@@ -79,6 +78,6 @@ impl SandboxInstance for Connected<'_> {
     }
 
     async fn wait_for_exit(&self) {
-        crate::note(self.vm.wait_for_exit().await);
+        crate::output::note(self.vm.wait_for_exit().await);
     }
 }

@@ -11,17 +11,18 @@ use weir_sandbox::{
 };
 use weir_supervisor::{CallerSource, Supervisor};
 
-use super::assemble::Daemon;
-use super::inputs::LoadedConfig;
-use crate::places::state_dir;
+use crate::config::inputs::LoadedConfig;
+use crate::daemon::Daemon;
+use crate::error::DaemonError;
+use crate::paths::state_dir;
+use crate::report::Reporter;
 use crate::trusted::RunMarker;
-use crate::{CliError, note};
 
 /// What the operator file and the policy say of a sandbox. It must not be able to change them, nor `files`.
-pub(crate) fn spec<'a>(
+pub fn spec<'a>(
     LoadedConfig { config, policy, .. }: &'a LoadedConfig,
     files: impl Iterator<Item = &'a PathBuf>,
-) -> Result<PlanOptions, CliError> {
+) -> Result<PlanOptions, DaemonError> {
     let ((user, group), credentials, mut ports) = (policy.run_as(), &config.credentials, policy.ports());
     if credentials.has_inference_routes() && !ports.contains(&443) {
         ports.push(443);
@@ -46,36 +47,37 @@ pub(crate) fn spec<'a>(
 }
 
 /// For those of the `exposed` files that decide what a sandbox may do.
-pub(crate) fn marks(
+pub fn marks(
     exposed: &[PathBuf],
     LoadedConfig { config, inputs, .. }: &LoadedConfig,
-) -> Result<Vec<RunMarker>, CliError> {
-    let decides = |path: &&PathBuf| inputs.guarded_policy() == Some(path) || config.keeps_copy_of(path);
-    exposed.iter().filter(decides).map(|path| RunMarker::new(path)).collect()
+) -> Result<Vec<RunMarker>, DaemonError> {
+    let decides = |path: &&PathBuf| inputs.protected_policy_file() == Some(path) || config.keeps_copy_of(path);
+    exposed.iter().filter(decides).map(|path| RunMarker::new(path, inputs.reporter())).collect()
 }
 
 /// What a workload trusts beside the system's roots, in PEM: the supervisor's CA, and then the operator's own roots,
 /// which its clients meet wherever weir does not terminate TLS.
-pub(crate) fn added_roots(ca: &CertificateAuthority, assembly: &Daemon) -> String {
+pub fn added_roots(ca: &CertificateAuthority, assembly: &Daemon) -> String {
     ca.certificate_pem() + &weir_sandbox::certificates_pem(&assembly.loaded.config.trust.extra_roots())
 }
 
 /// Starts the sandbox, and serves its connections for as long as `main` takes.
-pub(crate) fn run<T>(
+pub fn run<T, E: From<DaemonError>>(
     (plan, early): (SandboxPlan, PrespawnedInit),
     mut assembly: Daemon,
-    main: impl AsyncFnOnce(&Supervisor, NativeSandbox) -> Result<T, CliError>,
-) -> Result<T, CliError> {
+    main: impl AsyncFnOnce(&Supervisor, NativeSandbox) -> Result<T, E>,
+) -> Result<T, E> {
     let has_agent = plan.has_agent();
+    let reporter = assembly.reporter().clone();
     // These outlive the sandbox.
     let _marks = marks(plan.exposed_files(), &assembly.loaded)?;
     // The kernel makes the namespaces while we make the CA.
-    let starting = plan.start(early, &assembly.limits).map_err(CliError::new)?;
+    let starting = plan.start(early, &assembly.limits).map_err(DaemonError::other)?;
     let ca = assembly.new_ca()?;
-    let (sandbox, network) = starting.finish_setup(&added_roots(&ca, &assembly)).map_err(CliError::new)?;
-    sandbox.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    assembly.context.resolve = Some(Box::new(sandbox.resolver()));
-    assembly.context.frozen = Some(sandbox.read_only_files().map_err(CliError::new)?);
+    let (sandbox, network) = starting.finish_setup(&added_roots(&ca, &assembly)).map_err(DaemonError::other)?;
+    sandbox.warnings().iter().for_each(|warning| reporter.note(format_args!("warning: {warning}")));
+    assembly.context.resolve_path = Some(Box::new(sandbox.resolver()));
+    assembly.context.read_only_files = Some(sandbox.read_only_files().map_err(DaemonError::other)?);
 
     let SandboxSockets { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture, refused_ports: refusals } = network;
     let own_listeners = assembly.context.own_listeners.clone();
@@ -84,7 +86,7 @@ pub(crate) fn run<T>(
     let outcome = assembly.run(ca, callers, async |supervisor, _| {
         let sockets =
             || Ok((UdpSocket::from_std(dns_udp)?, TcpListener::from_std(dns_tcp)?, TcpListener::from_std(proxy)?));
-        let (dns_udp, dns_tcp, proxy) = sockets().map_err(CliError::cannot::<io::Error>("serve the sandbox"))?;
+        let (dns_udp, dns_tcp, proxy) = sockets().map_err(DaemonError::cannot::<io::Error>("serve the sandbox"))?;
         let captured = async || capture.accept().await.map(|captured| (captured.stream, captured.destination));
         tokio::select! {
             outcome = main(supervisor, sandbox) => outcome,
@@ -94,16 +96,16 @@ pub(crate) fn run<T>(
         }
     });
     if !has_agent {
-        suggest_host_ports(&refusals, &own_listeners);
+        suggest_host_ports(&refusals, &own_listeners, &reporter);
     }
     outcome
 }
 
 /// Tells the user about each service of the host that the command looked for on the sandbox's own loopback.
-fn suggest_host_ports(refusals: &RefusedPorts, own_listeners: &[SocketAddr]) {
+fn suggest_host_ports(refusals: &RefusedPorts, own_listeners: &[SocketAddr], reporter: &Reporter) {
     for port in refusals.open_on_host() {
         if own_listeners.iter().all(|own| own.port() != port) {
-            note(format_args!(
+            reporter.note(format_args!(
                 "a connection to localhost:{port} was refused, since the sandbox has a localhost of its own; to reach \
                  this machine's, add --allow-host-port {port}"
             ));

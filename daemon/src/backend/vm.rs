@@ -15,21 +15,21 @@ use weir_supervisor::{
     CallerResolver, CallerSource, GuestConnection as IncomingConnection, ListenerKind, ReportedCaller, Supervisor,
 };
 
-use super::assemble::Daemon;
-use crate::CliError;
+use crate::daemon::Daemon;
+use crate::error::DaemonError;
 
 /// Serves the connections of a guest that has been greeted with `ca`, for as long as `main` takes.
 ///
 /// `stand_ins` are those that its memory may hold.
-pub(crate) fn run<T>(
+pub fn run<T, E: From<DaemonError>>(
     vm: &Arc<Vm>,
     mut assembly: Daemon,
     ca: CertificateAuthority,
     stand_ins: &[String],
-    main: impl AsyncFnOnce(&Supervisor) -> Result<T, CliError>,
-) -> Result<T, CliError> {
+    main: impl AsyncFnOnce(&Supervisor) -> Result<T, E>,
+) -> Result<T, E> {
     let guest = Arc::downgrade(vm);
-    assembly.context.resolve = Some(Box::new(move |path| guest.upgrade()?.resolve(path)));
+    assembly.context.resolve_path = Some(Box::new(move |path| guest.upgrade()?.resolve(path)));
     assembly.run(
         ca,
         || Ok(CallerSource::in_guest()),
@@ -66,7 +66,7 @@ fn carried(
 }
 
 /// In a guest: finds callers as a supervisor does natively.
-pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> CallerLookup {
+pub fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> CallerLookup {
     // Without its threads, the look-ups run on the guest's one thread, which is slower but still right.
     let _ = weir_limits::Workers::start();
     let witness = CallerResolver::new(CallerSource::in_sandbox(sock_diag, proc), limits);
@@ -86,7 +86,7 @@ pub(crate) fn identify(sock_diag: OwnedFd, proc: OwnedFd, limits: &Limits) -> Ca
 }
 
 /// A stream of the channel, as the supervisor wants it.
-pub(crate) struct Connection(pub(crate) ChannelStream);
+pub struct Connection(pub ChannelStream);
 
 impl AsyncTransport for Connection {
     fn reset(&self) {

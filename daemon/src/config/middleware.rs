@@ -1,109 +1,122 @@
-//! Joining a policy's `network_middlewares` to the operator's registrations.
+//! This module connects the entries in a policy's `network_middlewares` to the services in the operator file.
 
 use std::fmt::Display;
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use weir_l7::Host;
 use weir_limits::Limits;
 use weir_middleware::{EntryError, MiddlewareContext, Registration, Registry, SigningKey, TcpConnector, UnreadyEntry};
 use weir_policy::Policy;
 
-use crate::config::OperatorConfig;
-use crate::places::state_dir;
-use crate::{CliError, print};
+use super::operator::OperatorConfig;
+use crate::error::{DaemonError, PolicyLineError};
+use crate::paths::state_dir_or;
+use crate::report::Reporter;
 
-/// The supervisor on whose behalf services are called.
-pub(crate) struct Caller<'a> {
-    pub(crate) limits: &'a Limits,
-    pub(crate) id: &'a str,
-    /// Where the signing key is, if not in the usual place.
-    pub(crate) state_dir: Option<&'a Path>,
+/// The supervisor on whose behalf middleware services are called.
+pub struct SupervisorIdentity<'a> {
+    /// The supervisor's limits.
+    pub limits: &'a Limits,
+    /// The sandbox id that is sent to the services.
+    pub id: &'a str,
+    /// The state directory that contains the signing key, or `None` for the default one.
+    pub state_dir: Option<&'a Path>,
 }
 
-impl Caller<'_> {
-    pub(crate) fn environment(&self, config: &OperatorConfig, signs: bool) -> Result<MiddlewareContext, CliError> {
+impl SupervisorIdentity<'_> {
+    /// Returns the context for calls to services. The signing key is read, or created, only if `needs_signing_key`.
+    pub fn context(&self, config: &OperatorConfig, needs_signing_key: bool) -> Result<MiddlewareContext, DaemonError> {
+        let signing_key = if needs_signing_key { Some(Arc::new(signing_key(self.state_dir)?)) } else { None };
         Ok(MiddlewareContext {
             limits: self.limits.clone(),
             sandbox_id: self.id.into(),
-            signing_key: signs.then(|| signing_key(self.state_dir)).transpose()?.map(Arc::new),
+            signing_key,
             connector: Arc::new(TcpConnector(config.pins.clone())),
         })
     }
 }
 
-/// The policy's stages. A service that is down gets a warning, and one that disagrees with the files is an error.
-pub(crate) async fn registry(
+/// Opens the key that signs calls to middleware services, and creates it on first use.
+pub fn signing_key(state_dir: Option<&Path>) -> Result<SigningKey, DaemonError> {
+    let dir = state_dir_or(state_dir)?;
+    SigningKey::open(&dir).map_err(DaemonError::cannot(format!("use the signing key in {}", dir.display())))
+}
+
+/// Builds the policy's middleware stages. It blocks to compile built-in stages and read the key, but calls no service.
+pub(crate) fn build_registry(
     policy: &Policy,
     config: &OperatorConfig,
-    caller: &Caller<'_>,
-) -> Result<Registry, CliError> {
-    let registry = bind(policy, config, caller)?;
-    prepare(&registry, policy, |_| false).await?;
-    Ok(registry)
+    identity: &SupervisorIdentity<'_>,
+) -> Result<Registry, DaemonError> {
+    let is_used = |service: &Registration| policy.middlewares().iter().any(|entry| entry.middleware == service.name());
+    let needs_signing_key = config.middleware.iter().any(|service| service.is_authenticated() && is_used(service));
+    let context = identity.context(config, needs_signing_key)?;
+    Registry::new(policy, &config.middleware, &context).map_err(|errors| invalid_entries(policy, &errors))
 }
 
-/// Compiles the built-ins and reads the signing key. This blocks, and calls no service.
-pub(crate) fn bind(policy: &Policy, config: &OperatorConfig, caller: &Caller<'_>) -> Result<Registry, CliError> {
-    let used = |service: &Registration| policy.middlewares().iter().any(|entry| entry.middleware == service.name());
-    let signs = config.middleware.iter().any(|service| service.is_authenticated() && used(service));
-    let registry = Registry::new(policy, &config.middleware, &caller.environment(config, signs)?);
-    registry.map_err(|errors| refuse(policy, &errors))
-}
-
-/// Calls each service. One that disagrees with the files is an error, unless it `is_excused` and counts as down.
-pub(crate) async fn prepare(
+/// Calls each service once, to check that it is up and agrees with the configuration.
+///
+/// A service that is down gets a warning. A service that disagrees is an error, unless `is_tolerated` returns true for
+/// it, in which case it is treated as down.
+pub(crate) async fn connect_services(
     registry: &Registry,
     policy: &Policy,
-    is_excused: impl Fn(&UnreadyEntry<'_>) -> bool,
-) -> Result<(), CliError> {
-    let setbacks = registry.prepare().await.into_iter();
-    let (mistakes, absent): (Vec<_>, Vec<_>) = setbacks.partition(|one| one.is_misconfigured() && !is_excused(one));
-    let said =
-        |UnreadyEntry { entry, error: fault }: &UnreadyEntry<'_>| format!("middleware {:?}: {fault}", entry.middleware);
-    if !mistakes.is_empty() {
-        let cause = |mistake| format!("{}; `weir middleware check` says more", said(mistake));
-        return Err(CliError::lines(mistakes.iter().map(|one| at(policy, one.entry.line, "error", cause(one)))));
+    reporter: &Reporter,
+    is_tolerated: impl Fn(&UnreadyEntry<'_>) -> bool,
+) -> Result<(), DaemonError> {
+    let unready = registry.prepare().await;
+    let describe = |unready: &UnreadyEntry<'_>| format!("middleware {:?}: {}", unready.entry.middleware, unready.error);
+
+    let mut errors = Vec::new();
+    for service in &unready {
+        if service.is_misconfigured() && !is_tolerated(service) {
+            let message = format!("{}; `weir middleware check` says more", describe(service));
+            errors.push(line_error(policy, service.entry.line, message));
+        }
     }
-    for setback in &absent {
-        let fate = if setback.entry.fail_open { "goes on uninspected" } else { "is refused" };
-        warn(policy, setback.entry.line, format_args!("{}; until it answers, its traffic {fate}", said(setback)));
+    if !errors.is_empty() {
+        return Err(DaemonError::InvalidMiddleware(errors));
+    }
+
+    for service in &unready {
+        let effect = if service.entry.fail_open { "goes on uninspected" } else { "is refused" };
+        let message = format!("{}; until it answers, its traffic {effect}", describe(service));
+        warn(reporter, policy, service.entry.line, message);
     }
     Ok(())
 }
 
-/// Binds the entries without calling anything, and gives the number of warnings. Unless the operator file `is_final`,
-/// another could register a name that it lacks.
-pub(crate) fn check_entries(policy: &Policy, config: &OperatorConfig, is_final: bool) -> Result<usize, CliError> {
-    let caller = Caller { limits: &Limits::new(policy.settings()), id: "", state_dir: None };
-    let errors = Registry::new(policy, &config.middleware, &caller.environment(config, false)?).err();
-    let (open, errors): (Vec<_>, Vec<_>) =
-        errors.into_iter().flatten().partition(|one| one.is_unregistered && !is_final);
-    open.iter().for_each(|entry| warn(policy, entry.line, &entry.cause));
-    if errors.is_empty() { Ok(open.len()) } else { Err(refuse(policy, &errors)) }
+/// Validates the policy's middleware entries without calling any service, and returns the number of warnings.
+///
+/// An entry whose service is not registered is an error if `require_registered`. Otherwise it is a warning, because the
+/// policy may be meant for another operator file.
+pub fn validate_entries(
+    policy: &Policy,
+    config: &OperatorConfig,
+    require_registered: bool,
+    reporter: &Reporter,
+) -> Result<usize, DaemonError> {
+    let identity = SupervisorIdentity { limits: &Limits::new(policy.settings()), id: "", state_dir: None };
+    let Err(problems) = Registry::new(policy, &config.middleware, &identity.context(config, false)?) else {
+        return Ok(0);
+    };
+
+    let (warnings, errors): (Vec<_>, Vec<_>) =
+        problems.into_iter().partition(|problem| problem.is_unregistered && !require_registered);
+    for warning in &warnings {
+        warn(reporter, policy, warning.line, &warning.cause);
+    }
+    if errors.is_empty() { Ok(warnings.len()) } else { Err(invalid_entries(policy, &errors)) }
 }
 
-/// What `weir policy explain`, which runs no stage, says of them.
-pub(crate) fn explain(policy: &Policy, host: &Host) -> Option<String> {
-    let stages = policy.middlewares().iter().filter(|entry| entry.selects(host));
-    let keys: Vec<_> = stages.map(|entry| format!("`{}`", entry.key.escape_debug())).collect();
-    (!keys.is_empty()).then(|| format!("middleware may still change or refuse it: {}", keys.join(", then ")))
+fn invalid_entries(policy: &Policy, errors: &[EntryError]) -> DaemonError {
+    DaemonError::InvalidMiddleware(errors.iter().map(|error| line_error(policy, error.line, &error.cause)).collect())
 }
 
-pub(crate) fn signing_key(named: Option<&Path>) -> Result<SigningKey, CliError> {
-    let dir = named.map_or_else(state_dir, |dir| Ok(dir.to_owned()))?;
-    SigningKey::open(&dir).map_err(CliError::cannot(format!("use the signing key in {}", dir.display())))
+fn line_error(policy: &Policy, line: u32, message: impl Display) -> PolicyLineError {
+    PolicyLineError { file: policy.file().into(), line, message: message.to_string() }
 }
 
-fn refuse(policy: &Policy, errors: &[EntryError]) -> CliError {
-    CliError::lines(errors.iter().map(|error| at(policy, error.line, "error", &error.cause)))
-}
-
-fn warn(policy: &Policy, line: u32, cause: impl Display) {
-    print(io::stderr(), &(at(policy, line, "warning", cause) + "\n"));
-}
-
-fn at(policy: &Policy, line: u32, level: &str, cause: impl Display) -> String {
-    format!("{}:{line}: {level}: {cause}", policy.file().escape_debug())
+fn warn(reporter: &Reporter, policy: &Policy, line: u32, message: impl Display) {
+    reporter.diagnostic(format_args!("{}:{line}: warning: {message}", policy.file().escape_debug()));
 }

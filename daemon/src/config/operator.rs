@@ -1,302 +1,288 @@
-//! The operator file, and the joining of a policy to what it registers.
+//! This module validates the operator file, and reads the CAs and other files that it names, into an [`OperatorConfig`].
 
-mod file;
-pub(crate) mod middleware;
-pub(crate) mod policy;
-mod providers;
-pub(crate) mod temporal;
-mod upstream_proxy;
-
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use schemars::JsonSchema;
-use serde::Deserialize;
-use toml::{Spanned, Value};
-use weir_credentials::{Credentials, FileCheck, InferenceConfig, ProviderConfig};
+use weir_credentials::{Credentials, FileCheck};
 use weir_l7::Host;
 use weir_limits::reload::TRUSTED_BYTES;
-use weir_limits::{Layer, SetBy, Settings};
-use weir_middleware::Registration;
+use weir_limits::{Layer, Settings};
+use weir_middleware::{Registration, RegistrationConfig};
 use weir_net::{AddressClass, FakeIpRange, NetworkConfig, TrustStore, UpstreamProxy};
 use weir_policy::Diagnostic;
 
-pub(crate) use self::file::OperatorFile;
-use self::providers::Providers;
-pub(crate) use self::providers::print_warnings;
-use crate::{CliError, trusted};
+use super::document::{Document, DottedEntry, NetworkSection, flatten};
+use super::file::OperatorFile;
+use super::providers::Providers;
+use super::temporal::TemporalConfig;
+use super::upstream_proxy;
+use crate::error::{BoxError, DaemonError};
+use crate::trusted;
 
-/// What the operator has set. With no file, the defaults.
-pub(crate) struct OperatorConfig {
-    /// Where it was read from.
-    pub(crate) file: Option<PathBuf>,
-    /// The file and those that it names, none of which a sandbox may change.
-    pub(crate) files: Vec<PathBuf>,
-    /// Why each CA or login that it names and goes without could not be used.
-    pub(crate) unusable_files: Vec<Diagnostic>,
-    /// The scripts and skills of delegation, which another process will use and a sandbox may not change either.
-    pub(crate) protected_paths: Vec<PathBuf>,
-    pub(crate) settings: Settings,
-    pub(crate) identify_binaries: bool,
+/// The validated settings of the operator file, or the defaults if there is no such file.
+pub struct OperatorConfig {
+    /// The operator's values for the limits. A policy may lower them.
+    pub settings: Settings,
+    /// Whether the supervisor identifies the program behind each connection.
+    pub identify_binaries: bool,
+    /// The CAs that are trusted for upstream servers.
+    pub trust: TrustStore,
+    /// The credential providers and inference routes.
+    pub providers: Providers,
+    /// The providers' secrets. This is empty unless the configuration was loaded for a supervisor.
+    pub credentials: Credentials,
+    /// The middleware services that a policy may use.
+    pub middleware: Vec<Arc<Registration>>,
+    /// The `[delegate]` section.
+    pub delegate: weir_delegate::Config,
+    /// The `[reaper]` section.
+    pub reaper: weir_delegate::ReaperConfig,
+    /// The `[temporal]` section.
+    pub temporal: Option<TemporalConfig>,
+    /// The host names that resolve to a fixed address, without DNS.
     pub(crate) pins: HashMap<Host, IpAddr>,
-    pub(crate) trust: TrustStore,
-    fake_ip_range: FakeIpRange,
-    pub(crate) proxy: Option<UpstreamProxy>,
-    /// The files that hold secrets other than the providers', none of which a sandbox may see.
+    /// An error for each CA or proxy login that could not be read and was left out.
+    pub(crate) unusable_files: Vec<Diagnostic>,
+    /// The scripts and skills of delegation. Another process will use them, so a sandbox must not change them.
+    pub(crate) protected_paths: Vec<PathBuf>,
+    /// The files that contain secrets other than the providers'. A sandbox must not see them.
     pub(crate) secret_files: Vec<PathBuf>,
-    pub(crate) providers: Providers,
-    /// Empty until [`OperatorConfig::attach`].
-    pub(crate) credentials: Credentials,
-    pub(crate) middleware: Vec<Arc<Registration>>,
-    pub(crate) delegate: weir_delegate::Config,
-    pub(crate) reaper: weir_delegate::ReaperConfig,
-    pub(crate) temporal: Option<temporal::Section>,
+    /// The operator file and the files without secrets that it names. A sandbox must not change them.
+    files: Vec<PathBuf>,
+    fake_ip_range: FakeIpRange,
+    proxy: Option<UpstreamProxy>,
 }
 
-/// A table whose keys hold dots. Written without quotes, TOML reads those as nested tables.
-type Dotted = BTreeMap<Spanned<String>, Value>;
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schemars(title = "weir operator file")]
-struct Document {
-    #[schemars(schema_with = "limits_schema")]
-    limits: Dotted,
-    identity: IdentitySection,
-    network: NetworkSection,
-    provider: Vec<ProviderConfig>,
-    inference: InferenceConfig,
-    middleware: Vec<weir_middleware::RegistrationConfig>,
-    delegate: weir_delegate::Config,
-    reaper: weir_delegate::ReaperConfig,
-    temporal: Option<temporal::Section>,
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-struct IdentitySection {
-    #[schemars(with = "Option<String>")]
-    binaries: Option<Spanned<String>>,
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-struct NetworkSection {
-    #[schemars(with = "Vec<PathBuf>")]
-    extra_ca: Vec<Spanned<PathBuf>>,
-    #[schemars(with = "BTreeMap<String, String>")]
-    hosts: Dotted,
-    #[schemars(with = "Option<String>")]
-    fake_ip_range: Option<Spanned<String>>,
-    #[schemars(with = "Option<String>")]
-    upstream_proxy: Option<Spanned<String>>,
-    #[schemars(with = "Option<upstream_proxy::Bypass>")]
-    upstream_no_proxy: Option<Spanned<upstream_proxy::Bypass>>,
-    #[schemars(with = "Option<PathBuf>")]
-    upstream_proxy_auth_file: Option<Spanned<PathBuf>>,
-    #[schemars(with = "Option<bool>")]
-    upstream_proxy_auth_allow_insecure: Option<Spanned<bool>>,
-    #[schemars(with = "Option<bool>")]
-    upstream_proxy_connect_by_hostname: Option<Spanned<bool>>,
-}
-
-impl OperatorConfig {
-    /// Reads `path`, or else the user's own file if there is one.
-    pub(crate) fn load(path: Option<&Path>) -> Result<Self, CliError> {
-        Self::parse(OperatorFile::read(path)?.as_ref(), &|_| Ok(()), &[])?.complete()
-    }
-
-    /// Parses an operator file, and reads the files that it names once `check` has passed them. A CA or a login that
-    /// cannot be read is left out, and listed in `unusable_files`. `registered` is the middleware that the same text
-    /// gave before, which stands in for a registration whose CA can no longer be read.
-    pub(crate) fn parse(
-        file: Option<&OperatorFile>,
-        check: FileCheck<'_>,
-        registered: &[Arc<Registration>],
-    ) -> Result<Self, CliError> {
-        let mut config = Self {
-            file: None,
-            files: Vec::new(),
-            unusable_files: Vec::new(),
-            protected_paths: Vec::new(),
+impl Default for OperatorConfig {
+    fn default() -> Self {
+        Self {
             settings: Settings::default(),
             identify_binaries: true,
-            pins: HashMap::new(),
             trust: TrustStore::default(),
-            fake_ip_range: FakeIpRange::default(),
-            proxy: None,
-            secret_files: Vec::new(),
             providers: Providers::default(),
             credentials: Credentials::default(),
             middleware: Vec::new(),
-            delegate: Default::default(),
-            reaper: Default::default(),
+            delegate: weir_delegate::Config::default(),
+            reaper: weir_delegate::ReaperConfig::default(),
             temporal: None,
-        };
+            pins: HashMap::new(),
+            unusable_files: Vec::new(),
+            protected_paths: Vec::new(),
+            secret_files: Vec::new(),
+            files: Vec::new(),
+            fake_ip_range: FakeIpRange::default(),
+            proxy: None,
+        }
+    }
+}
+
+impl OperatorConfig {
+    /// Loads `path`, or else the user's default operator file if it exists. No provider's secret is read.
+    pub fn load(path: Option<&Path>) -> Result<Self, DaemonError> {
+        let file = OperatorFile::read(path)?;
+        Self::parse(file.as_ref(), &|_| Ok(()), &[])?.require_all_files()
+    }
+
+    /// Parses an operator file, and reads each file that it names after `check` has accepted that file.
+    ///
+    /// A CA or a proxy login that cannot be read is left out, and listed in `unusable_files`. `previous_middleware` is
+    /// what the same text registered earlier. It replaces any registration whose CA can no longer be read.
+    pub(crate) fn parse(
+        file: Option<&OperatorFile>,
+        check: FileCheck<'_>,
+        previous_middleware: &[Arc<Registration>],
+    ) -> Result<Self, Diagnostic> {
+        let mut config = Self::default();
         let Some(file) = file else { return Ok(config) };
-        config.read(file, check, registered)?;
-        config.delegate.file = Some(file.path.clone());
-        config.delegate.check_file = Some(trusted::verify);
-        config.protected_paths = config.delegate.protected_paths();
+        let document: Document = toml::from_str(&file.text).map_err(|error| file.syntax_error(&error))?;
+
+        for DottedEntry { key, value, span } in flatten(&document.limits) {
+            config.settings.set(Layer::Operator, &key, &value).map_err(|error| file.error(span, error))?;
+        }
+        if let Some(binaries) = &document.identity.binaries {
+            config.identify_binaries = match binaries.get_ref().trim().to_ascii_lowercase().as_str() {
+                "on" => true,
+                "off" => false,
+                _ => return Err(file.error(binaries.span(), "`binaries` is \"on\" or \"off\"")),
+            };
+        }
+        config.apply_network(&document.network, file, check)?;
+        config.apply_middleware(&document.middleware, file, check, previous_middleware)?;
+        config.apply_upstream_proxy(&document.network, file, check)?;
+        config.providers = Providers::new(document.provider, document.inference, file.directory());
+        config.apply_delegate(document.delegate, file);
+        config.reaper = document.reaper;
+        if let Some(temporal) = document.temporal {
+            config.apply_temporal(temporal, file);
+        }
         config.files.push(file.path.clone());
-        config.file = Some(file.path.clone());
         Ok(config)
     }
 
-    /// Refuses a configuration that has had to leave a file out.
-    pub(crate) fn complete(self) -> Result<Self, CliError> {
+    /// Fails if [`OperatorConfig::parse`] had to leave a file out. Only a reload tolerates that.
+    pub(crate) fn require_all_files(self) -> Result<Self, DaemonError> {
         if self.unusable_files.is_empty() { Ok(self) } else { Err(self.unusable_files.into()) }
     }
 
-    /// Every file or folder that decides something, but for the policy.
+    /// Returns every file and directory, apart from the policy, that a sandbox must not change.
     pub(crate) fn trusted_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.loaded_files().chain(&self.protected_paths)
     }
 
-    /// Whether a copy of the file is kept while a sandbox could write it, to tell whether it has been changed. A tool
-    /// server's program may be too large for that, and is then only read-only inside.
-    pub(crate) fn keeps_copy_of(&self, path: &PathBuf) -> bool {
-        let is_small = || path.metadata().is_ok_and(|found| found.len() <= TRUSTED_BYTES.row().default);
-        self.loaded_files().any(|file| file == path) || (self.protected_paths.contains(path) && is_small())
-    }
-
-    /// Those of the trusted files that a supervisor itself reads or runs.
+    /// Returns the trusted files that the supervisor itself reads or runs.
     pub(crate) fn loaded_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.files.iter().chain(self.credentials.trusted_files())
     }
 
+    /// Returns every file that contains a secret, and that a sandbox therefore must not see.
     pub(crate) fn hidden_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.secret_files.iter().chain(self.credentials.secret_files())
     }
 
-    /// Hands over the trust and the corporate proxy.
-    pub(crate) fn take_network(&mut self, own_listeners: Vec<SocketAddr>) -> NetworkConfig {
-        let (trust, proxy) = (std::mem::take(&mut self.trust), self.proxy.take());
-        NetworkConfig { pins: self.pins.clone(), trust, own_listeners, proxy, fake_ip_range: self.fake_ip_range }
+    /// Returns whether weir keeps a copy of a file while a sandbox could write it, in order to detect a change.
+    ///
+    /// A tool server's program may be too large to copy. It is then only mounted read-only.
+    pub(crate) fn keeps_copy_of(&self, path: &PathBuf) -> bool {
+        let is_small = || path.metadata().is_ok_and(|metadata| metadata.len() <= TRUSTED_BYTES.row().default);
+        self.loaded_files().any(|file| file == path) || (self.protected_paths.contains(path) && is_small())
     }
 
-    fn read(
+    /// Returns the `[network]` settings, moving the trust store and the corporate proxy out of `self`.
+    pub fn take_network(&mut self, own_listeners: Vec<SocketAddr>) -> NetworkConfig {
+        NetworkConfig {
+            pins: self.pins.clone(),
+            trust: std::mem::take(&mut self.trust),
+            own_listeners,
+            proxy: self.proxy.take(),
+            fake_ip_range: self.fake_ip_range,
+        }
+    }
+
+    fn apply_network(
         &mut self,
+        network: &NetworkSection,
         file: &OperatorFile,
         check: FileCheck<'_>,
-        registered: &[Arc<Registration>],
     ) -> Result<(), Diagnostic> {
-        let document: Document = toml::from_str(&file.text).map_err(|error| file.syntax_error(&error))?;
-        for (id, figure, span) in flatten(&document.limits) {
-            self.settings.set(Layer::Operator, &id, &figure).map_err(|error| file.error(span, error))?;
-        }
-        if let Some(switch) = &document.identity.binaries {
-            self.identify_binaries = match switch.get_ref().trim().to_ascii_lowercase().as_str() {
-                "on" => true,
-                "off" => false,
-                _ => return Err(file.error(switch.span(), "`binaries` is \"on\" or \"off\"")),
-            };
-        }
-        for (name, address, span) in flatten(&document.network.hosts) {
-            let (host, address) = pin(&name, &address).map_err(|cause| file.error(span.clone(), cause))?;
+        for entry in flatten(&network.hosts) {
+            let (host, address) = parse_pin(&entry, file)?;
             if self.pins.insert(host, address).is_some() {
-                return Err(file.error(span, "this host is pinned twice"));
+                return Err(file.error(entry.span, "this host is pinned twice"));
             }
         }
-        if let Some(range) = &document.network.fake_ip_range {
+        if let Some(range) = &network.fake_ip_range {
             self.fake_ip_range = range.get_ref().parse().map_err(|error| file.error(range.span(), error))?;
         }
-        for named in &document.network.extra_ca {
-            let path = file.directory().join(named.get_ref());
-            if let Err(cause) = check(&path).and_then(|()| self.trust.add_file(&path).map_err(|it| it.to_string())) {
-                self.unusable_files.push(file.error(named.span(), format!("cannot use {}: {cause}", path.display())));
+        for ca in &network.extra_ca {
+            let path = file.directory().join(ca.get_ref());
+            if let Err(cause) = self.add_ca(&path, check) {
+                self.unusable_files.push(file.unusable_file_error(ca.span(), &path, cause));
             }
             self.files.push(path);
         }
-        for (index, section) in document.middleware.iter().enumerate() {
-            let registration = match (self.register(section, file, check), registered.get(index)) {
-                (Ok(registration), _) => Arc::new(registration),
-                (Err(error), None) => return Err(error),
-                (Err(error), Some(earlier)) => {
+        Ok(())
+    }
+
+    fn add_ca(&mut self, path: &Path, check: FileCheck<'_>) -> Result<(), BoxError> {
+        check(path)?;
+        self.trust.add_file(path)?;
+        Ok(())
+    }
+
+    fn apply_middleware(
+        &mut self,
+        sections: &[RegistrationConfig],
+        file: &OperatorFile,
+        check: FileCheck<'_>,
+        previous_middleware: &[Arc<Registration>],
+    ) -> Result<(), Diagnostic> {
+        for (index, section) in sections.iter().enumerate() {
+            let registration = match self.register_middleware(section, file, check) {
+                Ok(registration) => Arc::new(registration),
+                Err(error) => {
+                    let Some(previous) = previous_middleware.get(index) else { return Err(error) };
                     self.unusable_files.push(error);
-                    Arc::clone(earlier)
+                    Arc::clone(previous)
                 }
             };
             self.files.extend(registration.ca_file().map(Path::to_path_buf));
             self.middleware.push(registration);
         }
-        self.proxy = self.upstream_proxy(&document.network, file, check)?;
-        let (listed, inference) = (document.provider, document.inference);
-        self.providers = Providers { listed, inference, directory: file.directory().into() };
-        (self.delegate, self.reaper) = (document.delegate, document.reaper);
-        for secret in self.delegate.secrets() {
+        Ok(())
+    }
+
+    fn register_middleware(
+        &self,
+        section: &RegistrationConfig,
+        file: &OperatorFile,
+        check: FileCheck<'_>,
+    ) -> Result<Registration, Diagnostic> {
+        let registered = self.middleware.iter().map(Arc::as_ref);
+        let registration =
+            section.register(file.directory(), registered).map_err(|(span, cause)| file.error(span, cause))?;
+        if let Some(path) = registration.ca_file() {
+            check(path).map_err(|cause| file.unusable_file_error(0..0, path, cause))?;
+        }
+        Ok(registration)
+    }
+
+    /// Sets the corporate proxy. If its login cannot be read, the proxy is used without a login.
+    fn apply_upstream_proxy(
+        &mut self,
+        network: &NetworkSection,
+        file: &OperatorFile,
+        check: FileCheck<'_>,
+    ) -> Result<(), Diagnostic> {
+        let Some(mut proxy) = upstream_proxy::parse(network, file)? else { return Ok(()) };
+        if let Some(auth_file) = &network.upstream_proxy_auth_file {
+            let path = file.directory().join(auth_file.get_ref());
+            if let Err(cause) = upstream_proxy::load_login(&mut proxy, &path, &self.settings, check) {
+                self.unusable_files.push(file.unusable_file_error(auth_file.span(), &path, cause));
+            }
+            self.secret_files.push(path);
+        }
+        self.proxy = Some(proxy);
+        Ok(())
+    }
+
+    fn apply_delegate(&mut self, mut delegate: weir_delegate::Config, file: &OperatorFile) {
+        for secret in delegate.secrets() {
             if let weir_delegate::Secret::File(path) = secret {
                 self.secret_files.push(file.directory().join(path));
             }
         }
-        self.files
-            .extend(self.delegate.policy.iter().map(|path| file.directory().join(path)).filter(|it| it.is_file()));
-        self.temporal = document.temporal;
-        if let Some(temporal) = &mut self.temporal {
-            temporal
-                .ca
-                .iter_mut()
-                .chain(&mut temporal.api_key_file)
-                .for_each(|path| *path = file.directory().join(&path));
-            self.files.extend(temporal.ca.clone());
-            self.secret_files.extend(temporal.api_key_file.clone());
-        }
-        Ok(())
+        let policy = delegate.policy.as_ref().map(|path| file.directory().join(path));
+        self.files.extend(policy.filter(|path| path.is_file()));
+
+        delegate.file = Some(file.path.clone());
+        delegate.check_file = Some(trusted::verify);
+        self.protected_paths = delegate.protected_paths();
+        self.delegate = delegate;
     }
 
-    fn register(
-        &self,
-        section: &weir_middleware::RegistrationConfig,
-        file: &OperatorFile,
-        check: FileCheck<'_>,
-    ) -> Result<Registration, Diagnostic> {
-        let registered = section.register(file.directory(), self.middleware.iter().map(|earlier| &**earlier));
-        let registration = registered.map_err(|(span, cause)| file.error(span, cause))?;
-        if let Some(path) = registration.ca_file() {
-            check(path).map_err(|cause| file.error(0..0, format!("cannot use {}: {cause}", path.display())))?;
-        }
-        Ok(registration)
+    fn apply_temporal(&mut self, mut temporal: TemporalConfig, file: &OperatorFile) {
+        temporal.ca = temporal.ca.map(|path| file.directory().join(path));
+        temporal.api_key_file = temporal.api_key_file.map(|path| file.directory().join(path));
+        self.files.extend(temporal.ca.clone());
+        self.secret_files.extend(temporal.api_key_file.clone());
+        self.temporal = Some(temporal);
     }
 }
 
-/// The JSON Schema of an operator file.
-pub(crate) fn schema() -> serde_json::Value {
-    schemars::schema_for!(Document).into()
-}
-
-fn limits_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-    weir_policy::limits_schema(&[SetBy::Operator, SetBy::Policy]).try_into().unwrap_or_default()
-}
-
-fn pin(name: &str, address: &str) -> Result<(Host, IpAddr), String> {
-    let host = Host::parse(name).map_err(|error| error.to_string())?;
-    match address.trim().parse() {
-        _ if host.ip().is_some() => Err("only a name can be pinned, not an address".into()),
-        Ok(address) if AddressClass::of(address) == AddressClass::Blocked => {
-            Err(format!("{address} is always blocked"))
-        }
-        Ok(address) => Ok((host, address)),
-        Err(_) => Err(format!("{host} must be pinned to one IP address, without a port")),
+/// Parses one entry of `[network.hosts]` into a host name and the address to which it is pinned.
+fn parse_pin(entry: &DottedEntry, file: &OperatorFile) -> Result<(Host, IpAddr), Diagnostic> {
+    let span = entry.span.clone();
+    let host = Host::parse(&entry.key).map_err(|error| file.error(span.clone(), error))?;
+    if host.ip().is_some() {
+        return Err(file.error(span, "only a name can be pinned, not an address"));
     }
-}
-
-/// Each whole key, its value as text, and where the key starts.
-fn flatten(table: &Dotted) -> Vec<(String, String, Range<usize>)> {
-    let mut pending: Vec<_> = table.iter().map(|(key, value)| (key.get_ref().clone(), value, key.span())).collect();
-    let mut flat = Vec::new();
-    while let Some((key, value, span)) = pending.pop() {
-        match value {
-            Value::Table(inner) => {
-                pending.extend(inner.iter().map(|(k, value)| (format!("{key}.{k}"), value, span.clone())))
-            }
-            Value::String(text) => flat.push((key, text.clone(), span)),
-            Value::Integer(number) => flat.push((key, number.to_string(), span)),
-            _ => flat.push((key, String::new(), span)),
-        }
+    let Ok(address) = entry.value.trim().parse() else {
+        return Err(file.error(span, format!("{host} must be pinned to one IP address, without a port")));
+    };
+    if AddressClass::of(address) == AddressClass::Blocked {
+        return Err(file.error(span, format!("{address} is always blocked")));
     }
-    flat.sort_by_key(|(.., span)| span.start);
-    flat
+    Ok((host, address))
 }

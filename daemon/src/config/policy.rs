@@ -1,4 +1,4 @@
-//! Reading a policy under the operator's figures.
+//! This module loads a policy file for the commands that inspect a policy without running a supervisor.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -7,28 +7,29 @@ use weir_limits::Settings;
 use weir_limits::policy::FILE_BYTES;
 use weir_policy::Policy;
 
-use crate::{CliError, files, print};
+use crate::error::DaemonError;
+use crate::files;
+use crate::report::Reporter;
 
-/// Reads a policy and prints its warnings. No file means that nothing is allowed.
-pub(crate) fn load(path: Option<&Path>, operator: &Settings) -> Result<Policy, CliError> {
+/// Reads and compiles a policy under the operator's limits, and reports its warnings.
+///
+/// With no `path`, it returns a policy that denies everything.
+pub fn load(path: Option<&Path>, operator: &Settings, reporter: &Reporter) -> Result<Policy, DaemonError> {
     let Some(path) = path else { return Ok(Policy::deny_all(operator)) };
-    let bytes = files::read_within(path, FILE_BYTES, operator.get(FILE_BYTES));
-    let bytes = bytes.map_err(|error| unreadable(path, &error, operator))?;
-    let policy = Policy::parse(&path.display().to_string(), &bytes, operator)?;
-    print_warnings(&policy);
+    let name = path.display().to_string();
+    let bytes = read(path, operator.get(FILE_BYTES)).map_err(DaemonError::cannot(format!("read the policy {name}")))?;
+    let policy = Policy::parse(&name, &bytes, operator)?;
+    reporter.diagnostics(policy.warnings());
     Ok(policy)
 }
 
-pub(crate) fn print_warnings(policy: &Policy) {
-    let warnings: String = policy.warnings().iter().map(|warning| format!("{warning}\n")).collect();
-    print(io::stderr(), &warnings);
-}
-
-fn unreadable(path: &Path, error: &io::Error, operator: &Settings) -> CliError {
-    let failure = CliError::cannot(format!("read the policy {}", path.display()));
-    if error.kind() == ErrorKind::FileTooLarge {
-        let figure = FILE_BYTES.quantity(operator.get(FILE_BYTES));
-        return failure(format!("the file is too large: the limit {} is {figure}", FILE_BYTES.id()));
+fn read(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+    match files::read_within(path, FILE_BYTES, max_bytes) {
+        Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+            let value = FILE_BYTES.quantity(max_bytes);
+            let message = format!("the file is too large: the limit {} is {value}", FILE_BYTES.id());
+            Err(io::Error::new(ErrorKind::FileTooLarge, message))
+        }
+        result => result,
     }
-    failure(error.to_string())
 }

@@ -1,99 +1,98 @@
-//! Joining the operator's providers, `--provider` and the policy.
+//! This module loads credentials from the operator file's providers and from `--provider` flags.
+//!
+//! In every method, `provider_args` are the values of those flags. The endpoints of the providers that they name are
+//! added to the policy.
 
-use std::io;
 use std::path::{Path, PathBuf};
 
 use weir_credentials::{CredentialInputs, CredentialReload, Credentials, FileCheck, InferenceConfig, ProviderConfig};
 use weir_limits::Limits;
 use weir_policy::Policy;
 
-use crate::config::OperatorConfig;
-use crate::places::state_dir;
+use crate::error::DaemonError;
+use crate::paths::state_dir;
+use crate::report::Reporter;
 use crate::runtime::new_runtime;
-use crate::{CliError, print};
 
-/// What the operator file says about credentials. No secret is in it.
+/// The operator file's `[[provider]]` and `[inference]` sections. They say where secrets come from, and contain none.
 #[derive(Default)]
-pub(crate) struct Providers {
-    pub(crate) listed: Vec<ProviderConfig>,
-    pub(crate) inference: InferenceConfig,
-    /// What its paths are relative to.
-    pub(crate) directory: PathBuf,
-}
-
-impl OperatorConfig {
-    /// Reads every secret into `self.credentials`, and opens in `policy` the endpoints of those that `--provider` names.
-    pub(crate) fn attach(
-        &mut self,
-        opened: &[String],
-        policy: &mut Policy,
-        check: FileCheck<'_>,
-    ) -> Result<(), CliError> {
-        let Providers { listed, inference, .. } = &self.providers;
-        if listed.is_empty() && inference.is_empty() && opened.is_empty() {
-            return self.providers.check(opened, policy);
-        }
-        let (limits, state) = (Limits::new(policy.settings()), state_dir().ok());
-        let setup = self.providers.setup(opened, &limits, state.as_deref());
-        self.credentials =
-            new_runtime()?.block_on(Credentials::load_checked(&setup, policy, check)).map_err(CliError::new)?;
-        print_warnings(&self.credentials);
-        Ok(())
-    }
-}
-
-pub(crate) fn print_warnings(credentials: &Credentials) {
-    credentials.warnings().iter().for_each(|warning| print(io::stderr(), &format!("{warning}\n")));
+pub struct Providers {
+    configured: Vec<ProviderConfig>,
+    inference: InferenceConfig,
+    /// The directory to which the paths in those sections are relative.
+    directory: PathBuf,
 }
 
 impl Providers {
-    /// As [`OperatorConfig::attach`], for a supervisor that is running: a secret that cannot be read is only withheld.
+    pub(super) fn new(configured: Vec<ProviderConfig>, inference: InferenceConfig, directory: &Path) -> Self {
+        Self { configured, inference, directory: directory.into() }
+    }
+
+    /// Reads every secret, for a supervisor that is starting. A secret that cannot be read is an error.
+    pub(super) fn load(
+        &self,
+        provider_args: &[String],
+        policy: &mut Policy,
+        check: FileCheck<'_>,
+    ) -> Result<Credentials, DaemonError> {
+        // With no secrets to read, start-up can skip creating a runtime.
+        if self.configured.is_empty() && self.inference.is_empty() && provider_args.is_empty() {
+            self.validate(provider_args, policy)?;
+            return Ok(Credentials::default());
+        }
+        let limits = Limits::new(policy.settings());
+        let state_dir = state_dir().ok();
+        let inputs = self.inputs(provider_args, &limits, state_dir.as_deref());
+        new_runtime()?.block_on(Credentials::load_checked(&inputs, policy, check)).map_err(DaemonError::other)
+    }
+
+    /// Reads every secret again, for a running supervisor. A secret that cannot be read is only marked as unavailable.
     pub(crate) fn reload(
         &self,
-        opened: &[String],
+        provider_args: &[String],
         policy: &mut Policy,
         reload: &CredentialReload<'_>,
-    ) -> Result<Credentials, CliError> {
-        let (limits, state) = (Limits::new(policy.settings()), state_dir().ok());
-        Credentials::reload(&self.setup(opened, &limits, state.as_deref()), policy, reload).map_err(CliError::new)
-    }
-
-    /// As [`OperatorConfig::attach`], as far as that needs no secret.
-    pub(crate) fn check(&self, opened: &[String], policy: &mut Policy) -> Result<(), CliError> {
+    ) -> Result<Credentials, DaemonError> {
         let limits = Limits::new(policy.settings());
-        Credentials::validate(&self.setup(opened, &limits, None), policy).map_err(CliError::new)
+        let state_dir = state_dir().ok();
+        let inputs = self.inputs(provider_args, &limits, state_dir.as_deref());
+        Credentials::reload(&inputs, policy, reload).map_err(DaemonError::other)
     }
 
-    /// For `weir policy check`: gives the number of warnings. Unless the operator file is `final`, another could
-    /// attach a provider that it lacks.
-    pub(crate) fn check_policy(&self, file: &Path, policy: &mut Policy, is_final: bool) -> Result<usize, CliError> {
-        if is_final {
-            return self.check(&[], policy).map(|()| 0);
-        }
-        let mut unsettled = policy.credential_bindings();
-        unsettled.retain(|(name, ..)| !self.listed.iter().any(|provider| provider.name() == name));
-        for (name, _, source) in &unsettled {
-            let place = format!("{}:{}", file.display(), source.line.unwrap_or_default());
-            print(io::stderr(), &format!("{place}: warning: the operator file must attach the provider {name:?}\n"));
-        }
-        Ok(unsettled.len())
+    /// Makes the checks of start-up that need no secret.
+    pub fn validate(&self, provider_args: &[String], policy: &mut Policy) -> Result<(), DaemonError> {
+        let limits = Limits::new(policy.settings());
+        Credentials::validate(&self.inputs(provider_args, &limits, None), policy).map_err(DaemonError::other)
     }
 
-    fn setup<'a>(
+    /// Warns about each provider that the policy in `file` binds and that is not configured. Returns the number of warnings.
+    pub fn warn_of_missing(&self, file: &Path, policy: &Policy, reporter: &Reporter) -> usize {
+        let mut warnings = 0;
+        for (name, _, source) in policy.credential_bindings() {
+            if self.configured.iter().any(|provider| provider.name() == name) {
+                continue;
+            }
+            let location = format!("{}:{}", file.display(), source.line.unwrap_or_default());
+            reporter
+                .diagnostic(format_args!("{location}: warning: the operator file must attach the provider {name:?}"));
+            warnings += 1;
+        }
+        warnings
+    }
+
+    fn inputs<'a>(
         &'a self,
-        opened: &'a [String],
+        provider_args: &'a [String],
         limits: &'a Limits,
         state_dir: Option<&'a Path>,
     ) -> CredentialInputs<'a> {
-        let Self { listed, inference, directory } = self;
-        let environment = &|name: &str| std::env::var_os(name);
         CredentialInputs {
-            providers: listed,
-            provider_args: opened,
-            inference,
-            directory,
+            providers: &self.configured,
+            provider_args,
+            inference: &self.inference,
+            directory: &self.directory,
             state_dir,
-            environment,
+            environment: &|name: &str| std::env::var_os(name),
             limits,
         }
     }

@@ -1,18 +1,23 @@
-//! `[temporal]`.
+//! This module defines the operator file's `[temporal]` section.
 
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// Every build reads it, so that one operator file serves them all.
+/// The Temporal server that schedules the reaper.
+///
+/// A build without the `temporal` feature also accepts this section, so that one operator file works with every build.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "TemporalSection", description = "The server that schedules the reaper.")]
-#[cfg_attr(not(feature = "temporal"), expect(dead_code, reason = "only the worker uses it"))]
-pub(crate) struct Section {
-    pub(crate) address: String,
-    pub(crate) namespace: Option<String>,
-    pub(crate) ca: Option<PathBuf>,
-    pub(crate) api_key_file: Option<PathBuf>,
+pub struct TemporalConfig {
+    /// The address of the server.
+    pub address: String,
+    /// The Temporal namespace. The default is `default`.
+    pub namespace: Option<String>,
+    /// A PEM file with the only CAs to trust for the server's certificate.
+    pub ca: Option<PathBuf>,
+    /// A file that contains the API key.
+    pub api_key_file: Option<PathBuf>,
 }

@@ -1,127 +1,164 @@
-//! Joining a fleet before a supervisor starts, and leaving it.
+//! This module enrols a supervisor at a gateway before the supervisor starts, and reports the removal of a sandbox.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use weir_backend::{BackendKind, ClaimedSandbox, LocalSandboxes, Sandboxes};
+use weir_backend::{BackendKind, ClaimedSandbox, LocalSandboxes, SandboxError, Sandboxes};
 use weir_gateway::proto::{Enrollment, State};
 use weir_gateway::{FleetMember, GatewayAccess, PolicyRevision, check_name};
 use weir_limits::Limits;
 use weir_policy::Policy;
 
-use super::inputs::ConfigInputs;
-use super::membership::{Farewell, Membership, name};
-use crate::config::OperatorConfig;
-use crate::places::{gateway_file, state_dir};
-use crate::runtime::new_runtime;
-use crate::{CliError, note};
+use super::membership::{FinalState, Membership, revision_name};
+use crate::config::inputs::ConfigInputs;
+use crate::config::operator::OperatorConfig;
+use crate::error::DaemonError;
+use crate::paths::{gateway_file, state_dir_or};
+use crate::report::Reporter;
+use crate::runtime::{hostname, new_runtime};
 
-/// In a long-lived sandbox's directory.
-const SAVED: &str = "gateway.json";
+/// The file, in a long-lived sandbox's directory, in which its enrolment is saved.
+const ENROLLMENT_FILE: &str = "gateway.json";
+/// The name under which a sidecar saves an enrolment that has a generated name. No valid sandbox name is the same.
+const UNNAMED_SIDECAR: &str = "_sidecar";
 
-#[derive(Clone, Default, clap::Args)]
-pub(crate) struct FleetArgs {
-    /// With WEIR_GATEWAY set, its name there. A named sandbox can start again while the gateway is down
-    #[arg(long, value_name = "NAME")]
-    name: Option<String>,
-    /// With WEIR_GATEWAY set, the workspace to join [default: the token's own; for an admin `default`]
-    #[arg(long, value_name = "NAME")]
-    workspace: Option<String>,
-    /// Whether a name that was drawn is kept for the next start.
-    #[arg(skip)]
-    lasting: bool,
+/// How `weir run` or `weir proxy` presents itself to a gateway.
+#[derive(Default)]
+pub struct JoinOptions<'a> {
+    /// The sandbox's name, or `None` to generate one.
+    pub name: Option<&'a str>,
+    /// The workspace to join, or `None` for the token's own.
+    pub workspace: Option<&'a str>,
+    /// The kind of sandbox, or `None` for `weir proxy`, which has no sandbox.
+    pub backend: Option<BackendKind>,
+    /// The state directory in which the enrolment is saved, or `None` for the default one.
+    pub state_dir: Option<&'a Path>,
+    /// Whether a generated name is saved for the next start. This suits a sidecar whose workload outlives a restart.
+    pub keep_generated_name: bool,
 }
 
-impl FleetArgs {
-    /// For a supervisor whose state directory is its own, and whose workload goes on when it restarts.
-    pub(crate) fn lasting(&self, lasting: bool) -> Self {
-        Self { lasting, ..self.clone() }
-    }
-
-    /// Joins the gateway that `WEIR_GATEWAY` names, if it names one. With no backend, this is a sidecar.
-    pub(crate) fn join(
-        &self,
-        backend: Option<BackendKind>,
-        state: Option<&Path>,
-        inputs: &mut ConfigInputs,
-    ) -> Result<(), CliError> {
-        let Some(gateway) = gateway_file() else {
-            let unused = self.name.is_some() || self.workspace.is_some();
-            return if unused {
-                Err(CliError::new("--name and --workspace need WEIR_GATEWAY to be set"))
-            } else {
-                Ok(())
-            };
-        };
-        // Both become part of a path.
-        for (what, name) in [("sandbox", &self.name), ("workspace", &self.workspace)] {
-            name.iter().try_for_each(|name| check_name(&Limits::default(), what, name)).map_err(CliError::new)?;
+/// Joins the gateway that `WEIR_GATEWAY` names, if it is set, and puts that gateway's policy in `inputs`.
+pub fn join(options: &JoinOptions<'_>, inputs: &mut ConfigInputs) -> Result<(), DaemonError> {
+    let Some(access_file) = gateway_file() else {
+        if options.name.is_some() || options.workspace.is_some() {
+            return Err(DaemonError::NoGateway);
         }
-        let name = self.name.clone().unwrap_or_else(|| format!("{:016x}", fastrand::u64(..)));
-        let (workspace, transient) = (self.workspace.clone().unwrap_or_default(), self.name.is_none());
-        let folder = state.map_or_else(state_dir, |state| Ok(state.into()))?.join("gateway");
-        let kept_as = self.name.as_deref().or(self.lasting.then_some("_sidecar"));
-        let file = kept_as.map(|name| folder.join(format!("{name}@{workspace}.json")));
-        let last = if transient || backend.is_some() { State::Ended } else { State::Stopped };
-        let backend = backend.map_or_else(|| "proxy".into(), |backend| backend.to_string());
-        let enrollment = Enrollment { workspace, name, backend, transient, ..Enrollment::default() };
-        join(gateway, (enrollment, file), Box::new(move || last), inputs)
-    }
-}
-
-/// Joins the gateway that a long-lived sandbox was made under, if there was one.
-pub(crate) fn join_as_resident(resident: &ClaimedSandbox, inputs: &mut ConfigInputs) -> Result<(), CliError> {
-    let spec = resident.spec();
-    let Some(gateway) = spec.gateway.clone() else { return Ok(()) };
-    let [workspace, template] = [&spec.workspace, &spec.template].map(|name| name.clone().unwrap_or_default());
-    let (name, backend) = (resident.id().into(), spec.backend.to_string());
-    let enrollment = Enrollment { workspace, name, backend, template, transient: true, ..Enrollment::default() };
-    let (is_removed, snapshot) = (resident.removal_check(), resident.snapshot_path());
-    let farewell = move || match (is_removed(), snapshot.exists()) {
-        (true, _) => State::Ended,
-        (false, true) => State::Suspended,
-        (false, false) => State::Stopped,
+        return Ok(());
     };
-    join(gateway, (enrollment, Some(resident.directory().join(SAVED))), Box::new(farewell), inputs)
+
+    // Both names become part of a path, so they are checked here as well as at the gateway.
+    for (kind, name) in [("sandbox", options.name), ("workspace", options.workspace)] {
+        if let Some(name) = name {
+            check_name(&Limits::default(), kind, name).map_err(DaemonError::other)?;
+        }
+    }
+
+    let workspace = options.workspace.unwrap_or_default();
+    let saved_name = match options.name {
+        None if options.keep_generated_name => Some(UNNAMED_SIDECAR),
+        name => name,
+    };
+    let saved_dir = state_dir_or(options.state_dir)?.join("gateway");
+    let saved_file = saved_name.map(|name| saved_dir.join(format!("{name}@{workspace}.json")));
+
+    let transient = options.name.is_none();
+    let enrollment = Enrollment {
+        workspace: workspace.into(),
+        name: options.name.map_or_else(|| format!("{:016x}", fastrand::u64(..)), String::from),
+        backend: options.backend.map_or_else(|| "proxy".into(), |backend| backend.to_string()),
+        transient,
+        ..Enrollment::default()
+    };
+    let final_state = if transient || options.backend.is_some() { State::Ended } else { State::Stopped };
+    enroll(access_file, enrollment, saved_file, Box::new(move || final_state), inputs)
 }
 
-/// Removes a long-lived sandbox, and tells its gateway, since it may have no supervisor to do that.
-pub(crate) async fn remove_sandbox(local: &LocalSandboxes, id: &str) -> Result<(), weir_backend::SandboxError> {
-    let member = local.describe(id).ok().and_then(|(spec, directory)| {
-        FleetMember::load(&GatewayAccess::read(&spec.gateway?).ok()?, directory.join(SAVED), &Limits::default())
-    });
+/// Joins the gateway under which a long-lived sandbox was created, if there was one, and puts its policy in `inputs`.
+pub fn join_as_resident(sandbox: &ClaimedSandbox, inputs: &mut ConfigInputs) -> Result<(), DaemonError> {
+    let spec = sandbox.spec();
+    let Some(access_file) = spec.gateway.clone() else { return Ok(()) };
+    let enrollment = Enrollment {
+        workspace: spec.workspace.clone().unwrap_or_default(),
+        name: sandbox.id().into(),
+        backend: spec.backend.to_string(),
+        template: spec.template.clone().unwrap_or_default(),
+        transient: true,
+        ..Enrollment::default()
+    };
+
+    let is_removed = sandbox.removal_check();
+    let snapshot = sandbox.snapshot_path();
+    let final_state = move || {
+        if is_removed() {
+            State::Ended
+        } else if snapshot.exists() {
+            State::Suspended
+        } else {
+            State::Stopped
+        }
+    };
+    let saved_file = sandbox.directory().join(ENROLLMENT_FILE);
+    enroll(access_file, enrollment, Some(saved_file), Box::new(final_state), inputs)
+}
+
+/// Removes a long-lived sandbox and tells its gateway, because the sandbox may have no running supervisor to do that.
+pub async fn remove_sandbox(local: &LocalSandboxes, id: &str, reporter: &Reporter) -> Result<(), SandboxError> {
+    // The enrolment is read first, since removal deletes its file.
+    let member = load_member(local, id);
     local.kill(id).await?;
     if let Some(member) = member
         && !member.report_offline_state(State::Ended).await
     {
-        note(format_args!("the gateway has not heard that {id} is gone"));
+        reporter.note(format_args!("the gateway has not heard that {id} is gone"));
     }
     Ok(())
 }
 
-/// Enrols, and puts the gateway's policy and the membership in `inputs`.
-fn join(
-    gateway: PathBuf,
-    (what, file): (Enrollment, Option<PathBuf>),
-    farewell: Farewell,
+fn load_member(local: &LocalSandboxes, id: &str) -> Option<FleetMember> {
+    let (spec, directory) = local.describe(id).ok()?;
+    let access = GatewayAccess::read(&spec.gateway?).ok()?;
+    FleetMember::load(&access, directory.join(ENROLLMENT_FILE), &Limits::default())
+}
+
+/// Enrols at the gateway in `access_file`, and stores the membership and the gateway's policy in `inputs`.
+///
+/// If there is a `saved_file`, the enrolment is kept there, so that the sandbox can start while the gateway is down.
+fn enroll(
+    access_file: PathBuf,
+    mut enrollment: Enrollment,
+    saved_file: Option<PathBuf>,
+    final_state: FinalState,
     inputs: &mut ConfigInputs,
-) -> Result<(), CliError> {
-    let (access, operator) =
-        (GatewayAccess::read(&gateway).map_err(CliError::new)?, OperatorConfig::load(inputs.config.as_deref())?);
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let check = |revision: &PolicyRevision| {
-        let parsed = Policy::parse(&name(revision), revision.text.as_bytes(), &operator.settings);
-        parsed.map(drop).map_err(|errors| CliError::from(errors).message())
+) -> Result<(), DaemonError> {
+    let access = GatewayAccess::read(&access_file).map_err(DaemonError::other)?;
+    let operator = OperatorConfig::load(inputs.config_file())?;
+    let limits = Limits::new(&operator.settings);
+    let generated_name = if enrollment.transient { Some(enrollment.name.clone()) } else { None };
+    enrollment.host = hostname();
+
+    let validate = |revision: &PolicyRevision| match Policy::parse(
+        &revision_name(revision),
+        revision.text.as_bytes(),
+        &operator.settings,
+    ) {
+        Ok(_) => Ok(()),
+        Err(errors) => Err(DaemonError::from(errors).to_string()),
     };
-    let (limits, drawn) = (Limits::new(&operator.settings), what.transient.then(|| what.name.clone()));
-    let joining = FleetMember::join(&access, (Enrollment { host, ..what }, file), &limits, check);
-    let member = new_runtime()?.block_on(joining).map_err(CliError::new)?;
+    let joining = FleetMember::join(&access, (enrollment, saved_file), &limits, validate);
+    let member = new_runtime()?.block_on(joining).map_err(DaemonError::other)?;
+    tracing::debug!("joined a fleet");
+
     if let Some(revision) = member.revision() {
+        let name = revision_name(revision);
         if let Some(path) = inputs.policy_file() {
-            note(format_args!("{} is not used: the gateway's {} takes its place", path.display(), name(revision)));
+            let path = path.display();
+            inputs.reporter().note(format_args!("{path} is not used: the gateway's {name} takes its place"));
         }
-        inputs.govern(name(revision), &revision.text);
+        inputs.set_gateway_policy(name, &revision.text);
     }
-    let drawn_name = drawn.filter(|drawn| drawn == member.name().1);
-    inputs.membership = Some(Membership::new(member, drawn_name, gateway, farewell).into());
+
+    // A saved enrolment keeps the name of an earlier start, and the name generated for this one is then unused.
+    let generated_name = generated_name.filter(|name| name == member.name().1);
+    inputs.membership = Some(Arc::new(Membership::new(member, generated_name, access_file, final_state)));
     Ok(())
 }

@@ -1,67 +1,84 @@
-//! The thread that runs a supervisor's link to its gateway.
+//! This module runs a supervisor's link to its gateway on a separate thread, so that the link never delays a request.
 
+use std::pin::pin;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 
 use tokio::runtime::Handle;
-use weir_audit::{AuditSinks, LogFile};
-use weir_gateway::{GatewayLink, PolicyRevision};
+use weir_gateway::PolicyRevision;
 use weir_limits::Limits;
 
-use super::membership::{Membership, name};
-use super::reload::Reloader;
+use super::membership::{Membership, revision_name};
+use crate::error::DaemonError;
+use crate::reload::reloader::Reloader;
+use crate::report::Reporter;
 use crate::runtime::new_runtime;
-use crate::{CliError, note};
 
-/// A link that its own thread runs, so that nothing it does can hold up a request.
-pub(super) struct Linked {
+/// The thread that receives policy revisions from the gateway, and sends it audit records, status and proposals.
+pub(crate) struct LinkThread {
     membership: Arc<Membership>,
+    /// The thread's result says whether everything was delivered.
     thread: JoinHandle<bool>,
 }
 
-/// Where audit records go: to the gateway, and to the file if there is one.
-pub(super) struct Tee(pub(super) Arc<GatewayLink>, pub(super) Option<LogFile>);
-
-impl Linked {
-    /// Revisions are put in force on `main`, the supervisor's runtime.
-    pub(super) fn start(membership: Arc<Membership>, reloader: &Reloader, main: Handle) -> Result<Self, CliError> {
-        let (own, link, reloader) = (new_runtime()?, membership.link(&Limits::default())?, reloader.clone());
+impl LinkThread {
+    /// Starts the thread. It installs each revision by spawning a task on `supervisor_runtime`.
+    pub(crate) fn start(
+        membership: Arc<Membership>,
+        reloader: &Arc<Reloader>,
+        supervisor_runtime: Handle,
+    ) -> Result<Self, DaemonError> {
+        let runtime = new_runtime()?;
+        // The link was created with the audit log, so these limits are not used.
+        let link = membership.link(&Limits::default())?;
         let advisor = Arc::clone(reloader.supervisor().advisor());
+        let reporter = reloader.reporter().clone();
+        let reloader = Arc::clone(reloader);
+
         let apply = async move |revision: &PolicyRevision| {
-            let (reloader, name, text) = (reloader.clone(), name(revision), revision.text.clone());
-            match main.spawn(async move { reloader.replace(&name, text).await }).await {
-                Ok(outcome) => outcome,
-                Err(error) if error.is_panic() => Err("weir failed while loading it".into()),
-                // The supervisor is exiting, which is no fault of the revision's.
-                Err(_) => std::future::pending().await,
-            }
+            apply_revision(revision, &reloader, &supervisor_runtime).await.map_err(|error| error.to_string())
         };
         let run = move || {
-            let complete = own.block_on(async {
-                let mut main = std::pin::pin!(link.run(apply, |text| note(text)));
+            let all_delivered = runtime.block_on(async {
+                let mut run_link = pin!(link.run(apply, |text| reporter.note(text)));
                 tokio::select! {
-                    complete = &mut main => complete,
-                    () = link.sync_proposals(&advisor) => main.await,
+                    all_delivered = &mut run_link => all_delivered,
+                    () = link.sync_proposals(&advisor) => run_link.await,
                 }
             });
-            own.shutdown_background();
-            complete
+            runtime.shutdown_background();
+            all_delivered
         };
-        let thread = std::thread::Builder::new().name("gateway".into()).spawn(run);
-        Ok(Self { membership, thread: thread.map_err(CliError::cannot("start the link to the gateway"))? })
+        let thread = thread::Builder::new()
+            .name("gateway".into())
+            .spawn(run)
+            .map_err(DaemonError::cannot("start the link to the gateway"))?;
+        Ok(Self { membership, thread })
     }
 
-    /// Sends what is left, for at most `link.final_flush`.
-    pub(super) fn finish(self) {
+    /// Waits for the thread to send what remains, which takes at most the limit `link.final_flush`.
+    pub(crate) fn finish(self, reporter: &Reporter) {
         self.membership.close();
-        if !self.thread.join().unwrap_or(false) {
-            note("the gateway may have missed this sandbox's last records and status");
+        let all_delivered = self.thread.join().unwrap_or(false);
+        if !all_delivered {
+            reporter.note("the gateway may have missed this sandbox's last records and status");
         }
     }
 }
 
-impl From<Tee> for AuditSinks {
-    fn from(Tee(link, file): Tee) -> Self {
-        Self { file, copy: Some(Box::new(move |lines| link.log(lines))) }
+async fn apply_revision(
+    revision: &PolicyRevision,
+    reloader: &Arc<Reloader>,
+    supervisor_runtime: &Handle,
+) -> Result<(), DaemonError> {
+    let reloader = Arc::clone(reloader);
+    let name = revision_name(revision);
+    let text = revision.text.clone();
+    let task = supervisor_runtime.spawn(async move { reloader.apply_gateway_revision(name, &text).await });
+    match task.await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => Err(DaemonError::ReloadPanicked),
+        // The supervisor is exiting. That must not be reported as a fault in the revision.
+        Err(_) => std::future::pending().await,
     }
 }

@@ -1,135 +1,110 @@
-//! Finding this user's supervisors, and calling them.
+//! This module is the client end of the operator socket. It finds the user's supervisors and sends them requests.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use weir_advisor::{OperatorRequest, OperatorResponse, StatusSnapshot};
+use weir_advisor::{OperatorRequest, OperatorResponse};
 use weir_limits::advisor::OPERATOR_WAIT;
 use weir_text::escape_to_ascii;
 
-use super::FOLDER;
-use crate::places::state_dir;
-use crate::{CliError, note};
+use crate::error::DaemonError;
+use crate::paths::{SUPERVISORS_DIR, state_dir_or};
 
-/// Far more than the bounds on proposals and on a snapshot add up to.
-const OUTCOME_BYTES: u64 = 64 << 20;
-/// A folder without a listener is a killed supervisor's once it is this old, and before that may be a new one's.
-const ABANDONED: Duration = Duration::from_secs(60);
+/// The largest response that is read. It is far more than the limits on proposals and on a status add up to.
+const MAX_RESPONSE_BYTES: u64 = 64 << 20;
+/// The age at which a directory without a listener is taken to be left over from a supervisor that was killed. A
+/// younger one may belong to a supervisor that is still starting.
+const STALE_AFTER: Duration = Duration::from_secs(60);
 
-#[derive(clap::Args)]
-pub(crate) struct SupervisorSelector {
-    /// Look here, as for a `weir proxy` with this flag [default: $WEIR_STATE_DIR, else the XDG state directory]
-    #[arg(long, value_name = "DIR", global = true)]
-    state_dir: Option<PathBuf>,
-}
-
-/// A supervisor that may be running.
-pub(crate) struct SupervisorClient {
-    pub(crate) id: String,
-    folder: PathBuf,
-}
-
-impl SupervisorSelector {
-    pub(crate) fn is_explicit(&self) -> bool {
-        self.state_dir.is_some()
-    }
-
-    fn remotes(&self) -> Result<Vec<SupervisorClient>, CliError> {
-        let folder = self.state_dir.clone().map_or_else(state_dir, Ok)?.join(FOLDER);
-        let entries = match fs::read_dir(&folder) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries.map_err(CliError::cannot(format!("read {}", folder.display())))?,
-        };
-        let remote = |entry: fs::DirEntry| SupervisorClient {
-            id: escape_to_ascii(&entry.file_name().to_string_lossy()),
-            folder: entry.path(),
-        };
-        let mut remotes: Vec<_> = entries.flatten().map(remote).collect();
-        remotes.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(remotes)
-    }
-
-    /// Makes one call of each running supervisor whose id starts with `prefix`. One that fails is reported.
-    pub(crate) fn call_each(
-        &self,
-        prefix: &str,
-        call: &OperatorRequest,
-    ) -> Result<Vec<(SupervisorClient, OperatorResponse)>, CliError> {
-        let mut outcomes = Vec::new();
-        for remote in self.remotes()?.into_iter().filter(|remote| remote.id.starts_with(prefix)) {
-            match remote.call(call) {
-                Ok(Some(OperatorResponse::Failed(why))) => {
-                    note(format_args!("supervisor {}: {}", remote.id, escape_to_ascii(&why)))
-                }
-                Ok(Some(outcome)) => outcomes.push((remote, outcome)),
-                Ok(None) => {}
-                Err(error) => note(format_args!("supervisor {} does not answer: {error}", remote.id)),
-            }
-        }
-        Ok(outcomes)
-    }
-
-    pub(crate) fn snapshots(&self, prefix: &str) -> Result<Vec<(SupervisorClient, StatusSnapshot)>, CliError> {
-        let snapshot = |(remote, outcome)| match outcome {
-            OperatorResponse::Status(snapshot) => Some((remote, *snapshot)),
-            _ => None,
-        };
-        Ok(self.call_each(prefix, &OperatorRequest::Status)?.into_iter().filter_map(snapshot).collect())
-    }
+/// A client for the operator socket of one supervisor, which may or may not still be running.
+pub struct SupervisorClient {
+    /// The supervisor's id, escaped so that it is safe to print.
+    pub id: String,
+    dir: PathBuf,
 }
 
 impl SupervisorClient {
-    /// `None` if it has ended.
-    pub(crate) fn call(&self, call: &OperatorRequest) -> io::Result<Option<OperatorResponse>> {
-        // A socket's address holds 107 bytes, and the folder's path may be longer.
-        let connect = |folder: File| UnixStream::connect(format!("/proc/self/fd/{}/control", folder.as_raw_fd()));
-        let mut stream = match File::open(&self.folder).and_then(connect) {
+    /// Returns a client for each supervisor in the state directory (the default one if `None`), sorted by id.
+    pub fn list(state_dir: Option<&Path>) -> Result<Vec<Self>, DaemonError> {
+        let dir = state_dir_or(state_dir)?.join(SUPERVISORS_DIR);
+        let entries = match fs::read_dir(&dir) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(DaemonError::cannot(format!("read {}", dir.display())))?,
+        };
+        let mut clients: Vec<_> = entries
+            .flatten()
+            .map(|entry| Self { id: escape_to_ascii(&entry.file_name().to_string_lossy()), dir: entry.path() })
+            .collect();
+        clients.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(clients)
+    }
+
+    /// Sends a request and returns the response, or `None` if the supervisor has exited.
+    pub fn call(&self, request: &OperatorRequest) -> io::Result<Option<OperatorResponse>> {
+        let mut stream = match self.connect() {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-                let age = fs::metadata(&self.folder).and_then(|found| found.modified()).map(|made| made.elapsed());
-                if matches!(age, Ok(Ok(age)) if age > ABANDONED) {
-                    let _ = fs::remove_dir_all(&self.folder);
-                }
+                self.remove_if_stale();
                 return Ok(None);
             }
             stream => stream?,
         };
-        let patience = Some(Duration::from_millis(OPERATOR_WAIT.row().default));
-        stream.set_read_timeout(patience).and_then(|()| stream.set_write_timeout(patience))?;
-        // A supervisor that refuses the call says why, and closes without reading it.
-        let _ = stream.write_all(&serde_json::to_vec(call)?).and_then(|()| stream.shutdown(Shutdown::Write));
+        let timeout = Some(Duration::from_millis(OPERATOR_WAIT.row().default));
+        stream.set_read_timeout(timeout)?;
+        stream.set_write_timeout(timeout)?;
+
+        // A failed write is ignored, because a supervisor that rejects the connection sends its reason and then closes
+        // without reading the request.
+        let _ = stream.write_all(&serde_json::to_vec(request)?).and_then(|()| stream.shutdown(Shutdown::Write));
         let mut bytes = Vec::new();
-        let read = stream.take(OUTCOME_BYTES).read_to_end(&mut bytes);
-        serde_json::from_slice(&bytes).map(Some).map_err(|_| {
-            io::Error::other(match read {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => "it is stopped or very busy",
-                _ if bytes.is_empty() => "it serves only its owner, from outside any sandbox",
-                _ => "it is another version of weir",
-            })
-        })
+        let read_result = stream.take(MAX_RESPONSE_BYTES).read_to_end(&mut bytes);
+        if let Ok(response) = serde_json::from_slice(&bytes) {
+            return Ok(Some(response));
+        }
+
+        let cause = match read_result {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => "it is stopped or very busy",
+            _ if bytes.is_empty() => "it serves only its owner, from outside any sandbox",
+            _ => "it is another version of weir",
+        };
+        Err(io::Error::other(cause))
     }
 
-    /// A call that must succeed.
-    pub(crate) fn call_checked(&self, call: &OperatorRequest) -> Result<OperatorResponse, CliError> {
-        match self.call(call).map_err(CliError::cannot(format!("reach supervisor {}", self.id)))? {
-            None => Err(CliError::new(format_args!("supervisor {} has ended", self.id))),
-            Some(OperatorResponse::Failed(why)) => {
-                Err(CliError::new(why.lines().map(escape_to_ascii).collect::<Vec<_>>().join("\n")))
+    /// Sends a request and returns the response. It is an error if the supervisor has exited or rejects the request.
+    pub fn call_checked(&self, request: &OperatorRequest) -> Result<OperatorResponse, DaemonError> {
+        let response = self.call(request).map_err(DaemonError::cannot(format!("reach supervisor {}", self.id)))?;
+        match response {
+            None => Err(DaemonError::SupervisorExited(self.id.clone())),
+            Some(OperatorResponse::Failed(reason)) => {
+                let lines: Vec<_> = reason.lines().map(escape_to_ascii).collect();
+                Err(DaemonError::RequestRejected(lines.join("\n")))
             }
-            Some(outcome) => Ok(outcome),
+            Some(response) => Ok(response),
         }
     }
 
-    /// As [`SupervisorClient::expect`], for a call that changes something. Says what was done.
-    pub(crate) fn execute(&self, call: &OperatorRequest) -> Result<String, CliError> {
-        Ok(if let OperatorResponse::Done(what) = self.call_checked(call)? {
-            escape_to_ascii(&what)
-        } else {
-            String::new()
-        })
+    /// Sends a request that changes something, and returns the supervisor's description of what it did.
+    pub fn execute(&self, request: &OperatorRequest) -> Result<String, DaemonError> {
+        match self.call_checked(request)? {
+            OperatorResponse::Done(message) => Ok(escape_to_ascii(&message)),
+            _ => Ok(String::new()),
+        }
+    }
+
+    fn connect(&self) -> io::Result<UnixStream> {
+        // A socket's address is limited to 107 bytes, and the directory's path may be longer.
+        let dir = File::open(&self.dir)?;
+        UnixStream::connect(format!("/proc/self/fd/{}/control", dir.as_raw_fd()))
+    }
+
+    fn remove_if_stale(&self) {
+        let Ok(modified) = fs::metadata(&self.dir).and_then(|metadata| metadata.modified()) else { return };
+        if modified.elapsed().is_ok_and(|age| age > STALE_AFTER) {
+            let _ = fs::remove_dir_all(&self.dir);
+        }
     }
 }

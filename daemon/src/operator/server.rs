@@ -1,13 +1,9 @@
-//! The operator's socket, `STATE/supervisors/ID/control`. A connection carries one call and its outcome, as JSON.
-//!
-//! It is served by every supervisor, and only to its owner: the state directory is hidden from a sandbox, and the
-//! listener refuses a peer from any other user namespace.
-
-pub(crate) mod client;
+//! This module is the supervisor's end of the operator socket. It answers requests for status, questions and proposals.
 
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,88 +14,114 @@ use weir_limits::advisor::{OPERATOR_CALL_BYTES, OPERATOR_CONNECTIONS, OPERATOR_W
 use weir_limits::{Budget, Deadline, Exceeded, Limits, Permit};
 use weir_supervisor::Supervisor;
 
-use crate::note;
-use crate::places::state_dir;
+use crate::error::BoxError;
+use crate::paths::{SUPERVISORS_DIR, state_dir_or};
+use crate::report::Reporter;
 
-const FOLDER: &str = "supervisors";
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-const COMMAND_CHARACTERS: usize = 200;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// The longest command line, in characters, that a status response includes.
+const MAX_COMMAND_CHARS: usize = 200;
+const UNKNOWN_REQUEST: &str = "the supervisor is another version of weir, which lacks this call";
 
-/// A supervisor's socket, which goes when this does.
-pub(crate) struct Desk {
+/// A supervisor's listening operator socket. Dropping it removes the socket and its directory.
+pub(crate) struct OperatorSocket {
     id: Arc<str>,
-    folder: PathBuf,
+    dir: PathBuf,
     listener: ControlListener,
 }
 
-impl Desk {
-    /// A supervisor is of use without one, as on a read-only disk, so a failure is only reported.
-    pub(crate) fn open(state: Option<PathBuf>, id: &str) -> Option<Self> {
-        let folder = state.or_else(|| state_dir().ok())?.join(FOLDER).join(id);
-        match DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&folder)
-            .and_then(|()| ControlListener::bind(&folder))
-        {
-            Ok(listener) => return Some(Self { id: id.into(), folder, listener }),
-            Err(error) => note(format_args!(
-                "warning: `weir top`, `answer` and `proposals` will not find this supervisor: cannot listen in {}: {error}",
-                folder.display()
-            )),
+impl OperatorSocket {
+    /// Binds the socket of the supervisor `id`.
+    ///
+    /// A supervisor is still useful without a socket, on a read-only disk for example, so a failure is only a warning.
+    pub(crate) fn open(state_dir: Option<&Path>, id: &str, reporter: &Reporter) -> Option<Self> {
+        let dir = state_dir_or(state_dir).ok()?.join(SUPERVISORS_DIR).join(id);
+        match bind_in(&dir) {
+            Ok(listener) => Some(Self { id: id.into(), dir, listener }),
+            Err(error) => {
+                reporter.note(format_args!(
+                    "warning: `weir top`, `answer` and `proposals` will not find this supervisor: \
+                     cannot listen in {}: {error}",
+                    dir.display()
+                ));
+                None
+            }
         }
-        None
     }
 
-    pub(super) async fn serve(&self, supervisor: &Supervisor, limits: &Limits) -> ! {
-        let places = Budget::new(limits, OPERATOR_CONNECTIONS);
+    /// Accepts connections for ever, and serves each on a task of its own.
+    pub(crate) async fn serve(&self, supervisor: &Supervisor, limits: &Limits) -> ! {
+        let connections = Budget::new(limits, OPERATOR_CONNECTIONS);
         loop {
-            let Ok(stream) = self.listener.accept().await else {
-                tokio::time::sleep(ACCEPT_RETRY).await;
-                continue;
+            let stream = match self.listener.accept().await {
+                Ok(stream) => stream,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept on the operator socket");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                    continue;
+                }
             };
-            let (place, id, supervisor, limits) =
-                (places.try_acquire(1), self.id.clone(), supervisor.clone(), limits.clone());
-            tokio::spawn(async move { exchange(stream, place, |call| answer(call, &id, &supervisor), &limits).await });
+            let permit = connections.try_acquire(1);
+            let id = Arc::clone(&self.id);
+            let supervisor = supervisor.clone();
+            let limits = limits.clone();
+            tokio::spawn(async move {
+                let handler = |request| handle_request(request, &id, &supervisor);
+                if let Err(error) = serve_connection(stream, permit, handler, &limits).await {
+                    tracing::debug!(%error, "a connection to the operator socket failed");
+                }
+            });
         }
     }
 }
 
-impl Drop for Desk {
+impl Drop for OperatorSocket {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.folder);
+        let _ = fs::remove_dir_all(&self.dir);
     }
 }
 
-async fn exchange<F: Future<Output = OperatorResponse>>(
+fn bind_in(dir: &Path) -> io::Result<ControlListener> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    ControlListener::bind(dir)
+}
+
+/// Reads one request and writes its response. A connection without a permit gets an error response, and is not read.
+async fn serve_connection<F: Future<Output = OperatorResponse>>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    place: Result<Permit, Exceeded>,
-    answer: impl FnOnce(OperatorRequest) -> F,
+    permit: Result<Permit, Exceeded>,
+    handler: impl FnOnce(OperatorRequest) -> F,
     limits: &Limits,
-) -> Option<()> {
-    let mut call = Vec::new();
-    if place.is_ok() {
-        let mut bounded = (&mut stream).take(limits.get(OPERATOR_CALL_BYTES) + 1);
-        Deadline::total(limits, OPERATOR_WAIT).run(bounded.read_to_end(&mut call)).await.ok()?.ok()?;
-    }
-    let admitted = place.as_ref().map_err(|full| *full).and_then(|_| limits.check(OPERATOR_CALL_BYTES, call.len()));
-    let outcome = match admitted.map(|()| serde_json::from_slice(&call)) {
-        Ok(Ok(call)) => answer(call).await,
-        Ok(Err(_)) => {
-            OperatorResponse::Failed("the supervisor is another version of weir, which lacks this call".into())
-        }
+) -> Result<(), BoxError> {
+    let response = match &permit {
         Err(exceeded) => OperatorResponse::Failed(exceeded.to_string()),
+        Ok(_) => {
+            let mut bytes = Vec::new();
+            let mut bounded = (&mut stream).take(limits.get(OPERATOR_CALL_BYTES) + 1);
+            Deadline::total(limits, OPERATOR_WAIT).run(bounded.read_to_end(&mut bytes)).await??;
+
+            if let Err(exceeded) = limits.check(OPERATOR_CALL_BYTES, bytes.len()) {
+                OperatorResponse::Failed(exceeded.to_string())
+            } else if let Ok(request) = serde_json::from_slice(&bytes) {
+                handler(request).await
+            } else {
+                OperatorResponse::Failed(UNKNOWN_REQUEST.into())
+            }
+        }
     };
-    let bytes = serde_json::to_vec(&outcome).ok()?;
-    Deadline::total(limits, OPERATOR_WAIT).run(stream.write_all(&bytes)).await.ok()?.ok()
+
+    let bytes = serde_json::to_vec(&response)?;
+    Deadline::total(limits, OPERATOR_WAIT).run(stream.write_all(&bytes)).await??;
+    Ok(())
 }
 
-async fn answer(call: OperatorRequest, id: &str, supervisor: &Supervisor) -> OperatorResponse {
+async fn handle_request(request: OperatorRequest, supervisor_id: &str, supervisor: &Supervisor) -> OperatorResponse {
     let advisor = supervisor.advisor();
-    let outcome = match call {
-        OperatorRequest::Status => Ok(OperatorResponse::Status(
-            StatusSnapshot { id: id.into(), command: command(), ..advisor.status() }.into(),
-        )),
+    let result = match request {
+        OperatorRequest::Status => {
+            let status = StatusSnapshot { id: supervisor_id.into(), command: command_summary(), ..advisor.status() };
+            Ok(OperatorResponse::Status(Box::new(status)))
+        }
         OperatorRequest::Metrics => Ok(OperatorResponse::Metrics(supervisor.metrics())),
         OperatorRequest::Answer { id, answer } => advisor.answer(&id, answer).await.map(OperatorResponse::Done),
         OperatorRequest::Proposals => Ok(OperatorResponse::Proposals(advisor.proposals())),
@@ -113,15 +135,17 @@ async fn answer(call: OperatorRequest, id: &str, supervisor: &Supervisor) -> Ope
             advisor.reject(&id, &reason).map(|_| OperatorResponse::Done("the agent is told".into()))
         }
     };
-    outcome.unwrap_or_else(OperatorResponse::Failed)
+    result.unwrap_or_else(|error| OperatorResponse::Failed(error.to_string()))
 }
 
-/// Such as `run claude`. weir's own flags are left out, since `--env` may hold a secret.
-fn command() -> String {
-    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    let program = words.iter().skip_while(|word| *word != "--").skip(1);
-    let shown: Vec<_> = words.first().into_iter().chain(program).map(String::as_str).collect();
-    shown.join(" ").chars().take(COMMAND_CHARACTERS).collect()
+/// Returns this process's subcommand and sandboxed command, such as `run claude`.
+///
+/// weir's own flags are left out, because `--env` may contain a secret.
+fn command_summary() -> String {
+    let args: Vec<_> = std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
+    let sandboxed_command = args.iter().skip_while(|arg| *arg != "--").skip(1);
+    let words: Vec<_> = args.first().into_iter().chain(sandboxed_command).map(String::as_str).collect();
+    words.join(" ").chars().take(MAX_COMMAND_CHARS).collect()
 }
 
 #[cfg(test)]
@@ -133,24 +157,30 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_operator_socket_is_bounded() {
         let limits = Limits::default();
-        let places = Budget::new(&limits, OPERATOR_CONNECTIONS);
-        let ask = async |length: usize, ends: bool| {
+        let connections = Budget::new(&limits, OPERATOR_CONNECTIONS);
+        // Sends a request that is padded to `length` bytes, and returns the response.
+        let call = async |length: usize, shut_down: bool| {
             let (mut client, server) = tokio::io::duplex(8192);
             client.write_all(format!("{:length$}", r#""proposals""#).as_bytes()).await.unwrap();
-            if ends {
+            if shut_down {
                 client.shutdown().await.unwrap();
             }
-            exchange(server, places.try_acquire(1), async |_| OperatorResponse::Proposals(Vec::new()), &limits).await;
-            let mut outcome = String::new();
-            client.read_to_string(&mut outcome).await.unwrap();
-            outcome
+            let handler = async |_| OperatorResponse::Proposals(Vec::new());
+            let _ = serve_connection(server, connections.try_acquire(1), handler, &limits).await;
+            let mut response = String::new();
+            client.read_to_string(&mut response).await.unwrap();
+            response
         };
-        let _others = places.try_acquire(7).unwrap();
-        assert_eq!(ask(4096, true).await, r#"{"proposals":[]}"#);
-        assert!(ask(4097, true).await.contains("advisor.operator_call_bytes"));
-        let began = Instant::now();
-        assert_eq!((ask(0, false).await.as_str(), began.elapsed().as_secs()), ("", 10));
-        let _last = places.try_acquire(1).unwrap();
-        assert!(ask(0, true).await.contains("advisor.operator_connections"));
+
+        let _other_connections = connections.try_acquire(7).unwrap();
+        assert_eq!(call(4096, true).await, r#"{"proposals":[]}"#);
+        assert!(call(4097, true).await.contains("advisor.operator_call_bytes"));
+
+        let start = Instant::now();
+        assert_eq!(call(0, false).await, "");
+        assert_eq!(start.elapsed().as_secs(), 10);
+
+        let _last_connection = connections.try_acquire(1).unwrap();
+        assert!(call(0, true).await.contains("advisor.operator_connections"));
     }
 }

@@ -1,186 +1,200 @@
-//! Making the next generation out of whatever can be loaded.
+//! This module builds the next generation from whichever parts of the configuration can be loaded.
 //!
-//! The policy is one part, and the operator file with its profiles is another. A part that does not load is replaced by
-//! its last good text. A secret, a CA or a login that cannot be read is left out. So none holds up a change to another.
+//! The policy is one part, and the operator file with its provider profiles is the other. A part that does not load is
+//! replaced by its last good text. A secret, a CA or a proxy login that cannot be read is left out. So a mistake in one
+//! file never blocks a change to another.
+//!
+//! Everything here blocks on the file system, and runs on a worker thread.
 
 use std::cell::RefCell;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use weir_credentials::{CommandOutputs, CredentialReload};
-use weir_limits::Settings;
-use weir_middleware::{Registration, Registry, UnreadyEntry};
-use weir_policy::MiddlewareConfig;
+use weir_limits::{Limits, Settings};
+use weir_middleware::{Registration, Registry};
 use weir_supervisor::Generation;
 
-use super::fixed::Fixed;
-use super::{Reloader, Shared};
+use super::restart_only::RestartOnlySettings;
 use crate::config::OperatorFile;
-use crate::config::middleware::{self, Caller};
-use crate::supervisor::inputs::{ConfigInputs, LoadedConfig};
-use crate::supervisor::stamps::Stamps;
-use crate::{CliError, descriptors, trusted};
+use crate::config::inputs::{ConfigInputs, LoadedConfig};
+use crate::config::middleware::{self, SupervisorIdentity};
+use crate::context::StartupContext;
+use crate::error::DaemonError;
+use crate::file_watch::FileSnapshot;
+use crate::{descriptors, trusted};
 
-/// One combination of texts that may load.
-pub(super) struct Attempt {
-    pub(super) inputs: ConfigInputs,
-    pub(super) kept: Kept,
-}
-
-/// Which parts are the last good ones, and not what their files hold now.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Kept {
+/// A subset of the configuration's two parts.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct ConfigParts {
     pub(super) policy: bool,
+    /// The operator file together with the provider profiles that it names.
     pub(super) operator_file: bool,
 }
 
-/// A generation that is ready to be put in force.
+impl ConfigParts {
+    pub(super) const NONE: Self = Self { policy: false, operator_file: false };
+    pub(super) const ALL: Self = Self { policy: true, operator_file: true };
+}
+
+/// One combination of a policy text and an operator file that a reload will try.
+pub(super) struct LoadAttempt {
+    pub(super) inputs: ConfigInputs,
+    /// The parts that use their last good text, and not what their files contain now.
+    pub(super) reused: ConfigParts,
+}
+
+/// A configuration that has loaded, and is ready to be installed as the next generation.
 pub(super) struct Candidate {
     pub(super) loaded: LoadedConfig,
+    /// The limits to apply.
     pub(super) settings: Settings,
     pub(super) middleware: Registry,
-    pub(super) kept: Kept,
-    /// What it goes without, and what in it only a restart can apply.
-    pub(super) problems: Vec<CliError>,
+    /// The parts that use their last good text.
+    pub(super) reused: ConfigParts,
+    /// An error for each thing that was left out, and for changes that only a restart can apply.
+    pub(super) problems: Vec<DaemonError>,
 }
 
-/// What an attempt needs of the generation in force.
-struct Earlier {
-    generation: Arc<Generation>,
-    outputs: CommandOutputs,
-    /// Empty unless the attempt has the same operator file.
-    registrations: Vec<Arc<Registration>>,
+/// The parts of the current generation that the next one is built from.
+pub(super) struct PreviousGeneration {
+    pub(super) generation: Arc<Generation>,
+    pub(super) command_outputs: CommandOutputs,
+    /// The middleware registrations. This is empty unless the attempt has the same operator file.
+    pub(super) registrations: Vec<Arc<Registration>>,
 }
 
-impl Reloader {
-    /// Reads both parts, and gives the best candidate that they make, with every reason why it is no better.
-    pub(super) async fn best_candidate(&self, unsettled: Vec<Arc<Path>>) -> (Option<Candidate>, Vec<CliError>) {
-        let (inputs, profiles) = (self.in_force().inputs.clone(), self.profile_files());
-        let read = self.off_reactor(move |shared| Ok(shared.attempts(&inputs, &profiles, &unsettled)));
-        let (attempts, mut failures) = read.await.unwrap_or_else(|failure| (Vec::new(), vec![failure]));
-        for attempt in attempts {
-            match self.candidate(attempt).await {
-                Ok(candidate) => return (Some(candidate), failures),
-                Err(failure) if failures.iter().any(|other| other.message() == failure.message()) => {}
-                Err(failure) => failures.push(failure),
-            }
-        }
-        (None, failures)
+/// Reads and compiles candidates. It contains only what stays the same for the life of the supervisor.
+pub(super) struct CandidateLoader {
+    pub(super) limits: Limits,
+    pub(super) context: StartupContext,
+    restart_only: RestartOnlySettings,
+}
+
+impl CandidateLoader {
+    pub(super) fn new(initial: &LoadedConfig, limits: Limits, context: StartupContext) -> Self {
+        let restart_only = RestartOnlySettings::of(initial, context.is_sidecar);
+        Self { limits, context, restart_only }
     }
 
-    pub(super) async fn candidate(&self, attempt: Attempt) -> Result<Candidate, CliError> {
-        let generation = self.supervisor().generation();
-        let (earlier, has_same_operator_file) = {
-            let in_force = self.in_force();
-            let is_same = attempt.inputs.operator_file == in_force.inputs.operator_file;
-            let registrations = if is_same { in_force.registrations.clone() } else { Vec::new() };
-            (Earlier { generation: Arc::clone(&generation), outputs: in_force.outputs.clone(), registrations }, is_same)
-        };
-        let candidate = self.off_reactor(move |shared| shared.load(attempt, &earlier)).await?;
-
-        // A service that has come to disagree with an entry that is in force is no fault of this change.
-        let is_unchanged = |setback: &UnreadyEntry<'_>| {
-            has_same_operator_file && generation.policy.middlewares().iter().any(|old| is_same(old, setback.entry))
-        };
-        middleware::prepare(&candidate.middleware, &candidate.loaded.policy, is_unchanged).await?;
-        Ok(candidate)
+    /// Fails if the sandbox could have read or written a file that the configuration names.
+    pub(super) fn check_file(&self, path: &Path) -> io::Result<()> {
+        self.restart_only.check_protected(path)?;
+        trusted::verify(path)
     }
-}
 
-impl Shared {
-    /// The combinations to try, best first, and why some part could not even be read.
-    fn attempts(
+    /// Reads both parts, and returns the combinations to try, best first, with an error for each unreadable part.
+    ///
+    /// `profiles` are the provider profile files in use. A part with a file in `unsettled` is not read.
+    pub(super) fn plan_attempts(
         &self,
-        in_force: &ConfigInputs,
+        current: &ConfigInputs,
         profiles: &[PathBuf],
         unsettled: &[Arc<Path>],
-    ) -> (Vec<Attempt>, Vec<CliError>) {
-        let is_settled = |path: &Path| match unsettled.iter().any(|other| **other == *path) {
-            true => Err(CliError::new(format!("{} is still being written", path.display()))),
-            false => Ok(()),
-        };
-        let mut failures = Vec::new();
+    ) -> (Vec<LoadAttempt>, Vec<DaemonError>) {
+        let mut errors = Vec::new();
 
-        let mut policies = Vec::new();
-        match in_force.policy_file().map_or(Ok(()), is_settled).and_then(|()| in_force.read_policy()) {
-            Ok(text) => policies.push((text, false)),
-            Err(failure) => failures.push(failure),
+        // Each option is a text, and whether it is the reused last good one.
+        let mut policy_options = Vec::new();
+        match check_settled(current.policy_file(), unsettled).and_then(|()| current.read_policy()) {
+            Ok(text) => policy_options.push((text, false)),
+            Err(error) => errors.push(error),
         }
-        if policies.iter().all(|(text, _)| *text != in_force.text) {
-            policies.push((Arc::clone(&in_force.text), true));
+        if policy_options.iter().all(|(text, _)| *text != current.policy_text) {
+            policy_options.push((Arc::clone(&current.policy_text), true));
         }
 
-        let mut operator_files = Vec::new();
-        let settled = in_force.config.iter().chain(profiles).try_for_each(|path| is_settled(path));
-        match settled.and_then(|()| self.read_operator_file(in_force)) {
-            Ok(file) => operator_files.push((file, false)),
-            Err(failure) => failures.push(failure),
+        let mut operator_options = Vec::new();
+        let operator_paths = current.config_file().into_iter().chain(profiles.iter().map(PathBuf::as_path));
+        match check_settled(operator_paths, unsettled).and_then(|()| self.read_operator_file(current)) {
+            Ok(file) => operator_options.push((file, false)),
+            Err(error) => errors.push(error),
         }
-        if !profiles.is_empty() || operator_files.iter().all(|(file, _)| *file != in_force.operator_file) {
-            operator_files.push((in_force.operator_file.clone(), true));
+        // A profile may have changed even if the operator file has not, so with profiles there is always a fallback.
+        if !profiles.is_empty() || operator_options.iter().all(|(file, _)| *file != current.operator_file) {
+            operator_options.push((current.operator_file.clone(), true));
         }
 
         let mut attempts = Vec::new();
-        for (text, policy) in policies {
-            for (file, operator_file) in &operator_files {
-                let inputs =
-                    ConfigInputs { text: Arc::clone(&text), ..in_force.clone() }.with_operator_file(file.clone());
-                attempts.push(Attempt { inputs, kept: Kept { policy, operator_file: *operator_file } });
+        for (text, reuses_policy) in policy_options {
+            for (file, reuses_operator_file) in &operator_options {
+                let mut inputs = current.clone();
+                inputs.policy_text = Arc::clone(&text);
+                inputs.set_operator_file(file.clone());
+                let reused = ConfigParts { policy: reuses_policy, operator_file: *reuses_operator_file };
+                attempts.push(LoadAttempt { inputs, reused });
             }
         }
-        (attempts, failures)
+        (attempts, errors)
     }
 
-    fn read_operator_file(&self, in_force: &ConfigInputs) -> Result<Option<OperatorFile>, CliError> {
-        if in_force.operator_file.as_ref().is_some_and(|file| !file.is_regular) {
-            return Ok(in_force.operator_file.clone());
+    fn read_operator_file(&self, current: &ConfigInputs) -> Result<Option<OperatorFile>, DaemonError> {
+        // A pipe can be read only once.
+        if current.operator_file.as_ref().is_some_and(|file| !file.is_regular) {
+            return Ok(current.operator_file.clone());
         }
-        let file = OperatorFile::read(in_force.config.as_deref())?;
+        let file = OperatorFile::read(current.config_file())?;
         if let Some(OperatorFile { path, .. }) = &file {
-            self.fixed.guards(path, &self.surroundings).map_err(CliError::cannot(format!("use {}", path.display())))?;
+            self.restart_only.check_protected(path).map_err(DaemonError::cannot(format!("use {}", path.display())))?;
         }
         Ok(file)
     }
 
-    /// Compiles the texts and reads the files that they name. This blocks, but runs no command and calls no service.
-    fn load(&self, Attempt { inputs, kept }: Attempt, earlier: &Earlier) -> Result<Candidate, CliError> {
-        let stamps = RefCell::new(Stamps::default());
+    /// Compiles an attempt's texts and reads the files that they name. It runs no command and calls no service.
+    pub(super) fn load(&self, attempt: LoadAttempt, previous: &PreviousGeneration) -> Result<Candidate, DaemonError> {
+        let LoadAttempt { inputs, reused } = attempt;
+        let files = RefCell::new(FileSnapshot::default());
         let check = |path: &Path| {
-            stamps.borrow_mut().add(path);
-            self.fixed.guards(path, &self.surroundings)?;
-            trusted::verify(path).map_err(|error| error.to_string())
+            files.borrow_mut().add(path);
+            self.check_file(path).map_err(|error| error.to_string())
         };
-        let mut config = inputs.configure(&check, &earlier.registrations)?;
-        let mut policy = inputs.compile(&config.settings)?;
-        let profiles_of = kept.operator_file.then_some(&*earlier.generation.credentials);
+        let mut config = inputs.parse_operator_file(&check, &previous.registrations)?;
+        let mut policy = inputs.compile_policy(&config.settings)?;
+
+        let current_credentials = &*previous.generation.credentials;
         let reload = CredentialReload {
-            current: &earlier.generation.credentials,
-            command_outputs: &earlier.outputs,
-            reuse_profiles_of: profiles_of,
+            current: current_credentials,
+            command_outputs: &previous.command_outputs,
+            reuse_profiles_of: reused.operator_file.then_some(current_credentials),
             check_file: &check,
         };
-        config.credentials = config.providers.reload(&inputs.providers, &mut policy, &reload)?;
-        if self.surroundings.forbids_credentials && config.credentials.can_inject() {
-            return Err(CliError::new("only a restart can apply credentials for any client"));
+        config.credentials = config.providers.reload(&inputs.options.providers, &mut policy, &reload)?;
+        if self.context.forbids_credentials && config.credentials.can_inject() {
+            return Err(DaemonError::CredentialsForbidden);
         }
-        self.surroundings.resolve.iter().for_each(|resolve| policy.resolve_binaries(resolve));
-        let state_dir = self.surroundings.state_dir.as_deref();
-        let caller = Caller { limits: &self.limits, id: &self.surroundings.id, state_dir };
-        let middleware = middleware::bind(&policy, &config, &caller)?;
 
-        let mut problems: Vec<_> = config.unusable_files.drain(..).map(CliError::from).collect();
-        let withheld = config.credentials.failures().iter();
-        problems.extend(withheld.map(|cause| CliError::new(format!("{cause}; requests that need it are refused"))));
-        let mut stamps = stamps.into_inner();
-        stamps.follow(inputs.watched(&config));
-        let loaded = LoadedConfig { config, policy, inputs, stamps };
-        problems.extend(self.fixed.differences(&Fixed::of(&loaded), &self.surroundings));
+        self.context.resolve_binaries(&mut policy);
+        let state_dir = self.context.state_dir.as_deref();
+        let identity = SupervisorIdentity { limits: &self.limits, id: &self.context.id, state_dir };
+        let middleware = middleware::build_registry(&policy, &config, &identity)?;
+
+        let mut problems: Vec<_> = config.unusable_files.drain(..).map(DaemonError::from).collect();
+        for error in config.credentials.failures() {
+            problems.push(DaemonError::SecretUnavailable(error.to_string()));
+        }
+
+        let mut files = files.into_inner();
+        files.set_paths(inputs.watched_files(&config));
+        let loaded = LoadedConfig { config, policy, inputs, files };
+        if let Err(error) =
+            self.restart_only.check_unchanged(&RestartOnlySettings::of(&loaded, self.context.is_sidecar))
+        {
+            problems.push(error);
+        }
+
         let mut settings = descriptors::fit_supervisor(loaded.policy.settings())?;
-        self.fixed.restore_figures(&mut settings, &self.surroundings);
-        Ok(Candidate { loaded, settings, middleware, kept, problems })
+        self.restart_only.restore_limits(&mut settings);
+        Ok(Candidate { loaded, settings, middleware, reused, problems })
     }
 }
 
-fn is_same(a: &MiddlewareConfig, b: &MiddlewareConfig) -> bool {
-    a.middleware == b.middleware && a.config == b.config
+/// Fails if any of `paths` is in `unsettled`.
+fn check_settled<'a>(paths: impl IntoIterator<Item = &'a Path>, unsettled: &[Arc<Path>]) -> Result<(), DaemonError> {
+    for path in paths {
+        if unsettled.iter().any(|other| **other == *path) {
+            return Err(DaemonError::StillBeingWritten(path.into()));
+        }
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The running policy, as the advisor reads and amends it.
+//! This module lets the advisor read the running policy, and add to it the rules that a person has approved.
 
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -7,29 +7,33 @@ use std::sync::Arc;
 use weir_advisor::{OperatorContext, PolicyStore};
 use weir_policy::Policy;
 
-use super::Reloader;
-use crate::CliError;
+use super::reloader::Reloader;
+use crate::error::DaemonError;
 
-impl PolicyStore for Reloader {
+/// The advisor's [`PolicyStore`] for a running supervisor. It applies each change as a reload.
+pub(crate) struct LivePolicyStore(pub(crate) Arc<Reloader>);
+
+impl PolicyStore for LivePolicyStore {
     fn text(&self) -> Arc<str> {
-        Arc::clone(&self.in_force().inputs.text)
+        Arc::clone(&self.0.active().inputs.policy_text)
     }
 
     fn file(&self) -> Option<PathBuf> {
-        self.in_force().inputs.policy_file().map(Into::into)
+        self.0.active().inputs.policy_file().map(PathBuf::from)
     }
 
     fn operator_context(&self) -> OperatorContext {
-        let credentials = self.supervisor().generation().credentials.bound_hosts();
-        OperatorContext { pins: self.in_force().pins.clone(), credentials }
+        let credentials = self.0.supervisor().generation().credentials.bound_hosts();
+        OperatorContext { pins: self.0.active().pins.clone(), credentials }
     }
 
     fn validate(&self, text: &str) -> Result<(), String> {
-        let operator = self.in_force().operator.clone();
-        Policy::parse("policy", text.as_bytes(), &operator).map(drop).map_err(|errors| CliError::from(errors).message())
+        let operator = self.0.active().operator_settings.clone();
+        Policy::parse("policy", text.as_bytes(), &operator).map_err(|errors| DaemonError::from(errors).to_string())?;
+        Ok(())
     }
 
     fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
-        Box::pin(self.put_amended(text))
+        Box::pin(async { self.0.apply_approved_policy(text).await.map_err(|error| error.to_string()) })
     }
 }

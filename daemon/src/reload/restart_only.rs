@@ -1,75 +1,115 @@
-//! What a sandbox is given when it starts, and no reload can change.
+//! This module records the settings that are fixed when a sandbox starts, so that a reload can report changes to them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use weir_limits::{Layer, Limit, Settings, backend, sandbox};
 use weir_policy::FilesystemSection;
 
-use super::StartupContext;
-use crate::CliError;
-use crate::supervisor::inputs::LoadedConfig;
+use crate::config::inputs::LoadedConfig;
+use crate::error::DaemonError;
 
-const AT_START: [Limit; 5] =
+/// The limits that are applied once, when the sandbox is created.
+const STARTUP_LIMITS: [Limit; 5] =
     [backend::MEMORY, backend::CPUS, backend::PROCESSES, backend::DISK, sandbox::SCRATCH_BYTES];
 
-pub(super) struct Fixed {
-    filesystem: Option<FilesystemSection>,
-    run_as: (Option<u32>, Option<u32>),
-    figures: [u64; AT_START.len()],
+/// The parts of a configuration that only a restart can change.
+pub(super) struct RestartOnlySettings {
     identify_binaries: bool,
+    /// The providers' placeholder variables, which are in the workload's environment.
     variables: BTreeMap<String, String>,
-    /// Those that are made read-only, or hidden.
-    files: BTreeSet<PathBuf>,
+    /// This is `None` for a sidecar, whose workload weir does not confine.
+    confinement: Option<Confinement>,
 }
 
-impl Fixed {
-    pub(super) fn of(LoadedConfig { config, policy, .. }: &LoadedConfig) -> Self {
-        let credentials = &config.credentials;
+/// The settings with which weir confined a sandbox.
+struct Confinement {
+    filesystem: Option<FilesystemSection>,
+    /// The user id and the group id from the policy's `process` section.
+    run_as: (Option<u32>, Option<u32>),
+    /// The value of each of [`STARTUP_LIMITS`].
+    limit_values: [u64; STARTUP_LIMITS.len()],
+    /// The files that were made read-only or hidden in the sandbox.
+    protected_files: BTreeSet<PathBuf>,
+}
+
+impl RestartOnlySettings {
+    /// Extracts the settings from a configuration.
+    pub(super) fn of(loaded: &LoadedConfig, is_sidecar: bool) -> Self {
         Self {
-            filesystem: policy.filesystem().map(FilesystemSection::without_baseline),
-            run_as: policy.run_as(),
-            figures: AT_START.map(|limit| policy.settings().get(limit)),
-            identify_binaries: config.identify_binaries,
-            variables: credentials.variables().collect(),
-            files: config.trusted_files().chain(config.hidden_files()).cloned().collect(),
+            identify_binaries: loaded.config.identify_binaries,
+            variables: loaded.config.credentials.variables().collect(),
+            confinement: if is_sidecar { None } else { Some(Confinement::of(loaded)) },
         }
     }
 
-    /// Refuses a file that the sandbox may be able to read or write, since nothing named it when the sandbox started.
-    pub(super) fn guards(&self, path: &Path, surroundings: &StartupContext) -> Result<(), String> {
-        if surroundings.is_sidecar || self.files.contains(path) {
-            return Ok(());
+    /// Rejects a file that the sandbox may be able to read or write, because nothing named it when the sandbox started.
+    pub(super) fn check_protected(&self, path: &Path) -> io::Result<()> {
+        match &self.confinement {
+            Some(confinement) if !confinement.protected_files.contains(path) => {
+                Err(io::Error::other("it is newly named, and only a restart can keep it from the sandbox"))
+            }
+            _ => Ok(()),
         }
-        Err("it is newly named, and only a restart can keep it from the sandbox".into())
     }
 
-    /// Puts back the figures that the sandbox was started with, and still has.
-    pub(super) fn restore_figures(&self, settings: &mut Settings, surroundings: &StartupContext) {
-        for (limit, figure) in AT_START.into_iter().zip(self.figures) {
-            if !surroundings.is_sidecar && settings.get(limit) != figure {
-                // It was accepted at the start, so it is within the row's range.
-                let _ = settings.set_value(Layer::Platform, limit, figure);
+    /// Resets the start-up limits in `settings` to the values with which the sandbox was created, and which it still has.
+    pub(super) fn restore_limits(&self, settings: &mut Settings) {
+        let Some(confinement) = &self.confinement else { return };
+        for (limit, value) in STARTUP_LIMITS.into_iter().zip(confinement.limit_values) {
+            if settings.get(limit) != value {
+                // This cannot fail: the value was accepted at start-up, so it is within the limit's range.
+                let _ = settings.set_value(Layer::Platform, limit, value);
             }
         }
     }
 
-    /// Names each thing that `new` would change, and that stays as it is.
-    pub(super) fn differences(&self, new: &Self, surroundings: &StartupContext) -> Option<CliError> {
+    /// Fails with a list of the settings that `new` would change, if there are any.
+    pub(super) fn check_unchanged(&self, new: &Self) -> Result<(), DaemonError> {
+        let mut changed = match (&self.confinement, &new.confinement) {
+            (Some(old), Some(new)) => old.changes(new),
+            _ => Vec::new(),
+        };
+        if self.identify_binaries != new.identify_binaries {
+            changed.push("`identity.binaries`".into());
+        }
+        for (name, value) in &new.variables {
+            if self.variables.get(name) != Some(value) {
+                changed.push(format!("the provider's variable {name}"));
+            }
+        }
+        if changed.is_empty() { Ok(()) } else { Err(DaemonError::RestartRequired(changed)) }
+    }
+}
+
+impl Confinement {
+    fn of(LoadedConfig { config, policy, .. }: &LoadedConfig) -> Self {
+        Self {
+            filesystem: policy.filesystem().map(FilesystemSection::without_baseline),
+            run_as: policy.run_as(),
+            limit_values: STARTUP_LIMITS.map(|limit| policy.settings().get(limit)),
+            protected_files: config.trusted_files().chain(config.hidden_files()).cloned().collect(),
+        }
+    }
+
+    /// Returns a description of each setting that differs in `new`.
+    fn changes(&self, new: &Self) -> Vec<String> {
         let mut changed = Vec::new();
-        if !surroundings.is_sidecar {
-            changed.extend((self.filesystem != new.filesystem).then(|| "`filesystem_policy`".to_owned()));
-            changed.extend((self.run_as != new.run_as).then(|| "`process`".to_owned()));
-            let figures = AT_START.iter().zip(self.figures.iter().zip(new.figures));
-            changed.extend(figures.filter(|(_, (was, is))| **was != *is).map(|(limit, _)| format!("`{}`", limit.id())));
-            changed.extend(new.files.difference(&self.files).map(|path| format!("the newly named {}", path.display())));
+        if self.filesystem != new.filesystem {
+            changed.push("`filesystem_policy`".into());
         }
-        changed.extend((self.identify_binaries != new.identify_binaries).then(|| "`identity.binaries`".to_owned()));
-        let added = new.variables.iter().filter(|(name, value)| self.variables.get(*name) != Some(value));
-        changed.extend(added.map(|(name, _)| format!("the provider's variable {name}")));
-        if changed.is_empty() {
-            return None;
+        if self.run_as != new.run_as {
+            changed.push("`process`".into());
         }
-        Some(CliError::new(format!("only a restart can apply {}", changed.join(", "))))
+        for (index, limit) in STARTUP_LIMITS.iter().enumerate() {
+            if self.limit_values[index] != new.limit_values[index] {
+                changed.push(format!("`{}`", limit.id()));
+            }
+        }
+        for path in new.protected_files.difference(&self.protected_files) {
+            changed.push(format!("the newly named {}", path.display()));
+        }
+        changed
     }
 }
