@@ -13,7 +13,7 @@ use weir_backend::{BackendKind, LocalSandboxes, Sandbox, SandboxSpec, Sandboxes,
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-const DRIVER: &str = include_str!("../sandbox/native/src/agent/driver.py");
+const DRIVER: &str = include_str!("../sandbox/agent/src/driver.py");
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome<ExitCode> {

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use weir_sandbox::vm::fuzzing;
+use weir_vm::fuzzing;
 
 use crate::{splits, within};
 

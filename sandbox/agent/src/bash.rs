@@ -1,4 +1,4 @@
-//! `run_bash`: a new shell for each call.
+//! This module implements `run_bash`, which runs each script in a new shell.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -11,27 +11,31 @@ use tokio::process::Command;
 use tokio::time::timeout;
 use weir_proto::control::{Bash, Ending, Terms, reply};
 
-use super::pipe::OutputCapture;
-use super::{Launcher, ProcessGroup, shell_status};
+use crate::launcher::{Launcher, ProcessGroup, shell_status};
+use crate::pipe::OutputCapture;
 
-/// Half of what the kernel allows one argument.
+/// The longest script that is passed as an argument. This is half of what the kernel allows for one argument.
 const MAX_ARGUMENT_BYTES: usize = 64 << 10;
-/// Reads a longer script from standard input, at the cost of the line number in a syntax error.
+/// This command reads a longer script from standard input. A syntax error in such a script has no line number.
 const STDIN_LOADER: &str =
     r#"IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING""#;
 
-/// Ends when the shell does: a server that it left in the background runs on.
+/// Runs `script`, and returns when the shell exits. A server that the script left in the background keeps running.
+///
+/// When `stop` completes, the shell is interrupted, and then killed after the grace period.
 pub(super) async fn run(
     launcher: &Launcher,
     script: &str,
     terms: &Terms,
     stop: impl Future,
 ) -> io::Result<reply::Kind> {
-    let ((stdout, out), (stderr, err)) = (OutputCapture::new()?, OutputCapture::new()?);
+    let (stdout, stdout_writer) = OutputCapture::new()?;
+    let (stderr, stderr_writer) = OutputCapture::new()?;
     stdout.start(terms.output_bytes);
     stderr.start(terms.output_bytes);
-    let mut child = shell_command(launcher, script)?.stdout(out).stderr(err).spawn()?;
+    let mut child = shell_command(launcher, script)?.stdout(stdout_writer).stderr(stderr_writer).spawn()?;
     let group = ProcessGroup::of_child(&child);
+
     let ending = tokio::select! {
         _ = child.wait() => Ending::Finished,
         _ = stop => {
@@ -42,6 +46,7 @@ pub(super) async fn run(
             if stopped { Ending::Interrupted } else { Ending::Killed }
         }
     };
+
     let status = shell_status(child.wait().await?);
     Ok(reply::Kind::Bash(Bash {
         stdout: Some(stdout.take()),
@@ -52,7 +57,7 @@ pub(super) async fn run(
 }
 
 fn shell_command(launcher: &Launcher, script: &str) -> io::Result<Command> {
-    // The shell would run what comes before it, and drop the rest.
+    // The shell would run what comes before a NUL, and silently drop the rest.
     if script.contains('\0') {
         return Err(io::ErrorKind::InvalidInput.into());
     }
@@ -61,6 +66,7 @@ fn shell_command(launcher: &Launcher, script: &str) -> io::Result<Command> {
         command.args(["-c", "--", script]).stdin(Stdio::null());
         return Ok(command);
     }
+
     let mut script_file = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
     script_file.write_all(script.as_bytes())?;
     script_file.rewind()?;

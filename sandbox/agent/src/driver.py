@@ -1,11 +1,16 @@
-"""Runs each call's code in one namespace. The agent, python.rs, is at the other end of standard input."""
+"""Runs the code of each `run_python` call in one shared namespace.
 
-# Running any code, and outliving whatever it raises, is this file's job.
+The agent (python.rs) is at the other end of standard input, which is a socket. A request is two 64-bit lengths, of the
+code and of the longest text to return, and then the code. The reply is one byte once the code can be interrupted, and
+then the value and the traceback, each with its length in front.
+"""
+
+# This file's job is to run arbitrary code, and to survive whatever that code raises.
 # ruff: noqa: BLE001, S102, S112
 
 import sys
 
-# A file in the home that is named like one of these must not take its place.
+# A file in the home must not shadow one of the modules below.
 search_path, sys.path = sys.path, [entry for entry in sys.path if entry]
 
 import ast
@@ -37,7 +42,7 @@ class UserPackages:
             return None
 
     def refresh(self) -> bool:
-        """Says whether anything has been installed since the last look."""
+        """Returns whether anything has been installed since the last check."""
         before, self.modified = self.modified, self.last_modified()
         if self.modified in (None, before):
             return False
@@ -53,12 +58,12 @@ class UserPackages:
     def find_spec(
         self, name: str, path: "collections.abc.Sequence[str] | None" = None, _: object = None
     ) -> "importlib.machinery.ModuleSpec | None":
-        """The last finder to be asked, for code that installs a package and imports it in one call."""
+        """Runs as the last finder, for code that installs a package and imports it in one call."""
         return importlib.machinery.PathFinder.find_spec(name, path) if self.refresh() else None
 
 
 def evaluate(source: str, name: str, variables: "dict[str, object]") -> "str | None":
-    """The repr of the last statement, if that is an expression with a value."""
+    """Runs `source`, and returns the repr of its last statement if that is an expression with a value."""
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     module = ast.parse(source, name)
     last = module.body[-1] if module.body else None
@@ -66,31 +71,33 @@ def evaluate(source: str, name: str, variables: "dict[str, object]") -> "str | N
         exec(compile(module, name, "exec"), variables)
         return None
     module.body.pop()
-    statements, expression = compile(module, name, "exec"), compile(ast.Expression(last.value), name, "eval")
+    statements = compile(module, name, "exec")
+    expression = compile(ast.Expression(last.value), name, "eval")
     exec(statements, variables)
     value = eval(expression, variables)
     return None if value is None else repr(value)
 
 
-def describe(error: BaseException) -> str:
-    """The traceback, from the first frame that is the caller's own."""
+def format_traceback(error: BaseException) -> str:
+    """Formats the traceback, starting at the first frame of the caller's own code."""
     frames = error.__traceback__
     while frames and not frames.tb_frame.f_code.co_filename.startswith("<call "):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def encode(text: "str | None", most: int) -> bytes:
+def encode(text: "str | None", max_bytes: int) -> bytes:
+    """Returns the full length of `text`, or -1 for None, followed by its first `max_bytes` bytes."""
     data = (text or "").encode(errors="backslashreplace")
-    return (-1 if text is None else len(data)).to_bytes(8, "big", signed=True) + data[:most]
+    return (-1 if text is None else len(data)).to_bytes(8, "big", signed=True) + data[:max_bytes]
 
 
 def ignore(*_: object) -> None:
-    """Unlike SIG_IGN, this is not inherited by a program that a thread starts between calls."""
+    """Ignores a signal. Unlike SIG_IGN, this is not inherited by a program that a thread starts between calls."""
 
 
 def flush() -> None:
-    """The code may have put buffered streams in place of the unbuffered ones, or closed them."""
+    """Flushes the standard streams, which the code may have closed or replaced with buffered ones."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -99,37 +106,42 @@ def flush() -> None:
 
 
 def serve() -> None:
-    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(0), "wb")
-    # input() then fails at once, where it would otherwise wait for ever.
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(0), "wb")
+    # With /dev/null as standard input, input() fails at once instead of waiting for ever.
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), 0)
     # pickle and multiprocessing look for the code's own classes in this module.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    sys.path, sys.argv = search_path, [""]
+    sys.path = search_path
+    sys.argv = [""]
     packages = UserPackages()
     sys.meta_path.append(packages)
-    pid, number = os.getpid(), 0
-    while sizes := calls.read(16):
-        source = calls.read(int.from_bytes(sizes[:8], "big")).decode()
-        most, number = int.from_bytes(sizes[8:], "big"), number + 1
+
+    pid = os.getpid()
+    number = 0
+    while sizes := requests.read(16):
+        source = requests.read(int.from_bytes(sizes[:8], "big")).decode()
+        max_bytes = int.from_bytes(sizes[8:], "big")
+        number += 1
         value = trace = None
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-                os.write(answers.fileno(), b"!")
+                os.write(replies.fileno(), b"!")
                 packages.refresh()
                 value = evaluate(source, f"<call {number}>", vars(main))
             finally:
                 signal.signal(signal.SIGINT, ignore)
         except BaseException as error:
             signal.signal(signal.SIGINT, ignore)
-            trace = describe(error)
+            trace = format_traceback(error)
         flush()
-        # The code forked, and this is its child.
+        # If the code forked, the child must not reply too.
         if os.getpid() != pid:
             os._exit(0 if trace is None else 1)
-        answers.write(encode(value, most) + encode(trace, most))
-        answers.flush()
+        replies.write(encode(value, max_bytes) + encode(trace, max_bytes))
+        replies.flush()
 
 
 serve()

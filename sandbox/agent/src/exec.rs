@@ -1,9 +1,10 @@
-//! `exec`: a command with its streams relayed, and a terminal if the caller has one.
+//! This module implements `exec`, which runs a command and relays its standard streams. The command gets a pseudo-terminal if the caller has a terminal.
 
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use prost::bytes::Bytes;
@@ -17,16 +18,18 @@ use tokio::time::timeout;
 use weir_backend::wire::{self, MAX_SMALL_FRAME_BYTES};
 use weir_proto::control::{Empty, Exec, Input, Output, Terms, Window, input, output};
 
-use super::pipe::Pipe;
-use super::{Launcher, ProcessGroup, errno_of, shell_status};
+use crate::launcher::{Launcher, ProcessGroup, errno_of, shell_status};
+use crate::pipe::Pipe;
 
-/// The agent's ends. A terminal is both `input` and `output`, and carries errors too.
+/// The agent's ends of the command's standard streams.
 struct ChildStreams {
     input: Pipe,
     output: Pipe,
+    /// This is `None` for a terminal, whose one output carries standard error too.
     errors: Option<Pipe>,
 }
 
+/// Runs the command and relays its streams over `stream`, until the command exits or the caller disconnects.
 pub(super) async fn run(
     launcher: &Launcher,
     exec: Exec,
@@ -40,31 +43,10 @@ pub(super) async fn run(
     };
     let group = ProcessGroup::of_child(&child);
     // The caller sends one piece, and waits until it has been taken.
-    let ((input_sender, mut input_receiver), (ack_sender, mut ack_receiver)) = (mpsc::channel(1), mpsc::channel(1));
-    let write_input = async {
-        while let Some::<Bytes>(chunk) = input_receiver.recv().await
-            && input.write_all(&chunk).await.is_ok()
-        {
-            let _ = ack_sender.send(()).await;
-        }
-        drop(input);
-        std::future::pending::<()>().await;
-    };
-    let read_messages = async {
-        let mut input_sender = Some(input_sender);
-        while let Ok(Input { kind: Some(kind) }) = wire::receive(&mut reader, MAX_SMALL_FRAME_BYTES).await {
-            match kind {
-                input::Kind::Data(chunk) => {
-                    drop(input_sender.as_ref().map(|input_sender| input_sender.try_send(chunk)))
-                }
-                input::Kind::End(_) => input_sender = None,
-                input::Kind::Window(window) => resize(output.fd(), window),
-                input::Kind::Signal(number) => {
-                    Signal::from_named_raw(number).into_iter().for_each(|it| group.signal(it))
-                }
-            }
-        }
-    };
+
+    // The caller sends one chunk of input, and waits for its acknowledgement before sending the next.
+    let (input_sender, input_receiver) = mpsc::channel(1);
+    let (ack_sender, mut ack_receiver) = mpsc::channel(1);
     let send_output = async {
         let status = loop {
             let kind = tokio::select! {
@@ -75,29 +57,78 @@ pub(super) async fn run(
             };
             send(&mut writer, kind).await?;
         };
-        for chunk in output.drain() {
-            send(&mut writer, output::Kind::Stdout(chunk.into())).await?;
-        }
-        if let Some(errors) = &errors {
-            for chunk in errors.drain() {
-                send(&mut writer, output::Kind::Stderr(chunk.into())).await?;
-            }
-        }
-        send(&mut writer, output::Kind::Exited(shell_status(status))).await
+        send_exit(&mut writer, &output, errors.as_ref(), status).await
     };
-    let finished = tokio::select! {
+    let has_finished = tokio::select! {
         result = send_output => result.is_ok(),
-        () = read_messages => false,
-        () = write_input => false,
+        () = receive_messages(&mut reader, input_sender, &output, group) => false,
+        () = write_input(input, input_receiver, ack_sender) => false,
     };
+
     [output].into_iter().chain(errors).for_each(Pipe::discard);
-    if !finished {
+    if !has_finished {
         group.signal(Signal::HUP);
         if timeout(Duration::from_millis(terms.grace_ms), child.wait()).await.is_err() {
             group.signal(Signal::KILL);
         }
     }
     Ok(())
+}
+
+/// Handles the caller's input, window sizes and signals. Returns when the caller disconnects.
+async fn receive_messages(
+    reader: &mut (impl AsyncRead + Unpin),
+    input_sender: mpsc::Sender<Bytes>,
+    terminal: &Pipe,
+    group: ProcessGroup,
+) {
+    let mut input_sender = Some(input_sender);
+    while let Ok(Input { kind: Some(kind) }) = wire::receive(reader, MAX_SMALL_FRAME_BYTES).await {
+        match kind {
+            input::Kind::Data(chunk) => {
+                if let Some(sender) = &input_sender {
+                    // This fails only if the caller did not wait for its acknowledgement, or the input is closed.
+                    let _ = sender.try_send(chunk);
+                }
+            }
+            input::Kind::End(_) => input_sender = None,
+            input::Kind::Window(window) => resize(terminal.fd(), window),
+            input::Kind::Signal(number) => {
+                if let Some(signal) = Signal::from_named_raw(number) {
+                    group.signal(signal);
+                }
+            }
+        }
+    }
+}
+
+/// Writes each chunk to the command and acknowledges it. This never returns, since the command outlives its input.
+async fn write_input(input: Pipe, mut chunks: mpsc::Receiver<Bytes>, acks: mpsc::Sender<()>) {
+    while let Some(chunk) = chunks.recv().await
+        && input.write_all(&chunk).await.is_ok()
+    {
+        let _ = acks.send(()).await;
+    }
+    drop(input);
+    std::future::pending::<()>().await;
+}
+
+/// Sends the output that is still in the pipes, and then the command's exit status.
+async fn send_exit(
+    writer: &mut (impl AsyncWrite + Unpin),
+    output: &Pipe,
+    errors: Option<&Pipe>,
+    status: ExitStatus,
+) -> io::Result<()> {
+    for chunk in output.drain() {
+        send(writer, output::Kind::Stdout(chunk.into())).await?;
+    }
+    if let Some(errors) = errors {
+        for chunk in errors.drain() {
+            send(writer, output::Kind::Stderr(chunk.into())).await?;
+        }
+    }
+    send(writer, output::Kind::Exited(shell_status(status))).await
 }
 
 fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, ChildStreams)> {
@@ -116,7 +147,9 @@ fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, ChildStreams)> 
 }
 
 fn attach_pipes(command: &mut Command) -> io::Result<ChildStreams> {
-    let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    let (stdin, input) = io::pipe()?;
+    let (output, stdout) = io::pipe()?;
+    let (errors, stderr) = io::pipe()?;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     Ok(ChildStreams { input: Pipe::new(input)?, output: Pipe::new(output)?, errors: Some(Pipe::new(errors)?) })
 }
@@ -126,16 +159,16 @@ fn attach_terminal(command: &mut Command, window: Window) -> io::Result<ChildStr
     let master = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&master)?;
     resize(&master, window);
+
     let terminal = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
     command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
-    // SAFETY: the closure makes one system call.
-    unsafe { command.pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)) };
+    weir_sys::command::set_controlling_terminal(command.as_std_mut());
     Ok(ChildStreams { input: Pipe::new(master.try_clone()?)?, output: Pipe::new(master)?, errors: None })
 }
 
 fn resize(terminal: &OwnedFd, window: Window) {
     let [ws_row, ws_col] = [window.rows, window.columns].map(|count| count.try_into().unwrap_or(u16::MAX));
-    // A pipe has no size.
+    // This fails for a pipe, which has no size.
     let _ = termios::tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 });
 }
 

@@ -1,4 +1,4 @@
-//! `read_file`, `write_file` and `list_files`.
+//! This module implements `read_file`, `write_file` and `list_files`. Its functions block, so the agent runs them on a worker thread.
 
 use std::collections::BinaryHeap;
 use std::fs::{self, File};
@@ -11,57 +11,74 @@ use prost::Message;
 use rustix::io::Errno;
 use weir_proto::control::{Content, Empty, Entry, Listing, entry, reply};
 
-/// The kernel gives up after as many.
+/// The kernel stops after following this many symbolic links.
 const MAX_SYMLINKS: usize = 40;
 
+/// Reads up to `max_bytes` of a regular file, starting at `offset`.
 pub(super) fn read(path: &Path, offset: u64, max_bytes: u64) -> io::Result<reply::Kind> {
     // Opening a FIFO would otherwise wait for a writer.
     let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     let metadata = require_regular_file(file.metadata()?)?;
     file.seek(SeekFrom::Start(offset))?;
+
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(metadata.len().saturating_sub(offset).min(max_bytes).try_into().unwrap_or(0))?;
     file.take(max_bytes).read_to_end(&mut bytes)?;
+
     // Files in /proc claim to be empty.
     let size = if bytes.is_empty() { metadata.len() } else { metadata.len().max(offset + bytes.len() as u64) };
     Ok(reply::Kind::Content(Content { bytes: bytes.into(), size }))
 }
 
-/// Writes beside the file and then renames, so that a crash leaves the old content or the new.
+/// Replaces a file atomically, creating its parent directories if needed.
+///
+/// The content goes to a temporary file that is then renamed, so a crash leaves either the old content or the new.
 pub(super) fn write(path: &Path, content: &[u8]) -> io::Result<reply::Kind> {
     let path = follow_symlinks(path)?;
-    let old = fs::metadata(&path).ok().map(require_regular_file).transpose()?;
-    if old.is_some() {
+    let mut permissions = None;
+    if let Ok(metadata) = fs::metadata(&path) {
+        permissions = Some(require_regular_file(metadata)?.permissions());
         rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
     }
+
     let directory = path.parent().ok_or(Errno::ISDIR)?;
     let missing = directory.ancestors().take_while(|ancestor| !ancestor.exists()).count();
     if missing > 0 {
         fs::create_dir_all(directory)?;
     }
+
     let temporary = directory.join(format!(".weir-{:016x}", fastrand::u64(..)));
     let mut file = File::create_new(&temporary)?;
-    let mut replace = || {
-        old.as_ref().map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
+    let replace = || {
+        if let Some(permissions) = permissions {
+            file.set_permissions(permissions)?;
+        }
         file.write_all(content)?;
         file.sync_all()?;
         fs::rename(&temporary, &path)
     };
-    replace().inspect_err(|_| drop(fs::remove_file(&temporary)))?;
+    if let Err(error) = replace() {
+        let _ = fs::remove_file(&temporary);
+        return Err(error);
+    }
+
     directory.ancestors().take(missing + 1).try_for_each(|changed| File::open(changed)?.sync_all())?;
     Ok(reply::Kind::Done(Empty {}))
 }
 
-/// Holds no more than `most` names, however many there are.
+/// Lists the first `max_entries` entries of a directory, by name. Its memory does not grow with the directory's size.
 pub(super) fn list(path: &Path, max_entries: u64) -> io::Result<reply::Kind> {
-    let (mut first, mut total) = (BinaryHeap::new(), 0);
-    for metadata in fs::read_dir(path)? {
-        first.push(metadata?.file_name());
+    // This max-heap drops its largest name whenever it is over the limit.
+    let mut first = BinaryHeap::new();
+    let mut total = 0;
+    for entry in fs::read_dir(path)? {
+        first.push(entry?.file_name());
         total += 1;
         if total > max_entries {
             first.pop();
         }
     }
+
     let mut entries = Vec::new();
     for name in first.into_sorted_vec() {
         let (kind, size) = match path.join(&name).symlink_metadata() {
@@ -83,7 +100,7 @@ fn require_regular_file(metadata: fs::Metadata) -> Result<fs::Metadata, Errno> {
     }
 }
 
-/// Where `open` would end up, as a rename would replace the link itself.
+/// Returns the path that `open` would reach. A rename onto `path` itself would replace the link instead of its target.
 fn follow_symlinks(path: &Path) -> Result<PathBuf, Errno> {
     let mut path = path.to_owned();
     for _ in 0..MAX_SYMLINKS {
@@ -119,11 +136,13 @@ mod tests {
     #[test]
     fn write_follows_symlinks_keeps_the_mode_and_leaves_no_temporary_file() {
         let scratch = tempfile::tempdir().unwrap();
-        let (link, file) = (scratch.path().join("link"), scratch.path().join("deep/er/file"));
+        let link = scratch.path().join("link");
+        let file = scratch.path().join("deep/er/file");
         symlink("deep/er/file", &link).unwrap();
         write(&link, b"old").unwrap();
         fs::set_permissions(&file, fs::Permissions::from_mode(0o750)).unwrap();
         write(&link, b"new").unwrap();
+
         assert_eq!(fs::read(&file).unwrap(), b"new");
         assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o750);
         assert_eq!(fs::read_dir(file.parent().unwrap()).unwrap().count(), 1);

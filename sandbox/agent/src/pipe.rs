@@ -1,8 +1,8 @@
-//! The agent's end of a program's standard streams.
+//! This module reads and writes the agent's ends of a child program's standard streams, without blocking.
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 use tokio::io::Interest;
@@ -11,39 +11,43 @@ use weir_backend::wire::MAX_CHUNK_BYTES;
 use weir_limits::lock;
 use weir_proto::control::Text;
 
-use crate::sys;
-
-/// The most that a pipe can be made to hold without privilege.
+/// The largest size that an unprivileged process can give a pipe.
 const MAX_PIPE_BYTES: usize = 1 << 20;
 
-/// One end of a pipe or of a terminal.
+/// One end of a pipe, or the master side of a pseudo-terminal.
 pub(super) struct Pipe(AsyncFd<OwnedFd>);
 
 impl Pipe {
+    /// Makes `fd` non-blocking, and registers it with the runtime.
     pub(super) fn new(fd: impl Into<OwnedFd>) -> io::Result<Self> {
         let fd = fd.into();
         rustix::io::ioctl_fionbio(&fd, true)?;
-        sys::register(fd, Interest::READABLE | Interest::WRITABLE).map(Self)
+        weir_sys::async_fd::register(fd, Interest::READABLE | Interest::WRITABLE).map(Self)
     }
 
+    /// Returns the underlying descriptor.
     pub(super) fn fd(&self) -> &OwnedFd {
         self.0.get_ref()
     }
 
-    /// The next piece, or `None` at the end. Cancel-safe.
+    /// Waits for the next chunk. Returns `None` at the end of the stream. This is cancel-safe.
     pub(super) async fn next_chunk(&self) -> Option<Vec<u8>> {
         tokio::task::coop::consume_budget().await;
-        // A terminal ends with an error.
-        self.0.async_io(Interest::READABLE, |_| Ok(self.read()?)).await.ok().filter(|chunk| !chunk.is_empty())
+        // A terminal reports its end as an error.
+        let chunk = self.0.async_io(Interest::READABLE, |_| Ok(self.read()?)).await.ok()?;
+        if chunk.is_empty() { None } else { Some(chunk) }
     }
 
-    /// What has been written so far. It ends even if some program goes on writing.
+    /// Returns the chunks that can be read without waiting. The iterator ends even if some program keeps writing.
     pub(super) fn drain(&self) -> impl Iterator<Item = Vec<u8>> {
-        let mut taken = 0;
+        let mut total_bytes = 0;
         std::iter::from_fn(move || {
-            let chunk = (taken < MAX_PIPE_BYTES).then(|| self.read().ok())?.filter(|chunk| !chunk.is_empty())?;
-            taken += chunk.len();
-            Some(chunk)
+            if total_bytes >= MAX_PIPE_BYTES {
+                return None;
+            }
+            let chunk = self.read().ok()?;
+            total_bytes += chunk.len();
+            if chunk.is_empty() { None } else { Some(chunk) }
         })
     }
 
@@ -53,10 +57,11 @@ impl Pipe {
         Ok(chunk)
     }
 
+    /// Writes all of `bytes`. Fails with `BrokenPipe` if the other end is closed.
     pub(super) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let mut ready = self.0.writable().await?;
-            // A terminal that nobody has open stays both ready and full.
+            // A terminal that nobody has open stays both ready and full, so the loop would spin.
             if ready.ready().is_write_closed() {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
@@ -67,14 +72,20 @@ impl Pipe {
         Ok(())
     }
 
-    /// Keeps reading, so that a program left in the background neither blocks nor gets SIGPIPE.
+    /// Reads and discards the rest in the background, so that a program that is still running neither blocks nor gets SIGPIPE.
     pub(super) fn discard(self) {
         tokio::spawn(async move { while self.next_chunk().await.is_some() {} });
     }
 }
 
-/// Reads a pipe for as long as anything can write to it, and keeps the start of what comes during a call.
-pub(super) struct OutputCapture(Arc<(Pipe, Mutex<CapturedOutput>)>);
+/// Captures the beginning of what a program writes during a call.
+///
+/// A background task reads the pipe for as long as anything can write to it, and discards what arrives between calls.
+#[derive(Clone)]
+pub(super) struct OutputCapture {
+    pipe: Arc<Pipe>,
+    captured: Arc<Mutex<CapturedOutput>>,
+}
 
 #[derive(Default)]
 struct CapturedOutput {
@@ -84,34 +95,32 @@ struct CapturedOutput {
 }
 
 impl OutputCapture {
-    /// With the end to give to a program.
+    /// Returns the capture, and the end of its pipe to give to a program.
     pub(super) fn new() -> io::Result<(Self, io::PipeWriter)> {
         let (reader, writer) = io::pipe()?;
-        let shared = Arc::new((Pipe::new(reader)?, Mutex::default()));
-        let tap = Self(Arc::clone(&shared));
+        let capture = Self { pipe: Arc::new(Pipe::new(reader)?), captured: Arc::default() };
+        let background = capture.clone();
         tokio::spawn(async move {
-            while let Some(chunk) = tap.0.0.next_chunk().await {
-                tap.captured().add(&chunk);
+            while let Some(chunk) = background.pipe.next_chunk().await {
+                lock(&background.captured).add(&chunk);
             }
         });
-        Ok((Self(shared), writer))
+        Ok((capture, writer))
     }
 
-    /// Keeps up to `most` bytes of what is read from here on.
+    /// Starts capturing, and keeps the first `max_bytes` of what is read from now on.
     pub(super) fn start(&self, max_bytes: u64) {
-        *self.captured() = CapturedOutput { max_bytes, ..CapturedOutput::default() };
+        *lock(&self.captured) = CapturedOutput { max_bytes, ..CapturedOutput::default() };
     }
 
-    /// All that was written since [`OutputCapture::keep`]. Nothing more is kept.
+    /// Stops capturing, and returns what was written since [`OutputCapture::start`].
     pub(super) fn take(&self) -> Text {
-        let mut captured = self.captured();
-        self.0.0.drain().for_each(|chunk| captured.add(&chunk));
-        let CapturedOutput { head, total_bytes: bytes, .. } = std::mem::take(&mut *captured);
-        Text { head: head.into(), bytes }
-    }
-
-    fn captured(&self) -> MutexGuard<'_, CapturedOutput> {
-        lock(&self.0.1)
+        let mut captured = lock(&self.captured);
+        for chunk in self.pipe.drain() {
+            captured.add(&chunk);
+        }
+        let CapturedOutput { head, total_bytes, .. } = std::mem::take(&mut *captured);
+        Text { head: head.into(), bytes: total_bytes }
     }
 }
 

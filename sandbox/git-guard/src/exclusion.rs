@@ -1,9 +1,10 @@
-//! Which of git's settings a sandbox is not given.
+//! This module decides which of git's settings are kept from a sandbox, and recognises the secrets in them.
 
-use weir_l7::git::config::{Entry, Key};
 use weir_text::Escaped;
 
-/// A setting whose name has one of these holds a secret, or says where one is.
+use crate::config::{Entry, Key};
+
+/// A setting whose name contains one of these words holds a secret, or says where one is.
 const SECRET_NAMES: [&str; 11] = [
     "token",
     "password",
@@ -17,32 +18,36 @@ const SECRET_NAMES: [&str; 11] = [
     "extraheader",
     "cookie",
 ];
-/// What marks a secret in an alias or another command line.
+/// These strings mark a secret in an alias or another command line.
 const SECRET_MARKERS: [&str; 7] = ["authorization:", "bearer ", "token=", "token:", "password=", "secret=", "api_key="];
-/// How the tokens of well-known services begin.
+/// The tokens of well-known services begin with these prefixes.
 const TOKEN_PREFIXES: [&str; 9] = ["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "xoxb-"];
 /// The values in these sections are names of refs, people, paths and keys, which may well look random.
 const PLAIN_SECTIONS: [&str; 12] =
     ["branch", "remote", "submodule", "core", "user", "include", "includeif", "url", "lfs", "safe", "gpg", "commit"];
-/// A run of letters and digits that is this long is taken for a token.
+/// A run of letters and digits that is this long is treated as a token.
 const TOKEN_LENGTH: usize = 20;
 
-/// Why a setting is left out.
+/// The reason why a setting is kept from a sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum ExclusionReason {
+pub enum ExclusionReason {
+    /// The setting may contain a secret.
     Secret,
-    /// It needs the host's network, keys or services.
+    /// The setting needs the host's network, keys or services.
     HostOnly,
-    /// It turns signing on, which fails without the key.
+    /// The setting turns signing on, which fails without the key.
     Signing,
 }
 
 impl ExclusionReason {
-    pub(super) fn for_entry(Entry { key, value }: &Entry) -> Option<ExclusionReason> {
+    /// Returns the reason to exclude a setting, or `None` if a sandbox may have it.
+    pub fn for_entry(Entry { key, value }: &Entry) -> Option<ExclusionReason> {
         let text = String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"));
         let subsection = String::from_utf8_lossy(key.subsection.as_deref().unwrap_or_default());
-        let (section, name) = (key.section.as_str(), key.name.as_str());
+        let section = key.section.as_str();
+        let name = key.name.as_str();
         let is_on = !["false", "no", "off", "0", ""].contains(&&*text.to_ascii_lowercase());
+
         let is_named_secret =
             SECRET_NAMES.iter().any(|word| name.contains(word)) || ["pass", "key", "auth"].contains(&name);
         // A helper can be a shell function that prints the password.
@@ -54,6 +59,7 @@ impl ExclusionReason {
         {
             return Some(ExclusionReason::Secret);
         }
+
         let is_host_only = match section {
             "credential" => true,
             "core" => ["askpass", "sshcommand", "gitproxy"].contains(&name) || (name == "fsmonitor" && is_on),
@@ -66,36 +72,41 @@ impl ExclusionReason {
         if is_host_only {
             return Some(ExclusionReason::HostOnly);
         }
+
         (is_on && ["gpgsign", "forcesignannotated"].contains(&name)).then_some(ExclusionReason::Signing)
     }
 }
 
-/// What takes the place of a filter's command that is left out, so that git fails instead of storing the content
-/// unfiltered.
-pub(super) fn replacement_for(key: &Key) -> Option<Entry> {
-    let required = || Entry { key: Key { name: "required".into(), ..key.clone() }, value: Some(b"true".to_vec()) };
-    (key.section == "filter").then(required)
+/// Returns the entry to add when the setting `key` is excluded, if it needs one.
+///
+/// A filter that has lost its command is marked as required, so that git fails instead of storing the content unfiltered.
+pub fn replacement_for(key: &Key) -> Option<Entry> {
+    if key.section != "filter" {
+        return None;
+    }
+    Some(Entry { key: Key { name: "required".into(), ..key.clone() }, value: Some(b"true".to_vec()) })
 }
 
-pub(super) fn has_secret_comment(text: &[u8]) -> bool {
+/// Returns whether a comment in the configuration `text` may contain a secret.
+pub(crate) fn has_secret_comment(text: &[u8]) -> bool {
     let text = String::from_utf8_lossy(text);
     text.lines().filter_map(|line| line.split_once(['#', ';'])).any(|(_, comment)| may_contain_secret(comment))
 }
 
-/// For text that is not known to be settings.
-pub(super) fn may_contain_secret(text: &str) -> bool {
+/// Returns whether free text, which is not known to be settings, may contain a secret.
+pub(crate) fn may_contain_secret(text: &str) -> bool {
     let lower = text.to_ascii_lowercase();
     contains_secret("", text) || SECRET_NAMES.iter().any(|name| lower.contains(name))
 }
 
-/// A setting's name, fit to show.
-pub(super) fn display_name(key: &Key) -> String {
+/// Returns a setting's name for a message: without any log-in, and escaped for a terminal.
+pub fn display_name(key: &Key) -> String {
     let key = Key { subsection: key.subsection.as_deref().map(without_login), ..key.clone() };
     Escaped(&key.to_string()).to_string()
 }
 
-/// An address without the password or token before its `@`. Anything else is returned as it is.
-pub(crate) fn without_login(value: &[u8]) -> Vec<u8> {
+/// Returns a URL without the password or token before its `@`. Any other value is returned unchanged.
+pub fn without_login(value: &[u8]) -> Vec<u8> {
     let text = str::from_utf8(value).unwrap_or_default();
     let Some((scheme, rest)) = text.split_once("://") else { return value.to_vec() };
     let authority = rest.split(['/', ' ']).next().unwrap_or_default();
@@ -118,7 +129,7 @@ fn contains_secret(section: &str, text: &str) -> bool {
     if ["branch", "remote", "submodule"].contains(&section) {
         return false;
     }
-    // A filter's command may well speak of passwords, in order to take them out.
+    // A filter's command may well mention passwords, in order to remove them from files.
     if section == "filter" {
         return words(text).any(is_token);
     }
@@ -142,9 +153,8 @@ fn is_random(word: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use weir_l7::git::config::Config;
-
     use super::*;
+    use crate::config::Config;
 
     fn classify(text: &str) -> Option<ExclusionReason> {
         ExclusionReason::for_entry(&Config::parse(text.as_bytes()).unwrap().entries()[0])

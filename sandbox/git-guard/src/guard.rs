@@ -1,111 +1,111 @@
-//! Keeping a project from being a way out: the host runs some of its files unasked, such as git's hooks.
-//!
-//! There are three layers. Mounts keep the command from the hooks and settings that exist (`protect`, `shelter`). A
-//! guard process sets aside the ones that it makes, as it makes them (`guard`). Files that other tools obey, such as
-//! `.envrc`, may be tracked, so they stay, and their changes are shown at exit (`survey`).
+//! This module defines [`GitGuard`], which ties the crate's parts together for one run of a command.
 
-mod beside;
-mod copy;
-mod directory;
-mod guard;
-mod harmless;
-mod hooks;
-mod obeyed;
-mod protect;
-mod record;
-mod report;
-mod shelter;
-mod survey;
-mod tree;
-
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
 
 use weir_limits::Limits;
 use weir_limits::sandbox::{GIT_LOCK_TIMEOUT, GIT_REPEATS, GIT_REVERSALS, REVIEW_BYTES, REVIEW_ENTRIES, SETUP_TIMEOUT};
 
-use self::beside::ParentDirectory;
-use self::copy::merge_configs;
-pub(crate) use self::copy::{edit_config, max_config_bytes, restore_logins};
-use self::directory::Directory;
-use self::guard::{MonitorConfig, MonitorHandle, MonitorLimits, MonitorOutcome, StopReason};
-pub(crate) use self::harmless::{harmless_changes, is_lfs_hook};
-use self::protect::{Protection, ProtectionPlanner};
-use self::record::{RunRecord, Stamps};
-use self::report::Report;
-use self::shelter::ConfigRelocation;
-pub(crate) use self::shelter::read_config;
-use self::survey::{FileKind, GuardScope, ProjectMove, ProjectScan, Timestamp};
-use crate::NativeSandbox;
-use crate::error::{Error, SetupStep, StepContext};
-use crate::plan::{Project, SandboxPlan};
+use crate::directory::Directory;
+use crate::error::GitGuardError;
+use crate::merge::{max_config_bytes, merge_configs};
+use crate::monitor::{MonitorConfig, MonitorHandle, MonitorLimits, MonitorOutcome, SandboxHandles, StopReason};
+use crate::mounts::SandboxMounts;
+use crate::parent_directory::ParentDirectory;
+use crate::project::{Project, ProjectMove};
+use crate::protect::{Protection, ProtectionPlanner};
+use crate::record::RunRecord;
+use crate::relocation::{ConfigRelocation, read_config};
+use crate::report::Report;
+use crate::sanitize::sanitize_config;
+use crate::scan::{ProjectScan, scan};
+use crate::stamp::Timestamp;
+use crate::user_settings::UserGitSettings;
+use crate::{changes, hooks};
 
-/// The watch over one run's project.
+/// How a sandbox reaches the project's files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ProjectAccess {
+    /// The sandbox writes to the host's files directly, as a native sandbox does.
+    Direct,
+    /// The sandbox works on a copy, as a VM does. git's files are checked as they are copied back, so the guard only shows changes.
+    Copy,
+}
+
+/// The facts about a run that a [`GitGuard`] is created from.
+pub struct GuardOptions<'a> {
+    /// The project to protect.
+    pub project: Project,
+    /// How the sandbox reaches the project.
+    pub access: ProjectAccess,
+    /// Every path that the user has shared with `--rw`, resolved.
+    pub writable_paths: &'a [PathBuf],
+    /// The user's global git settings.
+    pub user_settings: &'a UserGitSettings,
+    /// The program and its arguments.
+    pub command: &'a [OsString],
+}
+
+/// Protects one project during one run.
+///
+/// Call [`GitGuard::begin`] before the sandbox is built, [`GitGuard::attach`] before its command starts, and [`GitGuard::finish`] once all of its processes are gone.
 pub struct GitGuard {
-    scope: GuardScope,
+    project: Project,
     limits: Limits,
     protection: Protection,
-    /// Whether the sandbox writes to the host's files directly, as a VM does not.
-    is_native: bool,
+    access: ProjectAccess,
     can_sign: bool,
     uses_lfs: bool,
     parent_directory: ParentDirectory,
     monitor: Option<MonitorHandle>,
     relocations: Vec<ConfigRelocation>,
     record: RunRecord,
+    /// The records of killed runs that this run has finished for. They are removed once the report is printed.
     abandoned: Vec<RunRecord>,
+    /// The scan from before the command started.
     before: ProjectScan,
     started: Timestamp,
-    /// What is to be said for runs that could not say it.
+    /// The report about the `abandoned` runs.
     earlier_findings: String,
+    /// Whether the record must stay on disk, so that the project's next run can finish the work.
     keeps_record: bool,
 }
 
 impl GitGuard {
-    /// If this process was started as a project's guard, does that job and never returns. Call it first in `main`.
-    pub fn enter_if_guard() {
-        guard::enter_if_guard();
-    }
-
-    /// Adds its mounts to `plan`, and changes nothing yet. `None` if the command cannot write to a project.
-    pub fn of(plan: &mut SandboxPlan, limits: &Limits) -> Option<GitGuard> {
-        GitGuard::new(plan, limits, true)
-    }
-
-    /// The same for a guest, which works on a copy. It only shows changes, since the copy back screens git's files.
-    pub(crate) fn for_vm(plan: &mut SandboxPlan, limits: &Limits) -> Option<GitGuard> {
-        GitGuard::new(plan, limits, false)
-    }
-
-    fn new(plan: &mut SandboxPlan, limits: &Limits, is_native: bool) -> Option<GitGuard> {
-        let Project { root, git_dir: git, exempt: lifted, writable_paths: named, state_dir: state } =
-            plan.project.take()?;
+    /// Scans the project, and adds the protective mounts to `mounts`. This changes nothing on the host.
+    pub fn new(options: GuardOptions<'_>, mounts: &mut dyn SandboxMounts, limits: &Limits) -> GitGuard {
+        let GuardOptions { project, access, writable_paths, user_settings, command } = options;
+        let is_direct = access == ProjectAccess::Direct;
         let began = Timestamp::coarse();
-        let mut record = RunRecord::new(&state, &root);
-        let scope = GuardScope { root, git_dir: git, exempt: lifted, state_dir: state };
-        let before = scope.scan(limits);
+        let mut record = RunRecord::new(&project.state_dir, &project.root);
+        let before = scan(&project, limits);
 
-        let mut protecting = ProtectionPlanner { plan, scope: &scope, limits, protection: Protection::default() };
-        for git in protecting.own_repositories(&before.repositories) {
-            protecting.protect_hooks(&git, is_native);
-            if is_native {
-                protecting.protect_config(&git, &mut record);
+        let mut planner =
+            ProtectionPlanner { mounts, project: &project, user_settings, limits, protection: Protection::default() };
+        for git in planner.own_repositories(&before.repositories) {
+            planner.protect_hooks(&git, is_direct);
+            if is_direct {
+                planner.protect_config(&git, &mut record);
             }
         }
-        scope.git_dir.iter().for_each(|git| protecting.protect_worktrees(git));
-        protecting.protect_work_tree(&before.repositories, &named, is_native.then_some(&mut record));
-        if is_native {
-            protecting.hide_secrets(&before.repositories, &record.configs);
+        if let Some(git) = &project.git_dir {
+            planner.protect_worktrees(git);
         }
-        let protection = protecting.protection;
-        Some(GitGuard {
-            parent_directory: ParentDirectory::new(plan, &scope.root),
-            scope,
+        planner.protect_work_tree(&before.repositories, writable_paths, is_direct.then_some(&mut record));
+        if is_direct {
+            planner.hide_secrets(&before.repositories, &record.configs);
+        }
+        let protection = planner.protection;
+
+        GitGuard {
+            parent_directory: ParentDirectory::new(mounts, &project.root, command),
+            project,
             limits: limits.clone(),
             protection,
-            is_native,
-            can_sign: plan.git.can_sign,
-            uses_lfs: plan.git.uses_lfs,
+            access,
+            can_sign: user_settings.can_sign,
+            uses_lfs: user_settings.uses_lfs,
             monitor: None,
             relocations: Vec::new(),
             record,
@@ -114,64 +114,78 @@ impl GitGuard {
             started: began,
             earlier_findings: String::new(),
             keeps_record: false,
-        })
+        }
     }
 
-    /// The paths that the host's git obeys, whether or not they exist, such as what `core.hooksPath` names.
-    pub(crate) fn sensitive_paths(&self) -> Vec<PathBuf> {
+    /// Returns the paths that the host's git runs or reads, whether or not they exist, such as what `core.hooksPath` names.
+    pub fn sensitive_paths(&self) -> Vec<PathBuf> {
         let mounted = self.protection.mounted.iter().map(|mounted| &mounted.sensitive);
         mounted.chain(&self.protection.watched).map(|sensitive| sensitive.path.clone()).collect()
     }
 
-    /// A repository's configuration as a sandbox is to see it: without secrets, and without signing that cannot work.
-    pub(crate) fn sanitized_config(&self, text: &[u8]) -> Vec<u8> {
-        crate::plan::git::sanitize_config(text, self.can_sign).text
-    }
-
-    /// Finishes for earlier runs, and notes how things stand. It must come before [`SandboxPlan::start`].
-    pub fn begin(&mut self) -> Result<(), Error> {
+    /// Finishes the work of earlier runs that were killed, writes this run's record, and starts the monitor.
+    ///
+    /// This must come before the sandbox is built, because it creates the files that the mounts refer to.
+    pub fn begin(&mut self) -> Result<(), GitGuardError> {
         for git in &self.protection.without_hooks {
-            Directory::open(git).and_then(|git| git.create_child("hooks")).during_at(SetupStep::Git, git)?;
+            Directory::open(git).and_then(|git| git.create_child("hooks")).map_err(GitGuardError::protecting(git))?;
         }
         for git in &self.record.configs {
-            self.relocations.push(
-                ConfigRelocation::acquire(git, self.limits.time(GIT_LOCK_TIMEOUT)).during_at(SetupStep::Git, git)?,
-            );
+            let relocation = ConfigRelocation::acquire(git, self.limits.time(GIT_LOCK_TIMEOUT));
+            self.relocations.push(relocation.map_err(GitGuardError::protecting(git))?);
         }
-        let mut report = Report::new(&self.scope.root);
-        for (record, stamps) in self.record.abandoned(&self.scope, 2 * self.limits.size(REVIEW_BYTES)) {
-            self.report_abandoned_run(&record, &stamps, &mut report);
-            let has_saved = hooks::save_changed(&record, &self.limits, &mut report);
-            if merge_configs(&record, &self.scope, &self.limits, &mut report) && has_saved {
-                self.abandoned.push(record);
-            }
-        }
-        self.earlier_findings = report.text;
+        self.finish_abandoned_runs();
 
-        let mut texts = Vec::new();
-        for git in &self.record.configs {
-            let text = read_config(git, max_config_bytes(&self.limits));
-            let text = text.ok_or_else(|| std::io::Error::other("its configuration is unreadable"));
-            let mut text = self.sanitized_config(&text.during_at(SetupStep::Git, git)?);
-            if rustix::process::geteuid().is_root() {
-                // Root's files have another owner inside. git compares owners with its index, and would take every
-                // file for changed.
-                text.extend_from_slice(b"\n[core]\n\tcheckStat = minimal\n");
-            }
-            texts.push(text);
+        let texts = self.config_copies()?;
+        hooks::make_copies(&mut self.record, &self.limits).map_err(GitGuardError::protecting(&self.project.root))?;
+        if let Err(source) = self.record.create(&self.before, &texts) {
+            return Err(GitGuardError::Record { path: self.record.shared_dir(), source });
         }
-        hooks::make_copies(&mut self.record, &self.limits).during_at(SetupStep::Git, &self.scope.root)?;
-        self.record.create(&self.before, &texts).during_at(SetupStep::Review, &self.record.shared_dir())?;
-        if self.is_native {
-            self.monitor =
-                Some(MonitorHandle::spawn(&self.monitor_config()).during_at(SetupStep::Git, &self.scope.root)?);
+
+        if self.access == ProjectAccess::Direct {
+            let monitor = MonitorHandle::spawn(&self.monitor_config());
+            self.monitor = Some(monitor.map_err(GitGuardError::protecting(&self.project.root))?);
         }
         Ok(())
     }
 
+    fn finish_abandoned_runs(&mut self) {
+        let max_bytes = self.limits.size(REVIEW_BYTES);
+        let mut report = Report::new(&self.project.root);
+        for run in self.record.abandoned(&self.project, 2 * max_bytes) {
+            tracing::debug!("finishing for an earlier run that ended without its report");
+            report.text.push_str(&run.record.findings(max_bytes));
+            changes::report_abandoned_changes(&run, &self.project, &self.before, &self.protection.mounted, &mut report);
+            let has_saved_hooks = hooks::save_changed(&run.record, &self.limits, &mut report);
+            let has_merged = merge_configs(&run.record, &self.project, &self.limits, &mut report);
+            if has_saved_hooks && has_merged {
+                self.abandoned.push(run.record);
+            }
+        }
+        self.earlier_findings = report.text;
+    }
+
+    /// Returns the text that the sandbox gets for each of the record's configurations.
+    fn config_copies(&self) -> Result<Vec<Vec<u8>>, GitGuardError> {
+        let mut texts = Vec::new();
+        for git in &self.record.configs {
+            let Some(text) = read_config(git, max_config_bytes(&self.limits)) else {
+                let source = io::Error::other("its configuration is unreadable");
+                return Err(GitGuardError::Protect { path: git.clone(), source });
+            };
+            let mut text = sanitize_config(&text, self.can_sign).text;
+            if rustix::process::geteuid().is_root() {
+                // Root's files have another owner inside. git compares owners with its index, and would treat every file as changed.
+                text.extend_from_slice(b"\n[core]\n\tcheckStat = minimal\n");
+            }
+            texts.push(text);
+        }
+        Ok(texts)
+    }
+
     fn monitor_config(&self) -> MonitorConfig {
         MonitorConfig {
-            scope: self.scope.clone(),
+            project: self.project.clone(),
             repositories: self.before.repositories.iter().filter(|path| path.to_str().is_some()).cloned().collect(),
             watched: self.protection.watched.clone(),
             mounted: self.protection.mounted.clone(),
@@ -182,104 +196,65 @@ impl GitGuard {
         }
     }
 
-    /// Says what a run that ended without its report would have said.
-    fn report_abandoned_run(&self, record: &RunRecord, stamps: &Stamps, report: &mut Report) {
-        report.text.push_str(&record.findings(self.limits.size(REVIEW_BYTES)));
-        let was_guarded = record.was_guarded();
-        for (path, current) in &self.before.files {
-            let is_protected = self.protection.mounted.iter().any(|it| path.starts_with(&it.sensitive.path));
-            let is_known = stamps.get(&*path.to_string_lossy()) == Some(&current.stamp) || self.scope.is_exempt(path);
-            let is_gits = !matches!(current.kind, FileKind::ToolConfig | FileKind::Unlistable);
-            if is_known || (is_gits && was_guarded) || (is_protected && current.kind == FileKind::Hook) {
-                continue;
-            }
-            // Any other change may be the user's own, but git never writes such a `commondir`.
-            if current.kind == FileKind::StrayPointer
-                && path.ends_with("commondir")
-                && let Some(git) = path.parent()
-                && let Ok(new_path) = Directory::open(git).and_then(|git| git.quarantine("commondir".as_ref()))
-            {
-                let message =
-                    format!("is new, and could run a program. That version is now {}", report.display_path(&new_path));
-                report.add(path, message, []);
-                continue;
-            }
-            report.add(
-                path,
-                "has changed since a run that ended without its report; review it if that was not you",
-                [],
-            );
-        }
+    /// Hands the sandbox to the monitor, and waits until the monitor is ready. This must come before the command starts.
+    pub fn attach(&mut self, sandbox: SandboxHandles<'_>) -> Result<(), GitGuardError> {
+        let Some(monitor) = &self.monitor else { return Ok(()) };
+        self.parent_directory.record_entries(sandbox.root);
+        monitor.attach(sandbox, self.limits.time(SETUP_TIMEOUT)).map_err(GitGuardError::protecting(&self.project.root))
     }
 
-    /// Puts the sandbox under the guard. It must come before [`NativeSandbox::run`].
-    pub fn attach(&mut self, sandbox: &NativeSandbox) -> Result<(), Error> {
-        let Some(guard) = &self.monitor else { return Ok(()) };
-        let (init, root) = sandbox.handles();
-        self.parent_directory.record_entries(root);
-        guard.attach(init, root, self.limits.time(SETUP_TIMEOUT)).during_at(SetupStep::Git, &self.scope.root)
-    }
-
-    /// Returns if the guard dies, after which the sandbox must not go on.
+    /// Completes if the monitor dies. The caller must then kill the sandbox.
     pub async fn monitor_died(&self) {
         match &self.monitor {
-            Some(guard) => guard.died().await,
+            Some(monitor) => monitor.died().await,
             None => std::future::pending().await,
         }
     }
 
-    /// Carries harmless settings over, once every process of the sandbox is gone, and tells the user on `to` what
-    /// changed. What cannot be written or told is left for the project's next run. `has_failed` is about the command.
-    pub fn finish(mut self, has_failed: bool, mut output: impl Write) -> Result<(), Error> {
-        let outcome = self.monitor.take().map(MonitorHandle::finish).transpose();
-        if let Ok(Some(MonitorOutcome { moved: Some(moved), .. })) = &outcome {
+    /// Merges the command's harmless settings, and writes a report of what changed to `output`.
+    ///
+    /// Call this once every process of the sandbox is gone. `has_failed` says whether the command failed. Whatever cannot be saved or reported is left for the project's next run.
+    pub fn finish(mut self, has_failed: bool, mut output: impl Write) -> Result<(), GitGuardError> {
+        let mut failure = None;
+        let outcome = match self.monitor.take().map(MonitorHandle::finish) {
+            None => MonitorOutcome::default(),
+            Some(Ok(outcome)) => outcome,
+            Some(Err(error)) => {
+                tracing::debug!(%error, "the git guard's monitor did not send its outcome");
+                self.keeps_record = true;
+                failure = Some(GitGuardError::MonitorDied);
+                MonitorOutcome::default()
+            }
+        };
+        if let Some(reason) = outcome.stop_reason {
+            failure = Some(self.stop_error(reason));
+        }
+        if let Some(moved) = &outcome.moved {
             self.follow_move(moved);
         }
-        let mut shown = Report::new(&self.scope.root);
-        let mut truncated_by = self.show_changes(&mut shown);
-        let mut report = Report::new(&self.scope.root);
-        let mut failure;
-        match outcome {
-            Ok(outcome) => {
-                let outcome = outcome.unwrap_or_default();
-                report.text = outcome.findings;
-                truncated_by = truncated_by.or(outcome.is_truncated.then(|| self.limits.hit(REVIEW_ENTRIES)));
-                failure = outcome.stop_reason.map(|stop| match stop {
-                    StopReason::Reversals => Error::KeptPlanting(self.limits.hit(GIT_REVERSALS)),
-                    StopReason::Repeats => Error::KeptPlanting(self.limits.hit(GIT_REPEATS)),
-                    StopReason::ProjectMoved => {
-                        Error::Git("the command was stopped, as the project was moved or deleted")
-                    }
-                    StopReason::QuarantineFailed => {
-                        Error::Git("the command was stopped, as a file of git's could not be set aside")
-                    }
-                });
-            }
-            Err(_) => {
-                self.keeps_record = true;
-                failure = Some(Error::Git("the command was stopped, as the guard of git's files has died"));
-            }
-        }
-        report.text.push_str(&shown.text);
-        if let Some(exceeded) = truncated_by {
+
+        let mut report = Report::new(&self.project.root);
+        report.text = outcome.findings;
+        let after = scan(&self.project, &self.limits);
+        changes::report_changes(&self.project, &self.before, &after, self.started, &mut report);
+        let monitor_truncated_by = outcome.is_truncated.then(|| self.limits.hit(REVIEW_ENTRIES));
+        if let Some(exceeded) = after.truncated_by.or(monitor_truncated_by) {
             let message = format_args!("was not searched to its end for changed settings: {exceeded}");
-            report.add(&self.scope.root, message, []);
+            report.add(&self.project.root, message, []);
         }
-        if !merge_configs(&self.record, &self.scope, &self.limits, &mut report) {
+
+        if !merge_configs(&self.record, &self.project, &self.limits, &mut report) {
             self.keeps_record = true;
-            failure = failure.or(Some(Error::Git("the command's git settings have not been saved")));
+            failure.get_or_insert(GitGuardError::SettingsNotSaved);
         }
         if !hooks::save_changed(&self.record, &self.limits, &mut report) {
             self.keeps_record = true;
-            failure = failure.or(Some(Error::Git("the command's hooks have not been saved")));
+            failure.get_or_insert(GitGuardError::HooksNotSaved);
         }
         report.text.push_str(&self.parent_directory.summary(has_failed, &self.record.saved_dir(), &self.limits));
 
-        if output
-            .write_all([&*self.earlier_findings, &report.text].concat().as_bytes())
-            .and_then(|()| output.flush())
-            .is_ok()
-        {
+        let text = [&*self.earlier_findings, &report.text].concat();
+        if output.write_all(text.as_bytes()).and_then(|()| output.flush()).is_ok() {
             self.abandoned.iter().for_each(RunRecord::remove);
             self.record.discard_findings();
         } else {
@@ -288,43 +263,30 @@ impl GitGuard {
         failure.map_or(Ok(()), Err)
     }
 
+    fn stop_error(&self, reason: StopReason) -> GitGuardError {
+        match reason {
+            StopReason::Reversals => GitGuardError::TooManyQuarantines(self.limits.hit(GIT_REVERSALS)),
+            StopReason::Repeats => GitGuardError::TooManyQuarantines(self.limits.hit(GIT_REPEATS)),
+            StopReason::ProjectMoved => GitGuardError::ProjectMoved,
+            StopReason::QuarantineFailed => GitGuardError::QuarantineFailed,
+        }
+    }
+
     fn follow_move(&mut self, moved: &ProjectMove) {
-        self.scope.follow_move(moved);
+        self.project.follow_move(moved);
         let hooks = self.record.hooks.iter_mut().map(|copy| &mut copy.path);
         self.record.configs.iter_mut().chain(hooks).for_each(|path| moved.apply(path));
         let files = std::mem::take(&mut self.before.files).into_iter();
-        self.before.files = files.map(|(path, found)| (moved.applied(path), found)).collect();
-    }
-
-    /// Shows how the files that other tools obey have changed, and returns the bound that ended the search, if any.
-    fn show_changes(&self, report: &mut Report) -> Option<weir_limits::Exceeded> {
-        let after = self.scope.scan(&self.limits);
-        let is_shown = |path: &Path, kind| {
-            matches!(kind, FileKind::ToolConfig | FileKind::Unlistable) && !self.scope.is_exempt(path)
-        };
-        for (path, current) in after.files.iter().filter(|(path, current)| is_shown(path, current.kind)) {
-            match self.before.files.get(path) {
-                Some(previous) if previous.matches(current) => {}
-                None if self.before.truncated_by.is_some() && current.stamp.changed < self.started => {}
-                previous => report.add_changed_file(path, previous, current),
-            }
-        }
-        for (path, previous) in &self.before.files {
-            let matters = previous.kind == FileKind::ToolConfig
-                && is_shown(path, previous.kind)
-                && !path.ends_with("git-rebase-todo");
-            if matters && path.symlink_metadata().is_err() {
-                report.add(path, "is gone", []);
-            }
-        }
-        after.truncated_by
+        self.before.files = files.map(|(path, file)| (moved.applied(path), file)).collect();
     }
 }
 
 impl Drop for GitGuard {
     fn drop(&mut self) {
-        // A sandbox that failed to start leaves its guard waiting, with a hold on the shelters.
-        drop(self.monitor.take().map(MonitorHandle::finish));
+        // If the sandbox failed to start, the monitor is still waiting for it, and still holds the relocations.
+        if let Some(monitor) = self.monitor.take() {
+            let _ = monitor.finish();
+        }
         if !self.keeps_record && !std::thread::panicking() {
             self.record.remove();
         }

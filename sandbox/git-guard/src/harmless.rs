@@ -1,19 +1,20 @@
-//! Which changes to git's configuration and hooks can make the host run nothing.
+//! This module decides which changes to git's configuration and hooks are harmless, meaning that they cannot make the host run a program.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use weir_l7::git::config::{Key, Settings};
+use weir_sys::path::resolve_path;
 
-use super::survey::GuardScope;
-use crate::plan::resolve_path;
+use crate::config::{Key, Settings, Value};
+use crate::project::Project;
 
-/// Names by section, and by whether that has a subsection.
+/// A list of settings. Each row has a section, whether the section has a subsection, and the names in it.
 type SettingTable = [(&'static str, bool, &'static [&'static str])];
 
-/// What everyday work writes, which is carried from the sandbox to the user's own configuration. This is a list of
-/// what is known to be safe, since git and its extensions keep adding settings that name programs.
+/// The settings that everyday work writes, which are merged into the user's own configuration.
+///
+/// This is an allowlist, because git and its extensions keep adding settings that name programs.
 const MERGEABLE: &SettingTable = &[
     ("branch", true, &["merge", "rebase", "description", "gh-merge-base", "vscode-merge-base"]),
     ("core", false, &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks"]),
@@ -30,8 +31,7 @@ const MERGEABLE: &SettingTable = &[
     ("submodule", false, &["active"]),
     ("user", false, &["name", "email"]),
 ];
-/// Preferences that run nothing. They are not carried over, but they may stay in a file that the user could have
-/// written as well as the sandbox.
+/// Preferences that run nothing. They are not merged, but they may stay in a file that either the user or the sandbox could have written.
 const PREFERENCES: &SettingTable = &[
     ("advice", false, &["detachedhead"]),
     ("branch", false, &["autosetupmerge", "autosetuprebase", "sort"]),
@@ -51,9 +51,9 @@ const PREFERENCES: &SettingTable = &[
     ("tag", false, &["gpgsign", "sort"]),
     ("user", false, &["signingkey", "useconfigonly"]),
 ];
-/// Those whose value is a repository's address.
+/// The settings whose value is a repository's URL.
 const URL_SETTINGS: [(&str, &str); 3] = [("remote", "url"), ("remote", "pushurl"), ("submodule", "url")];
-/// Those whose value is a remote's name, or else is taken for an address.
+/// The settings whose value is a remote's name. git treats the value as a URL if no remote has that name.
 const REMOTE_NAME_SETTINGS: [(&str, &str); 2] = [("branch", "remote"), ("branch", "pushremote")];
 /// The filter that `git lfs install` sets up.
 const LFS_FILTER: [(&str, &str); 4] = [
@@ -63,27 +63,31 @@ const LFS_FILTER: [(&str, &str); 4] = [
     ("required", "true"),
 ];
 
-/// What differs between two versions of a file. A setting that is gone has no values.
+/// The settings that differ between two versions of a configuration file. A removed setting has no values.
 #[derive(Default)]
-pub(super) struct ConfigChanges {
-    pub(super) harmless: Settings,
-    pub(super) other: Settings,
+pub struct ConfigChanges {
+    /// The changes that may be applied to the user's own configuration.
+    pub harmless: Settings,
+    /// The changes that are not known to be harmless.
+    pub other: Settings,
 }
 
 impl ConfigChanges {
-    /// `git` is the directory that the file is in.
-    pub(super) fn between(before: &Settings, after: &Settings, git: &Path, scope: &GuardScope) -> ConfigChanges {
-        let (mut harmless, mut other) = harmless_changes(before, after);
-        let is_work_tree = |key: &Key, values: &mut Vec<Option<Vec<u8>>>| {
+    /// Refines [`harmless_changes`] with checks on the file system. `git` is the directory that the file is in.
+    pub(crate) fn between(before: &Settings, after: &Settings, git: &Path, project: &Project) -> ConfigChanges {
+        let ConfigChanges { mut harmless, mut other } = harmless_changes(before, after);
+
+        let is_work_tree = |key: &Key, values: &mut Vec<Value>| {
             (key.section.as_str(), key.subsection.is_some(), key.name.as_str()) == ("core", false, "worktree")
-                && values.iter().all(|tree| is_safe_work_tree(git, tree.as_deref().unwrap_or_default(), scope))
+                && values.iter().all(|tree| is_safe_work_tree(git, tree.as_deref().unwrap_or_default(), project))
         };
         harmless.extend(other.extract_if(.., is_work_tree));
+
         // The sandbox's home is in the state directory, and nothing watches the hooks of a repository there.
-        let leads_to_state = |key: &Key, values: &mut Vec<Option<Vec<u8>>>| {
+        let leads_to_state = |key: &Key, values: &mut Vec<Value>| {
             let is_in_state = |address: &Vec<u8>| {
                 let path = OsStr::from_bytes(address.strip_prefix(b"file://").unwrap_or(address));
-                resolve_path(&scope.root.join(path)).starts_with(&scope.state_dir)
+                resolve_path(&project.root.join(path)).starts_with(&project.state_dir)
             };
             key.name.ends_with("url") && values.iter().flatten().any(is_in_state)
         };
@@ -92,43 +96,50 @@ impl ConfigChanges {
     }
 }
 
-/// The changes from `before` to `after` that may reach the user's own configuration, and then the rest.
+/// Sorts the changes from `before` to `after` into the harmless ones and the rest.
 ///
-/// `core.worktree` is always among the rest, since only the files around it can show that it is safe.
-pub(crate) fn harmless_changes(before: &Settings, after: &Settings) -> (Settings, Settings) {
-    let gone = before.keys().filter(|key| !after.contains_key(key)).map(|key| (key.clone(), Vec::new()));
+/// `core.worktree` is always among the rest, because only the files around it can show that it is safe.
+pub fn harmless_changes(before: &Settings, after: &Settings) -> ConfigChanges {
+    let removed = before.keys().filter(|key| !after.contains_key(key)).map(|key| (key.clone(), Vec::new()));
     let set = after.iter().filter(|(key, values)| before.get(key) != Some(values));
-    gone.chain(set.map(|(key, values)| (key.clone(), values.clone()))).partition(|(key, values)| {
-        let is_removed = values.is_empty();
-        let mut values = values.iter().map(|value| value.as_deref().unwrap_or_default());
-        let named = (key.section.as_str(), key.name.as_str());
-        match key.subsection.as_deref() {
-            // Removing a remote or a branch removes all its settings, and one that stayed would keep its name taken.
-            Some(_) if is_removed && ["remote", "branch"].contains(&named.0) && !has_section(after, key) => true,
-            Some(_) if URL_SETTINGS.contains(&named) => values.all(is_plain_url),
-            Some(_) if REMOTE_NAME_SETTINGS.contains(&named) => values.all(|name| is_remote(name, before, after)),
-            Some(b"lfs") if key.section == "filter" => {
-                let stock = LFS_FILTER.iter().find(|(name, _)| *name == key.name);
-                stock.is_some_and(|(_, stock)| values.eq([stock.as_bytes()]))
-            }
-            _ => is_listed(MERGEABLE, key),
+    let changes = removed.chain(set.map(|(key, values)| (key.clone(), values.clone())));
+    let (harmless, other) = changes.partition(|(key, values)| is_harmless_change(key, values, before, after));
+    ConfigChanges { harmless, other }
+}
+
+fn is_harmless_change(key: &Key, values: &[Value], before: &Settings, after: &Settings) -> bool {
+    let is_removed = values.is_empty();
+    let mut values = values.iter().map(|value| value.as_deref().unwrap_or_default());
+    let named = (key.section.as_str(), key.name.as_str());
+    match key.subsection.as_deref() {
+        // Removing a remote or a branch removes all its settings, and one that stayed would keep its name taken.
+        Some(_) if is_removed && ["remote", "branch"].contains(&named.0) && !has_section(after, key) => true,
+        Some(_) if URL_SETTINGS.contains(&named) => values.all(is_plain_url),
+        Some(_) if REMOTE_NAME_SETTINGS.contains(&named) => values.all(|name| is_remote(name, before, after)),
+        Some(b"lfs") if key.section == "filter" => {
+            let stock = LFS_FILTER.iter().find(|(name, _)| *name == key.name);
+            stock.is_some_and(|(_, stock)| values.eq([stock.as_bytes()]))
         }
-    })
+        _ => is_listed(MERGEABLE, key),
+    }
 }
 
 fn has_section(settings: &Settings, like: &Key) -> bool {
     settings.keys().any(|key| key.section == like.section && key.subsection == like.subsection)
 }
 
-pub(super) fn is_preference(key: &Key) -> bool {
+/// Returns whether `key` is a preference that runs nothing.
+pub(crate) fn is_preference(key: &Key) -> bool {
     is_listed(PREFERENCES, key)
 }
 
-/// Whether `text` is a hook as git-lfs installs it in every clone. Without those, a push leaves the large files behind.
-pub(crate) fn is_lfs_hook(text: &[u8]) -> bool {
+/// Returns whether `text` is a hook that git-lfs installs in every clone. Without those hooks, a push leaves the large files behind.
+pub fn is_lfs_hook(text: &[u8]) -> bool {
     let lines: Vec<&str> = str::from_utf8(text).unwrap_or_default().split_terminator('\n').collect();
     let ["#!/bin/sh", check, call] = lines[..] else { return false };
     let hook = call.strip_prefix("git lfs ").and_then(|rest| rest.strip_suffix(" \"$@\""));
+
+    // The check's message differs between versions of git-lfs, so any text that the shell does not expand is accepted.
     let complaint = check.strip_prefix("command -v git-lfs >/dev/null 2>&1 || { ");
     let complaint = complaint.and_then(|rest| rest.strip_suffix("\"; exit 2; }")).unwrap_or_default();
     let message = ["echo >&2 \"", r#"printf >&2 "\n%s\n\n" ""#].iter().find_map(|start| complaint.strip_prefix(start));
@@ -143,7 +154,7 @@ fn is_listed(table: &SettingTable, key: &Key) -> bool {
         .any(|(section, has_subsection, names)| (*section, *has_subsection) == ours && names.contains(&&*key.name))
 }
 
-/// `ext::`, or a scheme of its own, would have git start a program. So might an option in a host's place.
+/// Returns whether `address` is an ordinary URL or path. `ext::` or a custom scheme would make git start a program, and so might an option in the place of a host name.
 fn is_plain_url(address: &[u8]) -> bool {
     let Ok(address) = str::from_utf8(address) else { return false };
     let (scheme, rest) = address.split_once("://").unwrap_or(("file", address));
@@ -153,35 +164,35 @@ fn is_plain_url(address: &[u8]) -> bool {
         && rest.chars().all(|c| c.is_alphanumeric() || "-._~/:@+%= ".contains(c))
 }
 
-/// git takes a name that no remote has for a directory, and a push there runs that directory's hooks.
+/// Returns whether `name` is a remote that stays defined, or a plain URL. git treats any other name as a directory, and a push there runs that directory's hooks.
 fn is_remote(name: &[u8], before: &Settings, after: &Settings) -> bool {
-    let stays_defined = |(key, urls): (&Key, &Vec<Option<Vec<u8>>>)| {
+    let stays_defined = |(key, urls): (&Key, &Vec<Value>)| {
         (key.section.as_str(), key.subsection.as_deref(), key.name.as_str()) == ("remote", Some(name), "url")
             && (before.contains_key(key) || urls.iter().flatten().all(|url| is_plain_url(url)))
     };
     name == b"." || (name.contains(&b':') && is_plain_url(name)) || after.iter().any(stays_defined)
 }
 
-/// A submodule names its work tree. Outside the project a checkout would write over the user's files, and in a git
-/// directory over git's own.
-fn is_safe_work_tree(git: &Path, tree: &[u8], scope: &GuardScope) -> bool {
+/// Returns whether `tree` is a safe value for a submodule's `core.worktree`.
+///
+/// Outside the project, a checkout would overwrite the user's files. In a git directory, it would overwrite git's own.
+fn is_safe_work_tree(git: &Path, tree: &[u8], project: &Project) -> bool {
     let tree = resolve_path(&git.join(OsStr::from_bytes(tree)));
-    scope.git_dir.as_deref() != Some(git)
+    project.git_dir.as_deref() != Some(git)
         && !git.starts_with(&tree)
         && !tree.starts_with(git)
-        && tree.strip_prefix(&scope.root).is_ok_and(|within| within.iter().all(|part| part != ".git"))
+        && tree.strip_prefix(&project.root).is_ok_and(|within| within.iter().all(|part| part != ".git"))
 }
 
 #[cfg(test)]
 mod tests {
-    use weir_l7::git::config::Config;
-
     use super::*;
+    use crate::config::Config;
 
     fn is_harmless(before: &str, after: &str) -> bool {
         let [before, after] = [before, after].map(|text| Config::parse(text.as_bytes()).unwrap().settings());
-        let scope = GuardScope { root: "/usr/bin".into(), state_dir: "/state".into(), ..GuardScope::default() };
-        ConfigChanges::between(&before, &after, Path::new("/usr/bin"), &scope).other.is_empty()
+        let project = Project { root: "/usr/bin".into(), state_dir: "/state".into(), ..Project::default() };
+        ConfigChanges::between(&before, &after, Path::new("/usr/bin"), &project).other.is_empty()
     }
 
     #[test]

@@ -1,4 +1,6 @@
-//! Telling the user about work that was meant for a directory beside the project, which is not shared.
+//! This module tells the user about work that the command tried to put next to the project.
+//!
+//! The project's parent directory is usually not shared, so `git clone URL ../x` either fails or writes to a directory that only the sandbox has.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -12,99 +14,121 @@ use weir_limits::Limits;
 use weir_limits::sandbox::{REVIEW_ENTRIES, SCRATCH_BYTES};
 use weir_text::Escaped;
 
-use super::tree::FileTree;
-use crate::plan::SandboxPlan;
-use crate::plan::layout::MountSource;
+use crate::mounts::{DirectoryBacking, SandboxMounts};
+use crate::tree::FileTree;
 
-/// The entries of the directory that are looked at.
+/// The number of the directory's entries that are examined.
 const MAX_ENTRIES: usize = 4096;
+/// The number of new repositories that are saved and reported.
+const MAX_REPOSITORIES: usize = 8;
 
-/// What the directory that holds the project is inside.
-pub(super) enum ParentDirectory {
-    /// It is the host's own.
+/// The project's parent directory, as the sandbox sees it.
+pub(crate) enum ParentDirectory {
+    /// It is the host's own directory, so there is nothing to report.
     Shared,
-    /// It only leads to the project, and a write there fails.
-    ReadOnly { directory: PathBuf, is_mentioned: bool },
+    /// It exists only to contain the project, and a write there fails.
+    ReadOnly {
+        path: PathBuf,
+        /// Whether the command line seems to refer to the directory.
+        is_mentioned: bool,
+    },
     /// It is the home or a temporary directory, which must stay writable.
-    Private { directory: PathBuf, kept_in: Option<PathBuf>, inside: Option<OwnedFd>, known: HashSet<OsString> },
+    Private(PrivateDirectory),
+}
+
+/// A parent directory that the sandbox can write to, but that the host does not see at the same path.
+pub(crate) struct PrivateDirectory {
+    path: PathBuf,
+    /// Where the host stores it, or `None` if it is in memory.
+    stored_in: Option<PathBuf>,
+    /// The open directory, which keeps an in-memory one alive after the sandbox has ended.
+    handle: Option<OwnedFd>,
+    /// The entries that it had before the command started.
+    initial_entries: HashSet<OsString>,
 }
 
 impl ParentDirectory {
-    pub(super) fn new(plan: &SandboxPlan, root: &Path) -> ParentDirectory {
-        let directory = root.parent().unwrap_or(root).to_owned();
-        let kept_in = match plan.layout.covering_mount(&directory) {
-            _ if plan.layout.is_visible(&directory) => return ParentDirectory::Shared,
-            Some((top, MountSource::Host { path, .. })) => directory.strip_prefix(top).ok().map(|rest| path.join(rest)),
-            Some((_, MountSource::Tmpfs { writable: true })) => None,
-            _ => {
-                // The kernel tells only the command that its write has failed.
+    /// Looks up the parent of `project_root` in the sandbox's mounts.
+    pub(crate) fn new(mounts: &dyn SandboxMounts, project_root: &Path, command: &[OsString]) -> ParentDirectory {
+        let path = project_root.parent().unwrap_or(project_root).to_owned();
+        let stored_in = match mounts.backing(&path) {
+            DirectoryBacking::Shared => return ParentDirectory::Shared,
+            DirectoryBacking::Stored(host_path) => Some(host_path),
+            DirectoryBacking::Memory => None,
+            DirectoryBacking::ReadOnly => {
+                // Only the command learns that its write has failed, so we guess from its arguments.
                 let mentions = |word: &OsString| {
-                    let word = String::from_utf8_lossy(word.as_bytes()).replace(&*root.to_string_lossy(), "");
-                    word.contains("../")
-                        || word.contains("cd ..")
-                        || word.contains(&format!("{}/", directory.display()))
+                    let word = String::from_utf8_lossy(word.as_bytes()).replace(&*project_root.to_string_lossy(), "");
+                    word.contains("../") || word.contains("cd ..") || word.contains(&format!("{}/", path.display()))
                 };
-                return ParentDirectory::ReadOnly {
-                    is_mentioned: plan.command.iter().skip(1).any(mentions),
-                    directory,
-                };
+                return ParentDirectory::ReadOnly { is_mentioned: command.iter().skip(1).any(mentions), path };
             }
         };
-        ParentDirectory::Private { directory, kept_in, inside: None, known: HashSet::new() }
+        ParentDirectory::Private(PrivateDirectory { path, stored_in, handle: None, initial_entries: HashSet::new() })
     }
 
-    /// Notes what is there before the command starts. `root` is the sandbox's.
-    pub(super) fn record_entries(&mut self, root: BorrowedFd<'_>) {
-        if let ParentDirectory::Private { directory, inside, known, .. } = self {
-            let (flags, within) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS);
-            *inside = rustix::fs::openat2(root, &*directory, flags, Mode::empty(), within).ok();
-            known.extend(inside.iter().flat_map(entries).map(|entry| entry.file_name()));
-        }
+    /// Records what a private directory contains before the command starts.
+    pub(crate) fn record_entries(&mut self, sandbox_root: BorrowedFd<'_>) {
+        let ParentDirectory::Private(private) = self else { return };
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+        private.handle = rustix::fs::openat2(sandbox_root, &private.path, flags, Mode::empty(), resolve).ok();
+        private.initial_entries = private.entries().map(|entry| entry.file_name()).collect();
     }
 
-    /// The lines for the summary at exit. A repository that would go with the sandbox is first copied into `saved`.
-    pub(super) fn summary(&self, has_failed: bool, saved: &Path, limits: &Limits) -> String {
+    /// Returns the lines for the report at exit. A new repository that would vanish with the sandbox is first copied into `saved_dir`.
+    pub(crate) fn summary(&self, has_failed: bool, saved_dir: &Path, limits: &Limits) -> String {
         match self {
-            ParentDirectory::ReadOnly { directory, is_mentioned: true } if has_failed => format!(
-                "weir: {} is read-only inside, as only the project is shared. To write beside the project, make a \
-                 directory there and add --rw DIRECTORY\n",
-                Escaped(&directory.to_string_lossy())
+            ParentDirectory::ReadOnly { path, is_mentioned: true } if has_failed => format!(
+                "weir: {} is read-only inside, as only the project is shared. \
+                 To write beside the project, make a directory there and add \
+                 --rw DIRECTORY\n",
+                Escaped(&path.to_string_lossy())
             ),
-            ParentDirectory::Private { directory, kept_in, inside, known } => {
-                let is_new_repository = |entry: &fs::DirEntry| {
-                    let name = entry.file_name();
-                    let is_new = !known.contains(&name) && !name.as_bytes().starts_with(b".");
-                    is_new
-                        && entry.file_type().is_ok_and(|kind| kind.is_dir())
-                        && entry.path().join(".git").symlink_metadata().is_ok()
-                };
-                let describe = |entry: fs::DirEntry| {
-                    let fate = match kept_in {
-                        Some(home) => format!("is kept in {}", home.join(entry.file_name()).display()),
-                        None => {
-                            let copy = saved.join(entry.file_name());
-                            let tree =
-                                FileTree::list(&entry.path(), limits.size(REVIEW_ENTRIES), limits.get(SCRATCH_BYTES));
-                            match tree.and_then(|tree| tree.copy_to(&copy)) {
-                                Ok(()) => format!("is kept in {}", copy.display()),
-                                Err(error) => format!("could not be kept ({error})"),
-                            }
-                        }
-                    };
-                    format!(
-                        "weir: {} was made in a directory of the sandbox's own, and {}. To work beside the project, make \
-                         the directory first and add --rw DIRECTORY\n",
-                        Escaped(&directory.join(entry.file_name()).to_string_lossy()),
-                        Escaped(&fate)
-                    )
-                };
-                inside.iter().flat_map(entries).filter(is_new_repository).take(8).map(describe).collect()
+            ParentDirectory::Private(private) => {
+                let repositories = private.entries().filter(|entry| private.is_new_repository(entry));
+                repositories.take(MAX_REPOSITORIES).map(|entry| private.save(&entry, saved_dir, limits)).collect()
             }
             _ => String::new(),
         }
     }
 }
 
-fn entries(directory: &OwnedFd) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(format!("/proc/self/fd/{}", directory.as_raw_fd())).into_iter().flatten().flatten().take(MAX_ENTRIES)
+impl PrivateDirectory {
+    fn entries(&self) -> impl Iterator<Item = fs::DirEntry> + use<> {
+        let listing =
+            self.handle.as_ref().and_then(|fd| fs::read_dir(format!("/proc/self/fd/{}", fd.as_raw_fd())).ok());
+        listing.into_iter().flatten().flatten().take(MAX_ENTRIES)
+    }
+
+    fn is_new_repository(&self, entry: &fs::DirEntry) -> bool {
+        let name = entry.file_name();
+        !self.initial_entries.contains(&name)
+            && !name.as_bytes().starts_with(b".")
+            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            && entry.path().join(".git").symlink_metadata().is_ok()
+    }
+
+    /// Makes sure that the repository at `entry` outlives the sandbox, and returns the line that says where it is.
+    fn save(&self, entry: &fs::DirEntry, saved_dir: &Path, limits: &Limits) -> String {
+        let name = entry.file_name();
+        let outcome = match &self.stored_in {
+            Some(host_path) => format!("is kept in {}", host_path.join(&name).display()),
+            None => {
+                let copy = saved_dir.join(&name);
+                let tree = FileTree::list(&entry.path(), limits.size(REVIEW_ENTRIES), limits.get(SCRATCH_BYTES));
+                match tree.and_then(|tree| tree.copy_to(&copy)) {
+                    Ok(()) => format!("is kept in {}", copy.display()),
+                    Err(error) => format!("could not be kept ({error})"),
+                }
+            }
+        };
+        format!(
+            "weir: {} was made in a directory of the sandbox's own, and {}. \
+             To work beside the project, make the directory first and add \
+             --rw DIRECTORY\n",
+            Escaped(&self.path.join(&name).to_string_lossy()),
+            Escaped(&outcome)
+        )
+    }
 }

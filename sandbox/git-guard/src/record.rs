@@ -1,4 +1,4 @@
-//! What a run keeps on disk, so that the next can finish for it if it is killed or its terminal is gone.
+//! This module keeps a record of each run on disk. If a run is killed or loses its terminal, the project's next run uses the record to finish its work.
 //!
 //! ```text
 //! STATE/reviews/NAME-HASH-RUN/     locked for as long as the run lasts
@@ -6,12 +6,12 @@
 //!     config, config.1, ...        each of those configurations, as the sandbox was given it
 //!     git/config, git/config.1     the sandbox's copies of them
 //!     hooks/0, hooks/1             the sandbox's copies of the directories of hooks in the work tree
-//!     findings                     what the guard has to say
-//!     complete                     there once the guard has made its last search
-//! STATE/saved/NAME-HASH-RUN/       what the run made that would otherwise be lost, for the user to take or delete
+//!     findings                     the monitor's report so far
+//!     complete                     exists once the monitor has finished its final search
+//! STATE/saved/NAME-HASH-RUN/       work that would otherwise be lost, for the user to take or delete
 //! ```
 //!
-//! Version 1 has no guard and no `configs`. Its one configuration is that of the project's own repository.
+//! A record of version 1 has no monitor and no `configs`. Its one configuration is that of the project's own repository.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -21,16 +21,19 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use weir_sys::path::resolve_path;
 
-use super::directory::read_no_follow;
-use super::hooks::HookCopy;
-use super::survey::{ChangeStamp, GuardScope, ProjectScan};
-use crate::plan::home::project_key;
+use crate::directory::read_no_follow;
+use crate::project::{Project, project_key};
+use crate::scan::ProjectScan;
+use crate::stamp::ChangeStamp;
 
 const VERSION: u32 = 2;
 
-pub(super) type Stamps = BTreeMap<String, ChangeStamp>;
+/// The stamp of each scanned file, by path.
+pub(crate) type Stamps = BTreeMap<String, ChangeStamp>;
 
+/// The content of `before.json`. Its field names are a stored format.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     version: u32,
@@ -43,7 +46,7 @@ struct Manifest {
     hooks: Vec<HookCopy>,
 }
 
-/// What tells a git directory from a new one at the same path. A device's number may change at a restart.
+/// Tells a git directory from a new one at the same path. It has no device number, because that may change at a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct RepositoryId {
     inode: u64,
@@ -56,36 +59,56 @@ impl RepositoryId {
     }
 }
 
+/// A hooks directory that the sandbox has a copy of.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct HookCopy {
+    /// The user's real directory.
+    pub(crate) path: PathBuf,
+    /// The fingerprint of the copy as the sandbox was given it.
+    pub(crate) given: u64,
+}
+
+/// One run's directory under `STATE/reviews`.
 #[derive(Debug)]
-pub(super) struct RunRecord {
-    pub(super) directory: PathBuf,
+pub(crate) struct RunRecord {
+    pub(crate) directory: PathBuf,
     /// The git directories whose configuration the sandbox has a copy of.
-    pub(super) configs: Vec<PathBuf>,
-    /// One for each of `configs`, except in a record of version 1.
+    pub(crate) configs: Vec<PathBuf>,
+    /// The id of each of `configs`. This is empty in a record of version 1.
     origins: Vec<RepositoryId>,
-    pub(super) hooks: Vec<HookCopy>,
+    pub(crate) hooks: Vec<HookCopy>,
+    /// The lock that marks the record as in use. This is `None` until the record is created.
     lock: Option<File>,
 }
 
-/// One configuration as the sandbox was given it, and as it left it.
-pub(super) struct ConfigCopy {
-    pub(super) original: Vec<u8>,
-    /// `None` if it is unreadable.
-    pub(super) modified: Option<Vec<u8>>,
+/// The record of a run that ended without finishing its work.
+pub(crate) struct AbandonedRun {
+    pub(crate) record: RunRecord,
+    /// The project's files as that run found them at its start.
+    pub(crate) stamps: Stamps,
+}
+
+/// The two versions of a configuration that the sandbox had a copy of.
+pub(crate) struct ConfigCopy {
+    /// The text that the sandbox was given.
+    pub(crate) original: Vec<u8>,
+    /// The text that the sandbox left, or `None` if that is unreadable.
+    pub(crate) modified: Option<Vec<u8>>,
 }
 
 impl RunRecord {
-    /// Touches nothing yet.
-    pub(super) fn new(state: &Path, project: &Path) -> RunRecord {
-        let (run, all) = (format!("{:016x}", fastrand::u64(..)), crate::plan::resolve_path(&state.join("reviews")));
-        let nearest = all.ancestors().find(|above| above.exists()).unwrap_or(state);
-        // A run with `--ephemeral` needs no state directory.
-        let all = match rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK) {
-            Ok(()) => all,
-            Err(_) => crate::plan::resolve_path(&std::env::temp_dir()).join(format!("weir-{run}")),
+    /// Chooses the directory for a new record. Nothing is written until [`RunRecord::create`].
+    pub(crate) fn new(state: &Path, project: &Path) -> RunRecord {
+        let run = format!("{:016x}", fastrand::u64(..));
+        let records = resolve_path(&state.join("reviews"));
+        let nearest = records.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(state);
+        // A run with `--ephemeral` must work without a writable state directory.
+        let records = match rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK) {
+            Ok(()) => records,
+            Err(_) => resolve_path(&std::env::temp_dir()).join(format!("weir-{run}")),
         };
         RunRecord {
-            directory: all.join(format!("{}-{run}", project_key(project))),
+            directory: records.join(format!("{}-{run}", project_key(project))),
             configs: Vec::new(),
             origins: Vec::new(),
             hooks: Vec::new(),
@@ -93,111 +116,131 @@ impl RunRecord {
         }
     }
 
-    /// The directory that the sandbox is given.
-    pub(super) fn shared_dir(&self) -> PathBuf {
+    /// Returns the directory of configuration copies, which is mounted in the sandbox.
+    pub(crate) fn shared_dir(&self) -> PathBuf {
         self.directory.join("git")
     }
 
-    /// Where the sandbox's copy of one of `self.hooks` is.
-    pub(super) fn hooks_copy(&self, index: usize) -> PathBuf {
+    /// Returns the path of the sandbox's copy of `self.hooks[index]`.
+    pub(crate) fn hooks_copy(&self, index: usize) -> PathBuf {
         self.directory.join("hooks").join(index.to_string())
     }
 
-    /// The directory for what must outlast the run. It may not exist yet.
-    pub(super) fn saved_dir(&self) -> PathBuf {
+    /// Returns the directory for files that must outlive the run. It may not exist yet.
+    pub(crate) fn saved_dir(&self) -> PathBuf {
         let all = self.directory.parent().unwrap_or(&self.directory).with_file_name("saved");
         all.join(self.directory.file_name().unwrap_or_default())
     }
 
-    /// Whether one of `self.configs` is still the repository that the sandbox worked in.
-    pub(super) fn is_same_repository(&self, index: usize) -> bool {
-        RepositoryId::of(&self.configs[index]).is_ok_and(|now| self.origins.get(index).is_none_or(|then| *then == now))
+    /// Returns whether `self.configs[index]` is still the repository that the sandbox worked in.
+    pub(crate) fn is_same_repository(&self, index: usize) -> bool {
+        let Ok(current) = RepositoryId::of(&self.configs[index]) else { return false };
+        self.origins.get(index).is_none_or(|original| *original == current)
     }
 
-    /// `texts` has one configuration for each of `self.configs`.
-    pub(super) fn create(&mut self, before: &ProjectScan, texts: &[Vec<u8>]) -> io::Result<()> {
+    /// Writes and locks the record. `texts` has one configuration for each of `self.configs`.
+    pub(crate) fn create(&mut self, before: &ProjectScan, texts: &[Vec<u8>]) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.shared_dir())?;
         self.lock.insert(File::open(&self.directory)?).lock()?;
         for (index, text) in texts.iter().enumerate() {
             fs::write(self.directory.join(copy_name(index)), text)?;
             fs::write(self.shared_dir().join(copy_name(index)), text)?;
         }
+
         self.origins = self.configs.iter().map(|git| RepositoryId::of(git)).collect::<io::Result<_>>()?;
-        let (configs, origins, hooks) = (self.configs.clone(), self.origins.clone(), self.hooks.clone());
-        let before = Manifest { version: VERSION, files: stamps(before), configs, origins, hooks };
-        fs::write(self.directory.join("before.json"), serde_json::to_vec(&before)?)
+        let manifest = Manifest {
+            version: VERSION,
+            files: stamps(before),
+            configs: self.configs.clone(),
+            origins: self.origins.clone(),
+            hooks: self.hooks.clone(),
+        };
+        fs::write(self.directory.join("before.json"), serde_json::to_vec(&manifest)?)
     }
 
-    /// `None` once it has been carried over.
-    pub(super) fn read_config_copy(&self, index: usize, max_bytes: usize) -> Option<ConfigCopy> {
-        let given = read_no_follow(&self.directory.join(copy_name(index)), max_bytes)?;
-        Some(ConfigCopy {
-            original: given,
-            modified: read_no_follow(&self.shared_dir().join(copy_name(index)), max_bytes),
-        })
+    /// Reads both versions of `self.configs[index]`. Returns `None` once the copy has been merged.
+    pub(crate) fn read_config_copy(&self, index: usize, max_bytes: usize) -> Option<ConfigCopy> {
+        let original = read_no_follow(&self.directory.join(copy_name(index)), max_bytes)?;
+        let modified = read_no_follow(&self.shared_dir().join(copy_name(index)), max_bytes);
+        Some(ConfigCopy { original, modified })
     }
 
-    /// Once the copy's changes have been applied, so that they are applied only once.
-    pub(super) fn discard_config_copy(&self, index: usize) {
+    /// Marks a copy as merged, so that its changes are applied only once.
+    pub(crate) fn discard_config_copy(&self, index: usize) {
         let _ = fs::remove_file(self.directory.join(copy_name(index)));
     }
 
-    /// Once the user has been told, for a record that has to stay.
-    pub(super) fn discard_findings(&self) {
+    /// Removes the monitor's findings once the user has seen them, in case the record has to stay.
+    pub(crate) fn discard_findings(&self) {
         let _ = fs::remove_file(self.directory.join("findings"));
     }
 
-    pub(super) fn findings(&self, max_bytes: usize) -> String {
-        String::from_utf8_lossy(&read_no_follow(&self.directory.join("findings"), max_bytes).unwrap_or_default())
-            .into_owned()
+    /// Returns the findings that the monitor saved.
+    pub(crate) fn findings(&self, max_bytes: usize) -> String {
+        let bytes = read_no_follow(&self.directory.join("findings"), max_bytes).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// Whether a guard saw the run to its end, so that none of git's files is left as the sandbox wrote it.
-    pub(super) fn was_guarded(&self) -> bool {
+    /// Returns whether a monitor watched the run to its end, so that none of git's files is left as the sandbox wrote it.
+    pub(crate) fn was_guarded(&self) -> bool {
         self.directory.join("complete").exists()
     }
 
-    /// The same project's records whose runs have ended. One of an unknown version is left for the weir that knows it.
-    pub(super) fn abandoned(&self, scope: &GuardScope, max_bytes: usize) -> Vec<(RunRecord, Stamps)> {
-        let prefix = project_key(&scope.root);
-        let entries = self.directory.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten();
-        let claim = |directory: PathBuf| {
-            // A run takes its lock before it writes this file, and removes the file before it lets go.
-            let path = directory.join("before.json");
-            path.symlink_metadata().ok()?;
-            let lock = File::open(&directory).ok().filter(|lock| lock.try_lock().is_ok())?;
-            let before: Manifest = serde_json::from_slice(&read_no_follow(&path, max_bytes)?).ok()?;
-            let configs = match before.version {
-                1 => scope.git_dir.iter().cloned().collect(),
-                VERSION => before.configs,
-                _ => return None,
-            };
-            Some((
-                RunRecord { directory, configs, origins: before.origins, hooks: before.hooks, lock: Some(lock) },
-                before.files,
-            ))
-        };
-        let ours = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
-        ours.filter_map(|entry| claim(entry.path())).collect()
+    /// Locks and returns the records of the same project whose runs have ended.
+    pub(crate) fn abandoned(&self, project: &Project, max_bytes: usize) -> Vec<AbandonedRun> {
+        let prefix = project_key(&project.root);
+        let Some(Ok(entries)) = self.directory.parent().map(fs::read_dir) else { return Vec::new() };
+        let ours = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        ours.filter_map(|entry| AbandonedRun::claim(entry.path(), project, max_bytes)).collect()
     }
 
-    pub(super) fn remove(&self) {
-        if self.lock.is_some() {
-            // First, as the sandbox may have made the rest hard to remove.
-            let _ = fs::remove_file(self.directory.join("before.json"));
-            let _ = fs::remove_dir_all(&self.directory);
-            let _ = self.directory.parent().filter(|all| !all.ends_with("reviews")).map(fs::remove_dir);
+    /// Deletes the record, if this process has it locked.
+    pub(crate) fn remove(&self) {
+        if self.lock.is_none() {
+            return;
+        }
+        // The manifest goes first, because the sandbox may have made the rest hard to remove.
+        let _ = fs::remove_file(self.directory.join("before.json"));
+        if let Err(error) = fs::remove_dir_all(&self.directory) {
+            tracing::debug!(%error, "cannot remove a run's record");
+        }
+        // A record outside the state directory has a temporary parent of its own.
+        if let Some(parent) = self.directory.parent()
+            && !parent.ends_with("reviews")
+        {
+            let _ = fs::remove_dir(parent);
         }
     }
 }
 
-/// The name of a configuration's copy, by its place in [`RunRecord::configs`].
-pub(super) fn copy_name(index: usize) -> String {
+impl AbandonedRun {
+    /// Locks the record in `directory`. Returns `None` if its run is still going, or if it has a version that this weir does not know.
+    fn claim(directory: PathBuf, project: &Project, max_bytes: usize) -> Option<AbandonedRun> {
+        // A run takes its lock before it writes this file, and removes the file before it unlocks.
+        let path = directory.join("before.json");
+        path.symlink_metadata().ok()?;
+        let lock = File::open(&directory).ok()?;
+        lock.try_lock().ok()?;
+
+        let manifest: Manifest = serde_json::from_slice(&read_no_follow(&path, max_bytes)?).ok()?;
+        let configs = match manifest.version {
+            1 => project.git_dir.iter().cloned().collect(),
+            VERSION => manifest.configs,
+            _ => return None,
+        };
+        let record =
+            RunRecord { directory, configs, origins: manifest.origins, hooks: manifest.hooks, lock: Some(lock) };
+        Some(AbandonedRun { record, stamps: manifest.files })
+    }
+}
+
+/// Returns the file name of a configuration's copy, given its index in [`RunRecord::configs`].
+pub(crate) fn copy_name(index: usize) -> String {
     if index == 0 { "config".into() } else { format!("config.{index}") }
 }
 
-/// Keeps the guard's findings in the record at `directory`. They also go to weir directly, so a failure is no loss.
-pub(super) fn save_findings(directory: &Path, findings: &str, is_complete: bool) {
+/// Saves the monitor's findings in the record at `directory`. The supervisor also gets them directly, so errors are ignored.
+pub(crate) fn save_findings(directory: &Path, findings: &str, is_complete: bool) {
     if !findings.is_empty() {
         let _ = fs::write(directory.join("findings"), findings);
     }
@@ -206,6 +249,6 @@ pub(super) fn save_findings(directory: &Path, findings: &str, is_complete: bool)
     }
 }
 
-pub(super) fn stamps(scan: &ProjectScan) -> Stamps {
-    scan.files.iter().map(|(path, found)| (path.to_string_lossy().into_owned(), found.stamp)).collect()
+fn stamps(scan: &ProjectScan) -> Stamps {
+    scan.files.iter().map(|(path, file)| (path.to_string_lossy().into_owned(), file.stamp)).collect()
 }

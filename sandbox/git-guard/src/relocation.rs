@@ -1,14 +1,14 @@
-//! Keeping a repository's configuration out of a sandbox's reach while the host's git goes on changing it.
+//! This module moves a repository's `config` out of a sandbox's reach, while the host's git can still change it.
 //!
 //! git changes `config` by renaming `config.lock` over it. In a directory that the sandbox can write, that rename
 //! would remove the mount that covers the file, and the sandbox could tamper with the lock file too. But git follows
-//! a symbolic link before it locks. So while any sandbox runs, the file is one level down, where none can see it:
+//! a symbolic link before it locks. So while any sandbox runs, the file is relocated one level down, into a directory that no sandbox can see:
 //!
 //! ```text
 //! GIT/config        a link to weir/config
 //! GIT/weir/         every run holds a shared lock on it, and the last to leave moves the file back
 //!     config
-//!     lock          orders the runs' own changes
+//!     lock          serialises the runs' own changes
 //! ```
 
 use std::ffi::OsStr;
@@ -18,49 +18,52 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use super::directory::{Directory, FileId};
+use crate::directory::{Directory, FileId};
 
-/// The name of the directory.
-pub(super) const DIRECTORY_NAME: &str = "weir";
+/// The name of the directory, in the git directory, that the configuration is moved to.
+pub(crate) const DIRECTORY_NAME: &str = "weir";
 const LINK_TARGET: &str = "weir/config";
 const RETRY_DELAY: Duration = Duration::from_millis(2);
+/// How long the last run waits for a git that is writing, before it leaves the relocation for the next run to undo.
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// One process's hold on a repository's shelter.
+/// One process's share in a repository's relocation. Dropping the last share moves the configuration back.
 #[derive(Debug)]
-pub(super) struct ConfigRelocation {
+pub(crate) struct ConfigRelocation {
     git: Directory,
+    /// The `weir` directory in `git`.
     inner: Directory,
     shared_lock: File,
     timeout: Duration,
 }
 
 impl ConfigRelocation {
-    /// Makes the shelter if no other run has, and moves the configuration into it.
-    pub(super) fn acquire(git: &Path, timeout: Duration) -> io::Result<ConfigRelocation> {
+    /// Creates the `weir` directory if no other run has, and moves the configuration into it.
+    pub(crate) fn acquire(git: &Path, timeout: Duration) -> io::Result<ConfigRelocation> {
         let git = Directory::open(git)?;
         if git.entry_metadata(DIRECTORY_NAME).is_some_and(|metadata| !metadata.is_dir()) {
             git.quarantine(DIRECTORY_NAME.as_ref())?;
         }
+
         let (inner, shared_lock) = retry(timeout, &git.path.join(DIRECTORY_NAME), || {
             git.create_child(DIRECTORY_NAME)?;
             let inner = git.child(DIRECTORY_NAME)?;
             let lock = File::open(inner.fd_path())?;
             lock.try_lock_shared()?;
-            // The last run may have left, and removed the directory, before we had the lock.
-            if git.entry_metadata(DIRECTORY_NAME).map(|metadata| FileId::of(&metadata))
-                != Some(FileId::of(&inner.metadata()?))
-            {
+            // The last run may have finished, and removed the directory, before we had the lock.
+            if !is_still_in_place(&git, &inner)? {
                 return Err(ErrorKind::NotFound.into());
             }
             Ok((inner, lock))
         })?;
+
         let relocation = ConfigRelocation { git, inner, shared_lock, timeout };
         relocation.relocate()?;
         Ok(relocation)
     }
 
-    /// Moves `config` in if it is a regular file. Where the file system has no links or cannot swap, it stays.
-    pub(super) fn relocate(&self) -> io::Result<()> {
+    /// Moves `config` into the `weir` directory if it is a regular file. It stays where it is on a file system that has no symbolic links or cannot swap files.
+    pub(crate) fn relocate(&self) -> io::Result<()> {
         let is_outside = || self.git.entry_metadata("config").is_some_and(|metadata| metadata.is_file());
         if !is_outside() {
             return Ok(());
@@ -77,8 +80,8 @@ impl ConfigRelocation {
         Ok(())
     }
 
-    /// Replaces the configuration as git does: the new text is written to the lock file, synced and renamed.
-    pub(super) fn edit(&self, max_bytes: usize, change: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
+    /// Replaces the configuration as git does: the new text is written to `config.lock`, synced and renamed.
+    pub(crate) fn edit(&self, max_bytes: usize, change: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
         let _lock = self.lock_exclusive()?;
         let holder = if is_relocated(&self.git) { &self.inner } else { &self.git };
         let lock = self.lock_config(holder)?;
@@ -88,10 +91,14 @@ impl ConfigRelocation {
             holder.write_and_sync(lock, holder.entry_path("config").symlink_metadata()?.mode(), &change(&text))?;
             fs::rename(holder.entry_path("config.lock"), holder.entry_path("config"))
         };
-        replace().inspect_err(|_| drop(fs::remove_file(holder.entry_path("config.lock"))))?;
+        if let Err(error) = replace() {
+            let _ = fs::remove_file(holder.entry_path("config.lock"));
+            return Err(error);
+        }
         File::open(holder.fd_path())?.sync_all()
     }
 
+    /// Takes the lock that serialises weir's own changes. It is released when the returned file is closed.
     fn lock_exclusive(&self) -> io::Result<File> {
         let mut options = File::options();
         options.read(true).write(true).create(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
@@ -100,30 +107,33 @@ impl ConfigRelocation {
         Ok(lock)
     }
 
+    /// Takes git's lock on the configuration in `holder`, by creating `config.lock`.
     fn lock_config(&self, holder: &Directory) -> io::Result<File> {
         let create = || File::options().write(true).create_new(true).mode(0o600).open(holder.entry_path("config.lock"));
         retry(self.timeout, &holder.path.join("config.lock"), create)
     }
 
+    /// Gives up this process's share, and moves the configuration back. Fails while another process has a share.
     fn release(&self) -> io::Result<()> {
         self.shared_lock.unlock()?;
         self.shared_lock.try_lock()?;
-        if self.git.entry_metadata(DIRECTORY_NAME).map(|metadata| FileId::of(&metadata))
-            != Some(FileId::of(&self.inner.metadata()?))
-        {
+        if !is_still_in_place(&self.git, &self.inner)? {
             return Ok(());
         }
+
         if is_relocated(&self.git) {
-            // A git that is writing holds its lock for a moment. If it is slower, the next run tidies up.
             let create = || File::options().write(true).create_new(true).open(self.inner.entry_path("config.lock"));
-            retry(50 * RETRY_DELAY, &self.inner.path, create)?;
-            let moved = fs::rename(self.inner.entry_path("config"), self.git.entry_path("config"));
-            moved.inspect_err(|_| drop(fs::remove_file(self.inner.entry_path("config.lock"))))?;
+            retry(RELEASE_TIMEOUT, &self.inner.path, create)?;
+            if let Err(error) = fs::rename(self.inner.entry_path("config"), self.git.entry_path("config")) {
+                let _ = fs::remove_file(self.inner.entry_path("config.lock"));
+                return Err(error);
+            }
         } else if self.git.entry_metadata("config").is_none() && self.inner.entry_metadata("config").is_some() {
             // The user has renamed the link, so this is the only copy.
             fs::rename(self.inner.entry_path("config"), self.git.entry_path("config"))?;
         }
-        // The directory goes with git's lock in it, so that a git which has followed the link cannot write there.
+
+        // The directory is removed with git's lock still in it, so that a git which has followed the link cannot write there.
         let old = self.git.entry_path(format!("{DIRECTORY_NAME}-{:08x}", fastrand::u32(..)));
         fs::rename(self.git.entry_path(DIRECTORY_NAME), &old)?;
         fs::remove_dir_all(old)
@@ -132,28 +142,29 @@ impl ConfigRelocation {
 
 impl Drop for ConfigRelocation {
     fn drop(&mut self) {
-        // This fails while another run is inside. git works just the same if the link stays.
+        // This fails while another run is going. git works just the same if the link stays.
         let _ = self.release();
     }
 }
 
-/// Moves the configuration of the git directory `git` back, if it is in a shelter that no run holds.
-pub(super) fn restore_if_unused(git: &Path) {
+/// Moves the configuration of the git directory `git` back, if it is relocated and no run is using it.
+pub(crate) fn restore_if_unused(git: &Path) {
     if Directory::open(git).is_ok_and(|git| is_relocated(&git)) {
         drop(ConfigRelocation::acquire(git, Duration::ZERO));
     }
 }
 
-/// Whether the configuration in the git directory `git` is the link into a shelter.
-pub(super) fn is_relocated(git: &Directory) -> bool {
+/// Returns whether `config` in the git directory `git` is the link to a relocated configuration.
+pub(crate) fn is_relocated(git: &Directory) -> bool {
     fs::read_link(git.entry_path("config")).is_ok_and(|target| target == Path::new(LINK_TARGET))
 }
 
-/// The configuration of the git directory `git`, whether or not it is in a shelter.
-pub(crate) fn read_config(git: &Path, max_bytes: usize) -> Option<Vec<u8>> {
+/// Reads the configuration of the git directory `git`, whether or not it is relocated.
+pub fn read_config(git: &Path, max_bytes: usize) -> Option<Vec<u8>> {
+    const MAX_ATTEMPTS: usize = 3;
     let git = Directory::open(git).ok()?;
     // Another run may move the file between two of these steps.
-    (0..3).find_map(|_| {
+    (0..MAX_ATTEMPTS).find_map(|_| {
         if is_relocated(&git) {
             git.child(DIRECTORY_NAME).ok()?.read("config", max_bytes)
         } else {
@@ -162,7 +173,13 @@ pub(crate) fn read_config(git: &Path, max_bytes: usize) -> Option<Vec<u8>> {
     })
 }
 
-/// Repeats `attempt` while another process has the lock at `path`.
+/// Returns whether `inner` is still the `weir` directory of `git`.
+fn is_still_in_place(git: &Directory, inner: &Directory) -> io::Result<bool> {
+    let current = git.entry_metadata(DIRECTORY_NAME).map(|metadata| FileId::of(&metadata));
+    Ok(current == Some(FileId::of(&inner.metadata()?)))
+}
+
+/// Repeats `attempt`, with random delays, while another process has the lock at `path`.
 fn retry<T>(timeout: Duration, path: &Path, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let deadline = tokio::time::Instant::now() + timeout;
     loop {

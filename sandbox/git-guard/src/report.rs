@@ -1,72 +1,68 @@
-//! What the user is told at exit. Names and lines are the sandbox's, so a terminal gets them only as text.
+//! This module formats the report that the user sees at exit.
+//!
+//! The sandbox chose the file names and lines in it, so they are escaped before they reach a terminal.
 
 use std::collections::HashSet;
 use std::fmt::{Display, Write};
 use std::path::{Path, PathBuf};
 
-use weir_l7::git::config::{Key, Settings};
 use weir_text::Escaped;
 
-use super::survey::{FileKind, ScannedFile};
+use crate::config::{Key, Settings, Value};
+use crate::scan::{FileKind, ScannedFile};
 
-pub(super) const REVIEW_ADVICE: &str = "review it before you work there outside the sandbox";
+/// The advice that ends a finding about a file that is left in place.
+pub(crate) const REVIEW_ADVICE: &str = "review it before you work there outside the sandbox";
 const MAX_DETAIL_LINES: usize = 8;
 const MAX_LINE_CHARACTERS: usize = 200;
 
-pub(super) struct Report {
+/// The text of a report, with one finding for each path.
+pub(crate) struct Report {
+    /// The project's root, which paths are shown relative to.
     root: PathBuf,
-    pub(super) text: String,
+    pub(crate) text: String,
 }
 
 impl Report {
-    pub(super) fn new(root: &Path) -> Report {
+    /// Creates an empty report for the project at `root`.
+    pub(crate) fn new(root: &Path) -> Report {
         Report { root: root.into(), text: String::new() }
     }
 
-    /// One finding about `path`, with the first of its details.
-    pub(super) fn add(&mut self, path: &Path, message: impl Display, details: impl IntoIterator<Item = String>) {
+    /// Adds a finding about `path`, followed by the first few of its `details`.
+    pub(crate) fn add(&mut self, path: &Path, message: impl Display, details: impl IntoIterator<Item = String>) {
         let _ = writeln!(self.text, "weir: {} {message}", self.display_path(path));
         let mut details = details.into_iter();
         for detail in details.by_ref().take(MAX_DETAIL_LINES) {
-            let cut = if detail.chars().nth(MAX_LINE_CHARACTERS).is_some() { "..." } else { "" };
-            let _ = writeln!(
-                self.text,
-                "      {}{cut}",
-                Escaped(&detail.chars().take(MAX_LINE_CHARACTERS).collect::<String>())
-            );
+            let shown: String = detail.chars().take(MAX_LINE_CHARACTERS).collect();
+            let ellipsis = if shown.len() < detail.len() { "..." } else { "" };
+            let _ = writeln!(self.text, "      {}{ellipsis}", Escaped(&shown));
         }
         if let more @ 1.. = details.count() {
             let _ = writeln!(self.text, "      and {more} more");
         }
     }
 
-    /// Of harmless settings, names those that decide where code goes, under whose name, and whether git still works.
-    pub(super) fn add_merged_settings(&mut self, path: &Path, harmless: &Settings) {
-        let is_notable = |(key, values): &(&Key, &Vec<Option<Vec<u8>>>)| {
-            let is_address = |value: &Vec<u8>| value.iter().any(|byte| b":/".contains(byte));
-            let fills_branches = |refspec: &Vec<u8>| !String::from_utf8_lossy(refspec).contains(":refs/remotes/");
-            ["user", "extensions"].contains(&&*key.section)
-                || (key.section == "core" && ["bare", "repositoryformatversion"].contains(&&*key.name))
-                || (key.name == "fetch" && values.iter().flatten().any(fills_branches))
-                || key.name.ends_with("url")
-                || (key.name.ends_with("remote") && values.iter().flatten().any(is_address))
-        };
-        let notable: Settings =
-            harmless.iter().filter(is_notable).map(|(key, values)| (key.clone(), values.clone())).collect();
+    /// Lists those of the merged settings that the user should know about.
+    pub(crate) fn add_merged_settings(&mut self, path: &Path, harmless: &Settings) {
+        let mut notable = harmless.clone();
+        notable.retain(|key, values| is_notable(key, values));
         if !notable.is_empty() {
             self.add(path, "now has:", format_settings(&notable));
         }
     }
 
-    /// Shows the change to a file of the work tree.
-    pub(super) fn add_changed_file(&mut self, path: &Path, previous: Option<&ScannedFile>, current: &ScannedFile) {
-        let before = previous.and_then(|found| found.text.as_deref()).unwrap_or_default();
-        let lines = current.text.as_ref().map(|current| difference(before, current)).unwrap_or_default();
+    /// Shows the change to a file in the work tree.
+    pub(crate) fn add_changed_file(&mut self, path: &Path, previous: Option<&ScannedFile>, current: &ScannedFile) {
+        let before = previous.and_then(|file| file.text.as_deref()).unwrap_or_default();
+        let lines = current.text.as_ref().map(|after| difference(before, after)).unwrap_or_default();
+        // An unfinished rebase matters only if it has gained a line that runs a command.
         let runs = |line: &String| ["+ exec", "+ x ", "+ x\t"].iter().any(|start| line.starts_with(start));
         if path.ends_with("git-rebase-todo") && current.text.is_some() && !current.is_link() && !lines.iter().any(runs)
         {
             return;
         }
+
         let message = match (current.kind, previous) {
             (FileKind::Unlistable, _) => "cannot be listed, so weir has not looked into it",
             (_, Some(_)) => "changed",
@@ -76,13 +72,25 @@ impl Report {
         self.add(path, format_args!("{message}; {REVIEW_ADVICE}"), lines);
     }
 
-    pub(super) fn display_path(&self, path: &Path) -> String {
+    /// Returns `path` relative to the project, escaped for a terminal.
+    pub(crate) fn display_path(&self, path: &Path) -> String {
         let within = path.strip_prefix(&self.root).ok().filter(|rest| !rest.as_os_str().is_empty());
         Escaped(&within.unwrap_or(path).to_string_lossy()).to_string()
     }
 }
 
-/// The lines that only one of two texts has.
+/// Returns whether a harmless setting decides where code is pushed, under whose name, or whether git still works.
+fn is_notable(key: &Key, values: &[Value]) -> bool {
+    let is_address = |value: &Vec<u8>| value.iter().any(|byte| b":/".contains(byte));
+    let fills_branches = |refspec: &Vec<u8>| !String::from_utf8_lossy(refspec).contains(":refs/remotes/");
+    ["user", "extensions"].contains(&&*key.section)
+        || (key.section == "core" && ["bare", "repositoryformatversion"].contains(&&*key.name))
+        || (key.name == "fetch" && values.iter().flatten().any(fills_branches))
+        || key.name.ends_with("url")
+        || (key.name.ends_with("remote") && values.iter().flatten().any(is_address))
+}
+
+/// Returns the lines that only one of the two texts has, marked with `+` or `-`.
 fn difference(before: &[u8], after: &[u8]) -> Vec<String> {
     let [before, after] = [before, after].map(String::from_utf8_lossy);
     let only = |sign: char, ours: &str, theirs: &str| {
@@ -93,11 +101,16 @@ fn difference(before: &[u8], after: &[u8]) -> Vec<String> {
     [only('+', &after, &before), only('-', &before, &after)].concat()
 }
 
-pub(super) fn format_settings(settings: &Settings) -> impl Iterator<Item = String> {
-    settings.iter().flat_map(|(key, values)| {
-        let set = values
-            .iter()
-            .map(move |value| format!("{key} = {}", String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"))));
-        set.chain(values.is_empty().then(|| format!("{key} removed")))
-    })
+/// Returns one line for each value in `settings`, and one for each removed setting.
+pub(crate) fn format_settings(settings: &Settings) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (key, values) in settings {
+        if values.is_empty() {
+            lines.push(format!("{key} removed"));
+        }
+        for value in values {
+            lines.push(format!("{key} = {}", String::from_utf8_lossy(value.as_deref().unwrap_or(b"true"))));
+        }
+    }
+    lines
 }

@@ -1,53 +1,62 @@
-//! Finding the git repository around the working directory, without running git.
+//! This module finds the git repository around a directory, and its linked worktrees, without running git.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::paths::read_pointer;
-
-pub(super) struct Repository {
-    /// The top of the work tree, or the working directory when there is none.
-    pub(super) root: PathBuf,
-    /// Where the objects, refs and hooks are.
-    pub(super) git_dir: Option<PathBuf>,
+/// The location of a repository.
+pub struct Repository {
+    /// The top of the work tree, or the working directory when there is no repository.
+    pub root: PathBuf,
+    /// The directory that has the objects, refs and hooks.
+    pub git_dir: Option<PathBuf>,
 }
 
 impl Repository {
-    /// A repository that holds one of `private` (a home full of dotfiles), or is someone else's, does not count.
-    pub(super) fn discover(cwd: &Path, private: &[&Path]) -> Repository {
-        let owner = cwd.metadata().map(|found| found.uid()).ok();
+    /// Finds the repository that contains `cwd`.
+    ///
+    /// It ignores a repository that belongs to another user, or that contains one of the `private` paths, as a repository of dotfiles contains the home.
+    pub fn discover(cwd: &Path, private: &[&Path]) -> Repository {
+        let owner = cwd.metadata().map(|metadata| metadata.uid()).ok();
         for root in cwd.ancestors().take_while(|root| !private.iter().any(|path| path.starts_with(root))) {
             let git = root.join(".git");
-            let Ok(found) = git.symlink_metadata() else { continue };
-            if Some(found.uid()) != owner && found.uid() != rustix::process::geteuid().as_raw() {
+            let Ok(metadata) = git.symlink_metadata() else { continue };
+            if Some(metadata.uid()) != owner && metadata.uid() != rustix::process::geteuid().as_raw() {
                 break;
             }
-            return Repository {
-                root: root.into(),
-                git_dir: if found.is_dir() { Some(git) } else { linked_git_dir(root) },
-            };
+            let git_dir = if metadata.is_dir() { Some(git) } else { linked_git_dir(root) };
+            return Repository { root: root.into(), git_dir };
         }
         Repository { root: cwd.into(), git_dir: None }
     }
 }
 
-/// The git directory of a linked worktree or a submodule.
+/// Returns the git directory of the linked worktree or submodule at `root`.
 ///
 /// An earlier sandbox could have rewritten the `.git` file, so its target counts only if it points back.
 pub(crate) fn linked_git_dir(root: &Path) -> Option<PathBuf> {
     let git = gitfile_target(root)?;
     if let Some(back) = read_pointer(&git.join("gitdir")) {
         let worktrees = git.parent().filter(|parent| parent.ends_with("worktrees"))?;
-        let points_back = git.join(back.trim()).canonicalize().ok()? == root.join(".git");
-        return worktrees.parent().filter(|_| points_back && !git.starts_with(root)).map(Path::to_owned);
+        if !points_back_to(&git, &back, root) || git.starts_with(root) {
+            return None;
+        }
+        return worktrees.parent().map(Path::to_owned);
     }
-    // A run in the superproject keeps the file behind a link.
+
+    // A submodule names its work tree in its configuration, which a run in the superproject may have relocated.
     let config = read_pointer(&git.join("config")).or_else(|| read_pointer(&git.join("weir/config")))?;
     let back = config.lines().find_map(|line| line.trim().strip_prefix("worktree = "))?;
     (git.join(back).canonicalize().ok()? == root).then_some(git)
 }
 
-/// The `.git` files of a repository's linked worktrees, among the first `most` that it lists.
+/// Returns whether `gitdir`, the text of that file in the worktree entry `git`, names the `.git` file in `root`.
+fn points_back_to(git: &Path, gitdir: &str, root: &Path) -> bool {
+    git.join(gitdir.trim()).canonicalize().is_ok_and(|gitfile| gitfile == root.join(".git"))
+}
+
+/// Returns the `.git` files of a repository's linked worktrees, looking at no more than `max_entries` of them.
 pub(crate) fn worktree_gitfiles(git: &Path, max_entries: usize) -> impl Iterator<Item = PathBuf> {
     git.join("worktrees").read_dir().into_iter().flatten().flatten().take(max_entries).filter_map(|entry| {
         let entry = entry.path();
@@ -56,10 +65,21 @@ pub(crate) fn worktree_gitfiles(git: &Path, max_entries: usize) -> impl Iterator
     })
 }
 
-/// Where the `.git` file in `root` leads, if it is a file.
+/// Returns the directory that the `.git` file in `root` names, or `None` if `.git` is not such a file.
 pub(crate) fn gitfile_target(root: &Path) -> Option<PathBuf> {
     let pointer = read_pointer(&root.join(".git"))?;
     root.join(pointer.strip_prefix("gitdir:")?.trim()).canonicalize().ok()
+}
+
+/// Reads the beginning of a file that names a path. A sandbox may have written the file, so it may be huge, or a pipe.
+fn read_pointer(path: &Path) -> Option<String> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path).ok()?;
+    if !file.metadata().ok()?.is_file() {
+        return None;
+    }
+    let mut text = String::new();
+    file.take(libc::PATH_MAX as u64).read_to_string(&mut text).ok()?;
+    Some(text)
 }
 
 #[cfg(test)]
@@ -72,11 +92,13 @@ mod tests {
     fn gitfile_is_followed_only_when_its_target_points_back() {
         let scratch = tempfile::tempdir().unwrap();
         let dir = scratch.path().canonicalize().unwrap();
-        let (tree, entry) = (dir.join("tree"), dir.join("main/.git/worktrees/tree"));
+        let tree = dir.join("tree");
+        let entry = dir.join("main/.git/worktrees/tree");
         fs::create_dir_all(tree.join("src")).unwrap();
         fs::create_dir_all(&entry).unwrap();
         fs::write(tree.join(".git"), format!("gitdir: {}\n", entry.display())).unwrap();
         assert_eq!(Repository::discover(&tree.join("src"), &[]).git_dir, None);
+
         fs::write(entry.join("gitdir"), format!("{}/.git\n", tree.display())).unwrap();
         let found = Repository::discover(&tree.join("src"), &[]);
         assert_eq!((found.root, found.git_dir), (tree.clone(), Some(dir.join("main/.git"))));

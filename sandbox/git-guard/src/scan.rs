@@ -1,22 +1,29 @@
-//! Finding the files of a project that the host acts on unasked.
+//! This module scans a project for the files that the host runs automatically, and for the repositories in it.
+//!
+//! The git guard scans once before the command starts and once after it ends, and compares the two results. The scan is breadth-first, and stops at `sandbox.review_entries` entries or `sandbox.review_bytes` of memory.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ffi::OsStr;
-use std::fs::{self, Metadata};
+use std::fs::{self, DirEntry};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
 use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
 use weir_limits::{Exceeded, Limits};
 
-use super::directory::{Directory, is_quarantined, read_no_follow};
-use super::shelter;
+use crate::directory::{Directory, is_quarantined, read_no_follow};
+use crate::project::Project;
+use crate::relocation;
+use crate::stamp::ChangeStamp;
 
-/// What shells, agents, editors and hook managers run or obey, in any directory. A directory counts whole.
+/// The files that shells, agents, editors and hook managers run or read, in any directory.
+///
+/// Each name comes with the entries below it that matter. With an empty list, the file or the whole directory matters.
 const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
     (".envrc", &[]),
     (".mcp.json", &[]),
@@ -35,180 +42,113 @@ const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
     ("mise.toml", &[]),
     (".mise.toml", &[]),
 ];
-/// Large, and no place that anyone works in. Only a repository matters there, which the guard finds.
+/// The scan skips these directories, which are large and which nobody works in. Only a repository matters there, and the monitor finds those.
 const CACHES: [&str; 6] = ["node_modules", "target", ".venv", "venv", "__pycache__", ".cache"];
-/// About what an entry costs beside its path and its text.
+/// The approximate memory that an entry uses in addition to its path and its text.
 const ENTRY_OVERHEAD: usize = 128;
 
+/// The reason why a scanned file matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FileKind {
+pub(crate) enum FileKind {
+    /// A repository's `config` or `config.worktree`.
     GitConfig,
     /// A hook, or a link among git's own files.
     Hook,
-    /// A `.git` file or link, or a `commondir`, which leads to a repository that has been surveyed too.
+    /// A `.git` file or link, or a `commondir`, that leads to a repository which has been scanned too.
     Pointer,
-    /// One that leads anywhere else.
+    /// A `.git` file or link, or a `commondir`, that leads anywhere else.
     StrayPointer,
-    /// A file of the work tree, which may be tracked, and so is only ever shown.
+    /// A file that a tool other than git runs or reads. It may be tracked, so its changes are only shown.
     ToolConfig,
     /// A directory that cannot be listed.
     Unlistable,
 }
 
+/// One file, as a scan found it.
 #[derive(Debug)]
-pub(super) struct ScannedFile {
-    pub(super) kind: FileKind,
-    /// A file's content or a link's target, if there was room for it.
-    pub(super) text: Option<Vec<u8>>,
-    pub(super) mode: u32,
-    pub(super) stamp: ChangeStamp,
+pub(crate) struct ScannedFile {
+    pub(crate) kind: FileKind,
+    /// The file's content or the link's target, or `None` if it did not fit in the scan's memory.
+    pub(crate) text: Option<Vec<u8>>,
+    pub(crate) mode: u32,
+    pub(crate) stamp: ChangeStamp,
 }
 
-/// What differs after any change to a file, since no program can set it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct ChangeStamp {
-    inode: u64,
-    length: u64,
-    pub(super) changed: Timestamp,
+impl ScannedFile {
+    /// Returns whether the file is a symbolic link.
+    pub(crate) fn is_link(&self) -> bool {
+        self.mode & libc::S_IFMT == libc::S_IFLNK
+    }
+
+    /// Returns whether the two are the same version of a file. It compares stamps if either text is missing.
+    pub(crate) fn matches(&self, other: &ScannedFile) -> bool {
+        let same_content = match (&self.text, &other.text) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => self.stamp == other.stamp,
+        };
+        same_content && self.kind == other.kind && self.mode == other.mode
+    }
 }
 
-/// Seconds and nanoseconds since 1970.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Timestamp(i64, i64);
-
-/// Where to look.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct GuardScope {
-    pub(super) root: PathBuf,
-    pub(super) git_dir: Option<PathBuf>,
-    /// What `--rw` names among git's files. The user has asked that the command may change these.
-    pub(super) exempt: Vec<PathBuf>,
-    /// weir's state directory, which has the sandbox's home in it.
-    pub(super) state_dir: PathBuf,
-}
-
+/// The result of one scan.
 #[derive(Debug, Default)]
-pub(super) struct ProjectScan {
-    pub(super) files: BTreeMap<PathBuf, ScannedFile>,
+pub(crate) struct ProjectScan {
+    pub(crate) files: BTreeMap<PathBuf, ScannedFile>,
     /// The git directories, and the directories with a `.git` file or with a link where a git directory should be.
-    pub(super) repositories: BTreeSet<PathBuf>,
-    pub(super) truncated_by: Option<Exceeded>,
+    pub(crate) repositories: BTreeSet<PathBuf>,
+    /// The limit that stopped the scan before its end, if any.
+    pub(crate) truncated_by: Option<Exceeded>,
 }
 
-/// What a directory is to the walk.
+/// Scans `project`, within `limits`.
+pub(crate) fn scan(project: &Project, limits: &Limits) -> ProjectScan {
+    let mut scanner = Scanner {
+        project,
+        limits,
+        repositories: BTreeSet::new(),
+        files: BTreeMap::new(),
+        pending: VecDeque::new(),
+        visited: BTreeSet::new(),
+        entries: 0,
+        bytes: 0,
+    };
+    let truncated_by = scanner.run().err();
+    ProjectScan { files: scanner.files, repositories: scanner.repositories, truncated_by }
+}
+
+/// How the scanner treats a directory's entries.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum DirectoryRole {
+    /// The directory is part of the work tree.
     Tree,
-    /// Under `modules` or `worktrees`.
+    /// The directory is at or below a repository's `modules` or `worktrees`.
     Repositories,
+    /// The directory is a git directory.
     Repository,
-    /// Everything in it is of this kind.
+    /// Every file in the directory, at any depth, is recorded as this kind.
     Whole(FileKind),
 }
 
 struct Scanner<'a> {
-    scope: &'a GuardScope,
+    project: &'a Project,
     limits: &'a Limits,
     repositories: BTreeSet<PathBuf>,
     files: BTreeMap<PathBuf, ScannedFile>,
     pending: VecDeque<(PathBuf, DirectoryRole)>,
-    /// Where pointers and links have led, so that none is followed twice.
+    /// The targets of pointers and links, so that none is followed twice. The flag is set for a repository.
     visited: BTreeSet<(PathBuf, bool)>,
     entries: usize,
     bytes: usize,
 }
 
-/// A project that the user has moved during a run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct ProjectMove {
-    pub(super) from: PathBuf,
-    pub(super) to: PathBuf,
-}
-
-impl ProjectMove {
-    /// Makes a path in the project lead to where the project is now.
-    pub(super) fn apply(&self, path: &mut PathBuf) {
-        if let Ok(within) = path.strip_prefix(&self.from) {
-            *path = self.to.iter().chain(within).collect();
-        }
-    }
-
-    pub(super) fn applied(&self, mut path: PathBuf) -> PathBuf {
-        self.apply(&mut path);
-        path
-    }
-}
-
-impl GuardScope {
-    pub(super) fn follow_move(&mut self, moved: &ProjectMove) {
-        [&mut self.root]
-            .into_iter()
-            .chain(&mut self.git_dir)
-            .chain(&mut self.exempt)
-            .for_each(|path| moved.apply(path));
-    }
-
-    pub(super) fn scan(&self, limits: &Limits) -> ProjectScan {
-        let (repositories, files, pending, followed) = Default::default();
-        let mut walk =
-            Scanner { scope: self, limits, repositories, files, pending, visited: followed, entries: 0, bytes: 0 };
-        let truncated_by = walk.run().err();
-        ProjectScan { files: walk.files, repositories: walk.repositories, truncated_by }
-    }
-
-    pub(super) fn contains(&self, path: &Path) -> bool {
-        path.starts_with(&self.root) || self.git_dir.as_ref().is_some_and(|git| path.starts_with(git))
-    }
-
-    pub(super) fn is_exempt(&self, path: &Path) -> bool {
-        self.exempt.iter().any(|lifted| path.starts_with(lifted))
-    }
-}
-
-impl Timestamp {
-    pub(super) fn ctime(metadata: &Metadata) -> Timestamp {
-        Timestamp(metadata.ctime(), metadata.ctime_nsec())
-    }
-
-    /// A file that changed before now has an earlier time than this.
-    pub(super) fn precise() -> Timestamp {
-        let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Timestamp(since.as_secs().cast_signed(), since.subsec_nanos().into())
-    }
-
-    /// A file that changes from now on has no earlier time than this, since files are stamped from this clock.
-    pub(super) fn coarse() -> Timestamp {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
-        Timestamp(now.tv_sec, now.tv_nsec)
-    }
-}
-
-impl ChangeStamp {
-    pub(super) fn of(metadata: &Metadata) -> ChangeStamp {
-        ChangeStamp { inode: metadata.ino(), length: metadata.len(), changed: Timestamp::ctime(metadata) }
-    }
-}
-
-impl ScannedFile {
-    pub(super) fn is_link(&self) -> bool {
-        self.mode & libc::S_IFMT == libc::S_IFLNK
-    }
-
-    pub(super) fn matches(&self, other: &ScannedFile) -> bool {
-        let same_content = match (&self.text, &other.text) {
-            (Some(ours), Some(theirs)) => ours == theirs,
-            _ => self.stamp == other.stamp,
-        };
-        same_content && (self.kind, self.mode) == (other.kind, other.mode)
-    }
-}
-
 impl Scanner<'_> {
-    /// The repository's own directory comes first, and then what is nearest the top.
+    /// Scans the project's own git directory first, and then the directories that are nearest the root.
     fn run(&mut self) -> Result<(), Exceeded> {
-        let scope = self.scope;
-        scope.git_dir.iter().try_for_each(|git| self.scan_repository(git))?;
-        self.queue(&scope.root, DirectoryRole::Tree)?;
+        let project = self.project;
+        if let Some(git_dir) = &project.git_dir {
+            self.scan_repository(git_dir)?;
+        }
+        self.queue(&project.root, DirectoryRole::Tree)?;
         while let Some((directory, role)) = self.pending.pop_front() {
             self.bytes -= directory.as_os_str().len();
             match role {
@@ -225,46 +165,24 @@ impl Scanner<'_> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             Err(_) => return self.record_file(directory, FileKind::Unlistable),
         };
-        let (mut has_head, queued) = (false, self.pending.len());
+
+        let queued = self.pending.len();
+        let mut has_head = false;
         for entry in entries.flatten() {
             self.entries += 1;
             self.limits.check(REVIEW_ENTRIES, self.entries)?;
-            let (name, Ok(kind)) = (entry.file_name(), entry.file_type()) else { continue };
-            has_head |= name == "HEAD";
-            match role {
-                DirectoryRole::Whole(_) if directory.ends_with("hooks") && is_sample(&name) => {}
-                DirectoryRole::Whole(_) if is_quarantined(&name) => {}
-                DirectoryRole::Whole(kind) => self.scan_path(&entry.path(), kind)?,
-                DirectoryRole::Repositories if kind.is_symlink() && name != "config" && !is_quarantined(&name) => {
-                    self.repositories.insert(directory.into());
-                    self.scan_path(&entry.path(), FileKind::Hook)?
-                }
-                DirectoryRole::Repositories | DirectoryRole::Repository if !kind.is_dir() => {}
-                DirectoryRole::Repositories | DirectoryRole::Repository => {
-                    self.queue(&entry.path(), DirectoryRole::Repositories)?
-                }
-                _ if name == ".git" && kind.is_dir() => self.scan_repository(&entry.path())?,
-                _ if name == ".git" => self.scan_pointer(&entry.path())?,
-                DirectoryRole::Tree => {
-                    if let Some((_, parts)) = TOOL_CONFIGS.iter().find(|(own, _)| name == *own) {
-                        match parts.is_empty() || kind.is_symlink() {
-                            true => self.scan_path(&entry.path(), FileKind::ToolConfig)?,
-                            false => parts
-                                .iter()
-                                .try_for_each(|p| self.scan_path(&entry.path().join(p), FileKind::ToolConfig))?,
-                        }
-                    }
-                    if kind.is_dir() && !is_cache(&name) {
-                        self.queue(&entry.path(), role)?;
-                    }
-                }
-            }
+            let Ok(file_type) = entry.file_type() else { continue };
+            has_head |= entry.file_name() == "HEAD";
+            self.scan_entry(directory, role, &entry, file_type)?;
         }
-        if !has_head || !["objects", "commondir"].iter().any(|part| directory.join(part).exists()) {
+
+        let is_git_dir = has_head && ["objects", "commondir"].iter().any(|part| directory.join(part).exists());
+        if !is_git_dir {
             return Ok(());
         }
         match role {
             DirectoryRole::Repositories => {
+                // Its subdirectories, such as `objects`, are not more git directories.
                 self.bytes -= self.pending.drain(queued..).map(|(path, _)| path.as_os_str().len()).sum::<usize>();
                 self.scan_repository(directory)
             }
@@ -273,15 +191,56 @@ impl Scanner<'_> {
         }
     }
 
+    fn scan_entry(
+        &mut self,
+        directory: &Path,
+        role: DirectoryRole,
+        entry: &DirEntry,
+        file_type: fs::FileType,
+    ) -> Result<(), Exceeded> {
+        let name = entry.file_name();
+        match role {
+            DirectoryRole::Whole(_) if directory.ends_with("hooks") && is_sample(&name) => Ok(()),
+            DirectoryRole::Whole(_) if is_quarantined(&name) => Ok(()),
+            DirectoryRole::Whole(kind) => self.scan_path(&entry.path(), kind),
+            DirectoryRole::Repositories if file_type.is_symlink() && name != "config" && !is_quarantined(&name) => {
+                self.repositories.insert(directory.into());
+                self.scan_path(&entry.path(), FileKind::Hook)
+            }
+            DirectoryRole::Repositories | DirectoryRole::Repository if !file_type.is_dir() => Ok(()),
+            DirectoryRole::Repositories | DirectoryRole::Repository => {
+                self.queue(&entry.path(), DirectoryRole::Repositories)
+            }
+            DirectoryRole::Tree if name == ".git" && file_type.is_dir() => self.scan_repository(&entry.path()),
+            DirectoryRole::Tree if name == ".git" => self.scan_pointer(&entry.path()),
+            DirectoryRole::Tree => {
+                if let Some((_, parts)) = TOOL_CONFIGS.iter().find(|(tool_config, _)| name == *tool_config) {
+                    if parts.is_empty() || file_type.is_symlink() {
+                        self.scan_path(&entry.path(), FileKind::ToolConfig)?;
+                    } else {
+                        for part in *parts {
+                            self.scan_path(&entry.path().join(part), FileKind::ToolConfig)?;
+                        }
+                    }
+                }
+                if file_type.is_dir() && !is_cache(&name) {
+                    self.queue(&entry.path(), role)?;
+                }
+                Ok(())
+            }
+        }
+    }
+
     fn scan_repository(&mut self, git: &Path) -> Result<(), Exceeded> {
         if !self.mark_visited(git, true)? {
             return Ok(());
         }
         self.repositories.insert(git.into());
+
         if fs::read_dir(git).is_err() {
             self.record_file(git, FileKind::Unlistable)?;
         }
-        if !Directory::open(git).is_ok_and(|git| shelter::is_relocated(&git)) {
+        if !Directory::open(git).is_ok_and(|git| relocation::is_relocated(&git)) {
             self.record_file(&git.join("config"), FileKind::GitConfig)?;
         }
         self.scan_path(&git.join("config.worktree"), FileKind::GitConfig)?;
@@ -289,6 +248,7 @@ impl Scanner<'_> {
         self.scan_path(&git.join("hooks"), FileKind::Hook)?;
         // An `exec` line there runs at the next `git rebase --continue`.
         self.scan_path(&git.join("rebase-merge/git-rebase-todo"), FileKind::ToolConfig)?;
+
         for more in ["worktrees", "modules"].map(|name| git.join(name)) {
             match more.symlink_metadata() {
                 Ok(metadata) if metadata.is_dir() => self.queue(&more, DirectoryRole::Repositories)?,
@@ -299,43 +259,38 @@ impl Scanner<'_> {
         Ok(())
     }
 
+    /// Records a `.git` file or link, or a `commondir`, and queues the repository that it leads to.
     fn scan_pointer(&mut self, path: &Path) -> Result<(), Exceeded> {
-        let (Ok(metadata), Some(parent)) = (path.symlink_metadata(), path.parent()) else { return Ok(()) };
+        let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
+        let Some(parent) = path.parent() else { return Ok(()) };
         self.repositories.insert(parent.into());
-        let text = read_no_follow(path, libc::PATH_MAX as usize).unwrap_or_default();
-        let text = text.strip_suffix(b"\n").unwrap_or(&text);
-        let target = match path.ends_with(".git") {
-            true if metadata.is_symlink() => Some(path.to_owned()),
-            true => text.strip_prefix(b"gitdir: ").map(|rest| parent.join(OsStr::from_bytes(rest))),
-            false => (text == b"../.." && parent.parent().is_some_and(|above| above.ends_with("worktrees")))
-                .then(|| parent.join("../..")),
-        };
-        // git drops a CR or what follows a NUL, and would then go somewhere else than we do.
-        let target = target.filter(|_| !text.iter().any(u8::is_ascii_control)).and_then(|to| to.canonicalize().ok());
-        match target.filter(|target| target.is_dir() && self.scope.contains(target)) {
-            Some(target) => {
-                self.record_file(path, FileKind::Pointer).and_then(|()| self.queue(&target, DirectoryRole::Repository))
+        match pointer_target(path, parent, metadata.is_symlink()) {
+            Some(target) if target.is_dir() && self.project.contains(&target) => {
+                self.record_file(path, FileKind::Pointer)?;
+                self.queue(&target, DirectoryRole::Repository)
             }
-            None => self.record_file(path, FileKind::StrayPointer),
+            _ => self.record_file(path, FileKind::StrayPointer),
         }
     }
 
-    /// Notes a file, all that is in a directory, or a link and what it leads to in the project.
+    /// Records a file, everything in a directory, or a link together with its target in the project.
     fn scan_path(&mut self, path: &Path, kind: FileKind) -> Result<(), Exceeded> {
         let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
         if metadata.is_dir() {
             return if kind == FileKind::GitConfig { Ok(()) } else { self.queue(path, DirectoryRole::Whole(kind)) };
         }
         self.record_file(path, kind)?;
-        match metadata.is_symlink().then(|| path.canonicalize().ok()).flatten() {
-            Some(target) if self.scope.contains(&target) && self.mark_visited(&target, false)? => {
-                self.scan_path(&target, FileKind::ToolConfig)
-            }
-            _ => Ok(()),
+        if metadata.is_symlink()
+            && let Ok(target) = path.canonicalize()
+            && self.project.contains(&target)
+            && self.mark_visited(&target, false)?
+        {
+            self.scan_path(&target, FileKind::ToolConfig)?;
         }
+        Ok(())
     }
 
-    /// What git acts on is never noted as something less.
+    /// Records one file. A file that is already recorded as one of git's keeps that kind.
     fn record_file(&mut self, path: &Path, kind: FileKind) -> Result<(), Exceeded> {
         let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
         if self.files.get(path).is_some_and(|known| known.kind != FileKind::ToolConfig || kind == FileKind::ToolConfig)
@@ -343,23 +298,28 @@ impl Scanner<'_> {
             return Ok(());
         }
         self.charge(path.as_os_str().len() + ENTRY_OVERHEAD)?;
-        // Texts get half of the room, so that they cannot keep a name out.
+
+        // Texts may use only half of the memory, so that they cannot crowd out the names of later files.
         let remaining = (self.limits.size(REVIEW_BYTES) / 2).saturating_sub(self.bytes);
-        let text = match metadata.is_symlink() {
-            true => fs::read_link(path).ok().map(|target| target.into_os_string().into_vec()),
-            false => read_no_follow(path, remaining),
+        let text = if metadata.is_symlink() {
+            fs::read_link(path).ok().map(|target| target.into_os_string().into_vec())
+        } else {
+            read_no_follow(path, remaining)
         };
         self.charge(text.as_ref().map_or(0, Vec::len))?;
-        // What happens inside a closed directory is not its own change.
+
+        // A fixed text keeps activity inside an unlistable directory from counting as a change to it.
         let text = if kind == FileKind::Unlistable { Some(Vec::new()) } else { text };
         self.files
             .insert(path.into(), ScannedFile { kind, text, mode: metadata.mode(), stamp: ChangeStamp::of(&metadata) });
         Ok(())
     }
 
+    /// Returns `true` the first time that it is called for a path.
     fn mark_visited(&mut self, path: &Path, as_repository: bool) -> Result<bool, Exceeded> {
         let is_new = self.visited.insert((path.into(), as_repository));
-        self.charge(if is_new { path.as_os_str().len() + ENTRY_OVERHEAD } else { 0 }).map(|()| is_new)
+        self.charge(if is_new { path.as_os_str().len() + ENTRY_OVERHEAD } else { 0 })?;
+        Ok(is_new)
     }
 
     fn queue(&mut self, directory: &Path, role: DirectoryRole) -> Result<(), Exceeded> {
@@ -368,10 +328,34 @@ impl Scanner<'_> {
         Ok(())
     }
 
+    /// Counts `bytes` against the scan's memory limit.
     fn charge(&mut self, bytes: usize) -> Result<(), Exceeded> {
         self.bytes += bytes;
         self.limits.check(REVIEW_BYTES, self.bytes)
     }
+}
+
+/// Returns the real path that the pointer at `path` leads to, or `None` if that is not certain.
+fn pointer_target(path: &Path, parent: &Path, is_symlink: bool) -> Option<PathBuf> {
+    let text = read_no_follow(path, libc::PATH_MAX as usize).unwrap_or_default();
+    let text = text.strip_suffix(b"\n").unwrap_or(&text);
+    // git drops a CR, or whatever follows a NUL, and would then go somewhere else than we do.
+    if text.iter().any(u8::is_ascii_control) {
+        return None;
+    }
+
+    let target = if !path.ends_with(".git") {
+        // git writes a `commondir` only in `worktrees/NAME`, and only with this text.
+        if text != b"../.." || !parent.parent()?.ends_with("worktrees") {
+            return None;
+        }
+        parent.join("../..")
+    } else if is_symlink {
+        path.to_owned()
+    } else {
+        parent.join(OsStr::from_bytes(text.strip_prefix(b"gitdir: ")?))
+    };
+    target.canonicalize().ok()
 }
 
 fn is_cache(name: &OsStr) -> bool {
@@ -380,33 +364,4 @@ fn is_cache(name: &OsStr) -> bool {
 
 fn is_sample(name: &OsStr) -> bool {
     name.as_bytes().ends_with(b".sample")
-}
-
-#[cfg(test)]
-mod tests {
-    use weir_limits::{Layer, Settings};
-
-    use super::*;
-
-    fn scan_with_limit(root: &Path, limit: weir_limits::Limit, value: usize) -> ProjectScan {
-        let mut settings = Settings::default();
-        settings.set_value(Layer::Operator, limit, value as u64).unwrap();
-        GuardScope { root: root.into(), ..GuardScope::default() }.scan(&Limits::new(&settings))
-    }
-
-    #[test]
-    fn scan_stops_at_its_limits_and_reports_which() {
-        let scratch = tempfile::tempdir().unwrap();
-        let root = scratch.path();
-        fs::create_dir(root.join(".husky")).unwrap();
-        (0..999).for_each(|n| fs::write(root.join(format!(".husky/{n}")), [0; 100]).unwrap());
-        // That directory is listed twice: for its files, and for repositories.
-        assert_eq!(scan_with_limit(root, REVIEW_ENTRIES, 1999).truncated_by, None);
-        assert_eq!(scan_with_limit(root, REVIEW_ENTRIES, 1998).truncated_by.unwrap().limit(), REVIEW_ENTRIES);
-
-        let complete = scan_with_limit(root, REVIEW_BYTES, 256 << 10);
-        assert_eq!((complete.files.len(), complete.truncated_by), (999, None));
-        assert!(complete.files.values().any(|metadata| metadata.text.is_none()));
-        assert_eq!(scan_with_limit(root, REVIEW_BYTES, 64 << 10).truncated_by.unwrap().limit(), REVIEW_BYTES);
-    }
 }

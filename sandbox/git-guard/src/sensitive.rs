@@ -1,4 +1,4 @@
-//! Finding the files outside a git directory that git runs or reads as settings.
+//! This module finds sensitive paths: the files outside a git directory that git runs, or reads as settings.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -6,87 +6,89 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use weir_l7::git::config::{Config, Entry};
 use weir_limits::sandbox::GIT_SETTINGS_FILES;
+use weir_sys::path::{ResolvedPath, resolve_path};
 
-use super::survey::GuardScope;
-use super::{directory, shelter};
-use crate::plan::git::{UserGitSettings, expand_home};
-use crate::plan::resolve_path;
+use crate::config::{Config, Entry};
+use crate::project::Project;
+use crate::user_settings::{UserGitSettings, expand_home};
+use crate::{directory, relocation};
+
+/// The settings whose value is a command line that git runs automatically.
+const COMMAND_SETTINGS: [&str; 10] =
+    ["clean", "smudge", "process", "fsmonitor", "textconv", "command", "external", "driver", "sshcommand", "helper"];
+/// The number of a hooks directory's entries that are examined. git knows about thirty hooks.
+const MAX_HOOKS: usize = 256;
 
 /// What git does with a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum GitRole {
-    /// It reads settings from it.
+pub(crate) enum GitRole {
+    /// git reads settings from the file.
     Config,
-    /// It runs it, or what is in it if it is a directory.
+    /// git runs the file, or the files in it if it is a directory.
     Hook,
-    /// It follows it to a git directory, as it does a `.git` file or a `commondir`.
+    /// git follows the file to a git directory, as it does a `.git` file or a `commondir`.
     Pointer,
 }
 
-/// A path that git obeys, which may not exist yet.
+/// A path that git runs or reads. It may not exist yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct SensitivePath {
-    pub(super) path: PathBuf,
-    pub(super) role: GitRole,
+pub(crate) struct SensitivePath {
+    pub(crate) path: PathBuf,
+    pub(crate) role: GitRole,
 }
 
-/// What the git directory `git` leads to in the project: `core.hooksPath`, includes, the programs that its
-/// settings name, and the targets of its links. `worktrees` are its linked ones.
-pub(super) fn find(
+/// A sensitive path that a mount keeps the sandbox from changing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ProtectedPath {
+    pub(crate) sensitive: SensitivePath,
+    /// For a configuration that the sandbox has a copy of, the path inside the sandbox of the link that is mounted over it.
+    pub(crate) link: Option<PathBuf>,
+}
+
+/// What a repository's configuration files refer to.
+struct References {
+    /// The repository's main work tree.
+    work_tree: PathBuf,
+    /// The included files, and any configuration file that is a symbolic link.
+    config_files: Vec<PathBuf>,
+    /// The values of `core.hooksPath`, which may be relative to a work tree.
+    hooks_directories: Vec<PathBuf>,
+    /// The words of the command lines that git runs, any of which may name a program in a work tree.
+    command_words: Vec<PathBuf>,
+}
+
+/// Returns the sensitive paths that the git directory `git` refers to in the project.
+///
+/// They are `core.hooksPath`, included files, the programs that settings name, and the targets of links. `worktrees` are the repository's linked worktrees.
+pub(crate) fn find(
     git: &Path,
     worktrees: &[PathBuf],
-    scope: &GuardScope,
+    project: &Project,
     user_settings: &UserGitSettings,
     max_bytes: usize,
 ) -> Vec<SensitivePath> {
-    let mut found = Vec::new();
+    let references = read_references(git, project, user_settings, max_bytes);
+    let work_trees = || worktrees.iter().chain([&references.work_tree]);
+    let in_each_tree = |path: &PathBuf| Vec::from_iter(work_trees().map(|tree| tree.join(path)));
+
+    let mut paths = Vec::new();
     let mut add = |path: &Path, role| {
-        // A link on the way is obeyed as much as the file at its end.
-        let followed = crate::plan::ResolvedPath::new(path);
-        let links = followed.links.into_iter().map(|(link, _)| SensitivePath { path: link, role: GitRole::Hook });
-        found.extend(links.chain([SensitivePath { path: followed.path, role }]));
+        // Changing a link on the way is as dangerous as changing the file at its end.
+        let resolved = ResolvedPath::new(path);
+        paths.extend(resolved.links.into_iter().map(|link| SensitivePath { path: link.path, role: GitRole::Hook }));
+        paths.push(SensitivePath { path: resolved.path, role });
     };
-    let (mut hooks, mut programs) = (user_settings.relative_hooks.clone(), Vec::new());
-    let mut tree = match git.parent() {
-        _ if scope.git_dir.as_deref() == Some(git) => scope.root.clone(),
-        Some(parent) if git.ends_with(".git") => parent.to_owned(),
-        _ => git.to_owned(),
-    };
-
-    let mut files = vec![git.join("config"), git.join("config.worktree")];
-    for index in 0..GIT_SETTINGS_FILES.row().default {
-        let Some(file) = usize::try_from(index).ok().and_then(|index| files.get(index)).cloned() else { break };
-        let mut text = if index == 0 { shelter::read_config(git, max_bytes) } else { None };
-        if text.is_none() && (index > 1 || file.is_symlink()) {
-            add(&file, GitRole::Config);
-        }
-        text = text.or_else(|| directory::read_no_follow(&resolve_path(&file), max_bytes));
-        for Entry { key, value } in text.as_deref().and_then(Config::parse).map(|it| it.entries()).unwrap_or_default() {
-            let Some(value) = value else { continue };
-            let path = expand_home(&value, &user_settings.home);
-            match (key.section.as_str(), key.name.as_str()) {
-                ("core", "hookspath") => hooks.push(path),
-                ("core", "worktree") if tree == git => tree = git.join(OsStr::from_bytes(&value)),
-                ("include" | "includeif", "path") => files.push(file.with_file_name("").join(path)),
-                (_, name) if COMMAND_SETTINGS.contains(&name) => {
-                    programs.extend(
-                        value.split(u8::is_ascii_whitespace).map(|word| expand_home(word, &user_settings.home)),
-                    );
-                }
-                _ => {}
-            }
-        }
+    for file in &references.config_files {
+        add(file, GitRole::Config);
     }
-
-    let own = git.join("hooks");
-    let in_each_tree = |path: &PathBuf| Vec::from_iter(worktrees.iter().chain([&tree]).map(|tree| tree.join(path)));
-    for program in programs.iter().flat_map(in_each_tree).filter(|path| path.is_file()) {
+    for program in references.command_words.iter().flat_map(in_each_tree).filter(|path| path.is_file()) {
         add(&program, GitRole::Hook);
     }
-    for directory in hooks.iter().flat_map(in_each_tree).chain([own.clone()]) {
-        if directory != own || own.is_symlink() {
+
+    let default_hooks = git.join("hooks");
+    for directory in references.hooks_directories.iter().flat_map(in_each_tree).chain([default_hooks.clone()]) {
+        if directory != default_hooks || default_hooks.is_symlink() {
             add(&directory, GitRole::Hook);
         }
         // husky's hooks are stubs in `.husky/_`, which run the scripts one level up.
@@ -99,18 +101,63 @@ pub(super) fn find(
             }
         }
     }
-    let tree = resolve_path(&tree);
-    let is_elsewhere = |path: &Path| {
-        !worktrees.iter().chain([&tree]).any(|tree| tree.starts_with(path))
+
+    // A whole work tree cannot be made read-only, and the git directory and its hooks are protected separately.
+    let main_tree = resolve_path(&references.work_tree);
+    let is_protectable = |path: &Path| {
+        !worktrees.iter().chain([&main_tree]).any(|tree| tree.starts_with(path))
             && !git.starts_with(path)
-            && !path.starts_with(&own)
+            && !path.starts_with(&default_hooks)
     };
-    found.retain(|SensitivePath { path, .. }| scope.contains(path) && is_elsewhere(path) && path.to_str().is_some());
-    found
+    paths
+        .retain(|SensitivePath { path, .. }| project.contains(path) && is_protectable(path) && path.to_str().is_some());
+    paths
 }
 
-/// The settings whose value is a command line that git runs unasked.
-const COMMAND_SETTINGS: [&str; 10] =
-    ["clean", "smudge", "process", "fsmonitor", "textconv", "command", "external", "driver", "sshcommand", "helper"];
-/// git knows about thirty hooks, so a directory that has many more entries is not one of hooks.
-const MAX_HOOKS: usize = 256;
+/// Reads the configuration of the git directory `git`, following its includes.
+fn read_references(git: &Path, project: &Project, user_settings: &UserGitSettings, max_bytes: usize) -> References {
+    let work_tree = match git.parent() {
+        _ if project.git_dir.as_deref() == Some(git) => project.root.clone(),
+        Some(parent) if git.ends_with(".git") => parent.to_owned(),
+        _ => git.to_owned(),
+    };
+    let mut references = References {
+        work_tree,
+        config_files: Vec::new(),
+        hooks_directories: user_settings.relative_hooks.clone(),
+        command_words: Vec::new(),
+    };
+
+    let mut files = vec![git.join("config"), git.join("config.worktree")];
+    let own_files = files.len();
+    let max_files = usize::try_from(GIT_SETTINGS_FILES.row().default).unwrap_or(usize::MAX);
+    for index in 0..max_files {
+        let Some(file) = files.get(index).cloned() else { break };
+        let mut text = if index == 0 { relocation::read_config(git, max_bytes) } else { None };
+        if text.is_none() {
+            if index >= own_files || file.is_symlink() {
+                references.config_files.push(file.clone());
+            }
+            text = directory::read_no_follow(&resolve_path(&file), max_bytes);
+        }
+        let Some(config) = text.as_deref().and_then(Config::parse) else { continue };
+
+        for Entry { key, value } in config.entries() {
+            let Some(value) = value else { continue };
+            let path = expand_home(&value, &user_settings.home);
+            match (key.section.as_str(), key.name.as_str()) {
+                ("core", "hookspath") => references.hooks_directories.push(path),
+                ("core", "worktree") if references.work_tree == git => {
+                    references.work_tree = git.join(OsStr::from_bytes(&value));
+                }
+                ("include" | "includeif", "path") => files.push(file.with_file_name("").join(path)),
+                (_, name) if COMMAND_SETTINGS.contains(&name) => {
+                    let words = value.split(u8::is_ascii_whitespace);
+                    references.command_words.extend(words.map(|word| expand_home(word, &user_settings.home)));
+                }
+                _ => {}
+            }
+        }
+    }
+    references
+}

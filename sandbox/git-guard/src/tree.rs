@@ -1,4 +1,4 @@
-//! Copying and comparing small trees of files, without following a link in them.
+//! This module copies and compares small directory trees, without following the symbolic links in them.
 
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -6,21 +6,24 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-/// What a directory holds at any depth, with each parent before its children. Pipes and devices are left out.
-pub(super) struct FileTree {
+/// A listing of a directory at every depth, with each parent before its children. Pipes and devices are left out.
+pub(crate) struct FileTree {
     root: PathBuf,
-    /// Each by its path below `top`.
+    /// Each entry's path relative to `root`, and its metadata.
     entries: Vec<(PathBuf, Metadata)>,
 }
 
 impl FileTree {
-    /// Fails if there are more than `max_entries`, or if their files come to more than `max_bytes`.
-    pub(super) fn list(root: &Path, max_entries: usize, max_bytes: u64) -> io::Result<FileTree> {
-        let (mut entries, mut pending, mut bytes) = (Vec::new(), vec![PathBuf::new()], 0u64);
+    /// Lists the tree at `root`. Fails if it has more than `max_entries`, or if its files total more than `max_bytes`.
+    pub(crate) fn list(root: &Path, max_entries: usize, max_bytes: u64) -> io::Result<FileTree> {
+        let mut entries = Vec::new();
+        let mut pending = vec![PathBuf::new()];
+        let mut bytes = 0u64;
         while let Some(directory) = pending.pop() {
             for entry in fs::read_dir(root.join(&directory))? {
                 let entry = entry?;
-                let (path, metadata) = (directory.join(entry.file_name()), entry.metadata()?);
+                let path = directory.join(entry.file_name());
+                let metadata = entry.metadata()?;
                 if metadata.is_dir() {
                     pending.push(path.clone());
                 } else if metadata.is_file() || metadata.is_symlink() {
@@ -38,8 +41,8 @@ impl FileTree {
         Ok(FileTree { root: root.into(), entries })
     }
 
-    /// Makes the same tree at `destination`, which must not exist yet.
-    pub(super) fn copy_to(&self, destination: &Path) -> io::Result<()> {
+    /// Copies the tree to `destination`, which must not exist yet.
+    pub(crate) fn copy_to(&self, destination: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(destination.parent().unwrap_or(destination))?;
         fs::create_dir(destination)?;
         for (path, metadata) in &self.entries {
@@ -57,11 +60,11 @@ impl FileTree {
         Ok(())
     }
 
-    /// A number that changes with any name, content or executable bit, as git would see a change.
-    pub(super) fn fingerprint(&self) -> io::Result<u64> {
+    /// Returns a hash of what git would track: every name, content and executable bit.
+    pub(crate) fn fingerprint(&self) -> io::Result<u64> {
         let mut hasher = DefaultHasher::new();
         for (path, metadata) in &self.entries {
-            (path, metadata.mode() & (libc::S_IFMT | 0o100)).hash(&mut hasher);
+            (path, metadata.mode() & (libc::S_IFMT | libc::S_IXUSR)).hash(&mut hasher);
             if metadata.is_symlink() {
                 fs::read_link(self.root.join(path))?.hash(&mut hasher);
             } else if metadata.is_file() {

@@ -1,5 +1,6 @@
-//! Putting a profile's files and git's settings into the home. Init is confined by now, so a link that an earlier run left leads nowhere
-//! that the command could not write itself.
+//! This module writes a provider profile's files, and the user's git settings, into the sandbox's home.
+//!
+//! Init is already confined when it calls these functions. So a symbolic link that an earlier run left in the home cannot lead anywhere that the command could not write itself.
 
 use std::fs::DirBuilder;
 use std::io::{self, ErrorKind};
@@ -8,62 +9,79 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use weir_l7::git::config::{Config, Key, Settings};
+use weir_git_guard::config::{Config, Key, Settings};
 use weir_limits::sandbox::HOST_FILE_BYTES;
 
-/// The file beside `.gitconfig` that says which of its settings came from the host.
+/// This file, next to `.gitconfig`, records which settings the last run copied from the host.
 const HOST_SETTINGS_FILE: &str = ".gitconfig-from-host";
 
 /// The user's git settings, for the home's `.gitconfig`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct HomeGitConfig {
-    pub(crate) path: PathBuf,
-    pub(crate) text: String,
-    /// Whether weir made the home, as opposed to the user's naming it with `--home`.
+pub struct HomeGitConfig {
+    /// The path of `.gitconfig` inside the sandbox.
+    pub path: PathBuf,
+    /// The settings from the host.
+    pub text: String,
+    /// Whether weir created the home, as opposed to the user naming it with `--home`.
     pub(crate) is_managed_home: bool,
 }
 
 impl HomeGitConfig {
-    /// Brings the file up to date with the host. What `git config --global` has changed inside stays.
+    /// Brings the file up to date with the host. Changes that `git config --global` has made inside the sandbox are kept.
     pub(crate) fn write(&self) -> io::Result<()> {
         let record = self.path.with_file_name(HOST_SETTINGS_FILE);
-        let (current, earlier) = (read_regular(&self.path), read_regular(&record));
+        let current = read_regular(&self.path);
+        let earlier = read_regular(&record);
         if current.is_some() && earlier.as_deref() == Some(self.text.as_bytes()) {
             return Ok(());
         }
-        let mut text = self.text.clone().into_bytes();
-        if let Some((current, host)) =
-            current.as_deref().and_then(Config::parse).zip(Config::parse(self.text.as_bytes()))
-        {
-            let now = current.settings();
-            let earlier = match earlier.as_deref().and_then(Config::parse) {
-                Some(earlier) => earlier.settings(),
-                // Version 0.1 wrote the name and email alone, and kept no record.
-                None => {
-                    let was_written = |key: &Key| key.section == "user" && ["name", "email"].contains(&&*key.name);
-                    now.clone().into_iter().filter(|(key, _)| self.is_managed_home && was_written(key)).collect()
-                }
-            };
-            let is_own = |key: &&Key| now.get(*key) != earlier.get(*key);
-            let (own, hosts): (Vec<_>, Vec<_>) = now.keys().chain(earlier.keys()).partition(is_own);
-            let removal = |keys: Vec<&Key>| keys.into_iter().map(|key| (key.clone(), Vec::new())).collect::<Settings>();
-            text = [host.with(&removal(own)), current.with(&removal(hosts))].concat();
-        }
+
+        let merged = current.as_deref().and_then(|current| self.merge(current, earlier.as_deref()));
+        let text = merged.unwrap_or_else(|| self.text.clone().into_bytes());
         if text.is_empty() && current.is_none() {
             return Ok(());
         }
         weir_files::replace(&self.path, text, 0o644)?;
         weir_files::replace(record, &self.text, 0o644)
     }
+
+    /// Returns the host's settings, followed by the settings in `current` that differ from the `earlier` copy from the host.
+    ///
+    /// Returns `None` if either file cannot be parsed.
+    fn merge(&self, current: &[u8], earlier: Option<&[u8]>) -> Option<Vec<u8>> {
+        let current = Config::parse(current)?;
+        let host = Config::parse(self.text.as_bytes())?;
+        let now = current.settings();
+        let earlier = match earlier.and_then(Config::parse) {
+            Some(earlier) => earlier.settings(),
+            // Version 0.1 wrote only the name and email, and kept no record.
+            None => {
+                let was_written = |key: &Key| key.section == "user" && ["name", "email"].contains(&&*key.name);
+                now.clone().into_iter().filter(|(key, _)| self.is_managed_home && was_written(key)).collect()
+            }
+        };
+
+        let is_changed_inside = |key: &&Key| now.get(*key) != earlier.get(*key);
+        let (changed_inside, from_host): (Vec<_>, Vec<_>) =
+            now.keys().chain(earlier.keys()).partition(is_changed_inside);
+        let removal = |keys: Vec<&Key>| keys.into_iter().map(|key| (key.clone(), Vec::new())).collect::<Settings>();
+        Some([host.with_changes(&removal(changed_inside)), current.with_changes(&removal(from_host))].concat())
+    }
 }
 
 fn read_regular(path: &Path) -> Option<Vec<u8>> {
-    path.is_file().then(|| weir_files::read(path, 2 * HOST_FILE_BYTES.row().default).ok())?
+    if !path.is_file() {
+        return None;
+    }
+    weir_files::read(path, 2 * HOST_FILE_BYTES.row().default).ok()
 }
 
-/// If both the file and `text` are JSON objects, the file keeps its other keys, where programs keep their state.
-pub(crate) fn write_home_file(path: &Path, text: &str, max_bytes: u64) -> io::Result<()> {
-    let (mut old, mut new) = (Vec::new(), text.as_bytes().to_vec());
+/// Writes `text` to the file at `path`, unless the existing file is larger than `max_bytes`.
+///
+/// If both the file and `text` are JSON objects, the file keeps its other keys, because programs store their state there.
+pub fn write_home_file(path: &Path, text: &str, max_bytes: u64) -> io::Result<()> {
+    let mut old = Vec::new();
+    let mut new = text.as_bytes().to_vec();
     if path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
         old = match weir_files::read(path, max_bytes) {
             Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(()),
@@ -73,6 +91,7 @@ pub(crate) fn write_home_file(path: &Path, text: &str, max_bytes: u64) -> io::Re
             return Ok(());
         }
     }
+
     if let [Ok(kept), Ok(ours)] = [&old, &new].map(|json| serde_json::from_slice::<Map<String, Value>>(json)) {
         let mut merged = kept.clone();
         merged.extend(ours);
@@ -81,7 +100,10 @@ pub(crate) fn write_home_file(path: &Path, text: &str, max_bytes: u64) -> io::Re
         }
         new = serde_json::to_vec_pretty(&merged)?;
     }
-    path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o700).create(parent))?;
+
+    if let Some(parent) = path.parent() {
+        DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+    }
     weir_files::replace(path, new, 0o600)
 }
 

@@ -1,18 +1,24 @@
-//! The supervisor's side of a sandbox.
+//! These modules are the supervisor's side of a native sandbox, which runs outside the sandbox's namespaces.
+//!
+//! - `start`, `init_process`, `id_map` and `cgroup` create the sandbox. `sandbox` runs its command, and `long_lived` its agent.
+//! - `capture`, `connect_redirect`, `port_forward` and `refused_ports` deal with its network connections.
+//! - `stdio`, `terminal`, `console` and `escape_filter` relay its streams. `exec` does the same for a command that an agent runs.
 
 pub(crate) mod capture;
 mod cgroup;
+mod connect_redirect;
 pub(crate) mod console;
-mod escapes;
+mod escape_filter;
 pub(crate) mod exec;
-pub(crate) mod frozen;
-mod ids;
-pub(crate) mod inward;
-pub(crate) mod native;
-pub(crate) mod process;
-mod redirect;
-pub(crate) mod refusals;
-pub(crate) mod run;
+mod exit_status;
+mod id_map;
+pub(crate) mod init_process;
+pub(crate) mod long_lived;
+pub(crate) mod port_forward;
+pub(crate) mod read_only_files;
+pub(crate) mod refused_ports;
+pub(crate) mod sandbox;
+mod signals;
 pub(crate) mod start;
-pub(crate) mod streams;
+mod stdio;
 mod terminal;

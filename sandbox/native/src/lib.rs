@@ -1,47 +1,48 @@
-//! Confinement: namespaces, mounts, Landlock, seccomp and a private terminal.
+//! The native sandbox confines a command with Linux namespaces, mounts, Landlock, seccomp and a private terminal.
 //!
-//! A [`PlanOptions`] says what the user asked for. [`SandboxPlan::new`] turns it into mounts and variables without changing
-//! anything. [`SandboxPlan::start`] re-executes this binary as pid 1 of new namespaces, where `init` carries the plan
-//! out and hands back a [`SandboxSockets`]. [`NativeSandbox::run`] then starts the command, or [`NativeSandbox::serve`] the
-//! [`Agent`] of a long-lived sandbox. `docs/sandbox.md` says what holds.
-#![allow(unsafe_code)]
+//! Starting one takes four steps:
+//!
+//! 1. [`SandboxPlan::new`] turns the user's [`PlanOptions`] into mounts and environment variables, and changes nothing (`plan`).
+//! 2. [`SandboxPlan::start`] executes this binary again as pid 1 of new namespaces. That process, init, builds the sandbox (`init`).
+//! 3. [`StartingSandbox::finish_setup`] waits until init has confined itself, and returns the [`SandboxSockets`] through which the supervisor serves the sandbox's network (`host`).
+//! 4. [`NativeSandbox::run`] starts the command, or [`NativeSandbox::start_agent`] starts the agent of a long-lived sandbox.
+//!
+//! This crate knows nothing of network policy. Its public modules are the parts that `weir-vm` reuses, so that a VM looks the same from inside. `docs/sandbox.md` describes the guarantees.
 
-mod agent;
-mod channel;
-mod crash;
 mod doctor;
 mod error;
-mod heap;
+pub mod home_files;
 mod host;
 mod init;
-mod inside;
+pub mod loopback;
+pub mod mount_table;
 mod netlink;
 mod nftables;
-mod plan;
+pub mod plan;
+pub mod program;
+mod protocol;
 mod resources;
-mod review;
-mod sys;
-pub mod vm;
+pub mod seccomp;
+mod setup_step;
+pub mod trust;
+pub mod well_known;
 
-pub use agent::Agent;
-pub use crash::{limit_core_dumps, protect_memory, survive_file_size_limit};
 pub use doctor::{CheckStatus, DoctorCheck, doctor};
-pub use error::{Error, SetupStep};
-pub use heap::{page_size, release_memory};
+pub use error::Error;
 pub use host::capture::{CaptureListener, CapturedConnection};
 pub use host::console::Console;
 pub use host::exec::ExecCommand;
-pub use host::frozen::{ReadOnlyFiles, is_being_written};
-pub use host::inward::PortForward;
-pub use host::native::{LongLivedSandbox, detach};
-pub use host::refusals::RefusedPorts;
-pub use host::run::NativeSandbox;
-pub use host::start::{PrespawnedInit, SandboxSockets, StartingSandbox};
-pub use host::streams::write_all;
+pub use host::init_process::PrespawnedInit;
+pub use host::long_lived::LongLivedSandbox;
+pub use host::port_forward::PortForward;
+pub use host::read_only_files::ReadOnlyFiles;
+pub use host::refused_ports::RefusedPorts;
+pub use host::sandbox::NativeSandbox;
+pub use host::start::{SandboxSockets, StartingSandbox};
 pub use init::enter_if_init;
-pub use init::trust::{certificates_pem, system_roots};
-pub use inside::RESERVED_PORTS;
-pub use plan::environment::TRUST as TRUST_VARIABLES;
+pub use plan::environment::TRUST_VARIABLES;
 pub use plan::{FilesystemPolicy, HomeMode, PlanOptions, SandboxPlan};
 pub use resources::ResourceLimits;
-pub use review::GitGuard;
+pub use setup_step::SetupStep;
+pub use trust::{certificates_pem, system_roots};
+pub use well_known::RESERVED_PORTS;

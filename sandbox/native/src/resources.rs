@@ -1,4 +1,6 @@
-//! Ceilings on a native sandbox: by its control group where that has the controller, and else on each process.
+//! This module defines a native sandbox's limits on memory, CPUs, processes and disk.
+//!
+//! The sandbox's cgroup enforces a limit where it has the controller for it. This module applies the other limits to each process, with rlimits and CPU affinity.
 
 use std::io;
 
@@ -9,22 +11,26 @@ use weir_limits::backend::{CPUS, DISK, MEMORY, PROCESSES};
 use weir_limits::sandbox::DEFAULT_PROCESSES;
 use weir_limits::{Layer, Limit, Limits, Settings};
 
-/// `None` is no ceiling.
+/// The resource limits of one sandbox. A field that is `None` has no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ResourceLimits {
+    /// The memory, in bytes.
     pub(crate) memory: Option<u64>,
+    /// The number of CPUs.
     pub(crate) cpus: Option<u64>,
+    /// The number of processes and threads.
     pub(crate) processes: Option<u64>,
+    /// The size of one file, in bytes.
     pub(crate) disk: Option<u64>,
 }
 
 impl ResourceLimits {
-    /// All four.
+    /// Returns all four limits, including those that have only their default value.
     pub fn all(settings: &Settings) -> Self {
         Self::from_fn(|limit| Some(settings.get(limit)))
     }
 
-    /// Those that the operator or the policy wrote down.
+    /// Returns only the limits that the operator file or the policy sets.
     pub fn configured(settings: &Settings) -> Self {
         Self::from_fn(|limit| (settings.layer(limit) != Layer::Platform).then(|| settings.get(limit)))
     }
@@ -33,7 +39,12 @@ impl ResourceLimits {
         Self { memory: value_of(MEMORY), cpus: value_of(CPUS), processes: value_of(PROCESSES), disk: value_of(DISK) }
     }
 
-    /// Binds this process, and all that it starts.
+    /// Returns whether any limit is set that a cgroup can enforce.
+    pub(crate) fn needs_cgroup(&self) -> bool {
+        self.memory.is_some() || self.cpus.is_some() || self.processes.is_some()
+    }
+
+    /// Applies the limits to this process, and so to every process that it starts.
     pub(crate) fn apply_to_process(&self) -> io::Result<()> {
         // `RLIMIT_AS` would count the address space that Node, Go and Java reserve and never use.
         let limits = [(Resource::Data, self.memory), (Resource::Nproc, self.processes), (Resource::Fsize, self.disk)];
@@ -43,31 +54,33 @@ impl ResourceLimits {
             }
         }
         if self.disk.is_some() {
-            // The write then fails, where the program would otherwise be killed.
-            // SAFETY: no handler is installed.
-            unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+            // A write past the limit then fails, instead of killing the program.
+            weir_sys::signal::ignore(libc::SIGXFSZ);
         }
         self.cpus.map_or(Ok(()), restrict_cpus)
     }
 }
 
-/// The ceiling on processes where nobody has set one. It leaves at least half of the user's own for everything else.
+/// Returns the limit on processes for a sandbox that has none set. It leaves at least half of the user's own limit for everything else.
 pub(crate) fn default_process_limit(limits: &Limits) -> u64 {
     let user_limit = getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
     limits.get(DEFAULT_PROCESSES).min(user_limit / 2)
 }
 
-/// `most`, or the limit in force if that is lower.
+/// Returns `value`, or the current rlimit on `resource` if that is lower.
 pub(crate) fn clamp_to_rlimit(resource: Resource, value: Option<u64>) -> Option<u64> {
     Some(value?.min(getrlimit(resource).current.unwrap_or(u64::MAX)))
 }
 
-/// Picks the processors by chance, so that sandboxes do not all share the first.
+/// Restricts this process to `count` CPUs. They are picked at random, so that sandboxes do not all share the first.
 fn restrict_cpus(count: u64) -> io::Result<()> {
     let allowed = rustix::thread::sched_getaffinity(None)?;
     let mut processors: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|number| allowed.is_set(*number)).collect();
     fastrand::shuffle(&mut processors);
+
     let mut chosen = CpuSet::new();
-    processors.into_iter().zip(0..count).for_each(|(number, _)| chosen.set(number));
+    for cpu in processors.into_iter().take(usize::try_from(count).unwrap_or(usize::MAX)) {
+        chosen.set(cpu);
+    }
     Ok(rustix::thread::sched_setaffinity(None, &chosen)?)
 }

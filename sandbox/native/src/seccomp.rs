@@ -1,14 +1,12 @@
-//! The seccomp filter: a table of rules, and the few lines that turn it into BPF.
+//! This module defines the sandbox's seccomp filter: a table of rules, and the code that compiles them to classic BPF.
 //!
-//! One program gives several answers, one of them user notification, which seccompiler cannot express.
+//! The filter needs several different actions in one program, including user notification. The `seccompiler` crate cannot express that.
 
 use std::io;
 use std::os::fd::OwnedFd;
 
 use libc::{c_int, c_long, sock_filter};
-
-use crate::channel::InitConfig;
-use crate::sys;
+use weir_sys::seccomp::{install_filter, install_filter_with_listener};
 
 #[cfg(target_arch = "x86_64")]
 const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -16,17 +14,18 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 /// x32 calls have this bit set in their number, and would slip past a list of denials.
 const X32_BIT: u32 = 0x4000_0000;
-/// Calls added since Linux 5.1 have one number on every architecture.
-pub(crate) const SYS_FCHMODAT2: c_long = 452;
+/// The number of `fchmodat2`. Calls added since Linux 5.1 have the same number on every architecture.
+pub const SYS_FCHMODAT2: c_long = 452;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
+/// These calls fail with `EPERM`.
 const DENIED_SYSCALLS: &[c_long] = &[
-    // Other processes' memory and descriptors.
+    // These reach other processes' memory and descriptors.
     libc::SYS_ptrace,
     libc::SYS_process_vm_readv,
     libc::SYS_process_vm_writev,
     libc::SYS_pidfd_getfd,
-    // Changing the view of the file system, or getting round it.
+    // These change the view of the file system, or bypass it.
     libc::SYS_setns,
     libc::SYS_mount,
     libc::SYS_umount2,
@@ -39,11 +38,11 @@ const DENIED_SYSCALLS: &[c_long] = &[
     libc::SYS_fsopen,
     libc::SYS_fspick,
     libc::SYS_open_by_handle_at,
-    // The caller's keyrings, which no namespace separates.
+    // These reach the user's keyrings, which no namespace separates.
     libc::SYS_keyctl,
     libc::SYS_add_key,
     libc::SYS_request_key,
-    // Wide doors into the kernel that ordinary programs do without.
+    // These expose a large part of the kernel, and ordinary programs do without them.
     libc::SYS_bpf,
     libc::SYS_perf_event_open,
     libc::SYS_userfaultfd,
@@ -54,11 +53,11 @@ const DENIED_SYSCALLS: &[c_long] = &[
     libc::SYS_delete_module,
 ];
 
-/// Calls whose arguments a filter cannot see. Told that they are absent, programs use the older ones.
+/// These calls fail with `ENOSYS`, because a filter cannot see their arguments. Programs then fall back to older calls.
 const UNIMPLEMENTED_SYSCALLS: &[c_long] =
     &[libc::SYS_clone3, libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
 
-/// Calls that set a file's mode: the argument that holds it, and the one with `open`'s flags, if any.
+/// The calls that set a file's mode. Each comes with the index of its mode argument, and of its `open` flags if it has any.
 const MODE_SETTING_SYSCALLS: &[(c_long, u32, Option<u32>)] = &[
     (libc::SYS_fchmod, 1, None),
     (libc::SYS_fchmodat, 2, None),
@@ -75,9 +74,10 @@ const MODE_SETTING_SYSCALLS: &[(c_long, u32, Option<u32>)] = &[
     (libc::SYS_open, 2, Some(1)),
 ];
 
-/// The first rule whose call matches and whose tests all pass gives the answer. With none, the call is allowed.
+/// One rule of the filter. The first rule whose call matches and whose conditions all hold gives the action. A call that matches no rule is allowed.
 struct Rule {
     syscall: c_long,
+    /// Each condition, with the index of the argument that it tests.
     conditions: Vec<(u32, Condition)>,
     action: u32,
 }
@@ -90,21 +90,29 @@ enum Condition {
     HasAny(c_int),
 }
 
-/// Installs the filter. With `announce_connect`, returns the descriptor for that, if the kernel gives one.
-pub(super) fn install(config: &InitConfig, notify_connect: bool) -> io::Result<Option<OwnedFd>> {
-    let mut rules = rules(config.writes_as_root);
+/// Installs the sandbox's filter on the calling thread.
+///
+/// With `notify_connect`, the filter also reports each `connect`. The descriptor for those reports is returned, if the kernel provides one.
+pub(crate) fn install(writes_as_root: bool, notify_connect: bool) -> io::Result<Option<OwnedFd>> {
+    let mut rules = rules(writes_as_root);
     if notify_connect {
         rules.push(Rule { syscall: libc::SYS_connect, conditions: Vec::new(), action: libc::SECCOMP_RET_USER_NOTIF });
-        // Once the supervisor has taken a call, only a fatal signal interrupts it.
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        if let Ok(notifier) = load(&rules, flags) {
-            // SAFETY: with `NEW_LISTENER`, the call returns a new descriptor.
-            return unsafe { sys::new_fd(notifier) }.map(Some);
+        if let Ok(listener) = install_filter_with_listener(&assemble(&rules)?) {
+            return Ok(Some(listener));
         }
-        // A process can have one listener only, and a container runtime may hold it.
+        // A process can have only one listener, and a container runtime may already have taken it.
         rules.pop();
     }
-    load(&rules, 0).map(|_| None)
+    install_filter(&assemble(&rules)?)?;
+    Ok(None)
+}
+
+/// Compiles the sandbox's filter with `extra_denials` added, for a process that needs fewer calls, such as QEMU.
+pub fn filter_with_denials(extra_denials: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
+    let action = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
+    let rules: Vec<_> =
+        extra_denials.map(|syscall| Rule { syscall, conditions: Vec::new(), action }).chain(rules(false)).collect();
+    assemble(&rules)
 }
 
 fn rules(writes_as_root: bool) -> Vec<Rule> {
@@ -115,17 +123,21 @@ fn rules(writes_as_root: bool) -> Vec<Rule> {
     };
     let mut rules: Vec<Rule> = DENIED_SYSCALLS.iter().map(|&syscall| fail(syscall, &[], libc::EPERM)).collect();
     rules.extend(UNIMPLEMENTED_SYSCALLS.iter().map(|&syscall| fail(syscall, &[], libc::ENOSYS)));
+
     // Every other namespace needs the capabilities that a new user namespace would give.
     rules.extend(
         [libc::SYS_clone, libc::SYS_unshare]
             .map(|syscall| fail(syscall, &[(0, Condition::HasAny(libc::CLONE_NEWUSER))], libc::EPERM)),
     );
+
     // Some families, such as vsock, reach past a network namespace.
     let families =
         [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| (0, Condition::IsNot(family)));
     rules.extend([libc::SYS_socket, libc::SYS_socketpair].map(|syscall| fail(syscall, &families, libc::EAFNOSUPPORT)));
-    // Succeeds and does nothing. The supervisor could not tell which program an undumpable process is.
+
+    // `prctl(PR_SET_DUMPABLE, 0)` succeeds and does nothing, since the supervisor could not tell which program an undumpable process is.
     rules.push(fail(libc::SYS_prctl, &[(0, Condition::Is(libc::PR_SET_DUMPABLE)), (1, Condition::Is(0))], 0));
+
     if writes_as_root {
         // A set-id file in a shared directory would be a root shell for any user of the host.
         let set_id = Condition::HasAny((libc::S_ISUID | libc::S_ISGID).cast_signed());
@@ -134,32 +146,14 @@ fn rules(writes_as_root: bool) -> Vec<Rule> {
             let conditions: Vec<_> = flags.map(|flags| (flags, creates)).into_iter().chain([(mode, set_id)]).collect();
             rules.push(fail(syscall, &conditions, libc::EPERM));
         }
+        // `openat2` takes its mode in a structure, which a filter cannot read.
         rules.push(fail(libc::SYS_openat2, &[], libc::ENOSYS));
     }
     rules
 }
 
-/// The usual filter, which also denies `more`.
-pub(crate) fn filter_with_denials(extra_denials: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
-    let action = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
-    let rules: Vec<_> =
-        extra_denials.map(|syscall| Rule { syscall, conditions: Vec::new(), action }).chain(rules(false)).collect();
-    assemble(&rules).map_err(io::Error::other)
-}
-
-fn load(rules: &[Rule], flags: libc::c_ulong) -> io::Result<i64> {
-    enforce(&assemble(rules).map_err(io::Error::other)?, flags)
-}
-
-/// Safe to call between `fork` and `exec`.
-pub(crate) fn enforce(code: &[sock_filter], flags: libc::c_ulong) -> io::Result<i64> {
-    let len = code.len().try_into().map_err(|_| rustix::io::Errno::TOOBIG)?;
-    let program = libc::sock_fprog { len, filter: code.as_ptr().cast_mut() };
-    // SAFETY: `program` points to `len` instructions, which outlive the call; the kernel copies them.
-    sys::checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
-}
-
-fn assemble(rules: &[Rule]) -> Result<Vec<sock_filter>, std::num::TryFromIntError> {
+/// Compiles `rules` to classic BPF.
+fn assemble(rules: &[Rule]) -> io::Result<Vec<sock_filter>> {
     const LOAD: u16 = 0x20;
     const IF_EQUAL: u16 = 0x15;
     const IF_AT_LEAST: u16 = 0x35;
@@ -169,9 +163,11 @@ fn assemble(rules: &[Rule]) -> Result<Vec<sock_filter>, std::num::TryFromIntErro
     const NUMBER: u32 = 0;
     const ARCH: u32 = 4;
     const ARGUMENTS: u32 = 16;
+    const ARGUMENT_BYTES: u32 = 8;
     let jump = |code, k, jt, jf| sock_filter { code, jt, jf, k };
     let plain = |code, k| jump(code, k, 0, 0);
 
+    // Kill a process of another architecture, and reject x32 calls.
     let mut code = vec![
         plain(LOAD, ARCH),
         jump(IF_EQUAL, AUDIT_ARCH, 1, 0),
@@ -181,11 +177,13 @@ fn assemble(rules: &[Rule]) -> Result<Vec<sock_filter>, std::num::TryFromIntErro
         plain(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()),
     ];
     for Rule { syscall, conditions, action } in rules {
-        let mut to_end = u8::try_from(2 * conditions.len() + 1)?;
-        code.push(jump(IF_EQUAL, u32::try_from(*syscall)?, 0, to_end + u8::from(!conditions.is_empty())));
+        // Each condition takes two instructions, and a failed one jumps past the rule's `RETURN`.
+        let mut to_end = u8::try_from(2 * conditions.len() + 1).map_err(io::Error::other)?;
+        let number = u32::try_from(*syscall).map_err(io::Error::other)?;
+        code.push(jump(IF_EQUAL, number, 0, to_end + u8::from(!conditions.is_empty())));
         for &(argument, condition) in conditions {
             to_end -= 2;
-            code.push(plain(LOAD, ARGUMENTS + 8 * argument));
+            code.push(plain(LOAD, ARGUMENTS + ARGUMENT_BYTES * argument));
             code.push(match condition {
                 Condition::Is(value) => jump(IF_EQUAL, value.cast_unsigned(), 0, to_end),
                 Condition::IsNot(value) => jump(IF_EQUAL, value.cast_unsigned(), to_end, 0),
@@ -194,6 +192,7 @@ fn assemble(rules: &[Rule]) -> Result<Vec<sock_filter>, std::num::TryFromIntErro
         }
         code.push(plain(RETURN, *action));
         if !conditions.is_empty() {
+            // The conditions have overwritten the call's number, which the next rule needs.
             code.push(plain(LOAD, NUMBER));
         }
     }

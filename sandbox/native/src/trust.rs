@@ -1,4 +1,6 @@
-//! What the sandbox trusts: the system's roots, the CA of its supervisor and the operator's roots, in each form that a client needs.
+//! This module builds a sandbox's trust stores, in each format that a client needs.
+//!
+//! The sandbox trusts the system's roots, its supervisor's CA, and the operator's extra roots.
 
 mod java;
 mod nss;
@@ -10,9 +12,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use weir_limits::sandbox::SYSTEM_ROOTS_BYTES;
 
-use crate::inside::SYSTEM_BUNDLES;
+use crate::well_known::SYSTEM_BUNDLES;
 
-/// Public roots stay, since a tunnel shows the origin's own certificate.
+/// Returns the system's root certificates, in PEM. A sandbox needs them because a tunnel shows the upstream server's own certificate.
 pub fn system_roots() -> Vec<u8> {
     first_bundle(&SYSTEM_BUNDLES)
 }
@@ -21,7 +23,7 @@ fn first_bundle(paths: &[&str]) -> Vec<u8> {
     paths.iter().find_map(|path| weir_files::read(path, SYSTEM_ROOTS_BYTES.row().default).ok()).unwrap_or_default()
 }
 
-/// The PEM form of certificates that are in DER.
+/// Encodes DER certificates as PEM.
 pub fn certificates_pem(certificates: &[impl AsRef<[u8]>]) -> String {
     // 48 bytes fill a line of 64 characters.
     const LINE_BYTES: usize = 48;
@@ -37,27 +39,28 @@ pub fn certificates_pem(certificates: &[impl AsRef<[u8]>]) -> String {
     pem
 }
 
-pub(super) fn write_bundle(mut bundle: &File, roots: Vec<u8>, ca_pem: &str) -> io::Result<()> {
-    bundle.write_all(&roots)?;
+/// Writes the PEM bundle: the system's `roots`, and then the certificates in `ca_pem`.
+pub(crate) fn write_bundle(mut bundle: &File, roots: &[u8], ca_pem: &str) -> io::Result<()> {
+    bundle.write_all(roots)?;
     bundle.write_all(b"\n")?;
     bundle.write_all(ca_pem.as_bytes())
 }
 
-/// Each certificate of a bundle, in DER.
-pub(crate) fn decode_bundle(roots: &[u8]) -> Vec<Vec<u8>> {
-    // The strict check is many times as fast.
+/// Decodes each certificate of a PEM bundle to DER.
+pub fn decode_bundle(roots: &[u8]) -> Vec<Vec<u8>> {
+    // The strict UTF-8 check is many times as fast as the lossy conversion.
     let text = str::from_utf8(roots).map_or_else(|_| String::from_utf8_lossy(roots), Into::into);
     certificates(&text).collect()
 }
 
-/// The [`decoded`] roots and those in `ca_pem`, for Java.
-pub(crate) fn java_store(mut roots: Vec<Vec<u8>>, ca_pem: &str) -> io::Result<Vec<u8>> {
+/// Builds a Java trust store from the DER certificates in `roots`, and those in `ca_pem`.
+pub fn java_store(mut roots: Vec<Vec<u8>>, ca_pem: &str) -> io::Result<Vec<u8>> {
     roots.extend(certificates(ca_pem));
     java::store(&roots).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 
-/// The certificates in `ca_pem` alone, for Chromium, which brings the public roots itself.
-pub(crate) fn nss_database(ca_pem: &str) -> io::Result<Vec<u8>> {
+/// Builds an NSS database with only the certificates in `ca_pem`. It is for Chromium, which has its own public roots.
+pub fn nss_database(ca_pem: &str) -> io::Result<Vec<u8>> {
     nss::database(certificates(ca_pem)).ok_or_else(|| rustix::io::Errno::INVAL.into())
 }
 

@@ -1,4 +1,4 @@
-//! What happens when weir's own process meets a fatal signal.
+//! These functions control what happens when weir's own process gets a fatal signal. They keep secrets out of core dumps.
 
 use std::{io, mem, ptr};
 
@@ -21,10 +21,9 @@ pub fn survive_file_size_limit() {
     }
 }
 
-/// Keeps this process's memory out of core dumps, and away from debuggers and `/proc` for all but root.
+/// Keeps this process's memory out of core dumps, and hides it from debuggers and `/proc` for everyone but root.
 ///
-/// The programs that it starts are not affected. A control socket refuses such a process, since it cannot see its
-/// namespaces, so a client of one uses [`limit_core_dumps`].
+/// The programs that the process starts are not affected. A sandbox's control socket rejects such a process, because it cannot see the process's namespaces. A client of a control socket therefore uses [`limit_core_dumps`] instead.
 pub fn protect_memory() -> io::Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

@@ -1,43 +1,40 @@
-//! Making the C library's heap give memory back, so that what is resident follows what is in use.
+//! This module makes the C library's allocator return free memory, so that the resident size follows what is in use.
 
 use std::time::Duration;
 
-use weir_limits::Limits;
-use weir_limits::process::RELEASE;
+use rustix::time::ClockId;
 
-/// With less work than this since the last release, too little can have been freed to look for it.
-const LEAST_WORK: Duration = Duration::from_millis(2);
+/// If the process has used less CPU time than this since the last trim, it cannot have freed enough to be worth another.
+const MIN_CPU_TIME: Duration = Duration::from_millis(2);
 
-/// Returns free pages to the system every `memory.release`, unless the process has been idle.
-pub async fn release_memory(limits: &Limits) -> ! {
+/// Returns free heap pages to the system periodically, unless the process has been idle.
+///
+/// `interval` is called before each wait, so that a reloaded value takes effect.
+pub async fn release_memory(interval: impl Fn() -> Duration) -> ! {
     allocator::tune();
-    let mut released_at = cpu_time();
+    let mut trimmed_at = cpu_time();
     loop {
-        tokio::time::sleep(limits.time(RELEASE)).await;
-        if cpu_time().saturating_sub(released_at) >= LEAST_WORK {
+        tokio::time::sleep(interval()).await;
+        if cpu_time().saturating_sub(trimmed_at) >= MIN_CPU_TIME {
             allocator::trim();
-            released_at = cpu_time();
+            trimmed_at = cpu_time();
         }
     }
 }
 
-/// The size of one page.
+/// Returns the size of a memory page, in bytes.
 pub fn page_size() -> u64 {
     // SAFETY: it only reads a constant of the system.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.unsigned_abs()
 }
 
 fn cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is writable, and outlives the call.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut time) };
-    Duration::from_secs(time.tv_sec.unsigned_abs()) + Duration::from_nanos(time.tv_nsec.unsigned_abs())
+    Duration::try_from(rustix::time::clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default()
 }
 
 #[cfg(target_env = "gnu")]
 mod allocator {
-    /// Left alone, glibc raises both thresholds to fit the largest block that was freed. Bodies then come from the
-    /// heap, where the holes that they leave stay resident and are counted by no pool.
+    /// Fixes glibc's thresholds. By default, glibc raises both to fit the largest block that was freed. Bodies would then come from the heap, where the holes that they leave stay resident and no memory pool counts them.
     pub(super) fn tune() {
         for (parameter, value) in
             [(libc::M_MMAP_THRESHOLD, 128 << 10), (libc::M_TRIM_THRESHOLD, 1 << 20), (libc::M_ARENA_MAX, 1)]
@@ -53,7 +50,7 @@ mod allocator {
     }
 }
 
-/// musl unmaps what is free by itself.
+/// musl unmaps free memory by itself.
 #[cfg(not(target_env = "gnu"))]
 mod allocator {
     pub(super) fn tune() {}

@@ -1,100 +1,66 @@
-//! Child processes in new user namespaces, which `std::process` cannot make.
+//! This module creates child processes in new namespaces, which `std::process` cannot do, and changes the current process.
 
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::{io, ptr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::{io, panic, process};
 
-use rustix::process::{DumpableBehavior, Pid, Signal, WaitId, WaitIdOptions};
-use rustix::thread::CapabilitySet;
+use rustix::process::{DumpableBehavior, Pid, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::thread::UnshareFlags;
 
-use crate::init::{CHANNEL_FD, NAME};
-use crate::sys;
+use crate::crash::protect_memory;
+use crate::syscall::checked;
 
-/// What init needs, in its own user namespace, to build the sandbox.
-const CAPABILITIES: [CapabilitySet; 7] = [
-    CapabilitySet::SYS_ADMIN,
-    CapabilitySet::NET_ADMIN,
-    CapabilitySet::SETUID,
-    CapabilitySet::SETGID,
-    CapabilitySet::SETPCAP,
-    CapabilitySet::DAC_OVERRIDE,
-    CapabilitySet::DAC_READ_SEARCH,
-];
-
+/// The lowest descriptor that is not a standard stream.
+pub(crate) const FIRST_EXTRA_FD: RawFd = 3;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
-/// A child that is killed and reaped when this is dropped.
+/// A child process, which is killed and reaped when this value is dropped. The [`spawn`](crate::spawn) module creates them.
 #[derive(Debug)]
-pub(crate) struct ChildProcess {
-    pub(super) pid: Pid,
-    pub(super) pidfd: OwnedFd,
+pub struct ChildProcess {
+    pid: Pid,
+    pidfd: OwnedFd,
 }
 
 impl ChildProcess {
-    /// Executes this binary again as pid 1 of a new PID namespace, with no variable and no descriptor of ours.
-    pub(super) fn spawn_init(channel: &UnixStream, group: Option<BorrowedFd<'_>>) -> io::Result<ChildProcess> {
-        let null = File::options().read(true).write(true).open("/dev/null")?;
-        // SAFETY: `become_init` makes only system calls.
-        unsafe {
-            ChildProcess::fork(libc::CLONE_NEWUSER | libc::CLONE_NEWPID, group, || {
-                become_init(channel.as_fd(), null.as_fd()).err().and_then(|error| error.raw_os_error()).unwrap_or(1)
-            })
-        }
-    }
-
-    /// A process that only holds a new user namespace, until it is dropped or we die.
-    pub(super) fn spawn_namespace_holder() -> io::Result<ChildProcess> {
-        let parent = rustix::process::getpid();
-        // SAFETY: the closure makes only system calls.
-        unsafe {
-            ChildProcess::fork(libc::CLONE_NEWUSER, None, || {
-                let armed = rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).is_ok();
-                if armed && rustix::process::getppid() == Some(parent) {
-                    rustix::event::pause();
-                }
-                0
-            })
-        }
-    }
-
-    /// Runs `body` in a copy of this process, in the control group `group`, which exits with what it returns.
+    /// Forks a child in the new `namespaces` and, if given, in `cgroup`. The child runs `body` and exits with its result.
     ///
     /// # Safety
     ///
-    /// `body` must not allocate or take a lock, which another thread may have held at the time of the copy.
+    /// `body` must not allocate or take a lock, because another thread may have held that lock at the time of the fork.
     pub(crate) unsafe fn fork(
         namespaces: libc::c_int,
-        group: Option<BorrowedFd<'_>>,
+        cgroup: Option<BorrowedFd<'_>>,
         body: impl FnOnce() -> i32,
     ) -> io::Result<ChildProcess> {
         let mut pidfd: libc::c_int = -1;
         let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
         let on_exit = u64::from(libc::SIGCHLD.cast_unsigned());
-        // Only root can write the id maps of an undumpable child. It is dumpable after `exec`, but we do not wait for that.
+
+        // Only root can write the id maps of an undumpable child. The child is dumpable after `exec`, but we do not wait for that.
         let unprotect = namespaces & libc::CLONE_NEWUSER != 0
             && rustix::process::dumpable_behavior() == Ok(DumpableBehavior::NotDumpable);
         if unprotect {
             rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
         }
+
         // SAFETY: with no stack and no shared memory this is `fork`; the kernel writes one int to `pidfd`.
-        let pid = sys::checked(unsafe {
-            match group {
+        let pid = checked(unsafe {
+            match cgroup {
                 None => libc::syscall(libc::SYS_clone, flags | on_exit, 0usize, &raw mut pidfd, 0usize, 0usize),
-                // Moving a process into a group afterwards waits for every processor, for longer than all of start-up.
-                Some(group) => {
+                // Moving a process into a cgroup afterwards waits for an RCU grace period, which takes longer than all of start-up.
+                Some(cgroup) => {
                     let mut arguments: libc::clone_args = std::mem::zeroed();
                     arguments.flags = flags | CLONE_INTO_CGROUP;
                     arguments.pidfd = (&raw mut pidfd) as u64;
                     arguments.exit_signal = on_exit;
-                    arguments.cgroup = group.as_raw_fd().unsigned_abs().into();
+                    arguments.cgroup = cgroup.as_raw_fd().unsigned_abs().into();
                     libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments))
                 }
             }
         });
         if unprotect && !matches!(pid, Ok(0)) {
-            crate::protect_memory()?;
+            protect_memory()?;
         }
+
         match i32::try_from(pid?).ok().and_then(Pid::from_raw) {
             // SAFETY: the kernel has just made this descriptor for us.
             Some(pid) => Ok(ChildProcess { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }),
@@ -103,21 +69,31 @@ impl ChildProcess {
         }
     }
 
-    /// Whether the kernel lets us borrow the child's descriptors, as redirecting `connect` needs.
-    pub(super) fn allows_fd_duplication(&self) -> bool {
-        let borrowed = rustix::process::pidfd_getfd(&self.pidfd, 0, rustix::process::PidfdGetfdFlags::empty());
-        borrowed.is_ok()
+    /// Returns the child's process id.
+    pub fn pid(&self) -> Pid {
+        self.pid
     }
 
-    /// Kills the child if it still runs, and returns its exit code if it had one. For init, this returns only
-    /// when every process in the sandbox is gone.
-    pub(crate) fn kill_and_wait(&self) -> Option<i32> {
+    /// Returns the child's pidfd, which becomes readable when the child has exited.
+    pub fn pidfd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
+    /// Returns whether the kernel lets us duplicate the child's descriptors with `pidfd_getfd`.
+    pub fn allows_fd_duplication(&self) -> bool {
+        rustix::process::pidfd_getfd(&self.pidfd, 0, PidfdGetfdFlags::empty()).is_ok()
+    }
+
+    /// Kills the child if it still runs, and returns its exit code if it had one.
+    ///
+    /// If the child is pid 1 of a PID namespace, this returns only when every process in that namespace is gone.
+    pub fn kill_and_wait(&self) -> Option<i32> {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
         self.wait()
     }
 
     /// Waits until the child has ended, and returns its exit code if it had one.
-    pub(super) fn wait(&self) -> Option<i32> {
+    pub(crate) fn wait(&self) -> Option<i32> {
         let wait = || rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
         rustix::io::retry_on_intr(wait).ok()??.exit_status()
     }
@@ -129,24 +105,55 @@ impl Drop for ChildProcess {
     }
 }
 
-fn become_init(channel: BorrowedFd<'_>, null: BorrowedFd<'_>) -> io::Result<()> {
-    // We are not uid 0 in the new namespace, so only ambient capabilities outlive `exec`.
-    let mut sets = rustix::thread::capabilities(None)?;
-    sets.inheritable = sets.permitted;
-    rustix::thread::set_capabilities(None, sets)?;
-    for capability in CAPABILITIES {
-        rustix::thread::configure_capability_in_ambient_set(capability, true)?;
+/// Forks the current process, which must be single-threaded, and returns the child's id.
+///
+/// The child runs `body`, and exits with 0 if that succeeds, or with 1 if it fails or panics. In the child, `private_fd` is replaced by a copy of standard input, so that only the parent keeps that file open.
+pub fn fork_without_exec(private_fd: BorrowedFd<'_>, body: impl FnOnce() -> io::Result<()>) -> io::Result<Pid> {
+    // SAFETY: this takes no pointer. It changes nothing in a single-threaded process, and fails in any other.
+    checked(unsafe { libc::unshare(libc::CLONE_THREAD) })?;
+    // SAFETY: the process has one thread, so no lock is held by a thread that the child lacks.
+    let forked = checked(unsafe { libc::fork() })?;
+    if let Some(pid) = i32::try_from(forked).ok().and_then(Pid::from_raw) {
+        return Ok(pid);
     }
-    let (arguments, variables) = ([NAME.as_ptr(), ptr::null()], [ptr::null()]);
-    // SAFETY: this copy of the process uses no descriptor again, and both arrays end in a null pointer.
+
+    // SAFETY: the descriptor stays open under its number, and the child never returns to the descriptor's owner.
+    let replaced = checked(unsafe { libc::dup3(libc::STDIN_FILENO, private_fd.as_raw_fd(), libc::O_CLOEXEC) });
+    let has_succeeded = replaced.is_ok() && matches!(panic::catch_unwind(panic::AssertUnwindSafe(body)), Ok(Ok(())));
+    process::exit(i32::from(!has_succeeded))
+}
+
+/// Moves the current process into new mount, network, IPC, UTS and cgroup namespaces.
+pub fn unshare_namespaces() -> io::Result<()> {
+    let namespaces = UnshareFlags::NEWNS
+        | UnshareFlags::NEWNET
+        | UnshareFlags::NEWIPC
+        | UnshareFlags::NEWUTS
+        | UnshareFlags::NEWCGROUP;
+    // SAFETY: only unsharing the descriptor table makes this call unsafe, and that flag is not set.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// Leaves the parent's session, and drops the descriptors and ignored signals that were inherited from it.
+///
+/// A background process outlives whatever started it, and must not keep a shell's pipe or lock open. Call this before anything is opened, and before any thread starts.
+pub fn detach() {
+    // This fails only in a process group leader, which a process that weir started never is.
+    let _ = rustix::process::setsid();
+    // SAFETY: nothing owns a descriptor past the standard three yet, and no handler is installed.
     unsafe {
-        for standard in 0..CHANNEL_FD {
-            sys::checked(libc::dup2(null.as_raw_fd(), standard))?;
+        libc::syscall(libc::SYS_close_range, FIRST_EXTRA_FD, u32::MAX, 0);
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGCHLD] {
+            libc::signal(signal, libc::SIG_DFL);
         }
-        sys::checked(libc::dup2(channel.as_raw_fd(), CHANNEL_FD))?;
-        sys::checked(libc::fcntl(CHANNEL_FD, libc::F_SETFD, 0))?;
-        sys::checked(libc::syscall(libc::SYS_close_range, CHANNEL_FD + 1, u32::MAX, 0))?;
-        sys::checked(libc::execve(c"/proc/self/exe".as_ptr(), arguments.as_ptr(), variables.as_ptr()))?;
     }
-    Ok(())
+}
+
+/// Copies memory from `address` in the process that `thread` belongs to. Returns the number of bytes that were read.
+pub fn read_memory(thread: Pid, address: usize, buffer: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address), iov_len: buffer.len() };
+    // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`, and only the kernel follows the remote address.
+    let count = unsafe { libc::process_vm_readv(thread.as_raw_nonzero().get(), &local, 1, &remote, 1, 0) };
+    usize::try_from(count).map_err(|_| io::Error::last_os_error())
 }

@@ -4,21 +4,18 @@
 //! software and its image, and write its disk. seccomp takes away sockets, and the changes to a file's attributes
 //! that Landlock does not cover.
 
-use std::ffi::{CString, c_char};
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{io, ptr};
 
 use landlock::{ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{PidfdFlags, Signal};
+use weir_native::seccomp;
+use weir_sys::process::ChildProcess;
+use weir_sys::spawn::JailedCommand;
 
 use super::qemu::KVM;
-use crate::host::process::ChildProcess;
-use crate::init::filter;
-use crate::sys;
 
 const NEWEST: ABI = ABI::V9;
 const SYSTEM: [&str; 9] = [
@@ -45,7 +42,7 @@ const DENIED: &[libc::c_long] = &[
     libc::SYS_truncate,
     libc::SYS_fchmod,
     libc::SYS_fchmodat,
-    filter::SYS_FCHMODAT2,
+    seccomp::SYS_FCHMODAT2,
     libc::SYS_fchown,
     libc::SYS_fchownat,
     libc::SYS_utimensat,
@@ -66,13 +63,7 @@ const OLDER: &[libc::c_long] =
 const OLDER: &[libc::c_long] = &[];
 
 /// All that the child needs, made beforehand, as it cannot allocate.
-pub(super) struct Jail {
-    words: Vec<CString>,
-    rules: OwnedFd,
-    filter: Vec<libc::sock_filter>,
-    parent: OwnedFd,
-    null: File,
-}
+pub(super) struct Jail(JailedCommand);
 
 impl Jail {
     pub(super) fn new(
@@ -85,49 +76,17 @@ impl Jail {
         let program = program.canonicalize()?;
         let words = [program.as_os_str().as_bytes()].into_iter().chain(arguments.iter().map(String::as_bytes));
         let rules = rules(&program, readable, writable, kvm).map_err(io::Error::other)?;
-        Ok(Jail {
-            words: words.map(CString::new).collect::<Result<_, _>>()?,
-            rules: rules.ok_or_else(|| io::Error::other("this kernel has no Landlock to confine it with"))?,
-            filter: filter::filter_with_denials(DENIED.iter().chain(OLDER).copied())?,
-            parent: rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?,
-            null: File::open("/dev/null")?,
-        })
+        Ok(Jail(JailedCommand {
+            arguments: words.map(CString::new).collect::<Result<_, _>>()?,
+            landlock_ruleset: rules
+                .ok_or_else(|| io::Error::other("this kernel has no Landlock to confine it with"))?,
+            seccomp_filter: seccomp::filter_with_denials(DENIED.iter().chain(OLDER).copied())?,
+        }))
     }
 
     /// The child keeps the descriptors that are `handed`, under their numbers, and dies with this thread.
     pub(super) fn spawn(self, handed: Vec<RawFd>, output: OwnedFd) -> io::Result<ChildProcess> {
-        let words: Vec<_> = self.words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
-        let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC;
-        let enter = || self.enter(&words, &handed, output.as_fd()).err().and_then(|error| error.raw_os_error());
-        // SAFETY: `enter` makes only system calls.
-        unsafe { ChildProcess::fork(namespaces, None, || enter().unwrap_or(libc::EINVAL)) }
-    }
-
-    fn enter(&self, words: &[*const c_char], handed: &[RawFd], output: BorrowedFd<'_>) -> io::Result<()> {
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        // It may have died before that.
-        if rustix::event::poll(&mut [PollFd::new(&self.parent, PollFlags::IN)], Some(&Timespec::default()))? > 0 {
-            return Err(rustix::io::Errno::SRCH.into());
-        }
-        // Out of reach of the terminal, and of its Ctrl-C.
-        rustix::process::setsid()?;
-        rustix::stdio::dup2_stdin(&self.null)?;
-        rustix::stdio::dup2_stdout(output)?;
-        rustix::stdio::dup2_stderr(output)?;
-        rustix::thread::set_no_new_privs(true)?;
-        sys::set_signal_mask(&[])?;
-        // SAFETY: flags change on descriptors that this copy of the process does not use again, and both arrays end in
-        // a null pointer. No uid is mapped in the new namespace, so `exec` drops every capability.
-        unsafe {
-            sys::checked(libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC))?;
-            for &fd in handed {
-                sys::checked(libc::fcntl(fd, libc::F_SETFD, 0))?;
-            }
-            sys::checked(libc::syscall(libc::SYS_landlock_restrict_self, self.rules.as_raw_fd(), 0))?;
-            filter::enforce(&self.filter, 0)?;
-            sys::checked(libc::execve(words[0], words.as_ptr(), [ptr::null()].as_ptr()))?;
-        }
-        Ok(())
+        self.0.spawn(&handed, output.as_fd())
     }
 }
 
@@ -156,7 +115,8 @@ fn rules(
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::fs::{self, File};
+    use std::os::fd::AsRawFd;
     use std::os::unix::net::UnixListener;
 
     use super::*;

@@ -1,13 +1,11 @@
 //! What a guest boots into: this binary with its own loader and libraries, so that any image will do.
 
-use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 
 use rustix::fs::MemfdFlags;
+use weir_sys::loader::{Library, loaded_libraries};
 
 use super::guest::{BOOT_FILE, OWN_FILES};
 use super::message::{Boot, GuestAccount};
@@ -27,7 +25,7 @@ pub(super) fn build(
     archive.header(OWN_FILES, libc::S_IFDIR | 0o755, 0)?;
     let mut program = vec![format!("{OWN_FILES}/weir")];
     archive.program(&program[0], &File::open("/proc/self/exe")?)?;
-    for (path, is_loader) in libraries() {
+    for Library { path, is_loader } in loaded_libraries() {
         let name = format!("{OWN_FILES}/{}", path.file_name().unwrap_or_default().display());
         archive.program(&name, &File::open(&path)?)?;
         if is_loader {
@@ -78,22 +76,4 @@ fn loaded_size(file: &File) -> io::Result<u64> {
     let (table, entry_size, entries) = (field(32, 8)?, field(54, 2)?, field(56, 2)?);
     let mut ends = (0..entries).map(|n| table + n * entry_size).map(|at| Ok(field(at + 8, 8)? + field(at + 32, 8)?));
     ends.try_fold(0, |size, end: io::Result<u64>| Ok(end?.max(size)))
-}
-
-/// The shared objects of this process, by the names that they were asked for, and whether each is the loader.
-fn libraries() -> Vec<(PathBuf, bool)> {
-    unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, found: *mut libc::c_void) -> libc::c_int {
-        // SAFETY: the loader passes a valid description, whose name is a C string, and our own pointer to the list.
-        let (name, is_loader, found) = unsafe {
-            let is_loader = (*object).dlpi_addr == libc::getauxval(libc::AT_BASE);
-            (CStr::from_ptr((*object).dlpi_name), is_loader, &mut *found.cast::<Vec<(PathBuf, bool)>>())
-        };
-        found.push((Path::new(OsStr::from_bytes(name.to_bytes())).into(), is_loader));
-        0
-    }
-    let mut found: Vec<(PathBuf, bool)> = Vec::new();
-    // SAFETY: `note` takes the pointer for what it is, and it is not kept.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut found).cast()) };
-    // The first is the program itself, and the vDSO has no file.
-    found.into_iter().skip(1).filter(|(path, _)| path.is_absolute()).collect()
 }

@@ -20,8 +20,8 @@ use super::guest::MARK;
 use super::qmp::Monitor;
 use super::tools::{MKE2FS, QEMU};
 use super::{Image, ImageStore, lock};
-use crate::host::process::ChildProcess;
-use crate::{CheckStatus, DoctorCheck};
+use weir_native::{CheckStatus, DoctorCheck};
+use weir_sys::process::ChildProcess;
 
 /// The kernel, the initramfs twice while it is unpacked, and an interpreter.
 const LEAST_MEBIBYTES: u64 = 256;

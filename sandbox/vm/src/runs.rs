@@ -69,7 +69,7 @@ struct Record {
 impl RunStore {
     /// Looks at nothing yet.
     pub fn new(state: &Path) -> RunStore {
-        RunStore { state: crate::plan::resolve_path(&std::path::absolute(state).unwrap_or_else(|_| state.into())) }
+        RunStore { state: weir_sys::path::resolve_path(&std::path::absolute(state).unwrap_or_else(|_| state.into())) }
     }
 
     /// Makes the directory of a new run.

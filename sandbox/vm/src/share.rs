@@ -14,9 +14,9 @@ use super::message::{self, Call, Fixture, GuestAccount};
 use super::patient::BlockingStream;
 use super::tree::{self, TreeListing};
 use super::{Vm, guest};
-use crate::GitGuard;
-use crate::plan::layout::{Access, MountSource};
-use crate::plan::{HomeMode, PlanOptions, SandboxPlan, environment, sandbox_id};
+use weir_git_guard::GitGuard;
+use weir_native::mount_table::{Access, MountSource};
+use weir_native::plan::{HomeMode, PlanOptions, SandboxPlan, environment, sandbox_id};
 
 /// Of the host's variables that pass natively, those that name nothing on the host.
 const PASSED: [&str; 5] = ["TERM", "COLORTERM", "LANG", "TZ", "NO_COLOR"];
@@ -73,7 +73,7 @@ pub struct CopyIn {
 impl CopyPlan {
     /// Reads the host and changes nothing. The review must begin before [`CopyPlan::survey`], and finish after
     /// [`Run::take_back`](super::Run::take_back).
-    pub fn new(mut spec: PlanOptions, limits: &Limits) -> Result<(CopyPlan, Option<GitGuard>), crate::Error> {
+    pub fn new(mut spec: PlanOptions, limits: &Limits) -> Result<(CopyPlan, Option<GitGuard>), weir_native::Error> {
         // A project's home is full of caches and of the host's own programs.
         if matches!(spec.home, HomeMode::Project) {
             spec.home = HomeMode::Ephemeral;
@@ -86,7 +86,7 @@ impl CopyPlan {
         if let Some(project) = &plan.project {
             (git.directory, git.lifted) = (project.git_dir.clone(), project.exempt.clone());
         }
-        let review = GitGuard::for_vm(&mut plan, limits);
+        let review = plan.git_guard_for_vm(limits);
         git.obeyed = review.iter().flat_map(GitGuard::sensitive_paths).collect();
 
         // The user's git settings name files such as the global ignore file.
@@ -219,7 +219,13 @@ impl CopyPlan {
         if !self.git.has_at_top(&path, "config") || self.git.lifted.iter().any(|lifted| path.starts_with(lifted)) {
             return None;
         }
-        Some(crate::plan::git::sanitize_config(&copy_back::read_host_text(&path, limits)?, self.plan.git.can_sign).text)
+        Some(
+            weir_git_guard::sanitize::sanitize_config(
+                &copy_back::read_host_text(&path, limits)?,
+                self.plan.git.can_sign,
+            )
+            .text,
+        )
     }
 
     /// The host's paths in this tree where the guest's right to write begins or ends.
@@ -253,7 +259,8 @@ impl CopyPlan {
 /// A native sandbox reads the host's own file, where a guest would have its image's.
 fn system_git_settings(plan: &SandboxPlan, limits: &Limits) -> Option<Fixture> {
     let text = weir_files::read(SYSTEM_GIT_SETTINGS, limits.get(HOST_FILE_BYTES)).ok()?;
-    let text = String::from_utf8_lossy(&crate::plan::git::sanitize_config(&text, plan.git.can_sign).text).into();
+    let text =
+        String::from_utf8_lossy(&weir_git_guard::sanitize::sanitize_config(&text, plan.git.can_sign).text).into();
     Some(Fixture::File { path: SYSTEM_GIT_SETTINGS.into(), text })
 }
 
@@ -320,7 +327,7 @@ impl GuestAccount {
     pub fn long_lived(
         (user, group): (Option<u32>, Option<u32>),
         asked: Vec<(OsString, Option<OsString>)>,
-    ) -> Result<GuestAccount, crate::Error> {
+    ) -> Result<GuestAccount, weir_native::Error> {
         let mut variables = BTreeMap::new();
         environment::apply_overrides(&mut variables, asked)?;
         // Not the caller's own ids, which mean nothing on the guest's disk.

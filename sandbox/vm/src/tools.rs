@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::error::{StepContext, VmError};
-use crate::plan::resolve_path;
+use weir_sys::path::resolve_path;
 
 /// A program, and Debian's package for it.
 #[derive(Clone, Copy)]

@@ -1,4 +1,4 @@
-//! Telling that a sandbox has not run at all for a while, so that a change in that time was the user's.
+//! This module detects that a sandbox has not run at all for a while, which proves that a change in that time was the user's.
 //!
 //! inotify does not say who changed a file, and the sandbox writes with the user's own ids.
 
@@ -6,27 +6,29 @@ use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
-use crate::review::survey::Timestamp;
+use crate::stamp::Timestamp;
 
-/// Reading more at every sample would cost too much, and a sandbox with more threads is never still.
+/// A sandbox with more threads than this never counts as idle, because sampling them all would cost too much.
 const MAX_THREADS: usize = 64;
 
-/// The default knows no sandbox, and so never finds it asleep.
+/// Samples the context-switch counts of a sandbox's threads. The default value has no sandbox, and never reports it as idle.
 #[derive(Default)]
-pub(super) struct ActivityTracker {
-    /// The sandbox's root, which has its `/proc`.
+pub(crate) struct ActivityTracker {
+    /// The sandbox's root directory, which contains its `/proc`.
     root: Option<OwnedFd>,
-    /// How often each thread had left the processor at the last sample. `None` if one was running.
+    /// Every thread's id and context-switch counts at the last sample, or `None` if a thread was running.
     switches: Option<String>,
     unchanged_since: Timestamp,
 }
 
 impl ActivityTracker {
-    pub(super) fn new(root: &OwnedFd) -> ActivityTracker {
+    /// Tracks the sandbox whose root directory is `root`.
+    pub(crate) fn new(root: &OwnedFd) -> ActivityTracker {
         ActivityTracker { root: root.try_clone().ok(), ..ActivityTracker::default() }
     }
 
-    pub(super) fn sample(&mut self) {
+    /// Takes a sample, and restarts the idle period if any thread has run since the last one.
+    pub(crate) fn sample(&mut self) {
         let switches = self.read_switch_counts();
         if switches.is_none() || switches != self.switches {
             self.switches = switches;
@@ -34,15 +36,16 @@ impl ActivityTracker {
         }
     }
 
-    /// Whether no thread of the sandbox has run from before `time` until now.
-    pub(super) fn is_idle_since(&mut self, time: Timestamp) -> bool {
+    /// Returns whether no thread of the sandbox has run between `time` and now.
+    pub(crate) fn is_idle_since(&mut self, time: Timestamp) -> bool {
         self.sample();
         self.switches.is_some() && self.unchanged_since < time
     }
 
     fn read_switch_counts(&self) -> Option<String> {
         let proc = PathBuf::from(format!("/proc/self/fd/{}/proc", self.root.as_ref()?.as_raw_fd()));
-        let (mut switches, mut threads) = (String::new(), 0);
+        let mut switches = String::new();
+        let mut threads = 0;
         for process in fs::read_dir(proc).ok()? {
             let process = process.ok()?;
             if process.file_name().to_str().is_none_or(|name| name.parse::<u32>().is_err()) {

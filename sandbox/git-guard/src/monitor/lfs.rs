@@ -1,19 +1,23 @@
-//! Installing the hook that Git LFS needs, when a sandbox is the first to use it in a repository.
+//! This module installs the hook that Git LFS needs, when a sandbox is the first to use LFS in a repository.
 //!
 //! git-lfs does so itself at its first use, but the hooks are read-only inside. Without the hook, a push succeeds and
 //! leaves the large files behind.
 
-use super::MonitorConfig;
-use crate::review::directory::Directory;
-use crate::review::report::Report;
-use crate::review::survey::Timestamp;
+use super::protocol::MonitorConfig;
+use crate::directory::Directory;
+use crate::report::Report;
+use crate::stamp::Timestamp;
 
-/// git-lfs knows this as an early form of its own hook, and brings it up to date when the user next runs it.
+/// git-lfs recognises this as an early form of its own hook, and updates it when the user next runs git-lfs.
 const PRE_PUSH: &[u8] = b"#!/bin/sh\ngit lfs pre-push \"$@\"\n";
 
-pub(super) fn install_hooks(config: &MonitorConfig, report: &mut Report) {
+/// Installs the `pre-push` hook in each protected repository whose `lfs` directory has changed during the run.
+pub(crate) fn install_hooks(config: &MonitorConfig, report: &mut Report) {
+    if !config.uses_lfs {
+        return;
+    }
     let paths = config.mounted.iter().map(|mounted| &mounted.sensitive.path);
-    for path in paths.filter(|path| config.uses_lfs && path.ends_with("hooks")) {
+    for path in paths.filter(|path| path.ends_with("hooks")) {
         let store = path.with_file_name("lfs").symlink_metadata();
         if store.is_ok_and(|metadata| Timestamp::ctime(&metadata) >= config.started)
             && path.with_file_name("HEAD").exists()

@@ -1,4 +1,4 @@
-//! Accepting the sandbox's outgoing connections, each with the destination that its program asked for.
+//! This module accepts the sandbox's outgoing TCP connections, and recovers the original destination of each.
 
 use std::future::poll_fn;
 use std::io;
@@ -12,48 +12,52 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use weir_limits::Limits;
+use weir_sys::async_fd::register_readable;
 
-use super::redirect::{self, RedirectTable};
-use crate::sys;
+use super::connect_redirect::{RedirectTable, spawn_redirector};
+use crate::well_known::is_sandbox_address;
 
-/// Every TCP connection that the sandbox makes to an address other than its own.
+/// Accepts every TCP connection that the sandbox makes to an address other than its own.
 pub struct CaptureListener {
     /// Listeners wait here until the first `accept`, as there may be no runtime before it.
     unregistered: Vec<OwnedFd>,
     listeners: Vec<AsyncFd<OwnedFd>>,
-    /// `None` when each connection arrives on the port that was asked for, as it does through nftables.
+    /// The original ports under seccomp redirection. This is `None` when each connection arrives on its original port, as it does with nftables.
     redirects: Option<Arc<Mutex<RedirectTable>>>,
+    /// The loopback ports that lead to the same ports on the host.
     host_ports: Vec<u16>,
 }
 
-/// One connection from the sandbox.
+/// One outgoing connection from the sandbox.
 #[derive(Debug)]
 pub struct CapturedConnection {
-    /// Its addresses are the kernel's, by which the caller's socket can be found.
+    /// The accepted connection. Its addresses are those that the kernel knows, by which the caller's socket can be found.
     pub stream: TcpStream,
-    /// What the program asked to connect to.
+    /// The address that the program asked to connect to.
     pub destination: SocketAddr,
 }
 
 impl CaptureListener {
+    /// Wraps the listeners that init has bound. With a seccomp `notifier`, this also starts the thread that redirects `connect` calls.
     pub(super) fn new(
         listeners: Vec<OwnedFd>,
         notifier: Option<OwnedFd>,
         host_ports: Vec<u16>,
         limits: &Limits,
     ) -> io::Result<CaptureListener> {
-        let redirects = notifier.map(|notifier| redirect::spawn_redirector(notifier, limits)).transpose()?;
+        let redirects = notifier.map(|notifier| spawn_redirector(notifier, limits)).transpose()?;
         Ok(CaptureListener { unregistered: listeners, listeners: Vec::new(), redirects, host_ports })
     }
 
-    /// Waits for the next connection. Cancel-safe, and may be called again after an error.
+    /// Waits for the next connection. This is cancel-safe, and may be called again after an error.
     pub async fn accept(&mut self) -> io::Result<CapturedConnection> {
         while let Some(listener) = self.unregistered.last() {
-            self.listeners.push(sys::register_readable(listener.try_clone()?)?);
+            self.listeners.push(register_readable(listener.try_clone()?)?);
             self.unregistered.pop();
         }
+
         loop {
-            // So that a busy listener does not starve the others, nor the sandbox this task's neighbours.
+            // Rotating keeps a busy listener from starving the others, and yielding keeps the sandbox from starving other tasks.
             self.listeners.rotate_left(1);
             tokio::task::coop::consume_budget().await;
             let mut ready = poll_fn(|context| {
@@ -61,7 +65,8 @@ impl CaptureListener {
                 polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
             })
             .await?;
-            // Locked before the accept: a connection arrives before its redirect is written down.
+
+            // The table is locked before the accept, because a connection arrives before its redirect is recorded.
             let mut redirects = match &self.redirects {
                 Some(redirects) => Some(redirects.lock().await),
                 None => None,
@@ -70,17 +75,20 @@ impl CaptureListener {
             let accepted = ready.try_io(|listener| Ok(rustix::net::acceptfrom_with(listener, flags)?));
             let Ok(accepted) = accepted else { continue };
             let (stream, Some(peer)) = accepted? else { continue };
-            let (stream, peer) = (std::net::TcpStream::from(stream), SocketAddr::try_from(peer)?);
+            let stream = std::net::TcpStream::from(stream);
+            let peer = SocketAddr::try_from(peer)?;
+
             let local = stream.local_addr()?;
-            if redirect::is_sandbox_address(local.ip()) && self.host_ports.contains(&local.port()) {
+            if is_sandbox_address(local.ip()) && self.host_ports.contains(&local.port()) {
                 let destination = (Ipv4Addr::LOCALHOST, local.port()).into();
                 return Ok(CapturedConnection { stream: TcpStream::from_std(stream)?, destination });
             }
             let port = match &mut redirects {
                 Some(redirects) => redirects.take(peer, local.ip()),
-                None => Some(local.port()).filter(|_| !redirect::is_sandbox_address(local.ip())),
+                None if is_sandbox_address(local.ip()) => None,
+                None => Some(local.port()),
             };
-            // Without one, the program dialled our listener itself, and there is nowhere that it meant to go.
+            // Without a port, the program connected to our listener directly, so the connection has no destination and is dropped.
             if let Some(port) = port {
                 return Ok(CapturedConnection {
                     stream: TcpStream::from_std(stream)?,

@@ -1,17 +1,15 @@
-//! Sending connections for any port to one listener, on a kernel that lacks the nftables rules for it.
+//! This module captures connections with seccomp, on a kernel that lacks the nftables modules for it.
 //!
-//! Every address is local inside the sandbox, but a listener takes one port. So seccomp announces each `connect`,
-//! and this thread connects the caller's socket to the same address on the capture port, and notes the port that
-//! was asked for. The network namespace is the boundary, not this: a program that changes its arguments after we
-//! have read them only misdirects itself.
+//! Every address is local inside the sandbox, but a listener has only one port. So seccomp reports each `connect`. A thread here connects the caller's socket to the same address on the capture port, and records the original port.
+//!
+//! This is not a security boundary: the network namespace is. A program that changes its arguments after we have read them only misdirects its own connection.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
-use std::{fs, io, mem, thread};
+use std::{fs, io, thread};
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{SocketType, sockopt};
@@ -19,15 +17,16 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 use tokio::sync::Mutex;
 use weir_limits::Limits;
 use weir_limits::sandbox::PENDING_CONNECTIONS;
+use weir_sys::seccomp::{Listener, Notification, Response};
 
-use crate::inside::{CAPTURE_PORT, SANDBOX_ADDRESS};
-use crate::sys;
+use crate::well_known::{CAPTURE_PORT, is_sandbox_address};
 
-/// A connection by its source, and the address that it goes to.
+/// Identifies a connection by its source address and its destination IP address.
 type ConnectionKey = (SocketAddr, IpAddr);
 
-/// The ports asked for by connections that have not been accepted yet. When full, it forgets the oldest.
+/// The original ports of the connections that have not been accepted yet. When it is full, the oldest entry is evicted.
 pub(super) struct RedirectTable {
+    /// Each connection's age and original port.
     ports: HashMap<ConnectionKey, (u64, u16)>,
     by_age: BTreeMap<u64, ConnectionKey>,
     next_age: u64,
@@ -54,6 +53,7 @@ impl RedirectTable {
         self.limits.level(PENDING_CONNECTIONS, self.ports.len());
     }
 
+    /// Removes and returns the original port of the connection from `source` to `address`.
     pub(super) fn take(&mut self, source: SocketAddr, address: IpAddr) -> Option<u16> {
         let (age, port) = self.ports.remove(&connection_key(source, address))?;
         self.by_age.remove(&age);
@@ -62,80 +62,53 @@ impl RedirectTable {
     }
 }
 
-/// An IPv6 socket that dials a mapped address arrives as IPv4.
+/// Builds a key from canonical addresses, because a connection from an IPv6 socket to a mapped address arrives as IPv4.
 fn connection_key(source: SocketAddr, address: IpAddr) -> ConnectionKey {
     ((source.ip().to_canonical(), source.port()).into(), address.to_canonical())
 }
 
-/// Whether `address` means the sandbox itself.
-pub(super) fn is_sandbox_address(address: IpAddr) -> bool {
-    let address = address.to_canonical();
-    address.is_loopback() || address.is_unspecified() || address == SANDBOX_ADDRESS
-}
-
-/// Answers on a thread of its own, so that connections within the sandbox never wait for the proxy.
+/// Starts the thread that answers the `notifier`, and returns the table that it fills.
+///
+/// It has a thread of its own so that connections within the sandbox never wait for the proxy.
 pub(super) fn spawn_redirector(notifier: OwnedFd, limits: &Limits) -> io::Result<Arc<Mutex<RedirectTable>>> {
     let redirects = Arc::new(Mutex::new(RedirectTable::new(limits)));
     let shared = Arc::clone(&redirects);
+    let listener = Listener::new(notifier);
     thread::Builder::new().name("weir-connect".into()).spawn(move || {
-        while let Some(call) = next_call(&notifier) {
-            let (error, flags) = match redirect(&notifier, &call, &shared) {
-                None => (0, CONTINUE),
-                Some(result) => (result.err().map_or(0, |errno| -errno.raw_os_error()), 0),
-            };
-            let mut answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
-            // SAFETY: this request reads one `seccomp_notif_resp`. It fails only if the caller has died.
-            unsafe { libc::ioctl(notifier.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut answer) };
+        while let Some(call) = listener.receive() {
+            let response = redirect(&listener, &call, &shared).map_or(Response::Continue, Response::Return);
+            listener.respond(&call, response);
         }
     })?;
     Ok(redirects)
 }
 
-/// `SECCOMP_USER_NOTIF_FLAG_CONTINUE`: the kernel runs the call as it was made.
-const CONTINUE: u32 = 1;
-
-/// Waits for a `connect`. `None` once the sandbox has no process left.
-fn next_call(notifier: &OwnedFd) -> Option<libc::seccomp_notif> {
-    loop {
-        let mut ready = [PollFd::new(notifier, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None)).ok()?;
-        if ready[0].revents().contains(PollFlags::HUP) {
-            return None;
-        }
-        // SAFETY: the structure is plain data, and the request wants it zeroed and fills it in.
-        unsafe {
-            let mut call: libc::seccomp_notif = mem::zeroed();
-            if libc::ioctl(notifier.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) == 0 {
-                return Some(call);
-            }
-        }
-    }
-}
-
-/// What the caller's `connect` returns, or `None` to let the kernel run it.
-fn redirect(
-    notifier: &OwnedFd,
-    call: &libc::seccomp_notif,
-    redirects: &Mutex<RedirectTable>,
-) -> Option<Result<(), Errno>> {
+/// Handles one `connect`. Returns the result for the caller, or `None` to let the kernel run the call.
+fn redirect(listener: &Listener, call: &Notification, redirects: &Mutex<RedirectTable>) -> Option<Result<(), Errno>> {
+    // The descriptor and the length are 32-bit arguments, whose upper halves may hold anything.
+    const LOW_HALF: u64 = u32::MAX as u64;
     let [fd, address, length, ..] = call.data.args;
     let thread = Pid::from_raw(call.pid.try_into().ok()?)?;
-    let destination =
-        read_address(thread, address, length & u64::from(u32::MAX)).filter(|to| !is_sandbox_address(to.ip()))?;
-    let socket = match borrow(thread, RawFd::try_from(fd & u64::from(u32::MAX)).ok()?) {
+    let destination = read_address(thread, address, length & LOW_HALF)?;
+    if is_sandbox_address(destination.ip()) {
+        return None;
+    }
+
+    let socket = match duplicate_fd(thread, RawFd::try_from(fd & LOW_HALF).ok()?) {
         Ok(socket) => socket,
         Err(errno) => return Some(Err(errno)),
     };
-    // If the caller has died, its pid may be a host process's by now, and this socket the host's.
-    // SAFETY: this request reads one `u64`.
-    sys::checked(unsafe { libc::ioctl(notifier.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id) })
-        .ok()?;
-    // A Unix socket here would be connected with our rights, so the socket's own family is checked too.
+    // If the caller has died, its pid may belong to a host process by now, and this may be that process's socket.
+    if !listener.is_pending(call) {
+        return None;
+    }
+    // We would connect a Unix socket with our own rights, so the socket's own family must be IP too.
     SocketAddr::try_from(rustix::net::getsockname(&socket).ok()?).ok()?;
     if sockopt::socket_type(&socket) != Ok(SocketType::STREAM) {
         return None;
     }
 
+    // This thread serves the whole sandbox, so it must not block on one connection.
     let flags = rustix::fs::fcntl_getfl(&socket).ok()?;
     let blocking = !flags.contains(OFlags::NONBLOCK);
     let mut redirects = redirects.blocking_lock();
@@ -156,24 +129,27 @@ fn redirect(
     }
 }
 
+/// Reads a `sockaddr_in` or `sockaddr_in6` from the caller's memory.
 fn read_address(thread: Pid, address: u64, length: u64) -> Option<SocketAddr> {
+    const HEADER_BYTES: usize = 4;
+    const FLOW_INFO_BYTES: usize = 4;
+
     let mut bytes = [0u8; size_of::<libc::sockaddr_in6>()];
     let length = usize::try_from(length).ok()?.min(bytes.len());
-    let ours = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: length };
-    let theirs = libc::iovec { iov_base: std::ptr::without_provenance_mut(address.try_into().ok()?), iov_len: length };
-    // SAFETY: at most `length` bytes are written to `bytes`; the other address is only the kernel's to follow.
-    let read = unsafe { libc::process_vm_readv(thread.as_raw_nonzero().get(), &ours, 1, &theirs, 1, 0) };
-    let (&[a, b, c, d], rest) = bytes.get(..usize::try_from(read).ok()?)?.split_first_chunk()?;
-    let ip: IpAddr = match (i32::from(u16::from_ne_bytes([a, b])), rest.len()) {
-        (libc::AF_INET, 12..) => Ipv4Addr::from(*rest.first_chunk::<4>()?).into(),
-        (libc::AF_INET6, _) => Ipv6Addr::from(*rest.get(4..)?.first_chunk::<16>()?).into(),
+    let count = weir_sys::process::read_memory(thread, address.try_into().ok()?, &mut bytes[..length]).ok()?;
+
+    // Both structures begin with the 16-bit family and the 16-bit port.
+    let (&[a, b, c, d], rest) = bytes[..count].split_first_chunk::<HEADER_BYTES>()?;
+    let ip: IpAddr = match i32::from(u16::from_ne_bytes([a, b])) {
+        libc::AF_INET if count >= size_of::<libc::sockaddr_in>() => Ipv4Addr::from(*rest.first_chunk::<4>()?).into(),
+        libc::AF_INET6 => Ipv6Addr::from(*rest.get(FLOW_INFO_BYTES..)?.first_chunk::<16>()?).into(),
         _ => return None,
     };
     Some((ip, u16::from_be_bytes([c, d])).into())
 }
 
-/// A copy of one of `thread`'s descriptors.
-fn borrow(thread: Pid, fd: RawFd) -> Result<OwnedFd, Errno> {
+/// Returns a duplicate of one of `thread`'s descriptors.
+fn duplicate_fd(thread: Pid, fd: RawFd) -> Result<OwnedFd, Errno> {
     let of_thread = rustix::process::pidfd_open(thread, PidfdFlags::from_bits_retain(libc::PIDFD_THREAD));
     // Before Linux 6.9 only a process has a pidfd.
     let pidfd = of_thread.or_else(|errno| {
@@ -188,6 +164,7 @@ fn borrow(thread: Pid, fd: RawFd) -> Result<OwnedFd, Errno> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::well_known::SANDBOX_ADDRESS;
 
     #[test]
     fn full_table_evicts_the_oldest_entry() {
@@ -200,6 +177,7 @@ mod tests {
             redirects.insert(source(port), (address, 440 + port).into());
         }
         assert_eq!(redirects.ports.len(), usize::from(full));
+
         redirects.insert(source(0), (address, 443).into());
         assert_eq!([1, 2, 0].map(|port| redirects.take(source(port), address)), [None, Some(442), Some(443)]);
         assert_eq!(redirects.by_age.len(), redirects.ports.len());

@@ -1,4 +1,4 @@
-//! The caller's end of `exec`: this process's streams, terminal and signals, joined to a command behind an agent.
+//! This module is the client side of `exec`. It connects this process's streams, terminal and signals to a command that a sandbox's agent runs.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
@@ -17,33 +17,42 @@ use tokio::sync::{Notify, mpsc};
 use weir_backend::wire::{self, MAX_CHUNK_BYTES, MAX_SMALL_FRAME_BYTES};
 use weir_limits::Limits;
 use weir_proto::control::{self, Empty, Input, Output, Request, Window, input, output, request};
+use weir_sys::file::write_all;
 
-use super::escapes::EscapeFilter;
-use super::run::{SignalStream, report_start_failure};
-use super::streams;
+use super::escape_filter::EscapeFilter;
+use super::exit_status::{report_start_failure, signal_status};
+use super::signals::SignalStream;
+use super::stdio::standard_streams;
 
 const FORWARDED_SIGNALS: [i32; 7] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGHUP, libc::SIGWINCH];
-/// The status of a command that lost its reader.
-const BROKEN_PIPE_STATUS: u8 = 141;
 
-/// A command to run behind an agent. It gets a terminal if all three of this process's streams are one.
+/// A command for an agent to run. It gets a terminal if all three of this process's standard streams are terminals.
 #[derive(Debug, Default)]
 pub struct ExecCommand {
     /// The program and its arguments.
     pub command: Vec<OsString>,
-    /// Added to the sandbox's own.
+    /// Environment variables to add to the sandbox's own.
     pub variables: Vec<(OsString, OsString)>,
-    /// From the home.
+    /// The working directory, relative to the sandbox's home.
     pub directory: PathBuf,
 }
 
+/// How a remote command ended.
+enum Ending {
+    Exited(u8),
+    NotStarted(io::Error),
+}
+
 impl ExecCommand {
-    /// What starts it.
+    /// Returns the request that starts the command.
     pub fn request(&self) -> control::Exec {
         let bytes = |text: &OsStr| Bytes::copy_from_slice(text.as_bytes());
         let window = has_terminal().then(window_size);
-        let term = std::env::var_os("TERM").filter(|_| window.is_some()).map(|term| ("TERM".into(), term));
+        let mut term = None;
+        if window.is_some() {
+            term = std::env::var_os("TERM").map(|value| ("TERM".into(), value));
+        }
         let variables = term.iter().chain(&self.variables).map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
         control::Exec {
             command: self.command.iter().map(|word| bytes(word)).collect(),
@@ -53,7 +62,7 @@ impl ExecCommand {
         }
     }
 
-    /// Starts it on a new stream to an agent, and then does as [`ExecCommand::relay`].
+    /// Starts the command over a new `stream` to an agent, and then calls [`ExecCommand::relay`].
     pub async fn run_on_agent(
         &self,
         mut stream: impl AsyncRead + AsyncWrite + Unpin,
@@ -64,64 +73,87 @@ impl ExecCommand {
         self.relay(stream).await
     }
 
-    /// Relays until the command ends, and returns its status as a shell would.
+    /// Relays streams and signals until the command ends, and returns its status as a shell would.
     pub async fn relay(&self, stream: impl AsyncRead + AsyncWrite) -> io::Result<u8> {
         let (mut reader, mut writer) = tokio::io::split(stream);
         let mut signals = SignalStream::new(&FORWARDED_SIGNALS)?;
-        let raw = has_terminal().then(RawMode::enter).transpose()?;
-        let (mut input_chunks, acknowledged) = (spawn_input_reader()?, Notify::new());
-        let send_input = async {
-            let mut may_send = true;
-            loop {
-                let kind = tokio::select! {
-                    chunk = input_chunks.recv(), if may_send => {
-                        may_send = false;
-                        chunk.map_or(input::Kind::End(Empty {}), input::Kind::Data)
-                    }
-                    () = acknowledged.notified() => {
-                        may_send = true;
-                        continue;
-                    }
-                    number = signals.next() => match number {
-                        libc::SIGWINCH => input::Kind::Window(window_size()),
-                        number => input::Kind::Signal(number),
-                    },
-                };
-                // If the command has ended, its last output is still to be read.
-                if wire::send(&mut writer, &Input { kind: Some(kind) }).await.is_err() {
-                    return std::future::pending().await;
-                }
-            }
+        let raw_mode = if has_terminal() { Some(RawMode::enter()?) } else { None };
+        let input_chunks = spawn_input_reader()?;
+        let acknowledged = Notify::new();
+
+        let ending = tokio::select! {
+            never = send_input(&mut writer, input_chunks, &mut signals, &acknowledged) => match never {},
+            ending = receive_output(&mut reader, &acknowledged) => ending,
         };
-        let receive_output = async {
-            let mut escapes = EscapeFilter::default();
-            loop {
-                let written = match wire::receive::<Output>(&mut reader, MAX_SMALL_FRAME_BYTES).await?.kind {
-                    Some(output::Kind::Stdout(chunk)) => write_output(stdout(), chunk, &mut escapes).await?,
-                    Some(output::Kind::Stderr(chunk)) => write_output(stderr(), chunk, &mut escapes).await?,
-                    Some(output::Kind::Taken(_)) => {
-                        acknowledged.notify_one();
-                        continue;
-                    }
-                    Some(output::Kind::Exited(status)) => return Ok(Ok(status.try_into().unwrap_or(u8::MAX))),
-                    Some(output::Kind::NotStarted(errno)) => return Ok(Err(io::Error::from_raw_os_error(errno))),
-                    None => return Err(io::ErrorKind::InvalidData.into()),
-                };
-                match written {
-                    Err(Errno::PIPE) => return Ok(Ok(BROKEN_PIPE_STATUS)),
-                    written => written?,
-                }
+        drop(raw_mode);
+
+        match ending? {
+            Ending::Exited(status) => Ok(status),
+            Ending::NotStarted(error) => {
+                let program = self.command.first().map_or(Path::new(""), Path::new);
+                Ok(report_start_failure(program, &error, ""))
             }
+        }
+    }
+}
+
+/// Sends standard input, window sizes and signals to the agent. Each chunk of input waits until the last one is `acknowledged`.
+async fn send_input(
+    writer: &mut (impl AsyncWrite + Unpin),
+    mut input_chunks: mpsc::Receiver<Bytes>,
+    signals: &mut SignalStream,
+    acknowledged: &Notify,
+) -> std::convert::Infallible {
+    let mut may_send = true;
+    loop {
+        let kind = tokio::select! {
+        chunk = input_chunks.recv(), if may_send => {
+                    may_send = false;
+            chunk.map_or(input::Kind::End(Empty {}), input::Kind::Data)
+                }
+        () = acknowledged.notified() => {
+                    may_send = true;
+                    continue;
+                }
+                number = signals.next() => match number {
+                    libc::SIGWINCH => input::Kind::Window(window_size()),
+                    number => input::Kind::Signal(number),
+                },
+            };
+        // If the command has ended, its last output is still to be read, so a failure here is not the end.
+        if wire::send(writer, &Input { kind: Some(kind) }).await.is_err() {
+            return std::future::pending().await;
+        }
+    }
+}
+
+/// Writes the command's output to this process's streams, until the command ends.
+async fn receive_output(reader: &mut (impl AsyncRead + Unpin), acknowledged: &Notify) -> io::Result<Ending> {
+    let mut escapes = EscapeFilter::default();
+    loop {
+        let written = match wire::receive::<Output>(reader, MAX_SMALL_FRAME_BYTES).await?.kind {
+            Some(output::Kind::Stdout(chunk)) => write_output(stdout(), chunk, &mut escapes).await?,
+            Some(output::Kind::Stderr(chunk)) => write_output(stderr(), chunk, &mut escapes).await?,
+            Some(output::Kind::Taken(_)) => {
+                acknowledged.notify_one();
+                continue;
+            }
+            Some(output::Kind::Exited(status)) => return Ok(Ending::Exited(status.try_into().unwrap_or(u8::MAX))),
+            Some(output::Kind::NotStarted(errno)) => {
+                return Ok(Ending::NotStarted(io::Error::from_raw_os_error(errno)));
+            }
+            None => return Err(io::ErrorKind::InvalidData.into()),
         };
-        let ended: io::Result<_> = tokio::select! { never = send_input => never, ended = receive_output => ended };
-        drop(raw);
-        let program = self.command.first().map_or(Path::new(""), Path::new);
-        Ok(ended?.unwrap_or_else(|error| report_start_failure(program, &error, "")))
+        match written {
+            // A local command would have died of SIGPIPE.
+            Err(Errno::PIPE) => return Ok(Ending::Exited(signal_status(libc::SIGPIPE))),
+            written => written?,
+        }
     }
 }
 
 fn has_terminal() -> bool {
-    streams::standard_streams().iter().all(IsTerminal::is_terminal)
+    standard_streams().iter().all(IsTerminal::is_terminal)
 }
 
 fn window_size() -> Window {
@@ -129,7 +161,7 @@ fn window_size() -> Window {
     size.map_or_else(|_| Window::default(), |size| Window { rows: size.ws_row.into(), columns: size.ws_col.into() })
 }
 
-/// On a thread, since the host's streams are shared and must stay blocking.
+/// Reads standard input on a thread, because the host's streams are shared with other programs and must stay blocking.
 fn spawn_input_reader() -> io::Result<mpsc::Receiver<Bytes>> {
     let (sender, input_chunks) = mpsc::channel(1);
     thread::Builder::new().name("weir-input".into()).spawn(move || {
@@ -137,7 +169,9 @@ fn spawn_input_reader() -> io::Result<mpsc::Receiver<Bytes>> {
         loop {
             match rustix::io::read(stdin(), &mut buffer) {
                 Ok(count @ 1..) if sender.blocking_send(Bytes::copy_from_slice(&buffer[..count])).is_ok() => {}
-                Err(Errno::AGAIN) => drop(rustix::event::poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None)),
+                Err(Errno::AGAIN) => {
+                    let _ = rustix::event::poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], None);
+                }
                 Err(Errno::INTR) => {}
                 _ => break,
             }
@@ -146,6 +180,7 @@ fn spawn_input_reader() -> io::Result<mpsc::Receiver<Bytes>> {
     Ok(input_chunks)
 }
 
+/// Writes one chunk on a blocking thread, filtering it first if `stream` is a terminal. The inner result is that of the write.
 async fn write_output(
     stream: BorrowedFd<'static>,
     mut chunk: Bytes,
@@ -154,10 +189,10 @@ async fn write_output(
     if stream.is_terminal() {
         chunk = escapes.filter(&chunk).into();
     }
-    Ok(tokio::task::spawn_blocking(move || streams::write_all(stream, &chunk)).await?)
+    Ok(tokio::task::spawn_blocking(move || write_all(stream, &chunk)).await?)
 }
 
-/// The terminal's modes, which are restored when this is dropped.
+/// Keeps the terminal in raw mode, and restores its saved modes when dropped.
 struct RawMode(Termios);
 
 impl RawMode {

@@ -1,7 +1,6 @@
-//! Who the sandbox is on the host.
+//! This module maps the sandbox's uid and gid to ids on the host.
 //!
-//! An ordinary user's sandbox is that user. Root's would own `/etc/shadow`, so it gets a host uid that owns
-//! nothing, and reaches the caller's own trees through idmapped mounts.
+//! An ordinary user's sandbox runs as that user. Root's sandbox would own `/etc/shadow`, so it gets a host uid that owns nothing, and reaches the shared directories through idmapped mounts.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -11,21 +10,30 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::process::Pid;
+use weir_sys::mount::{clone_tree, set_mount_attributes};
+use weir_sys::spawn::spawn_namespace_holder;
 
-use super::process::ChildProcess;
-use crate::error::{Error, SetupStep, StepContext};
-use crate::plan::layout::{Access, Mount, MountSource};
-use crate::sys;
+use crate::error::{Error, StepContext};
+use crate::mount_table::{Access, Mount, MountSource};
+use crate::setup_step::SetupStep;
 
-/// In order of preference: an id above every range that systemd and `useradd` hand out, then `nobody`.
+/// The host ids for root's sandbox, best first: an id above every range that systemd and `useradd` assign, and then `nobody`.
 const UNPRIVILEGED_IDS: [u32; 2] = [0x7fff_7765, 65534];
 
-/// The host id for a sandbox that root starts, if this user namespace has one to give.
+/// A uid and a gid.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Owner {
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+}
+
+/// Returns the host id for a sandbox that root starts, if the current user namespace has one available.
 pub(super) fn unprivileged_id() -> Option<u32> {
     let maps = ["/proc/self/uid_map", "/proc/self/gid_map"].map(|map| fs::read_to_string(map).unwrap_or_default());
     UNPRIVILEGED_IDS.into_iter().find(|&id| maps.iter().all(|map| is_mapped(map, id)))
 }
 
+/// Returns whether `id` is in one of the ranges of `map`, which is the text of a `uid_map` or `gid_map`.
 fn is_mapped(map: &str, id: u32) -> bool {
     map.lines().any(|line| {
         let fields: Vec<u64> = line.split_whitespace().flat_map(str::parse).collect();
@@ -33,8 +41,9 @@ fn is_mapped(map: &str, id: u32) -> bool {
     })
 }
 
-/// Maps one uid and one gid of a new user namespace to `shifted`, or else to the caller's own.
-pub(super) fn write_maps(pid: Pid, (uid, gid): (u32, u32), host_id: Option<u32>) -> io::Result<()> {
+/// Writes the id maps of the new user namespace of `pid`. They map `inside` to `host_id`, or else to this process's own ids.
+pub(super) fn write_maps(pid: Pid, inside: Owner, host_id: Option<u32>) -> io::Result<()> {
+    let Owner { uid, gid } = inside;
     let write = |name: &str, text: String| fs::write(format!("/proc/{}/{name}", pid.as_raw_nonzero()), text);
     if host_id.is_none() {
         write("setgroups", "deny".into())?;
@@ -43,7 +52,7 @@ pub(super) fn write_maps(pid: Pid, (uid, gid): (u32, u32), host_id: Option<u32>)
     write("gid_map", format!("{gid} {} 1", host_id.unwrap_or(rustix::process::getegid().as_raw())))
 }
 
-/// Opens the trees in which host id `shifted` is to stand in for the owner, and marks their mounts.
+/// Opens the trees in which `host_id` is to have the owner's rights as idmapped mounts, and marks them as sent by the supervisor.
 pub(super) fn open_idmapped_trees(mounts: &mut [Mount], host_id: u32) -> Result<Vec<OwnedFd>, Error> {
     let mut mappings = HashMap::new();
     let mut trees = Vec::new();
@@ -62,18 +71,19 @@ pub(super) fn open_idmapped_trees(mounts: &mut [Mount], host_id: u32) -> Result<
     Ok(trees)
 }
 
-fn open_idmapped_tree(path: &Path, host_id: u32, mappings: &mut HashMap<(u32, u32), File>) -> io::Result<OwnedFd> {
-    let tree = sys::clone_tree(path)?;
+/// Opens one tree. `mappings` caches the user namespace that maps each owner to `host_id`.
+fn open_idmapped_tree(path: &Path, host_id: u32, mappings: &mut HashMap<Owner, File>) -> io::Result<OwnedFd> {
+    let tree = clone_tree(path)?;
     let stat = rustix::fs::fstat(&tree)?;
-    let mapping = match mappings.entry((stat.st_uid, stat.st_gid)) {
+    let mapping = match mappings.entry(Owner { uid: stat.st_uid, gid: stat.st_gid }) {
         Entry::Occupied(known) => known.into_mut(),
         Entry::Vacant(new) => {
             // The kernel takes a mount's mapping only in the form of a user namespace.
-            let holder = ChildProcess::spawn_namespace_holder()?;
-            write_maps(holder.pid, *new.key(), Some(host_id))?;
-            new.insert(File::open(format!("/proc/{}/ns/user", holder.pid.as_raw_nonzero()))?)
+            let holder = spawn_namespace_holder()?;
+            write_maps(holder.pid(), *new.key(), Some(host_id))?;
+            new.insert(File::open(format!("/proc/{}/ns/user", holder.pid().as_raw_nonzero()))?)
         }
     };
-    sys::set_mount_attributes(tree.as_fd(), 0, true, Some(mapping.as_fd()))?;
+    set_mount_attributes(tree.as_fd(), 0, true, Some(mapping.as_fd()))?;
     Ok(tree)
 }

@@ -1,4 +1,4 @@
-//! A long-lived native sandbox, as its supervisor drives it.
+//! This module controls a long-lived native sandbox: it opens streams to the agent, and suspends and resumes the sandbox.
 
 use std::cell::RefCell;
 use std::io;
@@ -11,36 +11,38 @@ use tokio::time::sleep;
 use weir_backend::{SandboxInstance, Suspension};
 use weir_limits::Deadline;
 use weir_limits::sandbox::SETUP_TIMEOUT;
+use weir_sys::{async_fd, message};
 
-use super::run::NativeSandbox;
-use super::start::{InitProcess, StartingSandbox};
-use crate::channel::{self, FromInit, ToInit};
-use crate::error::{Error, SetupStep, StepContext};
-use crate::sys;
+use super::init_process::InitProcess;
+use super::sandbox::{NativeSandbox, SandboxParts};
+use crate::error::{Error, StepContext};
+use crate::protocol::{FromInit, ToInit};
+use crate::setup_step::SetupStep;
 
 const FREEZE_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A running sandbox with an agent in it. Dropping it kills every process there.
 pub struct LongLivedSandbox {
     init: RefCell<InitProcess>,
-    /// Each message on it hands the agent a stream.
+    /// Each message on this socket hands the agent a new stream.
     agent: UnixStream,
-    /// Readable once init has gone.
+    /// Init's pidfd, which becomes readable once init has exited.
     process: AsyncFd<OwnedFd>,
 }
 
 impl NativeSandbox {
-    /// Starts the agent of a sandbox that was planned with [`crate::Home::Kept`]. Must be called within a runtime.
+    /// Starts the agent of a sandbox that was planned with [`HomeMode::LongLived`](crate::HomeMode::LongLived). This must be called within a runtime.
     pub fn start_agent(self) -> Result<LongLivedSandbox, Error> {
-        let StartingSandbox { mut init, streams, .. } = self.parts;
+        let SandboxParts { mut init, streams, .. } = self.parts;
         let agent = streams.agent.ok_or(Error::NoCommand)?;
         init.send(&ToInit::Start, &[])?;
-        let process = init.process.pidfd.try_clone().and_then(sys::register_readable).during(SetupStep::Relay)?;
-        Ok(LongLivedSandbox { init: RefCell::new(init), agent, process })
+        let process = init.process.pidfd().try_clone_to_owned().and_then(async_fd::register_readable);
+        Ok(LongLivedSandbox { init: RefCell::new(init), agent, process: process.during(SetupStep::Relay)? })
     }
 }
 
 impl LongLivedSandbox {
+    /// Freezes or thaws the sandbox with its cgroup, or with SIGSTOP and SIGCONT if it has none.
     fn set_frozen(&self, frozen: bool) -> Result<(), Error> {
         let mut init = self.init.borrow_mut();
         if let Some(cgroup) = &init.cgroup {
@@ -49,10 +51,11 @@ impl LongLivedSandbox {
         init.send(&ToInit::SignalAll(if frozen { libc::SIGSTOP } else { libc::SIGCONT }), &[])?;
         match init.receive()?.0 {
             FromInit::Ready => Ok(()),
-            _ => Err(channel::protocol_error()).during(SetupStep::Channel),
+            _ => Err(message::protocol_error()).during(SetupStep::Channel),
         }
     }
 
+    /// Returns whether some process in the cgroup has not frozen yet.
     fn is_freezing(&self) -> bool {
         self.init.borrow().cgroup.as_ref().is_some_and(|cgroup| cgroup.is_frozen().is_ok_and(|frozen| !frozen))
     }
@@ -65,7 +68,7 @@ impl SandboxInstance for LongLivedSandbox {
     async fn open_agent_stream(&self) -> Result<Self::Stream, Error> {
         let open = || -> io::Result<_> {
             let (ours, theirs) = UnixStream::pair()?;
-            channel::send(&self.agent, &(), &[theirs.as_fd()])?;
+            message::send(&self.agent, &(), &[theirs.as_fd()])?;
             ours.set_nonblocking(true)?;
             tokio::net::UnixStream::from_std(ours)
         };
@@ -76,7 +79,7 @@ impl SandboxInstance for LongLivedSandbox {
         self.set_frozen(true)?;
         let limits = self.init.borrow().limits.clone();
         let deadline = Deadline::total(&limits, SETUP_TIMEOUT);
-        // A process that is stuck in the kernel freezes as it comes out, so running late here is no failure.
+        // A process that is stuck in the kernel freezes when it comes out, so reaching the deadline is not a failure.
         while self.is_freezing() && deadline.run(sleep(FREEZE_POLL_INTERVAL)).await.is_ok() {}
         Ok(Suspension::InMemory)
     }
@@ -87,21 +90,5 @@ impl SandboxInstance for LongLivedSandbox {
 
     async fn wait_for_exit(&self) {
         let _ = self.process.readable().await;
-    }
-}
-
-/// Leaves the caller's session, and drops the descriptors and ignored signals that came from it. A supervisor
-/// outlives whatever started it, and must not keep a shell's pipe or lock open.
-///
-/// Call it before anything is opened, and before any thread starts.
-pub fn detach() {
-    // This fails only if we lead a process group, which a supervisor that weir started never does.
-    let _ = rustix::process::setsid();
-    // SAFETY: nothing owns a descriptor past the standard three yet, and no handler is installed.
-    unsafe {
-        libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGCHLD] {
-            libc::signal(signal, libc::SIG_DFL);
-        }
     }
 }

@@ -1,26 +1,30 @@
-//! Running the command: signals and job control in, its exit status out.
+//! This module runs a sandbox's command. It forwards signals, implements job control, and returns the exit status.
 
-use std::future::poll_fn;
-use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::task::Poll;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::{Mode, OFlags, ResolveFlags};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use rustix::fs::{OFlags, ResolveFlags};
+use weir_git_guard::SandboxHandles;
 use weir_limits::sandbox::FOREGROUND_CHECK;
+use weir_sys::path::open_in_root;
+use weir_sys::{async_fd, message};
 
-use super::frozen::ReadOnlyFiles;
-use super::inward::PortForward;
-use super::start::StartingSandbox;
-use super::streams::OutputRelay;
+use super::console;
+use super::exit_status::{report_start_failure, signal_status};
+use super::init_process::InitProcess;
+use super::port_forward::PortForward;
+use super::read_only_files::ReadOnlyFiles;
+use super::signals::SignalStream;
+use super::stdio::{CommandStreams, OutputRelay};
 use super::terminal::TerminalRelay;
-use crate::channel::{self, FromInit, ToInit};
-use crate::error::{Error, SetupStep, StepContext};
+use crate::error::{Error, StepContext};
+use crate::protocol::{FromInit, ToInit};
 use crate::resources::ResourceLimits;
-use crate::sys;
+use crate::setup_step::SetupStep;
 
 const HANDLED_SIGNALS: [i32; 9] = [
     libc::SIGINT,
@@ -36,126 +40,99 @@ const HANDLED_SIGNALS: [i32; 9] = [
 
 /// A confined sandbox whose command has not started. Dropping it kills every process in it.
 pub struct NativeSandbox {
-    pub(super) parts: StartingSandbox,
+    pub(super) parts: SandboxParts,
+    /// The sandbox's root directory.
     pub(super) root: Arc<OwnedFd>,
-    master: Option<OwnedFd>,
+    /// The master side of the sandbox's pseudo-terminal, if it has one.
+    pub(super) master: Option<OwnedFd>,
+    /// The socket for [`PortForward`], until that is taken.
+    pub(super) port_forward: Option<OwnedFd>,
+}
+
+/// The parts of a sandbox that exist before init has finished building it.
+pub(super) struct SandboxParts {
+    pub(super) init: InitProcess,
+    pub(super) streams: CommandStreams,
+    /// The command's first word, for error messages.
+    pub(super) program: OsString,
+    pub(super) warnings: Vec<String>,
+    pub(super) enforcement: Enforcement,
+    /// The paths inside the sandbox at which a mount makes a trusted file read-only.
+    pub(super) read_only_files: Vec<PathBuf>,
+}
+
+/// How a sandbox's resource limits are enforced.
+#[derive(Clone, Copy)]
+pub(crate) struct Enforcement {
+    pub(crate) has_cgroup: bool,
+    /// The limits that apply to each process, because no cgroup enforces them.
+    pub(crate) per_process: ResourceLimits,
+    /// Whether the sandbox's processes have root's uid on the host.
+    pub(crate) has_root_uid: bool,
 }
 
 impl NativeSandbox {
-    pub(super) fn new(parts: StartingSandbox, root: OwnedFd, master: Option<OwnedFd>) -> NativeSandbox {
-        NativeSandbox { parts, root: root.into(), master }
-    }
-
-    /// Follows every link in a path as the sandbox would, and gives `None` if it does not exist there.
+    /// Returns a function that resolves every symbolic link in a path as the sandbox would. It gives `None` for a path that does not exist there.
     pub fn resolver(&self) -> impl Fn(&Path) -> Option<PathBuf> + use<> {
         let root = Arc::clone(&self.root);
-        move |path| Self::resolve(&root, path)
+        move |path| {
+            let file = open_in_root(&root, path, OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS).ok()?;
+            // The kernel names a file of another mount namespace relative to that namespace's root.
+            std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+        }
     }
 
-    fn resolve(root: &OwnedFd, path: &Path) -> Option<PathBuf> {
-        let (flags, within) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
-        // The kernel gives up on `..` when anything on the machine is renamed or mounted meanwhile.
-        let mut tries = (0..8).map(|_| rustix::fs::openat2(root, path, flags, Mode::empty(), within));
-        let file = tries.find(|opened| !matches!(opened, Err(rustix::io::Errno::AGAIN)))?.ok()?;
-        // A file of another mount namespace is named from that namespace's root.
-        std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
-    }
-
-    /// The way to the command's servers, once, if [`Spec::publishes`](crate::Spec::publishes). Needs a runtime.
+    /// Takes the means to reach the command's servers. This must be called within a runtime.
+    ///
+    /// Returns `None` after the first call, or if [`PlanOptions::publishes_ports`](crate::PlanOptions::publishes_ports) was not set.
     pub fn take_port_forward(&mut self) -> Option<io::Result<PortForward>> {
-        self.parts.port_forward.take().map(PortForward::new)
+        self.port_forward.take().map(PortForward::new)
     }
 
-    /// What keeps the trusted files read-only after they have been replaced.
+    /// Returns the means to make the trusted files read-only again after the host has replaced them.
     pub fn read_only_files(&self) -> Result<ReadOnlyFiles, Error> {
-        Ok(ReadOnlyFiles::new(
-            self.parts.init.process.pidfd.try_clone().during(SetupStep::Init)?,
-            &self.parts.read_only_files,
-        ))
+        let init = self.parts.init.process.pidfd().try_clone_to_owned().during(SetupStep::Init)?;
+        Ok(ReadOnlyFiles { init, targets: self.parts.read_only_files.clone() })
     }
 
-    /// The ways in which this sandbox is confined less than usual.
+    /// Returns the descriptors with which the git guard keeps its mounts in place.
+    pub fn handles(&self) -> SandboxHandles<'_> {
+        SandboxHandles { init: self.parts.init.process.pidfd(), root: self.root.as_fd() }
+    }
+
+    /// Returns a message for each way in which this sandbox is confined less than usual.
     pub fn warnings(&self) -> &[String] {
         &self.parts.warnings
     }
 
-    /// Whether it has a control group, and the ceilings that are left to each process.
-    pub(crate) fn containment(&self) -> (bool, ResourceLimits) {
-        (self.parts.init.cgroup.is_some(), self.parts.per_process)
+    /// Returns how the sandbox's resource limits are enforced.
+    pub(crate) fn enforcement(&self) -> Enforcement {
+        self.parts.enforcement
     }
 
-    /// Whether its programs have root's uid on the host.
-    pub(crate) fn keeps_root(&self) -> bool {
-        self.parts.keeps_root
-    }
-
-    /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not
-    /// found and 126 if it could not be executed. By then the terminal is restored and every process is gone.
-    /// Output that could not be written is an error, whatever the command's status.
+    /// Runs the command, and returns its status as a shell would: 128 + n after signal n, 127 if it was not found, and 126 if it could not be executed.
     ///
-    /// SIGHUP is passed on only when the terminal has hung up; otherwise it is the caller's, for reloading.
+    /// When this returns, the terminal is restored and every process is gone. Output that could not be written is an error, whatever the command's status.
+    ///
+    /// SIGHUP is forwarded only when the terminal has hung up. Otherwise it is left to the supervisor, which reloads on it.
     pub async fn run(self) -> Result<u8, Error> {
-        let StartingSandbox { mut init, mut streams, program, .. } = self.parts;
+        let SandboxParts { mut init, mut streams, program, .. } = self.parts;
         let mut signals = SignalStream::new(&HANDLED_SIGNALS).during(SetupStep::Relay)?;
-        let channel =
-            init.channel.try_clone().and_then(|fd| sys::register_readable(fd.into())).during(SetupStep::Relay)?;
         let mut terminal = None;
         if let Some(master) = self.master {
             let (opened, output) = TerminalRelay::new(master, streams.terminals).during(SetupStep::Terminal)?;
             streams.relays.push(output);
             terminal.insert(opened).attach().during(SetupStep::Terminal)?;
         }
-        init.send(&ToInit::Start, &[])?;
 
-        let mut stop_requested = false;
-        let outcome = loop {
-            let in_background = terminal.as_ref().is_some_and(TerminalRelay::awaits_foreground);
-            let mut forward = None;
-            tokio::select! {
-                ready = channel.readable() => {
-                    let mut ready = ready.during(SetupStep::Channel)?;
-                    if !has_input(channel.get_ref()) {
-                        ready.clear_ready();
-                        continue;
-                    }
-                    match init.receive()?.0 {
-                        FromInit::Exited(code) => break Ok(code),
-                        FromInit::NotStarted(errno) => break Err(io::Error::from_raw_os_error(errno)),
-                        // Only a stop that the user may have asked for stops weir as well.
-                        FromInit::Stopped if stop_requested || terminal.as_ref().is_some_and(TerminalRelay::is_raw) => {
-                            terminal.iter_mut().for_each(TerminalRelay::detach);
-                            sys::suspend(!std::mem::take(&mut stop_requested));
-                            forward = Some(libc::SIGCONT);
-                        }
-                        FromInit::Stopped => {}
-                        _ => return Err(channel::protocol_error()).during(SetupStep::Channel),
-                    }
-                }
-                number = signals.next() => match number {
-                    libc::SIGWINCH => terminal.iter().for_each(TerminalRelay::resize),
-                    libc::SIGCONT => {}
-                    libc::SIGHUP if !terminal.as_ref().is_some_and(TerminalRelay::has_hung_up) => {}
-                    _ => {
-                        stop_requested |= number == libc::SIGTSTP;
-                        forward = Some(number);
-                    }
-                },
-                // A shell sends no signal when it brings a running job to the foreground.
-                () = tokio::time::sleep(init.limits.time(FOREGROUND_CHECK)), if in_background => {}
-            }
-            terminal.iter_mut().try_for_each(TerminalRelay::attach).during(SetupStep::Terminal)?;
-            if let Some(number) = forward {
-                // If init has just gone, its last report is still there to read.
-                let _ = channel::send(&init.channel, &ToInit::Signal(number), &[]);
-            }
-        };
+        let outcome = supervise(&mut init, &mut terminal, &mut signals).await?;
 
         init.process.kill_and_wait();
-        super::console::revoke();
+        console::revoke();
         let drained = drain(streams.relays, &mut signals).await;
         drop(terminal);
         if let Some(signal) = drained? {
-            return Ok(u8::try_from(128 + signal).unwrap_or(u8::MAX));
+            return Ok(signal_status(signal));
         }
         Ok(outcome.unwrap_or_else(|error| {
             report_start_failure(Path::new(&program), &error, "; if the host has it, share it with --ro")
@@ -163,11 +140,72 @@ impl NativeSandbox {
     }
 }
 
-/// Waits for the last of the command's output to be written. Returns the signal with which the user gave up, if any.
+/// Starts the command, and forwards signals to it until it ends. The inner result is its status, or the reason why it could not start.
+async fn supervise(
+    init: &mut InitProcess,
+    terminal: &mut Option<TerminalRelay>,
+    signals: &mut SignalStream,
+) -> Result<io::Result<u8>, Error> {
+    let channel =
+        init.channel.try_clone().and_then(|fd| async_fd::register_readable(fd.into())).during(SetupStep::Relay)?;
+    init.send(&ToInit::Start, &[])?;
+
+    let mut stop_requested = false;
+    loop {
+        let in_background = terminal.as_ref().is_some_and(TerminalRelay::awaits_foreground);
+        let mut forward = None;
+        tokio::select! {
+            ready = channel.readable() => {
+                let mut ready = ready.during(SetupStep::Channel)?;
+                if !has_input(channel.get_ref()) {
+                    ready.clear_ready();
+                    continue;
+                }
+                match init.receive()?.0 {
+                FromInit::Exited(code) => return Ok(Ok(code)),
+                FromInit::NotStarted(errno) => return Ok(Err(io::Error::from_raw_os_error(errno))),
+                // weir stops together with the command only if the user may have asked for that.
+                    FromInit::Stopped if stop_requested || terminal.as_ref().is_some_and(TerminalRelay::is_raw) => {
+                    if let Some(terminal) = terminal {
+                        terminal.detach();
+                    }
+                    // If weir got no SIGTSTP, Ctrl-Z went to the sandbox's terminal, and the rest of weir's job has not stopped yet.
+                    weir_sys::signal::suspend(!stop_requested);
+                    stop_requested = false;
+                        forward = Some(libc::SIGCONT);
+                    }
+                    FromInit::Stopped => {}
+                    _ => return Err(message::protocol_error()).during(SetupStep::Channel),
+                }
+            }
+            number = signals.next() => match number {
+                libc::SIGWINCH => terminal.iter().for_each(TerminalRelay::resize),
+                libc::SIGCONT => {}
+                libc::SIGHUP if !terminal.as_ref().is_some_and(TerminalRelay::has_hung_up) => {}
+                _ => {
+                    stop_requested |= number == libc::SIGTSTP;
+                    forward = Some(number);
+                }
+            },
+            // A shell sends no signal when it brings a running job to the foreground.
+            () = tokio::time::sleep(init.limits.time(FOREGROUND_CHECK)), if in_background => {}
+        }
+
+        if let Some(terminal) = terminal {
+            terminal.attach().during(SetupStep::Terminal)?;
+        }
+        if let Some(number) = forward {
+            // If init has just exited, its last message is still there to read.
+            let _ = message::send(&init.channel, &ToInit::Signal(number), &[]);
+        }
+    }
+}
+
+/// Waits for the last of the command's output to be written. Returns the signal with which the user gave up waiting, if any.
 async fn drain(relays: Vec<OutputRelay>, signals: &mut SignalStream) -> Result<Option<i32>, Error> {
     let mut written = Ok(None);
     for mut relay in relays {
-        // The rest is no more than a pipe holds, but whoever reads it may be slow.
+        // The remaining output is no more than a pipe holds, but whoever reads it may be slow.
         loop {
             tokio::select! {
                 biased;
@@ -186,34 +224,8 @@ async fn drain(relays: Vec<OutputRelay>, signals: &mut SignalStream) -> Result<O
     written
 }
 
-pub(super) fn report_start_failure(program: &Path, error: &io::Error, if_missing: &str) -> u8 {
-    let (code, cause) = match error.kind() {
-        io::ErrorKind::NotFound => (127, format!("not found in the sandbox{if_missing}")),
-        _ => (126, error.to_string()),
-    };
-    let _ = writeln!(io::stderr(), "weir: {}: {cause}", program.display());
-    code
-}
-
-/// The channel is blocking, and tokio's readiness may be stale.
-fn has_input(channel: &impl std::os::fd::AsFd) -> bool {
+/// Returns whether a read would not block. The channel is a blocking socket, and Tokio's readiness may be stale.
+fn has_input(channel: &impl AsFd) -> bool {
     let poll = || rustix::event::poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&Timespec::default()));
     rustix::io::retry_on_intr(poll) != Ok(0)
-}
-
-pub(super) struct SignalStream(Vec<(i32, Signal)>);
-
-impl SignalStream {
-    pub(super) fn new(numbers: &[i32]) -> io::Result<SignalStream> {
-        let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
-        numbers.iter().copied().map(listen).collect::<io::Result<_>>().map(SignalStream)
-    }
-
-    pub(super) async fn next(&mut self) -> i32 {
-        poll_fn(|context| {
-            let arrived = self.0.iter_mut().find_map(|(number, s)| s.poll_recv(context).is_ready().then_some(*number));
-            arrived.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
-    }
 }

@@ -1,62 +1,41 @@
-//! Starting a sandbox, up to the point where it is confined and its command could run.
+//! This module starts a sandbox, up to the point where it is confined and its command could run.
 
 use std::io;
 use std::net::{TcpListener, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 
 use weir_limits::Limits;
-use weir_limits::sandbox::{REPORT_BYTES, SCRATCH_BYTES, SETUP_TIMEOUT};
+use weir_limits::sandbox::SCRATCH_BYTES;
+use weir_sys::message;
 
 use super::capture::CaptureListener;
 use super::cgroup::Cgroup;
-use super::ids;
-use super::process::ChildProcess;
-use super::refusals::RefusedPorts;
-use super::run::NativeSandbox;
-use super::streams::CommandStreams;
-use crate::channel::{self, FdKind, FromInit, InitConfig, ToInit};
-use crate::error::{Error, SetupStep, StepContext};
+use super::id_map::{self, Owner};
+use super::init_process::{InitProcess, PrespawnedInit};
+use super::refused_ports::RefusedPorts;
+use super::sandbox::{Enforcement, NativeSandbox, SandboxParts};
+use super::stdio::CommandStreams;
+use crate::error::{Error, StepContext};
+use crate::mount_table::Mount;
 use crate::plan::SandboxPlan;
-use crate::plan::layout::Mount;
-use crate::resources::{self, ResourceLimits};
+use crate::protocol::{FdKind, FromInit, InitConfig, ToInit};
+use crate::resources;
+use crate::setup_step::SetupStep;
 
-/// A sandbox whose namespaces are being set up. Dropping it kills it.
+/// These ports are always captured, even when only a list of ports can be.
+const WEB_PORTS: [u16; 2] = [80, 443];
+
+/// A sandbox that init is still building. Dropping it kills it.
 pub struct StartingSandbox {
-    pub(super) init: InitProcess,
-    pub(super) streams: CommandStreams,
-    pub(super) program: std::ffi::OsString,
-    pub(super) warnings: Vec<String>,
-    /// The ceilings that its control group does not hold.
-    pub(super) per_process: ResourceLimits,
-    /// Whether its programs have root's uid on the host.
-    pub(super) keeps_root: bool,
+    parts: SandboxParts,
     host_ports: Vec<u16>,
-    pub(super) port_forward: Option<OwnedFd>,
-    pub(super) read_only_files: Vec<std::path::PathBuf>,
-}
-
-/// A sandbox's first process, which loads and makes its namespaces while its plan is still being made.
-/// The default has none. Dropping it kills it.
-#[derive(Default)]
-pub struct PrespawnedInit(Option<(ChildProcess, UnixStream)>);
-
-impl PrespawnedInit {
-    /// A failure here recurs in [`SandboxPlan::start`], which explains it.
-    pub fn spawn() -> Self {
-        Self(
-            UnixStream::pair()
-                .ok()
-                .and_then(|(channel, theirs)| Some((ChildProcess::spawn_init(&theirs, None).ok()?, channel))),
-        )
-    }
 }
 
 /// The supervisor's sockets inside the sandbox's network namespace. All are non-blocking.
 pub struct SandboxSockets {
-    /// The name server that `/etc/resolv.conf` names.
+    /// The DNS server that `/etc/resolv.conf` names.
     pub dns_udp: UdpSocket,
-    /// The same, over TCP.
+    /// The same DNS server, over TCP.
     pub dns_tcp: TcpListener,
     /// The explicit proxy, `$WEIR_PROXY`.
     pub proxy: TcpListener,
@@ -64,23 +43,30 @@ pub struct SandboxSockets {
     pub sock_diag: OwnedFd,
     /// The sandbox's `/proc`, for finding that socket's owner. Pid 1 is weir's own.
     pub proc_dir: OwnedFd,
-    /// Every other TCP connection.
+    /// The listener for every other TCP connection.
     pub capture: CaptureListener,
-    /// The connections that found nothing on the sandbox's own loopback.
+    /// The ports on which the sandbox's own loopback has refused a connection.
     pub refused_ports: RefusedPorts,
 }
 
+/// The mounts for init to make, and the sandbox's identity on the host.
+struct MappedMounts {
+    mounts: Vec<Mount>,
+    /// The sandbox's own uid and gid on the host, or `None` if it has the ids of this process.
+    host_id: Option<u32>,
+    /// The idmapped trees that the supervisor has opened, in the order of their mounts.
+    trees: Vec<OwnedFd>,
+}
+
 impl SandboxPlan {
-    /// Begins to build the sandbox, and returns while that goes on.
+    /// Sends the plan to init, and returns while init builds the sandbox.
     pub fn start(mut self, prespawned: PrespawnedInit, limits: &Limits) -> Result<StartingSandbox, Error> {
-        let streams = (!self.has_agent).then(CommandStreams::inspect).transpose()?;
-        let wants_cgroup =
-            self.has_agent || ResourceLimits { disk: None, ..self.resources } != ResourceLimits::default();
-        let cgroup = wants_cgroup.then(|| Cgroup::create(self.cgroup_link.as_deref(), limits)).flatten();
-        let mut init = match prespawned.0.filter(|_| cgroup.is_none()) {
-            Some((process, channel)) => InitProcess::new(process, channel, limits)?,
-            None => InitProcess::spawn(cgroup, limits)?,
-        };
+        let streams = if self.has_agent { None } else { Some(CommandStreams::inspect()?) };
+        let mut cgroup = None;
+        if self.has_agent || self.resources.needs_cgroup() {
+            cgroup = Cgroup::create(self.cgroup_link.as_deref(), limits);
+        }
+        let mut init = InitProcess::spawn(prespawned, cgroup, limits)?;
         let mut resources = init.cgroup.as_ref().map_or(self.resources, |cgroup| cgroup.apply_limits(self.resources));
         if self.resources.processes.is_none() {
             resources.processes = Some(resources::default_process_limit(limits));
@@ -88,32 +74,25 @@ impl SandboxPlan {
         self.home.create()?;
 
         let is_root = rustix::process::geteuid().is_root();
-        let mut mounts = self.layout.mounts();
-        let (mut host_id, mut trees) = (None, Vec::new());
-        if is_root {
-            match choose_host_id(&mut mounts) {
-                Ok((id, opened)) => (host_id, trees) = (Some(id), opened),
-                Err(cause) => {
-                    self.warnings.push(format!(
-                        "the command has root's uid on the host, without its capabilities, and root's files are \
-                         hidden one by one ({cause}); run weir as an ordinary user"
-                    ));
-                    self.layout.mask_root_only();
-                    mounts = self.layout.mounts();
-                }
-            }
-        }
-        if let Err(source) = ids::write_maps(init.process.pid, (self.uid, self.gid), host_id) {
+        let MappedMounts { mounts, host_id, trees } = if is_root {
+            self.map_mounts_for_root()
+        } else {
+            MappedMounts { mounts: self.layout.mounts(), host_id: None, trees: Vec::new() }
+        };
+        if let Err(source) = id_map::write_maps(init.process.pid(), Owner { uid: self.uid, gid: self.gid }, host_id) {
             return Err(init.diagnose(SetupStep::IdMap, source));
         }
 
-        self.ports.extend([80, 443]);
+        self.ports.extend(WEB_PORTS);
         self.ports.sort_unstable();
         self.ports.dedup();
         let program = self.command.first().cloned().unwrap_or_default();
-        let (streams, inside) =
-            streams.map_or_else(CommandStreams::for_agent, |ours| ours.open(host_id)).during(SetupStep::Relay)?;
-        let setup = InitConfig {
+        let opened = match streams {
+            Some(streams) => streams.open(host_id),
+            None => CommandStreams::for_agent(),
+        };
+        let (streams, command_fds) = opened.during(SetupStep::Relay)?;
+        let config = InitConfig {
             git_settings: self.git_settings(),
             command: self.command,
             env: self.env.into_iter().collect(),
@@ -134,163 +113,109 @@ impl SandboxPlan {
             has_agent: self.has_agent,
             resources,
         };
-        init.send(&ToInit::Configure(Box::new(setup)), &inside)?;
+        init.send(&ToInit::Configure(Box::new(config)), &command_fds)?;
         for tree in trees {
             init.send(&ToInit::Tree, &[tree])?;
         }
-        let keeps_root = is_root && host_id.is_none();
-        let (warnings, host_ports) = (self.warnings, self.host_ports);
-        Ok(StartingSandbox {
+
+        let enforcement = Enforcement {
+            has_cgroup: init.cgroup.is_some(),
+            per_process: resources,
+            has_root_uid: is_root && host_id.is_none(),
+        };
+        let parts = SandboxParts {
             init,
             streams,
             program,
-            warnings,
-            per_process: resources,
-            host_ports,
-            port_forward: None,
-            keeps_root,
+            warnings: self.warnings,
+            enforcement,
             read_only_files: self.read_only_files,
+        };
+        Ok(StartingSandbox { parts, host_ports: self.host_ports })
+    }
+
+    /// Gives root's sandbox an unprivileged host id. If that fails, the sandbox keeps root's uid, and root's files are hidden instead.
+    fn map_mounts_for_root(&mut self) -> MappedMounts {
+        map_to_unprivileged_id(self.layout.mounts()).unwrap_or_else(|cause| {
+            self.warnings.push(format!(
+                "the command has root's uid on the host, without its capabilities, \
+                 and root's files are hidden one by one ({cause}); \
+                 run weir as an ordinary user"
+            ));
+            self.layout.mask_root_only();
+            MappedMounts { mounts: self.layout.mounts(), host_id: None, trees: Vec::new() }
         })
     }
 }
 
-/// Picks a host id other than root's, and opens the trees that it needs the owner's rights in.
-fn choose_host_id(mounts: &mut [Mount]) -> Result<(u32, Vec<OwnedFd>), Error> {
-    let id = ids::unprivileged_id().ok_or_else(|| io::Error::other("this user namespace has no other uid"));
-    let id = id.during(SetupStep::IdMap)?;
-    Ok((id, ids::open_idmapped_trees(mounts, id)?))
+fn map_to_unprivileged_id(mut mounts: Vec<Mount>) -> Result<MappedMounts, Error> {
+    let Some(host_id) = id_map::unprivileged_id() else {
+        return Err(io::Error::other("this user namespace has no other uid")).during(SetupStep::IdMap);
+    };
+    let trees = id_map::open_idmapped_trees(&mut mounts, host_id)?;
+    Ok(MappedMounts { mounts, host_id: Some(host_id), trees })
 }
 
 impl StartingSandbox {
-    /// Adds the certificates in `ca_pem` to the sandbox's trust, and waits until the sandbox is confined.
+    /// Adds the certificates in `ca_pem` to the sandbox's trust stores, and waits until the sandbox is confined.
     ///
     /// The command starts only with [`NativeSandbox::run`].
-    pub fn finish_setup(mut self, ca_pem: &str) -> Result<(NativeSandbox, SandboxSockets), Error> {
-        self.init.send(&ToInit::TrustCa(ca_pem.into()), &[])?;
-        let mut handles = Vec::new();
-        loop {
-            match self.init.receive()? {
-                (FromInit::Fd(handle), mut fds) => handles.extend(fds.pop().map(|fd| (handle, fd))),
-                (FromInit::Ready, _) => break,
-                _ => return Err(channel::protocol_error()).during(SetupStep::Channel),
-            }
-        }
-        let mut take = |wanted| {
-            let position = handles.iter().position(|(handle, _)| *handle == wanted);
-            position.map(|at| handles.swap_remove(at).1).ok_or_else(channel::protocol_error).during(SetupStep::Channel)
-        };
-        let notifier = take(FdKind::SeccompNotifier).ok();
-        let nftables = take(FdKind::Nftables).ok();
+    pub fn finish_setup(self, ca_pem: &str) -> Result<(NativeSandbox, SandboxSockets), Error> {
+        let StartingSandbox { mut parts, host_ports } = self;
+        parts.init.send(&ToInit::TrustCa(ca_pem.into()), &[])?;
+        let mut fds = ReceivedFds::receive_all(&mut parts.init)?;
+
+        let notifier = fds.take(FdKind::SeccompNotifier);
+        let nftables = fds.take(FdKind::Nftables);
         if notifier.is_none() && nftables.is_none() {
-            self.warnings.push(
-                "this system does not let weir redirect connections, so only ports 80, 443 and those in the policy \
-                 are captured: others are refused with no reason given, and servers inside cannot use those ports"
-                    .into(),
-            );
+            let warning = "this system does not let weir redirect connections, so only \
+                           ports 80, 443 and those in the policy are captured: \
+                           others are refused with no reason given, \
+                           and servers inside cannot use those ports";
+            parts.warnings.push(warning.into());
         }
-        self.port_forward = take(FdKind::PortForward).ok();
-        let listeners = std::iter::from_fn(|| take(FdKind::Capture).ok()).collect();
-        let network = SandboxSockets {
-            dns_udp: take(FdKind::DnsUdp)?.into(),
-            dns_tcp: take(FdKind::DnsTcp)?.into(),
-            proxy: take(FdKind::Proxy)?.into(),
-            sock_diag: take(FdKind::SockDiag)?,
-            proc_dir: take(FdKind::Proc)?,
-            capture: CaptureListener::new(listeners, notifier, self.host_ports.clone(), &self.init.limits)
+        let listeners = std::iter::from_fn(|| fds.take(FdKind::Capture)).collect();
+        let sockets = SandboxSockets {
+            dns_udp: fds.require(FdKind::DnsUdp)?.into(),
+            dns_tcp: fds.require(FdKind::DnsTcp)?.into(),
+            proxy: fds.require(FdKind::Proxy)?.into(),
+            sock_diag: fds.require(FdKind::SockDiag)?,
+            proc_dir: fds.require(FdKind::Proc)?,
+            capture: CaptureListener::new(listeners, notifier, host_ports, &parts.init.limits)
                 .during(SetupStep::Capture)?,
             refused_ports: RefusedPorts { nftables },
         };
-        let master = self.streams.terminals.contains(&true).then(|| take(FdKind::Terminal)).transpose()?;
-        Ok((NativeSandbox::new(self, take(FdKind::Root)?, master), network))
+
+        let master = if parts.streams.terminals.contains(&true) { Some(fds.require(FdKind::Terminal)?) } else { None };
+        let root = fds.require(FdKind::Root)?.into();
+        let sandbox = NativeSandbox { parts, root, master, port_forward: fds.take(FdKind::PortForward) };
+        tracing::debug!("the native sandbox is confined");
+        Ok((sandbox, sockets))
     }
 }
 
-/// The sandbox's first process, and our end of the channel to it.
-pub(super) struct InitProcess {
-    pub(super) process: ChildProcess,
-    /// After `process`, so that it is empty when dropped.
-    pub(super) cgroup: Option<Cgroup>,
-    pub(super) channel: UnixStream,
-    pub(super) limits: Limits,
-}
+/// The descriptors that init has sent out of the sandbox.
+struct ReceivedFds(Vec<(FdKind, OwnedFd)>);
 
-impl InitProcess {
-    fn spawn(cgroup: Option<Cgroup>, limits: &Limits) -> Result<InitProcess, Error> {
-        let (channel, theirs) = UnixStream::pair().during(SetupStep::Channel)?;
-        // A group that we can make but not enter is not delegated to us.
-        match cgroup
-            .and_then(|cgroup| Some((ChildProcess::spawn_init(&theirs, Some(cgroup.directory.as_fd())).ok()?, cgroup)))
-        {
-            Some((process, cgroup)) => {
-                Ok(InitProcess { cgroup: Some(cgroup), ..InitProcess::new(process, channel, limits)? })
-            }
-            None => InitProcess::new(
-                ChildProcess::spawn_init(&theirs, None).during(SetupStep::Namespaces)?,
-                channel,
-                limits,
-            ),
-        }
-    }
-
-    fn new(process: ChildProcess, channel: UnixStream, limits: &Limits) -> Result<InitProcess, Error> {
-        let timeout = limits.time(SETUP_TIMEOUT);
-        channel.set_read_timeout(Some(timeout)).during(SetupStep::Channel)?;
-        channel.set_write_timeout(Some(timeout)).during(SetupStep::Channel)?;
-        Ok(InitProcess { process, cgroup: None, channel, limits: limits.clone() })
-    }
-
-    pub(super) fn send(&mut self, message: &ToInit, fds: &[OwnedFd]) -> Result<(), Error> {
-        let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        channel::send(&self.channel, message, &fds).map_err(|source| self.diagnose(SetupStep::Channel, source))
-    }
-
-    /// The next report, unless it tells of a failure.
-    pub(super) fn receive(&mut self) -> Result<(FromInit, Vec<OwnedFd>), Error> {
-        match channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
-            Ok((FromInit::Failed { step, path, errno }, _)) => Err(step_error(step, path, errno)),
-            Ok(message) => Ok(message),
-            Err(source) => Err(self.diagnose(SetupStep::Channel, source)),
-        }
-    }
-
-    /// Ends init after a step failed on our side. If init had failed first, its reason is the true one.
-    fn diagnose(&mut self, step: SetupStep, source: io::Error) -> Error {
-        let exit_code = self.process.kill_and_wait();
-        if source.kind() == io::ErrorKind::WouldBlock {
-            return Error::SetupTimeout(self.limits.hit(SETUP_TIMEOUT));
-        }
-        while let Ok((message, _)) = channel::receive(&self.channel, self.limits.get(REPORT_BYTES)) {
-            if let FromInit::Failed { step, path, errno } = message {
-                return step_error(step, path, errno);
+impl ReceivedFds {
+    /// Receives descriptors until init reports that it is ready.
+    fn receive_all(init: &mut InitProcess) -> Result<ReceivedFds, Error> {
+        let mut received = Vec::new();
+        loop {
+            match init.receive()? {
+                (FromInit::Fd(kind), mut fds) => received.extend(fds.pop().map(|fd| (kind, fd))),
+                (FromInit::Ready, _) => return Ok(ReceivedFds(received)),
+                _ => return Err(message::protocol_error()).during(SetupStep::Channel),
             }
         }
-        match exit_code {
-            // Until `exec` there is no channel to speak of, so the exit code is the `errno`.
-            Some(errno @ 1..100) => step_error(SetupStep::Init, None, errno),
-            _ => Error::SetupStep { step, path: None, source },
-        }
     }
-}
 
-fn step_error(step: SetupStep, path: Option<std::path::PathBuf>, errno: i32) -> Error {
-    Error::SetupStep { step, path, source: io::Error::from_raw_os_error(errno) }
-}
+    fn take(&mut self, wanted: FdKind) -> Option<OwnedFd> {
+        let position = self.0.iter().position(|(kind, _)| *kind == wanted)?;
+        Some(self.0.swap_remove(position).1)
+    }
 
-#[cfg(test)]
-mod tests {
-    use weir_limits::{Layer, Settings};
-
-    use super::*;
-
-    #[test]
-    fn unresponsive_init_is_killed_at_the_setup_timeout() {
-        let mut settings = Settings::default();
-        settings.set_value(Layer::Operator, SETUP_TIMEOUT, 1).unwrap();
-        let (channel, _theirs) = UnixStream::pair().unwrap();
-        let mut init =
-            InitProcess::new(ChildProcess::spawn_namespace_holder().unwrap(), channel, &Limits::new(&settings))
-                .unwrap();
-        assert!(matches!(init.receive(), Err(Error::SetupTimeout(_))));
-        assert!(rustix::process::test_kill_process(init.process.pid).is_err());
+    fn require(&mut self, wanted: FdKind) -> Result<OwnedFd, Error> {
+        self.take(wanted).ok_or_else(message::protocol_error).during(SetupStep::Channel)
     }
 }

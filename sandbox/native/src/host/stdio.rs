@@ -1,39 +1,42 @@
-//! The command's standard streams: passed as they are where that is safe, and through a pipe where it is not.
+//! This module prepares the command's standard streams. Each is passed as it is where that is safe, and is relayed through a pipe where it is not.
 
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{FileType, Gid, Stat, Uid};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use tokio::sync::oneshot;
+use weir_sys::file::{close, write_all};
 
-use super::escapes::EscapeFilter;
-use crate::error::{Error, SetupStep, StepContext};
-use crate::sys;
+use super::console;
+use super::escape_filter::EscapeFilter;
+use crate::error::{Error, StepContext};
+use crate::setup_step::SetupStep;
 
 const PIPEFS_MAGIC: rustix::fs::FsWord = 0x5049_5045;
 
+/// Returns this process's standard input, output and error.
 pub(super) fn standard_streams() -> [BorrowedFd<'static>; 3] {
     [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()]
 }
 
-/// Ready once a thread has written out all that the command wrote to one stream, or has failed to.
+/// Completes once a relay thread has written everything that the command wrote to one stream, or has failed to.
 pub(super) type OutputRelay = oneshot::Receiver<Result<(), Error>>;
 
+/// The supervisor's side of the command's standard streams.
 pub(super) struct CommandStreams {
-    /// Which streams are terminals. The command gets its own terminal in their place.
+    /// Which of the three streams are terminals. The command gets its own pseudo-terminal in their place.
     pub(super) terminals: [bool; 3],
     pub(super) relays: Vec<OutputRelay>,
-    /// In place of the three, where an agent is handed its calls.
+    /// For a long-lived sandbox, which has no standard streams, the socket on which its agent is handed calls.
     pub(super) agent: Option<UnixStream>,
 }
 
 impl CommandStreams {
-    /// Refuses a stream that reaches more of the host than its own bytes.
+    /// Checks this process's standard streams, and rejects one that would give access to more of the host than its own bytes.
     pub(super) fn inspect() -> Result<CommandStreams, Error> {
         for fd in standard_streams() {
             let is_safe = match file_type(&rustix::fs::fstat(fd).during(SetupStep::Relay)?) {
@@ -53,16 +56,19 @@ impl CommandStreams {
         Ok(CommandStreams { terminals: standard_streams().map(|fd| fd.is_terminal()), relays: Vec::new(), agent: None })
     }
 
-    /// For a sandbox that has none of ours, and the agent's end.
+    /// Returns the streams of a long-lived sandbox, and the descriptor to send to its agent.
     pub(super) fn for_agent() -> io::Result<(CommandStreams, Vec<OwnedFd>)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         Ok((CommandStreams { terminals: [false; 3], relays: Vec::new(), agent: Some(ours) }, vec![theirs.into()]))
     }
 
-    /// The descriptors that the command gets for the streams that are not terminals.
+    /// Starts the relays that are needed. Returns the descriptors that the command gets for the streams that are not terminals.
+    ///
+    /// `host_id` is the sandbox's own uid on the host, if it has one.
     pub(super) fn open(mut self, host_id: Option<u32>) -> io::Result<(CommandStreams, Vec<OwnedFd>)> {
         let mut command_fds: Vec<OwnedFd> = Vec::new();
+        // This is the device and inode of the file that standard output is relayed to.
         let mut relayed = None;
         for (number, fd) in standard_streams().into_iter().enumerate().filter(|(number, _)| !self.terminals[*number]) {
             let stat = rustix::fs::fstat(fd)?;
@@ -71,7 +77,7 @@ impl CommandStreams {
                 _ if number == 0 || !file_type(&stat).is_file() => fd.try_clone_to_owned()?,
                 // `>log 2>&1` shares one pipe, which keeps the order of the two.
                 Some(stdout) if relayed == file => stdout.try_clone()?,
-                // Given the file itself, the command could truncate it, and could not open `/dev/stdout`.
+                // If the command had the file itself, it could truncate it, and could not open `/dev/stdout`.
                 _ => {
                     let (reader, writer) = io::pipe()?;
                     self.relays.push(spawn_relay(reader.into(), fd)?);
@@ -82,7 +88,7 @@ impl CommandStreams {
             if let Some(id) = host_id
                 && rustix::fs::fstatfs(&stream)?.f_type == PIPEFS_MAGIC
             {
-                // Only a pipe's owner can open it again, as `echo >/dev/stderr` does. All else works without.
+                // Only a pipe's owner can open it again, as `echo >/dev/stderr` does. Everything else works even if this fails.
                 let _ = rustix::fs::fchown(&stream, Some(Uid::from_raw(id)), Some(Gid::from_raw(id)));
             }
             command_fds.push(stream);
@@ -91,9 +97,9 @@ impl CommandStreams {
     }
 }
 
-/// Copies on a thread until either side ends, since the host's streams are shared and must stay blocking.
+/// Copies `from` to one of the host's streams until either side ends. It uses a thread, because the host's streams are shared with other programs and must stay blocking.
 ///
-/// After a failed write the command loses its reader, and so is not left writing to nowhere.
+/// After a failed write, the thread closes `from`, so the command gets SIGPIPE instead of writing to nowhere.
 pub(super) fn spawn_relay(from: OwnedFd, to: BorrowedFd<'static>) -> io::Result<OutputRelay> {
     let (outcome, ended) = oneshot::channel();
     thread::Builder::new().name("weir-output".into()).spawn(move || {
@@ -113,7 +119,7 @@ pub(super) fn spawn_relay(from: OwnedFd, to: BorrowedFd<'static>) -> io::Result<
 fn copy_to_terminal(from: OwnedFd, to: BorrowedFd<'_>) -> io::Result<()> {
     let mut escapes = EscapeFilter::default();
     copy(from, |bytes| {
-        let _turn = super::console::lock_screen();
+        let _screen = console::lock_screen();
         write_all(to, &escapes.filter(bytes))
     })
 }
@@ -121,9 +127,7 @@ fn copy_to_terminal(from: OwnedFd, to: BorrowedFd<'_>) -> io::Result<()> {
 fn copy_to_file(from: OwnedFd, to: BorrowedFd<'_>) -> io::Result<()> {
     copy(from, |bytes| write_all(to, bytes))?;
     // A network file system may report a failed write only when a descriptor of the file is closed.
-    let duplicate = to.try_clone_to_owned()?.into_raw_fd();
-    // SAFETY: nothing else owns the duplicate.
-    sys::checked(unsafe { libc::close(duplicate) }).map(drop)
+    close(to.try_clone_to_owned()?)
 }
 
 fn copy(from: OwnedFd, mut write: impl FnMut(&[u8]) -> Result<(), Errno>) -> io::Result<()> {
@@ -134,19 +138,6 @@ fn copy(from: OwnedFd, mut write: impl FnMut(&[u8]) -> Result<(), Errno>) -> io:
             count => write(&buffer[..count])?,
         }
     }
-}
-
-/// Writes all of `bytes`, also when another program has left the stream non-blocking.
-pub fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
-    while !bytes.is_empty() {
-        match rustix::io::write(to, bytes) {
-            Ok(count) => bytes = &bytes[count..],
-            Err(Errno::AGAIN) => drop(rustix::event::poll(&mut [PollFd::new(&to, PollFlags::OUT)], None)),
-            Err(Errno::INTR) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }
 
 fn file_type(stat: &Stat) -> FileType {

@@ -1,4 +1,4 @@
-//! Relaying between the host's terminal and the sandbox's own. The host's never enters the sandbox.
+//! This module relays between the host's terminal and the sandbox's own pseudo-terminal. The host's terminal never enters the sandbox.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,41 +7,53 @@ use std::thread;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
+use weir_sys::file::write_all;
 
 use super::console;
-use super::streams::{self, OutputRelay};
+use super::stdio::{OutputRelay, spawn_relay, standard_streams};
 
-/// The orders that the thread which reads keys takes.
+// These bytes tell the thread that reads keys what to do.
 const READ_KEYS: u8 = 1;
 const IGNORE_KEYS: u8 = 0;
 
-/// Restores the host's terminal when dropped.
+/// Connects the two terminals, and restores the modes of the host's when dropped.
 pub(super) struct TerminalRelay {
+    /// The host's terminal.
     host: BorrowedFd<'static>,
+    /// The master side of the sandbox's pseudo-terminal.
     master: OwnedFd,
-    /// Standard input is a terminal.
+    /// Whether standard input is a terminal.
     has_input: bool,
-    /// Standard output is too, so no other program of a pipeline is using it, and it can be made raw.
+    /// Whether standard output is a terminal too. No other program of a pipeline is then using it, so it can be made raw.
     interactive: bool,
-    /// So is standard error, so all that the sandbox shows goes through weir.
+    /// Whether standard error is a terminal too, so that everything the sandbox displays goes through weir.
     relays_all: bool,
     /// The modes to restore, while the host's terminal is raw.
     saved_modes: Option<Termios>,
-    /// Orders for the thread that reads keys, which ends when this is dropped.
+    /// The control pipe of the thread that reads keys. The thread ends when this is dropped.
     key_reader: PipeWriter,
-    /// Whether that thread has been told to read.
+    /// Whether that thread has been told to read keys.
     is_attached: bool,
 }
 
 impl TerminalRelay {
-    /// Starts to relay output. The receiver ends once the sandbox is gone and all of that is written.
+    /// Starts to relay output. `terminals` says which of the standard streams are terminals.
+    ///
+    /// The returned relay completes once the sandbox is gone and all of its output is written.
     pub(super) fn new(master: OwnedFd, terminals: [bool; 3]) -> io::Result<(TerminalRelay, OutputRelay)> {
-        let host = streams::standard_streams()[[1, 2].into_iter().find(|&number| terminals[number]).unwrap_or(0)];
-        let interactive = terminals[0] && terminals[1];
-        let (has_input, relays_all) = (terminals[0], interactive && terminals[2]);
+        let [stdin, stdout, stderr] = standard_streams();
+        let host = match terminals {
+            [_, true, _] => stdout,
+            [_, _, true] => stderr,
+            _ => stdin,
+        };
+        let has_input = terminals[0];
+        let interactive = has_input && terminals[1];
+        let relays_all = interactive && terminals[2];
+
         let (control, key_reader) = io::pipe()?;
         if has_input {
-            // Started now, since by the next `fg` the command may have used up the user's processes.
+            // The thread starts now, because by the next `fg` the command may have used up the user's limit on processes.
             let master = master.try_clone()?;
             thread::Builder::new().name("weir-input".into()).spawn(move || relay_keys(&master, &control))?;
         }
@@ -55,20 +67,22 @@ impl TerminalRelay {
             key_reader,
             is_attached: false,
         };
-        // From the background, the host's modes are those of whichever program is in front.
+
+        // While weir is in the background, the host terminal has the modes of whichever program is in the foreground.
         let mut modes = termios::tcgetattr(if is_foreground(host) { host } else { terminal.master.as_fd() })?;
         if !interactive {
-            // The host's terminal stays as it is, and does these itself.
+            // The host's terminal is not made raw, so it echoes input and translates output itself.
             modes.local_modes -= LocalModes::ECHO;
             modes.output_modes -= OutputModes::OPOST;
         }
         termios::tcsetattr(&terminal.master, OptionalActions::Now, &modes)?;
         terminal.resize();
-        let output = streams::spawn_relay(terminal.master.try_clone()?, host)?;
+
+        let output = spawn_relay(terminal.master.try_clone()?, host)?;
         Ok((terminal, output))
     }
 
-    /// Takes the keyboard, if it is wanted and weir is in the foreground.
+    /// Starts to relay keys, if the command has a terminal for input and weir is in the foreground.
     pub(super) fn attach(&mut self) -> io::Result<()> {
         let stdin = rustix::stdio::stdin();
         if !self.awaits_foreground() || !is_foreground(stdin) {
@@ -88,11 +102,13 @@ impl TerminalRelay {
         Ok(())
     }
 
-    /// Gives the keyboard back, with the modes that it had.
+    /// Stops relaying keys, and restores the modes of the host's terminal.
     pub(super) fn detach(&mut self) {
         console::revoke();
         self.set_attached(false);
-        if let Some(modes) = self.saved_modes.take().filter(|_| is_foreground(rustix::stdio::stdin())) {
+        if let Some(modes) = self.saved_modes.take()
+            && is_foreground(rustix::stdio::stdin())
+        {
             // This fails only when the terminal is gone.
             let _ = termios::tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &modes);
         }
@@ -104,19 +120,22 @@ impl TerminalRelay {
         let _ = self.key_reader.write_all(&[if is_attached { READ_KEYS } else { IGNORE_KEYS }]);
     }
 
+    /// Returns whether keys should be relayed but are not, as when weir is in the background.
     pub(super) fn awaits_foreground(&self) -> bool {
         self.has_input && !self.is_attached
     }
 
+    /// Returns whether the host's terminal is in raw mode.
     pub(super) fn is_raw(&self) -> bool {
         self.saved_modes.is_some()
     }
 
+    /// Returns whether the host's terminal is gone.
     pub(super) fn has_hung_up(&self) -> bool {
         termios::tcgetattr(self.host).is_err()
     }
 
-    /// Copies the size. The kernel then sends SIGWINCH inside.
+    /// Copies the window size to the sandbox's terminal. The kernel then sends SIGWINCH inside the sandbox.
     pub(super) fn resize(&self) {
         let _ = termios::tcgetwinsize(self.host).and_then(|size| termios::tcsetwinsize(&self.master, size));
     }
@@ -128,11 +147,12 @@ impl Drop for TerminalRelay {
     }
 }
 
-/// A terminal that is not the controlling one has no job control, and is always ours to use.
+/// Returns whether weir is in the foreground of `terminal`. A terminal that is not the controlling one has no job control, and always counts.
 fn is_foreground(terminal: BorrowedFd<'_>) -> bool {
     termios::tcgetpgrp(terminal).map_or_else(|error| error == Errno::NOTTY, |job| job == rustix::process::getpgrp())
 }
 
+/// Copies keys from standard input to `master`, while the last byte from `control` is [`READ_KEYS`].
 fn relay_keys(master: &OwnedFd, control: &PipeReader) -> Result<(), Errno> {
     let stdin = rustix::stdio::stdin();
     let mut buffer = [0; libc::PIPE_BUF];
@@ -147,16 +167,17 @@ fn relay_keys(master: &OwnedFd, control: &PipeReader) -> Result<(), Errno> {
             }
             continue;
         }
+
         if ready[1].revents().intersects(!PollFlags::IN) {
             return Ok(());
         }
         match rustix::io::read(stdin, &mut buffer) {
-            // Ctrl-D, on a terminal that is not raw.
-            Ok(0) => streams::write_all(
-                master.as_fd(),
-                &[termios::tcgetattr(master)?.special_codes[SpecialCodeIndex::VEOF]],
-            )?,
-            Ok(count) => streams::write_all(master.as_fd(), console::route_keys(&buffer[..count]))?,
+            // Reading nothing means that Ctrl-D was typed on a terminal that is not raw.
+            Ok(0) => {
+                let end_of_file = termios::tcgetattr(master)?.special_codes[SpecialCodeIndex::VEOF];
+                write_all(master.as_fd(), &[end_of_file])?;
+            }
+            Ok(count) => write_all(master.as_fd(), console::route_keys(&buffer[..count]))?,
             Err(Errno::INTR | Errno::AGAIN) => {}
             Err(error) => return Err(error),
         }

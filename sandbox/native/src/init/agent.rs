@@ -1,43 +1,40 @@
-//! The agent of a native sandbox: a copy of init that serves each stream that the supervisor hands it.
+//! This module starts the agent of a long-lived native sandbox, and gives it each stream that the supervisor sends.
 
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::{io, process};
 
 use rustix::process::{Pid, Resource};
+use weir_agent::Agent;
+use weir_sys::{async_fd, message};
 
-use super::CHANNEL_FD;
-use crate::agent::{self, Agent};
-use crate::channel::{self, InitConfig};
-use crate::{resources, sys};
+use super::channel::SupervisorChannel;
+use crate::protocol::InitConfig;
+use crate::resources;
 
-/// With no `exec`, the copy needs no file inside, and stays as closed to the sandbox's programs as init is.
-pub(super) fn spawn(config: &InitConfig, mut streams: Vec<OwnedFd>) -> io::Result<Pid> {
-    let supervisor = streams.pop().ok_or_else(channel::protocol_error)?.into();
-    // SAFETY: init has one thread.
-    let forked = sys::checked(unsafe { libc::fork() })?;
-    if let Some(pid) = i32::try_from(forked).ok().and_then(Pid::from_raw) {
-        return Ok(pid);
-    }
-    // SAFETY: this copy never returns to the owner of the channel.
-    unsafe { libc::close(CHANNEL_FD) };
-    process::exit(i32::from(std::panic::catch_unwind(|| serve(config, supervisor).is_err()).unwrap_or(true)))
+/// Forks the agent, which does not inherit init's `channel`. The only one of `streams` is the socket on which it gets calls.
+///
+/// There is no `exec`, so the agent needs no binary inside the sandbox, and it stays undumpable as init is.
+pub(super) fn spawn(channel: &SupervisorChannel, config: &InitConfig, mut streams: Vec<OwnedFd>) -> io::Result<Pid> {
+    let supervisor = streams.pop().ok_or_else(message::protocol_error)?.into();
+    weir_sys::process::fork_without_exec(channel.as_fd(), || serve(config, supervisor))
 }
 
 fn serve(config: &InitConfig, supervisor: UnixStream) -> io::Result<()> {
-    sys::set_signal_mask(&[])?;
-    let runtime = agent::runtime()?;
+    weir_sys::signal::set_signal_mask(&[])?;
+    let runtime = weir_agent::runtime()?;
     let memory = resources::clamp_to_rlimit(Resource::Data, config.resources.memory);
     let agent =
         runtime.block_on(async { Agent::with_memory_limit(config.env.clone(), config.workdir.clone(), memory) });
     runtime.block_on(async {
-        agent::reserve_thread();
+        weir_agent::reserve_thread();
         supervisor.set_nonblocking(true)?;
-        let readiness = sys::register_readable(supervisor.try_clone()?.into())?;
+        let readiness = async_fd::register_readable(supervisor.try_clone()?.into())?;
         loop {
             // A message is a few bytes, sent at once, so it never arrives in part.
-            let receive = |_: &OwnedFd| channel::receive::<()>(&supervisor, u64::MAX);
-            for stream in readiness.async_io(tokio::io::Interest::READABLE, receive).await?.1 {
+            let receive = |_: &OwnedFd| message::receive::<()>(&supervisor, u64::MAX);
+            let ((), streams) = readiness.async_io(tokio::io::Interest::READABLE, receive).await?;
+            for stream in streams {
                 rustix::io::ioctl_fionbio(&stream, true)?;
                 tokio::spawn(agent.clone().serve(tokio::net::UnixStream::from_std(stream.into())?));
             }

@@ -1,4 +1,4 @@
-//! Starting the command, passing signals to it, and reaping the sandbox's orphans until it ends.
+//! This module is init's main loop. It starts the command, forwards signals to it, and reaps orphaned processes until the command ends.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,12 +8,18 @@ use std::process::Command;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
+use weir_sys::{message, signal};
 
-use super::{SupervisorChannel, agent, network, unexpected_message};
-use crate::channel::{FromInit, InitConfig, ToInit};
-use crate::error::{Error, SetupStep, StepContext};
-use crate::sys;
+use super::channel::{SupervisorChannel, unexpected_message};
+use super::{agent, network};
+use crate::error::{Error, StepContext};
+use crate::protocol::{FromInit, InitConfig, ToInit};
+use crate::setup_step::SetupStep;
 
+/// A shell reports a command that signal `n` killed as this number plus `n`.
+const SIGNAL_STATUS_BASE: i32 = 128;
+
+/// Starts the command or the agent, and returns once its end has been reported to the supervisor.
 pub(super) fn run(
     supervisor: &SupervisorChannel,
     config: &InitConfig,
@@ -22,11 +28,12 @@ pub(super) fn run(
     mut port_forward: Option<UnixStream>,
 ) -> Result<(), Error> {
     // With SIGTTOU blocked, the child can put itself in the terminal's foreground.
-    sys::set_signal_mask(&[libc::SIGCHLD, libc::SIGTTOU]).during(SetupStep::Relay)?;
-    let children = sys::signal_fd(libc::SIGCHLD).during(SetupStep::Relay)?;
+    signal::set_signal_mask(&[libc::SIGCHLD, libc::SIGTTOU]).during(SetupStep::Relay)?;
+    let children = signal::signal_fd(libc::SIGCHLD).during(SetupStep::Relay)?;
     std::env::set_current_dir(&config.workdir).during_at(SetupStep::OpenTree, &config.workdir)?;
+
     let started = if config.has_agent {
-        agent::spawn(config, streams)
+        agent::spawn(supervisor, config, streams)
     } else {
         spawn_command(config, streams, terminal.as_ref())
     };
@@ -34,24 +41,23 @@ pub(super) fn run(
         Ok(pid) => pid,
         Err(error) => return supervisor.send(&FromInit::NotStarted(error.raw_os_error().unwrap_or(libc::EINVAL))),
     };
+
     loop {
-        let watched = [supervisor.0.as_fd(), children.as_fd(), port_forward.as_ref().unwrap_or(&supervisor.0).as_fd()];
-        let mut ready = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        // Without port forwarding, the channel fills the third slot too.
+        let requests = port_forward.as_ref().map_or(supervisor.as_fd(), AsFd::as_fd);
+        let mut ready =
+            [supervisor.as_fd(), children.as_fd(), requests].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None)).during(SetupStep::Relay)?;
         let [has_message, child_changed, wants_sockets] = ready.map(|fd| !fd.revents().is_empty());
-        port_forward.take_if(|port_forward| wants_sockets && network::send_port_forward_sockets(port_forward).is_err());
+
+        if wants_sockets
+            && let Some(socket) = &port_forward
+            && network::send_port_forward_sockets(socket).is_err()
+        {
+            port_forward = None;
+        }
         if has_message {
-            match supervisor.receive()?.0 {
-                ToInit::Signal(number) => {
-                    forward_signal(Signal::from_named_raw(number).ok_or_else(unexpected_message)?, command)
-                }
-                ToInit::SignalAll(number) => {
-                    // SAFETY: the call takes no pointer. In our PID namespace, -1 is the sandbox and nothing else.
-                    unsafe { libc::kill(-1, number) };
-                    supervisor.send(&FromInit::Ready)?;
-                }
-                _ => return Err(unexpected_message()),
-            }
+            handle_message(supervisor, command)?;
         }
         if child_changed {
             rustix::io::read(&children, &mut [0; size_of::<libc::signalfd_siginfo>()]).during(SetupStep::Relay)?;
@@ -59,8 +65,10 @@ pub(super) fn run(
                 if pid != command {
                     continue;
                 }
-                match status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)) {
+                let signal_status = status.terminating_signal().map(|signal| SIGNAL_STATUS_BASE + signal);
+                match status.exit_status().or(signal_status) {
                     Some(code) => return supervisor.send(&FromInit::Exited(u8::try_from(code).unwrap_or(u8::MAX))),
+                    // The agent stops only because the sandbox is being suspended.
                     None if config.has_agent => {}
                     None => supervisor.send(&FromInit::Stopped)?,
                 }
@@ -69,8 +77,22 @@ pub(super) fn run(
     }
 }
 
+fn handle_message(supervisor: &SupervisorChannel, command: Pid) -> Result<(), Error> {
+    match supervisor.receive()?.0 {
+        ToInit::Signal(number) => {
+            forward_signal(Signal::from_named_raw(number).ok_or_else(unexpected_message)?, command);
+            Ok(())
+        }
+        ToInit::SignalAll(number) => {
+            signal::send_to_all(number);
+            supervisor.send(&FromInit::Ready)
+        }
+        _ => Err(unexpected_message()),
+    }
+}
+
 fn forward_signal(signal: Signal, command: Pid) {
-    // The command may just have ended, which the next turn will find.
+    // The command may just have ended, which the main loop will notice.
     let _ = match signal {
         // A terminal sends these to the whole job.
         Signal::INT | Signal::QUIT | Signal::TSTP | Signal::CONT | Signal::HUP => {
@@ -81,25 +103,21 @@ fn forward_signal(signal: Signal, command: Pid) {
     };
 }
 
-/// Starts the command as a job of init's session. As a session's leader it would be deaf to Ctrl-Z.
+/// Starts the command as a job in init's session. As the leader of its own session, it would not be stopped by Ctrl-Z.
 fn spawn_command(config: &InitConfig, streams: Vec<OwnedFd>, terminal: Option<&OwnedFd>) -> io::Result<Pid> {
     let mut streams = streams.into_iter();
-    let mut next = |number: usize| match terminal {
+    let mut next_stream = |number: usize| match terminal {
         Some(terminal) if config.terminals[number] => terminal.try_clone(),
-        _ => streams.next().ok_or_else(crate::channel::protocol_error),
+        _ => streams.next().ok_or_else(message::protocol_error),
     };
-    let (program, arguments) = config.command.split_first().ok_or_else(crate::channel::protocol_error)?;
+
+    let (program, arguments) = config.command.split_first().ok_or_else(message::protocol_error)?;
     let mut command = Command::new(program);
     command.args(arguments).env_clear().envs(config.env.iter().cloned()).process_group(0);
-    command.stdin(next(0)?).stdout(next(1)?).stderr(next(2)?);
-    let terminal = terminal.map(OwnedFd::try_clone).transpose()?;
-    let prepare = move || {
-        if let Some(terminal) = &terminal {
-            rustix::termios::tcsetpgrp(terminal, rustix::process::getpid())?;
-        }
-        sys::set_signal_mask(&[])
-    };
-    // SAFETY: init has one thread, and `prepare` makes only system calls.
-    unsafe { command.pre_exec(prepare) };
+    command.stdin(next_stream(0)?).stdout(next_stream(1)?).stderr(next_stream(2)?);
+    if let Some(terminal) = terminal {
+        weir_sys::command::move_to_foreground(&mut command, terminal.try_clone()?);
+    }
+    weir_sys::command::unblock_signals(&mut command);
     Ok(Pid::from_child(&command.spawn()?))
 }

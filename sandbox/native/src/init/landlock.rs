@@ -1,4 +1,6 @@
-//! Landlock: a second wall behind the mounts, and the only one in front of host sockets in a shared directory.
+//! This module applies the sandbox's Landlock ruleset.
+//!
+//! For files, Landlock is a second layer behind the mounts. For the host's Unix sockets in a shared directory, it is the only protection.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -10,20 +12,24 @@ use landlock::{
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::channel::InitConfig;
-use crate::error::{Error, SetupStep, StepContext};
-use crate::plan::layout::{Access, MountSource};
-use crate::sys;
+use crate::error::{Error, StepContext};
+use crate::mount_table::{Access, MountSource};
+use crate::protocol::InitConfig;
+use crate::setup_step::SetupStep;
 
 const NEWEST_ABI: ABI = ABI::V9;
 /// Before this ABI, Landlock forbids every rename from one directory to another.
 const OLDEST_ABI: i64 = 2;
 
+/// Restricts the calling thread to reading anything that is mounted, and writing only to the writable mounts.
+///
+/// `stdin` is the command's standard input, unless that is a terminal.
 pub(super) fn restrict(config: &InitConfig, stdin: Option<&OwnedFd>) -> Result<(), Error> {
-    if sys::landlock_abi() < OLDEST_ABI {
+    if weir_sys::landlock::abi() < OLDEST_ABI {
         return Err(Errno::OPNOTSUPP).during(SetupStep::Landlock);
     }
-    // No directory grants `ResolveUnix`. The sandbox's own sockets need no grant; the host's do.
+
+    // No directory grants `ResolveUnix`. The sandbox's own sockets need no grant, but the host's do.
     let write = AccessFs::from_all(NEWEST_ABI) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
     let mut rules = vec![(open(Path::new("/"))?, AccessFs::from_read(NEWEST_ABI))];
     for mount in &config.mounts {
@@ -43,10 +49,11 @@ pub(super) fn restrict(config: &InitConfig, stdin: Option<&OwnedFd>) -> Result<(
             rules.push((target, rights));
         }
     }
-    // So that `/dev/stdin` can be opened again, for reading only.
+    // This rule lets `/dev/stdin` be opened again, for reading only.
     if let Some(file) = stdin.filter(|stdin| file_type(stdin) == Some(FileType::RegularFile)) {
         rules.push((file.try_clone().during(SetupStep::Landlock)?, AccessFs::ReadFile.into()));
     }
+
     match enforce(rules) {
         Ok(RulesetStatus::FullyEnforced | RulesetStatus::PartiallyEnforced) => Ok(()),
         Ok(RulesetStatus::NotEnforced) => Err(Errno::OPNOTSUPP).during(SetupStep::Landlock),

@@ -1,4 +1,4 @@
-//! Building the sandbox's root from the plan's mounts, and moving into it.
+//! This module builds the sandbox's root file system from the plan's mounts, and pivots into it.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,19 +11,21 @@ use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
+use weir_sys::mount::{clone_tree, set_mount_attributes};
 
-use super::program::{self, COMMAND_LINK};
-use super::{SupervisorChannel, unexpected_message};
-use crate::channel::{InitConfig, ToInit};
-use crate::error::{Error, SetupStep, StepContext};
-use crate::plan::TRUST_BUNDLE;
-use crate::plan::layout::{Access, Mount, MountSource};
-use crate::sys;
+use super::channel::{SupervisorChannel, unexpected_message};
+use crate::error::{Error, StepContext};
+use crate::mount_table::{Access, Mount, MountSource};
+use crate::program::{COMMAND_LINK, find_program};
+use crate::protocol::{InitConfig, ToInit};
+use crate::setup_step::SetupStep;
+use crate::well_known::TRUST_BUNDLE;
 
-/// Opens the host trees, in the order of the mounts that use them.
+/// Opens the host trees as detached mounts, in the order of the mounts that use them.
 pub(super) fn open_trees(config: &InitConfig, supervisor: &SupervisorChannel) -> Result<Vec<OwnedFd>, Error> {
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     rustix::mount::mount_change("/", private).during(SetupStep::Root)?;
+
     let mut trees = Vec::new();
     for mount in &config.mounts {
         let MountSource::Host { path, access, .. } = &mount.source else { continue };
@@ -31,7 +33,7 @@ pub(super) fn open_trees(config: &InitConfig, supervisor: &SupervisorChannel) ->
             let (ToInit::Tree, mut fds) = supervisor.receive()? else { return Err(unexpected_message()) };
             fds.pop().ok_or_else(unexpected_message)?
         } else {
-            sys::clone_tree(path).during_at(SetupStep::OpenTree, path)?
+            clone_tree(path).during_at(SetupStep::OpenTree, path)?
         };
         // A device stays writable on a read-only mount, while its owner and mode do not.
         let is_device = file_type(&tree).during_at(SetupStep::OpenTree, path)?.is_char_device();
@@ -40,26 +42,30 @@ pub(super) fn open_trees(config: &InitConfig, supervisor: &SupervisorChannel) ->
             Access::Read => MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_RDONLY,
             Access::Write => MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV,
         };
-        sys::set_mount_attributes(tree.as_fd(), attributes, true, None).during_at(SetupStep::OpenTree, path)?;
+        set_mount_attributes(tree.as_fd(), attributes, true, None).during_at(SetupStep::OpenTree, path)?;
         trees.push(tree);
     }
     Ok(trees)
 }
 
-/// The new root, before the process has moved into it.
+/// The sandbox's root file system, before init has pivoted into it.
 pub(super) struct NewRoot {
+    /// The tmpfs that everything else is mounted on.
     top: OwnedFd,
+    /// The trust bundle, which is written only once the supervisor has sent its CA.
     bundle: File,
-    /// Memory file systems that turn read-only once everything is mounted in them.
+    /// The tmpfs mounts that become read-only once everything is mounted in them.
     to_seal: Vec<OwnedFd>,
 }
 
 impl NewRoot {
+    /// Creates the root and attaches every mount to it. `trees` is the result of [`open_trees`].
     pub(super) fn build(config: &InitConfig, trees: Vec<OwnedFd>) -> Result<NewRoot, Error> {
         let top = new_filesystem("tmpfs", &[("mode", "755")]).during(SetupStep::Root)?;
-        // Any directory would do to hang it on; this one exists wherever weir can start at all.
+        // The root must be attached somewhere while it is built. Any directory would do, and this one exists wherever weir can start at all.
         rustix::mount::move_mount(&top, "", CWD, "/dev", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
             .during(SetupStep::Root)?;
+
         let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
         let bundle = create_file(&top, Path::new(TRUST_BUNDLE), 0o444).during(SetupStep::Root)?;
         let mut root = NewRoot { top, bundle, to_seal: Vec::new() };
@@ -73,36 +79,42 @@ impl NewRoot {
             root.attach(mount, tree)?;
         }
         rustix::process::umask(umask);
-        let find = |name: &std::ffi::OsString| program::find_program(&root.top, name, &config.workdir, &config.env);
-        if let Some(program) = config.command.first().and_then(find) {
+
+        if let Some(name) = config.command.first()
+            && let Some(program) = find_program(&root.top, name, &config.workdir, &config.env)
+        {
             rustix::fs::symlinkat(&program, &root.top, COMMAND_LINK.trim_start_matches('/')).during(SetupStep::Root)?;
         }
         Ok(root)
     }
 
+    /// Returns the trust bundle, open for writing.
     pub(super) fn bundle(&self) -> &File {
         &self.bundle
     }
 
-    /// Adds a file to a directory that is in memory.
-    pub(super) fn write(&self, path: &Path, content: io::Result<Vec<u8>>) -> io::Result<()> {
-        create_file(&self.top, path, 0o644)?.write_all(&content?)
+    /// Creates a file in one of the root's tmpfs directories.
+    pub(super) fn write(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        create_file(&self.top, path, 0o644)?.write_all(content)
     }
 
-    /// Makes this the root, and lets go of the host's.
+    /// Makes this the process's root directory, and detaches the host's.
     pub(super) fn enter(self) -> Result<(), Error> {
         // A mount cannot turn read-only while a file on it is open for writing.
         drop(self.bundle);
         for mount in self.to_seal.iter().chain([&self.top]) {
-            sys::set_mount_attributes(mount.as_fd(), MOUNT_ATTR_RDONLY, false, None).during(SetupStep::Pivot)?;
+            set_mount_attributes(mount.as_fd(), MOUNT_ATTR_RDONLY, false, None).during(SetupStep::Pivot)?;
         }
+
         rustix::process::fchdir(&self.top).during(SetupStep::Pivot)?;
         rustix::process::pivot_root(".", ".").during(SetupStep::Pivot)?;
         rustix::mount::unmount(".", UnmountFlags::DETACH).during(SetupStep::Pivot)?;
         rustix::process::chdir("/").during(SetupStep::Pivot)
     }
 
-    /// The detached mount for something that does not come from the host. A link needs none.
+    /// Creates the detached mount for a source that does not come from the host. A symbolic link needs none.
+    ///
+    /// A generated file is first created in `/.weir`, under its mount's `number`, and is then bind-mounted from there.
     fn create_mount(&mut self, source: &MountSource, number: usize, scratch_bytes: u64) -> io::Result<Option<OwnedFd>> {
         let staged = Path::new(TRUST_BUNDLE).with_file_name(number.to_string());
         let tree = match source {
@@ -120,7 +132,8 @@ impl NewRoot {
             }
             MountSource::Mask { directory: false } => read_only_bind(&create_file(&self.top, &staged, 0)?)?,
             MountSource::SymlinkOverlay(text) => {
-                let (parent, name) = (open_parent(&self.top, &staged, true)?, number.to_string());
+                let parent = open_parent(&self.top, &staged, true)?;
+                let name = number.to_string();
                 rustix::fs::symlinkat(text, &parent, &name)?;
                 let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
                 read_only_bind(&rustix::fs::openat(&parent, &name, flags, Mode::empty())?.into())?
@@ -135,6 +148,7 @@ impl NewRoot {
         Ok(Some(tree))
     }
 
+    /// Creates the mount point if the mount asks for that, and attaches `tree` to it.
     fn attach(&self, mount: &Mount, tree: Option<OwnedFd>) -> Result<(), Error> {
         let target = &mount.target;
         let name = target.file_name().unwrap_or_default();
@@ -149,14 +163,17 @@ impl NewRoot {
             };
             ignore_exists(created).during_at(SetupStep::MountPoint, target)?;
         }
+
         let Some(tree) = tree else { return Ok(()) };
-        // A link at the end, as /etc/resolv.conf often is, is covered rather than followed.
+        // If the target is a symbolic link, as /etc/resolv.conf often is, the mount covers the link instead of following it.
         let attached = rustix::mount::move_mount(tree, "", parent, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
         attached.during_at(if mount.create { SetupStep::MountPoint } else { SetupStep::Mount }, target)
     }
 }
 
-/// Opens the directory that holds `target`. Follows no link: the sandbox's home may be full of planted ones.
+/// Opens the directory that contains `target`, and with `create` makes the missing directories on the way.
+///
+/// It follows no symbolic link, because an earlier run may have filled the sandbox's home with them.
 fn open_parent(top: &OwnedFd, target: &Path, create: bool) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut directory = top.try_clone()?;
@@ -169,13 +186,20 @@ fn open_parent(top: &OwnedFd, target: &Path, create: bool) -> io::Result<OwnedFd
             }
             other => other?,
         };
-        // An earlier run may have taken the permissions off its own home. Init still has the right to pass.
-        let mode = if create { rustix::fs::fstat(&directory)?.st_mode } else { 0o700 };
-        if mode & 0o700 != 0o700 {
-            let _ = rustix::fs::chmodat(&directory, ".", Mode::from_raw_mode(mode | 0o700), AtFlags::empty());
+        if create {
+            restore_owner_access(&directory)?;
         }
     }
     Ok(directory)
+}
+
+/// Gives a directory its owner's permissions back, which an earlier run may have removed in its own home. Init's capabilities still let it get there.
+fn restore_owner_access(directory: &OwnedFd) -> io::Result<()> {
+    let mode = rustix::fs::fstat(directory)?.st_mode;
+    if mode & libc::S_IRWXU != libc::S_IRWXU {
+        let _ = rustix::fs::chmodat(directory, ".", Mode::from_raw_mode(mode | libc::S_IRWXU), AtFlags::empty());
+    }
+    Ok(())
 }
 
 /// Creates a file under the new root.
@@ -185,23 +209,26 @@ fn create_file(top: &OwnedFd, path: &Path, mode: u32) -> io::Result<File> {
     Ok(rustix::fs::openat(open_parent(top, path, true)?, name, flags, Mode::from_raw_mode(mode))?.into())
 }
 
+/// Returns a detached, read-only bind mount of `file`.
 fn read_only_bind(file: &File) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
     let tree = rustix::mount::open_tree(file, "", flags)?;
-    sys::set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY, false, None)?;
+    set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY, false, None)?;
     Ok(tree)
 }
 
+/// Returns a detached mount of a new file system of the type `kind`.
 fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in options {
         rustix::mount::fsconfig_set_string(&context, *key, *value)?;
     }
     rustix::mount::fsconfig_create(&context)?;
+
     let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID
         | match kind {
             "devpts" => MountAttrFlags::MOUNT_ATTR_NOEXEC,
-            // Nobody writes another process's memory, or the host's sysctls.
+            // `/proc` is read-only, so that nobody writes to another process's memory or to the host's sysctls.
             "proc" => {
                 MountAttrFlags::MOUNT_ATTR_NOEXEC | MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_RDONLY
             }
@@ -215,5 +242,8 @@ fn file_type(fd: &OwnedFd) -> Result<FileType, Errno> {
 }
 
 fn ignore_exists(created: Result<(), Errno>) -> Result<(), Errno> {
-    created.or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
+    match created {
+        Err(Errno::EXIST) => Ok(()),
+        other => other,
+    }
 }

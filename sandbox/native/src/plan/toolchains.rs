@@ -1,13 +1,14 @@
-//! The user's toolchains: the directories on PATH, and the install roots that their links and shims lead to.
+//! This module shares the user's toolchains: the directories on `PATH`, and the installations that their links and shims lead to.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::layout::{Access, MountSource, MountTable};
-use super::paths::{ResolvedPath, is_real_directory};
+use weir_sys::path::ResolvedPath;
 
-/// Trees under the home that version managers and installers keep programs in, and no credentials.
+use crate::mount_table::{Access, MountSource, MountTable};
+
+/// Version managers and installers keep programs, but no credentials, in these directories of the home.
 const INSTALL_ROOTS: [&str; 21] = [
     ".rustup",
     ".pyenv",
@@ -31,30 +32,35 @@ const INSTALL_ROOTS: [&str; 21] = [
     "miniforge3",
     "sdk",
 ];
-/// A directory that holds one of these beside its `bin` is one installation: a venv, conda, Go, a JDK or Node.
+/// These variables name the root of a toolchain.
+const ROOT_VARIABLES: [&str; 3] = ["RUSTUP_HOME", "PYENV_ROOT", "JAVA_HOME"];
+/// A directory that has one of these next to its `bin` is one installation: a virtual environment, conda, Go, a JDK or Node.
 const INSTALL_MARKERS: [&str; 5] = ["pyvenv.cfg", "conda-meta", "pkg/tool", "lib/modules", "include/node"];
-/// The system's own, whose thousands of links lead nowhere new.
+/// These system directories are not searched, because their thousands of links lead nowhere new.
 const UNSEARCHED: [&str; 2] = ["/usr/bin", "/usr/sbin"];
 
 /// Adds the toolchains to `layout`, read-only.
 pub(super) fn share(layout: &mut MountTable, home: &Path, state: &Path) {
     let named = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let managers = INSTALL_ROOTS.iter().map(|root| home.join(root)).filter(|root| root.exists());
-    let managers = managers.chain(["RUSTUP_HOME", "PYENV_ROOT", "JAVA_HOME"].into_iter().filter_map(named));
+    let managers = managers.chain(ROOT_VARIABLES.into_iter().filter_map(named));
     let mut finder =
         ToolchainFinder { layout, home, state, roots: managers.map(|root| ResolvedPath::new(&root)).collect() };
-    for root in ["RUSTUP_HOME", "PYENV_ROOT", "JAVA_HOME"].into_iter().filter_map(named) {
+    for root in ROOT_VARIABLES.into_iter().filter_map(named) {
         finder.add(&ResolvedPath::new(&root));
     }
+
     let mut directories: Vec<PathBuf> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
     directories.extend(named("VIRTUAL_ENV").map(|venv| venv.join("bin")));
     directories.extend(env::current_dir().ok().map(|cwd| cwd.join(".venv/bin")).filter(|bin| bin.exists()));
     directories.retain(|directory| directory.is_absolute());
     directories.sort();
     directories.dedup();
-    directories.iter().for_each(|directory| finder.search(&ResolvedPath::new(directory)));
+    for directory in &directories {
+        finder.search(&ResolvedPath::new(directory));
+    }
 
-    // After `pip install`, this hook of pyenv's rewrites the read-only shims, and turns success into failure.
+    // After `pip install`, this pyenv hook tries to rewrite the read-only shims, and so turns success into failure.
     for hook in finder.roots.iter().map(|root| root.path.join("pyenv.d/exec/pip-rehash.bash")) {
         if finder.layout.is_visible(&hook) && !finder.layout.is_writable(&hook) && hook.is_file() {
             finder.layout.insert(&hook, MountSource::File(String::new()));
@@ -66,14 +72,21 @@ fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.mode() & 0o111 != 0)
 }
 
+fn is_real_directory(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+}
+
+/// Follows `PATH` to the installations behind it, and shares each one.
 struct ToolchainFinder<'a> {
     layout: &'a mut MountTable,
     home: &'a Path,
     state: &'a Path,
+    /// The trees of the version managers that are installed.
     roots: Vec<ResolvedPath>,
 }
 
 impl ToolchainFinder<'_> {
+    /// Shares one directory of `PATH`, and the installations that the links in it lead to.
     fn search(&mut self, directory: &ResolvedPath) {
         if !directory.exists || UNSEARCHED.iter().any(|system| directory.path == Path::new(system)) {
             return;
@@ -86,11 +99,13 @@ impl ToolchainFinder<'_> {
             }
             return;
         }
+
         self.add_installation(&directory.path);
         self.add(directory);
         if directory.path.join("rustup").exists() && env::var_os("RUSTUP_HOME").is_none() {
             self.add(&ResolvedPath::new(&self.home.join(".rustup")));
         }
+
         let entries = fs::read_dir(&directory.path).into_iter().flatten().flatten();
         for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
             let program = ResolvedPath::new(&entry.path());
@@ -104,7 +119,7 @@ impl ToolchainFinder<'_> {
         }
     }
 
-    /// Adds the installation that a directory of programs belongs to; never just its parent, as `~/.cargo` is.
+    /// Shares the installation that a directory of programs belongs to. Its parent is never shared just for being the parent, since `~/.cargo` has credentials.
     fn add_installation(&mut self, programs: &Path) {
         if let Some(root) = self.version_manager_root(programs) {
             return self.add(&ResolvedPath::new(&root));
@@ -112,12 +127,17 @@ impl ToolchainFinder<'_> {
         if let Some(packages) = programs.ancestors().filter(|above| above.ends_with("node_modules")).last() {
             return self.add(&ResolvedPath::new(packages));
         }
-        let Some(prefix) = programs.parent().filter(|_| programs.ends_with("bin")) else { return };
+        if !programs.ends_with("bin") {
+            return;
+        }
+        let Some(prefix) = programs.parent() else { return };
         if self.layout.is_visible(prefix) || prefix == self.home || prefix == self.home.join(".local") {
             return;
         }
+
         if INSTALL_MARKERS.iter().any(|mark| prefix.join(mark).exists()) {
             self.add(&ResolvedPath::new(prefix));
+            // A virtual environment's interpreter is a link into the installation that it was created from.
             let python = ResolvedPath::new(&programs.join("python"));
             if let Some(base) =
                 python.path.parent().filter(|base| is_executable(&python.path) && !base.starts_with(prefix))
@@ -129,20 +149,24 @@ impl ToolchainFinder<'_> {
             }
         } else if is_real_directory(&prefix.join("lib")) {
             let parts = ["bin", "lib", "lib64", "libexec", "include", "share"].map(|part| prefix.join(part));
-            parts.iter().filter(|part| is_real_directory(part)).for_each(|part| self.add(&ResolvedPath::new(part)));
+            for part in parts.iter().filter(|part| is_real_directory(part)) {
+                self.add(&ResolvedPath::new(part));
+            }
         }
     }
 
+    /// Returns the version manager's tree that contains `path`.
     fn version_manager_root(&self, path: &Path) -> Option<PathBuf> {
         let root = self.roots.iter().find(|root| path.starts_with(&root.path) && !self.has_untrusted_link(root))?;
         Some(root.path.clone())
     }
 
-    /// Whether the way to `found` passes a link that an earlier sandbox could have made.
+    /// Returns whether a path goes through a link that an earlier sandbox could have created.
     fn has_untrusted_link(&self, resolved: &ResolvedPath) -> bool {
-        resolved.links.iter().any(|(link, _)| self.layout.is_writable(link))
+        resolved.link_paths().any(|link| self.layout.is_writable(link))
     }
 
+    /// Shares a path read-only, unless it is untrusted, contains the home, or is in the state directory.
     fn add(&mut self, resolved: &ResolvedPath) {
         let path = &resolved.path;
         if !resolved.exists

@@ -1,22 +1,25 @@
-//! NSS's `cert9.db`, the only place where every build of Chromium looks for a local root.
+//! This module writes `cert9.db`, the certificate database of Mozilla's NSS library. It is the only place where every build of Chromium looks for a local root.
 //!
-//! It is an SQLite file with a row for each certificate and a row for the trust in it. Each column is a PKCS #11
-//! attribute, named by its number. The pages are written here, which spares every start a database engine: the schema,
-//! the root of the one table, and then a leaf for each certificate.
+//! The database is an SQLite file with two rows for each certificate: one for the certificate, and one for the trust in it. Each column is a PKCS #11 attribute, named by its number.
+//!
+//! The pages are written directly, so that starting a sandbox does not have to start a database engine. They are the schema, the root of the only table, and then one leaf for each certificate.
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 const PAGE_BYTES: u16 = 8192;
-/// The root of the table has room for this many leaves, at eight bytes each.
+/// The table's root page has space for this many leaves, at eight bytes each.
 const MAX_CERTIFICATES: usize = 1000;
 const LEAF_PAGE: u8 = 0x0d;
 const INTERIOR_PAGE: u8 = 0x05;
 const TABLE: &str = "nssPublic";
+
+// These are PKCS #11 values: two object classes, and two levels of trust.
 const CERTIFICATE: &[u8] = &[0, 0, 0, 1];
 const TRUST: &[u8] = &[0xce, 0x53, 0x43, 0x53];
 const TRUSTED_DELEGATOR: &[u8] = &[0xce, 0x53, 0x43, 0x52];
 const MUST_VERIFY: &[u8] = &[0xce, 0x53, 0x43, 0x53];
 
+/// One column's value in an SQLite record.
 #[derive(Clone, Copy)]
 enum Value<'a> {
     Null,
@@ -25,7 +28,9 @@ enum Value<'a> {
     Blob(&'a [u8]),
 }
 
-/// Leaves out a certificate that is malformed or too large for a page. `None` if that leaves none.
+/// Encodes a database that trusts the given DER certificates for servers.
+///
+/// It leaves out a certificate that is malformed or too large for a page, and returns `None` if no certificate remains.
 pub(super) fn database(certificates: impl Iterator<Item = Vec<u8>>) -> Option<Vec<u8>> {
     use Value::{Integer, Text};
     let mut leaves = Vec::new();
@@ -36,19 +41,20 @@ pub(super) fn database(certificates: impl Iterator<Item = Vec<u8>>) -> Option<Ve
         leaves.extend(leaf_page(Vec::new(), first_row, &rows.records));
         schema = Some(rows.schema);
     }
+
     let listing = record(&[Text("table"), Text(TABLE), Text(TABLE), Integer(2), Text(&schema?)])?;
     let count = u32::try_from(leaves.len()).ok()?;
-    // A table of one leaf has no other root.
+    // If the table has only one leaf, that leaf is its root.
     let root = if count == 1 { Vec::new() } else { interior_page(count)? };
     let pages = 1 + u32::from(!root.is_empty()) + count;
 
     let mut header = [&b"SQLite format 3\0"[..], &PAGE_BYTES.to_be_bytes(), &[1, 1, 0, 64, 32, 32]].concat();
-    // One change so far, the pages, none free, the first schema, in format 4, UTF-8, and that first change again.
+    // The remaining fields are the change counter, the page count, an empty free list, the schema's version, schema format 4, UTF-8 encoding, and the change counter again.
     header.extend([1, pages, 0, 0, 1, 4, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0].map(u32::to_be_bytes).concat());
     Some([leaf_page(header, 1, &[listing])?, root, leaves.concat()].concat())
 }
 
-/// The two rows of one certificate, and the statement that makes a table for them.
+/// The two rows of one certificate, and the statement that creates a table for them.
 struct Rows {
     records: [Vec<u8>; 2],
     schema: String,
@@ -85,7 +91,7 @@ fn rows(der: &[u8], first_row: u16) -> Option<Rows> {
     Some(Rows { records, schema })
 }
 
-/// A page of rows, which begins with `prefix`.
+/// Encodes a leaf page with these records. `prefix` is the file's header for the first page, and is otherwise empty.
 fn leaf_page(prefix: Vec<u8>, first_row: u16, records: &[Vec<u8>]) -> Option<Vec<u8>> {
     let cell =
         |(row, record): (u16, &Vec<u8>)| Some([varint(record.len())?, varint(row.into())?, record.clone()].concat());
@@ -93,29 +99,39 @@ fn leaf_page(prefix: Vec<u8>, first_row: u16, records: &[Vec<u8>]) -> Option<Vec
     page(prefix, LEAF_PAGE, &[], &cells?)
 }
 
-/// The page above `leaves` leaves of two rows each, which follow it from page 3 on.
+/// Encodes the root page above `leaves` leaf pages of two rows each, which follow it from page 3 on.
 fn interior_page(leaves: u32) -> Option<Vec<u8>> {
+    if leaves == 0 {
+        return None;
+    }
     let cell = |leaf: u32| Some([&(leaf + 2).to_be_bytes()[..], &varint(2 * leaf as usize)?].concat());
     let cells: Option<Vec<_>> = (1..leaves).map(cell).collect();
-    page(Vec::new(), INTERIOR_PAGE, &(leaves + 2).to_be_bytes(), &cells?).filter(|_| leaves > 0)
+    page(Vec::new(), INTERIOR_PAGE, &(leaves + 2).to_be_bytes(), &cells?)
 }
 
-/// A page of a table, whose cells fill it from the end. `last_child` is empty for a leaf.
+/// Encodes a table page, whose cells fill it from the end. `last_child` is empty for a leaf. Returns `None` if the cells do not fit.
 fn page(mut page: Vec<u8>, kind: u8, last_child: &[u8], cells: &[Vec<u8>]) -> Option<Vec<u8>> {
-    let (mut offsets, mut start) = (Vec::new(), PAGE_BYTES);
+    let mut offsets = Vec::new();
+    let mut start = PAGE_BYTES;
     for cell in cells {
         start = start.checked_sub(cell.len().try_into().ok()?)?;
         offsets.extend(start.to_be_bytes());
     }
+
     let count = u16::try_from(cells.len()).ok()?;
     page.extend([&[kind, 0, 0][..], &count.to_be_bytes(), &start.to_be_bytes(), &[0], last_child, &offsets].concat());
-    page.resize(Some(usize::from(start)).filter(|start| *start >= page.len())?, 0);
+    if page.len() > usize::from(start) {
+        return None;
+    }
+    page.resize(usize::from(start), 0);
     page.extend(cells.iter().rev().flatten());
     Some(page)
 }
 
+/// Encodes one row: a header with each value's serial type, and then the values.
 fn record(values: &[Value<'_>]) -> Option<Vec<u8>> {
-    let (mut types, mut body) = (Vec::new(), Vec::new());
+    let mut types = Vec::new();
+    let mut body = Vec::new();
     for value in values {
         let (code, bytes) = match value {
             Value::Null => (0, &[][..]),
@@ -129,9 +145,10 @@ fn record(values: &[Value<'_>]) -> Option<Vec<u8>> {
     Some([varint(types.len() + 1)?, types, body].concat())
 }
 
-/// Nothing on a page needs more than two bytes.
+/// Encodes an SQLite varint of at most two bytes, which is all that anything on a page needs.
 fn varint(number: usize) -> Option<Vec<u8>> {
-    let (high, low) = (i8::try_from(number >> 7).ok()?.cast_unsigned(), u8::try_from(number & 0x7f).ok()?);
+    let high = i8::try_from(number >> 7).ok()?.cast_unsigned();
+    let low = u8::try_from(number & 0x7f).ok()?;
     Some(if high == 0 { vec![low] } else { vec![0x80 | high, low] })
 }
 
@@ -145,23 +162,28 @@ struct CertificateNames<'a> {
 impl<'a> CertificateNames<'a> {
     fn parse(der: &'a [u8]) -> Option<Self> {
         const VERSION_TAG: u8 = 0xa0;
-        let mut rest = der_element(der_element(der)?.1)?.1;
+        let (_, certificate) = der_element(der)?;
+        let (_, mut rest) = der_element(certificate)?;
         let mut next = || {
             let (whole, _) = der_element(rest)?;
             rest = &rest[whole.len()..];
             Some(whole)
         };
+
         let mut serial = next()?;
-        // A certificate of version 1 has no such field.
+        // A version 1 certificate has no version field.
         if serial.starts_with(&[VERSION_TAG]) {
             serial = next()?;
         }
-        let (_algorithm, issuer, _validity, subject) = (next()?, next()?, next()?, next()?);
+        let _algorithm = next()?;
+        let issuer = next()?;
+        let _validity = next()?;
+        let subject = next()?;
         Some(CertificateNames { serial, issuer, subject })
     }
 }
 
-/// The first DER element, and its content.
+/// Returns the first DER element in `der`, both whole and as its content alone.
 fn der_element(der: &[u8]) -> Option<(&[u8], &[u8])> {
     let (header, length) = match *der {
         [_, 0x82, high, low, ..] => (4, u16::from_be_bytes([high, low])),

@@ -14,14 +14,14 @@ use super::frame::{Frame, FrameKind, HEADER_BYTES, ProtocolError};
 
 /// Which end this is. The host's streams have even numbers, and the guest's odd.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::vm) enum Side {
+pub(crate) enum Side {
     Host,
     Guest,
 }
 
 /// Why a channel is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::vm) enum CloseReason {
+pub(crate) enum CloseReason {
     /// Both ends said goodbye, so the port is between two frames each way.
     Goodbye,
     /// The port failed or closed.
@@ -29,7 +29,7 @@ pub(in crate::vm) enum CloseReason {
     ProtocolError(ProtocolError),
 }
 
-pub(in crate::vm) struct ChannelState {
+pub(crate) struct ChannelState {
     limits: Limits,
     side: Side,
     streams: HashMap<u32, StreamState>,
@@ -68,7 +68,7 @@ struct HalfState {
 }
 
 impl ChannelState {
-    pub(in crate::vm) fn new(side: Side, limits: &Limits) -> ChannelState {
+    pub(crate) fn new(side: Side, limits: &Limits) -> ChannelState {
         ChannelState {
             limits: limits.clone(),
             side,
@@ -85,7 +85,7 @@ impl ChannelState {
     }
 
     /// Takes every whole frame of `input`, and returns their length.
-    pub(in crate::vm) fn receive(&mut self, input: &[u8]) -> usize {
+    pub(crate) fn receive(&mut self, input: &[u8]) -> usize {
         let mut consumed = 0;
         while self.close_reason.is_none() {
             let applied = match Frame::parse(&input[consumed..], &self.limits) {
@@ -151,7 +151,7 @@ impl ChannelState {
     }
 
     /// The frames to write next.
-    pub(in crate::vm) fn transmit(&mut self) -> Vec<u8> {
+    pub(crate) fn transmit(&mut self) -> Vec<u8> {
         if std::mem::take(&mut self.is_congested) {
             self.streams.values_mut().filter_map(|stream| stream.writer.take()).for_each(Waker::wake);
             self.waiters.drain(..).for_each(Waker::wake);
@@ -163,7 +163,7 @@ impl ChannelState {
         !self.send_queue.is_empty()
     }
 
-    pub(in crate::vm) fn open(&mut self, header: &[u8], waker: &Waker) -> Poll<io::Result<u32>> {
+    pub(crate) fn open(&mut self, header: &[u8], waker: &Waker) -> Poll<io::Result<u32>> {
         if self.is_closing() {
             return Poll::Ready(Err(io::ErrorKind::NotConnected.into()));
         }
@@ -183,7 +183,7 @@ impl ChannelState {
     }
 
     /// The next stream that the other end opened, with its note. `None` once the channel is over.
-    pub(in crate::vm) fn accept(&mut self, waker: &Waker) -> Poll<Option<(u32, Vec<u8>)>> {
+    pub(crate) fn accept(&mut self, waker: &Waker) -> Poll<Option<(u32, Vec<u8>)>> {
         if self.close_reason.is_some() {
             return Poll::Ready(None);
         }
@@ -196,7 +196,7 @@ impl ChannelState {
         Poll::Ready(Some((id, header)))
     }
 
-    pub(in crate::vm) fn read(&mut self, id: u32, buffer: &mut [u8], waker: &Waker) -> Poll<io::Result<usize>> {
+    pub(crate) fn read(&mut self, id: u32, buffer: &mut [u8], waker: &Waker) -> Poll<io::Result<usize>> {
         let is_closing = self.is_closing();
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if stream.receive_buffer.is_empty() && !stream.remote.finished {
@@ -216,7 +216,7 @@ impl ChannelState {
         Poll::Ready(Ok(count))
     }
 
-    pub(in crate::vm) fn write(&mut self, id: u32, bytes: &[u8], waker: &Waker) -> Poll<io::Result<usize>> {
+    pub(crate) fn write(&mut self, id: u32, bytes: &[u8], waker: &Waker) -> Poll<io::Result<usize>> {
         let (is_closing, is_congested) = (self.is_closing(), self.check_congestion());
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if is_closing || stream.remote.closed || stream.local.finished {
@@ -258,7 +258,7 @@ impl ChannelState {
         }
     }
 
-    pub(in crate::vm) fn close(&mut self, id: u32) {
+    pub(crate) fn close(&mut self, id: u32) {
         self.finish(id);
         if let Some(stream) = self.streams.get_mut(&id) {
             (stream.local.closed, stream.receive_buffer) = (true, VecDeque::new());

@@ -31,7 +31,7 @@ impl ChannelStream {
     }
 
     /// Waits until the other end has let go. Only for when there is nothing more to read.
-    pub(in crate::vm) async fn peer_closed(&self) {
+    pub(crate) async fn peer_closed(&self) {
         poll_fn(|context| self.0.channel.with(|state| state.poll_peer_closed(self.0.id, context.waker()))).await;
     }
 }

@@ -8,7 +8,7 @@ use weir_limits::{Layer, Limit, Settings};
 
 use super::frame::{Frame, FrameKind};
 use super::*;
-use crate::vm::patient::{BlockingStream, block_on};
+use crate::patient::{BlockingStream, block_on};
 
 fn state_pair() -> (ChannelState, ChannelState) {
     (ChannelState::new(Side::Host, &Limits::default()), ChannelState::new(Side::Guest, &Limits::default()))

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::check::{Location, is_unchanged};
 use super::stage::{StagedFile, create_in, sync_all};
 use super::{Conflict, GuestVersion, Phase, Transaction, with_path};
-use crate::vm::tree::{self, EntryMetadata, FileKind, sparse};
+use crate::tree::{self, EntryMetadata, FileKind, sparse};
 
 /// The order of the steps. Within a git directory it is git's own: nothing is named before it exists.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::git::GitDirectories;
 use super::stage::sync_all;
 use super::{GuestVersion, with_path};
-use crate::vm::tree::sparse;
+use crate::tree::sparse;
 
 pub(super) struct ConflictStore {
     root: PathBuf,

@@ -10,7 +10,7 @@ use rustix::fs::{Access, AtFlags, OFlags};
 use rustix::io::Errno;
 
 use super::{Conflict, GuestVersion, Transaction};
-use crate::vm::tree::{self, EntryMetadata, FileKind, join_relative, sparse};
+use crate::tree::{self, EntryMetadata, FileKind, join_relative, sparse};
 
 /// A name in a directory that is open.
 pub(super) struct Location<'p> {

@@ -8,14 +8,14 @@ use weir_limits::Limits;
 
 use super::stage::is_staging;
 use super::{entries_under, git};
-use crate::vm::tree::{TreeListing, by_path, join_relative};
+use crate::tree::{TreeListing, by_path, join_relative};
 
 /// The writable trees as they were before the guest had them. Every path is the host's, and absolute.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(in crate::vm) struct Manifest {
-    pub(in crate::vm) trees: Vec<WritableTree>,
+pub(crate) struct Manifest {
+    pub(crate) trees: Vec<WritableTree>,
     /// What `--rw` names among git's files, where the guest may write hooks and settings.
-    pub(in crate::vm) unscreened: Vec<PathBuf>,
+    pub(crate) unscreened: Vec<PathBuf>,
     #[serde(with = "by_path")]
     pub(super) known: TreeListing,
     /// The text of each of git's configuration files, and the digest of each of its indexes.
@@ -23,22 +23,22 @@ pub(in crate::vm) struct Manifest {
     pub(super) originals: BTreeMap<PathBuf, Vec<u8>>,
     /// The text that the guest was given in place of a configuration file.
     #[serde(with = "by_path")]
-    pub(in crate::vm) substitutes: BTreeMap<PathBuf, Vec<u8>>,
+    pub(crate) substitutes: BTreeMap<PathBuf, Vec<u8>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(in crate::vm) struct WritableTree {
+pub(crate) struct WritableTree {
     /// Its path in the guest.
-    pub(in crate::vm) inside: PathBuf,
-    pub(in crate::vm) root: PathBuf,
+    pub(crate) inside: PathBuf,
+    pub(crate) root: PathBuf,
     /// Whether the guest may write at and under these paths. The nearest one decides, and the default is yes.
     #[serde(with = "by_path")]
-    pub(in crate::vm) writable: BTreeMap<PathBuf, bool>,
+    pub(crate) writable: BTreeMap<PathBuf, bool>,
 }
 
 impl Manifest {
     /// Adds a tree, which `survey` lists.
-    pub(in crate::vm) fn add(&mut self, tree: WritableTree, survey: &TreeListing, limits: &Limits) {
+    pub(crate) fn add(&mut self, tree: WritableTree, survey: &TreeListing, limits: &Limits) {
         for (path, stamp) in survey {
             let whole = join_relative(&tree.root, path);
             if path

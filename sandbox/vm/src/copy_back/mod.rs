@@ -27,7 +27,7 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use weir_l7::git::config::Settings;
+use weir_git_guard::config::Settings;
 use weir_limits::Limits;
 
 use self::aside::ConflictStore;

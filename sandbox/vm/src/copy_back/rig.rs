@@ -9,7 +9,7 @@ use std::process::Command;
 use weir_limits::{Layer, Limits, Settings};
 
 use super::{Attempt, ChangeSource, ConflictReport, Manifest, Phase, WritableTree, remove_staging};
-use crate::vm::tree::{self, Baseline, TreeListing};
+use crate::tree::{self, Baseline, TreeListing};
 
 /// A repository with one commit on `main`, and another on the branch `other`.
 pub(super) const INIT_REPOSITORY: &str = "git init -qb main; echo first-0 >a; git add a; git commit -qm first

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use rustix::fs::{Mode, OFlags};
 
 use super::{Conflict, GuestVersion, Phase, RejectedChange, Transaction, WritableTree, with_path};
-use crate::vm::tree::{self, Change, TreeEntry, TreeReader, join_relative};
+use crate::tree::{self, Change, TreeEntry, TreeReader, join_relative};
 
 const STAGING_PREFIX: &str = ".weir-staging-";
 /// Past this many files, one `syncfs` is quicker than an `fsync` of each.
@@ -42,12 +42,12 @@ pub(super) struct StagedFile {
 }
 
 /// Whether `name` is that of some run's staging directory.
-pub(in crate::vm) fn is_staging(name: &OsStr) -> bool {
+pub(crate) fn is_staging(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(STAGING_PREFIX.as_bytes())
 }
 
 /// Removes whatever an attempt of the run `id` has staged.
-pub(in crate::vm) fn remove_staging(id: &str, trees: &[WritableTree], scratch: &Path) {
+pub(crate) fn remove_staging(id: &str, trees: &[WritableTree], scratch: &Path) {
     for place in trees.iter().map(|tree| tree.root.as_path()).chain([scratch]) {
         // Most trees have none, and one that stays is only clutter.
         let _ = fs::remove_dir_all(place.join(format!("{STAGING_PREFIX}{id}")));

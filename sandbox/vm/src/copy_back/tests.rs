@@ -4,8 +4,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use super::rig::{INIT_REPOSITORY, TestHarness};
 use super::*;
-use crate::vm::message;
-use crate::vm::tree::{Change, TreeEntry};
+use crate::message;
+use crate::tree::{Change, TreeEntry};
 
 /// Entries that no honest guest would send. No data follows a file's.
 struct ForgedChanges(Vec<u8>);
@@ -309,7 +309,7 @@ fn a_symlink_cannot_replace_the_parent_of_a_read_only_path() {
 
 #[test]
 fn a_configuration_over_its_limit_is_saved_and_not_applied() {
-    let max_bytes = crate::review::max_config_bytes(&Limits::default());
+    let max_bytes = weir_git_guard::max_config_bytes(&Limits::default());
     for (size, conflicts, remotes) in [(max_bytes, 0, "a\n"), (max_bytes + 1, 1, "")] {
         let harness = TestHarness::new(INIT_REPOSITORY);
         let pad = format!("head -c $(({size} - $(wc -c <.git/config))) /dev/zero | tr '\\0' '#' >>.git/config");

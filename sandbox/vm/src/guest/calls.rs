@@ -13,13 +13,12 @@ use weir_limits::Limits;
 
 use super::trees::Trees;
 use super::{AGENT_SOCKET, egress, fixtures, root};
-use crate::init::trust::{decode_bundle, java_store};
-use crate::plan::{JAVA_TRUST_STORE, TRUST_BUNDLE};
-use crate::sys;
-use crate::vm::channel::Channel;
-use crate::vm::message::{self, Call, Done, GuestAccount};
-use crate::vm::patient::BlockingStream;
-use crate::vm::{ChannelStream, lock, tree};
+use crate::channel::Channel;
+use crate::message::{self, Call, Done, GuestAccount};
+use crate::patient::BlockingStream;
+use crate::{ChannelStream, lock, tree};
+use weir_native::trust::{decode_bundle, java_store};
+use weir_native::well_known::{JAVA_TRUST_STORE, TRUST_BUNDLE};
 
 pub(super) struct Calls {
     account: GuestAccount,
@@ -114,9 +113,8 @@ impl Calls {
 
 fn set_clock(now: SystemTime) -> io::Result<()> {
     let since = now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
-    let now = libc::timespec { tv_sec: since.as_secs().cast_signed(), tv_nsec: since.subsec_nanos().into() };
-    // SAFETY: the kernel reads `now`.
-    sys::checked(unsafe { libc::clock_settime(libc::CLOCK_REALTIME, &raw const now) }).map(drop)
+    let now = rustix::time::Timespec { tv_sec: since.as_secs().cast_signed(), tv_nsec: since.subsec_nanos().into() };
+    Ok(rustix::time::clock_settime(rustix::time::ClockId::Realtime, now)?)
 }
 
 /// So that a write fails where the program can see it. The host does not count on it.

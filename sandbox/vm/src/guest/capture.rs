@@ -5,58 +5,15 @@
 
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
-use crate::inside::SANDBOX_ADDRESS;
-use crate::sys;
-
-/// The commands of `bpf`, and the kinds that they take.
-const MAP_CREATE: u32 = 0;
-const MAP_UPDATE: u32 = 2;
-const PROGRAM_LOAD: u32 = 5;
-const LINK_CREATE: u32 = 28;
-const SOCKET_MAP: u32 = 15;
-const LOOKUP_PROGRAM: u32 = 30;
-const LOOKUP_HOOK: u32 = 36;
+use weir_native::well_known::SANDBOX_ADDRESS;
+use weir_sys::bpf::{Instruction, attach_socket_lookup};
 
 /// Captures for as long as the result is open.
 pub(super) fn send_to(listener: &TcpListener) -> io::Result<OwnedFd> {
-    let number = |fd: &dyn AsRawFd| fd.as_raw_fd().cast_unsigned();
-    let namespace = std::fs::File::open("/proc/self/ns/net")?;
-    let (key, value) = (0u32, number(listener));
-    let ([key_low, key_high], [value_low, value_high]) = (halves(&raw const key), halves(&raw const value));
-    // SAFETY: each list is the leading fields of its command's `bpf_attr`, and what they point to outlives the call.
-    // Every command but the update returns a new descriptor.
-    unsafe {
-        let map = sys::new_fd(bpf(MAP_CREATE, &[SOCKET_MAP, 4, 4, 1]))?;
-        sys::checked(bpf(MAP_UPDATE, &[number(&map), 0, key_low, key_high, value_low, value_high]))?;
-        let code = program(map.as_raw_fd());
-        let ([code_low, code_high], [licence_low, licence_high]) = (halves(code.as_ptr()), halves(c"".as_ptr()));
-        let mut load = [0; 18];
-        let length = u32::try_from(code.len()).map_err(io::Error::other)?;
-        load[..6].copy_from_slice(&[LOOKUP_PROGRAM, length, code_low, code_high, licence_low, licence_high]);
-        load[17] = LOOKUP_HOOK;
-        let program = sys::new_fd(bpf(PROGRAM_LOAD, &load))?;
-        sys::new_fd(bpf(LINK_CREATE, &[number(&program), number(&namespace), LOOKUP_HOOK]))
-    }
+    attach_socket_lookup(listener.as_fd(), program)
 }
-
-/// # Safety
-///
-/// Every address among the fields is valid for what the command does with it.
-unsafe fn bpf(command: u32, fields: &[u32]) -> i64 {
-    // SAFETY: the kernel reads `fields`, and the caller answers for the rest.
-    unsafe { libc::syscall(libc::SYS_bpf, command, fields.as_ptr(), size_of_val(fields)) }
-}
-
-fn halves<T>(pointer: *const T) -> [u32; 2] {
-    let [a, b, c, d, e, f, g, h] = (pointer.expose_provenance() as u64).to_le_bytes();
-    [u32::from_le_bytes([a, b, c, d]), u32::from_le_bytes([e, f, g, h])]
-}
-
-/// An operation, its two registers, an offset and a number.
-#[repr(C)]
-struct Instruction(u8, u8, i16, i32);
 
 fn program(map: i32) -> Vec<Instruction> {
     // Offsets in `bpf_sk_lookup`, and the kernel's functions.

@@ -19,11 +19,11 @@ use weir_limits::vm::{FRAME_BYTES, STREAMS};
 use weir_net::FairUdpReceiver;
 
 use super::{CallerLookup, OWN_FILES, capture};
-use crate::init::network;
-use crate::inside::{CAPTURE_PORT, DNS, PROXY, SANDBOX_ADDRESS};
-use crate::vm::ChannelStream;
-use crate::vm::channel::Channel;
-use crate::vm::message::{GuestCaller, GuestConnection, GuestListener};
+use crate::ChannelStream;
+use crate::channel::Channel;
+use crate::message::{GuestCaller, GuestConnection, GuestListener};
+use weir_native::loopback;
+use weir_native::well_known::{CAPTURE_PORT, DNS, PROXY, SANDBOX_ADDRESS};
 
 /// After a failed accept, which would otherwise fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
@@ -47,8 +47,8 @@ impl Egress {
         host_ports: &[u16],
         limits: &Limits,
     ) -> io::Result<Egress> {
-        network::configure_loopback()?;
-        network::allow_low_ports()?;
+        loopback::configure_loopback()?;
+        loopback::allow_low_ports()?;
         let listen = |address: SocketAddr| {
             let listener = std::net::TcpListener::bind(address)?;
             rustix::net::listen(listener.as_fd(), i32::MAX)?;

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use weir_limits::sandbox::HOME_FILE_BYTES;
 
-use crate::init::home;
-use crate::init::program::{self, COMMAND_LINK};
-use crate::vm::message::{Fixture, GuestAccount};
+use crate::message::{Fixture, GuestAccount};
+use weir_native::home_files;
+use weir_native::program::{self, COMMAND_LINK};
 
 pub(super) fn make(fixture: Fixture, account: &GuestAccount) -> io::Result<()> {
     match fixture {
@@ -25,7 +25,7 @@ pub(super) fn make(fixture: Fixture, account: &GuestAccount) -> io::Result<()> {
         }
         Fixture::InHome { path, merge: false, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
         Fixture::InHome { path, text, .. } => {
-            home::write_home_file(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
+            home_files::write_home_file(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
             let mut made = Path::new(&path).ancestors().take_while(|part| part.starts_with(&account.home));
             made.try_for_each(|part| lchown(part, Some(account.uid), Some(account.gid)))
         }

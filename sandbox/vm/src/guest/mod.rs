@@ -32,10 +32,10 @@ use self::egress::Egress;
 pub(super) use self::root::MODULE_NAMES;
 use super::channel::{Channel, CloseReason, Side};
 use super::message::{self, Boot, GuestCaller};
-use crate::agent::Agent;
-use crate::inside::PROXY;
-use crate::plan::TRUST_BUNDLE;
-use crate::plan::environment::TRUST;
+use weir_agent::Agent;
+use weir_native::plan::environment::TRUST_VARIABLES as TRUST;
+use weir_native::well_known::PROXY;
+use weir_native::well_known::TRUST_BUNDLE;
 
 /// The first argument of a guest's init.
 pub(super) const MARK: &str = "weir-guest-init";
@@ -156,9 +156,9 @@ fn agent() -> Failed {
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    crate::agent::runtime()?.block_on(async {
+    weir_agent::runtime()?.block_on(async {
         let (listener, agent) = (tokio::net::UnixListener::from_std(listener)?, Agent::new(account.env, account.home));
-        crate::agent::reserve_thread();
+        weir_agent::reserve_thread();
         loop {
             tokio::spawn(agent.clone().serve(listener.accept().await?.0));
         }

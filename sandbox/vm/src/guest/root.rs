@@ -9,13 +9,13 @@ use std::{env, io, thread};
 use rustix::mount::MountFlags;
 
 use super::{DEVICE_POLL, OWN_FILES};
-use crate::init::trust;
-use crate::inside::{DNS, SYSTEM_BUNDLES, hosts_file};
-use crate::plan::TRUST_BUNDLE;
-use crate::vm::message::{Boot, GuestAccount};
+use crate::message::{Boot, GuestAccount};
+use weir_native::trust;
+use weir_native::well_known::TRUST_BUNDLE;
+use weir_native::well_known::{DNS, SYSTEM_BUNDLES, hosts_file};
 
 /// What Debian's cloud kernel does not have built in, in the order of loading.
-pub(in crate::vm) const MODULE_NAMES: [&str; 10] = [
+pub(crate) const MODULE_NAMES: [&str; 10] = [
     "virtio_ring",
     "virtio",
     "virtio_pci_legacy_dev",

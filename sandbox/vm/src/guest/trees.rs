@@ -11,8 +11,8 @@ use std::time::Duration;
 use weir_limits::Limits;
 
 use super::{HAS_ENDED, root};
-use crate::vm::message::{self, GuestAccount};
-use crate::vm::tree::{self, Baseline, TreeListing};
+use crate::message::{self, GuestAccount};
+use crate::tree::{self, Baseline, TreeListing};
 
 /// On the guest's disk, where a later boot finds it.
 const BASELINES: &str = "/.weir-baselines.json";
@@ -80,8 +80,7 @@ impl Trees {
     /// Ends the user's processes, and lists a tree as they left it, which is on the disk by then.
     pub(super) fn finish(&mut self, name: &Path, limits: &Limits) -> io::Result<(&Baseline, TreeListing)> {
         HAS_ENDED.store(true, Ordering::SeqCst);
-        // SAFETY: a signal touches no memory of ours, and -1 means every process but init.
-        unsafe { libc::kill(-1, libc::SIGKILL) };
+        weir_sys::signal::send_to_all(libc::SIGKILL);
         rustix::fs::sync();
         if self.baselines.is_empty() {
             self.baselines = serde_json::from_reader(BufReader::new(File::open(BASELINES)?))?;

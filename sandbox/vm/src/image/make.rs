@@ -9,10 +9,10 @@ use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
 use super::{FORMAT, Fallback, ImageStore, KERNEL, MODULES, RECORD, ROOT, Record};
-use crate::vm::error::{StepContext, VmError};
-use crate::vm::guest::MODULE_NAMES;
-use crate::vm::initramfs::Archive;
-use crate::vm::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, SHA256SUM, TAR};
+use crate::error::{StepContext, VmError};
+use crate::guest::MODULE_NAMES;
+use crate::initramfs::Archive;
+use crate::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, SHA256SUM, TAR};
 
 const SUITE: &str = "bookworm";
 const KERNEL_PACKAGE: &str = "linux-image-cloud-amd64";

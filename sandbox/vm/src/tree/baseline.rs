@@ -10,7 +10,7 @@ use super::{TreeListing, by_path, scan, send};
 
 /// One tree of a guest. It is saved on the guest's disk, so that a later boot can find the same changes.
 #[derive(Serialize, Deserialize)]
-pub(in crate::vm) struct Baseline {
+pub(crate) struct Baseline {
     root: PathBuf,
     /// The other trees, which are left out where they lie inside this one.
     others: Vec<PathBuf>,
@@ -19,29 +19,24 @@ pub(in crate::vm) struct Baseline {
 }
 
 impl Baseline {
-    pub(in crate::vm) fn take(root: PathBuf, others: Vec<PathBuf>, limits: &Limits) -> io::Result<Baseline> {
+    pub(crate) fn take(root: PathBuf, others: Vec<PathBuf>, limits: &Limits) -> io::Result<Baseline> {
         let mut baseline = Baseline { root, others, before: TreeListing::new() };
         baseline.before = baseline.scan(limits)?;
         Ok(baseline)
     }
 
     /// Lists the tree as it is now.
-    pub(in crate::vm) fn scan(&self, limits: &Limits) -> io::Result<TreeListing> {
+    pub(crate) fn scan(&self, limits: &Limits) -> io::Result<TreeListing> {
         scan(&self.root, |path| self.others.iter().all(|other| other != path), limits)
     }
 
     /// Sends what differs between the baseline and `now`.
-    pub(in crate::vm) fn send_changes(&self, now: &TreeListing, to: impl Write) -> io::Result<()> {
+    pub(crate) fn send_changes(&self, now: &TreeListing, to: impl Write) -> io::Result<()> {
         send(&self.root, &self.before, now, to)
     }
 
     /// Sends all that `now` has at and under `directory`, changed or not.
-    pub(in crate::vm) fn send_directory(
-        &self,
-        mut now: TreeListing,
-        directory: &Path,
-        to: impl Write,
-    ) -> io::Result<()> {
+    pub(crate) fn send_directory(&self, mut now: TreeListing, directory: &Path, to: impl Write) -> io::Result<()> {
         now.retain(|path, _| path.starts_with(directory));
         send(&self.root, &TreeListing::new(), &now, to)
     }

@@ -162,14 +162,11 @@ pub(super) mod by_path {
 
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-    pub(in crate::vm) fn serialize<V: Serialize, S: Serializer>(
-        map: &BTreeMap<PathBuf, V>,
-        to: S,
-    ) -> Result<S::Ok, S::Error> {
+    pub(crate) fn serialize<V: Serialize, S: Serializer>(map: &BTreeMap<PathBuf, V>, to: S) -> Result<S::Ok, S::Error> {
         to.collect_seq(map.iter().map(|(path, value)| (path.as_os_str(), value)))
     }
 
-    pub(in crate::vm) fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
+    pub(crate) fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
         from: D,
     ) -> Result<BTreeMap<PathBuf, V>, D::Error> {
         let pairs = Vec::<(OsString, V)>::deserialize(from)?;

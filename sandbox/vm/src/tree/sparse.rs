@@ -43,7 +43,7 @@ pub(super) fn copy_range(mut file: &File, range: Range<u64>, to: &mut impl Write
 }
 
 /// Copies a file into an empty one, and keeps its time of modification.
-pub(in crate::vm) fn copy(from: &File, mut to: &File) -> io::Result<()> {
+pub(crate) fn copy(from: &File, mut to: &File) -> io::Result<()> {
     let metadata = from.metadata()?;
     for_each_extent(from, metadata.len(), |range| {
         to.seek(SeekFrom::Start(range.start))?;
@@ -56,7 +56,7 @@ pub(in crate::vm) fn copy(from: &File, mut to: &File) -> io::Result<()> {
 }
 
 /// Whether two files have the same bytes.
-pub(in crate::vm) fn are_equal(one: &File, other: &File) -> io::Result<bool> {
+pub(crate) fn are_equal(one: &File, other: &File) -> io::Result<bool> {
     let size = one.metadata()?.len();
     let mut is_equal = size == other.metadata()?.len();
     let (mut ours, mut theirs) = (vec![0; BLOCK], vec![0; BLOCK]);

@@ -14,7 +14,7 @@ use weir_limits::backend::DISK;
 use weir_limits::vm::TREE_ENTRIES;
 
 use super::{EntryMetadata, FileKind, TreeListing, if_readable, join_relative, open_file, open_no_symlinks, sparse};
-use crate::vm::message;
+use crate::message;
 
 const BUFFER: usize = 64 * 1024;
 /// The least that a run of data between two holes takes on a disk.
@@ -22,13 +22,13 @@ const DISK_BLOCK: u64 = 4096;
 
 /// One step of a copy. `None` ends it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::vm) struct TreeEntry {
-    pub(in crate::vm) path: OsString,
-    pub(in crate::vm) change: Change,
+pub(crate) struct TreeEntry {
+    pub(crate) path: OsString,
+    pub(crate) change: Change,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::vm) enum Change {
+pub(crate) enum Change {
     Removed,
     Directory {
         mode: u32,
@@ -53,7 +53,7 @@ struct Extent {
 }
 
 /// Sends what turns the tree as it was `before` into the tree as it is `now`.
-pub(in crate::vm) fn send(root: &Path, before: &TreeListing, now: &TreeListing, to: impl Write) -> io::Result<()> {
+pub(crate) fn send(root: &Path, before: &TreeListing, now: &TreeListing, to: impl Write) -> io::Result<()> {
     let mut to = BufWriter::with_capacity(BUFFER, to);
     for path in before.keys().filter(|path| !now.contains_key(*path)) {
         announce(&mut to, path, Change::Removed)?;
@@ -81,7 +81,7 @@ pub(in crate::vm) fn send(root: &Path, before: &TreeListing, now: &TreeListing, 
 }
 
 /// Sends a tree that is one file with this content.
-pub(in crate::vm) fn send_text(text: &[u8], to: &mut impl Write) -> io::Result<()> {
+pub(crate) fn send_text(text: &[u8], to: &mut impl Write) -> io::Result<()> {
     let change = Change::File { mode: 0o644, size: text.len() as u64, modified: (0, UTIME_NOW), sparse: false };
     announce(to, Path::new(""), change)?;
     to.write_all(text)?;
@@ -108,7 +108,7 @@ fn send_file(path: &Path, file: &File, to: &mut impl Write) -> io::Result<()> {
 }
 
 /// Reads entries, and holds their sender to the limits on a tree.
-pub(in crate::vm) struct TreeReader<'a, R> {
+pub(crate) struct TreeReader<'a, R> {
     from: BufReader<R>,
     limits: &'a Limits,
     /// How many more removals go uncounted, so that a tree that is replaced whole still fits.
@@ -119,12 +119,12 @@ pub(in crate::vm) struct TreeReader<'a, R> {
 
 impl<'a, R: Read> TreeReader<'a, R> {
     /// `existing` is the number of entries that the tree had before.
-    pub(in crate::vm) fn new(from: R, existing: usize, limits: &'a Limits) -> Self {
+    pub(crate) fn new(from: R, existing: usize, limits: &'a Limits) -> Self {
         TreeReader { from: BufReader::with_capacity(BUFFER, from), limits, removable: existing, entries: 0, bytes: 0 }
     }
 
     /// The next entry, whose path stays within the tree. A file's must be followed by [`TreeReader::read_file`].
-    pub(in crate::vm) fn next_entry(&mut self) -> io::Result<Option<TreeEntry>> {
+    pub(crate) fn next_entry(&mut self) -> io::Result<Option<TreeEntry>> {
         let Some(entry) = message::receive::<Option<TreeEntry>>(&mut self.from, self.limits)? else { return Ok(None) };
         if !is_plain(&entry.path) {
             return Err(message::malformed());
@@ -139,7 +139,7 @@ impl<'a, R: Read> TreeReader<'a, R> {
     }
 
     /// Fills an empty file with the data and the time of `change`.
-    pub(in crate::vm) fn read_file(&mut self, change: &Change, mut file: &File) -> io::Result<()> {
+    pub(crate) fn read_file(&mut self, change: &Change, mut file: &File) -> io::Result<()> {
         let &Change::File { size, modified: (tv_sec, tv_nsec), sparse, .. } = change else {
             return Err(message::malformed());
         };

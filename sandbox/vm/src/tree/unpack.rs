@@ -10,7 +10,7 @@ use weir_limits::Limits;
 use super::{Change, TreeEntry, TreeReader, join_relative};
 
 /// Makes the tree at `root`, over whatever the image has there, for the user and group in `owner`.
-pub(in crate::vm) fn unpack(root: &Path, from: impl Read, owner: (u32, u32), limits: &Limits) -> io::Result<()> {
+pub(crate) fn unpack(root: &Path, from: impl Read, owner: (u32, u32), limits: &Limits) -> io::Result<()> {
     let mut reader = TreeReader::new(from, 0, limits);
     let mut directories = Vec::new();
     while let Some(TreeEntry { path, change }) = reader.next_entry()? {

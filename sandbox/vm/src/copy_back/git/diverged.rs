@@ -7,16 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use weir_l7::git::config::Config;
+use weir_git_guard::config::Config;
 
 use super::rescue::CommitFetcher;
 use super::{CONFIG_FILES, WEIR_GIT_SUBDIR, read_text};
-use crate::vm::copy_back::check::is_unchanged;
-use crate::vm::copy_back::{Conflict, GuestVersion, Phase, Transaction, entries_under};
-use crate::vm::tree::{self, join_relative};
+use crate::copy_back::check::is_unchanged;
+use crate::copy_back::{Conflict, GuestVersion, Phase, Transaction, entries_under};
+use crate::tree::{self, join_relative};
 
 /// A git directory that is left as it is.
-pub(in crate::vm::copy_back) struct DivergedRepository {
+pub(in crate::copy_back) struct DivergedRepository {
     git: PathBuf,
     cause: Conflict,
     /// Whether some of its changes may be in place already.
@@ -35,7 +35,7 @@ struct SavedRepository {
 type ChangedFiles = BTreeMap<PathBuf, bool>;
 
 impl Transaction<'_> {
-    pub(in crate::vm::copy_back) fn set_aside_diverged_repositories(&mut self) -> io::Result<Vec<DivergedRepository>> {
+    pub(in crate::copy_back) fn set_aside_diverged_repositories(&mut self) -> io::Result<Vec<DivergedRepository>> {
         let outermost: BTreeSet<PathBuf> =
             self.git_dirs.0.iter().filter_map(|git| self.git_dirs.outermost(git)).map(Path::to_owned).collect();
         let mut diverged = Vec::new();
@@ -48,7 +48,7 @@ impl Transaction<'_> {
 
     /// Gives up on the repository that holds `path`, where a step has failed. It is valid after every step, so it can
     /// stay as it is while the rest of the changes go on.
-    pub(in crate::vm::copy_back) fn abandon_repository(&mut self, path: &Path, cause: Conflict) -> io::Result<()> {
+    pub(in crate::copy_back) fn abandon_repository(&mut self, path: &Path, cause: Conflict) -> io::Result<()> {
         let git = self.git_dirs.outermost(path).unwrap_or(path).to_owned();
         let diverged = self.set_aside(git, cause, true)?;
         self.conflict_store.sync()?;
@@ -63,7 +63,7 @@ impl Transaction<'_> {
     }
 
     /// Fetches the commits of each saved repository into the host's, and reports it.
-    pub(in crate::vm::copy_back) fn rescue_commits(&mut self, diverged: Vec<DivergedRepository>) -> io::Result<()> {
+    pub(in crate::copy_back) fn rescue_commits(&mut self, diverged: Vec<DivergedRepository>) -> io::Result<()> {
         for DivergedRepository { git, cause, has_begun, members } in diverged {
             (self.attempt.checkpoint)(Phase::Check)?;
             let prefix = format!("refs/weir/{}", self.attempt.id);
@@ -97,7 +97,7 @@ impl Transaction<'_> {
 
     /// Takes out of `removals` the objects of each repository that the host has changed since the check. A new ref
     /// there may need them.
-    pub(in crate::vm::copy_back) fn keep_objects_in_use(&self, removals: &mut Vec<PathBuf>) -> io::Result<()> {
+    pub(in crate::copy_back) fn keep_objects_in_use(&self, removals: &mut Vec<PathBuf>) -> io::Result<()> {
         let repositories = removals.iter().filter_map(|path| self.git_dirs.outermost(path)).map(Path::to_owned);
         for git in BTreeSet::from_iter(repositories) {
             if !self.changed_on_host(&git)?.is_empty() {

@@ -14,13 +14,13 @@ use std::path::{Path, PathBuf};
 use weir_limits::Limits;
 
 use super::{GuestVersion, Manifest};
-use crate::review::{max_config_bytes, read_config};
-use crate::vm::tree;
+use crate::tree;
+use weir_git_guard::{max_config_bytes, read_config};
 
 /// The names by which git recognises a directory of its own.
 const GIT_MARKERS: [&str; 4] = ["HEAD", "objects", "refs", "commondir"];
 /// The directory that a native sandbox keeps in a git directory.
-pub(in crate::vm) const WEIR_GIT_SUBDIR: &str = "weir";
+pub(crate) const WEIR_GIT_SUBDIR: &str = "weir";
 const CONFIG_FILES: [&str; 2] = ["config", "config.worktree"];
 
 /// The directories above the changes that git could take for its own, before the changes, after them or in between.
@@ -84,7 +84,7 @@ pub(super) fn read_original(path: &Path, limits: &Limits) -> Option<Vec<u8>> {
 }
 
 /// The whole of one of git's small files on the host.
-pub(in crate::vm) fn read_host_text(path: &Path, limits: &Limits) -> Option<Vec<u8>> {
+pub(crate) fn read_host_text(path: &Path, limits: &Limits) -> Option<Vec<u8>> {
     match path.parent() {
         // While a native sandbox runs in a repository, its configuration is a link into weir's own directory there.
         Some(git) if path.ends_with("config") => read_config(git, max_config_bytes(limits)),

@@ -15,8 +15,8 @@ use tokio::time::Instant;
 use weir_limits::Limits;
 use weir_limits::vm::MESSAGE_BYTES;
 
-use crate::vm::patient;
-use crate::vm::tools::GIT;
+use crate::patient;
+use crate::tools::GIT;
 
 const POLL: Duration = Duration::from_millis(5);
 const SETTINGS: [&str; 4] =

@@ -5,18 +5,18 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use weir_l7::git::config::{Config, Key, Settings};
+use weir_git_guard::config::{Config, Key, Settings};
 use weir_limits::vm::LISTED_CONFLICTS;
 
 use super::{
     CONFIG_FILES, GitDirectories, WEIR_GIT_SUBDIR, exists, fold_case, has_git_markers, index, is_named, read_host_text,
     read_text,
 };
-use crate::review::{edit_config, harmless_changes, is_lfs_hook, restore_logins};
-use crate::vm::copy_back::apply::is_disk_failure;
-use crate::vm::copy_back::check::host_metadata;
-use crate::vm::copy_back::{Conflict, GuestVersion, Phase, RejectedChange, Transaction, with_path};
-use crate::vm::tree;
+use crate::copy_back::apply::is_disk_failure;
+use crate::copy_back::check::host_metadata;
+use crate::copy_back::{Conflict, GuestVersion, Phase, RejectedChange, Transaction, with_path};
+use crate::tree;
+use weir_git_guard::{ConfigChanges, edit_config, harmless_changes, is_lfs_hook, restore_logins};
 
 /// How much of a setting's name is shown.
 const MAX_KEY_CHARS: usize = 100;
@@ -56,7 +56,7 @@ impl GitFileRole {
 }
 
 impl Transaction<'_> {
-    pub(in crate::vm::copy_back) fn screen_git_files(&mut self) -> io::Result<()> {
+    pub(in crate::copy_back) fn screen_git_files(&mut self) -> io::Result<()> {
         let refused = self.rejected.iter().map(|refusal| (&refusal.path, &refusal.version));
         self.git_dirs = GitDirectories::find(self.changes.iter().chain(refused), &self.manifest);
         for git in self.git_dirs.0.clone() {
@@ -132,7 +132,7 @@ impl Transaction<'_> {
             && !exists(git, "rebase-merge/git-rebase-todo"))
     }
 
-    pub(in crate::vm::copy_back) fn removes_repository(&self, git: &Path) -> bool {
+    pub(in crate::copy_back) fn removes_repository(&self, git: &Path) -> bool {
         match self.changes.get(&git.join("HEAD")) {
             Some(version) => matches!(version, GuestVersion::Absent),
             None => !exists(git, "HEAD"),
@@ -161,12 +161,14 @@ impl Transaction<'_> {
     }
 
     /// Gives each existing configuration its new settings, under git's own lock.
-    pub(in crate::vm::copy_back) fn apply_settings(&mut self) -> io::Result<()> {
+    pub(in crate::copy_back) fn apply_settings(&mut self) -> io::Result<()> {
         while let Some((git, settings)) = self.settings.pop_first() {
             (self.attempt.checkpoint)(Phase::Apply)?;
             let edit = |text: &[u8]| {
-                Config::parse(text)
-                    .map_or_else(|| text.into(), |config| config.with(&restore_logins(&settings, &config.settings())))
+                Config::parse(text).map_or_else(
+                    || text.into(),
+                    |config| config.with_changes(&restore_logins(&settings, &config.settings())),
+                )
             };
             match edit_config(&git, self.attempt.limits, edit) {
                 Ok(()) => {}
@@ -218,7 +220,7 @@ impl Transaction<'_> {
             self.settings.insert(git.into(), harmless);
         } else {
             let (staged, mut file) = self.staging.create(self.manifest.tree_of(path).map_or(git, |tree| &tree.root))?;
-            file.write_all(&hosts.with(&harmless))?;
+            file.write_all(&hosts.with_changes(&harmless))?;
             self.changes
                 .insert(path.into(), GuestVersion::File { staged, mode: current.map_or(mode, |current| current.mode) });
             self.manifest.known.extend(current.map(|current| (path.into(), current)));
@@ -228,7 +230,7 @@ impl Transaction<'_> {
 
     /// Divides the differences between two sets of settings into the harmless and the rest.
     fn classify_settings(&self, before: &Settings, after: &Settings, git: &Path) -> (Settings, Settings) {
-        let (mut harmless, mut other) = harmless_changes(before, after);
+        let ConfigChanges { mut harmless, mut other } = harmless_changes(before, after);
         // A submodule names its work tree, which names it in turn. Anywhere else, a checkout would write over the
         // user's files.
         let key = Key { section: "core".into(), subsection: None, name: "worktree".into() };

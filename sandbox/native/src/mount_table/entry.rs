@@ -1,0 +1,70 @@
+//! This module defines the entries of a mount table.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// What the sandbox may do with a host path.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Access {
+    /// The sandbox may only read it.
+    Read,
+    /// The sandbox may read and write it.
+    Write,
+}
+
+/// What appears at a path inside the sandbox.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum MountSource {
+    /// A file or directory tree of the host.
+    Host {
+        /// The path on the host.
+        path: PathBuf,
+        /// What the sandbox may do with it.
+        access: Access,
+        /// Whether a sandbox that root starts has the rights of the path's owner there.
+        as_owner: bool,
+    },
+    /// An empty directory in memory.
+    Tmpfs {
+        /// Whether the sandbox may write to it.
+        writable: bool,
+    },
+    /// A read-only file with this text.
+    File(String),
+    /// An unreadable file or directory that hides what the host has at the path.
+    Mask {
+        /// Whether the hidden path is a directory.
+        directory: bool,
+    },
+    /// A symbolic link with this target.
+    Symlink(PathBuf),
+    /// A symbolic link with this target, mounted over a file of the host.
+    SymlinkOverlay(PathBuf),
+    /// The sandbox's bundle of trusted certificates.
+    TrustBundle,
+    /// The sandbox's own `/proc`.
+    Proc,
+    /// The sandbox's own `/dev/pts`.
+    Devpts,
+}
+
+impl MountSource {
+    /// Returns a [`MountSource::Host`].
+    pub(crate) fn host(path: &Path, access: Access, as_owner: bool) -> MountSource {
+        MountSource::Host { path: path.into(), access, as_owner }
+    }
+}
+
+/// One entry of the mount table, as init gets it.
+#[derive(Serialize, Deserialize)]
+pub struct Mount {
+    /// The path inside the sandbox.
+    pub target: PathBuf,
+    /// What appears there.
+    pub source: MountSource,
+    /// Whether init creates the mount point. It never does so in one of the user's own directories.
+    pub(crate) create: bool,
+    /// Whether the supervisor opens the tree and sends it to init, as it does for an idmapped mount.
+    pub(crate) is_sent_by_supervisor: bool,
+}

@@ -1,0 +1,43 @@
+//! These tests check the mount table's operations against real temporary directories.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use weir_sys::path::ResolvedPath;
+
+use super::*;
+
+/// Returns a temporary directory, its real path, and a table that shares it with `access`.
+fn table_sharing(access: Access) -> (tempfile::TempDir, PathBuf, MountTable) {
+    let scratch = tempfile::tempdir().unwrap();
+    let dir = scratch.path().canonicalize().unwrap();
+    let mut layout = MountTable::new(Path::new("/home/someone"));
+    layout.share(&ResolvedPath::new(&dir), access, false);
+    (scratch, dir, layout)
+}
+
+#[test]
+fn read_only_file_pins_its_parent_directories() {
+    let (_scratch, dir, mut layout) = table_sharing(Access::Write);
+    layout.make_read_only(&dir.join("a/b/policy.yaml"));
+    for (path, access) in [("a", Access::Write), ("a/b", Access::Write), ("a/b/policy.yaml", Access::Read)] {
+        assert_eq!(layout.entries[&dir.join(path)], MountSource::host(&dir.join(path), access, false));
+    }
+    assert!(layout.mounts().iter().skip(1).all(|mount| !mount.create));
+}
+
+#[test]
+fn missing_path_is_never_created_in_a_writable_host_tree() {
+    let (_scratch, dir, mut layout) = table_sharing(Access::Write);
+    assert!(!layout.try_insert(&dir.join("new"), MountSource::Tmpfs { writable: true }));
+    assert!(!layout.has_entry(&dir.join("new")));
+}
+
+#[test]
+fn listed_host_sockets_are_masked() {
+    let (_scratch, dir, mut layout) = table_sharing(Access::Read);
+    let _listener = UnixListener::bind(dir.join("a b.sock")).unwrap();
+    layout.mask_sockets(&fs::read("/proc/net/unix").unwrap());
+    assert_eq!(layout.entries[&dir.join("a b.sock")], MountSource::Mask { directory: false });
+}
