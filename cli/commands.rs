@@ -139,9 +139,9 @@ impl Command {
     fn protect_secrets(&self) -> std::io::Result<()> {
         match self {
             Self::Run(_) | Self::Proxy(_) | Self::Gateway(_) | Self::Sandbox(sandbox::Command::Supervise { .. }) => {
-                weir_sandbox::protect_memory()
+                weir_sys::crash::protect_memory()
             }
-            Self::Mcp(_) | Self::Delegate(_) | Self::Reap(_) => weir_sandbox::limit_core_dumps(),
+            Self::Mcp(_) | Self::Delegate(_) | Self::Reap(_) => weir_sys::crash::limit_core_dumps(),
             _ => Ok(()),
         }
     }

@@ -12,9 +12,10 @@ mod terminal;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    weir_sandbox::enter_if_init();
-    weir_sandbox::GitGuard::enter_if_guard();
-    weir_sandbox::vm::guest::enter_if_guest(weir_daemon::backend::vm::identify);
-    weir_sandbox::survive_file_size_limit();
+    weir_sys::nss::use_builtin_nss();
+    weir_native::enter_if_init();
+    weir_git_guard::enter_if_monitor();
+    weir_vm::guest::enter_if_guest(weir_daemon::backend::vm::identify);
+    weir_sys::crash::survive_file_size_limit();
     commands::run()
 }

@@ -25,7 +25,7 @@ pub(crate) struct CheckedWriter<T>(pub(crate) T);
 impl<T: AsFd> Write for CheckedWriter<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let stream = self.0.as_fd();
-        let Err(errno) = weir_sandbox::write_all(stream, bytes) else { return Ok(bytes.len()) };
+        let Err(errno) = weir_sys::file::write_all(stream, bytes) else { return Ok(bytes.len()) };
         let error = errno.into();
         remember_failed_write(stream, &error);
         Err(error)

@@ -4,13 +4,13 @@ use std::io;
 use std::process::ExitCode;
 
 use weir_daemon::paths::state_dir;
-use weir_sandbox::vm::{self, ImageStore};
-use weir_sandbox::{CheckStatus, DoctorCheck};
+use weir_native::{CheckStatus, DoctorCheck};
+use weir_vm::{self as vm, ImageStore};
 
 use crate::output::print;
 
 pub(crate) fn run() -> ExitCode {
-    let mut checks = weir_sandbox::doctor();
+    let mut checks = weir_native::doctor();
     checks.extend(state_dir().map(|state| vm::check_support(&ImageStore::new(&state))));
     // .cargo/config.toml sets it, but `cargo install --git` does not read that file.
     if option_env!("AWS_LC_SYS_NO_JITTER_ENTROPY").is_none() {

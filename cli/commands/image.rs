@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use weir_daemon::paths::state_dir;
-use weir_sandbox::vm::{ImageSource, ImageStore};
+use weir_vm::{ImageSource, ImageStore};
 
 use crate::error::CliError;
 use crate::output::{note, print};

@@ -187,6 +187,6 @@ fn kernel_memory(settings: &Settings) -> Option<[MemoryTerm; 2]> {
         values.split_whitespace().last()?.parse::<u64>().ok()
     };
     let socket = if settings.get(SOCKET_BUFFER) > 0 { 0 } else { last_value("tcp_rmem")? + last_value("tcp_wmem")? };
-    let machine = last_value("tcp_mem").map(|pages| pages.saturating_mul(weir_sandbox::page_size()));
+    let machine = last_value("tcp_mem").map(|pages| pages.saturating_mul(weir_sys::heap::page_size()));
     Some(settings.kernel_memory(TcpBuffers { socket, machine }))
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use weir_daemon::paths::state_dir;
+use weir_git_guard::GitGuard;
 use weir_limits::Limits;
-use weir_sandbox::vm::{ConflictReport, CopyPlan, RunStore, UnfinishedRun};
-use weir_sandbox::{GitGuard, PlanOptions};
+use weir_native::PlanOptions;
+use weir_vm::{ConflictReport, CopyPlan, RunStore, UnfinishedRun};
 
 use crate::error::CliError;
 use crate::output::{note, print};

@@ -19,9 +19,10 @@ use weir_daemon::InputOptions;
 use weir_daemon::backend::native as confine;
 use weir_daemon::fleet::{self, JoinOptions};
 use weir_daemon::{ConfigInputs, Daemon, LoadedConfig, environment};
+use weir_git_guard::GitGuard;
 use weir_limits::Limits;
+use weir_native::{HomeMode, PlanOptions, PrespawnedInit, ResourceLimits, SandboxPlan};
 use weir_policy::AllowFlag;
-use weir_sandbox::{GitGuard, HomeMode, PlanOptions, PrespawnedInit, ResourceLimits, SandboxPlan};
 use weir_supervisor::Supervisor;
 
 use self::agents::AgentProfiles;
@@ -112,13 +113,13 @@ impl Args {
         }
         let plan = SandboxPlan::new(spec).map_err(CliError::new)?;
         let mut plan = plan.with_resource_limits(ResourceLimits::configured(settings), None);
-        let review = GitGuard::of(&mut plan, &Limits::new(settings));
+        let review = plan.git_guard(&Limits::new(settings));
         if self.dry_run {
             return Ok(describe(&plan, &loaded));
         }
         let (assembly, published, mut escort) = self.prepare(loaded, review)?;
         confine::run((plan, early), assembly, async |supervisor, sandbox| {
-            escort.review.iter_mut().try_for_each(|review| review.attach(&sandbox)).map_err(CliError::new)?;
+            escort.review.iter_mut().try_for_each(|review| review.attach(sandbox.handles())).map_err(CliError::new)?;
             escort.beside(supervisor, published.run(supervisor, sandbox)).await
         })
     }

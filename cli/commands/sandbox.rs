@@ -19,7 +19,7 @@ use weir_daemon::runtime::new_runtime;
 use weir_daemon::{files, fleet as joining};
 use weir_limits::Unit;
 use weir_limits::backend::FILE_BYTES;
-use weir_sandbox::ExecCommand;
+use weir_native::ExecCommand;
 
 use super::WEIR_FAILED;
 use super::fleet::{self, WorkspaceArg};

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use weir_native::ReadOnlyFiles;
 use weir_policy::Policy;
-use weir_sandbox::ReadOnlyFiles;
 
 /// A function that follows the symbolic links in a path, in the file system that the sandbox's programs see.
 pub type PathResolver = Box<dyn Fn(&Path) -> Option<PathBuf> + Send + Sync>;

@@ -139,7 +139,7 @@ impl Daemon {
             tokio::select! {
                 result = main(&supervisor, admin_address) => result,
                 never = supervisor.run_maintenance() => never,
-                never = weir_sandbox::release_memory(&limits) => never,
+                never = weir_sys::heap::release_memory(|| limits.time(weir_limits::process::RELEASE)) => never,
                 never = watch(&reloader, hangup) => never,
                 never = run_if_some(operator_socket.as_ref().map(|socket| socket.serve(&supervisor, &limits))) => never,
                 never = run_if_some(admin.map(|listener| supervisor.serve_admin(listener))) => never,

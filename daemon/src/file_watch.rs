@@ -98,7 +98,7 @@ fn stamp(path: &Path) -> Option<FileStamp> {
 }
 
 fn is_open_for_writing(path: &Path) -> bool {
-    weir_files::open(path).is_ok_and(|file| weir_sandbox::is_being_written(&file))
+    weir_files::open(path).is_ok_and(|file| weir_sys::file::is_being_written(&file))
 }
 
 #[cfg(test)]

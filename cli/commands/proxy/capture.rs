@@ -76,8 +76,8 @@ impl Capture {
 pub(super) fn share_trust(share_dir: &Path, added_roots: &str) -> Result<String, CliError> {
     let file =
         std::path::absolute(share_dir.join("ca-bundle.pem")).map_err(CliError::cannot("find the working directory"))?;
-    let roots = weir_sandbox::system_roots();
+    let roots = weir_native::system_roots();
     super::publish(&file, &format!("{}\n{added_roots}", String::from_utf8_lossy(&roots)))?;
     let line = |name: &str| environment::shell_assignment(name, &file.display().to_string());
-    Ok(weir_sandbox::TRUST_VARIABLES.map(line).concat())
+    Ok(weir_native::TRUST_VARIABLES.map(line).concat())
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::runtime::Handle;
 use weir_advisor::{Advisor, Answer, Question, wrapped};
-use weir_sandbox::Console;
+use weir_native::Console;
 use weir_text::escape_to_ascii;
 
 use crate::error::CliError;

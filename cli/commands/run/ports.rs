@@ -9,9 +9,9 @@ use std::sync::Arc;
 use tokio::net::TcpSocket;
 use weir_daemon::Daemon;
 use weir_daemon::runtime::listen;
+use weir_native::{NativeSandbox, RESERVED_PORTS};
 use weir_net::AsyncTransport;
 use weir_policy::AllowFlag;
-use weir_sandbox::{NativeSandbox, RESERVED_PORTS};
 use weir_supervisor::Supervisor;
 
 use crate::error::CliError;

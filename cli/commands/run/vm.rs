@@ -14,8 +14,8 @@ use weir_daemon::backend::vm::Connection;
 use weir_daemon::paths::state_dir;
 use weir_daemon::runtime::catch_signal;
 use weir_limits::Limits;
-use weir_sandbox::vm::{ConflictReport, CopyPlan, ImageStore, RunStore, Vm, VmRun};
-use weir_sandbox::{ExecCommand, PlanOptions};
+use weir_native::{ExecCommand, PlanOptions};
+use weir_vm::{ConflictReport, CopyPlan, ImageStore, RunStore, Vm, VmRun};
 
 use super::{Args, describe};
 use crate::commands::recover;
@@ -65,7 +65,7 @@ pub(super) fn run(args: &Args, spec: PlanOptions, loaded: LoadedConfig) -> Resul
 /// The thread that brings the changes back. It exists before the command starts, when a thread can surely be had.
 struct CopyBack {
     start: oneshot::Sender<()>,
-    outcome: oneshot::Receiver<Result<ConflictReport, weir_sandbox::vm::VmError>>,
+    outcome: oneshot::Receiver<Result<ConflictReport, weir_vm::VmError>>,
     interrupted: Arc<AtomicBool>,
 }
 

@@ -6,7 +6,7 @@ use weir_backend::{ClaimedSandbox, SandboxInstance, Suspension};
 use weir_daemon::backend::native as confine;
 use weir_daemon::fleet::Membership;
 use weir_daemon::{Daemon, LoadedConfig, environment};
-use weir_sandbox::{Error, HomeMode, LongLivedSandbox, PlanOptions, ResourceLimits, SandboxPlan};
+use weir_native::{Error, HomeMode, LongLivedSandbox, PlanOptions, ResourceLimits, SandboxPlan};
 use weir_supervisor::Supervisor;
 
 use super::venvs;

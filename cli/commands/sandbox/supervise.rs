@@ -13,7 +13,7 @@ use super::{native, vm};
 use crate::error::CliError;
 
 pub(super) fn run(id: &str, new: bool) -> Result<ExitCode, CliError> {
-    weir_sandbox::detach();
+    weir_sys::process::detach();
     let Some(resident) = ClaimedSandbox::claim(&state_dir()?, id, new).map_err(CliError::new)? else {
         return Ok(ExitCode::from(EXIT_ALREADY_CLAIMED));
     };

@@ -8,8 +8,8 @@ use weir_backend::{ClaimedSandbox, SandboxInstance, Suspension};
 use weir_daemon::paths::state_dir;
 use weir_daemon::{Daemon, environment};
 use weir_net::CertificateAuthority;
-use weir_sandbox::vm::{ChannelStream, GuestAccount, ImageStore, Vm, VmStart, VmStorage};
 use weir_supervisor::Supervisor;
+use weir_vm::{ChannelStream, GuestAccount, ImageStore, Vm, VmStart, VmStorage};
 
 use crate::error::CliError;
 

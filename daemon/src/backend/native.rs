@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use tokio::net::{TcpListener, UdpSocket};
-use weir_net::CertificateAuthority;
-use weir_sandbox::{
+use weir_native::{
     FilesystemPolicy, NativeSandbox, PlanOptions, PrespawnedInit, RefusedPorts, SandboxPlan, SandboxSockets,
 };
+use weir_net::CertificateAuthority;
 use weir_supervisor::{CallerSource, Supervisor};
 
 use crate::config::inputs::LoadedConfig;
@@ -58,7 +58,7 @@ pub fn marks(
 /// What a workload trusts beside the system's roots, in PEM: the supervisor's CA, and then the operator's own roots,
 /// which its clients meet wherever weir does not terminate TLS.
 pub fn added_roots(ca: &CertificateAuthority, assembly: &Daemon) -> String {
-    ca.certificate_pem() + &weir_sandbox::certificates_pem(&assembly.loaded.config.trust.extra_roots())
+    ca.certificate_pem() + &weir_native::certificates_pem(&assembly.loaded.config.trust.extra_roots())
 }
 
 /// Starts the sandbox, and serves its connections for as long as `main` takes.

@@ -9,11 +9,11 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use weir_limits::Limits;
 use weir_net::{AsyncTransport, CertificateAuthority};
-use weir_sandbox::vm::guest::CallerLookup;
-use weir_sandbox::vm::{self, ChannelStream, GuestConnection, Vm};
 use weir_supervisor::{
     CallerResolver, CallerSource, GuestConnection as IncomingConnection, ListenerKind, ReportedCaller, Supervisor,
 };
+use weir_vm::guest::CallerLookup;
+use weir_vm::{self as vm, ChannelStream, GuestConnection, Vm};
 
 use crate::daemon::Daemon;
 use crate::error::DaemonError;
