@@ -9,6 +9,7 @@
 //! GIT/weir/         every run holds a shared lock on it, and the last to leave moves the file back
 //!     config
 //!     lock          serialises the runs' own changes
+//!     own-lock      a hard link to `config.lock` while weir holds that, so that a killed run's lock can be told from git's
 //! ```
 
 use std::ffi::OsStr;
@@ -23,6 +24,7 @@ use crate::directory::{Directory, FileId};
 /// The name of the directory, in the git directory, that the configuration is moved to.
 pub(crate) const DIRECTORY_NAME: &str = "weir";
 const LINK_TARGET: &str = "weir/config";
+const OWN_LOCK: &str = "own-lock";
 const RETRY_DELAY: Duration = Duration::from_millis(2);
 /// How long the last run waits for a git that is writing, before it leaves the relocation for the next run to undo.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(100);
@@ -58,6 +60,11 @@ impl ConfigRelocation {
         })?;
 
         let relocation = ConfigRelocation { git, inner, shared_lock, timeout };
+        if relocation.inner.entry_metadata(OWN_LOCK).is_some()
+            && let Ok(_lock) = relocation.lock_exclusive()
+        {
+            relocation.remove_own_lock();
+        }
         relocation.relocate()?;
         Ok(relocation)
     }
@@ -84,17 +91,19 @@ impl ConfigRelocation {
     pub(crate) fn edit(&self, max_bytes: usize, change: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
         let _lock = self.lock_exclusive()?;
         let holder = if is_relocated(&self.git) { &self.inner } else { &self.git };
-        let lock = self.lock_config(holder)?;
+        let lock = self.lock_config(holder, self.timeout)?;
         let replace = || {
             let unreadable = || io::Error::other("it is too large, or not a regular file");
             let text = holder.read("config", max_bytes).ok_or_else(unreadable)?;
             holder.write_and_sync(lock, holder.entry_path("config").symlink_metadata()?.mode(), &change(&text))?;
             fs::rename(holder.entry_path("config.lock"), holder.entry_path("config"))
         };
-        if let Err(error) = replace() {
+        let replaced = replace();
+        if replaced.is_err() {
             let _ = fs::remove_file(holder.entry_path("config.lock"));
-            return Err(error);
         }
+        self.remove_own_lock();
+        replaced?;
         File::open(holder.fd_path())?.sync_all()
     }
 
@@ -107,10 +116,32 @@ impl ConfigRelocation {
         Ok(lock)
     }
 
-    /// Takes git's lock on the configuration in `holder`, by creating `config.lock`.
-    fn lock_config(&self, holder: &Directory) -> io::Result<File> {
-        let create = || File::options().write(true).create_new(true).mode(0o600).open(holder.entry_path("config.lock"));
-        retry(self.timeout, &holder.path.join("config.lock"), create)
+    /// Takes git's lock on the configuration in `holder`, by creating `config.lock`. No other run may be changing the configuration.
+    fn lock_config(&self, holder: &Directory, timeout: Duration) -> io::Result<File> {
+        self.remove_own_lock();
+        let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
+        let own_lock = self.inner.entry_path(OWN_LOCK);
+        let config_lock = holder.entry_path("config.lock");
+        let file = create(&own_lock)?;
+
+        let take = || match fs::hard_link(&own_lock, &config_lock) {
+            Ok(()) => file.try_clone(),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(error),
+            // The file system has no hard links.
+            Err(_) => create(&config_lock),
+        };
+        retry(timeout, &holder.path.join("config.lock"), take).inspect_err(|_| self.remove_own_lock())
+    }
+
+    /// Removes `own-lock`, and any `config.lock` that is the same file. No other run may be changing the configuration, so such a lock is left from a run that was killed.
+    fn remove_own_lock(&self) {
+        let Some(own_lock) = self.inner.entry_metadata(OWN_LOCK) else { return };
+        for holder in [&self.inner, &self.git] {
+            if holder.entry_metadata("config.lock").is_some_and(|lock| FileId::of(&lock) == FileId::of(&own_lock)) {
+                let _ = fs::remove_file(holder.entry_path("config.lock"));
+            }
+        }
+        let _ = fs::remove_file(self.inner.entry_path(OWN_LOCK));
     }
 
     /// Gives up this process's share, and moves the configuration back. Fails while another process has a share.
@@ -122,8 +153,7 @@ impl ConfigRelocation {
         }
 
         if is_relocated(&self.git) {
-            let create = || File::options().write(true).create_new(true).open(self.inner.entry_path("config.lock"));
-            retry(RELEASE_TIMEOUT, &self.inner.path, create)?;
+            self.lock_config(&self.inner, RELEASE_TIMEOUT)?;
             if let Err(error) = fs::rename(self.inner.entry_path("config"), self.git.entry_path("config")) {
                 let _ = fs::remove_file(self.inner.entry_path("config.lock"));
                 return Err(error);
@@ -193,5 +223,34 @@ fn retry<T>(timeout: Duration, path: &Path, mut attempt: impl FnMut() -> io::Res
             return Err(io::Error::new(ErrorKind::TimedOut, cause));
         }
         std::thread::sleep(RETRY_DELAY.mul_f32(1.0 + 4.0 * fastrand::f32()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_killed_runs_config_lock_is_removed_and_gits_own_is_kept() {
+        let scratch = tempfile::tempdir().unwrap();
+        let git = scratch.path().canonicalize().unwrap();
+        let config_lock = git.join("weir/config.lock");
+        fs::write(git.join("config"), "old").unwrap();
+
+        // A run that is killed never removes the lock that it has taken.
+        let killed = ConfigRelocation::acquire(&git, Duration::ZERO).unwrap();
+        killed.lock_config(&killed.inner, Duration::ZERO).unwrap();
+        assert!(config_lock.exists());
+        let next = ConfigRelocation::acquire(&git, Duration::ZERO).unwrap();
+        assert!(!config_lock.exists());
+
+        fs::write(&config_lock, "").unwrap();
+        assert_eq!(next.edit(100, |_| b"new".to_vec()).unwrap_err().kind(), ErrorKind::TimedOut);
+        fs::remove_file(&config_lock).unwrap();
+        next.edit(100, |_| b"new".to_vec()).unwrap();
+
+        drop((killed, next));
+        assert_eq!(fs::read(git.join("config")).unwrap(), b"new");
+        assert_eq!(fs::read_dir(&git).unwrap().count(), 1);
     }
 }
