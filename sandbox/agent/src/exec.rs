@@ -42,7 +42,6 @@ pub(super) async fn run(
         Err(error) => return send(&mut writer, output::Kind::NotStarted(errno_of(&error))).await,
     };
     let group = ProcessGroup::of_child(&child);
-    // The caller sends one piece, and waits until it has been taken.
 
     // The caller sends one chunk of input, and waits for its acknowledgement before sending the next.
     let (input_sender, input_receiver) = mpsc::channel(1);

@@ -77,7 +77,7 @@ impl GitGuard {
     pub fn new(options: GuardOptions<'_>, mounts: &mut dyn SandboxMounts, limits: &Limits) -> GitGuard {
         let GuardOptions { project, access, writable_paths, user_settings, command } = options;
         let is_direct = access == ProjectAccess::Direct;
-        let began = Timestamp::coarse();
+        let started = Timestamp::coarse();
         let mut record = RunRecord::new(&project.state_dir, &project.root);
         let before = scan(&project, limits);
 
@@ -111,7 +111,7 @@ impl GitGuard {
             record,
             abandoned: Vec::new(),
             before,
-            started: began,
+            started,
             earlier_findings: String::new(),
             keeps_record: false,
         }

@@ -181,7 +181,7 @@ fn is_safe_work_tree(git: &Path, tree: &[u8], project: &Project) -> bool {
     project.git_dir.as_deref() != Some(git)
         && !git.starts_with(&tree)
         && !tree.starts_with(git)
-        && tree.strip_prefix(&project.root).is_ok_and(|within| within.iter().all(|part| part != ".git"))
+        && tree.strip_prefix(&project.root).is_ok_and(|relative| relative.iter().all(|part| part != ".git"))
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ mod protocol;
 mod quarantine_log;
 mod remount;
 mod trusted;
+mod violation;
 mod watcher;
 mod watches;
 

@@ -49,8 +49,8 @@ pub(crate) struct ProjectMove {
 impl ProjectMove {
     /// Rewrites `path`, if it is in the project, to the project's new location.
     pub(crate) fn apply(&self, path: &mut PathBuf) {
-        if let Ok(within) = path.strip_prefix(&self.from) {
-            *path = self.to.iter().chain(within).collect();
+        if let Ok(relative) = path.strip_prefix(&self.from) {
+            *path = self.to.iter().chain(relative).collect();
         }
     }
 

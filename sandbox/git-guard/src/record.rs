@@ -55,7 +55,7 @@ struct RepositoryId {
 
 impl RepositoryId {
     fn of(git: &Path) -> io::Result<RepositoryId> {
-        git.metadata().map(|found| RepositoryId { inode: found.ino(), born: found.created().ok() })
+        git.metadata().map(|metadata| RepositoryId { inode: metadata.ino(), born: metadata.created().ok() })
     }
 }
 

@@ -74,8 +74,8 @@ impl Report {
 
     /// Returns `path` relative to the project, escaped for a terminal.
     pub(crate) fn display_path(&self, path: &Path) -> String {
-        let within = path.strip_prefix(&self.root).ok().filter(|rest| !rest.as_os_str().is_empty());
-        Escaped(&within.unwrap_or(path).to_string_lossy()).to_string()
+        let relative = path.strip_prefix(&self.root).ok().filter(|rest| !rest.as_os_str().is_empty());
+        Escaped(&relative.unwrap_or(path).to_string_lossy()).to_string()
     }
 }
 

@@ -100,8 +100,8 @@ mod tests {
         assert_eq!(Repository::discover(&tree.join("src"), &[]).git_dir, None);
 
         fs::write(entry.join("gitdir"), format!("{}/.git\n", tree.display())).unwrap();
-        let found = Repository::discover(&tree.join("src"), &[]);
-        assert_eq!((found.root, found.git_dir), (tree.clone(), Some(dir.join("main/.git"))));
+        let repository = Repository::discover(&tree.join("src"), &[]);
+        assert_eq!((repository.root, repository.git_dir), (tree.clone(), Some(dir.join("main/.git"))));
         assert_eq!(Repository::discover(&tree.join("src"), &[&tree]).root, tree.join("src"));
     }
 }

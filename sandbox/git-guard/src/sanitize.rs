@@ -54,8 +54,9 @@ pub fn sanitize_config(text: &[u8], can_sign: bool) -> SanitizedConfig {
 /// For text that cannot be parsed but may contain a secret, it returns an empty configuration.
 pub fn without_secrets(text: &[u8]) -> Option<String> {
     if Config::parse(text).is_none() {
-        return exclusion::may_contain_secret(&String::from_utf8_lossy(text)).then(String::new);
+        let is_suspect = exclusion::may_contain_secret(&String::from_utf8_lossy(text));
+        return if is_suspect { Some(String::new()) } else { None };
     }
     let clean = sanitize_config(text, true).text;
-    (clean != text).then(|| String::from_utf8_lossy(&clean).into_owned())
+    if clean == text { None } else { Some(String::from_utf8_lossy(&clean).into_owned()) }
 }

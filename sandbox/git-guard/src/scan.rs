@@ -2,6 +2,7 @@
 //!
 //! The git guard scans once before the command starts and once after it ends, and compares the two results. The scan is breadth-first, and stops at `sandbox.review_entries` entries or `sandbox.review_bytes` of memory.
 
+mod file;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 use weir_limits::sandbox::{REVIEW_BYTES, REVIEW_ENTRIES};
 use weir_limits::{Exceeded, Limits};
 
+pub(crate) use self::file::{FileKind, ScannedFile};
 use crate::directory::{Directory, is_quarantined, read_no_follow};
 use crate::project::Project;
 use crate::relocation;
@@ -46,49 +48,6 @@ const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
 const CACHES: [&str; 6] = ["node_modules", "target", ".venv", "venv", "__pycache__", ".cache"];
 /// The approximate memory that an entry uses in addition to its path and its text.
 const ENTRY_OVERHEAD: usize = 128;
-
-/// The reason why a scanned file matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FileKind {
-    /// A repository's `config` or `config.worktree`.
-    GitConfig,
-    /// A hook, or a link among git's own files.
-    Hook,
-    /// A `.git` file or link, or a `commondir`, that leads to a repository which has been scanned too.
-    Pointer,
-    /// A `.git` file or link, or a `commondir`, that leads anywhere else.
-    StrayPointer,
-    /// A file that a tool other than git runs or reads. It may be tracked, so its changes are only shown.
-    ToolConfig,
-    /// A directory that cannot be listed.
-    Unlistable,
-}
-
-/// One file, as a scan found it.
-#[derive(Debug)]
-pub(crate) struct ScannedFile {
-    pub(crate) kind: FileKind,
-    /// The file's content or the link's target, or `None` if it did not fit in the scan's memory.
-    pub(crate) text: Option<Vec<u8>>,
-    pub(crate) mode: u32,
-    pub(crate) stamp: ChangeStamp,
-}
-
-impl ScannedFile {
-    /// Returns whether the file is a symbolic link.
-    pub(crate) fn is_link(&self) -> bool {
-        self.mode & libc::S_IFMT == libc::S_IFLNK
-    }
-
-    /// Returns whether the two are the same version of a file. It compares stamps if either text is missing.
-    pub(crate) fn matches(&self, other: &ScannedFile) -> bool {
-        let same_content = match (&self.text, &other.text) {
-            (Some(ours), Some(theirs)) => ours == theirs,
-            _ => self.stamp == other.stamp,
-        };
-        same_content && self.kind == other.kind && self.mode == other.mode
-    }
-}
 
 /// The result of one scan.
 #[derive(Debug, Default)]

@@ -44,7 +44,7 @@ pub enum Error {
          to {target}; list the real path instead, if you mean to share it"
     )]
     UntrustedSymlink {
-        /// The link.
+        /// The symbolic link.
         link: PathBuf,
         /// Where the listed path ends up.
         target: PathBuf,

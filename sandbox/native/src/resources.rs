@@ -32,7 +32,10 @@ impl ResourceLimits {
 
     /// Returns only the limits that the operator file or the policy sets.
     pub fn configured(settings: &Settings) -> Self {
-        Self::from_fn(|limit| (settings.layer(limit) != Layer::Platform).then(|| settings.get(limit)))
+        Self::from_fn(|limit| match settings.layer(limit) {
+            Layer::Platform => None,
+            _ => Some(settings.get(limit)),
+        })
     }
 
     fn from_fn(value_of: impl Fn(Limit) -> Option<u64>) -> Self {

@@ -12,20 +12,20 @@ use std::time::Duration;
 
 use super::activity::ActivityTracker;
 use super::git_file::{FileVersion, GitFile, MAX_ATTEMPTS};
-use super::git_paths::{is_in_modules_or_worktrees, is_symlink_probe, is_too_deep};
+use super::git_paths::{is_in_modules_or_worktrees, is_symlink_probe};
 use super::protocol::{MonitorConfig, MonitorOutcome};
 use super::quarantine_log::QuarantineLog;
 use super::trusted::TrustedFiles;
+use super::violation::find_violation;
 use super::watcher::Watcher;
 use super::watches::WatchKind;
 use crate::config::Settings;
 use crate::directory::{Directory, FileId, is_quarantined};
-use crate::harmless::{ConfigChanges, is_lfs_hook, is_preference};
 use crate::project::{Project, ProjectMove};
-use crate::report::{REVIEW_ADVICE, format_settings};
+use crate::relocation;
+use crate::report::REVIEW_ADVICE;
 use crate::sensitive::{GitRole, SensitivePath};
 use crate::stamp::Timestamp;
-use crate::{relocation, repository};
 
 /// The depth to which a hooks directory is checked. git runs only what is directly in it, but a hook may run files in a subdirectory.
 const HOOK_DEPTH: usize = 3;
@@ -56,13 +56,6 @@ pub(crate) struct Enforcer {
     trusted: TrustedFiles,
     /// The harmless changes to the configurations that existed at the start, for the report.
     accepted: HashMap<PathBuf, Settings>,
-}
-
-/// The reason why a file may not stay, and what is to replace it.
-struct Violation {
-    replacement: Option<FileVersion>,
-    /// The offending settings, for the report.
-    details: Vec<String>,
 }
 
 impl Enforcer {
@@ -159,8 +152,12 @@ impl Enforcer {
     }
 
     /// Trusts a protected file's current version, provided that `is_still_protected` holds after the file has been read.
-    pub(crate) fn trust_protected_file(&mut self, obeyed: &SensitivePath, is_still_protected: impl FnOnce() -> bool) {
-        let Some(file) = self.open_git_file(&obeyed.path, obeyed.role) else { return };
+    pub(crate) fn trust_protected_file(
+        &mut self,
+        sensitive: &SensitivePath,
+        is_still_protected: impl FnOnce() -> bool,
+    ) {
+        let Some(file) = self.open_git_file(&sensitive.path, sensitive.role) else { return };
         if let Some(version) = file.read(self.max_file_bytes)
             && is_still_protected()
         {
@@ -241,7 +238,10 @@ impl Enforcer {
                 return self.trust(&file, current, true);
             }
 
-            let Some(violation) = self.find_violation(&file, &current) else { return };
+            let known = self.trusted.get(&file.key);
+            let Some(violation) = find_violation(&file, &current, known, &self.project, &mut self.accepted) else {
+                return;
+            };
             if self.activity.is_idle_since(current.stamp.changed) {
                 return self.trust(&file, current, false);
             }
@@ -304,75 +304,6 @@ impl Enforcer {
         if self.trusted.insert(&file.key, version, is_first) {
             self.accepted.remove(&file.path);
         }
-    }
-
-    /// Returns what is wrong with the `current` version of a file, or `None` if it may stay.
-    fn find_violation(&mut self, file: &GitFile, current: &FileVersion) -> Option<Violation> {
-        let known = self.trusted.get(&file.key);
-        if known.is_some_and(|known| known.contains(current)) {
-            return None;
-        }
-        // A file is empty for a moment whenever it is written.
-        if current.is_file() && current.text.as_ref().is_some_and(Vec::is_empty) {
-            return None;
-        }
-
-        // If only a pointer's target has changed, there is no better version to restore.
-        let latest = known.map(|known| &known.latest);
-        let earlier = latest.filter(|latest| latest.text != current.text || latest.mode != current.mode);
-        let revert_file = Violation { replacement: earlier.cloned(), details: Vec::new() };
-        match file.role {
-            GitRole::Hook if current.is_file() && current.text.as_deref().is_some_and(is_lfs_hook) => None,
-            GitRole::Pointer if self.is_safe_pointer(file, current) => None,
-            GitRole::Hook | GitRole::Pointer => Some(revert_file),
-            GitRole::Config => {
-                let Some(config) = current.config() else { return Some(revert_file) };
-                let first = known.and_then(|known| known.first.as_ref()).map(FileVersion::settings).unwrap_or_default();
-                let before = known.map(|known| known.latest.settings()).unwrap_or_default();
-                let git = file.path.parent()?;
-                let ConfigChanges { harmless, mut other } =
-                    ConfigChanges::between(&before, &config.settings(), git, &self.project);
-                other.retain(|key, values| !values.is_empty() && !is_preference(key) && first.get(key) != Some(values));
-                if known.is_some() {
-                    self.accepted.insert(file.path.clone(), harmless);
-                }
-                if other.is_empty() {
-                    return None;
-                }
-
-                // Only the offending settings are reverted, so the harmless ones stay.
-                let undone = other.keys().map(|key| (key.clone(), before.get(key).cloned().unwrap_or_default()));
-                let replacement = FileVersion { text: Some(config.with_changes(&undone.collect())), ..current.clone() };
-                Some(Violation { replacement: Some(replacement), details: format_settings(&other) })
-            }
-        }
-    }
-
-    /// Returns whether a `.git` file or a `commondir` leads somewhere safe. Every repository in the project is checked, so it may lead to any of them.
-    fn is_safe_pointer(&self, file: &GitFile, current: &FileVersion) -> bool {
-        let Some(text) = &current.text else { return false };
-        let Some(parent) = file.path.parent() else { return false };
-        let is_inside = |target: &PathBuf| self.project.contains(target) && !is_too_deep(target, &self.project);
-        if file.name != ".git" {
-            let is_worktree = parent.parent().is_some_and(|ancestor| ancestor.ends_with("worktrees"));
-            return current.is_file()
-                && text == b"../..\n"
-                && is_worktree
-                && current.target.as_ref().is_some_and(is_inside);
-        }
-        // git rejects a `.git` file that lacks this prefix.
-        if current.is_file() && !text.starts_with(b"gitdir: ") {
-            return true;
-        }
-
-        // The user may add a worktree of another repository here, which the sandbox cannot make point back.
-        let points_back = |target: &PathBuf| {
-            !target.starts_with(&self.project.state_dir) && repository::linked_git_dir(parent).is_some()
-        };
-        current
-            .target
-            .as_ref()
-            .is_some_and(|target| is_inside(target) || (!self.project.contains(target) && points_back(target)))
     }
 }
 

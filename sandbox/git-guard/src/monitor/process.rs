@@ -127,8 +127,8 @@ impl Monitor {
                 // A command that becomes idle mostly does so early, so samples are frequent at first.
                 next_sample = now + ((now - started) / 8).clamp(RECHECK_INTERVAL / 100, RECHECK_INTERVAL / 2);
             }
-            if !is_busy && let Some(began) = recheck_started.take() {
-                next_recheck = now + RECHECK_INTERVAL.max(RECHECK_BACKOFF * (now - began));
+            if !is_busy && let Some(recheck_start) = recheck_started.take() {
+                next_recheck = now + RECHECK_INTERVAL.max(RECHECK_BACKOFF * (now - recheck_start));
             }
             if now >= next_recheck && !is_busy {
                 self.enforcer.watcher.recheck();

@@ -48,7 +48,7 @@ impl ExecCommand {
     /// Returns the request that starts the command.
     pub fn request(&self) -> control::Exec {
         let bytes = |text: &OsStr| Bytes::copy_from_slice(text.as_bytes());
-        let window = has_terminal().then(window_size);
+        let window = if has_terminal() { Some(window_size()) } else { None };
         let mut term = None;
         if window.is_some() {
             term = std::env::var_os("TERM").map(|value| ("TERM".into(), value));

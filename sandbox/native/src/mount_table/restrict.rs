@@ -76,8 +76,8 @@ impl MountTable {
             _ => return,
         };
 
-        let is_needed = |above: &Path| WRITABLE_HOME_DIRECTORIES.iter().any(|name| above == self.home.join(name));
-        let ancestors = project.ancestors().skip(1).take_while(|above| above != top && !is_needed(above));
+        let is_needed = |ancestor: &Path| WRITABLE_HOME_DIRECTORIES.iter().any(|name| ancestor == self.home.join(name));
+        let ancestors = project.ancestors().skip(1).take_while(|ancestor| ancestor != top && !is_needed(ancestor));
         let ancestors: Vec<&Path> = ancestors.collect();
         let Some(outermost) = ancestors.last() else { return };
 

@@ -124,7 +124,7 @@ impl ToolchainFinder<'_> {
         if let Some(root) = self.version_manager_root(programs) {
             return self.add(&ResolvedPath::new(&root));
         }
-        if let Some(packages) = programs.ancestors().filter(|above| above.ends_with("node_modules")).last() {
+        if let Some(packages) = programs.ancestors().filter(|ancestor| ancestor.ends_with("node_modules")).last() {
             return self.add(&ResolvedPath::new(packages));
         }
         if !programs.ends_with("bin") {

@@ -80,7 +80,7 @@ impl Signing {
 
 /// Returns the private key that ssh-keygen would use next to `key`, if `key` is a public key.
 fn private_key_for(key: &Path) -> Option<PathBuf> {
-    (key.extension()? == "pub").then(|| key.with_extension(""))
+    if key.extension()? == "pub" { Some(key.with_extension("")) } else { None }
 }
 
 /// Reads the user's system and global settings. The repository's `local_entries` only add to what is known about signing and LFS.
