@@ -140,7 +140,9 @@ impl RunRecord {
 
     /// Writes and locks the record. `texts` has one configuration for each of `self.configs`.
     pub(crate) fn create(&mut self, before: &ProjectScan, texts: &[Vec<u8>]) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(self.shared_dir())?;
+        // Outside a repository there are no copies to share, and each directory costs time at start and at exit.
+        let innermost = if texts.is_empty() { self.directory.clone() } else { self.shared_dir() };
+        DirBuilder::new().recursive(true).mode(0o700).create(innermost)?;
         self.lock.insert(File::open(&self.directory)?).lock()?;
         for (index, text) in texts.iter().enumerate() {
             fs::write(self.directory.join(copy_name(index)), text)?;

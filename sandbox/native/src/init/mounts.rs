@@ -70,13 +70,15 @@ impl NewRoot {
         let bundle = create_file(&top, Path::new(TRUST_BUNDLE), 0o444).during(SetupStep::Root)?;
         let mut root = NewRoot { top, bundle, to_seal: Vec::new() };
         let mut trees = trees.into_iter();
+        let mut parent = None;
         for (number, mount) in config.mounts.iter().enumerate() {
             let step = if mount.source == MountSource::Proc { SetupStep::Proc } else { SetupStep::Mount };
             let tree = match &mount.source {
                 MountSource::Host { .. } => Some(trees.next().ok_or_else(unexpected_message)?),
                 other => root.create_mount(other, number, config.scratch_bytes).during_at(step, &mount.target)?,
             };
-            root.attach(mount, tree)?;
+            let opened = MountParent::open(&root.top, mount, parent.take())?;
+            attach(mount, tree, &parent.insert(opened).directory)?;
         }
         rustix::process::umask(umask);
 
@@ -147,28 +149,52 @@ impl NewRoot {
         };
         Ok(Some(tree))
     }
+}
 
-    /// Creates the mount point if the mount asks for that, and attaches `tree` to it.
-    fn attach(&self, mount: &Mount, tree: Option<OwnedFd>) -> Result<(), Error> {
-        let target = &mount.target;
-        let name = target.file_name().unwrap_or_default();
-        let parent = open_parent(&self.top, target, mount.create).during_at(SetupStep::MountPoint, target)?;
-        if mount.create {
-            let created = match (&mount.source, &tree) {
-                (MountSource::Symlink(text), _) => rustix::fs::symlinkat(text, &parent, name),
-                (_, Some(tree)) if file_type(tree) == Ok(FileType::Directory) => {
-                    rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755))
-                }
-                _ => rustix::fs::mknodat(&parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0),
-            };
-            ignore_exists(created).during_at(SetupStep::MountPoint, target)?;
+/// The open directory that contains a mount's target.
+struct MountParent<'a> {
+    /// The mount for which the directory was opened.
+    mount: &'a Mount,
+    directory: OwnedFd,
+}
+
+impl<'a> MountParent<'a> {
+    /// Opens the parent of `mount`, or reuses that of the `previous` mount.
+    ///
+    /// Mounts are sorted by path, so most have the same parent as the one before, and that mount cannot have covered its own parent.
+    fn open(top: &OwnedFd, mount: &'a Mount, previous: Option<MountParent<'a>>) -> Result<MountParent<'a>, Error> {
+        if let Some(previous) = previous
+            && previous.mount.target.parent() == mount.target.parent()
+            && previous.mount.create == mount.create
+        {
+            return Ok(previous);
         }
-
-        let Some(tree) = tree else { return Ok(()) };
-        // If the target is a symbolic link, as /etc/resolv.conf often is, the mount covers the link instead of following it.
-        let attached = rustix::mount::move_mount(tree, "", parent, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
-        attached.during_at(if mount.create { SetupStep::MountPoint } else { SetupStep::Mount }, target)
+        let directory =
+            open_parent(top, &mount.target, mount.create).during_at(SetupStep::MountPoint, &mount.target)?;
+        Ok(MountParent { mount, directory })
     }
+}
+
+/// Creates the mount point in the directory `parent` if the mount asks for that, and attaches `tree` to it.
+fn attach(mount: &Mount, tree: Option<OwnedFd>, parent: &OwnedFd) -> Result<(), Error> {
+    let target = &mount.target;
+    let name = target.file_name().unwrap_or_default();
+
+    if mount.create {
+        let created = match (&mount.source, &tree) {
+            (MountSource::Symlink(text), _) => rustix::fs::symlinkat(text, parent, name),
+            (_, Some(tree)) if file_type(tree) == Ok(FileType::Directory) => {
+                rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755))
+            }
+            _ => rustix::fs::mknodat(parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0),
+        };
+        ignore_exists(created).during_at(SetupStep::MountPoint, target)?;
+    }
+
+    let Some(tree) = tree else { return Ok(()) };
+    // If the target is a symbolic link, as /etc/resolv.conf often is, the mount covers the link instead of following it.
+    let attached = rustix::mount::move_mount(tree, "", parent, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH);
+    attached.during_at(if mount.create { SetupStep::MountPoint } else { SetupStep::Mount }, target)
 }
 
 /// Opens the directory that contains `target`, and with `create` makes the missing directories on the way.
