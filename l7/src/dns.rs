@@ -1,4 +1,4 @@
-//! Reading a DNS query and writing its answer.
+//! This module parses the queries that a sandbox sends to the supervisor's name server, and encodes the responses.
 
 use std::net::IpAddr;
 
@@ -8,78 +8,86 @@ pub use hickory_proto::rr::{RData, RecordType};
 use weir_limits::Limits;
 use weir_limits::egress::QUERY_BYTES;
 
-use crate::Host;
+use crate::host::Host;
 
-/// How long a client may keep an answer, in seconds. It is short because a reload may change the answer.
+/// A client may cache an answer for this long. The time is short because a reload may change the answer.
 const TTL_SECONDS: u32 = 10;
-/// The largest answer that every client takes over UDP (RFC 1035, section 2.3.4).
+/// Every client accepts a UDP response of this size (RFC 1035, section 2.3.4).
 const MAX_UDP_BYTES: usize = 512;
+/// This is the QR bit, in the third byte of a message.
+const RESPONSE_FLAG: u8 = 0x80;
+/// This is the RD bit, in the third byte of a message.
+const RECURSION_DESIRED_FLAG: u8 = 0x01;
 
-/// What a message from a client turned out to be.
+/// A DNS message from a client, classified by what the server must do with it.
 pub enum DnsMessage {
-    /// A question about a host name.
+    /// The message is a query about a host name, whose answer depends on the policy.
     Question(DnsQuestion),
-    /// Something that has only one possible answer, which is given here.
+    /// The message is malformed or unsupported, so it has only one possible response, which is encoded here.
     Answered(Vec<u8>),
-    /// A response or a fragment, which must get no answer.
+    /// The message is a response, or is too short to have an id, and must not be answered.
     Ignored,
 }
 
 /// A client's question about a host name, in the Internet class.
 pub struct DnsQuestion {
-    /// The name that is asked about.
+    /// The name that the client asks about.
     pub name: Host,
-    /// The type of record that is wanted.
+    /// The type of record that the client wants.
     pub record_type: RecordType,
     id: u16,
     recursion_desired: bool,
     query: Query,
 }
 
-/// What a question is answered with.
+/// The answer to a [`DnsQuestion`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum DnsReply {
-    /// The name exists, and has these records of the type. There may be none.
+    /// The name exists, and has these records of the requested type. The list may be empty.
     Records(Vec<RData>),
-    /// NXDOMAIN.
+    /// The name does not exist (NXDOMAIN).
     NoSuchName,
-    /// SERVFAIL.
+    /// The server could not answer (SERVFAIL).
     ServerFailure,
 }
 
-/// A name whose meaning RFC 6761 fixes, so that no name server is asked about it.
+/// A class of names whose meaning RFC 6761 fixes, so that no name server is asked about them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SpecialUse {
-    /// `localhost` and the names under it.
+    /// The name is `localhost`, or is under it.
     Loopback,
-    /// `invalid`, the names under it, and the zones under `arpa`, which name no hosts but in `home.arpa`.
+    /// The name is `invalid` or is under it, or is under `arpa`, where only `home.arpa` has hosts.
     Nonexistent,
 }
 
 impl DnsMessage {
-    /// Reads one message.
+    /// Parses one message. Over TCP, `bytes` must not include the length prefix.
     pub fn parse(bytes: &[u8], limits: &Limits) -> Self {
-        let [high, low, flags, ..] = *bytes else { return Self::Ignored };
-        let is_response = flags & 0x80 != 0;
-        if is_response {
+        // The id and the flags are read by hand, so that even a malformed query can be answered.
+        let [id_high, id_low, flags, ..] = *bytes else { return Self::Ignored };
+        if flags & RESPONSE_FLAG != 0 {
             return Self::Ignored;
         }
-        let id = u16::from_be_bytes([high, low]);
-        let recursion_desired = flags & 0x01 != 0;
+        let id = u16::from_be_bytes([id_high, id_low]);
+        let recursion_desired = flags & RECURSION_DESIRED_FLAG != 0;
         let answered = |code, query: Option<&Query>| {
             let mut response = new_response(id, recursion_desired, code);
             response.add_queries(query.cloned());
             response.to_vec().map_or(Self::Ignored, Self::Answered)
         };
 
-        let message = limits.check(QUERY_BYTES, bytes.len()).ok().and_then(|()| Message::from_vec(bytes).ok());
-        let Some(message) = message else { return answered(ResponseCode::FormErr, None) };
+        if limits.check(QUERY_BYTES, bytes.len()).is_err() {
+            return answered(ResponseCode::FormErr, None);
+        }
+        let Ok(message) = Message::from_vec(bytes) else { return answered(ResponseCode::FormErr, None) };
         if message.metadata.op_code != OpCode::Query {
             return answered(ResponseCode::NotImp, None);
         }
         let [query] = &message.queries[..] else { return answered(ResponseCode::FormErr, None) };
-        let Some(name) = Host::parse(&query.name().to_ascii()).ok().filter(|host| host.ip().is_none()) else {
-            return answered(ResponseCode::NXDomain, Some(query));
+
+        let name = match Host::parse(&query.name().to_ascii()) {
+            Ok(name) if name.ip().is_none() => name,
+            _ => return answered(ResponseCode::NXDomain, Some(query)),
         };
         if query.query_class() != DNSClass::IN {
             return answered(ResponseCode::NoError, Some(query));
@@ -95,7 +103,7 @@ impl DnsMessage {
 }
 
 impl DnsQuestion {
-    /// Writes the answer. Over UDP, it must then go through [`fit_datagram`].
+    /// Encodes the response to this question. Before it is sent over UDP, it must go through [`truncate_for_udp`].
     pub fn encode_response(&self, reply: DnsReply) -> Option<Vec<u8>> {
         let (code, records) = match reply {
             DnsReply::Records(records) => (ResponseCode::NoError, records),
@@ -104,25 +112,26 @@ impl DnsQuestion {
         };
         let mut response = new_response(self.id, self.recursion_desired, code);
         response.add_query(self.query.clone());
-        response.add_answers(
-            records.into_iter().map(|data| Record::from_rdata(self.query.name().clone(), TTL_SECONDS, data)),
-        );
+        for data in records {
+            response.add_answer(Record::from_rdata(self.query.name().clone(), TTL_SECONDS, data));
+        }
         response.to_vec().ok()
     }
 }
 
 impl DnsReply {
-    /// The name exists, and has no record of the type.
+    /// This reply says that the name exists, but has no record of the requested type.
     pub const EMPTY: Self = Self::Records(Vec::new());
 
-    /// One A or AAAA record.
+    /// Returns a reply with one A or AAAA record.
     pub fn address(address: impl Into<IpAddr>) -> Self {
-        Self::Records(vec![address.into().into()])
+        let address: IpAddr = address.into();
+        Self::Records(vec![RData::from(address)])
     }
 }
 
 impl SpecialUse {
-    /// The special use of `host`, if it has one.
+    /// Returns the special use of `host`, or `None` for an ordinary name.
     pub fn of(host: &Host) -> Option<Self> {
         let mut labels = host.as_str().rsplit('.');
         match labels.next()? {
@@ -134,12 +143,13 @@ impl SpecialUse {
     }
 }
 
-/// Replaces an answer that is too large for UDP with one that tells the client to ask again over TCP.
-pub fn truncate_for_udp(answer: Vec<u8>) -> Option<Vec<u8>> {
-    if answer.len() <= MAX_UDP_BYTES {
-        return Some(answer);
+/// Replaces a response that is too large for UDP with a truncated one, which tells the client to retry over TCP.
+pub fn truncate_for_udp(response: Vec<u8>) -> Option<Vec<u8>> {
+    if response.len() <= MAX_UDP_BYTES {
+        return Some(response);
     }
-    Message::from_vec(&answer).ok()?.truncate().to_vec().ok()
+    let message = Message::from_vec(&response).ok()?;
+    message.truncate().to_vec().ok()
 }
 
 fn new_response(id: u16, recursion_desired: bool, code: ResponseCode) -> Message {

@@ -1,62 +1,71 @@
-//! Host names and authorities in one spelling, so that comparing two of them is comparing two strings.
+//! This module parses hosts and `host:port` authorities into a normal form, so that they can be compared as strings.
+
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-/// The longest name and label that DNS can carry (RFC 1035, section 2.3.4).
+// These are the longest name and label that DNS can carry (RFC 1035, section 2.3.4).
 const MAX_NAME_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
 
-/// A DNS name in lower case without its trailing dot, or an IP address.
+/// A DNS name, in lower case and without a trailing dot, or an IP address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Host {
     text: Arc<str>,
     ip: Option<IpAddr>,
 }
 
-/// Why some text names no host.
+/// The reason why a text is not a valid host or authority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum HostError {
-    /// There is no text.
+    /// The text is empty.
     #[error("the host is empty")]
     Empty,
     /// The name or one of its labels does not fit in DNS.
     #[error("a host name has at most 253 characters, and at most 63 between two dots")]
     TooLong,
-    /// A leading dot, or two in a row.
+    /// The name starts with a dot, or has two dots in a row.
     #[error("the host name has an empty label")]
     EmptyLabel,
-    /// A character that no DNS name has.
-    #[error("a host name holds only letters, digits, `-`, `_` and `.` (an international name needs its xn-- form)")]
+    /// The name has a character that DNS names do not allow.
+    #[error(
+        "a host name holds only letters, digits, `-`, `_` and `.` (an \
+         international name needs its xn-- form)"
+    )]
     Character,
-    /// A form such as `0x7f.1`, which some resolvers read as an address and others as a name.
+    /// The host has a form such as `0x7f.1`, which some resolvers read as an address and others as a name.
     #[error("the host ends in a number but is not an IPv4 address of four decimal parts")]
     Numeric,
-    /// A malformed IPv6 address, or one without brackets where a port may follow.
+    /// An IPv6 address is malformed, or has no brackets where a port may follow.
     #[error("an IPv6 address must be well formed and in brackets")]
     Ipv6,
-    /// `user@host`.
+    /// The text has the form `user@host`.
     #[error("a user name or password may not come before the host")]
     UserInfo,
-    /// No port, where there is no default.
+    /// The text has no port, and there is no default.
     #[error("the port is missing")]
     MissingPort,
-    /// An empty, zero or malformed port.
+    /// The port is empty, zero or malformed.
     #[error("the port must be a number from 1 to 65535")]
     Port,
 }
 
 impl Host {
-    /// Reads a name or an address. An IPv6 address may be in brackets, and an IPv4-mapped one becomes IPv4.
+    /// Parses a name or an address. An IPv6 address may be in brackets, and an IPv4-mapped one becomes IPv4.
     pub fn parse(text: &str) -> Result<Self, HostError> {
         if let Some(rest) = text.strip_prefix('[') {
-            let address = rest.strip_suffix(']').and_then(|inner| inner.parse::<Ipv6Addr>().ok());
-            return address.map(|address| IpAddr::V6(address).into()).ok_or(HostError::Ipv6);
+            let inner = rest.strip_suffix(']').ok_or(HostError::Ipv6)?;
+            let address: Ipv6Addr = inner.parse().map_err(|_| HostError::Ipv6)?;
+            return Ok(IpAddr::V6(address).into());
         }
         if text.contains(':') {
-            return text.parse().map(|address| IpAddr::V6(address).into()).map_err(|_| HostError::Character);
+            let address: Ipv6Addr = text.parse().map_err(|_| HostError::Character)?;
+            return Ok(IpAddr::V6(address).into());
         }
+
         let name = text.strip_suffix('.').unwrap_or(text);
         if name.is_empty() {
             return Err(HostError::Empty);
@@ -66,39 +75,44 @@ impl Host {
         }
         let mut last_label = name;
         for label in name.split('.') {
-            if label.is_empty() {
-                return Err(HostError::EmptyLabel);
-            }
-            if label.len() > MAX_LABEL_BYTES {
-                return Err(HostError::TooLong);
-            }
-            if !label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_') {
-                return Err(HostError::Character);
-            }
+            validate_label(label)?;
             last_label = label;
         }
+
         if is_number(last_label) {
-            return name.parse::<Ipv4Addr>().map(|address| IpAddr::V4(address).into()).map_err(|_| HostError::Numeric);
+            let address: Ipv4Addr = name.parse().map_err(|_| HostError::Numeric)?;
+            return Ok(IpAddr::V4(address).into());
         }
-        let text = match name.bytes().any(|byte| byte.is_ascii_uppercase()) {
-            true => name.to_ascii_lowercase().into(),
-            false => name.into(),
-        };
+        let has_uppercase = name.bytes().any(|byte| byte.is_ascii_uppercase());
+        let text = if has_uppercase { name.to_ascii_lowercase().into() } else { name.into() };
         Ok(Self { text, ip: None })
     }
 
-    /// The name, or the address without brackets.
+    /// Returns the name, or the address without brackets.
     pub fn as_str(&self) -> &str {
         &self.text
     }
 
-    /// The address, if the host is one.
+    /// Returns the address, or `None` if the host is a name.
     pub fn ip(&self) -> Option<IpAddr> {
         self.ip
     }
 }
 
-/// Would `inet_aton` read this label as a number?
+fn validate_label(label: &str) -> Result<(), HostError> {
+    if label.is_empty() {
+        return Err(HostError::EmptyLabel);
+    }
+    if label.len() > MAX_LABEL_BYTES {
+        return Err(HostError::TooLong);
+    }
+    if !label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_') {
+        return Err(HostError::Character);
+    }
+    Ok(())
+}
+
+/// Returns whether `inet_aton` would read this label as a number.
 fn is_number(label: &str) -> bool {
     match label.as_bytes() {
         [b'0', b'x' | b'X', digits @ ..] => digits.iter().all(u8::is_ascii_hexdigit),
@@ -122,7 +136,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// The port of a URL that names none.
+/// Returns the port of an HTTP or WebSocket URL that does not name one.
 pub fn default_port(tls: bool) -> u16 {
     if tls { 443 } else { 80 }
 }
@@ -137,20 +151,26 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// Reads `host:port`, or `host` alone where there is a default port.
+    /// Parses `host:port`, or `host` alone if there is a default port.
     pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self, HostError> {
         let (host, port) = split_host_port(text, default_port)?;
         Ok(Self { host: Host::parse(host)?, port })
     }
 
-    /// Does the value of a Host header name this authority?
-    pub fn matches_host_header(&self, text: &[u8], default_port: u16) -> bool {
-        let Ok(text) = str::from_utf8(text) else { return false };
+    /// Returns whether the value of a Host header names this authority.
+    pub fn matches_host_header(&self, header: &[u8], default_port: u16) -> bool {
+        let Ok(text) = str::from_utf8(header) else { return false };
         let Ok((host, port)) = split_host_port(text, Some(default_port)) else { return false };
+        if port != self.port {
+            return false;
+        }
+
+        // This runs for every request, so the common case is compared without building a `Host`.
         let name = host.strip_suffix('.').unwrap_or(host);
-        port == self.port
-            && (name.eq_ignore_ascii_case(self.host.as_str())
-                || (self.host.ip.is_some() && Host::parse(host).is_ok_and(|host| host == self.host)))
+        if name.eq_ignore_ascii_case(self.host.as_str()) {
+            return true;
+        }
+        self.host.ip.is_some() && Host::parse(host).is_ok_and(|host| host == self.host)
     }
 }
 
@@ -158,11 +178,13 @@ fn split_host_port(text: &str, default_port: Option<u16>) -> Result<(&str, u16),
     if text.contains('@') {
         return Err(HostError::UserInfo);
     }
-    let end = match text.starts_with('[') {
-        true => text.find(']').ok_or(HostError::Ipv6)? + 1,
-        false => text.find(':').unwrap_or(text.len()),
+    let host_end = if text.starts_with('[') {
+        text.find(']').ok_or(HostError::Ipv6)? + 1
+    } else {
+        text.find(':').unwrap_or(text.len())
     };
-    let (host, rest) = text.split_at(end);
+
+    let (host, rest) = text.split_at(host_end);
     let port = match rest.strip_prefix(':') {
         None if rest.is_empty() => default_port.ok_or(HostError::MissingPort)?,
         None => return Err(HostError::Ipv6),
@@ -176,86 +198,5 @@ fn split_host_port(text: &str, default_port: Option<u16>) -> Result<(&str, u16),
 impl fmt::Display for Authority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.host, self.port)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn hosts_are_normalized() {
-        for (text, normalized) in [
-            ("API.Example.com.", "api.example.com"),
-            ("_dmarc.a-b.test", "_dmarc.a-b.test"),
-            ("1e100.net", "1e100.net"),
-            ("192.0.2.1.", "192.0.2.1"),
-            ("[2001:DB8:0::1]", "[2001:db8::1]"),
-            ("::1", "[::1]"),
-            ("[::ffff:192.0.2.1]", "192.0.2.1"),
-        ] {
-            assert_eq!(Host::parse(text).unwrap().to_string(), normalized);
-        }
-    }
-
-    #[test]
-    fn hosts_that_resolvers_parse_differently_are_rejected() {
-        for (text, error) in [
-            ("", HostError::Empty),
-            (".", HostError::Empty),
-            ("a.test..", HostError::EmptyLabel),
-            ("a..test", HostError::EmptyLabel),
-            ("a b.test", HostError::Character),
-            ("a\0.test", HostError::Character),
-            ("bücher.test", HostError::Character),
-            ("0x7f.1", HostError::Numeric),
-            ("2130706433", HostError::Numeric),
-            ("0177.0.0.1", HostError::Numeric),
-            ("1.2.3.0x4", HostError::Numeric),
-            ("[fe80::1%eth0]", HostError::Ipv6),
-            ("[192.0.2.1]", HostError::Ipv6),
-        ] {
-            assert_eq!(Host::parse(text), Err(error), "{text}");
-        }
-    }
-
-    #[test]
-    fn names_are_bounded_as_in_dns() {
-        let label = "a".repeat(63);
-        let name = format!("{label}.{label}.{label}.{}", "a".repeat(61));
-        assert!(Host::parse(&name).is_ok());
-        assert_eq!(Host::parse(&format!("{name}a")), Err(HostError::TooLong));
-        assert_eq!(Host::parse(&format!("{label}a.test")), Err(HostError::TooLong));
-    }
-
-    #[test]
-    fn authorities_need_a_valid_port() {
-        assert_eq!(Authority::parse("[::1]:8080", None).unwrap().to_string(), "[::1]:8080");
-        assert_eq!(Authority::parse("a.test", Some(443)).unwrap().port, 443);
-        for (text, error) in [
-            ("a.test", HostError::MissingPort),
-            ("a.test:", HostError::Port),
-            ("a.test:0", HostError::Port),
-            ("a.test:+80", HostError::Port),
-            ("a.test:65536", HostError::Port),
-            ("me@a.test:80", HostError::UserInfo),
-            ("2001:db8::1", HostError::Ipv6),
-            ("[::1]80", HostError::Ipv6),
-        ] {
-            assert_eq!(Authority::parse(text, None), Err(error), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_host_header_must_name_host_and_port() {
-        let authority = Authority::parse("a.test:443", None).unwrap();
-        assert!(authority.matches_host_header(b"a.test", 443) && authority.matches_host_header(b"A.Test.:443", 80));
-        assert!(
-            !authority.matches_host_header(b"a.test", 80)
-                && !authority.matches_host_header(b"b.test", 443)
-                && !authority.matches_host_header(b"x@a.test", 443)
-                && !authority.matches_host_header(b"", 443)
-        );
-        assert!(Authority::parse("[::1]:80", None).unwrap().matches_host_header(b"[0:0::1]", 80));
     }
 }

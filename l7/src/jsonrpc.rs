@@ -1,47 +1,56 @@
-//! JSON-RPC 2.0 messages, alone or in a batch.
+//! This module parses the JSON-RPC 2.0 messages in a request body, which has one message or a batch of them.
 
 use std::borrow::Cow;
 
 use weir_limits::Limits;
 use weir_limits::rpc::BATCH_ITEMS;
 
-use crate::ContentError::{self, Expected};
+use crate::content::ContentError::{self, Expected};
 use crate::content::require_plain_json;
 use crate::http::Request;
 use crate::json::{self, Json};
 
+/// No valid message is shorter than this one.
+const SHORTEST_MESSAGE: &str = r#"{"jsonrpc":"2.0","method":""}"#;
+/// Each message is charged this much memory, which covers the vectors that grow while a batch is parsed.
+const SCRATCH_PER_MESSAGE: usize = 4 * size_of::<RpcMessage<'_>>();
+
 /// The messages of one body.
 pub struct RpcMessages<'a> {
-    /// Whether they came in an array.
+    /// Whether the messages came in an array.
     pub is_batch: bool,
-    /// At least one.
+    /// The messages, of which there is at least one.
     pub all: Vec<RpcMessage<'a>>,
 }
 
 /// A request, a notification or a response.
 pub struct RpcMessage<'a> {
-    /// `None` in a response.
+    /// The method, or `None` in a response.
     pub method: Option<Cow<'a, str>>,
+    /// The id, or `None` in a notification.
     pub(crate) id: Option<Json<'a>>,
+    /// The parameters, or `None` if they are missing or `null`.
     pub(crate) params: Option<Json<'a>>,
 }
 
-/// The ids that a body's sender expects answers to. They are the peer's text, and so cannot be printed.
+/// The ids of the requests in a body, which an error response must repeat.
+///
+/// The ids are text from a peer, so this type does not implement `Debug`.
 pub struct RequestIds {
-    /// Whether the answers belong in an array.
+    /// Whether the responses belong in an array.
     pub is_batch: bool,
-    /// One a line.
+    /// The JSON text of the ids, one on each line.
     ids: String,
 }
 
-/// The most memory that reading a body of `length` bytes takes.
+/// Returns the most memory that parsing a body of `length` bytes can need.
 pub fn scratch_bytes(length: usize, limits: &Limits) -> usize {
-    let messages = (length / r#"{"jsonrpc":"2.0","method":""}"#.len()).min(limits.size(BATCH_ITEMS));
-    json::scratch_bytes(length).saturating_add(messages * 4 * size_of::<RpcMessage<'_>>())
+    let max_messages = (length / SHORTEST_MESSAGE.len()).min(limits.size(BATCH_ITEMS));
+    json::scratch_bytes(length).saturating_add(max_messages * SCRATCH_PER_MESSAGE)
 }
 
 impl<'a> RpcMessages<'a> {
-    /// Reads the body of a POST.
+    /// Parses the body of a request, which must be a POST of plain JSON.
     pub fn parse_post(head: &Request, body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
         if head.method.as_str() != "POST" {
             return Err(ContentError::Method("only a JSON-RPC POST"));
@@ -50,17 +59,20 @@ impl<'a> RpcMessages<'a> {
         Self::parse(body, limits)
     }
 
-    /// Reads one message or a batch.
+    /// Parses one message or a batch.
     pub fn parse(body: &'a [u8], limits: &Limits) -> Result<Self, ContentError> {
         let json = Json::parse(body, limits)?;
         Ok(Self { is_batch: json.is_array(), all: json.parse_batch(limits, RpcMessage::parse)? })
     }
 
-    /// `None` if there are only notifications and responses.
+    /// Returns the ids of the requests, or `None` if there are only notifications and responses.
     pub fn request_ids(&self) -> Option<RequestIds> {
-        let requests = self.all.iter().filter(|message| message.method.is_some());
-        let ids = requests.filter_map(|message| message.id.map(Json::text)).collect::<Vec<_>>().join("\n");
-        (!ids.is_empty()).then_some(RequestIds { is_batch: self.is_batch, ids })
+        let calls = self.all.iter().filter(|message| message.method.is_some());
+        let ids: Vec<_> = calls.filter_map(|message| message.id.map(Json::text)).collect();
+        if ids.is_empty() {
+            return None;
+        }
+        Some(RequestIds { is_batch: self.is_batch, ids: ids.join("\n") })
     }
 }
 
@@ -71,21 +83,23 @@ impl<'a> RpcMessage<'a> {
         if version.and_then(Json::string).as_deref() != Some("2.0") {
             return Err(Expected("`\"jsonrpc\": \"2.0\"`"));
         }
+        // These characters start an object, an array, `true` and `false`.
         if id.is_some_and(|id| id.text().starts_with(['{', '[', 't', 'f'])) {
             return Err(Expected("a string or a number as `id`"));
         }
+
         let method = match (method.map(Json::string), result, error) {
             (Some(Some(name)), None, None) if !name.contains(char::is_control) => Some(name),
             (None, Some(_), None) if id.is_some() => None,
             (None, None, Some(error)) if id.is_some() && error.is_object() => None,
             _ => return Err(Expected("a `method`, or else an `id` with one of `result` and `error`")),
         };
-        Ok(Self { method, id, params: params.filter(|params| !params.is_null()) })
+        Ok(Self { method, id, params: params.and_then(Json::non_null) })
     }
 }
 
 impl RequestIds {
-    /// Each id, as the JSON that was sent.
+    /// Returns each id, as the JSON text that was sent.
     pub fn ids(&self) -> impl Iterator<Item = &str> {
         self.ids.lines()
     }

@@ -5,6 +5,7 @@
 //! and `weir policy explain` run the same code as live traffic. They reject any input that a server could parse
 //! differently, because a policy decision is only sound if the upstream sees the request that weir saw.
 
+mod ascii;
 mod content;
 pub mod dns;
 pub mod git;

@@ -1,4 +1,4 @@
-//! From the text of a document to its chosen operation.
+//! This module parses a GraphQL document, and reduces it to the one operation that the server will run.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,10 +7,12 @@ use apollo_parser::cst::{self, Definition, Selection, SelectionSet};
 use weir_limits::Limits;
 use weir_limits::rpc::{GRAPHQL_DEPTH, GRAPHQL_TOKENS};
 
-use super::{Operation, OperationType};
-use crate::ContentError;
+use super::query::{Operation, OperationType};
+use crate::content::ContentError;
 
-/// `tokens` is what the request has used so far.
+/// Parses the document `text`, and returns the operation named `operation_name`, or else its only operation.
+///
+/// `tokens_used` counts the tokens of all documents in the request, because the limit applies to their sum.
 pub(super) fn parse_operation(
     text: &str,
     operation_name: Option<&str>,
@@ -27,13 +29,16 @@ pub(super) fn parse_operation(
         return Err(ContentError::Syntax);
     }
 
-    let (mut selected, mut fragments) = (None, HashMap::new());
+    let mut selected = None;
+    let mut fragments = HashMap::new();
     for definition in tree.document().definitions() {
         match definition {
             Definition::OperationDefinition(operation) => {
-                let is_wanted = operation_name
-                    .is_none_or(|operation_name| operation.name().is_some_and(|name| name.text() == operation_name));
-                if is_wanted && selected.replace(operation).is_some() {
+                let is_requested = match operation_name {
+                    Some(requested) => operation.name().is_some_and(|name| name.text() == requested),
+                    None => true,
+                };
+                if is_requested && selected.replace(operation).is_some() {
                     return Err(ContentError::OperationName);
                 }
             }
@@ -46,37 +51,49 @@ pub(super) fn parse_operation(
             _ => return Err(ContentError::Syntax),
         }
     }
+
     let selected = selected.ok_or(ContentError::OperationName)?;
     let operation_type = match selected.operation_type() {
         Some(keyword) if keyword.mutation_token().is_some() => OperationType::Mutation,
         Some(keyword) if keyword.subscription_token().is_some() => OperationType::Subscription,
         _ => OperationType::Query,
     };
-    let fields = root_fields(selected.selection_set(), fragments)?;
-    Ok(Operation { operation_type, name: name_text(selected.name()).ok(), root_fields: fields })
+    let root_fields = root_fields(selected.selection_set(), fragments)?;
+    Ok(Operation { operation_type, name: name_text(selected.name()).ok(), root_fields })
 }
 
+/// Returns the sorted, distinct names of the fields in `root`, following fragments.
+///
 /// A fragment's selections are taken out of the map when it is first spread, so cycles and fan-out cost nothing.
 fn root_fields(
     root: Option<SelectionSet>,
     mut fragments: HashMap<Box<str>, Option<SelectionSet>>,
 ) -> Result<Box<[Box<str>]>, ContentError> {
-    let (mut fields, mut pending) = (BTreeSet::new(), Vec::from_iter(root));
+    let mut fields = BTreeSet::new();
+    let mut pending = Vec::from_iter(root);
     while let Some(set) = pending.pop() {
         for selection in set.selections() {
             match selection {
-                Selection::Field(field) => drop(fields.insert(name_text(field.name())?)),
+                Selection::Field(field) => {
+                    fields.insert(name_text(field.name())?);
+                }
                 Selection::InlineFragment(fragment) => pending.extend(fragment.selection_set()),
                 Selection::FragmentSpread(spread) => {
                     let name = name_text(spread.fragment_name().and_then(|name| name.name()))?;
-                    pending.extend(fragments.get_mut(&name).ok_or(ContentError::Fragment)?.take());
+                    let selections = fragments.get_mut(&name).ok_or(ContentError::Fragment)?;
+                    pending.extend(selections.take());
                 }
             }
         }
     }
-    if fields.is_empty() { Err(ContentError::Syntax) } else { Ok(fields.into_iter().collect()) }
+
+    if fields.is_empty() {
+        return Err(ContentError::Syntax);
+    }
+    Ok(fields.into_iter().collect())
 }
 
 fn name_text(name: Option<cst::Name>) -> Result<Box<str>, ContentError> {
-    name.and_then(|name| name.ident_token()).map(|token| token.text().into()).ok_or(ContentError::Syntax)
+    let token = name.and_then(|name| name.ident_token()).ok_or(ContentError::Syntax)?;
+    Ok(token.text().into())
 }

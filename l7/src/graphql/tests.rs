@@ -1,12 +1,19 @@
+//! These tests check which operation is found in a GraphQL request, and that ambiguous requests are rejected.
+
 use serde_json::{Value, json};
-use weir_limits::rpc::GRAPHQL_DEPTH;
+use weir_limits::Limits;
+use weir_limits::rpc::{GRAPHQL_DEPTH, GRAPHQL_TOKENS};
 
+use super::request::sha256_hex;
 use super::*;
-use crate::ContentError::{AmbiguousKey, Encoding, Fragment, OperationName, Syntax, TwoOperations};
+use crate::content::ContentError::{self, AmbiguousKey, Encoding, Fragment, OperationName, Syntax, TwoOperations};
 use crate::http::{HeadScanner, RequestHead};
+use crate::json::Json;
 
+/// Parses the request made of `line` (a method and a target), further header `fields`, and `body`.
 fn send(line: &str, fields: &str, body: &str) -> Result<Vec<GraphqlQuery>, ContentError> {
-    let (head, limits) = (format!("{line} HTTP/1.1\r\nHost: a\r\n{fields}\r\n"), Limits::default());
+    let head = format!("{line} HTTP/1.1\r\nHost: a\r\n{fields}\r\n");
+    let limits = Limits::default();
     let Ok(Some((RequestHead::Request(head), _))) =
         RequestHead::parse(&mut HeadScanner::default(), head.as_bytes(), &limits)
     else {
@@ -19,6 +26,7 @@ fn post(body: Value) -> Result<Vec<GraphqlQuery>, ContentError> {
     send("POST /", "Content-Type: application/json\r\n", &body.to_string())
 }
 
+/// Returns the root fields of `document`, separated by spaces.
 fn root_fields(document: &str) -> Result<String, ContentError> {
     let text = json!({ "query": document }).to_string();
     match parse_object(Json::parse(text.as_bytes(), &Limits::default())?, &Limits::default())? {
@@ -28,10 +36,12 @@ fn root_fields(document: &str) -> Result<String, ContentError> {
 }
 
 #[test]
-fn root_fields_are_real_names_through_fragments() {
+fn root_fields_are_found_through_aliases_and_fragments() {
     assert_eq!(root_fields("{ a: b { c } ... on Q { d ...F } } fragment F on Q { e b }").unwrap(), "b d e");
     assert_eq!(root_fields("{ a # comment\r b(x: \"\"\" \\\"\"\" ) c \"\"\") }").unwrap(), "a b");
     assert_eq!(root_fields("{ ...A } fragment A on Q { ...B } fragment B on Q { ...A a }").unwrap(), "a");
+
+    // Expanded naively, these fragments would have 2^200 selections.
     let doubling: String = (0..200).map(|n| format!("fragment F{n} on Q {{ ...F{0} ...F{0} }}", n + 1)).collect();
     assert_eq!(root_fields(&format!("{{ ...F0 }} {doubling} fragment F200 on Q {{ a }}")).unwrap(), "a");
 }
@@ -53,9 +63,9 @@ fn ambiguous_documents_are_rejected() {
 #[test]
 fn operation_name_selects_one_operation() {
     let named = |document: &str, name: &str| post(json!({ "query": document, "operationName": name }));
-    let b =
+    let expected =
         Operation { operation_type: OperationType::Mutation, name: Some("B".into()), root_fields: ["b".into()].into() };
-    assert_eq!(named("query A { a } mutation B { b }", "B"), Ok(vec![GraphqlQuery::Inline(b)]));
+    assert_eq!(named("query A { a } mutation B { b }", "B"), Ok(vec![GraphqlQuery::Inline(expected)]));
     assert_eq!(named("query A { a }", "B"), Err(OperationName));
     assert_eq!(named("query B { a } mutation B { b }", "B"), Err(OperationName));
 }
@@ -92,8 +102,12 @@ fn url_and_headers_cannot_override_the_body() {
 fn graphql_nesting_is_bounded() {
     let nested = |depth| "{a".repeat(depth) + &"}".repeat(depth);
     assert_eq!(root_fields(&nested(128)).unwrap(), "a");
-    let deep = ["{a(b:".to_owned() + &"[".repeat(9000), "query($a:".to_owned() + &"[".repeat(9000)];
-    for document in deep.into_iter().chain([nested(129), "{a(b:".to_owned() + &"{c:".repeat(5000)]) {
+    for document in [
+        "{a(b:".to_owned() + &"[".repeat(9000),
+        "query($a:".to_owned() + &"[".repeat(9000),
+        nested(129),
+        "{a(b:".to_owned() + &"{c:".repeat(5000),
+    ] {
         assert!(
             matches!(root_fields(&document), Err(ContentError::Limit(exceeded)) if exceeded.limit() == GRAPHQL_DEPTH)
         );
@@ -104,6 +118,6 @@ fn graphql_nesting_is_bounded() {
 fn graphql_tokens_are_bounded_across_a_batch() {
     let half = format!("{{{}}}", "a ".repeat(4999));
     assert_eq!(post(json!([{ "query": half }, { "query": half }])).unwrap().len(), 2);
-    let exceeded = post(json!([{ "query": half }, { "query": half.clone() + " " }]));
-    assert!(matches!(exceeded, Err(ContentError::Limit(exceeded)) if exceeded.limit() == GRAPHQL_TOKENS));
+    let one_more = post(json!([{ "query": half }, { "query": half.clone() + " " }]));
+    assert!(matches!(one_more, Err(ContentError::Limit(exceeded)) if exceeded.limit() == GRAPHQL_TOKENS));
 }

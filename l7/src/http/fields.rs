@@ -1,12 +1,13 @@
-//! Header and trailer fields, in wire order and with the letter case that was sent.
+//! This module stores HTTP header and trailer fields, in the order and the letter case in which they were sent.
 
 use std::fmt;
 use std::ops::Range;
 
-use super::HttpError;
-use super::body::Framing;
+use super::error::HttpError;
+use super::framing::Framing;
+use crate::ascii::starts_with_ignore_case;
 
-/// Fields that describe one connection, and so never go on to the next.
+/// These fields describe a single connection, so they are never forwarded.
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
@@ -18,31 +19,45 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// An ordered list of fields. Names are tokens and values hold no control character but tab.
+/// An encoded field has `: ` and CRLF in addition to its name and value.
+const FIELD_OVERHEAD_BYTES: usize = 4;
+/// This much is reserved for the framing and connection fields that encoding adds.
+const ADDED_FIELDS_BYTES: usize = 64;
+
+/// An ordered list of header or trailer fields.
+///
+/// Names are tokens, and values have no control character except tab. Lookups ignore the case of the name.
 #[derive(Clone, Default)]
 pub struct Fields {
+    /// All names and values, one after another. Removing a field leaves its bytes here.
     bytes: Vec<u8>,
     spans: Vec<FieldSpan>,
 }
 
+/// The position of one field in [`Fields::bytes`].
 #[derive(Clone)]
 struct FieldSpan {
     name: Range<usize>,
     value: Range<usize>,
 }
 
-/// What a message's hop-by-hop fields said.
+/// The meaning of a message's hop-by-hop fields, which is kept after the fields themselves are removed.
 #[derive(Default)]
 pub(super) struct HopByHop {
+    /// The message has `Connection: close`.
     pub(super) close: bool,
+    /// The message has `Connection: upgrade` and `Upgrade: websocket`.
     pub(super) websocket: bool,
-    /// Upgrade, if it names only protocols that are neither WebSocket nor another form of HTTP.
+    /// The value of Upgrade, if it names only protocols that are neither WebSocket nor another form of HTTP.
     pub(super) upgrade: Option<Box<[u8]>>,
+    /// The message has `TE: trailers`.
     pub(super) trailers: bool,
+    /// The message has `Transfer-Encoding: chunked`.
     pub(super) chunked: bool,
 }
 
 impl Fields {
+    /// Copies the fields that httparse has parsed and validated.
     pub(super) fn from_parsed(parsed: &[httparse::Header<'_>]) -> Self {
         let size = parsed.iter().map(|field| field.name.len() + field.value.len()).sum();
         let mut fields = Self { bytes: Vec::with_capacity(size), spans: Vec::with_capacity(parsed.len()) };
@@ -53,48 +68,53 @@ impl Fields {
         fields
     }
 
-    /// The memory that they take.
+    /// Returns the memory that the fields take on the heap.
     pub fn heap_bytes(&self) -> usize {
         self.bytes.len() + size_of_val(&self.spans[..])
     }
 
-    /// Names and values, in order.
+    /// Returns the names and values, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
         let name = |span: &FieldSpan| str::from_utf8(&self.bytes[span.name.clone()]).unwrap_or_default();
         self.spans.iter().map(move |span| (name(span), &self.bytes[span.value.clone()]))
     }
 
-    /// Every value of the field `name`, whatever its case.
+    /// Returns every value of the field `name`.
     pub fn get_all(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        let named = move |span: &&FieldSpan| self.bytes[span.name.clone()].eq_ignore_ascii_case(name.as_bytes());
-        self.spans.iter().filter(named).map(|span| &self.bytes[span.value.clone()])
+        let has_name = move |span: &&FieldSpan| self.bytes[span.name.clone()].eq_ignore_ascii_case(name.as_bytes());
+        self.spans.iter().filter(has_name).map(|span| &self.bytes[span.value.clone()])
     }
 
-    /// The first value of the field `name`.
+    /// Returns the first value of the field `name`.
     pub fn get(&self, name: &str) -> Option<&[u8]> {
         self.get_all(name).next()
     }
 
-    /// The items of a field whose values are comma-separated lists.
+    /// Returns the non-empty items of a field whose values are comma-separated lists.
     pub fn list(&self, name: &str) -> impl Iterator<Item = &[u8]> {
         let items = self.get_all(name).flat_map(|value| value.split(|byte| *byte == b','));
         items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
     }
 
-    /// Content-Type without its parameters.
+    /// Returns Content-Type without its parameters, or an empty slice if there is none.
     pub fn media_type(&self) -> &[u8] {
         let value = self.get("content-type").unwrap_or_default();
         value.split(|byte| *byte == b';').next().unwrap_or_default().trim_ascii()
     }
 
-    /// Adds a field at the end. Text that would not stay one field on the wire is refused.
+    /// Returns whether Content-Encoding names any coding other than `identity`.
+    pub(crate) fn has_content_encoding(&self) -> bool {
+        self.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
+    }
+
+    /// Adds a field at the end. Rejects a name or value that would not stay a single field when it is encoded.
     pub fn append(&mut self, name: &str, value: &[u8]) -> Result<(), HttpError> {
         let span = self.store_checked(name, value)?;
         self.spans.push(span);
         Ok(())
     }
 
-    /// Leaves `name` with this one value, where it first stood.
+    /// Replaces every value of the field `name` with `value`, at the position of the first, or else at the end.
     pub fn set(&mut self, name: &str, value: &[u8]) -> Result<(), HttpError> {
         let span = self.store_checked(name, value)?;
         let position = self.iter().position(|(other, _)| other.eq_ignore_ascii_case(name));
@@ -103,87 +123,104 @@ impl Fields {
         Ok(())
     }
 
-    /// Removes every value of `name`.
+    /// Removes every value of the field `name`.
     pub fn remove(&mut self, name: &str) {
         self.remove_if(|other| other.eq_ignore_ascii_case(name.as_bytes()));
     }
 
-    /// Removes the fields that mean nothing beyond one connection.
+    /// Removes the standard hop-by-hop fields.
     pub fn remove_hop_by_hop(&mut self) {
         self.remove_if(|name| HOP_BY_HOP.iter().any(|hop| name.eq_ignore_ascii_case(hop.as_bytes())));
     }
 
-    /// Removes from trailers what only a head may say.
+    /// Removes the fields that are allowed only in a head, and returns the rest, or `None` if none remain.
     pub fn into_trailers(mut self) -> Option<Self> {
         self.remove_hop_by_hop();
         self.remove("content-length");
         self.remove("host");
-        (!self.spans.is_empty()).then_some(self)
+        if self.spans.is_empty() { None } else { Some(self) }
     }
 
-    /// The one Content-Length. Repeats are accepted only if they agree.
+    /// Returns the value of Content-Length. The field may be repeated only with the same value.
     pub fn content_length(&self) -> Result<Option<u64>, HttpError> {
         let mut length = None;
         for value in self.get_all("content-length") {
-            let digits = str::from_utf8(value).ok().filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
-            let parsed: u64 = digits.and_then(|digits| digits.parse().ok()).ok_or(HttpError::ContentLength)?;
-            if *length.get_or_insert(parsed) != parsed {
+            let parsed = parse_decimal(value).ok_or(HttpError::ContentLength)?;
+            if length.is_some_and(|earlier| earlier != parsed) {
                 return Err(HttpError::ContentLength);
             }
+            length = Some(parsed);
         }
         Ok(length)
     }
 
-    /// Reads the hop-by-hop fields and removes them, with any that Connection names.
+    /// Interprets the hop-by-hop fields, and removes them together with any field that Connection names.
     pub(super) fn take_hop_by_hop(&mut self) -> Result<HopByHop, HttpError> {
-        let mut hop = HopByHop::default();
+        let mut hop = HopByHop { trailers: self.list_contains("te", b"trailers"), ..HopByHop::default() };
         for coding in self.get_all("transfer-encoding") {
-            if std::mem::replace(&mut hop.chunked, true) || !coding.eq_ignore_ascii_case(b"chunked") {
+            if hop.chunked || !coding.eq_ignore_ascii_case(b"chunked") {
                 return Err(HttpError::TransferEncoding);
             }
+            hop.chunked = true;
         }
-        let has = |field, item: &str| self.list(field).any(|other| other.eq_ignore_ascii_case(item.as_bytes()));
-        hop.trailers = has("te", "trailers");
+
         if self.get("connection").is_some() {
-            if ["host", "content-length", "transfer-encoding"].iter().any(|name| has("connection", name)) {
+            let in_connection = |option: &[u8]| self.list_contains("connection", option);
+            // Removing one of these fields would change where the request goes, or where its body ends.
+            if in_connection(b"host") || in_connection(b"content-length") || in_connection(b"transfer-encoding") {
                 return Err(HttpError::ConnectionOption);
             }
-            hop.close = has("connection", "close");
-            hop.websocket = has("connection", "upgrade") && has("upgrade", "websocket");
-            if has("connection", "upgrade") && !self.list("upgrade").any(carries_http) {
-                let protocols = self.list("upgrade").collect::<Vec<_>>().join(&b", "[..]);
-                hop.upgrade = (!protocols.is_empty()).then(|| protocols.into());
+
+            hop.close = in_connection(b"close");
+            if in_connection(b"upgrade") {
+                hop.websocket = self.list_contains("upgrade", b"websocket");
+                hop.upgrade = self.non_http_upgrade();
             }
-            let named = |span: &FieldSpan| {
-                self.list("connection").any(|item| item.eq_ignore_ascii_case(&self.bytes[span.name.clone()]))
-            };
-            self.spans = self.spans.iter().filter(|span| !named(span)).cloned().collect();
+            let kept = self.spans.iter().filter(|span| !in_connection(&self.bytes[span.name.clone()]));
+            self.spans = kept.cloned().collect();
         }
+
         self.remove_hop_by_hop();
         Ok(hop)
     }
 
-    /// Writes the fields, with the ones that announce `framing` in place of any that were sent.
+    /// Appends the fields to `out`, with the fields that announce `framing` in place of any that were received.
     pub(super) fn encode(&self, framing: Framing, out: &mut Vec<u8>) {
         let mut digits = itoa::Buffer::new();
-        let mut length = match framing {
+        let mut unwritten_length = match framing {
             Framing::Length(length) => Some(digits.format(length).as_bytes()),
             _ => None,
         };
-        out.reserve(self.bytes.len() + 4 * self.spans.len() + 64);
+
+        out.reserve(self.bytes.len() + FIELD_OVERHEAD_BYTES * self.spans.len() + ADDED_FIELDS_BYTES);
         for span in &self.spans {
-            let (name, value) = (&self.bytes[span.name.clone()], &self.bytes[span.value.clone()]);
+            let name = &self.bytes[span.name.clone()];
+            // A message without a body, such as the response to HEAD, keeps the Content-Length that it came with.
             if framing == Framing::None || !name.eq_ignore_ascii_case(b"content-length") {
-                encode_field(name, value, out);
-            } else if let Some(length) = length.take() {
+                encode_field(name, &self.bytes[span.value.clone()], out);
+            } else if let Some(length) = unwritten_length.take() {
                 encode_field(name, length, out);
             }
         }
-        if let Some(length) = length {
+
+        if let Some(length) = unwritten_length {
             encode_field(b"Content-Length", length, out);
         } else if framing == Framing::Chunked {
             encode_field(b"Transfer-Encoding", b"chunked", out);
         }
+    }
+
+    fn list_contains(&self, name: &str, item: &[u8]) -> bool {
+        self.list(name).any(|other| other.eq_ignore_ascii_case(item))
+    }
+
+    /// Returns the protocols that Upgrade names, unless there are none, or one of them could carry HTTP.
+    fn non_http_upgrade(&self) -> Option<Box<[u8]>> {
+        if self.list("upgrade").any(carries_http) {
+            return None;
+        }
+        let protocols = self.list("upgrade").collect::<Vec<_>>().join(&b", "[..]);
+        if protocols.is_empty() { None } else { Some(protocols.into()) }
     }
 
     fn remove_if(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
@@ -198,10 +235,11 @@ impl Fields {
     }
 
     fn store(&mut self, name: &str, value: &[u8]) -> FieldSpan {
-        let (start, middle) = (self.bytes.len(), self.bytes.len() + name.len());
+        let name_start = self.bytes.len();
         self.bytes.extend_from_slice(name.as_bytes());
+        let value_start = self.bytes.len();
         self.bytes.extend_from_slice(value);
-        FieldSpan { name: start..middle, value: middle..self.bytes.len() }
+        FieldSpan { name: name_start..value_start, value: value_start..self.bytes.len() }
     }
 }
 
@@ -211,26 +249,35 @@ impl PartialEq for Fields {
     }
 }
 
-/// Shows the names alone: a value may be a secret.
+/// Shows only the names, because a value may be a secret.
 impl fmt::Debug for Fields {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.iter().map(|(name, _)| name)).finish()
     }
 }
 
-/// Whether a switch to this protocol would carry HTTP or WebSocket past the parser. SPDY is left out: it is long gone
-/// from web servers, and lives on as the transport of `kubectl exec`.
+/// Returns whether an upgrade to this protocol would carry HTTP or WebSocket past the parser.
+///
+/// SPDY is left out, because web servers no longer speak it, while `kubectl exec` still uses it as a transport.
 fn carries_http(protocol: &[u8]) -> bool {
-    let starts = |start: &str| protocol.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start.as_bytes()));
-    ["h2", "h3", "http", "tls", "websocket"].into_iter().any(starts)
+    ["h2", "h3", "http", "tls", "websocket"].into_iter().any(|prefix| starts_with_ignore_case(protocol, prefix))
 }
 
-/// Writes the fields that ask for, or agree to, a switch of protocol.
+/// Parses a number made only of digits. `str::parse` alone would also accept a leading `+`.
+fn parse_decimal(digits: &[u8]) -> Option<u64> {
+    if !digits.iter().all(u8::is_ascii_digit) {
+        return None;
+    }
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+/// Appends the fields that request or accept an upgrade to `protocol`.
 pub(super) fn encode_upgrade(protocol: &[u8], out: &mut Vec<u8>) {
     encode_field(b"Connection", b"Upgrade", out);
     encode_field(b"Upgrade", protocol, out);
 }
 
+/// Returns whether `text` is a token (RFC 9110, section 5.6.2), as a method or a field name must be.
 pub(super) fn is_token(text: &[u8]) -> bool {
     !text.is_empty() && text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte))
 }

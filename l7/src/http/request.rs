@@ -1,94 +1,71 @@
-//! Request heads.
-
-use std::borrow::Cow;
+//! This module parses and encodes the head of an HTTP/1 request, which is its request line and its header fields.
 
 use bytes::Bytes;
 use weir_limits::Limits;
 use weir_limits::http::{CONNECT_HEAD_BYTES, HEAD_FIELDS, REQUEST_HEAD_BYTES};
 
-use super::fields::{encode_upgrade, is_token};
+use super::error::HttpError;
+use super::fields::{Fields, encode_upgrade, is_token};
+use super::framing::Framing;
+use super::method::Method;
 use super::scan::{HeadScanner, require_complete};
-use super::{Fields, Framing, HttpError};
-use crate::{Authority, Target, Url, UrlError};
+use crate::ascii::starts_with_ignore_case;
+use crate::host::Authority;
+use crate::target::{Target, Url, UrlError};
 
-pub(super) const KNOWN_METHODS: [&str; 9] =
-    ["GET", "POST", "HEAD", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT"];
-
-/// A request method in upper case. Rules ignore case, so the origin is sent the spelling that was judged.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Method(Cow<'static, str>);
-
-/// What a client may send as a head.
+/// The head of any HTTP/1 request that a client may send to a proxy.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RequestHead {
-    /// `CONNECT host:port`.
+    /// The request is `CONNECT host:port`.
     Connect(Authority),
-    /// Any other request.
+    /// The request has any other method.
     Request(Request),
 }
 
-/// A request without its body, whichever version of HTTP it came in.
+/// A request without its body. HTTP/1 and HTTP/2 requests share this type.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
-    /// Never CONNECT.
+    /// The method, which is never CONNECT.
     pub method: Method,
-    /// Path and query.
+    /// The path and query.
     pub target: Target,
-    /// For a target in absolute form: its authority, and whether its scheme has TLS.
+    /// If the target was an absolute URL, this is its authority, and whether its scheme uses TLS.
     pub absolute: Option<(Authority, bool)>,
-    /// End-to-end fields, with at most one Host.
+    /// The end-to-end header fields, with at most one Host.
     pub fields: Fields,
     /// How the body that follows is delimited.
     pub framing: Framing,
-    /// The client waits for `100 Continue`.
+    /// The client waits for `100 Continue` before it sends the body.
     pub expects_continue: bool,
-    /// The client asks to switch to WebSocket.
+    /// The client asks to upgrade to WebSocket.
     pub websocket: bool,
-    /// The other protocols that the client offers to switch to. An offer of any form of HTTP is dropped.
+    /// The other protocols that the client offers to upgrade to. An offer of any form of HTTP is dropped.
     pub upgrade: Option<Box<[u8]>>,
-    /// The client said `TE: trailers`.
+    /// The client sent `TE: trailers`.
     pub accepts_trailers: bool,
-    /// The client speaks HTTP/2.
+    /// The request arrived over HTTP/2.
     pub http2: bool,
-    /// The client speaks HTTP/1.0, and can't read chunks.
+    /// The request arrived over HTTP/1.0, so the client cannot read a chunked response.
     pub http10: bool,
-    /// The client will send no further request.
+    /// The client will send no further request on this connection.
     pub connection_close: bool,
 }
 
-impl Method {
-    /// Reads a token.
-    pub fn parse(text: &str) -> Result<Self, HttpError> {
-        match KNOWN_METHODS.iter().find(|known| known.eq_ignore_ascii_case(text)) {
-            Some(known) => Ok(Self(Cow::Borrowed(known))),
-            None if is_token(text.as_bytes()) => Ok(Self(text.to_ascii_uppercase().into())),
-            None => Err(HttpError::StartLine),
-        }
-    }
-
-    /// The method.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    /// Whether a request may be sent a second time when the first got no answer.
-    pub fn is_idempotent(&self) -> bool {
-        matches!(self.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE" | "PUT" | "DELETE")
-    }
-}
-
 impl RequestHead {
-    /// Parses the head at the start of `input` and gives its length, or `None` while it is incomplete.
+    /// Parses the head at the start of `input`, and returns it with its length, or `None` while it is incomplete.
     pub fn parse(scanner: &mut HeadScanner, input: &[u8], limits: &Limits) -> Result<Option<(Self, usize)>, HttpError> {
+        // Another protocol is rejected at its first byte, since it may never send a blank line.
         if input.first().is_some_and(|first| !is_token(&[*first])) {
             return Err(HttpError::StartLine);
         }
-        let is_connect = input.get(..8).is_some_and(|start| start.eq_ignore_ascii_case(b"CONNECT "));
+
+        let is_connect = starts_with_ignore_case(input, "CONNECT ");
         let limit = if is_connect { CONNECT_HEAD_BYTES } else { REQUEST_HEAD_BYTES };
         let Some(block) = scanner.find_block(input, limits, limit)? else { return Ok(None) };
         limits.check(HEAD_FIELDS, block.lines.saturating_sub(1))?;
-        let head = block.with_header_storage(|headers| {
-            let mut parsed = httparse::Request::new(headers);
+
+        let head = block.with_header_storage(|storage| {
+            let mut parsed = httparse::Request::new(storage);
             require_complete(parsed.parse(block.bytes))?;
             let target = parsed.path.unwrap_or_default();
             if is_connect {
@@ -96,7 +73,8 @@ impl RequestHead {
             }
             let method = Method::parse(parsed.method.unwrap_or_default())?;
             let fields = Fields::from_parsed(parsed.headers);
-            Request::from_http1(method, target, fields, parsed.version == Some(0), limits).map(Self::Request)
+            let http10 = parsed.version == Some(0);
+            Request::from_http1(method, target, fields, http10, limits).map(Self::Request)
         })?;
         Ok(Some((head, block.bytes.len())))
     }
@@ -123,20 +101,23 @@ impl Request {
             0 if http10 => {}
             _ => return Err(HttpError::HostCount),
         }
-        let (target, absolute) = if target.starts_with(['/', '*']) {
-            (Target::parse(Bytes::copy_from_slice(target.as_bytes()), limits).map_err(UrlError::from)?, None)
+
+        let mut absolute = None;
+        let target = if target.starts_with(['/', '*']) {
+            Target::parse(Bytes::copy_from_slice(target.as_bytes()), limits).map_err(UrlError::from)?
         } else {
             let url = Url::parse(target.as_bytes(), limits)?;
-            (url.target, Some((url.authority, url.tls)))
+            absolute = Some((url.authority, url.tls));
+            url.target
         };
-        let websocket = hop.websocket && method.as_str() == "GET" && !http10 && framing.is_empty();
-        let mut request = Self::new(method, target, fields, framing);
-        request.expects_continue &= !http10;
-        let upgrade = if http10 { None } else { hop.upgrade };
+
+        // HTTP/1.0 has neither upgrades nor `100 Continue`, and its connections are not kept alive.
+        let request = Self::new(method, target, fields, framing);
         Ok(Self {
             absolute,
-            websocket,
-            upgrade,
+            expects_continue: request.expects_continue && !http10,
+            websocket: hop.websocket && request.method.as_str() == "GET" && !http10 && framing.is_empty(),
+            upgrade: if http10 { None } else { hop.upgrade },
             accepts_trailers: hop.trailers,
             http10,
             connection_close: hop.close || http10,
@@ -144,7 +125,7 @@ impl Request {
         })
     }
 
-    /// A request from fields that hold nothing hop-by-hop. Expect is taken out of them: the proxy answers it.
+    /// Creates a request from end-to-end `fields`. `Expect: 100-continue` is removed, because the proxy answers it.
     pub fn new(method: Method, target: Target, mut fields: Fields, framing: Framing) -> Self {
         let expects_continue = fields.get_all("expect").any(|value| value.eq_ignore_ascii_case(b"100-continue"));
         if expects_continue {
@@ -166,7 +147,7 @@ impl Request {
         }
     }
 
-    /// Writes the head as HTTP/1.1, in origin form.
+    /// Appends the head to `out` as HTTP/1.1, with the target in origin form.
     pub fn encode(&self, out: &mut Vec<u8>) {
         for part in [self.method.as_str(), " ", self.target.as_str(), " HTTP/1.1\r\n"] {
             out.extend_from_slice(part.as_bytes());

@@ -1,20 +1,24 @@
-//! Recognising an HTTP request line, whatever its method, in a stream that may be another protocol.
+//! This module recognizes an HTTP request line, with any method, in a stream that may carry another protocol.
+//!
+//! The supervisor relays other protocols without rules, so it must make sure that no HTTP request passes that way.
 
-/// What follows the target in a request line of any version.
+use super::fields::is_token;
+
+/// This text follows the target in a request line of any HTTP version.
 const VERSION_START: &[u8] = b" HTTP/";
 
-/// Reads the first line of a stream piece by piece, and keeps none of it.
+/// A state machine that reads the first line of a stream incrementally, without buffering it.
 ///
-/// It errs on the side of HTTP, as lenient servers do: it accepts leading line ends, any letter case, tabs, and
+/// It errs on the side of HTTP, as lenient servers do: it accepts leading line breaks, any letter case, tabs, and
 /// spaces in the target.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RequestLineMatcher {
-    /// Nothing but line ends has come so far.
+    /// Only line breaks have arrived so far.
     #[default]
     Start,
-    /// What has come could be a method.
+    /// The bytes so far could be a method.
     Method,
-    /// The method has ended, and the latest bytes are so many of ` HTTP/`.
+    /// The method has ended, and the latest bytes match this many bytes of ` HTTP/`.
     Target(usize),
     /// The line is a request line.
     Http,
@@ -23,14 +27,14 @@ pub enum RequestLineMatcher {
 }
 
 impl RequestLineMatcher {
-    /// The state after `bytes`. Once it is decided, nothing more is read.
+    /// Returns the state after `bytes`. Bytes that follow a decision are ignored.
     #[must_use]
     pub fn advance(mut self, bytes: &[u8]) -> Self {
         for &byte in bytes {
             self = match (self, byte) {
                 (Self::Http | Self::NotHttp, _) => break,
                 (Self::Start, b'\r' | b'\n') => Self::Start,
-                (Self::Start | Self::Method, _) if super::fields::is_token(&[byte]) => Self::Method,
+                (Self::Start | Self::Method, _) if is_token(&[byte]) => Self::Method,
                 (Self::Method, b' ' | b'\t') => Self::Target(0),
                 (Self::Start | Self::Method, _) => Self::NotHttp,
                 (Self::Target(_), b' ' | b'\t') => Self::Target(1),
@@ -43,7 +47,7 @@ impl RequestLineMatcher {
         self
     }
 
-    /// Whether no further bytes could change the answer.
+    /// Returns whether the state is final, so that no further bytes could change it.
     pub fn is_decided(self) -> bool {
         matches!(self, Self::Http | Self::NotHttp)
     }

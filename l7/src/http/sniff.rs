@@ -1,38 +1,46 @@
-//! What kind of protocol a stream opens with.
+//! This module detects the protocol of a connection from its first bytes.
 
-use super::RequestLineMatcher;
-use super::request::KNOWN_METHODS;
+use super::method::KNOWN_METHODS;
+use super::request_line::RequestLineMatcher;
 
-/// What a client's first bytes show.
+/// A TLS handshake record starts with its content type and its major version.
+const TLS_HANDSHAKE_START: &[u8] = b"\x16\x03";
+/// A TLS alert record starts with its content type and its major version.
+const TLS_ALERT_START: &[u8] = b"\x15\x03";
+const HTTP2_PREFACE_START: &[u8] = b"PRI * HTTP/2.0";
+const HTTP2_SETTINGS_TYPE: u8 = 4;
+
+/// The protocol that a client's first bytes indicate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SniffedProtocol {
-    /// A TLS handshake.
+    /// The bytes start a TLS handshake.
     Tls,
-    /// An HTTP/1 request: a well-known method and the start of a target, or any whole request line.
+    /// The bytes are a well-known method and the start of a target, or a whole request line with any method.
     Http1,
-    /// HTTP/2's connection preface.
+    /// The bytes start HTTP/2's connection preface.
     Http2,
-    /// Anything else.
+    /// The bytes are anything else.
     Other,
 }
 
 impl SniffedProtocol {
-    /// `None` while the input is the start of a well-known opening.
+    /// Detects the protocol, or returns `None` while `input` could still become the start of a known one.
     ///
-    /// The start of any other word is [`SniffedProtocol::Other`], since its protocol may be waiting for an answer. Whoever
-    /// relays it must follow the rest of the line with [`RequestLineMatcher`].
+    /// An unknown word is reported as [`SniffedProtocol::Other`] at once, even though it might be an HTTP method,
+    /// because its sender may be waiting for a reply. A caller that relays such a stream must check the rest of the
+    /// line with a [`RequestLineMatcher`].
     pub fn sniff(input: &[u8]) -> Option<Self> {
-        let signatures: [(&[u8], _); 2] = [(b"\x16\x03", Self::Tls), (b"PRI * HTTP/2.0", Self::Http2)];
         let mut undecided = false;
-        for (start, protocol) in signatures {
-            if input.starts_with(start) {
+        for (signature, protocol) in [(TLS_HANDSHAKE_START, Self::Tls), (HTTP2_PREFACE_START, Self::Http2)] {
+            if input.starts_with(signature) {
                 return Some(protocol);
             }
-            undecided |= start.starts_with(input);
+            undecided |= signature.starts_with(input);
         }
+
         for method in KNOWN_METHODS {
             undecided |= method.as_bytes().starts_with(input);
-            // Redis and memcached have a GET too, but what follows it is no path.
+            // Redis and memcached also have a GET command, but no path follows it.
             match input.strip_prefix(method.as_bytes()) {
                 Some([b' ', b'/' | b'*', ..]) => return Some(Self::Http1),
                 Some([b' ', rest @ ..]) if rest.starts_with(b"http://") => return Some(Self::Http1),
@@ -40,15 +48,20 @@ impl SniffedProtocol {
                 _ => {}
             }
         }
+
         if RequestLineMatcher::Start.advance(input) == RequestLineMatcher::Http {
             return Some(Self::Http1);
         }
-        (!undecided).then_some(Self::Other)
+        if undecided { None } else { Some(Self::Other) }
     }
 }
 
-/// Whether these first bytes of a server's, sent before its client has spoken, are an HTTP server's: the SETTINGS
-/// frame of HTTP/2, or the response or TLS alert with which some close an idle connection.
+/// Returns whether the bytes that a server sent before its client sent anything show it to be an HTTP server.
+///
+/// Such bytes are HTTP/2's SETTINGS frame, or the response or TLS alert with which some servers close an idle
+/// connection.
 pub fn is_http_server_greeting(input: &[u8]) -> bool {
-    matches!(input, [0, _, _, 4, 0, 0, 0, 0, 0, ..] | [0x15, 3, ..]) || input.starts_with(b"HTTP/")
+    // A frame header has a length of three bytes, the type, the flags, and a stream id of four bytes.
+    let is_settings_frame = matches!(input, [0, _, _, HTTP2_SETTINGS_TYPE, 0, 0, 0, 0, 0, ..]);
+    is_settings_frame || input.starts_with(TLS_ALERT_START) || input.starts_with(b"HTTP/")
 }

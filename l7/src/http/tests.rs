@@ -1,37 +1,48 @@
+//! These tests check the HTTP/1 codec: its limits, the ambiguous messages that it rejects, and what it forwards.
+
 use weir_limits::http::*;
 use weir_limits::{Limit, Limits};
 
 use super::*;
 
+/// Parses a request head, and asserts that the result is the same if it arrives one byte at a time.
 fn parse_head(input: &[u8]) -> Result<Option<RequestHead>, HttpError> {
     let limits = Limits::default();
     let whole = RequestHead::parse(&mut HeadScanner::default(), input, &limits);
     let mut scanner = HeadScanner::default();
     let mut bytewise = (1..=input.len()).map(|end| RequestHead::parse(&mut scanner, &input[..end], &limits));
     assert_eq!(bytewise.find(|outcome| *outcome != Ok(None)).unwrap_or(Ok(None)), whole);
-    whole.map(|head| head.map(|(head, _)| head))
+    Ok(whole?.map(|(head, _length)| head))
 }
 
 fn request(text: &str) -> Request {
-    let Ok(Some(RequestHead::Request(request))) = parse_head(text.as_bytes()) else { panic!("{text:?} is no request") };
+    let Ok(Some(RequestHead::Request(request))) = parse_head(text.as_bytes()) else {
+        panic!("{text:?} is not a request")
+    };
     request
 }
 
 fn response(method: &str, text: &str) -> Result<Response, HttpError> {
     let method = Method::parse(method).unwrap();
-    Ok(Response::parse(&mut HeadScanner::default(), text.as_bytes(), &method, &Limits::default())?.unwrap().0)
+    let parsed = Response::parse(&mut HeadScanner::default(), text.as_bytes(), &method, &Limits::default())?;
+    let (response, _length) = parsed.unwrap();
+    Ok(response)
 }
 
+/// Returns the head that is sent upstream for the request `text`.
 fn forwarded(text: &str) -> String {
     let mut out = Vec::new();
     request(text).encode(&mut out);
     String::from_utf8(out).unwrap()
 }
 
-/// Decodes a chunked body that arrives `pace` bytes at a time.
+/// Decodes a chunked body that arrives `read_size` bytes at a time, and returns its data and trailers.
 fn decode_chunked(input: &[u8], read_size: usize) -> Result<(Vec<u8>, Option<Fields>), HttpError> {
-    let (mut decoder, limits) = (BodyDecoder::new(Framing::Chunked), Limits::default());
-    let (mut body, mut start, mut end) = (Vec::new(), 0, 0);
+    let limits = Limits::default();
+    let mut decoder = BodyDecoder::new(Framing::Chunked);
+    let mut body = Vec::new();
+    let mut start = 0;
+    let mut end = 0;
     loop {
         match decoder.decode(&input[start..end], &limits)? {
             BodyEvent::Data(range) => {
@@ -40,7 +51,10 @@ fn decode_chunked(input: &[u8], read_size: usize) -> Result<(Vec<u8>, Option<Fie
             }
             BodyEvent::End(_, trailers) => return Ok((body, trailers)),
             BodyEvent::NeedMore(_) if end == input.len() => decoder.on_eof()?,
-            BodyEvent::NeedMore(used) => (start, end) = (start + used, input.len().min(end + read_size)),
+            BodyEvent::NeedMore(consumed) => {
+                start += consumed;
+                end = input.len().min(end + read_size);
+            }
         }
     }
 }
@@ -49,12 +63,14 @@ fn exceeded_limit<T>(outcome: Result<T, HttpError>) -> Option<Limit> {
     match outcome {
         Ok(_) => None,
         Err(HttpError::Limit(exceeded)) => Some(exceeded.limit()),
-        Err(other) => panic!("refused for another cause: {other}"),
+        Err(other) => panic!("rejected for another reason: {other}"),
     }
 }
 
+/// Returns a header block of exactly `size` bytes, made of `start` and one padding field.
 fn padded(start: &str, size: usize) -> String {
-    format!("{:p<1$}\r\n\r\n", format!("{start}X: "), size - 4)
+    let padding = "p".repeat(size - start.len() - "X: \r\n\r\n".len());
+    format!("{start}X: {padding}\r\n\r\n")
 }
 
 #[test]
@@ -67,7 +83,7 @@ fn heads_are_bounded() {
         assert_eq!(
             exceeded_limit(parse_head(&padded(start, size + 9).as_bytes()[..=size])),
             Some(limit),
-            "with no end in sight"
+            "an incomplete head is rejected as soon as it exceeds the limit"
         );
     }
     assert_eq!(exceeded_limit(response("GET", &padded("HTTP/1.1 200 OK\r\n", 32_768))), None);
@@ -116,10 +132,24 @@ fn ambiguous_requests_are_rejected() {
 fn order_and_case_survive_and_hop_by_hop_fields_do_not() {
     assert_eq!(
         forwarded(
-            "put http://a/x?y HTTP/1.1\r\nA: 1\r\nhOst: a\r\nConnection: x-hop\r\nX-Hop: 1\r\ncontent-length: 02\r\n\
-             Proxy-Authorization: s\r\nExpect: 100-continue\r\nb: 2\r\nA: 3\r\nContent-Length: 2\r\n\r\n"
+            "put http://a/x?y HTTP/1.1\r\n\
+             A: 1\r\n\
+             hOst: a\r\n\
+             Connection: x-hop\r\n\
+             X-Hop: 1\r\n\
+             content-length: 02\r\n\
+             Proxy-Authorization: s\r\n\
+             Expect: 100-continue\r\n\
+             b: 2\r\n\
+             A: 3\r\n\
+             Content-Length: 2\r\n\r\n"
         ),
-        "PUT /x?y HTTP/1.1\r\nA: 1\r\nhOst: a\r\ncontent-length: 2\r\nb: 2\r\nA: 3\r\n\r\n"
+        "PUT /x?y HTTP/1.1\r\n\
+         A: 1\r\n\
+         hOst: a\r\n\
+         content-length: 2\r\n\
+         b: 2\r\n\
+         A: 3\r\n\r\n"
     );
 }
 
@@ -155,7 +185,8 @@ fn a_response_is_framed_by_method_status_and_fields() {
 #[test]
 fn chunks_decode_the_same_at_any_read_size() {
     for read_size in [1, 2, 7, 1000] {
-        let input = b"5;a=b\r\nhello\r\n00A \r\n, chunked!\r\n0\r\nX-Sum: 1\r\nContent-Length: 3\r\n\r\n";
+        let input = b"5;a=b\r\nhello\r\n00A \r\n, chunked!\r\n\
+                      0\r\nX-Sum: 1\r\nContent-Length: 3\r\n\r\n";
         let (body, trailers) = decode_chunked(input, read_size).unwrap();
         assert_eq!(body, b"hello, chunked!");
         assert_eq!(trailers.unwrap().iter().collect::<Vec<_>>(), [("X-Sum", &b"1"[..])]);
@@ -169,7 +200,9 @@ fn chunks_decode_the_same_at_any_read_size() {
 #[test]
 fn a_chunk_size_line_is_bounded() {
     for (size, expected) in [(16_384, None), (16_385, Some(CHUNK_LINE_BYTES))] {
-        for line in [format!("{:e<1$}", "1;x=", size - 2), format!("{:0>1$}", 1, size - 2)] {
+        let long_extension = format!("{:e<1$}", "1;x=", size - 2);
+        let leading_zeros = format!("{:0>1$}", 1, size - 2);
+        for line in [long_extension, leading_zeros] {
             let twice = format!("{line}\r\na\r\n").repeat(2) + "0\r\n\r\n";
             assert_eq!(exceeded_limit(decode_chunked(twice.as_bytes(), 1000)), expected);
         }

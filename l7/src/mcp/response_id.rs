@@ -1,25 +1,31 @@
-//! Finding the `id` of a JSON-RPC response in a body of any size, without holding the body.
+//! This module finds the `id` of a JSON-RPC response in a body of any size, without buffering the body.
+//!
+//! An MCP server can send requests to its client. If weir rejects the client's response, for example as too large, it
+//! needs the `id` in order to send the server an error instead.
 
 use weir_limits::Limits;
 use weir_limits::rpc::RESPONSE_ID_BYTES;
 
 use crate::json::Json;
 
-/// One more than the longest key that is looked for.
-const MAX_KEY_BYTES: usize = 7;
+/// This is one more than the longest key of interest, so that a longer key cannot be mistaken for one.
+const MAX_KEY_BYTES: usize = "result".len() + 1;
 
-/// Reads a body piece by piece, and follows only the members of its outermost object.
+/// Scans a body incrementally, following only the members of its outermost object.
 ///
-/// It judges nothing. Its one use is to tell a server which of its requests will get no response.
+/// It does not validate the JSON, and no policy decision depends on its result.
 #[derive(Default)]
 pub struct ResponseIdScanner {
+    /// The number of open objects and arrays.
     depth: usize,
     in_string: bool,
+    /// The previous byte was a backslash that starts an escape.
     escaped: bool,
-    /// The start of the current member's key.
+    /// The first bytes of the current member's key.
     key: Vec<u8>,
-    /// Whether the current member's colon has passed.
+    /// Whether the colon of the current member has been read.
     in_value: bool,
+    /// The JSON text of the `id` member.
     id: Vec<u8>,
     has_result_or_error: bool,
     state: ScanState,
@@ -29,12 +35,13 @@ pub struct ResponseIdScanner {
 enum ScanState {
     #[default]
     Reading,
+    /// The outermost object has ended.
     Closed,
     NotAResponse,
 }
 
 impl ResponseIdScanner {
-    /// Takes the next piece. For a call, it stops reading at the key `method`.
+    /// Scans the next bytes of the body. In a request or notification, scanning stops at the key `method`.
     pub fn push(&mut self, bytes: &[u8], limits: &Limits) {
         for &byte in bytes {
             if self.state != ScanState::Reading {
@@ -48,16 +55,17 @@ impl ResponseIdScanner {
         }
     }
 
-    /// False once the body is known to be something else.
+    /// Returns `false` once the body is known not to be a response.
     pub fn may_be_response(&self) -> bool {
         self.state != ScanState::NotAResponse
     }
 
-    /// The `id` as it was written, if the body has been one response.
+    /// Returns the `id` as it was written, if the body was one complete response whose id is a string or a number.
     pub fn id(&self, limits: &Limits) -> Option<&str> {
-        let id = Json::parse(&self.id, limits).ok()?;
-        let is_scalar = id.text().starts_with(|first: char| first == '"' || first == '-' || first.is_ascii_digit());
-        (self.state == ScanState::Closed && self.has_result_or_error && is_scalar).then(|| id.text())
+        let id = Json::parse(&self.id, limits).ok()?.text();
+        let is_string_or_number = id.starts_with(|first: char| first == '"' || first == '-' || first.is_ascii_digit());
+        let is_response = self.state == ScanState::Closed && self.has_result_or_error;
+        if is_response && is_string_or_number { Some(id) } else { None }
     }
 
     fn push_string_byte(&mut self, byte: u8, limits: &Limits) {
@@ -116,11 +124,14 @@ impl ResponseIdScanner {
 mod tests {
     use super::*;
 
+    /// Returns the id in `body`, and asserts that the result is the same if it arrives one byte at a time.
     fn id_of(body: &str) -> Option<String> {
         let limits = Limits::default();
         let [whole, bytewise] = [usize::MAX, 1].map(|size| {
             let mut scanner = ResponseIdScanner::default();
-            body.as_bytes().chunks(size).for_each(|piece| scanner.push(piece, &limits));
+            for chunk in body.as_bytes().chunks(size) {
+                scanner.push(chunk, &limits);
+            }
             scanner.id(&limits).map(str::to_owned)
         });
         assert_eq!(whole, bytewise, "{body}");

@@ -1,16 +1,26 @@
+//! These tests check how MCP requests are parsed, and how tool lists are filtered.
+
+use std::borrow::Cow;
+
 use serde_json::json;
 use weir_limits::Limits;
 
+use super::message::{REVISION_HEADER, REVISION_KEY};
 use super::*;
-use crate::ContentError::{AmbiguousKey, HeaderMismatch, ToolName};
+use crate::content::ContentError::{self, AmbiguousKey, Expected, HeaderMismatch, ToolName};
+use crate::http::Fields;
+use crate::jsonrpc::RpcMessages;
 
+/// Parses a request with these `headers` and `body`, and returns what `inspect` makes of its first message.
 fn with_message<T>(
     headers: &[(&str, &str)],
     body: &str,
     inspect: impl Fn(&McpMessage<'_>) -> T,
 ) -> Result<T, ContentError> {
     let mut fields = Fields::default();
-    headers.iter().for_each(|(name, value)| fields.append(name, value.as_bytes()).unwrap());
+    for (name, value) in headers {
+        fields.append(name, value.as_bytes()).unwrap();
+    }
     let messages = RpcMessages::parse(body.as_bytes(), &Limits::default())?;
     Ok(inspect(&McpMessage::parse_all(&fields, &messages, true)?[0]))
 }
@@ -21,11 +31,11 @@ fn tools_call(params: &str) -> String {
 
 #[test]
 fn a_message_is_a_call_or_a_response_and_never_both() {
-    let read =
+    let is_call =
         |members: &str| with_message(&[], &format!(r#"{{"jsonrpc":"2.0",{members}}}"#), |call| call.method.is_some());
-    assert_eq!(read(r#""method":"ping","params":null"#), Ok(true));
-    assert_eq!(read(r#""id":"a","result":null"#), Ok(false));
-    assert_eq!(read(r#""id":1,"result":{},"Method":"tools/call""#), Err(AmbiguousKey));
+    assert_eq!(is_call(r#""method":"ping","params":null"#), Ok(true));
+    assert_eq!(is_call(r#""id":"a","result":null"#), Ok(false));
+    assert_eq!(is_call(r#""id":1,"result":{},"Method":"tools/call""#), Err(AmbiguousKey));
     for members in [
         r#""id":1"#,
         r#""result":{}"#,
@@ -38,16 +48,21 @@ fn a_message_is_a_call_or_a_response_and_never_both() {
         r#""method":"tools/call","params":{"name":["a"]}"#,
         r#""method":"tools/call","params":{"name":"a","arguments":"{}"}"#,
     ] {
-        assert!(matches!(read(members), Err(Expected(_))), "{members}");
+        assert!(matches!(is_call(members), Err(Expected(_))), "{members}");
     }
 }
 
 #[test]
 fn only_requests_have_request_ids() {
-    let batch = br#"[{"jsonrpc":"2.0","id":"a\n","method":"a"},{"jsonrpc":"2.0","method":"b"},
-        {"jsonrpc":"2.0","id":2,"result":0},{"jsonrpc":"2.0","id":1e3,"method":"c"}]"#;
+    let batch = br#"[
+        {"jsonrpc":"2.0","id":"a\n","method":"a"},
+        {"jsonrpc":"2.0","method":"b"},
+        {"jsonrpc":"2.0","id":2,"result":0},
+        {"jsonrpc":"2.0","id":1e3,"method":"c"}
+    ]"#;
     let request_ids = RpcMessages::parse(batch, &Limits::default()).unwrap().request_ids().unwrap();
-    assert_eq!((request_ids.is_batch, request_ids.ids().collect::<Vec<_>>()), (true, vec![r#""a\n""#, "1e3"]));
+    assert!(request_ids.is_batch);
+    assert_eq!(request_ids.ids().collect::<Vec<_>>(), [r#""a\n""#, "1e3"]);
 }
 
 #[test]
@@ -74,12 +89,10 @@ fn header_fields_must_mirror_the_body() {
 }
 
 #[test]
-fn batches_belong_to_the_revisions_that_had_them() {
+fn batches_are_accepted_only_in_revisions_that_have_them() {
     let batch = format!("[{}]", tools_call(r#"{"name":"a"}"#));
-    assert!(
-        with_message(&[], &batch, |_| ()).is_ok()
-            && with_message(&[(REVISION_HEADER, "2025-03-26")], &batch, |_| ()).is_ok()
-    );
+    assert!(with_message(&[], &batch, |_| ()).is_ok());
+    assert!(with_message(&[(REVISION_HEADER, "2025-03-26")], &batch, |_| ()).is_ok());
     assert!(with_message(&[(REVISION_HEADER, "2025-06-18")], &batch, |_| ()).is_err());
 }
 
@@ -95,43 +108,50 @@ fn ambiguous_arguments_have_no_value() {
     for value in ["null", "[1]", "{}", "42.0", "4.2e1", "-0", "42.0000000000000001", r#""x\u0000""#, r#"1,"B":2"#] {
         assert_eq!(argument(&format!(r#"{{"b":{value}}}"#)), None, "{value}");
     }
-    assert_eq!((argument("{}"), argument("1")), (None, None));
+    assert_eq!(argument("{}"), None);
+    assert_eq!(argument("1"), None);
 }
 
+/// Filters an event stream that arrives `read_size` bytes at a time, keeping only the tool named `a`.
 fn filter_events(stream: &str, read_size: usize) -> Result<String, ContentError> {
-    let (mut splitter, mut sent, mut list) = (ToolListSplitter::for_event_stream(), Vec::new(), Vec::new());
+    let mut splitter = ToolListSplitter::for_event_stream();
+    let mut sent = Vec::new();
+    let mut list = Vec::new();
     for mut read in stream.as_bytes().chunks(read_size) {
         while let Some(chunk) = splitter.next_chunk(&mut read)? {
             match chunk {
                 ReplyChunk::Other(bytes) => sent.extend_from_slice(bytes),
-                ReplyChunk::List { part, is_last: ends } => {
+                ReplyChunk::List { part, is_last } => {
                     list.extend_from_slice(part);
-                    if ends {
-                        sent.extend(filter_tool_list(
-                            &std::mem::take(&mut list),
-                            |name| name == "a",
-                            &Limits::default(),
-                        )?);
+                    if is_last {
+                        sent.extend(filter_tool_list(&list, |name| name == "a", &Limits::default())?);
+                        list.clear();
                     }
                 }
             }
         }
     }
-    splitter.finish().map(|()| String::from_utf8(sent).unwrap())
+    splitter.finish()?;
+    Ok(String::from_utf8(sent).unwrap())
 }
 
 #[test]
 fn lists_are_filtered_in_events_wherever_reads_end() {
-    let untouched =
-        ": [\n\ndata: /messages?x=\"[\n\ndata: {\"params\":{\"tools\":[1]},\"result\":{\"a\":{\"tools\":[2]}}}\n\n";
-    let list = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\ndata: [{\"name\":\"b\",\"d\":\"]\\\"\"},\r\ndata: {\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
-    let filtered = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\ndata: [{\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
+    let untouched = ": [\n\n\
+        data: /messages?x=\"[\n\n\
+        data: {\"params\":{\"tools\":[1]},\"result\":{\"a\":{\"tools\":[2]}}}\n\n";
+    let list = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\n\
+        data: [{\"name\":\"b\",\"d\":\"]\\\"\"},\r\n\
+        data: {\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
+    let filtered = "data: {\"result\":{\"x\":[],\"t\\u006fols\":\r\n\
+        data: [{\"name\":\"a\"}]},\"id\":1}\r\n\r\n";
     let stream = |list| format!("\u{feff}{list}{untouched}id: 7\n{list}");
     for read_size in 1..=stream(list).len() {
         assert_eq!(filter_events(&stream(list), read_size).unwrap(), stream(filtered), "{read_size}");
     }
-    for cut in ["data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n", "data: {\"result\":{\"tools\":["] {
-        assert!(filter_events(cut, 1).is_err(), "{cut}");
+
+    for truncated in ["data: {\"result\":{\"tools\":[\n\ndata: ]}}\n\n", "data: {\"result\":{\"tools\":["] {
+        assert!(filter_events(truncated, 1).is_err(), "{truncated}");
     }
 }
 

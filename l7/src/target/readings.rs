@@ -1,110 +1,130 @@
-//! The ways in which servers read one request path.
+//! This module computes the readings of a request path, which are the different paths that servers may take it for.
 //!
-//! Servers disagree about escapes, `;`, `//` and `\`. weir sends a path as the client wrote it, so a rule that
-//! allows must hold under every reading, and a rule that forbids applies under any.
+//! Servers disagree about escapes, `;`, `//` and `\`: for example, `/public/..;x/admin` is `/admin` to a servlet
+//! container. weir forwards a path as the client wrote it. An allow rule must therefore match every reading, and a
+//! deny rule applies if it matches any.
+
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 
 use weir_limits::policy::PATH_READINGS_BYTES;
 
-use super::request_target::{Target, TargetError, UNESCAPED, is_canonical, push_escape, unescape};
+use super::canonical::is_canonical;
+use super::error::TargetError;
+use super::escape::{is_unescaped, push_escape, unescape};
+use super::request_target::Target;
 
-/// What a reading counts as at least, since each costs a pass over the rules however short it is.
+/// Each reading counts as at least this long, because it costs a pass over the rules however short it is.
 const MIN_READING_BYTES: usize = 128;
 
-/// Something that some server does to a path, in any order with the others. `None` if it changes nothing.
+/// A change that some servers make to a path. It returns `None` if the path stays the same.
 type Rewrite = fn(&str) -> Result<Option<String>, TargetError>;
 
-/// The steps behind the readings that must all be allowed.
+/// Applying these rewrites in any order and combination yields the readings that allow rules must match.
 const REWRITES: [Rewrite; 6] =
     [decode_escapes, strip_parameters, cut_at_semicolon, merge_slashes, backslashes_to_slashes, remove_dot_segments];
 
-/// The distinct readings of one path, each spelt as rules are written: with upper-case escapes, and with an escape
-/// for every byte that RFC 3986 does not allow in a path.
+/// The distinct readings of one path.
+///
+/// Each is spelled as paths are in rules: with escapes in upper case, and with an escape for every byte that RFC 3986
+/// does not allow in a path.
 #[derive(Clone, Debug)]
 pub struct PathReadings<'a> {
-    /// The path as it is sent.
+    /// The path as it is forwarded.
     raw: Cow<'a, str>,
     others: Vec<String>,
-    /// How many of `others` keep `%2F` as part of a segment. The rest take it for a slash.
-    segmented: usize,
+    /// The number of readings at the start of `others` that keep `%2F` inside a segment. The rest decode it to `/`.
+    others_for_allow_rules: usize,
 }
 
 impl Target {
-    /// Every way in which a server may read the path. It allocates only if there is more than one.
+    /// Returns every way in which a server may read the path. A path in canonical form needs no allocation.
     pub fn readings(&self) -> Result<PathReadings<'_>, TargetError> {
         let path = self.path();
         if is_canonical(path.as_bytes()) && !path.contains("%5C") {
             return Ok(PathReadings::raw_only(path));
         }
-        // This refuses what no reading could make sense of, such as a malformed escape.
+        // This rejects a path that is invalid under every reading, such as one with a malformed escape.
         self.canonical()?;
-        let mut found = ReadingSet { paths: vec![normalize_escapes(path)], bytes: 0 };
-        found.extend(&REWRITES)?;
-        let segmented = found.paths.len();
-        if found.paths[0].contains("%2F") {
-            found.extend(&[&REWRITES[..], &[decode_slashes]].concat())?;
-            // Allow rules do not see these readings, so none of them may lead out of what the rules did see.
-            if found.paths[segmented..].iter().any(|path| has_dot_segment(path)) {
+
+        let mut set = ReadingSet { paths: vec![normalize_escapes(path)], bytes: 0 };
+        set.extend(&REWRITES)?;
+        let allow_count = set.paths.len();
+        if set.paths[0].contains("%2F") {
+            set.extend(&[&REWRITES[..], &[decode_slashes]].concat())?;
+            // Allow rules do not see these readings, so none of them may climb out of the path that the rules saw.
+            if set.paths[allow_count..].iter().any(|path| has_dot_segment(path)) {
                 return Err(TargetError::DotBesideEncodedSlash);
             }
         }
 
-        // A backslash has one spelling in rules, whether or not the client escaped it.
-        let mut spellings = found.paths.into_iter().map(|path| path.replace('\\', "%5C"));
-        let mut readings =
-            PathReadings { raw: spellings.next().unwrap_or_default().into(), others: Vec::new(), segmented: 0 };
-        for (position, path) in spellings.enumerate() {
-            if !readings.all().any(|known| known == path) {
-                readings.others.push(path);
-                readings.segmented += usize::from(position + 1 < segmented);
+        // Rules spell a backslash as `%5C`, whether or not the client escaped it. That can make two readings equal.
+        let mut paths = set.paths.into_iter().map(|path| path.replace('\\', "%5C"));
+        let raw = paths.next().unwrap_or_default();
+        let mut readings = PathReadings { raw: raw.into(), others: Vec::new(), others_for_allow_rules: 0 };
+        for (index, path) in (1..).zip(paths) {
+            if readings.all().any(|known| known == path) {
+                continue;
+            }
+            readings.others.push(path);
+            if index < allow_count {
+                readings.others_for_allow_rules += 1;
             }
         }
         Ok(readings)
     }
 
-    /// The target with its `.` and `..` segments resolved as RFC 3986 says, or `None` if it has none.
+    /// Returns the target with its `.` and `..` segments resolved as in RFC 3986, or `None` if it has none.
     pub fn without_dot_segments(&self) -> Result<Option<Self>, TargetError> {
-        Ok(remove_dot_segments(self.path())?.map(|path| self.with_path(&path)))
+        let resolved = remove_dot_segments(self.path())?;
+        Ok(resolved.map(|path| self.with_path(&path)))
     }
 }
 
 impl<'a> PathReadings<'a> {
-    /// The path alone, for where no rule looks at it.
+    /// Returns `path` as the only reading. Use it only where no rule depends on the path.
     pub fn raw_only(path: &'a str) -> Self {
-        Self { raw: path.into(), others: Vec::new(), segmented: 0 }
+        Self { raw: path.into(), others: Vec::new(), others_for_allow_rules: 0 }
     }
 
-    /// The reading of a server that takes the path as it comes.
+    /// Returns the reading of a server that takes the path as it arrives.
     pub fn raw(&self) -> &str {
         &self.raw
     }
 
-    /// The readings that allow rules must cover, the raw one first.
+    /// Returns the readings that allow rules must match, starting with the raw one.
     ///
-    /// They keep `%2F` within its segment, since an endpoint that accepts it has said that its server does so.
+    /// These keep `%2F` inside its segment, because an endpoint with `allow_encoded_slash` says that its server does.
     pub fn for_allow_rules(&self) -> impl Iterator<Item = &str> + Clone {
-        self.all().take(1 + self.segmented)
+        self.all().take(1 + self.others_for_allow_rules)
     }
 
-    /// Every reading, for whatever forbids.
+    /// Returns every reading. Deny rules are matched against these.
     pub fn all(&self) -> impl Iterator<Item = &str> + Clone {
         std::iter::once(self.raw()).chain(self.others.iter().map(String::as_str))
     }
 
-    /// The same readings, free of their target.
+    /// Returns the same readings without a borrow of their target.
     pub fn into_owned(self) -> PathReadings<'static> {
-        PathReadings { raw: self.raw.into_owned().into(), others: self.others, segmented: self.segmented }
+        PathReadings {
+            raw: Cow::Owned(self.raw.into_owned()),
+            others: self.others,
+            others_for_allow_rules: self.others_for_allow_rules,
+        }
     }
 }
 
-/// The paths that some sequence of steps leads to.
+/// The distinct paths that some sequence of rewrites leads to, in the order in which they were found.
 struct ReadingSet {
     paths: Vec<String>,
+    /// The total size of the derived paths, as it counts towards `http.path_readings_bytes`.
     bytes: u64,
 }
 
 impl ReadingSet {
+    /// Applies each rewrite to each path, including the new ones, until no new path appears.
     fn extend(&mut self, rewrites: &[Rewrite]) -> Result<(), TargetError> {
         let mut next = 0;
         while next < self.paths.len() {
@@ -125,7 +145,7 @@ impl ReadingSet {
     }
 }
 
-/// Writes escapes in upper case, and escapes what RFC 3986 does not allow in a path. No server tells these apart.
+/// Writes escapes in upper case, and escapes what RFC 3986 does not allow in a path. No server sees a difference.
 fn normalize_escapes(path: &str) -> String {
     let mut normal = String::with_capacity(path.len());
     let mut bytes = path.bytes();
@@ -139,11 +159,12 @@ fn normalize_escapes(path: &str) -> String {
     normal
 }
 
+/// Returns whether `byte` stands unescaped in a reading. `;` and `\` do, so that the rewrites can act on them.
 fn is_literal(byte: u8) -> bool {
-    UNESCAPED[usize::from(byte)] || matches!(byte, b';' | b'\\')
+    is_unescaped(byte) || matches!(byte, b';' | b'\\')
 }
 
-/// Decodes once. `%25` stays, so that a second application changes nothing.
+/// Decodes the escapes of literal bytes. `%25` is kept, so that applying this rewrite again changes nothing.
 fn decode_escapes(path: &str) -> Result<Option<String>, TargetError> {
     let mut parts = path.split('%');
     let mut decoded = parts.next().unwrap_or_default().to_owned();
@@ -155,20 +176,26 @@ fn decode_escapes(path: &str) -> Result<Option<String>, TargetError> {
         }
         decoded.push_str(&part[2..]);
     }
-    Ok((decoded.len() < path.len()).then_some(decoded))
+    Ok(if decoded.len() < path.len() { Some(decoded) } else { None })
 }
 
 fn decode_slashes(path: &str) -> Result<Option<String>, TargetError> {
-    Ok(path.contains("%2F").then(|| path.replace("%2F", "/")))
+    if !path.contains("%2F") {
+        return Ok(None);
+    }
+    Ok(Some(path.replace("%2F", "/")))
 }
 
-/// Servlet containers drop each segment's parameters.
+/// Removes the `;` parameters of each segment, as servlet containers do.
 fn strip_parameters(path: &str) -> Result<Option<String>, TargetError> {
-    let names = path.split('/').map(|segment| segment.split(';').next().unwrap_or_default());
-    Ok(path.contains(';').then(|| names.collect::<Vec<_>>().join("/")))
+    if !path.contains(';') {
+        return Ok(None);
+    }
+    let segments: Vec<_> = path.split('/').map(|segment| segment.split(';').next().unwrap_or_default()).collect();
+    Ok(Some(segments.join("/")))
 }
 
-/// Some routers take the first `;` for the start of the query.
+/// Ends the path at its first `;`, which some routers take for the start of the query.
 fn cut_at_semicolon(path: &str) -> Result<Option<String>, TargetError> {
     Ok(path.split_once(';').map(|(before, _)| before.to_owned()))
 }
@@ -178,19 +205,22 @@ fn merge_slashes(path: &str) -> Result<Option<String>, TargetError> {
         return Ok(None);
     }
     let mut merged = path.as_bytes().to_vec();
-    merged.dedup_by(|later, earlier| (*earlier, *later) == (b'/', b'/'));
+    merged.dedup_by(|byte, previous| *byte == b'/' && *previous == b'/');
     Ok(String::from_utf8(merged).ok())
 }
 
 fn backslashes_to_slashes(path: &str) -> Result<Option<String>, TargetError> {
-    Ok(path.contains('\\').then(|| path.replace('\\', "/")))
+    if !path.contains('\\') {
+        return Ok(None);
+    }
+    Ok(Some(path.replace('\\', "/")))
 }
 
 fn has_dot_segment(path: &str) -> bool {
     path.contains("/.") && path.split('/').any(|segment| matches!(segment, "." | ".."))
 }
 
-/// RFC 3986's `remove_dot_segments`, except that climbing above the root is an error.
+/// Applies RFC 3986's `remove_dot_segments`, except that climbing above the root is an error.
 fn remove_dot_segments(path: &str) -> Result<Option<String>, TargetError> {
     if !has_dot_segment(path) {
         return Ok(None);
@@ -207,78 +237,4 @@ fn remove_dot_segments(path: &str) -> Result<Option<String>, TargetError> {
         resolved.push('/');
     }
     Ok(Some(resolved))
-}
-
-#[cfg(test)]
-mod tests {
-    use bytes::Bytes;
-    use weir_limits::Limits;
-
-    use super::*;
-
-    fn target(text: &str) -> Target {
-        Target::parse(Bytes::copy_from_slice(text.as_bytes()), &Limits::default()).unwrap()
-    }
-
-    fn allow_readings(text: &str) -> Result<Vec<String>, TargetError> {
-        Ok(target(text).readings()?.for_allow_rules().map(str::to_owned).collect())
-    }
-
-    #[test]
-    fn a_path_has_a_reading_for_each_server_behavior() {
-        for (text, expected) in [
-            ("/a/b%20c?x=%2B;y", &["/a/b%20c"][..]),
-            ("/%c3%a9[]", &["/%C3%A9%5B%5D"]),
-            ("/%252e%252F", &["/%252e%252F"]),
-            ("/a%2Bb", &["/a%2Bb", "/a+b"]),
-            ("/report%3Bv2", &["/report%3Bv2", "/report;v2", "/report"]),
-            ("/a;x/b", &["/a;x/b", "/a/b", "/a"]),
-            ("/web/https://x.test", &["/web/https://x.test", "/web/https:/x.test"]),
-            ("/a\\b", &["/a%5Cb", "/a/b"]),
-            ("/a%5Cb", &["/a%5Cb", "/a/b"]),
-            ("/a/%2e%2e/b", &["/a/%2E%2E/b", "/a/../b", "/b"]),
-            ("/@a%2fb", &["/@a%2Fb"]),
-        ] {
-            assert_eq!(allow_readings(text).unwrap(), expected, "{text}");
-        }
-    }
-
-    #[test]
-    fn rewrites_combine_in_any_order() {
-        for (text, hidden) in [
-            ("/public/..;x/admin", "/admin"),
-            ("/public/..%5Cadmin", "/admin"),
-            ("/public/x//%2e%2e/admin", "/public/admin"),
-            ("/public/x//%2e%2e/admin", "/public/x/admin"),
-            ("/%61dmin%3Bx//y", "/admin/y"),
-        ] {
-            assert!(allow_readings(text).unwrap().contains(&hidden.to_owned()), "{text}");
-        }
-        assert_eq!(allow_readings("/a\\..\\..\\b"), Err(TargetError::AboveRoot));
-        for text in ["/a/b/x;%2F..%2F..%2Fc", "/a/b/x%3B%2F..;%2Fc", "/a/b/x%2F..%5Cc", "/a/b/x;%2F%2e%2e"] {
-            assert_eq!(allow_readings(text), Err(TargetError::DotBesideEncodedSlash), "{text}");
-        }
-        let encoded = target("/s/%2fkey");
-        assert!(encoded.readings().unwrap().all().eq(["/s/%2Fkey", "/s//key", "/s/key"]));
-    }
-
-    #[test]
-    fn only_literal_dot_segments_are_resolved_for_sending() {
-        let sent = |text| Ok(target(text).without_dot_segments()?.map(|target| target.as_str().to_owned()));
-        assert_eq!(sent("/a//./b%3b;c/../%7e/.?x=/../"), Ok(Some("/a//%7e/?x=/../".to_owned())));
-        assert_eq!(sent("/a/.."), Ok(Some("/".to_owned())));
-        assert_eq!(sent("/a/%2e%2e/..;/.b"), Ok(None));
-        assert_eq!(sent("/a/../.."), Err(TargetError::AboveRoot));
-    }
-
-    #[test]
-    fn the_readings_of_a_path_are_bounded() {
-        let padded = |length| target(&format!("/{}/%61//b;c/d;e", "[".repeat(length)));
-        let others = |length| Ok(Vec::from_iter(padded(length).readings()?.all().skip(1).map(str::len)));
-        let longest = Vec::from_iter(0..4000).partition_point(|&length| others(length).is_ok()) - 1;
-        let lengths = others(longest).unwrap();
-        let total: usize = lengths.iter().sum();
-        assert!(total <= 64 * 1024 && total + "%5B".len() * lengths.len() > 64 * 1024, "{total}");
-        assert_eq!(others(longest + 1), Err(TargetError::TooManyReadings));
-    }
 }

@@ -12,9 +12,15 @@ pub enum FrameError {
     Opcode,
     #[error("a WebSocket frame is not masked")]
     Unmasked,
-    #[error("a WebSocket frame sets a reserved bit that no agreed extension gives a meaning")]
+    #[error(
+        "a WebSocket frame sets a reserved bit that no agreed extension gives a \
+         meaning"
+    )]
     ReservedBit,
-    #[error("a WebSocket frame's length is not in its shortest form, or has its top bit set")]
+    #[error(
+        "a WebSocket frame's length is not in its shortest form, or has its top \
+         bit set"
+    )]
     Length,
     #[error("a WebSocket control frame is fragmented, or longer than 125 bytes")]
     Control,

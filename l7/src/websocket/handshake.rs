@@ -33,7 +33,10 @@ pub struct UpgradeOffer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum HandshakeError {
-    #[error("a WebSocket upgrade needs one Sec-WebSocket-Key of 16 bytes, and Sec-WebSocket-Version 13")]
+    #[error(
+        "a WebSocket upgrade needs one Sec-WebSocket-Key of 16 bytes, and \
+         Sec-WebSocket-Version 13"
+    )]
     Request,
     #[error("Sec-WebSocket-Accept does not answer the client's key")]
     AcceptKey,

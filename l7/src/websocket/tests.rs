@@ -1,3 +1,5 @@
+//! These tests run a client's frames through the decoder and the assembler, as the relay does, and track a server's.
+
 use flate2::{Compress, Compression, FlushCompress};
 use weir_limits::websocket::{BINARY_FRAME_BYTES, FRAGMENTS, TEXT_BYTES};
 use weir_limits::{Limit, Limits};
@@ -14,6 +16,7 @@ const BINARY: u8 = 2;
 const CLOSE: u8 = FIN | 8;
 const PING: u8 = FIN | 9;
 
+/// Returns a masked frame header. `first` is its first byte, which has the flags and the opcode.
 fn header(first: u8, length: usize) -> Vec<u8> {
     let length = match (u8::try_from(length), u16::try_from(length)) {
         (Ok(short @ ..126), _) => vec![0x80 | short],
@@ -23,25 +26,30 @@ fn header(first: u8, length: usize) -> Vec<u8> {
     [&[first][..], &length, &MASK].concat()
 }
 
+/// Returns a whole masked frame.
 fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
     let mut frame = header(first, payload.len());
-    frame.extend(payload.iter().zip(MASK.iter().cycle()).map(|(byte, key)| byte ^ key));
+    frame.extend(payload.iter().zip(MASK.iter().cycle()).map(|(byte, mask)| byte ^ mask));
     frame
 }
 
+/// Compresses `text` as a permessage-deflate sender does.
 fn deflate(text: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(text.len() + 64);
     Compress::new(Compression::best(), false).compress_vec(text, &mut out, FlushCompress::Sync).unwrap();
     out.strip_suffix(&[0, 0, 0xff, 0xff]).unwrap().to_vec()
 }
 
-/// What a relay would send upstream if `input` came in reads of `size`.
+/// Returns what the relay would send upstream if `input` arrived in reads of `size` bytes.
 fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError> {
-    let (limits, mut decoder) = (Limits::default(), ClientDecoder::new(true));
-    let (mut sent, mut assembler, mut start) = (Vec::new(), None, 0);
+    let limits = Limits::default();
+    let mut decoder = ClientDecoder::new(true);
+    let mut assembler = None;
+    let mut sent = Vec::new();
+    let mut start = 0;
     for end in (0..input.len()).step_by(size).skip(1).chain([input.len()]) {
-        while let Some((event, used)) = decoder.decode(&input[start..end], &limits)? {
-            start += used;
+        while let Some((event, consumed)) = decoder.decode(&input[start..end], &limits)? {
+            start += consumed;
             match event {
                 ClientEvent::Control(raw)
                 | ClientEvent::Close(raw)
@@ -59,17 +67,22 @@ fn relay_with_read_size(input: &[u8], size: usize) -> Result<Vec<u8>, FrameError
                 }
             }
         }
-        if let Some(assembler) = assembler.as_mut().filter(|assembler| assembler.has_backlog()) {
+        if let Some(assembler) = &mut assembler
+            && assembler.has_backlog()
+        {
             assembler.inflate_backlog(&limits)?;
         }
     }
     Ok(sent)
 }
 
+/// Returns what the relay would send upstream, and asserts that the result is the same for several read sizes.
 fn relay(input: &[u8]) -> Result<Vec<u8>, FrameError> {
     let whole = relay_with_read_size(input, usize::MAX);
     let sizes = if input.len() < MIB { &[1, 2, 3, 7, 4099][..] } else { &[65_537] };
-    sizes.iter().for_each(|&size| assert!(relay_with_read_size(input, size) == whole, "reads of {size} bytes differ"));
+    for &size in sizes {
+        assert!(relay_with_read_size(input, size) == whole, "reads of {size} bytes differ");
+    }
     whole
 }
 
@@ -82,8 +95,10 @@ fn exceeded_limit(input: &[u8]) -> Option<Limit> {
 
 #[test]
 fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
-    let (text, ping) = ("grüße, 世界".repeat(20), frame(PING, b"?"));
-    let (text, compressed) = (text.as_bytes(), deflate(text.as_bytes()));
+    let text = "grüße, 世界".repeat(20);
+    let text = text.as_bytes();
+    let compressed = deflate(text);
+    let ping = frame(PING, b"?");
     let expected = Ok([ping.clone(), frame(FIN | TEXT, text)].concat());
     for (first, payload) in [(TEXT, text), (TEXT | DEFLATED, &compressed)] {
         let parts = [
@@ -94,6 +109,7 @@ fn text_is_forwarded_as_one_uncompressed_frame_and_the_rest_unchanged() {
         ];
         assert_eq!(relay(&parts.concat()), expected);
     }
+
     let close = frame(CLOSE, b"\x03\xe8bye");
     let raw = [frame(BINARY | DEFLATED, &[0xff; 300]), ping, frame(FIN | CONTINUATION, b"end"), frame(FIN | TEXT, b"")]
         .concat();
@@ -116,20 +132,20 @@ fn every_form_of_a_compressed_hello_in_rfc_7692_inflates() {
 #[test]
 fn each_protocol_violation_has_its_error() {
     use FrameError::*;
-    let open = frame(TEXT, b"a");
+    let unfinished = frame(TEXT, b"a");
     for (input, error) in [
         (frame(FIN | 3, b""), Opcode),
         (frame(FIN | 11, b""), Opcode),
         (b"\x81\x01a".to_vec(), Unmasked),
         (frame(FIN | 0x20 | TEXT, b""), ReservedBit),
         (frame(PING | DEFLATED, b""), ReservedBit),
-        ([open.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(), ReservedBit),
+        ([unfinished.clone(), frame(DEFLATED | CONTINUATION, b"")].concat(), ReservedBit),
         (b"\x81\xfe\x00\x7d\0\0\0\0".to_vec(), Length),
         (header(BINARY, 1 << 63), Length),
         (header(PING, 126), Control),
         (frame(PING & !FIN, b""), Control),
         (frame(FIN | CONTINUATION, b""), Sequence),
-        ([open, frame(FIN | BINARY, b"")].concat(), Sequence),
+        ([unfinished, frame(FIN | BINARY, b"")].concat(), Sequence),
         (frame(CLOSE, b"\x03"), CloseCode),
         (frame(CLOSE, &1005u16.to_be_bytes()), CloseCode),
         (frame(CLOSE, b"\x03\xe8\xff"), Utf8),
@@ -137,28 +153,30 @@ fn each_protocol_violation_has_its_error() {
         (frame(FIN | TEXT, b"cut \xe4\xb8"), Utf8),
         (frame(FIN | DEFLATED | TEXT, &deflate(b"\xff")), Utf8),
         (frame(FIN | DEFLATED | TEXT, b"\x07"), Deflate),
-        // A reference to the previous message, and bytes hidden after the final block.
+        // This message refers back to the previous one.
         (frame(FIN | DEFLATED | TEXT, b"\xf2\x00\x11\x00\x00"), Deflate),
+        // This message hides bytes after its final block.
         (frame(FIN | DEFLATED | TEXT, b"\xf3\x48\xcd\xc9\xc9\x07\x00\x00more"), Deflate),
     ] {
         assert_eq!(relay(&input), Err(error), "{}", input.escape_ascii());
     }
-    let unagreed = ClientDecoder::new(false).decode(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
-    assert_eq!(unagreed, Some(ReservedBit));
+
+    let not_negotiated = ClientDecoder::new(false).decode(&header(DEFLATED | TEXT, 0), &Limits::default()).err();
+    assert_eq!(not_negotiated, Some(ReservedBit));
 }
 
 #[test]
 fn text_is_bounded_as_sent_and_as_inflated() {
     let text = vec![b't'; 4 * MIB + 1];
-    let most = frame(FIN | TEXT, &text[1..]);
-    assert!(relay(&most).as_ref() == Ok(&most));
-    assert!(relay(&frame(FIN | DEFLATED | TEXT, &deflate(&text[1..]))) == Ok(most));
+    let largest = frame(FIN | TEXT, &text[1..]);
+    assert!(relay(&largest).as_ref() == Ok(&largest));
+    assert!(relay(&frame(FIN | DEFLATED | TEXT, &deflate(&text[1..]))) == Ok(largest));
     for input in [
         header(FIN | TEXT, text.len()),
         header(FIN | DEFLATED | TEXT, text.len()),
         [frame(TEXT, b"t"), header(CONTINUATION, 4 * MIB)].concat(),
         frame(FIN | DEFLATED | TEXT, &deflate(&text)),
-        // The message has not ended, so inflation stops at the bound and is not measured afterwards.
+        // This message never ends, which shows that the limit is enforced during inflation, and not afterwards.
         frame(DEFLATED | TEXT, &deflate(&text.repeat(2))),
     ] {
         assert_eq!(exceeded_limit(&input), Some(TEXT_BYTES));
@@ -172,25 +190,28 @@ fn a_deferring_push_leaves_large_work_in_the_backlog() {
     for (compressed, length, has_backlog) in
         [(deflate(&[b't'; 4000]), 4000, false), (deflate(&vec![b't'; MIB]), MIB, true), (empty_blocks, 0, true)]
     {
-        let (input, mut decoder) = (frame(FIN | DEFLATED | TEXT, &compressed), ClientDecoder::new(true));
-        let Ok(Some((ClientEvent::TextStart(plan), used))) = decoder.decode(&input, &limits) else {
+        let input = frame(FIN | DEFLATED | TEXT, &compressed);
+        let mut decoder = ClientDecoder::new(true);
+        let Ok(Some((ClientEvent::TextStart(plan), consumed))) = decoder.decode(&input, &limits) else {
             panic!("no header")
         };
-        let Ok(Some((ClientEvent::Text(chunk), _))) = decoder.decode(&input[used..], &limits) else {
+        let Ok(Some((ClientEvent::Text(chunk), _))) = decoder.decode(&input[consumed..], &limits) else {
             panic!("no payload")
         };
+
         let mut assembler = TextAssembler::new(plan);
         assembler.push_deferring(&chunk, &limits).unwrap();
-        assert_eq!((assembler.has_backlog(), assembler.length() <= 12 * 1024), (has_backlog, true));
+        assert_eq!(assembler.has_backlog(), has_backlog);
+        assert!(assembler.length() <= 12 * 1024);
         assert_eq!(assembler.finish(&limits).unwrap().as_str().len(), length);
     }
 }
 
 #[test]
 fn fragments_are_counted_for_each_message() {
-    for kind in [TEXT, BINARY] {
+    for opcode in [TEXT, BINARY] {
         let message =
-            |count: usize| [frame(kind, b""), frame(CONTINUATION, b"").repeat(count - 2), frame(FIN, b"")].concat();
+            |count: usize| [frame(opcode, b""), frame(CONTINUATION, b"").repeat(count - 2), frame(FIN, b"")].concat();
         assert!(relay(&message(4096).repeat(2)).is_ok());
         assert_eq!(exceeded_limit(&message(4097)), Some(FRAGMENTS));
     }
@@ -198,22 +219,25 @@ fn fragments_are_counted_for_each_message() {
 
 #[test]
 fn a_binary_frame_streams_up_to_its_bound() {
-    let begun = [header(FIN | BINARY, 16 * MIB), b"the start".to_vec()].concat();
-    assert_eq!(relay(&begun), Ok(begun));
+    let partial = [header(FIN | BINARY, 16 * MIB), b"the start".to_vec()].concat();
+    assert_eq!(relay(&partial), Ok(partial));
     assert_eq!(exceeded_limit(&header(FIN | BINARY, 16 * MIB + 1)), Some(BINARY_FRAME_BYTES));
 }
 
 #[test]
 fn server_frames_are_tracked_across_any_split() {
-    let frames =
-        [&b"\x81\x00"[..], b"\x02\x03\x88\x00\x88", &[&b"\x80\x7e\x00\x80"[..], &[0x88; 128]].concat()].concat();
+    // The payloads of these three frames contain 0x88, which is also the first byte of a close frame.
+    let frames = [&b"\x81\x00"[..], b"\x02\x03\x88\x00\x88", b"\x80\x7e\x00\x80", &[0x88; 128]].concat();
     for split in 0..=frames.len() {
         let mut tracker = FrameTracker::default();
         let consumed = tracker.advance(&frames[..split]).unwrap();
         assert_eq!(tracker.is_between_frames(), [0, 2, 7, frames.len()].contains(&consumed), "{split}");
         assert_eq!(tracker.advance(&frames[consumed..]), Ok(frames.len() - consumed));
         assert!(tracker.is_between_frames() && !tracker.is_closed());
-        assert_eq!((tracker.advance(b"\x88\x00\x83\x00"), tracker.is_closed()), (Ok(2), true));
+
+        // A close frame is followed by a frame with a reserved opcode.
+        assert_eq!(tracker.advance(b"\x88\x00\x83\x00"), Ok(2));
+        assert!(tracker.is_closed());
         assert_eq!(tracker.advance(b"\x83\x00"), Err(FrameError::Opcode));
     }
 }

@@ -5,7 +5,9 @@ use super::*;
 /// Builds header fields, with `Sec-WebSocket-` put before each name.
 fn fields(pairs: &[(&str, &str)]) -> Fields {
     let mut fields = Fields::default();
-    pairs.iter().for_each(|(name, value)| fields.append(&format!("Sec-WebSocket-{name}"), value.as_bytes()).unwrap());
+    for (name, value) in pairs {
+        fields.append(&format!("Sec-WebSocket-{name}"), value.as_bytes()).unwrap();
+    }
     fields
 }
 
@@ -40,11 +42,11 @@ fn only_inspectable_extension_offers_are_forwarded() {
 #[test]
 fn the_101_must_answer_what_was_offered() {
     use HandshakeError::*;
-    let check = |offered, answer: &[(&str, &str)]| {
+    let check = |offered, response: &[(&str, &str)]| {
         let mut request = fields(&[NONCE, VERSION, ("Protocol", "a, b"), ("Extensions", offered)]);
-        UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut fields(answer))
+        UpgradeOffer::from_request(&mut request).unwrap().check_response(&request, &mut fields(response))
     };
-    for (answer, expected) in [
+    for (response, expected) in [
         (&[ACCEPT, ("Protocol", "b")][..], Ok(false)),
         (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)], Ok(true)),
         (&[ACCEPT, ("Extensions", &format!("{NO_TAKEOVER_OFFER}; server_max_window_bits=12"))], Ok(true)),
@@ -55,16 +57,16 @@ fn the_101_must_answer_what_was_offered() {
         (&[ACCEPT, ("Extensions", "permessage-deflate; x-unknown")], Err(Extension)),
         (&[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER), ("Extensions", "x-other")], Err(Extension)),
     ] {
-        assert_eq!(check(NO_TAKEOVER_OFFER, answer), expected, "{answer:?}");
+        assert_eq!(check(NO_TAKEOVER_OFFER, response), expected, "{response:?}");
     }
     assert_eq!(check("x-other", &[ACCEPT, ("Extensions", NO_TAKEOVER_OFFER)]), Err(Extension));
 }
 
 #[test]
 fn a_client_is_always_asked_to_compress_each_message_alone() {
-    let narrow = "permessage-deflate; client_max_window_bits=12";
+    let small_window = "permessage-deflate; client_max_window_bits=12";
     for (agreed, forwarded) in
-        [(NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER), (narrow, &format!("{narrow}; client_no_context_takeover"))]
+        [(NO_TAKEOVER_OFFER, NO_TAKEOVER_OFFER), (small_window, &format!("{small_window}; client_no_context_takeover"))]
     {
         let mut request = fields(&[NONCE, VERSION, ("Extensions", DEFAULT_OFFER)]);
         let mut response = fields(&[ACCEPT, ("Extensions", agreed)]);
