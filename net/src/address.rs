@@ -1,100 +1,80 @@
-//! Which addresses may be dialled.
+//! This module decides which IP addresses and ports may be dialled. It is weir's defence against server-side request
+//! forgery (SSRF), in which an allowed name resolves to an internal service.
 
-use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
 use weir_l7::Authority;
-use weir_limits::Exceeded;
 
-/// etcd, the Kubernetes API and the kubelet.
+use crate::error::DestinationError;
+
+/// These are the ports of etcd, the Kubernetes API server and the kubelet.
 const CONTROL_PLANE_PORTS: [u16; 5] = [2379, 2380, 6443, 10250, 10255];
 
-/// Whether no policy can open the port, because it belongs to a cluster's control plane.
+/// Returns whether `port` belongs to a cluster's control plane, which no policy can allow.
 pub fn is_blocked_port(port: u16) -> bool {
     CONTROL_PLANE_PORTS.contains(&port)
 }
 
-/// What kind of place an address is.
+/// The class of an IP address, which decides what it takes for the address to be allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressClass {
-    /// This machine.
+    /// The address is on the loopback of weir's host.
     Loopback,
-    /// Link-local (where clouds serve credentials), multicast, reserved or unspecified.
+    /// The address is link-local (where clouds serve credentials), multicast, reserved or unspecified.
     Blocked,
-    /// A private or special-purpose range.
+    /// The address is in a private or special-purpose range.
     Internal,
-    /// Anything else.
+    /// The address is on the public internet.
     Public,
 }
 
-/// How far the policy's endpoint reaches.
+/// The facts about a policy's endpoint that decide which addresses it may reach.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AddressRules<'a> {
-    /// If not empty, every address must be in one of these.
+    /// The endpoint's `allowed_ips`. Unless the list is empty, every address must be in one of these ranges.
     pub allowed_ips: &'a [IpNet],
-    /// The endpoint names this very host, and no pattern.
+    /// The endpoint names the host exactly, and not by a pattern.
     pub exact_host: bool,
     /// A person wrote the endpoint in a policy file.
     pub from_policy_file: bool,
-    /// The user has opened this port of this machine's loopback.
+    /// The user has opened this port of the host's loopback with `--allow-host-port`.
     pub is_host_port: bool,
 }
 
-/// A name and the addresses that it had when every one of them passed the checks.
+/// A host and port, with the addresses that the host resolved to, all of which have passed the checks.
+///
+/// Dialling uses only these addresses, so a second DNS answer (DNS rebinding) cannot redirect the connection.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
+    /// The host and port that were asked for.
     pub(crate) authority: Authority,
+    /// The checked addresses, in the order to try them.
     pub(crate) addresses: Arc<[IpAddr]>,
+    /// A corporate proxy must be asked for an address, even if it is configured to connect by name.
     pub(crate) connect_by_address: bool,
 }
 
 impl Destination {
-    /// For a name that the supervisor serves itself. It has no address, so it can't be dialled.
+    /// Creates a destination for a name that the supervisor serves itself. It has no address, so it cannot be dialled.
     pub fn local(authority: Authority) -> Self {
         Self { authority, addresses: [].into(), connect_by_address: false }
     }
 
-    /// Keeps a corporate proxy from being asked for the name in place of a checked address.
+    /// Ensures that a corporate proxy is asked for a checked address, and never for the name.
     pub fn require_connect_by_address(&mut self) {
         self.connect_by_address = true;
     }
 
-    /// Whether any of its addresses is on the public internet.
+    /// Returns whether any of the addresses is on the public internet.
     pub fn is_public(&self) -> bool {
         self.addresses.iter().any(|address| AddressClass::of(*address) == AddressClass::Public)
     }
 }
 
-/// Why a name that the policy allows can't be dialled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum DestinationError {
-    #[error("the name does not resolve")]
-    Unresolved,
-    #[error("the name was not resolved: {0}")]
-    Limit(#[from] Exceeded),
-    #[error("{0} cannot be read: {1}")]
-    ResolverFile(&'static str, ErrorKind),
-    #[error("this is one of weir's fake addresses, and stands for no name now; look the name up again")]
-    StaleFakeIp,
-    #[error("the host is on this machine's loopback")]
-    Loopback,
-    #[error("the host has a link-local, multicast or reserved address, which is always blocked")]
-    Blocked,
-    #[error("the host has an internal address, and the policy matches it only by a pattern")]
-    Internal,
-    #[error("the host has an address outside the endpoint's allowed_ips")]
-    NotInAllowedIps,
-    #[error("the port belongs to a cluster's control plane, and is always blocked")]
-    BlockedPort,
-    #[error("the address is one of weir's own listeners")]
-    OwnListener,
-}
-
 impl AddressClass {
-    /// An IPv6 address that carries an IPv4 one (mapped, NAT64 or 6to4) is classed by what it carries.
+    /// Classifies `address`. An IPv6 address that embeds an IPv4 one (mapped, NAT64 or 6to4) gets that one's class.
     pub fn of(address: IpAddr) -> Self {
         match address.to_canonical() {
             IpAddr::V4(address) => Self::of_v4(address),
@@ -105,47 +85,61 @@ impl AddressClass {
     fn of_v4(address: Ipv4Addr) -> Self {
         match address.octets() {
             [127, ..] => Self::Loopback,
-            // The last is Alibaba Cloud's metadata service, which sits in the shared range.
-            [0 | 224.., ..] | [169, 254, ..] | [100, 100, 100, 200] => Self::Blocked,
-            [10, ..] | [172, 16..=31, ..] | [192, 168, ..] | [100, 64..=127, ..] | [198, 18 | 19, ..] => Self::Internal,
-            [192, 0, 0 | 2, _] | [198, 51, 100, _] | [203, 0, 113, _] => Self::Internal,
+            // These are "this network", multicast and reserved addresses, and link-local ones.
+            [0 | 224.., ..] | [169, 254, ..] => Self::Blocked,
+            // This is Alibaba Cloud's metadata service, which lies in the carrier-grade NAT range.
+            [100, 100, 100, 200] => Self::Blocked,
+            // These are the private ranges of RFC 1918.
+            [10, ..] | [172, 16..=31, ..] | [192, 168, ..] => Self::Internal,
+            // These are for carrier-grade NAT, benchmarks and IETF protocols.
+            [100, 64..=127, ..] | [198, 18 | 19, ..] | [192, 0, 0, _] => Self::Internal,
+            // These are for documentation.
+            [192, 0, 2, _] | [198, 51, 100, _] | [203, 0, 113, _] => Self::Internal,
             _ => Self::Public,
         }
     }
 
     fn of_v6(address: Ipv6Addr) -> Self {
-        let embedded = |high: u16, low: u16| match Self::of_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low))) {
-            Self::Loopback => Self::Blocked,
-            class => class,
-        };
         match address.segments() {
             [0, 0, 0, 0, 0, 0, 0, 1] => Self::Loopback,
-            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low),
-            // Teredo and the site's own NAT64 hide their IPv4 address; the last is EC2's metadata service.
-            [0x2001, 0, ..] | [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254] => Self::Blocked,
+            // These are NAT64 and 6to4.
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => Self::of_embedded_v4(high, low),
+            // This is Teredo, which hides its IPv4 address.
+            [0x2001, 0, ..] => Self::Blocked,
+            // This is EC2's metadata service.
+            [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254] => Self::Blocked,
+            // These are documentation, unique local and site-local addresses.
             [0x2001, 0xdb8, ..] | [0xfc00..=0xfdff | 0xfec0..=0xfeff, ..] => Self::Internal,
             [0x2000..=0x3fff, ..] => Self::Public,
+            // The rest includes a site's own NAT64 prefix, which also hides its IPv4 address.
             _ => Self::Blocked,
+        }
+    }
+
+    fn of_embedded_v4(high: u16, low: u16) -> Self {
+        match Self::of_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low))) {
+            // A translated loopback address would be that of the gateway, and not that of weir's host.
+            Self::Loopback => Self::Blocked,
+            class => class,
         }
     }
 }
 
 impl AddressRules<'_> {
-    /// Checks one address. An operator's pin vouches for it, loopback included, but `allowed_ips` still narrows.
-    pub(crate) fn check(&self, address: IpAddr, pinned: bool) -> Result<(), DestinationError> {
+    /// Checks one address.
+    ///
+    /// `trusted` says that the operator or the user chose the address, for example with a pin. Such an address may
+    /// be internal or loopback, but it must still be within `allowed_ips`.
+    pub(crate) fn check(&self, address: IpAddr, trusted: bool) -> Result<(), DestinationError> {
         let listed = self.allowed_ips.iter().any(|range| range.contains(&address.to_canonical()));
         match AddressClass::of(address) {
             AddressClass::Blocked => Err(DestinationError::Blocked),
-            AddressClass::Loopback if !pinned => Err(DestinationError::Loopback),
+            AddressClass::Loopback if !trusted => Err(DestinationError::Loopback),
             _ if !self.allowed_ips.is_empty() && !listed => Err(DestinationError::NotInAllowedIps),
-            AddressClass::Internal if !(listed || pinned || self.exact_host) => Err(DestinationError::Internal),
+            AddressClass::Internal if !(listed || trusted || self.exact_host) => Err(DestinationError::Internal),
             _ => Ok(()),
         }
     }
-}
-
-pub(crate) fn check_port(port: u16) -> Result<(), DestinationError> {
-    if CONTROL_PLANE_PORTS.contains(&port) { Err(DestinationError::BlockedPort) } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -154,24 +148,19 @@ mod tests {
 
     #[test]
     fn addresses_are_classified() {
+        use AddressClass::*;
         for (class, addresses) in [
-            (AddressClass::Loopback, "127.0.0.1 127.255.0.9 ::1 ::ffff:127.0.0.1"),
-            (
-                AddressClass::Blocked,
-                "0.0.0.0 0.1.2.3 169.254.169.254 224.0.0.1 240.0.0.1 255.255.255.255 100.100.100.200",
-            ),
-            (
-                AddressClass::Blocked,
-                ":: fe80::1 ff02::1 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe 2002:7f00:1:: ::7f00:1",
-            ),
-            (AddressClass::Blocked, "64:ff9b:1::1 2001::1 fd00:ec2::254"),
-            (AddressClass::Internal, "10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 100.64.0.1 192.0.0.1 192.0.2.1"),
-            (AddressClass::Internal, "198.18.0.1 198.19.255.255 198.51.100.1 203.0.113.1 fc00::1 fd12::1"),
-            (AddressClass::Internal, "::ffff:10.0.0.1 64:ff9b::a00:1 2002:c0a8:101::"),
-            (
-                AddressClass::Public,
-                "1.1.1.1 172.32.0.1 100.128.0.1 198.20.0.1 223.255.255.255 2606:4700::1 64:ff9b::101:101",
-            ),
+            (Loopback, "127.0.0.1 127.255.0.9 ::1 ::ffff:127.0.0.1"),
+            (Blocked, "0.0.0.0 0.1.2.3 169.254.169.254 224.0.0.1 240.0.0.1"),
+            (Blocked, "255.255.255.255 100.100.100.200"),
+            (Blocked, ":: fe80::1 ff02::1 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe"),
+            (Blocked, "2002:7f00:1:: ::7f00:1 64:ff9b:1::1 2001::1 fd00:ec2::254"),
+            (Internal, "10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 100.64.0.1"),
+            (Internal, "192.0.0.1 192.0.2.1 198.18.0.1 198.19.255.255"),
+            (Internal, "198.51.100.1 203.0.113.1 fc00::1 fd12::1"),
+            (Internal, "::ffff:10.0.0.1 64:ff9b::a00:1 2002:c0a8:101::"),
+            (Public, "1.1.1.1 172.32.0.1 100.128.0.1 198.20.0.1 223.255.255.255"),
+            (Public, "2606:4700::1 64:ff9b::101:101"),
         ] {
             for address in addresses.split(' ') {
                 assert_eq!(AddressClass::of(address.parse().unwrap()), class, "{address}");
@@ -183,9 +172,9 @@ mod tests {
     fn allowed_addresses_depend_on_how_the_endpoint_names_the_host() {
         let ranges = ["10.1.0.0/16".parse().unwrap(), "169.254.0.0/16".parse().unwrap()];
         let pattern = AddressRules::default();
-        let (exact, listed) =
-            (AddressRules { exact_host: true, ..pattern }, AddressRules { allowed_ips: &ranges, ..pattern });
-        for (rules, address, pinned, expected) in [
+        let exact = AddressRules { exact_host: true, ..pattern };
+        let listed = AddressRules { allowed_ips: &ranges, ..pattern };
+        for (rules, address, trusted, expected) in [
             (pattern, "1.1.1.1", false, Ok(())),
             (pattern, "10.1.0.1", false, Err(DestinationError::Internal)),
             (pattern, "127.0.0.1", true, Ok(())),
@@ -196,7 +185,7 @@ mod tests {
             (listed, "1.1.1.1", false, Err(DestinationError::NotInAllowedIps)),
             (listed, "169.254.169.254", false, Err(DestinationError::Blocked)),
         ] {
-            assert_eq!(rules.check(address.parse().unwrap(), pinned), expected, "{address} under {rules:?}");
+            assert_eq!(rules.check(address.parse().unwrap(), trusted), expected, "{address} under {rules:?}");
         }
     }
 }

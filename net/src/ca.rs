@@ -1,5 +1,7 @@
-//! The certificate authority of one sandbox. Its key exists only in the supervisor's memory, in the snapshot of a
-//! suspended VM, and in the state directory of a capturing sidecar.
+//! This module is the certificate authority (CA) with which the supervisor terminates a sandbox's TLS connections.
+//!
+//! Each sandbox has its own CA. The key exists only in the supervisor's memory, in the snapshot of a suspended VM,
+//! and in the state directory of a capturing sidecar.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -13,29 +15,33 @@ use rcgen::{
 use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{CertifiedKey, SigningKey};
 use weir_l7::Host;
-use weir_limits::Limits;
 use weir_limits::egress::CERTIFICATE_CACHE;
+use weir_limits::{Limits, lock};
 
-use crate::lock;
+use crate::error::CaError;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-/// For a client whose clock lags.
+/// A leaf is valid from this long before it is issued, for the sake of a client whose clock is behind.
 const BACKDATE: Duration = DAY;
-/// The CA is valid from 2020 to 2100. Clients read it once, so dates taken from a wrong clock could never be mended.
+/// The CA is valid from 2020 to 2100. Clients read it only once, so dates from a wrong clock could not be corrected.
 const CA_VALIDITY: Range<Duration> = Duration::from_secs(1_577_836_800)..Duration::from_secs(4_102_444_800);
 const LEAF_LIFETIME: Duration = DAY.saturating_mul(30);
-/// Well before a leaf's end, for a client whose clock runs ahead.
+/// A leaf is renewed well before it expires, for the sake of a client whose clock is ahead.
 const LEAF_RENEWAL_AGE: Duration = DAY.saturating_mul(15);
+/// X.509 allows no longer common name.
+const MAX_COMMON_NAME_BYTES: usize = 64;
+const SERIAL_BYTES: usize = 16;
 
-/// Signs a certificate for each host that a client asks for.
+/// Issues and caches a leaf certificate for each host that a client connects to.
 pub struct CertificateAuthority {
     limits: Limits,
     issuer: CertifiedIssuer<'static, KeyPair>,
-    /// All leaves share one key, made when the first is needed.
+    /// The key that all leaves share. It is generated when the first leaf is needed.
     leaf_key: OnceLock<Result<LeafKey, CaError>>,
     leaves: Mutex<HashMap<Host, CachedLeaf>>,
 }
 
+/// One key, in the form that rcgen certifies and in the form that rustls signs with.
 struct LeafKey {
     key_pair: KeyPair,
     signer: Arc<dyn SigningKey>,
@@ -46,29 +52,18 @@ struct CachedLeaf {
     issued_at: SystemTime,
 }
 
-/// A key or a certificate could not be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a certificate could not be made")]
-pub struct CaError;
-
-impl From<rcgen::Error> for CaError {
-    fn from(_: rcgen::Error) -> Self {
-        Self
-    }
-}
-
 impl CertificateAuthority {
-    /// A new authority, named after `sandbox`.
+    /// Creates a CA with a new key, and with the name of the `sandbox` in its subject.
     pub fn new(sandbox: &str, limits: &Limits) -> Result<Self, CaError> {
         Self::with_key(sandbox, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?, limits)
     }
 
-    /// An authority whose leaves are good for whoever trusted the one that had this name and [`CertificateAuthority::key_pem`].
+    /// Recreates a CA from its name and its [key](Self::key_pem). Clients that trusted the original trust it too.
     pub fn restore(sandbox: &str, key_pem: &str, limits: &Limits) -> Result<Self, CaError> {
         Self::with_key(sandbox, KeyPair::from_pem(key_pem)?, limits)
     }
 
-    /// The private key.
+    /// Returns the private key, in PEM.
     pub fn key_pem(&self) -> String {
         self.issuer.key().serialize_pem()
     }
@@ -82,18 +77,19 @@ impl CertificateAuthority {
         Ok(Self { limits: limits.clone(), issuer, leaf_key: OnceLock::new(), leaves: Mutex::default() })
     }
 
-    /// The certificate that clients must trust.
+    /// Returns the CA certificate that clients must trust, in PEM.
     pub fn certificate_pem(&self) -> String {
         self.issuer.pem()
     }
 
-    /// A certificate for `host` that is valid at `now`, with its key.
+    /// Returns a certificate for `host` that is valid at `now`, together with its key.
     pub fn leaf(&self, host: &Host, now: SystemTime) -> Result<Arc<CertifiedKey>, CaError> {
         let mut leaves = lock(&self.leaves);
         let is_fresh = |leaf: &&CachedLeaf| now.duration_since(leaf.issued_at).is_ok_and(|age| age < LEAF_RENEWAL_AGE);
         if let Some(leaf) = leaves.get(host).filter(is_fresh) {
             return Ok(Arc::clone(&leaf.key));
         }
+
         let key = Arc::new(self.sign(host, now)?);
         leaves.remove(host);
         if self.limits.check(CERTIFICATE_CACHE, leaves.len() + 1).is_err() {
@@ -106,9 +102,9 @@ impl CertificateAuthority {
 
     fn sign(&self, host: &Host, now: SystemTime) -> Result<CertifiedKey, CaError> {
         let key = self.leaf_key.get_or_init(LeafKey::generate).as_ref().map_err(|error| *error)?;
-        // A common name holds at most 64 characters, and no client of today reads it.
-        let mut params =
-            certificate_params(host.as_str().get(..64).unwrap_or(host.as_str()), now - BACKDATE..now + LEAF_LIFETIME)?;
+        // Modern clients ignore the common name, so a long host can be cut short there.
+        let common_name = host.as_str().get(..MAX_COMMON_NAME_BYTES).unwrap_or(host.as_str());
+        let mut params = certificate_params(common_name, now - BACKDATE..now + LEAF_LIFETIME)?;
         params.subject_alt_names = vec![match host.ip() {
             Some(address) => SanType::IpAddress(address),
             None => SanType::DnsName(host.as_str().try_into()?),
@@ -117,6 +113,7 @@ impl CertificateAuthority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
+
         let certificate = params.signed_by(&key.key_pair, &self.issuer)?;
         Ok(CertifiedKey::new(vec![certificate.into()], Arc::clone(&key.signer)))
     }
@@ -124,7 +121,7 @@ impl CertificateAuthority {
 
 impl LeafKey {
     fn generate() -> Result<Self, CaError> {
-        // It signs every handshake, and rcgen's default, P-384, is several times slower.
+        // This key signs every handshake, and rcgen's default curve, P-384, is several times slower.
         let key_pair = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let private = PrivateKeyDer::Pkcs8(key_pair.serialize_der().into());
         let signer = rustls::crypto::aws_lc_rs::sign::any_ecdsa_type(&private).map_err(|_| CaError)?;
@@ -133,16 +130,18 @@ impl LeafKey {
 }
 
 fn certificate_params(name: &str, validity: Range<SystemTime>) -> Result<CertificateParams, CaError> {
-    // Left to itself, rcgen derives the serial from the key, and leaves that share a key would share it.
-    let mut serial = [0; 16];
+    // By default rcgen derives the serial from the key, so leaves that share a key would share their serial too.
+    let mut serial = [0; SERIAL_BYTES];
     aws_lc_rs::rand::fill(&mut serial).map_err(|_| CaError)?;
+    // Setting the top two bits to 01 makes the number positive, and gives it a fixed length.
     serial[0] = serial[0] & 0x3f | 0x40;
 
     let mut params = CertificateParams::default();
     params.serial_number = Some(SerialNumber::from_slice(&serial));
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = (validity.start.into(), validity.end.into());
+    params.not_before = validity.start.into();
+    params.not_after = validity.end.into();
     Ok(params)
 }
 
@@ -155,6 +154,7 @@ mod tests {
 
     use super::*;
 
+    /// Returns whether a client that trusts `ca` accepts `leaf` for `a.test` at the time `at`.
     fn verifies(ca: &CertificateAuthority, leaf: &CertifiedKey, at: SystemTime) -> bool {
         let mut roots = RootCertStore::empty();
         roots.add(ca.issuer.der().clone()).unwrap();
@@ -166,13 +166,15 @@ mod tests {
 
     #[test]
     fn leaves_are_backdated_and_renewed_before_they_expire() {
-        let (ca, host) =
-            (CertificateAuthority::new("box", &Limits::default()).unwrap(), Host::parse("a.test").unwrap());
+        let ca = CertificateAuthority::new("box", &Limits::default()).unwrap();
+        let host = Host::parse("a.test").unwrap();
         let now = SystemTime::now();
         let first = ca.leaf(&host, now).unwrap();
-        assert!(verifies(&ca, &first, now - DAY / 2), "a clock that lags");
+        assert!(verifies(&ca, &first, now - DAY / 2), "the client's clock is behind");
         assert!(Arc::ptr_eq(&first, &ca.leaf(&host, now + DAY).unwrap()));
         assert!(!verifies(&ca, &first, now + DAY * 31));
+
+        // The last of these sets the clock back.
         for later in [now + DAY * 29, now + DAY * 31, now + DAY * 3000, now] {
             assert!(verifies(&ca, &ca.leaf(&host, later).unwrap(), later + DAY));
         }
@@ -182,6 +184,7 @@ mod tests {
     fn the_certificate_cache_is_cleared_when_full() {
         let limits = Limits::default();
         let ca = CertificateAuthority::new("box", &limits).unwrap();
+        // This returns the size of the cache, and how often it has overflowed.
         let add = |n: u32| {
             ca.leaf(&Host::parse(&format!("h{n}.test")).unwrap(), SystemTime::now()).unwrap();
             (limits.reading(CERTIFICATE_CACHE).in_use, limits.reading(CERTIFICATE_CACHE).hits)

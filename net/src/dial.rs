@@ -1,4 +1,4 @@
-//! Opening a TCP connection to a checked destination.
+//! This module opens TCP connections to a checked [`Destination`], trying its addresses in turn under one timeout.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
@@ -8,42 +8,36 @@ use std::pin::Pin;
 use rustix::net::sockopt::{set_socket_recv_buffer_size, set_socket_send_buffer_size};
 use tokio::net::TcpSocket;
 use tokio::time::timeout;
-use weir_limits::{BufferPool, Deadline, Exceeded, Limits, egress};
+use weir_limits::{BufferPool, Deadline, Limits, egress};
 
 use crate::address::Destination;
+use crate::error::DialError;
 use crate::stream::BufferedStream;
-use crate::tls::TlsError;
-use crate::upstream_proxy::UpstreamProxyError;
 
-/// The future of a [`Dialer`] or a [`Lookup`](crate::Lookup).
+/// The future that a method of [`Dialer`] or [`DnsLookup`](crate::DnsLookup) returns.
 pub type BoxedFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
-/// Where connections come from.
+/// Opens connections. Production code uses TCP, and tests use streams in memory.
 pub trait Dialer: Send + Sync + 'static {
-    /// Connects to one address. The caller supplies the deadline.
+    /// Connects to one address. The caller enforces the timeout.
     fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>>;
 }
 
-/// Why no upstream connection was made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum DialError {
-    #[error("could not connect: {0}")]
-    Io(ErrorKind),
-    #[error("could not connect: {0}")]
-    Limit(#[from] Exceeded),
-    #[error("TLS with the upstream failed: {0}")]
-    Tls(#[from] TlsError),
-    #[error("the corporate proxy {0}")]
-    Proxy(#[from] UpstreamProxyError),
+/// A new connection, and the address of the destination that it leads to.
+pub(crate) struct DialledStream {
+    /// The connection, which may be a tunnel through the corporate proxy.
+    pub(crate) stream: BufferedStream,
+    /// The checked address that was reached.
+    pub(crate) address: IpAddr,
 }
 
+/// The [`Dialer`] that opens real TCP connections.
 pub(crate) struct TcpDialer;
 
 impl Dialer for TcpDialer {
     fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         Box::pin(async move {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
             limit_socket_buffers(&socket, buffers.limits())?;
             let stream = socket.connect(address).await?;
             stream.set_nodelay(true)?;
@@ -52,7 +46,7 @@ impl Dialer for TcpDialer {
     }
 }
 
-/// Applies `egress.socket_buffer_bytes`, if it is set.
+/// Limits a socket's kernel buffers to `egress.socket_buffer_bytes`, if that is set.
 pub fn limit_socket_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()> {
     // The kernel doubles what it is given.
     let half = limits.size(egress::SOCKET_BUFFER).div_ceil(2);
@@ -63,37 +57,44 @@ pub fn limit_socket_buffers(socket: impl AsFd, limits: &Limits) -> io::Result<()
     Ok(())
 }
 
-/// Connects to the first address that answers.
+/// Connects to the first of the destination's addresses that accepts, within the timeout `egress.connect`.
 pub(crate) async fn connect(
     dialer: &dyn Dialer,
     destination: &Destination,
     buffers: &BufferPool,
-) -> Result<(BufferedStream, IpAddr), DialError> {
+) -> Result<DialledStream, DialError> {
     let attempts = destination.addresses.iter().map(|&address| async move {
-        let stream = dialer.dial(SocketAddr::new(address, destination.authority.port), buffers).await;
-        stream.map(|stream| (stream, address)).map_err(|error| DialError::Io(error.kind()))
+        match dialer.dial(SocketAddr::new(address, destination.authority.port), buffers).await {
+            Ok(stream) => Ok(DialledStream { stream, address }),
+            Err(error) => Err(DialError::Io(error.kind())),
+        }
     });
     first_success(Deadline::total(buffers.limits(), egress::CONNECT), attempts.collect()).await
 }
 
-/// Each attempt gets an equal share of the time that is left, so a dead address can't use it all.
+/// Runs `attempts` one after another, and returns the first success, or else the first error.
+///
+/// Each attempt gets an equal share of the remaining time, so that an unresponsive address cannot use it all.
 pub(crate) async fn first_success<T>(
     deadline: Deadline<'_>,
     attempts: Vec<impl Future<Output = Result<T, DialError>>>,
 ) -> Result<T, DialError> {
-    let (count, mut failure) = (attempts.len(), None);
-    for (tried, attempt) in attempts.into_iter().enumerate() {
-        let late = Err(DialError::Io(ErrorKind::TimedOut));
-        let outcome = match u32::try_from(count - tried).unwrap_or(u32::MAX) {
-            1 => deadline.run(attempt).await?,
-            left => timeout(deadline.remaining() / left, attempt).await.unwrap_or(late),
+    let mut attempts_left = u32::try_from(attempts.len()).unwrap_or(u32::MAX);
+    let mut first_error = None;
+    for attempt in attempts {
+        let result = if attempts_left == 1 {
+            deadline.run(attempt).await?
+        } else {
+            let share = deadline.remaining() / attempts_left;
+            timeout(share, attempt).await.unwrap_or(Err(DialError::Io(ErrorKind::TimedOut)))
         };
-        match outcome {
-            Ok(done) => return Ok(done),
-            Err(error) => failure.get_or_insert(error),
-        };
+        match result {
+            Ok(value) => return Ok(value),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+        attempts_left -= 1;
     }
-    Err(failure.unwrap_or(DialError::Io(ErrorKind::AddrNotAvailable)))
+    Err(first_error.unwrap_or(DialError::Io(ErrorKind::AddrNotAvailable)))
 }
 
 #[cfg(test)]
@@ -105,7 +106,7 @@ mod tests {
 
     use super::*;
 
-    /// Only an address that ends in 1 answers.
+    /// Connects to an address that ends in 1, and hangs on any other.
     struct MockDialer;
 
     impl Dialer for MockDialer {
@@ -114,10 +115,11 @@ mod tests {
             address: SocketAddr,
             buffers: &'a BufferPool,
         ) -> BoxedFuture<'a, io::Result<BufferedStream>> {
-            match address.ip().to_string().ends_with('1') {
-                true => Box::pin(async { Ok(BufferedStream::new(tokio::io::duplex(1).0, buffers)) }),
-                false => Box::pin(std::future::pending()),
+            if !address.ip().to_string().ends_with('1') {
+                return Box::pin(std::future::pending());
             }
+            let (local, _peer) = tokio::io::duplex(1);
+            Box::pin(async { Ok(BufferedStream::new(local, buffers)) })
         }
     }
 

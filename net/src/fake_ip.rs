@@ -1,4 +1,6 @@
-//! The range from which a sandbox's names get their fake addresses.
+//! This module parses `fake_ip_range`, the range of addresses that the sandbox's name server hands out.
+//!
+//! A fake IP means nothing outside the sandbox. The supervisor maps it back to a name when a client connects to it.
 
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
@@ -6,7 +8,10 @@ use std::str::FromStr;
 
 use ipnet::Ipv4Net;
 
-/// Addresses that never reach the supervisor, or that no client can dial. 192.0.0.8 is the sandbox's own.
+/// A range must be at least a /16, and at most a /8.
+const PREFIX_LENGTHS: RangeInclusive<u8> = 8..=16;
+
+/// Connections to these ranges never reach the supervisor, or cannot be made. 192.0.0.8 is the sandbox's own address.
 const UNUSABLE: [Ipv4Net; 5] = [
     Ipv4Net::new_assert(Ipv4Addr::new(0, 0, 0, 0), 8),
     Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
@@ -19,7 +24,7 @@ const UNUSABLE: [Ipv4Net; 5] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FakeIpRange(Ipv4Net);
 
-/// Why some text can't be the range of fake addresses.
+/// The reason why a text is not a valid `fake_ip_range`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum FakeIpRangeError {
@@ -30,17 +35,19 @@ pub enum FakeIpRangeError {
 }
 
 impl FakeIpRange {
-    /// The addresses for allowed names, as numbers.
+    /// Returns the addresses for allowed names, as integers.
     pub fn lower_half(self) -> RangeInclusive<u32> {
-        self.0.network().to_bits() + 1..=self.middle() - 1
+        let first = self.0.network().to_bits() + 1;
+        first..=self.middle() - 1
     }
 
-    /// The addresses for denied names, as numbers.
+    /// Returns the addresses for denied names, as integers.
     pub fn upper_half(self) -> RangeInclusive<u32> {
-        self.middle() + 1..=self.0.broadcast().to_bits() - 1
+        let last = self.0.broadcast().to_bits() - 1;
+        self.middle() + 1..=last
     }
 
-    /// Whether `address` is in either half.
+    /// Returns whether `address` is in the range.
     pub fn contains(self, address: Ipv4Addr) -> bool {
         self.0.contains(&address)
     }
@@ -50,7 +57,8 @@ impl FakeIpRange {
     }
 }
 
-/// 28.0.0.0/8. Clients that refuse private and reserved addresses take it for public, and it has no public services.
+/// The default is 28.0.0.0/8. It has no public services, yet clients that reject private and reserved addresses
+/// accept it as public.
 impl Default for FakeIpRange {
     fn default() -> Self {
         Self(Ipv4Net::new_assert(Ipv4Addr::new(28, 0, 0, 0), 8))
@@ -62,7 +70,8 @@ impl FromStr for FakeIpRange {
 
     fn from_str(text: &str) -> Result<Self, FakeIpRangeError> {
         let range: Ipv4Net = text.trim().parse().map_err(|_| FakeIpRangeError::Invalid)?;
-        if !(8..=16).contains(&range.prefix_len()) || range != range.trunc() {
+        let has_host_bits = range != range.trunc();
+        if !PREFIX_LENGTHS.contains(&range.prefix_len()) || has_host_bits {
             return Err(FakeIpRangeError::Invalid);
         }
         match UNUSABLE.into_iter().find(|other| other.contains(&range) || range.contains(other)) {
@@ -79,9 +88,10 @@ mod tests {
     #[test]
     fn a_range_must_be_large_and_must_reach_the_supervisor() {
         let range: FakeIpRange = "198.18.0.0/15".parse().unwrap();
-        let ends = [range.lower_half(), range.upper_half()].map(RangeInclusive::into_inner);
-        let shown = ends.map(|(first, last)| format!("{} {}", Ipv4Addr::from(first), Ipv4Addr::from(last)));
-        assert_eq!(shown, ["198.18.0.1 198.18.255.255", "198.19.0.1 198.19.255.254"]);
+        let bounds = [range.lower_half(), range.upper_half()].map(RangeInclusive::into_inner);
+        let bounds = bounds.map(|(first, last)| format!("{} {}", Ipv4Addr::from(first), Ipv4Addr::from(last)));
+        assert_eq!(bounds, ["198.18.0.1 198.18.255.255", "198.19.0.1 198.19.255.254"]);
+
         for text in ["10.0.0.0/17", "10.0.0.0/7", "10.0.0.1/8", "fd00::/16", "10.0.0.0"] {
             assert_eq!(text.parse::<FakeIpRange>(), Err(FakeIpRangeError::Invalid), "{text}");
         }

@@ -1,4 +1,10 @@
-//! From a name that the policy allows to a connection.
+//! This module takes the supervisor from a host that the policy allows to an upstream connection.
+//!
+//! The steps are [`Network::check_destination`], then [`Network::take_idle`] or [`Network::dial`], then perhaps
+//! [`Network::start_tls`], and [`Network::release`] after the response.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -10,92 +16,97 @@ use lru::LruCache;
 use weir_l7::dns::{DnsReply, RecordType};
 use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HANDSHAKE;
-use weir_limits::{BufferPool, Deadline, egress};
+use weir_limits::{BufferPool, Deadline, egress, lock};
 
-use crate::address::{AddressRules, Destination, DestinationError, check_port};
-use crate::dial::{self, DialError, Dialer, TcpDialer};
+use crate::address::{AddressRules, Destination, is_blocked_port};
+use crate::dial::{self, Dialer, DialledStream, TcpDialer};
+use crate::error::{DestinationError, DialError, UpstreamProxyError};
 use crate::fake_ip::FakeIpRange;
-use crate::lock;
 use crate::pool::ConnectionPool;
 use crate::resolve::{DnsLookup, Resolver, SystemLookup};
-use crate::stream::BufferedStream;
 use crate::tls::{AlpnOffer, ConnectedTls, TrustStore};
 use crate::upstream::{ConnectionLease, Upstream};
-use crate::upstream_proxy::{UpstreamProxy, UpstreamProxyError};
+use crate::upstream_proxy::UpstreamProxy;
 
-/// The name under which a policy file can reach a port on this machine's loopback.
+/// A policy file uses this name to reach a port on the loopback of weir's host.
 pub const HOST_LOOPBACK_NAME: &str = "host.openshell.internal";
 
-/// What the operator says about the network.
+/// The network settings, most of which come from `[network]` in the operator file.
 #[derive(Default)]
 pub struct NetworkConfig {
-    /// Names with a fixed address, which may be loopback.
+    /// The names that `[network.hosts]` pins to a fixed address, which may be loopback.
     pub pins: HashMap<Host, IpAddr>,
-    /// The roots that upstreams are verified against.
+    /// The roots that upstream certificates are verified against.
     pub trust: TrustStore,
-    /// weir's own listeners, which nothing may reach through it.
+    /// The addresses on which weir itself listens, which a sandbox may never reach through it.
     pub own_listeners: Vec<SocketAddr>,
-    /// The corporate proxy.
+    /// The corporate proxy, if there is one.
     pub proxy: Option<UpstreamProxy>,
-    /// Where the sandbox's names get their addresses from.
+    /// The range of the sandbox's fake IPs.
     pub fake_ip_range: FakeIpRange,
 }
 
-/// What has been learnt about an origin that chooses nothing when ALPN offers it HTTP/1.1 alone.
+/// The version of HTTP that an upstream has turned out to speak, although it selected nothing in ALPN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OriginProtocol {
-    /// It speaks HTTP/1.1 all the same.
+    /// The upstream speaks HTTP/1.1.
     Http1,
-    /// It needs to be offered HTTP/2.
+    /// The upstream works only if it is offered HTTP/2.
     Http2,
 }
 
-/// The supervisor's way out.
+/// Resolves, checks, dials and pools the upstream connections of one supervisor.
 pub struct Network {
     config: Mutex<Arc<NetworkConfig>>,
-    /// Shared with every connection that was made under `config`, and set when that is replaced.
+    /// The flag that every connection made under `config` shares. It is set when `config` is replaced.
     revoked: Mutex<Arc<AtomicBool>>,
-    protocols: Mutex<LruCache<Authority, OriginProtocol>>,
+    origin_protocols: Mutex<LruCache<Authority, OriginProtocol>>,
     buffers: BufferPool,
     resolver: Resolver,
     dialer: Box<dyn Dialer>,
     pool: ConnectionPool,
 }
 
+/// The addresses of a host, before they are checked.
+struct Candidates {
+    addresses: Arc<[IpAddr]>,
+    /// The operator or the user chose the addresses, so they may be internal or loopback.
+    trusted: bool,
+}
+
 impl Network {
-    /// With the system's resolver and TCP.
+    /// Creates a network that uses the system's name servers, and TCP.
     pub fn new(config: NetworkConfig, buffers: &BufferPool) -> Self {
         Self::with_transport(SystemLookup::new(buffers.limits()), TcpDialer, config, buffers)
     }
 
-    /// With another source of addresses and connections.
+    /// Creates a network that gets its addresses from `lookup` and its connections from `dialer`, as tests do.
     pub fn with_transport(
         lookup: impl DnsLookup,
         dialer: impl Dialer,
         config: NetworkConfig,
         buffers: &BufferPool,
     ) -> Self {
-        let (resolver, pool) =
-            (Resolver::new(Box::new(lookup), buffers.limits()), ConnectionPool::new(buffers.limits()));
         Self {
-            config: Arc::new(config).into(),
+            config: Mutex::new(Arc::new(config)),
             revoked: Mutex::default(),
-            protocols: Mutex::new(LruCache::unbounded()),
+            origin_protocols: Mutex::new(LruCache::unbounded()),
             buffers: buffers.clone(),
-            resolver,
+            resolver: Resolver::new(Box::new(lookup), buffers.limits()),
             dialer: Box::new(dialer),
-            pool,
+            pool: ConnectionPool::new(buffers.limits()),
         }
     }
 
-    /// Applies to every later check and connection. Those made under the old settings take no further request.
+    /// Replaces the settings. Connections that were made under the old ones take no further request.
     pub fn reconfigure(&self, config: NetworkConfig) {
         *lock(&self.config) = Arc::new(config);
-        std::mem::take(&mut *lock(&self.revoked)).store(true, Relaxed);
+        let old_flag = std::mem::take(&mut *lock(&self.revoked));
+        old_flag.store(true, Relaxed);
         self.pool.clear();
     }
 
-    /// Taken before the settings are read, so that a reload during the dialling ends it too.
+    /// Returns a lease for a new connection. Take it before reading the settings, so that a reload in between ends it.
     fn lease(&self) -> ConnectionLease {
         ConnectionLease::new(&lock(&self.revoked), self.buffers.limits())
     }
@@ -104,47 +115,47 @@ impl Network {
         Arc::clone(&lock(&self.config))
     }
 
-    /// The range from which the sandbox's names get their addresses.
+    /// Returns the range of the sandbox's fake IPs.
     pub fn fake_ip_range(&self) -> FakeIpRange {
         self.config().fake_ip_range
     }
 
-    /// Whether the operator has given `host` a fixed address.
+    /// Returns whether the operator has pinned `host` to a fixed address.
     pub fn is_pinned(&self, host: &Host) -> bool {
         self.config().pins.contains_key(host)
     }
 
-    /// Reads this machine's search domains. Every later look-up keeps them up to date.
+    /// Reads the system's DNS search domains. Every later lookup keeps them up to date.
     pub async fn load_search_domains(&self) {
         self.resolver.load().await;
     }
 
-    /// This machine's search domains, as they were last read.
+    /// Returns the system's DNS search domains, as they were last read.
     pub fn search_domains(&self) -> Arc<[Host]> {
         self.resolver.search_domains()
     }
 
-    /// Whether `full` is `short` with one of this machine's search domains appended.
+    /// Returns whether `full` is `short` with one of the search domains appended.
     pub fn is_short_name(&self, short: &Host, full: &Host) -> bool {
-        let rest = full.as_str().strip_prefix(short.as_str()).and_then(|rest| rest.strip_prefix('.'));
-        short.ip().is_none() && self.search_domains().iter().any(|domain| rest == Some(domain.as_str()))
+        let suffix = full.as_str().strip_prefix(short.as_str()).and_then(|rest| rest.strip_prefix('.'));
+        short.ip().is_none() && self.search_domains().iter().any(|domain| suffix == Some(domain.as_str()))
     }
 
-    /// Looks up SRV or TXT records. Call it only for a name that the policy allows.
+    /// Looks up SRV or TXT records. The name leaves the host, so call this only if the policy allows it.
     pub async fn lookup_records(&self, name: &Host, record_type: RecordType) -> Result<DnsReply, DestinationError> {
         self.resolver.records(name, record_type).await
     }
 
-    /// Resolves once and checks every address. Call it only for a name that the policy allows.
+    /// Resolves a host and checks every address. The name leaves the host, so call this only if the policy allows it.
     pub async fn check_destination(
         &self,
-        to: &Authority,
+        authority: &Authority,
         rules: AddressRules<'_>,
     ) -> Result<Destination, DestinationError> {
-        self.resolve_and_check(to, rules, false, None).await
+        self.resolve_and_check(authority, rules, false, None).await
     }
 
-    /// As [`Network::check`], with the addresses that were found before in place of a new look-up.
+    /// Checks an `earlier` destination against new `rules`, without looking its name up again.
     pub async fn recheck_destination(
         &self,
         earlier: &Destination,
@@ -153,107 +164,143 @@ impl Network {
         self.resolve_and_check(&earlier.authority, rules, false, Some(&earlier.addresses)).await
     }
 
-    /// As [`Network::check`], for a service that the operator named, which may be on loopback or an internal address.
-    pub async fn check_service(&self, to: &Authority) -> Result<Destination, DestinationError> {
-        self.resolve_and_check(to, AddressRules::default(), true, None).await
+    /// Resolves and checks a service that the operator configured, which may be on loopback or an internal address.
+    pub async fn check_service(&self, authority: &Authority) -> Result<Destination, DestinationError> {
+        self.resolve_and_check(authority, AddressRules::default(), true, None).await
     }
 
     async fn resolve_and_check(
         &self,
-        to: &Authority,
+        authority: &Authority,
         mut rules: AddressRules<'_>,
         is_operator_service: bool,
-        found: Option<&Arc<[IpAddr]>>,
+        earlier_addresses: Option<&Arc<[IpAddr]>>,
     ) -> Result<Destination, DestinationError> {
-        check_port(to.port)?;
-        let pin = self.config().pins.get(&to.host).copied();
-        let (mut addresses, pinned): (Arc<[IpAddr]>, _) = match (to.host.ip(), pin) {
-            // A service that listens on `localhost` may have taken either address.
-            _ if rules.is_host_port => ([Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into(), true),
-            (Some(literal), _) => ([literal].into(), false),
-            (None, Some(pin)) => ([pin].into(), true),
-            (None, None) if to.host.as_str() == HOST_LOOPBACK_NAME => {
-                // Policies written for containers list a bridge's range here, which loopback stands in for.
-                rules.allowed_ips = &[];
-                ([Ipv4Addr::LOCALHOST.into()].into(), rules.exact_host && rules.from_policy_file)
-            }
-            (None, None) => match found {
-                Some(found) => (Arc::clone(found), false),
-                None => (self.resolver.resolve(&to.host).await?, false),
-            },
+        if is_blocked_port(authority.port) {
+            return Err(DestinationError::BlockedPort);
+        }
+
+        let candidates = match (self.fixed_addresses(&authority.host, &mut rules), earlier_addresses) {
+            (Some(fixed), _) => fixed,
+            (None, Some(earlier)) => Candidates { addresses: Arc::clone(earlier), trusted: false },
+            (None, None) => Candidates { addresses: self.resolver.resolve(&authority.host).await?, trusted: false },
         };
-        for address in addresses.iter().copied() {
-            rules.check(address, pinned || is_operator_service)?;
-            if self.is_own_listener(address.to_canonical(), to.port) {
+        for &address in candidates.addresses.iter() {
+            rules.check(address, candidates.trusted || is_operator_service)?;
+            if self.is_own_listener(address.to_canonical(), authority.port) {
                 return Err(DestinationError::OwnListener);
             }
         }
+
+        // The list is cut only now, so that one forbidden address anywhere in it rejects the host.
+        let mut addresses = candidates.addresses;
         if let Err(exceeded) = self.buffers.limits().check(egress::ADDRESSES, addresses.len()) {
-            addresses = addresses.iter().copied().zip(0..exceeded.value()).map(|(address, _)| address).collect();
+            let max_addresses = usize::try_from(exceeded.value()).unwrap_or(usize::MAX);
+            addresses = addresses.iter().copied().take(max_addresses).collect();
         }
-        Ok(Destination { authority: to.clone(), addresses, connect_by_address: false })
+        Ok(Destination { authority: authority.clone(), addresses, connect_by_address: false })
     }
 
-    /// A new TCP connection, through the corporate proxy if there is one and nothing exempts the destination.
-    pub async fn dial(&self, to: &Destination) -> Result<Upstream, DialError> {
+    /// Returns the addresses of a host that needs no DNS lookup. For [`HOST_LOOPBACK_NAME`], it also adjusts `rules`.
+    fn fixed_addresses(&self, host: &Host, rules: &mut AddressRules<'_>) -> Option<Candidates> {
+        if rules.is_host_port {
+            // A service that listens on `localhost` may have bound either address.
+            let addresses = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()].into();
+            return Some(Candidates { addresses, trusted: true });
+        }
+        if let Some(literal) = host.ip() {
+            return Some(Candidates { addresses: [literal].into(), trusted: false });
+        }
+        if let Some(&pin) = self.config().pins.get(host) {
+            return Some(Candidates { addresses: [pin].into(), trusted: true });
+        }
+        if host.as_str() == HOST_LOOPBACK_NAME {
+            // Policies written for containers list the range of a bridge for this name, and loopback replaces that.
+            rules.allowed_ips = &[];
+            let trusted = rules.exact_host && rules.from_policy_file;
+            return Some(Candidates { addresses: [Ipv4Addr::LOCALHOST.into()].into(), trusted });
+        }
+        None
+    }
+
+    fn is_own_listener(&self, address: IpAddr, port: u16) -> bool {
+        // A socket can be bound only to an address of this host.
+        let is_local = || address.is_loopback() || UdpSocket::bind((address, 0)).is_ok();
+        let config = self.config();
+        let mut on_this_port = config.own_listeners.iter().filter(|listener| listener.port() == port);
+        on_this_port
+            .any(|listener| listener.ip().to_canonical() == address || (listener.ip().is_unspecified() && is_local()))
+    }
+
+    /// Opens a new TCP connection, through the corporate proxy if there is one and the destination is not exempt.
+    pub async fn dial(&self, destination: &Destination) -> Result<Upstream, DialError> {
         let lease = self.lease();
         let config = self.config();
-        let Some(proxy) = &config.proxy else { return self.dial_direct(to).await };
-        match proxy.direct_destination(to) {
-            Some(direct) => self.dial_direct(&direct).await,
-            None => Ok(Upstream::new(to, Box::pin(self.tunnel(proxy, to)).await?, lease)),
+        let Some(proxy) = &config.proxy else { return self.dial_direct(destination).await };
+        if let Some(direct) = proxy.direct_destination(destination) {
+            return self.dial_direct(&direct).await;
         }
+        // Boxing this future keeps it from enlarging that of every direct connection.
+        let dialled = Box::pin(self.dial_through_proxy(proxy, destination)).await?;
+        Ok(Upstream::new(destination, dialled, lease))
     }
 
-    /// A new TCP connection that never goes through the corporate proxy.
-    pub async fn dial_direct(&self, to: &Destination) -> Result<Upstream, DialError> {
+    /// Opens a new TCP connection that never goes through the corporate proxy.
+    pub async fn dial_direct(&self, destination: &Destination) -> Result<Upstream, DialError> {
         let lease = self.lease();
-        Ok(Upstream::new(to, dial::connect(&*self.dialer, to, &self.buffers).await?, lease))
+        let dialled = dial::connect(&*self.dialer, destination, &self.buffers).await?;
+        Ok(Upstream::new(destination, dialled, lease))
     }
 
-    async fn tunnel(&self, proxy: &UpstreamProxy, to: &Destination) -> Result<(BufferedStream, IpAddr), DialError> {
+    async fn dial_through_proxy(
+        &self,
+        proxy: &UpstreamProxy,
+        destination: &Destination,
+    ) -> Result<DialledStream, DialError> {
         let deadline = Deadline::total(self.buffers.limits(), PROXY_HANDSHAKE);
-        let proxy_destination =
-            &deadline.run(self.check_service(&proxy.address)).await?.map_err(UpstreamProxyError::Address)?;
-        let attempts = proxy.connect_targets(to).into_iter().map(|(target, address)| async move {
-            let (stream, _) =
-                dial::connect(&*self.dialer, proxy_destination, &self.buffers).await.map_err(|error| match error {
-                    DialError::Io(record_type) => UpstreamProxyError::Io(record_type).into(),
-                    other => other,
-                })?;
-            Ok((proxy.open_tunnel(stream, &target).await?, address))
+        let checked = deadline.run(self.check_service(&proxy.address)).await?;
+        let proxy_destination = &checked.map_err(UpstreamProxyError::Address)?;
+
+        let attempts = proxy.connect_targets(destination).into_iter().map(|target| async move {
+            let to_proxy = match dial::connect(&*self.dialer, proxy_destination, &self.buffers).await {
+                Ok(dialled) => dialled.stream,
+                Err(DialError::Io(kind)) => return Err(UpstreamProxyError::Io(kind).into()),
+                Err(other) => return Err(other),
+            };
+            let stream = proxy.open_tunnel(to_proxy, &target.authority).await?;
+            Ok(DialledStream { stream, address: target.address })
         });
         dial::first_success(deadline, attempts.collect()).await
     }
 
-    /// Starts TLS on a new connection, and verifies that the peer is the host that was checked.
+    /// Starts TLS on a new connection, and verifies that the certificate is for the destination's host.
     pub async fn start_tls(&self, upstream: Upstream, offer: AlpnOffer) -> Result<Upstream, DialError> {
         self.start_tls_with_alpn(upstream, offer.protocols()).await
     }
 
-    /// As [`Network::secure`], offering any list of protocols, or with an empty one leaving ALPN out.
+    /// Starts TLS like [`Network::start_tls`], but offers any list of `protocols`. An empty list leaves ALPN out.
     ///
-    /// The result's `wire` carries plain text. It is pooled only if the caller hands it to [`Network::keep`].
+    /// The stream of the result carries plaintext. It is pooled only if the caller passes it to [`Network::release`].
     pub async fn start_tls_with_alpn(
         &self,
         upstream: Upstream,
         protocols: Vec<Vec<u8>>,
     ) -> Result<Upstream, DialError> {
         let config = self.config();
-        let ConnectedTls { wire: stream, alpn } =
+        let ConnectedTls { stream, alpn } =
             config.trust.connect(upstream.stream, &upstream.authority.host, protocols).await?;
         Ok(Upstream { stream, tls: true, alpn, ..upstream })
     }
 
-    /// What is known of the HTTP that an origin speaks, where ALPN does not say.
+    /// Returns the version of HTTP that `origin` is known to speak, although it selects nothing in ALPN.
     pub fn origin_protocol(&self, origin: &Authority) -> Option<OriginProtocol> {
-        lock(&self.protocols).get(origin).copied()
+        lock(&self.origin_protocols).get(origin).copied()
     }
 
-    /// Remembers which HTTP an origin speaks.
+    /// Remembers the version of HTTP that `origin` speaks.
     pub fn set_origin_protocol(&self, origin: &Authority, protocol: OriginProtocol) {
         let limits = self.buffers.limits();
-        let mut protocols = lock(&self.protocols);
+        let mut protocols = lock(&self.origin_protocols);
         protocols.put(origin.clone(), protocol);
         while limits.check(egress::ORIGIN_PROTOCOLS, protocols.len()).is_err() {
             protocols.pop_lru();
@@ -261,19 +308,20 @@ impl Network {
         limits.level(egress::ORIGIN_PROTOCOLS, protocols.len());
     }
 
-    /// An idle HTTP/1 connection that may serve this destination.
-    pub fn take_idle(&self, to: &Destination, tls: bool) -> Option<Upstream> {
-        self.pool.take(to, tls)
+    /// Takes an idle HTTP/1 connection to `destination` out of the pool, with or without TLS as `tls` says.
+    pub fn take_idle(&self, destination: &Destination, tls: bool) -> Option<Upstream> {
+        self.pool.take(destination, tls)
     }
 
-    /// Whether there is one, which shows that the destination speaks HTTP.
-    pub fn has_idle(&self, to: &Destination) -> bool {
-        self.pool.has_idle(to)
+    /// Returns whether the pool has a connection to `destination`, which shows that the destination speaks HTTP.
+    pub fn has_idle(&self, destination: &Destination) -> bool {
+        self.pool.has_idle(destination)
     }
 
-    /// Keeps a connection that is between requests for any caller. A personal one is given back instead, and so is one
-    /// that would only push out its like: each of a destination's many clients then has its own. One whose
-    /// lease has ended is closed.
+    /// Puts a connection that has finished a request into the pool, or closes it if its lease has ended.
+    ///
+    /// An exclusive connection is returned instead, for the caller to keep. So is one that would only evict another
+    /// connection to the same host from a full pool, so that each of a busy host's many clients keeps its own.
     #[must_use]
     pub fn release(&self, mut upstream: Upstream) -> Option<Upstream> {
         if upstream.is_protocol_unknown() {
@@ -283,7 +331,8 @@ impl Network {
         if !upstream.lease.is_valid(self.buffers.limits()) {
             return None;
         }
-        upstream.exclusive |= self.pool.would_evict(|oldest| oldest.authority == upstream.authority);
+
+        upstream.exclusive |= self.pool.would_evict_one_of(&upstream.authority);
         if upstream.exclusive {
             return Some(upstream);
         }
@@ -291,19 +340,8 @@ impl Network {
         None
     }
 
-    /// Closes idle connections as they expire.
+    /// Closes idle connections as they expire. Run it for as long as the network is in use.
     pub async fn maintain(&self) -> ! {
         self.pool.run_expiry().await
     }
-
-    fn is_own_listener(&self, address: IpAddr, port: u16) -> bool {
-        // Only an address of this machine can be bound.
-        let is_local = || address.is_loopback() || UdpSocket::bind((address, 0)).is_ok();
-        let config = self.config();
-        let mut on_this_port = config.own_listeners.iter().filter(|own| own.port() == port);
-        on_this_port.any(|own| own.ip().to_canonical() == address || (own.ip().is_unspecified() && is_local()))
-    }
 }
-
-#[cfg(test)]
-mod tests;

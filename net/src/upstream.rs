@@ -1,4 +1,4 @@
-//! A connection to an origin.
+//! This module defines an open connection to an upstream, and the conditions under which it may be reused.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,26 +11,34 @@ use weir_limits::Limits;
 use weir_limits::egress::UPSTREAM_AGE;
 
 use crate::address::Destination;
+use crate::dial::DialledStream;
 use crate::stream::BufferedStream;
 use crate::tls::ALPN_HTTP2;
 
-/// A connection to a checked address, with everything that its reuse rests on.
+/// A connection to a checked address, with the facts that decide whether it may be reused.
 pub struct Upstream {
-    /// The connection.
+    /// The connection itself. It carries plaintext, also after TLS has been started.
     pub stream: BufferedStream,
+    /// The host and port that the connection was made for.
     pub(crate) authority: Authority,
+    /// The checked address that it leads to.
     pub(crate) address: IpAddr,
+    /// The period in which it may take new requests.
     pub(crate) lease: ConnectionLease,
+    /// TLS has been started.
     pub(crate) tls: bool,
+    /// The protocol that the upstream selected through ALPN.
     pub(crate) alpn: Option<Vec<u8>>,
-    /// Whether it has carried a request and its response.
+    /// The connection has carried a request and its response.
     pub(crate) used: bool,
+    /// The connection stays with one client, and is never pooled.
     pub(crate) exclusive: bool,
 }
 
-/// Says for how long a connection may take new requests.
+/// The period in which a connection may take new requests.
 ///
-/// It ends when the trust, pins and proxy that the connection was made under are replaced, or at the maximum age.
+/// It ends at the connection's maximum age, or when a reload replaces the roots, pins and proxy that the connection
+/// was made under.
 #[derive(Clone)]
 pub struct ConnectionLease {
     revoked: Arc<AtomicBool>,
@@ -38,11 +46,12 @@ pub struct ConnectionLease {
 }
 
 impl ConnectionLease {
+    /// Starts a lease that ends at the maximum age, or when `revoked` is set.
     pub(crate) fn new(revoked: &Arc<AtomicBool>, limits: &Limits) -> Self {
         Self { revoked: Arc::clone(revoked), expiry: Some(Instant::now() + limits.time(UPSTREAM_AGE)) }
     }
 
-    /// Whether the connection may take another request. One that is under way may always finish.
+    /// Returns whether the connection may take another request. A request in progress may always finish.
     pub fn is_valid(&self, limits: &Limits) -> bool {
         if self.expiry.is_some_and(|expiry| Instant::now() >= expiry) {
             limits.hit(UPSTREAM_AGE);
@@ -53,63 +62,69 @@ impl ConnectionLease {
 }
 
 impl Upstream {
-    pub(crate) fn new(
-        destination: &Destination,
-        (stream, address): (BufferedStream, IpAddr),
-        lease: ConnectionLease,
-    ) -> Self {
-        let authority = destination.authority.clone();
-        Self { stream, authority, address, lease, tls: false, alpn: None, used: false, exclusive: false }
+    /// Wraps a connection that has just been dialled.
+    pub(crate) fn new(destination: &Destination, dialled: DialledStream, lease: ConnectionLease) -> Self {
+        Self {
+            stream: dialled.stream,
+            authority: destination.authority.clone(),
+            address: dialled.address,
+            lease,
+            tls: false,
+            alpn: None,
+            used: false,
+            exclusive: false,
+        }
     }
 
-    /// Whether TLS has been started.
+    /// Returns whether TLS has been started.
     pub fn is_tls(&self) -> bool {
         self.tls
     }
 
-    /// The protocol that the upstream chose through ALPN, if it chose one.
+    /// Returns the protocol that the upstream selected through ALPN, if it selected one.
     pub fn alpn(&self) -> Option<&[u8]> {
         self.alpn.as_deref()
     }
 
-    /// Whether the upstream chose HTTP/2 during the TLS handshake.
+    /// Returns whether the upstream selected HTTP/2 in the TLS handshake.
     pub fn is_http2(&self) -> bool {
         self.alpn() == Some(ALPN_HTTP2)
     }
 
-    /// Whether TLS has been started, and neither ALPN nor a response has shown which HTTP the upstream speaks.
+    /// Returns whether TLS has been started, but neither ALPN nor a response has shown the upstream's HTTP version.
     pub fn is_protocol_unknown(&self) -> bool {
         self.tls && self.alpn.is_none() && !self.used
     }
 
-    /// Whether it is as it was dialled.
+    /// Returns whether the connection is as it was dialled, without TLS and without a request.
     pub fn is_unused(&self) -> bool {
         !self.tls && !self.used
     }
 
-    /// Whether the upstream asked for a client certificate, and has yet to show that it can do without one.
+    /// Returns whether the upstream asked for a client certificate, and has not yet shown that it can do without one.
     pub fn awaits_client_certificate(&self) -> bool {
         self.stream.reader.certificate_withheld
     }
 
-    /// Whether it may take a request: its lease is valid, and its peer has neither spoken nor closed.
+    /// Returns whether the connection may take a request: its lease is valid, and the peer has not sent data or closed.
     pub fn is_ready(&mut self) -> bool {
         self.lease.is_valid(self.stream.reader.limits()) && self.stream.reader.is_idle()
     }
 
-    /// The lease, for a caller that takes the wire and goes on reusing it.
+    /// Returns the lease, for a caller that takes the stream and keeps reusing it, as HTTP/2 does.
     pub fn lease(&self) -> ConnectionLease {
         self.lease.clone()
     }
 
-    /// Marks the connection as authenticated for one caller, so that it is never pooled.
+    /// Marks the connection as authenticated for one client, as NTLM does, so that it is never pooled.
     ///
-    /// It then has no maximum age, which could fall between two steps of the authentication.
+    /// The connection then has no maximum age, because that could pass between two steps of the authentication.
     pub fn make_exclusive(&mut self) {
         self.exclusive = true;
         self.lease.expiry = None;
     }
 
+    /// Returns whether the connection is for the destination's host, and to an address that passed its own check.
     pub(crate) fn serves(&self, destination: &Destination) -> bool {
         self.authority == destination.authority && destination.addresses.contains(&self.address)
     }

@@ -1,10 +1,10 @@
-//! The corporate proxy: which destinations go through it, and opening a tunnel there.
+//! This module supports a corporate HTTP proxy: it decides which destinations go through the proxy, and opens CONNECT
+//! tunnels to them.
 
 mod no_proxy;
 #[cfg(test)]
 mod tests;
 
-use std::io::ErrorKind;
 use std::net::IpAddr;
 
 use base64::Engine;
@@ -13,74 +13,88 @@ use weir_l7::{Authority, Host};
 use weir_limits::credentials::PROXY_HEAD_BYTES;
 
 use self::no_proxy::NoProxyEntry;
-use crate::address::{AddressClass, Destination, DestinationError};
-use crate::dial::DialError;
-use crate::stream::{BufferedStream, TransportError};
+use crate::address::{AddressClass, Destination};
+use crate::error::{DialError, TransportError, UpstreamProxyError};
+use crate::stream::BufferedStream;
 
-/// An HTTP proxy that upstream connections are tunnelled through. It has no `Debug`, since it may hold a password.
+const END_OF_HEAD: &[u8] = b"\r\n\r\n";
+
+/// The settings of an HTTP proxy through which upstream connections are tunnelled.
+///
+/// This type does not implement `Debug`, because it may hold a password.
 pub struct UpstreamProxy {
+    /// The host and port of the proxy itself.
     pub(crate) address: Authority,
+    /// The value of the Proxy-Authorization header.
     authorization: Option<String>,
     no_proxy: Vec<NoProxyEntry>,
+    /// CONNECT names the host, and not a checked address.
     by_name: bool,
 }
 
-/// Why a setting of the proxy is refused. None repeats the setting, which may hold a password.
+/// One target to ask the proxy for.
+pub(crate) struct ConnectTarget {
+    /// The target of the CONNECT request.
+    pub(crate) authority: Authority,
+    /// The checked address that the target stands for.
+    pub(crate) address: IpAddr,
+}
+
+/// The reason why a setting of the proxy is invalid. No message repeats the setting, which may hold a password.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum UpstreamProxyConfigError {
-    #[error("the proxy must be `http://HOST:PORT`, with the port written out, and no user, path or query")]
+    #[error(
+        "the proxy must be `http://HOST:PORT`, with the port written out, and no \
+         user, path or query"
+    )]
     Url,
-    #[error("a no-proxy entry is `*`, a domain, an IP address or a CIDR range, each but `*` perhaps with `:PORT`")]
+    #[error(
+        "a no-proxy entry is `*`, a domain, an IP address or a CIDR range, each \
+         but `*` perhaps with `:PORT`"
+    )]
     NoProxy,
     #[error("it must hold one line, `USER:PASSWORD`")]
     Credentials,
 }
 
-/// Why the proxy gave no tunnel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum UpstreamProxyError {
-    #[error("cannot be used: {0}")]
-    Address(DestinationError),
-    #[error("cannot be reached: {0}")]
-    Io(ErrorKind),
-    #[error("did not answer CONNECT in HTTP")]
-    Malformed,
-    #[error("wants a login that it was not given (407); see `upstream_proxy_auth_file`")]
-    AuthenticationRequired,
-    #[error("refused the tunnel with status {0}")]
-    Rejected(u16),
-}
-
 impl UpstreamProxy {
-    /// Reads `http://host:port`.
+    /// Parses a URL of the form `http://HOST:PORT`.
     pub fn new(url: &str) -> Result<Self, UpstreamProxyConfigError> {
         let (scheme, rest) = url.trim().split_once("://").ok_or(UpstreamProxyConfigError::Url)?;
-        let address = Authority::parse(rest.strip_suffix('/').unwrap_or(rest), None).ok();
-        let address = address.filter(|_| scheme.eq_ignore_ascii_case("http")).ok_or(UpstreamProxyConfigError::Url)?;
+        if !scheme.eq_ignore_ascii_case("http") {
+            return Err(UpstreamProxyConfigError::Url);
+        }
+        let authority = rest.strip_suffix('/').unwrap_or(rest);
+        let address = Authority::parse(authority, None).map_err(|_| UpstreamProxyConfigError::Url)?;
         Ok(Self { address, authorization: None, no_proxy: Vec::new(), by_name: false })
     }
 
-    /// Adds a comma-separated list of destinations that are dialled directly.
+    /// Adds a comma-separated list of destinations that bypass the proxy. The list must not be empty.
     pub fn add_no_proxy(&mut self, list: &str) -> Result<(), UpstreamProxyConfigError> {
-        let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        let entries: Option<Vec<_>> = entries.map(NoProxyEntry::parse).collect();
-        self.no_proxy.extend(entries.filter(|entries| !entries.is_empty()).ok_or(UpstreamProxyConfigError::NoProxy)?);
+        let mut entries = Vec::new();
+        for text in list.split(',').map(str::trim).filter(|text| !text.is_empty()) {
+            entries.push(NoProxyEntry::parse(text).ok_or(UpstreamProxyConfigError::NoProxy)?);
+        }
+        if entries.is_empty() {
+            return Err(UpstreamProxyConfigError::NoProxy);
+        }
+        self.no_proxy.extend(entries);
         Ok(())
     }
 
-    /// Sends `user:password` as Basic authentication.
+    /// Sets the `USER:PASSWORD` that is sent to the proxy with Basic authentication.
     pub fn set_basic_auth(&mut self, login: &str) -> Result<(), UpstreamProxyConfigError> {
         let login = login.trim();
-        if login.find(':').is_none_or(|colon| colon == 0) || login.contains(char::is_control) {
+        let has_user = login.split_once(':').is_some_and(|(user, _password)| !user.is_empty());
+        if !has_user || login.contains(char::is_control) {
             return Err(UpstreamProxyConfigError::Credentials);
         }
         self.authorization = Some(format!("Basic {}", STANDARD.encode(login)));
         Ok(())
     }
 
-    /// Asks for the name, and not the address that was checked, for a proxy whose own rules are by name.
+    /// Makes CONNECT name the host instead of a checked address, for a proxy whose own rules go by name.
     pub fn connect_by_name(&mut self) {
         self.by_name = true;
     }
@@ -110,24 +124,29 @@ impl UpstreamProxy {
             || self.no_proxy.iter().any(|entry| entry.matches(authority, Some(address)))
     }
 
-    /// The destination with only those of its addresses that are dialled directly, if there are any.
+    /// Returns the destination with only the addresses that bypass the proxy, or `None` if there are none.
     pub(crate) fn direct_destination(&self, destination: &Destination) -> Option<Destination> {
         let is_direct = |address: &IpAddr| self.is_direct(&destination.authority, *address);
         let addresses: Vec<_> = destination.addresses.iter().copied().filter(is_direct).collect();
-        (!addresses.is_empty()).then(|| Destination { addresses: addresses.into(), ..destination.clone() })
+        if addresses.is_empty() {
+            return None;
+        }
+        Some(Destination { addresses: addresses.into(), ..destination.clone() })
     }
 
-    /// What to ask for, in turn, each with the checked address that it stands for.
-    pub(crate) fn connect_targets(&self, destination: &Destination) -> Vec<(Authority, IpAddr)> {
-        let by_name = self.by_name && !destination.connect_by_address;
-        let host = |address: IpAddr| if by_name { destination.authority.host.clone() } else { Host::from(address) };
-        let addresses = destination.addresses.iter().take(if by_name { 1 } else { usize::MAX });
-        addresses
-            .map(|&address| (Authority { host: host(address), port: destination.authority.port }, address))
-            .collect()
+    /// Returns the targets to ask the proxy for, in turn: the name alone, or else each checked address.
+    pub(crate) fn connect_targets(&self, destination: &Destination) -> Vec<ConnectTarget> {
+        let addresses = destination.addresses.iter().copied();
+        if self.by_name && !destination.connect_by_address {
+            let by_name = |address| ConnectTarget { authority: destination.authority.clone(), address };
+            return addresses.take(1).map(by_name).collect();
+        }
+        let port = destination.authority.port;
+        let by_address = |address| ConnectTarget { authority: Authority { host: Host::from(address), port }, address };
+        addresses.map(by_address).collect()
     }
 
-    /// Turns a connection to the proxy into one to `target`. The caller supplies the deadline.
+    /// Turns a connection to the proxy into a tunnel to `target`. The caller enforces the timeout.
     pub(crate) async fn open_tunnel(
         &self,
         mut stream: BufferedStream,
@@ -140,32 +159,45 @@ impl UpstreamProxy {
         let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n");
         stream.writer.staged().extend_from_slice(request.as_bytes());
         stream.writer.flush().await.map_err(to_dial_error)?;
-        let length = loop {
-            let bytes = stream.reader.bytes();
-            let length = head_length(bytes);
-            stream.reader.limits().check(PROXY_HEAD_BYTES, length.unwrap_or(bytes.len() + 1))?;
-            match length {
-                Some(length) => break length,
-                None if stream.reader.fill().await.map_err(to_dial_error)? => {}
-                None => return Err(UpstreamProxyError::Malformed.into()),
-            }
-        };
+
+        let head_len = read_response_head(&mut stream).await?;
         match parse_status(stream.reader.bytes()).ok_or(UpstreamProxyError::Malformed)? {
-            200 => stream.reader.consume(length),
-            407 => return Err(UpstreamProxyError::AuthenticationRequired.into()),
-            other => return Err(UpstreamProxyError::Rejected(other).into()),
+            200 => {
+                // Any bytes after the head already belong to the tunnel.
+                stream.reader.consume(head_len);
+                Ok(stream)
+            }
+            407 => Err(UpstreamProxyError::AuthenticationRequired.into()),
+            other => Err(UpstreamProxyError::Rejected(other).into()),
         }
-        Ok(stream)
     }
 }
 
-fn head_length(bytes: &[u8]) -> Option<usize> {
-    bytes.windows(4).position(|window| window == b"\r\n\r\n").map(|at| at + 4)
+/// Reads until the stream's buffer holds a whole response head, and returns the length of that head.
+async fn read_response_head(stream: &mut BufferedStream) -> Result<usize, DialError> {
+    loop {
+        let bytes = stream.reader.bytes();
+        let limits = stream.reader.limits();
+        if let Some(offset) = bytes.windows(END_OF_HEAD.len()).position(|window| window == END_OF_HEAD) {
+            let head_len = offset + END_OF_HEAD.len();
+            limits.check(PROXY_HEAD_BYTES, head_len)?;
+            return Ok(head_len);
+        }
+
+        // An incomplete head has at least one more byte to come.
+        limits.check(PROXY_HEAD_BYTES, bytes.len() + 1)?;
+        if !stream.reader.fill().await.map_err(to_dial_error)? {
+            return Err(UpstreamProxyError::Malformed.into());
+        }
+    }
 }
 
+/// Parses the status code of `HTTP/1.x NNN`. The proxy's header fields are of no interest.
 fn parse_status(head: &[u8]) -> Option<u16> {
-    let [b'0' | b'1', b' ', a, b, c, b' ' | b'\r', ..] = *head.strip_prefix(b"HTTP/1.")? else { return None };
-    str::from_utf8(&[a, b, c]).ok()?.parse().ok()
+    let [b'0' | b'1', b' ', hundreds, tens, ones, b' ' | b'\r', ..] = *head.strip_prefix(b"HTTP/1.")? else {
+        return None;
+    };
+    str::from_utf8(&[hundreds, tens, ones]).ok()?.parse().ok()
 }
 
 fn to_dial_error(error: TransportError) -> DialError {

@@ -1,3 +1,5 @@
+//! These tests check the address rules and the connection pool, against a network in memory.
+
 use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -7,12 +9,13 @@ use tokio::time::timeout;
 use weir_limits::{Layer, Limits, Settings};
 
 use super::*;
-use crate::{BoxedFuture, ResolvedAddresses};
+use crate::{BoxedFuture, BufferedStream, ResolvedAddresses};
 
+/// These are the rules of an endpoint in a policy file that names its host exactly.
 const EXACT: AddressRules<'_> =
     AddressRules { allowed_ips: &[], exact_host: true, from_policy_file: true, is_host_port: false };
 
-/// Every name has these addresses, and every connection ends in memory.
+/// Resolves every name to `addresses`, and keeps the other end of every connection in `peers`.
 #[derive(Clone, Default)]
 struct MockNetwork {
     addresses: Arc<Mutex<Vec<IpAddr>>>,
@@ -35,22 +38,26 @@ impl Dialer for MockNetwork {
     }
 }
 
+/// Returns a network whose pool holds two connections, with its mock and its limits.
 fn network(config: NetworkConfig) -> (Network, MockNetwork, Limits) {
     let mut settings = Settings::default();
     settings.set(Layer::Operator, "egress.idle_upstreams", "2").unwrap();
-    let (mock, limits) = (MockNetwork::default(), Limits::new(&settings));
+    let limits = Limits::new(&settings);
+    let mock = MockNetwork::default();
     mock.addresses.lock().unwrap().push([192, 0, 2, 1].into());
-    (Network::with_transport(mock.clone(), mock.clone(), config, &BufferPool::new(&limits)), mock, limits)
+    let network = Network::with_transport(mock.clone(), mock.clone(), config, &BufferPool::new(&limits));
+    (network, mock, limits)
 }
 
-async fn check(network: &Network, to: &str, rules: AddressRules<'_>) -> Result<Destination, DestinationError> {
-    network.check_destination(&Authority::parse(to, None).unwrap(), rules).await
+async fn check(network: &Network, authority: &str, rules: AddressRules<'_>) -> Result<Destination, DestinationError> {
+    network.check_destination(&Authority::parse(authority, None).unwrap(), rules).await
 }
 
-async fn pooled(network: &Network, to: &str) -> Destination {
-    let to = check(network, to, EXACT).await.unwrap();
-    assert!(network.release(network.dial(&to).await.unwrap()).is_none());
-    to
+/// Dials `authority`, puts the connection into the pool, and returns its destination.
+async fn pooled(network: &Network, authority: &str) -> Destination {
+    let destination = check(network, authority, EXACT).await.unwrap();
+    assert!(network.release(network.dial(&destination).await.unwrap()).is_none());
+    destination
 }
 
 #[tokio::test(start_paused = true)]
@@ -70,7 +77,7 @@ async fn loopback_needs_a_pin_or_a_policy_file_and_never_reaches_weir() {
     let pins = HashMap::from([(Host::parse("pinned").unwrap(), Ipv4Addr::LOCALHOST.into())]);
     let own_listeners = vec!["127.0.0.1:3128".parse().unwrap(), "0.0.0.0:9090".parse().unwrap()];
     let (network, ..) = network(NetworkConfig { pins, own_listeners, ..NetworkConfig::default() });
-    for (to, rules, expected) in [
+    for (authority, rules, expected) in [
         ("pinned:80", AddressRules::default(), None),
         ("pinned:3128", EXACT, Some(DestinationError::OwnListener)),
         ("pinned:9090", EXACT, Some(DestinationError::OwnListener)),
@@ -85,71 +92,83 @@ async fn loopback_needs_a_pin_or_a_policy_file_and_never_reaches_weir() {
         ("host.openshell.internal:80", AddressRules { exact_host: false, ..EXACT }, Some(DestinationError::Loopback)),
         ("a:6443", AddressRules::default(), Some(DestinationError::BlockedPort)),
     ] {
-        assert_eq!(check(&network, to, rules).await.err(), expected, "{to} under {rules:?}");
+        assert_eq!(check(&network, authority, rules).await.err(), expected, "{authority} under {rules:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_pooled_upstream_serves_only_its_name_address_and_scheme() {
     let (network, mock, _) = network(NetworkConfig::default());
-    let to = pooled(&network, "a:1").await;
-    assert!(network.take_idle(&to, true).is_none());
+    let destination = pooled(&network, "a:1").await;
+    assert!(network.take_idle(&destination, true).is_none());
     assert!(network.take_idle(&check(&network, "b:1", EXACT).await.unwrap(), false).is_none());
     mock.addresses.lock().unwrap()[0] = [192, 0, 2, 2].into();
     assert!(network.take_idle(&check(&network, "a:1", EXACT).await.unwrap(), false).is_none());
-    assert!(network.take_idle(&to, false).is_some());
+    assert!(network.take_idle(&destination, false).is_some());
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upstream_that_sent_data_or_closed_is_not_reused() {
     let (network, mock, _) = network(NetworkConfig::default());
     pooled(&network, "a:1").await;
-    let to = pooled(&network, "a:1").await;
-    let mut chatty = std::mem::take(&mut *mock.peers.lock().unwrap()).remove(0);
-    chatty.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-    assert!(network.take_idle(&to, false).is_none());
+    let destination = pooled(&network, "a:1").await;
+
+    // The first peer sends data, and the second is dropped.
+    let mut first_peer = std::mem::take(&mut *mock.peers.lock().unwrap()).remove(0);
+    first_peer.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+    assert!(network.take_idle(&destination, false).is_none());
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_oldest_idle_upstream_is_evicted() {
     let (network, ..) = network(NetworkConfig::default());
-    let (first, second) = (pooled(&network, "a:1").await, pooled(&network, "b:1").await);
+    let first = pooled(&network, "a:1").await;
+    let second = pooled(&network, "b:1").await;
     assert!(network.has_idle(&first));
+
     pooled(&network, "c:1").await;
-    assert!(!network.has_idle(&first) && network.has_idle(&second));
-    assert!(network.release(network.dial(&second).await.unwrap()).is_some() && network.has_idle(&second));
+    assert!(!network.has_idle(&first));
+    assert!(network.has_idle(&second));
+
+    // This connection would only evict another to the same host, so it goes back to the caller.
+    assert!(network.release(network.dial(&second).await.unwrap()).is_some());
+    assert!(network.has_idle(&second));
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_upstream_expires() {
     let (network, ..) = network(NetworkConfig::default());
-    let to = pooled(&network, "a:1").await;
+    let destination = pooled(&network, "a:1").await;
     for (milliseconds, kept) in [(29_999, true), (2, false)] {
         assert!(timeout(Duration::from_millis(milliseconds), network.maintain()).await.is_err());
-        assert_eq!(network.has_idle(&to), kept);
+        assert_eq!(network.has_idle(&destination), kept);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upstream_that_was_in_use_during_a_reload_is_not_kept() {
     let (network, ..) = network(NetworkConfig::default());
-    let to = check(&network, "a:1", EXACT).await.unwrap();
-    let (shared, mut exclusive) = (network.dial(&to).await.unwrap(), network.dial(&to).await.unwrap());
+    let destination = check(&network, "a:1", EXACT).await.unwrap();
+    let shared = network.dial(&destination).await.unwrap();
+    let mut exclusive = network.dial(&destination).await.unwrap();
     exclusive.make_exclusive();
+
     network.reconfigure(NetworkConfig::default());
     assert!(!exclusive.is_ready());
-    assert!(network.release(shared).is_none() && network.release(exclusive).is_none() && !network.has_idle(&to));
+    assert!(network.release(shared).is_none());
+    assert!(network.release(exclusive).is_none());
+    assert!(!network.has_idle(&destination));
     assert!(network.take_idle(&pooled(&network, "a:1").await, false).is_some());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_busy_upstream_is_retired_at_its_maximum_age() {
-    let (network, _world, limits) = network(NetworkConfig::default());
-    let to = pooled(&network, "a:1").await;
+    let (network, _mock, limits) = network(NetworkConfig::default());
+    let destination = pooled(&network, "a:1").await;
     tokio::time::advance(Duration::from_millis(599_999)).await;
-    assert!(network.release(network.take_idle(&to, false).unwrap()).is_none());
+    assert!(network.release(network.take_idle(&destination, false).unwrap()).is_none());
     tokio::time::advance(Duration::from_millis(1)).await;
-    assert!(network.take_idle(&to, false).is_none());
+    assert!(network.take_idle(&destination, false).is_none());
     assert_eq!(limits.reading(egress::UPSTREAM_AGE).hits, 1);
 }
 
@@ -157,7 +176,9 @@ async fn a_busy_upstream_is_retired_at_its_maximum_age() {
 fn the_origin_protocol_cache_is_bounded() {
     let (network, ..) = network(NetworkConfig::default());
     let origin = |port| Authority { host: Host::parse("a").unwrap(), port };
-    (1..=256).for_each(|port| network.set_origin_protocol(&origin(port), OriginProtocol::Http2));
+    for port in 1..=256 {
+        network.set_origin_protocol(&origin(port), OriginProtocol::Http2);
+    }
     assert_eq!(network.origin_protocol(&origin(1)), Some(OriginProtocol::Http2));
     network.set_origin_protocol(&origin(257), OriginProtocol::Http1);
     assert_eq!(network.origin_protocol(&origin(2)), None);

@@ -9,9 +9,9 @@ use weir_l7::Host;
 use weir_limits::egress::LOOKUP;
 use weir_limits::{Deadline, Limits};
 
-use super::DnsLookup;
+use super::lookup::DnsLookup;
 use super::system::SystemLookup;
-use crate::address::DestinationError;
+use crate::error::DestinationError;
 
 /// Resolves names through `/etc/hosts` and `/etc/resolv.conf`, without NSS.
 ///

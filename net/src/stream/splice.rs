@@ -1,4 +1,8 @@
-//! Moving bytes between two TCP sockets inside the kernel.
+//! This module relays a tunnel's bytes between two TCP sockets with splice(2), so that they are never copied to user
+//! space.
+
+#[cfg(test)]
+mod tests;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -13,41 +17,51 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use weir_limits::egress::{PIPE_BYTES, PIPE_GATHER, PIPE_IDLE, STALL};
-use weir_limits::{BufferPool, Deadline, Permit};
+use weir_limits::{BufferPool, Deadline, Permit, lock};
 
-use super::{BufferedReader, BufferedWriter, SharedTransport, TransportError};
-use crate::lock;
+use super::reader::BufferedReader;
+use super::transport::SharedTransport;
+use super::writer::BufferedWriter;
+use crate::error::TransportError;
 
-/// How much a tunnel moves before it gathers, and again after each time that it has waited in vain.
+/// A tunnel that has moved this much is taken for a bulk transfer, and starts to wait for large reads. The count
+/// starts again whenever such a wait times out.
 const BULK_THRESHOLD_BYTES: usize = 1 << 20;
 
-/// While this lasts, a socket wakes its reader only for a large piece. A sender's small ones cost as much each.
-struct LowWatermarkGuard(SharedTransport);
-
+/// The socket option `SO_RCVLOWAT`, for which nix has no type of its own.
 #[derive(Clone)]
 struct ReceiveLowWatermark;
 
 nix::setsockopt_impl!(ReceiveLowWatermark, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize, SetUsize);
 
+/// While this guard lives, a socket becomes readable only once it has received a given number of bytes.
+///
+/// A wake-up costs the same for a small read as for a large one, so this makes a bulk transfer cheaper.
+struct LowWatermarkGuard(SharedTransport);
+
 impl LowWatermarkGuard {
-    fn start(io: &SharedTransport, bytes: usize) -> Self {
-        let watermark = Self(Arc::clone(io));
-        watermark.wake_at(bytes);
-        watermark
+    fn new(io: &SharedTransport, bytes: usize) -> Self {
+        let guard = Self(Arc::clone(io));
+        guard.set_watermark(bytes);
+        guard
     }
 
-    fn wake_at(&self, bytes: usize) {
-        lock(&self.0).tcp().map(|socket| setsockopt(socket, ReceiveLowWatermark, &bytes));
+    fn set_watermark(&self, bytes: usize) {
+        if let Some(socket) = lock(&self.0).tcp() {
+            // The watermark is only an optimization.
+            let _ = setsockopt(socket, ReceiveLowWatermark, &bytes);
+        }
     }
 }
 
-/// The kernel then reports what has come meanwhile.
+/// Restores the default, after which the kernel reports any bytes that arrived in the meantime.
 impl Drop for LowWatermarkGuard {
     fn drop(&mut self) {
-        self.wake_at(1);
+        self.set_watermark(1);
     }
 }
 
+/// The pipe through which spliced bytes pass. It counts towards a limit on pipes.
 struct Pipe {
     read_end: OwnedFd,
     write_end: OwnedFd,
@@ -56,7 +70,9 @@ struct Pipe {
 }
 
 impl Pipe {
-    /// The kernel refuses to enlarge it for a user who has too many, and a small one is slower than copying.
+    /// Opens a large pipe, or returns `None` if there is none to be had.
+    ///
+    /// The kernel does not enlarge a pipe for a user who has too many, and a small pipe is slower than copying.
     fn open(buffers: &BufferPool) -> Option<Self> {
         let permit = buffers.pipe()?;
         let (read_end, write_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
@@ -64,46 +80,67 @@ impl Pipe {
         fcntl_setpipe_size(&write_end, size).ok()?;
         Some(Self { read_end, write_end, size, _permit: permit })
     }
+
+    /// Waits until `source` is readable, and moves its bytes into the pipe. Returns 0 at the end of the stream.
+    async fn fill_from(&self, source: &SharedTransport) -> io::Result<usize> {
+        let operation = |socket: &TcpStream| splice(socket, &self.write_end, self.size);
+        poll_fn(|cx| poll_socket_io(source, Interest::READABLE, cx, operation)).await
+    }
+
+    /// Waits until `sink` is writable, and moves at most `max_len` bytes from the pipe into it.
+    async fn drain_to(&self, sink: &SharedTransport, max_len: usize) -> io::Result<usize> {
+        let operation = |socket: &TcpStream| splice(&self.read_end, socket, max_len);
+        poll_fn(|cx| poll_socket_io(sink, Interest::WRITABLE, cx, operation)).await
+    }
 }
 
 impl BufferedWriter {
-    /// Sends on what `from` receives, without copying it, until that pauses or ends. `moved` hears of each piece.
+    /// Forwards what `source` receives without copying it, until `source` goes idle or ends.
     ///
-    /// It does nothing unless both are plain TCP with nothing buffered, and a pipe is free. An error is this side's:
-    /// `from` reports its own at its next fill.
-    pub async fn splice(&mut self, from: &mut BufferedReader, on_progress: impl Fn()) -> Result<(), TransportError> {
+    /// `on_progress` is called whenever bytes arrive. This method does nothing unless both streams are plain TCP with
+    /// nothing buffered, and a pipe is available. An error concerns this writer: `source` reports its own errors at
+    /// its next read.
+    pub async fn splice(&mut self, source: &mut BufferedReader, on_progress: impl Fn()) -> Result<(), TransportError> {
         let is_tcp = |io: &SharedTransport| lock(io).tcp().is_some();
-        let possible = from.is_drained() && self.staged.is_empty() && is_tcp(&from.io) && is_tcp(&self.io);
-        let Some(pipe) = possible.then(|| Pipe::open(from.buffers())).flatten() else { return Ok(()) };
-        let (pause, stall) = (Deadline::idle(&self.limits, PIPE_IDLE), Deadline::idle(&self.limits, STALL));
-        let (linger, mut bulk_bytes, mut watermark) = (Deadline::idle(&self.limits, PIPE_GATHER), 0, None);
+        if !source.is_drained() || !self.staged.is_empty() || !is_tcp(&source.io) || !is_tcp(&self.io) {
+            return Ok(());
+        }
+        let Some(pipe) = Pipe::open(source.buffers()) else { return Ok(()) };
+
+        let idle_timeout = Deadline::idle(&self.limits, PIPE_IDLE);
+        let watermark_timeout = Deadline::idle(&self.limits, PIPE_GATHER);
+        let write_timeout = Deadline::idle(&self.limits, STALL);
+        let mut bulk_bytes = 0;
+        let mut watermark = None;
         loop {
             if bulk_bytes >= BULK_THRESHOLD_BYTES && watermark.is_none() {
-                watermark = Some(LowWatermarkGuard::start(&from.io, pipe.size / 2));
+                watermark = Some(LowWatermarkGuard::new(&source.io, pipe.size / 2));
             }
-            let take = |socket: &TcpStream| transfer(socket, &pipe.write_end, pipe.size);
-            let wait = if watermark.is_some() { linger } else { pause };
-            let mut in_pipe = match wait.run(poll_fn(|cx| poll_socket_io(&from.io, Interest::READABLE, cx, take))).await
-            {
-                Err(_) if watermark.take().is_some() => {
+
+            let read_timeout = if watermark.is_some() { watermark_timeout } else { idle_timeout };
+            let mut in_pipe = match read_timeout.run(pipe.fill_from(&source.io)).await {
+                Ok(Ok(0)) => return Ok(()),
+                Ok(Ok(received)) => received,
+                Ok(Err(error)) => {
+                    source.terminal_result = Some(Err(error.into()));
+                    return Ok(());
+                }
+                // The bulk transfer is over, and its last bytes may be waiting below the watermark.
+                Err(_) if watermark.is_some() => {
+                    watermark = None;
                     bulk_bytes = 0;
                     continue;
                 }
-                Ok(Ok(0)) | Err(_) => return Ok(()),
-                Ok(Ok(taken)) => taken,
-                Ok(Err(error)) => {
-                    from.terminal_result = Some(Err(error.into()));
-                    return Ok(());
-                }
+                Err(_) => return Ok(()),
             };
             on_progress();
             bulk_bytes = in_pipe.saturating_add(bulk_bytes);
+
             self.write_in_progress = true;
             while in_pipe > 0 {
-                let give = |socket: &TcpStream| transfer(&pipe.read_end, socket, in_pipe);
-                match stall.run(poll_fn(|cx| poll_socket_io(&self.io, Interest::WRITABLE, cx, give))).await?? {
+                match write_timeout.run(pipe.drain_to(&self.io, in_pipe)).await?? {
                     0 => return Err(TransportError::AsyncTransport(ErrorKind::WriteZero)),
-                    given => in_pipe -= given,
+                    sent => in_pipe -= sent,
                 }
             }
             self.write_in_progress = false;
@@ -111,10 +148,11 @@ impl BufferedWriter {
     }
 }
 
-fn transfer(from: impl AsFd, to: impl AsFd, max_len: usize) -> io::Result<usize> {
+fn splice(from: impl AsFd, to: impl AsFd, max_len: usize) -> io::Result<usize> {
     Ok(rustix::pipe::splice(from, None, to, None, max_len, SpliceFlags::NONBLOCK)?)
 }
 
+/// Runs a non-blocking `operation` on the transport's socket once the socket is ready for it.
 fn poll_socket_io(
     io: &SharedTransport,
     interest: Interest,
@@ -124,102 +162,11 @@ fn poll_socket_io(
     let io = lock(io);
     let socket = io.tcp().ok_or(ErrorKind::Unsupported)?;
     loop {
-        ready!(if interest.is_readable() { socket.poll_read_ready(cx) } else { socket.poll_write_ready(cx) })?;
+        let readiness = if interest.is_readable() { socket.poll_read_ready(cx) } else { socket.poll_write_ready(cx) };
+        ready!(readiness)?;
         match socket.try_io(interest, || operation(socket)) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            outcome => return Poll::Ready(outcome),
+            result => return Poll::Ready(result),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::cell::Cell;
-    use std::io::{Read, Write};
-    use std::net;
-
-    use weir_limits::Limits;
-    use weir_limits::egress::PIPES;
-
-    use super::*;
-    use crate::BufferedStream;
-
-    fn connection(buffers: &BufferPool) -> (BufferedStream, net::TcpStream) {
-        let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let peer = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let local = listener.accept().unwrap().0;
-        local.set_nonblocking(true).unwrap();
-        (BufferedStream::new(TcpStream::from_std(local).unwrap(), buffers), peer)
-    }
-
-    #[tokio::test]
-    async fn a_transfer_larger_than_its_pipe_arrives_whole() {
-        let buffers = BufferPool::new(&Limits::default());
-        let ((mut source, mut sender), (mut sink, mut receiver)) = (connection(&buffers), connection(&buffers));
-        let sent: Vec<u8> = (0..1_000_000u32).flat_map(u32::to_le_bytes).collect();
-        let copy = sent.clone();
-        std::thread::spawn(move || sender.write_all(&copy).unwrap());
-        let received = std::thread::spawn(move || {
-            let mut all = Vec::new();
-            receiver.read_to_end(&mut all).map(|_| all).unwrap()
-        });
-        let pieces = Cell::new(0);
-        while source.reader.fill().await.unwrap() {
-            sink.writer.write(source.reader.bytes(), &[]).await.unwrap();
-            sink.writer.flush().await.unwrap();
-            source.reader.consume(source.reader.bytes().len());
-            sink.writer.splice(&mut source.reader, || pieces.set(pieces.get() + 1)).await.unwrap();
-        }
-        drop(sink);
-        assert!(received.join().unwrap() == sent && pieces.get() > 0);
-    }
-
-    #[tokio::test]
-    async fn what_follows_a_bulk_transfer_is_not_kept_waiting_for_more() {
-        let limits = Limits::default();
-        let buffers = BufferPool::new(&limits);
-        let ((mut source, mut sender), (mut sink, mut receiver)) = (connection(&buffers), connection(&buffers));
-        // The sender stays open, and goes on only once all that it has sent has arrived.
-        let peers = std::thread::spawn(move || {
-            for length in [4 * BULK_THRESHOLD_BYTES + 1, 1, 1] {
-                std::thread::scope(|scope| {
-                    scope.spawn(|| sender.write_all(&vec![7; length]).unwrap());
-                    receiver.read_exact(&mut vec![0; length]).unwrap();
-                });
-            }
-        });
-        while !peers.is_finished() {
-            sink.writer.splice(&mut source.reader, || ()).await.unwrap();
-        }
-        peers.join().unwrap();
-        assert!(limits.reading(PIPE_GATHER).hits > 0);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn an_idle_splice_releases_its_pipe_and_nothing_is_spliced_without_one() {
-        let limits = Limits::default();
-        let buffers = BufferPool::new(&limits);
-        let ((mut source, _sender), (mut sink, _receiver)) = (connection(&buffers), connection(&buffers));
-        let mut taken: Vec<_> = std::iter::from_fn(|| buffers.pipe()).collect();
-        assert_eq!(taken.len(), 8);
-        for milliseconds in [0, 250] {
-            let started = tokio::time::Instant::now();
-            sink.writer.splice(&mut source.reader, || panic!("nothing was sent")).await.unwrap();
-            assert_eq!(
-                (started.elapsed().as_millis(), limits.reading(PIPES).in_use),
-                (milliseconds, taken.len() as u64)
-            );
-            taken.pop();
-        }
-    }
-
-    #[tokio::test]
-    async fn a_reset_of_the_source_is_left_for_its_reader() {
-        let buffers = BufferPool::new(&Limits::default());
-        let ((mut source, sender), (mut sink, _receiver)) = (connection(&buffers), connection(&buffers));
-        rustix::net::sockopt::set_socket_linger(&sender, Some(std::time::Duration::ZERO)).unwrap();
-        drop(sender);
-        assert_eq!(sink.writer.splice(&mut source.reader, || ()).await, Ok(()));
-        assert_eq!(source.reader.fill().await, Err(TransportError::AsyncTransport(ErrorKind::ConnectionReset)));
     }
 }

@@ -1,4 +1,4 @@
-//! Verifying a server's certificate, which is either signed by a trusted root or trusted itself.
+//! This module verifies an upstream's certificate, which must either chain to a trusted root or be trusted itself.
 
 use std::collections::HashSet;
 
@@ -11,12 +11,12 @@ use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 use super::certificate::CertificateFields;
-use super::crypto_provider;
+use super::provider::crypto_provider;
 
 /// Accepts what webpki accepts, and also a trusted certificate that a server presents as its own.
 ///
-/// `openssl req -x509` marks a self-signed certificate as a CA. OpenSSL's clients let a server use such a
-/// certificate once they trust it, and webpki does not.
+/// `openssl req -x509` marks a self-signed certificate as a CA. Clients that use OpenSSL let a server present such a
+/// certificate once they trust it, but webpki does not.
 #[derive(Debug)]
 pub(super) struct UpstreamCertVerifier {
     roots: RootCertStore,
@@ -26,6 +26,7 @@ pub(super) struct UpstreamCertVerifier {
 }
 
 impl UpstreamCertVerifier {
+    /// Creates a verifier that accepts each of `trusted` both as a root and as a server's own certificate.
     pub(super) fn new(trusted: Vec<CertificateDer<'static>>) -> Self {
         let fingerprints = trusted.iter().map(fingerprint).collect();
         let mut roots = RootCertStore::empty();
@@ -53,11 +54,10 @@ impl ServerCertVerifier for UpstreamCertVerifier {
             return Ok(ServerCertVerified::assertion());
         }
 
-        let algorithms = self.algorithms.all;
-        if let Err(error) =
-            verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, algorithms)
-        {
-            // Whatever else webpki dislikes about a self-signed certificate, the cure is to trust it.
+        let chain_result =
+            verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all);
+        if let Err(error) = chain_result {
+            // Whatever webpki objects to in a self-signed certificate, the fix is to trust it, so the error says that.
             let is_self_signed =
                 CertificateFields::parse(presented).is_ok_and(|certificate| certificate.is_self_issued);
             return Err(if is_self_signed { CertificateError::UnknownIssuer.into() } else { error });

@@ -1,3 +1,5 @@
+//! These tests dial through a mock corporate proxy, and check what it is asked and which destinations bypass it.
+
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -11,12 +13,17 @@ use weir_limits::{BufferPool, Limits};
 use super::*;
 use crate::{AddressRules, BoxedFuture, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses, Upstream};
 
-/// Every name has three addresses. The proxy gives `answer` to a CONNECT that holds `heard`, and is otherwise silent.
+const PROXY_ADDRESS: &str = "10.0.0.9:3128";
+const TUNNEL_ESTABLISHED: &str = "HTTP/1.0 200 Connection established\r\n\r\n";
+
+/// Resolves every name to three addresses, and plays the proxy on every connection.
+///
+/// The proxy sends `response` to a CONNECT that contains `trigger`, and does not respond to any other.
 #[derive(Clone, Default)]
 struct MockNetwork {
     trigger: &'static str,
     response: Vec<u8>,
-    /// Each address that was dialled, and each head that was sent.
+    /// Each address that was dialled and each head that was sent, in order.
     log: Arc<Mutex<Vec<String>>>,
 }
 
@@ -30,7 +37,8 @@ impl DnsLookup for MockNetwork {
 impl Dialer for MockNetwork {
     fn dial<'a>(&'a self, address: SocketAddr, buffers: &'a BufferPool) -> BoxedFuture<'a, io::Result<BufferedStream>> {
         self.log.lock().unwrap().push(address.to_string());
-        let ((local, mut peer), mock) = (duplex(1 << 16), self.clone());
+        let (local, mut peer) = duplex(1 << 16);
+        let mock = self.clone();
         tokio::spawn(async move {
             let mut head = vec![0; 1024];
             let length = peer.read(&mut head).await.unwrap();
@@ -39,6 +47,7 @@ impl Dialer for MockNetwork {
             if head.contains(mock.trigger) {
                 peer.write_all(&mock.response).await.unwrap();
             }
+            // This keeps the connection open until the other side closes it.
             let _ = peer.read(&mut [0]).await;
         });
         Box::pin(async { Ok(BufferedStream::new(local, buffers)) })
@@ -46,44 +55,54 @@ impl Dialer for MockNetwork {
 }
 
 fn proxy() -> UpstreamProxy {
-    UpstreamProxy::new("http://10.0.0.9:3128").unwrap()
+    UpstreamProxy::new(&format!("http://{PROXY_ADDRESS}")).unwrap()
 }
 
-async fn dial(
-    proxy: UpstreamProxy,
-    to: &str,
-    trigger: &'static str,
-    response: &str,
-) -> (Result<Upstream, DialError>, Vec<String>) {
+/// The result of dialling through the mock, with the mock's log.
+struct DialOutcome {
+    result: Result<Upstream, DialError>,
+    log: Vec<String>,
+}
+
+async fn dial(proxy: UpstreamProxy, authority: &str, trigger: &'static str, response: &str) -> DialOutcome {
     let mock = MockNetwork { trigger, response: response.into(), ..MockNetwork::default() };
     let config = NetworkConfig { proxy: Some(proxy), ..NetworkConfig::default() };
     let network = Network::with_transport(mock.clone(), mock.clone(), config, &BufferPool::new(&Limits::default()));
     let rules = AddressRules { exact_host: true, from_policy_file: true, ..AddressRules::default() };
-    let to = network.check_destination(&Authority::parse(to, None).unwrap(), rules).await.unwrap();
-    let dialled = network.dial(&to).await;
-    (dialled, mock.log.lock().unwrap().clone())
+    let destination = network.check_destination(&Authority::parse(authority, None).unwrap(), rules).await.unwrap();
+    let result = network.dial(&destination).await;
+    DialOutcome { result, log: mock.log.lock().unwrap().clone() }
 }
-
-const TUNNEL_ESTABLISHED: &str = "HTTP/1.0 200 Connection established\r\n\r\n";
 
 #[tokio::test(start_paused = true)]
 async fn addresses_share_the_proxys_deadline_and_none_is_dialled() {
-    for (trigger, seconds, failure) in [("192.0.2.3:443", 20, None), ("nothing", 30, Some(PROXY_HANDSHAKE))] {
+    let connect_request = |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
+    let expected_log = [1, 2, 3].map(|last| [PROXY_ADDRESS.to_owned(), connect_request(last)]).concat();
+
+    for (trigger, seconds, expected_limit) in [("192.0.2.3:443", 20, None), ("nothing", 30, Some(PROXY_HANDSHAKE))] {
         let started = Instant::now();
-        let (dialled, log) = dial(proxy(), "a.test:443", trigger, TUNNEL_ESTABLISHED).await;
+        let outcome = dial(proxy(), "a.test:443", trigger, TUNNEL_ESTABLISHED).await;
+        let exceeded_limit = match outcome.result {
+            Ok(_) => None,
+            Err(DialError::Limit(exceeded)) => Some(exceeded.limit()),
+            Err(other) => panic!("{other}"),
+        };
         assert_eq!(started.elapsed(), Duration::from_secs(seconds));
-        let limit = |error| if let DialError::Limit(exceeded) = error { exceeded.limit() } else { panic!("{error}") };
-        assert_eq!(dialled.err().map(limit), failure);
-        let connect_request = |last| format!("CONNECT 192.0.2.{last}:443 HTTP/1.1\r\nHost: 192.0.2.{last}:443\r\n\r\n");
-        assert_eq!(log, [1, 2, 3].map(|last| ["10.0.0.9:3128".to_owned(), connect_request(last)]).concat());
+        assert_eq!(exceeded_limit, expected_limit);
+        assert_eq!(outcome.log, expected_log);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_proxy_response_head_is_bounded_and_later_bytes_belong_to_the_tunnel() {
-    let head = |size: usize| format!("HTTP/1.1 200 OK\r\nX: {}\r\n\r\n220 hello", "x".repeat(size - 24));
-    assert_eq!(dial(proxy(), "a.test:25", "", &head(8192)).await.0.unwrap().stream.reader.bytes(), b"220 hello");
-    let error = dial(proxy(), "a.test:25", "", &head(8193)).await.0.err();
+    let response = |head_len: usize| {
+        let padding = "x".repeat(head_len - "HTTP/1.1 200 OK\r\nX: \r\n\r\n".len());
+        format!("HTTP/1.1 200 OK\r\nX: {padding}\r\n\r\n220 hello")
+    };
+    let upstream = dial(proxy(), "a.test:25", "", &response(8192)).await.result.unwrap();
+    assert_eq!(upstream.stream.reader.bytes(), b"220 hello");
+
+    let error = dial(proxy(), "a.test:25", "", &response(8193)).await.result.err();
     assert!(matches!(error, Some(DialError::Limit(exceeded)) if exceeded.limit() == PROXY_HEAD_BYTES));
 }
 
@@ -95,7 +114,7 @@ async fn only_200_opens_a_tunnel() {
         ("HTTP/1.1 2000\r\n\r\n", UpstreamProxyError::Malformed),
         ("SSH-2.0\r\n\r\n", UpstreamProxyError::Malformed),
     ] {
-        assert_eq!(dial(proxy(), "a.test:443", "", response).await.0.err(), Some(error.into()));
+        assert_eq!(dial(proxy(), "a.test:443", "", response).await.result.err(), Some(error.into()));
     }
 }
 
@@ -104,26 +123,27 @@ async fn the_name_and_the_login_are_sent_when_asked_for() {
     let mut proxy = proxy();
     proxy.set_basic_auth("me:p:w\n").unwrap();
     proxy.connect_by_name();
-    let head = "CONNECT a.test:80 HTTP/1.1\r\nHost: a.test:80\r\nProxy-Authorization: Basic bWU6cDp3\r\n\r\n";
-    assert_eq!(dial(proxy, "a.test:80", "", TUNNEL_ESTABLISHED).await.1[1..], [head]);
+    let head = "CONNECT a.test:80 HTTP/1.1\r\n\
+                Host: a.test:80\r\n\
+                Proxy-Authorization: Basic bWU6cDp3\r\n\r\n";
+    assert_eq!(dial(proxy, "a.test:80", "", TUNNEL_ESTABLISHED).await.log[1..], [head]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_no_proxy_list_picks_what_is_dialled_directly() {
-    const PROXY: &str = "10.0.0.9:3128";
-    for (list, to, first) in [
+    for (list, authority, first_dialled) in [
         ("*", "a.test:1", "192.0.2.1:1"),
         ("x.test, .corp.test", "corp.test:1", "192.0.2.1:1"),
         ("*.CORP.test", "a.b.corp.test:1", "192.0.2.1:1"),
-        ("corp.test", "notcorp.test:1", PROXY),
-        ("corp.test:2", "corp.test:1", PROXY),
+        ("corp.test", "notcorp.test:1", PROXY_ADDRESS),
+        ("corp.test:2", "corp.test:1", PROXY_ADDRESS),
         ("192.0.2.2/31:1,fd00::1,[fd00::2]:1,fd00::/8", "a.test:1", "192.0.2.2:1"),
         ("192.0.2.3", "a.test:1", "192.0.2.3:1"),
         ("x.test", "host.openshell.internal:1", "127.0.0.1:1"),
     ] {
         let mut proxy = proxy();
         proxy.add_no_proxy(list).unwrap();
-        assert_eq!(dial(proxy, to, "", TUNNEL_ESTABLISHED).await.1[0], first, "{list}");
+        assert_eq!(dial(proxy, authority, "", TUNNEL_ESTABLISHED).await.log[0], first_dialled, "{list}");
     }
 }
 
