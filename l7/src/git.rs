@@ -1,6 +1,5 @@
-//! git: the commands that open a push, and the configuration file.
+//! This module parses git's smart HTTP protocol, as far as a policy needs it: the commands that start a push.
 
-pub mod config;
 mod push;
 
-pub use push::{PushRequest, PushScanner, RefUpdate};
+pub use self::push::{PushRequest, PushScanner, RefUpdate};
