@@ -1,14 +1,19 @@
-//! The fake addresses that the sandbox is given for names. They mean nothing outside it, and lead back to the name.
+//! This module keeps the table of fake IPs.
 //!
-//! A client may keep an address for as long as it likes, and a tunnel carries no name that could show a mix-up. So
-//! an address that has been given to one name never opens a connection to another.
+//! The sandbox's name server answers each name with an address from `fake_ip_range`, which means nothing outside the
+//! sandbox. When a client connects to that address, the table maps it back to the name.
+//!
+//! A client may cache an address for as long as it likes, and a tunnel carries no name that could reveal a mix-up. So
+//! an address that has been assigned to one name never opens a connection to another.
 
 mod allowed;
 mod denied;
+mod format;
 mod journal;
-mod spans;
+mod range_set;
 #[cfg(test)]
 mod tests;
+mod types;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -16,16 +21,16 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use weir_l7::Host;
-use weir_limits::Limits;
+use weir_limits::{Limits, lock};
 use weir_net::FakeIpRange;
 
 use self::allowed::AllowedNames;
-pub(crate) use self::allowed::WildcardPattern;
 use self::denied::DeniedNames;
-use self::journal::{Journal, JournalLine};
-use weir_limits::lock;
+use self::format::JournalLine;
+use self::journal::Journal;
+pub(crate) use self::types::{AssignedIp, FakeIpLookup, WildcardPattern};
 
-/// The table of fake addresses. Clones are the same table.
+/// The mapping between names and their fake IPs. Clones share one table.
 #[derive(Clone)]
 pub(crate) struct FakeIpTable {
     limits: Limits,
@@ -33,35 +38,16 @@ pub(crate) struct FakeIpTable {
 }
 
 struct TableState {
-    /// The range that new addresses come from, once one has been needed.
+    /// The range that new addresses come from, or `None` until the first one is needed.
     range: Option<FakeIpRange>,
     allowed: AllowedNames,
     denied: DeniedNames,
+    /// The file that the allowed names are saved in, if the table is persistent.
     journal: Option<Journal>,
 }
 
-/// An allowed name's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct AssignedIp {
-    pub(crate) address: Ipv4Addr,
-    /// Whether [`FakeIpTable::save`] must succeed before a client is told.
-    pub(crate) is_unsaved: bool,
-}
-
-/// What a client meant by the address that it dialled.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum FakeIpLookup {
-    /// The one name that has ever had the address.
-    Name(Host),
-    /// A denied name that was not the first to have the address. It serves only to explain the refusal.
-    Ambiguous(Host),
-    /// A fake address that no name has now.
-    Stale,
-    /// The address is not fake.
-    Literal,
-}
-
 impl FakeIpTable {
+    /// Creates an empty table that is not saved anywhere.
     pub(crate) fn new(limits: &Limits) -> Self {
         let state = TableState {
             range: None,
@@ -72,7 +58,7 @@ impl FakeIpTable {
         Self { limits: limits.clone(), state: Arc::new(Mutex::new(state)) }
     }
 
-    /// The address of a name that `pattern` allows, or `None` if the pattern has used up its part of the range.
+    /// Returns the address of a name that `pattern` allows, or `None` if the pattern has used up its share of `range`.
     pub(crate) fn assign_allowed(
         &self,
         name: &Host,
@@ -81,16 +67,18 @@ impl FakeIpTable {
     ) -> Option<AssignedIp> {
         let mut state = lock(&self.state);
         state.set_range(range);
+
         let TableState { allowed, journal, .. } = &mut *state;
         let address = allowed.assign(name, pattern, range, |change| {
             if let Some(journal) = journal {
                 journal.record(change);
             }
         })?;
-        Some(AssignedIp { address, is_unsaved: journal.as_ref().is_some_and(|journal| journal.is_unsaved(address)) })
+        let is_unsaved = journal.as_ref().is_some_and(|journal| journal.is_unsaved(address));
+        Some(AssignedIp { address, is_unsaved })
     }
 
-    /// The address of a name that the policy does not allow, at which its client can be told so.
+    /// Returns the address of a name that the policy denies. A client that connects to it is told why it is denied.
     pub(crate) fn assign_denied(&self, name: &Host, range: FakeIpRange) -> Option<Ipv4Addr> {
         let mut state = lock(&self.state);
         state.set_range(range);
@@ -98,62 +86,63 @@ impl FakeIpTable {
         denied.assign(name, |address| allowed.contains(address))
     }
 
-    /// What `address` stands for. Asking counts as a use of its name.
+    /// Returns what `address` stands for. This counts as a use of its name, which delays the name's eviction.
     pub(crate) fn lookup(&self, address: IpAddr, range: FakeIpRange) -> FakeIpLookup {
         let IpAddr::V4(address) = address.to_canonical() else { return FakeIpLookup::Literal };
         let mut state = lock(&self.state);
         if let Some(name) = state.allowed.touch(address) {
             return FakeIpLookup::Name(name);
         }
-        match state.denied.lookup(address) {
-            Some(lookup) => lookup,
-            None if range.contains(address) || state.allowed.used.contains(address.to_bits()) => FakeIpLookup::Stale,
-            None => FakeIpLookup::Literal,
+        if let Some(denied) = state.denied.lookup(address) {
+            return denied;
         }
+        // An address of an earlier range is still a fake IP.
+        let is_fake = range.contains(address) || state.allowed.used.contains(address.to_bits());
+        if is_fake { FakeIpLookup::Stale } else { FakeIpLookup::Literal }
     }
 
-    /// The table as lines of text, for [`FakeIpTable::restore`].
+    /// Returns the table as lines of text, for [`FakeIpTable::restore`].
     pub(crate) fn snapshot(&self) -> Vec<String> {
         let lines = lock(&self.state).allowed.snapshot();
-        journal::format(&lines).collect()
+        format::encode(&lines).collect()
     }
 
     /// Fills a new table from a snapshot.
     pub(crate) fn restore<'a>(&self, lines: impl Iterator<Item = &'a str>) -> io::Result<()> {
         let mut state = lock(&self.state);
-        journal::parse(lines, |line| state.allowed.replay(line))
+        format::parse(lines, |line| state.allowed.replay(line)).map_err(io::Error::other)
     }
 
-    /// Fills a new table from the journal at `path`, if there is one, and keeps it there from now on.
+    /// Fills a new table from the journal at `path`, if there is one, and saves it there from now on.
     pub(crate) fn persist_to(&self, path: &Path, range: FakeIpRange) -> io::Result<()> {
         let saved = journal::read(path)?;
         if let Some(text) = &saved {
             self.restore(text.lines())?;
         }
+
         let mut state = lock(&self.state);
         state.set_range(range);
         state.journal = Some(Journal::new(path, &self.limits));
         drop(state);
+
         match self.write_journal() {
-            // The names that were read keep working on a full disk, and the next new one tries again.
+            // On a full disk, the names that were loaded keep working, and the next new name retries the write.
             Err(_) if saved.is_some() => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Writes every address that has been assigned so far to the journal, off the reactor.
+    /// Writes every address that has been assigned so far to the journal, on a file worker.
     pub(crate) async fn save(&self) -> io::Result<()> {
         let table = self.clone();
-        self.limits.file_workers().run("stand-ins", move || table.write_journal()).await.map_err(io::Error::other)?
+        // Jobs with the same key run one at a time, so two writes never overlap.
+        let job = self.limits.file_workers().run("fake IPs", move || table.write_journal());
+        job.await.map_err(io::Error::other)?
     }
 
-    /// Jobs with one key run one at a time, so two writes never overlap. The table is not locked during one.
+    /// Brings the journal's file up to date. The table is not locked while the file is written.
     fn write_journal(&self) -> io::Result<()> {
-        let write = {
-            let TableState { allowed, journal: Some(journal), .. } = &mut *lock(&self.state) else { return Ok(()) };
-            journal.next_write(|| allowed.snapshot())
-        };
-        let Some(write) = write else { return Ok(()) };
+        let Some(write) = lock(&self.state).next_journal_write() else { return Ok(()) };
         let outcome = write.run();
         if let Some(journal) = &mut lock(&self.state).journal {
             journal.finish(&write, outcome.is_ok());
@@ -163,17 +152,25 @@ impl FakeIpTable {
 }
 
 impl TableState {
-    /// Takes new addresses from `range`. Names keep the ones that they have.
+    /// Makes new addresses come from `range`. Names keep the addresses that they already have.
     fn set_range(&mut self, range: FakeIpRange) {
-        if self.range.replace(range) == Some(range) {
+        if self.range == Some(range) {
             return;
         }
-        // Denied names are not saved, so after a restart any address of their half may have had an owner.
-        let half = range.upper_half();
-        self.denied.set_range(half.clone(), self.allowed.used.overlaps(&half));
-        self.allowed.used.insert(half.clone());
+        self.range = Some(range);
+
+        // Denied names are not saved, so their whole half is marked as used: after a restart, any address in it may
+        // have belonged to some name.
+        let denied_half = range.upper_half();
+        let was_used = self.allowed.used.overlaps(&denied_half);
+        self.denied.set_range(denied_half.clone(), was_used);
+        self.allowed.used.insert(denied_half.clone());
         if let Some(journal) = &mut self.journal {
-            journal.record(JournalLine::Used(half));
+            journal.record(JournalLine::Used(denied_half));
         }
+    }
+
+    fn next_journal_write(&mut self) -> Option<journal::JournalWrite> {
+        self.journal.as_mut()?.next_write(|| self.allowed.snapshot())
     }
 }

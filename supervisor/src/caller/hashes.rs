@@ -1,227 +1,189 @@
-//! The hash of each program, trusted on first use.
+//! This module hashes the executables of callers, and detects when one has been replaced.
+//!
+//! The first hash that is seen at a path is trusted (trust on first use). A program that later has another hash at
+//! the same path is marked as changed, and loses the rights that the policy gives to that path.
+
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use lru::LruCache;
+use weir_files::FileStamp;
 use weir_limits::process::{HASHES, HASHING};
-use weir_limits::{Budget, Limits, Permit};
+use weir_limits::{Budget, Limits, Permit, lock};
 
-use weir_limits::lock;
-
-/// One job hashes so many blocks, and then other programs and other work get a turn.
-const BLOCKS_PER_JOB: usize = 16;
+/// A worker hashes this many blocks of one file before it turns to other work.
+const BLOCKS_PER_STEP: usize = 16;
 const BLOCK_BYTES: usize = 64 * 1024;
 
+/// The hashes of recently seen executables, by path.
 pub(super) struct BinaryHashCache {
     limits: Limits,
-    known: Mutex<LruCache<Arc<Path>, Arc<Mutex<PathEntry>>>>,
+    entries: Mutex<LruCache<Arc<Path>, Arc<Mutex<PathEntry>>>>,
+    /// Each file that is being hashed stays open, and holds one of these permits.
     open_files: Budget,
 }
 
-/// What is known of one path.
+/// What is known about the executable at one path.
 #[derive(Default)]
 struct PathEntry {
+    /// The hash that is trusted for this path.
     first_sha256: Option<Arc<str>>,
-    latest: Option<(Stamp, HashedBinary)>,
-    /// Many connections from one large program hash it once.
+    /// The latest result, which holds for as long as the file has this stamp.
+    latest: Option<(FileStamp, HashedBinary)>,
+    /// The job in progress, so that many connections from one large program hash it only once.
     job: Weak<HashJob>,
 }
 
-/// A program whose hash is known, or is on its way.
+/// The hash of an executable, which may still be being computed.
 pub(super) enum BinaryHash {
+    /// The hash was in the cache.
     Known(HashedBinary),
+    /// The hash has to be awaited with [`BinaryHash::wait`].
     Pending(Arc<HashJob>),
 }
 
-/// One file, part of the way through its hash. The work is dropped once no connection waits for it.
+/// The hashing of one file, which advances in steps. It is abandoned once no connection waits for it.
 pub(super) struct HashJob {
     path: Arc<Path>,
-    stamp: Stamp,
+    stamp: FileStamp,
     entry: Arc<Mutex<PathEntry>>,
-    /// Held by the one connection that is queueing jobs for all.
+    /// The connection that holds this lock queues the steps, on behalf of all that wait for the job.
     driver: tokio::sync::Mutex<()>,
     progress: Mutex<HashProgress>,
+    /// The result once the job has ended, which is `None` if the file could not be read.
     outcome: OnceLock<Option<HashedBinary>>,
     _open_file: Permit,
 }
 
 struct HashProgress {
     file: File,
-    hash: Context,
+    hasher: Context,
 }
 
-/// Changes whenever the contents may have.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
-    file: [u64; 3],
-    times: [i64; 4],
-}
-
+/// An executable and its hash.
 #[derive(Clone)]
 pub(super) struct HashedBinary {
+    /// The path of the executable.
     pub(super) path: Arc<Path>,
+    /// The SHA-256 of its contents, in hex.
     pub(super) sha256: Arc<str>,
-    /// Another file was first seen at this path.
+    /// A file with another hash was seen at this path first.
     pub(super) changed: bool,
 }
 
 impl BinaryHashCache {
+    /// Creates an empty cache.
     pub(super) fn new(limits: &Limits) -> Self {
         Self {
             limits: limits.clone(),
-            known: Mutex::new(LruCache::unbounded()),
+            entries: Mutex::new(LruCache::unbounded()),
             open_files: Budget::new(limits, HASHING),
         }
     }
 
-    /// Reads nothing of the file but its metadata.
+    /// Returns the cached hash of `file`, or a job that will compute it. This reads only the file's metadata.
+    ///
+    /// Returns `None` if the metadata cannot be read, or if too many files are being hashed already.
     pub(super) fn get_or_start(&self, path: PathBuf, file: File) -> Option<BinaryHash> {
-        let meta = file.metadata().ok()?;
-        let stamp = Stamp {
-            file: [meta.dev(), meta.ino(), meta.size()],
-            times: [meta.mtime(), meta.mtime_nsec(), meta.ctime(), meta.ctime_nsec()],
-        };
+        let stamp = FileStamp::from(&file.metadata().ok()?);
         let path: Arc<Path> = path.into();
-        let entry = self.entry(&path);
-        let mut known = lock(&entry);
-        if let Some((_, binary)) = known.latest.as_ref().filter(|(hashed, _)| *hashed == stamp) {
+        let shared_entry = self.entry(&path);
+        let mut entry = lock(&shared_entry);
+
+        if let Some((hashed_stamp, binary)) = &entry.latest
+            && *hashed_stamp == stamp
+        {
             return Some(BinaryHash::Known(binary.clone()));
         }
-        if let Some(job) = known.job.upgrade().filter(|job| job.stamp == stamp) {
+        if let Some(job) = entry.job.upgrade()
+            && job.stamp == stamp
+        {
             return Some(BinaryHash::Pending(job));
         }
+
+        let permit = self.open_files.try_acquire(1).ok()?;
         let job = Arc::new(HashJob {
             path,
             stamp,
-            entry: Arc::clone(&entry),
-            driver: Default::default(),
-            progress: Mutex::new(HashProgress { file, hash: Context::new(&SHA256) }),
+            entry: Arc::clone(&shared_entry),
+            driver: tokio::sync::Mutex::default(),
+            progress: Mutex::new(HashProgress { file, hasher: Context::new(&SHA256) }),
             outcome: OnceLock::new(),
-            _open_file: self.open_files.try_acquire(1).ok()?,
+            _open_file: permit,
         });
-        known.job = Arc::downgrade(&job);
+        entry.job = Arc::downgrade(&job);
         Some(BinaryHash::Pending(job))
     }
 
+    /// Returns the entry for `path`. Adding one may evict the least recently used.
     fn entry(&self, path: &Arc<Path>) -> Arc<Mutex<PathEntry>> {
-        let mut known = lock(&self.known);
-        let entry = Arc::clone(known.get_or_insert(Arc::clone(path), Arc::default));
-        while self.limits.check(HASHES, known.len()).is_err() {
-            known.pop_lru();
+        let mut entries = lock(&self.entries);
+        let entry = Arc::clone(entries.get_or_insert(Arc::clone(path), Arc::default));
+        while self.limits.check(HASHES, entries.len()).is_err() {
+            entries.pop_lru();
         }
-        self.limits.level(HASHES, known.len());
+        self.limits.level(HASHES, entries.len());
         entry
     }
 }
 
 impl BinaryHash {
-    /// `None` if the file cannot be read, or the workers have no room for it.
+    /// Waits for the hash. Returns `None` if the file cannot be read, or if the workers' queue is full.
     pub(super) async fn wait(self, limits: &Limits) -> Option<HashedBinary> {
         let job = match self {
             Self::Known(binary) => return Some(binary),
             Self::Pending(job) => job,
         };
+
         let _driver = job.driver.lock().await;
         loop {
             if let Some(outcome) = job.outcome.get() {
                 return outcome.clone();
             }
-            let shared = Arc::clone(&job);
-            limits.workers().run(&job.path, move || shared.advance()).await.ok()?;
-            // A process without workers has run the job here.
+            let job_on_worker = Arc::clone(&job);
+            limits.workers().run(&job.path, move || job_on_worker.step()).await.ok()?;
+            // In a process without workers, the step has just run on this thread, so other tasks need their turn.
             tokio::task::yield_now().await;
         }
     }
 }
 
 impl HashJob {
-    fn advance(&self) {
-        let (HashProgress { file, hash }, mut block) = (&mut *lock(&self.progress), vec![0; BLOCK_BYTES]);
-        for _ in 0..BLOCKS_PER_JOB {
-            match file.read(&mut block) {
-                Ok(length @ 1..) => hash.update(&block[..length]),
-                end => {
-                    self.outcome.get_or_init(|| end.ok().map(|_| self.record(hash.clone())));
+    /// Hashes the next few blocks, and sets the outcome if the file ends or cannot be read.
+    fn step(&self) {
+        let mut progress = lock(&self.progress);
+        let mut block = vec![0; BLOCK_BYTES];
+        for _ in 0..BLOCKS_PER_STEP {
+            match progress.file.read(&mut block) {
+                Ok(0) => {
+                    self.outcome.get_or_init(|| Some(self.finish(progress.hasher.clone())));
+                    return;
+                }
+                Ok(length) => progress.hasher.update(&block[..length]),
+                Err(error) => {
+                    tracing::debug!(%error, "cannot read a caller's executable");
+                    self.outcome.get_or_init(|| None);
                     return;
                 }
             }
         }
     }
 
-    fn record(&self, hash: Context) -> HashedBinary {
-        let sha256: Arc<str> = weir_text::hex(hash.finish()).into();
+    /// Compares the finished hash with the trusted one, and stores the result in the cache.
+    fn finish(&self, hasher: Context) -> HashedBinary {
+        let sha256: Arc<str> = weir_text::hex(hasher.finish()).into();
         let mut entry = lock(&self.entry);
-        let changed = *entry.first_sha256.get_or_insert_with(|| Arc::clone(&sha256)) != sha256;
+        let trusted = entry.first_sha256.get_or_insert_with(|| Arc::clone(&sha256));
+        let changed = *trusted != sha256;
+
         let binary = HashedBinary { path: Arc::clone(&self.path), sha256, changed };
         entry.latest = Some((self.stamp, binary.clone()));
         binary
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::{Seek, Write};
-
-    use weir_limits::{Layer, Settings};
-
-    use super::*;
-
-    fn file(contents: &str) -> File {
-        let mut file = tempfile::tempfile().unwrap();
-        file.write_all(contents.as_bytes()).and_then(|()| file.rewind()).unwrap();
-        file
-    }
-
-    fn finish(hashes: &BinaryHashCache, hash: BinaryHash) -> HashedBinary {
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        runtime.block_on(hash.wait(&hashes.limits)).unwrap()
-    }
-
-    fn hash_contents(hashes: &BinaryHashCache, path: &str, contents: &str) -> HashedBinary {
-        finish(hashes, hashes.get_or_start(path.into(), file(contents)).unwrap())
-    }
-
-    #[test]
-    fn the_number_of_concurrent_hashes_is_bounded() {
-        let (hashes, contents) = (BinaryHashCache::new(&Limits::default()), "a".repeat(3_000_000));
-        let large = file(&contents);
-        let get_or_start = || hashes.get_or_start("/large".into(), large.try_clone().unwrap()).unwrap();
-        // Any number of connections from one program count once.
-        let mut same: Vec<_> = (0..100).map(|_| get_or_start()).collect();
-        let other = |number| hashes.get_or_start(format!("/{number}").into(), file(""));
-        let _others: Vec<_> = (1..32).map(|number| other(number).unwrap()).collect();
-        assert!(other(32).is_none());
-
-        let expected = weir_text::hex(aws_lc_rs::digest::digest(&SHA256, contents.as_bytes()));
-        assert!(same.drain(..).all(|hash| *finish(&hashes, hash).sha256 == expected));
-        assert!(other(32).is_some() && matches!(get_or_start(), BinaryHash::Known(_)));
-    }
-
-    #[test]
-    fn a_new_hash_at_a_known_path_is_a_change() {
-        let hashes = BinaryHashCache::new(&Limits::default());
-        assert_eq!(
-            &*hash_contents(&hashes, "/a", "abc").sha256,
-            "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
-        );
-        let changes = ["abc", "other", "other", "abc"].map(|contents| hash_contents(&hashes, "/a", contents).changed);
-        assert_eq!(changes, [false, true, true, false]);
-    }
-
-    #[test]
-    fn the_least_recently_used_program_is_evicted() {
-        let mut settings = Settings::default();
-        settings.set(Layer::Operator, "identity.programs", "2").unwrap();
-        let hashes = BinaryHashCache::new(&Limits::new(&settings));
-        let visits = [("/a", "1"), ("/b", "1"), ("/a", "22"), ("/c", "1"), ("/a", "333"), ("/b", "22")];
-        assert_eq!(
-            visits.map(|(path, text)| hash_contents(&hashes, path, text).changed),
-            [false, false, true, false, true, false]
-        );
     }
 }

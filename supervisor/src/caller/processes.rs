@@ -1,92 +1,126 @@
-//! Reading a /proc.
+//! This module reads processes, their sockets and their executables from /proc.
+//!
+//! Processes can exit at any moment, and some may not be inspected, so a failure is normal here and yields `None`.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io::Read;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ops::ControlFlow;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, openat, readlinkat_raw, statat};
 
+const DIRECTORY_BUFFER_BYTES: usize = 8192;
+/// This is enough for a link whose target is a process id, or `socket:[INODE]`.
+const LINK_BYTES: usize = 32;
+/// This is enough of `/proc/PID/stat` to include the parent's id.
+const STAT_PREFIX_BYTES: usize = 256;
+
+/// An open /proc directory, which may be that of a sandbox's PID namespace.
 pub(super) struct ProcFs {
     proc: OwnedFd,
-    /// The supervisor, if it is among them. It is never a caller, and has two sockets for every connection.
+    /// The supervisor's id, if it is visible there. It is never a caller, and has two sockets for every connection.
     own_pid: Option<u32>,
 }
 
+/// A process, with an estimate of how much work it is to search.
 #[derive(Clone, Copy)]
 pub(super) struct ProcessInfo {
+    /// The process id.
     pub(super) pid: u32,
-    /// How many it has open. Before Linux 6.2 this is always 0.
+    /// The number of its open descriptors. Before Linux 6.2 this is always 0.
     pub(super) descriptors: u64,
 }
 
-/// A socket that a process had open.
+/// A socket that a process had open when it was inspected.
 #[derive(Clone, Copy)]
 pub(super) struct OpenSocket {
+    /// The process that had the socket open.
     pub(super) pid: u32,
+    /// The number of its descriptor for the socket.
     pub(super) descriptor: u32,
+    /// The inode that identifies the socket.
     pub(super) inode: u32,
 }
 
+/// The file that a process is executing.
+pub(super) struct Executable {
+    /// The path of the file, as the process sees it.
+    pub(super) path: PathBuf,
+    /// The file itself, open for reading.
+    pub(super) file: File,
+}
+
 impl ProcFs {
+    /// Wraps a descriptor of a /proc directory.
     pub(super) fn new(proc: OwnedFd) -> Self {
-        let mut name = [0; 16];
-        let own_pid = readlinkat_raw(&proc, "self", &mut name[..]).ok();
-        Self { own_pid: own_pid.and_then(|length| parse_number(&name[..length])), proc }
+        let mut target = [0; LINK_BYTES];
+        let own_pid = read_link(&proc, "self", &mut target).and_then(parse_number);
+        Self { proc, own_pid }
     }
 
-    /// Every process, in the order of their ids.
+    /// Returns every process except the supervisor, in the order of their ids.
     pub(super) fn list_processes(&self) -> Vec<ProcessInfo> {
-        let mut all = Vec::new();
-        let Some(directory) = self.open(".", OFlags::DIRECTORY) else { return all };
-        all_numeric_entries(&directory, |name| {
-            if let Some(pid) = parse_number(name.to_bytes()).filter(|pid| Some(*pid) != self.own_pid)
+        let mut processes = Vec::new();
+        let Some(directory) = self.open(".", OFlags::DIRECTORY) else { return processes };
+        let _ = for_each_numeric_entry(&directory, |pid, _name| {
+            // The kernel reports the number of descriptors as the size of their directory.
+            if Some(pid) != self.own_pid
                 && let Ok(stat) = statat(&self.proc, format!("{pid}/fd"), AtFlags::empty())
             {
-                all.push(ProcessInfo { pid, descriptors: stat.st_size.unsigned_abs() });
+                processes.push(ProcessInfo { pid, descriptors: stat.st_size.unsigned_abs() });
             }
-            true
+            ControlFlow::Continue(())
         });
-        all
+        processes
     }
 
-    /// Tells `found` of each of a process's sockets. False if the search was given up.
+    /// Calls `visit` for each socket of a process. Breaks as soon as `is_cancelled` returns true.
     pub(super) fn for_each_socket(
         &self,
         pid: u32,
-        wanted: &dyn Fn() -> bool,
-        mut found: impl FnMut(OpenSocket),
-    ) -> bool {
-        let Some(descriptors) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return wanted() };
-        all_numeric_entries(&descriptors, |name| {
-            if let Some((descriptor, inode)) = parse_number(name.to_bytes()).zip(socket_inode(&descriptors, name)) {
-                found(OpenSocket { pid, descriptor, inode });
+        is_cancelled: &dyn Fn() -> bool,
+        mut visit: impl FnMut(OpenSocket),
+    ) -> ControlFlow<()> {
+        let check_cancelled = || if is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let Some(directory) = self.open(&format!("{pid}/fd"), OFlags::DIRECTORY) else { return check_cancelled() };
+        for_each_numeric_entry(&directory, |descriptor, name| {
+            if let Some(inode) = socket_inode(&directory, name) {
+                visit(OpenSocket { pid, descriptor, inode });
             }
-            wanted()
+            check_cancelled()
         })
     }
 
-    pub(super) fn is_still_open(&self, OpenSocket { pid, descriptor, inode }: OpenSocket) -> bool {
-        socket_inode(&self.proc, format!("{pid}/fd/{descriptor}")) == Some(inode)
+    /// Returns whether the process has the same socket open under the same descriptor now.
+    pub(super) fn is_still_open(&self, socket: OpenSocket) -> bool {
+        socket_inode(&self.proc, format!("{}/fd/{}", socket.pid, socket.descriptor)) == Some(socket.inode)
     }
 
-    /// The open executable and its path. The path is read from that very file, so an exec between the two can't lie.
-    pub(super) fn executable(&self, pid: u32) -> Option<(PathBuf, File)> {
+    /// Opens the executable of a process.
+    ///
+    /// The path is read from the open file, so it is that file's path even if the process calls exec in between.
+    pub(super) fn executable(&self, pid: u32) -> Option<Executable> {
         let file = File::from(self.open(&format!("{pid}/exe"), OFlags::RDONLY)?);
-        let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
-        let path = path.as_os_str().as_bytes();
-        Some((OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into(), file))
+        let link = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+        let link = link.as_os_str().as_bytes();
+        let path = OsStr::from_bytes(link.strip_suffix(b" (deleted)").unwrap_or(link)).into();
+        Some(Executable { path, file })
     }
 
+    /// Returns the id of a process's parent.
     pub(super) fn parent(&self, pid: u32) -> Option<u32> {
-        let mut stat = [0; 256];
-        let length = File::from(self.open(&format!("{pid}/stat"), OFlags::RDONLY)?).read(&mut stat).ok()?;
-        // The process chooses its name, which is in parentheses and may hold some itself.
+        let mut file = File::from(self.open(&format!("{pid}/stat"), OFlags::RDONLY)?);
+        let mut stat = [0; STAT_PREFIX_BYTES];
+        let length = file.read(&mut stat).ok()?;
+
+        // The line is `PID (NAME) STATE PARENT ...`. The process chooses its name, which may contain parentheses.
         let after_name = stat[..length].rsplit(|byte| *byte == b')').next()?;
-        str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
+        let parent = str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?;
+        parent.parse().ok()
     }
 
     fn open(&self, path: &str, flags: OFlags) -> Option<OwnedFd> {
@@ -94,23 +128,33 @@ impl ProcFs {
     }
 }
 
-/// Whether `test` holds for every entry whose name is a number.
-fn all_numeric_entries(directory: &impl AsFd, mut test: impl FnMut(&CStr) -> bool) -> bool {
-    let mut buffer = [MaybeUninit::uninit(); 8192];
+/// Calls `visit` with the number and the name of each entry whose name is a number, until `visit` breaks.
+///
+/// A scan of /proc spends nearly all of its time in this loop.
+fn for_each_numeric_entry(
+    directory: &OwnedFd,
+    mut visit: impl FnMut(u32, &CStr) -> ControlFlow<()>,
+) -> ControlFlow<()> {
+    let mut buffer = [MaybeUninit::uninit(); DIRECTORY_BUFFER_BYTES];
     let mut entries = RawDir::new(directory, &mut buffer);
     while let Some(Ok(entry)) = entries.next() {
-        if entry.file_name().to_bytes().first().is_some_and(u8::is_ascii_digit) && !test(entry.file_name()) {
-            return false;
+        if let Some(number) = parse_number(entry.file_name().to_bytes()) {
+            visit(number, entry.file_name())?;
         }
     }
-    true
+    ControlFlow::Continue(())
 }
 
-/// The inode of a descriptor that is a socket.
+/// Returns the inode of the socket that a descriptor's link points to, or `None` if it is not a socket.
 fn socket_inode(directory: &OwnedFd, link: impl rustix::path::Arg) -> Option<u32> {
-    let mut target = [0; 32];
-    let length = readlinkat_raw(directory, link, &mut target[..]).ok()?;
-    parse_number(target[..length].strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
+    let mut buffer = [0; LINK_BYTES];
+    let target = read_link(directory, link, &mut buffer)?;
+    parse_number(target.strip_prefix(b"socket:[")?.strip_suffix(b"]")?)
+}
+
+fn read_link<'a>(directory: &OwnedFd, link: impl rustix::path::Arg, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    let length = readlinkat_raw(directory, link, &mut *buffer).ok()?;
+    Some(&buffer[..length])
 }
 
 fn parse_number(digits: &[u8]) -> Option<u32> {

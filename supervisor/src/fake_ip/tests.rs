@@ -1,3 +1,5 @@
+//! These tests check that a fake IP never leads to the wrong name, through evictions, restarts and changes of range.
+
 use std::collections::HashMap;
 
 use weir_limits::egress::ALLOWED_NAMES;
@@ -13,12 +15,14 @@ fn small_range() -> FakeIpRange {
     "10.9.0.0/16".parse().unwrap()
 }
 
+/// Returns a table that holds at most this many allowed names.
 fn table(allowed_names: &str) -> FakeIpTable {
     let mut settings = Settings::default();
     settings.set(Layer::Operator, "dns.allowed_names", allowed_names).unwrap();
     FakeIpTable::new(&Limits::new(&settings))
 }
 
+/// Assigns an address to the `n`th host, as a name that `pattern` allows.
 fn allow(table: &FakeIpTable, n: u32, pattern: Option<&str>) -> Option<Ipv4Addr> {
     Some(table.assign_allowed(&host(n), &pattern.map(Arc::from), small_range())?.address)
 }
@@ -30,7 +34,8 @@ fn lookup(table: &FakeIpTable, address: impl Into<IpAddr>) -> FakeIpLookup {
 #[test]
 fn a_full_table_evicts_from_the_largest_pattern() {
     let table = FakeIpTable::new(&Limits::default());
-    let (exact, other) = (allow(&table, 0, None).unwrap(), allow(&table, 1, Some("*.other")).unwrap());
+    let exact = allow(&table, 0, None).unwrap();
+    let other = allow(&table, 1, Some("*.other")).unwrap();
     let flood: Vec<_> = (2..8192).map(|n| allow(&table, n, Some("*.flood")).unwrap()).collect();
     assert_eq!(table.limits.reading(ALLOWED_NAMES).hits, 0);
     assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)));
@@ -39,10 +44,8 @@ fn a_full_table_evicts_from_the_largest_pattern() {
     assert_eq!(lookup(&table, flood[1]), FakeIpLookup::Stale);
     assert_eq!(lookup(&table, flood[0]), FakeIpLookup::Name(host(2)), "it has just been used");
     assert!((9000..17_000).all(|n| allow(&table, n, Some("*.flood")).is_some()));
-    assert_eq!(
-        [lookup(&table, exact), lookup(&table, other)],
-        [FakeIpLookup::Name(host(0)), FakeIpLookup::Name(host(1))]
-    );
+    assert_eq!(lookup(&table, exact), FakeIpLookup::Name(host(0)));
+    assert_eq!(lookup(&table, other), FakeIpLookup::Name(host(1)));
     assert_eq!(table.limits.reading(ALLOWED_NAMES).peak, 8192);
 }
 
@@ -50,8 +53,9 @@ fn a_full_table_evicts_from_the_largest_pattern() {
 fn one_pattern_cannot_use_up_the_range() {
     let table = table("4");
     let taken = (0..).take_while(|n| allow(&table, *n, Some("*.flood")).is_some()).count();
-    assert_eq!(taken, 16_383);
-    assert!(allow(&table, 100_000, Some("*.other")).is_some() && allow(&table, 100_001, None).is_some());
+    assert_eq!(taken, 16_383, "this is half of the addresses for allowed names");
+    assert!(allow(&table, 100_000, Some("*.other")).is_some());
+    assert!(allow(&table, 100_001, None).is_some());
 }
 
 #[test]
@@ -64,6 +68,7 @@ fn a_denied_names_address_never_leads_to_another_host() {
     assert_ne!(deny(1024), first);
     assert_eq!(lookup(&table, first), FakeIpLookup::Stale);
 
+    // The addresses wrap around, so another name eventually gets the first one.
     let next_owner = (1025..).find(|n| deny(*n) == first).unwrap();
     assert_eq!(lookup(&table, first), FakeIpLookup::Ambiguous(host(next_owner)));
     assert_ne!(allow(&table, next_owner, None), Some(first));
@@ -73,8 +78,11 @@ fn a_denied_names_address_never_leads_to_another_host() {
 fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
     let ranges: [FakeIpRange; 3] = ["10.8.0.0/15", "10.9.0.0/16", "10.8.0.0/16"].map(|range| range.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(7);
-    let (mut current, mut range) = (table("8"), ranges[0]);
+    let mut current = table("8");
+    let mut range = ranges[0];
     let mut first_owners = HashMap::new();
+
+    // Each step restarts, changes the range, or assigns an address to a denied or an allowed name.
     for _ in 0..20_000 {
         let name = host(random.u32(..40));
         let address = match random.u32(..200) {
@@ -89,12 +97,18 @@ fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
                 None
             }
             2..100 => current.assign_denied(&name, range),
-            n => current.assign_allowed(&name, &(n % 2 == 0).then(|| "*.a".into()), range).map(|it| it.address),
+            n => {
+                let pattern = if n % 2 == 0 { Some("*.a".into()) } else { None };
+                current.assign_allowed(&name, &pattern, range).map(|assigned| assigned.address)
+            }
         };
         if let Some(address) = address {
             let owner = first_owners.entry(address).or_insert_with(|| name.clone());
             match current.lookup(address.into(), range) {
-                FakeIpLookup::Name(opened) => assert!(opened == name && opened == *owner),
+                FakeIpLookup::Name(found) => {
+                    assert_eq!(found, name);
+                    assert_eq!(found, *owner);
+                }
                 other => assert_eq!(other, FakeIpLookup::Ambiguous(name)),
             }
         }
@@ -104,13 +118,16 @@ fn no_address_maps_to_two_names_across_evictions_restarts_and_range_changes() {
 
 #[tokio::test]
 async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_small() {
-    let scratch = tempfile::tempdir().unwrap();
-    let path = scratch.path().join("names");
-    let start = || {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("names");
+    let start = || -> io::Result<FakeIpTable> {
         let table = table("4");
-        table.persist_to(&path, small_range()).map(|()| table).map_err(|error| error.to_string())
+        table.persist_to(&path, small_range())?;
+        Ok(table)
     };
-    let mut given = Vec::new();
+
+    // Each of three runs assigns 21 addresses, and leaves half a line at the end of the file.
+    let mut assigned = Vec::new();
     for first in [0, 21, 42] {
         let table = start().unwrap();
         for n in first..first + 21 {
@@ -118,34 +135,43 @@ async fn a_journal_carries_addresses_over_restarts_and_a_torn_line_and_stays_sma
             assert!(assign().is_unsaved);
             table.save().await.unwrap();
             assert!(!assign().is_unsaved);
-            given.push(assign().address);
+            assigned.push(assign().address);
         }
         let text = std::fs::read_to_string(&path).unwrap();
         assert!(text.lines().count() <= 11, "{text}");
         std::fs::write(&path, text + "name 10.9.0.200 half.of.a.na").unwrap();
     }
+
+    // Only the last four names are still in the table.
     let last = start().unwrap();
-    for (n, address) in (0..).zip(given) {
+    for (n, address) in (0..).zip(assigned) {
         assert_eq!(lookup(&last, address), if n < 59 { FakeIpLookup::Stale } else { FakeIpLookup::Name(host(n)) });
     }
 
     for (text, cause) in [("weir stand-ins 3\n", "unknown"), ("weir stand-ins 1\na.test\na.test\n", "line 3")] {
         std::fs::write(&path, text).unwrap();
-        assert!(start().err().unwrap().contains(cause));
+        assert!(start().err().unwrap().to_string().contains(cause));
     }
 }
 
 #[tokio::test]
 async fn an_address_that_could_not_be_saved_is_saved_later() {
-    let scratch = tempfile::tempdir().unwrap();
-    let (path, table) = (scratch.path().join("names"), table("4"));
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("names");
+    let table = table("4");
     table.persist_to(&path, small_range()).unwrap();
+
+    // Appending to a missing file fails.
     std::fs::remove_file(&path).unwrap();
     let assign = || table.assign_allowed(&host(0), &None, small_range()).unwrap();
     assign();
-    assert!(table.save().await.is_err() && assign().is_unsaved);
+    assert!(table.save().await.is_err());
+    assert!(assign().is_unsaved);
+
+    // The next save rewrites the whole file.
     table.save().await.unwrap();
-    assert!(!assign().is_unsaved && std::fs::read_to_string(&path).unwrap().contains("h0.test"));
+    assert!(!assign().is_unsaved);
+    assert!(std::fs::read_to_string(&path).unwrap().contains("h0.test"));
 }
 
 #[test]
@@ -153,6 +179,7 @@ fn version_1_keeps_its_addresses_in_a_journal_and_in_a_snapshot() {
     let journal = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&journal, "weir stand-ins 1\nh0.test\nh1.test\nhalf.of.a.na").unwrap();
     let tables = [table("8"), table("8"), table("8")];
+    // The first table reads version 1 and rewrites the file, so the second reads version 2.
     tables[0].persist_to(journal.path(), small_range()).unwrap();
     tables[1].persist_to(journal.path(), small_range()).unwrap();
     tables[2].restore(["h0.test", "h1.test"].into_iter()).unwrap();
