@@ -1,7 +1,4 @@
 //! This module defines the groups of flags that several commands share.
-//!
-//! clap would show a doc comment on one of these structs as the description of the command that includes it, so the
-//! structs have ordinary comments.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -22,7 +19,7 @@ pub(crate) const PROVIDER_HELP: &str = "Attach a credential provider and allow i
                                         codex-chatgpt, github, anthropic, openai, aws-s3, the path of a \
                                         profile file, or the name of a [[provider]]";
 
-// The flags of the commands that run a supervisor in the foreground.
+/// The flags of the commands that run a supervisor in the foreground.
 #[derive(clap::Args)]
 pub(crate) struct SupervisorArgs {
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
@@ -43,7 +40,7 @@ impl SupervisorArgs {
     }
 }
 
-// The flags that identify a supervisor to the gateway of its fleet.
+/// The flags that identify a supervisor to the gateway of its fleet.
 #[derive(clap::Args)]
 pub(crate) struct FleetArgs {
     /// The sandbox's name at the gateway in WEIR_GATEWAY. A named sandbox can restart while the gateway is down
@@ -61,7 +58,7 @@ impl FleetArgs {
     }
 }
 
-// The `--admin` flag of a command that has limits to report but no supervisor.
+/// The `--admin` flag of a command that has limits to report but no supervisor.
 #[derive(clap::Args)]
 pub(crate) struct AdminArgs {
     /// Serve /healthz, /readyz and the limits' /metrics on this address, such as 127.0.0.1:9090
@@ -89,7 +86,7 @@ impl AdminArgs {
     }
 }
 
-// The flag that says where to look for running supervisors.
+/// The flag that says where to look for running supervisors.
 #[derive(clap::Args)]
 pub(crate) struct SupervisorSelector {
     /// Look for supervisors in this state directory [default: $WEIR_STATE_DIR, else the XDG state directory]

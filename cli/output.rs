@@ -1,6 +1,6 @@
-//! Writing to standard output and standard error.
+//! This module writes to standard output and standard error.
 //!
-//! A write that fails is remembered, and [`finish`] turns it into the exit status. So callers need not check.
+//! A failed write is remembered, and [`exit_status`] turns it into a failure at exit, so callers need not check writes.
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -15,20 +15,23 @@ use serde_json::Value;
 use tokio::io::{AsyncWrite, Stdout};
 use weir_daemon::{Report, Reporter};
 
-/// What went wrong with the first write that failed.
+/// The message for the first write that failed.
 static FIRST_WRITE_ERROR: OnceLock<String> = OnceLock::new();
 
-/// Standard output or standard error, for code that wants a [`Write`] or an [`AsyncWrite`]. Its failures reach
-/// [`finish`].
+/// A [`Write`] or [`AsyncWrite`] for standard output or standard error, whose failures are remembered.
 pub(crate) struct CheckedWriter<T>(pub(crate) T);
 
 impl<T: AsFd> Write for CheckedWriter<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let stream = self.0.as_fd();
-        let Err(errno) = weir_sys::file::write_all(stream, bytes) else { return Ok(bytes.len()) };
-        let error = errno.into();
-        remember_failed_write(stream, &error);
-        Err(error)
+        match weir_sys::file::write_all(stream, bytes) {
+            Ok(()) => Ok(bytes.len()),
+            Err(errno) => {
+                let error = errno.into();
+                remember_failed_write(stream, &error);
+                Err(error)
+            }
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -53,37 +56,38 @@ impl AsyncWrite for CheckedWriter<Stdout> {
 }
 
 fn remember_failed_write(stream: BorrowedFd<'_>, error: &io::Error) {
-    // A reader that has gone, as `head` does, or a terminal that has hung up, wants nothing more.
+    // It is not a failure if the reader has exited, as `head` does, or if the terminal has hung up.
     let errno = Errno::from_io_error(error);
-    let has_hung_up = errno == Some(Errno::IO) && rustix::termios::tcgetattr(stream).is_err_and(|why| why == Errno::IO);
+    let has_hung_up = errno == Some(Errno::IO) && matches!(rustix::termios::tcgetattr(stream), Err(Errno::IO));
     if errno != Some(Errno::PIPE) && !has_hung_up {
         let name = if stream.as_raw_fd() == io::stderr().as_raw_fd() { "error" } else { "output" };
         remember_failure(format!("cannot write to standard {name}: {error}"));
     }
 }
 
-/// Makes [`finish`] report `cause` and fail, unless another write has failed first.
+/// Makes [`exit_status`] report `cause` and fail, unless an earlier write has already failed.
 fn remember_failure(cause: String) {
     FIRST_WRITE_ERROR.get_or_init(|| cause);
 }
 
-/// The exit status: `status`, or `failed` if some output could not be written.
+/// Returns `status`, unless some output could not be written. In that case it prints the cause and returns `failed`.
 pub(crate) fn exit_status(status: ExitCode, failed: ExitCode) -> ExitCode {
     let Some(failure) = FIRST_WRITE_ERROR.get() else { return status };
     note(failure);
     failed
 }
 
-/// Whether a write has failed, which [`finish`] will report.
+/// Returns whether a write has failed.
 pub(crate) fn has_failed() -> bool {
     FIRST_WRITE_ERROR.get().is_some()
 }
 
+/// Writes `text` to standard output or standard error, with no newline added.
 pub(crate) fn print(stream: impl AsFd, text: &str) {
     let _ = CheckedWriter(stream).write_all(text.as_bytes());
 }
 
-/// One line on standard error, under weir's name.
+/// Prints one line to standard error, after the program's name.
 pub(crate) fn note(text: impl std::fmt::Display) {
     print(io::stderr(), &format!("weir: {text}\n"));
 }
@@ -97,29 +101,31 @@ pub(crate) fn reporter() -> Reporter {
     })
 }
 
-/// Byte for byte, except to a terminal, which must not take a sandbox's text for commands.
+/// Writes bytes that came from a sandbox or from the network. If `stream` is a terminal, control characters are escaped
+/// so that the terminal does not act on them.
 ///
-/// The error only tells a caller with more to write that it can stop.
+/// An error is remembered like any other. It is returned only so that a caller with more to write can stop.
 pub(crate) fn write_untrusted(stream: impl AsFd, bytes: &[u8]) -> io::Result<()> {
     if !stream.as_fd().is_terminal() {
         return CheckedWriter(stream).write_all(bytes);
     }
     let mut escaped = String::new();
     for character in String::from_utf8_lossy(bytes).chars() {
-        match character {
-            _ if weir_text::is_terminal_control(character) => {
-                escaped.extend(format!("\\u{:04x}", u32::from(character)).chars())
-            }
-            _ => escaped.push(character),
+        if weir_text::is_terminal_control(character) {
+            escaped += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            escaped.push(character);
         }
     }
     CheckedWriter(stream).write_all(escaped.as_bytes())
 }
 
+/// Pretty-prints a JSON value to standard output.
 pub(crate) fn print_json(value: &Value) {
     let _ = write_untrusted(io::stdout(), format!("{value:#}\n").as_bytes());
 }
 
+/// Returns the time that has passed since `since` in its largest whole unit, such as `5m` or `2d`.
 pub(crate) fn format_age(since: SystemTime) -> String {
     match since.elapsed().unwrap_or_default().as_secs() {
         seconds @ ..60 => format!("{seconds}s"),

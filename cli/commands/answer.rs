@@ -1,4 +1,4 @@
-//! `weir answer`: the questions of `weir run --ask`, from another terminal or a script.
+//! This module implements `weir answer`, which answers the questions of `weir run --ask` from another terminal or a script.
 
 use std::io;
 use std::process::ExitCode;
@@ -10,76 +10,81 @@ use crate::args::SupervisorSelector;
 use crate::error::CliError;
 use crate::output::{note, print};
 
+/// The arguments of `weir answer`.
 #[derive(clap::Args)]
 #[command(after_help = "\
-With no arguments it lists the questions that wait, in all of your running supervisors.
+With no arguments, it lists the pending questions of all your running supervisors.
 
 Example:
   weir answer
   weir answer 3fa91c07 no 'use the mirror'")]
 pub(crate) struct Args {
-    /// The question
+    /// The id of the question to answer
     #[arg(requires = "answer")]
     id: Option<String>,
-    /// What becomes of the request
+    /// What to do with the request
     answer: Option<AnswerArg>,
-    /// With `no`, what the agent is told
+    /// The reason to give the agent, if the answer is `no`
     reason: Vec<String>,
     /// List the questions as a JSON array
     #[arg(long, conflicts_with = "id")]
     json: bool,
     #[command(flatten)]
-    whereabouts: SupervisorSelector,
+    supervisors: SupervisorSelector,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum AnswerArg {
-    /// Let it through
+    /// Allow this request only
     Once,
-    /// Let it through, and add a rule to the policy
+    /// Allow the request, and add a rule for it to the policy
     Always,
-    /// Refuse it
+    /// Deny the request
     No,
 }
 
 impl Args {
+    /// Sends the answer to the supervisor that has the question, or lists the questions if no answer was given.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let snapshots = self.whereabouts.snapshots("")?;
-        let mut waiting =
-            snapshots.iter().flat_map(|(client, all)| all.questions.iter().map(move |asked| (client, asked)));
-        let Some((id, choice)) = self.id.zip(self.answer) else {
-            let questions: Vec<_> = waiting.map(|(_, question)| question).collect();
-            if self.json {
-                print(io::stdout(), &format!("{}\n", serde_json::json!(questions)));
-            } else if questions.is_empty() {
-                note("no question waits");
-            } else {
-                print(io::stdout(), &questions.into_iter().map(describe).collect::<String>());
-            }
+        let snapshots = self.supervisors.snapshots("")?;
+        let mut pending = snapshots
+            .iter()
+            .flat_map(|(client, snapshot)| snapshot.questions.iter().map(move |question| (client, question)));
+        let (Some(id), Some(choice)) = (self.id, self.answer) else {
+            let questions: Vec<_> = pending.map(|(_, question)| question).collect();
+            print_questions(&questions, self.json);
             return Ok(ExitCode::SUCCESS);
         };
+
         let answer = match choice {
             AnswerArg::No => Answer::No(self.reason.join(" ")),
             _ if !self.reason.is_empty() => return Err(CliError::new("only `no` takes a reason")),
             AnswerArg::Once => Answer::Once,
             AnswerArg::Always => Answer::Always,
         };
-        let missing = || {
-            CliError::new(format_args!("no question {} waits; `weir answer` lists those that do", escape_to_ascii(&id)))
+        let Some((client, question)) = pending.find(|(_, question)| question.id == id) else {
+            let id = escape_to_ascii(&id);
+            return Err(CliError::new(format!("no question {id} waits; `weir answer` lists those that do")));
         };
-        let (client, question) = waiting.find(|(_, question)| question.id == id).ok_or_else(missing)?;
+
         let message = client.execute(&OperatorRequest::Answer { id, answer })?;
         print(io::stdout(), &format!("{}\n  {message}\n", escape_to_ascii(&question.asked)));
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn describe(question: &Question) -> String {
-    let details: String = question.details().iter().map(|line| format!("  {line}\n")).collect();
-    format!(
-        "{}  {} ({} s left)\n{details}",
-        escape_to_ascii(&question.id),
-        escape_to_ascii(&question.asked),
-        question.seconds_left
-    )
+fn print_questions(questions: &[&Question], as_json: bool) {
+    if as_json {
+        print(io::stdout(), &format!("{}\n", serde_json::json!(questions)));
+        return;
+    }
+    if questions.is_empty() {
+        note("no question waits");
+    }
+    for question in questions {
+        let id = escape_to_ascii(&question.id);
+        let request = escape_to_ascii(&question.asked);
+        let details: String = question.details().iter().map(|line| format!("  {line}\n")).collect();
+        print(io::stdout(), &format!("{id}  {request} ({} s left)\n{details}", question.seconds_left));
+    }
 }

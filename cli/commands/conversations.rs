@@ -1,4 +1,5 @@
-//! `weir thread` and `weir reap`: conversations, apart from any model or tool.
+//! This module implements `weir thread`, which lists and deletes delegation's conversations, and `weir reap`, which
+//! deletes the idle ones. Neither command needs a model or a tool server.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,16 +22,19 @@ use crate::error::CliError;
 use crate::output::{format_age, note, print};
 use crate::sandboxes::local_sandboxes;
 
-/// The owner of a conversation, unless one is named. It comes from no variable, since MCP hosts pass on few.
+/// The owner of a conversation when `--owner` is not given.
+///
+/// It does not come from an environment variable such as `USER`, because MCP hosts pass few variables to their servers.
 pub(crate) const DEFAULT_OWNER: &str = "default";
 
+/// The subcommands of `weir thread`.
 #[derive(clap::Subcommand)]
 #[command(after_help = "Example:\n  weir thread ls\n  weir thread rm my-project")]
 pub(crate) enum Command {
     /// List the conversations
     #[command(after_help = "Example:\n  weir thread ls --json")]
     Ls {
-        /// As a JSON array
+        /// Print the list as a JSON array
         #[arg(long)]
         json: bool,
         #[command(flatten)]
@@ -39,9 +43,10 @@ pub(crate) enum Command {
     /// Delete conversations, with their memory and sandboxes
     #[command(after_help = "Example:\n  weir thread rm my-project")]
     Rm {
+        /// The ids of the conversations
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
-        /// Whose they are
+        /// The owner of the conversations
         #[arg(long, value_name = "NAME", default_value = DEFAULT_OWNER)]
         owner: String,
         #[command(flatten)]
@@ -49,18 +54,20 @@ pub(crate) enum Command {
     },
 }
 
+/// The arguments of `weir reap`.
 #[derive(clap::Args)]
 #[command(mut_arg("admin", |admin| admin.requires("worker").conflicts_with("dry_run")))]
 #[command(after_help = "\
-It does nothing until the operator file has `enabled = true` under [reaper]. Idle is the limit reaper.idle.
+The reaper does nothing until the operator file has `enabled = true` under [reaper].
+A conversation is idle once it has been unused for the limit reaper.idle.
 
 Example:
   weir reap --dry-run")]
 pub(crate) struct ReapArgs {
-    /// Say what a pass would remove, even if the reaper is not enabled, and change nothing
+    /// List what would be removed, even if the reaper is not enabled, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Stay, and do this host's part of each sweep that the Temporal server under [temporal] schedules
+    /// Keep running, and do this host's part of each sweep that the Temporal server in [temporal] schedules
     #[arg(long, conflicts_with = "dry_run")]
     worker: bool,
     #[command(flatten)]
@@ -69,6 +76,7 @@ pub(crate) struct ReapArgs {
     operator: ConfigArg,
 }
 
+/// The `--config` flag of the commands in this module.
 #[derive(clap::Args)]
 pub(crate) struct ConfigArg {
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
@@ -77,38 +85,49 @@ pub(crate) struct ConfigArg {
 }
 
 impl Command {
+    /// Runs the subcommand.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         match self {
             Self::Ls { json, operator } => {
                 operator.with_conversations(async |conversations, _| list(conversations, json).await)
             }
-            Self::Rm { ids, owner, operator } => operator.with_conversations(async |conversations, _| {
-                let mut status = ExitCode::SUCCESS;
-                for id in ids {
-                    match conversations.remove(&owner, &id).await {
-                        Ok(true) => continue,
-                        Ok(false) => note(format_args!("no conversation of {owner:?} has the id {id:?}")),
-                        Err(error) => CliError::from(error).report(),
-                    }
-                    status = ExitCode::FAILURE;
-                }
-                Ok(status)
-            }),
+            Self::Rm { ids, owner, operator } => {
+                operator.with_conversations(async |conversations, _| Ok(remove(conversations, &owner, &ids).await))
+            }
         }
     }
 }
 
-/// Prints a page at a time.
+/// Removes each conversation, and keeps going if one fails.
+async fn remove(conversations: &Threads, owner: &str, ids: &[String]) -> ExitCode {
+    let mut status = ExitCode::SUCCESS;
+    for id in ids {
+        match conversations.remove(owner, id).await {
+            Ok(true) => continue,
+            Ok(false) => note(format_args!("no conversation of {owner:?} has the id {id:?}")),
+            Err(error) => CliError::from(error).report(),
+        }
+        status = ExitCode::FAILURE;
+    }
+    status
+}
+
+/// Prints every conversation. It prints each page as it is read, so memory use does not grow with their number.
 async fn list(conversations: &Threads, as_json: bool) -> Result<ExitCode, CliError> {
     let sandboxes = local_sandboxes()?.list().await.map_err(CliError::new)?;
-    let states: HashMap<_, _> = sandboxes.into_iter().map(|one| (one.id, one.state.to_string())).collect();
-    let row =
-        |[id, owner, idle, sandbox, state]: [&str; 5]| format!("{id:23} {owner:11} {idle:5} {sandbox:13} {state}\n");
-    print(io::stdout(), &if as_json { "[".into() } else { row(["ID", "OWNER", "IDLE", "SANDBOX", "STATE"]) });
-    let mut last = None;
-    while let page @ [_, ..] = &conversations.list(last.as_ref()).await?[..] {
-        for conversation in page {
-            let (key, id) = (&conversation.key, conversation.sandbox.as_ref().map(|sandbox| sandbox.id.as_str()));
+    let states: HashMap<_, _> = sandboxes.into_iter().map(|sandbox| (sandbox.id, sandbox.state.to_string())).collect();
+
+    let header = if as_json { "[".into() } else { format_row("ID", "OWNER", "IDLE", "SANDBOX", "STATE") };
+    print(io::stdout(), &header);
+    let mut last_key = None;
+    loop {
+        let page = conversations.list(last_key.as_ref()).await?;
+        if page.is_empty() {
+            break;
+        }
+        for conversation in &page {
+            let key = &conversation.key;
+            let sandbox_id = conversation.sandbox.as_ref().map(|sandbox| sandbox.id.as_str());
             let state = match &conversation.sandbox {
                 _ if conversation.retiring => "retiring",
                 None => "none",
@@ -117,21 +136,35 @@ async fn list(conversations: &Threads, as_json: bool) -> Result<ExitCode, CliErr
             };
             let text = if as_json {
                 let updated = conversation.updated_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-                let fields =
-                    json!({"id": key.id, "owner": key.owner, "updated": updated, "sandbox": id, "state": state});
-                format!("{}{fields}", if last.is_some() { "," } else { "" })
+                let object = json!({
+                    "id": key.id,
+                    "owner": key.owner,
+                    "updated": updated,
+                    "sandbox": sandbox_id,
+                    "state": state,
+                });
+                let separator = if last_key.is_some() { "," } else { "" };
+                format!("{separator}{object}")
             } else {
-                row([&key.id, &key.owner, &format_age(conversation.updated_at), id.unwrap_or("-"), state])
+                let idle = format_age(conversation.updated_at);
+                format_row(&key.id, &key.owner, &idle, sandbox_id.unwrap_or("-"), state)
             };
             print(io::stdout(), &text);
-            last = Some(key.clone());
+            last_key = Some(key.clone());
         }
     }
-    print(io::stdout(), if as_json { "]\n" } else { "" });
+    if as_json {
+        print(io::stdout(), "]\n");
+    }
     Ok(ExitCode::SUCCESS)
 }
 
+fn format_row(id: &str, owner: &str, idle: &str, sandbox: &str, state: &str) -> String {
+    format!("{id:23} {owner:11} {idle:5} {sandbox:13} {state}\n")
+}
+
 impl ReapArgs {
+    /// Runs one pass of the reaper, or with `--worker` serves passes until it is stopped.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         if self.worker {
             return self.run_worker();
@@ -139,40 +172,47 @@ impl ReapArgs {
         self.operator.with_conversations(async |conversations, config| {
             match conversations.reap(config, self.dry_run, SystemTime::now()).await? {
                 Pass::Off if config.enabled || self.dry_run => note("the reaper is off, since reaper.idle is 0"),
-                Pass::Off => {
-                    note("the reaper is off; see what --dry-run lists, then set `enabled = true` under [reaper]")
-                }
+                Pass::Off => note(
+                    "the reaper is off; see what --dry-run lists, then set `enabled = true` \
+                     under [reaper]",
+                ),
                 Pass::Overlapping => note("another pass is under way, so this one is skipped"),
-                Pass::Done(done) if done.is_empty() => note("nothing is idle or orphaned"),
-                Pass::Done(done) => return Ok(self.report(done)),
+                Pass::Done(results) if results.is_empty() => note("nothing is idle or orphaned"),
+                Pass::Done(results) => return Ok(self.print_results(results)),
             }
             Ok(ExitCode::SUCCESS)
         })
     }
 
-    /// Every step can be taken twice, so a signal may end it anywhere.
+    /// Runs as a Temporal worker. Every step of a sweep is idempotent, so a signal may stop the worker at any point.
     fn run_worker(&self) -> Result<ExitCode, CliError> {
-        let (config, state) = (OperatorConfig::load(self.operator.config.as_deref())?, state_dir()?);
-        let missing = || CliError::new("--worker needs `address` under [temporal] in the operator file");
-        let section = config.temporal.as_ref().ok_or_else(missing)?;
+        let config = OperatorConfig::load(self.operator.config.as_deref())?;
+        let state_dir = state_dir()?;
+        let Some(temporal) = &config.temporal else {
+            return Err(CliError::new("--worker needs `address` under [temporal] in the operator file"));
+        };
+
         new_runtime()?.block_on(async {
-            let (mut terminate, limits) = (catch_signal(SignalKind::terminate())?, Limits::new(&config.settings));
+            let mut terminate = catch_signal(SignalKind::terminate())?;
+            let limits = Limits::new(&config.settings);
+            let worker = super::schedule::run_worker(&config, temporal, &state_dir, &limits);
             tokio::select! {
                 biased;
-                outcome = super::schedule::run_worker(&config, section, &state, &limits) => outcome.map(|()| ExitCode::SUCCESS),
+                result = worker => result.map(|()| ExitCode::SUCCESS),
                 error = self.admin.bind(&limits)? => Err(error),
                 _ = terminate.recv() => Ok(ExitCode::SUCCESS),
             }
         })
     }
 
-    fn report(&self, done: Vec<(Reaped, Result<(), weir_delegate::Error>)>) -> ExitCode {
-        let (verb, mut status) = (if self.dry_run { "would remove" } else { "removed" }, ExitCode::SUCCESS);
-        for (what, outcome) in done {
-            match outcome {
-                Ok(()) => print(io::stdout(), &format!("{verb} {what}\n")),
+    fn print_results(&self, results: Vec<(Reaped, Result<(), weir_delegate::Error>)>) -> ExitCode {
+        let verb = if self.dry_run { "would remove" } else { "removed" };
+        let mut status = ExitCode::SUCCESS;
+        for (item, result) in results {
+            match result {
+                Ok(()) => print(io::stdout(), &format!("{verb} {item}\n")),
                 Err(error) => {
-                    note(format_args!("cannot remove {what}: {error}"));
+                    note(format_args!("cannot remove {item}: {error}"));
                     status = ExitCode::FAILURE;
                 }
             }
@@ -182,17 +222,19 @@ impl ReapArgs {
 }
 
 impl ConfigArg {
+    /// Opens the store of conversations, runs `work` with it, and closes it.
     fn with_conversations(
         &self,
         work: impl AsyncFnOnce(&Threads, ReaperConfig) -> Result<ExitCode, CliError>,
     ) -> Result<ExitCode, CliError> {
         let config = OperatorConfig::load(self.config.as_deref())?;
         new_runtime()?.block_on(async {
-            let (limits, sandboxes) = (Limits::new(&config.settings), Arc::new(local_sandboxes()?));
+            let limits = Limits::new(&config.settings);
+            let sandboxes = Arc::new(local_sandboxes()?);
             let conversations = Threads::open(&config.delegate, &limits, &state_dir()?, sandboxes).await?;
-            let outcome = work(&conversations, config.reaper).await;
+            let result = work(&conversations, config.reaper).await;
             conversations.close().await;
-            outcome
+            result
         })
     }
 }

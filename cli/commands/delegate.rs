@@ -1,4 +1,6 @@
-//! `weir delegate` and `weir mcp`: the two commands that hold a conversation.
+//! This module implements the two commands that run a conversation with a sub-agent.
+//!
+//! `weir delegate` runs one task from the command line, and `weir mcp` serves the conversation to an MCP host.
 
 use std::io;
 use std::path::PathBuf;
@@ -17,57 +19,62 @@ use crate::error::CliError;
 use crate::output::{CheckedWriter, note, print};
 use crate::sandboxes::local_sandboxes;
 
-/// As a shell reports Ctrl-C.
+/// The exit status with which a shell reports Ctrl-C.
 const INTERRUPTED: u8 = 130;
 
+/// The arguments of `weir delegate`.
 #[derive(clap::Args)]
 #[command(after_help = "\
-Progress goes to standard error, and the answer to standard output. The model is [delegate.model] in the operator file.
+Progress goes to standard error, and the answer goes to standard output.
+The model is set by [delegate.model] in the operator file.
 
 Example:
   weir delegate --thread triage --tool 'github__*' 'Which labels do the open issues of acme/app have most?'")]
 pub(crate) struct DelegateArgs {
-    /// The conversation, whose sandbox and memory last. Without one, nothing is kept
+    /// The id of a conversation, whose sandbox and memory are kept for later calls. Without one, nothing is kept
     #[arg(long, value_name = "ID")]
     thread: Option<String>,
-    /// Give the sub-agent a tool, or all that match a glob, beside the core tools
+    /// Give the sub-agent a tool, or every tool that matches a glob, in addition to the core tools
     #[arg(long = "tool", value_name = "SERVER__TOOL")]
     tools: Vec<String>,
-    /// What the sub-agent needs to know
+    /// Background information for the sub-agent
     #[arg(long, value_name = "TEXT")]
     context: Option<String>,
     #[command(flatten)]
-    caller: ConversationArgs,
-    /// What the sub-agent is to do
+    conversation: ConversationArgs,
+    /// The task for the sub-agent
     task: String,
 }
 
+/// The arguments of `weir mcp`.
 #[derive(clap::Args)]
 #[command(after_help = "\
-An MCP host starts this, and speaks to it on standard input and output. All but sandbox__delegate work without a model.
+An MCP host starts this command, and talks to it over standard input and output.
+Every tool except sandbox__delegate works without a model.
 
 Example:
   weir mcp --thread my-project
 
-The same, in the host's list of servers:
+The same command, in the host's list of servers:
   \"weir\": { \"command\": \"weir\", \"args\": [\"mcp\", \"--thread\", \"my-project\"] }")]
 pub(crate) struct McpArgs {
-    /// The conversation, whose sandbox and memory last
+    /// The id of the conversation, whose sandbox and memory are kept for later calls
     #[arg(long, value_name = "ID")]
     thread: String,
     /// Serve only the skills, as prompts, and never open a sandbox
     #[arg(long, conflicts_with = "attach")]
     no_sandbox: bool,
     #[command(flatten)]
-    caller: ConversationArgs,
+    conversation: ConversationArgs,
 }
 
+/// The flags that `weir delegate` and `weir mcp` share.
 #[derive(clap::Args)]
 struct ConversationArgs {
     /// Use the sandbox that another process has open, and never create, resume, suspend or remove one
     #[arg(long, requires = "thread")]
     attach: bool,
-    /// Whose conversation it is. Two owners may use the same id
+    /// The owner of the conversation. Different owners may use the same id
     #[arg(long, value_name = "NAME", default_value = super::conversations::DEFAULT_OWNER)]
     owner: String,
     /// The operator file [default: weir/config.toml in the XDG config directory, if it exists]
@@ -78,99 +85,118 @@ struct ConversationArgs {
 }
 
 impl DelegateArgs {
+    /// Runs the task as one turn of a conversation, and prints the answer.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let config = OperatorConfig::load(self.caller.config.as_deref())?;
+        let config = OperatorConfig::load(self.conversation.config.as_deref())?;
         if config.delegate.model.is_none() {
             return Err(Error::NoModel.into());
         }
         if self.tools.is_empty() && config.delegate.needs_named_tools() {
-            note("the sub-agent gets no tool server's tools: name some with --tool, or set delegate.core_tools");
+            note(
+                "the sub-agent gets no tool server's tools: name some with --tool, or set \
+                 delegate.core_tools",
+            );
         }
+
         let conversation_id = self.thread.clone().unwrap_or_else(|| format!("once-{:016x}", fastrand::u64(..)));
         let task = Task { task: self.task, context: self.context, tools: self.tools };
-        self.caller.with_conversation(config, &conversation_id, async |delegator, conversation| {
-            let outcome = run_turn(&conversation, &task).await;
+        self.conversation.with_conversation(config, &conversation_id, async |delegator, conversation| {
+            let result = run_turn(&conversation, &task).await;
             if self.thread.is_none() {
-                delegator.threads().remove(&self.caller.owner, &conversation_id).await?;
-                if outcome.is_err() {
+                delegator.threads().remove(&self.conversation.owner, &conversation_id).await?;
+                if result.is_err() {
                     note("without --thread, no file is kept for another try");
                 }
             }
-            outcome
+            result
         })
     }
 }
 
+/// Runs `task` until it finishes or a signal arrives, prints the answer, and ends the turn.
 async fn run_turn(conversation: &Conversation, task: &Task) -> Result<ExitCode, CliError> {
-    let (stop, progress) = (shutdown_signal()?, |text: &str| note(printable(text)));
+    let shutdown = shutdown_signal()?;
+    let print_progress = |text: &str| note(printable(text));
     let turn = conversation.begin().await?;
-    let outcome = tokio::select! {
-        outcome = turn.delegate(task, &progress) => Some(outcome),
-        () = stop => None,
+    // This is `None` if a signal interrupted the task.
+    let result = tokio::select! {
+        result = turn.delegate(task, &print_progress) => Some(result),
+        () = shutdown => None,
     };
-    turn.notices().iter().for_each(|notice| progress(notice));
-    if let Some(Ok(answer)) = &outcome {
+
+    for notice in turn.notices() {
+        print_progress(&notice);
+    }
+    if let Some(Ok(answer)) = &result {
         print(io::stdout(), &format!("{}\n", printable(answer)));
     }
-    let ended = match outcome {
-        // One that stopped has reported its receipts, so their files must stay.
+
+    let ended = match result {
+        // An unfinished task has reported receipts for its files, so those files must be kept.
         Some(Ok(_) | Err(Error::Unfinished { .. })) => turn.end().await,
         Some(Err(_)) | None => turn.fail().await,
     };
-    let status =
-        ended.map_err(|error| CliError::from(error).report()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
-    Ok(if outcome.transpose()?.is_some() { status } else { INTERRUPTED.into() })
+    let mut status = ExitCode::SUCCESS;
+    if let Err(error) = ended {
+        CliError::from(error).report();
+        status = ExitCode::FAILURE;
+    }
+    match result {
+        Some(Ok(_)) => Ok(status),
+        Some(Err(error)) => Err(error.into()),
+        None => Ok(INTERRUPTED.into()),
+    }
 }
 
 impl McpArgs {
+    /// Serves MCP on standard input and output until the host disconnects or a signal arrives.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let config = OperatorConfig::load(self.caller.config.as_deref())?;
-        self.caller.with_conversation(config, &self.thread, async |_, conversation| {
+        let config = OperatorConfig::load(self.conversation.config.as_deref())?;
+        self.conversation.with_conversation(config, &self.thread, async |_, conversation| {
             let conversation = if self.no_sandbox { conversation.without_sandbox() } else { conversation };
-            weir_delegate::serve(
-                conversation,
-                tokio::io::stdin(),
-                CheckedWriter(tokio::io::stdout()),
-                shutdown_signal()?,
-            )
-            .await?;
+            let output = CheckedWriter(tokio::io::stdout());
+            weir_delegate::serve(conversation, tokio::io::stdin(), output, shutdown_signal()?).await?;
             Ok(ExitCode::SUCCESS)
         })
     }
 }
 
 impl ConversationArgs {
+    /// Opens the delegator and one conversation, runs `work` while serving the admin port, and closes them.
     fn with_conversation(
         &self,
         config: OperatorConfig,
         conversation_id: &str,
         work: impl AsyncFnOnce(&Delegator, Conversation) -> Result<ExitCode, CliError>,
     ) -> Result<ExitCode, CliError> {
-        let (runtime, limits) = (new_runtime()?, Limits::new(&config.settings));
-        let outcome = runtime.block_on(async {
+        let runtime = new_runtime()?;
+        let limits = Limits::new(&config.settings);
+        let result = runtime.block_on(async {
             let admin_server = self.admin.bind(&limits)?;
-            // A gateway's revision would give it a network that its own policy does not.
+            // The sandbox must not join a fleet: a gateway's policy could give it network access that its own does not.
             let sandboxes = Arc::new(local_sandboxes()?.with_gateway(None));
             let delegator = Delegator::open(config.delegate, &limits, &state_dir()?, sandboxes).await?;
             let conversation = delegator.conversation(&self.owner, conversation_id)?;
-            let outcome = tokio::select! {
+            let conversation = if self.attach { conversation.attached() } else { conversation };
+            let result = tokio::select! {
                 biased;
                 error = admin_server => Err(error),
-                outcome = work(&delegator, if self.attach { conversation.attached() } else { conversation }) => outcome,
+                result = work(&delegator, conversation) => result,
             };
             delegator.close().await;
-            outcome
+            result
         });
-        // A read of standard input cannot be interrupted.
+        // A blocking read of standard input cannot be interrupted, so the runtime must not wait for it.
         runtime.shutdown_background();
-        outcome
+        result
     }
 }
 
-/// Ready at the first signal that asks weir to end, so that the turn can be ended first.
+/// Returns a future that completes at the first SIGTERM, SIGINT or SIGHUP, so that the turn can be ended cleanly.
 fn shutdown_signal() -> Result<impl Future<Output = ()>, CliError> {
     let mut terminate = catch_signal(SignalKind::terminate())?;
-    let (mut interrupt, mut hangup) = (catch_signal(SignalKind::interrupt())?, catch_signal(SignalKind::hangup())?);
+    let mut interrupt = catch_signal(SignalKind::interrupt())?;
+    let mut hangup = catch_signal(SignalKind::hangup())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -1,4 +1,4 @@
-//! `weir gateway`: one replica of the control plane.
+//! This module implements `weir gateway`, which runs one replica of a fleet's control plane.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -15,8 +15,9 @@ use weir_store::fleet::FleetStore;
 
 use crate::args::AdminArgs;
 use crate::error::CliError;
-use crate::output::note;
+use crate::output::{note, reporter};
 
+/// The arguments of `weir gateway`.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Example:
@@ -27,57 +28,64 @@ pub(crate) struct Args {
     /// Serve gRPC over TLS on this address, such as 0.0.0.0:7443
     #[arg(long, value_name = "ADDR")]
     listen: SocketAddr,
-    /// Write admin.toml here, and keep the SQLite store here
+    /// The directory in which to write admin.toml and keep the SQLite store
     #[arg(long, value_name = "DIR")]
     state_dir: PathBuf,
-    /// A postgres:// URL, which replicas share. PGPASSWORD can give its password [default: SQLite]
+    /// The postgres:// URL of a store that replicas share. PGPASSWORD can supply its password [default: SQLite]
     #[arg(long, value_name = "URL")]
     store: Option<String>,
     /// The operator file, for its limits and the reaper [default: weir/config.toml in the XDG config directory, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The address to put in admin.toml, or several with commas between them [default: the one it listens on]
+    /// The address to put in admin.toml, or several separated by commas [default: the listening address]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
     #[command(flatten)]
     admin: AdminArgs,
-    /// Use this certificate chain, and not one from the authority in the store
+    /// Serve this certificate chain, instead of one issued by the CA in the store
     #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
     tls_cert: Option<PathBuf>,
-    /// Its private key
+    /// The private key for --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    /// Its CA, which clients will trust
+    /// The CA that issued --tls-cert, which clients will trust
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
 }
 
 impl Args {
+    /// Opens the store, writes `admin.toml`, and serves the fleet until SIGTERM or SIGINT.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let mut config = OperatorConfig::load(self.config.as_deref())?;
+        // The reaper uses the gateway's PostgreSQL database, unless the operator file names another store.
         let shared_store = self.store.clone().filter(|url| url.starts_with("postgres"));
         config.delegate.store = config.delegate.store.or(shared_store);
-        let limits = Limits::new(&descriptors::fit_gateway(&config.settings, &crate::output::reporter())?);
+        let limits = Limits::new(&descriptors::fit_gateway(&config.settings, &reporter())?);
+
         new_runtime()?.block_on(async {
-            let (mut terminate, mut interrupt) =
-                (catch_signal(SignalKind::terminate())?, catch_signal(SignalKind::interrupt())?);
+            let mut terminate = catch_signal(SignalKind::terminate())?;
+            let mut interrupt = catch_signal(SignalKind::interrupt())?;
             let (socket, address) = bind(self.listen)?;
             let admin_server = self.admin.bind(&limits)?;
+
             let store = Store::open(self.store.as_deref(), &self.state_dir, &limits).await.map_err(CliError::new)?;
             let fleet = FleetStore::new(&store);
             let identity = self.tls_identity(&fleet).await?;
             let gateway =
                 Gateway::new(&fleet, &config.settings, &limits, |text| note(text)).await.map_err(CliError::new)?;
 
-            let (file, advertised) = (self.state_dir.join("admin.toml"), self.advertised_address(address));
-            let admin = gateway
-                .admin_access(&advertised, &identity, GatewayAccess::read(&file).ok())
+            let admin_file = self.state_dir.join("admin.toml");
+            let previous_access = GatewayAccess::read(&admin_file).ok();
+            let access = gateway
+                .admin_access(&self.advertised_address(address), &identity, previous_access)
                 .await
                 .map_err(CliError::new)?;
-            admin.write(&file).map_err(CliError::cannot(format!("write {}", file.display())))?;
+            access.write(&admin_file).map_err(CliError::cannot(format!("write {}", admin_file.display())))?;
+
             let listener = listen(socket)?;
             let serving = async {
-                note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={}", file.display()));
+                let admin_file = admin_file.display();
+                note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={admin_file}"));
                 gateway.serve(listener, &identity).await
             };
             tokio::select! {
@@ -91,6 +99,7 @@ impl Args {
         })
     }
 
+    /// Returns the address for `admin.toml`. Clients cannot connect to a wildcard address, so loopback replaces it.
     fn advertised_address(&self, mut bound: SocketAddr) -> String {
         if bound.ip().is_unspecified() {
             bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
@@ -98,6 +107,7 @@ impl Args {
         self.advertise.clone().unwrap_or_else(|| bound.to_string())
     }
 
+    /// Returns the certificate from the `--tls-*` flags, or else one issued by the fleet's own CA.
     async fn tls_identity(&self, fleet: &FleetStore) -> Result<ServerIdentity, CliError> {
         let identity = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
             (Some(chain), Some(key), Some(ca)) => {

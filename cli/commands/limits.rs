@@ -1,4 +1,4 @@
-//! `weir limits`: the table, with the figures that a policy and an operator file leave in force.
+//! This module implements `weir limits`, which shows each limit's value under a policy and an operator file.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -6,29 +6,31 @@ use std::{fs, io};
 
 use serde_json::{Value, json};
 use weir_daemon::OperatorConfig;
+use weir_daemon::config::policy;
 use weir_daemon::descriptors::fit_supervisor;
 use weir_limits::bodies::BODIES;
 use weir_limits::egress::SOCKET_BUFFER;
 use weir_limits::{Layer, Limit, MemoryTerm, SetBy, SettingError, Settings, TcpBuffers, Unit, nearest_limit_id};
 
 use crate::error::CliError;
-use crate::output::print;
+use crate::output::{print, reporter};
 
 const MIB: u64 = 1024 * 1024;
 const TCP_SETTINGS: &str = "/proc/sys/net/ipv4";
 
+/// The arguments of `weir limits`.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  weir limits --policy policy.yaml\n  weir limits egress.connections")]
 pub(crate) struct Args {
-    /// Explain one limit, and show the line that sets it
+    /// Explain the limit with this id, and show how to change it
     id: Option<String>,
-    /// A policy, whose `limits` lower the operator's
+    /// Apply this policy, whose `limits` lower the operator's values
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// The operator file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Print one JSON object, with figures in bytes, items or milliseconds
+    /// Print one JSON object, with values in bytes, items or milliseconds
     #[arg(long)]
     json: bool,
     /// Print the manual's page on limits
@@ -37,27 +39,27 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Prints the table of limits, the explanation of one limit, or the manual's page.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let text = if self.markdown {
-            weir_limits::manual_page()
+        if self.markdown {
+            print(io::stdout(), &weir_limits::manual_page());
+            return Ok(ExitCode::SUCCESS);
+        }
+
+        let config = OperatorConfig::load(self.config.as_deref())?;
+        let policy = policy::load(self.policy.as_deref(), &config.settings, &reporter())?;
+        let settings = fit_supervisor(policy.settings())?;
+        let without_policy = fit_supervisor(&config.settings)?;
+        let selected = self.id.as_deref().map(find_limit).transpose()?;
+
+        let text = if self.json {
+            format!("{:#}\n", to_json(&settings, &without_policy, selected))
+        } else if let Some(limit) = selected {
+            explain_limit(limit, &settings)
+        } else if self.policy.is_some() {
+            format_table(&settings) + &describe_memory_change(&without_policy, &settings)
         } else {
-            let config = OperatorConfig::load(self.config.as_deref())?;
-            let settings = fit_supervisor(
-                weir_daemon::config::policy::load(
-                    self.policy.as_deref(),
-                    &config.settings,
-                    &crate::output::reporter(),
-                )?
-                .settings(),
-            )?;
-            let before = fit_supervisor(&config.settings)?;
-            let chosen = self.id.as_deref().map(find_limit).transpose()?;
-            match chosen {
-                _ if self.json => format!("{:#}\n", to_json(&settings, &before, chosen)),
-                Some(limit) => explanation(limit, &settings),
-                None if self.policy.is_some() => format_table(&settings) + &describe_memory_change(&before, &settings),
-                None => format_table(&settings),
-            }
+            format_table(&settings)
         };
         print(io::stdout(), &text);
         Ok(ExitCode::SUCCESS)
@@ -69,64 +71,81 @@ fn find_limit(id: &str) -> Result<Limit, CliError> {
     Limit::find(id).ok_or_else(unknown)
 }
 
-fn explanation(limit: Limit, settings: &Settings) -> String {
-    let (row, current) = (limit.row(), settings.get(limit));
-    let [floor, default, ceiling, figure] =
-        [row.floor, row.default, row.ceiling, current].map(|value| limit.quantity(value));
-    let mut text = format!("{}\n  {}.\n\n", row.id, row.resource);
-    text +=
-        &format!("  In force  {figure} for each {}, set by the {}\n", row.scope.name(), settings.layer(limit).name());
-    text += &format!("  Past it   {}\n  Metric    weir_limit_hits_total{{limit=\"{}\"}}\n", row.on_exceeded, row.id);
+/// Describes one limit: its value, what happens when it is exceeded, and how to raise or lower it.
+fn explain_limit(limit: Limit, settings: &Settings) -> String {
+    let row = limit.row();
+    let id = row.id;
+    let current = settings.get(limit);
+    let layer = settings.layer(limit);
+
+    let mut text = format!("{id}\n  {}.\n\n", row.resource);
+    let value = limit.quantity(current);
+    text += &format!("  In force  {value} for each {}, set by the {}\n", row.scope.name(), layer.name());
+    text += &format!("  Past it   {}\n", row.on_exceeded);
+    text += &format!("  Metric    weir_limit_hits_total{{limit=\"{id}\"}}\n");
     if row.set_by == SetBy::Platform {
         return text + "\nIt is fixed, and no file can change it.\n";
     }
+    let [floor, default, ceiling] = [row.floor, row.default, row.ceiling].map(|value| limit.quantity(value));
     text += &format!("  Range     {floor} to {ceiling}; {default} by default\n");
-    let lower = (current / 2).max(row.floor);
-    text += &if current >= row.ceiling {
-        "\nIt is at its ceiling, so no file can raise it.\n".to_owned()
+
+    if current >= row.ceiling {
+        text += "\nIt is at its ceiling, so no file can raise it.\n";
     } else if settings.follows_bodies_pool(limit) {
-        format!("\nIt is at most half of {0}, so to raise it see `weir limits {0}`.\n", BODIES.id())
-    } else if settings.layer(limit) == Layer::Policy {
-        format!("\nThe policy lowered it. To raise it, change or remove `{}` under `limits` there.\n", row.id)
+        text += &format!("\nIt is at most half of {0}, so to raise it see `weir limits {0}`.\n", BODIES.id());
+    } else if layer == Layer::Policy {
+        text += &format!(
+            "\nThe policy lowered it. To raise it, change or remove `{id}` under `limits` \
+             there.\n"
+        );
     } else {
-        how_to_raise(limit, settings)
-    };
+        text += &how_to_raise(limit, settings);
+    }
+
+    let lower = (current / 2).max(row.floor);
     if row.set_by == SetBy::Policy && lower < current {
-        text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {}: {}\n", row.id, limit.quantity(lower));
+        text += &format!("\nTo lower it, in a policy:\n\n  limits:\n    {id}: {}\n", limit.quantity(lower));
     }
-    match limit.endpoint_key() {
-        Some(key) => text + &format!("\nAn endpoint asks for more than the default with `{key}`.\n"),
-        None => text,
+    if let Some(key) = limit.endpoint_key() {
+        text += &format!("\nAn endpoint asks for more than the default with `{key}`.\n");
     }
+    text
 }
 
-/// The lines of the operator file that double a limit, with what that does to the memory ceiling.
+/// Returns the lines of the operator file that would double a limit, with their effect on worst-case memory.
 fn how_to_raise(limit: Limit, settings: &Settings) -> String {
     let row = limit.row();
-    let higher = settings.get(limit).saturating_mul(2).clamp(1, row.ceiling);
-    let mut changed = settings.clone();
-    let _ = changed.set_value(Layer::Operator, limit, higher);
-    let (written, mib) = (limit.quantity(higher), changed.worst_case_memory_bytes().div_ceil(MIB));
-    let cost = match settings.worst_case_memory_bytes().div_ceil(MIB) {
-        old if old == mib => String::new(),
-        old => format!("    # worst-case memory: {old} MiB -> {mib} MiB"),
+    let doubled = settings.get(limit).saturating_mul(2).clamp(1, row.ceiling);
+    let mut raised = settings.clone();
+    let _ = raised.set_value(Layer::Operator, limit, doubled);
+
+    let old_mib = to_mib(settings.worst_case_memory_bytes());
+    let new_mib = to_mib(raised.worst_case_memory_bytes());
+    let comment = if old_mib == new_mib {
+        String::new()
+    } else {
+        format!("    # worst-case memory: {old_mib} MiB -> {new_mib} MiB")
     };
-    let value = if row.kind.unit() == Unit::Count { written.to_string() } else { format!("\"{written}\"") };
-    format!("\nTo raise it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{cost}\n", row.id)
+    let quantity = limit.quantity(doubled);
+    let value = if row.kind.unit() == Unit::Count { quantity.to_string() } else { format!("\"{quantity}\"") };
+    format!("\nTo raise it, in the operator file:\n\n  [limits]\n  \"{}\" = {value}{comment}\n", row.id)
 }
 
-/// What a policy does to the memory ceiling, term by term.
-fn describe_memory_change(before: &Settings, after: &Settings) -> String {
-    let terms = before.memory().into_iter().zip(after.memory()).filter(|(old, new)| old != new);
-    let mib = |bytes: u64| bytes.div_ceil(MIB);
-    let lines: String =
-        terms.map(|(old, new)| format!("  {}: {} MiB -> {} MiB\n", old.name, mib(old.bytes), mib(new.bytes))).collect();
-    match lines.is_empty() {
-        true => "The policy does not change it.\n".into(),
-        false => format!("Without the policy it is {} MiB:\n{lines}", mib(before.worst_case_memory_bytes())),
+/// Describes how a policy changes each term of the worst-case memory.
+fn describe_memory_change(without_policy: &Settings, with_policy: &Settings) -> String {
+    let mut lines = String::new();
+    for (old, new) in without_policy.memory().into_iter().zip(with_policy.memory()) {
+        if old != new {
+            lines += &format!("  {}: {} MiB -> {} MiB\n", old.name, to_mib(old.bytes), to_mib(new.bytes));
+        }
     }
+    if lines.is_empty() {
+        return "The policy does not change it.\n".into();
+    }
+    format!("Without the policy it is {} MiB:\n{lines}", to_mib(without_policy.worst_case_memory_bytes()))
 }
 
+/// Returns the `--json` output, for every limit or for `only` one.
 fn to_json(settings: &Settings, without_policy: &Settings, only: Option<Limit>) -> Value {
     let describe = |limit: Limit| {
         let row = limit.row();
@@ -146,26 +165,33 @@ fn to_json(settings: &Settings, without_policy: &Settings, only: Option<Limit>) 
             "terminal": row.on_exceeded,
         })
     };
+    let limits: Value = Limit::all().filter(|limit| only.is_none_or(|only| only == *limit)).map(describe).collect();
+    let by_name = |terms: &[MemoryTerm]| terms.iter().map(|term| (term.name, term.bytes)).collect::<Value>();
+    let kernel = kernel_memory(settings);
     json!({
-        "limits": Limit::all().filter(|limit| only.is_none_or(|only| only == *limit)).map(describe).collect::<Value>(),
-        "memory": settings.memory().iter().map(|term| (term.name, term.bytes)).collect::<Value>(),
-        "kernel_memory": kernel_memory(settings).map(|terms| terms.iter().map(|term| (term.name, term.bytes)).collect::<Value>()),
-        "kernel_memory_bytes": kernel_memory(settings).map(|terms| terms.iter().map(|term| term.bytes).sum::<u64>()),
+        "limits": limits,
+        "memory": by_name(&settings.memory()),
+        "kernel_memory": kernel.as_ref().map(|terms| by_name(terms)),
+        "kernel_memory_bytes": kernel.as_ref().map(|terms| total_bytes(terms)),
         "worst_case_memory_bytes": settings.worst_case_memory_bytes(),
         "worst_case_memory_bytes_without_policy": without_policy.worst_case_memory_bytes(),
     })
 }
 
+/// Returns a table of every limit, followed by the kernel's and weir's worst-case memory.
 fn format_table(settings: &Settings) -> String {
     let mut limits: Vec<_> = Limit::all().collect();
     limits.sort_by_key(|limit| limit.id());
     let width = limits.iter().map(|limit| limit.id().len()).max().unwrap_or(0);
     let mut text = format!("{:width$} {:>9} {:>9}  {:8}  PAST IT\n", "LIMIT", "IN FORCE", "CEILING", "SET BY");
     for limit in limits {
-        let (effective, ceiling) = (limit.quantity(settings.get(limit)), limit.quantity(limit.row().ceiling));
-        let (id, layer, terminal) = (limit.id(), settings.layer(limit).name(), limit.row().on_exceeded);
-        text += &format!("{id:width$} {effective:>9} {ceiling:>9}  {layer:8}  {terminal}\n");
+        let id = limit.id();
+        let value = limit.quantity(settings.get(limit));
+        let ceiling = limit.quantity(limit.row().ceiling);
+        let layer = settings.layer(limit).name();
+        text += &format!("{id:width$} {value:>9} {ceiling:>9}  {layer:8}  {}\n", limit.row().on_exceeded);
     }
+
     let id = SOCKET_BUFFER.id();
     let kernel = match kernel_memory(settings) {
         Some(terms) if settings.get(SOCKET_BUFFER) > 0 => format_total(&terms),
@@ -175,13 +201,23 @@ fn format_table(settings: &Settings) -> String {
     text + &format!("\nKernel buffers, on top: {kernel}\nWorst-case memory: {}\n", format_total(&settings.memory()))
 }
 
+/// Formats a sum of memory terms, such as `48 MiB (streams 40 + bodies 8)`.
 fn format_total(terms: &[MemoryTerm]) -> String {
-    let parts: Vec<_> = terms.iter().map(|term| format!("{} {}", term.name, term.bytes.div_ceil(MIB))).collect();
-    format!("{} MiB ({})", terms.iter().map(|term| term.bytes).sum::<u64>().div_ceil(MIB), parts.join(" + "))
+    let parts: Vec<_> = terms.iter().map(|term| format!("{} {}", term.name, to_mib(term.bytes))).collect();
+    format!("{} MiB ({})", to_mib(total_bytes(terms)), parts.join(" + "))
 }
 
-/// `None` if the kernel sizes the sockets' buffers, and does not say how.
+fn total_bytes(terms: &[MemoryTerm]) -> u64 {
+    terms.iter().map(|term| term.bytes).sum()
+}
+
+fn to_mib(bytes: u64) -> u64 {
+    bytes.div_ceil(MIB)
+}
+
+/// Returns the worst-case memory of the kernel's buffers, or `None` if that depends on TCP settings that are unreadable.
 fn kernel_memory(settings: &Settings) -> Option<[MemoryTerm; 2]> {
+    // Each of these sysctls has three values, of which the last is the maximum.
     let last_value = |name: &str| {
         let values = fs::read_to_string(Path::new(TCP_SETTINGS).join(name)).ok()?;
         values.split_whitespace().last()?.parse::<u64>().ok()

@@ -1,74 +1,72 @@
-//! `weir logs`: an audit log in the one-line form, filtered, and followed through its rotations.
+//! This module implements `weir logs`, which filters an audit log and prints one line for each event.
+//!
+//! The log is either a local file, which is followed through its rotations, or the logs that a gateway has collected.
+
+mod reader;
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use rustix::fs::OFlags;
 use serde_json::json;
 use weir_audit::{AuditEvent, RotatedFiles};
+use weir_daemon::paths::gateway_file;
 use weir_limits::Limits;
 use weir_limits::reload::{LOG_LINE_BYTES, LOG_TAIL, POLL};
 
+use self::reader::LogReader;
 use super::fleet::logs::LogCursor;
 use super::fleet::{self, GatewayConnection, WorkspaceArg};
 use crate::error::CliError;
 use crate::output::{CheckedWriter, has_failed, note};
 
+/// The arguments of `weir logs`.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Example:
   weir run --audit-log /tmp/audit.jsonl --allow pypi.org -- pip download six
   weir logs --follow --denied /tmp/audit.jsonl")]
 pub(crate) struct Args {
-    /// The file that --audit-log writes. Those rotated out of it are read first [default: with WEIR_GATEWAY set, the fleet's]
-    #[arg(value_name = "FILE", required = weir_daemon::paths::gateway_file().is_none(), conflicts_with_all = ["sandbox", "workspace"])]
+    /// The file that --audit-log writes. Its rotated files are read first [default: the fleet's logs, if WEIR_GATEWAY is set]
+    #[arg(value_name = "FILE", required = gateway_file().is_none())]
+    #[arg(conflicts_with_all = ["sandbox", "workspace"])]
     file: Option<PathBuf>,
-    /// Only what this sandbox has sent to the gateway
+    /// Show only the events that this sandbox has sent to the gateway
     #[arg(long, value_name = "NAME")]
     sandbox: Option<String>,
     #[command(flatten)]
     within: WorkspaceArg,
-    /// Go on printing events as they are written
+    /// Keep printing events as they are written
     #[arg(long, short)]
     follow: bool,
-    /// Begin with the last N events that match
+    /// Start with the last N events that match
     #[arg(long, short = 'n', value_name = "N")]
     lines: Option<usize>,
-    /// Only what was refused
+    /// Show only denials
     #[arg(long)]
     denied: bool,
-    /// Only traffic to this host, or to a name under it
+    /// Show only traffic to this host or its subdomains
     #[arg(long, value_name = "HOST")]
     host: Option<String>,
-    /// Only traffic from a program with this path or name
+    /// Show only traffic from a program with this path or name
     #[arg(long, value_name = "PROGRAM")]
     binary: Option<PathBuf>,
-    /// Print the events as they are stored
+    /// Print the events as the JSON in which they are stored
     #[arg(long)]
     json: bool,
 }
 
-/// One file, read as far as it has been written.
-struct LogReader {
-    path: PathBuf,
-    reader: BufReader<File>,
-    /// The line so far. Past `logs.line_bytes` no more of it is kept.
-    line: Vec<u8>,
-    line_number: u64,
-    /// The file's first line, by which it is known again after it was copied and emptied.
-    first_line: Vec<u8>,
-}
-
 impl Args {
+    /// Prints the matching events, and with `--follow` keeps doing so until it is interrupted.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
         let limits = Limits::default();
         limits.check(LOG_TAIL, self.lines.unwrap_or(0)).map_err(CliError::cannot("print so many lines"))?;
         let Some(file) = &self.file else { return fleet::run(async |gateway| self.print_fleet(gateway).await) };
+
         match self.print_file(file, &limits, &mut BufWriter::new(CheckedWriter(io::stdout()))) {
+            // An error from writing the output is not reported here, since `output` has already dealt with it.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe && !has_failed() => {
                 Err(CliError::cannot(format!("read the audit log {}", file.display()))(error))
             }
@@ -76,193 +74,144 @@ impl Args {
         }
     }
 
+    /// Prints the events in the rotated files of `path`, oldest first, and then those in `path` itself.
     fn print_file(&self, path: &Path, limits: &Limits, out: &mut impl Write) -> io::Result<()> {
         let mut current = LogReader::open(path)?;
         let RotatedFiles { changes, rotated, untrusted } = RotatedFiles::find(path);
-        if let Some(path) = untrusted {
-            note(format_args!(
-                "{} is left out, as a sandbox could have written it; name it to read it",
-                path.display()
-            ));
+        if let Some(untrusted) = untrusted {
+            let untrusted = untrusted.display();
+            note(format_args!("{untrusted} is left out, as a sandbox could have written it; name it to read it"));
         }
+
         let mut older: Vec<_> = changes.iter().chain(&rotated).filter_map(|path| LogReader::open(path).ok()).collect();
         let mut tail = VecDeque::new();
-        for file in older.iter_mut().chain([&mut current]) {
-            while let Some(line) = self.next_event(file, limits)? {
+        for reader in older.iter_mut().chain([&mut current]) {
+            while let Some(line) = self.next_event(reader, limits)? {
                 match self.lines {
-                    Some(max) => {
-                        tail.push_back(line);
-                        tail.drain(..tail.len().saturating_sub(max));
-                    }
+                    Some(max_lines) => push_bounded(&mut tail, line, max_lines),
                     None => writeln!(out, "{line}")?,
                 }
             }
         }
-        tail.into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
+        for line in tail {
+            writeln!(out, "{line}")?;
+        }
         out.flush()?;
-        if !self.follow {
-            // What a shell pipes in has had its writer, and may well be empty.
-            let named_pipe = path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_fifo());
-            if named_pipe && current.line_number == 0 {
-                return Err(io::Error::other("it is a pipe that nothing writes to; --follow waits for a writer"));
-            }
-            return Ok(());
+
+        if self.follow {
+            return self.follow_file(current, path, limits, out);
         }
-        loop {
-            std::thread::sleep(limits.time(POLL));
-            current.follow_copy(path)?;
-            // Asked first, so that what was written just before the rotation is still read.
-            let successor = current.successor(path);
-            while let Some(line) = self.next_event(&mut current, limits)? {
-                writeln!(out, "{line}")?;
-            }
-            out.flush()?;
-            current = successor.unwrap_or(current);
-        }
-    }
-
-    async fn print_fleet(&self, gateway: &GatewayConnection) -> Result<(), CliError> {
-        let filtered = self.denied || self.host.is_some() || self.binary.is_some();
-        let start = self.lines.filter(|_| !filtered).and_then(|lines| lines.try_into().ok());
-        let mut cursor = LogCursor::new(gateway, &self.within, self.sandbox.as_deref(), start).await?;
-        let shown = |sandbox: &str, line: &[u8]| match AuditEvent::parse(line) {
-            Some(event) if !self.matches(&event) => None,
-            Some(_) if self.json => {
-                Some(format!("{{\"sandbox\":{},\"event\":{}}}", json!(sandbox), escape_json_line(line)))
-            }
-            Some(event) => Some(format!("{sandbox} {event}")),
-            None => {
-                note(format_args!("{sandbox}: skipped a line that is not an OCSF event"));
-                None
-            }
-        };
-        let (mut tail, mut following) = (VecDeque::new(), false);
-        loop {
-            let max = self.lines.filter(|_| !following);
-            let take = |sandbox: &str, line: &[u8]| {
-                tail.extend(shown(sandbox, line));
-                // With --lines the older ones are dropped, and otherwise each is printed at once.
-                let mut passed = tail.drain(..tail.len().saturating_sub(max.unwrap_or(0)));
-                max.is_some() || passed.all(|line| writeln!(CheckedWriter(io::stdout()), "{line}").is_ok())
-            };
-            let open = cursor.read(following, take).await?;
-            if !(open
-                && tail.drain(..).all(|line| writeln!(CheckedWriter(io::stdout()), "{line}").is_ok())
-                && self.follow)
-            {
-                return Ok(());
-            }
-            following = true;
-        }
-    }
-
-    /// The next event that matches, ready to print.
-    fn next_event(&self, file: &mut LogReader, limits: &Limits) -> io::Result<Option<String>> {
-        while let Some(line) = file.next_line(limits)? {
-            let event = limits.check(LOG_LINE_BYTES, line.len()).map_err(|exceeded| exceeded.to_string());
-            match event.and_then(|()| AuditEvent::parse(&line).ok_or("it is not an OCSF event".into())) {
-                Ok(event) if !self.matches(&event) => {}
-                Ok(_) if self.json => return Ok(Some(escape_json_line(&line))),
-                Ok(event) => return Ok(Some(event.to_string())),
-                Err(_) if line.trim_ascii().is_empty() => {}
-                Err(cause) => note(format_args!("{}:{}: skipped: {cause}", file.path.display(), file.line_number)),
-            }
-        }
-        Ok(None)
-    }
-
-    fn matches(&self, event: &AuditEvent) -> bool {
-        let under = |wanted: &String| {
-            let front = event.host().and_then(|host| host.strip_suffix(&wanted.to_ascii_lowercase()));
-            front.is_some_and(|front| front.is_empty() || front.ends_with('.'))
-        };
-        let from = |wanted: &PathBuf| event.program().is_some_and(|program| Path::new(program).ends_with(wanted));
-        (!self.denied || event.is_denial()) && self.host.iter().all(under) && self.binary.iter().all(from)
-    }
-}
-
-/// JSON leaves the controls from U+007F on unescaped, and some terminals act on them.
-fn escape_json_line(line: &[u8]) -> String {
-    let escaped = |c: char| if c >= '\u{7f}' && c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    String::from_utf8_lossy(line.trim_ascii()).chars().map(escaped).collect()
-}
-
-impl LogReader {
-    fn open(path: &Path) -> io::Result<Self> {
-        // Without the flag, opening a pipe waits for a writer.
-        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path)?;
-        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        Ok(Self {
-            path: path.into(),
-            reader: BufReader::new(file),
-            line: Vec::new(),
-            line_number: 0,
-            first_line: Vec::new(),
-        })
-    }
-
-    /// The next whole line, without its end.
-    fn next_line(&mut self, limits: &Limits) -> io::Result<Option<Vec<u8>>> {
-        let max = limits.get(LOG_LINE_BYTES) + 1;
-        while self.reader.by_ref().take(max).read_until(b'\n', &mut self.line)? > 0 {
-            let whole = self.line.pop_if(|last| *last == b'\n').is_some();
-            self.line.truncate(limits.size(LOG_LINE_BYTES) + 1);
-            if whole {
-                self.line_number += 1;
-                if self.line_number == 1 {
-                    self.first_line.clone_from(&self.line);
-                    if let Some(rest) = self.first_line.strip_prefix("\u{feff}".as_bytes()) {
-                        self.line = rest.to_vec();
-                    }
-                }
-                return Ok(Some(std::mem::take(&mut self.line)));
-            }
-            if self.line.len() as u64 == max && self.reader.get_ref().metadata()?.file_type().is_char_device() {
-                return Err(io::Error::other("it is a device, and gives no lines"));
-            }
-        }
-        Ok(None)
-    }
-
-    /// If the file has been emptied, goes on in the copy that rotation made of it, or else from its new start.
-    fn follow_copy(&mut self, newest: &Path) -> io::Result<()> {
-        let same_start = |file: &File| {
-            let mut start = vec![0; self.first_line.len()];
-            file.read_exact_at(&mut start, 0).is_ok() && start == self.first_line
-        };
-        if !self.reader.get_ref().metadata()?.is_file() || same_start(self.reader.get_ref()) {
-            return Ok(());
-        }
-        let mut older = RotatedFiles::find(newest).rotated.into_iter().rev().filter_map(|path| Self::open(&path).ok());
-        match older.find(|copy| same_start(copy.reader.get_ref())) {
-            Some(mut copy) => {
-                copy.reader.seek(SeekFrom::Start(self.reader.stream_position()?))?;
-                (self.path, self.reader) = (copy.path, copy.reader);
-            }
-            None => *self = Self::open(newest)?,
+        // Only a named pipe is suspicious when empty. A pipe from the shell has had a writer, which may have sent nothing.
+        let is_named_pipe = path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_fifo());
+        if is_named_pipe && current.line_number() == 0 {
+            return Err(io::Error::other("it is a pipe that nothing writes to; --follow waits for a writer"));
         }
         Ok(())
     }
 
-    /// The file that came after this one, if it is no longer the newest.
-    fn successor(&self, newest: &Path) -> Option<Self> {
-        let own_inode = self.reader.get_ref().metadata().ok()?.ino();
-        let is_other = |path: &PathBuf| fs::metadata(path).is_ok_and(|metadata| metadata.ino() != own_inode);
-        if !is_other(&newest.into()) {
-            return None;
+    /// Prints new events as they are written, moving to the next file at each rotation. It returns only on an error.
+    fn follow_file(&self, mut reader: LogReader, path: &Path, limits: &Limits, out: &mut impl Write) -> io::Result<()> {
+        loop {
+            std::thread::sleep(limits.time(POLL));
+            reader.recover_from_truncation(path)?;
+            // The successor is found before the read, so that events written just before a rotation are not missed.
+            let successor = reader.successor(path);
+            while let Some(line) = self.next_event(&mut reader, limits)? {
+                writeln!(out, "{line}")?;
+            }
+            out.flush()?;
+            if let Some(successor) = successor {
+                reader = successor;
+            }
         }
-        let older = RotatedFiles::find(newest).rotated;
-        let index = older.iter().position(|path| !is_other(path));
-        let next = match index {
-            Some(index) => older.get(index + 1),
-            // This one has been deleted, by hand or as the oldest.
-            None => older.iter().find(|path| self.is_older_than(path)),
-        };
-        Self::open(next.map_or(newest, PathBuf::as_path)).ok()
     }
 
-    fn is_older_than(&self, path: &Path) -> bool {
-        let written = |metadata: io::Result<fs::Metadata>| metadata.and_then(|metadata| metadata.modified()).ok();
-        written(self.reader.get_ref().metadata()) < written(fs::metadata(path))
+    /// Returns the next matching event in a file, formatted for printing. Invalid lines are reported and skipped.
+    fn next_event(&self, reader: &mut LogReader, limits: &Limits) -> io::Result<Option<String>> {
+        while let Some(line) = reader.next_line(limits)? {
+            let problem = match limits.check(LOG_LINE_BYTES, line.len()) {
+                Err(exceeded) => exceeded.to_string(),
+                Ok(()) => match AuditEvent::parse(&line) {
+                    Some(event) if !self.matches(&event) => continue,
+                    Some(_) if self.json => return Ok(Some(escape_json_line(&line))),
+                    Some(event) => return Ok(Some(event.to_string())),
+                    None => "it is not an OCSF event".into(),
+                },
+            };
+            if !line.trim_ascii().is_empty() {
+                note(format_args!("{}:{}: skipped: {problem}", reader.path().display(), reader.line_number()));
+            }
+        }
+        Ok(None)
     }
+
+    /// Prints the events that the gateway has collected. It stops early if standard output is closed.
+    async fn print_fleet(&self, gateway: &GatewayConnection) -> Result<(), CliError> {
+        // The gateway can skip to the last lines only if every line will be printed.
+        let is_filtered = self.denied || self.host.is_some() || self.binary.is_some();
+        let gateway_tail = if is_filtered { None } else { self.lines.and_then(|lines| u32::try_from(lines).ok()) };
+        let mut cursor = LogCursor::new(gateway, &self.within, self.sandbox.as_deref(), gateway_tail).await?;
+
+        let print_line = |line: String| writeln!(CheckedWriter(io::stdout()), "{line}").is_ok();
+        let print_event = |sandbox: &str, line: &[u8]| self.format_fleet_event(sandbox, line).is_none_or(print_line);
+        let mut is_output_open = match self.lines {
+            None => cursor.read(false, print_event).await?,
+            Some(max_lines) => {
+                let mut tail = VecDeque::new();
+                let keep_event = |sandbox: &str, line: &[u8]| {
+                    if let Some(line) = self.format_fleet_event(sandbox, line) {
+                        push_bounded(&mut tail, line, max_lines);
+                    }
+                    true
+                };
+                cursor.read(false, keep_event).await?;
+                tail.into_iter().all(print_line)
+            }
+        };
+        while self.follow && is_output_open {
+            is_output_open = cursor.read(true, print_event).await?;
+        }
+        Ok(())
+    }
+
+    /// Formats one line of a sandbox's log for printing, or returns `None` if it is filtered out or invalid.
+    fn format_fleet_event(&self, sandbox: &str, line: &[u8]) -> Option<String> {
+        let Some(event) = AuditEvent::parse(line) else {
+            note(format_args!("{sandbox}: skipped a line that is not an OCSF event"));
+            return None;
+        };
+        if !self.matches(&event) {
+            None
+        } else if self.json {
+            Some(format!("{{\"sandbox\":{},\"event\":{}}}", json!(sandbox), escape_json_line(line)))
+        } else {
+            Some(format!("{sandbox} {event}"))
+        }
+    }
+
+    /// Returns whether an event passes the `--denied`, `--host` and `--binary` filters.
+    fn matches(&self, event: &AuditEvent) -> bool {
+        let is_under_domain = |domain: &String| {
+            let prefix = event.host().and_then(|host| host.strip_suffix(&domain.to_ascii_lowercase()));
+            prefix.is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
+        };
+        let is_from = |binary: &PathBuf| event.program().is_some_and(|program| Path::new(program).ends_with(binary));
+        (!self.denied || event.is_denial())
+            && self.host.as_ref().is_none_or(is_under_domain)
+            && self.binary.as_ref().is_none_or(is_from)
+    }
+}
+
+/// Appends a line, and drops the oldest one if there are then more than `max_lines`.
+fn push_bounded(tail: &mut VecDeque<String>, line: String, max_lines: usize) {
+    tail.push_back(line);
+    if tail.len() > max_lines {
+        tail.pop_front();
+    }
+}
+
+/// Escapes the control characters from U+007F up, which JSON leaves unescaped and some terminals act on.
+fn escape_json_line(line: &[u8]) -> String {
+    let escape = |c: char| if c >= '\u{7f}' && c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    String::from_utf8_lossy(line.trim_ascii()).chars().map(escape).collect()
 }

@@ -1,4 +1,7 @@
-//! `weir proposals`: reviewing the rules that agents have proposed at policy.local.
+//! This module implements `weir proposals`, with which a person reviews the rules that agents have proposed.
+//!
+//! An agent proposes a rule by calling `policy.local`. The command asks this machine's supervisors for their proposals,
+//! or the gateway if `WEIR_GATEWAY` is set.
 
 use std::io;
 use std::process::ExitCode;
@@ -8,11 +11,12 @@ use weir_daemon::operator::SupervisorClient;
 use weir_daemon::paths::gateway_file;
 use weir_text::escape_to_ascii;
 
-use super::fleet;
+use super::fleet::{self, GatewayConnection};
 use crate::args::SupervisorSelector;
 use crate::error::CliError;
 use crate::output::{note, print};
 
+/// The arguments of `weir proposals`.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Example:
@@ -23,120 +27,150 @@ pub(crate) struct Args {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    whereabouts: SupervisorSelector,
-    /// Ask this machine's supervisors, even with WEIR_GATEWAY set
+    supervisors: SupervisorSelector,
+    /// Ask this machine's supervisors, even if WEIR_GATEWAY is set
     #[arg(long, global = true)]
     local: bool,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// List the proposals that wait, in all of your running supervisors
+    /// List the pending proposals of all your running supervisors
     #[command(alias = "list")]
     #[command(after_help = "Example:\n  weir proposals ls --all")]
     Ls {
-        /// List those that have been decided too
+        /// Also list the proposals that have been approved or rejected
         #[arg(long)]
         all: bool,
-        /// Print a JSON array
+        /// Print the list as a JSON array
         #[arg(long)]
         json: bool,
     },
-    /// Say what a proposal would change, and what about it deserves care
+    /// Show what a proposal would change, with warnings about its risks
     #[command(after_help = "Example:\n  weir proposals show 3fa91c07")]
     Show {
-        /// As `ls` gives it
+        /// The id of the proposal, as `ls` shows it
         id: String,
     },
-    /// Put a proposal in force, and add it to the policy file
+    /// Apply a proposal, and add it to the policy file
     #[command(after_help = "Example:\n  weir proposals approve 3fa91c07")]
     Approve {
-        /// As `ls` gives it
+        /// The id of the proposal, as `ls` shows it
         id: String,
     },
-    /// Refuse a proposal
+    /// Reject a proposal
     #[command(after_help = "Example:\n  weir proposals reject 3fa91c07 --reason 'use the mirror'")]
     Reject {
-        /// As `ls` gives it
+        /// The id of the proposal, as `ls` shows it
         id: String,
-        /// What the agent is told
+        /// The reason to give the agent
         #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
         reason: String,
     },
 }
 
+/// A proposal, with the supervisor that has it.
+struct LocalProposal<'a> {
+    client: &'a SupervisorClient,
+    proposal: &'a Proposal,
+}
+
 impl Args {
+    /// Runs the subcommand against the gateway if there is one, and otherwise against this machine's supervisors.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        if !self.local && !self.whereabouts.is_explicit() && gateway_file().is_some() {
-            return fleet::run(async |client| match self.command {
-                Command::Ls { all: true, .. } => {
-                    Err(CliError::new("a gateway keeps only the proposals that wait; add --local for --all"))
-                }
-                Command::Ls { json, .. } => fleet::proposals::list(client, json).await,
-                Command::Show { id } => fleet::proposals::describe(client, id).await,
-                Command::Approve { id } => fleet::proposals::decide(client, id, None).await,
-                Command::Reject { id, reason } => fleet::proposals::decide(client, id, Some(reason)).await,
-            });
+        if !self.local && !self.supervisors.is_explicit() && gateway_file().is_some() {
+            return fleet::run(async |gateway| self.command.run_at_gateway(gateway).await);
         }
-        let held =
-            |(client, outcome)| (client, if let OperatorResponse::Proposals(all) = outcome { all } else { Vec::new() });
-        let found: Vec<(SupervisorClient, Vec<Proposal>)> =
-            self.whereabouts.call_each("", &OperatorRequest::Proposals)?.into_iter().map(held).collect();
-        let mut every = found.iter().flat_map(|(client, all)| all.iter().map(move |proposal| (client, proposal)));
-        let mut find = |id: &str| {
-            let missing =
-                || CliError::new(format_args!("no running supervisor has a proposal {}", escape_to_ascii(id)));
-            every.find(|(_, proposal)| proposal.id == id).ok_or_else(missing)
-        };
-        let text = match self.command {
-            Command::Ls { all, json } => format_list(
-                &every.filter(|(_, proposal)| all || proposal.status == ProposalStatus::Pending).collect::<Vec<_>>(),
-                json,
-            ),
-            Command::Show { id } => match find(&id)?.0.call_checked(&OperatorRequest::Show { id })? {
-                OperatorResponse::Proposals(shown) => shown.iter().map(ToString::to_string).collect(),
-                _ => String::new(),
-            },
-            Command::Approve { id } => {
-                let (client, proposal) = find(&id)?;
-                let message = client.execute(&OperatorRequest::Approve { id: id.clone() })?;
-                let flags = proposal.review.flags.iter().map(|flag| format!("take care: {flag}"));
-                let lines = proposal.review.changes.iter().cloned().chain(flags);
-                format!("approved {id}: {message}\n")
-                    + &lines.map(|line| format!("  {}\n", escape_to_ascii(&line))).collect::<String>()
+
+        let responses = self.supervisors.call_each("", &OperatorRequest::Proposals)?;
+        let mut proposals = Vec::new();
+        for (client, response) in &responses {
+            if let OperatorResponse::Proposals(list) = response {
+                proposals.extend(list.iter().map(|proposal| LocalProposal { client, proposal }));
             }
-            Command::Reject { id, reason } => {
-                format!(
-                    "rejected {id}: {}\n",
-                    find(&id)?.0.execute(&OperatorRequest::Reject { id: id.clone(), reason })?
-                )
-            }
-        };
-        print(io::stdout(), &text);
+        }
+        print(io::stdout(), &self.command.run_locally(proposals)?);
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn format_list(proposals: &[(&SupervisorClient, &Proposal)], json: bool) -> String {
-    if json {
-        let item = |(client, proposal): &(&SupervisorClient, &Proposal)| {
-            let mut item = serde_json::json!(proposal);
-            item["supervisor"] = client.id.as_str().into();
-            item
-        };
-        return format!("{}\n", proposals.iter().map(item).collect::<serde_json::Value>());
+impl Command {
+    async fn run_at_gateway(self, gateway: &GatewayConnection) -> Result<(), CliError> {
+        match self {
+            Self::Ls { all: true, .. } => {
+                Err(CliError::new("a gateway keeps only the proposals that wait; add --local for --all"))
+            }
+            Self::Ls { json, .. } => fleet::proposals::list(gateway, json).await,
+            Self::Show { id } => fleet::proposals::describe(gateway, id).await,
+            Self::Approve { id } => fleet::proposals::decide(gateway, id, None).await,
+            Self::Reject { id, reason } => fleet::proposals::decide(gateway, id, Some(reason)).await,
+        }
     }
+
+    /// Runs the subcommand on the local supervisors' proposals, and returns the text to print.
+    fn run_locally(self, mut proposals: Vec<LocalProposal<'_>>) -> Result<String, CliError> {
+        match self {
+            Self::Ls { all, json } => {
+                proposals.retain(|local| all || local.proposal.status == ProposalStatus::Pending);
+                Ok(if json { format_json(&proposals) } else { format_table(&proposals) })
+            }
+            Self::Show { id } => {
+                let client = find(&proposals, &id)?.client;
+                match client.call_checked(&OperatorRequest::Show { id })? {
+                    OperatorResponse::Proposals(shown) => Ok(shown.iter().map(ToString::to_string).collect()),
+                    _ => Ok(String::new()),
+                }
+            }
+            Self::Approve { id } => {
+                let LocalProposal { client, proposal } = find(&proposals, &id)?;
+                let message = client.execute(&OperatorRequest::Approve { id: id.clone() })?;
+                let mut text = format!("approved {id}: {message}\n");
+                for change in &proposal.review.changes {
+                    text += &format!("  {}\n", escape_to_ascii(change));
+                }
+                for flag in &proposal.review.flags {
+                    text += &format!("  take care: {}\n", escape_to_ascii(flag));
+                }
+                Ok(text)
+            }
+            Self::Reject { id, reason } => {
+                let client = find(&proposals, &id)?.client;
+                let message = client.execute(&OperatorRequest::Reject { id: id.clone(), reason })?;
+                Ok(format!("rejected {id}: {message}\n"))
+            }
+        }
+    }
+}
+
+fn find<'a>(proposals: &'a [LocalProposal<'a>], id: &str) -> Result<&'a LocalProposal<'a>, CliError> {
+    let found = proposals.iter().find(|local| local.proposal.id == id);
+    found.ok_or_else(|| CliError::new(format!("no running supervisor has a proposal {}", escape_to_ascii(id))))
+}
+
+fn format_json(proposals: &[LocalProposal<'_>]) -> String {
+    let to_json = |local: &LocalProposal<'_>| {
+        let mut object = serde_json::json!(local.proposal);
+        object["supervisor"] = local.client.id.as_str().into();
+        object
+    };
+    format!("{}\n", proposals.iter().map(to_json).collect::<serde_json::Value>())
+}
+
+fn format_table(proposals: &[LocalProposal<'_>]) -> String {
     if proposals.is_empty() {
         note("no proposal waits");
         return String::new();
     }
-    let row = |[id, status, supervisor, flags, rest]: [&str; 5]| {
-        format!("{id:8}  {status:8}  {supervisor:16}  {flags:5}  {rest}\n")
-    };
-    let rows = proposals.iter().map(|(client, proposal)| {
-        let rest = format!("{}: {}", escape_to_ascii(&proposal.entry.name), proposal.destinations());
-        let flags = proposal.review.flags.len().to_string();
-        row([&escape_to_ascii(&proposal.id), &proposal.status.to_string(), &client.id, &flags, &rest])
-    });
-    [row(["ID", "STATUS", "SUPERVISOR", "FLAGS", "FOR"])].into_iter().chain(rows).collect()
+    let mut table = format_row("ID", "STATUS", "SUPERVISOR", "FLAGS", "FOR");
+    for LocalProposal { client, proposal } in proposals {
+        let id = escape_to_ascii(&proposal.id);
+        let flag_count = proposal.review.flags.len().to_string();
+        let summary = format!("{}: {}", escape_to_ascii(&proposal.entry.name), proposal.destinations());
+        table += &format_row(&id, &proposal.status.to_string(), &client.id, &flag_count, &summary);
+    }
+    table
+}
+
+fn format_row(id: &str, status: &str, supervisor: &str, flag_count: &str, summary: &str) -> String {
+    format!("{id:8}  {status:8}  {supervisor:16}  {flag_count:5}  {summary}\n")
 }

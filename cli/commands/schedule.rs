@@ -1,4 +1,4 @@
-//! Running this process as a replica of the reaper's schedule.
+//! This module runs the reaper, which deletes idle conversations, as a worker for a Temporal schedule.
 
 use std::path::Path;
 
@@ -7,12 +7,13 @@ use weir_daemon::config::TemporalConfig;
 use weir_limits::Limits;
 
 use crate::error::CliError;
+use crate::output::note;
 
-/// Serves the sandboxes of `state_dir`. It ends only if the settings are wrong or the reaper is off.
+/// Reaps the sandboxes in `state_dir` on schedule. It returns only if the settings are invalid or the reaper is off.
 #[cfg(feature = "temporal")]
 pub(crate) async fn run_worker(
     config: &OperatorConfig,
-    section: &TemporalConfig,
+    temporal: &TemporalConfig,
     state_dir: &Path,
     limits: &Limits,
 ) -> Result<(), CliError> {
@@ -22,38 +23,40 @@ pub(crate) async fn run_worker(
     use weir_net::TrustStore;
     use weir_temporal::{ReaperWorker, TemporalServer};
 
-    let unusable = |path: &Path, cause: String| CliError::new(format!("cannot use {}: {cause}", path.display()));
-    let trust =
-        section.ca.as_deref().map(|ca| TrustStore::from_file_only(ca).map_err(|error| unusable(ca, error.to_string())));
-    let key = section.api_key_file.as_deref().map(|file| {
-        weir_credentials::read_secret_file(file, SECRET_BYTES, limits)
-            .map_err(|error| unusable(file, error.to_string()))
-    });
-    let (trust, key) = (trust.transpose()?.unwrap_or_default(), key.transpose()?);
-    let namespace = section.namespace.as_deref().unwrap_or("default");
-    let server = TemporalServer::new(&section.address, namespace, key.as_deref(), || trust.client_config());
-    let server = server.map_err(CliError::cannot("use [temporal]"))?;
+    let cannot_use = |path: &Path| format!("use {}", path.display());
+    let trust = match &temporal.ca {
+        Some(file) => TrustStore::from_file_only(file).map_err(CliError::cannot(cannot_use(file)))?,
+        None => TrustStore::default(),
+    };
+    let mut api_key = None;
+    if let Some(file) = &temporal.api_key_file {
+        let key = weir_credentials::read_secret_file(file, SECRET_BYTES, limits);
+        api_key = Some(key.map_err(CliError::cannot(cannot_use(file)))?);
+    }
+    let namespace = temporal.namespace.as_deref().unwrap_or("default");
+    let server = TemporalServer::new(&temporal.address, namespace, api_key.as_deref(), || trust.client_config())
+        .map_err(CliError::cannot("use [temporal]"))?;
 
     let weir = std::env::current_exe().map_err(CliError::cannot("find weir's own binary"))?;
     let sandboxes = Arc::new(weir_backend::LocalSandboxes::new(weir, state_dir));
     let open = async || weir_delegate::Threads::open(&config.delegate, limits, state_dir, sandboxes.clone()).await;
-    ReaperWorker::new(server, &config.delegate.deployment, config.reaper, limits, |text| crate::output::note(text))
-        .run(open)
-        .await;
+    let worker = ReaperWorker::new(server, &config.delegate.deployment, config.reaper, limits, |text| note(text));
+    worker.run(open).await;
     Ok(())
 }
 
+/// Fails, because this build does not include the Temporal SDK.
 #[cfg(not(feature = "temporal"))]
 pub(crate) async fn run_worker(_: &OperatorConfig, _: &TemporalConfig, _: &Path, _: &Limits) -> Result<(), CliError> {
     Err(CliError::new("this build cannot use [temporal]; build weir with `--features temporal`"))
 }
 
-/// For a gateway, which must serve whatever becomes of the reaper.
+/// Runs the worker inside a gateway, if `[temporal]` is set. It never returns: a gateway keeps serving without a reaper.
 pub(crate) async fn run_beside_gateway(config: &OperatorConfig, state_dir: &Path, limits: &Limits) -> ! {
-    if let Some(section) = &config.temporal
-        && let Err(error) = run_worker(config, section, state_dir, limits).await
+    if let Some(temporal) = &config.temporal
+        && let Err(error) = run_worker(config, temporal, state_dir, limits).await
     {
-        crate::output::note(format_args!("warning: this replica does not reap: {}", error.message()));
+        note(format_args!("warning: this replica does not reap: {}", error.message()));
     }
     match std::future::pending::<std::convert::Infallible>().await {}
 }

@@ -1,12 +1,15 @@
-//! `weir schema`: the two files, described for editors.
+//! This module implements `weir schema`, which prints the JSON Schemas with which editors check weir's files.
 
 use std::io;
 use std::process::ExitCode;
 
+use crate::output::print;
+
+/// The arguments of `weir schema`.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  weir schema policy > policy.schema.json")]
 pub(crate) struct Args {
-    /// Which file
+    /// The kind of file to describe
     file: SchemaKind,
 }
 
@@ -19,13 +22,14 @@ enum SchemaKind {
 }
 
 impl Args {
+    /// Prints the schema, with its keys sorted so that the output is stable.
     pub(crate) fn run(self) -> ExitCode {
         let mut schema = match self.file {
             SchemaKind::Policy => weir_policy::policy_schema(),
             SchemaKind::Config => weir_daemon::config::schema(),
         };
         schema.sort_all_objects();
-        crate::output::print(io::stdout(), &format!("{schema:#}\n"));
+        print(io::stdout(), &format!("{schema:#}\n"));
         ExitCode::SUCCESS
     }
 }

@@ -1,23 +1,24 @@
-//! Reading the logs that a gateway keeps.
+//! This module reads the audit logs that a gateway has collected, for `weir logs`.
 
 use std::time::Duration;
 
 use weir_gateway::proto::LogQuery;
 
-use super::{GatewayConnection, WorkspaceArg, call};
+use super::connection::{GatewayConnection, WorkspaceArg, call};
 use crate::error::CliError;
 use crate::output::note;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A place in the logs of one sandbox, of a workspace, or of every workspace that the token can see.
+/// A position in the logs of one sandbox, of one workspace, or of every workspace that the token can see.
 pub(crate) struct LogCursor<'a> {
     gateway: &'a GatewayConnection,
+    /// The next query to send, for each workspace.
     queries: Vec<LogQuery>,
 }
 
 impl<'a> LogCursor<'a> {
-    /// With `tail`, it starts about that many lines before the end of each workspace's.
+    /// Creates a cursor at the start of the logs, or about `tail` lines before the end of each workspace's log.
     pub(crate) async fn new(
         gateway: &'a GatewayConnection,
         within: &WorkspaceArg,
@@ -29,8 +30,10 @@ impl<'a> LogCursor<'a> {
         Ok(Self { gateway, queries: workspaces.into_iter().map(query).collect() })
     }
 
-    /// Gives `take` each line that has come since the last call, with the name of its sandbox. When `following`, it
-    /// first pauses, and a gateway that is away is tried again by the next call. False if `take` has had enough.
+    /// Calls `on_line` with the sandbox's name and the text of each line that has arrived since the last call.
+    ///
+    /// If `following`, it first waits for the poll interval, and it ignores a gateway that is temporarily unavailable,
+    /// which the next call tries again. It stops and returns false as soon as `on_line` returns false.
     pub(crate) async fn read(
         &mut self,
         following: bool,
@@ -47,14 +50,18 @@ impl<'a> LogCursor<'a> {
                     Err(error) if following && error.is_transient() => break,
                     page => page?,
                 };
-                (query.after, query.tail, more) = (page.next, None, page.more);
+                query.after = page.next;
+                query.tail = None;
+                more = page.more;
+
                 for stored in page.batches {
                     let name = if has_several_workspaces {
                         format!("{}/{}", query.workspace, stored.sandbox)
                     } else {
                         stored.sandbox
                     };
-                    let (name, batch) = (name.escape_debug().to_string(), stored.batch.unwrap_or_default());
+                    let name = name.escape_debug().to_string();
+                    let batch = stored.batch.unwrap_or_default();
                     if batch.dropped > 0 {
                         note(format_args!("{name} could not send {} records", batch.dropped));
                     }

@@ -1,4 +1,4 @@
-//! `weir proposals`, at the gateway.
+//! This module implements `weir proposals` for a fleet, where the gateway collects every supervisor's proposed rules.
 
 use std::io;
 
@@ -7,20 +7,23 @@ use weir_advisor::Proposal;
 use weir_gateway::Code;
 use weir_gateway::proto::{self, Decision};
 
+use super::connection::{GatewayConnection, WorkspaceArg, call, collect_pages};
 use super::revisions::print_pushed;
 use super::table::print_table;
-use super::{GatewayConnection, WorkspaceArg, call, collect_pages};
 use crate::error::CliError;
 use crate::output::print;
 
+/// Prints the pending proposals of every workspace that the token can see.
 pub(crate) async fn list(gateway: &GatewayConnection, json: bool) -> Result<(), CliError> {
     let mut rows = Vec::new();
     for workspace in &gateway.workspaces(&WorkspaceArg::default()).await? {
         for listed in pending_proposals(gateway, workspace).await? {
             let proposal = parse_proposal(&listed)?;
             let mut row = json!(proposal);
-            (row["workspace"], row["sandbox"]) = (json!(workspace), json!(listed.sandbox));
-            (row["flags"], row["for"]) = (json!(proposal.review.flags.len()), json!(proposal.destinations()));
+            row["workspace"] = json!(workspace);
+            row["sandbox"] = json!(listed.sandbox);
+            row["flags"] = json!(proposal.review.flags.len());
+            row["for"] = json!(proposal.destinations());
             rows.push(row);
         }
     }
@@ -28,22 +31,22 @@ pub(crate) async fn list(gateway: &GatewayConnection, json: bool) -> Result<(), 
     Ok(())
 }
 
+/// Prints one proposal in full. `id` is the gateway's id for it, or the id that its supervisor gave it.
 pub(crate) async fn describe(gateway: &GatewayConnection, id: String) -> Result<(), CliError> {
     let workspaces = gateway.workspaces(&WorkspaceArg::default()).await?;
     let id = resolve_id(gateway, &workspaces, id).await?;
     let get = async |workspace| call!(gateway, get_proposal, proto::Named { workspace, name: id.clone() });
     let found = find_in_workspaces(&workspaces, get).await?;
-    print(
-        io::stdout(),
-        &format!("{}\nIt is for the sandbox {}.\n", parse_proposal(&found)?, found.sandbox.escape_debug()),
-    );
+    let proposal = parse_proposal(&found)?;
+    print(io::stdout(), &format!("{proposal}\nIt is for the sandbox {}.\n", found.sandbox.escape_debug()));
     Ok(())
 }
 
-/// Approves it, unless there is a `refusal`, which the agent is told.
+/// Approves a proposal if `rejection` is `None`, and otherwise rejects it with that reason for the agent.
 pub(crate) async fn decide(gateway: &GatewayConnection, id: String, rejection: Option<String>) -> Result<(), CliError> {
     let workspaces = gateway.workspaces(&WorkspaceArg::default()).await?;
-    let (approve, reason) = (rejection.is_none(), rejection.unwrap_or_default());
+    let approve = rejection.is_none();
+    let reason = rejection.unwrap_or_default();
     let decision = |workspace| Decision { workspace, id: id.clone(), approve, reason: reason.clone() };
     let pushed =
         find_in_workspaces(&workspaces, async |workspace| call!(gateway, decide_proposal, decision(workspace))).await?;
@@ -54,12 +57,14 @@ pub(crate) async fn decide(gateway: &GatewayConnection, id: String, rejection: O
 }
 
 async fn pending_proposals(gateway: &GatewayConnection, workspace: &str) -> Result<Vec<proto::Proposal>, CliError> {
-    let page = async |listing| call!(gateway, list_proposals, listing).map(|page| (page.proposals, page.next));
-    collect_pages(workspace, page).await
+    let fetch_page = async |listing| call!(gateway, list_proposals, listing).map(|page| (page.proposals, page.next));
+    collect_pages(workspace, fetch_page).await
 }
 
-/// An agent knows only its supervisor's id. That serves to show a proposal, but does not cover the rule, as the
-/// gateway's does, and so never to decide on one.
+/// Returns the gateway's id for a proposal if `id` is a supervisor's id for exactly one, and otherwise `id` itself.
+///
+/// An agent knows only the supervisor's id. That id is good enough to show a proposal, but never to decide on one,
+/// because only the gateway's id is derived from the proposed rule.
 async fn resolve_id(gateway: &GatewayConnection, workspaces: &[String], id: String) -> Result<String, CliError> {
     let mut matching = Vec::new();
     for workspace in workspaces {
@@ -67,15 +72,15 @@ async fn resolve_id(gateway: &GatewayConnection, workspaces: &[String], id: Stri
             if listed.id == id {
                 return Ok(id);
             }
-            matching.extend(
-                serde_json::from_slice::<Proposal>(&listed.json).is_ok_and(|own| own.id == id).then_some(listed.id),
-            );
+            if serde_json::from_slice::<Proposal>(&listed.json).is_ok_and(|proposal| proposal.id == id) {
+                matching.push(listed.id);
+            }
         }
     }
-    Ok(<[String; 1]>::try_from(matching).map_or(id, |[only]| only))
+    Ok(if matching.len() == 1 { matching.remove(0) } else { id })
 }
 
-/// The answer from whichever workspace has the proposal.
+/// Sends `request` for each workspace in turn, and returns the response from the one that has the proposal.
 async fn find_in_workspaces<T>(
     workspaces: &[String],
     request: impl AsyncFn(String) -> Result<T, weir_gateway::CallError>,
@@ -83,12 +88,13 @@ async fn find_in_workspaces<T>(
     for workspace in workspaces {
         match request(workspace.clone()).await {
             Err(error) if error.code() == Code::NotFound => {}
-            answer => return Ok(answer?),
+            result => return Ok(result?),
         }
     }
     Err(CliError::new("no proposal with this id waits at the gateway"))
 }
 
+/// Parses the JSON that the supervisor sent, and replaces the supervisor's id with the gateway's.
 fn parse_proposal(listed: &proto::Proposal) -> Result<Proposal, CliError> {
     let proposal: Proposal =
         serde_json::from_slice(&listed.json).map_err(|_| CliError::new("a proposal is malformed"))?;

@@ -1,4 +1,4 @@
-//! The commands of `weir policy` that work on a gateway's revisions.
+//! This module implements the subcommands of `weir policy` that manage the policy revisions stored at a gateway.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,41 +8,45 @@ use weir_daemon::files::read;
 use weir_gateway::proto::{History, Push, Pushed, Which};
 use weir_limits::gateway::POLICY_BYTES;
 
+use super::connection::{GatewayConnection, MAX_PAGE_SIZE, WorkspaceArg, call};
 use super::table::{print_table, unix_seconds};
-use super::{GatewayConnection, MAX_PAGE_SIZE, WorkspaceArg, call};
 use crate::error::CliError;
 use crate::output::{print, write_untrusted};
 
+/// The number of hex digits of a policy's SHA-256 that the history table shows.
+const SHORT_HASH_DIGITS: usize = 12;
+
+/// The subcommands of `weir policy` that need a gateway.
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Give the gateway a new revision, which running sandboxes take at once
+    /// Upload a new revision to the gateway. Running sandboxes load it immediately
     #[command(after_help = "Example:\n  weir policy push policy.yaml --note 'read only'")]
     Push {
-        /// The policy
+        /// The policy file
         #[arg(required_unless_present = "inherit")]
         file: Option<PathBuf>,
-        /// In place of a file: have the sandbox follow its workspace's policy again
+        /// Instead of uploading a file, make the sandbox follow its workspace's policy again
         #[arg(long, requires = "sandbox", conflicts_with = "file")]
         inherit: bool,
-        /// Words of your own, which `history` shows
+        /// A note about the revision, which `history` shows
         #[arg(long, default_value = "", hide_default_value = true)]
         note: String,
         #[command(flatten)]
         scope: ScopeArgs,
     },
-    /// List the gateway's revisions, and how many running sandboxes have loaded or refused each
+    /// List the gateway's revisions, and how many running sandboxes have loaded or rejected each
     #[command(after_help = "Example:\n  weir policy history --workspace research")]
     History {
         #[command(flatten)]
         scope: ScopeArgs,
-        /// As a JSON array
+        /// Print the list as a JSON array
         #[arg(long)]
         json: bool,
     },
     /// Push an earlier revision again
     #[command(after_help = "Example:\n  weir policy rollback 3")]
     Rollback {
-        /// Its version [default: the one before the newest]
+        /// The version to restore [default: the one before the newest]
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
         version: Option<u64>,
         #[command(flatten)]
@@ -51,29 +55,30 @@ pub(crate) enum Command {
     /// Print one of the gateway's revisions
     #[command(after_help = "Example:\n  weir policy show 3 > policy.yaml")]
     Show {
-        /// Its version [default: the one to enforce]
+        /// The version to print [default: the one that sandboxes should enforce]
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
         version: Option<u64>,
         #[command(flatten)]
         scope: ScopeArgs,
     },
-    /// List the revisions that one sandbox has tried, in order, and why any did not load
+    /// List the revisions that one sandbox has tried to load, in order, with the error for each that failed
     #[command(after_help = "Example:\n  weir policy status --sandbox builder")]
     Status {
-        /// Its name
+        /// The name of the sandbox
         #[arg(long, value_name = "NAME")]
         sandbox: String,
         #[command(flatten)]
         within: WorkspaceArg,
-        /// As a JSON array
+        /// Print the list as a JSON array
         #[arg(long)]
         json: bool,
     },
 }
 
+/// The flags that select either a workspace's policy or one sandbox's own policy.
 #[derive(clap::Args)]
 pub(crate) struct ScopeArgs {
-    /// This sandbox's own policy, which outranks its workspace's
+    /// Use this sandbox's own policy, which overrides its workspace's
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     sandbox: Option<String>,
     #[command(flatten)]
@@ -81,25 +86,30 @@ pub(crate) struct ScopeArgs {
 }
 
 impl Command {
+    /// Runs the subcommand against the gateway.
     pub(crate) async fn run(self, gateway: &GatewayConnection) -> Result<(), CliError> {
         match self {
             Self::Push { file, inherit, note, scope } => {
-                let text = file.as_ref().map(|path| read(path, POLICY_BYTES)).transpose()?.unwrap_or_default().into();
+                let text = match &file {
+                    Some(path) => read(path, POLICY_BYTES)?,
+                    None => Vec::new(),
+                };
                 let file = file.map(|path| path.display().to_string()).unwrap_or_default();
-                let Which { workspace, sandbox, .. } = scope.which(None);
-                print_pushed(&call!(gateway, push_policy, Push { workspace, sandbox, text, note, inherit, file })?);
+                let Which { workspace, sandbox, .. } = scope.select(None);
+                let request = Push { workspace, sandbox, text: text.into(), note, inherit, file };
+                print_pushed(&call!(gateway, push_policy, request)?);
             }
-            Self::Rollback { version, scope } => print_pushed(&call!(gateway, rollback_policy, scope.which(version))?),
+            Self::Rollback { version, scope } => print_pushed(&call!(gateway, rollback_policy, scope.select(version))?),
             Self::Show { version, scope } => {
-                let revision = call!(gateway, get_policy, scope.which(version))?.revision;
-                let _ = write_untrusted(
-                    io::stdout(),
-                    &revision.ok_or_else(|| CliError::new("no policy has been pushed"))?.text,
-                );
+                let Some(revision) = call!(gateway, get_policy, scope.select(version))?.revision else {
+                    return Err(CliError::new("no policy has been pushed"));
+                };
+                let _ = write_untrusted(io::stdout(), &revision.text);
             }
-            Self::History { scope, json } => print_history(gateway, scope.which(None), json).await?,
+            Self::History { scope, json } => print_history(gateway, scope, json).await?,
             Self::Status { sandbox, within, json } => {
-                let rows = call!(gateway, list_outcomes, within.named(&sandbox))?.outcomes.into_iter().map(|outcome| {
+                let outcomes = call!(gateway, list_outcomes, within.named(&sandbox))?.outcomes;
+                let rows = outcomes.into_iter().map(|outcome| {
                     json!({
                         "revision": outcome.revision.unwrap_or_default().to_string(),
                         "time": unix_seconds(outcome.time),
@@ -115,7 +125,8 @@ impl Command {
 }
 
 impl ScopeArgs {
-    fn which(self, version: Option<u64>) -> Which {
+    /// Returns the message that selects a revision in this scope. With no `version`, the gateway uses its default.
+    fn select(self, version: Option<u64>) -> Which {
         Which {
             workspace: self.within.name(),
             sandbox: self.sandbox.unwrap_or_default(),
@@ -124,23 +135,20 @@ impl ScopeArgs {
     }
 }
 
-async fn print_history(
-    gateway: &GatewayConnection,
-    Which { workspace, sandbox, .. }: Which,
-    json: bool,
-) -> Result<(), CliError> {
-    let (mut request, mut rows) = (History { workspace, sandbox, before: 0, size: MAX_PAGE_SIZE }, Vec::new());
-    while rows.is_empty() || request.before > 0 {
+async fn print_history(gateway: &GatewayConnection, scope: ScopeArgs, json: bool) -> Result<(), CliError> {
+    let Which { workspace, sandbox, .. } = scope.select(None);
+    let mut request = History { workspace, sandbox, before: 0, size: MAX_PAGE_SIZE };
+    let mut rows = Vec::new();
+    loop {
         let page = call!(gateway, list_revisions, request.clone())?;
         if page.revisions.is_empty() {
             break;
         }
-        request.before = page.next;
         rows.extend(page.revisions.into_iter().map(|revision| {
             json!({
                 "version": revision.id.unwrap_or_default().version,
                 "created": unix_seconds(revision.created),
-                "policy": revision.sha256.get(..12).unwrap_or("inherited"),
+                "policy": revision.sha256.get(..SHORT_HASH_DIGITS).unwrap_or("inherited"),
                 "sha256": revision.sha256,
                 "token": revision.author,
                 "loaded": revision.loaded,
@@ -148,11 +156,16 @@ async fn print_history(
                 "note": revision.note,
             })
         }));
+        if page.next == 0 {
+            break;
+        }
+        request.before = page.next;
     }
     print_table(rows, &["version", "created", "policy", "token", "loaded", "failed", "note"], json);
     Ok(())
 }
 
+/// Prints the version of a new revision, and the warnings that the gateway has about it.
 pub(super) fn print_pushed(pushed: &Pushed) {
     for warning in &pushed.warnings {
         let _ = write_untrusted(io::stderr(), format!("{warning}\n").as_bytes());

@@ -1,4 +1,6 @@
-//! Coding agents: what their profiles put into a sandbox, and what to tell someone who starts one without a profile.
+//! This module adapts `weir run` to coding agents such as Claude Code and Codex.
+//!
+//! It applies the `agent` section of their provider profiles, and suggests a profile when an agent is run without one.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -11,79 +13,124 @@ use weir_policy::AgentSpec;
 
 use crate::output::note;
 
+/// The shell command that exports the tokens which `codex login` has saved.
 const CHATGPT_EXPORT: &str = "export CHATGPT_ACCESS_TOKEN=$(jq -r .tokens.access_token ~/.codex/auth.json) \
     CHATGPT_ACCOUNT_ID=$(jq -r .tokens.account_id ~/.codex/auth.json)";
+const CLAUDE_EXPORT: &str = "export ANTHROPIC_API_KEY=...  \
+                             # or CLAUDE_CODE_OAUTH_TOKEN, from `claude setup-token`";
 
-/// The agents' profiles that apply to one command.
+/// The `agent` sections of the provider profiles that apply to one command.
 pub(crate) struct AgentProfiles(Vec<AgentSpec>);
 
 impl AgentProfiles {
+    /// Finds the profiles that apply to `command`.
     pub(crate) fn of(config: &OperatorConfig, command: &[OsString]) -> Self {
         Self(config.credentials.agents(program_name(command)).cloned().collect())
     }
 
+    /// Returns whether no profile applies.
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Returns the path and the text of each file that the profiles create in the sandbox.
     pub(crate) fn files(&self) -> Vec<(PathBuf, String)> {
         self.0.iter().flat_map(|agent| &agent.files).map(|(path, text)| (path.into(), text.clone())).collect()
     }
 
-    /// Gives each notice that this user has not had yet, and marks the denials to expect.
+    /// Tells the summary which denials to expect, and prints each notice that this user has not seen yet.
     pub(crate) fn begin(&self, summary: &DenialSummary) {
         for agent in &self.0 {
             summary.add_expected(agent.expected_denials.iter().cloned());
-            let notices_dir = state_dir().ok().map(|state| state.join("notices"));
-            let marker =
-                notices_dir.as_ref().map(|notices_dir| notices_dir.join(agent.command.replace(['/', '.'], "_")));
-            if let Some(notice) = agent.notice.as_ref().filter(|_| !marker.as_ref().is_some_and(|file| file.exists())) {
-                note(notice.escape_debug().to_string().replace("\\'", "'"));
-                // If that cannot be noted, it is said again.
-                let _ = notices_dir.map(fs::create_dir_all).and(marker).map(File::create);
+            if let Some(notice) = &agent.notice {
+                print_notice_once(&agent.command, notice);
             }
         }
     }
 }
 
-/// The command line that would let a known agent reach its model.
-pub(crate) fn hint(command: &[OsString]) -> Option<String> {
-    let has = |names: &[&str]| names.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
-    let logged_in = || std::env::home_dir().is_some_and(|home| home.join(".codex/auth.json").exists());
-    let (profile, export) = match program_name(command) {
-        "claude" if has(&["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"]) => {
-            ("claude-code", None)
-        }
-        "claude" => (
-            "claude-code",
-            Some("export ANTHROPIC_API_KEY=...  # or CLAUDE_CODE_OAUTH_TOKEN, from `claude setup-token`"),
-        ),
-        "codex" if has(&["CHATGPT_ACCESS_TOKEN"]) => ("codex-chatgpt", None),
-        "codex" if has(&["CODEX_API_KEY", "OPENAI_API_KEY"]) => ("codex", None),
-        "codex" if logged_in() => ("codex-chatgpt", Some(CHATGPT_EXPORT)),
-        "codex" => ("codex", Some("export OPENAI_API_KEY=...")),
-        _ => return None,
-    };
-    let mut rest: Vec<_> = std::env::args_os().skip(2).map(|word| shell_quote(&word)).collect();
-    // The agent's profile sets the same variable as that of its maker's API.
-    let (api, flags) = (if profile == "claude-code" { "anthropic" } else { "openai" }, rest.len() - command.len());
-    if let Some(at) = rest[..flags].windows(2).position(|pair| pair == ["--provider", api]) {
-        rest.drain(at..at + 2);
+/// Prints an agent's notice, unless a marker file in the state directory shows that it was printed before.
+fn print_notice_once(agent_name: &str, notice: &str) {
+    let notices_dir = state_dir().ok().map(|state_dir| state_dir.join("notices"));
+    let marker_name = agent_name.replace(['/', '.'], "_");
+    if notices_dir.as_ref().is_some_and(|dir| dir.join(&marker_name).exists()) {
+        return;
     }
-    rest.retain(|word| *word != format!("--provider={api}"));
+    // The notice comes from a profile file, so control characters are escaped. Apostrophes need not be.
+    note(notice.escape_debug().to_string().replace("\\'", "'"));
+
+    // If the marker cannot be written, the notice is simply printed again next time.
+    if let Some(dir) = notices_dir {
+        let _ = fs::create_dir_all(&dir);
+        let _ = File::create(dir.join(marker_name));
+    }
+}
+
+/// The way to give a known agent access to its model.
+struct Suggestion {
+    /// The provider profile for the agent.
+    profile: &'static str,
+    /// The profile for the same vendor's plain API. It sets the same variable, so the two cannot be combined.
+    conflicting_profile: &'static str,
+    /// The shell command that sets the secret, or `None` if the secret is already in the environment.
+    export: Option<&'static str>,
+}
+
+impl Suggestion {
+    fn for_program(program: &str) -> Option<Self> {
+        let claude = |export| Self { profile: "claude-code", conflicting_profile: "anthropic", export };
+        let codex = |profile, export| Self { profile, conflicting_profile: "openai", export };
+        let suggestion = match program {
+            "claude" if any_is_set(&["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"]) => {
+                claude(None)
+            }
+            "claude" => claude(Some(CLAUDE_EXPORT)),
+            "codex" if any_is_set(&["CHATGPT_ACCESS_TOKEN"]) => codex("codex-chatgpt", None),
+            "codex" if any_is_set(&["CODEX_API_KEY", "OPENAI_API_KEY"]) => codex("codex", None),
+            "codex" if has_codex_login() => codex("codex-chatgpt", Some(CHATGPT_EXPORT)),
+            "codex" => codex("codex", Some("export OPENAI_API_KEY=...")),
+            _ => return None,
+        };
+        Some(suggestion)
+    }
+}
+
+/// Returns a message with the command line that would let a known agent reach its model, or `None` for other programs.
+pub(crate) fn hint(command: &[OsString]) -> Option<String> {
+    let name = program_name(command);
+    let Suggestion { profile, conflicting_profile, export } = Suggestion::for_program(name)?;
+
+    // These are the arguments after `weir run`: weir's own flags, and then the command.
+    let mut args: Vec<_> = std::env::args_os().skip(2).map(|arg| shell_quote(&arg)).collect();
+    let flags = &args[..args.len() - command.len()];
+    if let Some(index) = flags.windows(2).position(|pair| pair == ["--provider", conflicting_profile]) {
+        args.drain(index..index + 2);
+    }
+    args.retain(|arg| *arg != format!("--provider={conflicting_profile}"));
+
     let export = export.map(|line| format!("      {line}\n")).unwrap_or_default();
-    let (name, rest) = (program_name(command), rest.join(" "));
     Some(format!(
-        "{name} has no provider of its own to reach its model with. This gives it one, and keeps the key outside:\n\
-         {export}      weir run --provider {profile} {rest}"
+        "{name} has no provider of its own to reach its model with. This gives it one, and \
+         keeps the key outside:\n{export}      weir run --provider {profile} {}",
+        args.join(" ")
     ))
 }
 
+fn any_is_set(variables: &[&str]) -> bool {
+    variables.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()))
+}
+
+fn has_codex_login() -> bool {
+    // `std::env::home_dir` is avoided because it falls back to NSS, which a statically linked binary cannot load.
+    std::env::var_os("HOME").is_some_and(|home| !home.is_empty() && Path::new(&home).join(".codex/auth.json").exists())
+}
+
+/// Returns the file name of the command's program, without its directory.
 fn program_name(command: &[OsString]) -> &str {
     command.first().and_then(|program| Path::new(program).file_name()?.to_str()).unwrap_or_default()
 }
 
-/// One word for a shell, and only text for a terminal.
+/// Quotes a word for a shell. Control characters are escaped, so the result is also safe to print on a terminal.
 fn shell_quote(word: &OsStr) -> String {
     let word = word.to_string_lossy();
     if !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_-+=.,:/@".contains(c)) {

@@ -1,8 +1,9 @@
-//! `weir run --ask`, on its own terminal.
+//! This module shows the questions of `weir run --ask` on the terminal that the sandbox is using, and reads the answers.
 //!
-//! The sandbox shares that terminal, so a question is put only while its output is held back and its keys are
-//! withheld. It may have left queries behind, whose replies arrive as if typed. So an answer must repeat a code that
-//! is drawn only after the sandbox has lost the screen.
+//! The sandbox must not be able to fake a question or an answer. So its output is paused and it gets no input while a
+//! question is on the screen, and each question carries a random mark that the sandbox never sees. The sandbox may also
+//! have sent the terminal queries, whose replies arrive as if they were typed. So an answer must repeat a random code
+//! that is generated only after the sandbox has lost the terminal.
 
 use std::collections::HashSet;
 use std::io::{self, IsTerminal};
@@ -11,48 +12,67 @@ use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::runtime::Handle;
-use weir_advisor::{Advisor, Answer, Question, wrapped};
+use weir_advisor::{Advisor, Answer, Question};
 use weir_native::Console;
 use weir_text::escape_to_ascii;
 
 use crate::error::CliError;
 use crate::output::{note, print};
-use crate::terminal::{edit_line, terminal_size};
+use crate::terminal::{ESCAPE, edit_line, terminal_size, wrap_text};
 
-/// How often a question on the screen is checked for having been answered elsewhere.
+/// How often the question on the screen is checked for an answer from elsewhere.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// Wrong codes after which a question is left to other terminals.
+/// The number of invalid answers after which a question is left for `weir top` or `weir answer`.
 const MAX_ATTEMPTS: usize = 3;
+const MARK_LETTERS: usize = 5;
+const INPUT_PROMPT: &str = "> ";
 
-/// Ends any sequence that the sandbox left open, and undoes what could hide or misplace text: synchronised output,
-/// margins, insert mode, colours, other character sets, a hidden cursor and other encodings of keys.
-const RESET_TERMINAL: &str =
-    "\x18\x1b\\\x1b[?2026l\x1b7\x1b[?69l\x1b[r\x1b8\x1b[4l\x1b[?7h\x1b[0m\x1b(B\x0f\x1b[?25h\x1b[>0u";
+/// The control sequences that undo anything with which the sandbox could hide or misplace the question.
+const RESET_TERMINAL: &str = concat!(
+    "\x18\x1b\\",                // End any unfinished control sequence or string.
+    "\x1b[?2026l",               // Turn off synchronised output.
+    "\x1b7\x1b[?69l\x1b[r\x1b8", // Clear the margins, without moving the cursor.
+    "\x1b[4l\x1b[?7h",           // Turn off insert mode, and turn on line wrapping.
+    "\x1b[0m",                   // Reset the colours.
+    "\x1b(B\x0f",                // Select the ASCII character set.
+    "\x1b[?25h",                 // Show the cursor.
+    "\x1b[>0u",                  // Push the standard encoding of keys.
+);
+/// The control sequence that restores the sandbox's encoding of keys.
 const RESTORE_TERMINAL: &str = "\x1b[<u";
+const ERASE_TO_END_OF_SCREEN: &str = "\x1b[J";
+const ERASE_TO_END_OF_LINE: &str = "\x1b[K";
+const BOLD: &str = "\x1b[1m";
+const NORMAL: &str = "\x1b[0m";
 
-/// Puts questions to the person who started the run.
+/// Shows each pending question to the person who started the run.
 pub(crate) struct Prompter {
-    /// Shown before the sandbox starts, and then on every real question. The sandbox never learns it.
+    /// Random letters that are shown before the sandbox starts, and then on every genuine question.
     mark: String,
 }
 
 impl Prompter {
-    /// `has_console` says that the sandbox's terminal can be taken from it.
+    /// Generates the mark and tells the user how to answer. `has_console` says that weir can take over the terminal.
     pub(crate) fn prepare(has_console: bool) -> Result<Self, CliError> {
-        let letters = random_bytes::<5>().map_err(CliError::cannot("draw a random number"))?;
+        let letters = random_bytes::<MARK_LETTERS>().map_err(CliError::cannot("draw a random number"))?;
         let mark: String = letters.iter().map(|byte| char::from(b'A' + byte % 26)).collect();
+
         note("--ask holds each request that no rule allows, until you answer");
         if has_console && io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal() {
-            note(format_args!("questions on this terminal carry the mark [{mark}]; any other is the sandbox's"));
+            note(format_args!(
+                "questions on this terminal carry the mark [{mark}]; any other is the \
+                 sandbox's"
+            ));
         } else {
             note("answer from another terminal, with `weir top` or `weir answer`");
         }
         Ok(Self { mark })
     }
 
-    /// One question at a time, the oldest first.
+    /// Shows the questions one at a time, oldest first. It never returns.
     pub(crate) async fn serve(&self, advisor: &Arc<Advisor>) -> ! {
-        let (mut changes, mut seen) = (advisor.changes(), HashSet::new());
+        let mut changes = advisor.changes();
+        let mut seen = HashSet::new();
         loop {
             let waiting = advisor.questions();
             seen.retain(|id| waiting.iter().any(|question| question.id == *id));
@@ -62,14 +82,16 @@ impl Prompter {
             };
             let prompt =
                 Prompt { advisor: Arc::clone(advisor), runtime: Handle::current(), mark: self.mark.clone(), question };
-            // Ctrl-C is for the command, and must not be met with the next question.
-            if !matches!(tokio::task::spawn_blocking(move || prompt.run()).await, Ok(Ok(()))) {
+            let result = tokio::task::spawn_blocking(move || prompt.run()).await;
+            // Ctrl-C ends a prompt with an error. It is meant for the command, so the other pending questions are skipped.
+            if !matches!(result, Ok(Ok(()))) {
                 seen.extend(advisor.questions().into_iter().map(|question| question.id));
             }
         }
     }
 }
 
+/// One question on the terminal. Its methods block, so it runs on a thread of its own.
 struct Prompt {
     advisor: Arc<Advisor>,
     runtime: Handle,
@@ -78,71 +100,84 @@ struct Prompt {
 }
 
 impl Prompt {
+    /// Takes over the terminal, shows the question, reads the answer, and gives the terminal back.
     fn run(&self) -> io::Result<()> {
         let Question { id, asked, .. } = &self.question;
         let Some(console) = Console::acquire() else {
-            let end = if io::stderr().is_terminal() { "\r\n" } else { "\n" };
-            print(io::stderr(), &format!("weir: holding {asked}; see `weir answer` (question {id}){end}"));
+            let newline = if io::stderr().is_terminal() { "\r\n" } else { "\n" };
+            print(io::stderr(), &format!("weir: holding {asked}; see `weir answer` (question {id}){newline}"));
             return Ok(());
         };
-        console.write(&format!("{RESET_TERMINAL}\r\n\x1b[J\x1b[1m"));
+
+        console.write(&format!("{RESET_TERMINAL}\r\n{ERASE_TO_END_OF_SCREEN}{BOLD}"));
         write_wrapped(&console, &format!("weir asks [{}]: allow {asked}?", self.mark));
-        console.write("\x1b[0m");
-        self.question.details().iter().for_each(|line| write_wrapped(&console, &format!("  {line}")));
-        let outcome = self.read_answer(&console);
-        let unanswered = format!("question {id} is left to `weir top` or `weir answer`");
+        console.write(NORMAL);
+        for line in self.question.details() {
+            write_wrapped(&console, &format!("  {line}"));
+        }
+
+        let result = self.read_answer(&console);
+        let message = match &result {
+            Ok(Some(message)) => message.clone(),
+            Ok(None) | Err(_) => format!("question {id} is left to `weir top` or `weir answer`"),
+        };
         console.write("\r\n");
-        write_wrapped(
-            &console,
-            &format!("weir: {}", outcome.as_ref().ok().and_then(Option::as_ref).unwrap_or(&unanswered)),
-        );
+        write_wrapped(&console, &format!("weir: {message}"));
         console.write(RESTORE_TERMINAL);
-        outcome.map(drop)
+        result?;
+        Ok(())
     }
 
-    /// What came of it, or `None` if it still waits.
+    /// Reads and applies an answer. Returns a message about the outcome, or `None` if the question is still pending.
     fn read_answer(&self, console: &Console) -> io::Result<Option<String>> {
         for _ in 0..MAX_ATTEMPTS {
             let code = format!("{:04}", u32::from_le_bytes(random_bytes()?) % 10_000);
-            write_wrapped(
-                console,
-                &format!("Type o{code} for once, a{code} for always, or n{code} and a reason, then Enter."),
+            let instructions = format!(
+                "Type o{code} for once, a{code} for always, or n{code} and a reason, then \
+                 Enter."
             );
+            write_wrapped(console, &instructions);
             let Some(line) = self.read_line(console)? else {
                 return Ok(Some("that was answered elsewhere, or has stopped waiting".into()));
             };
+
             let error_message = match parse_answer(&line, &code) {
                 None => "that is none of the three".into(),
                 Some(answer) => match self.runtime.block_on(self.advisor.answer(&self.question.id, answer)) {
                     Ok(message) => return Ok(Some(message)),
-                    Err(error) => error,
+                    Err(error) => error.to_string(),
                 },
             };
             console.write("\r\n");
-            error_message.lines().for_each(|line| write_wrapped(console, &format!("weir: {line}")));
+            for line in error_message.lines() {
+                write_wrapped(console, &format!("weir: {line}"));
+            }
         }
         Ok(None)
     }
 
-    /// `None` if the question goes away first.
+    /// Reads one line that is not blank, echoing it as it is typed. Returns `None` if the question goes away first.
     fn read_line(&self, console: &Console) -> io::Result<Option<String>> {
         let mut typed = Vec::new();
-        console.write("> ");
+        console.write(INPUT_PROMPT);
         while self.advisor.questions().iter().any(|question| question.id == self.question.id) {
-            // A terminal's replies start with an escape, and nothing that is typed here needs one.
+            // A terminal's replies to queries start with an escape, and nothing that is typed here needs one.
             let keys = console.read(POLL_INTERVAL)?;
-            if keys.is_empty() || keys.contains(&0x1b) {
+            if keys.is_empty() || keys.contains(&ESCAPE) {
                 continue;
             }
-            let end = keys.iter().position(|key| matches!(key, b'\r' | b'\n'));
-            keys[..end.unwrap_or(keys.len())].iter().for_each(|key| edit_line(&mut typed, *key));
+            let enter = keys.iter().position(|key| matches!(key, b'\r' | b'\n'));
+            for key in &keys[..enter.unwrap_or(keys.len())] {
+                edit_line(&mut typed, *key);
+            }
+
+            // Only the end of a long line is shown, with one column left for the cursor.
             let line = String::from_utf8_lossy(&typed);
-            let shown = escape_to_ascii(&line);
-            console.write(&format!(
-                "\r> {}\x1b[K",
-                &shown[shown.len().saturating_sub(terminal_size().0.saturating_sub(3))..]
-            ));
-            if end.is_some() && !line.trim().is_empty() {
+            let escaped = escape_to_ascii(&line);
+            let max_columns = terminal_size().width.saturating_sub(INPUT_PROMPT.len() + 1);
+            let visible = &escaped[escaped.len().saturating_sub(max_columns)..];
+            console.write(&format!("\r{INPUT_PROMPT}{visible}{ERASE_TO_END_OF_LINE}"));
+            if enter.is_some() && !line.trim().is_empty() {
                 return Ok(Some(line.into_owned()));
             }
         }
@@ -151,9 +186,12 @@ impl Prompt {
 }
 
 fn write_wrapped(console: &Console, text: &str) {
-    wrapped(text, terminal_size().0).iter().for_each(|line| console.write(&format!("{line}\r\n")));
+    for line in wrap_text(text, terminal_size().width) {
+        console.write(&format!("{line}\r\n"));
+    }
 }
 
+/// Parses `oCODE` (once), `aCODE` (always) or `nCODE REASON` (no). Returns `None` for anything else.
 fn parse_answer(line: &str, code: &str) -> Option<Answer> {
     let (word, reason) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
     match (word.strip_suffix(code)?, reason.trim()) {
