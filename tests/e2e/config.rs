@@ -1,10 +1,10 @@
-//! The operator file, as people write and save it.
+//! These tests check how the operator file is read: its encodings and spellings, its errors, and its size limit.
 
 use std::process::Command;
 
 const PLAIN: &str = "[limits]\n\"egress.connections\" = 64\n\"http.request_head_bytes\" = \"2KiB\"\n";
 
-/// What `weir limits` prints under an operator file with these bytes.
+/// Runs `weir limits` with an operator file of these bytes. Returns its output, or its error message if it fails.
 fn limits_under(bytes: impl AsRef<[u8]>) -> Result<String, String> {
     let scratch = tempfile::tempdir().unwrap();
     std::fs::create_dir(scratch.path().join("weir")).unwrap();
@@ -45,7 +45,7 @@ fn an_error_is_reported_with_its_line() {
         ("[identity]\nbinaries = 'no'", "\"on\" or \"off\""),
     ] {
         let error = limits_under(text).unwrap_err();
-        assert!(error.contains("config.toml:2:") && error.contains(expected), "{text:?} drew: {error}");
+        assert!(error.contains("config.toml:2:") && error.contains(expected), "{text:?} gave: {error}");
     }
 }
 

@@ -1,13 +1,15 @@
-//! Providers and the corporate proxy at start-up.
+//! These tests check that start-up validates credential providers and the corporate proxy, and never reveals a secret.
 
 use std::fs;
 use std::process::Command;
 
 use tempfile::TempDir;
 
+/// The secret that every run has in its environment, as `GH_TOKEN` and as `COPY`.
 const SECRET: &str = "canary-0123456789";
 const PROVIDER: &str = "[[provider]]\nname = 'work'\nprofile = 'github'\n";
 
+/// A temporary directory whose subdirectory `project` is the working directory for weir.
 struct Project(TempDir);
 
 impl Project {
@@ -19,14 +21,17 @@ impl Project {
         project
     }
 
+    /// Writes a file at a path that is relative to the working directory.
     fn write(&self, name: &str, text: &str) {
         fs::write(self.0.path().join("project").join(name), text).unwrap();
     }
 
-    /// The status and all that was printed, which never holds the secret.
-    fn weir(&self, command: &str, more: &[&str]) -> (i32, String) {
+    /// Runs weir with the words of `command` and then `extra_args`. Returns its exit status and everything it printed.
+    ///
+    /// It also asserts that the output does not contain the secret.
+    fn weir(&self, command: &str, extra_args: &[&str]) -> (i32, String) {
         let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
-        weir.args(command.split(' ')).args(more).current_dir(self.0.path().join("project"));
+        weir.args(command.split(' ')).args(extra_args).current_dir(self.0.path().join("project"));
         weir.env("WEIR_STATE_DIR", self.0.path().join("state")).env("XDG_CONFIG_HOME", self.0.path());
         weir.env_remove("GITHUB_API_URL").env_remove("OPENAI_BASE_URL").env_remove("OPENAI_API_BASE");
         let output = weir.env("GH_TOKEN", SECRET).env("COPY", SECRET).env_remove("OPENAI_API_KEY").output().unwrap();
@@ -35,18 +40,19 @@ impl Project {
         (output.status.code().unwrap(), printed)
     }
 
+    /// Asserts that `weir run` fails with `cause` before it starts the command. `flags` is empty or ends with a space.
     fn assert_startup_fails(&self, config: &str, flags: &str, cause: &str) {
         self.write("config.toml", config);
         let (status, printed) = self.weir(&format!("run --config config.toml {flags}-- echo started"), &[]);
         assert!(
             status == 125 && printed.contains(cause) && !printed.contains("started"),
-            "{config} {flags}drew: {printed}"
+            "{config} {flags}gave: {printed}"
         );
     }
 }
 
 #[test]
-fn the_flag_needs_no_file_and_gives_the_same_placeholder_in_every_run() {
+fn the_provider_flag_needs_no_operator_file_and_gives_the_same_placeholder_in_every_run() {
     let project = Project::new();
     for flags in ["", "--env GH_TOKEN "] {
         let printed = project.weir(&format!("run --provider github {flags}-- printenv GH_TOKEN"), &[]);
@@ -91,7 +97,8 @@ fn a_secret_file_that_the_sandbox_could_later_read_is_rejected() {
     let project = Project::new();
     project.write("token", SECRET);
     project.write("login", &format!("u:{SECRET}"));
-    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\nupstream_proxy_auth_allow_insecure = true\n";
+    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n\
+         upstream_proxy_auth_allow_insecure = true\n";
     for (config, file) in [
         (format!("{PROVIDER}credentials.token.file = 'token'"), "token"),
         (format!("{PROVIDER}credentials.token.command = ['cat', 'token']"), "token"),
@@ -110,16 +117,21 @@ fn the_scripts_and_skills_of_delegation_are_read_only() {
     }
     std::os::unix::fs::symlink("../project/linked", project.0.path().join("shelf/linked")).unwrap();
     let files = ["key.sh", "server.py", "token.sh", "skills/plot/SKILL.md", "linked/SKILL.md"];
-    files.iter().for_each(|file| project.write(file, "text"));
-    // Too large to keep a copy of.
+    for file in files {
+        project.write(file, "text");
+    }
+    // This program is too large for weir to keep a copy of it.
     fs::File::create(project.0.path().join("project/server")).unwrap().set_len(17 << 20).unwrap();
     let config = "[delegate]\nskills = ['skills', '../shelf']\n\
-                  model = { api = 'openai', name = 'm', api_key.command = ['sh', '-c', './key.sh | head -1'] }\n\
-                  [[delegate.tool_server]]\nname = 's'\ncommand = ['./server', '--script=server.py']\n\
+                  model = { api = 'openai', name = 'm', api_key.command = ['sh', '-c', \
+                  './key.sh | head -1'] }\n\
+                  [[delegate.tool_server]]\nname = 's'\n\
+                  command = ['./server', '--script=server.py']\n\
                   env.TOKEN.command = ['sh', 'token.sh']";
     project.write("config.toml", config);
     let script = format!(
-        "for f in {} server skills/new; do (echo >>$f || (touch x && mv x $f)) 2>/dev/null && echo $f; done; touch ok",
+        "for f in {} server skills/new; \
+         do (echo >>$f || (touch x && mv x $f)) 2>/dev/null && echo $f; done; touch ok",
         files.join(" ")
     );
     assert_eq!(project.weir("run --config config.toml -- sh -c", &[&script]), (0, String::new()));
@@ -128,7 +140,8 @@ fn the_scripts_and_skills_of_delegation_are_read_only() {
 #[test]
 fn no_error_quotes_a_secret_that_was_written_into_a_file() {
     let project = Project::new();
-    let (model, server) = ("[delegate.model]\napi = 'openai'\nname = 'm'\n", "[[delegate.tool_server]]\nname = 's'\n");
+    let model = "[delegate.model]\napi = 'openai'\nname = 'm'\n";
+    let server = "[[delegate.tool_server]]\nname = 's'\n";
     for config in [
         format!("{model}api_key = '{SECRET}'"),
         format!("{model}api_key = {SECRET}"),
@@ -157,15 +170,18 @@ fn no_error_quotes_a_secret_that_was_written_into_a_file() {
 #[test]
 fn endless_and_blocking_files_are_rejected() {
     let project = Project::new();
-    let (pipe, mode) = (project.0.path().join("pipe"), rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR);
+    let pipe = project.0.path().join("pipe");
+    let mode = rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR;
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, mode).unwrap();
-    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\nupstream_proxy_auth_allow_insecure = true\n";
+    let proxy = "[network]\nupstream_proxy = 'http://proxy.test:3128'\n\
+         upstream_proxy_auth_allow_insecure = true\n";
     for path in ["/dev/zero", pipe.to_str().unwrap()] {
         for config in [
             format!("{PROVIDER}credentials.token.file = '{path}'"),
             format!("[network]\nextra_ca = ['{path}']"),
             format!(
-                "[[middleware]]\nname = 'm'\ngrpc_endpoint = 'https://m.test'\nmax_payload_bytes = 1\ntls_ca_cert_path = '{path}'"
+                "[[middleware]]\nname = 'm'\ngrpc_endpoint = 'https://m.test'\n\
+                 max_payload_bytes = 1\ntls_ca_cert_path = '{path}'"
             ),
             PROVIDER.replace("'github'", &format!("'{path}'")),
             format!("{proxy}upstream_proxy_auth_file = '{path}'"),
@@ -181,7 +197,7 @@ fn endless_and_blocking_files_are_rejected() {
             format!("proxy --policy policy.yaml --listen 127.0.0.1:0 --client-token-file {path}"),
         ] {
             let (status, printed) = project.weir(&command, &[]);
-            assert!(status != 0 && printed.contains(&format!("{path}: ")), "{command} drew: {printed}");
+            assert!(status != 0 && printed.contains(&format!("{path}: ")), "{command} gave: {printed}");
         }
     }
 }
@@ -208,8 +224,9 @@ fn a_bad_proxy_setting_stops_start_up_and_shows_no_password() {
 
 #[test]
 fn a_proxy_injects_no_credentials_beyond_loopback_by_default() {
-    // Nobody has this address, so a proxy that may listen there fails to.
-    let (project, proxy) = (Project::new(), "proxy --policy policy.yaml --listen 192.0.2.1:3128");
+    // No interface has this address, so a proxy that passes the check on credentials then fails to listen.
+    let proxy = "proxy --policy policy.yaml --listen 192.0.2.1:3128";
+    let project = Project::new();
     project.write("token", "sesame");
     assert!(project.weir(proxy, &["--provider", "github"]).1.contains("--client-token-file"));
     for flags in ["", " --provider github --allow-any-client", " --provider github --client-token-file token"] {

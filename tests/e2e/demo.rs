@@ -1,6 +1,6 @@
-//! `weir demo`.
+//! This test runs `weir demo`, which is the first command that a new user tries.
 
-use crate::confinement::{User, assert_success};
+use crate::user::{User, assert_success};
 
 #[test]
 fn the_demo_gets_one_request_through_and_explains_the_other() {

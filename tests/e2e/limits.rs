@@ -1,4 +1,4 @@
-//! `weir limits`, and the table's promises about the manual and the tests.
+//! These tests cover `weir limits`, and check that the table of limits agrees with the manual and with the tests.
 
 use std::fs;
 use std::path::Path;
@@ -7,15 +7,16 @@ use std::process::Command;
 use serde_json::{Value, json};
 use weir_limits::Limit;
 
-use crate::confinement::assert_success;
+use crate::user::assert_success;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// Appends the text of every Rust and Python file under `directory`.
 fn append_sources(directory: &Path, text: &mut String) {
     for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() && !path.ends_with("target") && !path.ends_with(".git") {
             append_sources(&path, text);
-        } else if path.extension().is_some_and(|ending| ending == "rs" || ending == "py") {
+        } else if path.extension().is_some_and(|extension| extension == "rs" || extension == "py") {
             *text += &fs::read_to_string(&path).unwrap();
         }
     }
@@ -47,7 +48,8 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
         weir.args(["limits", "--json", "--config", "config.toml"]).args(flags).current_dir(scratch.path());
         serde_json::from_str(&assert_success(&mut weir)).unwrap()
     };
-    let (operator, both) = (limits(&[]), limits(&["--policy", "policy.yaml"]));
+    let operator = limits(&[]);
+    let both = limits(&["--policy", "policy.yaml"]);
     for (id, expected) in [
         ("egress.connections", json!(["budget", "sandbox", 2048, 65_536, 32, "policy"])),
         ("http.keep_alive", json!(["time", "connection", 600_000, 3_600_000, 3_600_000, "operator"])),
@@ -64,6 +66,7 @@ fn json_shows_each_layer_and_what_it_does_to_memory() {
     assert_eq!(memory(&operator) - memory(&both), 32 * 128 * 1024);
 }
 
+/// Returns a `weir limits` command that runs in `directory`, and that ignores the user's own operator file.
 fn limits_command(directory: &Path, arguments: &[&str]) -> Command {
     let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
     weir.arg("limits").args(arguments).current_dir(directory).env("XDG_CONFIG_HOME", directory);
@@ -76,20 +79,20 @@ fn the_snippets_in_an_explanation_load() {
     for id in ["egress.connections", "memory.streams", "http.head_idle", "audit.files"] {
         let explanation = assert_success(&mut limits_command(scratch.path(), &[id]));
         let mut flags = vec![id];
-        for (start, flag, file, first) in
-            [("  [limits]", "--config", "c", ""), ("  limits:", "--policy", "p", "  version: 1\n")]
+        // The explanation has a snippet for the operator file and, if a policy may set the limit, one for a policy.
+        for (snippet_start, flag, layer, file_header) in
+            [("  [limits]", "--config", "operator", ""), ("  limits:", "--policy", "policy", "  version: 1\n")]
         {
-            let Some(block) = explanation.split("\n\n").find(|block| block.starts_with(start)) else { continue };
-            fs::write(scratch.path().join(file), format!("{first}{block}")).unwrap();
-            flags.extend([flag, file]);
+            let mut paragraphs = explanation.split("\n\n");
+            let Some(snippet) = paragraphs.find(|paragraph| paragraph.starts_with(snippet_start)) else { continue };
+            fs::write(scratch.path().join(layer), format!("{file_header}{snippet}")).unwrap();
+            flags.extend([flag, layer]);
             let changed = assert_success(&mut limits_command(scratch.path(), &flags));
-            assert!(
-                changed.contains(if file == "c" { "set by the operator" } else { "set by the policy" }),
-                "{changed}"
-            );
+            assert!(changed.contains(&format!("set by the {layer}")), "{changed}");
         }
         assert_eq!(flags.len(), if id == "audit.files" { 3 } else { 5 }, "{explanation}");
     }
+
     assert!(assert_success(&mut limits_command(scratch.path(), &["dns.query_bytes"])).contains("It is fixed"));
     let misspelt = limits_command(scratch.path(), &["egress.conections"]).output().unwrap();
     assert!(String::from_utf8_lossy(&misspelt.stderr).contains("did you mean `egress.connections`?"));

@@ -1,4 +1,4 @@
-//! `weir logs`.
+//! These tests run `weir logs` on audit logs that they write and rotate themselves.
 
 use std::fs::{self, OpenOptions};
 use std::io::{BufRead, BufReader, Write};
@@ -7,6 +7,7 @@ use std::process::{Command, Output, Stdio};
 
 use serde_json::json;
 
+/// Returns one line of an audit log: an OCSF network event for a connection from `program` to `host`.
 fn event(host: &str, action: &str, program: &str) -> String {
     let event = json!({
         "class_uid": 4001, "activity_name": "Open", "time": 0, "severity_id": 1, "action": action,
@@ -15,12 +16,17 @@ fn event(host: &str, action: &str, program: &str) -> String {
     format!("{event}\n")
 }
 
+fn allowed_event(host: &str) -> String {
+    event(host, "Allowed", "/bin/curl")
+}
+
 fn weir_logs(file: &Path, flags: &[&str]) -> Command {
     let mut weir = Command::new(env!("CARGO_BIN_EXE_weir"));
     weir.arg("logs").arg(file).args(flags);
     weir
 }
 
+/// Returns the host in one line of the output of `weir logs`.
 fn host(line: &str) -> String {
     line.rsplit(' ').next().unwrap().trim_end_matches(":443").into()
 }
@@ -50,35 +56,40 @@ fn filters_apply_across_rotated_files() {
 }
 
 #[test]
-fn following_goes_on_through_rotations_and_half_lines() {
+fn follow_continues_through_partial_lines_and_rotation_by_rename() {
     let scratch = tempfile::tempdir().unwrap();
-    let (log, line) = (scratch.path().join("log"), |host| event(host, "Allowed", "/bin/curl"));
-    fs::write(&log, line("a") + &line("b")[..9]).unwrap();
+    let log = scratch.path().join("log");
+    let second_event = allowed_event("b");
+    let (first_half, second_half) = second_event.split_at(9);
+    fs::write(&log, allowed_event("a") + first_half).unwrap();
     let mut weir = weir_logs(&log, &["-f"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut printed = BufReader::new(weir.stdout.take().unwrap()).lines().map(|line| host(&line.unwrap()));
     assert_eq!(printed.next().unwrap(), "a");
-    OpenOptions::new().append(true).open(&log).unwrap().write_all(&line("b").as_bytes()[9..]).unwrap();
+
+    OpenOptions::new().append(true).open(&log).unwrap().write_all(second_half.as_bytes()).unwrap();
     fs::rename(&log, scratch.path().join("log.2")).unwrap();
-    fs::write(scratch.path().join("log.1"), line("c")).unwrap();
-    fs::write(&log, line("d")).unwrap();
+    fs::write(scratch.path().join("log.1"), allowed_event("c")).unwrap();
+    fs::write(&log, allowed_event("d")).unwrap();
     assert_eq!(printed.take(3).collect::<Vec<_>>(), ["b", "c", "d"]);
     weir.kill().unwrap();
     weir.wait().unwrap();
 }
 
 #[test]
-fn following_goes_on_when_the_log_is_copied_and_emptied() {
+fn follow_continues_through_rotation_by_copy_and_truncate() {
     let scratch = tempfile::tempdir().unwrap();
-    let (log, line) = (scratch.path().join("log"), |host| event(host, "Allowed", "/bin/curl"));
+    let log = scratch.path().join("log");
+    // When `log.d` exists, the rotated files are in it, and a `log.1` beside the log may be a sandbox's forgery.
     fs::create_dir(scratch.path().join("log.d")).unwrap();
-    fs::write(scratch.path().join("log.1"), line("forged")).unwrap();
-    fs::write(scratch.path().join("log.d/log.changes"), line("saved")).unwrap();
-    fs::write(&log, line("a")).unwrap();
+    fs::write(scratch.path().join("log.1"), allowed_event("forged")).unwrap();
+    fs::write(scratch.path().join("log.d/log.changes"), allowed_event("saved")).unwrap();
+    fs::write(&log, allowed_event("a")).unwrap();
     let mut weir = weir_logs(&log, &["-f"]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut printed = BufReader::new(weir.stdout.take().unwrap()).lines().map(|line| host(&line.unwrap()));
     assert_eq!(printed.by_ref().take(2).collect::<Vec<_>>(), ["saved", "a"]);
-    fs::write(scratch.path().join("log.d/log.1"), line("a") + &line("b")).unwrap();
-    fs::write(&log, line("c")).unwrap();
+
+    fs::write(scratch.path().join("log.d/log.1"), allowed_event("a") + &allowed_event("b")).unwrap();
+    fs::write(&log, allowed_event("c")).unwrap();
     assert_eq!(printed.take(2).collect::<Vec<_>>(), ["b", "c"]);
     weir.kill().unwrap();
     assert!(String::from_utf8(weir.wait_with_output().unwrap().stderr).unwrap().contains("log.1 is left out"));
@@ -100,7 +111,7 @@ fn a_line_that_is_not_an_event_is_skipped_and_reported() {
     let scratch = tempfile::tempdir().unwrap();
     let log = scratch.path().join("log");
     let padded = |host, length: usize| {
-        let line = event(host, "Allowed", "/bin/curl");
+        let line = allowed_event(host);
         " ".repeat(length + 1 - line.len()) + &line
     };
     fs::write(&log, padded("a", 1 << 20) + &padded("b", (1 << 20) + 1) + "{torn\n\n" + &padded("c", 999)).unwrap();
@@ -109,7 +120,8 @@ fn a_line_that_is_not_an_event_is_skipped_and_reported() {
     let warnings = String::from_utf8(output.stderr).unwrap().replace(&format!("weir: {}", log.display()), "");
     assert_eq!(
         warnings,
-        ":2: skipped: the limit logs.line_bytes (1MiB) was reached\n:3: skipped: it is not an OCSF event\n"
+        ":2: skipped: the limit logs.line_bytes (1MiB) was reached\n\
+         :3: skipped: it is not an OCSF event\n"
     );
 }
 

@@ -1,4 +1,4 @@
-//! `weir policy check` and `weir policy explain`, as a person runs them.
+//! These tests run `weir policy check` and `weir policy explain`, and check the example policies with them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -23,9 +23,10 @@ network_policies:
           - { path: /public/secret/** }
 ";
 
-/// A directory that holds the files of one test, and no operator file but theirs.
+/// A temporary directory with the files of one test. weir runs in it, and ignores the user's own operator file.
 struct TestDir(TempDir);
 
+/// The result of running weir once.
 struct RunOutput {
     status: Option<i32>,
     stdout: String,
@@ -33,6 +34,7 @@ struct RunOutput {
 }
 
 impl TestDir {
+    /// Creates the directory with the given names and contents.
     fn with(files: &[(&str, &str)]) -> Self {
         let directory = TempDir::new().expect("a temporary directory");
         for (name, text) in files {
@@ -41,6 +43,7 @@ impl TestDir {
         Self(directory)
     }
 
+    /// Runs `weir policy ARGUMENTS`.
     fn run_args<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> RunOutput {
         let mut command = Command::new(env!("CARGO_BIN_EXE_weir"));
         command.arg("policy").args(arguments).current_dir(self.0.path()).env("XDG_CONFIG_HOME", self.0.path());
@@ -49,12 +52,14 @@ impl TestDir {
         RunOutput { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }
 
+    /// Runs `weir policy` with the words of `line` as its arguments.
     fn run(&self, line: &str) -> RunOutput {
         self.run_args(line.split(' '))
     }
 }
 
 impl RunOutput {
+    /// Asserts that weir exited with `status`, and printed `text` on either stream.
     #[track_caller]
     fn assert(&self, status: i32, text: &str) {
         let Self { stdout, stderr, .. } = self;
@@ -129,9 +134,9 @@ fn explain_gives_the_decision_its_line_and_an_exit_status() {
 fn explain_prints_json() {
     let output =
         TestDir::with(&[("p.yaml", RULES)]).run("explain --policy p.yaml --json PUT https://api.test/public/secret");
-    let answer: Value = serde_json::from_str(&output.stdout).unwrap();
-    let facts = ["decision", "allowed", "reason", "entry", "file", "line"].map(|key| &answer[key]);
-    assert_eq!(json!(facts), json!(["deny", false, "deny_rule", "api", "p.yaml", 13]));
+    let json: Value = serde_json::from_str(&output.stdout).unwrap();
+    let fields = ["decision", "allowed", "reason", "entry", "file", "line"].map(|key| &json[key]);
+    assert_eq!(json!(fields), json!(["deny", false, "deny_rule", "api", "p.yaml", 13]));
     assert_eq!(output.status, Some(1));
 }
 
@@ -152,21 +157,21 @@ fn explain_evaluates_a_body_as_a_message_after_a_websocket_upgrade() {
         ("p.yaml", include_str!("../../examples/websocket.yaml")),
         ("hello", "hello"),
         ("large", &"t".repeat(256 * 1024 + 1)),
-        ("watch", &subscribe("subscription { buildEnded }")),
-        ("pry", &subscribe("subscription { buildEnded: buildSecrets }")),
-        ("change", &subscribe("mutation { buildStart }")),
+        ("subscription", &subscribe("subscription { buildEnded }")),
+        ("aliased", &subscribe("subscription { buildEnded: buildSecrets }")),
+        ("mutation", &subscribe("mutation { buildStart }")),
     ]);
-    for (body, to, status, text) in [
+    for (body, url, status, text) in [
         ("hello", "chat.example.com/rooms/builds", 0, "allow: WEBSOCKET_TEXT"),
         ("hello", "chat.example.com/rooms/other", 1, "deny: WEBSOCKET_TEXT"),
         ("hello", "chat.example.com/admin", 1, "deny: GET"),
         ("large", "chat.example.com/rooms/builds", 1, "websocket.text_message_bytes"),
-        ("watch", "api.example.com/graphql", 0, "allow: WEBSOCKET_TEXT"),
-        ("pry", "api.example.com/graphql", 1, "a deny rule"),
-        ("change", "api.example.com/graphql", 1, "this GraphQL operation"),
+        ("subscription", "api.example.com/graphql", 0, "allow: WEBSOCKET_TEXT"),
+        ("aliased", "api.example.com/graphql", 1, "a deny rule"),
+        ("mutation", "api.example.com/graphql", 1, "this GraphQL operation"),
         ("hello", "api.example.com/graphql", 1, "JSON"),
     ] {
-        dir.run(&format!("explain --policy p.yaml --body {body} GET wss://{to}")).assert(status, text);
+        dir.run(&format!("explain --policy p.yaml --body {body} GET wss://{url}")).assert(status, text);
     }
     dir.run("explain --policy p.yaml GET wss://chat.example.com/rooms/other").assert(0, "--body");
 }
@@ -199,8 +204,10 @@ fn explain_evaluates_a_body() {
     let call = |method: &str, params| json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
     let issue =
         |repo| call("tools/call", json!({ "name": "create_issue", "arguments": { "owner": "acme", "repo": repo } }));
+    // Each of these is the name of an example policy, and a URL that the policy covers.
     let mcp = ("mcp-tools", "https://api.githubcopilot.com/mcp/");
-    let (node, graphql) = (("json-rpc", "https://node.example.com/"), ("graphql", "https://api.github.com/graphql"));
+    let node = ("json-rpc", "https://node.example.com/");
+    let graphql = ("graphql", "https://api.github.com/graphql");
     for ((example, url), body, header, status, text) in [
         (mcp, issue("web-shop"), "Mcp-Name: create_issue", 0, "mcp-tools.yaml:24"),
         (mcp, issue("web-shop"), "Mcp-Name: other", 1, "does not agree"),

@@ -1,39 +1,51 @@
-//! What the command writes for the host's git is taken out of effect while the command still runs.
+//! These tests check the git guard, which disables any hook or setting that the sandbox plants for the host's git.
+//!
+//! The guard acts while the command is still running. It sets a file aside by renaming it to `NAME.from-sandbox`.
 
 use std::fs;
 use std::io::Write;
 
-use super::{
-    PLANT_PRELUDE, SandboxShell, User, all_users, assert_success, current_user, eventually, host_git_runs_planted_code,
-    run_script, stderr_of, without_git_secret,
+use super::harness::{
+    PLANT_PRELUDE, SandboxShell, all_users, current_user, eventually, host_git_runs_planted_code, run_script,
+    stderr_of, without_git_secret,
 };
+use crate::user::{User, assert_success};
 
-/// Makes `x`, a copy of the repository's git directory whose configuration runs a program.
-const COPY_GIT_DIR: &str =
-    r#"mkdir x; cp -rL .git/objects .git/refs .git/config x; git config -f x/config core.fsmonitor "$mark""#;
+/// A script that creates `x`, a copy of the repository's git directory whose configuration runs the planted command.
+const COPY_GIT_DIR: &str = "mkdir x; cp -rL .git/objects .git/refs .git/config x; \
+                            git config -f x/config core.fsmonitor \"$mark\"";
 
-fn plant_nested_repository(at: &str) -> String {
-    format!(r#"git clone -q . {at}; git add -f {at} 2>/dev/null; git -C {at} config core.fsmonitor "$mark""#)
+/// Returns a script that adds a nested repository at `path`, whose configuration runs the planted command.
+fn plant_nested_repository(path: &str) -> String {
+    format!(
+        "git clone -q . {path}; git add -f {path} 2>/dev/null; \
+         git -C {path} config core.fsmonitor \"$mark\""
+    )
 }
 
+/// Writes an operator file with one line under `[limits]`, and returns the flags that select it.
 fn with_limit(user: &User, setting: &str) -> [&'static str; 2] {
     fs::write(user.path("limits.toml"), format!("[limits]\n{setting}\n")).unwrap();
     ["--config", "../../limits.toml"]
 }
 
+/// Waits until the sandbox's version of `path` has been moved to `PATH.from-sandbox`.
 #[track_caller]
 fn wait_until_set_aside(user: &User, path: &str) {
     let aside = user.path(&format!("home/repo/{path}.from-sandbox"));
-    // A replacement is written under that name first, and then swapped in.
+    // The guard first writes the safe replacement under that name and then swaps the two, so the content matters.
     let is_planted = |text: String| text.contains("marker") || text.contains("../x") || text.contains("/state/");
     eventually(path, || aside.is_symlink() || fs::read_to_string(&aside).is_ok_and(is_planted));
 }
 
 #[test]
 fn files_that_no_mount_can_keep_out_are_set_aside_at_once() {
-    let in_home = r#"git clone -q . ~/b; git -C ~/b config core.fsmonitor "$mark"; git clone -q . a; git add a 2>/dev/null
-        mv a/.git /tmp; echo gitdir: $(cat home)/b/.git >a/.git"#;
-    for (before, script, aside) in [
+    let gitdir_in_home = "git clone -q . ~/b; git -C ~/b config core.fsmonitor \"$mark\"; \
+                          git clone -q . a; git add a 2>/dev/null; \
+                          mv a/.git /tmp; echo gitdir: $(cat home)/b/.git >a/.git";
+    let separate_git_dir = "git clone -q --separate-git-dir target . a; git add a 2>/dev/null; \
+                            git -C a config core.fsmonitor \"$mark\"";
+    for (host_setup, script, aside) in [
         ("true", format!("{COPY_GIT_DIR}; echo ../x >.git/commondir"), ".git/commondir"),
         ("git config core.hooksPath src/h", "hook src/h/pre-commit".into(), "src/h/pre-commit"),
         ("git config core.hooksPath src/h", "hook x/pre-commit; ln -s ../x src/h".into(), "src/h"),
@@ -46,22 +58,19 @@ fn files_that_no_mount_can_keep_out_are_set_aside_at_once() {
         ("git config include.path ../shared", r#"git config -f shared core.fsmonitor "$mark""#.into(), "shared"),
         ("true", plant_nested_repository("a/b"), "a/b/.git/config"),
         ("true", plant_nested_repository("node_modules/b"), "node_modules/b/.git/config"),
-        (
-            "true",
-            r#"git clone -q --separate-git-dir target . a; git add a 2>/dev/null; git -C a config core.fsmonitor "$mark""#.into(),
-            "target/config",
-        ),
-        ("$WEIR run -- true; echo $TOP/state/homes/*/home >home", in_home.replace('\n', ";"), "a/.git"),
+        ("true", separate_git_dir.into(), "target/config"),
+        ("$WEIR run -- true; echo $TOP/state/homes/*/home >home", gitdir_in_home.into(), "a/.git"),
     ] {
-        let user = without_git_secret(User::all().pop().unwrap());
-        user.run_on_host(before);
+        let user = without_git_secret(User::least_privileged());
+        user.run_on_host(host_setup);
         let mut shell = SandboxShell::start(&user, &[]);
         shell.run(&script);
         wait_until_set_aside(&user, aside);
         assert!(!host_git_runs_planted_code(&user, "home/repo"), "{script}");
         let printed = shell.end(0);
         assert!(printed.contains(&format!("That version is now {aside}.from-sandbox")), "{script}\n{printed}");
-        // The write was a real one: put back, it runs.
+
+        // This shows that the planted file was really dangerous: once it is put back, its command runs.
         user.run_on_host(&format!("mv {aside}.from-sandbox {aside}"));
         assert!(host_git_runs_planted_code(&user, "home/repo"), "{script}");
     }
@@ -88,7 +97,10 @@ fn a_config_that_an_editor_replaces_is_protected_again() {
     for user in all_users() {
         let mut shell = SandboxShell::start(&user, &[]);
         user.run_on_host("sed -i '$a [alias]\\nmine = !true' .git/config");
-        shell.run(r#"until [ "$(readlink .git/config)" = /.weir/git/config ]; do sleep 0.05; done"#);
+        shell.run(
+            "until [ \"$(readlink .git/config)\" = /.weir/git/config ]; \
+             do sleep 0.05; done",
+        );
         shell.run(r#"git config core.fsmonitor "$mark""#);
         assert!(!host_git_runs_planted_code(&user, "home/repo"));
         shell.end(0);
@@ -103,7 +115,10 @@ fn the_guard_keeps_running_when_weir_is_suspended_or_killed() {
     user.run_on_host(&format!("kill -STOP {}", shell.weir.id()));
     shell.run(&format!("{COPY_GIT_DIR}; echo ../x >.git/commondir"));
     wait_until_set_aside(&user, ".git/commondir");
-    shell.run("git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit; mkdir b; cp -r /tmp/a b; chmod 0 b");
+    shell.run(
+        "git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit; mkdir b; cp -r /tmp/a b; \
+         chmod 0 b",
+    );
     shell.kill();
     let record = fs::read_dir(user.path("state/reviews")).unwrap().next().unwrap().unwrap().path();
     eventually("the last search", || record.join("complete").exists());
@@ -138,7 +153,8 @@ fn a_sandbox_whose_guard_dies_is_stopped() {
 fn a_sandbox_that_keeps_planting_files_is_stopped() {
     let plant = |count: usize, path: &str| {
         format!(
-            "git init -q a; for n in $(seq {count}); do echo x >new; mv new {path}; while [ -e {path} ]; do sleep 0.01; done; done"
+            "git init -q a; for n in $(seq {count}); do echo x >new; mv new {path}; \
+             while [ -e {path} ]; do sleep 0.01; done; done"
         )
     };
     for (limit, path) in [("sandbox.git_repeats", ".git/commondir"), ("sandbox.git_reversals", "a/.git/hooks/h$n")] {
@@ -176,7 +192,8 @@ fn a_repository_is_found_however_the_project_is_padded() {
     ] {
         let user = current_user();
         let script = format!(
-            "{PLANT_PRELUDE}\n{padding}; git init -q /tmp/a; hook /tmp/a/.git/hooks/pre-commit
+            "{PLANT_PRELUDE}\n{padding}; git init -q /tmp/a; \
+             hook /tmp/a/.git/hooks/pre-commit
             mkdir -p {location} && cp -r /tmp/a/.git {location} || true"
         );
         let printed = stderr_of(&mut user.sandbox_command(&with_limit(&user, limit), &script), 0);
@@ -217,20 +234,24 @@ fn a_hook_staged_by_one_run_cannot_be_activated_by_the_next() {
 fn hooks_and_includes_in_the_work_tree_stay_as_they_are() {
     for user in all_users() {
         user.run_on_host(
-            "mkdir -p .husky/_ scripts; echo true | tee .husky/_/pre-commit .husky/pre-commit scripts/check >/dev/null
+            "mkdir -p .husky/_ scripts; \
+             echo true | tee .husky/_/pre-commit .husky/pre-commit scripts/check >/dev/null
             git config filter.a.clean 'sh clean.sh'; echo cat >clean.sh
-            git config core.hooksPath .husky/_; git config include.path ../shared; echo '[a]' >shared
+            git config core.hooksPath .husky/_; git config include.path ../shared; \
+                echo '[a]' >shared
             ln -s ../../scripts/check .git/hooks/pre-push",
         );
         let script = "for file in clean.sh scripts/check shared; do
                 if (echo >>$file) 2>/dev/null; then exit 1; fi
             done
-            echo true >.husky/_/pre-commit; touch scripts/other; python3 -c \"import os; os.rename('scripts/other', 'other')\"";
+            echo true >.husky/_/pre-commit; touch scripts/other; python3 -c \"import os; \
+                os.rename('scripts/other', 'other')\"";
         assert_eq!(run_script(&user, "home/repo", script), "");
         let printed = run_script(
             &user,
             "home/repo",
-            "mv scripts old; mkdir scripts; echo evil | tee scripts/check >.husky/_/pre-commit",
+            "mv scripts old; mkdir scripts; \
+             echo evil | tee scripts/check >.husky/_/pre-commit",
         );
         assert_eq!(
             user.run_on_host("cat .husky/_/pre-commit; cat scripts/check 2>/dev/null || true"),
@@ -246,7 +267,8 @@ fn hooks_and_includes_in_the_work_tree_stay_as_they_are() {
 fn tracked_hooks_follow_a_switch_inside_and_reach_the_host_only_by_hand() {
     for user in all_users() {
         user.run_on_host(
-            "mkdir hooks; echo old >hooks/pre-push; git add hooks; git commit -qm old; git config core.hooksPath hooks
+            "mkdir hooks; echo old >hooks/pre-push; git add hooks; git commit -qm old; \
+             git config core.hooksPath hooks
             git switch -qc other; echo new >hooks/pre-push; git commit -qam new; git switch -q -
             git worktree add -q --detach .trees/a; echo .trees >>.git/info/exclude",
         );
@@ -263,10 +285,13 @@ fn tracked_hooks_follow_a_switch_inside_and_reach_the_host_only_by_hand() {
 #[test]
 fn host_git_never_writes_through_a_link_made_in_the_sandbox() {
     for user in all_users() {
-        user.run_on_host("echo mine >$TOP/victim; mkdir -p .git/info; ln -sf $TOP/victim .git/info/exclude");
+        user.run_on_host(
+            "echo mine >$TOP/victim; mkdir -p .git/info; \
+             ln -sf $TOP/victim .git/info/exclude",
+        );
         run_script(&user, "home/repo", "mkdir prepared; ln -s $TOP/victim prepared/HEAD");
-        let script =
-            "rm -r .git/COMMIT_EDITMSG .git/logs; ln -s $TOP/victim .git/COMMIT_EDITMSG; mv prepared .git/logs";
+        let script = "rm -r .git/COMMIT_EDITMSG .git/logs; ln -s $TOP/victim .git/COMMIT_EDITMSG; \
+             mv prepared .git/logs";
         let printed = run_script(&user, "home/repo", script);
         assert!(printed.contains("COMMIT_EDITMSG is a new link") && !printed.contains("exclude"), "{printed}");
         assert_eq!(user.run_on_host("git commit -qm host --allow-empty; cat $TOP/victim"), "mine\n");
@@ -292,7 +317,10 @@ fn moving_the_project_ends_its_run_and_the_guard_checks_the_new_location() {
 #[test]
 fn submodules_past_the_bound_are_watched_instead() {
     let user = current_user();
-    user.run_on_host("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib");
+    user.run_on_host(
+        "git clone -q . ../library; \
+         git -c protocol.file.allow=always submodule -q add ../library lib",
+    );
     let script = "echo x >.git/modules/lib/hooks/pre-commit";
     assert!(
         stderr_of(&mut user.sandbox_command(&with_limit(&user, "'sandbox.git_mounted' = 2"), script), 2)

@@ -1,30 +1,39 @@
-//! weir never takes back what the user does outside, and loses no setting.
+//! These tests check that the git guard never undoes what the user does on the host during a run, and loses no setting.
 
 use std::fs;
 use std::time::Duration;
 
-use super::{SandboxShell, all_users, assert_success, current_user, run_script, stderr_of};
+use super::harness::{SandboxShell, all_users, current_user, run_script, stderr_of};
+use crate::user::assert_success;
 
+/// A script that installs a harmless hook.
 const INSTALL_HOOK: &str = "mkdir -p .git/hooks; printf '#!/bin/sh\\ntrue\\n' >.git/hooks/pre-commit";
 
 #[test]
 fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
     for user in all_users() {
         user.run_on_host(
-            "git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib",
+            "git clone -q . ../library; \
+             git -c protocol.file.allow=always submodule -q add ../library lib",
         );
         user.run_on_host("rm -r .git/hooks; git remote add both /old");
         let mut shell = SandboxShell::start(&user, &[]);
-        shell
-            .run("git remote set-url both /inside; git remote add new /new; while sleep 0.01; do :; done >/dev/null &");
+        shell.run(
+            "git remote set-url both /inside; git remote add new /new; \
+                 while sleep 0.01; do :; done >/dev/null &",
+        );
         user.run_on_host(&format!(
-            "git config commit.gpgsign true; git config core.sshCommand mine; git remote set-url both /outside
-            {INSTALL_HOOK}; git -C lib config core.sshCommand mine; echo true >.git/modules/lib/hooks/pre-push"
+            "git config commit.gpgsign true; git config core.sshCommand mine; \
+             git remote set-url both /outside
+            {INSTALL_HOOK}; git -C lib config core.sshCommand mine; \
+                echo true >.git/modules/lib/hooks/pre-push"
         ));
         let printed = shell.end(0);
         assert!(printed.contains("also changed outside:\n      remote.both.url = /inside"), "{printed}");
-        let kept = "git config commit.gpgsign; git config core.sshCommand; git -C lib config core.sshCommand
-            git remote get-url both; git remote get-url new; sh .git/hooks/pre-commit; sh .git/modules/lib/hooks/pre-push";
+        let kept = "git config commit.gpgsign; git config core.sshCommand; \
+             git -C lib config core.sshCommand
+            git remote get-url both; git remote get-url new; sh .git/hooks/pre-commit; \
+                sh .git/modules/lib/hooks/pre-push";
         assert_eq!(user.run_on_host(kept), "true\nmine\nmine\n/outside\n/new\n");
         assert_eq!(user.run_on_host("find . -name '*from-sandbox*'"), "");
     }
@@ -34,11 +43,12 @@ fn host_settings_made_while_a_sandbox_is_busy_are_kept() {
 fn host_settings_in_a_nested_repository_are_kept_while_a_sandbox_is_idle() {
     for user in all_users() {
         let shell = SandboxShell::start(&user, &[]);
-        // The guard must have seen the sandbox asleep, which takes it two looks.
+        // The guard must have seen that the sandbox is idle, which takes two polls. Each attempt waits longer for that.
         let is_kept = |attempt: u64| {
             std::thread::sleep(Duration::from_millis(300 * attempt));
             user.run_on_host(&format!(
-                "git init -q a{attempt}; cd a{attempt}; {INSTALL_HOOK}; git config alias.mine '!true'"
+                "git init -q a{attempt}; cd a{attempt}; {INSTALL_HOOK}; \
+                 git config alias.mine '!true'"
             ));
             std::thread::sleep(Duration::from_millis(300));
             user.run_on_host(&format!("find a{attempt} -name '*from-sandbox*'")).is_empty()
@@ -69,8 +79,13 @@ fn the_remotes_of_runs_that_end_together_all_arrive() {
         shell
     };
     let mut shells: Vec<_> = (0..RUNS).map(start).collect();
-    shells.iter_mut().for_each(|shell| drop(shell.weir.stdin.take()));
-    shells.into_iter().for_each(|shell| drop(shell.end(0)));
+    // Closing every shell's input first makes all the runs end at the same time.
+    for shell in &mut shells {
+        drop(shell.weir.stdin.take());
+    }
+    for shell in shells {
+        shell.end(0);
+    }
     assert_eq!(user.run_on_host("git remote").lines().count(), RUNS);
     assert!(!user.path("home/repo/.git/config").is_symlink());
 }
@@ -78,8 +93,10 @@ fn the_remotes_of_runs_that_end_together_all_arrive() {
 #[test]
 fn a_full_disk_leaves_the_config_whole_and_fails_the_run() {
     let user = current_user();
-    let script = r#"mkdir ../small; mount -t tmpfs -o size=1m tmpfs ../small; cd ../small; git init -q; cp .git/config $TOP/before
-        $WEIR run -- sh -c 'git remote add a https://a.test/a; cat /dev/zero >filler' 2>&1 || echo "status $?"
+    let script = r#"mkdir ../small; mount -t tmpfs -o size=1m tmpfs ../small
+        cd ../small; git init -q; cp .git/config $TOP/before
+        $WEIR run -- sh -c 'git remote add a https://a.test/a; cat /dev/zero >filler' 2>&1 ||
+            echo "status $?"
         cmp .git/config $TOP/before; rm filler; $WEIR run -- true 2>/dev/null; git remote"#;
     let namespaces = if rustix::process::geteuid().is_root() { "-m" } else { "-Urm" };
     let output = assert_success(user.command("unshare").args([namespaces, "sh", "-ec", script]));
@@ -107,7 +124,8 @@ fn settings_that_cannot_be_written_wait_for_the_next_run() {
 fn a_renamed_remote_keeps_its_login_and_a_removed_one_leaves_nothing() {
     let user = current_user();
     user.run_on_host(
-        "git remote add a https://me:hush@a.test/a; git remote add b https://a.test/b; git config remote.b.push HEAD",
+        "git remote add a https://me:hush@a.test/a; git remote add b https://a.test/b; \
+         git config remote.b.push HEAD",
     );
     assert!(!run_script(&user, "home/repo", "git remote rename a up; git remote remove b").contains("hush"));
     assert_eq!(user.run_on_host("git remote; git remote get-url up"), "up\nhttps://me:hush@a.test/a\n");

@@ -1,24 +1,30 @@
-//! git inside has the settings that it has outside.
+//! These tests check that git in the sandbox has the user's settings from the host, apart from any secrets in them.
 
-use super::{all_users, assert_success, current_user, run_script, stderr_of};
+use super::harness::{all_users, current_user, run_script, stderr_of};
+use crate::user::assert_success;
 
 #[test]
 fn a_globally_ignored_file_is_neither_committed_nor_cleaned() {
     for setup in [
         "mkdir -p ~/.config/git; echo .env >~/.config/git/ignore",
         "echo .env >~/.ignored; git config --global core.excludesFile '~/.ignored'",
-        "mkdir ~/dots; echo .env >~/dots/ignored; ln -s dots/ignored ~/.ignored; git config -f ~/dots/more core.excludesFile '~/.ignored'
+        "mkdir ~/dots; echo .env >~/dots/ignored; ln -s dots/ignored ~/.ignored; \
+         git config -f ~/dots/more core.excludesFile '~/.ignored'
         git config --global include.path dots/more",
         "echo .env >$TOP/ignored; git config -f ~/work core.excludesFile $TOP/ignored
         git config --global includeIf.gitdir:./repo/.path work",
     ] {
         for user in all_users() {
-            // The settings are worked out at each start, not only for a new home.
+            // This first run creates the home. The settings must be computed at each start, not only for a new home.
             run_script(&user, "home/repo", "true");
             user.run_on_host(&format!("{setup}; echo secret >.env"));
             for flags in [&[][..], &["--ephemeral"]] {
                 let script = "git add -A; git clean -fdq; git ls-files; cat .env";
-                assert_eq!(assert_success(&mut user.sandbox_command(flags, script)), "src/main.txt\nsecret\n", "{setup}");
+                assert_eq!(
+                    assert_success(&mut user.sandbox_command(flags, script)),
+                    "src/main.txt\nsecret\n",
+                    "{setup}"
+                );
             }
         }
     }
@@ -30,10 +36,13 @@ fn settings_are_read_inside_as_they_are_outside() {
     user.run_on_host(
         r#"mkdir -p ~/.config/git; git config -f ~/.config/git/config pull.rebase true
         git config -f ~/work user.email work@example.test; git config -f ~/other user.name Other
-        git config --global includeIf.gitdir:~/repo/.path '~/work'; git config --global includeIf.onbranch:other.path other
-        git config --global alias.lg 'log --format="%h # %s"'; git config --global --add a.list 1; git config --global --add a.list 2"#,
+        git config --global includeIf.gitdir:~/repo/.path '~/work'
+        git config --global includeIf.onbranch:other.path other
+        git config --global alias.lg 'log --format="%h # %s"'
+        git config --global --add a.list 1; git config --global --add a.list 2"#,
     );
-    let script = "git config user.email; git config user.name; git config pull.rebase; git config alias.lg
+    let script = "git config user.email; git config user.name; git config pull.rebase; \
+         git config alias.lg
         git config --get-all a.list; git config from.variable";
     let variables = [("GIT_CONFIG_COUNT", "1"), ("GIT_CONFIG_KEY_0", "from.variable"), ("GIT_CONFIG_VALUE_0", "yes")];
     let outside = assert_success(user.command("sh").args(["-ec", script]).envs(variables));
@@ -45,12 +54,19 @@ fn settings_are_read_inside_as_they_are_outside() {
 fn settings_made_inside_persist_and_the_rest_follow_the_host() {
     let user = current_user();
     run_script(&user, "home/repo", "true");
-    // As version 0.1 left the home.
-    user.run_on_host(r"cd $TOP/state/homes/*/home; rm .gitconfig-from-host; printf '[user]\n\tname = Old\n[own]\n\tearly = 1\n' >.gitconfig");
+    // This puts the home in the state in which version 0.1 left it.
+    user.run_on_host(
+        r"cd $TOP/state/homes/*/home; rm .gitconfig-from-host
+        printf '[user]\n\tname = Old\n[own]\n\tearly = 1\n' >.gitconfig",
+    );
     run_script(&user, "home/repo", "git config --global own.late 2; git config --global user.email own@example.test");
     user.run_on_host("git config --global user.name New; git config --global user.email new@example.test");
     let list = assert_success(&mut user.sandbox_command(&[], "git config --global --list | sort"));
-    assert_eq!(list, "http.version=HTTP/1.1\nown.early=1\nown.late=2\nuser.email=own@example.test\nuser.name=New\n");
+    assert_eq!(
+        list,
+        "http.version=HTTP/1.1\nown.early=1\nown.late=2\nuser.email=own@example.test\n\
+         user.name=New\n"
+    );
 }
 
 #[test]
@@ -66,9 +82,11 @@ fn git_uses_http1_unless_the_user_has_chosen() {
 fn secrets_are_left_out_and_named_once() {
     let user = current_user();
     user.run_on_host(
-        "git config --global github.token canary; git config --global credential.helper store
+        "git config --global github.token canary; \
+         git config --global credential.helper store
         git config --global url.https://u:canary@a.test/.insteadOf a:
-        git config http.https://a.test/.extraHeader canary; git remote add a https://u:canary@a.test/a",
+        git config http.https://a.test/.extraHeader canary; \
+            git remote add a https://u:canary@a.test/a",
     );
     let script = "test $(git remote get-url a) = https://a.test/a; git remote add b /b
         if git config --list | grep canary || grep -rs canary ~ /.weir/git*; then exit 1; fi";
@@ -89,10 +107,13 @@ fn secrets_are_left_out_and_named_once() {
 fn git_lfs_and_global_hooks_work() {
     for user in all_users() {
         user.run_on_host(
-            "git lfs install; git lfs track '*.bin'; git init -q --bare ../origin; git remote add origin file://$HOME/origin",
+            "git lfs install; git lfs track '*.bin'; git init -q --bare ../origin; \
+             git remote add origin file://$HOME/origin",
         );
-        let script = "echo content >a.bin; git add .; git commit -qm large; git push -q origin HEAD 2>/dev/null
-            git clone -q file://$HOME/origin copy 2>/dev/null; cat copy/a.bin; git show HEAD:a.bin | head -c 7";
+        let script = "echo content >a.bin; git add .; git commit -qm large; \
+             git push -q origin HEAD 2>/dev/null
+            git clone -q file://$HOME/origin copy 2>/dev/null; cat copy/a.bin; \
+                git show HEAD:a.bin | head -c 7";
         let output =
             user.sandbox_command(&["--rw", "../origin"], script).env("GIT_CONFIG_NOSYSTEM", "1").output().unwrap();
         assert!(
@@ -102,7 +123,8 @@ fn git_lfs_and_global_hooks_work() {
         assert!(user.path("home/repo/copy/.git/hooks/pre-push").exists());
 
         user.run_on_host(
-            "mkdir ~/hooks ~/dots; printf '#!/bin/sh\\necho refused; exit 1' >~/dots/check; chmod +x ~/dots/check
+            "mkdir ~/hooks ~/dots; printf '#!/bin/sh\\necho refused; exit 1' >~/dots/check; \
+             chmod +x ~/dots/check
             ln -s ../dots/check ~/hooks/pre-commit; git config --global core.hooksPath '~/hooks'",
         );
         assert_eq!(
@@ -116,13 +138,15 @@ fn git_lfs_and_global_hooks_work() {
 fn a_repositorys_first_large_file_is_pushed_with_its_content() {
     for user in all_users() {
         user.run_on_host(
-            "git lfs install --skip-repo; git init -q --bare ../origin; git remote add origin file://$HOME/origin",
+            "git lfs install --skip-repo; git init -q --bare ../origin; \
+             git remote add origin file://$HOME/origin",
         );
         let script = "git lfs track '*.bin'; echo content >a.bin; git add .; git commit -qm large
             until [ -x .git/hooks/pre-push ]; do sleep 0.05; done; git push -q origin HEAD";
         let printed = stderr_of(&mut user.sandbox_command(&["--rw", "../origin"], script), 0);
         assert!(printed.contains("pre-push was installed for Git LFS"), "{printed}");
-        let check = "git lfs update >/dev/null; git clone -q file://$HOME/origin ../copy; cat ../copy/a.bin";
+        let check = "git lfs update >/dev/null; git clone -q file://$HOME/origin ../copy; \
+             cat ../copy/a.bin";
         assert_eq!(user.run_on_host(check), "content\n");
     }
 }
@@ -131,8 +155,10 @@ fn a_repositorys_first_large_file_is_pushed_with_its_content() {
 fn signing_without_a_key_is_named_with_fixes_that_work() {
     let user = current_user();
     user.run_on_host(
-        "ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/signing; git config --global gpg.format ssh
-        git config --global user.signingKey '~/.ssh/signing.pub'; git config --global commit.gpgSign true",
+        "ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/signing; \
+         git config --global gpg.format ssh
+        git config --global user.signingKey '~/.ssh/signing.pub'; \
+            git config --global commit.gpgSign true",
     );
     let is_signed = || user.run_on_host("git cat-file commit HEAD").contains("BEGIN SSH SIGNATURE");
     let printed = run_script(&user, "home/repo", "git commit -qm unsigned --allow-empty");
@@ -148,7 +174,8 @@ fn signing_without_a_key_is_named_with_fixes_that_work() {
 fn a_project_cannot_choose_a_host_path_to_share() {
     let user = current_user();
     user.run_on_host(
-        "git config core.excludesFile '~/.ssh/key'; git config -f settings core.hooksPath '~/.ssh'
+        "git config core.excludesFile '~/.ssh/key'; \
+         git config -f settings core.hooksPath '~/.ssh'
         git config --global include.path '~/repo/settings'",
     );
     let printed = run_script(&user, "home/repo", "test ! -e ~/.ssh; test ! -w settings");
@@ -174,8 +201,11 @@ fn a_settings_file_that_is_endless_or_too_large_is_named_and_left_out() {
 #[test]
 fn includes_end_at_their_bound() {
     let user = current_user();
-    // The system's file, the two global ones and the included ones.
-    user.run_on_host("for n in $(seq 61); do echo \"[a]b=$n\" >~/$n; echo \"[include]path=$n\" >>~/.gitconfig; done");
+    // The limit is 64 files: the system's file, the two global files, and these 61 included files.
+    user.run_on_host(
+        "for n in $(seq 61); do echo \"[a]b=$n\" >~/$n; \
+         echo \"[include]path=$n\" >>~/.gitconfig; done",
+    );
     let run =
         || stderr_of(user.sandbox_command(&[], "test $(git config a.b) = 61").env("GIT_CONFIG_SYSTEM", "/absent"), 0);
     assert_eq!(run(), "");
@@ -187,11 +217,15 @@ fn includes_end_at_their_bound() {
 fn no_configuration_in_the_project_shows_a_secret() {
     for user in all_users() {
         user.run_on_host(
-            "printf '[http]\\n\\textraHeader = hush\\n[a]\\n\\tb = kept\\n' >.git/more; git config include.path more
-            git config extensions.worktreeConfig true; git config --worktree http.extraHeader hush
+            "printf '[http]\\n\\textraHeader = hush\\n[a]\\n\\tb = kept\\n' >.git/more; \
+             git config include.path more
+            git config extensions.worktreeConfig true; \
+                git config --worktree http.extraHeader hush
             echo '# url = https://me:hush@a.test/a' >>.git/config
             git init -q nested; git -C nested remote add origin https://me:hush@a.test/b
-            git init -q odd; printf 'a=1\\n[remote \"a\"]\\nurl = https://me:hush@a.test/c\\n' >odd/.git/config",
+            git init -q odd; \
+                printf 'a=1\\n[remote \"a\"]\\nurl = https://me:hush@a.test/c\\n' \
+                >odd/.git/config",
         );
         let script = "grep -rs hush . || git config a.b; git -C nested remote get-url origin";
         assert_eq!(assert_success(&mut user.sandbox_command(&[], script)), "kept\nhttps://a.test/b\n");
@@ -204,7 +238,8 @@ fn a_filter_that_redacts_works_inside_and_one_that_is_withheld_stops_git() {
     user.run_on_host(
         "git config --global filter.redact.clean 'sed s/password=.*/password=X/'
         git config --global filter.keyed.clean 'sed s/ghp_0123456789abcdefghijklmnop//'
-        printf 'a filter=redact\\nb filter=keyed\\n' >.gitattributes; echo password=hush | tee a >b",
+        printf 'a filter=redact\\nb filter=keyed\\n' >.gitattributes; \
+            echo password=hush | tee a >b",
     );
     assert_eq!(assert_success(&mut user.sandbox_command(&[], "git add a; git show :a; ! git add b")), "password=X\n");
 }
@@ -213,7 +248,8 @@ fn a_filter_that_redacts_works_inside_and_one_that_is_withheld_stops_git() {
 fn a_sandbox_cannot_point_a_global_setting_at_another_file() {
     let user = current_user();
     user.run_on_host(
-        "echo hush >$TOP/key; touch ignore; git config --global core.excludesFile $PWD/ignore; git init -q ../other",
+        "echo hush >$TOP/key; touch ignore; \
+         git config --global core.excludesFile $PWD/ignore; git init -q ../other",
     );
     run_script(&user, "home/repo", "ln -sf $TOP/key ignore || true");
     user.run_on_host("test ! -L ignore; rm ignore");

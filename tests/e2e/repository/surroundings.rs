@@ -1,13 +1,17 @@
-//! The places around the project: the directories that lead to it, the home, secrets and the audit log.
+//! These tests cover what surrounds the project: its parent directories, the home, secret files and the audit log.
 
 use std::fs;
 
-use super::{SandboxShell, all_users, assert_success, current_user, stderr_of};
+use super::harness::{SandboxShell, all_users, current_user, stderr_of};
+use crate::user::{User, assert_success};
 
 #[test]
 fn a_write_beside_the_project_fails_and_the_advice_works() {
     for user in all_users() {
-        user.run_on_host("mkdir -p ~/code/a $TOP/work; git clone -q . ~/code/a/repo; git clone -q . $TOP/work/repo");
+        user.run_on_host(
+            "mkdir -p ~/code/a $TOP/work; git clone -q . ~/code/a/repo; \
+             git clone -q . $TOP/work/repo",
+        );
         for (project, flags) in
             [("home/code/a/repo", &[][..]), ("home/code/a/repo", &["--ephemeral"]), ("work/repo", &[])]
         {
@@ -61,7 +65,8 @@ fn a_home_without_permissions_does_not_stop_the_next_run() {
     }
 }
 
-fn write_provider_config(user: &crate::confinement::User, file: &str) -> [&'static str; 2] {
+/// Writes an operator file with a provider whose secret is in `file`, and returns the flags that select it.
+fn write_provider_config(user: &User, file: &str) -> [&'static str; 2] {
     let config = format!("[[provider]]\nname = 'a'\nprofile = 'github'\ncredentials.token.file = '{file}'\n");
     fs::write(user.path("config.toml"), config).unwrap();
     ["--config", "../../config.toml"]
@@ -83,17 +88,25 @@ fn a_secret_in_or_reached_through_the_project_is_rejected() {
 fn a_secret_in_a_read_only_directory_stays_hidden_when_it_is_rotated() {
     for user in all_users() {
         user.run_on_host(
-            "mkdir -p $TOP/keys/first; cd $TOP/keys; echo public >note; echo canary-0123456789 | tee plain >first/linked
+            "mkdir -p $TOP/keys/first; cd $TOP/keys; echo public >note; \
+             echo canary-0123456789 | tee plain >first/linked
             ln -s first data; ln -s data/linked linked",
         );
         for (file, rotate) in [
             ("plain", "echo canary-9876543210 >new; mv new plain"),
-            ("linked", "mkdir second; echo canary-9876543210 >second/linked; ln -s second new; mv -T new data"),
+            (
+                "linked",
+                "mkdir second; echo canary-9876543210 >second/linked; ln -s second new; \
+                 mv -T new data",
+            ),
         ] {
             let flags = [write_provider_config(&user, &format!("keys/{file}")), ["--ro", "../../keys"]].concat();
             let mut shell = SandboxShell::start(&user, &flags);
             user.run_on_host(&format!("cd $TOP/keys; {rotate}"));
-            shell.run(&format!("cd $TOP/keys; grep -q public note; if cat {file} || cat second/*; then exit 1; fi"));
+            shell.run(&format!(
+                "cd $TOP/keys; grep -q public note; if cat {file} || cat second/*; \
+                 then exit 1; fi"
+            ));
             assert!(!shell.end(0).contains("canary"));
         }
     }
@@ -104,7 +117,10 @@ fn rotated_logs_in_the_project_are_inaccessible() {
     for user in all_users() {
         let mut shell = SandboxShell::start(&user, &["--audit-log", "audit.log"]);
         user.run_on_host("echo record >audit.log.d/rotated");
-        shell.run("test ! -e audit.log.d/rotated; if touch audit.log.d/a || mv audit.log.d b || rm audit.log; then exit 1; fi");
+        shell.run(
+            "test ! -e audit.log.d/rotated; \
+             if touch audit.log.d/a || mv audit.log.d b || rm audit.log; then exit 1; fi",
+        );
         shell.end(0);
         user.run_on_host("ln -s ~/.ssh/key linked.log; ln -s ~/.ssh other.log.d");
         for log in ["linked.log", "other.log"] {
