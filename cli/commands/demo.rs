@@ -44,7 +44,8 @@ pub(crate) fn run() -> Result<ExitCode, CliError> {
     });
 
     let indented: String = policy.lines().map(|line| format!("    {line}\n")).collect();
-    let intro = "A pretend API is listening on loopback, with TLS. The policy lets curl only read it:";
+    let intro = "A pretend API is listening on loopback, with TLS. \
+                 The policy lets curl only read it:";
     print(io::stdout(), &format!("{intro}\n\n{indented}"));
 
     let allowed = run_curl(scratch.path(), &[&format!("https://{HOST}:{port}/notes")])?;

@@ -85,7 +85,10 @@ impl Args {
             let listener = listen(socket)?;
             let serving = async {
                 let admin_file = admin_file.display();
-                note(format_args!("gateway listening on {address}; to use it, export WEIR_GATEWAY={admin_file}"));
+                note(format_args!(
+                    "gateway listening on {address}; to use it, \
+                     export WEIR_GATEWAY={admin_file}"
+                ));
                 gateway.serve(listener, &identity).await
             };
             tokio::select! {

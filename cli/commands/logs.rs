@@ -80,7 +80,10 @@ impl Args {
         let RotatedFiles { changes, rotated, untrusted } = RotatedFiles::find(path);
         if let Some(untrusted) = untrusted {
             let untrusted = untrusted.display();
-            note(format_args!("{untrusted} is left out, as a sandbox could have written it; name it to read it"));
+            note(format_args!(
+                "{untrusted} is left out, as a sandbox could have written it; \
+                 name it to read it"
+            ));
         }
 
         let mut older: Vec<_> = changes.iter().chain(&rotated).filter_map(|path| LogReader::open(path).ok()).collect();

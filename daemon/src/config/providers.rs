@@ -73,8 +73,10 @@ impl Providers {
                 continue;
             }
             let location = format!("{}:{}", file.display(), source.line.unwrap_or_default());
-            reporter
-                .diagnostic(format_args!("{location}: warning: the operator file must attach the provider {name:?}"));
+            reporter.diagnostic(format_args!(
+                "{location}: warning: the operator file must attach \
+                 the provider {name:?}"
+            ));
             warnings += 1;
         }
         warnings

@@ -40,8 +40,8 @@ impl OperatorSocket {
             Ok(listener) => Some(Self { id: id.into(), dir, listener }),
             Err(error) => {
                 reporter.note(format_args!(
-                    "warning: `weir top`, `answer` and `proposals` will not find this supervisor: \
-                     cannot listen in {}: {error}",
+                    "warning: `weir top`, `answer` and `proposals` will not find \
+                     this supervisor: cannot listen in {}: {error}",
                     dir.display()
                 ));
                 None
