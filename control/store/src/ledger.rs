@@ -1,32 +1,36 @@
-//! What a conversation carries from turn to turn.
+//! This module stores each conversation's ledger: a bounded list of the tasks, files and tools that later turns should know about.
 
 use sqlx::Row;
+use sqlx::any::AnyRow;
 use weir_limits::Limit;
 use weir_limits::delegate::{LEDGER_ENTRY_BYTES, LEDGER_EPISODES, LEDGER_RECEIPTS, LEDGER_TOOLS};
 
-use crate::{ConversationKey, Store, StoreError, sql_int};
+use crate::conversations::ConversationKey;
+use crate::error::StoreError;
+use crate::sql::sql_int;
+use crate::store::Store;
 
-/// What an entry records. Each kind keeps its own number of the newest.
+/// The kind of a ledger entry. Each kind has its own limit on how many entries are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LedgerKind {
-    /// A task that was delegated, and how it came out.
+    /// The subject is a delegated task, and the detail is its answer or error.
     Episode,
-    /// A file in a sandbox, and what it holds.
+    /// The subject is the path of a file in a sandbox, and the detail describes its content.
     Receipt,
-    /// A tool that a skill has disclosed, and the skill.
+    /// The subject is a tool that a skill has unlocked, and the detail is the skill's name.
     Disclosure,
 }
 
-/// One line of a ledger. Its text may come from a sandbox or a model.
+/// One entry of a ledger. Its text may come from a sandbox or a model, and is untrusted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LedgerEntry {
-    /// What it records.
+    /// The kind of entry, which gives `subject` and `detail` their meaning.
     pub kind: LedgerKind,
-    /// The sandbox that it is true of, or nothing.
+    /// The id of the sandbox that the entry applies to, or empty if it applies to the whole conversation.
     pub sandbox: String,
-    /// The task, path or tool. An entry replaces an earlier one of the same kind, sandbox and subject.
+    /// The task, path or tool. An entry replaces an earlier one with the same kind, sandbox and subject.
     pub subject: String,
-    /// What there is to say about it.
+    /// The text that describes the subject.
     pub detail: String,
 }
 
@@ -49,60 +53,80 @@ impl LedgerKind {
 }
 
 impl Store {
-    /// Adds to a thread's ledger, and drops the oldest entry of that kind if there is no room.
+    /// Adds an entry to a conversation's ledger. If that exceeds the limit for its kind, the oldest entry of that kind is deleted.
     pub async fn append_to_ledger(&self, key: &ConversationKey, entry: &LedgerEntry) -> Result<(), StoreError> {
-        let recording = async {
-            let mut transaction = self.pool.begin().await?;
-            // A write first: it takes SQLite's lock and PostgreSQL's row, so writers go one at a time.
-            let lock = key.query(
-                "UPDATE threads SET updated_at = updated_at + 1
-                 WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NULL",
-            );
-            if lock.execute(&mut *transaction).await?.rows_affected() == 0 {
-                return Ok(false);
-            }
-            let of_kind = |sql| key.query(sql).bind(entry.kind.column_value());
-            let about = |sql| of_kind(sql).bind(entry.sandbox.clone()).bind(self.sanitize(&entry.subject));
-            let replace = about(
-                "DELETE FROM ledger
-                 WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4 AND sandbox = $5 AND subject = $6",
-            );
-            let insert = about(
-                "INSERT INTO ledger (deployment, owner, thread, kind, sandbox, subject, detail)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7)",
-            );
-            let trim = of_kind(
-                "DELETE FROM ledger WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4 AND seq NOT IN (
-                     SELECT seq FROM ledger WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4
-                     ORDER BY seq DESC LIMIT $5)",
-            );
-            let kept = sql_int(self.limits.get(entry.kind.retention_limit()));
-            for query in [replace, insert.bind(self.sanitize(&entry.detail)), trim.bind(kept)] {
-                query.execute(&mut *transaction).await?;
-            }
-            transaction.commit().await.map(|()| true)
-        };
-        if self.with_deadline(recording).await? { Ok(()) } else { Err(StoreError::Retired) }
+        let appended = self.with_deadline(self.try_append(key, entry)).await?;
+        if appended { Ok(()) } else { Err(StoreError::Retired) }
     }
 
-    /// A thread's entries of one kind, oldest first.
+    /// Returns a conversation's entries of one kind, oldest first.
     pub async fn ledger(&self, key: &ConversationKey, kind: LedgerKind) -> Result<Vec<LedgerEntry>, StoreError> {
         let query = key.query(
             "SELECT sandbox, subject, detail FROM ledger
-             WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4 ORDER BY seq",
+             WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4
+             ORDER BY seq",
         );
-        let reading = async {
-            let rows = query.bind(kind.column_value()).fetch_all(&self.pool).await?;
-            let entry = |row: &sqlx::any::AnyRow| {
-                Ok(LedgerEntry { kind, sandbox: row.try_get(0)?, subject: row.try_get(1)?, detail: row.try_get(2)? })
-            };
-            rows.iter().map(entry).collect()
-        };
-        self.with_deadline(reading).await
+        let rows = self.with_deadline(query.bind(kind.column_value()).fetch_all(&self.pool)).await?;
+        rows.iter().map(|row| Ok(entry_from_row(kind, row)?)).collect()
     }
 
-    /// Cut to the bound, and without NUL, which PostgreSQL refuses in text.
-    fn sanitize(&self, text: &str) -> String {
-        text[..text.floor_char_boundary(self.limits.size(LEDGER_ENTRY_BYTES))].replace('\0', " ")
+    /// Appends in one transaction. Returns `false` if the conversation has been claimed or removed.
+    async fn try_append(&self, key: &ConversationKey, entry: &LedgerEntry) -> sqlx::Result<bool> {
+        let kind = entry.kind.column_value();
+        let subject = self.sanitize(&entry.subject);
+        let mut transaction = self.pool.begin().await?;
+
+        // Starting with a write takes SQLite's write lock, or PostgreSQL's row lock, so appends run one at a time.
+        let lock = key.query(
+            "UPDATE threads SET updated_at = updated_at + 1
+             WHERE deployment = $1 AND owner = $2 AND id = $3 AND retiring_at IS NULL",
+        );
+        if lock.execute(&mut *transaction).await?.rows_affected() == 0 {
+            return Ok(false);
+        }
+
+        let delete_previous = key.query(
+            "DELETE FROM ledger
+             WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4
+                 AND sandbox = $5 AND subject = $6",
+        );
+        let delete_previous = delete_previous.bind(kind).bind(&entry.sandbox).bind(&subject);
+        delete_previous.execute(&mut *transaction).await?;
+
+        let insert = key.query(
+            "INSERT INTO ledger (deployment, owner, thread, kind, sandbox, subject, detail)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)",
+        );
+        let insert = insert.bind(kind).bind(&entry.sandbox).bind(&subject).bind(self.sanitize(&entry.detail));
+        insert.execute(&mut *transaction).await?;
+
+        let delete_oldest = key.query(
+            "DELETE FROM ledger
+             WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4
+             AND seq NOT IN (
+                 SELECT seq FROM ledger
+                 WHERE deployment = $1 AND owner = $2 AND thread = $3 AND kind = $4
+                 ORDER BY seq DESC LIMIT $5)",
+        );
+        let max_entries = sql_int(self.limits.get(entry.kind.retention_limit()));
+        delete_oldest.bind(kind).bind(max_entries).execute(&mut *transaction).await?;
+
+        transaction.commit().await?;
+        Ok(true)
     }
+
+    /// Truncates text to the entry limit, and replaces NUL, which PostgreSQL rejects in text columns.
+    fn sanitize(&self, text: &str) -> String {
+        let end = text.floor_char_boundary(self.limits.size(LEDGER_ENTRY_BYTES));
+        text[..end].replace('\0', " ")
+    }
+}
+
+fn entry_from_row(kind: LedgerKind, row: &AnyRow) -> sqlx::Result<LedgerEntry> {
+    Ok(LedgerEntry {
+        kind,
+        sandbox: row.try_get("sandbox")?,
+        subject: row.try_get("subject")?,
+        detail: row.try_get("detail")?,
+    })
 }

@@ -1,32 +1,60 @@
-//! The schema's versions. A migration that has shipped never changes: add the next one to both folders.
+//! This module embeds the schema migrations and applies them when a store is opened.
+//!
+//! A migration that has been released never changes. To change the schema, add a new file to both `migrations/sqlite` and `migrations/postgres`, and list it in [`MIGRATIONS`].
 
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::{AnyPool, SqlSafeStr};
 
-use crate::StoreError;
+use crate::error::StoreError;
 
-/// Each migration's name, and its text for SQLite and for PostgreSQL.
-macro_rules! both {
-    ($($name:literal),*) => {
-        &[$((
-            $name,
-            include_str!(concat!("../migrations/sqlite/", $name, ".sql")),
-            include_str!(concat!("../migrations/postgres/", $name, ".sql")),
-        )),*]
+/// The database whose version of each migration is applied.
+#[derive(Clone, Copy)]
+pub(crate) enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+/// One migration, with its SQL for each database.
+struct MigrationSource {
+    name: &'static str,
+    sqlite: &'static str,
+    postgres: &'static str,
+}
+
+macro_rules! include_migration {
+    ($name:literal) => {
+        MigrationSource {
+            name: $name,
+            sqlite: include_str!(concat!("../migrations/sqlite/", $name, ".sql")),
+            postgres: include_str!(concat!("../migrations/postgres/", $name, ".sql")),
+        }
     };
 }
 
-const MIGRATIONS: &[(&str, &str, &str)] = both!["0001_threads", "0002_fleet", "0003_proposals", "0004_claims"];
+/// All migrations, in order. A migration's version is its position here, counted from 1.
+const MIGRATIONS: &[MigrationSource] = &[
+    include_migration!("0001_threads"),
+    include_migration!("0002_fleet"),
+    include_migration!("0003_proposals"),
+    include_migration!("0004_claims"),
+];
 
-pub(crate) async fn run(pool: &AnyPool, sqlite: bool) -> Result<(), StoreError> {
-    let migrations = MIGRATIONS.iter().zip(1..).map(|(&(name, for_sqlite, for_postgres), version)| {
-        let sql = if sqlite { for_sqlite } else { for_postgres };
-        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+/// Applies the migrations that the database does not have yet. Fails if it has one that this build does not know.
+pub(crate) async fn run(pool: &AnyPool, dialect: Dialect) -> Result<(), StoreError> {
+    let migrations = MIGRATIONS.iter().zip(1..).map(|(source, version)| {
+        let sql = match dialect {
+            Dialect::Sqlite => source.sqlite,
+            Dialect::Postgres => source.postgres,
+        };
+        Migration::new(version, source.name.into(), MigrationType::Simple, sql.into_sql_str(), false)
     });
     let migrator = Migrator::with_migrations(migrations.collect());
-    // `run_direct`, because the future of `run` is not `Send`.
-    migrator.run_direct(None, &mut *pool.acquire().await?, false).await.map_err(|error| match error {
-        MigrateError::VersionMissing(version) => StoreError::Newer(version),
-        error => StoreError::Migration(error),
-    })
+
+    let mut connection = pool.acquire().await?;
+    // The future that `Migrator::run` returns is not `Send`, so this calls `run_direct`.
+    match migrator.run_direct(None, &mut *connection, false).await {
+        Ok(()) => Ok(()),
+        Err(MigrateError::VersionMissing(version)) => Err(StoreError::Newer(version)),
+        Err(error) => Err(StoreError::Migration(error)),
+    }
 }

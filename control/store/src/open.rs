@@ -1,7 +1,7 @@
-//! Opening a store, and naming the host that it is opened from.
+//! This module opens a [`Store`]: it picks the database from the URL, connects, and runs the migrations.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
@@ -12,104 +12,102 @@ use sqlx::{AssertSqlSafe, Executor};
 use weir_limits::delegate::{STORE_CONNECTIONS, STORE_WAIT};
 use weir_limits::{Deadline, Limits};
 
-use crate::{Store, StoreError, migrations};
+use crate::error::StoreError;
+use crate::migrations::{self, Dialect};
+use crate::store::Store;
 
-/// Far more than the sixteen digits of a host's id.
-const HOST_ID_BYTES: u64 = 4096;
+/// A file lock cannot be awaited, so it is polled at this interval.
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Store {
-    /// Opens the database at `url`, or else `store.db` in `state_dir`, and brings its schema up to date.
+    /// Opens the database at `url`, or `store.db` in `state_dir` if there is no URL, and brings its schema up to date.
     pub async fn open(url: Option<&str>, state_dir: &Path, limits: &Limits) -> Result<Self, StoreError> {
-        let opening = async {
-            match url.map(|url| (url, url.split_once(':'))) {
-                None => Self::open_sqlite(&state_dir.join("store.db"), limits).await,
-                Some((_, Some(("sqlite", path)))) => {
-                    Self::open_sqlite(&state_dir.join(path.strip_prefix("//").unwrap_or(path)), limits).await
+        sqlx::any::install_default_drivers();
+        let url = url.unwrap_or("sqlite:store.db");
+        let open = async {
+            match url.split_once(':') {
+                Some(("sqlite", path)) => {
+                    let path = state_dir.join(path.strip_prefix("//").unwrap_or(path));
+                    Self::open_sqlite(&path, limits).await
                 }
-                Some((url, Some(("postgres" | "postgresql", _)))) => Self::open_postgres(url, limits).await,
-                Some(_) => Err(StoreError::Scheme),
+                Some(("postgres" | "postgresql", _)) => Self::open_postgres(url, limits).await,
+                _ => Err(StoreError::Scheme),
             }
         };
-        sqlx::any::install_default_drivers();
-        Deadline::total(limits, STORE_WAIT).run(opening).await?
+        Deadline::total(limits, STORE_WAIT).run(open).await?
     }
 
+    /// Connects to PostgreSQL.
+    ///
+    /// sqlx has no hook for a resolver. It calls `getaddrinfo` for the host of each new connection, and `getpwuid_r` for the default user name. Passing it a resolved `hostaddr` would fix the pool to one address, which would break failover by DNS. A statically linked weir therefore restricts both lookups to glibc's built-in sources when it starts; see `weir_sys::use_builtin_nss`.
     async fn open_postgres(url: &str, limits: &Limits) -> Result<Self, StoreError> {
         let pool = pool_options(limits).connect(url).await?;
-        migrations::run(&pool, false).await?;
+        migrations::run(&pool, Dialect::Postgres).await?;
         Ok(Self { pool, limits: limits.clone() })
     }
 
     async fn open_sqlite(path: &Path, limits: &Limits) -> Result<Self, StoreError> {
-        // SQLite has no lock for migrations, and does not wait for the one that turning on WAL takes.
+        // SQLite has no lock for migrations, and its busy timeout does not cover the lock that enabling WAL takes. So processes open the database one at a time.
         let _lock = lock_and_create(path).await.map_err(|cause| StoreError::File { path: path.into(), cause })?;
-        let escaped: String = path.as_os_str().as_bytes().iter().map(|byte| format!("%{byte:02X}")).collect();
-        let wait = limits.get(STORE_WAIT);
-        let pool = pool_options(limits).after_connect(move |connection, _| {
-            let pragmas = format!("PRAGMA busy_timeout = {wait}; PRAGMA journal_mode = WAL");
-            Box::pin(async move { connection.execute(AssertSqlSafe(pragmas)).await.map(drop) })
+
+        let busy_timeout = limits.get(STORE_WAIT);
+        let options = pool_options(limits).after_connect(move |connection, _| {
+            let pragmas = format!("PRAGMA busy_timeout = {busy_timeout}; PRAGMA journal_mode = WAL");
+            Box::pin(async move {
+                connection.execute(AssertSqlSafe(pragmas)).await?;
+                Ok(())
+            })
         });
-        let pool = pool.connect(&format!("sqlite:{escaped}")).await?;
-        migrations::run(&pool, true).await?;
+
+        // Every byte is percent-encoded, so that no character of the path has a meaning in the URL.
+        let encoded_path: String = path.as_os_str().as_bytes().iter().map(|byte| format!("%{byte:02X}")).collect();
+        let pool = options.connect(&format!("sqlite:{encoded_path}")).await?;
+        migrations::run(&pool, Dialect::Sqlite).await?;
         Ok(Self { pool, limits: limits.clone() })
     }
 }
 
 fn pool_options(limits: &Limits) -> AnyPoolOptions {
     let max_connections = limits.get(STORE_CONNECTIONS).try_into().unwrap_or(u32::MAX);
-    // Longer than each query's own deadline, whose error names the limit.
-    AnyPoolOptions::new().max_connections(max_connections).acquire_timeout(2 * limits.time(STORE_WAIT))
+    // Each query's own deadline must expire first, because its error names the limit.
+    let acquire_timeout = 2 * limits.time(STORE_WAIT);
+    AnyPoolOptions::new().max_connections(max_connections).acquire_timeout(acquire_timeout)
 }
 
-/// Makes the database's file, for its owner alone, and takes a lock beside it.
+/// Locks a file beside the database, and then creates the database file with mode 0600 if it is missing.
 async fn lock_and_create(path: &Path) -> io::Result<OpenLock> {
-    let lock = create_private(&path.with_added_extension("lock"))?;
+    let lock_file = create_private(&path.with_added_extension("lock"))?;
     loop {
-        match lock.try_lock() {
+        match lock_file.try_lock() {
             Ok(()) => break,
-            Err(fs::TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(10)).await,
-            Err(fs::TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(LOCK_POLL_INTERVAL).await,
+            Err(TryLockError::Error(error)) => return Err(error),
         }
     }
-    // Closing any descriptor of a file drops this process's SQLite locks on it, so one that exists is not opened.
+
+    // Closing any descriptor of a file drops this process's SQLite locks on it, so an existing database is not opened here.
     if !path.exists() {
         create_private(path)?;
     } else if !path.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    Ok(OpenLock(lock))
+    Ok(OpenLock(lock_file))
 }
 
-/// Closing is not enough while a child that has been forked, and has yet to exec, shares the descriptor.
+/// The lock that a process holds while it opens and migrates a SQLite database.
 struct OpenLock(File);
 
 impl Drop for OpenLock {
     fn drop(&mut self) {
+        // Closing the file would not release the lock while a child that has forked, and not yet called exec, shares the descriptor.
         let _ = self.0.unlock();
     }
 }
 
-fn create_private(path: &Path) -> io::Result<File> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(Path::new(".")))?;
-    // Opening a pipe for writing alone would wait for a reader.
+/// Opens a file for appending. If it or its directories are missing, they are created for the owner only.
+pub(crate) fn create_private(path: &Path) -> io::Result<File> {
+    let directory = path.parent().unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    // The file is opened for reading too, because opening a FIFO only for writing would block until a reader came.
     File::options().read(true).append(true).create(true).mode(0o600).open(path)
-}
-
-/// The name under which a store knows the sandboxes of `state_dir`. It is drawn once and kept there, because a
-/// machine's own name can change, and two state directories on one machine cannot reach each other's sandboxes.
-pub fn host_id(state_dir: &Path) -> Result<String, StoreError> {
-    let path = state_dir.join("host");
-    let read = || weir_files::read_to_string(&path, HOST_ID_BYTES);
-    let generate = || {
-        let id = format!("{:016x}", fastrand::u64(..));
-        let temporary = path.with_extension(&id);
-        let mut file = create_private(&temporary)?;
-        writeln!(file, "{id}").and_then(|()| file.sync_all())?;
-        // A link never replaces, so of two processes that draw at once, both read the same.
-        let linked = fs::hard_link(&temporary, &path);
-        fs::remove_file(&temporary)?;
-        read().map_err(|error| linked.err().unwrap_or(error))
-    };
-    let text = if path.exists() { read() } else { generate() };
-    text.map(|text| text.trim().to_owned()).map_err(|cause| StoreError::File { path, cause })
 }

@@ -1,39 +1,46 @@
-//! One suite for both databases. It runs on SQLite, or on PostgreSQL when `WEIR_TEST_POSTGRES` is the URL of a
-//! database, in which each test then makes a schema of its own.
+//! These tests cover opening a store, conversations and ledgers.
+//!
+//! They run on SQLite by default. If `WEIR_TEST_POSTGRES` is the URL of a PostgreSQL database, they run there instead, each in a schema of its own.
 
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use sqlx::{AssertSqlSafe, Row};
+use sqlx::{AnyPool, AssertSqlSafe, Row};
 use tempfile::TempDir;
 use weir_limits::delegate::*;
 use weir_limits::{Layer, Limit, Limits, Settings};
 
 use crate::*;
 
+/// An empty database for one test.
 pub(crate) struct TestDatabase {
     dir: TempDir,
     url: Option<String>,
 }
 
 impl TestDatabase {
+    /// Creates a PostgreSQL schema if a server is configured, and otherwise a directory for SQLite.
     pub(crate) async fn new() -> Self {
         let Ok(server) = std::env::var("WEIR_TEST_POSTGRES") else { return Self::sqlite() };
         sqlx::any::install_default_drivers();
-        let (schema, pool) = (format!("t{:x}", fastrand::u64(..)), AnyPool::connect(&server).await.unwrap());
+        let schema = format!("t{:x}", fastrand::u64(..));
+        let pool = AnyPool::connect(&server).await.unwrap();
         sqlx::query(AssertSqlSafe(format!("CREATE SCHEMA {schema}"))).execute(&pool).await.unwrap();
         pool.close().await;
         Self { url: Some(format!("{server}?options=-csearch_path%3D{schema}")), ..Self::sqlite() }
     }
 
     fn sqlite() -> Self {
+        // The name has characters that are special in a URL, which the store must escape.
         Self { dir: TempDir::with_prefix("odd ?#% name").unwrap(), url: None }
     }
 
-    /// Each call has connections of its own, as another process would.
+    /// Opens a store with the given limit values. Each store has its own connections, as another process would.
     pub(crate) async fn open(&self, overrides: &[(Limit, u64)]) -> Store {
         let mut settings = Settings::default();
-        overrides.iter().for_each(|&(limit, value)| settings.set_value(Layer::Operator, limit, value).unwrap());
+        for &(limit, value) in overrides {
+            settings.set_value(Layer::Operator, limit, value).unwrap();
+        }
         Store::open(self.url.as_deref(), self.dir.path(), &Limits::new(&settings)).await.unwrap()
     }
 }
@@ -42,6 +49,7 @@ fn key(id: &str) -> ConversationKey {
     ConversationKey { deployment: "default".into(), owner: "ann".into(), id: id.into() }
 }
 
+/// Returns the time that is `seconds` after an arbitrary start.
 fn at(seconds: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(1_800_000_000 + seconds)
 }
@@ -57,11 +65,15 @@ fn ids(conversations: &[ConversationRecord]) -> Vec<&str> {
 #[tokio::test]
 async fn a_conversation_keeps_its_sandbox_and_host_across_connections() {
     let database = TestDatabase::new().await;
-    let (store, placed) = (database.open(&[]).await, Placement { host: "h".into(), id: "s".into() });
+    let store = database.open(&[]).await;
+    let placement = Placement { host: "h".into(), id: "s".into() };
     assert_eq!(store.begin_turn(&key("a"), at(0)).await.unwrap().sandbox, None);
-    store.set_sandbox(&key("a"), Some(&placed)).await.unwrap();
-    let later = database.open(&[]).await.begin_turn(&key("a"), at(9)).await.unwrap();
-    assert_eq!(later, ConversationRecord { key: key("a"), sandbox: Some(placed), updated_at: at(9), retiring: false });
+
+    store.set_sandbox(&key("a"), Some(&placement)).await.unwrap();
+    let record = database.open(&[]).await.begin_turn(&key("a"), at(9)).await.unwrap();
+    let expected = ConversationRecord { key: key("a"), sandbox: Some(placement), updated_at: at(9), retiring: false };
+    assert_eq!(record, expected);
+
     store.set_sandbox(&key("a"), None).await.unwrap();
     assert_eq!(store.conversation(&key("a")).await.unwrap().unwrap().sandbox, None);
 }
@@ -99,26 +111,35 @@ async fn conversation_names_are_bounded_and_have_no_control_characters() {
 #[tokio::test]
 async fn a_new_turn_and_a_claim_never_both_succeed() {
     let database = TestDatabase::new().await;
-    let (user, reaper) = (database.open(&[]).await, database.open(&[]).await);
+    let user = database.open(&[]).await;
+    let reaper = database.open(&[]).await;
     for round in 0..60 {
         let key = key(&round.to_string());
         let listed = user.begin_turn(&key, at(0)).await.unwrap();
-        // The user returns within the same tick, which must still count.
-        let (entering, claiming) = (user.begin_turn(&key, at(0)), reaper.claim(&listed, at(1)));
-        let (entered, claimed) = match round {
-            0 => (entering.await, claiming.await),
+
+        // The user returns within the same tick of the clock, which must still count as activity.
+        let begin_turn = user.begin_turn(&key, at(0));
+        let claim = reaper.claim(&listed, at(1));
+        // The first two rounds force each order, and the rest race.
+        let (turn, claimed) = match round {
+            0 => (begin_turn.await, claim.await),
             1 => {
-                let claimed = claiming.await;
-                (entering.await, claimed)
+                let claimed = claim.await;
+                (begin_turn.await, claimed)
             }
-            _ => tokio::join!(entering, claiming),
+            _ => tokio::join!(begin_turn, claim),
         };
-        let retiring = user.conversation(&key).await.unwrap().unwrap().retiring;
-        assert!(matches!(
-            (entered, claimed.unwrap(), retiring),
-            (Ok(_), false, false) | (Err(StoreError::Retired), true, true)
-        ));
-        assert!(round > 1 || retiring == (round == 1));
+
+        let claimed = claimed.unwrap();
+        assert_eq!(user.conversation(&key).await.unwrap().unwrap().retiring, claimed);
+        if claimed {
+            assert!(matches!(turn, Err(StoreError::Retired)));
+        } else {
+            assert!(turn.is_ok());
+        }
+        if round <= 1 {
+            assert_eq!(claimed, round == 1);
+        }
     }
 }
 
@@ -141,9 +162,10 @@ async fn a_claim_can_be_taken_again_and_stops_every_write() {
     store.retire(&key("a")).await.unwrap();
     assert!(matches!(store.touch(&key("a"), at(7)).await, Err(StoreError::Retired)));
 
+    // A late reaper pass must not delete a new conversation that has taken the same name.
     store.begin_turn(&key("a"), at(8)).await.unwrap();
     store.retire(&key("a")).await.unwrap();
-    assert!(store.conversation(&key("a")).await.unwrap().is_some(), "a late pass spares the name's next thread");
+    assert!(store.conversation(&key("a")).await.unwrap().is_some());
     assert_eq!(store.ledger(&key("a"), LedgerKind::Receipt).await.unwrap(), []);
 }
 
@@ -208,6 +230,7 @@ async fn a_ledger_keeps_the_newest_of_each_kind() {
     let store = database.open(&[(LEDGER_TOOLS, 3)]).await;
     store.begin_turn(&key("a"), at(0)).await.unwrap();
     for (kind, kept) in [(LedgerKind::Episode, 30), (LedgerKind::Receipt, 40), (LedgerKind::Disclosure, 3)] {
+        // This fills the ledger, renews entry 0, and adds one more, which evicts entry 1.
         for subject in (0..kept).chain([0, kept]) {
             store.append_to_ledger(&key("a"), &entry(kind, subject)).await.unwrap();
         }
@@ -232,14 +255,14 @@ async fn a_ledger_entry_is_truncated_at_a_character_boundary() {
 #[tokio::test]
 async fn processes_that_start_together_migrate_once_and_lose_no_entry() {
     let database = TestDatabase::new().await;
-    let step = async |name: &str| {
+    let run_process = async |name: &str| {
         let store = database.open(&[]).await;
         store.begin_turn(&key("a"), at(0)).await.unwrap();
         for n in 0..8 {
             store.append_to_ledger(&key("a"), &entry(LedgerKind::Receipt, format!("{name}{n}"))).await.unwrap();
         }
     };
-    tokio::join!(step("a"), step("b"), step("c"));
+    tokio::join!(run_process("a"), run_process("b"), run_process("c"));
     assert_eq!(database.open(&[]).await.ledger(&key("a"), LedgerKind::Receipt).await.unwrap().len(), 24);
 }
 
@@ -249,28 +272,30 @@ async fn a_store_from_a_newer_version_is_rejected() {
     let store = database.open(&[]).await;
     let sql = "UPDATE _sqlx_migrations SET version = 9999 WHERE version = 1";
     sqlx::query(sql).execute(&store.pool).await.unwrap();
-    let again = Store::open(database.url.as_deref(), database.dir.path(), &Limits::default()).await;
-    assert!(matches!(again, Err(StoreError::Newer(9999))));
+    let reopened = Store::open(database.url.as_deref(), database.dir.path(), &Limits::default()).await;
+    assert!(matches!(reopened, Err(StoreError::Newer(9999))));
 }
 
 #[tokio::test]
 async fn waiting_for_a_connection_times_out() {
     let database = TestDatabase::new().await;
     let store = database.open(&[(STORE_CONNECTIONS, 1)]).await;
-    let only = store.pool.acquire().await.unwrap();
+    let only_connection = store.pool.acquire().await.unwrap();
     tokio::time::pause();
     let started = tokio::time::Instant::now();
     let error = store.conversation(&key("a")).await.unwrap_err();
     assert!(matches!(error, StoreError::Limit(limit) if limit.limit() == STORE_WAIT), "{error}");
     assert_eq!(started.elapsed().as_secs(), 30);
+
     tokio::time::resume();
-    drop(only);
+    drop(only_connection);
     assert_eq!(store.conversation(&key("a")).await.unwrap(), None);
 }
 
 #[tokio::test]
 async fn the_files_are_private_and_each_state_directory_is_a_host() {
-    let (database, other) = (TestDatabase::sqlite(), TestDatabase::sqlite());
+    let database = TestDatabase::sqlite();
+    let other = TestDatabase::sqlite();
     let _store = database.open(&[]).await;
     let host = host_id(database.dir.path()).unwrap();
     assert_eq!(host, host_id(database.dir.path()).unwrap());

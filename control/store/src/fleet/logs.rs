@@ -1,92 +1,134 @@
-//! The newest log lines of each sandbox, in the batches that they came in.
+//! This module stores each sandbox's newest log lines, with one row for each batch that its supervisor sent.
+//!
+//! Batches are numbered in order of arrival within their workspace, and a reader uses that number as its cursor. Queries for a single sandbox say `seq + 0`, which stops the database from choosing the workspace's index over the sandbox's.
 
 use sqlx::Row;
+use sqlx::any::AnyRow;
 use weir_limits::gateway::{LOG_LINES, MESSAGE_BYTES, PAGE};
 
-use super::{FleetStore, FleetTransaction, Result, get_u64};
-use crate::sql_int;
+use super::error::Result;
+use super::store::{FleetStore, FleetTransaction};
+use crate::sql::{get_u64, sql, sql_int};
 
-/// Lines that were sent together.
+/// A batch of log lines to store.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EncodedLogBatch {
-    /// As the gateway's contract encodes it.
+    /// The encoded `LogBatch` message.
     pub encoded: Vec<u8>,
-    /// How many lines that holds.
+    /// The number of lines in the batch.
     pub lines: u32,
-    /// How many were lost before it.
+    /// The number of lines that the supervisor dropped before this batch.
     pub dropped: u32,
 }
 
-/// Batches in the order of their arrival.
+/// A batch of log lines that has been read back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredLogBatch {
+    /// The name of the sandbox that sent the batch.
+    pub sandbox: String,
+    /// The encoded `LogBatch` message.
+    pub encoded: Vec<u8>,
+}
+
+/// One page of log batches.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LogPage {
-    /// Each sandbox's name, and an encoded batch.
-    pub batches: Vec<(String, Vec<u8>)>,
-    /// Where to go on from.
+    /// The batches, in order of arrival.
+    pub batches: Vec<StoredLogBatch>,
+    /// The cursor to pass as `after` for the next page.
     pub next: u64,
-    /// Whether more may be there already.
+    /// Whether the next page may already have batches.
     pub more: bool,
 }
 
+/// A batch's row without its content, which is enough to choose where a page starts or ends.
+struct BatchSize {
+    seq: u64,
+    lines: u64,
+    bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+enum SortOrder {
+    OldestFirst,
+    NewestFirst,
+}
+
 impl FleetStore {
-    /// The batches after `after`, of one sandbox or, if that is empty, of all. A page holds about one message's bytes.
+    /// Returns the batches after the cursor `after`, for one sandbox or, if `sandbox` is empty, for the whole workspace.
+    ///
+    /// The page ends with the batch that brings it to `gateway.message_bytes`.
     pub async fn logs(&self, workspace: &str, sandbox: &str, after: u64) -> Result<LogPage> {
-        let sizes = self.batch_sizes(workspace, sandbox, after, false).await?;
-        let (mut next, mut bytes, mut taken) = (after, 0, 0);
-        for &(seq, _, size) in &sizes {
-            if bytes >= self.store.limits.get(MESSAGE_BYTES) {
+        let sizes = self.batch_sizes(workspace, sandbox, after, SortOrder::OldestFirst).await?;
+        let mut last_seq = after;
+        let mut page_bytes = 0;
+        let mut page_len = 0;
+        for size in &sizes {
+            if page_bytes >= self.limits().get(MESSAGE_BYTES) {
                 break;
             }
-            (next, bytes, taken) = (seq, bytes + size, taken + 1);
+            last_seq = size.seq;
+            page_bytes += size.bytes;
+            page_len += 1;
         }
-        let text = "SELECT sandbox, batch FROM logs
-                    WHERE workspace = $1 AND $2 = '' AND seq > $3 AND seq <= $4 ORDER BY seq";
-        let one = "SELECT sandbox, batch FROM logs
-                   WHERE workspace = $1 AND sandbox = $2 AND seq + 0 > $3 AND seq + 0 <= $4 ORDER BY first_line";
-        let query =
-            sql!(if sandbox.is_empty() { text } else { one }, workspace, sandbox, sql_int(after), sql_int(next));
-        let batches = self.fetch(query, |row| Ok((row.try_get(0)?, row.try_get(1)?))).await?;
-        Ok(LogPage { batches, next, more: taken < sizes.len() || taken == self.store.limits.size(PAGE) })
+
+        let statement = if sandbox.is_empty() {
+            "SELECT sandbox, batch FROM logs
+             WHERE workspace = $1 AND $2 = '' AND seq > $3 AND seq <= $4
+             ORDER BY seq"
+        } else {
+            "SELECT sandbox, batch FROM logs
+             WHERE workspace = $1 AND sandbox = $2 AND seq + 0 > $3 AND seq + 0 <= $4
+             ORDER BY first_line"
+        };
+        let query = sql!(statement, workspace, sandbox, sql_int(after), sql_int(last_seq));
+        let batches = self.fetch(query, batch_from_row).await?;
+
+        let more = page_len < sizes.len() || page_len == self.limits().size(PAGE);
+        Ok(LogPage { batches, next: last_seq, more })
     }
 
-    /// The `after` from which [`FleetStore::logs`] gives the last `lines` lines, as far back as a page of batches goes.
+    /// Returns the cursor from which [`FleetStore::logs`] yields at least the last `lines` lines. It looks back at most one page of batches.
     pub async fn log_tail(&self, workspace: &str, sandbox: &str, lines: u32) -> Result<u64> {
-        let (mut after, mut found) = (0, 0);
-        for (seq, held, _) in self.batch_sizes(workspace, sandbox, 0, true).await? {
-            if found >= u64::from(lines) {
-                return Ok(seq);
+        let mut cursor = 0;
+        let mut lines_found = 0;
+        for size in self.batch_sizes(workspace, sandbox, 0, SortOrder::NewestFirst).await? {
+            if lines_found >= u64::from(lines) {
+                return Ok(size.seq);
             }
-            (after, found) = (seq - 1, found + held);
+            cursor = size.seq - 1;
+            lines_found += size.lines;
         }
-        Ok(after)
+        Ok(cursor)
     }
 
-    /// The number, lines and bytes of a page of batches. `seq + 0` keeps one sandbox's query on that sandbox's index.
+    /// Returns the sizes of up to one page of the batches after `after`.
     async fn batch_sizes(
         &self,
         workspace: &str,
         sandbox: &str,
         after: u64,
-        newest: bool,
-    ) -> Result<Vec<(u64, u64, u64)>> {
-        macro_rules! select {
-            ($rest:literal) => {
-                concat!("SELECT seq, lines, bytes FROM logs WHERE workspace = $1 AND ", $rest, " LIMIT $4")
+        order: SortOrder,
+    ) -> Result<Vec<BatchSize>> {
+        macro_rules! select_where {
+            ($condition:literal) => {
+                concat!("SELECT seq, lines, bytes FROM logs WHERE workspace = $1 AND ", $condition, " LIMIT $4")
             };
         }
-        let text = match (sandbox.is_empty(), newest) {
-            (true, false) => select!("$2 = '' AND seq > $3 ORDER BY seq"),
-            (true, true) => select!("$2 = '' AND seq > $3 ORDER BY seq DESC"),
-            (false, false) => select!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line"),
-            (false, true) => select!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line DESC"),
+        let statement = match (sandbox, order) {
+            ("", SortOrder::OldestFirst) => select_where!("$2 = '' AND seq > $3 ORDER BY seq"),
+            ("", SortOrder::NewestFirst) => select_where!("$2 = '' AND seq > $3 ORDER BY seq DESC"),
+            (_, SortOrder::OldestFirst) => select_where!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line"),
+            (_, SortOrder::NewestFirst) => select_where!("sandbox = $2 AND seq + 0 > $3 ORDER BY first_line DESC"),
         };
-        let query = sql!(text, workspace, sandbox, sql_int(after), self.limit_value(PAGE));
-        let found = self.fetch(query, |row| Ok((get_u64(row, "seq")?, get_u64(row, "lines")?, get_u64(row, "bytes")?)));
-        self.require_sandbox_if_empty(workspace, sandbox, found.await?).await
+        let query = sql!(statement, workspace, sandbox, sql_int(after), self.limit_value(PAGE));
+        let sizes = self.fetch(query, size_from_row).await?;
+        self.require_sandbox_if_empty(workspace, sandbox, sizes).await
     }
 }
 
 impl FleetTransaction<'_> {
+    /// Stores a batch as number `seq`, and deletes the sandbox's batches that are beyond the line limit. Does nothing if the sandbox has been deleted.
     pub(super) async fn insert_logs(
         &mut self,
         workspace: &str,
@@ -94,20 +136,39 @@ impl FleetTransaction<'_> {
         batch: &EncodedLogBatch,
         seq: i64,
     ) -> Result<()> {
-        // A batch that only tells of a loss takes a row, so it counts as a line.
-        let (lines, bytes) = (i64::from(batch.lines), sql_int(batch.encoded.len() as u64));
-        let text = "UPDATE sandboxes SET log_lines = log_lines + $3, dropped_logs = dropped_logs + $4
-                    WHERE workspace = $1 AND name = $2 RETURNING log_lines";
-        let counted =
-            self.fetch_all(sql!(text, workspace, sandbox, lines.max(1), i64::from(batch.dropped))).await?.pop();
-        let Some(total) = counted.map(|row| row.try_get::<i64, _>(0)).transpose()? else { return Ok(()) };
+        let lines = i64::from(batch.lines);
+        // A batch that only reports dropped lines still takes a row, so it counts as one line.
+        let counted_lines = lines.max(1);
+        let update_totals = sql!(
+            "UPDATE sandboxes
+             SET log_lines = log_lines + $3, dropped_logs = dropped_logs + $4
+             WHERE workspace = $1 AND name = $2 RETURNING log_lines",
+            workspace,
+            sandbox,
+            counted_lines,
+            i64::from(batch.dropped),
+        );
+        let Some(row) = self.fetch_optional(update_totals).await? else { return Ok(()) };
+        let total_lines: i64 = row.try_get("log_lines")?;
+
+        let first_line = total_lines - counted_lines;
+        let bytes = sql_int(batch.encoded.len() as u64);
         let insert = "INSERT INTO logs VALUES ($1, $2, $3, $4, $5, $6, $7)";
-        self.execute(sql!(insert, workspace, seq, sandbox, total - lines.max(1), lines, bytes, &batch.encoded)).await?;
-        let oldest = total - self.fleet.limit_value(LOG_LINES);
-        if oldest > 0 {
-            let trim = "DELETE FROM logs WHERE workspace = $1 AND sandbox = $2 AND first_line < $3";
-            self.execute(sql!(trim, workspace, sandbox, oldest)).await?;
+        self.execute(sql!(insert, workspace, seq, sandbox, first_line, lines, bytes, &batch.encoded)).await?;
+
+        let oldest_kept_line = total_lines - self.fleet.limit_value(LOG_LINES);
+        if oldest_kept_line > 0 {
+            let delete = "DELETE FROM logs WHERE workspace = $1 AND sandbox = $2 AND first_line < $3";
+            self.execute(sql!(delete, workspace, sandbox, oldest_kept_line)).await?;
         }
         Ok(())
     }
+}
+
+fn batch_from_row(row: &AnyRow) -> sqlx::Result<StoredLogBatch> {
+    Ok(StoredLogBatch { sandbox: row.try_get("sandbox")?, encoded: row.try_get("batch")? })
+}
+
+fn size_from_row(row: &AnyRow) -> sqlx::Result<BatchSize> {
+    Ok(BatchSize { seq: get_u64(row, "seq")?, lines: get_u64(row, "lines")?, bytes: get_u64(row, "bytes")? })
 }

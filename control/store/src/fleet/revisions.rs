@@ -1,4 +1,6 @@
-//! Policy revisions. Wherever `sandbox` is empty, they are the workspace's.
+//! This module stores policy revisions.
+//!
+//! A workspace has a numbered history of revisions, and each sandbox may have a history of its own that overrides it. In every function here, an empty `sandbox` selects the workspace's history.
 
 use std::collections::HashMap;
 
@@ -6,77 +8,97 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 use weir_limits::gateway::REVISIONS;
 
-use super::sandboxes::STATE_RUNNING;
-use super::{FleetError, FleetStore, FleetTransaction, Result, get_u64};
-use crate::sql_int;
+use super::error::{FleetError, Result};
+use super::sandbox_state::STATE_RUNNING;
+use super::store::{FleetStore, FleetTransaction};
+use crate::sql::{get_u64, sql, sql_int};
 
-/// Names a revision, to one sandbox.
+/// The identity of a revision, from the point of view of one sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RevisionId {
-    /// Whether it is the sandbox's own, and not its workspace's.
+    /// Whether the revision is in the sandbox's own history, and not its workspace's.
     pub own: bool,
-    /// From 1.
+    /// The revision's number in that history, counted from 1.
     pub version: u64,
 }
 
-/// A revision before it has a number.
+/// A policy and the metadata of its push.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RevisionContent {
-    /// The policy. Empty in a list.
+    /// The policy's YAML. [`FleetStore::revision_history`] leaves it empty.
     pub text: Vec<u8>,
-    /// Its digest. Empty where a sandbox goes back to its workspace's policy.
+    /// The digest of the text. An empty digest marks a revision that returns a sandbox to its workspace's policy.
     pub sha256: String,
-    /// The id of the token that pushed it.
+    /// The id of the token that pushed the revision.
     pub author: String,
-    /// Its author's words.
+    /// The author's description of the change.
     pub note: String,
-    /// When it was pushed.
+    /// The time of the push.
     pub created: u64,
 }
 
-/// One version of a policy.
+/// A revision that has been stored and given a number.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoredRevision {
-    /// Its number.
+    /// The history that the revision is in, and its number there.
     pub id: RevisionId,
-    /// The rest.
+    /// The policy and its metadata.
     pub content: RevisionContent,
 }
 
+/// The progress of one revision across the running sandboxes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rollout {
+    /// The number of sandboxes that enforce the revision.
+    pub loaded: u64,
+    /// The number of sandboxes that last tried this revision and failed to load it.
+    pub failed: u64,
+}
+
 impl RevisionId {
-    pub(super) fn from_row(row: &AnyRow, own: &str, version: &str) -> sqlx::Result<Self> {
-        Ok(Self { own: get_u64(row, own)? == 1, version: get_u64(row, version)? })
+    /// Reads an id from two columns of a row.
+    pub(super) fn from_row(row: &AnyRow, own_column: &str, version_column: &str) -> sqlx::Result<Self> {
+        Ok(Self { own: get_u64(row, own_column)? == 1, version: get_u64(row, version_column)? })
+    }
+}
+
+impl RevisionContent {
+    /// Returns whether this revision has no policy, and makes its sandbox follow the workspace's policy again.
+    pub fn inherits(&self) -> bool {
+        self.sha256.is_empty()
     }
 }
 
 impl FleetStore {
-    /// Keeps a revision as the newest, and gives its version.
+    /// Appends a revision to a history, and returns its version.
     pub async fn push_revision(&self, workspace: &str, sandbox: &str, revision: &RevisionContent) -> Result<u64> {
         let mut transaction = self.begin_in(workspace).await?;
         let version = transaction.push_revision(workspace, sandbox, revision).await?;
-        transaction.commit().await.map(|()| version)
+        transaction.commit().await?;
+        Ok(version)
     }
 
-    /// One revision, whole.
+    /// Returns one revision, with its text.
     pub async fn revision(&self, workspace: &str, sandbox: &str, version: u64) -> Result<StoredRevision> {
         let statement = "SELECT * FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version = $3";
-        let found = self.fetch(sql!(statement, workspace, sandbox, sql_int(version)), revision_from_row).await?;
-        let found = self.require_sandbox_if_empty(workspace, sandbox, found).await?.pop();
-        found.ok_or_else(|| FleetError::NotFound("revision", version.to_string()))
+        let revisions = self.fetch(sql!(statement, workspace, sandbox, sql_int(version)), revision_from_row).await?;
+        let mut revisions = self.require_sandbox_if_empty(workspace, sandbox, revisions).await?;
+        revisions.pop().ok_or_else(|| FleetError::not_found("revision", version.to_string()))
     }
 
-    /// What the sandbox should enforce: its own newest revision, or else its workspace's.
+    /// Returns the revision that the sandbox should enforce: its own newest one, or else its workspace's.
     pub async fn effective_revision(&self, workspace: &str, sandbox: &str) -> Result<Option<StoredRevision>> {
-        let statement = "SELECT * FROM revisions WHERE workspace = $1 AND sandbox = $2 ORDER BY version DESC LIMIT 1";
-        let own = self.fetch(sql!(statement, workspace, sandbox), revision_from_row).await?;
-        match self.require_sandbox_if_empty(workspace, sandbox, own).await?.pop() {
-            Some(own) if !own.content.sha256.is_empty() => Ok(Some(own)),
+        let newest = "SELECT * FROM revisions WHERE workspace = $1 AND sandbox = $2
+                      ORDER BY version DESC LIMIT 1";
+        let revisions = self.fetch(sql!(newest, workspace, sandbox), revision_from_row).await?;
+        match self.require_sandbox_if_empty(workspace, sandbox, revisions).await?.pop() {
+            Some(revision) if !revision.content.inherits() => Ok(Some(revision)),
             _ if sandbox.is_empty() => Ok(None),
-            _ => Ok(self.fetch(sql!(statement, workspace, ""), revision_from_row).await?.pop()),
+            _ => Ok(self.fetch(sql!(newest, workspace, ""), revision_from_row).await?.pop()),
         }
     }
 
-    /// Up to `most` revisions below `before`, newest first, without their text.
+    /// Returns a page of the revisions older than version `before`, newest first and without their text.
     pub async fn revision_history(
         &self,
         workspace: &str,
@@ -84,35 +106,48 @@ impl FleetStore {
         before: u64,
         page_size: u32,
     ) -> Result<Vec<StoredRevision>> {
-        let statement = "SELECT sandbox, version, sha256, author, note, created_at FROM revisions
-                    WHERE workspace = $1 AND sandbox = $2 AND version < $3 ORDER BY version DESC LIMIT $4";
-        let found = self
-            .fetch(sql!(statement, workspace, sandbox, sql_int(before), i64::from(page_size)), summary_from_row)
-            .await?;
-        self.require_sandbox_if_empty(workspace, sandbox, found).await
+        let query = sql!(
+            "SELECT sandbox, version, sha256, author, note, created_at FROM revisions
+             WHERE workspace = $1 AND sandbox = $2 AND version < $3
+             ORDER BY version DESC LIMIT $4",
+            workspace,
+            sandbox,
+            sql_int(before),
+            i64::from(page_size),
+        );
+        let revisions = self.fetch(query, summary_from_row).await?;
+        self.require_sandbox_if_empty(workspace, sandbox, revisions).await
     }
 
-    /// For each version, how many running sandboxes that have reported `since` enforce it, and how many refused it.
-    pub async fn rollout(&self, workspace: &str, sandbox: &str, since: u64) -> Result<HashMap<u64, (u64, u64)>> {
-        let loaded = "SELECT version, COUNT(*) AS number FROM sandboxes WHERE workspace = $1 AND $2 IN ('', name)
-                      AND own = $3 AND state = $4 AND seen_at >= $5 GROUP BY version";
-        let failed = "SELECT tried_version AS version, COUNT(*) AS number FROM sandboxes
-                      WHERE workspace = $1 AND $2 IN ('', name) AND tried_own = $3 AND state = $4 AND seen_at >= $5
-                      AND error <> '' GROUP BY tried_version";
-        let counts = |statement: &'static str| {
-            let query =
-                sql!(statement, workspace, sandbox, i64::from(!sandbox.is_empty()), STATE_RUNNING, sql_int(since));
+    /// Returns the rollout of each version in a history. It counts only running sandboxes that have reported at or after `since`.
+    pub async fn rollout(&self, workspace: &str, sandbox: &str, since: u64) -> Result<HashMap<u64, Rollout>> {
+        let count_loaded = "SELECT version, COUNT(*) AS number FROM sandboxes
+            WHERE workspace = $1 AND $2 IN ('', name) AND own = $3
+                AND state = $4 AND seen_at >= $5
+            GROUP BY version";
+        let count_failed = "SELECT tried_version AS version, COUNT(*) AS number FROM sandboxes
+            WHERE workspace = $1 AND $2 IN ('', name) AND tried_own = $3
+                AND state = $4 AND seen_at >= $5 AND error <> ''
+            GROUP BY tried_version";
+        let own = i64::from(!sandbox.is_empty());
+        let count_by_version = |statement: &'static str| {
+            let query = sql!(statement, workspace, sandbox, own, STATE_RUNNING, sql_int(since));
             self.fetch(query, |row| Ok((get_u64(row, "version")?, get_u64(row, "number")?)))
         };
-        let mut uptake: HashMap<_, _> = counts(loaded).await?.into_iter().map(|(at, n)| (at, (n, 0))).collect();
-        for (version, number) in counts(failed).await? {
-            uptake.entry(version).or_default().1 = number;
+
+        let mut rollouts = HashMap::<u64, Rollout>::new();
+        for (version, count) in count_by_version(count_loaded).await? {
+            rollouts.entry(version).or_default().loaded = count;
         }
-        Ok(uptake)
+        for (version, count) in count_by_version(count_failed).await? {
+            rollouts.entry(version).or_default().failed = count;
+        }
+        Ok(rollouts)
     }
 }
 
 impl FleetTransaction<'_> {
+    /// Appends a revision, deletes those beyond the history's limit, and records the change. Returns the new version.
     pub(super) async fn push_revision(
         &mut self,
         workspace: &str,
@@ -120,22 +155,45 @@ impl FleetTransaction<'_> {
         revision: &RevisionContent,
     ) -> Result<u64> {
         if !sandbox.is_empty() && !self.has_sandbox(workspace, sandbox).await? {
-            return Err(FleetError::NotFound("sandbox", sandbox.into()));
+            return Err(FleetError::not_found("sandbox", sandbox));
         }
-        let newest = "SELECT COALESCE(MAX(version), 0) FROM revisions WHERE workspace = $1 AND sandbox = $2";
-        let version = self.fetch_int(sql!(newest, workspace, sandbox)).await? + 1;
-        let RevisionContent { text: statement, sha256, author, note, created } = revision;
+
+        let newest_version = "SELECT COALESCE(MAX(version), 0) FROM revisions
+                              WHERE workspace = $1 AND sandbox = $2";
+        let version = self.fetch_int(sql!(newest_version, workspace, sandbox)).await? + 1;
+        let RevisionContent { text, sha256, author, note, created } = revision;
         let insert = "INSERT INTO revisions VALUES ($1, $2, $3, $4, $5, $6, $7, $8)";
-        self.execute(sql!(insert, workspace, sandbox, version, sha256, author, note, sql_int(*created), statement))
-            .await?;
-        let trim = "DELETE FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version <= $3";
-        self.execute(sql!(trim, workspace, sandbox, version - self.fleet.limit_value(REVISIONS))).await?;
-        self.record_change(workspace, sandbox).await.map(|()| version.unsigned_abs())
+        self.execute(sql!(insert, workspace, sandbox, version, sha256, author, note, sql_int(*created), text)).await?;
+
+        let last_expired = version - self.fleet.limit_value(REVISIONS);
+        let delete = "DELETE FROM revisions WHERE workspace = $1 AND sandbox = $2 AND version <= $3";
+        self.execute(sql!(delete, workspace, sandbox, last_expired)).await?;
+
+        self.record_change(workspace, sandbox).await?;
+        Ok(version.unsigned_abs())
+    }
+
+    /// Returns the id of the revision that the sandbox should enforce, as this transaction sees it.
+    pub(super) async fn effective_revision_id(&mut self, workspace: &str, sandbox: &str) -> Result<Option<RevisionId>> {
+        let newest = "SELECT sandbox, version, sha256, author, note, created_at FROM revisions
+                      WHERE workspace = $1 AND sandbox = $2
+                      ORDER BY version DESC LIMIT 1";
+        for scope in [sandbox, ""] {
+            if let Some(row) = self.fetch_optional(sql!(newest, workspace, scope)).await? {
+                let revision = summary_from_row(&row)?;
+                if !revision.content.inherits() {
+                    return Ok(Some(revision.id));
+                }
+            }
+        }
+        Ok(None)
     }
 }
 
+/// Reads every field of a revision except its text.
 fn summary_from_row(row: &AnyRow) -> sqlx::Result<StoredRevision> {
-    let id = RevisionId { own: !row.try_get::<String, _>("sandbox")?.is_empty(), version: get_u64(row, "version")? };
+    let sandbox: String = row.try_get("sandbox")?;
+    let id = RevisionId { own: !sandbox.is_empty(), version: get_u64(row, "version")? };
     let content = RevisionContent {
         text: Vec::new(),
         sha256: row.try_get("sha256")?,

@@ -1,14 +1,23 @@
-//! The gateway's part of the one suite: see `crate::tests` for how it runs on either database.
+//! These tests cover the fleet's tables. `crate::tests` explains how they run on either database.
+
+use std::ops::{Range, RangeInclusive};
 
 use tokio::task::JoinSet;
 use weir_limits::Limit;
 use weir_limits::gateway::*;
 
+use super::error::Result;
 use super::*;
+use crate::sql::sql;
 use crate::tests::TestDatabase;
 
-const WORKSPACE: &str = "default";
+const WORKSPACE: &str = DEFAULT_WORKSPACE;
 const NOW: u64 = 1_800_000_000_000;
+
+// These are values of the enums in `gateway.proto`.
+const ROLE_USER: i32 = 2;
+const RUNNING: i32 = 1;
+const ENDED: i32 = 4;
 
 async fn open(overrides: &[(Limit, u64)]) -> (TestDatabase, FleetStore) {
     let database = TestDatabase::new().await;
@@ -23,7 +32,7 @@ fn template(name: impl ToString) -> StoredTemplate {
 fn token(id: &str, sandbox: &str) -> TokenRecord {
     TokenRecord {
         id: id.into(),
-        role: 2,
+        role: ROLE_USER,
         workspace: WORKSPACE.into(),
         sandbox: sandbox.into(),
         created: NOW,
@@ -31,20 +40,22 @@ fn token(id: &str, sandbox: &str) -> TokenRecord {
     }
 }
 
+/// Returns a revision whose text also serves as its digest. An empty text makes a sandbox inherit.
 fn revision(text: &str) -> RevisionContent {
     RevisionContent { text: text.into(), sha256: text.into(), ..RevisionContent::default() }
 }
 
+/// Enrols a sandbox. Its name also serves as its token's id and hash.
 async fn enroll(fleet: &FleetStore, name: &str) -> Result<()> {
-    fleet.enroll((&token(name, name), name), &Enrollment::default(), false).await
+    fleet.enroll(&token(name, name), name, &Enrollment::default(), false).await
 }
 
 async fn send(fleet: &FleetStore, sandbox: &str, body: MessageBody) {
     fleet.store_messages(WORKSPACE, &[SupervisorMessage { sandbox: sandbox.into(), body }], NOW).await.unwrap();
 }
 
-fn exceeds<T>(outcome: Result<T>, limit: Limit) -> bool {
-    matches!(outcome, Err(FleetError::LimitExceeded(full)) if full.limit() == limit)
+fn exceeds<T>(result: Result<T>, limit: Limit) -> bool {
+    matches!(result, Err(FleetError::LimitExceeded(exceeded)) if exceeded.limit() == limit)
 }
 
 #[tokio::test]
@@ -52,17 +63,11 @@ async fn only_one_concurrent_insert_gets_the_last_template_slot() {
     let (database, fleet) = open(&[]).await;
     let mut transaction = fleet.begin_in(WORKSPACE).await.unwrap();
     for number in 0..999 {
-        transaction
-            .execute(sql!(
-                "INSERT INTO templates VALUES ($1, $2, 0, '', $3)",
-                WORKSPACE,
-                format!("t{number}"),
-                vec![1u8]
-            ))
-            .await
-            .unwrap();
+        let insert = "INSERT INTO templates VALUES ($1, $2, 0, '', $3)";
+        transaction.execute(sql!(insert, WORKSPACE, format!("t{number}"), vec![1u8])).await.unwrap();
     }
     transaction.commit().await.unwrap();
+
     let other = FleetStore::new(&database.open(&[]).await);
     for _ in 0..5 {
         let mut racers = JoinSet::new();
@@ -71,9 +76,11 @@ async fn only_one_concurrent_insert_gets_the_last_template_slot() {
         }
         let (won, lost): (Vec<_>, Vec<_>) = racers.join_all().await.into_iter().partition(Result::is_ok);
         assert_eq!(won.len(), 1);
-        assert!(lost.into_iter().all(|outcome| exceeds(outcome, TEMPLATES)));
+        assert!(lost.into_iter().all(|result| exceeds(result, TEMPLATES)));
         assert_eq!(fleet.templates(WORKSPACE, "", 2000).await.unwrap().len(), 1000);
-        assert!(matches!(fleet.create_template(WORKSPACE, &template("t1")).await, Err(FleetError::AlreadyExists(..))));
+
+        let duplicate = fleet.create_template(WORKSPACE, &template("t1")).await;
+        assert!(matches!(duplicate, Err(FleetError::AlreadyExists { .. })));
         fleet.delete_template(WORKSPACE, &won[0].as_ref().unwrap().to_string()).await.unwrap();
     }
 }
@@ -88,10 +95,11 @@ async fn templates_belong_to_one_workspace_and_come_in_byte_order() {
     let names = async |after| -> Vec<_> {
         fleet.templates(WORKSPACE, after, 2).await.unwrap().into_iter().map(|template| template.name).collect()
     };
-    assert_eq!((names("").await, names("a0").await), (vec!["a-c".into(), "a0".into()], vec!["ab".to_owned()]));
+    assert_eq!(names("").await, ["a-c", "a0"]);
+    assert_eq!(names("a0").await, ["ab"]);
     assert_eq!(fleet.template(WORKSPACE, "ab").await.unwrap(), template("ab"));
-    assert!(matches!(fleet.template("other", "ab").await, Err(FleetError::NotFound("template", _))));
-    assert!(matches!(fleet.templates("none", "", 1).await, Err(FleetError::NotFound("workspace", _))));
+    assert!(matches!(fleet.template("other", "ab").await, Err(FleetError::NotFound { kind: "template", .. })));
+    assert!(matches!(fleet.templates("none", "", 1).await, Err(FleetError::NotFound { kind: "workspace", .. })));
 }
 
 #[tokio::test]
@@ -103,17 +111,20 @@ async fn workspaces_tokens_and_sandboxes_are_counted() {
     assert!(exceeds(enroll(&fleet, "two").await, SANDBOXES));
     fleet.create_token(&token("x", ""), "x").await.unwrap();
     assert!(exceeds(fleet.create_token(&token("y", ""), "y").await, TOKENS));
+
+    // Each rejected write has been rolled back.
     assert_eq!(fleet.workspaces("", 9).await.unwrap(), ["a", WORKSPACE]);
-    assert_eq!((fleet.token_by_hash("two").await.unwrap(), fleet.token_by_hash("y").await.unwrap()), (None, None));
+    assert_eq!(fleet.token_by_hash("two").await.unwrap(), None);
+    assert_eq!(fleet.token_by_hash("y").await.unwrap(), None);
 }
 
 #[tokio::test]
 async fn only_the_newest_startup_tokens_are_kept() {
-    let (_database, fleet) = open(&[(weir_limits::gateway::STARTUP_TOKENS, 2)]).await;
+    let (_database, fleet) = open(&[(STARTUP_TOKENS, 2)]).await;
     fleet.create_token(&token("other", ""), "other").await.unwrap();
-    for (age, id, kept) in [(1, "c", vec!["c"]), (2, "b", vec!["b", "c"]), (3, "a", vec!["a", "b"])] {
-        let made = TokenRecord { label: "start-up".into(), created: NOW + age, ..token(id, "") };
-        fleet.create_startup_token(&made, id).await.unwrap();
+    for (offset, id, kept) in [(1, "c", vec!["c"]), (2, "b", vec!["b", "c"]), (3, "a", vec!["a", "b"])] {
+        let startup_token = TokenRecord { label: "start-up".into(), created: NOW + offset, ..token(id, "") };
+        fleet.create_startup_token(&startup_token, id).await.unwrap();
         let ids: Vec<_> = fleet.tokens(WORKSPACE, "", 9).await.unwrap().into_iter().map(|token| token.id).collect();
         assert_eq!(ids, [kept, vec!["other"]].concat());
     }
@@ -135,18 +146,16 @@ async fn only_an_empty_workspace_is_deleted_and_its_tokens_go_with_it() {
 #[tokio::test]
 async fn the_first_authority_is_kept() {
     let (_database, fleet) = open(&[]).await;
-    assert_eq!(
-        [fleet.get_or_init_authority("a").await.unwrap(), fleet.get_or_init_authority("b").await.unwrap()],
-        ["a", "a"]
-    );
+    assert_eq!(fleet.get_or_init_authority("a").await.unwrap(), "a");
+    assert_eq!(fleet.get_or_init_authority("b").await.unwrap(), "a");
 }
 
 #[tokio::test]
 async fn a_sandbox_has_one_token() {
     let (_database, fleet) = open(&[]).await;
     enroll(&fleet, "box").await.unwrap();
-    assert!(matches!(enroll(&fleet, "box").await, Err(FleetError::AlreadyExists(..))));
-    fleet.enroll((&token("new", "box"), "new"), &Enrollment::default(), true).await.unwrap();
+    assert!(matches!(enroll(&fleet, "box").await, Err(FleetError::AlreadyExists { .. })));
+    fleet.enroll(&token("new", "box"), "new", &Enrollment::default(), true).await.unwrap();
     assert_eq!(fleet.tokens(WORKSPACE, "", 9).await.unwrap(), [token("new", "box")]);
     fleet.revoke_token("new").await.unwrap();
     assert_eq!(fleet.token_by_hash("new").await.unwrap(), None);
@@ -156,18 +165,22 @@ async fn a_sandbox_has_one_token() {
 #[tokio::test]
 async fn only_ended_and_transient_sandboxes_expire() {
     let (_database, fleet) = open(&[]).await;
+    // This enrols a sandbox at the time `created`, and returns the names of all that then exist.
     let enroll_at = async |name: &str, created, transient| {
-        let what = Enrollment { transient, ..Enrollment::default() };
-        fleet.enroll((&TokenRecord { created, ..token(name, name) }, name), &what, false).await.unwrap();
-        fleet.sandboxes(WORKSPACE, "", 9).await.unwrap().into_iter().map(|sandbox| sandbox.name).collect::<Vec<_>>()
+        let enrollment = Enrollment { transient, ..Enrollment::default() };
+        fleet.enroll(&TokenRecord { created, ..token(name, name) }, name, &enrollment, false).await.unwrap();
+        let sandboxes = fleet.sandboxes(WORKSPACE, "", 9).await.unwrap();
+        sandboxes.into_iter().map(|sandbox| sandbox.name).collect::<Vec<_>>()
     };
     for (name, transient) in [("ended", false), ("kept", false), ("transient", true)] {
         enroll_at(name, NOW, transient).await;
     }
-    send(&fleet, "ended", MessageBody::Status(StatusReport { sequence: 1, state: 4, ..StatusReport::default() })).await;
-    let bound = NOW + SANDBOX_RETENTION.row().default;
-    assert_eq!(enroll_at("x", bound, false).await, ["ended", "kept", "transient", "x"]);
-    assert_eq!(enroll_at("y", bound + 1, false).await, ["kept", "x", "y"]);
+    let ended = StatusReport { sequence: 1, state: ENDED, ..StatusReport::default() };
+    send(&fleet, "ended", MessageBody::Status(ended)).await;
+
+    let expiry = NOW + SANDBOX_RETENTION.row().default;
+    assert_eq!(enroll_at("x", expiry, false).await, ["ended", "kept", "transient", "x"]);
+    assert_eq!(enroll_at("y", expiry + 1, false).await, ["kept", "x", "y"]);
     assert_eq!(fleet.token_by_hash("ended").await.unwrap(), None);
 }
 
@@ -175,20 +188,22 @@ async fn only_ended_and_transient_sandboxes_expire() {
 async fn a_sandbox_revision_overrides_the_workspace_revision_until_it_inherits() {
     let (_database, fleet) = open(&[]).await;
     enroll(&fleet, "box").await.unwrap();
-    let effective = async || {
-        fleet.effective_revision(WORKSPACE, "box").await.unwrap().map(|found| (found.id.own, found.content.sha256))
-    };
-    assert_eq!(effective().await, None);
-    for (sandbox, text, expected) in
-        [("", "a", (false, "a")), ("box", "b", (true, "b")), ("", "c", (true, "b")), ("box", "", (false, "c"))]
-    {
+    assert_eq!(fleet.effective_revision(WORKSPACE, "box").await.unwrap(), None);
+
+    // This pushes a revision, and returns whether the effective one is then the sandbox's own, and its digest.
+    let push = async |sandbox, text| {
         fleet.push_revision(WORKSPACE, sandbox, &revision(text)).await.unwrap();
-        assert_eq!(effective().await, Some((expected.0, expected.1.into())));
-    }
-    assert!(matches!(
-        fleet.push_revision(WORKSPACE, "none", &revision("a")).await,
-        Err(FleetError::NotFound("sandbox", _))
-    ));
+        let effective = fleet.effective_revision(WORKSPACE, "box").await.unwrap().unwrap();
+        (effective.id.own, effective.content.sha256)
+    };
+    assert_eq!(push("", "a").await, (false, "a".into()));
+    assert_eq!(push("box", "b").await, (true, "b".into()));
+    assert_eq!(push("", "c").await, (true, "b".into()));
+    assert_eq!(push("box", "").await, (false, "c".into()));
+
+    let unknown_sandbox = fleet.push_revision(WORKSPACE, "none", &revision("a")).await;
+    assert!(matches!(unknown_sandbox, Err(FleetError::NotFound { kind: "sandbox", .. })));
+
     fleet.delete_sandbox(WORKSPACE, "box").await.unwrap();
     enroll(&fleet, "box").await.unwrap();
     assert_eq!(fleet.revision_history(WORKSPACE, "box", u64::MAX, 9).await.unwrap(), []);
@@ -198,7 +213,8 @@ async fn a_sandbox_revision_overrides_the_workspace_revision_until_it_inherits()
 async fn concurrent_pushes_are_numbered_without_gaps_and_the_oldest_are_deleted() {
     let overrides = [(REVISIONS, 3), (CHANGES, 4)];
     let (database, fleet) = open(&overrides).await;
-    let (other, mut racers) = (FleetStore::new(&database.open(&overrides).await), JoinSet::new());
+    let other = FleetStore::new(&database.open(&overrides).await);
+    let mut racers = JoinSet::new();
     for fleet in [fleet.clone(), other].into_iter().cycle().take(8) {
         racers.spawn(async move { fleet.push_revision(WORKSPACE, "", &revision("a")).await.unwrap() });
     }
@@ -216,31 +232,39 @@ async fn a_report_counts_once_and_never_undoes_a_later_one() {
     let (_database, fleet) = open(&[(OUTCOMES, 3)]).await;
     enroll(&fleet, "box").await.unwrap();
     let id = |version| RevisionId { own: false, version };
-    let report = |run: &str, versions: std::ops::RangeInclusive<u64>| {
-        let outcome =
-            |at| RevisionOutcome { sequence: at, revision: id(at), error: "bad".repeat((at == 4).into()), time: NOW };
-        let (sequence, outcomes) = (*versions.end(), versions.map(outcome).collect());
+    // Each outcome's sequence number is its version. Version 4 fails to load, which leaves version 3 in force.
+    let outcome = |version| {
+        let error = if version == 4 { "bad" } else { "" };
+        RevisionOutcome { sequence: version, revision: id(version), error: error.into(), time: NOW }
+    };
+    let report = |run: &str, versions: RangeInclusive<u64>| {
+        let sequence = *versions.end();
         MessageBody::Status(StatusReport {
             run: run.into(),
             sequence,
-            state: 1,
+            state: RUNNING,
             in_force: Some(id(sequence.min(3))),
-            outcomes,
+            outcomes: versions.map(outcome).collect(),
         })
     };
     let versions = async || -> Vec<_> {
         fleet.outcomes(WORKSPACE, "box").await.unwrap().iter().map(|outcome| outcome.revision.version).collect()
     };
+
     for sent in [1..=2, 1..=2, 1..=3] {
         send(&fleet, "box", report("a", sent)).await;
     }
     assert_eq!(versions().await, [1, 2, 3]);
+
     send(&fleet, "box", report("a", 3..=4)).await;
     send(&fleet, "box", report("a", 1..=1)).await;
     assert_eq!(versions().await, [2, 3, 4]);
+
     let sandbox = fleet.sandboxes(WORKSPACE, "", 1).await.unwrap().remove(0);
-    assert_eq!((sandbox.in_force, sandbox.failure), (Some(id(3)), Some((id(4), "bad".into()))));
-    assert_eq!(fleet.rollout(WORKSPACE, "", NOW).await.unwrap(), [(3, (1, 0)), (4, (0, 1))].into());
+    assert_eq!(sandbox.in_force, Some(id(3)));
+    assert_eq!(sandbox.failure, Some(RevisionFailure { revision: id(4), error: "bad".into() }));
+    let rollouts = [(3, Rollout { loaded: 1, failed: 0 }), (4, Rollout { loaded: 0, failed: 1 })];
+    assert_eq!(fleet.rollout(WORKSPACE, "", NOW).await.unwrap(), rollouts.into());
     assert!(fleet.rollout(WORKSPACE, "", NOW + 1).await.unwrap().is_empty());
 
     send(&fleet, "box", report("restarted", 1..=1)).await;
@@ -250,19 +274,21 @@ async fn a_report_counts_once_and_never_undoes_a_later_one() {
 #[tokio::test]
 async fn each_sandbox_keeps_its_newest_lines() {
     let (_database, fleet) = open(&[]).await;
+    // Each batch's content is a single byte, its mark, by which it is recognised when it is read back.
     let batch = |mark, lines| MessageBody::Logs(EncodedLogBatch { encoded: vec![mark], lines, dropped: 1 });
     let marks = async |sandbox, after| -> Vec<_> {
-        fleet.logs(WORKSPACE, sandbox, after).await.unwrap().batches.iter().map(|(_, batch)| batch[0]).collect()
+        fleet.logs(WORKSPACE, sandbox, after).await.unwrap().batches.iter().map(|batch| batch.encoded[0]).collect()
     };
     for name in ["busy", "quiet"] {
         enroll(&fleet, name).await.unwrap();
     }
     send(&fleet, "quiet", batch(99, 1)).await;
-    send(&fleet, "forgotten", batch(98, 1)).await;
+    send(&fleet, "not-enrolled", batch(98, 1)).await;
     for mark in 0..20 {
         send(&fleet, "busy", batch(mark, 100)).await;
     }
     assert_eq!(marks("busy", 0).await, Vec::from_iter(0..20));
+
     send(&fleet, "busy", batch(20, 1)).await;
     assert_eq!(marks("", 0).await, Vec::from_iter([99].into_iter().chain(1..=20)));
     assert_eq!(marks("busy", fleet.log_tail(WORKSPACE, "busy", 2).await.unwrap()).await, [19, 20]);
@@ -287,11 +313,13 @@ async fn a_page_of_logs_is_bounded_in_bytes() {
 async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
     let (_database, fleet) = open(&[]).await;
     enroll(&fleet, "box").await.unwrap();
-    let offer = async |ids: std::ops::Range<u8>| {
-        fleet.sync_proposals(WORKSPACE, "box", &ids.map(|id| (id.to_string(), vec![id])).collect::<Vec<_>>()).await
+    let offer = async |ids: Range<u8>| {
+        let offered: Vec<_> = ids.map(|id| OfferedProposal { id: id.to_string(), content: vec![id] }).collect();
+        fleet.sync_proposals(WORKSPACE, "box", &offered).await
     };
     assert!(exceeds(offer(0..17).await, PROPOSALS));
     assert_eq!(offer(0..16).await.unwrap(), vec![None; 16]);
+
     for text in ["a", "b"] {
         fleet.push_revision(WORKSPACE, "", &revision(text)).await.unwrap();
     }
@@ -301,13 +329,15 @@ async fn a_proposal_is_decided_once_against_the_policy_that_was_read() {
     };
     assert!(matches!(approve(false, 1).await, Err(FleetError::Conflict(_))));
     assert_eq!(approve(false, 2).await.unwrap(), 1);
-    assert!(matches!(approve(true, 1).await, Err(FleetError::NotFound(..))));
+    assert!(matches!(approve(true, 1).await, Err(FleetError::NotFound { .. })));
+
     fleet.reject_proposal(WORKSPACE, "1", "no").await.unwrap();
     assert_eq!(
         offer(0..3).await.unwrap(),
         [Some(ProposalVerdict::Approved), Some(ProposalVerdict::Rejected("no".into())), None]
     );
+
     fleet.update_proposal(WORKSPACE, "2", b"seen").await.unwrap();
-    let waiting = StoredProposal { id: "2".into(), sandbox: "box".into(), content: "seen".into(), verdict: None };
-    assert_eq!(fleet.pending_proposals(WORKSPACE, "", 99).await.unwrap(), [waiting]);
+    let pending = StoredProposal { id: "2".into(), sandbox: "box".into(), content: "seen".into(), verdict: None };
+    assert_eq!(fleet.pending_proposals(WORKSPACE, "", 99).await.unwrap(), [pending]);
 }

@@ -1,57 +1,67 @@
-//! Workspaces, which own everything else.
+//! This module stores workspaces. Every token, template, sandbox and revision belongs to one workspace.
 
 use sqlx::Row;
 use weir_limits::gateway::WORKSPACES;
 
-use super::sandboxes::STATE_ENDED;
-use super::{FleetError, FleetStore, Result};
+use super::error::{FleetError, Result};
+use super::sandbox_state::STATE_ENDED;
+use super::store::FleetStore;
+use crate::sql::sql;
 
-/// Where the admins' tokens are kept. No workspace can have this name.
+/// The pseudo-workspace that holds admins' tokens. Its name is not valid for a real workspace.
 pub const ADMIN_WORKSPACE: &str = "*";
 
+/// The workspace that always exists.
+pub const DEFAULT_WORKSPACE: &str = "default";
+
 impl FleetStore {
-    /// Makes an empty workspace.
+    /// Creates an empty workspace.
     pub async fn create_workspace(&self, name: &str) -> Result<()> {
+        // The new workspace has no row to lock yet, so creations queue on the admins' row.
         let mut transaction = self.begin_in(ADMIN_WORKSPACE).await?;
-        if !transaction.execute(sql!("INSERT INTO workspaces (name) VALUES ($1) ON CONFLICT DO NOTHING", name)).await? {
-            return Err(FleetError::AlreadyExists("workspace", name.into()));
+        let insert = sql!("INSERT INTO workspaces (name) VALUES ($1) ON CONFLICT DO NOTHING", name);
+        if !transaction.execute(insert).await? {
+            return Err(FleetError::already_exists("workspace", name));
         }
-        transaction
-            .check_count(WORKSPACES, sql!("SELECT COUNT(*) FROM workspaces WHERE name <> $1", ADMIN_WORKSPACE))
-            .await?;
+        let count = sql!("SELECT COUNT(*) FROM workspaces WHERE name <> $1", ADMIN_WORKSPACE);
+        transaction.check_count(WORKSPACES, count).await?;
         transaction.commit().await
     }
 
-    /// Deletes a workspace that has no templates and whose sandboxes have all ended, with all that it holds.
+    /// Deletes a workspace and everything in it. Fails if it has any template, or any sandbox that has not ended.
     pub async fn delete_workspace(&self, name: &str) -> Result<()> {
-        if name == "default" {
+        if name == DEFAULT_WORKSPACE {
             return Err(FleetError::Conflict("the workspace `default` cannot be removed"));
         }
+
         let mut transaction = self.begin_in(name).await?;
-        if transaction.fetch_int(sql!("SELECT COUNT(*) FROM templates WHERE workspace = $1", name)).await? > 0 {
+        let templates = sql!("SELECT COUNT(*) FROM templates WHERE workspace = $1", name);
+        if transaction.fetch_int(templates).await? > 0 {
             return Err(FleetError::Conflict("the workspace still has templates"));
         }
-        let live = sql!("SELECT COUNT(*) FROM sandboxes WHERE workspace = $1 AND state <> $2", name, STATE_ENDED);
-        if transaction.fetch_int(live).await? > 0 {
+        let live_sandboxes =
+            sql!("SELECT COUNT(*) FROM sandboxes WHERE workspace = $1 AND state <> $2", name, STATE_ENDED);
+        if transaction.fetch_int(live_sandboxes).await? > 0 {
             return Err(FleetError::Conflict("the workspace still has sandboxes that have not ended"));
         }
+
         transaction.execute(sql!("DELETE FROM workspaces WHERE name = $1", name)).await?;
         transaction.record_change(name, "").await?;
         transaction.commit().await
     }
 
-    /// Up to `most` names after `after`.
+    /// Returns a page of the workspace names that sort after `after`.
     pub async fn workspaces(&self, after: &str, page_size: u32) -> Result<Vec<String>> {
-        let statement = "SELECT name FROM workspaces WHERE name > $1 AND name <> $2 ORDER BY name LIMIT $3";
-        self.fetch(sql!(statement, after, ADMIN_WORKSPACE, i64::from(page_size)), |row| row.try_get(0)).await
+        let statement = "SELECT name FROM workspaces WHERE name > $1 AND name <> $2
+                         ORDER BY name LIMIT $3";
+        self.fetch(sql!(statement, after, ADMIN_WORKSPACE, i64::from(page_size)), |row| row.try_get("name")).await
     }
 
-    /// Tells a workspace that is missing from one that is empty.
-    pub(super) async fn require_workspace_if_empty<T>(&self, workspace: &str, found: Vec<T>) -> Result<Vec<T>> {
-        let exists = sql!("SELECT name FROM workspaces WHERE name = $1", workspace);
-        if found.is_empty() && self.fetch(exists, |_| Ok(())).await?.is_empty() {
-            return Err(FleetError::NotFound("workspace", workspace.into()));
+    /// Returns `rows`, unless they are empty because the workspace does not exist.
+    pub(super) async fn require_workspace_if_empty<T>(&self, workspace: &str, rows: Vec<T>) -> Result<Vec<T>> {
+        if rows.is_empty() && !self.exists(sql!("SELECT name FROM workspaces WHERE name = $1", workspace)).await? {
+            return Err(FleetError::not_found("workspace", workspace));
         }
-        Ok(found)
+        Ok(rows)
     }
 }
