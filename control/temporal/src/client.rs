@@ -1,144 +1,75 @@
-//! Unary calls to Temporal, over one connection that is made when it is needed and dropped when it falls silent.
+//! This module makes unary gRPC calls to Temporal over tonic's `Channel`, which connects on first use and reconnects after a failure.
 
-use std::error::Error;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::Mutex;
 
-use futures_util::future::BoxFuture;
-use http::uri::{PathAndQuery, Uri};
-use hyper::body::Incoming;
-use hyper::client::conn::http2::{SendRequest, handshake};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::uri::PathAndQuery;
 use prost::Message;
-use rustls::ClientConfig;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio::sync::Mutex;
-use tokio_rustls::TlsConnector;
-use tonic::Status;
-use tonic::body::Body;
 use tonic::client::Grpc;
-use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::Channel;
+use tonic::{Request, Status};
 use tonic_prost::ProstCodec;
 use weir_limits::delegate::{TEMPORAL_CALL, TEMPORAL_REPLY_BYTES};
-use weir_limits::{Deadline, Limits};
+use weir_limits::{Deadline, Limits, lock};
+
+use crate::connector::TemporalConnector;
+use crate::server::TemporalServer;
 
 const SERVICE: &str = "/temporal.api.workflowservice.v1.WorkflowService";
-const DEFAULT_PORT: u16 = 7233;
 
-type BoxError = Box<dyn Error + Send + Sync>;
-
-/// Where Temporal is, and how to prove who is calling.
-pub struct TemporalServer {
-    origin: Uri,
-    pub(crate) namespace: String,
-    tls: Option<TlsConnector>,
-    metadata: Vec<(&'static str, AsciiMetadataValue)>,
-}
-
-impl TemporalServer {
-    /// `address` is `http://HOST:PORT` or `https://HOST:PORT`, and `roots` is called only for the second.
-    pub fn new(
-        address: &str,
-        namespace: &str,
-        api_key: Option<&str>,
-        roots: impl FnOnce() -> Arc<ClientConfig>,
-    ) -> Result<Self, &'static str> {
-        const FORM: &str = "`address` is http://HOST:PORT or https://HOST:PORT";
-        let origin: Uri = address.parse().map_err(|_| FORM)?;
-        let is_bare = origin.path() == "/" && origin.query().is_none() && !address.contains('@');
-        let tls = match origin.scheme_str().filter(|_| is_bare) {
-            Some("https") => Some(roots().into()),
-            Some("http") if api_key.is_some() => return Err("an API key needs an https:// address"),
-            Some("http") => None,
-            _ => return Err(FORM),
-        };
-        let mut metadata = vec![("temporal-namespace", namespace.parse().map_err(|_| "`namespace` is not a name")?)];
-        if let Some(key) = api_key {
-            let mut bearer: AsciiMetadataValue =
-                format!("Bearer {key}").parse().map_err(|_| "the API key holds control characters")?;
-            bearer.set_sensitive(true);
-            metadata.push(("authorization", bearer));
-        }
-        Ok(Self { origin, namespace: namespace.into(), tls, metadata })
-    }
-
-    async fn dial(&self) -> Result<SendRequest<Body>, BoxError> {
-        let host = self.origin.host().unwrap_or_default().trim_matches(['[', ']']);
-        let tcp = TcpStream::connect((host, self.origin.port_u16().unwrap_or(DEFAULT_PORT))).await?;
-        tcp.set_nodelay(true)?;
-        let Some(tls) = &self.tls else { return start(tcp).await };
-        let name = ServerName::try_from(host.to_owned())?;
-        start(tls.with_alpn(vec![b"h2".into()]).connect(name, tcp).await?).await
-    }
-}
-
-async fn start(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Body>, BoxError> {
-    let (sender, connection) = handshake(TokioExecutor::new(), TokioIo::new(io)).await?;
-    tokio::spawn(connection);
-    Ok(sender)
-}
-
+/// A client for Temporal's `WorkflowService`.
 pub(crate) struct TemporalClient {
-    pub(crate) server: TemporalServer,
+    server: TemporalServer,
     limits: Limits,
-    open: Mutex<Option<SendRequest<Body>>>,
+    /// The channel is created by the first call. It is discarded when a call times out, because no keep-alive pings are sent and its connection may be dead.
+    channel: Mutex<Option<Channel>>,
 }
 
 impl TemporalClient {
     pub(crate) fn new(server: TemporalServer, limits: &Limits) -> Self {
-        Self { server, limits: limits.clone(), open: Mutex::default() }
+        Self { server, limits: limits.clone(), channel: Mutex::default() }
     }
 
-    pub(crate) async fn call<A>(&self, method: &str, message: impl Message + 'static) -> Result<A, Status>
+    /// Returns the namespace, which most requests carry in a field.
+    pub(crate) fn namespace(&self) -> String {
+        self.server.namespace.clone()
+    }
+
+    /// Calls the RPC named `method`, and waits at most `temporal.call` for its response.
+    pub(crate) async fn call<R>(&self, method: &str, message: impl Message + 'static) -> Result<R, Status>
     where
-        A: Message + Default + 'static,
+        R: Message + Default + 'static,
     {
-        let mut request = tonic::Request::new(message);
-        // Temporal refuses a poll without one, and answers an empty queue's poll just before it.
-        request.set_timeout(self.limits.time(TEMPORAL_CALL));
-        for (name, value) in &self.server.metadata {
-            request.metadata_mut().insert(*name, value.clone());
-        }
-        let path = PathAndQuery::try_from(format!("{SERVICE}/{method}")).map_err(|_| Status::internal(method))?;
-        let calling = async {
-            let grpc = Grpc::with_origin(Connection(self.sender().await?), self.server.origin.clone());
-            let mut grpc = grpc.max_decoding_message_size(self.limits.size(TEMPORAL_REPLY_BYTES));
-            grpc.unary(request, path, ProstCodec::default()).await
+        let deadline = Deadline::total(&self.limits, TEMPORAL_CALL);
+        let exceeded = match deadline.run(self.send(method, message)).await {
+            // tonic enforces the request's timeout too, and may notice it first.
+            Ok(Err(_)) if deadline.remaining().is_zero() => self.limits.hit(TEMPORAL_CALL),
+            Ok(result) => return result,
+            Err(exceeded) => exceeded,
         };
-        match Deadline::total(&self.limits, TEMPORAL_CALL).run(calling).await {
-            Ok(answer) => answer.map(tonic::Response::into_inner),
-            Err(limit) => {
-                // Whoever holds the lock is dialling anew already.
-                let _ = self.open.try_lock().map(|mut open| open.take());
-                Err(Status::deadline_exceeded(format!("Temporal did not answer: {limit}")))
-            }
-        }
+        *lock(&self.channel) = None;
+        Err(Status::deadline_exceeded(format!("Temporal did not answer: {exceeded}")))
     }
 
-    async fn sender(&self) -> Result<SendRequest<Body>, Status> {
-        let mut open = self.open.lock().await;
-        if let Some(sender) = open.as_ref().filter(|sender| !sender.is_closed()) {
-            return Ok(sender.clone());
-        }
-        let failed = |cause| Status::unavailable(format!("cannot reach Temporal at {}: {cause}", self.server.origin));
-        Ok(open.insert(self.server.dial().await.map_err(failed)?).clone())
-    }
-}
+    async fn send<R>(&self, method: &str, message: impl Message + 'static) -> Result<R, Status>
+    where
+        R: Message + Default + 'static,
+    {
+        let path = PathAndQuery::try_from(format!("{SERVICE}/{method}")).map_err(|_| Status::internal(method))?;
+        let mut request = Request::new(message);
+        *request.metadata_mut() = self.server.metadata.clone();
+        // Temporal rejects a poll that has no timeout, and answers a poll of an empty queue just before the timeout.
+        request.set_timeout(self.limits.time(TEMPORAL_CALL));
 
-struct Connection(SendRequest<Body>);
-
-impl tower_service::Service<http::Request<Body>> for Connection {
-    type Response = http::Response<Incoming>;
-    type Error = hyper::Error;
-    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
-        self.0.poll_ready(context)
+        let mut grpc = Grpc::new(self.channel()).max_decoding_message_size(self.limits.size(TEMPORAL_REPLY_BYTES));
+        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+        Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
     }
 
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        Box::pin(self.0.send_request(request))
+    fn channel(&self) -> Channel {
+        let create = || {
+            let connector = TemporalConnector::new(&self.server, &self.limits);
+            Channel::builder(self.server.origin.clone()).connect_with_connector_lazy(connector)
+        };
+        lock(&self.channel).get_or_insert_with(create).clone()
     }
 }

@@ -1,16 +1,18 @@
-//! The reaper as a Temporal Schedule. Temporal decides when a sweep runs and that only one does; a [`ReaperWorker`] on each
-//! host does what it is handed.
+//! This crate runs the reaper, which removes idle conversations, as a Temporal Schedule across several hosts.
 //!
-//! This speaks Temporal's gRPC API through the client that weir already has. One workflow of two steps needs none of
-//! the SDK, which would add about 90 crates and change the features of tokio, rustls and tonic for the whole binary.
+//! Temporal decides when a sweep runs, and ensures that only one runs at a time. A [`ReaperWorker`] on each host does the work that Temporal hands it.
+//!
+//! The crate calls Temporal's gRPC API directly. Its one two-step workflow does not need Temporal's SDK, which would add about 90 crates and change the features of tokio, rustls and tonic for the whole binary.
 
 mod api;
 mod client;
+mod connector;
 mod schedule;
+mod server;
 mod sweep;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-pub use client::TemporalServer;
+pub use server::{ServerConfigError, TemporalServer};
 pub use worker::ReaperWorker;

@@ -1,49 +1,62 @@
-//! What needs no server. tests/clients/test_temporal.py has the rest.
+//! These tests cover the workflow's logic, the settings and the client's failure handling. `tests/clients/test_temporal.py` runs the worker against a real Temporal server.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::time::Instant;
-use tonic::Status;
+use tonic::{Code, Status};
+use weir_delegate::ReaperConfig;
 use weir_limits::Limits;
+use weir_limits::delegate::TEMPORAL_CALL;
 
-use crate::api::{self, Command, Event};
+use crate::api::{self, Command, HistoryEvent, Ignored};
 use crate::client::TemporalClient;
 use crate::sweep::{SweepReport, SweepState, choose_hosts};
-use crate::{ReaperWorker, TemporalServer};
+use crate::{ReaperWorker, ServerConfigError, TemporalServer};
 
-fn server(address: &str, key: Option<&str>) -> Result<TemporalServer, &'static str> {
-    TemporalServer::new(address, "default", key, || unreachable!("no test here uses TLS"))
+fn server(address: &str, api_key: Option<&str>) -> Result<TemporalServer, ServerConfigError> {
+    TemporalServer::new(address, "default", api_key, || unreachable!("no test here uses TLS"))
 }
 
-fn scheduled(id: i64, activity: &str) -> Event {
-    Event { id, scheduled: Some(api::Scheduled { activity_id: activity.into() }), ..Event::default() }
+fn client_of(listener: &TcpListener, limits: &Limits) -> TemporalClient {
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    TemporalClient::new(server(&address, None).unwrap(), limits)
 }
 
-fn completed(scheduled_event: i64, removed: u64, hosts: &[&str]) -> Event {
-    let result =
-        SweepReport { removed, hosts: hosts.iter().map(|host| (*host).into()).collect(), ..SweepReport::default() }
-            .encode();
-    Event { completed: Some(api::Completed { result, scheduled_event }), ..Event::default() }
+fn scheduled(event_id: i64, activity_id: &str) -> HistoryEvent {
+    let activity_scheduled = Some(api::ActivityScheduled { activity_id: activity_id.into() });
+    HistoryEvent { event_id, activity_scheduled, ..HistoryEvent::default() }
 }
 
-fn timed_out(scheduled_event: i64) -> Event {
-    let failure = Some(api::Failure { message: "late".into() });
-    Event { timed_out: Some(api::Unfinished { failure, scheduled_event }), ..Event::default() }
+fn completed(scheduled_event_id: i64, removed: u64, hosts: &[&str]) -> HistoryEvent {
+    let hosts = hosts.iter().map(|&host| host.into()).collect();
+    let result = SweepReport { removed, hosts, ..SweepReport::default() }.encode();
+    HistoryEvent {
+        activity_completed: Some(api::ActivityCompleted { result, scheduled_event_id }),
+        ..Default::default()
+    }
 }
 
-fn next_commands(history: &[Event]) -> Vec<Command> {
+fn timed_out(scheduled_event_id: i64) -> HistoryEvent {
+    let failure = Some(api::Failure { message: "late".into(), ..Default::default() });
+    HistoryEvent { activity_timed_out: Some(api::ActivityFailed { failure, scheduled_event_id }), ..Default::default() }
+}
+
+/// Replays `history` for a sweep whose shared task queue is `q`.
+fn next_commands(history: &[HistoryEvent]) -> Vec<Command> {
     let mut sweep = SweepState::default();
-    history.iter().for_each(|event| sweep.apply_event(event.clone()));
+    for event in history {
+        sweep.apply_event(event.clone());
+    }
     sweep.next_commands("q", &Limits::default())
 }
 
-fn queues(history: &[Event]) -> Vec<String> {
-    next_commands(history)
-        .into_iter()
-        .map(|command| command.schedule_activity.unwrap().task_queue.unwrap().name)
-        .collect()
+/// Returns the task queues on which the sweep schedules activities after `history`.
+fn next_queues(history: &[HistoryEvent]) -> Vec<String> {
+    let activities = next_commands(history).into_iter().map(|command| command.schedule_activity.unwrap());
+    activities.map(|activity| activity.task_queue.unwrap().name).collect()
 }
 
 #[test]
@@ -56,59 +69,81 @@ fn a_sweep_claims_then_visits_each_host_and_outlives_one_that_is_gone() {
         timed_out(11),
         completed(12, 2, &[]),
     ];
-    let at_each_event: Vec<_> = (0..6).map(|known| queues(&history[..known]).join(" ")).collect();
-    assert_eq!(at_each_event, ["q", "", "q@a q@b", "", "", ""]);
-    let report = SweepReport::decode(next_commands(&history).remove(0).complete.unwrap().result);
-    assert_eq!(
-        report,
-        Some(SweepReport { removed: 3, unfinished: [("a".into(), "late".into())].into(), ..SweepReport::default() })
-    );
+    let queues_before_each_event: Vec<_> = (0..6).map(|length| next_queues(&history[..length]).join(" ")).collect();
+    assert_eq!(queues_before_each_event, ["q", "", "q@a q@b", "", "", ""]);
+
+    let completion = next_commands(&history).remove(0).complete_workflow.unwrap();
+    let expected = SweepReport { removed: 3, unfinished: [("a".into(), "late".into())].into(), ..Default::default() };
+    assert_eq!(SweepReport::decode(completion.result), Some(expected));
 }
 
 #[test]
 fn a_sweep_whose_claim_fails_ends_as_failed() {
-    let failed = next_commands(&[scheduled(5, "claim"), timed_out(5)]).remove(0);
-    assert_eq!((failed.kind, failed.fail.unwrap().failure.unwrap().message), (api::FAIL_WORKFLOW, "late".into()));
+    let command = next_commands(&[scheduled(5, "claim"), timed_out(5)]).remove(0);
+    assert_eq!(command.command_type, api::COMMAND_TYPE_FAIL_WORKFLOW_EXECUTION);
+    assert_eq!(command.fail_workflow.unwrap().failure.unwrap().message, "late");
 }
 
 #[test]
 fn hosts_with_claims_come_first_in_a_bounded_sweep() {
-    let (limits, hosts) =
-        (Limits::default(), |range: std::ops::Range<u32>| range.map(|n| n.to_string()).collect::<Vec<_>>());
-    assert_eq!(choose_hosts(hosts(0..2), [hosts(0..500), hosts(0..9)].concat(), &limits).len(), 500);
+    let limits = Limits::default();
+    let hosts = |ids: Range<u32>| ids.map(|id| id.to_string()).collect::<Vec<_>>();
+    let polling_with_duplicates = [hosts(0..500), hosts(0..9)].concat();
+    assert_eq!(choose_hosts(hosts(0..2), polling_with_duplicates, &limits).len(), 500);
+
     let chosen = choose_hosts(hosts(500..501), hosts(0..500), &limits);
-    assert_eq!((chosen.len(), &*chosen[0]), (500, "500"));
+    assert_eq!(chosen.len(), 500);
+    assert_eq!(chosen[0], "500");
 }
 
 #[test]
 fn an_address_is_a_bare_url_and_a_key_needs_tls() {
-    assert!(server("http://127.0.0.1:7233", None).is_ok() && server("http://[::1]/", None).is_ok());
+    assert!(server("http://127.0.0.1:7233", None).is_ok());
+    assert!(server("http://[::1]/", None).is_ok());
     for address in ["", "127.0.0.1:7233", "grpc://a.test:1", "http://a.test/path", "http://me:word@a.test"] {
-        assert!(server(address, None).err().unwrap().contains("http://HOST:PORT"), "{address}");
+        assert_eq!(server(address, None).err(), Some(ServerConfigError::Address), "{address}");
     }
-    assert!(server("http://a.test", Some("key")).err().unwrap().contains("https://"));
+    assert_eq!(server("http://a.test", Some("key")).err(), Some(ServerConfigError::ApiKeyWithoutTls));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_call_to_an_unresponsive_server_times_out() {
-    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = format!("http://{}", silent.local_addr().unwrap());
-    let (client, started) = (TemporalClient::new(server(&address, None).unwrap(), &Limits::default()), Instant::now());
-    let status = client.call::<api::Ignored>("GetSystemInfo", api::Ignored {}).await.unwrap_err();
-    assert!(status.message().contains("temporal.call") && started.elapsed().as_secs() == 70, "{status}");
+    let never_accepts = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let limits = Limits::default();
+    let client = client_of(&never_accepts, &limits);
+
+    let started = Instant::now();
+    let status = client.call::<Ignored>("GetSystemInfo", Ignored {}).await.unwrap_err();
+    assert!(status.message().contains("temporal.call"), "{status}");
+    assert_eq!(started.elapsed().as_secs(), 70);
+    assert_eq!(limits.reading(TEMPORAL_CALL).hits, 1);
+}
+
+#[tokio::test]
+async fn a_refused_connection_is_reported_as_unavailable() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let client = client_of(&listener, &Limits::default());
+    drop(listener);
+
+    let status = client.call::<Ignored>("GetSystemInfo", Ignored {}).await.unwrap_err();
+    assert_eq!(status.code(), Code::Unavailable);
+    assert!(status.message().starts_with("cannot reach Temporal at http://127.0.0.1:"), "{status}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_call_is_retried_with_exponential_backoff() {
-    let worker =
-        ReaperWorker::new(server("http://a.test", None).unwrap(), "d", Default::default(), &Limits::default(), |_| {});
+    let server = server("http://a.test", None).unwrap();
+    let worker = ReaperWorker::new(server, "d", ReaperConfig::default(), &Limits::default(), |_| {});
     let attempts = RefCell::new(Vec::new());
-    let attempt = async || {
+    let fail_eight_times = async || {
         attempts.borrow_mut().push(Instant::now());
-        if attempts.borrow().len() < 9 { Err(Status::unavailable("away")) } else { Ok(()) }
+        if attempts.borrow().len() <= 8 { Err(Status::unavailable("away")) } else { Ok(()) }
     };
-    worker.retry("call", attempt).await;
-    for (pair, max_delay) in attempts.borrow().windows(2).zip([1, 2, 4, 8, 16, 30, 30, 30].map(Duration::from_secs)) {
-        assert!((max_delay / 2..=max_delay + Duration::from_millis(1)).contains(&(pair[1] - pair[0])));
+    worker.retry("call", fail_eight_times).await;
+
+    let max_delays = [1, 2, 4, 8, 16, 30, 30, 30].map(Duration::from_secs);
+    for (pair, max_delay) in attempts.borrow().windows(2).zip(max_delays) {
+        let delay = pair[1] - pair[0];
+        assert!((max_delay / 2..=max_delay + Duration::from_millis(1)).contains(&delay));
     }
 }
