@@ -1,4 +1,4 @@
-//! Compiles the gateway's contract here, so that the crates which use `weir-proto` need no gRPC stack.
+//! This script generates the gateway's gRPC code. It is not in `weir-proto`, so that the users of that crate need no gRPC stack.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto/gateway.proto");

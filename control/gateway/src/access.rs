@@ -1,4 +1,4 @@
-//! The file that `WEIR_GATEWAY` names: where a gateway is, how to know it, and a token.
+//! This module reads and writes the gateway file, which `WEIR_GATEWAY` names. The file gives a client the gateway's address, the CA to verify it with, and a token.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,30 +6,48 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use weir_limits::process::CONFIG_BYTES;
 
+use crate::private_file::write_private;
+
 const FILE_VERSION: u32 = 1;
 
-/// The way to one fleet's gateways. It holds a secret, and so has no `Debug`.
+/// The contents of a gateway file. It holds a secret, so it does not implement `Debug`.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GatewayAccess {
     #[serde(default = "default_version")]
     version: u32,
-    /// `HOST:PORT`, or several with commas between them. Any one that answers is used.
+    /// The gateway's `HOST:PORT`, or a comma-separated list of replicas. The client uses any one that answers.
     pub address: String,
-    /// The name in the gateway's certificate, if that is not the address's host.
+    /// The name to expect in the gateway's certificate, if that is not the host in `address`.
     pub server_name: Option<String>,
-    /// The only certificates that are trusted, as PEM.
+    /// The only CA certificates that the client trusts, as PEM.
     pub ca: String,
-    /// The secret.
+    /// The bearer token's secret.
     pub token: String,
 }
 
-/// Why a file is of no use. It never quotes the file.
+/// An error from reading a gateway file. It never quotes the file, which holds a token.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use the gateway file {}: {cause}", path.display())]
 pub struct AccessError {
     path: PathBuf,
-    cause: String,
+    #[source]
+    cause: AccessErrorKind,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum AccessErrorKind {
+    #[error(transparent)]
+    Io(io::Error),
+    #[error("{0} ({limit})", limit = CONFIG_BYTES.id())]
+    TooLarge(#[source] io::Error),
+    #[error("it is not text")]
+    NotText,
+    /// The TOML parser's own error is not kept, because it displays the offending line.
+    #[error("line {line}: {message}")]
+    Syntax { line: usize, message: String },
+    #[error("it has version {0}, which this weir does not read")]
+    Version(u32),
 }
 
 fn default_version() -> u32 {
@@ -41,39 +59,50 @@ impl GatewayAccess {
         Self { version: FILE_VERSION, address: address.into(), server_name, ca, token }
     }
 
-    /// Reads a file such as `admin.toml`.
+    /// Reads a gateway file, such as the `admin.toml` that `weir gateway` writes.
     pub fn read(path: &Path) -> Result<Self, AccessError> {
-        let failed = |cause: String| AccessError { path: path.into(), cause };
-        let bytes = weir_files::read(path, CONFIG_BYTES.row().default).map_err(|error| match error.kind() {
-            io::ErrorKind::FileTooLarge => failed(format!("{error} ({})", CONFIG_BYTES.id())),
-            _ => failed(error.to_string()),
-        })?;
-        let text = weir_policy::decode_text("", &bytes).map_err(|_| failed("it is not text".into()))?;
-        let access: Self = toml::from_str(&text).map_err(|error| {
-            let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&b| b == b'\n').count();
-            failed(format!("line {}: {}", line + 1, error.message()))
-        })?;
-        match access.version {
-            FILE_VERSION => Ok(access),
-            other => Err(failed(format!("it has version {other}, which this weir does not read"))),
-        }
+        Self::read_and_parse(path).map_err(|cause| AccessError { path: path.into(), cause })
     }
 
-    /// The same gateways, as someone else.
+    fn read_and_parse(path: &Path) -> Result<Self, AccessErrorKind> {
+        let bytes = weir_files::read(path, CONFIG_BYTES.row().default).map_err(|error| match error.kind() {
+            io::ErrorKind::FileTooLarge => AccessErrorKind::TooLarge(error),
+            _ => AccessErrorKind::Io(error),
+        })?;
+        let text = weir_policy::decode_text("", &bytes).map_err(|_| AccessErrorKind::NotText)?;
+
+        let access: Self = toml::from_str(&text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            AccessErrorKind::Syntax { line, message: error.message().into() }
+        })?;
+        if access.version != FILE_VERSION {
+            return Err(AccessErrorKind::Version(access.version));
+        }
+        Ok(access)
+    }
+
+    /// Returns access to the same gateways with a different token.
     pub fn with_token(&self, token: &str) -> Self {
         Self { token: token.into(), ..self.clone() }
     }
 
-    /// The file's text.
+    /// Returns the text of the gateway file.
     pub fn to_toml(&self) -> String {
+        // A JSON string is also a TOML basic string.
         let line = |key: &str, value: &str| format!("{key} = {}\n", serde_json::Value::from(value));
-        let name = self.server_name.as_ref().map(|name| line("server_name", name)).unwrap_or_default();
-        let (address, token, ca) = (line("address", &self.address), line("token", &self.token), line("ca", &self.ca));
-        format!("version = {FILE_VERSION}\n{address}{name}{token}{ca}")
+        let mut text = format!("version = {FILE_VERSION}\n");
+        text += &line("address", &self.address);
+        if let Some(server_name) = &self.server_name {
+            text += &line("server_name", server_name);
+        }
+        text += &line("token", &self.token);
+        text += &line("ca", &self.ca);
+        text
     }
 
-    /// Replaces `path`, for its owner alone.
+    /// Writes the gateway file to `path` atomically, readable only by its owner.
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        crate::write_private(path, self.to_toml().as_bytes())
+        write_private(path, self.to_toml().as_bytes())
     }
 }

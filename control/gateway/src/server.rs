@@ -1,4 +1,6 @@
-//! The gateway. `listen` admits and authenticates each call, and `service` hands it to the module for its subject.
+//! This module is the gateway's gRPC server.
+//!
+//! `listener` accepts connections and authenticates each call, and `service` routes the call to its handler. The handlers are grouped by subject: `accounts`, `templates`, `sandboxes`, `policies`, `proposals`, `logs` and `watch`.
 
 mod accounts;
 mod auth;
@@ -9,86 +11,72 @@ mod policies;
 mod proposals;
 mod sandboxes;
 mod service;
+mod state;
 mod templates;
+mod validate;
 mod watch;
+mod watch_hub;
 mod write_batcher;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tokio::net::TcpListener;
-use tokio::time::Instant;
-use weir_limits::gateway::{CALL_TIMEOUT, CALL_WAITERS, CALLS};
-use weir_limits::{Budget, Limits, Settings};
+use weir_limits::{Limits, Settings};
 use weir_store::fleet::{ADMIN_WORKSPACE, FleetError, FleetStore};
 
-pub use self::error::check_name;
+use self::auth::IssuedToken;
+use self::state::GatewayState;
+pub use self::validate::{NameError, check_name};
+use crate::access::GatewayAccess;
 use crate::proto::Role;
-use crate::{GatewayAccess, ServerIdentity};
+use crate::text::sha256_hex;
+use crate::tls::ServerIdentity;
 
-/// One replica. Clones share it.
+/// The label of the admin tokens that a gateway creates for itself. The store limits how many tokens have it.
+const STARTUP_TOKEN_LABEL: &str = "made at start-up";
+
+/// One replica of the gateway. Clones refer to the same replica.
 #[derive(Clone)]
 pub struct Gateway(Arc<GatewayState>);
 
-struct GatewayState {
-    fleet: FleetStore,
-    /// What a pushed policy's `limits` must keep within.
-    settings: Settings,
-    limits: Limits,
-    calls: Budget,
-    hub: watch::WatchHub,
-    intake: write_batcher::WriteBatcher,
-    /// Policies are compiled one at a time, off the reactor.
-    compile_lock: Arc<tokio::sync::Mutex<()>>,
-    warn: fn(&str),
-    last_warning: Mutex<Option<Instant>>,
-}
-
 impl Gateway {
-    /// `warn` is told when the store fails, which callers hear of only as UNAVAILABLE.
+    /// Creates a replica. Pushed policies must keep within `settings`.
+    ///
+    /// `warn` receives the store's errors, which clients see only as UNAVAILABLE.
     pub async fn new(
         fleet: &FleetStore,
         settings: &Settings,
         limits: &Limits,
         warn: fn(&str),
     ) -> Result<Self, FleetError> {
-        Ok(Self(Arc::new(GatewayState {
-            fleet: fleet.clone(),
-            settings: settings.clone(),
-            limits: limits.clone(),
-            calls: Budget::with_wait_queue(limits, CALLS, CALL_WAITERS, CALL_TIMEOUT),
-            hub: watch::WatchHub::after(fleet.last_change().await?),
-            intake: write_batcher::WriteBatcher::default(),
-            compile_lock: Arc::default(),
-            warn,
-            last_warning: Mutex::default(),
-        })))
+        Ok(Self(Arc::new(GatewayState::new(fleet, settings, limits, warn).await?)))
     }
 
-    /// An admin's way to this gateway at `address`, with the token of `earlier` if that is still an admin's.
+    /// Returns the contents of `admin.toml` for this gateway at `address`.
+    ///
+    /// The token in `previous` is reused if it is still an admin's. Otherwise a new admin token is created.
     pub async fn admin_access(
         &self,
         address: &str,
         identity: &ServerIdentity,
-        earlier: Option<GatewayAccess>,
+        previous: Option<GatewayAccess>,
     ) -> Result<GatewayAccess, FleetError> {
-        let (fleet, mut secret) = (&self.0.fleet, earlier.map(|access| access.token).unwrap_or_default());
-        if fleet
-            .token_by_hash(&crate::sha256_hex(secret.as_bytes()))
-            .await?
-            .is_none_or(|token| token.workspace != ADMIN_WORKSPACE)
-        {
-            let issued = auth::IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, "", "made at start-up");
+        let fleet = &self.0.fleet;
+        let mut secret = previous.map(|access| access.token).unwrap_or_default();
+        let token = fleet.token_by_hash(&sha256_hex(secret.as_bytes())).await?;
+        if token.is_none_or(|token| token.workspace != ADMIN_WORKSPACE) {
+            let issued = IssuedToken::new(Role::Admin, ADMIN_WORKSPACE, "", STARTUP_TOKEN_LABEL);
             fleet.create_startup_token(&issued.token, &issued.hash).await?;
             secret = issued.secret;
         }
         Ok(GatewayAccess::new(address, identity.server_name.clone(), identity.ca.clone(), secret))
     }
 
-    /// Serves for ever.
+    /// Serves clients until the future is dropped, which closes every connection.
     pub async fn serve(&self, listener: TcpListener, identity: &ServerIdentity) -> ! {
         tokio::select! {
             never = listener::accept(&self.0, listener, identity) => never,
-            never = watch::follow_store(&self.0) => never,
+            never = watch::follow_changes(&self.0) => never,
         }
     }
 }

@@ -1,6 +1,9 @@
-//! Gateways on loopback, with real TLS and SQLite. PostgreSQL and the binary are in tests/clients/test_fleet.py.
+//! These tests run gateways on loopback, with real TLS and SQLite. This file has their shared helpers.
+//!
+//! `tests/clients/test_fleet.py` covers the binary and PostgreSQL.
 
 mod access;
+mod client;
 mod limits;
 mod links;
 
@@ -16,7 +19,7 @@ use weir_store::fleet::FleetStore;
 use crate::proto::*;
 use crate::{CallError, Client, Code, Gateway, GatewayAccess, ServerIdentity};
 
-/// Makes one of the contract's calls.
+/// Calls an RPC with a client, and waits for the result.
 macro_rules! call {
     ($client:expr, $call:ident, $request:expr) => {
         $client.call($client.rpc().$call($request)).await
@@ -24,20 +27,26 @@ macro_rules! call {
 }
 use call;
 
+/// A gateway replica that serves in a background task.
 struct TestGateway {
     address: SocketAddr,
+    /// The gateway file with an admin's token.
     access: GatewayAccess,
     admin: Client,
+    /// The server's limits, whose counters the tests read.
     limits: Limits,
     task: AbortHandle,
 }
 
 fn settings(overrides: &[(Limit, u64)]) -> Settings {
     let mut settings = Settings::default();
-    overrides.iter().for_each(|&(limit, value)| settings.set_value(Layer::Operator, limit, value).unwrap());
+    for &(limit, value) in overrides {
+        settings.set_value(Layer::Operator, limit, value).unwrap();
+    }
     settings
 }
 
+/// Starts a gateway with a new store in the returned directory.
 async fn start(overrides: &[(Limit, u64)]) -> (TempDir, TestGateway) {
     let directory = TempDir::new().unwrap();
     let gateway = TestGateway::start_in(&directory, overrides).await;
@@ -45,12 +54,14 @@ async fn start(overrides: &[(Limit, u64)]) -> (TempDir, TestGateway) {
 }
 
 impl TestGateway {
+    /// Starts a replica on the store in `directory`, which other replicas may share.
     async fn start_in(directory: &TempDir, overrides: &[(Limit, u64)]) -> Self {
         let settings = settings(overrides);
         let limits = Limits::new(&settings);
         let fleet = FleetStore::new(&Store::open(None, directory.path(), &limits).await.unwrap());
         let identity = ServerIdentity::from_fleet_authority(&fleet).await.unwrap();
         let gateway = Gateway::new(&fleet, &settings, &limits, |warning| eprintln!("{warning}")).await.unwrap();
+
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let access = gateway.admin_access(&address.to_string(), &identity, None).await.unwrap();
@@ -66,6 +77,7 @@ impl TestGateway {
         call!(self.admin, enroll, enrollment(workspace, name)).unwrap()
     }
 
+    /// Pushes a policy for `sandbox` in the default workspace, or for that whole workspace if `sandbox` is empty.
     async fn push(&self, sandbox: &str, text: &str) -> Result<Pushed, CallError> {
         let push = Push { sandbox: sandbox.into(), text: text.to_owned().into(), ..Push::default() };
         call!(self.admin, push_policy, push)
@@ -84,13 +96,14 @@ fn template(workspace: &str, name: &str) -> NewTemplate {
     NewTemplate { workspace: workspace.into(), name: name.into(), workload: Some(Workload::default()) }
 }
 
+/// Asserts that a call failed with `code`, and that its error contains `message`.
 #[track_caller]
-fn assert_fails<T: std::fmt::Debug>(outcome: Result<T, CallError>, code: Code, message: &str) {
-    let error = outcome.unwrap_err();
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, CallError>, code: Code, message: &str) {
+    let error = result.unwrap_err();
     assert!(error.code() == code && error.to_string().contains(message), "{error:?}");
 }
 
-/// Waits for something that must happen, however slow the machine.
+/// Polls `condition` until it is true. It panics only after two minutes, to allow for a slow machine.
 async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
     for _ in 0..12_000 {
         if condition().await {
@@ -98,5 +111,5 @@ async fn eventually(mut condition: impl AsyncFnMut() -> bool) {
         }
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
-    panic!("it never happened");
+    panic!("the condition never became true");
 }

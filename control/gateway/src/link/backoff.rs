@@ -1,4 +1,4 @@
-//! Pauses between tries.
+//! This module computes the delays between retries of a call to the gateway.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use weir_limits::{Limit, Limits};
 
 const INITIAL_DELAY: Duration = Duration::from_secs(1);
 
-/// Doubles from a second to a limit.
+/// An exponential backoff. The delay starts at one second, and doubles up to a limit.
 pub(super) struct Backoff<'a> {
     limits: &'a Limits,
     max_delay: Limit,
@@ -15,19 +15,22 @@ pub(super) struct Backoff<'a> {
 }
 
 impl<'a> Backoff<'a> {
+    /// Creates a backoff with exact delays.
     pub(super) fn new(limits: &'a Limits, max_delay: Limit) -> Self {
         Self { limits, max_delay, jitter: false, delay: INITIAL_DELAY }
     }
 
-    /// Each pause is shortened by up to half, so that a fleet does not come back all at once.
+    /// Creates a backoff that shortens each delay at random by up to half, so that a fleet does not reconnect all at once.
     pub(super) fn with_jitter(limits: &'a Limits, max_delay: Limit) -> Self {
         Self { jitter: true, ..Self::new(limits, max_delay) }
     }
 
+    /// Returns to the initial delay. Call it after a success.
     pub(super) fn reset(&mut self) {
         self.delay = INITIAL_DELAY;
     }
 
+    /// Returns how long to wait before the next retry, and doubles the delay for the one after.
     pub(super) fn next_delay(&mut self) -> Duration {
         let max_delay = self.limits.time(self.max_delay);
         if self.delay > max_delay {

@@ -1,48 +1,32 @@
-//! Joining a fleet, and what a supervisor keeps on disk so that it can start again while the gateway is down.
+//! This module enrols a sandbox in a fleet and fetches its first policy, before the sandbox starts.
+//!
+//! A gateway file holds one of two kinds of token. An admin's, user's or enroller's token is exchanged for a new supervisor token. A *pre-issued* supervisor token, from `weir token create --sandbox`, is used as it is.
 
+use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
-use tonic::Code;
-use weir_limits::gateway::{FINAL_FLUSH, REPLY_BYTES, TEXT_BYTES};
+use weir_limits::gateway::{FINAL_FLUSH, TEXT_BYTES};
 use weir_limits::{Deadline, Limits};
 
-use crate::proto::{self, Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which};
-use crate::{CallError, Client, GatewayAccess, now_millis, sha256_hex, truncate, write_private};
+use super::saved::{PolicyRevision, SavedEnrollment};
+use super::status::new_run_id;
+use crate::access::GatewayAccess;
+use crate::client::{CallError, Client};
+use crate::clock::now_millis;
+use crate::proto::{Empty, Enrollment, Outcome, Report, RevisionId, Role, State, Which};
+use crate::text::{sha256_hex, truncate};
 
-const FILE_VERSION: u32 = 1;
-
-/// A sandbox that a gateway knows, with its own token.
+/// A sandbox that is enrolled at a gateway, and has its own supervisor token.
 pub struct FleetMember {
     access: GatewayAccess,
     limits: Limits,
+    /// The file in which `saved` is kept, or `None` for a sandbox that will never restart.
     file: Option<PathBuf>,
     saved: SavedEnrollment,
 }
 
-#[derive(Serialize, Deserialize)]
-struct SavedEnrollment {
-    version: u32,
-    /// The digest of the fleet's CA, and of the token too if the sandbox was given its own.
-    fleet: String,
-    workspace: String,
-    sandbox: String,
-    token: String,
-    /// The last that loaded.
-    revision: Option<PolicyRevision>,
-}
-
-/// A policy from the gateway.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PolicyRevision {
-    own: bool,
-    version: u64,
-    /// Its YAML.
-    pub text: String,
-}
-
-/// Why a supervisor must not start.
+/// An error from joining a fleet. The supervisor must not start.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum JoinError {
@@ -50,149 +34,170 @@ pub enum JoinError {
     Call(#[from] CallError),
     #[error("the gateway's policy does not load here:\n{0}")]
     Policy(String),
-    #[error("the token is for the sandbox {0} and no other")]
-    WrongSandbox(String),
+    #[error("the token is for the sandbox {workspace}/{sandbox} and no other")]
+    WrongSandbox { workspace: String, sandbox: String },
     #[error("cannot use {}: {cause}", path.display())]
-    File { path: PathBuf, cause: io::Error },
+    File {
+        path: PathBuf,
+        #[source]
+        cause: io::Error,
+    },
 }
 
 impl FleetMember {
-    /// Enrols, unless `access` is a supervisor's already or `file` holds an earlier enrolment, and fetches the policy,
-    /// which `check` may refuse. If that or the gateway fails, the last policy in `file` serves.
-    pub async fn join(
+    /// Enrols the sandbox, or resumes the enrolment saved in `file`, and fetches its policy.
+    ///
+    /// `check` may reject the policy. If it does, or if the gateway is unreachable, a resumed sandbox falls back to its saved policy.
+    pub async fn join<E: Display>(
         access: &GatewayAccess,
-        (enrollment, file): (Enrollment, Option<PathBuf>),
+        enrollment: Enrollment,
+        file: Option<PathBuf>,
         limits: &Limits,
-        check: impl Fn(&PolicyRevision) -> Result<(), String>,
+        check: impl Fn(&PolicyRevision) -> Result<(), E>,
     ) -> Result<Self, JoinError> {
-        let member = |saved| Self { access: access.clone(), limits: limits.clone(), file: file.clone(), saved };
-        let earlier =
-            file.as_ref().map(|path| read_saved(path).map_err(|cause| JoinError::File { path: path.clone(), cause }));
-        let is_ours =
-            |saved: &SavedEnrollment| [false, true].iter().any(|&given| saved.fleet == fleet_digest(access, given));
-        if let Some(mut member) = earlier.transpose()?.flatten().filter(is_ours).map(member) {
+        let new_member = |saved| Self { access: access.clone(), limits: limits.clone(), file: file.clone(), saved };
+        let saved = match &file {
+            Some(path) => SavedEnrollment::read(path).map_err(|cause| JoinError::File { path: path.clone(), cause })?,
+            None => None,
+        };
+
+        if let Some(saved) = saved
+            && is_same_fleet(&saved, access)
+        {
+            let mut member = new_member(saved);
             match member.fetch_policy(&check).await {
-                Err(JoinError::Call(error)) if error.code() == Code::Unauthenticated => {}
+                Ok(()) => return Ok(member),
+                // The saved token has been revoked, so the sandbox enrols again below.
+                Err(JoinError::Call(error)) if error.is_revoked() => {}
                 Err(JoinError::Call(error)) if error.is_transient() => return Ok(member),
                 Err(JoinError::Policy(_)) if member.revision().is_some() => return Ok(member),
-                fetched => return fetched.map(|()| member),
+                Err(error) => return Err(error),
             }
         }
 
-        let client = Client::new(access, limits)?;
-        let me = client.call(client.rpc().who_am_i(Empty {})).await?;
-        let given = me.role() == Role::Supervisor;
-        let (token, secret) = if given {
-            let named = !enrollment.transient && enrollment.name != me.sandbox;
-            if named || !["", &me.workspace].contains(&&*enrollment.workspace) {
-                return Err(JoinError::WrongSandbox(format!("{}/{}", me.workspace, me.sandbox)));
-            }
-            (me, access.token.clone())
-        } else {
-            let enrolled = client.call(client.rpc().enroll(enrollment)).await?;
-            (enrolled.token.unwrap_or_default(), enrolled.secret)
-        };
-        let (fleet, workspace, sandbox) = (fleet_digest(access, given), token.workspace, token.sandbox);
-        let mut member =
-            member(SavedEnrollment { version: FILE_VERSION, fleet, workspace, sandbox, token: secret, revision: None });
-        member.fetch_policy(&check).await.map(|()| member)
+        let mut member = new_member(enroll(access, enrollment, limits).await?);
+        member.fetch_policy(&check).await?;
+        Ok(member)
     }
 
-    /// Its workspace, and its name there.
-    pub fn name(&self) -> (&str, &str) {
-        (&self.saved.workspace, &self.saved.sandbox)
+    /// Loads the member saved in `file` without contacting the gateway, for a sandbox whose supervisor is not running. Returns `None` if the file is missing or unreadable.
+    pub fn load(access: &GatewayAccess, file: PathBuf, limits: &Limits) -> Option<Self> {
+        let Ok(Some(saved)) = SavedEnrollment::read(&file) else { return None };
+        Some(Self { access: access.clone(), limits: limits.clone(), file: Some(file), saved })
     }
 
-    /// The policy to start with, if the gateway has one for it.
+    /// Returns the sandbox's name at the gateway.
+    pub fn sandbox_name(&self) -> &str {
+        &self.saved.sandbox
+    }
+
+    /// Returns the policy to start with, or `None` if the gateway has none for this sandbox.
     pub fn revision(&self) -> Option<&PolicyRevision> {
         self.saved.revision.as_ref()
     }
 
-    /// The member in `file`, for a sandbox whose supervisor does not run.
-    pub fn load(access: &GatewayAccess, file: PathBuf, limits: &Limits) -> Option<Self> {
-        let saved = read_saved(&file).ok().flatten()?;
-        Some(Self { access: access.clone(), limits: limits.clone(), file: Some(file), saved })
-    }
-
-    /// Tells the gateway, in one try, how a sandbox stands whose link does not run. Says whether it heard.
+    /// Makes one attempt to report the state of a sandbox whose link is not running. Returns whether the gateway stored the report.
     pub async fn report_offline_state(&self, state: State) -> bool {
-        matches!(Deadline::total(&self.limits, FINAL_FLUSH).run(self.report(state, Vec::new())).await, Ok(Ok(())))
+        let result = Deadline::total(&self.limits, FINAL_FLUSH).run(self.report_once(state, Vec::new())).await;
+        matches!(result, Ok(Ok(())))
     }
 
-    /// One that was given its token never ends, since it would then be forgotten, and the token with it.
+    /// Returns the state to report when the sandbox exits in `state`.
+    ///
+    /// A sandbox with a pre-issued token reports `Stopped` in place of `Ended`, because the gateway eventually deletes an ended sandbox, and its token with it.
     pub(super) fn final_state(&self, state: State) -> State {
-        if state == State::Ended && self.saved.token == self.access.token { State::Stopped } else { state }
+        let is_pre_issued = self.saved.token == self.access.token;
+        if state == State::Ended && is_pre_issued { State::Stopped } else { state }
     }
 
+    /// Returns a new client that uses the sandbox's own token.
     pub(super) fn client(&self, limits: &Limits) -> Result<Client, CallError> {
         Client::new(&self.access.with_token(&self.saved.token), limits)
     }
 
-    /// Notes a revision that has loaded.
+    /// Saves a revision that has loaded as the one to restart with.
     pub(super) fn save_revision(&mut self, revision: PolicyRevision) -> Result<(), JoinError> {
         self.saved.revision = Some(revision);
         self.save()
     }
 
-    async fn fetch_policy(&mut self, check: impl Fn(&PolicyRevision) -> Result<(), String>) -> Result<(), JoinError> {
+    /// Fetches the sandbox's effective policy, and saves it if `check` accepts it.
+    async fn fetch_policy<E: Display>(
+        &mut self,
+        check: impl Fn(&PolicyRevision) -> Result<(), E>,
+    ) -> Result<(), JoinError> {
         let client = self.client(&self.limits)?;
         let current = client.call(client.rpc().get_policy(Which::default())).await?;
         let revision = current.revision.map(PolicyRevision::from);
-        if let Some((id, Err(why))) = revision.as_ref().map(|revision| (revision.id(), check(revision))) {
-            let error = truncate(&why, self.limits.size(TEXT_BYTES)).into();
-            // The refusal stands whether or not the gateway hears of it.
-            let _ = self
-                .report(
-                    if self.revision().is_some() { State::Stopped } else { State::Ended },
-                    vec![Outcome { sequence: 1, revision: Some(id), error, time: now_millis() }],
-                )
-                .await;
-            return Err(JoinError::Policy(why));
+
+        if let Some(revision) = &revision
+            && let Err(reason) = check(revision).map_err(|error| error.to_string())
+        {
+            self.report_rejection(revision.id(), &reason).await;
+            return Err(JoinError::Policy(reason));
         }
         self.saved.revision = revision;
         self.save()
     }
 
-    async fn report(&self, state: State, outcomes: Vec<Outcome>) -> Result<(), CallError> {
-        let (client, run) = (self.client(&self.limits)?, format!("{:016x}", fastrand::u64(..)));
-        let in_force = self.revision().map(PolicyRevision::id);
-        let report = Report { run, sequence: 2, state: self.final_state(state).into(), in_force, outcomes };
-        client.call(client.rpc().report_status(report)).await.map(drop)
+    /// Tells the gateway that a revision failed to load at start-up. The rejection stands whether or not the report arrives.
+    async fn report_rejection(&self, revision: RevisionId, reason: &str) {
+        let error = truncate(reason, self.limits.size(TEXT_BYTES)).into();
+        let outcome = Outcome { sequence: 1, revision: Some(revision), error, time: now_millis() };
+        let state = if self.revision().is_some() { State::Stopped } else { State::Ended };
+        if let Err(error) = self.report_once(state, vec![outcome]).await {
+            tracing::debug!(code = ?error.code(), "cannot report a rejected revision");
+        }
+    }
+
+    /// Sends a single report, as a run of its own.
+    async fn report_once(&self, state: State, outcomes: Vec<Outcome>) -> Result<(), CallError> {
+        let report = Report {
+            run: new_run_id(),
+            // A report's number follows those of its outcomes, and there is at most one.
+            sequence: 2,
+            state: self.final_state(state).into(),
+            in_force: self.revision().map(PolicyRevision::id),
+            outcomes,
+        };
+        let client = self.client(&self.limits)?;
+        client.call(client.rpc().report_status(report)).await?;
+        Ok(())
     }
 
     fn save(&self) -> Result<(), JoinError> {
         let Some(path) = &self.file else { return Ok(()) };
-        let written =
-            serde_json::to_vec(&self.saved).map_err(io::Error::from).and_then(|json| write_private(path, &json));
-        written.map_err(|cause| JoinError::File { path: path.clone(), cause })
+        self.saved.write(path).map_err(|cause| JoinError::File { path: path.clone(), cause })
     }
 }
 
-fn fleet_digest(access: &GatewayAccess, given: bool) -> String {
-    sha256_hex([access.ca.as_str(), if given { &access.token } else { "" }].concat().as_bytes())
-}
-
-fn read_saved(path: &std::path::Path) -> io::Result<Option<SavedEnrollment>> {
-    let json = match weir_files::read(path, REPLY_BYTES.row().default) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        json => json?,
-    };
-    // The parser's own error may quote the token.
-    let saved = serde_json::from_slice::<SavedEnrollment>(&json).ok();
-    let unreadable = || io::Error::other("it is damaged, or a newer weir wrote it; remove it to enrol again");
-    saved.filter(|saved| saved.version == FILE_VERSION).map(Some).ok_or_else(unreadable)
-}
-
-impl PolicyRevision {
-    /// Its number, which also serves as its name in errors and audit records.
-    pub fn id(&self) -> RevisionId {
-        RevisionId { own: self.own, version: self.version }
+/// Obtains a supervisor token: either the pre-issued one in `access`, or a new one from the gateway.
+async fn enroll(access: &GatewayAccess, enrollment: Enrollment, limits: &Limits) -> Result<SavedEnrollment, JoinError> {
+    let client = Client::new(access, limits)?;
+    let token = client.call(client.rpc().who_am_i(Empty {})).await?;
+    if token.role() != Role::Supervisor {
+        let issued = client.call(client.rpc().enroll(enrollment)).await?;
+        return Ok(SavedEnrollment::new(fleet_digest(access), issued.token.unwrap_or_default(), issued.secret));
     }
+
+    // A transient sandbox's name was generated and not chosen, so it need not match the token.
+    let wrong_name = !enrollment.transient && enrollment.name != token.sandbox;
+    let wrong_workspace = !enrollment.workspace.is_empty() && enrollment.workspace != token.workspace;
+    if wrong_name || wrong_workspace {
+        return Err(JoinError::WrongSandbox { workspace: token.workspace, sandbox: token.sandbox });
+    }
+    Ok(SavedEnrollment::new(pre_issued_digest(access), token, access.token.clone()))
 }
 
-impl From<proto::Revision> for PolicyRevision {
-    fn from(revision: proto::Revision) -> Self {
-        let RevisionId { own, version } = revision.id.unwrap_or_default();
-        Self { own, version, text: String::from_utf8_lossy(&revision.text).into() }
-    }
+/// Returns whether `saved` was made with the same fleet as `access`, and with the same token if that was pre-issued.
+fn is_same_fleet(saved: &SavedEnrollment, access: &GatewayAccess) -> bool {
+    saved.fleet == fleet_digest(access) || saved.fleet == pre_issued_digest(access)
+}
+
+fn fleet_digest(access: &GatewayAccess) -> String {
+    sha256_hex(access.ca.as_bytes())
+}
+
+fn pre_issued_digest(access: &GatewayAccess) -> String {
+    sha256_hex(format!("{}{}", access.ca, access.token).as_bytes())
 }

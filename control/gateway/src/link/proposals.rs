@@ -1,53 +1,63 @@
-//! Offering a sandbox's proposals for central review, and bringing the verdicts back.
+//! This module sends a sandbox's pending policy proposals to the gateway for review, and applies the verdicts that come back.
 
 use std::time::Duration;
 
-use tonic::Code;
+use bytes::Bytes;
 use weir_advisor::{Advisor, ProposalStatus};
+use weir_limits::Limits;
 use weir_limits::gateway::{PROPOSAL_BYTES, PROPOSALS, RECONNECT_BACKOFF};
 
-use super::GatewayLink;
 use super::backoff::Backoff;
+use crate::client::Client;
 use crate::proto::{Offer, Verdict};
 
-/// How often verdicts are asked for, while any proposal waits.
+/// The gateway is polled for verdicts at this interval while any proposal is pending.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-impl GatewayLink {
-    /// Returns only if the token has been revoked.
-    pub async fn sync_proposals(&self, advisor: &Advisor) {
-        let (client, limits, mut changes) = (&self.client, self.client.limits(), advisor.changes());
-        let mut backoff = Backoff::with_jitter(limits, RECONNECT_BACKOFF);
-        loop {
-            changes.mark_unchanged();
-            let mut proposals = Vec::new();
-            for proposal in advisor.proposals().iter().filter(|proposal| proposal.status == ProposalStatus::Pending) {
-                let json = serde_json::to_vec(proposal).unwrap_or_default();
-                match limits.check(PROPOSAL_BYTES, json.len()) {
-                    Ok(()) if proposals.len() < limits.size(PROPOSALS) => proposals.push(json.into()),
-                    Ok(()) => break,
-                    Err(exceeded) => {
-                        drop(advisor.reject(&proposal.id, &format!("it is too large to review: {exceeded}")))
-                    }
-                }
+/// Keeps the gateway's copy of the pending proposals up to date. Returns if the token is revoked.
+pub(super) async fn sync(client: &Client, advisor: &Advisor) {
+    let mut changes = advisor.changes();
+    let mut backoff = Backoff::with_jitter(client.limits(), RECONNECT_BACKOFF);
+    loop {
+        changes.mark_unchanged();
+        let proposals = encode_pending(advisor, client.limits());
+        let any_pending = !proposals.is_empty();
+
+        let response = match client.call(client.rpc().offer_proposals(Offer { proposals })).await {
+            Ok(response) => response,
+            Err(error) if error.is_revoked() => return,
+            Err(error) => {
+                tracing::debug!(code = ?error.code(), "cannot send proposals to the gateway");
+                tokio::time::sleep(backoff.next_delay()).await;
+                continue;
             }
-            let waiting = !proposals.is_empty();
-            match client.call(client.rpc().offer_proposals(Offer { proposals })).await {
-                Ok(answer) => {
-                    backoff.reset();
-                    for Verdict { id, approved, reason } in answer.verdicts {
-                        // One that has been decided here meanwhile stays as it is.
-                        let _ = if approved { advisor.mark_approved(&id) } else { advisor.reject(&id, &reason) };
-                    }
-                    if waiting {
-                        tokio::time::sleep(POLL_INTERVAL).await;
-                    } else if changes.changed().await.is_err() {
-                        return;
-                    }
-                }
-                Err(error) if error.code() == Code::Unauthenticated => return,
-                Err(_) => tokio::time::sleep(backoff.next_delay()).await,
-            }
+        };
+        backoff.reset();
+        for Verdict { id, approved, reason } in response.verdicts {
+            // These calls fail for a proposal that has meanwhile been decided locally, and that decision stands.
+            let _ = if approved { advisor.mark_approved(&id) } else { advisor.reject(&id, &reason) };
+        }
+
+        if any_pending {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        } else if changes.changed().await.is_err() {
+            return;
         }
     }
+}
+
+/// Returns as many pending proposals as one offer may hold, as JSON. A proposal that is too large to send is rejected.
+fn encode_pending(advisor: &Advisor, limits: &Limits) -> Vec<Bytes> {
+    let mut encoded = Vec::new();
+    for proposal in advisor.proposals().iter().filter(|proposal| proposal.status == ProposalStatus::Pending) {
+        let json = serde_json::to_vec(proposal).unwrap_or_default();
+        if let Err(exceeded) = limits.check(PROPOSAL_BYTES, json.len()) {
+            let _ = advisor.reject(&proposal.id, &format!("it is too large to review: {exceeded}"));
+        } else if encoded.len() < limits.size(PROPOSALS) {
+            encoded.push(json.into());
+        } else {
+            break;
+        }
+    }
+    encoded
 }

@@ -1,29 +1,42 @@
-//! The status outbox. Every report holds the whole present state, so old outcomes can be dropped without harm to it.
+//! This module sends a supervisor's status reports to the gateway: one after each change, and otherwise one for each heartbeat.
+//!
+//! Every report carries the whole current state, plus the revision outcomes that the gateway has not acknowledged. The oldest outcomes can therefore be dropped during an outage without making the state wrong.
+
+#[cfg(test)]
+mod tests;
 
 use std::sync::Mutex;
 
+use futures_util::FutureExt;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::sleep;
-use tonic::Code;
-use weir_limits::Limits;
 use weir_limits::gateway::{STATUS_BACKOFF, STATUS_OUTBOX, TEXT_BYTES};
+use weir_limits::{Limits, lock};
 
 use super::backoff::Backoff;
+use crate::client::CallError;
+use crate::clock::{HEARTBEAT_INTERVAL, now_millis};
 use crate::proto::{Outcome, Report, RevisionId, State};
-use crate::{CallError, HEARTBEAT_INTERVAL, lock, now_millis, truncate};
+use crate::text::truncate;
 
+/// The status that is waiting to be reported.
 pub(super) struct StatusOutbox {
     limits: Limits,
-    /// As it would be sent now.
+    /// The report as it would be sent now.
     report: Mutex<Report>,
     changed: Notify,
 }
 
+/// Returns a random id for one run of a supervisor. Sequence numbers start again in each run.
+pub(super) fn new_run_id() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
+
 impl StatusOutbox {
+    /// Creates the outbox of a sandbox that is running.
     pub(super) fn new(limits: &Limits) -> Self {
-        let run = format!("{:016x}", fastrand::u64(..));
-        let report = Report { run, state: State::Running.into(), ..Report::default() };
-        Self { limits: limits.clone(), report: report.into(), changed: Notify::new() }
+        let report = Report { run: new_run_id(), state: State::Running.into(), ..Report::default() };
+        Self { limits: limits.clone(), report: Mutex::new(report), changed: Notify::new() }
     }
 
     pub(super) fn set_state(&self, state: State) {
@@ -31,27 +44,36 @@ impl StatusOutbox {
         self.changed.notify_one();
     }
 
-    pub(super) fn record(&self, revision: RevisionId, outcome: Result<(), String>) {
+    /// Records that `revision` is now in force.
+    pub(super) fn record_loaded(&self, revision: RevisionId) {
         let mut report = lock(&self.report);
-        let error = match outcome {
-            Ok(()) => {
-                report.in_force = Some(revision);
-                String::new()
-            }
-            Err(reason) if reason.is_empty() => "it did not load".into(),
-            Err(reason) => truncate(&reason, self.limits.size(TEXT_BYTES)).into(),
-        };
+        report.in_force = Some(revision);
+        self.push_outcome(&mut report, revision, "");
+    }
+
+    /// Records that `revision` failed to load.
+    pub(super) fn record_failure(&self, revision: RevisionId, reason: &str) {
+        // An empty error would mean success.
+        let error = if reason.is_empty() { "it did not load" } else { truncate(reason, self.limits.size(TEXT_BYTES)) };
+        self.push_outcome(&mut lock(&self.report), revision, error);
+    }
+
+    /// Appends an outcome to the report, and drops the oldest one if the outbox is full.
+    fn push_outcome(&self, report: &mut Report, revision: RevisionId, error: &str) {
         if self.limits.check(STATUS_OUTBOX, report.outcomes.len() + 1).is_err() {
             report.outcomes.remove(0);
         }
         report.sequence += 1;
-        let outcome = Outcome { sequence: report.sequence, revision: Some(revision), error, time: now_millis() };
+        let outcome =
+            Outcome { sequence: report.sequence, revision: Some(revision), error: error.into(), time: now_millis() };
         report.outcomes.push(outcome);
         self.limits.level(STATUS_OUTBOX, report.outcomes.len());
         self.changed.notify_one();
     }
 
-    /// Sends one report at a time. After `closing` it tries once more, and says whether that arrived.
+    /// Sends one report at a time until `closing` is set, and then sends one more.
+    ///
+    /// Returns whether that last report arrived. It returns `false` early if the token is revoked.
     pub(super) async fn deliver(
         &self,
         send: impl AsyncFn(Report) -> Result<(), CallError>,
@@ -59,103 +81,51 @@ impl StatusOutbox {
     ) -> bool {
         let mut backoff = Backoff::new(&self.limits, STATUS_BACKOFF);
         loop {
-            let (last, report) = (closing.initialized(), self.next_report());
+            let is_closing = closing.initialized();
+            let report = self.next_report();
             let sequence = report.sequence;
-            let retry = match send(report).await {
-                outcome if last => return outcome.is_ok(),
-                Err(error) if error.code() == Code::Unauthenticated => return false,
-                Err(error) => error.is_transient(),
-                Ok(()) => false,
-            };
-            if !retry {
-                backoff.reset();
-                let mut report = lock(&self.report);
-                report.outcomes.retain(|outcome| outcome.sequence > sequence);
-                self.limits.level(STATUS_OUTBOX, report.outcomes.len());
+            let result = send(report).await;
+            if is_closing {
+                return result.is_ok();
             }
+
+            let must_retry = match result {
+                Ok(()) => false,
+                Err(error) if error.is_revoked() => return false,
+                Err(error) => {
+                    tracing::debug!(code = ?error.code(), "cannot send a status report");
+                    error.is_transient()
+                }
+            };
+            let delay = if must_retry {
+                backoff.next_delay()
+            } else {
+                // The gateway has either stored these outcomes or will never accept them.
+                self.remove_outcomes_through(sequence);
+                backoff.reset();
+                HEARTBEAT_INTERVAL
+            };
+
             tokio::select! {
-                () = sleep(if retry { backoff.next_delay() } else { HEARTBEAT_INTERVAL }) => {}
-                () = self.changed.notified(), if !retry => {}
+                () = sleep(delay) => {}
+                () = self.changed.notified(), if !must_retry => {}
                 _ = closing.wait() => {}
             }
         }
     }
 
+    /// Returns the current report with a new sequence number.
     fn next_report(&self) -> Report {
-        // What this report holds needs no other.
-        let _ = futures_util::FutureExt::now_or_never(self.changed.notified());
+        // This report covers every change so far, so any pending notification is consumed.
+        let _ = self.changed.notified().now_or_never();
         let mut report = lock(&self.report);
         report.sequence += 1;
         report.clone()
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use std::cell::RefCell;
-    use std::time::Duration;
-
-    use tokio::time::Instant;
-    use tonic::Status;
-
-    use super::*;
-
-    fn id(version: u64) -> RevisionId {
-        RevisionId { own: false, version }
-    }
-
-    fn versions(report: &Report) -> Vec<u64> {
-        report.outcomes.iter().map(|outcome| outcome.revision.unwrap().version).collect()
-    }
-
-    /// Each report and the second in which it was sent, while `events` runs and `answer` answers by the second.
-    async fn reports_sent(
-        outbox: &StatusOutbox,
-        answer: fn(u64) -> Option<Code>,
-        events: impl Future,
-    ) -> Vec<(u64, Report)> {
-        let (started, sent, closing) = (Instant::now(), RefCell::new(Vec::new()), SetOnce::new());
-        let send = async |report| {
-            sent.borrow_mut().push((started.elapsed().as_secs(), report));
-            answer(started.elapsed().as_secs()).map_or(Ok(()), |code| Err(Status::new(code, "").into()))
-        };
-        tokio::select! {
-            biased;
-            _ = outbox.deliver(send, &closing) => {}
-            _ = events => {}
-        }
-        sent.into_inner()
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn the_outbox_keeps_the_newest_in_order_through_an_outage() {
-        let limits = Limits::default();
-        let outbox = StatusOutbox::new(&limits);
-        let revisions = async {
-            for version in 1..=1000 {
-                outbox.record(id(version), if version <= 900 { Ok(()) } else { Err("é".repeat(2000)) });
-                sleep(Duration::from_millis(100)).await;
-            }
-            sleep(Duration::from_secs(60)).await;
-        };
-        let sent = reports_sent(&outbox, |second| (second < 120).then_some(Code::Unavailable), revisions).await;
-        assert_eq!(sent.iter().map(|(second, _)| *second).collect::<Vec<_>>(), [0, 1, 3, 7, 15, 31, 63, 95, 127, 157]);
-        let [.., (_, arrived), (_, heartbeat)] = &sent[..] else { unreachable!() };
-        assert_eq!(versions(arrived), Vec::from_iter(937..=1000));
-        assert_eq!((arrived.in_force, arrived.outcomes[63].error.len()), (Some(id(900)), 1024));
-        assert_eq!((heartbeat.in_force, heartbeat.outcomes.len()), (Some(id(900)), 0));
-        assert_eq!((limits.reading(STATUS_OUTBOX).peak, limits.reading(STATUS_OUTBOX).hits), (64, 936));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_rejected_report_is_dropped_and_a_revoked_token_ends_reporting() {
-        let outbox = StatusOutbox::new(&Limits::default());
-        outbox.record(id(1), Ok(()));
-        let answer = |second| Some(if second == 0 { Code::InvalidArgument } else { Code::Unauthenticated });
-        let sent = reports_sent(&outbox, answer, std::future::pending::<()>()).await;
-        assert_eq!(
-            sent.iter().map(|(at, report)| (*at, versions(report))).collect::<Vec<_>>(),
-            [(0, vec![1]), (30, vec![])]
-        );
+    fn remove_outcomes_through(&self, sequence: u64) {
+        let mut report = lock(&self.report);
+        report.outcomes.retain(|outcome| outcome.sequence > sequence);
+        self.limits.level(STATUS_OUTBOX, report.outcomes.len());
     }
 }

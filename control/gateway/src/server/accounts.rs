@@ -1,25 +1,27 @@
-//! Workspaces and tokens, which are an admin's to manage.
+//! This module handles the RPCs for workspaces and tokens. All except `WhoAmI` need an admin's token.
 
 use weir_store::fleet::ADMIN_WORKSPACE;
 
-use super::GatewayState;
-use super::auth::{IssuedToken, Principal, token_to_proto};
-use super::error::{Result, invalid, next_cursor};
+use super::auth::{IssuedToken, Principal};
+use super::error::{Result, invalid};
+use super::state::GatewayState;
+use super::validate::next_cursor;
 use crate::proto::{Empty, Listing, Named, NewToken, Role, Secret, Token, Tokens, Workspaces};
 
-pub(super) async fn who_am_i(_: &GatewayState, caller: &Principal, _: Empty) -> Result<Token> {
-    Ok(token_to_proto(caller.token().clone()))
+/// Describes the client's own token.
+pub(super) async fn who_am_i(_: &GatewayState, principal: &Principal, _: Empty) -> Result<Token> {
+    Ok(principal.token().clone().into())
 }
 
-pub(super) async fn create_workspace(gateway: &GatewayState, caller: &Principal, request: Named) -> Result<Empty> {
-    caller.require_admin()?;
+pub(super) async fn create_workspace(gateway: &GatewayState, principal: &Principal, request: Named) -> Result<Empty> {
+    principal.require_admin()?;
     gateway.validate_name("workspace", &request.name)?;
     gateway.fleet.create_workspace(&request.name).await?;
     Ok(Empty {})
 }
 
-pub(super) async fn delete_workspace(gateway: &GatewayState, caller: &Principal, request: Named) -> Result<Empty> {
-    caller.require_admin()?;
+pub(super) async fn delete_workspace(gateway: &GatewayState, principal: &Principal, request: Named) -> Result<Empty> {
+    principal.require_admin()?;
     gateway.validate_name("workspace", &request.name)?;
     gateway.fleet.delete_workspace(&request.name).await?;
     Ok(Empty {})
@@ -27,44 +29,48 @@ pub(super) async fn delete_workspace(gateway: &GatewayState, caller: &Principal,
 
 pub(super) async fn list_workspaces(
     gateway: &GatewayState,
-    caller: &Principal,
-    listing: Listing,
+    principal: &Principal,
+    request: Listing,
 ) -> Result<Workspaces> {
-    caller.require_admin()?;
-    let size = gateway.page_size(&listing.after, listing.size)?;
-    let names = gateway.fleet.workspaces(&listing.after, size).await?;
-    Ok(Workspaces { next: next_cursor(&names, size, String::clone), names })
+    principal.require_admin()?;
+    let page_size = gateway.page_size(&request.after, request.size)?;
+    let names = gateway.fleet.workspaces(&request.after, page_size).await?;
+    Ok(Workspaces { next: next_cursor(&names, page_size, String::clone), names })
 }
 
-pub(super) async fn create_token(gateway: &GatewayState, caller: &Principal, request: NewToken) -> Result<Secret> {
-    caller.require_admin()?;
+/// Creates an admin's, user's or enroller's token. A supervisor's token comes only from `Enroll`.
+pub(super) async fn create_token(gateway: &GatewayState, principal: &Principal, request: NewToken) -> Result<Secret> {
+    principal.require_admin()?;
     gateway.validate_text("the label", &request.label)?;
     let workspace = match request.role() {
         Role::Admin if request.workspace.is_empty() => ADMIN_WORKSPACE.into(),
         Role::Admin => return Err(invalid("an admin's token is for every workspace, and cannot be given one")),
-        Role::User | Role::Enroller => caller.authorize_workspace(gateway, &request.workspace)?,
+        Role::User | Role::Enroller => principal.authorize_workspace(gateway, &request.workspace)?,
         Role::Supervisor | Role::Unspecified => return Err(invalid("the role must be admin, user or enroller")),
     };
+
     let issued = IssuedToken::new(request.role(), &workspace, "", &request.label);
     gateway.fleet.create_token(&issued.token, &issued.hash).await?;
-    Ok(issued.into_secret())
+    Ok(issued.into_response())
 }
 
-pub(super) async fn list_tokens(gateway: &GatewayState, caller: &Principal, listing: Listing) -> Result<Tokens> {
-    caller.require_admin()?;
-    let requested = listing.workspace;
-    let workspace =
-        if requested == ADMIN_WORKSPACE { requested } else { caller.authorize_workspace(gateway, &requested)? };
-    let size = gateway.page_size(&listing.after, listing.size)?;
-    let found = gateway.fleet.tokens(&workspace, &listing.after, size).await?;
-    Ok(Tokens {
-        next: next_cursor(&found, size, |token| token.id.clone()),
-        tokens: found.into_iter().map(token_to_proto).collect(),
-    })
+/// Lists a workspace's tokens. The workspace `*` selects the admins' tokens.
+pub(super) async fn list_tokens(gateway: &GatewayState, principal: &Principal, request: Listing) -> Result<Tokens> {
+    principal.require_admin()?;
+    let workspace = if request.workspace == ADMIN_WORKSPACE {
+        request.workspace
+    } else {
+        principal.authorize_workspace(gateway, &request.workspace)?
+    };
+    let page_size = gateway.page_size(&request.after, request.size)?;
+
+    let tokens = gateway.fleet.tokens(&workspace, &request.after, page_size).await?;
+    let next = next_cursor(&tokens, page_size, |token| token.id.clone());
+    Ok(Tokens { next, tokens: tokens.into_iter().map(Token::from).collect() })
 }
 
-pub(super) async fn revoke_token(gateway: &GatewayState, caller: &Principal, request: Named) -> Result<Empty> {
-    caller.require_admin()?;
+pub(super) async fn revoke_token(gateway: &GatewayState, principal: &Principal, request: Named) -> Result<Empty> {
+    principal.require_admin()?;
     gateway.validate_name("token", &request.name)?;
     gateway.fleet.revoke_token(&request.name).await?;
     gateway.hub.poll_now();

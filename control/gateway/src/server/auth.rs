@@ -1,74 +1,80 @@
-//! Who is calling, and what that allows. A handler gets a workspace's name only by asking here.
+//! This module issues bearer tokens, authenticates calls, and decides what each role may do.
+//!
+//! A handler gets the name of the workspace to act on only from a [`Principal`], so it cannot forget to check access.
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use tonic::Status;
-use weir_store::fleet::TokenRecord;
+use weir_store::fleet::{DEFAULT_WORKSPACE, TokenRecord};
 use weir_text::hex;
 
-use super::GatewayState;
 use super::error::Result;
+use super::state::GatewayState;
+use crate::clock::now_millis;
 use crate::proto::{self, Role};
-use crate::{now_millis, sha256_hex};
+use crate::text::sha256_hex;
 
 const SECRET_PREFIX: &str = "weir_";
+const ID_BYTES: usize = 8;
+/// A secret has 256 random bits, so a plain unsalted hash is enough to protect it in the store.
+const SECRET_BYTES: usize = 32;
 
-/// The holder of a token that was valid when the call began.
+/// A newly generated token that has not been stored yet.
+pub(super) struct IssuedToken {
+    pub(super) token: TokenRecord,
+    /// The hash of the secret, which is what the store keeps.
+    pub(super) hash: String,
+    pub(super) secret: String,
+}
+
+impl IssuedToken {
+    /// Generates a token with a random id and secret. `sandbox` is empty unless the role is `Supervisor`.
+    pub(super) fn new(role: Role, workspace: &str, sandbox: &str, label: &str) -> Self {
+        let token = TokenRecord {
+            id: random_hex::<ID_BYTES>(),
+            role: role.into(),
+            workspace: workspace.into(),
+            sandbox: sandbox.into(),
+            label: label.into(),
+            created: now_millis(),
+        };
+        let secret = format!("{SECRET_PREFIX}{}", random_hex::<SECRET_BYTES>());
+        Self { token, hash: sha256_hex(secret.as_bytes()), secret }
+    }
+
+    /// Returns the response that gives the client the secret. It cannot be retrieved later.
+    pub(super) fn into_response(self) -> proto::Secret {
+        proto::Secret { token: Some(self.token.into()), secret: self.secret }
+    }
+}
+
+fn random_hex<const BYTES: usize>() -> String {
+    let mut bytes = [0; BYTES];
+    aws_lc_rs::rand::fill(&mut bytes).expect("AWS-LC's generator aborts instead of failing");
+    hex(bytes)
+}
+
+/// An authenticated client: the holder of a token that was valid when the call began.
 #[derive(Clone)]
 pub(super) struct Principal {
     token: TokenRecord,
     hash: String,
 }
 
-/// A token that is yet to be stored.
-pub(super) struct IssuedToken {
-    pub(super) token: TokenRecord,
-    pub(super) hash: String,
-    pub(super) secret: String,
-}
-
-impl IssuedToken {
-    /// The secret is 256 random bits, which a plain hash protects.
-    pub(super) fn new(role: Role, workspace: &str, sandbox: &str, label: &str) -> Self {
-        let mut random = [0; 40];
-        aws_lc_rs::rand::fill(&mut random).expect("AWS-LC's generator aborts sooner than fail");
-        let (id, secret) = (hex(&random[..8]), format!("{SECRET_PREFIX}{}", hex(&random[8..])));
-        let (workspace, sandbox, label) = (workspace.into(), sandbox.into(), label.into());
-        let token = TokenRecord { id, role: role.into(), workspace, sandbox, label, created: now_millis() };
-        Self { token, hash: sha256_hex(secret.as_bytes()), secret }
-    }
-
-    pub(super) fn into_secret(self) -> proto::Secret {
-        proto::Secret { token: Some(token_to_proto(self.token)), secret: self.secret }
-    }
-}
-
-pub(super) fn token_to_proto(
-    TokenRecord { id, role, workspace, sandbox, label, created }: TokenRecord,
-) -> proto::Token {
-    proto::Token { id, role, workspace, sandbox, label, created }
-}
-
 impl Principal {
-    /// Asks the store each time, so that a revoked token fails at once on every gateway.
+    /// Authenticates a call by its `Authorization` header. Nothing is cached, so a revoked token fails at once on every replica.
     pub(super) async fn authenticate(gateway: &GatewayState, headers: &HeaderMap) -> Result<Self> {
-        let field = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        match field
-            .filter(|(scheme, secret)| scheme.eq_ignore_ascii_case("bearer") && secret.starts_with(SECRET_PREFIX))
-        {
-            Some((_, secret)) => Self::look_up(gateway, sha256_hex(secret.as_bytes())).await,
-            None => Err(Status::unauthenticated("the call carries no token of weir's").into()),
-        }
+        let Some(secret) = bearer_secret(headers) else {
+            return Err(Status::unauthenticated("the call carries no token of weir's").into());
+        };
+        let hash = sha256_hex(secret.as_bytes());
+        Ok(Self { token: look_up(gateway, &hash).await?, hash })
     }
 
-    /// For a call that lasts.
+    /// Checks that the token has not been revoked since the call began. A long-lived stream needs this.
     pub(super) async fn revalidate(&self, gateway: &GatewayState) -> Result<()> {
-        Self::look_up(gateway, self.hash.clone()).await.map(drop)
-    }
-
-    async fn look_up(gateway: &GatewayState, hash: String) -> Result<Self> {
-        let unknown = || Status::unauthenticated("the gateway does not know this token, which may have been revoked");
-        Ok(Self { token: gateway.fleet.token_by_hash(&hash).await?.ok_or_else(unknown)?, hash })
+        look_up(gateway, &self.hash).await?;
+        Ok(())
     }
 
     pub(super) fn token(&self) -> &TokenRecord {
@@ -79,45 +85,61 @@ impl Principal {
         self.token.role == i32::from(role)
     }
 
+    /// Fails unless the client is an admin.
     pub(super) fn require_admin(&self) -> Result<()> {
-        if self.has_role(Role::Admin) {
-            Ok(())
-        } else {
-            Err(Status::permission_denied("this needs an admin's token").into())
+        if !self.has_role(Role::Admin) {
+            return Err(Status::permission_denied("this needs an admin's token").into());
         }
+        Ok(())
     }
 
-    /// The workspace that `asked` means, for an admin or its user.
+    /// Fails unless the client is a supervisor. Returns its token, which names its workspace and sandbox.
+    pub(super) fn require_supervisor(&self) -> Result<&TokenRecord> {
+        if !self.has_role(Role::Supervisor) {
+            return Err(Status::permission_denied("this needs a supervisor's token").into());
+        }
+        Ok(&self.token)
+    }
+
+    /// Returns the workspace that the call acts on, and fails unless the client is an admin or a user of that workspace.
+    ///
+    /// An empty `requested` means the token's own workspace, or `default` for an admin.
     pub(super) fn authorize_workspace(&self, gateway: &GatewayState, requested: &str) -> Result<String> {
         self.authorize_workspace_for(Role::User, gateway, requested)
     }
 
-    /// As [`Principal::workspace`], and for its tokens of one more role.
+    /// Works like [`Principal::authorize_workspace`], but also accepts that workspace's tokens with `extra_role`.
     pub(super) fn authorize_workspace_for(
         &self,
-        role: Role,
+        extra_role: Role,
         gateway: &GatewayState,
         requested: &str,
     ) -> Result<String> {
         if self.has_role(Role::Admin) {
-            let name = if requested.is_empty() { "default" } else { requested };
-            return gateway.validate_name("workspace", name).map(|()| name.into());
+            let workspace = if requested.is_empty() { DEFAULT_WORKSPACE } else { requested };
+            gateway.validate_name("workspace", workspace)?;
+            return Ok(workspace.into());
         }
-        if !self.has_role(Role::User) && !self.has_role(role) {
+        if !self.has_role(Role::User) && !self.has_role(extra_role) {
             return Err(Status::permission_denied("this needs a user's or an admin's token").into());
         }
-        let own = &self.token.workspace;
-        if !requested.is_empty() && requested != own {
-            return Err(Status::permission_denied(format!("this token is only for the workspace {own:?}")).into());
+        let workspace = &self.token.workspace;
+        if !requested.is_empty() && requested != workspace {
+            let message = format!("this token is only for the workspace {workspace:?}");
+            return Err(Status::permission_denied(message).into());
         }
-        Ok(own.clone())
+        Ok(workspace.clone())
     }
+}
 
-    /// A supervisor's workspace and sandbox.
-    pub(super) fn require_supervisor(&self) -> Result<(&str, &str)> {
-        if !self.has_role(Role::Supervisor) {
-            return Err(Status::permission_denied("this needs a supervisor's token").into());
-        }
-        Ok((&self.token.workspace, &self.token.sandbox))
-    }
+/// Returns the bearer token in `headers`, if it looks like one that weir issued.
+fn bearer_secret(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") && secret.starts_with(SECRET_PREFIX) { Some(secret) } else { None }
+}
+
+async fn look_up(gateway: &GatewayState, hash: &str) -> Result<TokenRecord> {
+    let token = gateway.fleet.token_by_hash(hash).await?;
+    let message = "the gateway does not know this token, which may have been revoked";
+    token.ok_or_else(|| Status::unauthenticated(message).into())
 }

@@ -1,103 +1,76 @@
-//! The checks on a request's fields, and how any failure is told to the caller.
+//! This module defines the error that handlers return, and converts it to the gRPC status that the client sees.
 
+use std::fmt::Display;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tonic::Status;
-use weir_limits::gateway::{NAME_BYTES, PAGE, TEXT_BYTES};
-use weir_limits::{Exceeded, Limits};
+use weir_limits::{Exceeded, lock};
+use weir_store::StoreError;
 use weir_store::fleet::FleetError;
 
-use super::GatewayState;
-use crate::lock;
-
-const DEFAULT_PAGE_SIZE: u32 = 100;
+/// The operator is warned about store failures at most once in this interval.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
+/// The result of a handler.
 pub(super) type Result<T, E = HandlerError> = std::result::Result<T, E>;
 
+/// An error from a handler.
+#[derive(Debug, thiserror::Error)]
 pub(super) enum HandlerError {
-    Status(Status),
-    Store(FleetError),
+    /// The handler has chosen the status to return.
+    #[error(transparent)]
+    Status(#[from] Status),
+    /// A query failed, and [`ErrorReporter`] chooses the status.
+    #[error(transparent)]
+    Store(#[from] FleetError),
 }
 
-impl From<Status> for HandlerError {
-    fn from(status: Status) -> Self {
-        Self::Status(status)
-    }
+/// Returns an INVALID_ARGUMENT error with `message`.
+pub(super) fn invalid(message: impl Display) -> HandlerError {
+    Status::invalid_argument(message.to_string()).into()
 }
 
-impl From<FleetError> for HandlerError {
-    fn from(error: FleetError) -> Self {
-        Self::Store(error)
-    }
+/// Returns a function for `map_err` that reports the request's `field` as exceeding a limit.
+pub(super) fn too_large(field: &str) -> impl FnOnce(Exceeded) -> HandlerError {
+    move |exceeded| invalid(format_args!("{field} is too large: {exceeded}"))
 }
 
-pub(super) fn invalid(cause: impl ToString) -> HandlerError {
-    Status::invalid_argument(cause.to_string()).into()
+/// Converts errors to statuses. The database's own messages go to the operator, and never to a client.
+pub(super) struct ErrorReporter {
+    warn: fn(&str),
+    last_warning: Mutex<Option<Instant>>,
 }
 
-/// For `map_err`.
-pub(super) fn too_large(what: &str) -> impl FnOnce(Exceeded) -> HandlerError {
-    move |exceeded| invalid(format_args!("{what} is too large: {exceeded}"))
-}
-
-/// Whether `name` can be that of a workspace, a template or a sandbox. `what` says which, for the error.
-pub fn check_name(limits: &Limits, what: &str, name: &str) -> Result<(), String> {
-    limits.check(NAME_BYTES, name.len()).map_err(|exceeded| format!("the {what}'s name is too long: {exceeded}"))?;
-    let is_word = |word: &str| !word.is_empty() && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'));
-    if name.split('-').all(is_word) {
-        return Ok(());
-    }
-    Err(format!("{name:?} cannot name a {what}: use a to z and digits, with single hyphens between them"))
-}
-
-impl GatewayState {
-    pub(super) fn validate_name(&self, what: &str, name: &str) -> Result<()> {
-        check_name(&self.limits, what, name).map_err(invalid)
+impl ErrorReporter {
+    pub(super) fn new(warn: fn(&str)) -> Self {
+        Self { warn, last_warning: Mutex::default() }
     }
 
-    /// A sandbox's name, or nothing for the whole workspace.
-    pub(super) fn validate_scope(&self, sandbox: &str) -> Result<()> {
-        if sandbox.is_empty() { Ok(()) } else { self.validate_name("sandbox", sandbox) }
-    }
-
-    pub(super) fn validate_text(&self, what: &str, text: &str) -> Result<()> {
-        self.limits.check(TEXT_BYTES, text.len()).map_err(too_large(what))?;
-        if text.contains(char::is_control) {
-            return Err(invalid(format_args!("{what} must not hold control characters")));
-        }
-        Ok(())
-    }
-
-    /// How many entries a page gets.
-    pub(super) fn page_size(&self, after: &str, requested: u32) -> Result<u32> {
-        self.validate_text("`after`", after)?;
-        let most = self.limits.get(PAGE).try_into().unwrap_or(u32::MAX);
-        Ok(if requested == 0 { DEFAULT_PAGE_SIZE } else { requested.min(most) })
-    }
-
-    /// The database's own words go to the operator, and never to a caller.
-    pub(super) fn error_status(&self, refusal: impl Into<HandlerError>) -> Status {
-        match refusal.into() {
-            HandlerError::Status(status) => status,
-            HandlerError::Store(error @ FleetError::NotFound(..)) => Status::not_found(error.to_string()),
-            HandlerError::Store(error @ FleetError::AlreadyExists(..)) => Status::already_exists(error.to_string()),
-            HandlerError::Store(error @ FleetError::Conflict(_)) => Status::failed_precondition(error.to_string()),
-            HandlerError::Store(error @ FleetError::LimitExceeded(_)) => Status::resource_exhausted(error.to_string()),
-            HandlerError::Store(FleetError::Store(error)) => {
-                let mut warned = lock(&self.last_warning);
-                if warned.is_none_or(|when| when.elapsed() >= WARNING_INTERVAL) {
-                    *warned = Some(Instant::now());
-                    (self.warn)(&error.to_string());
-                }
+    /// Returns the status for `error`, and warns the operator if the store has failed.
+    pub(super) fn report(&self, error: impl Into<HandlerError>) -> Status {
+        let error = match error.into() {
+            HandlerError::Status(status) => return status,
+            HandlerError::Store(error) => error,
+        };
+        match &error {
+            FleetError::NotFound { .. } => Status::not_found(error.to_string()),
+            FleetError::AlreadyExists { .. } => Status::already_exists(error.to_string()),
+            FleetError::Conflict(_) => Status::failed_precondition(error.to_string()),
+            FleetError::LimitExceeded(_) => Status::resource_exhausted(error.to_string()),
+            FleetError::Store(cause) => {
+                self.warn_operator(cause);
                 Status::unavailable("the gateway cannot use its store just now")
             }
         }
     }
-}
 
-/// A page's `next`: the key of its last entry, if it is full.
-pub(super) fn next_cursor<T, K: Default>(entries: &[T], size: u32, key: impl Fn(&T) -> K) -> K {
-    entries.last().filter(|_| entries.len() >= size as usize).map(key).unwrap_or_default()
+    fn warn_operator(&self, error: &StoreError) {
+        let mut last_warning = lock(&self.last_warning);
+        if last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
+            *last_warning = Some(Instant::now());
+            (self.warn)(&error.to_string());
+        }
+    }
 }

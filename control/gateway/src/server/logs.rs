@@ -1,6 +1,6 @@
-//! Taking and giving logs. A line is filed under the token that sent it, whatever it says of itself.
-
-use std::sync::Arc;
+//! This module handles the RPCs that store and read audit logs.
+//!
+//! A line is filed under the sandbox whose token sent it, whatever the line itself claims.
 
 use bytes::Bytes;
 use prost::Message;
@@ -9,11 +9,12 @@ use weir_store::fleet::{EncodedLogBatch, MessageBody};
 
 use super::auth::Principal;
 use super::error::{Result, invalid, too_large};
-use super::{GatewayState, write_batcher};
+use super::state::GatewayState;
 use crate::proto::{Empty, LogBatch, LogPage, LogQuery, StoredLogs};
 
-pub(super) async fn push_logs(gateway: &Arc<GatewayState>, caller: &Principal, batch: LogBatch) -> Result<Empty> {
-    let sandbox = caller.require_supervisor()?;
+/// Stores a supervisor's batch of log lines, and responds once it has been committed.
+pub(super) async fn push_logs(gateway: &GatewayState, principal: &Principal, batch: LogBatch) -> Result<Empty> {
+    let token = principal.require_supervisor()?;
     gateway.limits.check(LOG_BATCH, batch.lines.len()).map_err(too_large("the batch"))?;
     for line in &batch.lines {
         gateway.limits.check(LOG_LINE_BYTES, line.len()).map_err(too_large("a line"))?;
@@ -21,24 +22,31 @@ pub(super) async fn push_logs(gateway: &Arc<GatewayState>, caller: &Principal, b
             return Err(invalid("a line must not hold a line break"));
         }
     }
-    let (lines, dropped) = (batch.lines.len().try_into(), batch.dropped.try_into());
-    let stored = EncodedLogBatch {
+
+    let encoded = EncodedLogBatch {
         encoded: batch.encode_to_vec(),
-        lines: lines.unwrap_or(u32::MAX),
-        dropped: dropped.unwrap_or(u32::MAX),
+        lines: batch.lines.len().try_into().unwrap_or(u32::MAX),
+        dropped: batch.dropped.try_into().unwrap_or(u32::MAX),
     };
+    // Only one copy stays in memory while the call waits for the store.
     drop(batch);
-    write_batcher::store_message(gateway, sandbox, MessageBody::Logs(stored)).await
+    gateway.writes.store(token, MessageBody::Logs(encoded)).await?;
+    Ok(Empty {})
 }
 
-pub(super) async fn read_logs(gateway: &GatewayState, caller: &Principal, query: LogQuery) -> Result<LogPage> {
-    let workspace = caller.authorize_workspace(gateway, &query.workspace)?;
-    gateway.validate_scope(&query.sandbox)?;
-    let after = match query.tail {
-        Some(lines) => gateway.fleet.log_tail(&workspace, &query.sandbox, lines).await?,
-        None => query.after,
+/// Returns a page of logs, starting either at a cursor or at the last `tail` lines.
+pub(super) async fn read_logs(gateway: &GatewayState, principal: &Principal, request: LogQuery) -> Result<LogPage> {
+    let workspace = principal.authorize_workspace(gateway, &request.workspace)?;
+    gateway.validate_scope(&request.sandbox)?;
+    let after = match request.tail {
+        Some(lines) => gateway.fleet.log_tail(&workspace, &request.sandbox, lines).await?,
+        None => request.after,
     };
-    let page = gateway.fleet.logs(&workspace, &query.sandbox, after).await?;
-    let decode = |(sandbox, encoded)| StoredLogs { sandbox, batch: LogBatch::decode(Bytes::from(encoded)).ok() };
-    Ok(LogPage { batches: page.batches.into_iter().map(decode).collect(), next: page.next, more: page.more })
+
+    let page = gateway.fleet.logs(&workspace, &request.sandbox, after).await?;
+    let batches = page.batches.into_iter().map(|stored| StoredLogs {
+        sandbox: stored.sandbox,
+        batch: LogBatch::decode(Bytes::from(stored.encoded)).ok(),
+    });
+    Ok(LogPage { batches: batches.collect(), next: page.next, more: page.more })
 }

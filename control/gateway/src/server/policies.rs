@@ -1,4 +1,4 @@
-//! Policy revisions. None is stored unless it compiles.
+//! This module handles the RPCs that push, roll back and read policy revisions. A policy is stored only if it compiles.
 
 use std::sync::Arc;
 
@@ -6,118 +6,176 @@ use bytes::Bytes;
 use tonic::Status;
 use weir_limits::gateway::{POLICY_BYTES, TEXT_BYTES};
 use weir_policy::{Diagnostic, Policy};
-use weir_store::fleet::{self, RevisionContent};
+use weir_store::fleet::{RevisionContent, StoredRevision};
 
-use super::GatewayState;
 use super::auth::Principal;
-use super::error::{Result, invalid, next_cursor, too_large};
-use super::sandboxes::liveness_cutoff;
+use super::error::{Result, invalid, too_large};
+use super::state::GatewayState;
+use super::validate::next_cursor;
+use crate::clock::{liveness_cutoff, now_millis};
 use crate::proto::{Current, History, Push, Pushed, Revision, Revisions, Role, Which};
-use crate::{now_millis, sha256_hex, truncate};
+use crate::text::{sha256_hex, truncate};
 
-pub(super) async fn push_policy(gateway: &Arc<GatewayState>, caller: &Principal, push: Push) -> Result<Pushed> {
-    let workspace = caller.authorize_workspace(gateway, &push.workspace)?;
-    gateway.validate_scope(&push.sandbox)?;
-    gateway.validate_text("the note", &push.note)?;
-    gateway.validate_text("the file's name", &push.file)?;
-    let (revision, warnings) = if push.inherit {
-        if push.sandbox.is_empty() || !push.text.is_empty() {
+/// The file name that diagnostics use when the client gives none.
+pub(super) const DEFAULT_FILE_NAME: &str = "policy";
+/// A gRPC error message travels in a header, so it must be short.
+const MAX_ERRORS_SHOWN: usize = 2;
+const MAX_WARNINGS_SHOWN: usize = 10;
+
+/// A policy that has compiled. The default value, with no text, is the revision that inherits the workspace's policy.
+#[derive(Default)]
+pub(super) struct CheckedPolicy {
+    /// The policy's text as UTF-8, whatever encoding it came in.
+    text: Vec<u8>,
+    sha256: String,
+    pub(super) warnings: Vec<String>,
+}
+
+impl CheckedPolicy {
+    /// Returns the revision that records `author` pushing this policy now.
+    pub(super) fn to_revision(&self, author: &Principal, note: String) -> RevisionContent {
+        RevisionContent {
+            text: self.text.clone(),
+            sha256: self.sha256.clone(),
+            author: author.token().id.clone(),
+            note,
+            created: now_millis(),
+        }
+    }
+}
+
+/// Stores a new revision for a workspace or for one sandbox.
+pub(super) async fn push_policy(gateway: &Arc<GatewayState>, principal: &Principal, request: Push) -> Result<Pushed> {
+    let workspace = principal.authorize_workspace(gateway, &request.workspace)?;
+    gateway.validate_scope(&request.sandbox)?;
+    gateway.validate_text("the note", &request.note)?;
+    gateway.validate_text("the file's name", &request.file)?;
+
+    let policy = if request.inherit {
+        if request.sandbox.is_empty() || !request.text.is_empty() {
             return Err(invalid("to inherit, name a sandbox and give no text"));
         }
         if gateway.fleet.effective_revision(&workspace, "").await?.is_none() {
             return Err(Status::failed_precondition("the workspace has no policy to inherit").into());
         }
-        Default::default()
+        CheckedPolicy::default()
     } else {
-        compile(gateway, if push.file.is_empty() { "policy".into() } else { push.file }, push.text).await?
+        let file_name = if request.file.is_empty() { DEFAULT_FILE_NAME.into() } else { request.file };
+        check_policy(gateway, file_name, request.text).await?
     };
-    let revision =
-        RevisionContent { author: caller.token().id.clone(), note: push.note, created: now_millis(), ..revision };
-    let version = gateway.fleet.push_revision(&workspace, &push.sandbox, &revision).await?;
+
+    let revision = policy.to_revision(principal, request.note);
+    let version = gateway.fleet.push_revision(&workspace, &request.sandbox, &revision).await?;
     gateway.hub.poll_now();
-    Ok(Pushed { version, warnings })
+    Ok(Pushed { version, warnings: policy.warnings })
 }
 
-/// Pushes an old revision again, so that history only grows.
-pub(super) async fn rollback_policy(gateway: &Arc<GatewayState>, caller: &Principal, which: Which) -> Result<Pushed> {
-    let Which { workspace, sandbox, mut version } = which;
-    let workspace = caller.authorize_workspace(gateway, &workspace)?;
+/// Pushes an old revision again as a new one, so that history only grows. Version 0 means the revision before the newest.
+pub(super) async fn rollback_policy(
+    gateway: &Arc<GatewayState>,
+    principal: &Principal,
+    request: Which,
+) -> Result<Pushed> {
+    let workspace = principal.authorize_workspace(gateway, &request.workspace)?;
+    let sandbox = request.sandbox;
     gateway.validate_scope(&sandbox)?;
+
+    let mut version = request.version;
     if version == 0 {
-        let newest = gateway.fleet.revision_history(&workspace, &sandbox, u64::MAX, 2).await?;
-        version = newest.get(1).ok_or_else(|| Status::failed_precondition("there is no earlier revision"))?.id.version;
+        let newest_two = gateway.fleet.revision_history(&workspace, &sandbox, u64::MAX, 2).await?;
+        let [_, previous] = &newest_two[..] else {
+            return Err(Status::failed_precondition("there is no earlier revision").into());
+        };
+        version = previous.id.version;
     }
-    let RevisionContent { text, sha256, .. } = gateway.fleet.revision(&workspace, &sandbox, version).await?.content;
-    let (note, file) = (format!("rollback to {version}"), format!("revision {version}"));
-    push_policy(gateway, caller, Push { workspace, sandbox, text: text.into(), note, inherit: sha256.is_empty(), file })
-        .await
+
+    let content = gateway.fleet.revision(&workspace, &sandbox, version).await?.content;
+    let push = Push {
+        workspace,
+        sandbox,
+        inherit: content.inherits(),
+        text: content.text.into(),
+        note: format!("rollback to {version}"),
+        file: format!("revision {version}"),
+    };
+    push_policy(gateway, principal, push).await
 }
 
-pub(super) async fn get_policy(gateway: &GatewayState, caller: &Principal, mut which: Which) -> Result<Current> {
-    let workspace = caller.authorize_workspace_for(Role::Supervisor, gateway, &which.workspace)?;
-    if let Ok((_, own)) = caller.require_supervisor() {
-        if which.version != 0 || !["", own].contains(&&*which.sandbox) {
+/// Returns one revision, or the effective one for version 0. A supervisor may ask only for its own effective revision.
+pub(super) async fn get_policy(gateway: &GatewayState, principal: &Principal, request: Which) -> Result<Current> {
+    let workspace = principal.authorize_workspace_for(Role::Supervisor, gateway, &request.workspace)?;
+    let mut sandbox = &request.sandbox;
+    if principal.has_role(Role::Supervisor) {
+        let own_sandbox = &principal.token().sandbox;
+        if request.version != 0 || (!sandbox.is_empty() && sandbox != own_sandbox) {
             return Err(Status::permission_denied("a supervisor gets only the policy that it should enforce").into());
         }
-        which.sandbox = own.into();
+        sandbox = own_sandbox;
     }
-    gateway.validate_scope(&which.sandbox)?;
-    let found = match which.version {
-        0 => gateway.fleet.effective_revision(&workspace, &which.sandbox).await?,
-        version => Some(gateway.fleet.revision(&workspace, &which.sandbox, version).await?),
+    gateway.validate_scope(sandbox)?;
+
+    let revision = match request.version {
+        0 => gateway.fleet.effective_revision(&workspace, sandbox).await?,
+        version => Some(gateway.fleet.revision(&workspace, sandbox, version).await?),
     };
-    Ok(Current { revision: found.map(Into::into) })
+    Ok(Current { revision: revision.map(Revision::from) })
 }
 
-pub(super) async fn list_revisions(gateway: &GatewayState, caller: &Principal, history: History) -> Result<Revisions> {
-    let workspace = caller.authorize_workspace(gateway, &history.workspace)?;
-    gateway.validate_scope(&history.sandbox)?;
-    let (size, before) =
-        (gateway.page_size("", history.size)?, if history.before == 0 { u64::MAX } else { history.before });
-    let found = gateway.fleet.revision_history(&workspace, &history.sandbox, before, size).await?;
-    let uptake = gateway.fleet.rollout(&workspace, &history.sandbox, liveness_cutoff()).await?;
-    let describe = |revision: fleet::StoredRevision| {
-        let (loaded, failed) = uptake.get(&revision.id.version).copied().unwrap_or_default();
-        Revision { loaded, failed, ..revision.into() }
+/// Returns a page of history, newest first, with the number of sandboxes that loaded or rejected each revision.
+pub(super) async fn list_revisions(
+    gateway: &GatewayState,
+    principal: &Principal,
+    request: History,
+) -> Result<Revisions> {
+    let workspace = principal.authorize_workspace(gateway, &request.workspace)?;
+    gateway.validate_scope(&request.sandbox)?;
+    let page_size = gateway.page_size("", request.size)?;
+    let before = if request.before == 0 { u64::MAX } else { request.before };
+
+    let revisions = gateway.fleet.revision_history(&workspace, &request.sandbox, before, page_size).await?;
+    let rollouts = gateway.fleet.rollout(&workspace, &request.sandbox, liveness_cutoff()).await?;
+    let with_rollout = |revision: StoredRevision| {
+        let rollout = rollouts.get(&revision.id.version).copied().unwrap_or_default();
+        Revision { loaded: rollout.loaded, failed: rollout.failed, ..revision.into() }
     };
     Ok(Revisions {
-        next: next_cursor(&found, size, |last| last.id.version),
-        revisions: found.into_iter().map(describe).collect(),
+        next: next_cursor(&revisions, page_size, |revision| revision.id.version),
+        revisions: revisions.into_iter().map(with_rollout).collect(),
     })
 }
 
-/// Gives the text as UTF-8 with its digest, and its first warnings.
-pub(super) async fn compile(
+/// Compiles a policy off the reactor thread. Fails with its first errors if it does not compile.
+pub(super) async fn check_policy(
     gateway: &Arc<GatewayState>,
-    file: String,
+    file_name: String,
     bytes: Bytes,
-) -> Result<(RevisionContent, Vec<String>)> {
+) -> Result<CheckedPolicy> {
     gateway.limits.check(POLICY_BYTES, bytes.len()).map_err(too_large("the policy"))?;
-    let (guard, gateway) = (Arc::clone(&gateway.compile_lock).lock_owned().await, Arc::clone(gateway));
-    let compiling = tokio::task::spawn_blocking(move || {
-        let _guard = guard;
-        let most = gateway.limits.size(TEXT_BYTES);
-        let first = |all: &[Diagnostic], count| -> Vec<String> {
-            let more = all.len().checked_sub(count).filter(|more| *more > 0);
-            let shown = all.iter().take(count).map(|one| truncate(&one.to_string(), most).to_owned());
-            shown.chain(more.map(|more| format!("and {more} more, which `weir policy check` shows"))).collect()
-        };
-        // An error travels in a header field, so it must be short.
-        let policy =
-            Policy::parse(&file, &bytes, &gateway.settings).map_err(|all| invalid(first(&all, 2).join("\n")))?;
-        let text = weir_policy::decode_text(&file, &bytes).map_err(invalid)?.as_bytes().to_vec();
-        gateway.limits.check(POLICY_BYTES, text.len()).map_err(too_large("the policy"))?;
-        Ok((
-            RevisionContent { sha256: sha256_hex(&text), text, ..RevisionContent::default() },
-            first(policy.warnings(), 10),
-        ))
-    });
-    compiling.await.map_err(|_| Status::internal("the policy could not be checked"))?
+    let state = Arc::clone(gateway);
+    let job = gateway.run_compile_job(move || compile(&state, &file_name, &bytes));
+    job.await.map_err(|_| Status::internal("the policy could not be checked"))?
 }
 
-impl From<fleet::StoredRevision> for Revision {
-    fn from(fleet::StoredRevision { id, content }: fleet::StoredRevision) -> Self {
-        let RevisionContent { text, sha256, author, note, created } = content;
-        Self { id: Some(id.into()), text: text.into(), sha256, author, note, created, loaded: 0, failed: 0 }
+fn compile(gateway: &GatewayState, file_name: &str, bytes: &[u8]) -> Result<CheckedPolicy> {
+    let max_bytes = gateway.limits.size(TEXT_BYTES);
+    let policy = Policy::parse(file_name, bytes, &gateway.settings)
+        .map_err(|errors| invalid(summarize(&errors, MAX_ERRORS_SHOWN, max_bytes).join("\n")))?;
+
+    // Converting to UTF-8 can make the text longer, so its size is checked again.
+    let text = weir_policy::decode_text(file_name, bytes).map_err(invalid)?.as_bytes().to_vec();
+    gateway.limits.check(POLICY_BYTES, text.len()).map_err(too_large("the policy"))?;
+
+    let warnings = summarize(policy.warnings(), MAX_WARNINGS_SHOWN, max_bytes);
+    Ok(CheckedPolicy { sha256: sha256_hex(&text), text, warnings })
+}
+
+/// Renders the first `max_count` diagnostics, each truncated to `max_bytes`, followed by a count of the rest.
+fn summarize(diagnostics: &[Diagnostic], max_count: usize, max_bytes: usize) -> Vec<String> {
+    let shown = diagnostics.iter().take(max_count);
+    let mut messages: Vec<_> =
+        shown.map(|diagnostic| truncate(&diagnostic.to_string(), max_bytes).to_owned()).collect();
+    if diagnostics.len() > max_count {
+        messages.push(format!("and {} more, which `weir policy check` shows", diagnostics.len() - max_count));
     }
+    messages
 }

@@ -1,36 +1,46 @@
-//! Each call of the contract, and the function that answers it.
+//! This module implements the generated `Gateway` trait by routing each RPC to its handler.
+//!
+//! A handler has the same name as its RPC. It takes the gateway's state, the authenticated [`Principal`] and the request message.
 
 use std::sync::Arc;
 
-use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
 use super::auth::Principal;
-use super::{GatewayState, accounts, logs, policies, proposals, sandboxes, templates, watch};
+use super::state::GatewayState;
+use super::watch::UpdateStream;
+use super::{accounts, logs, policies, proposals, sandboxes, templates, watch};
 use crate::proto::gateway_server::Gateway;
 use crate::proto::*;
 
+/// The gRPC service. It expects `listener` to have put a [`Principal`] in each request's extensions.
 pub(super) struct GatewayService(pub(super) Arc<GatewayState>);
 
-pub(super) type UpdateStream = BoxStream<'static, Result<Update, Status>>;
-
-macro_rules! calls {
-    ($($module:ident::$call:ident($request:ty) -> $reply:ty;)*) => {
+/// Implements the trait from a list of `module::handler(Request) -> Response` lines.
+macro_rules! route_rpcs {
+    ($($module:ident::$rpc:ident($request:ty) -> $response:ty;)*) => {
         #[tonic::async_trait]
         impl Gateway for GatewayService {
             type WatchStream = UpdateStream;
 
-            $(async fn $call(&self, request: Request<$request>) -> Result<Response<$reply>, Status> {
+            $(async fn $rpc(
+                &self,
+                request: Request<$request>,
+            ) -> Result<Response<$response>, Status> {
                 let (_, mut extensions, message) = request.into_parts();
-                let caller = extensions.remove::<Principal>().ok_or_else(|| Status::unauthenticated("no token"))?;
-                let answer = $module::$call(&self.0, &caller, message).await;
-                answer.map(Response::new).map_err(|refusal| self.0.error_status(refusal))
+                let Some(principal) = extensions.remove::<Principal>() else {
+                    return Err(Status::unauthenticated("no token"));
+                };
+                match $module::$rpc(&self.0, &principal, message).await {
+                    Ok(response) => Ok(Response::new(response)),
+                    Err(error) => Err(self.0.errors.report(error)),
+                }
             })*
         }
     };
 }
 
-calls! {
+route_rpcs! {
     accounts::who_am_i(Empty) -> Token;
     accounts::create_workspace(Named) -> Empty;
     accounts::delete_workspace(Named) -> Empty;

@@ -1,182 +1,158 @@
-//! From a change in the store to the supervisors that it concerns.
+//! This module handles the `Watch` RPC, which streams policy revisions to a supervisor.
 //!
-//! A gateway reads the store's list of changes, whichever gateway made them. A workspace's new revision is read once
-//! and shared. Nothing is queued for a stream: it is woken, and takes what is newest.
+//! One task polls the store's change feed, which has the changes of every replica, and wakes the affected streams through `watch_hub`.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
 use futures_util::StreamExt;
-use futures_util::stream::{once, try_unfold};
-use tokio::sync::{Notify, watch};
+use futures_util::stream::{self, BoxStream};
 use tonic::Status;
-use weir_limits::gateway::{PAGE, WATCHES};
+use weir_limits::gateway::PAGE;
 use weir_store::fleet::{Change, FleetError};
 
-use super::GatewayState;
 use super::auth::Principal;
 use super::error::Result;
-use super::service::UpdateStream;
-use crate::lock;
+use super::state::GatewayState;
+use super::watch_hub::Subscription;
 use crate::proto::{Revision, Update, Watching};
 
-/// How long another gateway's change can go unseen.
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// The response stream of the `Watch` RPC.
+pub(super) type UpdateStream = BoxStream<'static, Result<Update, Status>>;
 
-pub(super) struct WatchHub {
-    started_after: u64,
-    poll_requested: Notify,
-    /// Only those that are being watched here.
-    workspaces: Mutex<HashMap<String, WorkspaceWatchers>>,
-}
-
-#[derive(Default)]
-struct WorkspaceWatchers {
-    policy: watch::Sender<Option<Revision>>,
-    /// Each is sent to when its token or its own policy may have changed.
-    sandboxes: HashMap<String, watch::Sender<()>>,
-}
-
-/// One supervisor's stream.
+/// The state of one supervisor's stream.
 struct WatchStream {
-    workspace: watch::Receiver<Option<Revision>>,
-    own: watch::Receiver<()>,
-    sent: Watching,
-    // After the receivers, which it must outlive.
+    subscription: Subscription,
+    /// Identifies the revision that the supervisor already has.
+    last_sent: Watching,
+    // Fields are dropped in order, and this one must be dropped after `subscription`.
     registration: Registration,
 }
 
-/// Takes a sandbox out of the hub with its last stream.
+/// A guard that removes a sandbox from the hub when its last stream ends.
 struct Registration {
     gateway: Arc<GatewayState>,
-    caller: Principal,
+    principal: Principal,
 }
 
-impl WatchHub {
-    pub(super) fn after(change: u64) -> Self {
-        Self { started_after: change, poll_requested: Notify::new(), workspaces: Mutex::default() }
-    }
-
-    /// This gateway has just made a change, which need not wait for the next look.
-    pub(super) fn poll_now(&self) {
-        self.poll_requested.notify_one();
-    }
-}
-
-pub(super) async fn follow_store(gateway: &GatewayState) -> ! {
-    let mut seen = gateway.hub.started_after;
+/// Polls the store's change feed for ever, and wakes the streams that each change affects.
+pub(super) async fn follow_changes(gateway: &GatewayState) -> ! {
+    let mut last_seq = gateway.hub.initial_seq;
     loop {
-        let _ = tokio::time::timeout(POLL_INTERVAL, gateway.hub.poll_requested.notified()).await;
-        if let Err(error) = catch_up(gateway, &mut seen).await {
-            gateway.error_status(error);
+        gateway.hub.wait_for_poll().await;
+        if let Err(error) = apply_changes(gateway, &mut last_seq).await {
+            // There is no client to return the status to, but the operator is warned.
+            gateway.errors.report(error);
         }
     }
 }
 
-async fn catch_up(gateway: &GatewayState, seen: &mut u64) -> Result<(), FleetError> {
-    let (hub, changes) = (&gateway.hub, gateway.fleet.changes_after(*seen).await?);
+/// Applies one page of the changes after `last_seq`, and advances `last_seq` past each one.
+async fn apply_changes(gateway: &GatewayState, last_seq: &mut u64) -> Result<(), FleetError> {
+    let hub = &gateway.hub;
+    let changes = gateway.fleet.changes_after(*last_seq).await?;
     if changes.len() == gateway.limits.size(PAGE) {
         hub.poll_now();
     }
-    if changes.first().is_some_and(|first| first.seq != *seen + 1) {
-        let workspaces = lock(&hub.workspaces);
-        workspaces.values().flat_map(|watchers| watchers.sandboxes.values()).for_each(|own| own.send_replace(()));
+    // A gap means that changes were deleted before this replica read them, so any stream may be out of date.
+    if changes.first().is_some_and(|first| first.seq != *last_seq + 1) {
+        hub.wake_all();
     }
+
     for Change { seq, workspace, sandbox } in changes {
         if !sandbox.is_empty() {
-            let workspaces = lock(&hub.workspaces);
-            workspaces
-                .get(&workspace)
-                .and_then(|found| found.sandboxes.get(&sandbox))
-                .inspect(|own| own.send_replace(()));
-        } else if lock(&hub.workspaces).contains_key(&workspace) {
+            hub.wake_sandbox(&workspace, &sandbox);
+        } else if hub.is_watched(&workspace) {
             let newest = match gateway.fleet.effective_revision(&workspace, "").await {
-                Err(FleetError::NotFound(..)) => None,
-                found => found?,
+                Ok(revision) => revision.map(Revision::from),
+                Err(FleetError::NotFound { .. }) => None,
+                Err(error) => return Err(error),
             };
-            if let Some(watchers) = lock(&hub.workspaces).get(&workspace) {
-                // It has no policy only if it has been deleted, and its tokens with it.
-                if newest.is_none() {
-                    watchers.sandboxes.values().for_each(|own| own.send_replace(()));
-                }
-                watchers.policy.send_replace(newest.map(Into::into));
-            }
+            hub.publish_policy(&workspace, newest);
         }
-        *seen = seq;
+        *last_seq = seq;
     }
     Ok(())
 }
 
-pub(super) async fn watch(gateway: &Arc<GatewayState>, caller: &Principal, sent: Watching) -> Result<UpdateStream> {
-    let (workspace, sandbox) = caller.require_supervisor()?;
-    gateway.validate_text("the digest", &sent.sha256)?;
-    let mut watch = {
-        let mut workspaces = lock(&gateway.hub.workspaces);
-        let watchers = workspaces.entry(workspace.into()).or_default();
-        let own = watchers.sandboxes.entry(sandbox.into()).or_default();
-        let counted = gateway.limits.check(WATCHES, own.receiver_count() + 1);
-        counted.map_err(|limit| Status::resource_exhausted(limit.to_string()))?;
-        let registration = Registration { gateway: Arc::clone(gateway), caller: caller.clone() };
-        WatchStream { workspace: watchers.policy.subscribe(), own: own.subscribe(), sent, registration }
+/// Opens a stream. Its first update is sent at once, and is empty if the supervisor already has the effective revision.
+pub(super) async fn watch(
+    gateway: &Arc<GatewayState>,
+    principal: &Principal,
+    request: Watching,
+) -> Result<UpdateStream> {
+    let token = principal.require_supervisor()?;
+    gateway.validate_text("the digest", &request.sha256)?;
+    let subscription = gateway.hub.subscribe(&token.workspace, &token.sandbox, &gateway.limits);
+    let mut watch = WatchStream {
+        subscription: subscription.map_err(|exceeded| Status::resource_exhausted(exceeded.to_string()))?,
+        last_sent: request,
+        registration: Registration { gateway: Arc::clone(gateway), principal: principal.clone() },
     };
-    // Only now, so that no change falls between this reading and the stream.
-    let first = watch.read_store().await?;
-    let later = try_unfold(watch, async |mut watch| match watch.next().await {
-        Ok(update) => Ok(Some((update, watch))),
-        Err(error) => Err(watch.registration.gateway.error_status(error)),
+
+    // The store is read only after subscribing, so that no change can fall between the two.
+    let first = Update { revision: watch.read_store().await? };
+    let later = stream::try_unfold(watch, async |mut watch| match watch.next_revision().await {
+        Ok(revision) => Ok(Some((Update { revision: Some(revision) }, watch))),
+        Err(error) => Err(watch.registration.gateway.errors.report(error)),
     });
-    Ok(once(async { Ok(first) }).chain(later).boxed())
+    Ok(stream::once(async { Ok(first) }).chain(later).boxed())
 }
 
 impl WatchStream {
-    async fn next(&mut self) -> Result<Update> {
+    /// Waits until there is a revision that the supervisor does not have.
+    async fn next_revision(&mut self) -> Result<Revision> {
         loop {
-            let update = tokio::select! {
+            let revision = tokio::select! {
                 biased;
-                _ = self.own.changed() => Box::pin(self.read_store()).await?,
-                _ = self.workspace.changed() => {
-                    let has = self.sent.id.unwrap_or_default();
-                    let is_news = |newest: &Revision| !has.own && newest.id.is_some_and(|id| id.version > has.version);
-                    let newest = self.workspace.borrow_and_update().clone().filter(is_news);
-                    self.update_if_new(newest)
+                _ = self.subscription.sandbox_changed.changed() => {
+                    // Boxing keeps the query's large future out of every idle stream.
+                    Box::pin(self.read_store()).await?
                 }
+                _ = self.subscription.workspace_policy.changed() => self.read_workspace_policy(),
             };
-            if update != Update::default() {
-                return Ok(update);
+            if let Some(revision) = revision {
+                return Ok(revision);
             }
         }
     }
 
-    async fn read_store(&mut self) -> Result<Update> {
-        let Registration { gateway, caller } = &self.registration;
-        caller.revalidate(gateway).await?;
-        let (workspace, sandbox) = caller.require_supervisor()?;
-        let effective = gateway.fleet.effective_revision(workspace, sandbox).await?;
-        if effective.is_none() {
-            self.sent = Watching::default();
+    /// Checks the token again, and returns the sandbox's effective revision if the supervisor does not have it.
+    async fn read_store(&mut self) -> Result<Option<Revision>> {
+        let Registration { gateway, principal } = &self.registration;
+        principal.revalidate(gateway).await?;
+        let token = principal.token();
+        match gateway.fleet.effective_revision(&token.workspace, &token.sandbox).await? {
+            Some(revision) => Ok(self.take_if_unsent(revision.into())),
+            None => {
+                self.last_sent = Watching::default();
+                Ok(None)
+            }
         }
-        Ok(self.update_if_new(effective.map(Into::into)))
     }
 
-    fn update_if_new(&mut self, revision: Option<Revision>) -> Update {
-        let revision = revision.filter(|new| (new.id, &new.sha256) != (self.sent.id, &self.sent.sha256));
-        if let Some(new) = &revision {
-            self.sent = Watching { id: new.id, sha256: new.sha256.clone() };
+    /// Returns the workspace's published revision, unless the supervisor has a newer one or one of its own.
+    fn read_workspace_policy(&mut self) -> Option<Revision> {
+        let revision = self.subscription.workspace_policy.borrow_and_update().clone()?;
+        let current = self.last_sent.id.unwrap_or_default();
+        if current.own || revision.id?.version <= current.version {
+            return None;
         }
-        Update { revision }
+        self.take_if_unsent(revision)
+    }
+
+    /// Returns `revision` and records it as sent, unless it is the one that was last sent.
+    fn take_if_unsent(&mut self, revision: Revision) -> Option<Revision> {
+        if revision.id == self.last_sent.id && revision.sha256 == self.last_sent.sha256 {
+            return None;
+        }
+        self.last_sent = Watching { id: revision.id, sha256: revision.sha256.clone() };
+        Some(revision)
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let (token, mut workspaces) = (self.caller.token(), lock(&self.gateway.hub.workspaces));
-        let Some(watchers) = workspaces.get_mut(&token.workspace) else { return };
-        if watchers.sandboxes.get(&token.sandbox).is_some_and(watch::Sender::is_closed) {
-            watchers.sandboxes.remove(&token.sandbox);
-        }
-        if watchers.sandboxes.is_empty() {
-            workspaces.remove(&token.workspace);
-        }
+        let token = self.principal.token();
+        self.gateway.hub.remove_if_unused(&token.workspace, &token.sandbox);
     }
 }

@@ -1,22 +1,24 @@
-//! Who may make each call.
+//! These tests check authentication, and which RPCs each role may call.
 
 use std::collections::BTreeMap;
 
 use super::*;
 
-/// Makes every call of the contract about the sandbox `box` in the workspace `ours`. Each that is let in fails or
-/// succeeds in some way that leaves `box` and its token there.
+/// Calls every RPC about the sandbox `box` in the workspace `ours`, and returns the status codes by lower-case RPC name.
+///
+/// The requests are chosen so that `box` and its token survive even if every call is allowed.
 async fn call_every_rpc(client: &Client) -> BTreeMap<String, Code> {
-    let (ours, mut codes) = (|| "ours".to_owned(), BTreeMap::new());
+    let mut codes = BTreeMap::new();
+    let ours = || "ours".to_owned();
     let listing = || Listing { workspace: ours(), ..Listing::default() };
     let which = || Which { workspace: ours(), sandbox: "box".into(), version: 0 };
-    macro_rules! each {
+    macro_rules! call_each {
         ($($call:ident: $request:expr,)*) => {$(
             let code = call!(client, $call, $request).map_or_else(|error| error.code(), |_| Code::Ok);
             codes.insert(stringify!($call).replace('_', ""), code);
         )*};
     }
-    each! {
+    call_each! {
         who_am_i: Empty {},
         create_workspace: named("", "new"),
         delete_workspace: named("", "new"),
@@ -48,55 +50,66 @@ async fn call_every_rpc(client: &Client) -> BTreeMap<String, Code> {
     codes
 }
 
+/// Turns a space-separated list of RPC names into the keys that [`call_every_rpc`] uses.
 fn sorted_names(list: &str) -> Vec<String> {
-    let mut sorted_names: Vec<_> = list.split_whitespace().map(str::to_lowercase).collect();
-    sorted_names.sort();
-    sorted_names
+    let mut names: Vec<_> = list.split_whitespace().map(str::to_lowercase).collect();
+    names.sort();
+    names
+}
+
+/// Returns the name of every RPC in `gateway.proto`, so that a new RPC cannot go untested.
+fn all_rpc_names() -> Vec<String> {
+    let lines = include_str!("../../../../proto/gateway.proto").lines();
+    let names: Vec<_> = lines.filter_map(|line| line.trim().strip_prefix("rpc ")?.split('(').next()).collect();
+    sorted_names(&names.join(" "))
 }
 
 #[tokio::test]
 async fn each_rpc_is_allowed_only_for_its_roles() {
     let (_directory, gateway) = start(&[]).await;
     let token = async |workspace: &str, role: Role| {
-        let new = NewToken { workspace: workspace.into(), role: role.into(), label: String::new() };
-        call!(gateway.admin, create_token, new).unwrap()
+        let request = NewToken { workspace: workspace.into(), role: role.into(), label: String::new() };
+        call!(gateway.admin, create_token, request).unwrap()
     };
     for name in ["ours", "theirs"] {
         call!(gateway.admin, create_workspace, named("", name)).unwrap();
     }
-    let contract = include_str!("../../../../proto/gateway.proto").lines();
-    let all = contract.filter_map(|line| line.trim().strip_prefix("rpc ")?.split('(').next()).collect::<Vec<_>>();
-    let own = "WhoAmI Watch ReportStatus PushLogs OfferProposals";
-    let user = "WhoAmI CreateTemplate GetTemplate ListTemplates DeleteTemplate Enroll ListSandboxes DeleteSandbox \
-                PushPolicy RollbackPolicy GetPolicy ListRevisions ListOutcomes ReadLogs \
-                ListProposals GetProposal DecideProposal";
-    let admin = format!("{user} CreateWorkspace DeleteWorkspace ListWorkspaces CreateToken ListTokens RevokeToken");
 
-    let holders = [
-        (gateway.enroll("ours", "box").await, format!("{own} GetPolicy")),
-        (gateway.enroll("ours", "neighbour").await, own.into()),
-        (gateway.enroll("theirs", "box").await, own.into()),
+    let supervisor = "WhoAmI Watch ReportStatus PushLogs OfferProposals";
+    let user = "WhoAmI CreateTemplate GetTemplate ListTemplates DeleteTemplate \
+                Enroll ListSandboxes DeleteSandbox ListOutcomes ReadLogs \
+                PushPolicy RollbackPolicy GetPolicy ListRevisions \
+                ListProposals GetProposal DecideProposal";
+    let admin = format!(
+        "{user} CreateWorkspace DeleteWorkspace ListWorkspaces \
+         CreateToken ListTokens RevokeToken"
+    );
+    let tokens_and_allowed_rpcs = [
+        (gateway.enroll("ours", "box").await, format!("{supervisor} GetPolicy")),
+        (gateway.enroll("ours", "neighbour").await, supervisor.into()),
+        (gateway.enroll("theirs", "box").await, supervisor.into()),
         (token("ours", Role::User).await, user.into()),
         (token("theirs", Role::User).await, "WhoAmI".into()),
         (token("ours", Role::Enroller).await, "WhoAmI Enroll".into()),
         (token("theirs", Role::Enroller).await, "WhoAmI".into()),
         (token("", Role::Admin).await, admin),
     ];
-    for (secret, allowed) in holders {
-        let (client, token) = (gateway.client(&secret.secret), secret.token.unwrap());
-        let codes = call_every_rpc(&client).await;
-        assert_eq!(Vec::from_iter(codes.keys().cloned()), sorted_names(&all.join(" ")), "a call is not tried");
-        let admitted = codes.into_iter().filter(|(_, code)| *code != Code::PermissionDenied);
-        let (admitted, codes): (Vec<_>, Vec<_>) = admitted.unzip();
-        assert_eq!(admitted, sorted_names(&allowed), "{token:?}");
-        assert!(
-            codes.iter().all(|code| [Code::Ok, Code::NotFound, Code::FailedPrecondition].contains(code)),
-            "{codes:?}"
-        );
+
+    for (issued, allowed) in tokens_and_allowed_rpcs {
+        let client = gateway.client(&issued.secret);
+        let token = issued.token.unwrap();
+        let mut codes = call_every_rpc(&client).await;
+        assert_eq!(Vec::from_iter(codes.keys().cloned()), all_rpc_names(), "an RPC is not tested");
+
+        codes.retain(|_, code| *code != Code::PermissionDenied);
+        assert_eq!(Vec::from_iter(codes.keys().cloned()), sorted_names(&allowed), "{token:?}");
+        let expected_codes = [Code::Ok, Code::NotFound, Code::FailedPrecondition];
+        assert!(codes.values().all(|code| expected_codes.contains(code)), "{codes:?}");
 
         call!(gateway.admin, revoke_token, named("", &token.id)).unwrap();
         assert!(call_every_rpc(&client).await.values().all(|code| *code == Code::Unauthenticated), "{token:?}");
     }
+
     for secret in ["", "weir_", "hunter2"] {
         assert!(call_every_rpc(&gateway.client(secret)).await.values().all(|code| *code == Code::Unauthenticated));
     }
@@ -105,8 +118,8 @@ async fn each_rpc_is_allowed_only_for_its_roles() {
 #[tokio::test]
 async fn an_enroller_cannot_take_a_name_that_is_in_use() {
     let (_directory, gateway) = start(&[]).await;
-    let new = NewToken { role: Role::Enroller.into(), ..NewToken::default() };
-    let enroller = gateway.client(&call!(gateway.admin, create_token, new).unwrap().secret);
+    let request = NewToken { role: Role::Enroller.into(), ..NewToken::default() };
+    let enroller = gateway.client(&call!(gateway.admin, create_token, request).unwrap().secret);
     call!(enroller, enroll, enrollment("", "box")).unwrap();
     assert_fails(call!(enroller, enroll, enrollment("", "box")), Code::AlreadyExists, "box");
 }
@@ -114,7 +127,8 @@ async fn an_enroller_cannot_take_a_name_that_is_in_use() {
 #[tokio::test]
 async fn revoking_a_token_ends_its_stream_on_another_replica() {
     let (directory, first) = start(&[]).await;
-    let (second, secret) = (TestGateway::start_in(&directory, &[]).await, first.enroll("", "box").await);
+    let second = TestGateway::start_in(&directory, &[]).await;
+    let secret = first.enroll("", "box").await;
     let supervisor = second.client(&secret.secret);
     let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
     assert_eq!(updates.message().await.unwrap(), Some(Update::default()));
@@ -124,16 +138,20 @@ async fn revoking_a_token_ends_its_stream_on_another_replica() {
 
 #[tokio::test]
 async fn the_store_holds_no_secret_and_another_fleets_gateway_is_not_trusted() {
-    let ((directory, ours), (_other, theirs)) = (start(&[]).await, start(&[]).await);
+    let (directory, ours) = start(&[]).await;
+    let (_their_directory, theirs) = start(&[]).await;
     let secret = ours.enroll("", "box").await.secret;
     let files = std::fs::read_dir(&directory).unwrap().map(|entry| std::fs::read(entry.unwrap().path()).unwrap());
     let stored = String::from_utf8_lossy(&files.collect::<Vec<_>>().concat()).into_owned();
-    assert!(stored.contains(&crate::sha256_hex(secret.as_bytes())) && !stored.contains(&secret[5..]));
+    assert!(stored.contains(&crate::text::sha256_hex(secret.as_bytes())));
+    assert!(!stored.contains(secret.strip_prefix("weir_").unwrap()));
 
     let mut access = ours.access.clone();
     access.address = theirs.address.to_string();
     let client = Client::new(&access, &Limits::default()).unwrap();
     assert_fails(call!(client, who_am_i, Empty {}), Code::Unavailable, "certificate");
+
+    // A client skips the untrusted gateway if its list also has a trusted one.
     access.address += &format!(", {}", ours.address);
     let client = Client::new(&access, &Limits::default()).unwrap();
     assert_eq!(call!(client, who_am_i, Empty {}).unwrap().role(), Role::Admin);

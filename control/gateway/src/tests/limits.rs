@@ -1,4 +1,6 @@
-//! The gateway's rows of the limits table. SQLite runs on threads of its own, so these short waits are real.
+//! These tests check the gateway's rows of the limits table.
+//!
+//! They use short real timeouts and not a paused clock, which would run ahead of SQLite's own threads.
 
 use bytes::Bytes;
 use h2::client::{Connection, SendRequest};
@@ -20,9 +22,11 @@ async fn connect_http2(gateway: &TestGateway) -> (SendRequest<Bytes>, Connection
     h2::client::handshake(connect_tls(gateway).await).await.unwrap()
 }
 
+/// Starts a raw `WhoAmI` request.
 fn request_head(token: &str) -> http::request::Builder {
-    let request_head = http::Request::post("https://gateway/weir.gateway.v1.Gateway/WhoAmI");
-    request_head.header("content-type", "application/grpc").header("authorization", format!("Bearer {token}"))
+    http::Request::post("https://gateway/weir.gateway.v1.Gateway/WhoAmI")
+        .header("content-type", "application/grpc")
+        .header("authorization", format!("Bearer {token}"))
 }
 
 #[tokio::test]
@@ -40,10 +44,12 @@ async fn a_connection_past_the_budget_is_closed() {
 async fn an_unauthenticated_connection_is_closed_at_the_deadline() {
     let (_directory, gateway) = start(&[]).await;
     call!(gateway.admin, who_am_i, Empty {}).unwrap();
-    let stranger = gateway.client("weir_unknown");
+    let unauthenticated = gateway.client("weir_unknown");
     gateway.limits.apply(&settings(&[(GREETING, 100)]));
+
+    // One connection never starts TLS, and another has only a bad token. Both are closed, and the admin's stays open.
     assert_eq!(TcpStream::connect(gateway.address).await.unwrap().read(&mut [0]).await.unwrap(), 0);
-    assert!(call!(stranger, who_am_i, Empty {}).is_err());
+    assert!(call!(unauthenticated, who_am_i, Empty {}).is_err());
     eventually(async || gateway.limits.reading(GREETING).hits == 2).await;
     eventually(async || gateway.limits.reading(CONNECTIONS).in_use == 1).await;
 }
@@ -53,7 +59,8 @@ async fn a_peer_that_answers_no_ping_is_closed() {
     let (_directory, gateway) = start(&[(PING, 100), (GREETING, 60_000)]).await;
     let _never_polled = connect_http2(&gateway).await;
     eventually(async || gateway.limits.reading(CONNECTIONS).in_use == 0).await;
-    assert_eq!((gateway.limits.reading(CONNECTIONS).peak, gateway.limits.reading(GREETING).hits), (1, 0));
+    assert_eq!(gateway.limits.reading(CONNECTIONS).peak, 1);
+    assert_eq!(gateway.limits.reading(GREETING).hits, 0);
 }
 
 #[tokio::test]
@@ -63,7 +70,8 @@ async fn streams_and_heads_are_bounded() {
     tokio::spawn(connection);
     for (padding, status) in [(7000, 200), (8192, 431)] {
         let request = request_head("").header("padding", "x".repeat(padding)).body(()).unwrap();
-        assert_eq!(sender.send_request(request, true).unwrap().0.await.unwrap().status(), status);
+        let (response, _body) = sender.send_request(request, true).unwrap();
+        assert_eq!(response.await.unwrap().status(), status);
     }
     assert_eq!(sender.current_max_send_streams(), 8);
 }
@@ -73,6 +81,8 @@ async fn calls_wait_in_a_bounded_queue_for_a_bounded_time() {
     let (_directory, gateway) = start(&[(CALLS, 1), (CALL_WAITERS, 1), (CALL_TIMEOUT, 600_000)]).await;
     let (mut sender, connection) = connect_http2(&gateway).await;
     tokio::spawn(connection);
+
+    // A call whose body never comes holds its permit. The second such call fills the wait queue.
     let mut stall = || sender.send_request(request_head(&gateway.access.token).body(()).unwrap(), false).unwrap();
     let stalled = [stall(), stall()];
     eventually(async || gateway.limits.reading(CALLS).waiting == 1).await;
@@ -81,8 +91,8 @@ async fn calls_wait_in_a_bounded_queue_for_a_bounded_time() {
     eventually(async || call!(gateway.admin, who_am_i, Empty {}).is_ok()).await;
 
     gateway.limits.apply(&settings(&[(CALL_TIMEOUT, 100)]));
-    let (answer, _body) = stall();
-    assert_eq!(answer.await.unwrap().headers()["grpc-status"], (Code::DeadlineExceeded as i32).to_string());
+    let (response, _body) = stall();
+    assert_eq!(response.await.unwrap().headers()["grpc-status"], (Code::DeadlineExceeded as i32).to_string());
 }
 
 #[tokio::test]
@@ -103,13 +113,14 @@ async fn requests_and_replies_are_bounded() {
     assert_fails(call!(gateway.admin, get_template, of_size(1 << 20)), Code::InvalidArgument, "gateway.name_bytes");
     assert_fails(call!(gateway.admin, get_template, of_size((1 << 20) + 1)), Code::OutOfRange, "1048576");
 
-    // The largest page of logs is a batch just short of the cut, and then a whole one.
+    // The largest page of logs is one batch that is just under the page's size limit, followed by a full batch.
     let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
     for _ in 0..3 {
         call!(supervisor, push_logs, LogBatch { lines: vec![vec![b'x'; 65_531].into(); 16], dropped: 0 }).unwrap();
     }
     let page = call!(gateway.admin, read_logs, LogQuery::default()).unwrap();
-    assert!(page.more && (2_000_000..gateway.limits.size(REPLY_BYTES)).contains(&prost::Message::encoded_len(&page)));
+    assert!(page.more);
+    assert!((2_000_000..gateway.limits.size(REPLY_BYTES)).contains(&prost::Message::encoded_len(&page)));
 }
 
 #[tokio::test]
@@ -149,17 +160,20 @@ async fn a_bad_policy_or_note_is_not_stored() {
     let padded = |bytes: usize| format!("version: 1\n#{}", "x".repeat(bytes - 12));
     assert_fails(gateway.push("", &padded(262_145)).await, Code::InvalidArgument, "gateway.policy_bytes");
     assert_fails(gateway.push("", "version: 1\nnetwork_polices: {}").await, Code::InvalidArgument, "policy:2");
-    let wide = format!("version: 1\n{}", (0..50).map(|at| format!("{}{at}: 1\n", "é".repeat(400))).collect::<String>());
-    assert_fails(gateway.push("", &wide).await, Code::InvalidArgument, "policy:2");
-    let noted = |note: String| Push { text: "version: 1".into(), note, ..Push::default() };
-    assert_fails(
-        call!(gateway.admin, push_policy, noted("x".repeat(1025))),
-        Code::InvalidArgument,
-        "gateway.text_bytes",
-    );
-    assert_fails(call!(gateway.admin, push_policy, noted("\x1b[2J".into())), Code::InvalidArgument, "control");
+
+    // Many long errors must still fit in the header that carries the status message.
+    let long_unknown_keys: String = (0..50).map(|number| format!("{}{number}: 1\n", "é".repeat(400))).collect();
+    let many_errors = format!("version: 1\n{long_unknown_keys}");
+    assert_fails(gateway.push("", &many_errors).await, Code::InvalidArgument, "policy:2");
+
+    let push_with_note = async |note: String| {
+        call!(gateway.admin, push_policy, Push { text: "version: 1".into(), note, ..Push::default() })
+    };
+    assert_fails(push_with_note("x".repeat(1025)).await, Code::InvalidArgument, "gateway.text_bytes");
+    assert_fails(push_with_note("\x1b[2J".into()).await, Code::InvalidArgument, "control");
+
     assert_eq!(gateway.push("", &padded(262_144)).await.unwrap().version, 1);
-    assert_eq!(call!(gateway.admin, push_policy, noted("x".repeat(1024))).unwrap().version, 2);
+    assert_eq!(push_with_note("x".repeat(1024)).await.unwrap().version, 2);
 }
 
 #[tokio::test]
@@ -170,6 +184,7 @@ async fn a_log_batch_is_bounded_and_filed_under_its_token() {
     assert_fails(call!(supervisor, push_logs, batch(b"x", 101)), Code::InvalidArgument, "gateway.log_batch");
     assert_fails(call!(supervisor, push_logs, batch(&[0; 65_537], 1)), Code::InvalidArgument, "gateway.log_line_bytes");
     assert_fails(call!(supervisor, push_logs, batch(b"a\nb", 1)), Code::InvalidArgument, "line break");
+
     let kept = [batch(br#"{"sandbox":"other"}"#, 100), batch(&[0; 65_536], 1)];
     for batch in &kept {
         call!(supervisor, push_logs, batch.clone()).unwrap();
@@ -182,28 +197,37 @@ async fn a_log_batch_is_bounded_and_filed_under_its_token() {
 async fn a_proposal_is_bounded_and_its_own_review_is_not_trusted() {
     let (_directory, gateway) = start(&[]).await;
     let supervisor = gateway.client(&gateway.enroll("", "box").await.secret);
+    // This offers a proposal to reach `host`, padded to `bytes`, with a review that understates it.
     let offer = async |host: &str, bytes: usize| {
         let endpoint = serde_json::json!({ "host": host, "ports": [443], "proposed": true });
         let proposal = serde_json::json!({
-            "id": "mine", "status": "pending", "intent": "", "rejection_reason": "", "hashes": ["", ""],
+            "id": "mine",
+            "status": "pending",
+            "intent": "",
+            "rejection_reason": "",
+            "hashes": ["", ""],
             "entry": { "name": "more", "binaries": ["/**"], "endpoints": [endpoint] },
             "review": { "changes": ["nothing at all"], "flags": [], "added": "", "problem": null },
         });
         call!(supervisor, offer_proposals, Offer { proposals: vec![format!("{:bytes$}", proposal.to_string()).into()] })
     };
-    let waiting = async || call!(gateway.admin, list_proposals, Listing::default()).unwrap().proposals.remove(0).id;
+    let pending_id = async || call!(gateway.admin, list_proposals, Listing::default()).unwrap().proposals.remove(0).id;
     let approve =
         async |id| call!(gateway.admin, decide_proposal, Decision { id, approve: true, ..Decision::default() });
+
     assert_fails(offer("a.test", 49_153).await, Code::InvalidArgument, "gateway.proposal_bytes");
     offer("a.test", 49_152).await.unwrap();
-    let first = waiting().await;
-    assert_fails(approve(first.clone()).await, Code::FailedPrecondition, "not the gateway's");
+    let first_id = pending_id().await;
+    assert_fails(approve(first_id.clone()).await, Code::FailedPrecondition, "not the gateway's");
+
+    // Changing the proposed entry changes the id, so the old id approves nothing.
     gateway.push("", "version: 1").await.unwrap();
     offer("b.test", 0).await.unwrap();
-    assert_fails(approve(first).await, Code::NotFound, "proposal");
+    assert_fails(approve(first_id).await, Code::NotFound, "proposal");
 
-    assert_fails(approve(waiting().await).await, Code::FailedPrecondition, "weir proposals show");
-    let shown = call!(gateway.admin, get_proposal, named("", &waiting().await)).unwrap();
+    // Approval succeeds only after the reviewer has been shown the gateway's own review.
+    assert_fails(approve(pending_id().await).await, Code::FailedPrecondition, "weir proposals show");
+    let shown = call!(gateway.admin, get_proposal, named("", &pending_id().await)).unwrap();
     assert!(String::from_utf8_lossy(&shown.json).contains("any program may reach b.test"));
     assert_eq!(approve(shown.id).await.unwrap().version, 1);
     assert!(offer("b.test", 0).await.unwrap().verdicts[0].approved);

@@ -1,4 +1,4 @@
-//! Supervisors' links, against real gateways.
+//! These tests run a supervisor's side of the API against real gateways.
 
 use std::cell::RefCell;
 
@@ -6,13 +6,17 @@ use weir_limits::gateway::*;
 use weir_store::fleet::RevisionContent;
 
 use super::*;
-use crate::{FleetMember, GatewayLink, JoinError};
+use crate::{FleetMember, GatewayLink, JoinError, PolicyRevision};
 
+/// Stands in for a supervisor's policy loader, and rejects any policy that contains the word "bad".
+fn check_policy(revision: &PolicyRevision) -> Result<(), &'static str> {
+    if revision.text.contains("bad") { Err("it is bad") } else { Ok(()) }
+}
+
+/// Joins the fleet as the sandbox `box`, and saves the enrolment under `directory`.
 async fn join(access: &GatewayAccess, directory: &TempDir) -> Result<FleetMember, JoinError> {
-    let file = Some(directory.path().join("member/saved.json"));
-    let check =
-        |revision: &crate::PolicyRevision| if revision.text.contains("bad") { Err("bad".into()) } else { Ok(()) };
-    FleetMember::join(access, (enrollment("", "box"), file), &Limits::default(), check).await
+    let file = directory.path().join("member/saved.json");
+    FleetMember::join(access, enrollment("", "box"), Some(file), &Limits::default(), check_policy).await
 }
 
 #[tokio::test]
@@ -21,32 +25,35 @@ async fn revisions_cross_replicas_and_their_outcomes_come_back_in_order() {
     let second = TestGateway::start_in(&directory, &[]).await;
     first.push("", "version: 1").await.unwrap();
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 60_000)]));
-    let (link, applied) =
-        (GatewayLink::new(join(&second.access, &directory).await.unwrap(), &limits).unwrap(), RefCell::new(vec![]));
-    let apply = async |revision: &crate::PolicyRevision| {
-        applied.borrow_mut().push(revision.id().to_string());
-        if revision.text.contains("bad") { Err("it is bad".into()) } else { Ok(()) }
+    let link = GatewayLink::new(join(&second.access, &directory).await.unwrap(), &limits).unwrap();
+
+    let last_tried = RefCell::new(String::new());
+    let apply = async |revision: &PolicyRevision| {
+        last_tried.replace(revision.id().to_string());
+        check_policy(revision)
     };
-    let reaches = async |id: &str| eventually(async || applied.borrow().last().is_some_and(|last| last == id)).await;
+    let wait_for = async |id: &str| eventually(async || *last_tried.borrow() == id).await;
     let operator = async {
         first.push("", "version: 1 # bad").await.unwrap();
-        reaches("workspace:2").await;
+        wait_for("workspace:2").await;
         call!(first.admin, rollback_policy, Which::default()).unwrap();
-        reaches("workspace:3").await;
+        wait_for("workspace:3").await;
         first.push("box", "version: 1 # own").await.unwrap();
-        reaches("sandbox:1").await;
-        first.push("", "version: 1 # outranked").await.unwrap();
+        wait_for("sandbox:1").await;
+        first.push("", "version: 1 # overridden").await.unwrap();
         first.push("box", "version: 1 # own again").await.unwrap();
-        reaches("sandbox:2").await;
+        wait_for("sandbox:2").await;
         call!(first.admin, push_policy, Push { sandbox: "box".into(), inherit: true, ..Push::default() }).unwrap();
-        reaches("workspace:4").await;
+        wait_for("workspace:4").await;
         link.log(b"last\nwords\n");
         link.close(State::Ended);
     };
-    assert!(tokio::join!(link.run(apply, |_| {}), operator).0);
+    let (all_sent, ()) = tokio::join!(link.run(apply, |_| {}), operator);
+    assert!(all_sent);
 
     let outcomes = call!(first.admin, list_outcomes, named("", "box")).unwrap().outcomes;
-    let outcomes: Vec<_> = outcomes.iter().map(|one| format!("{} {}", one.revision.unwrap(), one.error)).collect();
+    let outcomes: Vec<_> =
+        outcomes.iter().map(|outcome| format!("{} {}", outcome.revision.unwrap(), outcome.error)).collect();
     let expected =
         ["workspace:1 ", "workspace:2 it is bad", "workspace:3 ", "sandbox:1 ", "sandbox:2 ", "workspace:4 "];
     assert_eq!(outcomes, expected);
@@ -62,8 +69,9 @@ async fn a_replica_that_missed_changes_catches_up() {
     gateway.enroll("", "other").await;
     let mut updates = call!(supervisor, watch, Watching::default()).unwrap();
     updates.message().await.unwrap();
-    // This thread is the gateway's too, so it looks at nothing until both have been pushed.
-    let push_unseen = async {
+
+    // Two revisions are pushed through a change feed that keeps only the last. The gateway runs on this thread, which is blocked meanwhile, so it misses the first change.
+    let push_twice = async {
         let store = Store::open(None, directory.path(), &Limits::new(&settings(&[(CHANGES, 1)]))).await.unwrap();
         for sandbox in ["", "other"] {
             let revision = RevisionContent { sha256: "0".into(), ..RevisionContent::default() };
@@ -71,25 +79,28 @@ async fn a_replica_that_missed_changes_catches_up() {
         }
     };
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    std::thread::scope(|scope| drop(scope.spawn(|| runtime().block_on(push_unseen))));
-    assert_eq!(updates.message().await.unwrap().unwrap().revision.unwrap().id.unwrap().to_string(), "workspace:1");
+    std::thread::scope(|scope| scope.spawn(|| runtime().block_on(push_twice)).join().unwrap());
+
+    let revision = updates.message().await.unwrap().unwrap().revision.unwrap();
+    assert_eq!(revision.id.unwrap().to_string(), "workspace:1");
 }
 
 #[tokio::test]
 async fn a_member_starts_again_with_its_last_good_policy() {
     let (directory, gateway) = start(&[]).await;
-    let started =
+    let starting_policy =
         async || join(&gateway.access, &directory).await.map(|member| member.revision().unwrap().text.clone());
     gateway.push("", "version: 1 # bad").await.unwrap();
-    assert!(matches!(started().await, Err(JoinError::Policy(_))));
+    assert!(matches!(starting_policy().await, Err(JoinError::Policy(_))));
     gateway.push("", "version: 1 # good").await.unwrap();
-    assert_eq!(started().await.unwrap(), "version: 1 # good");
+    assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
     gateway.push("", "version: 1 # bad").await.unwrap();
-    assert_eq!(started().await.unwrap(), "version: 1 # good");
+    assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
 
+    // While the gateway is down, a sandbox with a saved enrolment starts and a new one does not.
     gateway.task.abort();
     eventually(async || gateway.task.is_finished()).await;
-    assert_eq!(started().await.unwrap(), "version: 1 # good");
+    assert_eq!(starting_policy().await.unwrap(), "version: 1 # good");
     assert!(matches!(join(&gateway.access, &TempDir::new().unwrap()).await, Err(JoinError::Call(_))));
 }
 
@@ -97,12 +108,12 @@ async fn a_member_starts_again_with_its_last_good_policy() {
 async fn an_unresponsive_gateway_does_not_delay_exit() {
     let (directory, mut gateway) = start(&[]).await;
     join(&gateway.access, &directory).await.unwrap();
-    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    gateway.access.address = silent.local_addr().unwrap().to_string();
+    let never_accepts = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    gateway.access.address = never_accepts.local_addr().unwrap().to_string();
     let limits = Limits::new(&settings(&[(FINAL_FLUSH, 10)]));
     let member = FleetMember::load(&gateway.access, directory.path().join("member/saved.json"), &limits).unwrap();
     let link = GatewayLink::new(member, &limits).unwrap();
     link.close(State::Ended);
-    assert!(!link.run(async |_| Ok(()), |_| {}).await);
+    assert!(!link.run(async |revision| check_policy(revision), |_| {}).await);
     assert_eq!(limits.reading(FINAL_FLUSH).hits, 1);
 }
