@@ -144,7 +144,7 @@ fn enroll(
         Ok(_) => Ok(()),
         Err(errors) => Err(DaemonError::from(errors).to_string()),
     };
-    let joining = FleetMember::join(&access, (enrollment, saved_file), &limits, validate);
+    let joining = FleetMember::join(&access, enrollment, saved_file, &limits, validate);
     let member = new_runtime()?.block_on(joining).map_err(DaemonError::other)?;
     tracing::debug!("joined a fleet");
 
@@ -158,7 +158,7 @@ fn enroll(
     }
 
     // A saved enrolment keeps the name of an earlier start, and the name generated for this one is then unused.
-    let generated_name = generated_name.filter(|name| name == member.name().1);
+    let generated_name = generated_name.filter(|name| name == member.sandbox_name());
     inputs.membership = Some(Arc::new(Membership::new(member, generated_name, access_file, final_state)));
     Ok(())
 }
