@@ -1,59 +1,58 @@
-//! Percent-encoding, JSON strings and hex.
+//! Percent-encoding and JSON escaping for text that may be a secret.
+//!
+//! Each function allocates its output once. A buffer that grew would leave a partial copy of the secret in freed memory.
 
-use std::fmt::Write;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
-/// A `%` that starts no escape stands for itself. In a `form`, `+` is a space.
-pub(crate) fn decode(text: &[u8], form: bool) -> Vec<u8> {
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    let escaped = |high, low| u8::try_from(digit(high)? << 4 | digit(low)?).ok();
-    let (mut out, mut rest) = (Vec::with_capacity(text.len()), text);
-    loop {
-        let (byte, after) = match rest {
-            [] => return out,
-            [b'%', high, low, after @ ..] => escaped(*high, *low).map_or((b'%', &rest[1..]), |byte| (byte, after)),
-            [b'+', after @ ..] if form => (b' ', after),
-            [byte, after @ ..] => (*byte, after),
-        };
-        out.push(byte);
-        rest = after;
-    }
+/// The characters to escape in a URL component: all except the unreserved ones of RFC 3986.
+pub(crate) const COMPONENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// The characters to escape in a whole path, whose slashes stay.
+pub(crate) const PATH: &AsciiSet = &COMPONENT.remove(b'/');
+
+/// Percent-encodes the bytes that are in `escaped` or are not ASCII.
+pub(crate) fn percent_encode(bytes: &[u8], escaped: &'static AsciiSet) -> String {
+    let pieces = percent_encoding::percent_encode(bytes, escaped);
+    let mut encoded = String::with_capacity(pieces.clone().map(str::len).sum());
+    encoded.extend(pieces);
+    encoded
 }
 
-/// Escapes all but the unreserved characters and those in `kept`.
-pub(crate) fn encode(bytes: &[u8], kept: &[u8]) -> String {
-    let is_kept = |byte: u8| is_unreserved(byte) || kept.contains(&byte);
-    let mut out = String::with_capacity(bytes.iter().map(|&byte| if is_kept(byte) { 1 } else { 3 }).sum());
-    for &byte in bytes {
-        match is_kept(byte) {
-            true => out.push(byte.into()),
-            false => drop(write!(out, "%{byte:02X}")),
+/// Decodes percent escapes. A `%` that starts no valid escape is kept.
+pub(crate) fn percent_decode(text: &[u8]) -> Vec<u8> {
+    let mut decoded = Vec::with_capacity(text.len());
+    decoded.extend(percent_encoding::percent_decode(text));
+    decoded
+}
+
+/// Decodes a name or a value of a form or a query, where `+` is a space. The result need not be UTF-8.
+pub(crate) fn form_decode(text: &[u8]) -> Vec<u8> {
+    let mut decoded = Vec::with_capacity(text.len());
+    for (index, word) in text.split(|byte| *byte == b'+').enumerate() {
+        if index > 0 {
+            decoded.push(b' ');
         }
+        decoded.extend(percent_encoding::percent_decode(word));
     }
-    out
+    decoded
 }
 
-pub(crate) fn is_unreserved(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)
-}
-
-/// The inside of a JSON string, for text without control characters.
+/// Escapes `text`, which has no control characters, for the inside of a JSON string.
 pub(crate) fn json(text: &str) -> String {
-    replace(text, &[('\\', "\\\\"), ('"', "\\\"")])
+    replace_chars(text, &[('\\', "\\\\"), ('"', "\\\"")])
 }
 
-/// Replaces characters in one allocation, so that no partial copy of a secret is left in freed memory.
-pub(crate) fn replace(text: &str, escapes: &[(char, &str)]) -> String {
-    let escape = |c: char| escapes.iter().find(|(plain, _)| *plain == c).map(|(_, escaped)| *escaped);
-    let mut out = String::with_capacity(text.chars().map(|c| escape(c).map_or(c.len_utf8(), str::len)).sum());
-    for c in text.chars() {
-        match escape(c) {
-            Some(escaped) => out.push_str(escaped),
-            None => out.push(c),
+/// Replaces each character that is listed in `escapes` with the text beside it.
+pub(crate) fn replace_chars(text: &str, escapes: &[(char, &str)]) -> String {
+    let escape_for = |wanted: char| escapes.iter().find(|(plain, _)| *plain == wanted).map(|(_, escaped)| *escaped);
+    let length = text.chars().map(|character| escape_for(character).map_or(character.len_utf8(), str::len)).sum();
+
+    let mut replaced = String::with_capacity(length);
+    for character in text.chars() {
+        match escape_for(character) {
+            Some(escaped) => replaced.push_str(escaped),
+            None => replaced.push(character),
         }
     }
-    out
-}
-
-pub(crate) fn sha256(bytes: &[u8]) -> String {
-    weir_text::hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
+    replaced
 }

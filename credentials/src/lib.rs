@@ -1,13 +1,19 @@
-//! Secrets that the sandbox uses and never holds.
+//! Credential injection: secrets that the sandbox can use but never sees.
 //!
-//! [`Credentials`] is everything that was read at one moment: the providers, their secrets and the routes of
-//! inference.local. It never changes. For each request it gives a [`CredentialScope`], which swaps placeholders for the secrets
-//! that are bound there, signs, and knows what a [`Redactor`] must take out of the reply. [`TokenCache`] fetches and keeps
-//! what expires, and lives as long as the process.
+//! The sandbox is given placeholders. The supervisor replaces them with secrets on the way to the hosts that each
+//! secret is bound to, and redacts the secrets from the responses.
+//!
+//! - [`Credentials`] is an immutable snapshot of the providers, their secrets and the routes of inference.local.
+//! - [`CredentialScope`] is the view of that snapshot for one request. It injects secrets, and creates the request's
+//!   [`Signer`] (AWS SigV4) and [`Redactor`].
+//! - [`TokenCache`] fetches and caches OAuth tokens, and lives as long as the process.
+//! - [`InferenceCall`] rewrites a request to inference.local for the model that serves it.
 
+mod config;
 mod credentials;
 mod error;
 mod escape;
+mod host_header;
 mod inference;
 mod inject;
 mod placeholder;
@@ -20,14 +26,14 @@ mod source;
 mod tests;
 mod token;
 
-pub use credentials::{CredentialInputs, CredentialReload, Credentials};
-pub use error::{CredentialError, SetupError};
-pub use inference::{INFERENCE_HOST, InferenceCall, InferenceConfig, InferenceError, is_inference};
+pub use config::{CredentialInputs, FileCheck, InferenceConfig, ProviderConfig};
+pub use credentials::{CredentialReload, Credentials};
+pub use error::{CredentialError, InferenceError, SetupError, SigningError, SourceError, TokenError};
+pub use inference::{INFERENCE_HOST, InferenceCall, is_inference};
 pub use inject::CredentialScope;
-pub use placeholder::is_marked as holds_placeholder;
-pub use provider::ProviderConfig;
-pub use redact::{FrameRedactor, Redactor};
-pub use sigv4::{Signer, SigningError};
-pub use source::{CommandOutputs, FileCheck, read_secret_file};
-pub use token::{TokenCache, TokenError};
-use weir_limits::lock;
+pub use placeholder::holds_placeholder;
+pub use redact::Redactor;
+pub use redact::frames::FrameRedactor;
+pub use sigv4::Signer;
+pub use source::{CommandOutputs, read_secret_file};
+pub use token::TokenCache;

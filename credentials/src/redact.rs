@@ -1,146 +1,182 @@
-//! Taking secrets out of a reply: its fields and its body.
+//! Redaction of secrets from responses, in case an upstream server echoes one back to the sandbox.
+//!
+//! [`Redactor`] handles an HTTP response, and [`frames`] handles a WebSocket. Both search with [`stream`], which
+//! replaces each [`pattern`] in text that arrives in chunks.
 
 mod decode;
-mod frames;
+pub(crate) mod frames;
+pub(crate) mod pattern;
 mod stream;
 
 use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::Limits;
 
-use self::decode::Inflater;
-pub use self::frames::FrameRedactor;
-use self::stream::{Mode, Stream};
+use self::decode::ContentDecoder;
+use self::pattern::RedactionPattern;
+use self::stream::{ReplacementMode, StreamRedactor};
 use crate::error::CredentialError;
-use crate::secret::Echo;
 
-/// A type is text if it is `text/*`, or its name ends in one of these.
-const TEXT_ENDINGS: [&str; 9] =
+/// The endings of the media types that count as text, apart from `text/*`.
+const TEXT_TYPE_SUFFIXES: [&str; 9] =
     ["json", "jsonl", "json-seq", "xml", "yaml", "javascript", "graphql", "urlencoded", "message/http"];
 
-/// The scrubbing of one reply.
+const PARTIAL_CONTENT: u16 = 206;
+
+/// Redacts one HTTP response: first its head, then its body as it streams, and then its trailers.
 pub struct Redactor {
-    echoes: Vec<Echo>,
-    stored: bool,
-    /// Set once a head has announced a body.
-    stream: Option<Stream>,
-    inflater: Option<Inflater>,
+    patterns: Vec<RedactionPattern>,
+    /// Whether a successful response is a stored object, which must keep its length and encoding.
+    is_object_store: bool,
+    /// The search of the body. It is set once a head has announced a body that can be redacted.
+    body: Option<StreamRedactor>,
+    /// The decoder of a compressed body.
+    decoder: Option<ContentDecoder>,
 }
 
 impl Redactor {
-    /// What decoding a compressed reply holds: a 32 KiB window, and tables.
+    /// The memory that decoding a compressed response takes: a 32 KiB window, and the inflater's tables.
     pub const INFLATER_BYTES: usize = 64 * 1024;
 
-    pub(crate) fn new(echoes: Vec<Echo>, stored: bool) -> Self {
-        Self { echoes, stored, stream: None, inflater: None }
+    /// Creates a redactor for a response whose head has not arrived yet.
+    pub(crate) fn new(patterns: Vec<RedactionPattern>, is_object_store: bool) -> Self {
+        Self { patterns, is_object_store, body: None, decoder: None }
     }
 
-    /// The most that it holds back of a body.
+    /// Returns the most bytes of a body that are buffered while they could be the start of a secret.
     pub fn max_buffered_bytes(&self) -> usize {
-        self.echoes.iter().flat_map(|echo| echo.secret.forms()).map(|form| form.needle().len()).max().unwrap_or(0)
+        let encodings = self.patterns.iter().flat_map(|pattern| pattern.secret.encodings());
+        encodings.map(|encoding| encoding.needle().len()).max().unwrap_or(0)
     }
 
-    /// Header or trailer fields as the sandbox may see them. One whose name gives a secret away is left out.
-    pub fn redact_fields(&self, redact_fields: &Fields) -> Fields {
-        let mut clean = Fields::default();
-        for (name, value) in redact_fields.iter().filter(|(name, _)| !self.is_in(name.as_bytes())) {
-            let mut scrubbed = Vec::new();
-            Stream::new(Mode::Text).push(&self.echoes, value, true, &mut scrubbed);
-            // It was a field before, and what has been put into it is printable.
-            let _ = clean.append(name, &scrubbed);
+    /// Returns a redacted copy of headers or trailers. A field whose name contains a secret is left out.
+    pub fn redact_fields(&self, fields: &Fields) -> Fields {
+        let mut redacted = Fields::default();
+        for (name, value) in fields.iter() {
+            if self.contains_secret(name.as_bytes()) {
+                continue;
+            }
+            let value = StreamRedactor::redact_all(ReplacementMode::Text, &self.patterns, value);
+            // This cannot fail: the field was valid before, and the replacements are printable.
+            let _ = redacted.append(name, &value);
         }
-        clean
+        redacted
     }
 
-    /// The head as the sandbox may see it. A final one also decides what is done with the body.
+    /// Returns a redacted copy of the head. If a body follows, this also decides how it is redacted, and adjusts the
+    /// head's length and encoding to match.
     pub fn redact_head(&mut self, response: &Response) -> Result<Response, CredentialError> {
         let mut head = response.clone();
-        if head.fields.iter().any(|(name, value)| self.is_in(name.as_bytes()) || self.is_in(value)) {
+        if head.fields.iter().any(|(name, value)| self.contains_secret(name.as_bytes()) || self.contains_secret(value))
+        {
             head.fields = self.redact_fields(&response.fields);
         }
-        if self.is_in(head.reason().as_bytes()) {
+        if self.contains_secret(head.reason().as_bytes()) {
             head.reset_reason();
         }
-        if head.framing.is_empty() {
-            return Ok(head);
+        if !head.framing.is_empty() {
+            self.prepare_body(response, &mut head)?;
         }
-        let is_success = (200..300).contains(&head.status);
-        let is_object = self.stored && is_success;
-        let keeps_length = is_object || head.status == 206;
-        let mut codings = response.fields.list("content-encoding").filter(|c| !c.eq_ignore_ascii_case(b"identity"));
-        match (codings.next(), codings.next()) {
-            (None, _) => {}
-            // A file that is stored compressed must arrive as it is, or its checksum and its ranges would be wrong.
-            _ if is_object || (is_success && !is_text(&head.fields)) => return Ok(head),
-            (Some(coding), None) if !keeps_length => {
-                self.inflater = Some(Inflater::new(coding).ok_or(CredentialError::UnsupportedEncoding)?);
-                head.fields.remove("content-encoding");
-            }
-            _ => return Err(CredentialError::UnsupportedEncoding),
-        }
-        let has_length = matches!(head.framing, Framing::Length(_));
-        let mode = match is_text(&head.fields) {
-            true if !keeps_length => Mode::Text,
-            false if !has_length => Mode::BinaryStream,
-            _ => Mode::SameLength,
-        };
-        if has_length && (mode == Mode::Text || self.inflater.is_some()) {
-            head.fields.remove("content-length");
-            head.framing = Framing::Chunked;
-        }
-        self.stream = Some(Stream::new(mode));
         Ok(head)
     }
 
-    /// Whether the body has to go through [`Redactor::step`].
-    pub fn redacts_body(&self) -> bool {
-        self.stream.is_some()
-    }
+    fn prepare_body(&mut self, original: &Response, head: &mut Response) -> Result<(), CredentialError> {
+        let is_success = (200..300).contains(&head.status);
+        let is_object = self.is_object_store && is_success;
+        let must_keep_length = is_object || head.status == PARTIAL_CONTENT;
+        let is_text = is_text(&head.fields);
 
-    /// Whether it is decoded as well.
-    pub fn inflates(&self) -> bool {
-        self.inflater.is_some()
-    }
-
-    /// Scrubs up to `most` bytes from the start of `data` into `out`, and says whether there may be more.
-    pub fn redact_body(
-        &mut self,
-        data: &mut &[u8],
-        most: usize,
-        out: &mut Vec<u8>,
-        limits: &Limits,
-    ) -> Result<bool, CredentialError> {
-        let Some(stream) = &mut self.stream else { return Ok(false) };
-        let Some(inflater) = &mut self.inflater else {
-            let step;
-            (step, *data) = data.split_at(most.min(data.len()));
-            stream.push(&self.echoes, step, false, out);
-            return Ok(!data.is_empty());
-        };
-        let text = inflater.step(data, most, limits)?;
-        stream.push(&self.echoes, &text, false, out);
-        Ok(!data.is_empty() || text.len() == most)
-    }
-
-    /// At the body's end, gives up what was held back.
-    pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), CredentialError> {
-        if self.inflater.as_ref().is_some_and(|inflater| !inflater.is_whole()) {
-            return Err(CredentialError::UnsupportedEncoding);
+        let mut codings =
+            original.fields.list("content-encoding").filter(|coding| !coding.eq_ignore_ascii_case(b"identity"));
+        if let Some(coding) = codings.next() {
+            // A file that is stored compressed must arrive unchanged, or its checksum and its ranges would be wrong.
+            if is_object || (is_success && !is_text) {
+                return Ok(());
+            }
+            if must_keep_length || codings.next().is_some() {
+                return Err(CredentialError::UnsupportedEncoding);
+            }
+            self.decoder = Some(ContentDecoder::new(coding)?);
+            head.fields.remove("content-encoding");
         }
-        self.stream.iter_mut().for_each(|stream| stream.push(&self.echoes, &[], true, out));
+
+        let has_length = matches!(head.framing, Framing::Length(_));
+        let mode = if is_text && !must_keep_length {
+            ReplacementMode::Text
+        } else if !is_text && !has_length {
+            ReplacementMode::BinaryStream
+        } else {
+            ReplacementMode::SameLength
+        };
+        let length_may_change = mode == ReplacementMode::Text || self.decoder.is_some();
+        if has_length && length_may_change {
+            head.fields.remove("content-length");
+            head.framing = Framing::Chunked;
+        }
+        self.body = Some(StreamRedactor::new(mode));
         Ok(())
     }
 
-    fn is_in(&self, text: &[u8]) -> bool {
-        self.echoes.iter().flat_map(|echo| echo.secret.forms()).any(|form| form.find(text).is_some())
+    /// Returns whether the body must be passed through [`Redactor::redact_body`].
+    pub fn redacts_body(&self) -> bool {
+        self.body.is_some()
+    }
+
+    /// Returns whether the body is decompressed too, which takes [`Redactor::INFLATER_BYTES`] of memory.
+    pub fn inflates(&self) -> bool {
+        self.decoder.is_some()
+    }
+
+    /// Redacts up to `max_bytes` of decoded body into `out`, and advances `data` past the input that was used. Returns
+    /// whether another call may produce more output.
+    pub fn redact_body(
+        &mut self,
+        data: &mut &[u8],
+        max_bytes: usize,
+        out: &mut Vec<u8>,
+        limits: &Limits,
+    ) -> Result<bool, CredentialError> {
+        let Some(body) = &mut self.body else { return Ok(false) };
+        match &mut self.decoder {
+            Some(decoder) => {
+                let decoded = decoder.decode(data, max_bytes, limits)?;
+                body.push(&self.patterns, &decoded, out);
+                Ok(!data.is_empty() || decoded.len() == max_bytes)
+            }
+            None => {
+                let (chunk, rest) = data.split_at(max_bytes.min(data.len()));
+                body.push(&self.patterns, chunk, out);
+                *data = rest;
+                Ok(!rest.is_empty())
+            }
+        }
+    }
+
+    /// Writes the bytes that are still buffered to `out`, at the end of the body. Fails if a compressed body was cut off.
+    pub fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), CredentialError> {
+        if self.decoder.as_ref().is_some_and(|decoder| !decoder.is_complete()) {
+            return Err(CredentialError::UnsupportedEncoding);
+        }
+        if let Some(body) = &mut self.body {
+            body.push_last(&self.patterns, &[], out);
+        }
+        Ok(())
+    }
+
+    fn contains_secret(&self, text: &[u8]) -> bool {
+        self.patterns.iter().any(|pattern| pattern.secret.occurs_in(text))
     }
 }
 
-/// A body without a type may be anything, and so counts.
+/// Returns whether the body is text, whose length may safely change. A body without a type counts as text.
 fn is_text(fields: &Fields) -> bool {
-    let kind = fields.media_type().to_ascii_lowercase();
-    // gRPC and its relatives put each message's length in front of it, whatever its encoding.
-    let is_framed = kind.starts_with(b"application/grpc") || kind.starts_with(b"application/connect+");
-    let is_named =
-        TEXT_ENDINGS.iter().any(|end| kind.ends_with(end.as_bytes())) || kind.starts_with(b"application/x-amz-json");
-    kind.is_empty() || kind.starts_with(b"text/") || (is_named && !is_framed)
+    let media_type = fields.media_type().to_ascii_lowercase();
+    if media_type.is_empty() || media_type.starts_with(b"text/") {
+        return true;
+    }
+    // gRPC and Connect put each message's length in front of it, even when the message is JSON.
+    if media_type.starts_with(b"application/grpc") || media_type.starts_with(b"application/connect+") {
+        return false;
+    }
+    media_type.starts_with(b"application/x-amz-json")
+        || TEXT_TYPE_SUFFIXES.iter().any(|suffix| media_type.ends_with(suffix.as_bytes()))
 }

@@ -1,141 +1,140 @@
-//! Tokens that expire: one fetch for all who wait, and a bounded cache.
+//! OAuth access tokens, and the cache that all requests share.
+//!
+//! A [`request::TokenRequest`] describes one token. [`TokenCache`] runs one [`fetch`] for all the requests that are
+//! waiting for it. A fetch posts to the issuer's token [`endpoint`], and may need a JWT-SVID from [`spiffe`] or a rotated
+//! refresh token from the [`store`] on disk.
 
 mod endpoint;
-mod request;
+mod fetch;
+pub(crate) mod request;
 mod spiffe;
 mod store;
 
-use std::io::ErrorKind;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lru::LruCache;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
-use weir_limits::credentials::{TOKEN_CACHE, TOKEN_REQUEST};
-use weir_limits::{Deadline, Exceeded, Limits};
-use weir_net::{DestinationError, DialError, Network};
+use weir_limits::credentials::TOKEN_CACHE;
+use weir_limits::{Limits, lock};
+use weir_net::Network;
 
-pub(crate) use self::request::{Material, Order};
-use crate::lock;
+use self::request::TokenRequest;
+use crate::error::TokenError;
 use crate::secret::Secret;
 
-/// How long any outcome is kept, so that a busy sandbox can't hammer an issuer.
-const SHORTEST: Duration = Duration::from_secs(1);
+/// The shortest time for which any outcome is cached, even a failure, so that a busy sandbox cannot flood an issuer.
+const MIN_CACHE_TIME: Duration = Duration::from_secs(1);
 
-/// The tokens of one process. An entry is keyed by all that it was asked for with, so it may outlive the
-/// [`Credentials`](crate::Credentials) that asked. Clones share them.
+/// A bounded cache of the access tokens of one process. Clones share it.
+///
+/// An entry's key covers everything that the token was requested with, so entries stay valid across reloads.
 #[derive(Clone)]
-pub struct TokenCache(Arc<Shared>);
+pub struct TokenCache(Arc<TokenCacheInner>);
 
-struct Shared {
+struct TokenCacheInner {
     network: Arc<Network>,
     limits: Limits,
-    cache: Mutex<LruCache<String, Entry>>,
+    entries: Mutex<LruCache<String, CacheEntry>>,
 }
 
-#[derive(Default)]
-struct Entry {
-    fetch: Option<Arc<SetOnce<Fetched>>>,
-    /// The token before that fetch's, which an origin may still send back.
-    earlier: Option<Secret>,
+struct CacheEntry {
+    fetch: SharedFetch,
+    /// The token from before that fetch, which an upstream server may still echo.
+    previous_token: Option<Secret>,
+    /// Whether the fetch rotates a refresh token.
     rotates: bool,
 }
 
-struct Fetched {
-    token: Result<Secret, TokenError>,
-    until: Instant,
-}
+/// The outcome of a fetch, which is unset while the fetch is in flight.
+type SharedFetch = Arc<SetOnce<FetchOutcome>>;
 
-/// Why there is no token. Nothing that an issuer wrote is in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says what the variant is")]
-pub enum TokenError {
-    #[error(transparent)]
-    Limit(#[from] Exceeded),
-    #[error("for the token endpoint, {0}")]
-    Address(#[from] DestinationError),
-    #[error("for the token endpoint, {0}")]
-    Dial(#[from] DialError),
-    #[error("the token endpoint has no TLS and a public address")]
-    Cleartext,
-    #[error("the token endpoint answered with status {0}")]
-    Status(u16),
-    #[error("the token endpoint's reply is not JSON with a usable `access_token`")]
-    Malformed,
-    #[error("the SPIFFE Workload API cannot be reached: {0}")]
-    WorkloadApi(ErrorKind),
-    #[error("the SPIFFE Workload API gave no JWT-SVID")]
-    NoIdentity,
-    #[error("the refresh token cannot be kept in the state directory: {0}")]
-    Store(ErrorKind),
-    #[error("the saved refresh token is damaged, or from a later version of weir")]
-    InvalidSavedToken,
+struct FetchOutcome {
+    token: Result<Secret, TokenError>,
+    expires_at: Instant,
 }
 
 impl TokenCache {
-    /// Holds nothing until a token is needed.
+    /// Creates an empty cache, which reaches token endpoints through `network`.
     pub fn new(network: Arc<Network>, limits: &Limits) -> Self {
-        Self(Arc::new(Shared { network, limits: limits.clone(), cache: Mutex::new(LruCache::unbounded()) }))
+        let entries = Mutex::new(LruCache::unbounded());
+        Self(Arc::new(TokenCacheInner { network, limits: limits.clone(), entries }))
     }
 
-    /// Waits for each fetch under way that may be about to save the only valid refresh token.
+    /// Waits for the fetches in flight that rotate a refresh token. Call it before exiting, since such a fetch may be
+    /// about to save the only refresh token that is still valid.
     pub async fn wait_for_rotations(&self) {
-        let fetches: Vec<_> =
-            lock(&self.0.cache).iter().filter_map(|(_, entry)| entry.fetch.clone().filter(|_| entry.rotates)).collect();
-        for fetch in fetches {
+        let rotations: Vec<_> = {
+            let entries = lock(&self.0.entries);
+            entries.iter().filter(|(_, entry)| entry.rotates).map(|(_, entry)| Arc::clone(&entry.fetch)).collect()
+        };
+        for fetch in rotations {
             fetch.wait().await;
         }
     }
 
+    /// Returns the process's limits.
     pub(crate) fn limits(&self) -> &Limits {
         &self.0.limits
     }
 
-    pub(crate) async fn get(&self, order: &Arc<Order>) -> Result<Secret, TokenError> {
-        self.fetch(order).wait().await.token.clone()
+    /// Returns a valid token for `request`, fetching one if necessary.
+    pub(crate) async fn get(&self, request: &Arc<TokenRequest>) -> Result<Secret, TokenError> {
+        self.join_or_start_fetch(request).wait().await.token.clone()
     }
 
-    /// The last token that was obtained, even if it has expired.
-    pub(crate) fn latest(&self, order: &Order) -> Option<Secret> {
-        lock(&self.0.cache).peek(&order.key)?.latest()
+    /// Returns the last token that was obtained for `request`, even if it has expired.
+    pub(crate) fn latest(&self, request: &TokenRequest) -> Option<Secret> {
+        lock(&self.0.entries).peek(&request.cache_key)?.latest_token()
     }
 
-    /// The fetch that is fresh or under way, or else a new one.
-    fn fetch(&self, order: &Arc<Order>) -> Arc<SetOnce<Fetched>> {
-        let mut cache = lock(&self.0.cache);
-        let entry = cache.get_or_insert_mut(order.key.clone(), Entry::default);
-        if let Some(fetch) =
-            entry.fetch.as_ref().filter(|fetch| fetch.get().is_none_or(|got| got.until > Instant::now()))
-        {
-            return Arc::clone(fetch);
+    fn join_or_start_fetch(&self, request: &Arc<TokenRequest>) -> SharedFetch {
+        let mut entries = lock(&self.0.entries);
+        let previous_token = match entries.get(&request.cache_key) {
+            Some(entry) if !entry.has_expired() => return Arc::clone(&entry.fetch),
+            Some(entry) => entry.latest_token(),
+            None => None,
+        };
+
+        // The fetch has a task of its own, since a waiter that was cancelled midway would lose a rotated refresh token.
+        let fetch = SharedFetch::default();
+        tokio::spawn(Arc::clone(&self.0).run_fetch(Arc::clone(request), previous_token.clone(), Arc::clone(&fetch)));
+        let entry = CacheEntry { fetch: Arc::clone(&fetch), previous_token, rotates: request.rotates() };
+        entries.put(request.cache_key.clone(), entry);
+
+        while self.0.limits.check(TOKEN_CACHE, entries.len()).is_err() {
+            entries.pop_lru();
         }
-        let fetch = Arc::new(SetOnce::new());
-        *entry = Entry { earlier: entry.latest(), fetch: Some(Arc::clone(&fetch)), rotates: order.rotates() };
-        // A task of its own, since a waiter that left halfway would lose a rotated refresh token.
-        tokio::spawn(Arc::clone(&self.0).run(Arc::clone(order), entry.earlier.clone(), Arc::clone(&fetch)));
-        while self.0.limits.check(TOKEN_CACHE, cache.len()).is_err() {
-            cache.pop_lru();
-        }
-        self.0.limits.level(TOKEN_CACHE, cache.len());
+        self.0.limits.level(TOKEN_CACHE, entries.len());
         fetch
     }
 }
 
-impl Shared {
-    async fn run(self: Arc<Self>, order: Arc<Order>, stale: Option<Secret>, fetch: Arc<SetOnce<Fetched>>) {
-        let (began, deadline) = (Instant::now(), Deadline::total(&self.limits, TOKEN_REQUEST));
-        let (token, life) = match order.obtain(&self.network, &self.limits, deadline, stale.as_ref()).await {
-            Ok((token, life)) => (Ok(token), life),
-            Err(error) => (Err(error), Duration::ZERO),
-        };
-        let _ = fetch.set(Fetched { token, until: (began + life).max(Instant::now() + SHORTEST) });
+impl TokenCacheInner {
+    async fn run_fetch(self: Arc<Self>, request: Arc<TokenRequest>, stale_token: Option<Secret>, fetch: SharedFetch) {
+        let started = Instant::now();
+        let (token, lifetime) =
+            match fetch::fetch_token(&request, stale_token.as_ref(), &self.network, &self.limits).await {
+                Ok(access) => (Ok(access.token), access.lifetime),
+                Err(error) => (Err(error), Duration::ZERO),
+            };
+        let expires_at = (started + lifetime).max(Instant::now() + MIN_CACHE_TIME);
+        // This cannot fail, since only this task sets the outcome.
+        let _ = fetch.set(FetchOutcome { token, expires_at });
     }
 }
 
-impl Entry {
-    fn latest(&self) -> Option<Secret> {
-        let fetched = self.fetch.as_ref().and_then(|fetch| fetch.get()?.token.clone().ok());
-        fetched.or_else(|| self.earlier.clone())
+impl CacheEntry {
+    /// Returns whether the fetch has finished and its outcome is too old to use.
+    fn has_expired(&self) -> bool {
+        self.fetch.get().is_some_and(|outcome| outcome.expires_at <= Instant::now())
+    }
+
+    fn latest_token(&self) -> Option<Secret> {
+        match self.fetch.get() {
+            Some(FetchOutcome { token: Ok(token), .. }) => Some(token.clone()),
+            _ => self.previous_token.clone(),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Placeholders in a request, secrets in a reply, and profiles.
+//! Fuzz targets for `weir-credentials`: injection into requests, redaction of responses, and provider profiles.
 
 use std::path::Path;
 use std::pin::pin;
@@ -17,86 +17,124 @@ use weir_policy::{Policy, Profile};
 
 use crate::{LIMITS, splits, within};
 
-/// It overlaps itself, so that a match can begin inside a false start.
+/// The secret overlaps itself, so that a real match can begin inside a partial one.
 const SECRET: &str = "abab/abab+c";
+/// A host that the secret is bound to.
+const BOUND_HOST: &str = "api.github.com";
+/// The most memory that loading a profile may take.
+const MAX_PROFILE_MEMORY: usize = 16 << 20;
 
-static LENDER: LazyLock<(Arc<Credentials>, TokenCache)> = LazyLock::new(|| {
-    let setup = CredentialInputs {
+/// The built-in `github` provider, with [`SECRET`] as its token.
+static CREDENTIALS: LazyLock<Arc<Credentials>> = LazyLock::new(|| {
+    let inputs = CredentialInputs {
         providers: &[],
         provider_args: &["github".into()],
         inference: &InferenceConfig::default(),
         directory: Path::new(""),
         state_dir: None,
-        environment: &|name| name.ends_with("_TOKEN").then(|| SECRET.into()),
+        environment: &|name| if name.ends_with("_TOKEN") { Some(SECRET.into()) } else { None },
         limits: &LIMITS,
     };
-    let credentials = now(Credentials::load(&setup, &mut Policy::deny_all(&Settings::default()))).unwrap();
-    let network = Network::new(NetworkConfig::default(), &BufferPool::new(&LIMITS));
-    (Arc::new(credentials), TokenCache::new(Arc::new(network), &LIMITS))
+    Arc::new(poll_once(Credentials::load(&inputs, &mut Policy::deny_all(&Settings::default()))).unwrap())
 });
 
-/// Nothing here needs a token, so nothing waits.
-fn now<T>(work: impl Future<Output = T>) -> T {
-    let Poll::Ready(done) = pin!(work).poll(&mut Context::from_waker(Waker::noop())) else { panic!("it waited") };
-    done
+static TOKENS: LazyLock<TokenCache> = LazyLock::new(|| {
+    let network = Network::new(NetworkConfig::default(), &BufferPool::new(&LIMITS));
+    TokenCache::new(Arc::new(network), &LIMITS)
+});
+
+/// Runs a future that must not wait. Nothing here waits, because no credential needs a token to be fetched.
+fn poll_once<T>(future: impl Future<Output = T>) -> T {
+    let Poll::Ready(output) = pin!(future).poll(&mut Context::from_waker(Waker::noop())) else { panic!("it waited") };
+    output
 }
 
-fn loan(host: &str) -> CredentialScope {
+fn scope_for(host: &str) -> CredentialScope {
     let target = Target::parse(Bytes::from_static(b"/"), &LIMITS).unwrap();
-    CredentialScope::new(&LENDER.0, &LENDER.1, &Authority::parse(host, Some(443)).unwrap(), &target, true)
+    CredentialScope::new(&CREDENTIALS, &TOKENS, &Authority::parse(host, Some(443)).unwrap(), &target, true)
 }
 
-fn count(text: &[u8]) -> usize {
+fn count_secrets(text: &[u8]) -> usize {
     text.windows(SECRET.len()).filter(|window| *window == SECRET.as_bytes()).count()
 }
 
-/// No head goes on with a placeholder in it, and no host but the provider's gets its secret.
-pub(crate) fn placeholders(input: &[u8]) {
-    let parsed = RequestHead::parse(&mut HeadScanner::default(), input, &LIMITS);
-    let Ok(Some((RequestHead::Request(request), length))) = parsed else { return };
-    let (bound, other, body) = (loan("api.github.com"), loan("other.test"), &input[length..]);
-    if let Ok(Some(sent)) = now(bound.inject_head(&request, false)) {
-        assert!(!holds_placeholder(sent.target.as_str().as_bytes()));
-        assert!(
-            !sent.fields.iter().any(|(name, value)| holds_placeholder(name.as_bytes()) || holds_placeholder(value))
-        );
-    }
-    assert!(now(other.inject_head(&request, false)).ok().flatten().is_none_or(|sent| sent == request));
-    let _ = now(bound.inject_body(&request.fields, body));
-    assert!(
-        now(other.inject_body(&request.fields, body)).ok().flatten().is_none_or(|sent| count(&sent) <= count(body))
-    );
+/// Cuts `input` into chunks that end at each of `ends`.
+fn chunks<'a>(input: &'a [u8], ends: &[usize]) -> impl Iterator<Item = &'a [u8]> {
+    let starts = [0].iter().chain(ends);
+    starts.zip(ends).map(|(start, end)| &input[*start..*end])
 }
 
-/// As text, as gzip and as a server's frames.
-pub(crate) fn echoes(input: &[u8]) {
-    let loan = loan("api.github.com");
-    for coding in ["identity", "gzip"] {
-        let [whole, pieces] = splits(input).map(|ends| {
-            let (mut fields, mut scrub, mut out) = (Fields::default(), loan.redactor(false).unwrap(), Vec::new());
-            fields.append("Content-Encoding", coding.as_bytes()).unwrap();
-            scrub.redact_head(&Response::new(200, fields, Framing::Chunked)).unwrap();
-            for (start, end) in [0].iter().chain(&ends).zip(&ends) {
-                let mut data = &input[*start..*end];
-                while scrub.redact_body(&mut data, 512, &mut out, &LIMITS).ok()? {}
-            }
-            scrub.finish(&mut out).ok().map(|()| out)
-        });
-        assert!(whole == pieces && count(&whole.unwrap_or_default()) == 0);
+/// Treats the input as a request. No head may be forwarded with a placeholder in it, and only the provider's own hosts
+/// may be sent its secret.
+pub(crate) fn placeholders(input: &[u8]) {
+    let parsed = RequestHead::parse(&mut HeadScanner::default(), input, &LIMITS);
+    let Ok(Some((RequestHead::Request(request), head_length))) = parsed else { return };
+    let body = &input[head_length..];
+
+    let bound = scope_for(BOUND_HOST);
+    if let Ok(Some(sent)) = poll_once(bound.inject_head(&request, false)) {
+        assert!(!holds_placeholder(sent.target.as_str().as_bytes()));
+        for (name, value) in sent.fields.iter() {
+            assert!(!holds_placeholder(name.as_bytes()) && !holds_placeholder(value));
+        }
     }
+    // Any outcome is acceptable here, as long as there is no panic.
+    let _ = poll_once(bound.inject_body(&request.fields, body));
+
+    let unbound = scope_for("other.test");
+    if let Ok(Some(sent)) = poll_once(unbound.inject_head(&request, false)) {
+        assert!(sent == request);
+    }
+    if let Ok(Some(sent)) = poll_once(unbound.inject_body(&request.fields, body)) {
+        assert!(count_secrets(&sent) <= count_secrets(body));
+    }
+}
+
+/// Treats the input as a plain response body, as a gzip body, and as a WebSocket server's frames. A redacted body must
+/// not contain the secret, and must not depend on how the input was split.
+pub(crate) fn echoes(input: &[u8]) {
+    let scope = scope_for(BOUND_HOST);
+    for coding in ["identity", "gzip"] {
+        let [unsplit, split] = splits(input).map(|ends| redact_body(&scope, coding, chunks(input, &ends)));
+        assert!(unsplit == split);
+        assert_eq!(count_secrets(&unsplit.unwrap_or_default()), 0);
+    }
+
     for ends in splits(input) {
-        let mut scrub = FrameRedactor::default();
-        for (start, end) in [0].iter().chain(&ends).zip(&ends) {
-            loan.redact_frames(&mut scrub, &input[*start..*end], &mut Vec::new());
+        let mut redactor = FrameRedactor::default();
+        for chunk in chunks(input, &ends) {
+            scope.redact_frames(&mut redactor, chunk, &mut Vec::new());
         }
     }
 }
 
+/// Returns the redacted body, or `None` if the body is rejected.
+fn redact_body<'a>(scope: &CredentialScope, coding: &str, chunks: impl Iterator<Item = &'a [u8]>) -> Option<Vec<u8>> {
+    let mut fields = Fields::default();
+    fields.append("Content-Encoding", coding.as_bytes()).unwrap();
+    let mut redactor = scope.redactor(false).unwrap();
+    redactor.redact_head(&Response::new(200, fields, Framing::Chunked)).unwrap();
+
+    let mut out = Vec::new();
+    for mut chunk in chunks {
+        while redactor.redact_body(&mut chunk, 512, &mut out, &LIMITS).ok()? {}
+    }
+    redactor.finish(&mut out).ok()?;
+    Some(out)
+}
+
+/// Treats the input as a profile. Loading it must take bounded memory, and its errors must be safe to print.
 pub(crate) fn profile(input: &[u8]) {
-    let (Ok(text), settings) = (str::from_utf8(input), Settings::default()) else { return };
-    let open = |profile| Policy::deny_all(&settings).add_provider("fuzz", &profile);
-    if let Err(errors) = within(16 << 20, || Profile::parse("fuzz.yaml", text, &settings).and_then(open)) {
+    let Ok(text) = str::from_utf8(input) else { return };
+    let settings = Settings::default();
+    let load = || {
+        let profile = Profile::parse("fuzz.yaml", text, &settings)?;
+        Policy::deny_all(&settings).add_provider("fuzz", &profile)
+    };
+    if let Err(errors) = within(MAX_PROFILE_MEMORY, load) {
         assert!(!errors.is_empty());
-        assert!(errors.iter().all(|error| !error.to_string().contains(|c: char| c.is_control() && c != '\n')));
+        for error in errors {
+            assert!(!error.to_string().contains(|character: char| character.is_control() && character != '\n'));
+        }
     }
 }

@@ -1,241 +1,259 @@
-//! Putting secrets in place of placeholders, in each part of a request.
+//! Replaces placeholders with secrets in each part of a request, encoding each secret as that part requires.
 
 use std::sync::Arc;
 
 use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
+use base64::engine::general_purpose::STANDARD;
+use percent_encoding::AsciiSet;
 use weir_l7::Target;
 use weir_l7::http::{Fields, Request};
+use weir_limits::Limits;
 use weir_limits::credentials::GROWTH_BYTES;
-use weir_policy::AuthStyle;
 
+use super::access::SecretAccess;
+use super::location::PlaceholderLocation;
 use crate::error::CredentialError;
-use crate::inject::CredentialScope;
-use crate::provider::Value;
-use crate::secret::{Echo, Secret};
-use crate::token::Order;
-use crate::{escape, placeholder};
+use crate::escape;
+use crate::placeholder::{self, BasicAuth, holds_placeholder};
+use crate::provider::CredentialValue;
+use crate::redact::pattern::RedactionPattern;
+use crate::secret::Secret;
+use crate::token::request::TokenRequest;
 
-/// What a path segment holds unescaped, beside the unreserved characters.
-const IN_SEGMENT: &[u8] = b"!$&'()*+,=:@";
+/// The characters to escape in a path segment. RFC 3986 also allows `;`, but some servers take it to start a parameter.
+const PATH_SEGMENT: &AsciiSet = &escape::COMPONENT
+    .remove(b'!')
+    .remove(b'$')
+    .remove(b'&')
+    .remove(b'\'')
+    .remove(b'(')
+    .remove(b')')
+    .remove(b'*')
+    .remove(b'+')
+    .remove(b',')
+    .remove(b'=')
+    .remove(b':')
+    .remove(b'@');
 
-/// One pass over one message.
-pub(crate) struct Swap<'a> {
-    loan: &'a CredentialScope,
-    fetched: &'a [(Secret, Arc<Order>)],
-    grown: usize,
+/// One attempt to replace the placeholders in a head, a body or a WebSocket message.
+pub(super) struct Substitution<'a> {
+    access: &'a SecretAccess,
+    fetched_tokens: &'a [FetchedToken],
+    limits: &'a Limits,
+    /// The number of bytes by which the secrets so far are longer than their placeholders.
+    growth_bytes: usize,
 }
 
-/// Why a pass ended early.
-pub(crate) enum Stop {
-    Fault(CredentialError),
-    /// It can be run again once this token has been fetched.
-    Needs(Arc<Order>),
+/// A token that an earlier attempt asked for.
+pub(super) struct FetchedToken {
+    pub(super) request: Arc<TokenRequest>,
+    pub(super) token: Secret,
 }
 
-/// Where a placeholder stands.
+/// The reason why a [`Substitution`] stopped early.
+pub(super) enum SubstitutionError {
+    /// The request must be rejected.
+    Rejected(CredentialError),
+    /// The substitution can be tried again once this token has been fetched.
+    NeedsToken(Arc<TokenRequest>),
+}
+
+impl From<CredentialError> for SubstitutionError {
+    fn from(error: CredentialError) -> Self {
+        Self::Rejected(error)
+    }
+}
+
+/// The two places where a request has `name=value` pairs.
 #[derive(Clone, Copy)]
-pub(crate) enum Place<'a> {
-    Header(&'a str),
-    /// In Basic authentication, under this header.
-    Basic(&'a str),
-    /// After these whole segments, and this start of its own.
-    Path(&'a str, &'a [u8]),
-    Query(&'a [u8]),
-    /// In a body or a message of an endpoint that opts in.
-    Content {
-        json: bool,
-    },
+enum PairsIn {
+    Query,
+    FormBody,
 }
 
-impl Place<'_> {
-    pub(crate) fn suits(self, style: &AuthStyle) -> bool {
-        match (style, self) {
-            (AuthStyle::Anywhere, _) | (_, Self::Content { .. }) => true,
-            // Clients of one API differ: some of Anthropic's send the key as `x-api-key`, and some as `Bearer`.
-            (_, Self::Basic(name)) | (AuthStyle::Header(_), Self::Header(name))
-                if name.eq_ignore_ascii_case("authorization") =>
-            {
-                true
-            }
-            (AuthStyle::Bearer(own) | AuthStyle::Header(own), Self::Header(name) | Self::Basic(name)) => {
-                own.eq_ignore_ascii_case(name)
-            }
-            (AuthStyle::Query(own), Self::Query(name)) => own.as_bytes() == name,
-            (AuthStyle::Path(own), Self::Path(segments, start)) => {
-                own.strip_prefix(segments).is_some_and(|rest| rest.as_bytes() == start)
-            }
-            _ => false,
-        }
-    }
-}
-
-/// Whether a head holds anything that looks like a placeholder.
-pub(crate) fn is_marked(request: &Request) -> bool {
-    placeholder::is_marked(request.target.as_str().as_bytes())
-        || request.fields.iter().any(|(name, value)| {
-            placeholder::is_marked(name.as_bytes()) || placeholder::is_marked(value) || marked_login(value).is_some()
-        })
-}
-
-/// Basic authentication that holds a placeholder: as it was sent, and decoded.
-fn marked_login(value: &[u8]) -> Option<(&[u8], Vec<u8>)> {
-    let (_, encoded) = value.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;
-    let login = STANDARD_PAD_INDIFFERENT.decode(encoded.trim_ascii()).ok()?;
-    placeholder::is_marked(&login).then_some((encoded.trim_ascii(), login))
-}
-
-impl<'a> Swap<'a> {
-    pub(crate) fn new(loan: &'a CredentialScope, fetched: &'a [(Secret, Arc<Order>)]) -> Self {
-        Self { loan, fetched, grown: 0 }
+impl<'a> Substitution<'a> {
+    /// Starts an attempt that can use the static secrets in `access`, and `fetched_tokens`.
+    pub(super) fn new(access: &'a SecretAccess, fetched_tokens: &'a [FetchedToken], limits: &'a Limits) -> Self {
+        Self { access, fetched_tokens, limits, growth_bytes: 0 }
     }
 
-    pub(crate) fn head(&mut self, request: &Request) -> Result<(Target, Fields), Stop> {
+    /// Returns the target and the headers of `request`, with secrets injected.
+    pub(super) fn head(&mut self, request: &Request) -> Result<(Target, Fields), SubstitutionError> {
         let mut fields = Fields::default();
         for (name, value) in request.fields.iter() {
-            let swapped = self.header(name, value)?;
-            fields
-                .append(name, swapped.as_deref().unwrap_or(value))
-                .map_err(|_| CredentialError::InvalidSubstitution)?;
+            let injected = self.header(name, value)?;
+            let value = injected.as_deref().unwrap_or(value);
+            fields.append(name, value).map_err(|_| CredentialError::InvalidSubstitution)?;
         }
-        let target = &request.target;
-        if !placeholder::is_marked(target.as_str().as_bytes()) {
-            return Ok((target.clone(), fields));
-        }
-        let mut swapped = self.path(target.path())?.into_bytes();
-        if let Some(query) = target.query() {
-            swapped.push(b'?');
-            swapped.extend(self.pairs(query.as_bytes(), None)?);
-        }
-        Ok((
-            Target::parse(swapped.into(), self.loan.tokens.limits())
-                .map_err(|_| CredentialError::InvalidSubstitution)?,
-            fields,
-        ))
+        Ok((self.target(&request.target)?, fields))
     }
 
-    pub(crate) fn body(&mut self, fields: &Fields, body: &[u8]) -> Result<Vec<u8>, Stop> {
-        let is_plain = fields.list("content-encoding").all(|coding| coding.eq_ignore_ascii_case(b"identity"));
-        match &fields.media_type().to_ascii_lowercase()[..] {
-            _ if !is_plain || str::from_utf8(body).is_err() => Err(CredentialError::UnsupportedLocation.into()),
-            b"application/x-www-form-urlencoded" => self.pairs(body, Some(Place::Content { json: false })),
-            kind if kind == b"application/json" || kind.ends_with(b"+json") => self.text(body, true),
-            kind if kind.starts_with(b"text/") => self.text(body, false),
-            _ => Err(CredentialError::UnsupportedLocation.into()),
+    /// Returns `body` with secrets injected. It must be uncompressed UTF-8, and be a form, JSON or `text/*`.
+    pub(super) fn body(&mut self, fields: &Fields, body: &[u8]) -> Result<Vec<u8>, SubstitutionError> {
+        let is_compressed = fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity"));
+        if is_compressed || str::from_utf8(body).is_err() {
+            return Err(CredentialError::UnsupportedLocation.into());
+        }
+
+        let media_type = fields.media_type().to_ascii_lowercase();
+        if media_type == b"application/x-www-form-urlencoded" {
+            self.pairs(body, PairsIn::FormBody)
+        } else if media_type == b"application/json" || media_type.ends_with(b"+json") {
+            self.replace_all(body, PlaceholderLocation::JsonPayload)
+        } else if media_type.starts_with(b"text/") {
+            self.replace_all(body, PlaceholderLocation::TextPayload)
+        } else {
+            Err(CredentialError::UnsupportedLocation.into())
         }
     }
 
-    pub(crate) fn text(&mut self, text: &[u8], json: bool) -> Result<Vec<u8>, Stop> {
-        self.replace(text, Place::Content { json })
+    /// Returns a WebSocket text message with secrets injected. A message has no media type, so it counts as JSON if it
+    /// starts like an object or an array.
+    pub(super) fn message(&mut self, text: &str) -> Result<Vec<u8>, SubstitutionError> {
+        let is_json = text.trim_start().starts_with(['{', '[']);
+        let location = if is_json { PlaceholderLocation::JsonPayload } else { PlaceholderLocation::TextPayload };
+        self.replace_all(text.as_bytes(), location)
     }
 
-    fn header(&mut self, name: &str, value: &[u8]) -> Result<Option<Vec<u8>>, Stop> {
-        unmarked(name.as_bytes())?;
-        if let Some((sent, login)) = marked_login(value) {
-            let mut login = self.replace(&login, Place::Basic(name))?;
-            unmarked(&login)?;
-            // A client that is given a placeholder as the user takes its first colon for the separator.
-            if !login.contains(&b':') {
-                login.push(b':');
-            }
-            let encoded = STANDARD.encode(login);
-            let swapped = [&value[..6], encoded.as_bytes()].concat();
-            self.loan.note(Echo { secret: Secret::new(encoded), shown_as: String::from_utf8_lossy(sent).into() });
-            return Ok(Some(swapped));
+    /// Returns a header's new value, or `None` if it contains no placeholder.
+    fn header(&mut self, name: &str, value: &[u8]) -> Result<Option<Vec<u8>>, SubstitutionError> {
+        reject_placeholder(name.as_bytes())?;
+        if let Some(basic_auth) = placeholder::in_basic_auth(value) {
+            return self.basic_auth(name, &basic_auth).map(Some);
         }
-        if !placeholder::is_marked(value) {
+        if !holds_placeholder(value) {
             return Ok(None);
         }
-        let swapped = self.replace(value, Place::Header(name))?;
-        // A header has no one encoding, so a placeholder that is percent-encoded in it is left, and refused.
-        unmarked(&swapped)?;
-        Ok(Some(swapped))
+        let injected = self.replace_all(value, PlaceholderLocation::Header(name))?;
+        // Headers have no standard encoding, so a percent-encoded placeholder is not replaced. It is rejected here.
+        reject_placeholder(&injected)?;
+        Ok(Some(injected))
     }
 
-    /// Only a segment that holds a placeholder is written anew.
-    fn path(&mut self, path: &str) -> Result<String, Stop> {
+    fn basic_auth(&mut self, header_name: &str, original: &BasicAuth<'_>) -> Result<Vec<u8>, SubstitutionError> {
+        let mut login = self.replace_all(&original.decoded, PlaceholderLocation::BasicAuth(header_name))?;
+        reject_placeholder(&login)?;
+        // A client that is given a placeholder as the user takes the placeholder's first colon for the separator.
+        if !login.contains(&b':') {
+            login.push(b':');
+        }
+
+        let encoded = STANDARD.encode(login);
+        let value = [original.scheme, encoded.as_bytes()].concat();
+        // If the server echoes the header, the client sees the base64 that it sent.
+        let replacement = String::from_utf8_lossy(original.encoded).into();
+        self.access.record_injected(RedactionPattern { secret: Secret::new(encoded), replacement });
+        Ok(value)
+    }
+
+    fn target(&mut self, target: &Target) -> Result<Target, SubstitutionError> {
+        if !holds_placeholder(target.as_str().as_bytes()) {
+            return Ok(target.clone());
+        }
+        let mut injected = self.path(target.path())?.into_bytes();
+        if let Some(query) = target.query() {
+            injected.push(b'?');
+            injected.extend(self.pairs(query.as_bytes(), PairsIn::Query)?);
+        }
+        Ok(Target::parse(injected.into(), self.limits).map_err(|_| CredentialError::InvalidSubstitution)?)
+    }
+
+    /// Rewrites the segments that contain a placeholder, and leaves the others exactly as they were encoded.
+    fn path(&mut self, path: &str) -> Result<String, SubstitutionError> {
         let mut out = String::with_capacity(path.len());
         for segment in path.split('/').skip(1) {
             out.push('/');
-            if !placeholder::is_marked(segment.as_bytes()) {
+            if !holds_placeholder(segment.as_bytes()) {
                 out.push_str(segment);
                 continue;
             }
-            match &self.replace(&escape::decode(segment.as_bytes(), false), Place::Path(&out, &[]))?[..] {
-                b"." | b".." => return Err(CredentialError::InvalidSubstitution.into()),
-                swapped => out.push_str(&escape::encode(swapped, IN_SEGMENT)),
+            let location = PlaceholderLocation::Path { earlier_segments: &out, segment_prefix: &[] };
+            let injected = self.replace_all(&escape::percent_decode(segment.as_bytes()), location)?;
+            if injected == b"." || injected == b".." {
+                return Err(CredentialError::InvalidSubstitution.into());
             }
+            out.push_str(&escape::percent_encode(&injected, PATH_SEGMENT));
         }
         Ok(out)
     }
 
-    /// A query, or a form that is in `place`.
-    fn pairs(&mut self, text: &[u8], place: Option<Place<'_>>) -> Result<Vec<u8>, Stop> {
+    /// Rewrites the values that contain a placeholder, and leaves the other pairs exactly as they were encoded.
+    fn pairs(&mut self, text: &[u8], pairs_in: PairsIn) -> Result<Vec<u8>, SubstitutionError> {
         let mut out = Vec::with_capacity(text.len());
-        for pair in text.split(|byte| *byte == b'&') {
-            let (name, value) = pair.split_at(memchr::memchr(b'=', pair).unwrap_or(pair.len()));
-            unmarked(name)?;
-            if placeholder::is_marked(value) {
-                let decoded = escape::decode(name, true);
-                let swapped =
-                    self.replace(&escape::decode(&value[1..], true), place.unwrap_or(Place::Query(&decoded)))?;
-                out.extend([name, b"=", escape::encode(&swapped, b"").as_bytes()].concat());
-            } else {
-                out.extend_from_slice(pair);
+        for (index, pair) in text.split(|byte| *byte == b'&').enumerate() {
+            if index > 0 {
+                out.push(b'&');
             }
-            out.push(b'&');
+            let (name, rest) = pair.split_at(memchr::memchr(b'=', pair).unwrap_or(pair.len()));
+            let value = rest.strip_prefix(b"=").unwrap_or_default();
+            reject_placeholder(name)?;
+            if !holds_placeholder(value) {
+                out.extend_from_slice(pair);
+                continue;
+            }
+
+            let decoded_name = escape::form_decode(name);
+            let location = match pairs_in {
+                PairsIn::Query => PlaceholderLocation::Query(&decoded_name),
+                PairsIn::FormBody => PlaceholderLocation::TextPayload,
+            };
+            let injected = self.replace_all(&escape::form_decode(value), location)?;
+            out.extend([name, b"=", escape::percent_encode(&injected, escape::COMPONENT).as_bytes()].concat());
         }
-        out.pop();
         Ok(out)
     }
 
-    fn replace(&mut self, text: &[u8], place: Place<'_>) -> Result<Vec<u8>, Stop> {
-        let (mut out, mut done) = (Vec::with_capacity(text.len()), 0);
-        for found in placeholder::all(text) {
-            let place = match place {
-                Place::Path(segments, _) => Place::Path(segments, &text[..found.span.start]),
+    /// Replaces every literal placeholder in `text`, which has been decoded already.
+    fn replace_all(&mut self, text: &[u8], location: PlaceholderLocation<'_>) -> Result<Vec<u8>, SubstitutionError> {
+        let mut out = Vec::with_capacity(text.len());
+        let mut copied = 0;
+        for found in placeholder::find_all(text) {
+            let location = match location {
+                PlaceholderLocation::Path { earlier_segments, .. } => {
+                    PlaceholderLocation::Path { earlier_segments, segment_prefix: &text[..found.span.start] }
+                }
                 other => other,
             };
-            let secret = self.secret(found.variable.ok_or(CredentialError::UnknownPlaceholder)?, place)?;
-            let written = match (place, secret.expose()) {
-                (Place::Path(..), secret) if secret.contains(['/', '\\', '?', '#']) => {
+            let variable = found.variable.ok_or(CredentialError::UnknownPlaceholder)?;
+            let secret = self.use_secret(variable, location)?;
+            let value = match location {
+                PlaceholderLocation::Path { .. } if secret.expose().contains(['/', '\\', '?', '#']) => {
                     return Err(CredentialError::InvalidSubstitution.into());
                 }
-                (Place::Content { json: true }, secret) => &escape::json(secret),
-                (_, secret) => secret,
+                PlaceholderLocation::JsonPayload => &escape::json(secret.expose()),
+                _ => secret.expose(),
             };
-            self.grown += written.len().saturating_sub(found.span.len());
-            self.loan.tokens.limits().check(GROWTH_BYTES, self.grown).map_err(CredentialError::Limit)?;
-            // Exactly, since doubling a large message would pass the room that was reserved for it.
-            out.reserve_exact((text.len() - done + written.len()).saturating_sub(found.span.len()));
-            out.extend_from_slice(&text[done..found.span.start]);
-            out.extend_from_slice(written.as_bytes());
-            done = found.span.end;
+
+            self.growth_bytes += value.len().saturating_sub(found.span.len());
+            self.limits.check(GROWTH_BYTES, self.growth_bytes).map_err(CredentialError::Limit)?;
+            // The reservation is exact, since doubling a large buffer would exceed the memory that was budgeted for it.
+            out.reserve_exact((text.len() - copied + value.len()).saturating_sub(found.span.len()));
+            out.extend_from_slice(&text[copied..found.span.start]);
+            out.extend_from_slice(value.as_bytes());
+            copied = found.span.end;
         }
-        out.extend_from_slice(&text[done..]);
+        out.extend_from_slice(&text[copied..]);
         Ok(out)
     }
 
-    fn secret(&self, variable: &str, place: Place<'_>) -> Result<Secret, Stop> {
-        let secret = match &self.loan.credential(variable, place)?.value {
-            Value::Fixed(secret) => secret,
-            Value::Unreadable => return Err(CredentialError::UnreadableSecret.into()),
-            Value::Fetched(order) => {
-                let fetched = self.fetched.iter().find(|(_, other)| Arc::ptr_eq(order, other));
-                &fetched.ok_or_else(|| Stop::Needs(Arc::clone(order)))?.0
+    /// Returns the secret for `variable` if it may go at `location`, and records it for redaction.
+    fn use_secret(&self, variable: &str, location: PlaceholderLocation<'_>) -> Result<Secret, SubstitutionError> {
+        let secret = match &self.access.credential(variable, location)?.value {
+            CredentialValue::Static(secret) => secret,
+            CredentialValue::Unreadable => return Err(CredentialError::UnreadableSecret.into()),
+            CredentialValue::Token(request) => {
+                match self.fetched_tokens.iter().find(|fetched| Arc::ptr_eq(&fetched.request, request)) {
+                    Some(fetched) => &fetched.token,
+                    None => return Err(SubstitutionError::NeedsToken(Arc::clone(request))),
+                }
             }
         };
-        self.loan.note(Echo { secret: secret.clone(), shown_as: placeholder::of(variable).into() });
+        self.access.record_injected(RedactionPattern::for_variable(secret.clone(), variable));
         Ok(secret.clone())
     }
 }
 
-fn unmarked(text: &[u8]) -> Result<(), CredentialError> {
-    if placeholder::is_marked(text) { Err(CredentialError::UnsupportedLocation) } else { Ok(()) }
-}
-
-impl From<CredentialError> for Stop {
-    fn from(fault: CredentialError) -> Self {
-        Self::Fault(fault)
-    }
+/// Fails if `text`, which is not going to be rewritten, contains a placeholder.
+fn reject_placeholder(text: &[u8]) -> Result<(), CredentialError> {
+    if holds_placeholder(text) { Err(CredentialError::UnsupportedLocation) } else { Ok(()) }
 }

@@ -1,44 +1,62 @@
-//! Binding a key to the base URL that the user's environment gives with it.
+//! Redirects a profile to the base URL in the user's environment, such as `OPENAI_BASE_URL`, so that the key beside
+//! that variable is bound to that server.
+
+use std::ffi::OsStr;
 
 use weir_l7::Url;
+use weir_limits::Limits;
 use weir_policy::Profile;
 use weir_secrets::SecretSource;
 
-use crate::credentials::CredentialInputs;
+use crate::config::{CredentialInputs, ProviderConfig};
 use crate::error::SetupError;
-use crate::provider::ProviderConfig;
 
-/// Moves `profile` to the base URL in the caller's environment, if it has such a variable and that is set. Gives a
-/// warning if the variable is ignored.
-pub(crate) fn apply(
+/// Redirects `profile` to the first of its base URL variables that is set. Returns a warning if that variable is ignored.
+pub(super) fn apply(
     profile: &mut Profile,
     config: &ProviderConfig,
-    setup: &CredentialInputs<'_>,
+    inputs: &CredentialInputs<'_>,
 ) -> Result<Option<String>, SetupError> {
-    let lookup = |name: &String| Some((name.clone(), (setup.environment)(name).filter(|value| !value.is_empty())?));
-    let Some((variable, value)) = profile.base_url_variables.iter().find_map(lookup) else { return Ok(None) };
-    if !is_from_environment(config, profile) {
+    let first_set = profile.base_url_variables.iter().find_map(|name| {
+        let value = (inputs.environment)(name)?;
+        if value.is_empty() { None } else { Some((name.clone(), value)) }
+    });
+    let Some((variable, value)) = first_set else { return Ok(None) };
+    if !secrets_come_from_environment(config, profile) {
         return Ok(Some(format!("{variable} is ignored, since the operator file gives the secret another source")));
     }
 
-    let invalid = || SetupError::BaseUrl(variable.clone());
-    let text = value.to_str().map(str::trim).filter(|text| text.starts_with("http")).ok_or_else(invalid)?;
-    let url = Url::parse(text.as_bytes(), setup.limits).map_err(|_| invalid())?;
+    let Some((text, url)) = parse_http_url(&value, inputs.limits) else {
+        return Err(SetupError::InvalidBaseUrl { variable });
+    };
     let host = &url.authority.host;
     if host.as_str() == "localhost" || host.ip().is_some_and(|address| address.is_loopback()) {
-        return Err(SetupError::LoopbackBaseUrl(variable));
+        return Err(SetupError::LoopbackBaseUrl { variable });
     }
-    profile.apply_base_url(&url).ok_or_else(invalid)?;
+    if profile.apply_base_url(&url).is_none() {
+        return Err(SetupError::InvalidBaseUrl { variable });
+    }
     profile.environment.push((variable, text.into()));
     Ok(None)
 }
 
-/// Whether the provider's secrets are those in the profile's own variables. Only those come with the environment's
-/// base URL: a variable that a project sets must not redirect a key that the operator keeps elsewhere.
-fn is_from_environment(config: &ProviderConfig, profile: &Profile) -> bool {
-    let is_own = |source: &SecretSource| match source {
+/// Returns the trimmed text of `value`, and the URL that it parses to.
+fn parse_http_url<'a>(value: &'a OsStr, limits: &Limits) -> Option<(&'a str, Url)> {
+    let text = value.to_str()?.trim();
+    if !text.starts_with("http") {
+        return None;
+    }
+    Some((text, Url::parse(text.as_bytes(), limits).ok()?))
+}
+
+/// Returns whether all of the provider's secrets come from the profile's own variables.
+///
+/// Only then does the environment's base URL apply. A variable that a project sets must not be able to redirect a key
+/// that the operator keeps elsewhere.
+fn secrets_come_from_environment(config: &ProviderConfig, profile: &Profile) -> bool {
+    let is_profile_variable = |source: &SecretSource| match source {
         SecretSource::Env(name) => profile.credentials.iter().any(|credential| credential.variables.contains(name)),
         SecretSource::File(_) | SecretSource::Command(_) => false,
     };
-    config.material.is_empty() && config.credentials.values().all(is_own)
+    config.material.is_empty() && config.credentials.values().all(is_profile_variable)
 }

@@ -1,4 +1,4 @@
-//! Choosing the providers, and fitting their profiles to the policy. No secret is read here.
+//! Chooses the providers to attach, and reconciles their profiles with the policy. No secret is read here.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,136 +6,155 @@ use std::path::{Path, PathBuf};
 use weir_limits::Settings;
 use weir_policy::{Policy, Profile};
 
-use crate::credentials::CredentialInputs;
-use crate::error::{SetupError, of};
-use crate::provider::ProviderConfig;
-use crate::provider::{base_url, profiles};
-use crate::source::FileCheck;
+use crate::config::{CredentialInputs, FileCheck, ProviderConfig};
+use crate::error::SetupError;
+use crate::provider::{base_url, format_warning, profiles};
 
-/// The providers of the operator file and of `--provider`, each with a profile that has the policy's bindings too.
+/// The providers that the operator file and `--provider` ask for. Each one's profile includes the policy's bindings.
 #[derive(Default)]
-pub(crate) struct Selection {
-    /// The values of `--provider` that have named a `[[provider]]` table, now or at an earlier load.
-    pub(crate) opened_tables: BTreeSet<String>,
-    pub(crate) chosen: Vec<Chosen>,
-    /// The profiles that came from files, as they were written.
-    pub(crate) profiles: BTreeMap<PathBuf, Profile>,
+pub(crate) struct ProviderSelection {
+    pub(crate) providers: Vec<SelectedProvider>,
+    /// The values of `--provider` that have matched a `[[provider]]` table, in this load or an earlier one.
+    pub(crate) matched_args: BTreeSet<String>,
+    /// The profiles that came from files, as they were parsed.
+    pub(crate) file_profiles: BTreeMap<PathBuf, Profile>,
     pub(crate) warnings: Vec<String>,
-    /// An error for each `credential_binding` that names no provider, and so binds nothing.
-    pub(crate) unattached: Vec<SetupError>,
+    /// An error for each `credential_binding` that names no attached provider, and so binds nothing.
+    pub(crate) unattached_bindings: Vec<SetupError>,
 }
 
-/// A provider before its secrets are read.
-pub(crate) struct Chosen {
+/// A provider whose secrets have not been read yet.
+pub(crate) struct SelectedProvider {
     pub(crate) config: ProviderConfig,
     pub(crate) profile: Profile,
-    /// Whether `--provider` names it.
-    pub(crate) opened: bool,
+    /// Whether `--provider` names it, so that its endpoints are added to the policy.
+    pub(crate) is_requested: bool,
 }
 
-impl Selection {
-    /// Opens in `policy` what `--provider` asks for. A profile in `kept` is not read again.
-    pub(crate) fn new(
-        setup: &CredentialInputs<'_>,
+impl ProviderSelection {
+    /// Selects the providers for the first load, where a `credential_binding` without its provider is an error.
+    pub(crate) fn at_startup(
+        inputs: &CredentialInputs<'_>,
         policy: &mut Policy,
-        kept: Option<&BTreeMap<PathBuf, Profile>>,
-        opened_tables: &BTreeSet<String>,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<Self, SetupError> {
-        let mut selection = Self {
-            profiles: kept.cloned().unwrap_or_default(),
-            opened_tables: opened_tables.clone(),
-            ..Self::default()
-        };
-        selection.choose(setup, policy.settings(), check)?;
-        for Chosen { config, profile, opened } in &mut selection.chosen {
-            if let Some(warning) = base_url::apply(profile, config, setup).map_err(of(&config.name))? {
-                selection.warnings.push(format!("weir: warning: provider `{}`: {warning}", config.name));
+        let mut selection = Self::new(inputs, policy, BTreeMap::new(), BTreeSet::new(), check_file)?;
+        if selection.unattached_bindings.is_empty() {
+            Ok(selection)
+        } else {
+            Err(selection.unattached_bindings.swap_remove(0))
+        }
+    }
+
+    /// Selects the providers, and adds the endpoints of those that `--provider` names to `policy`.
+    ///
+    /// `file_profiles` and `matched_args` come from an earlier selection. A profile in the former is not read again.
+    pub(crate) fn new(
+        inputs: &CredentialInputs<'_>,
+        policy: &mut Policy,
+        file_profiles: BTreeMap<PathBuf, Profile>,
+        matched_args: BTreeSet<String>,
+        check_file: FileCheck<'_>,
+    ) -> Result<Self, SetupError> {
+        let mut selection = Self { file_profiles, matched_args, ..Self::default() };
+        for config in inputs.providers {
+            let profile = selection
+                .load_profile(&config.profile, inputs.directory, policy.settings(), check_file)
+                .map_err(|error| error.for_provider(&config.name))?;
+            selection.providers.push(SelectedProvider { config: config.clone(), profile, is_requested: false });
+        }
+        for arg in inputs.provider_args {
+            selection.apply_provider_arg(arg, policy.settings(), check_file)?;
+        }
+
+        for SelectedProvider { config, profile, is_requested } in &mut selection.providers {
+            let with_name = |error: SetupError| error.for_provider(&config.name);
+            if let Some(warning) = base_url::apply(profile, config, inputs).map_err(with_name)? {
+                selection.warnings.push(format_warning(&config.name, &warning));
             }
-            if *opened {
-                policy.add_provider(&config.name, profile).map_err(SetupError::Invalid).map_err(of(&config.name))?;
+            if *is_requested {
+                policy.add_provider(&config.name, profile).map_err(SetupError::InvalidProfile).map_err(with_name)?;
             }
         }
-        selection.bind(policy)?;
+
+        selection.apply_policy_bindings(policy)?;
         Ok(selection)
     }
 
-    /// Refuses a selection that leaves a `credential_binding` without its provider.
-    pub(crate) fn complete(mut self) -> Result<Self, SetupError> {
-        if self.unattached.is_empty() { Ok(self) } else { Err(self.unattached.swap_remove(0)) }
-    }
-
-    fn choose(
+    /// Handles one value of `--provider`. It is matched against the providers' names, and then against their profiles.
+    /// If nothing matches, it names a profile, for which a provider is added.
+    fn apply_provider_arg(
         &mut self,
-        setup: &CredentialInputs<'_>,
+        arg: &str,
         settings: &Settings,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<(), SetupError> {
-        for config in setup.providers {
-            let profile = self.profile(&config.profile, setup.directory, settings, check).map_err(of(&config.name))?;
-            self.chosen.push(Chosen { config: config.clone(), profile, opened: false });
+        let mut matched = self.providers.iter().position(|provider| provider.config.name == arg);
+        if matched.is_none() {
+            let has_profile =
+                |provider: &SelectedProvider| provider.config.profile == arg || provider.profile.id == arg;
+            if self.providers.iter().filter(|provider| has_profile(provider)).count() > 1 {
+                return Err(SetupError::AmbiguousProfile.for_provider(arg));
+            }
+            matched = self.providers.iter().position(has_profile);
         }
-        for asked in setup.provider_args {
-            let by_name = self.chosen.iter().any(|chosen| chosen.config.name == *asked);
-            let mut meant = self.chosen.iter_mut().filter(|Chosen { config, profile, .. }| match by_name {
-                true => config.name == *asked,
-                false => config.profile == *asked || profile.id == *asked,
-            });
-            match (meant.next(), meant.next()) {
-                (Some(_), Some(_)) if !by_name => return Err(of(asked)(SetupError::Ambiguous)),
-                (Some(only), _) => {
-                    only.opened = true;
-                    self.opened_tables.insert(asked.clone());
-                }
-                // The operator has removed its table, which revokes it.
-                (None, _) if self.opened_tables.contains(asked) => {}
-                (None, _) => {
-                    let profile = self.profile(asked, Path::new(""), settings, check)?;
-                    let config = ProviderConfig { name: profile.id.clone(), profile: asked.clone(), ..<_>::default() };
-                    self.chosen.push(Chosen { config, profile, opened: true });
-                }
+
+        match matched {
+            Some(index) => {
+                self.providers[index].is_requested = true;
+                self.matched_args.insert(arg.into());
+            }
+            // The operator has removed the table that this used to match, which revokes the provider.
+            None if self.matched_args.contains(arg) => {}
+            None => {
+                let profile = self.load_profile(arg, Path::new(""), settings, check_file)?;
+                let config = ProviderConfig { name: profile.id.clone(), profile: arg.into(), ..Default::default() };
+                self.providers.push(SelectedProvider { config, profile, is_requested: true });
             }
         }
         Ok(())
     }
 
-    fn profile(
+    /// Returns the profile called `name`. Each file is read only once.
+    fn load_profile(
         &mut self,
         name: &str,
         directory: &Path,
         settings: &Settings,
-        check: FileCheck<'_>,
+        check_file: FileCheck<'_>,
     ) -> Result<Profile, SetupError> {
-        let Some(path) = profiles::file(name, directory) else { return profiles::built_in(name, settings) };
-        if let Some(profile) = self.profiles.get(&path) {
+        let Some(path) = profiles::file_path(name, directory) else { return profiles::built_in(name, settings) };
+        if let Some(profile) = self.file_profiles.get(&path) {
             return Ok(profile.clone());
         }
-        let profile = profiles::read(&path, settings, check)?;
+        let profile = profiles::read_file(&path, settings, check_file)?;
         self.warnings.extend(profile.warnings.iter().map(ToString::to_string));
-        self.profiles.insert(path, profile.clone());
+        self.file_profiles.insert(path, profile.clone());
         Ok(profile)
     }
 
-    /// Gives each profile the policy's bindings, and checks that rules apply wherever a secret may go.
-    fn bind(&mut self, policy: &Policy) -> Result<(), SetupError> {
-        let written = policy.credential_bindings();
-        for (name, _, source) in &written {
+    /// Adds each `credential_binding` of the policy to its provider's profile, and checks that request rules apply
+    /// wherever a secret may be sent.
+    fn apply_policy_bindings(&mut self, policy: &Policy) -> Result<(), SetupError> {
+        let policy_bindings = policy.credential_bindings();
+        for (name, _, source) in &policy_bindings {
             let line = source.line.unwrap_or_default();
-            match self.chosen.iter().find(|chosen| chosen.config.name == *name) {
-                Some(chosen) if chosen.profile.bindings.is_empty() => {}
-                Some(_) => return Err(of(name)(SetupError::AlreadyBound(line))),
-                None => self.unattached.push(of(name)(SetupError::NotAttached(line))),
+            match self.providers.iter().find(|provider| provider.config.name == *name) {
+                Some(provider) if provider.profile.bindings.is_empty() => {}
+                Some(_) => return Err(SetupError::AlreadyBound { line }.for_provider(name)),
+                None => self.unattached_bindings.push(SetupError::NotAttached { line }.for_provider(name)),
             }
         }
-        for Chosen { config, profile, .. } in &mut self.chosen {
-            let own = written.iter().filter(|(name, ..)| *name == config.name);
-            profile.bindings.extend(own.map(|(_, binding, _)| binding.clone()));
-            if let Some(source) = policy
-                .find_endpoint_unsafe_for_credentials(&profile.bindings)
-                .filter(|_| !profile.credentials.is_empty())
+
+        for SelectedProvider { config, profile, .. } in &mut self.providers {
+            let for_this_provider = policy_bindings.iter().filter(|(name, ..)| *name == config.name);
+            profile.bindings.extend(for_this_provider.map(|(_, binding, _)| binding.clone()));
+            if !profile.credentials.is_empty()
+                && let Some(endpoint) = policy.find_endpoint_unsafe_for_credentials(&profile.bindings)
             {
-                let (entry, line) = (source.entry.to_string(), source.line.unwrap_or_default());
-                return Err(of(&config.name)(SetupError::Unguarded(entry, line)));
+                let entry = endpoint.entry.to_string();
+                let line = endpoint.line.unwrap_or_default();
+                return Err(SetupError::UninspectedEndpoint { entry, line }.for_provider(&config.name));
             }
         }
         Ok(())

@@ -1,50 +1,50 @@
-//! Decoding gzip and deflate, a bounded step at a time.
+//! Decodes a gzip or deflate response body in bounded steps, so that it can be searched for secrets.
 
-use flate2::{Decompress, FlushDecompress, Status};
+use weir_l7::inflate::{DeflateFormat, InflateStatus, Inflater};
 use weir_limits::Limits;
 use weir_limits::credentials::DECODED_BYTES;
 
 use crate::error::CredentialError;
 
-pub(super) struct Inflater {
-    gzip: bool,
-    /// `None` between two members.
-    state: Option<Decompress>,
-    total: usize,
-}
+/// The decoder of one compressed body.
+pub(super) struct ContentDecoder(Inflater);
 
-impl Inflater {
-    pub(super) fn new(coding: &[u8]) -> Option<Self> {
-        let gzip = coding.eq_ignore_ascii_case(b"gzip") || coding.eq_ignore_ascii_case(b"x-gzip");
-        (gzip || coding.eq_ignore_ascii_case(b"deflate")).then_some(Self { gzip, state: None, total: 0 })
+impl ContentDecoder {
+    /// Creates a decoder for a value of `Content-Encoding`. Fails unless that is gzip or deflate.
+    pub(super) fn new(coding: &[u8]) -> Result<Self, CredentialError> {
+        let format = if coding.eq_ignore_ascii_case(b"gzip") || coding.eq_ignore_ascii_case(b"x-gzip") {
+            DeflateFormat::Gzip
+        } else if coding.eq_ignore_ascii_case(b"deflate") {
+            DeflateFormat::Zlib
+        } else {
+            return Err(CredentialError::UnsupportedEncoding);
+        };
+        Ok(Self(Inflater::new(format)))
     }
 
-    /// At most `most` bytes of text, from the start of `data`.
-    pub(super) fn step(&mut self, data: &mut &[u8], most: usize, limits: &Limits) -> Result<Vec<u8>, CredentialError> {
-        if self.is_whole() && data.is_empty() {
+    /// Returns up to `max_bytes` of decoded body, and advances `data` past the input that was used.
+    pub(super) fn decode(
+        &mut self,
+        data: &mut &[u8],
+        max_bytes: usize,
+        limits: &Limits,
+    ) -> Result<Vec<u8>, CredentialError> {
+        if self.is_complete() && data.is_empty() {
             return Ok(Vec::new());
         }
-        let state =
-            self.state.get_or_insert_with(|| if self.gzip { Decompress::new_gzip(15) } else { Decompress::new(true) });
-        let (mut text, before) = (vec![0; most], (state.total_in(), state.total_out()));
-        let status = state
-            .decompress(data, &mut text, FlushDecompress::None)
-            .map_err(|_| CredentialError::UnsupportedEncoding)?;
-        let since = |now: u64, before| usize::try_from(now - before).map_err(|_| CredentialError::UnsupportedEncoding);
-        let (used, made) = (since(state.total_in(), before.0)?, since(state.total_out(), before.1)?);
-        if status == Status::StreamEnd {
-            self.state = None;
-        } else if used == 0 && made == 0 && !data.is_empty() {
+        let mut decoded = vec![0; max_bytes];
+        let step = self.0.step(data, &mut decoded);
+        if matches!(step.status, InflateStatus::Corrupt) {
             return Err(CredentialError::UnsupportedEncoding);
         }
-        *data = &data[used..];
-        self.total += made;
-        limits.check(DECODED_BYTES, self.total).map_err(CredentialError::DecodedTooLarge)?;
-        text.truncate(made);
-        Ok(text)
+        *data = &data[step.consumed..];
+        limits.check(DECODED_BYTES, self.0.total_out()).map_err(CredentialError::DecodedTooLarge)?;
+        decoded.truncate(step.produced);
+        Ok(decoded)
     }
 
-    pub(super) fn is_whole(&self) -> bool {
-        self.state.is_none()
+    /// Returns whether the body could end here, because no compressed stream is half read.
+    pub(super) fn is_complete(&self) -> bool {
+        self.0.is_between_streams()
     }
 }

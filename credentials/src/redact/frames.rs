@@ -1,106 +1,134 @@
-//! Scrubbing a WebSocket server's frames, without holding a message: each piece goes on as a fragment of its own.
+//! Redacts the frames that a WebSocket server sends, without buffering whole messages.
+//!
+//! Redaction can change a payload's length, so each chunk of a data frame is forwarded as a fragment of its own.
 
-use super::stream::{Mode, Stream};
-use crate::secret::Echo;
+use weir_l7::websocket::{Control, Data, OpCode, ParsedHeader, encode_header};
 
-const FINAL: u8 = 0x80;
-const CONTINUATION: u8 = 0;
-const TEXT: u8 = 1;
-const BINARY: u8 = 2;
-const CLOSE: u8 = 8;
-const PING: u8 = 9;
-const PONG: u8 = 10;
-const CONTROL_BYTES: usize = 125;
+use super::pattern::RedactionPattern;
+use super::stream::{ReplacementMode, StreamRedactor};
 
-/// Follows the frames of a session in which nothing is compressed.
+/// The longest header has two fixed bytes, a 64-bit length and a mask.
+const MAX_HEADER_BYTES: usize = 14;
+/// The longest payload that a control frame may have.
+const MAX_CONTROL_BYTES: usize = 125;
+/// The size of the status code at the start of a close frame's payload.
+const CLOSE_CODE_BYTES: usize = 2;
+
+/// The state of redacting the server's side of one WebSocket, which must not use compression.
 #[derive(Default)]
 pub struct FrameRedactor {
-    /// The header that has begun to arrive.
-    header: Vec<u8>,
-    /// The first byte of the frame that is under way, and how much of its payload is left.
-    frame: Option<(u8, u64)>,
-    /// For a message that is under way, the opcode of its next fragment.
-    message: Option<u8>,
-    stream: Stream,
-    /// The payload of the control frame that is under way.
-    control: Vec<u8>,
+    /// The start of a header that has not arrived completely.
+    partial_header: Vec<u8>,
+    /// The frame whose payload is arriving.
+    frame: Option<CurrentFrame>,
+    /// The opcode for the next fragment to write, or `None` between messages.
+    next_opcode: Option<Data>,
+    /// The search of the message that is arriving.
+    message: StreamRedactor,
+    /// The payload so far of the control frame that is arriving.
+    control_payload: Vec<u8>,
+}
+
+struct CurrentFrame {
+    handling: FrameHandling,
+    remaining_bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+enum FrameHandling {
+    /// The frame is part of a message, and is redacted and fragmented anew.
+    Message { ends_message: bool },
+    /// The frame is a close, a ping or a pong, and is redacted whole.
+    Control(Control),
+    /// The frame breaks the protocol. It is forwarded unchanged, for the client to reject.
+    Invalid,
 }
 
 impl FrameRedactor {
-    pub(crate) fn push(&mut self, echoes: &[Echo], mut input: &[u8], out: &mut Vec<u8>) {
-        while let Some((first, left)) = self.frame.take().or_else(|| self.begin(&mut input, out)) {
-            let piece;
-            (piece, input) = input.split_at(usize::try_from(left).unwrap_or(usize::MAX).min(input.len()));
-            let left = left - piece.len() as u64;
-            match (first & 15, self.message) {
-                (TEXT | BINARY | CONTINUATION, Some(opcode)) => {
-                    self.fragment(echoes, opcode, piece, left == 0 && first >= FINAL, out)
+    /// Redacts `input` into `out`. The input may begin and end anywhere in a frame.
+    pub(crate) fn push(&mut self, patterns: &[RedactionPattern], mut input: &[u8], out: &mut Vec<u8>) {
+        while let Some(mut frame) = self.frame.take().or_else(|| self.read_header(&mut input, out)) {
+            let chunk_length = usize::try_from(frame.remaining_bytes).unwrap_or(usize::MAX).min(input.len());
+            let (chunk, rest) = input.split_at(chunk_length);
+            input = rest;
+            frame.remaining_bytes -= chunk_length as u64;
+            let ends_frame = frame.remaining_bytes == 0;
+
+            match frame.handling {
+                FrameHandling::Message { ends_message } => {
+                    self.push_message_chunk(patterns, chunk, ends_frame && ends_message, out);
                 }
-                (opcode @ (CLOSE | PING | PONG), _) => self.control(echoes, opcode, piece, left == 0, out),
-                _ => out.extend_from_slice(piece),
+                FrameHandling::Control(opcode) => {
+                    self.control_payload.extend(chunk.iter().take(MAX_CONTROL_BYTES - self.control_payload.len()));
+                    if ends_frame {
+                        self.finish_control_frame(patterns, opcode, out);
+                    }
+                }
+                FrameHandling::Invalid => out.extend_from_slice(chunk),
             }
-            if left > 0 {
-                self.frame = Some((first, left));
+            if !ends_frame {
+                self.frame = Some(frame);
                 return;
             }
         }
     }
 
-    /// Reads a header, and passes it on unless its frame is written anew.
-    fn begin(&mut self, input: &mut &[u8], out: &mut Vec<u8>) -> Option<(u8, u64)> {
-        let size = |header: &[u8]| match header.get(1) {
-            Some(second) => {
-                2 + [0, 2, 8][usize::from((second & 127).saturating_sub(125))] + usize::from(second >> 7) * 4
+    /// Takes a header off the start of `input`. Returns `None` if the input ends before the header does.
+    fn read_header(&mut self, input: &mut &[u8], out: &mut Vec<u8>) -> Option<CurrentFrame> {
+        let already_buffered = self.partial_header.len();
+        self.partial_header.extend_from_slice(&input[..input.len().min(MAX_HEADER_BYTES)]);
+        let header = ParsedHeader::parse_any_opcode(&self.partial_header)?;
+        *input = &input[header.header_len - already_buffered..];
+
+        let message = FrameHandling::Message { ends_message: header.is_final() };
+        let handling = match header.opcode() {
+            OpCode::Data(opcode @ (Data::Text | Data::Binary)) => {
+                let mode = if opcode == Data::Text { ReplacementMode::Text } else { ReplacementMode::SameLength };
+                self.message = StreamRedactor::new(mode);
+                self.next_opcode = Some(opcode);
+                message
             }
-            None => 2,
+            OpCode::Data(Data::Continue) if self.next_opcode.is_some() => message,
+            OpCode::Control(opcode @ (Control::Close | Control::Ping | Control::Pong)) => {
+                FrameHandling::Control(opcode)
+            }
+            _ => {
+                out.extend_from_slice(&self.partial_header[..header.header_len]);
+                FrameHandling::Invalid
+            }
         };
-        while self.header.len() < size(&self.header) {
-            self.header.push(*input.split_off_first()?);
-        }
-        let header = std::mem::take(&mut self.header);
-        let number = |bytes: &[u8]| bytes.iter().fold(0, |all, byte| all << 8 | u64::from(*byte));
-        let length = match header[1] & 127 {
-            126 => number(&header[2..4]),
-            127 => number(&header[2..10]),
-            short => short.into(),
-        };
-        match (header[0] & 15, self.message) {
-            (TEXT, _) => (self.message, self.stream) = (Some(TEXT), Stream::new(Mode::Text)),
-            (BINARY, _) => (self.message, self.stream) = (Some(BINARY), Stream::new(Mode::SameLength)),
-            (CONTINUATION, Some(_)) | (CLOSE | PING | PONG, _) => {}
-            _ => out.extend_from_slice(&header),
-        }
-        Some((header[0], length))
+        self.partial_header.clear();
+        Some(CurrentFrame { handling, remaining_bytes: header.payload_len })
     }
 
-    fn fragment(&mut self, echoes: &[Echo], opcode: u8, piece: &[u8], last: bool, out: &mut Vec<u8>) {
-        let mut text = Vec::new();
-        self.stream.push(echoes, piece, last, &mut text);
-        if last || !text.is_empty() {
-            write(if last { FINAL | opcode } else { opcode }, &text, out);
-            self.message = (!last).then_some(CONTINUATION);
+    fn push_message_chunk(&mut self, patterns: &[RedactionPattern], chunk: &[u8], is_last: bool, out: &mut Vec<u8>) {
+        let Some(opcode) = self.next_opcode else { return };
+        let mut redacted = Vec::new();
+        if is_last {
+            self.message.push_last(patterns, chunk, &mut redacted);
+            self.next_opcode = None;
+        } else {
+            self.message.push(patterns, chunk, &mut redacted);
+            if redacted.is_empty() {
+                return;
+            }
+            self.next_opcode = Some(Data::Continue);
         }
+        write_frame(OpCode::Data(opcode), is_last, &redacted, out);
     }
 
-    /// A control frame cannot be fragmented, so it is held whole. A close reason that holds a secret is left out.
-    fn control(&mut self, echoes: &[Echo], opcode: u8, piece: &[u8], last: bool, out: &mut Vec<u8>) {
-        self.control.extend(piece.iter().take(CONTROL_BYTES - self.control.len()));
-        if !last {
-            return;
-        }
-        let (payload, mut scrubbed) = (std::mem::take(&mut self.control), Vec::new());
-        Stream::new(Mode::SameLength).push(echoes, &payload, true, &mut scrubbed);
-        let kept = if opcode == CLOSE && scrubbed != payload { &payload[..2] } else { &scrubbed };
-        write(FINAL | opcode, kept, out);
+    /// Writes a control frame, which was buffered because it cannot be fragmented. A close frame whose reason contains a
+    /// secret keeps only its status code.
+    fn finish_control_frame(&mut self, patterns: &[RedactionPattern], opcode: Control, out: &mut Vec<u8>) {
+        let original = std::mem::take(&mut self.control_payload);
+        let redacted = StreamRedactor::redact_all(ReplacementMode::SameLength, patterns, &original);
+        let payload =
+            if opcode == Control::Close && redacted != original { &original[..CLOSE_CODE_BYTES] } else { &redacted };
+        write_frame(OpCode::Control(opcode), true, payload, out);
     }
 }
 
-fn write(first: u8, payload: &[u8], out: &mut Vec<u8>) {
-    out.push(first);
-    match (u8::try_from(payload.len()), u16::try_from(payload.len())) {
-        (Ok(short @ ..126), _) => out.push(short),
-        (_, Ok(length)) => out.extend([126].into_iter().chain(length.to_be_bytes())),
-        _ => out.extend([127].into_iter().chain((payload.len() as u64).to_be_bytes())),
-    }
+fn write_frame(opcode: OpCode, is_final: bool, payload: &[u8], out: &mut Vec<u8>) {
+    encode_header(opcode, is_final, None, payload.len(), out);
     out.extend_from_slice(payload);
 }

@@ -1,88 +1,158 @@
-//! Replacing secrets in text that arrives in pieces.
+//! Replaces secrets in text that arrives in chunks, including a secret that is split between chunks.
 
-use crate::secret::Echo;
+use std::cmp::Reverse;
 
-/// In a binary stream, an end of up to this many bytes goes on at once, though it could start a secret.
-const UNHELD_BYTES: usize = 3;
+use super::pattern::RedactionPattern;
+use crate::secret::EncodedSecret;
 
-/// How a secret is replaced.
+/// In a binary stream, a suffix of up to this many bytes is forwarded at once, even if it could start a secret.
+const MAX_EAGER_SUFFIX_BYTES: usize = 3;
+
+/// The way in which a secret is replaced.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Mode {
-    /// By its placeholder.
+pub(super) enum ReplacementMode {
+    /// The secret becomes its placeholder, so the length of the text may change.
     #[default]
     Text,
-    /// By its placeholder, cut or padded to the secret's length, so that lengths and offsets stay true.
+    /// The placeholder is truncated or padded to the secret's length, so that lengths and offsets stay correct.
     SameLength,
-    /// As `SameLength`, where the client may be waiting for the last byte of a message before it sends the next, as in
-    /// gRPC. One message in 256 ends in a secret's first byte, and holding that back would stall the call for good.
+    /// This is like `SameLength`, for a client that may wait for the last byte of one message before it sends the
+    /// next, as in gRPC. One message in 256 ends in a secret's first byte, and buffering that byte would stall the call
+    /// for good. So a short suffix is forwarded at once.
     BinaryStream,
 }
 
-/// Holds back only an end that could be the start of a secret.
+/// A streaming search and replace. It buffers only a suffix that could be the start of a secret.
 #[derive(Default)]
-pub(super) struct Stream {
-    held: Vec<u8>,
-    /// How many bytes at the start of `held` have gone on already.
-    sent: usize,
-    mode: Mode,
+pub(super) struct StreamRedactor {
+    mode: ReplacementMode,
+    /// The suffix of the input so far that could be the start of a secret.
+    pending: Vec<u8>,
+    /// The number of bytes at the start of `pending` that [`ReplacementMode::BinaryStream`] has forwarded already.
+    forwarded: usize,
 }
 
-impl Stream {
-    pub(super) fn new(mode: Mode) -> Self {
+/// The next occurrence of one encoding of a secret.
+struct SecretMatch<'a> {
+    start: usize,
+    encoding: &'a EncodedSecret,
+    replacement: &'a str,
+}
+
+impl StreamRedactor {
+    /// Creates a redactor for a new stream.
+    pub(super) fn new(mode: ReplacementMode) -> Self {
         Self { mode, ..Self::default() }
     }
 
-    pub(super) fn push(&mut self, echoes: &[Echo], data: &[u8], last: bool, out: &mut Vec<u8>) {
-        let start = out.len();
-        self.replace(echoes, data, last, out);
-        let repeated = self.sent.min(out.len() - start);
-        out.drain(start..start + repeated);
-        self.sent -= repeated;
-        if self.mode == Mode::BinaryStream && self.held.len() <= UNHELD_BYTES {
-            out.extend_from_slice(&self.held[self.sent..]);
-            self.sent = self.held.len();
+    /// Returns a redacted copy of `text`, which is complete.
+    pub(super) fn redact_all(mode: ReplacementMode, patterns: &[RedactionPattern], text: &[u8]) -> Vec<u8> {
+        let mut redacted = Vec::new();
+        Self::new(mode).push_last(patterns, text, &mut redacted);
+        redacted
+    }
+
+    /// Redacts the next chunk into `out`.
+    pub(super) fn push(&mut self, patterns: &[RedactionPattern], chunk: &[u8], out: &mut Vec<u8>) {
+        self.push_chunk(patterns, chunk, false, out);
+    }
+
+    /// Redacts the last chunk into `out`, and flushes whatever is buffered.
+    pub(super) fn push_last(&mut self, patterns: &[RedactionPattern], chunk: &[u8], out: &mut Vec<u8>) {
+        self.push_chunk(patterns, chunk, true, out);
+    }
+
+    fn push_chunk(&mut self, patterns: &[RedactionPattern], chunk: &[u8], is_last: bool, out: &mut Vec<u8>) {
+        let output_start = out.len();
+        self.replace_secrets(patterns, chunk, is_last, out);
+
+        // The output starts with the old `pending`, and the bytes of it that were forwarded must not be sent twice.
+        let repeated = self.forwarded.min(out.len() - output_start);
+        out.drain(output_start..output_start + repeated);
+        self.forwarded -= repeated;
+
+        if self.mode == ReplacementMode::BinaryStream && self.pending.len() <= MAX_EAGER_SUFFIX_BYTES {
+            out.extend_from_slice(&self.pending[self.forwarded..]);
+            self.forwarded = self.pending.len();
         }
     }
 
-    /// The result does not depend on where the text is split. Of two matches the first wins, and then the longer.
-    fn replace(&mut self, echoes: &[Echo], data: &[u8], last: bool, out: &mut Vec<u8>) {
-        let mut joined = std::mem::take(&mut self.held);
+    /// Redacts `pending` followed by `chunk`, and leaves the suffix that is still undecided in `pending`.
+    ///
+    /// The result does not depend on where the text is split. Of two matches, the earlier wins, and then the longer.
+    fn replace_secrets(&mut self, patterns: &[RedactionPattern], chunk: &[u8], is_last: bool, out: &mut Vec<u8>) {
+        let mut joined = std::mem::take(&mut self.pending);
         let text = if joined.is_empty() {
-            data
+            chunk
         } else {
-            joined.extend_from_slice(data);
+            joined.extend_from_slice(chunk);
             &joined
         };
-        let forms = || echoes.iter().flat_map(|echo| echo.secret.forms().iter().map(move |form| (form, echo)));
-        let unfinished = |from: usize| {
-            let starts = forms().filter(|_| !last).filter_map(|(form, _)| partial(&text[from..], form.needle()));
-            starts.min().map_or(text.len(), |start| from + start)
-        };
-        let mut found: Vec<_> = forms().filter_map(|(form, echo)| Some((form.find(text)?, form, echo))).collect();
-        let (mut done, mut held) = (0, unfinished(0));
-        while let Some(&(at, form, echo)) =
-            found.iter().filter(|(at, ..)| *at < held).min_by_key(|(at, form, _)| (*at, !form.needle().len()))
-        {
-            out.extend_from_slice(&text[done..at]);
-            let end = out.len() + form.needle().len();
-            out.extend_from_slice(echo.shown_as.as_bytes());
-            if self.mode != Mode::Text {
-                out.resize(end, b'*');
+        let undecided_from = |from: usize| if is_last { text.len() } else { find_partial_match(patterns, text, from) };
+
+        let mut matches = first_matches(patterns, text);
+        let mut copied = 0;
+        let mut undecided = undecided_from(0);
+        loop {
+            let decided = matches.iter().filter(|found| found.start < undecided);
+            let Some(found) = decided.min_by_key(|found| (found.start, Reverse(found.encoding.needle().len()))) else {
+                break;
+            };
+            let secret_length = found.encoding.needle().len();
+            out.extend_from_slice(&text[copied..found.start]);
+            let same_length_end = out.len() + secret_length;
+            out.extend_from_slice(found.replacement.as_bytes());
+            if self.mode != ReplacementMode::Text {
+                out.resize(same_length_end, b'*');
             }
-            done = at + form.needle().len();
-            if held < done {
-                held = unfinished(done);
+
+            copied = found.start + secret_length;
+            if undecided < copied {
+                undecided = undecided_from(copied);
             }
-            found.retain_mut(|(at, form, _)| *at >= done || form.find(&text[done..]).map(|n| *at = done + n).is_some());
+            matches.retain_mut(|found| found.advance_to(text, copied));
         }
-        out.extend_from_slice(&text[done..held]);
-        self.held = text[held..].to_vec();
+        out.extend_from_slice(&text[copied..undecided]);
+        self.pending = text[undecided..].to_vec();
     }
 }
 
-/// Where the longest end of `text` begins that is a start of `needle`, and not all of it.
-fn partial(text: &[u8], needle: &[u8]) -> Option<usize> {
-    let from = (text.len() + 1).saturating_sub(needle.len());
-    let mut starts = memchr::memchr_iter(*needle.first()?, &text[from..]).map(|at| from + at);
-    starts.find(|&at| needle.starts_with(&text[at..]))
+impl SecretMatch<'_> {
+    /// Moves to the first occurrence at or after `from`. Returns false if there is none.
+    fn advance_to(&mut self, text: &[u8], from: usize) -> bool {
+        if self.start >= from {
+            return true;
+        }
+        let Some(offset) = self.encoding.find(&text[from..]) else { return false };
+        self.start = from + offset;
+        true
+    }
+}
+
+/// Returns the first occurrence in `text` of each encoding of each secret.
+fn first_matches<'a>(patterns: &'a [RedactionPattern], text: &[u8]) -> Vec<SecretMatch<'a>> {
+    let mut matches = Vec::new();
+    for pattern in patterns {
+        for encoding in pattern.secret.encodings() {
+            if let Some(start) = encoding.find(text) {
+                matches.push(SecretMatch { start, encoding, replacement: &pattern.replacement });
+            }
+        }
+    }
+    matches
+}
+
+/// Returns the start of the longest suffix of `text[from..]` that more input could complete into a secret. Returns the
+/// length of `text` if there is no such suffix.
+fn find_partial_match(patterns: &[RedactionPattern], text: &[u8], from: usize) -> usize {
+    let encodings = patterns.iter().flat_map(|pattern| pattern.secret.encodings());
+    let offsets = encodings.filter_map(|encoding| find_truncated(&text[from..], encoding.needle()));
+    offsets.min().map_or(text.len(), |offset| from + offset)
+}
+
+/// Returns the start of the longest suffix of `text` that is a proper prefix of `needle`.
+fn find_truncated(text: &[u8], needle: &[u8]) -> Option<usize> {
+    let earliest = (text.len() + 1).saturating_sub(needle.len());
+    let mut candidates = memchr::memchr_iter(*needle.first()?, &text[earliest..]).map(|offset| earliest + offset);
+    candidates.find(|&start| needle.starts_with(&text[start..]))
 }

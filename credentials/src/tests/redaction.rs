@@ -1,37 +1,67 @@
+//! Tests of redacting secrets from response heads, streamed bodies and WebSocket frames.
+
 use std::io::Write;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use weir_l7::http::{Framing, Method, Response};
+use weir_l7::http::{Framing, HeadScanner, Method, Response};
+use weir_limits::{Layer, Limits, Settings};
 
-use super::*;
-use crate::{FrameRedactor, Redactor};
+use super::harness::{PLACEHOLDER, SECRET, TestSetup, get};
+use crate::{CredentialError, CredentialScope, FrameRedactor, Redactor};
 
+// The opcodes of WebSocket frames, and the flag on the last frame of a message.
+const CONTINUATION: u8 = 0;
+const TEXT: u8 = 1;
+const BINARY: u8 = 2;
+const RESERVED: u8 = 3;
+const CLOSE: u8 = 8;
+const PING: u8 = 9;
+const PONG: u8 = 10;
+const FIN: u8 = 0x80;
+
+/// Returns the scope of a request to the host that the secret is bound to.
+async fn bound_scope() -> CredentialScope {
+    TestSetup::default().load().await.scope("a.test", &get("/", ""))
+}
+
+/// Parses a response's head, which starts with the status and has bare newlines.
 fn response(head: &str) -> Response {
     let head = format!("HTTP/1.1 {}\r\n\r\n", head.replace('\n', "\r\n"));
-    let get = Method::parse("GET").unwrap();
-    Response::parse(&mut HeadScanner::default(), head.as_bytes(), &get, &Limits::default()).unwrap().unwrap().0
+    let method = Method::parse("GET").unwrap();
+    Response::parse(&mut HeadScanner::default(), head.as_bytes(), &method, &Limits::default()).unwrap().unwrap().0
 }
 
-fn begun(loan: &CredentialScope, head: &str) -> Redactor {
-    let mut scrub = loan.redactor(false).unwrap();
-    scrub.redact_head(&response(head)).unwrap();
-    scrub
+/// Returns a redactor that has seen `head`, and is ready for the body.
+fn after_head(scope: &CredentialScope, head: &str) -> Redactor {
+    let mut redactor = scope.redactor(false).unwrap();
+    redactor.redact_head(&response(head)).unwrap();
+    redactor
 }
 
-fn push(scrub: &mut Redactor, mut data: &[u8], limits: &Limits) -> Result<String, CredentialError> {
+/// Passes one chunk of a body through `redactor`, and returns what is forwarded.
+fn redact_chunk(redactor: &mut Redactor, mut chunk: &[u8], limits: &Limits) -> Result<String, CredentialError> {
     let mut out = Vec::new();
-    while scrub.redact_body(&mut data, 64, &mut out, limits)? {}
+    while redactor.redact_body(&mut chunk, 64, &mut out, limits)? {}
     Ok(String::from_utf8(out).unwrap())
 }
 
-fn whole(mut scrub: Redactor, body: &[u8], step: usize, limits: &Limits) -> Result<String, CredentialError> {
-    let text: String = body.chunks(step).map(|piece| push(&mut scrub, piece, limits)).collect::<Result<_, _>>()?;
+/// Passes a whole body through `redactor` in chunks of `chunk_size`, and returns what is forwarded.
+fn redact_body(
+    mut redactor: Redactor,
+    body: &[u8],
+    chunk_size: usize,
+    limits: &Limits,
+) -> Result<String, CredentialError> {
+    let mut forwarded = String::new();
+    for chunk in body.chunks(chunk_size) {
+        forwarded += &redact_chunk(&mut redactor, chunk, limits)?;
+    }
     let mut rest = Vec::new();
-    scrub.finish(&mut rest)?;
-    Ok(text + str::from_utf8(&rest).unwrap())
+    redactor.finish(&mut rest)?;
+    Ok(forwarded + str::from_utf8(&rest).unwrap())
 }
 
 fn gzip(text: &str) -> Vec<u8> {
@@ -40,135 +70,188 @@ fn gzip(text: &str) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-async fn loan() -> CredentialScope {
-    Start::with("").load().await.loan("a.test", &get("/", ""))
+/// Encodes an unmasked frame with a short payload.
+fn frame(first_byte: u8, payload: &str) -> Vec<u8> {
+    [&[first_byte, u8::try_from(payload.len()).unwrap()], payload.as_bytes()].concat()
 }
 
 #[tokio::test]
 async fn every_encoding_is_redacted_wherever_the_text_is_split() {
-    let (loan, limits) = (loan().await, Limits::default());
-    let (theirs, ours) = (STANDARD.encode(format!("me:{KEY}")), STANDARD.encode(format!("me:{SECRET}")));
-    loan.inject_head(&get("/", &format!("Authorization: Basic {theirs}")), false).await.unwrap();
-    let body =
-        format!(r"{SECRET}{SECRET} s3s3cr3t+\/canary= s3cr3t%2B%2Fcanary%3D s3cr3t\u002B/canary= Basic {ours} s3cr");
-    for step in 1..=body.len() {
-        let scrubbed = whole(begun(&loan, "200 OK"), body.as_bytes(), step, &limits).unwrap();
-        assert_eq!(scrubbed, format!("{KEY}{KEY} s3{KEY} {KEY} {KEY} Basic {theirs} s3cr"), "{step}");
+    let scope = bound_scope().await;
+    let limits = Limits::default();
+    let client_login = STANDARD.encode(format!("me:{PLACEHOLDER}"));
+    let injected_login = STANDARD.encode(format!("me:{SECRET}"));
+    scope.inject_head(&get("/", &format!("Authorization: Basic {client_login}")), false).await.unwrap();
+    let body = format!(
+        r"{SECRET}{SECRET} s3s3cr3t+\/canary= s3cr3t%2B%2Fcanary%3D s3cr3t\u002B/canary= Basic {injected_login} s3cr"
+    );
+    for chunk_size in 1..=body.len() {
+        let redacted = redact_body(after_head(&scope, "200 OK"), body.as_bytes(), chunk_size, &limits).unwrap();
+        assert_eq!(
+            redacted,
+            format!("{PLACEHOLDER}{PLACEHOLDER} s3{PLACEHOLDER} {PLACEHOLDER} {PLACEHOLDER} Basic {client_login} s3cr"),
+            "{chunk_size}"
+        );
     }
     for user in ["a", "ab", "abc", "abcd"] {
         let body = STANDARD.encode(format!("{user}:{SECRET}!"));
-        let scrubbed = whole(begun(&loan, "200 OK"), body.as_bytes(), 3, &limits).unwrap();
-        assert!(scrubbed.contains(KEY) && scrubbed.len() <= KEY.len() + 13, "{scrubbed}");
+        let redacted = redact_body(after_head(&scope, "200 OK"), body.as_bytes(), 3, &limits).unwrap();
+        assert!(redacted.contains(PLACEHOLDER) && redacted.len() <= PLACEHOLDER.len() + 13, "{redacted}");
     }
 }
 
 #[tokio::test]
 async fn only_a_possible_prefix_of_a_secret_is_buffered() {
-    let (mut scrub, limits) = (begun(&loan().await, "200 OK\nContent-Type: text/event-stream"), Limits::default());
-    for (piece, passed) in [("data: 1\n\n", "data: 1\n\n"), ("a s3c", "a "), ("ond\n", "s3cond\n"), (SECRET, KEY)] {
-        assert_eq!(push(&mut scrub, piece.as_bytes(), &limits).unwrap(), passed);
+    let mut redactor = after_head(&bound_scope().await, "200 OK\nContent-Type: text/event-stream");
+    let limits = Limits::default();
+    for (chunk, forwarded) in
+        [("data: 1\n\n", "data: 1\n\n"), ("a s3c", "a "), ("ond\n", "s3cond\n"), (SECRET, PLACEHOLDER)]
+    {
+        assert_eq!(redact_chunk(&mut redactor, chunk.as_bytes(), &limits).unwrap(), forwarded);
     }
 }
 
 #[tokio::test]
 async fn a_head_is_redacted_and_selects_the_body_mode() {
-    let loan = loan().await;
-    let head =
-        loan.redactor(false).unwrap().redact_head(&response(&format!("403 {SECRET}\nLocation: /?k={SECRET}"))).unwrap();
-    assert_eq!((head.reason(), head.fields.get("location")), ("Forbidden", Some(format!("/?k={KEY}").as_bytes())));
-    let (kept, chunked) = (Framing::Length(9), Framing::Chunked);
-    for (stored, head, expected) in [
+    let scope = bound_scope().await;
+    let head = scope
+        .redactor(false)
+        .unwrap()
+        .redact_head(&response(&format!("403 {SECRET}\nLocation: /?k={SECRET}")))
+        .unwrap();
+    assert_eq!(
+        (head.reason(), head.fields.get("location")),
+        ("Forbidden", Some(format!("/?k={PLACEHOLDER}").as_bytes()))
+    );
+    let unchanged = Framing::Length(9);
+    let chunked = Framing::Chunked;
+
+    // Each case expects whether the body is redacted, and the framing that the client gets.
+    for (is_object_store, head, expected) in [
         (false, "200 OK\nContent-Type: application/problem+json", Ok((true, chunked))),
-        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Ok((false, kept))),
-        (false, "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((false, kept))),
+        (false, "200 OK\nContent-Type: application/zip\nContent-Encoding: br", Ok((false, unchanged))),
+        (false, "206 OK\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((false, unchanged))),
         (false, "400 Bad\nContent-Type: application/zip\nContent-Encoding: gzip", Ok((true, chunked))),
-        (false, "200 OK\nContent-Type: application/grpc+json", Ok((true, kept))),
-        (false, "206 OK\nContent-Type: text/plain", Ok((true, kept))),
+        (false, "200 OK\nContent-Type: application/grpc+json", Ok((true, unchanged))),
+        (false, "206 OK\nContent-Type: text/plain", Ok((true, unchanged))),
         (false, "200 OK\nContent-Type: text/plain\nContent-Encoding: br", Err(CredentialError::UnsupportedEncoding)),
         (false, "200 OK\nContent-Encoding: gzip, gzip", Err(CredentialError::UnsupportedEncoding)),
         (false, "206 OK\nContent-Encoding: gzip", Err(CredentialError::UnsupportedEncoding)),
-        (true, "200 OK\nContent-Type: text/plain", Ok((true, kept))),
-        (true, "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip", Ok((false, kept))),
+        (true, "200 OK\nContent-Type: text/plain", Ok((true, unchanged))),
+        (true, "200 OK\nContent-Type: text/plain\nContent-Encoding: gzip", Ok((false, unchanged))),
         (true, "403 No\nContent-Type: application/xml", Ok((true, chunked))),
     ] {
-        let mut scrub = loan.redactor(stored).unwrap();
-        let framing = scrub.redact_head(&response(&format!("{head}\nContent-Length: 9"))).map(|head| head.framing);
-        assert_eq!(framing.map(|framing| (scrub.redacts_body(), framing)), expected, "{head}");
+        let mut redactor = scope.redactor(is_object_store).unwrap();
+        let framing = redactor.redact_head(&response(&format!("{head}\nContent-Length: 9"))).map(|head| head.framing);
+        assert_eq!(framing.map(|framing| (redactor.redacts_body(), framing)), expected, "{head}");
     }
-    let range = whole(begun(&loan, "206 OK"), format!("<{SECRET}>").as_bytes(), 4, &Limits::default());
-    assert_eq!(range, Ok(format!("<{}>", &KEY[..SECRET.len()])));
+    let range = redact_body(after_head(&scope, "206 OK"), format!("<{SECRET}>").as_bytes(), 4, &Limits::default());
+    assert_eq!(range, Ok(format!("<{}>", &PLACEHOLDER[..SECRET.len()])));
 }
 
 #[tokio::test]
 async fn a_compressed_response_is_decoded_within_a_limit() {
-    let (loan, mut settings) = (loan().await, Settings::default());
+    let scope = bound_scope().await;
+    let mut settings = Settings::default();
     settings.set(Layer::Operator, "credentials.decoded_bytes", "1KiB").unwrap();
-    let decode =
-        |body: &[u8], step| whole(begun(&loan, "200 OK\nContent-Encoding: GZIP"), body, step, &Limits::new(&settings));
+    let decode = |body: &[u8], chunk_size| {
+        redact_body(after_head(&scope, "200 OK\nContent-Encoding: GZIP"), body, chunk_size, &Limits::new(&settings))
+    };
     let members = [gzip(&SECRET[..5]), gzip(&SECRET[5..])].concat();
-    for step in [1, 7, 1000] {
-        assert_eq!(decode(&members, step).as_deref(), Ok(KEY));
-        assert_eq!(decode(&gzip(&"x".repeat(1024)), step).unwrap().len(), 1024);
-        assert!(matches!(decode(&gzip(&"x".repeat(1025)), step), Err(CredentialError::DecodedTooLarge(_))));
-        assert_eq!(decode(&members[..members.len() - 1], step), Err(CredentialError::UnsupportedEncoding));
-        assert_eq!(decode(SECRET.as_bytes(), step), Err(CredentialError::UnsupportedEncoding));
+    for chunk_size in [1, 7, 1000] {
+        assert_eq!(decode(&members, chunk_size).as_deref(), Ok(PLACEHOLDER));
+        assert_eq!(decode(&gzip(&"x".repeat(1024)), chunk_size).unwrap().len(), 1024);
+        assert!(matches!(decode(&gzip(&"x".repeat(1025)), chunk_size), Err(CredentialError::DecodedTooLarge(_))));
+        assert_eq!(decode(&members[..members.len() - 1], chunk_size), Err(CredentialError::UnsupportedEncoding));
+        assert_eq!(decode(SECRET.as_bytes(), chunk_size), Err(CredentialError::UnsupportedEncoding));
     }
 }
 
 #[tokio::test]
 async fn server_messages_are_redacted_across_frames() {
-    let frame =
-        |first: u8, payload: &str| [&[first, u8::try_from(payload.len()).unwrap()], payload.as_bytes()].concat();
-    let long = [&[0x82, 126, 1, 0][..], &[b'x'; 256]].concat();
-    let (start, end) = (format!("a {}", &SECRET[..4]), &SECRET[4..]);
+    let scope = bound_scope().await;
+    let mut redactor = FrameRedactor::default();
+    let first_half = format!("a {}", &SECRET[..4]);
+    let second_half = &SECRET[4..];
+
+    let long_frame = [&[FIN | BINARY, 126, 1, 0][..], &[b'x'; 256]].concat();
     let input = [
-        frame(1, &start),
-        frame(0x89, "ping"),
-        frame(0x80, end),
-        long.clone(),
-        frame(0x81, ""),
-        frame(0x88, &format!("\u{3}x{SECRET}")),
+        frame(TEXT, &first_half),
+        frame(FIN | PING, "ping"),
+        frame(FIN | CONTINUATION, second_half),
+        long_frame.clone(),
+        frame(FIN | TEXT, ""),
+        frame(FIN | CLOSE, &format!("\u{3}x{SECRET}")),
     ];
-    let expected =
-        [frame(1, "a "), frame(0x89, "ping"), frame(0x80, KEY), long, frame(0x81, ""), frame(0x88, "\u{3}x")];
-    let (loan, mut scrub, mut out) = (loan().await, FrameRedactor::default(), Vec::new());
-    loan.redact_frames(&mut scrub, &input.concat(), &mut out);
+    let expected = [
+        frame(TEXT, "a "),
+        frame(FIN | PING, "ping"),
+        frame(FIN | CONTINUATION, PLACEHOLDER),
+        long_frame,
+        frame(FIN | TEXT, ""),
+        frame(FIN | CLOSE, "\u{3}x"),
+    ];
+    let mut out = Vec::new();
+    scope.redact_frames(&mut redactor, &input.concat(), &mut out);
     assert_eq!(out, expected.concat());
 
-    let masked = &KEY[..SECRET.len()];
-    let input = [frame(2, &start), frame(0x8a, SECRET), frame(0x80, end)].concat();
+    // Binary messages and control frames keep their length.
+    let truncated = &PLACEHOLDER[..SECRET.len()];
+    let input = [frame(BINARY, &first_half), frame(FIN | PONG, SECRET), frame(FIN | CONTINUATION, second_half)];
+    let expected = [frame(BINARY, "a "), frame(FIN | PONG, truncated), frame(FIN | CONTINUATION, truncated)];
     out.clear();
-    loan.redact_frames(&mut scrub, &input, &mut out);
-    assert_eq!(out, [frame(2, "a "), frame(0x8a, masked), frame(0x80, masked)].concat());
+    scope.redact_frames(&mut redactor, &input.concat(), &mut out);
+    assert_eq!(out, expected.concat());
 
+    // A frame may arrive one byte at a time.
     out.clear();
-    frame(0x82, SECRET).chunks(1).for_each(|byte| loan.redact_frames(&mut scrub, byte, &mut out));
-    assert_eq!(out, frame(0x82, masked));
+    for byte in frame(FIN | BINARY, SECRET).chunks(1) {
+        scope.redact_frames(&mut redactor, byte, &mut out);
+    }
+    assert_eq!(out, frame(FIN | BINARY, truncated));
+}
+
+#[tokio::test]
+async fn an_invalid_frame_is_forwarded_and_later_frames_are_still_redacted() {
+    let scope = bound_scope().await;
+    let invalid = [frame(FIN | RESERVED, "reserved"), frame(FIN | CONTINUATION, "without a start")].concat();
+    let input = [invalid.clone(), frame(FIN | TEXT, SECRET)].concat();
+    for chunk_size in 1..=input.len() {
+        let mut redactor = FrameRedactor::default();
+        let mut out = Vec::new();
+        for chunk in input.chunks(chunk_size) {
+            scope.redact_frames(&mut redactor, chunk, &mut out);
+        }
+        assert_eq!(out, [invalid.clone(), frame(FIN | TEXT, PLACEHOLDER)].concat(), "{chunk_size}");
+    }
 }
 
 #[tokio::test]
 async fn a_binary_body_is_redacted_at_the_same_length() {
-    let (loan, limits) = (loan().await, Limits::default());
-    let (body, expected) = (format!("\0s{SECRET}\0s3c"), format!("\0s{}\0s3c", &KEY[..SECRET.len()]));
+    let scope = bound_scope().await;
+    let limits = Limits::default();
+    let body = format!("\0s{SECRET}\0s3c");
+    let expected = format!("\0s{}\0s3c", &PLACEHOLDER[..SECRET.len()]);
     let head = format!("200 OK\nContent-Type: application/octet-stream\nContent-Length: {}", body.len());
-    for step in 1..=body.len() {
-        assert_eq!(whole(begun(&loan, &head), body.as_bytes(), step, &limits).unwrap(), expected);
+    for chunk_size in 1..=body.len() {
+        assert_eq!(redact_body(after_head(&scope, &head), body.as_bytes(), chunk_size, &limits).unwrap(), expected);
     }
 }
 
 #[tokio::test]
 async fn a_binary_stream_does_not_buffer_a_messages_last_bytes() {
-    let (mut scrub, limits) = (begun(&loan().await, "200 OK\nContent-Type: application/grpc"), Limits::default());
-    let masked = &KEY[..SECRET.len()];
-    for (piece, passed) in [
+    let mut redactor = after_head(&bound_scope().await, "200 OK\nContent-Type: application/grpc");
+    let limits = Limits::default();
+    let truncated = &PLACEHOLDER[..SECRET.len()];
+    for (chunk, forwarded) in [
         ("one s", "one s"),
         ("3c", "3c"),
         ("r", ""),
         ("ew", "rew"),
         (&SECRET[..2], &SECRET[..2]),
-        (&SECRET[2..], &masked[2..]),
-        (SECRET, masked),
+        (&SECRET[2..], &truncated[2..]),
+        (SECRET, truncated),
     ] {
-        assert_eq!(push(&mut scrub, piece.as_bytes(), &limits).unwrap(), passed);
+        assert_eq!(redact_chunk(&mut redactor, chunk.as_bytes(), &limits).unwrap(), forwarded);
     }
 }

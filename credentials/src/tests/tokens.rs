@@ -1,36 +1,55 @@
+//! Tests of fetching, caching and rotating OAuth tokens, against a mock issuer and on a paused clock.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
 use tokio::time::{Instant, sleep, timeout};
+use weir_limits::{Limits, Settings};
+use weir_policy::Profile;
 
-use super::*;
-use crate::TokenError;
+use super::harness::{PLACEHOLDER, PROVIDER_TABLE, REST_ENDPOINT, TestHarness, TestSetup};
+use crate::token::request::TokenRequest;
+use crate::{CredentialError, TokenError};
 
-fn refreshing(strategy: &str, more: &str) -> Start {
-    let start = Start::with(&format!("refresh: {{ strategy: {strategy}, token_url: 'http://127.0.0.1:1/t', {more} }}"));
-    let material = "client_id = 'me'\nmaterial = { client_secret.env = 'KEY', refresh_token.env = 'FIRST' }";
-    let variables = vec![("KEY", "a b".into()), ("FIRST", "r0".into())];
-    Start { config: format!("{PROVIDER}{material}"), variables, ..start }
-}
-
-fn client(more: &str) -> Start {
-    refreshing("oauth2_client_credentials", more)
-}
-
-impl Start {
-    fn issue(&self, json: &str) {
-        self.issuer.replies.lock().unwrap().push_back(format!("HTTP/1.1 200 OK\r\n\r\n{json}"));
-    }
-
-    fn forms(&self) -> Vec<String> {
-        self.issuer.forms.lock().unwrap().clone()
+/// Returns a setup whose credential has this refresh strategy, with `extra_keys` beside it. The client is `me`, its secret
+/// is `a b`, and the first refresh token is `r0`.
+fn with_strategy(strategy: &str, extra_keys: &str) -> TestSetup {
+    let refresh = format!(
+        "refresh: {{ strategy: {strategy}, \
+         token_url: 'http://127.0.0.1:1/t', {extra_keys} }}"
+    );
+    let material = "client_id = 'me'\n\
+                    material = { client_secret.env = 'KEY', refresh_token.env = 'FIRST' }";
+    TestSetup {
+        config: format!("{PROVIDER_TABLE}{material}"),
+        variables: vec![("KEY", "a b".into()), ("FIRST", "r0".into())],
+        ..TestSetup::with_credential(&refresh)
     }
 }
 
-impl Rig {
+fn client_credentials(extra_keys: &str) -> TestSetup {
+    with_strategy("oauth2_client_credentials", extra_keys)
+}
+
+/// Returns a setup whose issuer gives the access token `aN` and the refresh token `rN` for the Nth of `count` requests.
+fn rotating_tokens(count: usize) -> TestSetup {
+    let setup = with_strategy("oauth2_refresh_token", "");
+    for n in 1..=count {
+        setup.issuer.queue_json(&format!(r#"{{"access_token":"a{n}","refresh_token":"r{n}"}}"#));
+    }
+    setup
+}
+
+impl TestHarness {
+    /// Returns the token that is injected for the placeholder.
     async fn token(&self) -> Result<String, CredentialError> {
-        Ok(self.sent("/", &format!("A: {KEY}")).await?.replace("/ A: ", ""))
+        Ok(self.inject("/", &format!("A: {PLACEHOLDER}")).await?.replace("/ A: ", ""))
     }
 }
 
-fn limit(outcome: Result<String, CredentialError>) -> &'static str {
+/// Returns the id of the limit that a fetch exceeded.
+fn exceeded_limit(outcome: Result<String, CredentialError>) -> &'static str {
     match outcome {
         Err(CredentialError::Token(TokenError::Limit(exceeded))) => exceeded.limit().id(),
         other => panic!("{other:?}"),
@@ -51,69 +70,82 @@ async fn a_token_is_cached_no_longer_than_any_of_its_limits() {
         ("refresh_before_seconds: 300", "3600", 3300),
         ("refresh_before_seconds: 300", "200", 100),
     ] {
-        let start = client(profile);
-        ["one", "two"]
-            .iter()
-            .for_each(|token| start.issue(&format!(r#"{{"access_token":"{token}","expires_in":{expires_in}}}"#)));
-        let (rig, began) = (start.load().await, Instant::now());
+        let setup = client_credentials(profile);
+        for token in ["one", "two"] {
+            setup.issuer.queue_json(&format!(r#"{{"access_token":"{token}","expires_in":{expires_in}}}"#));
+        }
+        let harness = setup.load().await;
+        let started = Instant::now();
         for (after, token) in [(0, "one"), (seconds * 1000 - 1, "one"), (seconds * 1000, "two")] {
-            tokio::time::sleep_until(began + Duration::from_millis(after)).await;
-            assert_eq!(rig.token().await.unwrap(), token, "{profile} {expires_in}");
+            tokio::time::sleep_until(started + Duration::from_millis(after)).await;
+            assert_eq!(harness.token().await.unwrap(), token, "{profile} {expires_in}");
         }
     }
 }
 
 #[test]
 fn a_grants_cache_ttl_can_only_shorten_a_tokens_lifetime() {
-    for (own, expires_in, seconds) in [(0, 100, 70), (10, 100, 10), (500, 100, 70), (86_400, 86_400, 3570)] {
+    for (cache_ttl, expires_in, seconds) in [(0, 100, 70), (10, 100, 10), (500, 100, 70), (86_400, 86_400, 3570)] {
         let text = format!(
-            "id: p\ndisplay_name: P\nendpoints: [{REST}]\ncredentials: [{{ name: k, token_grant: {{ token_endpoint: 'https://i.test', cache_ttl_seconds: {own} }} }}]"
+            "id: p\ndisplay_name: P\nendpoints: [{REST_ENDPOINT}]\n\
+             credentials: [{{ name: k, token_grant: {{ \
+             token_endpoint: 'https://i.test', cache_ttl_seconds: {cache_ttl} }} }}]"
         );
-        let profile = weir_policy::Profile::parse("p", &text, &Settings::default()).unwrap();
-        let (grant, limits) = (profile.credentials[0].token_grant.as_ref().unwrap(), Limits::default());
-        let order = crate::token::Order::granted(grant, &grant.audiences[0], Path::new("/s"), &limits).unwrap();
-        assert_eq!(order.life(Some(expires_in), &limits), Duration::from_secs(seconds));
+        let profile = Profile::parse("p", &text, &Settings::default()).unwrap();
+        let grant = profile.credentials[0].token_grant.as_ref().unwrap();
+        let limits = Limits::default();
+        let request = TokenRequest::for_grant(grant, &grant.audiences[0], Path::new("/s"), &limits).unwrap();
+        assert_eq!(request.cache_lifetime(Some(expires_in), &limits), Duration::from_secs(seconds));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn one_fetch_serves_many_waiters_within_its_deadline() {
-    let start = client("scopes: [a, b]");
-    let (rig, began) = (start.load().await, Instant::now());
-    let late = async || (sleep(Duration::from_secs(20)).await, rig.token().await).1;
-    let (first, second) = tokio::join!(rig.token(), late());
-    assert_eq!((limit(first), limit(second), began.elapsed().as_secs()), ("tokens.request", "tokens.request", 30));
+    let setup = client_credentials("scopes: [a, b]");
+    let harness = setup.load().await;
+    let started = Instant::now();
+    let late = async || {
+        sleep(Duration::from_secs(20)).await;
+        harness.token().await
+    };
+    let (first, second) = tokio::join!(harness.token(), late());
+    assert_eq!(
+        (exceeded_limit(first), exceeded_limit(second), started.elapsed().as_secs()),
+        ("tokens.request", "tokens.request", 30)
+    );
 
-    start.issue(r#"{"access_token":"one"}"#);
-    assert_eq!(limit(rig.token().await), "tokens.request");
+    // The failure is cached for a second.
+    setup.issuer.queue_json(r#"{"access_token":"one"}"#);
+    assert_eq!(exceeded_limit(harness.token().await), "tokens.request");
     sleep(Duration::from_secs(1)).await;
-    let tokens = tokio::join!(rig.token(), rig.token(), rig.token());
+    let tokens = tokio::join!(harness.token(), harness.token(), harness.token());
     assert_eq!(<[_; 3]>::from(tokens).map(Result::unwrap), ["one"; 3]);
-    assert_eq!(start.forms(), ["grant_type=client_credentials&client_id=me&scope=a%20b&client_secret=a%20b"; 2]);
+    assert_eq!(setup.issuer.forms(), ["grant_type=client_credentials&client_id=me&scope=a%20b&client_secret=a%20b"; 2]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_invalid_token_response_gives_a_typed_error() {
-    let answered = async |reply: String| {
-        let start = client("");
-        start.issuer.replies.lock().unwrap().push_back(reply);
-        start.load().await.token().await
+    let token_from_response = async |response: String| {
+        let setup = client_credentials("");
+        setup.issuer.queue_response(response);
+        setup.load().await.token().await
     };
     let padded = |size: usize| format!("HTTP/1.1 200 OK\r\n\r\n{{\"access_token\":\"one\"}}{}", " ".repeat(size - 22));
-    assert_eq!(answered(padded(65_536)).await.unwrap(), "one");
-    assert_eq!(limit(answered(padded(65_537)).await), "tokens.reply_bytes");
-    for (reply, error) in [
+    assert_eq!(token_from_response(padded(65_536)).await.unwrap(), "one");
+    assert_eq!(exceeded_limit(token_from_response(padded(65_537)).await), "tokens.reply_bytes");
+    for (response, error) in [
         ("HTTP/1.1 302 Found\r\nLocation: /x\r\n\r\n", TokenError::Status(302)),
         ("HTTP/1.1 200 OK\r\n\r\n<html>", TokenError::Malformed),
         ("HTTP/1.1 200 OK\r\n\r\n{\"access_token\":\"a\\r\\nB: c\"}", TokenError::Malformed),
         ("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{\"access_token\":\"a\"}", TokenError::Malformed),
     ] {
-        assert_eq!(answered(reply.into()).await, Err(error.into()));
+        assert_eq!(token_from_response(response.into()).await, Err(error.into()));
     }
-    let open = Start { profile: client("").profile.replace("127.0.0.1", "i.test"), ..client("") };
-    open.assert_refused("a token endpoint is an https:// URL").await;
-    Start { config: format!("{PROVIDER}client_id = 'me'"), ..client("") }
-        .assert_refused("`material.client_secret`")
+    let cleartext =
+        TestSetup { profile: client_credentials("").profile.replace("127.0.0.1", "i.test"), ..client_credentials("") };
+    cleartext.assert_load_fails("a token endpoint is an https:// URL").await;
+    TestSetup { config: format!("{PROVIDER_TABLE}client_id = 'me'"), ..client_credentials("") }
+        .assert_load_fails("`material.client_secret`")
         .await;
 }
 
@@ -121,80 +153,83 @@ async fn an_invalid_token_response_gives_a_typed_error() {
 async fn the_least_recently_used_token_is_evicted() {
     let credential = |name| {
         format!(
-            "{{ name: {name}, env_vars: [{name}], refresh: {{ strategy: oauth2_client_credentials, token_url: 'http://127.0.0.1:1/{name}' }} }}"
+            "{{ name: {name}, env_vars: [{name}], refresh: {{ \
+             strategy: oauth2_client_credentials, token_url: 'http://127.0.0.1:1/{name}' }} }}"
         )
     };
-    let profile = format!("credentials: [{}]\nendpoints: [{REST}]", ["A", "B", "C"].map(credential).join(", "));
-    let start = Start { profile, figures: vec![("tokens.cache_entries", "2")], ..client("") };
-    let rig = start.load().await;
+    let profile =
+        format!("credentials: [{}]\nendpoints: [{REST_ENDPOINT}]", ["A", "B", "C"].map(credential).join(", "));
+    let setup = TestSetup { profile, limits: vec![("tokens.cache_entries", "2")], ..client_credentials("") };
+    let harness = setup.load().await;
     for (name, fetches) in [("A", 1), ("B", 2), ("A", 2), ("C", 3), ("A", 3), ("B", 4)] {
-        start.issue(r#"{"access_token":"t"}"#);
-        rig.sent("/", &format!("X: openshell:resolve:env:v1_{name}")).await.unwrap();
-        assert_eq!(start.forms().len(), fetches, "{name}");
+        setup.issuer.queue_json(r#"{"access_token":"t"}"#);
+        harness.inject("/", &format!("X: openshell:resolve:env:v1_{name}")).await.unwrap();
+        assert_eq!(setup.issuer.forms().len(), fetches, "{name}");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn sandboxes_that_share_a_refresh_token_never_use_it_twice() {
-    let start = refreshing("oauth2_refresh_token", "");
-    (1..=3).for_each(|n| start.issue(&format!(r#"{{"access_token":"a{n}","refresh_token":"r{n}"}}"#)));
-    let (one, other) = (start.load().await, start.load().await);
+    let setup = rotating_tokens(3);
+    let one = setup.load().await;
+    let other = setup.load().await;
     assert_eq!(tokio::join!(one.token(), other.token()), (Ok("a1".into()), Ok("a1".into())));
     sleep(Duration::from_secs(300)).await;
     assert_eq!(tokio::join!(one.token(), other.token()), (Ok("a2".into()), Ok("a2".into())));
 
-    // A client that gives up does not take the next refresh token with it.
+    // The next refresh token is saved even if the client that caused the fetch gives up.
     sleep(Duration::from_secs(300)).await;
     assert!(timeout(Duration::from_millis(500), one.token()).await.is_err());
     one.tokens.wait_for_rotations().await;
-    assert_eq!(start.load().await.token().await.unwrap(), "a3");
-    let used: Vec<_> = start.forms().iter().map(|form| form.rsplit('&').next().unwrap().to_owned()).collect();
+    assert_eq!(setup.load().await.token().await.unwrap(), "a3");
+    let used: Vec<_> = setup.issuer.forms().iter().map(|form| form.rsplit('&').next().unwrap().to_owned()).collect();
     assert_eq!(used, ["refresh_token=r0", "refresh_token=r1", "refresh_token=r2"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_token_is_not_used_unless_its_successor_was_saved() {
-    let start = refreshing("oauth2_refresh_token", "");
-    (1..=2).for_each(|n| start.issue(&format!(r#"{{"access_token":"a{n}","refresh_token":"r{n}"}}"#)));
-    let rig = start.load().await;
-    rig.token().await.unwrap();
-    let file = std::fs::read_dir(start.directory.path().join("tokens")).unwrap().next().unwrap().unwrap().path();
+    let setup = rotating_tokens(2);
+    let harness = setup.load().await;
+    harness.token().await.unwrap();
+    let file = std::fs::read_dir(setup.directory.path().join("tokens")).unwrap().next().unwrap().unwrap().path();
     std::fs::create_dir(file.with_extension("tmp")).unwrap();
     sleep(Duration::from_secs(300)).await;
-    assert!(matches!(rig.token().await, Err(CredentialError::Token(TokenError::Store(_)))));
-    assert_eq!(start.forms().len(), 1, "a token that could not be replaced was spent");
+    assert!(matches!(harness.token().await, Err(CredentialError::Token(TokenError::Store(_)))));
+    assert_eq!(setup.issuer.forms().len(), 1, "a token that could not be replaced was used");
 
     std::fs::remove_dir(file.with_extension("tmp")).unwrap();
     std::os::unix::fs::symlink("/dev/full", file.with_extension("tmp")).unwrap();
-    assert_eq!(start.load().await.token().await.unwrap(), "a1", "the saved access token needs no room");
+    assert_eq!(setup.load().await.token().await.unwrap(), "a1", "the saved access token needs no disk space");
     sleep(Duration::from_secs(2)).await;
-    assert_eq!(rig.token().await, Err(TokenError::Store(io::ErrorKind::StorageFull).into()));
-    assert_eq!(start.forms().len(), 1, "a token was spent on a full disk");
+    assert_eq!(harness.token().await, Err(TokenError::Store(ErrorKind::StorageFull).into()));
+    assert_eq!(setup.issuer.forms().len(), 1, "a token was used on a full disk");
 
     std::fs::remove_file(file.with_extension("tmp")).unwrap();
     std::fs::write(file.with_extension("json"), r#"{"version":2,"refresh_token":"x"}"#).unwrap();
-    assert_eq!(start.load().await.token().await, Err(TokenError::InvalidSavedToken.into()));
+    assert_eq!(setup.load().await.token().await, Err(TokenError::InvalidSavedToken.into()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_client_secret_falls_back_to_basic_authentication() {
-    let refuse = |start: &Start, status: u16, error: &str| {
-        let reply = format!("HTTP/1.1 {status} No\r\n\r\n{{\"error\":\"{error}\"}}");
-        start.issuer.replies.lock().unwrap().push_back(reply);
+    let reject = |setup: &TestSetup, status: u16, error: &str| {
+        let response = format!("HTTP/1.1 {status} No\r\n\r\n{{\"error\":\"{error}\"}}");
+        setup.issuer.queue_response(response);
     };
-    let start = client("");
-    refuse(&start, 401, "invalid_client");
-    ["00D!AQ.x_y", "next"].iter().for_each(|token| start.issue(&format!(r#"{{"access_token":"{token}"}}"#)));
-    let rig = start.load().await;
-    assert_eq!(rig.token().await.unwrap(), "00D!AQ.x_y");
+    let setup = client_credentials("");
+    reject(&setup, 401, "invalid_client");
+    for token in ["00D!AQ.x_y", "next"] {
+        setup.issuer.queue_json(&format!(r#"{{"access_token":"{token}"}}"#));
+    }
+    let harness = setup.load().await;
+    assert_eq!(harness.token().await.unwrap(), "00D!AQ.x_y");
     sleep(Duration::from_secs(300)).await;
-    assert_eq!(rig.token().await.unwrap(), "next");
+    assert_eq!(harness.token().await.unwrap(), "next");
     let basic = Some("Basic bWU6YSUyMGI=".to_owned());
-    assert_eq!(*start.issuer.logins.lock().unwrap(), [None, basic.clone(), basic]);
-    assert_eq!(start.forms()[1..], ["grant_type=client_credentials"; 2]);
+    assert_eq!(setup.issuer.authorizations(), [None, basic.clone(), basic]);
+    assert_eq!(setup.issuer.forms()[1..], ["grant_type=client_credentials"; 2]);
 
-    let start = refreshing("oauth2_refresh_token", "");
-    refuse(&start, 400, "invalid_grant");
-    assert_eq!(start.load().await.token().await, Err(TokenError::Status(400).into()));
-    assert_eq!(start.forms().len(), 1, "a refresh token that was refused was sent again");
+    let setup = with_strategy("oauth2_refresh_token", "");
+    reject(&setup, 400, "invalid_grant");
+    assert_eq!(setup.load().await.token().await, Err(TokenError::Status(400).into()));
+    assert_eq!(setup.issuer.forms().len(), 1, "a refresh token that was rejected was sent again");
 }

@@ -1,18 +1,27 @@
-//! The one call of the SPIFFE Workload API that a token grant needs.
+//! A client for `FetchJWTSVID`, the one method of the SPIFFE Workload API that a token grant needs.
 
+use std::error::Error;
+use std::io;
 use std::path::Path;
 
-use bytes::Bytes;
+use http::uri::PathAndQuery;
 use prost::Message;
-use tokio::net::UnixStream;
+use tonic::client::Grpc;
+use tonic::metadata::MetadataValue;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request};
+use tonic_prost::ProstCodec;
 use weir_limits::Limits;
 use weir_limits::credentials::TOKEN_REPLY_BYTES;
 
-use super::TokenError;
+use crate::error::TokenError;
 use crate::secret::Secret;
 
-/// In front of a gRPC message: whether it is compressed, and its length.
-const PREFIX: usize = 5;
+const FETCH_JWT_SVID: &str = "/SpiffeWorkloadAPI/FetchJWTSVID";
+/// The size of the flag and the length in front of a gRPC message, which count towards `tokens.reply_bytes`.
+const GRPC_PREFIX_BYTES: usize = 5;
+
+// These messages have only the fields of SPIFFE's workload.proto that weir uses.
 
 #[derive(Message)]
 struct JwtSvidRequest {
@@ -34,45 +43,47 @@ struct JwtSvid {
     svid: String,
 }
 
-/// The workload's default identity, for `audience`. The caller supplies the deadline.
-pub(super) async fn jwt_svid(socket: &Path, audience: &str, limits: &Limits) -> Result<Secret, TokenError> {
-    let stream = UnixStream::connect(socket).await.map_err(|error| TokenError::WorkloadApi(error.kind()))?;
-    let most = u32::try_from(limits.get(TOKEN_REPLY_BYTES)).unwrap_or(u32::MAX);
-    let handshake = h2::client::Builder::new().enable_push(false).max_header_list_size(most).handshake(stream);
-    let (sender, connection) = handshake.await.map_err(failed)?;
-    let mut call = std::pin::pin!(call(sender, audience, limits));
-    let reply = tokio::select! {
-        reply = &mut call => reply?,
-        // What arrived before the connection ended can still be read.
-        _ = connection => call.await?,
+/// Fetches a JWT-SVID of the workload's default identity for `audience`. The caller applies the deadline.
+pub(super) async fn fetch_jwt_svid(socket: &Path, audience: &str, limits: &Limits) -> Result<Secret, TokenError> {
+    let channel = connect(socket, limits).await.map_err(|error| connect_error(&error))?;
+    let max_message_bytes = limits.size(TOKEN_REPLY_BYTES).saturating_sub(GRPC_PREFIX_BYTES);
+    let mut client = Grpc::new(channel).max_decoding_message_size(max_message_bytes);
+    client.ready().await.map_err(|error| connect_error(&error))?;
+
+    let mut request = Request::new(JwtSvidRequest { audience: vec![audience.into()] });
+    // The Workload API rejects a call without this header, which guards it against request forgery.
+    request.metadata_mut().insert("workload.spiffe.io", MetadataValue::from_static("true"));
+    let codec = ProstCodec::<JwtSvidRequest, JwtSvidResponse>::default();
+    let response = match client.unary(request, PathAndQuery::from_static(FETCH_JWT_SVID), codec).await {
+        Ok(response) => response.into_inner(),
+        // tonic reports a message over the size limit with this code.
+        Err(status) if status.code() == Code::OutOfRange => return Err(limits.hit(TOKEN_REPLY_BYTES).into()),
+        // The status is not kept, since its message is the server's text.
+        Err(_) => return Err(TokenError::NoIdentity),
     };
-    let message = reply.get(PREFIX..).filter(|_| reply[0] == 0).and_then(|bytes| JwtSvidResponse::decode(bytes).ok());
-    let first = message.and_then(|message| message.svids.into_iter().next()).filter(|first| !first.svid.is_empty());
-    first.map(|first| Secret::new(first.svid)).ok_or(TokenError::NoIdentity)
-}
 
-async fn call(sender: h2::client::SendRequest<Bytes>, audience: &str, limits: &Limits) -> Result<Vec<u8>, TokenError> {
-    let head = http::Request::post("http://localhost/SpiffeWorkloadAPI/FetchJWTSVID")
-        .header("content-type", "application/grpc")
-        .header("te", "trailers")
-        .header("workload.spiffe.io", "true");
-    let message = JwtSvidRequest { audience: vec![audience.into()] }.encode_to_vec();
-    let length = u32::try_from(message.len()).map_err(failed)?.to_be_bytes();
-    let mut sender = sender.ready().await.map_err(failed)?;
-    let (response, mut stream) = sender.send_request(head.body(()).map_err(failed)?, false).map_err(failed)?;
-    stream.send_data([&[0], &length[..], &message].concat().into(), true).map_err(failed)?;
-
-    let (mut body, mut reply) = (response.await.map_err(failed)?.into_body(), Vec::new());
-    while let Some(data) = body.data().await.transpose().map_err(failed)? {
-        limits.check(TOKEN_REPLY_BYTES, reply.len() + data.len())?;
-        reply.extend_from_slice(&data);
-        body.flow_control().release_capacity(data.len()).map_err(failed)?;
+    // The first SVID is the default identity.
+    match response.svids.into_iter().next() {
+        Some(JwtSvid { svid }) if !svid.is_empty() => Ok(Secret::new(svid)),
+        _ => Err(TokenError::NoIdentity),
     }
-    let trailers = body.trailers().await.map_err(failed)?;
-    let succeeded = trailers.is_some_and(|trailers| trailers.get("grpc-status").is_some_and(|status| status == "0"));
-    succeeded.then_some(reply).ok_or(TokenError::NoIdentity)
 }
 
-fn failed<E>(_: E) -> TokenError {
-    TokenError::NoIdentity
+/// Connects to the Unix socket. The response's headers and unread data are bounded by `tokens.reply_bytes` too.
+async fn connect(socket: &Path, limits: &Limits) -> Result<Channel, tonic::transport::Error> {
+    let max_bytes = u32::try_from(limits.get(TOKEN_REPLY_BYTES)).unwrap_or(u32::MAX);
+    Endpoint::from_shared(format!("unix://{}", socket.display()))?
+        .http2_max_header_list_size(max_bytes)
+        .initial_stream_window_size(max_bytes)
+        .connect()
+        .await
+}
+
+/// Converts a transport error, keeping the kind of the I/O error that caused it.
+fn connect_error(error: &tonic::transport::Error) -> TokenError {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    match causes.find_map(|cause| cause.downcast_ref::<io::Error>()) {
+        Some(cause) => TokenError::WorkloadApi(cause.kind()),
+        None => TokenError::NoIdentity,
+    }
 }

@@ -115,7 +115,7 @@ impl ConfigInputs {
         let files = RefCell::new(FileSnapshot::of(self.policy_file().into_iter().chain(self.config_file())));
         let check = |path: &Path| {
             files.borrow_mut().add(path);
-            trusted::verify(path).map_err(|error| error.to_string())
+            trusted::verify(path)
         };
 
         self.set_operator_file(OperatorFile::read(self.config_file())?);

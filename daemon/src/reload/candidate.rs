@@ -147,7 +147,7 @@ impl CandidateLoader {
         let files = RefCell::new(FileSnapshot::default());
         let check = |path: &Path| {
             files.borrow_mut().add(path);
-            self.check_file(path).map_err(|error| error.to_string())
+            self.check_file(path)
         };
         let mut config = inputs.parse_operator_file(&check, &previous.registrations)?;
         let mut policy = inputs.compile_policy(&config.settings)?;
