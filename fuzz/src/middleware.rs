@@ -1,4 +1,4 @@
-//! The built-in `weir/secrets`, and what a middleware service answers.
+//! Fuzz targets for `weir-middleware`: the built-in `weir/secrets`, and the responses of a middleware service.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -25,26 +25,34 @@ use crate::{LIMITS, block_on};
 const METHODS: [&str; 4] = ["Describe", "ValidateConfig", "EvaluateHttpRequest", "EvaluateWebSocketSession"];
 const PAYLOAD_BYTES: u64 = 1024;
 
-/// In an input to `secrets`, this byte stands for eight characters of a token, so that whole tokens are within reach.
-const FILLER: (u8, &[u8]) = (1, b"A1B2C3D4");
+/// In an input to [`secrets`], this byte expands to [`FILLER`], so that the fuzzer can easily reach a token's length.
+const FILLER_BYTE: u8 = 1;
+const FILLER: &[u8] = b"A1B2C3D4";
 
-static TO: LazyLock<Authority> = LazyLock::new(|| Authority::parse("a.test", Some(443)).unwrap());
-static REDACT: LazyLock<Chain> = LazyLock::new(|| builtin("redact"));
-static DENY: LazyLock<Chain> = LazyLock::new(|| builtin("deny"));
-static REMOTE: LazyLock<Policy> = LazyLock::new(|| policy("middleware: guard"));
-static GUARD: LazyLock<Arc<Registration>> = LazyLock::new(|| {
-    let keys =
-        "name = 'guard'\ngrpc_endpoint = 'http://guard.test:1'\nallow_insecure_transport = true\ntimeout = '30s'";
-    let section: RegistrationConfig = toml::from_str(&format!("{keys}\nmax_payload_bytes = {PAYLOAD_BYTES}")).unwrap();
-    Arc::new(section.register(Path::new(""), [].into_iter()).unwrap())
+static DESTINATION: LazyLock<Authority> = LazyLock::new(|| Authority::parse("a.test", Some(443)).unwrap());
+static REDACTING_CHAIN: LazyLock<Chain> = LazyLock::new(|| secrets_chain("redact"));
+static DENYING_CHAIN: LazyLock<Chain> = LazyLock::new(|| secrets_chain("deny"));
+static SERVICE_POLICY: LazyLock<Policy> = LazyLock::new(|| policy_with_entry("middleware: guard"));
+static REGISTRATION: LazyLock<Arc<Registration>> = LazyLock::new(|| {
+    let table = format!(
+        "name = 'guard'\ngrpc_endpoint = 'http://guard.test:1'\n\
+         allow_insecure_transport = true\ntimeout = '30s'\n\
+         max_payload_bytes = {PAYLOAD_BYTES}"
+    );
+    let config: RegistrationConfig = toml::from_str(&table).unwrap();
+    Arc::new(config.register(Path::new(""), std::iter::empty()).unwrap())
 });
 
-fn policy(stage: &str) -> Policy {
-    let text = format!("version: 1\nnetwork_middlewares:\n  stage: {{ {stage}, endpoints: {{ include: ['**'] }} }}");
+/// Returns a policy with one middleware entry, which has the YAML keys `keys` and selects every host.
+fn policy_with_entry(keys: &str) -> Policy {
+    let text = format!(
+        "version: 1\nnetwork_middlewares:\n  \
+         stage: {{ {keys}, endpoints: {{ include: ['**'] }} }}"
+    );
     Policy::parse("fuzz.yaml", text.as_bytes(), &Settings::default()).unwrap()
 }
 
-fn environment(service: Service) -> MiddlewareContext {
+fn context(service: MockService) -> MiddlewareContext {
     MiddlewareContext {
         limits: LIMITS.clone(),
         sandbox_id: "box".into(),
@@ -53,50 +61,60 @@ fn environment(service: Service) -> MiddlewareContext {
     }
 }
 
-fn builtin(mode: &str) -> Chain {
-    let policy = policy(&format!("middleware: weir/secrets, config: {{ mode: {mode}, patterns: ['id-[0-9]+.'] }}"));
-    Registry::new(&policy, &[], &environment(Service::default())).unwrap().select(&TO.host).unwrap()
+fn secrets_chain(mode: &str) -> Chain {
+    let keys = format!("middleware: weir/secrets, config: {{ mode: {mode}, patterns: ['id-[0-9]+.'] }}");
+    let registry = Registry::new(&policy_with_entry(&keys), &[], &context(MockService::default())).unwrap();
+    registry.select(&DESTINATION.host).unwrap()
 }
 
-struct Held(Vec<u8>);
+struct PlainPayload(Vec<u8>);
 
-impl BufferedPayload for Held {
+impl BufferedPayload for PlainPayload {
     fn bytes(&self) -> &[u8] {
         &self.0
     }
 }
 
-/// The fields and the body with which a POST goes on.
-async fn pass(chain: &Chain, field: (&str, &str), body: &[u8]) -> Result<(Fields, Vec<u8>), ChainError> {
-    let (mut fields, target) = (Fields::default(), weir_l7::Target::parse("/".into(), &LIMITS).unwrap());
-    fields.append(field.0, field.1.as_bytes()).unwrap();
+/// Runs a POST with one header through `chain`, and returns the headers and the body that would be forwarded.
+async fn evaluate(chain: &Chain, name: &str, value: &str, body: &[u8]) -> Result<(Fields, Vec<u8>), ChainError> {
+    let mut fields = Fields::default();
+    fields.append(name, value.as_bytes()).unwrap();
+    let target = weir_l7::Target::parse("/".into(), &LIMITS).unwrap();
     let mut request = Request::new(Method::parse("POST").unwrap(), target, fields, Framing::Length(body.len() as u64));
-    let (runner, held): (_, SharedPayload) =
-        (MiddlewareRunner::new(&LIMITS, &BodyPools::new(&LIMITS)), Arc::new(Held(body.into())));
-    let change =
-        chain.evaluate_request(&runner, &TO, true, &request).next_change(&mut request, &held, &mut Vec::new()).await?;
-    let body = if let Some(RequestChange::Body(replacement)) = change { replacement } else { body.into() };
-    assert_eq!(request.framing, Framing::Length(body.len() as u64));
-    Ok((request.fields, body))
+    let payload: SharedPayload = Arc::new(PlainPayload(body.into()));
+
+    let runner = MiddlewareRunner::new(&LIMITS, &BodyPools::new(&LIMITS));
+    let mut evaluation = chain.evaluate_request(&runner, &DESTINATION, true, &request);
+    let forwarded = match evaluation.next_change(&mut request, &payload, &mut Vec::new()).await? {
+        Some(RequestChange::Body(replacement)) => replacement,
+        Some(RequestChange::Fields) | None => body.into(),
+    };
+    assert_eq!(request.framing, Framing::Length(forwarded.len() as u64));
+    Ok((request.fields, forwarded))
 }
 
+/// Returns the body that `chain` forwards for a body with this `Content-Encoding`.
+fn scan(chain: &Chain, coding: &str, body: &[u8]) -> Result<Vec<u8>, ChainError> {
+    let (_fields, forwarded) = block_on(evaluate(chain, "Content-Encoding", coding, body))?;
+    Ok(forwarded)
+}
+
+/// Treats the input as a request body for `weir/secrets`.
 pub(crate) fn secrets(input: &[u8]) {
-    let scan = |chain: &Chain, coding, body: &[u8]| {
-        block_on(pass(chain, ("Content-Encoding", coding), body)).map(|(_, body)| body)
-    };
-    // Whatever is not a whole stream is refused, and no decoder panics.
+    // No decoder may panic, whatever follows its magic number.
     for (coding, magic) in [("gzip", &b"\x1f\x8b"[..]), ("zstd", b"\x28\xb5\x2f\xfd")] {
         if input.starts_with(magic) {
-            let _ = scan(&REDACT, coding, input);
+            let _ = scan(&REDACTING_CHAIN, coding, input);
         }
     }
 
-    let pieces = input.chunks(1).map(|byte| if byte[0] == FILLER.0 { FILLER.1 } else { byte });
+    // The two modes agree on whether there is a secret. Text stays text, and anything else keeps its length.
+    let pieces = input.chunks(1).map(|byte| if byte == [FILLER_BYTE] { FILLER } else { byte });
     let body = pieces.collect::<Vec<_>>().concat();
-    let redacted = scan(&REDACT, "identity", &body).unwrap();
-    match scan(&DENY, "identity", &body) {
-        Ok(passed) => assert!(passed == body && redacted == body),
-        Err(stop) => assert!(matches!(stop.kind, ChainErrorKind::Denied)),
+    let redacted = scan(&REDACTING_CHAIN, "identity", &body).unwrap();
+    match scan(&DENYING_CHAIN, "identity", &body) {
+        Ok(forwarded) => assert!(forwarded == body && redacted == body),
+        Err(error) => assert_eq!(error.kind, ChainErrorKind::Denied),
     }
     if str::from_utf8(&body).is_ok() && !body.contains(&0) {
         assert!(str::from_utf8(&redacted).is_ok());
@@ -104,52 +122,62 @@ pub(crate) fn secrets(input: &[u8]) {
         assert_eq!(redacted.len(), body.len());
     }
 
-    // Nothing around a token hides it.
+    // A token that is inserted into the body is redacted, whatever surrounds it.
     let token = [b"ghp_", &b"z9Y8".repeat(9)[..]].concat();
-    let count = |bytes: &[u8]| bytes.windows(token.len()).filter(|window| *window == token).count();
+    let count_tokens = |bytes: &[u8]| bytes.windows(token.len()).filter(|window| *window == token).count();
     let (before, after) = body.split_at(body.len() / 2);
-    let planted = scan(&REDACT, "identity", &[before, b" ", &token, after].concat()).unwrap();
-    assert!(count(&planted) <= count(&body));
+    let forwarded = scan(&REDACTING_CHAIN, "identity", &[before, b" ", &token, after].concat()).unwrap();
+    assert!(count_tokens(&forwarded) <= count_tokens(&body));
 
-    // Nor does compression. It is slow, so only what holds a secret is tried.
+    // Compression does not change the result. It is slow, so only a body that contains a secret is tried.
     if redacted != body {
-        let (mut encoder, mut decoded) =
-            (flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()), vec![]);
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         encoder.write_all(&body).unwrap();
-        let sent = scan(&REDACT, "gzip", &encoder.finish().unwrap()).unwrap();
-        flate2::read::GzDecoder::new(&sent[..]).read_to_end(&mut decoded).unwrap();
+        let forwarded = scan(&REDACTING_CHAIN, "gzip", &encoder.finish().unwrap()).unwrap();
+        let mut decoded = Vec::new();
+        flate2::read::GzDecoder::new(&forwarded[..]).read_to_end(&mut decoded).unwrap();
         assert_eq!(decoded, redacted);
     }
 }
 
-/// The first byte picks a method, and the rest is the service's answer to it. For a WebSocket that is a whole stream of
-/// messages, each with its gRPC prefix.
+/// Treats the input as a service's response. The first byte selects a method, and the rest is the response to it. For a
+/// WebSocket session, that is a whole stream of messages, each with its gRPC prefix.
 pub(crate) fn reply(input: &[u8]) {
-    let Some((choice, answer)) = input.split_first() else { return };
-    let method = METHODS[usize::from(*choice) % METHODS.len()];
-    let environment = environment(Service { method, answer: Bytes::copy_from_slice(answer) });
-    if method != "EvaluateHttpRequest" {
-        let entries = [&REMOTE.middlewares()[0]];
-        for step in block_on(weir_middleware::check_service(&GUARD, &entries, REMOTE.settings(), &environment)) {
-            let (Ok(text) | Err(text)) = step.outcome;
-            assert!(!text.contains(|character: char| character.is_control() && character != '\n'), "{text:?}");
-        }
-        return;
+    let Some((selector, response)) = input.split_first() else { return };
+    let method = METHODS[usize::from(*selector) % METHODS.len()];
+    let context = context(MockService { method, response: Bytes::copy_from_slice(response) });
+    if method == "EvaluateHttpRequest" {
+        assert_request_follows_result(&context, response);
+    } else {
+        assert_check_output_is_printable(&context);
     }
+}
+
+/// Runs `weir middleware check`, which calls every method, and asserts that its output has no control characters.
+fn assert_check_output_is_printable(context: &MiddlewareContext) {
+    let entries = [&SERVICE_POLICY.middlewares()[0]];
+    for step in block_on(weir_middleware::check_service(&REGISTRATION, &entries, SERVICE_POLICY.settings(), context)) {
+        let text = step.outcome.unwrap_or_else(|error| error.to_string());
+        assert!(!text.contains(|character: char| character.is_control() && character != '\n'), "{text:?}");
+    }
+}
+
+/// Asserts that a request's outcome agrees with prost's own decoding of `response`, and that its protected header survives.
+fn assert_request_follows_result(context: &MiddlewareContext, response: &[u8]) {
     let outcome = block_on(async {
-        let registry = Registry::new(&REMOTE, &[Arc::clone(&GUARD)], &environment).unwrap();
-        pass(&registry.select(&TO.host).unwrap(), ("Authorization", "Bearer a"), b"body").await
+        let registry = Registry::new(&SERVICE_POLICY, &[Arc::clone(&REGISTRATION)], context).unwrap();
+        evaluate(&registry.select(&DESTINATION.host).unwrap(), "Authorization", "Bearer a", b"body").await
     });
-    let result = HttpRequestResult::decode(answer);
+    let decoded = HttpRequestResult::decode(response);
     match outcome {
-        Err(stop) => {
-            assert!(!stop.to_string().contains(char::is_control));
-            assert!(
-                !matches!(stop.kind, ChainErrorKind::Denied) || !result.is_ok_and(|it| it.decision() != Decision::Deny)
-            );
+        Err(error) => {
+            assert!(!error.to_string().contains(char::is_control));
+            if let (ChainErrorKind::Denied, Ok(result)) = (error.kind, decoded) {
+                assert_eq!(result.decision(), Decision::Deny);
+            }
         }
         Ok((fields, body)) => {
-            let result = result.unwrap();
+            let result = decoded.unwrap();
             assert_eq!(result.decision(), Decision::Allow);
             assert_eq!(body, if result.has_body { &result.body[..] } else { b"body" });
             let others = fields.iter().filter(|(name, _)| !name.starts_with("x-openshell-middleware-"));
@@ -159,28 +187,29 @@ pub(crate) fn reply(input: &[u8]) {
     }
 }
 
-/// A gRPC server in memory, which gives `answer` to one method and plays along with the others.
+/// A gRPC server in memory, which sends `response` for one method and a valid response for the others.
 #[derive(Clone, Default)]
-struct Service {
+struct MockService {
     method: &'static str,
-    answer: Bytes,
+    response: Bytes,
 }
 
-impl ServiceConnector for Service {
+impl ServiceConnector for MockService {
     fn connect<'a>(&'a self, _: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
-        let ((near, far), service) = (tokio::io::duplex(1 << 16), self.clone());
+        let (client, server) = tokio::io::duplex(1 << 16);
+        let service = self.clone();
         tokio::spawn(async move {
-            let mut connection = h2::server::handshake(far).await?;
+            let mut connection = h2::server::handshake(server).await?;
             while let Some((request, response)) = connection.accept().await.transpose()? {
                 tokio::spawn(service.clone().serve(request, response));
             }
             Ok::<_, h2::Error>(())
         });
-        Box::pin(async { Ok(Box::new(near) as _) })
+        Box::pin(async { Ok(Box::new(client) as _) })
     }
 }
 
-impl Service {
+impl MockService {
     async fn serve(
         self,
         request: http::Request<h2::RecvStream>,
@@ -188,8 +217,9 @@ impl Service {
     ) -> Result<(), h2::Error> {
         let head = http::Response::builder().header("content-type", "application/grpc").body(()).unwrap();
         let mut stream = response.send_response(head, false)?;
-        stream.send_data(self.stream_for(request.uri().path().rsplit('/').next().unwrap()), false)?;
+        stream.send_data(self.response_body(request.uri().path().rsplit('/').next().unwrap()), false)?;
         stream.send_trailers([("grpc-status".parse().unwrap(), 0.into())].into_iter().collect())?;
+
         let mut body = request.into_body();
         while let Some(data) = body.data().await.transpose()? {
             body.flow_control().release_capacity(data.len())?;
@@ -197,7 +227,8 @@ impl Service {
         Ok(())
     }
 
-    fn stream_for(&self, method: &str) -> Bytes {
+    /// Returns the HTTP/2 body of the response to `method`, including the gRPC prefix.
+    fn response_body(&self, method: &str) -> Bytes {
         let binding = |operation: Operation| MiddlewareBinding {
             operation: operation.into(),
             phase: Phase::PreCredentials.into(),
@@ -205,8 +236,8 @@ impl Service {
             timeout: String::new(),
         };
         let message = match method {
-            "EvaluateWebSocketSession" if method == self.method => return self.answer.clone(),
-            _ if method == self.method => self.answer.to_vec(),
+            "EvaluateWebSocketSession" if method == self.method => return self.response.clone(),
+            _ if method == self.method => self.response.to_vec(),
             "Describe" => {
                 let bindings = [Operation::HttpRequest, Operation::WebsocketMessage].map(binding).into();
                 MiddlewareManifest { name: "guard".into(), bindings, ..Default::default() }.encode_to_vec()

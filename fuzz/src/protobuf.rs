@@ -1,21 +1,33 @@
-//! The splitting of a middleware service's answers.
+//! A fuzz target for splitting a protobuf message into fields, which is how a middleware service's results are measured.
 
 use bytes::Bytes;
 use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
 use weir_l7::protobuf::RawField;
 
-/// Each field has the number and the end that the decoder will give it. Only groups are refused here and not there.
+/// Checks that each field has the number and the extent that prost gives it, and that both reject the same input.
 pub(crate) fn fields(input: &[u8]) {
-    let (mut message, mut rest) = (Bytes::copy_from_slice(input), input);
+    let mut message = Bytes::copy_from_slice(input);
+    let mut rest = input;
     while !rest.is_empty() {
         let before = rest;
-        let key = decode_key(&mut rest).ok().filter(|(_, kind)| *kind != WireType::StartGroup);
-        let number =
-            key.filter(|(number, kind)| skip_field(*kind, *number, &mut rest, DecodeContext::default()).is_ok());
-        let Some((number, _)) = number else { return assert!(RawField::split_first(&mut message).is_err()) };
+        let Some(number) = skip_with_prost(&mut rest) else {
+            assert!(RawField::split_first(&mut message).is_err());
+            return;
+        };
         let field = RawField::split_first(&mut message).unwrap().unwrap();
-        assert_eq!((field.number, &field.encoded[..]), (number as usize, &before[..before.len() - rest.len()]));
+        assert_eq!(field.number, number as usize);
+        assert_eq!(field.encoded, before[..before.len() - rest.len()]);
         assert!(field.encoded.ends_with(&field.value));
     }
     assert!(RawField::split_first(&mut message).unwrap().is_none());
+}
+
+/// Skips one field and returns its number. Returns `None` if it is malformed or is a group, which only prost accepts.
+fn skip_with_prost(rest: &mut &[u8]) -> Option<u32> {
+    let (number, wire_type) = decode_key(rest).ok()?;
+    if wire_type == WireType::StartGroup {
+        return None;
+    }
+    skip_field(wire_type, number, rest, DecodeContext::default()).ok()?;
+    Some(number)
 }

@@ -1,6 +1,10 @@
-//! The stages that run inside weir.
+//! The built-in stages, which run inside weir: `openshell/regex` in [`regex`], and `weir/secrets` in [`secrets`].
+//!
+//! Both only read payloads. A large payload is searched on a worker thread, so that it does not stall the reactor.
 
 mod coding;
+pub(crate) mod config_error;
+mod mask;
 mod patterns;
 mod regex;
 mod secrets;
@@ -12,58 +16,70 @@ use weir_l7::Host;
 use weir_l7::http::Fields;
 use weir_limits::Settings;
 
-use self::secrets::Secrets;
+use self::config_error::BuiltinConfigError;
+use self::secrets::SecretScanner;
 use crate::error::ChainErrorKind;
-use crate::remote::result::Answer;
-use crate::runner::{MiddlewareRunner, SharedPayload};
+use crate::payload::SharedPayload;
+use crate::registration::is_reserved_name;
+use crate::runner::MiddlewareRunner;
+use crate::verdict::StageResult;
 
-const REDACTED: &[u8] = b"[REDACTED]";
-
+/// A built-in stage, with its config.
 pub(crate) enum Builtin {
     Regex,
-    Secrets(Arc<Secrets>),
+    Secrets(Arc<SecretScanner>),
 }
 
 impl Builtin {
-    /// `None` if `name` is for the operator to register. An error says what is wrong with the entry.
-    pub(crate) fn new(name: &str, config: &Map<String, Value>, settings: &Settings) -> Result<Option<Self>, String> {
+    /// Configures the built-in called `name`. Returns `None` if `name` is one that the operator may register.
+    pub(crate) fn new(
+        name: &str,
+        config: &Map<String, Value>,
+        settings: &Settings,
+    ) -> Result<Option<Self>, BuiltinConfigError> {
         match name {
-            // The policy's reader has checked its config.
+            // The policy's loader has validated this one's config.
             "openshell/regex" => Ok(Some(Self::Regex)),
-            "weir/secrets" => Secrets::new(config, settings).map(|secrets| Some(Self::Secrets(Arc::new(secrets)))),
-            _ if name.starts_with("openshell/") || name.starts_with("weir/") => {
-                Err(format!("{name:?} is not a built-in; those are `openshell/regex` and `weir/secrets`"))
-            }
+            "weir/secrets" => Ok(Some(Self::Secrets(Arc::new(SecretScanner::new(config, settings)?)))),
+            _ if is_reserved_name(name) => Err(BuiltinConfigError::UnknownBuiltin(name.into())),
             _ => Ok(None),
         }
     }
 
-    pub(crate) fn capacity(&self) -> u64 {
+    /// Returns the built-in's own limit on a payload's size. `middleware.payload_bytes` applies as well.
+    pub(crate) fn max_payload_bytes(&self) -> u64 {
         match self {
-            Self::Regex => regex::CAPACITY,
+            Self::Regex => regex::MAX_PAYLOAD_BYTES,
             Self::Secrets(_) => u64::MAX,
         }
     }
 
-    /// Inspects a body under its request's `fields`, or a text message, on its way to `host`.
+    /// Inspects a payload that is being sent to `host`. `fields` are the request's headers for a body, and `None` for a
+    /// WebSocket message.
     pub(crate) async fn inspect(
         &self,
         runner: &MiddlewareRunner,
         host: &Host,
         fields: Option<&Fields>,
         payload: &SharedPayload,
-    ) -> Result<Answer, ChainErrorKind> {
-        let (length, payload) = (payload.bytes().len(), Arc::clone(payload));
-        let inspected = match self {
-            _ if length == 0 => return Ok(Answer::default()),
+    ) -> Result<StageResult, ChainErrorKind> {
+        let length = payload.bytes().len();
+        if length == 0 {
+            return Ok(StageResult::default());
+        }
+
+        let payload = Arc::clone(payload);
+        let computed = match self {
             Self::Regex => runner.pools.compute(host, length, length, move || regex::inspect(payload.bytes())).await,
-            Self::Secrets(secrets) => {
-                let (secrets, limits) = (Arc::clone(secrets), runner.limits.clone());
-                let plan = secrets.plan(fields, length, &limits)?;
-                let search = move || secrets.inspect(plan, payload.bytes(), &limits);
-                runner.pools.compute(host, plan.work_bytes, plan.scratch_bytes, search).await
+            Self::Secrets(scanner) => {
+                let plan = scanner.plan(fields, length, &runner.limits)?;
+                let scanner = Arc::clone(scanner);
+                let limits = runner.limits.clone();
+                let scan = move || scanner.inspect(plan, payload.bytes(), &limits);
+                runner.pools.compute(host, plan.work_bytes, plan.scratch_bytes, scan).await
             }
         };
-        Ok(inspected.map_err(ChainErrorKind::Overloaded)??)
+        let result = computed.map_err(ChainErrorKind::Overloaded)?;
+        Ok(result?)
     }
 }

@@ -1,240 +1,195 @@
-//! Trying a service out, through the code that traffic takes.
+//! `weir middleware check`: tests a service by sending it samples through the same code that real traffic takes.
 
-use std::fmt::Display;
+pub(crate) mod report;
+
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::time::Instant;
 use weir_l7::Url;
 use weir_l7::http::{Fields, Framing, Method, Request};
-use weir_limits::middleware::{CLOSING_STREAMS, STAGE_TIMEOUT};
+use weir_limits::middleware::STAGE_TIMEOUT;
 use weir_limits::{BodyPools, Settings};
 use weir_policy::MiddlewareConfig;
-use weir_proto::middleware::{MiddlewareBinding, SupervisorMiddlewareOperation};
+use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
 
-use crate::EndReason;
+use self::report::{CheckError, CheckReport, CheckStep, describe_verdict, quote};
 use crate::chain::Chain;
 use crate::context::MiddlewareContext;
-use crate::error::{ChainError, ChainErrorKind, GrpcError, StageError};
+use crate::error::{GrpcError, StageError};
+use crate::payload::SharedPayload;
 use crate::registration::Registration;
-use crate::remote::envelope::Config;
-use crate::remote::service::{Operation, Service};
-use crate::runner::{MiddlewareRunner, SharedPayload};
-use crate::stage::{Engine, Remote, Stage};
+use crate::remote::RemoteStage;
+use crate::remote::envelope::EncodedConfig;
+use crate::remote::manifest::Operation;
+use crate::remote::service::ServiceClient;
+use crate::runner::MiddlewareRunner;
+use crate::stage::{Stage, StageImplementation};
 
-const SAMPLE: &str = r#"{"text":"weir middleware check"}"#;
-/// How much of a service's own text is shown.
-const SHOWN_CHARACTERS: usize = 200;
+const SAMPLE_URL: &[u8] = b"https://check.weir.invalid/sample";
+const SAMPLE_PAYLOAD: &str = r#"{"text":"weir middleware check"}"#;
 
-/// One thing that was tried.
-pub struct CheckStep {
-    /// What it was.
-    pub name: String,
-    /// How long it took.
-    pub duration: Duration,
-    /// What came of it, or the rule that was broken. A service's own text is quoted, with its control characters escaped.
-    pub outcome: Result<String, String>,
-}
-
-struct Trial {
-    service: Arc<Service>,
-    runner: MiddlewareRunner,
-    sandbox: Arc<str>,
-    url: Url,
-    steps: Vec<CheckStep>,
-}
-
-/// Connects, asks for the manifest, and under each of `entries` sends samples of all that the service binds.
+/// Connects to a service and fetches its manifest. Then, with the config of each of `entries`, sends it a small and a
+/// maximal sample of each kind of traffic that it has a binding for. Returns the steps that were run.
 pub async fn check_service(
     registration: &Arc<Registration>,
     entries: &[&MiddlewareConfig],
     settings: &Settings,
-    environment: &MiddlewareContext,
+    context: &MiddlewareContext,
 ) -> Vec<CheckStep> {
-    let limits = &environment.limits;
-    let mut trial = Trial {
-        service: Arc::new(Service::new(registration, settings, environment)),
+    let limits = &context.limits;
+    let checker = ServiceChecker {
+        service: Arc::new(ServiceClient::new(registration, settings, context)),
         runner: MiddlewareRunner::new(limits, &BodyPools::new(limits)),
-        sandbox: Arc::clone(&environment.sandbox_id),
-        url: Url::parse(b"https://check.weir.invalid/sample", limits).expect("the sample is a URL"),
-        steps: Vec::new(),
+        sandbox_id: Arc::clone(&context.sandbox_id),
+        url: Url::parse(SAMPLE_URL, limits).expect("the sample is a URL"),
     };
-    if trial.describe().await.is_some() {
+    let mut report = CheckReport::default();
+    if report.run_step("connect", checker.connect()).await && report.run_step("Describe", checker.describe()).await {
         for entry in entries {
-            trial.entry(entry).await;
+            checker.check_entry(entry, &mut report).await;
         }
     }
-    // The service is owed the end of its sessions. That wait has a deadline of its own.
-    while limits.reading(CLOSING_STREAMS).in_use > 0 {
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
-    trial.steps
+    // The process is about to exit, and the service must still receive each `session_end`. This wait is bounded.
+    checker.runner.closing_streams.wait_until_closed().await;
+    report.steps
 }
 
-impl Trial {
-    async fn describe(&mut self) -> Option<()> {
-        let service = Arc::clone(&self.service);
-        let registration = &service.registration;
+/// Runs the steps of one check. A step that succeeds returns a description of what the service did.
+struct ServiceChecker {
+    service: Arc<ServiceClient>,
+    runner: MiddlewareRunner,
+    sandbox_id: Arc<str>,
+    /// The URL that the samples pretend to go to.
+    url: Url,
+}
+
+impl ServiceChecker {
+    async fn connect(&self) -> Result<String, CheckError> {
+        self.service.connect().await.map_err(StageError::Call)?;
+        let registration = &self.service.registration;
         let token = if registration.is_authenticated() { "with a caller token" } else { "with no caller token" };
-        let connect = async {
-            service.channel.sender().await.map_err(broken)?;
-            Ok(format!("{}, {token}", registration.endpoint()))
-        };
-        step(&mut self.steps, "connect", connect).await?;
-        let describe = async {
-            let manifest = service.deadline().run(service.describe()).await.map_err(broken)?.map_err(broken)?;
-            let accepted = service.accept(&manifest).map_err(broken)?;
-            let mut lines = vec![format!("{}, version {}", quoted(&manifest.name), quoted(&manifest.service_version))];
-            lines.extend(manifest.bindings.iter().map(|binding| {
-                let (name, operation) = operation(binding);
-                let millis = accepted.timeout(operation).unwrap_or_default().as_millis();
-                let timeout = STAGE_TIMEOUT.quantity(u64::try_from(millis).unwrap_or(u64::MAX));
-                let (own, used) = (binding.max_payload_bytes, registration.max_payload);
-                format!("offers {name} of up to {own} bytes; gets up to {used} bytes and {timeout} for each")
-            }));
-            Ok(lines.join("\n"))
-        };
-        step(&mut self.steps, "Describe", describe).await
+        Ok(format!("{}, {token}", registration.endpoint()))
     }
 
-    async fn entry(&mut self, entry: &MiddlewareConfig) -> Option<()> {
-        let Self { service, runner, url, steps, .. } = self;
-        let remote = Remote::new(Arc::clone(service), Config::new(&entry.config));
-        let validate = async {
-            let verdict = service.deadline().run(service.validate(&remote.config)).await;
-            match verdict.map_err(broken)?.map_err(broken)? {
-                verdict if !verdict.valid => {
-                    Err(format!("{}: {}", StageError::ConfigRejected, quoted(&verdict.reason)))
-                }
-                _ if entry.config.is_empty() => Ok("accepts an empty config".into()),
-                _ => Ok(format!("accepts the config of {}", quoted(&entry.key))),
-            }
-        };
-        step(steps, "ValidateConfig", validate).await?;
-        // Now, so that the samples' times are their own. A failure here comes again below.
-        let _ = (remote.ready(Operation::Http).await, remote.ready(Operation::WebSocket).await);
+    async fn describe(&self) -> Result<String, CheckError> {
+        let described = self.within_timeout(self.service.describe()).await?;
+        let manifest = self.service.validate_manifest(&described).map_err(StageError::Manifest)?;
 
+        let mut lines = vec![format!("{}, version {}", quote(&described.name), quote(&described.service_version))];
+        for binding in &described.bindings {
+            let (traffic, operation) = match Operation::of(binding) {
+                Some(Operation::WebSocket) => ("WebSocket messages", Operation::WebSocket),
+                _ => ("HTTP requests", Operation::Http),
+            };
+            let millis = manifest.timeout(operation).unwrap_or_default().as_millis();
+            let timeout = STAGE_TIMEOUT.quantity(u64::try_from(millis).unwrap_or(u64::MAX));
+            let offered = binding.max_payload_bytes;
+            let registered = self.service.registration.max_payload_bytes;
+            lines.push(format!(
+                "offers {traffic} of up to {offered} bytes; \
+                 gets up to {registered} bytes and {timeout} for each"
+            ));
+        }
+        Ok(lines.join("\n"))
+    }
+
+    async fn check_entry(&self, entry: &MiddlewareConfig, report: &mut CheckReport) {
+        let remote = RemoteStage::new(Arc::clone(&self.service), EncodedConfig::new(&entry.config));
+        if !report.run_step("ValidateConfig", self.validate_config(entry, &remote.config)).await {
+            return;
+        }
+        // The stage is prepared now, so that this does not count towards a sample's time. If it fails, it fails again
+        // for the samples, which report it.
+        let _ = remote.prepare(Operation::Http).await;
+        let _ = remote.prepare(Operation::WebSocket).await;
+
+        // Under `fail_open`, the chain would hide the failures that the check is looking for.
         let mut entry = entry.clone();
         entry.fail_open = false;
-        let stage = Arc::new(Stage { entry, engine: Engine::Remote(remote) });
-        let largest = usize::try_from(stage.capacity(&runner.limits)).unwrap_or_default();
-        let samples =
-            [SAMPLE.len().min(largest), largest].map(|size| format!("{SAMPLE}{}", " ".repeat(size))[..size].to_owned());
-        let chain = Chain { stages: vec![stage], sandbox: Arc::clone(&self.sandbox) };
-        if service.may_bind(Operation::Http) {
-            for text in &samples {
-                step(steps, format!("request of {} bytes", text.len()), request(&chain, runner, url, text)).await;
+        let stage = Arc::new(Stage { entry, implementation: StageImplementation::Remote(remote) });
+        let max_bytes = usize::try_from(stage.max_payload_bytes(&self.runner.limits)).unwrap_or_default();
+        let samples = [SAMPLE_PAYLOAD.len().min(max_bytes), max_bytes].map(sample_payload);
+        let chain = Chain { stages: vec![stage], sandbox_id: Arc::clone(&self.sandbox_id) };
+
+        if self.service.may_handle(Operation::Http) {
+            for sample in &samples {
+                report.run_step(format!("request of {} bytes", sample.len()), self.send_request(&chain, sample)).await;
             }
         }
-        if service.may_bind(Operation::WebSocket) {
-            socket(&chain, runner, url, &samples, steps).await;
+        if self.service.may_handle(Operation::WebSocket) {
+            self.check_websocket(&chain, &samples, report).await;
         }
-        Some(())
     }
-}
 
-async fn request(chain: &Chain, runner: &MiddlewareRunner, url: &Url, text: &str) -> Result<String, String> {
-    let (mut request, mut notes) = (sample("POST", url, text.len()), Vec::new());
-    let body: SharedPayload = Arc::new(text.to_owned());
-    let changed = chain
-        .evaluate_request(runner, &url.authority, url.tls, &request)
-        .next_change(&mut request, &body, &mut notes)
-        .await;
-    decided(changed.map(|change| change.is_some()), notes.len())
-}
-
-async fn socket(
-    chain: &Chain,
-    runner: &MiddlewareRunner,
-    url: &Url,
-    samples: &[String],
-    steps: &mut Vec<CheckStep>,
-) -> Option<()> {
-    let mut opened = None;
-    let preflight = async {
-        match chain.preflight(runner, &url.authority, url.tls, &sample("GET", url, 0), &mut Vec::new()).await {
-            Ok(session) => opened = session,
-            Err(stop) => return decided(Err(stop), 0),
+    async fn validate_config(&self, entry: &MiddlewareConfig, config: &EncodedConfig) -> Result<String, CheckError> {
+        let response = self.within_timeout(self.service.validate_config(config)).await?;
+        if !response.valid {
+            Err(CheckError::ConfigRejected { reason: response.reason })
+        } else if entry.config.is_empty() {
+            Ok("accepts an empty config".into())
+        } else {
+            Ok(format!("accepts the config of {}", quote(&entry.key)))
         }
-        Ok(if opened.is_some() { "inspects" } else { "skips" }.to_owned())
-    };
-    step(steps, "preflight", preflight).await?;
-    let mut session = opened?;
-    session.start(b"", &runner.limits).ok()?;
-    let mut reason = EndReason::NormalClose;
-    for text in samples {
-        let message = async {
-            let mut notes = Vec::new();
-            let text: SharedPayload = Arc::new(text.clone());
-            let changed = session.evaluate_message(runner).next_change(&text, &mut notes).await;
-            reason = changed.as_ref().err().map_or(reason, |stop| stop.kind.into());
-            decided(changed.map(|replacement| replacement.is_some()), notes.len())
+    }
+
+    async fn send_request(&self, chain: &Chain, sample: &str) -> Result<String, CheckError> {
+        let mut request = self.sample_request("POST", sample.len());
+        let body: SharedPayload = Arc::new(sample.to_owned());
+        let mut findings = Vec::new();
+        let mut evaluation = chain.evaluate_request(&self.runner, &self.url.authority, self.url.tls, &request);
+        let outcome = evaluation.next_change(&mut request, &body, &mut findings).await;
+        describe_verdict(outcome, findings.len())
+    }
+
+    async fn check_websocket(&self, chain: &Chain, samples: &[String], report: &mut CheckReport) {
+        let mut session = None;
+        let preflight = async {
+            let request = self.sample_request("GET", 0);
+            match chain.preflight(&self.runner, &self.url.authority, self.url.tls, &request, &mut Vec::new()).await {
+                Ok(opened) => session = opened,
+                Err(error) => return report::describe_error(error),
+            }
+            Ok(if session.is_some() { "inspects" } else { "skips" }.to_owned())
         };
-        step(steps, format!("message of {} bytes", text.len()), message).await;
-        if reason != EndReason::NormalClose {
-            break;
+        report.run_step("preflight", preflight).await;
+        let Some(mut session) = session else { return };
+        if session.start(b"", &self.runner.limits).is_err() {
+            return;
         }
-        // Leaves a gap in the sequence, as traffic may.
-        session.skip_binary_message();
+
+        let mut end_reason = EndReason::NormalClose;
+        for sample in samples {
+            let send_message = async {
+                let text: SharedPayload = Arc::new(sample.clone());
+                let mut findings = Vec::new();
+                let outcome = session.evaluate_message(&self.runner).next_change(&text, &mut findings).await;
+                if let Err(error) = &outcome {
+                    end_reason = error.kind.into();
+                }
+                describe_verdict(outcome, findings.len())
+            };
+            report.run_step(format!("message of {} bytes", sample.len()), send_message).await;
+            if end_reason != EndReason::NormalClose {
+                break;
+            }
+            // This leaves a gap in the sequence numbers, as real traffic may.
+            session.skip_binary_message();
+        }
+        session.end(end_reason);
     }
-    session.end(reason);
-    Some(())
-}
 
-/// `None` if it failed.
-async fn step(
-    steps: &mut Vec<CheckStep>,
-    name: impl Into<String>,
-    work: impl Future<Output = Result<String, String>>,
-) -> Option<()> {
-    let began = Instant::now();
-    let outcome = work.await;
-    let passed = outcome.is_ok();
-    steps.push(CheckStep { name: name.into(), duration: began.elapsed(), outcome });
-    passed.then_some(())
-}
+    async fn within_timeout<T>(&self, call: impl Future<Output = Result<T, GrpcError>>) -> Result<T, StageError> {
+        Ok(self.service.deadline().run(call).await??)
+    }
 
-fn decided(changed: Result<bool, ChainError>, findings: usize) -> Result<String, String> {
-    let verdict = match changed {
-        Ok(true) => "allows, with changes".to_owned(),
-        Ok(false) => "allows".to_owned(),
-        Err(ChainError { kind: ChainErrorKind::Denied, reason_code: code, .. }) => {
-            format!("denies ({})", code.as_deref().unwrap_or("no code"))
-        }
-        Err(ChainError { kind: ChainErrorKind::Failed(fault), .. }) => return Err(explained(fault)),
-        Err(stop) => return Err(stop.kind.to_string()),
-    };
-    Ok(if findings == 0 { verdict } else { format!("{verdict}; findings: {findings}") })
-}
-
-fn broken(fault: impl Into<StageError>) -> String {
-    explained(fault.into())
-}
-
-fn explained(fault: StageError) -> String {
-    let hint = match fault {
-        StageError::Call(GrpcError::Status(8 | 11)) => "; does its gRPC server take messages of 4493376 bytes?",
-        StageError::Call(GrpcError::Status(12)) => "; it does not implement this method",
-        StageError::Call(GrpcError::Status(7 | 16)) => "; does it have the key that `weir middleware key` prints?",
-        _ => "",
-    };
-    format!("{fault}{hint}")
-}
-
-fn quoted(text: &str) -> impl Display {
-    format!("{:?}", text.chars().take(SHOWN_CHARACTERS).collect::<String>())
-}
-
-fn operation(binding: &MiddlewareBinding) -> (&'static str, Operation) {
-    match binding.operation() {
-        SupervisorMiddlewareOperation::WebsocketMessage => ("WebSocket messages", Operation::WebSocket),
-        _ => ("HTTP requests", Operation::Http),
+    fn sample_request(&self, method: &str, body_length: usize) -> Request {
+        let mut fields = Fields::default();
+        fields.append("Content-Type", b"application/json").expect("the sample's header is valid");
+        let method = Method::parse(method).expect("the samples use known methods");
+        Request::new(method, self.url.target.clone(), fields, Framing::Length(body_length as u64))
     }
 }
 
-fn sample(method: &str, url: &Url, length: usize) -> Request {
-    let mut fields = Fields::default();
-    let _ = fields.append("Content-Type", b"application/json");
-    let method = Method::parse(method).expect("the samples use known methods");
-    Request::new(method, url.target.clone(), fields, Framing::Length(length as u64))
+/// Returns the sample, truncated or padded with spaces to `size` bytes.
+fn sample_payload(size: usize) -> String {
+    SAMPLE_PAYLOAD.chars().chain(std::iter::repeat(' ')).take(size).collect()
 }

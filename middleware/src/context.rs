@@ -1,21 +1,21 @@
-//! The supervisor, as its stages see it.
+//! [`MiddlewareContext`]: what the middleware needs from the supervisor that it runs in.
 
 use std::sync::Arc;
 
 use weir_limits::Limits;
 
-use crate::remote::channel::ServiceConnector;
+use crate::remote::connector::ServiceConnector;
 use crate::remote::signing_key::SigningKey;
 
-/// What every registry of one supervisor has in common.
+/// The settings that every [`Registry`](crate::Registry) of one supervisor shares, across reloads.
 #[derive(Clone)]
 pub struct MiddlewareContext {
-    /// The process's bounds.
+    /// The process's limits.
     pub limits: Limits,
-    /// The sandbox's id.
+    /// The id by which services know the sandbox.
     pub sandbox_id: Arc<str>,
-    /// Signs caller tokens. Without it none is sent.
+    /// The key that signs caller tokens. Without a key, calls carry no token.
     pub signing_key: Option<Arc<SigningKey>>,
-    /// Reaches the services.
+    /// The connector that opens connections to services.
     pub connector: Arc<dyn ServiceConnector>,
 }

@@ -1,4 +1,8 @@
-//! Why a stage failed, and why a chain stopped. Of all that a service says, only a checked `reason_code` fits in here.
+//! The errors of middleware, from the outside in: [`ChainError`] stops a chain, a [`StageError`] is one stage's failure,
+//! and a [`GrpcError`] is one failed call.
+//!
+//! None of them can contain a service's own text, except for a validated `reason_code`. In their messages, "it" is the
+//! request or the WebSocket message.
 
 use std::fmt;
 use std::io::ErrorKind;
@@ -7,18 +11,18 @@ use std::sync::Arc;
 use weir_limits::{Exceeded, Limit, middleware, policy};
 use weir_net::TlsError;
 
-/// The end of a request, a message or an upgrade.
+/// The reason why a chain has stopped a request, a WebSocket upgrade or a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChainError {
-    /// What kind of end.
+    /// The kind of error.
     pub kind: ChainErrorKind,
-    /// The key of the policy's entry, if one stage caused it.
+    /// The key of the policy's entry, if one stage caused the error.
     pub entry: Option<Arc<str>>,
-    /// A denial's `reason_code`: at most 64 lower-case letters, digits and underscores.
+    /// The `reason_code` of a denial, which has at most 64 lower-case letters, digits and underscores.
     pub reason_code: Option<Box<str>>,
 }
 
-/// What kind of end. Only [`ChainErrorKind::Failed`] is ever subject to `on_error`.
+/// The kind of a [`ChainError`]. Only [`ChainErrorKind::Failed`] is ever subject to `on_error`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum ChainErrorKind {
@@ -26,7 +30,7 @@ pub enum ChainErrorKind {
     Denied,
     #[error("middleware could not inspect it: {0}")]
     Failed(#[from] StageError),
-    #[error("middleware has no room for it: {0}")]
+    #[error("middleware has no capacity for it: {0}")]
     Overloaded(Exceeded),
     #[error("middleware cannot be told of its subprotocols: {0}")]
     Subprotocols(Exceeded),
@@ -36,7 +40,7 @@ pub enum ChainErrorKind {
     Tunnel,
 }
 
-/// Why one stage gave no usable result.
+/// The reason why one stage gave no usable result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum StageError {
@@ -70,7 +74,7 @@ pub enum StageError {
     BadEncoding,
 }
 
-/// Why a call got no answer.
+/// The reason why a gRPC call to a service got no response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum GrpcError {
@@ -78,7 +82,10 @@ pub enum GrpcError {
     Unresolved,
     #[error("the service cannot be reached: {0}")]
     Connect(ErrorKind),
-    #[error("the service's certificate is not signed by a trusted root; a private one goes in `tls_ca_cert_path`")]
+    #[error(
+        "the service's certificate is not signed by a trusted root; \
+         a private one goes in `tls_ca_cert_path`"
+    )]
     UnknownIssuer,
     #[error("TLS with the service failed: {0}")]
     Tls(TlsError),
@@ -92,43 +99,43 @@ pub enum GrpcError {
     Malformed,
 }
 
-/// What is wrong with a manifest.
+/// The reason why a service's manifest is rejected. Each message continues "the service's manifest".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum ManifestError {
     #[error("has no binding")]
-    Empty,
+    NoBindings,
     #[error("binds an unknown operation, or one operation twice")]
-    Operation,
+    InvalidOperation,
     #[error("has a phase other than PRE_CREDENTIALS")]
-    Phase,
+    InvalidPhase,
     #[error("has a `max_payload_bytes` that is not between 1 and 4 MiB")]
-    Payload,
+    InvalidPayloadLimit,
     #[error("has a `max_payload_bytes` of {0}, which is less than the registration's")]
     BelowRegistration(u64),
     #[error("has a `timeout` that is not a whole number of ms or s between 10ms and 30s")]
-    Timeout,
+    InvalidTimeout,
     #[error("has an `expected_audience` other than the registration's `audience`")]
-    Audience,
+    WrongAudience,
 }
 
-/// What is wrong with a header mutation.
+/// The reason why a header mutation is rejected. Each message continues "the service's header mutation".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum MutationError {
     #[error("is neither a write nor a removal")]
-    Empty,
+    MissingOperation,
     #[error("has a name that is not a token, or a value with a control character")]
-    Text,
+    InvalidText,
     #[error("names a protected header")]
     Protected,
     #[error("writes a name that does not start with x-openshell-middleware-")]
-    Prefix,
+    WrongPrefix,
     #[error("does not set `on_existing`")]
-    Action,
+    MissingAction,
 }
 
-/// What a stage is given, or gives back.
+/// The payload that a size error is about: one that a stage receives, or the new one that it returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says what the variant is")]
 pub enum PayloadKind {
@@ -142,7 +149,7 @@ pub enum PayloadKind {
     NewMessage,
 }
 
-/// What the log calls the failure at each bound.
+/// The audit log's code for exceeding each limit.
 const LIMIT_CODES: [(Limit, &str); 21] = [
     (middleware::STAGE_TIMEOUT, "middleware_timeout"),
     (middleware::PREFLIGHT_TIMEOUT, "middleware_timeout"),
@@ -168,7 +175,7 @@ const LIMIT_CODES: [(Limit, &str); 21] = [
 ];
 
 impl StageError {
-    /// Its name in the audit log.
+    /// Returns the error's code in the audit log.
     pub fn code(self) -> &'static str {
         match self {
             Self::Limit(exceeded) | Self::Call(GrpcError::Limit(exceeded)) => {
@@ -193,7 +200,7 @@ impl StageError {
         }
     }
 
-    /// The bound that was hit, if that is the cause.
+    /// Returns the limit that was exceeded, if that is the cause.
     pub fn exceeded(self) -> Option<Exceeded> {
         match self {
             Self::Call(GrpcError::Limit(exceeded))
@@ -206,10 +213,10 @@ impl StageError {
 }
 
 impl ChainErrorKind {
-    /// The bound that was hit, if that is the cause.
+    /// Returns the limit that was exceeded, if that is the cause.
     pub fn exceeded(self) -> Option<Exceeded> {
         match self {
-            Self::Failed(fault) => fault.exceeded(),
+            Self::Failed(error) => error.exceeded(),
             Self::Overloaded(exceeded) | Self::Subprotocols(exceeded) => Some(exceeded),
             Self::Denied | Self::Trailers | Self::Tunnel => None,
         }
@@ -223,20 +230,23 @@ impl From<GrpcError> for ChainErrorKind {
 }
 
 impl From<ChainErrorKind> for ChainError {
-    fn from(halt: ChainErrorKind) -> Self {
-        Self { kind: halt, entry: None, reason_code: None }
+    fn from(kind: ChainErrorKind) -> Self {
+        Self { kind, entry: None, reason_code: None }
     }
 }
 
-/// As the audit log has it: `middleware_denied:KEY:CODE` or `middleware_failed: CAUSE`.
+/// Formats the error as the audit log's `status_detail`: `middleware_denied:KEY:CODE` or `middleware_failed: CAUSE`.
 impl fmt::Display for ChainError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match self.kind {
             ChainErrorKind::Denied => {
                 write!(f, "middleware_denied:{}", self.entry.as_deref().unwrap_or_default())?;
-                return self.reason_code.iter().try_for_each(|code| write!(f, ":{code}"));
+                if let Some(code) = &self.reason_code {
+                    write!(f, ":{code}")?;
+                }
+                return Ok(());
             }
-            ChainErrorKind::Failed(fault) => fault.code(),
+            ChainErrorKind::Failed(error) => error.code(),
             ChainErrorKind::Overloaded(_) => "admission_exhausted",
             ChainErrorKind::Subprotocols(_) => "subprotocols_over_capacity",
             ChainErrorKind::Trailers => "request_trailers_unsupported",
@@ -246,7 +256,7 @@ impl fmt::Display for ChainError {
     }
 }
 
-/// Keeps the kind alone: h2's error may hold the service's own words.
+/// Keeps only the kind of error, because h2's error may contain the service's own text.
 impl From<h2::Error> for GrpcError {
     fn from(error: h2::Error) -> Self {
         if error.is_library() { Self::Malformed } else { Self::Disconnected }

@@ -1,4 +1,4 @@
-//! What a chain has to say for the audit log, beside its decision.
+//! Findings for the audit log: what a stage detected, and what passed without a stage inspecting it.
 
 use std::sync::Arc;
 
@@ -6,46 +6,56 @@ use weir_audit::{Finding, Severity};
 
 use crate::error::StageError;
 
-/// A finding, and the entry that it comes from.
+/// A finding, with the policy entry whose stage it comes from.
 #[derive(Clone, Debug)]
 pub struct StageFinding {
     /// The key of the policy's entry.
     pub entry: Arc<str>,
-    /// Its line.
+    /// The entry's line in the policy.
     pub line: u32,
-    /// What was found, or not seen.
+    /// What was detected, or what was not inspected.
     pub finding: Finding,
-    /// The failure that `fail_open` let pass.
+    /// The failure that `fail_open` ignored, if that is what the finding reports.
     pub error: Option<StageError>,
 }
 
-/// Something that a stage did not see.
+/// The reason why traffic passed without a stage inspecting it.
 #[derive(Clone, Copy)]
-pub(crate) enum Gap {
-    Request,
-    Body,
-    Connection,
-    Capacity,
-    Socket,
-    Disabled,
-    Unbound,
-    Binary,
+pub(crate) enum Bypass {
+    /// The stage failed on a request.
+    RequestFailure,
+    /// The body is larger than every stage's limit.
+    BodyTooLarge,
+    /// The connection is not HTTP.
+    NotHttp,
+    /// Too many WebSockets are under middleware already.
+    SessionLimit,
+    /// The stage failed on a preflight, or a message is larger than its limit.
+    WebSocketFailure,
+    /// The stage failed on a message, and has been removed from the session.
+    StageDisabled,
+    /// The service has no binding for WebSocket messages.
+    NoWebSocketBinding,
+    /// The message is binary, and no stage inspects binary messages.
+    BinaryMessage,
 }
 
-impl From<Gap> for Finding {
-    fn from(gap: Gap) -> Self {
-        let (kind, title) = match gap {
-            Gap::Request => ("failure", "A stage failed open"),
-            Gap::Body => ("body_unavailable", "A body too large for every stage went on unread"),
-            Gap::Connection => ("traffic_uninspectable", "A connection that is not HTTP went on unread"),
-            Gap::Capacity => ("session_capacity_exhausted", "A WebSocket session went on unread"),
-            Gap::Socket => ("websocket_failure", "A stage failed open on a WebSocket"),
-            Gap::Disabled => ("websocket_stage_disabled", "A stage failed open, and sees no more of this session"),
-            Gap::Unbound => ("binding_not_selected", "The stage does not inspect WebSocket messages"),
-            Gap::Binary => ("unsupported_message_type", "A binary message went on unread"),
+impl From<Bypass> for Finding {
+    fn from(bypass: Bypass) -> Self {
+        let (kind, title) = match bypass {
+            Bypass::RequestFailure => ("failure", "A stage failed open"),
+            Bypass::BodyTooLarge => ("body_unavailable", "A body too large for every stage went on unread"),
+            Bypass::NotHttp => ("traffic_uninspectable", "A connection that is not HTTP went on unread"),
+            Bypass::SessionLimit => ("session_capacity_exhausted", "A WebSocket session went on unread"),
+            Bypass::WebSocketFailure => ("websocket_failure", "A stage failed open on a WebSocket"),
+            Bypass::StageDisabled => {
+                ("websocket_stage_disabled", "A stage failed open, and sees no more of this session")
+            }
+            Bypass::NoWebSocketBinding => ("binding_not_selected", "The stage does not inspect WebSocket messages"),
+            Bypass::BinaryMessage => ("unsupported_message_type", "A binary message went on unread"),
         };
-        let expected = matches!(gap, Gap::Unbound | Gap::Binary);
-        let severity = if expected { Severity::Informational } else { Severity::Medium };
+        let is_expected = matches!(bypass, Bypass::NoWebSocketBinding | Bypass::BinaryMessage);
+        let severity = if is_expected { Severity::Informational } else { Severity::Medium };
         Self::new(format!("openshell.middleware.{kind}"), title, 1, severity)
     }
 }

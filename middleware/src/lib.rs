@@ -1,8 +1,10 @@
-//! Middleware: services and built-ins that redact, scan or block what a sandbox sends.
+//! Middleware: gRPC services and built-ins that redact, scan or block what a sandbox sends.
 //!
-//! A [`Registry`] binds a policy's entries to what they name, and selects the [`Chain`] for a host. A chain gives a
-//! [`RequestEvaluation`] for each request and a [`MiddlewareSession`] for each WebSocket. All of them work under the one [`MiddlewareRunner`], which
-//! holds the budgets and outlives any registry.
+//! - A [`Registry`] turns each middleware entry of a policy into a stage, which is either a built-in or a service that
+//!   the operator has a [`Registration`] for.
+//! - The registry selects the [`Chain`] of stages for a host.
+//! - A chain runs a [`RequestEvaluation`] for each HTTP request, and a [`MiddlewareSession`] for each WebSocket.
+//! - All of them draw on the budgets of one [`MiddlewareRunner`], which outlives any registry.
 
 mod builtin;
 mod chain;
@@ -10,26 +12,27 @@ mod check;
 mod context;
 mod error;
 mod finding;
+mod payload;
 mod registration;
 mod registry;
 mod remote;
 mod runner;
 mod stage;
+mod verdict;
 
+pub use builtin::config_error::BuiltinConfigError;
+pub use chain::Chain;
+pub use chain::request::{RequestChange, RequestEvaluation};
 pub use chain::session::{MessageEvaluation, MiddlewareSession};
-pub use chain::{Chain, RequestChange, RequestEvaluation};
-pub use check::{CheckStep, check_service};
+pub use check::check_service;
+pub use check::report::{CheckError, CheckStep};
 pub use context::MiddlewareContext;
 pub use error::{ChainError, ChainErrorKind, GrpcError, ManifestError, MutationError, PayloadKind, StageError};
 pub use finding::StageFinding;
-pub use registration::{Registration, RegistrationConfig};
-pub use registry::{EntryError, Registry, UnreadyEntry};
-pub use remote::channel::{ServiceConnector, ServiceStream, TcpConnector};
+pub use payload::{BufferedPayload, SharedPayload};
+pub use registration::{Registration, RegistrationConfig, RegistrationError, RegistrationErrorKind};
+pub use registry::{EntryError, EntryErrorKind, Registry, UnreadyEntry};
+pub use remote::connector::{ServiceConnector, ServiceStream, TcpConnector};
 pub use remote::signing_key::{SigningKey, SigningKeyError};
-pub use runner::{BufferedPayload, MiddlewareRunner, SharedPayload};
-use weir_limits::lock;
+pub use runner::MiddlewareRunner;
 pub use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
-
-fn random_uuid() -> String {
-    uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid().to_string()
-}

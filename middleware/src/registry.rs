@@ -1,112 +1,146 @@
-//! A policy's entries, each bound to a built-in or to a registered service.
+//! [`Registry`]: the stages of one policy. Each middleware entry is resolved to a built-in or a registered service.
 
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use weir_l7::Host;
-use weir_limits::Settings;
 use weir_limits::policy::MIDDLEWARE_CONFIG_BYTES;
+use weir_limits::{Quantity, Settings};
 use weir_policy::{MiddlewareConfig, Policy};
 
 use crate::builtin::Builtin;
+use crate::builtin::config_error::BuiltinConfigError;
 use crate::chain::Chain;
 use crate::context::MiddlewareContext;
 use crate::error::StageError;
 use crate::registration::Registration;
-use crate::remote::envelope::Config;
-use crate::remote::service::{Operation, Service};
-use crate::stage::{Engine, Remote, Stage};
+use crate::remote::RemoteStage;
+use crate::remote::envelope::EncodedConfig;
+use crate::remote::manifest::Operation;
+use crate::remote::service::ServiceClient;
+use crate::stage::{Stage, StageImplementation};
 
 /// The stages of one policy, in order. The default has none.
 #[derive(Default)]
 pub struct Registry {
     stages: Vec<Arc<Stage>>,
-    sandbox: Arc<str>,
+    sandbox_id: Arc<str>,
 }
 
-/// An entry that can never run.
+/// A policy entry that can never run.
 #[derive(Debug)]
 pub struct EntryError {
-    /// Its line in the policy.
+    /// The entry's line in the policy.
     pub line: u32,
-    /// What is wrong, and what to do.
-    pub cause: String,
-    /// Whether an operator file could put it right.
-    pub is_unregistered: bool,
+    /// What is wrong with the entry.
+    pub cause: EntryErrorKind,
 }
 
-/// An entry whose service is not ready.
+/// The reason why a policy entry can never run.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says what the variant is")]
+pub enum EntryErrorKind {
+    #[error(transparent)]
+    Builtin(#[from] BuiltinConfigError),
+    #[error("no [[middleware]] in the operator file has the name {0:?}")]
+    Unregistered(String),
+    #[error("once it is encoded, `config` is larger than {id} ({0})", id = MIDDLEWARE_CONFIG_BYTES.id())]
+    ConfigTooLarge(Quantity),
+}
+
+/// A policy entry whose service is not ready for traffic.
 #[derive(Debug)]
 pub struct UnreadyEntry<'a> {
-    /// The entry.
+    /// The entry in the policy.
     pub entry: &'a MiddlewareConfig,
-    /// Why.
+    /// The reason why its service is not ready.
     pub error: StageError,
 }
 
 impl Registry {
-    /// Binds each entry. Nothing is called yet.
+    /// Resolves each middleware entry of `policy`. No service is contacted yet.
     pub fn new(
         policy: &Policy,
         registrations: &[Arc<Registration>],
-        environment: &MiddlewareContext,
+        context: &MiddlewareContext,
     ) -> Result<Self, Vec<EntryError>> {
         let settings = policy.settings();
-        let services: Vec<_> =
-            registrations.iter().map(|one| Arc::new(Service::new(one, settings, environment))).collect();
-        let (mut stages, mut errors) = (Vec::new(), Vec::new());
+        let services: Vec<_> = registrations
+            .iter()
+            .map(|registration| Arc::new(ServiceClient::new(registration, settings, context)))
+            .collect();
+
+        let mut stages = Vec::new();
+        let mut errors = Vec::new();
         for entry in policy.middlewares() {
-            match bind(entry, &services, settings) {
-                Ok(engine) => stages.push(Arc::new(Stage { entry: entry.clone(), engine })),
-                Err(error) => errors.push(error),
+            match resolve(entry, &services, settings) {
+                Ok(implementation) => stages.push(Arc::new(Stage { entry: entry.clone(), implementation })),
+                Err(cause) => errors.push(EntryError { line: entry.line, cause }),
             }
         }
-        if errors.is_empty() { Ok(Self { stages, sandbox: Arc::clone(&environment.sandbox_id) }) } else { Err(errors) }
+        if errors.is_empty() { Ok(Self { stages, sandbox_id: Arc::clone(&context.sandbox_id) }) } else { Err(errors) }
     }
 
-    /// Has each service describe itself and check its configs. One that does not is asked again when traffic needs it.
+    /// Asks each service to describe itself and to validate its configs, and returns the entries for which that failed.
+    /// Their services are asked again when traffic needs them.
     pub async fn prepare(&self) -> Vec<UnreadyEntry<'_>> {
-        let prepared = join_all(self.stages.iter().map(|stage| prepare(&stage.engine))).await;
-        let outcomes = self.stages.iter().zip(prepared);
-        outcomes
-            .filter_map(|(stage, outcome)| Some(UnreadyEntry { entry: &stage.entry, error: outcome.err()? }))
-            .collect()
+        let outcomes = join_all(self.stages.iter().map(|stage| prepare_stage(stage))).await;
+        let mut unready = Vec::new();
+        for (stage, outcome) in self.stages.iter().zip(outcomes) {
+            if let Err(error) = outcome {
+                unready.push(UnreadyEntry { entry: &stage.entry, error });
+            }
+        }
+        unready
     }
 
-    /// The stages for traffic to `host`, if there are any.
+    /// Returns the chain for traffic to `host`, or `None` if no stage selects that host.
     pub fn select(&self, host: &Host) -> Option<Chain> {
         let stages: Vec<_> = self.stages.iter().filter(|stage| stage.entry.selects(host)).cloned().collect();
-        (!stages.is_empty()).then(|| Chain { stages, sandbox: Arc::clone(&self.sandbox) })
+        if stages.is_empty() { None } else { Some(Chain { stages, sandbox_id: Arc::clone(&self.sandbox_id) }) }
+    }
+}
+
+impl EntryError {
+    /// Returns whether the entry only lacks a registration, which an operator file could supply.
+    pub fn is_unregistered(&self) -> bool {
+        matches!(self.cause, EntryErrorKind::Unregistered(_))
     }
 }
 
 impl UnreadyEntry<'_> {
-    /// Whether the service answered, and disagrees with the operator file or the policy. Waiting will not help then.
+    /// Returns whether the service answered, and disagrees with the operator file or the policy. Retrying will not help.
     pub fn is_misconfigured(&self) -> bool {
         matches!(self.error, StageError::Manifest(_) | StageError::ConfigRejected)
     }
 }
 
-async fn prepare(engine: &Engine) -> Result<(), StageError> {
-    let Engine::Remote(remote) = engine else { return Ok(()) };
-    remote.service.channel.sender().await.map_err(StageError::DescribeFailed)?;
-    remote.ready(Operation::Http).await?;
-    remote.ready(Operation::WebSocket).await.map(drop)
+async fn prepare_stage(stage: &Stage) -> Result<(), StageError> {
+    let StageImplementation::Remote(remote) = &stage.implementation else { return Ok(()) };
+    // Connecting comes first, so that it has its own timeout and does not use up the timeout of a call.
+    remote.service.connect().await.map_err(StageError::DescribeFailed)?;
+    remote.prepare(Operation::Http).await?;
+    remote.prepare(Operation::WebSocket).await?;
+    Ok(())
 }
 
-fn bind(entry: &MiddlewareConfig, services: &[Arc<Service>], settings: &Settings) -> Result<Engine, EntryError> {
-    let error = |cause| EntryError { line: entry.line, cause, is_unregistered: false };
-    if let Some(builtin) = Builtin::new(&entry.middleware, &entry.config, settings).map_err(error)? {
-        return Ok(Engine::Builtin(builtin));
+/// Finds the built-in or the service that `entry` names.
+fn resolve(
+    entry: &MiddlewareConfig,
+    services: &[Arc<ServiceClient>],
+    settings: &Settings,
+) -> Result<StageImplementation, EntryErrorKind> {
+    if let Some(builtin) = Builtin::new(&entry.middleware, &entry.config, settings)? {
+        return Ok(StageImplementation::Builtin(builtin));
     }
     let Some(service) = services.iter().find(|service| service.registration.name == entry.middleware) else {
-        let cause = format!("no [[middleware]] in the operator file has the name {:?}", entry.middleware);
-        return Err(EntryError { is_unregistered: true, ..error(cause) });
+        return Err(EntryErrorKind::Unregistered(entry.middleware.clone()));
     };
-    let (config, most) = (Config::new(&entry.config), settings.get(MIDDLEWARE_CONFIG_BYTES));
-    if config.size() as u64 > most {
-        let (id, most) = (MIDDLEWARE_CONFIG_BYTES.id(), MIDDLEWARE_CONFIG_BYTES.quantity(most));
-        return Err(error(format!("once it is encoded, `config` is larger than {id} ({most})")));
+
+    let config = EncodedConfig::new(&entry.config);
+    let max_bytes = settings.get(MIDDLEWARE_CONFIG_BYTES);
+    if config.size() as u64 > max_bytes {
+        return Err(EntryErrorKind::ConfigTooLarge(MIDDLEWARE_CONFIG_BYTES.quantity(max_bytes)));
     }
-    Ok(Engine::Remote(Remote::new(Arc::clone(service), config)))
+    Ok(StageImplementation::Remote(RemoteStage::new(Arc::clone(service), config)))
 }

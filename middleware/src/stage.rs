@@ -1,179 +1,192 @@
-//! One entry of the policy, bound to what it names.
+//! [`Stage`]: one middleware entry of the policy, together with the built-in or the service that implements it.
+//!
+//! This is where a stage's payload limit, its verdict and its `on_error` setting are applied.
 
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::sync::OnceCell;
 use weir_audit::Finding;
 use weir_l7::Host;
 use weir_l7::http::{Fields, Request};
-use weir_limits::Limits;
+use weir_limits::bodies::SCRATCH;
 use weir_limits::middleware::PAYLOAD_BYTES;
+use weir_limits::{Deadline, Limits};
 use weir_policy::MiddlewareConfig;
 
 use crate::builtin::Builtin;
-use crate::error::{ChainError, ChainErrorKind, GrpcError, PayloadKind, StageError};
-use crate::finding::{Gap, StageFinding};
+use crate::error::{ChainError, ChainErrorKind, PayloadKind, StageError};
+use crate::finding::{Bypass, StageFinding};
+use crate::payload::SharedPayload;
 use crate::registration::Registration;
-use crate::remote::envelope::{Config, Envelope, Subject};
-use crate::remote::result::{Answer, Reader, Ruling};
-use crate::remote::service::{Operation, Service, Turn};
-use crate::runner::{MiddlewareRunner, SharedPayload};
+use crate::remote::envelope::RequestMetadata;
+use crate::remote::manifest::Operation;
+use crate::remote::{RemoteStage, headers};
+use crate::runner::MiddlewareRunner;
+use crate::verdict::{StageResult, StageVerdict};
 
+/// One step of a chain.
 pub(crate) struct Stage {
     pub(crate) entry: MiddlewareConfig,
-    pub(crate) engine: Engine,
+    pub(crate) implementation: StageImplementation,
 }
 
-pub(crate) enum Engine {
+/// The code that a stage runs.
+pub(crate) enum StageImplementation {
     Builtin(Builtin),
-    Remote(Remote),
+    Remote(RemoteStage),
 }
 
-pub(crate) struct Remote {
-    pub(crate) service: Arc<Service>,
-    pub(crate) config: Config,
-    /// Set once the service has accepted the config.
-    validated: OnceCell<()>,
+/// A stage's validated result for a request.
+#[derive(Default)]
+pub(crate) struct RequestOutcome {
+    pub(crate) result: StageResult,
+    /// The request's headers after the result's mutations, or `None` if they are unchanged.
+    pub(crate) new_fields: Option<Fields>,
 }
 
 impl Stage {
-    pub(crate) fn registration(&self) -> Option<&Registration> {
-        match &self.engine {
-            Engine::Builtin(_) => None,
-            Engine::Remote(remote) => Some(&remote.service.registration),
-        }
-    }
-
+    /// Returns whether the stage runs inside weir.
     pub(crate) fn is_builtin(&self) -> bool {
-        matches!(self.engine, Engine::Builtin(_))
+        matches!(self.implementation, StageImplementation::Builtin(_))
     }
 
-    pub(crate) fn may_bind(&self, operation: Operation) -> bool {
-        match &self.engine {
-            Engine::Builtin(_) => true,
-            Engine::Remote(remote) => remote.service.may_bind(operation),
+    /// Returns whether the stage may inspect this kind of traffic. It is false only once a service's manifest says so.
+    pub(crate) fn may_handle(&self, operation: Operation) -> bool {
+        match &self.implementation {
+            StageImplementation::Builtin(_) => true,
+            StageImplementation::Remote(remote) => remote.service.may_handle(operation),
         }
     }
 
-    /// The largest payload that it takes or gives.
-    pub(crate) fn capacity(&self, limits: &Limits) -> u64 {
-        let own = match &self.engine {
-            Engine::Builtin(builtin) => builtin.capacity(),
-            Engine::Remote(remote) => remote.service.registration.max_payload,
+    /// Returns whether `other` has the same settings and service, wherever the two are in their files.
+    pub(crate) fn is_equivalent_to(&self, other: &Self) -> bool {
+        self.entry.key == other.entry.key
+            && self.entry.middleware == other.entry.middleware
+            && self.entry.config == other.entry.config
+            && self.entry.fail_open == other.entry.fail_open
+            && self.registration() == other.registration()
+    }
+
+    fn registration(&self) -> Option<&Registration> {
+        match &self.implementation {
+            StageImplementation::Builtin(_) => None,
+            StageImplementation::Remote(remote) => Some(&remote.service.registration),
+        }
+    }
+
+    /// Returns the size of the largest payload that the stage may receive or return.
+    pub(crate) fn max_payload_bytes(&self, limits: &Limits) -> u64 {
+        let stage_limit = match &self.implementation {
+            StageImplementation::Builtin(builtin) => builtin.max_payload_bytes(),
+            StageImplementation::Remote(remote) => remote.service.registration.max_payload_bytes,
         };
-        own.min(limits.get(PAYLOAD_BYTES))
+        stage_limit.min(limits.get(PAYLOAD_BYTES))
     }
 
-    pub(crate) fn fits(&self, payload: PayloadKind, length: usize, limits: &Limits) -> Result<(), StageError> {
-        let fits = limits.check_within(PAYLOAD_BYTES, length as u64, self.capacity(limits));
-        fits.map_err(|exceeded| StageError::TooLarge(payload, exceeded))
+    /// Checks a payload's length against [`Stage::max_payload_bytes`].
+    pub(crate) fn check_size(&self, kind: PayloadKind, length: usize, limits: &Limits) -> Result<(), StageError> {
+        limits
+            .check_within(PAYLOAD_BYTES, length as u64, self.max_payload_bytes(limits))
+            .map_err(|exceeded| StageError::TooLarge(kind, exceeded))
     }
 
-    /// Gives the stage's answer, checked, and the fields as its mutations would leave them.
-    pub(crate) async fn request(
+    /// Evaluates one request, and validates the replacement and the mutations that the stage returns.
+    pub(crate) async fn evaluate_request(
         &self,
         runner: &MiddlewareRunner,
         host: &Host,
-        subject: &Subject,
-        (request, payload): (&Request, &SharedPayload),
-    ) -> Result<(Answer, Option<Fields>), ChainErrorKind> {
-        let (limits, body) = (&runner.limits, payload.bytes());
-        let fits = || self.fits(PayloadKind::Body, body.len(), limits);
-        let answer = match &self.engine {
-            Engine::Builtin(builtin) => {
-                fits()?;
-                builtin.inspect(runner, host, Some(&request.fields), payload).await?
+        metadata: &RequestMetadata,
+        request: &Request,
+        body: &SharedPayload,
+    ) -> Result<RequestOutcome, ChainErrorKind> {
+        let limits = &runner.limits;
+        let result = match &self.implementation {
+            StageImplementation::Builtin(builtin) => {
+                self.check_size(PayloadKind::Body, body.bytes().len(), limits)?;
+                builtin.inspect(runner, host, Some(&request.fields), body).await?
             }
-            Engine::Remote(remote) => {
-                let Some(allowed) = remote.ready(Operation::Http).await? else { return Ok(<_>::default()) };
-                fits()?;
-                let envelope = Envelope::request(remote.identity(), subject, (request, body), limits);
-                remote.request(runner, allowed, &envelope.map_err(StageError::Limit)?).await?
+            StageImplementation::Remote(remote) => {
+                let Some(timeout) = remote.prepare(Operation::Http).await? else {
+                    return Ok(RequestOutcome::default());
+                };
+                self.check_size(PayloadKind::Body, body.bytes().len(), limits)?;
+                remote.evaluate_request(runner, timeout, metadata, &request.fields, body.bytes()).await?
             }
         };
-        if let Some(replacement) = &answer.replacement {
-            // What followed the head of an upgrade would be read as frames.
-            let most = if request.websocket { 0 } else { self.capacity(limits) };
-            let fits = limits.check_within(PAYLOAD_BYTES, replacement.len() as u64, most);
-            fits.map_err(|exceeded| StageError::TooLarge(PayloadKind::NewBody, exceeded))?;
+
+        if let Some(replacement) = &result.replacement {
+            // An upgrade may not be given a body, since the server would read it as WebSocket frames.
+            let max_bytes = if request.websocket { 0 } else { self.max_payload_bytes(limits) };
+            limits
+                .check_within(PAYLOAD_BYTES, replacement.len() as u64, max_bytes)
+                .map_err(|exceeded| StageError::TooLarge(PayloadKind::NewBody, exceeded))?;
         }
-        let fields =
-            crate::remote::headers::mutated(&request.fields, &answer.mutations).map_err(StageError::Mutation)?;
-        Ok((answer, fields))
+        let new_fields = headers::apply_mutations(&request.fields, &result.mutations).map_err(StageError::Mutation)?;
+        Ok(RequestOutcome { result, new_fields })
     }
 
-    pub(crate) fn note(&self, found: impl Into<Finding>, sequence: Option<u64>) -> StageFinding {
-        let finding = Finding { sequence, ..found.into() };
+    /// Runs one of this stage's evaluations within the chain's `deadline`.
+    ///
+    /// If time runs out while memory is short, or while a built-in is competing for the workers, the error is an overload
+    /// and not a failure of the stage. Otherwise a busy supervisor would let traffic past a `fail_open` stage.
+    pub(crate) async fn run_with_deadline<T>(
+        &self,
+        deadline: &Deadline<'_>,
+        limits: &Limits,
+        evaluation: impl Future<Output = Result<T, ChainErrorKind>>,
+    ) -> Result<T, ChainErrorKind> {
+        // The evaluation must outlive the timeout, so that its own wait for memory is still counted below.
+        let mut evaluation = pin!(evaluation);
+        let is_builtin_with_time = self.is_builtin() && !deadline.remaining().is_zero();
+        match deadline.run(evaluation.as_mut()).await {
+            Ok(outcome) => outcome,
+            Err(timeout) if is_builtin_with_time => Err(ChainErrorKind::Overloaded(timeout)),
+            Err(_) if limits.reading(SCRATCH).waiting > 0 => Err(ChainErrorKind::Overloaded(limits.hit(SCRATCH))),
+            Err(timeout) => Err(StageError::Limit(timeout).into()),
+        }
+    }
+
+    /// Moves the findings of `result` into `findings`, and fails if the verdict is a denial. `sequence` is the number of
+    /// a WebSocket message.
+    pub(crate) fn apply_verdict(
+        &self,
+        result: &mut StageResult,
+        sequence: Option<u64>,
+        findings: &mut Vec<StageFinding>,
+    ) -> Result<(), ChainError> {
+        findings.extend(result.findings.drain(..).map(|finding| self.finding(finding, sequence)));
+        match &mut result.verdict {
+            StageVerdict::Deny { reason_code } => {
+                Err(ChainError { reason_code: reason_code.take(), ..self.error(ChainErrorKind::Denied) })
+            }
+            StageVerdict::Allow | StageVerdict::Skip => Ok(()),
+        }
+    }
+
+    /// Applies the entry's `on_error`, and is the only place that does. Under `fail_open`, the stage's own failure
+    /// becomes a finding. Any other error, such as an overload, always stops the chain.
+    pub(crate) fn on_error(
+        &self,
+        kind: ChainErrorKind,
+        bypass: Bypass,
+        sequence: Option<u64>,
+    ) -> Result<StageFinding, ChainError> {
+        match kind {
+            ChainErrorKind::Failed(error) if self.entry.fail_open => {
+                Ok(StageFinding { error: Some(error), ..self.finding(bypass, sequence) })
+            }
+            _ => Err(self.error(kind)),
+        }
+    }
+
+    /// Attributes a finding to this stage.
+    pub(crate) fn finding(&self, finding: impl Into<Finding>, sequence: Option<u64>) -> StageFinding {
+        let finding = Finding { sequence, ..finding.into() };
         StageFinding { entry: Arc::clone(&self.entry.key), line: self.entry.line, finding, error: None }
     }
 
-    /// Notes an answer's findings, and stops at a denial.
-    pub(crate) fn heed(
-        &self,
-        answer: &mut Answer,
-        sequence: Option<u64>,
-        notes: &mut Vec<StageFinding>,
-    ) -> Result<(), ChainError> {
-        notes.extend(answer.findings.drain(..).map(|found| self.note(found, sequence)));
-        match &mut answer.ruling {
-            Ruling::Deny(code) => Err(ChainError { reason_code: code.take(), ..self.stop(ChainErrorKind::Denied) }),
-            Ruling::Allow | Ruling::Skip => Ok(()),
-        }
-    }
-
-    /// The one place where `on_error` is applied. It forgives a stage's own failure, and nothing else.
-    pub(crate) fn on_error(
-        &self,
-        halt: ChainErrorKind,
-        gap: Gap,
-        sequence: Option<u64>,
-    ) -> Result<StageFinding, ChainError> {
-        match halt {
-            ChainErrorKind::Failed(fault) if self.entry.fail_open => {
-                Ok(StageFinding { error: Some(fault), ..self.note(gap, sequence) })
-            }
-            _ => Err(self.stop(halt)),
-        }
-    }
-
-    pub(crate) fn stop(&self, halt: ChainErrorKind) -> ChainError {
-        ChainError { kind: halt, entry: Some(Arc::clone(&self.entry.key)), reason_code: None }
-    }
-}
-
-impl Remote {
-    pub(crate) fn new(service: Arc<Service>, config: Config) -> Self {
-        Self { service, config, validated: OnceCell::new() }
-    }
-
-    /// Has the service describe itself and accept the config, if it has not yet. Gives the time for an evaluation, or
-    /// `None` if it does not bind `operation`.
-    pub(crate) async fn ready(&self, operation: Operation) -> Result<Option<Duration>, StageError> {
-        let Some(allowed) = self.service.manifest().await?.timeout(operation) else { return Ok(None) };
-        let validate =
-            async || self.service.validate(&self.config).await?.valid.then_some(()).ok_or(StageError::ConfigRejected);
-        self.service.deadline().run(self.validated.get_or_try_init(validate)).await.map_err(GrpcError::Limit)??;
-        Ok(Some(allowed))
-    }
-
-    async fn request(
-        &self,
-        runner: &MiddlewareRunner,
-        allowed: Duration,
-        envelope: &Envelope<'_>,
-    ) -> Result<Answer, ChainErrorKind> {
-        let turn = Turn::new(runner, allowed);
-        let mut call = turn.run(self.service.call("EvaluateHttpRequest")).await?;
-        let received = turn.exchange(&mut call, Operation::Http, envelope).await?;
-        Ok(self.reader(&runner.limits).request(received.bytes)?)
-    }
-
-    pub(crate) fn identity(&self) -> (&str, &Config) {
-        (&self.service.registration.name, &self.config)
-    }
-
-    pub(crate) fn reader<'a>(&'a self, limits: &'a Limits) -> Reader<'a> {
-        Reader { name: &self.service.registration.name, limits }
+    /// Attributes an error to this stage.
+    pub(crate) fn error(&self, kind: ChainErrorKind) -> ChainError {
+        ChainError { kind, entry: Some(Arc::clone(&self.entry.key)), reason_code: None }
     }
 }

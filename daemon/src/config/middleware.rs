@@ -31,7 +31,7 @@ impl SupervisorIdentity<'_> {
             limits: self.limits.clone(),
             sandbox_id: self.id.into(),
             signing_key,
-            connector: Arc::new(TcpConnector(config.pins.clone())),
+            connector: Arc::new(TcpConnector::new(config.pins.clone(), self.limits)),
         })
     }
 }
@@ -102,7 +102,7 @@ pub fn validate_entries(
     };
 
     let (warnings, errors): (Vec<_>, Vec<_>) =
-        problems.into_iter().partition(|problem| problem.is_unregistered && !require_registered);
+        problems.into_iter().partition(|problem| problem.is_unregistered() && !require_registered);
     for warning in &warnings {
         warn(reporter, policy, warning.line, &warning.cause);
     }

@@ -221,7 +221,7 @@ impl OperatorConfig {
     ) -> Result<Registration, Diagnostic> {
         let registered = self.middleware.iter().map(Arc::as_ref);
         let registration =
-            section.register(file.directory(), registered).map_err(|(span, cause)| file.error(span, cause))?;
+            section.register(file.directory(), registered).map_err(|error| file.error(error.span, error.kind))?;
         if let Some(path) = registration.ca_file() {
             check(path).map_err(|cause| file.unusable_file_error(0..0, path, cause))?;
         }

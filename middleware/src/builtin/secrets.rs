@@ -1,4 +1,5 @@
-//! `weir/secrets`: finds keys and tokens, in compressed bodies too, and redacts them or denies.
+//! The built-in `weir/secrets`. It finds keys and tokens, even in a compressed body, and redacts them or denies the
+//! traffic.
 
 use std::ops::Range;
 
@@ -6,183 +7,174 @@ use serde_json::{Map, Value};
 use weir_audit::{Finding, Severity};
 use weir_l7::http::Fields;
 use weir_limits::middleware::{DECODED_BYTES, PAYLOAD_BYTES, SECRET_PATTERN_BYTES, SECRET_PATTERNS};
-use weir_limits::{Limit, Limits, Settings};
+use weir_limits::{Limits, Settings};
 
-use super::REDACTED;
-use super::coding::Coding;
-use super::patterns::{Pattern, formats_in};
+use super::coding::ContentCoding;
+use super::config_error::BuiltinConfigError;
+use super::mask::{REDACTED, SecretMask};
+use super::patterns::{PatternError, SecretPattern, known_patterns_for};
 use crate::error::{PayloadKind, StageError};
-use crate::remote::result::{Answer, Ruling};
+use crate::verdict::{StageResult, StageVerdict};
 
-/// How many times slower than the known formats a policy's own pattern is taken to be.
-const OWN_PATTERN_COST: usize = 8;
+/// The assumed cost of searching for one custom pattern, as a multiple of the cost of all the known formats.
+const CUSTOM_PATTERN_COST: usize = 8;
+/// The most continuation bytes that a UTF-8 character has.
+const MAX_CONTINUATION_BYTES: usize = 3;
 
-pub(crate) struct Secrets {
+/// The `weir/secrets` stage, with one policy entry's config.
+pub(crate) struct SecretScanner {
+    /// Whether a secret denies the traffic, instead of being redacted.
     denies: bool,
-    own: Vec<Pattern>,
+    custom_patterns: Vec<SecretPattern>,
 }
 
-/// How one payload is to be read, and what that takes.
+/// The way in which one payload is to be scanned, and the resources that this takes.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
-    coding: Option<Coding>,
-    /// What its replacement would be.
-    replacement: PayloadKind,
+pub(super) struct ScanPlan {
+    coding: Option<ContentCoding>,
+    /// The name for the redacted payload, in case it is too large.
+    replacement_kind: PayloadKind,
+    /// An estimate of the work, in bytes to search. It decides whether the scan needs a worker thread.
     pub(super) work_bytes: usize,
+    /// The most memory that the scan allocates.
     pub(super) scratch_bytes: usize,
 }
 
-/// Which bytes are secret, a bit for each, however many matches there are.
-struct Marks(Vec<u64>);
-
-impl Secrets {
-    pub(super) fn new(config: &Map<String, Value>, settings: &Settings) -> Result<Self, String> {
-        let mut secrets = Self { denies: false, own: Vec::new() };
+impl SecretScanner {
+    /// Validates an entry's `config`, and compiles its `patterns`.
+    pub(super) fn new(config: &Map<String, Value>, settings: &Settings) -> Result<Self, BuiltinConfigError> {
+        let mut scanner = Self { denies: false, custom_patterns: Vec::new() };
         for (key, value) in config {
             match (key.as_str(), value) {
-                ("mode", Value::String(mode)) if mode == "redact" || mode == "deny" => secrets.denies = mode == "deny",
-                ("mode", _) => return Err("the `mode` of `weir/secrets` is `redact` or `deny`".into()),
-                ("patterns", Value::Array(patterns)) => secrets.own = own_patterns(patterns, settings)?,
-                ("patterns", _) => return Err("`patterns` is a list of regular expressions".into()),
-                _ => return Err(format!("the config of `weir/secrets` has `mode` and `patterns`, and no {key:?}")),
+                ("mode", Value::String(mode)) if mode == "redact" || mode == "deny" => scanner.denies = mode == "deny",
+                ("mode", _) => return Err(BuiltinConfigError::InvalidMode),
+                ("patterns", Value::Array(patterns)) => scanner.custom_patterns = compile_patterns(patterns, settings)?,
+                ("patterns", _) => return Err(BuiltinConfigError::PatternsNotAList),
+                _ => return Err(BuiltinConfigError::UnknownKey(key.clone())),
             }
         }
-        Ok(secrets)
+        Ok(scanner)
     }
 
-    /// For a body under its request's `fields`, or a text message.
-    pub(super) fn plan(&self, fields: Option<&Fields>, length: usize, limits: &Limits) -> Result<Plan, StageError> {
-        let coding = fields.map(Coding::of).transpose()?.flatten();
-        Ok(Plan {
-            coding,
-            replacement: if fields.is_some() { PayloadKind::NewBody } else { PayloadKind::NewMessage },
-            // The length of a compressed body says nothing of the work.
-            work_bytes: if coding.is_some() { usize::MAX } else { length * (1 + OWN_PATTERN_COST * self.own.len()) },
-            scratch_bytes: scratch(coding, length, limits),
-        })
+    /// Plans the scan of a payload of `length` bytes. `fields` are the request's headers for a body, and `None` for a
+    /// WebSocket message.
+    pub(super) fn plan(&self, fields: Option<&Fields>, length: usize, limits: &Limits) -> Result<ScanPlan, StageError> {
+        let (coding, replacement_kind) = match fields {
+            Some(fields) => (ContentCoding::from_headers(fields)?, PayloadKind::NewBody),
+            None => (None, PayloadKind::NewMessage),
+        };
+        let work_bytes = match coding {
+            // The length of a compressed body says nothing about the work.
+            Some(_) => usize::MAX,
+            None => length * (1 + CUSTOM_PATTERN_COST * self.custom_patterns.len()),
+        };
+        Ok(ScanPlan { coding, replacement_kind, work_bytes, scratch_bytes: scratch_bytes(coding, length, limits) })
     }
 
-    pub(super) fn inspect(&self, plan: Plan, bytes: &[u8], limits: &Limits) -> Result<Answer, StageError> {
-        let coding = plan.coding;
-        let decoded = coding.map(|coding| coding.decode(bytes, limits)).transpose()?;
-        let text = decoded.as_deref().unwrap_or(bytes);
+    /// Scans `payload` as planned. This may take long, so it may be called on a worker thread.
+    pub(super) fn inspect(&self, plan: ScanPlan, payload: &[u8], limits: &Limits) -> Result<StageResult, StageError> {
+        let content = match plan.coding {
+            Some(coding) => &coding.decode(payload, limits)?,
+            None => payload,
+        };
 
-        let (marks, findings) = self.search(text);
+        let (mask, findings) = self.search(content);
         if findings.is_empty() {
-            return Ok(Answer::default());
+            return Ok(StageResult::default());
         }
         if self.denies {
-            return Ok(Answer { ruling: Ruling::Deny(Some("secret_found".into())), findings, ..Answer::default() });
+            let verdict = StageVerdict::Deny { reason_code: Some("secret_found".into()) };
+            return Ok(StageResult { verdict, findings, ..StageResult::default() });
         }
-        // A format that is not text, such as gRPC or tar, has lengths of its own inside.
-        let is_text = !text.contains(&0) && str::from_utf8(text).is_ok();
-        let length =
-            marks.runs().filter(|_| is_text).fold(text.len(), |length, run| length + REDACTED.len() - run.len());
-        let redacted = || if is_text { marks.redact(text, length) } else { marks.overwrite(text) };
-        let replacement = match coding {
-            Some(coding) => {
-                limits.check(DECODED_BYTES, length).map_err(StageError::Limit)?;
-                coding.encode(&redacted())?
-            }
-            None => {
-                limits
-                    .check(PAYLOAD_BYTES, length)
-                    .map_err(|exceeded| StageError::TooLarge(plan.replacement, exceeded))?;
-                redacted()
-            }
-        };
-        Ok(Answer { replacement: Some(replacement), findings, ..Answer::default() })
+        let replacement = redact(content, &mask, plan, limits)?;
+        Ok(StageResult { replacement: Some(replacement), findings, ..StageResult::default() })
     }
 
-    /// Each pattern searches alone, so that a match of one can't hide a longer match of another.
-    fn search(&self, text: &[u8]) -> (Marks, Vec<Finding>) {
-        let (mut marks, mut findings) = (Marks(Vec::new()), Vec::new());
-        for pattern in formats_in(text).iter().chain(&self.own) {
-            let (mut from, mut count) = (0, 0);
-            while let Some(found) = pattern.find(text, from) {
+    /// Marks every secret in `content`, and returns a finding for each pattern that marked something new.
+    ///
+    /// Each pattern is searched for separately, so that a match of one cannot hide a longer match of another.
+    fn search(&self, content: &[u8]) -> (SecretMask, Vec<Finding>) {
+        let mut mask = SecretMask::default();
+        let mut findings = Vec::new();
+        for pattern in known_patterns_for(content).iter().chain(&self.custom_patterns) {
+            let mut from = 0;
+            let mut count = 0;
+            while let Some(found) = pattern.find(content, from) {
                 from = found.end;
-                count += u32::from(marks.add(whole_characters(text, found)));
+                if mask.mark(widen_to_char_boundaries(content, found)) {
+                    count += 1;
+                }
             }
             if count > 0 {
                 let kind = format!("secrets.{}", pattern.name);
                 findings.push(Finding::new(kind, "A secret was found", count, Severity::High));
             }
         }
-        (marks, findings)
+        (mask, findings)
     }
 }
 
-fn own_patterns(patterns: &[Value], settings: &Settings) -> Result<Vec<Pattern>, String> {
-    let bound = |limit: Limit| format!("{} ({})", limit.id(), limit.quantity(settings.get(limit)));
-    if patterns.len() as u64 > settings.get(SECRET_PATTERNS) {
-        return Err(format!("there are more `patterns` than {}", bound(SECRET_PATTERNS)));
+/// Builds the payload to forward: `content` without its secrets, compressed again if it was compressed before.
+fn redact(content: &[u8], mask: &SecretMask, plan: ScanPlan, limits: &Limits) -> Result<Vec<u8>, StageError> {
+    // A binary format such as gRPC or tar has lengths inside it, so its own length must not change.
+    let is_text = !content.contains(&0) && str::from_utf8(content).is_ok();
+    let length = if is_text { mask.redacted_length(content.len()) } else { content.len() };
+    match plan.coding {
+        Some(_) => limits.check(DECODED_BYTES, length)?,
+        None => limits
+            .check(PAYLOAD_BYTES, length)
+            .map_err(|exceeded| StageError::TooLarge(plan.replacement_kind, exceeded))?,
     }
-    let most_bytes = usize::try_from(settings.get(SECRET_PATTERN_BYTES)).unwrap_or(usize::MAX);
-    let compile = |(place, pattern): (usize, &Value)| {
-        let text = pattern.as_str().ok_or_else(|| format!("pattern {place} is not a string; put it in quotes"))?;
-        Pattern::new(format!("pattern_{place}"), text, most_bytes).map_err(|cause| match cause {
-            Some(cause) => format!("pattern {place} cannot be used: {cause}"),
-            None => format!("pattern {place} compiles to more than {}", bound(SECRET_PATTERN_BYTES)),
-        })
-    };
-    (1..).zip(patterns).map(compile).collect()
+
+    let redacted = if is_text { mask.redact(content, length) } else { mask.overwrite(content) };
+    match plan.coding {
+        Some(coding) => coding.encode(&redacted),
+        None => Ok(redacted),
+    }
 }
 
-/// The marks and the redacted text, and for a compressed body its two other forms.
-fn scratch(coding: Option<Coding>, length: usize, limits: &Limits) -> usize {
-    let decoded = limits.size(DECODED_BYTES);
+fn compile_patterns(patterns: &[Value], settings: &Settings) -> Result<Vec<SecretPattern>, BuiltinConfigError> {
+    let max_patterns = settings.get(SECRET_PATTERNS);
+    if patterns.len() as u64 > max_patterns {
+        return Err(BuiltinConfigError::TooManyPatterns { limit: SECRET_PATTERNS.quantity(max_patterns) });
+    }
+
+    let max_bytes = settings.get(SECRET_PATTERN_BYTES);
+    let mut compiled = Vec::new();
+    for (number, pattern) in (1..).zip(patterns) {
+        let text = pattern.as_str().ok_or(BuiltinConfigError::PatternNotAString { number })?;
+        let name = format!("pattern_{number}");
+        let pattern = SecretPattern::custom(name, text, usize::try_from(max_bytes).unwrap_or(usize::MAX));
+        compiled.push(pattern.map_err(|error| match error {
+            PatternError::Syntax(cause) => BuiltinConfigError::PatternSyntax { number, cause },
+            PatternError::MatchesEmpty => BuiltinConfigError::PatternMatchesEmpty { number },
+            PatternError::TooLarge => {
+                BuiltinConfigError::PatternTooLarge { number, limit: SECRET_PATTERN_BYTES.quantity(max_bytes) }
+            }
+        })?);
+    }
+    Ok(compiled)
+}
+
+/// Returns the most memory that a scan allocates: the mask, which has a bit for each byte, and the copies of the payload.
+fn scratch_bytes(coding: Option<ContentCoding>, length: usize, limits: &Limits) -> usize {
     match coding {
-        Some(coding) => decoded / 8 + 3 * decoded + coding.scratch(limits),
+        // There are three copies: decoded, redacted, and encoded again.
+        Some(coding) => {
+            let max_decoded = limits.size(DECODED_BYTES);
+            max_decoded / 8 + 3 * max_decoded + coding.codec_bytes(limits)
+        }
+        // There is one copy, in which each byte might become `[REDACTED]`.
         None => length / 8 + (length * REDACTED.len()).min(limits.size(PAYLOAD_BYTES)),
     }
 }
 
-/// Patterns match bytes, and text must stay UTF-8.
-fn whole_characters(text: &[u8], found: Range<usize>) -> Range<usize> {
-    let continues = |byte: &&u8| **byte & 0xc0 == 0x80;
-    let before = text[..=found.start].iter().rev().take(3).take_while(continues).count();
-    found.start.saturating_sub(before)..found.end + text[found.end..].iter().take(3).take_while(continues).count()
-}
-
-impl Marks {
-    /// False if all of it was marked already.
-    fn add(&mut self, secret: Range<usize>) -> bool {
-        self.0.resize(self.0.len().max(secret.end.div_ceil(64)), 0);
-        let new = secret.clone().any(|place| !self.has(place));
-        secret.for_each(|place| self.0[place / 64] |= 1 << (place % 64));
-        new
-    }
-
-    fn has(&self, place: usize) -> bool {
-        self.0.get(place / 64).is_some_and(|word| word >> (place % 64) & 1 == 1)
-    }
-
-    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
-        let mut end = 0;
-        std::iter::from_fn(move || {
-            let words = (end / 64..self.0.len()).filter(|word| self.0[*word] != 0);
-            let start = words.flat_map(|word| end.max(word * 64)..(word + 1) * 64).find(|place| self.has(*place))?;
-            end = (start..).find(|place| !self.has(*place))?;
-            Some(start..end)
-        })
-    }
-
-    fn overwrite(&self, bytes: &[u8]) -> Vec<u8> {
-        let mut bytes = bytes.to_vec();
-        self.runs().for_each(|run| bytes[run].fill(b'*'));
-        bytes
-    }
-
-    fn redact(&self, text: &[u8], length: usize) -> Vec<u8> {
-        let (mut redacted, mut copied) = (Vec::with_capacity(length), 0);
-        for run in self.runs() {
-            redacted.extend_from_slice(&text[copied..run.start]);
-            redacted.extend_from_slice(REDACTED);
-            copied = run.end;
-        }
-        redacted.extend_from_slice(&text[copied..]);
-        redacted
-    }
+/// Widens a match to whole characters. Patterns match bytes, and text must still be UTF-8 after redaction.
+fn widen_to_char_boundaries(text: &[u8], found: Range<usize>) -> Range<usize> {
+    let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
+    let before = text[..=found.start].iter().rev().take(MAX_CONTINUATION_BYTES).take_while(is_continuation).count();
+    let after = text[found.end..].iter().take(MAX_CONTINUATION_BYTES).take_while(is_continuation).count();
+    found.start.saturating_sub(before)..found.end + after
 }
 
 #[cfg(test)]

@@ -1,117 +1,110 @@
-//! A WebSocket under middleware: the preflight, one stream for each stage, and each text message's way through them.
+//! Runs a chain's stages on one WebSocket.
+//!
+//! A preflight asks each stage about the upgrade. The stages that ask to inspect the session form a
+//! [`MiddlewareSession`], which passes each of the client's text messages through them in order.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::runtime::Handle;
 use weir_l7::http::Request;
 use weir_l7::{Authority, Host};
 use weir_limits::middleware::{
-    CHAIN_TIMEOUT, CLOSE_TIMEOUT, PREFLIGHT_TIMEOUT, SELECTED_SUBPROTOCOL_BYTES, SUBPROTOCOL_BYTES, SUBPROTOCOLS,
+    CHAIN_TIMEOUT, PREFLIGHT_TIMEOUT, SELECTED_SUBPROTOCOL_BYTES, SUBPROTOCOL_BYTES, SUBPROTOCOLS,
 };
-use weir_limits::{Budget, Deadline, Exceeded, Limits, Permit};
-use weir_proto::middleware::web_socket_session_event::Event;
-use weir_proto::middleware::{WebSocketSessionEnd, WebSocketSessionStart};
+use weir_limits::{Deadline, Exceeded, Limits, Permit};
+use weir_proto::middleware::WebSocketSessionEndReason as EndReason;
 
-use crate::EndReason;
-use crate::chain::Chain;
+use super::session_stage::SessionStage;
+use super::{Chain, bypass_all};
 use crate::error::{ChainError, ChainErrorKind, PayloadKind, StageError};
-use crate::finding::{Gap, StageFinding};
-use crate::remote::envelope::{Envelope, Subject, event};
-use crate::remote::grpc::Call;
-use crate::remote::result::{Answer, Ruling};
-use crate::remote::service::{Operation, Turn};
-use crate::runner::{MiddlewareRunner, SharedPayload};
-use crate::stage::{Engine, Stage};
+use crate::finding::{Bypass, StageFinding};
+use crate::payload::SharedPayload;
+use crate::remote::envelope::RequestMetadata;
+use crate::remote::manifest::Operation;
+use crate::runner::MiddlewareRunner;
+use crate::verdict::{StageResult, StageVerdict};
 
-/// The stages that asked to see one WebSocket. Dropping it ends their streams and returns its place.
+/// The stages that inspect one WebSocket. Dropping the session ends their gRPC streams and releases its permit.
 pub struct MiddlewareSession {
     host: Host,
-    watchers: Vec<Watcher>,
-    place: Option<Permit>,
+    stages: Vec<SessionStage>,
+    /// The permit from `middleware.sessions`. It is released as soon as no stage is left.
+    permit: Option<Permit>,
+    /// The number of the client's latest message, counting binary messages too.
     sequence: u64,
-    started: bool,
+    /// Whether the upstream server has accepted the upgrade.
+    is_started: bool,
 }
 
-/// One text message, part of the way through its session's stages.
+/// The progress of one text message through its session's stages.
 pub struct MessageEvaluation<'a> {
     session: &'a mut MiddlewareSession,
     runner: &'a MiddlewareRunner,
-    next: usize,
+    next_stage: usize,
     deadline: Deadline<'a>,
 }
 
-/// One stage's part in a session.
-struct Watcher {
-    stage: Arc<Stage>,
-    /// For a service: its stream, and the time that it gets for each message.
-    stream: Option<(Call, Duration)>,
-    limits: Limits,
-    closing: Budget,
-}
-
 impl Chain {
-    /// Asks all stages at once about an upgrade. `None` if none of them is to see its messages.
+    /// Asks all stages concurrently about a WebSocket upgrade. Returns `None` if the upgrade is allowed and no stage is
+    /// to inspect its messages.
     pub async fn preflight(
         &self,
         runner: &MiddlewareRunner,
-        to: &Authority,
+        destination: &Authority,
         tls: bool,
         request: &Request,
-        notes: &mut Vec<StageFinding>,
+        findings: &mut Vec<StageFinding>,
     ) -> Result<Option<MiddlewareSession>, ChainError> {
         let limits = &runner.limits;
-        let (bound, unbound): (Vec<_>, Vec<_>) = self.stages.iter().partition(|one| one.may_bind(Operation::WebSocket));
-        notes.extend(unbound.iter().map(|stage| stage.note(Gap::Unbound, None)));
-        if bound.is_empty() {
+        let mut stages = Vec::new();
+        for stage in &self.stages {
+            if stage.may_handle(Operation::WebSocket) {
+                stages.push(stage);
+            } else {
+                findings.push(stage.finding(Bypass::NoWebSocketBinding, None));
+            }
+        }
+        if stages.is_empty() {
             return Ok(None);
         }
-        let subprotocols = subprotocols(request, limits).map_err(ChainErrorKind::Subprotocols)?;
-        // A built-in accepts every session, which is no work.
-        let calls_a_service = !bound.iter().all(|stage| stage.is_builtin());
-        let _work = if calls_a_service { Some(runner.admit(&to.host).await?) } else { None };
-        let place = match runner.sessions.try_acquire(1) {
-            Ok(place) => place,
-            Err(full) => {
-                let forgiven =
-                    bound.iter().map(|stage| stage.on_error(StageError::Limit(full).into(), Gap::Capacity, None));
-                notes.append(&mut forgiven.collect::<Result<_, _>>()?);
+        let subprotocols = offered_subprotocols(request, limits).map_err(ChainErrorKind::Subprotocols)?;
+
+        // A built-in accepts every session without doing any work, so only calls to services need a work permit.
+        let calls_a_service = stages.iter().any(|stage| !stage.is_builtin());
+        let _work_permit = if calls_a_service { Some(runner.admit(&destination.host).await?) } else { None };
+        let permit = match runner.sessions.try_acquire(1) {
+            Ok(permit) => permit,
+            Err(exceeded) => {
+                findings.extend(bypass_all(stages.into_iter(), StageError::Limit(exceeded), Bypass::SessionLimit)?);
                 return Ok(None);
             }
         };
 
-        let subject = Subject::new(&self.sandbox, if tls { "wss" } else { "ws" }, to, request);
-        let mut watchers: Vec<_> = bound.iter().map(|stage| Watcher::new(stage, runner)).collect();
+        let metadata = RequestMetadata::for_upgrade(&self.sandbox_id, destination, tls, request);
         let deadline = Deadline::total(limits, PREFLIGHT_TIMEOUT);
-        let asked = watchers
-            .iter_mut()
-            .zip(&bound)
-            .map(|(watcher, stage)| runner.until(&deadline, stage, watcher.preflight(runner, &subject, &subprotocols)));
-        let answers = join_all(asked).await;
+        let mut candidates: Vec<_> = stages.iter().map(|stage| SessionStage::new(stage, runner)).collect();
+        let preflights = candidates.iter_mut().zip(&stages).map(|(candidate, stage)| {
+            stage.run_with_deadline(&deadline, limits, candidate.preflight(runner, &metadata, &subprotocols))
+        });
+        let outcomes = join_all(preflights).await;
 
-        let mut session = MiddlewareSession {
-            host: to.host.clone(),
-            watchers: Vec::new(),
-            place: Some(place),
-            sequence: 0,
-            started: false,
-        };
-        let mut stops = Vec::new();
-        for (watcher, answer) in watchers.into_iter().zip(answers) {
-            stops.extend(session.enrol(watcher, answer, notes).err());
-        }
-        match stops.into_iter().min_by_key(|stop| stop.kind != ChainErrorKind::Denied) {
-            Some(stop) => {
-                session.end(stop.kind.into());
-                Err(stop)
+        let mut session = MiddlewareSession::new(destination.host.clone(), permit);
+        let mut errors = Vec::new();
+        for (candidate, outcome) in candidates.into_iter().zip(outcomes) {
+            if let Err(error) = session.apply_preflight(candidate, outcome, findings) {
+                errors.push(error);
             }
-            None => Ok(session.is_active().then_some(session)),
         }
+        // The first denial is reported, or else the first failure.
+        if let Some(error) = errors.into_iter().min_by_key(|error| error.kind != ChainErrorKind::Denied) {
+            session.end(error.kind.into());
+            return Err(error);
+        }
+        Ok(if session.is_active() { Some(session) } else { None })
     }
 }
 
-fn subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String>, Exceeded> {
+fn offered_subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String>, Exceeded> {
     let offered = || request.fields.list("sec-websocket-protocol");
     limits.check(SUBPROTOCOLS, offered().count())?;
     limits.check(SUBPROTOCOL_BYTES, offered().map(<[u8]>::len).sum())?;
@@ -119,170 +112,137 @@ fn subprotocols(request: &Request, limits: &Limits) -> Result<Vec<String>, Excee
 }
 
 impl From<ChainErrorKind> for EndReason {
-    fn from(halt: ChainErrorKind) -> Self {
-        if halt == ChainErrorKind::Denied { Self::MiddlewareDenial } else { Self::MiddlewareFailure }
+    fn from(kind: ChainErrorKind) -> Self {
+        if kind == ChainErrorKind::Denied { Self::MiddlewareDenial } else { Self::MiddlewareFailure }
     }
 }
 
 impl MiddlewareSession {
-    fn enrol(
+    fn new(host: Host, permit: Permit) -> Self {
+        Self { host, stages: Vec::new(), permit: Some(permit), sequence: 0, is_started: false }
+    }
+
+    /// Adds a stage to the session or ends its stream, according to the outcome of its preflight.
+    fn apply_preflight(
         &mut self,
-        watcher: Watcher,
-        answer: Result<Answer, ChainErrorKind>,
-        notes: &mut Vec<StageFinding>,
+        candidate: SessionStage,
+        outcome: Result<StageResult, ChainErrorKind>,
+        findings: &mut Vec<StageFinding>,
     ) -> Result<(), ChainError> {
-        let stage = Arc::clone(&watcher.stage);
-        let mut answer = match answer {
-            Ok(answer) => answer,
-            Err(halt) => {
-                watcher.end(EndReason::MiddlewareFailure);
-                return stage.on_error(halt, Gap::Socket, None).map(|note| notes.push(note));
+        let stage = Arc::clone(&candidate.stage);
+        let mut result = match outcome {
+            Ok(result) => result,
+            Err(kind) => {
+                candidate.end(EndReason::MiddlewareFailure);
+                findings.push(stage.on_error(kind, Bypass::WebSocketFailure, None)?);
+                return Ok(());
             }
         };
-        match answer.ruling {
-            Ruling::Skip if watcher.stream.is_none() => notes.push(stage.note(Gap::Unbound, None)),
-            Ruling::Skip => watcher.end(EndReason::StageSkipped),
-            Ruling::Allow | Ruling::Deny(_) => self.watchers.push(watcher),
+        match result.verdict {
+            StageVerdict::Skip if candidate.has_stream() => candidate.end(EndReason::StageSkipped),
+            // The service's manifest has only just arrived, and has no binding for WebSockets.
+            StageVerdict::Skip => findings.push(stage.finding(Bypass::NoWebSocketBinding, None)),
+            // A stage that denies is added too, so that its stream ends with the others.
+            StageVerdict::Allow | StageVerdict::Deny { .. } => self.stages.push(candidate),
         }
-        stage.heed(&mut answer, None, notes)
+        stage.apply_verdict(&mut result, None, findings)
     }
 
-    /// Whether any stage still sees its messages, each of which then needs a unit of work.
+    /// Returns whether any stage still inspects the session. Each text message then needs a work permit.
     pub fn is_active(&self) -> bool {
-        !self.watchers.is_empty()
+        !self.stages.is_empty()
     }
 
-    /// The most that a replacement may be.
+    /// Returns the largest size that a stage's replacement for a message may have.
     pub fn max_payload_bytes(&self, limits: &Limits) -> usize {
-        let most = self.watchers.iter().map(|watcher| watcher.stage.capacity(limits)).max();
-        usize::try_from(most.unwrap_or_default()).unwrap_or(usize::MAX)
+        let max_bytes = self.stages.iter().map(|active| active.stage.max_payload_bytes(limits)).max();
+        usize::try_from(max_bytes.unwrap_or_default()).unwrap_or(usize::MAX)
     }
 
-    /// Tells the stages that the origin has accepted the upgrade.
+    /// Notifies the stages that the upstream server has accepted the upgrade, and selected `subprotocol`.
     pub fn start(&mut self, subprotocol: &[u8], limits: &Limits) -> Result<(), ChainError> {
         limits.check(SELECTED_SUBPROTOCOL_BYTES, subprotocol.len()).map_err(ChainErrorKind::Subprotocols)?;
-        let selected_subprotocol = String::from_utf8_lossy(subprotocol).into();
-        let start = event(Event::SessionStart(WebSocketSessionStart { selected_subprotocol }));
-        // A stream that has broken fails at the first message.
-        for (call, _) in self.watchers.iter_mut().filter_map(|watcher| watcher.stream.as_mut()) {
-            call.tell(&start, false);
+        let subprotocol = String::from_utf8_lossy(subprotocol);
+        for active in &mut self.stages {
+            active.start(&subprotocol);
         }
-        self.started = true;
+        self.is_started = true;
         Ok(())
     }
 
-    /// Counts a binary message, which no stage sees, and gives what to record of that.
+    /// Counts a binary message, which no stage inspects, and returns the findings that record that.
     pub fn skip_binary_message(&mut self) -> Vec<StageFinding> {
         self.sequence += 1;
-        self.watchers.iter().map(|watcher| watcher.stage.note(Gap::Binary, Some(self.sequence))).collect()
+        self.stages.iter().map(|active| active.stage.finding(Bypass::BinaryMessage, Some(self.sequence))).collect()
     }
 
-    /// Counts a text message and starts its clock. The caller holds a unit of work, and room for a replacement.
+    /// Begins to evaluate the next text message, and starts the chain's timeout.
+    ///
+    /// The caller must have a permit from [`MiddlewareRunner::admit`], and a reservation for a replacement.
     pub fn evaluate_message<'a>(&'a mut self, runner: &'a MiddlewareRunner) -> MessageEvaluation<'a> {
         self.sequence += 1;
-        MessageEvaluation { session: self, runner, next: 0, deadline: Deadline::total(&runner.limits, CHAIN_TIMEOUT) }
+        let deadline = Deadline::total(&runner.limits, CHAIN_TIMEOUT);
+        MessageEvaluation { session: self, runner, next_stage: 0, deadline }
     }
 
-    /// Tells each stage that is left why the session is over, and returns its place.
+    /// Notifies each remaining stage of why the session has ended, and releases the session's permit.
     pub fn end(&mut self, reason: EndReason) {
-        self.watchers.drain(..).for_each(|watcher| watcher.end(reason));
-        self.place = None;
+        for active in self.stages.drain(..) {
+            active.end(reason);
+        }
+        self.permit = None;
+    }
+
+    /// Removes a stage that has failed open.
+    fn disable_stage(&mut self, index: usize) {
+        self.stages.remove(index).end(EndReason::MiddlewareFailure);
+        if self.stages.is_empty() {
+            self.permit = None;
+        }
     }
 }
 
 impl Drop for MiddlewareSession {
     fn drop(&mut self) {
-        self.end(if self.started { EndReason::Cancellation } else { EndReason::UpstreamRejected });
+        self.end(if self.is_started { EndReason::Cancellation } else { EndReason::UpstreamRejected });
     }
 }
 
 impl MessageEvaluation<'_> {
-    /// Runs stages until one gives another text, which the caller then judges again. `None` once all have run.
+    /// Runs stages until one replaces the message, and returns the replacement. Returns `None` once every stage has run.
+    ///
+    /// The caller has the policy evaluate a replacement, and passes it as `text` next time.
     pub async fn next_change(
         &mut self,
         text: &SharedPayload,
-        notes: &mut Vec<StageFinding>,
+        findings: &mut Vec<StageFinding>,
     ) -> Result<Option<Vec<u8>>, ChainError> {
-        let (sequence, session) = (self.session.sequence, &mut *self.session);
-        while let Some(watcher) = session.watchers.get_mut(self.next) {
-            if let Err(fault) = watcher.stage.fits(PayloadKind::Message, text.bytes().len(), &self.runner.limits) {
-                notes.push(watcher.stage.on_error(fault.into(), Gap::Socket, Some(sequence))?);
-                self.next += 1;
+        let limits = &self.runner.limits;
+        let sequence = self.session.sequence;
+        while let Some(active) = self.session.stages.get_mut(self.next_stage) {
+            let stage = Arc::clone(&active.stage);
+            // An oversized message was never sent to the stage, so the stage stays in the session.
+            if let Err(error) = stage.check_size(PayloadKind::Message, text.bytes().len(), limits) {
+                findings.push(stage.on_error(error.into(), Bypass::WebSocketFailure, Some(sequence))?);
+                self.next_stage += 1;
                 continue;
             }
-            let stage = Arc::clone(&watcher.stage);
-            let asked = watcher.message(self.runner, &session.host, sequence, text);
-            match self.runner.until(&self.deadline, &stage, asked).await {
-                Ok(mut answer) => {
-                    watcher.stage.heed(&mut answer, Some(sequence), notes)?;
-                    self.next += 1;
-                    if answer.replacement.as_ref().is_some_and(|replacement| replacement != text.bytes()) {
-                        return Ok(answer.replacement);
+
+            let evaluation = active.evaluate_message(self.runner, &self.session.host, sequence, text);
+            match stage.run_with_deadline(&self.deadline, limits, evaluation).await {
+                Ok(mut result) => {
+                    stage.apply_verdict(&mut result, Some(sequence), findings)?;
+                    self.next_stage += 1;
+                    if result.replacement.as_ref().is_some_and(|replacement| replacement != text.bytes()) {
+                        return Ok(result.replacement);
                     }
                 }
-                Err(halt) => {
-                    notes.push(watcher.stage.on_error(halt, Gap::Disabled, Some(sequence))?);
-                    session.watchers.remove(self.next).end(EndReason::MiddlewareFailure);
-                    session.place.take_if(|_| session.watchers.is_empty());
+                Err(kind) => {
+                    findings.push(stage.on_error(kind, Bypass::StageDisabled, Some(sequence))?);
+                    self.session.disable_stage(self.next_stage);
                 }
             }
         }
         Ok(None)
-    }
-}
-
-impl Watcher {
-    fn new(stage: &Arc<Stage>, runner: &MiddlewareRunner) -> Self {
-        Self { stage: Arc::clone(stage), stream: None, limits: runner.limits.clone(), closing: runner.closing.clone() }
-    }
-
-    async fn preflight(
-        &mut self,
-        runner: &MiddlewareRunner,
-        subject: &Subject,
-        subprotocols: &[String],
-    ) -> Result<Answer, ChainErrorKind> {
-        let Engine::Remote(remote) = &self.stage.engine else { return Ok(Answer::default()) };
-        let Some(allowed) = remote.ready(Operation::WebSocket).await? else {
-            return Ok(Answer { ruling: Ruling::Skip, ..Answer::default() });
-        };
-        let envelope = Envelope::preflight(remote.identity(), subject, subprotocols, &self.limits);
-        let (envelope, turn) = (envelope.map_err(StageError::Limit)?, Turn::new(runner, allowed));
-        let (call, _) = self.stream.insert((turn.run(remote.service.call("EvaluateWebSocketSession")).await?, allowed));
-        let received = turn.exchange(call, Operation::WebSocket, &envelope).await?;
-        Ok(remote.reader(&self.limits).preflight(received.bytes)?)
-    }
-
-    async fn message(
-        &mut self,
-        runner: &MiddlewareRunner,
-        host: &Host,
-        sequence: u64,
-        text: &SharedPayload,
-    ) -> Result<Answer, ChainErrorKind> {
-        let answer = match (&self.stage.engine, &mut self.stream) {
-            (Engine::Builtin(builtin), _) => builtin.inspect(runner, host, None, text).await?,
-            (Engine::Remote(remote), Some((call, allowed))) => {
-                let envelope = Envelope::message(sequence, text.bytes());
-                let received = Turn::new(runner, *allowed).exchange(call, Operation::WebSocket, &envelope).await?;
-                remote.reader(&self.limits).message(received.bytes, sequence)?
-            }
-            (Engine::Remote(_), None) => return Err(StageError::OutOfSequence.into()),
-        };
-        self.stage.fits(PayloadKind::NewMessage, answer.replacement.as_ref().map_or(0, Vec::len), &self.limits)?;
-        Ok(answer)
-    }
-
-    /// The stream is kept a moment longer, since a server may throw away what it has not read of a cancelled call.
-    fn end(self, reason: EndReason) {
-        let Self { stream: Some((mut call, _)), limits, closing, .. } = self else { return };
-        let end = event(Event::SessionEnd(WebSocketSessionEnd { reason: reason.into() }));
-        if call.tell(&end, true)
-            && let Ok(runtime) = Handle::try_current()
-            && let Ok(place) = closing.try_acquire(1)
-        {
-            runtime
-                .spawn(async move { drop((Deadline::total(&limits, CLOSE_TIMEOUT).run(call.drain()).await, place)) });
-        }
     }
 }

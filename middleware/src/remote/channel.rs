@@ -1,7 +1,5 @@
-//! The one HTTP/2 connection to a service, made when it is first needed and again when it has gone.
+//! The single HTTP/2 connection to a service. It is opened on first use, and opened again after it has been lost.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -10,158 +8,180 @@ use bytes::Bytes;
 use h2::client::{Builder, Connection, SendRequest};
 use h2::{Ping, PingPong};
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::SetOnce;
 use tokio::task::AbortHandle;
 use tokio_rustls::TlsConnector;
-use weir_l7::{Authority, Host};
+use weir_limits::http::REQUEST_HEAD_BYTES;
 use weir_limits::middleware::{
     CLOSING_STREAMS, CONNECT_TIMEOUT, PING_TIMEOUT, SEND_BUFFER_BYTES, SESSIONS, WINDOW_BYTES, WORK,
 };
 use weir_limits::policy::MIDDLEWARE_CONFIGS;
-use weir_limits::{Deadline, Limits, http};
-use weir_net::{BoxedFuture, TlsError};
+use weir_limits::{Deadline, Limits, lock};
+use weir_net::TlsError;
 
+use super::connector::{ServiceConnector, ServiceStream};
 use crate::error::GrpcError;
-use crate::lock;
 use crate::registration::Registration;
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A connection to a service, before any TLS.
-pub trait ServiceStream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> ServiceStream for T {}
-
-/// Where those come from. The operator names a service, so its address may be of any class.
-pub trait ServiceConnector: Send + Sync {
-    /// Connects. The caller supplies the deadline.
-    fn connect<'a>(&'a self, to: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>>;
+/// A reconnecting HTTP/2 channel to one service.
+pub(super) struct ServiceChannel {
+    dialer: Arc<ChannelDialer>,
+    connection: Mutex<Option<ConnectionTask>>,
 }
 
-/// TCP, to the address that the operator has pinned a name to or else to what the system resolves it to.
-pub struct TcpConnector(pub HashMap<Host, IpAddr>);
-
-pub(crate) struct Channel {
-    dialer: Arc<Dialer>,
-    link: Mutex<Option<Link>>,
-}
-
-struct Dialer {
+/// Everything that is needed to open a connection.
+struct ChannelDialer {
     registration: Arc<Registration>,
-    connect: Arc<dyn ServiceConnector>,
+    connector: Arc<dyn ServiceConnector>,
     limits: Limits,
 }
 
-type Opened = Arc<SetOnce<Result<SendRequest<Bytes>, GrpcError>>>;
+/// The outcome of an attempt to connect, which is unset while the attempt is in progress.
+type ConnectOutcome = Arc<SetOnce<Result<SendRequest<Bytes>, GrpcError>>>;
 
-/// A task connects, so that a call which gives up leaves the attempt to the next. It ends with its last stream.
-struct Link {
-    opened: Opened,
-    task: AbortHandle,
+/// The task that opens one connection and then drives it.
+///
+/// Because a task connects, a call that times out leaves the attempt running for the next call. Once the channel has
+/// dropped this handle, the connection closes with its last stream.
+struct ConnectionTask {
+    outcome: ConnectOutcome,
+    handle: AbortHandle,
 }
 
-impl ServiceConnector for TcpConnector {
-    fn connect<'a>(&'a self, to: &'a Authority) -> BoxedFuture<'a, Result<Box<dyn ServiceStream>, GrpcError>> {
-        Box::pin(async move {
-            let addresses: Vec<SocketAddr> = match to.host.ip().or_else(|| self.0.get(&to.host).copied()) {
-                Some(address) => vec![(address, to.port).into()],
-                None => lookup_host((to.host.as_str(), to.port)).await.map_err(|_| GrpcError::Unresolved)?.collect(),
-            };
-            let stream = TcpStream::connect(&addresses[..]).await.and_then(|tcp| tcp.set_nodelay(true).map(|()| tcp));
-            Ok(Box::new(stream.map_err(|error| GrpcError::Connect(error.kind()))?) as Box<dyn ServiceStream>)
-        })
-    }
+/// The parts of a connection whose handshake is complete.
+struct OpenConnection {
+    sender: SendRequest<Bytes>,
+    connection: Connection<Box<dyn ServiceStream>>,
+    pings: PingPong,
 }
 
-impl Channel {
-    pub(crate) fn new(registration: &Arc<Registration>, connect: &Arc<dyn ServiceConnector>, limits: &Limits) -> Self {
-        let (registration, connect) = (Arc::clone(registration), Arc::clone(connect));
-        Self { dialer: Arc::new(Dialer { registration, connect, limits: limits.clone() }), link: Mutex::default() }
-    }
-
-    /// Waits at most `middleware.connect_timeout`.
-    pub(crate) async fn sender(&self) -> Result<SendRequest<Bytes>, GrpcError> {
-        let opened = {
-            let mut link = lock(&self.link);
-            link.take_if(|link| !link.is_usable());
-            Arc::clone(&link.get_or_insert_with(|| self.dial()).opened)
+impl ServiceChannel {
+    /// Creates a channel that has not connected yet.
+    pub(super) fn new(
+        registration: &Arc<Registration>,
+        connector: &Arc<dyn ServiceConnector>,
+        limits: &Limits,
+    ) -> Self {
+        let dialer = ChannelDialer {
+            registration: Arc::clone(registration),
+            connector: Arc::clone(connector),
+            limits: limits.clone(),
         };
-        opened.wait().await.clone()
+        Self { dialer: Arc::new(dialer), connection: Mutex::default() }
     }
 
-    fn dial(&self) -> Link {
-        let opened = Opened::default();
-        Link { task: tokio::spawn(Arc::clone(&self.dialer).run(Arc::clone(&opened))).abort_handle(), opened }
+    /// Returns a handle for opening streams. If it has to connect, it waits for at most `middleware.connect_timeout`.
+    pub(super) async fn sender(&self) -> Result<SendRequest<Bytes>, GrpcError> {
+        let outcome = {
+            let mut connection = lock(&self.connection);
+            connection.take_if(|task| !task.is_usable());
+            Arc::clone(&connection.get_or_insert_with(|| self.spawn_connection()).outcome)
+        };
+        outcome.wait().await.clone()
+    }
+
+    fn spawn_connection(&self) -> ConnectionTask {
+        let outcome = ConnectOutcome::default();
+        let task = tokio::spawn(Arc::clone(&self.dialer).run_connection(Arc::clone(&outcome)));
+        ConnectionTask { outcome, handle: task.abort_handle() }
     }
 }
 
-impl Link {
+impl ConnectionTask {
+    /// Returns whether the connection is still being opened, or is open and accepts new streams.
     fn is_usable(&self) -> bool {
-        let takes_streams = |sender: &SendRequest<Bytes>| {
-            matches!(sender.clone().poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
-        };
-        !self.task.is_finished() && self.opened.get().is_none_or(|opened| opened.as_ref().is_ok_and(takes_streams))
+        if self.handle.is_finished() {
+            return false;
+        }
+        match self.outcome.get() {
+            None => true,
+            Some(Err(_)) => false,
+            Some(Ok(sender)) => {
+                let readiness = sender.clone().poll_ready(&mut Context::from_waker(Waker::noop()));
+                matches!(readiness, Poll::Ready(Ok(())))
+            }
+        }
     }
 }
 
-impl Dialer {
-    async fn run(self: Arc<Self>, opened: Opened) {
-        let connected = Deadline::total(&self.limits, CONNECT_TIMEOUT).run(self.open()).await;
-        let (sender, connection, mut pings) = match connected.map_err(GrpcError::Limit).flatten() {
-            Ok(parts) => parts,
-            Err(error) => return drop(opened.set(Err(error))),
-        };
-        drop((opened.set(Ok(sender)), opened));
-        let answers_pings = async {
-            let deadline = Deadline::idle(&self.limits, PING_TIMEOUT);
-            loop {
-                tokio::time::sleep(PING_INTERVAL).await;
-                let Ok(Ok(_)) = deadline.run(pings.ping(Ping::opaque())).await else { break };
+impl ChannelDialer {
+    /// Connects, publishes the outcome, and drives the connection until it closes or stops answering pings.
+    async fn run_connection(self: Arc<Self>, outcome: ConnectOutcome) {
+        let opened = Deadline::total(&self.limits, CONNECT_TIMEOUT).run(self.open()).await;
+        // Setting the outcome cannot fail, since only this task sets it.
+        let OpenConnection { sender, connection, pings } = match opened.map_err(GrpcError::Limit).flatten() {
+            Ok(opened) => opened,
+            Err(error) => {
+                let _ = outcome.set(Err(error));
+                return;
             }
         };
+        let _ = outcome.set(Ok(sender));
+        // h2 keeps the connection open for as long as any sender exists, so this task must not keep one alive.
+        drop(outcome);
+
         tokio::select! {
             _ = connection => {}
-            () = answers_pings => {}
+            () = self.ping_until_unresponsive(pings) => {}
         }
     }
 
-    /// Returns once the peer has answered a ping, which shows that it speaks HTTP/2.
-    async fn open(&self) -> Result<(SendRequest<Bytes>, Connection<Box<dyn ServiceStream>>, PingPong), GrpcError> {
-        let limits = &self.limits;
-        let stream = self.secure(self.connect.connect(&self.registration.authority).await?).await?;
-        let narrow = |figure: u64| u32::try_from(figure).unwrap_or(u32::MAX);
-        let most = |limit: weir_limits::Limit| limit.row().ceiling;
-        // The connection's window covers every stream's, so that those which nobody reads hold up no other.
-        let streams = most(WORK) + most(SESSIONS) * most(MIDDLEWARE_CONFIGS) + most(CLOSING_STREAMS);
-        let (sender, mut connection) = Builder::new()
-            .enable_push(false)
-            .initial_window_size(narrow(limits.get(WINDOW_BYTES)))
-            .initial_connection_window_size(narrow(streams * limits.get(WINDOW_BYTES)))
-            .max_send_buffer_size(limits.size(SEND_BUFFER_BYTES))
-            .max_header_list_size(narrow(limits.get(http::REQUEST_HEAD_BYTES)))
-            .handshake(stream)
-            .await?;
+    async fn ping_until_unresponsive(&self, mut pings: PingPong) {
+        let deadline = Deadline::idle(&self.limits, PING_TIMEOUT);
+        loop {
+            tokio::time::sleep(PING_INTERVAL).await;
+            let Ok(Ok(_pong)) = deadline.run(pings.ping(Ping::opaque())).await else { return };
+        }
+    }
+
+    /// Opens a connection. It returns only once the peer has answered a ping, which shows that it speaks HTTP/2.
+    async fn open(&self) -> Result<OpenConnection, GrpcError> {
+        let stream = self.connector.connect(&self.registration.authority).await?;
+        let stream = self.start_tls(stream).await?;
+        let (sender, mut connection) = http2_builder(&self.limits).handshake(stream).await?;
+
         let mut pings = connection.ping_pong().ok_or(GrpcError::Disconnected)?;
         tokio::select! {
             biased;
-            ended = &mut connection => return Err(ended.err().map_or(GrpcError::Disconnected, GrpcError::from)),
-            answered = pings.ping(Ping::opaque()) => answered?,
+            closed = &mut connection => return Err(closed.err().map_or(GrpcError::Disconnected, GrpcError::from)),
+            pong = pings.ping(Ping::opaque()) => pong?,
         };
-        Ok((sender, connection, pings))
+        Ok(OpenConnection { sender, connection, pings })
     }
 
-    async fn secure(&self, stream: Box<dyn ServiceStream>) -> Result<Box<dyn ServiceStream>, GrpcError> {
+    /// Wraps `stream` in TLS, unless the service's endpoint is `http://`.
+    async fn start_tls(&self, stream: Box<dyn ServiceStream>) -> Result<Box<dyn ServiceStream>, GrpcError> {
         let Some(trust) = &self.registration.trust else { return Ok(stream) };
         let host = &self.registration.authority.host;
-        let name = host.ip().map(ServerName::from).or_else(|| host.as_str().to_owned().try_into().ok());
+        let server_name = match host.ip() {
+            Some(address) => ServerName::from(address),
+            None => ServerName::try_from(host.as_str().to_owned()).map_err(|_| GrpcError::Unresolved)?,
+        };
         let connector = TlsConnector::from(trust.client_config());
-        let secured = connector.with_alpn(vec![b"h2".into()]).connect(name.ok_or(GrpcError::Unresolved)?, stream);
-        match secured.await.map_err(TlsError::from) {
+        let handshake = connector.with_alpn(vec![b"h2".into()]).connect(server_name, stream);
+        match handshake.await.map_err(TlsError::from) {
             Ok(stream) => Ok(Box::new(stream)),
             Err(TlsError::UnknownIssuer) => Err(GrpcError::UnknownIssuer),
             Err(other) => Err(GrpcError::Tls(other)),
         }
     }
+}
+
+fn http2_builder(limits: &Limits) -> Builder {
+    let clamp = |value: u64| u32::try_from(value).unwrap_or(u32::MAX);
+    let ceiling = |limit: weir_limits::Limit| limit.row().ceiling;
+    // The connection's window covers every stream's, so that a stream which nobody reads cannot block the others.
+    let max_streams = ceiling(WORK) + ceiling(SESSIONS) * ceiling(MIDDLEWARE_CONFIGS) + ceiling(CLOSING_STREAMS);
+    let stream_window = limits.get(WINDOW_BYTES);
+
+    let mut builder = Builder::new();
+    builder
+        .enable_push(false)
+        .initial_window_size(clamp(stream_window))
+        .initial_connection_window_size(clamp(max_streams * stream_window))
+        .max_send_buffer_size(limits.size(SEND_BUFFER_BYTES))
+        .max_header_list_size(clamp(limits.get(REQUEST_HEAD_BYTES)));
+    builder
 }

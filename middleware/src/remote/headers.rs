@@ -1,4 +1,4 @@
-//! The header fields that a service sees, and what it may do to them.
+//! Decides which request headers a service sees, and applies the header mutations that it returns.
 
 use http::HeaderName;
 use weir_l7::http::Fields;
@@ -7,7 +7,8 @@ use weir_proto::middleware::{ExistingHeaderAction, HeaderMutation, HttpHeader, W
 
 use crate::error::MutationError;
 
-/// Credentials, routing and framing. What `Connection` names was removed when the head was read.
+/// The headers that a service can neither see nor change: credentials, routing and framing. The headers that
+/// `Connection` names were removed when the head was parsed.
 const PROTECTED: [&str; 13] = [
     "authorization",
     "connection",
@@ -24,54 +25,60 @@ const PROTECTED: [&str; 13] = [
     "upgrade",
 ];
 const PROTECTED_PREFIXES: [&str; 2] = ["x-amz-", "x-openshell-credential"];
+/// The prefix of the only headers that a service may write.
 const WRITABLE_PREFIX: &str = "x-openshell-middleware-";
 
 fn is_protected(name: &str) -> bool {
     PROTECTED.contains(&name) || PROTECTED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-pub(crate) fn visible(fields: &Fields) -> Vec<HttpHeader> {
-    let header = |(name, value): (&str, &[u8])| {
-        let name = Some(name.to_ascii_lowercase()).filter(|name| !is_protected(name))?;
-        Some(HttpHeader { name, value: String::from_utf8_lossy(value.trim_ascii()).into() })
-    };
-    fields.iter().filter_map(header).collect()
+/// Returns the headers to send to a service: the unprotected ones, in order, with their names in lower case.
+pub(super) fn visible_headers(fields: &Fields) -> Vec<HttpHeader> {
+    let mut headers = Vec::new();
+    for (name, value) in fields.iter() {
+        let name = name.to_ascii_lowercase();
+        if !is_protected(&name) {
+            headers.push(HttpHeader { name, value: String::from_utf8_lossy(value.trim_ascii()).into() });
+        }
+    }
+    headers
 }
 
-/// The fields once all of `mutations` have been applied, in order. `None` if that changes nothing.
-pub(crate) fn mutated(fields: &Fields, mutations: &[HeaderMutation]) -> Result<Option<Fields>, MutationError> {
+/// Applies `mutations` in order to a copy of `fields`. Returns `None` if the result equals `fields`.
+pub(crate) fn apply_mutations(fields: &Fields, mutations: &[HeaderMutation]) -> Result<Option<Fields>, MutationError> {
     if mutations.is_empty() {
         return Ok(None);
     }
     let mut changed = fields.clone();
     for mutation in mutations {
-        match mutation.operation.as_ref().ok_or(MutationError::Empty)? {
-            Operation::Remove(removal) => changed.remove(unprotected(&removal.name)?.as_str()),
-            Operation::Write(header) => write(&mut changed, header)?,
+        match mutation.operation.as_ref().ok_or(MutationError::MissingOperation)? {
+            Operation::Remove(removal) => changed.remove(parse_unprotected_name(&removal.name)?.as_str()),
+            Operation::Write(header) => write_header(&mut changed, header)?,
         }
     }
-    Ok(Some(changed).filter(|changed| changed != fields))
+    Ok(if changed == *fields { None } else { Some(changed) })
 }
 
-fn write(fields: &mut Fields, header: &WriteHeader) -> Result<(), MutationError> {
-    let name = unprotected(&header.name)?;
-    let (name, value) = (name.as_str(), header.value.as_bytes());
+fn write_header(fields: &mut Fields, header: &WriteHeader) -> Result<(), MutationError> {
+    let name = parse_unprotected_name(&header.name)?;
+    let name = name.as_str();
+    let value = header.value.as_bytes();
     if !name.starts_with(WRITABLE_PREFIX) {
-        return Err(MutationError::Prefix);
+        return Err(MutationError::WrongPrefix);
     }
     let written = match header.on_existing() {
-        ExistingHeaderAction::Unspecified => return Err(MutationError::Action),
-        // A bad value is a fault even where it would not be used.
+        ExistingHeaderAction::Unspecified => return Err(MutationError::MissingAction),
+        // The value is appended to an empty list only to validate it: an invalid one is an error even if it is unused.
         ExistingHeaderAction::Skip if fields.get(name).is_some() => Fields::default().append(name, value),
         ExistingHeaderAction::Skip | ExistingHeaderAction::Append => fields.append(name, value),
         ExistingHeaderAction::Overwrite => fields.set(name, value),
     };
-    written.map_err(|_| MutationError::Text)
+    written.map_err(|_| MutationError::InvalidText)
 }
 
-/// In lower case.
-fn unprotected(name: &str) -> Result<HeaderName, MutationError> {
-    let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| MutationError::Text)?;
+/// Parses a header name into lower case, and fails if the header is protected.
+fn parse_unprotected_name(name: &str) -> Result<HeaderName, MutationError> {
+    let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| MutationError::InvalidText)?;
     if is_protected(name.as_str()) { Err(MutationError::Protected) } else { Ok(name) }
 }
 
@@ -83,7 +90,9 @@ mod tests {
 
     fn fields(pairs: &[(&str, &str)]) -> Fields {
         let mut fields = Fields::default();
-        pairs.iter().for_each(|(name, value)| fields.append(name, value.as_bytes()).unwrap());
+        for (name, value) in pairs {
+            fields.append(name, value.as_bytes()).unwrap();
+        }
         fields
     }
 
@@ -109,27 +118,27 @@ mod tests {
             remove("X-GONE"),
         ];
         let after = fields(&[(&a, "3"), (&b, "1"), (&b, "3\t4"), (&c, "1")]);
-        assert_eq!(mutated(&before, &mutations), Ok(Some(after)));
-        assert_eq!(mutated(&before, &[remove("absent")]), Ok(None));
+        assert_eq!(apply_mutations(&before, &mutations), Ok(Some(after)));
+        assert_eq!(apply_mutations(&before, &[remove("absent")]), Ok(None));
     }
 
     #[test]
     fn one_invalid_mutation_rejects_them_all() {
         use ExistingHeaderAction::{Append, Skip, Unspecified};
-        let own = format!("{WRITABLE_PREFIX}a");
+        let writable = format!("{WRITABLE_PREFIX}a");
         let protected = PROTECTED.into_iter().chain(["X-Amz-Date", "X-OpenShell-Credentials", "HOST"]);
         for (mutation, error) in protected.map(|name| (remove(name), MutationError::Protected)).chain([
             (write("Authorization", "x", Append), MutationError::Protected),
-            (write("x-api-key", "x", Append), MutationError::Prefix),
-            (write(&own, "x", Unspecified), MutationError::Action),
-            (write(&own, "x\r\nHost: other", Append), MutationError::Text),
-            (write(&own, "\0", Skip), MutationError::Text),
-            (write(&format!("{own}: x"), "x", Append), MutationError::Text),
-            (remove("host "), MutationError::Text),
-            (remove(""), MutationError::Text),
-            (HeaderMutation::default(), MutationError::Empty),
+            (write("x-api-key", "x", Append), MutationError::WrongPrefix),
+            (write(&writable, "x", Unspecified), MutationError::MissingAction),
+            (write(&writable, "x\r\nHost: other", Append), MutationError::InvalidText),
+            (write(&writable, "\0", Skip), MutationError::InvalidText),
+            (write(&format!("{writable}: x"), "x", Append), MutationError::InvalidText),
+            (remove("host "), MutationError::InvalidText),
+            (remove(""), MutationError::InvalidText),
+            (HeaderMutation::default(), MutationError::MissingOperation),
         ]) {
-            assert_eq!(mutated(&fields(&[(&own, "1")]), &[remove("x"), mutation]), Err(error));
+            assert_eq!(apply_mutations(&fields(&[(&writable, "1")]), &[remove("x"), mutation]), Err(error));
         }
     }
 }

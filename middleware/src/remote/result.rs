@@ -1,5 +1,7 @@
-//! What a service says. Each field is counted and measured before it is decoded, so a short message can't become a
-//! large value.
+//! Decodes and validates a service's results.
+//!
+//! Each field is counted and measured before it is decoded, so that a short message cannot expand into a large value. Of
+//! the text that a service writes, only a valid `reason_code` is kept for logs and errors.
 
 use bytes::Bytes;
 use prost::Message;
@@ -9,158 +11,200 @@ use weir_limits::middleware::{
     FINDING_BYTES, FINDINGS, METADATA_BYTES, METADATA_ENTRIES, MUTATION_BYTES, MUTATION_ENCODED_BYTES, MUTATIONS,
     REASON_BYTES, REASON_CODE_BYTES,
 };
-use weir_limits::{Exceeded, Limits};
+use weir_limits::{Exceeded, Limit, Limits};
 use weir_proto::middleware::header_mutation::Operation;
 use weir_proto::middleware::web_socket_message_result::Replacement;
 use weir_proto::middleware::{
-    Decision, Finding as Reported, HeaderMutation, HttpRequestResult, WebSocketMessageResult, WebSocketPreflightAction,
-    WebSocketPreflightDecision,
+    Decision, Finding as ServiceFinding, HeaderMutation, HttpRequestResult, WebSocketMessageResult,
+    WebSocketPreflightAction, WebSocketPreflightDecision,
 };
 
 use crate::error::{GrpcError, StageError};
+use crate::verdict::{StageResult, StageVerdict};
 
 const MALFORMED: StageError = StageError::Call(GrpcError::Malformed);
 
-/// What one stage makes of a request, an upgrade or a message.
-#[derive(Default)]
-pub(crate) struct Answer {
-    pub(crate) ruling: Ruling,
-    pub(crate) replacement: Option<Vec<u8>>,
-    pub(crate) mutations: Vec<HeaderMutation>,
-    pub(crate) findings: Vec<Finding>,
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) enum Ruling {
-    #[default]
-    Allow,
-    /// The stage has no interest in it.
-    Skip,
-    /// With a `reason_code`.
-    Deny(Option<Box<str>>),
-}
-
-/// The numbers of a result's bounded fields.
-struct Layout {
+/// The numbers, from middleware.proto, of the fields that have limits in one type of result.
+struct LimitedFields {
     reason: usize,
-    code: usize,
+    reason_code: usize,
     findings: usize,
     metadata: usize,
     mutations: Option<usize>,
 }
 
-const HTTP: Layout = Layout { reason: 2, code: 8, findings: 6, metadata: 7, mutations: Some(5) };
-const PREFLIGHT: Layout = Layout { reason: 2, code: 3, findings: 4, metadata: 5, mutations: None };
-const MESSAGE: Layout = Layout { reason: 5, code: 6, findings: 7, metadata: 8, mutations: None };
+const REQUEST_FIELDS: LimitedFields =
+    LimitedFields { reason: 2, reason_code: 8, findings: 6, metadata: 7, mutations: Some(5) };
+const PREFLIGHT_FIELDS: LimitedFields =
+    LimitedFields { reason: 2, reason_code: 3, findings: 4, metadata: 5, mutations: None };
+const MESSAGE_FIELDS: LimitedFields =
+    LimitedFields { reason: 5, reason_code: 6, findings: 7, metadata: 8, mutations: None };
 
-/// Reads the results of the service called `name`.
-pub(crate) struct Reader<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) limits: &'a Limits,
+/// The number of `preflight_decision` in a `WebSocketSessionEventResult`.
+const PREFLIGHT_DECISION: usize = 1;
+/// The number of `message_result` in a `WebSocketSessionEventResult`.
+const MESSAGE_RESULT: usize = 2;
+
+/// Decodes the results of one service.
+pub(super) struct ResultDecoder<'a> {
+    pub(super) service_name: &'a str,
+    pub(super) limits: &'a Limits,
 }
 
-impl Reader<'_> {
-    pub(crate) fn request(&self, bytes: Bytes) -> Result<Answer, StageError> {
-        let (result, excess): (HttpRequestResult, _) = self.decode(bytes, &HTTP)?;
-        let answer = self.answer(ruling(result.decision(), &result.reason_code)?, &result.findings);
-        if answer.ruling != Ruling::Allow {
-            return Ok(answer);
+/// A message that was decoded within the limits on its fields.
+struct Decoded<M> {
+    message: M,
+    /// The limit that the mutations exceeded, if any. It is an error only if they are to be applied, so that a denial
+    /// still counts as a denial.
+    mutations_exceeded: Option<Exceeded>,
+}
+
+/// The running totals of one result's repeated fields.
+#[derive(Default)]
+struct FieldTotals {
+    findings: usize,
+    metadata_entries: usize,
+    metadata_bytes: usize,
+    mutations: usize,
+    mutation_bytes: usize,
+}
+
+impl ResultDecoder<'_> {
+    /// Decodes an `HttpRequestResult`.
+    pub(super) fn decode_request_result(&self, bytes: Bytes) -> Result<StageResult, StageError> {
+        let Decoded { message, mutations_exceeded } = self.decode::<HttpRequestResult>(bytes, &REQUEST_FIELDS)?;
+        let verdict = to_verdict(message.decision(), &message.reason_code)?;
+        let mut result = self.new_result(verdict, &message.findings);
+        if result.verdict != StageVerdict::Allow {
+            return Ok(result);
         }
-        excess.map_or(Ok(()), Err)?;
-        self.limits.check(MUTATION_BYTES, result.header_mutations.iter().map(text_length).sum())?;
-        // The body is the last slice of the result, and so takes over its memory.
-        let mut replacement = result.has_body.then(|| Vec::from(result.body));
-        replacement.iter_mut().for_each(Vec::shrink_to_fit);
-        Ok(Answer { replacement, mutations: result.header_mutations, ..answer })
+
+        if let Some(exceeded) = mutations_exceeded {
+            return Err(exceeded.into());
+        }
+        self.limits.check(MUTATION_BYTES, message.header_mutations.iter().map(mutation_text_bytes).sum())?;
+        result.mutations = message.header_mutations;
+
+        if message.has_body {
+            // The body is the only remaining slice of the result's buffer, so it takes over that memory without a copy.
+            let mut body = Vec::from(message.body);
+            body.shrink_to_fit();
+            result.replacement = Some(body);
+        }
+        Ok(result)
     }
 
-    pub(crate) fn preflight(&self, bytes: Bytes) -> Result<Answer, StageError> {
-        let (result, _): (WebSocketPreflightDecision, _) = self.decode(variant(bytes, 1)?, &PREFLIGHT)?;
-        let denial = ruling(Decision::Deny, &result.reason_code)?;
-        let ruling = match result.action() {
+    /// Decodes the `WebSocketSessionEventResult` that answers a preflight.
+    pub(super) fn decode_preflight_result(&self, bytes: Bytes) -> Result<StageResult, StageError> {
+        let bytes = session_result(bytes, PREFLIGHT_DECISION)?;
+        let message = self.decode::<WebSocketPreflightDecision>(bytes, &PREFLIGHT_FIELDS)?.message;
+        let reason_code = validate_reason_code(&message.reason_code)?;
+        let verdict = match message.action() {
             WebSocketPreflightAction::Unspecified => return Err(StageError::MissingDecision),
-            WebSocketPreflightAction::Inspect => Ruling::Allow,
-            WebSocketPreflightAction::Skip => Ruling::Skip,
-            WebSocketPreflightAction::Deny => denial,
+            WebSocketPreflightAction::Inspect => StageVerdict::Allow,
+            WebSocketPreflightAction::Skip => StageVerdict::Skip,
+            WebSocketPreflightAction::Deny => StageVerdict::Deny { reason_code: reason_code.map(Box::from) },
         };
-        Ok(self.answer(ruling, &result.findings))
+        Ok(self.new_result(verdict, &message.findings))
     }
 
-    pub(crate) fn message(&self, bytes: Bytes, sequence: u64) -> Result<Answer, StageError> {
-        let (result, _): (WebSocketMessageResult, _) = self.decode(variant(bytes, 2)?, &MESSAGE)?;
-        if result.sequence != sequence {
+    /// Decodes the `WebSocketSessionEventResult` that answers the message with the number `sequence`.
+    pub(super) fn decode_message_result(&self, bytes: Bytes, sequence: u64) -> Result<StageResult, StageError> {
+        let bytes = session_result(bytes, MESSAGE_RESULT)?;
+        let message = self.decode::<WebSocketMessageResult>(bytes, &MESSAGE_FIELDS)?.message;
+        if message.sequence != sequence {
             return Err(StageError::OutOfSequence);
         }
-        let answer = self.answer(ruling(result.decision(), &result.reason_code)?, &result.findings);
-        match result.replacement.filter(|_| answer.ruling == Ruling::Allow) {
-            Some(Replacement::Binary(_)) => Err(StageError::BinaryReplacement),
-            Some(Replacement::Text(text)) => Ok(Answer { replacement: Some(text.into()), ..answer }),
-            None => Ok(answer),
+        let verdict = to_verdict(message.decision(), &message.reason_code)?;
+        let mut result = self.new_result(verdict, &message.findings);
+        if result.verdict == StageVerdict::Allow {
+            result.replacement = match message.replacement {
+                Some(Replacement::Binary(_)) => return Err(StageError::BinaryReplacement),
+                Some(Replacement::Text(text)) => Some(text.into()),
+                None => None,
+            };
         }
+        Ok(result)
     }
 
-    /// Also gives the bound that the mutations passed, which matters only if they are to be applied.
+    /// Decodes a message one field at a time, checking the limits on each field first.
     fn decode<M: Message + Default>(
         &self,
         mut bytes: Bytes,
-        layout: &Layout,
-    ) -> Result<(M, Option<Exceeded>), StageError> {
-        let (limits, mut message, mut excess) = (self.limits, M::default(), None);
-        let [mut findings, mut entries, mut entry_bytes, mut mutations, mut mutation_bytes] = [0; 5];
-        let add = |total: &mut usize, more: usize, limit| {
-            *total += more;
+        limited: &LimitedFields,
+    ) -> Result<Decoded<M>, StageError> {
+        let limits = self.limits;
+        let add = |total: &mut usize, amount: usize, limit: Limit| {
+            *total += amount;
             limits.check(limit, *total)
         };
-        while let Some(RawField { number, encoded: whole, value }) = RawField::split_first(&mut bytes)? {
-            if number == layout.reason {
+        let mut totals = FieldTotals::default();
+        let mut message = M::default();
+        let mut mutations_exceeded = None;
+
+        while let Some(RawField { number, encoded, value }) = RawField::split_first(&mut bytes)? {
+            if number == limited.reason {
                 limits.check(REASON_BYTES, value.len())?;
-            } else if number == layout.code {
+            } else if number == limited.reason_code {
                 limits.check(REASON_CODE_BYTES, value.len())?;
-            } else if number == layout.findings {
-                add(&mut findings, 1, FINDINGS)?;
+            } else if number == limited.findings {
+                add(&mut totals.findings, 1, FINDINGS)?;
                 limits.check(FINDING_BYTES, value.len())?;
-            } else if number == layout.metadata {
-                add(&mut entries, 1, METADATA_ENTRIES)?;
-                add(&mut entry_bytes, contents(value)?, METADATA_BYTES)?;
-            } else if Some(number) == layout.mutations {
-                excess = excess
-                    .or_else(|| add(&mut mutations, 1, MUTATIONS).err())
-                    .or_else(|| add(&mut mutation_bytes, value.len(), MUTATION_ENCODED_BYTES).err());
-                if excess.is_some() {
+            } else if number == limited.metadata {
+                add(&mut totals.metadata_entries, 1, METADATA_ENTRIES)?;
+                add(&mut totals.metadata_bytes, total_value_bytes(value)?, METADATA_BYTES)?;
+            } else if Some(number) == limited.mutations {
+                if mutations_exceeded.is_none() {
+                    mutations_exceeded = add(&mut totals.mutations, 1, MUTATIONS)
+                        .and_then(|()| add(&mut totals.mutation_bytes, value.len(), MUTATION_ENCODED_BYTES))
+                        .err();
+                }
+                if mutations_exceeded.is_some() {
                     continue;
                 }
             }
-            message.merge(whole).map_err(|_| MALFORMED)?;
+            message.merge(encoded).map_err(|_| MALFORMED)?;
         }
-        Ok((message, excess))
+        Ok(Decoded { message, mutations_exceeded })
     }
 
-    /// Of a finding only the count is kept, and one of three severities.
-    fn answer(&self, ruling: Ruling, findings: &[Reported]) -> Answer {
-        let found = |finding: &Reported| {
-            let severity = match finding.severity.as_str() {
-                "low" => Severity::Low,
-                "high" => Severity::High,
-                _ => Severity::Medium,
-            };
-            Finding::new(format!("{}.finding", self.name), "External middleware finding", finding.count, severity)
+    fn new_result(&self, verdict: StageVerdict, findings: &[ServiceFinding]) -> StageResult {
+        let findings = findings.iter().map(|finding| self.to_audit_finding(finding)).collect();
+        StageResult { verdict, findings, ..StageResult::default() }
+    }
+
+    /// Keeps only the count and one of three severities, so that the service's text does not reach the audit log.
+    fn to_audit_finding(&self, finding: &ServiceFinding) -> Finding {
+        let severity = match finding.severity.as_str() {
+            "low" => Severity::Low,
+            "high" => Severity::High,
+            _ => Severity::Medium,
         };
-        Answer { ruling, findings: findings.iter().map(found).collect(), ..Answer::default() }
+        Finding::new(format!("{}.finding", self.service_name), "External middleware finding", finding.count, severity)
     }
 }
 
-fn ruling(decision: Decision, code: &str) -> Result<Ruling, StageError> {
-    let fits =
-        |(place, byte): (usize, u8)| byte.is_ascii_lowercase() || place > 0 && matches!(byte, b'0'..=b'9' | b'_');
+fn to_verdict(decision: Decision, reason_code: &str) -> Result<StageVerdict, StageError> {
+    let reason_code = validate_reason_code(reason_code)?;
     match decision {
-        _ if !code.bytes().enumerate().all(fits) => Err(StageError::InvalidReasonCode),
         Decision::Unspecified => Err(StageError::MissingDecision),
-        Decision::Allow => Ok(Ruling::Allow),
-        Decision::Deny => Ok(Ruling::Deny((!code.is_empty()).then(|| code.into()))),
+        Decision::Allow => Ok(StageVerdict::Allow),
+        Decision::Deny => Ok(StageVerdict::Deny { reason_code: reason_code.map(Box::from) }),
     }
 }
 
-fn text_length(mutation: &HeaderMutation) -> usize {
+/// Checks that `code` matches `[a-z][a-z0-9_]*`. Returns `None` if it is empty.
+fn validate_reason_code(code: &str) -> Result<Option<&str>, StageError> {
+    match code.as_bytes() {
+        [] => Ok(None),
+        [b'a'..=b'z', rest @ ..] if rest.iter().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) => {
+            Ok(Some(code))
+        }
+        _ => Err(StageError::InvalidReasonCode),
+    }
+}
+
+fn mutation_text_bytes(mutation: &HeaderMutation) -> usize {
     match &mutation.operation {
         Some(Operation::Write(header)) => header.name.len() + header.value.len(),
         Some(Operation::Remove(header)) => header.name.len(),
@@ -168,20 +212,28 @@ fn text_length(mutation: &HeaderMutation) -> usize {
     }
 }
 
-/// The one result in a session's answer, which must be of the kind that was asked for.
-fn variant(mut bytes: Bytes, expected: usize) -> Result<Bytes, StageError> {
-    let mut found = None;
+/// Extracts the result from a `WebSocketSessionEventResult`. It must have exactly one, in the field `expected`.
+fn session_result(mut bytes: Bytes, expected: usize) -> Result<Bytes, StageError> {
+    let mut result = None;
     while let Some(field) = RawField::split_first(&mut bytes)? {
-        if matches!(field.number, 1 | 2) && (field.number != expected || found.replace(field.value).is_some()) {
+        if !matches!(field.number, PREFLIGHT_DECISION | MESSAGE_RESULT) {
+            continue;
+        }
+        if field.number != expected || result.is_some() {
             return Err(StageError::OutOfSequence);
         }
+        result = Some(field.value);
     }
-    found.ok_or(StageError::MissingDecision)
+    result.ok_or(StageError::MissingDecision)
 }
 
-/// The size of all values in a message.
-fn contents(mut bytes: Bytes) -> Result<usize, StageError> {
-    std::iter::from_fn(|| RawField::split_first(&mut bytes).transpose()).map(|field| Ok(field?.value.len())).sum()
+/// Returns the total size of the values in an encoded message, without their keys and lengths.
+fn total_value_bytes(mut message: Bytes) -> Result<usize, StageError> {
+    let mut total = 0;
+    while let Some(field) = RawField::split_first(&mut message)? {
+        total += field.value.len();
+    }
+    Ok(total)
 }
 
 impl From<MalformedProtobufError> for StageError {
@@ -191,49 +243,4 @@ impl From<MalformedProtobufError> for StageError {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::remote::envelope::opening;
-
-    const ALLOW: &[u8] = b"\x08\x01";
-
-    fn field(number: u8, value: &[u8]) -> Vec<u8> {
-        [&opening(number, value.len()), value].concat()
-    }
-
-    fn read(parts: &[&[u8]]) -> Result<Ruling, StageError> {
-        Ok(Reader { name: "guard", limits: &Limits::default() }.request(parts.concat().into())?.ruling)
-    }
-
-    fn limit_hit(parts: &[&[u8]]) -> Option<weir_limits::Limit> {
-        read(parts).err().map(|fault| fault.exceeded().unwrap().limit())
-    }
-
-    #[test]
-    fn padding_counts_towards_the_encoded_limits() {
-        let padded = |length: usize| field(5, &field(15, &vec![0; length - 4]));
-        assert_eq!(limit_hit(&[ALLOW, &padded(65_536)]), None);
-        assert_eq!(limit_hit(&[ALLOW, &padded(65_537)]), Some(MUTATION_ENCODED_BYTES));
-        assert_eq!(limit_hit(&[ALLOW, &field(7, &field(1, b"k")).repeat(65)]), Some(METADATA_ENTRIES));
-    }
-
-    #[test]
-    fn a_denial_applies_even_with_too_many_mutations() {
-        assert_eq!(read(&[&field(5, b"").repeat(100_000), b"\x08\x02"]), Ok(Ruling::Deny(None)));
-    }
-
-    #[test]
-    fn malformed_protobuf_is_an_error() {
-        for broken in
-            [&b"\x08"[..], b"\x12\x05abc", b"\x0b\x0c", b"\x12\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", b"\0\0"]
-        {
-            assert_eq!(read(&[ALLOW, broken]), Err(MALFORMED), "{broken:?}");
-        }
-        assert_eq!(read(&[b"\x08\x07"]), Err(StageError::MissingDecision));
-        assert_eq!(
-            read(&[ALLOW, b"\x79abcdefgh\x7dabcd\x78\x01"]),
-            Ok(Ruling::Allow),
-            "unknown fields are passed over"
-        );
-    }
-}
+mod tests;

@@ -1,20 +1,26 @@
+//! Tests of what `weir/secrets` redacts and leaves alone, and of its config.
+
 use serde_json::json;
 
 use super::*;
 
-fn secrets(config: &Value) -> Result<Secrets, String> {
-    Secrets::new(config.as_object().unwrap(), &Settings::default())
+fn scanner(config: &Value) -> Result<SecretScanner, BuiltinConfigError> {
+    SecretScanner::new(config.as_object().unwrap(), &Settings::default())
 }
 
-/// The text that goes on, and the kinds of what was found.
-fn redact(config: &Value, text: &str) -> (String, Vec<String>) {
+/// Scans `text` as a WebSocket message. Returns the text that is forwarded, and the kinds of the findings.
+fn scan(config: &Value, text: &str) -> (String, Vec<String>) {
     let limits = Limits::default();
-    let secrets = secrets(config).unwrap();
-    let answer = secrets.inspect(secrets.plan(None, text.len(), &limits).unwrap(), text.as_bytes(), &limits).unwrap();
-    let kinds = answer.findings.iter().map(|found| found.kind.to_string()).collect();
-    (answer.replacement.map_or_else(|| text.into(), |bytes| String::from_utf8(bytes).unwrap()), kinds)
+    let scanner = scanner(config).unwrap();
+    let plan = scanner.plan(None, text.len(), &limits).unwrap();
+    let result = scanner.inspect(plan, text.as_bytes(), &limits).unwrap();
+
+    let kinds = result.findings.iter().map(|finding| finding.kind.to_string()).collect();
+    let forwarded = result.replacement.unwrap_or_else(|| text.into());
+    (String::from_utf8(forwarded).unwrap(), kinds)
 }
 
+/// Returns `length` characters that are valid in any token.
 fn filler(length: usize) -> String {
     "A1B2".chars().cycle().take(length).collect()
 }
@@ -40,7 +46,7 @@ fn each_format_is_found_wherever_a_word_can_start() {
         ("jwt", &format!("eyJ{0}.eyJ{0}.", filler(600)), 43),
     ] {
         for before in ["", "key: ", r"line\n", "token%3D", "é", r"\u0000", r"\u001b[1;32m", "\x1b[m"] {
-            let (text, kinds) = redact(&json!({}), &format!("{before}{prefix}{}\" end", filler(length)));
+            let (text, kinds) = scan(&json!({}), &format!("{before}{prefix}{}\" end", filler(length)));
             assert_eq!((text, kinds), (format!("{before}[REDACTED]\" end"), vec![format!("secrets.{name}")]));
         }
     }
@@ -54,14 +60,14 @@ fn an_aws_secret_is_recognized_by_its_name_which_is_kept() {
         r#"{"SecretAccessKey": ""#,
         r#"\"secretAccessKey\":\""#,
     ] {
-        let (text, kinds) = redact(&json!({}), &format!("{name}{}'", filler(40)));
+        let (text, kinds) = scan(&json!({}), &format!("{name}{}'", filler(40)));
         assert_eq!((text, kinds), (format!("{name}[REDACTED]'"), vec!["secrets.aws".into()]));
     }
 }
 
 #[test]
 fn a_binary_body_keeps_its_length() {
-    let (text, _) = redact(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36)));
+    let (text, _) = scan(&json!({}), &format!("\0\0\0\0(ghp_{} end", filler(36)));
     assert_eq!(text, format!("\0\0\0\0({} end", "*".repeat(40)));
 }
 
@@ -69,7 +75,7 @@ fn a_binary_body_keeps_its_length() {
 fn ordinary_text_and_base64_are_left_alone() {
     let image = format!("xAIza{0}AKIA{0}/AIza{0}", filler(60));
     for text in ["task-management-system-overview-page", "sk-short", "-----BEGIN PUBLIC KEY-----\nMIIB", &image] {
-        assert_eq!(redact(&json!({}), text), (text.into(), vec![]));
+        assert_eq!(scan(&json!({}), text), (text.into(), vec![]));
     }
 }
 
@@ -77,13 +83,13 @@ fn ordinary_text_and_base64_are_left_alone() {
 fn a_private_key_is_redacted_whole_and_json_stays_valid() {
     let lines = format!("-----BEGIN RSA PRIVATE KEY-----\n{}", format!("{}\n", filler(64)).repeat(25));
     let numbered = lines.replace('\n', "\n  7\t");
-    for (key, left) in [
+    for (key, redacted) in [
         (format!("{lines}QQ==\n-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
         (format!("{numbered}-----END RSA PRIVATE KEY-----"), "-----[REDACTED]-----"),
         (lines, "-----[REDACTED]\n"),
     ] {
-        let (text, kinds) = redact(&json!({}), &json!({"file": key, "next": 1}).to_string());
-        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), json!({"file": left, "next": 1}));
+        let (text, kinds) = scan(&json!({}), &json!({"file": key, "next": 1}).to_string());
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), json!({"file": redacted, "next": 1}));
         assert_eq!(kinds, ["secrets.private_key"]);
     }
 }
@@ -92,15 +98,16 @@ fn a_private_key_is_redacted_whole_and_json_stays_valid() {
 fn custom_patterns_apply_beside_the_known_formats() {
     let config = json!({"patterns": ["acme_[0-9]+", "(?s)<<.*?>>", "x."]});
     let text = format!("acme_1, << ghp_{} {} >>, xé.", filler(36), filler(5000));
-    let (text, kinds) = redact(&config, &text);
+    let (text, kinds) = scan(&config, &text);
     assert_eq!(text, "[REDACTED], [REDACTED], [REDACTED].");
     assert_eq!(kinds, ["secrets.github", "secrets.pattern_1", "secrets.pattern_2", "secrets.pattern_3"]);
 }
 
-/// A plain search reads to the end for each match of this pattern. Only the reach of one search is asserted, not time.
+/// An ordinary search reads to the end of the text for each match of this pattern. The test asserts how far one search
+/// reads, and not how long it takes.
 #[test]
 fn a_search_does_not_read_far_past_its_match() {
-    let pattern = Pattern::new(String::new(), ".*[^A-Z]|[A-Z]", 1 << 20).unwrap();
+    let pattern = SecretPattern::custom(String::new(), ".*[^A-Z]|[A-Z]", 1 << 20).unwrap();
     let ending_at = |length: usize| format!("{}!", "A".repeat(length - 1));
     assert_eq!(pattern.find(ending_at(257).as_bytes(), 0), Some(0..257));
     assert_eq!(pattern.find(ending_at(1000).as_bytes(), 0), Some(0..1));
@@ -108,8 +115,7 @@ fn a_search_does_not_read_far_past_its_match() {
 
 #[test]
 fn custom_patterns_are_validated_and_limited() {
-    let cause = |config: Value| secrets(&config).err().unwrap_or_default();
-    assert_eq!(cause(json!({"mode": "deny", "patterns": vec!["[a-z0-9]{32,128}"; 32]})), "");
+    assert!(scanner(&json!({"mode": "deny", "patterns": vec!["[a-z0-9]{32,128}"; 32]})).is_ok());
     for (config, expected) in [
         (json!({"patterns": vec!["a"; 33]}), "middleware.secret_patterns (32)"),
         (json!({"patterns": ["a", "[a-z]{5000}"]}), "pattern 2 compiles to more than middleware.secret_pattern_bytes"),
@@ -121,7 +127,7 @@ fn custom_patterns_are_validated_and_limited() {
         (json!({"mode": "block"}), "`redact` or `deny`"),
         (json!({"pattern": []}), "no \"pattern\""),
     ] {
-        let cause = cause(config);
+        let cause = scanner(&config).err().unwrap().to_string();
         assert!(cause.contains(expected), "{cause}");
     }
 }

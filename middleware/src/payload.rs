@@ -1,0 +1,19 @@
+//! The buffered request body or WebSocket message that stages inspect.
+
+use std::sync::Arc;
+
+/// A body or a message in memory, together with the permits for that memory.
+pub trait BufferedPayload: Send + Sync {
+    /// Returns the body or the message.
+    fn bytes(&self) -> &[u8];
+}
+
+/// A payload that a worker thread can share. The worker's reference keeps the permits, so the memory stays accounted for
+/// even if the request is cancelled while the worker is reading it.
+pub type SharedPayload = Arc<dyn BufferedPayload>;
+
+impl BufferedPayload for String {
+    fn bytes(&self) -> &[u8] {
+        self.as_bytes()
+    }
+}
