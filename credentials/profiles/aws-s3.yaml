@@ -21,12 +21,12 @@ endpoints:
       - allow: { method: POST, path: "**" }
       - allow: { method: PUT, path: "**" }
       - allow: { method: PATCH, path: "**" }
-      # AbortMultipartUpload, which drops only the parts of an upload that was never completed. An id may have dots.
+      # This is AbortMultipartUpload, which drops only the parts of an upload that was never completed. An id may have dots.
       - allow: { method: DELETE, path: "**", query: { uploadId: { any: ["?*", "*.**"] } } }
     deny_rules: &deny_rules
-      # DeleteObjects.
+      # This is DeleteObjects.
       - { method: POST, path: "**", query: { delete: "*" } }
-      # Other operations that an `uploadId` beside them must not let through.
+      # These are other operations, which must stay denied even if the query also has an `uploadId`.
       - { method: DELETE, path: "**", query: { analytics: "*" } }
       - { method: DELETE, path: "**", query: { cors: "*" } }
       - { method: DELETE, path: "**", query: { encryption: "*" } }

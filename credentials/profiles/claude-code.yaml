@@ -8,19 +8,19 @@ credentials:
   - { name: gateway_token, env_vars: [ANTHROPIC_AUTH_TOKEN], auth_style: bearer, header_name: authorization }
 base_url_vars: [ANTHROPIC_BASE_URL]
 environment:
-  # The installation is the host's, and read-only.
+  # The installation belongs to the host and is read-only, so it cannot update itself.
   DISABLE_AUTOUPDATER: "1"
-  # Otherwise it first tries GitHub over SSH for its plugins, and that denial looks just like a refused push.
+  # Otherwise Claude Code first tries GitHub over SSH for its plugins, and that denial looks just like a refused push.
   CLAUDE_CODE_PLUGIN_PREFER_HTTPS: "1"
 endpoints:
   - { host: api.anthropic.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
-# The command, and the agent wherever a shim or a shell finds it.
+# These match the sandbox's command, and the agent's own binary wherever a shim or a shell finds it.
 binaries: [/.weir/command, "/**/claude", "/**/claude.exe", "/**/claude/versions/*"]
 agent:
   command: claude
   notice: Claude Code's own sandbox is turned off, as it cannot run inside weir's
   files:
-    # Skips the log-in, and approves the placeholder by its last 20 characters.
+    # This skips the login, and approves the placeholder by its last 20 characters.
     ~/.claude.json: |
       { "hasCompletedOnboarding": true, "customApiKeyResponses": { "approved": ["v1_ANTHROPIC_API_KEY"] } }
     /etc/claude-code/managed-settings.d/weir.json: |

@@ -23,7 +23,7 @@ endpoints:
       - allow: { method: GET, path: "/backend-api/codex/**" }
       - allow: { method: POST, path: "/backend-api/codex/**" }
       - allow: { method: GET, path: "/backend-api/wham/**" }
-# The command, and the agent wherever a shim or a shell finds it.
+# These match the sandbox's command, and the agent's own binary wherever a shim or a shell finds it.
 binaries: [/.weir/command, "/**/codex"]
 agent:
   command: codex
@@ -42,7 +42,7 @@ agent:
           "refresh_token": ""
         }
       }
-    # This outranks the settings of the user and of the project.
+    # This takes precedence over the user's and the project's settings.
     /etc/codex/managed_config.toml: |
       sandbox_mode = "danger-full-access"
       check_for_update_on_startup = false

@@ -11,7 +11,7 @@ credentials:
 base_url_vars: [OPENAI_BASE_URL]
 endpoints:
   - { host: api.openai.com, port: 443, protocol: rest, enforcement: enforce, access: read-write }
-# The command, and the agent wherever a shim or a shell finds it.
+# These match the sandbox's command, and the agent's own binary wherever a shim or a shell finds it.
 binaries: [/.weir/command, "/**/codex"]
 agent:
   command: codex
@@ -19,7 +19,7 @@ agent:
   files:
     ~/.codex/auth.json: |
       { "auth_mode": "apikey", "OPENAI_API_KEY": "openshell:resolve:env:v1_OPENAI_API_KEY", "tokens": null }
-    # This outranks the settings of the user and of the project.
+    # This takes precedence over the user's and the project's settings.
     /etc/codex/managed_config.toml: |
       sandbox_mode = "danger-full-access"
       check_for_update_on_startup = false

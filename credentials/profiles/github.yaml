@@ -20,7 +20,7 @@ environment:
   GIT_CONFIG_VALUE_2: ssh://git@github.com/
   GIT_CONFIG_KEY_3: credential.https://gist.github.com.helper
   GIT_CONFIG_VALUE_3: *helper
-# Set by GitHub Actions. On GitHub Enterprise Server, the token beside it is that server's.
+# GitHub Actions sets this variable. On GitHub Enterprise Server, the token belongs to the server that it names.
 base_url_vars: [GITHUB_API_URL]
 endpoints:
   # A branch or a tag may have a slash in its name, which clients write as %2F.
@@ -39,11 +39,11 @@ endpoints:
       - allow: { method: POST, path: "/**/git-receive-pack" }
       - allow: { method: POST, path: "/**/info/lfs/**" }
   - { host: gist.github.com, port: 443, protocol: rest, enforcement: enforce, rules: *git }
-  # Raw files, which need the token if they are private.
+  # These hosts serve raw files, which need the token if they are private.
   - { host: raw.githubusercontent.com, port: 443, protocol: rest, enforcement: enforce, access: read-only }
   - { host: gist.githubusercontent.com, port: 443, protocol: rest, enforcement: enforce, access: read-only }
   - { host: media.githubusercontent.com, port: 443, protocol: rest, enforcement: enforce, access: read-only }
-  # Archives, release assets and LFS objects, whose URLs come signed.
+  # These hosts serve archives, release assets and LFS objects, whose URLs are presigned.
   - { host: codeload.github.com, port: 443, secrets: false,
       protocol: rest, enforcement: enforce, access: read-only }
   - { host: objects.githubusercontent.com, port: 443, secrets: false,
@@ -52,10 +52,10 @@ endpoints:
       protocol: rest, enforcement: enforce, access: read-only }
   - { host: github-cloud.githubusercontent.com, port: 443, secrets: false,
       protocol: rest, enforcement: enforce, access: read-only }
-  # LFS uploads. The path also sets it apart from the buckets of aws-s3, whose requests are signed again.
+  # This bucket takes LFS uploads. The path also distinguishes it from the buckets of aws-s3, whose requests are signed again.
   - { host: github-cloud.s3.amazonaws.com, port: 443, path: "/alambic/**", secrets: false,
       protocol: rest, enforcement: enforce, access: read-write }
-  # The logs and artifacts of Actions. The storage accounts are listed one by one, since anyone can register another.
+  # These hosts serve Actions' logs and artifacts. Each storage account is listed, since anyone can register another.
   - { host: "*.actions.githubusercontent.com", port: 443, secrets: false,
       protocol: rest, enforcement: enforce, access: read-only }
   - { host: productionresultssa0.blob.core.windows.net, port: 443, secrets: false,

@@ -38,13 +38,13 @@ pub struct CredentialInputs<'a> {
 pub struct ProviderConfig {
     pub(crate) name: String,
     pub(crate) profile: String,
-    /// By a credential's name, or by one of its variables.
+    /// The source of each secret, keyed by the credential's name or by one of its variables.
     #[serde(default)]
     pub(crate) credentials: BTreeMap<String, SecretSource>,
-    /// What a refresh strategy needs.
+    /// The sources of the secrets that a refresh strategy needs.
     #[serde(default)]
     pub(crate) material: BTreeMap<String, SecretSource>,
-    /// Stands for `material.client_id`, which is no secret.
+    /// The OAuth client id, which is not secret. It is an alternative to `material.client_id`.
     pub(crate) client_id: Option<String>,
     pub(crate) workload_api: Option<String>,
 }

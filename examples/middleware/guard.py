@@ -1,4 +1,6 @@
-"""A middleware service that redacts or refuses a list of words. docs/middleware-services.md walks through it.
+"""A middleware service that redacts a list of words, or denies traffic that contains one.
+
+docs/middleware-services.md explains how to run it. It needs:
 
 pip install grpcio grpcio-tools    # and 'pyjwt[crypto]', for --weir-key
 """
@@ -18,24 +20,26 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "proto"))
 pb, rpc = grpc.protos_and_services("middleware.proto")
 
 MAX_PAYLOAD = 4 * 1024 * 1024
-# A payload and its envelope, which is more than gRPC takes by default.
+# The largest payload and its envelope together are more than gRPC accepts by default.
 MAX_MESSAGE = 4_493_376
 
 
 class Rules:
-    """The `config` of a policy's entry."""
+    """The validated `config` of a policy's entry: the words to look for, and what to do about them."""
 
     def __init__(self, config: Any) -> None:
         settings = dict(config.items())
-        words, self.mode = settings.pop("words", []), settings.pop("mode", "redact")
+        words = settings.pop("words", [])
+        self.mode = settings.pop("mode", "redact")
         if settings or self.mode not in ("redact", "deny"):
             raise ValueError("the keys are `words` and `mode`, which is redact or deny")
         if isinstance(words, str | float | bool | None) or not all(isinstance(word, str) and word for word in words):
             raise ValueError("`words` is a list of words")
+        # With no words, the pattern is (?!), which never matches.
         self.pattern = re.compile(b"|".join(re.escape(word.encode()) for word in words) or b"(?!)", re.IGNORECASE)
 
-    def judge(self, payload: bytes) -> tuple[dict[str, Any], bytes | None]:
-        """The fields that both kinds of result have, and the new payload if there is one."""
+    def evaluate(self, payload: bytes) -> tuple[dict[str, Any], bytes | None]:
+        """Returns the fields that HTTP and WebSocket results share, and the redacted payload if it changed."""
         redacted, count = self.pattern.subn(b"[REDACTED]", payload)
         if count == 0:
             return {"decision": pb.DECISION_ALLOW}, None
@@ -46,12 +50,14 @@ class Rules:
 
 
 class Guard:
-    """The four methods of SupervisorMiddleware."""
+    """Implements the four methods of the SupervisorMiddleware service."""
 
     def __init__(self, weir_key: bytes | None, audience: str) -> None:
-        self.weir_key, self.audience = weir_key, audience
+        self.weir_key = weir_key
+        self.audience = audience
 
     async def authenticate(self, context: Any) -> None:
+        """Aborts the call unless it has a valid caller token. Without --weir-key, every call is accepted."""
         if self.weir_key is None:
             return
         import jwt  # type: ignore[import-not-found, unused-ignore]
@@ -84,10 +90,10 @@ class Guard:
 
     async def EvaluateHttpRequest(self, request: Any, context: Any) -> Any:
         await self.authenticate(context)
-        # Bodies come as they were sent, and words can't be found in a compressed one.
+        # weir does not decompress bodies, and words cannot be found in a compressed one.
         if any(header.name == "content-encoding" for header in request.headers):
             return pb.HttpRequestResult(decision=pb.DECISION_DENY, reason_code="compressed")
-        fields, body = Rules(request.config).judge(request.body)
+        fields, body = Rules(request.config).evaluate(request.body)
         mark = pb.WriteHeader(
             name="x-openshell-middleware-guard", value="checked", on_existing=pb.EXISTING_HEADER_ACTION_OVERWRITE
         )
@@ -103,14 +109,14 @@ class Guard:
                 decision = pb.WebSocketPreflightDecision(action=pb.WEB_SOCKET_PREFLIGHT_ACTION_INSPECT)
                 yield pb.WebSocketSessionEventResult(preflight_decision=decision)
             elif event.HasField("message"):
-                fields, redacted = rules.judge(event.message.text.encode())
+                fields, redacted = rules.evaluate(event.message.text.encode())
                 text = None if redacted is None else redacted.decode()
                 result = pb.WebSocketMessageResult(**fields, sequence=event.message.sequence, text=text)
                 yield pb.WebSocketSessionEventResult(message_result=result)
 
 
 async def main() -> None:
-    parser = argparse.ArgumentParser(description="A middleware service that redacts or refuses a list of words.")
+    parser = argparse.ArgumentParser(description="A middleware service that redacts or denies a list of words.")
     parser.add_argument("--listen", default="127.0.0.1:50051", metavar="ADDR")
     parser.add_argument("--tls", nargs=2, type=Path, metavar=("KEY", "CERTIFICATE"), help="serve TLS")
     parser.add_argument("--weir-key", type=Path, metavar="PEM", help="require tokens from `weir middleware key`")

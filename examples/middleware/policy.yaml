@@ -1,4 +1,5 @@
-# What is sent to one API loses its keys and tokens, and then a list of words. Use it with config.toml.
+# This policy allows one API, and redacts what is sent to it: first keys and tokens, and then a list of words.
+# Use it with config.toml.
 version: 1
 network_policies:
   api:

@@ -1,12 +1,14 @@
-//! The messages of weir's gRPC contracts, made from the .proto files beside this crate.
+//! The protobuf messages of weir's protocols, generated from the .proto files in this crate's folder.
+//!
+//! gateway.proto is in the same folder, but `weir-gateway` compiles it, together with its gRPC service.
 
-/// `weir.control.v1`.
+/// The messages of `weir.control.v1`, which a supervisor's control socket and a sandbox's agent use.
 #[expect(missing_docs, reason = "control.proto is the documentation")]
 pub mod control {
     include!(concat!(env!("OUT_DIR"), "/weir.control.v1.rs"));
 }
 
-/// `openshell.middleware.v1`.
+/// The messages of `openshell.middleware.v1`, which middleware services use.
 #[expect(missing_docs, reason = "middleware.proto is the documentation")]
 #[expect(clippy::large_enum_variant, reason = "an event is encoded as soon as it is made")]
 pub mod middleware {

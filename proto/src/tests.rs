@@ -1,12 +1,14 @@
-//! Every message against bytes written by hand, so that a wrong number or type in a .proto file shows.
+//! Compares each middleware message with bytes written by hand, so that a wrong field number or type in middleware.proto
+//! fails a test.
 //!
-//! A field starts with the byte `number << 3 | type`, where the type is 0 for an integer and 2 for what has a length.
+//! A field starts with the byte `number << 3 | type`, where the type is 0 for an integer and 2 for a length-delimited value.
 
 use prost::Message;
 use prost_types::{Struct, Value};
 
 use crate::middleware::*;
 
+/// Asserts that `message` encodes to the concatenation of `wire`, and decodes from it.
 #[track_caller]
 fn assert_encoding<M: Message + Default + PartialEq + std::fmt::Debug>(message: M, wire: &[&[u8]]) {
     assert_eq!(message.encode_to_vec(), wire.concat());
@@ -17,7 +19,8 @@ fn config() -> Option<Struct> {
     Some(Struct { fields: [("k".to_owned(), Value::from(true))].into() })
 }
 
-const CONFIG: &[u8] = b"\x09\x0a\x07\x0a\x01k\x12\x02\x20\x01";
+/// The encoding of [`config`], with its length in front.
+const CONFIG_WIRE: &[u8] = b"\x09\x0a\x07\x0a\x01k\x12\x02\x20\x01";
 
 fn context() -> Option<RequestContext> {
     Some(RequestContext { request_id: "r".into(), ..Default::default() })
@@ -47,7 +50,7 @@ fn manifest_and_validation_messages_match_the_wire_format() {
     );
     assert_encoding(
         ValidateConfigRequest { config: config(), middleware_name: "m".into() },
-        &[b"\x0a", CONFIG, b"\x12\x01m"],
+        &[b"\x0a", CONFIG_WIRE, b"\x12\x01m"],
     );
     assert_encoding(ValidateConfigResponse { valid: true, reason: "r".into() }, &[b"\x08\x01\x12\x01r"]);
 }
@@ -89,7 +92,7 @@ fn request_messages_match_the_wire_format() {
             body: vec![0xff].into(),
             middleware_name: "m".into(),
         },
-        &[b"\x08\x01\x12\x03\x0a\x01r\x1a", CONFIG, b"\x22\x03\x12\x01h\x2a\x03\x0a\x01n\x32\x01\xff\x3a\x01m"],
+        &[b"\x08\x01\x12\x03\x0a\x01r\x1a", CONFIG_WIRE, b"\x22\x03\x12\x01h\x2a\x03\x0a\x01n\x32\x01\xff\x3a\x01m"],
     );
 }
 
@@ -141,7 +144,7 @@ fn websocket_events_match_the_wire_format() {
             middleware_name: "m".into(),
             config: config(),
         },
-        &[b"\x0a\x01s\x10\x01\x1a\x03\x0a\x01r\x22\x03\x12\x01h\x2a\x01x\x2a\x01y\x32\x01m\x3a", CONFIG],
+        &[b"\x0a\x01s\x10\x01\x1a\x03\x0a\x01r\x22\x03\x12\x01h\x2a\x01x\x2a\x01y\x32\x01m\x3a", CONFIG_WIRE],
     );
     let message = |payload| Event::Message(WebSocketMessage { sequence: 1 << 32, payload: Some(payload) });
     for (event, wire) in [
@@ -191,22 +194,24 @@ fn websocket_results_match_the_wire_format() {
 
 #[test]
 fn enum_values_match_the_contract() {
-    macro_rules! numbered {
+    // This asserts that the values are numbered from 0 in the order of `$names`, with UNSPECIFIED first.
+    macro_rules! assert_values {
         ($kind:ident, $prefix:literal, $names:literal) => {
-            let found: Vec<_> = (0..).map_while(|n| $kind::try_from(n).ok()).map(|v| v.as_str_name()).collect();
+            let found: Vec<_> = (0..).map_while(|n| $kind::try_from(n).ok()).map(|value| value.as_str_name()).collect();
             let names = ["UNSPECIFIED"].into_iter().chain($names.split_whitespace());
             assert_eq!(found, names.map(|name| format!("{}_{name}", $prefix)).collect::<Vec<_>>());
         };
     }
-    numbered!(SupervisorMiddlewareOperation, "SUPERVISOR_MIDDLEWARE_OPERATION", "HTTP_REQUEST WEBSOCKET_MESSAGE");
-    numbered!(SupervisorMiddlewarePhase, "SUPERVISOR_MIDDLEWARE_PHASE", "PRE_CREDENTIALS PRE_RETURN");
-    numbered!(Decision, "DECISION", "ALLOW DENY");
-    numbered!(ExistingHeaderAction, "EXISTING_HEADER_ACTION", "APPEND OVERWRITE SKIP");
-    numbered!(WebSocketPreflightAction, "WEB_SOCKET_PREFLIGHT_ACTION", "INSPECT SKIP DENY");
-    numbered!(
+    assert_values!(SupervisorMiddlewareOperation, "SUPERVISOR_MIDDLEWARE_OPERATION", "HTTP_REQUEST WEBSOCKET_MESSAGE");
+    assert_values!(SupervisorMiddlewarePhase, "SUPERVISOR_MIDDLEWARE_PHASE", "PRE_CREDENTIALS PRE_RETURN");
+    assert_values!(Decision, "DECISION", "ALLOW DENY");
+    assert_values!(ExistingHeaderAction, "EXISTING_HEADER_ACTION", "APPEND OVERWRITE SKIP");
+    assert_values!(WebSocketPreflightAction, "WEB_SOCKET_PREFLIGHT_ACTION", "INSPECT SKIP DENY");
+    assert_values!(
         WebSocketSessionEndReason,
         "WEB_SOCKET_SESSION_END_REASON",
-        "NORMAL_CLOSE PEER_DISCONNECT POLICY_RELOAD MIDDLEWARE_DENIAL MIDDLEWARE_FAILURE PROTOCOL_ERROR CANCELLATION
+        "NORMAL_CLOSE PEER_DISCONNECT POLICY_RELOAD MIDDLEWARE_DENIAL
+         MIDDLEWARE_FAILURE PROTOCOL_ERROR CANCELLATION
          UPSTREAM_REJECTED POLICY_DENIAL STAGE_SKIPPED"
     );
 }
