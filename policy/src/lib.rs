@@ -14,7 +14,7 @@ mod tests;
 
 pub use eval::body::{BodyDecision, BodyInspection};
 pub use eval::connection::hosts_overlap;
-pub use eval::credentials::{CredentialRules, SigningRules, mask_keys};
+pub use eval::credentials::{CredentialBinding, CredentialRules, SigningRules, mask_keys};
 pub use eval::decision::{Decision, Denial, DenyReason, RuleSource, Verdict};
 pub use eval::grant::{ConnectionMode, Grant};
 pub use eval::host_coverage::HostCoverage;
@@ -35,3 +35,4 @@ pub use model::profile::{
 pub use syntax::diagnostic::Diagnostic;
 pub use syntax::encoding::decode_text;
 pub use syntax::schema::{limits_schema, policy_schema};
+pub use syntax::yaml;

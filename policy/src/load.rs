@@ -28,8 +28,9 @@ use crate::model::policy::Policy;
 use crate::model::profile::PROVIDER_ENTRY_PREFIX;
 use crate::syntax::diagnostic::{Report, quote};
 use crate::syntax::keys;
+use crate::syntax::node::{Document, Node};
 use crate::syntax::value::{Pair, lookup, suggest_word};
-use crate::syntax::yaml::{Document, Node, Shape};
+use crate::syntax::yaml::NodeKind;
 
 /// Fills `policy` from the report's text. If the report has an error afterwards, the policy must not be used.
 pub(crate) fn read(policy: &mut Policy, report: &Report<'_>) {
@@ -65,7 +66,7 @@ pub(crate) fn read(policy: &mut Policy, report: &Report<'_>) {
 
 fn limits(node: Node<'_>, settings: &mut Settings) {
     for Pair { name, key, value } in node.map() {
-        if value.shape() == Shape::Map {
+        if value.shape() == NodeKind::Map {
             key.error(("a limit's id is one key with a dot in it", "write, for example, `egress.connections: 256`"));
         } else if let Some(Err(error)) = value.text().map(|figure| settings.set(Layer::Policy, name, figure)) {
             key.error(error.to_string());

@@ -3,6 +3,7 @@
 pub(crate) mod diagnostic;
 pub(crate) mod encoding;
 pub(crate) mod keys;
+pub(crate) mod node;
 pub(crate) mod schema;
 pub(crate) mod value;
-pub(crate) mod yaml;
+pub mod yaml;

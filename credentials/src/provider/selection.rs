@@ -137,7 +137,7 @@ impl ProviderSelection {
     /// wherever a secret may be sent.
     fn apply_policy_bindings(&mut self, policy: &Policy) -> Result<(), SetupError> {
         let policy_bindings = policy.credential_bindings();
-        for (name, _, source) in &policy_bindings {
+        for weir_policy::CredentialBinding { provider: name, source, .. } in &policy_bindings {
             let line = source.line.unwrap_or_default();
             match self.providers.iter().find(|provider| provider.config.name == *name) {
                 Some(provider) if provider.profile.bindings.is_empty() => {}
@@ -147,8 +147,8 @@ impl ProviderSelection {
         }
 
         for SelectedProvider { config, profile, .. } in &mut self.providers {
-            let for_this_provider = policy_bindings.iter().filter(|(name, ..)| *name == config.name);
-            profile.bindings.extend(for_this_provider.map(|(_, binding, _)| binding.clone()));
+            let for_this_provider = policy_bindings.iter().filter(|bound| bound.provider == config.name);
+            profile.bindings.extend(for_this_provider.map(|bound| bound.binding.clone()));
             if !profile.credentials.is_empty()
                 && let Some(endpoint) = policy.find_endpoint_unsafe_for_credentials(&profile.bindings)
             {

@@ -68,7 +68,7 @@ impl Providers {
     /// Warns about each provider that the policy in `file` binds and that is not configured. Returns the number of warnings.
     pub fn warn_of_missing(&self, file: &Path, policy: &Policy, reporter: &Reporter) -> usize {
         let mut warnings = 0;
-        for (name, _, source) in policy.credential_bindings() {
+        for weir_policy::CredentialBinding { provider: name, source, .. } in policy.credential_bindings() {
             if self.configured.iter().any(|provider| provider.name() == name) {
                 continue;
             }

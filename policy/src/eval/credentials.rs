@@ -108,12 +108,27 @@ impl Grant {
     }
 }
 
+/// An endpoint's `credential_binding`, which lets a provider's secrets be sent to that endpoint.
+#[derive(Clone, Debug)]
+pub struct CredentialBinding {
+    /// Names the provider.
+    pub provider: String,
+    /// Gives the hosts, ports and paths of the endpoint.
+    pub binding: Binding,
+    /// Says where the endpoint is written.
+    pub source: RuleSource,
+}
+
 impl Policy {
     /// Each `credential_binding`: the provider that it names, what it binds, and where it is written.
-    pub fn credential_bindings(&self) -> Vec<(String, Binding, RuleSource)> {
+    pub fn credential_bindings(&self) -> Vec<CredentialBinding> {
         let bound = |endpoint: &Endpoint| {
             let provider = endpoint.handling.credentials.provider.as_deref()?;
-            Some((provider.to_owned(), Binding::of(endpoint), endpoint.source.clone()))
+            Some(CredentialBinding {
+                provider: provider.to_owned(),
+                binding: Binding::of(endpoint),
+                source: endpoint.source.clone(),
+            })
         };
         self.endpoints().iter().filter_map(|endpoint| bound(endpoint)).collect()
     }

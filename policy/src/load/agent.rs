@@ -3,7 +3,7 @@
 use weir_l7::Host;
 
 use crate::model::profile::AgentSpec;
-use crate::syntax::yaml::Node;
+use crate::syntax::node::Node;
 
 pub(super) fn read(node: Node<'_>) -> Option<AgentSpec> {
     let fields = node.fields("`agent`", &["command", "files", "notice", "expected_denials"]);

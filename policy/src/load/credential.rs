@@ -8,8 +8,8 @@ use super::pattern;
 use crate::matcher::host_pattern::HostPattern;
 use crate::model::profile::{AuthStyle, Binding, CredentialSpec, RefreshSpec, TokenAudience, TokenGrant};
 use crate::syntax::diagnostic::{quote, suggest};
+use crate::syntax::node::Node;
 use crate::syntax::value::Fields;
-use crate::syntax::yaml::Node;
 
 const KEYS: [&str; 10] = [
     "name",

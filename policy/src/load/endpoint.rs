@@ -16,8 +16,8 @@ use crate::matcher::glob::Dialect;
 use crate::matcher::host_pattern::{HostPattern, HostPatternError};
 use crate::syntax::diagnostic::{limit_message, quote};
 use crate::syntax::keys;
+use crate::syntax::node::Node;
 use crate::syntax::value::{Fields, lookup, suggest_word};
-use crate::syntax::yaml::Node;
 
 const PROFILE_KEYS: [&str; 2] = ["json_rpc_max_body_bytes", "secrets"];
 const MCP_REVISIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"];

@@ -6,7 +6,7 @@ use weir_limits::{Settings, policy};
 
 use crate::syntax::diagnostic::limit_message;
 use crate::syntax::keys;
-use crate::syntax::yaml::Node;
+use crate::syntax::node::Node;
 
 /// What a program needs to use the network at all.
 const BASELINE_READ_ONLY: [&str; 7] = ["/usr", "/lib", "/etc", "/app", "/var/log", "/proc", "/dev/urandom"];

@@ -11,8 +11,9 @@ use crate::matcher::endpoint::Endpoint;
 use crate::matcher::host_pattern::HostPattern;
 use crate::syntax::diagnostic::{limit_message, quote};
 use crate::syntax::keys;
+use crate::syntax::node::Node;
 use crate::syntax::value::Pair;
-use crate::syntax::yaml::{Node, Shape};
+use crate::syntax::yaml::NodeKind;
 
 /// One entry of `network_middlewares`.
 #[derive(Clone, Debug)]
@@ -170,12 +171,12 @@ fn object(node: Node<'_>) -> Map<String, Value> {
 
 fn json(node: Node<'_>) -> Value {
     match (node.shape(), node.scalar().unwrap_or_default()) {
-        (Shape::Map, _) => object(node).into(),
-        (Shape::List, _) => node.children().map(json).collect(),
+        (NodeKind::Map, _) => object(node).into(),
+        (NodeKind::List, _) => node.children().map(json).collect(),
         _ if node.is_null() => Value::Null,
-        (Shape::Plain, "true" | "True" | "TRUE") => true.into(),
-        (Shape::Plain, "false" | "False" | "FALSE") => false.into(),
-        (Shape::Plain, text) => text.parse().map_or_else(|_| text.into(), Value::Number),
+        (NodeKind::Plain, "true" | "True" | "TRUE") => true.into(),
+        (NodeKind::Plain, "false" | "False" | "FALSE") => false.into(),
+        (NodeKind::Plain, text) => text.parse().map_or_else(|_| text.into(), Value::Number),
         (_, text) => text.into(),
     }
 }

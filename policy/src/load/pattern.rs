@@ -5,7 +5,8 @@ use crate::matcher::glob::{Dialect, Glob, GlobError, SPECIAL};
 use crate::matcher::rule::Matcher;
 use crate::syntax::diagnostic::quote;
 use crate::syntax::keys;
-use crate::syntax::yaml::{Node, Shape};
+use crate::syntax::node::Node;
+use crate::syntax::yaml::NodeKind;
 
 /// A malformed pattern fails closed: it allows nothing, and denies everything.
 pub(super) fn glob(text: &str, node: Node<'_>, dialect: Dialect) -> Glob {
@@ -25,21 +26,21 @@ pub(super) fn glob(text: &str, node: Node<'_>, dialect: Dialect) -> Glob {
 /// The patterns of a matcher, as written: one, or `{any: [...]}`.
 pub(super) fn alternatives(node: Node<'_>) -> Vec<(&str, Node<'_>)> {
     match node.shape() {
-        Shape::Map if node.report().is_profile => {
+        NodeKind::Map if node.report().is_profile => {
             let fields = node.fields("a matcher", &["any", "glob"]);
             if fields.filled("any").or(fields.filled("glob")).is_none() {
                 node.error("a matcher needs `glob` or `any`");
             }
             fields.list("any").chain(fields.filled("glob")).filter_map(pattern).collect()
         }
-        Shape::Map => {
+        NodeKind::Map => {
             let Some(any) = node.fields("a matcher", keys::ANY).require("any") else { return Vec::new() };
             if any.is_empty() {
                 any.error("`any` needs at least one pattern");
             }
             any.list().filter_map(pattern).collect()
         }
-        Shape::List => {
+        NodeKind::List => {
             node.error(("a matcher is one pattern, not a list", "for several, write `{ any: [a, b] }`"));
             Vec::new()
         }
@@ -52,7 +53,7 @@ fn pattern(node: Node<'_>) -> Option<(&str, Node<'_>)> {
     let number = text.ends_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok();
     if text.is_empty() {
         node.error("a pattern may not be empty");
-    } else if node.shape() == Shape::Plain && number {
+    } else if node.shape() == NodeKind::Plain && number {
         node.error(("a pattern is text, not a number", format!("write {}", quote(&format!("\"{text}\"")))));
     }
     Some((text, node))

@@ -10,8 +10,8 @@ use crate::matcher::endpoint::Endpoint;
 use crate::model::policy::Policy;
 use crate::model::profile::{Binding, CredentialSpec, Profile};
 use crate::syntax::diagnostic::{Report, quote};
+use crate::syntax::node::{Document, Node};
 use crate::syntax::value::Fields;
-use crate::syntax::yaml::{Document, Node};
 
 const KEYS: [&str; 16] = [
     "id",

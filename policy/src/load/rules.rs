@@ -11,8 +11,8 @@ use crate::matcher::glob::{Glob, SPECIAL};
 use crate::matcher::rule::{CallRule, Effect, OperationRule, RequestRule, Rules, WEBSOCKET_TEXT};
 use crate::syntax::diagnostic::{quote, suggest};
 use crate::syntax::keys;
+use crate::syntax::node::Node;
 use crate::syntax::value::{Fields, lookup, suggest_word};
-use crate::syntax::yaml::Node;
 
 const REQUEST_KEYS: [&str; 3] = ["method", "path", "query"];
 const OPERATION_KEYS: [&str; 3] = ["operation_type", "operation_name", "fields"];

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use crate::syntax::diagnostic::{Message, quote, suggest};
-use crate::syntax::yaml::{Node, Shape};
+use crate::syntax::node::Node;
+use crate::syntax::yaml::NodeKind;
 
 /// A map whose keys are all known, each given once.
 pub(crate) struct Fields<'a> {
@@ -90,7 +91,7 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn is_null(self) -> bool {
-        self.shape() == Shape::Plain && matches!(self.scalar(), Some("" | "~" | "null" | "Null" | "NULL"))
+        self.shape() == NodeKind::Plain && matches!(self.scalar(), Some("" | "~" | "null" | "Null" | "NULL"))
     }
 
     pub(crate) fn is_empty(self) -> bool {
@@ -100,8 +101,8 @@ impl<'a> Node<'a> {
     fn expected(self, what: &str) {
         let found = match self.shape() {
             _ if self.is_null() => "no value".to_owned(),
-            Shape::List => "a list".to_owned(),
-            Shape::Map => "a map".to_owned(),
+            NodeKind::List => "a list".to_owned(),
+            NodeKind::Map => "a map".to_owned(),
             _ => quote(self.scalar().unwrap_or_default()),
         };
         self.error(format!("expected {what}, found {found}"));
@@ -135,7 +136,7 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn list(self) -> impl Iterator<Item = Node<'a>> {
-        let is_list = self.shape() == Shape::List;
+        let is_list = self.shape() == NodeKind::List;
         if !is_list && !self.is_null() {
             self.expected("a list");
         }
@@ -174,14 +175,14 @@ impl<'a> Node<'a> {
     }
 
     fn pairs(self, what: &str) -> impl Iterator<Item = Pair<'a>> + use<'a> {
-        let is_map = self.shape() == Shape::Map;
+        let is_map = self.shape() == NodeKind::Map;
         if !is_map && !self.is_null() {
             self.expected(&format!("{what} (`key: value`)"));
         }
         let mut children = self.children().take_while(move |_| is_map);
         std::iter::from_fn(move || Some((children.next()?, children.next()?))).filter_map(|(key, value)| {
             let name = key.text()?;
-            if name == "<<" && key.shape() == Shape::Plain {
+            if name == "<<" && key.shape() == NodeKind::Plain {
                 key.error((
                     "merge keys (`<<`) are not supported",
                     "use an alias for a whole value, or repeat the keys",
