@@ -46,8 +46,9 @@ fn equivalent_encodings_and_spellings_load_the_same() {
     ];
     let mut files: Vec<Vec<u8>> = replacements.iter().map(|(from, to)| POLICY.replace(from, to).into()).collect();
     files.extend([with_bom.clone().into(), POLICY.trim_end().into(), format!("{POLICY}---\n").into()]);
-    for text in [POLICY, &with_bom] {
-        files.extend([utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)]);
+    for text in [with_bom.clone(), with_bom.replace('\n', "\r\n")] {
+        files.extend([utf16(&text, u16::to_le_bytes), utf16(&text, u16::to_be_bytes)]);
+        files.push(text.into());
     }
     for bytes in files {
         let policy = Policy::parse("p.yaml", &bytes, &Settings::default()).map_err(|errors| render(&errors)).unwrap();
@@ -60,10 +61,13 @@ fn equivalent_encodings_and_spellings_load_the_same() {
 
 #[test]
 fn unreadable_files_get_an_error_that_names_the_cause() {
-    let files: [(Vec<u8>, &str); 10] = [
+    let files: [(Vec<u8>, &str); 12] = [
         (b"version: 1\r\n# Caf\xe9\r\n".into(), "p.yaml:2:6: error: the file is not UTF-8"),
-        (b"\xff\xfe\0\0v\0\0\0".into(), "UTF-32"),
-        (b"\xff\xfev\0e".into(), "half a character"),
+        // These are UTF-32, and UTF-16 without a byte-order mark.
+        (b"\xff\xfe\0\0v\0\0\0".into(), "save the file as UTF-8"),
+        (utf16("version: 1", u16::to_le_bytes), "save the file as UTF-8"),
+        (utf16(POLICY, u16::to_be_bytes), "save the file as UTF-8"),
+        (b"\xff\xfev\0e".into(), "p.yaml:1:2: error: the file looks like UTF-16"),
         (b"\xff\xfev\0\0\xd8e\0".into(), "damaged"),
         (b"version: 1\n\0\nother: 2".into(), "NUL"),
         (POLICY.replace("version: ", "version:\u{a0}").into(), "line 2 holds a no-break space"),
