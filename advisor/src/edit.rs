@@ -1,196 +1,176 @@
-//! Adding an entry's rules to the text of a policy. Its comments, order and layout stay as they are.
+//! This module adds a draft entry to the text of a policy, keeping the text's comments, order and layout.
 
-pub(crate) mod splice;
+mod lookup;
+mod overlap;
+mod splice;
 
-use weir_policy::{WEBSOCKET_TEXT, hosts_overlap};
+use weir_limits::policy::DEPTH;
+use weir_policy::WEBSOCKET_TEXT;
+use weir_policy::yaml::{YamlDocument, YamlNode, YamlOptions};
+use weir_text::escape_to_ascii;
 
-use crate::draft::{EndpointDraft, EntryDraft, RuleDraft};
-use crate::edit::splice::{Node, below, indent_at, spliced};
-use crate::yaml_value::Item;
+use self::lookup::NodeLookup;
+use crate::draft::{EndpointDraft, EntryDraft, RuleDraft, allow_rules_to_yaml};
+use crate::yaml_value::{Quoting, YamlValue};
 
-const ENTRIES: &str = "network_policies";
-const UNREADABLE: &str = "weir cannot find the place for it in the policy's text; add it by hand";
+/// This text stands in for the policy of a supervisor that has none.
+pub(crate) const EMPTY_POLICY: &str = "version: 1\n";
 
-/// What endpoints that handle the same requests must agree on, beside `protocol` and `enforcement`.
-const HANDLING: [&str; 9] = [
-    "graphql_max_body_bytes",
-    "json_rpc",
-    "mcp",
-    "websocket_credential_rewrite",
-    "request_body_credential_rewrite",
-    "credential_signing",
-    "signing_service",
-    "signing_region",
-    "credential_binding",
-];
+const ENTRIES_KEY: &str = "network_policies";
 
-/// A policy with something added. It has yet to be checked.
+/// An MCP endpoint allows these methods without a rule.
+const IMPLIED_MCP_METHODS: [&str; 5] =
+    ["initialize", "notifications/initialized", "server/discover", "ping", "notifications/cancelled"];
+
+/// The policy's text has a form that cannot be edited in place, such as an anchor on `network_policies`.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("weir cannot find the place for it in the policy's text; add it by hand")]
+pub struct EditError;
+
+/// The result of adding an entry to a policy. The new text has not been validated.
 #[derive(Clone, Debug)]
 pub struct AmendedPolicy {
-    /// The whole policy.
+    /// Holds the whole new text of the policy.
     pub text: String,
-    /// The new lines, for a person to read.
+    /// Holds only the added lines, for a person to read.
     pub added: String,
-    /// The entry, with the settings that it took from endpoints that it overlaps.
+    /// Holds the entry as it was added, with the settings that it inherited from overlapping endpoints.
     pub(crate) entry: EntryDraft,
-    /// Destinations that had no rules, and now have only these.
-    pub(crate) narrowed: Vec<String>,
+    /// Lists the hosts that had no request rules before, and are now restricted to the new ones.
+    pub(crate) newly_restricted_hosts: Vec<String>,
 }
 
-/// Adds `entry` to `policy`, which is empty or loads.
-pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, String> {
-    let text = if policy.trim().is_empty() { "version: 1\n" } else { policy }.to_owned();
-    let entry_so_far = EntryDraft { endpoints: Vec::new(), ..entry.clone() };
-    let mut amended = AmendedPolicy { text, added: String::new(), entry: entry_so_far, narrowed: Vec::new() };
-    amended.add(entry).ok_or(UNREADABLE)?;
-    Ok(amended)
+/// Adds `entry` to `policy`, which must be empty or a policy that loads.
+///
+/// The rules of each endpoint go into an existing endpoint where that is safe, and otherwise into a new entry.
+pub fn add_entry(policy: &str, entry: &EntryDraft) -> Result<AmendedPolicy, EditError> {
+    let mut amended = AmendedPolicy {
+        text: if policy.trim().is_empty() { EMPTY_POLICY } else { policy }.to_owned(),
+        added: String::new(),
+        entry: entry.with_endpoints(Vec::new()),
+        newly_restricted_hosts: Vec::new(),
+    };
+    let mut new_entry = entry.with_endpoints(Vec::new());
+    let mut remaining = entry.endpoints.iter().cloned();
+
+    // An edit moves the positions in the tree, so the text is parsed again after each one.
+    'parse: loop {
+        let text = amended.text.clone();
+        let options = YamlOptions { max_depth: DEPTH.row().ceiling, ..YamlOptions::UNRESTRICTED };
+        let document = YamlDocument::parse(&text, &options).map_err(|_| EditError)?;
+        let root = document.root().ok_or(EditError)?;
+        let entries = root.get(ENTRIES_KEY);
+
+        for mut endpoint in remaining.by_ref() {
+            amended.reconcile(&mut endpoint, entries);
+            amended.entry.endpoints.push(endpoint.clone());
+            if let Some(key) = &entry.extends
+                && let Some(existing_entry) = entries.and_then(|entries| entries.get(key))
+                && let Some(existing) = overlap::find_extendable_endpoint(existing_entry, &endpoint)
+            {
+                amended.extend_endpoint(key, existing, &endpoint).ok_or(EditError)?;
+                continue 'parse;
+            }
+            new_entry.endpoints.push(without_implied_mcp_rules(endpoint));
+        }
+
+        if !new_entry.endpoints.is_empty() {
+            amended.append_entry(root, &new_entry).ok_or(EditError)?;
+        }
+        return Ok(amended);
+    }
 }
 
 impl AmendedPolicy {
-    fn add(&mut self, entry: &EntryDraft) -> Option<()> {
-        let mut root = Node::parse(&self.text)?;
-        let mut fresh = EntryDraft { endpoints: Vec::new(), ..entry.clone() };
-        for endpoint in &entry.endpoints {
-            let mut endpoint = endpoint.clone();
-            self.agree(&mut endpoint, &root);
-            match entry.extends.as_deref().and_then(|key| Some((key, home(&root, key, &endpoint)?))) {
-                Some((key, home)) => {
-                    self.extend(key, home, &endpoint)?;
-                    root = Node::parse(&self.text)?;
-                }
-                None => fresh.endpoints.push(without_implied(endpoint.clone())),
-            }
-            self.entry.endpoints.push(endpoint);
+    /// Makes `endpoint` agree with the endpoints that it overlaps, and records whether it restricts their host.
+    fn reconcile(&mut self, endpoint: &mut EndpointDraft, entries: Option<YamlNode<'_>>) {
+        let overlapping = overlap::overlapping_endpoints(entries, endpoint);
+        overlap::inherit_settings(endpoint, &overlapping);
+
+        let was_unrestricted =
+            !overlapping.is_empty() && overlapping.iter().all(|other| other.text_of("protocol").is_empty());
+        if was_unrestricted && endpoint.is_inspected() {
+            self.newly_restricted_hosts.push(endpoint.host.clone());
         }
-        if fresh.endpoints.is_empty() { Some(()) } else { self.append(&root, &fresh) }
     }
 
-    /// Takes over what an endpoint must share with those that it overlaps, or the policy would not load.
-    fn agree(&mut self, endpoint: &mut EndpointDraft, root: &Node) {
-        let all = root.get(ENTRIES).into_iter().flat_map(Node::pairs).flat_map(|(_, entry)| entry.list("endpoints"));
-        let near: Vec<_> = all.filter(|other| overlaps(other, endpoint)).collect();
-        let Some(first) = near.first() else { return };
-        if endpoint.allowed_ips.is_empty() {
-            endpoint.allowed_ips = first.list("allowed_ips").iter().map(|range| range.text().into()).collect();
+    /// Adds the rules of `draft` to `existing`, an endpoint of the entry `entry_key`.
+    fn extend_endpoint(&mut self, entry_key: &str, existing: YamlNode<'_>, draft: &EndpointDraft) -> Option<()> {
+        let mut rules = draft.rules.clone();
+        if existing.keyword_of("protocol") == "websocket" {
+            rules.extend(draft.rules.iter().map(|rule| RuleDraft::request(WEBSOCKET_TEXT, &rule.path)));
         }
-        let (skips, is_tcp) = (word(first, "tls") == "skip", word(first, "protocol") == "tcp");
-        if skips || is_tcp {
-            let EndpointDraft { host, ports, allowed_ips, proposed, .. } = std::mem::take(endpoint);
-            let (tls, protocol) = (if skips { "skip" } else { "" }.into(), if is_tcp { "tcp" } else { "" }.into());
-            *endpoint = EndpointDraft { host, ports, allowed_ips, proposed, tls, protocol, ..EndpointDraft::default() };
-            return;
-        }
-        if endpoint.is_inspected() && near.iter().all(|other| other.text_of("protocol").is_empty()) {
-            self.narrowed.push(endpoint.host.clone());
-        }
-        let is_twin = |other: &&&Node| word(other, "protocol") == endpoint.protocol && scope(other) == endpoint.path;
-        let Some(twin) = near.iter().find(is_twin).filter(|_| endpoint.is_inspected()) else { return };
-        endpoint.enforcement = if word(twin, "enforcement") == "audit" { "audit" } else { "enforce" }.into();
-        endpoint.allow_encoded_slash |= word(twin, "allow_encoded_slash") == "true";
-        let settings = HANDLING.iter().filter_map(|key| Some((key.to_string(), twin.get(key)?.setting())));
-        endpoint.more = settings.collect();
-        for (_, setting) in &mut endpoint.more {
-            if let Item::Map(pairs) = setting {
-                pairs.retain(|(key, _)| key != "allow_all_known_mcp_methods" && key != "versions");
-            }
-        }
-        endpoint.more.retain(|(_, setting)| ![Item::Map(Vec::new()), Item::Text(String::new())].contains(setting));
-    }
+        let addition = allow_rules_to_yaml(&rules);
 
-    fn extend(&mut self, key: &str, home: &Node, endpoint: &EndpointDraft) -> Option<()> {
-        let mut rules = endpoint.rules.clone();
-        if word(home, "protocol") == "websocket" {
-            rules.extend(endpoint.rules.iter().map(|rule| RuleDraft::request(WEBSOCKET_TEXT, &rule.path)));
-        }
-        let list = Item::List(rules.iter().map(RuleDraft::allow).collect());
-        self.text = match home.pair("access").filter(|(_, preset)| !preset.text().is_empty()) {
-            None => home.get("rules")?.extended(&self.text, &list)?,
-            // A GraphQL preset, which becomes the rules that it stands for.
-            Some((name, _)) => {
-                let kinds = &["query", "mutation"][..if word(home, "access") == "read-write" { 2 } else { 1 }];
-                let kept =
-                    kinds.iter().map(|kind| RuleDraft { operation_type: kind.to_string(), ..RuleDraft::default() });
-                let all = Item::pair("rules", Item::List(kept.chain(rules).map(|rule| rule.allow()).collect()));
-                spliced(&self.text, name.span.start..home.get("access")?.span.end, &all.members(home.is_flow()))?
-            }
+        self.text = if existing.text_of("access").is_empty() {
+            splice::append_to(&self.text, existing.get("rules")?, &addition)?
+        } else {
+            replace_graphql_preset(&self.text, existing, rules)?
         };
-        self.note(&format!("# in the rules of {} for {}", crate::escape_to_ascii(key), endpoint.host), &list);
+        let heading = format!("# in the rules of {} for {}", escape_to_ascii(entry_key), draft.host);
+        self.record_addition(heading, &addition);
         Some(())
     }
 
-    fn append(&mut self, root: &Node, entry: &EntryDraft) -> Option<()> {
-        let is_free = |name: &String| root.get(ENTRIES).and_then(|entries| entries.get(name)).is_none();
-        let numbered = (2..).map(|number| format!("{}_{number}", entry.name));
-        let name = [entry.name.clone()].into_iter().chain(numbered).find(is_free)?;
-        let (text, pair) = (&self.text, Item::pair(&name, entry.item()));
-        self.text = match root.pair(ENTRIES) {
-            None => root.extended(text, &Item::pair(ENTRIES, pair.clone()))?,
-            Some((_, entries)) if entries.shared => return None,
-            Some((_, entries)) if entries.pairs().next().is_some() => entries.extended(text, &pair)?,
-            Some((_, nothing)) if root.is_flow() => spliced(text, nothing.span.clone(), &pair.flow(true))?,
-            Some((key, nothing)) => {
-                let indent = indent_at(text, key.span.start)? + 2;
-                below(&spliced(text, nothing.span.clone(), "")?, key.span.end, indent, &pair)?
+    /// Adds `entry` at the end of `network_policies`, under a key that is not in use.
+    fn append_entry(&mut self, root: YamlNode<'_>, entry: &EntryDraft) -> Option<()> {
+        let is_unused = |name: &String| root.get(ENTRIES_KEY).and_then(|entries| entries.get(name)).is_none();
+        let numbered_names = (2..).map(|number| format!("{}_{number}", entry.name));
+        let name = std::iter::once(entry.name.clone()).chain(numbered_names).find(is_unused)?;
+        let addition = YamlValue::pair(&name, entry.to_yaml());
+
+        let text = &self.text;
+        self.text = match root.pair(ENTRIES_KEY) {
+            None => splice::append_to(text, root, &YamlValue::pair(ENTRIES_KEY, addition.clone()))?,
+            Some((_, entries)) if entries.is_shared() => return None,
+            Some((_, entries)) if entries.pairs().next().is_some() => splice::append_to(text, entries, &addition)?,
+            // In the remaining cases the value is null or `{}`, and is replaced.
+            Some((_, empty)) if root.is_flow() => {
+                splice::replace_range(text, empty.extent(), &addition.to_flow(Quoting::Json))?
+            }
+            Some((key, empty)) => {
+                let indent = splice::indent_at(text, key.extent().start)? + 2;
+                let without_value = splice::replace_range(text, empty.extent(), "")?;
+                splice::insert_lines_after(&without_value, key.extent().end, indent, &addition)?
             }
         };
-        self.note("# under network_policies", &pair);
+        self.record_addition("# under network_policies".into(), &addition);
         self.entry.name = name;
         Some(())
     }
 
-    fn note(&mut self, place: &str, item: &Item) {
-        self.added.extend([place.to_owned()].into_iter().chain(item.block()).map(|line| line + "\n"));
+    /// Appends an edit to [`Self::added`], under a comment that says where the edit was made.
+    fn record_addition(&mut self, heading: String, addition: &YamlValue) {
+        let lines = std::iter::once(heading).chain(addition.to_block());
+        self.added.extend(lines.map(|line| line + "\n"));
     }
 }
 
-/// The endpoint of the entry `key` that can take these rules as its own.
-fn home<'a>(root: &'a Node, key: &str, endpoint: &EndpointDraft) -> Option<&'a Node> {
-    let entry = root.get(ENTRIES)?.get(key).filter(|entry| !entry.shared)?;
-    let endpoints = entry.get("endpoints").filter(|list| !list.shared)?;
-    let fits = |other: &&Node| {
-        let protocol = word(other, "protocol");
-        let is_alike = protocol == endpoint.protocol || (protocol == "websocket" && endpoint.protocol == "rest");
-        let has_rules = other.get("rules").is_some_and(|rules| !rules.shared && !rules.items().is_empty());
-        let is_exact = word(other, "host") == endpoint.host && ports(other) == endpoint.ports;
-        // Every GraphQL endpoint that covers an operation must allow it, so a new one beside it would not help.
-        let takes_rules = if protocol == "graphql" { overlaps(other, endpoint) } else { has_rules && is_exact };
-        is_alike && takes_rules && !other.shared && ["", &endpoint.path].contains(&scope(other))
-    };
-    endpoints.items().iter().filter(fits).max_by_key(|other| scope(other).len())
+/// Replaces the `access` preset of a GraphQL endpoint with equivalent rules followed by `new_rules`, because an endpoint cannot have both keys.
+fn replace_graphql_preset(text: &str, endpoint: YamlNode<'_>, new_rules: Vec<RuleDraft>) -> Option<String> {
+    let operation_types: &[&str] =
+        if endpoint.keyword_of("access") == "read-write" { &["query", "mutation"] } else { &["query"] };
+    let preset_rule = |name: &&str| RuleDraft { operation_type: (*name).into(), ..RuleDraft::default() };
+    let rules: Vec<_> = operation_types.iter().map(preset_rule).chain(new_rules).collect();
+
+    let quoting = if endpoint.is_flow() { Quoting::Json } else { Quoting::Minimal };
+    let replacement = YamlValue::pair("rules", allow_rules_to_yaml(&rules)).to_flow_members(quoting);
+    let (key, preset) = endpoint.pair("access")?;
+    splice::replace_range(text, key.extent().start..preset.extent().end, &replacement)
 }
 
-/// Leaves out the MCP methods that need no rule. Naming `initialize` would make the others need one.
-fn without_implied(mut endpoint: EndpointDraft) -> EndpointDraft {
-    const IMPLIED: [&str; 5] =
-        ["initialize", "notifications/initialized", "server/discover", "ping", "notifications/cancelled"];
-    if endpoint.protocol == "mcp" && !endpoint.proposed {
-        let has_tools = endpoint.rules.iter().any(|rule| !rule.tool.is_empty());
-        endpoint.rules.retain(|rule| !(IMPLIED.contains(&&*rule.method) || (has_tools && rule.method == "tools/list")));
-        if endpoint.rules.is_empty() {
-            endpoint.rules.push(RuleDraft::request("ping", ""));
-        }
+/// Removes the rules for MCP methods that need none. A rule for `initialize` would make the other implied methods need one too.
+fn without_implied_mcp_rules(mut endpoint: EndpointDraft) -> EndpointDraft {
+    if endpoint.protocol != "mcp" || endpoint.proposed {
+        return endpoint;
+    }
+    let names_tools = endpoint.rules.iter().any(|rule| !rule.tool.is_empty());
+    let is_implied = |method: &str| IMPLIED_MCP_METHODS.contains(&method) || (names_tools && method == "tools/list");
+    endpoint.rules.retain(|rule| !is_implied(&rule.method));
+
+    // An MCP endpoint needs at least one rule in order to load.
+    if endpoint.rules.is_empty() {
+        endpoint.rules.push(RuleDraft::call("ping"));
     }
     endpoint
-}
-
-fn overlaps(other: &Node, endpoint: &EndpointDraft) -> bool {
-    let host = other.text_of("host");
-    ports(other).iter().any(|port| endpoint.ports.contains(port))
-        && (host.is_empty() || hosts_overlap(host, &endpoint.host))
-}
-
-fn ports(endpoint: &Node) -> Vec<u16> {
-    match endpoint.list("ports") {
-        [] => endpoint.text_of("port").parse().into_iter().collect(),
-        listed => listed.iter().filter_map(|port| port.text().parse().ok()).collect(),
-    }
-}
-
-fn scope(endpoint: &Node) -> &str {
-    Some(endpoint.text_of("path")).filter(|path| !matches!(*path, "**" | "/**")).unwrap_or_default()
-}
-
-/// Fixed words may be in any letter case.
-fn word(endpoint: &Node, key: &str) -> String {
-    endpoint.text_of(key).to_ascii_lowercase()
 }

@@ -1,9 +1,11 @@
-//! What one denied request or connection needed, in the terms that rules have. No query, header or argument is kept.
+//! This module reduces a denied request or connection to the facts that an allow rule for it would need.
+//!
+//! No query, header or argument is kept, because those may contain secrets.
 
 use std::fmt;
 use std::path::Path;
 
-use weir_l7::graphql::{self, GraphqlQuery, Operation, OperationType};
+use weir_l7::graphql::{self, GraphqlQuery, OperationType};
 use weir_l7::http::{Framing, Request};
 use weir_l7::jsonrpc::{self, RpcMessages};
 use weir_l7::mcp::McpMessage;
@@ -16,178 +18,77 @@ use weir_policy::{BodyInspection, escape_glob};
 use crate::draft::{ANY_PROGRAM, RuleDraft};
 use crate::text::clipped;
 
-const NAME_BYTES: usize = 128;
-const MCP_METHODS: [&str; 6] = ["initialize", "server/discover", "tools/", "resources/", "prompts/", "notifications/"];
+const MAX_NAME_BYTES: usize = 128;
+const METHOD_COLUMNS: usize = 32;
+const PATH_COLUMNS: usize = 200;
 
-/// Who needed what.
+/// A JSON-RPC method that starts with one of these is taken to be MCP.
+const MCP_METHOD_PREFIXES: [&str; 6] =
+    ["initialize", "server/discover", "tools/", "resources/", "prompts/", "notifications/"];
+const MCP_HEADERS: [&str; 2] = ["mcp-protocol-version", "mcp-session-id"];
+
+/// Describes traffic that the policy has no allow rule for.
 #[derive(Clone, Debug)]
 pub struct MissingRule {
-    pub(crate) who: Who,
-    pub(crate) to: Authority,
-    /// `None` for a connection that does not carry HTTP.
-    pub(crate) request: Option<Asked>,
+    pub(crate) requester: Requester,
+    pub(crate) destination: Authority,
+    /// Describes the request, or is `None` for a connection that does not carry HTTP.
+    pub(crate) request: Option<RequestSummary>,
 }
 
+/// Identifies the program that needs a rule, and the entry that the rule belongs in.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Who {
-    /// As `binaries` would have it.
+pub(crate) struct Requester {
+    /// Holds the program's path as a `binaries` pattern.
     pub(crate) program: String,
-    /// The entry that let the program connect, and lacked the rule.
+    /// Names the entry that allowed the connection but had no rule for the request.
     pub(crate) entry: Option<String>,
 }
 
+/// The parts of an HTTP request that a rule can match.
 #[derive(Clone, Debug)]
-pub(crate) struct Asked {
+pub(crate) struct RequestSummary {
     pub(crate) method: String,
-    /// The path as it is sent.
+    /// Holds the path as it is sent upstream.
     pub(crate) path: String,
-    /// The other ways in which a server may read it, which rules must allow too.
+    /// Lists the other ways in which a server may interpret the path. Rules must allow those too.
     pub(crate) other_readings: Vec<String>,
-    pub(crate) content: Content,
+    pub(crate) body: BodySummary,
 }
 
+/// The parts of a request's body that a rule can match.
 #[derive(Clone, Debug)]
-pub(crate) enum Content {
-    /// Nothing that a rule on bodies could judge.
+pub(crate) enum BodySummary {
+    /// The request has nothing that a body rule could match.
     Opaque,
-    /// The GET that opens an MCP stream, or the DELETE that ends a session, if the path turns out to be MCP's.
-    Upkeep,
-    Calls {
-        protocol: Protocol,
-        rules: Vec<RuleDraft>,
-        bytes: usize,
-    },
+    /// The request may be the GET that opens an MCP stream or the DELETE that ends an MCP session. Only the other requests to its path can show whether it is.
+    McpTransport,
+    /// The request makes calls or runs operations, which these rules would allow.
+    Calls { protocol: BodyProtocol, rules: Vec<RuleDraft>, body_bytes: usize },
 }
 
-/// Calls that are MCP's are JSON-RPC too, so one path may show both, and then the later one here stands.
+/// A protocol whose rules match request bodies.
+///
+/// MCP calls are also JSON-RPC calls, so one path may appear to use both. The variant that sorts later then wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Protocol {
+pub(crate) enum BodyProtocol {
     JsonRpc,
     Mcp,
     GraphQl,
 }
 
-impl MissingRule {
-    /// Of a connection. With no `program`, it is every program's. `entry` is the one whose rules fell short.
-    pub fn new(program: Option<&Path>, to: &Authority, entry: Option<&str>) -> Self {
-        Self { who: Who { program: binary(program), entry: entry.map(Into::into) }, to: to.clone(), request: None }
+impl BodyProtocol {
+    fn of(inspection: &BodyInspection) -> Self {
+        if inspection.is_mcp() {
+            Self::Mcp
+        } else if inspection.is_graphql() {
+            Self::GraphQl
+        } else {
+            Self::JsonRpc
+        }
     }
 
-    /// Whether the body might say more than the head does, and is small enough for a rule to judge.
-    pub fn wants_body(request: &Request) -> bool {
-        matches!(request.framing, Framing::Length(length) if (1..=MCP_BODY_BYTES.row().ceiling).contains(&length))
-            && request.method.as_str() == "POST"
-            && request.fields.media_type().eq_ignore_ascii_case(b"application/json")
-    }
-
-    /// The most memory that [`MissingRule::with_request`] takes.
-    pub fn scratch_bytes(request: &Request, body: &[u8], limits: &Limits) -> usize {
-        let length = body.len() + request.target.as_str().len();
-        graphql::scratch_bytes(length, limits).max(jsonrpc::scratch_bytes(length, limits))
-    }
-
-    /// Of a request. `body` is empty if it was not read, and `inspection` is how the policy would read it.
-    pub fn with_request(
-        mut self,
-        request: &Request,
-        (body, inspection): (&[u8], Option<&BodyInspection>),
-        limits: &Limits,
-    ) -> Result<Self, TargetError> {
-        let resolved = request.target.without_dot_segments()?;
-        let readings = resolved.as_ref().unwrap_or(&request.target).readings()?;
-        let path = readings.raw().to_owned();
-        let other_readings: Vec<_> = readings.for_allow_rules().skip(1).map(str::to_owned).collect();
-        let declared = inspection.map(|inspection| match inspection {
-            _ if inspection.is_mcp() => Protocol::Mcp,
-            _ if inspection.is_graphql() => Protocol::GraphQl,
-            _ => Protocol::JsonRpc,
-        });
-        // Rules on bodies belong to an endpoint with one `path`, which could not cover several readings.
-        let is_whole =
-            other_readings.is_empty() && !request.websocket && (request.framing.is_empty() || !body.is_empty());
-        // Any `?query=` may happen to parse as GraphQL, and its value must not end up in a rule.
-        let may_be_graphql = !body.is_empty() || declared == Some(Protocol::GraphQl) || path.contains("graphql");
-        let graphql = || may_be_graphql.then(|| operations(request, body, limits))?;
-        let read = || calls(request, body, declared, limits).or_else(graphql);
-        let is_short = |(_, rules): &(Protocol, Vec<RuleDraft>)| {
-            limits.check(NAMES, rules.iter().map(|rule| rule.fields.len().max(1)).sum()).is_ok()
-        };
-        let content = match is_whole.then(read).flatten().filter(is_short) {
-            Some((protocol, rules)) => Content::Calls { protocol, rules, bytes: body.len() },
-            None if is_whole && McpMessage::parse_bodiless(request, body).is_ok() => Content::Upkeep,
-            None => Content::Opaque,
-        };
-        self.request = Some(Asked { method: request.method.as_str().into(), path, other_readings, content });
-        Ok(self)
-    }
-}
-
-/// The `binaries` item for one program.
-pub(crate) fn binary(program: Option<&Path>) -> String {
-    match program.map(Path::to_string_lossy) {
-        None => ANY_PROGRAM.into(),
-        Some(path) if path.contains(['*', '\u{fffd}']) => escape_glob(&path).replace('\u{fffd}', "*"),
-        Some(path) => path.into(),
-    }
-}
-
-fn calls(
-    request: &Request,
-    body: &[u8],
-    declared: Option<Protocol>,
-    limits: &Limits,
-) -> Option<(Protocol, Vec<RuleDraft>)> {
-    let messages =
-        RpcMessages::parse_post(request, body, limits).ok().filter(|_| declared != Some(Protocol::GraphQl))?;
-    let methods = || messages.all.iter().map(|message| message.method.as_deref());
-    if !methods().flatten().all(is_name) {
-        return None;
-    }
-    let is_mcps = |method: &str| MCP_METHODS.iter().any(|start| method.starts_with(start));
-    let seems_mcp = ["mcp-protocol-version", "mcp-session-id"].iter().any(|name| request.fields.get(name).is_some())
-        || methods().any(|method| method.is_none_or(is_mcps));
-    if !declared.map_or(seems_mcp, |protocol| protocol == Protocol::Mcp) {
-        return Some((Protocol::JsonRpc, methods().flatten().map(|method| RuleDraft::request(method, "")).collect()));
-    }
-    let rule = |call: &McpMessage<'_>| {
-        Some(RuleDraft {
-            tool: call.tool.as_deref().unwrap_or_default().into(),
-            ..RuleDraft::request(call.method?, "")
-        })
-    };
-    Some((
-        Protocol::Mcp,
-        McpMessage::parse_all(&request.fields, &messages, true).ok()?.iter().filter_map(rule).collect(),
-    ))
-}
-
-fn operations(request: &Request, body: &[u8], limits: &Limits) -> Option<(Protocol, Vec<RuleDraft>)> {
-    let rule = |query| {
-        let GraphqlQuery::Inline(Operation { operation_type: kind, name, root_fields: fields }) = query else {
-            return None;
-        };
-        let operation_type = match kind {
-            OperationType::Query => "query",
-            OperationType::Mutation => "mutation",
-            OperationType::Subscription => "subscription",
-        };
-        name.iter().chain(&fields).all(|name| is_name(name)).then(|| RuleDraft {
-            operation_type: operation_type.into(),
-            operation_name: name.as_deref().unwrap_or_default().into(),
-            fields: fields.iter().map(ToString::to_string).collect(),
-            ..RuleDraft::default()
-        })
-    };
-    let rules: Option<_> = graphql::parse_request(request, body, limits).ok()?.into_iter().map(rule).collect();
-    Some((Protocol::GraphQl, rules?))
-}
-
-/// Whether a rule can hold it as it is, and match nothing else.
-fn is_name(name: &str) -> bool {
-    (1..=NAME_BYTES).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-./:$".contains(&b))
-}
-
-impl Protocol {
+    /// Returns the value of an endpoint's `protocol` key.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::JsonRpc => "json-rpc",
@@ -197,18 +98,166 @@ impl Protocol {
     }
 }
 
-/// Such as `POST api.test:443/mcp, to call the tool search`.
+impl MissingRule {
+    /// Describes a connection. Without a `program`, the rule is for every program. `entry` names the entry that allowed the connection, if one did.
+    pub fn new(program: Option<&Path>, destination: &Authority, entry: Option<&str>) -> Self {
+        let requester = Requester { program: binary_pattern(program), entry: entry.map(Into::into) };
+        Self { requester, destination: destination.clone(), request: None }
+    }
+
+    /// Returns whether the body is worth reading: it may hold calls, and it is small enough for a rule to inspect.
+    pub fn wants_body(request: &Request) -> bool {
+        let inspectable_sizes = 1..=MCP_BODY_BYTES.row().ceiling;
+        matches!(request.framing, Framing::Length(length) if inspectable_sizes.contains(&length))
+            && request.method.as_str() == "POST"
+            && request.fields.media_type().eq_ignore_ascii_case(b"application/json")
+    }
+
+    /// Returns the most memory that [`MissingRule::with_request`] needs to parse this request.
+    pub fn scratch_bytes(request: &Request, body: &[u8], limits: &Limits) -> usize {
+        let length = body.len() + request.target.as_str().len();
+        graphql::scratch_bytes(length, limits).max(jsonrpc::scratch_bytes(length, limits))
+    }
+
+    /// Adds the description of a request.
+    ///
+    /// `body` is empty if it was not read. `inspection` says how the policy parses the body, if the policy does.
+    pub fn with_request(
+        mut self,
+        request: &Request,
+        body: &[u8],
+        inspection: Option<&BodyInspection>,
+        limits: &Limits,
+    ) -> Result<Self, TargetError> {
+        let resolved = request.target.without_dot_segments()?;
+        let readings = resolved.as_ref().unwrap_or(&request.target).readings()?;
+        let path = readings.raw().to_owned();
+        let other_readings: Vec<_> = readings.for_allow_rules().skip(1).map(str::to_owned).collect();
+
+        // Body rules belong to an endpoint with one `path`, which could not cover several readings.
+        let has_whole_body = request.framing.is_empty() || !body.is_empty();
+        let body = if other_readings.is_empty() && !request.websocket && has_whole_body {
+            summarize_body(request, &path, body, inspection.map(BodyProtocol::of), limits)
+        } else {
+            BodySummary::Opaque
+        };
+
+        self.request = Some(RequestSummary { method: request.method.as_str().into(), path, other_readings, body });
+        Ok(self)
+    }
+}
+
+/// Returns the `binaries` pattern for one program, or for every program if it is not known.
+pub(crate) fn binary_pattern(program: Option<&Path>) -> String {
+    let Some(path) = program.map(Path::to_string_lossy) else { return ANY_PROGRAM.into() };
+    // A path counts as a glob only if it contains `*`. Bytes that are not UTF-8 can be matched only by a wildcard.
+    if path.contains(['*', char::REPLACEMENT_CHARACTER]) {
+        escape_glob(&path).replace(char::REPLACEMENT_CHARACTER, "*")
+    } else {
+        path.into()
+    }
+}
+
+/// Parses the body as the `declared` protocol of its endpoint, or else as whichever protocol it appears to be.
+fn summarize_body(
+    request: &Request,
+    path: &str,
+    body: &[u8],
+    declared: Option<BodyProtocol>,
+    limits: &Limits,
+) -> BodySummary {
+    // Any `?query=` may happen to parse as GraphQL, and its value must not end up in a rule.
+    let may_be_graphql = !body.is_empty() || declared == Some(BodyProtocol::GraphQl) || path.contains("graphql");
+    let mut parsed = call_rules(request, body, declared, limits);
+    if parsed.is_none() && may_be_graphql {
+        parsed = operation_rules(request, body, limits).map(|rules| (BodyProtocol::GraphQl, rules));
+    }
+
+    if let Some((protocol, rules)) = parsed
+        && limits.check(NAMES, rules.iter().map(RuleDraft::name_count).sum()).is_ok()
+    {
+        BodySummary::Calls { protocol, rules, body_bytes: body.len() }
+    } else if McpMessage::parse_bodiless(request, body).is_ok() {
+        BodySummary::McpTransport
+    } else {
+        BodySummary::Opaque
+    }
+}
+
+/// Returns a rule for each JSON-RPC or MCP call in the body, or `None` if the body is not such calls.
+fn call_rules(
+    request: &Request,
+    body: &[u8],
+    declared: Option<BodyProtocol>,
+    limits: &Limits,
+) -> Option<(BodyProtocol, Vec<RuleDraft>)> {
+    let messages = RpcMessages::parse_post(request, body, limits).ok()?;
+    let methods = || messages.all.iter().map(|message| message.method.as_deref());
+    if declared == Some(BodyProtocol::GraphQl) || !methods().flatten().all(is_literal_name) {
+        return None;
+    }
+
+    // A message without a method is a response, which only MCP clients send.
+    let is_mcp_method = |method: &str| MCP_METHOD_PREFIXES.iter().any(|prefix| method.starts_with(prefix));
+    let looks_like_mcp = MCP_HEADERS.iter().any(|name| request.fields.get(name).is_some())
+        || methods().any(|method| method.is_none_or(is_mcp_method));
+    let is_mcp = declared.map_or(looks_like_mcp, |protocol| protocol == BodyProtocol::Mcp);
+    if !is_mcp {
+        return Some((BodyProtocol::JsonRpc, methods().flatten().map(RuleDraft::call).collect()));
+    }
+
+    let strict_tool_names = true;
+    let calls = McpMessage::parse_all(&request.fields, &messages, strict_tool_names).ok()?;
+    let to_rule = |call: &McpMessage<'_>| {
+        let tool = call.tool.as_deref().unwrap_or_default().into();
+        Some(RuleDraft { tool, ..RuleDraft::call(call.method?) })
+    };
+    Some((BodyProtocol::Mcp, calls.iter().filter_map(to_rule).collect()))
+}
+
+/// Returns a rule for each GraphQL operation in the request, or `None` if any of them cannot be written as a rule.
+fn operation_rules(request: &Request, body: &[u8], limits: &Limits) -> Option<Vec<RuleDraft>> {
+    let queries = graphql::parse_request(request, body, limits).ok()?;
+    queries.iter().map(operation_rule).collect()
+}
+
+fn operation_rule(query: &GraphqlQuery) -> Option<RuleDraft> {
+    let GraphqlQuery::Inline(operation) = query else { return None };
+    if !operation.name.iter().chain(&operation.root_fields).all(|name| is_literal_name(name)) {
+        return None;
+    }
+    let operation_type = match operation.operation_type {
+        OperationType::Query => "query",
+        OperationType::Mutation => "mutation",
+        OperationType::Subscription => "subscription",
+    };
+    Some(RuleDraft {
+        operation_type: operation_type.into(),
+        operation_name: operation.name.as_deref().unwrap_or_default().into(),
+        fields: operation.root_fields.iter().map(ToString::to_string).collect(),
+        ..RuleDraft::default()
+    })
+}
+
+/// Returns whether `name` can go into a rule unescaped and match nothing but itself.
+fn is_literal_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:$".contains(&byte))
+}
+
+/// Describes the traffic for the operator, such as `POST api.test:443/mcp, to call the tool search`.
 impl fmt::Display for MissingRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(Asked { method, path, content, .. }) = &self.request else {
-            return write!(f, "a connection to {} that shows no HTTP request", self.to);
+        let Some(RequestSummary { method, path, body, .. }) = &self.request else {
+            return write!(f, "a connection to {} that shows no HTTP request", self.destination);
         };
-        write!(f, "{} {}{}", clipped(method, 32), self.to, clipped(path, 200))?;
-        match content {
-            Content::Calls { rules, .. } if !rules.is_empty() => {
-                write!(f, ", to {}", rules.iter().map(RuleDraft::words).collect::<Vec<_>>().join(", and "))
-            }
-            _ => Ok(()),
+        write!(f, "{} {}{}", clipped(method, METHOD_COLUMNS), self.destination, clipped(path, PATH_COLUMNS))?;
+        if let BodySummary::Calls { rules, .. } = body
+            && !rules.is_empty()
+        {
+            let descriptions: Vec<_> = rules.iter().map(RuleDraft::describe).collect();
+            write!(f, ", to {}", descriptions.join(", and "))?;
         }
+        Ok(())
     }
 }

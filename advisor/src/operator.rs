@@ -1,105 +1,88 @@
-//! What `weir top`, `weir answer` and `weir proposals` ask of a supervisor.
+//! These are the messages that `weir top`, `weir answer` and `weir proposals` exchange with a running supervisor.
+//!
+//! They are sent as JSON over the operator's socket. The two ends may be different versions of weir, so variants and fields can be added but never renamed.
 
 use serde::{Deserialize, Serialize};
-use weir_limits::{Limit, LimitKind, LimitScope};
 
-use crate::service::proposals::Proposal;
-use crate::service::questions::{Answer, Question};
+use crate::proposal::Proposal;
+use crate::question::{Answer, Question};
 use crate::traffic::{RecentDenial, TrafficCounts};
-use crate::{Advisor, AdvisorMode};
 
-/// One thing that the operator asks. Names are only ever added, here and in [`OperatorResponse`].
+/// A request from an operator's command to a supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[expect(missing_docs, reason = "each is the method with its name, of the advisor or its supervisor")]
+#[expect(missing_docs, reason = "the comment on each variant describes its fields")]
 pub enum OperatorRequest {
+    /// Asks for a [`StatusSnapshot`].
     Status,
+    /// Asks for the supervisor's metrics.
     Metrics,
+    /// Answers the question `id`.
     Answer { id: String, answer: Answer },
+    /// Asks for all stored proposals.
     Proposals,
+    /// Asks for the proposal `id`, reviewed against the current policy.
     Show { id: String },
+    /// Approves the proposal `id`.
     Approve { id: String },
+    /// Rejects the proposal `id`, with a reason that the agent is shown.
     Reject { id: String, reason: String },
 }
 
-/// What a call gives.
+/// A supervisor's response to an [`OperatorRequest`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OperatorResponse {
-    /// For `Status`.
+    /// Responds to `Status`.
     Status(Box<StatusSnapshot>),
-    /// For `Metrics`.
+    /// Responds to `Metrics` with Prometheus text.
     Metrics(String),
-    /// For `Proposals`, and with one item for `Show`.
+    /// Responds to `Proposals`, or with a single proposal to `Show`.
     Proposals(Vec<Proposal>),
-    /// What was done, in words.
+    /// Reports that the request succeeded, with a message for the operator.
     Done(String),
-    /// Why nothing was.
+    /// Reports that the request failed, with the reason.
     Failed(String),
 }
 
-/// A supervisor at one moment.
+/// The state of a supervisor at one moment, which is what `weir top` shows.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StatusSnapshot {
-    /// Its sandbox's id.
+    /// Identifies the supervisor's sandbox.
     pub id: String,
-    /// The command that started it.
+    /// Gives the command line that started the supervisor.
     pub command: String,
-    /// `--learn`, `--ask` or nothing.
+    /// Is `--learn`, `--ask` or empty.
     pub mode: String,
-    /// How long it has run.
+    /// Gives the supervisor's uptime.
     pub seconds: u64,
-    /// The busiest first.
+    /// Lists the traffic by `host:port`, the busiest destination first.
     pub destinations: Vec<(String, TrafficCounts)>,
-    /// The newest first.
+    /// Lists the recent denials, the newest first.
     pub denials: Vec<RecentDenial>,
-    /// The oldest first.
+    /// Lists the waiting questions, the oldest first.
     pub questions: Vec<Question>,
-    /// How many proposals wait.
+    /// Counts the pending proposals.
     pub proposals: usize,
-    /// Every budget and pool, and any other bound that has been hit.
+    /// Has a gauge for every budget and pool, and for any other limit that is in use or has been hit.
     pub gauges: Vec<LimitGauge>,
 }
 
-/// One bound's readings, in its row's unit.
+/// The usage of one limit, in the unit of that limit.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-#[expect(missing_docs, reason = "they are those of `weir_limits::Reading`")]
 pub struct LimitGauge {
+    /// Identifies the limit, such as `egress.connections`.
     pub id: String,
+    /// Gives the limit's configured value.
     pub figure: u64,
+    /// Gives the amount that is in use now.
     pub in_use: u64,
+    /// Gives the largest amount that has been in use.
     pub peak: u64,
+    /// Counts the callers that are waiting for a permit.
     pub waiting: u64,
+    /// Counts how often the limit has been exceeded.
     pub hits: u64,
-}
-
-impl Advisor {
-    /// What `weir top` shows. The caller knows the id and the command.
-    pub fn status(&self) -> StatusSnapshot {
-        let gauge = |limit: Limit| {
-            let (row, reading) = (limit.row(), self.limits.reading(limit));
-            let is_budget = matches!(row.kind, LimitKind::Budget | LimitKind::Pool | LimitKind::Share)
-                && row.scope == LimitScope::Sandbox;
-            (is_budget || reading.hits > 0 || reading.in_use > 0).then(|| LimitGauge {
-                id: row.id.into(),
-                figure: self.limits.get(limit),
-                in_use: reading.in_use,
-                peak: reading.peak,
-                waiting: reading.waiting,
-                hits: reading.hits,
-            })
-        };
-        StatusSnapshot {
-            mode: self.mode().map_or("", AdvisorMode::flag).into(),
-            seconds: self.started.elapsed().as_secs(),
-            destinations: self.traffic.destinations(),
-            denials: self.traffic.denials(),
-            questions: self.questions(),
-            proposals: self.pending(),
-            gauges: Limit::all().filter_map(gauge).collect(),
-            ..StatusSnapshot::default()
-        }
-    }
 }

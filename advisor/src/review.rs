@@ -1,5 +1,6 @@
-//! What an addition to a policy means, in plain words, and what about it deserves a second look.
+//! This module explains an addition to a policy in plain words, and warns of its risky parts, so that a person can decide on it.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -11,140 +12,149 @@ use weir_text::escape_to_ascii;
 
 use crate::draft::{ANY_PROGRAM, EndpointDraft, RuleDraft};
 use crate::edit::AmendedPolicy;
+use crate::store::OperatorContext;
 
-/// What the operator has set, beside the policy, that bears on an addition.
-#[derive(Clone, Debug, Default)]
-pub struct OperatorContext {
-    /// Each attached provider, with a pattern of the hosts that its credentials go to.
-    pub credentials: Vec<(String, String)>,
-    /// `[network.hosts]`.
-    pub pins: Vec<(Host, IpAddr)>,
-}
+/// A range is classified by its first and last address only if its prefix is at least this long. A wider range could hide internal addresses between two public ends.
+const MIN_PUBLIC_PREFIX_LEN: u8 = 24;
 
-/// The difference that an addition makes.
+/// Describes the effect of adding an entry to a policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChangeReview {
-    /// Who may then do what: a line for each endpoint, and an indented one for each rule.
+    /// Says who may do what, with one line for each endpoint and an indented line for each of its rules.
     pub changes: Vec<String>,
-    /// New reach for a credential or to an internal address, and whatever allows more than it seems to.
+    /// Warns of new access for a credential or to an internal address, and of anything that allows more than it seems to.
     pub flags: Vec<String>,
-    /// The lines that the policy would gain.
+    /// Holds the lines that would be added to the policy.
     pub added: String,
-    /// Why it can't be added to the policy as that is now.
+    /// Says why the entry cannot be added to the current policy, if it cannot.
     pub problem: Option<String>,
 }
 
 impl ChangeReview {
-    /// What `amended` gained, in plain words.
-    pub fn new(amended: &AmendedPolicy, surroundings: &OperatorContext) -> Self {
-        let programs: Vec<_> = amended.entry.binaries.iter().map(|path| program(path)).collect();
+    /// Describes the entry that was added to `amended`.
+    pub fn new(amended: &AmendedPolicy, context: &OperatorContext) -> Self {
+        let programs: Vec<_> = amended.entry.binaries.iter().map(|path| describe_program(path)).collect();
         let mut changes = Vec::new();
         for endpoint in &amended.entry.endpoints {
-            changes.push(format!("{} may reach {}, to", programs.join(" and "), endpoint.place()));
-            changes.extend(endpoint.rights().iter().map(|right| format!("  {right}")));
-            changes.extend(endpoint.deny_rules.iter().map(|rule| format!("  but never {}", rule.words())));
+            changes.push(format!("{} may reach {}, to", programs.join(" and "), endpoint.destination()));
+            changes.extend(describe_access(endpoint).iter().map(|access| format!("  {access}")));
+            changes.extend(endpoint.deny_rules.iter().map(|rule| format!("  but never {}", rule.describe())));
         }
-        let changes = changes.iter().map(|line| escape_to_ascii(line)).collect();
-        Self { changes, flags: flags(amended, surroundings), added: amended.added.clone(), problem: None }
+
+        Self {
+            changes: changes.iter().map(|line| escape_to_ascii(line)).collect(),
+            flags: warnings(amended, context),
+            added: amended.added.clone(),
+            problem: None,
+        }
     }
 }
 
-pub(crate) fn program(path: &str) -> String {
-    match path {
-        ANY_PROGRAM | "**" => "any program".into(),
-        _ if path.contains('*') => format!("any program that matches {}", escape_to_ascii(path)),
-        _ => escape_to_ascii(path),
+/// Describes the programs that a `binaries` pattern matches.
+pub(crate) fn describe_program(pattern: &str) -> String {
+    if matches!(pattern, ANY_PROGRAM | "**") {
+        "any program".into()
+    } else if pattern.contains('*') {
+        format!("any program that matches {}", escape_to_ascii(pattern))
+    } else {
+        escape_to_ascii(pattern)
     }
 }
 
-pub(crate) fn flags(amended: &AmendedPolicy, surroundings: &OperatorContext) -> Vec<String> {
-    let mut flags = Vec::new();
+/// Describes what an endpoint allows, with one phrase for each rule or one for its preset.
+fn describe_access(endpoint: &EndpointDraft) -> Vec<String> {
+    if endpoint.is_tunnel() {
+        return vec!["send anything, unseen by weir".into()];
+    }
+    let description = match (&*endpoint.protocol, &*endpoint.access) {
+        ("", _) => "send anything",
+        (_, "") => return endpoint.rules.iter().map(RuleDraft::describe).collect(),
+        (_, "full") => "send any request",
+        ("graphql", "read-only") => "run any query",
+        ("graphql", _) => "run any query or mutation",
+        ("websocket", "read-only") => "open a WebSocket on any path, and send no text",
+        ("websocket", _) => "open a WebSocket on any path, and send any text",
+        (_, "read-only") => "send GET, HEAD and OPTIONS for any path",
+        _ => "send GET, HEAD, OPTIONS, POST, PUT and PATCH for any path",
+    };
+    vec![description.into()]
+}
+
+/// Returns the distinct warnings about the entry that was added to `amended`, as printable ASCII.
+pub(crate) fn warnings(amended: &AmendedPolicy, context: &OperatorContext) -> Vec<String> {
+    let mut warnings = Vec::new();
     for endpoint in &amended.entry.endpoints {
-        let (host, mut flag) = (&endpoint.host, |text: String| flags.push(escape_to_ascii(&text)));
-        for (provider, _) in surroundings.credentials.iter().filter(|(_, hosts)| hosts_overlap(hosts, host)) {
-            flag(format!("new reach for a credential: requests to {host} can carry that of {provider}"));
-        }
-        if endpoint.more.iter().any(|(key, _)| key == "credential_binding" || key == "credential_signing") {
-            flag(format!("new reach for a credential: the policy has weir add one to requests to {host}"));
-        }
-        if Host::parse(host)
-            .ok()
-            .and_then(|host| host.ip())
-            .is_some_and(|ip| AddressClass::of(ip) != AddressClass::Public)
-        {
-            flag(format!("new reach to an internal address: {host}"));
-        }
-        for range in endpoint.allowed_ips.iter().filter(|range| !is_public(range)) {
-            flag(format!("new reach to an internal address: {host} may be anywhere in {range}"));
-        }
-        let pins = surroundings.pins.iter().filter(|(_, address)| AddressClass::of(*address) != AddressClass::Public);
-        for (name, address) in pins.filter(|(name, _)| hosts_overlap(name.as_str(), host)) {
-            flag(format!("new reach to an internal address: the operator file pins {name} to {address}"));
-        }
-        if host.contains('*') {
-            flag(format!("{host} is a pattern, and covers hosts that others may own"));
-        }
-        if !endpoint.is_inspected() {
-            flag(format!("no rule judges what is sent to {host}"));
-        } else if endpoint.enforcement != "enforce" {
-            flag(format!("the rules for {host} are only audited: whatever breaks them goes through too"));
+        warn_of_credentials(endpoint, context, &mut warnings);
+        warn_of_internal_addresses(endpoint, context, &mut warnings);
+        warn_of_broad_access(endpoint, &mut warnings);
+    }
+    for host in &amended.newly_restricted_hosts {
+        warnings.push(format!("{host} had no rules, so these programs may lose other requests to it"));
+    }
+
+    let mut seen = HashSet::new();
+    let escaped = warnings.iter().map(|warning| escape_to_ascii(warning));
+    escaped.filter(|warning| seen.insert(warning.clone())).collect()
+}
+
+fn warn_of_credentials(endpoint: &EndpointDraft, context: &OperatorContext, warnings: &mut Vec<String>) {
+    const PREFIX: &str = "new reach for a credential";
+    let host = &endpoint.host;
+    for (provider, provider_hosts) in &context.credentials {
+        if hosts_overlap(provider_hosts, host) {
+            warnings.push(format!("{PREFIX}: requests to {host} can carry that of {provider}"));
         }
     }
-    let narrowed = amended.narrowed.iter().map(|host| escape_to_ascii(host));
-    flags.extend(narrowed.map(|host| format!("{host} had no rules, so these programs may lose other requests to it")));
-    let mut seen = std::collections::HashSet::new();
-    flags.retain(|flag| seen.insert(flag.clone()));
-    flags
+    if endpoint.extra_settings.iter().any(|(key, _)| key == "credential_binding" || key == "credential_signing") {
+        warnings.push(format!("{PREFIX}: the policy has weir add one to requests to {host}"));
+    }
 }
 
-pub(crate) fn range(text: &str) -> Option<IpNet> {
-    text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from)).ok()
+fn warn_of_internal_addresses(endpoint: &EndpointDraft, context: &OperatorContext, warnings: &mut Vec<String>) {
+    const PREFIX: &str = "new reach to an internal address";
+    let host = &endpoint.host;
+    if literal_address(host).is_some_and(|address| !is_public(address)) {
+        warnings.push(format!("{PREFIX}: {host}"));
+    }
+    for range in endpoint.allowed_ips.iter().filter(|range| !is_public_range(range)) {
+        warnings.push(format!("{PREFIX}: {host} may be anywhere in {range}"));
+    }
+    for (name, address) in &context.pins {
+        if !is_public(*address) && hosts_overlap(name.as_str(), host) {
+            warnings.push(format!("{PREFIX}: the operator file pins {name} to {address}"));
+        }
+    }
 }
 
-/// Only a small range is known by its ends.
-fn is_public(text: &str) -> bool {
-    range(text).is_some_and(|range| {
-        range.prefix_len() >= 24
-            && [range.network(), range.broadcast()].map(AddressClass::of) == [AddressClass::Public; 2]
+fn warn_of_broad_access(endpoint: &EndpointDraft, warnings: &mut Vec<String>) {
+    let host = &endpoint.host;
+    if host.contains('*') {
+        warnings.push(format!("{host} is a pattern, and covers hosts that others may own"));
+    }
+    if !endpoint.is_inspected() {
+        warnings.push(format!("no rule applies to what is sent to {host}"));
+    } else if endpoint.enforcement != "enforce" {
+        warnings.push(format!("the rules for {host} are only audited: whatever breaks them goes through too"));
+    }
+}
+
+/// Returns the IP address that `host` spells, or `None` if it is a name or a pattern.
+pub(crate) fn literal_address(host: &str) -> Option<IpAddr> {
+    Host::parse(host).ok()?.ip()
+}
+
+/// Parses an item of `allowed_ips`, which is a CIDR range or a single address.
+pub(crate) fn parse_ip_range(text: &str) -> Option<IpNet> {
+    let text = text.trim();
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()
+}
+
+fn is_public(address: IpAddr) -> bool {
+    AddressClass::of(address) == AddressClass::Public
+}
+
+fn is_public_range(text: &str) -> bool {
+    parse_ip_range(text).is_some_and(|range| {
+        range.prefix_len() >= MIN_PUBLIC_PREFIX_LEN && is_public(range.network()) && is_public(range.broadcast())
     })
-}
-
-impl EndpointDraft {
-    pub(crate) fn place(&self) -> String {
-        let ports: Vec<_> = self.ports.iter().map(ToString::to_string).collect();
-        format!("{}:{}{}", self.host, ports.join(","), self.path)
-    }
-
-    fn rights(&self) -> Vec<String> {
-        let preset = match (&*self.protocol, &*self.access) {
-            _ if self.is_tunnel() => "send anything, unseen by weir",
-            ("", _) => "send anything",
-            (_, "") => return self.rules.iter().map(RuleDraft::words).collect(),
-            (_, "full") => "send any request",
-            ("graphql", "read-only") => "run any query",
-            ("graphql", _) => "run any query or mutation",
-            ("websocket", "read-only") => "open a WebSocket on any path, and send no text",
-            ("websocket", _) => "open a WebSocket on any path, and send any text",
-            (_, "read-only") => "send GET, HEAD and OPTIONS for any path",
-            _ => "send GET, HEAD, OPTIONS, POST, PUT and PATCH for any path",
-        };
-        vec![preset.into()]
-    }
-}
-
-impl RuleDraft {
-    /// Such as `call the tool search`.
-    pub(crate) fn words(&self) -> String {
-        let method = if matches!(&*self.method, "" | "*") { "any method" } else { &self.method };
-        match (&*self.path, &*self.operation_type) {
-            _ if !self.tool.is_empty() => format!("call the tool {}", self.tool),
-            ("", "") if !self.command.is_empty() => format!("run {}", self.command),
-            ("", "") if self.method == "tools/call" => "call any tool".into(),
-            ("", "") => format!("use {method}"),
-            ("/**" | "**", _) => format!("send {method} for any path"),
-            (path, "") if path.contains(['*', '?', '[', '{']) => format!("send {method} for any path like {path}"),
-            (path, "") => format!("send {method} {path}"),
-            (_, kind) => format!("run a {kind} of {}", self.fields.join(", ")),
-        }
-    }
 }

@@ -1,5 +1,15 @@
-//! These modules implement the advisor that runs in a supervisor.
+//! These modules implement the [`Advisor`] that runs inside each supervisor.
+//!
+//! `advisor` defines its state. Each of `questions`, `proposals`, `policy_local` and `status` adds the methods of one feature.
 
-pub(crate) mod policy_local;
-pub(crate) mod proposals;
-pub(crate) mod questions;
+mod advisor;
+mod local_response;
+mod policy_local;
+mod proposals;
+mod questions;
+mod status;
+
+pub use self::advisor::POLICY_LOCAL_HOST;
+pub use self::advisor::{Advisor, AdvisorMode};
+pub use self::local_response::LocalResponse;
+pub use self::policy_local::denial_guidance;

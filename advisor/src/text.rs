@@ -1,18 +1,21 @@
-//! Text that a sandbox chose, made fit for a person to read.
+//! These functions format short pieces of text for the operator's terminal.
 
 use weir_text::escape_to_ascii;
 
-/// As [`plain`], in at most `width` columns.
-pub(crate) fn clipped(text: &str, width: usize) -> String {
-    let mut shown = escape_to_ascii(text);
-    if shown.len() > width {
-        shown.truncate(width.saturating_sub(3));
-        shown.push_str(&"..."[..width.min(3)]);
+const ELLIPSIS: &str = "...";
+
+/// Escapes untrusted text to printable ASCII, and cuts it to at most `width` columns, ending in `...` if it was cut.
+pub fn clipped(text: &str, width: usize) -> String {
+    let mut escaped = escape_to_ascii(text);
+    if escaped.len() > width {
+        escaped.truncate(width.saturating_sub(ELLIPSIS.len()));
+        escaped.push_str(&ELLIPSIS[..width.min(ELLIPSIS.len())]);
     }
-    shown
+    escaped
 }
 
-/// Such as `1 rule` or `2 rules`.
+/// Formats a count with a noun in the singular or the plural, such as `1 rule` or `2 rules`.
 pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let suffix = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{suffix}")
 }

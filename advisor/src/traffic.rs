@@ -1,4 +1,4 @@
-//! What has been decided lately: counts by destination, and the latest denials.
+//! This module keeps recent decisions in memory, for `weir top` and for `GET /v1/denials` on policy.local.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -8,108 +8,131 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use weir_audit::{Activity, Outcome, Record};
 use weir_l7::Authority;
-use weir_limits::Limits;
 use weir_limits::advisor::{DENIAL_BYTES, DENIALS, WATCHED_DESTINATIONS};
+use weir_limits::{Limits, lock};
 
-use crate::lock;
 use crate::text::clipped;
 
-const CUT: &str = "...[truncated]";
-const COLUMNS: usize = 240;
+const TRUNCATION_MARK: &str = "...[truncated]";
+/// Each text of a [`RecentDenial`] is cut to this width.
+const DENIAL_COLUMNS: usize = 240;
 
-pub(crate) struct Traffic {
+/// Keeps the traffic counts of the most recently used destinations, and the latest denials.
+pub(crate) struct RecentTraffic {
     limits: Limits,
     destinations: Mutex<LruCache<Authority, TrafficCounts>>,
-    /// The newest first, each with its line in the audit log's short form.
-    denials: Mutex<VecDeque<(Instant, RecentDenial, String)>>,
+    /// Holds the denials with the newest first.
+    denials: Mutex<VecDeque<StoredDenial>>,
 }
 
-/// What became of the traffic to one destination.
+struct StoredDenial {
+    time: Instant,
+    summary: RecentDenial,
+    /// Holds the denial in the one-line form of `weir logs`.
+    audit_line: String,
+}
+
+/// Counts the traffic to one destination by outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TrafficCounts {
-    /// Connections that were allowed.
+    /// Counts the connections that were allowed.
     pub connections: u64,
-    /// Requests that were allowed.
+    /// Counts the requests that were allowed.
     pub allowed: u64,
-    /// Requests and connections that were refused.
+    /// Counts the requests and connections that were denied.
     pub denied: u64,
-    /// Those that were allowed, and that a peer failed.
+    /// Counts the requests and connections that were allowed but then failed because of a peer.
     pub failed: u64,
 }
 
-/// One denial.
+impl TrafficCounts {
+    fn total(&self) -> u64 {
+        self.connections + self.allowed + self.denied + self.failed
+    }
+}
+
+/// Describes one denial in printable ASCII.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RecentDenial {
-    /// How long ago.
+    /// Gives the time since the denial.
     pub seconds: u64,
-    /// The request or the destination.
+    /// Describes the request, or the destination of a connection.
     pub what: String,
-    /// The caller's executable.
+    /// Gives the caller's executable.
     pub program: String,
-    /// The cause.
+    /// Gives the reason for the denial.
     pub why: String,
 }
 
-impl Traffic {
+impl RecentTraffic {
     pub(crate) fn new(limits: &Limits) -> Self {
+        // `record` bounds the cache, so that an eviction is counted as a hit on the limit.
         Self { limits: limits.clone(), destinations: Mutex::new(LruCache::unbounded()), denials: Mutex::default() }
     }
 
+    /// Counts a decision, and stores it if it is a denial.
     pub(crate) fn record(&self, record: &Record<'_>) {
-        if let Some(to) = record.destination {
+        if let Some(destination) = record.destination {
             let mut destinations = lock(&self.destinations);
-            let counts = destinations.get_or_insert_mut_ref(to, TrafficCounts::default);
-            *match (record.outcome, record.activity) {
-                (Outcome::Denied | Outcome::Suspicious, _) => &mut counts.denied,
-                (Outcome::Failed, _) => &mut counts.failed,
-                (_, Activity::Request(_)) => &mut counts.allowed,
-                _ => &mut counts.connections,
-            } += 1;
+            let counts = destinations.get_or_insert_mut_ref(destination, TrafficCounts::default);
+            match (record.outcome, record.activity) {
+                (Outcome::Denied | Outcome::Suspicious, _) => counts.denied += 1,
+                (Outcome::Failed, _) => counts.failed += 1,
+                (_, Activity::Request(_)) => counts.allowed += 1,
+                _ => counts.connections += 1,
+            }
             if self.limits.check(WATCHED_DESTINATIONS, destinations.len()).is_err() {
                 destinations.pop_lru();
             }
         }
         if matches!(record.outcome, Outcome::Denied | Outcome::Suspicious) {
-            self.denied(record);
+            self.store_denial(record);
         }
     }
 
-    fn denied(&self, record: &Record<'_>) {
-        let mut line = weir_audit::format_line(record);
-        if let Err(exceeded) = self.limits.check(DENIAL_BYTES, line.len()) {
-            let most = usize::try_from(exceeded.value()).unwrap_or(usize::MAX);
-            line = [&line[..line.floor_char_boundary(most - CUT.len())], CUT].concat();
+    fn store_denial(&self, record: &Record<'_>) {
+        let mut audit_line = weir_audit::format_line(record);
+        if self.limits.check(DENIAL_BYTES, audit_line.len()).is_err() {
+            let kept_bytes = audit_line.floor_char_boundary(self.limits.size(DENIAL_BYTES) - TRUNCATION_MARK.len());
+            audit_line = [&audit_line[..kept_bytes], TRUNCATION_MARK].concat();
         }
-        let to = record.destination.map_or_else(|| "a connection".into(), ToString::to_string);
-        let what = match record.activity {
-            Activity::Request(request) => format!("{} {to}{}", request.method, request.target.path()),
-            _ => to,
+
+        let destination = record.destination.map_or_else(|| "a connection".into(), ToString::to_string);
+        let attempt = match record.activity {
+            Activity::Request(request) => format!("{} {destination}{}", request.method, request.target.path()),
+            _ => destination,
         };
         let program = record.programs.first().map(|program| program.path.to_string_lossy()).unwrap_or_default();
-        let why = record.cause.map(ToString::to_string).unwrap_or_default();
-        let [what, program, why] = [&*what, &program, &why].map(|text| clipped(text, COLUMNS));
+        let reason = record.cause.map(ToString::to_string).unwrap_or_default();
+        let summary = RecentDenial {
+            seconds: 0,
+            what: clipped(&attempt, DENIAL_COLUMNS),
+            program: clipped(&program, DENIAL_COLUMNS),
+            why: clipped(&reason, DENIAL_COLUMNS),
+        };
+
         let mut denials = lock(&self.denials);
         denials.truncate(self.limits.size(DENIALS) - 1);
-        denials.push_front((Instant::now(), RecentDenial { seconds: 0, what, program, why }, line));
+        denials.push_front(StoredDenial { time: Instant::now(), summary, audit_line });
     }
 
-    pub(crate) fn denial_lines(&self, last: usize) -> Vec<String> {
-        lock(&self.denials).iter().take(last).map(|(.., line)| line.clone()).collect()
+    /// Returns the audit lines of the latest `count` denials, the newest first.
+    pub(crate) fn denial_lines(&self, count: usize) -> Vec<String> {
+        lock(&self.denials).iter().take(count).map(|denial| denial.audit_line.clone()).collect()
     }
 
+    /// Returns the stored denials with their current ages, the newest first.
     pub(crate) fn denials(&self) -> Vec<RecentDenial> {
-        let aged = |(at, denied, _): &(Instant, RecentDenial, _)| RecentDenial {
-            seconds: at.elapsed().as_secs(),
-            ..denied.clone()
-        };
-        lock(&self.denials).iter().map(aged).collect()
+        let with_age =
+            |denial: &StoredDenial| RecentDenial { seconds: denial.time.elapsed().as_secs(), ..denial.summary.clone() };
+        lock(&self.denials).iter().map(with_age).collect()
     }
 
-    /// The busiest first.
+    /// Returns the counts for each `host:port`, the busiest first.
     pub(crate) fn destinations(&self) -> Vec<(String, TrafficCounts)> {
-        let mut all: Vec<_> = lock(&self.destinations).iter().map(|(to, counts)| (to.to_string(), *counts)).collect();
-        let total = |counts: &TrafficCounts| counts.connections + counts.allowed + counts.denied + counts.failed;
-        all.sort_by(|(a, ours), (b, theirs)| total(theirs).cmp(&total(ours)).then(a.cmp(b)));
-        all
+        let mut destinations: Vec<_> =
+            lock(&self.destinations).iter().map(|(destination, counts)| (destination.to_string(), *counts)).collect();
+        destinations.sort_by(|(name_a, a), (name_b, b)| b.total().cmp(&a.total()).then(name_a.cmp(name_b)));
+        destinations
     }
 }

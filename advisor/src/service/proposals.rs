@@ -1,226 +1,191 @@
-//! Proposals, from their arrival to a person's decision.
+//! This module stores proposals, from their submission by an agent until a person approves or rejects them.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use weir_limits::advisor::{DECIDED_PROPOSALS, PENDING_PROPOSALS, PROPOSAL_PARTS};
-use weir_text::escape_to_ascii;
+use weir_limits::lock;
 
+use super::advisor::{Advisor, new_id};
 use crate::draft::EntryDraft;
-use crate::edit::{self, AmendedPolicy};
+use crate::edit::add_entry;
+use crate::error::AdvisorError;
+use crate::proposal::{Proposal, ProposalStatus};
 use crate::review::ChangeReview;
-use crate::{Advisor, lock, new_id};
 
-/// One entry that an agent would like the policy to have.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Proposal {
-    /// Its `chunk_id`.
-    pub id: String,
-    /// Where it stands.
-    pub status: ProposalStatus,
-    /// Why the agent says that it wants it.
-    pub intent: String,
-    /// What it asked for.
-    pub entry: EntryDraft,
-    /// What that would change, as of when it came or was last shown.
-    pub review: ChangeReview,
-    /// What the person said, for the agent to read.
-    pub rejection_reason: String,
-    /// The SHA-256 of the policy that it was reviewed against, and of that policy with it.
-    pub hashes: [String; 2],
-}
-
-/// Where a proposal stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ProposalStatus {
-    /// It waits for a person.
-    Pending,
-    /// It is in force.
-    Approved,
-    /// A person has refused it.
-    Rejected,
+/// The result of adding a proposed entry to a copy of the running policy.
+struct DryRun {
+    new_text: String,
+    review: ChangeReview,
+    /// Holds the value for [`Proposal::hashes`].
+    hashes: [String; 2],
 }
 
 impl Advisor {
-    /// Whether policy.local is served.
+    /// Returns whether policy.local is served.
     pub fn accepts_proposals(&self) -> bool {
-        self.limits.get(PENDING_PROPOSALS) > 0 && self.book.get().is_some()
+        self.limits.get(PENDING_PROPOSALS) > 0 && self.store().is_ok()
     }
 
-    /// All that are kept, the oldest first.
+    /// Returns all stored proposals, the oldest first.
     pub fn proposals(&self) -> Vec<Proposal> {
         lock(&self.proposals).clone()
     }
 
-    pub(crate) fn pending(&self) -> usize {
-        lock(&self.proposals).iter().filter(|proposal| proposal.status == ProposalStatus::Pending).count()
+    /// Counts the proposals that are waiting for a decision.
+    pub(super) fn pending_proposal_count(&self) -> usize {
+        lock(&self.proposals).iter().filter(|proposal| proposal.is_pending()).count()
     }
 
-    pub(crate) fn proposal(&self, id: &str) -> Result<Proposal, String> {
+    /// Returns a copy of the proposal `id`.
+    pub(super) fn find_proposal(&self, id: &str) -> Result<Proposal, AdvisorError> {
         let found = lock(&self.proposals).iter().find(|proposal| proposal.id == id).cloned();
-        found.ok_or_else(|| format!("there is no proposal {}", escape_to_ascii(id)))
+        found.ok_or_else(|| AdvisorError::UnknownProposal(id.into()))
     }
 
-    /// Gives its id, which is that of its twin if one is pending.
-    pub(crate) async fn propose(&self, entry: EntryDraft, intent: &str) -> Result<String, String> {
-        if let Some(twin) = self.twin_or_room(&entry)? {
-            return Ok(twin);
+    /// Stores a new proposal and returns its id. If the same entry is already pending, it returns that proposal's id.
+    pub(super) async fn propose(&self, entry: EntryDraft, intent: &str) -> Result<String, AdvisorError> {
+        if let Some(id) = self.find_pending_duplicate(&entry) {
+            return Ok(id);
         }
-        self.limits.check(PROPOSAL_PARTS, entry.parts()).map_err(|long| long.to_string())?;
+        self.limits.check(PENDING_PROPOSALS, self.pending_proposal_count() + 1)?;
+        self.limits.check(PROPOSAL_PARTS, entry.part_count())?;
         entry.validate_proposal()?;
-        let (_, review, hashes) = self.try_out(&entry).await?;
-        // Other proposals may have come meanwhile.
-        if let Some(twin) = self.twin_or_room(&entry)? {
-            return Ok(twin);
+        let DryRun { review, hashes, .. } = self.dry_run(&entry).await?;
+
+        // Other proposals may have arrived during the dry run.
+        if let Some(id) = self.find_pending_duplicate(&entry) {
+            return Ok(id);
         }
-        let (id, intent, rejection_reason) = (new_id(), intent.into(), String::new());
-        let proposal = Proposal {
+        self.limits.check(PENDING_PROPOSALS, self.pending_proposal_count() + 1)?;
+
+        let id = new_id();
+        lock(&self.proposals).push(Proposal {
             id: id.clone(),
             status: ProposalStatus::Pending,
-            intent,
+            intent: intent.into(),
             entry,
             review,
-            rejection_reason,
+            rejection_reason: String::new(),
             hashes,
-        };
-        lock(&self.proposals).push(proposal);
-        self.proposals_changed();
+        });
+        self.notify_proposals_changed();
         Ok(id)
     }
 
-    /// The id of a pending proposal with the same entry. If there is none, there must be room for one more.
-    fn twin_or_room(&self, entry: &EntryDraft) -> Result<Option<String>, String> {
-        let is_twin = |other: &&Proposal| other.status == ProposalStatus::Pending && other.entry == *entry;
-        if let Some(twin) = lock(&self.proposals).iter().find(is_twin) {
-            return Ok(Some(twin.id.clone()));
-        }
-        self.limits.check(PENDING_PROPOSALS, self.pending() + 1).map_err(|full| full.to_string())?;
-        Ok(None)
+    fn find_pending_duplicate(&self, entry: &EntryDraft) -> Option<String> {
+        let proposals = lock(&self.proposals);
+        let duplicate = proposals.iter().find(|proposal| proposal.is_pending() && proposal.entry == *entry)?;
+        Some(duplicate.id.clone())
     }
 
-    /// The proposal, reviewed against the policy as that is now.
-    pub async fn show(&self, id: &str) -> Result<Proposal, String> {
-        let proposal = self.proposal(id)?;
-        if proposal.status != ProposalStatus::Pending {
+    /// Returns the proposal `id`. If it is pending, its review is first updated against the current policy.
+    pub async fn show(&self, id: &str) -> Result<Proposal, AdvisorError> {
+        let proposal = self.find_proposal(id)?;
+        if !proposal.is_pending() {
             return Ok(proposal);
         }
-        let tried = self.try_out(&proposal.entry).await;
-        self.update(id, |proposal| match tried {
-            _ if proposal.status != ProposalStatus::Pending => {}
-            Ok((_, review, hashes)) => (proposal.review, proposal.hashes) = (review, hashes),
-            Err(problem) => proposal.review.problem = Some(problem),
+
+        let result = self.dry_run(&proposal.entry).await;
+        self.update_proposal(id, |proposal| {
+            // It may have been decided during the dry run.
+            if !proposal.is_pending() {
+                return;
+            }
+            match result {
+                Ok(dry_run) => {
+                    proposal.review = dry_run.review;
+                    proposal.hashes = dry_run.hashes;
+                }
+                Err(error) => proposal.review.problem = Some(error.to_string()),
+            }
         })
     }
 
-    /// Puts it in force, unless the policy has since changed in a way that changes what it means.
-    pub async fn approve(&self, id: &str) -> Result<Proposal, String> {
-        let _alone = self.amending.lock().await;
-        let (proposal, base) = (self.undecided(id)?, self.book()?.text());
-        let (amended, review, hashes) = self.try_out(&proposal.entry).await?;
-        if (&review.changes, &review.flags) != (&proposal.review.changes, &proposal.review.flags) {
-            return Err(format!("the policy has changed, and so has what this means: see `weir proposals show {id}`"));
+    /// Adds the proposed entry to the running policy, unless its effect has changed since it was last shown.
+    pub async fn approve(&self, id: &str) -> Result<Proposal, AdvisorError> {
+        let _amend_guard = self.amend_lock.lock().await;
+        let proposal = self.require_pending(id)?;
+        let base_text = self.store()?.text();
+
+        let DryRun { new_text, review, hashes } = self.dry_run(&proposal.entry).await?;
+        if review.changes != proposal.review.changes || review.flags != proposal.review.flags {
+            return Err(AdvisorError::ReviewOutdated(id.into()));
         }
-        // It may have been rejected meanwhile.
-        self.undecided(id)?;
-        self.amend(&base, amended.text).await?;
-        self.update(id, |proposal| {
-            (proposal.status, proposal.review, proposal.hashes) = (ProposalStatus::Approved, review, hashes)
+        // It may have been rejected during the dry run.
+        self.require_pending(id)?;
+
+        self.apply_policy(&base_text, new_text).await?;
+        self.update_proposal(id, |proposal| {
+            proposal.status = ProposalStatus::Approved;
+            proposal.review = review;
+            proposal.hashes = hashes;
         })
     }
 
-    /// For a proposal that has been put in force by other means.
-    pub fn mark_approved(&self, id: &str) -> Result<Proposal, String> {
-        self.undecided(id)?;
-        self.update(id, |proposal| proposal.status = ProposalStatus::Approved)
+    /// Marks a proposal as approved without changing the policy. This is for an entry that a gateway has added.
+    pub fn mark_approved(&self, id: &str) -> Result<Proposal, AdvisorError> {
+        self.require_pending(id)?;
+        self.update_proposal(id, |proposal| proposal.status = ProposalStatus::Approved)
     }
 
-    /// The agent is shown `reason`.
-    pub fn reject(&self, id: &str, reason: &str) -> Result<Proposal, String> {
-        self.undecided(id)?;
-        self.update(id, |proposal| {
-            (proposal.status, proposal.rejection_reason) = (ProposalStatus::Rejected, reason.into())
+    /// Rejects a proposal, with a reason that the agent is shown.
+    pub fn reject(&self, id: &str, reason: &str) -> Result<Proposal, AdvisorError> {
+        self.require_pending(id)?;
+        self.update_proposal(id, |proposal| {
+            proposal.status = ProposalStatus::Rejected;
+            proposal.rejection_reason = reason.into();
         })
     }
 
-    fn undecided(&self, id: &str) -> Result<Proposal, String> {
-        match self.proposal(id)? {
-            proposal if proposal.status == ProposalStatus::Pending => Ok(proposal),
-            proposal => Err(format!("proposal {id} has been {} already", proposal.status)),
+    fn require_pending(&self, id: &str) -> Result<Proposal, AdvisorError> {
+        let proposal = self.find_proposal(id)?;
+        if !proposal.is_pending() {
+            return Err(AdvisorError::AlreadyDecided { id: id.into(), status: proposal.status });
         }
+        Ok(proposal)
     }
 
-    async fn try_out(&self, entry: &EntryDraft) -> Result<(AmendedPolicy, ChangeReview, [String; 2]), String> {
+    /// Adds `entry` to a copy of the running policy, checks that the copy loads, and reviews the difference.
+    async fn dry_run(&self, entry: &EntryDraft) -> Result<DryRun, AdvisorError> {
         let entry = entry.clone();
-        self.with_book(move |book| {
-            let current = book.text();
-            let amended = edit::add_entry(&current, &entry)?;
-            book.validate(&amended.text)?;
-            let (review, hashes) =
-                (ChangeReview::new(&amended, &book.operator_context()), [&*current, &amended.text].map(hash));
-            Ok((amended, review, hashes))
+        self.run_on_worker(move |store| {
+            let current_text = store.text();
+            let amended = add_entry(&current_text, &entry)?;
+            store.validate(&amended.text).map_err(AdvisorError::Store)?;
+            Ok(DryRun {
+                review: ChangeReview::new(&amended, &store.operator_context()),
+                hashes: [sha256_hex(&current_text), sha256_hex(&amended.text)],
+                new_text: amended.text,
+            })
         })
         .await
     }
 
-    fn update(&self, id: &str, change: impl FnOnce(&mut Proposal)) -> Result<Proposal, String> {
-        let mut all = lock(&self.proposals);
-        let place = all.iter().position(|proposal| proposal.id == id).ok_or("the proposal has gone")?;
-        change(&mut all[place]);
-        let changed = all[place].clone();
-        let is_decided = |proposal: &Proposal| proposal.status != ProposalStatus::Pending;
-        if self.limits.check(DECIDED_PROPOSALS, all.iter().filter(|proposal| is_decided(proposal)).count()).is_err()
-            && let Some(oldest) = all.iter().position(|proposal| is_decided(proposal) && proposal.id != id)
+    /// Applies `change` to the proposal `id` and returns the result. If too many decided proposals are then stored, the oldest other one is evicted.
+    fn update_proposal(&self, id: &str, change: impl FnOnce(&mut Proposal)) -> Result<Proposal, AdvisorError> {
+        let mut proposals = lock(&self.proposals);
+        let proposal = proposals.iter_mut().find(|proposal| proposal.id == id).ok_or(AdvisorError::ProposalEvicted)?;
+        change(proposal);
+        let updated = proposal.clone();
+
+        let decided_count = proposals.iter().filter(|proposal| !proposal.is_pending()).count();
+        if self.limits.check(DECIDED_PROPOSALS, decided_count).is_err()
+            && let Some(oldest) = proposals.iter().position(|proposal| !proposal.is_pending() && proposal.id != id)
         {
-            all.remove(oldest);
+            proposals.remove(oldest);
         }
-        drop(all);
-        self.proposals_changed();
-        Ok(changed)
+        drop(proposals);
+
+        self.notify_proposals_changed();
+        Ok(updated)
     }
 
-    fn proposals_changed(&self) {
-        self.limits.level(PENDING_PROPOSALS, self.pending());
-        self.changed.send_replace(());
+    fn notify_proposals_changed(&self) {
+        self.limits.level(PENDING_PROPOSALS, self.pending_proposal_count());
+        self.notify_change();
     }
 }
 
-pub(crate) fn hash(text: &str) -> String {
+/// Returns the SHA-256 of `text` in lower-case hex.
+pub(super) fn sha256_hex(text: &str) -> String {
     weir_text::hex(Sha256::digest(text))
-}
-
-impl Proposal {
-    /// Its destinations, on one line.
-    pub fn destinations(&self) -> String {
-        escape_to_ascii(&self.entry.endpoints.iter().map(|endpoint| endpoint.place()).collect::<Vec<_>>().join(" "))
-    }
-}
-
-impl fmt::Display for ProposalStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Pending => "pending",
-            Self::Approved => "approved",
-            Self::Rejected => "rejected",
-        })
-    }
-}
-
-/// For a terminal.
-impl fmt::Display for Proposal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ChangeReview { changes, flags, added, problem } = &self.review;
-        writeln!(f, "Proposal {} ({}): {}", escape_to_ascii(&self.id), escape_to_ascii(&self.entry.name), self.status)?;
-        let mut section = |title: &str, lines: Vec<&str>| {
-            let lines: String = lines.iter().map(|line| format!("  {}\n", escape_to_ascii(line))).collect();
-            if lines.trim().is_empty() { Ok(()) } else { write!(f, "\n{title}\n{lines}") }
-        };
-        section("The agent says, and weir has not checked:", vec![&self.intent])?;
-        section("The policy gains:", added.lines().collect())?;
-        section("With it:", changes.iter().map(String::as_str).collect())?;
-        section("Take care:", flags.iter().map(String::as_str).collect())?;
-        section("It cannot be approved as the policy is now:", problem.iter().flat_map(|why| why.lines()).collect())?;
-        section("Rejected because:", vec![&self.rejection_reason])
-    }
 }

@@ -1,8 +1,11 @@
+//! These tests cover `--ask`, under which a denied request waits for the operator's answer.
+
 use tokio::time::Instant;
 
 use super::*;
 use crate::Answer;
 
+/// Asks about `missing`, answers as the operator, and returns the answer that the waiting request received.
 async fn ask_and_answer(advisor: &Advisor, missing: &MissingRule, answer: Answer) -> Answer {
     let operator = async { advisor.answer(&advisor.questions()[0].id, answer).await.unwrap() };
     tokio::join!(biased; advisor.ask(missing, "why"), operator).0.unwrap()
@@ -16,11 +19,10 @@ async fn only_always_changes_the_policy() {
         assert_eq!(ask_and_answer(&advisor, &missing, answer.clone()).await, answer);
         assert_eq!(&*store.text(), "# mine\nversion: 1\n");
     }
+
     ask_and_answer(&advisor, &missing, Answer::Always).await;
-    assert!(
-        store.text().starts_with("# mine\n")
-            && allows(&store.text(), "POST a.test/mcp", &mcp_call("tools/call", "search"))
-    );
+    assert!(store.text().starts_with("# mine\n"));
+    assert!(allows(&store.text(), "POST a.test/mcp", &mcp_call("tools/call", "search")));
     assert!(!allows(&store.text(), "POST a.test/mcp", &mcp_call("tools/call", "send")));
     assert!(advisor.questions().is_empty());
 }
@@ -28,9 +30,13 @@ async fn only_always_changes_the_policy() {
 #[tokio::test(start_paused = true)]
 async fn waiting_requests_have_a_budget_and_a_timeout() {
     let (advisor, _) = new_advisor("", &[("advisor.held_requests", "2")]);
-    let (missing, started) = (missing_rule("GET a.test/", ""), Instant::now());
-    let ask_until_error =
-        async || (advisor.ask(&missing, "why").await.unwrap_err().limit().id(), started.elapsed().as_secs());
+    let missing = missing_rule("GET a.test/", "");
+    let started = Instant::now();
+    let ask_until_error = async || {
+        let exceeded = advisor.ask(&missing, "why").await.unwrap_err();
+        (exceeded.limit().id(), started.elapsed().as_secs())
+    };
+
     let timed_out = ("advisor.answer_wait", 120);
     assert_eq!(
         tokio::join!(biased; ask_until_error(), ask_until_error(), ask_until_error()),

@@ -1,8 +1,10 @@
+//! These tests cover how rules are added to the text of an existing policy.
+
 use super::*;
 
 const ENDPOINT: &str = "host: a.test, port: 443, protocol: rest, enforcement: enforce";
 
-/// The policy, with what the request needs. `entry` is the one that let it connect.
+/// Returns `policy` with a rule added for one request. `entry` names the entry that allowed the connection.
 fn amend_to_allow(policy: &str, entry: Option<&str>, line: &str, body: &str) -> String {
     let (advisor, _) = new_advisor(policy, &[]);
     assert!(policy.is_empty() || !allows(policy, line, body));
@@ -12,18 +14,38 @@ fn amend_to_allow(policy: &str, entry: Option<&str>, line: &str, body: &str) -> 
     learned.text
 }
 
+/// Returns a policy whose one entry, `ours`, has these endpoints.
 fn policy_with(endpoints: &str) -> String {
     format!(
-        "version: 1\nnetwork_policies:\n  ours:\n    binaries: [{{ path: /bin/agent }}]\n    endpoints:\n{endpoints}"
+        "version: 1
+network_policies:
+  ours:
+    binaries: [{{ path: /bin/agent }}]
+    endpoints:
+{endpoints}"
     )
 }
 
 #[test]
 fn a_rule_is_added_to_its_endpoint_and_the_other_text_is_unchanged() {
-    let policy = "# Ours, é.\nversion: 1\nnetwork_policies:\n    ours:  # why\n        endpoints:\n        \
-        -   host: a.test\n            port: 443\n            protocol: REST\n            enforcement: enforce\n            \
-        rules:\n            # reading\n            - allow:\n                method: GET\n                path: /x  # só\n@\n            \
-        # the end\n        binaries: [{path: /bin/agent}]";
+    // The `@` marks the line where the new rule belongs.
+    let policy = "# Ours, é.
+version: 1
+network_policies:
+    ours:  # why
+        endpoints:
+        -   host: a.test
+            port: 443
+            protocol: REST
+            enforcement: enforce
+            rules:
+            # reading
+            - allow:
+                method: GET
+                path: /x  # só
+@
+            # the end
+        binaries: [{path: /bin/agent}]";
     for newline in ["\n", "\r\n"] {
         let text = |rule| policy.replace("@\n", rule).replace('\n', newline);
         let expected = text("            - allow: { method: PUT, path: /x }\n");
@@ -49,8 +71,12 @@ fn an_entry_can_be_added_to_any_yaml_layout() {
         "network_policies:\n  b:\n    name:\n# between\nversion: 1\n",
     ] {
         let text = amend_to_allow(policy, None, "GET a.test/x", "");
-        policy.lines().filter_map(|line| line.split_once('#')).for_each(|(_, comment)| assert!(text.contains(comment)));
+        for (_, comment) in policy.lines().filter_map(|line| line.split_once('#')) {
+            assert!(text.contains(comment), "{text}");
+        }
     }
+
+    // A policy that was written as JSON stays valid JSON.
     for json in [r#"{"version": 1}"#, "{\n \"version\": 1,\n \"network_policies\": {}\n}"] {
         serde_json::from_str::<serde_json::Value>(&amend_to_allow(json, None, "GET a.test/x", "")).unwrap();
     }
@@ -59,6 +85,7 @@ fn an_entry_can_be_added_to_any_yaml_layout() {
 #[test]
 fn a_new_rule_applies_to_no_other_destination() {
     let rules = "rules: [{ allow: { method: GET, path: /x } }]";
+    // The existing endpoint is a wildcard, has another port, or shares its rules through an anchor.
     for endpoints in [
         format!("    - {{ {ENDPOINT}, {rules} }}\n").replace("a.test,", "'*.a.test',"),
         format!("    - {{ {ENDPOINT}, {rules} }}\n").replace("a.test, port: 443", "w.a.test, ports: [443, 8443]"),
@@ -72,7 +99,8 @@ fn a_new_rule_applies_to_no_other_destination() {
 
 #[test]
 fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
-    let settings = "allowed_ips: [10.1.0.0/16], allow_encoded_slash: true, request_body_credential_rewrite: true";
+    let settings = "allowed_ips: [10.1.0.0/16], allow_encoded_slash: true, \
+        request_body_credential_rewrite: true";
     let text = amend_to_allow(
         &policy_with(&format!("    - {{ {ENDPOINT}, access: read-only, {settings} }}\n")),
         Some("ours"),
@@ -91,7 +119,12 @@ fn a_new_endpoint_agrees_with_those_that_it_overlaps() {
 #[test]
 fn a_graphql_preset_becomes_its_rules() {
     let policy = policy_with(
-        "    - host: a.test\n      port: 443\n      protocol: graphql\n      access: read-only # ro\n      enforcement: enforce\n",
+        "    - host: a.test
+      port: 443
+      protocol: graphql
+      access: read-only # ro
+      enforcement: enforce
+",
     );
     let text = amend_to_allow(&policy, Some("ours"), "POST a.test/graphql", r#"{"query":"mutation { star }"}"#);
     assert!(allows(&text, "POST a.test/graphql", r#"{"query":"{ any }"}"#) && text.contains("# ro"));

@@ -1,12 +1,17 @@
+//! These tests cover `--learn`, from the traffic of a run to the policy that allows it.
+
 use super::*;
 use crate::learn::path_patterns::{PathPatterns, generalize_path};
 
 const ACCEPT_SSE: &str = "\nAccept: text/event-stream";
 
-/// Learns the traffic, and checks that the policy loads without a warning and allows all of it.
+/// Returns the policy learned from `traffic`, after checking that it has no warnings and allows all of that traffic.
 fn learn_policy(traffic: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
     let (advisor, _) = new_advisor("", &[]);
-    traffic.iter().for_each(|(line, body)| advisor.learn(&missing_rule(line.as_ref(), body.as_ref())));
+    for (line, body) in traffic {
+        advisor.learn(&missing_rule(line.as_ref(), body.as_ref()));
+    }
+
     let text = advisor.learned_policy().unwrap().text;
     assert!(load(&text).unwrap().warnings().is_empty(), "{text}");
     for (line, body) in traffic {
@@ -41,6 +46,7 @@ fn ids_versions_and_secrets_become_wildcards_and_words_are_kept() {
 
 #[test]
 fn many_paths_become_few_patterns_and_the_rest_stay_exact() {
+    // These two-letter names look like neither numbers nor hex.
     let name = |n: usize| format!("{}{}", char::from(b"ghijklmnop"[n % 10]), char::from(b"qrstuvwxyz"[n / 10 % 10]));
     let mut paths = PathPatterns::default();
     paths.insert("/login");
@@ -112,7 +118,7 @@ fn the_learned_policy_allows_unusual_traffic() {
     let large = mcp_call("tools/call", "write").replace("hush", &"x".repeat(100_000));
     let text = learn_policy(&[
         ("GET npm.test/@a%2fb", ""),
-        ("GET a.test/a//b/../%63;v=1/%1b%5b2J".replace("%1b", "%5c").as_str(), ""),
+        ("GET a.test/a//b/../%63;v=1/%5c%5b2J", ""),
         ("GET a.test/star*/%22:%20%23", ""),
         ("POST large.test/mcp", &large),
         ("POST mixed.test/api", &mcp_call("tools/call", "search")),
@@ -137,9 +143,10 @@ fn a_query_parameter_is_not_mistaken_for_graphql() {
 #[test]
 fn a_call_that_opens_every_tool_gets_a_warning() {
     let (advisor, _) = new_advisor("", &[]);
-    ["good", "my tool"]
-        .iter()
-        .for_each(|tool| advisor.learn(&missing_rule("POST a.test/mcp", &mcp_call("tools/call", tool))));
+    // No rule can name the second tool, so the path falls back to a rule on its HTTP method.
+    for tool in ["good", "my tool"] {
+        advisor.learn(&missing_rule("POST a.test/mcp", &mcp_call("tools/call", tool)));
+    }
     let warnings = advisor.learned_policy().unwrap().warnings;
     assert!(warnings.iter().any(|warning| warning.starts_with("a.test/mcp took a request")), "{warnings:?}");
 }
@@ -161,7 +168,7 @@ fn programs_that_needed_the_same_share_an_entry() {
     let learned = advisor.learned_policy().unwrap();
     assert!(learned.text.contains("- path: /bin/a\n      - path: \"/bin/b\\u000a  evil: {}\"\n"), "{}", learned.text);
     assert_eq!(load(&learned.text).unwrap().destinations(), ["a.test:443", "db.test:5432"]);
-    assert_eq!(learned.warnings, ["no rule judges what is sent to db.test"]);
+    assert_eq!(learned.warnings, ["no rule applies to what is sent to db.test"]);
 }
 
 #[test]
@@ -171,6 +178,7 @@ fn learning_is_bounded_and_warns_of_skipped_requests() {
     ["GET a.test/x", "GET b.test/x", "GET b.test/z/1"].into_iter().for_each(learn);
     (0..1000).for_each(|n| learn(&format!("GET b.test/z/{n}")));
     assert_eq!(advisor.learned_policy().unwrap().warnings, [""; 0]);
+
     ["GET c.test/x", "PUT a.test/x"].into_iter().for_each(learn);
     let learned = advisor.learned_policy().unwrap();
     assert_eq!((learned.requests_allowed, learned.rules_added), (1005, 3));

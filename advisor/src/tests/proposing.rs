@@ -1,8 +1,11 @@
+//! These tests cover proposals, from their submission through policy.local to the operator's decision.
+
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::*;
 
+/// Sends a request such as `GET /v1/denials` to policy.local, and returns the status and the JSON body.
 async fn request_local(advisor: &Advisor, line: &str, body: &str) -> (u16, Value) {
     let (_, request) = request(&line.replacen(' ', " policy.local", 1), body);
     let response = advisor
@@ -11,18 +14,20 @@ async fn request_local(advisor: &Advisor, line: &str, body: &str) -> (u16, Value
     (response.status, serde_json::from_str(&response.body_chunks().collect::<String>()).unwrap())
 }
 
+/// Wraps an endpoint in an `addRule` operation.
 fn operation(endpoint: &Value) -> Value {
     json!({ "addRule": { "ruleName": "wanted", "rule": { "endpoints": [endpoint] } } })
 }
 
-/// Its id, or why it was refused.
+/// Proposes one endpoint. It returns the proposal's id, or the reason for rejection that the agent was sent.
 async fn propose(advisor: &Advisor, endpoint: Value) -> Result<String, String> {
     let body = json!({ "intent_summary": "to \u{1b}[2J\nfinish", "operations": [operation(&endpoint)] });
-    let (_, answer) = request_local(advisor, "POST /v1/proposals", &body.to_string()).await;
-    let rejection = || answer["rejection_reasons"][0].as_str().or(answer["detail"].as_str()).unwrap().to_owned();
-    answer["accepted_chunk_ids"][0].as_str().map(Into::into).ok_or_else(rejection)
+    let (_, response) = request_local(advisor, "POST /v1/proposals", &body.to_string()).await;
+    let rejection = || response["rejection_reasons"][0].as_str().or(response["detail"].as_str()).unwrap().to_owned();
+    response["accepted_chunk_ids"][0].as_str().map(Into::into).ok_or_else(rejection)
 }
 
+/// Returns an endpoint that allows `GET /x/*` on `host`.
 fn get_endpoint(host: &str) -> Value {
     json!({ "host": host, "port": 443, "rules": [{ "allow": { "method": "GET", "path": "/x/*" } }] })
 }
@@ -41,7 +46,7 @@ async fn a_proposal_is_shown_in_words_and_waits_for_a_person() {
     let ((_, state), _) = tokio::join!(biased; request_local(&advisor, &route, ""), advisor.approve(&id));
     assert_eq!((&state["status"], &state["policy_reloaded"]), (&json!("approved"), &json!(true)));
     assert!(allows(&store.text(), "GET a.test/x/1", "") && !allows(&store.text(), "PUT a.test/x/1", ""));
-    assert!(advisor.reject(&id, "").unwrap_err().contains("approved already"));
+    assert!(advisor.reject(&id, "").unwrap_err().to_string().contains("approved already"));
     let grant =
         load(&store.text()).unwrap().evaluate_connection(&request("GET a.test/", "").0, Caller::Unchecked).unwrap();
     assert!(!grant.is_named_exactly(), "a proposed name may not have an internal address");
@@ -67,7 +72,7 @@ async fn new_access_to_credentials_and_internal_addresses_is_flagged() {
         (get_endpoint("pinned.test"), "an internal address: the operator file pins pinned.test to 10.0.0.1"),
         (with_setting("a.test", "allowed_ips", json!(["10.0.0.0/8"])), "an internal address"),
         (with_setting("a.test", "enforcement", json!("audit")), "only audited"),
-        (with_setting("a.test", "tls", json!("skip")), "no rule judges"),
+        (with_setting("a.test", "tls", json!("skip")), "no rule applies"),
     ] {
         let flags = advisor.show(&propose(&advisor, endpoint).await.unwrap()).await.unwrap().review.flags;
         assert!(flags.iter().any(|found| found.contains(flag)), "{flags:?}");
@@ -81,8 +86,8 @@ async fn loopback_and_blocked_addresses_cannot_be_proposed() {
     for host in names.into_iter().chain(["127.0.0.2", "[::1]", "[::ffff:127.0.0.1]", "169.254.0.1", "0.0.0.0"]) {
         assert!(propose(&advisor, get_endpoint(host)).await.unwrap_err().contains("no proposal opens"), "{host}");
     }
-    for host in ["2130706433", "*", "*.com", "a.test/x", "a.test\n"].map(|host| host.replace('\n', "\nb: c")) {
-        assert!(propose(&advisor, get_endpoint(&host)).await.is_err(), "{host}");
+    for host in ["2130706433", "*", "*.com", "a.test/x", "a.test\nb: c"] {
+        assert!(propose(&advisor, get_endpoint(host)).await.is_err(), "{host}");
     }
     for range in ["127.0.0.1", "0.0.0.0/0", "64.0.0.0/2", "::/0", "nonsense"] {
         assert!(propose(&advisor, json!({ "host": "a.test", "port": 1, "allowed_ips": [range] })).await.is_err());
@@ -94,9 +99,10 @@ async fn loopback_and_blocked_addresses_cannot_be_proposed() {
 async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
     let (advisor, store) = new_advisor("", &[]);
     let id = propose(&advisor, get_endpoint("a.test")).await.unwrap();
-    let other = "{ binaries: [{ path: /bin/b }], endpoints: [{ host: a.test, port: 443, tls: skip }] }";
+    let other = "{ binaries: [{ path: /bin/b }], \
+        endpoints: [{ host: a.test, port: 443, tls: skip }] }";
     store.apply(format!("version: 1\nnetwork_policies:\n  b: {other}\n")).await.unwrap();
-    assert!(advisor.approve(&id).await.unwrap_err().contains("weir proposals show"));
+    assert!(advisor.approve(&id).await.unwrap_err().to_string().contains("weir proposals show"));
     assert!(advisor.show(&id).await.unwrap().to_string().contains("send anything, unseen"));
     advisor.approve(&id).await.unwrap();
 }
@@ -104,29 +110,30 @@ async fn a_proposal_whose_effect_changed_must_be_reviewed_again() {
 #[tokio::test]
 async fn each_invalid_request_has_its_error_code() {
     let policy = format!("version: 1 # {}\n", "\"é\\".repeat(3000));
-    let (on, _) = new_advisor(&policy, &[]);
+    let (enabled, _) = new_advisor(&policy, &[]);
     assert_eq!(
-        request_local(&on, "GET /v1/policy/current", "").await,
+        request_local(&enabled, "GET /v1/policy/current", "").await,
         (200, json!({ "format": "yaml", "policy_yaml": policy }))
     );
     let query = json!({ "host": "a.test", "port": 1, "rules": [{ "allow": { "method": "GET", "path": "/?a=b" } }] });
     let body_with = |operation: Value| json!({ "operations": [operation] }).to_string();
     let unnamed = json!({ "addRule": { "rule": { "endpoints": [get_endpoint("a.test")] } } });
-    let mistakes = [operation(&query), operation(&json!({ "host": "a.test" })), unnamed, json!({ "removeRule": {} })];
-    for body in mistakes.map(body_with).into_iter().chain(["{".into(), r#"{"operations":[]}"#.into()]) {
-        let (status, answer) = request_local(&on, "POST /v1/proposals", &body).await;
-        assert_eq!((status, &answer["error"]), (400, &json!("invalid_proposal")), "{body}");
+    let invalid_operations =
+        [operation(&query), operation(&json!({ "host": "a.test" })), unnamed, json!({ "removeRule": {} })];
+    for body in invalid_operations.map(body_with).into_iter().chain(["{".into(), r#"{"operations":[]}"#.into()]) {
+        let (status, response) = request_local(&enabled, "POST /v1/proposals", &body).await;
+        assert_eq!((status, &response["error"]), (400, &json!("invalid_proposal")), "{body}");
     }
-    let (off, _) = new_advisor("", &[("advisor.pending_proposals", "0")]);
+    let (disabled, _) = new_advisor("", &[("advisor.pending_proposals", "0")]);
     for (advisor, line, error) in [
-        (&on, "GET /v1/proposals/none", "chunk_not_found"),
-        (&on, "GET /v1/proposals/none/wait", "chunk_not_found"),
-        (&on, "POST /v1/proposals/none/approve", "not_found"),
-        (&on, "DELETE /v1/denials", "not_found"),
-        (&off, "GET /v1/denials", "feature_disabled"),
+        (&enabled, "GET /v1/proposals/none", "chunk_not_found"),
+        (&enabled, "GET /v1/proposals/none/wait", "chunk_not_found"),
+        (&enabled, "POST /v1/proposals/none/approve", "not_found"),
+        (&enabled, "DELETE /v1/denials", "not_found"),
+        (&disabled, "GET /v1/denials", "feature_disabled"),
     ] {
-        let (status, answer) = request_local(advisor, line, "").await;
-        assert_eq!((status, &answer["error"]), (404, &json!(error)));
+        let (status, response) = request_local(advisor, line, "").await;
+        assert_eq!((status, &response["error"]), (404, &json!(error)));
     }
 }
 
@@ -157,9 +164,13 @@ async fn proposals_are_bounded() {
     assert!(propose(&advisor, get_endpoint("a.test")).await.unwrap_err().contains("advisor.pending_proposals"));
 
     let first = advisor.proposals();
-    first.iter().for_each(|proposal| drop(advisor.reject(&proposal.id, "").unwrap()));
+    for proposal in &first {
+        advisor.reject(&proposal.id, "").unwrap();
+    }
     let ports = |count: u16| json!({ "host": "a.test", "ports": (1..=count).collect::<Vec<_>>() });
     assert!(propose(&advisor, ports(64)).await.unwrap_err().contains("advisor.proposal_parts"));
+
+    // The oldest decided proposal is kept until a 33rd is decided.
     for decided in 16..33 {
         assert!(advisor.show(&first[0].id).await.is_ok(), "{decided}");
         advisor.reject(&propose(&advisor, ports(63)).await.unwrap(), "").unwrap();

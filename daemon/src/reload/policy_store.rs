@@ -27,13 +27,16 @@ impl PolicyStore for LivePolicyStore {
         OperatorContext { pins: self.0.active().pins.clone(), credentials }
     }
 
-    fn validate(&self, text: &str) -> Result<(), String> {
+    fn validate(&self, text: &str) -> Result<(), weir_advisor::PolicyStoreError> {
         let operator = self.0.active().operator_settings.clone();
         Policy::parse("policy", text.as_bytes(), &operator).map_err(|errors| DaemonError::from(errors).to_string())?;
         Ok(())
     }
 
-    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
-        Box::pin(async { self.0.apply_approved_policy(text).await.map_err(|error| error.to_string()) })
+    fn apply(
+        &self,
+        text: String,
+    ) -> Pin<Box<dyn Future<Output = Result<(), weir_advisor::PolicyStoreError>> + Send + '_>> {
+        Box::pin(async { self.0.apply_approved_policy(text).await.map_err(|error| error.to_string().into()) })
     }
 }

@@ -174,7 +174,7 @@ impl Case {
         }
         let entry = source.as_ref().filter(|source| !source.is_allow_flag()).map(|source| &*source.entry);
         let need = MissingRule::new(self.program.as_deref(), &self.to, entry);
-        let need = need.with_request(request, (body, inspection.as_ref()), limits);
+        let need = need.with_request(request, body, inspection.as_ref(), limits);
         need.map(|need| Some((need, reason))).map_err(|error| ErrorKind::Policy(DenyReason::InvalidTarget(error)))
     }
 }

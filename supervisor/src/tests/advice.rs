@@ -29,11 +29,14 @@ impl PolicyStore for ReadOnlyPolicyStore {
         OperatorContext::default()
     }
 
-    fn validate(&self, _: &str) -> Result<(), String> {
+    fn validate(&self, _: &str) -> Result<(), weir_advisor::PolicyStoreError> {
         Ok(())
     }
 
-    fn apply(&self, _: String) -> Pin<Box<dyn Future<Output = Result<(), String>> + Send + '_>> {
+    fn apply(
+        &self,
+        _: String,
+    ) -> Pin<Box<dyn Future<Output = Result<(), weir_advisor::PolicyStoreError>> + Send + '_>> {
         Box::pin(async { Err("read-only".into()) })
     }
 }
@@ -58,7 +61,7 @@ async fn send_request(harness: &TestHarness, line: &str, length: usize, body: &s
 
 async fn answer_first_question(advisor: &Advisor, answer_first_question: Answer) -> Result<String, String> {
     run_until_idle().await;
-    advisor.answer(&advisor.questions()[0].id, answer_first_question).await
+    advisor.answer(&advisor.questions()[0].id, answer_first_question).await.map_err(|error| error.to_string())
 }
 
 #[tokio::test(start_paused = true)]
@@ -138,7 +141,7 @@ async fn a_slow_client_is_learnt_by_its_request_and_a_silent_one_as_a_connection
     peers[1].0.send(get_request("slow.test:81")).await;
     assert_eq!(harness.accept_upstream().await.read_head().await, get_request("slow.test:81"));
     let learnt = advisor.learned_policy().unwrap();
-    assert_eq!(learnt.warnings, ["no rule judges what is sent to db.test"]);
+    assert_eq!(learnt.warnings, ["no rule applies to what is sent to db.test"]);
     assert!(learnt.text.contains("{ method: GET, path: / }"), "{}", learnt.text);
 }
 

@@ -1,0 +1,50 @@
+//! Under `--ask`, a request that has no rule becomes a question for the operator. This module defines questions and their answers.
+//!
+//! Both are sent over the operator's socket, so their field names must not change.
+
+use serde::{Deserialize, Serialize};
+use weir_text::escape_to_ascii;
+
+/// Asks the operator whether to allow a waiting request. All of its text is printable ASCII.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Question {
+    /// Identifies the question to `weir answer`.
+    pub id: String,
+    /// Describes the request.
+    pub asked: String,
+    /// Names the program that sent the request.
+    pub program: String,
+    /// Says why the policy denies the request.
+    pub why: String,
+    /// Holds the lines that [`Answer::Always`] would add to the policy.
+    pub always: String,
+    /// Lists the warnings about those lines.
+    pub flags: Vec<String>,
+    /// Gives the time until the question times out and the request is denied.
+    pub seconds_left: u64,
+}
+
+/// The operator's answer to a [`Question`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Answer {
+    /// Allows this request only. The next such request is asked about again.
+    Once,
+    /// Allows this request, and adds a rule for it to the policy.
+    Always,
+    /// Denies the request, with a reason that the agent is shown.
+    No(String),
+}
+
+impl Question {
+    /// Returns the lines to show below the description of the request, so that the operator can decide.
+    pub fn details(&self) -> Vec<String> {
+        let mut lines = vec![format!("from {}", self.program), format!("held because {}", self.why)];
+        lines.extend(self.flags.iter().map(|flag| format!("take care: {flag}")));
+        if !self.always.is_empty() {
+            lines.push("`always` adds:".into());
+            lines.extend(self.always.lines().map(|line| format!("  {line}")));
+        }
+        lines.iter().map(|line| escape_to_ascii(line)).collect()
+    }
+}
