@@ -1,31 +1,39 @@
-//! Figures as people write and read them.
+//! The units of the limits' values, and the parsing and formatting of values such as `64KiB` and `30s`.
 
 use std::fmt;
 
-use crate::table::{HOUR, KIB, MIB, MINUTE, SECOND};
+// Sizes are counted in bytes.
+pub(crate) const KIB: u64 = 1024;
+pub(crate) const MIB: u64 = 1024 * KIB;
+pub(crate) const GIB: u64 = 1024 * MIB;
 
-/// What a figure is measured in.
+// Times are counted in milliseconds.
+pub(crate) const SECOND: u64 = 1000;
+pub(crate) const MINUTE: u64 = 60 * SECOND;
+pub(crate) const HOUR: u64 = 60 * MINUTE;
+
+/// The unit in which a limit's value is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
-    /// Written `512`, `64KiB` or `1MiB`.
+    /// A size, written as `512`, `64KiB` or `1MiB`.
     Bytes,
-    /// A plain number.
+    /// A number of items, written without a suffix.
     Count,
-    /// Written `500ms`, `30s`, `2m` or `1h`.
+    /// A duration, written as `500ms`, `30s`, `2m` or `1h`.
     Milliseconds,
 }
 
-/// A value with its unit. It is shown in the largest unit that is exact, in a form that reads back.
+/// A value with its unit. It is displayed with the largest suffix that is exact, in a form that [`Unit::parse`] accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Quantity {
-    /// In bytes, items or milliseconds.
+    /// The value in bytes, items or milliseconds.
     pub value: u64,
-    /// Which of those.
+    /// The unit of `value`.
     pub unit: Unit,
 }
 
 impl Unit {
-    /// The word for it in `weir limits --json`.
+    /// Returns the unit's name in the output of `weir limits --json`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bytes => "bytes",
@@ -34,10 +42,13 @@ impl Unit {
         }
     }
 
-    /// Reads a figure. A time needs its unit, and `MB` is refused: both could mean two things.
+    /// Parses a number with an optional suffix, or returns `None` if it is invalid or overflows.
+    ///
+    /// A time other than 0 needs a suffix, and `MB` is rejected, because both would be ambiguous.
     pub fn parse(self, text: &str) -> Option<u64> {
         let text = text.trim();
-        let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        let digits_end = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
+        let (number, suffix) = text.split_at(digits_end);
         let scale = match (self, suffix.trim_start().to_ascii_lowercase().as_str()) {
             (Self::Bytes | Self::Count, "") => 1,
             (Self::Milliseconds, "") if number == "0" => 0,
@@ -48,6 +59,7 @@ impl Unit {
         number.parse::<u64>().ok()?.checked_mul(scale)
     }
 
+    /// Describes the accepted syntax, for an error message.
     pub(crate) fn example(self) -> &'static str {
         match self {
             Self::Bytes => "a whole number of bytes, KiB, MiB or GiB, such as 64KiB",
@@ -56,9 +68,10 @@ impl Unit {
         }
     }
 
+    /// Returns the suffixes that are used for display, each with its multiplier, largest first.
     fn scales(self) -> &'static [(&'static str, u64)] {
         match self {
-            Self::Bytes => &[("GiB", 1024 * MIB), ("MiB", MIB), ("KiB", KIB), ("B", 1)],
+            Self::Bytes => &[("GiB", GIB), ("MiB", MIB), ("KiB", KIB), ("B", 1)],
             Self::Count => &[],
             Self::Milliseconds => &[("h", HOUR), ("m", MINUTE), ("s", SECOND), ("ms", 1)],
         }
@@ -79,7 +92,6 @@ impl fmt::Display for Quantity {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Limit;
 
     #[test]
     fn values_parse_as_people_write_them() {
@@ -99,16 +111,6 @@ mod tests {
             (Unit::Milliseconds, "30", None),
         ] {
             assert_eq!(unit.parse(text), value, "{text}");
-        }
-    }
-
-    #[test]
-    fn every_value_in_the_table_round_trips() {
-        for limit in Limit::all() {
-            let row = limit.row();
-            for value in [row.floor, row.default, row.ceiling] {
-                assert_eq!(row.kind.unit().parse(&limit.quantity(value).to_string()), Some(value), "{limit:?}");
-            }
         }
     }
 }

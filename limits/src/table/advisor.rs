@@ -1,54 +1,61 @@
-//! Learning, questions, policy.local, and the operator's service.
+//! Limits on `--learn`, `--ask`, policy.local and the operator's socket.
 
-use super::{HOUR, KIB, MIB, MINUTE, SECOND};
+use super::row::rows;
+use crate::unit::{HOUR, KIB, MIB, MINUTE, SECOND};
 
 rows! {
     after super::delegate::END;
 
     LEARNT_DESTINATIONS = "advisor.learnt_destinations" {
-        "Pairs of a program and a destination that `--learn` keeps rules for",
+        "Program and destination pairs for which `--learn` keeps rules",
         owner: "advisor", Count, Sandbox,
         range: (1, 256, 1024), Operator,
-        on_exceeded: "The traffic goes on and gets no rule, and weir says so when it writes the policy",
+        on_exceeded: "The traffic passes but gets no rule, and weir warns when it \
+             writes the policy",
         test: "learning_is_bounded_and_warns_of_skipped_requests",
     }
     LEARNT_RULES = "advisor.learnt_rules" {
         "Path patterns, tools, methods and GraphQL fields that `--learn` keeps",
         owner: "advisor", Count, Sandbox,
         range: (1, 2048, 8192), Operator,
-        on_exceeded: "The traffic goes on and gets no rule, and weir says so when it writes the policy",
+        on_exceeded: "The traffic passes but gets no rule, and weir warns when it \
+             writes the policy",
         test: "learning_is_bounded_and_warns_of_skipped_requests",
     }
     NAMES = "advisor.names_per_request" {
-        "Calls or GraphQL root fields of one request that are learnt or asked about by name",
+        "Calls or GraphQL root fields in one request that `--learn` and `--ask` handle \
+         by name",
         owner: "advisor", Count, Message,
         range: (64, 64, 64), Platform,
-        on_exceeded: "It is known by its method and path alone",
+        on_exceeded: "The request is identified by its method and path alone",
         test: "an_oversized_batch_gets_a_rule_on_method_and_path",
     }
     BODIES = "advisor.body_bytes" {
-        "Bodies that are read for `--learn`, `--ask` or policy.local",
+        "Bodies that are buffered for `--learn`, `--ask` or policy.local",
         owner: "supervisor", Share, Sandbox,
         range: (4 * MIB, 16 * MIB, 64 * MIB), Policy,
-        on_exceeded: "The request waits unread, within `memory.body_wait`, and then gets 503",
+        on_exceeded: "The request waits unread for up to `memory.body_wait`, and then \
+             gets 503",
         test: "advisor_bodies_have_their_own_memory_share",
     }
     FIRST_BYTES = "advisor.first_bytes" {
-        "Under `--learn` or `--ask`, the wait for a client that no rule allows to speak",
+        "The wait for a client's first bytes under `--learn` or `--ask`, when no rule \
+         allows the connection",
         owner: "supervisor", Time, Connection,
         range: (100, SECOND, MINUTE), Operator,
-        on_exceeded: "Its server is taken to speak first, so the whole connection is learnt or asked about",
+        on_exceeded: "The server is assumed to speak first, so the whole connection is \
+             learnt or asked about",
         test: "a_silent_client_is_asked_about_as_a_connection",
     }
     HELD_REQUESTS = "advisor.held_requests" {
-        "Requests that `--ask` holds at once",
+        "Requests that wait for an answer under `--ask`",
         owner: "advisor", Budget, Sandbox,
         range: (1, 16, 64), Policy,
-        on_exceeded: "403, and nobody is asked",
+        on_exceeded: "403, and the operator is not asked",
         test: "waiting_requests_have_a_budget_and_a_timeout",
     }
     ANSWER_WAIT = "advisor.answer_wait" {
-        "The wait for a person's answer",
+        "The wait for the operator's answer under `--ask`",
         owner: "advisor", Time, Message,
         range: (SECOND, 2 * MINUTE, HOUR), Policy,
         on_exceeded: "403",
@@ -63,52 +70,52 @@ rows! {
         test: "a_policy_local_body_is_bounded_in_size_and_time",
     }
     LOCAL_READ = "advisor.local_read" {
-        "Reading that body, and writing the answer",
+        "The time to read a request body for policy.local, and to write the response",
         owner: "supervisor", Time, Message,
         range: (15 * SECOND, 15 * SECOND, 15 * SECOND), Platform,
         on_exceeded: "408, and the connection is closed",
         test: "a_policy_local_body_is_bounded_in_size_and_time",
     }
     LOCAL_REQUESTS = "advisor.local_requests" {
-        "Requests to policy.local at once, apart from long-polls",
+        "Concurrent requests to policy.local, not counting long polls",
         owner: "advisor", Budget, Sandbox,
         range: (1, 8, 8), Policy,
         on_exceeded: "503",
         test: "pollers_and_local_requests_have_budgets_of_their_own",
     }
     POLLERS = "advisor.pollers" {
-        "Long-polls for a proposal's decision at once",
+        "Concurrent long polls for the decision on a proposal",
         owner: "advisor", Budget, Sandbox,
         range: (1, 16, 256), Policy,
         on_exceeded: "503",
         test: "pollers_and_local_requests_have_budgets_of_their_own",
     }
     LONG_POLL = "advisor.long_poll" {
-        "A long-poll that gives no `timeout`",
+        "The duration of a long poll that gives no `timeout`",
         owner: "advisor", Time, Message,
         range: (MINUTE, MINUTE, MINUTE), Platform,
         on_exceeded: "200 with `timed_out`, and the client may poll again",
         test: "a_long_poll_is_clamped",
     }
     LONG_POLL_MOST = "advisor.longest_poll" {
-        "The `timeout` of a long-poll, which is also at least 1 s",
+        "The `timeout` that a long poll may ask for. The minimum is 1 s",
         owner: "advisor", Time, Message,
         range: (5 * MINUTE, 5 * MINUTE, 5 * MINUTE), Platform,
-        on_exceeded: "It is clamped",
+        on_exceeded: "The timeout is clamped",
         test: "a_long_poll_is_clamped",
     }
     DENIALS = "advisor.denials" {
         "The latest denials, kept for policy.local and `weir top`",
         owner: "advisor", Count, Sandbox,
         range: (100, 100, 100), Platform,
-        on_exceeded: "The oldest is forgotten",
+        on_exceeded: "The oldest denial is dropped",
         test: "denials_are_bounded_in_count_and_length",
     }
     DENIAL_BYTES = "advisor.denial_bytes" {
-        "The line of one denial",
+        "The line that describes one denial",
         owner: "advisor", Size, Message,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
-        on_exceeded: "It is cut, and ends in `...[truncated]`",
+        on_exceeded: "The line is truncated, and ends in `...[truncated]`",
         test: "denials_are_bounded_in_count_and_length",
     }
     OPERATIONS = "advisor.proposal_operations" {
@@ -119,51 +126,54 @@ rows! {
         test: "proposals_are_bounded",
     }
     PENDING_PROPOSALS = "advisor.pending_proposals" {
-        "Proposals that wait for a person. 0 turns policy.local off",
+        "Proposals that wait for the operator's decision. 0 turns policy.local off",
         owner: "advisor", Count, Sandbox,
         range: (0, 16, 32), Policy,
-        on_exceeded: "The proposal is among `rejected_chunks`",
+        on_exceeded: "The proposal is listed in `rejected_chunks`",
         test: "proposals_are_bounded",
     }
     DECIDED_PROPOSALS = "advisor.decided_proposals" {
-        "Proposals that are remembered once they are decided",
+        "Proposals that are kept after they have been decided",
         owner: "advisor", Count, Sandbox,
         range: (32, 32, 32), Platform,
-        on_exceeded: "The oldest is forgotten, and is then `chunk_not_found`",
+        on_exceeded: "The oldest proposal is dropped, and a request for it gets \
+             `chunk_not_found`",
         test: "proposals_are_bounded",
     }
     PROPOSAL_PARTS = "advisor.proposal_parts" {
-        "Programs, endpoints, ports, ranges and rules in one proposal, which a person has to read",
+        "Programs, endpoints, ports, ranges and rules in one proposal, which the \
+         operator has to read",
         owner: "advisor", Count, Message,
         range: (64, 64, 64), Platform,
-        on_exceeded: "The proposal is among `rejected_chunks`",
+        on_exceeded: "The proposal is listed in `rejected_chunks`",
         test: "proposals_are_bounded",
     }
 
     WATCHED_DESTINATIONS = "advisor.watched_destinations" {
-        "Destinations that `weir top` has counts for",
+        "Destinations for which `weir top` keeps counters",
         owner: "advisor", Count, Sandbox,
         range: (1, 256, 1024), Operator,
-        on_exceeded: "The one that has been quiet longest is forgotten",
+        on_exceeded: "The destination that has been idle longest is dropped",
         test: "the_number_of_tracked_destinations_is_bounded",
     }
     OPERATOR_CONNECTIONS = "advisor.operator_connections" {
-        "Connections from `weir top`, `weir answer` and `weir proposals` at once",
-        owner: "cli", Budget, Sandbox,
+        "Concurrent connections from `weir top`, `weir answer` and `weir proposals`",
+        owner: "daemon", Budget, Sandbox,
         range: (1, 8, 64), Operator,
         on_exceeded: "The command fails, and names this limit",
         test: "the_operator_socket_is_bounded",
     }
     OPERATOR_CALL_BYTES = "advisor.operator_call_bytes" {
-        "One call from those commands, with its reason",
-        owner: "cli", Size, Message,
+        "One call from `weir top`, `weir answer` or `weir proposals`, including its \
+         reason",
+        owner: "daemon", Size, Message,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
         on_exceeded: "The command fails, and names this limit",
         test: "the_operator_socket_is_bounded",
     }
     OPERATOR_WAIT = "advisor.operator_wait" {
-        "Reading that call, and writing its outcome",
-        owner: "cli", Time, Connection,
+        "The time to read a call on the operator's socket, and to write its result",
+        owner: "daemon", Time, Connection,
         range: (10 * SECOND, 10 * SECOND, 10 * SECOND), Platform,
         on_exceeded: "The connection is closed",
         test: "the_operator_socket_is_bounded",

@@ -1,26 +1,30 @@
-//! Middleware: the budgets that all of it shares, the time that a stage gets, and each part of what it is sent and says.
+//! Limits on middleware: the budgets that all stages share, their timeouts, and each part of their requests and results.
 
-use super::{KIB, MIB, MINUTE, SECOND};
+use super::row::rows;
+use crate::unit::{KIB, MIB, MINUTE, SECOND};
 
 rows! {
     after super::http2::END;
 
     WORK = "middleware.concurrent_work" {
-        "Requests, WebSocket messages and preflights under middleware, from before they are read until they are sent",
+        "Requests, WebSocket messages and preflights that middleware is handling, from \
+         before they are read until they are sent",
         owner: "middleware", Budget, Sandbox,
         range: (1, 32, 32), Policy,
-        on_exceeded: "The work waits, unread, within `middleware.admission_wait`",
+        on_exceeded: "The work waits unread for up to `middleware.admission_wait`",
         test: "old_and_new_registries_share_32_units_of_work",
     }
     WAITERS = "middleware.waiters" {
-        "Work in line for one of those places, which go to each destination in turn",
+        "Work that is queued for `middleware.concurrent_work`. Permits go to each \
+         destination in turn",
         owner: "middleware", Budget, Sandbox,
         range: (0, 64, 64), Policy,
-        on_exceeded: "503 or close 1013, before the body is read, whatever `on_error` says",
+        on_exceeded: "503 or close 1013, before the body is read, whatever `on_error` \
+             says",
         test: "old_and_new_registries_share_32_units_of_work",
     }
     ADMISSION_WAIT = "middleware.admission_wait" {
-        "The wait in that line",
+        "The wait for `middleware.concurrent_work`",
         owner: "middleware", Time, Message,
         range: (10, 2 * MINUTE, 2 * MINUTE), Policy,
         on_exceeded: "503 or close 1013, whatever `on_error` says",
@@ -34,80 +38,88 @@ rows! {
         test: "sessions_are_admitted_without_waiting",
     }
     BODIES = "memory.middleware_bodies" {
-        "The part of `memory.bodies` for requests under middleware, each of which takes its largest stage's limit",
+        "The part of `memory.bodies` for requests that pass through middleware. Each \
+         reserves its largest stage's payload limit",
         owner: "limits", Share, Sandbox,
         range: (4 * MIB, 128 * MIB, 2048 * MIB), Policy,
-        on_exceeded: "The request waits, unread, within `memory.body_wait`",
+        on_exceeded: "The request waits unread for up to `memory.body_wait`",
         test: "a_lack_of_memory_is_not_a_stage_failure",
     }
     PAYLOAD_BYTES = "middleware.payload_bytes" {
-        "A body or text message that a stage is given or gives back. A stage's own limit may be lower, as the 256 KiB of `openshell/regex` is",
+        "A body or text message that a stage receives or returns. A stage's own limit \
+         may be lower: that of `openshell/regex` is 256 KiB",
         owner: "middleware", Size, Message,
         range: (KIB, 4 * MIB, 4 * MIB), Policy,
         on_exceeded: "The stage fails",
         test: "a_payload_is_bounded_in_and_out",
     }
     STAGE_TIMEOUT = "middleware.stage_timeout" {
-        "One call to a service whose registration has no `timeout`. A policy's figure caps those that have one too",
+        "One call to a service whose registration has no `timeout`. A value that a \
+         policy sets also caps the services that have one",
         owner: "middleware", Time, Message,
         range: (10, 500, 30 * SECOND), Policy,
         on_exceeded: "The stage fails",
         test: "a_stage_gets_the_shortest_of_its_timeouts",
     }
     CHAIN_TIMEOUT = "middleware.chain_timeout" {
-        "All stages of one request or message, from when it has been admitted and read",
+        "The time for all stages of one request or message, from when it has been \
+         admitted and read",
         owner: "middleware", Time, Message,
         range: (10, 30 * SECOND, 30 * SECOND), Policy,
-        on_exceeded: "The stage that is running fails, and so does each after it. If that stage is a built-in, 503 or close 1013",
+        on_exceeded: "The running stage fails, and so does each later stage. If the \
+             running stage is a built-in, 503 or close 1013",
         test: "a_chain_has_30_seconds_from_its_admission",
     }
     PREFLIGHT_TIMEOUT = "middleware.preflight_timeout" {
-        "Asking all stages whether they want to see a WebSocket session",
+        "The time to ask all stages whether they will inspect a WebSocket session",
         owner: "middleware", Time, Connection,
         range: (10, SECOND, SECOND), Policy,
         on_exceeded: "Each stage that has not answered fails",
         test: "a_preflight_takes_a_second_at_most",
     }
     CONNECT_TIMEOUT = "middleware.connect_timeout" {
-        "Connecting to a service: its name, TCP, TLS and a first ping",
+        "The time to connect to a service: DNS, TCP, TLS and a first ping",
         owner: "middleware", Time, Connection,
         range: (10, 5 * SECOND, 5 * SECOND), Operator,
-        on_exceeded: "The stages that wait for it fail, and the next one connects anew",
+        on_exceeded: "The stages that wait for the connection fail, and the next stage \
+             reconnects",
         test: "connecting_times_out_after_5_seconds",
     }
     PING_TIMEOUT = "middleware.ping_timeout" {
-        "The answer to the ping that a service is sent every 10 s",
+        "The wait for a service's reply to the ping that it is sent every 10 s",
         owner: "middleware", Time, Connection,
         range: (20 * SECOND, 20 * SECOND, 20 * SECOND), Platform,
         on_exceeded: "The connection is closed, with its calls",
         test: "a_frozen_service_is_detected_by_pings",
     }
     CLOSING_STREAMS = "middleware.closing_streams" {
-        "Streams that have been sent `session_end`, and that their service has yet to close",
+        "Streams that have been sent `session_end`, and that their service has yet to \
+         close",
         owner: "middleware", Budget, Sandbox,
         range: (1, 64, 64), Operator,
         on_exceeded: "The stream is cancelled at once",
         test: "a_service_cannot_keep_ended_streams",
     }
     CLOSE_TIMEOUT = "middleware.close_timeout" {
-        "The wait for that",
+        "The wait for a service to close a stream after `session_end`",
         owner: "middleware", Time, Connection,
         range: (SECOND, SECOND, SECOND), Platform,
         on_exceeded: "The stream is cancelled",
         test: "a_service_cannot_keep_ended_streams",
     }
     WINDOW_BYTES = "middleware.window_bytes" {
-        "What a service may send on one stream before weir reads it. A distant one needs more for large replacements",
+        "The flow-control window of one stream from a service. A distant service needs \
+         more for large replacements",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 4 * MIB), Operator,
         on_exceeded: "Back-pressure",
         test: "an_unread_stream_blocks_no_other",
     }
     SEND_BUFFER_BYTES = "middleware.send_buffer_bytes" {
-        "What is copied for one stream before its service takes it",
+        "The send buffer of one stream to a service",
         owner: "middleware", Size, Message,
         range: (16 * KIB, 16 * KIB, 16 * KIB), Platform,
-        on_exceeded: "Back-pressure, within the stage's time",
+        on_exceeded: "Back-pressure, until the stage's timeout",
         test: "a_payload_is_bounded_in_and_out",
     }
     KEY_FILE_BYTES = "middleware.key_file_bytes" {
@@ -139,7 +151,7 @@ rows! {
         test: "each_part_of_a_request_is_bounded",
     }
     HEADER_BYTES = "middleware.header_bytes" {
-        "Those fields together, encoded",
+        "All the header fields that a service is sent, encoded",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
         on_exceeded: "The stage fails",
@@ -153,38 +165,40 @@ rows! {
         test: "subprotocols_are_bounded_whatever_on_error_says",
     }
     SUBPROTOCOL_BYTES = "middleware.subprotocol_bytes" {
-        "Their names together",
+        "The names of all the subprotocols that a WebSocket client offers",
         owner: "middleware", Size, Connection,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
         on_exceeded: "502, whatever `on_error` says",
         test: "subprotocols_are_bounded_whatever_on_error_says",
     }
     SELECTED_SUBPROTOCOL_BYTES = "middleware.selected_subprotocol_bytes" {
-        "The one that the origin selects",
+        "The name of the WebSocket subprotocol that the upstream selects",
         owner: "middleware", Size, Connection,
         range: (256, 256, 256), Platform,
         on_exceeded: "Close 1008, whatever `on_error` says",
         test: "subprotocols_are_bounded_whatever_on_error_says",
     }
     CALL_ID_BYTES = "middleware.call_id_bytes" {
-        "The ids of an MCP or JSON-RPC body, kept while the stages run so that a refusal can answer each call",
+        "The ids in an MCP or JSON-RPC body, which are kept while the stages run so \
+         that a denial can answer each call",
         owner: "supervisor", Size, Message,
         range: (KIB, KIB, KIB), Platform,
-        on_exceeded: "A refusal is a 403, and not a JSON-RPC error",
+        on_exceeded: "A denial is sent as a 403, not as a JSON-RPC error",
         test: "a_denied_call_is_answered_with_its_own_id",
     }
     MANIFEST_BYTES = "middleware.manifest_bytes" {
-        "A service's answer to Describe or ValidateConfig",
+        "A service's reply to Describe or ValidateConfig",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
-        on_exceeded: "The stage fails, with the answer unread",
+        on_exceeded: "The stage fails, and the reply is not read",
         test: "a_manifest_must_fit_the_contract_and_the_registration",
     }
     RESULT_BYTES = "middleware.result_bytes" {
-        "Any other answer, as one gRPC message. It is held in `memory.scratch`",
+        "A service's reply to any call but Describe and ValidateConfig, as one gRPC \
+         message. It is buffered in `memory.scratch`",
         owner: "middleware", Size, Message,
         range: (4_493_376, 4_493_376, 4_493_376), Platform,
-        on_exceeded: "The stage fails, with the answer unread",
+        on_exceeded: "The stage fails, and the reply is not read",
         test: "each_part_of_a_result_is_bounded",
     }
     REASON_BYTES = "middleware.reason_bytes" {
@@ -209,14 +223,14 @@ rows! {
         test: "each_part_of_a_result_is_bounded",
     }
     MUTATION_BYTES = "middleware.header_mutation_bytes" {
-        "Their names and values together",
+        "The names and values of all the header mutations in a result",
         owner: "middleware", Size, Message,
         range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
         on_exceeded: "The stage fails, unless it denies",
         test: "each_part_of_a_result_is_bounded",
     }
     MUTATION_ENCODED_BYTES = "middleware.header_mutation_encoded_bytes" {
-        "The mutations together, encoded",
+        "All the header mutations in a result, encoded",
         owner: "middleware", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
         on_exceeded: "The stage fails, unless it denies",
@@ -230,7 +244,7 @@ rows! {
         test: "each_part_of_a_result_is_bounded",
     }
     FINDING_BYTES = "middleware.finding_bytes" {
-        "One of them, encoded",
+        "One finding in a result, encoded",
         owner: "middleware", Size, Message,
         range: (4 * KIB, 4 * KIB, 4 * KIB), Platform,
         on_exceeded: "The stage fails",
@@ -244,7 +258,7 @@ rows! {
         test: "each_part_of_a_result_is_bounded",
     }
     METADATA_BYTES = "middleware.metadata_bytes" {
-        "Their keys and values together",
+        "All the keys and values in a result's `metadata`",
         owner: "middleware", Size, Message,
         range: (32 * KIB, 32 * KIB, 32 * KIB), Platform,
         on_exceeded: "The stage fails",
@@ -254,7 +268,7 @@ rows! {
         "A gzip or zstd body once `weir/secrets` has decompressed it",
         owner: "middleware", Size, Message,
         range: (KIB, 4 * MIB, 16 * MIB), Policy,
-        on_exceeded: "The stage fails, at the byte that passes it",
+        on_exceeded: "The stage fails at the first byte beyond the limit",
         test: "decompression_stops_at_its_limit",
     }
     ZSTD_WINDOW_BYTES = "middleware.zstd_window_bytes" {
@@ -272,7 +286,7 @@ rows! {
         test: "custom_patterns_are_validated_and_limited",
     }
     SECRET_PATTERN_BYTES = "middleware.secret_pattern_bytes" {
-        "One of them, compiled",
+        "One of the `patterns` of `weir/secrets`, compiled",
         owner: "middleware", Size, Sandbox,
         range: (KIB, 32 * KIB, MIB), Operator,
         on_exceeded: "The policy does not load",

@@ -1,43 +1,48 @@
-//! Policy files, and the parts of a request that a policy judges.
+//! Limits on policy files, and on the parts of a request that a policy evaluates.
 
-use super::{KIB, MIB};
+use super::row::rows;
+use crate::unit::{KIB, MIB};
 
 rows! {
     after super::reload::END;
 
     PATH_READINGS_BYTES = "http.path_readings_bytes" {
-        "The other ways in which servers could read a path that rules judge, together. Each counts as at least 128 bytes",
+        "The total size of the other ways in which servers could interpret a path that \
+         rules evaluate. Each counts as at least 128 bytes",
         owner: "l7", Size, Message,
         range: (64 * KIB, 64 * KIB, 64 * KIB), Platform,
-        on_exceeded: "The request is refused",
+        on_exceeded: "The request is rejected",
         test: "the_readings_of_a_path_are_bounded",
     }
     PATH_BYTES = "http.path_bytes" {
         "The path of a request, without its query",
         owner: "l7", Size, Message,
         range: (64, 4 * KIB, 4 * KIB), Policy,
-        on_exceeded: "The request is refused",
+        on_exceeded: "The request is rejected",
         test: "path_is_bounded_without_its_query",
     }
     GRAPHQL_BODY_BYTES = "graphql.body_bytes" {
-        "A GraphQL request. `graphql_max_body_bytes` may ask for up to the ceiling, or up to this figure once it is set",
+        "A GraphQL request body. `graphql_max_body_bytes` may ask for up to the \
+         ceiling, or up to this limit's value once that is set",
         owner: "policy", Size, Message,
         range: (1, 64 * KIB, 4 * MIB), Policy,
-        on_exceeded: "413; a policy that asks for more does not load",
+        on_exceeded: "413. A policy that asks for more does not load",
         test: "body_sizes_are_capped_by_the_operators_limit",
     }
     JSON_RPC_BODY_BYTES = "json_rpc.body_bytes" {
-        "A JSON-RPC request. `json_rpc.max_body_bytes` may ask for up to the ceiling, or up to this figure once it is set",
+        "A JSON-RPC request body. `json_rpc.max_body_bytes` may ask for up to the \
+         ceiling, or up to this limit's value once that is set",
         owner: "policy", Size, Message,
         range: (1, 64 * KIB, 4 * MIB), Policy,
-        on_exceeded: "413; a policy that asks for more does not load",
+        on_exceeded: "413. A policy that asks for more does not load",
         test: "body_sizes_are_capped_by_the_operators_limit",
     }
     MCP_BODY_BYTES = "mcp.body_bytes" {
-        "An MCP request. `mcp.max_body_bytes` may ask for up to the ceiling, or up to this figure once it is set",
+        "An MCP request body. `mcp.max_body_bytes` may ask for up to the ceiling, or \
+         up to this limit's value once that is set",
         owner: "policy", Size, Message,
         range: (1, 64 * KIB, 4 * MIB), Policy,
-        on_exceeded: "413; a policy that asks for more does not load",
+        on_exceeded: "413. A policy that asks for more does not load",
         test: "body_sizes_are_capped_by_the_operators_limit",
     }
 
@@ -70,14 +75,15 @@ rows! {
         test: "nodes_are_counted_with_aliases_expanded",
     }
     COMPILE_STEPS = "policy.compile_steps" {
-        "Work to index a policy's hosts, ports and rules, and to compare endpoints that overlap",
+        "Steps taken to index a policy's hosts, ports and rules, and to compare \
+         endpoints that overlap",
         owner: "policy", Count, Sandbox,
         range: (1000, 20_000_000, 200_000_000), Operator,
         on_exceeded: "The policy does not load",
         test: "indexing_work_is_bounded",
     }
     DIAGNOSTICS = "policy.diagnostics" {
-        "Errors shown for one policy file, and warnings likewise",
+        "Errors that are shown for one policy file, and separately its warnings",
         owner: "policy", Count, Sandbox,
         range: (1, 100, 1000), Operator,
         on_exceeded: "The rest are only counted",

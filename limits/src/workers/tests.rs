@@ -1,3 +1,5 @@
+//! Tests that [`Workers`] serves keys in turn, and bounds its queue in length and in time.
+
 use std::pin::Pin;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Waker};
@@ -6,7 +8,7 @@ use std::time::Duration;
 use super::*;
 use crate::{Layer, Settings};
 
-/// A pool that queues jobs, and has no threads until the test gives it some.
+/// Returns a pool that queues jobs but has no threads until the test starts one.
 fn idle_pool(limits: &Limits, capacity: Limit) -> Workers<'_> {
     let pool = Box::leak(Box::new(WorkerPool::new("test", capacity)));
     pool.started.store(true, Ordering::Release);
@@ -17,6 +19,7 @@ fn poll<T>(future: &mut Pin<Box<impl Future<Output = T>>>) -> Poll<T> {
     future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
 }
 
+/// Polls `future` once, so that its job joins the queue, and asserts that the job has not finished.
 fn queued<T>(future: impl Future<Output = T>) -> Pin<Box<impl Future<Output = T>>> {
     let mut future = Box::pin(future);
     assert!(poll(&mut future).is_pending());
