@@ -1,4 +1,4 @@
-//! A differential check: the request that weir forwards is the one that an origin built on hyper reads.
+//! A differential fuzz check against request smuggling: a server built on hyper must read the request that weir forwards.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -11,17 +11,18 @@ use weir_l7::http::{
     BodyDecoder, BodyEvent, Fields, Framing, HeadScanner, RequestHead, encode_chunk_size, encode_last_chunk,
 };
 
-use crate::{LIMITS, block_on};
+use crate::support::{LIMITS, block_on};
 
-/// Follows the request on its connection. It arrives whole only if both sides agree on where that one ends.
+/// A second request on the same connection. It arrives intact only if weir and hyper agree on where the first one ends.
 const NEXT: &[u8] = b"GET /next HTTP/1.1\r\nHost: a.test\r\n\r\n";
 
-/// What says how a request travels, and not what it asks.
+/// The header fields that describe the connection or the framing, which the comparison ignores.
 const HOP_BY_HOP: [&str; 5] = ["connection", "content-length", "te", "transfer-encoding", "upgrade"];
 
 /// The values of each field, in their order, by its name in lower case.
 type FieldMap = BTreeMap<String, Vec<Vec<u8>>>;
 
+/// A request in a form in which weir's and hyper's readings can be compared.
 #[derive(Debug, PartialEq)]
 struct Message {
     method: String,
@@ -31,25 +32,26 @@ struct Message {
     trailers: FieldMap,
 }
 
+/// Checks that hyper reads weir's output as exactly the request that weir evaluated.
 pub(crate) fn request(input: &[u8]) {
-    let Some((judged, sent)) = forward(input) else { return };
+    let Some((evaluated, sent)) = forward(input) else { return };
     let read = read_with_hyper(&[&sent, NEXT].concat());
-    if read.is_empty() && judged.target.parse::<http::Uri>().is_err() {
-        // hyper takes fewer characters in a target than other servers do. It refuses, and reads nothing else.
+    if read.is_empty() && evaluated.target.parse::<http::Uri>().is_err() {
+        // hyper accepts fewer characters in a target than other servers do. It rejects the request and reads no more.
         return;
     }
-    assert_eq!(read.first(), Some(&judged), "{}", sent.escape_ascii());
+    assert_eq!(read.first(), Some(&evaluated), "{}", sent.escape_ascii());
     let later: Vec<_> = read[1..].iter().map(|message| message.target.as_str()).collect();
     assert_eq!(later, ["/next"], "{}", sent.escape_ascii());
 
-    // Where hyper would also have taken the client's own bytes, weir has not changed what they mean.
+    // If hyper also accepts the client's original bytes, weir must not have changed their meaning.
     if let Some(direct) = read_with_hyper(input).first() {
-        assert_eq!((direct.method.to_ascii_uppercase(), &direct.body), (judged.method, &judged.body));
-        assert!(!direct.target.starts_with('/') || direct.target == judged.target, "{}", direct.target);
+        assert_eq!((direct.method.to_ascii_uppercase(), &direct.body), (evaluated.method, &evaluated.body));
+        assert!(!direct.target.starts_with('/') || direct.target == evaluated.target, "{}", direct.target);
     }
 }
 
-/// What weir takes a whole request for, and the bytes that it sends on.
+/// Parses one complete request as weir does, and returns it with the bytes that weir would forward.
 fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
     let (RequestHead::Request(mut request), mut start) =
         RequestHead::parse(&mut HeadScanner::default(), input, &LIMITS).ok()??
@@ -57,7 +59,10 @@ fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
         return None;
     };
     request.fields.set("Host", b"a.test").unwrap();
-    let (mut decoder, mut sent, mut body) = (BodyDecoder::new(request.framing), Vec::new(), Vec::new());
+
+    let mut decoder = BodyDecoder::new(request.framing);
+    let mut sent = Vec::new();
+    let mut body = Vec::new();
     let chunked = request.framing == Framing::Chunked;
     request.encode(&mut sent);
     let trailers = loop {
@@ -80,6 +85,7 @@ fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
     if chunked {
         encode_last_chunk(trailers.as_ref(), &mut sent);
     }
+
     let message = Message {
         method: request.method.as_str().into(),
         target: request.target.as_str().into(),
@@ -90,11 +96,11 @@ fn forward(input: &[u8]) -> Option<(Message, Vec<u8>)> {
     Some((message, sent))
 }
 
-/// The whole requests that hyper's server finds on a connection.
+/// Returns the complete requests that hyper's server reads from the bytes of a connection.
 fn read_with_hyper(connection: &[u8]) -> Vec<Message> {
     let messages = RefCell::new(Vec::new());
     let service = hyper::service::service_fn(|request| async {
-        let message = whole(request).await?;
+        let message = collect_request(request).await?;
         messages.borrow_mut().push(message);
         hyper::Result::Ok(http::Response::new(String::new()))
     });
@@ -104,15 +110,22 @@ fn read_with_hyper(connection: &[u8]) -> Vec<Message> {
     messages.into_inner()
 }
 
-async fn whole(request: http::Request<Incoming>) -> hyper::Result<Message> {
+async fn collect_request(request: http::Request<Incoming>) -> hyper::Result<Message> {
     let headers = |map: &http::HeaderMap| field_map(map.iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
-    let ((head, mut incoming), mut body, mut trailers) = (request.into_parts(), Vec::new(), FieldMap::new());
+    let (head, mut incoming) = request.into_parts();
+    let mut body = Vec::new();
+    let mut trailers = FieldMap::new();
     while let Some(frame) = poll_fn(|context| Pin::new(&mut incoming).poll_frame(context)).await.transpose()? {
         body.extend(frame.data_ref().into_iter().flatten());
         trailers.extend(frame.trailers_ref().map(headers).unwrap_or_default());
     }
-    let (method, target) = (head.method.to_string(), head.uri.to_string());
-    Ok(Message { method, target, fields: headers(&head.headers), body, trailers })
+    Ok(Message {
+        method: head.method.to_string(),
+        target: head.uri.to_string(),
+        fields: headers(&head.headers),
+        body,
+        trailers,
+    })
 }
 
 fn field_map<'a>(fields: impl Iterator<Item = (&'a str, &'a [u8])>) -> FieldMap {

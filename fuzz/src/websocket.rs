@@ -1,19 +1,24 @@
-//! WebSocket frames and inflation.
+//! Fuzz checks for WebSocket frames and permessage-deflate.
 
 use weir_l7::websocket::{ClientDecoder, ClientEvent, FrameError, FrameTracker, TextAssembler};
 
-use crate::{LIMITS, splits, within};
+use crate::support::{LIMITS, splits, within};
 
+/// The outcome of relaying a client's frames.
 #[derive(Debug, Default, PartialEq)]
 struct Relayed {
-    /// What the server is sent.
+    /// The bytes that are forwarded to the server.
     sent: Vec<u8>,
-    judged: Vec<String>,
+    /// The text messages that the policy would evaluate.
+    evaluated: Vec<String>,
     error: Option<FrameError>,
 }
 
+/// Relays a client's frames in reads that end at `ends`, and records the output in `relayed`.
 fn relay(input: &[u8], ends: &[usize], deflate: bool, relayed: &mut Relayed) -> Result<(), FrameError> {
-    let (mut decoder, mut start, mut assembly) = (ClientDecoder::new(deflate), 0, None);
+    let mut decoder = ClientDecoder::new(deflate);
+    let mut start = 0;
+    let mut assembly = None;
     for end in ends {
         while let Some((event, used)) = decoder.decode(&input[start..*end], &LIMITS)? {
             start += used;
@@ -32,7 +37,7 @@ fn relay(input: &[u8], ends: &[usize], deflate: bool, relayed: &mut Relayed) -> 
                 ClientEvent::Text(piece) => within(0, || assembly.as_mut().unwrap().push(&piece, &LIMITS))?,
                 ClientEvent::TextEnd => {
                     let text = assembly.take().unwrap().finish(&LIMITS)?;
-                    relayed.judged.push(text.as_str().to_owned());
+                    relayed.evaluated.push(text.as_str().to_owned());
                     let payload = text.encode(&mut relayed.sent);
                     relayed.sent.extend(payload);
                 }
@@ -48,6 +53,7 @@ fn relayed(input: &[u8], ends: &[usize], deflate: bool) -> Relayed {
     relayed
 }
 
+/// Checks that frames are relayed the same however they are split, and that relaying the output again changes nothing.
 pub(crate) fn client_frames(input: &[u8]) {
     for deflate in [false, true] {
         let [whole, split] = splits(input).map(|ends| relayed(input, &ends, deflate));
@@ -58,10 +64,19 @@ pub(crate) fn client_frames(input: &[u8]) {
     assert_eq!(whole, split);
 }
 
-fn as_server_frames(input: &[u8], ends: &[usize]) -> (usize, bool, bool) {
-    let (mut boundaries, mut start) = (FrameTracker::default(), 0);
+/// Where a [`FrameTracker`] stands after it has been given a server's frames.
+#[derive(Debug, PartialEq)]
+struct TrackerPosition {
+    consumed: usize,
+    is_between_frames: bool,
+    is_closed: bool,
+}
+
+fn as_server_frames(input: &[u8], ends: &[usize]) -> TrackerPosition {
+    let mut tracker = FrameTracker::default();
+    let mut consumed = 0;
     for end in ends {
-        start += within(0, || boundaries.advance(&input[start..*end]).unwrap_or(0));
+        consumed += within(0, || tracker.advance(&input[consumed..*end]).unwrap_or(0));
     }
-    (start, boundaries.is_between_frames(), boundaries.is_closed())
+    TrackerPosition { consumed, is_between_frames: tracker.is_between_frames(), is_closed: tracker.is_closed() }
 }
