@@ -240,7 +240,7 @@ rows! {
         "Log records that are queued for a reachable gateway",
         owner: "control/gateway", Budget, Sandbox,
         range: (1, 1024, 1024), Operator,
-        on_exceeded: "New records are dropped and counted, and the gateway is told how \
+        on_exceeded: "New records are dropped and counted, and the gateway learns how \
              many",
         test: "the_log_queue_is_bounded_in_records_and_bytes",
     }
@@ -248,7 +248,7 @@ rows! {
         "The total size of the log records that are queued for the gateway",
         owner: "control/gateway", Pool, Sandbox,
         range: (64 * KIB, MIB, 64 * MIB), Operator,
-        on_exceeded: "New records are dropped and counted, and the gateway is told how \
+        on_exceeded: "New records are dropped and counted, and the gateway learns how \
              many",
         test: "the_log_queue_is_bounded_in_records_and_bytes",
     }
