@@ -1,4 +1,4 @@
-/* The far end of ./run's middleware workload: a gRPC service on 127.0.0.1:PORT that does almost nothing, so that the
+/* The mock service for ./run's middleware workload: a gRPC service on 127.0.0.1:PORT that does almost nothing, so that the
  * supervisor is what is measured. It denies a request that mentions "/guarded", and allows all others. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>

@@ -1,4 +1,4 @@
-"""weir's targets, and a run set beside them: as a Markdown table, and as a chart."""
+"""Compares a benchmark run with weir's targets, and renders the result as a Markdown table and as a chart."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from textwrap import fill
 TABLE = re.compile(r"(?<=<!-- bench/run --page writes from here -->\n).*?(?=<!-- to here -->)", re.DOTALL)
 PEERS = {"nginx": "nginx", "squid": "Squid", "bwrap": "bubblewrap"}
 
-# Workload, metric, title, what it is divided by (a peer, or another workload of weir's), and the most that may give.
+# Each target is a workload, a metric, a title, a baseline (a peer, or another of weir's workloads) and the highest
+# ratio.
 TARGETS = [
     ("a", "cpu_us", "Keep-alive GET of 1 KiB, CPU µs", "nginx", 1.2),
     ("b", "p50_us", "Its latency, median µs", "nginx", 1.2),
@@ -28,7 +29,7 @@ TARGETS = [
     ("n", "cpu_us", "As a, with one gRPC middleware", "a", None),
     ("o", "cpu_s_per_gb", "As d, 1 MiB at a time through a VM's channel", "d", None),
     ("p", "cpu_us", "As a, with ten times the rules", "a", 10),
-    # The figure is for one request, so it should not grow at all. A fifth is allowed for caches and noise.
+    # The value is for one request, so it should not grow at all. A fifth is allowed for caches and noise.
     ("q", "cpu_us", "As a, with ten times the connections", "a", 1.2),
     ("r", "cpu_us", "As f, with a body of 4 KiB", "f", None),
     ("s", "cpu_us", "As r, with ten times the body", "r", 10),
@@ -39,11 +40,13 @@ TARGETS = [
 
 @dataclass
 class Row:
+    """One line of the report: weir's value, the peers' values and the target."""
+
     title: str
     weir: float
     peers: dict[str, float]
     base: str | None
-    ratio: float | None  # None if its base was not run. Without a base, the figure itself
+    ratio: float | None  # None if its base was not run. Without a base, the value itself
     target: float | None
 
     @property
@@ -60,15 +63,15 @@ def number(value: float) -> str:
 
 
 def rows(results: dict) -> list[Row]:
-    def figure(key: str, name: str, metric: str) -> float | None:
+    def median_of(key: str, name: str, metric: str) -> float | None:
         return results.get(key, {}).get(name, {}).get("median", {}).get(metric)
 
     found = []
     for key, metric, title, base, target in TARGETS:
-        if (weir := figure(key, "weir", metric)) is None:
+        if (weir := median_of(key, "weir", metric)) is None:
             continue
-        peers = {name: value for name in PEERS if (value := figure(key, name, metric))}
-        divisor = 1 if base is None else peers.get(base) if base in PEERS else figure(base, "weir", metric)
+        peers = {name: value for name in PEERS if (value := median_of(key, name, metric))}
+        divisor = 1 if base is None else peers.get(base) if base in PEERS else median_of(base, "weir", metric)
         found.append(Row(f"{key}. {title}", weir, peers, base, weir / divisor if divisor else None, target))
     return found
 
@@ -87,7 +90,7 @@ def table(rows: list[Row]) -> str:
 
 
 def chart(rows: list[Row]) -> str:
-    """A group of bars for each workload that a peer ran. Each group has its own scale."""
+    """Returns an SVG with a group of bars for each workload that a peer ran. Each group has its own scale."""
     colours = {"weir": "#0b6bcb", "nginx": "#6b7280", "bwrap": "#6b7280", "squid": "#b6bcc6"}
     parts, y = ['<text x="16" y="26" font-weight="bold">Cost beside the peers: shorter is better</text>'], 44
     for row in (row for row in rows if row.peers):
@@ -104,6 +107,7 @@ def chart(rows: list[Row]) -> str:
 
 
 def publish(run: dict, page: Path) -> None:
+    """Writes the table into the manual's page, and the chart beside it."""
     picture, measured = page.with_suffix(".svg"), rows(run["results"])
     picture.write_text(chart(measured))
     versions = {PEERS[name]: re.search(r"\d[\d.]+", text)[0] for name, text in run["versions"].items() if name in PEERS}

@@ -19,6 +19,6 @@ network_policies:
           - allow: { operation_type: query }
           # One rule must cover all the root fields of an operation. Aliases and fragments hide none.
           - allow: { operation_type: mutation, fields: [createIssue, addComment] }
-        # A deny rule wins, and one root field is enough. Fields below the root are not judged.
+        # A deny rule wins, if any root field matches it. Fields below the root are not evaluated.
         deny_rules:
           - { operation_type: "*", fields: ["enterprise*"] }

@@ -1,4 +1,4 @@
-# gRPC. A call is an HTTP/2 POST to /PACKAGE.SERVICE/METHOD, so path rules choose the methods.
+# Allow some methods of a gRPC service. A call is an HTTP/2 POST to /PACKAGE.SERVICE/METHOD, so path rules choose the methods.
 version: 1
 network_policies:
   inventory:
@@ -10,7 +10,7 @@ network_policies:
         protocol: rest
         enforcement: enforce
         rules:
-          # Unary and streaming calls alike. Any other method gets PERMISSION_DENIED.
+          # This covers unary and streaming calls. Any other method gets PERMISSION_DENIED.
           - allow: { method: POST, path: "/inventory.v1.Stock/Get*" }
           - allow: { method: POST, path: /inventory.v1.Stock/Watch }
           - allow: { method: POST, path: "/grpc.health.v1.Health/*" }

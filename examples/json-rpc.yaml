@@ -16,7 +16,7 @@ network_policies:
         enforcement: enforce
         # A request may be 64KiB unless this asks for more, up to 4MiB.
         json_rpc: { max_body_bytes: 128KiB }
-        # A method is an exact name, or "*" alone. One denied call refuses its whole batch.
+        # A method is an exact name, or "*" alone. If one call is denied, so is its whole batch.
         rules:
           - allow: { method: eth_blockNumber }
           - allow: { method: eth_call }

@@ -19,7 +19,7 @@ network_policies:
         port: 443
         protocol: rest
         enforcement: enforce
-        # A scoped package is /@scope%2Fname, which path rules refuse without this.
+        # A scoped package is /@scope%2Fname, which path rules deny without this setting.
         allow_encoded_slash: true
         rules:
           - allow: { method: GET, path: "/**" }

@@ -1,5 +1,6 @@
 # Fetch from GitHub, push to branches under agent/ and open pull requests, but change no other branch.
-# GraphQL could change any, so `gh pr` is refused: open one with `gh api repos/OWNER/REPO/pulls -f ...`.
+# GraphQL could change any branch, so `gh pr` is denied. Open a pull request with
+# `gh api repos/OWNER/REPO/pulls -f ...`.
 #
 #   weir run --policy examples/push-to-a-branch.yaml --provider github -- git push -u origin agent/fix
 version: 1

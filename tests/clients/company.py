@@ -1,4 +1,4 @@
-"""A company's network in a namespace of the test's own: GitHub, S3 and two model APIs, behind tinyproxy."""
+"""A mock corporate network in a private network namespace: GitHub, S3 and two model APIs, behind tinyproxy."""
 
 import base64
 import functools
@@ -19,8 +19,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from harness import TIMEOUT
 from origin import Origin
-from product import PATIENCE
 from websockets.sync.server import serve
 
 INTERNET, PROXY_SOURCE = "10.77.0.2", "10.77.0.3"
@@ -39,32 +39,32 @@ HOSTS = (
 INSIDE = "WEIR_TEST_OWN_NETWORK"
 
 
-def in_own_network(test):
-    """Runs the test in a new pytest, in a network namespace that has two local addresses and no route."""
+def in_private_network(test):
+    """Decorates a test so that it runs in a new pytest, in a network namespace with two local addresses and no route."""
 
     @functools.wraps(test)
     def wrapper(**fixtures):
         if INSIDE in os.environ:
             return test(**fixtures)
-        rights = [] if os.geteuid() == 0 else ["--user", "--map-current-user", "--keep-caps"]
+        user_namespace = [] if os.geteuid() == 0 else ["--user", "--map-current-user", "--keep-caps"]
         addresses = "".join(f"ip address add {address}/32 dev lo && " for address in (INTERNET, PROXY_SOURCE))
-        furnish = f'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && {addresses}exec "$@"'
+        set_up = f'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && {addresses}exec "$@"'
         name = f"{sys.modules[test.__module__].__file__}::{test.__name__}"
         pytest = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", name]
-        command = ["unshare", *rights, "--net", "sh", "-c", furnish, "sh", *pytest]
+        command = ["unshare", *user_namespace, "--net", "sh", "-c", set_up, "sh", *pytest]
         assert subprocess.run(command, env=os.environ | {INSIDE: "1"}, check=False).returncode == 0
 
     return wrapper
 
 
 class Tinyproxy:
-    """Wants a login, and dials from PROXY_SOURCE, so that an origin can tell who came through it."""
+    """A corporate proxy that requires a login. It dials from PROXY_SOURCE, so an origin can tell who came through it."""
 
     def __init__(self, directory, password):
         settings = f"Listen 127.0.0.1\nPort 3128\nBind {PROXY_SOURCE}\nBasicAuth weir {password}\nLogLevel Critical\n"
         (directory / "tinyproxy.conf").write_text(settings)
         self.process = subprocess.Popen(["tinyproxy", "-d", "-c", directory / "tinyproxy.conf"])
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while True:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", 3128)) == 0:
@@ -80,8 +80,11 @@ class Tinyproxy:
         self.process.wait()
 
 
-class Internet:
-    """Every service checks its own secret. `requests` has the source address, host, path and headers of each."""
+class MockInternet:
+    """The mock services, each of which checks its own secret.
+
+    `requests` lists the source address, host, path and headers of each request.
+    """
 
     def __init__(self, pki, directory, secrets):
         self.secrets, self.repositories = secrets, directory
@@ -121,7 +124,10 @@ class Internet:
         return token == self.secrets["GH_TOKEN"]
 
     def api(self, exchange, body):
-        """Sends the login back: in a header, and as JSON with escaped slashes, in gzip or a byte at a time."""
+        """Echoes the Authorization header, both as a header and as JSON with escaped slashes, one byte to a chunk.
+
+        The JSON is compressed if the path is /gzip.
+        """
         if not self.is_github_user(exchange):
             return
         self.bodies.append(body)
@@ -161,9 +167,12 @@ class Internet:
             assert exchange.headers["Authorization"] == "signed by GitHub"
             self.objects[exchange.path.rpartition("/")[2]] = body
         elif exchange.path.endswith("/batch"):
-            (asked,) = json.loads(body)["objects"]
-            upload = {"href": f"https://{LFS}/alambic/{asked['oid']}", "header": {"Authorization": "signed by GitHub"}}
-            answer["objects"] = [asked | {"actions": {"upload": upload}}]
+            (requested,) = json.loads(body)["objects"]
+            upload = {
+                "href": f"https://{LFS}/alambic/{requested['oid']}",
+                "header": {"Authorization": "signed by GitHub"},
+            }
+            answer["objects"] = [requested | {"actions": {"upload": upload}}]
         exchange.reply(json.dumps(answer).encode(), "application/vnd.git-lfs+json")
 
     def s3(self, exchange, body):
@@ -188,7 +197,7 @@ class Internet:
         exchange.wfile.write(answer)
 
     def is_signed(self, exchange, body):
-        """By botocore's reckoning, over the request as it arrived."""
+        """Returns whether botocore computes the same SigV4 signature for the request as it arrived."""
         headers, key_id = exchange.headers, self.secrets["AWS_ACCESS_KEY_ID"]
         form = (
             rf"AWS4-HMAC-SHA256 Credential={key_id}/\d+/eu-west-1/s3/aws4_request, SignedHeaders=(\S+), Signature=(\w+)"
@@ -218,14 +227,14 @@ class Internet:
             kind = f"event: {event['type']}\n" if "type" in event else ""
             exchange.chunk(f"{kind}data: {json.dumps(event)}\n\n".encode())
 
-        def say(text):
+        def send_text(text):
             delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
             send({"choices": [{"index": 0, "delta": {"content": text}}]} if is_openai else delta)
 
         exchange.start({"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
-        say(name)
-        assert self.first_event_read.acquire(timeout=PATIENCE)
-        say(key)
+        send_text(name)
+        assert self.first_event_read.acquire(timeout=TIMEOUT)
+        send_text(key)
         exchange.chunk(b"data: [DONE]\n\n" if is_openai else b"event: message_stop\ndata: {}\n\n")
         exchange.chunk(b"")
 
@@ -236,6 +245,7 @@ class Internet:
 
 
 def without_aws_chunks(body):
+    """Decodes an aws-chunked body, and checks its CRC32 trailer."""
     stream, pieces = io.BytesIO(body), []
     while size := int(stream.readline(), 16):
         pieces.append(stream.read(size + 2)[:-2])

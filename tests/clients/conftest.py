@@ -1,14 +1,17 @@
-"""Real clients against scripted origins on loopback. scripts/test installs the clients and runs these."""
+"""Fixtures for the tests that run real clients against mock origins on loopback.
+
+scripts/test installs the clients and runs these tests.
+"""
 
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
-from boxes import backend, box, boxes  # noqa: F401
-from delegation import Desk, Model
+from delegation import Delegator, MockModel
+from harness import Weir
 from origin import Origin, Pki
-from product import Weir
+from sandboxes import backend, sandbox, sandboxes  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[2]
 # These need large downloads, which only `scripts/test --full` makes. Naming a file runs it regardless.
@@ -21,7 +24,7 @@ collect_ignore = (
 
 @pytest.fixture(scope="session")
 def tools():
-    """Where scripts/test put node_modules and the other programs that it installed."""
+    """Provides the directory into which scripts/test installed node_modules and other programs."""
     return Path(os.environ.get("WEIR_TEST_TOOLS", ROOT / "target/test-tools")).resolve()
 
 
@@ -43,9 +46,9 @@ def binary():
 
 @pytest.fixture
 def weir(binary, tmp_path, pki):
-    product = Weir(binary, tmp_path, pki)
-    yield product
-    for process in product.started:
+    harness = Weir(binary, tmp_path, pki)
+    yield harness
+    for process in harness.started:
         process.terminate()
         try:
             process.communicate(timeout=10)
@@ -54,14 +57,14 @@ def weir(binary, tmp_path, pki):
 
 
 @pytest.fixture
-def desk(weir):
-    conversations = Desk(weir.binary, weir.scratch)
-    yield conversations
-    conversations.clear()
+def delegator(weir):
+    commands = Delegator(weir.binary, weir.scratch)
+    yield commands
+    commands.clear()
 
 
 @pytest.fixture
 def model():
-    with Model() as server:
+    with MockModel() as server:
         yield server
         server.shutdown()

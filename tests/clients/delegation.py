@@ -1,4 +1,4 @@
-"""A scripted model, and weir's commands for conversations."""
+"""A mock model with scripted replies, and a wrapper for weir's delegation and conversation commands."""
 
 import asyncio
 import json
@@ -7,38 +7,36 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from contextlib import asynccontextmanager, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from harness import TIMEOUT
 from mcp import Client, StdioServerParameters
-from product import PATIENCE
 
 TOOL_SERVER = [sys.executable, "-B", str(Path(__file__).with_name("tool_server.py"))]
 
 
-def until(happened):
-    end = time.monotonic() + PATIENCE
-    while not happened():
-        assert time.monotonic() < end, "it never happened"
-        time.sleep(0.02)
+class MockModel(ThreadingHTTPServer):
+    """A mock of the OpenAI chat API, which replies with the steps of `script` in order.
 
-
-class Model(ThreadingHTTPServer):
-    """Each step of `script` is an answer, a (tool, arguments) pair, a status, or a function of the last message."""
+    A step is an answer, a (tool, arguments) pair, an HTTP status, or a function that makes one from the last message.
+    """
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Completion)
+        super().__init__(("127.0.0.1", 0), CompletionHandler)
         self.script, self.prompts = [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def results(self):
+        """Returns the tool results in the latest prompt."""
         return [message["content"] for message in self.prompts[-1]["messages"] if message["role"] == "tool"]
 
 
-class Completion(BaseHTTPRequestHandler):
+class CompletionHandler(BaseHTTPRequestHandler):
+    """Answers one chat completion request with the next step of the script."""
+
     def do_POST(self):
         prompt = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.prompts.append(prompt)
@@ -59,18 +57,19 @@ class Completion(BaseHTTPRequestHandler):
         pass
 
 
-class Desk:
-    """One state directory, whose operator file is in the usual place."""
+class Delegator:
+    """Runs weir's delegation commands with one state directory, and an operator file in its default location."""
 
     def __init__(self, binary, scratch):
         self.binary, self.scratch, self.log = str(binary), scratch, scratch / "calls.log"
         self.file = scratch / "config/weir/config.toml"
         self.file.parent.mkdir(parents=True)
-        places = {"WEIR_STATE_DIR": str(scratch / "state"), "XDG_CONFIG_HOME": str(scratch / "config")}
-        self.environment = os.environ | places | {"TEST_MODEL_KEY": "sk-model", "TEST_SHOP_KEY": "sk-shop"}
+        directories = {"WEIR_STATE_DIR": str(scratch / "state"), "XDG_CONFIG_HOME": str(scratch / "config")}
+        self.environment = os.environ | directories | {"TEST_MODEL_KEY": "sk-model", "TEST_SHOP_KEY": "sk-shop"}
         self.stdio = f"command = {json.dumps([*TOOL_SERVER, str(self.log)])}"
 
     def configure(self, url=None, server=None, more="", api="openai"):
+        """Writes the operator file, with a model at `url` and a tool server if they are given."""
         text = more
         if url:
             text += f"\n[delegate.model]\napi = '{api}'\nbase_url = '{url}'\nname = 'm'\n"
@@ -85,20 +84,20 @@ class Desk:
 
     def run(self, *arguments, status=0):
         process = self.start(*arguments)
-        stdout, stderr = process.communicate(timeout=5 * PATIENCE)
+        stdout, stderr = process.communicate(timeout=5 * TIMEOUT)
         assert process.returncode == status, stdout + stderr
         return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
     @asynccontextmanager
     async def host(self, *flags, thread="t", mode="auto"):
-        """The official SDK, with a `weir mcp` of its own."""
+        """Connects the official MCP SDK to a new `weir mcp` process."""
         arguments = ["mcp", "--thread", thread, *flags]
         command = StdioServerParameters(command=self.binary, args=arguments, env=self.environment)
-        async with asyncio.timeout(PATIENCE), Client(command, mode=mode) as client:
+        async with asyncio.timeout(TIMEOUT), Client(command, mode=mode) as client:
             yield client
 
     def call(self, tool, *flags, thread="t", **arguments):
-        """A whole turn of one call."""
+        """Runs a whole turn that consists of one tool call, and returns the result's text."""
 
         async def turn():
             async with self.host(*flags, thread=thread) as client:
@@ -113,7 +112,7 @@ class Desk:
         return [one["state"] for one in self.sandboxes().values()]
 
     def sql(self, statement):
-        with closing(sqlite3.connect(self.scratch / "state/store.db", timeout=PATIENCE)) as store, store:
+        with closing(sqlite3.connect(self.scratch / "state/store.db", timeout=TIMEOUT)) as store, store:
             return store.execute(statement).fetchall()
 
     def clear(self):
@@ -122,6 +121,6 @@ class Desk:
 
 
 async def call(client, tool, progress=None, **arguments):
-    """The result's text, after "error: " if it is one."""
+    """Calls one of weir's tools and returns the result's text, prefixed with "error: " if the call failed."""
     result = await client.call_tool(f"sandbox__{tool}", arguments, progress_callback=progress)
     return "error: " * bool(result.is_error) + "\n".join(block.text for block in result.content)

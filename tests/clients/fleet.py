@@ -1,4 +1,4 @@
-"""Gateways, the databases under them, and the commands that go through them."""
+"""Wrappers for `weir gateway`, for the commands that use it, and for a PostgreSQL server to back it."""
 
 import json
 import os
@@ -6,28 +6,18 @@ import re
 import shutil
 import subprocess
 import tempfile
-import time
 import tomllib
 import uuid
 from pathlib import Path
 
 import pytest
-from product import PATIENCE
+from harness import TIMEOUT
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def eventually(probe):
-    """The first true answer."""
-    deadline = time.monotonic() + PATIENCE
-    while not (answer := probe()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
-    return answer
-
-
 class Postgres:
-    """A server of its own, which a test may restart."""
+    """A private PostgreSQL server, which a test may restart."""
 
     def __enter__(self):
         self.directory = tempfile.mkdtemp(prefix="weir-postgres-")
@@ -48,7 +38,7 @@ class Postgres:
         subprocess.run([ROOT / "scripts/postgres", action, self.directory], check=True)
 
     def database(self):
-        """The URL of a new, empty one."""
+        """Creates an empty database, and returns its URL."""
         name = f"t{uuid.uuid4().hex}"
         sql(self.url, f"CREATE DATABASE {name}")
         return f"{self.url.rpartition('/')[0]}/{name}"
@@ -59,7 +49,7 @@ def sql(url, statement):
 
 
 class Gateway:
-    """`weir gateway`, once it listens. Calling it runs a command as its admin."""
+    """A running `weir gateway`. Calling this object runs a weir command as the gateway's admin."""
 
     def __init__(self, weir, store=None, name="gateway", flags=()):
         self.weir, self.port, self.file = weir, 0, weir.scratch / name / "admin.toml"
@@ -67,15 +57,15 @@ class Gateway:
         self.start()
 
     def start(self):
-        """After the first time, on the same port."""
+        """Starts the gateway and waits until it listens. A restart uses the same port."""
         command = [self.weir.binary, "gateway", "--listen", f"127.0.0.1:{self.port}", *self.flags]
-        self.process, said = subprocess.Popen(command, stderr=subprocess.PIPE, text=True), ""
+        self.process, output = subprocess.Popen(command, stderr=subprocess.PIPE, text=True), ""
         self.weir.started.append(self.process)
-        while not (listening := re.search(r"listening on 127.0.0.1:(\d+)", said)):
+        while not (listening := re.search(r"listening on 127.0.0.1:(\d+)", output)):
             line = self.process.stderr.readline()
-            assert line, f"weir gateway did not start: {said}"
-            said += line
-        self.port, self.said = int(listening[1]), said
+            assert line, f"weir gateway did not start: {output}"
+            output += line
+        self.port, self.output = int(listening[1]), output
 
     def kill(self):
         self.process.kill()
@@ -89,9 +79,9 @@ class Gateway:
         return self.weir.started[-1]
 
     def __call__(self, *words, file=None, succeeds=True):
-        """Standard output, or if it must fail, standard error."""
+        """Runs a command, and returns its standard output, or its standard error if it is expected to fail."""
         process = self.spawn(*words, file=file)
-        stdout, stderr = process.communicate(timeout=PATIENCE)
+        stdout, stderr = process.communicate(timeout=TIMEOUT)
         self.weir.started.remove(process)
         assert (process.returncode == 0) == succeeds, f"status {process.returncode}\n{stdout}\n{stderr}"
         return stdout if succeeds else stderr
@@ -103,7 +93,7 @@ class Gateway:
         return next(row for row in self.json("sandbox", "ls") if row["id"] == name)
 
     def grpc(self, stubs):
-        """Python's own gRPC client, made from the contract, and the fields that carry the admin's token."""
+        """Returns a grpcio client for gateway.proto, and the metadata that carries the admin's token."""
         import grpc
 
         access = tomllib.loads(self.file.read_text())

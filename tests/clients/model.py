@@ -1,4 +1,4 @@
-"""A scripted model under the real host names. It has an agent edit a file, run a command, and say that it is done."""
+"""A mock model that serves the real API host names. It has an agent edit a file, run a command and finish."""
 
 import gzip
 import json
@@ -7,14 +7,14 @@ import zstandard
 from origin import Origin
 
 HOSTS = ("api.anthropic.com", "platform.claude.com", "api.openai.com", "chatgpt.com")
-# What the command leaves shows that it ran, and what it could see.
+# The files that this command leaves show that it ran, and what it could read.
 COMMAND = "cat /proc/[0-9]*/environ ~/.codex/auth.json >seen.txt; echo ran >b.txt"
 PATCH = "*** Begin Patch\n*** Update File: a.txt\n@@\n-hello\n+hello agent\n*** End Patch"
-LAST_WORDS = "All finished here."
+FINAL_MESSAGE = "All finished here."
 
 
-class Model(Origin):
-    """`calls` has the headers and the JSON of each request for a completion."""
+class MockModel(Origin):
+    """A mock of the Anthropic and OpenAI APIs. `calls` lists the headers and JSON of each completion request."""
 
     def __init__(self, pki, project):
         super().__init__(pki, ("127.0.0.1", 443))
@@ -34,18 +34,20 @@ class Model(Origin):
         return self.calls[-1][1]
 
     def anthropic(self, exchange):
-        asked = self.read(exchange)
-        blocks = [block for turn in asked["messages"] if isinstance(turn["content"], list) for block in turn["content"]]
+        request = self.read(exchange)
+        blocks = [
+            block for turn in request["messages"] if isinstance(turn["content"], list) for block in turn["content"]
+        ]
         file = {"file_path": str(self.project / "a.txt")}
         steps = [("Read", file), ("Edit", file | {"old_string": "hello", "new_string": "hello agent"})]
         steps = [*steps, ("Bash", {"command": COMMAND})][sum(block["type"] == "tool_result" for block in blocks) :]
-        if steps and asked.get("tools"):
+        if steps and request.get("tools"):
             block = {"type": "tool_use", "id": f"toolu_{len(steps)}", "name": steps[0][0], "input": {}}
             delta, stop = {"type": "input_json_delta", "partial_json": json.dumps(steps[0][1])}, "tool_use"
         else:
-            block, delta, stop = {"type": "text", "text": ""}, {"type": "text_delta", "text": LAST_WORDS}, "end_turn"
+            block, delta, stop = {"type": "text", "text": ""}, {"type": "text_delta", "text": FINAL_MESSAGE}, "end_turn"
         usage = {"input_tokens": 1, "output_tokens": 1}
-        message = {"id": f"msg_{len(self.calls)}", "type": "message", "role": "assistant", "model": asked["model"]}
+        message = {"id": f"msg_{len(self.calls)}", "type": "message", "role": "assistant", "model": request["model"]}
         stream(
             exchange,
             message_start={"message": message | {"content": [], "usage": usage}},
@@ -59,10 +61,10 @@ class Model(Origin):
     def openai(self, exchange):
         if exchange.headers["Upgrade"]:
             return exchange.reply(b"", status=426)
-        asked = self.read(exchange)
+        request = self.read(exchange)
         steps = [f"apply_patch({json.dumps(PATCH)})", f"exec_command({json.dumps({'cmd': COMMAND})})"]
-        steps = steps[sum(item.get("type") == "custom_tool_call_output" for item in asked["input"]) :]
-        item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": LAST_WORDS}]}
+        steps = steps[sum(item.get("type") == "custom_tool_call_output" for item in request["input"]) :]
+        item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": FINAL_MESSAGE}]}
         if steps:
             call = {"call_id": f"call_{len(steps)}", "input": f"text(await tools.{steps[0]})"}
             item = {"type": "custom_tool_call", "name": "exec"} | call
@@ -72,12 +74,13 @@ class Model(Origin):
 
 
 def accounts(exchange):
-    """Codex looks for its own account here, so the real id must come back to it as the placeholder."""
+    """Returns the caller's account. Codex looks for its own id here, so weir must redact the id to its placeholder."""
     routing = dict.fromkeys(("workspace_backend_origin", "account_routing_override"), "NO_CONSTRAINT")
     account = {"id": exchange.headers["chatgpt-account-id"], "plan_type": "plus", "structure": "personal"} | routing
     exchange.reply(json.dumps({"accounts": [account]}).encode(), "application/json")
 
 
 def stream(exchange, **events):
+    """Replies with one server-sent event for each keyword argument."""
     lines = (f"event: {kind}\ndata: {json.dumps({'type': kind} | data)}\n\n" for kind, data in events.items())
     exchange.reply("".join(lines).encode(), "text/event-stream")

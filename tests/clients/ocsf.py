@@ -1,4 +1,4 @@
-"""OCSF's published schema, as the judge of audit events."""
+"""Validates audit events against OCSF's published schema."""
 
 import functools
 
@@ -8,7 +8,7 @@ from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 @functools.cache
 def _class(version, class_uid, profiles):
-    """The class as OCSF defines it, and a validator for it."""
+    """Returns OCSF's definition of an event class, and a validator for it."""
     published = get_ocsf_schema(version=version)
     schemas = OcsfJsonSchemaEmbedded(published)
     name = schemas.lookup_class_name_from_uid(class_uid=class_uid)
@@ -18,7 +18,7 @@ def _class(version, class_uid, profiles):
 
 
 def validate(events):
-    """Each event fits its class, each name agrees with its id, and no two share `metadata.uid`."""
+    """Asserts that each event fits its class, that each name matches its id, and that `metadata.uid` is unique."""
     for event in events:
         metadata = event["metadata"]
         definition, validator = _class(metadata["version"], event["class_uid"], tuple(metadata["profiles"]))
@@ -26,7 +26,7 @@ def validate(events):
         assert event["type_uid"] == event["class_uid"] * 100 + event["activity_id"], event
         for key, attribute in definition["attributes"].items():
             if "enum" in attribute and attribute.get("sibling") in event:
-                # The id 99 stands for a name of the producer's own.
+                # The id 99 stands for a name that the producer chooses.
                 caption = attribute["enum"][str(event[key])]["caption"]
                 assert event[key] == 99 or event[attribute["sibling"]] == caption, (key, event)
     assert len({event["metadata"]["uid"] for event in events}) == len(events)

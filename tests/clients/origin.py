@@ -1,4 +1,4 @@
-"""The far end: a TLS server on loopback whose routes each test writes."""
+"""A mock origin: an HTTPS server on loopback whose routes each test defines."""
 
 import ssl
 import subprocess
@@ -10,7 +10,7 @@ OTHER_HOST = "other.weir.test"
 
 
 class Pki:
-    """A CA, and one certificate for every name under weir.test, or else for `names`."""
+    """A test CA and one server certificate for `names`, which default to every name under weir.test."""
 
     def __init__(self, directory, names=("*.weir.test",)):
         self.ca, self.certificate, self.key = (directory / name for name in ("ca.pem", "leaf.pem", "leaf.key"))
@@ -29,7 +29,7 @@ class Pki:
 
 
 class Exchange(BaseHTTPRequestHandler):
-    """What a route is handed."""
+    """One request to the origin. A route uses it to read the body and to send the response."""
 
     protocol_version = "HTTP/1.1"
 
@@ -41,7 +41,7 @@ class Exchange(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = dispatch
 
     def handle_expect_100(self):
-        """Like many servers, it never sends one."""
+        """Sends no `100 Continue`, like many real servers."""
         return True
 
     def body(self):
@@ -72,7 +72,7 @@ class Exchange(BaseHTTPRequestHandler):
 
 
 class Origin(ThreadingHTTPServer):
-    """Answers `hello` to anything that `routes` does not name, and lists what reached it in `seen`."""
+    """A mock origin. It answers `hello` on any path that is not in `routes`, and records each request in `seen`."""
 
     def __init__(self, pki, address=("127.0.0.1", 0)):
         super().__init__(address, Exchange)
@@ -85,7 +85,7 @@ class Origin(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, *_):
-        """weir may hang up at any point; the tests judge by what the client and `seen` show."""
+        """Ignores errors, because weir may disconnect at any point. The tests check the client's result and `seen`."""
 
     def __exit__(self, *_):
         self.shutdown()

@@ -1,4 +1,4 @@
-"""deploy/kubernetes/pod.yaml, acted out: its containers' commands, users and volumes, in a network namespace."""
+"""Simulates deploy/kubernetes/pod.yaml in a network namespace, with its containers' commands, users and volumes."""
 
 import json
 import os
@@ -10,19 +10,19 @@ import threading
 from pathlib import Path
 
 import yaml
-from fleet import ROOT, eventually
-from product import PATIENCE
+from fleet import ROOT
+from harness import TIMEOUT, wait_until
 
 MANIFESTS = ROOT / "deploy/kubernetes"
 FILES, POD = yaml.safe_load_all((MANIFESTS / "pod.yaml").read_text())
-# The two ends of the pod's one link. The node's end is the test's own network, which leads nowhere.
+# These are the two ends of the pod's only link. The node's end is in the test's own network, which has no route out.
 NODE, NODE6, ADDRESS, ADDRESS6 = "192.0.2.1", "2001:db8::1", "192.0.2.2", "2001:db8::2"
 SECRET = "ghp_the-real-token"
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class NameServer:
-    """The cluster's: every name is the node. `seen` lists each datagram that reached it."""
+    """A mock cluster DNS server that resolves every name to the node. `seen` lists the queries that reached it."""
 
     def __init__(self):
         self.seen, self.socket = [], socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
@@ -40,6 +40,8 @@ class NameServer:
 
 
 class Pod:
+    """A simulated pod. Its volumes are directories under `root`, and its containers are processes in one namespace."""
+
     def __init__(self, binary, ca, manifest=POD):
         assert os.geteuid() == 0, "only root can be the pod's two users"
         spec = manifest["spec"]
@@ -83,7 +85,7 @@ class Pod:
         shutil.rmtree(self.root)
 
     def command(self, name, *words):
-        """`words`, with the container's user and capabilities, and its paths moved under `root`."""
+        """Returns a command that runs `words` with a container's user and capabilities, and with paths under `root`."""
         context = self.containers[name]["securityContext"]
         assert context["capabilities"]["drop"] == ["ALL"] and not context["allowPrivilegeEscalation"]
         kept = "".join(f",+{one.lower()}" for one in context["capabilities"].get("add", []))
@@ -96,7 +98,7 @@ class Pod:
         subprocess.run(self.command("capture", *self.containers["capture"]["command"]), env={"PATH": PATH}, check=True)
 
     def start_sidecar(self):
-        """Returns once its start-up probe passes."""
+        """Starts the weir container, and returns once its start-up probe passes."""
         container = self.containers["weir"]
         variables = [f"{one['name']}={one['value']}" for one in container["env"]]
         command = self.command("weir", "env", *variables, str(self.path("/weir")), *container["args"])
@@ -105,7 +107,7 @@ class Pod:
             environment = {"PATH": PATH, "SSL_CERT_FILE": str(self.path("/origin-ca.pem"))}
             self.sidecar = subprocess.Popen(command, env=environment, stdout=stdout)
         self.started.append(self.sidecar)
-        eventually(lambda: self.sidecar.poll() is not None or self.probe("startupProbe"))
+        wait_until(lambda: self.sidecar.poll() is not None or self.probe("startupProbe"))
         assert self.sidecar.poll() is None
 
     def probe(self, kind):
@@ -114,10 +116,10 @@ class Pod:
         return subprocess.run(["curl", "-sf", "--noproxy", "*", url], capture_output=True, check=False).returncode == 0
 
     def run(self, script):
-        """A shell script as the workload: what it printed, or None if it failed."""
+        """Runs a shell script as the workload, and returns its output, or None if it failed."""
         command = self.command("agent", *self.containers["agent"]["command"], "sh", "-c", script)
         done = subprocess.run(
-            command, env={"PATH": PATH}, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, check=False
+            command, env={"PATH": PATH}, stdout=subprocess.PIPE, text=True, timeout=TIMEOUT, check=False
         )
         return done.stdout if done.returncode == 0 else None
 

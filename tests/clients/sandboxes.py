@@ -1,28 +1,19 @@
-"""Long-lived sandboxes, driven through `weir sandbox`, and the fixtures that give a test one on each backend."""
+"""Wrappers for `weir sandbox`, and the fixtures that give a test a long-lived sandbox on each backend."""
 
 import io
 import json
 import os
 import subprocess
-import time
 import zipfile
 from pathlib import Path
 
 import pytest
+from harness import TIMEOUT, Weir, rest, wait_until
 from origin import Origin
-from product import PATIENCE, Weir, rest
 
 BACKENDS = ["native", "vm"]
+# The exit statuses of `weir sandbox`.
 UNKNOWN, UNREACHABLE, SUSPENDED, TIMED_OUT = 3, 4, 5, 124
-
-
-def until(condition):
-    """Waits for a true value, and returns it."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
-    return value
 
 
 def is_alive(pid):
@@ -42,11 +33,12 @@ def children(pid):
 
 
 def descendants(pid):
+    """Returns the pids of a process's children, their children, and so on."""
     return [found for child in children(pid) for found in (child, *descendants(child))]
 
 
-def lend_images(weir):
-    """Gives a state directory the default image, which is built the first time and kept with the other tools."""
+def link_default_image(weir):
+    """Links the default VM image into weir's state directory. The image is built on first use, and is then cached."""
     kept = Path(os.environ.get("WEIR_TEST_TOOLS", Path(__file__).parents[2] / "target/test-tools")).resolve() / "vm"
     if not (kept / "images/default").exists():
         subprocess.run([weir.binary, "image", "build"], env=os.environ | {"WEIR_STATE_DIR": str(kept)}, check=True)
@@ -56,14 +48,14 @@ def lend_images(weir):
         link.symlink_to(kept / "images/default")
 
 
-class Boxes:
-    """One state directory. Leaving the `with` removes its sandboxes."""
+class Sandboxes:
+    """The sandboxes of one state directory. Leaving the `with` block removes them."""
 
     def __init__(self, weir, backend):
         self.weir, self.backend = weir, backend
         self.directory = weir.scratch / "state/sandboxes"
         if backend == "vm":
-            lend_images(weir)
+            link_default_image(weir)
         # A version manager's shim takes longer to start than a sandbox does.
         weir.environment["PATH"] = "/usr/bin:/bin:" + weir.environment["PATH"]
 
@@ -82,35 +74,41 @@ class Boxes:
         return subprocess.Popen(self.command(*arguments), cwd=self.weir.project, env=self.weir.environment, **streams)
 
     def run(self, *arguments, stdin=b"", status=0):
-        """To its end. Standard output is bytes, and standard error is text. A `status` of None takes any."""
+        """Runs a `weir sandbox` command to completion, and asserts its exit status unless `status` is None.
+
+        The result's standard output is bytes, and its standard error is text.
+        """
         process = self.start(*arguments)
-        stdout, stderr = process.communicate(stdin.encode() if isinstance(stdin, str) else stdin, PATIENCE)
+        stdout, stderr = process.communicate(stdin.encode() if isinstance(stdin, str) else stdin, TIMEOUT)
         stderr = stderr.decode(errors="replace")
         assert status in (None, process.returncode), f"status {process.returncode}\n{stdout[:2000]}\n{stderr[:2000]}"
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
-    def creation(self, *flags):
-        """The arguments that make a sandbox."""
+    def create_arguments(self, *flags):
+        """Returns the arguments of the `weir sandbox` command that creates a sandbox."""
         return self.weir._command("create", "--backend", self.backend, *flags)[1:]
 
     def create(self, *flags, limits=None):
         if limits:
-            self.weir.configure("[limits]\n" + "".join(f'"{name}" = "{figure}"\n' for name, figure in limits.items()))
-        return Box(self, self.run(*self.creation(*flags)).stdout.decode().removesuffix("\n"))
+            self.weir.configure("[limits]\n" + "".join(f'"{name}" = "{value}"\n' for name, value in limits.items()))
+        return Sandbox(self, self.run(*self.create_arguments(*flags)).stdout.decode().removesuffix("\n"))
 
     def ls(self):
+        """Returns the rows of `weir sandbox ls`, by id."""
         return {listed["id"]: listed for listed in json.loads(self.run("ls", "--json").stdout)}
 
 
-class Box:
-    def __init__(self, boxes, name):
-        self.boxes, self.id, self.directory = boxes, name, boxes.directory / name
+class Sandbox:
+    """One long-lived sandbox. Each method runs a `weir sandbox` command on it."""
+
+    def __init__(self, sandboxes, name):
+        self.sandboxes, self.id, self.directory = sandboxes, name, sandboxes.directory / name
 
     def run(self, verb, *arguments, **more):
-        return self.boxes.run(verb, self.id, *arguments, **more)
+        return self.sandboxes.run(verb, self.id, *arguments, **more)
 
     def start(self, verb, *arguments, **streams):
-        return self.boxes.start(verb, self.id, *arguments, **streams)
+        return self.sandboxes.start(verb, self.id, *arguments, **streams)
 
     def _result(self, verb, code, flags):
         done = self.run(verb, "--json", *flags, stdin=code, status=None)
@@ -124,7 +122,7 @@ class Box:
         return self._result("bash", script, flags)
 
     def value(self, code):
-        """The repr of the last expression of code that must succeed."""
+        """Runs Python code that must succeed, and returns the repr of its last expression."""
         result = self.python(code)
         assert (result["ending"], result["traceback"]) == ("finished", None), result
         return result["value"]
@@ -142,16 +140,17 @@ class Box:
         return json.loads(self.run("files", path, "--json").stdout)
 
     def listed(self):
-        return self.boxes.ls()[self.id]
+        """Returns this sandbox's row in `weir sandbox ls`."""
+        return self.sandboxes.ls()[self.id]
 
     def crash(self):
-        """SIGKILL for its supervisor."""
+        """Kills the sandbox's supervisor with SIGKILL, and waits until it is gone."""
         pid = self.listed()["pid"]
         os.kill(pid, 9)
-        until(lambda: self.listed()["pid"] is None)
+        wait_until(lambda: self.listed()["pid"] is None)
 
 
-def install_and_import(box):
+def install_and_import(sandbox):
     """Installs a wheel with plain `pip install`, and imports it in the interpreter that is already running."""
     wheel, info = io.BytesIO(), "greeting-1.dist-info"
     with zipfile.ZipFile(wheel, "w") as archive:
@@ -159,10 +158,10 @@ def install_and_import(box):
         archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1\n")
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
-    box.write("greeting-1-py3-none-any.whl", wheel.getvalue())
-    installed = box.bash("pip install --no-index --find-links . greeting")
+    sandbox.write("greeting-1-py3-none-any.whl", wheel.getvalue())
+    installed = sandbox.bash("pip install --no-index --find-links . greeting")
     assert installed["status"] == 0, installed
-    assert box.value("import greeting\ngreeting.word") == "'hello'"
+    assert sandbox.value("import greeting\ngreeting.word") == "'hello'"
 
 
 @pytest.fixture(scope="session", params=BACKENDS)
@@ -171,17 +170,20 @@ def backend(request):
 
 
 @pytest.fixture
-def boxes(weir, backend):
-    """For a test that makes sandboxes of its own."""
-    with Boxes(weir, backend) as made:
+def sandboxes(weir, backend):
+    """Provides an empty state directory, for a test that creates its own sandboxes."""
+    with Sandboxes(weir, backend) as made:
         yield made
 
 
 @pytest.fixture(scope="module")
-def box(backend, binary, pki, tmp_path_factory):
-    """One sandbox for a whole file, as a VM is slow to boot. It may GET from `box.origin`. Leave it running."""
+def sandbox(backend, binary, pki, tmp_path_factory):
+    """Provides one sandbox for a whole test file, because a VM is slow to boot.
+
+    Its policy allows GET requests to `sandbox.origin`. A test must leave it running.
+    """
     weir = Weir(binary, tmp_path_factory.mktemp("box"), pki)
-    with Origin(pki) as origin, Boxes(weir, backend) as made:
+    with Origin(pki) as origin, Sandboxes(weir, backend) as made:
         weir.policy(rest(origin.port, access="read-only"))
         shared = made.create(limits={"backend.output_bytes": "64KiB", "backend.file_bytes": "1MiB"})
         shared.origin = origin

@@ -1,17 +1,16 @@
-"""From a denial to a rule: --learn, --ask, policy.local and weir top, with real clients and a real terminal."""
+"""Tests how a denial becomes a rule, through --learn, --ask, policy.local and weir top, on a real terminal."""
 
 import json
 import re
 import shlex
 import subprocess
 import sys
-import time
 import zipfile
 from pathlib import Path
 
 import pytest
+from harness import TIMEOUT, wait_until
 from origin import HOST, OTHER_HOST
-from product import PATIENCE
 from test_mcp import serving
 from test_packages import serve, serve_git
 
@@ -58,30 +57,23 @@ for _ in range(2):
 """
 
 
-def operate(weir, *words, succeeds=True):
-    """Another weir command, as from a second terminal."""
+def run_as_operator(weir, *words, succeeds=True):
+    """Runs another weir command, as the operator would from a second terminal."""
     done = subprocess.run(
-        [weir.binary, *words], env=weir.environment, capture_output=True, text=True, timeout=PATIENCE, check=False
+        [weir.binary, *words], env=weir.environment, capture_output=True, text=True, timeout=TIMEOUT, check=False
     )
     assert (done.returncode == 0) == succeeds, done.stderr
     return done.stdout if succeeds else done.stderr
 
 
-def eventually(probe):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := probe()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
-def question(weir):
-    return eventually(lambda: json.loads(operate(weir, "answer", "--json")))[0]
+def first_question(weir):
+    """Waits for the first question that `--ask` raises, and returns it."""
+    return wait_until(lambda: json.loads(run_as_operator(weir, "answer", "--json")))[0]
 
 
 @pytest.fixture
 def policy(weir, origin):
-    """A file with a comment, in the folder that the sandbox can write."""
+    """Provides a policy file with a comment, in the directory that the sandbox can write."""
     path = weir.project / "policy.yaml"
     endpoint = f"{{ host: {HOST}, port: {origin.port}, protocol: rest, enforcement: enforce, access: read-only }}"
     entry = f"  api:\n    binaries: [{{ path: '/**' }}]\n    endpoints:\n      - {endpoint} # only reading\n"
@@ -90,7 +82,7 @@ def policy(weir, origin):
 
 
 class Terminal:
-    """A tmux of the test's own, running one command."""
+    """A private tmux server that runs one weir command."""
 
     def __init__(self, weir, socket, words, size):
         self.tmux = ["tmux", "-S", socket, "-f", "/dev/null"]
@@ -98,25 +90,25 @@ class Terminal:
         new = ["new-session", "-d", "-x", str(size[0]), "-y", str(size[1]), "sh", "-c", script]
         subprocess.run([*self.tmux, *new], cwd=weir.project, env=weir.environment, check=True)
 
-    def ask(self, *words):
+    def run_tmux(self, *words):
         return subprocess.run([*self.tmux, *words], capture_output=True, text=True, check=True).stdout
 
-    def shows(self, pattern):
-        """The match, in all that has been on the screen. Runs of white space count as one space."""
+    def wait_for_screen(self, pattern):
+        """Waits until `pattern` matches the screen or its history, and returns the match. White space is collapsed."""
         screen = ""
 
         def probe():
             nonlocal screen
-            screen = self.ask("capture-pane", "-p", "-J", "-S", "-")
+            screen = self.run_tmux("capture-pane", "-p", "-J", "-S", "-")
             return re.search(pattern, " ".join(screen.split()))
 
         try:
-            return eventually(probe)
+            return wait_until(probe)
         finally:
             print(screen)
 
     def type(self, *keys):
-        self.ask("send-keys", *keys)
+        self.run_tmux("send-keys", *keys)
 
 
 @pytest.fixture
@@ -129,7 +121,7 @@ def terminal(weir, tmp_path_factory):
 
     yield start
     for each in opened:
-        each.ask("kill-server")
+        each.run_tmux("kill-server")
 
 
 def test_a_learnt_policy_allows_the_run_and_no_more(weir, origin, pki, tmp_path):
@@ -159,7 +151,7 @@ def test_a_learnt_policy_allows_the_run_and_no_more(weir, origin, pki, tmp_path)
         learnt = (weir.project / "learnt.yaml").read_text()
         print(learning.stderr, learnt)
         assert "hush" not in learnt and len(learnt.splitlines()) < 45
-        operate(weir, "policy", "check", "--strict", weir.project / "learnt.yaml")
+        run_as_operator(weir, "policy", "check", "--strict", weir.project / "learnt.yaml")
 
         flags += ["--policy", "learnt.yaml"]
         again = weir.run("sh", "-ec", work, flags=flags)
@@ -190,20 +182,20 @@ def test_an_agent_proposes_a_rule_and_a_person_decides(weir, origin, policy):
     before = policy.read_text()
     agent = weir.start("python3", "-c", AGENT, f"{origin.url}/issues?key=hush", flags=["--policy", policy])
     first = agent.stdout.readline().strip()
-    assert first and first in operate(weir, "proposals", "ls"), agent.stderr.read()
-    operate(weir, "proposals", "reject", first, "--reason", "say more")
+    assert first and first in run_as_operator(weir, "proposals", "ls"), agent.stderr.read()
+    run_as_operator(weir, "proposals", "reject", first, "--reason", "say more")
     assert agent.stdout.readline() == "rejected say more False\n"
 
     second = agent.stdout.readline().strip()
-    shown = operate(weir, "proposals", "show", second)
+    shown = run_as_operator(weir, "proposals", "show", second)
     assert "send POST /issues" in shown and "new reach to an internal address" in shown
     state = Path(weir.environment["WEIR_STATE_DIR"])
     inside = [weir.binary, "proposals", "approve", second, "--state-dir", state]
     assert "no running supervisor" in weir.run(*inside, flags=["--ro", weir.binary], succeeds=False).stderr
     assert policy.read_text() == before and not origin.seen
 
-    operate(weir, "proposals", "approve", second)
-    assert agent.communicate(timeout=PATIENCE)[0] == "approved  True\n"
+    run_as_operator(weir, "proposals", "approve", second)
+    assert agent.communicate(timeout=TIMEOUT)[0] == "approved  True\n"
     assert policy.read_text().startswith(before) and not list((state / "supervisors").iterdir())
     retry = f"import urllib.request as r; r.urlopen('{origin.url}/issues', b'x')"
     weir.run("python3", "-c", retry, flags=["--policy", policy])
@@ -214,17 +206,17 @@ def test_a_proxy_and_a_long_lived_sandbox_serve_the_operator_too(weir, origin):
     rule = {"endpoints": [{"host": HOST, "port": origin.port, "access": "read-only"}]}
     proposal = json.dumps({"operations": [{"addRule": {"ruleName": "api", "rule": rule}}]})
     proxy = weir.proxy()
-    box = operate(weir, "sandbox", "create", "--config", weir.scratch / "config.toml").strip()
+    sandbox = run_as_operator(weir, "sandbox", "create", "--config", weir.scratch / "config.toml").strip()
     try:
-        assert box in operate(weir, "top", succeeds=False)
-        inside = lambda *words: operate(weir, "sandbox", "exec", box, "--", "curl", "-s", *words)
+        assert sandbox in run_as_operator(weir, "top", succeeds=False)
+        inside = lambda *words: run_as_operator(weir, "sandbox", "exec", sandbox, "--", "curl", "-s", *words)
         for curl in (lambda *words: proxy.curl(*words).stdout, inside):
             [chunk] = json.loads(curl("-d", proposal, "http://policy.local/v1/proposals"))["accepted_chunk_ids"]
-            operate(weir, "proposals", "approve", chunk)
+            run_as_operator(weir, "proposals", "approve", chunk)
             assert curl(origin.url) == "hello"
-        assert re.search(rf"{HOST}:{origin.port} +1 ", operate(weir, "top", box))
+        assert re.search(rf"{HOST}:{origin.port} +1 ", run_as_operator(weir, "top", sandbox))
     finally:
-        operate(weir, "sandbox", "rm", box)
+        run_as_operator(weir, "sandbox", "rm", sandbox)
 
 
 def test_questions_are_answered_from_another_terminal(weir, origin, policy):
@@ -232,8 +224,8 @@ def test_questions_are_answered_from_another_terminal(weir, origin, policy):
     script = f"{put}/1; {put}/2; {put}/3; {put}/4"
     run = weir.start("sh", "-c", script, flags=["--policy", policy, "--ask"])
     for answer in (["once"], ["no", "ask", "Ann"], ["always"]):
-        operate(weir, "answer", question(weir)["id"], *answer)
-    stdout, stderr = run.communicate(timeout=PATIENCE)
+        run_as_operator(weir, "answer", first_question(weir)["id"], *answer)
+    stdout, stderr = run.communicate(timeout=TIMEOUT)
     assert origin.seen == [("PUT", f"/items/{number}") for number in (1, 3, 4)]
     assert "Their reason: ask Ann" in stdout and stderr.count("weir: holding PUT") == 3
     assert "# only reading" in policy.read_text() and '"/items/*"' in policy.read_text()
@@ -241,20 +233,21 @@ def test_questions_are_answered_from_another_terminal(weir, origin, policy):
 
 @pytest.mark.parametrize("size", [(40, 20), (160, 50)])
 def test_ask_on_the_sandboxs_own_terminal(weir, origin, terminal, size):
-    # It leaves the terminal concealed and inside a title, asks it questions all the while, and keeps what it is sent.
+    # The script leaves the terminal concealed and inside a title sequence, keeps sending it queries, and saves its
+    # input.
     script = f"""stty raw -echo; cat </dev/tty >keys &
         (while printf '\\033[6n\\033[c'; do sleep 0.02; done) &
         printf '\\033[8m\\033]0;'
         curl -s {origin.url}/first >first; curl -s {origin.url}/%5b2J >second"""
     screen = terminal("run", "--config", weir.scratch / "config.toml", "--ask", "--", "sh", "-c", script, size=size)
-    mark = screen.shows(r"mark (\[[A-Z]+\])")[1]
-    stale = screen.shows(rf"weir asks {re.escape(mark)}: allow GET {HOST}:\d+/first\?.* Type (o\d+)")[1]
+    mark = screen.wait_for_screen(r"mark (\[[A-Z]+\])")[1]
+    stale = screen.wait_for_screen(rf"weir asks {re.escape(mark)}: allow GET {HOST}:\d+/first\?.* Type (o\d+)")[1]
     screen.type("once", "Enter")
-    code = screen.shows(r"none of the three Type (o\d+)")[1]
+    code = screen.wait_for_screen(r"none of the three Type (o\d+)")[1]
     assert not origin.seen
     screen.type(code, "Enter")
-    screen.type(screen.shows(r"2J\?.* or (n\d+)")[1] + " too odd", "Enter")
-    screen.shows("ended 0")
+    screen.type(screen.wait_for_screen(r"2J\?.* or (n\d+)")[1] + " too odd", "Enter")
+    screen.wait_for_screen("ended 0")
     assert (weir.project / "first").read_text() == "hello" and "too odd" in (weir.project / "second").read_text()
     assert not re.search(f"once|odd|{stale}|{code}", (weir.project / "keys").read_text())
 
@@ -266,15 +259,15 @@ def test_top_shows_only_text_and_answers(weir, origin, terminal, size):
     script = f"""name=$(printf '{title}'); cp "$(command -v curl)" "/tmp/$name"; {raw} >&2
         "/tmp/$name" -s '{origin.url}/%1b%5d0;owned%07' >&2; "/tmp/$name" -s {origin.url}/a; read -r _"""
     run = weir.start("sh", "-c", script, flags=["--ask"])
-    question(weir)
+    first_question(weir)
     screen = terminal("top", size=size)
-    screen.shows(r"QUESTIONS \(1\).*DESTINATIONS.*DENIALS.*BUDGETS.*\[#")
+    screen.wait_for_screen(r"QUESTIONS \(1\).*DESTINATIONS.*DENIALS.*BUDGETS.*\[#")
     screen.type("o")
     screen.type("Tab")
-    screen.shows(r"from /tmp/\\u\{1b\}\]0;owned\\u\{7\}")
+    screen.wait_for_screen(r"from /tmp/\\u\{1b\}\]0;owned\\u\{7\}")
     assert not origin.seen
     screen.type("o")
-    screen.shows(rf"{HOST}:{origin.port} 1 1")
-    assert "owned" not in screen.ask("display-message", "-p", "#{pane_title}")
-    assert run.communicate("\n", timeout=PATIENCE)[0] == "hello"
-    screen.shows("has ended ended 0")
+    screen.wait_for_screen(rf"{HOST}:{origin.port} 1 1")
+    assert "owned" not in screen.run_tmux("display-message", "-p", "#{pane_title}")
+    assert run.communicate("\n", timeout=TIMEOUT)[0] == "hello"
+    screen.wait_for_screen("has ended ended 0")

@@ -1,4 +1,4 @@
-"""The audit log as evidence: valid OCSF, which a sandbox can neither erase nor edit."""
+"""Tests that the audit log is valid OCSF, and that a sandbox can neither erase nor edit it."""
 
 import json
 import os
@@ -6,22 +6,21 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 
 import ocsf
 import pytest
 from fleet import Gateway
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST, OTHER_HOST
-from product import PATIENCE, rest
 
 SMALL_FILES = '[limits]\n"audit.file_bytes" = "64KiB"'
 METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "PROPFIND"]
 
 
 def logs(weir, *flags, path=None):
-    """The lines that `weir logs` prints. It must have no complaint."""
+    """Returns the lines that `weir logs` prints, and asserts that it prints no warning."""
     command = [weir.binary, "logs", path or weir.scratch / "audit.log", *flags]
-    done = subprocess.run(command, env=weir.environment, capture_output=True, text=True, timeout=PATIENCE, check=True)
+    done = subprocess.run(command, env=weir.environment, capture_output=True, text=True, timeout=TIMEOUT, check=True)
     assert done.stderr == ""
     return done.stdout.splitlines()
 
@@ -32,13 +31,6 @@ def events(weir, path=None):
 
 def requests(weir, method, path=None):
     return [event for event in events(weir, path) if event.get("http_request", {}).get("http_method") == method]
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def reads_and_one_delete(port):
@@ -57,7 +49,7 @@ def test_every_class_of_event_is_valid_ocsf(weir, origin):
         weir.policy(rest(origin.port), audited, *unread, network_middlewares={"scan": scan})
         weir.configure(SMALL_FILES)
         proxy = weir.proxy()
-        with socket.create_connection(("127.0.0.1", proxy.port), PATIENCE) as client:
+        with socket.create_connection(("127.0.0.1", proxy.port), TIMEOUT) as client:
             client.sendall(f"CONNECT {OTHER_HOST}:{raw.getsockname()[1]} HTTP/1.1\r\n\r\n".encode())
             client.recv(4096)
             client.sendall(b"\0not HTTP")
@@ -70,7 +62,7 @@ def test_every_class_of_event_is_valid_ocsf(weir, origin):
         return list(seen.values())
 
     def slowly(exchange):
-        until(lambda: "In Progress" in (weir.scratch / "audit.log").read_text())
+        wait_until(lambda: "In Progress" in (weir.scratch / "audit.log").read_text())
         exchange.reply(b"")
 
     origin.routes["/slow"] = slowly
@@ -86,7 +78,7 @@ def test_every_class_of_event_is_valid_ocsf(weir, origin):
     for count, text in enumerate([(weir.scratch / "policy.yaml").read_text() + "\n", "version: ["], 1):
         (weir.scratch / "policy.yaml").write_text(text)
         proxy.process.send_signal(signal.SIGHUP)
-        until(lambda count=count: sum(event["class_uid"] == 5019 for event in collect()) >= count)
+        wait_until(lambda count=count: sum(event["class_uid"] == 5019 for event in collect()) >= count)
     proxy.curl("http://denied.test/[1-250]")
     proxy.curl("http://denied.test/same?[1-40]")
     proxy.stop()
@@ -123,19 +115,19 @@ def test_a_quiet_run_follows_a_log_that_another_rotates_or_someone_deletes(weir,
     weir.run("curl", "-s", f"{origin.url}/read/[1-300]")
     assert any(event["class_uid"] == 0 for event in events(weir)), "the quiet one's file has been deleted"
     quiet.curl(f"{origin.url}/read/after-rotation")
-    until(lambda: "after-rotation" in (weir.scratch / "audit.log").read_text())
+    wait_until(lambda: "after-rotation" in (weir.scratch / "audit.log").read_text())
     (weir.scratch / "audit.log").unlink()
     quiet.curl(f"{origin.url}/read/after-deletion")
     quiet.stop()
     assert "after-deletion" in (weir.scratch / "audit.log").read_text()
 
 
-def test_a_change_is_on_record_though_weir_is_killed_while_the_origin_has_it(weir, origin):
+def test_a_write_request_is_logged_even_if_weir_is_killed_before_the_response(weir, origin):
     released = threading.Event()
-    origin.routes["/wanted"] = lambda _: released.wait(PATIENCE)
+    origin.routes["/wanted"] = lambda _: released.wait(TIMEOUT)
     weir.policy(reads_and_one_delete(origin.port))
     process = weir.start("curl", "-s", "-X", "DELETE", f"{origin.url}/wanted")
-    until(lambda: origin.seen and requests(weir, "DELETE"))
+    wait_until(lambda: origin.seen and requests(weir, "DELETE"))
     process.kill()
     process.wait()
     released.set()
@@ -143,7 +135,7 @@ def test_a_change_is_on_record_though_weir_is_killed_while_the_origin_has_it(wei
     assert f"-> DELETE {origin.url}/wanted " in line and "status:in_progress" in line
 
 
-def test_a_full_disk_tears_no_line_and_loses_no_change(weir, origin):
+def test_a_full_disk_leaves_no_partial_line_and_loses_no_change(weir, origin):
     weir.policy(reads_and_one_delete(origin.port))
     disk = weir.scratch / "disk"
     disk.mkdir()
@@ -153,7 +145,7 @@ def test_a_full_disk_tears_no_line_and_loses_no_change(weir, origin):
     inside = ["nsenter", f"--target={proxy.process.pid}", "--user", "--mount", "--preserve-credentials"]
     proxy.curl(f"{origin.url}/read/[1-50]")
     proxy.curl("-X", "DELETE", f"{origin.url}/wanted")
-    until(lambda: proxy.metric("weir_audit_dropped_total") > 0)
+    wait_until(lambda: proxy.metric("weir_audit_dropped_total") > 0)
     subprocess.run([*inside, "rm", disk / "ballast"], check=True)
 
     def accounted():
@@ -164,7 +156,7 @@ def test_a_full_disk_tears_no_line_and_loses_no_change(weir, origin):
         # There were two connections and 51 requests.
         return counted == 53 and any(event["activity_name"] == "Delete" for event in finished)
 
-    until(accounted)
+    wait_until(accounted)
 
 
 def test_a_limit_on_file_size_makes_the_log_rotate(weir, origin):
@@ -186,7 +178,7 @@ def test_a_sandbox_can_change_no_file_of_a_log_in_its_project(weir, origin):
     """
     files = ["--config", weir.scratch / "config.toml", "--policy", weir.scratch / "policy.yaml", "--audit-log", "log"]
     command = [weir.binary, "run", *files, "--", "sh", "-c", script]
-    subprocess.run(command, cwd=weir.project, env=weir.environment, capture_output=True, timeout=PATIENCE, check=True)
+    subprocess.run(command, cwd=weir.project, env=weir.environment, capture_output=True, timeout=TIMEOUT, check=True)
     read = subprocess.run([weir.binary, "logs", "log"], cwd=weir.project, capture_output=True, text=True, check=True)
     assert "/wanted " in read.stdout and "/read/300 " in read.stdout and "/read/1 " not in read.stdout
     assert read.stderr.endswith("log.1 is left out, as a sandbox could have written it; name it to read it\n")
@@ -200,7 +192,7 @@ def test_a_pipe_or_an_endless_file_in_a_gateways_place_is_refused(weir, endless)
         path.symlink_to("/dev/zero") if endless else os.mkfifo(path)
         environment = weir.environment | ({"WEIR_GATEWAY": str(gateway)} if gateway else {})
         command = [weir.binary, *words]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE, check=False)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT, check=False)
         assert done.returncode != 0 and str(path) in done.stderr, done.stderr
 
     refusal(weir.scratch / "token.toml", "token", "ls", gateway=weir.scratch / "token.toml")

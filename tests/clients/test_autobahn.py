@@ -1,4 +1,4 @@
-"""The Autobahn test suite, with weir parsing the session: once against a server, and once against a client."""
+"""Runs the Autobahn WebSocket test suite through weir, once against a server and once against a client."""
 
 import json
 import socket
@@ -6,8 +6,8 @@ import subprocess
 import time
 
 import pytest
+from harness import rest
 from origin import HOST
-from product import rest
 
 # The suite's own `wstest`, on Python 2.7. It listens on loopback alone, and each compression case sends 10 messages in
 # place of 1,000, which would take an hour.
@@ -21,11 +21,11 @@ for each in case.Cases:
         each.COUNT = 10
 wstest.run()
 """
-PATIENCE = 1800
+TIMEOUT = 1800
 CASES = 517
 PASSING = {"OK", "NON-STRICT", "INFORMATIONAL"}
 
-# The cases that pass one of weir's bounds, with the limit that ends each.
+# These cases exceed one of weir's limits. Each maps to the limit that ends it.
 LARGE_TEXT = dict.fromkeys(["9.1.5", "9.1.6"], "websocket.text_message_bytes")
 # In 9.3.3 and 9.4.3, an empty last frame follows 4,096 full ones.
 MANY_FRAGMENTS = dict.fromkeys(["9.3.1", "9.3.2", "9.3.3", "9.4.1", "9.4.2", "9.4.3"], "websocket.fragments")
@@ -52,14 +52,14 @@ def is_listening(port):
 
 
 def run(weir, tools, port, outside, inside):
-    """Gives the cases that failed, and the limits that weir says were passed."""
+    """Runs the suite, and returns the cases that failed and the limits that weir reports as exceeded."""
     with subprocess.Popen(outside, cwd=weir.project, stdout=subprocess.DEVNULL) as server:
         try:
             while not is_listening(port):
                 assert server.poll() is None
                 time.sleep(0.2)
             client = weir.start(*inside, flags=["--ro", tools / "autobahn"])
-            _, errors = client.communicate(timeout=PATIENCE)
+            _, errors = client.communicate(timeout=TIMEOUT)
             assert client.returncode == 0, errors
         finally:
             server.kill()
@@ -70,14 +70,14 @@ def run(weir, tools, port, outside, inside):
     return failed, limits
 
 
-def test_a_server_behind_weir_fails_only_at_weirs_bounds(weir, tools, wstest, port):
+def test_a_server_behind_weir_fails_only_at_weirs_limits(weir, tools, wstest, port):
     server = [*wstest, "-m", "testeeserver", "-w", f"ws://{HOST}:{port}", "-u", "0"]
     failed, limits = run(weir, tools, port, server, [*wstest, "-m", "fuzzingclient", "-s", "spec.json"])
     expected = LARGE_TEXT | MANY_FRAGMENTS
     assert (set(failed), set(limits)) == (set(expected), set(expected.values())), failed
 
 
-def test_a_client_behind_weir_fails_only_at_weirs_bounds(weir, tools, wstest, port):
+def test_a_client_behind_weir_fails_only_at_weirs_limits(weir, tools, wstest, port):
     server = [*wstest, "-m", "fuzzingserver", "-s", "spec.json", "-u", "0"]
     failed, limits = run(weir, tools, port, server, [*wstest, "-m", "testeeclient", "-w", f"ws://{HOST}:{port}"])
     assert (set(failed), set(limits)) == (set(LARGE_TEXT), set(LARGE_TEXT.values())), failed

@@ -1,12 +1,12 @@
-"""Programs with no proxy or CA setting, and programs that insist on their own."""
+"""Tests clients that have no proxy or CA setting, and clients that insist on their own."""
 
 import base64
 import hashlib
 import json
 import shutil
 
+from harness import rest
 from origin import HOST
-from product import rest
 
 FETCH = """
 import sys, urllib.error, urllib.request
@@ -39,7 +39,7 @@ def test_node_resolves_and_connects_with_no_settings(weir, origin, tools):
     assert printed.split() == ["WEIR_PROXY", "hello", "28.0.0.1", "framed"]
 
 
-def test_a_raw_socket_meets_the_same_rules(weir, origin):
+def test_a_raw_socket_is_subject_to_the_same_rules(weir, origin):
     weir.policy(rest(origin.port, access="read-only"))
     script = f"""
 import socket, ssl

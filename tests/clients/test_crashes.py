@@ -1,7 +1,7 @@
-"""SIGKILL after each step of a sandbox's life.
+"""Tests recovery from a SIGKILL after each step in a sandbox's life cycle.
 
-A step is a system call that changes something outside the process. strace lists the steps of one undisturbed run, and
-then, in a run for each, stops the process just after that step.
+A step is a system call that changes something outside the process. strace lists the steps of one undisturbed run. Each
+step then gets a run of its own, in which strace stops the process just after that step.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ import subprocess
 from collections import Counter
 
 import pytest
-from boxes import UNREACHABLE, Box, Boxes, children, descendants, is_alive, until
-from product import PATIENCE
+from harness import TIMEOUT, wait_until
+from sandboxes import UNREACHABLE, Sandbox, Sandboxes, children, descendants, is_alive
 
 CALLS = "/^(mkdir|rmdir|symlink|rename|unlink|f(data)?sync|clone|bind|listen|send|dup[23]|openat$|write$|pidfd_send)"
 # How many steps of each operation are tried on a backend that is slow to boot. WEIR_TEST_FULL tries them all.
@@ -25,50 +25,51 @@ SAMPLE = {"vm": 1}
 SMALL = {"resources.memory": "384MiB", "resources.cpus": 1}
 
 
-class Held:
-    """A `weir sandbox` command that has its pid, and begins when it is called."""
+class PausedCommand:
+    """A `weir sandbox` command that already has its pid, but begins only when this object is called."""
 
-    def __init__(self, boxes, *arguments):
-        command = ["sh", "-c", 'echo; read _; exec "$@"', "sh", *boxes.command(*arguments)]
+    def __init__(self, sandboxes, *arguments):
+        command = ["sh", "-c", 'echo; read _; exec "$@"', "sh", *sandboxes.command(*arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(command, cwd="/", env=boxes.weir.environment, bufsize=0, **pipes)
+        self.process = subprocess.Popen(command, cwd="/", env=sandboxes.weir.environment, bufsize=0, **pipes)
         self.process.stdout.read(1)
         self.pid = self.process.pid
-        boxes.weir.started.append(self.process)
+        sandboxes.weir.started.append(self.process)
 
     def __call__(self):
         self.process.stdin.write(b"\n")
 
     def is_done(self):
-        """A supervisor writes when it is ready, and any other command by the time that it exits."""
+        """Returns whether the command is done. A supervisor writes when it is ready, and others before they exit."""
         return bool(select.select([self.process.stdout], [], [], 0)[0])
 
 
 @contextlib.contextmanager
 def stopped_after(step, pid, command, log, flags=()):
-    """Runs `command` until `pid` has taken `step`, or else to its end."""
+    """Runs `command` until `pid` has taken `step`, or to completion if it never does."""
     stop = ["-e", "inject={}:signal=STOP:when={}".format(*step)] if step else []
     arguments = ["strace", *flags, "-p", str(pid), "-o", log, "-e", f"trace={CALLS}", *stop]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as tracer:
         try:
-            said = tracer.stderr.readline()
-            assert "attached" in said, said
+            output = tracer.stderr.readline()
+            assert "attached" in output, output
             command()
-            until(lambda: command.is_done() or "stopped by SIGSTOP" in log.read_text())
+            wait_until(lambda: command.is_done() or "stopped by SIGSTOP" in log.read_text())
             yield
         finally:
             tracer.kill()
-    send(signal.SIGCONT, [pid])
+    send_signal(signal.SIGCONT, [pid])
 
 
 def steps(log, backend, before=None):
+    """Returns the steps in an strace log, each as a system call's name and the number of its occurrence."""
     seen, found = Counter(), []
     for thread, name, rest in re.findall(r"^(\d*) *(\w+)\((.*)", log.read_text(), re.MULTILINE):
         if before and before in rest:
             break
         seen[thread, name] += 1
         step = (name, seen[thread, name])
-        # A VM's memory moves in hundreds of blocks, and QEMU is asked again and again whether it is done.
+        # A VM's memory is written in hundreds of blocks, and QEMU is polled until it is done.
         is_repeat = backend == "vm" and name.startswith(("write", "send")) and step[1] > 6 and step[1] % 256
         if step not in found and not is_repeat and not re.search("O_RDONLY|O_PATH", rest):
             found.append(step)
@@ -78,101 +79,101 @@ def steps(log, backend, before=None):
     return found
 
 
-def send(number, pids):
+def send_signal(number, pids):
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
 
 
-class Traces:
-    """The processes and control groups that sandboxes have had."""
+class LeftoverTracker:
+    """Tracks the processes and cgroups that sandboxes have used, to check that none is left behind."""
 
-    def __init__(self, boxes):
-        self.boxes, self.processes, self.groups = boxes, set(), set()
+    def __init__(self, sandboxes):
+        self.sandboxes, self.processes, self.groups = sandboxes, set(), set()
 
-    def note(self, *pids):
-        for pid in filter(None, [*pids, *(listed["pid"] for listed in self.boxes.ls().values())]):
+    def record(self, *pids):
+        for pid in filter(None, [*pids, *(listed["pid"] for listed in self.sandboxes.ls().values())]):
             self.processes |= {pid, *descendants(pid)}
-        self.groups |= {link.readlink() for link in self.boxes.directory.glob("*/cgroup") if link.is_symlink()}
+        self.groups |= {link.readlink() for link in self.sandboxes.directory.glob("*/cgroup") if link.is_symlink()}
 
     def remove_all(self):
-        """`rm` of what `ls` shows must leave nothing."""
-        self.note()
-        for name in self.boxes.ls():
-            self.boxes.run("rm", name)
-        until(lambda: not any(map(is_alive, self.processes)))
-        assert [*self.boxes.directory.glob("*"), *(group for group in self.groups if group.exists())] == []
+        """Removes every sandbox that `ls` shows, and asserts that nothing is left."""
+        self.record()
+        for name in self.sandboxes.ls():
+            self.sandboxes.run("rm", name)
+        wait_until(lambda: not any(map(is_alive, self.processes)))
+        assert [*self.sandboxes.directory.glob("*"), *(group for group in self.groups if group.exists())] == []
         self.processes.clear()
 
 
-def recover(box):
-    """What Python says of `mark`, once the sandbox answers again."""
+def recover(sandbox):
+    """Resumes the sandbox until it answers, and returns the result of reading its Python variable `mark`."""
 
     def attempt():
-        done = box.run("resume", status=None)
+        done = sandbox.run("resume", status=None)
         if done.returncode == 0:
-            done = box.run("python", "--json", stdin="globals().get('mark')", status=None)
+            done = sandbox.run("python", "--json", stdin="globals().get('mark')", status=None)
         assert done.returncode in (0, UNREACHABLE), done.stderr
         return done.returncode == 0 and json.loads(done.stdout)
 
-    return until(attempt)
+    return wait_until(attempt)
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "machine"])
 @pytest.mark.parametrize("operation", ["start", "suspend", "resume"])
-def test_a_kill_at_any_step_loses_no_file_and_tells_of_lost_variables(boxes, tmp_path, operation, victim):
-    """`start` is the supervisor's part of `create`. The machine is QEMU, or a native sandbox's process 1."""
-    box, traces, log, written = boxes.create(limits=SMALL), Traces(boxes), tmp_path / "calls", {}
+def test_a_kill_at_any_step_loses_no_file_and_reports_lost_variables(sandboxes, tmp_path, operation, victim):
+    """`start` is the supervisor's part of `create`. The victim "machine" is QEMU, or a native sandbox's init."""
+    sandbox, traces, log, written = sandboxes.create(limits=SMALL), LeftoverTracker(sandboxes), tmp_path / "calls", {}
     # A snapshot is written on a thread of its own.
-    flags = ["-f"] if (boxes.backend, operation) == ("vm", "suspend") else []
+    flags = ["-f"] if (sandboxes.backend, operation) == ("vm", "suspend") else []
 
     def attempt(step):
         name = f"file{len(written)}"
         written[name] = random.randbytes(5000)
-        box.value(f"mark = '{name}'")
-        box.write(name, written[name])
-        traces.note()
+        sandbox.value(f"mark = '{name}'")
+        sandbox.write(name, written[name])
+        traces.record()
         if operation == "start":
-            box.crash()
+            sandbox.crash()
         if operation == "resume":
-            box.run("suspend")
-        pid = box.listed()["pid"]
-        command = Held(boxes, operation if pid else "supervise", box.id)
+            sandbox.run("suspend")
+        pid = sandbox.listed()["pid"]
+        command = PausedCommand(sandboxes, operation if pid else "supervise", sandbox.id)
         pid = pid or command.pid
         with stopped_after(step, pid, command, log, flags):
-            traces.note(pid)
+            traces.record(pid)
             if step:
-                send(signal.SIGKILL, [pid] if victim == "supervisor" else children(pid))
-        until(command.is_done)
-        assert box.listed()["state"] != "broken", step
-        result = recover(box)
+                send_signal(signal.SIGKILL, [pid] if victim == "supervisor" else children(pid))
+        wait_until(command.is_done)
+        assert sandbox.listed()["state"] != "broken", step
+        result = recover(sandbox)
         assert (result["value"], result["restarted"]) in [(f"'{name}'", False), (None, True)], step
-        assert box.read(name) == written[name], step
+        assert sandbox.read(name) == written[name], step
 
     attempt(None)
-    for step in steps(log, boxes.backend):
+    for step in steps(log, sandboxes.backend):
         attempt(step)
-    assert {name: box.read(name) for name in written} == written
+    assert {name: sandbox.read(name) for name in written} == written
     traces.remove_all()
 
 
 def test_a_vm_that_is_killed_at_any_step_of_getting_its_image_and_disk_starts_later(weir, tmp_path):
-    with Boxes(weir, "vm") as boxes:
-        box, traces, log = boxes.create(limits=SMALL), Traces(boxes), tmp_path / "calls"
+    with Sandboxes(weir, "vm") as sandboxes:
+        sandbox, traces, log = sandboxes.create(limits=SMALL), LeftoverTracker(sandboxes), tmp_path / "calls"
 
         def attempt(step):
-            box.crash()
-            # As `create` leaves it for the supervisor.
-            shutil.rmtree(box.directory / "image")
+            sandbox.crash()
+            # This is the state in which `create` leaves the sandbox for its supervisor.
+            shutil.rmtree(sandbox.directory / "image")
             for name in ("disk", "generation"):
-                (box.directory / name).unlink()
-            command = Held(boxes, "supervise", box.id)
+                (sandbox.directory / name).unlink()
+            command = PausedCommand(sandboxes, "supervise", sandbox.id)
             with stopped_after(step, command.pid, command, log):
-                traces.note(command.pid)
+                traces.record(command.pid)
                 if step:
                     command.process.kill()
-            until(command.is_done)
-            assert recover(box)["ending"] == "finished", step
+            wait_until(command.is_done)
+            assert recover(sandbox)["ending"] == "finished", step
 
         attempt(None)
         for step in steps(log, "vm", before="generation"):
@@ -181,33 +182,35 @@ def test_a_vm_that_is_killed_at_any_step_of_getting_its_image_and_disk_starts_la
 
 
 @pytest.mark.parametrize("operation", ["create", "rm"])
-def test_a_command_that_is_killed_at_any_step_leaves_what_ls_shows_and_rm_removes(boxes, tmp_path, operation):
-    traces, log = Traces(boxes), tmp_path / "calls"
+def test_a_command_that_is_killed_at_any_step_leaves_what_ls_shows_and_rm_removes(sandboxes, tmp_path, operation):
+    traces, log = LeftoverTracker(sandboxes), tmp_path / "calls"
 
     def attempt(step):
-        command = Held(boxes, *(boxes.creation() if operation == "create" else ["rm", boxes.create().id]))
-        traces.note()
+        command = PausedCommand(
+            sandboxes, *(sandboxes.create_arguments() if operation == "create" else ["rm", sandboxes.create().id])
+        )
+        traces.record()
         # `rm` does its work on other threads.
         with stopped_after(step, command.pid, command, log, ["-f"] if operation == "rm" else []):
-            traces.note(command.pid)
+            traces.record(command.pid)
             if step:
                 command.process.kill()
-        command.process.wait(PATIENCE)
-        for name, listed in boxes.ls().items():
+        command.process.wait(TIMEOUT)
+        for name, listed in sandboxes.ls().items():
             if listed["state"] != "broken":
-                assert recover(Box(boxes, name))["ending"] == "finished", step
+                assert recover(Sandbox(sandboxes, name))["ending"] == "finished", step
         traces.remove_all()
 
     attempt(None)
-    for step in steps(log, boxes.backend):
+    for step in steps(log, sandboxes.backend):
         attempt(step)
 
 
-def test_create_cleans_up_after_a_supervisor_that_is_killed(boxes):
-    traces, create = Traces(boxes), boxes.start(*boxes.creation())
-    until(lambda: children(create.pid) or create.poll() is not None)
-    send(signal.SIGKILL, children(create.pid))
-    made, said = create.communicate(timeout=PATIENCE)
+def test_create_cleans_up_after_a_supervisor_that_is_killed(sandboxes):
+    traces, create = LeftoverTracker(sandboxes), sandboxes.start(*sandboxes.create_arguments())
+    wait_until(lambda: children(create.pid) or create.poll() is not None)
+    send_signal(signal.SIGKILL, children(create.pid))
+    made, output = create.communicate(timeout=TIMEOUT)
     # On a busy machine the kill may come too late.
-    assert list(boxes.ls()) == made.decode().split() and (made or b"cannot create" in said)
+    assert list(sandboxes.ls()) == made.decode().split() and (made or b"cannot create" in output)
     traces.remove_all()

@@ -1,4 +1,4 @@
-"""Real clients use secrets that they never hold."""
+"""Tests that real clients can use secrets through credential injection, without ever seeing them."""
 
 import base64
 import hashlib
@@ -13,9 +13,9 @@ from urllib.parse import parse_qs
 
 import grpc
 import pytest
-from company import HOSTS, INTERNET, PROXY_SOURCE, Internet, Tinyproxy, in_own_network
+from company import HOSTS, INTERNET, PROXY_SOURCE, MockInternet, Tinyproxy, in_private_network
+from harness import TIMEOUT, rest
 from origin import HOST, Origin, Pki
-from product import PATIENCE, rest
 
 PLACEHOLDER = "openshell:resolve:env:v1_"
 CANARY = re.compile(r"canary[0-9a-f]{24}")
@@ -58,16 +58,17 @@ upstream_no_proxy = "localhost, .corp.test"
 
 
 def canary():
+    """Returns a random secret that is easy to search for."""
     return "canary" + secrets.token_hex(12)
 
 
 def field(number, payload):
-    """A short length-delimited field of a protobuf message."""
+    """Encodes a short length-delimited field of a protobuf message."""
     return bytes([number << 3 | 2, len(payload)]) + payload
 
 
 def grpc_server(address, service, **handlers):
-    """Its handlers take and give messages as bytes."""
+    """Starts a gRPC server whose handlers take and return messages as bytes."""
     server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler(service, handlers)])
     server.add_insecure_port(address)
     server.start()
@@ -75,7 +76,7 @@ def grpc_server(address, service, **handlers):
 
 
 def recorder(calls):
-    """Middleware that allows everything, and keeps all that it is sent."""
+    """Starts a middleware service that allows everything, and appends each message that it receives to `calls`."""
 
     def answering(answer):
         return grpc.unary_unary_rpc_method_handler(lambda request, _: calls.append(request) or answer)
@@ -110,12 +111,13 @@ def repository(path, tips):
 
 
 def with_base64_decoded(text):
+    """Returns `text`, followed by every possible decoding of the base64 in it."""
     words = re.findall(r"[A-Za-z0-9+/]{24,}", text)
     shifted = (word[start:] for word in words for start in range(4))
     return text + "".join(base64.b64decode(word[: len(word) // 4 * 4]).decode("latin-1") for word in shifted)
 
 
-@in_own_network
+@in_private_network
 def test_an_agent_behind_a_corporate_proxy_uses_every_secret_and_none_is_found(weir):
     names = "GH_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN OPENAI ANTHROPIC CHAT_TOKEN"
     keys, password, decoys = {name: canary() + "/+" for name in names.split()}, canary(), sorted([canary(), canary()])
@@ -136,12 +138,12 @@ def test_an_agent_behind_a_corporate_proxy_uses_every_secret_and_none_is_found(w
     agent = (Path(__file__).parent / "company_agent.py").read_text()
     calls, pki = [], Pki(weir.scratch, HOSTS)
     middleware = recorder(calls)
-    with Tinyproxy(weir.scratch, password), Internet(pki, weir.scratch, keys) as internet:
+    with Tinyproxy(weir.scratch, password), MockInternet(pki, weir.scratch, keys) as internet:
         running = weir.start("sh", "-c", '"$0" -c "$1" && cat', sys.executable, agent, flags=flags)
         line = running.stdout.readline()
         assert line, running.communicate()[1]
         metrics = subprocess.check_output(["curl", "-sf", "--noproxy", "*", "127.0.0.1:9090/metrics"], text=True)
-        _, errors = running.communicate(timeout=PATIENCE)
+        _, errors = running.communicate(timeout=TIMEOUT)
     middleware.stop(None)
     got = json.loads(line)
 
@@ -182,7 +184,7 @@ def test_an_agent_behind_a_corporate_proxy_uses_every_secret_and_none_is_found(w
         assert set(CANARY.findall(with_base64_decoded(text))) <= set(decoys)
 
 
-@in_own_network
+@in_private_network
 def test_nothing_is_dialled_directly_unless_the_no_proxy_list_says_so(weir):
     (weir.scratch / "login").write_text("weir:wrong")
     network = '[network]\nupstream_proxy = "http://127.0.0.1:3128"\nupstream_no_proxy = ["corp.test"]\n'
@@ -203,7 +205,7 @@ def test_nothing_is_dialled_directly_unless_the_no_proxy_list_says_so(weir):
 
 @pytest.fixture
 def logins(origin):
-    """Each Authorization that the origin got. It sends every one back."""
+    """Provides the list of Authorization headers that the origin receives. The origin echoes each one."""
     got = []
 
     def echo(exchange):
@@ -221,7 +223,7 @@ def provider(weir, origin):
     return ["--provider", weir.scratch / "own.yaml"]
 
 
-def test_a_proxy_lends_to_clients_that_have_its_token(weir, origin, logins, provider):
+def test_a_proxy_injects_credentials_for_clients_that_have_its_token(weir, origin, logins, provider):
     weir.policy()
     (weir.scratch / "token").write_text("sesame\n")
     proxy = weir.proxy(flags=[*provider, "--client-token-file", weir.scratch / "token"])
@@ -232,7 +234,7 @@ def test_a_proxy_lends_to_clients_that_have_its_token(weir, origin, logins, prov
     assert logins == [f"token {weir.environment['KEY']}"]
 
 
-def test_a_cookie_is_swapped_and_a_binary_echo_keeps_its_length(weir, origin, provider):
+def test_a_cookie_is_injected_and_a_redacted_binary_echo_keeps_its_length(weir, origin, provider):
     cookies = []
 
     def echo(exchange):
@@ -264,7 +266,7 @@ def test_a_gateways_key_goes_to_that_gateway_alone(weir, origin):
     assert weir.run("true", flags=[*flags, "--dry-run"]).stdout.endswith(f"Hosts:\n  {HOST}:{origin.port}\n")
 
 
-@in_own_network
+@in_private_network
 def test_boto3_puts_a_large_hashed_body_for_its_own_region_and_deletes_nothing(weir):
     host = "bucket.s3.amazonaws.com"
     keys = {name: canary() for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")}
@@ -282,7 +284,7 @@ try:
 except botocore.exceptions.ClientError as error:
     print(error.response["ResponseMetadata"]["HTTPStatusCode"])
 """
-    with Internet(Pki(weir.scratch, [host]), weir.scratch, keys) as internet:
+    with MockInternet(Pki(weir.scratch, [host]), weir.scratch, keys) as internet:
         seen = []
 
         def s3(exchange):
@@ -307,14 +309,14 @@ def test_a_long_lived_sandbox_has_providers_too(weir, origin, logins, provider):
     made = sandbox("create", "--config", "config.toml", "--provider", provider[1].name).strip()
     try:
         script = f'curl -s -H "Authorization: $KEY" {origin.url}; cat /proc/[0-9]*/environ 2>/dev/null; true'
-        said = sandbox("exec", made, "--", "sh", "-c", script)
+        output = sandbox("exec", made, "--", "sh", "-c", script)
     finally:
         sandbox("rm", made)
-    assert said.startswith(f"{PLACEHOLDER}KEY") and "canary" not in said
+    assert output.startswith(f"{PLACEHOLDER}KEY") and "canary" not in output
     assert logins == [weir.environment["KEY"]]
 
 
-def test_a_grant_trades_a_jwt_svid_for_a_token(weir, origin, logins):
+def test_a_grant_exchanges_a_jwt_svid_for_a_token(weir, origin, logins):
     svid, token, asked, forms = canary(), canary(), [], []
 
     def fetch(request, context):
@@ -370,5 +372,5 @@ def test_sandboxes_share_a_refresh_token_that_works_once(weir, origin, logins):
 
     script = f'curl -s -H "Authorization: $ACCESS" {origin.url}'
     running = [weir.start("sh", "-c", script, flags=["--provider", "own"]) for _ in range(4)]
-    assert [one.communicate(timeout=PATIENCE)[0] for one in running] == [f"{PLACEHOLDER}ACCESS"] * 4
+    assert [one.communicate(timeout=TIMEOUT)[0] for one in running] == [f"{PLACEHOLDER}ACCESS"] * 4
     assert sorted(logins) == [f"access-{number}" for number in (2, 3, 4, 5)]

@@ -1,4 +1,4 @@
-"""Names: real resolvers in the sandbox, and dnsmasq as the machine's name servers in a network of the test's own."""
+"""Tests DNS with real resolvers in the sandbox, and with dnsmasq as the host's name servers in a private network."""
 
 import json
 import os
@@ -8,11 +8,10 @@ import subprocess
 import sys
 
 import ocsf
-from boxes import lend_images
-from company import INTERNET, in_own_network
-from fleet import eventually
+from company import INTERNET, in_private_network
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST, Origin, Pki
-from product import PATIENCE, rest
+from sandboxes import link_default_image
 
 VPN, ROUTER, REFUSING, DEAD = (f"127.0.0.{last}" for last in (2, 3, 4, 5))
 CLUSTER = "default.svc.cluster.local svc.cluster.local cluster.local"
@@ -30,7 +29,7 @@ def query(name):
 
 
 class Dnsmasq:
-    """Knows only what `settings` give it. It answers "no such name" to the rest, or else refuses them."""
+    """A name server with only the records in `settings`. It answers NXDOMAIN to other names, or REFUSED if `refuses`."""
 
     def __init__(self, weir, address, *settings, refuses=False):
         self.log = weir.scratch / f"{address}.log"
@@ -42,14 +41,14 @@ class Dnsmasq:
         environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin"}
         with self.log.open("w") as log:
             weir.started.append(subprocess.Popen(["dnsmasq", *flags, *settings], env=environment, stderr=log))
-        eventually(lambda: "started" in self.log.read_text())
+        wait_until(lambda: "started" in self.log.read_text())
 
     def questions(self):
         return [line for line in self.log.read_text().splitlines() if "query[" in line]
 
 
-def own_resolver_files(weir, resolv_conf):
-    """Has weir run with its own /etc/resolv.conf and /etc/hosts, and gives the files behind them."""
+def private_resolver_files(weir, resolv_conf):
+    """Makes weir run with a private /etc/resolv.conf and /etc/hosts, and returns the paths of those two files."""
     resolv, hosts, wrapper = (weir.scratch / name for name in ("resolv.conf", "hosts", "weir"))
     resolv.write_text(resolv_conf)
     hosts.write_text("127.0.0.1 localhost\n")
@@ -64,12 +63,12 @@ def servers(*addresses):
     return "".join(f"nameserver {address}\n" for address in addresses)
 
 
-@in_own_network
+@in_private_network
 def test_servers_are_asked_in_order_and_both_files_are_followed(weir):
     names = [f"wiki{n}.corp.test" for n in range(5)]
     Dnsmasq(weir, VPN, *(f"--host-record={name},{INTERNET}" for name in names))
     router, refusing = Dnsmasq(weir, ROUTER), Dnsmasq(weir, REFUSING, refuses=True)
-    resolv, hosts = own_resolver_files(weir, servers(VPN, ROUTER))
+    resolv, hosts = private_resolver_files(weir, servers(VPN, ROUTER))
     weir.configure("limits.dns.lookup = '1m'")
     with Origin(None, (INTERNET, 0)) as origin:
         weir.policy(*(rest(origin.port, host=name) for name in names))
@@ -80,21 +79,21 @@ def test_servers_are_asked_in_order_and_both_files_are_followed(weir):
 
         assert [fetch(name) for name in names] == ["hello"] * 5 and not router.questions()
 
-        # The first server's "no such name" is final, and the cached answer goes with the old file.
+        # The first server's NXDOMAIN is final, and changing the file drops the cached answer.
         resolv.write_text(servers(ROUTER, VPN))
-        eventually(lambda: "does not resolve" in fetch())
+        wait_until(lambda: "does not resolve" in fetch())
         hosts.write_text(f"{INTERNET} {names[1]}\n")
-        eventually(lambda: fetch(names[1]) == "hello")
+        wait_until(lambda: fetch(names[1]) == "hello")
         resolv.write_text(servers(DEAD, REFUSING, VPN) + "options timeout:1\n")
-        eventually(lambda: fetch() == "hello")
+        wait_until(lambda: fetch() == "hello")
         assert refusing.questions()
 
 
-@in_own_network
+@in_private_network
 def test_search_domains_work_whichever_form_the_policy_lists(weir):
     api, keycloak, db = "api.default.svc.cluster.local", "keycloak.auth.svc.cluster.local", "db.data.svc.cluster.local"
     Dnsmasq(weir, VPN, *(f"--host-record={name},{INTERNET}" for name in (api, keycloak, db)))
-    own_resolver_files(weir, f"{servers(VPN)}search {CLUSTER}\noptions ndots:5\n")
+    private_resolver_files(weir, f"{servers(VPN)}search {CLUSTER}\noptions ndots:5\n")
     (weir.scratch / "pki").mkdir()
     pki = Pki(weir.scratch / "pki", [db])
     weir.environment["SSL_CERT_FILE"] = str(pki.ca)
@@ -111,14 +110,14 @@ def test_search_domains_work_whichever_form_the_policy_lists(weir):
         assert json.loads(other_site)["error"] == "request_authority_mismatch"
 
 
-@in_own_network
+@in_private_network
 def test_srv_and_txt_are_answered_for_allowed_names_and_open_nothing(weir):
     srv = "_mongodb._tcp.cluster.db.test"
     long = ",".join(letter * 250 for letter in "abcdef")
     records = [f"--srv-host={srv},shard.db.test,27017", "--txt-record=cluster.db.test,replicaSet=rs0"]
     records += [f"--txt-record=long.wild.test,{long}", "--txt-record=secret.unlisted.test,seen"]
     server = Dnsmasq(weir, VPN, *records)
-    own_resolver_files(weir, servers(VPN))
+    private_resolver_files(weir, servers(VPN))
     flags = ["--allow", "cluster.db.test:27017", "--allow", "*.wild.test"]
     questions = [f"{srv} SRV", "cluster.db.test TXT", "long.wild.test TXT", "none.wild.test TXT"]
     done = weir.run("node", "-e", RESOLVE, *questions, "secret.unlisted.test TXT", flags=flags)
@@ -140,7 +139,7 @@ def test_srv_and_txt_are_answered_for_allowed_names_and_open_nothing(weir):
     assert json.loads(followed.stdout) == [["seen"]]
 
 
-def test_names_get_public_looking_addresses_from_a_range_that_the_operator_can_change(weir, origin):
+def test_fake_ips_look_public_and_the_operator_can_change_their_range(weir, origin):
     script = f"""
 import ipaddress, socket, urllib.request
 for name in ("{HOST}", "unlisted.test"):
@@ -166,7 +165,7 @@ print(urllib.request.urlopen(f"http://app.localhost:{server.server_port}/").stat
     assert weir.run("python3", "-c", script).stdout == "200\n"
 
 
-def test_thousands_of_names_under_a_wildcard_leave_room_for_the_others(weir, origin):
+def test_thousands_of_names_under_a_wildcard_do_not_evict_other_names(weir, origin):
     script = f"""
 import socket, urllib.request
 addresses = {{socket.gethostbyname(f"h{{n}}.many.test") for n in range(8200)}}
@@ -175,7 +174,7 @@ print(len(addresses), urllib.request.urlopen("{origin.url}").read().decode())"""
     assert weir.run("python3", "-c", script, flags=["--allow", "*.many.test"]).stdout == "8200 hello\n"
 
 
-def test_a_flood_of_queries_costs_another_socket_none_of_its_own(weir):
+def test_a_flood_of_queries_does_not_drop_another_sockets_queries(weir):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = taken.getsockname()
     weir.configure("limits.dns.flood_pause = '10s'")
@@ -187,16 +186,16 @@ udp = socket.socket(type=socket.SOCK_DGRAM)
 while True:
     udp.sendto({query("flood.test")!r}, {address!r})"""
     weir.started.append(subprocess.Popen([sys.executable, "-c", flood]))
-    eventually(lambda: proxy.metric('weir_limit_hits_total{limit="dns.queued_queries"}'))
+    wait_until(lambda: proxy.metric('weir_limit_hits_total{limit="dns.queued_queries"}'))
     for _ in range(100):
         with socket.socket(type=socket.SOCK_DGRAM) as udp:
-            udp.settimeout(PATIENCE)
+            udp.settimeout(TIMEOUT)
             udp.sendto(query(HOST), address)
             assert socket.inet_ntoa(udp.recv(512)[-4:]) == "28.0.0.1"
 
 
-def test_a_guests_queries_wait_their_turn_and_its_flood_spares_connections(weir, origin):
-    lend_images(weir)
+def test_a_guests_queries_are_queued_and_its_flood_does_not_block_connections(weir, origin):
+    link_default_image(weir)
     weir.policy(rest(origin.port))
     script = f"""
 import socket, subprocess, threading

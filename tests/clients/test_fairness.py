@@ -1,4 +1,7 @@
-"""Large work runs on the workers. These compare the CPU time of weir's threads, so the machine's speed is no matter."""
+"""Tests that expensive work runs on worker threads.
+
+The tests compare the CPU time of weir's threads, so the machine's speed does not matter.
+"""
 
 import gzip
 import json
@@ -7,8 +10,8 @@ import ssl
 from contextlib import contextmanager
 from pathlib import Path
 
+from harness import TIMEOUT, rest
 from origin import HOST
-from product import PATIENCE, rest
 from test_websocket import echo  # noqa: F401
 from websockets.sync.client import connect
 
@@ -18,7 +21,7 @@ MANY_KEYS = {f"{number:07}": 0 for number in range(MIB // 12)}
 
 
 def cpu_ticks(proxy):
-    """Of the reactor, and of the workers that compute."""
+    """Returns the CPU ticks of the reactor thread, and those of the compute workers."""
     reactor = workers = 0
     for task in Path(f"/proc/{proxy.process.pid}/task").iterdir():
         name, _, rest_of_line = (task / "stat").read_text().rpartition(")")
@@ -30,6 +33,7 @@ def cpu_ticks(proxy):
 
 @contextmanager
 def mostly_on_workers(proxy):
+    """Asserts that the workers use more CPU time than the reactor during the block."""
     before = cpu_ticks(proxy)
     yield
     reactor, workers = (now - then for now, then in zip(cpu_ticks(proxy), before, strict=True))
@@ -60,7 +64,7 @@ def test_a_proposal_is_compiled_on_a_worker(weir):
     assert json.loads(answer)["accepted_chunks"] == 16
 
 
-def test_a_slow_pattern_is_sought_on_a_worker(weir, origin):
+def test_a_slow_pattern_is_searched_for_on_a_worker(weir, origin):
     weir.policy(rest(origin.port), network_middlewares=secrets(patterns=["[a-f][0-9a-f]{40}[g-z]"]))
     post(weir, origin, random.Random(1).randbytes(MIB // 16).hex().encode())
 
@@ -83,8 +87,8 @@ def test_a_large_message_is_inflated_and_parsed_on_a_worker(weir, echo):  # noqa
     proxy = weir.proxy()
     message = json.dumps({"type": "connection_init", "payload": MANY_KEYS})
     trust, through = ssl.create_default_context(cafile=proxy.ca), f"http://127.0.0.1:{proxy.port}"
-    with connect(f"wss://{HOST}:{echo.port}", ssl=trust, proxy=through, max_size=None, open_timeout=PATIENCE) as socket:
+    with connect(f"wss://{HOST}:{echo.port}", ssl=trust, proxy=through, max_size=None, open_timeout=TIMEOUT) as socket:
         socket.recv()
         with mostly_on_workers(proxy):
             socket.send(message)
-            assert socket.recv(PATIENCE) == message
+            assert socket.recv(TIMEOUT) == message

@@ -1,4 +1,4 @@
-"""The gateway as its users meet it: the binary, on SQLite and on PostgreSQL, with real supervisors and curl."""
+"""Tests the gateway end to end, on SQLite and on PostgreSQL, with real supervisors and curl."""
 
 import importlib
 import json
@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from fleet import ROOT, Gateway, Postgres, eventually, sql
-from product import Proxy, rest
+from fleet import ROOT, Gateway, Postgres, sql
+from harness import Proxy, rest, wait_until
 
 LOCAL = "http://policy.local/v1"
 
@@ -23,8 +23,8 @@ def postgres():
 
 
 @pytest.fixture(scope="module")
-def contract(tmp_path_factory):
-    """The messages and the stubs, as protoc makes them."""
+def gateway_proto(tmp_path_factory):
+    """Provides the message and stub modules that protoc generates from gateway.proto."""
     out = tmp_path_factory.mktemp("contract")
     flags = [f"-I{ROOT}/proto", f"--python_out={out}", f"--grpc_python_out={out}"]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *flags, "gateway.proto"], check=True)
@@ -32,7 +32,7 @@ def contract(tmp_path_factory):
     return importlib.import_module("gateway_pb2"), importlib.import_module("gateway_pb2_grpc")
 
 
-def allowing(origin, *paths):
+def policy_allowing(origin, *paths):
     rules = [{"allow": {"method": "GET", "path": path}} for path in paths]
     entry = {"binaries": [{"path": "/**"}], "endpoints": [rest(origin.port, rules=rules)]}
     return json.dumps({"version": 1, "network_policies": {"test": entry}}, indent=1)
@@ -56,8 +56,8 @@ def status(proxy, url):
     return proxy.curl("-o", "/dev/null", "-w", "%{http_code}", url).stdout
 
 
-def test_every_call_needs_a_token(weir, contract):
-    (messages, stubs), gateway = contract, Gateway(weir)
+def test_every_call_needs_a_token(weir, gateway_proto):
+    (messages, stubs), gateway = gateway_proto, Gateway(weir)
     stub, admin = gateway.grpc(stubs)
     assert stub.WhoAmI(messages.Empty(), metadata=admin).role == messages.ROLE_ADMIN
     for method in messages.DESCRIPTOR.services_by_name["Gateway"].methods:
@@ -89,7 +89,7 @@ def test_a_gateway_counts_the_limits_that_it_enforces(weir):
     gateway = Gateway(weir, flags=["--admin", "127.0.0.1:0", "--config", weir.scratch / "one.toml"])
     for name in ("first", "second"):
         gateway("template", "create", name, "--image", "i", succeeds=name == "first")
-    admin = re.search(r"admin on (\S+)", gateway.said)[1]
+    admin = re.search(r"admin on (\S+)", gateway.output)[1]
     pages = subprocess.check_output(["curl", "-sf", "--noproxy", "*", f"{admin}/{{readyz,metrics}}"], text=True)
     assert pages.startswith("ready\n") and 'weir_limit_hits_total{limit="gateway.templates"} 1\n' in pages
 
@@ -102,9 +102,9 @@ def test_a_gateway_can_use_the_operators_certificate(weir, pki):
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_two_gateways_race_for_the_last_template(weir, contract, database, request):
+def test_two_gateways_race_for_the_last_template(weir, gateway_proto, database, request):
     url = request.getfixturevalue("postgres").database() if database == "postgres" else f"sqlite:{weir.scratch}/db"
-    messages, stubs = contract
+    messages, stubs = gateway_proto
     gateways = [Gateway(weir, url, name) for name in ("one", "two")]
     clients = [gateway.grpc(stubs) for gateway in gateways]
 
@@ -144,7 +144,7 @@ def test_a_sandbox_is_made_from_a_template_or_told_what_it_lacks(weir):
         assert gateway.sandbox(name)["template"].startswith("small@")
         for command, state in (("suspend", "suspended"), ("resume", "running")):
             gateway("sandbox", command, name)
-            eventually(lambda state=state: gateway.sandbox(name)["state"] == state)
+            wait_until(lambda state=state: gateway.sandbox(name)["state"] == state)
     finally:
         gateway("sandbox", "rm", name)
     assert gateway.sandbox(name)["state"] == "ended"
@@ -152,13 +152,13 @@ def test_a_sandbox_is_made_from_a_template_or_told_what_it_lacks(weir):
 
 def test_a_run_takes_the_gateways_policy_sends_its_log_and_cannot_read_the_token(weir, origin):
     gateway = Gateway(weir, name="project/gateway")
-    push(gateway, allowing(origin, "/open"))
+    push(gateway, policy_allowing(origin, "/open"))
     script = f"curl -s {origin.url}/open {origin.url}/shut; cat gateway/admin.toml gateway/store.db*; true"
-    said = gateway(
+    output = gateway(
         "run", "--name", "job", "--config", weir.scratch / "config.toml", "--", "sh", "-c", f"({script}) | strings"
     )
-    assert said.startswith("hello") and "policy_denied" in said
-    assert "token" not in said and "PRIVATE KEY" not in said
+    assert output.startswith("hello") and "policy_denied" in output
+    assert "token" not in output and "PRIVATE KEY" not in output
     assert [gateway.sandbox("job")[key] for key in ("state", "policy")] == ["ended", "workspace:1"]
     [denial] = gateway("logs", "--sandbox", "job", "--denied").splitlines()
     assert denial.startswith("job ") and "DENIED" in denial and "/shut" in denial
@@ -168,24 +168,24 @@ def test_a_run_takes_the_gateways_policy_sends_its_log_and_cannot_read_the_token
 def test_revisions_reach_a_sidecar_which_outlives_its_gateway(weir, origin):
     gateway = Gateway(weir)
     assert "pushed.yaml:2" in push(gateway, "version: 1\nnetwork_polices: {}", succeeds=False)
-    assert push(gateway, allowing(origin, "/a")) == "revision 1\n"
+    assert push(gateway, policy_allowing(origin, "/a")) == "revision 1\n"
     weir.configure('[limits]\n"egress.connections" = 64')
     proxy = sidecar(gateway, "pod")
 
     def enforces(revision, open_path):
-        eventually(lambda: gateway.sandbox("pod")["policy"] == revision)
+        wait_until(lambda: gateway.sandbox("pod")["policy"] == revision)
         assert [path for path in ("/a", "/b", "/c") if status(proxy, origin.url + path) == "200"] == [open_path]
 
     enforces("workspace:1", "/a")
-    push(gateway, allowing(origin, "/b"))
+    push(gateway, policy_allowing(origin, "/b"))
     enforces("workspace:2", "/b")
     push(gateway, "version: 1\nlimits: { egress.connections: 65 }")
-    assert "egress.connections" in eventually(lambda: gateway.sandbox("pod")["error"])
+    assert "egress.connections" in wait_until(lambda: gateway.sandbox("pod")["error"])
     uptake = [(row["version"], row["loaded"], row["failed"]) for row in gateway.json("policy", "history")]
     assert uptake == [(3, 0, 1), (2, 1, 0), (1, 0, 0)]
     gateway("policy", "rollback", "1")
     enforces("workspace:4", "/a")
-    push(gateway, allowing(origin, "/c"), "--sandbox", "pod")
+    push(gateway, policy_allowing(origin, "/c"), "--sandbox", "pod")
     enforces("sandbox:1", "/c")
 
     gateway.kill()
@@ -196,35 +196,35 @@ def test_revisions_reach_a_sidecar_which_outlives_its_gateway(weir, origin):
     assert "cannot reach the gateway" in gateway("run", "--", "true", succeeds=False)
 
 
-def test_a_revision_that_a_local_mistake_kept_out_applies_once_that_is_mended(weir, origin):
+def test_a_revision_blocked_by_a_local_error_applies_once_that_is_fixed(weir, origin):
     weir.configure('limits."egress.connections" = 50')
     gateway = Gateway(weir)
-    push(gateway, allowing(origin, "/a"))
+    push(gateway, policy_allowing(origin, "/a"))
     proxy = sidecar(gateway, "pod")
-    push(gateway, json.dumps(json.loads(allowing(origin, "/b")) | {"limits": {"egress.connections": 100}}))
-    eventually(lambda: "egress.connections" in gateway("policy", "status", "--sandbox", "pod"))
+    push(gateway, json.dumps(json.loads(policy_allowing(origin, "/b")) | {"limits": {"egress.connections": 100}}))
+    wait_until(lambda: "egress.connections" in gateway("policy", "status", "--sandbox", "pod"))
     assert status(proxy, f"{origin.url}/a") == "200"
     weir.configure()
-    eventually(lambda: status(proxy, f"{origin.url}/a") == "403")
+    wait_until(lambda: status(proxy, f"{origin.url}/a") == "403")
 
 
-def test_a_typo_in_the_operator_file_holds_up_no_revision(weir, origin):
+def test_a_typo_in_the_operator_file_does_not_block_a_revision(weir, origin):
     gateway = Gateway(weir)
-    push(gateway, allowing(origin, "/a"))
+    push(gateway, policy_allowing(origin, "/a"))
     proxy = sidecar(gateway, "pod")
     weir.configure("mistake = 1")
-    push(gateway, allowing(origin, "/b"))
-    eventually(lambda: status(proxy, f"{origin.url}/a") == "403")
+    push(gateway, policy_allowing(origin, "/b"))
+    wait_until(lambda: status(proxy, f"{origin.url}/a") == "403")
     assert status(proxy, f"{origin.url}/b") == "200"
 
 
 def test_a_policy_that_a_revision_displaces_stays_guarded(weir, origin):
     gateway, policy = Gateway(weir), weir.project / "policy.yaml"
-    push(gateway, allowing(origin, "/a"))
+    push(gateway, policy_allowing(origin, "/a"))
     policy.write_text("version: 1\n")
     run = gateway.spawn("run", "--policy", "policy.yaml", "--", "sh", "-c", "echo; read -r _")
     run.stdout.readline()
-    (weir.project / "draft").write_text(allowing(origin, "/b"))
+    (weir.project / "draft").write_text(policy_allowing(origin, "/b"))
     (weir.project / "draft").rename(policy)
     run.communicate("\n")
     assert "weir policy confirm" in weir.run("true", flags=["--policy", policy], succeeds=False).stderr
@@ -232,7 +232,7 @@ def test_a_policy_that_a_revision_displaces_stays_guarded(weir, origin):
 
 def test_a_capturing_sidecar_restarts_as_itself_while_the_gateway_is_down(weir, origin):
     gateway, state = Gateway(weir), weir.scratch / "pod"
-    push(gateway, allowing(origin, "/a"))
+    push(gateway, policy_allowing(origin, "/a"))
     places = [word for flag in ("--listen", "--admin", "--capture") for word in (flag, "127.0.0.1:0")]
     for _ in range(2):
         started = gateway.spawn("proxy", *places, "--state-dir", state, "--config", weir.scratch / "config.toml")
@@ -241,18 +241,18 @@ def test_a_capturing_sidecar_restarts_as_itself_while_the_gateway_is_down(weir, 
         gateway.kill()
 
 
-def test_a_delegations_sandbox_takes_no_policy_from_a_gateway(weir, desk):
+def test_a_delegations_sandbox_takes_no_policy_from_a_gateway(weir, delegator):
     gateway = Gateway(weir)
-    desk.environment["WEIR_GATEWAY"] = str(gateway.file)
-    desk.configure()
-    assert desk.call("run_python", code="1 + 1") == "2"
-    del desk.environment["WEIR_GATEWAY"]
+    delegator.environment["WEIR_GATEWAY"] = str(gateway.file)
+    delegator.configure()
+    assert delegator.call("run_python", code="1 + 1") == "2"
+    del delegator.environment["WEIR_GATEWAY"]
     assert gateway.json("sandbox", "ls") == []
 
 
 def test_proposals_are_reviewed_at_the_gateway(weir, origin):
     gateway = Gateway(weir)
-    push(gateway, allowing(origin, "/a"))
+    push(gateway, policy_allowing(origin, "/a"))
     proxy = sidecar(gateway, "pod")
 
     def propose(path):
@@ -260,7 +260,7 @@ def test_proposals_are_reviewed_at_the_gateway(weir, origin):
         rule = {"name": "more", "endpoints": [endpoint], "binaries": [{"path": "/**"}]}
         sent = proxy.curl("-d", json.dumps({"operations": [{"addRule": {"rule": rule}}]}), f"{LOCAL}/proposals")
         [own] = json.loads(sent.stdout)["accepted_chunk_ids"]
-        [listed] = eventually(lambda: gateway.json("proposals", "ls"))
+        [listed] = wait_until(lambda: gateway.json("proposals", "ls"))
         return listed["id"], own, lambda: json.loads(proxy.curl(f"{LOCAL}/proposals/{own}/wait").stdout)
 
     central, _, verdict = propose("/never")
@@ -282,16 +282,16 @@ def resident_kib(process):
 
 
 def test_status_fails_through_1000_revisions_and_then_the_gateway_and_postgres_restart(
-    weir, origin, postgres, contract
+    weir, origin, postgres, gateway_proto
 ):
-    (messages, stubs), url = contract, postgres.database()
+    (messages, stubs), url = gateway_proto, postgres.database()
     gateway = Gateway(weir, url)
     stub, admin = gateway.grpc(stubs)
-    push(gateway, allowing(origin, "/always"))
+    push(gateway, policy_allowing(origin, "/always"))
     weir.configure('[limits]\n"link.status_backoff" = "1s"\n"link.reconnect_backoff" = "1s"')
     proxy = sidecar(gateway, "pod")
     [saved] = (weir.scratch / "pod/gateway").iterdir()
-    eventually(lambda: gateway.sandbox("pod")["policy"])
+    wait_until(lambda: gateway.sandbox("pod")["policy"])
     sql(url, "ALTER TABLE outcomes ADD CONSTRAINT broken CHECK (false) NOT VALID")
 
     answers, stop, resident = [], threading.Event(), {}
@@ -302,15 +302,15 @@ def test_status_fails_through_1000_revisions_and_then_the_gateway_and_postgres_r
 
     def traffic_goes_on():
         so_far = len(answers)
-        eventually(lambda: len(answers) > so_far + 1)
+        wait_until(lambda: len(answers) > so_far + 1)
 
     client = threading.Thread(target=traffic)
     client.start()
     try:
         for version in range(2, 1002):
-            text = allowing(origin, "/always", f"/{version}") + "\n#" + "x" * 8192
+            text = policy_allowing(origin, "/always", f"/{version}") + "\n#" + "x" * 8192
             stub.PushPolicy(messages.Push(text=text.encode()), metadata=admin)
-            eventually(lambda version=version: json.loads(saved.read_text())["revision"]["version"] == version)
+            wait_until(lambda version=version: json.loads(saved.read_text())["revision"]["version"] == version)
             resident[version] = resident_kib(proxy.process)
         assert gateway.sandbox("pod")["policy"] == "workspace:1"
         # Keeping each revision's text would take over 6 MiB.
@@ -321,16 +321,16 @@ def test_status_fails_through_1000_revisions_and_then_the_gateway_and_postgres_r
         assert status(proxy, f"{origin.url}/1001") == "200"
         sql(url, "ALTER TABLE outcomes DROP CONSTRAINT broken")
         gateway.start()
-        eventually(lambda: gateway.sandbox("pod")["policy"] == "workspace:1001")
+        wait_until(lambda: gateway.sandbox("pod")["policy"] == "workspace:1001")
         tried = [row["revision"] for row in gateway.json("policy", "status", "--sandbox", "pod")]
         assert tried == [f"workspace:{version}" for version in (1, *range(938, 1002))]
 
         postgres.control("restart")
         traffic_goes_on()
-        push(gateway, allowing(origin, "/always", "/after"))
-        eventually(lambda: gateway.sandbox("pod")["policy"] == "workspace:1002")
+        push(gateway, policy_allowing(origin, "/always", "/after"))
+        wait_until(lambda: gateway.sandbox("pod")["policy"] == "workspace:1002")
         assert status(proxy, f"{origin.url}/after") == "200"
-        eventually(lambda: "/after" in gateway("logs", "--sandbox", "pod"))
+        wait_until(lambda: "/after" in gateway("logs", "--sandbox", "pod"))
     finally:
         stop.set()
         client.join()

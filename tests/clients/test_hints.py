@@ -1,12 +1,12 @@
-"""Each hint is followed as it is written. The result must load, and the request must then pass."""
+"""Tests the hints in denials by following each as written. The result must load, and must then allow the request."""
 
 import re
 import shlex
 
 import pytest
 import yaml
+from harness import rest
 from origin import HOST, Origin
-from product import rest
 
 
 def hint(finished):
@@ -14,11 +14,12 @@ def hint(finished):
 
 
 def quoted(text):
-    """The piece of YAML that a hint gives."""
+    """Returns the YAML fragment that a hint quotes."""
     return yaml.safe_load(re.search(r"`(.+?)`", text)[1])
 
 
 def flag(text):
+    """Returns the `--allow` flag that a hint suggests, with its argument."""
     return shlex.split(text[text.index("--allow") :])
 
 
@@ -94,6 +95,6 @@ def test_a_limit_is_raised_in_the_file_that_lowered_it(weir, origin):
     weir.run(*command)
 
 
-def test_what_nothing_can_open_has_no_hint(weir):
-    said = weir.run("curl", "-sf", f"https://{HOST}:6443/", succeeds=False).stderr
-    assert f"denied {HOST}:6443" in said and "to allow it" not in said
+def test_a_destination_that_no_policy_can_allow_has_no_hint(weir):
+    output = weir.run("curl", "-sf", f"https://{HOST}:6443/", succeeds=False).stderr
+    assert f"denied {HOST}:6443" in output and "to allow it" not in output

@@ -1,4 +1,4 @@
-"""HTTP/2 with real peers: curl, Node and gRPC."""
+"""Tests HTTP/2 with real peers: curl, Node and gRPC."""
 
 import subprocess
 import sys
@@ -7,8 +7,8 @@ from pathlib import Path
 
 import grpc
 import pytest
+from harness import rest
 from origin import HOST
-from product import rest
 
 GRPC_CLIENT = """
 import queue, sys, grpc
@@ -50,8 +50,8 @@ server.listen(0, "127.0.0.1", () => console.log(server.address().port));
 
 
 @pytest.fixture
-def stock(pki):
-    """A gRPC server, which speaks HTTP/2 alone. `ports` has one with TLS and one without."""
+def grpc_origin(pki):
+    """Provides a gRPC server, which speaks only HTTP/2. `ports[True]` has TLS, and `ports[False]` does not."""
 
     def get(request, context):
         context.set_trailing_metadata([("shelf", "seven")])
@@ -76,14 +76,14 @@ def stock(pki):
 
 
 @pytest.mark.parametrize("secure", [True, False])
-def test_grpc_methods_are_judged_one_by_one_on_one_connection(weir, stock, secure):
-    port = stock.ports[secure]
+def test_grpc_methods_are_evaluated_separately_on_one_connection(weir, grpc_origin, secure):
+    port = grpc_origin.ports[secure]
     rules = [{"allow": {"method": "POST", "path": f"/shop.Stock/{name}"}} for name in ("Get", "Watch")]
     weir.policy(rest(port, rules=rules))
     flags = ["--ro", sys.prefix, "--ro", Path(sys.base_prefix).resolve()]
-    said = weir.run(sys.executable, "-c", GRPC_CLIENT, f"{HOST}:{port}", secure, flags=flags).stdout
-    assert said.splitlines() == ["1000000 seven", "PERMISSION_DENIED True", "ONE", "TWO", "[] OK"]
-    assert not stock.dropped
+    output = weir.run(sys.executable, "-c", GRPC_CLIENT, f"{HOST}:{port}", secure, flags=flags).stdout
+    assert output.splitlines() == ["1000000 seven", "PERMISSION_DENIED True", "ONE", "TWO", "[] OK"]
+    assert not grpc_origin.dropped
     events = [(event["class_uid"], event["action"]) for event in weir.audit()]
     assert events == [(4001, "Allowed"), (4002, "Allowed"), (4002, "Denied"), (4002, "Allowed")]
 
@@ -132,10 +132,10 @@ def test_h2load_gets_through_weir_what_it_gets_directly(weir, pki, load, upload)
     assert totals(through) == totals(direct) and "1000 2xx" in through
 
 
-def test_an_http1_client_reaches_a_grpc_server(weir, stock):
-    port = stock.ports[True]
+def test_an_http1_client_reaches_a_grpc_server(weir, grpc_origin):
+    port = grpc_origin.ports[True]
     weir.policy(rest(port))
     (weir.project / "sent").write_bytes(b"\0\0\0\0\2hi")
     fields = ["-H", "Content-Type: application/grpc", "-H", "TE: trailers", "--data-binary", "@sent"]
-    said = weir.run("curl", "--http1.1", "-sw", " %{http_version}", *fields, f"https://{HOST}:{port}/shop.Stock/Get")
-    assert said.stdout == "\0\0\0\0\2hi 1.1"
+    output = weir.run("curl", "--http1.1", "-sw", " %{http_version}", *fields, f"https://{HOST}:{port}/shop.Stock/Get")
+    assert output.stdout == "\0\0\0\0\2hi 1.1"

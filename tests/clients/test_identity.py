@@ -1,4 +1,4 @@
-"""Which program is calling."""
+"""Tests how weir identifies the program behind a connection, and how binary rules match it."""
 
 import hashlib
 import json
@@ -6,8 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from harness import TIMEOUT, rest
 from origin import HOST
-from product import PATIENCE, rest
 
 CURL, BASH, CAT = (Path(shutil.which(name)).resolve() for name in ("curl", "bash", "cat"))
 
@@ -41,7 +41,7 @@ def test_a_program_that_changes_loses_its_rights(weir, origin):
     assert len(origin.seen) == 1
 
 
-def test_hashing_a_huge_program_holds_up_nobody_else(weir, origin):
+def test_hashing_a_huge_program_does_not_block_other_callers(weir, origin):
     huge = shutil.copy(CURL, weir.project / "huge")
     with open(huge, "r+b") as file:
         file.truncate(1 << 40)
@@ -74,8 +74,8 @@ def test_a_process_with_many_descriptors_is_found_and_so_is_a_socket_that_it_sha
     connect = f"exec 3<>/dev/tcp/127.0.0.1/{weir.proxy().port}"
     crowd = "for n in {10..700}; do eval exec $n'</dev/null'; done"
     ask = f"printf 'CONNECT {HOST}:{origin.port} HTTP/1.1\\r\\n\\r\\n' >&3; read -r _ status _ <&3; echo $status"
-    # `cat` has the socket and little else, and the crowded shell keeps it too.
+    # `cat` has the socket and few other descriptors. The shell, which has many, keeps the socket too.
     share = f"{connect}; coproc cat; echo >&${{COPROC[1]}}; read -r <&${{COPROC[0]}}; {crowd}"
     renumbered = share.replace("coproc cat;", "coproc { exec cat 4<&3 3<&-; };")
     for script, status in [(f"{crowd}; {connect}", "200"), (share, "403"), (renumbered, "403")]:
-        assert subprocess.check_output([BASH, "-c", f"{script}; {ask}"], text=True, timeout=PATIENCE).strip() == status
+        assert subprocess.check_output([BASH, "-c", f"{script}; {ask}"], text=True, timeout=TIMEOUT).strip() == status

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from delegation import call
+from harness import TIMEOUT
 from mcp import Client, StdioServerParameters
-from product import PATIENCE
 
 ROOT = Path(__file__).resolve().parents[2]
 ORDINARY = 4321
@@ -20,7 +20,7 @@ ADMIN = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
 
 
 def output(*command, **more):
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **{"timeout": PATIENCE} | more)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **{"timeout": TIMEOUT} | more)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -55,7 +55,7 @@ def use(prefix, place):
 
     async def turn():
         server = StdioServerParameters(command=weir[0], args=[*weir[1:], "mcp", "--thread", "t"], **around)
-        async with asyncio.timeout(PATIENCE), Client(server) as client:
+        async with asyncio.timeout(TIMEOUT), Client(server) as client:
             return await call(client, "run_python", code="print(6 * 7)")
 
     assert "The first request got through" in output(*weir, "demo", **around)

@@ -1,4 +1,4 @@
-"""deploy/: its manifests before a real kube-apiserver, and its pod's rules in a network namespace."""
+"""Tests the manifests in deploy/ against a real kube-apiserver, and the pod's firewall rules in a network namespace."""
 
 import json
 import shutil
@@ -6,8 +6,8 @@ import socket
 import subprocess
 
 import yaml
-from company import in_own_network
-from fleet import eventually
+from company import in_private_network
+from harness import wait_until
 from origin import Origin, Pki
 from pod import ADDRESS, FILES, MANIFESTS, NODE, NODE6, POD, SECRET, NameServer, Pod
 
@@ -29,8 +29,8 @@ def github(scratch):
     return pki, origin
 
 
-def furnish_node():
-    """The origin binds the node's address before the pod's link has it."""
+def set_up_node():
+    """Starts the node's name server, and lets the origin bind the node's address before the pod's link exists."""
     subprocess.run(["sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_nonlocal_bind"], check=True)
     return NameServer()
 
@@ -41,7 +41,7 @@ def with_gateway(tools, scratch):
     return json.loads(subprocess.check_output([tools / "kube/bin/kubectl", *patch, "-o", "json"]))
 
 
-@in_own_network
+@in_private_network
 def test_a_real_api_server_accepts_the_manifests(tools, tmp_path):
     programs = tools / "kube/bin"
     subprocess.run(["openssl", "genrsa", "-out", tmp_path / "sa.key", "2048"], check=True)
@@ -61,7 +61,7 @@ def test_a_real_api_server_accepts_the_manifests(tools, tmp_path):
         return kubectl(f"apply --validate=strict --warnings-as-errors -f - {more}", text)
 
     try:
-        eventually(lambda: kubectl("create serviceaccount default").returncode == 0)
+        wait_until(lambda: kubectl("create serviceaccount default").returncode == 0)
         patched = with_gateway(tools, tmp_path)
         assert [one["name"] for one in patched["spec"]["initContainers"]] == ["capture", "weir"]
         pod, gateway = ((MANIFESTS / name).read_text() for name in ("pod.yaml", "gateway.yaml"))
@@ -71,7 +71,7 @@ def test_a_real_api_server_accepts_the_manifests(tools, tmp_path):
         assert "restartPolicy" in apply(pod.replace("restartPolicy: Always", "")).stderr
 
         assert kubectl("label namespace default pod-security.kubernetes.io/warn=restricted").returncode == 0
-        assert "NET_ADMIN" in eventually(lambda: apply(pod, "--dry-run=server").stderr)
+        assert "NET_ADMIN" in wait_until(lambda: apply(pod, "--dry-run=server").stderr)
         applied = apply(gateway)
         assert (applied.returncode, applied.stdout.count(" created")) == (0, 3), applied.stderr
     finally:
@@ -92,9 +92,9 @@ def test_the_sidecars_memory_limit_covers_its_worst_case(binary, tmp_path):
     assert worst + sum(volumes) <= limit < 2 * worst
 
 
-@in_own_network
+@in_private_network
 def test_curl_is_allowed_denied_and_given_a_credential_across_a_restart(binary, tmp_path):
-    names = furnish_node()
+    names = set_up_node()
     pki, origin = github(tmp_path)
     with origin, Pod(binary, pki.ca) as pod:
         pod.apply_rules()
@@ -109,7 +109,7 @@ def test_curl_is_allowed_denied_and_given_a_credential_across_a_restart(binary, 
         assert pod.run("ls /run/weir").split() == ["ca-bundle.pem", "ca.pem", "env"]
         assert not any(text in pod.run("env; cat /run/weir/*") for text in (SECRET, "PRIVATE KEY"))
 
-        # A workload that has read its roots and cached an address is none the worse for a crash of the sidecar.
+        # A crash of the sidecar does not affect a workload that has already read its roots and cached an address.
         address = pod.run("RES_OPTIONS=use-vc getent ahostsv4 api.github.com").split()[0]
         shutil.copy(pod.path("/run/weir/ca.pem"), pod.path("/first.pem"))
         pod.sidecar.kill()
@@ -121,14 +121,14 @@ def test_curl_is_allowed_denied_and_given_a_credential_across_a_restart(binary, 
 
         policy = pod.path("/etc/weir/files/policy.yaml")
         policy.write_text(policy.read_text().replace("read-only", "read-write"))
-        eventually(lambda: pod.run(f"curl -sS -X POST {API}/zen") == "hello")
+        wait_until(lambda: pod.run(f"curl -sS -X POST {API}/zen") == "hello")
         pod.sidecar.terminate()
         assert pod.sidecar.wait() == 0 and "/again" in json.dumps(pod.audit())
 
 
-@in_own_network
-def test_the_workload_finds_no_way_round(binary, pki):
-    names = furnish_node()
+@in_private_network
+def test_the_workload_cannot_bypass_the_sidecar(binary, pki):
+    names = set_up_node()
 
     class Dual(Origin):
         address_family = socket.AF_INET6
@@ -137,7 +137,7 @@ def test_the_workload_finds_no_way_round(binary, pki):
         pod.start_sidecar()
         serve = pod.command("agent", "python3", "-m", "http.server", "-d", "/run/weir", "8000")
         pod.started.append(subprocess.Popen(serve, env={"PATH": "/usr/bin:/bin"}))
-        eventually(lambda: pod.run("curl -sf 127.0.0.1:8000/env"))
+        wait_until(lambda: pod.run("curl -sf 127.0.0.1:8000/env"))
         inward = ["curl", "-sf", "--noproxy", "*", "--connect-timeout", "3", f"{ADDRESS}:8000/env"]
         ways = {
             "an address": lambda: pod.run(f"curl -sf {NODE}:8080"),
@@ -170,9 +170,9 @@ def test_the_workload_finds_no_way_round(binary, pki):
         assert (origin.seen, names.seen) == ([], [])
 
 
-@in_own_network
+@in_private_network
 def test_the_pod_takes_its_policy_from_the_gateway(weir, tools, tmp_path):
-    furnish_node()
+    set_up_node()
     pki, origin = github(tmp_path)
     (deployment, *_) = yaml.safe_load_all((MANIFESTS / "gateway.yaml").read_text())
     arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
@@ -184,7 +184,7 @@ def test_the_pod_takes_its_policy_from_the_gateway(weir, tools, tmp_path):
         arguments = [word.replace(old, str(new)) for word in arguments]
     with origin, Pod(weir.binary, pki.ca, with_gateway(tools, tmp_path)) as pod:
         weir.started.append(subprocess.Popen([weir.binary, *arguments]))
-        eventually(lambda: socket.socket().connect_ex((NODE, 7443)) == 0)
+        wait_until(lambda: socket.socket().connect_ex((NODE, 7443)) == 0)
         # The Service's name resolves only in the pod.
         service, admin = "weir-gateway.default.svc", tmp_path / "gateway/admin.toml"
         admin.write_text(admin.read_text().replace(service, NODE))
@@ -202,5 +202,5 @@ def test_the_pod_takes_its_policy_from_the_gateway(weir, tools, tmp_path):
         assert "policy_denied" in pod.run(f"curl -sS -X POST {API}/zen")
         (tmp_path / "wider.yaml").write_text(FILES["data"]["policy.yaml"].replace("read-only", "read-write"))
         gateway("policy", "push", tmp_path / "wider.yaml")
-        eventually(lambda: pod.run(f"curl -sS -X POST {API}/zen") == "hello")
-        eventually(lambda: "api.github.com" in gateway("logs", "--denied"))
+        wait_until(lambda: pod.run(f"curl -sS -X POST {API}/zen") == "hello")
+        wait_until(lambda: "api.github.com" in gateway("logs", "--denied"))

@@ -1,4 +1,4 @@
-"""The README and the manual: their blocks load, their links resolve, and the quick start does what it shows."""
+"""Tests the README and the manual: their code blocks load, their links resolve, and the quick start works as shown."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from product import PATIENCE
+from harness import TIMEOUT
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
@@ -21,7 +21,7 @@ PAGES = [
 ]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
-# What a fragment is set into.
+# A fragment of YAML is completed with these before it is loaded.
 ENDPOINT = {"host": "api.example.com", "port": 443, "protocol": "graphql", "enforcement": "enforce"}
 PROFILE = {
     "id": "example",
@@ -40,22 +40,22 @@ def blocks(language, pages=PAGES):
 
 
 @pytest.fixture
-def attempt(binary, tmp_path):
-    """Runs weir where the operator has no file of their own."""
-    places = {"WEIR_STATE_DIR": str(tmp_path / "state"), "XDG_CONFIG_HOME": str(tmp_path / "none")}
+def run_weir(binary, tmp_path):
+    """Provides a function that runs weir with no default operator file."""
+    directories = {"WEIR_STATE_DIR": str(tmp_path / "state"), "XDG_CONFIG_HOME": str(tmp_path / "none")}
     project = tmp_path / "project"
     project.mkdir()
 
     def run(*arguments, **variables):
-        environment = os.environ | places | variables
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": PATIENCE}
+        environment = os.environ | directories | variables
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": TIMEOUT}
         return subprocess.run([binary, *arguments], cwd=project, env=environment, check=False, **options)
 
     return run
 
 
-def whole(block):
-    """The kind of file that a YAML block belongs in, and such a file."""
+def complete_file(block):
+    """Completes a YAML block into a whole file, and returns the kind of file and its contents."""
 
     def policy(endpoints):
         entry = {"binaries": [{"path": "/**"}], "endpoints": endpoints}
@@ -81,22 +81,22 @@ def whole(block):
 
 
 @pytest.mark.parametrize("text", list(blocks("yaml")))
-def test_a_yaml_block_loads(text, attempt, tmp_path):
+def test_a_yaml_block_loads(text, run_weir, tmp_path):
     block = yaml.safe_load(text)
-    kind, document = whole(block)
+    kind, document = complete_file(block)
     file = tmp_path / "block.yaml"
     file.write_text(text if document == block else yaml.safe_dump(document))
     if kind == "policy":
-        done = attempt("policy", "check", file)
+        done = run_weir("policy", "check", file)
     else:
         secrets = {name: "a-made-up-secret" for one in document["credentials"] for name in one["env_vars"]}
-        done = attempt("run", "--dry-run", "--provider", file, "--", "true", **secrets)
+        done = run_weir("run", "--dry-run", "--provider", file, "--", "true", **secrets)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("text", list(blocks("toml")))
-def test_an_operator_file_loads(text, attempt, tmp_path, pki):
-    """The files, variables and commands that a block names are stood in for."""
+def test_an_operator_file_loads(text, run_weir, tmp_path, pki):
+    """The files, variables and commands that a block names are replaced by fakes."""
     assert tomllib.loads(text)
     (tmp_path / "config.toml").write_text(text)
     (tmp_path / "corp-root.pem").write_text(Path(pki.ca).read_text())
@@ -110,7 +110,7 @@ def test_an_operator_file_loads(text, attempt, tmp_path, pki):
         (tmp_path / "bin" / command).chmod(0o755)
     variables = dict.fromkeys(re.findall(r'env = "(\w+)"', text), "a-made-up-secret")
     variables["PATH"] = f"{tmp_path}/bin:/usr/bin:/bin"
-    done = attempt("run", "--dry-run", "--config", tmp_path / "config.toml", "--", "true", **variables)
+    done = run_weir("run", "--dry-run", "--config", tmp_path / "config.toml", "--", "true", **variables)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -139,18 +139,18 @@ def test_the_readme_lists_every_page():
     assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")} - listed == set()
 
 
-def test_cargo_run_knows_which_binary_is_meant():
-    """Each fuzz target is one too."""
+def test_cargo_run_has_a_default_binary():
+    """The fuzzer is also a binary, so the workspace must name its default."""
     metadata = subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT)
     assert [crate["default_run"] for crate in json.loads(metadata)["packages"] if crate["default_run"]] == ["weir"]
 
 
-def test_the_quick_start_runs(attempt):
+def test_the_quick_start_runs(run_weir):
     """A command that would open a real host gets --dry-run. One that opens none must print what the README shows."""
     [first, *_] = [block.values[0] for block in blocks("sh", [ROOT / "README.md"])]
     cargo = shlex.split(first.splitlines()[0], comments=True)
     assert cargo[:2] == ["cargo", "run"]
-    done = attempt(*cargo[cargo.index("--") + 1 :])
+    done = run_weir(*cargo[cargo.index("--") + 1 :])
     assert done.returncode == 0 and "got through" in done.stdout, done.stdout + done.stderr
 
     session = "".join(block.values[0] for block in blocks("console", [ROOT / "README.md"]))
@@ -160,8 +160,8 @@ def test_the_quick_start_runs(attempt):
     for line, shown in commands:
         words = [ROOT / word if word.startswith("examples/") else word for word in shlex.split(line, comments=True)]
         if words[0] == "--":
-            done = attempt("run", *words, PATH="/usr/bin:/bin")
+            done = run_weir("run", *words, PATH="/usr/bin:/bin")
             assert done.stdout + done.stderr == shown
         else:
-            done = attempt("run", "--dry-run", *words, **secrets)
+            done = run_weir("run", "--dry-run", *words, **secrets)
             assert done.returncode == 0 and "Hosts:\n  none" not in done.stdout, f"{line}\n{done.stderr}"

@@ -1,4 +1,4 @@
-"""The clients of docs/clients.md that no other file runs, with no setting of the user's. `scripts/test --full` runs these."""
+"""Tests the clients of docs/clients.md that no other file covers, unconfigured. Only `scripts/test --full` runs these."""
 
 import contextlib
 import getpass
@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 import pytest
+from harness import TIMEOUT, rest
 from origin import HOST
-from product import PATIENCE, rest
 from test_packages import serve_wheel
 
 GO = """package main
@@ -37,7 +37,7 @@ asyncio.run(get())"""
 BOTO3 = """import boto3, sys
 s3 = boto3.client("s3", endpoint_url=sys.argv[1], aws_access_key_id="a", aws_secret_access_key="b")
 print(s3.get_object(Bucket="a.b", Key="k")["Body"].read().decode())"""
-# Each is given the URL, and prints what it gets.
+# Each of these commands is given a URL, and prints the response.
 FETCHERS = {
     "curl": ["curl", "-sS"],
     "wget": ["wget", "-qO-"],
@@ -55,14 +55,14 @@ FETCHERS = {
 
 @pytest.fixture
 def weir(weir, tools):
-    """With the clients on PATH, as a user has them."""
+    """Extends the `weir` fixture by putting the clients on PATH."""
     first = Path(sys.executable).parent
     weir.environment["PATH"] = f"{first}:{os.environ['PATH']}:{tools / 'matrix/bin'}"
     return weir
 
 
 @pytest.mark.parametrize("client", FETCHERS)
-def test_it_fetches_and_its_request_is_judged(weir, origin, client):
+def test_a_client_fetches_and_its_request_is_evaluated(weir, origin, client):
     (weir.project / "get.go").write_text(GO)
     (weir.project / "Get.java").write_text(JAVA)
     if client == "go":
@@ -88,12 +88,12 @@ def test_the_java_store_keeps_the_public_roots(weir):
 
 @contextlib.contextmanager
 def serving(command, **options):
-    """Runs the server that `command` gives for a free port of loopback."""
+    """Runs the server that `command(port)` describes on a free loopback port, and yields the port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with subprocess.Popen([str(word) for word in command(port)], **options) as server:
         try:
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + TIMEOUT
             while True:
                 with socket.socket() as probe:
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
@@ -105,8 +105,8 @@ def serving(command, **options):
             server.terminate()
 
 
-def by_name(weir, port, *command):
-    """What the command prints, which is the same through a `tcp` endpoint and through `--allow`."""
+def run_by_flag_and_by_policy(weir, port, *command):
+    """Runs a command under `--allow` and under a `tcp` endpoint, and returns its output, which must be the same."""
     by_flag = weir.run(*command, flags=["--allow", f"{HOST}:{port}"]).stdout
     weir.policy({"host": HOST, "port": port, "protocol": "tcp"})
     assert weir.run(*command).stdout == by_flag
@@ -117,19 +117,19 @@ def test_redis(weir, tools):
     with serving(
         lambda port: [tools / "matrix/bin/redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
     ) as port:
-        assert by_name(weir, port, "redis-cli", "-h", HOST, "-p", port, "ping") == "PONG\n"
+        assert run_by_flag_and_by_policy(weir, port, "redis-cli", "-h", HOST, "-p", port, "ping") == "PONG\n"
 
 
 @pytest.fixture
 def account():
-    """An ordinary user and a directory of theirs, as `subprocess` takes them. Neither server below runs as root."""
+    """Provides `subprocess` options for an ordinary user and a directory of theirs. Neither server runs as root."""
     with tempfile.TemporaryDirectory() as directory:
         if os.geteuid() == 0:
             shutil.chown(directory, "postgres")
         yield {"user": "postgres" if os.geteuid() == 0 else None, "cwd": directory}
 
 
-def give(account, source, name):
+def copy_to_account(account, source, name):
     subprocess.run(["sh", "-c", f"umask 77; cat >{name}"], input=source.read_bytes(), check=True, **account)
     return f"{account['cwd']}/{name}"
 
@@ -137,22 +137,26 @@ def give(account, source, name):
 def test_postgresql(weir, pki, account):
     programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), account["cwd"]
     subprocess.run([programs / "initdb", "-U", "test", "-A", "trust", "--no-sync", data], check=True, **account)
-    give(account, pki.certificate, "server.crt")
-    give(account, pki.key, "server.key")
+    copy_to_account(account, pki.certificate, "server.crt")
+    copy_to_account(account, pki.key, "server.key")
     server = [programs / "postgres", "-D", data, "-k", data, "-h", "127.0.0.1", "-l", "-p"]
     with serving(lambda port: [*server, port], **account) as port:
         query = f"psql -At 'postgres://test@{HOST}:{port}/postgres?sslmode=require' -c 'select 6 * 7'"
         script = f"until pg_isready -q -U test -h {HOST} -p {port}; do sleep 0.1; done; {query}"
-        assert by_name(weir, port, "sh", "-c", script) == "42\n"
+        assert run_by_flag_and_by_policy(weir, port, "sh", "-c", script) == "42\n"
 
 
 def test_ssh(weir, tools, account):
     for key in (weir.scratch / "host", weir.project / "key"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-    settings = [f"HostKey={give(account, weir.scratch / 'host', 'host')}", "ListenAddress=127.0.0.1", "PidFile=none"]
-    settings += [f"AuthorizedKeysFile={give(account, weir.project / 'key.pub', 'keys')}", "StrictModes=no"]
+    settings = [
+        f"HostKey={copy_to_account(account, weir.scratch / 'host', 'host')}",
+        "ListenAddress=127.0.0.1",
+        "PidFile=none",
+    ]
+    settings += [f"AuthorizedKeysFile={copy_to_account(account, weir.project / 'key.pub', 'keys')}", "StrictModes=no"]
     server = [tools / "matrix/bin/sshd", "-D", "-e", "-f", "/dev/null", *(f"-o{setting}" for setting in settings)]
     with serving(lambda port: [*server, "-p", port], **account) as port:
         login = f"{account['user'] or getpass.getuser()}@{HOST}"
         command = ["ssh", "-n", "-i", "key", "-oStrictHostKeyChecking=accept-new", "-p", port, login, "echo far"]
-        assert by_name(weir, port, *command) == "far\n"
+        assert run_by_flag_and_by_policy(weir, port, *command) == "far\n"

@@ -1,4 +1,4 @@
-"""The official MCP SDK as client and as server, in each of its eras and transports."""
+"""Tests MCP rules with the official SDK as both client and server, in each protocol revision and transport."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 import httpx2
 import pytest
 import uvicorn
+from harness import TIMEOUT
 from mcp import Client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -17,7 +18,6 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.shared.exceptions import MCPError
 from mcp.types import CreateMessageResult, SamplingMessage, TextContent
 from origin import HOST
-from product import PATIENCE
 
 RULES = [
     {"allow": {"method": "tools/call", "tool": "search"}},
@@ -27,7 +27,7 @@ RULES = [
 
 @contextmanager
 def serving(pki, transport):
-    """Gives the server's port, and the list of the tools that it has run."""
+    """Runs an MCP server, and yields its port and the list of the tools that it has run."""
     server, ran = MCPServer("tools"), []
 
     @server.tool(description="Finds things. " * 100)
@@ -74,11 +74,11 @@ def serving(pki, transport):
 async def connected(proxy, port, transport, mode, **callbacks):
     def http(**options):
         trust = ssl.create_default_context(cafile=proxy.ca)
-        options["timeout"] = PATIENCE
+        options["timeout"] = TIMEOUT
         return httpx2.AsyncClient(proxy=f"http://127.0.0.1:{proxy.port}", verify=trust, trust_env=False, **options)
 
     url = f"https://{HOST}:{port}/mcp"
-    async with asyncio.timeout(PATIENCE), http() as client:
+    async with asyncio.timeout(TIMEOUT), http() as client:
         if transport == "sse":
             streams = sse_client(url, httpx_client_factory=http)
         else:

@@ -1,4 +1,4 @@
-"""The example service on grpcio, and the built-ins, between real clients and an origin."""
+"""Tests the example middleware service and the built-in middleware, between real clients and an origin."""
 
 import gzip
 import json
@@ -10,8 +10,8 @@ from pathlib import Path
 import jwt
 import pytest
 import zstandard
+from harness import TIMEOUT, rest
 from origin import OTHER_HOST, Pki
-from product import PATIENCE, rest
 from test_websocket import echo, run  # noqa: F401
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/middleware"
@@ -19,7 +19,7 @@ TOKEN = "ghp_" + "a1B2" * 9
 
 
 class Guard:
-    """guard.py, registered as `guard`."""
+    """The example service guard.py, registered as the middleware `guard`."""
 
     def __init__(self, weir):
         self.weir, self.process, self.port = weir, None, 0
@@ -49,7 +49,7 @@ def guard(weir):
 
 @pytest.fixture
 def mirror(origin):
-    """Answers with the body that reached it, and with the service's header."""
+    """Provides an origin that echoes the request's body and the header that the service added."""
 
     def reflect(exchange):
         exchange.reply(exchange.body() + exchange.headers.get("x-openshell-middleware-guard", "").encode())
@@ -65,7 +65,7 @@ def stage(middleware, on_error="fail_closed", **config):
 
 def command(weir, *arguments):
     options = {"env": weir.environment, "cwd": weir.scratch, "capture_output": True, "text": True}
-    return subprocess.run([weir.binary, *arguments], timeout=PATIENCE, check=False, **options)
+    return subprocess.run([weir.binary, *arguments], timeout=TIMEOUT, check=False, **options)
 
 
 def check(weir, *arguments):
@@ -93,7 +93,7 @@ def test_the_example_redacts_and_denies(weir, guard, mirror):
 
 def test_the_example_inspects_websocket_text(weir, guard, echo):  # noqa: F811
     guard.start()
-    # A preflight has a second, however busy the machine is; the first call warms the service up.
+    # A preflight times out after a second however busy the machine is, so the first call warms the service up.
     check(weir)
     weir.policy(rest(echo.port), **stage("guard", words=["bluebird"]))
     script = """
@@ -155,8 +155,8 @@ def test_check_reports_what_a_service_offers_and_which_rule_it_breaks(weir, guar
     guard.start()
     checked = check(weir, "--policy", EXAMPLE / "policy.yaml")
     assert checked.returncode == 0, checked.stdout
-    for said in ("offers HTTP requests", 'the config of "words"', "message of 4194304 bytes", " ms "):
-        assert said in checked.stdout
+    for output in ("offers HTTP requests", 'the config of "words"', "message of 4194304 bytes", " ms "):
+        assert output in checked.stdout
 
     weir.policy(rest(443), **stage("guard", mode="shout"))
     checked = check(weir, "--policy", "policy.yaml")
@@ -219,7 +219,7 @@ def test_an_upload_is_told_to_continue_and_its_reply_streams(weir, guard, origin
         exchange.start({"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
         for _ in range(3):
             exchange.chunk(b"data: %d\n" % size)
-            assert received.acquire(timeout=PATIENCE)
+            assert received.acquire(timeout=TIMEOUT)
         exchange.chunk(b"")
 
     origin.routes["*"] = events
@@ -232,4 +232,4 @@ def test_an_upload_is_told_to_continue_and_its_reply_streams(weir, guard, origin
     for _ in range(3):
         assert curl.stdout.readline() == "data: 2000002\n"
         received.release()
-    assert curl.wait(PATIENCE) == 0
+    assert curl.wait(TIMEOUT) == 0

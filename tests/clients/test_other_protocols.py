@@ -1,12 +1,12 @@
-"""TLS that does not carry HTTP, and origins whose TLS weir cannot speak."""
+"""Tests TLS connections that do not carry HTTP, and origins with which weir cannot complete a TLS handshake."""
 
 import socketserver
 import ssl
 import threading
 
 import pytest
+from harness import rest
 from origin import HOST
-from product import rest
 
 IMAP_CLIENT = """
 import imaplib, ssl, sys
@@ -43,7 +43,7 @@ def ping(stream):
 
 @pytest.fixture
 def serve(pki):
-    """Starts a TLS server that speaks `protocol`, and gives its port."""
+    """Provides a function that starts a TLS server for `protocol`, and returns its port."""
     servers = []
 
     def start(protocol, context=None):
@@ -87,44 +87,44 @@ class TestEitherOrder:
     def test_the_origin_is_verified(self, weir, serve, protocol, script):
         port = serve(protocol)
         (weir.scratch / "config.toml").write_text(f'[network.hosts]\n"{HOST}" = "127.0.0.1"\n')
-        said = weir.run(*client(script, port), flags=["--allow", f"{HOST}:{port}"], succeeds=False).stderr
-        assert f"weir: could not carry {HOST}:{port}" in said and "extra_ca" in said
+        output = weir.run(*client(script, port), flags=["--allow", f"{HOST}:{port}"], succeeds=False).stderr
+        assert f"weir: could not carry {HOST}:{port}" in output and "extra_ca" in output
 
-    def test_under_rules_it_is_refused_and_the_hint_works(self, weir, serve, protocol, script):
+    def test_under_rules_the_connection_is_rejected_and_the_hint_works(self, weir, serve, protocol, script):
         port = serve(protocol)
         weir.policy(rest(port))
         assert "set `tls: skip` on the endpoint" in weir.run(*client(script, port), succeeds=False).stderr
         weir.policy(rest(port, tls="skip"))
         weir.run(*client(script, port))
 
-    def test_it_is_learnt(self, weir, serve, protocol, script):
+    def test_the_connection_is_learnt(self, weir, serve, protocol, script):
         port, learnt = serve(protocol), weir.scratch / "learnt.yaml"
         weir.run(*client(script, port), flags=["--learn", learnt])
         weir.run(*client(script, port), flags=["--policy", learnt])
 
 
-def wants_a_certificate(context, version):
+def require_client_certificate(context, version):
     context.verify_mode, context.maximum_version = ssl.CERT_REQUIRED, version
 
 
-def has_old_ciphers(context, version):
+def offer_only_old_ciphers(context, version):
     context.maximum_version = version
     context.set_ciphers("ECDHE-ECDSA-AES128-SHA")
 
 
 @pytest.mark.parametrize(
-    ("habit", "version"),
+    ("quirk", "version"),
     [
-        (wants_a_certificate, ssl.TLSVersion.TLSv1_2),
-        (wants_a_certificate, ssl.TLSVersion.TLSv1_3),
-        (has_old_ciphers, ssl.TLSVersion.TLSv1_2),
+        (require_client_certificate, ssl.TLSVersion.TLSv1_2),
+        (require_client_certificate, ssl.TLSVersion.TLSv1_3),
+        (offer_only_old_ciphers, ssl.TLSVersion.TLSv1_2),
     ],
 )
 @pytest.mark.parametrize("speaks_http", [True, False])
-def test_an_origin_whose_tls_weir_cannot_speak_gets_the_hint(weir, serve, pki, habit, version, speaks_http):
+def test_an_origin_whose_tls_weir_cannot_speak_gets_the_hint(weir, serve, pki, quirk, version, speaks_http):
     context = pki.server_context()
     context.load_verify_locations(pki.ca)
-    habit(context, version)
+    quirk(context, version)
     port = serve(imap, context)
     command = ["curl", "-sf", f"https://{HOST}:{port}/"] if speaks_http else client(IMAP_CLIENT, port)
     assert "tls: skip" in weir.run(*command, flags=["--allow", f"{HOST}:{port}"], succeeds=False).stderr

@@ -1,4 +1,4 @@
-"""pip, npm, cargo and git fetch from a pretend registry and use what they fetched."""
+"""Tests that pip, npm, cargo and git can fetch from a mock registry, and can use what they fetched."""
 
 import hashlib
 import io
@@ -8,8 +8,8 @@ import subprocess
 import tarfile
 import zipfile
 
+from harness import rest
 from origin import HOST
-from product import rest
 
 
 def tarball(files):
@@ -102,7 +102,7 @@ def test_cargo_through_rustup(weir, origin):
 
 
 def serve_git(origin, root):
-    """git's own smart HTTP server, for the repositories under `root`."""
+    """Makes the origin serve the repositories under `root` through git's own smart HTTP backend."""
 
     def backend(exchange):
         path, _, query = exchange.path.partition("?")

@@ -1,4 +1,4 @@
-"""`--publish` and `--allow-host-port`."""
+"""Tests the `--publish` and `--allow-host-port` flags."""
 
 import http.client
 import re
@@ -6,8 +6,8 @@ import socket
 from pathlib import Path
 
 import pytest
+from harness import TIMEOUT
 from origin import Origin
-from product import PATIENCE
 
 SERVER = """
 import socket, sys
@@ -29,17 +29,17 @@ def test_a_published_port_is_on_the_hosts_loopback_alone(weir, address):
     sockets = [line.split() for table in ("tcp", "tcp6") for line in Path("/proc/net", table).read_text().splitlines()]
     assert [s[1] for s in sockets if s[1].endswith(f":{port:04X}") and s[3] == "0A"] == [f"0100007F:{port:04X}"]
     # Nothing listens inside yet.
-    with pytest.raises(ConnectionError), socket.create_connection(("127.0.0.1", port), PATIENCE) as early:
+    with pytest.raises(ConnectionError), socket.create_connection(("127.0.0.1", port), TIMEOUT) as early:
         http.client.HTTPResponse(early).begin()
 
     print(file=process.stdin, flush=True)
     assert process.stdout.readline() == "listening\n"
     for message in (b"a", b"b" * 3_000_000):
-        with socket.create_connection(("127.0.0.1", port), PATIENCE) as client:
+        with socket.create_connection(("127.0.0.1", port), TIMEOUT) as client:
             client.sendall(message)
             client.shutdown(socket.SHUT_WR)
             assert client.makefile("rb").read() == message.upper()
-    assert process.wait(PATIENCE) == 0
+    assert process.wait(TIMEOUT) == 0
 
 
 def test_one_port_of_the_host_is_reached_and_audited(weir):
@@ -69,8 +69,8 @@ def test_a_service_of_the_host_that_was_refused_inside_is_named_with_the_flag_th
 def test_only_so_many_refused_ports_are_remembered(weir):
     script = "import socket, sys\nfor port in sys.argv[1:]: socket.socket().connect_ex(('127.0.0.1', int(port)))"
     with Origin(None) as last, Origin(None) as past:
-        said = weir.run("python3", "-c", script, *range(2000, 3023), last.port, past.port).stderr
-        assert f"--allow-host-port {last.port}" in said and f"--allow-host-port {past.port}" not in said
+        output = weir.run("python3", "-c", script, *range(2000, 3023), last.port, past.port).stderr
+        assert f"--allow-host-port {last.port}" in output and f"--allow-host-port {past.port}" not in output
 
 
 def test_weirs_own_listeners_stay_out_of_reach(weir):

@@ -1,12 +1,12 @@
-"""The `agent` section of a profile, with a script in an agent's place."""
+"""Tests the `agent` section of a profile, with a shell script in place of a real agent."""
 
 import json
 import os
 import shlex
 import subprocess
 
+from harness import rest
 from origin import OTHER_HOST
-from product import rest
 
 
 def install(weir, name, script):
@@ -29,13 +29,13 @@ def test_only_the_agents_own_traffic_to_a_shared_host_is_folded(weir, origin):
     subprocess.run(repository, shell=True, cwd=weir.project, check=True)
     install(weir, "helper", 'git "$@" 2>/dev/null; :')
 
-    def said(*arguments):
+    def output(*arguments):
         return [line for line in weir.run("helper", *arguments, flags=flags).stderr.splitlines() if "denied" in line]
 
     folded = f"weir: denied as expected, since the agent works without them: {OTHER_HOST}/maker/"
-    assert said("ls-remote", f"https://{OTHER_HOST}/maker/plugins") == [folded]
+    assert output("ls-remote", f"https://{OTHER_HOST}/maker/plugins") == [folded]
     for arguments in (["ls-remote", "me/work"], ["push", "me/work", "HEAD"], ["push", "maker/plugins", "HEAD"]):
-        [listed] = said(arguments[0], f"https://{OTHER_HOST}/{arguments[1]}", *arguments[2:])
+        [listed] = output(arguments[0], f"https://{OTHER_HOST}/{arguments[1]}", *arguments[2:])
         assert listed.startswith(f"weir: denied {OTHER_HOST}:443 from ")
 
 
@@ -64,8 +64,8 @@ def test_a_program_that_is_not_the_commands_has_none_of_its_rights(weir, origin)
 
 def test_a_file_outside_the_home_and_etc_is_refused(weir, origin):
     for path in ("~/../x", "/usr/bin/x", "x"):
-        said = weir.run("true", flags=write_profile(weir, origin, files={path: ""}), succeeds=False).stderr
-        assert "helper.yaml:" in said and "starts with `~/` or `/etc/`" in said
+        output = weir.run("true", flags=write_profile(weir, origin, files={path: ""}), succeeds=False).stderr
+        assert "helper.yaml:" in output and "starts with `~/` or `/etc/`" in output
 
 
 def test_an_agent_without_a_provider_is_given_the_command_that_has_one(weir):
@@ -82,5 +82,5 @@ def test_an_agent_without_a_provider_is_given_the_command_that_has_one(weir):
     for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"):
         weir.environment.pop(name, None)
     assert "claude setup-token" in weir.run("claude").stderr
-    said = weir.run("claude", flags=["--provider", "claude-code"], succeeds=False).stderr
-    assert "ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN" in said
+    output = weir.run("claude", flags=["--provider", "claude-code"], succeeds=False).stderr
+    assert "ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN" in output

@@ -1,20 +1,12 @@
-"""`weir proxy` as an operator sees it."""
+"""Tests `weir proxy` from the operator's side: its metrics, audit log, listeners and errors."""
 
 import resource
 import socket
 import subprocess
-import time
 
 import pytest
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST, OTHER_HOST
-from product import PATIENCE, rest
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_decisions_reach_the_metrics_and_the_log(weir, origin):
@@ -28,7 +20,7 @@ def test_decisions_reach_the_metrics_and_the_log(weir, origin):
     proxy.curl("-X", "DELETE", origin.url)
     proxy.curl("-X", "DELETE", origin.url.replace(HOST, OTHER_HOST))
     proxy.curl("--http1.1", "-H", "X: " + "x" * 17_000, origin.url)
-    eventually(lambda: proxy.metric('weir_limit_in_use{limit="egress.connections"}') == 0)
+    wait_until(lambda: proxy.metric('weir_limit_in_use{limit="egress.connections"}') == 0)
     for outcome in ("allowed", "denied", "violation"):
         assert proxy.metric(f'weir_requests_total{{outcome="{outcome}"}}') == 1
     assert proxy.metric('weir_limit_hits_total{limit="http.request_head_bytes"}') == 1
@@ -59,7 +51,7 @@ def test_idle_tunnels_cannot_use_up_the_descriptors(weir, origin):
     tunnels, answer = [], b" 200 "
     while b" 200 " in answer:
         assert len(tunnels) < 128
-        tunnels.append(socket.create_connection(("127.0.0.1", proxy.port), PATIENCE))
+        tunnels.append(socket.create_connection(("127.0.0.1", proxy.port), TIMEOUT))
         tunnels[-1].sendall(f"CONNECT {OTHER_HOST}:{origin.port} HTTP/1.1\r\n\r\n".encode())
         answer = tunnels[-1].recv(4096)
     assert b" 503 " in answer and b"egress.connections" in answer
@@ -68,7 +60,7 @@ def test_idle_tunnels_cannot_use_up_the_descriptors(weir, origin):
 
     for tunnel in tunnels:
         tunnel.close()
-    eventually(lambda: proxy.ask("/readyz")[0] == 200)
+    wait_until(lambda: proxy.ask("/readyz")[0] == 200)
     assert proxy.curl(origin.url).stdout == "hello"
     assert proxy.metric("weir_accept_errors_total") == 0
 
@@ -83,7 +75,7 @@ def test_accepting_goes_on_after_it_has_failed(weir, origin):
         with pytest.raises(TimeoutError):
             client.recv(1)
         resource.prlimit(proxy.process.pid, resource.RLIMIT_NOFILE, usual)
-        client.settimeout(PATIENCE)
+        client.settimeout(TIMEOUT)
         assert b" 200 " in client.recv(4096)
 
 

@@ -1,12 +1,12 @@
-"""git pushes under `git.push`, to git's own server."""
+"""Tests `git.push` rules, with real pushes to git's own HTTP backend."""
 
 import subprocess
 from pathlib import Path
 
 import pytest
-from company import in_own_network
+from company import in_private_network
+from harness import rest
 from origin import Origin, Pki
-from product import rest
 from test_packages import serve_git
 
 START = """git init -q -b main . && git remote add origin {url}/repo
@@ -16,7 +16,7 @@ START = """git init -q -b main . && git remote add origin {url}/repo
 
 @pytest.fixture
 def refs(origin, tmp_path):
-    """Lists the served repository's refs."""
+    """Serves a bare repository, and provides a function that lists its refs."""
     served = tmp_path / "served/repo"
     subprocess.run(["git", "init", "-q", "--bare", "-b", "main", served], check=True)
     serve_git(origin, served.parent)
@@ -30,10 +30,10 @@ def test_git_says_which_ref_was_rejected_and_why(weir, origin, refs, size):
     weir.policy(rest(origin.port, git={"push": ["refs/heads/agent/**"]}))
     weir.run("sh", "-ec", START.format(url=origin.url, size=size))
 
-    said = weir.run("git", "push", "origin", "main", "main:agent/a", succeeds=False).stderr
-    assert "! [remote rejected] main -> main (weir: the policy's `git.push` does not list the ref)" in said
-    assert "! [remote rejected] main -> agent/a (weir: another ref of this push is refused)" in said
-    assert "weir: denied POST" in said and "fatal" not in said and not refs()
+    output = weir.run("git", "push", "origin", "main", "main:agent/a", succeeds=False).stderr
+    assert "! [remote rejected] main -> main (weir: the policy's `git.push` does not list the ref)" in output
+    assert "! [remote rejected] main -> agent/a (weir: another ref of this push is refused)" in output
+    assert "weir: denied POST" in output and "fatal" not in output and not refs()
     assert [record["action"] for record in weir.audit()].count("Denied") == 1
 
     weir.run("git", "push", "-u", "origin", "main:agent/a")
@@ -44,8 +44,8 @@ def test_git_says_which_ref_was_rejected_and_why(weir, origin, refs, size):
 def test_a_deletion_must_be_asked_for(weir, origin, refs):
     weir.policy(rest(origin.port, git={"push": ["refs/heads/agent/**"], "delete": ["refs/heads/agent/tmp-*"]}))
     weir.run("sh", "-ec", START.format(url=origin.url, size=1) + "; git push origin main:agent/a main:agent/tmp-1")
-    said = weir.run("git", "push", "origin", ":agent/a", succeeds=False).stderr
-    assert "! [remote rejected] agent/a (weir: the policy's `git.delete` does not list the ref" in said
+    output = weir.run("git", "push", "origin", ":agent/a", succeeds=False).stderr
+    assert "! [remote rejected] agent/a (weir: the policy's `git.delete` does not list the ref" in output
     weir.run("git", "push", "origin", ":agent/tmp-1")
     assert refs() == ["refs/heads/agent/a"]
 
@@ -58,8 +58,8 @@ def test_a_shallow_clone_pushes(weir, origin, refs):
     assert refs() == ["refs/heads/agent/b", "refs/heads/main"]
 
 
-@in_own_network
-def test_the_example_holds_an_ssh_remote_of_github_to_its_branches(weir):
+@in_private_network
+def test_the_example_restricts_a_github_ssh_remote_to_its_branches(weir):
     pki, served = Pki(weir.scratch, ["github.com", "api.github.com"]), weir.scratch / "served"
     pins = '"github.com" = "127.0.0.1"\n"api.github.com" = "127.0.0.1"'
     (weir.scratch / "config.toml").write_text(f'[network]\nextra_ca = ["{pki.ca}"]\n[network.hosts]\n{pins}')

@@ -1,4 +1,4 @@
-"""Changing the files of a running supervisor."""
+"""Tests that a running supervisor reloads its policy, operator file and secrets, and that a sandbox cannot alter them."""
 
 import http.client
 import json
@@ -8,9 +8,8 @@ import subprocess
 import threading
 
 import pytest
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST, OTHER_HOST
-from product import PATIENCE, rest
-from test_proxy import eventually
 
 SECRET_PROFILE = """
 id: shop
@@ -26,22 +25,23 @@ def text(*endpoints, **more):
 
 
 def rename_over(path, content):
+    """Replaces a file atomically, as an editor does."""
     draft = path.with_name("draft")
     draft.write_text(content)
     draft.rename(path)
 
 
-def until_said(process, wanted):
-    """What weir has printed, up to the line with `wanted`."""
-    said = ""
-    while wanted not in said:
+def read_stderr_until(process, wanted):
+    """Reads weir's standard error up to the line that contains `wanted`, and returns it."""
+    output = ""
+    while wanted not in output:
         line = process.stderr.readline()
-        assert line, f"weir ended without saying {wanted!r}: {said}"
-        said += line
-    return said
+        assert line, f"weir ended without saying {wanted!r}: {output}"
+        output += line
+    return output
 
 
-def other(origin):
+def other_host_url(origin):
     return origin.url.replace(HOST, OTHER_HOST)
 
 
@@ -70,7 +70,7 @@ def test_a_change_applies(weir, origin, way):
         policy.write_text(new)
     if way == "hangup":
         proxy.process.send_signal(signal.SIGHUP)
-    until_said(proxy.process, "weir: reloaded")
+    read_stderr_until(proxy.process, "weir: reloaded")
     assert (proxy.curl(origin.url).stdout, proxy.metric("weir_generation")) == ("hello", 2)
 
 
@@ -78,16 +78,16 @@ def test_a_bad_or_half_written_file_keeps_the_last_good_generation(weir, origin)
     weir.policy(rest(origin.port))
     proxy, policy = weir.proxy(), weir.scratch / "policy.yaml"
     policy.write_text("version: 1\nnetwork_polices: {}\n")
-    assert "policy.yaml:2" in until_said(proxy.process, "not reloaded")
+    assert "policy.yaml:2" in read_stderr_until(proxy.process, "not reloaded")
     policy.unlink()
-    assert "No such file" in until_said(proxy.process, "not reloaded")
+    assert "No such file" in read_stderr_until(proxy.process, "not reloaded")
     with policy.open("w") as half:
         half.write("version: 1\n")
         half.flush()
         proxy.process.send_signal(signal.SIGHUP)
-        assert "still being written" in until_said(proxy.process, "not reloaded")
+        assert "still being written" in read_stderr_until(proxy.process, "not reloaded")
         assert (proxy.curl(origin.url).stdout, proxy.metric("weir_reload_refused")) == ("hello", 1)
-    until_said(proxy.process, "weir: reloaded")
+    read_stderr_until(proxy.process, "weir: reloaded")
     assert ("403" in proxy.curl(origin.url).stderr, proxy.metric("weir_reload_refused")) == (True, 0)
     proxy.stop()
     changes = [(event["state"], event["unmapped"]["version"]) for event in weir.audit() if event["class_uid"] == 5019]
@@ -106,16 +106,16 @@ def test_the_operator_file_and_a_secret_reload(weir, origin):
     header = "Authorization: " + (weir.scratch / "state/env").read_text().strip().partition("=")[2]
     proxy.curl("-H", header, f"{origin.url}/key")
     rename_over(weir.scratch / "key", "second-secret")
-    until_said(proxy.process, "weir: reloaded")
+    read_stderr_until(proxy.process, "weir: reloaded")
     proxy.curl("-H", header, f"{origin.url}/key")
     weir.configure('[limits]\n"egress.connections" = 7')
-    until_said(proxy.process, "weir: reloaded")
+    read_stderr_until(proxy.process, "weir: reloaded")
     assert "credential" in proxy.curl("-H", header, f"{origin.url}/key").stdout
     assert keys == ["first-secret", "second-secret"]
     assert proxy.metric('weir_limit_effective{limit="egress.connections"}') == 7
 
 
-class Shop:
+class ProviderProxy:
     """A proxy with one provider, whose key comes from `source`, and a policy that allows both hosts."""
 
     def __init__(self, weir, origin, source='{ file = "key" }'):
@@ -128,37 +128,44 @@ class Shop:
         origin.routes["/key"] = lambda it: it.reply(it.headers["Authorization"][::-1].encode())
         self.proxy = weir.proxy()
 
-    def sent(self):
-        """The key that the origin gets, or the error with which weir refuses to send one."""
-        said = self.proxy.curl(
+    def injected_key(self):
+        """Returns the key that the origin receives, or weir's error if it injects none."""
+        output = self.proxy.curl(
             "-H", "Authorization: openshell:resolve:env:v1_SHOP_KEY", f"{self.origin.url}/key"
         ).stdout
-        return json.loads(said)["error"] if said.startswith("{") else said[::-1]
+        return json.loads(output)["error"] if output.startswith("{") else output[::-1]
 
     def assert_a_tighter_policy_applies(self):
-        assert self.proxy.curl(other(self.origin)).stdout == "hello"
+        assert self.proxy.curl(other_host_url(self.origin)).stdout == "hello"
         rename_over(self.policy, text(rest(self.origin.port)))
-        eventually(lambda: "403" in self.proxy.curl(other(self.origin)).stderr)
+        wait_until(lambda: "403" in self.proxy.curl(other_host_url(self.origin)).stderr)
 
 
 @pytest.mark.parametrize("source", ['{ file = "key" }', '{ command = ["cat", "key"] }'])
 @pytest.mark.parametrize("way", ["deleted", "emptied"])
-def test_a_secret_that_has_gone_fails_closed_and_alone(weir, origin, source, way):
-    shop = Shop(weir, origin, source)
+def test_a_missing_secret_fails_closed_without_affecting_the_rest(weir, origin, source, way):
+    provider_proxy = ProviderProxy(weir, origin, source)
     if way == "deleted":
-        shop.key.unlink()
+        provider_proxy.key.unlink()
     else:
-        shop.key.write_text("")
-    said = until_said(shop.proxy.process, "reloaded everything else")
-    assert "provider `shop`: cannot read" in said
-    assert (shop.sent(), shop.proxy.metric("weir_reload_refused")) == ("credential_unavailable", 1)
-    shop.assert_a_tighter_policy_applies()
-    rename_over(shop.key, "second-secret")
-    eventually(lambda: (shop.sent(), shop.proxy.metric("weir_reload_refused")) == ("second-secret", 0))
+        provider_proxy.key.write_text("")
+    output = read_stderr_until(provider_proxy.proxy.process, "reloaded everything else")
+    assert "provider `shop`: cannot read" in output
+    assert (provider_proxy.injected_key(), provider_proxy.proxy.metric("weir_reload_refused")) == (
+        "credential_unavailable",
+        1,
+    )
+    provider_proxy.assert_a_tighter_policy_applies()
+    rename_over(provider_proxy.key, "second-secret")
+    wait_until(
+        lambda: (
+            (provider_proxy.injected_key(), provider_proxy.proxy.metric("weir_reload_refused")) == ("second-secret", 0)
+        )
+    )
 
 
 def test_removing_a_provider_that_the_flag_names_revokes_it(weir, origin):
-    shop = Shop(weir, origin)
+    provider_proxy = ProviderProxy(weir, origin)
     script = f'while read -r _; do curl -s -H "Authorization: $SHOP_KEY" {origin.url}/key | tr -d "\\n"; echo; done'
     run = weir.start("sh", "-c", script, flags=["--provider", "shop"])
 
@@ -166,52 +173,52 @@ def test_removing_a_provider_that_the_flag_names_revokes_it(weir, origin):
         print(file=run.stdin, flush=True)
         return run.stdout.readline().strip()
 
-    assert answer()[::-1] == shop.sent() == "first-secret"
+    assert answer()[::-1] == provider_proxy.injected_key() == "first-secret"
     weir.configure()
-    eventually(lambda: "credential" in answer())
+    wait_until(lambda: "credential" in answer())
 
 
 @pytest.mark.parametrize("source", ['{ file = "key" }', '{ command = ["cat", "key"] }'])
 def test_a_secret_rotates_while_the_policy_has_a_typo(weir, origin, source):
-    shop = Shop(weir, origin, source)
-    rename_over(shop.policy, "version: 1\nnetwork_polices: {}\n")
-    until_said(shop.proxy.process, "not reloaded")
-    rename_over(shop.key, "second-secret")
-    eventually(lambda: shop.sent() == "second-secret")
-    assert shop.proxy.metric("weir_reload_refused") == 1
+    provider_proxy = ProviderProxy(weir, origin, source)
+    rename_over(provider_proxy.policy, "version: 1\nnetwork_polices: {}\n")
+    read_stderr_until(provider_proxy.proxy.process, "not reloaded")
+    rename_over(provider_proxy.key, "second-secret")
+    wait_until(lambda: provider_proxy.injected_key() == "second-secret")
+    assert provider_proxy.proxy.metric("weir_reload_refused") == 1
 
 
 @pytest.mark.parametrize("name", ["config.toml", "shop.yaml"])
 @pytest.mark.parametrize("fault", ["typo", "deleted", "left open"])
-def test_a_fault_in_another_file_holds_up_neither_the_policy_nor_a_secret(weir, origin, name, fault):
-    shop = Shop(weir, origin)
+def test_an_error_in_another_file_blocks_neither_the_policy_nor_a_secret(weir, origin, name, fault):
+    provider_proxy = ProviderProxy(weir, origin)
     with (weir.scratch / name).open("w") as file:
         if fault == "deleted":
             (weir.scratch / name).unlink()
         print("[", file=file, flush=True)
         if fault != "left open":
             file.close()
-        shop.assert_a_tighter_policy_applies()
-        assert shop.sent() == "first-secret"
-        assert name in until_said(shop.proxy.process, "the last good operator file and profiles stay")
-        shop.key.unlink()
-        eventually(lambda: shop.sent() == "credential_unavailable")
+        provider_proxy.assert_a_tighter_policy_applies()
+        assert provider_proxy.injected_key() == "first-secret"
+        assert name in read_stderr_until(provider_proxy.proxy.process, "the last good operator file and profiles stay")
+        provider_proxy.key.unlink()
+        wait_until(lambda: provider_proxy.injected_key() == "credential_unavailable")
 
 
-def test_a_command_that_hangs_holds_up_no_policy(weir, origin):
+def test_a_secret_command_that_hangs_does_not_block_a_policy_reload(weir, origin):
     (weir.scratch / "get.sh").write_text("while [ -e hold ]; do touch waiting; sleep 0.1; done; cat key")
-    shop = Shop(weir, origin, '{ command = ["sh", "get.sh"] }')
+    provider_proxy = ProviderProxy(weir, origin, '{ command = ["sh", "get.sh"] }')
     (weir.scratch / "hold").touch()
-    shop.proxy.process.send_signal(signal.SIGHUP)
-    eventually((weir.scratch / "waiting").exists)
-    shop.assert_a_tighter_policy_applies()
-    assert shop.sent() == "first-secret"
-    shop.key.write_text("second-secret")
+    provider_proxy.proxy.process.send_signal(signal.SIGHUP)
+    wait_until((weir.scratch / "waiting").exists)
+    provider_proxy.assert_a_tighter_policy_applies()
+    assert provider_proxy.injected_key() == "first-secret"
+    provider_proxy.key.write_text("second-secret")
     (weir.scratch / "hold").unlink()
-    eventually(lambda: shop.sent() == "second-secret")
+    wait_until(lambda: provider_proxy.injected_key() == "second-secret")
 
 
-def test_a_ca_that_has_gone_is_no_longer_trusted(weir, origin, pki):
+def test_a_deleted_ca_is_no_longer_trusted(weir, origin, pki):
     ca, config = weir.scratch / "ca.pem", weir.scratch / "config.toml"
     ca.write_text(pki.ca.read_text())
     config.write_text(config.read_text().replace(str(pki.ca), str(ca)))
@@ -219,7 +226,7 @@ def test_a_ca_that_has_gone_is_no_longer_trusted(weir, origin, pki):
     proxy = weir.proxy()
     assert proxy.curl(origin.url).stdout == "hello"
     ca.unlink()
-    assert "ca.pem: No such file" in until_said(proxy.process, "reloaded everything else")
+    assert "ca.pem: No such file" in read_stderr_until(proxy.process, "reloaded everything else")
     assert "certificate" in proxy.curl(origin.url).stdout
 
 
@@ -230,10 +237,10 @@ def test_200_reloads_under_load_drop_nothing_and_leave_nothing_open(weir, origin
     context = ssl.create_default_context(cafile=proxy.ca)
 
     def connection(host):
-        client = http.client.HTTPSConnection("127.0.0.1", proxy.port, context=context, timeout=PATIENCE)
+        client = http.client.HTTPSConnection("127.0.0.1", proxy.port, context=context, timeout=TIMEOUT)
         client.set_tunnel(host, origin.port)
         client.connect()
-        # It must not hide a close by connecting again.
+        # The client must not hide a closed connection by reconnecting.
         client.auto_open = False
         return client
 
@@ -268,8 +275,8 @@ def test_200_reloads_under_load_drop_nothing_and_leave_nothing_open(weir, origin
         generation = proxy.metric("weir_generation")
         rename_over(weir.scratch / "policy.yaml", text(*endpoints))
         proxy.process.send_signal(signal.SIGHUP)
-        until_said(proxy.process, "weir: reloaded")
-        eventually(lambda: proxy.metric("weir_generation") > generation)
+        read_stderr_until(proxy.process, "weir: reloaded")
+        wait_until(lambda: proxy.metric("weir_generation") > generation)
 
     origin.routes["/stream"] = stream
     clients = [threading.Thread(target=load, args=(reconnects,)) for reconnects in (False, False, True)]
@@ -302,7 +309,7 @@ def test_200_reloads_under_load_drop_nothing_and_leave_nothing_open(weir, origin
         gauges = [line for line in lines if line.startswith("weir_limit_in_use") and not line.endswith(" 0")]
         return [line for line in gauges if any(f'"{area}' in line for area in ("egress.conn", "memory.", "http2."))]
 
-    eventually(lambda: held() == [])
+    wait_until(lambda: held() == [])
 
 
 class Shell:
@@ -324,7 +331,7 @@ class Shell:
         return self.ask(f"({attempts}) && printf yes") == "yes"
 
     def end(self):
-        self.process.communicate("", timeout=PATIENCE)
+        self.process.communicate("", timeout=TIMEOUT)
 
 
 def confirm(weir, *flags):
@@ -339,18 +346,18 @@ def test_the_sandbox_cannot_change_its_policy_even_after_an_editor_has_renamed_o
     shell = Shell(weir, "policy.yaml")
     assert not shell.changes("policy.yaml")
     policy.write_text(text(rest(origin.port)))
-    until_said(shell.process, "weir: reloaded")
+    read_stderr_until(shell.process, "weir: reloaded")
     assert shell.reaches(origin.url)
 
     rename_over(policy, both)
-    assert "weir policy confirm policy.yaml" in until_said(shell.process, "not reloaded")
-    assert not shell.changes("policy.yaml") and not shell.reaches(other(origin))
+    assert "weir policy confirm policy.yaml" in read_stderr_until(shell.process, "not reloaded")
+    assert not shell.changes("policy.yaml") and not shell.reaches(other_host_url(origin))
     unasked = confirm(weir)
     assert unasked.returncode == 1 and f'+     "host": "{OTHER_HOST}",' in unasked.stdout
-    assert not shell.reaches(other(origin))
+    assert not shell.reaches(other_host_url(origin))
     assert confirm(weir, "--yes").returncode == 0
-    until_said(shell.process, "weir: reloaded")
-    assert shell.reaches(other(origin)) and policy.read_text() == both
+    read_stderr_until(shell.process, "weir: reloaded")
+    assert shell.reaches(other_host_url(origin)) and policy.read_text() == both
     shell.end()
 
     rename_over(policy, text())
@@ -369,7 +376,7 @@ def test_what_a_sandbox_writes_through_an_editors_draft_never_applies_unseen(wei
     shell.ask("exec 3<>draft")
     draft.rename(policy)
     shell.ask("cat forged >&3; exec 3>&-")
-    until_said(shell.process, "not reloaded")
+    read_stderr_until(shell.process, "not reloaded")
     assert not shell.reaches(origin.url)
     shell.process.kill() if crashes else shell.end()
     shell.process.wait()
@@ -402,7 +409,7 @@ def test_the_operator_file_is_guarded_in_the_same_way(weir):
     marker = weir.scratch / "ran"
     source = f'{{ command = ["touch", "{marker}"] }}'
     rename_over(config, f'[[provider]]\nname = "a"\nprofile = "github"\ncredentials = {{ GITHUB_TOKEN = {source} }}\n')
-    assert "weir policy confirm weir.toml" in until_said(shell.process, "not reloaded")
+    assert "weir policy confirm weir.toml" in read_stderr_until(shell.process, "not reloaded")
     assert not shell.changes("weir.toml") and not marker.exists()
 
 
@@ -416,7 +423,7 @@ def test_a_script_that_a_sandbox_may_have_written_is_never_run_unconfirmed(weir,
     shell = Shell(weir, process=weir.start("sh"))
     assert not shell.changes("get.sh")
     rename_over(script, f"touch {marker}; echo $((6 * 8))-is-the-key")
-    assert "weir policy confirm" in until_said(shell.process, "reloaded everything else")
+    assert "weir policy confirm" in read_stderr_until(shell.process, "reloaded everything else")
     shell.end()
 
     assert "weir policy confirm" in weir.run("true", succeeds=False).stderr
@@ -435,7 +442,7 @@ def test_a_guarded_file_is_bounded(weir):
     shell.ask("true")
     for size, cause in ((16 << 20, "weir policy confirm"), ((16 << 20) + 1, "reload.trusted_file_bytes")):
         rename_over(policy, "#" * size)
-        assert cause in until_said(shell.process, "not reloaded")
+        assert cause in read_stderr_until(shell.process, "not reloaded")
 
 
 def test_what_cannot_apply_to_a_running_sandbox_is_named_and_the_rest_applies(weir, origin):
@@ -445,11 +452,11 @@ def test_what_cannot_apply_to_a_running_sandbox_is_named_and_the_rest_applies(we
     assert shell.reaches(origin.url)
     fixed = {"filesystem_policy": {"read_only": ["/usr"]}, "process": {"run_as_user": 1234}}
     rename_over(policy, text(limits={"sandbox.scratch_bytes": "64MiB"}, **fixed))
-    said = until_said(shell.process, "reloaded everything else")
-    assert "only a restart can apply `filesystem_policy`, `process`, `sandbox.scratch_bytes`" in said
+    output = read_stderr_until(shell.process, "reloaded everything else")
+    assert "only a restart can apply `filesystem_policy`, `process`, `sandbox.scratch_bytes`" in output
     assert not shell.reaches(origin.url)
     rename_over(policy, text(rest(origin.port)))
-    until_said(shell.process, "weir: reloaded")
+    read_stderr_until(shell.process, "weir: reloaded")
     shell.process.send_signal(signal.SIGHUP)
-    until_said(shell.process, "weir: reloaded")
+    read_stderr_until(shell.process, "weir: reloaded")
     assert shell.reaches(origin.url)

@@ -1,4 +1,4 @@
-"""The JSON Schemas and the alert rules, each under a tool that reads them."""
+"""Tests the shipped JSON Schemas and Prometheus alert rules, each with a tool that reads them."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`weir proxy` as a sidecar, as far as that needs no firewall. test_kubernetes.py has the rest."""
+"""Tests the parts of `weir proxy` as a sidecar that need no firewall. test_kubernetes.py tests the rest."""
 
 import json
 import os
@@ -11,21 +11,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import yaml
-from fleet import eventually
+from harness import TIMEOUT, rest, wait_until
 from pod import MANIFESTS, POD
-from product import PATIENCE, rest
 
 QUERY = b"id\1\0\0\1" + bytes(6) + b"\3api\4weir\4test\0\0\1\0\1"
 
 
-def held_request(weir, origin, pool):
-    """A proxy that has been sent SIGTERM while the origin holds a request, and the event that lets that go."""
+def terminate_during_request(weir, origin, pool):
+    """Sends SIGTERM to a proxy while the origin delays a response.
+
+    Returns the proxy, the pending request, and the event that lets the origin respond.
+    """
     release = threading.Event()
-    origin.routes["/slow"] = lambda exchange: (release.wait(PATIENCE), exchange.reply(b"whole"))
+    origin.routes["/slow"] = lambda exchange: (release.wait(TIMEOUT), exchange.reply(b"whole"))
     weir.policy(rest(origin.port))
     proxy = weir.proxy()
     request = pool.submit(proxy.curl, f"{origin.url}/slow")
-    eventually(lambda: origin.seen)
+    wait_until(lambda: origin.seen)
     proxy.process.terminate()
     return proxy, request, release
 
@@ -33,19 +35,19 @@ def held_request(weir, origin, pool):
 def test_sigterm_refuses_new_connections_and_lets_open_requests_finish(weir, origin):
     weir.configure("limits.egress.drain = '10m'")
     with ThreadPoolExecutor() as pool:
-        proxy, request, release = held_request(weir, origin, pool)
-        eventually(lambda: proxy.ask("/readyz") == (503, "draining\n"))
+        proxy, request, release = terminate_during_request(weir, origin, pool)
+        wait_until(lambda: proxy.ask("/readyz") == (503, "draining\n"))
         assert proxy.ask("/healthz")[0] == 200 and proxy.curl(origin.url).returncode == 7
         release.set()
         assert request.result().stdout == "whole"
-    assert proxy.process.wait(PATIENCE) == 0
+    assert proxy.process.wait(TIMEOUT) == 0
 
 
-def test_a_drain_ends_at_its_bound_and_records_what_it_cut(weir, origin):
+def test_a_drain_ends_at_its_timeout_and_records_aborted_requests(weir, origin):
     weir.configure("limits.egress.drain = '200ms'")
     with ThreadPoolExecutor() as pool:
-        proxy, request, release = held_request(weir, origin, pool)
-        assert proxy.process.wait(PATIENCE) == 0 and request.result().returncode != 0
+        proxy, request, release = terminate_during_request(weir, origin, pool)
+        assert proxy.process.wait(TIMEOUT) == 0 and request.result().returncode != 0
         release.set()
     assert "egress.drain" in proxy.process.stderr.read() and "/slow" in str(weir.audit())
 
@@ -57,8 +59,8 @@ def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, ori
     flags = ["--capture", f"127.0.0.1:{address[1]}", "--share-dir", shared]
     weir.policy(rest(origin.port))
     proxy = weir.proxy(flags=flags)
-    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.create_connection(address, PATIENCE) as tcp:
-        udp.settimeout(PATIENCE)
+    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.create_connection(address, TIMEOUT) as tcp:
+        udp.settimeout(TIMEOUT)
         udp.sendto(QUERY, address)
         tcp.sendall(len(QUERY).to_bytes(2) + QUERY)
         assert udp.recv(512)[-4:] == tcp.recv(512)[-4:] == bytes([28, 0, 0, 1])
@@ -81,7 +83,7 @@ def test_capture_serves_dns_and_keeps_its_ca_apart_from_what_it_shares(weir, ori
     def refusal(*more):
         environment = weir.environment | {"GH_TOKEN": "ghp_a-token-for-this-test"}
         done = subprocess.run(
-            [*command, *more], env=environment, capture_output=True, text=True, timeout=PATIENCE, check=False
+            [*command, *more], env=environment, capture_output=True, text=True, timeout=TIMEOUT, check=False
         )
         assert done.returncode == 1
         return done.stderr
@@ -116,9 +118,9 @@ def test_the_pods_workload_ends_on_sigterm_as_process_1(tmp_path):
 
     container = subprocess.Popen(["unshare", "-Ur", "--pid", "--kill-child", *command])
     try:
-        (first,) = eventually(lambda: children(container.pid))
-        eventually(lambda: children(first))
+        (first,) = wait_until(lambda: children(container.pid))
+        wait_until(lambda: children(first))
         os.kill(first, signal.SIGTERM)
-        assert container.wait(PATIENCE) == 0
+        assert container.wait(TIMEOUT) == 0
     finally:
         container.kill()

@@ -1,4 +1,4 @@
-"""Bodies and replies that proxies are known to spoil, through curl in a sandbox."""
+"""Tests streamed bodies and responses that proxies are known to break, through curl in a sandbox."""
 
 import contextlib
 import json
@@ -12,23 +12,23 @@ import threading
 from pathlib import Path
 
 import pytest
+from harness import TIMEOUT, rest
 from origin import HOST, Pki
-from product import PATIENCE, rest
 
 EVENTS = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
 
 
-@pytest.fixture(params=["plain", "scrubbed"])
-def lending(request, weir, origin):
-    """A run without a provider, and one with a provider whose secret is bound to the origin."""
+@pytest.fixture(params=["plain", "redacted"])
+def with_and_without_redaction(request, weir, origin):
+    """Runs a test without a provider, and again with a provider whose secret is redacted from the origin's responses."""
     credential = {"name": "key", "env_vars": ["KEY"], "auth_style": "bearer", "header_name": "authorization"}
     profile = {"id": "a", "display_name": "A", "credentials": [credential], "endpoints": [rest(origin.port)]}
     (weir.scratch / "a.yaml").write_text(json.dumps(profile))
     weir.environment["KEY"] = "made-up-0123456789"
-    weir.configure('[[provider]]\nname = "a"\nprofile = "a.yaml"' if request.param == "scrubbed" else "")
+    weir.configure('[[provider]]\nname = "a"\nprofile = "a.yaml"' if request.param == "redacted" else "")
 
 
-@pytest.mark.usefixtures("lending")
+@pytest.mark.usefixtures("with_and_without_redaction")
 def test_each_event_arrives_before_the_next_is_sent(weir, origin):
     received = threading.Semaphore(0)
 
@@ -37,7 +37,7 @@ def test_each_event_arrives_before_the_next_is_sent(weir, origin):
         exchange.start(EVENTS)
         for n in range(3):
             exchange.chunk(b"data: %d\n" % n)
-            assert received.acquire(timeout=PATIENCE)
+            assert received.acquire(timeout=TIMEOUT)
         exchange.chunk(b"")
 
     origin.routes["/events"] = events
@@ -46,17 +46,17 @@ def test_each_event_arrives_before_the_next_is_sent(weir, origin):
     for n in range(3):
         assert curl.stdout.readline() == f"data: {n}\n"
         received.release()
-    assert curl.wait(PATIENCE) == 0
+    assert curl.wait(TIMEOUT) == 0
 
 
 @pytest.mark.parametrize("framing", [EVENTS, {"Content-Type": "text/event-stream", "Connection": "close"}])
-def test_a_cut_stream_does_not_look_complete(weir, origin, framing):
+def test_a_truncated_stream_does_not_look_complete(weir, origin, framing):
     received = threading.Event()
 
     def cut(exchange):
         exchange.start(framing)
         (exchange.chunk if framing is EVENTS else exchange.wfile.write)(b"data: 1\n")
-        received.wait(PATIENCE)
+        received.wait(TIMEOUT)
         exchange.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         socket.close(exchange.connection.detach())
 
@@ -65,7 +65,7 @@ def test_a_cut_stream_does_not_look_complete(weir, origin, framing):
     curl = weir.start("curl", "-sSN", f"{origin.url}/cut")
     assert curl.stdout.readline() == "data: 1\n"
     received.set()
-    assert curl.wait(PATIENCE) != 0
+    assert curl.wait(TIMEOUT) != 0
     record = weir.audit()[-1]
     assert (record["status"], record["status_detail"]) == ("Failure", "on the upstream's side, connection reset")
 
@@ -74,14 +74,14 @@ def test_an_upload_that_expects_100_continue_is_not_kept_waiting(weir, origin):
     origin.routes["/up"] = lambda exchange: exchange.reply(b"%d" % len(exchange.body()))
     weir.policy(rest(origin.port, rules=[{"allow": {"method": "PUT", "path": "/up"}}]))
     (weir.project / "file").write_bytes(bytes(2_000_000))
-    # Without a 100 or a refusal, curl would wait for longer than the test does.
+    # Without a 100 or a rejection, curl would wait for longer than the test does.
     put = ["curl", "-sS", "--http1.1", "-H", "Expect: 100-continue", "--expect100-timeout", "9999", "-T", "file"]
     assert weir.run(*put, f"{origin.url}/up").stdout == "2000000"
     refused = weir.run(*put, "-o", "/dev/null", "-w", "%{http_code} %{size_upload}", f"{origin.url}/elsewhere")
     assert refused.stdout == "403 0"
 
 
-@pytest.mark.usefixtures("lending")
+@pytest.mark.usefixtures("with_and_without_redaction")
 def test_head_keeps_its_length_and_is_covered_by_a_get_rule(weir, origin):
     origin.routes["/file"] = lambda exchange: exchange.reply(bytes(1 << 20), "application/octet-stream")
     weir.policy(rest(origin.port, rules=[{"allow": {"method": "GET", "path": "/file"}}]))
@@ -136,7 +136,7 @@ def test_extra_roots_are_trusted_inside_for_a_tunnel(weir, origin, pki, tmp_path
         assert der in stored and der in (weir.project / "cacerts").read_bytes()
 
 
-def test_a_long_lived_sandbox_trusts_a_whole_bundle_of_extra_roots(weir, boxes, origin, tmp_path):
+def test_a_long_lived_sandbox_trusts_a_whole_bundle_of_extra_roots(weir, sandboxes, origin, tmp_path):
     weir.policy({"host": HOST, "port": origin.port, "tls": "skip"})
     weir.environment["SSL_CERT_FILE"] = str(shutil.copy("/etc/ssl/certs/ca-certificates.crt", tmp_path / "roots"))
-    assert boxes.create().run("bash", stdin=f"curl -sS {origin.url}").stdout == b"hello"
+    assert sandboxes.create().run("bash", stdin=f"curl -sS {origin.url}").stdout == b"hello"

@@ -1,4 +1,4 @@
-"""TLS towards origins: which certificates are trusted and for how long, and origins that ALPN says little about."""
+"""Tests upstream TLS: which certificates are trusted and for how long, and origins that choose no protocol in ALPN."""
 
 import glob
 import json
@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import HTTPServer
 
 import pytest
-from fleet import eventually
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST, Exchange, Origin
-from product import PATIENCE, rest
 
 
 def shifted_clock(**settings):
-    """The variables that move a program's calendar, and leave its timers alone."""
+    """Returns the environment variables that shift a program's wall clock, and leave its monotonic clock alone."""
     (library,) = glob.glob("/usr/lib/*/faketime/libfaketime.so.1")
     return {"LD_PRELOAD": library, "FAKETIME_DONT_FAKE_MONOTONIC": "1"} | settings
 
@@ -74,14 +73,14 @@ def test_a_self_signed_certificate_is_refused_unless_that_very_one_is_listed(wei
 
 def test_a_connection_that_was_busy_when_its_root_was_withdrawn_serves_nobody_else(weir, origin):
     release = threading.Event()
-    origin.routes["/slow"] = lambda exchange: (release.wait(PATIENCE), exchange.reply(b"whole"))
+    origin.routes["/slow"] = lambda exchange: (release.wait(TIMEOUT), exchange.reply(b"whole"))
     weir.policy(rest(origin.port))
     proxy = weir.proxy()
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(proxy.curl, f"{origin.url}/slow", f"{origin.url}/same-client")
-        eventually(lambda: origin.seen)
+        wait_until(lambda: origin.seen)
         trust(weir)
-        eventually(lambda: proxy.metric("weir_generation") > 1)
+        wait_until(lambda: proxy.metric("weir_generation") > 1)
         release.set()
         assert slow.result().stdout.startswith("whole{")
     assert "not signed by a trusted root" in proxy.curl(origin.url).stdout
@@ -101,7 +100,7 @@ def test_certificates_are_valid_once_a_clock_that_was_ahead_is_set_right(weir, o
 
 @pytest.fixture
 def nghttpd(weir, pki):
-    """The URL of a server that speaks only HTTP/2, and chooses nothing when ALPN offers it only HTTP/1.1."""
+    """Provides the URL of a server that speaks only HTTP/2, and chooses no protocol when ALPN offers only HTTP/1.1."""
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
     (weir.scratch / "site").mkdir()
@@ -114,7 +113,7 @@ def nghttpd(weir, pki):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    eventually(listens)
+    wait_until(listens)
     weir.configure("limits.egress.alpn_probe = '30s'")
     weir.policy(rest(port))
     return f"https://{HOST}:{port}/page"

@@ -1,4 +1,4 @@
-"""An allowed request arrives as it was sent: generated requests go to one origin directly and through weir."""
+"""Tests that an allowed request arrives as it was sent, by sending random requests both directly and through weir."""
 
 import json
 import posixpath
@@ -13,8 +13,8 @@ from urllib.parse import unquote
 
 import h11
 import pytest
+from harness import TIMEOUT, rest
 from origin import HOST
-from product import PATIENCE, rest
 
 PIECES = [
     *[
@@ -48,7 +48,7 @@ HOP_BY_HOP = [b"connection", b"keep-alive", b"transfer-encoding"]
 
 
 class Recorder(socketserver.BaseRequestHandler):
-    """Parses with h11, which is strict, and keeps each request as it came."""
+    """An origin that parses requests with the strict h11 parser, and records each as it arrived."""
 
     def handle(self):
         stream = self.server.context.wrap_socket(self.request, server_side=True)
@@ -79,7 +79,7 @@ def recorder(pki):
 
 
 class Client:
-    """Sends bytes over TLS, to the origin or through a proxy, and connects again after a refusal."""
+    """Sends raw requests over TLS, directly or through a proxy, and reconnects after a denial."""
 
     def __init__(self, port, ca, proxy_port=None):
         self.port, self.proxy_port, self.stream = port, proxy_port, None
@@ -87,7 +87,7 @@ class Client:
 
     def status(self, request):
         if not self.stream:
-            plain = socket.create_connection(("127.0.0.1", self.proxy_port or self.port), PATIENCE)
+            plain = socket.create_connection(("127.0.0.1", self.proxy_port or self.port), TIMEOUT)
             if self.proxy_port:
                 plain.sendall(f"CONNECT {HOST}:{self.port} HTTP/1.1\r\n\r\n".encode())
                 assert plain.recv(4096).startswith(b"HTTP/1.1 200")
@@ -100,25 +100,26 @@ class Client:
         return status
 
 
-def generate(chance, port):
-    segments = ["".join(chance.choices(PIECES, k=chance.randrange(4))) for _ in range(chance.randrange(1, 5))]
-    target = "/".join(["/files", *segments]) + chance.choice(QUERIES)
-    lines = [f"{chance.choice(METHODS)} {target} HTTP/1.1".encode(), f"Host: {HOST}:{port}".encode()]
-    lines += [b"%s: %s" % (chance.choice(NAMES).encode(), chance.choice(VALUES)) for _ in range(chance.randrange(5))]
-    pieces = [chance.randbytes(chance.choice([1, 100, 70_000])) for _ in range(chance.randrange(3))]
-    framing, body = chance.choice(["none", "length", "chunks"]), b""
+def random_request(rng, port):
+    """Returns a random request's target and bytes."""
+    segments = ["".join(rng.choices(PIECES, k=rng.randrange(4))) for _ in range(rng.randrange(1, 5))]
+    target = "/".join(["/files", *segments]) + rng.choice(QUERIES)
+    lines = [f"{rng.choice(METHODS)} {target} HTTP/1.1".encode(), f"Host: {HOST}:{port}".encode()]
+    lines += [b"%s: %s" % (rng.choice(NAMES).encode(), rng.choice(VALUES)) for _ in range(rng.randrange(5))]
+    pieces = [rng.randbytes(rng.choice([1, 100, 70_000])) for _ in range(rng.randrange(3))]
+    framing, body = rng.choice(["none", "length", "chunks"]), b""
     if framing == "length":
         body = b"".join(pieces)
-        lines.insert(chance.randrange(2, len(lines) + 1), b"content-length: %d" % len(body))
+        lines.insert(rng.randrange(2, len(lines) + 1), b"content-length: %d" % len(body))
     elif framing == "chunks":
         lines.append(b"Transfer-Encoding: chunked")
         body = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
-        body += chance.choice([b"0\r\n\r\n", b"0\r\nX-Checksum: 1\r\n\r\n"])
+        body += rng.choice([b"0\r\n\r\n", b"0\r\nX-Checksum: 1\r\n\r\n"])
     return target, b"\r\n".join([*lines, b"", body])
 
 
 def without_dot_segments(target):
-    """RFC 3986, section 5.2.4."""
+    """Removes dot segments from a target's path, as in section 5.2.4 of RFC 3986."""
     path, mark, query = target.partition("?")
     *folders, last = path.split("/")[1:]
     kept = []
@@ -131,13 +132,13 @@ def without_dot_segments(target):
 
 
 def compare(weir, recorder, pki, endpoint, expected_target):
-    """Sends each request both ways, and gives the targets that arrived through weir, and those that it refused."""
+    """Sends each request both ways, and returns the targets that weir forwarded and those that it denied."""
     weir.policy(endpoint)
     proxy = weir.proxy()
     direct, proxied = Client(recorder.port, pki.ca), Client(recorder.port, proxy.ca, proxy.port)
-    chance, arrived, refused = random.Random(16), [], []
+    rng, arrived, denied = random.Random(16), [], []
     for _ in range(400):
-        target, request = generate(chance, recorder.port)
+        target, request = random_request(rng, recorder.port)
         assert direct.status(request) == 204
         expected, status = recorder.seen.pop(), proxied.status(request)
         if status == 204:
@@ -145,8 +146,8 @@ def compare(weir, recorder, pki, endpoint, expected_target):
             arrived.append(expected_target(target))
         else:
             assert (status, recorder.seen) == (403, []), target
-            refused.append(target)
-    return arrived, refused
+            denied.append(target)
+    return arrived, denied
 
 
 @pytest.mark.parametrize("settings", [{}, {"protocol": "rest", "access": "full"}], ids=["no rules", "preset"])
@@ -158,10 +159,10 @@ def test_without_a_path_rule_every_request_arrives_byte_for_byte(weir, recorder,
 def test_under_a_path_rule_a_request_arrives_unchanged_and_no_server_reads_it_as_another(weir, recorder, pki):
     rules = {"rules": [{"allow": {"method": "*", "path": "/files/**"}}], "deny_rules": [{"path": "/files/secret"}]}
     endpoint = rest(recorder.port, allow_encoded_slash=True, **rules)
-    arrived, refused = compare(weir, recorder, pki, endpoint, without_dot_segments)
+    arrived, denied = compare(weir, recorder, pki, endpoint, without_dot_segments)
     assert len(arrived) > 300
     assert [
-        target for target in refused if not re.search(r"secret|\.|%2e", target.partition("?")[0], re.IGNORECASE)
+        target for target in denied if not re.search(r"secret|\.|%2e", target.partition("?")[0], re.IGNORECASE)
     ] == []
 
     paths = [target.partition("?")[0] for target in arrived]
@@ -176,25 +177,25 @@ def test_under_a_path_rule_a_request_arrives_unchanged_and_no_server_reads_it_as
 
 def test_a_client_that_half_closes_is_answered_and_one_that_has_left_frees_the_origin(weir, origin, pki):
     release, hung_up = threading.Event(), threading.Event()
-    origin.routes["/slow"] = lambda exchange: release.wait(PATIENCE) and exchange.reply(b"late")
+    origin.routes["/slow"] = lambda exchange: release.wait(TIMEOUT) and exchange.reply(b"late")
     origin.routes["/never"] = lambda exchange: (until_closed(exchange), hung_up.set())
     weir.configure('[limits]\n"http.half_closed_wait" = "100ms"')
     weir.policy(rest(origin.port))
     proxy = weir.proxy()
 
     def ask(path):
-        client = socket.create_connection(("127.0.0.1", proxy.port), PATIENCE)
+        client = socket.create_connection(("127.0.0.1", proxy.port), TIMEOUT)
         client.sendall(f"GET {origin.url}{path} HTTP/1.1\r\nHost: {HOST}\r\n\r\n".encode())
         return client
 
     with ask("/slow") as client, client.makefile("rb") as answer:
         client.shutdown(socket.SHUT_WR)
-        # Three probes have come, so the wait has been passed twice.
+        # Three probes have arrived, so the timeout has passed twice.
         assert answer.read(3) == b"HTT"
         release.set()
         assert re.fullmatch(rb"P/1.1 200 OK\r\n.*\r\n\r\nlate", answer.read(), re.DOTALL)
     ask("/never").close()
-    assert hung_up.wait(PATIENCE)
+    assert hung_up.wait(TIMEOUT)
 
 
 def until_closed(exchange):

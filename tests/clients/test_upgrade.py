@@ -1,4 +1,4 @@
-"""Today's weir on the files that the last release wrote. tests/released/make.py says how they were made."""
+"""Tests that the current weir reads the files that the last release wrote. tests/released/make.py made them."""
 
 import asyncio
 import atexit
@@ -8,18 +8,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from boxes import Box, Boxes
-from company import in_own_network
-from delegation import Model, call
-from fleet import Gateway, Postgres, eventually
+from company import in_private_network
+from delegation import MockModel, call
+from fleet import Gateway, Postgres
 from origin import OTHER_HOST
+from sandboxes import Sandbox, Sandboxes
 
 RELEASED = Path(__file__).resolve().parents[1] / "released"
 sys.path.append(str(RELEASED))
 
-import scene
+import scenario
+from harness import wait_until
 
-# What the release said about its own files.
+# This is what the release reported about its own files.
 SEEN = json.loads((RELEASED / "bc6edf7/seen.json").read_text())
 
 
@@ -28,14 +29,14 @@ def unpack(directory):
 
 
 def restored(binary, scratch):
-    weir, origin, desk = scene.enter(binary, scratch)
-    unpack(scene.ROOT)
+    weir, origin, delegator = scenario.enter(binary, scratch)
+    unpack(scenario.ROOT)
     # Each such test has a process of its own.
     atexit.register(lambda: [process.kill() for process in weir.started])
-    return weir, origin, desk
+    return weir, origin, delegator
 
 
-def check_what_was_configured(gateway):
+def assert_gateway_configuration(gateway):
     assert "research" in gateway("workspace", "ls")
     assert "ann" in gateway("token", "ls")
     assert "CI" in gateway("template", "show", "small")
@@ -63,70 +64,70 @@ def test_an_audit_log_reads_as_it_did_and_takes_new_records(weir):
     assert logs()[:-1] == SEEN["logs"] and "later.test" in logs("--denied")[-1]
 
 
-@in_own_network
+@in_private_network
 def test_a_project_keeps_its_home_its_token_its_key_and_a_killed_runs_settings(binary, tmp_path):
     weir, origin, _ = restored(binary, tmp_path)
     assert weir.run("sh", "-c", "cat ~/note").stdout == "kept\n"
     remote = subprocess.check_output(["git", "remote", "get-url", "origin"], cwd=weir.project, text=True)
     assert remote == "https://git.test/a.git\n"
-    scene.issuer(weir, origin, valid=1)
-    assert scene.access_token_number(weir, origin) == "2"
+    scenario.issuer(weir, origin, valid=1)
+    assert scenario.access_token_number(weir, origin) == "2"
     key = subprocess.check_output([binary, "middleware", "key"], env=weir.environment, text=True)
     assert key == SEEN["middleware_key"]
 
 
-@in_own_network
+@in_private_network
 def test_a_sandbox_and_a_conversation_keep_their_files(binary, tmp_path):
-    weir, _, desk = restored(binary, tmp_path)
-    with Boxes(weir, "native") as boxes, Model() as model:
-        box = Box(boxes, SEEN["sandbox"])
-        assert (box.listed()["state"], box.listed()["tags"]) == ("stopped", {"owner": "ann"})
-        box.run("resume")
-        assert box.read("data.txt") == b"written by the release"
+    weir, _, delegator = restored(binary, tmp_path)
+    with Sandboxes(weir, "native") as sandboxes, MockModel() as model:
+        sandbox = Sandbox(sandboxes, SEEN["sandbox"])
+        assert (sandbox.listed()["state"], sandbox.listed()["tags"]) == ("stopped", {"owner": "ann"})
+        sandbox.run("resume")
+        assert sandbox.read("data.txt") == b"written by the release"
 
         def count_rows(opening):
             path = re.search(r"file: (\S+) -> 2000 JSON rows", opening)[1]
             return "run_python", {"code": f"import json\nlen(json.load(open('{path}'))['results'])"}
 
         async def turn():
-            async with desk.host() as client:
+            async with delegator.host() as client:
                 return await call(client, "delegate", task="Count them")
 
-        desk.configure(model.url, desk.stdio)
+        delegator.configure(model.url, delegator.stdio)
         model.script = [count_rows, lambda result: result]
         assert asyncio.run(turn()).splitlines()[0] == "2000"
 
 
-@in_own_network
+@in_private_network
 def test_a_gateway_and_its_sidecar_go_on_where_they_were(binary, tmp_path):
     weir, origin, _ = restored(binary, tmp_path)
-    admin = (scene.ROOT / "gateway/admin.toml").read_text()
+    admin = (scenario.ROOT / "gateway/admin.toml").read_text()
     gateway = Gateway(weir)
     gateway.kill()
-    (scene.ROOT / "gateway/admin.toml").write_text(admin)
+    (scenario.ROOT / "gateway/admin.toml").write_text(admin)
 
     # The gateway is down, so the policy can only come from the sidecar's own files.
-    proxy = scene.sidecar(gateway)
-    proxy.ca = scene.ROOT / "released.pem"
+    proxy = scenario.sidecar(gateway)
+    proxy.ca = scenario.ROOT / "released.pem"
     proxy.ca.write_text(SEEN["ca"])
     assert proxy.curl(f"{origin.url}/second").stdout == "hello"
-    assert {name: scene.address_of(name) for name in sorted(SEEN["addresses"])} == SEEN["addresses"]
+    assert {name: scenario.address_of(name) for name in sorted(SEEN["addresses"])} == SEEN["addresses"]
     proxy.process.kill()
 
     gateway.port = SEEN["port"]
     gateway.start()
-    assert (scene.ROOT / "gateway/admin.toml").read_text() == admin
-    check_what_was_configured(gateway)
-    assert gateway.json("template", "ls", file=scene.ROOT / "gateway/ann.toml") == []
+    assert (scenario.ROOT / "gateway/admin.toml").read_text() == admin
+    assert_gateway_configuration(gateway)
+    assert gateway.json("template", "ls", file=scenario.ROOT / "gateway/ann.toml") == []
     assert gateway("logs").splitlines() == SEEN["fleet_logs"]
     [proposal] = gateway.json("proposals", "ls")
     assert "GET /proposed" in gateway("proposals", "show", proposal["id"])
 
-    proxy = scene.sidecar(gateway)
+    proxy = scenario.sidecar(gateway)
     proxy.curl(f"https://{OTHER_HOST}/second")
-    eventually(lambda: f"{OTHER_HOST}:443/second" in gateway("logs"))
+    wait_until(lambda: f"{OTHER_HOST}:443/second" in gateway("logs"))
     assert gateway("policy", "rollback") == "revision 3\n"
-    eventually(lambda: proxy.curl(f"{origin.url}/first").stdout == "hello")
+    wait_until(lambda: proxy.curl(f"{origin.url}/first").stdout == "hello")
 
 
 def test_a_gateway_opens_its_database_on_postgresql(weir):
@@ -138,4 +139,4 @@ def test_a_gateway_opens_its_database_on_postgresql(weir):
         token = re.search(r"token = .*", (weir.scratch / "replica/admin.toml").read_text())[0]
         gateway = Gateway(weir, database, name="replica")
         assert token in gateway.file.read_text()
-        check_what_was_configured(gateway)
+        assert_gateway_configuration(gateway)

@@ -1,4 +1,4 @@
-"""What only the vm backend has, on real QEMU. Its share of the contract is in test_sandboxes.py and test_crashes.py."""
+"""Tests what is specific to the VM backend, on real QEMU. test_sandboxes.py and test_crashes.py cover the rest."""
 
 import io
 import json
@@ -13,22 +13,22 @@ import threading
 import time
 
 import pytest
-from boxes import Boxes, children, is_alive, lend_images, until
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST
-from product import PATIENCE, rest
+from sandboxes import Sandboxes, children, is_alive, link_default_image
 
 VM = ["--backend", "vm"]
 
 
 @pytest.fixture
 def weir(weir):
-    lend_images(weir)
+    link_default_image(weir)
     return weir
 
 
 def image(weir, *arguments, status=0, **more):
     command = [weir.binary, "image", *arguments]
-    done = subprocess.run(command, check=False, env=weir.environment, capture_output=True, timeout=PATIENCE, **more)
+    done = subprocess.run(command, check=False, env=weir.environment, capture_output=True, timeout=TIMEOUT, **more)
     assert done.returncode == status, done.stderr
     return (done.stdout + done.stderr).decode()
 
@@ -56,21 +56,21 @@ def test_run_brings_changes_back_and_spares_newer_edits_and_what_is_outside(weir
     (project / "contested").write_text("host")
     shutil.rmtree(project / "swapped")
     (project / "swapped").symlink_to(outside)
-    said = process.communicate("new\n", PATIENCE)[1]
+    output = process.communicate("new\n", TIMEOUT)[1]
 
-    assert process.returncode == 7, said
+    assert process.returncode == 7, output
     assert [(project / name).read_text() for name in ("link", "contested")] == ["new\n", "host"]
     assert not any((project / name).exists() for name in ("removed", "gone", ".git/hooks/pre-commit"))
     config = (project / ".git/config").read_text()
-    assert f"https://{HOST}/repo" in config and "planted" not in config and "fsmonitor" in said
+    assert f"https://{HOST}/repo" in config and "planted" not in config and "fsmonitor" in output
     assert stat.S_IMODE((project / "script").stat().st_mode) == 0o755
     assert (project / "new/er/copy").read_bytes() == content
     assert os.listdir(outside) == ["secret"]
-    assert said.count("it changed on the host meanwhile") == 2
+    assert output.count("it changed on the host meanwhile") == 2
     assert [file.read_text() for file in (weir.scratch / "state/conflicts").rglob("contested")] == ["guest\n"]
 
 
-def test_run_captures_every_client_and_a_stalled_stream_holds_up_no_other(weir, origin):
+def test_run_captures_every_client_and_a_stalled_stream_blocks_no_other(weir, origin):
     stalled = threading.Event()
 
     def endless(exchange):
@@ -83,7 +83,7 @@ def test_run_captures_every_client_and_a_stalled_stream_holds_up_no_other(weir, 
             stalled.set()
 
     origin.routes["/endless"] = endless
-    origin.routes["/after"] = lambda exchange: exchange.reply(str(stalled.wait(PATIENCE)).encode())
+    origin.routes["/after"] = lambda exchange: exchange.reply(str(stalled.wait(TIMEOUT)).encode())
     weir.policy(rest(origin.port, access="read-only"), binaries=["/bin/curl"])
     script = f"""
         curl -s {origin.url}/endless | sleep 1000 &
@@ -98,7 +98,7 @@ def test_run_captures_every_client_and_a_stalled_stream_holds_up_no_other(weir, 
     assert "/usr/bin/curl" in str(weir.audit())
 
 
-def test_ports_lead_in_and_out_and_a_profile_lends_its_credential_to_the_command(weir, origin):
+def test_ports_are_forwarded_both_ways_and_a_profiles_credential_is_injected(weir, origin):
     profile = {
         "id": "own",
         "display_name": "Own",
@@ -121,28 +121,28 @@ with socket.create_server(("127.0.0.1", 8000)) as server, socket.create_connecti
     lent = []
     origin.routes["/plain"] = lambda exchange: (lent.append(exchange.headers["Authorization"]), exchange.reply(b""))
     with socket.create_server(("127.0.0.1", 0)) as service:
-        service.settimeout(PATIENCE)
+        service.settimeout(TIMEOUT)
         port = str(service.getsockname()[1])
         flags = [*VM, "--provider", weir.scratch / "own.yaml", "--publish", "0:8000", "--allow-host-port", port]
         process = weir.start("python3", "-c", code.replace("PORT", port), flags=flags)
-        said = process.stderr.readline()
-        assert "port 8000 is at" in said, said + process.stderr.read()
+        output = process.stderr.readline()
+        assert "port 8000 is at" in output, output + process.stderr.read()
         assert service.accept()[0].recv(99) == b"outward"
-        with socket.create_connection(("127.0.0.1", int(said.rpartition(":")[2])), PATIENCE) as client:
+        with socket.create_connection(("127.0.0.1", int(output.rpartition(":")[2])), TIMEOUT) as client:
             assert client.recv(99) == b"inward"
-    placeholder, said = process.communicate(timeout=PATIENCE)
-    assert process.returncode == 0, said
+    placeholder, output = process.communicate(timeout=TIMEOUT)
+    assert process.returncode == 0, output
     assert placeholder.strip() and "secret" not in placeholder and lent == ["Bearer the-real-secret"]
 
 
 def test_qemu_is_confined_and_dies_with_weir(weir):
     process = weir.start("true", flags=VM)
     is_qemu = lambda pid: os.path.basename(os.path.realpath(f"/proc/{pid}/exe")).startswith("qemu")
-    (qemu,) = until(lambda: list(filter(is_qemu, children(process.pid))))
+    (qemu,) = wait_until(lambda: list(filter(is_qemu, children(process.pid))))
     for kind in ("net", "pid", "user"):
         assert os.readlink(f"/proc/{qemu}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
     process.kill()
-    until(lambda: not is_alive(qemu))
+    wait_until(lambda: not is_alive(qemu))
     # The command never began, so there is nothing to recover, and the next run deletes the disk.
     assert "recover" not in weir.run("true").stderr
     assert os.listdir(weir.scratch / "state/vm-runs") == []
@@ -150,32 +150,32 @@ def test_qemu_is_confined_and_dies_with_weir(weir):
 
 def test_a_resume_sets_the_clock_and_a_snapshot_is_good_only_once(weir, origin):
     weir.policy(rest(origin.port))
-    with Boxes(weir, "vm") as boxes:
-        box = boxes.create()
+    with Sandboxes(weir, "vm") as sandboxes:
+        sandbox = sandboxes.create()
         # A program keeps the address and the roots that it has read.
-        box.value(f"import socket, ssl, time\naddress = socket.gethostbyname('{HOST}')")
-        box.value("context = ssl.create_default_context()")
-        (qemu,) = children(box.listed()["pid"])
-        box.run("suspend")
-        assert not is_alive(qemu) and stat.S_IMODE((box.directory / "snapshot").stat().st_mode) == 0o600
-        shutil.copy(box.directory / "snapshot", weir.scratch / "copy")
+        sandbox.value(f"import socket, ssl, time\naddress = socket.gethostbyname('{HOST}')")
+        sandbox.value("context = ssl.create_default_context()")
+        (qemu,) = children(sandbox.listed()["pid"])
+        sandbox.run("suspend")
+        assert not is_alive(qemu) and stat.S_IMODE((sandbox.directory / "snapshot").stat().st_mode) == 0o600
+        shutil.copy(sandbox.directory / "snapshot", weir.scratch / "copy")
         time.sleep(3)
         before = time.time()
-        box.run("resume")
-        assert before < float(box.value("time.time()")) < time.time() + 1
+        sandbox.run("resume")
+        assert before < float(sandbox.value("time.time()")) < time.time() + 1
         connect = f"socket.create_connection((address, {origin.port}))"
-        assert box.value(f"context.wrap_socket({connect}, server_hostname='{HOST}').version()") == "'TLSv1.3'"
+        assert sandbox.value(f"context.wrap_socket({connect}, server_hostname='{HOST}').version()") == "'TLSv1.3'"
 
-        box.write("newer", "than the snapshot")
-        box.crash()
-        shutil.move(weir.scratch / "copy", box.directory / "snapshot")
-        said = box.run("resume").stderr
-        assert "disk has been used since" in said and "started cold" in said
-        assert box.read("newer") == b"than the snapshot"
+        sandbox.write("newer", "than the snapshot")
+        sandbox.crash()
+        shutil.move(weir.scratch / "copy", sandbox.directory / "snapshot")
+        output = sandbox.run("resume").stderr
+        assert "disk has been used since" in output and "started cold" in output
+        assert sandbox.read("newer") == b"than the snapshot"
 
 
 def test_an_imported_tarball_boots(weir):
-    """The root has the host's shell and its libraries, and nothing else."""
+    """The imported root file system has only the host's shell and its libraries."""
     libraries = subprocess.run(["ldd", "/bin/sh"], capture_output=True, text=True, check=True).stdout.split()
     tarball = io.BytesIO()
     with tarfile.open(fileobj=tarball, mode="w", dereference=True) as archive:

@@ -1,6 +1,6 @@
-"""A real VM's changes come back whole, or wait on its disk for `weir recover`.
+"""Tests that a real VM's changes are copied back in full, or else stay on its disk for `weir recover`.
 
-The same code is tried far more widely, without booting, by the tests in sandbox/src/vm/copy_back.
+The unit tests in sandbox/vm/src/copy_back cover the same code far more widely, without booting a VM.
 """
 
 import os
@@ -10,8 +10,8 @@ import signal
 import subprocess
 
 import pytest
-from boxes import children, lend_images, until
-from product import PATIENCE
+from harness import TIMEOUT, wait_until
+from sandboxes import children, link_default_image
 
 VM = ["--backend", "vm"]
 FULL = bool(os.environ.get("WEIR_TEST_FULL"))
@@ -21,8 +21,8 @@ DATA = [f"{number}\n" for number in range(1, 21)]
 
 @pytest.fixture
 def weir(weir):
-    """Its project is a repository with 20 files in `data`, and two branches besides `main`."""
-    lend_images(weir)
+    """Extends the `weir` fixture with a repository that has 20 files in `data`, and two branches besides `main`."""
+    link_default_image(weir)
     shell(
         weir,
         f"""git init -qb main; mkdir data; for n in $(seq 20); do echo $n >data/$n; done; echo old >file
@@ -44,18 +44,18 @@ def data(directory):
 
 def recover(weir, *arguments, prefix=(), status=0):
     command = [*prefix, weir.binary, "recover", *arguments]
-    done = subprocess.run(command, env=weir.environment, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    done = subprocess.run(command, env=weir.environment, capture_output=True, text=True, timeout=TIMEOUT, check=False)
     assert status in (None, done.returncode), done.stderr
     return done
 
 
-def hinted_id(said):
-    found = re.search(r"`weir recover (\w+)`", said)
-    assert found, said
+def hinted_id(output):
+    found = re.search(r"`weir recover (\w+)`", output)
+    assert found, output
     return found[1]
 
 
-def ready(weir, script, flags=()):
+def start_and_wait(weir, script, flags=()):
     """Starts a run, and returns once `script` is done. The command then waits for a line."""
     process = weir.start("sh", "-ec", f"{script}\necho ready; read _", flags=[*VM, *flags])
     assert process.stdout.readline() == "ready\n", process.stderr.read()
@@ -82,30 +82,30 @@ def test_a_repository_that_both_sides_changed_keeps_every_file_and_commit(weir):
     script = f"""mv data zdata; git add -A data zdata; {GIT} save; git gc -q; truncate -s 9G .img
         git init -q ../beside; git check-ignore -q passwords; if grep -r the-secret .git/config; then exit 1; fi
         cat {toolchain}/share/asked/file {weir.scratch}/link/file >seen"""
-    process = ready(weir, script, ["--ro", weir.scratch / "link"])
+    process = start_and_wait(weir, script, ["--ro", weir.scratch / "link"])
     shell(weir, "git branch -qD other")
-    said = process.communicate("\n", PATIENCE)[1]
+    output = process.communicate("\n", TIMEOUT)[1]
 
-    assert process.returncode == 0, said
+    assert process.returncode == 0, output
     assert data(weir.project / "zdata") == DATA and not (weir.project / "data").exists()
     hole = (weir.project / ".img").stat()
     assert (hole.st_size, hole.st_blocks) == (9 << 30, 0)
     assert (weir.project / "seen").read_text() == "from the toolchain\n" * 2
     assert "the-secret" in shell(weir, "git config remote.origin.url")
     assert shell(weir, "git fsck; git branch --format='%(subject)'") == "first\nunpushed\n"
-    assert shell(weir, re.search("`(git for-each-ref .*?)`", said)[1] + " --format='%(authorname)'") == "passed\n"
-    assert 'beside" was made' in said and "--rw" in said
+    assert shell(weir, re.search("`(git for-each-ref .*?)`", output)[1] + " --format='%(authorname)'") == "passed\n"
+    assert 'beside" was made' in output and "--rw" in output
     assert os.listdir(weir.scratch / "state/vm-runs") == []
 
 
 @pytest.mark.parametrize("seed", range(4 if FULL else 1))
 def test_a_killed_run_is_recovered_even_if_the_recovery_is_killed_too(weir, seed):
-    process = ready(
+    process = start_and_wait(
         weir, f"mv data zdata; echo new | tee file >.envrc; git add -A; {GIT} commit -qm guest; git gc -q; sync"
     )
     (qemu,) = [pid for pid in children(process.pid) if "qemu" in os.readlink(f"/proc/{pid}/exe")]
     os.kill(qemu if seed % 2 else process.pid, signal.SIGKILL)
-    assert process.wait(PATIENCE) == (125 if seed % 2 else -signal.SIGKILL)
+    assert process.wait(TIMEOUT) == (125 if seed % 2 else -signal.SIGKILL)
     assert data(weir.project / "data") == DATA
     run = hinted_id(weir.run("true").stderr)
     assert run in recover(weir).stdout
@@ -116,8 +116,8 @@ def test_a_killed_run_is_recovered_even_if_the_recovery_is_killed_too(weir, seed
     assert data(weir.project / "data") == DATA
     shell(weir, "git fsck; echo host >other")
 
-    said = recover(weir, run).stderr
-    assert data(weir.project / "zdata") == DATA and "left" not in said and "weir: .envrc " in said
+    output = recover(weir, run).stderr
+    assert data(weir.project / "zdata") == DATA and "left" not in output and "weir: .envrc " in output
     assert (
         shell(weir, "git fsck; git status -s --ignored; git log --format=%s; cat file")
         == "?? other\nguest\nfirst\nnew\n"
@@ -133,16 +133,16 @@ def test_a_full_disk_under_the_guest_fails_the_run_and_changes_no_file(weir):
     try:
         script = "echo new >file; sync; head -c 64M /dev/zero | tr '\\0' x >data/1; sync"
         process = weir.start("sh", "-c", script, flags=VM)
-        said = process.communicate(timeout=PATIENCE)[1]
-        assert process.returncode == 125 and "No space left on device" in said, said
+        output = process.communicate(timeout=TIMEOUT)[1]
+        assert process.returncode == 125 and "No space left on device" in output, output
         assert shell(weir, "git status -s --ignored") == ""
         if FULL:
             subprocess.run(["mount", "-o", "remount,size=256M", runs], check=True)
-            recover(weir, hinted_id(said))
+            recover(weir, hinted_id(output))
             assert (weir.project / "file").read_text() == "new\n"
             assert "1\n" in [file.read_text() for file in (weir.scratch / "state/conflicts").rglob("data/1")]
         else:
-            recover(weir, "--discard", hinted_id(said))
+            recover(weir, "--discard", hinted_id(output))
         assert os.listdir(runs) == []
     finally:
         subprocess.run(["umount", "--lazy", runs], check=True)
@@ -161,17 +161,17 @@ def test_a_copy_or_an_output_that_fails_reaches_the_exit_status(weir, fault):
         return
     if fault == "limit":
         weir.configure('[limits]\n"vm.tree_entries" = 300')
-    process = ready(weir, command + ("; head -c 200M /dev/zero >../large" if fault == "interrupt" else ""))
+    process = start_and_wait(weir, command + ("; head -c 200M /dev/zero >../large" if fault == "interrupt" else ""))
     process.stdin.write("\n")
     process.stdin.flush()
     if fault == "interrupt":
-        until(lambda: list(weir.project.glob(".weir-staging-*")))
+        wait_until(lambda: list(weir.project.glob(".weir-staging-*")))
         process.send_signal(signal.SIGINT)
-    said = process.communicate(timeout=PATIENCE)[1]
-    assert process.returncode == 125 and "Your files are as they were" in said, said
+    output = process.communicate(timeout=TIMEOUT)[1]
+    assert process.returncode == 125 and "Your files are as they were" in output, output
     assert shell(weir, "git fsck; git status -s --ignored") == ""
     if FULL:
-        recover(weir, hinted_id(said))
+        recover(weir, hinted_id(output))
         assert data(weir.project / "zdata") == DATA and len(os.listdir(weir.project / "many")) == 300
 
 

@@ -1,4 +1,4 @@
-"""Python's `websockets` at both ends of a session, over TLS."""
+"""Tests WebSocket sessions over TLS, with Python's `websockets` library at both ends."""
 
 import json
 import sys
@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import websockets
+from harness import rest
 from origin import HOST
-from product import rest
 from websockets.frames import Frame, Opcode
 from websockets.server import ServerProtocol
 from websockets.sync.server import ServerConnection, serve
 
-# Each test's script follows this, inside the sandbox.
+# This code runs before each test's script, inside the sandbox.
 PRELUDE = """
 import sys
 from websockets import ConnectionClosed
@@ -34,7 +34,7 @@ def refused(socket, message):
 
 
 class Greeter(ServerProtocol):
-    """Puts a first message into the same write as its 101."""
+    """A server protocol that sends its first message in the same write as its 101 response."""
 
     def send_response(self, response):
         super().send_response(response)
@@ -49,7 +49,7 @@ class Greeting(ServerConnection):
 
 @pytest.fixture
 def echo(pki):
-    """Greets, and then echoes. `seen` lists the messages that reached it."""
+    """Provides a server that sends a greeting and then echoes. `seen` lists the messages that reached it."""
 
     def handle(socket):
         try:
@@ -106,7 +106,7 @@ with connect(sys.argv[1]) as socket:
     assert run(weir, echo, script).stdout == "['permessage-deflate']\n"
 
 
-def test_refusals_reach_the_client_the_log_and_the_summary_without_the_payload(weir, echo):
+def test_denials_reach_the_client_the_log_and_the_summary_without_the_payload(weir, echo):
     rules = [{"allow": {"method": "GET", "path": "/**"}}, {"allow": {"method": "WEBSOCKET_TEXT", "path": "/talk"}}]
     weir.policy(rest(echo.port, protocol="websocket", rules=rules))
     script = """

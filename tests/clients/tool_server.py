@@ -1,4 +1,7 @@
-"""A tool server on the official SDK: `tool_server.py LOG` on stdio, or `tool_server.py LOG FD` on a listening socket."""
+"""A mock MCP tool server, built on the official SDK.
+
+`tool_server.py LOG` serves stdio, and `tool_server.py LOG FD` serves HTTP on a listening socket.
+"""
 
 import json
 import os

@@ -1,9 +1,10 @@
-"""Has a released weir write its stored formats, for tests/clients/test_upgrade.py to read with today's.
+"""Runs a released weir to write its stored formats, which tests/clients/test_upgrade.py reads with the current one.
 
     sudo unshare --net --uts target/test-tools/venv/bin/python tests/released/make.py RELEASED_BINARY OUT_DIR
 
-`bc6edf7/` was made so, with a debug build of that commit. Its keys and tokens protect nothing. Give the next release
-a folder of its own, and never rewrite an old one. A VM's image and snapshot are hundreds of megabytes, and are left out.
+`bc6edf7/` was made this way, with a debug build of that commit. Its keys and tokens protect nothing. Give the next
+release a folder of its own, and never rewrite an old one. A VM's image and snapshot are hundreds of megabytes, and are
+left out.
 """
 
 import asyncio
@@ -18,21 +19,23 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "clients"))
 
-import scene
-from boxes import Box, Boxes
-from delegation import Model, call
-from fleet import Gateway, Postgres, eventually
+import scenario
+from delegation import MockModel, call
+from fleet import Gateway, Postgres
+from harness import TIMEOUT, rest, wait_until
 from origin import HOST, OTHER_HOST
-from product import PATIENCE, rest
-from scene import ROOT
+from sandboxes import Sandbox, Sandboxes
+from scenario import ROOT
 
 
 def project(weir, origin):
-    """A home, a saved refresh token, an audit log, the middleware key, and the review record of a run that was killed."""
+    """Creates a home, a saved refresh token, an audit log, the middleware key, and the git guard's record of a killed
+    run.
+    """
     subprocess.run(["git", "init", "-q", "--template=", "-b", "main", weir.project], check=True)
     weir.run("sh", "-c", "echo kept > ~/note")
-    scene.issuer(weir, origin, valid=0)
-    assert scene.access_token_number(weir, origin) == "1"
+    scenario.issuer(weir, origin, valid=0)
+    assert scenario.access_token_number(weir, origin) == "1"
     weir.configure()
     scan = {"middleware": "weir/secrets", "endpoints": {"include": [HOST]}}
     weir.policy(rest(443), network_middlewares={"scan": scan})
@@ -45,29 +48,29 @@ def project(weir, origin):
     return subprocess.check_output([weir.binary, "middleware", "key"], env=weir.environment, text=True)
 
 
-def sandboxes(weir, desk):
-    """A stopped sandbox with a file, and a conversation with a ledger and a sandbox of its own."""
-    boxes = Boxes(weir, "native")
-    box = boxes.create("--tag", "owner=ann")
-    box.write("data.txt", "written by the release")
-    box.crash()
+def make_sandboxes(weir, delegator):
+    """Creates a stopped sandbox with a file, and a conversation with its own ledger and sandbox."""
+    sandboxes = Sandboxes(weir, "native")
+    sandbox = sandboxes.create("--tag", "owner=ann")
+    sandbox.write("data.txt", "written by the release")
+    sandbox.crash()
 
     async def turn():
-        async with desk.host() as client:
+        async with delegator.host() as client:
             return await call(client, "delegate", task="Fetch the orders", tools=["shop__orders"])
 
-    with Model() as model:
-        desk.configure(model.url, desk.stdio)
+    with MockModel() as model:
+        delegator.configure(model.url, delegator.stdio)
         model.script = [("shop__orders", {"count": 2000}), "fetched"]
         assert asyncio.run(turn()) == "fetched"
-    [other] = set(boxes.ls()) - {box.id}
-    eventually(lambda: boxes.ls()[other]["state"] == "suspended")
-    Box(boxes, other).crash()
-    return box.id
+    [other] = set(sandboxes.ls()) - {sandbox.id}
+    wait_until(lambda: sandboxes.ls()[other]["state"] == "suspended")
+    Sandbox(sandboxes, other).crash()
+    return sandbox.id
 
 
 def fill(gateway):
-    """Workspaces, tokens, a template and two revisions of the policy."""
+    """Creates a workspace, a token, a template and two revisions of the policy."""
     gateway("workspace", "create", "research")
     gateway("token", "create", "--workspace", "research", "--label", "ann", "--out", gateway.file.with_name("ann.toml"))
     gateway("template", "create", "small", "--cpu", "1", "--memory", "512Mi", "--env", "CI=1")
@@ -81,11 +84,11 @@ def fill(gateway):
 
 
 def fleet(weir, origin):
-    """A gateway's store with logs and a proposal, and its sidecar's membership, addresses and CA."""
+    """Creates a gateway's store with logs and a proposal, and a sidecar's membership, fake IPs and CA."""
     gateway = Gateway(weir)
     fill(gateway)
-    proxy = scene.sidecar(gateway)
-    addresses = {name: scene.address_of(name) for name in (OTHER_HOST, HOST)}
+    proxy = scenario.sidecar(gateway)
+    addresses = {name: scenario.address_of(name) for name in (OTHER_HOST, HOST)}
     # A record names the caller's parent, which would otherwise be this machine's Python.
     (ROOT / "curl").write_text('#!/bin/sh\ncurl "$@"\nexit\n')
     (ROOT / "curl").chmod(0o755)
@@ -95,11 +98,11 @@ def fleet(weir, origin):
     endpoint = rest(443, rules=[{"allow": {"method": "GET", "path": "/proposed"}}])
     rule = {"name": "more", "endpoints": [endpoint], "binaries": [{"path": "/**"}]}
     curl("-d", json.dumps({"operations": [{"addRule": {"rule": rule}}]}), "http://policy.local/v1/proposals")
-    eventually(lambda: gateway.json("proposals", "ls"))
+    wait_until(lambda: gateway.json("proposals", "ls"))
     proxy.stop()
     logs = gateway("logs").splitlines()
     gateway.process.terminate()
-    gateway.process.wait(PATIENCE)
+    gateway.process.wait(TIMEOUT)
     return {"addresses": addresses, "ca": proxy.ca.read_text(), "port": gateway.port, "fleet_logs": logs}
 
 
@@ -118,8 +121,10 @@ def main(binary, out):
     socket.sethostname("example")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     with tempfile.TemporaryDirectory() as scratch:
-        weir, origin, desk = scene.enter(binary, scratch)
-        seen = {"middleware_key": project(weir, origin), "sandbox": sandboxes(weir, desk)} | fleet(weir, origin)
+        weir, origin, delegator = scenario.enter(binary, scratch)
+        seen = {"middleware_key": project(weir, origin), "sandbox": make_sandboxes(weir, delegator)} | fleet(
+            weir, origin
+        )
         seen["logs"] = subprocess.check_output([binary, "logs", ROOT / "audit.log"], text=True).splitlines()
         (ROOT / "replica.sql").write_text(postgres_dump(weir))
         out.mkdir(parents=True)

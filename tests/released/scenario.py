@@ -1,6 +1,6 @@
-"""The surroundings in which the released weir wrote its state, and in which today's reads it.
+"""The setup in which the released weir wrote its state, and in which the current weir reads it.
 
-Stored formats name paths and URLs, so both see the same ones: files under /srv, and an origin on port 443.
+Stored formats contain paths and URLs, so both use the same ones: files under /srv, and an origin on port 443.
 """
 
 import ctypes
@@ -10,31 +10,31 @@ import subprocess
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from delegation import Desk
+from delegation import Delegator
+from harness import TIMEOUT, Proxy, Weir, rest
 from origin import Origin, Pki
-from product import PATIENCE, Proxy, Weir, rest
 
 ROOT = Path("/srv")
 CLONE_NEWNS = 0x20000
 
 
 def enter(binary, scratch):
-    """Mounts `scratch` on /srv for this process and its children. Gives weir, an origin and a desk there."""
+    """Mounts `scratch` on /srv for this process and its children, and returns a Weir, an Origin and a Delegator there."""
     assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["mount", "--bind", scratch, ROOT], check=True)
     for name in ("home", "pki"):
         (ROOT / name).mkdir()
     pki = Pki(ROOT / "pki")
-    weir, desk = Weir(binary, ROOT, pki), Desk(binary, ROOT)
-    for environment in (weir.environment, desk.environment):
+    weir, delegator = Weir(binary, ROOT, pki), Delegator(binary, ROOT)
+    for environment in (weir.environment, delegator.environment):
         environment.update(HOME=str(ROOT / "home"), PATH="/usr/bin:/bin", USER="user", FIRST="refresh-0")
     weir.policy(rest(443))
-    return weir, Origin(pki, ("127.0.0.1", 443)), desk
+    return weir, Origin(pki, ("127.0.0.1", 443)), delegator
 
 
 def issuer(weir, origin, valid):
-    """A provider `crm`, whose token endpoint takes only the refresh token with the number `valid`, and only once."""
+    """Configures a provider `crm`, whose token endpoint accepts only the refresh token numbered `valid`, and only once."""
 
     def rotate(exchange):
         nonlocal valid
@@ -60,16 +60,16 @@ def access_token_number(weir, origin):
 
 
 def sidecar(gateway):
-    """A `weir proxy --capture` that belongs to the fleet, with its DNS on port 5353."""
+    """Starts a `weir proxy --capture` that joins the gateway's fleet, with its DNS on port 5353."""
     places = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", "--state-dir", ROOT / "pod"]
     flags = ["--config", ROOT / "config.toml", "--capture", "127.0.0.1:5353", "--share-dir", ROOT / "shared"]
     return Proxy(gateway.spawn("proxy", "--name", "pod", *places, *flags), ROOT / "shared/ca.pem")
 
 
 def address_of(name):
-    """What the sidecar's DNS says."""
+    """Returns the fake IP that the sidecar's DNS gives for `name`."""
     labels = b"".join(bytes([len(label)]) + label.encode() for label in name.split("."))
     with socket.socket(type=socket.SOCK_DGRAM) as client:
-        client.settimeout(PATIENCE)
+        client.settimeout(TIMEOUT)
         client.sendto(b"id\1\0\0\1" + bytes(6) + labels + b"\0\0\1\0\1", ("127.0.0.1", 5353))
         return socket.inet_ntoa(client.recv(512)[-4:])

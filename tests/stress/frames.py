@@ -1,4 +1,4 @@
-"""As much of HTTP/2 as it takes to fill a peer's windows and open none of one's own."""
+"""A minimal HTTP/2 implementation, enough to fill a peer's flow-control windows without opening its own."""
 
 from peer import RECORD
 
@@ -16,7 +16,7 @@ NO_WINDOW = frame(SETTINGS, 0, 0, (4).to_bytes(2) + bytes(4))
 
 
 def headers(stream, fields, size):
-    """`fields`, and 200 more that bring the list to just under `size`."""
+    """Encodes a header block of `fields`, padded with 200 more fields to just under `size` bytes."""
     left = size - sum(len(name) + len(value) + FIELD_OVERHEAD for name, value in fields.items())
     value = "v" * min((left - 1) // 200 - FIELD_OVERHEAD - 4, 126)
     fields = fields | {f"x{n:03}": value for n in range(200)}
@@ -29,14 +29,17 @@ def headers(stream, fields, size):
 
 
 def window(stream, size, sparse):
-    """DATA to fill a window. If `sparse`, it begins with small frames, each amid bytes that no window counts."""
+    """Encodes DATA frames that fill a window of `size` bytes.
+
+    If `sparse`, they begin with small frames that are separated by bytes to which flow control does not apply.
+    """
     small = (frame(DATA, 0, stream, bytes(256)) + frame(UNKNOWN, 0, 0, bytes(RECORD))) * (128 * sparse)
     size -= 256 * 128 * sparse
     return small + b"".join(frame(DATA, 0, stream, bytes(min(RECORD, size - at))) for at in range(0, size, RECORD))
 
 
 async def receive(peer):
-    """The next frame's kind, flags, stream and payload. Settings and pings are answered."""
+    """Reads the next frame, and returns its type, flags, stream and payload. Settings and pings are acknowledged."""
     head = await peer.take(9)
     kind, flags, stream, payload = head[3], head[4], int.from_bytes(head[5:]), await peer.take(int.from_bytes(head[:3]))
     if kind in (SETTINGS, PING) and not flags & ACK:
@@ -45,7 +48,7 @@ async def receive(peer):
 
 
 async def until(peer, wanted):
-    """The payload of the next frame of one kind. Nothing may have been reset before it."""
+    """Returns the payload of the next frame of type `wanted`, and asserts that no reset comes before it."""
     while True:
         kind, _, _, payload = await receive(peer)
         if kind == wanted:

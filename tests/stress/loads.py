@@ -1,4 +1,4 @@
-"""The loads. Each fills some budgets and leaves them full, and checks that one more is refused as documented."""
+"""The loads of the stress run. Each fills some budgets, leaves them full, and checks that one more is rejected."""
 
 import asyncio
 import gzip
@@ -9,17 +9,18 @@ import zlib
 
 import frames
 from peer import FLOOD, RECORD, padded, text_header
-from rig import MANY
+from stress_harness import MANY
 
-# What a connection may hold of a head without borrowing.
-OWN = 4096
-# Bytes that a held body keeps back, to send one a second so that it never falls idle.
-KEPT_BACK = 120
+# The size of a head that a connection can buffer without borrowing from `memory.streams`.
+CONNECTION_BUFFER_BYTES = 4096
+# The end of each buffered body is withheld and sent at one byte a second, so that no idle timeout fires.
+WITHHELD_BYTES = 120
 CALL = {"jsonrpc": "2.0", "id": 1, "method": "call", "params": None}
 TRY_LATER = (1013).to_bytes(2)
 
 
 def start(peer, method, target, *lines):
+    """Returns a request line and header fields, without the blank line that ends a head."""
     return "\r\n".join([f"{method} {target} HTTP/1.1", f"Host: {peer.authority}", *lines, ""]).encode()
 
 
@@ -28,45 +29,51 @@ async def get(peer, target="/"):
     assert await peer.response() == (200, b"0")
 
 
-async def post(rig, name, length, *lines):
-    """A request whose body has yet to be sent."""
-    peer = await rig.connect(name)
+async def post(harness, name, length, *lines):
+    """Sends the head of a POST request but not its body, and returns the connection."""
+    peer = await harness.connect(name)
     await peer.send(start(peer, "POST", "/", f"Content-Length: {length}", "Content-Type: application/json", *lines))
     await peer.send(b"\r\n")
     return peer
 
 
-async def upgrade(rig, name, *lines):
-    peer = await rig.connect(name)
-    asks = "Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13", f"Sec-WebSocket-Key: {'A' * 22}=="
-    await peer.send(start(peer, "GET", "/", *asks, *lines) + b"\r\n")
+async def upgrade(harness, name, *lines):
+    peer = await harness.connect(name)
+    upgrade_fields = (
+        "Connection: Upgrade",
+        "Upgrade: websocket",
+        "Sec-WebSocket-Version: 13",
+        f"Sec-WebSocket-Key: {'A' * 22}==",
+    )
+    await peer.send(start(peer, "GET", "/", *upgrade_fields, *lines) + b"\r\n")
     return peer
 
 
-async def websocket(rig, *lines):
-    peer = await upgrade(rig, "chat", *lines)
+async def websocket(harness, *lines):
+    peer = await upgrade(harness, "chat", *lines)
     assert (answer := await peer.response())[0] == 101, answer
     return peer
 
 
-async def several(count, make):
+async def repeat_in_batches(count, make):
+    """Calls `make` `count` times, 16 at a time, and returns the results."""
     made = []
     for done in range(0, count, 16):
         made += await asyncio.gather(*(make() for _ in range(min(16, count - done))))
     return made
 
 
-class Bystander:
-    """A client of another destination, which must get every answer.
+class UnloadedClient:
+    """A client of an unloaded destination, which must get every response throughout the run.
 
-    Its next request has always begun, since at the cap an idle connection is closed to make room.
+    Its next request has always begun, because weir closes idle connections when `egress.connections` is reached.
     """
 
-    async def start(self, rig):
-        self.peer, self.served = await rig.connect("bystander"), 0
-        rig.peers.remove(self.peer)
+    async def start(self, harness):
+        self.peer, self.served = await harness.connect("bystander"), 0
+        harness.peers.remove(self.peer)
         await get(self.peer)
-        self.task = rig.group.create_task(self.run())
+        self.task = harness.group.create_task(self.run())
         return self
 
     async def run(self):
@@ -78,9 +85,9 @@ class Bystander:
             self.served += 1
             await asyncio.sleep(0.2)
 
-    async def is_served(self, rig):
+    async def is_served(self, harness):
         before = self.served
-        await rig.until("the bystander's answers", lambda _: self.served > before + 1)
+        await harness.until("the bystander's answers", lambda _: self.served > before + 1)
 
     async def stop(self):
         self.task.cancel()
@@ -88,54 +95,58 @@ class Bystander:
         self.peer.reset()
 
 
-async def caches(rig):
-    """A certificate for as many hosts as are kept, and every idle upstream."""
+async def caches(harness):
+    """Fills the certificate cache and the pool of idle upstream connections."""
     names = iter(MANY)
 
     async def visit():
-        await get(peer := await rig.connect(next(names)))
+        await get(peer := await harness.connect(next(names)))
         peer.reset()
 
-    for _ in range(min(len(MANY), max(rig.limits["tls.certificate_cache"], rig.limits["egress.idle_upstreams"]))):
+    for _ in range(
+        min(len(MANY), max(harness.limits["tls.certificate_cache"], harness.limits["egress.idle_upstreams"]))
+    ):
         await visit()
 
 
-async def audit_queue(rig):
-    rig.read_audit_log(False)
-    peer, dropped = await rig.connect("short"), (await rig.metrics())["audit_dropped"][""]
+async def audit_queue(harness):
+    """Stops reading the audit log, and sends requests until the audit queue drops records."""
+    harness.read_audit_log(False)
+    peer, dropped = await harness.connect("short"), (await harness.metrics())["audit_dropped"][""]
     for _ in range(1000):
         for _ in range(32):
             await get(peer, "/" + "p" * 3900)
-        if (await rig.metrics())["audit_dropped"][""] > dropped:
+        if (await harness.metrics())["audit_dropped"][""] > dropped:
             return peer.reset()
     raise AssertionError("the audit queue never filled")
 
 
-async def middleware_sessions(rig):
-    for _ in range(rig.limits["middleware.sessions"]):
-        # A preflight has one second, however busy the machine is.
+async def middleware_sessions(harness):
+    """Opens every middleware session."""
+    for _ in range(harness.limits["middleware.sessions"]):
+        # A preflight times out after one second however busy the machine is, so it is retried.
         for _ in range(10):
-            peer = await upgrade(rig, "watch")
+            peer = await upgrade(harness, "watch")
             status, body = await peer.response()
             if status == 101:
                 break
             assert b"middleware.preflight_timeout" in body, body
             peer.reset()
-    await rig.refused(await upgrade(rig, "watch"), 403, "middleware.sessions")
+    await harness.expect_rejection(await upgrade(harness, "watch"), 403, "middleware.sessions")
 
 
-async def http2(rig):
-    """Every connection and stream, with the largest heads and full windows both ways."""
-    limits, clients = rig.limits, []
+async def http2(harness):
+    """Opens every HTTP/2 connection and stream, with the largest heads and full windows in both directions."""
+    limits, clients = harness.limits, []
 
     def request(peer):
         peer.stream += 2
         fields = {":method": "POST", ":scheme": "https", ":authority": peer.authority, ":path": "/"}
         return frames.headers(peer.stream, fields, limits["http2.header_list_bytes"])
 
-    # Each has an upstream of its own.
+    # Each client connection also uses an upstream connection.
     for number in range(limits["http2.connections"] // 2):
-        clients.append(peer := await rig.connect(f"h2-{number % 3}", "h2 http/1.1"))
+        clients.append(peer := await harness.connect(f"h2-{number % 3}", "h2 http/1.1"))
         peer.stream = -1
         await peer.send(frames.PREFACE + frames.NO_WINDOW)
         await frames.until(peer, frames.SETTINGS)
@@ -146,47 +157,51 @@ async def http2(rig):
 
     await clients[-1].send(request(clients[-1]))
     assert await frames.until(clients[-1], frames.RST_STREAM) == frames.REFUSED_STREAM.to_bytes(4)
-    rig.refusals["http2.streams"] += 1
-    rig.refusals["http2.stream_wait"] += 1
-    late = await rig.connect("short", "h2 http/1.1")
+    harness.rejections["http2.streams"] += 1
+    harness.rejections["http2.stream_wait"] += 1
+    late = await harness.connect("short", "h2 http/1.1")
     assert late.tls.selected_alpn_protocol() == "http/1.1"
-    rig.refusals["http2.connections"] += 1
+    harness.rejections["http2.connections"] += 1
     late.reset()
 
 
-async def tunnels(rig):
+async def tunnels(harness):
     async def tunnel():
-        rig.spawn((await rig.connect("tunnel")).flood())
+        harness.spawn((await harness.connect("tunnel")).flood())
 
-    await several(2 + rig.limits["egress.connections"] // 128, tunnel)
+    await repeat_in_batches(2 + harness.limits["egress.connections"] // 128, tunnel)
 
 
-async def slow_reader(rig, heads):
-    """An exchange in which both sides send without end, and neither reads more than a head."""
-    peer, (request, response, fields) = await rig.connect("slow"), heads
+async def slow_reader(harness, heads):
+    """Starts an exchange in which both sides send endlessly, and neither reads more than a head."""
+    peer, (request, response, fields) = await harness.connect("slow"), heads
     await peer.send(
         padded(start(peer, "POST", f"/flood/{response}/{fields}", f"Content-Length: {FLOOD}"), request, fields)
     )
     first, _ = await peer.head()
     assert first[1] == "200", (first, peer.unread)
-    rig.spawn(peer.flood())
+    harness.spawn(peer.flood())
 
 
-async def slow_readers(rig):
-    """One destination's whole share. They have the largest heads for as long as the pool has room to spare."""
-    limits = rig.limits
+async def slow_readers(harness):
+    """Fills one destination's share of connections, with the largest heads while `memory.streams` has space."""
+    limits = harness.limits
     largest = [limits[f"http.{name}"] for name in ("request_head_bytes", "response_head_bytes", "head_fields")]
     count, step = limits["egress.connections"] * limits["egress.destination_percent"] // 100, 1
     step += count // 128
     for done in range(0, count, step):
-        spare = limits["memory.streams"] * 7 // 8 - (await rig.metrics())["in_use"]["memory.streams"]
-        heads = largest if spare > step * 256 * 1024 else (OWN - 1024, OWN - 1024, 24)
-        await several(min(step, count - done), lambda heads=heads: slow_reader(rig, heads))
-    await rig.refused(await rig.ask_for("slow"), 503, "egress.destination_percent")
+        spare = limits["memory.streams"] * 7 // 8 - (await harness.metrics())["in_use"]["memory.streams"]
+        heads = (
+            largest
+            if spare > step * 256 * 1024
+            else (CONNECTION_BUFFER_BYTES - 1024, CONNECTION_BUFFER_BYTES - 1024, 24)
+        )
+        await repeat_in_batches(min(step, count - done), lambda heads=heads: slow_reader(harness, heads))
+    await harness.expect_rejection(await harness.send_connect("slow"), 503, "egress.destination_percent")
 
 
 def many_keys(document, size):
-    """`document` as `size` bytes of JSON, with its one null made an object of as many keys as fit."""
+    """Returns `document` as `size` bytes of JSON, with its one null replaced by an object of as many keys as fit."""
     before, after = json.dumps(document).split("null")
     keys = map("".join, itertools.product(string.ascii_letters + string.digits, repeat=4))
     members = ",".join(f'"{key}":0' for key in itertools.islice(keys, (size - len(before + after) - 2) // 9))
@@ -194,10 +209,10 @@ def many_keys(document, size):
 
 
 class Bodies:
-    """The largest body or message of each kind, in turn, until `memory.bodies` is full. Then every line is."""
+    """Fills `memory.bodies` with the largest body or message of each kind in turn, and then fills every wait queue."""
 
-    def __init__(self, rig):
-        self.rig, self.limits, self.held = rig, rig.limits, []
+    def __init__(self, harness):
+        self.harness, self.limits, self.buffered = harness, harness.limits, []
         self.text, self.payload = (
             self.limits[row] for row in ("websocket.text_message_bytes", "middleware.payload_bytes")
         )
@@ -205,12 +220,13 @@ class Bodies:
         self.call = many_keys(CALL, self.limits["json_rpc.body_bytes"])
         self.query = many_keys(query, self.limits["graphql.body_bytes"])
 
-    async def hold(self, peer, data, answer):
-        kept = min(KEPT_BACK, len(data))
+    async def send_unfinished(self, peer, data, answer):
+        """Sends all but the end of `data`, so that weir keeps it buffered until `finish` is called."""
+        kept = min(WITHHELD_BYTES, len(data))
         await peer.send(data[: len(data) - kept])
         released = asyncio.get_running_loop().create_future()
-        task = self.rig.spawn(self.drip(peer, data[len(data) - kept :], answer, released))
-        self.held.append((peer.authority, released, task))
+        task = self.harness.spawn(self.drip(peer, data[len(data) - kept :], answer, released))
+        self.buffered.append((peer.authority, released, task))
 
     async def drip(self, peer, rest, answer, released):
         while len(rest) > 1 and not (await asyncio.wait([released], timeout=1))[0]:
@@ -222,16 +238,16 @@ class Bodies:
         assert got == answer, got
 
     async def request(self, name, body, *lines, grows=0, suffix=b""):
-        peer = await post(self.rig, name, len(body), *lines)
-        await self.hold(peer, body, (200, b"%d%s" % (len(body) + grows, suffix)))
+        peer = await post(self.harness, name, len(body), *lines)
+        await self.send_unfinished(peer, body, (200, b"%d%s" % (len(body) + grows, suffix)))
 
     async def signed(self):
         await self.request("store", b"s" * self.limits["sigv4.body_bytes"], suffix=b" signed")
 
-    async def called(self):
+    async def json_rpc_call(self):
         await self.request("rpc", self.call)
 
-    async def queried(self):
+    async def graphql_query(self):
         await self.request("graph", self.query)
 
     async def replaced(self):
@@ -242,23 +258,25 @@ class Bodies:
         await self.request("unzip", gzip.compress(b"." * size, 0), "Content-Encoding: gzip")
 
     async def message(self):
-        await self.hold(await websocket(self.rig), text_header(self.text) + b"t" * self.text, (1, b"%d" % self.text))
+        await self.send_unfinished(
+            await websocket(self.harness), text_header(self.text) + b"t" * self.text, (1, b"%d" % self.text)
+        )
 
     async def deflated(self):
-        """A few kilobytes that inflate to the bound. The bytes that are kept back are empty blocks."""
-        peer = await websocket(self.rig, "Sec-WebSocket-Extensions: permessage-deflate; client_no_context_takeover")
+        """Sends a few kilobytes that inflate to the limit. The withheld bytes are empty deflate blocks."""
+        peer = await websocket(self.harness, "Sec-WebSocket-Extensions: permessage-deflate; client_no_context_takeover")
         packer = zlib.compressobj(wbits=-15)
         packed = packer.compress(b"t" * self.text) + packer.flush(zlib.Z_SYNC_FLUSH) + b"\0\0\0\xff\xff" * 24 + b"\0"
-        await self.hold(peer, text_header(len(packed), 0xC1) + packed, (1, b"%d" % self.text))
+        await self.send_unfinished(peer, text_header(len(packed), 0xC1) + packed, (1, b"%d" % self.text))
 
     async def fill(self):
-        rig, limits, signed = self.rig, self.limits, self.limits["sigv4.body_bytes"]
-        self.held = []
+        harness, limits, signed = self.harness, self.limits, self.limits["sigv4.body_bytes"]
+        self.buffered = []
         assembly, work = "websocket.assemblies", "middleware.concurrent_work"
         kinds = [
             (self.signed, "memory.credential_bodies", signed, None),
-            (self.called, "memory.inspected_bodies", len(self.call), None),
-            (self.queried, "memory.inspected_bodies", len(self.query), None),
+            (self.json_rpc_call, "memory.inspected_bodies", len(self.call), None),
+            (self.graphql_query, "memory.inspected_bodies", len(self.query), None),
             (self.message, "memory.websocket_text", self.text, assembly),
             (self.deflated, "memory.websocket_text", self.text, assembly),
             (self.replaced, "memory.middleware_bodies", self.payload, work),
@@ -266,77 +284,80 @@ class Bodies:
         ]
         free = dict(limits)
         while kinds:
-            hold, share, size, budget = kind = kinds.pop(0)
+            send_unfinished, share, size, budget = kind = kinds.pop(0)
             takes = {"memory.bodies": size, share: size} | ({budget: 1} if budget else {})
             if all(free[row] >= amount for row, amount in takes.items()):
-                await hold()
+                await send_unfinished()
                 free |= {row: free[row] - amount for row, amount in takes.items()}
                 kinds.append(kind)
             else:
-                assert len(self.held) >= 7, "one of each kind must fit"
+                assert len(self.buffered) >= 7, "one of each kind must fit"
         if free["memory.bodies"]:
             await self.request("rpc", many_keys(CALL, free["memory.bodies"]))
-        await rig.reaches("in_use", "memory.bodies", limits["memory.bodies"])
-        await self.fill_lines(free)
+        await harness.wait_for_metric("in_use", "memory.bodies", limits["memory.bodies"])
+        await self.fill_queues(free)
 
-    async def fill_lines(self, free):
-        rig, limits = self.rig, self.limits
+    async def fill_queues(self, free):
+        harness, limits = self.harness, self.limits
 
         async def message():
-            peer = await websocket(rig)
+            peer = await websocket(harness)
             await peer.send(text_header(self.text) + b"t" * RECORD)
             return peer
 
         async def work():
-            return await post(rig, "scan", self.payload)
+            return await post(harness, "scan", self.payload)
 
-        await several(free["websocket.assemblies"] + limits["websocket.assembly_waiters"], message)
-        await rig.reaches("waiting", "websocket.assemblies", limits["websocket.assembly_waiters"])
+        await repeat_in_batches(free["websocket.assemblies"] + limits["websocket.assembly_waiters"], message)
+        await harness.wait_for_metric("waiting", "websocket.assemblies", limits["websocket.assembly_waiters"])
         opcode, reason = await (late := await message()).message()
         assert (opcode, reason[:2]) == (8, TRY_LATER)
-        rig.refusals["websocket.assemblies"] += 1
+        harness.rejections["websocket.assemblies"] += 1
         late.reset()
 
-        await several(free["middleware.concurrent_work"] + limits["middleware.waiters"], work)
-        now = await rig.reaches("waiting", "middleware.concurrent_work", limits["middleware.waiters"])
-        await rig.refused(await work(), 503, "middleware.concurrent_work")
+        await repeat_in_batches(free["middleware.concurrent_work"] + limits["middleware.waiters"], work)
+        now = await harness.wait_for_metric("waiting", "middleware.concurrent_work", limits["middleware.waiters"])
+        await harness.expect_rejection(await work(), 503, "middleware.concurrent_work")
 
-        await several(limits["memory.body_waiters"] - now["waiting"]["memory.bodies"], lambda: post(rig, "rpc", 64))
-        await rig.reaches("waiting", "memory.bodies", limits["memory.body_waiters"])
-        await rig.refused(await post(rig, "rpc", 64), 503, "memory.bodies")
+        await repeat_in_batches(
+            limits["memory.body_waiters"] - now["waiting"]["memory.bodies"], lambda: post(harness, "rpc", 64)
+        )
+        await harness.wait_for_metric("waiting", "memory.bodies", limits["memory.body_waiters"])
+        await harness.expect_rejection(await post(harness, "rpc", 64), 503, "memory.bodies")
 
     async def finish(self):
-        """Each is completed, and so parsed, inflated, replaced or signed, and must reach the origin."""
+        """Completes every body, so that it is parsed, inflated, replaced or signed, and checks that it arrives."""
         # One host at a time, so that no call to the service times out behind all the parsing.
         for name in ("chat", "scan", "store", "unzip", "graph", "rpc"):
-            held = [(released, task) for to, released, task in self.held if to.startswith(name)]
-            for released, _ in held:
+            buffered = [(released, task) for to, released, task in self.buffered if to.startswith(name)]
+            for released, _ in buffered:
                 released.set_result(None)
-            await asyncio.gather(*(task for _, task in held))
+            await asyncio.gather(*(task for _, task in buffered))
 
 
-async def short_heads(rig):
-    """Takes every connection that is left, with a head that is one byte short and a TLS record that is too."""
-    limits, waiting = rig.limits, []
+async def short_heads(harness):
+    """Uses every remaining connection for a head and a TLS record that are each one byte short."""
+    limits, waiting = harness.limits, []
 
     async def short_head(size):
-        peer = await rig.connect("short")
+        peer = await harness.connect("short")
         await peer.send(padded(start(peer, "GET", "/"), size, 64)[:-1])
-        await peer.send_raw(peer.seal(bytes(RECORD))[:-1])
+        await peer.send_raw(peer.encrypt(bytes(RECORD))[:-1])
         waiting.append(peer)
 
     size = limits["http.request_head_bytes"]
-    while left := limits["egress.connections"] - (await rig.metrics())["in_use"]["egress.connections"]:
-        await several(min(left, 1 + limits["egress.connections"] // 128), lambda size=size: short_head(size))
-        await rig.metrics()
-        for peer in [peer for peer in waiting if peer.has_spoken()]:
-            await rig.refused(peer, 503, "memory.streams")
+    while left := limits["egress.connections"] - (await harness.metrics())["in_use"]["egress.connections"]:
+        await repeat_in_batches(min(left, 1 + limits["egress.connections"] // 128), lambda size=size: short_head(size))
+        await harness.metrics()
+        for peer in [peer for peer in waiting if peer.has_unread_data()]:
+            await harness.expect_rejection(peer, 503, "memory.streams")
             waiting.remove(peer)
-            size = OWN
+            size = CONNECTION_BUFFER_BYTES
             await asyncio.sleep(0.1)
 
 
-async def past_the_cap(rig):
-    late = [await rig.dial() for _ in range(rig.limits["egress.connection_waiters"] + 2)]
+async def exceed_connection_limit(harness):
+    """Opens more connections than the limit and its queue allow, and checks that each gets a 503."""
+    late = [await harness.dial() for _ in range(harness.limits["egress.connection_waiters"] + 2)]
     for peer in late:
-        await rig.refused(peer, 503, "egress.connections")
+        await harness.expect_rejection(peer, 503, "egress.connections")

@@ -1,4 +1,4 @@
-"""The origin of the stress run. A request's path says how badly it behaves."""
+"""The mock origin of the stress run. A request's path selects how the origin misbehaves."""
 
 import asyncio
 import base64
@@ -8,19 +8,19 @@ import socket
 import ssl
 
 import frames
-from peer import FLOOD, Peer, narrow_socket, padded, text_header
+from peer import FLOOD, Peer, padded, small_buffer_socket, text_header
 
 WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
-class FarEnd:
-    """Speaks HTTP on `port`. On `tunnel_port`, whose sockets are as the kernel makes them, it only floods."""
+class MockOrigin:
+    """Serves HTTP on `port`, and sends endless data on `tunnel_port`, whose sockets keep the kernel's buffer sizes."""
 
     def __init__(self, pki):
         self.context = pki.server_context()
         self.context.set_alpn_protocols(["h2", "http/1.1"])
         self.context.num_tickets = 0
-        self.listeners = narrow_socket(), socket.socket()
+        self.listeners = small_buffer_socket(), socket.socket()
         for listener in self.listeners:
             listener.bind(("127.0.0.1", 0))
             listener.listen(4096)
@@ -37,10 +37,10 @@ class FarEnd:
         with listener:
             while True:
                 connected, _ = await asyncio.get_running_loop().sock_accept(listener)
-                self.tasks.create_task(self.play(Peer(connected), script))
+                self.tasks.create_task(self.run_script(Peer(connected), script))
 
-    async def play(self, peer, script):
-        # weir may hang up at any point. The run judges by what its clients see.
+    async def run_script(self, peer, script):
+        # weir may disconnect at any point. The run checks only what its clients see.
         with contextlib.suppress(OSError, ssl.SSLError), peer.socket:
             await script(peer)
 
@@ -48,7 +48,7 @@ class FarEnd:
         await peer.flood()
 
     async def http(self, peer):
-        await peer.secure(self.context, server_side=True)
+        await peer.start_tls(self.context, server_side=True)
         if peer.tls.selected_alpn_protocol() == "h2":
             return await self.http2(peer)
         while True:
@@ -60,8 +60,8 @@ class FarEnd:
                 await peer.send(padded(start, *map(int, target.split("/")[2:])))
                 return await peer.flood()
             body = await peer.take(int(fields.get("content-length", 0)))
-            said = b"%d%s" % (len(body), b" signed" * fields.get("authorization", "").startswith("AWS4"))
-            await peer.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(said), said))
+            reply = b"%d%s" % (len(body), b" signed" * fields.get("authorization", "").startswith("AWS4"))
+            await peer.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply))
 
     async def websocket(self, peer, fields):
         """Answers each message with its length."""
@@ -71,10 +71,11 @@ class FarEnd:
             head += b"Sec-WebSocket-Extensions: %s\r\n" % offer.encode()
         await peer.send(head + b"\r\n")
         while (message := await peer.message())[0] == 1:
-            said = b"%d" % len(message[1])
-            await peer.send(text_header(len(said), masked=False) + said)
+            reply = b"%d" % len(message[1])
+            await peer.send(text_header(len(reply), masked=False) + reply)
 
     async def http2(self, peer):
+        """Answers each stream with the largest head and a full window of data, and grants no window of its own."""
         await peer.take(len(frames.PREFACE))
         await peer.send(frames.NO_WINDOW)
         while True:

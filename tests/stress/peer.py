@@ -1,4 +1,4 @@
-"""One end of a connection, which reads only when it is told to and can stop in the middle of anything."""
+"""A low-level connection for the stress run, which reads only on request and can stop in the middle of any message."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,12 @@ import ssl
 import struct
 
 RECORD = 16 * 1024
-# More than the buffers of two sockets and a proxy hold.
+# This is more than two sockets and a proxy can buffer.
 FLOOD = 128 << 20
 
 
-def narrow_socket():
-    """With an Ethernet's segments and small buffers, back-pressure comes after kilobytes and not megabytes."""
+def small_buffer_socket():
+    """Returns a socket with Ethernet's segment size and a small buffer, so back-pressure begins within kilobytes."""
     made = socket.socket()
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, RECORD)
@@ -20,7 +20,7 @@ def narrow_socket():
 
 
 def padded(start, size, fields):
-    """A head of exactly `size` bytes and `fields` fields, which begins with the lines in `start`."""
+    """Returns a head of exactly `size` bytes and `fields` fields, which begins with the lines in `start`."""
     missing = fields - start.count(b"\r\n") + 1
     share, spare = divmod(size - len(start) - 2, missing)
     lines = (b"x%03d: " % n + b"v" * (share - 8 + (n < spare)) + b"\r\n" for n in range(missing))
@@ -28,7 +28,9 @@ def padded(start, size, fields):
 
 
 class Peer:
-    # Bytes that all peers have sent. When it stands still, every flood has met back-pressure.
+    """One end of a TCP connection, with optional TLS in memory so that a record can be sent in part."""
+
+    # The bytes that all peers have sent. When this stops growing, every flood has met back-pressure.
     sent = 0
 
     def __init__(self, connected):
@@ -37,7 +39,7 @@ class Peer:
         self.socket, self.tls, self.unread = connected, None, bytearray()
         self.loop = asyncio.get_running_loop()
 
-    async def secure(self, context, **side):
+    async def start_tls(self, context, **side):
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.tls = context.wrap_bio(self.incoming, self.outgoing, **side)
         await self._with_input(self.tls.do_handshake)
@@ -57,7 +59,7 @@ class Peer:
             return data
         raise ConnectionResetError("the peer has closed")
 
-    def seal(self, data):
+    def encrypt(self, data):
         if not self.tls:
             return data
         self.tls.write(data)
@@ -69,10 +71,10 @@ class Peer:
 
     async def send(self, data):
         for start in range(0, len(data), 4 * RECORD):
-            await self.send_raw(self.seal(data[start : start + 4 * RECORD]))
+            await self.send_raw(self.encrypt(data[start : start + 4 * RECORD]))
 
     async def flood(self):
-        """Sends until the other end stops taking it, and stays there."""
+        """Sends data until the other end stops reading, and then stays blocked."""
         for _ in range(FLOOD // RECORD):
             await self.send(bytes(RECORD))
         raise AssertionError("a flood met no back-pressure")
@@ -91,7 +93,7 @@ class Peer:
         return taken
 
     async def head(self):
-        """The words of the first line, and the fields."""
+        """Reads an HTTP head, and returns the words of its first line and its fields."""
         while (end := self.unread.find(b"\r\n\r\n")) < 0:
             await self._more()
         first, *lines = (await self.take(end + 4)).decode().split("\r\n")[:-2]
@@ -102,7 +104,7 @@ class Peer:
         return int(status), await self.take(int(fields.get("content-length", 0)))
 
     async def message(self):
-        """The opcode and the payload of one WebSocket frame. Clients here mask with zeros."""
+        """Reads one WebSocket frame, and returns its opcode and payload. The run's clients mask with zeros."""
         first, second = await self.take(2)
         length = second & 127
         if length > 125:
@@ -110,7 +112,7 @@ class Peer:
         await self.take(4 if second & 128 else 0)
         return first & 15, await self.take(length)
 
-    def has_spoken(self):
+    def has_unread_data(self):
         with contextlib.suppress(BlockingIOError):
             self.socket.recv(1, socket.MSG_PEEK)
             return True
@@ -123,6 +125,6 @@ class Peer:
 
 
 def text_header(length, first=0x81, masked=True):
-    """What goes before a WebSocket payload."""
+    """Returns the header of a WebSocket frame with a payload of `length` bytes."""
     code, width = (length, 0) if length < 126 else (126, 2) if length < 1 << 16 else (127, 8)
     return bytes([first, code | masked << 7]) + (length.to_bytes(width) if width else b"") + bytes(4 * masked)

@@ -1,13 +1,13 @@
-"""The stress run: every load at once, and what must hold during it and after it."""
+"""The stress run, which applies every load at once and checks weir's memory and metrics during and after it."""
 
 import asyncio
 import time
 
 import loads
-from rig import MIB, Rig
+from stress_harness import MIB, StressHarness
 
 SEGMENT = 64 * 1024
-# In use to the last unit, all at one moment.
+# These limits must all be completely in use at the same moment.
 FULL = [
     "egress.connections",
     "http2.connections",
@@ -19,8 +19,8 @@ FULL = [
     "websocket.assemblies",
     "websocket.assembly_waiters",
 ]
-# What the loads reach without a client being told: a line behind a budget that refuses, a cache, a log, a close.
-UNTOLD = {
+# The loads hit these limits without an error that names them: wait queues, caches, the log and closing.
+UNREPORTED_HITS = {
     "advisor.denial_bytes",
     "advisor.denials",
     "advisor.watched_destinations",
@@ -38,90 +38,99 @@ UNTOLD = {
     "tls.certificate_cache",
     "websocket.assembly_waiters",
 }
-# On a slow machine, the short heads and the bodies in line time out while the held ones are being parsed.
-UNTOLD |= {"http.head_idle", "http.body_idle", "websocket.assembly_idle"}
-# So do those that wait for a budget, and each is then counted under the wait and under the budget.
-WAITED_FOR = {
+# On a slow machine, the short heads and the queued bodies time out while the buffered bodies are being parsed.
+UNREPORTED_HITS |= {"http.head_idle", "http.body_idle", "websocket.assembly_idle"}
+# So do requests that wait for a budget, and each is then counted under both the timeout and the budget.
+BUDGET_OF_TIMEOUT = {
     "memory.body_wait": "memory.bodies",
     "middleware.admission_wait": "middleware.concurrent_work",
     "websocket.assembly_wait": "websocket.assemblies",
 }
-# Caches are meant to stay filled, and reading the gauges takes a connection to the admin listener.
-KEPT = {"audit.summary_entries", "identity.programs", "tls.certificate_cache", "admin.connections", "admin.exchange"}
+# Caches are meant to stay filled, and reading the gauges uses a connection to the admin listener.
+NONZERO_AT_REST = {
+    "audit.summary_entries",
+    "identity.programs",
+    "tls.certificate_cache",
+    "admin.connections",
+    "admin.exchange",
+}
 
 
-async def fill(rig, bodies, note=lambda _: None):
-    """What may be held longest comes first."""
+async def fill(harness, bodies, note=lambda _: None):
+    """Applies every load, starting with those whose timeouts are longest."""
     for load in (loads.caches, loads.audit_queue, loads.middleware_sessions, loads.http2, loads.tunnels):
-        await load(rig)
+        await load(harness)
         note(load.__name__)
-    await loads.slow_readers(rig)
-    await rig.standstill()
+    await loads.slow_readers(harness)
+    await harness.wait_for_back_pressure()
     note("slow_readers")
     await bodies.fill()
     note("bodies")
-    await loads.short_heads(rig)
+    await loads.short_heads(harness)
     note("short_heads")
-    now = await rig.metrics()
-    assert {row: now["in_use"][row] for row in FULL} == {row: rig.limits[row] for row in FULL}
+    now = await harness.metrics()
+    assert {row: now["in_use"][row] for row in FULL} == {row: harness.limits[row] for row in FULL}
     for pool in ("memory.streams", "audit.queue_bytes"):
-        assert now["in_use"][pool] > rig.limits[pool] * 0.7, pool
+        assert now["in_use"][pool] > harness.limits[pool] * 0.7, pool
 
 
 def gauges(now):
-    return {row: n for series in ("in_use", "waiting") for row, n in now[series].items() if n and row not in KEPT}
+    return {
+        row: n for series in ("in_use", "waiting") for row, n in now[series].items() if n and row not in NONZERO_AT_REST
+    }
 
 
-async def come_to_rest(rig, descriptors):
-    await rig.reset()
-    rig.read_audit_log(True)
-    await rig.reaches("in_use", "egress.connections", 0)
+async def drain(harness, descriptors):
+    """Removes every load, and waits until the gauges are zero and the file descriptors have been released."""
+    await harness.reset()
+    harness.read_audit_log(True)
+    await harness.wait_for_metric("in_use", "egress.connections", 0)
     # Idle upstreams are closed at a reload.
-    await rig.reload()
-    await rig.until("every gauge to be zero", lambda now: not gauges(now))
-    await rig.until(f"{descriptors} descriptors", lambda _: rig.descriptors() <= descriptors)
+    await harness.reload()
+    await harness.until("every gauge to be zero", lambda now: not gauges(now))
+    await harness.until(f"{descriptors} descriptors", lambda _: harness.descriptors() <= descriptors)
 
 
 async def stress(weir, pki, profile):
-    async with asyncio.timeout(900), Rig(weir, pki, profile).running() as rig:
+    async with asyncio.timeout(900), StressHarness(weir, pki, profile).running() as harness:
         began = time.monotonic()
 
         def note(what):
-            sizes = "  ".join(f"{name} {size / MIB:6.1f}" for name, size in rig.memory().items())
+            sizes = "  ".join(f"{name} {size / MIB:6.1f}" for name, size in harness.memory().items())
             print(f"{time.monotonic() - began:5.1f} s  {what:20} {sizes}")
 
-        idle, descriptors = rig.resident("VmRSS"), rig.descriptors()
+        idle, descriptors = harness.resident("VmRSS"), harness.descriptors()
         note("idle")
-        bystander, bodies = await loads.Bystander().start(rig), loads.Bodies(rig)
-        await fill(rig, bodies, note)
-        await loads.past_the_cap(rig)
+        unloaded_client, bodies = await loads.UnloadedClient().start(harness), loads.Bodies(harness)
+        await fill(harness, bodies, note)
+        await loads.exceed_connection_limit(harness)
         for _ in range(3):
-            await rig.reload()
-        await bystander.is_served(rig)
+            await harness.reload()
+        await unloaded_client.is_served(harness)
         note("reloads")
-        queued, now = rig.queued_in_sockets(), await rig.metrics()
-        assert now["in_use"]["memory.bodies"] == rig.limits["memory.bodies"]
+        queued, now = harness.queued_in_sockets(), await harness.metrics()
+        assert now["in_use"]["memory.bodies"] == harness.limits["memory.bodies"]
         await bodies.finish()
-        await bystander.is_served(rig)
+        await unloaded_client.is_served(harness)
         note("bodies completed")
 
-        hits = {row: count for row, count in (await rig.metrics())["hits"].items() if count}
-        for wait, budget in WAITED_FOR.items():
+        hits = {row: count for row, count in (await harness.metrics())["hits"].items() if count}
+        for wait, budget in BUDGET_OF_TIMEOUT.items():
             hits[budget] -= hits.pop(wait, 0)
-        assert {row: n for row, n in hits.items() if row not in UNTOLD} == {
-            row: n for row, n in rig.refusals.items() if row not in UNTOLD
+        assert {row: n for row, n in hits.items() if row not in UNREPORTED_HITS} == {
+            row: n for row, n in harness.rejections.items() if row not in UNREPORTED_HITS
         }
-        assert all(hits[row] >= count for row, count in rig.refusals.items())
+        assert all(hits[row] >= count for row, count in harness.rejections.items())
 
-        await bystander.stop()
-        await come_to_rest(rig, descriptors)
+        await unloaded_client.stop()
+        await drain(harness, descriptors)
         note("at rest")
-        await rig.until("memory to be given back", lambda _: rig.resident("VmRSS") <= 3 * idle)
+        await harness.until("memory to be given back", lambda _: harness.resident("VmRSS") <= 3 * idle)
         note("given back")
 
-        peak, ceiling = rig.resident("VmHWM"), rig.stated["worst_case_memory_bytes"]
+        peak, ceiling = harness.resident("VmHWM"), harness.reported["worst_case_memory_bytes"]
         print(f"peak {peak / MIB:.0f} of {ceiling / MIB:.0f} MiB; sockets {sum(queued) / MIB:.0f} MiB")
-        assert sum(queued) <= rig.stated["kernel_memory"]["sockets"]
-        assert max(queued) <= 2 * (rig.limits["egress.socket_buffer_bytes"] + SEGMENT)
+        assert sum(queued) <= harness.reported["kernel_memory"]["sockets"]
+        assert max(queued) <= 2 * (harness.limits["egress.socket_buffer_bytes"] + SEGMENT)
         assert ceiling / 2 <= peak < ceiling
-        return rig
+        return harness

@@ -1,4 +1,4 @@
-"""`weir proxy` with every feature on, its origin, a middleware service, and what can be read off the process."""
+"""The harness of the stress run: `weir proxy` with every feature on, a mock origin and a middleware service."""
 
 import asyncio
 import collections
@@ -15,16 +15,16 @@ import time
 import tomllib
 from pathlib import Path
 
-from far_end import FarEnd
-from peer import Peer, narrow_socket
-from product import PATIENCE
+from harness import TIMEOUT
+from mock_origin import MockOrigin
+from peer import Peer, small_buffer_socket
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 SMALL_MACHINE = EXAMPLES / "small-machine.toml"
 MIB = 1 << 20
 
-# Longer, so that what is filled first is still held when the last is.
-WAITS = {
+# These timeouts are lengthened, so that the first load is still in place when the last one is added.
+TIMEOUTS = {
     "egress.admission_wait": "3s",
     "egress.first_bytes": "1m",
     "egress.upstream_idle": "10m",
@@ -33,9 +33,9 @@ WAITS = {
     "http.head_total": "2m",
     "memory.body_wait": "2m",
 }
-# Shorter, since no stream ever makes room for one that waits.
-WAITS["http2.stream_wait"] = "100ms"
-# Thousands of full sockets of the kernel's own size would use up the machine's TCP memory. The ceiling is the same.
+# This timeout is shortened, because no stream ever ends to admit one that waits.
+TIMEOUTS["http2.stream_wait"] = "100ms"
+# Thousands of full sockets of the default size would exhaust the machine's TCP memory. The ceiling is unaffected.
 SOCKETS = {"egress.socket_buffer_bytes": "256KiB"}
 PLAIN = ["bystander", "slow", "short", "h2-0", "h2-1", "h2-2", "scan", "unzip", "watch"]
 MANY = [f"n{number}" for number in range(256)]
@@ -53,13 +53,15 @@ def host(name):
     return f"{name}.weir.test"
 
 
-class Rig:
+class StressHarness:
+    """Configures and runs the proxy, opens connections to it, and reads its metrics and memory use."""
+
     def __init__(self, weir, pki, profile):
-        self.weir, self.far_end = weir, FarEnd(pki)
+        self.weir, self.origin = weir, MockOrigin(pki)
         self.pki, self.profile = pki, tomllib.loads(profile.read_text())["limits"] if profile else {}
         self.peers, self.tasks, self.reloads = [], [], 0
-        # Refusals that clients have been given, by the limit that each names.
-        self.refusals = collections.Counter()
+        # The rejections that clients have received, counted by the limit that each one names.
+        self.rejections = collections.Counter()
 
     @contextlib.asynccontextmanager
     async def running(self):
@@ -75,7 +77,7 @@ class Rig:
             self.contexts[protocols].set_alpn_protocols(protocols.split())
         try:
             async with asyncio.TaskGroup() as self.group:
-                serving = self.group.create_task(self.far_end.serve())
+                serving = self.group.create_task(self.origin.serve())
                 yield self
                 await self.reset()
                 serving.cancel()
@@ -91,14 +93,14 @@ class Rig:
     def configure(self, service_port):
         config = self.weir.scratch / "config.toml"
         limits = "".join(
-            f'"{name}" = {json.dumps(value)}\n' for name, value in (SOCKETS | self.profile | WAITS).items()
+            f'"{name}" = {json.dumps(value)}\n' for name, value in (SOCKETS | self.profile | TIMEOUTS).items()
         )
         config.write_text(f"[limits]\n{limits}")
         command = [self.weir.binary, "limits", "--json", "--config", config]
-        self.stated = json.loads(subprocess.check_output(command, env=self.weir.environment))
-        self.limits = self.far_end.limits = {row["id"]: row["effective"] for row in self.stated["limits"]}
+        self.reported = json.loads(subprocess.check_output(command, env=self.weir.environment))
+        self.limits = self.origin.limits = {row["id"]: row["effective"] for row in self.reported["limits"]}
         # An endpoint may ask for these up to the ceiling, unless the operator has set them.
-        for row in self.stated["limits"]:
+        for row in self.reported["limits"]:
             if row["id"] in ("json_rpc.body_bytes", "graphql.body_bytes") and row["set_by"] == "platform":
                 self.limits[row["id"]] = row["ceiling"]
 
@@ -116,7 +118,7 @@ class Rig:
     def write_policy(self, **more):
         def endpoint(name, protocol="rest", **keys):
             allowed = {} if "rules" in keys else {"access": "full"}
-            to = {"host": host(name), "port": self.far_end.port}
+            to = {"host": host(name), "port": self.origin.port}
             return to | {"protocol": protocol, "enforcement": "enforce"} | allowed | keys
 
         def allow(*rules):
@@ -136,7 +138,7 @@ class Rig:
             endpoint("rpc", "json-rpc", json_rpc={"max_body_bytes": rpc}, **allow({"method": "call"})),
             endpoint("graph", "graphql", graphql_max_body_bytes=graph, **allow({"operation_type": "query"})),
             endpoint("store", credential_binding={"provider": "store"}, **signing),
-            {"host": host("tunnel"), "port": self.far_end.tunnel_port, "tls": "skip"},
+            {"host": host("tunnel"), "port": self.origin.tunnel_port, "tls": "skip"},
             endpoint(f"reload-{self.reloads}"),
             network_middlewares={f"stage{order}": entry for order, entry in enumerate(stages)},
             **more,
@@ -153,35 +155,36 @@ class Rig:
         loop = asyncio.get_running_loop()
         loop.add_reader(self.audit, os.read, self.audit, MIB) if reading else loop.remove_reader(self.audit)
 
-    async def dial(self, port=None, narrow=False):
-        made = narrow_socket() if narrow else socket.socket()
+    async def dial(self, port=None, small_buffers=False):
+        made = small_buffer_socket() if small_buffers else socket.socket()
         made.setblocking(False)
         await asyncio.get_running_loop().sock_connect(made, ("127.0.0.1", port or self.proxy.port))
         return Peer(made)
 
-    async def ask_for(self, name):
-        """A connection on which CONNECT has been sent. `reset` ends it."""
-        self.peers.append(peer := await self.dial(narrow=name == "slow"))
-        port = self.far_end.tunnel_port if name == "tunnel" else self.far_end.port
+    async def send_connect(self, name):
+        """Opens a connection and sends CONNECT, without reading the response. `reset` closes the connection."""
+        self.peers.append(peer := await self.dial(small_buffers=name == "slow"))
+        port = self.origin.tunnel_port if name == "tunnel" else self.origin.port
         peer.authority = f"{host(name)}:{port}"
         await peer.send(f"CONNECT {peer.authority} HTTP/1.1\r\n\r\n".encode())
         return peer
 
     async def connect(self, name, protocols="http/1.1"):
-        peer = await self.ask_for(name)
+        peer = await self.send_connect(name)
         assert (answer := await peer.response())[0] == 200, answer
         if name != "tunnel":
-            await peer.secure(self.contexts[protocols], server_hostname=host(name))
+            await peer.start_tls(self.contexts[protocols], server_hostname=host(name))
         return peer
 
-    async def refused(self, peer, status, limit):
+    async def expect_rejection(self, peer, status, limit):
+        """Asserts that the next response is a rejection by `limit`, counts it, and closes the connection."""
         got, body = await peer.response()
         assert (got, json.loads(body).get("limit")) == (status, limit), body
-        self.refusals[limit] += 1
+        self.rejections[limit] += 1
         peer.reset()
 
     def spawn(self, coroutine):
-        """Runs until `reset`. If it fails, so does the run."""
+        """Runs a task until `reset` is called. If the task fails, so does the run."""
         self.tasks.append(self.group.create_task(coroutine))
         return self.tasks[-1]
 
@@ -194,7 +197,7 @@ class Rig:
         self.peers, self.tasks = [], []
 
     async def metrics(self):
-        """Such as `now["in_use"]["memory.bodies"]`, or `now["generation"][""]`."""
+        """Returns the metrics by series and label, as in `now["in_use"]["memory.bodies"]` or `now["generation"][""]`."""
         peer = await self.dial(self.proxy.admin)
         with peer.socket:
             await peer.send(b"GET /metrics HTTP/1.1\r\nHost: admin\r\n\r\n")
@@ -206,19 +209,20 @@ class Rig:
             now[name][label] = int(value)
         return now
 
-    async def until(self, what, holds):
-        deadline = time.monotonic() + PATIENCE / 4
-        while not holds(now := await self.metrics()):
+    async def until(self, what, condition):
+        """Polls the metrics until `condition` is true of them, and returns them."""
+        deadline = time.monotonic() + TIMEOUT / 4
+        while not condition(now := await self.metrics()):
             busy = {name: {row: n for row, n in now[name].items() if n} for name in ("in_use", "waiting", "hits")}
-            assert time.monotonic() < deadline, f"waited in vain for {what}: {busy}, {self.memory()}"
+            assert time.monotonic() < deadline, f"timed out waiting for {what}: {busy}, {self.memory()}"
             await asyncio.sleep(0.05)
         return now
 
-    async def reaches(self, series, limit, figure):
-        return await self.until(f"{series} of {limit} to be {figure}", lambda now: now[series][limit] == figure)
+    async def wait_for_metric(self, series, limit, value):
+        return await self.until(f"{series} of {limit} to be {value}", lambda now: now[series][limit] == value)
 
-    async def standstill(self):
-        """Returns once weir has taken all that it will."""
+    async def wait_for_back_pressure(self):
+        """Returns once weir has stopped reading from every peer."""
         before = None
         while before != Peer.sent // 4096:
             before = Peer.sent // 4096
@@ -226,15 +230,15 @@ class Rig:
             await self.metrics()
 
     def memory(self):
-        """VmRSS, VmHWM, RssAnon and RssFile, in bytes."""
+        """Returns the proxy's VmRSS, VmHWM, RssAnon and RssFile, in bytes."""
         found = re.findall(
             r"^(VmRSS|VmHWM|RssAnon|RssFile):\s+(\d+) kB", (self.process / "status").read_text(), re.MULTILINE
         )
         return {name: int(size) * 1024 for name, size in found}
 
     def resident(self, measure):
-        """VmRSS or VmHWM. A debug build is several times the size, so its code counts only up to the `code` term."""
-        memory, allowed = self.memory(), self.stated["memory"]["code"]
+        """Returns VmRSS or VmHWM. A debug build is several times larger, so its code counts only up to the `code` term."""
+        memory, allowed = self.memory(), self.reported["memory"]["code"]
         is_debug = self.weir.binary.stat().st_size > 3 * allowed
         return memory[measure] - is_debug * max(0, memory["RssFile"] - allowed)
 
@@ -242,7 +246,7 @@ class Rig:
         return len(os.listdir(self.process / "fd"))
 
     def queued_in_sockets(self):
-        """What the kernel holds for each of weir's TCP sockets, both ways together."""
+        """Returns the bytes that the kernel has queued for each of weir's TCP sockets, in both directions together."""
         own = set()
         for descriptor in (self.process / "fd").iterdir():
             with contextlib.suppress(FileNotFoundError):

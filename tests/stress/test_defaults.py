@@ -1,11 +1,11 @@
-"""The stress run with no limit set."""
+"""Runs the stress test with the default limits."""
 
 import asyncio
 
-from rig import MIB
 from run import stress
+from stress_harness import MIB
 
 
 def test_the_default_ceiling_holds(weir, pki):
-    rig = asyncio.run(stress(weir, pki, None))
-    assert rig.stated["worst_case_memory_bytes"] <= 768 * MIB
+    harness = asyncio.run(stress(weir, pki, None))
+    assert harness.reported["worst_case_memory_bytes"] <= 768 * MIB

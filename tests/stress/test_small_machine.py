@@ -1,17 +1,17 @@
-"""examples/small-machine.toml under the stress run, and at its ordinary work."""
+"""Tests that examples/small-machine.toml stays under its memory ceiling under stress, and still serves pip and git."""
 
 import asyncio
 
 import pytest
 import test_packages
 from origin import Origin
-from rig import MIB, SMALL_MACHINE
 from run import stress
+from stress_harness import MIB, SMALL_MACHINE
 
 
 def test_the_small_ceiling_holds(weir, pki):
-    rig = asyncio.run(stress(weir, pki, SMALL_MACHINE))
-    assert rig.stated["worst_case_memory_bytes"] < 64 * MIB
+    harness = asyncio.run(stress(weir, pki, SMALL_MACHINE))
+    assert harness.reported["worst_case_memory_bytes"] < 64 * MIB
 
 
 @pytest.fixture
@@ -21,9 +21,9 @@ def origin(weir, pki):
         yield server
 
 
-def test_it_serves_pip(weir, origin):
+def test_the_small_profile_serves_pip(weir, origin):
     test_packages.test_pip(weir, origin)
 
 
-def test_it_serves_git(weir, origin, tmp_path):
+def test_the_small_profile_serves_git(weir, origin, tmp_path):
     test_packages.test_git_pushes_and_clones(weir, origin, tmp_path)
