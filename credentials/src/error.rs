@@ -35,7 +35,8 @@ pub enum CredentialError {
     #[error("it needs a secret that weir can no longer read; the reason is on weir's standard error")]
     UnreadableSecret,
     #[error(
-        "it holds a placeholder where no secret is injected: a name, an encoded header, or a body that is not text"
+        "it holds a placeholder where no secret is injected: \
+         a name, an encoded header, or a body that is not text"
     )]
     UnsupportedLocation,
     #[error("the secret would change the shape of the path")]
@@ -105,7 +106,10 @@ impl From<TransportError> for TokenError {
 pub enum SigningError {
     #[error("no attached provider has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")]
     NoKeys,
-    #[error("neither the host nor the client's signature names a region; set `signing_region` on the endpoint")]
+    #[error(
+        "neither the host nor the client's signature names a region; \
+         set `signing_region` on the endpoint"
+    )]
     NoRegion,
     #[error("each chunk of its body has a signature of its own; have the client send an unsigned payload")]
     SignedChunks,
@@ -158,7 +162,10 @@ pub enum SetupError {
     UnreadableSecret { description: String, source: SourceError },
     #[error("there is no secret: set {variables}, or give its source under `credentials`")]
     MissingSecret { variables: String },
-    #[error("weir does not run the strategy `{strategy}`: set {variables}, or give it a source, such as a `command`")]
+    #[error(
+        "weir does not run the strategy `{strategy}`: set {variables}, \
+         or give it a source, such as a `command`"
+    )]
     UnsupportedStrategy { strategy: &'static str, variables: String },
     #[error("`{strategy}` needs `material.{name}`")]
     MissingMaterial { strategy: &'static str, name: String },
@@ -172,18 +179,25 @@ pub enum SetupError {
     NoStateDir,
     #[error("`credential_binding` on line {line} of the policy names it, but it is not attached")]
     NotAttached { line: u32 },
-    #[error("`credential_binding` on line {line} of the policy names it, but its profile has endpoints of its own")]
+    #[error(
+        "`credential_binding` on line {line} of the policy names it, \
+         but its profile has endpoints of its own"
+    )]
     AlreadyBound { line: u32 },
     #[error(
         "its secret is bound to the endpoint on line {line} of `{entry}`, which has no rules; \
          add `protocol: rest`, or `allow_uninspected_credentials: true`"
     )]
     UninspectedEndpoint { entry: String, line: u32 },
-    #[error("{variable} must be an http:// or https:// URL with a plain path, and without a login or a query")]
+    #[error(
+        "{variable} must be an http:// or https:// URL with a plain path, \
+         and without a login or a query"
+    )]
     InvalidBaseUrl { variable: String },
     #[error(
-        "{variable} names loopback, which inside a sandbox is the sandbox's own; pin a name to 127.0.0.1 under \
-         [network.hosts] in the operator file, and use that name in {variable}"
+        "{variable} names loopback, which inside a sandbox is the sandbox's own; \
+         pin a name to 127.0.0.1 under [network.hosts] in the operator file, \
+         and use that name in {variable}"
     )]
     LoopbackBaseUrl { variable: String },
     #[error("`endpoint` is an http:// or https:// URL without a query")]

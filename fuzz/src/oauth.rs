@@ -28,7 +28,8 @@ profile = 'p.yaml'
 client_id = 'me'
 material = { client_secret.env = 'SECRET' }
 ";
-const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: a.test\r\nAuthorization: Bearer openshell:resolve:env:v1_KEY\r\n\r\n";
+const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: a.test\r\n\
+    Authorization: Bearer openshell:resolve:env:v1_KEY\r\n\r\n";
 
 #[derive(Deserialize)]
 struct OperatorFile {

@@ -82,7 +82,8 @@ async fn a_policys_endpoint_may_overlap_a_profiles() {
     let tunnel = harness.policy.evaluate_connection(&authority("codeload.github.com"), Caller::Unchecked).unwrap();
     assert_eq!(tunnel.connection_mode(), weir_policy::ConnectionMode::Tunnel);
 
-    let endpoints = "{ host: b.s3.amazonaws.com, port: 443, protocol: rest, enforcement: enforce, access: full }";
+    let endpoints = "{ host: b.s3.amazonaws.com, port: 443, protocol: rest, \
+                     enforcement: enforce, access: full }";
     let harness = TestSetup { endpoints, ..with_provider_flag("aws-s3", &[]) }.load().await;
     let grant = harness.policy.evaluate_connection(&authority("b.s3.amazonaws.com"), Caller::Unchecked).unwrap();
     assert!(

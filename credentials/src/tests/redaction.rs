@@ -83,13 +83,17 @@ async fn every_encoding_is_redacted_wherever_the_text_is_split() {
     let injected_login = STANDARD.encode(format!("me:{SECRET}"));
     scope.inject_head(&get("/", &format!("Authorization: Basic {client_login}")), false).await.unwrap();
     let body = format!(
-        r"{SECRET}{SECRET} s3s3cr3t+\/canary= s3cr3t%2B%2Fcanary%3D s3cr3t\u002B/canary= Basic {injected_login} s3cr"
+        "{SECRET}{SECRET} s3s3cr3t+\\/canary= s3cr3t%2B%2Fcanary%3D \
+         s3cr3t\\u002B/canary= Basic {injected_login} s3cr"
     );
     for chunk_size in 1..=body.len() {
         let redacted = redact_body(after_head(&scope, "200 OK"), body.as_bytes(), chunk_size, &limits).unwrap();
         assert_eq!(
             redacted,
-            format!("{PLACEHOLDER}{PLACEHOLDER} s3{PLACEHOLDER} {PLACEHOLDER} {PLACEHOLDER} Basic {client_login} s3cr"),
+            format!(
+                "{PLACEHOLDER}{PLACEHOLDER} s3{PLACEHOLDER} {PLACEHOLDER} \
+                 {PLACEHOLDER} Basic {client_login} s3cr"
+            ),
             "{chunk_size}"
         );
     }

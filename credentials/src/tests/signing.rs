@@ -124,8 +124,10 @@ async fn the_clients_region_is_used_when_the_host_names_none() {
         (BUCKET, "x, SignedHeaders=host", "us-east-1"),
         ("b.s3.eu-north-1.amazonaws.com", "us-east-1", "eu-north-1"),
     ] {
-        let fields =
-            format!("Authorization: AWS4-HMAC-SHA256 Credential=a/20130524/{client_region}/s3/aws4_request, S=1");
+        let fields = format!(
+            "Authorization: AWS4-HMAC-SHA256 \
+             Credential=a/20130524/{client_region}/s3/aws4_request, S=1"
+        );
         let mut request = get("/", &fields);
         let signer = harness.scope(host, &request).signer(&request, rules).unwrap().unwrap();
         signer.sign(&mut request, b"", UNIX_EPOCH, &Limits::default()).unwrap();
