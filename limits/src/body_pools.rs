@@ -71,6 +71,11 @@ impl BodyPools {
         self.scratch_for((), bytes).await
     }
 
+    /// Returns whether any caller is waiting for scratch memory.
+    pub fn has_scratch_waiters(&self) -> bool {
+        self.scratch.has_waiters()
+    }
+
     /// Works like [`BodyPools::scratch`], except that waiters for different destinations take turns. A small amount is
     /// granted at once if it is free, since the waiters need megabytes and could not use it.
     pub async fn scratch_for(&self, destination: impl Hash, bytes: usize) -> Result<Permit, Exceeded> {

@@ -131,8 +131,8 @@ impl Stage {
     /// and not a failure of the stage. Otherwise a busy supervisor would let traffic past a `fail_open` stage.
     pub(crate) async fn run_with_deadline<T>(
         &self,
+        runner: &MiddlewareRunner,
         deadline: &Deadline<'_>,
-        limits: &Limits,
         evaluation: impl Future<Output = Result<T, ChainErrorKind>>,
     ) -> Result<T, ChainErrorKind> {
         // The evaluation must outlive the timeout, so that its own wait for memory is still counted below.
@@ -141,7 +141,7 @@ impl Stage {
         match deadline.run(evaluation.as_mut()).await {
             Ok(outcome) => outcome,
             Err(timeout) if is_builtin_with_time => Err(ChainErrorKind::Overloaded(timeout)),
-            Err(_) if limits.reading(SCRATCH).waiting > 0 => Err(ChainErrorKind::Overloaded(limits.hit(SCRATCH))),
+            Err(_) if runner.pools.has_scratch_waiters() => Err(ChainErrorKind::Overloaded(runner.limits.hit(SCRATCH))),
             Err(timeout) => Err(StageError::Limit(timeout).into()),
         }
     }

@@ -71,7 +71,7 @@ impl RequestEvaluation<'_> {
                 continue;
             }
             let evaluation = stage.evaluate_request(self.runner, self.host, &self.metadata, request, body);
-            let outcome = stage.run_with_deadline(&self.deadline, &self.runner.limits, evaluation).await;
+            let outcome = stage.run_with_deadline(self.runner, &self.deadline, evaluation).await;
             let RequestOutcome { mut result, new_fields } = match outcome {
                 Ok(outcome) => outcome,
                 Err(kind) => {

@@ -84,7 +84,7 @@ impl Chain {
         let deadline = Deadline::total(limits, PREFLIGHT_TIMEOUT);
         let mut candidates: Vec<_> = stages.iter().map(|stage| SessionStage::new(stage, runner)).collect();
         let preflights = candidates.iter_mut().zip(&stages).map(|(candidate, stage)| {
-            stage.run_with_deadline(&deadline, limits, candidate.preflight(runner, &metadata, &subprotocols))
+            stage.run_with_deadline(runner, &deadline, candidate.preflight(runner, &metadata, &subprotocols))
         });
         let outcomes = join_all(preflights).await;
 
@@ -229,7 +229,7 @@ impl MessageEvaluation<'_> {
             }
 
             let evaluation = active.evaluate_message(self.runner, &self.session.host, sequence, text);
-            match stage.run_with_deadline(&self.deadline, limits, evaluation).await {
+            match stage.run_with_deadline(self.runner, &self.deadline, evaluation).await {
                 Ok(mut result) => {
                     stage.apply_verdict(&mut result, Some(sequence), findings)?;
                     self.next_stage += 1;
