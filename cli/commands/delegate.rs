@@ -165,7 +165,7 @@ impl ConversationArgs {
     /// Opens the delegator and one conversation, runs `work` while serving the admin port, and closes them.
     fn with_conversation(
         &self,
-        config: OperatorConfig,
+        mut config: OperatorConfig,
         conversation_id: &str,
         work: impl AsyncFnOnce(&Delegator, Conversation) -> Result<ExitCode, CliError>,
     ) -> Result<ExitCode, CliError> {
@@ -175,7 +175,9 @@ impl ConversationArgs {
             let admin_server = self.admin.bind(&limits)?;
             // The sandbox must not join a fleet: a gateway's policy could give it network access that its own does not.
             let sandboxes = Arc::new(local_sandboxes()?.with_gateway(None));
-            let delegator = Delegator::open(config.delegate, &limits, &state_dir()?, sandboxes).await?;
+            let network = config.take_network(Vec::new());
+            let delegator =
+                Delegator::open_with_network(config.delegate, network, &limits, &state_dir()?, sandboxes).await?;
             let conversation = delegator.conversation(&self.owner, conversation_id)?;
             let conversation = if self.attach { conversation.attached() } else { conversation };
             let result = tokio::select! {

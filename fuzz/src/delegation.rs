@@ -1,33 +1,45 @@
-//! A tool's result, and a skill's front matter. The modules are compiled here from their source, since their crate
-//! would bring a database and a TLS stack into the instrumented build.
+//! These fuzz targets cover delegation's two parsers: the one that finds rows in a tool's result, and the one for a skill's front matter.
+//!
+//! Both are compiled here from their source files, because depending on `weir-delegate` would bring a database into the instrumented build.
 
 #[path = "../../control/delegate/src/skills/front_matter.rs"]
-mod frontmatter;
+mod front_matter;
 #[path = "../../control/delegate/src/json_rows.rs"]
-mod rows;
+mod json_rows;
 
-use self::frontmatter::FrontMatter;
-use self::rows::JsonRows;
+use self::front_matter::FrontMatter;
+use self::json_rows::JsonRows;
 
-/// However it is cut, what is kept is whole JSON with the first rows, under the same key.
+/// An empty list under the longest key, `{"results":[]}`, fits in this many bytes.
+const ENVELOPE_BYTES: usize = 16;
+
+/// Checks that truncating rows to any size gives valid JSON that has the first rows, under the same key.
 pub(crate) fn result(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    let Some(found) = JsonRows::find(&text, usize::MAX) else { return };
-    assert_eq!(found.kept.len(), found.count);
-    assert_eq!(JsonRows::find(&text, 0).unwrap().count, found.count);
-    for bytes in [16, 16 + text.len() / 2, 16 + text.len()] {
-        let cut = found.to_json_within(bytes);
-        let kept = JsonRows::find(&cut, usize::MAX).unwrap();
-        assert!(cut.len() <= bytes && kept.key == found.key);
-        assert!(kept.kept.iter().zip(&found.kept).all(|(kept, row)| kept.get() == row.get()));
-        assert!(bytes < text.len() + 16 || kept.count == found.count);
+    let Some(original) = JsonRows::find(&text, usize::MAX) else { return };
+    assert_eq!(original.kept.len(), original.count);
+    assert_eq!(JsonRows::count_in(&text), Some(original.count));
+
+    for row_bytes in [0, text.len() / 2, text.len()] {
+        let max_bytes = ENVELOPE_BYTES + row_bytes;
+        let json = original.to_json_within(max_bytes);
+        assert!(json.len() <= max_bytes);
+
+        let truncated = JsonRows::find(&json, usize::MAX).unwrap();
+        assert_eq!(truncated.key, original.key);
+        assert!(truncated.kept.iter().zip(&original.kept).all(|(kept, row)| kept.get() == row.get()));
+        if row_bytes == text.len() {
+            assert_eq!(truncated.count, original.count);
+        }
     }
 }
 
+/// Checks that the text after the front matter is a suffix of the input, and that no value is empty.
 pub(crate) fn skill(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    if let Ok((front, body)) = FrontMatter::split(&text, &crate::LIMITS) {
+    if let Ok((front_matter, body)) = FrontMatter::split(&text, &crate::LIMITS) {
         assert!(text.trim_end().ends_with(body));
-        assert!(front.get(&["name", "allowed-tools", "metadata.version"]).iter().all(|value| !value.is_empty()));
+        let values = front_matter.values(&["name", "allowed-tools", "metadata.version"]);
+        assert!(values.iter().all(|value| !value.is_empty()));
     }
 }

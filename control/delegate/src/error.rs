@@ -1,12 +1,15 @@
-//! Why work stopped. Where a variant holds a peer's words, they have been cut and made one printable line.
+//! This module defines the library's errors.
+//!
+//! Where a variant holds text from a model or a tool server, that text has been shortened to one printable line.
 
 use std::io;
 use std::path::PathBuf;
 
+use weir_backend::SandboxError;
 use weir_limits::Exceeded;
 use weir_store::StoreError;
 
-/// Why a call gave no result.
+/// An error from any operation of this library.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what the variant is")]
@@ -20,11 +23,12 @@ pub enum Error {
     #[error("two tool servers are named `{0}`")]
     SameName(String),
     #[error("{}", weir_text::printable(&.0.to_string()))]
-    Sandbox(#[from] weir_backend::SandboxError),
+    Sandbox(#[from] SandboxError),
     #[error("this conversation's sandbox is on the host {0}, and cannot be reached from here")]
     OtherHost(String),
     #[error(
-        "this conversation's sandbox was made with another `policy` or `backend`; restore that, or remove the thread"
+        "this conversation's sandbox was made with another `policy` or `backend`; \
+         restore that, or remove the thread"
     )]
     OtherSpec,
     #[error("this conversation has no running sandbox, and a step that attaches never opens one")]
@@ -37,10 +41,12 @@ pub enum Error {
     Store(#[from] StoreError),
     #[error(transparent)]
     Limit(#[from] Exceeded),
+    /// A timeout expired.
     #[error("{limit} while waiting for {waiting_for}")]
     Late { limit: Exceeded, waiting_for: String },
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
+    /// A skill is malformed, or exceeds a limit.
     #[error("{}: {cause}", path.display())]
     Skill { path: PathBuf, cause: String },
     #[error("no skill is named {0:?}")]
@@ -51,12 +57,12 @@ pub enum Error {
     Arguments(String),
     #[error("the MCP session did not start: {0}")]
     Handshake(String),
-    /// A delegation that had begun. `work` is its receipts and a digest of its calls, fenced as untrusted.
+    /// A delegation stopped after it had begun. `work` lists the files that it saved and the calls that it made, marked as untrusted.
     #[error("the delegation stopped: {cause}{work}")]
     Unfinished { cause: Box<Error>, work: String },
 }
 
-/// What went wrong with a model. Each message follows "the model".
+/// An error from calling the model. Each message reads as the rest of a sentence that starts with "the model".
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what the variant is")]
@@ -67,7 +73,10 @@ pub enum ModelError {
     Unreachable { address: String, cause: String },
     #[error("answered with status {status}: {message}")]
     Status { status: u16, message: String },
-    #[error("answered with status {status} and asks for a wait of {seconds} s, more than is left of delegate.time")]
+    #[error(
+        "answered with status {status} and asks for a wait of {seconds} s, \
+         more than is left of delegate.time"
+    )]
     Busy { status: u16, seconds: u64 },
     #[error("sent too long a reply: {0}")]
     TooLong(Exceeded),
@@ -77,7 +86,7 @@ pub enum ModelError {
     MalformedCalls { limit: Exceeded, last: String },
 }
 
-/// What went wrong with a tool server. Each message follows its name.
+/// An error from a tool server. Each message reads as the rest of a sentence that starts with the server's name.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what the variant is")]
@@ -99,7 +108,7 @@ pub enum ServerError {
 }
 
 impl Error {
-    /// For `map_err`.
+    /// Returns a function for `map_err` that attaches `path` to an I/O error.
     pub(crate) fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::File { path: path.into(), cause }
     }

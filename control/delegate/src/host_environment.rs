@@ -1,23 +1,29 @@
-//! Reading the secrets of the model and the tool servers, and starting the operator's programs.
+//! This module reads the secrets of the model and the tool servers, and prepares the operator's commands. Both happen on the host, outside any sandbox.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use weir_limits::Limits;
 use weir_limits::delegate::SECRET_BYTES;
 use weir_secrets::{HostCommand, SecretReadError, SecretSource, SecretString};
 
-use crate::Config;
+use crate::config::{Config, FileCheck};
 
-/// Decides whether a file that a command names may be run. See [`Config::check_file`].
-pub type FileCheck = fn(&Path) -> io::Result<()>;
-
-/// The host, as the operator file's sources and commands see it.
+/// The context in which the operator file's secrets are read and its commands run.
 #[derive(Clone)]
 pub(crate) struct HostEnvironment {
+    /// The operator file's directory, which relative paths are resolved against.
     directory: PathBuf,
     check_file: Option<FileCheck>,
     limits: Limits,
+}
+
+/// An error from reading a secret. It names the secret's source, and never holds what was read.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {description}: {source}")]
+pub(crate) struct SecretError {
+    description: String,
+    source: SecretReadError,
 }
 
 impl HostEnvironment {
@@ -25,13 +31,13 @@ impl HostEnvironment {
         Self { directory: config.directory(), check_file: config.check_file, limits: limits.clone() }
     }
 
-    /// Reads a secret afresh. An error names the source, and never holds what was read.
-    pub(crate) async fn read_secret(&self, source: &SecretSource) -> Result<SecretString, String> {
-        let outcome = self.try_read(source).await;
-        outcome.map_err(|error| format!("cannot read {}: {error}", source.describe(&self.directory)))
+    /// Reads a secret from its source. Nothing is cached.
+    pub(crate) async fn read_secret(&self, secret: &SecretSource) -> Result<SecretString, SecretError> {
+        let result = self.read_source(secret).await;
+        result.map_err(|source| SecretError { description: secret.describe(&self.directory), source })
     }
 
-    /// A command of the operator's, once every file that it names has passed the check.
+    /// Prepares one of the operator's commands. Fails unless every file that it names passes [`Config::check_file`].
     pub(crate) fn command(&self, words: &[String]) -> io::Result<HostCommand> {
         let command = HostCommand::new(words, &self.directory);
         if let Some(check) = self.check_file {
@@ -42,11 +48,12 @@ impl HostEnvironment {
         Ok(command)
     }
 
-    async fn try_read(&self, source: &SecretSource) -> Result<SecretString, SecretReadError> {
-        match source {
+    async fn read_source(&self, secret: &SecretSource) -> Result<SecretString, SecretReadError> {
+        match secret {
             SecretSource::Env(name) => weir_secrets::read_variable(std::env::var_os(name), SECRET_BYTES, &self.limits),
             SecretSource::File(path) => {
-                let (path, limits) = (self.directory.join(path), self.limits.clone());
+                let path = self.directory.join(path);
+                let limits = self.limits.clone();
                 let read = move || weir_secrets::read_file(&path, SECRET_BYTES, &limits);
                 self.limits.file_workers().run("secret files", read).await?
             }

@@ -1,11 +1,15 @@
-//! A sub-agent and one sandbox for each conversation.
+//! This crate lets an agent delegate tasks to a sub-agent that works in a sandbox. Each conversation has one sandbox.
 //!
-//! A [`Delegator`] holds the operator's model, tool servers and skills. It names a [`Conversation`], which is used a
-//! [`Turn`] at a time: the turn opens the conversation's sandbox when it first needs it, and suspends it at its end.
-//! [`serve`] offers one conversation to an MCP host. `examples/two_turns.rs` is a whole program.
+//! - A [`Delegator`] holds the operator's model, tool servers and skills.
+//! - A [`Conversation`] is used one [`Turn`] at a time. A turn opens the conversation's sandbox when it first needs it, and suspends the sandbox when it ends.
+//! - [`serve`] offers one conversation to an MCP host.
+//! - [`Threads`] lists, removes and reaps conversations. A few public names say "thread", as the `--thread` flag does; that always means a conversation.
+//!
+//! `examples/two_turns.rs` is a complete program.
 
 mod agent;
 mod config;
+mod conversation;
 mod delegator;
 mod error;
 mod file_lock;
@@ -19,25 +23,30 @@ mod model;
 mod reaper;
 mod sandbox_tools;
 mod skills;
+mod state;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tool;
 mod tool_servers;
 mod turn;
 mod turn_context;
+mod untrusted;
 
+// These names are released, and `tests/released_api.rs` checks that they stay.
 pub use agent::Task;
-pub use config::{Api, Config, ModelConfig, ReaperConfig, ToolServer, Transport};
-pub use delegator::{Conversation, Delegator};
+pub use config::{Api, Config, FileCheck, ModelConfig, ReaperConfig, ToolServer, Transport};
+pub use conversation::Conversation;
+pub use delegator::Delegator;
 pub use error::{Error, ModelError, ServerError};
-pub use host_environment::FileCheck;
-pub use manager::Threads;
+pub use manager::ConversationManager as Threads;
 pub use mcp::serve;
 pub use reaper::{Pass, Reaped};
-pub use sandbox_tools::Output;
+pub use tool::Output;
 pub use turn::Turn;
 pub use weir_backend::{BackendKind as Kind, LocalSandboxes as Local, Sandboxes};
 pub use weir_limits::Limits;
+pub use weir_net::{NetworkConfig, UpstreamProxy};
 pub use weir_secrets::SecretSource as Secret;
 pub use weir_store::{ConversationKey as ThreadKey, ConversationRecord as Thread, Placement};
 pub use weir_text::printable;

@@ -1,112 +1,128 @@
-//! A deployment's conversations and their sandboxes, apart from any model or tool.
+//! This module manages a deployment's stored conversations and their sandboxes. It needs no model, tool server or skill, so the reaper can run without them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use weir_backend::Sandboxes;
+use weir_backend::{SandboxError, Sandboxes};
 use weir_limits::Limits;
 use weir_store::{ConversationKey, ConversationRecord, Placement, Store, host_id};
 
+use crate::config::Config;
+use crate::error::Error;
+use crate::file_lock;
 use crate::text::fingerprint;
-use crate::{Config, Error, file_lock};
 
-/// The tags on a sandbox. They say only what is true for its whole life.
+// These tags on a sandbox give its conversation's key. They never change during the sandbox's life.
 pub(crate) const DEPLOYMENT_TAG: &str = "weir.deployment";
 pub(crate) const OWNER_TAG: &str = "weir.owner";
 pub(crate) const CONVERSATION_TAG: &str = "weir.thread";
 
-/// Lists, removes and reaps conversations.
-pub struct Threads {
+/// A handle that lists, removes and reaps one deployment's conversations. The crate exports it as `Threads`.
+pub struct ConversationManager {
     pub(crate) store: Store,
     pub(crate) sandboxes: Arc<dyn Sandboxes>,
     pub(crate) limits: Limits,
     pub(crate) deployment: String,
+    /// The host id of this state directory.
     pub(crate) host: String,
-    locks: PathBuf,
+    lock_dir: PathBuf,
 }
 
-impl Threads {
-    /// Of `config`, only `store` and `deployment` matter here.
+impl ConversationManager {
+    /// Opens the store. Only the `store` and `deployment` settings of `config` are used.
     pub async fn open(
         config: &Config,
         limits: &Limits,
         state_dir: &Path,
         sandboxes: Arc<dyn Sandboxes>,
     ) -> Result<Self, Error> {
-        let file = config.store.as_deref().and_then(|url| url.strip_prefix("sqlite:"));
-        let base = if file.is_some() { config.directory() } else { state_dir.into() };
+        // A SQLite path in the operator file is relative to that file. The default database is in the state directory.
+        let url = config.store.as_deref();
+        let names_sqlite_file = url.is_some_and(|url| url.starts_with("sqlite:"));
+        let base_dir = if names_sqlite_file { config.directory() } else { state_dir.into() };
         Ok(Self {
-            store: Store::open(config.store.as_deref(), &base, limits).await?,
+            store: Store::open(url, &base_dir, limits).await?,
             sandboxes,
             limits: limits.clone(),
             deployment: config.deployment.clone(),
             host: host_id(state_dir)?,
-            locks: state_dir.join("locks"),
+            lock_dir: state_dir.join("locks"),
         })
     }
 
-    /// One page of them, by owner and id. The next starts after the last of this one.
+    /// Returns one page of conversations, ordered by owner and id. To get the next page, pass the key of the last one as `after`.
     pub async fn list(&self, after: Option<&ConversationKey>) -> Result<Vec<ConversationRecord>, Error> {
         Ok(self.store.conversations(&self.deployment, after).await?)
     }
 
-    /// Deletes a conversation with its ledger and sandbox, and says whether there was one. The record goes first, so
-    /// it is gone at once; a sandbox that then can't be removed is an orphan, which the reaper finds.
+    /// Deletes a conversation with its ledger and sandbox, and returns whether it existed.
+    ///
+    /// The record is deleted first, so the conversation disappears at once. If the sandbox then cannot be removed, it is left as an orphan for the reaper.
     pub async fn remove(&self, owner: &str, id: &str) -> Result<bool, Error> {
         let key = self.key(owner, id)?;
-        let Some(conversation) = self.store.remove(&key).await? else { return Ok(false) };
-        if let Some(sandbox) = &conversation.sandbox {
-            self.kill(self.local_id(sandbox)?).await?;
+        let Some(record) = self.store.remove(&key).await? else { return Ok(false) };
+        if let Some(placement) = &record.sandbox {
+            self.kill_sandbox(self.local_id(placement)?).await?;
         }
         Ok(true)
     }
 
-    /// The name by which a thread's record says that its sandbox is here.
+    /// Returns this host's id, which a conversation's record holds if its sandbox is here.
     pub fn host(&self) -> &str {
         &self.host
     }
 
-    /// Waits for queries under way, and closes the store.
+    /// Waits for running queries to finish, and closes the store.
     pub async fn close(&self) {
         self.store.close().await;
     }
 
+    /// Builds and validates the key of a conversation in this deployment.
     pub(crate) fn key(&self, owner: &str, id: &str) -> Result<ConversationKey, Error> {
         let key = ConversationKey { deployment: self.deployment.clone(), owner: owner.into(), id: id.into() };
         self.store.validate_key(&key)?;
         Ok(key)
     }
 
-    /// The sandbox's id here. Another host's would be unknown here, and be taken for one that is gone.
-    pub(crate) fn local_id<'a>(&self, sandbox: &'a Placement) -> Result<&'a str, Error> {
-        if sandbox.host == self.host { Ok(&sandbox.id) } else { Err(Error::OtherHost(sandbox.host.clone())) }
-    }
-
-    /// One that is already gone counts as killed. A sandbox loses its tags as soon as its removal begins, so a mark
-    /// says meanwhile that it was ours, and lets the reaper finish a removal that was cut short.
-    pub(crate) async fn kill(&self, id: &str) -> Result<(), Error> {
-        let marker = self.removal_marker(id);
-        // A full disk must not stop what would free it.
-        let _ = file_lock::create(&marker);
-        match self.sandboxes.kill(id).await {
-            Ok(()) | Err(weir_backend::SandboxError::Unknown(_)) => drop(std::fs::remove_file(marker)),
-            Err(error) => return Err(error.into()),
+    /// Returns the sandbox's id, and fails if it is on another host. Without this check, another host's sandbox would look like one that has been deleted.
+    pub(crate) fn local_id<'a>(&self, placement: &'a Placement) -> Result<&'a str, Error> {
+        if placement.host != self.host {
+            return Err(Error::OtherHost(placement.host.clone()));
         }
-        Ok(())
+        Ok(&placement.id)
     }
 
+    /// Kills a sandbox and deletes its files. It is not an error if the sandbox is already gone.
+    pub(crate) async fn kill_sandbox(&self, id: &str) -> Result<(), Error> {
+        // A sandbox loses its tags as soon as its removal begins. If the removal is interrupted, this marker tells the reaper that the remains are ours.
+        let marker = self.removal_marker(id);
+        if let Err(error) = file_lock::open_or_create(&marker) {
+            // The removal goes ahead, because a full disk must not prevent the thing that would free it.
+            tracing::warn!(%error, "cannot mark a sandbox as being removed");
+        }
+        match self.sandboxes.kill(id).await {
+            Ok(()) | Err(SandboxError::Unknown(_)) => {
+                let _ = std::fs::remove_file(marker);
+                Ok(())
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns the path of the file that exists while this deployment is removing the sandbox `id`.
     pub(crate) fn removal_marker(&self, id: &str) -> PathBuf {
         self.lock_file("removing", &[id])
     }
 
-    /// The file of the lock with this purpose, for whatever `names` name.
+    /// Returns the path of the lock file with this `purpose`, for the object in this deployment that `names` identify.
     pub(crate) fn lock_file(&self, purpose: &str, names: &[&str]) -> PathBuf {
         let names = [self.deployment.as_str()].into_iter().chain(names.iter().copied());
-        self.locks.join(format!("{}.{purpose}", fingerprint(names.map(str::as_bytes))))
+        self.lock_dir.join(format!("{}.{purpose}", fingerprint(names.map(str::as_bytes))))
     }
 }
 
+/// Returns the tags for the sandbox of the conversation `key`.
 pub(crate) fn sandbox_tags(key: &ConversationKey) -> BTreeMap<String, String> {
     let tags = [(DEPLOYMENT_TAG, &key.deployment), (OWNER_TAG, &key.owner), (CONVERSATION_TAG, &key.id)];
     tags.into_iter().map(|(name, value)| (name.into(), value.clone())).collect()

@@ -1,240 +1,220 @@
-//! Asking a model for its next step, in either wire format.
+//! This module is the client for the sub-agent's model. It sends a prompt over HTTP, retries transient failures, and returns the reply.
+//!
+//! `openai` and `anthropic` convert between the types in `types` and each API's JSON.
 
 mod anthropic;
 mod openai;
+mod types;
 
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, Response, Url};
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 use weir_limits::delegate::{MODEL_REPLY_BYTES, MODEL_REPLY_TOKENS, MODEL_RETRIES};
 use weir_limits::{Deadline, Limits};
 use weir_secrets::{ExposeSecret, SecretString};
 
+pub(crate) use self::types::{Exchange, ModelReply, Prompt, ToolCall};
+use crate::config::{Api, ModelConfig};
+use crate::error::ModelError;
 use crate::host_environment::HostEnvironment;
+use crate::http_client::{HttpClientFactory, root_cause};
 use crate::text::{estimate_tokens, excerpt};
-use crate::{Api, ModelConfig, ModelError, Output, http_client};
 
-pub(crate) type Arguments = Map<String, Value>;
+/// The delay between retries stops doubling after this many.
+const MAX_BACKOFF_DOUBLINGS: usize = 6;
 
-/// A tool, as a model is told of it.
-#[derive(Clone, Debug)]
-pub(crate) struct ToolSpec {
-    pub(crate) name: String,
-    pub(crate) description: String,
-    pub(crate) schema: Value,
-}
-
-impl ToolSpec {
-    /// One of weir's own tools. A parameter is a string unless its name ends in `[]` or `{}`, and is required unless
-    /// its name starts with `?`.
-    pub(crate) fn new(name: &str, description: &str, parameters: &[(&str, &str)]) -> Self {
-        let (mut properties, mut required) = (Map::new(), Vec::new());
-        for &(written, description) in parameters {
-            let name = written.trim_matches(['?', '[', ']', '{', '}']);
-            let mut property = match written.chars().last() {
-                Some(']') => json!({"type": "array", "items": {"type": "string"}}),
-                Some('}') => json!({"type": "object"}),
-                _ => json!({"type": "string"}),
-            };
-            property["description"] = description.into();
-            properties.insert(name.into(), property);
-            required.extend((!written.starts_with('?')).then_some(name));
-        }
-        let schema = json!({"type": "object", "properties": properties, "required": required});
-        Self { name: name.into(), description: description.into(), schema }
-    }
-}
-
-/// One call that a model asks for.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct ToolCall {
-    pub(crate) id: String,
-    pub(crate) name: String,
-    /// `None` if they are not a JSON object.
-    pub(crate) arguments: Option<Arguments>,
-}
-
-/// What a model said.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct ModelReply {
-    /// As it must be sent back: it may hold signed reasoning.
-    pub(crate) message: Value,
-    pub(crate) text: String,
-    pub(crate) calls: Vec<ToolCall>,
-    /// It stopped at `model.reply_tokens`.
-    pub(crate) truncated: bool,
-    /// Those sent and received.
-    pub(crate) tokens: usize,
-}
-
-/// A reply that made calls, with their results in the same order.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Exchange {
-    pub(crate) reply: ModelReply,
-    pub(crate) results: Vec<Output>,
-}
-
-/// One request, in the order in which it is sent: what changes most often comes last, and spoils no cached prefix.
-pub(crate) struct Prompt<'a> {
-    pub(crate) tools: &'a [ToolSpec],
-    pub(crate) system: &'a str,
-    pub(crate) task: &'a str,
-    pub(crate) exchanges: &'a [Exchange],
-    pub(crate) note: Option<&'a str>,
-}
-
+/// A client for one model, which is used for one delegation.
 pub(crate) struct ModelClient {
     api: Api,
-    name: String,
+    model_name: String,
     url: Url,
-    key: Option<SecretString>,
+    /// The API key, which is kept so that it can be redacted from error messages.
+    api_key: Option<SecretString>,
     headers: HeaderMap,
-    client: Client,
+    http: Client,
     limits: Limits,
 }
 
-/// A failed attempt, and how long the server asked to be left alone.
-struct FailedAttempt(ModelError, Option<Duration>);
+/// The failure of one HTTP request.
+struct FailedAttempt {
+    error: ModelError,
+    /// The delay that the server asked for with `Retry-After`.
+    retry_after: Option<Duration>,
+}
+
+impl From<ModelError> for FailedAttempt {
+    fn from(error: ModelError) -> Self {
+        Self { error, retry_after: None }
+    }
+}
 
 impl ModelClient {
+    /// Reads the API key and prepares the client, without contacting the model.
     pub(crate) async fn new(
         config: &ModelConfig,
-        secrets: &HostEnvironment,
+        host: &HostEnvironment,
+        http: &HttpClientFactory,
         limits: &Limits,
     ) -> Result<Self, ModelError> {
-        let key = match &config.api_key {
-            Some(secret) => Some(secrets.read_secret(secret).await.map_err(ModelError::Key)?),
+        let api_key = match &config.api_key {
+            Some(source) => Some(host.read_secret(source).await.map_err(|error| ModelError::Key(error.to_string()))?),
             None => None,
         };
-        let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        let base = config.base_url.as_deref().map(|base| base.trim_end_matches('/'));
-        let (url, header, prefix) = match config.api {
-            Api::OpenAi => (openai::url(base), AUTHORIZATION.as_str(), "Bearer "),
-            Api::Anthropic => {
-                headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
-                (anthropic::url(base), "x-api-key", "")
-            }
+        let headers = request_headers(config.api, api_key.as_ref())?;
+
+        let base_url = config.base_url.as_deref().map(|base| base.trim_end_matches('/'));
+        let url = match config.api {
+            Api::OpenAi => openai::url(base_url),
+            Api::Anthropic => anthropic::url(base_url),
         };
-        if let Some(key) = &key {
-            let mut value =
-                HeaderValue::from_str(SecretString::from([prefix, key.expose_secret()].concat()).expose_secret())
-                    .map_err(|_| ModelError::Key("it holds a character that no header can".into()))?;
-            value.set_sensitive(true);
-            headers.insert(header, value);
-        }
-        let unusable = |cause| ModelError::Unreachable { address: "its base_url".into(), cause };
-        let url = Url::parse(&url).map_err(|error| unusable(error.to_string()))?;
-        let client = http_client::client(&url).map_err(|error| unusable(http_client::root_cause(&error)))?;
-        Ok(Self { api: config.api, name: config.name.clone(), url, key, headers, client, limits: limits.clone() })
+        let bad_base_url = |cause| ModelError::Unreachable { address: "its base_url".into(), cause };
+        let url = Url::parse(&url).map_err(|error| bad_base_url(error.to_string()))?;
+        let http = http.client_for(&url).await.map_err(|error| bad_base_url(root_cause(&error)))?;
+
+        let model_name = config.name.clone();
+        Ok(Self { api: config.api, model_name, url, api_key, headers, http, limits: limits.clone() })
     }
 
-    /// Tries again after a failure that may pass, unless the wait would outlast `deadline`.
+    /// Sends a prompt and returns the model's reply. A transient failure is retried, unless the wait would outlast `deadline`.
     pub(crate) async fn complete(
         &self,
         prompt: &Prompt<'_>,
         deadline: &Deadline<'_>,
     ) -> Result<ModelReply, ModelError> {
         let max_tokens = self.limits.get(MODEL_REPLY_TOKENS);
-        let body = match self.api {
-            Api::OpenAi => openai::request(&self.name, max_tokens, prompt),
-            Api::Anthropic => anthropic::request(&self.name, max_tokens, prompt),
+        let request = match self.api {
+            Api::OpenAi => openai::request(&self.model_name, max_tokens, prompt),
+            Api::Anthropic => anthropic::request(&self.model_name, max_tokens, prompt),
         };
-        let (body, mut retries) = (body.to_string(), 0);
-        let received = loop {
-            let FailedAttempt(error, asked) = match self.post(body.clone()).await {
-                Ok(received) => break received,
-                Err(failed) => failed,
-            };
-            let is_transient = match error {
-                ModelError::Status { status, .. } => matches!(status, 408 | 409 | 425 | 429 | 500 | 502..),
-                ModelError::Unreachable { .. } => true,
-                _ => false,
-            };
-            if !is_transient || self.limits.check(MODEL_RETRIES, retries + 1).is_err() {
-                return Err(error);
-            }
-            let delay = asked.unwrap_or_else(|| backoff(retries));
-            if delay >= deadline.remaining() {
-                return Err(match (error, asked) {
-                    (ModelError::Status { status, .. }, Some(_)) => {
-                        ModelError::Busy { status, seconds: delay.as_secs() }
-                    }
-                    (error, _) => error,
-                });
-            }
-            tokio::time::sleep(delay).await;
-            retries += 1;
+        let request = request.to_string();
+        let response = self.post_with_retries(&request, deadline).await?;
+
+        let json = serde_json::from_slice(&response).map_err(|_| ModelError::Malformed("it is not JSON"))?;
+        let mut reply = match self.api {
+            Api::OpenAi => openai::parse_reply(&json)?,
+            Api::Anthropic => anthropic::parse_reply(&json)?,
         };
-        let json = serde_json::from_slice(&received).map_err(|_| ModelError::Malformed("it is not JSON"))?;
-        let reply = match self.api {
-            Api::OpenAi => openai::parse_reply(json),
-            Api::Anthropic => anthropic::parse_reply(json),
-        };
-        let mut reply = reply.map_err(ModelError::Malformed)?;
+        // Some servers report no usage.
         if reply.tokens == 0 {
-            reply.tokens = estimate_tokens(body.len() + received.len());
+            reply.tokens = estimate_tokens(request.len() + response.len());
         }
         Ok(reply)
     }
 
+    async fn post_with_retries(&self, body: &str, deadline: &Deadline<'_>) -> Result<Vec<u8>, ModelError> {
+        let mut retries = 0;
+        loop {
+            let FailedAttempt { error, retry_after } = match self.post(body.to_owned()).await {
+                Ok(response) => return Ok(response),
+                Err(failure) => failure,
+            };
+            if !is_transient(&error) || self.limits.check(MODEL_RETRIES, retries + 1).is_err() {
+                return Err(error);
+            }
+
+            let delay = retry_after.unwrap_or_else(|| backoff(retries));
+            if delay >= deadline.remaining() {
+                return Err(match error {
+                    ModelError::Status { status, .. } if retry_after.is_some() => {
+                        ModelError::Busy { status, seconds: delay.as_secs() }
+                    }
+                    error => error,
+                });
+            }
+            tracing::debug!(retries, ?delay, "a call to the model failed, and will be retried");
+            tokio::time::sleep(delay).await;
+            retries += 1;
+        }
+    }
+
+    /// Makes one request, and returns the body of a successful response.
     async fn post(&self, body: String) -> Result<Vec<u8>, FailedAttempt> {
-        let sending = self.client.post(self.url.clone()).headers(self.headers.clone()).body(body).send();
-        let response = sending.await.map_err(|error| FailedAttempt(self.unreachable(&error), None))?;
+        let request = self.http.post(self.url.clone()).headers(self.headers.clone()).body(body);
+        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
         let status = response.status();
-        let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-        let asked = asked.and_then(|value| retry_after(value, SystemTime::now()));
-        let received = self.read(response).await;
         if status.is_success() {
-            return received.map_err(|error| FailedAttempt(error, None));
+            return Ok(self.read_body(response).await?);
         }
-        let message = self.error_message(&received.unwrap_or_default());
-        Err(FailedAttempt(ModelError::Status { status: status.as_u16(), message }, asked))
+
+        let header = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+        let retry_after = header.and_then(|value| parse_retry_after(value, SystemTime::now()));
+        let message = self.error_message(&self.read_body(response).await.unwrap_or_default());
+        Err(FailedAttempt { error: ModelError::Status { status: status.as_u16(), message }, retry_after })
     }
 
-    async fn read(&self, mut response: Response) -> Result<Vec<u8>, ModelError> {
-        let mut received = Vec::new();
+    /// Reads a response's body, up to `model.reply_bytes`.
+    async fn read_body(&self, mut response: Response) -> Result<Vec<u8>, ModelError> {
+        let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
-            self.limits.check(MODEL_REPLY_BYTES, received.len() + chunk.len()).map_err(ModelError::TooLong)?;
-            received.extend_from_slice(&chunk);
+            self.limits.check(MODEL_REPLY_BYTES, body.len() + chunk.len()).map_err(ModelError::TooLong)?;
+            body.extend_from_slice(&chunk);
         }
-        Ok(received)
+        Ok(body)
     }
 
-    /// The words of an error's body. Some servers quote the key that they refuse.
+    /// Extracts a short message from an error response. The API key is redacted, because some servers quote the key that they reject.
     fn error_message(&self, body: &[u8]) -> String {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
-        let text = json["error"]["message"].as_str().map_or_else(|| String::from_utf8_lossy(body), Into::into);
-        excerpt(
-            &self.key.as_ref().map_or_else(|| text.to_string(), |key| text.replace(key.expose_secret(), "[key]")),
-            &self.limits,
-        )
+        let mut message = match json["error"]["message"].as_str() {
+            Some(message) => message.to_owned(),
+            None => String::from_utf8_lossy(body).into_owned(),
+        };
+        if let Some(key) = &self.api_key {
+            message = message.replace(key.expose_secret(), "[key]");
+        }
+        excerpt(&message, &self.limits)
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> ModelError {
-        ModelError::Unreachable {
-            address: self.url.origin().ascii_serialization(),
-            cause: http_client::root_cause(error),
-        }
+        ModelError::Unreachable { address: self.url.origin().ascii_serialization(), cause: root_cause(error) }
     }
 }
 
-/// Half a second, doubling, less up to a quarter so that parallel steps part company.
+fn request_headers(api: Api, api_key: Option<&SecretString>) -> Result<HeaderMap, ModelError> {
+    let mut headers = HeaderMap::new();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    if api == Api::Anthropic {
+        headers.insert("anthropic-version", HeaderValue::from_static(anthropic::API_VERSION));
+    }
+    if let Some(key) = api_key {
+        match api {
+            Api::OpenAi => headers.insert(AUTHORIZATION, key_header("Bearer ", key)?),
+            Api::Anthropic => headers.insert("x-api-key", key_header("", key)?),
+        };
+    }
+    Ok(headers)
+}
+
+fn key_header(prefix: &str, key: &SecretString) -> Result<HeaderValue, ModelError> {
+    let text = SecretString::from([prefix, key.expose_secret()].concat());
+    let mut value = HeaderValue::from_str(text.expose_secret())
+        .map_err(|_| ModelError::Key("it holds a character that no header can".into()))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+/// Returns whether a retry may succeed: after a network error, a timeout, a conflict, a rate limit, or any server error except 501.
+fn is_transient(error: &ModelError) -> bool {
+    match error {
+        ModelError::Status { status, .. } => matches!(status, 408 | 409 | 425 | 429 | 500 | 502..),
+        ModelError::Unreachable { .. } => true,
+        _ => false,
+    }
+}
+
+/// Returns half a second, doubled for each earlier retry. It is shortened at random by up to a quarter, so that parallel steps do not retry together.
 fn backoff(retries: usize) -> Duration {
-    Duration::from_millis(fastrand::u64(375..=500) << retries.min(6))
+    Duration::from_millis(fastrand::u64(375..=500) << retries.min(MAX_BACKOFF_DOUBLINGS))
 }
 
-/// `Retry-After` is seconds or a date.
-pub(crate) fn retry_after(value: &str, now: SystemTime) -> Option<Duration> {
-    match value.trim().parse::<f64>() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => Some(httpdate::parse_http_date(value.trim()).ok()?.duration_since(now).unwrap_or_default()),
+/// Parses a `Retry-After` header, which is either a number of seconds or an HTTP date.
+pub(crate) fn parse_retry_after(value: &str, now: SystemTime) -> Option<Duration> {
+    let value = value.trim();
+    if let Ok(seconds) = value.parse::<f64>() {
+        return Duration::try_from_secs_f64(seconds).ok();
     }
-}
-
-/// The sum of those `keys` that `usage` has.
-fn sum_usage(sum_usage: &Value, keys: &[&str]) -> usize {
-    let counts = keys.iter().filter_map(|key| sum_usage[key].as_u64());
-    counts.fold(0, u64::saturating_add).try_into().unwrap_or(usize::MAX)
+    let date = httpdate::parse_http_date(value).ok()?;
+    Some(date.duration_since(now).unwrap_or_default())
 }

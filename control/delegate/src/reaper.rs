@@ -1,7 +1,8 @@
-//! Retiring conversations that nobody has come back to. The conversation is what is reaped, and its sandbox goes with
-//! it: a sandbox's own age never counts against a conversation that is alive.
+//! This module is the reaper, which removes idle conversations and orphaned sandboxes.
 //!
-//! This is one pass, and has no timer. Every step can be taken twice, so whatever a pass leaves, the next finishes.
+//! Idleness is a property of the conversation, and its sandbox is removed with it. A sandbox's own age never counts against a conversation that is in use.
+//!
+//! The module implements single passes, and has no timer: cron or Temporal starts them. Every step is idempotent, so the next pass finishes whatever an interrupted pass left.
 
 use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -10,18 +11,19 @@ use weir_backend::{SandboxState, SandboxSummary};
 use weir_limits::delegate::{REAPER_BATCH, REAPER_IDLE, SESSION_TIME};
 use weir_store::{ConversationKey, ConversationRecord, StoreError};
 
+use crate::config::ReaperConfig;
+use crate::error::Error;
 use crate::file_lock::FileLock;
-use crate::manager::{CONVERSATION_TAG, DEPLOYMENT_TAG, OWNER_TAG};
-use crate::{Error, ReaperConfig, Threads};
+use crate::manager::{CONVERSATION_TAG, ConversationManager, DEPLOYMENT_TAG, OWNER_TAG};
 
-/// How a pass of the reaper went.
+/// The outcome of one pass of the reaper.
 #[derive(Debug)]
 pub enum Pass {
-    /// It is not enabled, or `reaper.idle` is 0.
+    /// The reaper is not enabled, or `reaper.idle` is 0.
     Off,
-    /// Another pass is under way, and this one was skipped.
+    /// Another pass is running on this host, so this one was skipped.
     Overlapping,
-    /// What it removed, or would remove. A failure with one did not stop the rest.
+    /// The pass ran. The list has each thing that it removed or failed to remove, or in a dry run would remove. One failure does not stop the rest.
     Done(Vec<(Reaped, Result<(), Error>)>),
 }
 
@@ -30,7 +32,7 @@ pub enum Pass {
 pub enum Reaped {
     /// An idle conversation, with its ledger and sandbox.
     Thread(ConversationKey),
-    /// A sandbox that belongs to no conversation.
+    /// A sandbox that belongs to no conversation, given by its id.
     Orphan(String),
 }
 
@@ -43,101 +45,136 @@ impl fmt::Display for Reaped {
     }
 }
 
-impl Threads {
-    /// One pass over this host's idle conversations and orphaned sandboxes. A dry run changes nothing, and works
-    /// before the reaper is enabled: the first real pass takes everything that is already past `reaper.idle`.
-    pub async fn reap(&self, config: ReaperConfig, dry_run: bool, now: SystemTime) -> Result<Pass, Error> {
-        let Some(cutoff) = self.cutoff(config.enabled || dry_run, now) else { return Ok(Pass::Off) };
-        self.run_pass(self.store.idle_conversations(&self.deployment, cutoff, Some(&self.host)), config, dry_run, now)
-            .await
-    }
+/// The list that becomes [`Pass::Done`].
+#[derive(Default)]
+struct PassResults(Vec<(Reaped, Result<(), Error>)>);
 
-    /// The first half of a sweep over many hosts: claims the idle conversations of them all, and retires those that
-    /// have no sandbox. Claims that wait for their host take no place in the batch.
-    pub async fn claim_idle(&self, config: ReaperConfig, now: SystemTime) -> Result<Pass, Error> {
-        let Some(cutoff) = self.cutoff(config.enabled, now) else { return Ok(Pass::Off) };
-        let mut done = Vec::new();
-        for conversation in self.store.unclaimed_conversations(&self.deployment, cutoff).await? {
-            let outcome = match conversation.sandbox {
-                Some(_) => self.store.claim(&conversation, now).await.map(|_| false).map_err(Error::from),
-                None => self.retire(&conversation, now).await,
-            };
-            done.extend(pass_entry(Reaped::Thread(conversation.key), outcome));
+impl PassResults {
+    /// Records a removal or a failure. `Ok(false)` means that the target was left alone, which is not listed.
+    fn record(&mut self, target: Reaped, removed: Result<bool, Error>) {
+        match removed {
+            Ok(false) => {}
+            Ok(true) => self.0.push((target, Ok(()))),
+            Err(error) => self.0.push((target, Err(error))),
         }
-        Ok(Pass::Done(done))
+    }
+}
+
+impl ConversationManager {
+    /// Makes one pass over this host's idle conversations and orphaned sandboxes.
+    ///
+    /// A dry run changes nothing. It works before the reaper is enabled, so that an operator can see what the first real pass would remove.
+    pub async fn reap(&self, config: ReaperConfig, dry_run: bool, now: SystemTime) -> Result<Pass, Error> {
+        let Some(cutoff) = self.idle_cutoff(config.enabled || dry_run, now) else { return Ok(Pass::Off) };
+        let list_idle = self.store.idle_conversations(&self.deployment, cutoff, Some(&self.host));
+        self.run_pass(list_idle, config, dry_run, now).await
     }
 
-    /// The hosts that have a claimed conversation's sandbox.
+    /// Runs the first half of a sweep over many hosts: claims the idle conversations of all hosts, and retires those that have no sandbox.
+    ///
+    /// Earlier claims that still wait for their host do not count towards the batch.
+    pub async fn claim_idle(&self, config: ReaperConfig, now: SystemTime) -> Result<Pass, Error> {
+        let Some(cutoff) = self.idle_cutoff(config.enabled, now) else { return Ok(Pass::Off) };
+        let mut results = PassResults::default();
+        for record in self.store.unclaimed_conversations(&self.deployment, cutoff).await? {
+            if record.sandbox.is_none() {
+                let removed = self.retire(&record, now).await;
+                results.record(Reaped::Thread(record.key), removed);
+            } else if let Err(error) = self.store.claim(&record, now).await {
+                results.record(Reaped::Thread(record.key), Err(error.into()));
+            }
+        }
+        Ok(Pass::Done(results.0))
+    }
+
+    /// Returns the ids of the hosts that have the sandbox of a claimed conversation.
     pub async fn hosts_with_claims(&self) -> Result<Vec<String>, Error> {
         Ok(self.store.hosts_with_claims(&self.deployment).await?)
     }
 
-    /// The second half, on each host: one pass over its claimed conversations and its orphaned sandboxes.
+    /// Runs the second half of a sweep, which each host does for itself: one pass over its claimed conversations and orphaned sandboxes.
     pub async fn reap_claimed(&self, config: ReaperConfig, now: SystemTime) -> Result<Pass, Error> {
-        if self.cutoff(config.enabled, now).is_none() {
+        if self.idle_cutoff(config.enabled, now).is_none() {
             return Ok(Pass::Off);
         }
-        self.run_pass(self.store.claimed_conversations(&self.deployment, &self.host), config, false, now).await
+        let list_claimed = self.store.claimed_conversations(&self.deployment, &self.host);
+        self.run_pass(list_claimed, config, false, now).await
     }
 
-    /// `None` if the reaper is off.
-    fn cutoff(&self, enabled: bool, now: SystemTime) -> Option<SystemTime> {
-        let idle = self.limits.time(REAPER_IDLE);
-        (enabled && !idle.is_zero()).then(|| now.checked_sub(idle).unwrap_or(UNIX_EPOCH))
-    }
-
-    async fn run_pass(
-        &self,
-        listing: impl Future<Output = Result<Vec<ConversationRecord>, StoreError>>,
-        config: ReaperConfig,
-        dry_run: bool,
-        now: SystemTime,
-    ) -> Result<Pass, Error> {
-        let lock = if dry_run { None } else { FileLock::try_exclusive(&self.lock_file("reaper", &[]))? };
-        if lock.is_none() && !dry_run {
-            return Ok(Pass::Overlapping);
-        }
-        let mut done = Vec::new();
-        for conversation in listing.await? {
-            let outcome = if dry_run { Ok(true) } else { self.retire(&conversation, now).await };
-            done.extend(pass_entry(Reaped::Thread(conversation.key), outcome));
-        }
-        let threads = done.len();
-        for sandbox in self.sandboxes.list().await? {
-            if done.len() - threads == self.limits.size(REAPER_BATCH) {
-                break;
-            }
-            let outcome = match self.is_orphan(&sandbox, config, now).await {
-                Ok(true) if !dry_run => self.kill_unless_running(&sandbox.id).await,
-                outcome => outcome,
-            };
-            done.extend(pass_entry(Reaped::Orphan(sandbox.id), outcome));
-        }
-        Ok(Pass::Done(done))
-    }
-
-    /// Retires a conversation of this host as it was `listed`, unless its user has come back since. The record goes
-    /// last: it is the only thing by which the next pass can find what this one left.
+    /// Removes one of this host's conversations, with its sandbox. Returns `false` if it has been used since the `listed` snapshot was read.
     pub async fn retire(&self, listed: &ConversationRecord, now: SystemTime) -> Result<bool, Error> {
-        let sandbox = listed.sandbox.as_ref().map(|sandbox| self.local_id(sandbox)).transpose()?;
+        let sandbox_id = match &listed.sandbox {
+            Some(placement) => Some(self.local_id(placement)?),
+            None => None,
+        };
         if !self.store.claim(listed, now).await? {
             return Ok(false);
         }
-        if let Some(id) = sandbox {
-            self.kill(id).await?;
+        if let Some(id) = sandbox_id {
+            self.kill_sandbox(id).await?;
         }
+        // The record goes last, because it is how the next pass finds whatever this one leaves.
         self.store.retire(&listed.key).await?;
         Ok(true)
     }
 
+    /// Returns the time before which a conversation's last use makes it idle, or `None` if the reaper is off.
+    fn idle_cutoff(&self, enabled: bool, now: SystemTime) -> Option<SystemTime> {
+        let max_idle = self.limits.time(REAPER_IDLE);
+        if !enabled || max_idle.is_zero() {
+            return None;
+        }
+        Some(now.checked_sub(max_idle).unwrap_or(UNIX_EPOCH))
+    }
+
+    /// Takes this host's reaper lock, retires the conversations that `list_conversations` then yields, and removes a batch of orphans.
+    async fn run_pass(
+        &self,
+        list_conversations: impl Future<Output = Result<Vec<ConversationRecord>, StoreError>>,
+        config: ReaperConfig,
+        dry_run: bool,
+        now: SystemTime,
+    ) -> Result<Pass, Error> {
+        let _lock = if dry_run {
+            None
+        } else {
+            let Some(lock) = FileLock::try_exclusive(&self.lock_file("reaper", &[]))? else {
+                return Ok(Pass::Overlapping);
+            };
+            Some(lock)
+        };
+
+        let mut results = PassResults::default();
+        for record in list_conversations.await? {
+            let removed = if dry_run { Ok(true) } else { self.retire(&record, now).await };
+            results.record(Reaped::Thread(record.key), removed);
+        }
+
+        let max_results = results.0.len() + self.limits.size(REAPER_BATCH);
+        for sandbox in self.sandboxes.list().await? {
+            if results.0.len() == max_results {
+                break;
+            }
+            let removed = match self.is_orphan(&sandbox, config, now).await {
+                Ok(true) if !dry_run => self.kill_unless_running(&sandbox.id).await,
+                is_orphan => is_orphan,
+            };
+            results.record(Reaped::Orphan(sandbox.id), removed);
+        }
+        Ok(Pass::Done(results.0))
+    }
+
+    /// Returns whether a sandbox belongs to no conversation, and is this deployment's to remove.
     async fn is_orphan(&self, sandbox: &SandboxSummary, config: ReaperConfig, now: SystemTime) -> Result<bool, Error> {
-        let (age, tag) = (now.duration_since(sandbox.created).unwrap_or_default(), |name| sandbox.spec.tags.get(name));
         match sandbox.state {
             SandboxState::Running => return Ok(false),
-            // It has lost its tags, so without our mark it may be anyone's, even a live conversation's.
+            // A broken sandbox has lost its tags. Without our marker it may be anyone's, even a live conversation's.
             SandboxState::Broken => return Ok(self.removal_marker(&sandbox.id).exists()),
             SandboxState::Suspended | SandboxState::Stopped => {}
         }
+
+        let age = now.duration_since(sandbox.created).unwrap_or_default();
+        let tag = |name| sandbox.spec.tags.get(name);
         match (tag(DEPLOYMENT_TAG), tag(OWNER_TAG), tag(CONVERSATION_TAG)) {
             (None, ..) => Ok(config.untagged && age > self.limits.time(REAPER_IDLE)),
             (Some(deployment), Some(owner), Some(id)) if *deployment == self.deployment => {
@@ -148,16 +185,14 @@ impl Threads {
         }
     }
 
-    /// Looks again just before. That narrows the race and does not close it, which a sandbox with no conversation
-    /// can afford.
+    /// Kills an orphan unless it has started running since it was listed, and returns whether it did.
+    ///
+    /// This narrows the race without closing it, which is acceptable for a sandbox that has no conversation.
     async fn kill_unless_running(&self, id: &str) -> Result<bool, Error> {
         if self.sandboxes.attach(id).await.is_ok() {
             return Ok(false);
         }
-        self.kill(id).await.map(|()| true)
+        self.kill_sandbox(id).await?;
+        Ok(true)
     }
-}
-
-fn pass_entry(what: Reaped, outcome: Result<bool, Error>) -> Option<(Reaped, Result<(), Error>)> {
-    (!matches!(outcome, Ok(false))).then(|| (what, outcome.map(drop)))
 }

@@ -1,7 +1,8 @@
-//! One turn's hold on its conversation's sandbox.
+//! This module manages a conversation's sandbox during one turn, when several processes may be using it.
 //!
-//! The first process to need the sandbox owns it for its turn: it alone creates, resumes, suspends or kills it, and
-//! writes its id. Any other is a step, which attaches and leaves it as it found it.
+//! The first process that needs the sandbox becomes its *owner* for its turn. Only the owner creates, resumes, suspends or kills the sandbox, and stores its id. Any other process is a *step*, which attaches to the running sandbox and leaves it running.
+//!
+//! Two file locks for each conversation enforce this. The owner holds the `owner` lock exclusively. Steps share the `steps` lock, which the owner takes exclusively before it suspends the sandbox.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,33 +11,51 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::Mutex;
 use weir_backend::{Sandbox, SandboxError, SandboxSpec, StartKind};
-use weir_limits::Deadline;
 use weir_limits::delegate::{ATTACH_WAIT, DELEGATION_TIME, SESSION_TIME};
-use weir_limits::lock;
-use weir_store::{ConversationKey, LedgerEntry, LedgerKind, Placement, StoreError};
+use weir_limits::{Deadline, Limits, lock};
+use weir_store::{ConversationKey, LedgerEntry, LedgerKind, Placement, Store, StoreError};
 
-use crate::delegator::DelegatorState;
+use crate::error::Error;
 use crate::file_lock::FileLock;
-use crate::{Conversation, Error, Threads, manager};
+use crate::manager::sandbox_tags;
+use crate::state::DelegatorState;
 
-/// A file lock can't be awaited.
+/// A file lock cannot be awaited, so it is polled at this interval.
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
+/// The permissions that a caller has on a conversation's sandbox.
+#[derive(Clone, Copy)]
+pub(crate) struct SandboxAccess {
+    /// Whether the caller may use a sandbox at all.
+    pub(crate) allowed: bool,
+    /// Whether the caller may only be a step, and never the owner.
+    pub(crate) attach_only: bool,
+}
+
+/// The way in which a turn ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TurnOutcome {
+    Succeeded,
+    Failed,
+}
+
+/// The state that all the calls of one turn share.
 pub(crate) struct TurnContext {
     pub(crate) state: Arc<DelegatorState>,
     pub(crate) key: ConversationKey,
-    pub(crate) may_delegate: bool,
-    attach_only: bool,
+    pub(crate) access: SandboxAccess,
     role: Mutex<TurnRole>,
     notices: std::sync::Mutex<BTreeSet<String>>,
 }
 
 enum TurnRole {
-    /// It has not needed the sandbox, and has no reason to touch it or its stored id.
+    /// The turn has not needed the sandbox yet, so it touches neither the sandbox nor its stored id.
     Undecided,
     Owner {
         _lock: FileLock,
-        opened: OwnedSandbox,
+        sandbox_id: String,
+        /// Whether this turn created the sandbox, which then holds no earlier turn's work.
+        created: bool,
     },
     Step {
         _lock: FileLock,
@@ -44,203 +63,244 @@ enum TurnRole {
     Ended,
 }
 
-#[derive(Clone)]
+/// A sandbox that its owner has made sure is running.
 struct OwnedSandbox {
-    id: String,
-    /// By this turn, so it holds no earlier turn's work.
+    sandbox: Arc<dyn Sandbox>,
+    /// Whether the sandbox was just created, and not resumed.
     created: bool,
 }
 
 impl TurnContext {
-    pub(crate) fn new(conversation: &Conversation) -> Arc<Self> {
-        let Conversation { state: shared, key, may_delegate, attach_only } = conversation.clone();
-        let (role, notices) = (Mutex::new(TurnRole::Undecided), Default::default());
-        Arc::new(Self { state: shared, key, may_delegate, attach_only, role, notices })
+    pub(crate) fn new(state: Arc<DelegatorState>, key: ConversationKey, access: SandboxAccess) -> Self {
+        Self { state, key, access, role: Mutex::new(TurnRole::Undecided), notices: Default::default() }
     }
 
-    /// The running sandbox. A task of its own opens it, so a caller that is cancelled strands nothing half made.
+    /// Returns the running sandbox, and opens it first if necessary.
     pub(crate) async fn sandbox(self: &Arc<Self>) -> Result<Arc<dyn Sandbox>, Error> {
-        if !self.may_delegate {
+        if !self.access.allowed {
             return Err(Error::NotPermitted);
         }
-        let context = self.clone();
+        // A separate task opens the sandbox, so that cancelling the caller cannot leave one half created.
+        let context = Arc::clone(self);
         tokio::spawn(async move { context.open().await }).await.map_err(|_| Error::Ended)?
     }
 
     async fn open(&self) -> Result<Arc<dyn Sandbox>, Error> {
         let mut role = self.role.lock().await;
-        let deadline = Deadline::total(&self.conversations().limits, ATTACH_WAIT);
-        loop {
-            match &mut *role {
-                TurnRole::Ended => return Err(Error::Ended),
-                TurnRole::Step { .. } => return self.attach().await,
-                // Again for each call: it may have suspended itself, crashed or been removed since the last.
-                TurnRole::Owner { opened, .. } => {
-                    let (backend, created) = self.resume_or_create().await?;
-                    *opened = OwnedSandbox { created: created || opened.created, id: backend.id().into() };
-                    return Ok(backend);
-                }
-                TurnRole::Undecided => {}
+        match &mut *role {
+            TurnRole::Ended => Err(Error::Ended),
+            TurnRole::Step { .. } => self.attach().await,
+            // The owner checks on every call, because the sandbox may have suspended itself, crashed or been removed since the last.
+            TurnRole::Owner { sandbox_id, created, .. } => {
+                let owned = self.resume_or_create().await?;
+                *sandbox_id = owned.sandbox.id().into();
+                *created |= owned.created;
+                Ok(owned.sandbox)
             }
-            if !self.attach_only
+            TurnRole::Undecided => self.take_role(&mut role).await,
+        }
+    }
+
+    /// Becomes the owner if nobody else is, and otherwise a step. Waits for at most `delegate.attach_wait` while neither is possible.
+    async fn take_role(&self, role: &mut TurnRole) -> Result<Arc<dyn Sandbox>, Error> {
+        let deadline = Deadline::total(self.limits(), ATTACH_WAIT);
+        loop {
+            if !self.access.attach_only
                 && let Some(lock) = FileLock::try_exclusive(&self.lock_file("owner"))?
             {
-                let (backend, created) = self.resume_or_create().await?;
-                *role = TurnRole::Owner { _lock: lock, opened: OwnedSandbox { id: backend.id().into(), created } };
-                return Ok(backend);
+                let OwnedSandbox { sandbox, created } = self.resume_or_create().await?;
+                *role = TurnRole::Owner { _lock: lock, sandbox_id: sandbox.id().into(), created };
+                return Ok(sandbox);
             }
+
             if let Some(lock) = FileLock::try_shared(&self.lock_file("steps"))? {
                 match self.attach().await {
-                    Ok(backend) => {
+                    Ok(sandbox) => {
                         *role = TurnRole::Step { _lock: lock };
-                        return Ok(backend);
+                        return Ok(sandbox);
                     }
-                    // The owner is in the middle of opening it.
+                    // The owner is still opening the sandbox.
                     Err(Error::NothingToAttach | Error::Sandbox(SandboxError::Unreachable { .. }))
-                        if !self.attach_only => {}
+                        if !self.access.attach_only => {}
                     Err(error) => return Err(error),
                 }
             }
-            let late = |limit| Error::Late { limit, waiting_for: "the process that holds this conversation".into() };
-            deadline.run(tokio::time::sleep(LOCK_POLL_INTERVAL)).await.map_err(late)?;
+
+            if let Err(limit) = deadline.run(tokio::time::sleep(LOCK_POLL_INTERVAL)).await {
+                return Err(Error::Late { limit, waiting_for: "the process that holds this conversation".into() });
+            }
         }
     }
 
-    /// Resumes the stored sandbox, or makes one if there is none or it is gone for good. After any other failure the
-    /// old one still exists, and a new id would leave it where nobody can reach it.
-    async fn resume_or_create(&self) -> Result<(Arc<dyn Sandbox>, bool), Error> {
-        let conversations = self.conversations();
-        if let Some(stored) = conversations.store.touch(&self.key, SystemTime::now()).await?.sandbox {
-            let (id, wanted) = (conversations.local_id(&stored)?, self.spec()?);
-            let connected = match conversations.sandboxes.spec(id).await {
-                Ok(made) if (made.backend, &made.policy) != (wanted.backend, &wanted.policy) => {
-                    return Err(Error::OtherSpec);
-                }
-                Ok(_) | Err(SandboxError::Unknown(_)) => conversations.sandboxes.connect(id).await,
-                Err(error) => Err(error),
-            };
-            match connected {
-                Ok(connected) => {
-                    if connected.start == StartKind::Cold {
-                        self.notify("the sandbox started cold: its files are whole, and its variables are gone".into());
-                    }
-                    return Ok((connected.backend, false));
-                }
-                Err(SandboxError::Unknown(_)) => {
-                    conversations.store.set_sandbox(&self.key, None).await?;
+    /// Resumes the stored sandbox, or creates one if there is none or it no longer exists.
+    ///
+    /// Any other failure to resume is an error. The old sandbox still exists then, and storing a new id would make it unreachable.
+    async fn resume_or_create(&self) -> Result<OwnedSandbox, Error> {
+        if let Some(placement) = self.store().touch(&self.key, SystemTime::now()).await?.sandbox {
+            match self.resume(&placement).await {
+                Ok(sandbox) => return Ok(OwnedSandbox { sandbox, created: false }),
+                Err(Error::Sandbox(SandboxError::Unknown(_))) => {
+                    self.store().set_sandbox(&self.key, None).await?;
                     self.notify(
-                        "this conversation's sandbox is gone, with its files; a new one takes its place".into(),
+                        "this conversation's sandbox is gone, with its files; \
+                         a new one takes its place",
                     );
                 }
-                Err(error) => return Err(error.into()),
+                Err(error) => return Err(error),
             }
         }
-        let backend = conversations.sandboxes.create(&self.spec()?).await?;
-        let placement = Placement { host: conversations.host.clone(), id: backend.id().into() };
-        if let Err(error) = conversations.store.set_sandbox(&self.key, Some(&placement)).await {
-            conversations.kill(backend.id()).await?;
+        Ok(OwnedSandbox { sandbox: self.create().await?, created: true })
+    }
+
+    /// Resumes a sandbox, unless it was created with a different backend or policy from the configured ones.
+    async fn resume(&self, placement: &Placement) -> Result<Arc<dyn Sandbox>, Error> {
+        let conversations = &self.state.conversations;
+        let id = conversations.local_id(placement)?;
+        let configured = self.sandbox_spec()?;
+        match conversations.sandboxes.spec(id).await {
+            Ok(actual) if actual.backend != configured.backend || actual.policy != configured.policy => {
+                return Err(Error::OtherSpec);
+            }
+            // Only `connect` is trusted to say that a sandbox no longer exists.
+            Ok(_) | Err(SandboxError::Unknown(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+
+        let connected = conversations.sandboxes.connect(id).await?;
+        if connected.start == StartKind::Cold {
+            self.notify("the sandbox started cold: its files are whole, and its variables are gone");
+        }
+        Ok(connected.backend)
+    }
+
+    /// Creates a sandbox and stores its id. If the id cannot be stored, the sandbox is killed again.
+    async fn create(&self) -> Result<Arc<dyn Sandbox>, Error> {
+        let conversations = &self.state.conversations;
+        let sandbox = conversations.sandboxes.create(&self.sandbox_spec()?).await?;
+        let placement = Placement { host: conversations.host.clone(), id: sandbox.id().into() };
+        if let Err(error) = self.store().set_sandbox(&self.key, Some(&placement)).await {
+            conversations.kill_sandbox(sandbox.id()).await?;
             return Err(error.into());
         }
-        Ok((backend, true))
+        Ok(sandbox)
     }
 
-    /// Isolation is all that makes it safe to run a model's code unasked: no credentials, and no network but by a
-    /// policy written for this.
-    fn spec(&self) -> Result<SandboxSpec, Error> {
+    /// Returns the specification of this conversation's sandbox.
+    ///
+    /// A model's code runs without confirmation, which only isolation makes safe. So the sandbox gets no credentials, and no network except through a policy written for it.
+    fn sandbox_spec(&self) -> Result<SandboxSpec, Error> {
         let config = &self.state.config;
-        let absolute = |path: PathBuf| std::path::absolute(&path).map_err(Error::file(path));
-        Ok(SandboxSpec {
+        let mut spec = SandboxSpec {
             backend: config.backend,
-            policy: config.policy.as_ref().map(|policy| absolute(config.directory().join(policy))).transpose()?,
-            config: config.file.clone().map(absolute).transpose()?,
             credentials: false,
-            suspend_after: Some(self.conversations().limits.time(SESSION_TIME)),
-            tags: manager::sandbox_tags(&self.key),
+            suspend_after: Some(self.limits().time(SESSION_TIME)),
+            tags: sandbox_tags(&self.key),
             ..SandboxSpec::default()
-        })
+        };
+        let absolute = |path: PathBuf| std::path::absolute(&path).map_err(Error::file(path));
+        if let Some(policy) = &config.policy {
+            spec.policy = Some(absolute(config.directory().join(policy))?);
+        }
+        if let Some(file) = &config.file {
+            spec.config = Some(absolute(file.clone())?);
+        }
+        Ok(spec)
     }
 
+    /// Joins the sandbox if it is running, without starting or resuming it.
     async fn attach(&self) -> Result<Arc<dyn Sandbox>, Error> {
-        let conversations = self.conversations();
-        if conversations.store.conversation(&self.key).await?.is_none() {
+        if self.store().conversation(&self.key).await?.is_none() {
             return Err(Error::NothingToAttach);
         }
-        let stored =
-            conversations.store.touch(&self.key, SystemTime::now()).await?.sandbox.ok_or(Error::NothingToAttach)?;
-        conversations.sandboxes.attach(conversations.local_id(&stored)?).await.map_err(|error| match error {
-            SandboxError::Unknown(_) | SandboxError::Suspended(_) => Error::NothingToAttach,
-            error => error.into(),
-        })
-    }
+        let record = self.store().touch(&self.key, SystemTime::now()).await?;
+        let placement = record.sandbox.ok_or(Error::NothingToAttach)?;
 
-    /// Suspends the sandbox with its memory, as the interpreter is a process. It is destroyed if nothing is to
-    /// persist, or if the turn `failed` and had made it; one that was resumed holds the work of turns that did not.
-    pub(crate) async fn finish(&self, failed: bool) -> Result<(), Error> {
-        let mut role = self.role.lock().await;
-        let TurnRole::Owner { _lock, opened } = std::mem::replace(&mut *role, TurnRole::Ended) else { return Ok(()) };
-        let conversations = self.conversations();
-        let _steps = Deadline::total(&conversations.limits, DELEGATION_TIME).run(self.wait_for_steps()).await;
-        if self.state.config.persist && !(failed && opened.created) {
-            match conversations.sandboxes.suspend(&opened.id).await {
-                Ok(()) => {
-                    return ignore_retired(conversations.store.touch(&self.key, SystemTime::now()).await.map(drop));
-                }
-                Err(SandboxError::Unknown(_)) => {}
-                Err(error) => return Err(error.into()),
-            }
-        } else {
-            conversations.kill(&opened.id).await?;
+        let conversations = &self.state.conversations;
+        match conversations.sandboxes.attach(conversations.local_id(&placement)?).await {
+            Ok(sandbox) => Ok(sandbox),
+            Err(SandboxError::Unknown(_) | SandboxError::Suspended(_)) => Err(Error::NothingToAttach),
+            Err(error) => Err(error.into()),
         }
-        ignore_retired(conversations.store.set_sandbox(&self.key, None).await)
     }
 
-    /// Waits until no step is attached, and keeps new ones out.
+    /// Ends the turn. An owner waits for its steps, and then suspends the sandbox with its memory, which keeps the interpreter's variables.
+    ///
+    /// The sandbox is destroyed instead if `persist` is off, or if the turn created it and then failed. A resumed sandbox survives a failed turn, because it holds earlier turns' work.
+    pub(crate) async fn finish(&self, outcome: TurnOutcome) -> Result<(), Error> {
+        let mut role = self.role.lock().await;
+        let TurnRole::Owner { _lock, sandbox_id, created } = std::mem::replace(&mut *role, TurnRole::Ended) else {
+            return Ok(());
+        };
+        // If the steps take too long, the owner goes ahead without the lock.
+        let _steps_lock = Deadline::total(self.limits(), DELEGATION_TIME).run(self.wait_for_steps()).await;
+
+        let conversations = &self.state.conversations;
+        let must_destroy = !self.state.config.persist || (created && outcome == TurnOutcome::Failed);
+        if must_destroy {
+            conversations.kill_sandbox(&sandbox_id).await?;
+            return ignore_retired(self.store().set_sandbox(&self.key, None).await);
+        }
+        match conversations.sandboxes.suspend(&sandbox_id).await {
+            Ok(()) => ignore_retired(self.store().touch(&self.key, SystemTime::now()).await),
+            Err(SandboxError::Unknown(_)) => ignore_retired(self.store().set_sandbox(&self.key, None).await),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Waits until no step is attached, and returns the lock that keeps new steps out.
     async fn wait_for_steps(&self) -> Result<FileLock, Error> {
         loop {
-            match FileLock::try_exclusive(&self.lock_file("steps"))? {
-                Some(lock) => return Ok(lock),
-                None => tokio::time::sleep(LOCK_POLL_INTERVAL).await,
+            if let Some(lock) = FileLock::try_exclusive(&self.lock_file("steps"))? {
+                return Ok(lock);
             }
+            tokio::time::sleep(LOCK_POLL_INTERVAL).await;
         }
     }
 
+    /// Returns whether this turn is attached to a sandbox that another turn owns.
     pub(crate) async fn is_step(&self) -> bool {
         matches!(*self.role.lock().await, TurnRole::Step { .. })
     }
 
-    pub(crate) async fn record(
+    /// Adds an entry to the conversation's ledger, and returns it. `sandbox_id` is empty for an entry that outlives any one sandbox.
+    pub(crate) async fn append_to_ledger(
         &self,
         kind: LedgerKind,
-        sandbox: &str,
+        sandbox_id: &str,
         subject: &str,
         detail: String,
     ) -> Result<LedgerEntry, Error> {
-        let entry = LedgerEntry { kind, sandbox: sandbox.into(), subject: subject.into(), detail };
-        self.conversations().store.append_to_ledger(&self.key, &entry).await?;
+        let entry = LedgerEntry { kind, sandbox: sandbox_id.into(), subject: subject.into(), detail };
+        self.store().append_to_ledger(&self.key, &entry).await?;
         Ok(entry)
     }
 
-    pub(crate) fn notify(&self, notice: String) {
-        lock(&self.notices).insert(notice);
+    /// Queues a message for the turn's caller. Duplicates are merged.
+    pub(crate) fn notify(&self, notice: impl Into<String>) {
+        lock(&self.notices).insert(notice.into());
     }
 
     pub(crate) fn take_notices(&self) -> Vec<String> {
         std::mem::take(&mut *lock(&self.notices)).into_iter().collect()
     }
 
-    pub(crate) fn conversations(&self) -> &Threads {
-        &self.state.conversations
+    pub(crate) fn limits(&self) -> &Limits {
+        self.state.limits()
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.state.conversations.store
     }
 
     fn lock_file(&self, purpose: &str) -> PathBuf {
-        self.conversations().lock_file(purpose, &[&self.key.owner, &self.key.id])
+        self.state.conversations.lock_file(purpose, &[&self.key.owner, &self.key.id])
     }
 }
 
-/// A conversation that was removed during its turn leaves nothing to write to.
-fn ignore_retired(outcome: Result<(), StoreError>) -> Result<(), Error> {
-    match outcome {
-        Ok(()) | Err(StoreError::Retired) => Ok(()),
+/// Treats a write to a missing record as a success. A conversation may be removed during its own turn.
+fn ignore_retired<T>(result: Result<T, StoreError>) -> Result<(), Error> {
+    match result {
+        Ok(_) | Err(StoreError::Retired) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }

@@ -39,7 +39,7 @@ impl Store {
 
     /// Connects to PostgreSQL.
     ///
-    /// sqlx has no hook for a resolver. It calls `getaddrinfo` for the host of each new connection, and `getpwuid_r` for the default user name. Passing it a resolved `hostaddr` would fix the pool to one address, which would break failover by DNS. A statically linked weir therefore restricts both lookups to glibc's built-in sources when it starts; see `weir_sys::use_builtin_nss`.
+    /// sqlx has no hook for a resolver. It calls `getaddrinfo` for the host of each new connection, and `getpwuid_r` for the default user name. Passing it a resolved `hostaddr` would fix the pool to one address, which would break failover by DNS. A statically linked weir therefore restricts both lookups to glibc's built-in sources when it starts; see `weir_sys::nss::use_builtin_nss`.
     async fn open_postgres(url: &str, limits: &Limits) -> Result<Self, StoreError> {
         let pool = pool_options(limits).connect(url).await?;
         migrations::run(&pool, Dialect::Postgres).await?;

@@ -1,28 +1,31 @@
-//! Running one of the model's calls. Every way to a server's tool ends in [`Dispatcher::invoke`], so all get the same
-//! bounds and receipts.
+//! This module runs one of the model's tool calls.
+//!
+//! A call goes to a sandbox tool, a discovery tool or a tool server. Every path to a tool server ends in [`Dispatcher::call_server_tool`], so all get the same limits and receipts.
 
 use std::sync::Mutex;
 
 use serde_json::Value;
-use weir_backend::Sandbox;
-use weir_limits::Limits;
+use weir_backend::{Sandbox, SandboxError};
 use weir_limits::delegate::{CALLS_PER_REPLY, INLINE_BYTES};
-use weir_limits::lock;
+use weir_limits::{Limits, lock};
 use weir_store::{LedgerEntry, LedgerKind};
 
-use crate::agent::call_cache::{CallCache, repeat_reason};
-use crate::agent::result_router::{ResultRouter, RoutedResult};
-use crate::agent::tool_set::{Discovery, ToolSet};
-use crate::model::{Arguments, ToolCall, ToolSpec};
-use crate::sandbox_tools::{SandboxTools, optional_string, required_string};
+use super::call_cache::{CallCache, repeat_reason};
+use super::result_router::{ResultRouter, RoutedResult};
+use super::tool_set::{Discovery, ToolSet};
+use crate::error::{Error, ServerError};
+use crate::model::ToolCall;
+use crate::sandbox_tools::SandboxTools;
 use crate::text::{excerpt, truncate_with_note};
+use crate::tool::{Arguments, Output, ToolSpec, optional_string, required_string};
 use crate::turn_context::TurnContext;
-use crate::{Error, Output, ServerError};
 
+/// The executor of one delegation's tool calls. Its calls may run concurrently.
 pub(super) struct Dispatcher<'a> {
     context: &'a TurnContext,
     sandbox_tools: SandboxTools<'a>,
     limits: &'a Limits,
+    /// The delegation's instruction, which the ledger records as the purpose of each saved file.
     task: &'a str,
     tool_set: ToolSet<'a>,
     router: ResultRouter,
@@ -31,6 +34,7 @@ pub(super) struct Dispatcher<'a> {
 }
 
 impl<'a> Dispatcher<'a> {
+    /// Creates a dispatcher that appends the ledger entry of each file it saves to `receipts`.
     pub(super) fn new(
         context: &'a TurnContext,
         sandbox: &'a dyn Sandbox,
@@ -38,52 +42,54 @@ impl<'a> Dispatcher<'a> {
         tool_set: ToolSet<'a>,
         receipts: &'a Mutex<Vec<LedgerEntry>>,
     ) -> Self {
-        let limits = &context.conversations().limits;
-        let (sandbox_tools, router, call_cache) =
-            (SandboxTools { sandbox, limits }, ResultRouter::default(), Mutex::default());
-        Self { context, sandbox_tools, limits, task, tool_set, router, call_cache, receipts }
+        let limits = context.limits();
+        Self {
+            context,
+            sandbox_tools: SandboxTools { sandbox, limits },
+            limits,
+            task,
+            tool_set,
+            router: ResultRouter::default(),
+            call_cache: Mutex::default(),
+            receipts,
+        }
     }
 
+    /// Returns the descriptions of all the tools that the model is shown.
     pub(super) fn specs(&self) -> Vec<ToolSpec> {
         [self.sandbox_tools.specs(), self.tool_set.specs()].concat()
     }
 
-    /// Whatever the model can act on is an [`Output`]. [`SandboxError::Arguments`] is a malformed call, which it may mend,
-    /// and any other error ends the delegation.
+    /// Runs the call at position `index` of its reply.
+    ///
+    /// A failure that the model can act on is returned as an [`Output`]. [`Error::Arguments`] means a malformed call, which the model may correct. Any other error ends the delegation.
     pub(super) async fn run(&self, index: usize, call: &ToolCall) -> Result<Output, Error> {
-        if let Err(limit) = self.limits.check(CALLS_PER_REPLY, index + 1) {
-            return Ok(Output::error(format!("not run: {limit}")));
+        if let Err(exceeded) = self.limits.check(CALLS_PER_REPLY, index + 1) {
+            return Ok(Output::error(format!("not run: {exceeded}")));
         }
-        let unreadable =
+        let not_an_object =
             || Error::Arguments(format!("those for `{}` are not a JSON object", excerpt(&call.name, self.limits)));
-        let arguments = call.arguments.as_ref().ok_or_else(unreadable)?;
-        let own = match self.call_builtin(&call.name, arguments).await {
-            Ok(own) => own,
-            Err(
-                error @ (Error::NoSkill(_)
-                | Error::Sandbox(
-                    weir_backend::SandboxError::Exceeded { .. } | weir_backend::SandboxError::Failed(_),
-                )),
-            ) => Some(Output::error(error)),
+        let arguments = call.arguments.as_ref().ok_or_else(not_an_object)?;
+
+        let builtin_output = match self.call_builtin(&call.name, arguments).await {
+            Ok(output) => output,
+            Err(error) if is_recoverable(&error) => Some(Output::error(error)),
             Err(error) => return Err(error),
         };
-        if let Some(output) = own {
+        if let Some(output) = builtin_output {
             lock(&self.call_cache).reset_hits();
             self.router.count_inline(&output.text);
             return Ok(output);
         }
-        if call.name != "call_tool" || self.tool_set.discovery == Discovery::None {
-            return self.invoke(&call.name, arguments.clone()).await;
+
+        if call.name == "call_tool" && self.tool_set.discovery != Discovery::None {
+            let name = required_string(arguments, "name")?;
+            return self.call_server_tool(name, nested_arguments(arguments).ok_or_else(not_an_object)?).await;
         }
-        let inner = match arguments.get("arguments") {
-            None | Some(Value::Null) => Some(Arguments::new()),
-            Some(Value::String(text)) => serde_json::from_str(text).ok(),
-            Some(other) => other.as_object().cloned(),
-        };
-        self.invoke(required_string(arguments, "name")?, inner.ok_or_else(unreadable)?).await
+        self.call_server_tool(&call.name, arguments.clone()).await
     }
 
-    /// The sandbox's tools and those for discovery.
+    /// Runs a discovery tool or a sandbox tool, or returns `None` if `name` is neither.
     async fn call_builtin(&self, name: &str, arguments: &Arguments) -> Result<Option<Output>, Error> {
         let query = || optional_string(arguments, "query").map(Option::unwrap_or_default);
         let text = match (name, self.tool_set.discovery) {
@@ -95,32 +101,32 @@ impl<'a> Dispatcher<'a> {
         Ok(Some(Output::ok(truncate_with_note(&text, self.limits.size(INLINE_BYTES), 0))))
     }
 
+    /// Unlocks a skill's tools, copies its scripts into the sandbox, and returns its instructions.
     async fn load_skill(&self, name: &str) -> Result<String, Error> {
         let skill = self.context.state.skills.get(name)?;
-        let mut parts = vec![skill.render(""), self.tool_set.unlock(skill)];
+        let mut paragraphs = vec![skill.render(""), self.tool_set.unlock(skill)];
         if skill.has_scripts() {
             skill.install(self.sandbox_tools.sandbox).await?;
-            parts.push(format!("Its files are at {}.", skill.directory()));
+            paragraphs.push(format!("Its files are at {}.", skill.directory()));
         }
-        Ok(parts.join("\n\n"))
+        Ok(paragraphs.join("\n\n"))
     }
 
-    async fn invoke(&self, name: &str, mut arguments: Arguments) -> Result<Output, Error> {
-        let tool = match self.tool_set.tool(name) {
+    async fn call_server_tool(&self, name: &str, mut arguments: Arguments) -> Result<Output, Error> {
+        let tool = match self.tool_set.callable_tool(name) {
             Ok(tool) => tool,
-            Err(reason) => return Ok(Output::error(reason)),
+            Err(error) => return Ok(Output::error(error)),
         };
-        // A model writes null for what it does not supply, and a server may refuse that however often it is sent.
+        // A model writes null for an argument that it does not supply, and some servers reject that every time.
         arguments.retain(|_, value| !value.is_null());
-        let mut canonical = Value::Object(arguments.clone());
-        canonical.sort_all_objects();
-        let call = format!("{} {canonical}", tool.spec.name);
-        if let Some(answer) = lock(&self.call_cache).get(&call, self.limits) {
-            return Ok(answer);
+        let cache_key = CallCache::key(&tool.spec.name, &arguments);
+        if let Some(output) = lock(&self.call_cache).get(&cache_key, self.limits) {
+            return Ok(output);
         }
-        let outcome = tool.call(arguments).await;
-        let settled = repeat_reason(&outcome);
-        let output = match outcome {
+
+        let result = tool.call(arguments).await;
+        let cache_reason = repeat_reason(&result);
+        let output = match result {
             Ok(output) if output.failed => {
                 let text = truncate_with_note(&output.text, self.limits.size(INLINE_BYTES), 0);
                 self.router.count_inline(&text);
@@ -128,33 +134,50 @@ impl<'a> Dispatcher<'a> {
             }
             Ok(output) => self.route_result(&tool.spec.name, output.text).await?,
             Err(cause) => {
-                let about_the_call = matches!(cause, ServerError::Rpc { .. });
-                let error = Error::Server { name: tool.server().into(), cause };
-                if !about_the_call {
+                // A JSON-RPC error concerns only this call. Any other error concerns the server, so the caller is told too.
+                let concerns_server = !matches!(cause, ServerError::Rpc { .. });
+                let error = Error::Server { name: tool.server_name().into(), cause };
+                if concerns_server {
                     self.context.notify(error.to_string());
                 }
                 Output::error(error)
             }
         };
-        if let Some(reason) = settled {
-            lock(&self.call_cache).insert(call, reason, &output);
+
+        if let Some(reason) = cache_reason {
+            lock(&self.call_cache).insert(cache_key, reason, &output);
         }
         Ok(output)
     }
 
-    /// A receipt is in the ledger before the model sees it, so it survives whatever happens next.
+    /// Returns a tool's result itself, or a receipt if the result is saved to a file.
+    ///
+    /// A saved file is in the ledger before the model sees its receipt, so later delegations learn of it whatever happens next.
     async fn route_result(&self, tool: &str, text: String) -> Result<Output, Error> {
-        let receipt = match self.router.route(tool, text, self.sandbox_tools.sandbox, self.limits).await {
+        let sandbox = self.sandbox_tools.sandbox;
+        let receipt = match self.router.route(tool, text, sandbox, self.limits).await {
             RoutedResult::Inline(text) => return Ok(Output::ok(text)),
             RoutedResult::Saved(receipt) => receipt,
         };
-        let part = if receipt.incomplete.is_some() { "the first " } else { "" };
-        let detail = format!("{part}{}, for: {}", excerpt(&receipt.summary(), self.limits), self.task);
-        let entry = self
-            .context
-            .record(LedgerKind::Receipt, self.sandbox_tools.sandbox.id(), &receipt.saved_to, detail)
-            .await?;
+
+        let qualifier = if receipt.incomplete.is_some() { "the first " } else { "" };
+        let detail = format!("{qualifier}{}, for: {}", excerpt(&receipt.summary(), self.limits), self.task);
+        let entry = self.context.append_to_ledger(LedgerKind::Receipt, sandbox.id(), &receipt.saved_to, detail).await?;
         lock(self.receipts).push(entry);
         Ok(Output::ok(serde_json::to_string(&receipt).unwrap_or(receipt.saved_to)))
+    }
+}
+
+/// Returns whether a built-in tool's error is the model's to deal with, so that the delegation can continue.
+fn is_recoverable(error: &Error) -> bool {
+    matches!(error, Error::NoSkill(_) | Error::Sandbox(SandboxError::Exceeded { .. } | SandboxError::Failed(_)))
+}
+
+/// Returns the `arguments` field of a `call_tool` call, or `None` if it is malformed. Models send either an object or a string of JSON.
+fn nested_arguments(arguments: &Arguments) -> Option<Arguments> {
+    match arguments.get("arguments") {
+        None | Some(Value::Null) => Some(Arguments::new()),
+        Some(Value::String(json)) => serde_json::from_str(json).ok(),
+        Some(other) => other.as_object().cloned(),
     }
 }

@@ -1,4 +1,6 @@
-//! What a model gets in place of a large result: its shape, which is what code against the file needs.
+//! This module builds the *receipt* that a model gets in place of a result that was saved to a file.
+//!
+//! A receipt gives the file's path and the shape of its content, which is what the model needs in order to write code against it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,91 +15,128 @@ use weir_limits::delegate::{
 use crate::json_rows::JsonRows;
 use crate::text::{ellipsize, prefix};
 
-/// In the order in which a reader needs it.
+/// Every serialised receipt starts with this, followed by its path.
+const JSON_PREFIX: &str = r#"{"status":"too_large_to_return","saved_to":""#;
+/// A real receipt's path is shorter than this.
+const MAX_PATH_BYTES: usize = 128;
+/// A column's types are listed in this order.
+const TYPE_ORDER: [&str; 8] = ["str", "int", "float", "bool", "list", "dict", "null", "missing"];
+
+/// The description of a saved result. It is sent to the model as JSON, with the fields in the order in which a reader needs them.
 #[derive(Serialize)]
 pub(crate) struct Receipt {
     status: &'static str,
-    pub(crate) saved_to: String,
+    /// The file's path in the sandbox.
+    pub(super) saved_to: String,
     bytes: usize,
-    /// Why the file holds less than the tool returned.
+    /// The reason why the file holds less than the tool returned, if it does.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) incomplete: Option<String>,
+    pub(super) incomplete: Option<String>,
+    /// An object with `rows` and either `columns` or `sample` for JSON rows, or with `lines` and `head` for other text.
     #[serde(flatten)]
     shape: Value,
     next_step: String,
 }
 
-type Row<'a> = BTreeMap<String, &'a RawValue>;
+/// A row that is a JSON object, with its values unparsed.
+type ObjectRow<'a> = BTreeMap<String, &'a RawValue>;
 
 impl Receipt {
-    /// Describes `text`, the content of the file at `path`.
+    /// Describes `text`, which has been saved at `path`.
     pub(crate) fn new(path: &str, text: &str, limits: &Limits) -> Self {
-        let keep = limits.size(RECEIPT_PROFILE_ROWS).max(limits.size(RECEIPT_SAMPLE));
-        let (shape, code) = match JsonRows::find(text, keep) {
-            Some(rows) => {
-                let key = rows.key.map(|key| format!("['{key}']")).unwrap_or_default();
-                (table_shape(&rows, limits), format!("import json; rows = json.load(open('{path}')){key}"))
-            }
-            None => (text_shape(text, limits), format!("text = open('{path}').read()")),
+        let rows_needed = limits.size(RECEIPT_PROFILE_ROWS).max(limits.size(RECEIPT_SAMPLE));
+        let rows = JsonRows::find(text, rows_needed);
+        let shape = match &rows {
+            Some(rows) => table_shape(rows, limits),
+            None => text_shape(text, limits),
         };
-        let next_step = format!("Do not fetch this again. Work on it with run_python: {code}");
+        let loading_code = match rows.map(|rows| rows.key) {
+            Some(Some(key)) => format!("import json; rows = json.load(open('{path}'))['{key}']"),
+            Some(None) => format!("import json; rows = json.load(open('{path}'))"),
+            None => format!("text = open('{path}').read()"),
+        };
         Self {
             status: "too_large_to_return",
             saved_to: path.into(),
             bytes: text.len(),
             incomplete: None,
             shape,
-            next_step,
+            next_step: format!("Do not fetch this again. Work on it with run_python: {loading_code}"),
         }
     }
 
-    /// What the file holds, for the ledger.
-    pub(crate) fn summary(&self) -> String {
-        let Some(rows) = self.shape.get("rows") else { return format!("{} bytes of text", self.bytes) };
-        let at = self.shape["rows_at"].as_str().map(|key| format!(" under \"{key}\"")).unwrap_or_default();
-        let names = self.shape["columns"].as_object().map(|columns| columns.keys().cloned().collect::<Vec<_>>());
-        format!("{rows} JSON rows{at}{}", names.map(|names| format!(" with {}", names.join(", "))).unwrap_or_default())
+    /// Returns a short description of the file's content, for the ledger.
+    pub(super) fn summary(&self) -> String {
+        let Some(row_count) = self.shape.get("rows") else { return format!("{} bytes of text", self.bytes) };
+        let mut summary = format!("{row_count} JSON rows");
+        if let Some(key) = self.shape["rows_at"].as_str() {
+            summary += &format!(" under \"{key}\"");
+        }
+        if let Some(columns) = self.shape["columns"].as_object() {
+            let names: Vec<_> = columns.keys().map(String::as_str).collect();
+            summary += &format!(" with {}", names.join(", "));
+        }
+        summary
     }
+}
+
+/// Returns the path in `text` if `text` is a serialised receipt.
+pub(super) fn saved_path(text: &str) -> Option<&str> {
+    let (path, _) = text.strip_prefix(JSON_PREFIX)?.split_once('"')?;
+    if path.len() < MAX_PATH_BYTES { Some(path) } else { None }
 }
 
 fn text_shape(text: &str, limits: &Limits) -> Value {
     json!({"lines": text.lines().count(), "head": prefix(text, limits.size(PREVIEW_BYTES))})
 }
 
+/// Describes rows by their columns if the first rows are all objects, and otherwise by a sample.
 fn table_shape(rows: &JsonRows<'_>, limits: &Limits) -> Value {
     let mut shape = json!({"rows": rows.count, "rows_at": rows.key});
-    let chars = limits.size(RECEIPT_EXAMPLE_CHARS);
+    let example_chars = limits.size(RECEIPT_EXAMPLE_CHARS);
+
     let profiled = rows.kept.iter().take(limits.size(RECEIPT_PROFILE_ROWS));
-    let Ok(objects) = profiled.map(|row| serde_json::from_str(row.get())).collect::<Result<Vec<Row<'_>>, _>>() else {
-        let sample = |row: &&RawValue| match ellipsize(row.get(), chars) {
-            whole if whole == row.get() => serde_json::from_str(&whole).unwrap_or(Value::String(whole)),
-            start => Value::String(start),
-        };
-        shape["sample"] = rows.kept.iter().take(limits.size(RECEIPT_SAMPLE)).map(sample).collect();
+    let objects: Result<Vec<ObjectRow<'_>>, _> = profiled.map(|row| serde_json::from_str(row.get())).collect();
+    let Ok(objects) = objects else {
+        let sample = rows.kept.iter().take(limits.size(RECEIPT_SAMPLE));
+        shape["sample"] = sample.map(|row| sample_value(row.get(), example_chars)).collect();
         return shape;
     };
-    let (names, max_columns) =
-        (objects.iter().flat_map(Row::keys).collect::<BTreeSet<_>>(), limits.size(RECEIPT_COLUMNS));
-    shape["columns"] = names
-        .iter()
-        .take(max_columns)
-        .map(|name| (ellipsize(name, chars), describe_column(&objects, name, chars)))
-        .collect();
+
+    let names: BTreeSet<_> = objects.iter().flat_map(ObjectRow::keys).collect();
+    let max_columns = limits.size(RECEIPT_COLUMNS);
+    let shown = names.iter().take(max_columns);
+    shape["columns"] =
+        shown.map(|name| (ellipsize(name, example_chars), describe_column(&objects, name, example_chars))).collect();
     if names.len() > max_columns {
         shape["more_columns"] = (names.len() - max_columns).into();
     }
     shape
 }
 
-/// Every type that the column has in `rows`, in Python's words, and one value as it was written.
-fn describe_column(rows: &[Row<'_>], name: &str, chars: usize) -> String {
-    let values = || rows.iter().map(|row| row.get(name).map(|value| value.get()));
-    let order = ["str", "int", "float", "bool", "list", "dict", "null", "missing"];
-    let types: Vec<_> = order.into_iter().filter(|name| values().any(|value| python_type(value) == *name)).collect();
-    let example = values().flatten().find(|value| *value != "null");
-    types.join("|") + &example.map(|value| format!(" = {}", ellipsize(value, chars))).unwrap_or_default()
+/// Returns a short row as itself, and a long row as a string that holds its start.
+fn sample_value(json: &str, max_chars: usize) -> Value {
+    let shortened = ellipsize(json, max_chars);
+    if shortened == json
+        && let Ok(value) = serde_json::from_str(json)
+    {
+        return value;
+    }
+    Value::String(shortened)
 }
 
+/// Lists every type that a column has in `rows`, followed by its first value that is not null. An example is `float|null = 0.5`.
+fn describe_column(rows: &[ObjectRow<'_>], name: &str, example_chars: usize) -> String {
+    let values: Vec<_> = rows.iter().map(|row| row.get(name).map(|value| value.get())).collect();
+    let has_type = |type_name: &&str| values.iter().any(|&value| python_type(value) == *type_name);
+    let types = TYPE_ORDER.into_iter().filter(has_type).collect::<Vec<_>>().join("|");
+    match values.into_iter().flatten().find(|value| *value != "null") {
+        Some(example) => format!("{types} = {}", ellipsize(example, example_chars)),
+        None => types,
+    }
+}
+
+/// Names a JSON value's type as Python would, because the model will read the file with Python.
 fn python_type(json: Option<&str>) -> &'static str {
     let Some(json) = json else { return "missing" };
     match json.as_bytes().first() {

@@ -1,155 +1,199 @@
-//! Which of the permitted tools a sub-agent is told of, and how it finds others. This saves context and is no
-//! boundary: what is permitted was settled when the catalogue was made.
+//! This module decides which of the permitted tools are advertised to a sub-agent, and lets it discover the others.
+//!
+//! Its purpose is to save tokens, and it is not a security boundary. Which tools are permitted is decided earlier, when the [`ToolCatalog`] is built.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use serde_json::{Value, json};
-use weir_limits::Limits;
 use weir_limits::delegate::{DISCOVERY_CHARS, DISCOVERY_HITS};
-use weir_limits::lock;
+use weir_limits::{Limits, lock};
 
-use crate::model::ToolSpec;
 use crate::skills::{Skill, Skills};
 use crate::text::{ellipsize, excerpt};
+use crate::tool::{Parameter, ToolSpec};
 use crate::tool_servers::{PermittedTool, ToolCatalog};
 
-/// How a sub-agent gets past the tools that it was given.
+/// The way in which a sub-agent can get tools beyond those that are advertised.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Discovery {
-    /// It searches them all.
+pub(super) enum Discovery {
+    /// It can search all permitted tools, and call any of them.
     Search,
-    /// It loads a skill, and gets what that declares.
+    /// It can load a skill, which unlocks the tools that the skill declares.
     Skills,
-    /// There is nothing to find, so the tools for finding would only cost tokens.
+    /// There is nothing to find, so no discovery tools are offered.
     None,
 }
 
-pub(crate) struct ToolSet<'a> {
+/// The tool servers' tools, as one delegation sees them. Tools are identified by their index in the catalog.
+pub(super) struct ToolSet<'a> {
     catalog: ToolCatalog,
     skills: &'a Skills,
     limits: &'a Limits,
-    pub(crate) discovery: Discovery,
+    pub(super) discovery: Discovery,
+    /// The tools that are described in every request to the model.
     advertised: BTreeSet<usize>,
-    /// By skills that this delegation has loaded.
+    /// The tools that are declared by the skills that this delegation has loaded.
     unlocked: Mutex<BTreeSet<usize>>,
 }
 
+/// The reason why a tool cannot be called. The model reads the message.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ToolLookupError {
+    #[error("there is no tool `{0}`")]
+    Unknown(String),
+    #[error(
+        "`{0}` is not permitted to a sub-agent: \
+         it is not read-only, or the operator left it out"
+    )]
+    Denied(String),
+    #[error("`{0}` was not given to this task, and no loaded skill declares it")]
+    Locked(String),
+}
+
+/// A tool or a skill, as it appears in search results.
+struct SearchEntry<'a> {
+    name: &'a str,
+    description: &'a str,
+    /// The schema of a tool's arguments. A skill has none.
+    schema: Option<&'a Value>,
+}
+
+impl<'a> From<&'a PermittedTool> for SearchEntry<'a> {
+    fn from(tool: &'a PermittedTool) -> Self {
+        Self { name: &tool.spec.name, description: &tool.spec.description, schema: Some(&tool.spec.schema) }
+    }
+}
+
+impl<'a> From<&'a Skill> for SearchEntry<'a> {
+    fn from(skill: &'a Skill) -> Self {
+        Self { name: &skill.name, description: &skill.description, schema: None }
+    }
+}
+
 impl<'a> ToolSet<'a> {
-    /// `wanted` is the core, the disclosed and the named tools together: naming one never takes another away.
-    pub(crate) fn new(
+    /// Advertises every permitted tool that matches one of the `wanted` names or globs.
+    pub(super) fn new(
         catalog: ToolCatalog,
         wanted: &[&str],
-        progressive: bool,
+        progressive_disclosure: bool,
         skills: &'a Skills,
         limits: &'a Limits,
     ) -> Self {
         let advertised: BTreeSet<_> = wanted.iter().flat_map(|pattern| catalog.matching(pattern)).collect();
-        let discovery = match progressive {
-            true if !skills.0.is_empty() => Discovery::Skills,
-            false if advertised.len() < catalog.tools.len() => Discovery::Search,
-            _ => Discovery::None,
+        let discovery = if progressive_disclosure && !skills.all().is_empty() {
+            Discovery::Skills
+        } else if !progressive_disclosure && advertised.len() < catalog.tools.len() {
+            Discovery::Search
+        } else {
+            Discovery::None
         };
         Self { catalog, skills, limits, discovery, advertised, unlocked: Mutex::default() }
     }
 
-    pub(crate) fn specs(&self) -> Vec<ToolSpec> {
-        let query = [("query", "A few words")];
-        let call = ToolSpec::new(
-            "call_tool",
-            "Call a tool that you have found.",
-            &[("name", "The tool's name"), ("?arguments{}", "As its schema says")],
-        );
-        let finding = match self.discovery {
-            Discovery::Search => vec![ToolSpec::new("find_tools", "Search for more tools.", &query), call],
-            Discovery::Skills => vec![
-                ToolSpec::new("find_skills", "Search for a skill: instructions, and the tools for them.", &query),
-                ToolSpec::new("load_skill", "Read a skill, and unlock its tools.", &[("name", "The skill's name")]),
-                call,
-            ],
-            Discovery::None => Vec::new(),
-        };
-        self.advertised.iter().map(|&index| self.catalog.tools[index].spec.clone()).chain(finding).collect()
-    }
-
-    /// The tool, or why it can't be called.
-    pub(crate) fn tool(&self, name: &str) -> Result<&PermittedTool, String> {
-        let Some(index) = self.catalog.tools.iter().position(|tool| tool.is_named(name)) else {
-            return Err(self.unavailable_reason(name));
-        };
-        let found = self.discovery == Discovery::Search || self.unlocked().contains(&index);
-        if found || self.advertised.contains(&index) {
-            return Ok(&self.catalog.tools[index]);
-        }
-        Err(format!("`{name}` was not given to this task, and no loaded skill declares it"))
-    }
-
-    /// Why no permitted tool goes by `pattern`, if none does.
-    pub(crate) fn explain_no_match(&self, pattern: &str) -> Option<String> {
-        self.catalog.matching(pattern).is_empty().then(|| self.unavailable_reason(pattern))
-    }
-
-    fn unavailable_reason(&self, name: &str) -> String {
-        let shown = excerpt(name, self.limits);
-        match self.catalog.denied.iter().any(|withheld| withheld == name) {
-            true => {
-                format!("`{shown}` is not permitted to a sub-agent: it is not read-only, or the operator left it out")
+    /// Returns the descriptions of the advertised tools, followed by those of the discovery tools.
+    pub(super) fn specs(&self) -> Vec<ToolSpec> {
+        let mut specs: Vec<_> = self.advertised.iter().map(|&index| self.catalog.tools[index].spec.clone()).collect();
+        let query = [Parameter::string("query", "A few words")];
+        match self.discovery {
+            Discovery::None => return specs,
+            Discovery::Search => specs.push(ToolSpec::new("find_tools", "Search for more tools.", &query)),
+            Discovery::Skills => {
+                let name = [Parameter::string("name", "The skill's name")];
+                specs.extend([
+                    ToolSpec::new("find_skills", "Search for a skill: instructions, and the tools for them.", &query),
+                    ToolSpec::new("load_skill", "Read a skill, and unlock its tools.", &name),
+                ]);
             }
-            false => format!("there is no tool `{shown}`"),
+        }
+        let parameters = [
+            Parameter::string("name", "The tool's name"),
+            Parameter::optional_object("arguments", "As its schema says"),
+        ];
+        specs.push(ToolSpec::new("call_tool", "Call a tool that you have found.", &parameters));
+        specs
+    }
+
+    /// Returns the tool called `name`, if this delegation may call it.
+    pub(super) fn callable_tool(&self, name: &str) -> Result<&PermittedTool, ToolLookupError> {
+        let Some(index) = self.catalog.tools.iter().position(|tool| tool.is_named(name)) else {
+            return Err(self.not_in_catalog(name));
+        };
+        let is_callable = self.discovery == Discovery::Search
+            || self.advertised.contains(&index)
+            || lock(&self.unlocked).contains(&index);
+        if !is_callable {
+            return Err(ToolLookupError::Locked(name.into()));
+        }
+        Ok(&self.catalog.tools[index])
+    }
+
+    /// Returns a sentence that says why no permitted tool matches `pattern`, or `None` if one does.
+    pub(super) fn explain_no_match(&self, pattern: &str) -> Option<String> {
+        if self.catalog.matching(pattern).is_empty() { Some(self.not_in_catalog(pattern).to_string()) } else { None }
+    }
+
+    fn not_in_catalog(&self, name: &str) -> ToolLookupError {
+        let shown = excerpt(name, self.limits);
+        if self.catalog.denied.iter().any(|denied| denied == name) {
+            ToolLookupError::Denied(shown)
+        } else {
+            ToolLookupError::Unknown(shown)
         }
     }
 
-    pub(crate) fn find_tools(&self, query: &str) -> String {
-        let specs = self.catalog.tools.iter().map(|tool| &tool.spec);
-        self.search(query, specs.map(|spec| (&spec.name, &spec.description, Some(&spec.schema))))
+    /// Searches the permitted tools, and returns the results as JSON.
+    pub(super) fn find_tools(&self, query: &str) -> String {
+        self.search(query, self.catalog.tools.iter().map(SearchEntry::from))
     }
 
-    pub(crate) fn find_skills(&self, query: &str) -> String {
-        self.search(query, self.skills.0.iter().map(|skill| (&skill.name, &skill.description, None)))
+    /// Searches the skills, and returns the results as JSON.
+    pub(super) fn find_skills(&self, query: &str) -> String {
+        self.search(query, self.skills.all().iter().map(SearchEntry::from))
     }
 
-    /// Those with the most of the query's words come first. An empty query matches everything.
-    fn search<'s>(
-        &self,
-        query: &str,
-        all: impl Iterator<Item = (&'s String, &'s String, Option<&'s Value>)>,
-    ) -> String {
+    /// Ranks entries by how many of the query's words are in their name or description. An empty query matches everything.
+    fn search<'e>(&self, query: &str, entries: impl Iterator<Item = SearchEntry<'e>>) -> String {
         let query = query.to_lowercase();
         let words: BTreeSet<_> = query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let scored = all.map(|found| {
-            let text = format!("{} {}", found.0, found.1).to_lowercase();
-            (words.iter().filter(|word| text.contains(**word)).count(), found)
-        });
-        let mut hits: Vec<_> = scored.filter(|(score, _)| *score > 0 || words.is_empty()).collect();
-        hits.sort_by_key(|(score, _)| std::cmp::Reverse(*score));
-        let shown = hits.iter().take(self.limits.size(DISCOVERY_HITS));
-        let shown: Vec<_> =
-            shown.map(|(_, (name, description, schema))| self.describe(name, description, *schema)).collect();
+
+        let mut hits = Vec::new();
+        for entry in entries {
+            let text = format!("{} {}", entry.name, entry.description).to_lowercase();
+            let score = words.iter().filter(|word| text.contains(**word)).count();
+            if score > 0 || words.is_empty() {
+                hits.push((score, entry));
+            }
+        }
+        hits.sort_by_key(|(score, _)| Reverse(*score));
+
+        let best = hits.iter().take(self.limits.size(DISCOVERY_HITS));
+        let shown: Vec<_> = best.map(|(_, entry)| self.entry_to_json(entry)).collect();
         json!({"matches": hits.len(), "shown": shown}).to_string()
     }
 
-    fn describe(&self, name: &str, description: &str, schema: Option<&Value>) -> Value {
-        let mut entry = json!({"name": name, "description": ellipsize(description, self.limits.size(DISCOVERY_CHARS))});
-        if let Some(schema) = schema {
-            entry["schema"] = schema.clone();
+    fn entry_to_json(&self, entry: &SearchEntry<'_>) -> Value {
+        let description = ellipsize(entry.description, self.limits.size(DISCOVERY_CHARS));
+        let mut json = json!({"name": entry.name, "description": description});
+        if let Some(schema) = entry.schema {
+            json["schema"] = schema.clone();
         }
-        entry
+        json
     }
 
-    /// Unlocks what `skill` declares, and says what that came to, lest the model learn it one failed call at a time.
-    pub(crate) fn unlock(&self, skill: &Skill) -> String {
+    /// Unlocks the tools that `skill` declares. Returns a text that lists them and names any that are unavailable, so that the model need not find out by trial and error.
+    pub(super) fn unlock(&self, skill: &Skill) -> String {
         if skill.tools.is_empty() {
             return "This skill declares no tools: follow it with those that you have.".into();
         }
         let indexes: BTreeSet<_> = skill.tools.iter().flat_map(|pattern| self.catalog.matching(pattern)).collect();
-        let specs = indexes.iter().map(|&index| &self.catalog.tools[index].spec);
-        let tools: Value = specs.map(|spec| self.describe(&spec.name, &spec.description, Some(&spec.schema))).collect();
-        self.unlocked().extend(indexes);
-        let missing = skill.tools.iter().filter_map(|pattern| self.explain_no_match(pattern));
-        [format!("Its tools, for call_tool: {tools}")].into_iter().chain(missing).collect::<Vec<_>>().join("\n")
-    }
+        let entries = indexes.iter().map(|&index| SearchEntry::from(&self.catalog.tools[index]));
+        let tools: Value = entries.map(|entry| self.entry_to_json(&entry)).collect();
+        lock(&self.unlocked).extend(indexes);
 
-    fn unlocked(&self) -> MutexGuard<'_, BTreeSet<usize>> {
-        lock(&self.unlocked)
+        let mut lines = vec![format!("Its tools, for call_tool: {tools}")];
+        lines.extend(skill.tools.iter().filter_map(|pattern| self.explain_no_match(pattern)));
+        lines.join("\n")
     }
 }

@@ -1,79 +1,97 @@
-//! The YAML at the top of a `SKILL.md`.
+//! This module reads the YAML front matter at the top of a `SKILL.md`, between two lines of `---`.
+//!
+//! The fuzz crate compiles this file too, so it must not import from this crate.
 
 use std::collections::HashMap;
 
-use granit_parser::{Event, Parser};
-use weir_limits::Limits;
 use weir_limits::delegate::FRONT_MATTER_BYTES;
+use weir_limits::{Exceeded, Limits};
+use weir_policy::yaml::{YamlDocument, YamlError, YamlErrorKind, YamlNode, YamlOptions};
 
-/// No key that weir reads is longer or nested deeper. Others are not kept, since each value would repeat its whole path.
-const KEY_BYTES: usize = 64;
-const KEY_DEPTH: usize = 4;
+// No key that weir reads is longer or more deeply nested than this. Other keys are skipped, because each of their values would store a copy of its whole path.
+const MAX_KEY_BYTES: usize = 64;
+const MAX_DEPTH: usize = 4;
 
-/// The scalars under each key, lists flattened. A nested key is written `outer.inner`.
+/// The scalar values of the front matter, by key. Lists are flattened, and a nested key is written `outer.inner`.
 #[derive(Default)]
 pub(crate) struct FrontMatter(HashMap<String, Vec<String>>);
 
-/// A map, with the key whose value is being read, or a list.
-enum Open {
-    Map(Option<String>),
-    List,
+/// The reason why a file's front matter cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum FrontMatterError {
+    #[error("it must start with a line of `---`")]
+    Missing,
+    #[error("its front matter has no closing `---`")]
+    Unclosed,
+    #[error("its front matter is too large: {0}")]
+    TooLarge(#[from] Exceeded),
+    #[error("its front matter may not use aliases")]
+    Alias,
+    #[error("line {}: {}", .0.line, .0)]
+    Syntax(#[source] YamlError),
 }
 
 impl FrontMatter {
-    /// Gives the rest of the file too.
-    pub(crate) fn split<'a>(text: &'a str, limits: &Limits) -> Result<(Self, &'a str), String> {
+    /// Parses the front matter of `text`, and returns it with the rest of the file, trimmed.
+    pub(crate) fn split<'a>(text: &'a str, limits: &Limits) -> Result<(Self, &'a str), FrontMatterError> {
         let text = text.trim_start_matches('\u{feff}');
-        let mut lines = text.split_inclusive('\n').scan(0, |end, line| {
-            *end += line.len();
-            Some((*end - line.len(), *end, line.trim_end() == "---"))
-        });
-        let Some((.., true)) = lines.next() else { return Err("it must start with a line of `---`".into()) };
-        let (end, body, _) = lines.find(|(.., rule)| *rule).ok_or("its front matter has no closing `---`")?;
-        limits.check(FRONT_MATTER_BYTES, end).map_err(|limit| format!("its front matter is too large: {limit}"))?;
-        Ok((Self::parse(&text[..end])?, text[body..].trim()))
-    }
+        let is_delimiter = |line: &str| line.trim_end() == "---";
+        let mut lines = text.split_inclusive('\n');
+        let mut yaml_end = match lines.next() {
+            Some(line) if is_delimiter(line) => line.len(),
+            _ => return Err(FrontMatterError::Missing),
+        };
 
-    fn parse(yaml: &str) -> Result<Self, String> {
-        let (mut values, mut open) = (Self::default(), Vec::new());
-        for event in Parser::new_from_str(yaml) {
-            let (event, _) = event.map_err(|error| format!("line {}: {}", error.marker().line(), error.info()))?;
-            match (event, open.last_mut()) {
-                (Event::Scalar { value, .. }, Some(Open::Map(key @ None))) => *key = Some(value.into()),
-                (Event::MappingStart { .. }, _) => open.push(Open::Map(None)),
-                (Event::SequenceStart { .. }, _) => open.push(Open::List),
-                (event, _) => {
-                    match event {
-                        Event::Scalar { value, .. } => {
-                            if let Some(path) = path(&open) {
-                                values.0.entry(path).or_default().push(value.into());
-                            }
-                        }
-                        Event::MappingEnd { .. } | Event::SequenceEnd { .. } => drop(open.pop()),
-                        Event::Alias { .. } => return Err("its front matter may not use aliases".into()),
-                        _ => continue,
-                    }
-                    if let Some(Open::Map(key)) = open.last_mut() {
-                        *key = None;
-                    }
-                }
+        for line in lines {
+            if is_delimiter(line) {
+                limits.check(FRONT_MATTER_BYTES, yaml_end)?;
+                // The opening `---` is parsed too, so that errors have the file's line numbers.
+                return Ok((Self::parse(&text[..yaml_end])?, text[yaml_end + line.len()..].trim()));
             }
+            yaml_end += line.len();
         }
-        Ok(values)
+        Err(FrontMatterError::Unclosed)
     }
 
-    /// Every value of these keys.
-    pub(crate) fn get(&self, keys: &[&str]) -> Vec<&str> {
+    /// Returns every value under any of `keys`, trimmed. Empty and null values are left out.
+    pub(crate) fn values(&self, keys: &[&str]) -> Vec<&str> {
         let values = keys.iter().filter_map(|key| self.0.get(*key)).flatten();
         values.map(|value| value.trim()).filter(|value| !matches!(*value, "" | "~")).collect()
     }
-}
 
-fn path(open: &[Open]) -> Option<String> {
-    if open.len() > KEY_DEPTH {
-        return None;
+    fn parse(yaml: &str) -> Result<Self, FrontMatterError> {
+        let options = YamlOptions { max_aliases: 0, ..YamlOptions::UNRESTRICTED };
+        let document = YamlDocument::parse(yaml, &options).map_err(|error| match error.kind {
+            YamlErrorKind::TooManyAliases | YamlErrorKind::RecursiveAlias => FrontMatterError::Alias,
+            _ => FrontMatterError::Syntax(error),
+        })?;
+        let mut front_matter = Self::default();
+        for root in document.roots() {
+            front_matter.collect(root, &mut Vec::new(), 0);
+        }
+        Ok(front_matter)
     }
-    let keys = open.iter().filter_map(|open| if let Open::Map(key) = open { key.as_deref() } else { None });
-    let keys: Vec<_> = keys.collect();
-    keys.iter().all(|key| key.len() <= KEY_BYTES).then(|| keys.join("."))
+
+    /// Records the scalars in `node`, which is under the keys `path` and inside `depth` lists and maps.
+    fn collect<'a>(&mut self, node: YamlNode<'a>, path: &mut Vec<&'a str>, depth: usize) {
+        if let Some(value) = node.scalar() {
+            self.0.entry(path.join(".")).or_default().push(value.into());
+            return;
+        }
+        if depth == MAX_DEPTH {
+            return;
+        }
+        for item in node.items() {
+            self.collect(item, path, depth + 1);
+        }
+        for (key, value) in node.pairs() {
+            if let Some(key) = key.scalar()
+                && key.len() <= MAX_KEY_BYTES
+            {
+                path.push(key);
+                self.collect(value, path, depth + 1);
+                path.pop();
+            }
+        }
+    }
 }

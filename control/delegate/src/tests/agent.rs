@@ -1,4 +1,4 @@
-//! The loop, and how it ends.
+//! These tests cover the sub-agent's loop: its limits, its handling of malformed and repeated calls, and how it ends.
 
 use serde_json::json;
 use weir_store::LedgerKind;
@@ -10,13 +10,15 @@ use crate::Task;
 #[tokio::test]
 async fn a_delegation_that_times_out_gives_its_receipts_and_work() {
     let harness = TestHarness::new(&[]).await;
-    let running =
-        harness.run([db_get(json!({"rows": 101})), db_get(json!({"text": "a finding"})), MockResponse::Never]);
-    let (error, ()) = tokio::join!(running, async {
+    let script = [db_get(json!({"rows": 101})), db_get(json!({"text": "a finding"})), MockResponse::Never];
+    let time_out = async {
         wait_until(|| harness.server.state().prompts.len() == 3).await;
         advance_clock(120).await;
-    });
-    let (error, receipts) = (error.unwrap_err(), harness.ledger(LedgerKind::Receipt).await);
+    };
+    let (result, ()) = tokio::join!(harness.run(script), time_out);
+
+    let error = result.unwrap_err();
+    let receipts = harness.ledger(LedgerKind::Receipt).await;
     for part in ["delegate.time", "waiting for the model", &receipts[0].subject, "101 JSON rows", "a finding"] {
         assert_contains(&error, part);
     }
@@ -30,6 +32,7 @@ async fn a_model_that_never_answers_is_stopped() {
     let harness = TestHarness::new(&[("delegate.model_calls", "3")]).await;
     assert_eq!(harness.run([db_get(json!({})), db_get(json!({}))]).await.unwrap(), "done");
     assert_contains(harness.last_prompt(), "this is your last reply");
+
     assert_contains(harness.run((0..4).map(|_| db_get(json!({})))).await.unwrap_err(), "delegate.model_calls");
     assert_eq!(harness.server.state().prompts.len(), 3);
 }
@@ -45,24 +48,29 @@ async fn a_task_and_its_answer_are_bounded() {
     assert_contains(harness.run_task(Task::new("t".repeat(1025)), []).await.unwrap_err(), "delegate.task_bytes");
     assert_contains(harness.run_task(Task::new(" "), []).await.unwrap_err(), "`task` is empty");
     assert!(harness.sandboxes.states().is_empty());
-    let whole = "a".repeat(256);
-    assert_eq!(harness.run_task(Task::new("t".repeat(1024)), [text_reply(&whole)]).await.unwrap(), whole);
-    assert_eq!(harness.run([text_reply(&"a".repeat(257))]).await.unwrap(), whole + "\n[cut: 1 more bytes]");
+
+    let longest_answer = "a".repeat(256);
+    let answer = harness.run_task(Task::new("t".repeat(1024)), [text_reply(&longest_answer)]).await.unwrap();
+    assert_eq!(answer, longest_answer);
+    assert_eq!(harness.run([text_reply(&"a".repeat(257))]).await.unwrap(), longest_answer + "\n[cut: 1 more bytes]");
+
     assert_eq!(harness.last_prompt()["max_completion_tokens"], 16);
-    let cut = json_response(json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}));
-    assert_contains(harness.run([cut]).await.unwrap(), "model.reply_tokens");
+    let truncated = json_response(json!({"choices": [{"message": {"content": "half"}, "finish_reason": "length"}]}));
+    assert_contains(harness.run([truncated]).await.unwrap(), "model.reply_tokens");
 }
 
 #[tokio::test]
 async fn calls_run_concurrently_and_are_bounded() {
     let harness = TestHarness::new(&[("delegate.calls_at_once", "3"), ("delegate.calls_per_reply", "4")]).await;
-    let running = harness.run([tool_calls((0..5).map(|n| ("db__get", json!({"text": n.to_string(), "wait": true}))))]);
-    let (answer, ()) = tokio::join!(running, async {
+    let five_calls = tool_calls((0..5).map(|number| ("db__get", json!({"text": number.to_string(), "wait": true}))));
+    let release_calls = async {
         wait_until(|| harness.tool_call_count() >= 3).await;
         advance_clock(5).await;
         assert_eq!(harness.tool_call_count(), 3);
         harness.server.gate.add_permits(5);
-    });
+    };
+    let (answer, ()) = tokio::join!(harness.run([five_calls]), release_calls);
+
     answer.unwrap();
     assert_eq!(harness.results()[..4], ["0", "1", "2", "3"]);
     assert_contains(&harness.results()[4], "delegate.calls_per_reply");
@@ -72,15 +80,14 @@ async fn calls_run_concurrently_and_are_bounded() {
 #[tokio::test]
 async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation() {
     let harness = TestHarness::new(&[]).await;
-    let three = || {
+    let malformed_calls = || {
         [db_get(json!("{not json")), tool_call("run_python", json!({})), tool_call("run_python", json!({"code": 1}))]
     };
-    harness.run(three()).await.unwrap();
-    for (result, cause) in harness.results().iter().zip(["not a JSON object", "`code` is missing", "must be a string"])
-    {
-        assert_contains(result, cause);
-    }
-    let script = [db_get(json!({"rows": 101}))].into_iter().chain(three()).chain([db_get(json!([]))]);
+    harness.run(malformed_calls()).await.unwrap();
+    harness.assert_results_contain(&["not a JSON object", "`code` is missing", "must be a string"]);
+
+    // A fourth malformed reply in a row exceeds the limit.
+    let script = [db_get(json!({"rows": 101}))].into_iter().chain(malformed_calls()).chain([db_get(json!([]))]);
     let error = harness.run(script).await.unwrap_err();
     for part in ["delegate.malformed_replies", "not a JSON object", "/home/user/weir_results/db__get-"] {
         assert_contains(&error, part);
@@ -90,10 +97,8 @@ async fn malformed_calls_are_reported_to_the_model_and_then_end_the_delegation()
 #[tokio::test]
 async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
     let harness = TestHarness::new(&[]).await;
-    harness
-        .run([db_get(json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}}))])
-        .await
-        .unwrap();
+    let arguments = json!({"sort": null, "zero": 0, "no": false, "blank": "", "inner": {"a": null}});
+    harness.run([db_get(arguments)]).await.unwrap();
     assert_eq!(
         harness.server.state().calls[0]["arguments"],
         json!({"zero": 0, "no": false, "blank": "", "inner": {"a": null}})
@@ -102,9 +107,9 @@ async fn null_arguments_are_dropped_and_other_empty_ones_are_kept() {
 
 #[tokio::test]
 async fn a_repeated_failed_call_is_answered_from_the_cache() {
-    for arguments in
-        [json!({"error": "no such repo"}), json!({"rpc": -32602}), json!({"rows": 0}), json!({"status": 422})]
-    {
+    let not_worth_repeating =
+        [json!({"error": "no such repo"}), json!({"rpc": -32602}), json!({"rows": 0}), json!({"status": 422})];
+    for arguments in not_worth_repeating {
         let harness = TestHarness::new(&[]).await;
         harness.run((0..4).map(|_| db_get(arguments.clone()))).await.unwrap();
         let results = harness.results();
@@ -119,10 +124,12 @@ async fn a_repeated_failed_call_is_answered_from_the_cache() {
 #[tokio::test]
 async fn a_transient_failure_is_not_cached() {
     let texts = ["429 try again in 6.9s", "upstream said 503", "RATE_LIMITED", "timed out", "connection reset"];
-    let all =
-        texts.map(|text| json!({"error": text})).into_iter().chain([json!({"rpc": -32603}), json!({"status": 429})]);
+    let mut failures = texts.map(|text| json!({"error": text})).to_vec();
+    failures.extend([json!({"rpc": -32603}), json!({"status": 429})]);
+    let each_twice = failures.into_iter().flat_map(|arguments| [db_get(arguments.clone()), db_get(arguments)]);
+
     let harness = TestHarness::new(&[]).await;
-    harness.run(all.flat_map(|arguments| [db_get(arguments.clone()), db_get(arguments)])).await.unwrap();
+    harness.run(each_twice).await.unwrap();
     assert_eq!(harness.tool_call_count(), 14);
 }
 

@@ -1,58 +1,72 @@
-//! The MCP server, a line at a time.
+//! These tests drive the MCP server with raw JSON-RPC messages.
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::task::JoinHandle;
+use weir_store::LedgerKind;
 
 use super::harness::{TestHarness, advance_clock, assert_contains, assert_lacks, wait_until};
 use super::mock_server::{MockResponse, db_get};
 use crate::{Conversation, Error, serve};
 
-struct MockHost(BufReader<DuplexStream>, JoinHandle<Result<(), Error>>);
+/// An MCP host that is connected to a server through an in-memory stream.
+struct MockHost {
+    stream: BufReader<DuplexStream>,
+    server_task: JoinHandle<Result<(), Error>>,
+}
 
 impl MockHost {
+    /// Starts a server for `conversation`, and completes the handshake.
     async fn start(conversation: Conversation) -> Self {
         let (client, server) = tokio::io::duplex(1 << 16);
         let (input, output) = tokio::io::split(server);
-        let mut host =
-            Self(BufReader::new(client), tokio::spawn(serve(conversation, input, output, std::future::pending())));
-        let hello =
-            json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "h", "version": "1"}});
-        host.request("initialize", hello).await;
+        let server_task = tokio::spawn(serve(conversation, input, output, std::future::pending()));
+        let mut host = Self { stream: BufReader::new(client), server_task };
+
+        let params = json!({
+            "protocolVersion": "2025-06-18",
+            "capabilities": {},
+            "clientInfo": {"name": "h", "version": "1"},
+        });
+        host.request("initialize", params).await;
         host.send(json!({"method": "notifications/initialized"})).await;
         host
     }
 
     async fn send(&mut self, mut message: Value) {
         message["jsonrpc"] = "2.0".into();
-        self.0.write_all(format!("{message}\n").as_bytes()).await.unwrap();
+        self.stream.write_all(format!("{message}\n").as_bytes()).await.unwrap();
     }
 
     async fn receive(&mut self) -> Value {
         let mut line = String::new();
-        self.0.read_line(&mut line).await.unwrap();
+        self.stream.read_line(&mut line).await.unwrap();
         serde_json::from_str(&line).unwrap()
     }
 
+    /// Sends a request, and returns the next message. Its id is above those that tests choose by hand.
     async fn request(&mut self, method: &str, params: Value) -> Value {
         self.send(json!({"id": fastrand::u32(1000..), "method": method, "params": params})).await;
         self.receive().await
     }
 
-    async fn python(&mut self) -> Value {
-        self.request("tools/call", json!({"name": "sandbox__run_python", "arguments": {"code": "1"}})).await["result"]
-            .take()
+    /// Calls `sandbox__run_python` with the code `1`, and returns the result, or null for a JSON-RPC error.
+    async fn run_python(&mut self) -> Value {
+        let params = json!({"name": "sandbox__run_python", "arguments": {"code": "1"}});
+        self.request("tools/call", params).await["result"].take()
     }
 
+    /// Returns the names of the server's tools, without their prefix.
     async fn tools(&mut self) -> Vec<String> {
         let listed = self.request("tools/list", json!({})).await;
         let names = listed["result"]["tools"].as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap());
         names.map(|name| name.strip_prefix("sandbox__").unwrap().into()).collect()
     }
 
+    /// Closes the stream, and waits for the server to finish.
     async fn disconnect(self) {
-        drop(self.0);
-        self.1.await.unwrap().unwrap();
+        drop(self.stream);
+        self.server_task.await.unwrap().unwrap();
     }
 }
 
@@ -65,32 +79,37 @@ async fn the_host_gets_four_direct_tools_and_no_shell_and_they_can_be_turned_off
     assert_contains(&listed, "db__count");
     assert_lacks(&listed, "db__write");
     assert_lacks(&listed, r#""destructiveHint":true"#);
-    assert!(MockHost::start(harness.conversation().await.without_sandbox()).await.tools().await.is_empty());
+
+    let mut host = MockHost::start(harness.conversation().await.without_sandbox()).await;
+    assert!(host.tools().await.is_empty());
+
     harness.config.direct_tools = false;
     let mut host = MockHost::start(harness.conversation().await).await;
     assert_eq!(host.tools().await, ["delegate"]);
-    assert!(host.python().await.is_null() && harness.record("t").await.is_none());
+    assert!(host.run_python().await.is_null());
+    assert!(harness.record("t").await.is_none());
 }
 
 #[tokio::test]
 async fn an_idle_turn_ends_and_the_next_call_starts_another() {
     let harness = TestHarness::new(&[("delegate.turn_idle", "10m")]).await;
     let mut host = MockHost::start(harness.conversation().await).await;
+    // Each call restarts the idle timer.
     for _ in 0..2 {
-        host.python().await;
+        host.run_python().await;
         advance_clock(400).await;
     }
     host.request("ping", json!({})).await;
     assert!(harness.sandboxes.calls("suspend").is_empty());
+
     advance_clock(200).await;
     wait_until(|| harness.sandboxes.states() == ["s1 suspended"]).await;
-    assert_eq!(host.python().await["content"][0]["text"], "1");
+
+    assert_eq!(host.run_python().await["content"][0]["text"], "1");
     assert_eq!(harness.sandboxes.states(), ["s1 running"]);
     host.disconnect().await;
-    assert_eq!(
-        (harness.stored_sandbox().await.unwrap(), harness.sandboxes.states()),
-        ("s1".into(), vec!["s1 suspended".into()])
-    );
+    assert_eq!(harness.stored_sandbox().await.unwrap(), "s1");
+    assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
 
 #[tokio::test]
@@ -102,22 +121,22 @@ async fn calls_from_the_host_are_bounded_and_can_be_cancelled() {
     let params = json!({"name": "sandbox__delegate", "arguments": {"task": "t"}});
     host.send(json!({"id": 1, "method": "tools/call", "params": params})).await;
     wait_until(|| harness.tool_call_count() == 2).await;
-    assert_contains(host.python().await, "delegate.host_calls");
+    assert_contains(host.run_python().await, "delegate.host_calls");
+
     host.send(json!({"method": "notifications/cancelled", "params": {"requestId": 1}})).await;
     wait_until(|| harness.server.state().methods.contains(&"notifications/cancelled".into())).await;
-    assert_eq!(host.python().await["content"][0]["text"], "1");
+    assert_eq!(host.run_python().await["content"][0]["text"], "1");
+
     host.disconnect().await;
-    assert_eq!(
-        (harness.ledger(weir_store::LedgerKind::Receipt).await.len(), harness.server.state().prompts.len()),
-        (1, 2)
-    );
+    assert_eq!(harness.ledger(LedgerKind::Receipt).await.len(), 1);
+    assert_eq!(harness.server.state().prompts.len(), 2);
     assert_eq!(harness.sandboxes.states(), ["s1 suspended"]);
 }
 
 #[tokio::test]
 async fn a_slow_tool_server_does_not_delay_the_tool_list() {
     let harness = TestHarness::new(&[]).await;
-    harness.server.state().outage = Some(0);
+    harness.server.state().outage = Some(MockResponse::Never);
     let mut host = MockHost::start(harness.conversation().await).await;
     host.send(json!({"id": 1, "method": "tools/list"})).await;
     wait_until(|| !harness.server.state().methods.is_empty()).await;

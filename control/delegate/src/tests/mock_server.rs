@@ -1,170 +1,258 @@
-//! A scripted model and a tool server, on one loopback port.
+//! This module is a mock model and a mock MCP tool server on one loopback port. Requests for `/mcp` go to the tool server, and all others to the model.
+//!
+//! The model replies from a script. The tool server's result depends on the call's arguments; see [`db_get`].
 
 use std::collections::VecDeque;
+use std::fmt::Display;
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+const METHOD_NOT_FOUND: i32 = -32601;
+
+/// The mock's response to one HTTP request.
+#[derive(Clone)]
 pub(super) enum MockResponse {
-    /// The status, further headers and the body.
-    Http(u16, &'static str, String),
+    Http {
+        status: u16,
+        /// Extra header lines, each ending in CRLF.
+        headers: String,
+        body: String,
+    },
+    /// The connection stays open, and no response is sent.
     Never,
 }
 
+impl MockResponse {
+    pub(super) fn new(status: u16, body: impl ToString) -> Self {
+        Self::Http { status, headers: String::new(), body: body.to_string() }
+    }
+
+    pub(super) fn with_header(mut self, name: &str, value: impl Display) -> Self {
+        if let Self::Http { headers, .. } = &mut self {
+            *headers += &format!("{name}: {value}\r\n");
+        }
+        self
+    }
+}
+
+/// A handle to the running mock. Clones share its state.
 #[derive(Clone)]
 pub(super) struct MockServer {
     pub(super) url: String,
     state: Arc<Mutex<MockState>>,
-    /// A call with `wait` takes one permit.
+    /// A tool call whose arguments have `"wait": true` blocks until it gets a permit from this.
     pub(super) gate: Arc<Semaphore>,
 }
 
+/// The mock's settings, and its record of the requests that it has received.
 #[derive(Default)]
 pub(super) struct MockState {
+    /// The model's next responses. When there are none left, it replies "done".
     pub(super) script: VecDeque<MockResponse>,
-    /// What the model was sent.
+    /// The names of further read-only tools to list.
+    pub(super) extra_tools: Vec<String>,
+    /// If this is set, it is the tool server's response to every request.
+    pub(super) outage: Option<MockResponse>,
+    /// The body of each request to the model.
     pub(super) prompts: Vec<Value>,
+    /// The HTTP head of each request to the model.
     pub(super) heads: Vec<String>,
+    /// The method of each MCP message.
+    pub(super) methods: Vec<String>,
     /// The parameters of each `tools/call`.
     pub(super) calls: Vec<Value>,
-    pub(super) methods: Vec<String>,
-    pub(super) extra_tools: Vec<String>,
-    /// The tool server answers nothing but this status, or with 0, nothing at all.
-    pub(super) outage: Option<u16>,
 }
 
 pub(super) fn json_response(body: Value) -> MockResponse {
-    MockResponse::Http(200, "", body.to_string())
+    MockResponse::new(200, body)
 }
 
+/// Returns a reply in which the model gives its final answer.
 pub(super) fn text_reply(text: &str) -> MockResponse {
     json_response(json!({"choices": [{"message": {"content": text}}]}))
 }
 
-pub(super) fn tool_calls(all: impl IntoIterator<Item = (&'static str, Value)>) -> MockResponse {
-    let call = |(place, (name, arguments)): (usize, (&str, Value))| {
-        let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
-        json!({"id": format!("c{place}"), "type": "function", "function": {"name": name, "arguments": arguments}})
-    };
-    let all: Vec<_> = all.into_iter().enumerate().map(call).collect();
-    json_response(
-        json!({"choices": [{"message": {"tool_calls": all}}], "usage": {"prompt_tokens": 900, "completion_tokens": 100}}),
-    )
+/// Returns a reply in which the model makes several calls, each given as a name and arguments. Arguments that are a string are sent as they are, even if malformed. The reply reports 1,000 tokens of usage.
+pub(super) fn tool_calls(calls: impl IntoIterator<Item = (&'static str, Value)>) -> MockResponse {
+    let mut elements = Vec::new();
+    for (name, arguments) in calls {
+        let arguments = match arguments {
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        let id = format!("c{}", elements.len());
+        elements.push(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}));
+    }
+    json_response(json!({
+        "choices": [{"message": {"tool_calls": elements}}],
+        "usage": {"prompt_tokens": 900, "completion_tokens": 100},
+    }))
 }
 
+/// Returns a reply in which the model makes one call.
 pub(super) fn tool_call(name: &'static str, arguments: Value) -> MockResponse {
     tool_calls([(name, arguments)])
 }
 
-/// A call to the tool that does as its arguments say.
+/// Returns a reply in which the model calls `db__get`. The arguments choose what the tool server does:
+///
+/// | Argument | Result |
+/// |---|---|
+/// | `text` | That text |
+/// | `bytes` | That many bytes of text |
+/// | `rows` | That many JSON rows |
+/// | `structured` | That structured content |
+/// | `error` | A failed result with that text |
+/// | `rpc` | A JSON-RPC error with that code |
+/// | `status` | That HTTP status |
+/// | `malformed` | A result that is not valid MCP |
+/// | None of these | The text "fine" |
 pub(super) fn db_get(arguments: Value) -> MockResponse {
     tool_call("db__get", arguments)
+}
+
+/// Reads an HTTP request's head, up to and including the blank line.
+pub(super) async fn read_head(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<String> {
+    let mut head = String::new();
+    while stream.read_line(&mut head).await? > "\r\n".len() {}
+    Ok(head)
 }
 
 impl MockServer {
     pub(super) async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let this = Self { url, state: Arc::default(), gate: Arc::new(Semaphore::new(0)) };
-        let serving = this.clone();
+        let server = Self { url, state: Arc::default(), gate: Arc::new(Semaphore::new(0)) };
+
+        let handle = server.clone();
         tokio::spawn(async move {
             loop {
-                tokio::spawn(serving.clone().serve(listener.accept().await.unwrap().0));
+                let (stream, _) = listener.accept().await.unwrap();
+                tokio::spawn(handle.clone().serve_connection(stream));
             }
         });
-        this
+        server
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, MockState> {
         self.state.lock().unwrap()
     }
 
-    async fn serve(self, stream: TcpStream) -> Option<()> {
-        let (mut stream, mut head) = (BufReader::new(stream), String::new());
-        while stream.read_line(&mut head).await.ok()? > 2 {}
+    /// Answers one HTTP request, and closes the connection.
+    pub(super) async fn serve_connection(self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let mut stream = BufReader::new(stream);
+        let head = read_head(&mut stream).await?;
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         let mut body = vec![0; length.unwrap_or(0)];
-        stream.read_exact(&mut body).await.ok()?;
-        let answer = match serde_json::from_slice(&body) {
-            Err(_) => MockResponse::Http(405, "", String::new()),
-            Ok(message) if head.starts_with("POST /mcp") => self.mcp(message).await,
-            Ok(prompt) => {
-                let mut seen = self.state();
-                seen.prompts.push(prompt);
-                seen.heads.push(head);
-                seen.script.pop_front().unwrap_or_else(|| text_reply("done"))
-            }
+        stream.read_exact(&mut body).await?;
+
+        let response = match serde_json::from_slice(&body) {
+            Err(_) => MockResponse::new(405, ""),
+            Ok(message) if head.contains("/mcp HTTP/1.1\r\n") => self.handle_mcp(message).await,
+            Ok(prompt) => self.handle_prompt(head, prompt),
         };
-        let MockResponse::Http(status, more, body) = answer else { return std::future::pending().await };
-        let fields =
-            format!("{more}content-type: application/json\r\ncontent-length: {}\r\nconnection: close", body.len());
-        stream.write_all(format!("HTTP/1.1 {status} X\r\n{fields}\r\n\r\n{body}").as_bytes()).await.ok()
+        let MockResponse::Http { status, headers, body } = response else { return std::future::pending().await };
+        let response = format!(
+            "HTTP/1.1 {status} X\r\n{headers}content-type: application/json\r\n\
+             content-length: {}\r\nconnection: close\r\n\r\n{body}",
+            body.len()
+        );
+        stream.write_all(response.as_bytes()).await?;
+        stream.shutdown().await
     }
 
-    async fn mcp(&self, message: Value) -> MockResponse {
+    fn handle_prompt(&self, head: String, prompt: Value) -> MockResponse {
+        let mut state = self.state();
+        state.prompts.push(prompt);
+        state.heads.push(head);
+        state.script.pop_front().unwrap_or_else(|| text_reply("done"))
+    }
+
+    async fn handle_mcp(&self, message: Value) -> MockResponse {
+        let id = &message["id"];
         let method = message["method"].as_str().unwrap();
         self.state().methods.push(method.into());
-        match self.state().outage {
-            Some(0) => return MockResponse::Never,
-            Some(status) => return MockResponse::Http(status, "", String::new()),
-            None => {}
+        if let Some(response) = &self.state().outage {
+            return response.clone();
         }
-        let result = |result: Value| json_response(json!({"jsonrpc": "2.0", "id": message["id"], "result": result}));
-        let error = |code: &Value| {
-            json_response(json!({"jsonrpc": "2.0", "id": message["id"], "error": {"code": code, "message": "no"}}))
-        };
-        let text =
-            |text: &str, failed: bool| result(json!({"content": [{"type": "text", "text": text}], "isError": failed}));
+
         match method {
-            "initialize" => result(json!({
-                "protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "db", "version": "1"},
-            })),
-            "tools/list" => result(json!({"tools": self.tools()})),
+            "initialize" => {
+                let info = json!({
+                    "protocolVersion": "2025-06-18",
+                    "capabilities": {"tools": {}},
+                    "serverInfo": {"name": "db", "version": "1"},
+                });
+                rpc_result(id, info)
+            }
+            "tools/list" => rpc_result(id, json!({"tools": self.tools()})),
             "tools/call" => {
                 self.state().calls.push(message["params"].clone());
                 let arguments = &message["params"]["arguments"];
                 if arguments["wait"] == true {
                     self.gate.acquire().await.unwrap().forget();
                 }
-                let first =
-                    arguments.as_object().unwrap().iter().find(|(key, _)| !matches!(key.as_str(), "wait" | "n"));
-                let count = |value: &Value| usize::try_from(value.as_u64().unwrap()).unwrap();
-                match first.map(|(key, value)| (key.as_str(), value)) {
-                    Some(("text", content)) => text(content.as_str().unwrap(), false),
-                    Some(("bytes", n)) => text(&"x".repeat(count(n)), false),
-                    Some(("rows", n)) => {
-                        let rows: Value = (0..count(n)).map(|id| json!({"id": id})).collect();
-                        text(&json!({"rows": rows}).to_string(), false)
-                    }
-                    Some(("structured", value)) => {
-                        result(json!({"content": [{"type": "text", "text": "see it"}], "structuredContent": value}))
-                    }
-                    Some(("error", content)) => text(content.as_str().unwrap(), true),
-                    Some(("rpc", code)) => error(code),
-                    Some(("status", status)) => {
-                        MockResponse::Http(count(status).try_into().unwrap(), "", String::new())
-                    }
-                    Some(("malformed", _)) => result(json!({"content": 7})),
-                    _ => text("fine", false),
-                }
+                tool_response(id, arguments)
             }
-            _ if message["id"].is_null() => MockResponse::Http(202, "", String::new()),
-            _ => error(&json!(-32601)),
+            _ if id.is_null() => MockResponse::new(202, ""),
+            _ => rpc_error(id, METHOD_NOT_FOUND.into()),
         }
     }
 
-    /// `write` and `unmarked` are not read-only.
+    /// Lists the tools. All are read-only, except for `write` and `unmarked`.
     fn tools(&self) -> Vec<Value> {
-        let tool = |name: &str, hints: Value| {
-            let description = format!("The {name} tool. {}", "Long. ".repeat(50));
-            json!({"name": name, "description": description, "inputSchema": {"type": "object"}, "annotations": hints})
+        let tool = |name: &str, annotations: Value| {
+            json!({
+                "name": name,
+                "description": format!("The {name} tool. {}", "Long. ".repeat(50)),
+                "inputSchema": {"type": "object"},
+                "annotations": annotations,
+            })
         };
-        let more = self.state().extra_tools.clone();
-        let reading = ["get", "count", "search"].into_iter().chain(more.iter().map(String::as_str));
-        let others = [tool("write", json!({"readOnlyHint": false})), tool("unmarked", json!({}))];
-        reading.map(|name| tool(name, json!({"readOnlyHint": true}))).chain(others).collect()
+        let extra_tools = self.state().extra_tools.clone();
+        let read_only = ["get", "count", "search"].into_iter().chain(extra_tools.iter().map(String::as_str));
+        let mut tools: Vec<_> = read_only.map(|name| tool(name, json!({"readOnlyHint": true}))).collect();
+        tools.extend([tool("write", json!({"readOnlyHint": false})), tool("unmarked", json!({}))]);
+        tools
     }
+}
+
+/// Returns the response to a tool call, as the table at [`db_get`] describes.
+fn tool_response(id: &Value, arguments: &Value) -> MockResponse {
+    let text_result = |text: &str, failed: bool| {
+        rpc_result(id, json!({"content": [{"type": "text", "text": text}], "isError": failed}))
+    };
+    for (key, value) in arguments.as_object().unwrap() {
+        let number = || usize::try_from(value.as_u64().unwrap()).unwrap();
+        return match key.as_str() {
+            "text" => text_result(value.as_str().unwrap(), false),
+            "bytes" => text_result(&"x".repeat(number()), false),
+            "rows" => {
+                let rows: Value = (0..number()).map(|id| json!({"id": id})).collect();
+                text_result(&json!({"rows": rows}).to_string(), false)
+            }
+            "structured" => {
+                rpc_result(id, json!({"content": [{"type": "text", "text": "see it"}], "structuredContent": value}))
+            }
+            "error" => text_result(value.as_str().unwrap(), true),
+            "rpc" => rpc_error(id, value.clone()),
+            "status" => MockResponse::new(number().try_into().unwrap(), ""),
+            "malformed" => rpc_result(id, json!({"content": 7})),
+            _ => continue,
+        };
+    }
+    text_result("fine", false)
+}
+
+fn rpc_result(id: &Value, result: Value) -> MockResponse {
+    json_response(json!({"jsonrpc": "2.0", "id": id, "result": result}))
+}
+
+fn rpc_error(id: &Value, code: Value) -> MockResponse {
+    json_response(json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": "no"}}))
 }

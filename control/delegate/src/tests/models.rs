@@ -1,4 +1,4 @@
-//! The two wire formats, keys and retries.
+//! These tests cover the model client: both wire formats, API keys, retries and malformed replies.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -8,29 +8,28 @@ use weir_secrets::ExposeSecret;
 use super::harness::{TestHarness, assert_contains, assert_lacks};
 use super::mock_server::{MockResponse, db_get, json_response, text_reply};
 use crate::host_environment::HostEnvironment;
-use crate::model::retry_after;
+use crate::model::parse_retry_after;
 use crate::{Api, Secret};
 
-fn busy(wait: &'static str) -> MockResponse {
-    MockResponse::Http(429, wait, "slow down".into())
+/// Returns a 429 response that asks for a wait of `seconds`.
+fn busy(seconds: u64) -> MockResponse {
+    MockResponse::new(429, "slow down").with_header("retry-after", seconds)
 }
 
 #[tokio::test]
 async fn a_busy_model_is_retried_as_retry_after_says() {
     let harness = TestHarness::new(&[]).await;
     let started = tokio::time::Instant::now();
-    harness.run([busy("retry-after: 2\r\n")]).await.unwrap();
+    harness.run([busy(2)]).await.unwrap();
     assert!(started.elapsed() >= Duration::from_secs(2));
-    harness.run((0..3).map(|_| busy("retry-after: 0\r\n"))).await.unwrap();
-    assert_contains(
-        harness.run((0..4).map(|_| busy("retry-after: 0\r\n"))).await.unwrap_err(),
-        "status 429: slow down",
-    );
-    assert_contains(harness.run([busy("retry-after: 3600\r\n")]).await.unwrap_err(), "asks for a wait of 3600 s");
-    harness.run([MockResponse::Http(503, "", String::new())]).await.unwrap();
 
-    assert_eq!(retry_after("Thu, 01 Jan 1970 00:00:09 GMT", UNIX_EPOCH), Some(Duration::from_secs(9)));
-    assert_eq!(["-1", "NaN", "1e99", "soon"].map(|value| retry_after(value, UNIX_EPOCH)), [None; 4]);
+    harness.run(vec![busy(0); 3]).await.unwrap();
+    assert_contains(harness.run(vec![busy(0); 4]).await.unwrap_err(), "status 429: slow down");
+    assert_contains(harness.run([busy(3600)]).await.unwrap_err(), "asks for a wait of 3600 s");
+    harness.run([MockResponse::new(503, "")]).await.unwrap();
+
+    assert_eq!(parse_retry_after("Thu, 01 Jan 1970 00:00:09 GMT", UNIX_EPOCH), Some(Duration::from_secs(9)));
+    assert_eq!(["-1", "NaN", "1e99", "soon"].map(|value| parse_retry_after(value, UNIX_EPOCH)), [None; 4]);
 }
 
 #[tokio::test]
@@ -39,15 +38,13 @@ async fn a_client_error_is_quoted_briefly_without_the_key_and_not_retried() {
     harness.write_file("key", "sk-secret\n");
     harness.config.model.as_mut().unwrap().api_key = Some(Secret::File("key".into()));
     let body = json!({"error": {"message": format!("bad sk-secret\x1b{}", "z".repeat(500))}});
-    let error = harness.run([MockResponse::Http(401, "", body.to_string())]).await.unwrap_err();
+    let error = harness.run([MockResponse::new(401, body)]).await.unwrap_err();
     assert_contains(&error, &format!("status 401: bad [key] {}…", "z".repeat(190)));
     assert_eq!(harness.server.state().prompts.len(), 1);
     assert_contains(&harness.server.state().heads[0], "authorization: Bearer sk-secret\r\n");
 
-    assert_contains(
-        harness.run([MockResponse::Http(307, "location: /elsewhere\r\n", String::new())]).await.unwrap_err(),
-        "status 307",
-    );
+    let redirect = MockResponse::new(307, "").with_header("location", "/elsewhere");
+    assert_contains(harness.run([redirect]).await.unwrap_err(), "status 307");
 }
 
 #[tokio::test]
@@ -67,8 +64,8 @@ async fn a_key_comes_from_a_file_or_a_command_and_is_bounded() {
 #[tokio::test]
 async fn a_reply_from_the_model_is_bounded() {
     let harness = TestHarness::new(&[("model.reply_bytes", "1KiB")]).await;
-    let padded =
-        |bytes| MockResponse::Http(200, "", format!("{:bytes$}", r#"{"choices":[{"message":{"content":"a"}}]}"#));
+    let body = r#"{"choices":[{"message":{"content":"a"}}]}"#;
+    let padded = |bytes| MockResponse::new(200, format!("{body:bytes$}"));
     harness.run([padded(1024)]).await.unwrap();
     assert_contains(harness.run([padded(1025)]).await.unwrap_err(), "model.reply_bytes");
 }
@@ -78,7 +75,7 @@ async fn a_malformed_reply_names_its_cause_and_keeps_the_work() {
     let harness = TestHarness::new(&[]).await;
     let message = |message| json_response(json!({"choices": [{"message": message}]}));
     for (reply, cause) in [
-        (MockResponse::Http(200, "", "<html>".into()), "it is not JSON"),
+        (MockResponse::new(200, "<html>"), "it is not JSON"),
         (json_response(json!([])), "it has no message"),
         (message(json!({"tool_calls": 1})), "not a list"),
         (message(json!({"tool_calls": [1, {"function": []}]})), "has no name"),
@@ -95,7 +92,8 @@ async fn anthropic_gets_its_own_blocks_back_and_results_in_one_message() {
     let mut harness = TestHarness::new(&[("delegate.model_calls", "2")]).await;
     harness.write_file("key", "sk-secret");
     let model = harness.config.model.as_mut().unwrap();
-    (model.api, model.api_key) = (Api::Anthropic, Some(Secret::File("key".into())));
+    model.api = Api::Anthropic;
+    model.api_key = Some(Secret::File("key".into()));
     let blocks = json!([
         {"type": "thinking", "thinking": "hm", "signature": "signed"},
         {"type": "tool_use", "id": "a", "name": "db__get", "input": {"text": "one"}},
@@ -106,12 +104,16 @@ async fn anthropic_gets_its_own_blocks_back_and_results_in_one_message() {
         json_response(json!({"content": [{"type": "text", "text": "answer"}]})),
     ];
     assert_eq!(harness.run(script).await.unwrap(), "answer");
-    let (messages, head) = (harness.last_prompt()["messages"].clone(), harness.server.state().heads[0].clone());
+
+    let messages = harness.last_prompt()["messages"].clone();
     assert_eq!(messages[1]["content"], blocks);
     let results = &messages[2]["content"];
     assert_eq!(results[0], json!({"type": "tool_result", "tool_use_id": "a", "content": "one", "is_error": false}));
-    assert_eq!((&results[1]["is_error"], &results[1]["cache_control"]["type"]), (&json!(true), &json!("ephemeral")));
+    assert_eq!(results[1]["is_error"], true);
+    assert_eq!(results[1]["cache_control"]["type"], "ephemeral");
     assert_contains(&results[2]["text"], "Budget");
+
+    let head = harness.server.state().heads[0].clone();
     assert_contains(&head, "POST /v1/messages ");
     assert_contains(&head, "x-api-key: sk-secret");
     assert_lacks(&head, "authorization");

@@ -1,4 +1,4 @@
-//! Which tools a sub-agent is told of, and what is sent again.
+//! These tests cover what goes into the prompts: the advertised tools, the trimmed history and the budget note.
 
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ async fn advertised_tools_are_the_union_of_core_disclosed_and_named() {
     let mut harness = TestHarness::new(&[]).await;
     harness.server.state().extra_tools.push("unasked".into());
     harness.add_skill("tally", "tools_required: [db__count]");
-    let turn = harness.conversation().await.begin().await.unwrap();
+    let turn = harness.begin_turn().await;
     turn.render_skill("tally", "").await.unwrap();
     turn.end().await.unwrap();
     harness.run_task(Task { tools: vec!["db__search".into()], ..Task::new("t") }, []).await.unwrap();
@@ -26,19 +26,25 @@ async fn advertised_tools_are_the_union_of_core_disclosed_and_named() {
 async fn under_progressive_disclosure_only_a_loaded_skill_unlocks_a_tool_and_there_is_no_search() {
     let mut harness = TestHarness::new(&[]).await;
     harness.add_skill("tally", "allowed-tools: db__count");
-    let through = |name| tool_call("call_tool", json!({"name": name, "arguments": {"rows": 101}}));
+    let call_tool = |name| tool_call("call_tool", json!({"name": name, "arguments": {"rows": 101}}));
     let script = [
-        through("db__count"),
+        call_tool("db__count"),
         tool_call("find_tools", json!({"query": "count"})),
         tool_call("find_skills", json!({"query": "tally"})),
         tool_call("load_skill", json!({"name": "tally"})),
-        through("db__search"),
-        through("db__count"),
+        call_tool("db__search"),
+        call_tool("db__count"),
     ];
     harness.run(script).await.unwrap();
-    let expected =
-        ["no loaded skill", "there is no tool", "About tally", "db__count", "no loaded skill", "too_large_to_return"];
-    harness.results().iter().zip(expected).for_each(|(result, part)| assert_contains(result, part));
+
+    harness.assert_results_contain(&[
+        "no loaded skill",
+        "there is no tool",
+        "About tally",
+        "db__count",
+        "no loaded skill",
+        "too_large_to_return",
+    ]);
     assert_eq!(harness.tool_call_count(), 1);
 }
 
@@ -46,7 +52,8 @@ async fn under_progressive_disclosure_only_a_loaded_skill_unlocks_a_tool_and_the
 async fn without_skills_there_are_no_discovery_tools() {
     let harness = TestHarness::new(&[]).await;
     harness.run([tool_call("call_tool", json!({"name": "db__count"}))]).await.unwrap();
-    assert_eq!((harness.advertised_tools(), harness.tool_call_count()), (vec!["db__get".into()], 0));
+    assert_eq!(harness.advertised_tools(), ["db__get"]);
+    assert_eq!(harness.tool_call_count(), 0);
 }
 
 #[tokio::test]
@@ -61,30 +68,29 @@ async fn a_skill_that_declares_no_tools_says_so() {
 async fn without_progressive_disclosure_every_permitted_tool_can_be_found() {
     let mut harness = TestHarness::new(&[]).await;
     harness.config.progressive_disclosure = false;
-    harness.server.state().extra_tools = (0..13).map(|n| format!("extra{n}")).collect();
-    harness
-        .run([
-            tool_call("find_tools", json!({"query": "extra"})),
-            tool_call("call_tool", json!({"name": "db__extra12"})),
-        ])
-        .await
-        .unwrap();
+    harness.server.state().extra_tools = (0..13).map(|number| format!("extra{number}")).collect();
+    let script =
+        [tool_call("find_tools", json!({"query": "extra"})), tool_call("call_tool", json!({"name": "db__extra12"}))];
+    harness.run(script).await.unwrap();
+
     assert_eq!(harness.advertised_tools(), ["db__get", "find_tools", "call_tool"]);
     let found: Value = serde_json::from_str(&harness.results()[0]).unwrap();
-    assert_eq!((&found["matches"], found["shown"].as_array().unwrap().len()), (&json!(13), 12));
+    assert_eq!(found["matches"], 13);
+    assert_eq!(found["shown"].as_array().unwrap().len(), 12);
     assert_eq!(found["shown"][0]["description"].as_str().unwrap().chars().count(), 201);
     assert_eq!(harness.results()[1], "fine");
 }
 
 #[tokio::test]
 async fn trimming_keeps_to_the_budget_and_leaves_the_history_alone() {
+    // The same delegation runs twice, to check that trimming is deterministic.
     let mut runs = Vec::new();
     for _ in 0..2 {
         let harness = TestHarness::new(&[("delegate.history_tokens", "2000"), ("delegate.model_calls", "20")]).await;
         let error = harness.run((0..20).map(|n| db_get(json!({"bytes": 1000, "n": n})))).await.unwrap_err();
         let prompts = harness.server.state().prompts.clone();
         let size = |prompt: &Value| prompt["messages"].to_string().len();
-        // The rest is the framing of each message, and the budget note.
+        // The budget is 8,000 bytes. The allowance of 600 is for each message's framing and the budget note.
         assert!(prompts.iter().all(|prompt| size(prompt) - size(&prompts[0]) < 8000 + 600));
         assert_lacks(&prompts[7], "earlier calls");
         assert_contains(&prompts[8], "earlier calls");
@@ -102,7 +108,11 @@ async fn the_budget_note_appears_late_is_current_and_comes_last() {
     assert_contains(harness.run((0..20).map(|_| db_get(json!({})))).await.unwrap_err(), "delegate.tokens");
     let prompts = harness.server.state().prompts.clone();
     assert_eq!(prompts.len(), 9);
-    prompts[..6].iter().for_each(|prompt| assert_lacks(prompt, "Budget"));
+
+    // Each reply uses 1,000 tokens, so three quarters are spent after six.
+    for prompt in &prompts[..6] {
+        assert_lacks(prompt, "Budget");
+    }
     for (prompt, left) in prompts[6..].iter().zip([2000, 1000, 0]) {
         assert_contains(prompt["messages"].as_array().unwrap().last().unwrap(), &format!("Budget: {left} tokens"));
         assert_eq!(prompt.to_string().matches("Budget").count(), 1);

@@ -1,5 +1,6 @@
-//! What the reaper takes, and what it must leave.
+//! These tests cover what the reaper removes, what it must leave, and how it recovers from an interrupted pass.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use weir_backend::{SandboxSpec, SandboxState, Sandboxes};
@@ -7,8 +8,8 @@ use weir_store::{ConversationKey, LedgerKind};
 
 use super::harness::{TestHarness, assert_contains, key, wait_until};
 use crate::file_lock::FileLock;
-use crate::manager::sandbox_tags;
-use crate::{Pass, Reaped, ReaperConfig};
+use crate::manager::{ConversationManager, sandbox_tags};
+use crate::{Config, Pass, Reaped, ReaperConfig};
 
 const ENABLED: ReaperConfig = ReaperConfig { enabled: true, untagged: false };
 
@@ -20,11 +21,13 @@ async fn run_pass(harness: &TestHarness, config: ReaperConfig, dry_run: bool, no
     harness.open().await.unwrap().threads().reap(config, dry_run, now).await.unwrap()
 }
 
+/// Runs a real pass, and returns what it removed successfully.
 async fn reaped(harness: &TestHarness, config: ReaperConfig, now: SystemTime) -> Vec<Reaped> {
-    let Pass::Done(done) = run_pass(harness, config, false, now).await else { panic!("it did not run") };
-    done.into_iter().filter_map(|(what, outcome)| outcome.ok().map(|()| what)).collect()
+    let Pass::Done(results) = run_pass(harness, config, false, now).await else { panic!("the pass did not run") };
+    results.into_iter().filter(|(_, result)| result.is_ok()).map(|(target, _)| target).collect()
 }
 
+/// Creates a suspended sandbox that no record refers to, and returns its id. It is tagged with `key`, if there is one.
 async fn create_orphan(harness: &TestHarness, key: Option<ConversationKey>) -> String {
     let spec = SandboxSpec { tags: key.as_ref().map(sandbox_tags).unwrap_or_default(), ..SandboxSpec::default() };
     let id = harness.sandboxes.create(&spec).await.unwrap().id().to_owned();
@@ -48,21 +51,24 @@ async fn a_dry_run_changes_nothing() {
     harness.run_turn("t").await;
     create_orphan(&harness, Some(key("lost"))).await;
     let before = harness.record("t").await;
-    assert!(
-        matches!(run_pass(&harness, ReaperConfig::default(), true, in_days(31)).await, Pass::Done(done) if done.len() == 2)
-    );
-    assert_eq!((harness.record("t").await, harness.sandboxes.states().len()), (before, 2));
+
+    let pass = run_pass(&harness, ReaperConfig::default(), true, in_days(31)).await;
+    assert!(matches!(pass, Pass::Done(results) if results.len() == 2));
+    assert_eq!(harness.record("t").await, before);
+    assert_eq!(harness.sandboxes.states().len(), 2);
 }
 
 #[tokio::test]
 async fn idleness_counts_from_the_last_activity_and_not_from_creation() {
     let harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
-    let last = harness.store().await.begin_turn(&key("t"), in_days(400)).await.unwrap().updated_at;
-    let bound = last + Duration::from_hours(24 * 30);
-    assert_eq!(reaped(&harness, ENABLED, bound).await, []);
-    assert_eq!(reaped(&harness, ENABLED, bound + Duration::from_millis(1)).await, [Reaped::Thread(key("t"))]);
-    assert!(harness.record("t").await.is_none() && harness.ledger(LedgerKind::Receipt).await.is_empty());
+    let last_used = harness.store().await.begin_turn(&key("t"), in_days(400)).await.unwrap().updated_at;
+    let expiry = last_used + Duration::from_hours(24 * 30);
+    assert_eq!(reaped(&harness, ENABLED, expiry).await, []);
+    assert_eq!(reaped(&harness, ENABLED, expiry + Duration::from_millis(1)).await, [Reaped::Thread(key("t"))]);
+
+    assert!(harness.record("t").await.is_none());
+    assert!(harness.ledger(LedgerKind::Receipt).await.is_empty());
     assert!(harness.sandboxes.states().is_empty());
 }
 
@@ -78,10 +84,12 @@ async fn a_sandbox_whose_conversation_lives_is_never_reaped_however_old() {
 #[tokio::test]
 async fn an_orphan_is_ours_old_enough_and_not_running() {
     let harness = TestHarness::new(&[]).await;
-    let (ours, untagged) = (create_orphan(&harness, Some(key("lost"))).await, create_orphan(&harness, None).await);
+    let ours = create_orphan(&harness, Some(key("lost"))).await;
+    let untagged = create_orphan(&harness, None).await;
     create_orphan(&harness, Some(ConversationKey { deployment: "default2".into(), ..key("lost") })).await;
     harness.sandboxes.set_state(&create_orphan(&harness, Some(key("busy"))).await, SandboxState::Running);
     harness.sandboxes.set_state(&create_orphan(&harness, None).await, SandboxState::Broken);
+
     assert_eq!(reaped(&harness, ENABLED, SystemTime::now()).await, []);
     assert_eq!(reaped(&harness, ENABLED, in_days(99)).await, [Reaped::Orphan(ours)]);
     assert_eq!(
@@ -115,41 +123,47 @@ async fn passes_do_not_overlap() {
 async fn the_reaper_needs_nothing_of_delegation() {
     let mut harness = TestHarness::new(&[]).await;
     harness.run_turn("t").await;
-    let config = crate::Config { skills: vec!["absent".into()], direct_tools: false, ..Default::default() };
-    harness.config = config.clone();
+    harness.config = Config { skills: vec!["absent".into()], direct_tools: false, ..Config::default() };
     assert!(harness.open().await.is_err());
-    let threads = crate::Threads::open(
-        &config,
-        &harness.limits,
-        harness.directory.path(),
-        std::sync::Arc::new(harness.sandboxes.clone()),
-    );
-    threads.await.unwrap().reap(ENABLED, false, in_days(31)).await.unwrap();
+
+    let sandboxes = Arc::new(harness.sandboxes.clone());
+    let manager = ConversationManager::open(&harness.config, &harness.limits, harness.directory.path(), sandboxes);
+    manager.await.unwrap().reap(ENABLED, false, in_days(31)).await.unwrap();
     assert!(harness.record("t").await.is_none());
 }
 
 #[tokio::test]
 async fn a_returning_user_either_keeps_everything_or_is_rejected() {
     let harness = TestHarness::new(&[]).await;
-    let (user, reaper) = (harness.open().await.unwrap(), harness.open().await.unwrap());
+    let user = harness.open().await.unwrap();
+    let reaper = harness.open().await.unwrap();
     for round in 0..20 {
         let id = round.to_string();
         harness.run_turn(&id).await;
-        let (listed, conversation) = (harness.record(&id).await.unwrap(), user.conversation("ann", &id).unwrap());
-        // The reaper stops once it has its claim: after its last step, the name would be free for a new conversation.
+        let listed = harness.record(&id).await.unwrap();
+        let conversation = user.conversation("ann", &id).unwrap();
+
+        // The reaper is stopped just after its claim. If it finished, the name would be free for a new conversation.
         harness.sandboxes.inner().fail = Some("kill");
-        let (returning, retiring) = (conversation.begin(), reaper.threads().retire(&listed, in_days(31)));
+        let begin = conversation.begin();
+        let retire = reaper.threads().retire(&listed, in_days(31));
+        // The first two rounds force each order, and the rest race.
         let (turn, _) = match round {
-            0 => (returning.await, retiring.await),
+            0 => (begin.await, retire.await),
             1 => {
-                let retired = retiring.await;
-                (returning.await, retired)
+                let retired = retire.await;
+                (begin.await, retired)
             }
-            _ => tokio::join!(returning, retiring),
+            _ => tokio::join!(begin, retire),
         };
-        let (claimed, killing) =
-            (harness.record(&id).await.unwrap().retiring, harness.sandboxes.inner().fail.take().is_none());
-        assert!(claimed == killing && claimed == turn.is_err() && (round > 1 || claimed == (round == 1)));
+
+        let claimed = harness.record(&id).await.unwrap().retiring;
+        let tried_to_kill = harness.sandboxes.inner().fail.take().is_none();
+        assert_eq!(tried_to_kill, claimed);
+        assert_eq!(turn.is_err(), claimed);
+        if round <= 1 {
+            assert_eq!(claimed, round == 1);
+        }
         match turn {
             Ok(turn) => assert_eq!(turn.read_file("kept.txt").await.unwrap().text, "kept"),
             Err(error) => assert_contains(error, "this conversation has been retired"),
@@ -168,12 +182,13 @@ async fn a_pass_killed_at_each_step_is_finished_by_the_next() {
             _ = run_pass(&harness, ENABLED, false, in_days(31)) => panic!("it never reached {step}"),
             () = wait_until(|| harness.sandboxes.inner().hang.is_none()) => {}
         }
-        // The record outlasts the sandbox, or the next pass could not find what is left.
-        assert_eq!(
-            harness.record("t").await.map(|conversation| conversation.retiring),
-            step.ends_with("s1").then_some(true)
-        );
+
+        // The record must outlast its sandbox, `s1`, or the next pass could not find what is left.
+        let retiring = harness.record("t").await.map(|record| record.retiring);
+        assert_eq!(retiring, if step.ends_with("s1") { Some(true) } else { None });
+
         reaped(&harness, ENABLED, in_days(31)).await;
-        assert!(harness.record("t").await.is_none() && harness.sandboxes.states().is_empty(), "{step}");
+        assert!(harness.record("t").await.is_none(), "{step}");
+        assert!(harness.sandboxes.states().is_empty(), "{step}");
     }
 }

@@ -1,17 +1,20 @@
-//! Files and receipts.
+//! These tests cover when a tool's result is saved to a file, and what its receipt says.
 
 use serde_json::{Value, json};
 use weir_limits::Limits;
+use weir_store::LedgerKind;
 
 use super::harness::{TestHarness, assert_contains, assert_lacks};
 use super::mock_server::{db_get, tool_call};
 use crate::Task;
 use crate::agent::receipt::Receipt;
 
+/// Returns the receipt for `result`, as if it had been saved at `/f`.
 fn receipt(result: &Value) -> Value {
     serde_json::to_value(Receipt::new("/f", &result.to_string(), &Limits::default())).unwrap()
 }
 
+/// Returns the content of the file that the tool result at `index` was saved to.
 fn saved_file(harness: &TestHarness, index: usize) -> String {
     harness.sandboxes.file(harness.receipt(index)["saved_to"].as_str().unwrap())
 }
@@ -31,7 +34,8 @@ async fn a_result_goes_to_a_file_one_past_either_bound() {
 async fn rows_alone_send_a_result_to_a_file_in_structured_content_too() {
     let harness = TestHarness::new(&[]).await;
     harness.run([db_get(json!({"structured": {"items": vec![0; 101]}}))]).await.unwrap();
-    assert_eq!((&harness.receipt(0)["rows"], &harness.receipt(0)["rows_at"]), (&json!(101), &json!("items")));
+    assert_eq!(harness.receipt(0)["rows"], 101);
+    assert_eq!(harness.receipt(0)["rows_at"], "items");
     assert!(saved_file(&harness, 0).len() < 300);
 }
 
@@ -46,11 +50,14 @@ async fn the_model_cannot_choose_to_save_a_result() {
 
 #[tokio::test]
 async fn small_results_go_to_files_once_the_budget_is_spent() {
+    // The four results take 100, 100, 1 and 1 tokens. A budget of 0 means no limit.
     for (budget, files) in [("200", 2), ("201", 1), ("0", 0)] {
         let harness = TestHarness::new(&[("result.inline_tokens", budget)]).await;
         harness.run([400, 400, 4, 4].map(|bytes| db_get(json!({"bytes": bytes})))).await.unwrap();
         assert_eq!(harness.sandboxes.calls("write").len(), files);
         assert_lacks(&harness.results()[1], "too_large");
+
+        // The next delegation has a new budget.
         harness.run([db_get(json!({"bytes": 4}))]).await.unwrap();
         assert_eq!(harness.results(), ["xxxx"]);
     }
@@ -72,10 +79,13 @@ async fn a_file_is_bounded_and_stays_whole_json() {
     let harness = TestHarness::new(&[("result.file_rows", "200"), ("result.file_bytes", "60000")]).await;
     let sizes = [json!({"rows": 200}), json!({"rows": 201}), json!({"bytes": 60_000}), json!({"bytes": 60_001})];
     harness.run(sizes.map(db_get)).await.unwrap();
-    assert!(harness.receipt(0)["incomplete"].is_null() && harness.receipt(2)["incomplete"].is_null());
+
+    assert!(harness.receipt(0)["incomplete"].is_null());
+    assert!(harness.receipt(2)["incomplete"].is_null());
     assert_contains(&harness.receipt(1)["incomplete"], "201 rows and the limit result.file_rows");
     assert_contains(&harness.receipt(3)["incomplete"], "result.file_bytes");
-    assert_eq!((saved_file(&harness, 1), saved_file(&harness, 3)), (saved_file(&harness, 0), saved_file(&harness, 2)));
+    assert_eq!(saved_file(&harness, 1), saved_file(&harness, 0));
+    assert_eq!(saved_file(&harness, 3), saved_file(&harness, 2));
 }
 
 #[tokio::test]
@@ -86,7 +96,7 @@ async fn a_result_that_cannot_be_saved_comes_back_cut_and_says_so() {
     for part in ["could not be saved", r#"{"id":99}]}"#, "there were 101 rows"] {
         assert_contains(&harness.results()[0], part);
     }
-    assert!(harness.ledger(weir_store::LedgerKind::Receipt).await.is_empty());
+    assert!(harness.ledger(LedgerKind::Receipt).await.is_empty());
 }
 
 #[tokio::test]
@@ -98,7 +108,8 @@ async fn a_preview_cannot_pull_a_file_back_into_context() {
     assert_eq!(harness.results()[1], "y".repeat(2000) + "\n[cut: 1 more bytes]");
     assert_contains(&harness.results()[2], "there is no tool");
     assert_eq!(harness.sandboxes.calls("read"), ["read 2000 a"]);
-    assert_eq!((&harness.receipt(3)["head"], &harness.receipt(3)["lines"]), (&json!("x".repeat(2000)), &json!(1)));
+    assert_eq!(harness.receipt(3)["head"], "x".repeat(2000));
+    assert_eq!(harness.receipt(3)["lines"], 1);
 
     let harness = TestHarness::new(&[("result.preview_bytes", "0")]).await;
     harness.run([write()].into_iter().chain(reads())).await.unwrap();
@@ -107,15 +118,15 @@ async fn a_preview_cannot_pull_a_file_back_into_context() {
 
 #[test]
 fn a_receipt_profiles_every_column_and_says_where_the_rows_are() {
-    let made = receipt(
-        &json!({"data": 1, "results": [{"epss": null, "level": "high"}, {"epss": 0.0068, "level": "low", "n": 1}]}),
-    );
-    assert_eq!(
-        made["columns"],
-        json!({"epss": "float|null = 0.0068", "level": "str = \"high\"", "n": "int|missing = 1"})
-    );
-    assert_eq!((&made["rows"], &made["rows_at"], &made["sample"]), (&json!(2), &json!("results"), &Value::Null));
-    assert_contains(&made["next_step"], "json.load(open('/f'))['results']");
+    let rows = json!([{"epss": null, "level": "high"}, {"epss": 0.0068, "level": "low", "n": 1}]);
+    let receipt = receipt(&json!({"data": 1, "results": rows}));
+
+    let columns = json!({"epss": "float|null = 0.0068", "level": "str = \"high\"", "n": "int|missing = 1"});
+    assert_eq!(receipt["columns"], columns);
+    assert_eq!(receipt["rows"], 2);
+    assert_eq!(receipt["rows_at"], "results");
+    assert!(receipt["sample"].is_null());
+    assert_contains(&receipt["next_step"], "json.load(open('/f'))['results']");
 }
 
 #[test]
@@ -123,15 +134,23 @@ fn a_receipt_is_bounded_however_wide_the_rows() {
     let row = |columns: usize| (0..columns).map(|n| (format!("c{n:03}"), "v".repeat(100))).collect::<Value>();
     assert!(receipt(&json!([row(64)]))["more_columns"].is_null());
     let wide = receipt(&json!([row(65)]));
-    assert_eq!((wide["columns"].as_object().unwrap().len(), &wide["more_columns"]), (64, &json!(1)));
+    assert_eq!(wide["columns"].as_object().unwrap().len(), 64);
+    assert_eq!(wide["more_columns"], 1);
     assert_eq!(wide["columns"]["c000"], format!("str = \"{}…", "v".repeat(59)));
-    let late =
-        |index| (1..=21).map(|n| if n == index { json!({"a": null}) } else { json!({"a": 1}) }).collect::<Value>();
-    assert_eq!([20, 21].map(|index| receipt(&late(index))["columns"]["a"].clone()), ["int|null = 1", "int = 1"]);
+
+    // Only the first 20 rows are profiled.
+    let column_with_null_in_row = |null_row| {
+        let rows = (1..=21).map(|row| if row == null_row { json!({"a": null}) } else { json!({"a": 1}) });
+        receipt(&rows.collect())["columns"]["a"].clone()
+    };
+    assert_eq!(column_with_null_in_row(20), "int|null = 1");
+    assert_eq!(column_with_null_in_row(21), "int = 1");
 }
 
 #[test]
 fn rows_that_are_not_objects_get_a_sample() {
-    let made = receipt(&json!([[1, 2], "b", 3]));
-    assert_eq!((&made["sample"], &made["rows"], &made["columns"]), (&json!([[1, 2], "b"]), &json!(3), &Value::Null));
+    let receipt = receipt(&json!([[1, 2], "b", 3]));
+    assert_eq!(receipt["sample"], json!([[1, 2], "b"]));
+    assert_eq!(receipt["rows"], 3);
+    assert!(receipt["columns"].is_null());
 }

@@ -1,11 +1,11 @@
-//! Tool servers: what is permitted, and what happens when one fails.
+//! These tests cover which of a tool server's tools are permitted, and what happens when a server fails.
 
 use std::path::Path;
 
 use serde_json::json;
 
 use super::harness::{TestHarness, advance_clock, assert_contains, wait_until};
-use super::mock_server::{db_get, tool_call};
+use super::mock_server::{MockResponse, db_get, tool_call};
 use crate::{Config, Task, ToolServer, Transport};
 
 fn task_with_tools(tools: &[&str]) -> Task {
@@ -17,10 +17,10 @@ async fn a_tool_that_may_write_is_denied_however_it_is_named() {
     let mut harness = TestHarness::new(&[]).await;
     harness.config.core_tools.push("db__write".into());
     harness.add_skill("edit", "allowed-tools: db__write");
-    let through = || tool_call("call_tool", json!({"name": "db__write"}));
+    let indirect_write = || tool_call("call_tool", json!({"name": "db__write"}));
     let script = [
         tool_call("load_skill", json!({"name": "edit"})),
-        through(),
+        indirect_write(),
         tool_call("db__write", json!({})),
         tool_call("db__unmarked", json!({})),
     ];
@@ -29,11 +29,11 @@ async fn a_tool_that_may_write_is_denied_however_it_is_named() {
         harness.advertised_tools(),
         ["db__get", "db__count", "db__search", "find_skills", "load_skill", "call_tool"]
     );
-    harness.results().iter().for_each(|result| assert_contains(result, "not permitted"));
+    harness.assert_results_contain(&["not permitted"; 4]);
     assert_contains(harness.first_message(), "`db__write` is not permitted");
 
     harness.config.progressive_disclosure = false;
-    harness.run([tool_call("find_tools", json!({"query": "write"})), through()]).await.unwrap();
+    harness.run([tool_call("find_tools", json!({"query": "write"})), indirect_write()]).await.unwrap();
     assert_contains(&harness.results()[0], r#""matches":0"#);
     assert_eq!(harness.tool_call_count(), 0);
 }
@@ -41,9 +41,15 @@ async fn a_tool_that_may_write_is_denied_however_it_is_named() {
 #[tokio::test]
 async fn treat_as_read_only_takes_exact_names_and_allow_and_deny_take_globs() {
     let mut harness = TestHarness::new(&[]).await;
-    let keys = "treat_as_read_only = ['unmarked', 'w*']\nallow = ['*t', 'un*', 'write']\ndeny = ['c*']";
-    harness.config.tool_servers =
-        vec![toml::from_str(&format!("name = 'db'\nurl = '{}/mcp'\n{keys}", harness.server.url)).unwrap()];
+    let entry = format!(
+        "name = 'db'\n\
+         url = '{}/mcp'\n\
+         treat_as_read_only = ['unmarked', 'w*']\n\
+         allow = ['*t', 'un*', 'write']\n\
+         deny = ['c*']",
+        harness.server.url
+    );
+    harness.config.tool_servers = vec![toml::from_str(&entry).unwrap()];
     harness.run_task(task_with_tools(&["*"]), []).await.unwrap();
     assert_eq!(harness.advertised_tools(), ["db__get", "db__unmarked"]);
 }
@@ -64,7 +70,7 @@ fn an_invalid_entry_says_what_is_expected() {
 #[tokio::test]
 async fn an_expired_login_is_not_mistaken_for_a_missing_tool() {
     let harness = TestHarness::new(&[]).await;
-    harness.server.state().outage = Some(401);
+    harness.server.state().outage = Some(MockResponse::new(401, ""));
     assert_contains(harness.run([]).await.unwrap_err(), "the tool server `db` answered with status 401");
 }
 
@@ -81,28 +87,27 @@ async fn a_server_that_is_down_stops_only_the_task_that_names_its_tools() {
 #[tokio::test]
 async fn a_tool_server_that_never_answers_counts_as_down() {
     let harness = TestHarness::new(&[]).await;
-    harness.server.state().outage = Some(0);
-    let (stopped, ()) = tokio::join!(harness.run([]), async {
+    harness.server.state().outage = Some(MockResponse::Never);
+    let time_out = async {
         wait_until(|| !harness.server.state().methods.is_empty()).await;
         advance_clock(30).await;
-    });
-    assert_contains(stopped.unwrap_err(), "tool_server.start");
+    };
+    let (result, ()) = tokio::join!(harness.run([]), time_out);
+    assert_contains(result.unwrap_err(), "tool_server.start");
 }
 
 #[tokio::test]
 async fn a_slow_tool_times_out_and_may_be_called_again() {
     let harness = TestHarness::new(&[]).await;
-    let (answer, ()) =
-        tokio::join!(harness.run([db_get(json!({"wait": true})), db_get(json!({"wait": true}))]), async {
-            wait_until(|| harness.tool_call_count() == 1).await;
-            advance_clock(60).await;
-            wait_until(|| {
-                harness.tool_call_count() == 2
-                    && harness.server.state().methods.contains(&"notifications/cancelled".into())
-            })
-            .await;
-            harness.server.gate.add_permits(2);
-        });
+    let was_cancelled = || harness.server.state().methods.contains(&"notifications/cancelled".into());
+    let time_out_first_call = async {
+        wait_until(|| harness.tool_call_count() == 1).await;
+        advance_clock(60).await;
+        wait_until(|| harness.tool_call_count() == 2 && was_cancelled()).await;
+        harness.server.gate.add_permits(2);
+    };
+    let (answer, ()) = tokio::join!(harness.run(vec![db_get(json!({"wait": true})); 2]), time_out_first_call);
+
     answer.unwrap();
     assert_contains(&harness.results()[0], "tool_server.call");
     assert_eq!(harness.results()[1], "fine");
@@ -133,7 +138,7 @@ async fn a_servers_list_of_tools_is_bounded() {
     assert_contains(harness.run([]).await.unwrap_err(), "tool_server.tools");
 }
 
-/// It also exits at any first request but `initialize`, as some older servers do.
+/// An MCP server that keeps running after its input is closed. Like some older servers, it also exits if its first request is not `initialize`.
 const NEVER_EXITING_SERVER: &str = r#"
 import json, os, sys, time
 open("pid", "w").write(str(os.getpid()))
@@ -152,8 +157,10 @@ async fn a_tool_server_that_will_not_exit_is_killed() {
     harness.config.tool_servers = vec![ToolServer::new("db", Transport::Stdio { command, env: Default::default() })];
     let delegator = harness.open().await.unwrap();
     assert!(delegator.conversation("ann", "t").unwrap().state.servers.catalog().await.unavailable.is_empty());
+
     let process = Path::new("/proc").join(std::fs::read_to_string(harness.directory.path().join("pid")).unwrap());
     assert!(process.exists());
+
     delegator.close().await;
     wait_until(|| !process.join("exe").exists()).await;
 }
