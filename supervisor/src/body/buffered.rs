@@ -1,163 +1,178 @@
-//! Bodies that are read whole, so that they can be judged before any of them goes on.
+//! This module reads a whole request body into memory, so that it can be evaluated before any of it is forwarded.
 
-#[path = "pacer.rs"]
-mod pacer;
-
-use tokio::task::yield_now;
 use weir_l7::Host;
-use weir_l7::http::{Fields, Framing, Request, Response};
+use weir_l7::http::{Fields, Framing, Request};
 use weir_limits::bodies::{BODY_IDLE, BODY_TOTAL};
-use weir_limits::{Buffer, BufferPool, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
+use weir_limits::{BodyPools, Deadline, Exceeded, Limit, Limits, Permit, Reservation, middleware};
 use weir_middleware::BufferedPayload;
+use weir_policy::BodyInspection;
 
-pub(crate) use self::pacer::{Pacer, TURN_BYTES};
-use crate::Shared;
-use crate::body::{BodyFrame, BodySource, RequestBody, ResponseWriter};
-use crate::refusal::{ErrorKind, StreamError};
+use super::pacer::Pacer;
+use super::stream::{BodyFrame, BodySource, RequestBody, ResponseWriter, continue_response};
+use crate::error::{ErrorKind, StreamError};
+use crate::resources::Resources;
 
-/// The most that one body may be, and the row that says so.
+/// The maximum size of one body, and the limit that is reported when a body exceeds it.
 #[derive(Clone, Copy)]
 pub(crate) struct BodyLimit {
     pub(crate) limit: Limit,
-    pub(crate) bytes: u64,
+    /// This can differ from the limit's own value, because an endpoint may set a size of its own.
+    pub(crate) max_bytes: u64,
 }
 
-/// A whole body, and the room that it takes.
+/// A whole body in memory, together with the reservations that account for it.
 pub(crate) struct BufferedBody {
     pub(crate) bytes: Vec<u8>,
     pub(crate) trailers: Option<Fields>,
-    room: Reservation,
-    /// Its unit of middleware work.
-    _work: Option<Permit>,
-    /// For what a rewrite has added.
+    reservation: Reservation,
+    /// The middleware work permit, if the body was buffered for middleware.
+    _work_permit: Option<Permit>,
+    /// The reservation for the bytes that a rewrite has added.
     _growth: Option<Permit>,
 }
 
+/// Describes how to buffer a body that middleware will see.
+pub(crate) struct MiddlewareBuffering {
+    pub(crate) limit: BodyLimit,
+    /// The size of the largest replacement that a stage may return. Memory for it is reserved up front.
+    pub(crate) max_replacement_bytes: u64,
+    /// The permit for middleware work, which is released together with the body.
+    pub(crate) work_permit: Permit,
+}
+
+/// Describes the memory to reserve for a body.
+struct ReservationPlan {
+    /// The share of the body pool to draw on.
+    share: Limit,
+    limit: BodyLimit,
+    /// At least this much is reserved, even if the body is smaller.
+    min_bytes: usize,
+}
+
 impl BodyLimit {
-    /// The room to reserve for a body with this framing. One that declares too much is refused unread.
-    pub(crate) fn room(self, framing: Framing, limits: &Limits) -> Result<usize, Exceeded> {
+    /// Takes the maximum size from the limit's current value.
+    pub(crate) fn new(limit: Limit, limits: &Limits) -> Self {
+        Self { limit, max_bytes: limits.get(limit) }
+    }
+
+    /// Takes the maximum size from the endpoint whose rules will inspect the body.
+    pub(crate) fn for_inspection(inspection: &BodyInspection) -> Self {
+        let (limit, max_bytes) = inspection.body_limit();
+        Self { limit, max_bytes }
+    }
+
+    /// Returns how many bytes to reserve for a body with this framing. A declared length that is too large is an error.
+    pub(crate) fn bytes_to_reserve(self, framing: Framing, limits: &Limits) -> Result<usize, Exceeded> {
         let bytes = match framing {
             Framing::None => 0,
-            Framing::Length(length) => limits.check_within(self.limit, length, self.bytes).map(|()| length)?,
-            Framing::Chunked | Framing::UntilClose => self.bytes,
+            Framing::Length(length) => {
+                limits.check_within(self.limit, length, self.max_bytes)?;
+                length
+            }
+            Framing::Chunked | Framing::UntilClose => self.max_bytes,
         };
         Ok(usize::try_from(bytes).unwrap_or(usize::MAX))
     }
 }
 
 impl BufferedBody {
-    /// Takes room under `share`, then asks for the body and reads it. `request` is left describing what is held.
-    pub(crate) async fn request(
-        shared: &Shared,
-        (share, bound): (Limit, BodyLimit),
+    /// Reserves memory under `share`, sends `100 Continue` if the client expects it, and reads the body.
+    ///
+    /// Afterwards the framing of `request` describes the buffered body.
+    pub(crate) async fn read_request(
+        resources: &Resources,
+        share: Limit,
+        limit: BodyLimit,
         request: &mut Request,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
+        body: &mut impl RequestBody,
+        writer: &mut impl ResponseWriter,
     ) -> Result<Self, ErrorKind> {
-        Self::with_room(shared, (share, bound, 0), request, upload, reply).await.map(Self::fitted)
+        let plan = ReservationPlan { share, limit, min_bytes: 0 };
+        let buffered = Self::reserve_and_read(resources, plan, request, body, writer).await?;
+        Ok(buffered.shrink_to_fit())
     }
 
-    /// As [`BufferedBody::request`], under a unit of `work`, and with room for a replacement of up to `capacity`.
-    pub(crate) async fn for_stages(
-        shared: &Shared,
-        (work, capacity, bound): (Permit, u64, BodyLimit),
+    /// Works like [`BufferedBody::read_request`], but keeps enough memory reserved for a stage's replacement.
+    pub(crate) async fn read_for_middleware(
+        resources: &Resources,
+        buffering: MiddlewareBuffering,
         request: &mut Request,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
+        body: &mut impl RequestBody,
+        writer: &mut impl ResponseWriter,
     ) -> Result<Self, ErrorKind> {
-        let plan = (middleware::BODIES, bound, usize::try_from(capacity).unwrap_or(usize::MAX));
-        Ok(Self { _work: Some(work), ..Self::with_room(shared, plan, request, upload, reply).await? })
+        let plan = ReservationPlan {
+            share: middleware::BODIES,
+            limit: buffering.limit,
+            min_bytes: usize::try_from(buffering.max_replacement_bytes).unwrap_or(usize::MAX),
+        };
+        let buffered = Self::reserve_and_read(resources, plan, request, body, writer).await?;
+        Ok(Self { _work_permit: Some(buffering.work_permit), ..buffered })
     }
 
-    async fn with_room(
-        shared: &Shared,
-        (share, bound, least): (Limit, BodyLimit, usize),
+    async fn reserve_and_read(
+        resources: &Resources,
+        plan: ReservationPlan,
         request: &mut Request,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
+        body: &mut impl RequestBody,
+        writer: &mut impl ResponseWriter,
     ) -> Result<Self, ErrorKind> {
-        let size =
-            bound.room(request.framing, &shared.limits).map_err(|exceeded| ErrorKind::Client(exceeded.into()))?;
-        // The Host field names the destination well enough for taking turns.
-        let room = shared
-            .pools
-            .body_for(request.fields.get("host"), share, size.max(least))
-            .await
-            .map_err(ErrorKind::Overloaded)?;
+        let Resources { limits, pools, .. } = resources;
+        let size = plan.limit.bytes_to_reserve(request.framing, limits).map_err(ErrorKind::client)?;
+        // Waiters take turns by destination, and the Host header identifies the destination well enough for that.
+        let reservation = pools.body_for(request.fields.get("host"), plan.share, size.max(plan.min_bytes)).await;
+        let reservation = reservation.map_err(ErrorKind::Overloaded)?;
+
         if std::mem::take(&mut request.expects_continue) && !request.framing.is_empty() {
-            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(ErrorKind::Client)?;
+            writer.send_interim(&continue_response()).await.map_err(ErrorKind::Client)?;
         }
-        let held = Self::read(upload, (room, size), bound, &shared.limits).await.map_err(ErrorKind::Client)?;
-        if held.trailers.is_none() && request.framing != Framing::None {
-            request.framing = Framing::Length(held.bytes.len() as u64);
+
+        // Pages that are never written cost nothing, whereas growing the vector would hold two copies at once.
+        let mut bytes = Vec::with_capacity(size);
+        let trailers = read_to_end(body, &mut bytes, plan.limit, limits).await.map_err(ErrorKind::Client)?;
+        if trailers.is_none() && request.framing != Framing::None {
+            request.framing = Framing::Length(bytes.len() as u64);
         }
-        Ok(held)
+        Ok(Self { bytes, trailers, reservation, _work_permit: None, _growth: None })
     }
 
-    /// Shows the body to `work`, on a worker unless it is small. It is back in `held` afterwards, unless this fails.
-    pub(crate) async fn read_with<T: Send + 'static>(
-        held: &mut Option<Self>,
-        shared: &Shared,
+    /// Runs `work` on the body's bytes, on a worker thread unless the body is small.
+    ///
+    /// The body moves to the worker, and is back in `slot` when this returns `Ok`.
+    pub(crate) async fn compute<T: Send + 'static>(
+        slot: &mut Option<Self>,
+        pools: &BodyPools,
         host: &Host,
         work: impl FnOnce(&[u8]) -> T + Send + 'static,
     ) -> Result<T, ErrorKind> {
-        let body = held.take();
-        let length = bytes_of(body.as_ref()).len();
-        let job = move || (work(bytes_of(body.as_ref())), body);
-        let (result, body) = shared.pools.compute(host, length, 0, job).await.map_err(ErrorKind::Overloaded)?;
-        *held = body;
+        let body = slot.take();
+        let length = bytes_or_empty(body.as_ref()).len();
+        let job = move || (work(bytes_or_empty(body.as_ref())), body);
+        let (result, body) = pools.compute(host, length, 0, job).await.map_err(ErrorKind::Overloaded)?;
+        *slot = body;
         Ok(result)
     }
 
-    /// Takes `bytes`, if there are any, which were made in `scratch`. Of that, only what they have grown by is kept.
-    pub(crate) fn rewrite(&mut self, bytes: Option<Vec<u8>>, mut scratch: Permit) {
-        let Some(mut bytes) = bytes else { return };
+    /// Replaces the body with `bytes`, which were built in the memory that `scratch` reserves.
+    ///
+    /// Only as much of `scratch` is kept as the body has grown by.
+    pub(crate) fn replace(&mut self, mut bytes: Vec<u8>, mut scratch: Permit) {
         bytes.shrink_to_fit();
         scratch.shrink_to(bytes.len().saturating_sub(self.bytes.len()));
-        (self.bytes, self._growth) = (bytes, Some(scratch));
+        self.bytes = bytes;
+        self._growth = Some(scratch);
     }
 
-    /// Frees the body, and keeps its room for something no larger.
-    pub(crate) fn into_room(self) -> Reservation {
-        self.room
+    /// Frees the body, and returns its reservation for use by something no larger.
+    pub(crate) fn into_reservation(self) -> Reservation {
+        self.reservation
     }
 
-    /// Gives back the room that the body does not fill.
-    pub(crate) fn fitted(mut self) -> Self {
+    /// Releases the part of the reservation that the body does not fill.
+    pub(crate) fn shrink_to_fit(mut self) -> Self {
         self.bytes.shrink_to_fit();
-        self.room.shrink_to(self.bytes.len());
+        self.reservation.shrink_to(self.bytes.len());
         self
     }
-
-    /// Reads under the idle and total deadlines. `room` was reserved for `size`, which came from [`BodyLimit::room`].
-    async fn read(
-        source: &mut impl BodySource,
-        (room, size): (Reservation, usize),
-        bound: BodyLimit,
-        limits: &Limits,
-    ) -> Result<Self, StreamError> {
-        let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
-        // Pages that are never written cost nothing, and growing would hold two copies at once.
-        let (mut bytes, mut pacer) = (Vec::with_capacity(size), Pacer::default());
-        loop {
-            match source.next()? {
-                Some(BodyFrame::Data(data)) => {
-                    limits.check_within(bound.limit, (bytes.len() + data.len()) as u64, bound.bytes)?;
-                    bytes.extend_from_slice(data);
-                    pacer.spend(data.len()).await;
-                }
-                Some(BodyFrame::End(trailers)) => {
-                    return Ok(Self { bytes, trailers, room, _work: None, _growth: None });
-                }
-                None => deadline.run(source.more()).await??,
-            }
-        }
-    }
-}
-
-/// A body that may not have been read, in which case it is empty.
-pub(crate) fn bytes_of(held: Option<&BufferedBody>) -> &[u8] {
-    held.map_or(&[], |held| &held.bytes)
 }
 
 impl BufferedPayload for BufferedBody {
@@ -166,72 +181,29 @@ impl BufferedPayload for BufferedBody {
     }
 }
 
-/// A request's body as it goes upstream: from memory if it was held, and otherwise as it arrives.
-///
-/// The memory is returned as soon as the body has been written, however long the response then takes.
-pub(crate) struct Outbound<'a, U> {
-    upload: &'a mut U,
-    held: Option<BufferedBody>,
-    buffers: &'a BufferPool,
-    /// How much of it has been given out, once any has.
-    given: Option<usize>,
-    /// How much had been given out when other tasks last had a turn.
-    paused_at: usize,
-    /// TLS seals a copy of each piece, so a large piece takes a relay buffer's room.
-    room: Option<Buffer>,
+/// Returns the bytes of a buffered body, or an empty slice if there is none.
+pub(crate) fn bytes_or_empty(body: Option<&BufferedBody>) -> &[u8] {
+    body.map_or(&[], |body| &body.bytes)
 }
 
-impl<'a, U> Outbound<'a, U> {
-    pub(crate) fn new(upload: &'a mut U, held: Option<BufferedBody>, buffers: &'a BufferPool) -> Self {
-        Self { upload, held, buffers, given: None, paused_at: 0, room: None }
-    }
-}
-
-impl<U: RequestBody> BodySource for Outbound<'_, U> {
-    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
-        self.room = None;
-        if let Some(written) = self.held.take_if(|held| self.given == Some(held.bytes.len())) {
-            return Ok(Some(BodyFrame::End(written.trailers)));
+/// Appends the rest of a body to `bytes` under the idle and total timeouts, and returns its trailers.
+async fn read_to_end(
+    source: &mut impl BodySource,
+    bytes: &mut Vec<u8>,
+    limit: BodyLimit,
+    limits: &Limits,
+) -> Result<Option<Fields>, StreamError> {
+    let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
+    let mut pacer = Pacer::default();
+    loop {
+        match source.try_next()? {
+            Some(BodyFrame::Data(data)) => {
+                limits.check_within(limit.limit, (bytes.len() + data.len()) as u64, limit.max_bytes)?;
+                bytes.extend_from_slice(data);
+                pacer.spend(data.len()).await;
+            }
+            Some(BodyFrame::End(trailers)) => return Ok(trailers),
+            None => deadline.run(source.readable()).await??,
         }
-        let Some(held) = &self.held else { return self.upload.next() };
-        let given = self.given.get_or_insert(0);
-        if *given - self.paused_at >= TURN_BYTES {
-            self.paused_at = *given;
-            return Ok(None);
-        }
-        let rest = &held.bytes[*given..];
-        if rest.len() > BufferPool::UNPOOLED_BYTES {
-            self.room = self.buffers.relay();
-        }
-        let length = rest.len().min(self.room.as_ref().map_or(BufferPool::UNPOOLED_BYTES, |room| room.len()));
-        *given += length;
-        Ok(Some(BodyFrame::Data(&rest[..length])))
-    }
-
-    async fn more(&mut self) -> Result<(), StreamError> {
-        if self.held.is_some() {
-            yield_now().await;
-            return Ok(());
-        }
-        self.upload.more().await
-    }
-}
-
-impl<U: RequestBody> RequestBody for Outbound<'_, U> {
-    async fn departure(&mut self) -> Result<(), StreamError> {
-        self.upload.departure().await
-    }
-
-    fn chunks(&self) -> usize {
-        self.upload.chunks()
-    }
-
-    fn is_held(&self) -> bool {
-        self.held.is_some() || self.upload.is_held()
-    }
-
-    fn release(&mut self) {
-        (self.held, self.room) = (None, None);
-        self.upload.release();
     }
 }

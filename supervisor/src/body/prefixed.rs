@@ -1,150 +1,80 @@
-//! A push under `git.push`: its commands are held until they are judged, and then its pack is streamed.
+//! This module puts bytes that a stage has already read back in front of the rest of a request body.
+//!
+//! A git push uses it: the ref updates at the start are buffered and evaluated, and then the pack is streamed.
 
-use weir_l7::git::{PushRequest, PushScanner, RefUpdate};
-use weir_l7::http::{Fields, Framing, Request, Response};
-use weir_limits::bodies::{BODY_FORWARD, BODY_IDLE, BODY_TOTAL, INSPECTED};
-use weir_limits::http::REQUEST_HEAD_BYTES;
-use weir_limits::process::RELAY_BUFFER;
-use weir_limits::rpc::PUSH_COMMANDS;
-use weir_limits::{Deadline, Limits, Reservation};
-use weir_policy::{PushRules, Verdict};
+use weir_l7::http::Fields;
+use weir_limits::Reservation;
 
-use crate::Shared;
-use crate::body::{BodyFrame, BodySource, RequestBody, ResponseWriter};
-use crate::refusal::{ErrorKind, StreamError};
+use super::stream::{BodyFrame, BodySource, RequestBody};
+use crate::error::StreamError;
 
-/// The first bytes of a body, and the room that they take.
-pub(crate) struct Start {
+/// The first bytes of a body, together with the reservation that accounts for them.
+pub(crate) struct BodyPrefix {
     pub(crate) bytes: Vec<u8>,
-    /// Set if the body ended there, with its trailers.
-    end: Option<Option<Fields>>,
-    _room: Reservation,
+    /// Whether the body ended with these bytes.
+    pub(crate) is_whole_body: bool,
+    /// The trailers, if the body has ended and had any.
+    pub(crate) trailers: Option<Fields>,
+    pub(crate) _reservation: Reservation,
 }
 
-impl Start {
-    /// Reads until the commands are all there, or until it is plain that they never will be.
-    pub(crate) async fn read(
-        shared: &Shared,
-        request: &mut Request,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
-    ) -> Result<Self, ErrorKind> {
-        let limits = &shared.limits;
-        // The read that ends the commands brings some of the pack with it.
-        let size = limits.size(PUSH_COMMANDS) + limits.size(RELAY_BUFFER).max(2 * limits.size(REQUEST_HEAD_BYTES));
-        let mut room = shared.pools.body(INSPECTED, size).await.map_err(ErrorKind::Overloaded)?;
-        if std::mem::take(&mut request.expects_continue) {
-            reply.interim(&Response::new(100, Fields::default(), Framing::None)).await.map_err(ErrorKind::Client)?;
-        }
-        let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
-        let (mut bytes, mut end, mut scanner) = (Vec::with_capacity(size), None, PushScanner::default());
-        while end.is_none() && scanner.is_complete(&bytes, limits) == Ok(false) {
-            match upload.next().map_err(ErrorKind::Client)? {
-                Some(BodyFrame::Data(data)) => bytes.extend_from_slice(data),
-                Some(BodyFrame::End(trailers)) => end = Some(trailers),
-                None => {
-                    deadline.run(upload.more()).await.map_err(StreamError::from).flatten().map_err(ErrorKind::Client)?
-                }
-            }
-        }
-        bytes.shrink_to_fit();
-        room.shrink_to(bytes.len());
-        Ok(Self { bytes, end, _room: room })
-    }
-
-    /// Answers as a git server that rejects every ref, since git shows nothing of a 403 but its number.
-    /// False if the client would not understand, and nothing was sent.
-    pub(crate) async fn reject(
-        &self,
-        rules: &PushRules,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
-        limits: &Limits,
-    ) -> Result<bool, StreamError> {
-        let reason = |command: RefUpdate<'_>| match rules.evaluate_ref(command) {
-            Some((Verdict::Deny(reason), _)) => format!("weir: {reason}"),
-            _ => "weir: another ref of this push is refused".to_owned(),
-        };
-        let Ok(push) = PushRequest::parse(&self.bytes, limits) else { return Ok(false) };
-        let Some(report) = push.rejection_report(reason) else { return Ok(false) };
-        // git reads no answer before it has sent the whole pack.
-        let drained = drain(upload, limits).await;
-        let mut fields = Fields::default();
-        fields.append("Content-Type", b"application/x-git-receive-pack-result")?;
-        let mut response = Response::new(200, fields, Framing::Chunked);
-        response.connection_close = drained.is_err();
-        reply.head(&response)?;
-        let sending = async {
-            for piece in report {
-                reply.data(&piece).await?;
-            }
-            reply.end(None).await
-        };
-        Deadline::total(limits, BODY_FORWARD).run(sending).await?.map(|()| true)
-    }
+/// A request body that yields a prefix first, if there is one, and releases the prefix's memory at the next read.
+pub(crate) struct PrefixedBody<'a, B> {
+    inner: &'a mut B,
+    prefix: Option<Box<BodyPrefix>>,
+    has_started: bool,
 }
 
-async fn drain(upload: &mut impl RequestBody, limits: &Limits) -> Result<(), StreamError> {
-    let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
-    loop {
-        match upload.next()? {
-            Some(BodyFrame::Data(_)) => {}
-            Some(BodyFrame::End(_)) => return Ok(()),
-            None => deadline.run(upload.more()).await??,
+impl<'a, B> PrefixedBody<'a, B> {
+    pub(crate) fn new(inner: &'a mut B, prefix: Option<Box<BodyPrefix>>) -> Self {
+        Self { inner, prefix, has_started: false }
+    }
+
+    /// Returns the prefix, or `None` if there is none or it has already been read.
+    pub(crate) fn unread_prefix(&self) -> Option<&[u8]> {
+        match &self.prefix {
+            Some(prefix) if !self.has_started => Some(&prefix.bytes),
+            _ => None,
         }
     }
 }
 
-/// A body whose start may have been read already. That is given first, and its room is then returned.
-pub(crate) struct Resumed<'a, U> {
-    upload: &'a mut U,
-    start: Option<Box<Start>>,
-    given: bool,
-}
-
-impl<'a, U> Resumed<'a, U> {
-    pub(crate) fn new(upload: &'a mut U, start: Option<Box<Start>>) -> Self {
-        Self { upload, start, given: false }
-    }
-
-    pub(crate) fn unread_start(&self) -> Option<&[u8]> {
-        self.start.as_ref().filter(|_| !self.given).map(|start| &*start.bytes)
-    }
-}
-
-impl<U: RequestBody> BodySource for Resumed<'_, U> {
-    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
-        if let Some(trailers) = self.start.take_if(|_| self.given).and_then(|start| start.end) {
-            return Ok(Some(BodyFrame::End(trailers)));
+impl<B: RequestBody> BodySource for PrefixedBody<'_, B> {
+    fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
+        if self.has_started
+            && let Some(prefix) = self.prefix.take()
+            && prefix.is_whole_body
+        {
+            return Ok(Some(BodyFrame::End(prefix.trailers)));
         }
-        self.given = true;
-        match &self.start {
-            Some(start) => Ok(Some(BodyFrame::Data(&start.bytes))),
-            None => self.upload.next(),
+        self.has_started = true;
+        match &self.prefix {
+            Some(prefix) => Ok(Some(BodyFrame::Data(&prefix.bytes))),
+            None => self.inner.try_next(),
         }
     }
 
-    async fn more(&mut self) -> Result<(), StreamError> {
-        self.upload.more().await
+    async fn readable(&mut self) -> Result<(), StreamError> {
+        self.inner.readable().await
     }
 }
 
-impl<U: RequestBody> RequestBody for Resumed<'_, U> {
-    async fn departure(&mut self) -> Result<(), StreamError> {
-        self.upload.departure().await
+impl<B: RequestBody> RequestBody for PrefixedBody<'_, B> {
+    async fn client_closed(&mut self) -> Result<(), StreamError> {
+        self.inner.client_closed().await
     }
 
-    fn chunks(&self) -> usize {
-        self.upload.chunks()
+    fn chunk_count(&self) -> usize {
+        self.inner.chunk_count()
     }
 
-    /// The pack that follows the commands streams, and has no total deadline.
-    fn is_held(&self) -> bool {
-        self.upload.is_held()
+    /// The prefix does not count, because the rest of the body streams and must not get a total timeout.
+    fn is_buffered(&self) -> bool {
+        self.inner.is_buffered()
     }
 
     fn release(&mut self) {
-        self.start = None;
-        self.upload.release();
+        self.prefix = None;
+        self.inner.release();
     }
 }

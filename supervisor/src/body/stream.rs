@@ -1,96 +1,118 @@
-//! Bodies on the move, with no framing in sight.
+//! This module defines the traits through which bodies are read and written, and the loop that streams one to another.
 
-use weir_l7::http::{Fields, Response};
+use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::{IdleTimer, Limit};
 
-use crate::refusal::StreamError;
+use crate::error::StreamError;
 
+/// One piece of a body, with its HTTP framing removed.
 pub(crate) enum BodyFrame<'a> {
     Data(&'a [u8]),
-    /// The body is complete, with these trailers.
+    /// The body is complete, and has these trailers.
     End(Option<Fields>),
 }
 
-/// Where a body comes from.
+/// A body that is being read.
 pub(crate) trait BodySource: Send {
-    /// The next frame if it has already arrived. After the end, the end again.
-    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError>;
+    /// Returns the next frame if it has already arrived. Once the body has ended, every call returns the end.
+    fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError>;
 
-    /// Waits until there may be another. The caller supplies the deadline.
-    fn more(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
+    /// Waits until another frame may have arrived. The caller supplies the timeout.
+    fn readable(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 }
 
-/// A request's body, which is also the way to learn that its client has left.
+/// The body of a client's request, which is also how the pipeline learns that the client has disconnected.
 ///
-/// No method has a default, so that a wrapper can't forget to pass one on.
+/// No method has a default, so that a wrapper cannot forget to delegate one.
 pub(crate) trait RequestBody: BodySource {
-    /// After the body's end: `Ok` if the client has only closed its side, and may still be reading.
-    fn departure(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
+    /// Waits for the client to close the connection or the stream. Call this only after the body has ended.
+    ///
+    /// Returns `Ok` if the client may have closed only its sending side, and so may still be reading.
+    fn client_closed(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 
-    /// How many chunks of HTTP/1 it has come in so far.
-    fn chunks(&self) -> usize;
+    /// Returns the number of HTTP/1 chunks that have been read so far.
+    fn chunk_count(&self) -> usize;
 
-    /// Whether the body is in memory, under permits that others may be waiting for.
-    fn is_held(&self) -> bool;
+    /// Returns whether the body is in memory, under a reservation that other requests may be waiting for.
+    fn is_buffered(&self) -> bool;
 
-    /// Returns those permits early, as the rest of the body will never be sent.
+    /// Frees any buffered data early, because the rest of the body will never be sent.
     fn release(&mut self);
 }
 
-/// Where a body goes.
+/// A body that is being written.
 pub(crate) trait BodySink: Send {
-    /// May hold the bytes back until the next flush.
-    fn data(&mut self, data: &[u8]) -> impl Future<Output = Result<(), StreamError>> + Send;
+    type Error: Send;
 
-    fn flush(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
+    /// Writes some of the body. The bytes may stay buffered until the next flush.
+    fn write(&mut self, data: &[u8]) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
-    /// Ends when the sink has something of its own to send at the next flush.
-    fn interjection(&mut self) -> impl Future<Output = ()> + Send {
-        std::future::pending()
-    }
+    /// Sends everything that has been written so far.
+    fn flush(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
     /// Marks the body as complete, and flushes.
-    fn end(&mut self, trailers: Option<Fields>) -> impl Future<Output = Result<(), StreamError>> + Send;
+    fn finish(&mut self, trailers: Option<&Fields>) -> impl Future<Output = Result<(), Self::Error>> + Send;
+
+    /// Runs while the source has no data. It returns `Ok` when the sink has output of its own for the next flush, and
+    /// an error when the sink will not wait for the source any longer.
+    fn idle(&mut self) -> impl Future<Output = Result<(), Self::Error>> + Send {
+        std::future::pending()
+    }
 }
 
-/// The client's side of one exchange.
-pub(crate) trait ResponseWriter: BodySink {
+/// Writes the response to one request to the client.
+pub(crate) trait ResponseWriter: BodySink<Error = StreamError> {
     /// Sends a 1xx response at once.
-    fn interim(&mut self, response: &Response) -> impl Future<Output = Result<(), StreamError>> + Send;
+    fn send_interim(&mut self, response: &Response) -> impl Future<Output = Result<(), StreamError>> + Send;
 
-    /// Finds out whether a client that has closed its side is still reading, before its response has begun. It
-    /// fails at the latest on the second call after the client has left, and must be awaited to its end.
+    /// Starts the final response. If `response.connection_close` is set, the connection will not be reused.
+    fn start(&mut self, response: &Response) -> Result<(), StreamError>;
+
+    /// Tests whether a client that has closed its sending side is still reading, before the response has started.
+    ///
+    /// After the client has gone, the second call fails at the latest. The future must be awaited to its end.
     fn probe(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 
-    /// Starts the final response. With `response.last`, the client is asked not to use the connection again.
-    fn head(&mut self, response: &Response) -> Result<(), StreamError>;
+    /// Waits until everything that has been written is past the point where aborting the response would discard it.
+    fn drain(&mut self) -> impl Future<Output = Result<(), StreamError>> + Send;
 }
 
-/// Which end of a pump failed.
-pub(crate) enum PumpError {
-    BodySource(StreamError),
-    BodySink(StreamError),
+/// Returns a `100 Continue` response.
+pub(crate) fn continue_response() -> Response {
+    Response::new(100, Fields::default(), Framing::None)
 }
 
-/// Moves a body to its end. Whatever has arrived is sent before the next wait, and nothing is read while a write waits.
-pub(crate) async fn pump(
+/// The error of [`pump`], which says which side failed.
+pub(crate) enum PumpError<E> {
+    Source(StreamError),
+    Sink(E),
+}
+
+/// Streams a body to its end, or until neither direction of the exchange has moved for `idle_timeout`.
+///
+/// The sink is flushed before each wait for the source. Nothing is read while a write is blocked, which gives
+/// backpressure.
+pub(crate) async fn pump<S: BodySink>(
     source: &mut impl BodySource,
-    sink: &mut impl BodySink,
-    silence: &IdleTimer<'_>,
-    idle: Limit,
-) -> Result<(), PumpError> {
+    sink: &mut S,
+    idle_timer: &IdleTimer<'_>,
+    idle_timeout: Limit,
+) -> Result<(), PumpError<S::Error>> {
     loop {
-        match source.next().map_err(PumpError::BodySource)? {
-            Some(BodyFrame::Data(data)) => sink.data(data).await.map_err(PumpError::BodySink)?,
-            Some(BodyFrame::End(trailers)) => return sink.end(trailers).await.map_err(PumpError::BodySink),
+        match source.try_next().map_err(PumpError::Source)? {
+            Some(BodyFrame::Data(data)) => sink.write(data).await.map_err(PumpError::Sink)?,
+            Some(BodyFrame::End(trailers)) => return sink.finish(trailers.as_ref()).await.map_err(PumpError::Sink),
             None => {
-                sink.flush().await.map_err(PumpError::BodySink)?;
+                sink.flush().await.map_err(PumpError::Sink)?;
                 tokio::select! {
                     biased;
-                    more = silence.run(idle, source.more()) => more.map_err(StreamError::from).flatten().map_err(PumpError::BodySource)?,
-                    () = sink.interjection() => {}
+                    readable = idle_timer.run(idle_timeout, source.readable()) => {
+                        let readable = readable.map_err(StreamError::from).flatten();
+                        readable.map_err(PumpError::Source)?;
+                    }
+                    woken = sink.idle() => woken.map_err(PumpError::Sink)?,
                 }
-                silence.reset();
+                idle_timer.reset();
             }
         }
     }

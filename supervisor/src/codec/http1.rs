@@ -1,4 +1,4 @@
-//! HTTP/1 framing, taken off one wire and put on another.
+//! This module reads and writes HTTP/1 messages on a buffered stream. The parsers themselves are in `weir_l7`.
 
 use tokio::time::Instant;
 use weir_l7::http::{
@@ -10,37 +10,41 @@ use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL};
 use weir_net::{BufferedReader, BufferedWriter};
 
 use crate::body::{BodyFrame, BodySink, BodySource, RequestBody, ResponseWriter};
-use crate::refusal::StreamError;
+use crate::error::StreamError;
 
-/// What every response starts with, and so can be sent before the response is known.
-const RESPONSE_START: &[u8] = b"HTTP/1.1 ";
+/// Every response starts with these bytes, so they can be sent before the response is known.
+const STATUS_LINE_PREFIX: &[u8] = b"HTTP/1.1 ";
 
-/// The body that follows a head.
-pub(crate) struct Incoming<'a> {
+/// Reads the body that follows an HTTP/1 head.
+pub(crate) struct Http1Body<'a> {
     reader: &'a mut BufferedReader,
     decoder: BodyDecoder,
-    /// What the latest frame borrowed from the reader.
-    lent: usize,
-    /// When the first wait for the rest of a chunk-size line or of the trailers began.
-    unfinished: Option<Instant>,
+    /// The number of bytes that the latest frame borrows from the reader. They are consumed at the next read.
+    borrowed: usize,
+    /// The time at which the wait for the rest of a chunk-size line, or of the trailers, began.
+    framing_wait_started: Option<Instant>,
 }
 
-/// A body on its way to a peer.
-pub(crate) struct Outgoing<'a> {
+/// Writes the body of a request to an upstream, or a whole response to a client.
+pub(crate) struct Http1Writer<'a> {
     writer: &'a mut BufferedWriter,
     framing: Framing,
-    legacy: bool,
-    closes: bool,
-    /// How many bytes of [`RESPONSE_START`] have been sent ahead of the next head.
-    probed: usize,
+    /// Whether the peer speaks HTTP/1.0, which has neither chunks nor 1xx responses.
+    is_http10: bool,
+    connection_close: bool,
+    /// The number of bytes of [`STATUS_LINE_PREFIX`] that probes have sent ahead of the next head.
+    probe_bytes_sent: usize,
 }
 
-/// Reads a head whose first byte has arrived, under the idle and total deadlines.
+/// Reads a head whose first byte has arrived, under the idle and total timeouts for heads.
+///
+/// `parse` returns the head and its length in bytes, or `None` if the head is incomplete.
 pub(crate) async fn read_head<T>(
     reader: &mut BufferedReader,
     parse: impl Fn(&mut HeadScanner, &[u8]) -> Result<Option<(T, usize)>, HttpError>,
 ) -> Result<T, StreamError> {
-    let (mut scanner, limits) = (HeadScanner::default(), reader.limits().clone());
+    let limits = reader.limits().clone();
+    let mut scanner = HeadScanner::default();
     let mut deadline = None;
     loop {
         if let Some((head, length)) = parse(&mut scanner, reader.bytes())? {
@@ -54,98 +58,115 @@ pub(crate) async fn read_head<T>(
     }
 }
 
-impl<'a> Incoming<'a> {
+impl<'a> Http1Body<'a> {
     pub(crate) fn new(reader: &'a mut BufferedReader, framing: Framing) -> Self {
-        Self { reader, decoder: BodyDecoder::new(framing), lent: 0, unfinished: None }
+        Self { reader, decoder: BodyDecoder::new(framing), borrowed: 0, framing_wait_started: None }
     }
 
-    /// Whether all of the body was read, so that the next byte starts a new message.
+    /// Stops reading, and returns whether the whole body was read, so that the next byte starts a new message.
     pub(crate) fn finish(self) -> bool {
-        self.reader.consume(self.lent);
+        self.reader.consume(self.borrowed);
         self.decoder.is_done()
     }
 }
 
-impl BodySource for Incoming<'_> {
-    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
-        self.reader.consume(std::mem::take(&mut self.lent));
-        Ok(match self.decoder.decode(self.reader.bytes(), self.reader.limits())? {
+impl BodySource for Http1Body<'_> {
+    fn try_next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
+        self.reader.consume(std::mem::take(&mut self.borrowed));
+        match self.decoder.decode(self.reader.bytes(), self.reader.limits())? {
             BodyEvent::Data(range) => {
-                (self.lent, self.unfinished) = (range.end, None);
-                Some(BodyFrame::Data(&self.reader.bytes()[range]))
+                self.borrowed = range.end;
+                self.framing_wait_started = None;
+                Ok(Some(BodyFrame::Data(&self.reader.bytes()[range])))
             }
-            BodyEvent::NeedMore(used) => {
-                self.reader.consume(used);
-                None
+            BodyEvent::NeedMore(consumed) => {
+                self.reader.consume(consumed);
+                Ok(None)
             }
-            BodyEvent::End(used, trailers) => {
-                self.reader.consume(used);
-                Some(BodyFrame::End(trailers))
+            BodyEvent::End(consumed, trailers) => {
+                self.reader.consume(consumed);
+                Ok(Some(BodyFrame::End(trailers)))
             }
-        })
+        }
     }
 
-    async fn more(&mut self) -> Result<(), StreamError> {
-        let filled = if self.decoder.is_mid_framing() {
-            let (limits, began) = (self.reader.limits().clone(), *self.unfinished.get_or_insert_with(Instant::now));
-            Box::pin(Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL).since(began).run(self.reader.fill())).await??
+    async fn readable(&mut self) -> Result<(), StreamError> {
+        let has_more = if self.decoder.is_mid_framing() {
+            // A partial chunk-size line or trailer block has the same timeouts as a partial head.
+            let limits = self.reader.limits().clone();
+            let started = *self.framing_wait_started.get_or_insert_with(Instant::now);
+            let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL).since(started);
+            Box::pin(deadline.run(self.reader.fill())).await??
         } else {
             self.reader.fill().await?
         };
-        if !filled {
+        if !has_more {
             self.decoder.on_eof()?;
         }
         Ok(())
     }
 }
 
-impl RequestBody for Incoming<'_> {
-    fn chunks(&self) -> usize {
+impl RequestBody for Http1Body<'_> {
+    async fn client_closed(&mut self) -> Result<(), StreamError> {
+        if self.reader.bytes().is_empty() && !self.reader.fill().await? {
+            return Ok(());
+        }
+        // The next request has already arrived. It stays unread, so only a failed write can show a disconnect now.
+        std::future::pending().await
+    }
+
+    fn chunk_count(&self) -> usize {
         self.decoder.chunk_count()
     }
 
-    fn is_held(&self) -> bool {
+    fn is_buffered(&self) -> bool {
         false
     }
 
     fn release(&mut self) {}
-
-    async fn departure(&mut self) -> Result<(), StreamError> {
-        if self.reader.bytes().is_empty() && !self.reader.fill().await? {
-            return Ok(());
-        }
-        // The next request is here already. It stays unread, and a failed write will tell if the client goes.
-        std::future::pending().await
-    }
 }
 
-impl<'a> Outgoing<'a> {
-    /// For a body whose head has been staged.
-    pub(crate) fn new(writer: &'a mut BufferedWriter, framing: Framing) -> Self {
-        Self { writer, framing, legacy: false, closes: false, probed: 0 }
+impl<'a> Http1Writer<'a> {
+    /// Creates a writer for the body of a request whose head is already staged in `writer`.
+    pub(crate) fn for_request_body(writer: &'a mut BufferedWriter, framing: Framing) -> Self {
+        Self { writer, framing, is_http10: false, connection_close: false, probe_bytes_sent: 0 }
     }
 
-    pub(crate) fn reply(writer: &'a mut BufferedWriter, to: &Request) -> Self {
-        Self { writer, framing: Framing::None, legacy: to.http10, closes: to.connection_close, probed: 0 }
+    /// Creates a writer for the response to `request`.
+    pub(crate) fn for_response(writer: &'a mut BufferedWriter, request: &Request) -> Self {
+        Self {
+            writer,
+            framing: Framing::None,
+            is_http10: request.http10,
+            connection_close: request.connection_close,
+            probe_bytes_sent: 0,
+        }
     }
 
-    /// Whether the client has been told that the connection ends here.
-    pub(crate) fn closes(&self) -> bool {
-        self.closes
+    /// Returns whether the connection must be closed after this response.
+    pub(crate) fn closes_connection(&self) -> bool {
+        self.connection_close
     }
 
-    fn stage_head(&mut self, response: &Response, framing: Framing, close: bool) {
+    /// Encodes a head into the write buffer, leaving out the bytes that probes have already sent.
+    fn stage_head(&mut self, response: &Response, framing: Framing, connection_close: bool) {
         let staged = self.writer.staged();
         let start = staged.len();
-        response.encode(framing, close, staged);
-        staged.drain(start..start + std::mem::take(&mut self.probed));
+        response.encode(framing, connection_close, staged);
+        staged.drain(start..start + std::mem::take(&mut self.probe_bytes_sent));
     }
 }
 
-impl BodySink for Outgoing<'_> {
-    async fn data(&mut self, data: &[u8]) -> Result<(), StreamError> {
+impl BodySink for Http1Writer<'_> {
+    type Error = StreamError;
+
+    async fn write(&mut self, data: &[u8]) -> Result<(), StreamError> {
+        // An empty chunk would end the body.
+        if data.is_empty() {
+            return Ok(());
+        }
         let suffix: &[u8] = match self.framing {
-            _ if data.is_empty() => return Ok(()),
             Framing::None => return Ok(()),
             Framing::Chunked => {
                 encode_chunk_size(data.len(), self.writer.staged());
@@ -160,42 +181,46 @@ impl BodySink for Outgoing<'_> {
         Ok(self.writer.flush().await?)
     }
 
-    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), StreamError> {
+    async fn finish(&mut self, trailers: Option<&Fields>) -> Result<(), StreamError> {
         match self.framing {
             Framing::UntilClose => return Ok(self.writer.shutdown().await?),
-            Framing::Chunked => encode_last_chunk(trailers.as_ref(), self.writer.staged()),
+            Framing::Chunked => encode_last_chunk(trailers, self.writer.staged()),
             Framing::None | Framing::Length(_) => {}
         }
         self.flush().await
     }
 }
 
-impl ResponseWriter for Outgoing<'_> {
-    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
-        if !self.legacy {
+impl ResponseWriter for Http1Writer<'_> {
+    async fn send_interim(&mut self, response: &Response) -> Result<(), StreamError> {
+        if !self.is_http10 {
             self.stage_head(response, Framing::None, false);
         }
         self.flush().await
     }
 
-    /// A socket that has been closed answers a byte with a reset, which fails the next write.
+    fn start(&mut self, response: &Response) -> Result<(), StreamError> {
+        // With chunks the client can tell a complete body from a truncated one. With a close it cannot.
+        self.framing = match response.framing {
+            Framing::Chunked | Framing::UntilClose if self.is_http10 => Framing::UntilClose,
+            Framing::UntilClose => Framing::Chunked,
+            other => other,
+        };
+        self.connection_close |= response.connection_close;
+        self.stage_head(response, self.framing, self.connection_close);
+        Ok(())
+    }
+
+    /// Sends one byte of the status line. A closed socket answers it with a reset, which fails the next write.
     async fn probe(&mut self) -> Result<(), StreamError> {
-        if let Some(&byte) = RESPONSE_START.get(self.probed) {
+        if let Some(&byte) = STATUS_LINE_PREFIX.get(self.probe_bytes_sent) {
             self.writer.staged().push(byte);
-            self.probed += 1;
+            self.probe_bytes_sent += 1;
         }
         self.flush().await
     }
 
-    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
-        // Chunks let the client tell a whole body from a cut one, which the connection's end does not.
-        self.framing = match response.framing {
-            Framing::Chunked | Framing::UntilClose if self.legacy => Framing::UntilClose,
-            Framing::UntilClose => Framing::Chunked,
-            other => other,
-        };
-        self.closes |= response.connection_close;
-        self.stage_head(response, self.framing, self.closes);
-        Ok(())
+    async fn drain(&mut self) -> Result<(), StreamError> {
+        self.flush().await
     }
 }

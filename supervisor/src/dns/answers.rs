@@ -11,8 +11,8 @@ use weir_limits::Deadline;
 use weir_limits::egress::LOOKUP;
 use weir_policy::{HostCoverage, Policy};
 
+use super::NameServer;
 use super::records::RecordQuery;
-use crate::Shared;
 use crate::fake_ip::WildcardPattern;
 
 /// How a question will be answered.
@@ -34,10 +34,10 @@ pub(super) enum NameMatch<'a> {
     Denied,
 }
 
-impl Shared {
+impl NameServer {
     pub(super) async fn plan_answer(&self, question: &DnsQuestion, client: SocketAddr) -> AnswerPlan {
-        self.name_server.ready.get_or_init(|| self.network.load_search_domains()).await;
-        let generation = self.generation();
+        self.ready.get_or_init(|| self.network.load_search_domains()).await;
+        let generation = self.generations.current();
         let (name, policy) = (&question.name, &*generation.policy);
 
         // An operator who pins such a name, and allows it, has given it another meaning.
@@ -75,7 +75,7 @@ impl Shared {
                     Err(exceeded) => exceeded.to_string(),
                 };
                 let reason = format!("its address could not be saved in the state directory: {cause}");
-                self.summary.add(&SummaryEntry {
+                self.reporter.summary.add(&SummaryEntry {
                     attempt: "could not answer for a new name".into(),
                     reason,
                     hint: None,
@@ -105,7 +105,7 @@ impl Shared {
             Some(assigned) if assigned.is_unsaved => AnswerPlan::Save(assigned.address),
             Some(assigned) => AnswerPlan::Reply(DnsReply::address(assigned.address)),
             None => {
-                self.summary.add(&SummaryEntry {
+                self.reporter.summary.add(&SummaryEntry {
                     attempt: format!("could not answer for {}", pattern.as_deref().unwrap_or(name.as_str())),
                     reason: "it has used up its part of the range of fake addresses".into(),
                     hint: Some("set another `fake_ip_range` under [network] in the operator file".into()),

@@ -16,8 +16,9 @@ use weir_limits::{Exceeded, Limit};
 use weir_net::DestinationError;
 use weir_policy::{HostCoverage, Policy};
 
+use super::NameServer;
 use super::answers::{AnswerPlan, NameMatch};
-use crate::{Shared, lock};
+use weir_limits::lock;
 
 /// The longest name of a service, with its underscore (RFC 6335, section 5.1).
 const MAX_SERVICE_LABEL_BYTES: usize = 16;
@@ -44,7 +45,7 @@ enum QueryDenial {
     WildcardLimit(Exceeded),
 }
 
-impl Shared {
+impl NameServer {
     pub(super) fn plan_records(
         &self,
         asked: &Host,
@@ -89,13 +90,13 @@ impl Shared {
             _ => Some(format!("allow exactly {domain}, in the policy or with --allow")),
         };
         let attempt = format!("denied the {record_type} query for {asked}");
-        self.summary.add(&SummaryEntry { attempt, reason: denial.to_string(), hint: remedy });
+        self.reporter.summary.add(&SummaryEntry { attempt, reason: denial.to_string(), hint: remedy });
         AnswerPlan::Reply(DnsReply::EMPTY)
     }
 
     /// Drivers repeat their query every minute, and a repeat tells the domain's servers nothing new, so it is free.
     fn count_wildcard_query(&self, query: &RecordQuery) -> Result<(), QueryDenial> {
-        let mut asked = lock(&self.name_server.wildcard_questions);
+        let mut asked = lock(&self.wildcard_questions);
         let question = (query.name.clone(), query.record_type);
         if !asked.contains(&question) {
             self.limits.check(WILDCARD_QUERIES, asked.len() + 1).map_err(QueryDenial::WildcardLimit)?;
@@ -115,7 +116,7 @@ impl Shared {
         let limit = if let DestinationError::Limit(exceeded) = error { Some(exceeded.limit()) } else { None };
         self.audit_query(query, client, Outcome::Failed, Some(&error), limit);
         let attempt = format!("could not answer the {} query for {}", query.record_type, query.name);
-        self.summary.add(&SummaryEntry { attempt, reason: error.to_string(), hint: None });
+        self.reporter.summary.add(&SummaryEntry { attempt, reason: error.to_string(), hint: None });
         DnsReply::ServerFailure
     }
 
@@ -127,7 +128,7 @@ impl Shared {
         cause: Option<&dyn Display>,
         limit: Option<Limit>,
     ) {
-        self.record(&Record {
+        self.reporter.record(&Record {
             activity: Activity::DnsQuery { name: &query.name, record_type: query.record_type.into() },
             outcome,
             source: client,

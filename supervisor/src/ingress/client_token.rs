@@ -1,40 +1,43 @@
-//! The token that a client of the proxy must show, where others than the workload can reach it.
+//! This module authenticates clients of the explicit proxy, for deployments where others than the workload can reach it.
+
+use std::sync::OnceLock;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 
-use crate::{Shared, Supervisor};
+/// The token that clients must present in `Proxy-Authorization`. Until one is set, every client is accepted.
+#[derive(Default)]
+pub(crate) struct ClientToken(OnceLock<String>);
 
-const FIELD: &[u8] = b"proxy-authorization:";
+impl ClientToken {
+    /// Sets the token. Only the first call has an effect.
+    pub(crate) fn require(&self, token: String) {
+        self.0.get_or_init(|| token);
+    }
 
-impl Supervisor {
-    /// Refuses CONNECT and absolute-form requests that lack `token`, as a Bearer token or as the password of Basic.
-    /// Only the first call counts.
-    pub fn require_client_token(&self, token: String) {
-        let _ = self.0.client_token.set(token);
+    /// Returns whether the client that sent `raw_head` may use the proxy. The head must already have been validated.
+    ///
+    /// This reads the raw bytes because the parser removes the header, so that no later stage can forward it.
+    pub(super) fn accepts(&self, raw_head: &[u8]) -> bool {
+        let Some(token) = self.0.get() else { return true };
+        presented_token(raw_head).is_some_and(|presented| verify_slices_are_equal(&presented, token.as_bytes()).is_ok())
     }
 }
 
-impl Shared {
-    /// Whether the client that sent `head`, which has been parsed, may use the proxy.
-    pub(crate) fn admits(&self, head: &[u8]) -> bool {
-        let Some(token) = self.client_token.get() else { return true };
-        shown(head).is_some_and(|shown| verify_slices_are_equal(&shown, token.as_bytes()).is_ok())
-    }
-}
-
-/// Parsing takes this field off a request, so that no later stage can pass it on.
-fn shown(head: &[u8]) -> Option<Vec<u8>> {
-    let value = head.split(|byte| *byte == b'\n').find_map(|line| after(line, FIELD))?;
-    if let Some(token) = after(value, b"bearer ") {
+/// Returns the Bearer token, or the password of Basic credentials, from the `Proxy-Authorization` header.
+fn presented_token(raw_head: &[u8]) -> Option<Vec<u8>> {
+    let mut lines = raw_head.split(|byte| *byte == b'\n');
+    let value = lines.find_map(|line| value_after(line, b"proxy-authorization:"))?;
+    if let Some(token) = value_after(value, b"bearer ") {
         return Some(token.into());
     }
-    let login = STANDARD_PAD_INDIFFERENT.decode(after(value, b"basic ")?).ok()?;
-    login.splitn(2, |byte| *byte == b':').nth(1).map(Vec::from)
+    let user_and_password = STANDARD_PAD_INDIFFERENT.decode(value_after(value, b"basic ")?).ok()?;
+    user_and_password.splitn(2, |byte| *byte == b':').nth(1).map(Vec::from)
 }
 
-fn after<'a>(text: &'a [u8], start: &[u8]) -> Option<&'a [u8]> {
-    let (first, rest) = text.split_at_checked(start.len())?;
-    first.eq_ignore_ascii_case(start).then(|| rest.trim_ascii())
+/// Strips a case-insensitive `prefix` from `text`, and returns the rest without surrounding whitespace.
+fn value_after<'a>(text: &'a [u8], prefix: &[u8]) -> Option<&'a [u8]> {
+    let (start, rest) = text.split_at_checked(prefix.len())?;
+    if start.eq_ignore_ascii_case(prefix) { Some(rest.trim_ascii()) } else { None }
 }

@@ -1,211 +1,181 @@
-//! Driving one connection, opened by CONNECT or captured, up to the front end or relay that carries it.
+//! This module drives one connection from the moment that its destination is known, through CONNECT or through capture,
+//! until an HTTP front end or a relay takes it over.
 
-#[path = "sniff.rs"]
-mod sniff;
-#[path = "undecided.rs"]
-mod undecided;
-
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use weir_advisor::AdvisorMode;
 use weir_l7::Authority;
 use weir_l7::http::{RequestLineMatcher, SniffedProtocol};
 use weir_limits::egress::{OPENING, REFUSAL};
-use weir_limits::{Deadline, Permit};
-use weir_net::{AcceptedTls, BufferedStream, ClientHello};
+use weir_limits::{Budget, Deadline};
+use weir_net::BufferedStream;
 use weir_policy::ConnectionMode;
 
-pub(crate) use self::sniff::is_web_port;
-use self::sniff::{Unknown, opening_within};
+use super::client::ClientConnection;
+use super::open::open_route;
+use super::sniff::{Sniffer, sniff_client};
+use super::tls::{HttpStream, TlsTerminator};
+use super::{http1, http2, undecided};
 use crate::dns::CapturedDestination;
-use crate::entrance::RoutingMode;
-use crate::refusal::{ErrorKind, ProxyError};
-use crate::route::{Latest, Route};
-use crate::{ClientSession, http1, http2, tunnel};
+use crate::error::{ErrorKind, ProxyError};
+use crate::relay::tunnel;
+use crate::routing::mode::RoutingMode;
+use crate::routing::route::{Route, RouteCache};
+use crate::routing::session::ClientSession;
+use crate::upstream::connector::Connector;
 
-pub(crate) async fn proxy(session: &Arc<ClientSession>, wire: BufferedStream) {
-    let Some((mut wire, to)) = Box::pin(http1::serve(session, wire, &RoutingMode::Proxy(Latest::default()))).await
-    else {
-        return;
-    };
-    match Box::pin(open(session, &to)).await {
-        Ok(route) => {
-            wire.writer.staged().extend_from_slice(b"HTTP/1.1 200 Connection Established\r\n\r\n");
-            match (wire.writer.flush().await, route) {
-                (Ok(()), Some(route)) => carry(session, wire, route).await,
-                (Ok(()), None) => Box::pin(undecided::carry(session, wire, to)).await,
-                (Err(_), _) => {}
+const CONNECT_ESTABLISHED: &[u8] = b"HTTP/1.1 200 Connection Established\r\n\r\n";
+
+/// Serves the connections of the explicit proxy, and captured connections.
+pub(crate) struct ConnectionHandler {
+    pub(crate) connector: Arc<Connector>,
+    pub(crate) tls: TlsTerminator,
+    /// The budget of HTTP/2 connections, which upstream connections draw on too.
+    pub(crate) http2_connections: Budget,
+}
+
+impl ConnectionHandler {
+    /// Serves a client of the explicit proxy: its absolute-form requests, and then the tunnel that it asks for, if any.
+    pub(super) async fn serve_proxy(&self, client: &Arc<ClientConnection>, stream: BufferedStream) {
+        let session = &client.session;
+        let connect =
+            Box::pin(http1::serve(client, stream, &RoutingMode::ForwardProxy { cache: RouteCache::default() })).await;
+        let Some((mut stream, authority)) = connect else { return };
+
+        let route = match Box::pin(self.open(session, &authority)).await {
+            Ok(route) => route,
+            Err(error) => {
+                let context = session.audit_context(Some(&authority));
+                return Box::pin(http1::send_error_and_close(stream, &context, &error)).await;
             }
-        }
-        Err(refusal) => Box::pin(http1::refuse(wire, &session.attempt(Some(&to)), &refusal)).await,
-    }
-}
-
-pub(crate) async fn captured(session: &Arc<ClientSession>, wire: BufferedStream, meant: SocketAddr) {
-    let CapturedDestination { authority: to, error: refused } = session.shared.captured_destination(meant);
-    let opened = match refused {
-        Some(cause) => Err(session.refuse(Some(&to), cause)),
-        None => Box::pin(open(session, &to)).await,
-    };
-    match opened {
-        Ok(Some(route)) => carry(session, wire, route).await,
-        Ok(None) => Box::pin(undecided::carry(session, wire, to)).await,
-        Err(refusal) => Box::pin(explain(session, wire, to, refusal)).await,
-    }
-}
-
-/// `None` if the decision has to wait for what the client sends.
-async fn open(session: &ClientSession, to: &Authority) -> Result<Option<Arc<Route>>, ProxyError> {
-    if undecided::applies(session, to).await { Ok(None) } else { open_as(session, to, None).await.map(Some) }
-}
-
-/// Decides on a connection and records the decision. Where the origin may speak first, it is dialled now.
-async fn open_as(
-    session: &ClientSession,
-    to: &Authority,
-    opened_by: Option<AdvisorMode>,
-) -> Result<Arc<Route>, ProxyError> {
-    let network = &session.shared.network;
-    let opened = async {
-        let route = session.route(to, opened_by).await?;
-        let may_speak_first = match route.transport {
-            ConnectionMode::Tunnel => true,
-            ConnectionMode::Sniff => !network.has_idle(&route.destination),
-            ConnectionMode::Inspect => false,
         };
-        if may_speak_first {
-            let upstream = network.dial(&route.destination).await.map_err(|error| route.refuse(error))?;
-            route.links.put_own(upstream);
+        stream.writer.staged().extend_from_slice(CONNECT_ESTABLISHED);
+        if let Err(error) = stream.writer.flush().await {
+            tracing::debug!(%error, "could not confirm CONNECT");
+            return;
         }
-        Ok(Arc::new(route))
-    };
-    let opened = opened.await;
-    match &opened {
-        Ok(route) => session.shared.opened(&session.attempt(Some(to)), route),
-        Err(refusal) => session.shared.refused(&session.attempt(Some(to)), refusal),
+        match route {
+            Some(route) => self.serve_routed(client, stream, route).await,
+            None => Box::pin(self.serve_undecided(client, stream, authority)).await,
+        }
     }
-    opened
-}
 
-/// Carries an allowed connection to its end: as HTTP, with or without TLS, or as a relay.
-async fn carry(session: &Arc<ClientSession>, wire: BufferedStream, route: Arc<Route>) {
-    if route.transport == ConnectionMode::Tunnel {
-        return Box::pin(tunnel::open(session, wire, &route, false)).await;
+    /// Serves a connection that was intercepted on its way to `destination`.
+    pub(super) async fn serve_captured(
+        &self,
+        client: &Arc<ClientConnection>,
+        stream: BufferedStream,
+        destination: CapturedDestination,
+    ) {
+        let CapturedDestination { authority, error } = destination;
+        let opened = match error {
+            Some(kind) => Err(client.session.reject(Some(&authority), kind)),
+            None => Box::pin(self.open(&client.session, &authority)).await,
+        };
+        match opened {
+            Ok(Some(route)) => self.serve_routed(client, stream, route).await,
+            Ok(None) => Box::pin(self.serve_undecided(client, stream, authority)).await,
+            Err(error) => Box::pin(self.serve_rejected(client, stream, authority, error)).await,
+        }
     }
-    let unknown = Unknown { session, route: &route, tls: false, unreachable: None };
-    if let Some((wire, opening)) = Box::pin(unknown.sort(wire, || ())).await {
-        let tls = opening == SniffedProtocol::Tls;
-        play_server(session, wire, RoutingMode::Opened { route, tls }, tls).await;
-    }
-}
 
-/// Completes the client's TLS, if it has begun that, and serves its requests.
-async fn play_server(session: &Arc<ClientSession>, wire: BufferedStream, entrance: RoutingMode, tls: bool) {
-    let client = match entrance.destination() {
-        Some(to) if tls => Box::pin(terminate_tls(session, wire, entrance, to)).await,
-        _ => Some(HttpClient { wire, entrance, http2: None }),
-    };
-    if let Some(client) = client {
-        serve_http(session, client).await;
-    }
-}
-
-/// A connection whose requests weir is about to read.
-struct HttpClient {
-    wire: BufferedStream,
-    entrance: RoutingMode,
-    /// Its place in `http2.connections`, if ALPN has agreed on HTTP/2.
-    http2: Option<Permit>,
-}
-
-/// `None` if the handshake failed, or if the TLS carried another protocol, which has then been relayed or refused.
-async fn terminate_tls(
-    session: &Arc<ClientSession>,
-    wire: BufferedStream,
-    entrance: RoutingMode,
-    to: Authority,
-) -> Option<HttpClient> {
-    let refuse = |error| entrance.refuse(session, ErrorKind::Handshake(error));
-    let hello = ClientHello::read(wire).await.map_err(refuse).ok()?;
-    let mut http2 = None;
-    // HTTP/2 is agreed only if there is a place for it.
-    let http = hello.choose_http(|| {
-        http2 = session.shared.seats.http2().ok();
-        http2.is_some()
-    });
-    let may_be_other = http.is_none() && !is_web_port(to.port);
-
-    // The origin may speak first, and only it can choose among protocols that weir does not know.
-    let (mut protocol, mut unreachable) = (http.map(<[u8]>::to_vec), None);
-    if let RoutingMode::Opened { route, .. } = &entrance
-        && may_be_other
-        && session.may_relay(route, true)
-        && !(hello.alpn().is_empty() && session.shared.network.has_idle(&route.destination))
-    {
-        let mut offers = hello.alpn();
-        offers.retain(|offer| offer != b"h2");
-        match session.connect(route, true, offers).await {
-            Ok(upstream) => {
-                protocol = upstream.alpn().map(<[u8]>::to_vec);
-                route.links.put_own(upstream);
+    /// Acts as the server, without dialing it, for as long as it takes to give the client an error that it can show.
+    pub(super) async fn serve_rejected(
+        &self,
+        client: &Arc<ClientConnection>,
+        mut stream: BufferedStream,
+        authority: Authority,
+        error: ProxyError,
+    ) {
+        let respond = async {
+            match sniff_client(&mut stream.reader, OPENING).await {
+                Ok(Some(SniffedProtocol::Other) | None) | Err(_) => stream.abort(),
+                Ok(Some(protocol)) => {
+                    let routing = RoutingMode::Rejected { authority, error };
+                    self.serve_http(client, stream, routing, protocol == SniffedProtocol::Tls).await;
+                }
             }
-            Err(error) => unreachable = Some(error),
+        };
+        if let Err(timeout) = Deadline::total(client.session.limits(), REFUSAL).run(Box::pin(respond)).await {
+            tracing::debug!(%timeout, "closing a rejected connection");
         }
     }
 
-    let accepted = hello.accept(&session.shared.ca, &to.host, protocol.as_deref()).await;
-    let AcceptedTls { stream: wire, server_name_matches: name_agrees, server_name } = accepted.map_err(refuse).ok()?;
-    let (wire, entrance) = match &entrance {
-        _ if !name_agrees && !session.shared.network.is_short_name(&server_name, &to.host) => {
-            (wire, RoutingMode::Refused { refusal: entrance.refuse(session, ErrorKind::AuthorityMismatch), to })
+    /// Routes a connection. Returns `None` if the decision has to wait for what the client sends.
+    async fn open(&self, session: &ClientSession, authority: &Authority) -> Result<Option<Arc<Route>>, ProxyError> {
+        if undecided::applies(session, authority).await {
+            return Ok(None);
         }
-        RoutingMode::Opened { route, .. } if may_be_other => {
-            (Unknown { session, route, tls: true, unreachable }.sort(wire, || ()).await?.0, entrance)
-        }
-        RoutingMode::Undecided { .. } if may_be_other => undecided::sort(session, wire, to, true).await?,
-        _ => (wire, entrance),
-    };
-    Some(HttpClient { wire, entrance, http2 })
-}
+        open_route(session, &self.connector, authority, None).await.map(Some)
+    }
 
-/// The first bytes pick the version, and not ALPN, which some HTTP/2 clients leave out.
-async fn serve_http(session: &Arc<ClientSession>, HttpClient { mut wire, entrance, http2 }: HttpClient) {
-    let opening = Box::pin(entrance.unless_revoked(session, opening_within(&mut wire.reader, OPENING))).await;
-    match opening {
-        None | Some(Ok(None) | Err(_)) => {}
-        Some(Ok(Some(SniffedProtocol::Http2))) => match http2.map_or_else(|| session.shared.seats.http2(), Ok) {
-            Ok(permit) => Box::pin(http2::serve(session, wire, entrance, permit)).await,
-            Err(exceeded) => drop(entrance.refuse(session, ErrorKind::Overloaded(exceeded))),
-        },
-        // The parser would wait for the end of a head, which another protocol never sends.
-        Some(Ok(Some(SniffedProtocol::Other)))
-            if RequestLineMatcher::Start.advance(wire.reader.bytes()) == RequestLineMatcher::NotHttp =>
+    /// Serves an allowed connection to its end: as HTTP, with or without TLS, or as a relay.
+    async fn serve_routed(&self, client: &Arc<ClientConnection>, stream: BufferedStream, route: Arc<Route>) {
+        let session = &client.session;
+        if route.connection_mode == ConnectionMode::Tunnel {
+            return Box::pin(tunnel::connect_and_relay(session, &self.connector, stream, &route, false)).await;
+        }
+        let sniffer = Sniffer { session, connector: &self.connector, route: &route, tls: false, dial_error: None };
+        if let Some((stream, protocol)) = Box::pin(sniffer.sniff_or_relay(stream, || ())).await {
+            let tls = protocol == SniffedProtocol::Tls;
+            self.serve_http(client, stream, RoutingMode::Routed { route, tls }, tls).await;
+        }
+    }
+
+    /// Serves a connection that has no route yet.
+    async fn serve_undecided(&self, client: &Arc<ClientConnection>, stream: BufferedStream, authority: Authority) {
+        let sniffed = undecided::sniff_or_relay(&client.session, &self.connector, stream, authority, false).await;
+        if let Some((stream, routing)) = sniffed {
+            let tls = routing.is_tls();
+            self.serve_http(client, stream, routing, tls).await;
+        }
+    }
+
+    /// Terminates TLS if the client has started a handshake, and then serves its requests.
+    async fn serve_http(
+        &self,
+        client: &Arc<ClientConnection>,
+        stream: BufferedStream,
+        routing: RoutingMode,
+        tls: bool,
+    ) {
+        let http = match routing.authority() {
+            Some(authority) if tls => Box::pin(self.tls.terminate(&client.session, stream, routing, authority)).await,
+            _ => Some(HttpStream { stream, routing, http2_permit: None }),
+        };
+        if let Some(http) = http {
+            self.serve_requests(client, http).await;
+        }
+    }
+
+    /// Runs the front end for the client's HTTP version.
+    ///
+    /// The first bytes determine the version. ALPN does not, because some HTTP/2 clients leave it out.
+    async fn serve_requests(&self, client: &Arc<ClientConnection>, http: HttpStream) {
+        let session = &client.session;
+        let HttpStream { mut stream, routing, http2_permit } = http;
+        let sniffed = Box::pin(routing.unless_revoked(session, sniff_client(&mut stream.reader, OPENING))).await;
+        let Some(Ok(Some(protocol))) = sniffed else { return };
+
+        if protocol == SniffedProtocol::Http2 {
+            match http2_permit.map_or_else(|| self.http2_connections.try_acquire(1), Ok) {
+                Ok(permit) => Box::pin(http2::serve(client, stream, routing, permit)).await,
+                Err(exceeded) => {
+                    routing.reject(session, ErrorKind::Overloaded(exceeded));
+                }
+            }
+            return;
+        }
+        drop(http2_permit);
+
+        // The HTTP/1 parser would wait for the end of a head, which another protocol never sends.
+        if protocol == SniffedProtocol::Other
+            && RequestLineMatcher::Start.advance(stream.reader.bytes()) == RequestLineMatcher::NotHttp
         {
-            let (to, refusal) = (entrance.destination(), entrance.refuse(session, ErrorKind::NotHttp));
-            Box::pin(http1::refuse(wire, &session.attempt(to.as_ref()), &refusal)).await;
+            let error = routing.reject(session, ErrorKind::NotHttp);
+            let authority = routing.authority();
+            return Box::pin(http1::send_error_and_close(stream, &session.audit_context(authority.as_ref()), &error))
+                .await;
         }
-        Some(Ok(Some(_))) => {
-            drop(http2);
-            http1::serve(session, wire, &entrance).await;
-        }
+        http1::serve(client, stream, &routing).await;
     }
-}
-
-/// Plays the server, without dialling, for as long as it takes to give the client a refusal that it can show.
-pub(crate) async fn explain(
-    session: &Arc<ClientSession>,
-    mut wire: BufferedStream,
-    to: Authority,
-    refusal: ProxyError,
-) {
-    let answered = async {
-        match opening_within(&mut wire.reader, OPENING).await {
-            Ok(Some(SniffedProtocol::Other) | None) | Err(_) => wire.abort(),
-            Ok(Some(opening)) => {
-                play_server(session, wire, RoutingMode::Refused { to, refusal }, opening == SniffedProtocol::Tls).await
-            }
-        }
-    };
-    let _ = Deadline::total(&session.shared.limits, REFUSAL).run(Box::pin(answered)).await;
 }

@@ -1,6 +1,7 @@
-//! Connections that were accepted elsewhere, in a VM, and come with their destination and their caller.
+//! This module serves connections that were accepted inside a VM, and that arrive with their destination and caller.
 //!
-//! The guest finds the caller with a [`CallerResolver`]. Its kernel may be lying, so the host takes that as a claim.
+//! The guest identifies each caller with a [`CallerResolver`]. The guest's kernel may be compromised, so the host
+//! validates what it reports.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,84 +11,88 @@ use weir_limits::Limits;
 use weir_limits::process::ANCESTORS;
 use weir_net::{AsyncTransport, BufferedStream};
 
-use crate::caller::{CallerIdentifier, CallerIdentity};
-use crate::listen::{self, ListenerKind};
-use crate::{CallerSource, SocketAddrs, Supervisor};
+use super::listener::{AcceptedConnection, Acceptor, ListenerKind};
+use crate::caller::{CallerIdentifier, CallerIdentity, CallerSource, SocketAddrs};
 
-/// What a guest says of one connection.
+const SHA256_HEX_DIGITS: usize = 64;
+
+/// The guest's description of one connection.
 pub struct GuestConnection {
-    /// What the program wanted.
+    /// The listener in the guest on which the connection arrived.
     pub listener: ListenerKind,
-    /// The program's end, in the guest.
+    /// The client's address in the guest.
     pub client: SocketAddr,
-    /// Who it is.
+    /// The process that opened the connection.
     pub caller: ReportedCaller,
 }
 
-/// The program behind a connection.
+/// The process behind a connection, as the guest reports it.
 pub struct ReportedCaller {
-    /// The caller, then its ancestors. Empty when it is unknown.
+    /// The calling process followed by its ancestors. The list is empty if the caller is unknown.
     pub programs: Vec<CallerProcess>,
-    /// One of them is no longer the file that was first seen at its path.
+    /// Whether one of their executables is no longer the file that was first seen at its path.
     pub changed: bool,
 }
 
-/// Finds callers for a supervisor that cannot see them itself.
+/// Identifies callers inside a guest, for a supervisor on the host that cannot see them.
 #[derive(Clone)]
 pub struct CallerResolver(Arc<CallerIdentifier>);
 
 impl CallerResolver {
-    /// Among `callers`.
-    pub fn new(callers: CallerSource, limits: &Limits) -> Self {
-        Self(Arc::new(CallerIdentifier::new(callers, limits)))
+    /// Creates a resolver that searches the sockets and processes of `source`.
+    pub fn new(source: CallerSource, limits: &Limits) -> Self {
+        Self(Arc::new(CallerIdentifier::new(source, limits)))
     }
 
-    /// Who has the `client` end of this connection.
+    /// Identifies the process that owns the `client` end of a connection to `server`.
     pub async fn resolve(&self, client: SocketAddr, server: SocketAddr) -> ReportedCaller {
         let identity = self.0.identify(SocketAddrs { client, server }).await;
-        ReportedCaller { changed: matches!(identity, CallerIdentity::Changed(_)), programs: identity.programs().into() }
-    }
-}
-
-impl Supervisor {
-    /// Serves the streams that `accept` gives, as it does connections of its own.
-    pub async fn serve_guest<S: AsyncTransport>(&self, mut accept: impl AsyncFnMut() -> (S, GuestConnection)) -> ! {
-        loop {
-            let (stream, GuestConnection { listener: door, client, caller }) = accept().await;
-            let identity = self.0.identifier.as_ref().map(|_| caller.validate(&self.0.limits));
-            let (wire, ends) = (BufferedStream::new(stream, &self.0.buffers), SocketAddrs { client, server: client });
-            listen::spawn(&self.0, wire, (ends, identity), door);
-            // Lets the new task take its place or be shed.
-            tokio::task::yield_now().await;
-        }
-    }
-
-    /// The table of fake addresses, as lines of text. A guest's saved memory may hold any of those addresses.
-    pub fn fake_ip_snapshot(&self) -> Vec<String> {
-        self.0.fake_ips.snapshot()
-    }
-
-    /// Gives each name the address that it had. Only for a supervisor that has answered no query yet.
-    pub fn restore_fake_ips(&self, lines: &[String]) {
-        // The names after a damaged line lose their addresses, and connections to those are refused.
-        let _ = self.0.fake_ips.restore(lines.iter().map(String::as_str));
+        ReportedCaller { programs: identity.programs().into(), changed: matches!(identity, CallerIdentity::Changed(_)) }
     }
 }
 
 impl ReportedCaller {
-    /// What no witness would say leaves the caller unknown.
-    fn validate(mut self, limits: &Limits) -> CallerIdentity {
-        if limits.check(ANCESTORS, self.programs.len().saturating_sub(1)).is_err() {
-            self.programs.truncate(limits.size(ANCESTORS) + 1);
+    /// Truncates an overlong list of ancestors, and treats a malformed report as an unknown caller.
+    fn validate(self, limits: &Limits) -> CallerIdentity {
+        let Self { mut programs, changed } = self;
+        let ancestors = programs.len().saturating_sub(1);
+        if limits.check(ANCESTORS, ancestors).is_err() {
+            programs.truncate(limits.size(ANCESTORS) + 1);
         }
-        let is_sound = |CallerProcess { path, sha256, .. }: &CallerProcess| {
-            path.is_absolute() && sha256.len() == 64 && sha256.bytes().all(|byte| byte.is_ascii_hexdigit())
+
+        if programs.is_empty() || !programs.iter().all(is_well_formed) {
+            CallerIdentity::Unknown
+        } else if changed {
+            CallerIdentity::Changed(programs)
+        } else {
+            CallerIdentity::Observed(programs)
+        }
+    }
+}
+
+fn is_well_formed(program: &CallerProcess) -> bool {
+    let CallerProcess { path, sha256, .. } = program;
+    path.is_absolute() && sha256.len() == SHA256_HEX_DIGITS && sha256.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Serves the streams that `accept` returns in the same way as the supervisor's own connections.
+pub(crate) async fn serve<S: AsyncTransport>(
+    acceptor: &Arc<Acceptor>,
+    mut accept: impl AsyncFnMut() -> (S, GuestConnection),
+) -> ! {
+    let resources = &acceptor.sessions.resources;
+    let identifies_callers = acceptor.sessions.identifier.is_some();
+    let mut backlog = acceptor.admission.tracker.watch_backlog();
+    loop {
+        let (stream, GuestConnection { listener, client, caller }) = backlog.accept(accept()).await;
+        let connection = AcceptedConnection {
+            stream: BufferedStream::new(stream, &resources.buffers),
+            listener,
+            // The server's address is needed only to identify the caller, which the guest has already done.
+            addrs: SocketAddrs { client, server: client },
+            identity: if identifies_callers { Some(caller.validate(&resources.limits)) } else { None },
         };
-        match self.programs {
-            programs if programs.is_empty() || !programs.iter().all(is_sound) => CallerIdentity::Unknown,
-            programs if self.changed => CallerIdentity::Changed(programs),
-            programs => CallerIdentity::Observed(programs),
-        }
+        acceptor.spawn(connection).await;
     }
 }
 
@@ -97,16 +102,18 @@ mod tests {
 
     use super::*;
 
+    /// Returns how many programs remain of a report that lists the same program `count` times.
+    fn validated_count(count: usize, path: &str, sha256: &str) -> usize {
+        let program = CallerProcess { pid: 7, path: Path::new(path).into(), sha256: sha256.into() };
+        let report = ReportedCaller { programs: vec![program; count], changed: false };
+        report.validate(&Limits::default()).programs().len()
+    }
+
     #[test]
     fn a_reported_caller_is_truncated_or_treated_as_unknown() {
-        let validate = |count, path: &str, sha256: String| {
-            let program = CallerProcess { pid: 7, path: Path::new(path).into(), sha256: sha256.into() };
-            ReportedCaller { programs: vec![program; count], changed: false }
-                .validate(&Limits::default())
-                .programs()
-                .len()
-        };
-        assert_eq!([0, 1, 65, 66].map(|count| validate(count, "/bin/sh", "a".repeat(64))), [0, 1, 65, 65]);
-        assert_eq!([validate(1, "sh", "a".repeat(64)), validate(1, "/bin/sh", "\n".repeat(64))], [0, 0]);
+        let sha256 = "a".repeat(64);
+        assert_eq!([0, 1, 65, 66].map(|count| validated_count(count, "/bin/sh", &sha256)), [0, 1, 65, 65]);
+        assert_eq!(validated_count(1, "sh", &sha256), 0);
+        assert_eq!(validated_count(1, "/bin/sh", &"\n".repeat(64)), 0);
     }
 }

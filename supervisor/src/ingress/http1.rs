@@ -1,119 +1,141 @@
-//! The HTTP/1 front end: it reads heads, hands each request to the pipeline, and keeps the connection in step.
+//! This is the HTTP/1 front end. It reads request heads, passes each request to the pipeline, and handles keep-alive.
 
+use std::pin::pin;
 use std::task::{Context, Waker};
 
 use weir_l7::Authority;
 use weir_l7::http::{HeadScanner, HttpError, RequestHead};
 use weir_limits::Deadline;
-use weir_limits::egress::OPENING;
-use weir_limits::http::KEEP_ALIVE;
+use weir_limits::egress::{CLOSE, OPENING};
 use weir_net::{BufferedReader, BufferedStream};
 
-use crate::attempt::AuditContext;
-use crate::entrance::RoutingMode;
-use crate::framing::http1::{Incoming, Outgoing, read_head};
-use crate::pipeline::{self, Ending};
-use crate::refusal::{ErrorKind, ProxyError, StreamError};
-use crate::{ClientSession, answer, tunnel, websocket};
+use super::client::ClientConnection;
+use crate::codec::http1::{Http1Body, Http1Writer, read_head};
+use crate::error::{ErrorKind, ProxyError, StreamError};
+use crate::pipeline::exchange::Completion;
+use crate::relay::tunnel;
+use crate::report::context::AuditContext;
+use crate::report::error_response::ErrorResponse;
+use crate::routing::mode::RoutingMode;
 
-/// Serves requests until the connection ends, or until a client of the proxy asks to CONNECT.
-pub(crate) async fn serve(
-    session: &ClientSession,
-    mut wire: BufferedStream,
-    entrance: &RoutingMode,
+/// Serves requests until the connection ends.
+///
+/// If a client of the explicit proxy sends CONNECT, this returns the stream and the destination that it asks for.
+pub(super) async fn serve(
+    client: &ClientConnection,
+    mut stream: BufferedStream,
+    routing: &RoutingMode,
 ) -> Option<(BufferedStream, Authority)> {
-    let mut first = true;
-    let cause = loop {
-        if !next_request_begins(session, &mut wire.reader, entrance, std::mem::take(&mut first)).await {
-            Box::pin(wire.close(false)).await;
+    let ClientConnection { session, http, .. } = client;
+    let mut is_first = true;
+    let error = loop {
+        if !wait_for_request(client, &mut stream.reader, routing, is_first).await {
+            Box::pin(stream.close(false)).await;
             return None;
         }
-        let limits = &session.shared.limits;
-        let parse = |scanner: &mut HeadScanner, bytes: &[u8]| {
-            let admitted =
-                |length| !matches!(entrance, RoutingMode::Proxy(_)) || session.shared.admits(&bytes[..length]);
-            let parsed = RequestHead::parse(scanner, bytes, limits)?;
-            Ok(parsed.map(|(head, length)| (admitted(length).then_some(head), length)))
-        };
-        let request = match read_head(&mut wire.reader, parse).await {
-            Ok(None) => break ErrorKind::NoClientToken,
-            Ok(Some(RequestHead::Request(request))) => request,
-            Ok(Some(RequestHead::Connect(to))) if matches!(entrance, RoutingMode::Proxy(_)) => return Some((wire, to)),
-            Ok(Some(RequestHead::Connect(_))) => break ErrorKind::NotHttp,
-            Err(StreamError::Http(HttpError::StartLine))
-                if matches!(entrance, RoutingMode::Opened { .. } | RoutingMode::Undecided { .. }) =>
-            {
-                break ErrorKind::NotHttp;
-            }
-            Err(broken) => break ErrorKind::Client(broken),
+        is_first = false;
+        let request = match read_request_head(client, &mut stream.reader, routing).await {
+            Ok(RequestHead::Request(request)) => request,
+            Ok(RequestHead::Connect(authority)) if routing.is_forward_proxy() => return Some((stream, authority)),
+            Ok(RequestHead::Connect(_)) => break ErrorKind::NotHttp,
+            Err(error) => break error,
         };
 
-        let mut upload = Incoming::new(&mut wire.reader, request.framing);
-        let mut reply = Outgoing::reply(&mut wire.writer, &request);
-        let ending = Box::pin(pipeline::handle(session, entrance, request, &mut upload, &mut reply)).await;
-        let in_step = upload.finish() && !reply.closes();
-        match ending {
-            Ending::Complete if in_step => continue,
-            Ending::Complete => Box::pin(wire.close(true)).await,
-            Ending::Cut => wire.abort(),
-            Ending::Relay(route, upstream) => Box::pin(tunnel::switched(session, wire, upstream.stream, &route)).await,
-            Ending::Switched(route, upstream, upgrade, terms) => {
-                Box::pin(websocket::relay(session, wire, upstream.stream, (&route, &terms), upgrade)).await;
+        let mut body = Http1Body::new(&mut stream.reader, request.framing);
+        let mut writer = Http1Writer::for_response(&mut stream.writer, &request);
+        let completion = Box::pin(http.pipeline.handle(session, routing, request, &mut body, &mut writer)).await;
+        let can_keep_alive = body.finish() && !writer.closes_connection();
+        match completion {
+            Completion::Complete if can_keep_alive => continue,
+            Completion::Complete => Box::pin(stream.close(true)).await,
+            Completion::Aborted => stream.abort(),
+            Completion::Tunnel { route, upstream } => {
+                Box::pin(tunnel::relay_upgraded(session, stream, upstream.stream, &route)).await;
             }
+            Completion::WebSocket(handoff) => Box::pin(http.websockets.run(session, stream, handoff)).await,
         }
         return None;
     };
 
-    let to = entrance.destination().filter(|_| !matches!(entrance, RoutingMode::Proxy(_)));
-    Box::pin(refuse(wire, &session.attempt(to.as_ref()), &entrance.refuse(session, cause))).await;
+    // The destination of an earlier request to the explicit proxy says nothing about this one.
+    let authority = if routing.is_forward_proxy() { None } else { routing.authority() };
+    let error = routing.reject(session, error);
+    Box::pin(send_error_and_close(stream, &session.audit_context(authority.as_ref()), &error)).await;
     None
 }
 
-async fn next_request_begins(
-    session: &ClientSession,
+/// Waits for the first byte of a request. Returns false if the connection is to be closed instead.
+async fn wait_for_request(
+    client: &ClientConnection,
     reader: &mut BufferedReader,
-    entrance: &RoutingMode,
-    first: bool,
+    routing: &RoutingMode,
+    is_first: bool,
 ) -> bool {
-    if first {
-        let deadline = Deadline::idle(&session.shared.limits, OPENING);
+    if is_first {
+        let deadline = Deadline::idle(client.session.limits(), OPENING);
         return !reader.bytes().is_empty() || deadline.run(reader.fill()).await == Ok(Ok(true));
     }
-    if !arrives(session, reader, entrance).await {
+    if !wait_while_idle(client, reader, routing).await {
         return false;
     }
-    // Some clients send a spare line end after a body.
+    // Some clients send an extra CRLF after a body.
     if reader.bytes().starts_with(b"\r\n") {
-        reader.consume(2);
+        reader.consume(b"\r\n".len());
     }
-    arrives(session, reader, entrance).await
+    wait_while_idle(client, reader, routing).await
 }
 
-async fn arrives(session: &ClientSession, reader: &mut BufferedReader, entrance: &RoutingMode) -> bool {
-    let deadline = Deadline::idle(&session.shared.limits, KEEP_ALIVE);
-    if !reader.bytes().is_empty() {
-        return true;
+async fn wait_while_idle(client: &ClientConnection, reader: &mut BufferedReader, routing: &RoutingMode) -> bool {
+    !reader.bytes().is_empty() || client.while_idle(routing, reader.fill()).await == Some(Ok(true))
+}
+
+/// Reads a request's head, and checks the client token if the request is to the explicit proxy.
+async fn read_request_head(
+    client: &ClientConnection,
+    reader: &mut BufferedReader,
+    routing: &RoutingMode,
+) -> Result<RequestHead, ErrorKind> {
+    let parse = |scanner: &mut HeadScanner, bytes: &[u8]| {
+        let Some((head, length)) = RequestHead::parse(scanner, bytes, client.session.limits())? else {
+            return Ok(None);
+        };
+        let is_authenticated = !routing.is_forward_proxy() || client.http.client_token.accepts(&bytes[..length]);
+        let result = if is_authenticated { Ok(head) } else { Err(ErrorKind::NoClientToken) };
+        Ok(Some((result, length)))
+    };
+    match (read_head(reader, parse).await, routing) {
+        (Ok(result), _) => result,
+        (Err(StreamError::Http(HttpError::StartLine)), RoutingMode::Routed { .. } | RoutingMode::Undecided { .. }) => {
+            Err(ErrorKind::NotHttp)
+        }
+        (Err(error), _) => Err(ErrorKind::Client(error)),
     }
-    let next = entrance.unless_revoked(session, deadline.run(reader.fill()));
-    session.seat.while_idle(entrance.destination(), next).await.flatten() == Some(Ok(Ok(true)))
 }
 
-/// Answers something that never became a request, and closes.
-pub(crate) async fn refuse(mut wire: BufferedStream, attempt: &AuditContext<'_>, refusal: &ProxyError) {
-    stage(&mut wire, attempt, refusal);
-    wire.close(true).await;
+/// Sends the response for an error that happened outside any request, and closes the connection.
+pub(super) async fn send_error_and_close(mut stream: BufferedStream, context: &AuditContext<'_>, error: &ProxyError) {
+    stage_error(&mut stream, context, error);
+    stream.close(true).await;
 }
 
-/// As [`refuse`], for a connection that has no place in the budget, and so may not wait for anything.
-pub(crate) async fn shed(mut wire: BufferedStream, attempt: &AuditContext<'_>, refusal: &ProxyError) {
-    stage(&mut wire, attempt, refusal);
-    // A new socket is known to be writable only after one turn of the reactor.
-    tokio::task::yield_now().await;
-    let _ = std::pin::pin!(wire.close(true)).poll(&mut Context::from_waker(Waker::noop()));
+/// Sends an error response on a new connection that has no permit, and so may not wait for its client to finish sending.
+pub(super) async fn send_error_without_lingering(
+    mut stream: BufferedStream,
+    context: &AuditContext<'_>,
+    error: &ProxyError,
+) {
+    stage_error(&mut stream, context, error);
+    // The send buffer of a new socket is empty, so this waits only until the reactor reports the socket as writable.
+    let limits = stream.reader.limits().clone();
+    if Deadline::total(&limits, CLOSE).run(stream.writer.flush()).await != Ok(Ok(())) {
+        return stream.abort();
+    }
+    // One poll discards the input that has already arrived. Closing with unread input would reset the connection.
+    let _ = pin!(stream.close(true)).poll(&mut Context::from_waker(Waker::noop()));
 }
 
-fn stage(wire: &mut BufferedStream, attempt: &AuditContext<'_>, refusal: &ProxyError) {
-    let (response, body) = answer::json(attempt, refusal);
-    response.encode(response.framing, true, wire.writer.staged());
-    wire.writer.staged().extend_from_slice(&body);
+fn stage_error(stream: &mut BufferedStream, context: &AuditContext<'_>, error: &ProxyError) {
+    let ErrorResponse { head, body } = ErrorResponse::json(context, error);
+    head.encode(head.framing, true, stream.writer.staged());
+    stream.writer.staged().extend_from_slice(&body);
 }

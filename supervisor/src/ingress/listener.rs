@@ -1,164 +1,166 @@
-//! Accepting connections, each under a place in the connection budget.
+//! This module runs the accept loops. Each connection gets its own task, which first acquires a connection permit.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::OnceCell;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
 use weir_limits::Exceeded;
 use weir_net::{BufferedStream, limit_socket_buffers};
 
-use crate::attempt::AuditContext;
-use crate::caller::CallerIdentity;
-use crate::metrics::Counters;
-use crate::refusal::ErrorKind;
-use crate::seats::Seat;
-use crate::{ClientSession, Shared, SocketAddrs, Supervisor, connection, dns, http1};
+use super::client::{ClientConnection, HttpServices};
+use super::connection::ConnectionHandler;
+use super::http1;
+use crate::admission::connections::{AdmissionTicket, ConnectionAdmission, ConnectionPermit};
+use crate::admission::listener_health::ListenerHealth;
+use crate::caller::{CallerIdentity, SocketAddrs};
+use crate::dns::NameServer;
+use crate::error::ErrorKind;
+use crate::report::context::AuditContext;
+use crate::routing::session::{ClientSession, SessionServices};
 
-/// How long to leave the listener alone after a failed accept, which would otherwise fail again at once.
-pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(50);
-
-/// Which listener a connection came through.
-#[derive(Clone, Copy)]
+/// Says which listener a connection arrived on, and so what its client expects.
+#[derive(Clone, Copy, Debug)]
 pub enum ListenerKind {
-    /// The explicit proxy.
+    /// The client connected to the explicit HTTP proxy.
     Proxy,
-    /// It was meant for this address.
+    /// The connection was intercepted on its way to this address.
     Captured(SocketAddr),
-    /// DNS over TCP.
+    /// The client connected to the name server over TCP.
     Dns,
 }
 
-impl Supervisor {
-    /// Serves CONNECT and absolute-form requests.
-    pub async fn serve_proxy(&self, listener: TcpListener) -> ! {
-        self.accept_from(async || Ok((listener.accept().await?.0, ListenerKind::Proxy))).await
-    }
-
-    /// Serves connections that were meant for another address, which `accept` gives with each.
-    pub async fn serve_captured(&self, mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, SocketAddr)>) -> ! {
-        self.accept_from(async || accept().await.map(|(stream, meant)| (stream, ListenerKind::Captured(meant)))).await
-    }
-
-    /// While the sandbox is cut off, every connection of its is closed, and so is each new one.
-    pub fn set_suspended(&self, set_suspended: bool) {
-        self.0.cut_off.send_replace(set_suspended);
-    }
-
-    pub(crate) async fn accept_from(
-        &self,
-        mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, ListenerKind)>,
-    ) -> ! {
-        loop {
-            let (stream, door) = self.0.accepted(&mut accept).await;
-            let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { continue };
-            let _ = (stream.set_nodelay(true), limit_socket_buffers(&stream, &self.0.limits));
-            spawn(&self.0, BufferedStream::new(stream, &self.0.buffers), (SocketAddrs { client, server }, None), door);
-            // Lets the new task take its place or be shed, so that a flood holds no descriptors outside the budget.
-            tokio::task::yield_now().await;
-        }
-    }
+/// A connection that has just been accepted.
+pub(crate) struct AcceptedConnection {
+    pub(crate) stream: BufferedStream,
+    pub(crate) listener: ListenerKind,
+    pub(crate) addrs: SocketAddrs,
+    /// The caller, if it is already known. Otherwise it is identified when the policy first needs it.
+    pub(crate) identity: Option<CallerIdentity>,
 }
 
-impl Shared {
-    /// Outlasts errors such as a full descriptor table, and shows them in `/readyz` meanwhile.
-    pub(crate) async fn accepted<T>(&self, mut accept: impl AsyncFnMut() -> io::Result<T>) -> T {
+/// Admits accepted connections, and passes each to the handler for its listener.
+pub(crate) struct Acceptor {
+    pub(crate) admission: Arc<ConnectionAdmission>,
+    pub(crate) health: Arc<ListenerHealth>,
+    /// While this is true, every connection is closed, including each new one.
+    pub(crate) suspended: watch::Sender<bool>,
+    pub(crate) sessions: Arc<SessionServices>,
+    pub(crate) name_server: NameServer,
+    pub(crate) handler: ConnectionHandler,
+    pub(crate) http: Arc<HttpServices>,
+}
+
+impl Acceptor {
+    /// Serves the TCP connections that `accept` returns.
+    pub(crate) async fn serve_tcp(
+        self: &Arc<Self>,
+        mut accept: impl AsyncFnMut() -> io::Result<(TcpStream, ListenerKind)>,
+    ) -> ! {
+        let mut backlog = self.admission.tracker.watch_backlog();
         loop {
-            match accept().await {
-                Ok(accepted) => return accepted,
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(_) => {
-                    self.counters.accept_errors.fetch_add(1, Relaxed);
-                    let _failing = Failing::count(&self.counters);
-                    tokio::time::sleep(ACCEPT_RETRY).await;
-                }
+            let (stream, listener) = backlog.accept(self.health.accept_with_retry(&mut accept)).await;
+            match self.prepare_socket(stream, listener) {
+                Ok(connection) => self.spawn(connection).await,
+                Err(error) => tracing::debug!(%error, "connection closed as it was accepted"),
             }
         }
     }
-}
 
-/// Counts a listener as failing until it is dropped, which also happens if the wait for a retry is cancelled.
-struct Failing<'a>(&'a Counters);
-
-impl<'a> Failing<'a> {
-    fn count(counters: &'a Counters) -> Self {
-        counters.failing_listeners.fetch_add(1, Relaxed);
-        Self(counters)
-    }
-}
-
-impl Drop for Failing<'_> {
-    fn drop(&mut self) {
-        self.0.failing_listeners.fetch_sub(1, Relaxed);
-    }
-}
-
-/// Serves a connection in a task of its own. Without an identity, the caller is looked for when it is first needed.
-// Out of line, so that the whole pipeline is compiled in this crate, and for speed.
-#[inline(never)]
-pub(crate) fn spawn(
-    shared: &Arc<Shared>,
-    wire: BufferedStream,
-    caller: (SocketAddrs, Option<CallerIdentity>),
-    door: ListenerKind,
-) {
-    let (shared, mut cut_off) = (Arc::clone(shared), shared.cut_off.subscribe());
-    tokio::spawn(async move {
-        tokio::select! {
-            biased;
-            _ = cut_off.wait_for(|cut_off| *cut_off) => {}
-            () = serve(shared, wire, caller, door) => {}
+    fn prepare_socket(&self, stream: TcpStream, listener: ListenerKind) -> io::Result<AcceptedConnection> {
+        let resources = &self.sessions.resources;
+        let addrs = SocketAddrs { client: stream.peer_addr()?, server: stream.local_addr()? };
+        // The connection works without these options, so a failure to set them does not end it.
+        if let Err(error) = stream.set_nodelay(true) {
+            tracing::debug!(%error, "could not set TCP_NODELAY");
         }
-    });
-}
-
-async fn serve(
-    shared: Arc<Shared>,
-    wire: BufferedStream,
-    (ends, identity): (SocketAddrs, Option<CallerIdentity>),
-    door: ListenerKind,
-) {
-    let admitted = shared.seats.admit().await;
-    let new_session = |seat| {
-        let (shared, identity) = (Arc::clone(&shared), OnceCell::new_with(identity));
-        Arc::new(ClientSession { shared, seat, addrs: ends, opened: Default::default(), identity })
-    };
-    let session = match admitted {
-        Ok(seat) => new_session(seat),
-        Err(exceeded) => return Box::pin(shed(&shared, wire, ends, door, exceeded, new_session)).await,
-    };
-    match door {
-        ListenerKind::Proxy => connection::proxy(&session, wire).await,
-        ListenerKind::Captured(meant) => connection::captured(&session, wire, meant).await,
-        ListenerKind::Dns => Box::pin(dns::serve_stream(&session, wire)).await.unwrap_or(()),
+        if let Err(error) = limit_socket_buffers(&stream, &resources.limits) {
+            tracing::debug!(%error, "could not limit the socket's buffers");
+        }
+        Ok(AcceptedConnection {
+            stream: BufferedStream::new(stream, &resources.buffers),
+            listener,
+            addrs,
+            identity: None,
+        })
     }
-}
 
-/// Refuses a connection that has no place in the budget, in a form that its client can read, or else by a reset.
-async fn shed(
-    shared: &Shared,
-    wire: BufferedStream,
-    ends: SocketAddrs,
-    door: ListenerKind,
-    exceeded: Exceeded,
-    new_session: impl FnOnce(Seat) -> Arc<ClientSession>,
-) {
-    let refusal = ErrorKind::Overloaded(exceeded).into();
-    let to = match door {
-        ListenerKind::Captured(meant) => Some(shared.captured_destination(meant).authority),
-        ListenerKind::Proxy | ListenerKind::Dns => None,
-    };
-    let attempt = AuditContext { to: to.as_ref(), ..AuditContext::by(ends.client) };
-    shared.refused(&attempt, &refusal);
-    if matches!(door, ListenerKind::Proxy) {
-        return http1::shed(wire, &attempt, &refusal).await;
+    /// Starts a task that serves `connection`.
+    ///
+    /// The returned future completes when the listener may accept again. See [`AdmissionTicket`].
+    // This is never inlined, so that the whole pipeline is compiled in this crate, which is optimized for speed.
+    #[inline(never)]
+    pub(crate) fn spawn(self: &Arc<Self>, connection: AcceptedConnection) -> impl Future<Output = ()> + use<> {
+        let (ticket, may_accept_again) = self.admission.issue_ticket();
+        let acceptor = Arc::clone(self);
+        let mut suspended = self.suspended.subscribe();
+        tokio::spawn(async move {
+            let client = connection.addrs.client;
+            tracing::debug!(%client, listener = ?connection.listener, "connection accepted");
+            tokio::select! {
+                biased;
+                _ = suspended.wait_for(|suspended| *suspended) => {}
+                () = acceptor.serve(connection, ticket) => {}
+            }
+            tracing::debug!(%client, "connection closed");
+        });
+        may_accept_again
     }
-    // A captured client may be speaking TLS, so it can be answered only after a handshake.
-    match to.map(|to| (to, shared.seats.overflow())) {
-        Some((to, Ok(seat))) => connection::explain(&new_session(seat), wire, to, refusal).await,
-        _ => wire.abort(),
+
+    async fn serve(&self, connection: AcceptedConnection, mut ticket: AdmissionTicket) {
+        let permit = match self.admission.admit(&mut ticket).await {
+            Ok(permit) => permit,
+            Err(exceeded) => return Box::pin(self.shed(connection, ticket, exceeded)).await,
+        };
+        drop(ticket);
+
+        let AcceptedConnection { stream, listener, addrs, identity } = connection;
+        let client = self.new_client(addrs, identity, permit);
+        match listener {
+            ListenerKind::Proxy => self.handler.serve_proxy(&client, stream).await,
+            ListenerKind::Captured(original_dst) => {
+                let destination = self.name_server.captured_destination(original_dst);
+                self.handler.serve_captured(&client, stream, destination).await;
+            }
+            ListenerKind::Dns => {
+                Box::pin(self.name_server.serve_stream(stream, addrs.client)).await;
+            }
+        }
+    }
+
+    /// Rejects a connection that got no permit, with an error that its client can read if possible, or else a reset.
+    async fn shed(&self, connection: AcceptedConnection, ticket: AdmissionTicket, exceeded: Exceeded) {
+        let AcceptedConnection { stream, listener, addrs, identity } = connection;
+        let error = ErrorKind::Overloaded(exceeded).into();
+        let authority = match listener {
+            ListenerKind::Captured(original_dst) => Some(self.name_server.captured_destination(original_dst).authority),
+            ListenerKind::Proxy | ListenerKind::Dns => None,
+        };
+        let context = AuditContext { authority: authority.as_ref(), ..AuditContext::new(addrs.client) };
+        self.sessions.reporter.record_error(&context, &error);
+
+        if let ListenerKind::Proxy = listener {
+            return http1::send_error_without_lingering(stream, &context, &error).await;
+        }
+        // A captured client may be starting TLS, so it can read an error only after a handshake, which takes a permit.
+        if let Some(authority) = authority
+            && let Ok(permit) = self.admission.admit_overflow()
+        {
+            drop(ticket);
+            let client = self.new_client(addrs, identity, permit);
+            return self.handler.serve_rejected(&client, stream, authority, error).await;
+        }
+        stream.abort();
+    }
+
+    fn new_client(
+        &self,
+        addrs: SocketAddrs,
+        identity: Option<CallerIdentity>,
+        permit: ConnectionPermit,
+    ) -> Arc<ClientConnection> {
+        let session = ClientSession::new(&self.sessions, addrs, identity);
+        Arc::new(ClientConnection { session, permit, http: Arc::clone(&self.http) })
     }
 }

@@ -1,36 +1,23 @@
-//! Connections and name queries that a firewall has redirected to one port.
+//! This module classifies connections that netfilter has redirected to the supervisor's single capture port.
 
 use std::net::SocketAddr;
 
 use rustix::net::sockopt::ip_original_dst;
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::net::TcpStream;
 
-use crate::Supervisor;
-use crate::listen::ListenerKind;
+use super::listener::ListenerKind;
 
 const DNS_PORT: u16 = 53;
 
-impl Supervisor {
-    /// Serves the IPv4 connections that netfilter has redirected to `tcp`, and DNS on both sockets.
-    pub async fn serve_redirected(&self, udp: UdpSocket, tcp: TcpListener) -> ! {
-        let accept = async || {
-            let (stream, _) = tcp.accept().await?;
-            let door = door(&stream);
-            Ok((stream, door))
-        };
-        tokio::select! {
-            never = self.serve_datagrams(&udp) => never,
-            never = self.accept_from(accept) => never,
-        }
-    }
-}
-
-/// A connection that was not redirected names no destination, so all that it can want is DNS.
-fn door(stream: &TcpStream) -> ListenerKind {
-    match ip_original_dst(stream).map(SocketAddr::V4) {
-        Ok(meant) if meant.port() != DNS_PORT && stream.local_addr().is_ok_and(|own| own != meant) => {
-            ListenerKind::Captured(meant)
-        }
-        _ => ListenerKind::Dns,
+/// Determines from `SO_ORIGINAL_DST` whether a connection is for the name server or for another destination.
+///
+/// A connection that was not redirected has no other destination, so it can only be for DNS.
+pub(crate) fn classify_redirected(stream: &TcpStream) -> ListenerKind {
+    let Ok(original_dst) = ip_original_dst(stream).map(SocketAddr::V4) else { return ListenerKind::Dns };
+    let was_redirected = stream.local_addr().is_ok_and(|local| local != original_dst);
+    if was_redirected && original_dst.port() != DNS_PORT {
+        ListenerKind::Captured(original_dst)
+    } else {
+        ListenerKind::Dns
     }
 }

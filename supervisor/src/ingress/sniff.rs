@@ -1,6 +1,6 @@
-//! Finding out whether a stream carries HTTP, and relaying or refusing it if it does not.
+//! This module finds out whether a stream carries HTTP, and relays or rejects it if it does not.
 //!
-//! The same steps apply to a new connection and to what is inside its TLS.
+//! The same steps apply to a new connection and to the plaintext inside its TLS.
 
 use std::sync::Arc;
 
@@ -10,147 +10,162 @@ use weir_limits::http::{HEAD_IDLE, HEAD_TOTAL, SILENT_CLIENT};
 use weir_limits::{Deadline, Limit};
 use weir_net::{BufferedReader, BufferedStream, DialError, Upstream};
 
-use crate::refusal::{ErrorKind, StreamError};
-use crate::route::Route;
-use crate::{ClientSession, tunnel};
+use crate::error::{ErrorKind, StreamError};
+use crate::ports::is_web_port;
+use crate::relay::tunnel;
+use crate::routing::route::Route;
+use crate::routing::session::ClientSession;
+use crate::upstream::connector::Connector;
 
-/// How a stream began.
+/// The first thing that happens on a stream.
 #[derive(Clone, Copy)]
-enum Beginning {
-    /// The client spoke first.
-    Client(SniffedProtocol),
-    /// The origin spoke first, and not as an HTTP server would.
-    Greeting,
-    /// One side closed before either had spoken, with a connection to the origin open.
+enum FirstEvent {
+    /// The client sent the first bytes, and they look like this protocol.
+    ClientSpoke(SniffedProtocol),
+    /// The upstream sent the first bytes, which an HTTP server would not have sent.
+    UpstreamSpoke,
+    /// One side closed before either had sent anything, while a connection to the upstream was open.
     Closed,
-    /// The client left before the origin was dialled.
-    Left,
+    /// The client closed while there was no connection to the upstream.
+    ClientLeft,
 }
 
-/// An allowed connection, or the inside of its TLS, whose protocol is not yet known.
-pub(super) struct Unknown<'a> {
+/// Detects the protocol of an allowed connection.
+pub(super) struct Sniffer<'a> {
     pub(super) session: &'a ClientSession,
+    pub(super) connector: &'a Connector,
     pub(super) route: &'a Arc<Route>,
-    /// Whether weir has terminated the client's TLS.
+    /// Whether the stream is the plaintext inside the client's TLS.
     pub(super) tls: bool,
-    /// Why the origin could not be reached, if that has been tried.
-    pub(super) unreachable: Option<DialError>,
+    /// The error of an earlier attempt to connect to the upstream, if one failed.
+    pub(super) dial_error: Option<DialError>,
 }
 
-impl Unknown<'_> {
-    /// Gives the stream back if weir is to serve it. Otherwise it has been relayed, after a call of `on_relay`, or
-    /// has been refused or has ended.
-    pub(super) async fn sort(
+impl Sniffer<'_> {
+    /// Returns the stream and its protocol if the supervisor is to serve it as TLS or HTTP.
+    ///
+    /// Otherwise the stream has been relayed to its end, rejected or closed. `on_relay` is called before a relay starts.
+    pub(super) async fn sniff_or_relay(
         self,
-        mut wire: BufferedStream,
+        mut stream: BufferedStream,
         on_relay: impl FnOnce(),
     ) -> Option<(BufferedStream, SniffedProtocol)> {
-        let Self { session, route, tls, .. } = self;
-        let beginning = tokio::select! {
+        let Self { session, connector, route, tls, dial_error } = self;
+        let first_event = tokio::select! {
             biased;
-            beginning = self.beginning(&mut wire.reader) => beginning,
-            () = session.revoked_unused(route) => return None,
+            first_event = self.first_event(&mut stream.reader) => first_event,
+            () = session.revoked_while_idle(route) => return None,
         };
-        let may_relay = session.may_relay(route, tls);
-        let cause = match beginning {
-            Ok(Beginning::Client(opening @ (SniffedProtocol::Http1 | SniffedProtocol::Http2))) => {
-                return Some((wire, opening));
+
+        let error = match first_event {
+            Ok(FirstEvent::ClientSpoke(protocol @ (SniffedProtocol::Http1 | SniffedProtocol::Http2))) => {
+                return Some((stream, protocol));
             }
-            Ok(Beginning::Client(SniffedProtocol::Tls)) if !tls => return Some((wire, SniffedProtocol::Tls)),
-            Ok(Beginning::Left) => return None,
-            Ok(_) if may_relay => match self.unreachable {
+            Ok(FirstEvent::ClientSpoke(SniffedProtocol::Tls)) if !tls => return Some((stream, SniffedProtocol::Tls)),
+            Ok(FirstEvent::ClientLeft) => return None,
+            Ok(_) if session.may_relay(route, tls) => match dial_error {
                 Some(error) => ErrorKind::Dial(error),
                 None => {
                     on_relay();
-                    Box::pin(tunnel::open(session, wire, route, tls)).await;
+                    Box::pin(tunnel::connect_and_relay(session, connector, stream, route, tls)).await;
                     return None;
                 }
             },
-            // The HTTP front end refuses it, in words that a person can read.
-            Ok(Beginning::Client(opening)) => return Some((wire, opening)),
-            Ok(Beginning::Greeting | Beginning::Closed) => ErrorKind::NotHttp,
-            Err(cause) => cause,
+            // The HTTP front end will reject this, with a message that a person can read.
+            Ok(FirstEvent::ClientSpoke(protocol)) => return Some((stream, protocol)),
+            Ok(FirstEvent::UpstreamSpoke | FirstEvent::Closed) => ErrorKind::NotHttp,
+            Err(error) => error,
         };
-        session.cut(route, cause);
-        wire.abort();
+        session.record_reset(route, &route.error(error));
+        stream.abort();
         None
     }
 
-    async fn beginning(&self, client: &mut BufferedReader) -> Result<Beginning, ErrorKind> {
-        let route = self.route;
-        let (mut upstream, silence) = match route.links.take_own(self.tls) {
+    async fn first_event(&self, client: &mut BufferedReader) -> Result<FirstEvent, ErrorKind> {
+        let Self { session, connector, route, tls, dial_error } = *self;
+        if let Some(upstream) = route.connections.take_exclusive(tls) {
             // Some clients open a connection long before they use it, and nothing says that this one is HTTP.
-            Some(upstream) => (upstream, TUNNEL_IDLE),
-            None if is_web_port(route.to.port) => return client_alone(client).await,
-            None => {
-                match opening_within(client, SILENT_CLIENT).await {
-                    Ok(opening) => return Ok(opening.map_or(Beginning::Left, Beginning::Client)),
-                    Err(broken) if broken.exceeded().is_some_and(|late| late.limit() == SILENT_CLIENT) => {}
-                    Err(broken) => return Err(ErrorKind::Client(broken)),
-                }
-                // The client may be waiting for a greeting that would never come.
-                let reached = match self.unreachable {
-                    Some(error) => Err(error),
-                    None => Box::pin(self.session.connect(route, self.tls, Vec::new())).await,
-                };
-                match reached {
-                    Ok(upstream) => (upstream, OPENING),
-                    Err(error) if self.session.may_relay(route, self.tls) => return Err(error.into()),
-                    Err(_) => return client_alone(client).await,
-                }
-            }
-        };
-        let beginning = tokio::select! {
-            biased;
-            opening = opening_within(client, silence) => opening.map(|it| it.map_or(Beginning::Closed, Beginning::Client)),
-            beginning = greeting(&mut upstream) => Ok(beginning),
-        };
-        // Where only HTTP may pass, a request can still be judged, and then gets a connection of its own.
-        if matches!(beginning, Ok(Beginning::Closed)) && !self.session.may_relay(route, self.tls) {
-            drop(upstream);
-            return client_alone(client).await;
+            return self.first_event_of_either(client, upstream, TUNNEL_IDLE).await;
         }
-        route.links.put_own(upstream);
-        beginning.map_err(ErrorKind::Client)
+        if is_web_port(route.authority.port) {
+            return first_event_of_client(client, OPENING).await;
+        }
+        match first_event_of_client(client, SILENT_CLIENT).await {
+            Err(error) if error.exceeded().is_some_and(|exceeded| exceeded.limit() == SILENT_CLIENT) => {}
+            result => return result,
+        }
+
+        // The client may be waiting for the server's greeting, which cannot come until the upstream is dialed.
+        let connected = match dial_error {
+            Some(error) => Err(error),
+            None => Box::pin(connector.connect_raw(route.upstream(tls), Vec::new())).await,
+        };
+        match connected {
+            Ok(upstream) => self.first_event_of_either(client, upstream, OPENING).await,
+            Err(error) if session.may_relay(route, tls) => Err(error.into()),
+            Err(_) => first_event_of_client(client, OPENING).await,
+        }
+    }
+
+    /// Waits for the client or the upstream to send something, and then puts `upstream` back on the route.
+    async fn first_event_of_either(
+        &self,
+        client: &mut BufferedReader,
+        mut upstream: Upstream,
+        idle_timeout: Limit,
+    ) -> Result<FirstEvent, ErrorKind> {
+        let first_event = tokio::select! {
+            biased;
+            sniffed = sniff_client(client, idle_timeout) => match sniffed {
+                Ok(Some(protocol)) => Ok(FirstEvent::ClientSpoke(protocol)),
+                Ok(None) => Ok(FirstEvent::Closed),
+                Err(error) => Err(ErrorKind::Client(error)),
+            },
+            first_event = first_event_of_upstream(&mut upstream) => Ok(first_event),
+        };
+        // Where only HTTP may pass, the client can still send a request, which then gets a new upstream connection.
+        if matches!(first_event, Ok(FirstEvent::Closed)) && !self.session.may_relay(self.route, self.tls) {
+            drop(upstream);
+            return first_event_of_client(client, OPENING).await;
+        }
+        self.route.connections.put_exclusive(upstream);
+        first_event
     }
 }
 
-async fn client_alone(client: &mut BufferedReader) -> Result<Beginning, ErrorKind> {
-    let opening = opening_within(client, OPENING).await.map_err(ErrorKind::Client)?;
-    Ok(opening.map_or(Beginning::Left, Beginning::Client))
+async fn first_event_of_client(client: &mut BufferedReader, idle_timeout: Limit) -> Result<FirstEvent, ErrorKind> {
+    let protocol = sniff_client(client, idle_timeout).await.map_err(ErrorKind::Client)?;
+    Ok(protocol.map_or(FirstEvent::ClientLeft, FirstEvent::ClientSpoke))
 }
 
-/// Whether only HTTP is expected on a port, so that its client speaks first.
-pub(crate) fn is_web_port(port: u16) -> bool {
-    matches!(port, 80 | 443)
-}
-
-/// Ends when the origin speaks first or closes. An HTTP/2 server's own preface is not a greeting.
-async fn greeting(upstream: &mut Upstream) -> Beginning {
+/// Waits until the upstream sends a greeting or closes. The preface of an HTTP/2 server does not count as a greeting.
+async fn first_event_of_upstream(upstream: &mut Upstream) -> FirstEvent {
     let reader = &mut upstream.stream.reader;
-    // A close or an error is kept by the reader, and a relay passes it on.
+    // The reader remembers a close or an error, so a relay can still pass it on.
     if reader.bytes().is_empty() && reader.fill().await != Ok(true) {
-        return Beginning::Closed;
+        return FirstEvent::Closed;
     }
-    if is_http_server_greeting(reader.bytes()) { std::future::pending().await } else { Beginning::Greeting }
+    if is_http_server_greeting(reader.bytes()) { std::future::pending().await } else { FirstEvent::UpstreamSpoke }
 }
 
-/// What a stream opens with, once it has begun within `silence`. `None` if it ends without a byte.
-pub(super) async fn opening_within(
+/// Detects the protocol from a client's first bytes, without consuming them.
+///
+/// The first byte must arrive within `idle_timeout`. Returns `None` if the stream ends without any bytes.
+pub(super) async fn sniff_client(
     reader: &mut BufferedReader,
-    silence: Limit,
+    idle_timeout: Limit,
 ) -> Result<Option<SniffedProtocol>, StreamError> {
     let limits = reader.limits().clone();
     if reader.bytes().is_empty() {
-        Deadline::idle(&limits, silence).run(reader.fill()).await??;
+        Deadline::idle(&limits, idle_timeout).run(reader.fill()).await??;
     }
     let deadline = Deadline::new(&limits, HEAD_IDLE, HEAD_TOTAL);
     loop {
-        if let Some(opening) = SniffedProtocol::sniff(reader.bytes()) {
-            return Ok(Some(opening));
+        if let Some(protocol) = SniffedProtocol::sniff(reader.bytes()) {
+            return Ok(Some(protocol));
         }
         if !deadline.run(reader.fill()).await?? {
-            return Ok((!reader.bytes().is_empty()).then_some(SniffedProtocol::Other));
+            return Ok(if reader.bytes().is_empty() { None } else { Some(SniffedProtocol::Other) });
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Connections that weir serves before it has a route: those to policy.local, and under `--learn` or `--ask` those
-//! that no rule allows. Nothing is resolved or dialled until it is known what the client wants.
-
-use std::sync::Arc;
+//! This module handles connections that are served before they have a route.
+//!
+//! Those are connections to policy.local and, under `--learn` or `--ask`, connections that no rule allows. Nothing is
+//! resolved or dialed until it is known what the client wants.
 
 use weir_advisor::{AdvisorMode, Answer, MissingRule, POLICY_LOCAL_HOST};
 use weir_l7::Authority;
@@ -10,100 +10,120 @@ use weir_limits::advisor::FIRST_BYTES;
 use weir_limits::egress::TUNNEL_IDLE;
 use weir_net::{BufferedReader, BufferedStream};
 
-use super::sniff::{Unknown, is_web_port, opening_within};
-use super::{open_as, play_server};
-use crate::ClientSession;
-use crate::entrance::RoutingMode;
-use crate::refusal::{ErrorKind, ProxyError, StreamError};
-use crate::route::Latest;
+use super::open::open_route;
+use super::sniff::{Sniffer, sniff_client};
+use crate::error::ErrorKind;
+use crate::ports::is_web_port;
+use crate::routing::mode::RoutingMode;
+use crate::routing::route::RouteCache;
+use crate::routing::session::ClientSession;
+use crate::upstream::connector::Connector;
 
-pub(super) async fn applies(session: &ClientSession, to: &Authority) -> bool {
-    let Some(mode) = session.shared.mode_for(to) else { return to.host.as_str() == POLICY_LOCAL_HOST };
-    match session.grant(to, None).await {
+/// Returns whether the decision on a connection to `authority` has to wait for what the client sends.
+pub(super) async fn applies(session: &ClientSession, authority: &Authority) -> bool {
+    let Some(mode) = session.router().advisor_mode(authority) else {
+        return authority.host.as_str() == POLICY_LOCAL_HOST;
+    };
+    match session.grant(authority, None).await {
+        // Traffic that only `--allow` permits is learned too.
         Ok(grant) => mode == AdvisorMode::Learn && !grant.matches_policy_file() && grant.source().is_allow_flag(),
-        Err(refusal) => matches!(refusal.cause, ErrorKind::Policy(reason) if reason.is_missing_rule()),
+        Err(error) => matches!(error.kind, ErrorKind::Policy(reason) if reason.is_missing_rule()),
     }
 }
 
-pub(super) async fn carry(session: &Arc<ClientSession>, wire: BufferedStream, to: Authority) {
-    if let Some((wire, entrance)) = sort(session, wire, to, false).await {
-        let tls = entrance.is_tls();
-        play_server(session, wire, entrance, tls).await;
-    }
-}
-
-/// Gives the stream back, with the way that its requests find their routes, if it carries HTTP or begins TLS.
-/// Anything else is decided as a whole. With `tls`, weir has terminated the client's TLS.
-pub(super) async fn sort(
+/// Returns the stream and its routing mode if it carries HTTP or starts TLS. Anything else is decided as a whole.
+///
+/// With `tls`, the stream is the plaintext inside the client's TLS.
+pub(super) async fn sniff_or_relay(
     session: &ClientSession,
-    mut wire: BufferedStream,
-    to: Authority,
+    connector: &Connector,
+    mut stream: BufferedStream,
+    authority: Authority,
     tls: bool,
 ) -> Option<(BufferedStream, RoutingMode)> {
-    let is_web = is_web_port(to.port);
-    let opening = opening_within(&mut wire.reader, if is_web { TUNNEL_IDLE } else { FIRST_BYTES }).await;
-    match (opening, session.shared.mode_for(&to)) {
-        (Ok(None), _) => {}
-        (Ok(Some(opening)), _) if opening != SniffedProtocol::Other || is_web => {
-            return Some((wire, each_request(to, tls || opening == SniffedProtocol::Tls)));
-        }
-        (Err(broken), _) if broken.exceeded().is_none_or(|late| late.limit() != FIRST_BYTES) => wire.abort(),
-        (_, Some(mode)) => return whole(session, wire, to, tls, mode).await,
-        (_, None) => wire.abort(),
+    let is_web = is_web_port(authority.port);
+    let may_be_other_protocol =
+        match sniff_client(&mut stream.reader, if is_web { TUNNEL_IDLE } else { FIRST_BYTES }).await {
+            Ok(None) => return None,
+            Ok(Some(SniffedProtocol::Other)) if !is_web => true,
+            Ok(Some(protocol)) => {
+                return Some((stream, route_each_request(authority, tls || protocol == SniffedProtocol::Tls)));
+            }
+            // A silent client may be waiting for the server to speak first.
+            Err(error) => error.exceeded().is_some_and(|exceeded| exceeded.limit() == FIRST_BYTES),
+        };
+
+    if may_be_other_protocol && let Some(mode) = session.router().advisor_mode(&authority) {
+        return decide_connection(session, connector, stream, authority, tls, mode).await;
     }
+    stream.abort();
     None
 }
 
-/// The entrance at which each request is decided by itself.
-fn each_request(to: Authority, tls: bool) -> RoutingMode {
-    RoutingMode::Undecided { to, tls, latest: Latest::default() }
+fn route_each_request(authority: Authority, tls: bool) -> RoutingMode {
+    RoutingMode::Undecided { authority, tls, cache: RouteCache::default() }
 }
 
-/// Decides on a connection that is not HTTP, or whose client waits for the server to speak.
-async fn whole(
+/// Learns or asks about a connection that is not HTTP, or whose client is waiting for the server to speak.
+async fn decide_connection(
     session: &ClientSession,
-    mut wire: BufferedStream,
-    to: Authority,
+    connector: &Connector,
+    mut stream: BufferedStream,
+    authority: Authority,
     tls: bool,
     mode: AdvisorMode,
 ) -> Option<(BufferedStream, RoutingMode)> {
-    let (advisor, need) = (&session.shared.advisor, MissingRule::new(session.program(), &to, None));
+    let rule = MissingRule::new(session.caller_path(), &authority, None);
     let mut opened_by = Some(mode);
-    if let (AdvisorMode::Ask, Err(ProxyError { cause, .. })) = (mode, session.grant(&to, None).await) {
-        let why = cause.to_string();
+    if mode == AdvisorMode::Ask
+        && let Err(denial) = session.grant(&authority, None).await
+    {
+        let reason = denial.kind.to_string();
         let answer = tokio::select! {
-            answer = advisor.ask(&need, &why) => answer,
-            _ = departure(&mut wire.reader) => {
-                session.refuse(Some(&to), cause);
+            answer = session.advisor().ask(&rule, &reason) => answer,
+            () = silent_client_closed(&mut stream.reader) => {
+                session.reject(Some(&authority), denial.kind);
                 return None;
             }
         };
         match answer {
             Ok(Answer::Once) => {}
+            // The policy now has the rule.
             Ok(Answer::Always) => opened_by = None,
-            refused => {
-                session.refuse(Some(&to), refused.map_or_else(ErrorKind::Unanswered, |_| ErrorKind::Declined));
-                wire.abort();
+            Ok(Answer::No(_)) | Err(_) => {
+                let kind = answer.err().map_or(ErrorKind::UserDenied, ErrorKind::UserUnanswered);
+                session.reject(Some(&authority), kind);
+                stream.abort();
                 return None;
             }
         }
     }
-    let Ok(route) = open_as(session, &to, opened_by).await else {
-        wire.abort();
+
+    let Ok(route) = open_route(session, connector, &authority, opened_by).await else {
+        stream.abort();
         return None;
     };
-    // A client that was only slow must not be learnt as one that may send anything.
+    // The rule is learned only when a relay starts. An HTTP client that was merely slow must not be allowed everything.
     let learn = || {
         if mode == AdvisorMode::Learn {
-            advisor.learn(&need);
+            session.advisor().learn(&rule);
         }
     };
-    let (wire, opening) = Unknown { session, route: &route, tls, unreachable: None }.sort(wire, learn).await?;
-    let tls = tls || opening == SniffedProtocol::Tls;
-    Some((wire, if mode == AdvisorMode::Learn { each_request(to, tls) } else { RoutingMode::Opened { route, tls } }))
+    let sniffer = Sniffer { session, connector, route: &route, tls, dial_error: None };
+    let (stream, protocol) = sniffer.sniff_or_relay(stream, learn).await?;
+
+    let tls = tls || protocol == SniffedProtocol::Tls;
+    let routing = if mode == AdvisorMode::Learn {
+        route_each_request(authority, tls)
+    } else {
+        RoutingMode::Routed { route, tls }
+    };
+    Some((stream, routing))
 }
 
-/// Ends if a client that has sent nothing leaves.
-async fn departure(reader: &mut BufferedReader) -> Result<(), StreamError> {
-    if reader.bytes().is_empty() && !reader.fill().await? { Ok(()) } else { std::future::pending().await }
+/// Completes if a client that has sent nothing closes its connection, or if the connection fails.
+async fn silent_client_closed(reader: &mut BufferedReader) {
+    if !reader.bytes().is_empty() || reader.fill().await == Ok(true) {
+        std::future::pending().await
+    }
 }

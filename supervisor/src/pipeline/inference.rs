@@ -1,73 +1,63 @@
-//! inference.local: a name that the supervisor serves itself, by calling the operator's model.
+//! This module turns a request to inference.local into a call to the model that the operator has configured.
 
-use std::convert::Infallible;
-use std::future::pending;
 use std::sync::Arc;
 
-use weir_credentials::CredentialError;
+use weir_credentials::{CredentialError, Credentials};
 use weir_l7::http::Request;
-use weir_limits::credentials::{INFERENCE_CALL, INFERENCE_CHUNKS, INFERENCE_IDLE, INFERENCE_REQUEST_BYTES};
-use weir_limits::{Deadline, Limits};
+use weir_limits::credentials::{INFERENCE_CHUNKS, INFERENCE_REQUEST_BYTES};
+use weir_net::Network;
 
-use super::{Body, Lending, Lent};
-use crate::body::{RequestBody, ResponseWriter};
-use crate::forward::Forward;
-use crate::held::BufferedBody;
-use crate::refusal::{ErrorKind, Unserved};
-use crate::route::Route;
+use super::upstream_request::{BodyAccess, ModelCall, UpstreamRequest};
+use crate::body::{BufferedBody, RequestBody, ResponseWriter};
+use crate::error::{ErrorKind, ModelError};
+use crate::resources::Resources;
+use crate::upstream::connections::UpstreamConnections;
 
-/// Where one call goes.
-pub(super) struct Model {
-    route: Route,
-    tls: bool,
-    generates: bool,
-}
+/// Picks the inference route for `request`, and builds the request for its model, with the route's key and model name.
+pub(super) async fn prepare_model_call(
+    resources: &Resources,
+    network: &Network,
+    credentials: &Arc<Credentials>,
+    request: &mut Request,
+    mut body: BodyAccess<'_, impl RequestBody, impl ResponseWriter>,
+) -> Result<Box<UpstreamRequest>, ErrorKind> {
+    let Resources { limits, buffers, pools } = resources;
+    let call = credentials.route_inference(request).map_err(CredentialError::from)?;
+    let (authority, tls) = call.upstream();
+    let destination = network.check_service(authority).await;
+    let model = ModelCall {
+        authority: authority.clone(),
+        destination: destination.map_err(|error| ErrorKind::Model(ModelError::Address(error)))?,
+        connections: UpstreamConnections::default(),
+        tls,
+        may_stream: call.may_stream(),
+    };
+    let head = call.upstream_head(request, model.target().is_safe_for_secrets())?;
+    let mut upstream_request = UpstreamRequest::new(head, call.redactor(), buffers)?;
+    upstream_request.model = Some(model);
 
-impl Lending<'_> {
-    pub(super) async fn call_model(
-        &self,
-        request: &mut Request,
-        mut body: Body<'_, impl RequestBody, impl ResponseWriter>,
-    ) -> Result<Box<Lent>, ErrorKind> {
-        let (shared, call) = (self.shared, self.credentials.route_inference(request).map_err(CredentialError::from)?);
-        let (to, tls) = call.upstream();
-        let destination = shared.network.check_service(to).await;
-        let route = self.route.onward(to, destination.map_err(|error| ErrorKind::Model(Unserved::Address(error)))?);
-        let mut lent = self.lent(call.upstream_head(request, route.is_protected(tls))?, call.redactor())?;
+    let buffered = body.buffer(resources, request, INFERENCE_REQUEST_BYTES).await?;
+    let body_length = buffered.map(|buffered| buffered.bytes.len());
+    limits.check(INFERENCE_CHUNKS, body.source.chunk_count()).map_err(ErrorKind::client)?;
 
-        body.hold(shared, request, INFERENCE_REQUEST_BYTES).await?;
-        let chunks = shared.limits.check(INFERENCE_CHUNKS, body.upload.chunks());
-        chunks.map_err(|exceeded| ErrorKind::Client(exceeded.into()))?;
-        if let Some(length) = body.held.as_ref().map(|held| held.bytes.len()) {
-            let scratch =
-                shared.pools.scratch_for(&to.host, call.scratch_bytes(length)).await.map_err(ErrorKind::Overloaded)?;
-            let (credentials, head) = (Arc::clone(&self.credentials), request.clone());
-            let set_model = move |bytes: &[u8]| {
-                (credentials.route_inference(&head).and_then(|call| call.rewrite_body(bytes)), scratch)
-            };
-            let (bytes, scratch) = BufferedBody::read_with(body.held, shared, &to.host, set_model).await?;
-            if let Some(held) = body.held {
-                held.rewrite(bytes.map_err(CredentialError::from)?, scratch);
-                held.trailers = None;
+    if let Some(length) = body_length {
+        let scratch = pools.scratch_for(&authority.host, call.scratch_bytes(length)).await;
+        let scratch = scratch.map_err(ErrorKind::Overloaded)?;
+        // `call` borrows the credentials and cannot move to a worker, so the job picks the route again.
+        let job_credentials = Arc::clone(credentials);
+        let job_request = request.clone();
+        let set_model = move |bytes: &[u8]| {
+            let rewritten = job_credentials.route_inference(&job_request).and_then(|call| call.rewrite_body(bytes));
+            (rewritten, scratch)
+        };
+        let (rewritten, scratch) = BufferedBody::compute(body.buffered, pools, &authority.host, set_model).await?;
+        if let Some(buffered) = body.buffered {
+            if let Some(bytes) = rewritten.map_err(CredentialError::from)? {
+                buffered.replace(bytes, scratch);
             }
+            buffered.trailers = None;
         }
-        lent.describe(request, body.held.as_ref());
-        lent.model = Some(Model { route, tls, generates: call.may_stream() });
-        Ok(lent)
     }
-}
-
-impl Model {
-    pub(super) fn redirect<'a>(&'a self, forward: &mut Forward<'a>) {
-        (forward.route, forward.tls, forward.stall) = (&self.route, self.tls, INFERENCE_IDLE);
-    }
-
-    /// Ends once a call has had its time. A generation may go on for as long as it moves.
-    pub(super) async fn overdue(model: Option<&Self>, limits: &Limits) -> ErrorKind {
-        if model.is_none_or(|model| model.generates) {
-            return pending().await;
-        }
-        let Err(late) = Box::pin(Deadline::total(limits, INFERENCE_CALL).run(pending::<Infallible>())).await;
-        ErrorKind::Upstream(late.into())
-    }
+    upstream_request.update_framing(request, body.buffered.as_ref());
+    Ok(upstream_request)
 }

@@ -1,146 +1,146 @@
-//! The step of the pipeline that judges a body, under the generation that is in force once it has come.
+//! This pipeline step takes a request's body through the body rules and the middleware that apply to it.
+//!
+//! A body can take a long time to arrive. If a reload happens meanwhile, the request is evaluated again under the new
+//! generation. This is the only place where a request replaces its snapshot.
 
-#[path = "mcp_response.rs"]
-mod responses;
+use weir_middleware::{Chain, MiddlewareRunner};
+use weir_policy::{BodyInspection, PushRules};
 
-use std::sync::Arc;
+use super::body_rules::{InspectedBody, buffer_and_evaluate, evaluate_body};
+use super::exchange::Exchange;
+use super::mcp_response::ScannedBody;
+use super::middleware::MiddlewareStep;
+use super::{git_push, head};
+use crate::body::{PrefixedBody, RequestBody, ResponseWriter};
+use crate::error::ProxyError;
+use crate::relay::websocket::session_policy::SessionPolicy;
+use crate::routing::route::{Route, RouteSnapshot};
 
-use weir_l7::jsonrpc::RequestIds;
-use weir_limits::bodies::INSPECTED;
-use weir_middleware::Chain;
-use weir_policy::{BodyDecision, BodyInspection, PushRules};
-
-use self::responses::Watched;
-use super::Exchange;
-use crate::body::{RequestBody, ResponseWriter};
-use crate::held::{BodyLimit, BufferedBody, bytes_of};
-use crate::push::Resumed;
-use crate::refusal::{ErrorKind, ProxyError};
-use crate::route::Route;
-use crate::websocket::Terms;
-
-/// A request whose body has passed every rule and stage.
-#[derive(Default)]
-pub(super) struct Cleared {
-    /// Unless it is to be streamed.
-    pub(super) held: Option<BufferedBody>,
-    /// Whether the response's lists of tools are to be filtered.
-    pub(super) lists_tools: bool,
-    /// The calls that it makes.
-    pub(super) awaited: Option<RequestIds>,
+/// A request whose head has been allowed, with the rules that its body must still pass.
+pub(super) struct AuthorizedHead {
+    pub(super) snapshot: RouteSnapshot,
+    pub(super) inspection: Option<BodyInspection>,
+    pub(super) push_rules: Option<PushRules>,
 }
 
-/// A request that may go upstream.
-pub(super) struct Passed {
-    pub(super) route: Arc<Route>,
-    pub(super) cleared: Cleared,
+/// A request that has passed every rule and every middleware stage, and may be forwarded.
+pub(super) struct AuthorizedRequest {
+    pub(super) snapshot: RouteSnapshot,
+    pub(super) body: InspectedBody,
+    /// The middleware that the request started with.
     pub(super) chain: Option<Chain>,
-    /// Set if it asks for a WebSocket.
-    pub(super) terms: Option<Box<Terms>>,
+    /// This is set if the request is a WebSocket upgrade.
+    pub(super) websocket_policy: Option<Box<SessionPolicy>>,
 }
 
-/// What a body has to pass.
+/// The checks that a body has to pass.
 #[derive(Clone, Copy)]
-struct Checks<'a> {
+struct BodyChecks<'a> {
     route: &'a Route,
-    chain: Option<&'a Chain>,
     inspection: Option<&'a BodyInspection>,
+    runner: &'a MiddlewareRunner,
+    chain: Option<&'a Chain>,
 }
 
-impl Exchange<'_> {
-    pub(super) async fn clear(
-        &mut self,
-        mut route: Arc<Route>,
-        (mut inspection, mut pushing): (Option<BodyInspection>, Option<PushRules>),
-        upload: &mut Resumed<'_, impl RequestBody>,
-        reply: &mut impl ResponseWriter,
-    ) -> Result<Passed, ProxyError> {
-        let shared = &*self.session.shared;
-        let chain = shared.generation().middleware.select(&route.to.host);
-        let terms = self.request.websocket.then(|| Box::new(Terms::new(shared, &route, &self.request.target)));
-        let may_be_response = inspection.as_ref().is_some_and(BodyInspection::is_mcp);
-        let watched = &mut Watched::new(upload, may_be_response, &shared.limits);
-        let checks = Checks { route: &route, chain: chain.as_ref(), inspection: inspection.as_ref() };
-        let mut cleared = match self.check_body(checks, watched, reply).await {
-            Ok(cleared) => cleared,
-            Err(refusal) => Box::pin(self.replace_response(refusal, checks, watched, reply)).await?,
-        };
-        // A reload may have come while the body did.
-        while route.generation != shared.generation_number() {
-            route = self.session.renew(&route).await?;
-            (inspection, pushing) = (self.judge_head(&route)?, self.push_rules(&route));
-            terms.as_ref().map(|terms| terms.renew(shared, &route)).transpose()?;
-            if let Some((rules, start)) = pushing.as_ref().zip(upload.unread_start()) {
-                self.judge_refs(rules, start)?;
-            }
-            cleared = match (&inspection, cleared.held) {
-                (Some(inspection), held @ Some(_)) => Box::pin(self.judge_body(&route, inspection, held)).await?,
-                (_, None) => Box::pin(self.without_stages(&route, inspection.as_ref(), upload, reply)).await?,
-                (None, held) => Cleared { held, ..Cleared::default() },
-            };
+/// Buffers the body if anything needs it, evaluates it, and runs the middleware chain.
+pub(super) async fn inspect_body(
+    exchange: &mut Exchange<'_>,
+    runner: &MiddlewareRunner,
+    mut head: AuthorizedHead,
+    body: &mut PrefixedBody<'_, impl RequestBody>,
+    writer: &mut impl ResponseWriter,
+) -> Result<AuthorizedRequest, ProxyError> {
+    let session = exchange.session;
+    let route = &head.snapshot.route;
+    let chain = head.snapshot.generation.middleware.select(&route.authority.host);
+    let websocket_policy = if exchange.request.websocket {
+        Some(Box::new(SessionPolicy::new(&head.snapshot, &exchange.request.target)))
+    } else {
+        None
+    };
+
+    let is_mcp = head.inspection.as_ref().is_some_and(BodyInspection::is_mcp);
+    let scanned = &mut ScannedBody::new(body, is_mcp, session.limits());
+    let checks = BodyChecks { route, inspection: head.inspection.as_ref(), runner, chain: chain.as_ref() };
+    let mut inspected = match checks.run(exchange, scanned, writer).await {
+        Ok(inspected) => inspected,
+        Err(error) => Box::pin(checks.retry_as_mcp_error(exchange, error, scanned, writer)).await?,
+    };
+
+    while head.snapshot.route.generation_number != session.router().generations.number() {
+        head = Box::pin(reauthorize_head(exchange, head)).await?;
+        if let Some(policy) = &websocket_policy {
+            policy.recheck(&head.snapshot)?;
         }
-        if let Some((rules, held)) = pushing.as_ref().zip(cleared.held.as_ref()) {
-            self.judge_refs(rules, &held.bytes)?;
-        }
-        Ok(Passed { route, cleared, chain, terms })
+        inspected = Box::pin(reinspect_body(exchange, &head, inspected, body, writer)).await?;
     }
 
-    async fn check_body(
-        &mut self,
-        Checks { route, chain, inspection }: Checks<'_>,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
-    ) -> Result<Cleared, ProxyError> {
+    // Middleware may have rewritten the ref updates of a push.
+    if let (Some(rules), Some(buffered)) = (&head.push_rules, &inspected.buffered) {
+        git_push::evaluate_refs(exchange, rules, &buffered.bytes)?;
+    }
+    Ok(AuthorizedRequest { snapshot: head.snapshot, body: inspected, chain, websocket_policy })
+}
+
+/// Evaluates the head again under the current generation.
+async fn reauthorize_head(exchange: &mut Exchange<'_>, stale: AuthorizedHead) -> Result<AuthorizedHead, ProxyError> {
+    let snapshot = exchange.session.snapshot(&stale.snapshot.route).await?;
+    let inspection = head::evaluate(exchange, &snapshot.route)?;
+    let push_rules = git_push::rules_for(exchange, &snapshot.route);
+    Ok(AuthorizedHead { snapshot, inspection, push_rules })
+}
+
+/// Evaluates the body again under the rules of a new generation. Middleware does not run a second time.
+async fn reinspect_body(
+    exchange: &mut Exchange<'_>,
+    head: &AuthorizedHead,
+    previous: InspectedBody,
+    body: &mut PrefixedBody<'_, impl RequestBody>,
+    writer: &mut impl ResponseWriter,
+) -> Result<InspectedBody, ProxyError> {
+    if let (Some(rules), Some(ref_updates)) = (&head.push_rules, body.unread_prefix()) {
+        git_push::evaluate_refs(exchange, rules, ref_updates)?;
+    }
+    let route = &head.snapshot.route;
+    match (&head.inspection, previous.buffered) {
+        (inspection, None) => buffer_and_evaluate(exchange, route, inspection.as_ref(), body, writer).await,
+        (Some(inspection), buffered) => evaluate_body(exchange, route, inspection, buffered).await,
+        (None, buffered) => Ok(InspectedBody { buffered, ..InspectedBody::default() }),
+    }
+}
+
+impl BodyChecks<'_> {
+    async fn run(
+        self,
+        exchange: &mut Exchange<'_>,
+        body: &mut impl RequestBody,
+        writer: &mut impl ResponseWriter,
+    ) -> Result<InspectedBody, ProxyError> {
+        let Self { route, inspection, runner, chain } = self;
         match chain {
-            Some(chain) => Box::pin(self.through_stages((route, chain), inspection, upload, reply)).await,
-            None => self.without_stages(route, inspection, upload, reply).await,
+            Some(chain) => {
+                let step = MiddlewareStep { runner, chain, route };
+                Box::pin(step.process_request(exchange, inspection, body, writer)).await
+            }
+            None => buffer_and_evaluate(exchange, route, inspection, body, writer).await,
         }
     }
 
-    /// Holds and judges the body, if rules need it.
-    pub(super) async fn without_stages(
-        &mut self,
-        route: &Route,
-        inspection: Option<&BodyInspection>,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
-    ) -> Result<Cleared, ProxyError> {
-        let Some(inspection) = inspection else { return Ok(Cleared::default()) };
-        let ((limit, bytes), mut held) = (inspection.body_limit(), None);
-        if !self.request.framing.is_empty() {
-            let plan = (INSPECTED, BodyLimit { limit, bytes });
-            let read =
-                Box::pin(BufferedBody::request(&self.session.shared, plan, &mut self.request, upload, reply)).await;
-            held = Some(read.map_err(|cause| self.stopped(cause))?);
+    /// If the denied body is an MCP client's response, replaces it with a JSON-RPC error, which must pass the same checks.
+    ///
+    /// In every other case this returns the original `error`.
+    async fn retry_as_mcp_error(
+        self,
+        exchange: &mut Exchange<'_>,
+        error: ProxyError,
+        body: &mut ScannedBody<'_, impl RequestBody>,
+        writer: &mut impl ResponseWriter,
+    ) -> Result<InspectedBody, ProxyError> {
+        if !body.replace_with_error(&mut exchange.request, &error).await {
+            return Err(error);
         }
-        Ok(Cleared { awaited: None, ..self.judge_body(route, inspection, held).await? })
-    }
-
-    /// Judges the body as it is now.
-    pub(super) async fn judge_body(
-        &mut self,
-        route: &Route,
-        inspection: &BodyInspection,
-        held: Option<BufferedBody>,
-    ) -> Result<Cleared, ProxyError> {
-        let (shared, body) = (&self.session.shared, bytes_of(held.as_ref()));
-        let input = body.len() + self.request.target.as_str().len();
-        let scratch = inspection.scratch_bytes(&self.request, body, &shared.limits);
-        let (ruling, held) = if let Some(_inline) = shared.pools.admit_inline(input, scratch) {
-            (route.grant.evaluate_body(inspection, &self.request, body, &shared.limits), held)
-        } else {
-            let (grant, inspection) = (route.grant.clone(), inspection.clone());
-            let (request, limits) = (self.request.clone(), shared.limits.clone());
-            let judge =
-                Box::new(move || (grant.evaluate_body(&inspection, &request, bytes_of(held.as_ref()), &limits), held));
-            let judged = Box::pin(shared.pools.offload(&route.to.host, scratch, judge)).await;
-            judged.map_err(|exceeded| self.stopped(ErrorKind::Overloaded(exceeded)))?
-        };
-        let BodyDecision { verdict, source, request_ids: awaited, lists_tools } = ruling;
-        if let Err(refusal) = self.abide(verdict, source) {
-            self.unanswered = awaited.map(|awaited| (awaited, held.map(|held| held.fitted().into_room())));
-            return Err(refusal);
-        }
-        Ok(Cleared { held, lists_tools, awaited })
+        let Ok(inspected) = self.run(exchange, body, writer).await else { return Err(error) };
+        exchange.session.reporter().record_error(&exchange.audit_context(), &error);
+        Ok(inspected)
     }
 }

@@ -1,112 +1,146 @@
-//! A request under middleware: admitted, held, passed through each stage, and judged again after each change.
+//! This module passes a request through its middleware chain, and evaluates the body again after each change.
 
 use std::sync::Arc;
 
 use weir_l7::ContentError;
 use weir_l7::jsonrpc::RequestIds;
 use weir_limits::middleware::{CALL_ID_BYTES, PAYLOAD_BYTES};
-use weir_middleware::{Chain, ChainError, ChainErrorKind, MiddlewareSession, RequestChange, SharedPayload};
+use weir_middleware::{
+    Chain, ChainError, ChainErrorKind, MiddlewareRunner, MiddlewareSession, RequestChange, SharedPayload,
+};
 use weir_policy::{BodyInspection, DenyReason};
 
-use super::Exchange;
-use super::clear::Cleared;
-use crate::body::{RequestBody, ResponseWriter};
-use crate::held::{BodyLimit, BufferedBody};
-use crate::refusal::{ErrorKind, ProxyError};
-use crate::route::Route;
+use super::body_rules::{InspectedBody, buffer_and_evaluate, evaluate_body};
+use super::exchange::{DeniedCalls, Exchange};
+use crate::body::{BodyLimit, BufferedBody, MiddlewareBuffering, RequestBody, ResponseWriter};
+use crate::error::{ErrorKind, ProxyError};
+use crate::routing::route::Route;
 
-impl Exchange<'_> {
-    /// Does for a request under `chain` all that needs its body.
-    pub(super) async fn through_stages(
-        &mut self,
-        (route, chain): (&Route, &Chain),
+/// Runs the middleware chain that applies to one route.
+pub(super) struct MiddlewareStep<'a> {
+    pub(super) runner: &'a MiddlewareRunner,
+    pub(super) chain: &'a Chain,
+    pub(super) route: &'a Route,
+}
+
+impl MiddlewareStep<'_> {
+    /// Buffers the body, evaluates it under `inspection`, and runs each stage on the request.
+    pub(super) async fn process_request(
+        &self,
+        exchange: &mut Exchange<'_>,
         inspection: Option<&BodyInspection>,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
-    ) -> Result<Cleared, ProxyError> {
-        let (shared, mut notes) = (&*self.session.shared, Vec::new());
-        let planned = chain.body_limit(self.request.framing, &shared.limits, &mut notes);
-        shared.noted(&self.attempt(), &mut notes);
-        let Some(capacity) = planned.map_err(|stop| self.halted(stop))? else {
-            return self.without_stages(route, inspection, upload, reply).await;
+        body: &mut impl RequestBody,
+        writer: &mut impl ResponseWriter,
+    ) -> Result<InspectedBody, ProxyError> {
+        let session = exchange.session;
+        let mut findings = Vec::new();
+        let max_payload = self.chain.body_limit(exchange.request.framing, session.limits(), &mut findings);
+        session.reporter().record_findings(&exchange.audit_context(), &mut findings);
+        let Some(max_payload_bytes) = max_payload.map_err(|error| exchange.attribute(error))? else {
+            // No stage will see this request.
+            return buffer_and_evaluate(exchange, self.route, inspection, body, writer).await;
         };
 
-        let (limit, bytes) = inspection.map_or((PAYLOAD_BYTES, capacity), BodyInspection::body_limit);
-        let work = shared.middleware.admit(&route.to.host).await.map_err(|stop| self.halted(stop))?;
-        let plan = (work, capacity, BodyLimit { limit, bytes });
-        let held = match BufferedBody::for_stages(shared, plan, &mut self.request, upload, reply).await {
-            Ok(held) if held.trailers.is_some() => return Err(self.halted(ChainErrorKind::Trailers.into())),
-            Ok(held) => Some(held),
-            Err(cause) => {
-                let overflow = cause.exceeded().filter(|exceeded| exceeded.limit() == PAYLOAD_BYTES);
-                return Err(
-                    overflow.map_or_else(|| self.stopped(cause), |past| self.halted(chain.overflow_error(past)))
-                );
-            }
-        };
-        let mut cleared = match inspection {
-            Some(inspection) => self.judge_body(route, inspection, held).await?,
-            None => Cleared { held, ..Cleared::default() },
+        let buffered = Some(self.buffer_body(exchange, inspection, max_payload_bytes, body, writer).await?);
+        let mut inspected = match inspection {
+            Some(inspection) => evaluate_body(exchange, self.route, inspection, buffered).await?,
+            None => InspectedBody { buffered, ..InspectedBody::default() },
         };
 
-        // A refusal answers the client's own calls. The ids in a changed body would be the stage's text.
-        let few = |calls: &RequestIds| shared.limits.check(CALL_ID_BYTES, calls.ids().map(str::len).sum()).is_ok();
-        let calls = cleared.awaited.take().filter(few);
-        let passed = self.each_stage((route, chain), inspection, cleared).await;
-        self.unanswered = calls.filter(|_| passed.is_err()).map(|calls| (calls, None));
-        passed
+        // An error response must answer the client's own calls, since the ids in a rewritten body are a stage's text.
+        // No reservation accounts for the ids, so they are kept only if they are small.
+        let is_small = |ids: &RequestIds| session.limits().check(CALL_ID_BYTES, ids.ids().map(str::len).sum()).is_ok();
+        let original_ids = inspected.request_ids.take().filter(is_small);
+        let result = self.run_stages(exchange, inspection, inspected).await;
+        exchange.denied_calls = match (&result, original_ids) {
+            (Err(_), Some(ids)) => Some(DeniedCalls { ids, _reservation: None }),
+            _ => None,
+        };
+        result
     }
 
-    async fn each_stage(
-        &mut self,
-        (route, chain): (&Route, &Chain),
+    /// Acquires a permit for middleware work, and then buffers the body.
+    async fn buffer_body(
+        &self,
+        exchange: &mut Exchange<'_>,
         inspection: Option<&BodyInspection>,
-        mut cleared: Cleared,
-    ) -> Result<Cleared, ProxyError> {
-        let (shared, mut notes) = (&*self.session.shared, Vec::new());
-        let mut pass = chain.evaluate_request(&shared.middleware, &route.to, self.tls, &self.request);
-        while let Some(held) = cleared.held.take() {
-            let held = Arc::new(held);
-            let change = pass.next_change(&mut self.request, &(Arc::clone(&held) as SharedPayload), &mut notes).await;
-            shared.noted(&self.attempt(), &mut notes);
-            let change = change.map_err(|stop| self.halted(stop))?;
-            // A worker keeps its share only after a time-out, which has ended the request above.
-            let held = cleared.held.insert(Arc::into_inner(held).ok_or(ErrorKind::Cancelled)?);
+        max_payload_bytes: u64,
+        body: &mut impl RequestBody,
+        writer: &mut impl ResponseWriter,
+    ) -> Result<BufferedBody, ProxyError> {
+        let limit = match inspection {
+            Some(inspection) => BodyLimit::for_inspection(inspection),
+            None => BodyLimit { limit: PAYLOAD_BYTES, max_bytes: max_payload_bytes },
+        };
+        let work_permit = self.runner.admit(&self.route.authority.host).await;
+        let work_permit = work_permit.map_err(|error| exchange.attribute(error))?;
+        let buffering = MiddlewareBuffering { limit, max_replacement_bytes: max_payload_bytes, work_permit };
+
+        let resources = exchange.session.resources();
+        match BufferedBody::read_for_middleware(resources, buffering, &mut exchange.request, body, writer).await {
+            // A stage cannot see trailers, so they would reach the upstream unchecked.
+            Ok(buffered) if buffered.trailers.is_some() => {
+                Err(exchange.attribute(ChainError::from(ChainErrorKind::Trailers)))
+            }
+            Ok(buffered) => Ok(buffered),
+            Err(kind) => match kind.exceeded() {
+                Some(exceeded) if exceeded.limit() == PAYLOAD_BYTES => {
+                    Err(exchange.attribute(self.chain.overflow_error(exceeded)))
+                }
+                _ => Err(exchange.attribute(kind)),
+            },
+        }
+    }
+
+    async fn run_stages(
+        &self,
+        exchange: &mut Exchange<'_>,
+        inspection: Option<&BodyInspection>,
+        mut inspected: InspectedBody,
+    ) -> Result<InspectedBody, ProxyError> {
+        let mut evaluation =
+            self.chain.evaluate_request(self.runner, &self.route.authority, exchange.tls, &exchange.request);
+        let mut findings = Vec::new();
+        while let Some(buffered) = inspected.buffered.take() {
+            let shared = Arc::new(buffered);
+            let payload = Arc::clone(&shared) as SharedPayload;
+            let change = evaluation.next_change(&mut exchange.request, &payload, &mut findings).await;
+            drop(payload);
+            exchange.session.reporter().record_findings(&exchange.audit_context(), &mut findings);
+            let change = change.map_err(|error| exchange.attribute(error))?;
+
+            // A worker still has a reference only after a timeout, and that has ended the request above.
+            let buffered = inspected.buffered.insert(Arc::into_inner(shared).ok_or(ErrorKind::Cancelled)?);
             match change {
                 None => break,
-                Some(RequestChange::Body(bytes)) => held.bytes = bytes,
+                Some(RequestChange::Body(bytes)) => buffered.bytes = bytes,
                 Some(RequestChange::Fields) => {}
             }
             if let Some(inspection) = inspection {
-                let judged = self.judge_body(route, inspection, cleared.held).await.map_err(rewritten)?;
-                cleared = Cleared { awaited: None, ..judged };
+                let result = evaluate_body(exchange, self.route, inspection, inspected.buffered).await;
+                inspected = InspectedBody { request_ids: None, ..result.map_err(denied_after_rewrite)? };
             }
         }
-        Ok(Cleared { held: cleared.held.filter(|held| !held.bytes.is_empty()).map(BufferedBody::fitted), ..cleared })
+
+        let nonempty = inspected.buffered.filter(|buffered| !buffered.bytes.is_empty());
+        Ok(InspectedBody { buffered: nonempty.map(BufferedBody::shrink_to_fit), ..inspected })
     }
 
-    /// Asks the stages about an upgrade, and gives those that are to see its messages.
-    pub(super) async fn preflight(
-        &self,
-        route: &Route,
-        chain: &Chain,
-    ) -> Result<Option<MiddlewareSession>, ProxyError> {
-        let (shared, mut notes) = (&*self.session.shared, Vec::new());
-        let session = chain.preflight(&shared.middleware, &route.to, self.tls, &self.request, &mut notes).await;
-        shared.noted(&self.attempt(), &mut notes);
-        session.map_err(|stop| self.halted(stop))
-    }
-
-    fn halted(&self, stop: ChainError) -> ProxyError {
-        ProxyError { source: self.allowed_by.as_ref().map(|(source, _)| source.clone()), ..stop.into() }
+    /// Asks the stages about a WebSocket upgrade. Returns the session of the stages that will see its messages, if any.
+    pub(super) async fn preflight(&self, exchange: &Exchange<'_>) -> Result<Option<MiddlewareSession>, ProxyError> {
+        let authority = &self.route.authority;
+        let mut findings = Vec::new();
+        let result = self.chain.preflight(self.runner, authority, exchange.tls, &exchange.request, &mut findings).await;
+        exchange.session.reporter().record_findings(&exchange.audit_context(), &mut findings);
+        result.map_err(|error| exchange.attribute(error))
     }
 }
 
-/// The policy's refusal of what a stage wrote.
-fn rewritten(refusal: ProxyError) -> ProxyError {
-    match refusal.cause {
-        ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch)) => refusal,
-        ErrorKind::Policy(reason) => ProxyError { cause: ErrorKind::Rewritten(reason), ..refusal },
-        _ => refusal,
+/// Marks a denial as being of a body that middleware wrote. A header mismatch keeps its own JSON-RPC error.
+fn denied_after_rewrite(error: ProxyError) -> ProxyError {
+    match error.kind {
+        ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch)) => error,
+        ErrorKind::Policy(reason) => ProxyError { kind: ErrorKind::DeniedAfterRewrite(reason), ..error },
+        _ => error,
     }
 }

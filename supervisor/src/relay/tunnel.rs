@@ -1,4 +1,7 @@
-//! Bytes relayed untouched, each direction to its own end.
+//! This module relays bytes unchanged between a client and an upstream.
+//!
+//! Each direction runs to its own end, and a half-close is passed on as a half-close. An error in either direction
+//! resets both connections.
 
 use std::sync::Arc;
 
@@ -6,174 +9,152 @@ use weir_l7::http::RequestLineMatcher;
 use weir_limits::egress::TUNNEL_IDLE;
 use weir_limits::process::RELAY_BUFFER;
 use weir_limits::{IdleTimer, Limits};
-use weir_net::{BufferedReader, BufferedStream, BufferedWriter, DialError, TransportError, Upstream};
+use weir_net::{BufferedReader, BufferedStream, BufferedWriter, TransportError};
 use weir_policy::ConnectionMode;
 
-use crate::ClientSession;
-use crate::connection::is_web_port;
-use crate::refusal::{ErrorKind, StreamError};
-use crate::route::Route;
+use super::direction::Direction;
+use crate::error::ErrorKind;
+use crate::routing::route::{Route, RouteSnapshot};
+use crate::routing::session::ClientSession;
+use crate::upstream::connector::Connector;
 
-impl ClientSession {
-    /// Whether a rule, a secret or middleware applies to the route, and so needs weir to read what it carries.
-    pub(crate) fn must_inspect(&self, route: &Route) -> bool {
-        let generation = self.shared.generation();
-        route.transport == ConnectionMode::Inspect
-            || generation.credentials.is_bound_to(&route.to)
-            || generation.middleware.select(&route.to.host).is_some()
+/// Relays a connection to the upstream that was dialed for it, or else to a new one.
+///
+/// With `tls`, the client's TLS has been terminated, and the upstream connection has TLS of its own.
+pub(crate) async fn connect_and_relay(
+    session: &ClientSession,
+    connector: &Connector,
+    client: BufferedStream,
+    route: &Arc<Route>,
+    tls: bool,
+) {
+    let authority = Some(&route.authority);
+    if let Some(chain) = session.router().generations.current().middleware.select(&route.authority.host) {
+        session.reporter().record_findings(&session.audit_context(authority), &mut chain.tunnel_findings());
     }
 
-    /// Whether a protocol other than HTTP may be relayed. With `tls`, weir has terminated the client's TLS.
-    ///
-    /// On the web's ports, bytes that weir could not make sense of might still mean HTTP to the origin.
-    pub(crate) fn may_relay(&self, route: &Route, tls: bool) -> bool {
-        let is_exempt = if tls { !self.must_inspect(route) } else { route.transport != ConnectionMode::Inspect };
-        is_exempt && (route.transport == ConnectionMode::Tunnel || !is_web_port(route.to.port))
-    }
-
-    /// A connection of the route's own, outside the pool. With `tls` it is verified, and offers `protocols` by ALPN.
-    pub(crate) async fn connect(
-        &self,
-        route: &Route,
-        tls: bool,
-        protocols: Vec<Vec<u8>>,
-    ) -> Result<Upstream, DialError> {
-        let network = &self.shared.network;
-        let plain = match route.links.take_own(false) {
-            Some(dialled) => dialled,
-            None => network.dial(&route.destination).await?,
-        };
-        if tls { network.start_tls_with_alpn(plain, protocols).await } else { Ok(plain) }
-    }
-}
-
-/// Relays to the upstream that was dialled for this connection, or to a new one. With `tls`, both sides are inside
-/// TLS that weir has terminated.
-pub(crate) async fn open(session: &ClientSession, client: BufferedStream, route: &Arc<Route>, tls: bool) {
-    if let Some(chain) = session.shared.generation().middleware.select(&route.to.host) {
-        session.shared.noted(&session.attempt(Some(&route.to)), &mut chain.tunnel_findings());
-    }
-    let upstream = match route.links.take_own(tls) {
+    let connected = match route.connections.take_exclusive(tls) {
         Some(upstream) => Ok(upstream),
-        None => Box::pin(session.connect(route, tls, Vec::new())).await,
+        None => Box::pin(connector.connect_raw(route.upstream(tls), Vec::new())).await,
     };
-    // The policy may ask for a tunnel, whatever it carries. Any other relay must not turn out to be HTTP.
-    let first_line =
-        if route.transport == ConnectionMode::Tunnel { RequestLineMatcher::NotHttp } else { RequestLineMatcher::Start };
-    match upstream {
-        Ok(upstream) => {
-            relay(session, client, upstream.stream, route, first_line, |now| session.may_relay(now, tls)).await
-        }
+    let upstream = match connected {
+        Ok(upstream) => upstream,
         Err(error) => {
-            session.shared.refused(&session.attempt(Some(&route.to)), &route.refuse(error));
-            client.abort();
+            session.reporter().record_error(&session.audit_context(authority), &route.error(error));
+            return client.abort();
         }
-    }
+    };
+
+    // A tunnel that the policy asks for may carry anything. Any other relay must not turn out to carry HTTP.
+    let http_detector = match route.connection_mode {
+        ConnectionMode::Tunnel => RequestLineMatcher::NotHttp,
+        ConnectionMode::Sniff | ConnectionMode::Inspect => RequestLineMatcher::Start,
+    };
+    let is_allowed = |reloaded: &RouteSnapshot| reloaded.route.may_relay(&reloaded.generation, tls);
+    relay(session, client, upstream.stream, route, http_detector, is_allowed).await;
 }
 
-/// Relays what follows a 101, in a protocol that both sides have agreed on.
-pub(crate) async fn switched(
+/// Relays what follows a 101 response, in a protocol that both sides have agreed on.
+pub(crate) async fn relay_upgraded(
     session: &ClientSession,
     client: BufferedStream,
     upstream: BufferedStream,
     route: &Arc<Route>,
 ) {
-    relay(session, client, upstream, route, RequestLineMatcher::NotHttp, |now| !session.must_inspect(now)).await;
+    let is_allowed = |reloaded: &RouteSnapshot| !reloaded.route.must_inspect(&reloaded.generation);
+    relay(session, client, upstream, route, RequestLineMatcher::NotHttp, is_allowed).await;
 }
 
-/// A close of one direction is passed on as that. A failure of either resets both, and so does a reload after which
-/// `is_allowed` no longer holds.
+/// Relays until both directions end, one fails, or a reload denies the route or makes `is_allowed` false.
 async fn relay(
     session: &ClientSession,
     mut client: BufferedStream,
     mut upstream: BufferedStream,
     route: &Arc<Route>,
-    first_line: RequestLineMatcher,
-    is_allowed: impl Fn(&Route) -> bool,
+    http_detector: RequestLineMatcher,
+    is_allowed: impl Fn(&RouteSnapshot) -> bool,
 ) {
-    session.shared.tunnelled(&session.attempt(Some(&route.to)), route);
-    let unseen = |now: &Route| if is_allowed(now) { Ok(()) } else { Err(now.refuse(ErrorKind::NotHttp)) };
-    let relayed = tokio::select! {
-        biased;
-        refusal = session.revoked(route, unseen) => Err(refusal.after_reload()),
-        relayed = guarded(&mut client, &mut upstream, first_line, &session.shared.limits) => relayed.map_err(|cause| route.refuse(cause)),
+    // A tunnel that the policy asks for was already recorded as a change when it was opened.
+    if route.connection_mode != ConnectionMode::Tunnel {
+        session
+            .reporter()
+            .record_uninspected_relay(&session.audit_context(Some(&route.authority)), route.grant.source());
+    }
+
+    let recheck = |reloaded: &RouteSnapshot| {
+        if is_allowed(reloaded) { Ok(()) } else { Err(reloaded.route.error(ErrorKind::NotHttp)) }
     };
-    if let Err(refusal) = relayed {
-        session.shared.cut(&session.attempt(Some(&route.to)), &refusal);
+    let result = tokio::select! {
+        biased;
+        error = session.revoked(route, recheck) => Err(error.into_revoked()),
+        result = copy_bidirectional(&mut client, &mut upstream, http_detector, session.limits()) => {
+            result.map_err(|kind| route.error(kind))
+        }
+    };
+    if let Err(error) = result {
+        session.record_reset(route, &error);
         client.abort();
         upstream.abort();
     }
 }
 
-pub(crate) async fn both_ways(
+/// Copies both directions until both have ended.
+///
+/// The copy fails if `http_detector` finds that the client's first line is an HTTP request line. Pass
+/// `RequestLineMatcher::NotHttp` to turn that check off.
+pub(crate) async fn copy_bidirectional(
     client: &mut BufferedStream,
     upstream: &mut BufferedStream,
+    http_detector: RequestLineMatcher,
     limits: &Limits,
 ) -> Result<(), ErrorKind> {
-    guarded(client, upstream, RequestLineMatcher::NotHttp, limits).await
+    let idle_timer = IdleTimer::new(limits);
+    let no_detector = RequestLineMatcher::NotHttp;
+    tokio::try_join!(
+        copy(Direction::ClientToUpstream, &mut client.reader, &mut upstream.writer, http_detector, &idle_timer),
+        copy(Direction::UpstreamToClient, &mut upstream.reader, &mut client.writer, no_detector, &idle_timer),
+    )?;
+    Ok(())
 }
 
-/// Relays both ways, unless the client's first line, of which `first_line` is the state, proves to be HTTP.
-async fn guarded(
-    client: &mut BufferedStream,
-    upstream: &mut BufferedStream,
-    first_line: RequestLineMatcher,
-    limits: &Limits,
-) -> Result<(), ErrorKind> {
-    let silence = IdleTimer::new(limits);
-    let relayed = tokio::try_join!(
-        direction(
-            &mut client.reader,
-            &mut upstream.writer,
-            first_line,
-            &silence,
-            [ErrorKind::Client, ErrorKind::Upstream]
-        ),
-        direction(
-            &mut upstream.reader,
-            &mut client.writer,
-            RequestLineMatcher::NotHttp,
-            &silence,
-            [ErrorKind::Upstream, ErrorKind::Client]
-        ),
-    );
-    relayed.map(drop)
-}
-
-async fn direction(
-    from: &mut BufferedReader,
-    to: &mut BufferedWriter,
-    mut first_line: RequestLineMatcher,
-    silence: &IdleTimer<'_>,
-    [source, sink]: [fn(StreamError) -> ErrorKind; 2],
+async fn copy(
+    direction: Direction,
+    reader: &mut BufferedReader,
+    writer: &mut BufferedWriter,
+    mut http_detector: RequestLineMatcher,
+    idle_timer: &IdleTimer<'_>,
 ) -> Result<(), ErrorKind> {
     loop {
-        first_line = first_line.advance(from.bytes());
-        if first_line == RequestLineMatcher::Http {
-            return Err(ErrorKind::LateHttp);
+        http_detector = http_detector.advance(reader.bytes());
+        if http_detector == RequestLineMatcher::Http {
+            return Err(ErrorKind::HttpInTunnel);
         }
-        pass_on(from, to, first_line.is_decided(), silence).await.map_err(|error| sink(error.into()))?;
-        let filled = silence.run(TUNNEL_IDLE, from.fill()).await.map_err(TransportError::from).flatten();
-        if !filled.map_err(|error| source(error.into()))? {
-            return to.shutdown().await.map_err(|error| sink(error.into()));
+        // Spliced bytes bypass the detector, so splicing waits until it has decided.
+        let may_splice = http_detector.is_decided();
+        write_available(reader, writer, may_splice, idle_timer).await.map_err(|error| direction.write_error(error))?;
+
+        let filled = idle_timer.run(TUNNEL_IDLE, reader.fill()).await.map_err(TransportError::from).flatten();
+        let has_more = filled.map_err(|error| direction.read_error(error))?;
+        if !has_more {
+            return writer.shutdown().await.map_err(|error| direction.write_error(error));
         }
-        silence.reset();
+        idle_timer.reset();
     }
 }
 
-/// Sends what has been read and, if that looks like the start of a bulk transfer and `may_splice`, the rest of it.
-async fn pass_on(
-    from: &mut BufferedReader,
-    to: &mut BufferedWriter,
+/// Writes what has been read. If that looks like the start of a bulk transfer, the rest of it is spliced.
+async fn write_available(
+    reader: &mut BufferedReader,
+    writer: &mut BufferedWriter,
     may_splice: bool,
-    silence: &IdleTimer<'_>,
+    idle_timer: &IdleTimer<'_>,
 ) -> Result<(), TransportError> {
-    let length = from.bytes().len();
-    to.write(from.bytes(), &[]).await?;
-    to.flush().await?;
-    from.consume(length);
-    if may_splice && length >= from.limits().size(RELAY_BUFFER) / 2 {
-        Box::pin(to.splice(from, || silence.reset())).await?;
+    let length = reader.bytes().len();
+    writer.write(reader.bytes(), &[]).await?;
+    writer.flush().await?;
+    reader.consume(length);
+    if may_splice && length >= reader.limits().size(RELAY_BUFFER) / 2 {
+        Box::pin(writer.splice(reader, || idle_timer.reset())).await?;
     }
     Ok(())
 }

@@ -1,98 +1,99 @@
-//! What a record or an answer is about.
+//! This module defines the facts about a connection or a request that audit records and error responses are built from.
 
 use std::fmt;
 use std::net::SocketAddr;
 
-use weir_audit::{Activity, CallerProcess, ChangeId};
+use weir_audit::{Activity, CallerProcess, ChangeId, RequestInfo};
 use weir_l7::Authority;
 use weir_l7::http::Request;
 use weir_policy::DenyReason;
 
-use crate::ClientSession;
-use crate::caller::CallerIdentity;
-use crate::hint::CliCommand;
+/// The command that started the supervisor. It determines which flags a hint may suggest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CliCommand {
+    /// `weir run` has `--allow` and `--allow-host-port`.
+    #[default]
+    Run,
+    /// `weir sandbox create` has `--allow`.
+    Sandbox,
+    /// `weir proxy` has neither flag.
+    Proxy,
+}
 
-/// Who asked for what, as far as is known.
+/// Describes who asked for what, as far as that is known when a decision is reported.
 #[derive(Clone, Copy)]
 pub(crate) struct AuditContext<'a> {
     pub(crate) client: SocketAddr,
+    /// The calling process followed by its ancestors. The slice is empty if the caller is unknown.
     pub(crate) programs: &'a [CallerProcess],
-    pub(crate) to: Option<&'a Authority>,
+    pub(crate) authority: Option<&'a Authority>,
+    /// The request, or `None` if the decision is about a whole connection.
     pub(crate) request: Option<&'a Request>,
     pub(crate) tls: bool,
+    /// The status that the client was sent.
     pub(crate) status: Option<u16>,
-    /// The audit log's name for the check of its body, if it has one.
+    /// The audit log's engine name for the check of the body, if the body was inspected.
     pub(crate) inspected_by: Option<&'static str>,
-    /// The rule that it broke on an endpoint that only audits.
+    /// The rule that the request broke on an endpoint with `enforcement: audit`.
     pub(crate) violation: Option<DenyReason>,
-    /// A person's reason for refusing it, which is for the client and not for the log.
-    pub(crate) said: Option<&'a str>,
+    /// The reason that the user gave for denying the request. It is sent to the client, and is never logged.
+    pub(crate) user_reason: Option<&'a str>,
     /// Whether the client can propose a rule at policy.local.
     pub(crate) may_propose: bool,
-    /// Set once it has been sent on, if it may change something there.
+    /// This is set once traffic that may change something upstream has been forwarded.
     pub(crate) change: Option<ChangeId>,
-    /// The command whose flags a hint may name.
     pub(crate) command: CliCommand,
 }
 
 impl AuditContext<'_> {
-    pub(crate) fn by(client: SocketAddr) -> Self {
+    /// Creates a context in which only the client's address is known.
+    pub(crate) fn new(client: SocketAddr) -> Self {
         Self {
             client,
             programs: &[],
-            to: None,
+            authority: None,
             request: None,
             tls: false,
             status: None,
             inspected_by: None,
             violation: None,
-            said: None,
+            user_reason: None,
             may_propose: false,
             change: None,
             command: CliCommand::default(),
         }
     }
 
-    pub(crate) fn activity(&self) -> Activity<'_> {
-        self.recorded().map_or(Activity::Open, Activity::Request)
+    /// Returns the audit activity, which is the request if there is one and otherwise the opening of the connection.
+    pub(super) fn activity(&self) -> Activity<'_> {
+        self.request_info().map_or(Activity::Open, Activity::Request)
     }
 
-    pub(crate) fn recorded(&self) -> Option<weir_audit::RequestInfo<'_>> {
-        let (method, target) = self.request.map(|request| (request.method.as_str(), &request.target))?;
-        Some(weir_audit::RequestInfo { method, tls: self.tls, target, status: self.status })
+    /// Returns the parts of the request that the audit log records.
+    pub(super) fn request_info(&self) -> Option<RequestInfo<'_>> {
+        let request = self.request?;
+        Some(RequestInfo {
+            method: request.method.as_str(),
+            tls: self.tls,
+            target: &request.target,
+            status: self.status,
+        })
     }
 }
 
-/// Such as `GET api.test:443/user from /usr/bin/curl`, and never the query.
+/// Writes a description such as `GET api.test:443/user from /usr/bin/curl`. It never includes the query string.
 impl fmt::Display for AuditContext<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.request, self.to) {
-            (Some(request), Some(to)) => write!(f, "{} {to}{}", request.method.as_str(), request.target.path())?,
-            (None, Some(to)) => write!(f, "{to}")?,
+        match (self.request, self.authority) {
+            (Some(request), Some(authority)) => {
+                write!(f, "{} {authority}{}", request.method.as_str(), request.target.path())?;
+            }
+            (None, Some(authority)) => write!(f, "{authority}")?,
             (_, None) => f.write_str("a connection")?,
         }
-        self.programs.first().map_or(Ok(()), |program| write!(f, " from {}", program.path.display()))
-    }
-}
-
-impl ClientSession {
-    pub(crate) fn attempt<'a>(&'a self, to: Option<&'a Authority>) -> AuditContext<'a> {
-        let may_propose = self.shared.advisor.accepts_proposals();
-        AuditContext {
-            programs: self.programs(),
-            to,
-            may_propose,
-            command: self.shared.command,
-            ..AuditContext::by(self.addrs.client)
+        if let Some(program) = self.programs.first() {
+            write!(f, " from {}", program.path.display())?;
         }
-    }
-
-    /// The caller's executable, if it is known.
-    pub(crate) fn program(&self) -> Option<&std::path::Path> {
-        self.programs().first().map(|program| &*program.path)
-    }
-
-    pub(crate) fn programs(&self) -> &[CallerProcess] {
-        self.identity.get().map_or(&[], CallerIdentity::programs)
+        Ok(())
     }
 }

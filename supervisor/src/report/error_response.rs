@@ -1,4 +1,4 @@
-//! A refusal in words: the response that the client gets.
+//! This module builds the response that a client gets for an error, as JSON, as a gRPC status or as JSON-RPC errors.
 
 use serde_json::{Value, json};
 use weir_audit::Outcome;
@@ -7,160 +7,227 @@ use weir_l7::http::{Fields, Framing, Response};
 use weir_l7::jsonrpc::RequestIds;
 use weir_policy::DenyReason;
 
-use crate::Shared;
-use crate::attempt::AuditContext;
+use super::context::AuditContext;
+use super::hint::{ADD_INFERENCE_ROUTE, NO_INFERENCE_ROUTES, hint_for};
 use crate::body::ResponseWriter;
-use crate::hint::{ADD_ROUTE, NO_ROUTES, hint};
-use crate::refusal::{ErrorKind, ProxyError, StreamError};
+use crate::error::{ErrorKind, ProxyError, StreamError};
 
-/// JSON-RPC leaves this code to the server, and MCP gives it no meaning.
-pub(crate) const DENIED: i32 = -32003;
-/// MCP's `HeaderMismatch`, which goes with status 400.
-const HEADER_MISMATCH: i32 = -32020;
+/// The JSON-RPC error code for a denial. JSON-RPC leaves this code to the server, and MCP gives it no meaning.
+pub(crate) const RPC_DENIED: i32 = -32003;
+/// MCP's `HeaderMismatch` error code, which is sent with status 400.
+const RPC_HEADER_MISMATCH: i32 = -32020;
 
-/// Answers a request with its refusal, and gives the status that was sent.
-pub(crate) async fn send(
-    attempt: &AuditContext<'_>,
-    refusal: &ProxyError,
-    reply: &mut impl ResponseWriter,
-) -> Result<u16, StreamError> {
-    let (response, body) = grpc(attempt, refusal).unwrap_or_else(|| json(attempt, refusal));
-    reply.head(&response)?;
-    if response.framing != Framing::None {
-        reply.data(&body).await?;
-    }
-    reply.end(None).await?;
-    Ok(response.status)
+const GRPC_INVALID_ARGUMENT: &str = "3";
+const GRPC_PERMISSION_DENIED: &str = "7";
+const GRPC_RESOURCE_EXHAUSTED: &str = "8";
+const GRPC_UNAVAILABLE: &str = "14";
+/// gRPC clients reject metadata of more than a few KiB, and the path in a message may be that long.
+const MAX_GRPC_MESSAGE_BYTES: usize = 1024;
+
+/// A complete response that reports an error.
+pub(crate) struct ErrorResponse {
+    pub(crate) head: Response,
+    pub(crate) body: Vec<u8>,
 }
 
-/// A gRPC client shows only a status and its message, which here are all that the response holds.
-fn grpc(attempt: &AuditContext<'_>, refusal: &ProxyError) -> Option<(Response, Vec<u8>)> {
-    let media_type = attempt.request.filter(|request| request.http2)?.fields.media_type();
-    media_type.strip_prefix(b"application/grpc").filter(|rest| matches!(rest, [] | [b'+', ..]))?;
-    let status = match refusal.cause.class().status {
-        403 => "7",                                     // PERMISSION_DENIED
-        502 | 504 => "14",                              // UNAVAILABLE
-        _ if refusal.cause.exceeded().is_some() => "8", // RESOURCE_EXHAUSTED
-        _ => "3",                                       // INVALID_ARGUMENT
-    };
-    // Clients refuse metadata of more than a few KiB, and a path may be that long.
-    let escape = |byte: u8| match byte {
-        b' '..=b'~' if byte != b'%' => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    let message: String = message(attempt, refusal).bytes().take(1024).map(escape).collect();
-    let mut fields = Fields::default();
-    for (name, value) in [("content-type", "application/grpc"), ("grpc-status", status), ("grpc-message", &message)] {
-        fields.append(name, value.as_bytes()).ok()?;
+/// Sends the error response for a request, and returns its status.
+pub(crate) async fn send_error(
+    context: &AuditContext<'_>,
+    error: &ProxyError,
+    writer: &mut impl ResponseWriter,
+) -> Result<u16, StreamError> {
+    let response = ErrorResponse::grpc(context, error).unwrap_or_else(|| ErrorResponse::json(context, error));
+    writer.start(&response.head)?;
+    if response.head.framing != Framing::None {
+        writer.write(&response.body).await?;
     }
-    Some((Response::new(200, fields, Framing::None), Vec::new()))
+    writer.finish(None).await?;
+    Ok(response.head.status)
 }
 
-/// Answers each call with a JSON-RPC error, which a client can show. Some would end their session on a 4xx.
-pub(crate) async fn send_errors(
-    shared: &Shared,
-    attempt: &AuditContext<'_>,
-    refusal: &ProxyError,
-    awaited: &RequestIds,
-    reply: &mut impl ResponseWriter,
-) -> Result<u16, StreamError> {
-    let mismatch = refusal.cause == ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch));
-    let (status, code) = if mismatch { (400, HEADER_MISMATCH) } else { (200, DENIED) };
-    let (fields, data) = summary(refusal);
-    let error = json!({ "code": code, "message": message(attempt, refusal), "data": data });
-    let start = format!(r#"{{"jsonrpc":"2.0","error":{error},"id":"#);
-    if let Some((to, request)) = attempt.to.zip(attempt.request) {
-        let errors = awaited.ids().map(|id| format!("{start}{id}}}"));
-        shared.mailboxes.send(to, &request.target, errors, &shared.buffers);
-    }
-    let (open, close) = if awaited.is_batch { ("[", "]\n") } else { ("", "\n") };
-    // A batch's answer is far longer than the batch, so it is never put together.
-    let length = awaited.ids().map(|id| start.len() + id.len() + "},".len()).sum::<usize>() - ",".len();
-    reply.head(&Response::new(status, fields, Framing::Length((open.len() + length + close.len()) as u64)))?;
-    for (place, id) in awaited.ids().enumerate() {
-        for part in [if place == 0 { open } else { "," }, &start, id, "}"] {
-            reply.data(part.as_bytes()).await?;
+impl ErrorResponse {
+    /// Builds a JSON response. It has OpenShell's keys, and adds `limit` and `message`, which agents print.
+    pub(crate) fn json(context: &AuditContext<'_>, error: &ProxyError) -> Self {
+        let class = error.class();
+        let mut document = error_details(error);
+        document["message"] = error_message(context, error).into();
+        describe_traffic(context, &mut document);
+
+        if let Some(request) = context.request
+            && class.engine == "l7"
+        {
+            document["protocol"] = "rest".into();
+            document["rule"] = format!("{} {}", request.method.as_str(), request.target.path()).into();
+            document["rule_missing"] = json!({ "type": "rest_allow" });
+            describe_traffic(context, &mut document["rule_missing"]);
+            document["next_steps"] = json!([]);
         }
+        if context.may_propose && matches!(error.kind, ErrorKind::Policy(reason) if reason.is_missing_rule()) {
+            for (key, value) in weir_advisor::denial_guidance() {
+                document[key] = value;
+            }
+        }
+
+        // An oversized call was not read, so its id is unknown. In this form a JSON-RPC client can still show why.
+        if class.status == 413 && matches!(context.inspected_by, Some("l7-mcp" | "l7-jsonrpc")) {
+            let rpc_error = json!({ "code": RPC_DENIED, "message": document["message"], "data": error_details(error) });
+            document["jsonrpc"] = "2.0".into();
+            document["id"] = Value::Null;
+            document["error"] = rpc_error;
+        }
+
+        let body = format!("{document:#}\n").into_bytes();
+        let is_bodiless = context.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
+        let framing = if is_bodiless { Framing::None } else { Framing::Length(body.len() as u64) };
+        let mut head = Response::new(class.status, error_headers(error), framing);
+        head.connection_close = true;
+        Self { head, body }
     }
-    reply.data(close.as_bytes()).await?;
-    reply.end(None).await.map(|()| status)
+
+    /// Builds a response that has only a gRPC status and message, which are all that a gRPC client shows.
+    ///
+    /// Returns `None` if the request is not a gRPC call.
+    fn grpc(context: &AuditContext<'_>, error: &ProxyError) -> Option<Self> {
+        let request = context.request?;
+        let subtype = request.fields.media_type().strip_prefix(b"application/grpc")?;
+        if !request.http2 || !matches!(subtype, [] | [b'+', ..]) {
+            return None;
+        }
+
+        let status = match error.class().status {
+            403 => GRPC_PERMISSION_DENIED,
+            502 | 504 => GRPC_UNAVAILABLE,
+            _ if error.kind.exceeded().is_some() => GRPC_RESOURCE_EXHAUSTED,
+            _ => GRPC_INVALID_ARGUMENT,
+        };
+        let percent_encode = |byte: u8| match byte {
+            b' '..=b'~' if byte != b'%' => char::from(byte).to_string(),
+            _ => format!("%{byte:02X}"),
+        };
+        let message = error_message(context, error);
+        let message: String = message.bytes().take(MAX_GRPC_MESSAGE_BYTES).map(percent_encode).collect();
+
+        let mut fields = Fields::default();
+        fields.append("content-type", b"application/grpc").ok()?;
+        fields.append("grpc-status", status.as_bytes()).ok()?;
+        fields.append("grpc-message", message.as_bytes()).ok()?;
+        Some(Self { head: Response::new(200, fields, Framing::None), body: Vec::new() })
+    }
 }
 
-/// The keys are OpenShell's, with `message`, which agents print, and `limit`.
-pub(crate) fn json(attempt: &AuditContext<'_>, refusal: &ProxyError) -> (Response, Vec<u8>) {
-    let class = refusal.cause.class();
-    let (fields, mut document) = summary(refusal);
-    document["message"] = message(attempt, refusal).into();
-    describe(attempt, &mut document);
-    if let Some(request) = attempt.request.filter(|_| class.engine == "l7") {
-        document["protocol"] = "rest".into();
-        document["rule"] = format!("{} {}", request.method.as_str(), request.target.path()).into();
-        document["rule_missing"] = json!({ "type": "rest_allow" });
-        describe(attempt, &mut document["rule_missing"]);
-        document["next_steps"] = json!([]);
-    }
-    if attempt.may_propose && matches!(refusal.cause, ErrorKind::Policy(reason) if reason.is_missing_rule()) {
-        weir_advisor::denial_guidance().into_iter().for_each(|(key, value)| document[key] = value);
-    }
-
-    // A call that was not read has no id to answer, but in this form a client can still show why.
-    if class.status == 413 && matches!(attempt.inspected_by, Some("l7-mcp" | "l7-jsonrpc")) {
-        let error = json!({ "code": DENIED, "message": document["message"], "data": summary(refusal).1 });
-        (document["jsonrpc"], document["id"], document["error"]) = ("2.0".into(), Value::Null, error);
-    }
-
-    let body = format!("{document:#}\n").into_bytes();
-    let bodiless = attempt.request.is_some_and(|request| Response::is_bodiless(class.status, &request.method));
-    let framing = if bodiless { Framing::None } else { Framing::Length(body.len() as u64) };
-    let mut response = Response::new(class.status, fields, framing);
-    response.connection_close = true;
-    (response, body)
+/// A response that answers each call in a denied JSON-RPC body with an error.
+///
+/// A client can show such an error, whereas some clients would end their whole session on a 4xx status.
+pub(crate) struct RpcErrorResponse<'a> {
+    ids: &'a RequestIds,
+    status: u16,
+    headers: Fields,
+    /// The text of each error message up to its id.
+    message_prefix: String,
 }
 
-fn summary(refusal: &ProxyError) -> (Fields, Value) {
-    let mut document = json!({ "error": refusal.cause.class().code });
+impl<'a> RpcErrorResponse<'a> {
+    pub(crate) fn new(context: &AuditContext<'_>, error: &ProxyError, ids: &'a RequestIds) -> Self {
+        let (status, code) = match error.kind {
+            ErrorKind::Policy(DenyReason::InvalidContent(ContentError::HeaderMismatch)) => (400, RPC_HEADER_MISMATCH),
+            _ => (200, RPC_DENIED),
+        };
+        let rpc_error = json!({ "code": code, "message": error_message(context, error), "data": error_details(error) });
+        let message_prefix = format!(r#"{{"jsonrpc":"2.0","error":{rpc_error},"id":"#);
+        Self { ids, status, headers: error_headers(error), message_prefix }
+    }
+
+    /// Returns one JSON-RPC error message for each call.
+    pub(crate) fn messages(&self) -> impl Iterator<Item = String> {
+        self.ids.ids().map(|id| format!("{}{id}}}", self.message_prefix))
+    }
+
+    /// Sends the response, and returns its status.
+    pub(crate) async fn send(self, writer: &mut impl ResponseWriter) -> Result<u16, StreamError> {
+        let Self { ids, status, headers, message_prefix } = self;
+        let (open, close) = if ids.is_batch { ("[", "]\n") } else { ("", "\n") };
+
+        // The response to a batch is far longer than the batch, so it is streamed and never assembled in memory.
+        let with_separators: usize = ids.ids().map(|id| message_prefix.len() + id.len() + "},".len()).sum();
+        let length = open.len() + with_separators - ",".len() + close.len();
+        writer.start(&Response::new(status, headers, Framing::Length(length as u64)))?;
+        for (index, id) in ids.ids().enumerate() {
+            let separator = if index == 0 { open } else { "," };
+            for part in [separator, &message_prefix, id, "}"] {
+                writer.write(part.as_bytes()).await?;
+            }
+        }
+        writer.write(close.as_bytes()).await?;
+        writer.finish(None).await?;
+        Ok(status)
+    }
+}
+
+fn error_headers(error: &ProxyError) -> Fields {
+    // Appending fails only for an invalid value, which the two constant values are not.
     let mut fields = Fields::default();
     let _ = fields.append("Content-Type", b"application/json");
-    document["detail"] = refusal.cause.to_string().into();
-    if let ErrorKind::Policy(reason) = refusal.cause {
-        document["reason"] = reason.code().into();
+    if error.kind == ErrorKind::NoClientToken {
+        let _ = fields.append("Proxy-Authenticate", b"Basic realm=\"weir\"");
     }
-    if let Some(exceeded) = refusal.cause.exceeded() {
-        document["limit"] = exceeded.limit().id().into();
+    if let Some(rule) = &error.rule {
+        // An entry name that is not a valid header value is left out here, and is still in the body.
+        let _ = fields.append("X-OpenShell-Policy", rule.entry.as_bytes());
     }
-    if let Some(stop) = &refusal.stop {
-        stop.entry.iter().for_each(|entry| document["middleware"] = (**entry).into());
-        stop.reason_code.iter().for_each(|code| document["reason_code"] = (**code).into());
-    }
-    match refusal.cause {
-        NO_ROUTES => document["hint"] = ADD_ROUTE.into(),
-        ErrorKind::NoClientToken => drop(fields.append("Proxy-Authenticate", b"Basic realm=\"weir\"")),
-        _ => {}
-    }
-    if let Some(source) = &refusal.source {
-        document["policy"] = (*source.entry).into();
-        // A key that can't stand in a header is still in the body.
-        let _ = fields.append("X-OpenShell-Policy", source.entry.as_bytes());
-    }
-    (fields, document)
+    fields
 }
 
-fn message(attempt: &AuditContext<'_>, refusal: &ProxyError) -> String {
-    let verb = if refusal.cause.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
-    let next_step = hint(attempt, refusal).map(|hint| format!(" The user can allow it: {hint}"));
-    let next_step = attempt.said.map(|said| format!(" Their reason: {said}")).or(next_step);
-    format!("weir {verb} {attempt}: {}.{}", refusal.explained(), next_step.unwrap_or_default())
+/// Returns the machine-readable keys that describe an error.
+fn error_details(error: &ProxyError) -> Value {
+    let mut details = json!({ "error": error.class().code, "detail": error.kind.to_string() });
+    if let ErrorKind::Policy(reason) = error.kind {
+        details["reason"] = reason.code().into();
+    }
+    if let Some(exceeded) = error.kind.exceeded() {
+        details["limit"] = exceeded.limit().id().into();
+    }
+    if let Some(chain_error) = &error.middleware {
+        if let Some(entry) = chain_error.entry.as_deref() {
+            details["middleware"] = entry.into();
+        }
+        if let Some(reason_code) = chain_error.reason_code.as_deref() {
+            details["reason_code"] = reason_code.into();
+        }
+    }
+    if error.kind == NO_INFERENCE_ROUTES {
+        details["hint"] = ADD_INFERENCE_ROUTE.into();
+    }
+    if let Some(rule) = &error.rule {
+        details["policy"] = (*rule.entry).into();
+    }
+    details
 }
 
-fn describe(attempt: &AuditContext<'_>, document: &mut Value) {
-    if let Some(to) = attempt.to {
-        (document["host"], document["port"]) = (to.host.as_str().into(), to.port.into());
+/// Returns the sentences that tell a person or an agent what was stopped, why, and what can be done about it.
+fn error_message(context: &AuditContext<'_>, error: &ProxyError) -> String {
+    let verb = if error.class().outcome == Outcome::Failed { "could not carry" } else { "denied" };
+    let message = format!("weir {verb} {context}: {}.", error.description());
+    if let Some(reason) = context.user_reason {
+        format!("{message} Their reason: {reason}")
+    } else if let Some(hint) = hint_for(context, error) {
+        format!("{message} The user can allow it: {hint}")
+    } else {
+        message
     }
-    if let Some(program) = attempt.programs.first() {
+}
+
+/// Adds the destination, the caller and the request to a JSON object, as far as they are known.
+fn describe_traffic(context: &AuditContext<'_>, document: &mut Value) {
+    if let Some(authority) = context.authority {
+        document["host"] = authority.host.as_str().into();
+        document["port"] = authority.port.into();
+    }
+    if let Some(program) = context.programs.first() {
         document["binary"] = program.path.to_string_lossy().into();
     }
-    if let Some(request) = attempt.request {
+    if let Some(request) = context.request {
         document["layer"] = "l7".into();
-        (document["method"], document["path"]) = (request.method.as_str().into(), request.target.path().into());
+        document["method"] = request.method.as_str().into();
+        document["path"] = request.target.path().into();
     }
 }

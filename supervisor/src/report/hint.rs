@@ -1,7 +1,7 @@
-//! The hint that goes with a refusal: the change that would allow the traffic.
+//! This module writes the hint that accompanies an error: the flag, rule or setting that would allow the traffic.
 //!
-//! A hint must work when it is followed. So it names only flags that the running command has, and gives none for
-//! what nothing can open.
+//! A hint must work when it is followed. It therefore names only flags that the running command has, and there is no
+//! hint for traffic that nothing can allow.
 
 use serde_json::Value;
 use weir_credentials::{CredentialError, InferenceError};
@@ -14,175 +14,211 @@ use weir_middleware::ChainErrorKind;
 use weir_net::{AddressClass, DestinationError, is_blocked_port};
 use weir_policy::{DenyReason, PROVIDER_ENTRY_PREFIX, RuleSource, WEBSOCKET_TEXT, escape_glob};
 
-use crate::attempt::AuditContext;
-use crate::refusal::{ErrorKind, ProxyError};
+use super::context::{AuditContext, CliCommand};
+use crate::error::{ErrorKind, ProxyError};
+use crate::ports::is_web_port;
 
-pub(crate) const NO_ROUTES: ErrorKind = ErrorKind::Credentials(CredentialError::Inference(InferenceError::NoRoutes));
-pub(crate) const ADD_ROUTE: &str = "add an [[inference.route]] to the operator file";
+/// The error for a call to inference.local when the operator has configured no model.
+pub(super) const NO_INFERENCE_ROUTES: ErrorKind =
+    ErrorKind::Credentials(CredentialError::Inference(InferenceError::NoRoutes));
+/// The hint for [`NO_INFERENCE_ROUTES`].
+pub(super) const ADD_INFERENCE_ROUTE: &str = "add an [[inference.route]] to the operator file";
 
-/// The command that started the supervisor, which decides the flags that a hint may name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CliCommand {
-    /// `weir run` has `--allow` and `--allow-host-port`.
-    #[default]
-    Run,
-    /// `weir sandbox create` has `--allow`.
-    Sandbox,
-    /// `weir proxy` has neither.
-    Proxy,
-}
+/// These rules allow `git fetch`, and do not allow `git push`.
+const GIT_FETCH_RULES: &str = "{ allow: { method: GET, path: \"**\" } }, \
+                               { allow: { method: POST, path: \"/**/git-upload-pack\" } }";
 
-/// The flag, rule or setting that would let this through, where there is one.
-pub(crate) fn hint(attempt: &AuditContext<'_>, refusal: &ProxyError) -> Option<String> {
-    if let ErrorKind::Middleware(halt) = refusal.cause
-        && let Some(hint) = for_stage(halt)
+/// Returns the change that would let the traffic through, if there is one.
+pub(super) fn hint_for(context: &AuditContext<'_>, error: &ProxyError) -> Option<String> {
+    if let ErrorKind::Middleware(chain_error) = error.kind
+        && let Some(hint) = middleware_hint(chain_error)
     {
         return Some(hint.to_owned());
     }
-    if let Some(exceeded) = refusal.cause.exceeded() {
-        return for_limit(exceeded);
+    if let Some(exceeded) = error.kind.exceeded() {
+        return limit_hint(exceeded);
     }
-    Refused { attempt, to: attempt.to?, source: refusal.source.as_ref() }.hint(refusal.cause)
+
+    let denied = DeniedTraffic { context, authority: context.authority?, rule: error.rule.as_ref() };
+    match error.kind {
+        ErrorKind::Policy(reason) => denied.policy_hint(reason),
+        ErrorKind::Address(error) => denied.address_hint(error),
+        NO_INFERENCE_ROUTES => Some(ADD_INFERENCE_ROUTE.into()),
+        kind if kind.needs_tunnel() => Some(denied.tunnel_hint()),
+        _ => None,
+    }
 }
 
-/// Traffic that the policy or the address check refused.
-struct Refused<'a> {
-    attempt: &'a AuditContext<'a>,
-    to: &'a Authority,
-    source: Option<&'a RuleSource>,
+/// Traffic to a known destination that a change to the policy might allow.
+struct DeniedTraffic<'a> {
+    context: &'a AuditContext<'a>,
+    authority: &'a Authority,
+    rule: Option<&'a RuleSource>,
 }
 
-impl Refused<'_> {
-    fn hint(&self, cause: ErrorKind) -> Option<String> {
-        let (to, place) = (self.to, self.place());
-        Some(match cause {
-            ErrorKind::Policy(DenyReason::HostNotListed | DenyReason::PortNotListed) => self.open_destination()?,
-            ErrorKind::Policy(DenyReason::NoEndpointPath) => {
-                self.or_flag(format!("widen the `path` of the endpoint {place}, or remove it"))
+impl DeniedTraffic<'_> {
+    fn policy_hint(&self, reason: DenyReason) -> Option<String> {
+        let location = self.rule_location();
+        let add_binary = |path: Value| {
+            format!(
+                "add `- path: {path}` to the `binaries` of the entry that has \
+                 the endpoint {location}"
+            )
+        };
+        let hint = match reason {
+            DenyReason::HostNotListed | DenyReason::PortNotListed => self.allow_destination()?,
+            DenyReason::NoEndpointPath => {
+                self.or_allow_flag(format!("widen the `path` of the endpoint {location}, or remove it"))
             }
-            ErrorKind::Policy(DenyReason::BinaryNotListed) => {
-                let path = Value::from(self.attempt.programs.first()?.path.to_string_lossy());
-                self.or_flag(format!(
-                    "add `- path: {path}` to the `binaries` of the entry that has the endpoint {place}"
-                ))
+            DenyReason::BinaryNotListed => {
+                let path = self.context.programs.first()?.path.to_string_lossy();
+                self.or_allow_flag(add_binary(path.into()))
             }
-            ErrorKind::Policy(DenyReason::CallerUnknown) => self
-                .or_flag(format!("add `- path: \"/**\"` to the `binaries` of the entry that has the endpoint {place}")),
-            ErrorKind::Policy(DenyReason::NoRule) => self.or_flag(self.allow_request(self.attempt.request?)),
-            ErrorKind::Policy(DenyReason::NoOperationRule) if self.has_preset() => {
-                format!("set `access: read-write` for mutations, or `access: full`, on the endpoint {place}")
+            DenyReason::CallerUnknown => self.or_allow_flag(add_binary("/**".into())),
+            DenyReason::NoRule => self.or_allow_flag(self.allow_request(self.context.request?)),
+            DenyReason::NoOperationRule if self.has_preset() => format!(
+                "set `access: read-write` for mutations, or `access: full`, on \
+                 the endpoint {location}"
+            ),
+            DenyReason::NoMethodRule | DenyReason::NoToolRule | DenyReason::NoOperationRule => {
+                format!("add a rule for it to the endpoint {location}")
             }
-            ErrorKind::Policy(DenyReason::NoMethodRule | DenyReason::NoToolRule | DenyReason::NoOperationRule) => {
-                format!("add a rule for it to the endpoint {place}")
-            }
-            NO_ROUTES => ADD_ROUTE.into(),
-            ErrorKind::Policy(DenyReason::RefNotListed) => {
-                format!("push to a ref that it lists, or add this one {place}")
-            }
-            ErrorKind::Policy(DenyReason::RefDeletion) => {
-                format!("list the ref under `delete`, beside `push`, {place}")
-            }
-            ErrorKind::Policy(DenyReason::DenyRule) => format!("change the deny rule {place}"),
-            ErrorKind::Address(DestinationError::Loopback) if is_loopback(to) => self.open_host_port(),
-            ErrorKind::Address(DestinationError::Loopback) => {
-                format!("pin `\"{}\" = \"127.0.0.1\"` under [network.hosts] in the operator file", to.host)
-            }
-            ErrorKind::Address(DestinationError::Internal) if self.line().is_none() => self.open_destination()?,
-            ErrorKind::Address(DestinationError::Internal) => {
-                self.or_flag(format!("list the host's address under `allowed_ips` on the endpoint {place}"))
-            }
-            ErrorKind::Address(DestinationError::NotInAllowedIps) => {
-                format!("widen `allowed_ips` on the endpoint {place}")
-            }
-            _ if cause.needs_a_tunnel() && self.line().is_none() => self.add_entry(", tls: skip"),
-            _ if cause.needs_a_tunnel() => format!("set `tls: skip` on the endpoint {place}"),
+            DenyReason::RefNotListed => format!("push to a ref that it lists, or add this one {location}"),
+            DenyReason::RefDeletion => format!("list the ref under `delete`, beside `push`, {location}"),
+            DenyReason::DenyRule => format!("change the deny rule {location}"),
             _ => return None,
-        })
+        };
+        Some(hint)
     }
 
-    fn open_destination(&self) -> Option<String> {
-        if is_loopback(self.to) {
-            return Some(self.open_host_port());
+    fn address_hint(&self, error: DestinationError) -> Option<String> {
+        let location = self.rule_location();
+        let host = &self.authority.host;
+        let hint = match error {
+            DestinationError::Loopback if is_loopback(self.authority) => self.allow_host_port(),
+            DestinationError::Loopback => format!(
+                "pin `\"{host}\" = \"127.0.0.1\"` under [network.hosts] in the \
+                 operator file"
+            ),
+            DestinationError::Internal if self.rule_line().is_none() => self.allow_destination()?,
+            DestinationError::Internal => self.or_allow_flag(format!(
+                "list the host's address under `allowed_ips` on the endpoint \
+                 {location}"
+            )),
+            DestinationError::NotInAllowedIps => format!("widen `allowed_ips` on the endpoint {location}"),
+            _ => return None,
+        };
+        Some(hint)
+    }
+
+    fn tunnel_hint(&self) -> String {
+        match self.rule_line() {
+            Some(_) => format!("set `tls: skip` on the endpoint {}", self.rule_location()),
+            None => self.add_entry(", tls: skip"),
         }
-        if is_blocked_port(self.to.port)
-            || self.to.host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Blocked)
-        {
+    }
+
+    /// Suggests how to allow the whole destination, unless its port or its address is always blocked.
+    fn allow_destination(&self) -> Option<String> {
+        if is_loopback(self.authority) {
+            return Some(self.allow_host_port());
+        }
+        let is_blocked_ip = self.authority.host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Blocked);
+        if is_blocked_ip || is_blocked_port(self.authority.port) {
             return None;
         }
         Some(self.allow_flag().unwrap_or_else(|| self.add_entry("")))
     }
 
-    fn open_host_port(&self) -> String {
-        let port = self.to.port;
-        match self.attempt.command {
+    /// Suggests how to reach a port on the host's loopback interface.
+    fn allow_host_port(&self) -> String {
+        let port = self.authority.port;
+        match self.context.command {
             CliCommand::Run => format!("--allow-host-port {port}"),
-            _ => format!("have the client call host.openshell.internal:{port}, and list that in the policy"),
+            CliCommand::Sandbox | CliCommand::Proxy => format!(
+                "have the client call host.openshell.internal:{port}, and list \
+                 that in the policy"
+            ),
         }
     }
 
-    /// A whole entry for the destination, with `settings` on its endpoint.
-    fn add_entry(&self, settings: &str) -> String {
-        let Authority { host, port } = self.to;
-        let key = format!("{}_{port}", host.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
-        let endpoint = format!("{{ host: {}, port: {port}{settings} }}", Value::from(host.as_str()));
-        let entry = format!("{key}: {{ binaries: [{{ path: \"/**\" }}], endpoints: [{endpoint}] }}");
+    /// Suggests a whole policy entry for the destination. `extra_keys` is appended to the keys of its endpoint.
+    fn add_entry(&self, extra_keys: &str) -> String {
+        let Authority { host, port } = self.authority;
+        let name = format!("{}_{port}", host.as_str().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+        let endpoint = format!("{{ host: {}, port: {port}{extra_keys} }}", Value::from(host.as_str()));
+        let entry = format!("{name}: {{ binaries: [{{ path: \"/**\" }}], endpoints: [{endpoint}] }}");
         format!("add `{entry}` under `network_policies` in the file given to --policy")
     }
 
+    /// Suggests the rule, or the `access` preset, that would allow one request.
     fn allow_request(&self, request: &Request) -> String {
-        let (method, place) = (request.method.as_str(), self.place());
+        let method = request.method.as_str();
+        let location = self.rule_location();
+        if !self.has_preset() {
+            let path = Value::from(path_pattern(&request.target));
+            let rule = format!("- allow: {{ method: {}, path: {path} }}", Value::from(method));
+            return format!("add `{rule}` to the rules of the endpoint {location}");
+        }
+
         // git fetches with a POST, and a wider preset would let it push as well.
-        if self.has_preset() && method == "POST" && request.target.path().ends_with("/git-upload-pack") {
-            let rules =
-                "{ allow: { method: GET, path: \"**\" } }, { allow: { method: POST, path: \"/**/git-upload-pack\" } }";
-            return format!("put `rules: [{rules}]` in place of `access` on the endpoint {place}");
+        if method == "POST" && request.target.path().ends_with("/git-upload-pack") {
+            return format!(
+                "put `rules: [{GIT_FETCH_RULES}]` in place of `access` on the \
+                 endpoint {location}"
+            );
         }
-        if self.has_preset() {
-            let is_write = matches!(method, "POST" | "PUT" | "PATCH" | WEBSOCKET_TEXT);
-            return format!("set `access: {}` on the endpoint {place}", if is_write { "read-write" } else { "full" });
-        }
-        let path = Value::from(path_pattern(&request.target));
-        format!(
-            "add `- allow: {{ method: {}, path: {path} }}` to the rules of the endpoint {place}",
-            Value::from(method)
-        )
+        let preset = if matches!(method, "POST" | "PUT" | "PATCH" | WEBSOCKET_TEXT) { "read-write" } else { "full" };
+        format!("set `access: {preset}` on the endpoint {location}")
     }
 
+    /// Returns the `--allow` flag for the destination, if the running command has that flag.
     fn allow_flag(&self) -> Option<String> {
-        if self.attempt.command == CliCommand::Proxy {
+        if self.context.command == CliCommand::Proxy {
             return None;
         }
-        let named = if matches!(self.to.port, 80 | 443) { self.to.host.to_string() } else { self.to.to_string() };
-        Some(if named.starts_with('[') { format!("--allow '{named}'") } else { format!("--allow {named}") })
+        let authority = self.authority;
+        let argument = if is_web_port(authority.port) { authority.host.to_string() } else { authority.to_string() };
+        // A shell would take the brackets of an IPv6 address for a glob.
+        if argument.starts_with('[') {
+            Some(format!("--allow '{argument}'"))
+        } else {
+            Some(format!("--allow {argument}"))
+        }
     }
 
-    fn or_flag(&self, edit: String) -> String {
+    /// Appends the `--allow` flag to a suggested policy edit, as an alternative.
+    fn or_allow_flag(&self, edit: String) -> String {
         match self.allow_flag() {
             Some(flag) => format!("{edit}, or {flag}"),
             None => edit,
         }
     }
 
-    fn place(&self) -> String {
-        let is_profile = self.source.is_some_and(|source| source.entry.starts_with(PROVIDER_ENTRY_PREFIX));
+    /// Describes where the rule is written, for example "at line 4 of the policy".
+    fn rule_location(&self) -> String {
+        let Some(line) = self.rule_line() else { return "in a policy".to_owned() };
+        let is_profile = self.rule.is_some_and(|rule| rule.entry.starts_with(PROVIDER_ENTRY_PREFIX));
         let file = if is_profile { "a copy of the provider's profile" } else { "the policy" };
-        self.line().map_or_else(|| "in a policy".to_owned(), |line| format!("at line {line} of {file}"))
+        format!("at line {line} of {file}")
     }
 
-    fn line(&self) -> Option<u32> {
-        self.source?.line
+    fn rule_line(&self) -> Option<u32> {
+        self.rule?.line
     }
 
+    /// Returns whether the endpoint uses an `access` preset, and so has no list of rules to add to.
     fn has_preset(&self) -> bool {
-        self.source.is_some_and(|source| source.has_preset)
+        self.rule.is_some_and(|rule| rule.has_preset)
     }
 }
 
-fn is_loopback(to: &Authority) -> bool {
-    to.host.as_str() == "localhost" || to.host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Loopback)
+fn is_loopback(authority: &Authority) -> bool {
+    let host = &authority.host;
+    host.as_str() == "localhost" || host.ip().is_some_and(|ip| AddressClass::of(ip) == AddressClass::Loopback)
 }
 
-/// The pattern that matches every reading of the target's path, and nothing else.
+/// Returns a glob that matches every way in which a server could read the target's path, and nothing else.
 fn path_pattern(target: &Target) -> String {
     let resolved = target.without_dot_segments().ok().flatten();
     let Ok(readings) = resolved.as_ref().unwrap_or(target).readings() else { return escape_glob(target.path()) };
@@ -193,32 +229,36 @@ fn path_pattern(target: &Target) -> String {
     format!("{{{}}}", alternatives.join(","))
 }
 
-/// Names the file that set the figure, since raising it anywhere else would change nothing.
-fn for_limit(exceeded: Exceeded) -> Option<String> {
+/// Suggests raising a limit in the file that set its value, because raising it anywhere else would change nothing.
+fn limit_hint(exceeded: Exceeded) -> Option<String> {
     let limit = if exceeded.follows_bodies_pool() { BODIES } else { exceeded.limit() };
     let row = limit.row();
     if row.set_by == SetBy::Platform || exceeded.value() >= row.ceiling {
         return None;
     }
-    let most = limit.quantity(row.ceiling);
-    let in_its_file = match exceeded.layer() {
-        Layer::Policy => format!("remove `{}` from `limits` in the policy", row.id),
-        _ => format!("raise \"{}\" under [limits] in the operator file, to at most {most}", row.id),
+
+    let id = row.id;
+    let ceiling = limit.quantity(row.ceiling);
+    let edit = match exceeded.layer() {
+        Layer::Policy => format!("remove `{id}` from `limits` in the policy"),
+        _ => format!("raise \"{id}\" under [limits] in the operator file, to at most {ceiling}"),
     };
     Some(match (limit.endpoint_key(), exceeded.layer()) {
-        (Some(key), Layer::Platform) => format!("raise `{key}` on the endpoint, to at most {most}"),
-        (Some(key), _) => format!("{in_its_file}, and raise `{key}` on the endpoint"),
-        (None, _) => in_its_file,
+        (Some(key), Layer::Platform) => format!("raise `{key}` on the endpoint, to at most {ceiling}"),
+        (Some(key), _) => format!("{edit}, and raise `{key}` on the endpoint"),
+        (None, _) => edit,
     })
 }
 
-/// Where a stage's own figure was hit, the row of the table is not what to raise.
-fn for_stage(halt: ChainErrorKind) -> Option<&'static str> {
-    match halt.exceeded().map(|exceeded| exceeded.limit()) {
+/// Suggests a change to a middleware stage. If a stage's own timeout or size was hit, raising the limit would not help.
+fn middleware_hint(error: ChainErrorKind) -> Option<&'static str> {
+    match error.exceeded().map(|exceeded| exceeded.limit()) {
         Some(limit) if limit == STAGE_TIMEOUT => Some("raise the service's `timeout` in the operator file"),
-        Some(limit) if limit == PAYLOAD_BYTES => {
-            Some("use a middleware that takes more, or add the host to the `exclude` of this one")
-        }
-        _ => (halt == ChainErrorKind::Tunnel).then_some("add the host to the middleware's `exclude`"),
+        Some(limit) if limit == PAYLOAD_BYTES => Some(
+            "use a middleware that takes more, or add the host to the `exclude` \
+             of this one",
+        ),
+        _ if error == ChainErrorKind::Tunnel => Some("add the host to the middleware's `exclude`"),
+        _ => None,
     }
 }

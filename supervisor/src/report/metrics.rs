@@ -1,131 +1,117 @@
-//! Counters, and their Prometheus form. No label ever holds a host or anything else that a sandbox chooses.
+//! This module renders the metrics in Prometheus's text format.
+//!
+//! No label ever contains a host or anything else that a sandbox chooses, so the number of series is fixed.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
-use weir_audit::{Activity, AuditLog, Outcome, Record};
-use weir_limits::{Limit, Limits, MeterReading};
+use weir_audit::AuditLog;
+use weir_limits::{Limit, Limits};
 
-use crate::Shared;
+use super::counters::OutcomeCounters;
+use super::reporter::Reporter;
 
-const OUTCOMES: [&str; 4] = ["allowed", "violation", "denied", "failed"];
-
-#[derive(Default)]
-pub(crate) struct Counters {
-    connections: [AtomicU64; OUTCOMES.len()],
-    requests: [AtomicU64; OUTCOMES.len()],
-    findings: AtomicU64,
-    pub(crate) accept_errors: AtomicU64,
-    pub(crate) reload_refused: AtomicU64,
-    pub(crate) failing_listeners: AtomicU64,
+/// The sources of the metrics that only a process with a supervisor has.
+pub(crate) struct SupervisorMetrics {
+    pub(crate) reporter: Arc<Reporter>,
+    pub(crate) generation_number: u64,
+    pub(crate) accept_errors: u64,
 }
 
-impl Counters {
-    pub(crate) fn count(&self, record: &Record<'_>) {
-        let counters = match record.activity {
-            Activity::Request(_) => &self.requests,
-            Activity::Open | Activity::Reset => &self.connections,
-            Activity::DnsQuery { .. } => return,
-            Activity::Finding(..) => {
-                self.findings.fetch_add(1, Relaxed);
-                return;
-            }
-        };
-        let place = match record.outcome {
-            Outcome::Allowed => 0,
-            Outcome::Violation => 1,
-            Outcome::Denied | Outcome::Suspicious => 2,
-            Outcome::Failed => 3,
-        };
-        counters[place].fetch_add(1, Relaxed);
-    }
+/// Renders the metrics of every limit, followed by the supervisor's if there is one.
+pub(crate) fn render(limits: &Limits, supervisor: Option<SupervisorMetrics>) -> String {
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(MetricsCollector { limits: limits.clone(), supervisor }));
+    let mut text = String::new();
+    // Writing to a `String` cannot fail.
+    let _ = prometheus_text::encode(&mut text, &registry);
+    text
 }
 
-/// What the admin listener reports on.
-#[derive(Clone)]
-pub(crate) struct Subject {
-    pub(crate) limits: Limits,
-    pub(crate) supervisor: Option<Arc<Shared>>,
+struct MetricsCollector {
+    limits: Limits,
+    supervisor: Option<SupervisorMetrics>,
 }
 
-impl Subject {
-    pub(crate) fn metrics(&self) -> String {
-        let (mut registry, mut text) = (Registry::default(), String::new());
-        registry.register_collector(Box::new(self.clone()));
-        let _ = prometheus_text::encode(&mut text, &registry);
-        text
-    }
+/// One series of a metric.
+struct Sample {
+    /// The name and value of the series' only label, if it has one.
+    label: Option<(&'static str, &'static str)>,
+    value: u64,
 }
 
-impl Collector for Subject {
+impl Collector for MetricsCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let limits = &self.limits;
-        let mut family = |name, help, kind, samples: Vec<_>| family(&mut encoder, name, help, kind, samples);
-        let rows =
-            |pick: &dyn Fn(Limit) -> u64| Limit::all().map(|row| (Some(("limit", row.id())), pick(row))).collect();
-        let readings = |pick: fn(MeterReading) -> u64| rows(&|row| pick(limits.reading(row)));
-        let outcomes = |counts: &[AtomicU64]| {
-            OUTCOMES
-                .iter()
-                .zip(counts)
-                .map(|(outcome, count)| (Some(("outcome", *outcome)), count.load(Relaxed)))
-                .collect()
-        };
-        let single = |value| vec![(None, value)];
-
-        family("weir_limit_effective", "The figure in force", Gauge, rows(&|row| limits.get(row)))?;
-        family("weir_limit_in_use", "What is held now", Gauge, readings(|reading| reading.in_use))?;
-        family("weir_limit_peak", "The most that was seen", Gauge, readings(|reading| reading.peak))?;
-        family("weir_limit_waiting", "How many wait now", Gauge, readings(|reading| reading.waiting))?;
-        family("weir_limit_hits", "How often the limit was hit", Counter, readings(|reading| reading.hits))?;
-        let Some(shared @ Shared { counters, log, .. }) = self.supervisor.as_deref() else { return Ok(()) };
-        family("weir_connections", "Decisions on connections", Counter, outcomes(&counters.connections))?;
-        family("weir_requests", "Decisions on requests", Counter, outcomes(&counters.requests))?;
-        family("weir_findings", "Findings of middleware", Counter, single(counters.findings.load(Relaxed)))?;
-        family("weir_generation", "Generations that have been in force", Gauge, single(shared.generation_number()))?;
-        family(
-            "weir_reload_refused",
-            "Whether the latest reload was refused",
-            Gauge,
-            single(counters.reload_refused.load(Relaxed)),
-        )?;
-        family("weir_accept_errors", "Failed accepts", Counter, single(counters.accept_errors.load(Relaxed)))?;
-        family(
-            "weir_audit_dropped",
-            "Audit records that were lost",
-            Counter,
-            single(log.as_ref().map_or(0, AuditLog::dropped)),
-        )
+        encode_limits(&mut encoder, &self.limits)?;
+        match &self.supervisor {
+            Some(supervisor) => encode_supervisor(&mut encoder, supervisor),
+            None => Ok(()),
+        }
     }
 }
 
-fn family(
+impl fmt::Debug for MetricsCollector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("MetricsCollector")
+    }
+}
+
+fn encode_limits(encoder: &mut DescriptorEncoder<'_>, limits: &Limits) -> fmt::Result {
+    let mut encode = |name, help, kind, value_of: &dyn Fn(Limit) -> u64| {
+        let samples = Limit::all().map(|limit| Sample { label: Some(("limit", limit.id())), value: value_of(limit) });
+        encode_metric(encoder, name, help, kind, samples.collect())
+    };
+    encode("weir_limit_effective", "The limit's current value", Gauge, &|limit| limits.get(limit))?;
+    encode("weir_limit_in_use", "The amount in use now", Gauge, &|limit| limits.reading(limit).in_use)?;
+    encode("weir_limit_peak", "The highest amount seen", Gauge, &|limit| limits.reading(limit).peak)?;
+    encode("weir_limit_waiting", "The number of waiters now", Gauge, &|limit| limits.reading(limit).waiting)?;
+    encode("weir_limit_hits", "How often the limit was hit", Counter, &|limit| limits.reading(limit).hits)
+}
+
+fn encode_supervisor(encoder: &mut DescriptorEncoder<'_>, supervisor: &SupervisorMetrics) -> fmt::Result {
+    let counters = &supervisor.reporter.counters;
+    let findings = counters.findings.load(Relaxed);
+    let reload_failed = u64::from(counters.last_reload_failed.load(Relaxed));
+    let dropped_records = supervisor.reporter.log.as_ref().map_or(0, AuditLog::dropped);
+
+    let mut encode = |name, help, kind, samples| encode_metric(encoder, name, help, kind, samples);
+    encode("weir_connections", "Decisions on connections", Counter, by_outcome(&counters.connections))?;
+    encode("weir_requests", "Decisions on requests", Counter, by_outcome(&counters.requests))?;
+    encode("weir_findings", "Findings of middleware", Counter, unlabelled(findings))?;
+    encode("weir_generation", "Generations that have been in force", Gauge, unlabelled(supervisor.generation_number))?;
+    encode("weir_reload_refused", "Whether the latest reload was refused", Gauge, unlabelled(reload_failed))?;
+    encode("weir_accept_errors", "Failed accepts", Counter, unlabelled(supervisor.accept_errors))?;
+    encode("weir_audit_dropped", "Audit records that were lost", Counter, unlabelled(dropped_records))
+}
+
+fn by_outcome(counters: &OutcomeCounters) -> Vec<Sample> {
+    counters.by_label().map(|(outcome, value)| Sample { label: Some(("outcome", outcome)), value }).into()
+}
+
+fn unlabelled(value: u64) -> Vec<Sample> {
+    vec![Sample { label: None, value }]
+}
+
+fn encode_metric(
     encoder: &mut DescriptorEncoder<'_>,
     name: &str,
     help: &str,
     kind: MetricType,
-    samples: Vec<(Option<(&str, &str)>, u64)>,
+    samples: Vec<Sample>,
 ) -> fmt::Result {
-    let mut family = encoder.encode_descriptor(name, help, None, kind)?;
-    for (label, value) in samples {
+    let mut metric = encoder.encode_descriptor(name, help, None, kind)?;
+    for Sample { label, value } in samples {
         let labels = label.as_slice();
-        let mut sample = family.encode_family(&labels)?;
+        let mut series = metric.encode_family(&labels)?;
         match kind {
-            Counter => sample.encode_counter::<NoLabelSet, _, u64>(&value, None)?,
-            _ => sample.encode_gauge(&value)?,
+            Counter => series.encode_counter::<NoLabelSet, _, u64>(&value, None)?,
+            _ => series.encode_gauge(&value)?,
         }
     }
     Ok(())
-}
-
-impl fmt::Debug for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Subject")
-    }
 }

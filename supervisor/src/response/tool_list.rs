@@ -1,278 +1,245 @@
-//! Keeping the tools that may not be called out of an MCP server's lists.
+//! This response filter removes the tools that the policy does not allow from an MCP server's tool lists.
 
-use std::future::pending;
 use std::sync::Arc;
 
-use tokio::sync::watch;
 use weir_l7::http::{Fields, Framing, Method, Request, Response};
 use weir_l7::mcp::{ReplyChunk, ToolListSplitter, filter_reply, filter_tool_list};
 use weir_l7::{ContentError, Target, json};
 use weir_limits::bodies::{BODY_FORWARD, BODY_IDLE, BODY_TOTAL, INSPECTED};
 use weir_limits::rpc::TOOL_LIST_BYTES;
-use weir_limits::{Deadline, Limits, Reservation};
+use weir_limits::{Deadline, Reservation};
 use weir_policy::Grant;
 
-use crate::body::{BodySink, ResponseWriter};
-use crate::held::BodyLimit;
-use crate::mailboxes::Mailbox;
-use crate::refusal::{ErrorKind, ProxyError, StreamError};
-use crate::route::Route;
-use crate::{ClientSession, Shared};
+use super::filter::{FilterChain, FilterFuture, FilterStep, ResponseFilter};
+use super::sse_sessions::{SseInbox, SseSessions};
+use crate::body::{BodyLimit, BodySink, ResponseWriter};
+use crate::error::{ErrorKind, ProxyError};
+use crate::resources::Resources;
+use crate::routing::route::Route;
+use crate::routing::session::ClientSession;
 
-/// A reply that passes through a filter, if it has one.
-pub(crate) struct Listing<'a, R> {
-    reply: &'a mut R,
-    filter: Option<Box<Filter<'a>>>,
-}
-
-/// Holds a JSON reply whole, with its head, so that it can still be refused. Of a stream of events it holds only
-/// a list, and only while that arrives.
-pub(crate) struct Filter<'a> {
-    shared: &'a Shared,
+/// Filters the tool lists in one response.
+///
+/// A JSON response is buffered whole, together with its head, so that it can still be rejected. In an event stream only
+/// a tool list is buffered, and only while it arrives. The filter also inserts the events that [`SseSessions`] queues.
+pub(crate) struct ToolListFilter<'a> {
     session: &'a ClientSession,
     route: &'a Arc<Route>,
-    asked: (Method, Target),
-    form: Form,
-    mailbox: Mailbox<'a>,
-    held: Option<(Vec<u8>, Reservation)>,
-    /// The number of the list that is being read, sent anew with each part of it.
-    reading: watch::Sender<Option<u64>>,
-    lists: u64,
-    /// Why the filter stopped the reply. A sink's own error could only blame the client.
-    failure: Option<ErrorKind>,
+    /// The method and target of the request select the endpoint whose rules apply.
+    method: Method,
+    target: Target,
+    format: BodyFormat,
+    inbox: SseInbox<'a>,
+    list: Option<PartialList<'a>>,
 }
 
-enum Form {
-    Other,
-    /// The head, until it is sent.
+enum BodyFormat {
+    /// The body has no tool list, or its list has already been sent, so it passes unchanged.
+    Unfiltered,
+    /// The body is one JSON document. This is its head, which has not been sent yet.
     Json(Response),
-    Events(ToolListSplitter),
+    EventStream(ToolListSplitter),
 }
 
-impl<'a, R> Listing<'a, R> {
-    pub(crate) fn new(reply: &'a mut R, filter: Option<Box<Filter<'a>>>) -> Self {
-        Self { reply, filter }
-    }
-
-    /// Ends once a list has been too long in coming. It is run beside the relay, since a sink cannot time its source.
-    pub(crate) fn overdue(&self) -> impl Future<Output = ErrorKind> + use<'a, R> {
-        let timer =
-            self.filter.as_ref().map(|filter| Box::pin(time(filter.reading.subscribe(), &filter.shared.limits)));
-        async {
-            match timer {
-                Some(timer) => timer.await,
-                None => pending().await,
-            }
-        }
-    }
-
-    /// The real cause of a relay's failure. If the head was held back, the client has no `status` yet.
-    pub(crate) fn blame(self, cause: ErrorKind, status: &mut Option<u16>) -> ErrorKind {
-        let Some(filter) = self.filter else { return cause };
-        status.take_if(|_| matches!(filter.form, Form::Json(_)));
-        filter.failure.unwrap_or(cause)
-    }
+/// A tool list, or a whole JSON response, that is being buffered.
+struct PartialList<'a> {
+    bytes: Vec<u8>,
+    reservation: Reservation,
+    deadline: Deadline<'a>,
 }
 
-async fn time(mut reading: watch::Receiver<Option<u64>>, limits: &Limits) -> ErrorKind {
-    while let Ok(list) = reading.wait_for(Option::is_some).await.map(|list| *list) {
-        let deadline = Deadline::new(limits, BODY_IDLE, BODY_TOTAL);
-        while *reading.borrow_and_update() == list {
-            match deadline.run(reading.changed()).await {
-                Ok(Ok(())) => {}
-                Ok(Err(_)) => return pending().await,
-                Err(late) => return ErrorKind::Upstream(late.into()),
-            }
-        }
-    }
-    pending().await
-}
-
-impl<R: ResponseWriter> ResponseWriter for Listing<'_, R> {
-    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
-        self.reply.interim(response).await
-    }
-
-    async fn probe(&mut self) -> Result<(), StreamError> {
-        self.reply.probe().await
-    }
-
-    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
-        let Some(filter) = &mut self.filter else { return self.reply.head(response) };
-        let is = |name: &str| response.fields.media_type().eq_ignore_ascii_case(name.as_bytes());
-        let events = is("text/event-stream");
-        if !(200..300).contains(&response.status) || response.framing.is_empty() || !(events || is("application/json"))
-        {
-            return self.reply.head(response);
-        }
-        if response.fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
-            return Err(filter.fail(ErrorKind::ToolList(ContentError::Encoding)));
-        }
-        let mut head = response.clone();
-        head.fields.remove("content-length");
-        if !events {
-            filter.form = Form::Json(head);
-            return Ok(());
-        }
-        if let Framing::Length(_) = head.framing {
-            head.framing = Framing::Chunked;
-        }
-        filter.form = Form::Events(ToolListSplitter::for_event_stream());
-        self.reply.head(&head)
-    }
-}
-
-impl<R: ResponseWriter> BodySink for Listing<'_, R> {
-    async fn data(&mut self, data: &[u8]) -> Result<(), StreamError> {
-        let Some(filter) = &mut self.filter else { return self.reply.data(data).await };
-        Box::pin(filter.data(data, self.reply)).await.map_err(|cause| filter.fail(cause))
-    }
-
-    async fn flush(&mut self) -> Result<(), StreamError> {
-        match self.filter.as_deref_mut() {
-            Some(Filter { form: Form::Json(_), .. }) => return Ok(()),
-            Some(Filter { form: Form::Events(lists), mailbox, .. }) if lists.is_between_events() => {
-                while let Some((event, _room)) = mailbox.take() {
-                    self.reply.data(event.as_bytes()).await?;
-                }
-            }
-            _ => {}
-        }
-        self.reply.flush().await
-    }
-
-    async fn interjection(&mut self) {
-        match &mut self.filter {
-            Some(filter) => filter.mailbox.arrival().await,
-            None => pending().await,
-        }
-    }
-
-    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), StreamError> {
-        if let Some(filter) = &mut self.filter {
-            Box::pin(filter.end(self.reply)).await.map_err(|cause| filter.fail(cause))?;
-        }
-        self.reply.end(trailers).await
-    }
-}
-
-impl<'a> Filter<'a> {
-    pub(crate) fn new(session: &'a ClientSession, route: &'a Arc<Route>, request: &Request) -> Box<Self> {
-        let shared = &*session.shared;
-        let (mailbox, reading) = (shared.mailboxes.open(&route.to), watch::Sender::new(None));
-        Box::new(Self {
-            shared,
+impl<'a> ToolListFilter<'a> {
+    pub(crate) fn new(
+        session: &'a ClientSession,
+        route: &'a Arc<Route>,
+        request: &Request,
+        sse_sessions: &'a SseSessions,
+    ) -> Self {
+        Self {
             session,
             route,
-            asked: (request.method.clone(), request.target.clone()),
-            form: Form::Other,
-            mailbox,
-            held: None,
-            reading,
-            lists: 0,
-            failure: None,
-        })
+            method: request.method.clone(),
+            target: request.target.clone(),
+            format: BodyFormat::Unfiltered,
+            inbox: sse_sessions.inbox(&route.authority),
+            list: None,
+        }
     }
 
-    async fn data(&mut self, mut data: &[u8], reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
-        if matches!(self.form, Form::Events(_)) {
-            self.mailbox.watch(data, &self.shared.limits);
-        }
-        loop {
-            let piece = match &mut self.form {
-                Form::Other => return reply.data(data).await.map_err(ErrorKind::Client),
-                Form::Json(Response { framing, .. }) => {
-                    let framing = *framing;
-                    return self.hold(data, framing).await;
-                }
-                Form::Events(lists) => lists.next_chunk(&mut data).map_err(ErrorKind::ToolList)?,
-            };
-            match piece {
-                None => return Ok(()),
-                Some(ReplyChunk::Other(bytes)) => reply.data(bytes).await.map_err(ErrorKind::Client)?,
-                Some(ReplyChunk::List { part, is_last: ends }) => {
-                    if self.held.is_none() {
-                        // The events before this one do not wait with it for room.
-                        reply.flush().await.map_err(ErrorKind::Client)?;
+    /// Passes on the parts of an event stream that are outside tool lists, and buffers and filters each list.
+    async fn filter_events(
+        &mut self,
+        mut data: &[u8],
+        mut next: FilterChain<'_, '_, impl ResponseWriter>,
+    ) -> Result<(), ErrorKind> {
+        self.inbox.observe(data, self.session.limits());
+        while let BodyFormat::EventStream(splitter) = &mut self.format {
+            match splitter.next_chunk(&mut data).map_err(ErrorKind::ToolList)? {
+                None => break,
+                Some(ReplyChunk::Other(bytes)) => next.write(bytes).await?,
+                Some(ReplyChunk::List { part, is_last }) => {
+                    if self.list.is_none() {
+                        // Earlier events must not be delayed while this list waits for memory.
+                        next.flush().await?;
                     }
-                    self.hold(part, Framing::Chunked).await?;
-                    if ends {
-                        self.release(reply).await?;
+                    self.buffer(part, Framing::Chunked).await?;
+                    if is_last {
+                        self.send_list(&mut next).await?;
                     }
                 }
             }
         }
-    }
-
-    async fn end(&mut self, reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
-        match &self.form {
-            Form::Other => Ok(()),
-            Form::Json(_) => self.release(reply).await,
-            Form::Events(lists) => lists.finish().map_err(ErrorKind::ToolList),
-        }
-    }
-
-    async fn hold(&mut self, part: &[u8], framing: Framing) -> Result<(), ErrorKind> {
-        let Shared { limits, pools, .. } = self.shared;
-        let oversize = |exceeded| ErrorKind::ToolList(ContentError::Limit(exceeded));
-        let bound = BodyLimit { limit: TOOL_LIST_BYTES, bytes: limits.get(TOOL_LIST_BYTES) };
-        let (bytes, _) = match &mut self.held {
-            Some(held) => held,
-            empty => {
-                let size = bound.room(framing, limits).map_err(oversize)?;
-                let room = pools.body_for(&self.route.to.host, INSPECTED, size).await.map_err(ErrorKind::Overloaded)?;
-                self.lists += 1;
-                empty.insert((Vec::with_capacity(size), room))
-            }
-        };
-        let most = bound.bytes.min(bytes.capacity() as u64);
-        limits.check_within(bound.limit, (bytes.len() + part.len()) as u64, most).map_err(oversize)?;
-        bytes.extend_from_slice(part);
-        self.reading.send_replace(Some(self.lists));
         Ok(())
     }
 
-    /// Filters what is held and sends it.
-    async fn release(&mut self, reply: &mut impl ResponseWriter) -> Result<(), ErrorKind> {
-        let Shared { limits, pools, .. } = self.shared;
-        self.reading.send_replace(None);
-        let grant = self.grant().await.map_err(|refusal| refusal.cause)?;
-        let inspection = grant.evaluate_request(self.asked.0.as_str(), &self.asked.1, false).inspection;
-        let (bytes, room) = self.held.take().unzip();
-        let bytes = bytes.unwrap_or_default();
-        // Beside the parser's own, a copy of the list and one of the reply around it.
-        let (length, scratch) = (bytes.len(), json::scratch_bytes(bytes.len()) + 2 * bytes.len());
-        let (is_json, bounds) = (matches!(self.form, Form::Json(_)), limits.clone());
-        let work = move || {
-            let offers =
-                |tool: &str| inspection.as_ref().is_none_or(|inspection| grant.may_call_tool(inspection, tool));
-            let filter = if is_json { filter_reply } else { filter_tool_list };
-            (filter(&bytes, offers, &bounds), room)
+    /// Appends to the buffered list. The first call reserves memory for a list with this `framing`.
+    async fn buffer(&mut self, part: &[u8], framing: Framing) -> Result<(), ErrorKind> {
+        let Resources { limits, pools, .. } = self.session.resources();
+        let too_large = |exceeded| ErrorKind::ToolList(ContentError::Limit(exceeded));
+        let limit = BodyLimit::new(TOOL_LIST_BYTES, limits);
+        let list = match &mut self.list {
+            Some(list) => list,
+            slot @ None => {
+                let size = limit.bytes_to_reserve(framing, limits).map_err(too_large)?;
+                let reservation = pools.body_for(&self.route.authority.host, INSPECTED, size).await;
+                slot.insert(PartialList {
+                    reservation: reservation.map_err(ErrorKind::Overloaded)?,
+                    bytes: Vec::with_capacity(size),
+                    deadline: Deadline::new(limits, BODY_IDLE, BODY_TOTAL),
+                })
+            }
         };
-        let done = pools.compute(&self.route.to.host, length, scratch, work).await;
-        let (filtered, mut room) = done.map_err(ErrorKind::Overloaded)?;
+
+        // A reload may have raised the limit since the memory was reserved.
+        let max_bytes = limit.max_bytes.min(list.bytes.capacity() as u64);
+        limits.check_within(limit.limit, (list.bytes.len() + part.len()) as u64, max_bytes).map_err(too_large)?;
+        list.bytes.extend_from_slice(part);
+        Ok(())
+    }
+
+    /// Filters the buffered list and sends it, preceded by the head if that was withheld.
+    async fn send_list(&mut self, next: &mut FilterChain<'_, '_, impl ResponseWriter>) -> Result<(), ErrorKind> {
+        let Resources { limits, pools, .. } = self.session.resources();
+        let grant = current_grant(self.session, self.route).await.map_err(|error| error.kind)?;
+        let inspection = grant.evaluate_request(self.method.as_str(), &self.target, false).inspection;
+        let (bytes, reservation) = match self.list.take() {
+            Some(list) => (list.bytes, Some(list.reservation)),
+            None => (Vec::new(), None),
+        };
+
+        // Besides the parser's own memory, filtering makes a copy of the list and one of the response around it.
+        let length = bytes.len();
+        let scratch_bytes = json::scratch_bytes(length) + 2 * length;
+        let is_whole_response = matches!(self.format, BodyFormat::Json(_));
+        let job_limits = limits.clone();
+        let job = move || {
+            let is_allowed = |tool: &str| inspection.as_ref().is_none_or(|rules| grant.may_call_tool(rules, tool));
+            let filter = if is_whole_response { filter_reply } else { filter_tool_list };
+            (filter(&bytes, is_allowed, &job_limits), reservation)
+        };
+        let output = pools.compute(&self.route.authority.host, length, scratch_bytes, job).await;
+        let (filtered, mut reservation) = output.map_err(ErrorKind::Overloaded)?;
         let filtered = filtered.map_err(ErrorKind::ToolList)?;
-        room.iter_mut().for_each(|room| room.shrink_to(filtered.capacity()));
+        if let Some(reservation) = &mut reservation {
+            reservation.shrink_to(filtered.capacity());
+        }
 
-        if let Form::Json(head) = &mut self.form {
+        if let BodyFormat::Json(head) = &mut self.format {
             head.framing = Framing::Length(filtered.len() as u64);
-            reply.head(head).map_err(ErrorKind::Client)?;
-            self.form = Form::Other;
+            next.head(head).await?;
+            self.format = BodyFormat::Unfiltered;
         }
-        let sent = Deadline::total(limits, BODY_FORWARD).run(reply.data(&filtered)).await;
-        sent.map_err(StreamError::from).flatten().map_err(ErrorKind::Client)
+        Deadline::total(limits, BODY_FORWARD).run(next.write(&filtered)).await.map_err(ErrorKind::client)?
+    }
+}
+
+impl<W: ResponseWriter> ResponseFilter<W> for ToolListFilter<'_> {
+    fn head<'a>(&'a mut self, head: &'a Response, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+        let media_type = head.fields.media_type();
+        let is_event_stream = media_type.eq_ignore_ascii_case(b"text/event-stream");
+        let is_json = media_type.eq_ignore_ascii_case(b"application/json");
+        let is_success = (200..300).contains(&head.status);
+        if !is_success || head.framing.is_empty() || !(is_event_stream || is_json) {
+            return FilterStep::Pass;
+        }
+        if head.fields.list("content-encoding").any(|coding| !coding.eq_ignore_ascii_case(b"identity")) {
+            return FilterStep::Fail(ErrorKind::ToolList(ContentError::Encoding));
+        }
+
+        // Filtering changes the body's length.
+        let mut head = head.clone();
+        head.fields.remove("content-length");
+        FilterStep::handle(async move {
+            if is_json {
+                self.format = BodyFormat::Json(head);
+                return Ok(());
+            }
+            if let Framing::Length(_) = head.framing {
+                head.framing = Framing::Chunked;
+            }
+            self.format = BodyFormat::EventStream(ToolListSplitter::for_event_stream());
+            next.head(&head).await
+        })
     }
 
-    /// What would judge a call now. A stream outlives reloads, and `--learn` or `--ask` may let through what has no rule.
-    async fn grant(&mut self) -> Result<Grant, ProxyError> {
-        match self.shared.mode_for(&self.route.to) {
-            Some(mode) => self.session.grant(&self.route.to, Some(mode)).await,
-            None => Ok(self.session.renew(self.route).await?.grant.clone()),
+    fn data<'a>(&'a mut self, data: &'a [u8], next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+        match self.format {
+            BodyFormat::Unfiltered => FilterStep::Pass,
+            BodyFormat::Json(Response { framing, .. }) => FilterStep::handle(self.buffer(data, framing)),
+            BodyFormat::EventStream(_) => FilterStep::handle(self.filter_events(data, next)),
         }
     }
 
-    fn fail(&mut self, cause: ErrorKind) -> StreamError {
-        self.failure = Some(cause);
-        StreamError::Unanswered
+    fn flush<'a>(&'a mut self, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+        let can_insert = matches!(&self.format, BodyFormat::EventStream(splitter) if splitter.is_between_events());
+        if !(can_insert && self.inbox.has_events()) {
+            return FilterStep::Pass;
+        }
+        FilterStep::handle(async move {
+            while let Some(event) = self.inbox.try_take() {
+                next.write(event.text.as_bytes()).await?;
+            }
+            next.flush().await
+        })
+    }
+
+    fn finish<'a>(&'a mut self, trailers: Option<&'a Fields>, mut next: FilterChain<'a, '_, W>) -> FilterStep<'a> {
+        match &self.format {
+            BodyFormat::Unfiltered => FilterStep::Pass,
+            BodyFormat::EventStream(splitter) => match splitter.finish() {
+                Ok(()) => FilterStep::Pass,
+                Err(error) => FilterStep::Fail(ErrorKind::ToolList(error)),
+            },
+            BodyFormat::Json(_) => FilterStep::handle(async move {
+                self.send_list(&mut next).await?;
+                next.finish(trailers).await
+            }),
+        }
+    }
+
+    /// Waits for an event to insert, and times out a list that is slow to arrive.
+    fn idle(&mut self) -> Option<FilterFuture<'_>> {
+        if let Some(list) = &self.list {
+            let deadline = list.deadline;
+            let event_arrived = self.inbox.event_arrived();
+            return Some(Box::pin(async move { deadline.run(event_arrived).await.map_err(ErrorKind::upstream) }));
+        }
+        if !self.inbox.is_registered() {
+            return None;
+        }
+        Some(Box::pin(async move {
+            self.inbox.event_arrived().await;
+            Ok(())
+        }))
+    }
+}
+
+/// Returns the grant under which a tool call would be evaluated now.
+///
+/// An event stream outlives reloads, and `--learn` or `--ask` may allow a tool that has no rule.
+async fn current_grant(session: &ClientSession, route: &Arc<Route>) -> Result<Grant, ProxyError> {
+    match session.router().advisor_mode(&route.authority) {
+        Some(mode) => session.grant(&route.authority, Some(mode)).await,
+        None => Ok(session.snapshot(route).await?.route.grant.clone()),
     }
 }

@@ -1,71 +1,66 @@
-//! The way that a connection came in, which says where its requests go.
+//! This module describes how the requests on one client connection get their route.
 
 use std::sync::Arc;
 
 use weir_l7::Authority;
 
-use crate::ClientSession;
-use crate::refusal::{ErrorKind, ProxyError};
-use crate::route::{Latest, Route};
+use super::route::{Route, RouteCache};
+use super::session::ClientSession;
+use crate::error::{ErrorKind, ProxyError};
 
-/// How the requests of a connection find their destination.
+/// Says how the requests on a connection get their route. `tls` means that the client's TLS is terminated.
 pub(crate) enum RoutingMode {
-    /// Each names its own.
-    Proxy(Latest),
-    /// All go where the connection was opened to.
-    Opened { route: Arc<Route>, tls: bool },
-    /// All go where the connection was opened to, but each has yet to be given a route.
-    Undecided { to: Authority, tls: bool, latest: Latest },
-    /// Nowhere: the connection is served only so that its client can read why.
-    Refused { to: Authority, refusal: ProxyError },
+    /// The client is talking to the explicit proxy, and each request names its own destination.
+    ForwardProxy { cache: RouteCache },
+    /// The connection was allowed when it was opened, and all its requests use that route.
+    Routed { route: Arc<Route>, tls: bool },
+    /// The destination is fixed, but each request is routed separately. This is for policy.local, `--learn` and `--ask`.
+    Undecided { authority: Authority, tls: bool, cache: RouteCache },
+    /// The connection was rejected, and is served only so that its client can read the error.
+    Rejected { authority: Authority, error: ProxyError },
 }
 
 impl RoutingMode {
-    pub(crate) fn destination(&self) -> Option<Authority> {
+    /// Returns the connection's destination. For the explicit proxy, that is the destination of its latest request.
+    pub(crate) fn authority(&self) -> Option<Authority> {
         match self {
-            Self::Proxy(latest) => latest.destination(),
-            Self::Opened { route, .. } => Some(route.to.clone()),
-            Self::Undecided { to, .. } | Self::Refused { to, .. } => Some(to.clone()),
+            Self::ForwardProxy { cache } => cache.authority(),
+            Self::Routed { route, .. } => Some(route.authority.clone()),
+            Self::Undecided { authority, .. } | Self::Rejected { authority, .. } => Some(authority.clone()),
         }
     }
 
-    /// Waits for a client that has no request open, unless a reload denies the connection first.
-    pub(crate) async fn unless_revoked<T>(&self, session: &ClientSession, next: impl Future<Output = T>) -> Option<T> {
-        let Self::Opened { route, .. } = self else { return Some(next.await) };
-        tokio::select! {
-            biased;
-            next = next => Some(next),
-            () = session.revoked_unused(route) => None,
-        }
+    pub(crate) fn is_forward_proxy(&self) -> bool {
+        matches!(self, Self::ForwardProxy { .. })
     }
 
     pub(crate) fn is_tls(&self) -> bool {
-        matches!(self, Self::Opened { tls: true, .. } | Self::Undecided { tls: true, .. })
+        matches!(self, Self::Routed { tls: true, .. } | Self::Undecided { tls: true, .. })
     }
 
-    /// Records the refusal of something that never became a request. A refused connection keeps its first reason.
-    pub(crate) fn refuse(&self, session: &ClientSession, cause: ErrorKind) -> ProxyError {
-        match self {
-            Self::Refused { refusal, .. } => refusal.clone(),
-            Self::Opened { route, .. } => session.cut(route, cause),
-            Self::Undecided { to, .. } => session.refuse(Some(to), cause),
-            Self::Proxy(_) => session.refuse(None, cause),
+    /// Runs `wait` on a connection that has no open request. Returns `None` if a reload denies the connection first.
+    pub(crate) async fn unless_revoked<T>(&self, session: &ClientSession, wait: impl Future<Output = T>) -> Option<T> {
+        let Self::Routed { route, .. } = self else { return Some(wait.await) };
+        tokio::select! {
+            biased;
+            output = wait => Some(output),
+            () = session.revoked_while_idle(route) => None,
         }
     }
-}
 
-impl ClientSession {
-    /// Records the refusal of a connection that has no route.
-    pub(crate) fn refuse(&self, to: Option<&Authority>, cause: ErrorKind) -> ProxyError {
-        let refusal = cause.into();
-        self.shared.refused(&self.attempt(to), &refusal);
-        refusal
-    }
-
-    /// Records the end of a connection that was allowed.
-    pub(crate) fn cut(&self, route: &Route, cause: ErrorKind) -> ProxyError {
-        let refusal = route.refuse(cause);
-        self.shared.cut(&self.attempt(Some(&route.to)), &refusal);
-        refusal
+    /// Records an error that happened before there was a valid request, and returns the error to send to the client.
+    ///
+    /// A connection that has already been rejected keeps its first error, and gets no second record.
+    pub(crate) fn reject(&self, session: &ClientSession, kind: ErrorKind) -> ProxyError {
+        match self {
+            Self::ForwardProxy { .. } => session.reject(None, kind),
+            Self::Routed { route, .. } => {
+                let error = route.error(kind);
+                session.record_reset(route, &error);
+                error
+            }
+            Self::Undecided { authority, .. } => session.reject(Some(authority), kind),
+            Self::Rejected { error, .. } => error.clone(),
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use weir_advisor::{Advisor, AdvisorMode, Answer, OperatorContext, PolicyStore};
 
 use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 const ENDPOINTS: &str = "[{ host: rest.test, port: 80, protocol: rest, enforcement: enforce, access: read-only,
     deny_rules: [{ path: /secret }] }]";
@@ -81,7 +81,7 @@ async fn nothing_is_resolved_until_the_user_allows_it_and_once_covers_one_reques
     answer_first_question(&advisor, Answer::No("use the mirror".into())).await.unwrap();
     let (status, document) = client.read_error().await;
     assert!(status == 403 && document["message"].as_str().unwrap().contains("use the mirror"), "{document}");
-    assert!(upstream.is_silent().await && !harness.supervisor.summary().to_string().contains("mirror"));
+    assert!(upstream.is_silent().await && !harness.summary().contains("mirror"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -29,7 +29,7 @@ fn harness_with_log() -> (TestHarness, NamedTempFile) {
 
 async fn read_change_records(harness: &TestHarness, file: &NamedTempFile) -> Vec<Value> {
     run_until_idle().await;
-    assert!(harness.supervisor.0.log.as_ref().unwrap().close());
+    assert!(harness.close_log());
     let text = std::fs::read_to_string(file).unwrap();
     let events = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     events.filter(|event| event["metadata"]["labels"][0] == "change").collect()

@@ -3,7 +3,7 @@
 use tokio::net::{TcpListener, TcpStream};
 
 use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
@@ -34,7 +34,7 @@ async fn connections_are_capped_and_the_longest_idle_is_evicted() {
 async fn connections_past_the_cap_wait_and_then_are_shed() {
     let mut harness = TestHarness::new(&[("egress.connections", "2"), ("egress.connection_waiters", "1")]);
     let (first, _second) = (harness.start_get("rest.test").await, harness.start_get("other.test").await);
-    assert!(!harness.supervisor.0.seats.has_room());
+    assert!(!harness.supervisor.components.acceptor.admission.has_capacity());
     let (mut waiter, mut shed) =
         (harness.open_connection(ListenerKind::Proxy), harness.open_connection(ListenerKind::Proxy));
     assert_eq!(timed(shed.read_limit_error()).await, ((503, "egress.connections".into()), 0));
@@ -55,7 +55,7 @@ async fn a_captured_connection_over_the_limit_gets_an_error_or_a_reset() {
     first.send(get_request("192.0.2.7")).await;
     let (status, error) = first.read_error().await;
     assert_eq!((status, &error["limit"], &error["host"]), (503, &"egress.connections".into(), &"192.0.2.7".into()));
-    assert!(harness.supervisor.summary().to_string().contains("denied 192.0.2.7:80 (5 times)"));
+    assert!(harness.summary().contains("denied 192.0.2.7:80 (5 times)"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -114,7 +114,7 @@ async fn a_disconnect_releases_the_permit_and_closes_the_upstream() {
 #[tokio::test(start_paused = true)]
 async fn an_empty_pool_slows_a_stream_and_sheds_a_large_head() {
     let mut harness = TestHarness::new(&[("memory.streams", "1MiB")]);
-    let _all = harness.supervisor.0.buffers.reserve(1 << 20).unwrap();
+    let _all = harness.resources().buffers.reserve(1 << 20).unwrap();
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     let response = format!("HTTP/1.1 200 OK\r\nContent-Length: 200000\r\n\r\n{}", "x".repeat(200_000));
     tokio::join!(upstream.send(&response), client.expect(&response));
@@ -131,7 +131,7 @@ async fn the_exit_waits_briefly_for_open_connections() {
     client.send("CONNECT unlisted.test:443 HTTP/1.1\r\n\r\n").await;
     drop(client);
     assert_eq!(timed(harness.supervisor.settle()).await.1, 0);
-    assert!(harness.supervisor.summary().to_string().contains("to allow it: --allow unlisted.test\n"));
+    assert!(harness.summary().contains("to allow it: --allow unlisted.test\n"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use weir_limits::Settings;
 use weir_policy::Policy;
 
 use super::harness::{Peer, TestHarness, run_until_idle, timed};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 pub(super) const SECRET: &str = "canary-0123456789";
 const PLACEHOLDER: &str = "openshell:resolve:env:v1_KEY";
@@ -33,7 +33,7 @@ pub(super) async fn load_credentials(
         directory: directory.path(),
         state_dir: None,
         environment: &|_| Some(secret.into()),
-        limits: &harness.supervisor.0.limits,
+        limits: &harness.resources().limits,
     };
     Credentials::load(&setup, &mut Policy::deny_all(&Settings::default())).await.unwrap()
 }

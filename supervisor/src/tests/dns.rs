@@ -15,7 +15,7 @@ use weir_limits::{BufferPool, Limits};
 use weir_net::{BoxedFuture, BufferedStream, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses};
 
 use super::harness::{TestHarness, get_request};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 fn query(name: &str, record_type: RecordType) -> Vec<u8> {
     Message::query().add_query(Query::query(name.parse().unwrap(), record_type)).to_vec().unwrap()
@@ -177,7 +177,7 @@ async fn record_queries_under_a_wildcard_are_bounded() {
     for name in ["h0.wild.test.", "db.test.", "_mongodb._tcp.db.test."] {
         assert_eq!(answers(name).await, 1, "{name}");
     }
-    let summary = harness.supervisor.summary().to_string();
+    let summary = harness.summary();
     assert!(summary.contains("dns.wildcard_queries") && summary.contains("an endpoint for every host"), "{summary}");
 }
 

@@ -1,7 +1,7 @@
 //! What reaches the origin, and what comes back.
 
 use super::harness::{TestHarness, get_request};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
@@ -159,6 +159,6 @@ async fn a_denial_gives_its_reason_and_a_hint() {
     let (status, error) = client.read_error().await;
     assert_eq!((status, &error["error"], &error["rule"]), (403, &"policy_denied".into(), &"DELETE /a".into()));
     assert!(error["message"].as_str().unwrap().contains("set `access: full` on the endpoint at line 4"), "{error}");
-    assert!(!format!("{error}{}", harness.supervisor.summary()).contains("secret"));
+    assert!(!format!("{error}{}", harness.summary()).contains("secret"));
     assert!(!harness.has_dialed().await);
 }

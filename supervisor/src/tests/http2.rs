@@ -343,5 +343,5 @@ async fn an_upstream_that_stalls_in_a_head_is_reported_as_a_timeout() {
     upstream.send([0, 0, 50, 1, 4, 0, 0, 0, 1, 0x88]).await;
     let (response, seconds) = timed(response).await;
     assert_eq!((response.unwrap().status().as_u16(), seconds), (504, 30));
-    assert!(harness.supervisor.summary().to_string().contains("http.head_idle"));
+    assert!(harness.summary().contains("http.head_idle"));
 }

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::credentials::{SECRET, load_credentials};
 use super::harness::{Peer, TestHarness, timed};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 const CHAT: &str = "POST /v1/chat/completions";
 const EVENT_STREAM_HEAD: &str =

@@ -77,7 +77,7 @@ async fn a_denied_call_gets_an_error_and_keeps_its_connection() {
     let (status, errors) = read_json_response(&mut client).await;
     assert_eq!((status, &errors[0]["id"], &errors[1]["id"]), (200, &json!("x\""), &json!(2)));
     assert_eq!(errors[1]["error"]["data"]["reason"], "no_rule");
-    assert!(!harness.supervisor.summary().to_string().contains("7f3a"));
+    assert!(!harness.summary().contains("7f3a"));
 
     let single = tool_call("add", 3.into()).to_string();
     client.send(post_head(single.len(), "Mcp-Name: wipe\r\n") + &single).await;
@@ -279,7 +279,7 @@ async fn the_server_gets_an_error_in_place_of_a_denied_response() {
         assert!(error["error"]["message"].as_str().unwrap().contains(cause), "{error}");
         upstream.send("HTTP/1.1 202 Accepted\r\nContent-Length: 0\r\n\r\n").await;
         assert!(client.read_head().await.starts_with("HTTP/1.1 202 "));
-        assert!(harness.supervisor.summary().to_string().contains(cause));
+        assert!(harness.summary().contains(cause));
     }
 }
 

@@ -83,7 +83,7 @@ impl MiddlewareHarness {
         };
         let registrations: Vec<_> = (0..self.services.len()).map(registration).collect();
         let environment = MiddlewareContext {
-            limits: self.proxy.supervisor.0.limits.clone(),
+            limits: self.proxy.resources().limits.clone(),
             sandbox_id: "box".into(),
             signing_key: None,
             connector: Arc::new(MockConnector(self.services.clone())),
@@ -164,13 +164,10 @@ impl MiddlewareHarness {
                 || limit.row().kind == LimitKind::Share
         });
         tracked.for_each(|limit| assert_eq!(self.in_use(limit.id()), 0, "{}", limit.id()));
-        assert!(self.proxy.supervisor.0.log.as_ref().unwrap().close());
+        assert!(self.proxy.close_log());
         let log = std::fs::read_to_string(self.log.path()).unwrap();
         assert!(log.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{log}");
-        assert!(
-            !log.contains(SERVICE_TEXT) && !self.proxy.supervisor.summary().to_string().contains(SERVICE_TEXT),
-            "{log}"
-        );
+        assert!(!log.contains(SERVICE_TEXT) && !self.proxy.summary().contains(SERVICE_TEXT), "{log}");
         log
     }
 }

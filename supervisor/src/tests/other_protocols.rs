@@ -9,10 +9,6 @@ fn new_harness() -> TestHarness {
     TestHarness::with_endpoints(ENDPOINTS, &[])
 }
 
-fn summary(harness: &TestHarness) -> String {
-    harness.supervisor.summary().to_string()
-}
-
 #[tokio::test(start_paused = true)]
 async fn an_upstream_may_speak_first_where_no_protocol_is_set() {
     let mut harness = new_harness();
@@ -30,7 +26,7 @@ async fn a_server_first_protocol_is_rejected_where_rules_apply() {
     let (mut upstream, waited) = timed(harness.accept_upstream()).await;
     upstream.send("220 ready\r\n").await;
     assert_eq!((timed(client.read_to_end()).await, waited), ((String::new(), 0), 1));
-    assert!(summary(&harness).contains("set `tls: skip` on the endpoint"), "{}", summary(&harness));
+    assert!(harness.summary().contains("set `tls: skip` on the endpoint"), "{}", harness.summary());
 }
 
 #[tokio::test(start_paused = true)]
@@ -52,7 +48,7 @@ async fn another_protocol_is_rejected_at_once_under_rules_and_on_web_ports() {
         client.send("*1\r\n$4\r\nPING\r\n").await;
         let ((status, error), waited) = timed(client.read_error()).await;
         assert_eq!((status, &error["error"], waited), (403, &"unsupported_l7_protocol".into(), 0));
-        assert!(summary(&harness).contains("`tls: skip`"));
+        assert!(harness.summary().contains("`tls: skip`"));
     }
 }
 
@@ -69,7 +65,7 @@ async fn http_with_any_method_is_parsed_and_never_relayed() {
     upstream.expect("PROP").await;
     client.send("FIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n").await;
     assert_eq!(upstream.read_to_end().await, "");
-    assert!(summary(&harness).contains("turned out to carry HTTP"));
+    assert!(harness.summary().contains("turned out to carry HTTP"));
 }
 
 #[tokio::test(start_paused = true)]

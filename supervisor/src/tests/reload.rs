@@ -24,7 +24,7 @@ fn reload_with(harness: &TestHarness, endpoints: &[&str], settings: &Settings, n
     let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: [{}] }}", endpoints.join(", "));
     let policy =
         Policy::parse("new.yaml", format!("version: 1\nnetwork_policies:\n  all: {entry}").as_bytes(), settings);
-    harness.supervisor.reload(Generation::of(policy.unwrap()), settings, network);
+    harness.supervisor.reload(Generation::from_policy(policy.unwrap()), settings, network);
 }
 
 async fn reload(harness: &TestHarness, endpoints: &[&str]) {

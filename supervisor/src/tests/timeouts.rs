@@ -6,7 +6,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
 use super::harness::{PIPE_BYTES, Peer, TestHarness, get_request, timed};
-use crate::listen::ListenerKind;
+use crate::ListenerKind;
 
 const CHUNKED_HEAD: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
@@ -38,7 +38,7 @@ async fn a_denied_captured_connection_that_stays_silent_times_out() {
     let harness = TestHarness::new(&[]);
     let mut client = harness.open_connection(ListenerKind::Captured("192.0.2.9:25".parse().unwrap()));
     assert_eq!(timed(client.read_to_end()).await, (String::new(), 5));
-    assert!(harness.supervisor.summary().to_string().contains("--allow 192.0.2.9:25"));
+    assert!(harness.summary().contains("--allow 192.0.2.9:25"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -91,7 +91,7 @@ async fn chunk_lines_and_trailers_have_the_head_timeouts() {
             Some(upstream)
         };
         assert_eq!(timed(client.read_to_end()).await, (String::new(), seconds));
-        assert!(harness.supervisor.summary().to_string().contains(limit), "{limit}");
+        assert!(harness.summary().contains(limit), "{limit}");
     }
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
@@ -117,7 +117,7 @@ async fn an_http2_head_times_out() {
             Some(writer)
         };
         assert_eq!(timed(tokio::io::copy(&mut reader, &mut tokio::io::sink())).await.1, seconds);
-        assert!(harness.supervisor.summary().to_string().contains(limit), "{limit}");
+        assert!(harness.summary().contains(limit), "{limit}");
     }
 }
 
@@ -200,7 +200,7 @@ async fn a_close_delimited_body_may_pause_for_five_seconds() {
     sleep(Duration::from_millis(4990)).await;
     upstream.send("x").await;
     assert_eq!(timed(client.read_to_end()).await, ("1\r\nx\r\n".into(), 5), "cut, with no last chunk");
-    assert!(harness.supervisor.summary().to_string().contains("http.eof_idle"));
+    assert!(harness.summary().contains("http.eof_idle"));
 
     for stream in ["text/event-stream", "application/x-ndjson; charset=utf-8"] {
         let (mut client, mut upstream) = harness.start_get("rest.test").await;

@@ -90,10 +90,6 @@ fn assert_no_permits_in_use(harness: &TestHarness) {
     }
 }
 
-fn summary(harness: &TestHarness) -> String {
-    harness.supervisor.summary().to_string()
-}
-
 #[tokio::test(start_paused = true)]
 async fn frames_that_come_with_the_upgrade_are_kept_and_no_http_timer_runs() {
     for host in [HOST, "rest.test"] {
@@ -144,7 +140,7 @@ async fn a_burst_keeps_its_order_and_a_close_is_relayed_both_ways() {
     assert_no_permits_in_use(&harness);
     upstream.send(b"\x88\x00").await;
     drop(upstream);
-    assert_eq!((read_all(&mut client).await, summary(&harness)), (b"\x88\x00".to_vec(), String::new()));
+    assert_eq!((read_all(&mut client).await, harness.summary()), (b"\x88\x00".to_vec(), String::new()));
 }
 
 #[tokio::test(start_paused = true)]
@@ -157,7 +153,7 @@ async fn frames_after_the_client_close_are_dropped_and_the_close_is_clean() {
         assert!(upstream.is_silent().await);
         upstream.send(b"\x88\x02\x03\xe8").await;
         drop(upstream);
-        assert_eq!((read_all(&mut client).await, summary(&harness)), (b"\x88\x02\x03\xe8".to_vec(), String::new()));
+        assert_eq!((read_all(&mut client).await, harness.summary()), (b"\x88\x02\x03\xe8".to_vec(), String::new()));
     }
 }
 
@@ -188,9 +184,9 @@ async fn each_error_has_its_close_code_and_a_line_in_the_summary() {
         assert_closed_with(&mut session, code).await;
         assert_no_permits_in_use(&harness);
         assert!(
-            summary(&harness).contains(summary_text) && !summary(&harness).contains("hush"),
+            harness.summary().contains(summary_text) && !harness.summary().contains("hush"),
             "{}",
-            summary(&harness)
+            harness.summary()
         );
     }
     let (mut client, mut upstream) = open_raw_websocket(&mut new_harness(&[]), "audit.test").await;
@@ -228,7 +224,7 @@ async fn assemblies_admit_32_queue_64_and_shed_the_next() {
     let assemblies = harness.meter("websocket.assemblies");
     assert_eq!((assemblies.in_use, assemblies.waiting, harness.meter("memory.bodies").in_use), (32, 64, 32 * 4));
     assert_closed_with(&mut open_and_send(&mut harness, frame_header(TEXT, 4)).await, 1013).await;
-    assert!(summary(&harness).contains("websocket.assemblies"), "{}", summary(&harness));
+    assert!(harness.summary().contains("websocket.assemblies"), "{}", harness.summary());
     open_and_send(&mut harness, frame(BINARY, "needs none")).await.1.expect(frame(BINARY, "needs none")).await;
 
     for (client, upstream) in &mut sessions[32..] {
@@ -278,7 +274,7 @@ async fn a_message_waits_for_memory_and_for_an_inflater() {
     waiter.1.expect(frame(TEXT, "b")).await;
 
     let hello = frame(TEXT | 0x40, b"\xf2\x48\xcd\xc9\xc9\x07\x00");
-    let scratch = harness.supervisor.0.pools.scratch(4 << 20).await.unwrap();
+    let scratch = harness.resources().pools.scratch(4 << 20).await.unwrap();
     assert_closed_with(&mut open_and_send(&mut harness, hello.clone()).await, 1013).await;
     let mut waiter = open_and_send(&mut harness, hello).await;
     drop(scratch);

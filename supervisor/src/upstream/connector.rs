@@ -1,143 +1,214 @@
-//! Choosing the upstream connection for a request, and the version of HTTP on it.
+//! This module chooses the upstream connection for a request, and the HTTP version to use on it.
 //!
-//! HTTP/1.1 is preferred whatever the client speaks: its connections are pooled, and TCP sizes their windows with no
-//! memory of ours. HTTP/2 is offered where the request may need it, and used where the origin speaks nothing else.
+//! HTTP/1.1 is preferred whatever the client speaks, because its connections are pooled and TCP sizes their windows
+//! without using the supervisor's memory. HTTP/2 is offered when the request may need it, and is used when the upstream
+//! speaks nothing else.
 
 use std::sync::Arc;
 
-use weir_l7::http::Framing;
-use weir_limits::Deadline;
+use weir_l7::http::{Framing, Request};
 use weir_limits::egress::{ALPN_PROBE, CONNECT};
-use weir_net::{AlpnOffer, DialError, OriginProtocol, TlsError, Upstream};
+use weir_limits::{Budget, Deadline, Limits};
+use weir_net::{AlpnOffer, Destination, DialError, Network, OriginProtocol, TlsError, Upstream};
 
-use super::Forward;
-use crate::links::{Multiplexed, Speaks};
-use crate::refusal::ErrorKind;
+use super::connections::{NegotiatedVersion, UpstreamTarget};
+use super::multiplexed::MultiplexedConnection;
+use crate::error::ErrorKind;
 
-#[expect(clippy::large_enum_variant, reason = "it lives for a moment, and a box would cost every request")]
-pub(super) enum Link {
-    Http1(Upstream),
-    Http2(Arc<Multiplexed>),
+/// Opens and reuses connections to upstreams.
+pub(crate) struct Connector {
+    network: Arc<Network>,
+    /// The budget of HTTP/2 connections, which client connections draw on too.
+    http2_connections: Budget,
+    pub(super) limits: Limits,
 }
 
-impl Link {
-    /// Whether HTTP/1.1 is only a guess, because the origin chose nothing when ALPN offered it.
-    pub(super) fn is_guess(&self) -> bool {
+/// An upstream connection on which a request can be sent.
+#[expect(clippy::large_enum_variant, reason = "it is short-lived, and boxing would cost every request")]
+pub(super) enum HttpConnection {
+    Http1(Upstream),
+    Http2(Arc<MultiplexedConnection>),
+}
+
+impl HttpConnection {
+    /// Returns whether HTTP/1.1 is only assumed, because the upstream selected no protocol through ALPN.
+    pub(super) fn is_version_assumed(&self) -> bool {
         matches!(self, Self::Http1(upstream) if upstream.is_protocol_unknown())
     }
 }
 
-impl Forward<'_> {
-    /// A connection that is ready for this request now.
-    pub(super) fn kept_link(&self) -> Option<Link> {
-        let links = &self.route.links;
-        match links.speaks() {
-            Speaks::Http2(shared) if !self.request.websocket => return Some(Link::Http2(shared)),
-            Speaks::Unknown if self.wants_http2() => return None,
+impl Connector {
+    pub(crate) fn new(network: Arc<Network>, http2_connections: Budget, limits: &Limits) -> Self {
+        Self { network, http2_connections, limits: limits.clone() }
+    }
+
+    /// Returns whether the shared pool has an idle connection to `destination`.
+    pub(crate) fn has_idle(&self, destination: &Destination) -> bool {
+        self.network.has_idle(destination)
+    }
+
+    /// Opens a connection outside the pool, for a protocol that may not be HTTP.
+    ///
+    /// If the target uses TLS, the upstream's certificate is verified, and `alpn_protocols` are offered to it.
+    pub(crate) async fn connect_raw(
+        &self,
+        target: UpstreamTarget<'_>,
+        alpn_protocols: Vec<Vec<u8>>,
+    ) -> Result<Upstream, DialError> {
+        let plain = match target.connections.take_exclusive(false) {
+            Some(already_dialed) => already_dialed,
+            None => self.network.dial(target.destination).await?,
+        };
+        if target.tls { self.network.start_tls_with_alpn(plain, alpn_protocols).await } else { Ok(plain) }
+    }
+
+    /// Returns an open connection that can take `request` now, if there is one.
+    pub(super) fn reuse(&self, target: UpstreamTarget<'_>, request: &Request) -> Option<HttpConnection> {
+        match target.connections.version() {
+            NegotiatedVersion::Http2(connection) if !request.websocket => {
+                return Some(HttpConnection::Http2(connection));
+            }
+            NegotiatedVersion::Unknown if prefers_http2(request, target.tls) => return None,
             _ => {}
         }
-        let own = links.take_quiet(|own| own.is_tls() == self.tls);
-        own.or_else(|| self.shared.network.take_idle(&self.route.destination, self.tls)).map(Link::Http1)
+        let exclusive = target.connections.take_ready(|upstream| upstream.is_tls() == target.tls);
+        let upstream = exclusive.or_else(|| self.network.take_idle(target.destination, target.tls))?;
+        Some(HttpConnection::Http1(upstream))
     }
 
-    pub(super) async fn new_link(&self) -> Result<Link, ErrorKind> {
-        let known = self.shared.network.origin_protocol(&self.route.to).filter(|_| self.tls);
-        let needs_http2 = known == Some(OriginProtocol::Http2) && !self.request.websocket;
-        if (needs_http2 || self.wants_http2())
-            && let Some(link) = self.negotiate().await?
-        {
-            return Ok(link);
+    /// Returns an HTTP/1 connection to the shared pool, or to its route if it is exclusive to one client.
+    pub(super) fn release(&self, target: UpstreamTarget<'_>, upstream: Upstream) {
+        if let Some(exclusive) = self.network.release(upstream) {
+            target.connections.put_exclusive(exclusive);
         }
-        let refused = match self.connect(AlpnOffer::Http1).await {
-            Err(refused @ DialError::Tls(TlsError::NoCommonProtocol)) if !self.request.websocket => refused,
-            Ok(upstream) if upstream.is_protocol_unknown() && known.is_none() && !self.may_resend() => {
-                return self.confirm_http1(upstream).await;
+    }
+
+    /// Opens a new connection for `request`.
+    pub(super) async fn connect(
+        &self,
+        target: UpstreamTarget<'_>,
+        request: &Request,
+    ) -> Result<HttpConnection, ErrorKind> {
+        let known_protocol = if target.tls { self.network.origin_protocol(target.authority) } else { None };
+        let needs_http2 = known_protocol == Some(OriginProtocol::Http2) && !request.websocket;
+        if (needs_http2 || prefers_http2(request, target.tls))
+            && let Some(connection) = self.offer_http2(target).await?
+        {
+            return Ok(connection);
+        }
+
+        match self.dial(target, AlpnOffer::Http1).await {
+            Ok(upstream) if upstream.is_protocol_unknown() && known_protocol.is_none() && !is_retryable(request) => {
+                self.confirm_http1(target, upstream).await
             }
-            connected => return Ok(Link::Http1(connected?)),
-        };
-        self.negotiate().await?.ok_or(refused.into())
+            Ok(upstream) => Ok(HttpConnection::Http1(upstream)),
+            Err(error @ DialError::Tls(TlsError::NoCommonProtocol)) if !request.websocket => {
+                self.offer_http2(target).await?.ok_or(error.into())
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
-    /// Whether the request can be sent a second time, if the first gets no answer.
-    pub(super) fn may_resend(&self) -> bool {
-        self.request.framing.is_empty() && self.request.method.is_idempotent()
-    }
-
-    /// Offers HTTP/2 to an origin that hung up on a guess of HTTP/1.1, and gives the connection if it accepts.
-    pub(super) async fn http2_after_guess(&self) -> Option<Link> {
-        if self.request.websocket {
+    /// Offers HTTP/2 to an upstream that closed the connection when HTTP/1.1 was assumed.
+    ///
+    /// Returns the new connection if the upstream accepts HTTP/2.
+    pub(super) async fn fall_back_to_http2(
+        &self,
+        target: UpstreamTarget<'_>,
+        request: &Request,
+    ) -> Option<HttpConnection> {
+        if request.websocket {
             return None;
         }
-        let link @ Link::Http2(_) = self.negotiate().await.ok()?? else { return None };
-        self.shared.network.set_origin_protocol(&self.route.to, OriginProtocol::Http2);
-        Some(link)
+        let Ok(Some(connection @ HttpConnection::Http2(_))) = self.offer_http2(target).await else { return None };
+        self.network.set_origin_protocol(target.authority, OriginProtocol::Http2);
+        Some(connection)
     }
 
-    /// Finds out what an origin speaks before it is sent a request that can't be sent twice.
+    /// Finds out which version an upstream speaks, before it is sent a request that cannot be retried.
     ///
-    /// An origin that chooses nothing through ALPN either predates it, or speaks only HTTP/2 and is about to hang up.
-    /// A second connection that offers both tells them apart. A server that takes one connection at a time leaves
-    /// that one waiting, so the wait is bounded.
-    async fn confirm_http1(&self, mut first: Upstream) -> Result<Link, ErrorKind> {
-        let probe = Deadline::total(&self.shared.limits, ALPN_PROBE).run(self.negotiate()).await;
-        let link = match probe {
-            Ok(Ok(Some(link @ Link::Http2(_)))) => link,
-            _ if first.is_ready() => Link::Http1(first),
-            Ok(Ok(Some(link))) => link,
-            Ok(Err(cause)) => return Err(cause),
-            Ok(Ok(None)) | Err(_) => self.negotiate().await?.unwrap_or(Link::Http1(first)),
+    /// An upstream that selects nothing through ALPN either predates ALPN, or speaks only HTTP/2 and is about to close
+    /// the connection. A second connection that offers both versions tells the two apart. A server that accepts one
+    /// connection at a time leaves the second one waiting, so the probe has a timeout.
+    async fn confirm_http1(
+        &self,
+        target: UpstreamTarget<'_>,
+        mut first: Upstream,
+    ) -> Result<HttpConnection, ErrorKind> {
+        let probe = Deadline::total(&self.limits, ALPN_PROBE).run(self.offer_http2(target)).await;
+        let connection = match probe {
+            Ok(Ok(Some(second @ HttpConnection::Http2(_)))) => second,
+            _ if first.is_ready() => HttpConnection::Http1(first),
+            Ok(Ok(Some(second))) => second,
+            Ok(Err(error)) => return Err(error),
+            Ok(Ok(None)) | Err(_) => self.offer_http2(target).await?.unwrap_or(HttpConnection::Http1(first)),
         };
-        let protocol = match link {
-            Link::Http1(_) => OriginProtocol::Http1,
-            Link::Http2(_) => OriginProtocol::Http2,
+        let protocol = match connection {
+            HttpConnection::Http1(_) => OriginProtocol::Http1,
+            HttpConnection::Http2(_) => OriginProtocol::Http2,
         };
-        self.shared.network.set_origin_protocol(&self.route.to, protocol);
-        Ok(link)
+        self.network.set_origin_protocol(target.authority, protocol);
+        Ok(connection)
     }
 
-    /// gRPC needs trailers, a body of unknown length may be half of a two-way stream, and a client that speaks
-    /// HTTP/2 without TLS knows something about its origin.
-    fn wants_http2(&self) -> bool {
-        let request = self.request;
-        (request.accepts_trailers && self.tls && !request.websocket)
-            || (request.http2 && (request.framing == Framing::Chunked || !self.tls))
-    }
-
-    /// Offers HTTP/2. `None` if the origin is known to speak HTTP/1 alone.
-    async fn negotiate(&self) -> Result<Option<Link>, ErrorKind> {
-        let (links, limits) = (&self.route.links, &self.shared.limits);
-        let _turn = Deadline::total(limits, CONNECT).run(links.negotiating.lock()).await.map_err(DialError::from)?;
-        match links.speaks() {
-            Speaks::Unknown => {}
-            Speaks::Http1Only => return Ok(None),
-            Speaks::Http2(shared) => return Ok(Some(Link::Http2(shared))),
+    /// Offers both versions to the upstream. Returns `None` if it speaks only HTTP/1 and there is no connection to use.
+    async fn offer_http2(&self, target: UpstreamTarget<'_>) -> Result<Option<HttpConnection>, ErrorKind> {
+        let connections = target.connections;
+        let negotiation = Deadline::total(&self.limits, CONNECT).run(connections.negotiation.lock()).await;
+        let _negotiation = negotiation.map_err(DialError::from)?;
+        match connections.version() {
+            NegotiatedVersion::Unknown => {}
+            NegotiatedVersion::Http1Only => return Ok(None),
+            NegotiatedVersion::Http2(connection) => return Ok(Some(HttpConnection::Http2(connection))),
         }
-        let permit = self.shared.seats.http2().map_err(ErrorKind::Overloaded)?;
-        let upstream = self.connect(AlpnOffer::Http1AndHttp2).await?;
-        let (speaks, link) = if self.tls && !upstream.is_http2() {
-            (Speaks::Http1Only, Some(Link::Http1(upstream)))
-        } else {
-            let awaits_certificate = upstream.awaits_client_certificate();
-            match Multiplexed::start(upstream, permit, limits).await.map(Arc::new) {
-                Ok(shared) => (Speaks::Http2(Arc::clone(&shared)), Some(Link::Http2(shared))),
-                Err(broken) if awaits_certificate && broken.exceeded().is_none() => {
-                    return Err(DialError::Tls(TlsError::ClientCertificate).into());
-                }
-                Err(broken) if self.tls => return Err(ErrorKind::Upstream(broken)),
-                // Without TLS, trying is the only way to ask.
-                Err(_) => (Speaks::Http1Only, None),
+
+        let permit = self.http2_connections.try_acquire(1).map_err(ErrorKind::Overloaded)?;
+        let upstream = self.dial(target, AlpnOffer::Http1AndHttp2).await?;
+        if target.tls && !upstream.is_http2() {
+            connections.set_version(NegotiatedVersion::Http1Only);
+            return Ok(Some(HttpConnection::Http1(upstream)));
+        }
+
+        let awaits_certificate = upstream.awaits_client_certificate();
+        match MultiplexedConnection::handshake(upstream, permit, &self.limits).await {
+            Ok(connection) => {
+                let connection = Arc::new(connection);
+                connections.set_version(NegotiatedVersion::Http2(Arc::clone(&connection)));
+                Ok(Some(HttpConnection::Http2(connection)))
             }
-        };
-        links.set_speaks(speaks);
-        Ok(link)
+            Err(error) if awaits_certificate && error.exceeded().is_none() => {
+                Err(DialError::Tls(TlsError::ClientCertificate).into())
+            }
+            Err(error) if target.tls => Err(ErrorKind::Upstream(error)),
+            // Without TLS there is no ALPN, so a failed handshake is how the upstream declines HTTP/2.
+            Err(error) => {
+                tracing::debug!(%error, "cleartext HTTP/2 failed; using HTTP/1");
+                connections.set_version(NegotiatedVersion::Http1Only);
+                Ok(None)
+            }
+        }
     }
 
-    async fn connect(&self, offer: AlpnOffer) -> Result<Upstream, DialError> {
-        let network = &self.shared.network;
-        let plain = match self.route.links.take_quiet(|own| own.is_unused()) {
-            Some(dialled) => dialled,
-            None => network.dial(&self.route.destination).await?,
+    /// Dials the target, or takes the unused connection that was dialed for it early, and starts TLS if it needs that.
+    async fn dial(&self, target: UpstreamTarget<'_>, offer: AlpnOffer) -> Result<Upstream, DialError> {
+        let plain = match target.connections.take_ready(|upstream| upstream.is_unused()) {
+            Some(already_dialed) => already_dialed,
+            None => self.network.dial(target.destination).await?,
         };
-        if self.tls { network.start_tls(plain, offer).await } else { Ok(plain) }
+        if target.tls { self.network.start_tls(plain, offer).await } else { Ok(plain) }
     }
+}
+
+/// Returns whether the request can be sent a second time if the first attempt gets no response.
+pub(super) fn is_retryable(request: &Request) -> bool {
+    request.framing.is_empty() && request.method.is_idempotent()
+}
+
+/// Returns whether the request may need HTTP/2.
+///
+/// gRPC needs trailers, and a body of unknown length may be one half of a bidirectional stream. A client that uses
+/// HTTP/2 without TLS has prior knowledge that its upstream speaks it.
+fn prefers_http2(request: &Request, tls: bool) -> bool {
+    let may_be_grpc = request.accepts_trailers && tls && !request.websocket;
+    may_be_grpc || (request.http2 && (request.framing == Framing::Chunked || !tls))
 }

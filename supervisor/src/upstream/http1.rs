@@ -1,118 +1,112 @@
-//! One exchange with an HTTP/1 upstream.
+//! This module runs one request and its response on an HTTP/1 connection to an upstream.
 
-use weir_l7::http::{Fields, Response};
+use weir_l7::http::{Fields, Request, Response};
 use weir_limits::http::INTERIM_RESPONSES;
-use weir_net::{BufferedReader, TransportError, Upstream};
+use weir_net::{BufferedReader, BufferedStream, TransportError};
 
-use super::{Forward, Progress};
+use super::transfer::Transfer;
 use crate::body::{RequestBody, ResponseWriter};
-use crate::framing::http1::{Incoming, Outgoing, read_head};
-use crate::refusal::{ErrorKind, StreamError};
+use crate::codec::http1::{Http1Body, Http1Writer, read_head};
+use crate::error::{ErrorKind, StreamError};
+use crate::response::filter::FilterChain;
 
-/// What the connection is good for afterwards.
-enum Left {
+/// Says what can be done with the connection after an exchange.
+pub(super) enum Disposition {
+    /// Any client may reuse the connection.
     Reusable,
-    /// It has been authenticated, or is about to be, as this client.
-    Personal,
-    Spent,
-    Switched,
+    /// Only this client may reuse the connection, because it is, or is about to be, authenticated as this client.
+    Exclusive,
+    /// The connection cannot carry another request.
+    Close,
+    /// A 101 response has switched the connection to another protocol.
+    Upgraded,
 }
 
-impl Forward<'_> {
-    pub(super) async fn over_http1(
-        &mut self,
-        mut upstream: Upstream,
-        upload: &mut impl RequestBody,
-        reply: &mut impl ResponseWriter,
-        progress: &Progress<'_>,
-    ) -> Result<Option<Upstream>, ErrorKind> {
-        let wire = &mut upstream.stream;
-        self.request.encode(wire.writer.staged());
-        let mut outgoing = Outgoing::new(&mut wire.writer, self.request.framing);
-        let left = tokio::select! {
-            biased;
-            cause = progress.send(upload, &mut outgoing) => Err(cause),
-            left = self.receive(&mut wire.reader, reply, progress) => left,
-        };
-        match left {
-            Ok(Left::Switched) => return Ok(Some(upstream)),
-            Ok(Left::Spent) => return Ok(None),
-            Ok(Left::Personal) => upstream.make_exclusive(),
-            Ok(Left::Reusable) => {}
-            Err(cause) => {
-                upstream.stream.abort();
-                return Err(cause);
-            }
-        }
-        if let Some(personal) = self.shared.network.release(upstream) {
-            self.route.links.put_own(personal);
-        }
-        Ok(None)
+/// Sends `request` on `stream`, and relays the response.
+pub(super) async fn exchange(
+    stream: &mut BufferedStream,
+    request: &Request,
+    body: &mut impl RequestBody,
+    response: &mut FilterChain<'_, '_, impl ResponseWriter>,
+    transfer: &Transfer<'_>,
+) -> Result<Disposition, ErrorKind> {
+    request.encode(stream.writer.staged());
+    let mut body_writer = Http1Writer::for_request_body(&mut stream.writer, request.framing);
+    tokio::select! {
+        biased;
+        error = transfer.send_request(body, &mut body_writer) => Err(error),
+        result = receive_response(&mut stream.reader, request, response, transfer) => result,
+    }
+}
+
+async fn receive_response(
+    reader: &mut BufferedReader,
+    request: &Request,
+    response: &mut FilterChain<'_, '_, impl ResponseWriter>,
+    transfer: &Transfer<'_>,
+) -> Result<Disposition, ErrorKind> {
+    let head = read_final_head(reader, request, response, transfer).await?;
+    let is_upgrade = head.status == 101;
+    let upgrade_was_requested = (head.websocket && request.websocket)
+        || (head.upgrade.is_some() && request.upgrade.is_some() && transfer.is_request_sent());
+    if is_upgrade && !upgrade_was_requested {
+        return Err(ErrorKind::UnexpectedUpgrade);
     }
 
-    async fn receive(
-        &mut self,
-        reader: &mut BufferedReader,
-        reply: &mut impl ResponseWriter,
-        progress: &Progress<'_>,
-    ) -> Result<Left, ErrorKind> {
-        let mut response = self.final_head(reader, reply, progress).await?;
-        let (switches, origin_closes) = (response.status == 101, response.connection_close);
-        let was_offered = (response.websocket && self.request.websocket)
-            || (response.upgrade.is_some() && self.request.upgrade.is_some() && progress.is_sent());
-        if switches && !was_offered {
-            return Err(ErrorKind::UnaskedSwitch);
-        }
-        if let Some(upgrade) = self.upgrade.as_mut().filter(|_| switches) {
-            upgrade.accept(self.request, &mut response)?;
-        }
-        let personal = binds_connection(&self.request.fields, "authorization")
-            || (response.status == 401 && binds_connection(&response.fields, "www-authenticate"));
-        let mut body = Incoming::new(reader, response.framing);
-        self.respond(response, &mut body, reply, progress).await?;
-        Ok(match body.finish() && !origin_closes && progress.is_sent() {
-            _ if switches => Left::Switched,
-            true if personal => Left::Personal,
-            true => Left::Reusable,
-            false => Left::Spent,
-        })
-    }
+    let upstream_closes = head.connection_close;
+    let is_authenticated = has_connection_auth(&request.fields, "authorization")
+        || (head.status == 401 && has_connection_auth(&head.fields, "www-authenticate"));
+    let mut body = Http1Body::new(reader, head.framing);
+    transfer.relay_response(head, &mut body, response).await?;
 
-    async fn final_head(
-        &self,
-        reader: &mut BufferedReader,
-        reply: &mut impl ResponseWriter,
-        progress: &Progress<'_>,
-    ) -> Result<Response, ErrorKind> {
-        let (method, limits) = (&self.request.method, progress.limits);
-        let mut interims = 0;
-        loop {
-            if reader.bytes().is_empty() {
-                match progress.response(reader.fill(), reply).await? {
-                    Ok(true) => {}
-                    Ok(false) | Err(TransportError::AsyncTransport(_)) => {
-                        return Err(ErrorKind::Upstream(StreamError::Unanswered));
-                    }
-                    Err(limit) => return Err(ErrorKind::Upstream(limit.into())),
+    let is_reusable = body.finish() && !upstream_closes && transfer.is_request_sent();
+    Ok(if is_upgrade {
+        Disposition::Upgraded
+    } else if !is_reusable {
+        Disposition::Close
+    } else if is_authenticated {
+        Disposition::Exclusive
+    } else {
+        Disposition::Reusable
+    })
+}
+
+/// Relays interim responses until the final head or a 101 arrives, and returns that head.
+async fn read_final_head(
+    reader: &mut BufferedReader,
+    request: &Request,
+    response: &mut FilterChain<'_, '_, impl ResponseWriter>,
+    transfer: &Transfer<'_>,
+) -> Result<Response, ErrorKind> {
+    let limits = transfer.limits;
+    let mut interim_count = 0;
+    loop {
+        if reader.bytes().is_empty() {
+            match transfer.wait_for_response(reader.fill(), response).await? {
+                Ok(true) => {}
+                Ok(false) | Err(TransportError::AsyncTransport(_)) => {
+                    return Err(ErrorKind::Upstream(StreamError::NoResponse));
                 }
+                Err(error) => return Err(ErrorKind::upstream(error)),
             }
-            let response = read_head(reader, |scanner, bytes| Response::parse(scanner, bytes, method, limits)).await;
-            let response = response.map_err(ErrorKind::Upstream)?;
-            if response.status >= 200 || response.status == 101 {
-                return Ok(response);
-            }
-            interims += 1;
-            limits.check(INTERIM_RESPONSES, interims).map_err(|exceeded| ErrorKind::Upstream(exceeded.into()))?;
-            // The client has had its 100 from us.
-            if response.status != 100 {
-                reply.interim(&response).await.map_err(ErrorKind::Client)?;
-            }
+        }
+        let head = read_head(reader, |scanner, bytes| Response::parse(scanner, bytes, &request.method, limits)).await;
+        let head = head.map_err(ErrorKind::Upstream)?;
+        if head.status >= 200 || head.status == 101 {
+            return Ok(head);
+        }
+
+        interim_count += 1;
+        limits.check(INTERIM_RESPONSES, interim_count).map_err(ErrorKind::upstream)?;
+        // The supervisor has already sent the client its own `100 Continue`.
+        if head.status != 100 {
+            response.interim(&head).await?;
         }
     }
 }
 
-/// NTLM and Negotiate authenticate the connection, and not the request.
-fn binds_connection(fields: &Fields, name: &str) -> bool {
+/// Returns whether the header `name` uses NTLM or Negotiate, which authenticate the connection and not the request.
+fn has_connection_auth(fields: &Fields, name: &str) -> bool {
     let mut schemes = fields.list(name).filter_map(|challenge| challenge.split(|byte| *byte == b' ').next());
     schemes.any(|scheme| scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate"))
 }

@@ -1,4 +1,4 @@
-//! Between HTTP/2's heads and the pipeline's.
+//! This module converts between the `http` crate's heads, which h2 uses, and the pipeline's `Request` and `Response`.
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, COOKIE, HOST, TE};
@@ -9,79 +9,95 @@ use weir_limits::Limits;
 use weir_limits::http::HEAD_FIELDS;
 use weir_limits::http2::HEADER_LIST;
 
-use crate::refusal::ErrorKind;
+use crate::error::ErrorKind;
 
-/// What HTTP/2 adds to the size of each field (RFC 9113, section 6.5.2).
-const FIELD_OVERHEAD: usize = 32;
+/// HTTP/2 adds this many bytes to the size of each field (RFC 9113, section 6.5.2).
+const FIELD_OVERHEAD_BYTES: usize = 32;
 
-/// A client's request. h2 has already refused connection-specific fields, and holds the body to its declared length.
-pub(crate) fn request_from(
+/// Validates and converts a client's request head. `end_of_stream` means that no body follows.
+///
+/// h2 has already rejected connection-specific fields, and it enforces the body's declared length.
+pub(crate) fn decode_request(
     head: http::request::Parts,
-    ended: bool,
+    end_of_stream: bool,
     tls: bool,
     limits: &Limits,
 ) -> Result<Request, ErrorKind> {
-    let method = Method::parse(head.method.as_str()).map_err(|error| ErrorKind::Client(error.into()))?;
+    let method = Method::parse(head.method.as_str()).map_err(ErrorKind::client)?;
     if method.as_str() == "CONNECT" {
         return Err(ErrorKind::NotHttp);
     }
-    checked_request(method, &head, ended, tls, limits).map_err(|error| ErrorKind::Client(error.into()))
+    build_request(method, &head, end_of_stream, tls, limits).map_err(ErrorKind::client)
 }
 
-fn checked_request(
+fn build_request(
     method: Method,
     head: &http::request::Parts,
-    ended: bool,
+    end_of_stream: bool,
     tls: bool,
     limits: &Limits,
 ) -> Result<Request, HttpError> {
-    let (authority, path) = (head.uri.authority().map(|named| named.as_str()), head.uri.path_and_query());
-    let path = path.map_or("", |path| path.as_str());
-    let pseudo = [
-        (":method", Some(method.as_str())),
-        (":scheme", head.uri.scheme_str()),
-        (":authority", authority),
-        (":path", Some(path)),
-    ];
-    let sizes = pseudo.iter().filter_map(|(name, value)| Some(name.len() + (*value)?.len()));
-    let sizes = sizes.chain(head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()));
-    limits.check(HEADER_LIST, sizes.map(|size| size + FIELD_OVERHEAD).sum())?;
+    limits.check(HEADER_LIST, header_list_size(head))?;
 
-    let mut fields = fields_from(&head.headers, limits)?;
-    if !matches!((fields.get_all("host").count(), authority), (1, _) | (0, Some(_))) {
+    let mut fields = decode_fields(&head.headers, limits)?;
+    let authority = head.uri.authority();
+    let host_count = fields.get_all("host").count();
+    if host_count > 1 || (host_count == 0 && authority.is_none()) {
         return Err(HttpError::HostCount);
     }
-    // HTTP/2 splits this field so that it packs better, and HTTP/1 may not have it twice.
+    // HTTP/2 splits the Cookie header so that it compresses better, but HTTP/1 allows only one.
     if fields.get_all(COOKIE.as_str()).count() > 1 {
         let cookies = fields.get_all(COOKIE.as_str()).collect::<Vec<_>>().join(&b"; "[..]);
         fields.set(COOKIE.as_str(), &cookies)?;
     }
+
     let framing = match fields.content_length()? {
         Some(length) => Framing::Length(length),
-        None if !ended => Framing::Chunked,
+        None if !end_of_stream => Framing::Chunked,
         None if matches!(method.as_str(), "POST" | "PUT" | "PATCH") => Framing::Length(0),
         None => Framing::None,
     };
-    let target = Target::parse(Bytes::copy_from_slice(path.as_bytes()), limits).map_err(UrlError::from)?;
-    let authority = authority.map(|text| Authority::parse(text, Some(default_port(tls))));
-    Ok(Request {
-        absolute: authority.transpose().map_err(UrlError::from)?.map(|authority| (authority, tls)),
-        accepts_trailers: head.headers.contains_key(TE),
-        http2: true,
-        ..Request::new(method, target, fields, framing)
-    })
+    let path = Bytes::copy_from_slice(path_and_query(head).as_bytes());
+    let target = Target::parse(path, limits).map_err(UrlError::from)?;
+
+    let mut request = Request::new(method, target, fields, framing);
+    request.http2 = true;
+    request.accepts_trailers = head.headers.contains_key(TE);
+    if let Some(authority) = authority {
+        let authority = Authority::parse(authority.as_str(), Some(default_port(tls))).map_err(UrlError::from)?;
+        request.absolute = Some((authority, tls));
+    }
+    Ok(request)
 }
 
-/// A checked request, for an upstream. Its Host becomes the authority.
-pub(crate) fn request_into(request: &Request, tls: bool) -> Result<http::Request<()>, HttpError> {
+fn path_and_query(head: &http::request::Parts) -> &str {
+    head.uri.path_and_query().map_or("", |path| path.as_str())
+}
+
+/// Returns the size of a head as `SETTINGS_MAX_HEADER_LIST_SIZE` counts it, which includes the pseudo-headers.
+fn header_list_size(head: &http::request::Parts) -> usize {
+    let pseudo_headers = [
+        (":method", Some(head.method.as_str())),
+        (":scheme", head.uri.scheme_str()),
+        (":authority", head.uri.authority().map(|authority| authority.as_str())),
+        (":path", Some(path_and_query(head))),
+    ];
+    let pseudo_sizes = pseudo_headers.into_iter().filter_map(|(name, value)| Some(name.len() + value?.len()));
+    let field_sizes = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+    pseudo_sizes.chain(field_sizes).map(|size| size + FIELD_OVERHEAD_BYTES).sum()
+}
+
+/// Converts a request for sending to an upstream. Its Host header becomes the `:authority`.
+pub(crate) fn encode_request(request: &Request, tls: bool) -> Result<http::Request<()>, HttpError> {
     let uri = Uri::builder()
         .scheme(if tls { "https" } else { "http" })
         .authority(request.fields.get("host").unwrap_or_default())
         .path_and_query(request.target.as_str());
+
     let mut head = http::Request::new(());
     *head.uri_mut() = uri.build().map_err(|_| HttpError::NotForHttp2)?;
     *head.method_mut() = request.method.as_str().parse().map_err(|_| HttpError::NotForHttp2)?;
-    *head.headers_mut() = fields_into(&request.fields, request.framing)?;
+    *head.headers_mut() = encode_fields(&request.fields, request.framing)?;
     head.headers_mut().remove(HOST);
     if request.accepts_trailers {
         head.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
@@ -89,50 +105,60 @@ pub(crate) fn request_into(request: &Request, tls: bool) -> Result<http::Request
     Ok(head)
 }
 
-pub(crate) fn response_from(
+/// Validates and converts an upstream's response to a request with this `method`.
+pub(crate) fn decode_response(
     head: &http::response::Parts,
-    ended: bool,
+    end_of_stream: bool,
     method: &Method,
     limits: &Limits,
 ) -> Result<Response, HttpError> {
-    let (status, fields) = (head.status.as_u16(), fields_from(&head.headers, limits)?);
+    let status = head.status.as_u16();
+    let fields = decode_fields(&head.headers, limits)?;
     let framing = match fields.content_length()? {
         _ if Response::is_bodiless(status, method) => Framing::None,
         Some(length) => Framing::Length(length),
-        None if ended => Framing::Length(0),
+        None if end_of_stream => Framing::Length(0),
         None => Framing::Chunked,
     };
     Ok(Response::new(status, fields, framing))
 }
 
-pub(crate) fn response_into(response: &Response) -> Result<http::Response<()>, HttpError> {
+/// Converts a response for sending to a client.
+pub(super) fn encode_response(response: &Response) -> Result<http::Response<()>, HttpError> {
     let mut head = http::Response::new(());
     *head.status_mut() = response.status.try_into().map_err(|_| HttpError::NotForHttp2)?;
-    *head.headers_mut() = fields_into(&response.fields, response.framing)?;
+    *head.headers_mut() = encode_fields(&response.fields, response.framing)?;
     Ok(head)
 }
 
-pub(crate) fn fields_from(map: &HeaderMap, limits: &Limits) -> Result<Fields, HttpError> {
+/// Converts received headers or trailers, and removes the hop-by-hop fields.
+pub(super) fn decode_fields(map: &HeaderMap, limits: &Limits) -> Result<Fields, HttpError> {
     limits.check(HEAD_FIELDS, map.len())?;
     let mut fields = Fields::default();
-    map.iter().try_for_each(|(name, value)| fields.append(name.as_str(), value.as_bytes()))?;
+    for (name, value) in map {
+        fields.append(name.as_str(), value.as_bytes())?;
+    }
     fields.remove_hop_by_hop();
     Ok(fields)
 }
 
-/// With the length that `framing` gives, in place of any that was sent.
-pub(crate) fn fields_into(fields: &Fields, framing: Framing) -> Result<HeaderMap, HttpError> {
+/// Converts headers or trailers for sending. The length that `framing` gives replaces any `Content-Length`.
+pub(super) fn encode_fields(fields: &Fields, framing: Framing) -> Result<HeaderMap, HttpError> {
     let mut map = HeaderMap::new();
     for (name, value) in fields.iter() {
-        let field = HeaderName::from_bytes(name.as_bytes()).ok().zip(HeaderValue::from_bytes(value).ok());
-        let (name, value) = field.ok_or(HttpError::NotForHttp2)?;
+        let name = HeaderName::from_bytes(name.as_bytes()).map_err(|_| HttpError::NotForHttp2)?;
+        let value = HeaderValue::from_bytes(value).map_err(|_| HttpError::NotForHttp2)?;
         map.try_append(name, value).map_err(|_| HttpError::NotForHttp2)?;
     }
     match framing {
         Framing::None => {}
         Framing::Length(0) if !map.contains_key(CONTENT_LENGTH) => {}
-        Framing::Length(length) => drop(map.insert(CONTENT_LENGTH, length.into())),
-        Framing::Chunked | Framing::UntilClose => drop(map.remove(CONTENT_LENGTH)),
+        Framing::Length(length) => {
+            map.insert(CONTENT_LENGTH, length.into());
+        }
+        Framing::Chunked | Framing::UntilClose => {
+            map.remove(CONTENT_LENGTH);
+        }
     }
     Ok(map)
 }

@@ -1,326 +1,217 @@
-//! The two halves of an HTTP/2 stream, as a body's source and sink.
+//! This module adapts the sending half of an HTTP/2 stream to [`BodySink`] and [`ResponseWriter`].
+//!
+//! h2 queues frames and writes them from the connection's task. Each queued frame carries its permits with it, so they
+//! are released only when h2 has written or discarded the frame.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::server::SendResponse;
-use h2::{Reason, RecvStream, SendStream};
+use h2::{Reason, SendStream};
 use http::{HeaderMap, HeaderValue};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use weir_l7::http::{Fields, Framing, Response};
 use weir_limits::egress::STALL;
 use weir_limits::http2::{QUEUED_FRAMES, SEND_BUFFER};
-use weir_limits::{Deadline, Limits};
+use weir_limits::{Deadline, Limits, lock};
 
-use super::heads;
-use crate::body::{BodyFrame, BodySink, BodySource, RequestBody, ResponseWriter};
-use crate::lock;
-use crate::refusal::StreamError;
-use crate::stream_admission::StreamPermit;
+use super::heads::{encode_fields, encode_response};
+use super::settings::value_u32;
+use crate::admission::streams::StreamPermit;
+use crate::body::{BodySink, ResponseWriter};
+use crate::error::StreamError;
 
-/// The size of a frame, unless the peers agree on more.
-pub(crate) const BLOCK: usize = 16 * 1024;
+/// The sending half of a stream. The request's reader shares it with the writer, in order to see a reset by the peer.
+pub(crate) struct SendHalf(Mutex<SendState>);
 
-/// The receiving half.
-pub(crate) struct Receiving(Mutex<Inbox>);
-
-struct Inbox {
-    stream: RecvStream,
-    /// What has had to wait, packed.
-    backlog: VecDeque<Vec<u8>>,
-}
-
-impl Receiving {
-    pub(crate) fn new(stream: RecvStream) -> Self {
-        Self(Mutex::new(Inbox { stream, backlog: VecDeque::new() }))
-    }
-
-    /// Runs `reader`, and copies out each frame that it leaves waiting. Left with h2, a frame of one byte could keep a
-    /// whole read buffer alive.
-    pub(crate) fn gather_during<F: Future>(&self, mut reader: Pin<&mut F>) -> impl Future<Output = F::Output> {
-        poll_fn(move |cx| {
-            let outcome = reader.as_mut().poll(cx);
-            if outcome.is_pending() {
-                lock(&self.0).gather(cx);
-            }
-            outcome
-        })
-    }
-}
-
-impl Inbox {
-    /// An end or an error stays with h2, which tells it again.
-    fn gather(&mut self, cx: &mut Context<'_>) {
-        while let Poll::Ready(Some(Ok(data))) = self.stream.poll_data(cx) {
-            let mut rest = &data[..];
-            while !rest.is_empty() {
-                let last = self.backlog.pop_back_if(|block| block.len() < BLOCK);
-                let mut block = last.unwrap_or_else(|| Vec::with_capacity(BLOCK));
-                let (now, later) = rest.split_at(rest.len().min(BLOCK - block.len()));
-                block.extend_from_slice(now);
-                self.backlog.push_back(block);
-                rest = later;
-            }
-        }
-    }
-}
-
-/// A body on its way from a peer, whose window opens again only once a frame has been passed on.
-pub(crate) struct Inflow<'a> {
-    receiving: &'a Receiving,
-    limits: &'a Limits,
-    /// What has arrived and has not been given out.
-    arrived: Option<Arrival>,
-    /// What the latest frame borrows.
-    lent: Bytes,
-}
-
-enum Arrival {
-    Data(Bytes),
-    End(Option<Fields>),
-}
-
-impl<'a> Inflow<'a> {
-    pub(crate) fn new(receiving: &'a Receiving, limits: &'a Limits) -> Self {
-        Self { receiving, limits, arrived: None, lent: Bytes::new() }
-    }
-
-    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StreamError>> {
-        if self.arrived.is_none() {
-            let Inbox { stream, backlog } = &mut *lock(&self.receiving.0);
-            let data = match backlog.pop_front() {
-                Some(block) => Some(Ok(block.into())),
-                None => ready!(stream.poll_data(cx)),
-            };
-            self.arrived = Some(match data {
-                Some(data) => Arrival::Data(data?),
-                None => {
-                    let trailers = ready!(stream.poll_trailers(cx))?;
-                    let trailers = trailers.map(|map| heads::fields_from(&map, self.limits)).transpose()?;
-                    Arrival::End(trailers.and_then(Fields::into_trailers))
-                }
-            });
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl BodySource for Inflow<'_> {
-    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
-        lock(&self.receiving.0).stream.flow_control().release_capacity(std::mem::take(&mut self.lent).len())?;
-        let _ = self.poll_arrival(&mut Context::from_waker(Waker::noop()))?;
-        Ok(match self.arrived.take() {
-            None => None,
-            Some(Arrival::Data(data)) => {
-                self.lent = data;
-                Some(BodyFrame::Data(&self.lent))
-            }
-            Some(Arrival::End(trailers)) => {
-                self.arrived = Some(Arrival::End(None));
-                Some(BodyFrame::End(trailers))
-            }
-        })
-    }
-
-    async fn more(&mut self) -> Result<(), StreamError> {
-        poll_fn(|cx| self.poll_arrival(cx)).await
-    }
-}
-
-/// The sending half. It is shared, since a reset by the peer shows here, and the other half needs to hear of it.
-pub(crate) struct Sending(Mutex<Stage>);
-
-enum Stage {
-    /// A client's stream before its response.
-    Unanswered(SendResponse<Bytes>),
+enum SendState {
+    /// The stream belongs to a client, and its response has not started.
+    AwaitingHead(SendResponse<Bytes>),
+    /// The head has been sent, and a body follows.
     Open(SendStream<Bytes>),
+    /// The head has been sent, and it ended the stream.
     Ended(SendStream<Bytes>),
 }
 
-impl Sending {
-    pub(crate) fn unanswered(respond: SendResponse<Bytes>) -> Self {
-        Self(Mutex::new(Stage::Unanswered(respond)))
+impl SendHalf {
+    /// Wraps a client's stream whose response has not started.
+    pub(crate) fn before_response(respond: SendResponse<Bytes>) -> Self {
+        Self(Mutex::new(SendState::AwaitingHead(respond)))
     }
 
-    /// After a head, which may have `ended` the stream.
-    pub(crate) fn started(stream: SendStream<Bytes>, ended: bool) -> Self {
-        Self(Mutex::new(Stage::after_head(stream, ended)))
+    /// Wraps a stream whose head has been sent.
+    pub(crate) fn after_head(stream: SendStream<Bytes>, end_of_stream: bool) -> Self {
+        Self(Mutex::new(SendState::after_head(stream, end_of_stream)))
     }
 
-    /// Tells the peer that what it got is not the whole.
+    /// Resets the stream, so that the peer does not take what it has received for a complete message.
     pub(crate) fn reset(&self) {
         match &mut *lock(&self.0) {
-            Stage::Unanswered(respond) => respond.send_reset(Reason::INTERNAL_ERROR),
-            Stage::Open(stream) => stream.send_reset(Reason::INTERNAL_ERROR),
-            Stage::Ended(_) => {}
+            SendState::AwaitingHead(respond) => respond.send_reset(Reason::INTERNAL_ERROR),
+            SendState::Open(stream) => stream.send_reset(Reason::INTERNAL_ERROR),
+            SendState::Ended(_) => {}
+        }
+    }
+
+    /// Polls for a reset of the stream by the peer.
+    pub(super) fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<Result<Reason, h2::Error>> {
+        match &mut *lock(&self.0) {
+            SendState::AwaitingHead(respond) => respond.poll_reset(cx),
+            SendState::Open(stream) | SendState::Ended(stream) => stream.poll_reset(cx),
         }
     }
 }
 
-impl Stage {
-    fn after_head(stream: SendStream<Bytes>, ended: bool) -> Self {
-        if ended { Self::Ended(stream) } else { Self::Open(stream) }
+impl SendState {
+    fn after_head(stream: SendStream<Bytes>, end_of_stream: bool) -> Self {
+        if end_of_stream { Self::Ended(stream) } else { Self::Open(stream) }
     }
 }
 
-/// A body on its way to a peer. h2 writes from its own task, so there is nothing to flush.
-pub(crate) struct Outflow<'a> {
-    sending: &'a Sending,
+/// Writes the body of a request to an upstream, or a whole response to a client.
+pub(crate) struct Http2Writer<'a> {
+    send: &'a SendHalf,
     limits: &'a Limits,
-    /// Goes with every queued frame, so that a client's stream keeps its place until the last has been written.
-    seat: Option<Arc<StreamPermit>>,
-    frames: Arc<Semaphore>,
-    /// What its interim responses have come to. No window holds them back.
+    /// Every queued frame shares this permit, so that a client's stream stays counted until its last frame is written.
+    stream_permit: Option<Arc<StreamPermit>>,
+    /// This semaphore bounds the number of queued DATA frames.
+    frame_permits: Arc<Semaphore>,
+    /// The total size of the 1xx responses so far. Flow control does not bound them.
     interim_bytes: usize,
 }
 
-struct Queued {
+/// Bytes that are queued in h2, together with the permits that are released when h2 drops them.
+struct QueuedBytes {
     bytes: Vec<u8>,
-    _place: Option<OwnedSemaphorePermit>,
-    _seat: Option<Arc<StreamPermit>>,
+    _frame_permit: Option<OwnedSemaphorePermit>,
+    _stream_permit: Option<Arc<StreamPermit>>,
 }
 
-impl AsRef<[u8]> for Queued {
+impl AsRef<[u8]> for QueuedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl<'a> Outflow<'a> {
-    pub(crate) fn new(sending: &'a Sending, seat: Option<StreamPermit>, limits: &'a Limits) -> Self {
-        let frames = Arc::new(Semaphore::new(limits.size(QUEUED_FRAMES)));
-        Self { sending, limits, seat: seat.map(Arc::new), frames, interim_bytes: 0 }
+impl<'a> Http2Writer<'a> {
+    /// Creates a writer. `stream_permit` is `None` for a stream to an upstream.
+    pub(crate) fn new(send: &'a SendHalf, stream_permit: Option<StreamPermit>, limits: &'a Limits) -> Self {
+        let frame_permits = Arc::new(Semaphore::new(limits.size(QUEUED_FRAMES)));
+        Self { send, limits, stream_permit: stream_permit.map(Arc::new), frame_permits, interim_bytes: 0 }
     }
 
-    fn queued(&self, bytes: &[u8], place: Option<OwnedSemaphorePermit>) -> Bytes {
-        Bytes::from_owner(Queued { bytes: bytes.to_vec(), _place: place, _seat: self.seat.clone() })
+    fn copy_with_permits(&self, bytes: &[u8], frame_permit: Option<OwnedSemaphorePermit>) -> Bytes {
+        Bytes::from_owner(QueuedBytes {
+            bytes: bytes.to_vec(),
+            _frame_permit: frame_permit,
+            _stream_permit: self.stream_permit.clone(),
+        })
     }
 
-    /// Where fields end the stream, one value carries the seat. As a sensitive one, no header table keeps it.
-    fn seat_with(&self, fields: &mut HeaderMap) {
-        if let Some(value) = fields.values_mut().next().filter(|_| self.seat.is_some())
-            && let Ok(seated) = HeaderValue::from_maybe_shared(self.queued(value.as_bytes(), None))
+    /// Makes one header value carry the stream permit, for a stream that ends with headers and not with a DATA frame.
+    fn attach_stream_permit(&self, headers: &mut HeaderMap) {
+        if self.stream_permit.is_some()
+            && let Some(value) = headers.values_mut().next()
+            && let Ok(with_permit) = HeaderValue::from_maybe_shared(self.copy_with_permits(value.as_bytes(), None))
         {
-            *value = seated;
+            *value = with_permit;
+            // HPACK does not index a sensitive value, so its table cannot keep the permit alive.
             value.set_sensitive(true);
         }
     }
 
-    /// Queues as much of `data` as the window and the send buffer have room for.
+    /// Queues as much of `data` as the window and the send buffer allow, and returns that length.
     fn poll_send(
         &self,
         cx: &mut Context<'_>,
         data: &[u8],
-        place: &mut Option<OwnedSemaphorePermit>,
+        frame_permit: &mut Option<OwnedSemaphorePermit>,
     ) -> Poll<Result<usize, StreamError>> {
-        let Stage::Open(stream) = &mut *lock(&self.sending.0) else { return Poll::Ready(Ok(data.len())) };
+        let SendState::Open(stream) = &mut *lock(&self.send.0) else {
+            // The message has no body, so the data is discarded.
+            return Poll::Ready(Ok(data.len()));
+        };
         stream.reserve_capacity(data.len());
         while stream.capacity() == 0 {
             ready!(stream.poll_capacity(cx)).ok_or(StreamError::Reset)??;
         }
         let length = data.len().min(stream.capacity());
-        stream.send_data(self.queued(&data[..length], place.take()), false)?;
+        stream.send_data(self.copy_with_permits(&data[..length], frame_permit.take()), false)?;
         Poll::Ready(Ok(length))
     }
 }
 
-impl BodySink for Outflow<'_> {
-    async fn data(&mut self, mut data: &[u8]) -> Result<(), StreamError> {
+impl BodySink for Http2Writer<'_> {
+    type Error = StreamError;
+
+    async fn write(&mut self, mut data: &[u8]) -> Result<(), StreamError> {
         let deadline = Deadline::idle(self.limits, STALL);
         while !data.is_empty() {
-            let mut place = deadline.run(Arc::clone(&self.frames).acquire_owned()).await?.ok();
-            let queued = self.limits.size(QUEUED_FRAMES) - self.frames.available_permits();
-            self.limits.observe(QUEUED_FRAMES, queued as u64);
-            data = &data[deadline.run(poll_fn(|cx| self.poll_send(cx, data, &mut place))).await??..];
+            let mut frame_permit = deadline.run(Arc::clone(&self.frame_permits).acquire_owned()).await?.ok();
+            let queued_frames = self.limits.size(QUEUED_FRAMES) - self.frame_permits.available_permits();
+            self.limits.observe(QUEUED_FRAMES, queued_frames as u64);
+
+            let sent = deadline.run(poll_fn(|cx| self.poll_send(cx, data, &mut frame_permit))).await??;
+            data = &data[sent..];
         }
         Ok(())
     }
 
+    /// Does nothing, because the connection's task writes queued frames without being asked.
     async fn flush(&mut self) -> Result<(), StreamError> {
         Ok(())
     }
 
-    async fn end(&mut self, trailers: Option<Fields>) -> Result<(), StreamError> {
-        match (&mut *lock(&self.sending.0), trailers) {
-            (Stage::Open(stream), Some(trailers)) => {
-                let mut trailers = heads::fields_into(&trailers, Framing::None)?;
-                self.seat_with(&mut trailers);
+    async fn finish(&mut self, trailers: Option<&Fields>) -> Result<(), StreamError> {
+        let SendState::Open(stream) = &mut *lock(&self.send.0) else { return Ok(()) };
+        match trailers {
+            Some(trailers) => {
+                let mut trailers = encode_fields(trailers, Framing::None)?;
+                self.attach_stream_permit(&mut trailers);
                 stream.send_trailers(trailers)?;
             }
-            (Stage::Open(stream), None) => stream.send_data(self.queued(&[], None), true)?,
-            _ => {}
+            None => stream.send_data(self.copy_with_permits(&[], None), true)?,
         }
         Ok(())
     }
 }
 
-impl ResponseWriter for Outflow<'_> {
-    async fn interim(&mut self, response: &Response) -> Result<(), StreamError> {
+impl ResponseWriter for Http2Writer<'_> {
+    async fn send_interim(&mut self, response: &Response) -> Result<(), StreamError> {
         self.interim_bytes += response.fields.heap_bytes();
-        // They are only hints, so those that don't fit are left out.
+        // Interim responses are only hints, so those that do not fit in the send buffer are dropped.
         if self.limits.check(SEND_BUFFER, self.interim_bytes).is_ok()
-            && let Stage::Unanswered(respond) = &mut *lock(&self.sending.0)
+            && let SendState::AwaitingHead(respond) = &mut *lock(&self.send.0)
         {
-            respond.send_informational(heads::response_into(response)?)?;
+            respond.send_informational(encode_response(response)?)?;
         }
         Ok(())
     }
 
-    /// An HTTP/2 client that leaves says so, by resetting the stream.
+    fn start(&mut self, response: &Response) -> Result<(), StreamError> {
+        let mut state = lock(&self.send.0);
+        let SendState::AwaitingHead(respond) = &mut *state else { return Ok(()) };
+        let end_of_stream = response.framing.is_empty();
+        let mut head = encode_response(response)?;
+        if end_of_stream {
+            self.attach_stream_permit(head.headers_mut());
+        }
+        let stream = respond.send_response(head, end_of_stream)?;
+        *state = SendState::after_head(stream, end_of_stream);
+        Ok(())
+    }
+
+    /// Does nothing, because an HTTP/2 client that leaves resets the stream.
     async fn probe(&mut self) -> Result<(), StreamError> {
         Ok(())
     }
 
-    fn head(&mut self, response: &Response) -> Result<(), StreamError> {
-        let (mut stage, ended) = (lock(&self.sending.0), response.framing.is_empty());
-        if let Stage::Unanswered(respond) = &mut *stage {
-            let mut head = heads::response_into(response)?;
-            if ended {
-                self.seat_with(head.headers_mut());
-            }
-            *stage = Stage::after_head(respond.send_response(head, ended)?, ended);
-        }
+    /// Waits until h2 has released every DATA frame, because a reset discards the frames that are still queued.
+    async fn drain(&mut self) -> Result<(), StreamError> {
+        // The semaphore is never closed, so this cannot fail.
+        let _all_permits = self.frame_permits.acquire_many(value_u32(self.limits, QUEUED_FRAMES)).await;
         Ok(())
-    }
-}
-
-/// A client's request body.
-pub(crate) struct ClientBody<'a> {
-    pub(crate) body: Inflow<'a>,
-    pub(crate) sending: &'a Sending,
-}
-
-impl BodySource for ClientBody<'_> {
-    fn next(&mut self) -> Result<Option<BodyFrame<'_>>, StreamError> {
-        self.body.next()
-    }
-
-    async fn more(&mut self) -> Result<(), StreamError> {
-        self.body.more().await
-    }
-}
-
-impl RequestBody for ClientBody<'_> {
-    fn chunks(&self) -> usize {
-        0
-    }
-
-    fn is_held(&self) -> bool {
-        false
-    }
-
-    fn release(&mut self) {}
-
-    async fn departure(&mut self) -> Result<(), StreamError> {
-        poll_fn(|cx| match &mut *lock(&self.sending.0) {
-            Stage::Unanswered(respond) => respond.poll_reset(cx),
-            Stage::Open(stream) | Stage::Ended(stream) => stream.poll_reset(cx),
-        })
-        .await?;
-        Err(StreamError::Reset)
     }
 }

@@ -1,6 +1,8 @@
-//! A session whose messages nothing needs to see. Only the ends of its frames are followed, so that it can be closed
-//! between two.
+//! This module relays a WebSocket session whose messages nothing needs to see.
+//!
+//! Bytes pass unchanged. Only frame boundaries are tracked, so that a reload can end the session with a close frame.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use tokio::sync::SetOnce;
@@ -9,94 +11,116 @@ use weir_limits::egress::{CLOSE, TUNNEL_IDLE};
 use weir_limits::{Deadline, IdleTimer};
 use weir_net::{BufferedReader, BufferedStream, BufferedWriter, TransportError};
 
-use super::{Terms, close};
-use crate::ClientSession;
-use crate::refusal::{ErrorKind, StreamError};
-use crate::route::Route;
+use super::close::{Shutdown, shut_down};
+use super::session_policy::SessionPolicy;
+use crate::error::ErrorKind;
+use crate::relay::direction::Direction;
+use crate::routing::route::{Route, RouteSnapshot};
+use crate::routing::session::ClientSession;
 
-struct Relay<'a> {
-    silence: IdleTimer<'a>,
-    /// Set when each direction is to stop at the next boundary.
+/// The state that both directions share.
+struct Passthrough<'a> {
+    idle_timer: IdleTimer<'a>,
+    /// Once this is set, each direction stops at its next frame boundary.
     closing: SetOnce<()>,
 }
 
+/// Relays a session until the peers end it, one of them fails, or a reload revokes it.
 pub(super) async fn relay(
     session: &ClientSession,
     mut client: BufferedStream,
-    mut upstream: BufferedStream,
+    mut server: BufferedStream,
     route: &Arc<Route>,
-    terms: &Terms,
+    policy: &SessionPolicy,
 ) {
-    let shared = &*session.shared;
-    let relay = Relay { silence: IdleTimer::new(&shared.limits), closing: SetOnce::new() };
-    let still = |route: &Route| match terms.renew(shared, route)? {
-        Some(_) => Err(route.refuse(ErrorKind::Revoked(None))),
+    let passthrough = Passthrough { idle_timer: IdleTimer::new(session.limits()), closing: SetOnce::new() };
+    // Rules cannot be applied to a session that is not being parsed, so it ends if a reload gives it any.
+    let recheck = |reloaded: &RouteSnapshot| match policy.recheck(reloaded)? {
+        Some(_) => Err(reloaded.route.error(ErrorKind::Revoked(None))),
         None => Ok(()),
     };
-    let (refusal, owed) = {
-        let mut both = std::pin::pin!(async {
+
+    let mut for_client = Shutdown::Reset;
+    let mut for_server = Shutdown::Reset;
+    let error = {
+        let mut both_directions = pin!(async {
             tokio::try_join!(
-                relay.direction(&mut upstream.reader, &mut client.writer, [ErrorKind::Upstream, ErrorKind::Client]),
-                relay.direction(&mut client.reader, &mut upstream.writer, [ErrorKind::Client, ErrorKind::Upstream]),
+                passthrough.copy(Direction::UpstreamToClient, &mut server.reader, &mut client.writer),
+                passthrough.copy(Direction::ClientToUpstream, &mut client.reader, &mut server.writer),
             )
         });
         tokio::select! {
             biased;
-            refusal = session.revoked(route, still) => {
-                let _ = relay.closing.set(());
-                (refusal.after_reload(), Deadline::total(&shared.limits, CLOSE).run(both).await.ok().and_then(Result::ok))
+            error = session.revoked(route, recheck) => {
+                let _ = passthrough.closing.set(());
+                if let Ok(Ok(shutdowns)) = Deadline::total(session.limits(), CLOSE).run(both_directions).await {
+                    (for_client, for_server) = shutdowns;
+                }
+                error.into_revoked()
             }
-            relayed = &mut both => match relayed {
+            result = &mut both_directions => match result {
                 Ok(_) => return,
-                Err(cause) => (route.refuse(cause), None),
+                Err(kind) => route.error(kind),
             },
         }
     };
-    shared.cut(&session.attempt(Some(&route.to)), &refusal);
-    let (to_client, to_upstream) = owed.unwrap_or_default();
-    let code = Some(CloseCode::ServiceRestart);
-    tokio::join!(Box::pin(close(client, to_client, code, false)), Box::pin(close(upstream, to_upstream, code, true)));
+    session.record_reset(route, &error);
+    shut_down(client, for_client, server, for_server).await;
 }
 
-impl Relay<'_> {
-    /// Relays until `from` ends, which is passed on, or until `closing`. Gives whether a close frame can follow.
-    async fn direction(
+impl Passthrough<'_> {
+    /// Copies until `reader` ends, which is passed on as a half-close, or until `closing` is set.
+    ///
+    /// Returns how `writer`'s connection is to be ended if the session has been revoked.
+    async fn copy(
         &self,
-        from: &mut BufferedReader,
-        to: &mut BufferedWriter,
-        [source, sink]: [fn(StreamError) -> ErrorKind; 2],
-    ) -> Result<bool, ErrorKind> {
-        let unwritten = |error: TransportError| sink(error.into());
-        // What does not parse as frames goes on all the same.
-        let mut frames = Some(FrameTracker::default());
+        direction: Direction,
+        reader: &mut BufferedReader,
+        writer: &mut BufferedWriter,
+    ) -> Result<Shutdown, ErrorKind> {
+        let write_error = |error: TransportError| direction.write_error(error);
+        let mut tracker = Some(FrameTracker::default());
         loop {
-            let followed = frames.as_mut().map(|frames| match self.closing.initialized() {
-                true => Ok(frames.finish_frame(from.bytes())),
-                false => frames.advance(from.bytes()),
-            });
-            let length = followed.and_then(Result::ok).unwrap_or_else(|| {
-                frames = None;
-                from.bytes().len()
-            });
-            to.write(&from.bytes()[..length], &[]).await.map_err(unwritten)?;
-            from.consume(length);
-            to.flush().await.map_err(unwritten)?;
-            if length > 0 && !from.bytes().is_empty() {
+            let length = self.advance(&mut tracker, reader.bytes());
+            writer.write(&reader.bytes()[..length], &[]).await.map_err(write_error)?;
+            reader.consume(length);
+            writer.flush().await.map_err(write_error)?;
+            if length > 0 && !reader.bytes().is_empty() {
                 continue;
             }
-            let more = tokio::select! {
+
+            let may_stop = tracker.as_ref().is_none_or(FrameTracker::is_between_frames);
+            let filled = tokio::select! {
                 biased;
-                _ = self.closing.wait(), if frames.as_ref().is_none_or(FrameTracker::is_between_frames) => {
-                    return Ok(frames.is_some_and(|frames| !frames.is_closed()));
+                _ = self.closing.wait(), if may_stop => {
+                    let can_send_close = tracker.is_some_and(|tracker| !tracker.is_closed());
+                    return Ok(if can_send_close { Shutdown::SendCloseFrame(CloseCode::ServiceRestart) } else { Shutdown::Reset });
                 }
-                more = self.silence.run(TUNNEL_IDLE, from.fill()) => more,
+                filled = self.idle_timer.run(TUNNEL_IDLE, reader.fill()) => filled,
             };
-            if !more.map_err(|late| source(late.into()))?.map_err(|error| source(error.into()))? {
-                to.write(from.bytes(), &[]).await.map_err(unwritten)?;
-                to.flush().await.map_err(unwritten)?;
-                return to.shutdown().await.map(|()| false).map_err(unwritten);
+            let filled = filled.map_err(TransportError::from).flatten();
+            if !filled.map_err(|error| direction.read_error(error))? {
+                // A partial frame header may be left over, and it is passed on too.
+                writer.write(reader.bytes(), &[]).await.map_err(write_error)?;
+                writer.flush().await.map_err(write_error)?;
+                writer.shutdown().await.map_err(write_error)?;
+                return Ok(Shutdown::Reset);
             }
-            self.silence.reset();
+            self.idle_timer.reset();
         }
+    }
+
+    /// Returns how many of `bytes` can be written now.
+    ///
+    /// If they do not parse as frames, `tracker` is cleared, and from then on everything is passed on as it arrives.
+    fn advance(&self, tracker: &mut Option<FrameTracker>, bytes: &[u8]) -> usize {
+        let Some(frames) = tracker else { return bytes.len() };
+        if self.closing.initialized() {
+            return frames.finish_frame(bytes);
+        }
+        frames.advance(bytes).unwrap_or_else(|_| {
+            *tracker = None;
+            bytes.len()
+        })
     }
 }

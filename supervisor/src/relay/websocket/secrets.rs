@@ -1,4 +1,4 @@
-//! Secrets in a WebSocket session: swapped into the client's text, and scrubbed from the server's.
+//! This module injects secrets into a WebSocket client's text messages, and redacts them from the server's frames.
 
 use std::sync::Arc;
 
@@ -9,74 +9,72 @@ use weir_limits::credentials::GROWTH_BYTES;
 use weir_limits::{BufferPool, Permit};
 use weir_net::{BufferedWriter, TransportError};
 
-use super::Lending;
-use super::reply::step;
-use crate::Shared;
-use crate::refusal::ErrorKind;
+use crate::error::ErrorKind;
+use crate::resources::Resources;
+use crate::response::redact::RedactionBuffer;
+use crate::routing::session::ClientSession;
 
-/// The loan of an upgrade, which its session keeps.
-pub(crate) struct Messages {
-    loan: Arc<CredentialScope>,
-    swaps: bool,
-    refuses_binary: bool,
+/// Describes how one WebSocket session uses secrets.
+pub(crate) struct MessageSecrets {
+    /// The secrets that the upgrade request was allowed to use.
+    pub(crate) scope: Arc<CredentialScope>,
+    /// Whether placeholders in text messages are replaced with their secrets.
+    pub(crate) injects: bool,
+    /// Whether binary messages are rejected, because they cannot be inspected.
+    pub(crate) rejects_binary: bool,
 }
 
-impl Lending<'_> {
-    /// `None` if the messages after an upgrade can go unseen.
-    pub(crate) fn messages(&self) -> Option<Messages> {
-        let (bound, swaps) = (self.loan.is_bound(), self.rules.rewrite_messages);
-        // `--allow` has no place for the setting, and means that everything may pass.
-        let refuses_binary = bound && !self.rules.allow_uninspected && self.route.grant.matches_policy_file();
-        (bound || swaps).then(|| Messages { loan: Arc::clone(&self.loan), swaps, refuses_binary })
-    }
-}
-
-impl Messages {
-    /// The text that goes upstream, and the room for what secrets have added to it.
-    pub(crate) async fn text(
+impl MessageSecrets {
+    /// Returns the text to send upstream, and the reservation for the bytes that secrets have added to it.
+    pub(super) async fn inject(
         &self,
         text: TextMessage,
-        shared: &Shared,
+        session: &ClientSession,
     ) -> Result<(TextMessage, Option<Permit>), ErrorKind> {
-        let length = text.as_str().len();
-        if !(self.swaps && holds_placeholder(text.as_str().as_bytes())) {
+        if !(self.injects && holds_placeholder(text.as_str().as_bytes())) {
             return Ok((text, None));
         }
-        let scratch = shared.pools.scratch(length + shared.limits.size(GROWTH_BYTES)).await;
-        let mut scratch = scratch.map_err(ErrorKind::Overloaded)?;
-        // A session outlives reloads, and must not go on sending a secret that one has replaced or withdrawn.
-        let loan = self.loan.with_credentials(&shared.generation().credentials);
-        let Some(swapped) = loan.inject_message(text.as_str()).await? else { return Ok((text, None)) };
-        scratch.shrink_to(swapped.len().saturating_sub(length));
-        let text = text.with_text(swapped, &shared.limits).map_err(|error| ErrorKind::Client(error.into()))?;
+        let Resources { limits, pools, .. } = session.resources();
+        let length = text.as_str().len();
+        let mut scratch = pools.scratch(length + limits.size(GROWTH_BYTES)).await.map_err(ErrorKind::Overloaded)?;
+
+        // A session outlives reloads, and must not keep sending a secret that a reload has replaced or withdrawn.
+        let scope = self.scope.with_credentials(&session.router().generations.current().credentials);
+        let Some(injected) = scope.inject_message(text.as_str()).await? else { return Ok((text, None)) };
+        scratch.shrink_to(injected.len().saturating_sub(length));
+        let text = text.with_text(injected, limits).map_err(ErrorKind::client)?;
         Ok((text, Some(scratch)))
     }
 
-    pub(crate) fn binary(&self) -> Result<(), ErrorKind> {
-        if self.refuses_binary { Err(CredentialError::BinaryMessage.into()) } else { Ok(()) }
+    /// Returns an error if the client may not send binary messages.
+    pub(super) fn check_binary(&self) -> Result<(), ErrorKind> {
+        if self.rejects_binary { Err(CredentialError::BinaryMessage.into()) } else { Ok(()) }
     }
 
-    /// The fields of the 101 as middleware may know them, if they could hold a secret.
-    pub(crate) fn scrubbed(&self, fields: &Fields) -> Option<Fields> {
-        self.loan.redactor(false).map(|scrub| scrub.redact_fields(fields))
+    /// Returns a redacted copy of `fields`, or `None` if there is no secret that they could contain.
+    pub(super) fn redact_fields(&self, fields: &Fields) -> Option<Fields> {
+        let redactor = self.scope.redactor(false)?;
+        Some(redactor.redact_fields(fields))
     }
 
-    pub(crate) fn scrubs(&self) -> bool {
-        self.loan.is_bound()
+    /// Returns whether the server's frames have to be redacted.
+    pub(super) fn needs_redaction(&self) -> bool {
+        self.scope.is_bound()
     }
 
-    /// Writes some of the server's `frames` without the secrets in them.
-    pub(crate) async fn relay(
+    /// Writes some of the server's `frames` to the client, with secrets redacted.
+    pub(super) async fn write_redacted(
         &self,
-        (scrub, frames): (&mut FrameRedactor, &[u8]),
-        to: &mut BufferedWriter,
+        redactor: &mut FrameRedactor,
+        frames: &[u8],
+        client: &mut BufferedWriter,
         buffers: &BufferPool,
     ) -> Result<(), TransportError> {
-        let (most, _room) = step(buffers);
-        for piece in frames.chunks(most) {
-            let mut clean = Vec::new();
-            self.loan.redact_frames(scrub, piece, &mut clean);
-            to.write(&clean, &[]).await?;
+        let buffer = RedactionBuffer::reserve(buffers);
+        for chunk in frames.chunks(buffer.max_input_bytes) {
+            let mut redacted = Vec::new();
+            self.scope.redact_frames(redactor, chunk, &mut redacted);
+            client.write(&redacted, &[]).await?;
         }
         Ok(())
     }

@@ -1,44 +1,52 @@
-//! What a session was opened on, which each reload is held against.
+//! This module decides whether an open WebSocket session may continue after a reload.
 
 use weir_l7::Target;
 use weir_middleware::Chain;
 use weir_policy::{MessageRules, Verdict};
 
-use crate::Shared;
-use crate::refusal::{ErrorKind, ProxyError};
-use crate::route::Route;
+use crate::error::{ErrorKind, ProxyError};
+use crate::routing::route::RouteSnapshot;
 
-pub(crate) struct Terms {
+/// The configuration under which a session was opened, against which each reload is compared.
+pub(crate) struct SessionPolicy {
+    /// The target of the upgrade request.
     target: Target,
     chain: Option<Chain>,
-    /// Whether a secret is bound to the destination, and whether placeholders in messages are swapped.
-    secrets: (bool, bool),
+    /// Whether a secret is bound to the destination, so that the server's frames are redacted.
+    has_bound_secret: bool,
+    /// Whether secrets are injected into the client's messages.
+    injects_secrets: bool,
 }
 
-impl Terms {
-    pub(crate) fn new(shared: &Shared, route: &Route, target: &Target) -> Self {
-        let generation = shared.generation();
+impl SessionPolicy {
+    pub(crate) fn new(snapshot: &RouteSnapshot, target: &Target) -> Self {
+        let RouteSnapshot { route, generation } = snapshot;
         Self {
             target: target.clone(),
-            chain: generation.middleware.select(&route.to.host),
-            secrets: (
-                generation.credentials.is_bound_to(&route.to),
-                route.grant.credential_rules(target).rewrite_messages,
-            ),
+            chain: generation.middleware.select(&route.authority.host),
+            has_bound_secret: generation.credentials.is_bound_to(&route.authority),
+            injects_secrets: route.grant.credential_rules(target).rewrite_messages,
         }
     }
 
-    /// The rules for the session's messages from now on. Stages and secrets join a session only at its upgrade, so
-    /// one that would now have others has to be opened again.
-    pub(crate) fn renew(&self, shared: &Shared, route: &Route) -> Result<Option<MessageRules>, ProxyError> {
+    /// Returns the rules for the session's messages after a reload, or an error if the session must end.
+    ///
+    /// Middleware and secrets are attached to a session only at its upgrade. If they have changed, the session ends, so
+    /// that the client opens a new one.
+    pub(crate) fn recheck(&self, reloaded: &RouteSnapshot) -> Result<Option<MessageRules>, ProxyError> {
+        let route = &reloaded.route;
         let decision = route.grant.evaluate_request("GET", &self.target, true);
         if let Verdict::Deny(reason) = decision.verdict {
             return Err(ProxyError::new(ErrorKind::Policy(reason), Some(decision.source)));
         }
-        let now = Self::new(shared, route, &self.target);
-        match now.chain == self.chain && now.secrets == self.secrets {
-            true => Ok(route.grant.message_rules(&self.target)),
-            false => Err(route.refuse(ErrorKind::Revoked(None))),
+
+        let current = Self::new(reloaded, &self.target);
+        let is_unchanged = current.chain == self.chain
+            && current.has_bound_secret == self.has_bound_secret
+            && current.injects_secrets == self.injects_secrets;
+        if !is_unchanged {
+            return Err(route.error(ErrorKind::Revoked(None)));
         }
+        Ok(route.grant.message_rules(&self.target))
     }
 }

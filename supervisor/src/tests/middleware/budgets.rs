@@ -153,7 +153,7 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
     assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(503), 5));
     drop(holder);
 
-    let scratch = harness.proxy.supervisor.0.pools.scratch(4 * MIB).await.unwrap();
+    let scratch = harness.proxy.resources().pools.scratch(4 * MIB).await.unwrap();
     assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(503), 5));
     harness.services[0].respond_with(replace("new"));
     let client = harness.start_post(HOST, "", "sent").await;
@@ -165,7 +165,7 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
     // Nor is it one when the chain's time runs out first.
     let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "", &[("middleware.chain_timeout", "3s")]).await;
     let mut socket = harness.open_websocket().await;
-    let _scratch = harness.proxy.supervisor.0.pools.scratch(32 * MIB).await.unwrap();
+    let _scratch = harness.proxy.resources().pools.scratch(32 * MIB).await.unwrap();
     assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(503), 3));
     socket.0.send(frame(TEXT, "sent")).await;
     assert_closed_with(&mut socket, 1013).await;
