@@ -47,9 +47,10 @@ async fn call_advisor(
     let target = &exchange.request.target;
     // A client that has half-closed still gets its response. A long poll is the exception, and is cancelled.
     let is_long_poll = target.path().ends_with("/wait");
+    let serve = session.advisor().serve_local(method, target, &buffered.bytes, session.caller_path());
     tokio::select! {
         biased;
-        response = session.advisor().serve_local(method, target, &buffered.bytes, session.caller_path()) => Ok(response),
+        response = serve => Ok(response),
         _ = body.client_closed(), if is_long_poll => Err(ErrorKind::Cancelled),
     }
 }

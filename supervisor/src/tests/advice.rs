@@ -1,4 +1,4 @@
-//! `--learn`, `--ask` and policy.local, as a client meets them.
+//! These tests cover `--learn`, `--ask` and policy.local, from the point of view of a client.
 
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -13,7 +13,7 @@ const ENDPOINTS: &str = "[{ host: rest.test, port: 80, protocol: rest, enforceme
     deny_rules: [{ path: /secret }] }]";
 const TOOL_CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"send"}}"#;
 
-/// An empty policy that nobody may change.
+/// This store has an empty policy, and rejects every change.
 struct ReadOnlyPolicyStore;
 
 impl PolicyStore for ReadOnlyPolicyStore {
@@ -45,23 +45,28 @@ fn harness_with_advisor(mode: Option<AdvisorMode>, limits: &[(&str, &str)]) -> (
     let harness = TestHarness::with_endpoints(ENDPOINTS, limits);
     let advisor = Arc::clone(harness.supervisor.advisor());
     advisor.set_policy_store(ReadOnlyPolicyStore);
-    mode.into_iter().for_each(|mode| advisor.set_mode(mode));
+    if let Some(mode) = mode {
+        advisor.set_mode(mode);
+    }
     (harness, advisor)
 }
 
-/// A client of the proxy that has sent a head with this length, and then `body`.
+/// Sends the proxy a request that declares a body of `length` bytes, followed by `body`, which may be shorter.
 async fn send_request(harness: &TestHarness, line: &str, length: usize, body: &str) -> Peer {
     let mut client = harness.open_connection(ListenerKind::Proxy);
     let host = line.split('/').nth(2).unwrap();
-    let headers = format!("Content-Type: application/json\r\nContent-Length: {length}\r\nConnection: close");
+    let headers = format!(
+        "Content-Type: application/json\r\nContent-Length: {length}\r\n\
+         Connection: close"
+    );
     client.send(format!("{line} HTTP/1.1\r\nHost: {host}\r\n{headers}\r\n\r\n{body}")).await;
     run_until_idle().await;
     client
 }
 
-async fn answer_first_question(advisor: &Advisor, answer_first_question: Answer) -> Result<String, String> {
+async fn answer_first_question(advisor: &Advisor, answer: Answer) -> Result<String, String> {
     run_until_idle().await;
-    advisor.answer(&advisor.questions()[0].id, answer_first_question).await.map_err(|error| error.to_string())
+    advisor.answer(&advisor.questions()[0].id, answer).await.map_err(|error| error.to_string())
 }
 
 #[tokio::test(start_paused = true)]
@@ -127,7 +132,7 @@ async fn a_silent_client_is_asked_about_as_a_connection() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_slow_client_is_learnt_by_its_request_and_a_silent_one_as_a_connection() {
+async fn a_slow_client_is_learned_by_its_request_and_a_silent_one_as_a_connection() {
     let (mut harness, advisor) = harness_with_advisor(Some(AdvisorMode::Learn), &[]);
     let mut peers = Vec::new();
     for host in ["db.test", "slow.test"] {
@@ -140,9 +145,9 @@ async fn a_slow_client_is_learnt_by_its_request_and_a_silent_one_as_a_connection
     peers[0].0.expect("hello").await;
     peers[1].0.send(get_request("slow.test:81")).await;
     assert_eq!(harness.accept_upstream().await.read_head().await, get_request("slow.test:81"));
-    let learnt = advisor.learned_policy().unwrap();
-    assert_eq!(learnt.warnings, ["no rule applies to what is sent to db.test"]);
-    assert!(learnt.text.contains("{ method: GET, path: / }"), "{}", learnt.text);
+    let learned = advisor.learned_policy().unwrap();
+    assert_eq!(learned.warnings, ["no rule applies to what is sent to db.test"]);
+    assert!(learned.text.contains("{ method: GET, path: / }"), "{}", learned.text);
 }
 
 #[tokio::test(start_paused = true)]
@@ -179,11 +184,15 @@ async fn a_policy_local_body_is_bounded_in_size_and_time() {
 #[tokio::test(start_paused = true)]
 async fn pollers_and_local_requests_have_budgets_of_their_own() {
     let (harness, advisor) = harness_with_advisor(None, &[("advisor.pollers", "1"), ("advisor.local_requests", "1")]);
-    let body = r#"{"operations":[{"addRule":{"ruleName":"a","rule":{"endpoints":[{"host":"a.test","port":1}]}}}]}"#;
+    let body = concat!(
+        r#"{"operations":[{"addRule":{"ruleName":"a","#,
+        r#""rule":{"endpoints":[{"host":"a.test","port":1}]}}}]}"#
+    );
     let post = "POST http://policy.local/v1/proposals";
     assert_eq!(send_request(&harness, post, body.len(), body).await.read_error().await.0, 202);
     let wait = format!("GET http://policy.local/v1/proposals/{}/wait", advisor.proposals()[0].id);
-    let (poller, _slow) = (send_request(&harness, &wait, 0, "").await, send_request(&harness, post, 2, "{").await);
+    let poller = send_request(&harness, &wait, 0, "").await;
+    let _slow = send_request(&harness, post, 2, "{").await;
     assert_eq!(send_request(&harness, &wait, 0, "").await.read_limit_error().await, (503, "advisor.pollers".into()));
     assert_eq!(
         send_request(&harness, post, 0, "").await.read_limit_error().await,

@@ -1,4 +1,4 @@
-//! Which traffic the audit log takes for a change, and when it is recorded.
+//! These tests cover which traffic the audit log marks as a change, and when it is recorded.
 
 use std::time::Duration;
 
@@ -27,6 +27,7 @@ fn harness_with_log() -> (TestHarness, NamedTempFile) {
     (harness, file)
 }
 
+/// Closes the audit log, and returns the records that are labelled as changes.
 async fn read_change_records(harness: &TestHarness, file: &NamedTempFile) -> Vec<Value> {
     run_until_idle().await;
     assert!(harness.close_log());

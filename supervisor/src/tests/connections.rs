@@ -1,13 +1,14 @@
-//! The connection budget, fairness and the stream pool, under saturation.
+//! These tests saturate the connection budget and the buffer pool, and cover fairness and shutdown.
 
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::harness::{Peer, TestHarness, get_request, run_until_idle, timed};
-use crate::ListenerKind;
+use crate::{GuestConnection, ListenerKind, ReportedCaller};
 
 const EMPTY_RESPONSE: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
-/// A client that has had one answer, and keeps its connection.
+/// Returns a client that has had one response and keeps its connection open.
 async fn idle_client(harness: &mut TestHarness, host: &str) -> Peer {
     let (mut client, mut upstream) = harness.start_get(host).await;
     upstream.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").await;
@@ -20,8 +21,8 @@ async fn idle_client(harness: &mut TestHarness, host: &str) -> Peer {
 async fn connections_are_capped_and_the_longest_idle_is_evicted() {
     let mut harness = TestHarness::new(&[("egress.connections", "3"), ("egress.destination_percent", "100")]);
     let mut busy = harness.start_get("rest.test").await;
-    let (mut older, mut newer) =
-        (idle_client(&mut harness, "rest.test").await, idle_client(&mut harness, "other.test").await);
+    let mut older = idle_client(&mut harness, "rest.test").await;
+    let mut newer = idle_client(&mut harness, "other.test").await;
     assert!(older.is_silent().await);
 
     let _fourth = harness.connect("other.test").await;
@@ -33,15 +34,20 @@ async fn connections_are_capped_and_the_longest_idle_is_evicted() {
 #[tokio::test(start_paused = true)]
 async fn connections_past_the_cap_wait_and_then_are_shed() {
     let mut harness = TestHarness::new(&[("egress.connections", "2"), ("egress.connection_waiters", "1")]);
-    let (first, _second) = (harness.start_get("rest.test").await, harness.start_get("other.test").await);
+    let first = harness.start_get("rest.test").await;
+    let _second = harness.start_get("other.test").await;
     assert!(!harness.supervisor.components.acceptor.admission.has_capacity());
-    let (mut waiter, mut shed) =
-        (harness.open_connection(ListenerKind::Proxy), harness.open_connection(ListenerKind::Proxy));
+    let mut waiter = harness.open_connection(ListenerKind::Proxy);
+    let mut shed = harness.open_connection(ListenerKind::Proxy);
     assert_eq!(timed(shed.read_limit_error()).await, ((503, "egress.connections".into()), 0));
     assert_eq!(timed(waiter.read_limit_error()).await, ((503, "egress.connections".into()), 1));
 
     let waiting = harness.connect("rest.test");
-    tokio::join!(waiting, async { drop((run_until_idle().await, first)) });
+    let release_permit = async {
+        run_until_idle().await;
+        drop(first);
+    };
+    tokio::join!(waiting, release_permit);
 }
 
 #[tokio::test(start_paused = true)]
@@ -66,7 +72,7 @@ async fn one_destination_may_use_half_of_the_connections() {
     for _ in 0..3 {
         stalled.push(harness.start_get("rest.test").await);
     }
-    assert_eq!(idle.read_to_end().await, "", "the destination's own idle connection made room");
+    assert_eq!(idle.read_to_end().await, "", "the destination's own idle connection was evicted");
 
     let (mut rejected, head) = harness.try_connect("rest.test").await;
     assert!(head.starts_with("HTTP/1.1 503") && rejected.read_to_end().await.contains("egress.destination_percent"));
@@ -88,7 +94,8 @@ async fn a_half_close_is_relayed_and_the_permit_is_released() {
     for host in ["tunnel.test", "plain.test:25"] {
         let mut harness = TestHarness::new(&[("egress.connections", "4")]);
         for _ in 0..8 {
-            let (mut client, mut upstream) = (harness.connect(host).await, harness.accept_upstream().await);
+            let mut client = harness.connect(host).await;
+            let mut upstream = harness.accept_upstream().await;
             client.send("question").await;
             client.half_close().await;
             assert_eq!(upstream.read_to_end().await, "question");
@@ -160,10 +167,13 @@ async fn a_drain_closes_idle_connections_and_waits_for_busy_ones() {
 async fn admin_connections_are_bounded_in_number_and_time() {
     let harness = TestHarness::new(&[("admin.connections", "2"), ("admin.exchange", "20s")]);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, supervisor) = (listener.local_addr().unwrap(), harness.supervisor.clone());
+    let address = listener.local_addr().unwrap();
+    let supervisor = harness.supervisor.clone();
     tokio::task::spawn_local(async move { supervisor.serve_admin(listener).await });
     let connect = async || Peer(tokio::io::BufReader::new(TcpStream::connect(address).await.unwrap()));
-    let (mut served, mut silent, mut third) = (connect().await, connect().await, connect().await);
+    let mut served = connect().await;
+    let mut silent = connect().await;
+    let mut third = connect().await;
     assert_eq!(third.read_to_end().await, "");
     served.send(get_request("admin").replace("GET /", "GET /readyz")).await;
     assert!(served.read_to_end().await.ends_with("\r\n\r\nready\n"));
@@ -172,4 +182,36 @@ async fn admin_connections_are_bounded_in_number_and_time() {
     assert_eq!(silent.read_to_end().await, "");
     assert_eq!(harness.meter("admin.connections").hits, 1);
     assert!(harness.meter("admin.exchange").hits >= 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_exit_waits_for_connections_that_are_still_in_a_backlog() {
+    let harness = TestHarness::new(&[]);
+    let (backlog, mut incoming) = tokio::sync::mpsc::channel(2);
+    let accept = async || {
+        let stream = incoming.recv().await.unwrap();
+        let caller = ReportedCaller { programs: Vec::new(), changed: false };
+        (stream, GuestConnection { listener: ListenerKind::Proxy, client: "127.0.0.1:1".parse().unwrap(), caller })
+    };
+    let mut listener = std::pin::pin!(harness.supervisor.serve_guest(accept));
+    tokio::select! {
+        never = &mut listener => never,
+        () = run_until_idle() => {}
+    }
+
+    for host in ["first.test", "second.test"] {
+        let (mut client, stream) = tokio::io::duplex(1024);
+        client.write_all(format!("CONNECT {host}:443 HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+        backlog.try_send(stream).unwrap();
+    }
+    // `settle` is polled first, at a moment when no connection has been accepted.
+    let started = tokio::time::Instant::now();
+    tokio::select! {
+        biased;
+        () = harness.supervisor.settle() => {}
+        never = &mut listener => never,
+    }
+    assert!(started.elapsed().is_zero());
+    let summary = harness.summary();
+    assert!(summary.contains("first.test") && summary.contains("second.test"), "{summary}");
 }

@@ -1,13 +1,18 @@
-//! Secrets on their way to an origin and back: heads, bodies, signatures, messages and echoes.
+//! These tests cover credential injection into heads, bodies, signatures and WebSocket messages, and redaction.
 
 use std::io::Write;
 
+use futures_util::SinkExt;
 use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use weir_credentials::{CredentialInputs, Credentials, InferenceConfig, ProviderConfig};
 use weir_limits::Settings;
 use weir_policy::Policy;
 
 use super::harness::{Peer, TestHarness, run_until_idle, timed};
+use super::websocket_peers::{ACCEPT, WebSocketPair, WebSocketPeer, upgrade_request, upgrade_response};
 use crate::ListenerKind;
 
 pub(super) const SECRET: &str = "canary-0123456789";
@@ -15,7 +20,7 @@ const PLACEHOLDER: &str = "openshell:resolve:env:v1_KEY";
 const REST: &str = "port: 80, protocol: rest, enforcement: enforce, access: full";
 const NO_CONTENT: &str = "HTTP/1.1 204 No Content\r\n\r\n";
 
-/// Reads what the operator's tables name, with `secret` in every variable.
+/// Loads a provider profile and inference routes, with `secret` as the value of every environment variable.
 pub(super) async fn load_credentials(
     harness: &TestHarness,
     profile: Option<&str>,
@@ -38,7 +43,7 @@ pub(super) async fn load_credentials(
     Credentials::load(&setup, &mut Policy::deny_all(&Settings::default())).await.unwrap()
 }
 
-/// KEY and AWS's keys are bound to every host but other.test.
+/// Starts a generation in which `KEY` and the AWS keys are bound to every host except other.test.
 async fn attach_provider(harness: &TestHarness, secret: &str) {
     let variables = ["KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
     let listed = variables.map(|name| format!("{{ name: {name}, env_vars: [{name}] }}")).join(", ");
@@ -65,9 +70,10 @@ async fn send_head(harness: &TestHarness, host: &str, request_line: &str, header
     client
 }
 
-/// A GET that a.test has read.
+/// Sends a GET to a.test. Returns the client, and the upstream that has read the request.
 async fn start_get(harness: &mut TestHarness) -> (Peer, Peer) {
-    let (client, mut upstream) = (send_head(harness, "a.test", "GET /", "").await, harness.accept_upstream().await);
+    let client = send_head(harness, "a.test", "GET /", "").await;
+    let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
     (client, upstream)
 }
@@ -82,8 +88,11 @@ async fn assert_rejected(mut client: Peer, status: u16, code: &str) {
 async fn secrets_are_injected_into_the_head_and_not_the_body() {
     let mut harness = harness_with_provider(&[]).await;
     let body = format!("{PLACEHOLDER} openshell:resolve:env:v1_INVENTED");
-    let headers =
-        format!("Authorization: Bearer {PLACEHOLDER}\r\nAccept-Encoding: br\r\nContent-Length: {}\r\n", body.len());
+    let headers = format!(
+        "Authorization: Bearer {PLACEHOLDER}\r\nAccept-Encoding: br\r\n\
+             Content-Length: {}\r\n",
+        body.len()
+    );
     let mut client =
         send_head(&harness, "a.test", &format!("POST /bot{PLACEHOLDER}/x?k={PLACEHOLDER}"), &headers).await;
     client.send(&body).await;
@@ -129,10 +138,11 @@ async fn an_open_connection_uses_a_rotated_secret() {
 
 #[tokio::test(start_paused = true)]
 async fn a_rewritten_body_is_bounded() {
-    let (mut harness, max) = (harness_with_provider(&[]).await, 256 * 1024);
+    let mut harness = harness_with_provider(&[]).await;
+    let max = 256 * 1024;
     let headers = |length| format!("Content-Type: text/plain\r\nContent-Length: {length}\r\n");
-    let (mut client, padding) =
-        (send_head(&harness, "body.test", "PUT /", &headers(max)).await, " ".repeat(max - PLACEHOLDER.len()));
+    let mut client = send_head(&harness, "body.test", "PUT /", &headers(max)).await;
+    let padding = " ".repeat(max - PLACEHOLDER.len());
     client.send([PLACEHOLDER, &padding].concat()).await;
     let mut upstream = harness.accept_upstream().await;
     assert!(upstream.read_head().await.contains(&headers(padding.len() + SECRET.len())));
@@ -146,8 +156,8 @@ async fn a_rewritten_body_is_bounded() {
 
 #[tokio::test(start_paused = true)]
 async fn signed_bodies_draw_on_the_byte_budget() {
-    let (mut harness, max) =
-        (harness_with_provider(&[("memory.credential_bodies", "10MiB"), ("memory.body_wait", "5s")]).await, 10 << 20);
+    let mut harness = harness_with_provider(&[("memory.credential_bodies", "10MiB"), ("memory.body_wait", "5s")]).await;
+    let max = 10 << 20;
     let headers = |length| format!("Content-Length: {length}\r\nExpect: 100-continue\r\n");
     let mut large = send_head(&harness, "s3.test", "PUT /b/k", &headers(max)).await;
     large.expect("HTTP/1.1 100 Continue\r\n\r\n").await;
@@ -155,20 +165,21 @@ async fn signed_bodies_draw_on_the_byte_budget() {
     let (rejected, waited) = timed(late.read_limit_error()).await;
     assert_eq!((rejected.0, waited, harness.meter("memory.credential_bodies").in_use), (503, 5, max as u64));
 
-    // An unsigned payload streams, and needs no room.
+    // An unsigned payload is streamed, and needs no reservation.
     let unsigned = format!("X-Amz-Content-Sha256: UNSIGNED-PAYLOAD\r\n{}", headers(max + 1));
     let _streamed = send_head(&harness, "s3.test", "PUT /b//./k", &unsigned).await;
     let head = harness.accept_upstream().await.read_head().await;
     assert!(head.starts_with("PUT /b//./k ") && head.contains(&format!("Credential={SECRET}/")), "{head}");
 
-    // So does one whose hash the client gave.
+    // A payload whose hash the client supplied is streamed too.
     let hashed = format!("x-amz-content-sha256: {}\r\n", "ab".repeat(32));
     let _hashed = send_head(&harness, "s3.test", "PUT /b/k", &(headers(max + 1) + &hashed)).await;
     assert!(harness.accept_upstream().await.read_head().await.contains(&hashed));
 
     large.send(vec![0; max]).await;
     let mut upstream = harness.accept_upstream().await;
-    let zeros = "x-amz-content-sha256: e5b844cc57f57094ea4585e235f36c78c1cd222262bb89d53c94dcb4d6b3e55d";
+    let zeros = "x-amz-content-sha256: \
+         e5b844cc57f57094ea4585e235f36c78c1cd222262bb89d53c94dcb4d6b3e55d";
     assert!(upstream.read_head().await.contains(zeros));
     tokio::io::AsyncReadExt::read_exact(&mut upstream.0, &mut vec![0; max]).await.unwrap();
     upstream.send(NO_CONTENT).await;
@@ -186,7 +197,8 @@ async fn an_echoed_secret_is_redacted_as_it_streams() {
     let chunk = |text: &str| format!("{:x}\r\n{text}\r\n", text.len());
     let head = |echo| {
         format!(
-            "HTTP/1.1 103 \r\nLink: {echo}\r\n\r\nHTTP/1.1 200 OK\r\nX: {echo}\r\nTransfer-Encoding: chunked\r\n\r\n"
+            "HTTP/1.1 103 \r\nLink: {echo}\r\n\r\nHTTP/1.1 200 OK\r\n\
+                 X: {echo}\r\nTransfer-Encoding: chunked\r\n\r\n"
         )
     };
     upstream.send(head(SECRET) + &chunk(&format!("one {}", &SECRET[..5]))).await;
@@ -212,60 +224,64 @@ async fn compressed_text_is_decoded_or_rejected() {
     let (mut client, mut upstream) = start_get(&mut harness).await;
     upstream.send([head("gzip").as_bytes(), &body].concat()).await;
     client
-        .expect(format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1c\r\n{PLACEHOLDER}\r\n0\r\n\r\n"))
+        .expect(format!(
+            "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1c\r\n\
+             {PLACEHOLDER}\r\n0\r\n\r\n"
+        ))
         .await;
 }
 
-async fn open_websocket(harness: &mut TestHarness, host: &str) -> (Peer, Peer) {
-    let switch = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
-    let offer = "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\n\
-                 Sec-WebSocket-Extensions: permessage-deflate\r\n";
-    let mut client = send_head(harness, host, "GET /", &[offer, switch].concat()).await;
+/// Opens a WebSocket whose client offers compression, which the server does not accept.
+async fn open_offering_deflate(harness: &mut TestHarness, host: &str) -> WebSocketPair {
+    let mut client = harness.connect(host).await;
+    client.send(upgrade_request(host, "Sec-WebSocket-Extensions: permessage-deflate\r\n")).await;
     let mut upstream = harness.accept_upstream().await;
-    // No secret is bound to that one host, so nothing has to be scrubbed from its frames.
+    // No secret is bound to other.test, so its frames need no redaction and may be compressed.
     assert_eq!(upstream.read_head().await.contains("deflate"), host == "other.test");
-    upstream.send(format!("HTTP/1.1 101 \r\nSec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n{switch}\r\n")).await;
+    upstream.send(upgrade_response(ACCEPT)).await;
     assert!(client.read_head().await.starts_with("HTTP/1.1 101 "));
-    (client, upstream)
+    WebSocketPair::after_handshake(client, upstream).await
 }
 
-/// A short frame. A client's has a key of zero.
-fn frame(first: u8, masked: bool, payload: &str) -> Vec<u8> {
-    let length = u8::try_from(payload.len()).unwrap();
-    let header: &[u8] = if masked { &[first, 0x80 | length, 0, 0, 0, 0] } else { &[first, length] };
-    [header, payload.as_bytes()].concat()
+/// Sends `text` as a message of two frames.
+async fn send_fragmented(peer: &mut WebSocketPeer, text: &'static str) {
+    let (start, end) = text.split_at(9);
+    peer.feed(Message::Frame(Frame::message(start, OpCode::Data(Data::Text), false))).await.unwrap();
+    peer.send(Message::Frame(Frame::message(end, OpCode::Data(Data::Continue), true))).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn messages_are_injected_on_opt_in_and_redacted_wherever_a_secret_is_bound() {
     let mut harness = harness_with_provider(&[]).await;
     for (host, expected) in [("body.test", SECRET), ("a.test", PLACEHOLDER)] {
-        let (mut client, mut upstream) = open_websocket(&mut harness, host).await;
-        client.send([frame(0x01, true, &PLACEHOLDER[..9]), frame(0x80, true, &PLACEHOLDER[9..])].concat()).await;
-        upstream.expect(frame(0x81, true, expected)).await;
-        upstream.send([frame(0x01, false, &SECRET[..9]), frame(0x80, false, &SECRET[9..])].concat()).await;
-        client.expect(frame(0x81, false, PLACEHOLDER)).await;
+        let mut socket = open_offering_deflate(&mut harness, host).await;
+        send_fragmented(&mut socket.client, PLACEHOLDER).await;
+        socket.expect_at_server(expected).await;
+        send_fragmented(&mut socket.server, SECRET).await;
+        socket.expect_at_client(PLACEHOLDER).await;
     }
-    for (host, rejected) in [("other.test", frame(0x81, true, PLACEHOLDER)), ("a.test", frame(0x82, true, "x"))] {
-        let (mut client, mut upstream) = open_websocket(&mut harness, host).await;
-        client.send(rejected).await;
-        client.expect([0x88, 2, 3, 0xf0]).await;
-        upstream.expect([0x88, 0x82]).await;
+
+    let binary = Message::binary("x");
+    for (host, rejected) in [("other.test", Message::text(PLACEHOLDER)), ("a.test", binary.clone())] {
+        let mut socket = open_offering_deflate(&mut harness, host).await;
+        socket.send_from_client(rejected).await;
+        socket.assert_closed_with(1008).await;
     }
-    let (mut client, mut upstream) = open_websocket(&mut harness, "raw.test").await;
-    client.send(frame(0x82, true, "x")).await;
-    upstream.expect(frame(0x82, true, "x")).await;
+
+    let mut socket = open_offering_deflate(&mut harness, "raw.test").await;
+    socket.send_from_client(binary.clone()).await;
+    socket.expect_at_server(binary).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_open_websocket_uses_a_rotated_secret_and_still_redacts_the_old_one() {
     let mut harness = harness_with_provider(&[]).await;
-    let (mut client, mut upstream) = open_websocket(&mut harness, "body.test").await;
+    let mut socket = open_offering_deflate(&mut harness, "body.test").await;
     attach_provider(&harness, "the-next-secret").await;
-    client.send(frame(0x81, true, PLACEHOLDER)).await;
-    upstream.expect(frame(0x81, true, "the-next-secret")).await;
-    upstream.send(frame(0x81, false, &format!("{SECRET} the-next-secret"))).await;
-    client.expect(frame(0x81, false, &format!("{PLACEHOLDER} {PLACEHOLDER}"))).await;
+    socket.send_from_client(PLACEHOLDER).await;
+    socket.expect_at_server("the-next-secret").await;
+    socket.send_from_server(format!("{SECRET} the-next-secret")).await;
+    socket.expect_at_client(format!("{PLACEHOLDER} {PLACEHOLDER}")).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -281,7 +297,12 @@ async fn a_client_token_is_required_on_every_request_and_is_not_forwarded() {
         }
     }
     let mut client = harness.open_connection(ListenerKind::Proxy);
-    client.send("GET http://a.test/ HTTP/1.1\r\nHost: a.test\r\nproxy-authorization: basic dTpzZXNhbWU=\r\n\r\n").await;
+    client
+        .send(
+            "GET http://a.test/ HTTP/1.1\r\nHost: a.test\r\n\
+         proxy-authorization: basic dTpzZXNhbWU=\r\n\r\n",
+        )
+        .await;
     let mut upstream = harness.accept_upstream().await;
     assert_eq!(upstream.read_head().await, "GET / HTTP/1.1\r\nHost: a.test\r\nAccept-Encoding: identity\r\n\r\n");
     upstream.send(NO_CONTENT).await;

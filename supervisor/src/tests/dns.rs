@@ -1,4 +1,4 @@
-//! DNS, and captured connections to the addresses that it gives out.
+//! These tests cover the name server, and captured connections to the fake IPs that it hands out.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
@@ -14,7 +14,7 @@ use weir_l7::dns::{DnsMessage, DnsReply};
 use weir_limits::{BufferPool, Limits};
 use weir_net::{BoxedFuture, BufferedStream, Dialer, DnsLookup, Network, NetworkConfig, ResolvedAddresses};
 
-use super::harness::{TestHarness, get_request};
+use super::harness::{TestHarness, get_request, policy_allowing};
 use crate::ListenerKind;
 
 fn query(name: &str, record_type: RecordType) -> Vec<u8> {
@@ -38,7 +38,7 @@ async fn fake_ip_of(harness: &TestHarness, name: &str) -> IpAddr {
     resolve(harness, name, RecordType::A).await.1.unwrap()
 }
 
-/// A name server that lists its questions. `N.size.test` has N bytes of TXT, and `silent.test` never answers.
+/// This upstream name server records its queries. `N.size.test` has N bytes of TXT data, and `silent.test` never answers.
 #[derive(Clone, Default)]
 struct MockNameServer(Arc<Mutex<Vec<String>>>);
 
@@ -52,7 +52,7 @@ impl DnsLookup for MockNameServer {
         if name.as_str() == "silent.test" {
             return Box::pin(std::future::pending());
         }
-        // Each record is one byte, that of an empty string's length.
+        // Each record takes one byte, which is the length prefix of an empty string.
         let size = name.as_str().strip_suffix(".size.test").map_or(1, |size| size.parse().unwrap());
         Box::pin(
             async move { DnsReply::Records(vec![RData::TXT(TXT::try_new([Vec::new()].into_iter()).unwrap()); size]) },
@@ -72,16 +72,10 @@ impl Dialer for MockNameServer {
 
 fn harness_with_name_server(endpoints: &str, limits: &[(&str, &str)]) -> (TestHarness, MockNameServer) {
     let name_server = MockNameServer::default();
-    let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: {endpoints} }}");
-    let harness =
-        TestHarness::with_parts(&format!("version: 1\nnetwork_policies:\n  all: {entry}\n"), limits, |parts| {
-            parts.network = Network::with_transport(
-                name_server.clone(),
-                name_server.clone(),
-                NetworkConfig::default(),
-                &parts.buffers,
-            );
-        });
+    let harness = TestHarness::with_parts(&policy_allowing(endpoints), limits, |parts| {
+        parts.network =
+            Network::with_transport(name_server.clone(), name_server.clone(), NetworkConfig::default(), &parts.buffers);
+    });
     (harness, name_server)
 }
 
@@ -162,8 +156,8 @@ async fn names_with_a_special_use_keep_their_meaning() {
 
 #[tokio::test(start_paused = true)]
 async fn record_queries_under_a_wildcard_are_bounded() {
-    let endpoints =
-        "[{ host: db.test, port: 1 }, { host: '*.wild.test', port: 1 }, { port: 2, allowed_ips: ['10.0.0.0/8'] }]";
+    let endpoints = "[{ host: db.test, port: 1 }, { host: '*.wild.test', port: 1 }, \
+             { port: 2, allowed_ips: ['10.0.0.0/8'] }]";
     let (harness, name_server) = harness_with_name_server(endpoints, &[]);
     let answers = async |name: &str| exchange_over_tcp(&harness, &query(name, RecordType::TXT)).await.answers.len();
     for n in 0..16 {
@@ -192,8 +186,8 @@ async fn forwarded_records_are_bounded_in_size() {
 async fn pending_answers_are_bounded_and_block_no_others() {
     let limits = [("dns.pending_answers", "4"), ("dns.lookup", "1m")];
     let (harness, _) = harness_with_name_server("[{ host: silent.test, port: 1 }]", &limits);
-    let (server, client) =
-        (UdpSocket::bind("127.0.0.1:0").await.unwrap(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
+    let server = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let client = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     client.connect(server.local_addr().unwrap()).await.unwrap();
     let client_side = async {
         for record_type in [RecordType::TXT, RecordType::TXT, RecordType::TXT, RecordType::A] {

@@ -1,4 +1,4 @@
-//! Pushes under `git.push`.
+//! These tests cover git pushes to an endpoint that has `git.push` rules.
 
 use super::harness::{Peer, TestHarness, timed};
 
@@ -7,9 +7,13 @@ const ENDPOINTS: &str = "[{ host: git.test, port: 80, protocol: rest, enforcemen
 const INSPECTED_BODIES: &str = "memory.inspected_bodies";
 
 fn push_head(length: usize, extra_headers: &str) -> String {
-    format!("POST /r/git-receive-pack HTTP/1.1\r\nHost: git.test\r\n{extra_headers}Content-Length: {length}\r\n\r\n")
+    format!(
+        "POST /r/git-receive-pack HTTP/1.1\r\nHost: git.test\r\n\
+         {extra_headers}Content-Length: {length}\r\n\r\n"
+    )
 }
 
+/// Returns the pkt-lines that start a push which creates `branch`.
 fn push_commands(branch: &str, capabilities: &str) -> String {
     let line = format!("{} {} refs/heads/{branch}\0{capabilities}", "0".repeat(40), "1".repeat(40));
     format!("{:04x}{line}0000", line.len() + 4)
@@ -46,7 +50,7 @@ async fn a_denied_push_gets_a_git_status_report() {
     assert!(client.read_head().await.starts_with("HTTP/1.1 200"));
     assert!(client.read_to_end().await.contains("ng refs/heads/main weir: "));
 
-    // One whose pack never ends is told when the time for a body is up.
+    // A client whose pack never ends gets the report when the body times out.
     let mut client = connect_and_send(&harness, push_head(1 << 30, "") + &body).await;
     let (response, seconds) = timed(client.read_head()).await;
     assert_eq!((response.contains("Connection: close"), seconds), (true, 30));

@@ -1,4 +1,4 @@
-//! What reaches the origin, and what comes back.
+//! These tests cover HTTP/1 forwarding: what reaches the upstream, and what comes back to the client.
 
 use super::harness::{TestHarness, get_request};
 use crate::ListenerKind;
@@ -124,7 +124,8 @@ async fn a_field_value_that_is_not_utf8_is_passed_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_suggested_rule_allows_one_path_and_no_pattern() {
-    let endpoint = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, rules: [RULE] }";
+    let endpoint = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, \
+         rules: [RULE] }";
     let harness = TestHarness::with_endpoints(
         &format!("[{endpoint}]").replace("RULE", "{ allow: { method: GET, path: /a } }"),
         &[],
@@ -137,14 +138,20 @@ async fn a_suggested_rule_allows_one_path_and_no_pattern() {
 
 #[tokio::test(start_paused = true)]
 async fn a_switch_of_protocol_needs_both_sides_and_keeps_early_bytes() {
-    const SWITCH: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
+    const SWITCH: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\n\
+         Upgrade: websocket\r\n\r\n";
     let mut harness = TestHarness::new(&[]);
     let (mut client, mut upstream) = harness.start_get("rest.test").await;
     upstream.send(SWITCH).await;
     assert_eq!(client.read_error().await.0, 502);
 
     let mut client = harness.connect("plain.test").await;
-    client.send("GET / HTTP/1.1\r\nHost: plain.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n").await;
+    client
+        .send(
+            "GET / HTTP/1.1\r\nHost: plain.test\r\nConnection: Upgrade\r\n\
+         Upgrade: websocket\r\n\r\n",
+        )
+        .await;
     let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
     upstream.send([SWITCH.as_bytes(), b"\x81\x02hi"].concat()).await;

@@ -1,4 +1,4 @@
-//! inference.local between a client and a scripted model.
+//! These tests cover inference.local between a client and a scripted model.
 
 use std::time::Duration;
 
@@ -7,11 +7,12 @@ use tokio::time::sleep;
 
 use super::credentials::{SECRET, load_credentials};
 use super::harness::{Peer, TestHarness, timed};
+use super::http2_peers::Http2Client;
 use crate::ListenerKind;
 
 const CHAT: &str = "POST /v1/chat/completions";
-const EVENT_STREAM_HEAD: &str =
-    "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
+const EVENT_STREAM_HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\
+         Transfer-Encoding: chunked\r\n\r\n";
 
 async fn harness_with_model(limits: &[(&str, &str)]) -> TestHarness {
     let harness = TestHarness::new(limits);
@@ -28,23 +29,33 @@ async fn send_head(harness: &TestHarness, request_line: &str, framing: &str) -> 
     client.send("CONNECT inference.local:443 HTTP/1.1\r\n\r\n").await;
     assert!(client.read_head().await.starts_with("HTTP/1.1 200 "));
     client
-        .send(format!("{request_line} HTTP/1.1\r\nHost: inference.local:443\r\nCookie: c\r\n{framing}\r\n\r\n"))
+        .send(format!(
+            "{request_line} HTTP/1.1\r\nHost: inference.local:443\r\n\
+             Cookie: c\r\n{framing}\r\n\r\n"
+        ))
         .await;
     client
 }
 
-/// A call that the model has read.
+/// Sends a call. Returns the client, and the model that has read the rewritten request.
 async fn start_call(harness: &mut TestHarness, request_line: &str) -> (Peer, Peer) {
     let mut client = send_head(harness, request_line, "Content-Length: 19").await;
     client.send(r#"{"a":1,"model":"x"}"#).await;
     let mut model = harness.accept_upstream().await;
-    let headers = format!("Host: model.test:8000\r\nAccept-Encoding: identity\r\nAuthorization: Bearer {SECRET}\r\n");
+    let headers = format!(
+        "Host: model.test:8000\r\nAccept-Encoding: identity\r\n\
+         Authorization: Bearer {SECRET}\r\n"
+    );
     model
-        .expect(format!("{request_line} HTTP/1.1\r\n{headers}Content-Length: 19\r\n\r\n{{\"model\":\"m\",\"a\":1}}"))
+        .expect(format!(
+            "{request_line} HTTP/1.1\r\n{headers}Content-Length: 19\r\n\r\n\
+             {{\"model\":\"m\",\"a\":1}}"
+        ))
         .await;
     (client, model)
 }
 
+/// Asserts that an event stream ends with an error event that names `limit`, and has no last chunk.
 fn assert_truncated_by(rest: &str, limit: &str) {
     let event = rest.lines().find_map(|line| line.strip_prefix("data: {")).unwrap_or_else(|| panic!("{rest}"));
     assert!(event.contains("proxy_stream_error") && event.contains(limit) && !rest.ends_with("0\r\n\r\n"), "{rest}");
@@ -52,7 +63,8 @@ fn assert_truncated_by(rest: &str, limit: &str) {
 
 #[tokio::test(start_paused = true)]
 async fn a_request_with_no_route_is_rejected_without_a_lookup() {
-    let (harness, no_routes) = (harness_with_model(&[]).await, TestHarness::new(&[]));
+    let harness = harness_with_model(&[]).await;
+    let no_routes = TestHarness::new(&[]);
     for (harness, request_line, status) in
         [(&harness, "POST /v1/files", 403), (&harness, "POST /v1/messages", 400), (&no_routes, CHAT, 503)]
     {
@@ -64,7 +76,8 @@ async fn a_request_with_no_route_is_rejected_without_a_lookup() {
 
 #[tokio::test(start_paused = true)]
 async fn inference_bounds_the_request_and_the_reply() {
-    let (mut harness, max) = (harness_with_model(&[("inference.reply_bytes", "1KiB")]).await, 10 << 20);
+    let mut harness = harness_with_model(&[("inference.reply_bytes", "1KiB")]).await;
+    let max = 10 << 20;
     let mut client = send_head(&harness, CHAT, &format!("Content-Length: {max}")).await;
     client.send(format!("{{}}{}", " ".repeat(max - 2))).await;
     assert!(harness.accept_upstream().await.read_head().await.contains("Content-Length: 13\r\n"));
@@ -112,4 +125,21 @@ async fn inference_times_out_on_a_silent_model() {
     let (rest, waited) = timed(client.read_to_end()).await;
     assert_truncated_by(&rest, "inference.stream_idle");
     assert_eq!(waited, 120);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_client_gets_the_error_event_before_its_stream_is_reset() {
+    let mut harness = harness_with_model(&[]).await;
+    let client = Http2Client::new(&harness, "inference.local:443").await;
+    let request = http::Request::post("http://inference.local:443/v1/chat/completions").body(()).unwrap();
+    let (response, mut upload) = client.sender.clone().send_request(request, false).unwrap();
+    upload.send_data("{}".into(), true).unwrap();
+
+    let mut model = harness.accept_upstream().await;
+    model.send(EVENT_STREAM_HEAD).await;
+
+    let mut events = response.await.unwrap().into_body();
+    let event = events.data().await.unwrap().unwrap();
+    assert_truncated_by(str::from_utf8(&event).unwrap(), "inference.stream_idle");
+    assert!(events.data().await.unwrap().is_err());
 }

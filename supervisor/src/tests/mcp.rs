@@ -1,4 +1,4 @@
-//! Bodies that are held to be judged, and lists that are held to be filtered.
+//! These tests cover an MCP endpoint: buffering and evaluating request bodies, and filtering tool lists.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
-use super::harness::{Peer, TestHarness, run_until_idle, timed};
+use super::harness::{Peer, TestHarness, run_until_idle, status_of, timed};
 
 const ENDPOINTS: &str = "[{ host: mcp.test, port: 80, protocol: mcp, enforcement: enforce,
     mcp: { max_body_bytes: 4MiB }, rules: [{ allow: { method: tools/call, tool: 'a*' } }] }]";
@@ -17,13 +17,17 @@ const LIST_PREFIX: &str = r#"data: {"result":{"tools":"#;
 const INSPECTED_BODIES: &str = "memory.inspected_bodies";
 
 fn post_head(length: usize, extra_headers: &str) -> String {
-    format!("POST / HTTP/1.1\r\nHost: mcp.test\r\n{extra_headers}Content-Length: {length}\r\n\r\n")
+    format!(
+        "POST / HTTP/1.1\r\nHost: mcp.test\r\n\
+         {extra_headers}Content-Length: {length}\r\n\r\n"
+    )
 }
 
 fn tool_call(tool: &str, id: Value) -> Value {
     json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": { "name": tool } })
 }
 
+/// Pads `text` with spaces to `length` bytes.
 fn padded(text: &str, length: usize) -> String {
     text.to_owned() + &" ".repeat(length - text.len())
 }
@@ -42,7 +46,7 @@ async fn send_post(harness: &TestHarness, extra_headers: &str, body: &str) -> Pe
     client
 }
 
-/// A client whose `tools/list` has reached a new origin, which has read it.
+/// Sends `tools/list`. Returns the client, and the new upstream that has read the request.
 async fn start_tool_listing(harness: &mut TestHarness) -> (Peer, Peer) {
     let client = send_post(harness, "Accept-Encoding: gzip\r\n", LIST_REQUEST).await;
     let mut upstream = harness.accept_upstream().await;
@@ -55,10 +59,10 @@ async fn read_json_response(client: &mut Peer) -> (u16, Value) {
     let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
     let mut body = vec![0; length.parse().unwrap()];
     client.0.read_exact(&mut body).await.unwrap();
-    (head[9..12].parse().unwrap(), serde_json::from_slice(&body).unwrap())
+    (status_of(&head), serde_json::from_slice(&body).unwrap())
 }
 
-/// Sends a space every 20 s, and gives the half that reads.
+/// Sends a space every 20 seconds in the background, and returns the reading half.
 fn drip(peer: Peer) -> Peer<impl AsyncReadExt + AsyncWriteExt + Unpin> {
     let (reader, mut writer) = tokio::io::split(peer.0);
     tokio::spawn(async move {
@@ -102,7 +106,8 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
         client
     };
     assert_eq!(send_expect_continue(4 * MIB + 1).await.read_limit_error().await, (413, "mcp.body_bytes".into()));
-    let (mut first, mut second) = (send_expect_continue(4 * MIB).await, send_expect_continue(100).await);
+    let mut first = send_expect_continue(4 * MIB).await;
+    let mut second = send_expect_continue(100).await;
     assert_eq!(send_expect_continue(100).await.read_limit_error().await, (503, INSPECTED_BODIES.into()));
     assert_eq!(first.read_head().await, "HTTP/1.1 100 Continue\r\n\r\n");
 
@@ -112,7 +117,7 @@ async fn continue_is_sent_only_once_memory_is_reserved() {
     assert_eq!(upstream.read_head().await, post_head(4 * MIB, ""));
     assert!(second.is_silent().await);
     upstream.expect(&body).await;
-    // The room is free although the origin has yet to answer.
+    // The reservation has been released, although the upstream has not yet responded.
     assert_eq!(second.read_head().await, "HTTP/1.1 100 Continue\r\n\r\n");
     assert!(first.is_silent().await);
     assert_eq!(harness.meter(INSPECTED_BODIES).in_use, 100);
@@ -209,7 +214,12 @@ async fn a_compressed_list_is_rejected_and_other_media_types_pass() {
 async fn a_resumed_stream_is_filtered_per_event_and_buffers_nothing_between() {
     let mut harness = TestHarness::with_endpoints(ENDPOINTS, &[("mcp.tool_list_bytes", "1KiB")]);
     let mut client = harness.connect("mcp.test").await;
-    client.send("GET / HTTP/1.1\r\nHost: mcp.test\r\nAccept: text/event-stream\r\nLast-Event-ID: 4\r\n\r\n").await;
+    client
+        .send(
+            "GET / HTTP/1.1\r\nHost: mcp.test\r\nAccept: text/event-stream\r\n\
+         Last-Event-ID: 4\r\n\r\n",
+        )
+        .await;
     let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
     upstream.send(EVENT_STREAM_HEAD).await;
@@ -237,9 +247,10 @@ async fn a_denial_is_inserted_between_the_events_of_its_session() {
         stream.read_head().await;
         stream.expect(prefix).await;
 
-        // One is taken up, and waits for the event under way. One more is queued, and the next is past the bound.
+        // The first error waits for the current event to end, the second is queued, and the third exceeds the limit.
         for (id, session) in ["?id=8", "?id=7", "?id=7", "?id=7"].into_iter().enumerate() {
-            let (mut client, body) = (harness.connect("mcp.test").await, tool_call("wipe", id.into()).to_string());
+            let mut client = harness.connect("mcp.test").await;
+            let body = tool_call("wipe", id.into()).to_string();
             client.send(post_head(body.len(), "").replacen('/', &format!("/{session}"), 1) + &body).await;
             run_until_idle().await;
         }

@@ -1,9 +1,9 @@
-//! Protocols other than HTTP: where they are relayed, and where they are refused.
+//! These tests cover where protocols other than HTTP are relayed, and where they are rejected.
 
 use super::harness::{TestHarness, timed};
 
-const ENDPOINTS: &str =
-    "[{ host: plain.test, ports: [25, 80] }, { host: rest.test, ports: [25, 80], protocol: rest, access: full }]";
+const ENDPOINTS: &str = "[{ host: plain.test, ports: [25, 80] }, { host: rest.test, ports: \
+         [25, 80], protocol: rest, access: full }]";
 
 fn new_harness() -> TestHarness {
     TestHarness::with_endpoints(ENDPOINTS, &[])
@@ -12,7 +12,8 @@ fn new_harness() -> TestHarness {
 #[tokio::test(start_paused = true)]
 async fn an_upstream_may_speak_first_where_no_protocol_is_set() {
     let mut harness = new_harness();
-    let (mut client, mut upstream) = (harness.connect("plain.test:25").await, harness.accept_upstream().await);
+    let mut client = harness.connect("plain.test:25").await;
+    let mut upstream = harness.accept_upstream().await;
     upstream.send("220 ready\r\n").await;
     client.expect("220 ready\r\n").await;
     client.send("QUIT\r\n").await;
@@ -55,12 +56,14 @@ async fn another_protocol_is_rejected_at_once_under_rules_and_on_web_ports() {
 #[tokio::test(start_paused = true)]
 async fn http_with_any_method_is_parsed_and_never_relayed() {
     let mut harness = new_harness();
-    let (mut client, _upstream) = (harness.connect("plain.test:25").await, harness.accept_upstream().await);
+    let mut client = harness.connect("plain.test:25").await;
+    let _upstream = harness.accept_upstream().await;
     client.send("PROPFIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n").await;
     assert_eq!(client.read_error().await.1["error"], "request_authority_mismatch");
 
-    // A request line that comes in pieces looks at first like another protocol's word.
-    let (mut client, mut upstream) = (harness.connect("plain.test:25").await, harness.accept_upstream().await);
+    // A request line that arrives in pieces looks at first like a command of another protocol.
+    let mut client = harness.connect("plain.test:25").await;
+    let mut upstream = harness.accept_upstream().await;
     client.send("PROP").await;
     upstream.expect("PROP").await;
     client.send("FIND / HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n").await;
@@ -71,7 +74,8 @@ async fn http_with_any_method_is_parsed_and_never_relayed() {
 #[tokio::test(start_paused = true)]
 async fn the_preface_of_an_http2_server_is_not_taken_for_a_greeting() {
     let mut harness = new_harness();
-    let (mut client, mut upstream) = (harness.connect("plain.test:25").await, harness.accept_upstream().await);
+    let mut client = harness.connect("plain.test:25").await;
+    let mut upstream = harness.accept_upstream().await;
     upstream.send(b"\0\0\0\x04\0\0\0\0\0").await;
     assert!(client.is_silent().await);
 }
@@ -83,7 +87,8 @@ async fn an_upgrade_to_another_protocol_is_forwarded_only_where_nothing_inspects
     let switch = format!("HTTP/1.1 101 UPGRADED\r\n{}\r\n", upgrade("tcp"));
 
     let mut harness = new_harness();
-    let (mut client, mut upstream) = (harness.connect("plain.test").await, harness.accept_upstream().await);
+    let mut client = harness.connect("plain.test").await;
+    let mut upstream = harness.accept_upstream().await;
     client.send(request("plain.test", &upgrade("tcp"))).await;
     upstream.expect(request("plain.test", &upgrade("tcp"))).await;
     upstream.send(format!("{switch}$ ")).await;

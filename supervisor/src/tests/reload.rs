@@ -1,19 +1,21 @@
-//! Open traffic under a reload.
+//! These tests cover what a reload does to open connections, requests and sessions.
 
 use weir_limits::{Layer, Settings};
 use weir_net::NetworkConfig;
 use weir_policy::Policy;
 
-use super::harness::{Peer, TestHarness, get_request, run_until_idle};
+use super::harness::{Peer, TestHarness, get_request, policy_allowing, run_until_idle, status_of};
+use super::websocket_peers::{RawWebSocket, WebSocketPair, close_message};
 use crate::Generation;
 
-const ENDPOINT_A: &str = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, access: read-write }";
-const ENDPOINT_B: &str = "{ host: b.test, port: 80, protocol: rest, enforcement: enforce, access: read-write }";
-const EVENT_STREAM_HEAD: &str =
-    "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
+const ENDPOINT_A: &str = "{ host: a.test, port: 80, protocol: rest, enforcement: enforce, \
+     access: read-write }";
+const ENDPOINT_B: &str = "{ host: b.test, port: 80, protocol: rest, enforcement: enforce, \
+     access: read-write }";
+const EVENT_STREAM_HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\
+         Transfer-Encoding: chunked\r\n\r\n";
 const NO_CONTENT: &str = "HTTP/1.1 204 No Content\r\n\r\n";
-const SWITCH: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
-const TEXT_FRAME: [u8; 8] = [0x81, 0x82, 0, 0, 0, 0, b'h', b'i'];
+/// This is an unmasked close frame with code 1012.
 const CLOSE_RESTART: [u8; 4] = [0x88, 2, 0x03, 0xf4];
 
 fn harness_with(endpoints: &[&str]) -> TestHarness {
@@ -21,10 +23,9 @@ fn harness_with(endpoints: &[&str]) -> TestHarness {
 }
 
 fn reload_with(harness: &TestHarness, endpoints: &[&str], settings: &Settings, network: NetworkConfig) {
-    let entry = format!("{{ binaries: [{{ path: '/**' }}], endpoints: [{}] }}", endpoints.join(", "));
-    let policy =
-        Policy::parse("new.yaml", format!("version: 1\nnetwork_policies:\n  all: {entry}").as_bytes(), settings);
-    harness.supervisor.reload(Generation::from_policy(policy.unwrap()), settings, network);
+    let text = policy_allowing(&format!("[{}]", endpoints.join(", ")));
+    let policy = Policy::parse("new.yaml", text.as_bytes(), settings).unwrap();
+    harness.supervisor.reload(Generation::from_policy(policy), settings, network);
 }
 
 async fn reload(harness: &TestHarness, endpoints: &[&str]) {
@@ -46,25 +47,14 @@ async fn start_event_stream(harness: &mut TestHarness, host: &str) -> (Peer, Pee
     (client, upstream)
 }
 
-async fn open_websocket(harness: &mut TestHarness, host: &str) -> (Peer, Peer) {
-    let key = "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Version: 13\r\n";
-    let mut client = harness.connect(host).await;
-    client.send(format!("GET / HTTP/1.1\r\nHost: {host}\r\n{key}{SWITCH}\r\n")).await;
-    let mut upstream = harness.accept_upstream().await;
-    upstream.read_head().await;
-    let accept = "Sec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n";
-    upstream.send(format!("HTTP/1.1 101 Switching Protocols\r\n{accept}{SWITCH}\r\n")).await;
-    assert!(client.read_head().await.starts_with("HTTP/1.1 101 "));
-    (client, upstream)
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_reload_closes_only_what_it_denies() {
     let mut harness = harness_with(&[ENDPOINT_A, ENDPOINT_B]);
     let (mut events, mut source) = start_event_stream(&mut harness, "a.test").await;
-    let (mut socket, mut server) = open_websocket(&mut harness, "a.test").await;
+    let mut socket = WebSocketPair::open(&mut harness, "a.test").await;
     let (mut revoked, mut revoked_source) = start_event_stream(&mut harness, "b.test").await;
-    let (mut kept, mut closed) = (idle_client(&mut harness, "a.test").await, idle_client(&mut harness, "b.test").await);
+    let mut kept = idle_client(&mut harness, "a.test").await;
+    let mut closed = idle_client(&mut harness, "b.test").await;
     let mut unused = harness.connect("b.test").await;
     reload(&harness, &[ENDPOINT_A, &ENDPOINT_B.replace("b.test", "c.test")]).await;
 
@@ -74,8 +64,8 @@ async fn a_reload_closes_only_what_it_denies() {
     }
     source.send("2\r\nok\r\n").await;
     events.expect("2\r\nok\r\n").await;
-    socket.send(TEXT_FRAME).await;
-    server.expect(TEXT_FRAME).await;
+    socket.send_from_client("hi").await;
+    socket.expect_at_server("hi").await;
     kept.send(get_request("a.test")).await;
     assert_eq!(harness.accept_upstream().await.read_head().await, get_request("a.test"));
     assert!(harness.try_connect("b.test").await.1.starts_with("HTTP/1.1 403 "));
@@ -101,7 +91,8 @@ async fn a_slow_body_is_evaluated_under_the_new_policy() {
             .replace("rest", "json-rpc")
             .replace("access: read-write", &format!("rules: [{{ allow: {{ method: {method} }} }}]"))
     };
-    let (harness, body) = (harness_with(&[&rules("old")]), r#"{"jsonrpc":"2.0","method":"old"}"#);
+    let harness = harness_with(&[&rules("old")]);
+    let body = r#"{"jsonrpc":"2.0","method":"old"}"#;
     let mut client = harness.connect("a.test").await;
     let headers = format!("Host: a.test\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
     client.send(format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n")).await;
@@ -115,10 +106,15 @@ async fn a_slow_body_is_evaluated_under_the_new_policy() {
 #[tokio::test(start_paused = true)]
 async fn a_slow_push_is_evaluated_under_the_new_ref_rules() {
     let refs = |pattern| ENDPOINT_A.replace(" }", &format!(", git: {{ push: ['refs/heads/{pattern}'] }} }}"));
-    let (harness, line) =
-        (harness_with(&[&refs("**")]), format!("{} {} refs/heads/main\0", "0".repeat(40), "1".repeat(40)));
+    let harness = harness_with(&[&refs("**")]);
+    let line = format!("{} {} refs/heads/main\0", "0".repeat(40), "1".repeat(40));
     let mut client = harness.connect("a.test").await;
-    client.send("POST /r/git-receive-pack HTTP/1.1\r\nHost: a.test\r\nContent-Length: 999\r\n\r\n").await;
+    client
+        .send(
+            "POST /r/git-receive-pack HTTP/1.1\r\nHost: a.test\r\n\
+         Content-Length: 999\r\n\r\n",
+        )
+        .await;
     run_until_idle().await;
     reload(&harness, &[&refs("agent/**")]).await;
     client.send(format!("{:04x}{line}0000", line.len() + 4)).await;
@@ -133,7 +129,12 @@ async fn an_open_stream_lists_the_tools_of_the_policy_in_force() {
     };
     let mut harness = harness_with(&[&tools("old")]);
     let mut client = harness.connect("a.test").await;
-    client.send("GET / HTTP/1.1\r\nHost: a.test\r\nAccept: text/event-stream\r\nConnection: close\r\n\r\n").await;
+    client
+        .send(
+            "GET / HTTP/1.1\r\nHost: a.test\r\nAccept: text/event-stream\r\n\
+         Connection: close\r\n\r\n",
+        )
+        .await;
     let mut upstream = harness.accept_upstream().await;
     upstream.read_head().await;
     upstream.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n").await;
@@ -149,7 +150,7 @@ async fn an_open_stream_lists_the_tools_of_the_policy_in_force() {
 async fn a_revoked_websocket_ends_with_1012_between_two_frames() {
     for endpoint in [ENDPOINT_A.to_owned(), ENDPOINT_A.replace("rest", "websocket")] {
         let mut harness = harness_with(&[&endpoint]);
-        let (mut client, mut upstream) = open_websocket(&mut harness, "a.test").await;
+        let RawWebSocket { mut client, mut upstream } = RawWebSocket::open(&mut harness, "a.test").await;
         upstream.send([0x81, 2, b'h']).await;
         client.expect([0x81, 2, b'h']).await;
         reload(&harness, &[ENDPOINT_B]).await;
@@ -164,21 +165,22 @@ async fn a_revoked_websocket_ends_with_1012_between_two_frames() {
 async fn a_websocket_that_stays_open_obeys_the_new_rules() {
     let parsed = ENDPOINT_A.replace("rest", "websocket");
     let mut harness = harness_with(&[&parsed, ENDPOINT_B]);
-    let (mut client, _upstream) = open_websocket(&mut harness, "a.test").await;
-    let (mut unparsed, _unparsed_upstream) = open_websocket(&mut harness, "b.test").await;
+    let mut inspected = WebSocketPair::open(&mut harness, "a.test").await;
+    let mut passthrough = WebSocketPair::open(&mut harness, "b.test").await;
     let listen_only = parsed.replace("read-write", "read-only");
     reload(&harness, &[&listen_only, &listen_only.replace("a.test", "b.test")]).await;
-    unparsed.expect(CLOSE_RESTART).await;
-    assert!(client.is_silent().await);
-    client.send(TEXT_FRAME).await;
-    client.expect([0x88, 2, 0x03, 0xf0]).await;
+    passthrough.expect_at_client(close_message(1012)).await;
+    assert!(inspected.is_client_idle().await);
+    inspected.send_from_client("hi").await;
+    inspected.expect_at_client(close_message(1008)).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_tunnel_ends_when_it_would_have_to_be_inspected() {
     let tunnel = "{ host: a.test, port: 80, tls: skip }";
     let mut harness = harness_with(&[tunnel]);
-    let (mut client, mut upstream) = (harness.connect("a.test").await, harness.accept_upstream().await);
+    let mut client = harness.connect("a.test").await;
+    let mut upstream = harness.accept_upstream().await;
     reload(&harness, &[tunnel, ENDPOINT_B]).await;
     client.send("on").await;
     upstream.expect("on").await;
@@ -199,7 +201,8 @@ async fn an_address_is_checked_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_narrowed_budget_counts_outstanding_permits() {
-    let (mut harness, mut settings) = (harness_with(&[ENDPOINT_A, ENDPOINT_B]), Settings::default());
+    let mut harness = harness_with(&[ENDPOINT_A, ENDPOINT_B]);
+    let mut settings = Settings::default();
     let mut open = Vec::new();
     for host in ["a.test", "a.test", "b.test"] {
         open.push(start_event_stream(&mut harness, host).await);
@@ -207,10 +210,25 @@ async fn a_narrowed_budget_counts_outstanding_permits() {
     settings.set(Layer::Operator, "egress.connections", "2").unwrap();
     settings.set(Layer::Operator, "egress.connection_waiters", "0").unwrap();
     reload_with(&harness, &[ENDPOINT_A, ENDPOINT_B], &settings, NetworkConfig::default());
-    for (expected, in_use) in [("503", 3), ("503", 2), ("200", 1)] {
+    for (expected, in_use) in [(503, 3), (503, 2), (200, 1)] {
         run_until_idle().await;
         assert_eq!(harness.meter("egress.connections").in_use, in_use);
-        assert_eq!(&harness.try_connect("b.test").await.1[9..12], expected);
+        assert_eq!(status_of(&harness.try_connect("b.test").await.1), expected);
         open.pop();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revoked_request_whose_response_head_is_withheld_by_a_filter_gets_403() {
+    let rules = "rules: [{ allow: { method: tools/call, tool: a } }]";
+    let mut harness = harness_with(&[&ENDPOINT_A.replace("rest", "mcp").replace("access: read-write", rules)]);
+    let mut client = harness.connect("a.test").await;
+    let body = r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#;
+    client.send(format!("POST / HTTP/1.1\r\nHost: a.test\r\nContent-Length: {}\r\n\r\n{body}", body.len())).await;
+    let mut upstream = harness.accept_upstream().await;
+    upstream.send("HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n\r\n{").await;
+    run_until_idle().await;
+
+    reload(&harness, &[ENDPOINT_B]).await;
+    assert_eq!(client.read_error().await.0, 403);
 }

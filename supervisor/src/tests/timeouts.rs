@@ -1,4 +1,4 @@
-//! Every wait ends, and no wait ends a healthy exchange.
+//! These tests check that every wait has a timeout, and that no timeout ends a healthy exchange.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ async fn sleep_secs(seconds: u64) {
     sleep(Duration::from_secs(seconds)).await;
 }
 
-/// Sends a byte every 20 s for as long as they are taken.
+/// Sends a byte every 20 seconds in the background, until a write fails.
 fn drip(mut peer: impl AsyncWriteExt + Send + Unpin + 'static) {
     tokio::spawn(async move {
         while peer.write_all(b"x").await.is_ok() {
@@ -101,7 +101,8 @@ async fn chunk_lines_and_trailers_have_the_head_timeouts() {
 
 #[tokio::test(start_paused = true)]
 async fn an_http2_head_times_out() {
-    let (headers, ping) = (&b"\0\x01\0\x01\x05\0\0\0\x01"[..], &b"\0\0\x08\x06\0\0\0\0\0"[..]);
+    let headers = &b"\0\x01\0\x01\x05\0\0\0\x01"[..];
+    let ping = &b"\0\0\x08\x06\0\0\0\0\0"[..];
     let idle = [headers, &headers[..5], ping].map(|prefix| (prefix, false, "http.head_idle", 30));
     for (prefix, drips, limit, seconds) in [(headers, true, "http.head_total", 60)].into_iter().chain(idle) {
         let harness = TestHarness::new(&[]);
@@ -186,7 +187,7 @@ async fn a_slow_reader_applies_backpressure_to_the_upstream() {
             }
         };
         assert_eq!(timed(flood).await.1, 1800);
-        assert!(written <= 2 * PIPE_BYTES + 2 * 64 * 1024, "{written} bytes fit between the origin and the client");
+        assert!(written <= 2 * PIPE_BYTES + 2 * 64 * 1024, "{written} bytes fit between the upstream and the client");
         assert_eq!(harness.meter("memory.streams").in_use, 0);
     }
 }
@@ -216,7 +217,8 @@ async fn a_close_delimited_body_may_pause_for_five_seconds() {
 #[tokio::test(start_paused = true)]
 async fn an_idle_tunnel_times_out() {
     let mut harness = TestHarness::new(&[("egress.tunnel_idle", "1h")]);
-    let (mut client, mut upstream) = (harness.connect("tunnel.test").await, harness.accept_upstream().await);
+    let mut client = harness.connect("tunnel.test").await;
+    let mut upstream = harness.accept_upstream().await;
     for _ in 0..3 {
         sleep_secs(3599).await;
         upstream.send("x").await;

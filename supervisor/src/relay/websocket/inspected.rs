@@ -147,7 +147,9 @@ async fn first_to_stop(
     };
     tokio::select! {
         biased;
-        error = context.session.revoked(context.route, recheck) => FirstToStop::ClientToServer(Err(error.into_revoked())),
+        error = context.session.revoked(context.route, recheck) => {
+            FirstToStop::ClientToServer(Err(error.into_revoked()))
+        }
         first = either_direction => first,
     }
 }

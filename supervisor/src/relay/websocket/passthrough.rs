@@ -93,8 +93,10 @@ impl Passthrough<'_> {
             let filled = tokio::select! {
                 biased;
                 _ = self.closing.wait(), if may_stop => {
-                    let can_send_close = tracker.is_some_and(|tracker| !tracker.is_closed());
-                    return Ok(if can_send_close { Shutdown::SendCloseFrame(CloseCode::ServiceRestart) } else { Shutdown::Reset });
+                    if tracker.is_none_or(|tracker| tracker.is_closed()) {
+                        return Ok(Shutdown::Reset);
+                    }
+                    return Ok(Shutdown::SendCloseFrame(CloseCode::ServiceRestart));
                 }
                 filled = self.idle_timer.run(TUNNEL_IDLE, reader.fill()) => filled,
             };

@@ -1,18 +1,19 @@
-//! The budgets under saturation.
+//! These tests saturate the middleware budgets.
 
 use std::time::Duration;
 
 use tokio::time::sleep;
 use weir_proto::middleware::{WebSocketPreflightDecision, WebSocketSessionEndReason as Reason};
 
+use super::harness::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, post_head, serve_one_request};
 use super::mock_service::{Behavior, MockService, Outcome, session_result};
-use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, allow, post_head, replace, serve_one_request};
+use super::results::{allow, replace};
 use crate::tests::harness::{Peer, run_until_idle, timed};
-use crate::tests::websocket::{TEXT, assert_closed_with, frame, open_raw_websocket, upgrade_request};
+use crate::tests::websocket_peers::{WebSocketPair, upgrade_request};
 
 const WORK: &str = "middleware.concurrent_work";
 
-/// A client that has sent a head, and waits to be asked for its four bytes.
+/// Returns a client that has sent a head, and waits for `100 Continue` before it sends its four bytes.
 async fn send_expect_continue(harness: &MiddlewareHarness) -> Peer {
     let mut client = harness.proxy.connect(HOST).await;
     client.send(post_head(HOST, "Expect: 100-continue\r\n", 4)).await;
@@ -24,9 +25,13 @@ async fn send_expect_continue(harness: &MiddlewareHarness) -> Peer {
 async fn old_and_new_registries_share_32_units_of_work() {
     for mode in [FAIL_CLOSED, FAIL_OPEN] {
         let mut harness = MiddlewareHarness::with_config(&[mode], "timeout = '30s'", &[]).await;
-        let (old, new, mut clients) = (harness.services[0].clone(), MockService::default(), Vec::new());
+        let old = harness.services[0].clone();
+        let new = MockService::default();
+        let mut clients = Vec::new();
         let calls = || [&old, &new].map(|service| service.script().requests.len());
-        [&old, &new].iter().for_each(|service| service.script().delay = Duration::from_secs(10));
+        for service in [&old, &new] {
+            service.script().delay = Duration::from_secs(10);
+        }
         for n in 0..32 + 64 {
             if n == 20 {
                 sleep(Duration::from_secs(5)).await;
@@ -44,7 +49,7 @@ async fn old_and_new_registries_share_32_units_of_work() {
             serve_one_request(harness.proxy.accept_upstream().await).await;
         }
         run_until_idle().await;
-        assert_eq!(calls(), [20, 32], "each place that the old work leaves goes to the new");
+        assert_eq!(calls(), [20, 32], "permits of the old registry go to the new one");
         for _ in 20..clients.len() {
             serve_one_request(harness.proxy.accept_upstream().await).await;
         }
@@ -60,23 +65,25 @@ async fn old_and_new_registries_share_32_units_of_work() {
 async fn requests_messages_and_preflights_share_one_wait_queue() {
     let limits = [(WORK, "1"), ("middleware.waiters", "3"), ("middleware.admission_wait", "20s")];
     let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "", &limits).await;
-    let (mut waiting, mut shed) = (harness.open_websocket().await, harness.open_websocket().await);
+    let mut waiting = harness.open_websocket().await;
+    let mut shed = harness.open_websocket().await;
     let mut holder = send_expect_continue(&harness).await;
     assert!(holder.read_head().await.starts_with("HTTP/1.1 100 "));
 
-    let (mut request, mut preflight) = (send_expect_continue(&harness).await, harness.proxy.connect(HOST).await);
+    let mut request = send_expect_continue(&harness).await;
+    let mut preflight = harness.proxy.connect(HOST).await;
     preflight.send(upgrade_request(HOST, "")).await;
-    waiting.0.send(frame(TEXT, "sent")).await;
+    waiting.send_from_client("sent").await;
     sleep(Duration::from_millis(1)).await;
     assert_eq!(harness.in_use("middleware.waiters"), 3);
-    shed.0.send(frame(TEXT, "sent")).await;
-    assert_eq!(timed(assert_closed_with(&mut shed, 1013)).await.1, 0);
+    shed.send_from_client("sent").await;
+    assert_eq!(timed(shed.assert_closed_with(1013)).await.1, 0);
     assert_eq!(harness.rejected_upgrade("").await.0, 503);
 
     let timed_out = (503, WORK.to_owned());
     assert_eq!(timed(request.read_limit_error()).await, (timed_out.clone(), 19));
     assert_eq!(preflight.read_limit_error().await, timed_out);
-    assert_closed_with(&mut waiting, 1013).await;
+    waiting.assert_closed_with(1013).await;
     drop(holder);
     harness.finish_and_read_log().await;
 }
@@ -85,7 +92,9 @@ async fn requests_messages_and_preflights_share_one_wait_queue() {
 async fn a_chain_has_30_seconds_from_its_admission() {
     let mut harness =
         MiddlewareHarness::with_config(&[FAIL_OPEN, FAIL_OPEN, FAIL_CLOSED], "timeout = '30s'", &[(WORK, "1")]).await;
-    harness.services.iter().for_each(|service| service.script().delay = Duration::from_millis(9999));
+    for service in &harness.services {
+        service.script().delay = Duration::from_millis(9999);
+    }
     for client in [harness.start_post(HOST, "", "sent").await, harness.start_post(HOST, "", "sent").await] {
         assert!(matches!(timed(harness.outcome(client)).await, (Ok(_), 29)));
     }
@@ -95,10 +104,12 @@ async fn a_chain_has_30_seconds_from_its_admission() {
     assert_eq!((seconds, &json["middleware"], &json["limit"]), (30, &"s2".into(), &"middleware.chain_timeout".into()));
     assert_eq!(harness.services[2].script().requests.len(), 2, "a stage is not called once the time is spent");
 
-    harness.services.iter().for_each(|service| service.script().delay = Duration::ZERO);
+    for service in &harness.services {
+        service.script().delay = Duration::ZERO;
+    }
     let mut socket = harness.open_websocket().await;
-    socket.0.send(frame(TEXT, "sent")).await;
-    assert_eq!(timed(assert_closed_with(&mut socket, 1008)).await.1, 30);
+    socket.send_from_client("sent").await;
+    assert_eq!(timed(socket.assert_closed_with(1008)).await.1, 30);
     assert!(harness.finish_and_read_log().await.contains("middleware_chain_timeout"));
 }
 
@@ -107,8 +118,11 @@ async fn sessions_are_admitted_without_waiting() {
     let skip =
         Behavior::Send(vec![Outcome::PreflightDecision(WebSocketPreflightDecision { action: 2, ..<_>::default() })]);
     for mode in [FAIL_CLOSED, FAIL_OPEN] {
-        let (mut harness, mut sockets) = (MiddlewareHarness::new(&[FAIL_OPEN, mode]).await, Vec::new());
-        harness.services.iter().for_each(|service| service.script().preflight = skip.clone());
+        let mut harness = MiddlewareHarness::new(&[FAIL_OPEN, mode]).await;
+        let mut sockets = Vec::new();
+        for service in &harness.services {
+            service.script().preflight = skip.clone();
+        }
         sockets.push(harness.open_websocket().await);
         run_until_idle().await;
         assert_eq!(
@@ -116,7 +130,9 @@ async fn sessions_are_admitted_without_waiting() {
             (0, vec![Reason::StageSkipped])
         );
 
-        harness.services.iter().for_each(|service| service.script().preflight = Behavior::Respond(allow()));
+        for service in &harness.services {
+            service.script().preflight = Behavior::Respond(allow());
+        }
         for _ in 0..32 {
             sockets.push(harness.open_websocket().await);
         }
@@ -125,17 +141,19 @@ async fn sessions_are_admitted_without_waiting() {
         let events = harness.services[0].script().events.len();
         match mode {
             FAIL_OPEN => assert_eq!(timed(harness.open_websocket()).await.1, 0),
-            _ => assert!(
-                matches!(timed(harness.rejected_upgrade("")).await, ((403, json), 0) if json["limit"] == "middleware.sessions")
-            ),
+            _ => {
+                let ((status, json), seconds) = timed(harness.rejected_upgrade("")).await;
+                assert_eq!((status, seconds), (403, 0));
+                assert_eq!(json["limit"], "middleware.sessions");
+            }
         }
         assert_eq!((harness.in_use("middleware.sessions"), harness.services[0].script().events.len()), (32, events));
 
-        let (client, upstream) = &mut sockets[32];
+        let socket = &mut sockets[32];
         harness.services[0].script().behavior = Behavior::Error;
         harness.services[1].respond_with(replace("new"));
-        client.send(frame(TEXT, "sent")).await;
-        upstream.expect(frame(TEXT, "new")).await;
+        socket.send_from_client("sent").await;
+        socket.expect_at_server("new").await;
         assert_eq!(harness.in_use("middleware.sessions"), 32, "one of its stages is left");
         sockets.pop();
         run_until_idle().await;
@@ -162,20 +180,23 @@ async fn a_lack_of_memory_is_not_a_stage_failure() {
     assert_eq!(harness.outcome(client).await.unwrap().1, "new");
     assert!(!harness.finish_and_read_log().await.contains("Detection Finding"));
 
-    // Nor is it one when the chain's time runs out first.
+    // A lack of memory is not a stage failure either when the chain's timeout expires first.
     let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "", &[("middleware.chain_timeout", "3s")]).await;
     let mut socket = harness.open_websocket().await;
     let _scratch = harness.proxy.resources().pools.scratch(32 * MIB).await.unwrap();
     assert_eq!(timed(harness.forwarded_body("sent")).await, (Err(503), 3));
-    socket.0.send(frame(TEXT, "sent")).await;
-    assert_closed_with(&mut socket, 1013).await;
+    socket.send_from_client("sent").await;
+    socket.assert_closed_with(1013).await;
     assert_eq!(harness.rejected_upgrade("").await.0, 503);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_service_cannot_keep_ended_streams() {
-    let (mut harness, mut sockets) = (MiddlewareHarness::new(&[FAIL_CLOSED; 5]).await, Vec::new());
-    harness.services.iter().for_each(|service| service.script().lingers = true);
+    let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED; 5]).await;
+    let mut sockets = Vec::new();
+    for service in &harness.services {
+        service.script().lingers = true;
+    }
     for _ in 0..13 {
         sockets.push(harness.open_websocket().await);
     }
@@ -189,7 +210,8 @@ async fn a_service_cannot_keep_ended_streams() {
 
 #[tokio::test(start_paused = true)]
 async fn an_unread_stream_blocks_no_other() {
-    let (mut harness, mut sockets) = (MiddlewareHarness::new(&[FAIL_CLOSED]).await, Vec::new());
+    let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+    let mut sockets = Vec::new();
     let unsolicited = session_result(replace(&"x".repeat(100_000)), Some(7));
     harness.services[0].script().preflight =
         Behavior::Send(vec![session_result(allow(), None), unsolicited.clone(), unsolicited]);
@@ -203,7 +225,8 @@ async fn an_unread_stream_blocks_no_other() {
 
 #[tokio::test(start_paused = true)]
 async fn released_permits_go_to_each_destination_in_turn() {
-    let (harness, mut busy) = (MiddlewareHarness::new(&[FAIL_CLOSED]).await, Vec::new());
+    let harness = MiddlewareHarness::new(&[FAIL_CLOSED]).await;
+    let mut busy = Vec::new();
     for _ in 0..32 + 60 {
         busy.push(send_expect_continue(&harness).await);
     }
@@ -225,5 +248,5 @@ async fn a_bodiless_request_takes_no_permit_for_a_built_in() {
     }
     assert_eq!((harness.in_use(WORK), harness.in_use("middleware.waiters")), (32, 64));
     assert_eq!(timed(harness.proxy.start_get(HOST)).await.1, 0);
-    assert_eq!(timed(open_raw_websocket(&mut harness.proxy, HOST)).await.1, 0);
+    assert_eq!(timed(WebSocketPair::open(&mut harness.proxy, HOST)).await.1, 0);
 }

@@ -1,17 +1,17 @@
-//! Each way in which a service can fail, under both modes of `on_error`.
+//! These tests cover each way in which a middleware service can fail, under both modes of `on_error`.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use weir_proto::middleware::header_mutation::Operation;
 use weir_proto::middleware::web_socket_message_result::Replacement;
 use weir_proto::middleware::*;
 
+use super::harness::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness};
 use super::mock_service::{Availability, Behavior, MockService, Outcome, session_result};
-use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MIB, MiddlewareHarness, SERVICE_TEXT, allow, replace};
+use super::results::{SERVICE_TEXT, allow, remove_header, replace, write_header};
 use crate::tests::harness::{run_until_idle, timed};
-use crate::tests::websocket::{TEXT, assert_closed_with, frame};
 
+/// The call to the service at which a failure is injected.
 #[derive(Clone, Copy, PartialEq, Debug)]
 enum Hook {
     Request,
@@ -21,7 +21,7 @@ enum Hook {
 
 const ALL_HOOKS: &[Hook] = &[Hook::Request, Hook::Preflight, Hook::Message];
 
-/// The stage fails with `cause` in the log, traffic follows `on_error`, and is inspected again once the service is well.
+/// Asserts that the stage fails with `cause` in the log, that traffic follows `on_error`, and that the stage recovers.
 async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration, cause: &str) {
     for (hook, mode) in hooks.iter().flat_map(|hook| [(*hook, FAIL_CLOSED), (*hook, FAIL_OPEN)]) {
         let mut harness = MiddlewareHarness::new(&[mode]).await;
@@ -48,16 +48,16 @@ async fn assert_stage_fails(hooks: &[Hook], behavior: Behavior, delay: Duration,
             }
             (_, None) => drop(harness.open_websocket().await),
             (_, Some(mut socket)) if mode == FAIL_CLOSED => {
-                socket.0.send(frame(TEXT, "sent")).await;
-                assert_closed_with(&mut socket, 1008).await;
+                socket.send_from_client("sent").await;
+                socket.assert_closed_with(1008).await;
             }
-            (_, Some((mut client, mut upstream))) => {
-                client.send(frame(TEXT, "sent")).await;
-                upstream.expect(frame(TEXT, "sent")).await;
+            (_, Some(mut socket)) => {
+                socket.send_from_client("sent").await;
+                socket.expect_at_server("sent").await;
                 assert_eq!(harness.in_use("middleware.sessions"), 0, "its last stage is disabled");
                 service.respond_with(replace("new"));
-                client.send(frame(TEXT, "again")).await;
-                upstream.expect(frame(TEXT, "again")).await;
+                socket.send_from_client("again").await;
+                socket.expect_at_server("again").await;
             }
         }
         assert_recovers(&mut harness, &service).await;
@@ -72,22 +72,14 @@ async fn assert_recovers(harness: &mut MiddlewareHarness, service: &MockService)
     service.script().preflight = Behavior::Respond(allow());
     service.respond_with(replace("new"));
     assert_eq!(harness.forwarded_body("sent").await, Ok("new".into()));
-    let (mut client, mut upstream) = harness.open_websocket().await;
-    client.send(frame(TEXT, "sent")).await;
-    upstream.expect(frame(TEXT, "new")).await;
+    let mut socket = harness.open_websocket().await;
+    socket.send_from_client("sent").await;
+    socket.expect_at_server("new").await;
 }
 
+/// Asserts that `result` fails the stage with `cause`.
 async fn assert_result_rejected(hooks: &[Hook], result: HttpRequestResult, cause: &str) {
     assert_stage_fails(hooks, Behavior::Respond(result), Duration::ZERO, cause).await;
-}
-
-pub(super) fn write_header(name: &str, value: &str) -> HeaderMutation {
-    let header = WriteHeader { name: name.into(), value: value.into(), on_existing: 1 };
-    HeaderMutation { operation: Some(Operation::Write(header)) }
-}
-
-pub(super) fn remove_header(name: &str) -> HeaderMutation {
-    HeaderMutation { operation: Some(Operation::Remove(RemoveHeader { name: name.into() })) }
 }
 
 #[tokio::test(start_paused = true)]
@@ -183,9 +175,9 @@ async fn each_part_of_a_result_is_bounded() {
         harness.services[0].script().preflight = Behavior::Respond(fits.clone());
         harness.services[0].respond_with(fits);
         assert_eq!(harness.forwarded_body("sent").await, Ok("new".into()), "{cause}");
-        let (mut client, mut upstream) = harness.open_websocket().await;
-        client.send(frame(TEXT, "sent")).await;
-        upstream.expect(frame(TEXT, "new")).await;
+        let mut socket = harness.open_websocket().await;
+        socket.send_from_client("sent").await;
+        socket.expect_at_server("new").await;
         assert_result_rejected(hooks, too_large, cause).await;
     }
     assert_result_rejected(
@@ -195,7 +187,7 @@ async fn each_part_of_a_result_is_bounded() {
     )
     .await;
 
-    // Beside its reason, this result has 7 bytes. At the bound it is read, and its reason found too long.
+    // This result has 7 bytes besides its reason. At the limit it is still parsed, and its reason is found too long.
     let of_size = |size: usize| HttpRequestResult { reason: text(size - 7), ..allow() };
     assert_result_rejected(request, of_size(4_493_376), "response_reason_over_capacity").await;
     assert_result_rejected(ALL_HOOKS, of_size(4_493_377), "response_envelope_over_capacity").await;
@@ -256,7 +248,9 @@ async fn a_stage_gets_the_shortest_of_its_timeouts() {
 #[tokio::test(start_paused = true)]
 async fn a_preflight_takes_a_second_at_most() {
     let mut harness = MiddlewareHarness::with_config(&[FAIL_CLOSED; 3], "timeout = '30s'", &[]).await;
-    harness.services.iter().for_each(|service| service.script().delay = Duration::from_millis(999));
+    for service in &harness.services {
+        service.script().delay = Duration::from_millis(999);
+    }
     drop(harness.open_websocket().await);
     harness.services[1].script().delay = Duration::from_millis(1001);
     let ((status, json), seconds) = timed(harness.rejected_upgrade("")).await;

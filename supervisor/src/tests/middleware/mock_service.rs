@@ -1,4 +1,4 @@
-//! A tonic service in memory, which does what it is told and remembers what it was sent.
+//! This module provides an in-memory tonic middleware service, which follows a script and records what it is sent.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -23,30 +23,32 @@ use weir_proto::middleware::web_socket_session_event::Event;
 pub(super) use weir_proto::middleware::web_socket_session_event_result::Result as Outcome;
 use weir_proto::middleware::*;
 
-use super::{SERVICE_TEXT, allow};
+use super::results::{SERVICE_TEXT, allow};
 use crate::tests::harness::PIPE_BYTES;
 
+/// A middleware service. Clones share one script.
 #[derive(Clone, Default)]
 pub(super) struct MockService(Arc<Mutex<Script>>);
 
-/// The services by port, from 1.
+/// Connects to mock services by port. Port 1 is the first service.
 pub(super) struct MockConnector(pub(super) Vec<MockService>);
 
+/// Says how a mock service behaves, and holds what it has received.
 pub(super) struct Script {
     pub(super) availability: Availability,
     pub(super) manifest: MiddlewareManifest,
     pub(super) accepts_config: bool,
-    /// Before each act.
+    /// The service waits this long before each response.
     pub(super) delay: Duration,
     pub(super) preflight: Behavior,
-    /// On a message, or a request that is not an upgrade.
+    /// This is the behaviour for a message, or for a request that is not an upgrade.
     pub(super) behavior: Behavior,
-    /// Whether it keeps a stream open after `session_end`.
+    /// Whether the service keeps a stream open after `session_end`.
     pub(super) lingers: bool,
     pub(super) requests: Vec<HttpRequestEvaluation>,
     pub(super) events: Vec<Event>,
     pub(super) connections: Vec<AbortHandle>,
-    /// Stops its connections without closing them.
+    /// Notifying this stops the service's connections without closing them.
     pub(super) freeze: Arc<Notify>,
 }
 
@@ -54,15 +56,15 @@ pub(super) struct Script {
 pub(super) enum Availability {
     Up,
     Down,
-    /// A connection attempt gets no answer.
+    /// A connection attempt never completes.
     Unreachable,
 }
 
 #[derive(Clone)]
 pub(super) enum Behavior {
-    /// In a session, the same fields of the result that is due.
+    /// The service returns this result. In a session, its fields are copied into the kind of result that is due.
     Respond(HttpRequestResult),
-    /// These, whatever is due.
+    /// The service sends these results, whatever kind is due.
     Send(Vec<Outcome>),
     Hang,
     Error,
@@ -116,14 +118,15 @@ impl MockService {
         self.script().behavior = Behavior::Respond(result);
     }
 
-    /// The reason in each `session_end` so far.
+    /// Returns the reason in each `session_end` event so far.
     pub(super) fn end_reasons(&self) -> Vec<WebSocketSessionEndReason> {
         let reason = |event: &Event| if let Event::SessionEnd(end) = event { Some(end.reason()) } else { None };
         self.script().events.iter().filter_map(reason).collect()
     }
 
     fn accept(&self) -> DuplexStream {
-        let ((client, mut client_side), (mut server_side, server)) = (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
+        let (client, mut client_side) = duplex(PIPE_BYTES);
+        let (mut server_side, server) = duplex(PIPE_BYTES);
         let incoming = stream::iter([Ok::<_, Infallible>(server)]).chain(stream::pending());
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(self.clone(), incoming));
         let freeze = Arc::clone(&self.script().freeze);
@@ -151,9 +154,9 @@ impl MockService {
         std::future::pending().await
     }
 
-    async fn evaluate_request(self, evaluate_request: HttpRequestEvaluation) -> Result<HttpRequestResult, Status> {
-        let is_upgrade = evaluate_request.headers.iter().any(|header| header.name == "sec-websocket-key");
-        self.script().requests.push(evaluate_request);
+    async fn evaluate_request(self, request: HttpRequestEvaluation) -> Result<HttpRequestResult, Status> {
+        let is_upgrade = request.headers.iter().any(|header| header.name == "sec-websocket-key");
+        self.script().requests.push(request);
         if is_upgrade {
             return Ok(allow());
         }
@@ -173,7 +176,10 @@ impl MockService {
             let outcomes = match self.perform(behavior).await {
                 Ok(Behavior::Respond(result)) => vec![session_result(result, sequence)],
                 Ok(Behavior::Send(outcomes)) => outcomes,
-                other => return drop(results.send(Err(other.err().unwrap())).await),
+                other => {
+                    drop(results.send(Err(other.err().unwrap())).await);
+                    return;
+                }
             };
             for outcome in outcomes {
                 drop(results.send(Ok(WebSocketSessionEventResult { result: Some(outcome) })).await);
@@ -187,7 +193,7 @@ impl MockService {
 
 type ResultSender = mpsc::Sender<Result<WebSocketSessionEventResult, Status>>;
 
-/// The result for the message `sequence`, or else for a preflight.
+/// Converts `result` into the result for message number `sequence`, or for a preflight if that is `None`.
 pub(super) fn session_result(result: HttpRequestResult, sequence: Option<u64>) -> Outcome {
     let HttpRequestResult { decision, reason, reason_code, findings, metadata, body, has_body, .. } = result;
     let Some(sequence) = sequence else {
@@ -200,12 +206,12 @@ pub(super) fn session_result(result: HttpRequestResult, sequence: Option<u64>) -
             metadata,
         });
     };
-    let replacement = has_body.then(|| Replacement::Text(String::from_utf8(body.into()).unwrap()));
+    let replacement = if has_body { Some(Replacement::Text(String::from_utf8(body.into()).unwrap())) } else { None };
     let result = WebSocketMessageResult { sequence, decision, replacement, reason, reason_code, findings, metadata };
     Outcome::MessageResult(result)
 }
 
-/// A function as a method of the service.
+/// Adapts a function to a method of the gRPC service.
 struct Method<F>(F);
 
 impl<A, R, F: FnMut(A) -> Answer, Answer: Future<Output = Result<R, Status>> + Send + 'static>

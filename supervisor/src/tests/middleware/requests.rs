@@ -1,13 +1,13 @@
-//! What stages are sent of a request, and what becomes of their answers.
+//! These tests cover what middleware stages are sent of an HTTP request, and how their results are applied.
 
 use serde_json::json;
 use weir_proto::middleware::{Finding, HttpRequestResult, HttpRequestTarget};
 
-use super::failures::{remove_header, write_header};
+use super::harness::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness, post_head};
 use super::mock_service::Behavior;
-use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness, SERVICE_TEXT, allow, deny, post_head, replace};
+use super::results::{SERVICE_TEXT, allow, deny, remove_header, replace, write_header};
 use crate::tests::harness::get_request;
-use crate::tests::http2::{Http2Client, accept_http2_upstream};
+use crate::tests::http2_peers::{Http2Client, accept_http2_upstream};
 
 const JSON: &str = "Content-Type: application/json\r\n";
 
@@ -26,9 +26,12 @@ async fn each_stage_sees_the_previous_output_and_no_protected_header() {
         ..replace("first")
     });
     harness.services[1].respond_with(replace("second!"));
-    let fields =
-        "Authorization: a\r\nCookie: b\r\nX-Amz-Date: c\r\nX-Hop: d\r\nX-Api-Key:  1 \r\nX-Gone: 2\r\nX-Api-Key: 3";
-    let start = format!("POST /a/../b?c=%20 HTTP/1.1\r\nHost: {HOST}\r\nConnection: close, x-hop\r\n{fields}\r\n");
+    let fields = "Authorization: a\r\nCookie: b\r\nX-Amz-Date: c\r\nX-Hop: d\r\n\
+             X-Api-Key:  1 \r\nX-Gone: 2\r\nX-Api-Key: 3";
+    let start = format!(
+        "POST /a/../b?c=%20 HTTP/1.1\r\nHost: {HOST}\r\n\
+         Connection: close, x-hop\r\n{fields}\r\n"
+    );
     let client =
         harness.start_raw(HOST, start + "Transfer-Encoding: chunked\r\n\r\n2\r\nse\r\n2\r\nnt\r\n0\r\n\r\n").await;
     let (head, body) = harness.outcome(client).await.unwrap();
@@ -146,7 +149,12 @@ async fn continue_is_sent_and_the_response_streams_without_a_permit() {
     let mut upstream = harness.proxy.accept_upstream().await;
     assert!(!upstream.read_head().await.contains("Expect"));
     upstream.expect("sent").await;
-    upstream.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n").await;
+    upstream
+        .send(
+            "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\
+         Transfer-Encoding: chunked\r\n\r\n",
+        )
+        .await;
     assert!(client.read_head().await.starts_with("HTTP/1.1 200 "));
     for event in ["1\r\na\r\n", "1\r\nb\r\n"] {
         upstream.send(event).await;

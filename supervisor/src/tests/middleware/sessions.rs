@@ -1,44 +1,51 @@
-//! What stages are told of a WebSocket session, and what becomes of their answers.
+//! These tests cover the events that middleware stages get for a WebSocket session, and how their results are applied.
 
 use serde_json::json;
+use tokio_tungstenite::tungstenite::Message;
 use weir_proto::middleware::WebSocketSessionEndReason as Reason;
 use weir_proto::middleware::web_socket_message::Payload;
 use weir_proto::middleware::web_socket_session_event::Event;
 
+use super::harness::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness};
 use super::mock_service::Behavior;
-use super::{FAIL_CLOSED, FAIL_OPEN, HOST, MiddlewareHarness, deny, replace};
-use crate::tests::harness::{Peer, run_until_idle};
-use crate::tests::websocket::{
-    ACCEPT, BINARY, TEXT, assert_closed_with, frame, open_raw_websocket, upgrade_request, upgrade_response,
+use super::results::{deny, replace};
+use crate::tests::harness::run_until_idle;
+use crate::tests::websocket_peers::{
+    ACCEPT, RawWebSocket, TEXT, WebSocketPair, frame, upgrade_request, upgrade_response,
 };
 
 fn subprotocols(names: &str) -> String {
     format!("Sec-WebSocket-Protocol: {names}\r\n")
 }
 
-async fn open_with_subprotocol(harness: &mut MiddlewareHarness, offered: &str, selected: &str) -> (Peer, Peer) {
+async fn open_with_subprotocol(harness: &mut MiddlewareHarness, offered: &str, selected: &str) -> WebSocketPair {
     let mut client = harness.proxy.connect(HOST).await;
     client.send(upgrade_request(HOST, &subprotocols(offered)).replacen('/', "/?q", 1)).await;
     let mut upstream = harness.proxy.accept_upstream().await;
     upstream.read_head().await;
     upstream.send(upgrade_response(&(subprotocols(selected) + ACCEPT))).await;
     assert!(client.read_head().await.starts_with("HTTP/1.1 101 "));
-    (client, upstream)
+    WebSocketPair::after_handshake(client, upstream).await
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stage_receives_session_events_from_preflight_to_end() {
     let mut harness = MiddlewareHarness::new(&[FAIL_CLOSED, FAIL_CLOSED]).await;
-    let (mut client, mut upstream) = open_with_subprotocol(&mut harness, "a, b", "b").await;
+    let mut socket = open_with_subprotocol(&mut harness, "a, b", "b").await;
     harness.services[0].respond_with(replace("first"));
-    client.send([frame(TEXT, "sent"), frame(BINARY, "unseen")].concat()).await;
-    upstream.expect([frame(TEXT, "first"), frame(BINARY, "unseen")].concat()).await;
+    socket.send_from_client("sent").await;
+    socket.send_from_client(Message::binary("unseen")).await;
+    socket.expect_at_server("first").await;
+    socket.expect_at_server(Message::binary("unseen")).await;
+
     harness.services[1].respond_with(replace(""));
-    upstream.send(b"\x81\x04back").await;
-    client.send([frame(TEXT, "sent"), frame(0x88, "")].concat()).await;
-    upstream.expect([frame(TEXT, ""), frame(0x88, "")].concat()).await;
-    client.expect(b"\x81\x04back").await;
-    drop((client, upstream));
+    socket.send_from_server("back").await;
+    socket.send_from_client("sent").await;
+    socket.send_from_client(Message::Close(None)).await;
+    socket.expect_at_server("").await;
+    socket.expect_at_server(Message::Close(None)).await;
+    socket.expect_at_client("back").await;
+    drop(socket);
     run_until_idle().await;
 
     let describe = |event: &Event| match event {
@@ -80,10 +87,10 @@ async fn a_stage_receives_the_reason_that_a_session_ended() {
             1008,
         ),
     ] {
-        let mut socket = open_raw_websocket(&mut harness.proxy, host).await;
+        let mut socket = RawWebSocket::open_with_deflate(&mut harness.proxy, host).await;
         harness.services[1].script().behavior = behavior;
-        socket.0.send(sent).await;
-        assert_closed_with(&mut socket, code).await;
+        socket.client.send(sent).await;
+        socket.assert_closed_with(code).await;
     }
     drop(harness.open_websocket().await);
     run_until_idle().await;
@@ -123,11 +130,13 @@ async fn a_denial_of_a_preflight_outranks_a_failure() {
 #[tokio::test(start_paused = true)]
 async fn an_oversize_message_skips_a_stage_that_fails_open_only_once() {
     let mut harness = MiddlewareHarness::with_config(&[FAIL_OPEN], "max_payload_bytes = 4", &[]).await;
-    let (mut client, mut upstream) = harness.open_websocket().await;
+    let mut socket = harness.open_websocket().await;
     harness.services[0].respond_with(replace("new"));
-    client.send([frame(TEXT, "large"), frame(TEXT, "sent")].concat()).await;
-    upstream.expect([frame(TEXT, "large"), frame(TEXT, "new")].concat()).await;
-    drop((client, upstream));
+    socket.send_from_client("large").await;
+    socket.send_from_client("sent").await;
+    socket.expect_at_server("large").await;
+    socket.expect_at_server("new").await;
+    drop(socket);
     assert!(harness.finish_and_read_log().await.contains("request_message_over_capacity"));
 }
 
@@ -144,8 +153,8 @@ async fn subprotocols_are_bounded_whatever_on_error_says() {
         assert_eq!((status, &json["limit"]), (502, &format!("middleware.{limit}").into()));
     }
     let [fits, too_large] = [256, 257].map(|length| "a".repeat(length));
-    let (mut client, mut upstream) = open_with_subprotocol(&mut harness, &fits, &fits).await;
-    client.send(frame(TEXT, "sent")).await;
-    upstream.expect(frame(TEXT, "sent")).await;
-    assert_closed_with(&mut open_with_subprotocol(&mut harness, &too_large, &too_large).await, 1008).await;
+    let mut socket = open_with_subprotocol(&mut harness, &fits, &fits).await;
+    socket.send_from_client("sent").await;
+    socket.expect_at_server("sent").await;
+    open_with_subprotocol(&mut harness, &too_large, &too_large).await.assert_closed_with(1008).await;
 }
