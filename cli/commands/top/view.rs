@@ -7,7 +7,7 @@ mod tests;
 
 use std::cmp::Reverse;
 
-use weir_advisor::{LimitGauge, RecentDenial, StatusSnapshot, counted};
+use weir_advisor::{LimitGauge, RecentDenial, StatusSnapshot, clipped, counted};
 use weir_limits::{Limit, Unit};
 use weir_text::escape_to_ascii;
 
@@ -280,14 +280,4 @@ fn format_bytes(bytes: u64) -> String {
         1024..1_048_576 => format!("{}KiB", bytes >> 10),
         _ => format!("{}MiB", bytes >> 20),
     }
-}
-
-/// Escapes `text` to printable ASCII, and shortens it to `width` by dropping its end.
-fn clipped(text: &str, width: usize) -> String {
-    let mut shown = escape_to_ascii(text);
-    if shown.len() > width {
-        shown.truncate(width.saturating_sub(3));
-        shown.push_str(&"..."[..width.min(3)]);
-    }
-    shown
 }

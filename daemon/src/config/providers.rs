@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use weir_credentials::{CredentialInputs, CredentialReload, Credentials, FileCheck, InferenceConfig, ProviderConfig};
 use weir_limits::Limits;
-use weir_policy::Policy;
+use weir_policy::{CredentialBinding, Policy};
 
 use crate::error::DaemonError;
 use crate::paths::state_dir;
@@ -68,7 +68,7 @@ impl Providers {
     /// Warns about each provider that the policy in `file` binds and that is not configured. Returns the number of warnings.
     pub fn warn_of_missing(&self, file: &Path, policy: &Policy, reporter: &Reporter) -> usize {
         let mut warnings = 0;
-        for weir_policy::CredentialBinding { provider: name, source, .. } in policy.credential_bindings() {
+        for CredentialBinding { provider: name, source, .. } in policy.credential_bindings() {
             if self.configured.iter().any(|provider| provider.name() == name) {
                 continue;
             }

@@ -136,13 +136,9 @@ fn enroll(
     let generated_name = if enrollment.transient { Some(enrollment.name.clone()) } else { None };
     enrollment.host = hostname();
 
-    let validate = |revision: &PolicyRevision| match Policy::parse(
-        &revision_name(revision),
-        revision.text.as_bytes(),
-        &operator.settings,
-    ) {
-        Ok(_) => Ok(()),
-        Err(errors) => Err(DaemonError::from(errors).to_string()),
+    let validate = |revision: &PolicyRevision| {
+        Policy::parse(&revision_name(revision), revision.text.as_bytes(), &operator.settings)?;
+        Ok::<_, DaemonError>(())
     };
     let joining = FleetMember::join(&access, enrollment, saved_file, &limits, validate);
     let member = new_runtime()?.block_on(joining).map_err(DaemonError::other)?;

@@ -35,9 +35,8 @@ impl LinkThread {
         let reporter = reloader.reporter().clone();
         let reloader = Arc::clone(reloader);
 
-        let apply = async move |revision: &PolicyRevision| {
-            apply_revision(revision, &reloader, &supervisor_runtime).await.map_err(|error| error.to_string())
-        };
+        let apply =
+            async move |revision: &PolicyRevision| apply_revision(revision, &reloader, &supervisor_runtime).await;
         let run = move || {
             let all_delivered = runtime.block_on(async {
                 let mut run_link = pin!(link.run(apply, |text| reporter.note(text)));

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use weir_advisor::{OperatorContext, PolicyStore};
+use weir_advisor::{OperatorContext, PolicyStore, PolicyStoreError};
 use weir_policy::Policy;
 
 use super::reloader::Reloader;
@@ -27,16 +27,13 @@ impl PolicyStore for LivePolicyStore {
         OperatorContext { pins: self.0.active().pins.clone(), credentials }
     }
 
-    fn validate(&self, text: &str) -> Result<(), weir_advisor::PolicyStoreError> {
+    fn validate(&self, text: &str) -> Result<(), PolicyStoreError> {
         let operator = self.0.active().operator_settings.clone();
-        Policy::parse("policy", text.as_bytes(), &operator).map_err(|errors| DaemonError::from(errors).to_string())?;
+        Policy::parse("policy", text.as_bytes(), &operator).map_err(DaemonError::from)?;
         Ok(())
     }
 
-    fn apply(
-        &self,
-        text: String,
-    ) -> Pin<Box<dyn Future<Output = Result<(), weir_advisor::PolicyStoreError>> + Send + '_>> {
-        Box::pin(async { self.0.apply_approved_policy(text).await.map_err(|error| error.to_string().into()) })
+    fn apply(&self, text: String) -> Pin<Box<dyn Future<Output = Result<(), PolicyStoreError>> + Send + '_>> {
+        Box::pin(async { self.0.apply_approved_policy(text).await.map_err(PolicyStoreError::from) })
     }
 }
