@@ -108,9 +108,8 @@ fn graphql_nesting_is_bounded() {
         nested(129),
         "{a(b:".to_owned() + &"{c:".repeat(5000),
     ] {
-        assert!(
-            matches!(root_fields(&document), Err(ContentError::Limit(exceeded)) if exceeded.limit() == GRAPHQL_DEPTH)
-        );
+        let Err(ContentError::Limit(exceeded)) = root_fields(&document) else { panic!("no limit was exceeded") };
+        assert_eq!(exceeded.limit(), GRAPHQL_DEPTH);
     }
 }
 

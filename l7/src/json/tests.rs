@@ -12,7 +12,8 @@ fn parse(text: &str) -> Result<Json<'_>, ContentError> {
 fn json_nesting_is_bounded() {
     let nested = |depth: usize| "[{\"a\":".repeat(depth / 2) + ["0", "[]"][depth % 2] + &"}]".repeat(depth / 2);
     assert!(parse(&nested(100)).is_ok());
-    assert!(matches!(parse(&nested(101)), Err(ContentError::Limit(exceeded)) if exceeded.limit() == JSON_DEPTH));
+    let Err(ContentError::Limit(exceeded)) = parse(&nested(101)) else { panic!("no limit was exceeded") };
+    assert_eq!(exceeded.limit(), JSON_DEPTH);
 }
 
 #[test]

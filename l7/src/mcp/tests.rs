@@ -157,8 +157,12 @@ fn lists_are_filtered_in_events_wherever_reads_end() {
 
 #[test]
 fn lists_are_filtered_in_a_batch_of_replies() {
-    let reply =
-        |tools| json!([{ "id": 1, "result": [] }, { "id": 2, "result": { "tools": tools, "nextCursor": "c" } }]);
+    let reply = |tools| {
+        json!([
+            { "id": 1, "result": [] },
+            { "id": 2, "result": { "tools": tools, "nextCursor": "c" } },
+        ])
+    };
     let whole = format!("{:#}", reply(json!([{ "name": "b" }, 7, { "name": "a" }, {}, { "name": "a", "n": 1 }])));
     let filtered = filter_reply(whole.as_bytes(), |name| name == "a", &Limits::default()).unwrap();
     let expected = reply(json!([{ "name": "a" }, { "name": "a", "n": 1 }]));

@@ -1,6 +1,7 @@
 //! These tests check the address rules and the connection pool, against a network in memory.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tokio::time::timeout;
 use weir_limits::{Layer, Limits, Settings};
 
 use super::*;
-use crate::{BoxedFuture, BufferedStream, ResolvedAddresses};
+use crate::{AddressRules, BoxedFuture, BufferedStream, ResolvedAddresses};
 
 /// These are the rules of an endpoint in a policy file that names its host exactly.
 const EXACT: AddressRules<'_> =

@@ -54,7 +54,8 @@ fn one_pass_gives_each_waiting_connection_its_own_caller() {
 
     // Only the first lookup is searched for, but the scan answers the others too.
     assert_eq!(owner_pid(&queue, &first), Some(clients[0].shell.id()));
-    assert!(matches!(second.result.get(), Some(SearchResult::Found(socket)) if socket.pid == clients[1].shell.id()));
+    let Some(SearchResult::Found(socket)) = second.result.get() else { panic!("the second lookup has no owner") };
+    assert_eq!(socket.pid, clients[1].shell.id());
     assert!(matches!(forked.result.get(), Some(SearchResult::Found(_))), "two processes run one program");
     assert!(matches!(shared.result.get(), Some(SearchResult::Unknown)), "two programs share the socket");
 }
