@@ -1,107 +1,76 @@
-//! What a question is answered with. Every ordinary name gets a fake address, and no other server is asked for it.
+//! This module decides how a DNS question is answered. Every ordinary name gets a fake IP, whether it is allowed or
+//! denied, and no other server is asked for its address.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use weir_advisor::{POLICY_LOCAL_HOST, is_forbidden_host};
+use weir_advisor::is_forbidden_host;
 use weir_audit::SummaryEntry;
-use weir_credentials::INFERENCE_HOST;
 use weir_l7::Host;
 use weir_l7::dns::{DnsQuestion, DnsReply, RecordType, SpecialUse};
 use weir_limits::Deadline;
 use weir_limits::egress::LOOKUP;
 use weir_policy::{HostCoverage, Policy};
 
-use super::NameServer;
-use super::records::RecordQuery;
+use super::matching::{NameMatch, match_name};
+use super::plan::AnswerPlan;
+use super::server::NameServer;
 use crate::fake_ip::WildcardPattern;
 
-/// How a question will be answered.
-pub(super) enum AnswerPlan {
-    /// At once.
-    Reply(DnsReply),
-    /// With this address, once the journal has it.
-    Save(Ipv4Addr),
-    /// With what this machine's name servers say.
-    Forward(RecordQuery),
-}
-
-/// What the policy makes of a name that a client asks about, given this machine's search domains.
-pub(super) enum NameMatch<'a> {
-    /// It is an allowed name, or a short form of this one.
-    Allowed(Host, HostCoverage<'a>),
-    /// The client's resolver has appended a search domain, and will reach an allowed name if it goes on searching.
-    KeepSearching,
-    Denied,
-}
-
 impl NameServer {
+    /// Decides how to answer `question`. This waits only for the first query, which loads the search domains.
     pub(super) async fn plan_answer(&self, question: &DnsQuestion, client: SocketAddr) -> AnswerPlan {
-        self.ready.get_or_init(|| self.network.load_search_domains()).await;
+        self.search_domains_loaded.get_or_init(|| self.network.load_search_domains()).await;
         let generation = self.generations.current();
-        let (name, policy) = (&question.name, &*generation.policy);
+        let policy = &*generation.policy;
+        let name = &question.name;
 
-        // An operator who pins such a name, and allows it, has given it another meaning.
-        let is_redefined = || self.network.is_pinned(name) && policy.lists_host(name);
-        if let Some(special) = SpecialUse::of(name).filter(|_| !is_redefined()) {
-            return AnswerPlan::Reply(match (special, question.record_type) {
-                (SpecialUse::Loopback, RecordType::A) => DnsReply::address(Ipv4Addr::LOCALHOST),
-                (SpecialUse::Loopback, RecordType::AAAA) => DnsReply::address(Ipv6Addr::LOCALHOST),
-                (SpecialUse::Loopback, _) => DnsReply::EMPTY,
-                (SpecialUse::Nonexistent, _) => DnsReply::NoSuchName,
-            });
+        // An operator who both pins and allows a name such as `app.localhost` has given it another meaning.
+        if let Some(special_use) = SpecialUse::of(name)
+            && !(self.network.is_pinned(name) && policy.lists_host(name))
+        {
+            return AnswerPlan::Reply(special_use_reply(special_use, question.record_type));
         }
+
         match question.record_type {
             RecordType::A => self.plan_address(name, policy),
-            // Some resolvers end their search at an empty answer, so this must agree with the answer for A.
-            RecordType::AAAA if matches!(self.match_name(name, policy), NameMatch::KeepSearching) => {
-                AnswerPlan::Reply(DnsReply::NoSuchName)
-            }
-            // Clients ask for these along with A, and need none of them.
-            RecordType::AAAA | RecordType::CNAME | RecordType::HTTPS | RecordType::SVCB => {
-                AnswerPlan::Reply(DnsReply::EMPTY)
-            }
+            // Fake IPs are IPv4 only. Some resolvers end their search at an empty answer, so where the answer for A
+            // is NXDOMAIN, the one for AAAA must be too.
+            RecordType::AAAA => match match_name(name, policy, &self.network.search_domains()) {
+                NameMatch::KeepSearching => AnswerPlan::Reply(DnsReply::NoSuchName),
+                NameMatch::Allowed(..) | NameMatch::Denied => AnswerPlan::Reply(DnsReply::EMPTY),
+            },
+            // Clients ask for these along with A, and can do without them.
+            RecordType::CNAME | RecordType::HTTPS | RecordType::SVCB => AnswerPlan::Reply(DnsReply::EMPTY),
             record_type => self.plan_records(name, record_type, policy, client),
         }
     }
 
+    /// Does whatever `plan` has to wait for, and returns the reply.
     pub(super) async fn execute_plan(&self, plan: AnswerPlan, client: SocketAddr) -> DnsReply {
         match plan {
             AnswerPlan::Reply(reply) => reply,
             AnswerPlan::Forward(query) => self.forward_query(&query, client).await,
-            AnswerPlan::Save(address) => {
-                let cause = match Deadline::total(&self.limits, LOOKUP).run(self.fake_ips.save()).await {
-                    Ok(Ok(())) => return DnsReply::address(address),
-                    Ok(Err(error)) => error.to_string(),
-                    Err(exceeded) => exceeded.to_string(),
-                };
-                let reason = format!("its address could not be saved in the state directory: {cause}");
-                self.reporter.summary.add(&SummaryEntry {
-                    attempt: "could not answer for a new name".into(),
-                    reason,
-                    hint: None,
-                });
-                DnsReply::ServerFailure
-            }
+            AnswerPlan::Save(address) => self.save_and_reply(address).await,
         }
     }
 
-    fn plan_address(&self, asked: &Host, policy: &Policy) -> AnswerPlan {
-        let range = self.network.fake_ip_range();
-        let (name, pattern): (Host, WildcardPattern) = match self.match_name(asked, policy) {
-            NameMatch::Allowed(name, HostCoverage::Exact) => (name, None),
-            NameMatch::Allowed(name, HostCoverage::Pattern(pattern)) => (name, Some(pattern.into())),
-            NameMatch::KeepSearching => return AnswerPlan::Reply(DnsReply::NoSuchName),
-            NameMatch::Denied => match self.advisor.mode().filter(|_| !is_forbidden_host(asked.as_str())) {
-                // `--learn` and `--ask` may open any name, as a wildcard does.
-                Some(mode) => (asked.clone(), Some(mode.flag().into())),
-                None => {
-                    return AnswerPlan::Reply(
-                        self.fake_ips.assign_denied(asked, range).map_or(DnsReply::ServerFailure, DnsReply::address),
-                    );
-                }
+    fn plan_address(&self, name: &Host, policy: &Policy) -> AnswerPlan {
+        match match_name(name, policy, &self.network.search_domains()) {
+            NameMatch::Allowed(allowed, HostCoverage::Exact) => self.plan_allowed(&allowed, None),
+            NameMatch::Allowed(allowed, HostCoverage::Pattern(pattern)) => {
+                self.plan_allowed(&allowed, Some(pattern.into()))
+            }
+            NameMatch::KeepSearching => AnswerPlan::Reply(DnsReply::NoSuchName),
+            NameMatch::Denied => match self.advisor.mode() {
+                // `--learn` and `--ask` may come to allow any name, so the flag counts as a wildcard.
+                Some(mode) if !is_forbidden_host(name.as_str()) => self.plan_allowed(name, Some(mode.flag().into())),
+                _ => self.plan_denied(name),
             },
-        };
-        match self.fake_ips.assign_allowed(&name, &pattern, range) {
+        }
+    }
+
+    fn plan_allowed(&self, name: &Host, pattern: WildcardPattern) -> AnswerPlan {
+        match self.fake_ips.assign_allowed(name, &pattern, self.network.fake_ip_range()) {
             Some(assigned) if assigned.is_unsaved => AnswerPlan::Save(assigned.address),
             Some(assigned) => AnswerPlan::Reply(DnsReply::address(assigned.address)),
             None => {
@@ -115,33 +84,35 @@ impl NameServer {
         }
     }
 
-    pub(super) fn match_name<'a>(&self, asked: &Host, policy: &'a Policy) -> NameMatch<'a> {
-        if [INFERENCE_HOST, POLICY_LOCAL_HOST].contains(&asked.as_str()) {
-            return NameMatch::Allowed(asked.clone(), HostCoverage::Exact);
+    fn plan_denied(&self, name: &Host) -> AnswerPlan {
+        match self.fake_ips.assign_denied(name, self.network.fake_ip_range()) {
+            Some(address) => AnswerPlan::Reply(DnsReply::address(address)),
+            None => AnswerPlan::Reply(DnsReply::ServerFailure),
         }
-        if let Some(listing) = policy.host_coverage(asked) {
-            return NameMatch::Allowed(asked.clone(), listing);
-        }
+    }
 
-        let domains = self.network.search_domains();
-        let expand = |short: &str| {
-            domains.iter().find_map(|domain| {
-                let name = Host::parse(&format!("{short}.{domain}")).ok()?;
-                let listing = policy.host_coverage(&name)?;
-                // Otherwise `**.corp.example` would claim every name in the world.
-                (listing == HostCoverage::Exact || !short.contains('.')).then_some(NameMatch::Allowed(name, listing))
-            })
+    /// Saves the table before a client learns of a new `address`, which a restart could otherwise give to another name.
+    async fn save_and_reply(&self, address: Ipv4Addr) -> DnsReply {
+        let cause = match Deadline::total(&self.limits, LOOKUP).run(self.fake_ips.save()).await {
+            Ok(Ok(())) => return DnsReply::address(address),
+            Ok(Err(error)) => error.to_string(),
+            Err(exceeded) => exceeded.to_string(),
         };
-        if let Some(found) = expand(asked.as_str()) {
-            return found;
-        }
-        let is_allowed = |short: &str| {
-            [INFERENCE_HOST, POLICY_LOCAL_HOST].contains(&short)
-                || Host::parse(short).is_ok_and(|name| policy.lists_host(&name))
-                || expand(short).is_some()
-        };
-        let mut short_forms =
-            domains.iter().filter_map(|domain| asked.as_str().strip_suffix(domain.as_str())?.strip_suffix('.'));
-        if short_forms.any(is_allowed) { NameMatch::KeepSearching } else { NameMatch::Denied }
+        self.reporter.summary.add(&SummaryEntry {
+            attempt: "could not answer for a new name".into(),
+            reason: format!("its address could not be saved in the state directory: {cause}"),
+            hint: None,
+        });
+        DnsReply::ServerFailure
+    }
+}
+
+/// Returns the fixed answer for a name such as `localhost`, whose loopback is the sandbox's own.
+fn special_use_reply(special_use: SpecialUse, record_type: RecordType) -> DnsReply {
+    match (special_use, record_type) {
+        (SpecialUse::Loopback, RecordType::A) => DnsReply::address(Ipv4Addr::LOCALHOST),
+        (SpecialUse::Loopback, RecordType::AAAA) => DnsReply::address(Ipv6Addr::LOCALHOST),
+        (SpecialUse::Loopback, _) => DnsReply::EMPTY,
+        (SpecialUse::Nonexistent, _) => DnsReply::NoSuchName,
     }
 }
