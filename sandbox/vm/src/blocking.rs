@@ -1,4 +1,4 @@
-//! Using the channel from code that blocks, such as a copy of files, without ever waiting for good.
+//! Blocking access to the channel, for synchronous code such as a copy of files. Every wait has a timeout, because the guest may never answer.
 
 use std::io::{self, Read, Write};
 use std::pin::pin;
@@ -11,39 +11,46 @@ use tokio::time::Instant;
 use weir_limits::Limits;
 use weir_limits::vm::{ANSWER, FRAME_BYTES};
 
-use super::ChannelStream;
+use crate::channel::ChannelStream;
 
-/// A stream that fails unless it ends, or moves a frame's worth of bytes, within each `vm.answer_timeout`.
-pub(super) struct BlockingStream {
+/// Adapts a [`ChannelStream`] to [`Read`] and [`Write`].
+///
+/// It fails unless a full frame's worth of bytes moves within each `vm.answer_timeout`, so a peer cannot keep it alive by trickling single bytes.
+pub(crate) struct BlockingStream {
     stream: ChannelStream,
     limits: Limits,
-    due: Instant,
-    moved: usize,
+    deadline: Instant,
+    /// The bytes read or written since the deadline was last extended.
+    transferred: usize,
 }
 
 impl BlockingStream {
-    pub(super) fn new(stream: ChannelStream, limits: &Limits) -> BlockingStream {
-        BlockingStream { stream, limits: limits.clone(), due: answer_deadline(limits), moved: 0 }
+    pub(crate) fn new(stream: ChannelStream, limits: &Limits) -> BlockingStream {
+        BlockingStream { stream, limits: limits.clone(), deadline: answer_deadline(limits), transferred: 0 }
     }
 
-    fn count(&mut self, moved: usize) -> usize {
-        self.moved += moved;
-        if self.moved >= self.limits.size(FRAME_BYTES) {
-            (self.moved, self.due) = (0, answer_deadline(&self.limits));
+    fn record_progress(&mut self, count: usize) {
+        self.transferred += count;
+        if self.transferred >= self.limits.size(FRAME_BYTES) {
+            self.transferred = 0;
+            self.deadline = answer_deadline(&self.limits);
         }
-        moved
     }
 }
 
 impl Read for BlockingStream {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        wait_until(self.due, &self.limits, self.stream.read(into))?.map(|count| self.count(count))
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = block_until(self.deadline, &self.limits, self.stream.read(buffer))??;
+        self.record_progress(count);
+        Ok(count)
     }
 }
 
 impl Write for BlockingStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        wait_until(self.due, &self.limits, self.stream.write(bytes))?.map(|count| self.count(count))
+        let count = block_until(self.deadline, &self.limits, self.stream.write(bytes))??;
+        self.record_progress(count);
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -51,34 +58,40 @@ impl Write for BlockingStream {
     }
 }
 
-/// Blocks this thread until `work` is done, for at most `vm.answer_timeout`.
-pub(super) fn block_on<T>(limits: &Limits, work: impl Future<Output = T>) -> io::Result<T> {
-    wait_until(answer_deadline(limits), limits, work)
+/// Blocks this thread until `future` completes, for at most `vm.answer_timeout`.
+pub(crate) fn block_on<T>(limits: &Limits, future: impl Future<Output = T>) -> io::Result<T> {
+    block_until(answer_deadline(limits), limits, future)
 }
 
-pub(super) fn answer_deadline(limits: &Limits) -> Instant {
+/// Returns the instant that is one `vm.answer_timeout` from now.
+pub(crate) fn answer_deadline(limits: &Limits) -> Instant {
     Instant::now() + limits.time(ANSWER)
 }
 
-pub(super) fn timeout_error(limits: &Limits) -> io::Error {
+/// Counts a hit of `vm.answer_timeout`, and returns the error that names it.
+pub(crate) fn timeout_error(limits: &Limits) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, limits.hit(ANSWER))
 }
 
-fn wait_until<T>(due: Instant, limits: &Limits, work: impl Future<Output = T>) -> io::Result<T> {
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    // A task's turn is only renewed when it yields to its runtime, which this never does.
-    let mut work = pin!(tokio::task::coop::unconstrained(work));
+fn block_until<T>(deadline: Instant, limits: &Limits, future: impl Future<Output = T>) -> io::Result<T> {
+    let waker = Waker::from(Arc::new(ThreadWaker(thread::current())));
+    // Tokio's cooperative budget is refilled only when a task yields to its runtime, which this loop never does.
+    let mut future = pin!(tokio::task::coop::unconstrained(future));
     loop {
-        if let Poll::Ready(done) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return Ok(done);
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Ok(output);
         }
-        thread::park_timeout(due.checked_duration_since(Instant::now()).ok_or_else(|| timeout_error(limits))?);
+        let Some(remaining) = deadline.checked_duration_since(Instant::now()) else {
+            return Err(timeout_error(limits));
+        };
+        thread::park_timeout(remaining);
     }
 }
 
-struct Unpark(Thread);
+/// A waker that unparks a thread.
+struct ThreadWaker(Thread);
 
-impl Wake for Unpark {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
         self.0.unpark();
     }

@@ -1,116 +1,66 @@
-//! The VM's one way in or out: many byte streams over one serial port.
+//! The channel multiplexes many byte streams over one serial port, which is the VM's only way in or out.
 //!
-//! Two threads move frames between the port and `state`, so a stream can be used from any thread or runtime.
+//! `frame` defines the wire format, and `state` is the protocol's state machine, which does no I/O. `port` runs two threads that move frames between that state and the port, so a [`ChannelStream`] can be used from any thread or runtime.
 
 mod frame;
+mod port;
 mod state;
 mod stream;
+mod stream_state;
 #[cfg(test)]
 mod tests;
 
 use std::future::poll_fn;
 use std::io::{self, Read, Write};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::task::Poll;
+use std::sync::Arc;
 use std::thread;
 
 use weir_limits::Limits;
-use weir_limits::vm::FRAME_BYTES;
 
 pub use self::frame::ProtocolError;
-pub(super) use self::state::{ChannelState, CloseReason, Side};
+use self::port::SharedState;
+pub(crate) use self::state::{ChannelState, CloseReason, Side};
 pub use self::stream::ChannelStream;
-use super::lock;
 
-/// One end of the channel. Clones are the same end.
+/// A handle to one end of the channel. Clones refer to the same end.
 #[derive(Clone)]
-pub(super) struct Channel(Arc<Shared>);
-
-struct Shared {
-    state: Mutex<ChannelState>,
-    /// Tells the writing thread that there are frames, or that there will be no more.
-    output: Condvar,
-}
+pub(crate) struct Channel(Arc<SharedState>);
 
 impl Channel {
-    /// Serves a port until the channel ends. The handle is done once the last frame has been written.
-    pub(super) fn start(
+    /// Starts the threads that serve a port until the channel closes.
+    ///
+    /// Also returns the writer thread, which exits once the last frame has been written.
+    pub(crate) fn start(
         side: Side,
-        (input, output): (impl Read + Send + 'static, impl Write + Send + 'static),
+        reader: impl Read + Send + 'static,
+        writer: impl Write + Send + 'static,
         limits: &Limits,
     ) -> io::Result<(Channel, thread::JoinHandle<()>)> {
-        let channel =
-            Channel(Arc::new(Shared { state: Mutex::new(ChannelState::new(side, limits)), output: Condvar::new() }));
-        let (reading, writing) = (channel.clone(), channel.clone());
-        let buffer = vec![0; 4 * limits.size(FRAME_BYTES)];
-        thread::Builder::new().name("weir-vm-read".into()).spawn(move || reading.read_port(input, buffer))?;
-        let writer = thread::Builder::new().name("weir-vm-write".into()).spawn(move || writing.write_port(output))?;
-        Ok((channel, writer))
+        let shared = Arc::new(SharedState::new(ChannelState::new(side, limits)));
+        port::spawn_reader(Arc::clone(&shared), reader, limits)?;
+        let writer_thread = port::spawn_writer(Arc::clone(&shared), writer)?;
+        Ok((Channel(shared), writer_thread))
     }
 
-    /// A new stream, once there is a place for one. `note` tells the other end what it is for.
-    pub(super) async fn open(&self, note: &[u8]) -> io::Result<ChannelStream> {
-        let id = poll_fn(|context| self.with(|state| state.open(note, context.waker()))).await?;
-        Ok(ChannelStream::new(self, id))
+    /// Opens a stream, waiting while `vm.streams` are already open. `header` tells the peer what the stream is for.
+    pub(crate) async fn open(&self, header: &[u8]) -> io::Result<ChannelStream> {
+        let id = poll_fn(|context| self.0.update(|state| state.open(header, context.waker()))).await?;
+        Ok(ChannelStream::new(Arc::clone(&self.0), id))
     }
 
-    /// The next stream that the other end opens, with its note. `None` once the channel has ended.
-    pub(super) async fn accept(&self) -> Option<(ChannelStream, Vec<u8>)> {
-        let (id, note) = poll_fn(|context| self.with(|state| state.accept(context.waker()))).await?;
-        Some((ChannelStream::new(self, id), note))
+    /// Returns the next stream that the peer opens, with its header, or `None` once the channel has closed.
+    pub(crate) async fn accept(&self) -> Option<(ChannelStream, Vec<u8>)> {
+        let (id, header) = poll_fn(|context| self.0.update(|state| state.accept(context.waker()))).await?;
+        Some((ChannelStream::new(Arc::clone(&self.0), id), header))
     }
 
-    /// Cuts every stream, and asks the other end to send nothing more.
-    pub(super) fn send_goodbye(&self) {
-        self.with(ChannelState::send_goodbye);
+    /// Begins an orderly shutdown, which resets every stream and asks the peer to send nothing more.
+    pub(crate) fn send_goodbye(&self) {
+        self.0.update(ChannelState::send_goodbye);
     }
 
-    pub(super) fn close_reason(&self) -> Option<CloseReason> {
-        self.with(|state| state.close_reason())
-    }
-
-    pub(super) async fn closed(&self) -> CloseReason {
-        poll_fn(|context| {
-            self.with(|state| state.close_reason().map_or_else(|| state.register_waiter(context.waker()), Poll::Ready))
-        })
-        .await
-    }
-
-    fn with<T>(&self, change: impl FnOnce(&mut ChannelState) -> T) -> T {
-        let mut state = lock(&self.0.state);
-        let was_idle = !state.has_output();
-        let outcome = change(&mut state);
-        if (was_idle && state.has_output()) || state.close_reason().is_some() {
-            self.0.output.notify_one();
-        }
-        outcome
-    }
-
-    fn read_port(&self, mut port: impl Read, mut buffer: Vec<u8>) {
-        let mut filled = 0;
-        while self.close_reason().is_none() {
-            match port.read(&mut buffer[filled..]) {
-                Ok(count @ 1..) => filled += count,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                _ => self.with(|state| state.terminate(CloseReason::PortClosed)),
-            }
-            let taken = self.with(|state| state.receive(&buffer[..filled]));
-            buffer.copy_within(taken..filled, 0);
-            filled -= taken;
-        }
-    }
-
-    fn write_port(&self, mut port: impl Write) {
-        loop {
-            let is_idle = |state: &mut ChannelState| !state.has_output() && state.close_reason().is_none();
-            let waited = self.0.output.wait_while(lock(&self.0.state), is_idle);
-            let frames = waited.unwrap_or_else(PoisonError::into_inner).transmit();
-            if frames.is_empty() {
-                return;
-            }
-            if port.write_all(&frames).is_err() {
-                return self.with(|state| state.terminate(CloseReason::PortClosed));
-            }
-        }
+    /// Waits until the channel has closed, and returns the reason.
+    pub(crate) async fn closed(&self) -> CloseReason {
+        poll_fn(|context| self.0.update(|state| state.poll_closed(context.waker()))).await
     }
 }

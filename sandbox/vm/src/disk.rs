@@ -1,4 +1,4 @@
-//! A guest's writable disk: a sparse file that holds the upper half of its overlay.
+//! A guest's writable disk: a sparse ext4 file that holds the upper layer of the guest's overlay file system.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -10,46 +10,61 @@ use tokio::time::Instant;
 use weir_limits::Limits;
 use weir_limits::backend::DISK;
 
-use super::error::{StepContext, VmError};
-use super::patient;
-use super::tools::MKE2FS;
+use crate::blocking;
+use crate::error::{StepContext, VmError};
+use crate::tools::MKE2FS;
 
-const LOCK_RETRY: Duration = Duration::from_millis(20);
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The disk at `path`, made if it is missing. QEMU inherits the lock, so it holds until both have gone.
-pub(super) fn open(path: &Path, limits: &Limits) -> Result<File, VmError> {
+/// Opens and locks the disk at `path`, creating it if it is missing.
+///
+/// QEMU inherits the descriptor, so the lock lasts until both this process and QEMU have exited.
+pub(crate) fn open(path: &Path, limits: &Limits) -> Result<File, VmError> {
     if !path.exists() {
-        let draft = path.with_extension("new");
-        // A killed attempt's mke2fs may still be writing to the old one.
-        let _ = fs::remove_file(&draft);
-        let disk = File::create_new(&draft).step_at("make", &draft)?;
-        format(&disk, limits)?;
-        disk.sync_all().and_then(|()| rename_durably(&draft, path)).step_at("make", path)?;
+        create(path, limits)?;
     }
-    let opened = weir_files::open(path).and_then(|_| File::options().read(true).write(true).open(path));
-    let (disk, due) = (opened.step_at("open", path)?, patient::answer_deadline(limits));
+    // This first open rejects anything but a regular file.
+    weir_files::open(path).step_at("open", path)?;
+    let disk = File::options().read(true).write(true).open(path).step_at("open", path)?;
+    lock(&disk, limits).step_at("lock", path)?;
+    Ok(disk)
+}
+
+/// Formats a disk under a temporary name, and renames it into place once it is complete.
+fn create(path: &Path, limits: &Limits) -> Result<(), VmError> {
+    let temporary = path.with_extension("new");
+    // The old file is not reused, because the mke2fs of a killed attempt may still be writing to it.
+    let _ = fs::remove_file(&temporary);
+    let disk = File::create_new(&temporary).step_at("make", &temporary)?;
+    disk.set_len(limits.get(DISK)).step("size the guest's disk")?;
+
+    let stdin = disk.try_clone().step("size the guest's disk")?;
+    MKE2FS.run(|mke2fs| {
+        mke2fs.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1"]);
+        // A new file already reads as zeros, so the inode tables and the journal need no initializing.
+        mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1"]);
+        mke2fs.arg("/proc/self/fd/0").stdin(stdin).stdout(io::stderr())
+    })?;
+
+    disk.sync_all().step_at("make", path)?;
+    rename_durably(&temporary, path).step_at("make", path)
+}
+
+/// Takes the disk's lock. It retries, because the QEMU of a killed supervisor takes a moment to exit.
+fn lock(disk: &File, limits: &Limits) -> io::Result<()> {
+    let deadline = blocking::answer_deadline(limits);
     loop {
         match disk.try_lock() {
-            // The QEMU of a supervisor that was killed takes a moment to follow it.
-            Err(TryLockError::WouldBlock) if Instant::now() < due => thread::sleep(LOCK_RETRY),
-            Err(TryLockError::WouldBlock) => return Err(patient::timeout_error(limits)).step_at("lock", path),
-            locked => return locked.map(|()| disk).step_at("lock", path),
+            Ok(()) => return Ok(()),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(LOCK_RETRY_INTERVAL),
+            Err(TryLockError::WouldBlock) => return Err(blocking::timeout_error(limits)),
+            Err(TryLockError::Error(error)) => return Err(error),
         }
     }
 }
 
-fn format(disk: &File, limits: &Limits) -> Result<(), VmError> {
-    let handed = disk.set_len(limits.get(DISK)).and_then(|()| disk.try_clone()).step("size the guest's disk")?;
-    // A new file reads as zeros already.
-    let options = ["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "1", "-E", "lazy_itable_init=1,lazy_journal_init=1"];
-    MKE2FS.run(|mke2fs| mke2fs.args(options).arg("/proc/self/fd/0").stdin(handed).stdout(io::stderr()))
-}
-
-fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+/// Renames a file and syncs its directory, so that the new name survives a power failure.
+pub(crate) fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from, to)?;
-    sync_directory_of(to)
-}
-
-pub(super) fn sync_directory_of(path: &Path) -> io::Result<()> {
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+    File::open(to.parent().unwrap_or(to))?.sync_all()
 }

@@ -1,4 +1,6 @@
-//! What a guest boots into: this binary with its own loader and libraries, so that any image will do.
+//! Builds the initramfs that a guest boots from.
+//!
+//! It holds the kernel modules and this very binary, which becomes the guest's init. A dynamically linked binary brings its own loader and libraries, so init depends on nothing in the image.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -7,73 +9,118 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::MemfdFlags;
 use weir_sys::loader::{Library, loaded_libraries};
 
-use super::guest::{BOOT_FILE, OWN_FILES};
-use super::message::{Boot, GuestAccount};
+use crate::account::GuestAccount;
+use crate::boot::{BOOT_CONFIG_FILE, BootConfig, WEIR_DIRECTORY};
 
-/// A cpio archive in the kernel's `newc` form, which needs no trailer and can follow another.
-pub(super) struct Archive(pub(super) File);
-
-/// The archive, in memory, and the words that run the binary in it.
-pub(super) fn build(
-    mut modules: &File,
-    account: &GuestAccount,
-    processes: u64,
-    is_recoverable: bool,
-) -> io::Result<(File, Vec<String>)> {
-    let mut archive = Archive(rustix::fs::memfd_create("initramfs", MemfdFlags::CLOEXEC)?.into());
-    io::copy(&mut modules, &mut archive.0)?;
-    archive.header(OWN_FILES, libc::S_IFDIR | 0o755, 0)?;
-    let mut program = vec![format!("{OWN_FILES}/weir")];
-    archive.program(&program[0], &File::open("/proc/self/exe")?)?;
-    for Library { path, is_loader } in loaded_libraries() {
-        let name = format!("{OWN_FILES}/{}", path.file_name().unwrap_or_default().display());
-        archive.program(&name, &File::open(&path)?)?;
-        if is_loader {
-            program.splice(..0, [name, "--library-path".into(), OWN_FILES.into()]);
-        }
-    }
-    let boot = Boot { account: account.clone(), processes, is_recoverable, program };
-    archive.file(BOOT_FILE, &serde_json::to_vec(&boot)?)?;
-    Ok((archive.0, boot.program))
+/// An initramfs in memory.
+pub(crate) struct Initramfs {
+    pub(crate) file: File,
+    /// The command that runs weir's binary from the archive.
+    pub(crate) weir_command: Vec<String>,
 }
 
-impl Archive {
-    pub(super) fn file(&mut self, name: &str, contents: &[u8]) -> io::Result<()> {
-        self.header(name, libc::S_IFREG | 0o644, contents.len() as u64)?;
+impl Initramfs {
+    /// Builds the initramfs, starting with `modules`, which is the image's cpio archive of kernel modules.
+    pub(crate) fn build(
+        mut modules: &File,
+        account: &GuestAccount,
+        max_processes: u64,
+        is_recoverable: bool,
+    ) -> io::Result<Initramfs> {
+        let mut file = File::from(rustix::fs::memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
+        io::copy(&mut modules, &mut file)?;
+        let mut archive = CpioWriter(&file);
+        archive.add_directory(WEIR_DIRECTORY)?;
+
+        let binary = format!("{WEIR_DIRECTORY}/weir");
+        archive.add_executable(&binary, &File::open("/proc/self/exe")?)?;
+
+        // A statically linked binary has no libraries, and is run directly.
+        let mut weir_command = Vec::new();
+        for Library { path, is_loader } in loaded_libraries() {
+            let name = format!("{WEIR_DIRECTORY}/{}", path.file_name().unwrap_or_default().display());
+            archive.add_executable(&name, &File::open(&path)?)?;
+            if is_loader {
+                weir_command = vec![name, "--library-path".into(), WEIR_DIRECTORY.into()];
+            }
+        }
+        weir_command.push(binary);
+
+        let config = BootConfig { account: account.clone(), max_processes, is_recoverable, weir_command };
+        archive.add_file(BOOT_CONFIG_FILE, &serde_json::to_vec(&config)?)?;
+        Ok(Initramfs { file, weir_command: config.weir_command })
+    }
+}
+
+/// Appends entries to a cpio archive in the `newc` format. The kernel needs no trailer, so one archive can continue another.
+pub(crate) struct CpioWriter<'a>(pub(crate) &'a File);
+
+impl CpioWriter<'_> {
+    const MAGIC: &'static str = "070701";
+
+    pub(crate) fn add_file(&mut self, name: &str, contents: &[u8]) -> io::Result<()> {
+        self.write_header(name, libc::S_IFREG | 0o644, contents.len() as u64)?;
         self.0.write_all(contents)?;
-        self.pad(contents.len() as u64)
+        self.write_padding(contents.len() as u64)
     }
 
-    /// Leaves out symbols and debugging sections, which the guest would copy at boot and hold in every snapshot.
-    fn program(&mut self, name: &str, file: &File) -> io::Result<()> {
-        let size = loaded_size(file)?;
-        self.header(name, libc::S_IFREG | 0o755, size)?;
-        if io::copy(&mut file.take(size), &mut self.0)? < size {
+    fn add_directory(&mut self, name: &str) -> io::Result<()> {
+        self.write_header(name, libc::S_IFDIR | 0o755, 0)
+    }
+
+    /// Adds an ELF file without its symbols and debugging sections, which the guest would copy at boot and keep in every snapshot.
+    fn add_executable(&mut self, name: &str, elf: &File) -> io::Result<()> {
+        let size = end_of_segments(elf)?;
+        self.write_header(name, libc::S_IFREG | 0o755, size)?;
+        if io::copy(&mut elf.take(size), &mut self.0)? < size {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        self.pad(size)
+        self.write_padding(size)
     }
 
-    fn header(&mut self, name: &str, mode: u32, size: u64) -> io::Result<()> {
+    fn write_header(&mut self, name: &str, mode: u32, size: u64) -> io::Result<()> {
         let name = name.trim_start_matches('/');
-        let fields = [0, mode.into(), 0, 0, 1, 0, size, 0, 0, 0, 0, name.len() as u64 + 1, 0];
-        let header = format!("070701{}{name}\0", fields.map(|field| format!("{field:08x}")).concat());
+        let name_size = name.len() as u64 + 1;
+        // The fields are the inode, mode, uid, gid, link count, mtime, size, four device numbers, name size and checksum.
+        let fields = [0, mode.into(), 0, 0, 1, 0, size, 0, 0, 0, 0, name_size, 0];
+        let hex_fields = fields.map(|field| format!("{field:08x}")).concat();
+        let header = format!("{}{hex_fields}{name}\0", Self::MAGIC);
         self.0.write_all(header.as_bytes())?;
-        self.pad(header.len() as u64)
+        self.write_padding(header.len() as u64)
     }
 
-    fn pad(&mut self, length: u64) -> io::Result<()> {
-        self.0.write_all(&[0; 3][..(length.wrapping_neg() % 4) as usize])
+    /// Pads a header or a body of `length` bytes to a multiple of four bytes.
+    fn write_padding(&mut self, length: u64) -> io::Result<()> {
+        let padding = (length.wrapping_neg() % 4) as usize;
+        self.0.write_all(&[0; 3][..padding])
     }
 }
 
-/// Where the last segment of a 64-bit ELF file ends.
-fn loaded_size(file: &File) -> io::Result<u64> {
-    let field = |at: u64, width: usize| {
-        let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes[..width], at).map(|()| u64::from_le_bytes(bytes))
+/// Returns the file offset at which the last segment of a 64-bit little-endian ELF file ends.
+fn end_of_segments(elf: &File) -> io::Result<u64> {
+    // Offsets of fields in the ELF header.
+    const E_PHOFF: u64 = 32;
+    const E_PHENTSIZE: u64 = 54;
+    const E_PHNUM: u64 = 56;
+    // Offsets of fields in a program header.
+    const P_OFFSET: u64 = 8;
+    const P_FILESZ: u64 = 32;
+
+    let read_field = |offset: u64, width: usize| {
+        let mut bytes = [0; size_of::<u64>()];
+        elf.read_exact_at(&mut bytes[..width], offset)?;
+        io::Result::Ok(u64::from_le_bytes(bytes))
     };
-    let (table, entry_size, entries) = (field(32, 8)?, field(54, 2)?, field(56, 2)?);
-    let mut ends = (0..entries).map(|n| table + n * entry_size).map(|at| Ok(field(at + 8, 8)? + field(at + 32, 8)?));
-    ends.try_fold(0, |size, end: io::Result<u64>| Ok(end?.max(size)))
+    let table_offset = read_field(E_PHOFF, size_of::<u64>())?;
+    let header_size = read_field(E_PHENTSIZE, size_of::<u16>())?;
+    let header_count = read_field(E_PHNUM, size_of::<u16>())?;
+
+    let mut end = 0;
+    for index in 0..header_count {
+        let header = table_offset + index * header_size;
+        let segment_offset = read_field(header + P_OFFSET, size_of::<u64>())?;
+        let segment_size = read_field(header + P_FILESZ, size_of::<u64>())?;
+        end = end.max(segment_offset + segment_size);
+    }
+    Ok(end)
 }

@@ -1,9 +1,9 @@
-//! What the host and the guest's init say to each other, as JSON: in the note that opens a stream, and on it.
+//! The calls that the host makes to the guest's init, and the framing of messages on a stream.
+//!
+//! Each call has its own stream, whose header is a [`HostCall`] as JSON. Any further message on the stream is a four-byte little-endian length followed by JSON. A guest that is restored from a snapshot runs the init that it booted with, so the names on the wire change only together with [`PROTOCOL_VERSION`].
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
@@ -11,161 +11,90 @@ use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 use weir_limits::vm::MESSAGE_BYTES;
 
-/// The byte with which the host begins each channel. It changes with anything that a saved guest would not know.
-pub(super) const VERSION: u8 = 1;
+/// The byte that the host sends at the start of each channel. Raise it for any change that a guest in a snapshot would not understand.
+pub(crate) const PROTOCOL_VERSION: u8 = 1;
 
-/// Who runs in a guest, with which variables, and which ports of its loopback lead to the host. It is fixed at boot.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GuestAccount {
-    pub(super) name: String,
-    pub(super) uid: u32,
-    pub(super) gid: u32,
-    pub(super) home: PathBuf,
-    pub(super) env: Vec<(OsString, OsString)>,
-    pub(super) host_ports: Vec<u16>,
-}
-
-/// What a guest finds in its initramfs.
+/// The purpose of a stream that the host opens. The guest answers with a [`CallOutcome`], unless a variant says otherwise.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Boot {
-    pub(super) account: GuestAccount,
-    pub(super) processes: u64,
-    /// Whether the host will want the guest's files even if it is killed.
-    pub(super) is_recoverable: bool,
-    /// The words that run this binary there, before its own arguments.
-    pub(super) program: Vec<String>,
-}
-
-/// Why the host opens a stream.
-#[derive(Serialize, Deserialize)]
-pub(super) enum Call {
-    /// The stream is the agent's.
+pub(crate) enum HostCall {
+    /// Connects the stream to the agent. There is no other answer.
     Agent,
-    /// The stream is joined to this port of the guest's loopback.
+    /// Connects the stream to this port on the guest's loopback interface. There is no other answer.
     Connect(u16),
-    /// The CA's certificate. Answered with a [`Done`], as are the others unless they say otherwise.
+    /// Adds these PEM certificates to the guest's trust store.
     Trust(String),
-    /// Likewise, for more certificates than fit in a call. Their PEM follows.
+    /// Does the same for certificates that do not fit in a stream's header. The PEM follows as a message.
     TrustBundle,
+    /// Sets the guest's clock.
     SetClock(SystemTime),
-    /// Answered with the path without its links, or with nothing.
+    /// Resolves the symbolic links in this path. The answer is an `Option<PathBuf>`.
     Resolve(OsString),
-    /// Answered with the names of the first few repositories in this directory that are not copies of the host's.
+    /// Lists a few git repositories in this directory that are not copies of the host's. The answer is their names.
     Repositories(OsString),
-    /// Write everything out to the disk.
+    /// Flushes the guest's file systems to its disk.
     Sync,
-    /// Entries follow, for a tree at this path.
+    /// Creates a tree at this path from the entries that follow.
     Unpack(OsString),
-    /// The entry of one file follows, which is to be the user's at this path in a tree.
+    /// Creates one file at this path, inside a tree, from the entry that follows.
     Substitute(OsString),
-    /// Make a directory that the user owns.
+    /// Creates a directory that the user owns.
     MakeDirectory(OsString),
-    /// A [`Fixture`] follows.
-    Furnish,
-    /// Make a path read-only.
-    Freeze(OsString),
-    /// Note how the tree at this path stands.
-    Survey(OsString),
-    /// Save the surveys on the disk, as the command is about to start.
-    Begin,
-    /// End the user's processes. Answered with a [`Done`], and then the entries that have changed since the survey.
+    /// Creates the [`GeneratedFile`] that follows.
+    #[serde(rename = "Furnish")]
+    CreateFile,
+    /// Makes this path read-only.
+    #[serde(rename = "Freeze")]
+    MakeReadOnly(OsString),
+    /// Records the baseline of the tree at this path, which its changes are later measured against.
+    #[serde(rename = "Survey")]
+    TakeBaseline(OsString),
+    /// Writes the baselines to the guest's disk, because the command is about to start.
+    #[serde(rename = "Begin")]
+    SaveBaselines,
+    /// Kills the user's processes. The outcome is followed by the entries of this tree that differ from its baseline.
     Changes(OsString),
-    /// Likewise, but with every entry at and under one directory of the tree.
-    Directory {
-        tree: OsString,
-        directory: OsString,
-    },
+    /// Kills the user's processes. The outcome is followed by every entry at and under one directory of a tree.
+    Directory { tree: OsString, directory: OsString },
 }
 
-/// What a native sandbox has that is no copy of a host's file.
+/// A file or link that weir generates in a sandbox, as opposed to one that it copies from the host.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Fixture {
-    Link {
-        path: OsString,
-        target: OsString,
-    },
-    /// Read-only.
-    File {
-        path: OsString,
-        text: String,
-    },
-    /// The user's. Without `merge`, one that is there already is kept.
-    InHome {
-        path: OsString,
-        text: String,
-        merge: bool,
-    },
-    /// The link to the command's program.
-    Command {
-        name: OsString,
-        workdir: OsString,
-    },
+pub(crate) enum GeneratedFile {
+    /// A symbolic link. Anything that is already at `path` is kept instead.
+    Link { path: OsString, target: OsString },
+    /// A file that root owns, so that the user cannot change it.
+    File { path: OsString, text: String },
+    /// A file in the home directory, which the user owns. Without `merge`, an existing file is kept instead.
+    InHome { path: OsString, text: String, merge: bool },
+    /// The well-known link to the program that the command `name` resolves to from `workdir`.
+    Command { name: OsString, workdir: OsString },
 }
 
-/// The guest's own words on a failure.
-pub(super) type Done = Result<(), String>;
+/// The guest's answer to a call, as it is on the wire. The error is the guest's text, and is untrusted.
+pub(crate) type CallOutcome = Result<(), String>;
 
-/// Why a guest opens a stream. All of it is the guest's word.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GuestConnection {
-    /// What the program wanted of it.
-    pub door: GuestListener,
-    /// The program's end of its connection.
-    pub client: SocketAddr,
-    /// What it connected to.
-    pub server: SocketAddr,
-    /// Who it is.
-    pub caller: GuestCaller,
-}
-
-/// Which of the guest's listeners a connection came through.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum GuestListener {
-    /// It was meant for an address outside.
-    Captured,
-    /// `$WEIR_PROXY`.
-    Proxy,
-    /// DNS as over TCP, however the program asked.
-    Dns,
-}
-
-/// The program behind a connection.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct GuestCaller {
-    /// The caller, then its ancestors. Empty when it is unknown.
-    pub programs: Vec<GuestProcess>,
-    /// One of them is no longer the file that was first seen at its path.
-    pub changed: bool,
-}
-
-/// A process of the guest.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GuestProcess {
-    /// Its id there.
-    pub pid: u32,
-    /// Its executable.
-    pub path: PathBuf,
-    /// That file's SHA-256, in hex.
-    pub sha256: String,
-}
-
-pub(super) fn send<T: Serialize>(to: &mut impl Write, message: &T) -> io::Result<()> {
+/// Writes one message.
+pub(crate) fn send<T: Serialize>(writer: &mut impl Write, message: &T) -> io::Result<()> {
     let body = serde_json::to_vec(message)?;
-    to.write_all(&[&u32::try_from(body.len()).map_err(io::Error::other)?.to_le_bytes()[..], &body].concat())
+    let length = u32::try_from(body.len()).map_err(io::Error::other)?;
+    writer.write_all(&[&length.to_le_bytes()[..], &body].concat())
 }
 
-pub(super) fn receive<T: DeserializeOwned>(from: &mut impl Read, limits: &Limits) -> io::Result<T> {
-    let mut length = [0; 4];
-    from.read_exact(&mut length)?;
-    let length = u32::from_le_bytes(length) as usize;
+/// Reads one message of at most `vm.message_bytes`.
+pub(crate) fn receive<T: DeserializeOwned>(reader: &mut impl Read, limits: &Limits) -> io::Result<T> {
+    let mut prefix = [0; size_of::<u32>()];
+    reader.read_exact(&mut prefix)?;
+    let length = u32::from_le_bytes(prefix) as usize;
     limits.check(MESSAGE_BYTES, length).map_err(io::Error::other)?;
+
     let mut body = vec![0; length];
-    from.read_exact(&mut body)?;
-    // serde's own error would quote the peer.
+    reader.read_exact(&mut body)?;
+    // serde's own error is dropped, because it would quote the peer's text.
     serde_json::from_slice(&body).map_err(|_| malformed())
 }
 
-pub(super) fn malformed() -> io::Error {
+/// Returns the error for a message that weir would never send.
+pub(crate) fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "a message was malformed")
 }
 
@@ -176,13 +105,15 @@ mod tests {
     #[test]
     fn a_message_over_the_limit_is_rejected_unread() {
         let limits = Limits::default();
+        let max_bytes = limits.size(MESSAGE_BYTES);
         let mut bytes = Vec::new();
-        for quoted in [2, 1] {
-            send(&mut bytes, &"x".repeat(limits.size(MESSAGE_BYTES) - quoted)).unwrap();
-        }
-        let mut rest = &bytes[..];
-        assert!(receive::<String>(&mut rest, &limits).is_ok());
-        assert!(receive::<String>(&mut rest, &limits).unwrap_err().to_string().contains("vm.message_bytes"));
-        assert_eq!(rest.len(), limits.size(MESSAGE_BYTES) + 1);
+        // JSON adds two quotes, so the first message is at the limit and the second is one byte over it.
+        send(&mut bytes, &"x".repeat(max_bytes - 2)).unwrap();
+        send(&mut bytes, &"x".repeat(max_bytes - 1)).unwrap();
+
+        let mut unread = &bytes[..];
+        assert!(receive::<String>(&mut unread, &limits).is_ok());
+        assert!(receive::<String>(&mut unread, &limits).unwrap_err().to_string().contains("vm.message_bytes"));
+        assert_eq!(unread.len(), max_bytes + 1);
     }
 }

@@ -1,18 +1,17 @@
-//! What `weir run` keeps on disk for a VM, from its start until its changes are back on the host.
+//! The state that `weir run` keeps on disk for a VM, so that the guest's changes can be recovered after a crash.
 //!
 //! ```text
-//! STATE/vm-runs/ID/      locked for as long as a process works on it
-//!     record.json        its format, and what is needed to boot it again. Made last and removed first
-//!     loan.json          the host's trees as they were when the guest got them
-//!     disk, image/       the guest's files
-//!     ended              there once the command has ended and the guest has synced its disk
-//!     applying           there once the host's files have begun to change
+//! STATE/vm-runs/ID/  locked for as long as a process is working on the run
+//!     record.json    what is needed to boot the guest again. Written last and removed first
+//!     loan.json      the manifest: the host's trees as they were when they were copied in
+//!     disk, image/   the guest's files
+//!     ended          exists once the command has exited and the guest has synced its disk
+//!     applying       exists once the copy back has begun to change the host's files
 //! ```
 
 use std::cell::Cell;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, BufReader, BufWriter, Read};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufReader, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -24,262 +23,234 @@ use weir_limits::backend::{CPUS, DISK, MEMORY};
 use weir_limits::vm::{ANSWER, MESSAGE_BYTES, TREE_ENTRIES};
 use weir_limits::{Layer, Limits, Settings};
 
-use super::copy_back::{Attempt, ChangeSource, ConflictReport, Manifest, Phase, remove_staging};
-use super::error::{StepContext, VmError};
-use super::message::{Call, GuestAccount};
-use super::{CopyIn, ImageStore, Vm, VmStorage, patient};
+use crate::account::GuestAccount;
+use crate::blocking;
+use crate::copy_back::{Attempt, ConflictReport, Manifest, Phase, remove_staging};
+use crate::copy_in::CopyIn;
+use crate::error::{StepContext, VmError};
+use crate::image::ImageStore;
+use crate::vm::{Vm, VmOptions, VmStorage};
 
-const FORMAT: u32 = 1;
-const RECORD: &str = "record.json";
-const LOAN: &str = "loan.json";
-const ENDED: &str = "ended";
-const APPLYING: &str = "applying";
-const LOCK_RETRY: Duration = Duration::from_millis(20);
+const RECORD_FORMAT: u32 = 1;
+pub(crate) const RECORD_FILE: &str = "record.json";
+const MANIFEST_FILE: &str = "loan.json";
+const ENDED_MARKER: &str = "ended";
+const APPLYING_MARKER: &str = "applying";
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The VM runs of one state directory.
-pub struct RunStore {
-    state: PathBuf,
-}
-
-/// One run's directory, locked. Dropping it deletes the directory, unless that holds changes that are not yet back.
+/// The locked directory of one run. Dropping it deletes the directory, unless it may hold changes that are not yet on the host.
 pub struct VmRun {
     id: String,
-    state: PathBuf,
+    state_dir: PathBuf,
     directory: PathBuf,
     _lock: File,
 }
 
-/// A run that was cut short, and whose changes are not all on the host.
-pub struct UnfinishedRun {
-    /// What `weir recover` takes.
-    pub id: String,
-    /// Where its command ran, if its record can be read.
-    pub workdir: Option<PathBuf>,
-}
-
+/// The contents of `record.json`.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct RunRecord {
     format: u32,
     workdir: PathBuf,
-    /// Without its variables, which may hold secrets.
+    /// The guest's user, without its variables, which may hold secrets.
     account: GuestAccount,
+    /// The guest's memory, in bytes.
     memory: u64,
 }
 
-impl RunStore {
-    /// Looks at nothing yet.
-    pub fn new(state: &Path) -> RunStore {
-        RunStore { state: weir_sys::path::resolve_path(&std::path::absolute(state).unwrap_or_else(|_| state.into())) }
-    }
+/// Tells which guest a copy back reads from.
+#[derive(Clone, Copy, PartialEq)]
+enum GuestOrigin {
+    /// The guest is the one that ran the command.
+    Original,
+    /// `weir recover` booted the guest from the run's disk.
+    Recovery,
+}
 
-    /// Makes the directory of a new run.
-    pub fn create(&self) -> Result<VmRun, VmError> {
-        let all = self.all();
-        let create = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
-            // Until the new directory is locked, `unfinished` would take it for a killed run's.
-            let guard = File::open(&all)?;
-            guard.lock_shared()?;
-            let id = format!("{:012x}", fastrand::u64(..1 << 48));
-            DirBuilder::new().mode(0o700).create(all.join(&id))?;
-            self.claim(&id)?.ok_or(io::Error::from(io::ErrorKind::WouldBlock))
-        };
-        create().step_at("write to", &all)
-    }
-
-    /// The runs that were cut short. What is left of those that never reached their command is deleted.
-    pub fn unfinished(&self) -> Vec<UnfinishedRun> {
-        let Ok(entries) = fs::read_dir(self.all()) else { return Vec::new() };
-        let guard = File::open(self.all()).ok().filter(|guard| guard.try_lock().is_ok());
-        let mut found = Vec::new();
-        for id in entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()) {
-            if guard.is_none() && !self.all().join(&id).join(RECORD).exists() {
-                continue;
-            }
-            if let Ok(Some(run)) = self.claim(&id)
-                && run.has_changes()
-            {
-                found.push(UnfinishedRun { id, workdir: run.record().ok().map(|record| record.workdir) });
-            }
-        }
-        found.sort_by(|one, other| one.id.cmp(&other.id));
-        found
-    }
-
-    /// Takes over a run that was cut short.
-    pub fn open(&self, id: &str) -> Result<VmRun, VmError> {
-        let directory = self.all().join(id);
-        if !is_id(id) || !directory.join(RECORD).exists() {
-            return Err(VmError::UnknownRun(id.into()));
-        }
-        self.claim(id).step_at("lock", &directory)?.ok_or_else(|| VmError::RunInUse(id.into()))
-    }
-
-    /// `None` if another process has it.
-    fn claim(&self, id: &str) -> io::Result<Option<VmRun>> {
-        let directory = self.all().join(id);
-        if !is_id(id) || !directory.is_dir() {
-            return Err(io::ErrorKind::NotFound.into());
-        }
+impl VmRun {
+    /// Locks a run's existing directory, or returns `None` if another process holds the lock.
+    pub(crate) fn try_lock(id: &str, directory: PathBuf, state_dir: &Path) -> io::Result<Option<VmRun>> {
         let lock = File::open(&directory)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(VmRun { id: id.into(), state: self.state.clone(), directory, _lock: lock })),
+            Ok(()) => Ok(Some(VmRun { id: id.into(), state_dir: state_dir.into(), directory, _lock: lock })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
         }
     }
 
-    fn all(&self) -> PathBuf {
-        self.state.join("vm-runs")
-    }
-}
-
-fn is_id(text: &str) -> bool {
-    text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-impl VmRun {
-    /// What `weir recover` takes.
+    /// Returns the id to pass to `weir recover`.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// Where its command ran.
+    /// Reads the working directory of the run's command from its record.
     pub fn workdir(&self) -> Result<PathBuf, VmError> {
-        Ok(self.record()?.workdir)
+        Ok(self.read_record()?.workdir)
     }
 
-    /// Where its guest's files are kept.
+    /// Returns the storage to start the run's guest with.
     pub fn storage(&self) -> VmStorage<'_> {
         VmStorage::Run(&self.directory)
     }
 
-    /// Records what the guest was lent. From here on the run is kept until its changes are back, or are discarded.
-    pub fn begin(&self, lent: CopyIn, limits: &Limits) -> Result<(), VmError> {
-        let account = GuestAccount { env: Vec::new(), host_ports: Vec::new(), ..lent.share().account().clone() };
-        let workdir = lent.share().workdir().into();
-        let record = Record { format: FORMAT, workdir, account, memory: limits.get(MEMORY) };
+    /// Durably records what was copied into the guest. From then on, the run is kept until its changes are copied back or discarded.
+    pub fn begin(&self, copy_in: CopyIn, limits: &Limits) -> Result<(), VmError> {
+        let account = GuestAccount { env: Vec::new(), host_ports: Vec::new(), ..copy_in.plan.account().clone() };
+        let workdir = copy_in.plan.workdir().into();
+        let record = RunRecord { format: RECORD_FORMAT, workdir, account, memory: limits.get(MEMORY) };
+
         let write = || {
-            let mut loan = BufWriter::new(File::create_new(self.directory.join(LOAN))?);
-            serde_json::to_writer(&mut loan, lent.loan())?;
-            loan.into_inner()?.sync_all()?;
-            weir_files::replace(self.directory.join(RECORD), serde_json::to_vec(&record)?, 0o600)?;
-            self.directory.ancestors().skip(1).take(2).try_for_each(|above| File::open(above)?.sync_all())
+            let mut manifest_file = BufWriter::new(File::create_new(self.directory.join(MANIFEST_FILE))?);
+            serde_json::to_writer(&mut manifest_file, &copy_in.manifest)?;
+            manifest_file.into_inner()?.sync_all()?;
+            weir_files::replace(self.directory.join(RECORD_FILE), serde_json::to_vec(&record)?, 0o600)?;
+            // The run's directory and `vm-runs` may both be new, so their parents are synced too.
+            self.directory.ancestors().skip(1).take(2).try_for_each(|ancestor| File::open(ancestor)?.sync_all())
         };
         write().step_at("write to", &self.directory)
     }
 
-    /// Ends whatever still runs in the guest, and applies its changes. After an error the run is kept.
+    /// Kills whatever still runs in the guest, and applies the guest's changes to the host. After an error, the run is kept.
     ///
-    /// Setting `interrupted` stops the copy, unless the host's files have begun to change.
+    /// Setting `interrupted` stops the copy, unless it has already begun to change the host's files.
     pub fn copy_back(&self, vm: &Vm, interrupted: &AtomicBool) -> Result<ConflictReport, VmError> {
-        self.attempt(vm, interrupted, false)
+        self.attempt_copy_back(vm, interrupted, GuestOrigin::Original)
     }
 
-    /// Boots the guest from its disk, with no command and no network, and applies its changes.
+    /// Boots the guest from the run's disk, with no command and no network, and applies its changes to the host.
     pub fn recover(&self) -> Result<ConflictReport, VmError> {
-        let Record { account, memory, .. } = self.record()?;
-        // The run may have failed on these very limits.
-        let ceilings = [TREE_ENTRIES, DISK, ANSWER].map(|limit| (limit, limit.row().ceiling));
+        let RunRecord { account, memory, .. } = self.read_record()?;
+
+        // The run may have failed on one of these limits, so they get their highest values.
+        let highest = [TREE_ENTRIES, DISK, ANSWER].map(|limit| (limit, limit.row().ceiling));
         let mut settings = Settings::default();
-        for (limit, figure) in ceilings.into_iter().chain([(MEMORY, memory), (CPUS, 1)]) {
+        for (limit, value) in highest.into_iter().chain([(MEMORY, memory), (CPUS, 1)]) {
             settings
-                .set_value(Layer::Operator, limit, figure)
+                .set_value(Layer::Operator, limit, value)
                 .map_err(|_| VmError::RunFormat(self.directory.clone()))?;
         }
-        let image = (&ImageStore::new(&self.state), ImageStore::DEFAULT);
-        let (vm, _) = Vm::start(image, self.storage(), &account, &Limits::new(&settings))?;
-        vm.await_boot()?;
-        self.attempt(&vm, &AtomicBool::new(false), true)
+
+        // The run already has links to its own image, so the name is not used.
+        let images = ImageStore::new(&self.state_dir);
+        let options =
+            VmOptions { images: &images, image_name: ImageStore::DEFAULT, storage: self.storage(), account: &account };
+        let (vm, _) = Vm::start(&options, &Limits::new(&settings))?;
+        vm.finish_offline_boot()?;
+        self.attempt_copy_back(&vm, &AtomicBool::new(false), GuestOrigin::Recovery)
     }
 
     /// Deletes the run, and with it the changes that are not on the host.
     pub fn discard(&self) -> Result<(), VmError> {
-        remove_staging(&self.id, &self.loan().map(|loan| loan.trees).unwrap_or_default(), &self.directory);
-        fs::remove_file(self.directory.join(RECORD)).step_at("remove", &self.directory)
+        let trees = self.read_manifest().map(|manifest| manifest.trees).unwrap_or_default();
+        remove_staging(&self.id, &trees, &self.directory);
+        self.remove_record()
     }
 
-    fn attempt(&self, vm: &Vm, interrupted: &AtomicBool, is_recovery: bool) -> Result<ConflictReport, VmError> {
-        let loan = self.loan()?;
-        let trees = loan.trees.clone();
-        let (reached, turn) = (Cell::new(Phase::Stage), Cell::new(None));
+    /// Runs the copy back once, and records its progress in the run's marker files.
+    fn attempt_copy_back(
+        &self,
+        vm: &Vm,
+        interrupted: &AtomicBool,
+        origin: GuestOrigin,
+    ) -> Result<ConflictReport, VmError> {
+        let manifest = self.read_manifest()?;
+        let trees = manifest.trees.clone();
+
+        let reached_phase = Cell::new(Phase::Stage);
+        let apply_lock = Cell::new(None);
         let checkpoint = |phase| {
-            if reached.get() != Phase::Apply && interrupted.load(Ordering::Relaxed) {
+            if reached_phase.get() != Phase::Apply && interrupted.load(Ordering::Relaxed) {
                 return Err(io::Error::other("it was interrupted"));
             }
-            match (reached.get(), phase) {
+            match (reached_phase.get(), phase) {
                 (Phase::Stage, Phase::Check) => {
-                    if !is_recovery {
-                        self.mark(ENDED)?;
+                    if origin == GuestOrigin::Original {
+                        self.create_marker(ENDED_MARKER)?;
                     }
-                    turn.set(self.await_turn(interrupted, &vm.limits));
+                    apply_lock.set(self.wait_for_apply_lock(interrupted, &vm.limits));
                 }
-                (Phase::Check, Phase::Apply) => self.mark(APPLYING)?,
+                (Phase::Check, Phase::Apply) => self.create_marker(APPLYING_MARKER)?,
                 _ => return Ok(()),
             }
-            reached.set(phase);
+            reached_phase.set(phase);
             Ok(())
         };
-        let conflicts = self.state.join("conflicts");
-        // A guest that was cut off may have been half way through rewriting a file.
-        let was_cut_off = is_recovery && !self.directory.join(ENDED).exists();
+
+        // A guest that was killed may have been halfway through rewriting a file, so the host's versions are backed up.
+        let conflicts_root = self.state_dir.join("conflicts");
+        let was_killed = origin == GuestOrigin::Recovery && !self.has_marker(ENDED_MARKER);
+        let backup_dir = if was_killed { Some(conflicts_root.join(format!("{}-replaced", self.id))) } else { None };
         let attempt = Attempt {
-            id: &self.id,
+            run_id: &self.id,
             source: vm,
             checkpoint: &checkpoint,
-            is_resumed: self.directory.join(APPLYING).exists(),
-            conflicts_dir: conflicts.join(&self.id),
-            backup_dir: was_cut_off.then(|| conflicts.join(format!("{}-replaced", self.id))),
+            is_resumed: self.has_marker(APPLYING_MARKER),
+            conflicts_dir: conflicts_root.join(&self.id),
+            backup_dir,
             scratch_dir: &self.directory,
             limits: &vm.limits,
         };
+
+        // An earlier attempt that was killed has left its staging directories behind.
         remove_staging(&self.id, &trees, &self.directory);
-        let outcome = attempt.run(loan);
+        let outcome = attempt.run(manifest);
         remove_staging(&self.id, &trees, &self.directory);
-        match outcome {
-            Ok(conflicts) => {
-                fs::remove_file(self.directory.join(RECORD)).step_at("remove", &self.directory)?;
-                Ok(conflicts)
-            }
-            Err(source) => {
-                let source = vm.disk_failure().map_or(source, io::Error::other);
-                Err(VmError::CopyBack { source, has_begun: self.directory.join(APPLYING).exists() })
-            }
-        }
+
+        let report = outcome.map_err(|error| VmError::CopyBack {
+            source: vm.disk_failure().map_or(error, io::Error::other),
+            has_begun: self.has_marker(APPLYING_MARKER),
+        })?;
+        self.remove_record()?;
+        Ok(report)
     }
 
-    /// Lets runs that end together apply their changes one after another. Each step checks its own path too, so it is
-    /// safe to go ahead without the lock.
-    fn await_turn(&self, interrupted: &AtomicBool, limits: &Limits) -> Option<File> {
-        let (lock, due) = (File::open(&self.state).ok()?, patient::answer_deadline(limits));
+    /// Locks the state directory, so that runs that end together apply their changes one after another.
+    ///
+    /// It gives up after `vm.answer_timeout`. Going ahead without the lock is safe, because each step checks its own path again.
+    fn wait_for_apply_lock(&self, interrupted: &AtomicBool, limits: &Limits) -> Option<File> {
+        let lock = File::open(&self.state_dir).ok()?;
+        let deadline = blocking::answer_deadline(limits);
         while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
-            if Instant::now() >= due || interrupted.load(Ordering::Relaxed) {
+            if Instant::now() >= deadline || interrupted.load(Ordering::Relaxed) {
                 return None;
             }
-            thread::sleep(LOCK_RETRY);
+            thread::sleep(LOCK_RETRY_INTERVAL);
         }
         Some(lock)
     }
 
-    fn mark(&self, name: &str) -> io::Result<()> {
+    fn create_marker(&self, name: &str) -> io::Result<()> {
         weir_files::replace(self.directory.join(name), "", 0o600)
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", self.directory.display())))
     }
 
-    fn has_changes(&self) -> bool {
-        // Only a record that is known to be absent lets the disk go.
-        !self.directory.join(RECORD).symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    fn has_marker(&self, name: &str) -> bool {
+        self.directory.join(name).exists()
     }
 
-    fn record(&self) -> Result<Record, VmError> {
-        let path = self.directory.join(RECORD);
-        let text = weir_files::read(&path, MESSAGE_BYTES.row().default).step_at("read", &path)?;
-        let record = serde_json::from_slice::<Record>(&text).ok().filter(|record| record.format == FORMAT);
-        record.ok_or(VmError::RunFormat(path))
+    /// Returns `false` only if the record is known to be absent, so that an I/O error never costs the user the guest's disk.
+    pub(crate) fn may_have_changes(&self) -> bool {
+        match self.directory.join(RECORD_FILE).symlink_metadata() {
+            Ok(_) => true,
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        }
     }
 
-    fn loan(&self) -> Result<Manifest, VmError> {
-        let path = self.directory.join(LOAN);
+    fn read_record(&self) -> Result<RunRecord, VmError> {
+        let path = self.directory.join(RECORD_FILE);
+        let json = weir_files::read(&path, MESSAGE_BYTES.row().default).step_at("read", &path)?;
+        match serde_json::from_slice::<RunRecord>(&json) {
+            Ok(record) if record.format == RECORD_FORMAT => Ok(record),
+            _ => Err(VmError::RunFormat(path)),
+        }
+    }
+
+    /// Marks the run as finished. The rest of its directory is deleted on drop.
+    fn remove_record(&self) -> Result<(), VmError> {
+        fs::remove_file(self.directory.join(RECORD_FILE)).step_at("remove", &self.directory)
+    }
+
+    fn read_manifest(&self) -> Result<Manifest, VmError> {
+        let path = self.directory.join(MANIFEST_FILE);
         let file = weir_files::open(&path).step_at("read", &path)?;
         serde_json::from_reader(BufReader::new(file)).map_err(|_| VmError::RunFormat(path))
     }
@@ -287,25 +258,11 @@ impl VmRun {
 
 impl Drop for VmRun {
     fn drop(&mut self) {
-        if !self.has_changes() {
-            // What stays is deleted by the next run.
-            let _ = fs::remove_dir_all(&self.directory);
+        // Anything that cannot be deleted now is deleted by the next run.
+        if !self.may_have_changes()
+            && let Err(error) = fs::remove_dir_all(&self.directory)
+        {
+            tracing::debug!(%error, id = self.id, "cannot delete a finished VM run");
         }
     }
-}
-
-impl ChangeSource for Vm {
-    fn changes(&self, tree: &Path) -> io::Result<Box<dyn Read>> {
-        entries(self, &Call::Changes(tree.into()))
-    }
-
-    fn directory(&self, tree: &Path, directory: &Path) -> io::Result<Box<dyn Read>> {
-        entries(self, &Call::Directory { tree: tree.into(), directory: directory.into() })
-    }
-}
-
-fn entries(vm: &Vm, call: &Call) -> io::Result<Box<dyn Read>> {
-    let mut stream = vm.call(call)?;
-    vm.outcome(&mut stream)?;
-    Ok(Box::new(stream))
 }

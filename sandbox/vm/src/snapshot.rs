@@ -1,7 +1,6 @@
-//! A suspended guest's memory: a line of JSON, then what QEMU wrote.
+//! The snapshot file of a suspended guest: one line of JSON, followed by QEMU's migration stream.
 //!
-//! Old memory over a newer disk corrupts the disk, so a snapshot is good for one start. It is removed before the
-//! guest runs, and it names the disk's generation, which every start raises, so that a copy is no good either.
+//! Restoring old memory over a newer disk corrupts the disk, so a snapshot is valid for only one start. It is deleted before the guest runs. It also records the disk's generation, which every start increments, so that a copy of the file is rejected too.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
@@ -12,114 +11,160 @@ use serde::{Deserialize, Serialize};
 use weir_limits::backend::FILE_BYTES;
 use weir_limits::vm::MESSAGE_BYTES;
 
-use super::disk::sync_directory_of;
-use super::message;
-use super::qemu::Hardware;
+use crate::disk::rename_durably;
+use crate::message::PROTOCOL_VERSION;
+use crate::qemu::Hardware;
 
-const FORMAT: u32 = 1;
+const SNAPSHOT_FORMAT: u32 = 1;
 
-/// Everything that saved memory takes for granted.
+/// Everything that must be unchanged for saved memory to be valid.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Binding {
-    /// The guest's init is the weir that booted it.
-    weir: String,
-    generation: u64,
-    image: String,
+struct Preconditions {
+    /// The versions of weir and of the channel's protocol. The guest's init is the weir that booted it.
+    #[serde(rename = "weir")]
+    weir_version: String,
+    /// The number of times that a guest has started on this disk.
+    #[serde(rename = "generation")]
+    disk_generation: u64,
+    #[serde(rename = "image")]
+    image_digest: String,
     hardware: Hardware,
 }
 
+/// The first line of a snapshot file.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Header {
+pub(crate) struct SnapshotHeader {
     format: u32,
-    binding: Binding,
-    /// QEMU's versioned name for the machine, which a newer QEMU still knows.
-    pub(super) machine: String,
-    /// What the supervisor asked to have kept.
-    pub(super) memo: String,
+    #[serde(rename = "binding")]
+    preconditions: Preconditions,
+    /// QEMU's versioned machine type, which a newer QEMU can still emulate.
+    #[serde(rename = "machine")]
+    pub(crate) machine_type: String,
+    /// Opaque state that the supervisor stored with the guest's memory.
+    #[serde(rename = "memo")]
+    pub(crate) supervisor_state: String,
 }
 
-/// The place for one disk's snapshot.
-pub(super) struct Slot {
+/// A valid snapshot that is open for restoring.
+pub(crate) struct Snapshot {
+    pub(crate) header: SnapshotHeader,
+    /// The file, positioned at the start of QEMU's migration stream.
+    pub(crate) memory: File,
+}
+
+/// The reason that an existing snapshot cannot be restored.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum UnusableSnapshot {
+    #[error("its snapshot cannot be read")]
+    Unreadable,
+    #[error("its snapshot is damaged")]
+    Damaged,
+    #[error("another version of weir suspended it")]
+    OtherVersion,
+    #[error("its disk has been used since the snapshot was taken")]
+    DiskChanged,
+    #[error("its image is not the one that it was suspended with")]
+    ImageChanged,
+    #[error("its memory, its processors or the use of KVM has changed")]
+    HardwareChanged,
+}
+
+/// Manages the one snapshot that a disk can have, and the disk's generation.
+pub(crate) struct SnapshotStore {
     path: PathBuf,
-    generation_file: PathBuf,
-    binding: Binding,
+    generation_path: PathBuf,
+    preconditions: Preconditions,
 }
 
-/// A snapshot that is being written, and is gone unless it is published.
-pub(super) struct Draft {
-    pub(super) file: File,
-    path: PathBuf,
+/// A snapshot that is being written under a temporary name. It is deleted on drop, unless it has been committed.
+pub(crate) struct PendingSnapshot {
+    pub(crate) file: File,
+    temporary_path: PathBuf,
 }
 
-impl Slot {
-    pub(super) fn new(path: &Path, image: &str, hardware: Hardware) -> io::Result<Slot> {
-        let generation_file = path.with_file_name("generation");
-        let generation = match weir_files::read_to_string(&generation_file, MESSAGE_BYTES.row().default) {
+impl SnapshotStore {
+    /// Reads the disk's generation from the file beside `path`, and deletes any half-written snapshot.
+    pub(crate) fn new(path: &Path, image_digest: &str, hardware: Hardware) -> io::Result<SnapshotStore> {
+        let generation_path = path.with_file_name("generation");
+        let disk_generation = match weir_files::read_to_string(&generation_path, MESSAGE_BYTES.row().default) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => 0,
             text => text?.trim().parse().map_err(io::Error::other)?,
         };
-        let weir = format!("{} {}", env!("CARGO_PKG_VERSION"), message::VERSION);
         let _ = fs::remove_file(path.with_extension("new"));
-        Ok(Slot {
-            path: path.into(),
-            generation_file,
-            binding: Binding { weir, generation, image: image.into(), hardware },
-        })
+
+        let weir_version = format!("{} {PROTOCOL_VERSION}", env!("CARGO_PKG_VERSION"));
+        let preconditions =
+            Preconditions { weir_version, disk_generation, image_digest: image_digest.into(), hardware };
+        Ok(SnapshotStore { path: path.into(), generation_path, preconditions })
     }
 
-    /// The snapshot, at the start of QEMU's part, or why it cannot be used.
-    pub(super) fn open(&self) -> Option<Result<(Header, File), &'static str>> {
-        let mut file = BufReader::new(match weir_files::open(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
-            Err(_) => return Some(Err("its snapshot cannot be read")),
+    /// Opens the snapshot and checks that it is still valid. Returns `None` if there is no snapshot.
+    pub(crate) fn open(&self) -> Result<Option<Snapshot>, UnusableSnapshot> {
+        let file = match weir_files::open(&self.path) {
             Ok(file) => file,
-        });
-        let mut line = Vec::new();
-        let found = (&mut file).take(FILE_BYTES.row().default).read_until(b'\n', &mut line).ok().and_then(|length| {
-            let mut file = file.into_inner();
-            file.seek(SeekFrom::Start(length as u64)).ok()?;
-            Some((serde_json::from_slice::<Header>(&line).ok()?, file))
-        });
-        let Some((header, file)) = found else { return Some(Err("its snapshot is damaged")) };
-        let (then, now) = (&header.binding, &self.binding);
-        Some(match () {
-            () if header.format != FORMAT || then.weir != now.weir => Err("another version of weir suspended it"),
-            () if then.generation != now.generation => Err("its disk has been used since the snapshot was taken"),
-            () if then.image != now.image => Err("its image is not the one that it was suspended with"),
-            () if then != now => Err("its memory, its processors or the use of KVM has changed"),
-            () => Ok((header, file)),
-        })
-    }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(_) => return Err(UnusableSnapshot::Unreadable),
+        };
+        let snapshot = read_header(file).map_err(|_| UnusableSnapshot::Damaged)?;
 
-    /// Must return before the guest runs.
-    pub(super) fn spend(&mut self) -> io::Result<()> {
-        match fs::remove_file(&self.path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => self.binding.generation += 1,
+        let saved = &snapshot.header.preconditions;
+        let current = &self.preconditions;
+        if snapshot.header.format != SNAPSHOT_FORMAT || saved.weir_version != current.weir_version {
+            Err(UnusableSnapshot::OtherVersion)
+        } else if saved.disk_generation != current.disk_generation {
+            Err(UnusableSnapshot::DiskChanged)
+        } else if saved.image_digest != current.image_digest {
+            Err(UnusableSnapshot::ImageChanged)
+        } else if saved != current {
+            Err(UnusableSnapshot::HardwareChanged)
+        } else {
+            Ok(Some(snapshot))
         }
-        weir_files::replace(&self.generation_file, format!("{}\n", self.binding.generation), 0o600)
     }
 
-    pub(super) fn draft(&self, machine: String, memo: String) -> io::Result<Draft> {
-        let path = self.path.with_extension("new");
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        let mut draft = Draft { file, path };
-        let mut line = serde_json::to_vec(&Header { format: FORMAT, binding: self.binding.clone(), machine, memo })?;
+    /// Deletes the snapshot and increments the disk's generation. This must succeed before the guest runs.
+    pub(crate) fn invalidate(&mut self) -> io::Result<()> {
+        if let Err(error) = fs::remove_file(&self.path)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error);
+        }
+        self.preconditions.disk_generation += 1;
+        weir_files::replace(&self.generation_path, format!("{}\n", self.preconditions.disk_generation), 0o600)
+    }
+
+    /// Starts a new snapshot and writes its header. The guest's memory is to be appended to it.
+    pub(crate) fn begin(&self, machine_type: String, supervisor_state: String) -> io::Result<PendingSnapshot> {
+        let temporary_path = self.path.with_extension("new");
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&temporary_path)?;
+        let mut pending = PendingSnapshot { file, temporary_path };
+
+        let preconditions = self.preconditions.clone();
+        let header = SnapshotHeader { format: SNAPSHOT_FORMAT, preconditions, machine_type, supervisor_state };
+        let mut line = serde_json::to_vec(&header)?;
         line.push(b'\n');
-        draft.file.write_all(&line).map(|()| draft)
+        pending.file.write_all(&line)?;
+        Ok(pending)
     }
 
-    /// Only once the draft and the disk are synced, and QEMU has gone.
-    pub(super) fn publish(&self, draft: Draft) -> io::Result<()> {
-        fs::rename(&draft.path, &self.path)?;
-        sync_directory_of(&self.path)
+    /// Gives a finished snapshot its real name. The snapshot and the disk must be synced, and QEMU must have exited.
+    pub(crate) fn commit(&self, pending: PendingSnapshot) -> io::Result<()> {
+        rename_durably(&pending.temporary_path, &self.path)
     }
 }
 
-impl Drop for Draft {
+impl Drop for PendingSnapshot {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        let _ = fs::remove_file(&self.temporary_path);
     }
+}
+
+fn read_header(mut file: File) -> io::Result<Snapshot> {
+    let mut line = Vec::new();
+    let length = BufReader::new(&file).take(FILE_BYTES.row().default).read_until(b'\n', &mut line)?;
+    // The buffered reader has read past the line.
+    file.seek(SeekFrom::Start(length as u64))?;
+    Ok(Snapshot { header: serde_json::from_slice(&line)?, memory: file })
 }
 
 #[cfg(test)]
@@ -131,26 +176,31 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("snapshot");
         let hardware = Hardware { mebibytes: 512, cpus: 1, kvm: false };
-        let refusal = |image, hardware| Slot::new(&path, image, hardware).unwrap().open().unwrap().err();
-        let mut slot = Slot::new(&path, "a", hardware).unwrap();
-        slot.spend().unwrap();
-        let mut draft = slot.draft("pc".into(), "two\nlines".into()).unwrap();
-        draft.file.write_all(b"memory").unwrap();
-        assert!(slot.open().is_none());
-        slot.publish(draft).unwrap();
+        let rejection = |image, hardware| {
+            let opened = SnapshotStore::new(&path, image, hardware).unwrap().open();
+            opened.map(|snapshot| snapshot.expect("the file exists")).err()
+        };
 
-        let (header, file) = slot.open().unwrap().unwrap();
-        assert_eq!((&*header.memo, &*io::read_to_string(file).unwrap()), ("two\nlines", "memory"));
-        assert_eq!(refusal("a", hardware), None);
-        assert!(refusal("b", hardware).unwrap().contains("image"));
-        assert!(refusal("a", Hardware { cpus: 2, ..hardware }).unwrap().contains("processors"));
+        let mut store = SnapshotStore::new(&path, "a", hardware).unwrap();
+        store.invalidate().unwrap();
+        let mut pending = store.begin("pc".into(), "two\nlines".into()).unwrap();
+        pending.file.write_all(b"memory").unwrap();
+        assert!(store.open().unwrap().is_none());
+        store.commit(pending).unwrap();
+
+        let snapshot = store.open().unwrap().unwrap();
+        assert_eq!(snapshot.header.supervisor_state, "two\nlines");
+        assert_eq!(io::read_to_string(snapshot.memory).unwrap(), "memory");
+        assert_eq!(rejection("a", hardware), None);
+        assert_eq!(rejection("b", hardware), Some(UnusableSnapshot::ImageChanged));
+        assert_eq!(rejection("a", Hardware { cpus: 2, ..hardware }), Some(UnusableSnapshot::HardwareChanged));
 
         let copy = fs::read(&path).unwrap();
-        slot.spend().unwrap();
-        assert!(slot.open().is_none());
+        store.invalidate().unwrap();
+        assert!(store.open().unwrap().is_none());
         fs::write(&path, &copy).unwrap();
-        assert!(refusal("a", hardware).unwrap().contains("disk has been used"));
+        assert_eq!(rejection("a", hardware), Some(UnusableSnapshot::DiskChanged));
         fs::write(&path, &copy[..20]).unwrap();
-        assert!(refusal("a", hardware).unwrap().contains("damaged"));
+        assert_eq!(rejection("a", hardware), Some(UnusableSnapshot::Damaged));
     }
 }

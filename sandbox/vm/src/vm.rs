@@ -1,4 +1,8 @@
-//! A guest, from its start to its suspension. Whatever here is not `async` blocks, for at most its limits.
+//! The host's handle to a running guest: starting it, making calls to it, and suspending it.
+//!
+//! The methods that are not `async` block the calling thread, and each of their waits is bounded by `vm.answer_timeout`.
+
+mod launch;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -7,191 +11,200 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use serde_json::json;
 use tokio::sync::watch;
-use weir_limits::Limits;
-use weir_limits::backend::{MEMORY, PROCESSES};
+use weir_limits::vm::FRAME_BYTES;
+use weir_limits::{Limits, lock};
 
-use super::channel::{Channel, CloseReason, Side};
-use super::error::{StepContext, VmError};
-use super::image::Fallback;
-use super::message::{self, Call, Done, GuestAccount, GuestConnection};
-use super::patient::{BlockingStream, block_on};
-use super::qemu::{Hardware, Launch, Memory, Qemu};
-use super::qmp::{self, Monitor};
-use super::snapshot::{Draft, Slot};
-use super::{ChannelStream, Image, ImageStore, disk, initramfs, lock};
+use self::launch::PausedGuest;
+pub use self::launch::VmStart;
+use crate::account::GuestAccount;
+use crate::blocking::{BlockingStream, block_on};
+use crate::channel::{Channel, ChannelStream, CloseReason, Side};
+use crate::connection::GuestConnection;
+use crate::copy_back::ChangeSource;
+use crate::disk;
+use crate::error::{StepContext, VmError};
+use crate::image::{Image, ImageStore, LinkFallback};
+use crate::message::{self, CallOutcome, HostCall, PROTOCOL_VERSION};
+use crate::qemu::{Hardware, Monitor, QemuCommand, QemuProcess};
+use crate::snapshot::{PendingSnapshot, SnapshotStore};
 
-/// Where a guest's files are kept.
+/// The arguments of [`Vm::start`].
+pub struct VmOptions<'a> {
+    /// The store in which to look for `image_name`.
+    pub images: &'a ImageStore,
+    /// The image to boot. It is used only at the first start, after which the guest keeps its own links to the image.
+    pub image_name: &'a str,
+    /// Where the guest's disk and snapshot are kept.
+    pub storage: VmStorage<'a>,
+    /// The user that programs run as. A guest that is restored from a snapshot keeps the user that it booted with.
+    pub account: &'a GuestAccount,
+}
+
+/// Tells where a guest's files are kept on the host.
+#[derive(Clone, Copy)]
 pub enum VmStorage<'a> {
-    /// In the directory of a [`Run`](super::Run). The guest cannot be suspended.
+    /// The files are in the directory of a [`VmRun`](crate::VmRun). Such a guest cannot be suspended.
     Run(&'a Path),
-    /// In a directory that outlives it.
+    /// The files are in the directory of a long-lived sandbox.
     LongLived {
-        /// Gets the disk, and links to the image, at the first start.
+        /// The directory that gets the disk, and links to the image, at the first start.
         directory: &'a Path,
-        /// Where its memory is while it is suspended, and only then.
+        /// The file that holds the guest's memory. It exists only while the guest is suspended.
         snapshot: &'a Path,
     },
 }
 
-/// What a guest started with.
-#[derive(Debug)]
-pub enum VmStart {
-    /// Its memory, and what was given to [`Vm::suspend`] to keep with it.
-    Resumed(String),
-    /// Only its files. If there was a snapshot, this is why it was of no use.
-    Cold(Option<String>),
-}
-
-/// A running guest. Dropping it kills it.
+/// A running guest. Dropping it kills the guest.
 pub struct Vm {
-    qemu: Qemu,
+    qemu: QemuProcess,
     monitor: Mutex<Monitor>,
     port: UnixStream,
-    /// A suspension that fails is followed by a new channel.
+    /// The current channel. A suspension closes it, so one that fails replaces it with a new channel.
     channel: watch::Sender<Channel>,
     disk: File,
-    slot: Option<Slot>,
-    pub(super) limits: Limits,
+    /// This is `None` for a guest that cannot be suspended.
+    snapshots: Option<SnapshotStore>,
+    pub(crate) limits: Limits,
 }
 
 impl Vm {
-    /// Restores the guest if it has a snapshot that is still good, and otherwise begins to boot it.
+    /// Restores the guest if it has a valid snapshot, and otherwise begins to boot it.
     ///
-    /// It is ready once [`Vm::greet`] has returned.
-    pub fn start(
-        (images, image): (&ImageStore, &str),
-        storage: VmStorage<'_>,
-        account: &GuestAccount,
-        limits: &Limits,
-    ) -> Result<(Vm, VmStart), VmError> {
+    /// It returns while the guest is still booting. The guest is ready once [`Vm::finish_boot`] has returned.
+    pub fn start(options: &VmOptions<'_>, limits: &Limits) -> Result<(Vm, VmStart), VmError> {
         let hardware = Hardware::new(limits)?;
-        let (directory, snapshot) = match storage {
-            VmStorage::Run(directory) => (directory, None),
-            VmStorage::LongLived { directory, snapshot } => (directory, Some(snapshot)),
-        };
-        let fallback = if snapshot.is_some() { Fallback::Copy } else { Fallback::SymbolicLink };
-        let image = kept_image(&directory.join("image"), fallback, || images.open(image))?;
+        let (VmStorage::Run(directory) | VmStorage::LongLived { directory, .. }) = options.storage;
+        let image = open_pinned_image(&directory.join("image"), options)?;
         let disk = disk::open(&directory.join("disk"), limits)?;
-        let slot = snapshot.map(|snapshot| Slot::new(snapshot, &image.digest, hardware)).transpose();
-        let mut slot = slot.step("read the disk's generation")?;
-        let launch = Launch { hardware, image: &image, disk: &disk, is_recoverable: slot.is_none() };
-        let restored = match slot.as_ref().and_then(Slot::open) {
-            Some(Ok((header, memory))) => restore(&launch, &header.machine, memory, limits)?
-                .map(|running| (running, VmStart::Resumed(header.memo)))
-                .map_err(|error| Some(error.to_string())),
-            Some(Err(cause)) => Err(Some(cause.to_owned())),
-            None => Err(None),
+        let mut snapshots = match options.storage {
+            VmStorage::Run(_) => None,
+            VmStorage::LongLived { snapshot, .. } => {
+                Some(SnapshotStore::new(snapshot, &image.digest, hardware).step("read the disk's generation")?)
+            }
         };
-        let ((qemu, mut monitor, port), began) = match restored {
-            Ok(restored) => restored,
-            Err(cause) => (boot(&launch, account, limits)?, VmStart::Cold(cause)),
+
+        let command = QemuCommand { hardware, image: &image, disk: &disk };
+        let PausedGuest { qemu, mut monitor, port, start } =
+            launch::restore_or_boot(&command, snapshots.as_ref(), options.account, limits)?;
+        // Once the guest runs, it may write to its disk, which the snapshot would then no longer match.
+        if let Some(snapshots) = &mut snapshots {
+            snapshots.invalidate().step("invalidate the snapshot")?;
+        }
+
+        let mut run_guest = || {
+            qemu.watch_disk(limits)?;
+            monitor.run_guest()?;
+            start_channel(&port, limits)
         };
-        slot.iter_mut().try_for_each(Slot::spend).step("invalidate the snapshot")?;
-        let channel =
-            qemu.watch_disk(limits).and_then(|()| monitor.ask("cont", json!({}))).and_then(|_| begin(&port, limits));
-        let channel = watch::Sender::new(channel.step("start the VM").map_err(|error| qemu.explain(error))?);
-        Ok((Vm { qemu, monitor: Mutex::new(monitor), port, channel, disk, slot, limits: limits.clone() }, began))
+        let channel = run_guest().step("start the VM").map_err(|error| qemu.kill_and_diagnose(error))?;
+        tracing::debug!(kvm = hardware.kvm, resumed = matches!(start, VmStart::Resumed { .. }), "started a VM");
+
+        let vm = Vm {
+            qemu,
+            monitor: Mutex::new(monitor),
+            port,
+            channel: watch::Sender::new(channel),
+            disk,
+            snapshots,
+            limits: limits.clone(),
+        };
+        Ok((vm, start))
     }
 
-    /// Waits for the guest, sets its clock, and has it trust the certificates in `ca_pem`.
+    /// Waits until the guest answers, has it trust the certificates in `ca_pem`, and sets its clock.
     pub fn finish_boot(&self, ca_pem: &str) -> Result<(), VmError> {
-        // The time is read only once the guest is there to take it.
-        let greeted = self.trust(ca_pem).and_then(|()| self.set_clock());
-        greeted.step("start the VM").map_err(|error| self.qemu.explain(error))
+        // The clock is set last, because the first call waits for the whole boot, and a time sent with it would be stale.
+        let outcome = self.add_trusted_roots(ca_pem).and_then(|()| self.set_clock());
+        outcome.step("start the VM").map_err(|error| self.qemu.kill_and_diagnose(error))
     }
 
-    /// Waits for a guest that will have no network.
-    pub(super) fn await_boot(&self) -> Result<(), VmError> {
-        self.set_clock().step("start the VM").map_err(|error| self.qemu.explain(error))
+    /// Waits until a guest answers that will have no network, and so needs no certificates.
+    pub(crate) fn finish_offline_boot(&self) -> Result<(), VmError> {
+        self.set_clock().step("start the VM").map_err(|error| self.qemu.kill_and_diagnose(error))
     }
 
-    /// The error on its disk that ended the guest, if one did.
-    pub(super) fn disk_failure(&self) -> Option<VmError> {
+    /// Returns the disk error that ended the guest, if there was one.
+    pub(crate) fn disk_failure(&self) -> Option<VmError> {
         self.qemu.disk_failure()
     }
 
-    fn trust(&self, pem: &str) -> io::Result<()> {
-        let call = Call::Trust(pem.into());
-        if serde_json::to_vec(&call)?.len() <= self.limits.size(weir_limits::vm::FRAME_BYTES) {
-            return self.command(&call);
-        }
-        let mut stream = self.call(&Call::TrustBundle)?;
-        message::send(&mut stream, &pem).and_then(|()| self.outcome(&mut stream))
-    }
-
-    /// A stream to the agent, for one call.
+    /// Opens a stream to the guest's agent, for one call.
     pub async fn open_agent_stream(&self) -> io::Result<ChannelStream> {
-        self.channel().open(&serde_json::to_vec(&Call::Agent)?).await
+        self.open_stream(&HostCall::Agent).await
     }
 
-    /// A stream to a server on the guest's loopback. It is cut if there is none.
+    /// Opens a stream to a server on the guest's loopback interface. The stream is reset if nothing listens on `port`.
     pub async fn connect(&self, port: u16) -> io::Result<ChannelStream> {
-        self.channel().open(&serde_json::to_vec(&Call::Connect(port))?).await
+        self.open_stream(&HostCall::Connect(port)).await
     }
 
-    /// The guest's next connection. Cancel-safe. Never returns once the guest has ended.
+    /// Returns the guest's next outbound connection. This is cancel-safe, and never returns once the guest has exited.
     pub async fn accept(&self) -> (ChannelStream, GuestConnection) {
         let mut channels = self.channel.subscribe();
         loop {
             let channel = channels.borrow_and_update().clone();
-            while let Some((stream, note)) = channel.accept().await {
-                if let Ok(opening) = serde_json::from_slice(&note) {
-                    return (stream, opening);
+            while let Some((stream, header)) = channel.accept().await {
+                if let Ok(connection) = serde_json::from_slice(&header) {
+                    return (stream, connection);
                 }
+                // A guest that floods the host with malformed headers must not starve other tasks.
                 tokio::task::yield_now().await;
             }
-            // We hold the sender, so this cannot fail.
+            // This fails only when the sender is dropped, and `self` owns the sender.
             let _ = channels.changed().await;
         }
     }
 
-    /// Follows every link in `path` as the guest would. `None` if it does not exist there.
+    /// Resolves the symbolic links in `path` within the guest. Returns `None` if the path does not exist there.
     pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
-        let mut stream = self.call(&Call::Resolve(path.into())).ok()?;
+        let mut stream = self.begin_call(&HostCall::Resolve(path.into())).ok()?;
         message::receive(&mut stream, &self.limits).ok()?
     }
 
-    /// The names of some repositories that the guest has made in `directory`, by its own word.
+    /// Returns the names of a few git repositories that the guest says it has created in `directory`.
     pub fn repositories_in(&self, directory: &Path) -> Vec<String> {
-        let stream = self.call(&Call::Repositories(directory.into()));
-        stream.and_then(|mut stream| message::receive(&mut stream, &self.limits)).unwrap_or_default()
+        let Ok(mut stream) = self.begin_call(&HostCall::Repositories(directory.into())) else { return Vec::new() };
+        message::receive(&mut stream, &self.limits).unwrap_or_default()
     }
 
-    /// Returns, with the cause, once the guest has ended or has lost its channel. QEMU has gone by then. Cancel-safe.
+    /// Waits until the guest exits or its channel closes, kills QEMU, and returns the cause. This is cancel-safe.
     pub async fn wait_for_exit(&self) -> VmError {
-        let source = match self.channel().closed().await {
-            CloseReason::ProtocolError(violation) => io::Error::other(violation),
+        let source = match self.current_channel().closed().await {
+            CloseReason::ProtocolError(error) => io::Error::other(error),
             CloseReason::Goodbye | CloseReason::PortClosed => io::Error::other("it has ended"),
         };
-        self.qemu.explain(VmError::Step { action: "reach the VM", path: None, source })
+        self.qemu.kill_and_diagnose(VmError::Step { action: "reach the VM", path: None, source })
     }
 
-    /// Ends the guest, and with it whatever waits for the guest.
+    /// Kills the guest, which also fails every call that is waiting for it.
     pub fn kill(&self) {
         self.qemu.kill();
     }
 
-    /// Writes the guest's memory to its snapshot and ends QEMU. `memo` is asked for once the guest can change nothing.
+    /// Writes the guest's memory to its snapshot, and ends QEMU.
     ///
-    /// After an error the guest runs on, though its connections are cut, or else [`Vm::ended`] returns.
-    pub fn suspend(&self, memo: impl FnOnce() -> String) -> Result<(), VmError> {
-        let slot = self.slot.as_ref().ok_or(io::ErrorKind::Unsupported).step("suspend a temporary VM")?;
-        self.command(&Call::Sync).step("sync the VM's files")?;
-        let (channel, mut monitor) = (self.channel(), lock(&self.monitor));
+    /// `supervisor_state` is called once the guest is paused, and its result is stored in the snapshot. After an error, either the guest keeps running with its connections reset, or [`Vm::wait_for_exit`] returns.
+    pub fn suspend(&self, supervisor_state: impl FnOnce() -> String) -> Result<(), VmError> {
+        let snapshots = self.snapshots.as_ref().ok_or(io::ErrorKind::Unsupported).step("suspend a temporary VM")?;
+        self.call(&HostCall::Sync).step("sync the VM's files")?;
+
+        // The channel is shut down first, so that the snapshot holds no half-sent frame.
+        let channel = self.current_channel();
+        let mut monitor = lock(&self.monitor);
         channel.send_goodbye();
         if !matches!(block_on(&self.limits, channel.closed()), Ok(CloseReason::Goodbye)) {
             self.qemu.kill();
-            return Err(io::Error::other("it did not let go of its channel, and was ended")).step("suspend the VM");
+            return Err(io::Error::other("it did not close its channel, and was ended")).step("suspend the VM");
         }
-        match self.save(&mut monitor, slot, memo) {
-            Ok(draft) => {
+
+        match self.write_snapshot(&mut monitor, snapshots, supervisor_state) {
+            Ok(pending) => {
                 self.qemu.kill();
-                slot.publish(draft).step("write the snapshot")
+                snapshots.commit(pending).step("write the snapshot")
             }
             Err(error) => {
-                if self.carry_on(&mut monitor).is_err() {
+                if self.continue_after_failed_suspension(&mut monitor).is_err() {
                     self.qemu.kill();
                 }
                 Err(error).step("write the snapshot")
@@ -199,113 +212,114 @@ impl Vm {
         }
     }
 
-    fn save(&self, monitor: &mut Monitor, slot: &Slot, memo: impl FnOnce() -> String) -> io::Result<Draft> {
-        monitor.ask("stop", json!({}))?;
-        let mut draft = slot.draft(monitor.machine()?, memo())?;
-        // QEMU's default is meant to spare a network.
-        monitor.ask("migrate-set-parameters", json!({"max-bandwidth": 1u64 << 40}))?;
-        // Nothing changes while the guest is stopped, so each page is written once.
-        let mut memory = monitor.migrate("migrate")?.take(2 * self.limits.get(MEMORY));
-        copy_in_blocks(&mut memory, &mut draft.file).map_err(|error| qmp::named(error, &self.limits))?;
-        drop(memory);
-        monitor.await_migration()?;
-        draft.file.sync_all().and_then(|()| self.disk.sync_all()).map(|()| draft)
+    /// Pauses the guest, saves its memory, and syncs both the snapshot and the disk.
+    fn write_snapshot(
+        &self,
+        monitor: &mut Monitor,
+        snapshots: &SnapshotStore,
+        supervisor_state: impl FnOnce() -> String,
+    ) -> io::Result<PendingSnapshot> {
+        monitor.pause_guest()?;
+        let mut pending = snapshots.begin(monitor.machine_type()?, supervisor_state())?;
+        monitor.save_memory(&mut pending.file)?;
+        pending.file.sync_all()?;
+        self.disk.sync_all()?;
+        Ok(pending)
     }
 
-    fn carry_on(&self, monitor: &mut Monitor) -> io::Result<()> {
-        // A migration that was cut short has to notice before the guest may run.
-        if monitor.ask("query-migrate", json!({}))?.get("status").is_some() {
-            let _ = monitor.await_migration();
-        }
-        monitor.ask("cont", json!({}))?;
-        self.channel.send_replace(begin(&self.port, &self.limits)?);
+    fn continue_after_failed_suspension(&self, monitor: &mut Monitor) -> io::Result<()> {
+        monitor.wait_for_abandoned_migration()?;
+        monitor.run_guest()?;
+        self.channel.send_replace(start_channel(&self.port, &self.limits)?);
         self.set_clock()
     }
 
-    fn set_clock(&self) -> io::Result<()> {
-        self.command(&Call::SetClock(SystemTime::now()))
+    fn add_trusted_roots(&self, pem: &str) -> io::Result<()> {
+        let call = HostCall::Trust(pem.into());
+        let fits_in_header = serde_json::to_vec(&call)?.len() <= self.limits.size(FRAME_BYTES);
+        if fits_in_header {
+            return self.call(&call);
+        }
+        let mut stream = self.begin_call(&HostCall::TrustBundle)?;
+        message::send(&mut stream, &pem)?;
+        self.read_outcome(&mut stream)
     }
 
-    pub(super) fn call(&self, call: &Call) -> io::Result<BlockingStream> {
-        let stream = block_on(&self.limits, self.channel().open(&serde_json::to_vec(call)?))??;
+    fn set_clock(&self) -> io::Result<()> {
+        self.call(&HostCall::SetClock(SystemTime::now()))
+    }
+
+    /// Makes a call that has no body, and waits for its outcome.
+    pub(crate) fn call(&self, call: &HostCall) -> io::Result<()> {
+        self.read_outcome(&mut self.begin_call(call)?)
+    }
+
+    /// Makes a call whose body `write_body` sends, and waits for its outcome.
+    pub(crate) fn call_with_body(
+        &self,
+        call: &HostCall,
+        write_body: impl FnOnce(&mut BlockingStream) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut stream = self.begin_call(call)?;
+        match write_body(&mut stream) {
+            Ok(()) => self.read_outcome(&mut stream),
+            // A guest that stops reading has sent its reason, which is the better error.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.read_outcome(&mut stream).and(Err(error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Makes a call whose outcome is followed by tree entries, and returns the stream of those entries.
+    fn call_for_entries(&self, call: &HostCall) -> io::Result<Box<dyn Read>> {
+        let mut stream = self.begin_call(call)?;
+        self.read_outcome(&mut stream)?;
+        Ok(Box::new(stream))
+    }
+
+    fn begin_call(&self, call: &HostCall) -> io::Result<BlockingStream> {
+        let stream = block_on(&self.limits, self.open_stream(call))??;
         Ok(BlockingStream::new(stream, &self.limits))
     }
 
-    pub(super) fn command(&self, call: &Call) -> io::Result<()> {
-        self.outcome(&mut self.call(call)?)
+    fn read_outcome(&self, stream: &mut BlockingStream) -> io::Result<()> {
+        let outcome: CallOutcome = message::receive(stream, &self.limits)?;
+        outcome.map_err(|cause| io::Error::other(weir_text::printable(&cause)))
     }
 
-    pub(super) fn outcome(&self, stream: &mut BlockingStream) -> io::Result<()> {
-        message::receive::<Done>(stream, &self.limits)?.map_err(|cause| io::Error::other(weir_text::printable(&cause)))
+    async fn open_stream(&self, call: &HostCall) -> io::Result<ChannelStream> {
+        self.current_channel().open(&serde_json::to_vec(call)?).await
     }
 
-    fn channel(&self) -> Channel {
+    fn current_channel(&self) -> Channel {
         self.channel.borrow().clone()
     }
 }
 
-/// QEMU with its guest not yet running, its monitor, and the guest's port.
-type Paused = (Qemu, Monitor, UnixStream);
+impl ChangeSource for Vm {
+    fn changes(&self, tree: &Path) -> io::Result<Box<dyn Read>> {
+        self.call_for_entries(&HostCall::Changes(tree.into()))
+    }
 
-fn kept_image(
-    path: &Path,
-    fallback: Fallback,
-    named: impl FnOnce() -> Result<Image, VmError>,
-) -> Result<Image, VmError> {
+    fn directory(&self, tree: &Path, directory: &Path) -> io::Result<Box<dyn Read>> {
+        self.call_for_entries(&HostCall::Directory { tree: tree.into(), directory: directory.into() })
+    }
+}
+
+/// Opens the guest's own links to its image at `path`, creating them at the first start.
+fn open_pinned_image(path: &Path, options: &VmOptions<'_>) -> Result<Image, VmError> {
     if !path.exists() {
-        named()?.keep_at(path, fallback).step_at("link the image to", path)?;
+        let fallback = match options.storage {
+            VmStorage::Run(_) => LinkFallback::SymbolicLink,
+            VmStorage::LongLived { .. } => LinkFallback::Copy,
+        };
+        options.images.open(options.image_name)?.pin_at(path, fallback).step_at("link the image to", path)?;
     }
     Image::open(path)?.ok_or_else(|| VmError::ImageFormat(path.into()))
 }
 
-fn boot(launch: &Launch<'_>, account: &GuestAccount, limits: &Limits) -> Result<Paused, VmError> {
-    let built = initramfs::build(&launch.image.modules, account, limits.get(PROCESSES), launch.is_recoverable);
-    let (initramfs, program) = built.step("make the initramfs")?;
-    // The kernel unpacks the archive into half of what it and the archive leave free. A debug build's is large.
-    let least = 96 + 3 * (initramfs.metadata().step("make the initramfs")?.len() >> 20);
-    if limits.get(MEMORY) >> 20 < least {
-        return Err(VmError::TooLittleMemory(least));
-    }
-    let (qemu, socket, port) = launch.spawn(Memory::Fresh(&initramfs, &program), limits)?;
-    let monitor = Monitor::new(socket, limits).step("start QEMU").map_err(|error| qemu.explain(error))?;
-    Ok((qemu, monitor, port))
-}
-
-/// The outer error leaves the snapshot for another try. The inner one says that QEMU will never take it.
-fn restore(
-    launch: &Launch<'_>,
-    machine: &str,
-    mut memory: File,
-    limits: &Limits,
-) -> Result<Result<Paused, VmError>, VmError> {
-    let (qemu, socket, port) = launch.spawn(Memory::Saved(machine), limits)?;
-    let loaded = Monitor::new(socket, limits).and_then(|mut monitor| {
-        let mut incoming = monitor.migrate("migrate-incoming")?;
-        copy_in_blocks(&mut memory, &mut incoming).map_err(|error| qmp::named(error, limits))?;
-        drop(incoming);
-        monitor.await_migration().map(|()| monitor)
-    });
-    match loaded.step("load the snapshot") {
-        Ok(monitor) => Ok(Ok((qemu, monitor, port))),
-        Err(error) => match qemu.explain(error) {
-            VmError::Console { source, console } if REFUSALS.iter().any(|words| console.contains(words)) => {
-                Ok(Err(VmError::Console { source, console }))
-            }
-            passing => Err(passing),
-        },
-    }
-}
-
-/// How QEMU says that the fault is the snapshot's, and not a lack of memory or a signal.
-const REFUSALS: [&str; 2] = ["load of migration failed", "unsupported machine type"];
-
-/// The guest sends nothing until it has read this first byte, so none of its frames is lost with a snapshot.
-fn begin(mut port: &UnixStream, limits: &Limits) -> io::Result<Channel> {
-    port.write_all(&[message::VERSION])?;
-    Ok(Channel::start(Side::Host, (port.try_clone()?, port.try_clone()?), limits)?.0)
-}
-
-/// `io::copy` would move 8 KiB at a time.
-fn copy_in_blocks(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
-    io::copy(&mut io::BufReader::with_capacity(256 * 1024, from), to).map(drop)
+/// Starts a channel on the port. The guest sends nothing until it has read the version byte, so no frame of its is lost in a snapshot.
+fn start_channel(mut port: &UnixStream, limits: &Limits) -> io::Result<Channel> {
+    port.write_all(&[PROTOCOL_VERSION])?;
+    let (channel, _writer_thread) = Channel::start(Side::Host, port.try_clone()?, port.try_clone()?, limits)?;
+    Ok(channel)
 }

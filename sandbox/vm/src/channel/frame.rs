@@ -1,28 +1,38 @@
-//! The frames of the channel: a kind, a stream and a length, then that many bytes.
+//! The channel's wire format.
+//!
+//! A frame is a one-byte kind, a four-byte stream id and a two-byte payload length, followed by the payload. Numbers are little-endian.
 
 use weir_limits::vm::FRAME_BYTES;
 use weir_limits::{Exceeded, Limits};
 
 pub(super) const HEADER_BYTES: usize = 7;
 
+/// The type of a frame. The discriminant is its first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FrameKind {
-    /// A new stream. The bytes say what it is for, and count against its window.
+    /// Opens a stream. The payload is the stream's header, which says what it is for and counts against its window.
     Open = 1,
+    /// Carries bytes of a stream.
     Data,
-    /// Four bytes: how much more the other end may send.
+    /// Extends the stream's flow-control window. The payload is the number of bytes, as a `u32`.
     Credit,
-    /// No more data will follow.
+    /// Marks the end of the sender's data, like a TCP FIN.
     Finish,
-    /// The sender has let go of the stream. Without a `Finish` before it, the stream was cut.
+    /// Tells that the sender has dropped the stream. Without an earlier `Finish`, this is a reset.
     Close,
-    /// The sender's last frame.
-    Leave,
+    /// Shuts the whole channel down. It is the sender's last frame.
+    Goodbye,
 }
 
-const KINDS: [FrameKind; 6] =
-    [FrameKind::Open, FrameKind::Data, FrameKind::Credit, FrameKind::Finish, FrameKind::Close, FrameKind::Leave];
+impl FrameKind {
+    fn from_byte(byte: u8) -> Option<FrameKind> {
+        [Self::Open, Self::Data, Self::Credit, Self::Finish, Self::Close, Self::Goodbye]
+            .into_iter()
+            .find(|kind| *kind as u8 == byte)
+    }
+}
 
+/// One frame, which borrows its payload.
 #[derive(Clone, Copy)]
 pub(super) struct Frame<'a> {
     pub(super) kind: FrameKind,
@@ -30,36 +40,38 @@ pub(super) struct Frame<'a> {
     pub(super) payload: &'a [u8],
 }
 
-/// What the other end did that no weir does.
+/// A violation of the channel's protocol by the peer. Any of these closes the channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProtocolError {
-    /// It went past a bound.
+    /// The peer exceeded a limit.
     #[error(transparent)]
     Limit(#[from] Exceeded),
-    /// It sent something that is not a frame.
+    /// The peer sent bytes that are not a valid frame.
     #[error("a frame was malformed")]
     Malformed,
-    /// It sent a frame that its stream's state does not allow.
-    #[error("a frame came out of turn")]
+    /// The peer sent a frame that its stream's state does not allow.
+    #[error("a frame was not allowed in its stream's state")]
     UnexpectedFrame,
 }
 
 impl<'a> Frame<'a> {
-    /// The frame at the start of `input`, once all of it is there.
+    /// Parses the frame at the start of `input`, or returns `None` if it is incomplete. An oversized frame is rejected as soon as its header is there.
     pub(super) fn parse(input: &'a [u8], limits: &Limits) -> Result<Option<Frame<'a>>, ProtocolError> {
-        let Some((&[kind, a, b, c, d, low, high], rest)) = input.split_first_chunk::<HEADER_BYTES>() else {
-            return Ok(None);
-        };
-        let kind = KINDS.into_iter().find(|known| *known as u8 == kind).ok_or(ProtocolError::Malformed)?;
-        let length = usize::from(u16::from_le_bytes([low, high]));
+        let Some((header, rest)) = input.split_first_chunk::<HEADER_BYTES>() else { return Ok(None) };
+        let [kind, stream_id @ .., length_low, length_high] = *header;
+        let kind = FrameKind::from_byte(kind).ok_or(ProtocolError::Malformed)?;
+        let length = usize::from(u16::from_le_bytes([length_low, length_high]));
         limits.check(FRAME_BYTES, length)?;
-        Ok(rest.get(..length).map(|bytes| Frame { kind, stream_id: u32::from_le_bytes([a, b, c, d]), payload: bytes }))
+
+        let Some(payload) = rest.get(..length) else { return Ok(None) };
+        Ok(Some(Frame { kind, stream_id: u32::from_le_bytes(stream_id), payload }))
     }
 
-    pub(super) fn encode(self, to: &mut Vec<u8>) {
-        to.push(self.kind as u8);
-        to.extend_from_slice(&self.stream_id.to_le_bytes());
-        to.extend_from_slice(&self.payload.len().to_le_bytes()[..2]);
-        to.extend_from_slice(self.payload);
+    /// Appends the frame to `output`. The payload must be within `vm.frame_bytes`, so that its length fits in two bytes.
+    pub(super) fn encode(self, output: &mut Vec<u8>) {
+        output.push(self.kind as u8);
+        output.extend_from_slice(&self.stream_id.to_le_bytes());
+        output.extend_from_slice(&self.payload.len().to_le_bytes()[..size_of::<u16>()]);
+        output.extend_from_slice(self.payload);
     }
 }

@@ -1,7 +1,6 @@
-//! One end of the channel, without I/O: frames in, frames out, and the streams in between.
+//! The state machine for one end of the channel. It does no I/O: frames go in through [`ChannelState::receive`], and come out through [`ChannelState::transmit`].
 //!
-//! Nothing is sent on a stream beyond the room that its reader has promised. So every frame that arrives can be
-//! taken at once, and a stream that nobody reads holds up no other.
+//! Each stream has credit-based flow control: a sender never has more than `vm.stream_window` bytes outstanding. So every frame that arrives can be buffered at once, and a stream that nobody reads blocks no other.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read};
@@ -11,60 +10,51 @@ use weir_limits::Limits;
 use weir_limits::vm::{FRAME_BYTES, QUEUE_BYTES, STREAMS, WINDOW};
 
 use super::frame::{Frame, FrameKind, HEADER_BYTES, ProtocolError};
+use super::stream_state::StreamState;
 
-/// Which end this is. The host's streams have even numbers, and the guest's odd.
+/// Identifies an end of the channel. Streams that the host opens have even ids, and the guest's have odd ids.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
-    Host,
-    Guest,
+    Host = 0,
+    Guest = 1,
 }
 
-/// Why a channel is over.
+/// The reason that a channel has closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CloseReason {
-    /// Both ends said goodbye, so the port is between two frames each way.
+    /// Both ends sent `Goodbye`. The port is at a frame boundary in both directions, so a new channel can reuse it.
     Goodbye,
-    /// The port failed or closed.
+    /// The port failed or reached its end.
     PortClosed,
+    /// The peer violated the protocol.
     ProtocolError(ProtocolError),
 }
 
+/// One end of the channel, with all of its streams.
 pub(crate) struct ChannelState {
     limits: Limits,
     side: Side,
     streams: HashMap<u32, StreamState>,
-    /// How many of them this end opened.
+    /// The number of `streams` that this end opened.
     local_stream_count: usize,
     next_stream_id: u32,
-    /// Streams that the other end opened, each with the length of its note.
-    pending_accepts: VecDeque<(u32, usize)>,
+    pending_accepts: VecDeque<PendingAccept>,
+    /// Encoded frames that are waiting to be written to the port.
     send_queue: Vec<u8>,
-    /// Nothing more is queued once we have said goodbye.
+    /// Whether this end has sent `Goodbye`, after which it queues nothing more.
     sent_goodbye: bool,
     close_reason: Option<CloseReason>,
-    /// Those who wait for an arrival, a free place or the end.
+    /// The tasks that are waiting to accept a stream, to open one, or for the channel to close.
     waiters: Vec<Waker>,
-    /// A writer found the queue full.
+    /// Whether a writer has found the send queue too full, and so must be woken when it drains.
     is_congested: bool,
 }
 
-#[derive(Default)]
-struct StreamState {
-    receive_buffer: VecDeque<u8>,
-    /// Bytes that were read, and that the other end has not been told of.
-    consumed: usize,
-    /// Bytes that were sent, and that the other end has not given room for again.
-    unacknowledged: usize,
-    local: HalfState,
-    remote: HalfState,
-    reader: Option<Waker>,
-    writer: Option<Waker>,
-}
-
-#[derive(Default)]
-struct HalfState {
-    finished: bool,
-    closed: bool,
+/// A stream that the peer has opened and that has not been accepted yet.
+struct PendingAccept {
+    id: u32,
+    /// The length of the stream's header, which is at the front of its receive buffer.
+    header_bytes: usize,
 }
 
 impl ChannelState {
@@ -84,77 +74,62 @@ impl ChannelState {
         }
     }
 
-    /// Takes every whole frame of `input`, and returns their length.
+    /// Processes every complete frame in `input`, and returns the number of bytes consumed. A protocol error closes the channel.
     pub(crate) fn receive(&mut self, input: &[u8]) -> usize {
         let mut consumed = 0;
         while self.close_reason.is_none() {
-            let applied = match Frame::parse(&input[consumed..], &self.limits) {
-                Ok(Some(frame)) => self.apply(frame).map(|()| consumed += HEADER_BYTES + frame.payload.len()),
+            match self.receive_frame(&input[consumed..]) {
+                Ok(Some(length)) => consumed += length,
                 Ok(None) => break,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = applied {
-                self.terminate(CloseReason::ProtocolError(error));
+                Err(error) => self.terminate(CloseReason::ProtocolError(error)),
             }
         }
         consumed
     }
 
-    fn apply(&mut self, Frame { kind, stream_id: id, payload: bytes }: Frame<'_>) -> Result<(), ProtocolError> {
-        match kind {
-            // A guest answers the host's goodbye, and has none of its own.
-            FrameKind::Leave if self.side == Side::Host && !self.sent_goodbye => {
-                return Err(ProtocolError::UnexpectedFrame);
+    /// Processes the frame at the start of `input`. Returns its length, or `None` if it is incomplete.
+    fn receive_frame(&mut self, input: &[u8]) -> Result<Option<usize>, ProtocolError> {
+        let Some(frame) = Frame::parse(input, &self.limits)? else { return Ok(None) };
+        if frame.kind == FrameKind::Goodbye {
+            self.receive_goodbye()?;
+        } else if !self.sent_goodbye {
+            if frame.kind == FrameKind::Open {
+                self.add_remote_stream(frame.stream_id, frame.payload.len())?;
             }
-            FrameKind::Leave => {
-                self.send_goodbye();
-                self.terminate(CloseReason::Goodbye);
-                return Ok(());
-            }
-            _ if self.sent_goodbye => return Ok(()),
-            FrameKind::Open if self.is_locally_opened(id) || self.streams.contains_key(&id) => {
-                return Err(ProtocolError::UnexpectedFrame);
-            }
-            FrameKind::Open => {
-                self.limits.check(STREAMS, self.streams.len() - self.local_stream_count + 1)?;
-                self.streams.insert(id, StreamState::default());
-                self.pending_accepts.push_back((id, bytes.len()));
-                self.waiters.drain(..).for_each(Waker::wake);
-            }
-            _ => {}
+            let stream = self.streams.get_mut(&frame.stream_id).ok_or(ProtocolError::UnexpectedFrame)?;
+            stream.receive(frame.kind, frame.payload, &self.limits)?;
+            self.remove_if_closed(frame.stream_id);
         }
-        let stream =
-            self.streams.get_mut(&id).filter(|stream| !stream.remote.closed).ok_or(ProtocolError::UnexpectedFrame)?;
-        match kind {
-            FrameKind::Open | FrameKind::Data | FrameKind::Finish if stream.remote.finished => {
-                return Err(ProtocolError::UnexpectedFrame);
-            }
-            FrameKind::Open | FrameKind::Data if stream.local.closed => {}
-            FrameKind::Open | FrameKind::Data => {
-                self.limits.check(WINDOW, stream.consumed + stream.receive_buffer.len() + bytes.len())?;
-                // Left to itself, the inbox would double its way past the window.
-                let needed = stream.receive_buffer.len() + bytes.len();
-                stream.receive_buffer.reserve_exact(needed.next_power_of_two() - stream.receive_buffer.len());
-                stream.receive_buffer.extend(bytes);
-            }
-            FrameKind::Credit => {
-                let credit = u32::from_le_bytes(bytes.try_into().map_err(|_| ProtocolError::Malformed)?) as usize;
-                stream.unacknowledged =
-                    stream.unacknowledged.checked_sub(credit).ok_or(ProtocolError::UnexpectedFrame)?;
-            }
-            FrameKind::Finish => stream.remote.finished = true,
-            FrameKind::Close | FrameKind::Leave => stream.remote.closed = true,
+        Ok(Some(HEADER_BYTES + frame.payload.len()))
+    }
+
+    fn receive_goodbye(&mut self) -> Result<(), ProtocolError> {
+        // Only the host may begin a shutdown. A guest sends `Goodbye` only in reply.
+        if self.side == Side::Host && !self.sent_goodbye {
+            return Err(ProtocolError::UnexpectedFrame);
         }
-        stream.wake();
-        self.remove_if_closed(id);
+        self.send_goodbye();
+        self.terminate(CloseReason::Goodbye);
         Ok(())
     }
 
-    /// The frames to write next.
+    fn add_remote_stream(&mut self, id: u32, header_bytes: usize) -> Result<(), ProtocolError> {
+        if self.is_locally_opened(id) || self.streams.contains_key(&id) {
+            return Err(ProtocolError::UnexpectedFrame);
+        }
+        let remote_stream_count = self.streams.len() - self.local_stream_count;
+        self.limits.check(STREAMS, remote_stream_count + 1)?;
+        self.streams.insert(id, StreamState::default());
+        self.pending_accepts.push_back(PendingAccept { id, header_bytes });
+        self.wake_waiters();
+        Ok(())
+    }
+
+    /// Takes the queued frames for writing to the port, and wakes the writers that were waiting for space.
     pub(crate) fn transmit(&mut self) -> Vec<u8> {
         if std::mem::take(&mut self.is_congested) {
             self.streams.values_mut().filter_map(|stream| stream.writer.take()).for_each(Waker::wake);
-            self.waiters.drain(..).for_each(Waker::wake);
+            self.wake_waiters();
         }
         std::mem::take(&mut self.send_queue)
     }
@@ -163,6 +138,7 @@ impl ChannelState {
         !self.send_queue.is_empty()
     }
 
+    /// Opens a stream that starts with `header`, and returns its id. It is pending while this end has `vm.streams` open.
     pub(crate) fn open(&mut self, header: &[u8], waker: &Waker) -> Poll<io::Result<u32>> {
         if self.is_closing() {
             return Poll::Ready(Err(io::ErrorKind::NotConnected.into()));
@@ -171,24 +147,31 @@ impl ChannelState {
         if self.local_stream_count >= self.limits.size(STREAMS) || self.check_congestion() {
             return self.register_waiter(waker);
         }
+
+        // Ids step by two to keep their parity. After they wrap around, those still in use are skipped.
         while self.streams.contains_key(&self.next_stream_id) {
             self.next_stream_id = self.next_stream_id.wrapping_add(2);
         }
         let id = self.next_stream_id;
         self.next_stream_id = id.wrapping_add(2);
-        self.streams.insert(id, StreamState { unacknowledged: header.len(), ..StreamState::default() });
+
+        self.streams.insert(id, StreamState { in_flight: header.len(), ..StreamState::default() });
         self.local_stream_count += 1;
         self.enqueue(FrameKind::Open, id, header);
         Poll::Ready(Ok(id))
     }
 
-    /// The next stream that the other end opened, with its note. `None` once the channel is over.
+    /// Returns the id and header of the next stream that the peer opened, or `None` once the channel has closed.
     pub(crate) fn accept(&mut self, waker: &Waker) -> Poll<Option<(u32, Vec<u8>)>> {
         if self.close_reason.is_some() {
             return Poll::Ready(None);
         }
-        let Some((id, length)) = self.pending_accepts.pop_front() else { return self.register_waiter(waker) };
-        let mut header = vec![0; length];
+        let Some(PendingAccept { id, header_bytes }) = self.pending_accepts.pop_front() else {
+            return self.register_waiter(waker);
+        };
+
+        // The header is read like any other data, so that the peer gets credit for it.
+        let mut header = vec![0; header_bytes];
         let mut filled = 0;
         while let Poll::Ready(Ok(count @ 1..)) = self.read(id, &mut header[filled..], Waker::noop()) {
             filled += count;
@@ -196,6 +179,7 @@ impl ChannelState {
         Poll::Ready(Some((id, header)))
     }
 
+    /// Reads from a stream. It returns zero after the peer has finished, and an error after the peer has reset the stream.
     pub(crate) fn read(&mut self, id: u32, buffer: &mut [u8], waker: &Waker) -> Poll<io::Result<usize>> {
         let is_closing = self.is_closing();
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
@@ -203,77 +187,92 @@ impl ChannelState {
             if stream.remote.closed || is_closing {
                 return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
             }
+            // An idle stream keeps no buffer.
             stream.receive_buffer = VecDeque::new();
             stream.reader = Some(waker.clone());
             return Poll::Pending;
         }
+
         let count = stream.receive_buffer.read(buffer)?;
-        stream.consumed += count;
-        if stream.consumed >= self.limits.size(WINDOW) / 2 && !stream.remote.closed {
-            let credit = std::mem::take(&mut stream.consumed);
-            self.enqueue(FrameKind::Credit, id, &credit.to_le_bytes()[..4]);
+        stream.uncredited += count;
+        // Credit is returned in batches of half a window.
+        if stream.uncredited >= self.limits.size(WINDOW) / 2 && !stream.remote.closed {
+            let credit = std::mem::take(&mut stream.uncredited);
+            self.enqueue(FrameKind::Credit, id, &credit.to_le_bytes()[..size_of::<u32>()]);
         }
         Poll::Ready(Ok(count))
     }
 
+    /// Queues as much of `bytes` as one frame and the stream's window allow.
     pub(crate) fn write(&mut self, id: u32, bytes: &[u8], waker: &Waker) -> Poll<io::Result<usize>> {
-        let (is_closing, is_congested) = (self.is_closing(), self.check_congestion());
+        let is_closing = self.is_closing();
+        let is_congested = self.check_congestion();
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         if is_closing || stream.remote.closed || stream.local.finished {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        let window = self.limits.size(WINDOW) - stream.unacknowledged;
+        let window = self.limits.size(WINDOW) - stream.in_flight;
         if window == 0 || is_congested {
             stream.writer = Some(waker.clone());
             return Poll::Pending;
         }
+
         let count = bytes.len().min(window).min(self.limits.size(FRAME_BYTES));
-        stream.unacknowledged += count;
+        stream.in_flight += count;
         if count > 0 {
             self.enqueue(FrameKind::Data, id, &bytes[..count]);
         }
         Poll::Ready(Ok(count))
     }
 
-    /// Ready once nobody will read what is written. Takes the place of the stream's reader.
+    /// Is ready once the peer has dropped the stream. It replaces the waker of any pending read.
     pub(super) fn poll_peer_closed(&mut self, id: u32, waker: &Waker) -> Poll<()> {
         let is_closing = self.is_closing();
-        let Some(stream) = self.streams.get_mut(&id).filter(|stream| !stream.remote.closed && !is_closing) else {
-            return Poll::Ready(());
-        };
-        stream.reader = Some(waker.clone());
-        Poll::Pending
+        match self.streams.get_mut(&id) {
+            Some(stream) if !stream.remote.closed && !is_closing => {
+                stream.reader = Some(waker.clone());
+                Poll::Pending
+            }
+            _ => Poll::Ready(()),
+        }
     }
 
+    /// Half-closes a stream, so that the peer reads its end.
     pub(super) fn finish(&mut self, id: u32) {
-        if self.streams.get_mut(&id).is_some_and(|stream| !std::mem::replace(&mut stream.local.finished, true)) {
+        if let Some(stream) = self.streams.get_mut(&id)
+            && !stream.local.finished
+        {
+            stream.local.finished = true;
             self.enqueue(FrameKind::Finish, id, &[]);
         }
     }
 
-    /// Makes sure that no `Finish` follows, so that the other end takes the stream as cut.
+    /// Suppresses the stream's `Finish` frame, so that the peer sees the coming close as a reset.
     pub(super) fn reset(&mut self, id: u32) {
         if let Some(stream) = self.streams.get_mut(&id) {
             stream.local.finished = true;
         }
     }
 
+    /// Drops this end of a stream, finishing it first unless it has been reset.
     pub(crate) fn close(&mut self, id: u32) {
         self.finish(id);
         if let Some(stream) = self.streams.get_mut(&id) {
-            (stream.local.closed, stream.receive_buffer) = (true, VecDeque::new());
+            stream.local.closed = true;
+            stream.receive_buffer = VecDeque::new();
             self.enqueue(FrameKind::Close, id, &[]);
             self.remove_if_closed(id);
         }
     }
 
-    /// Says goodbye, which cuts every stream.
+    /// Queues this end's last frame. Every stream then behaves as if it had been reset.
     pub(super) fn send_goodbye(&mut self) {
-        self.enqueue(FrameKind::Leave, 0, &[]);
+        self.enqueue(FrameKind::Goodbye, 0, &[]);
         self.sent_goodbye = true;
         self.wake_all();
     }
 
+    /// Closes the channel, keeping the first reason given. Queued frames are still sent only after an orderly shutdown.
     pub(super) fn terminate(&mut self, reason: CloseReason) {
         if *self.close_reason.get_or_insert(reason) != CloseReason::Goodbye {
             self.send_queue = Vec::new();
@@ -285,40 +284,50 @@ impl ChannelState {
         self.close_reason
     }
 
-    pub(super) fn register_waiter<T>(&mut self, waker: &Waker) -> Poll<T> {
-        if !self.waiters.iter().any(|known| known.will_wake(waker)) {
-            // Some may have given up. Those who have not will come back.
+    pub(super) fn poll_closed(&mut self, waker: &Waker) -> Poll<CloseReason> {
+        match self.close_reason {
+            Some(reason) => Poll::Ready(reason),
+            None => self.register_waiter(waker),
+        }
+    }
+
+    fn register_waiter<T>(&mut self, waker: &Waker) -> Poll<T> {
+        if !self.waiters.iter().any(|waiter| waiter.will_wake(waker)) {
+            // Cancelled tasks leave their wakers here. Waking them all bounds the list, and live tasks register again.
             if self.waiters.len() >= self.limits.size(STREAMS) * 2 {
-                self.waiters.drain(..).for_each(Waker::wake);
+                self.wake_waiters();
             }
             self.waiters.push(waker.clone());
         }
         Poll::Pending
     }
 
-    fn enqueue(&mut self, kind: FrameKind, stream: u32, bytes: &[u8]) {
+    /// Queues a frame. The queue overflows only if the peer keeps causing frames without reading them, which is a protocol error.
+    fn enqueue(&mut self, kind: FrameKind, stream_id: u32, payload: &[u8]) {
         if self.is_closing() {
             return;
         }
-        match self.limits.check(QUEUE_BYTES, self.send_queue.len() + HEADER_BYTES + bytes.len()) {
-            Ok(()) => Frame { kind, stream_id: stream, payload: bytes }.encode(&mut self.send_queue),
+        match self.limits.check(QUEUE_BYTES, self.send_queue.len() + HEADER_BYTES + payload.len()) {
+            Ok(()) => Frame { kind, stream_id, payload }.encode(&mut self.send_queue),
             Err(exceeded) => self.terminate(CloseReason::ProtocolError(exceeded.into())),
         }
     }
 
-    /// The rest of the queue is for frames that cannot wait, of which an honest peer causes only a few a stream.
+    /// Returns whether data must wait for the send queue to drain, which it must once the queue is a quarter full.
+    ///
+    /// The rest of the queue is reserved for control frames, which cannot wait. A well-behaved peer causes only a few of those for each stream.
     fn check_congestion(&mut self) -> bool {
         self.is_congested |= self.send_queue.len() >= self.limits.size(QUEUE_BYTES) / 4;
         self.is_congested
     }
 
-    /// Each end frees a place only after both `Close` frames, so neither ever counts more streams than the opener.
+    /// Forgets a stream once both ends have closed it. Because the opener waits for both, its peer never counts more open streams than it does.
     fn remove_if_closed(&mut self, id: u32) {
         if self.streams.get(&id).is_some_and(|stream| stream.local.closed && stream.remote.closed) {
             self.streams.remove(&id);
             if self.is_locally_opened(id) {
                 self.local_stream_count -= 1;
-                self.waiters.drain(..).for_each(Waker::wake);
+                self.wake_waiters();
             }
         }
     }
@@ -331,14 +340,12 @@ impl ChannelState {
         self.sent_goodbye || self.close_reason.is_some()
     }
 
-    fn wake_all(&mut self) {
-        self.streams.values_mut().for_each(StreamState::wake);
+    fn wake_waiters(&mut self) {
         self.waiters.drain(..).for_each(Waker::wake);
     }
-}
 
-impl StreamState {
-    fn wake(&mut self) {
-        self.reader.take().into_iter().chain(self.writer.take()).for_each(Waker::wake);
+    fn wake_all(&mut self) {
+        self.streams.values_mut().for_each(StreamState::wake);
+        self.wake_waiters();
     }
 }

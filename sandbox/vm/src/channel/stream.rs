@@ -1,4 +1,4 @@
-//! One stream of the channel, which behaves as a TCP connection does.
+//! The asynchronous handle to one stream of the channel.
 
 use std::future::poll_fn;
 use std::io;
@@ -8,55 +8,63 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Channel;
+use super::port::SharedState;
 
-/// Bytes both ways between the host and a guest. Clones are the same stream, so that one can read while another
-/// writes, and it closes with the last of them.
+/// A bidirectional byte stream between the host and a guest, which behaves like a TCP connection.
+///
+/// Clones refer to the same stream, so that one task can read while another writes. The stream closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct ChannelStream(Arc<StreamHandle>);
 
+/// Closes its stream when it is dropped.
 struct StreamHandle {
-    channel: Channel,
+    channel: Arc<SharedState>,
     id: u32,
 }
 
 impl ChannelStream {
-    pub(super) fn new(channel: &Channel, id: u32) -> ChannelStream {
-        ChannelStream(Arc::new(StreamHandle { channel: channel.clone(), id }))
+    pub(super) fn new(channel: Arc<SharedState>, id: u32) -> ChannelStream {
+        ChannelStream(Arc::new(StreamHandle { channel, id }))
     }
 
-    /// Makes the coming drop look like a failure to the other end.
-    pub fn abort(&self) {
-        self.0.channel.with(|state| state.reset(self.0.id));
+    /// Makes the peer see a reset, and not a clean end, when this stream is dropped.
+    pub(crate) fn abort(&self) {
+        self.0.channel.update(|state| state.reset(self.0.id));
     }
 
-    /// Waits until the other end has let go. Only for when there is nothing more to read.
+    /// Waits until the peer has dropped the stream. It must not be used while a read is pending.
     pub(crate) async fn peer_closed(&self) {
-        poll_fn(|context| self.0.channel.with(|state| state.poll_peer_closed(self.0.id, context.waker()))).await;
+        poll_fn(|context| self.0.channel.update(|state| state.poll_peer_closed(self.0.id, context.waker()))).await;
     }
 }
 
 impl Drop for StreamHandle {
     fn drop(&mut self) {
-        self.channel.with(|state| state.close(self.id));
+        self.channel.update(|state| state.close(self.id));
+    }
+}
+
+impl weir_net::AsyncTransport for ChannelStream {
+    fn reset(&self) {
+        self.abort();
     }
 }
 
 impl AsyncRead for ChannelStream {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        // So that a stream that is always ready does not starve its task's neighbours.
-        let turn = ready!(tokio::task::coop::poll_proceed(context));
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        // Using tokio's cooperative budget keeps a stream that is always ready from starving other tasks.
+        let coop = ready!(tokio::task::coop::poll_proceed(context));
         let StreamHandle { channel, id } = &*self.0;
-        let count = ready!(channel.with(|state| state.read(*id, into.initialize_unfilled(), context.waker())))?;
-        turn.made_progress();
-        into.advance(count);
+        let count = ready!(channel.update(|state| state.read(*id, buffer.initialize_unfilled(), context.waker())))?;
+        coop.made_progress();
+        buffer.advance(count);
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for ChannelStream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.0.channel.with(|state| state.write(self.0.id, bytes, context.waker()))
+        self.0.channel.update(|state| state.write(self.0.id, bytes, context.waker()))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -64,7 +72,7 @@ impl AsyncWrite for ChannelStream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.channel.with(|state| state.finish(self.0.id));
+        self.0.channel.update(|state| state.finish(self.0.id));
         Poll::Ready(Ok(()))
     }
 }

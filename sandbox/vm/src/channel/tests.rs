@@ -1,19 +1,25 @@
+//! Tests of the channel: first of two state machines that exchange frames directly, and then of whole channels over a socket pair.
+
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::task::Waker;
+use std::task::{Poll, Waker};
+use std::thread;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use weir_limits::vm::{ANSWER, QUEUE_BYTES, STREAMS, WINDOW};
-use weir_limits::{Layer, Limit, Settings};
+use weir_limits::vm::{ANSWER, FRAME_BYTES, QUEUE_BYTES, STREAMS, WINDOW};
+use weir_limits::{Layer, Limit, Limits, Settings};
 
 use super::frame::{Frame, FrameKind};
-use super::*;
-use crate::patient::{BlockingStream, block_on};
+use super::{Channel, ChannelState, CloseReason, ProtocolError, Side};
+use crate::blocking::{BlockingStream, block_on};
 
+/// Returns the host's end and the guest's.
 fn state_pair() -> (ChannelState, ChannelState) {
     (ChannelState::new(Side::Host, &Limits::default()), ChannelState::new(Side::Guest, &Limits::default()))
 }
 
+/// Delivers frames in both directions until neither end has any more to send.
 fn exchange(one: &mut ChannelState, other: &mut ChannelState) {
     while one.has_output() || other.has_output() {
         other.receive(&one.transmit());
@@ -22,10 +28,11 @@ fn exchange(one: &mut ChannelState, other: &mut ChannelState) {
 }
 
 fn expect_ready<T>(poll: Poll<T>) -> T {
-    let Poll::Ready(done) = poll else { panic!("it waits") };
-    done
+    let Poll::Ready(value) = poll else { panic!("the operation is pending") };
+    value
 }
 
+/// Opens a stream from `opener`, accepts it on `other`, and returns its id.
 fn connect(opener: &mut ChannelState, other: &mut ChannelState) -> u32 {
     let id = expect_ready(opener.open(b"", Waker::noop())).unwrap();
     exchange(opener, other);
@@ -33,31 +40,35 @@ fn connect(opener: &mut ChannelState, other: &mut ChannelState) -> u32 {
     id
 }
 
-fn inject_frame(to: &mut ChannelState, kind: FrameKind, stream: u32, bytes: &[u8]) {
-    let mut frame = Vec::new();
-    Frame { kind, stream_id: stream, payload: bytes }.encode(&mut frame);
-    to.receive(&frame);
+/// Delivers a frame that the peer's state machine did not produce, as a hostile peer could.
+fn inject_frame(receiver: &mut ChannelState, kind: FrameKind, stream_id: u32, payload: &[u8]) {
+    let mut encoded = Vec::new();
+    Frame { kind, stream_id, payload }.encode(&mut encoded);
+    receiver.receive(&encoded);
 }
 
+/// Returns the limit whose violation closed the channel, if that is why it closed.
 fn exceeded_limit(state: &ChannelState) -> Option<Limit> {
     let CloseReason::ProtocolError(ProtocolError::Limit(exceeded)) = state.close_reason()? else { return None };
     Some(exceeded.limit())
 }
 
 fn start_channel(port: &UnixStream, side: Side, limits: &Limits) -> (Channel, thread::JoinHandle<()>) {
-    Channel::start(side, (port.try_clone().unwrap(), port.try_clone().unwrap()), limits).unwrap()
+    Channel::start(side, port.try_clone().unwrap(), port.try_clone().unwrap(), limits).unwrap()
 }
 
 #[test]
 fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
     let (mut host, mut guest) = state_pair();
-    let [stalled, flowing] = [(); 2].map(|()| connect(&mut guest, &mut host));
+    let stalled = connect(&mut guest, &mut host);
+    let flowing = connect(&mut guest, &mut host);
     let mut sent = 0;
     while let Poll::Ready(count) = guest.write(stalled, &[1; 5000], Waker::noop()) {
         sent += count.unwrap();
         exchange(&mut guest, &mut host);
     }
     assert_eq!(sent, Limits::default().size(WINDOW));
+
     for round in 0..200 {
         assert_eq!(expect_ready(guest.write(flowing, &[round; 5000], Waker::noop())).unwrap(), 5000);
         exchange(&mut guest, &mut host);
@@ -66,6 +77,7 @@ fn a_stalled_stream_fills_its_window_and_blocks_no_other_stream() {
         let _ = host.read(flowing, &mut received[first..], Waker::noop());
         assert_eq!(received, [round; 5000]);
     }
+
     assert_eq!(host.close_reason(), None);
     inject_frame(&mut host, FrameKind::Data, stalled, b"x");
     assert_eq!(exceeded_limit(&host), Some(WINDOW));
@@ -92,6 +104,8 @@ fn a_frame_over_the_limit_is_rejected_by_its_header() {
     let (mut host, _) = state_pair();
     inject_frame(&mut host, FrameKind::Open, 1, &[0; 16_384]);
     assert_eq!(host.close_reason(), None);
+
+    // This is only a header, for stream 1, with a length of 16,385.
     host.receive(&[FrameKind::Data as u8, 1, 0, 0, 0, 1, 64]);
     assert_eq!(exceeded_limit(&host), Some(FRAME_BYTES));
 }
@@ -104,6 +118,8 @@ fn a_peer_that_never_reads_cannot_grow_the_queue() {
         while host.write(id, &[0; 4096], Waker::noop()).is_ready() {}
     }
     assert_eq!(host.transmit().len() / 4096, Limits::default().size(QUEUE_BYTES) / 4 / 4096, "writers wait");
+
+    // Each stream that the peer opens makes the host queue a `Finish` and a `Close`, which the peer never reads.
     for _ in 0..100_000 {
         inject_frame(&mut host, FrameKind::Open, 1, b"");
         let Some((id, _)) = expect_ready(host.accept(Waker::noop())) else { break };
@@ -122,12 +138,14 @@ fn unexpected_frames_close_the_channel() {
         &[(FrameKind::Credit, 1, &[1, 0, 0, 0])],
         &[(FrameKind::Finish, 1, b""), (FrameKind::Data, 1, b"x")],
         &[(FrameKind::Close, 1, b""), (FrameKind::Close, 1, b"")],
-        &[(FrameKind::Leave, 0, b"")],
+        &[(FrameKind::Goodbye, 0, b"")],
     ];
     for frames in cases {
         let (mut host, mut guest) = state_pair();
         connect(&mut guest, &mut host);
-        frames.iter().for_each(|(kind, id, bytes)| inject_frame(&mut host, *kind, *id, bytes));
+        for &(kind, stream_id, payload) in frames {
+            inject_frame(&mut host, kind, stream_id, payload);
+        }
         assert_eq!(host.close_reason(), Some(CloseReason::ProtocolError(ProtocolError::UnexpectedFrame)), "{frames:?}");
     }
 }
@@ -135,13 +153,16 @@ fn unexpected_frames_close_the_channel() {
 #[test]
 fn a_reset_stream_is_distinguished_from_a_finished_one() {
     let (mut host, mut guest) = state_pair();
-    let [finished, reset] = [(); 2].map(|()| connect(&mut guest, &mut host));
+    let finished = connect(&mut guest, &mut host);
+    let reset = connect(&mut guest, &mut host);
     for id in [finished, reset] {
         expect_ready(host.write(id, b"last", Waker::noop())).unwrap();
     }
     host.reset(reset);
-    [finished, reset].into_iter().for_each(|id| host.close(id));
+    host.close(finished);
+    host.close(reset);
     exchange(&mut host, &mut guest);
+
     let mut read = |id| expect_ready(guest.read(id, &mut [0; 9], Waker::noop())).map_err(|error| error.kind());
     assert_eq!([read(finished), read(finished)], [Ok(4), Ok(0)]);
     assert_eq!([read(reset), read(reset)], [Ok(4), Err(io::ErrorKind::ConnectionReset)]);
@@ -149,10 +170,12 @@ fn a_reset_stream_is_distinguished_from_a_finished_one() {
 
 #[tokio::test]
 async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
-    let (limits, (host_port, guest_port)) = (Limits::default(), UnixStream::pair().unwrap());
+    let limits = Limits::default();
+    let (host_port, guest_port) = UnixStream::pair().unwrap();
+    // The second round reuses the port, as a guest does after a suspension.
     for _ in 0..2 {
-        let ((host, _), (guest, guest_writer)) =
-            (start_channel(&host_port, Side::Host, &limits), start_channel(&guest_port, Side::Guest, &limits));
+        let (host, _) = start_channel(&host_port, Side::Host, &limits);
+        let (guest, guest_writer) = start_channel(&guest_port, Side::Guest, &limits);
         let mut clients = tokio::task::JoinSet::new();
         for number in 0..20u8 {
             let mut stream = host.open(&[number]).await.unwrap();
@@ -160,18 +183,20 @@ async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
             assert_eq!(header, [number]);
             tokio::spawn(async move { tokio::io::copy(&mut echo.clone(), &mut echo).await });
             clients.spawn(async move {
-                let (sent, mut received, mut reader) =
-                    ((0..=number).cycle().take(300_000).collect::<Vec<_>>(), Vec::new(), stream.clone());
+                let sent: Vec<u8> = (0..=number).cycle().take(300_000).collect();
+                let mut received = Vec::new();
+                let mut reader = stream.clone();
                 let write = async { stream.write_all(&sent).await.and(stream.shutdown().await) };
                 tokio::try_join!(write, reader.read_to_end(&mut received)).unwrap();
                 assert!(received == sent);
             });
         }
         clients.join_all().await;
-        let mut open = host.open(b"").await.unwrap();
+
+        let mut open_stream = host.open(b"").await.unwrap();
         host.send_goodbye();
         assert_eq!((host.closed().await, guest.closed().await), (CloseReason::Goodbye, CloseReason::Goodbye));
-        assert!(open.read_u8().await.is_err());
+        assert!(open_stream.read_u8().await.is_err());
         guest_writer.join().unwrap();
     }
 }
@@ -180,22 +205,28 @@ async fn many_streams_cross_a_port_and_a_goodbye_leaves_it_clean() {
 fn a_silent_or_trickling_peer_times_out() {
     let mut settings = Settings::default();
     settings.set_value(Layer::Operator, ANSWER, 30).unwrap();
-    let (short, usual, (host_port, guest_port)) =
-        (Limits::new(&settings), Limits::default(), UnixStream::pair().unwrap());
-    let ((host, _), (guest, _)) =
-        (start_channel(&host_port, Side::Host, &usual), start_channel(&guest_port, Side::Guest, &usual));
+    let short_timeout = Limits::new(&settings);
+    let limits = Limits::default();
+    let (host_port, guest_port) = UnixStream::pair().unwrap();
+    let (host, _) = start_channel(&host_port, Side::Host, &limits);
+    let (guest, _) = start_channel(&guest_port, Side::Guest, &limits);
+
     for trickles in [false, true] {
-        let mut stream = BlockingStream::new(block_on(&usual, host.open(b"")).unwrap().unwrap(), &short);
-        let mut other = BlockingStream::new(block_on(&usual, guest.accept()).unwrap().unwrap().0, &usual);
+        let host_stream = block_on(&limits, host.open(b"")).unwrap().unwrap();
+        let (guest_stream, _) = block_on(&limits, guest.accept()).unwrap().unwrap();
+        let mut reader = BlockingStream::new(host_stream, &short_timeout);
+        let mut writer = BlockingStream::new(guest_stream, &limits);
         let peer = thread::spawn(move || {
-            while trickles && other.write_all(b".").is_ok() {
+            while trickles && writer.write_all(b".").is_ok() {
                 thread::sleep(Duration::from_millis(2));
             }
-            other
+            // Returning the stream keeps it open until the thread is joined.
+            writer
         });
-        let error = stream.read_to_end(&mut Vec::new()).unwrap_err();
+
+        let error = reader.read_to_end(&mut Vec::new()).unwrap_err();
         assert!(error.to_string().contains("vm.answer_timeout"), "{error}");
-        drop(stream);
+        drop(reader);
         peer.join().unwrap();
     }
 }

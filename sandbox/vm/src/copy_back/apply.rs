@@ -1,112 +1,144 @@
-//! Putting the checked changes in place, in an order that leaves files and repositories usable after every step.
+//! The last phase of the copy back, which puts the checked changes in place.
+//!
+//! The steps are ordered so that the host's files and repositories are usable after every one of them. Each step also checks its own path again, because the host may have changed since the check phase.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, CWD, Mode};
 use rustix::io::Errno;
 
-use super::check::{Location, is_unchanged};
-use super::stage::{StagedFile, create_in, sync_all};
-use super::{Conflict, GuestVersion, Phase, Transaction, with_path};
-use crate::tree::{self, EntryMetadata, FileKind, sparse};
+use super::attempt::Phase;
+use super::host_files::{self, Location, OWNER_BITS, OWNER_READ_WRITE, set_directory_mode};
+use super::report::Conflict;
+use super::staging::StagedFile;
+use super::transaction::Transaction;
+use super::version::GuestVersion;
+use crate::tree::{EntryMetadata, FileKind, sparse, with_path};
 
-/// The order of the steps. Within a git directory it is git's own: nothing is named before it exists.
+/// The order in which changes are applied. Within a git directory it is git's own order: nothing is referred to before it exists.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum ApplyOrder {
     Directory,
-    Object,
-    /// What makes git see a pack.
-    PackIndex,
-    /// A commit graph, or an index of several packs.
-    ObjectSummary,
+    GitObject,
+    /// A pack's index, which is what makes git see the pack.
+    GitPackIndex,
+    /// A commit graph or a multi-pack index, which refers to other objects.
+    GitObjectSummary,
     NewGitFile,
     ReplacedGitFile,
-    /// A loose ref hides a packed one, so each ref has its old value or its new one throughout.
-    PackedRefs,
+    /// A loose ref hides a packed one, so with this after the loose refs, each ref always has its old value or its new one.
+    GitPackedRefs,
     NewFile,
     ReplacedFile,
     Removal,
-    /// What takes the place of something of another kind.
+    /// An entry that replaces one of another type.
     AfterRemovals,
-    ObjectRemoval,
+    GitObjectRemoval,
 }
 
-/// What is left to do to directories once their contents are in place.
+/// The work that is left to do on directories once their contents are in place.
 #[derive(Default)]
 struct TouchedDirectories {
-    /// The final modes that would have kept the owner out.
+    /// The final modes that would have kept the owner from changing the contents.
     deferred_modes: BTreeMap<PathBuf, u32>,
-    changed: BTreeSet<PathBuf>,
+    unsynced: BTreeSet<PathBuf>,
 }
 
 impl Transaction<'_> {
+    /// Applies every pending change, and syncs the directories that it touched.
     pub(super) fn apply(&mut self) -> io::Result<()> {
-        let mut steps: BTreeMap<ApplyOrder, Vec<PathBuf>> = BTreeMap::new();
-        for (path, version) in &self.changes {
-            steps.entry(self.apply_order(path, version)).or_default().push(path.clone());
-        }
         let mut directories = TouchedDirectories::default();
-        let applied = steps.into_iter().try_for_each(|(order, mut paths)| {
-            if order == ApplyOrder::ObjectRemoval {
-                self.keep_objects_in_use(&mut paths)?;
-            }
-            if matches!(order, ApplyOrder::Removal | ApplyOrder::ObjectRemoval) {
-                paths.reverse();
-            }
-            paths.iter().try_for_each(|path| self.apply_step(path, &mut directories))
-        });
+        let applied = self.apply_in_order(&mut directories);
+
+        // The modes are set even after an error, so that no read-only directory is left writable.
         for (path, mode) in directories.deferred_modes.into_iter().rev() {
             if let Err(error) = set_directory_mode(&path, mode) {
-                self.conflicts.add(path, Conflict::Io(error), self.attempt.limits);
+                self.report.add(path, Conflict::Io(error), self.attempt.limits);
             }
         }
         applied?;
+
         (self.attempt.checkpoint)(Phase::Apply)?;
-        sync_all(&Vec::from_iter(directories.changed))
+        host_files::sync_all(&Vec::from_iter(directories.unsynced))
+    }
+
+    fn apply_in_order(&mut self, directories: &mut TouchedDirectories) -> io::Result<()> {
+        let mut groups: BTreeMap<ApplyOrder, Vec<PathBuf>> = BTreeMap::new();
+        for (path, version) in &self.changes {
+            groups.entry(self.apply_order(path, version)).or_default().push(path.clone());
+        }
+
+        for (order, mut paths) in groups {
+            if order == ApplyOrder::GitObjectRemoval {
+                self.keep_objects_in_use(&mut paths)?;
+            }
+            // A directory's contents are removed before the directory.
+            if matches!(order, ApplyOrder::Removal | ApplyOrder::GitObjectRemoval) {
+                paths.reverse();
+            }
+            for path in &paths {
+                self.apply_step(path, directories)?;
+            }
+        }
+        Ok(())
     }
 
     fn apply_order(&self, path: &Path, version: &GuestVersion) -> ApplyOrder {
-        let is_new = !self.manifest.known.contains_key(path);
-        let in_git = self.git_dirs.innermost(path);
-        let objects = in_git.map(|git| git.join("objects")).filter(|objects| path.starts_with(objects));
-        let is_summary = path.ends_with("multi-pack-index")
-            || objects.as_ref().is_some_and(|objects| path.starts_with(objects.join("info")));
-        match version {
-            GuestVersion::Absent if objects.is_some() && in_git.is_some_and(|git| !self.removes_repository(git)) => {
-                ApplyOrder::ObjectRemoval
-            }
-            GuestVersion::Absent => ApplyOrder::Removal,
-            _ if self.blocked.contains(path) => ApplyOrder::AfterRemovals,
-            GuestVersion::Directory { .. } => ApplyOrder::Directory,
-            _ if objects.is_some() && is_summary => ApplyOrder::ObjectSummary,
-            _ if objects.is_some() && path.extension() == Some("idx".as_ref()) => ApplyOrder::PackIndex,
-            _ if objects.is_some() => ApplyOrder::Object,
-            _ if in_git.is_some() && path.ends_with("packed-refs") => ApplyOrder::PackedRefs,
-            _ if in_git.is_some() && is_new => ApplyOrder::NewGitFile,
-            _ if in_git.is_some() => ApplyOrder::ReplacedGitFile,
-            _ if is_new => ApplyOrder::NewFile,
-            _ => ApplyOrder::ReplacedFile,
+        let git_dir = self.git_dirs.innermost(path);
+        let is_under = |name: &str| git_dir.is_some_and(|git_dir| path.starts_with(git_dir.join(name)));
+        let is_object = is_under("objects");
+
+        if version.is_absent() {
+            let repository_stays = || git_dir.is_some_and(|git_dir| !self.removes_repository(git_dir));
+            return if is_object && repository_stays() { ApplyOrder::GitObjectRemoval } else { ApplyOrder::Removal };
+        }
+        if self.after_removals.contains(path) {
+            return ApplyOrder::AfterRemovals;
+        }
+        if version.is_directory() {
+            return ApplyOrder::Directory;
+        }
+
+        let is_new = !self.manifest.entries.contains_key(path);
+        if git_dir.is_none() {
+            if is_new { ApplyOrder::NewFile } else { ApplyOrder::ReplacedFile }
+        } else if is_object && (is_under("objects/info") || path.ends_with("multi-pack-index")) {
+            ApplyOrder::GitObjectSummary
+        } else if is_object && path.extension() == Some("idx".as_ref()) {
+            ApplyOrder::GitPackIndex
+        } else if is_object {
+            ApplyOrder::GitObject
+        } else if path.ends_with("packed-refs") {
+            ApplyOrder::GitPackedRefs
+        } else if is_new {
+            ApplyOrder::NewGitFile
+        } else {
+            ApplyOrder::ReplacedGitFile
         }
     }
 
+    /// Applies the change at `path`. A conflict rejects the change, and only a transient error stops the transaction.
     fn apply_step(&mut self, path: &Path, directories: &mut TouchedDirectories) -> io::Result<()> {
         (self.attempt.checkpoint)(Phase::Apply)?;
+        // The change is gone if an earlier step abandoned its repository.
         let Some(version) = self.changes.get(path).cloned() else { return Ok(()) };
         let conflict = match self.apply_change(path, &version, directories) {
             Ok(()) => return Ok(()),
-            Err(Conflict::Io(error)) if is_disk_failure(&error) => return Err(with_path(path)(error)),
+            Err(Conflict::Io(error)) if host_files::is_transient(&error) => return Err(with_path(path)(error)),
             Err(conflict) => conflict,
         };
+
+        let is_leftover_directory = version.is_absent() && matches!(conflict, Conflict::NotEmpty);
         if self.git_dirs.innermost(path).is_none() {
             self.reject(path, conflict);
-        } else if !matches!((&version, &conflict), (GuestVersion::Absent, Conflict::NotEmpty)) {
-            // The later steps in the repository count on this one.
+        } else if !is_leftover_directory {
+            // The later steps in the repository depend on this one.
             self.abandon_repository(path, conflict)?;
         }
         Ok(())
@@ -119,170 +151,153 @@ impl Transaction<'_> {
         directories: &mut TouchedDirectories,
     ) -> Result<(), Conflict> {
         let location = self.locate(path)?;
-        let mut current = EntryMetadata::read_at(&location.directory, location.name)?;
-        let (is_absent, is_directory) =
-            (matches!(version, GuestVersion::Absent), matches!(version, GuestVersion::Directory { .. }));
-        let is_gone_already = is_absent && current.is_none();
-        if !is_gone_already && !is_unchanged(self.manifest.known.get(path).copied(), current) {
+        let mut current = location.metadata()?;
+        let is_already_gone = version.is_absent() && current.is_none();
+        if !is_already_gone && !self.manifest.matches(path, current) {
             return Err(Conflict::ChangedOnHost);
         }
-        if let Some(parent) = path.parent().filter(|_| !self.manifest.is_root(path) || !is_directory) {
-            directories.make_writable(parent, &location)?;
+
+        // Changing the mode of a tree's root directory does not touch its parent, which is outside the tree.
+        let is_root_directory = self.manifest.is_root(path) && version.is_directory();
+        if !is_root_directory && let Some(parent) = path.parent() {
+            directories.prepare_for_change(parent, &location.directory)?;
         }
-        if let Some(old) = current {
-            self.back_up_replaced(&location, path, old)?;
-            if is_absent || old.is_directory() != is_directory {
-                remove(&location, old)?;
+
+        if let Some(existing) = current {
+            self.back_up(&location, path, existing)?;
+            // A rename replaces a file or a link atomically. Anything else must be removed first.
+            if version.is_absent() || existing.is_directory() != version.is_directory() {
+                remove_entry(&location, existing)?;
                 directories.deferred_modes.remove(path);
-                self.manifest.known.remove(path);
+                self.manifest.update(path, None);
                 current = None;
-                if !is_absent {
+                if !version.is_absent() {
                     (self.attempt.checkpoint)(Phase::Apply)?;
                 }
             }
         }
+
         match version {
             GuestVersion::Absent => {}
             GuestVersion::Directory { mode } => {
                 if current.is_none() {
                     rustix::fs::mkdirat(&location.directory, location.name, Mode::RWXU).map_err(io::Error::from)?;
-                    set_owner(&location.directory, location.name, &location)?;
+                    location.set_owner_of(&location.directory, location.name)?;
                 }
-                set_directory_mode(path, mode | 0o700)?;
-                if mode & 0o700 != 0o700 {
-                    directories.deferred_modes.insert(path.into(), *mode);
-                }
+                directories.set_mode(path, *mode)?;
             }
-            GuestVersion::File { staged, mode } => self.put_file(staged, *mode, &location)?,
-            GuestVersion::Link { target } => self.put_link(path, target, &location)?,
+            GuestVersion::File { staged, mode } => self.install_file(staged, *mode, &location)?,
+            GuestVersion::Link { target } => self.install_link(path, target, &location)?,
         }
-        match EntryMetadata::read_at(&location.directory, location.name)? {
-            Some(new) if !is_absent => self.manifest.known.insert(path.into(), new),
-            _ => self.manifest.known.remove(path),
-        };
+
+        let installed = location.metadata()?;
+        self.manifest.update(path, if version.is_absent() { None } else { installed });
         Ok(())
     }
 
-    fn put_file(&self, staged: &StagedFile, mode: u32, location: &Location<'_>) -> io::Result<()> {
-        let publish = |directory: &OwnedFd, name: &str, file: &File| {
-            set_owner(directory, name.as_ref(), location)?;
-            // A file system that keeps no modes still takes the bytes.
+    fn install_file(&self, staged: &StagedFile, mode: u32, location: &Location<'_>) -> io::Result<()> {
+        let rename_into_place = |directory: &OwnedFd, name: &str, file: &File| {
+            location.set_owner_of(directory, name.as_ref())?;
+            // The copy is still good on a file system that does not store modes.
             let _ = rustix::fs::fchmod(file, Mode::from_raw_mode(mode));
-            io::Result::Ok(rustix::fs::renameat(directory, name, &location.directory, location.name)?)
+            location.replace_with(directory, name)
         };
+
         let file = staged.open()?;
-        match publish(staged.directory(), &staged.name, &file) {
+        match rename_into_place(staged.directory(), &staged.name, &file) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
-                self.with_sibling_temp_name(location, |draft| {
-                    let copy = create_in(&location.directory, draft.as_ref())?;
+                self.with_temporary_sibling(location, |name| {
+                    let copy = host_files::create_private_file(&location.directory, name)?;
                     sparse::copy(&file, &copy)?;
                     copy.sync_all()?;
-                    publish(&location.directory, draft, &copy)
+                    rename_into_place(&location.directory, name, &copy)
                 })
             }
-            published => published,
+            renamed => renamed,
         }
     }
 
-    fn put_link(&mut self, path: &Path, target: &OsStr, location: &Location<'_>) -> io::Result<()> {
-        let publish = |directory: &OwnedFd, name: &str| {
+    fn install_link(&mut self, path: &Path, target: &OsStr, location: &Location<'_>) -> io::Result<()> {
+        let create_and_rename = |directory: &OwnedFd, name: &str| {
             rustix::fs::symlinkat(target, directory, name)?;
-            set_owner(directory, name.as_ref(), location)?;
-            io::Result::Ok(rustix::fs::renameat(directory, name, &location.directory, location.name)?)
+            location.set_owner_of(directory, name.as_ref())?;
+            location.replace_with(directory, name)
         };
-        let staged = self.staging.reserve(self.manifest.tree_of(path).map_or(path, |tree| &tree.root))?;
-        match publish(staged.directory(), &staged.name) {
+
+        let tree_root = self.manifest.tree_of(path).map_or(path, |tree| &tree.root);
+        let staged = self.staging.reserve_name(tree_root)?;
+        match create_and_rename(staged.directory(), &staged.name) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
-                self.with_sibling_temp_name(location, |draft| publish(&location.directory, draft))
+                self.with_temporary_sibling(location, |name| create_and_rename(&location.directory, name))
             }
-            published => published,
+            renamed => renamed,
         }
     }
 
-    /// Lends `work` a temporary name in the place's own directory, for a place on another mount than the staged file.
-    fn with_sibling_temp_name(
+    /// Calls `install` with a free name in the location's own directory, for a location on another mount than the staging directory.
+    fn with_temporary_sibling(
         &self,
         location: &Location<'_>,
-        work: impl FnOnce(&str) -> io::Result<()>,
+        install: impl FnOnce(&str) -> io::Result<()>,
     ) -> io::Result<()> {
-        let draft = format!(".weir-draft-{}", self.attempt.id);
-        let remove_draft = || {
-            let _ = rustix::fs::unlinkat(&location.directory, &draft, AtFlags::empty());
+        let name = format!(".weir-draft-{}", self.attempt.run_id);
+        let remove_temporary = || {
+            let _ = rustix::fs::unlinkat(&location.directory, &name, AtFlags::empty());
         };
-        remove_draft();
-        work(&draft).inspect_err(|_| remove_draft())
+        remove_temporary();
+        install(&name).inspect_err(|_| remove_temporary())
     }
 
-    /// Keeps the host's version of a file or a link, if the attempt asks for that.
-    fn back_up_replaced(&self, location: &Location<'_>, path: &Path, old: EntryMetadata) -> io::Result<()> {
-        let Some(replaced_in) = self.attempt.backup_dir.as_ref().filter(|_| !old.is_directory()) else {
+    /// Copies the host's file or link at `path` to the backup directory, if the attempt has one.
+    fn back_up(&self, location: &Location<'_>, path: &Path, existing: EntryMetadata) -> io::Result<()> {
+        let Some(backup_dir) = &self.attempt.backup_dir else { return Ok(()) };
+        if existing.is_directory() {
             return Ok(());
-        };
-        let backup = replaced_in.join(path.strip_prefix("/").unwrap_or(path));
-        DirBuilder::new().recursive(true).mode(0o700).create(backup.parent().unwrap_or(replaced_in))?;
-        // An earlier attempt may have been stopped half way through this.
+        }
+        let backup = host_files::mirror_under(backup_dir, path);
+        host_files::create_private_directories(backup.parent().unwrap_or(backup_dir))?;
+        // An earlier attempt may have stopped halfway through this backup.
         let _ = fs::remove_file(&backup);
-        if old.kind == FileKind::Link {
+        if existing.kind == FileKind::Link {
             return symlink(fs::read_link(path)?, &backup);
         }
-        // A second name would make the file look changed to the next attempt, should this one stop here.
+
+        // A hard link would be cheaper, but would make the file look changed to the next attempt if this one stopped here.
         let copy = File::create_new(&backup)?;
-        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        sparse::copy(&rustix::fs::openat(&location.directory, location.name, flags, Mode::empty())?.into(), &copy)?;
-        let _ = rustix::fs::chmodat(CWD, &backup, Mode::from_raw_mode(old.mode | 0o600), AtFlags::empty());
+        sparse::copy(&host_files::open_file_at(&location.directory, location.name)?, &copy)?;
+        let _ =
+            rustix::fs::chmodat(CWD, &backup, Mode::from_raw_mode(existing.mode | OWNER_READ_WRITE), AtFlags::empty());
         copy.sync_all()
     }
 }
 
 impl TouchedDirectories {
-    /// Lets the owner change a directory that is read-only, as the guest must have done, until the end.
-    fn make_writable(&mut self, path: &Path, location: &Location<'_>) -> io::Result<()> {
-        let found = rustix::fs::fstat(&location.directory)?;
-        if found.st_mode & 0o700 != 0o700 && found.st_uid == rustix::process::geteuid().as_raw() {
-            set_directory_mode(path, found.st_mode | 0o700)?;
-            self.deferred_modes.entry(path.into()).or_insert(found.st_mode);
+    /// Notes that the directory's entries are about to change. If it is read-only, it is made writable until the end, as the guest must have made it.
+    fn prepare_for_change(&mut self, path: &Path, handle: &OwnedFd) -> io::Result<()> {
+        let stat = rustix::fs::fstat(handle)?;
+        if stat.st_mode & OWNER_BITS != OWNER_BITS && stat.st_uid == rustix::process::geteuid().as_raw() {
+            set_directory_mode(path, stat.st_mode | OWNER_BITS)?;
+            self.deferred_modes.entry(path.into()).or_insert(stat.st_mode);
         }
-        self.changed.insert(path.into());
+        self.unsynced.insert(path.into());
+        Ok(())
+    }
+
+    /// Sets a directory's mode, but leaves its owner full access until the end.
+    fn set_mode(&mut self, path: &Path, mode: u32) -> io::Result<()> {
+        set_directory_mode(path, mode | OWNER_BITS)?;
+        if mode & OWNER_BITS != OWNER_BITS {
+            self.deferred_modes.insert(path.into(), mode);
+        }
         Ok(())
     }
 }
 
-/// Whether the error is not one path's own, and may be gone at the next attempt.
-pub(super) fn is_disk_failure(error: &io::Error) -> bool {
-    let transient = [Errno::NOSPC, Errno::DQUOT, Errno::IO, Errno::NOMEM, Errno::MFILE, Errno::NFILE, Errno::STALE];
-    Errno::from_io_error(error).is_none_or(|errno| transient.contains(&errno))
-}
-
-fn remove(location: &Location<'_>, old: EntryMetadata) -> Result<(), Conflict> {
-    let flags = if old.is_directory() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+fn remove_entry(location: &Location<'_>, existing: EntryMetadata) -> Result<(), Conflict> {
+    let flags = if existing.is_directory() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
     match rustix::fs::unlinkat(&location.directory, location.name, flags) {
+        Ok(()) => Ok(()),
         Err(Errno::NOTEMPTY) => Err(Conflict::NotEmpty),
-        removed => Ok(removed.map_err(io::Error::from)?),
+        Err(errno) => Err(Conflict::Io(errno.into())),
     }
-}
-
-/// Gives `name` the owner and group that suit `place`. Root leaves it to the owner of what it replaces, or of the
-/// directory. Anyone else gives it the group of a set-group-id directory, as making it there would have.
-fn set_owner(directory: &OwnedFd, name: &OsStr, location: &Location<'_>) -> io::Result<()> {
-    let parent_stat = rustix::fs::fstat(&location.directory)?;
-    let chown = |uid, gid| rustix::fs::chownat(directory, name, uid, Some(gid), AtFlags::SYMLINK_NOFOLLOW);
-    if rustix::process::geteuid().is_root() {
-        let old = rustix::fs::statat(&location.directory, location.name, AtFlags::SYMLINK_NOFOLLOW);
-        let template = old.ok().filter(|old| !EntryMetadata::from_stat(old).is_directory()).unwrap_or(parent_stat);
-        chown(Some(Uid::from_raw(template.st_uid)), Gid::from_raw(template.st_gid))?;
-    } else if parent_stat.st_mode & libc::S_ISGID != 0 {
-        // The user may not be in that group.
-        let _ = chown(None, Gid::from_raw(parent_stat.st_gid));
-    }
-    Ok(())
-}
-
-/// The set-group-id and sticky bits stay as they are: they are neither the guest's to give nor to take.
-fn set_directory_mode(path: &Path, mode: u32) -> io::Result<()> {
-    let directory = tree::open_no_symlinks(path, OFlags::DIRECTORY)?;
-    let current = rustix::fs::fstat(&directory)?.st_mode;
-    if current & 0o777 != mode & 0o777 {
-        rustix::fs::fchmod(directory, Mode::from_raw_mode(current & 0o7000 | mode & 0o777))?;
-    }
-    Ok(())
 }

@@ -1,210 +1,204 @@
-//! Comparing each staged change with the host as it is now. A path is changed only while it is as the survey found it.
+//! The second phase of the copy back, which compares each staged change with the host as it is now.
+//!
+//! A path may be changed only while it is still as the manifest records it. If the host already has the guest's version, that is no conflict.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsStr;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, OFlags};
 use rustix::io::Errno;
 
-use super::{Conflict, GuestVersion, Transaction};
+use super::attempt::Phase;
+use super::host_files::Location;
+use super::report::Conflict;
+use super::transaction::{RejectedChange, Transaction};
+use super::version::GuestVersion;
 use crate::tree::{self, EntryMetadata, FileKind, join_relative, sparse};
 
-/// A name in a directory that is open.
-pub(super) struct Location<'p> {
-    pub(super) directory: OwnedFd,
-    pub(super) name: &'p OsStr,
-}
-
-/// What is to be done about one change.
+/// What to do with a change that has no conflict.
+#[derive(PartialEq)]
 enum Disposition {
     Apply,
-    /// It takes the place of something of another kind, which must be removed first.
+    /// The change replaces an entry of another type, which must be removed first.
     ApplyAfterRemovals,
-    /// The host has it already, with this stamp.
+    /// The host already has the guest's version, with this metadata.
     AlreadyApplied(Option<EntryMetadata>),
 }
 
+/// The paths of the manifest's directories, by inode number.
+type DirectoriesByInode = HashMap<u64, PathBuf>;
+
 impl Transaction<'_> {
-    /// Leaves in `changes` only what can be applied. Parents are judged before their contents.
-    pub(super) fn check(&mut self) -> io::Result<()> {
-        let directories = self.manifest.known.iter().filter(|(_, stamp)| stamp.is_directory());
-        let by_inode: HashMap<u64, PathBuf> = directories.map(|(path, stamp)| (stamp.inode, path.clone())).collect();
+    /// Leaves in `changes` only those that can be applied. A directory is evaluated before its contents.
+    pub(super) fn check(&mut self) {
+        let directories = self.manifest.entries.iter().filter(|(_, metadata)| metadata.is_directory());
+        let by_inode: DirectoriesByInode = directories.map(|(path, metadata)| (metadata.inode, path.clone())).collect();
+        // These are the directories that the changes will create. Nothing inside them can conflict with the host.
         let mut new_directories = BTreeSet::new();
+
         for (path, version) in self.changes.clone() {
-            // An earlier attempt may have stopped between removing a file and making a directory there, or the reverse.
-            let makes_directory = matches!(version, GuestVersion::Directory { .. });
-            let changes_kind =
-                self.manifest.known.get(&path).is_some_and(|known| known.is_directory() != makes_directory);
-            if self.attempt.is_resumed && changes_kind && host_metadata(&path).is_none() {
-                self.manifest.known.remove(&path);
+            if self.attempt.is_resumed {
+                self.forget_if_half_replaced(&path, &version);
             }
             let parent = path.parent().unwrap_or(&path);
             let disposition = if path.as_os_str().len() >= libc::PATH_MAX as usize {
                 Err(Conflict::Io(Errno::NAMETOOLONG.into()))
             } else if !new_directories.contains(parent) {
                 self.evaluate(&path, &version, &by_inode)
-            } else if matches!(version, GuestVersion::Absent) {
+            } else if version.is_absent() {
                 Ok(Disposition::AlreadyApplied(None))
-            } else if self.blocked.contains(parent) {
+            } else if self.after_removals.contains(parent) {
                 Ok(Disposition::ApplyAfterRemovals)
             } else {
                 Ok(Disposition::Apply)
             };
+
             match disposition {
                 Err(conflict) => self.reject(&path, conflict),
                 Ok(Disposition::AlreadyApplied(current)) => self.record_already_applied(path, &version, current),
                 Ok(disposition) => {
-                    if matches!(disposition, Disposition::ApplyAfterRemovals) {
-                        self.blocked.insert(path.clone());
+                    if disposition == Disposition::ApplyAfterRemovals {
+                        self.after_removals.insert(path.clone());
                     }
-                    let was_directory = self.manifest.known.get(&path).is_some_and(|known| known.is_directory());
-                    if makes_directory && !was_directory {
+                    if version.is_directory() && !self.manifest.has_directory(&path) {
                         new_directories.insert(path);
                     }
                 }
             }
         }
-        Ok(())
     }
 
+    /// Saves the guest's version of each rejected change, and adds the change to the report.
+    pub(super) fn save_rejected(&mut self) -> io::Result<()> {
+        for RejectedChange { path, version, conflict } in std::mem::take(&mut self.rejected) {
+            (self.attempt.checkpoint)(Phase::Check)?;
+            // Tools such as husky rewrite the same hooks on every run, which is not worth reporting.
+            if matches!(conflict, Conflict::ReadOnly | Conflict::CouldRunProgram) && self.is_on_host(&path, &version) {
+                continue;
+            }
+            self.conflict_store.save(&path, &version, &self.git_dirs)?;
+            self.report.add(path, conflict, self.attempt.limits);
+        }
+        self.conflict_store.sync()
+    }
+
+    /// Accounts for an earlier attempt that stopped between removing a file and creating a directory in its place, or the reverse.
+    fn forget_if_half_replaced(&mut self, path: &Path, version: &GuestVersion) {
+        let changes_type =
+            self.manifest.entries.get(path).is_some_and(|recorded| recorded.is_directory() != version.is_directory());
+        if changes_type && EntryMetadata::read(path).is_none() {
+            self.manifest.update(path, None);
+        }
+    }
+
+    /// Decides what to do with a change whose parent directory should already exist on the host.
     fn evaluate(
         &self,
         path: &Path,
         version: &GuestVersion,
-        by_inode: &HashMap<u64, PathBuf>,
+        by_inode: &DirectoriesByInode,
     ) -> Result<Disposition, Conflict> {
         let location = match self.locate(path) {
-            Err(Conflict::ChangedOnHost)
-                if matches!(version, GuestVersion::Absent) && host_metadata(path).is_none() =>
-            {
+            // The host has removed the parent directory, and with it this entry.
+            Err(Conflict::ChangedOnHost) if version.is_absent() && EntryMetadata::read(path).is_none() => {
                 return Ok(Disposition::AlreadyApplied(None));
             }
-            location => location?,
+            located => located?,
         };
-        let (known, current) =
-            (self.manifest.known.get(path).copied(), EntryMetadata::read_at(&location.directory, location.name)?);
-        let is_directory = current.is_some_and(EntryMetadata::is_directory);
-        if !is_unchanged(known, current) {
-            // A directory that is known by another name, as where case is folded, is not the guest's.
-            let other_name = current.filter(|_| is_directory).and_then(|current| by_inode.get(&current.inode));
-            if other_name.is_some_and(|other| host_metadata(other) == current)
-                || !host_has_version(&location, path, current, version)?
-            {
+        let current = location.metadata()?;
+
+        if !self.manifest.matches(path, current) {
+            if is_alias_of_known_directory(current, by_inode) || !host_has_version(&location, path, current, version)? {
                 return Err(Conflict::ChangedOnHost);
             }
             return Ok(Disposition::AlreadyApplied(current));
         }
-        match version {
-            GuestVersion::Absent if current.is_none() => Ok(Disposition::AlreadyApplied(None)),
-            GuestVersion::Directory { .. } if is_directory && known != current => {
-                Ok(Disposition::AlreadyApplied(current))
+
+        let host_has_directory = current.is_some_and(EntryMetadata::is_directory);
+        let disposition = match version {
+            GuestVersion::Absent if current.is_none() => return Ok(Disposition::AlreadyApplied(None)),
+            // Only the directory's mode is changing. If the host has changed the mode too, the host's stays.
+            GuestVersion::Directory { .. } if host_has_directory => {
+                let is_mode_unchanged = self.manifest.entries.get(path).copied() == current;
+                return Ok(if is_mode_unchanged { Disposition::Apply } else { Disposition::AlreadyApplied(current) });
             }
-            GuestVersion::Directory { .. } if is_directory => Ok(Disposition::Apply),
-            GuestVersion::Directory { .. } if current.is_some() => {
-                check_writable(&location).map(|()| Disposition::ApplyAfterRemovals)
+            GuestVersion::Directory { .. } if current.is_some() => Disposition::ApplyAfterRemovals,
+            GuestVersion::File { .. } | GuestVersion::Link { .. } if host_has_directory => {
+                self.check_will_be_empty(path)?;
+                Disposition::ApplyAfterRemovals
             }
-            GuestVersion::File { .. } | GuestVersion::Link { .. } if is_directory => {
-                self.check_emptied(path)?;
-                check_writable(&location).map(|()| Disposition::ApplyAfterRemovals)
-            }
-            _ => check_writable(&location).map(|()| Disposition::Apply),
-        }
+            _ => Disposition::Apply,
+        };
+        location.check_writable()?;
+        Ok(disposition)
     }
 
     fn record_already_applied(&mut self, path: PathBuf, version: &GuestVersion, current: Option<EntryMetadata>) {
-        let is_directory = matches!(version, GuestVersion::Directory { .. });
-        // An earlier attempt made the directory, and may not have got as far as its mode.
-        if !(is_directory && self.attempt.is_resumed) {
+        // An earlier attempt may have created the directory without getting as far as its mode, so that change is kept.
+        let may_lack_mode = version.is_directory() && self.attempt.is_resumed;
+        if !may_lack_mode {
             self.changes.remove(&path);
         }
-        if is_directory || self.attempt.is_resumed {
-            match current {
-                Some(current) => self.manifest.known.insert(path, current),
-                None => self.manifest.known.remove(&path),
-            };
-        } else if current.is_none() && self.manifest.known.get(&path).is_some_and(|known| !known.is_directory()) {
+
+        if version.is_directory() || self.attempt.is_resumed {
+            self.manifest.update(&path, current);
+        } else if current.is_none() && self.manifest.has_non_directory(&path) {
             self.removed_by_both.insert(path);
         }
     }
 
-    /// Whether the host has this very version at `path`.
-    pub(super) fn is_on_host(&self, path: &Path, version: &GuestVersion) -> bool {
-        self.locate(path)
-            .is_ok_and(|location| host_has_version(&location, path, host_metadata(path), version).unwrap_or(false))
+    /// Returns whether the host has exactly this version at `path`.
+    fn is_on_host(&self, path: &Path, version: &GuestVersion) -> bool {
+        let Ok(location) = self.locate(path) else { return false };
+        host_has_version(&location, path, EntryMetadata::read(path), version).unwrap_or(false)
     }
 
-    /// Fails unless the guest's removals will leave the directory empty.
-    fn check_emptied(&self, directory: &Path) -> Result<(), Conflict> {
-        for (inner, current) in tree::scan(directory, |_| true, self.attempt.limits)?.into_iter().skip(1) {
-            let path = join_relative(directory, &inner);
-            let is_removed = matches!(self.changes.get(&path), Some(GuestVersion::Absent));
-            if !is_removed || !is_unchanged(self.manifest.known.get(&path).copied(), Some(current)) {
+    /// Fails unless the guest's removals will leave `directory` empty.
+    fn check_will_be_empty(&self, directory: &Path) -> Result<(), Conflict> {
+        // The first entry of the listing is the directory itself.
+        for (relative_path, current) in tree::scan(directory, |_| true, self.attempt.limits)?.into_iter().skip(1) {
+            let path = join_relative(directory, &relative_path);
+            let is_removed = self.changes.get(&path).is_some_and(GuestVersion::is_absent);
+            if !is_removed || !self.manifest.matches(&path, Some(current)) {
                 return Err(Conflict::NotEmpty);
             }
         }
         Ok(())
     }
-
-    /// Opens the directory that holds `path`, which must be the very one that is known at its own path.
-    pub(super) fn locate<'p>(&self, path: &'p Path) -> Result<Location<'p>, Conflict> {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Err(Conflict::ReadOnly) };
-        let directory = tree::open_no_symlinks(parent, OFlags::PATH | OFlags::DIRECTORY).map_err(|error| {
-            let has_moved = matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP));
-            if has_moved { Conflict::ChangedOnHost } else { Conflict::Io(error) }
-        })?;
-        let current = EntryMetadata::from_stat(&rustix::fs::fstat(&directory).map_err(io::Error::from)?);
-        if !self.manifest.is_root(path) && !is_unchanged(self.manifest.known.get(parent).copied(), Some(current)) {
-            return Err(Conflict::ChangedOnHost);
-        }
-        Ok(Location { directory, name })
-    }
 }
 
-pub(super) fn is_unchanged(known: Option<EntryMetadata>, current: Option<EntryMetadata>) -> bool {
-    match (known, current) {
-        (None, None) => true,
-        (Some(known), Some(current)) => known.matches(current),
+/// Returns whether `current` is a directory that the manifest knows under another name, as on a file system that ignores case.
+///
+/// The guest must not be able to adopt such a directory, because the rules for its real name would then not apply.
+fn is_alias_of_known_directory(current: Option<EntryMetadata>, by_inode: &DirectoriesByInode) -> bool {
+    match current {
+        Some(directory) if directory.is_directory() => {
+            by_inode.get(&directory.inode).is_some_and(|known_path| EntryMetadata::read(known_path) == current)
+        }
         _ => false,
     }
 }
 
-/// What the host has at `path`, with no link followed on the way.
-pub(super) fn host_metadata(path: &Path) -> Option<EntryMetadata> {
-    let handle = tree::open_no_symlinks(path, OFlags::PATH | OFlags::NOFOLLOW).ok()?;
-    rustix::fs::fstat(handle).ok().as_ref().map(EntryMetadata::from_stat)
-}
-
-/// Whether the host has the guest's version at `path` already.
+/// Returns whether the host's entry at `path`, whose metadata is `current`, has the same content as the guest's version.
 fn host_has_version(
     location: &Location<'_>,
     path: &Path,
     current: Option<EntryMetadata>,
     version: &GuestVersion,
 ) -> io::Result<bool> {
-    match (version, current.map(|current| current.kind)) {
-        (GuestVersion::Absent, None) | (GuestVersion::Directory { .. }, Some(FileKind::Directory)) => Ok(true),
-        (GuestVersion::Link { target }, Some(FileKind::Link)) => {
-            Ok(rustix::fs::readlinkat(&location.directory, location.name, Vec::new())?.as_bytes()
-                == target.as_encoded_bytes())
+    let Some(current) = current else { return Ok(version.is_absent()) };
+    match (version, current.kind) {
+        (GuestVersion::Directory { .. }, FileKind::Directory) => Ok(true),
+        (GuestVersion::Link { target }, FileKind::Link) => {
+            let host_target = rustix::fs::readlinkat(&location.directory, location.name, Vec::new())?;
+            Ok(host_target.as_bytes() == target.as_encoded_bytes())
         }
-        (GuestVersion::File { staged, mode }, Some(FileKind::File)) => {
-            // The rest of the mode follows each side's umask.
-            let is_as_executable = current.is_some_and(|current| current.mode & 0o100 == mode & 0o100);
-            let Ok(file) = tree::open_file(path) else { return Ok(false) };
-            Ok(is_as_executable && sparse::are_equal(&staged.open()?, &file)?)
+        (GuestVersion::File { staged, mode }, FileKind::File) => {
+            // Only the executable bit is compared, because the rest of the mode depends on each side's umask.
+            let is_equally_executable = current.mode & libc::S_IXUSR == mode & libc::S_IXUSR;
+            let Ok(host_file) = tree::open_regular_file(path) else { return Ok(false) };
+            Ok(is_equally_executable && sparse::are_equal(&staged.open()?, &host_file)?)
         }
         _ => Ok(false),
-    }
-}
-
-/// Fails unless the user can add and remove names at the place, if need be after changing its directory's mode.
-fn check_writable(location: &Location<'_>) -> Result<(), Conflict> {
-    let owner = rustix::fs::fstat(&location.directory).map_err(io::Error::from)?.st_uid;
-    match rustix::fs::accessat(&location.directory, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::empty()) {
-        Err(Errno::ACCESS) if owner == rustix::process::geteuid().as_raw() => Ok(()),
-        allowed => Ok(allowed.map_err(io::Error::from)?),
     }
 }

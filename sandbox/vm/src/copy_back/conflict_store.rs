@@ -1,21 +1,22 @@
-//! Saving the guest's version of what is not applied, each file under its whole path.
+//! Saves the guest's version of each rejected change under `conflicts/ID`, at its full host path.
 //!
-//! No link is made there, so none can be followed. Nor does any file there have a name that git would obey.
+//! No symbolic link is ever created there, so none can be followed. No file there has a name that would make git act on it.
 
 use std::collections::BTreeSet;
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::git::GitDirectories;
-use super::stage::sync_all;
-use super::{GuestVersion, with_path};
-use crate::tree::sparse;
+use super::git::directories::GitDirectories;
+use super::host_files::{OWNER_BITS, OWNER_READ_WRITE, create_private_directories, mirror_under, sync_all};
+use super::version::GuestVersion;
+use crate::tree::{sparse, with_path};
 
+/// The directory of one run's conflicts. It is created when the first one is saved.
 pub(super) struct ConflictStore {
     root: PathBuf,
-    /// What this attempt has written. It writes over an earlier attempt's files, which were the same.
+    /// The files that this attempt has written. An earlier attempt's files are overwritten, since they had the same content.
     written: BTreeSet<PathBuf>,
     unsynced: Vec<PathBuf>,
 }
@@ -25,70 +26,77 @@ impl ConflictStore {
         ConflictStore { root, written: BTreeSet::new(), unsynced: Vec::new() }
     }
 
-    /// Where the host's `path` is saved.
-    pub(super) fn saved_path(&self, path: &Path) -> PathBuf {
-        self.root.join(path.strip_prefix("/").unwrap_or(path))
+    /// Returns where the guest's version of `host_path` is saved.
+    pub(super) fn saved_path(&self, host_path: &Path) -> PathBuf {
+        mirror_under(&self.root, host_path)
     }
 
-    /// A link is saved as a file that holds its target.
-    pub(super) fn save(&mut self, path: &Path, version: &GuestVersion, git: &GitDirectories) -> io::Result<()> {
-        let mut destination = self.saved_path(path).into_os_string();
+    /// Saves the guest's version of `host_path`.
+    ///
+    /// A symbolic link becomes a `.symlink` file that holds its target, and a file that git might act on gets the suffix `.from-sandbox`.
+    pub(super) fn save(
+        &mut self,
+        host_path: &Path,
+        version: &GuestVersion,
+        git_dirs: &GitDirectories,
+    ) -> io::Result<()> {
+        let mut destination = self.saved_path(host_path).into_os_string();
         let saved = match version {
-            GuestVersion::Absent => return Ok(()),
-            GuestVersion::Directory { .. } => return self.make_directory(destination.as_ref()),
+            GuestVersion::Absent => Ok(()),
+            GuestVersion::Directory { .. } => match create_private_directories(destination.as_ref()) {
+                Err(error) if is_name_error(&error) => Ok(()),
+                created => created,
+            },
             GuestVersion::Link { target } => {
                 destination.push(".symlink");
-                self.create(destination.into(), 0o600).and_then(|mut file| file.write_all(target.as_encoded_bytes()))
+                self.write_file(destination.into(), target.as_encoded_bytes())
             }
             GuestVersion::File { staged, mode } => {
-                if git.might_be_executable_config(path) {
+                if git_dirs.could_affect_git(host_path) {
                     destination.push(".from-sandbox");
                 }
-                self.create(destination.into(), mode & 0o700 | 0o600)
-                    .and_then(|file| sparse::copy(&staged.open()?, &file))
+                let created = self.create_file(destination.into(), (mode & OWNER_BITS) | OWNER_READ_WRITE);
+                created.and_then(|file| sparse::copy(&staged.open()?, &file))
             }
         };
         saved.map_err(with_path(&self.root))
     }
 
-    /// Writes a file of weir's own at the host's `path`.
-    pub(super) fn write(&mut self, path: &Path, text: &[u8]) -> io::Result<()> {
-        self.create(self.saved_path(path), 0o600)
-            .and_then(|mut file| file.write_all(text))
-            .map_err(with_path(&self.root))
+    /// Saves text that weir itself has generated as the version of `host_path`.
+    pub(super) fn save_generated(&mut self, host_path: &Path, text: &[u8]) -> io::Result<()> {
+        self.write_file(self.saved_path(host_path), text).map_err(with_path(&self.root))
     }
 
+    /// Makes the files that have been saved so far durable, with their directories.
     pub(super) fn sync(&mut self) -> io::Result<()> {
         let files = std::mem::take(&mut self.unsynced);
-        let paths: BTreeSet<&Path> = files.iter().flat_map(|file| file.ancestors()).collect();
-        let above = self.root.parent().unwrap_or(&self.root);
-        sync_all(&Vec::from_iter(paths.into_iter().filter(|path| path.starts_with(above)).map(Path::to_owned)))
+        let top = self.root.parent().unwrap_or(&self.root);
+        let paths: BTreeSet<&Path> =
+            files.iter().flat_map(|file| file.ancestors()).filter(|path| path.starts_with(top)).collect();
+        sync_all(&paths.into_iter().map(Path::to_owned).collect::<Vec<_>>())
     }
 
-    fn make_directory(&self, destination: &Path) -> io::Result<()> {
-        match DirBuilder::new().recursive(true).mode(0o700).create(destination) {
-            Err(error) if !is_name_error(&error) => Err(with_path(&self.root)(error)),
-            _ => Ok(()),
-        }
+    fn write_file(&mut self, destination: PathBuf, content: &[u8]) -> io::Result<()> {
+        self.create_file(destination, OWNER_READ_WRITE)?.write_all(content)
     }
 
-    fn create(&mut self, mut destination: PathBuf, mode: u32) -> io::Result<File> {
-        let open = |destination: &Path| {
-            DirBuilder::new().recursive(true).mode(0o700).create(destination.parent().unwrap_or(destination))?;
-            File::options().write(true).create(true).truncate(true).mode(mode).open(destination)
+    /// Creates the file at `destination`. If that name cannot be used, the file gets a numbered one, because its content matters more than its name.
+    fn create_file(&mut self, mut destination: PathBuf, mode: u32) -> io::Result<File> {
+        let create = |path: &Path| {
+            create_private_directories(path.parent().unwrap_or(path))?;
+            File::options().write(true).create(true).truncate(true).mode(mode).open(path)
         };
-        let opened = if self.written.contains(&destination) {
+        let created = if self.written.contains(&destination) {
             Err(io::ErrorKind::AlreadyExists.into())
         } else {
-            open(&destination)
+            create(&destination)
         };
-        let file = match opened {
-            // The content matters more than its name.
+        let file = match created {
             Err(error) if is_name_error(&error) => {
                 destination = self.root.join(format!("unnamed-{}", self.written.len()));
-                open(&destination)?
+                create(&destination)?
             }
-            opened => opened?,
+            created => created?,
         };
         self.unsynced.push(destination.clone());
         self.written.insert(destination);
@@ -96,6 +104,7 @@ impl ConflictStore {
     }
 }
 
+/// Returns whether the error means that a name is already taken or is too long.
 fn is_name_error(error: &io::Error) -> bool {
     use io::ErrorKind::{AlreadyExists, InvalidFilename, IsADirectory, NotADirectory};
     matches!(error.kind(), AlreadyExists | InvalidFilename | IsADirectory | NotADirectory)

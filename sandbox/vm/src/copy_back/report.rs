@@ -1,4 +1,4 @@
-//! What the user is told of the changes that were not applied.
+//! The report that tells the user which of the guest's changes were not applied, and why.
 
 use std::path::PathBuf;
 use std::{fmt, io};
@@ -6,60 +6,61 @@ use std::{fmt, io};
 use weir_limits::Limits;
 use weir_limits::vm::LISTED_CONFLICTS;
 
-/// The changes that were not applied. `Display` gives a line for each, or nothing.
+/// The changes that a copy back did not apply. `Display` prints a line for each, and nothing if there are none.
 #[derive(Debug)]
 pub struct ConflictReport {
-    /// The first few.
+    /// The first `vm.listed_conflicts` conflicts, with the most important ones first.
     pub listed: Vec<(PathBuf, Conflict)>,
-    /// All of them.
+    /// The number of conflicts, including those that are not listed.
     pub count: u64,
-    /// How many of them the host's file system refused.
+    /// The number of conflicts that are errors of the host's file system.
     pub failed: u64,
-    /// Where the files among them are saved, each under its whole path. Made only when there is one.
-    pub conflicts_dir: PathBuf,
+    /// The directory that holds the guest's versions, each under its full path. It exists only if something was saved.
+    conflicts_dir: PathBuf,
+    /// The directory that holds backups of the host's files, if backups were asked for.
     backup_dir: Option<PathBuf>,
 }
 
-/// Why a change was not applied.
+/// The reason that a change was not applied.
 #[derive(Debug, thiserror::Error)]
 pub enum Conflict {
-    /// The path, or a directory above it, is no longer what the guest was given.
+    /// The path, or a directory above it, has changed on the host since it was copied into the guest.
     #[error("it changed on the host meanwhile")]
     ChangedOnHost,
-    /// The directory holds what the guest could not see or remove.
+    /// The directory holds entries that the guest could not see or could not remove.
     #[error("it still holds files")]
     NotEmpty,
-    /// The sandbox may not write there.
+    /// The sandbox may not write to the path.
     #[error("it is read-only for the sandbox")]
     ReadOnly,
-    /// Two of the guest's trees hold the path, and it changed in both.
+    /// Two of the guest's trees contain the path, and the guest changed it in both.
     #[error("the sandbox changed two copies of it")]
     ChangedTwice,
-    /// It is a hook, or something else that the host's git acts on unasked.
+    /// The path is a git hook, or another file that could make the host's git run a program.
     #[error("the change could make git on the host run a program")]
     CouldRunProgram,
-    /// These settings of a configuration file could run a program. Its other changes were applied.
+    /// These settings of a git configuration could run a program. The file's other changes were applied.
     #[error("they could make git run a program. Set any that you want with `git config`")]
     UnsafeSettings(Vec<String>),
-    /// A git directory's changes were not applied, and the guest's whole directory is saved.
+    /// The changes to a git directory were not applied, and the guest's whole git directory was saved.
     #[error("{cause}\n      {commits}")]
     Repository {
-        /// What stood in the way.
+        /// The conflict that prevented the changes.
         cause: Box<Conflict>,
-        /// Where the guest's commits are, as a sentence.
+        /// A sentence that says where the guest's commits are.
         commits: String,
-        /// Whether some of the changes may have been applied before that.
+        /// Whether some of the changes may have been applied before the conflict was found.
         has_begun: bool,
     },
-    /// The file system refused.
+    /// The host's file system returned an error.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
 impl Conflict {
-    fn is_failure(&self) -> bool {
+    fn is_io_error(&self) -> bool {
         match self {
-            Conflict::Repository { cause, .. } => cause.is_failure(),
+            Conflict::Repository { cause, .. } => cause.is_io_error(),
             other => matches!(other, Conflict::Io(_)),
         }
     }
@@ -72,9 +73,9 @@ impl ConflictReport {
 
     pub(super) fn add(&mut self, path: PathBuf, conflict: Conflict, limits: &Limits) {
         self.count += 1;
-        self.failed += u64::from(conflict.is_failure());
-        // A whole repository or a failed write takes the place of a lesser conflict.
-        if conflict.is_failure() || matches!(conflict, Conflict::Repository { .. }) {
+        self.failed += u64::from(conflict.is_io_error());
+        // A failed write or a whole repository goes first, so that it displaces a lesser conflict from a full list.
+        if conflict.is_io_error() || matches!(conflict, Conflict::Repository { .. }) {
             self.listed.insert(0, (path, conflict));
         } else {
             self.listed.push((path, conflict));
@@ -85,13 +86,13 @@ impl ConflictReport {
     }
 }
 
-/// Names are the guest's, so they are quoted.
 impl fmt::Display for ConflictReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Paths and keys are quoted, because the guest chose them.
         for (path, conflict) in &self.listed {
             match conflict {
                 Conflict::UnsafeSettings(keys) => {
-                    writeln!(f, "weir: did not give {path:?} the settings {keys:?}: {conflict}")?
+                    writeln!(f, "weir: did not give {path:?} the settings {keys:?}: {conflict}")?;
                 }
                 Conflict::Repository { has_begun: true, .. } => {
                     writeln!(f, "weir: left {path:?} with at most some of the sandbox's changes: {conflict}")?;
@@ -99,13 +100,17 @@ impl fmt::Display for ConflictReport {
                 _ => writeln!(f, "weir: left {path:?} as it is: {conflict}")?,
             }
         }
-        if let more @ 1.. = self.count - self.listed.len() as u64 {
-            writeln!(f, "      and {more} more")?;
+        let unlisted = self.count - self.listed.len() as u64;
+        if unlisted > 0 {
+            writeln!(f, "      and {unlisted} more")?;
         }
+
         if self.conflicts_dir.exists() {
             writeln!(f, "      the sandbox's versions are under {}", self.conflicts_dir.display())?;
         }
-        if let Some(backup_dir) = self.backup_dir.as_ref().filter(|path| path.exists()) {
+        if let Some(backup_dir) = &self.backup_dir
+            && backup_dir.exists()
+        {
             writeln!(f, "weir: the files that this replaced or removed are under {}", backup_dir.display())?;
         }
         Ok(())

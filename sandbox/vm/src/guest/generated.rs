@@ -1,4 +1,4 @@
-//! Making the files and links that a native sandbox's init would.
+//! Creates, in a guest, the files and links that a native sandbox's init would generate.
 
 use std::fs::{self, File};
 use std::io;
@@ -6,32 +6,47 @@ use std::os::unix::fs::{lchown, symlink};
 use std::path::Path;
 
 use weir_limits::sandbox::HOME_FILE_BYTES;
+use weir_native::home_files::write_home_file;
+use weir_native::program::{COMMAND_LINK, find_program};
 
-use crate::message::{Fixture, GuestAccount};
-use weir_native::home_files;
-use weir_native::program::{self, COMMAND_LINK};
+use crate::account::GuestAccount;
+use crate::message::GeneratedFile;
 
-pub(super) fn make(fixture: Fixture, account: &GuestAccount) -> io::Result<()> {
-    match fixture {
-        // The image or a copied tree may have something there already.
-        Fixture::Link { path, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
-        Fixture::Link { path, target } => {
-            Path::new(&path).parent().map_or(Ok(()), fs::create_dir_all)?;
+/// Creates one generated file, with its parent directories.
+pub(super) fn create(file: GeneratedFile, account: &GuestAccount) -> io::Result<()> {
+    match file {
+        // The image or a copied tree may already have something at the path, which is then kept.
+        GeneratedFile::Link { path, .. } | GeneratedFile::InHome { path, merge: false, .. }
+            if Path::new(&path).symlink_metadata().is_ok() =>
+        {
+            Ok(())
+        }
+        GeneratedFile::Link { path, target } => {
+            create_parent(path.as_ref())?;
             symlink(target, path)
         }
-        Fixture::File { path, text } => {
-            Path::new(&path).parent().map_or(Ok(()), fs::create_dir_all)?;
+        GeneratedFile::File { path, text } => {
+            create_parent(path.as_ref())?;
             fs::write(path, text)
         }
-        Fixture::InHome { path, merge: false, .. } if Path::new(&path).symlink_metadata().is_ok() => Ok(()),
-        Fixture::InHome { path, text, .. } => {
-            home_files::write_home_file(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
-            let mut made = Path::new(&path).ancestors().take_while(|part| part.starts_with(&account.home));
-            made.try_for_each(|part| lchown(part, Some(account.uid), Some(account.gid)))
+        GeneratedFile::InHome { path, text, .. } => {
+            write_home_file(path.as_ref(), &text, HOME_FILE_BYTES.row().ceiling)?;
+            // Init is root, so the file and the directories above it must be given to the user.
+            for ancestor in Path::new(&path).ancestors().take_while(|ancestor| ancestor.starts_with(&account.home)) {
+                lchown(ancestor, Some(account.uid), Some(account.gid))?;
+            }
+            Ok(())
         }
-        Fixture::Command { name, workdir } => {
-            let found = program::find_program(&File::open("/")?.into(), &name, workdir.as_ref(), &account.env);
-            found.map_or(Ok(()), |program| symlink(program, COMMAND_LINK))
+        GeneratedFile::Command { name, workdir } => {
+            let root = File::open("/")?.into();
+            match find_program(&root, &name, workdir.as_ref(), &account.env) {
+                Some(program) => symlink(program, COMMAND_LINK),
+                None => Ok(()),
+            }
         }
     }
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
 }

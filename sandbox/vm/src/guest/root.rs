@@ -1,4 +1,4 @@
-//! From the initramfs to the image: drivers, the overlay, the usual mounts, and the files under /etc that are ours.
+//! Moves init from the initramfs into the image. It loads the drivers, mounts the overlay and the usual file systems, and writes weir's files under `/etc`.
 
 use std::ffi::CStr;
 use std::fs::{self, File, Permissions};
@@ -7,123 +7,152 @@ use std::path::Path;
 use std::{env, io, thread};
 
 use rustix::mount::MountFlags;
-
-use super::{DEVICE_POLL, OWN_FILES};
-use crate::message::{Boot, GuestAccount};
 use weir_native::trust;
-use weir_native::well_known::TRUST_BUNDLE;
-use weir_native::well_known::{DNS, SYSTEM_BUNDLES, hosts_file};
+use weir_native::well_known::{DNS, SYSTEM_BUNDLES, TRUST_BUNDLE, hosts_file};
 
-/// What Debian's cloud kernel does not have built in, in the order of loading.
-pub(crate) const MODULE_NAMES: [&str; 10] = [
-    "virtio_ring",
-    "virtio",
-    "virtio_pci_legacy_dev",
-    "virtio_pci_modern_dev",
-    "virtio_pci",
-    "virtio_blk",
-    "virtio_console",
-    "overlay",
-    "inet_diag",
-    "tcp_diag",
-];
+use super::port::DEVICE_POLL_INTERVAL;
+use crate::account::{GuestAccount, Owner};
+use crate::boot::{BootConfig, KERNEL_MODULES, WEIR_DIRECTORY};
 
-/// Moves into the image, and returns the roots that it trusts.
-pub(super) fn enter(Boot { account, is_recoverable, .. }: &Boot) -> io::Result<Vec<u8>> {
+/// The read-only image, which is QEMU's first drive.
+const IMAGE_DEVICE: &str = "/dev/vda";
+/// The guest's own disk, which is QEMU's second drive.
+const DISK_DEVICE: &str = "/dev/vdb";
+
+/// Makes an overlay of the image and the guest's disk the root file system, and prepares it for the user.
+pub(super) fn enter_image(config: &BootConfig) -> io::Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::empty(), c"")?;
-    for name in MODULE_NAMES {
-        let path = format!("/{name}.ko");
-        rustix::system::finit_module(File::open(&path)?, c"", 0).map_err(|errno| about(&path, errno))?;
-        fs::remove_file(path)?;
-    }
-    while !Path::new("/dev/vdb").exists() {
-        thread::sleep(DEVICE_POLL);
-    }
-    mount("/dev/vda", "/image", "ext4", MountFlags::RDONLY, c"")?;
-    // With delayed allocation, a crash can leave a new file's name on the disk without its data.
-    let options = if *is_recoverable { c"noinit_itable,nodelalloc" } else { c"noinit_itable" };
-    mount("/dev/vdb", "/disk", "ext4", MountFlags::NOATIME, options)?;
-    ["/disk/upper", "/disk/work"].into_iter().try_for_each(fs::create_dir_all)?;
-    let layers = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
-    // As natively, nothing gains rights. Root would be above the ceiling on processes.
-    mount("overlay", "/new", "overlay", MountFlags::NOATIME | MountFlags::NOSUID, layers)?;
-    let own = format!("/new{OWN_FILES}");
-    fs::create_dir_all(&own)?;
-    rustix::mount::mount_bind(OWN_FILES, own)?;
-    env::set_current_dir("/new")?;
-    rustix::mount::mount_move(".", "/")?;
-    chroot(".")?;
+    load_kernel_modules()?;
+    switch_to_overlay(config.is_recoverable)?;
+    mount_system_directories()?;
+    create_user_directory(&config.account.home, config.account.owner())?;
+    write_etc_files(&config.account)
+}
 
-    let plain = MountFlags::NOSUID | MountFlags::NODEV;
-    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
-    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"ptmxmode=666,mode=620")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", plain, c"")?;
-    mount("proc", "/proc", "proc", plain, c"")?;
-    mount("sysfs", "/sys", "sysfs", plain, c"")?;
-    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), Path::new("/dev").join(link))?;
-    }
-    for path in ["/tmp", "/var/tmp"] {
-        fs::create_dir_all(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o1777)))?;
-    }
-    make_directory(&account.home, account)?;
-    write_etc(account)?;
-
-    let roots = trust::system_roots();
-    fs::write(TRUST_BUNDLE, &roots)?;
+/// Creates weir's trust bundle, and mounts it over the system's bundles. Returns the image's root certificates, in PEM.
+pub(super) fn install_trust_bundle() -> io::Result<Vec<u8>> {
+    let system_roots = trust::system_roots();
+    fs::write(TRUST_BUNDLE, &system_roots)?;
     for bundle in SYSTEM_BUNDLES.into_iter().filter(|bundle| Path::new(bundle).is_file()) {
         rustix::mount::mount_bind(TRUST_BUNDLE, bundle)?;
     }
-    Ok(roots)
+    Ok(system_roots)
 }
 
-/// Makes a directory that the user owns and can reach.
-pub(super) fn make_directory(path: &Path, account: &GuestAccount) -> io::Result<()> {
-    let made = fs::create_dir_all(path).and_then(|()| chown(path, Some(account.uid), Some(account.gid)));
-    made.and_then(|()| open_the_way(path)).map_err(|error| about(path, error))
+/// Creates a directory that the user owns and can reach.
+pub(super) fn create_user_directory(path: &Path, owner: Owner) -> io::Result<()> {
+    let create = || {
+        fs::create_dir_all(path)?;
+        chown(path, Some(owner.uid), Some(owner.gid))?;
+        make_ancestors_searchable(path)
+    };
+    create().map_err(|error| error_at(path, error))
 }
 
-/// A host's path may lead through a directory that the image keeps private, such as /root.
-pub(super) fn open_the_way(path: &Path) -> io::Result<()> {
-    for parent in path.ancestors().skip(1) {
-        let mode = parent.metadata()?.permissions().mode();
-        if mode & 0o001 == 0 {
-            fs::set_permissions(parent, Permissions::from_mode(mode | 0o011))?;
+/// Lets everyone pass through the directories above `path`. A host's path may lead through one that the image keeps private, such as `/root`.
+pub(super) fn make_ancestors_searchable(path: &Path) -> io::Result<()> {
+    for ancestor in path.ancestors().skip(1) {
+        let mode = ancestor.metadata()?.permissions().mode();
+        if mode & libc::S_IXOTH == 0 {
+            fs::set_permissions(ancestor, Permissions::from_mode(mode | libc::S_IXGRP | libc::S_IXOTH))?;
         }
     }
     Ok(())
 }
 
-/// The image's accounts stay, except one with the user's name or id.
-fn write_etc(GuestAccount { name, uid, gid, home, .. }: &GuestAccount) -> io::Result<()> {
-    let others = |path: &str, id: &u32| -> String {
-        let (text, id) = (fs::read_to_string(path).unwrap_or_default(), id.to_string());
-        let is_other = |line: &&str| line.split(':').next() != Some(name) && line.split(':').nth(2) != Some(&id);
-        text.lines().filter(is_other).flat_map(|line| [line, "\n"]).collect()
-    };
-    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
-    let files = [
-        ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
-        ("/etc/hosts", hosts_file()),
-        ("/etc/passwd", format!("{}{name}:x:{uid}:{gid}::{}:{shell}\n", others("/etc/passwd", uid), home.display())),
-        ("/etc/group", format!("{}{name}:x:{gid}:\n", others("/etc/group", gid))),
-    ];
-    fs::create_dir_all("/etc")?;
-    for (path, text) in files.into_iter().filter(|(path, text)| fs::read(path).ok().as_deref() != Some(text.as_bytes()))
-    {
-        // Renamed into place, as the image may have a link there, and the guest may be killed at any moment.
-        fs::write("/etc/.weir", text)
-            .and_then(|()| fs::rename("/etc/.weir", path))
-            .map_err(|error| about(path, error))?;
+fn load_kernel_modules() -> io::Result<()> {
+    for name in KERNEL_MODULES {
+        let path = format!("/{name}.ko");
+        rustix::system::finit_module(File::open(&path)?, c"", 0).map_err(|errno| error_at(&path, errno))?;
+        // The initramfs is in memory, so this frees some.
+        fs::remove_file(path)?;
     }
     Ok(())
 }
 
-fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> io::Result<()> {
-    fs::create_dir_all(target).map_err(|error| about(target, error))?;
-    rustix::mount::mount(source, target, kind, flags, options).map_err(|errno| about(target, errno))
+fn switch_to_overlay(is_recoverable: bool) -> io::Result<()> {
+    while !Path::new(DISK_DEVICE).exists() {
+        thread::sleep(DEVICE_POLL_INTERVAL);
+    }
+    mount(IMAGE_DEVICE, "/image", "ext4", MountFlags::RDONLY, c"")?;
+    // With delayed allocation, a crash can leave a new file's name on the disk without its data.
+    let disk_options = if is_recoverable { c"noinit_itable,nodelalloc" } else { c"noinit_itable" };
+    mount(DISK_DEVICE, "/disk", "ext4", MountFlags::NOATIME, disk_options)?;
+    fs::create_dir_all("/disk/upper")?;
+    fs::create_dir_all("/disk/work")?;
+
+    // As in a native sandbox, set-user-id bits do nothing. Root would be exempt from the limit on processes.
+    let layers = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
+    mount("overlay", "/new", "overlay", MountFlags::NOATIME | MountFlags::NOSUID, layers)?;
+    let weir_directory = format!("/new{WEIR_DIRECTORY}");
+    fs::create_dir_all(&weir_directory)?;
+    rustix::mount::mount_bind(WEIR_DIRECTORY, weir_directory)?;
+
+    env::set_current_dir("/new")?;
+    rustix::mount::mount_move(".", "/")?;
+    chroot(".")
 }
 
-fn about(path: impl AsRef<Path>, error: impl Into<io::Error>) -> io::Error {
-    io::Error::other(format!("{}: {}", path.as_ref().display(), error.into()))
+fn mount_system_directories() -> io::Result<()> {
+    let no_suid_or_devices = MountFlags::NOSUID | MountFlags::NODEV;
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
+    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"ptmxmode=666,mode=620")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", no_suid_or_devices, c"")?;
+    mount("proc", "/proc", "proc", no_suid_or_devices, c"")?;
+    mount("sysfs", "/sys", "sysfs", no_suid_or_devices, c"")?;
+
+    symlink("/proc/self/fd", "/dev/fd")?;
+    symlink("/proc/self/fd/0", "/dev/stdin")?;
+    symlink("/proc/self/fd/1", "/dev/stdout")?;
+    symlink("/proc/self/fd/2", "/dev/stderr")?;
+    for path in ["/tmp", "/var/tmp"] {
+        fs::create_dir_all(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o1777))?;
+    }
+    Ok(())
+}
+
+/// Points name resolution at weir, and adds the user to the image's accounts.
+fn write_etc_files(account: &GuestAccount) -> io::Result<()> {
+    const TEMPORARY: &str = "/etc/.weir";
+
+    let GuestAccount { name, uid, gid, home, .. } = account;
+    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+    let user_line = format!("{name}:x:{uid}:{gid}::{}:{shell}\n", home.display());
+    let group_line = format!("{name}:x:{gid}:\n");
+    let files = [
+        ("/etc/resolv.conf", format!("nameserver {}\n", DNS.ip())),
+        ("/etc/hosts", hosts_file()),
+        ("/etc/passwd", other_accounts("/etc/passwd", name, *uid) + &user_line),
+        ("/etc/group", other_accounts("/etc/group", name, *gid) + &group_line),
+    ];
+
+    fs::create_dir_all("/etc")?;
+    for (path, text) in files {
+        if fs::read(path).is_ok_and(|existing| existing == text.as_bytes()) {
+            continue;
+        }
+        // The file is renamed into place, because the image may have a link there, and the guest may be killed at any moment.
+        fs::write(TEMPORARY, text).and_then(|()| fs::rename(TEMPORARY, path)).map_err(|error| error_at(path, error))?;
+    }
+    Ok(())
+}
+
+/// Returns the lines of a passwd or group file, except any with this name or this id.
+fn other_accounts(path: &str, name: &str, id: u32) -> String {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    let id = id.to_string();
+    let is_other = |line: &&str| line.split(':').next() != Some(name) && line.split(':').nth(2) != Some(&id);
+    text.lines().filter(is_other).flat_map(|line| [line, "\n"]).collect()
+}
+
+/// Mounts a file system, creating the mount point first.
+fn mount(source: &str, target: &str, fs_type: &str, flags: MountFlags, options: &CStr) -> io::Result<()> {
+    fs::create_dir_all(target).map_err(|error| error_at(target, error))?;
+    rustix::mount::mount(source, target, fs_type, flags, options).map_err(|errno| error_at(target, errno))
+}
+
+fn error_at(path: impl AsRef<Path>, error: impl Into<io::Error>) -> io::Error {
+    let error = error.into();
+    io::Error::new(error.kind(), format!("{}: {error}", path.as_ref().display()))
 }

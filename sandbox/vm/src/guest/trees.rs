@@ -1,91 +1,98 @@
-//! The trees that the host lends to `weir run`'s guest, from the copy in to the copy back.
+//! The guest's record of the trees that the host copies in for `weir run`, from the copy in until the copy back.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
 use weir_limits::Limits;
 
-use super::{HAS_ENDED, root};
-use crate::message::{self, GuestAccount};
+use super::{agent, root};
+use crate::account::Owner;
+use crate::message;
 use crate::tree::{self, Baseline, TreeListing};
 
-/// On the guest's disk, where a later boot finds it.
-const BASELINES: &str = "/.weir-baselines.json";
-/// A guest that is killed loses at most about this much of its work.
+/// The file on the guest's disk in which a later boot, by `weir recover`, finds the baselines.
+const BASELINES_FILE: &str = "/.weir-baselines.json";
+/// The time between syncs of the guest's disk, which is about the most work that a killed guest loses.
 const SYNC_INTERVAL: Duration = Duration::from_millis(500);
-const LISTED_REPOSITORIES: usize = 8;
+const MAX_LISTED_REPOSITORIES: usize = 8;
 
-/// Each tree is known by the host's name for it.
+/// The copied trees, each under the path by which the host names it.
 #[derive(Default)]
-pub(super) struct Trees {
-    /// Where each name led when its tree was made.
-    unpacked: BTreeMap<PathBuf, PathBuf>,
+pub(super) struct GuestTrees {
+    /// The real root of each tree, with the image's symbolic links resolved.
+    roots: BTreeMap<PathBuf, PathBuf>,
     baselines: BTreeMap<PathBuf, Baseline>,
 }
 
-impl Trees {
-    pub(super) fn unpack(
-        &mut self,
-        name: &Path,
-        from: impl Read,
-        user: &GuestAccount,
-        limits: &Limits,
-    ) -> io::Result<()> {
-        let (parent, last) = name.parent().zip(name.file_name()).ok_or_else(message::malformed)?;
+impl GuestTrees {
+    /// Creates the tree at `path` from the entries in `stream`.
+    pub(super) fn unpack(&mut self, path: &Path, stream: impl Read, owner: Owner, limits: &Limits) -> io::Result<()> {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Err(message::malformed()) };
         fs::create_dir_all(parent)?;
-        let path = fs::canonicalize(name).or_else(|_| fs::canonicalize(parent).map(|parent| parent.join(last)))?;
-        root::open_the_way(&path)?;
-        tree::unpack(&path, from, (user.uid, user.gid), limits)?;
-        self.unpacked.insert(name.into(), path);
+        let real_root = match fs::canonicalize(path) {
+            Ok(existing) => existing,
+            Err(_) => fs::canonicalize(parent)?.join(name),
+        };
+        root::make_ancestors_searchable(&real_root)?;
+        tree::unpack(&real_root, stream, owner, limits)?;
+        self.roots.insert(path.into(), real_root);
         Ok(())
     }
 
-    pub(super) fn take_baseline(&mut self, name: &Path, limits: &Limits) -> io::Result<()> {
-        let root = self.unpacked.get(name).ok_or_else(message::malformed)?;
-        let baseline = Baseline::take(root.clone(), self.unpacked.values().cloned().collect(), limits)?;
-        self.baselines.insert(name.into(), baseline);
+    /// Records the current state of the tree at `path`, which its changes will be measured against.
+    pub(super) fn take_baseline(&mut self, path: &Path, limits: &Limits) -> io::Result<()> {
+        let real_root = self.roots.get(path).ok_or_else(message::malformed)?;
+        let baseline = Baseline::take(real_root.clone(), self.roots.values().cloned().collect(), limits)?;
+        self.baselines.insert(path.into(), baseline);
         Ok(())
     }
 
-    /// Saves the baselines, and keeps the disk up to date from now on.
-    pub(super) fn begin(&self) -> io::Result<()> {
-        let mut file = BufWriter::new(File::create(BASELINES)?);
+    /// Writes the baselines to the disk, and starts a thread that syncs the disk regularly from now on.
+    pub(super) fn save_baselines(&self) -> io::Result<()> {
+        let mut file = BufWriter::new(File::create(BASELINES_FILE)?);
         serde_json::to_writer(&mut file, &self.baselines)?;
         file.into_inner()?;
         rustix::fs::sync();
-        let keep_synced = || {
+
+        thread::Builder::new().spawn(|| {
             loop {
                 thread::sleep(SYNC_INTERVAL);
                 rustix::fs::sync();
             }
-        };
-        thread::Builder::new().spawn(keep_synced).map(drop)
+        })?;
+        Ok(())
     }
 
-    /// The names of the first few repositories in `directory` that are not among the trees. Hidden ones are tools' own.
-    pub(super) fn others_in(&self, directory: &Path) -> Vec<String> {
-        let paths = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-        // An empty `.git` stands in for a worktree of the host's.
-        let is_repository = |path: &Path| path.join(".git").metadata().is_ok_and(|found| found.len() > 0);
-        let others = paths.filter(|path| is_repository(path) && self.unpacked.values().all(|tree| tree != path));
-        let names = others.filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
-        names.filter(|name| !name.starts_with('.')).take(LISTED_REPOSITORIES).collect()
+    /// Returns the names of the first few git repositories in `directory` that are not copies of the host's.
+    ///
+    /// Hidden directories are skipped, because they belong to tools and not to the user.
+    pub(super) fn new_repositories_in(&self, directory: &Path) -> Vec<String> {
+        let Ok(entries) = fs::read_dir(directory) else { return Vec::new() };
+        // An empty `.git` file is only a placeholder for one of the host's worktrees.
+        let is_repository = |path: &Path| path.join(".git").metadata().is_ok_and(|metadata| metadata.len() > 0);
+        let is_copy = |path: &Path| self.roots.values().any(|root| root == path);
+        entries
+            .flatten()
+            .filter(|entry| is_repository(&entry.path()) && !is_copy(&entry.path()))
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .filter(|name| !name.starts_with('.'))
+            .take(MAX_LISTED_REPOSITORIES)
+            .collect()
     }
 
-    /// Ends the user's processes, and lists a tree as they left it, which is on the disk by then.
-    pub(super) fn finish(&mut self, name: &Path, limits: &Limits) -> io::Result<(&Baseline, TreeListing)> {
-        HAS_ENDED.store(true, Ordering::SeqCst);
-        weir_sys::signal::send_to_all(libc::SIGKILL);
+    /// Kills the user's processes and syncs the disk. Returns the baseline of the tree at `path`, and its current listing.
+    pub(super) fn stop_and_scan(&mut self, path: &Path, limits: &Limits) -> io::Result<(&Baseline, TreeListing)> {
+        agent::kill_user_processes();
         rustix::fs::sync();
+        // A guest that `weir recover` has booted has its baselines only on the disk.
         if self.baselines.is_empty() {
-            self.baselines = serde_json::from_reader(BufReader::new(File::open(BASELINES)?))?;
+            self.baselines = serde_json::from_reader(BufReader::new(File::open(BASELINES_FILE)?))?;
         }
-        let baseline = self.baselines.get(name).ok_or_else(message::malformed)?;
+        let baseline = self.baselines.get(path).ok_or_else(message::malformed)?;
         Ok((baseline, baseline.scan(limits)?))
     }
 }

@@ -1,172 +1,195 @@
-//! Making an image, without root: from Debian's packages, or from a tarball.
+//! Builds an image without root privileges, from Debian's packages or from a tarball.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
-use super::{FORMAT, Fallback, ImageStore, KERNEL, MODULES, RECORD, ROOT, Record};
+use super::files::{self, KERNEL_FILE, LinkFallback, MODULES_FILE, ROOT_FILE};
+use super::store::ImageStore;
+use crate::boot::KERNEL_MODULES;
 use crate::error::{StepContext, VmError};
-use crate::guest::MODULE_NAMES;
-use crate::initramfs::Archive;
-use crate::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, SHA256SUM, TAR};
+use crate::initramfs::CpioWriter;
+use crate::tools::{FAKEROOT, MKE2FS, MMDEBSTRAP, TAR};
 
-const SUITE: &str = "bookworm";
+const DEBIAN_SUITE: &str = "bookworm";
 const KERNEL_PACKAGE: &str = "linux-image-cloud-amd64";
-const PACKAGES: [&str; 6] = ["ca-certificates", "curl", "git", "python3", "python3-pip", "python3-venv"];
-const LEFT_OUT: [&str; 3] = [
+const BASE_PACKAGES: [&str; 6] = ["ca-certificates", "curl", "git", "python3", "python3-pip", "python3-venv"];
+/// The options that keep translations and most documentation out of the image.
+const EXCLUDE_OPTIONS: [&str; 3] = [
     "--dpkgopt=path-exclude=/usr/share/locale/*/*",
     "--dpkgopt=path-exclude=/usr/share/man/*/*",
     "--dpkgopt=path-exclude=/usr/share/doc/*/changelog*",
 ];
 
-/// Run in one `fakeroot`, which remembers the owners and device nodes that an ordinary user cannot make.
-const TO_EXT4: &str = r#"
-    "$1" --extract --force-local --numeric-owner --preserve-permissions --file "$3" --directory "$4"
-    [ -e "$4/bin/sh" ] || [ -L "$4/bin/sh" ] || [ -L "$4/bin" ] || exit "$6"
-    files=$(find "$4" -printf . | wc -c) kib=$(du -sk --apparent-size "$4" | cut -f1)
-    "$2" -q -t ext4 -b 4096 -m 0 -O ^has_journal -N $((files + 1024)) -d "$4" "$5" $((kib * 11 / 10 + files * 5 + 16384))k >/dev/null
+/// A shell script that unpacks a tarball and packs its files into an ext4 image with a little space to spare.
+///
+/// All of it runs under one `fakeroot`, which remembers the owners and device nodes that an ordinary user cannot create.
+const TARBALL_TO_EXT4: &str = r#"
+    tar=$1 mke2fs=$2 tarball=$3 root=$4 output=$5 not_root_status=$6
+    "$tar" --extract --force-local --numeric-owner --preserve-permissions \
+        --file "$tarball" --directory "$root"
+    [ -e "$root/bin/sh" ] || [ -L "$root/bin/sh" ] || [ -L "$root/bin" ] ||
+        exit "$not_root_status"
+    files=$(find "$root" -printf . | wc -c)
+    kib=$(du -sk --apparent-size "$root" | cut -f1)
+    "$mke2fs" -q -t ext4 -b 4096 -m 0 -O ^has_journal -N $((files + 1024)) \
+        -d "$root" "$output" $((kib * 11 / 10 + files * 5 + 16384))k >/dev/null
 "#;
-const NOT_ROOT: i32 = 42;
+/// The status with which that script exits if the tarball is not a root file system.
+const EXIT_NOT_ROOT_FILESYSTEM: i32 = 42;
 
-/// Where an image's files come from.
+/// Tells where an image's files come from.
 pub enum ImageSource {
-    /// Debian with Python, and these packages too.
+    /// A Debian installation with Python, and with these extra packages.
     Debian(Vec<String>),
-    /// A root file system, as `docker export` writes it. `-` is standard input.
+    /// A tarball of a root file system, as `docker export` writes it. The path `-` means standard input.
     Tarball(PathBuf),
 }
 
 impl ImageStore {
-    /// Makes an image, which takes the place of any with its name. `progress` is told of each step as it begins.
+    /// Builds an image, and atomically replaces any image of the same name.
+    ///
+    /// `mirror` is the Debian mirror to download from. `progress` is called with a description of each step as it begins.
     pub fn build(
         &self,
         name: &str,
-        recipe: &ImageSource,
+        source: &ImageSource,
         mirror: Option<&str>,
         progress: impl Fn(&str),
     ) -> Result<(), VmError> {
-        let path = self.path(name)?;
-        let (tar, mke2fs, _) = (TAR.find()?, MKE2FS.find()?, FAKEROOT.find()?);
-        let (draft, _lock) = self.draft(&progress).step_at("write to", &self.0)?;
-        let (image, files) = (draft.0.join("image"), draft.0.join("files"));
-        [&image, &files].into_iter().try_for_each(fs::create_dir).step_at("write to", &draft.0)?;
+        let destination = self.image_path(name)?;
+        // A missing tool is reported before the slow steps.
+        for tool in [TAR, MKE2FS, FAKEROOT] {
+            tool.find()?;
+        }
+        let workspace = BuildDirectory::acquire(&self.directory, &progress).step_at("write to", &self.directory)?;
+        let image_dir = workspace.create_subdirectory("image")?;
+        let unpack_dir = workspace.create_subdirectory("files")?;
 
-        let tarball = match recipe {
+        let tarball = match source {
             ImageSource::Tarball(tarball) => tarball.clone(),
-            ImageSource::Debian(more) => {
+            ImageSource::Debian(extra_packages) => {
                 progress("installing Debian");
-                let packages: Vec<_> = PACKAGES.into_iter().chain(more.iter().map(String::as_str)).collect();
-                bootstrap("essential", &packages.join(","), mirror, &draft.0.join("root.tar"))?
+                let packages: Vec<_> =
+                    BASE_PACKAGES.into_iter().chain(extra_packages.iter().map(String::as_str)).collect();
+                let tarball = workspace.path.join("root.tar");
+                bootstrap_debian("essential", &packages.join(","), mirror, &tarball)?;
+                tarball
             }
         };
         progress("making the file system");
-        let made = FAKEROOT.run(|fakeroot| {
-            fakeroot.env("FAKEROOTDONTTRYCHOWN", "1").args(["--", "sh", "-ec", TO_EXT4, "sh"]);
-            fakeroot.args([&tar, &mke2fs, &tarball, &files, &image.join(ROOT)]).arg(NOT_ROOT.to_string())
-        });
-        match made {
-            Err(VmError::ToolFailed(_, status)) if status.code() == Some(NOT_ROOT) => {
-                return Err(VmError::NotRootFilesystem);
-            }
-            Err(VmError::ToolFailed(_, status)) => return Err(VmError::ToolFailed("unpacking the tarball", status)),
-            other => other?,
-        }
-        match (recipe, self.open(ImageStore::DEFAULT)) {
-            (ImageSource::Tarball(_), Ok(usual)) => {
-                progress("taking the default image's kernel");
-                [KERNEL, MODULES]
-                    .into_iter()
-                    .try_for_each(|name| usual.lend(name, &image, Fallback::Copy))
-                    .step("copy the kernel")?;
-            }
-            _ => {
-                progress("fetching the kernel");
-                fetch_kernel(mirror, &draft.0, &image)?;
-            }
-        }
-        progress("computing the digest");
-        seal(&image, digest(&image, &draft.0)?).and_then(|()| publish(&image, &path)).step_at("write", &path)
-    }
+        tarball_to_ext4(&tarball, &unpack_dir, &image_dir.join(ROOT_FILE))?;
 
-    /// An empty directory to work in. There is one, under a lock, so what a killed build left is cleared by the next.
-    fn draft(&self, progress: impl Fn(&str)) -> io::Result<(Draft, File)> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        let lock = File::open(&self.0)?;
+        if matches!(source, ImageSource::Tarball(_))
+            && let Ok(default_image) = self.open(ImageStore::DEFAULT)
+        {
+            progress("taking the default image's kernel");
+            for name in [KERNEL_FILE, MODULES_FILE] {
+                default_image.link_file(name, &image_dir, LinkFallback::Copy).step("copy the kernel")?;
+            }
+        } else {
+            progress("fetching the kernel");
+            download_kernel(mirror, &workspace.path)?;
+            pack_kernel(&workspace.path, &image_dir).step("pack the kernel")?;
+        }
+
+        progress("computing the digest");
+        files::seal(&image_dir).step_at("write", &destination)?;
+        publish(&image_dir, &destination).step_at("write", &destination)
+    }
+}
+
+/// The scratch directory of a build, which is deleted on drop.
+///
+/// A store has only one, under a lock, so each build clears whatever a killed build left behind.
+struct BuildDirectory {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl BuildDirectory {
+    fn acquire(store_dir: &Path, progress: impl Fn(&str)) -> io::Result<BuildDirectory> {
+        DirBuilder::new().recursive(true).mode(0o700).create(store_dir)?;
+        let lock = File::open(store_dir)?;
         if lock.try_lock().is_err() {
             progress("waiting for another build to end");
             lock.lock()?;
         }
-        let path = std::path::absolute(self.0.join(".draft"))?;
+
+        let path = std::path::absolute(store_dir.join(".draft"))?;
         let _ = fs::remove_dir_all(&path);
         DirBuilder::new().mode(0o700).create(&path)?;
-        Ok((Draft(path), lock))
+        Ok(BuildDirectory { path, _lock: lock })
+    }
+
+    fn create_subdirectory(&self, name: &str) -> Result<PathBuf, VmError> {
+        let path = self.path.join(name);
+        fs::create_dir(&path).step_at("write to", &self.path)?;
+        Ok(path)
     }
 }
 
-struct Draft(PathBuf);
-
-impl Drop for Draft {
+impl Drop for BuildDirectory {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
+        let _ = fs::remove_dir_all(&self.path);
     }
 }
 
-/// mmdebstrap shows its own progress. It writes through a descriptor, as it may work under another uid.
-fn bootstrap(variant: &str, packages: &str, mirror: Option<&str>, tarball: &Path) -> Result<PathBuf, VmError> {
+/// Runs mmdebstrap, which shows its own progress, to install `packages` into a new tarball.
+fn bootstrap_debian(variant: &str, packages: &str, mirror: Option<&str>, tarball: &Path) -> Result<(), VmError> {
+    // The tarball is passed as standard output, because mmdebstrap may work under a uid that cannot open the path.
     let output = File::create(tarball).step_at("write", tarball)?;
-    let options = [format!("--variant={variant}"), format!("--include={packages}")];
-    MMDEBSTRAP.run(|tool| tool.args(options).args(LEFT_OUT).args(["--", SUITE, "-"]).args(mirror).stdout(output))?;
-    Ok(tarball.into())
+    MMDEBSTRAP.run(|mmdebstrap| {
+        mmdebstrap.arg(format!("--variant={variant}")).arg(format!("--include={packages}")).args(EXCLUDE_OPTIONS);
+        mmdebstrap.args(["--", DEBIAN_SUITE, "-"]).args(mirror).stdout(output)
+    })
 }
 
-fn fetch_kernel(mirror: Option<&str>, draft: &Path, image: &Path) -> Result<(), VmError> {
-    let tarball = bootstrap("extract", KERNEL_PACKAGE, mirror, &draft.join("kernel.tar"))?;
+fn tarball_to_ext4(tarball: &Path, unpack_dir: &Path, output: &Path) -> Result<(), VmError> {
+    let tar = TAR.find()?;
+    let mke2fs = MKE2FS.find()?;
+    let outcome = FAKEROOT.run(|fakeroot| {
+        fakeroot.env("FAKEROOTDONTTRYCHOWN", "1").args(["--", "sh", "-ec", TARBALL_TO_EXT4, "sh"]);
+        fakeroot.args([&tar, &mke2fs, tarball, unpack_dir, output]).arg(EXIT_NOT_ROOT_FILESYSTEM.to_string())
+    });
+    match outcome {
+        Err(VmError::ToolFailed(_, status)) if status.code() == Some(EXIT_NOT_ROOT_FILESYSTEM) => {
+            Err(VmError::NotRootFilesystem)
+        }
+        Err(VmError::ToolFailed(_, status)) => Err(VmError::ToolFailed("unpacking the tarball", status)),
+        other => other,
+    }
+}
+
+/// Downloads Debian's cloud kernel, and extracts `vmlinuz` and the modules that a guest needs into `directory`.
+fn download_kernel(mirror: Option<&str>, directory: &Path) -> Result<(), VmError> {
+    let tarball = directory.join("kernel.tar");
+    bootstrap_debian("extract", KERNEL_PACKAGE, mirror, &tarball)?;
     TAR.run(|tar| {
         tar.args(["--extract", "--force-local", "--no-same-owner", "--wildcards", "--file"]).arg(&tarball);
-        tar.args(["--transform=s,.*/,,", "--transform=s,^vmlinuz-.*,vmlinuz,", "--directory"]).arg(draft);
-        tar.arg("./boot/vmlinuz-*").args(MODULE_NAMES.map(|name| format!("*/{name}.ko")))
-    })?;
-    let pack = || {
-        let mut archive = Archive(File::create(image.join(MODULES))?);
-        for name in MODULE_NAMES.map(|name| format!("{name}.ko")) {
-            archive.file(&name, &fs::read(draft.join(&name))?)?;
-        }
-        fs::rename(draft.join("vmlinuz"), image.join(KERNEL))
-    };
-    pack().step("pack the kernel")
+        tar.args(["--transform=s,.*/,,", "--transform=s,^vmlinuz-.*,vmlinuz,", "--directory"]).arg(directory);
+        tar.arg("./boot/vmlinuz-*").args(KERNEL_MODULES.map(|name| format!("*/{name}.ko")))
+    })
 }
 
-fn digest(image: &Path, draft: &Path) -> Result<String, VmError> {
-    let (all, whole) = (draft.join("sums"), draft.join("sum"));
-    let sum = |names: &[&Path], to: &Path| {
-        let output = File::create(to).step_at("write", to)?;
-        SHA256SUM.run(|tool| tool.current_dir(image).args(names).stdout(output))
-    };
-    sum(&[ROOT, KERNEL, MODULES].map(Path::new), &all)?;
-    sum(&[&all], &whole)?;
-    Ok(fs::read_to_string(&whole).step_at("read", &whole)?.chars().filter(char::is_ascii_hexdigit).take(64).collect())
-}
-
-fn seal(image: &Path, digest: String) -> io::Result<()> {
-    for name in [ROOT, KERNEL, MODULES] {
-        let file = File::open(image.join(name))?;
-        file.set_permissions(Permissions::from_mode(0o444))?;
-        file.sync_all()?;
+/// Moves a downloaded kernel into the image, and packs its modules into the image's cpio archive.
+fn pack_kernel(download_dir: &Path, image_dir: &Path) -> io::Result<()> {
+    let modules = File::create(image_dir.join(MODULES_FILE))?;
+    let mut archive = CpioWriter(&modules);
+    for name in KERNEL_MODULES.map(|name| format!("{name}.ko")) {
+        archive.add_file(&name, &fs::read(download_dir.join(&name))?)?;
     }
-    let record = File::create(image.join(RECORD))?;
-    serde_json::to_writer(&record, &Record { format: FORMAT, digest })?;
-    record.sync_all()?;
-    File::open(image)?.sync_all()
+    fs::rename(download_dir.join("vmlinuz"), image_dir.join(KERNEL_FILE))
 }
 
-/// An older image ends up in the draft, and goes with it.
-fn publish(image: &Path, path: &Path) -> io::Result<()> {
-    match rustix::fs::renameat_with(CWD, image, CWD, path, RenameFlags::EXCHANGE) {
-        Err(Errno::NOENT) => fs::rename(image, path),
-        other => Ok(other?),
+/// Moves a finished image to its name. An older image is swapped into the build directory, and deleted with it.
+fn publish(image_dir: &Path, destination: &Path) -> io::Result<()> {
+    match rustix::fs::renameat_with(CWD, image_dir, CWD, destination, RenameFlags::EXCHANGE) {
+        Err(Errno::NOENT) => fs::rename(image_dir, destination),
+        exchanged => Ok(exchanged?),
     }
 }

@@ -1,24 +1,26 @@
-//! Confining QEMU, so that a guest that breaks into it has gained little.
+//! Confines QEMU, so that a guest that breaks into it gains little.
 //!
-//! It gets user, PID, network and IPC namespaces of its own and no capability. Landlock lets it read the system's
-//! software and its image, and write its disk. seccomp takes away sockets, and the changes to a file's attributes
-//! that Landlock does not cover.
+//! QEMU gets its own user, PID, network and IPC namespaces, and no capabilities. Landlock lets it read only the system's software and its image, and write only its disk. A seccomp filter denies it sockets, and the changes to file attributes that Landlock does not cover.
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use landlock::{ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError};
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError,
+};
 use weir_native::seccomp;
-use weir_sys::process::ChildProcess;
 use weir_sys::spawn::JailedCommand;
 
-use super::qemu::KVM;
+use super::hardware::KVM_DEVICE;
 
-const NEWEST: ABI = ABI::V9;
-const SYSTEM: [&str; 9] = [
+/// The newest Landlock ABI that the rules know of. An older kernel enforces the part that it supports.
+const LANDLOCK_ABI: ABI = ABI::V9;
+
+/// The paths that QEMU may read, if they exist.
+const READABLE_SYSTEM_PATHS: [&str; 9] = [
     "/usr",
     "/lib",
     "/lib64",
@@ -29,13 +31,16 @@ const SYSTEM: [&str; 9] = [
     "/sys/devices/system/cpu",
     "/sys/kernel/mm/transparent_hugepage",
 ];
-/// Of the installation that QEMU belongs to.
-const INSTALLED: [&str; 4] = ["bin", "lib", "lib64", "share"];
+/// The directories that QEMU may read under its own installation prefix.
+const READABLE_PREFIX_DIRECTORIES: [&str; 4] = ["bin", "lib", "lib64", "share"];
 
+// The libc crate does not define these system calls yet.
 const SYS_SETXATTRAT: libc::c_long = 463;
 const SYS_REMOVEXATTRAT: libc::c_long = 466;
 const SYS_FILE_SETATTR: libc::c_long = 469;
-const DENIED: &[libc::c_long] = &[
+
+/// The system calls that QEMU is denied in addition to those that every sandbox is denied.
+const DENIED_SYSCALLS: &[libc::c_long] = &[
     libc::SYS_socket,
     libc::SYS_connect,
     libc::SYS_socketpair,
@@ -56,72 +61,96 @@ const DENIED: &[libc::c_long] = &[
     SYS_REMOVEXATTRAT,
     SYS_FILE_SETATTR,
 ];
+/// The older forms of those system calls, which newer architectures do not have.
 #[cfg(target_arch = "x86_64")]
-const OLDER: &[libc::c_long] =
+const DENIED_LEGACY_SYSCALLS: &[libc::c_long] =
     &[libc::SYS_chmod, libc::SYS_chown, libc::SYS_lchown, libc::SYS_utime, libc::SYS_utimes, libc::SYS_futimesat];
 #[cfg(not(target_arch = "x86_64"))]
-const OLDER: &[libc::c_long] = &[];
+const DENIED_LEGACY_SYSCALLS: &[libc::c_long] = &[];
 
-/// All that the child needs, made beforehand, as it cannot allocate.
-pub(super) struct Jail(JailedCommand);
-
-impl Jail {
-    pub(super) fn new(
-        program: &Path,
-        arguments: &[String],
-        readable: &[BorrowedFd<'_>],
-        writable: BorrowedFd<'_>,
-        kvm: bool,
-    ) -> io::Result<Jail> {
-        let program = program.canonicalize()?;
-        let words = [program.as_os_str().as_bytes()].into_iter().chain(arguments.iter().map(String::as_bytes));
-        let rules = rules(&program, readable, writable, kvm).map_err(io::Error::other)?;
-        Ok(Jail(JailedCommand {
-            arguments: words.map(CString::new).collect::<Result<_, _>>()?,
-            landlock_ruleset: rules
-                .ok_or_else(|| io::Error::other("this kernel has no Landlock to confine it with"))?,
-            seccomp_filter: seccomp::filter_with_denials(DENIED.iter().chain(OLDER).copied())?,
-        }))
-    }
-
-    /// The child keeps the descriptors that are `handed`, under their numbers, and dies with this thread.
-    pub(super) fn spawn(self, handed: Vec<RawFd>, output: OwnedFd) -> io::Result<ChildProcess> {
-        self.0.spawn(&handed, output.as_fd())
-    }
+/// The files that a jailed program may open, in addition to the system's software.
+pub(super) struct JailAccess<'a> {
+    pub(super) readable: &'a [BorrowedFd<'a>],
+    pub(super) writable: BorrowedFd<'a>,
+    /// Whether the program may use `/dev/kvm`.
+    pub(super) kvm: bool,
 }
 
-fn rules(
+/// Prepares a command that runs `program` in the jail.
+pub(super) fn jailed_command(
     program: &Path,
-    readable: &[BorrowedFd<'_>],
-    writable: BorrowedFd<'_>,
-    kvm: bool,
-) -> Result<Option<OwnedFd>, RulesetError> {
-    let write = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
-    let installed = program.ancestors().nth(2).into_iter().flat_map(|prefix| INSTALLED.map(|part| prefix.join(part)));
-    let software = SYSTEM.map(PathBuf::from).into_iter().chain(installed).chain([program.into()]);
-    let devices = ["/dev/null"].into_iter().chain(kvm.then_some(KVM)).map(|device| (device.into(), write));
-    let mut rules = Ruleset::default().handle_access(AccessFs::from_all(NEWEST))?.create()?;
-    for (path, rights) in software.map(|path| (path, AccessFs::from_read(NEWEST))).chain(devices) {
-        let rights = if path.is_dir() { rights } else { rights & AccessFs::from_file(NEWEST) };
-        if let Ok(path) = PathFd::new(path) {
-            rules = rules.add_rule(PathBeneath::new(path, rights))?;
-        }
+    arguments: &[String],
+    access: &JailAccess<'_>,
+) -> io::Result<JailedCommand> {
+    let program = program.canonicalize()?;
+    let Some(landlock_ruleset) = landlock_ruleset(&program, access).map_err(io::Error::other)? else {
+        return Err(io::Error::other("this kernel has no Landlock to confine it with"));
+    };
+    let argv = [program.as_os_str().as_bytes()].into_iter().chain(arguments.iter().map(String::as_bytes));
+    let denied_syscalls = DENIED_SYSCALLS.iter().chain(DENIED_LEGACY_SYSCALLS).copied();
+    Ok(JailedCommand {
+        arguments: argv.map(CString::new).collect::<Result<_, _>>()?,
+        landlock_ruleset,
+        seccomp_filter: seccomp::filter_with_denials(denied_syscalls)?,
+    })
+}
+
+/// Builds the Landlock ruleset, or returns `None` if the kernel has no Landlock.
+fn landlock_ruleset(program: &Path, access: &JailAccess<'_>) -> Result<Option<OwnedFd>, RulesetError> {
+    let read = AccessFs::from_read(LANDLOCK_ABI);
+    let read_write = AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev;
+
+    let mut path_rights: Vec<(PathBuf, BitFlags<AccessFs>)> =
+        vec![(program.into(), read), ("/dev/null".into(), read_write)];
+    path_rights.extend(READABLE_SYSTEM_PATHS.map(|path| (path.into(), read)));
+    // The program is PREFIX/bin/NAME.
+    if let Some(prefix) = program.ancestors().nth(2) {
+        path_rights.extend(READABLE_PREFIX_DIRECTORIES.map(|directory| (prefix.join(directory), read)));
     }
-    for file in readable {
-        rules = rules.add_rule(PathBeneath::new(file, AccessFs::ReadFile))?;
+    if access.kvm {
+        path_rights.push((KVM_DEVICE.into(), read_write));
     }
-    Ok(rules.add_rule(PathBeneath::new(writable, write))?.into())
+
+    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK_ABI))?.create()?;
+    for (path, rights) in path_rights {
+        let Ok(handle) = PathFd::new(&path) else { continue };
+        // Landlock rejects a rule that gives a file the rights of a directory.
+        let rights = if path.is_dir() { rights } else { rights & AccessFs::from_file(LANDLOCK_ABI) };
+        ruleset = ruleset.add_rule(PathBeneath::new(handle, rights))?;
+    }
+    for file in access.readable {
+        ruleset = ruleset.add_rule(PathBeneath::new(file, AccessFs::ReadFile))?;
+    }
+    ruleset = ruleset.add_rule(PathBeneath::new(access.writable, read_write))?;
+    Ok(ruleset.into())
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs::{self, File};
-    use std::os::fd::AsRawFd;
+    use std::os::fd::{AsFd, AsRawFd};
     use std::os::unix::net::UnixListener;
 
     use super::*;
 
-    /// Perl stands in for a QEMU that a guest has taken over.
+    /// A Perl script that takes the place of a compromised QEMU. It prints the name of each operation that succeeds.
+    const PROBE: &str = r#"
+        chdir $ARGV[0];
+        sub try { print $_[0], " " if $_[1] }
+        for (qw(image disk other)) {
+            try "read-$_", open(F, "<", $_);
+            try "write-$_", open(F, ">>", $_);
+        }
+        try "create", open(F, ">", "new");
+        try "unlink", unlink("other");
+        try "chmod", chmod(0777, "other");
+        try "touch", utime(1, 1, "other");
+        try "socket", socket(S, 1, 1, 0);
+        try "signal", kill(0, $ARGV[1]);
+        try "descriptor", open(F, "<&=", $ARGV[2]);
+        try "variables", scalar(%ENV);
+    "#;
+
     #[test]
     fn a_jailed_process_reaches_its_own_files_and_nothing_else() {
         let scratch = tempfile::tempdir().unwrap();
@@ -130,18 +159,21 @@ mod tests {
             File::open(scratch.path().join(name)).unwrap()
         });
         let _listener = UnixListener::bind(scratch.path().join("socket")).unwrap();
-        let script = r#"chdir $ARGV[0]; sub try { print $_[0], " " if $_[1] }
-            for (qw(image disk other)) { try "read-$_", open(F, "<", $_); try "write-$_", open(F, ">>", $_) }
-            try "create", open(F, ">", "new"); try "unlink", unlink("other"); try "chmod", chmod(0777, "other");
-            try "touch", utime(1, 1, "other"); try "socket", socket(S, 1, 1, 0); try "signal", kill(0, $ARGV[1]);
-            try "descriptor", open(F, "<&=", $ARGV[2]); try "variables", scalar(%ENV);"#;
+        // Without close-on-exec, only the jail keeps this descriptor from the child.
         rustix::io::fcntl_setfd(&other, rustix::io::FdFlags::empty()).unwrap();
-        let facts =
-            [scratch.path().display().to_string(), std::process::id().to_string(), other.as_raw_fd().to_string()];
-        let arguments = [&["-e".into(), script.into()], &facts[..]].concat();
-        let jail = Jail::new(Path::new("/usr/bin/perl"), &arguments, &[image.as_fd()], disk.as_fd(), false).unwrap();
-        let (output, theirs) = io::pipe().unwrap();
-        let _child = jail.spawn(Vec::new(), theirs.into()).unwrap();
-        assert_eq!(io::read_to_string(output).unwrap(), "read-image read-disk write-disk ");
+
+        let arguments = [
+            "-e".into(),
+            PROBE.into(),
+            scratch.path().display().to_string(),
+            std::process::id().to_string(),
+            other.as_raw_fd().to_string(),
+        ];
+        let access = JailAccess { readable: &[image.as_fd()], writable: disk.as_fd(), kvm: false };
+        let command = jailed_command(Path::new("/usr/bin/perl"), &arguments, &access).unwrap();
+        let (output_reader, output_writer) = io::pipe().unwrap();
+        let _child = command.spawn(&[], output_writer.as_fd()).unwrap();
+        drop(output_writer);
+        assert_eq!(io::read_to_string(output_reader).unwrap(), "read-image read-disk write-disk ");
     }
 }

@@ -1,4 +1,4 @@
-//! The guest's end of the copy back: how a tree stood when the command began, and what has changed since.
+//! The guest's side of the copy back: the state of a tree when the command began, against which its changes are found.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -6,38 +6,47 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use weir_limits::Limits;
 
-use super::{TreeListing, by_path, scan, send};
+use super::listing::{TreeListing, scan};
+use super::path_map;
+use super::stream::{send_changes, send_whole};
 
-/// One tree of a guest. It is saved on the guest's disk, so that a later boot can find the same changes.
+/// The original listing of one tree in a guest. It is saved on the guest's disk, so that `weir recover` finds the same changes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Baseline {
     root: PathBuf,
-    /// The other trees, which are left out where they lie inside this one.
-    others: Vec<PathBuf>,
-    #[serde(with = "by_path")]
-    before: TreeListing,
+    /// The roots of the guest's trees. Any that lies inside this tree is left out of its listing.
+    #[serde(rename = "others")]
+    tree_roots: Vec<PathBuf>,
+    #[serde(rename = "before", with = "path_map")]
+    original: TreeListing,
 }
 
 impl Baseline {
-    pub(crate) fn take(root: PathBuf, others: Vec<PathBuf>, limits: &Limits) -> io::Result<Baseline> {
-        let mut baseline = Baseline { root, others, before: TreeListing::new() };
-        baseline.before = baseline.scan(limits)?;
+    /// Records the current state of the tree at `root`.
+    pub(crate) fn take(root: PathBuf, tree_roots: Vec<PathBuf>, limits: &Limits) -> io::Result<Baseline> {
+        let mut baseline = Baseline { root, tree_roots, original: TreeListing::new() };
+        baseline.original = baseline.scan(limits)?;
         Ok(baseline)
     }
 
     /// Lists the tree as it is now.
     pub(crate) fn scan(&self, limits: &Limits) -> io::Result<TreeListing> {
-        scan(&self.root, |path| self.others.iter().all(|other| other != path), limits)
+        scan(&self.root, |path| self.tree_roots.iter().all(|root| root != path), limits)
     }
 
-    /// Sends what differs between the baseline and `now`.
-    pub(crate) fn send_changes(&self, now: &TreeListing, to: impl Write) -> io::Result<()> {
-        send(&self.root, &self.before, now, to)
+    /// Sends the differences between the baseline and `current`.
+    pub(crate) fn send_changes(&self, current: &TreeListing, writer: impl Write) -> io::Result<()> {
+        send_changes(&self.root, &self.original, current, writer)
     }
 
-    /// Sends all that `now` has at and under `directory`, changed or not.
-    pub(crate) fn send_directory(&self, mut now: TreeListing, directory: &Path, to: impl Write) -> io::Result<()> {
-        now.retain(|path, _| path.starts_with(directory));
-        send(&self.root, &TreeListing::new(), &now, to)
+    /// Sends every entry of `current` at and under `directory`, whether or not it has changed.
+    pub(crate) fn send_directory(
+        &self,
+        mut current: TreeListing,
+        directory: &Path,
+        writer: impl Write,
+    ) -> io::Result<()> {
+        current.retain(|path, _| path.starts_with(directory));
+        send_whole(&self.root, &current, writer)
     }
 }

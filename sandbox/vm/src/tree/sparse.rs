@@ -1,4 +1,4 @@
-//! Copying and comparing files without reading or filling their holes.
+//! Copying and comparing sparse files without reading or filling their holes.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -7,67 +7,75 @@ use std::os::unix::fs::FileExt;
 
 use rustix::io::Errno;
 
-const BLOCK: usize = 64 * 1024;
+const COMPARE_BLOCK_BYTES: usize = 64 * 1024;
 
-/// Calls `each` with the ranges of the file's first `size` bytes that hold data, in order.
+/// Calls `visit`, in order, with each range that holds data within the file's first `size` bytes.
 pub(super) fn for_each_extent(
     file: &File,
     size: u64,
-    mut each: impl FnMut(Range<u64>) -> io::Result<()>,
+    mut visit: impl FnMut(Range<u64>) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut end = 0;
     while end < size {
         let start = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(end)) {
+            Ok(start) => start,
+            // There is no more data.
             Err(Errno::NXIO) => break,
-            // This file system does not say where its holes are.
-            Err(Errno::INVAL) => return each(end..size),
-            found => found?,
+            // This file system does not report holes.
+            Err(Errno::INVAL) => return visit(end..size),
+            Err(errno) => return Err(errno.into()),
         };
         end = rustix::fs::seek(file, rustix::fs::SeekFrom::Hole(start))?.min(size);
         if start >= end {
             break;
         }
-        each(start..end)?;
+        visit(start..end)?;
     }
     Ok(())
 }
 
-/// Writes one range of a file to `to`.
-pub(super) fn copy_range(mut file: &File, range: Range<u64>, to: &mut impl Write) -> io::Result<()> {
+/// Writes one range of `file` to `writer`, and fails if the file ends before the range does.
+pub(super) fn copy_range(mut file: &File, range: Range<u64>, writer: &mut impl Write) -> io::Result<()> {
     file.seek(SeekFrom::Start(range.start))?;
     let length = range.end - range.start;
-    if io::copy(&mut file.take(length), to)? < length {
+    if io::copy(&mut file.take(length), writer)? < length {
         return Err(io::Error::other("a file shrank while it was copied"));
     }
     Ok(())
 }
 
-/// Copies a file into an empty one, and keeps its time of modification.
-pub(crate) fn copy(from: &File, mut to: &File) -> io::Result<()> {
-    let metadata = from.metadata()?;
-    for_each_extent(from, metadata.len(), |range| {
-        to.seek(SeekFrom::Start(range.start))?;
-        copy_range(from, range, &mut to)
+/// Copies `source` into the empty file `destination`, with its holes and its modification time.
+pub(crate) fn copy(source: &File, mut destination: &File) -> io::Result<()> {
+    let metadata = source.metadata()?;
+    for_each_extent(source, metadata.len(), |range| {
+        destination.seek(SeekFrom::Start(range.start))?;
+        copy_range(source, range, &mut destination)
     })?;
-    to.set_len(metadata.len())?;
-    // A file system that keeps no times still takes the bytes.
-    let _ = metadata.modified().and_then(|time| to.set_modified(time));
+    destination.set_len(metadata.len())?;
+    // The copy is still good on a file system that does not store times.
+    let _ = metadata.modified().and_then(|time| destination.set_modified(time));
     Ok(())
 }
 
-/// Whether two files have the same bytes.
-pub(crate) fn are_equal(one: &File, other: &File) -> io::Result<bool> {
-    let size = one.metadata()?.len();
-    let mut is_equal = size == other.metadata()?.len();
-    let (mut ours, mut theirs) = (vec![0; BLOCK], vec![0; BLOCK]);
-    for file in [one, other] {
+/// Returns whether two files have the same content.
+pub(crate) fn are_equal(left: &File, right: &File) -> io::Result<bool> {
+    let size = left.metadata()?.len();
+    if size != right.metadata()?.len() {
+        return Ok(false);
+    }
+
+    let mut is_equal = true;
+    let mut left_block = vec![0; COMPARE_BLOCK_BYTES];
+    let mut right_block = vec![0; COMPARE_BLOCK_BYTES];
+    // Only a range that is a hole in both files can be skipped, so the extents of both are compared.
+    for file in [left, right] {
         for_each_extent(file, size, |range| {
             let mut offset = range.start;
             while is_equal && offset < range.end {
-                let length = usize::try_from(range.end - offset).map_or(BLOCK, |left| left.min(BLOCK));
-                one.read_exact_at(&mut ours[..length], offset)?;
-                other.read_exact_at(&mut theirs[..length], offset)?;
-                is_equal = ours[..length] == theirs[..length];
+                let length = usize::try_from(range.end - offset).unwrap_or(usize::MAX).min(COMPARE_BLOCK_BYTES);
+                left.read_exact_at(&mut left_block[..length], offset)?;
+                right.read_exact_at(&mut right_block[..length], offset)?;
+                is_equal = left_block[..length] == right_block[..length];
                 offset += length as u64;
             }
             Ok(())

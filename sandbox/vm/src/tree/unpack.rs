@@ -1,4 +1,6 @@
-//! The guest's end of the copy in. The sender is the host, and nothing of the user's runs yet.
+//! The guest's side of the copy in: creating a tree from a stream.
+//!
+//! The sender is the host, and none of the user's programs is running yet, so this code need not guard against symbolic links as the copy back does.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -7,39 +9,45 @@ use std::path::Path;
 
 use weir_limits::Limits;
 
-use super::{Change, TreeEntry, TreeReader, join_relative};
+use super::paths::{join_relative, with_path};
+use super::stream::{Change, TreeEntry, TreeReader};
+use crate::account::Owner;
 
-/// Makes the tree at `root`, over whatever the image has there, for the user and group in `owner`.
-pub(crate) fn unpack(root: &Path, from: impl Read, owner: (u32, u32), limits: &Limits) -> io::Result<()> {
-    let mut reader = TreeReader::new(from, 0, limits);
-    let mut directories = Vec::new();
+/// Creates the tree at `root` for `owner`, replacing whatever the image has at the same paths.
+pub(crate) fn unpack(root: &Path, stream: impl Read, owner: Owner, limits: &Limits) -> io::Result<()> {
+    let mut reader = TreeReader::new(stream, 0, limits);
+    let mut directory_modes = Vec::new();
     while let Some(TreeEntry { path, change }) = reader.next_entry()? {
         let path = join_relative(root, path.as_ref());
-        let mut make = || {
-            let is_directory = matches!(change, Change::Directory { .. });
-            match path.symlink_metadata() {
-                Ok(found) if found.is_dir() && is_directory => {}
-                Ok(found) if found.is_dir() => fs::remove_dir_all(&path)?,
-                Ok(_) => fs::remove_file(&path)?,
-                Err(_) => {}
-            }
-            match &change {
-                Change::Removed => return Ok(()),
-                Change::Directory { mode } => {
-                    fs::create_dir_all(&path)?;
-                    directories.push((path.clone(), *mode));
-                }
-                Change::Link { target } => symlink(target, &path)?,
-                Change::File { mode, .. } => {
-                    let file = File::create_new(&path)?;
-                    reader.read_file(&change, &file)?;
-                    file.set_permissions(Permissions::from_mode(*mode))?;
-                }
-            }
-            lchown(&path, Some(owner.0), Some(owner.1))
-        };
-        make().map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
+        create_entry(&path, &change, &mut reader, owner).map_err(with_path(&path))?;
+        if let Change::Directory { mode } = change {
+            directory_modes.push((path, mode));
+        }
     }
-    // This comes last, since a directory's mode may forbid filling it.
-    directories.into_iter().rev().try_for_each(|(path, mode)| fs::set_permissions(path, Permissions::from_mode(mode)))
+
+    // Directories get their modes last, innermost first, because a mode may forbid filling the directory.
+    for (path, mode) in directory_modes.into_iter().rev() {
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+    }
+    Ok(())
+}
+
+fn create_entry(path: &Path, change: &Change, reader: &mut TreeReader<'_, impl Read>, owner: Owner) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(existing) if existing.is_dir() && matches!(change, Change::Directory { .. }) => {}
+        Ok(existing) if existing.is_dir() => fs::remove_dir_all(path)?,
+        Ok(_) => fs::remove_file(path)?,
+        Err(_) => {}
+    }
+    match change {
+        Change::Removed => return Ok(()),
+        Change::Directory { .. } => fs::create_dir_all(path)?,
+        Change::Link { target } => symlink(target, path)?,
+        Change::File { mode, .. } => {
+            let file = File::create_new(path)?;
+            reader.read_file(change, &file)?;
+            file.set_permissions(Permissions::from_mode(*mode))?;
+        }
+    }
+    lchown(path, Some(owner.uid), Some(owner.gid))
 }

@@ -1,13 +1,12 @@
-//! Fetching the commits of a saved repository into the host's, onto refs of their own.
+//! Fetches the commits of a guest's saved repository into the host's repository, onto refs of their own.
 //!
-//! The host's git does this, since only it can check that every commit is complete. The saved repository has no hook
-//! or setting of the guest's, and the host's own hooks are turned off.
+//! The host's git does the fetch, because only it can verify that every commit is complete. That is safe because the saved repository has none of the guest's hooks or settings, and the host's own hooks are turned off.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -15,96 +14,134 @@ use tokio::time::Instant;
 use weir_limits::Limits;
 use weir_limits::vm::MESSAGE_BYTES;
 
-use crate::patient;
+use crate::blocking;
 use crate::tools::GIT;
 
-const POLL: Duration = Duration::from_millis(5);
-const SETTINGS: [&str; 4] =
-    ["core.hooksPath=/dev/null", "core.fsmonitor=false", "protocol.allow=never", "protocol.file.allow=always"];
-const FETCH: [&str; 6] = ["fetch", "--quiet", "--no-tags", "--no-prune", "--no-recurse-submodules", "--no-auto-gc"];
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// All of its commands together have one `vm.answer_timeout`.
+/// The settings that keep git from running hooks or a file system monitor, and from using the network.
+const SAFE_SETTINGS: [&str; 4] =
+    ["core.hooksPath=/dev/null", "core.fsmonitor=false", "protocol.allow=never", "protocol.file.allow=always"];
+/// The arguments of a fetch that changes only the refs that are named on its standard input.
+const FETCH_ARGUMENTS: [&str; 8] = [
+    "fetch",
+    "--quiet",
+    "--no-tags",
+    "--no-prune",
+    "--no-recurse-submodules",
+    "--no-auto-gc",
+    "--no-write-fetch-head",
+    "--stdin",
+];
+
+/// Runs the git commands of a fetch. All of its commands together get one `vm.answer_timeout`.
 pub(super) struct CommitFetcher<'a> {
-    scratch: &'a Path,
+    scratch_dir: &'a Path,
     limits: &'a Limits,
-    due: Instant,
+    deadline: Instant,
 }
 
 impl<'a> CommitFetcher<'a> {
-    pub(super) fn new(scratch: &'a Path, limits: &'a Limits) -> Self {
-        CommitFetcher { scratch, limits, due: patient::answer_deadline(limits) }
+    pub(super) fn new(scratch_dir: &'a Path, limits: &'a Limits) -> Self {
+        CommitFetcher { scratch_dir, limits, deadline: blocking::answer_deadline(limits) }
     }
 
-    /// Fetches each ref of `saved` that `host` cannot reach to a name under `prefix`.
+    /// Fetches each ref of `saved` whose commit is not reachable in `host`, to a name under `ref_prefix`.
     ///
-    /// Returns whether there is any such name, which an earlier attempt may have made.
-    pub(super) fn fetch(&self, saved: &Path, host: &Path, prefix: &str) -> io::Result<bool> {
-        let listed = self.git(host, |git| git.args(["ls-remote", "--"]).arg(saved))?;
-        let mut refspecs = tempfile::tempfile_in(self.scratch)?;
-        let (mut wanted, mut head) = (BTreeSet::new(), None);
-        let mut want = |id: Vec<u8>, name: &[u8]| {
-            if wanted.contains(&id) || self.reaches(host, &id) {
+    /// Returns whether `host` now has any ref under that prefix, including any that an earlier attempt fetched.
+    pub(super) fn fetch(&self, saved: &Path, host: &Path, ref_prefix: &str) -> io::Result<bool> {
+        let mut refspecs = tempfile::tempfile_in(self.scratch_dir)?;
+        let mut wanted_ids = BTreeSet::new();
+        self.for_each_ref(saved, host, |id, name| {
+            if wanted_ids.contains(id) || self.is_reachable(host, id) {
                 return Ok(());
             }
-            wanted.insert(id);
-            let short = name.strip_prefix(b"refs/").unwrap_or(name);
-            refspecs.write_all(&[b"+", name, b":", prefix.as_bytes(), b"/", short, b"\n"].concat())
-        };
-        for line in BufReader::new(listed).split(b'\n') {
+            wanted_ids.insert(id.to_vec());
+            let short_name = name.strip_prefix(b"refs/").unwrap_or(name);
+            refspecs.write_all(&[b"+", name, b":", ref_prefix.as_bytes(), b"/", short_name, b"\n"].concat())
+        })?;
+
+        if !wanted_ids.is_empty() {
+            refspecs.rewind()?;
+            self.run_git(host, |git| git.args(FETCH_ARGUMENTS).arg("--").arg(saved).stdin(refspecs))?;
+        }
+        let first_ref = self.run_git(host, |git| git.args(["for-each-ref", "--count=1", ref_prefix]))?;
+        Ok(first_ref.metadata()?.len() > 0)
+    }
+
+    /// Calls `visit` with the object id and the name of each ref of `saved`.
+    ///
+    /// `HEAD` comes last, so that it needs a ref of its own only if it is detached.
+    fn for_each_ref(
+        &self,
+        saved: &Path,
+        host: &Path,
+        mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let listing = self.run_git(host, |git| git.args(["ls-remote", "--"]).arg(saved))?;
+        let mut head_id = None;
+        for line in BufReader::new(listing).split(b'\n') {
             let line = line?;
             let Some(tab) = line.iter().position(|byte| *byte == b'\t') else { continue };
-            let (id, name) = (line[..tab].to_vec(), &line[tab + 1..]);
+            let id = &line[..tab];
+            let name = &line[tab + 1..];
+            let is_peeled_tag = name.ends_with(b"^{}");
             if name == b"HEAD" {
-                head = Some(id);
-            } else if name.starts_with(b"refs/") && !name.ends_with(b"^{}") {
-                want(id, name)?;
+                head_id = Some(id.to_vec());
+            } else if name.starts_with(b"refs/") && !is_peeled_tag {
+                visit(id, name)?;
             }
         }
-        // It needs a ref only if it is detached.
-        head.map_or(Ok(()), |id| want(id, b"HEAD"))?;
-        if !wanted.is_empty() {
-            refspecs.rewind()?;
-            let more = ["--no-write-fetch-head", "--stdin", "--"];
-            self.git(host, |git| git.args(FETCH).args(more).arg(saved).stdin(refspecs))?;
+        match head_id {
+            Some(id) => visit(&id, b"HEAD"),
+            None => Ok(()),
         }
-        Ok(self.git(host, |git| git.args(["for-each-ref", "--count=1", prefix]))?.metadata()?.len() > 0)
     }
 
-    /// Whether some ref of the repository leads to the object. A detached HEAD does not count, as it soon moves on.
-    fn reaches(&self, repository: &Path, id: &[u8]) -> bool {
-        let Some(id) = str::from_utf8(id).ok().filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit())) else {
+    /// Returns whether some ref of the repository leads to the object. A detached `HEAD` does not count, because it soon moves on.
+    fn is_reachable(&self, repository: &Path, id: &[u8]) -> bool {
+        if !id.iter().all(u8::is_ascii_hexdigit) {
             return false;
-        };
-        let unreached = self.git(repository, |git| git.args(["rev-list", "-n1", id, "--not", "--glob=refs/*"]));
-        unreached.and_then(|output| output.metadata()).is_ok_and(|output| output.len() == 0)
+        }
+        let id = String::from_utf8_lossy(id);
+        let unreachable = self.run_git(repository, |git| git.args(["rev-list", "-n1", &id, "--not", "--glob=refs/*"]));
+        unreachable.and_then(|output| output.metadata()).is_ok_and(|output| output.len() == 0)
     }
 
-    /// Runs git in the repository, with none of the user's variables, and returns its output.
-    fn git(&self, repository: &Path, arrange: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<File> {
-        if Instant::now() >= self.due {
-            return Err(patient::timeout_error(self.limits));
+    /// Runs git in `repository` with none of the user's variables, and returns a temporary file that holds its output.
+    fn run_git(&self, repository: &Path, configure: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<File> {
+        if Instant::now() >= self.deadline {
+            return Err(blocking::timeout_error(self.limits));
         }
-        let (mut output, mut errors) = (tempfile::tempfile_in(self.scratch)?, tempfile::tempfile_in(self.scratch)?);
+        let mut stdout = tempfile::tempfile_in(self.scratch_dir)?;
+        let mut stderr = tempfile::tempfile_in(self.scratch_dir)?;
         let mut git = Command::new(GIT.find().map_err(io::Error::other)?);
         git.env_clear().env("PATH", "/usr/bin:/bin").env("GIT_DIR", repository).current_dir("/");
-        git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).stdin(Stdio::null());
-        let mut child = arrange(&mut git).stdout(output.try_clone()?).stderr(errors.try_clone()?).spawn()?;
-        let status = loop {
-            if let Some(status) = child.try_wait()? {
-                break status;
-            }
-            if Instant::now() >= self.due {
-                child.kill().and_then(|()| child.wait())?;
-                return Err(patient::timeout_error(self.limits));
-            }
-            thread::sleep(POLL);
-        };
-        if status.success() {
-            return output.rewind().map(|()| output);
+        git.args(SAFE_SETTINGS.iter().flat_map(|setting| ["-c", setting])).stdin(Stdio::null());
+        let child = configure(&mut git).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+
+        if self.wait_until_deadline(child)?.success() {
+            stdout.rewind()?;
+            return Ok(stdout);
         }
-        let mut said = Vec::new();
-        errors.rewind()?;
-        BufReader::new(errors.take(self.limits.get(MESSAGE_BYTES))).read_until(b'\n', &mut said)?;
-        Err(io::Error::other(format!("git said {:?}", String::from_utf8_lossy(&said).trim())))
+        let mut first_line = Vec::new();
+        stderr.rewind()?;
+        BufReader::new(stderr.take(self.limits.get(MESSAGE_BYTES))).read_until(b'\n', &mut first_line)?;
+        Err(io::Error::other(format!("git said {:?}", String::from_utf8_lossy(&first_line).trim())))
+    }
+
+    /// Waits for git to exit, and kills it at the deadline.
+    fn wait_until_deadline(&self, mut child: Child) -> io::Result<ExitStatus> {
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(status);
+            }
+            if Instant::now() >= self.deadline {
+                child.kill()?;
+                child.wait()?;
+                return Err(blocking::timeout_error(self.limits));
+            }
+            thread::sleep(EXIT_POLL_INTERVAL);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! A host's tree and a guest's copy of it in two directories, joined by the code that joins them in a VM.
+//! A test harness with a host's tree and a guest's copy of it in two directories, connected by the same code as in a real VM.
 
 use std::cell::Cell;
 use std::fs;
@@ -8,48 +8,62 @@ use std::process::Command;
 
 use weir_limits::{Layer, Limits, Settings};
 
-use super::{Attempt, ChangeSource, ConflictReport, Manifest, Phase, WritableTree, remove_staging};
-use crate::tree::{self, Baseline, TreeListing};
+use crate::account::Owner;
+use crate::copy_back::{Attempt, ChangeSource, ConflictReport, Manifest, Phase, WritableTree, remove_staging};
+use crate::fuzzing::FixedChanges;
+use crate::message;
+use crate::tree::{self, Baseline, Change, TreeEntry, TreeListing};
 
-/// A repository with one commit on `main`, and another on the branch `other`.
-pub(super) const INIT_REPOSITORY: &str = "git init -qb main; echo first-0 >a; git add a; git commit -qm first
-    git checkout -qb other; echo first-1 >unpushed; git add unpushed; git commit -qm unpushed; git checkout -q main";
+/// A script that creates a repository with one commit on `main`, and another on the branch `other`.
+pub(super) const INIT_REPOSITORY: &str = "
+    git init -qb main; echo first-0 >a; git add a; git commit -qm first
+    git checkout -qb other; echo first-1 >unpushed; git add unpushed
+    git commit -qm unpushed; git checkout -q main";
 
+const RUN_ID: &str = "run";
+
+/// The directories of one test. A `side` argument names one of them: `host`, `guest` or `outside`.
 pub(super) struct TestHarness {
     _scratch: tempfile::TempDir,
-    /// Holds `host`, `guest`, `saved` and `outside`.
-    pub(super) top: PathBuf,
+    /// The directory that holds the sides, the conflicts in `saved`, and the scratch directory `state`.
+    pub(super) root: PathBuf,
     pub(super) manifest: Manifest,
     baseline: Baseline,
     limits: Limits,
     /// Whether an attempt has begun to change the host's files.
     pub(super) has_begun: Cell<bool>,
-    /// The guest's next answer breaks off at this fraction of 256.
+    /// If set, the guest's next response is truncated to this many 256ths of its length.
     pub(super) truncate_at: Cell<Option<u8>>,
 }
 
 impl TestHarness {
-    /// `script` makes the host's tree. The guest may not write to `frozen` in it.
+    /// Runs `script` to create the host's tree, and copies that to the guest. The path `frozen` in it is read-only for the guest.
     pub(super) fn new(script: &str) -> TestHarness {
         let scratch = tempfile::tempdir().unwrap();
-        let top = scratch.path().canonicalize().unwrap();
-        let (host, guest, limits) = (top.join("host"), top.join("guest"), Limits::default());
-        shell(&top, "first", "mkdir host outside state; echo secret >outside/key");
-        shell(&host, "first", script);
+        let root = scratch.path().canonicalize().unwrap();
+        let host = root.join("host");
+        let guest = root.join("guest");
+        let limits = Limits::default();
+        run_script(&root, "first", "mkdir host outside state; echo secret >outside/key");
+        run_script(&host, "first", script);
 
-        let (survey, mut stream) = (tree::scan(&host, |_| true, &limits).unwrap(), Vec::new());
-        tree::send(&host, &TreeListing::new(), &survey, &mut stream).unwrap();
-        let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let listing = tree::scan(&host, |_| true, &limits).unwrap();
+        let mut stream = Vec::new();
+        tree::send_whole(&host, &listing, &mut stream).unwrap();
+        let owner = Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
         tree::unpack(&guest, &stream[..], owner, &limits).unwrap();
+
         let mut manifest = Manifest::default();
         let writable = [(host.join("frozen"), false)].into();
-        manifest.add(WritableTree { inside: guest.clone(), root: host, writable }, &survey, &limits);
+        manifest.add_tree(WritableTree { guest_path: guest.clone(), root: host, writable }, &listing, &limits);
         let baseline = Baseline::take(guest, Vec::new(), &limits).unwrap();
-        // Both are read back from a disk when a run is recovered.
-        let (manifest, baseline) = serde_json::from_slice(&serde_json::to_vec(&(manifest, baseline)).unwrap()).unwrap();
+
+        // A recovery reads both of these back from a disk, so the tests use copies that have been through JSON.
+        let json = serde_json::to_vec(&(manifest, baseline)).unwrap();
+        let (manifest, baseline) = serde_json::from_slice(&json).unwrap();
         TestHarness {
             _scratch: scratch,
-            top,
+            root,
             manifest,
             baseline,
             limits,
@@ -58,6 +72,7 @@ impl TestHarness {
         }
     }
 
+    /// Sets one limit, and resets all others to their defaults.
     pub(super) fn set_limit(&mut self, id: &str, value: &str) {
         let mut settings = Settings::default();
         settings.set(Layer::Operator, id, value).unwrap();
@@ -65,62 +80,79 @@ impl TestHarness {
     }
 
     pub(super) fn scan(&self, side: &str) -> io::Result<TreeListing> {
-        tree::scan(&self.top.join(side), |_| true, &self.limits)
+        tree::scan(&self.root.join(side), |_| true, &self.limits)
     }
 
+    /// Runs a script that must succeed on one side, and returns its output. The side's name is the committer of any commits.
     pub(super) fn shell(&self, side: &str, script: &str) -> String {
-        shell(&self.top.join(side), side, script)
+        run_script(&self.root.join(side), side, script)
     }
 
-    /// Each path with its kind, its mode and a checksum, but for those that match the pattern `except`.
-    pub(super) fn listing(&self, side: &str, except: &str) -> String {
-        let list = r"-printf '%p %y %m %l\n' -type f -exec cksum {} +";
-        self.shell(side, &format!("find . -name '{except}' -prune -o {list} | sort"))
+    /// Describes each path on a side by its type, mode and checksum, except for names that match the glob `except`.
+    pub(super) fn describe(&self, side: &str, except: &str) -> String {
+        let print = r"-printf '%p %y %m %l\n' -type f -exec cksum {} +";
+        self.shell(side, &format!("find . -name '{except}' -prune -o {print} | sort"))
     }
 
-    /// One attempt, which leaves its staging directory behind as SIGKILL would.
+    /// Runs one attempt, calling `before_step` at each checkpoint. It leaves its staging directory behind, as SIGKILL would.
     pub(super) fn attempt(
         &self,
-        guest: &dyn ChangeSource,
-        fault: &dyn Fn(Phase) -> io::Result<()>,
+        source: &dyn ChangeSource,
+        before_step: &dyn Fn(Phase) -> io::Result<()>,
     ) -> io::Result<ConflictReport> {
         self.clean_up();
         let checkpoint = |phase| {
-            self.has_begun.set(self.has_begun.get() || phase == Phase::Apply);
-            fault(phase)
+            if phase == Phase::Apply {
+                self.has_begun.set(true);
+            }
+            before_step(phase)
         };
         let attempt = Attempt {
-            id: "run",
-            source: guest,
+            run_id: RUN_ID,
+            source,
             checkpoint: &checkpoint,
             is_resumed: self.has_begun.get(),
-            conflicts_dir: self.top.join("saved"),
+            conflicts_dir: self.root.join("saved"),
             backup_dir: None,
-            scratch_dir: &self.top.join("state"),
+            scratch_dir: &self.root.join("state"),
             limits: &self.limits,
         };
         attempt.run(self.manifest.clone())
     }
 
+    /// Removes the staging directories.
     pub(super) fn clean_up(&self) {
-        remove_staging("run", &self.manifest.trees, &self.top.join("state"));
+        remove_staging(RUN_ID, &self.manifest.trees, &self.root.join("state"));
     }
 
-    pub(super) fn try_copy_back(&self, guest: &dyn ChangeSource) -> io::Result<ConflictReport> {
-        let outcome = self.attempt(guest, &|_| Ok(()));
+    /// Copies the changes of `source` back without interruption, and cleans up.
+    pub(super) fn try_copy_back(&self, source: &dyn ChangeSource) -> io::Result<ConflictReport> {
+        let outcome = self.attempt(source, &|_| Ok(()));
         self.clean_up();
         outcome
     }
 
+    /// Copies back the changes in the guest's directory, which must succeed.
     pub(super) fn copy_back(&self) -> ConflictReport {
         self.try_copy_back(self).unwrap()
     }
 
-    /// Where the host's tree is, among the saved files.
-    pub(super) fn saved_tree(&self) -> PathBuf {
-        self.top.join("saved").join(self.top.strip_prefix("/").unwrap()).join("host")
+    /// Copies back entries that a hostile guest might send. No data follows the entry of a file.
+    pub(super) fn copy_back_forged(&self, entries: Vec<(&str, Change)>) -> io::Result<ConflictReport> {
+        let mut stream = Vec::new();
+        for (path, change) in entries {
+            message::send(&mut stream, &Some(TreeEntry { path: path.into(), change })).unwrap();
+        }
+        message::send(&mut stream, &None::<TreeEntry>).unwrap();
+        self.try_copy_back(&FixedChanges(&stream))
     }
 
+    /// Returns the directory in which the guest's versions of the host's files are saved.
+    pub(super) fn saved_tree(&self) -> PathBuf {
+        self.root.join("saved").join(self.root.strip_prefix("/").unwrap()).join("host")
+    }
+
+    /// Reads the saved version of a file.
     pub(super) fn saved(&self, name: &str) -> String {
         fs::read_to_string(self.saved_tree().join(name)).unwrap()
     }
@@ -136,28 +168,31 @@ impl TestHarness {
 }
 
 impl ChangeSource for TestHarness {
-    fn changes(&self, _: &Path) -> io::Result<Box<dyn Read>> {
-        self.respond(|now, stream| self.baseline.send_changes(&now, stream))
+    fn changes(&self, _tree: &Path) -> io::Result<Box<dyn Read>> {
+        self.respond(|current, stream| self.baseline.send_changes(&current, stream))
     }
 
-    fn directory(&self, _: &Path, directory: &Path) -> io::Result<Box<dyn Read>> {
-        self.respond(|now, stream| self.baseline.send_directory(now, directory, stream))
+    fn directory(&self, _tree: &Path, directory: &Path) -> io::Result<Box<dyn Read>> {
+        self.respond(|current, stream| self.baseline.send_directory(current, directory, stream))
     }
 }
 
-/// Runs a script that must succeed. Its commits are made by `who`, and git has none of the machine's settings.
-fn shell(directory: &Path, committer: &str, script: &str) -> String {
+/// Returns the entry for a set-user-id, set-group-id file that claims to have `size` bytes.
+pub(super) fn forged_file(size: u64) -> Change {
+    Change::File { mode: 0o6755, size, modified: (0, 0), sparse: false }
+}
+
+/// Runs a script that must succeed, with none of this machine's git settings, and returns its output.
+fn run_script(directory: &Path, committer: &str, script: &str) -> String {
     let mut command = Command::new("sh");
-    // The pause lets the clock that stamps files move on from the copy.
+    // File times come from a coarse clock. The sleep makes sure that the script's changes get new ones.
     command.args(["-ec", &format!("sleep 0.02\n{script}")]).current_dir(directory);
     command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").env("GIT_CONFIG_NOSYSTEM", "1");
-    command.envs([
-        ("GIT_AUTHOR_NAME", committer),
-        ("GIT_COMMITTER_NAME", committer),
-        ("EMAIL", "someone@example.test"),
-    ]);
+    command.env("GIT_AUTHOR_NAME", committer).env("GIT_COMMITTER_NAME", committer).env("EMAIL", "someone@example.test");
+
     let output = command.output().unwrap();
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{script}\n{stdout}\n{stderr}");
     stdout.into()
 }
