@@ -1,77 +1,118 @@
-//! What a VM's guest sends: frames on its channel, and the changes to a tree that it was lent.
+//! Fuzz targets for what a VM's guest sends to the host: frames on its channel, and the changes to a copied tree.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use weir_vm::fuzzing;
 
-use crate::{splits, within};
+use crate::support::{LIMITS, splits, within};
 
-/// A stream's own state, for the seven bytes of the frame that opens it.
-const BYTES_FOR_A_BYTE: usize = 256;
-const NAMES: [&str; 8] = ["a", "file", "dir", "link", "frozen", "..", ".", ""];
+/// The memory that the channel may use whatever its input.
+const BASE_BYTES: usize = 64 * 1024;
+/// The memory that each byte of input may cost, because a frame of seven bytes creates the state of a whole stream.
+const BYTES_PER_INPUT_BYTE: usize = 256;
 
+/// The components that generated paths are made of. They name the prepared entries, or are special.
+const PATH_COMPONENTS: [&str; 8] = ["a", "file", "dir", "link", "frozen", "..", ".", ""];
+const MAX_ENTRIES: usize = 32;
+/// The message that ends a stream of entries: a length, and JSON's `null`.
+const END_OF_ENTRIES: &[u8] = b"\x04\0\0\0null";
+const SET_ID_BITS: u32 = 0o6000;
+
+/// Feeds the input to the host's end of a channel, split in several ways, and checks that memory stays bounded.
 pub(crate) fn channel(input: &[u8]) {
     for ends in splits(input) {
         let starts = [0].into_iter().chain(ends.iter().copied());
-        let pieces = starts.zip(&ends).map(|(start, end)| &input[start..*end]);
-        within(64 * 1024 + BYTES_FOR_A_BYTE * input.len(), || fuzzing::channel(pieces));
+        let chunks = starts.zip(&ends).map(|(start, end)| &input[start..*end]);
+        within(BASE_BYTES + BYTES_PER_INPUT_BYTE * input.len(), || fuzzing::channel(chunks, &LIMITS));
     }
 }
 
-/// Each four bytes are one entry, since chance would seldom write JSON. Nothing outside the tree may change, nor
-/// what is read-only in it, and no file may become set-user-id.
+/// Copies generated changes back to a real tree.
+///
+/// Nothing outside the tree may change, nor anything that is read-only in it, and no file may gain a set-id bit.
 pub(crate) fn tree(input: &[u8]) {
     let scratch = tempfile::tempdir().unwrap();
-    // Deep enough that an entry that did get out would still be in the scratch directory.
-    let top = scratch.path().canonicalize().unwrap().join("1/2/3/4/5/6");
-    let (root, outside) = (top.join("root"), top.join("outside"));
-    for directory in [root.join("dir"), root.join("frozen"), outside.join("dir")] {
-        fs::create_dir_all(&directory).unwrap();
-        fs::write(directory.with_file_name("file"), "old").and(fs::write(directory.join("file"), "old")).unwrap();
+    // The tree is nested so deeply that even an entry that escaped with `..` would stay in the scratch directory.
+    let parent = scratch.path().canonicalize().unwrap().join("1/2/3/4/5/6");
+    let root = parent.join("root");
+    let read_only = root.join("frozen");
+    let outside = parent.join("outside");
+    let conflicts_dir = parent.join("saved");
+    for directory in [&root.join("dir"), &read_only, &outside.join("dir")] {
+        fs::create_dir_all(directory).unwrap();
+        fs::write(directory.with_file_name("file"), "old").unwrap();
+        fs::write(directory.join("file"), "old").unwrap();
     }
     symlink(&outside, root.join("link")).unwrap();
 
+    // Random bytes would seldom be valid JSON, so each four bytes of input select one entry. Any bytes left over replace the end marker.
+    let link_targets = [outside.clone(), outside.join("file"), read_only.clone(), "..".into(), "dir".into()];
+    let (selectors, leftover) = input.as_chunks();
     let mut stream = Vec::new();
-    let (entries, rest) = input.as_chunks();
-    for &[kind, path, target, mode] in entries.iter().take(32) {
-        let text = |path: &Path| json!({"Unix": path.as_os_str().as_encoded_bytes()});
-        let names = [path, path >> 3, kind >> 2].map(|number| NAMES[usize::from(number % 8)]);
-        let path = names[..usize::from(path >> 6)].join("/");
-        // The owner keeps every right, so that the tree can be read and removed afterwards.
-        let (mode, size) = (u32::from(mode) << 4 | 0o700, usize::from(target % 4));
-        let targets = [outside.clone(), outside.join("file"), root.join("frozen"), "..".into(), "dir".into()];
-        let change = match kind % 4 {
-            0 => json!("Removed"),
-            1 => json!({"Directory": {"mode": mode}}),
-            2 => json!({"File": {"mode": mode, "size": size, "modified": [target, -1]}}),
-            _ => json!({"Link": {"target": text(&targets[usize::from(target) % targets.len()])}}),
-        };
-        let entry = json!({"path": text(path.as_ref()), "change": change}).to_string();
-        stream.extend(u32::try_from(entry.len()).unwrap().to_le_bytes());
-        stream.extend(entry.bytes().chain(b"new".iter().copied().take(if kind % 4 == 2 { size } else { 0 })));
+    for selector in selectors.iter().take(MAX_ENTRIES) {
+        append_entry(&mut stream, *selector, &link_targets);
     }
-    stream.extend(if rest.is_empty() { b"\x04\0\0\0null" } else { rest });
+    stream.extend(if leftover.is_empty() { END_OF_ENTRIES } else { leftover });
 
-    let is_guarded = |path: &Path| {
-        path.starts_with(root.join("frozen")) || !(path.starts_with(&root) || path.starts_with(top.join("saved")))
-    };
-    let guarded = || Vec::from_iter(walk(scratch.path()).into_iter().filter(|(path, ..)| is_guarded(path)));
-    let before = guarded();
-    fuzzing::tree(&root, &root.join("frozen"), top.join("saved"), &stream);
-    assert_eq!(guarded(), before);
-    assert!(walk(&root).iter().all(|(_, mode, _)| mode & 0o6000 == 0));
+    let is_protected =
+        |path: &Path| path.starts_with(&read_only) || !(path.starts_with(&root) || path.starts_with(&conflicts_dir));
+    let protected_entries =
+        || Vec::from_iter(walk(scratch.path()).into_iter().filter(|entry| is_protected(&entry.path)));
+    let before = protected_entries();
+    fuzzing::tree(&root, &read_only, conflicts_dir.clone(), &stream);
+    assert_eq!(protected_entries(), before);
+    assert!(walk(&root).iter().all(|entry| entry.mode & SET_ID_BITS == 0));
 }
 
-/// Each path, with its mode and a file's contents.
-fn walk(path: &Path) -> Vec<(PathBuf, u32, Vec<u8>)> {
-    let found = path.symlink_metadata().unwrap();
-    let mut all = vec![(path.into(), found.mode(), if found.is_file() { fs::read(path).unwrap() } else { Vec::new() })];
-    if found.is_dir() {
-        all.extend(fs::read_dir(path).unwrap().flat_map(|entry| walk(&entry.unwrap().path())));
+/// Appends the entry that four bytes of input select, with its data if it is a file.
+fn append_entry(stream: &mut Vec<u8>, selector: [u8; 4], link_targets: &[PathBuf]) {
+    let [kind, path_bits, detail, mode_bits] = selector;
+    // The top two bits give the path's depth, and three bits select each component.
+    let components = [path_bits, path_bits >> 3, kind >> 2].map(|bits| PATH_COMPONENTS[usize::from(bits % 8)]);
+    let path = components[..usize::from(path_bits >> 6)].join("/");
+    // The owner keeps every permission, so that the tree can be read and removed afterwards.
+    let mode = u32::from(mode_bits) << 4 | 0o700;
+
+    let mut data: &[u8] = &[];
+    let change = match kind % 4 {
+        0 => json!("Removed"),
+        1 => json!({"Directory": {"mode": mode}}),
+        2 => {
+            data = &b"new"[..usize::from(detail % 4)];
+            json!({"File": {"mode": mode, "size": data.len(), "modified": [detail, -1]}})
+        }
+        _ => json!({"Link": {"target": path_json(&link_targets[usize::from(detail) % link_targets.len()])}}),
+    };
+    let entry = json!({"path": path_json(path.as_ref()), "change": change}).to_string();
+    stream.extend(u32::try_from(entry.len()).unwrap().to_le_bytes());
+    stream.extend(entry.bytes());
+    stream.extend(data);
+}
+
+/// Encodes a path as serde encodes an `OsString`.
+fn path_json(path: &Path) -> Value {
+    json!({"Unix": path.as_os_str().as_encoded_bytes()})
+}
+
+/// The state of one path, for comparing a tree before and after.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct EntryState {
+    path: PathBuf,
+    mode: u32,
+    content: Vec<u8>,
+}
+
+/// Returns the state of every path at and under `path`, in order.
+fn walk(path: &Path) -> Vec<EntryState> {
+    let metadata = path.symlink_metadata().unwrap();
+    let content = if metadata.is_file() { fs::read(path).unwrap() } else { Vec::new() };
+    let mut entries = vec![EntryState { path: path.into(), mode: metadata.mode(), content }];
+    if metadata.is_dir() {
+        entries.extend(fs::read_dir(path).unwrap().flat_map(|entry| walk(&entry.unwrap().path())));
     }
-    all.sort();
-    all
+    entries.sort();
+    entries
 }
