@@ -21,7 +21,7 @@ fn main() -> ExitCode {
     // these calls takes over the process, and never returns, if the process was started for that role.
     weir_native::enter_if_init();
     weir_git_guard::enter_if_monitor();
-    weir_vm::guest::enter_if_guest(weir_daemon::backend::vm::identify);
+    weir_vm::guest::enter_if_guest(weir_daemon::backend::vm::guest_caller_lookup);
 
     weir_sys::crash::survive_file_size_limit();
     commands::dispatch::run()

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use tokio::signal::unix::SignalKind;
 use weir_credentials::read_secret_file;
-use weir_daemon::backend::native::added_roots;
+use weir_daemon::backend::added_roots;
 use weir_daemon::fleet::{self, JoinOptions};
 use weir_daemon::paths::{gateway_file, state_dir_or};
 use weir_daemon::runtime::{catch_signal, listen, run_if_some};

@@ -1,40 +1,40 @@
-//! `weir run`: a command in a sandbox, with a supervisor of its own.
+//! `weir run` runs one command in a new sandbox, with its own supervisor.
 
 mod agents;
 mod ask;
 mod learn;
 mod ports;
 mod unmatched;
-mod vm;
 
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use weir_backend::BackendKind;
 use weir_credentials::INFERENCE_HOST;
-use weir_daemon::InputOptions;
-use weir_daemon::backend::native as confine;
+use weir_daemon::backend::{
+    self, HostOptions, HostStorage, LaunchSpec, PlannedSandbox, PublishedPorts, ReadySandbox, SharedPaths,
+};
 use weir_daemon::fleet::{self, JoinOptions};
-use weir_daemon::{ConfigInputs, Daemon, LoadedConfig, environment};
+use weir_daemon::{ConfigInputs, Daemon, InputOptions, LoadedConfig, environment};
 use weir_git_guard::GitGuard;
-use weir_limits::Limits;
-use weir_native::{HomeMode, PlanOptions, PrespawnedInit, ResourceLimits, SandboxPlan};
+use weir_native::HomeMode;
 use weir_policy::AllowFlag;
-use weir_supervisor::Supervisor;
+use weir_supervisor::{CliCommand, Supervisor};
 
 use self::agents::AgentProfiles;
-use self::ports::{Ports, Published};
+use self::ports::PortArgs;
 use self::unmatched::UnmatchedMode;
 use crate::args::{FleetArgs, SupervisorArgs};
 use crate::error::CliError;
-use crate::output::{CheckedWriter, note, print};
+use crate::output::{CheckedWriter, note, print, reporter};
 
+/// The arguments of `weir run`.
 #[derive(clap::Args)]
 #[command(after_help = "\
-Exits with the command's status: 125 if weir itself fails, 126 if the command can't be run, 127 if it isn't found.
+Exits with the command's status: 125 if weir itself fails, 126 if the command \
+can't be run, 127 if it isn't found.
 
 Examples:
   weir run --provider claude-code -- claude
@@ -50,7 +50,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "PROFILE", help = crate::args::PROVIDER_HELP)]
     provider: Vec<String>,
     #[command(flatten)]
-    ports: Ports,
+    ports: PortArgs,
     /// Allow traffic that no rule allows, and then write the smallest policy that covers the run to this file
     #[arg(long, value_name = "OUT", conflicts_with = "ask")]
     learn: Option<PathBuf>,
@@ -82,130 +82,160 @@ pub(crate) struct Args {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    options: SupervisorArgs,
+    supervisor: SupervisorArgs,
     #[command(flatten)]
-    naming: FleetArgs,
+    fleet: FleetArgs,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 impl Args {
+    /// Runs the command in a sandbox, and returns the command's exit status.
     pub(crate) fn run(self) -> Result<ExitCode, CliError> {
-        let early =
-            (self.backend == BackendKind::Native && !self.dry_run).then(PrespawnedInit::spawn).unwrap_or_default();
+        let mut backend = backend::select(self.backend, self.host_options());
+        if !self.dry_run {
+            backend.warm_up();
+        }
+
+        let loaded = self.load_config()?;
+        environment::check_command(&loaded.config, &self.command)?;
+        let agents = AgentProfiles::of(&loaded.config, &self.command);
+        let mut plan = backend.plan(self.launch_spec(&loaded, &agents)?, &loaded)?;
+        if self.dry_run {
+            print_plan(&*plan, &loaded);
+            return Ok(ExitCode::SUCCESS);
+        }
+
+        let has_console = self.backend == BackendKind::Native;
+        let unmatched = UnmatchedMode::prepare(self.learn.as_deref(), self.ask, has_console)?;
+        let agent_hint = self.agent_hint(&agents);
+        if let Some(hint) = &agent_hint {
+            note(hint);
+        }
+
+        let mut daemon = Daemon::new(CliCommand::Run, &self.supervisor.daemon_options(), loaded)?;
+        let published = self.ports.bind(&mut daemon)?;
+        let mut git_guard = plan.take_git_guard();
+        if let Some(guard) = &mut git_guard {
+            guard.begin().map_err(CliError::new)?;
+        }
+
+        let hooks = RunHooks { unmatched, agents, agent_hint, git_guard };
+        backend::launch(plan, daemon, async |supervisor, sandbox| hooks.run(supervisor, sandbox, published).await)
+    }
+
+    /// Joins the gateway, if one is configured, and loads the policy and the operator file.
+    fn load_config(&self) -> Result<LoadedConfig, CliError> {
         let options = InputOptions {
             policy: self.policy.as_ref().into(),
-            config: self.options.config.clone(),
-            allow: self.allow.iter().cloned().chain(self.ports.allows()).collect(),
+            config: self.supervisor.config.clone(),
+            allow: self.allow.iter().cloned().chain(self.ports.allow_flags()).collect(),
             providers: self.provider.clone(),
             ..InputOptions::default()
         };
-        let mut inputs = ConfigInputs::new(options, crate::output::reporter());
-        fleet::join(&JoinOptions { backend: Some(self.backend), ..self.naming.join_options() }, &mut inputs)?;
-        let loaded = inputs.load()?;
-        environment::check_command(&loaded.config, &self.command)?;
-        let (spec, settings) = (self.spec(&loaded)?, loaded.policy.settings());
-        match self.backend {
-            BackendKind::Vm => return vm::run(&self, spec, loaded),
-            BackendKind::Native if self.image.is_some() => return Err(CliError::new("--image needs --backend vm")),
-            BackendKind::Native => {}
-        }
-        let plan = SandboxPlan::new(spec).map_err(CliError::new)?;
-        let mut plan = plan.with_resource_limits(ResourceLimits::configured(settings), None);
-        let review = plan.git_guard(&Limits::new(settings));
-        if self.dry_run {
-            return Ok(describe(&plan, &loaded));
-        }
-        let (assembly, published, mut escort) = self.prepare(loaded, review)?;
-        confine::run((plan, early), assembly, async |supervisor, sandbox| {
-            escort.review.iter_mut().try_for_each(|review| review.attach(sandbox.handles())).map_err(CliError::new)?;
-            escort.beside(supervisor, published.run(supervisor, sandbox)).await
-        })
+        let mut inputs = ConfigInputs::new(options, reporter());
+        fleet::join(&JoinOptions { backend: Some(self.backend), ..self.fleet.join_options() }, &mut inputs)?;
+        Ok(inputs.load()?)
     }
 
-    /// All that comes before a sandbox of either kind starts.
-    fn prepare(
-        &self,
-        loaded: LoadedConfig,
-        mut review: Option<GitGuard>,
-    ) -> Result<(Daemon, Published, Escort), CliError> {
-        let guide = UnmatchedMode::prepare(self.learn.as_deref(), self.ask, self.backend == BackendKind::Native)?;
-        let agents = AgentProfiles::of(&loaded.config, &self.command);
-        // A policy of the user's may have its own way to a model.
-        let hint = agents::hint(&self.command)
-            .filter(|_| self.policy.is_none() && (agents.is_empty() || self.provider.is_empty()));
-        hint.iter().for_each(note);
-        let mut assembly = Daemon::new(weir_supervisor::CliCommand::Run, &self.options.daemon_options(), loaded)?;
-        let published = self.ports.bind(&mut assembly)?;
-        review.iter_mut().try_for_each(GitGuard::begin).map_err(CliError::new)?;
-        Ok((assembly, published, Escort { guide, agents, hint, review }))
+    fn host_options(&self) -> HostOptions {
+        let home = match &self.home {
+            Some(directory) => HomeMode::Dir(directory.clone()),
+            None if self.ephemeral => HomeMode::Ephemeral,
+            None => HomeMode::Project,
+        };
+        HostOptions {
+            policy_file: self.policy.clone(),
+            audit_log: self.supervisor.audit_log.clone(),
+            storage: HostStorage::Workdir(SharedPaths {
+                read_only: self.ro.clone(),
+                read_write: self.rw.clone(),
+                home,
+            }),
+        }
     }
 
-    fn spec(&self, loaded: &LoadedConfig) -> Result<PlanOptions, CliError> {
-        Ok(PlanOptions {
+    fn launch_spec(&self, loaded: &LoadedConfig, agents: &AgentProfiles) -> Result<LaunchSpec, CliError> {
+        Ok(LaunchSpec {
             command: self.command.clone(),
-            env: environment::variables(&loaded.config, &self.env)?,
-            files: AgentProfiles::of(&loaded.config, &self.command).files(),
+            image: self.image.clone(),
+            files: agents.files(),
             host_ports: self.ports.allow_host_port.clone(),
-            publishes_ports: self.ports.publishes(),
-            read_only: self.ro.clone(),
-            read_write: self.rw.clone(),
-            home: if self.ephemeral {
-                HomeMode::Ephemeral
-            } else {
-                self.home.clone().map_or(HomeMode::Project, HomeMode::Dir)
-            },
-            audit_log: self.options.audit_log.clone(),
-            ..confine::spec(loaded, self.policy.iter())?
+            publishes_ports: self.ports.publishes_any(),
+            ..LaunchSpec::new(loaded, &self.env)?
         })
+    }
+
+    /// Returns advice on `--provider`, if the command is a known coding agent that seems to have no way to reach its model.
+    fn agent_hint(&self, agents: &AgentProfiles) -> Option<String> {
+        // A policy that the user wrote may have its own route to a model.
+        let is_configured = self.policy.is_some() || (!agents.is_empty() && !self.provider.is_empty());
+        if is_configured { None } else { agents::hint(&self.command) }
     }
 }
 
-/// What goes on around the command, and what is said after it.
-struct Escort {
-    guide: UnmatchedMode,
+/// The work that `weir run` does around the command, and the reports that it prints afterwards.
+struct RunHooks {
+    unmatched: UnmatchedMode,
     agents: AgentProfiles,
-    hint: Option<String>,
-    review: Option<GitGuard>,
+    agent_hint: Option<String>,
+    git_guard: Option<GitGuard>,
 }
 
-impl Escort {
-    /// `command` returns only once nothing of the sandbox's can change a file any more.
-    async fn beside(
+impl RunHooks {
+    /// Runs the sandbox's command under the git guard, and then prints the guard's report and the summary of denials.
+    async fn run(
         self,
         supervisor: &Supervisor,
-        command: impl Future<Output = Result<u8, CliError>>,
+        sandbox: Box<dyn ReadySandbox>,
+        published: PublishedPorts,
     ) -> Result<ExitCode, CliError> {
-        let Self { guide, agents, hint, review } = self;
+        let Self { unmatched, agents, agent_hint, mut git_guard } = self;
+        if let Some(guard) = &mut git_guard {
+            sandbox.attach_git_guard(guard)?;
+        }
         agents.begin(supervisor.summary());
-        let guarded = async {
-            let Some(review) = &review else { return command.await };
+
+        let guarded_command = async {
+            let command = sandbox.run(supervisor, published);
+            let Some(guard) = &git_guard else { return Ok(command.await?) };
             tokio::select! {
-                status = command => status,
-                // Dropping the command kills it, and the review says why.
-                () = review.monitor_died() => Err(CliError::new("the command was stopped")),
+                status = command => Ok(status?),
+                // Dropping the command kills it. The guard's report explains why.
+                () = guard.monitor_died() => Err(CliError::new("the command was stopped")),
             }
         };
-        let mut status = guide.run_with(supervisor, guarded).await;
-        if let Some(Err(error)) =
-            review.map(|review| review.finish(!matches!(status, Ok(0)), CheckedWriter(io::stderr())))
+        let mut status = unmatched.run_with(supervisor, guarded_command).await;
+
+        let has_failed = !matches!(status, Ok(0));
+        if let Some(guard) = git_guard
+            && let Err(error) = guard.finish(has_failed, CheckedWriter(io::stderr()))
         {
             status = Err(CliError::new(error));
         }
         supervisor.settle().await;
         print(io::stderr(), &supervisor.summary().to_string());
-        // The agent has drawn over it.
-        hint.iter().filter(|_| io::stdout().is_terminal()).for_each(note);
-        guide.finish(supervisor)?;
+        // On a terminal, the agent has drawn over the hint that was printed at the start.
+        if let Some(hint) = agent_hint
+            && io::stdout().is_terminal()
+        {
+            note(hint);
+        }
+        unmatched.finish(supervisor)?;
         status.map(ExitCode::from)
     }
 }
 
-/// What `--dry-run` prints.
-fn describe(sandbox: &impl Display, LoadedConfig { config, policy, .. }: &LoadedConfig) -> ExitCode {
-    let local = config.credentials.has_inference_routes().then(|| format!("{INFERENCE_HOST}:443"));
-    let hosts: String = policy.destinations().into_iter().chain(local).map(|host| format!("  {host}\n")).collect();
-    print(io::stdout(), &format!("{sandbox}Hosts:\n{}", if hosts.is_empty() { "  none\n" } else { &hosts }));
-    ExitCode::SUCCESS
+/// Prints the sandbox's plan and the hosts that it may reach, for `--dry-run`.
+fn print_plan(plan: &dyn PlannedSandbox, loaded: &LoadedConfig) {
+    let mut hosts: Vec<String> = loaded.policy.destinations().into_iter().collect();
+    if loaded.config.credentials.has_inference_routes() {
+        hosts.push(format!("{INFERENCE_HOST}:443"));
+    }
+    if hosts.is_empty() {
+        hosts.push("none".into());
+    }
+    let host_lines: String = hosts.iter().map(|host| format!("  {host}\n")).collect();
+    print(io::stdout(), &format!("{plan}Hosts:\n{host_lines}"));
 }

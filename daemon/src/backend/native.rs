@@ -1,114 +1,174 @@
-//! A native sandbox joined to its supervisor. `weir run` and `weir sandbox` share all of this.
+//! The native backend, which runs a sandbox in Linux namespaces on the host's kernel. The confinement itself is in `weir-native`.
 
-use std::io;
-use std::net::SocketAddr;
+mod long_lived;
+mod network;
+mod venvs;
+
 use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::{fmt, io};
 
-use tokio::net::{TcpListener, UdpSocket};
-use weir_native::{
-    FilesystemPolicy, NativeSandbox, PlanOptions, PrespawnedInit, RefusedPorts, SandboxPlan, SandboxSockets,
-};
-use weir_net::CertificateAuthority;
+use weir_backend::{ClaimedSandbox, async_trait};
+use weir_git_guard::GitGuard;
+use weir_limits::{Limits, Workers};
+use weir_native::{NativeSandbox, PrespawnedInit, ResourceLimits, SandboxPlan, SandboxSockets};
 use weir_supervisor::{CallerSource, Supervisor};
 
+use self::long_lived::NativeControl;
+use self::network::{NativeNetwork, suggest_host_ports};
+use super::error::BackendError;
+use super::host::{HostOptions, HostStorage};
+use super::interface::{Backend, PlannedSandbox, ReadySandbox, StartedSandbox};
+use super::published::PublishedPorts;
+use super::roots::added_roots;
+use super::spec::LaunchSpec;
 use crate::config::inputs::LoadedConfig;
 use crate::daemon::Daemon;
 use crate::error::DaemonError;
-use crate::paths::state_dir;
 use crate::report::Reporter;
-use crate::trusted::RunMarker;
 
-/// What the operator file and the policy say of a sandbox. It must not be able to change them, nor `files`.
-pub fn spec<'a>(
-    LoadedConfig { config, policy, .. }: &'a LoadedConfig,
-    files: impl Iterator<Item = &'a PathBuf>,
-) -> Result<PlanOptions, DaemonError> {
-    let ((user, group), credentials, mut ports) = (policy.run_as(), &config.credentials, policy.ports());
-    if credentials.has_inference_routes() && !ports.contains(&443) {
-        ports.push(443);
+/// Starts a native sandbox.
+pub(super) struct NativeBackend {
+    host: HostOptions,
+    prespawned: PrespawnedInit,
+}
+
+impl NativeBackend {
+    pub(super) fn new(host: HostOptions) -> Self {
+        Self { host, prespawned: PrespawnedInit::default() }
     }
-    Ok(PlanOptions {
-        filesystem: policy.filesystem().map(|listed| {
-            let wanted = |path: &&PathBuf| !listed.baseline.contains(path) || path.exists();
-            FilesystemPolicy {
-                read_only: listed.read_only.iter().filter(wanted).cloned().collect(),
-                read_write: listed.read_write.iter().filter(wanted).cloned().collect(),
-                include_workdir: listed.include_workdir,
+}
+
+impl Backend for NativeBackend {
+    fn warm_up(&mut self) {
+        self.prespawned = PrespawnedInit::spawn();
+    }
+
+    fn plan(
+        self: Box<Self>,
+        mut spec: LaunchSpec,
+        loaded: &LoadedConfig,
+    ) -> Result<Box<dyn PlannedSandbox>, DaemonError> {
+        let Self { host, prespawned } = *self;
+        let claim = match &host.storage {
+            HostStorage::Workdir(_) => None,
+            HostStorage::LongLived(claim) => Some(Rc::clone(claim)),
+        };
+        if spec.image.is_some() {
+            let error =
+                if claim.is_some() { BackendError::ImageForNativeSandbox } else { BackendError::ImageForNativeRun };
+            return Err(error.into());
+        }
+        if claim.is_some() {
+            spec.files.extend(venvs::configs_with_user_packages());
+        }
+
+        // A long-lived sandbox always has every resource limit, and a single command has only those that are configured.
+        let settings = loaded.policy.settings();
+        let resources =
+            if claim.is_some() { ResourceLimits::all(settings) } else { ResourceLimits::configured(settings) };
+        let cgroup_link = claim.as_ref().map(|claim| claim.cgroup_link());
+        let plan = SandboxPlan::new(host.into_plan_options(spec, loaded)?).map_err(DaemonError::other)?;
+        let mut plan = plan.with_resource_limits(resources, cgroup_link);
+
+        let git_guard = if claim.is_some() { None } else { plan.git_guard(&Limits::new(settings)) };
+        Ok(Box::new(PlannedNative { plan, git_guard, prespawned, claim }))
+    }
+}
+
+struct PlannedNative {
+    plan: SandboxPlan,
+    git_guard: Option<GitGuard>,
+    prespawned: PrespawnedInit,
+    /// The claim on a long-lived sandbox, or `None` for a single command.
+    claim: Option<Rc<ClaimedSandbox>>,
+}
+
+impl fmt::Display for PlannedNative {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.plan.fmt(f)
+    }
+}
+
+impl PlannedSandbox for PlannedNative {
+    fn take_git_guard(&mut self) -> Option<GitGuard> {
+        self.git_guard.take()
+    }
+
+    fn exposed_files(&self) -> &[PathBuf] {
+        self.plan.exposed_files()
+    }
+
+    fn start(self: Box<Self>, daemon: &mut Daemon) -> Result<StartedSandbox, DaemonError> {
+        let Self { plan, prespawned, claim, .. } = *self;
+        let reporter = daemon.reporter().clone();
+
+        // The worker threads and the CA are created while the sandbox's init sets up its mounts.
+        let starting = plan.start(prespawned, &daemon.limits).map_err(DaemonError::other)?;
+        Workers::start().map_err(DaemonError::cannot("start the worker threads"))?;
+        let ca = daemon.new_ca()?;
+        let (sandbox, sockets) = starting.finish_setup(&added_roots(&ca, daemon)).map_err(DaemonError::other)?;
+
+        for warning in sandbox.warnings() {
+            reporter.note(format_args!("warning: {warning}"));
+        }
+        daemon.context.resolve_path = Some(Box::new(sandbox.resolver()));
+        daemon.context.read_only_files = Some(sandbox.read_only_files().map_err(DaemonError::other)?);
+
+        let SandboxSockets { dns_udp, dns_tcp, proxy, capture, sock_diag, proc_dir, refused_ports } = sockets;
+        let control = claim.map(|claim| NativeControl::new(claim, daemon));
+        let mut callers = CallerSource::in_sandbox(sock_diag, proc_dir);
+        let after_exit: Box<dyn FnOnce()> = if control.is_some() {
+            callers = callers.under_agent();
+            Box::new(|| {})
+        } else {
+            let own_listeners = daemon.context.own_listeners.clone();
+            let reporter = reporter.clone();
+            Box::new(move || suggest_host_ports(&refused_ports, &own_listeners, &reporter))
+        };
+        Ok(StartedSandbox {
+            ca,
+            callers,
+            network: Box::new(NativeNetwork { dns_udp, dns_tcp, proxy, capture }),
+            sandbox: Box::new(ReadyNative { sandbox, control, reporter }),
+            after_exit,
+        })
+    }
+}
+
+struct ReadyNative {
+    sandbox: NativeSandbox,
+    /// The control socket's server for a long-lived sandbox, or `None` for a single command.
+    control: Option<NativeControl>,
+    reporter: Reporter,
+}
+
+#[async_trait(?Send)]
+impl ReadySandbox for ReadyNative {
+    fn attach_git_guard(&self, guard: &mut GitGuard) -> Result<(), DaemonError> {
+        guard.attach(self.sandbox.handles()).map_err(DaemonError::other)
+    }
+
+    async fn run(self: Box<Self>, supervisor: &Supervisor, published: PublishedPorts) -> Result<u8, DaemonError> {
+        let Self { mut sandbox, control, reporter } = *self;
+        let port_forward = sandbox.take_port_forward().transpose().map_err(DaemonError::cannot("publish a port"))?;
+        let work = async {
+            match control {
+                Some(control) => control.serve(sandbox, supervisor).await.map(|()| 0),
+                None => sandbox.run().await.map_err(DaemonError::other),
             }
-        }),
-        user,
-        group,
-        state_dir: state_dir()?,
-        trusted_files: config.trusted_files().chain(files).cloned().collect(),
-        secret_files: config.hidden_files().cloned().collect(),
-        ports,
-        ..PlanOptions::default()
-    })
-}
+        };
 
-/// For those of the `exposed` files that decide what a sandbox may do.
-pub fn marks(
-    exposed: &[PathBuf],
-    LoadedConfig { config, inputs, .. }: &LoadedConfig,
-) -> Result<Vec<RunMarker>, DaemonError> {
-    let decides = |path: &&PathBuf| inputs.protected_policy_file() == Some(path) || config.keeps_copy_of(path);
-    exposed.iter().filter(decides).map(|path| RunMarker::new(path, inputs.reporter())).collect()
-}
-
-/// What a workload trusts beside the system's roots, in PEM: the supervisor's CA, and then the operator's own roots,
-/// which its clients meet wherever weir does not terminate TLS.
-pub fn added_roots(ca: &CertificateAuthority, assembly: &Daemon) -> String {
-    ca.certificate_pem() + &weir_native::certificates_pem(&assembly.loaded.config.trust.extra_roots())
-}
-
-/// Starts the sandbox, and serves its connections for as long as `main` takes.
-pub fn run<T, E: From<DaemonError>>(
-    (plan, early): (SandboxPlan, PrespawnedInit),
-    mut assembly: Daemon,
-    main: impl AsyncFnOnce(&Supervisor, NativeSandbox) -> Result<T, E>,
-) -> Result<T, E> {
-    let has_agent = plan.has_agent();
-    let reporter = assembly.reporter().clone();
-    // These outlive the sandbox.
-    let _marks = marks(plan.exposed_files(), &assembly.loaded)?;
-    // The kernel makes the namespaces while we make the CA.
-    let starting = plan.start(early, &assembly.limits).map_err(DaemonError::other)?;
-    let ca = assembly.new_ca()?;
-    let (sandbox, network) = starting.finish_setup(&added_roots(&ca, &assembly)).map_err(DaemonError::other)?;
-    sandbox.warnings().iter().for_each(|warning| reporter.note(format_args!("warning: {warning}")));
-    assembly.context.resolve_path = Some(Box::new(sandbox.resolver()));
-    assembly.context.read_only_files = Some(sandbox.read_only_files().map_err(DaemonError::other)?);
-
-    let SandboxSockets { dns_udp, dns_tcp, proxy, sock_diag, proc_dir, mut capture, refused_ports: refusals } = network;
-    let own_listeners = assembly.context.own_listeners.clone();
-    let callers = CallerSource::in_sandbox(sock_diag, proc_dir);
-    let callers = || Ok(if has_agent { callers.under_agent() } else { callers });
-    let outcome = assembly.run(ca, callers, async |supervisor, _| {
-        let sockets =
-            || Ok((UdpSocket::from_std(dns_udp)?, TcpListener::from_std(dns_tcp)?, TcpListener::from_std(proxy)?));
-        let (dns_udp, dns_tcp, proxy) = sockets().map_err(DaemonError::cannot::<io::Error>("serve the sandbox"))?;
-        let captured = async || capture.accept().await.map(|captured| (captured.stream, captured.destination));
-        tokio::select! {
-            outcome = main(supervisor, sandbox) => outcome,
-            never = supervisor.serve_captured(captured) => never,
-            never = supervisor.serve_proxy(proxy) => never,
-            never = supervisor.serve_dns(dns_udp, dns_tcp) => never,
-        }
-    });
-    if !has_agent {
-        suggest_host_ports(&refusals, &own_listeners, &reporter);
-    }
-    outcome
-}
-
-/// Tells the user about each service of the host that the command looked for on the sandbox's own loopback.
-fn suggest_host_ports(refusals: &RefusedPorts, own_listeners: &[SocketAddr], reporter: &Reporter) {
-    for port in refusals.open_on_host() {
-        if own_listeners.iter().all(|own| own.port() != port) {
-            reporter.note(format_args!(
-                "a connection to localhost:{port} was refused, since the sandbox has a localhost of its own; to reach \
-                 this machine's, add --allow-host-port {port}"
-            ));
-        }
+        let Some(port_forward) = port_forward.map(Arc::new) else { return work.await };
+        let connect = |port| {
+            let port_forward = Arc::clone(&port_forward);
+            async move {
+                let server = port_forward.connect(port).await?;
+                let _ = server.set_nodelay(true);
+                io::Result::Ok(server)
+            }
+        };
+        published.serve_during(work, supervisor, &reporter, connect).await
     }
 }

@@ -1,72 +1,74 @@
-//! Supervising a long-lived native sandbox.
+//! Serves the control socket of a long-lived native sandbox, and keeps its supervisor in step when it is suspended.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use weir_backend::{ClaimedSandbox, SandboxInstance, Suspension};
-use weir_daemon::backend::native as confine;
-use weir_daemon::fleet::Membership;
-use weir_daemon::{Daemon, LoadedConfig, environment};
-use weir_native::{Error, HomeMode, LongLivedSandbox, PlanOptions, ResourceLimits, SandboxPlan};
+use weir_limits::Limits;
+use weir_native::{LongLivedSandbox, NativeSandbox};
 use weir_supervisor::Supervisor;
 
-use super::venvs;
-use crate::error::CliError;
+use crate::daemon::Daemon;
+use crate::error::DaemonError;
+use crate::fleet::Membership;
 
-pub(super) fn run(
-    resident: &ClaimedSandbox,
-    loaded: LoadedConfig,
-    assemble: impl FnOnce(LoadedConfig) -> Result<Daemon, CliError>,
-) -> Result<(), CliError> {
-    let asked = resident.spec();
-    if asked.image.is_some() {
-        return Err(CliError::new("a native sandbox has the host's programs, and no image; use --backend vm"));
-    }
-    let spec = PlanOptions {
-        env: environment::variables(&loaded.config, &asked.env)?,
-        home: HomeMode::LongLived(resident.home_dir()),
-        files: venvs::with_user_packages(),
-        audit_log: asked.audit_log.clone(),
-        ..confine::spec(&loaded, asked.policy.iter())?
-    };
-    let plan = SandboxPlan::new(spec).map_err(CliError::new)?;
-    let plan = plan.with_resource_limits(ResourceLimits::all(loaded.policy.settings()), Some(resident.cgroup_link()));
-    let membership = loaded.inputs.membership.clone();
-    let assembly = assemble(loaded)?;
-    let limits = assembly.limits.clone();
-    confine::run((plan, Default::default()), assembly, async |supervisor, sandbox| {
-        let machine = Connected { sandbox: sandbox.start_agent().map_err(CliError::new)?, supervisor, membership };
-        resident.serve(&machine, true, Vec::new(), &limits).await.map_err(CliError::cannot("serve the control socket"))
-    })
+/// What is needed to serve a native sandbox's control socket.
+pub(super) struct NativeControl {
+    claim: Rc<ClaimedSandbox>,
+    membership: Option<Arc<Membership>>,
+    limits: Limits,
 }
 
-/// A suspended sandbox has no way out, even if some program in it should get to run.
-struct Connected<'a> {
+impl NativeControl {
+    pub(super) fn new(claim: Rc<ClaimedSandbox>, daemon: &Daemon) -> Self {
+        Self { claim, membership: daemon.loaded.inputs.membership.clone(), limits: daemon.limits.clone() }
+    }
+
+    /// Starts the sandbox's agent, and serves the control socket until the sandbox ends.
+    pub(super) async fn serve(self, sandbox: NativeSandbox, supervisor: &Supervisor) -> Result<(), DaemonError> {
+        let sandbox = sandbox.start_agent().map_err(DaemonError::other)?;
+        let instance = NativeInstance { sandbox, supervisor, membership: self.membership };
+        // A native sandbox's memory never outlives its supervisor, so every start is cold.
+        let started_cold = true;
+        let served = self.claim.serve(&instance, started_cold, Vec::new(), &self.limits).await;
+        served.map_err(DaemonError::cannot("serve the control socket"))
+    }
+}
+
+/// Wraps a sandbox so that suspending it also closes its network, in case a program in it manages to keep running.
+struct NativeInstance<'a> {
     sandbox: LongLivedSandbox,
     supervisor: &'a Supervisor,
     membership: Option<Arc<Membership>>,
 }
 
-impl Connected<'_> {
-    fn set_suspended(&self, suspended: bool) {
-        self.supervisor.set_suspended(suspended);
-        self.membership.iter().for_each(|membership| membership.set_suspended(suspended));
+impl NativeInstance<'_> {
+    fn set_suspended(&self, is_suspended: bool) {
+        self.supervisor.set_suspended(is_suspended);
+        if let Some(membership) = &self.membership {
+            membership.set_suspended(is_suspended);
+        }
     }
 }
 
-impl SandboxInstance for Connected<'_> {
+impl SandboxInstance for NativeInstance<'_> {
     type Stream = <LongLivedSandbox as SandboxInstance>::Stream;
-    type Error = Error;
+    type Error = <LongLivedSandbox as SandboxInstance>::Error;
 
-    async fn open_agent_stream(&self) -> Result<Self::Stream, Error> {
+    async fn open_agent_stream(&self) -> Result<Self::Stream, Self::Error> {
         self.sandbox.open_agent_stream().await
     }
 
-    async fn suspend(&self) -> Result<Suspension, Error> {
-        self.sandbox.suspend().await.inspect(|_| self.set_suspended(true))
+    async fn suspend(&self) -> Result<Suspension, Self::Error> {
+        let suspension = self.sandbox.suspend().await?;
+        self.set_suspended(true);
+        Ok(suspension)
     }
 
-    async fn resume(&self) -> Result<(), Error> {
-        self.sandbox.resume().await.inspect(|()| self.set_suspended(false))
+    async fn resume(&self) -> Result<(), Self::Error> {
+        self.sandbox.resume().await?;
+        self.set_suspended(false);
+        Ok(())
     }
 
     async fn wait_for_exit(&self) {

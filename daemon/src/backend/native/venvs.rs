@@ -1,7 +1,6 @@
-//! Letting pip install into a long-lived sandbox's home when its Python is a virtual environment of the host's.
+//! Lets pip install into a long-lived sandbox's home directory when the sandbox's Python is one of the host's virtual environments.
 //!
-//! Such an environment is read-only inside. Python and pip use the home in its place only if the environment is set
-//! to see packages outside itself, so the sandbox gets a `pyvenv.cfg` that says so.
+//! Such an environment is read-only inside the sandbox. Python and pip fall back to the home directory only if the environment is set to see packages outside itself, so the sandbox gets a `pyvenv.cfg` that sets that.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -10,19 +9,25 @@ use weir_limits::backend::FRAME_BYTES;
 
 const SETTING: &str = "include-system-site-packages";
 
-/// The `pyvenv.cfg` of each virtual environment on `PATH`, with the text that the sandbox is to see.
-pub(super) fn with_user_packages() -> Vec<(PathBuf, String)> {
+/// Returns the path of the `pyvenv.cfg` of each virtual environment on `PATH`, with the text that the sandbox should see there.
+pub(super) fn configs_with_user_packages() -> Vec<(PathBuf, String)> {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).filter(|bin| bin.is_absolute()).filter_map(|bin| configuration(&bin)).collect()
+    env::split_paths(&path)
+        .filter(|bin_dir| bin_dir.is_absolute())
+        .filter_map(|bin_dir| rewritten_config(&bin_dir))
+        .collect()
 }
 
-fn configuration(bin: &Path) -> Option<(PathBuf, String)> {
-    let file = bin.canonicalize().ok()?.parent()?.join("pyvenv.cfg");
-    // A link could be one that a sandbox left, and lead to any file of the user's.
-    if !file.symlink_metadata().ok()?.is_file() {
+fn rewritten_config(bin_dir: &Path) -> Option<(PathBuf, String)> {
+    let config_path = bin_dir.canonicalize().ok()?.parent()?.join("pyvenv.cfg");
+    // A symbolic link could have been left by a sandbox, and could lead to any file of the user's.
+    if !config_path.symlink_metadata().ok()?.is_file() {
         return None;
     }
-    let text = weir_files::read_to_string(&file, FRAME_BYTES.row().default).ok()?;
-    let others = text.lines().filter(|line| !line.trim_start().starts_with(SETTING));
-    Some((file, others.map(|line| format!("{line}\n")).chain([format!("{SETTING} = true\n")]).collect()))
+    let original = weir_files::read_to_string(&config_path, FRAME_BYTES.row().default).ok()?;
+
+    let other_lines = original.lines().filter(|line| !line.trim_start().starts_with(SETTING));
+    let mut text: String = other_lines.flat_map(|line| [line, "\n"]).collect();
+    text += &format!("{SETTING} = true\n");
+    Some((config_path, text))
 }
