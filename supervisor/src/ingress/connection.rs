@@ -37,9 +37,11 @@ impl ConnectionHandler {
     /// Serves a client of the explicit proxy: its absolute-form requests, and then the tunnel that it asks for, if any.
     pub(super) async fn serve_proxy(&self, client: &Arc<ClientConnection>, stream: BufferedStream) {
         let session = &client.session;
-        let connect =
-            Box::pin(http1::serve(client, stream, &RoutingMode::ForwardProxy { cache: RouteCache::default() })).await;
-        let Some((mut stream, authority)) = connect else { return };
+        let Some((mut stream, authority)) =
+            Box::pin(http1::serve(client, stream, &RoutingMode::ForwardProxy { cache: RouteCache::default() })).await
+        else {
+            return;
+        };
 
         let route = match Box::pin(self.open(session, &authority)).await {
             Ok(route) => route,
@@ -150,9 +152,12 @@ impl ConnectionHandler {
     /// Runs the front end for the client's HTTP version.
     ///
     /// The first bytes determine the version. ALPN does not, because some HTTP/2 clients leave it out.
-    async fn serve_requests(&self, client: &Arc<ClientConnection>, http: HttpStream) {
+    async fn serve_requests(
+        &self,
+        client: &Arc<ClientConnection>,
+        HttpStream { mut stream, routing, http2_permit }: HttpStream,
+    ) {
         let session = &client.session;
-        let HttpStream { mut stream, routing, http2_permit } = http;
         let sniffed = Box::pin(routing.unless_revoked(session, sniff_client(&mut stream.reader, OPENING))).await;
         let Some(Ok(Some(protocol))) = sniffed else { return };
 

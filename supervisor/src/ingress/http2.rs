@@ -73,14 +73,14 @@ pub(super) async fn serve(
     let expired_timeout = stream.expired_timeout();
 
     let handshake = server_settings(limits).handshake(stream);
-    let connection = match Deadline::idle(limits, HEAD_IDLE).run(handshake).await {
-        Ok(result) => result.map_err(ErrorKind::client),
-        Err(timeout) => Err(ErrorKind::client(timeout)),
-    };
-    let mut server = match connection {
-        Ok(connection) => Http2Server { connection, tasks: JoinSet::new() },
-        Err(error) => {
-            routing.reject(session, error);
+    let mut server = match Deadline::idle(limits, HEAD_IDLE).run(handshake).await {
+        Ok(Ok(connection)) => Http2Server { connection, tasks: JoinSet::new() },
+        Ok(Err(error)) => {
+            routing.reject(session, ErrorKind::client(error));
+            return;
+        }
+        Err(timeout) => {
+            routing.reject(session, ErrorKind::client(timeout));
             return;
         }
     };
