@@ -1,111 +1,35 @@
-//! What a policy says about credentials.
+//! This module tells the credential injector what a policy says about secrets: where they are bound, how they are injected, and where no rule would limit their use.
 
 use weir_l7::Target;
 
-use crate::eval::decision::RuleSource;
-use crate::eval::grant::{ConnectionMode, Grant};
+use super::grant::{ConnectionMode, Grant};
 use crate::matcher::endpoint::{Endpoint, SigningMode};
-use crate::matcher::endpoint_group::precedence;
+use crate::matcher::source::RuleSource;
+use crate::model::binding::Binding;
 use crate::model::policy::Policy;
-use crate::model::profile::Binding;
 
 /// The credential settings of the endpoint that handles a request.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CredentialRules<'a> {
-    /// `request_body_credential_rewrite`.
+    /// Says whether placeholders in the body are replaced, under `request_body_credential_rewrite`.
     pub rewrite_body: bool,
-    /// `websocket_credential_rewrite`.
+    /// Says whether placeholders in WebSocket text are replaced, under `websocket_credential_rewrite`.
     pub rewrite_messages: bool,
-    /// `allow_uninspected_credentials`.
+    /// Says whether a secret may be sent where no rule applies, under `allow_uninspected_credentials`.
     pub allow_uninspected: bool,
-    /// `credential_signing`.
+    /// Says how the request is signed, under `credential_signing`.
     pub signing: Option<SigningRules<'a>>,
 }
 
-/// How requests are signed.
+/// The settings for signing a request with AWS SigV4.
 #[derive(Clone, Copy, Debug)]
 pub struct SigningRules<'a> {
-    /// What is done with the body.
+    /// Says whether the signature covers the body.
     pub mode: SigningMode,
-    /// `signing_service`.
+    /// Names the AWS service, from `signing_service`.
     pub service: &'a str,
-    /// `signing_region`.
+    /// Names the AWS region, from `signing_region`.
     pub region: Option<&'a str>,
-}
-
-impl<'a> CredentialRules<'a> {
-    fn of(endpoint: &'a Endpoint) -> Self {
-        let settings = &endpoint.handling.credentials;
-        Self {
-            rewrite_body: settings.body_rewrite,
-            rewrite_messages: settings.websocket_rewrite,
-            allow_uninspected: endpoint.bodies.allow_uninspected_credentials,
-            signing: settings.signing.map(|mode| SigningRules {
-                mode,
-                service: settings.signing_service.as_deref().unwrap_or_default(),
-                region: settings.signing_region.as_deref(),
-            }),
-        }
-    }
-}
-
-impl Grant {
-    /// Permission for a name that the supervisor serves itself, where no rule of the policy applies.
-    pub fn local(name: &str) -> Self {
-        let source = RuleSource::named(name);
-        Self {
-            source: source.clone(),
-            transport: ConnectionMode::Inspect,
-            allowed_ips: [].into(),
-            named_exactly: true,
-            groups: [].into(),
-            cli_allow: Some(source),
-            other_binaries: [].into(),
-        }
-    }
-
-    /// The settings for an allowed request to `target`.
-    pub fn credential_rules(&self, target: &Target) -> CredentialRules<'_> {
-        if !self.groups.iter().any(|bundle| bundle.handles_secrets) {
-            return CredentialRules::default();
-        }
-        let canonical = target.canonical();
-        let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
-        let unparsed = || self.listed().find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path));
-        let Some(endpoint) = self.select(path).map(|endpoint| &**endpoint).or_else(unparsed) else {
-            return CredentialRules::default();
-        };
-        let own = CredentialRules::of(endpoint);
-        if endpoint.is_from_profile() {
-            return own;
-        }
-        // An endpoint that adds rules to a profile's need not say again how the profile's secrets are used.
-        let overlapped = self.groups.iter().filter_map(|bundle| bundle.select(path)).filter(|it| it.is_from_profile());
-        let Some(profile) = overlapped.min_by_key(|it| precedence(it)).map(|it| CredentialRules::of(it)) else {
-            return own;
-        };
-        CredentialRules {
-            rewrite_body: own.rewrite_body || profile.rewrite_body,
-            rewrite_messages: own.rewrite_messages || profile.rewrite_messages,
-            allow_uninspected: own.allow_uninspected || profile.allow_uninspected,
-            signing: own.signing.or(profile.signing),
-        }
-    }
-
-    /// Whether endpoints of the policy let the connection through with no rules, and none says that this is meant
-    /// even where a secret is bound.
-    pub fn is_unsafe_for_credentials(&self) -> bool {
-        self.transport != ConnectionMode::Inspect && self.cli_allow.is_none() && self.listed().all(is_unguarded)
-    }
-
-    /// Whether the endpoint has `protocol: tcp`.
-    pub fn is_tcp(&self) -> bool {
-        self.listed().any(Endpoint::is_tcp)
-    }
-
-    fn listed(&self) -> impl Iterator<Item = &Endpoint> {
-        self.groups.iter().flat_map(|bundle| &bundle.endpoints).map(|endpoint| &**endpoint)
-    }
 }
 
 /// An endpoint's `credential_binding`, which lets a provider's secrets be sent to that endpoint.
@@ -119,55 +43,99 @@ pub struct CredentialBinding {
     pub source: RuleSource,
 }
 
-impl Policy {
-    /// Each `credential_binding`: the provider that it names, what it binds, and where it is written.
-    pub fn credential_bindings(&self) -> Vec<CredentialBinding> {
-        let bound = |endpoint: &Endpoint| {
-            let provider = endpoint.handling.credentials.provider.as_deref()?;
-            Some(CredentialBinding {
-                provider: provider.to_owned(),
-                binding: Binding::of(endpoint),
-                source: endpoint.source.clone(),
-            })
-        };
-        self.endpoints().iter().filter_map(|endpoint| bound(endpoint)).collect()
-    }
-
-    /// An endpoint that shares a host and port with `bindings`, has no rules, and does not say that this is meant.
-    /// Two kinds are left to [`Grant::is_unguarded`]: one without a host, since it would meet everything, and one that
-    /// takes its rules from an open profile's endpoint for the same host.
-    pub fn find_endpoint_unsafe_for_credentials(&self, bindings: &[Binding]) -> Option<RuleSource> {
-        let meets = |endpoint: &Endpoint| bindings.iter().any(|binding| binding.meets(&endpoint.host, &endpoint.ports));
-        let endpoints = self.endpoints();
-        let profiles: Vec<_> = endpoints.iter().filter(|e| e.is_from_profile() && e.is_inspected()).collect();
-        let is_ruled =
-            |e: &Endpoint| !e.is_tunnel() && profiles.iter().any(|other| other.host.as_str() == e.host.as_str());
-        let found = endpoints.iter().filter(|e| is_unguarded(e) && e.host.as_str() != "**" && meets(e) && !is_ruled(e));
-        found.map(|endpoint| &endpoint.source).min().cloned()
-    }
-}
-
-fn is_unguarded(endpoint: &Endpoint) -> bool {
-    !endpoint.is_inspected() && !endpoint.bodies.allow_uninspected_credentials
-}
-
-/// Replaces each word that looks like a key with as many asterisks, for a message that quotes a file.
-///
-/// Such a word has a run of 16 or more letters and digits, with some of each.
-pub fn mask_keys(text: &str) -> String {
-    let is_random = |run: &str| {
-        run.len() >= 16 && run.contains(|c: char| c.is_ascii_digit()) && run.contains(|c: char| c.is_ascii_alphabetic())
-    };
-    let is_in_word = |c: char| c.is_ascii_alphanumeric() || "_-+".contains(c);
-    let mut masked = String::with_capacity(text.len());
-    for piece in text.split_inclusive(|c| !is_in_word(c)) {
-        let word = piece.trim_end_matches(|c| !is_in_word(c));
-        if word.split(['_', '-', '+']).any(is_random) {
-            masked.extend(std::iter::repeat_n('*', word.len()));
-        } else {
-            masked.push_str(word);
+impl<'a> CredentialRules<'a> {
+    fn for_endpoint(endpoint: &'a Endpoint) -> Self {
+        let settings = &endpoint.handling.credentials;
+        Self {
+            rewrite_body: settings.body_rewrite,
+            rewrite_messages: settings.websocket_rewrite,
+            allow_uninspected: endpoint.body_settings.allow_uninspected_credentials,
+            signing: settings.signing.map(|mode| SigningRules {
+                mode,
+                service: settings.signing_service.as_deref().unwrap_or_default(),
+                region: settings.signing_region.as_deref(),
+            }),
         }
-        masked.push_str(&piece[word.len()..]);
     }
-    masked
+
+    /// Adds the settings of `fallback` to those that `self` leaves off.
+    fn or(self, fallback: Self) -> Self {
+        Self {
+            rewrite_body: self.rewrite_body || fallback.rewrite_body,
+            rewrite_messages: self.rewrite_messages || fallback.rewrite_messages,
+            allow_uninspected: self.allow_uninspected || fallback.allow_uninspected,
+            signing: self.signing.or(fallback.signing),
+        }
+    }
+}
+
+impl Grant {
+    /// Returns the credential settings for an allowed request to `target`.
+    pub fn credential_rules(&self, target: &Target) -> CredentialRules<'_> {
+        if !self.groups.iter().any(|group| group.has_credential_settings) {
+            return CredentialRules::default();
+        }
+
+        let canonical = target.canonical();
+        let path = canonical.as_ref().map_or_else(|_| target.path(), |canonical| canonical.as_str());
+        let handler = match self.select(path) {
+            Some(inspected) => Some(inspected.as_ref()),
+            None => self.endpoints().find(|endpoint| !endpoint.is_inspected() && endpoint.selects(path)),
+        };
+        let Some(handler) = handler else { return CredentialRules::default() };
+        let rules = CredentialRules::for_endpoint(handler);
+
+        // An endpoint that adds rules to a profile's need not repeat how the profile's secrets are used.
+        if !handler.is_from_profile()
+            && let Some(profile) = self.select_from_profiles(path).min_by_key(|endpoint| endpoint.precedence())
+        {
+            return rules.or(CredentialRules::for_endpoint(profile));
+        }
+        rules
+    }
+
+    /// Returns whether the policy's endpoints allow the connection without rules, and none of them has `allow_uninspected_credentials`.
+    pub fn is_unsafe_for_credentials(&self) -> bool {
+        self.mode != ConnectionMode::Inspect
+            && self.cli_allow.is_none()
+            && self.endpoints().all(Endpoint::is_unsafe_for_credentials)
+    }
+}
+
+impl Policy {
+    /// Returns every `credential_binding` in the policy.
+    pub fn credential_bindings(&self) -> Vec<CredentialBinding> {
+        let mut bindings = Vec::new();
+        for endpoint in self.index.endpoints() {
+            if let Some(provider) = endpoint.handling.credentials.provider.as_deref() {
+                bindings.push(CredentialBinding {
+                    provider: provider.to_owned(),
+                    binding: Binding::for_endpoint(&endpoint),
+                    source: endpoint.source.clone(),
+                });
+            }
+        }
+        bindings
+    }
+
+    /// Finds an endpoint that shares a host and a port with `bindings`, has no rules, and lacks `allow_uninspected_credentials`.
+    ///
+    /// Two kinds of endpoint are left for [`Grant::is_unsafe_for_credentials`] to check on each connection: one without a host, since it would overlap everything, and one that gets its rules from a profile's endpoint for the same host.
+    pub fn find_endpoint_unsafe_for_credentials(&self, bindings: &[Binding]) -> Option<RuleSource> {
+        let endpoints = self.index.endpoints();
+        let profile_hosts: Vec<_> = endpoints
+            .iter()
+            .filter(|endpoint| endpoint.is_from_profile() && endpoint.is_inspected())
+            .map(|endpoint| endpoint.host.as_str())
+            .collect();
+
+        let unsafe_endpoints = endpoints.iter().filter(|endpoint| {
+            let has_profile_rules = || !endpoint.is_tunnel() && profile_hosts.contains(&endpoint.host.as_str());
+            endpoint.is_unsafe_for_credentials()
+                && !endpoint.host.is_any()
+                && bindings.iter().any(|binding| binding.may_overlap(&endpoint.host, &endpoint.ports))
+                && !has_profile_rules()
+        });
+        unsafe_endpoints.map(|endpoint| &endpoint.source).min().cloned()
+    }
 }

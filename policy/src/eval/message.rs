@@ -1,147 +1,212 @@
-//! Judging one thing that a body or a message asks for.
+//! This module evaluates a single GraphQL operation, or a single JSON-RPC or MCP call, from a body or a WebSocket message.
+//!
+//! Throughout, the `handler` is the endpoint that was selected for the request. It sets the protocol and the enforcement mode, while the rules of all endpoints that cover the path apply.
 
 use std::sync::Arc;
 
 use weir_l7::PathReadings;
 use weir_l7::graphql::{GraphqlQuery, Operation};
-use weir_l7::mcp::{McpMessage, TOOLS_CALL, TOOLS_LIST};
+use weir_l7::mcp::{TOOLS_CALL, TOOLS_LIST};
 
-use crate::eval::decision::{DenyReason, RuleSource, Verdict};
-use crate::eval::grant::{Grant, violation};
+use super::decision::Verdict;
+use super::grant::Grant;
+use super::reason::DenyReason;
 use crate::matcher::endpoint::{Endpoint, Protocol};
-use crate::matcher::endpoint_group::EndpointGroup;
-use crate::matcher::rule::{Asked, CallRule, Effect};
+use crate::matcher::endpoint_group::{EndpointGroup, RuleMatch};
+use crate::matcher::rule::{CallFacts, CallRule, Effect};
+use crate::matcher::source::RuleSource;
 
-/// How MCP clients open, before 2026-07-28 and since. No tool could be called without them.
-const OPENING: [&str; 3] = ["initialize", "notifications/initialized", "server/discover"];
-/// What clients send unasked once they are connected.
-const UPKEEP: [&str; 2] = ["ping", "notifications/cancelled"];
-/// The MCP revisions whose requests do not say which one they are of.
-const UNDECLARED: [&str; 2] = ["2024-11-05", "2025-03-26"];
+const INITIALIZE: &str = "initialize";
+/// MCP clients start with these methods, before revision 2026-07-28 and since. No tool could be called without them.
+const HANDSHAKE_METHODS: [&str; 3] = [INITIALIZE, "notifications/initialized", "server/discover"];
+/// Connected MCP clients send these methods of their own accord.
+const HOUSEKEEPING_METHODS: [&str; 2] = ["ping", "notifications/cancelled"];
+/// Requests of these MCP revisions do not declare their revision.
+const UNDECLARED_REVISIONS: [&str; 2] = ["2024-11-05", "2025-03-26"];
+
+/// Explains why the allow rules do not cover a call or an operation.
+struct NotAllowed<'a> {
+    reason: DenyReason,
+    endpoint: &'a Endpoint,
+}
 
 impl Grant {
-    /// Judges a GraphQL operation that was sent to `path`, which `handler` handles.
-    ///
-    /// Every endpoint of the handler's protocol that covers the path and has a say on operations must allow it.
-    pub(crate) fn operation(
+    /// Evaluates a GraphQL operation that was sent to `path`. Every endpoint there that has operation rules must allow it.
+    pub(super) fn evaluate_operation(
         &self,
         handler: &Endpoint,
         path: &PathReadings<'_>,
         query: &GraphqlQuery,
     ) -> (Verdict, RuleSource) {
-        let judges = || self.peers(handler, path).filter(|endpoint| endpoint.judges_operations());
-        let allow = |endpoint: &Endpoint| {
-            let refusal = |reason| (reason, endpoint.source.clone());
-            let operation = endpoint.resolve(query).ok_or_else(|| refusal(DenyReason::UnregisteredQuery))?;
-            let rule = endpoint.allow.operations.iter().find(|rule| rule.matches(operation, Effect::Allow));
-            rule.map(|rule| endpoint.source.at_line(rule.line)).ok_or_else(|| refusal(DenyReason::NoOperationRule))
-        };
-        let allowed = judges().map(allow).reduce(|first, next| first.and_then(|source| next.map(|_| source)));
-        let allowed = allowed.unwrap_or_else(|| Err((DenyReason::NoOperationRule, handler.source.clone())));
-        self.weigh(handler, path, allowed, |endpoint| {
-            // What a stored document does is unknown unless a registry says, so any deny rule might be about it.
-            let known = endpoint.resolve(query).or_else(|| judges().find_map(|judge| judge.resolve(query)));
-            let mut rules = endpoint.deny.operations.iter();
-            match known {
-                Some(operation) => rules.find(|rule| rule.matches(operation, Effect::Deny)).map(|rule| rule.line),
-                None => rules.next().filter(|_| self.cli_allow.is_some()).map(|rule| rule.line),
-            }
-        })
-    }
+        let endpoints = || self.allowing_endpoints(handler, path).filter(|endpoint| evaluates_operations(endpoint));
+        let allowed = all_allow_operation(endpoints(), handler, query);
 
-    /// Judges a JSON-RPC or MCP message likewise. Here one endpoint that allows it is enough.
-    pub(crate) fn call(&self, handler: &Endpoint, path: &PathReadings<'_>, asked: Asked<'_>) -> (Verdict, RuleSource) {
-        let peers = || self.peers(handler, path);
-        let allowed = peers().filter(|peer| peer.speaks(asked)).find_map(|peer| peer.allows(asked)).ok_or_else(|| {
-            let reason = match asked.method() {
-                _ if peers().any(|peer| peer.allows(asked).is_some()) => DenyReason::RevisionNotListed,
-                Some(TOOLS_CALL) if !matches!(asked, Asked::Method(_)) => DenyReason::NoToolRule,
-                Some(_) => DenyReason::NoMethodRule,
-                None => DenyReason::NoEndpointPath,
+        self.combine_rules(handler, path, allowed, |endpoint| {
+            let operation =
+                resolve_query(endpoint, query).or_else(|| endpoints().find_map(|other| resolve_query(other, query)));
+            let mut deny_rules = endpoint.deny.operations.iter();
+            let rule = match operation {
+                Some(operation) => deny_rules.find(|rule| rule.matches(operation, Effect::Deny)),
+                // An unregistered persisted query could be anything, so under `--allow` any deny rule matches it.
+                None if self.cli_allow.is_some() => deny_rules.next(),
+                None => None,
             };
-            (reason, handler.source.clone())
-        });
-        self.weigh(handler, path, allowed, |endpoint| {
-            endpoint.deny.calls.iter().find(|rule| rule.matches(asked, Effect::Deny)).map(|rule| rule.line)
+            rule.map(|rule| rule.line)
         })
     }
 
-    /// The caller's endpoints whose allow rules count at `path`, and that read it as `handler` does.
-    fn peers<'a>(&'a self, handler: &'a Endpoint, path: &'a PathReadings<'_>) -> impl Iterator<Item = &'a Endpoint> {
-        inspected(&self.groups)
-            .filter(move |peer| peer.handling.protocol == handler.handling.protocol && peer.may_allow_all(path))
-    }
-
-    /// The caller's deny rules come first, then its allow rules, then `--allow` under everyone's deny rules.
-    /// `denies` gives the line of an endpoint's first deny rule that matches.
-    fn weigh(
+    /// Evaluates a JSON-RPC or MCP call that was sent to `path`. One endpoint that allows it is enough.
+    pub(super) fn evaluate_call(
         &self,
         handler: &Endpoint,
         path: &PathReadings<'_>,
-        allowed: Result<RuleSource, (DenyReason, RuleSource)>,
-        denies: impl Fn(&Endpoint) -> Option<u32>,
+        call: CallFacts<'_>,
     ) -> (Verdict, RuleSource) {
-        let covers = |endpoint: &&Endpoint| endpoint.may_deny_any(path);
-        let denied =
-            |bundles| inspected(bundles).filter(covers).find_map(|endpoint| Some((endpoint, denies(endpoint)?)));
-        if let Some((endpoint, line)) = denied(&self.groups) {
-            return (violation(handler, DenyReason::DenyRule), endpoint.source.at_line(line));
+        let endpoints = || self.allowing_endpoints(handler, path);
+        let allowed_by = endpoints()
+            .filter(|endpoint| accepts_revision(endpoint, call))
+            .find_map(|endpoint| allows_call(endpoint, call));
+        let allowed = allowed_by.ok_or_else(|| {
+            let only_revision_is_wrong = endpoints().any(|endpoint| allows_call(endpoint, call).is_some());
+            let reason = if only_revision_is_wrong { DenyReason::RevisionNotListed } else { missing_rule_reason(call) };
+            NotAllowed { reason, endpoint: handler }
+        });
+
+        self.combine_rules(handler, path, allowed, |endpoint| {
+            endpoint.deny.calls.iter().find(|rule| rule.matches(call, Effect::Deny)).map(|rule| rule.line)
+        })
+    }
+
+    /// Returns the caller's endpoints that have the handler's protocol, and whose allow rules apply at `path`.
+    fn allowing_endpoints<'a>(
+        &'a self,
+        handler: &'a Endpoint,
+        path: &'a PathReadings<'_>,
+    ) -> impl Iterator<Item = &'a Endpoint> {
+        inspected_endpoints(&self.groups).filter(move |endpoint| {
+            endpoint.handling.protocol == handler.handling.protocol && endpoint.may_allow_all(path)
+        })
+    }
+
+    /// Applies the caller's deny rules, then the result of its allow rules, and then `--allow` under other programs' deny rules.
+    ///
+    /// `deny_line` returns the line of an endpoint's first matching deny rule.
+    fn combine_rules(
+        &self,
+        handler: &Endpoint,
+        path: &PathReadings<'_>,
+        allowed: Result<RuleSource, NotAllowed<'_>>,
+        deny_line: impl Fn(&Endpoint) -> Option<u32>,
+    ) -> (Verdict, RuleSource) {
+        let find_deny_rule = |groups| {
+            inspected_endpoints(groups)
+                .filter(|endpoint| endpoint.may_deny_any(path))
+                .find_map(|endpoint| Some(RuleMatch { endpoint, line: deny_line(endpoint)? }))
+        };
+        if let Some(rule) = find_deny_rule(&self.groups) {
+            return (Verdict::for_violation(handler, DenyReason::DenyRule), rule.source());
         }
+
         match (allowed, &self.cli_allow) {
             (Ok(source), _) => (Verdict::Allow, source),
-            (Err((reason, source)), None) => (violation(handler, reason), source),
-            (Err(_), Some(flag)) => match denied(&self.other_binaries) {
-                Some((endpoint, line)) => (violation(endpoint, DenyReason::DenyRule), endpoint.source.at_line(line)),
+            (Err(NotAllowed { reason, endpoint }), None) => {
+                (Verdict::for_violation(handler, reason), endpoint.source.clone())
+            }
+            (Err(_), Some(flag)) => match find_deny_rule(&self.other_binaries) {
+                Some(rule) => (Verdict::for_violation(rule.endpoint, DenyReason::DenyRule), rule.source()),
                 None => (Verdict::Allow, flag.clone()),
             },
         }
     }
 }
 
-fn inspected(bundles: &[Arc<EndpointGroup>]) -> impl Iterator<Item = &Endpoint> {
-    bundles.iter().flat_map(|bundle| &bundle.endpoints).map(|endpoint| &**endpoint).filter(|e| e.is_inspected())
+fn inspected_endpoints(groups: &[Arc<EndpointGroup>]) -> impl Iterator<Item = &Endpoint> {
+    let endpoints = groups.iter().flat_map(|group| &group.endpoints).map(Arc::as_ref);
+    endpoints.filter(|endpoint| endpoint.is_inspected())
 }
 
-impl Endpoint {
-    fn allows(&self, asked: Asked<'_>) -> Option<RuleSource> {
-        let rules = || self.allow.calls.iter();
-        if let Some(rule) = rules().find(|rule| rule.matches(asked, Effect::Allow)) {
-            return Some(self.source.at_line(rule.line));
-        }
-        let names = |method| rules().any(|rule| rule.method.matches(method));
-        let picks_tools = |rule: &CallRule| rule.tool.is_some() || !rule.arguments.is_empty();
-        let implied = match asked.method() {
-            _ if matches!(asked, Asked::Method(_)) => false,
-            None => true,
-            Some(TOOLS_CALL) => self.bodies.allow_all_mcp_methods && !rules().any(picks_tools),
-            Some(method) if self.bodies.allow_all_mcp_methods || OPENING.contains(&method) => true,
-            // Rules that go down to `initialize` are taken to list all that their author wants.
-            Some(_) if names(OPENING[0]) => false,
-            Some(TOOLS_LIST) => names(TOOLS_CALL),
-            Some(method) => UPKEEP.contains(&method),
+fn evaluates_operations(endpoint: &Endpoint) -> bool {
+    endpoint.handling.protocol == Some(Protocol::GraphQl) || endpoint.handling.has_websocket_operations
+}
+
+/// Returns the first endpoint's matching rule, if there is at least one endpoint and each of them allows `query`.
+fn all_allow_operation<'a>(
+    endpoints: impl Iterator<Item = &'a Endpoint>,
+    handler: &'a Endpoint,
+    query: &GraphqlQuery,
+) -> Result<RuleSource, NotAllowed<'a>> {
+    let mut first_rule = None;
+    for endpoint in endpoints {
+        let Some(operation) = resolve_query(endpoint, query) else {
+            return Err(NotAllowed { reason: DenyReason::UnregisteredQuery, endpoint });
         };
-        implied.then(|| self.source.clone())
+        let Some(rule) = endpoint.allow.operations.iter().find(|rule| rule.matches(operation, Effect::Allow)) else {
+            return Err(NotAllowed { reason: DenyReason::NoOperationRule, endpoint });
+        };
+        first_rule.get_or_insert(RuleMatch { endpoint, line: rule.line });
+    }
+    first_rule.map(RuleMatch::source).ok_or(NotAllowed { reason: DenyReason::NoOperationRule, endpoint: handler })
+}
+
+/// Returns the operation that `query` contains, or the one that the endpoint has registered under its persisted id.
+fn resolve_query<'a>(endpoint: &'a Endpoint, query: &'a GraphqlQuery) -> Option<&'a Operation> {
+    let settings = &endpoint.body_settings;
+    match query {
+        GraphqlQuery::Inline(operation) => Some(operation),
+        GraphqlQuery::Persisted(id) if settings.allow_registered_queries => settings.registered_queries.get(id),
+        GraphqlQuery::Persisted(_) => None,
+    }
+}
+
+/// Returns the rule by which `endpoint` allows `call`, or the endpoint itself if the call needs no rule.
+fn allows_call(endpoint: &Endpoint, call: CallFacts<'_>) -> Option<RuleSource> {
+    if let Some(rule) = endpoint.allow.calls.iter().find(|rule| rule.matches(call, Effect::Allow)) {
+        return Some(endpoint.source.at_line(rule.line));
+    }
+    let is_mcp = !matches!(call, CallFacts::JsonRpc(_));
+    if is_mcp && is_implicitly_allowed(endpoint, call.method()) { Some(endpoint.source.clone()) } else { None }
+}
+
+/// Returns whether an MCP endpoint allows `method` without a rule for it.
+fn is_implicitly_allowed(endpoint: &Endpoint, method: Option<&str>) -> bool {
+    // Responses, and requests without a body, call nothing.
+    let Some(method) = method else { return true };
+    let rules = &endpoint.allow.calls;
+    let allows_all_methods = endpoint.body_settings.allow_all_mcp_methods;
+    if method == TOOLS_CALL {
+        return allows_all_methods && !rules.iter().any(CallRule::restricts_tools);
+    }
+    if allows_all_methods || HANDSHAKE_METHODS.contains(&method) {
+        return true;
     }
 
-    /// Is the message of a revision in `mcp.versions`? `initialize` only proposes one, and what follows it is checked.
-    fn speaks(&self, asked: Asked<'_>) -> bool {
-        let Asked::Mcp(McpMessage { method, revision, .. }) = asked else { return true };
-        let is_ours = |date: &str| revision.as_ref().map_or(UNDECLARED.contains(&date), |theirs| theirs == date);
-        let listed = &self.bodies.mcp_versions;
-        listed.is_empty() || *method == Some(OPENING[0]) || listed.iter().any(|date| is_ours(date))
+    // An author who lists even `initialize` is taken to have listed everything that they want.
+    let has_rule_for = |method| rules.iter().any(|rule| rule.method.matches(method));
+    if has_rule_for(INITIALIZE) {
+        return false;
     }
+    if method == TOOLS_LIST { has_rule_for(TOOLS_CALL) } else { HOUSEKEEPING_METHODS.contains(&method) }
+}
 
-    fn judges_operations(&self) -> bool {
-        self.handling.protocol == Some(Protocol::GraphQl) || self.handling.websocket_operations
+/// Returns whether the call's revision is in the endpoint's `mcp.versions`.
+fn accepts_revision(endpoint: &Endpoint, call: CallFacts<'_>) -> bool {
+    let CallFacts::Mcp(message) = call else { return true };
+    let listed = &endpoint.body_settings.mcp_versions;
+    // `initialize` only proposes a revision. The requests that follow it are checked.
+    if listed.is_empty() || message.method == Some(INITIALIZE) {
+        return true;
     }
+    listed.iter().any(|revision| match &message.revision {
+        Some(declared) => **declared == **revision,
+        None => UNDECLARED_REVISIONS.contains(&&**revision),
+    })
+}
 
-    /// The operation itself, or the one that this endpoint's registry has for a persisted query.
-    fn resolve<'a>(&'a self, query: &'a GraphqlQuery) -> Option<&'a Operation> {
-        match query {
-            GraphqlQuery::Inline(operation) => Some(operation),
-            GraphqlQuery::Persisted(key) => {
-                self.bodies.registered_queries.get(key).filter(|_| self.bodies.allow_registered_queries)
-            }
-        }
+fn missing_rule_reason(call: CallFacts<'_>) -> DenyReason {
+    match call.method() {
+        Some(TOOLS_CALL) if !matches!(call, CallFacts::JsonRpc(_)) => DenyReason::NoToolRule,
+        Some(_) => DenyReason::NoMethodRule,
+        // Any MCP endpoint allows a message without a method, so none covers this path.
+        None => DenyReason::NoEndpointPath,
     }
 }

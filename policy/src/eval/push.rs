@@ -1,89 +1,92 @@
-//! `git.push`: which refs a push may change.
+//! This module enforces the `git` section of an endpoint, which limits the refs that a push over smart HTTP may change.
 
 use std::sync::Arc;
 
+use weir_l7::Target;
 use weir_l7::git::{PushRequest, RefUpdate};
 use weir_l7::http::Fields;
-use weir_l7::{ContentError, Target};
 use weir_limits::Limits;
 
-use crate::eval::decision::{DenyReason, RuleSource, Verdict};
-use crate::eval::grant::{Grant, violation};
+use super::decision::Verdict;
+use super::grant::Grant;
+use super::reason::DenyReason;
 use crate::matcher::endpoint::Endpoint;
-use crate::matcher::rule::Matcher;
+use crate::matcher::rule::GitRule;
+use crate::matcher::source::RuleSource;
 
-const SERVICE: &str = "git-receive-pack";
+/// The path of a push ends in this segment.
+const RECEIVE_PACK: &str = "git-receive-pack";
 
-/// An endpoint's `git`.
-#[derive(Debug)]
-pub(crate) struct Refs {
-    pub(crate) line: u32,
-    /// Those that may be created or moved.
-    pub(crate) push: Matcher,
-    pub(crate) delete: Matcher,
+/// The `git` sections that apply to one request. A push must satisfy all of them.
+#[derive(Clone, Debug)]
+pub struct PushRules {
+    /// Holds the endpoints, with those that enforce before those in audit mode.
+    endpoints: Vec<Arc<Endpoint>>,
 }
 
-/// The endpoints whose `git` covers one request. A push must satisfy every one.
-#[derive(Clone, Debug)]
-pub struct PushRules(Vec<Arc<Endpoint>>);
-
 impl Grant {
-    /// What is still to be judged of a request that `allowed_by` has let through, if it may be a push.
+    /// Returns the rules for a request that `allowed_by` has allowed, or `None` if it is not a push or no `git` section covers it.
     pub fn push_rules(&self, target: &Target, allowed_by: &RuleSource) -> Option<PushRules> {
-        let bystanders = self.other_binaries.iter().filter(|_| self.cli_allow.as_ref() == Some(allowed_by));
-        let guards = self.groups.iter().chain(bystanders);
-        let guards = guards.flat_map(|bundle| bundle.guards.iter().map(|&at| &bundle.endpoints[at]));
-        let mut guards = guards.filter(|endpoint| endpoint.git_push.is_some()).peekable();
-        guards.peek()?;
-        // A path that cannot be read has been refused by now. Were it not, it would count as a push everywhere.
-        let readings = target.readings().ok();
-        if readings.as_ref().is_some_and(|readings| !readings.all().any(names_the_service)) {
+        let is_allowed_by_flag = self.cli_allow.as_ref() == Some(allowed_by);
+        let other_binaries: &[_] = if is_allowed_by_flag { &self.other_binaries } else { &[] };
+        let deniers = self.groups.iter().chain(other_binaries).flat_map(|group| group.content_deniers());
+        let mut git_endpoints = deniers.filter(|endpoint| endpoint.git.is_some()).peekable();
+        // Most connections have no `git` section, and must not pay for parsing the path.
+        git_endpoints.peek()?;
+
+        let mut endpoints: Vec<_> = match target.readings() {
+            Ok(readings) if !readings.all().any(is_receive_pack) => return None,
+            Ok(readings) => git_endpoints.filter(|endpoint| endpoint.may_deny_any(&readings)).cloned().collect(),
+            // A malformed path has been denied by now. If it had not, it would count as a push everywhere.
+            Err(_) => git_endpoints.cloned().collect(),
+        };
+        if endpoints.is_empty() {
             return None;
         }
-        let covers = |endpoint: &&Arc<Endpoint>| readings.as_ref().is_none_or(|path| endpoint.may_deny_any(path));
-        let mut covering: Vec<_> = guards.filter(covers).cloned().collect();
-        covering.sort_by_key(|endpoint| !endpoint.handling.enforce);
-        (!covering.is_empty()).then_some(PushRules(covering))
+        endpoints.sort_by_key(|endpoint| !endpoint.handling.enforce);
+        Some(PushRules { endpoints })
     }
 }
 
-fn names_the_service(path: &str) -> bool {
+fn is_receive_pack(path: &str) -> bool {
     let last_segment = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-    last_segment.get(..SERVICE.len()).is_some_and(|start| start.eq_ignore_ascii_case(SERVICE))
+    last_segment.get(..RECEIVE_PACK.len()).is_some_and(|start| start.eq_ignore_ascii_case(RECEIVE_PACK))
 }
 
 impl PushRules {
-    /// Judges a whole body, or a start that holds all of its commands. One refused ref refuses the push.
-    /// `None` means that these rules have nothing against it.
-    pub fn evaluate(&self, fields: &Fields, start: &[u8], limits: &Limits) -> Option<(Verdict, RuleSource)> {
-        match PushRequest::check_head(fields).and_then(|()| PushRequest::parse(start, limits)) {
+    /// Evaluates a push by its headers and by a prefix of its body that holds all the ref updates.
+    ///
+    /// It returns the most severe violation, or `None` if there is none. One denied ref denies the whole push.
+    pub fn evaluate(&self, fields: &Fields, body_prefix: &[u8], limits: &Limits) -> Option<(Verdict, RuleSource)> {
+        match PushRequest::check_head(fields).and_then(|()| PushRequest::parse(body_prefix, limits)) {
             Ok(push) => {
-                let objections = push.commands().filter_map(|command| self.evaluate_ref(command));
-                objections.min_by_key(|(verdict, _)| !matches!(verdict, Verdict::Deny(_)))
+                let violations = push.commands().filter_map(|update| self.evaluate_ref(update));
+                violations.min_by_key(|(verdict, _)| !matches!(verdict, Verdict::Deny(_)))
             }
-            Err(error) => self.unreadable(error),
+            Err(error) => {
+                let (endpoint, rule) = self.rules().next()?;
+                let verdict = Verdict::for_violation(endpoint, DenyReason::InvalidContent(error));
+                Some((verdict, endpoint.source.at_line(rule.line)))
+            }
         }
     }
 
-    /// The same for one ref.
-    pub fn evaluate_ref(&self, command: RefUpdate<'_>) -> Option<(Verdict, RuleSource)> {
-        self.rules().find_map(|(endpoint, refs)| {
-            let (allowed, reason) = if command.is_delete {
-                (&refs.delete, DenyReason::RefDeletion)
+    /// Evaluates one ref update. It returns `None` if every `git` section allows the update.
+    pub fn evaluate_ref(&self, update: RefUpdate<'_>) -> Option<(Verdict, RuleSource)> {
+        for (endpoint, rule) in self.rules() {
+            let (allowed_refs, reason) = if update.is_delete {
+                (&rule.delete, DenyReason::RefDeletion)
             } else {
-                (&refs.push, DenyReason::RefNotListed)
+                (&rule.push, DenyReason::RefNotListed)
             };
-            (!allowed.matches(command.name)).then(|| (violation(endpoint, reason), endpoint.source.at_line(refs.line)))
-        })
+            if !allowed_refs.matches(update.name) {
+                return Some((Verdict::for_violation(endpoint, reason), endpoint.source.at_line(rule.line)));
+            }
+        }
+        None
     }
 
-    fn unreadable(&self, error: ContentError) -> Option<(Verdict, RuleSource)> {
-        let (endpoint, refs) = self.rules().next()?;
-        Some((violation(endpoint, DenyReason::InvalidContent(error)), endpoint.source.at_line(refs.line)))
-    }
-
-    /// Those that enforce come first.
-    fn rules(&self) -> impl Iterator<Item = (&Endpoint, &Refs)> {
-        self.0.iter().filter_map(|endpoint| Some((&**endpoint, endpoint.git_push.as_ref()?)))
+    fn rules(&self) -> impl Iterator<Item = (&Endpoint, &GitRule)> {
+        self.endpoints.iter().filter_map(|endpoint| Some((endpoint.as_ref(), endpoint.git.as_ref()?)))
     }
 }

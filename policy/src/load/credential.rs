@@ -1,4 +1,4 @@
-//! Reads one of a profile's `credentials`.
+//! This module reads one item of a profile's `credentials`, with its `refresh` and `token_grant` sections.
 
 use std::collections::HashSet;
 
@@ -6,12 +6,13 @@ use weir_l7::http::Fields as Headers;
 
 use super::pattern;
 use crate::matcher::host_pattern::HostPattern;
-use crate::model::profile::{AuthStyle, Binding, CredentialSpec, RefreshSpec, TokenAudience, TokenGrant};
-use crate::syntax::diagnostic::{quote, suggest};
-use crate::syntax::node::Node;
-use crate::syntax::value::Fields;
+use crate::model::binding::Binding;
+use crate::model::profile::{AuthStyle, CredentialSpec, RefreshSpec, TokenAudience, TokenGrant};
+use crate::syntax::fields::Fields;
+use crate::syntax::message::{Message, quote, suggest};
+use crate::syntax::node::{Node, TextNode};
 
-const KEYS: [&str; 10] = [
+const CREDENTIAL_KEYS: [&str; 10] = [
     "name",
     "description",
     "env_vars",
@@ -32,7 +33,7 @@ const REFRESH_KEYS: [&str; 7] = [
     "material",
     "additional_outputs",
 ];
-const GRANT_KEYS: [&str; 7] = [
+const TOKEN_GRANT_KEYS: [&str; 7] = [
     "token_endpoint",
     "audience",
     "jwt_svid_audience",
@@ -49,23 +50,26 @@ const STRATEGIES: [&str; 6] = [
     "google_service_account_jwt",
     "aws_sts_assume_role",
 ];
+/// A credential may not be put in these headers, because they decide where a request goes and where it ends.
 const FRAMING_HEADERS: [&str; 4] = ["host", "content-length", "transfer-encoding", "connection"];
 
+/// Reads a credential of a profile whose endpoints are `bindings`. It returns `None` after an error.
 pub(super) fn read(node: Node<'_>, bindings: &[Binding]) -> Option<CredentialSpec> {
-    let fields = node.fields("a credential", &KEYS);
-    let grant = fields.filled("token_grant").and_then(|node| grant(node, bindings));
+    let fields = node.fields("a credential", &CREDENTIAL_KEYS);
+    let token_grant = fields.non_empty("token_grant").and_then(|node| read_token_grant(node, bindings));
     Some(CredentialSpec {
-        variables: fields.list("env_vars").filter_map(variable).collect(),
-        required: fields.flag("required").unwrap_or(false),
+        variables: fields.list("env_vars").filter_map(read_variable_name).collect(),
+        required: fields.is_true("required"),
         discoverable: true,
-        auth_style: style(&fields, grant.is_some())?,
-        refresh: fields.filled("refresh").and_then(refresh),
+        auth_style: read_auth_style(&fields, token_grant.is_some())?,
+        refresh: fields.non_empty("refresh").and_then(read_refresh),
         name: fields.require("name")?.text()?.into(),
-        token_grant: grant,
+        token_grant,
     })
 }
 
-pub(super) fn variable(node: Node<'_>) -> Option<String> {
+/// Reads the name of an environment variable.
+pub(super) fn read_variable_name(node: Node<'_>) -> Option<String> {
     let name = node.text()?;
     if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         node.error("a variable's name holds only letters, digits and `_`");
@@ -73,144 +77,177 @@ pub(super) fn variable(node: Node<'_>) -> Option<String> {
     Some(name.into())
 }
 
-/// One of a few words, in which case and the choice of `-` or `_` do not matter.
-pub(super) fn word(fields: &Fields<'_>, name: &str, words: &[&'static str]) -> Option<&'static str> {
-    let (text, node) = fields.text(name)?;
-    let found = words.iter().find(|word| word.eq_ignore_ascii_case(&text.trim().replace('-', "_")));
+/// Reads one of the `keywords`. In a profile, letter case does not matter, and `-` may stand for `_`.
+pub(super) fn read_keyword(fields: &Fields<'_>, name: &str, keywords: &[&'static str]) -> Option<&'static str> {
+    let TextNode { text, node } = fields.text(name)?;
+    let normalized = text.trim().replace('-', "_");
+    let found = keywords.iter().copied().find(|keyword| keyword.eq_ignore_ascii_case(&normalized));
     if found.is_none() {
-        node.error((format!("{} is not a value of `{name}`", quote(text)), suggest(text, words.iter().copied())));
+        node.error_with_help(
+            format!("{} is not a value of `{name}`", quote(text)),
+            suggest(text, keywords.iter().copied()),
+        );
     }
-    found.copied()
+    found
 }
 
-fn style(fields: &Fields<'_>, granted: bool) -> Option<AuthStyle> {
-    let style = word(fields, "auth_style", &["basic", "bearer", "header", "query", "path"]);
-    let header = || {
-        if granted && style != Some("header") && fields.filled("header_name").is_none() {
-            return Some("Authorization".to_owned());
+fn read_auth_style(fields: &Fields<'_>, has_token_grant: bool) -> Option<AuthStyle> {
+    let style = read_keyword(fields, "auth_style", &["basic", "bearer", "header", "query", "path"]);
+    match style {
+        Some("header") => Some(AuthStyle::Header(read_header_name(fields)?)),
+        Some("bearer") | None if has_token_grant && fields.non_empty("header_name").is_none() => {
+            Some(AuthStyle::Bearer("Authorization".to_owned()))
         }
-        let node = fields.require("header_name")?;
-        let name = node.text()?;
-        let frames = FRAMING_HEADERS.iter().any(|framing| framing.eq_ignore_ascii_case(name));
-        if frames || Headers::default().append(name, b"").is_err() {
-            node.error(format!("{} cannot be the header of a credential", quote(name)));
-        }
-        Some(name.to_owned())
-    };
-    Some(match style {
-        Some("header") => AuthStyle::Header(header()?),
-        Some("bearer") => AuthStyle::Bearer(header()?),
-        None if granted => AuthStyle::Bearer(header()?),
-        None => AuthStyle::Anywhere,
-        Some(_) if granted => {
+        None if !has_token_grant => Some(AuthStyle::Anywhere),
+        Some("bearer") | None => Some(AuthStyle::Bearer(read_header_name(fields)?)),
+        Some(_) if has_token_grant => {
             fields.get("auth_style")?.error("a `token_grant` is sent as `bearer` or `header`");
-            return None;
+            None
         }
-        Some("query") => AuthStyle::Query(fields.require("query_param")?.text()?.into()),
+        Some("query") => Some(AuthStyle::Query(fields.require("query_param")?.text()?.into())),
         Some("path") => {
-            let node = fields.require("path_template")?;
-            let parts: Vec<_> = node.text()?.split("{credential}").collect();
+            let template = fields.require("path_template")?.text_node()?;
+            let parts: Vec<_> = template.text.split("{credential}").collect();
             if parts.len() != 2 {
-                node.error("`path_template` needs `{credential}` exactly once");
+                template.node.error("`path_template` needs `{credential}` exactly once");
             }
-            AuthStyle::Path(parts[0].into())
+            Some(AuthStyle::Path(parts[0].into()))
         }
-        Some(_) => AuthStyle::Basic,
-    })
+        Some(_) => Some(AuthStyle::Basic),
+    }
 }
 
-fn refresh(node: Node<'_>) -> Option<RefreshSpec> {
-    let fields = node.fields("`refresh`", &REFRESH_KEYS);
-    if fields.filled("strategy").is_none() {
-        fields.lacks("`refresh` needs `strategy`");
+fn read_header_name(fields: &Fields<'_>) -> Option<String> {
+    let TextNode { text: name, node } = fields.require("header_name")?.text_node()?;
+    let is_framing = FRAMING_HEADERS.iter().any(|framing| framing.eq_ignore_ascii_case(name));
+    let is_valid_name = Headers::default().append(name, b"").is_ok();
+    if is_framing || !is_valid_name {
+        node.error(format!("{} cannot be the header of a credential", quote(name)));
     }
-    let mut names = HashSet::new();
-    let required = |node: Node<'_>| {
-        let material = node.fields("an item of `material`", &["name", "description", "required", "secret"]);
-        let name = material.require("name")?.text()?.to_owned();
-        if !names.insert(name.clone()) {
-            node.error(format!("the material {} is repeated", quote(&name)));
-        }
-        material.flag("required")?.then_some(name)
-    };
-    let material = fields.list("material").filter_map(required).collect();
-    let (before, longest) = (seconds(&fields, "refresh_before_seconds"), seconds(&fields, "max_lifetime_seconds"));
-    let strategy = word(&fields, "strategy", &STRATEGIES).filter(|strategy| *strategy != "static")?;
-    if let Some(node) = fields.filled("additional_outputs").filter(|_| strategy != "aws_sts_assume_role") {
+    Some(name.to_owned())
+}
+
+/// Reads `refresh`. It returns `None` for the `static` strategy, which never renews anything.
+fn read_refresh(node: Node<'_>) -> Option<RefreshSpec> {
+    let fields = node.fields("`refresh`", &REFRESH_KEYS);
+    if fields.non_empty("strategy").is_none() {
+        fields.report_missing(Message::new("`refresh` needs `strategy`"));
+    }
+    let required_material = read_required_material(&fields);
+    let refresh_before_seconds = read_seconds(&fields, "refresh_before_seconds");
+    let max_lifetime_seconds = read_seconds(&fields, "max_lifetime_seconds");
+
+    let strategy = read_keyword(&fields, "strategy", &STRATEGIES)?;
+    if strategy == "static" {
+        return None;
+    }
+    if strategy != "aws_sts_assume_role"
+        && let Some(node) = fields.non_empty("additional_outputs")
+    {
         node.error("only `aws_sts_assume_role` has `additional_outputs`");
     }
     Some(RefreshSpec {
         strategy,
-        token_url: text(&fields, "token_url"),
-        scopes: scopes(&fields),
-        refresh_before_seconds: before,
-        max_lifetime_seconds: longest,
-        required_material: material,
+        token_url: fields.string("token_url"),
+        scopes: read_scopes(&fields),
+        refresh_before_seconds,
+        max_lifetime_seconds,
+        required_material,
     })
 }
 
-fn grant(node: Node<'_>, bindings: &[Binding]) -> Option<TokenGrant> {
-    let fields = node.fields("`token_grant`", &GRANT_KEYS);
-    let (name, usual) = (text(&fields, "audience"), scopes(&fields));
-    let plain = |place: &Binding| TokenAudience { binding: place.clone(), name: name.clone(), scopes: usual.clone() };
-    let mut audiences: Vec<_> = bindings.iter().map(plain).collect();
-    for node in fields.list("audience_overrides") {
-        let others = audiences.len();
-        audiences.extend(overrides(node, bindings, &usual).unwrap_or_default());
-        let (earlier, ours) = audiences[bindings.len()..].split_at(others - bindings.len());
-        if ours.iter().any(|ours| earlier.iter().any(|theirs| tie(&ours.binding, &theirs.binding))) {
-            node.error("this override matches the same requests as an earlier one, and neither is more specific");
+/// Reads `material`, the inputs that a refresh needs, and returns the names of those that are required.
+fn read_required_material(refresh: &Fields<'_>) -> Vec<String> {
+    let mut seen_names = HashSet::new();
+    let mut required = Vec::new();
+    for node in refresh.list("material") {
+        let material = node.fields("an item of `material`", &["name", "description", "required", "secret"]);
+        let Some(name) = material.require("name").and_then(Node::text) else { continue };
+        if !seen_names.insert(name) {
+            node.error(format!("the material {} is repeated", quote(name)));
+        }
+        if material.is_true("required") {
+            required.push(name.to_owned());
         }
     }
+    required
+}
+
+fn read_token_grant(node: Node<'_>, bindings: &[Binding]) -> Option<TokenGrant> {
+    let fields = node.fields("`token_grant`", &TOKEN_GRANT_KEYS);
+    let default_name: Option<String> = fields.string("audience");
+    let default_scopes = read_scopes(&fields);
+
+    let mut overrides: Vec<TokenAudience> = Vec::new();
+    for node in fields.list("audience_overrides") {
+        let added = read_override(node, bindings, &default_scopes).unwrap_or_default();
+        if added.iter().any(|new| overrides.iter().any(|earlier| is_ambiguous(&new.binding, &earlier.binding))) {
+            node.error(
+                "this override matches the same requests as an earlier one, \
+                 and neither is more specific",
+            );
+        }
+        overrides.extend(added);
+    }
+
+    let defaults = bindings.iter().map(|binding| TokenAudience {
+        binding: binding.clone(),
+        name: default_name.clone(),
+        scopes: default_scopes.clone(),
+    });
     Some(TokenGrant {
-        svid_audience: text(&fields, "jwt_svid_audience"),
-        assertion_type: text(&fields, "client_assertion_type"),
-        cache_ttl_seconds: seconds(&fields, "cache_ttl_seconds"),
+        svid_audience: fields.string("jwt_svid_audience"),
+        assertion_type: fields.string("client_assertion_type"),
+        cache_ttl_seconds: read_seconds(&fields, "cache_ttl_seconds"),
         token_endpoint: fields.require("token_endpoint")?.text()?.into(),
-        audiences,
+        audiences: defaults.chain(overrides).collect(),
     })
 }
 
-/// An override on each endpoint that it meets. What it leaves out is the endpoint's.
-fn overrides(node: Node<'_>, bindings: &[Binding], usual: &[String]) -> Option<Vec<TokenAudience>> {
+/// Reads one item of `audience_overrides`, and returns it once for each endpoint that it overlaps. A host, port or path that it omits is taken from that endpoint.
+fn read_override(node: Node<'_>, endpoints: &[Binding], default_scopes: &[String]) -> Option<Vec<TokenAudience>> {
     let fields = node.fields("an override", &["host", "port", "path", "audience", "scopes"]);
-    let host =
-        fields.text("host").map(|(text, node)| HostPattern::selector(text).map_err(|e| node.error(e.to_string())));
-    let host = host.transpose().ok()?;
-    let port = fields.get("port").and_then(|node| node.number::<u16>("a port")).filter(|port| *port != 0);
-    let path = fields.text("path").and_then(pattern::scope).map(|scope| (scope.text, scope.selector));
-    let name = fields.require("audience")?.text()?;
-    let scopes = Some(scopes(&fields)).filter(|own| !own.is_empty()).unwrap_or_else(|| usual.into());
-    let on = |endpoint: &Binding| {
-        let place = Binding {
-            host: host.clone().unwrap_or_else(|| endpoint.host.clone()),
-            ports: port.map_or_else(|| endpoint.ports.clone(), |port| vec![port]),
-            path: path.clone().or_else(|| endpoint.path.clone()),
-        };
-        endpoint.meets(&place.host, &place.ports).then(|| TokenAudience {
-            binding: place,
-            name: Some(name.into()),
-            scopes: scopes.clone(),
-        })
+    let host = match fields.text("host") {
+        Some(host) => {
+            Some(HostPattern::parse_selector(host.text).inspect_err(|error| host.node.error(error.to_string())).ok()?)
+        }
+        None => None,
     };
-    Some(bindings.iter().filter_map(on).collect())
+    let port = fields.get("port").and_then(|node| node.number::<u16>("a port")).filter(|&port| port != 0);
+    let scope = fields.text("path").and_then(pattern::compile_scope);
+    let name = fields.require("audience")?.text()?;
+    let mut scopes = read_scopes(&fields);
+    if scopes.is_empty() {
+        scopes = default_scopes.to_vec();
+    }
+
+    let mut audiences = Vec::new();
+    for endpoint in endpoints {
+        let binding = Binding {
+            host: host.as_ref().unwrap_or(&endpoint.host).clone(),
+            ports: port.map_or_else(|| endpoint.ports.clone(), |port| vec![port]),
+            scope: scope.as_ref().or(endpoint.scope.as_ref()).cloned(),
+        };
+        if endpoint.may_overlap(&binding.host, &binding.ports) {
+            audiences.push(TokenAudience { binding, name: Some(name.into()), scopes: scopes.clone() });
+        }
+    }
+    Some(audiences)
 }
 
-fn tie(a: &Binding, b: &Binding) -> bool {
-    let paths = a.path.as_ref().zip(b.path.as_ref());
-    a.specificity() == b.specificity()
-        && a.meets(&b.host, &b.ports)
-        && paths.is_none_or(|((_, a), (_, b))| a.may_overlap(b))
+/// Returns whether two equally specific bindings may match the same request.
+fn is_ambiguous(a: &Binding, b: &Binding) -> bool {
+    let paths_overlap = match (&a.scope, &b.scope) {
+        (Some(a), Some(b)) => a.selector.may_overlap(&b.selector),
+        _ => true,
+    };
+    a.specificity() == b.specificity() && a.may_overlap(&b.host, &b.ports) && paths_overlap
 }
 
-fn text(fields: &Fields<'_>, name: &str) -> Option<String> {
-    fields.text(name).map(|(text, _)| text.into())
-}
-
-fn scopes(fields: &Fields<'_>) -> Vec<String> {
+fn read_scopes(fields: &Fields<'_>) -> Vec<String> {
     fields.list("scopes").filter_map(Node::text).map(str::to_owned).collect()
 }
 
-fn seconds(fields: &Fields<'_>, name: &str) -> u64 {
+fn read_seconds(fields: &Fields<'_>, name: &str) -> u64 {
     fields.get(name).and_then(|node| node.number("a number of seconds")).unwrap_or(0)
 }

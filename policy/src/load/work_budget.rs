@@ -1,30 +1,39 @@
-//! The bound on the work of compiling a policy.
+//! This module bounds the work of compiling a policy.
+//!
+//! A small file can take a lot of work, because ports multiply rules and wildcards multiply comparisons.
 
 use weir_limits::{Settings, policy};
 
 use crate::matcher::endpoint::Endpoint;
-use crate::syntax::diagnostic::{Report, limit_message};
+use crate::syntax::message::{Message, limit_message};
+use crate::syntax::report::Report;
 
-/// What is left of `policy.compile_steps`. Ports multiply rules, and wildcards multiply comparisons.
-pub(crate) struct Steps<'a> {
+/// Counts the steps of one compilation against `policy.compile_steps`.
+pub(super) struct WorkBudget<'a> {
     report: &'a Report<'a>,
-    figure: u64,
-    spent: u64,
+    max_steps: u64,
+    steps: u64,
 }
 
-impl<'a> Steps<'a> {
-    pub(crate) fn new(report: &'a Report<'a>, settings: &Settings) -> Self {
-        Self { report, figure: settings.get(policy::COMPILE_STEPS), spent: 0 }
+/// Tells the caller to stop. The error has already been added to the report.
+pub(super) struct BudgetExhausted;
+
+impl<'a> WorkBudget<'a> {
+    pub(super) fn new(report: &'a Report<'a>, settings: &Settings) -> Self {
+        Self { report, max_steps: settings.get(policy::COMPILE_STEPS), steps: 0 }
     }
 
-    /// `None`, after an error at `endpoint`, if the work is not to be done.
-    pub(crate) fn spend(&mut self, steps: usize, endpoint: &Endpoint) -> Option<()> {
-        self.spent = self.spent.saturating_add(steps as u64);
-        if self.spent <= self.figure {
-            return Some(());
+    /// Charges `steps` for work on `endpoint`, and reports an error there if that exceeds the limit.
+    pub(super) fn spend(&mut self, steps: usize, endpoint: &Endpoint) -> Result<(), BudgetExhausted> {
+        self.steps = self.steps.saturating_add(steps as u64);
+        if self.steps <= self.max_steps {
+            return Ok(());
         }
-        let cause = limit_message("the policy takes too much work to index", policy::COMPILE_STEPS, self.figure);
-        self.report.error(endpoint.span.clone(), (cause, "use fewer ports, or fewer hosts and paths that overlap"));
-        None
+        let message = Message::with_help(
+            limit_message("the policy takes too much work to index", policy::COMPILE_STEPS, self.max_steps),
+            "use fewer ports, or fewer hosts and paths that overlap",
+        );
+        self.report.error(endpoint.span.clone(), message);
+        Err(BudgetExhausted)
     }
 }

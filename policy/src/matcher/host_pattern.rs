@@ -1,56 +1,62 @@
-//! Host patterns, and an index that finds the ones that match a name in a step for each label.
+//! This module parses and matches host patterns such as `*.example.com`, one DNS label at a time.
 
-use std::collections::HashMap;
 use std::fmt;
 
 use weir_l7::{Host, HostError};
 
-use crate::matcher::glob::{Dialect, Glob, SPECIAL};
+use super::glob::{Dialect, Glob, METACHARACTERS};
 
-/// A host, or a pattern of hosts.
+/// An endpoint's pattern needs this many labels, so that it cannot cover a whole top-level domain.
+const MIN_WILDCARD_LABELS: usize = 3;
+
+/// An exact host, or a pattern of hosts.
 #[derive(Clone, Debug)]
 pub(crate) struct HostPattern {
     text: Box<str>,
-    /// From right to left.
+    /// Holds the labels from right to left.
     labels: Box<[Label]>,
+    /// Holds the host if the pattern has no wildcard.
     exact: Option<Host>,
 }
 
+/// One label of a [`HostPattern`].
 #[derive(Clone, Debug)]
-enum Label {
+pub(super) enum Label {
+    /// Matches exactly one label.
     One(Glob),
-    /// `**`: one label or more.
+    /// Stands for `**`, which matches one or more labels.
     Many,
 }
 
-/// Why some text is neither a host nor a pattern of hosts.
+/// Explains why a text is neither a host nor a pattern of hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum HostPatternError {
-    /// It would be no host even without its wildcards.
+    /// The text would not be a valid host even without its wildcards.
     #[error(transparent)]
     Host(#[from] HostError),
-    /// `*.com`, or `*`.
+    /// The pattern has too few labels, like `*.com` or `*`.
     #[error("a host with `*` needs three labels or more, as in `*.example.com`")]
     TooWide,
-    /// `a.**.com`, or `a**.example.com`.
+    /// The pattern has `**` in the wrong position, like `a.**.com` or `a**.example.com`.
     #[error("`**` must be the whole first label, as in `**.example.com`")]
     MisplacedDoubleStar,
-    /// `a.b*.com`.
+    /// A label after the first mixes `*` with other text, like `a.b*.com`.
     #[error("after the first label, `*` must be a whole label")]
     PartialLabel,
-    /// An unbalanced bracket or brace, or a brace in a middleware selector.
+    /// The pattern has an unbalanced bracket or brace, or is a middleware selector with braces.
     #[error("a label has an unbalanced `[`, or braces that cannot be used here")]
     Brackets,
 }
 
 impl HostPattern {
-    /// The `host` of an endpoint.
-    pub(crate) fn endpoint(text: &str) -> Result<Self, HostPatternError> {
+    /// Parses the `host` of an endpoint.
+    pub(crate) fn parse_endpoint(text: &str) -> Result<Self, HostPatternError> {
         if !text.contains('*') {
             return Ok(Host::parse(text)?.into());
         }
-        let pattern = Self::glob(text)?;
-        if pattern.labels.len() < 3 {
+
+        let pattern = Self::parse_wildcard(text)?;
+        if pattern.labels.len() < MIN_WILDCARD_LABELS {
             return Err(HostPatternError::TooWide);
         }
         for (position, label) in pattern.text.split('.').enumerate() {
@@ -64,74 +70,96 @@ impl HostPattern {
         Ok(pattern)
     }
 
-    /// A middleware's `include` or `exclude`, where `**` may be any label and nothing is too wide.
-    pub(crate) fn selector(text: &str) -> Result<Self, HostPatternError> {
+    /// Parses an item of a middleware's `include` or `exclude`. There `**` may be any label, and no pattern is too wide.
+    pub(crate) fn parse_selector(text: &str) -> Result<Self, HostPatternError> {
         match Host::parse(text) {
             Ok(host) => Ok(host.into()),
             Err(_) if text.contains(['{', '}']) => Err(HostPatternError::Brackets),
-            Err(_) if text.contains(SPECIAL) => Self::glob(text),
+            Err(_) if text.contains(METACHARACTERS) => Self::parse_wildcard(text),
             Err(error) => Err(error.into()),
         }
     }
 
-    /// Every host.
+    fn parse_wildcard(text: &str) -> Result<Self, HostPatternError> {
+        // With a letter for each piece of glob syntax, the text must be a valid name. That also bounds the number of labels.
+        let is_syntax = |c| METACHARACTERS.contains(&c) || matches!(c, '!' | '^' | ',');
+        match Host::parse(&text.replace(is_syntax, "z")) {
+            Ok(_) | Err(HostError::Numeric) => {}
+            Err(error) => return Err(error.into()),
+        }
+
+        let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let parse_label = |label| match label {
+            "**" => Ok(Label::Many),
+            _ => Glob::new(label, Dialect::Narrow(b'.')).map(Label::One).map_err(|_| HostPatternError::Brackets),
+        };
+        let labels = text.rsplit('.').map(parse_label).collect::<Result<_, _>>()?;
+        Ok(Self { text: text.into(), labels, exact: None })
+    }
+
+    /// Creates the pattern `**`, which an endpoint without a `host` has.
     pub(crate) fn any() -> Self {
         Self { text: "**".into(), labels: [Label::Many].into(), exact: None }
     }
 
-    fn glob(text: &str) -> Result<Self, HostPatternError> {
-        // With a letter for each piece of syntax, what is left must be a name. That also bounds the labels.
-        let syntax = |c| SPECIAL.contains(&c) || matches!(c, '!' | '^' | ',');
-        match Host::parse(&text.replace(syntax, "z")) {
-            Ok(_) | Err(HostError::Numeric) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        let label = |label| match label {
-            "**" => Ok(Label::Many),
-            label => Glob::new(label, Dialect::Narrow(b'.')).map(Label::One).map_err(|_| HostPatternError::Brackets),
-        };
-        Ok(Self { labels: text.rsplit('.').map(label).collect::<Result<_, _>>()?, text: text.into(), exact: None })
+    /// Returns whether this is the pattern `**`, which matches every host.
+    pub(crate) fn is_any(&self) -> bool {
+        &*self.text == "**"
     }
 
+    /// Returns the host if the pattern has no wildcard.
     pub(crate) fn exact(&self) -> Option<&Host> {
         self.exact.as_ref()
     }
 
+    /// Returns the pattern in lower case, without a final dot.
     pub(crate) fn as_str(&self) -> &str {
         &self.text
     }
 
+    /// Counts the labels, which is a measure of the work to match or index the pattern.
     pub(crate) fn label_count(&self) -> usize {
         self.labels.len()
     }
 
+    /// Returns the text and the compiled form of each label, from right to left.
+    pub(super) fn labels(&self) -> impl Iterator<Item = (&str, &Label)> {
+        self.text.rsplit('.').zip(&self.labels)
+    }
+
+    /// Returns whether `host` matches.
     pub(crate) fn matches(&self, host: &Host) -> bool {
         if let Some(exact) = &self.exact {
             return exact == host;
         }
-        // Bit n: the first n labels of the pattern match what has been read. A name has 127 labels at most.
-        let mut states = 1u128;
-        for text in host.as_str().rsplit('.') {
-            let step = |(n, label): (usize, &Label)| match label {
-                Label::One(glob) if states >> n & 1 == 1 && glob.matches(text) => 2 << n,
-                Label::Many if states >> n & 3 != 0 => 2 << n,
-                _ => 0,
-            };
-            states = self.labels.iter().enumerate().map(step).fold(0, |all, one| all | one);
+
+        // Bit n is set if the pattern's first n labels match the host's labels so far. A name has at most 127 labels.
+        let mut matched = 1u128;
+        let has_bit = |bits: u128, index: usize| (bits >> index) & 1 == 1;
+        for host_label in host.as_str().rsplit('.') {
+            let mut next = 0;
+            for (index, label) in self.labels.iter().enumerate() {
+                let consumes_label = match label {
+                    Label::One(glob) => has_bit(matched, index) && glob.matches(host_label),
+                    // `**` either starts at this label, or continues from the previous one.
+                    Label::Many => has_bit(matched, index) || has_bit(matched, index + 1),
+                };
+                next |= u128::from(consumes_label) << (index + 1);
+            }
+            matched = next;
         }
-        states >> self.labels.len() & 1 == 1
+        has_bit(matched, self.labels.len())
     }
 
-    /// False only if no host matches both.
+    /// Returns false only if no host can match both patterns.
     pub(crate) fn may_overlap(&self, other: &Self) -> bool {
-        // `row[j]`: the labels of `self` so far and the first j of `other` can match the same labels.
+        // This is dynamic programming. `row[j]` says whether the labels of `self` so far and the first j labels of `other` can match the same name.
         let mut row = vec![false; other.labels.len() + 1];
         row[0] = true;
-        for ours in &self.labels {
+        for label in &self.labels {
             let mut next = vec![false; row.len()];
-            for (j, theirs) in other.labels.iter().enumerate() {
-                next[j + 1] = match (ours, theirs) {
+            for (j, other_label) in other.labels.iter().enumerate() {
+                next[j + 1] = match (label, other_label) {
                     (Label::One(a), Label::One(b)) => row[j] && a.may_overlap(b),
                     (Label::Many, Label::One(_)) => row[j] || next[j],
                     (Label::One(_), Label::Many) => row[j] || row[j + 1],
@@ -160,125 +188,26 @@ impl fmt::Display for HostPattern {
     }
 }
 
-/// Endpoint patterns as a tree of labels, from the right. Each distinct pattern has a number, counted from zero.
-#[derive(Debug)]
-pub(crate) struct HostIndex {
-    nodes: Vec<Node>,
-    patterns: usize,
-}
-
-#[derive(Debug)]
-struct Node {
-    label: Label,
-    /// By the label as written. A real label holds no wildcard, so it can only find a literal child.
-    children: HashMap<Box<str>, usize>,
-    /// The lengths of `a` and `b` among the children `a*b`: a label is masked to each of these, and looked up.
-    affixes: Vec<(usize, usize)>,
-    /// Children with any other syntax, which are tried one by one.
-    irregular: Vec<usize>,
-    pattern: Option<usize>,
-}
-
-impl Node {
-    fn new(label: Label) -> Self {
-        Self { label, children: HashMap::new(), affixes: Vec::new(), irregular: Vec::new(), pattern: None }
+/// Returns whether some host could match both `a` and `b`, each of which is a host or a pattern.
+///
+/// For two patterns there can be false positives. Text that does not parse overlaps nothing.
+pub fn hosts_overlap(a: &str, b: &str) -> bool {
+    let Ok(a) = HostPattern::parse_selector(a).or_else(|_| HostPattern::parse_endpoint(a)) else { return false };
+    let Ok(b) = HostPattern::parse_endpoint(b) else { return false };
+    if let Some(host) = a.exact() {
+        return b.matches(host);
     }
-}
-
-impl Default for HostIndex {
-    fn default() -> Self {
-        Self { nodes: vec![Node::new(Label::Many)], patterns: 0 }
+    if let Some(host) = b.exact() {
+        return a.matches(host);
     }
-}
 
-impl HostIndex {
-    /// Adds a pattern whose `**`, if it has one, is its first label, and gives its number.
-    pub(crate) fn insert(&mut self, pattern: &HostPattern) -> usize {
-        let mut at = 0;
-        for (text, label) in pattern.text.rsplit('.').zip(&pattern.labels) {
-            if let Some(&child) = self.nodes[at].children.get(text) {
-                at = child;
-                continue;
-            }
-            let child = self.nodes.len();
-            let parent = &mut self.nodes[at];
-            parent.children.insert(text.into(), child);
-            match text.split_once('*') {
-                Some((a, b)) if !a.contains(SPECIAL) && !b.contains(SPECIAL) => {
-                    if let Err(place) = parent.affixes.binary_search(&(a.len(), b.len())) {
-                        parent.affixes.insert(place, (a.len(), b.len()));
-                    }
-                }
-                _ if text != "**" && text.contains(SPECIAL) => parent.irregular.push(child),
-                _ => {}
-            }
-            self.nodes.push(Node::new(label.clone()));
-            at = child;
+    for (label_a, label_b) in a.as_str().rsplit('.').zip(b.as_str().rsplit('.')) {
+        if label_a == "**" || label_b == "**" {
+            return true;
         }
-        *self.nodes[at].pattern.get_or_insert_with(|| {
-            self.patterns += 1;
-            self.patterns - 1
-        })
-    }
-
-    /// The patterns that match `host`.
-    pub(crate) fn find(&self, host: &Host) -> Vec<usize> {
-        let (mut found, mut level, mut next) = (Vec::new(), vec![0], Vec::new());
-        for label in host.as_str().rsplit('.') {
-            for at in level.drain(..) {
-                found.extend(self.below_many(at));
-                self.step(at, label, &mut next);
-            }
-            std::mem::swap(&mut level, &mut next);
+        if label_a != label_b && !label_a.contains(METACHARACTERS) && !label_b.contains(METACHARACTERS) {
+            return false;
         }
-        found.extend(level.into_iter().filter_map(|at| self.nodes[at].pattern));
-        found
     }
-
-    /// The patterns that may share a host with `pattern`, itself included, and the steps that it took to find them.
-    pub(crate) fn overlapping(&self, pattern: &HostPattern) -> (Vec<usize>, usize) {
-        let (mut found, mut level, mut next, mut steps) = (Vec::new(), vec![0], Vec::new(), 0);
-        for (text, label) in pattern.text.rsplit('.').zip(&pattern.labels) {
-            while let Some(at) = level.pop() {
-                let node = &self.nodes[at];
-                let children = node.children.values().copied();
-                match label {
-                    Label::Many => {
-                        steps += children.len();
-                        found.extend(children.clone().filter_map(|child| self.nodes[child].pattern));
-                        level.extend(children);
-                        continue;
-                    }
-                    Label::One(_) if !text.contains(SPECIAL) => {
-                        steps += 1 + node.affixes.len() + node.irregular.len();
-                        self.step(at, text, &mut next);
-                    }
-                    Label::One(ours) => {
-                        steps += 1 + children.len();
-                        let meets = |label: &Label| matches!(label, Label::One(theirs) if ours.may_overlap(theirs));
-                        next.extend(children.filter(|&child| meets(&self.nodes[child].label)));
-                    }
-                }
-                found.extend(self.below_many(at));
-            }
-            std::mem::swap(&mut level, &mut next);
-        }
-        found.extend(level.into_iter().filter_map(|at| self.nodes[at].pattern));
-        (found, steps)
-    }
-
-    fn below_many(&self, at: usize) -> Option<usize> {
-        self.nodes[*self.nodes[at].children.get("**")?].pattern
-    }
-
-    /// Adds the children of `at` that match one real label.
-    fn step(&self, at: usize, label: &str, out: &mut Vec<usize>) {
-        let node = &self.nodes[at];
-        out.extend(node.children.get(label));
-        for &(a, b) in node.affixes.iter().filter(|(a, b)| a + b <= label.len()) {
-            out.extend(node.children.get([&label[..a], "*", &label[label.len() - b..]].concat().as_str()));
-        }
-        let matches = |child: &&usize| matches!(&self.nodes[**child].label, Label::One(glob) if glob.matches(label));
-        out.extend(node.irregular.iter().filter(matches));
-    }
+    a.label_count() == b.label_count()
 }

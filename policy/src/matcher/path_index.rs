@@ -1,195 +1,190 @@
-//! Finding the few patterns that could match a path, among thousands.
+//! This module finds the few path patterns, among thousands, that could match a request's path.
+//!
+//! Patterns are keyed by a hash of the whole literal segments that they start with. Where many patterns share a key, as with `/**/item1` and `/**/item2`, a second index finds each by a rare n-gram of its literal text.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 
-use crate::matcher::glob::Glob;
+use super::glob::Glob;
 
-/// So many patterns with the same leading segments are tried one by one. More are indexed by their literal text.
-const FEW: usize = 16;
-/// The longest fragment. With its length, it fills a `u64`.
-const FRAGMENT_BYTES: usize = 7;
-/// FNV-1a, which gives the hash of every prefix on the way to the whole.
-const HASH_START: u64 = 0xcbf2_9ce4_8422_2325;
+/// Up to this many patterns with the same key are tried one by one. More are indexed by n-gram.
+const MAX_LINEAR_BUCKET: usize = 16;
+/// An n-gram has at most this many bytes, so that it fits in a `u64` together with its length.
+const MAX_NGRAM_BYTES: usize = 7;
+/// The table that estimates how common each n-gram is has this many counters for each pattern.
+const COUNTERS_PER_PATTERN: usize = 32;
 
-/// Finds patterns by the whole segments that each starts with, and then by a rare piece of its literal text.
+/// FNV-1a is used because it yields the hash of every prefix on the way to the hash of the whole.
+const FNV_OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
+const FNV_PRIME: u64 = 0x0100_0000_01b3;
+
+/// Maps path patterns to values of type `T`.
 ///
-/// Only hashes of segments are kept: a collision adds a candidate, and the caller tests every candidate.
+/// Only hashes are stored. A collision merely adds a candidate, and the caller tests every candidate.
 #[derive(Debug)]
-pub(crate) struct PathIndex<T> {
-    /// Sorted by the hash of their leading segments.
+pub(super) struct PathIndex<T> {
+    /// Holds each pattern's key and value, sorted by key.
     entries: Box<[(u64, T)]>,
-    /// The patterns that are not in `entries` because many share that hash.
-    crowds: Box<[(u64, Crowd<T>)]>,
-    longest_key: usize,
+    /// Holds, sorted by key, the patterns that are not in `entries` because too many share their key.
+    large_buckets: Box<[(u64, NgramIndex<T>)]>,
+    /// Gives the length of the longest hashed prefix. A lookup need not hash more of the path than this.
+    max_prefix_len: usize,
 }
 
-/// Patterns, each under one fragment that every path it matches must contain.
-#[derive(Debug)]
-struct Crowd<T> {
-    by_fragment: HashMap<u64, Vec<T>>,
-    /// The distinct lengths of those fragments.
-    lengths: Vec<usize>,
+/// One pattern while the index is being built.
+struct KeyedPattern<'a, T> {
+    key: u64,
+    value: T,
+    glob: Option<&'a Glob>,
 }
 
 impl<T: Copy + Ord> PathIndex<T> {
-    pub(crate) fn new<'a>(patterns: impl Iterator<Item = (Option<&'a Glob>, T)>) -> Self {
-        let mut longest_key = 0;
-        let keyed = |(glob, value): (Option<&'a Glob>, T)| {
-            let mut key = glob.map_or(&[][..], Glob::prefix);
-            if !glob.is_some_and(Glob::is_literal) {
-                key = &key[..key.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1)];
-            }
-            longest_key = longest_key.max(key.len());
-            (extend_hash(HASH_START, key), value, glob)
-        };
-        let mut all: Vec<_> = patterns.map(keyed).collect();
-        all.sort_unstable_by_key(|&(hash, value, _)| (hash, value));
+    /// Builds the index. A pattern of `None` matches every path.
+    pub(super) fn new<'a>(patterns: impl Iterator<Item = (Option<&'a Glob>, T)>) -> Self {
+        let mut max_prefix_len = 0;
+        let mut keyed = Vec::new();
+        for (glob, value) in patterns {
+            let prefix = glob.map_or(&[][..], whole_segment_prefix);
+            max_prefix_len = max_prefix_len.max(prefix.len());
+            keyed.push(KeyedPattern { key: fnv1a(FNV_OFFSET_BASIS, prefix), value, glob });
+        }
+        keyed.sort_unstable_by_key(|pattern| (pattern.key, pattern.value));
 
-        let (mut entries, mut crowds) = (Vec::new(), Vec::new());
-        for group in all.chunk_by(|a, b| a.0 == b.0) {
-            let hash = group[0].0;
-            if group.len() <= FEW {
-                entries.extend(group.iter().map(|&(_, value, _)| (hash, value)));
+        let mut entries = Vec::new();
+        let mut large_buckets = Vec::new();
+        for bucket in keyed.chunk_by(|a, b| a.key == b.key) {
+            let key = bucket[0].key;
+            if bucket.len() <= MAX_LINEAR_BUCKET {
+                entries.extend(bucket.iter().map(|pattern| (key, pattern.value)));
                 continue;
             }
-            let mut crowd = Crowd { by_fragment: HashMap::new(), lengths: Vec::new() };
-            let counts = Counts::of(group.len(), group.iter().filter_map(|&(_, _, glob)| glob));
-            for &(_, value, glob) in group {
-                match glob.and_then(|glob| counts.rarest(glob)) {
-                    Some(fragment) => crowd.insert(fragment, value),
-                    None => entries.push((hash, value)),
+
+            let counts = NgramCounts::new(bucket);
+            let mut ngram_index = NgramIndex { values_by_ngram: HashMap::new(), ngram_lengths: Vec::new() };
+            for pattern in bucket {
+                match pattern.glob.and_then(|glob| counts.rarest(glob)) {
+                    Some(ngram) => ngram_index.insert(ngram, pattern.value),
+                    None => entries.push((key, pattern.value)),
                 }
             }
-            crowds.push((hash, crowd));
+            large_buckets.push((key, ngram_index));
         }
-        Self { entries: entries.into(), crowds: crowds.into(), longest_key }
+        Self { entries: entries.into(), large_buckets: large_buckets.into(), max_prefix_len }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.crowds.is_empty()
+    /// Returns whether the index has no patterns.
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty() && self.large_buckets.is_empty()
     }
 
-    pub(crate) fn candidates(&self, path: &str) -> impl Iterator<Item = T> {
-        let start = &path.as_bytes()[..path.len().min(self.longest_key)];
-        let prefixes = start.split_inclusive(|&byte| byte == b'/').scan(HASH_START, |hash, segment| {
-            *hash = extend_hash(*hash, segment);
+    /// Returns the values of all patterns that match `path`, and possibly of some that do not.
+    pub(super) fn candidates(&self, path: &str) -> impl Iterator<Item = T> {
+        let hashed_part = &path.as_bytes()[..path.len().min(self.max_prefix_len)];
+        let prefix_keys = hashed_part.split_inclusive(|&byte| byte == b'/').scan(FNV_OFFSET_BASIS, |hash, segment| {
+            *hash = fnv1a(*hash, segment);
             Some(*hash)
         });
-        std::iter::once(HASH_START).chain(prefixes).flat_map(move |hash| {
-            let first = self.entries.partition_point(|&(other, _)| other < hash);
-            let few = self.entries[first..].iter().take_while(move |&&(other, _)| other == hash);
-            let crowd = self.crowds.binary_search_by_key(&hash, |(other, _)| *other);
-            let many = crowd.map(|at| self.crowds[at].1.candidates(path.as_bytes())).unwrap_or_default();
-            few.map(|&(_, value)| value).chain(many)
-        })
+        std::iter::once(FNV_OFFSET_BASIS).chain(prefix_keys).flat_map(move |key| self.bucket_candidates(key, path))
+    }
+
+    fn bucket_candidates(&self, key: u64, path: &str) -> impl Iterator<Item = T> {
+        let start = self.entries.partition_point(|&(other, _)| other < key);
+        let listed = self.entries[start..].iter().take_while(move |&&(other, _)| other == key);
+        let by_ngram = match self.large_buckets.binary_search_by_key(&key, |(other, _)| *other) {
+            Ok(position) => self.large_buckets[position].1.candidates(path.as_bytes()),
+            Err(_) => Vec::new(),
+        };
+        listed.map(|&(_, value)| value).chain(by_ngram)
     }
 }
 
-impl<T: Copy + Ord> Crowd<T> {
-    fn insert(&mut self, fragment: u64, value: T) {
-        self.by_fragment.entry(fragment).or_default().push(value);
-        if !self.lengths.contains(&length_of(fragment)) {
-            self.lengths.push(length_of(fragment));
+/// Returns the literal prefix of `glob` up to its last `/`, or all of a literal glob.
+fn whole_segment_prefix(glob: &Glob) -> &[u8] {
+    let prefix = glob.prefix();
+    if glob.is_literal() {
+        return prefix;
+    }
+    let end = prefix.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+    &prefix[..end]
+}
+
+fn fnv1a(hash: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(hash, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME))
+}
+
+/// A short byte string, packed into an integer with its length in the top byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Ngram(u64);
+
+impl Ngram {
+    fn new(bytes: &[u8]) -> Self {
+        let packed = bytes.iter().fold(0, |packed, &byte| (packed << 8) | u64::from(byte));
+        Self(packed | ((bytes.len() as u64) << (8 * MAX_NGRAM_BYTES)))
+    }
+
+    fn len(self) -> usize {
+        self.0.to_be_bytes()[0].into()
+    }
+
+    /// Returns the n-grams that every match of `glob` contains.
+    fn required_by(glob: &Glob) -> Vec<Self> {
+        let substrings = glob.required_substrings();
+        substrings.iter().flat_map(|text| text.windows(text.len().min(MAX_NGRAM_BYTES)).map(Self::new)).collect()
+    }
+}
+
+/// Stores each pattern under one n-gram that every path it matches must contain.
+#[derive(Debug)]
+struct NgramIndex<T> {
+    values_by_ngram: HashMap<Ngram, Vec<T>>,
+    /// Lists the distinct lengths of the stored n-grams.
+    ngram_lengths: Vec<usize>,
+}
+
+impl<T: Copy + Ord> NgramIndex<T> {
+    fn insert(&mut self, ngram: Ngram, value: T) {
+        self.values_by_ngram.entry(ngram).or_default().push(value);
+        if !self.ngram_lengths.contains(&ngram.len()) {
+            self.ngram_lengths.push(ngram.len());
         }
     }
 
-    /// In order, so that a caller who wants the first match can skip the rest.
+    /// Returns the values whose n-gram occurs in `path`. They are sorted, so a caller that wants the first match can skip the rest.
     fn candidates(&self, path: &[u8]) -> Vec<T> {
-        let fragments = self.lengths.iter().flat_map(|&length| path.windows(length).map(pack));
-        let mut present: Vec<_> = fragments.filter(|fragment| self.by_fragment.contains_key(fragment)).collect();
+        let path_ngrams = self.ngram_lengths.iter().flat_map(|&length| path.windows(length).map(Ngram::new));
+        let mut present: Vec<_> = path_ngrams.filter(|ngram| self.values_by_ngram.contains_key(ngram)).collect();
         present.sort_unstable();
         present.dedup();
-        let mut values: Vec<T> = present.iter().flat_map(|fragment| &self.by_fragment[fragment]).copied().collect();
+
+        let mut values: Vec<T> = present.iter().flat_map(|ngram| &self.values_by_ngram[ngram]).copied().collect();
         values.sort_unstable();
         values
     }
 }
 
-/// About how often each fragment occurs in some patterns. Fragments may share a counter, which bounds the memory.
-struct Counts(Vec<u32>);
+/// Estimates how often each n-gram occurs in a set of patterns. N-grams may share a counter, which bounds the memory.
+struct NgramCounts(Vec<u32>);
 
-impl Counts {
-    fn of<'a>(patterns: usize, globs: impl Iterator<Item = &'a Glob>) -> Self {
-        let mut counts = Self(vec![0; 32 * patterns]);
-        for fragment in globs.flat_map(fragments) {
-            let slot = counts.slot(fragment);
-            counts.0[slot] += 1;
+impl NgramCounts {
+    fn new<T>(patterns: &[KeyedPattern<'_, T>]) -> Self {
+        let mut counts = Self(vec![0; COUNTERS_PER_PATTERN * patterns.len()]);
+        for ngram in patterns.iter().filter_map(|pattern| pattern.glob).flat_map(Ngram::required_by) {
+            let counter = counts.counter_index(ngram);
+            counts.0[counter] += 1;
         }
         counts
     }
 
-    /// `None` if the pattern has no literal text.
-    fn rarest(&self, glob: &Glob) -> Option<u64> {
-        fragments(glob).into_iter().min_by_key(|&fragment| (self.0[self.slot(fragment)], !fragment))
+    /// Returns the least common n-gram of `glob`, preferring a longer one, or `None` if it has no literal text.
+    fn rarest(&self, glob: &Glob) -> Option<Ngram> {
+        let ngrams = Ngram::required_by(glob).into_iter();
+        ngrams.min_by_key(|&ngram| (self.0[self.counter_index(ngram)], std::cmp::Reverse(ngram)))
     }
 
-    fn slot(&self, fragment: u64) -> usize {
-        let hash = extend_hash(HASH_START, &fragment.to_le_bytes()) % self.0.len() as u64;
-        usize::try_from(hash).unwrap_or_default()
-    }
-}
-
-fn fragments(glob: &Glob) -> Vec<u64> {
-    glob.literals().iter().flat_map(|text| text.windows(text.len().min(FRAGMENT_BYTES)).map(pack)).collect()
-}
-
-/// The bytes, under their length in the top byte.
-fn pack(fragment: &[u8]) -> u64 {
-    fragment.iter().fold(0, |packed, &byte| packed << 8 | u64::from(byte)) | (fragment.len() as u64) << 56
-}
-
-fn length_of(fragment: u64) -> usize {
-    fragment.to_be_bytes()[0].into()
-}
-
-fn extend_hash(hash: u64, bytes: &[u8]) -> u64 {
-    bytes.iter().fold(hash, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::matcher::glob::Dialect;
-
-    fn index(globs: &[Glob]) -> PathIndex<usize> {
-        PathIndex::new(globs.iter().map(Some).zip(0..))
-    }
-
-    /// Every text of up to `most` of these pieces, after a slash.
-    fn texts(pieces: &[&str], most: usize) -> Vec<String> {
-        let mut all = vec!["/".to_owned()];
-        let mut start = 0;
-        for _ in 0..most {
-            let longer = all[start..].iter().flat_map(|text| pieces.iter().map(move |piece| format!("{text}{piece}")));
-            let longer: Vec<_> = longer.collect();
-            start = all.len();
-            all.extend(longer);
-        }
-        all
-    }
-
-    #[test]
-    fn every_matching_pattern_is_a_candidate() {
-        let patterns = texts(&["a", "bcdefghi", "/", "*", "/**", "?", "{a,/bcdefghi}", "{,a}"], 3);
-        for dialect in [Dialect::Narrow(b'/'), Dialect::Wide(b'/'), Dialect::Selector] {
-            let globs: Vec<_> = patterns.iter().map(|pattern| Glob::new(pattern, dialect).unwrap()).collect();
-            let index = index(&globs);
-            for path in texts(&["a", "bcdefghi", "/"], 4) {
-                let candidates: Vec<_> = index.candidates(&path).collect();
-                for at in (0..globs.len()).filter(|at| globs[*at].matches(&path)) {
-                    assert!(candidates.contains(&at), "{} and {path}", patterns[at]);
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn a_long_path_has_few_candidates_among_ten_thousand_patterns() {
-        for shape in ["/**/item#/*", "/api/*/files/**/#.json", "/api/x#*", "/*/*/*v#*/**"] {
-            let glob = |number: usize| Glob::new(&shape.replace('#', &number.to_string()), Dialect::Wide(b'/'));
-            let globs: Vec<_> = (0..10_000).map(|number| glob(number).unwrap()).collect();
-            let path = format!("/api/{}item77/77.json", "files/".repeat(340));
-            assert!(index(&globs).candidates(&path).count() < 10, "{shape}");
-        }
+    fn counter_index(&self, ngram: Ngram) -> usize {
+        let index = fnv1a(FNV_OFFSET_BASIS, &ngram.0.to_le_bytes()) % self.0.len() as u64;
+        usize::try_from(index).unwrap_or_default()
     }
 }

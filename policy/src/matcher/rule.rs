@@ -1,15 +1,15 @@
-//! Compiled rules: for requests, for GraphQL operations, and for JSON-RPC and MCP calls.
+//! This module defines the compiled rules for HTTP requests, GraphQL operations, JSON-RPC and MCP calls, and git pushes.
 
 use weir_l7::Target;
 use weir_l7::graphql::{Operation, OperationType};
 use weir_l7::mcp::{McpMessage, TOOLS_CALL};
 
-use crate::matcher::glob::{Dialect, Glob};
+use super::glob::{Dialect, Glob};
 
-/// The method under which a client's WebSocket text message is judged.
+/// A client's WebSocket text message is evaluated as a request with this method.
 pub const WEBSOCKET_TEXT: &str = "WEBSOCKET_TEXT";
 
-/// Which list a rule is in. What is in doubt matches a deny rule, and does not match an allow rule.
+/// Says whether a rule allows or denies. Ambiguous input matches a deny rule and does not match an allow rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
     Allow,
@@ -17,6 +17,7 @@ pub(crate) enum Effect {
 }
 
 impl Effect {
+    /// Returns the glob dialect for the patterns of such a rule.
     pub(crate) fn dialect(self, separator: u8) -> Dialect {
         match self {
             Self::Allow => Dialect::Narrow(separator),
@@ -25,7 +26,7 @@ impl Effect {
     }
 }
 
-/// One list of an endpoint, sorted by what each rule looks at.
+/// The allow rules or the deny rules of one endpoint, grouped by what they match.
 #[derive(Debug, Default)]
 pub(crate) struct Rules {
     pub(crate) requests: Vec<RequestRule>,
@@ -34,86 +35,99 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
-    pub(crate) fn judge_bodies(&self) -> bool {
+    /// Returns whether any rule matches on the content of a body or a WebSocket message.
+    pub(crate) fn has_body_rules(&self) -> bool {
         !self.operations.is_empty() || !self.calls.is_empty()
     }
 }
 
-/// A glob, or `any` of several.
+/// One glob, or a list of globs of which any may match.
 #[derive(Debug)]
 pub(crate) struct Matcher(pub(crate) Box<[Glob]>);
 
 impl Matcher {
+    /// Returns whether any of the globs matches `text`.
     pub(crate) fn matches(&self, text: &str) -> bool {
         self.0.iter().any(|glob| glob.matches(text))
     }
 
-    /// Whether `text` is a path that may climb into or out of a directory that a wildcard pattern names.
-    fn is_escaped_by(&self, text: &str) -> bool {
-        let names_directory = |glob: &Glob| !glob.is_literal() && glob.names_byte(b'/');
+    /// Returns whether `text` could use `..` to move into or out of a directory that a wildcard pattern names.
+    fn is_path_traversal(&self, text: &str) -> bool {
+        let names_directory = |glob: &Glob| !glob.is_literal() && glob.has_literal_byte(b'/');
         self.0.iter().any(names_directory) && text.split('/').any(|segment| segment == "..")
     }
 }
 
-/// A rule on a request's head. What is `None` matches anything.
+/// A matcher for the query parameter or the tool argument with a given name.
+#[derive(Debug)]
+pub(crate) struct NamedMatcher {
+    pub(crate) name: Box<str>,
+    pub(crate) matcher: Matcher,
+}
+
+/// A rule on the head of an HTTP request. A field that is `None` matches anything.
 #[derive(Debug)]
 pub(crate) struct RequestRule {
     pub(crate) line: u32,
     pub(crate) method: Option<Box<str>>,
     pub(crate) path: Option<Glob>,
-    pub(crate) query: Box<[(Box<str>, Matcher)]>,
+    pub(crate) query: Box<[NamedMatcher]>,
 }
 
-/// A request as rules see it.
+/// The parts of an HTTP request that a [`RequestRule`] matches.
 #[derive(Clone, Copy)]
-pub(crate) struct Request<'a> {
+pub(crate) struct RequestFacts<'a> {
     pub(crate) method: &'a str,
-    /// One reading of the path.
+    /// Holds one reading of the path, which is one way in which a server may interpret it.
     pub(crate) path: &'a str,
-    /// For its query, which decodes if any rule looks at it.
+    /// Supplies the query. If any rule has a `query`, the caller has checked that it decodes.
     pub(crate) target: &'a Target,
 }
 
 impl RequestRule {
-    pub(crate) fn matches(&self, request: Request<'_>, effect: Effect) -> bool {
-        let method = |ours: &str| {
-            ours.eq_ignore_ascii_case(request.method) || (ours == "GET" && request.method.eq_ignore_ascii_case("HEAD"))
+    /// Returns whether the method, the path and every listed query parameter match.
+    pub(crate) fn matches(&self, request: RequestFacts<'_>, effect: Effect) -> bool {
+        let method_matches = |method: &str| {
+            method.eq_ignore_ascii_case(request.method)
+                || (method == "GET" && request.method.eq_ignore_ascii_case("HEAD"))
         };
-        let parameter = |(name, matcher): &(Box<str>, Matcher)| {
-            let pairs = request.target.query_pairs().flatten();
-            let mut values = pairs.filter(|(key, _)| **key == **name).map(|(_, value)| matcher.matches(&value));
-            match effect {
-                Effect::Allow => values.next() == Some(true) && values.all(|matched| matched),
-                Effect::Deny => values.any(|matched| matched),
-            }
-        };
-        self.method.as_deref().is_none_or(method)
+        self.method.as_deref().is_none_or(method_matches)
             && self.path.as_ref().is_none_or(|glob| glob.matches(request.path))
-            && self.query.iter().all(parameter)
+            && self.query.iter().all(|parameter| parameter_matches(parameter, request.target, effect))
     }
 }
 
-/// A rule on a GraphQL operation. What is `None` matches anything.
+/// A parameter may be repeated. An allow rule needs at least one value and must match them all, while one is enough for a deny rule.
+fn parameter_matches(parameter: &NamedMatcher, target: &Target, effect: Effect) -> bool {
+    let pairs = target.query_pairs().flatten().filter(|(name, _)| **name == *parameter.name);
+    let mut results = pairs.map(|(_, value)| parameter.matcher.matches(&value));
+    match effect {
+        Effect::Allow => results.next() == Some(true) && results.all(|matched| matched),
+        Effect::Deny => results.any(|matched| matched),
+    }
+}
+
+/// A rule on a GraphQL operation. A field that is `None` matches anything.
 #[derive(Debug)]
 pub(crate) struct OperationRule {
     pub(crate) line: u32,
-    pub(crate) kind: Option<OperationType>,
+    pub(crate) operation_type: Option<OperationType>,
     pub(crate) name: Option<Glob>,
-    pub(crate) fields: Option<Matcher>,
+    pub(crate) root_fields: Option<Matcher>,
 }
 
 impl OperationRule {
-    /// An allow rule must cover every root field, and a deny rule any. A registry entry may list no fields, and then
-    /// they are in doubt.
+    /// Returns whether the rule matches. An allow rule must match every root field, while one is enough for a deny rule.
     pub(crate) fn matches(&self, operation: &Operation, effect: Effect) -> bool {
-        let fields = |matcher: &Matcher| match effect {
-            _ if operation.root_fields.is_empty() => effect == Effect::Deny,
-            Effect::Allow => operation.root_fields.iter().all(|field| matcher.matches(field)),
-            Effect::Deny => operation.root_fields.iter().any(|field| matcher.matches(field)),
+        let fields = &operation.root_fields;
+        // A registered persisted query may list no fields. They are then unknown, so only a deny rule matches.
+        let fields_match = |matcher: &Matcher| match effect {
+            Effect::Allow => !fields.is_empty() && fields.iter().all(|field| matcher.matches(field)),
+            Effect::Deny => fields.is_empty() || fields.iter().any(|field| matcher.matches(field)),
         };
-        self.kind.is_none_or(|kind| kind == operation.operation_type)
+        self.operation_type.is_none_or(|operation_type| operation_type == operation.operation_type)
             && self.name.as_ref().is_none_or(|glob| glob.matches(operation.name.as_deref().unwrap_or_default()))
-            && self.fields.as_ref().is_none_or(fields)
+            && self.root_fields.as_ref().is_none_or(fields_match)
     }
 }
 
@@ -123,47 +137,69 @@ pub(crate) struct CallRule {
     pub(crate) line: u32,
     pub(crate) method: Glob,
     pub(crate) tool: Option<Matcher>,
-    /// By dotted path into the call's arguments.
-    pub(crate) arguments: Box<[(Box<str>, Matcher)]>,
+    /// Holds a matcher for each tool argument, named by a dotted path such as `repo.owner`.
+    pub(crate) arguments: Box<[NamedMatcher]>,
 }
 
-/// What a rule on calls is asked about.
+/// The call that a [`CallRule`] is matched against.
 #[derive(Clone, Copy)]
-pub(crate) enum Asked<'a> {
-    /// A JSON-RPC call.
-    Method(&'a str),
+pub(crate) enum CallFacts<'a> {
+    /// Stands for a plain JSON-RPC call of this method.
+    JsonRpc(&'a str),
+    /// Stands for an MCP message that a client has sent.
     Mcp(&'a McpMessage<'a>),
-    /// A call of this tool, with whichever arguments give it the best chance.
-    Tool(&'a str),
+    /// Stands for a hypothetical call of this tool, with the arguments that are most likely to be allowed. It is used to filter `tools/list`.
+    ListedTool(&'a str),
 }
 
-impl<'a> Asked<'a> {
-    /// `None` for what is not a call: an MCP response, or a request without a body.
+impl<'a> CallFacts<'a> {
+    /// Returns the method, or `None` for an MCP response or an MCP request without a body.
     pub(crate) fn method(self) -> Option<&'a str> {
         match self {
-            Self::Method(method) => Some(method),
-            Self::Mcp(call) => call.method,
-            Self::Tool(_) => Some(TOOLS_CALL),
+            Self::JsonRpc(method) => Some(method),
+            Self::Mcp(message) => message.method,
+            Self::ListedTool(_) => Some(TOOLS_CALL),
+        }
+    }
+
+    fn tool(self) -> Option<&'a str> {
+        match self {
+            Self::JsonRpc(_) => None,
+            Self::Mcp(message) => message.tool.as_deref(),
+            Self::ListedTool(tool) => Some(tool),
         }
     }
 }
 
 impl CallRule {
-    pub(crate) fn matches(&self, asked: Asked<'_>, effect: Effect) -> bool {
-        let tool = match asked {
-            Asked::Method(_) => None,
-            Asked::Mcp(call) => call.tool.as_deref(),
-            Asked::Tool(tool) => Some(tool),
-        };
-        let argument = |(path, matcher): &(Box<str>, Matcher)| match asked {
-            Asked::Mcp(call) => match call.argument(path) {
-                Some(value) if !matcher.is_escaped_by(&value) => matcher.matches(&value),
-                _ => effect == Effect::Deny,
-            },
-            Asked::Method(_) | Asked::Tool(_) => effect == Effect::Allow,
-        };
-        asked.method().is_some_and(|method| self.method.matches(method))
-            && self.tool.as_ref().is_none_or(|matcher| tool.is_some_and(|tool| matcher.matches(tool)))
-            && self.arguments.iter().all(argument)
+    /// Returns whether the method, the tool and every listed argument match.
+    pub(crate) fn matches(&self, call: CallFacts<'_>, effect: Effect) -> bool {
+        call.method().is_some_and(|method| self.method.matches(method))
+            && self.tool.as_ref().is_none_or(|matcher| call.tool().is_some_and(|tool| matcher.matches(tool)))
+            && self.arguments.iter().all(|argument| argument_matches(argument, call, effect))
     }
+
+    /// Returns whether the rule names a tool or an argument, and so matches only some `tools/call` requests.
+    pub(crate) fn restricts_tools(&self) -> bool {
+        self.tool.is_some() || !self.arguments.is_empty()
+    }
+}
+
+fn argument_matches(argument: &NamedMatcher, call: CallFacts<'_>, effect: Effect) -> bool {
+    let CallFacts::Mcp(message) = call else { return effect == Effect::Allow };
+    match message.argument(&argument.name) {
+        Some(value) if !argument.matcher.is_path_traversal(&value) => argument.matcher.matches(&value),
+        // The argument is missing or ambiguous.
+        _ => effect == Effect::Deny,
+    }
+}
+
+/// The `git` section of an endpoint, which lists the refs that a push may change.
+#[derive(Debug)]
+pub(crate) struct GitRule {
+    pub(crate) line: u32,
+    /// Matches the refs that may be created or moved.
+    pub(crate) push: Matcher,
+    /// Matches the refs that may be deleted.
+    pub(crate) delete: Matcher,
 }

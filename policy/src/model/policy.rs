@@ -1,213 +1,118 @@
-//! A loaded policy, and its decision on a connection.
+//! This module defines a loaded policy and its accessors. `load::policy` parses one, and `eval::connection` makes its decisions.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use weir_l7::{Authority, Host};
-use weir_limits::{Settings, policy};
+use weir_l7::Host;
+use weir_limits::Settings;
 
-use crate::eval::decision::{Denial, DenyReason, RuleSource};
-use crate::eval::grant::{ConnectionMode, Grant};
-use crate::load::{self, FilesystemSection, MiddlewareConfig};
+use super::filesystem::FilesystemSection;
+use super::middleware::MiddlewareConfig;
 use crate::matcher::allow_flag::AllowFlag;
-use crate::matcher::binaries::{Binaries, Caller};
-use crate::matcher::endpoint::Endpoint;
-use crate::matcher::endpoint_group::EndpointGroup;
+use crate::matcher::binaries::Binaries;
 use crate::matcher::endpoint_index::EndpointIndex;
 use crate::matcher::host_pattern::HostPattern;
-use crate::syntax::diagnostic::{Diagnostic, Report, limit_message};
-use crate::syntax::encoding::decode_text;
+use crate::syntax::diagnostic::Diagnostic;
 
-/// A policy file, checked and compiled, with whatever `--allow` adds to it.
+/// A validated and compiled policy file, together with what `--allow` and providers add to it.
 #[derive(Debug)]
 pub struct Policy {
     pub(crate) settings: Settings,
     pub(crate) filesystem: Option<FilesystemSection>,
-    pub(crate) run_as: (Option<u32>, Option<u32>),
+    pub(crate) run_as_user: Option<u32>,
+    pub(crate) run_as_group: Option<u32>,
     pub(crate) middlewares: Vec<MiddlewareConfig>,
+    /// Holds each distinct `binaries` list. An endpoint refers to its list by index.
     pub(crate) binaries: Vec<Binaries>,
     pub(crate) index: EndpointIndex,
-    pub(crate) allows: Vec<AllowFlag>,
-    file: Box<str>,
-    warnings: Vec<Diagnostic>,
+    pub(crate) allow_flags: Vec<AllowFlag>,
+    pub(crate) file: Box<str>,
+    pub(crate) warnings: Vec<Diagnostic>,
 }
 
 impl Policy {
-    /// Reads a policy within the operator's limits. `file` is only the name that diagnostics give it.
-    pub fn parse(file: &str, bytes: &[u8], operator: &Settings) -> Result<Self, Vec<Diagnostic>> {
-        let largest = operator.get(policy::FILE_BYTES);
-        if bytes.len() as u64 > largest {
-            return Err(vec![Diagnostic::at(
-                file,
-                "",
-                0..0,
-                limit_message("the file is too large", policy::FILE_BYTES, largest),
-            )]);
-        }
-        let text = decode_text(file, bytes).map_err(|error| vec![error])?;
-        let report = Report::new(file, &text, operator);
-        let mut policy = Self::deny_all(operator);
-        load::read(&mut policy, &report);
-        policy.warnings = report.finish()?;
-        policy.file = file.into();
-        Ok(policy)
-    }
-
-    /// The policy of a run that has no file.
+    /// Creates the policy of a run that has no policy file, which denies every connection.
     pub fn deny_all(operator: &Settings) -> Self {
         Self {
             settings: operator.clone(),
             filesystem: None,
-            run_as: (None, None),
+            run_as_user: None,
+            run_as_group: None,
             middlewares: Vec::new(),
             binaries: Vec::new(),
             index: EndpointIndex::default(),
-            allows: Vec::new(),
+            allow_flags: Vec::new(),
             file: Box::default(),
             warnings: Vec::new(),
         }
     }
 
-    /// The name that its diagnostics give its file.
+    /// Returns the name of the file, as diagnostics show it.
     pub fn file(&self) -> &str {
         &self.file
     }
 
-    /// What loaded, but probably does not do what its author meant.
+    /// Returns the warnings about what loaded but probably does not do what its author meant.
     pub fn warnings(&self) -> &[Diagnostic] {
         &self.warnings
     }
 
-    /// The operator's limits, narrowed by the policy's.
+    /// Returns the operator's limits, as lowered by the policy's `limits` section.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// Opens a destination to every program and method. The file's deny rules still win.
-    pub fn add_allow_flag(&mut self, add_allow_flag: AllowFlag) {
-        self.allows.push(add_allow_flag);
+    /// Opens a destination to every program and method. The file's deny rules still apply to it.
+    pub fn add_allow_flag(&mut self, flag: AllowFlag) {
+        self.allow_flags.push(flag);
     }
 
-    /// Makes each path in `binaries` that is not a glob match its link target too. `resolve` sees each path once.
+    /// Makes each literal path in `binaries` also match the target of its symbolic link. `resolve` is called once for each path.
     pub fn resolve_binaries(&mut self, resolve: impl Fn(&Path) -> Option<PathBuf>) {
-        let mut targets = HashMap::new();
+        let mut cache = HashMap::new();
         for Binaries { paths, .. } in &mut self.binaries {
-            let target = |path: &PathBuf| targets.entry(path.clone()).or_insert_with(|| resolve(path)).clone();
-            let found: Vec<_> = paths.iter().filter_map(target).collect();
-            paths.extend(found);
+            let resolve_cached = |path: &PathBuf| cache.entry(path.clone()).or_insert_with(|| resolve(path)).clone();
+            let targets: Vec<_> = paths.iter().filter_map(resolve_cached).collect();
+            paths.extend(targets);
         }
     }
 
-    /// `filesystem_policy`, if the file has one.
+    /// Returns the `filesystem_policy` section, if the file has one.
     pub fn filesystem(&self) -> Option<&FilesystemSection> {
         self.filesystem.as_ref()
     }
 
-    /// The user and the group of `process`, where they are numbers.
+    /// Returns the user id and the group id from the `process` section. Each is `None` unless it is given as a number.
     pub fn run_as(&self) -> (Option<u32>, Option<u32>) {
-        self.run_as
+        (self.run_as_user, self.run_as_group)
     }
 
-    /// `network_middlewares`, by ascending `order`.
+    /// Returns the entries of `network_middlewares`, by ascending `order`.
     pub fn middlewares(&self) -> &[MiddlewareConfig] {
         &self.middlewares
     }
 
-    /// Every port that is open to some host, in order.
+    /// Returns every port that is open to some host, in ascending order.
     pub fn ports(&self) -> Vec<u16> {
-        self.openings().map(|(_, port)| port).collect::<BTreeSet<_>>().into_iter().collect()
+        let ports: BTreeSet<_> = self.hosts_and_ports().map(|(_, port)| port).collect();
+        ports.into_iter().collect()
     }
 
-    /// Every `host:port` that is open to some program, in order. An endpoint without a host is `**`.
+    /// Returns every `host:port` that is open to some program, in sorted order. An endpoint without a host appears as `**`.
     pub fn destinations(&self) -> Vec<String> {
-        self.openings().map(|(host, port)| format!("{host}:{port}")).collect::<BTreeSet<_>>().into_iter().collect()
+        let destinations: BTreeSet<_> = self.hosts_and_ports().map(|(host, port)| format!("{host}:{port}")).collect();
+        destinations.into_iter().collect()
     }
 
-    fn openings(&self) -> impl Iterator<Item = (&HostPattern, u16)> {
-        let listed =
-            self.index.hosts_by_id.iter().flat_map(|site| site.bundles.iter().map(|&(port, _)| (site.host(), port)));
-        listed.chain(self.allows.iter().flat_map(|allow| allow.ports.iter().map(|&port| (&allow.host, port))))
+    fn hosts_and_ports(&self) -> impl Iterator<Item = (&HostPattern, u16)> {
+        let hosts = self.index.hosts_by_id.iter();
+        let from_file = hosts.flat_map(|host| host.groups.iter().map(|&(port, _)| (host.pattern(), port)));
+        let from_flags = self.allow_flags.iter().flat_map(|flag| flag.ports.iter().map(|&port| (&flag.host, port)));
+        from_file.chain(from_flags)
     }
 
-    /// Could any endpoint allow this host, on any port, to any program?
+    /// Returns whether any endpoint or flag matches `host`, on any port and for any program.
     pub fn lists_host(&self, host: &Host) -> bool {
-        self.index.find(host).next().is_some() || self.allows.iter().any(|allow| allow.host.matches(host))
+        self.index.find(host).next().is_some() || self.allow_flags.iter().any(|flag| flag.host.matches(host))
     }
-
-    /// Judges a connection by its destination and its caller.
-    pub fn evaluate_connection(&self, to: &Authority, caller: Caller<'_>) -> Result<Grant, Denial> {
-        self.connect_beside(to, caller, None)
-    }
-
-    /// `opening` is one more `--allow`, with the name of the flag that stands behind it.
-    pub(crate) fn connect_beside(
-        &self,
-        to: &Authority,
-        caller: Caller<'_>,
-        opening: Option<(&AllowFlag, &str)>,
-    ) -> Result<Grant, Denial> {
-        let (opened, flag_name) =
-            opening.map_or((None, crate::matcher::allow_flag::ALLOW_FLAG), |(allow, flag)| (Some(allow), flag));
-        if self.allows.iter().any(|allow| allow.is_host_port_for(to)) {
-            return Ok(Grant::for_host_port());
-        }
-        let sites: Vec<_> = self.index.find(&to.host).collect();
-        let (bundles, mut bystanders): (Vec<_>, Vec<_>) = (sites.iter().flat_map(|site| site.on(to.port)).cloned())
-            .partition(|bundle| self.binaries[bundle.first().binaries].matches(caller));
-        let flags = || self.allows.iter().chain(opened).filter(|allow| allow.host.matches(&to.host));
-        let open_flags = || flags().filter(|allow| allow.ports.contains(&to.port));
-        let flag = open_flags().next().map(|_| RuleSource::named(flag_name));
-        let first = first_endpoint(&bundles);
-
-        let Some(source) = first.map(|endpoint| &endpoint.source).or(flag.as_ref()).cloned() else {
-            let named = sites.iter().filter(|site| site.host().as_str() != "**").map(|site| &site.first.source).min();
-            let (reason, source) = match (first_endpoint(&bystanders), caller) {
-                (Some(other), Caller::Unknown) => (DenyReason::CallerUnknown, Some(&other.source)),
-                (Some(other), _) => (DenyReason::BinaryNotListed, Some(&other.source)),
-                (None, _) if named.is_some() || flags().next().is_some() => (DenyReason::PortNotListed, named),
-                (None, _) => (DenyReason::HostNotListed, None),
-            };
-            return Err(Denial { reason, source: source.cloned() });
-        };
-        if let Some(endpoint) = bundles.iter().find_map(|bundle| Some(&bundle.endpoints[bundle.unusable?])) {
-            return Err(Denial { reason: DenyReason::InvalidAllowedIps, source: Some(endpoint.source.clone()) });
-        }
-
-        // Where the file allows the caller everything by itself, the flag adds nothing that others could forbid.
-        let inspected = bundles.iter().any(|bundle| bundle.inspected > 0);
-        bystanders.retain(|bundle| flag.is_some() && (inspected || bundles.is_empty()) && bundle.forbids());
-        // Endpoints that overlap agree on being a tunnel and on `allowed_ips`, so the first speaks for all.
-        let transport = match first {
-            Some(endpoint) if endpoint.is_tunnel() => ConnectionMode::Tunnel,
-            _ if inspected || !bystanders.is_empty() => ConnectionMode::Inspect,
-            _ => ConnectionMode::Sniff,
-        };
-        // An endpoint without a host is for a range of addresses, and says nothing about a name that the flag opens.
-        let speaks_for_host = flag.is_none() || bundles.iter().any(|bundle| bundle.first().host.as_str() != "**");
-        let allowed_ips = first.filter(|_| speaks_for_host).map(|first| first.allowed_ips.clone()).unwrap_or_default();
-        // A name that an agent chose may come to stand for any address, whatever it stood for when it was approved.
-        let is_vouched =
-            |bundle: &&Arc<EndpointGroup>| to.host.ip().is_some() || bundle.endpoints.iter().any(|e| !e.proposed);
-        let patterns = bundles
-            .iter()
-            .filter(is_vouched)
-            .map(|bundle| &bundle.first().host)
-            .chain(open_flags().map(|flag| &flag.host));
-        let named_exactly = patterns.into_iter().any(|host| host.exact().is_some());
-        let (bundles, bystanders) = (bundles.into(), bystanders.into());
-        Ok(Grant {
-            source,
-            transport,
-            allowed_ips,
-            named_exactly,
-            groups: bundles,
-            cli_allow: flag,
-            other_binaries: bystanders,
-        })
-    }
-}
-
-fn first_endpoint(bundles: &[Arc<EndpointGroup>]) -> Option<&Endpoint> {
-    bundles.iter().map(|bundle| bundle.first()).min_by_key(|endpoint| (endpoint.is_from_profile(), &endpoint.source))
 }

@@ -1,263 +1,166 @@
-//! A provider's profile: its credentials, and the endpoints that they are bound to.
+//! A profile describes a service such as GitHub: its credentials, and the endpoints to which they may be sent.
+//!
+//! The operator attaches a provider by naming a profile and supplying its secrets. `load::profile` parses the file.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use weir_l7::Url;
 
-use weir_l7::{Authority, PathReadings, Url};
-use weir_limits::Settings;
+use super::binding::Binding;
+use crate::matcher::endpoint::PathScope;
+use crate::matcher::glob::{Dialect, Glob, METACHARACTERS};
+use crate::syntax::diagnostic::Diagnostic;
 
-use crate::load;
-use crate::load::work_budget::Steps;
-use crate::matcher::endpoint::{Endpoint, PathScope};
-use crate::matcher::endpoint_index::EndpointIndex;
-use crate::matcher::glob::{Dialect, Glob, SPECIAL};
-use crate::matcher::host_pattern::HostPattern;
-use crate::model::policy::Policy;
-use crate::syntax::diagnostic::{Diagnostic, Report};
-
-/// The start of the key of a provider's entry.
-pub const PROVIDER_ENTRY_PREFIX: &str = "_provider_";
-
-/// A profile file, checked.
+/// A validated provider profile.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    /// Lower-case words joined by `-`.
+    /// Identifies the profile, in lower-case words joined by `-`.
     pub id: String,
-    /// The secrets that it knows of.
+    /// Describes the credentials that the service uses.
     pub credentials: Vec<CredentialSpec>,
-    /// Where its secrets may go. Empty if it leaves that to the policy.
+    /// Lists where the secrets may be sent. It is empty if the profile leaves that to the policy.
     pub bindings: Vec<Binding>,
-    /// Variables that the sandbox is given as they are.
+    /// Lists the names and values of variables that are set in the sandbox as they are.
     pub environment: Vec<(String, String)>,
-    /// `base_url_vars`: the variables in which a user may name another server for the service.
+    /// Holds `base_url_vars`, the variables in which a user may name another server for the service.
     pub base_url_variables: Vec<String>,
-    /// What it sets up for a coding agent.
+    /// Describes the coding agent that the profile sets up, if any.
     pub agent: Option<AgentSpec>,
-    /// What loaded, but probably does not do what its author meant.
+    /// Lists what loaded, but probably does not do what its author meant.
     pub warnings: Vec<Diagnostic>,
-    /// The name and the text, from which the endpoints are compiled for each policy that opens them.
-    pub(crate) file: (String, String),
-    /// Set once a base URL has taken the place of its endpoints.
+    pub(crate) file_name: String,
+    /// Holds the file's text, from which the endpoints are compiled again for each policy that they are added to.
+    pub(crate) text: String,
+    /// Is set once a base URL has replaced the profile's endpoints.
     pub(crate) base_url: Option<Binding>,
 }
 
-/// A profile's `agent`.
+/// The `agent` section of a profile.
 #[derive(Clone, Debug)]
 pub struct AgentSpec {
-    /// The name that it is started by.
+    /// Gives the name of the command that starts the agent.
     pub command: String,
-    /// Each path starts with `~/` or `/etc/`, and comes with its text.
+    /// Lists the path and the text of each file to create in the sandbox. A path starts with `~/` or `/etc/`.
     pub files: Vec<(String, String)>,
-    /// What the user is told the first time.
+    /// Holds a message that the user is shown on the first run.
     pub notice: Option<String>,
-    /// What it calls, and works without: each a host, with or without the start of a path.
+    /// Lists what the agent tries to reach but works without. Each item is a host, optionally followed by a path prefix.
     pub expected_denials: Vec<String>,
 }
 
-/// One of a profile's `credentials`.
+/// One item of a profile's `credentials`.
 #[derive(Clone, Debug)]
 pub struct CredentialSpec {
-    /// Its name within the profile.
+    /// Names the credential within the profile.
     pub name: String,
-    /// The variables that hold its placeholder.
+    /// Lists the environment variables that hold its placeholder in the sandbox.
     pub variables: Vec<String>,
-    /// Whether a provider must have it.
+    /// Says whether a provider must have this credential.
     pub required: bool,
-    /// Whether it is looked for in the caller's environment.
+    /// Says whether weir looks for the secret in its own environment.
     pub discoverable: bool,
-    /// Where in a request it belongs.
+    /// Says where in a request the credential belongs.
     pub auth_style: AuthStyle,
-    /// How it is renewed.
+    /// Says how the credential is renewed, if it expires.
     pub refresh: Option<RefreshSpec>,
-    /// How it is obtained for each request, with no placeholder.
+    /// Says how a token is obtained for each request, in which case there is no placeholder.
     pub token_grant: Option<TokenGrant>,
 }
 
-/// `auth_style`, with the field that goes with it.
+/// Says where in a request a credential belongs. It combines `auth_style` with the key that goes with each style.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AuthStyle {
-    /// The profile does not say.
+    /// The profile does not restrict the position.
     Anywhere,
-    /// In Basic authentication.
+    /// The credential is sent with HTTP Basic authentication.
     Basic,
-    /// After `Bearer` in this header.
+    /// The credential follows `Bearer` in this header.
     Bearer(String),
-    /// As the value of this header.
+    /// The credential is the value of this header.
     Header(String),
-    /// As the value of this query parameter.
+    /// The credential is the value of this query parameter.
     Query(String),
-    /// In the path, after this text.
+    /// The credential is in the path, after this prefix.
     Path(String),
 }
 
-/// `refresh`, for a strategy that is not `static`.
+/// The `refresh` section of a credential whose strategy is not `static`.
 #[derive(Clone, Debug)]
 pub struct RefreshSpec {
-    /// In lower case, with `_`.
+    /// Names the strategy, in lower case with `_`.
     pub strategy: &'static str,
-    /// `token_url`.
+    /// Gives the URL that issues tokens.
     pub token_url: Option<String>,
-    /// `scopes`.
+    /// Lists the OAuth scopes to ask for.
     pub scopes: Vec<String>,
-    /// `refresh_before_seconds`.
+    /// Says how long before its expiry a token is renewed. It is zero if the key is omitted.
     pub refresh_before_seconds: u64,
-    /// `max_lifetime_seconds`, or zero.
+    /// Caps the lifetime of a token. It is zero if the key is omitted.
     pub max_lifetime_seconds: u64,
-    /// The names in `material` that are required.
+    /// Lists the names in `material` that a provider must supply.
     pub required_material: Vec<String>,
 }
 
-/// `token_grant`.
+/// The `token_grant` section of a credential, which exchanges a SPIFFE identity for OAuth tokens.
 #[derive(Clone, Debug)]
 pub struct TokenGrant {
-    /// `token_endpoint`.
+    /// Gives the URL that issues tokens.
     pub token_endpoint: String,
-    /// `jwt_svid_audience`.
+    /// Holds `jwt_svid_audience`, the audience of the SPIFFE token that is presented there.
     pub svid_audience: Option<String>,
-    /// `client_assertion_type`.
+    /// Holds `client_assertion_type`.
     pub assertion_type: Option<String>,
-    /// `cache_ttl_seconds`, or zero.
+    /// Caps how long a token is cached. It is zero if the key is omitted.
     pub cache_ttl_seconds: u64,
-    /// One for each endpoint and for each override on it. Overrides come last.
+    /// Has an item for each endpoint, followed by one for each override on each endpoint.
     pub audiences: Vec<TokenAudience>,
 }
 
-/// What a token is asked for, on requests to some place.
+/// Gives the audience and the scopes of the token for a set of requests.
 #[derive(Clone, Debug)]
 pub struct TokenAudience {
-    /// The requests.
+    /// Selects the requests.
     pub binding: Binding,
-    /// `audience`.
+    /// Holds the `audience` to ask for.
     pub name: Option<String>,
-    /// `scopes`.
+    /// Lists the OAuth scopes to ask for.
     pub scopes: Vec<String>,
 }
 
-/// Hosts, ports and paths that a secret may be sent to.
-#[derive(Clone, Debug)]
-pub struct Binding {
-    pub(crate) host: HostPattern,
-    pub(crate) ports: Vec<u16>,
-    /// The text, and what it selects. `None` covers every path.
-    pub(crate) path: Option<(Box<str>, Glob)>,
-}
-
 impl Profile {
-    /// Reads a profile. `file` is only the name that diagnostics give it.
-    pub fn parse(file: &str, text: &str, settings: &Settings) -> Result<Self, Vec<Diagnostic>> {
-        let report = Report::for_profile(file, text, settings);
-        let profile = load::profile::read(&report, settings);
-        let warnings = report.finish()?;
-        profile.map(|profile| Self { warnings, file: (file.into(), text.into()), ..profile }).ok_or_else(Vec::new)
-    }
-
-    /// Puts a base URL in the place of the endpoints, unless it is one of them. The rules of the first endpoint then
-    /// apply at and below that URL, and nothing else is opened or bound. Gives `None` if the URL has a query, or a path
-    /// that would be read as a pattern.
+    /// Replaces the profile's endpoints with a base URL, unless that URL's host and port are already among them.
+    ///
+    /// The rules of the first endpoint then apply at and below the URL, and nothing else is opened or bound. This returns `None` if the URL has a query, or a path that would be read as a pattern.
     pub fn apply_base_url(&mut self, url: &Url) -> Option<()> {
         let root = url.target.path().trim_end_matches('/');
-        if url.target.query().is_some() || root.contains(SPECIAL) {
+        if url.target.query().is_some() || root.contains(METACHARACTERS) {
             return None;
         }
         if self.bindings.iter().any(|binding| binding.matches_authority(&url.authority)) {
             return Some(());
         }
+
+        // The agent may still try the original hosts, and works without them.
         if let Some(agent) = &mut self.agent {
             let hosts = self.bindings.iter().filter_map(|binding| binding.host.exact());
             agent.expected_denials.extend(hosts.map(ToString::to_string));
         }
-        // One gateway may serve many customers, and tell them apart by the path.
-        let path = if root.is_empty() { None } else { Some((format!("{root}/**").into(), Glob::subtree(root))) };
-        let binding = Binding { host: url.authority.host.clone().into(), ports: vec![url.authority.port], path };
-        (self.bindings, self.base_url) = (vec![binding.clone()], Some(binding));
+
+        // The path is kept because one gateway may serve many customers, and tell them apart by it.
+        let scope = if root.is_empty() { None } else { Some(Box::new(subtree_scope(root))) };
+        let binding = Binding { host: url.authority.host.clone().into(), ports: vec![url.authority.port], scope };
+        self.bindings = vec![binding.clone()];
+        self.base_url = Some(binding);
         Some(())
     }
 }
 
-impl Binding {
-    pub(crate) fn of(endpoint: &Endpoint) -> Self {
-        let path = endpoint.scope.as_ref().map(|scope| (scope.text.clone(), scope.selector.clone()));
-        Self { host: endpoint.host.clone(), ports: endpoint.ports.clone(), path }
-    }
-
-    /// Gives an endpoint this host, these ports and this path.
-    pub(crate) fn relocate(&self, endpoint: Endpoint) -> Endpoint {
-        let scope = self.path.clone().map(|(text, selector)| {
-            let glob = |dialect| Glob::new(&text, dialect).unwrap_or_else(|_| selector.clone());
-            let (narrow, wide) = (glob(Dialect::Narrow(b'/')), glob(Dialect::Wide(b'/')));
-            Box::new(PathScope { text, selector, narrow, wide })
-        });
-        Endpoint { host: self.host.clone(), ports: self.ports.clone(), scope, ..endpoint }
-    }
-
-    /// Whether it takes in this host and port, on some path.
-    pub fn matches_authority(&self, to: &Authority) -> bool {
-        self.ports.contains(&to.port) && self.host.matches(&to.host)
-    }
-
-    /// The host, or the pattern of hosts.
-    pub fn host_pattern(&self) -> &str {
-        self.host.as_str()
-    }
-
-    /// Whether only some paths are covered.
-    pub fn has_path(&self) -> bool {
-        self.path.is_some()
-    }
-
-    /// Whether it covers a path, however the server reads it.
-    pub fn covers_path(&self, path: &PathReadings<'_>) -> bool {
-        self.path.as_ref().is_none_or(|(_, selector)| path.all().all(|reading| selector.matches(reading)))
-    }
-
-    /// Of two that match a request, the one with the greater rank is the more specific.
-    pub fn specificity(&self) -> impl Ord + Copy + use<> {
-        let (host, path) = (self.host.as_str(), self.path.as_ref().map_or("", |(text, _)| text));
-        let literal = host.bytes().chain(path.bytes()).filter(|byte| *byte != b'*').count();
-        (self.has_path(), literal, std::cmp::Reverse(host.matches('*').count()))
-    }
-
-    pub(crate) fn meets(&self, host: &HostPattern, ports: &[u16]) -> bool {
-        self.ports.iter().any(|port| ports.contains(port)) && self.host.may_overlap(host)
-    }
-}
-
-impl Endpoint {
-    /// Whether a provider's profile added it, and not the policy's file.
-    pub(crate) fn is_from_profile(&self) -> bool {
-        self.source.entry.starts_with(PROVIDER_ENTRY_PREFIX)
-    }
-}
-
-impl Policy {
-    /// Adds a profile's endpoints and binaries as the entry of the provider `name`.
-    pub fn add_provider(&mut self, name: &str, profile: &Profile) -> Result<(), Vec<Diagnostic>> {
-        let plain = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        let key = format!("{PROVIDER_ENTRY_PREFIX}{}", plain.trim_matches('_'));
-        let mut endpoints = self.endpoints();
-        let taken: BTreeSet<_> = endpoints.iter().map(|endpoint| endpoint.source.entry.clone()).collect();
-        let mut keys = std::iter::once(key.clone()).chain((2..).map(|number| format!("{key}_{number}")));
-        let key = keys.find(|key| !taken.contains(key.as_str())).unwrap_or_default();
-
-        let report = Report::for_profile(&profile.file.0, &profile.file.1, &self.settings);
-        let mut added = load::profile::entry(&report, &key.into(), self);
-        if let Some(base_url) = &profile.base_url {
-            added = added.into_iter().take(1).map(|first| base_url.relocate(first)).collect();
-        }
-        endpoints.extend(added.into_iter().map(Arc::new));
-        endpoints.sort_by(|a, b| a.source.cmp(&b.source));
-        let index = EndpointIndex::build(&endpoints, &report, &mut Steps::new(&report, &self.settings));
-        report.finish()?;
-        self.index = index.unwrap_or_default();
-        Ok(())
-    }
-
-    /// Each endpoint once.
-    pub(crate) fn endpoints(&self) -> Vec<Arc<Endpoint>> {
-        let bundles = self.index.hosts_by_id.iter().flat_map(|site| &site.bundles);
-        let on_first_port = bundles.flat_map(|(port, bundle)| {
-            bundle.endpoints.iter().filter(move |endpoint| endpoint.ports.first() == Some(port))
-        });
-        on_first_port.cloned().collect()
+/// Returns the scope that covers the literal path `root` and everything below it.
+fn subtree_scope(root: &str) -> PathScope {
+    let text = format!("{root}/**");
+    let compile = |dialect| Glob::new(&text, dialect).unwrap_or_else(|_| Glob::subtree(root));
+    PathScope {
+        selector: Glob::subtree(root),
+        narrow: compile(Dialect::Narrow(b'/')),
+        wide: compile(Dialect::Wide(b'/')),
+        text: text.into(),
     }
 }

@@ -1,35 +1,41 @@
-//! Every key that a policy may have, and the type of its value. The loader takes what it knows from here, and so
-//! does the JSON Schema.
+//! These tables list every key that a policy may have, with the type of its value.
+//!
+//! The loader uses them to reject unknown keys, and the JSON Schema is generated from them, so the two always agree.
 
-use self::Type::{Any, Flag, List, Map, Matcher, Named, Number, Size, Text, Word};
+use self::ValueType::{Any, Boolean, Keyword, List, Map, Matcher, Number, Object, Size, Text};
 
-/// One key of a map.
+/// One key of a map in a policy.
 pub(crate) struct Key {
     pub(crate) name: &'static str,
-    pub(crate) value: Type,
-    pub(crate) required: bool,
-    pub(crate) about: &'static str,
+    pub(crate) value_type: ValueType,
+    pub(crate) is_required: bool,
+    /// Holds the text that an editor shows for the key.
+    pub(crate) description: &'static str,
 }
 
-/// What a value is, in its usual spelling. The loader also takes others that can mean only the same.
-pub(crate) enum Type {
+/// The type of a value, in its usual spelling. The loader also accepts unambiguous variants, such as a quoted number.
+pub(crate) enum ValueType {
     Text,
-    Flag,
-    /// From the first to the second.
-    Number(i64, i64),
-    /// Bytes, as a number or with a unit.
+    Boolean,
+    Number {
+        min: i64,
+        max: i64,
+    },
+    /// The value is a number of bytes, with or without a unit.
     Size,
-    Word(&'static [&'static str]),
-    /// A pattern, or `{ any: [...] }`.
+    /// The value is one of these words.
+    Keyword(&'static [&'static str]),
+    /// The value is a pattern, or `{ any: [...] }`.
     Matcher,
-    List(&'static Type),
-    Map(&'static [Key]),
-    /// A map with keys of the author's choosing.
-    Named(&'static Type),
-    /// Rows of the limits table.
+    List(&'static ValueType),
+    /// The value is a map with these keys.
+    Object(&'static [Key]),
+    /// The value is a map whose keys the author chooses, and whose values have this type.
+    Map(&'static ValueType),
+    /// The value is a map from limit ids to their values.
     Limits,
-    /// A user or a group.
-    Id,
+    /// The value is a numeric id, or `sandbox`.
+    UserOrGroup,
     Any,
 }
 
@@ -39,135 +45,171 @@ impl AsRef<str> for Key {
     }
 }
 
-const fn key(name: &'static str, value: Type, about: &'static str) -> Key {
-    Key { name, value, required: false, about }
+const fn optional(name: &'static str, value_type: ValueType, description: &'static str) -> Key {
+    Key { name, value_type, is_required: false, description }
 }
 
-const fn required(name: &'static str, value: Type, about: &'static str) -> Key {
-    Key { name, value, required: true, about }
+const fn required(name: &'static str, value_type: ValueType, description: &'static str) -> Key {
+    Key { name, value_type, is_required: true, description }
 }
 
-const TEXTS: Type = List(&Text);
-const PORT: Type = Number(1, 65_535);
+const TEXT_LIST: ValueType = List(&Text);
+const PORT: ValueType = Number { min: 1, max: 65_535 };
 
+/// Lists the keys of the top level of a policy.
 pub(crate) const POLICY: &[Key] = &[
-    required("version", Number(1, 1), "The version of the format"),
-    key("filesystem_policy", Map(FILESYSTEM), "What the sandbox sees, in place of the defaults"),
-    key("landlock", Map(LANDLOCK), "Checked, and otherwise ignored"),
-    key("process", Map(PROCESS), "Who the command is inside"),
-    key("network_policies", Named(&Map(ENTRY)), "What may be reached, and by which programs"),
-    key("network_middlewares", Named(&Map(MIDDLEWARE)), "The stages that traffic passes through"),
-    key("limits", Type::Limits, "Figures below the operator's"),
+    required("version", Number { min: 1, max: 1 }, "The version of the format"),
+    optional("filesystem_policy", Object(FILESYSTEM), "What the sandbox sees, in place of the defaults"),
+    optional("landlock", Object(LANDLOCK), "Checked, and otherwise ignored"),
+    optional("process", Object(PROCESS), "The user and group that the command runs as"),
+    optional("network_policies", Map(&Object(ENTRY)), "What may be reached, and by which programs"),
+    optional("network_middlewares", Map(&Object(MIDDLEWARE)), "The stages that traffic passes through"),
+    optional("limits", ValueType::Limits, "Values for limits, no higher than the operator's"),
 ];
 
+/// Lists the keys of `filesystem_policy`.
 pub(crate) const FILESYSTEM: &[Key] = &[
-    key("read_only", TEXTS, "Absolute paths that can be read"),
-    key("read_write", TEXTS, "Absolute paths that can be read and written"),
-    key("include_workdir", Flag, "Whether the working directory is writable"),
+    optional("read_only", TEXT_LIST, "Absolute paths that can be read"),
+    optional("read_write", TEXT_LIST, "Absolute paths that can be read and written"),
+    optional("include_workdir", Boolean, "Whether the working directory is writable"),
 ];
 
+/// Lists the keys of `landlock`.
 pub(crate) const LANDLOCK: &[Key] =
-    &[key("compatibility", Word(&["best_effort", "hard_requirement"]), "weir always requires Landlock")];
+    &[optional("compatibility", Keyword(&["best_effort", "hard_requirement"]), "weir always requires Landlock")];
 
-pub(crate) const PROCESS: &[Key] =
-    &[key("run_as_user", Type::Id, "The user, never root"), key("run_as_group", Type::Id, "The group, never root's")];
-
-pub(crate) const ENTRY: &[Key] = &[
-    key("name", Text, "For people"),
-    key("endpoints", List(&Map(ENDPOINT)), "The destinations"),
-    key("binaries", List(&Map(BINARY)), "The programs that may reach them, themselves or through a child"),
+/// Lists the keys of `process`.
+pub(crate) const PROCESS: &[Key] = &[
+    optional("run_as_user", ValueType::UserOrGroup, "The user, never root"),
+    optional("run_as_group", ValueType::UserOrGroup, "The group, never root's"),
 ];
 
-pub(crate) const BINARY: &[Key] =
-    &[required("path", Text, "An absolute path or a pattern; /** is every program"), key("harness", Flag, "Ignored")];
+/// Lists the keys of an entry of `network_policies`.
+pub(crate) const ENTRY: &[Key] = &[
+    optional("name", Text, "A label for people, which weir does not use"),
+    optional("endpoints", List(&Object(ENDPOINT)), "The destinations"),
+    optional("binaries", List(&Object(BINARY)), "The programs that may reach them, themselves or through a child"),
+];
 
-/// How many keys at the start of [`ENDPOINT`] are all that `protocol: tcp` may have.
+/// Lists the keys of an item of `binaries`.
+pub(crate) const BINARY: &[Key] = &[
+    required("path", Text, "An absolute path or a pattern; /** is every program"),
+    optional("harness", Boolean, "Ignored"),
+];
+
+/// Counts the keys at the start of [`ENDPOINT`] that concern the connection. `protocol: tcp` may have only those.
 pub(crate) const TCP_KEYS: usize = 8;
 
+/// Lists the keys of an item of `endpoints`.
 pub(crate) const ENDPOINT: &[Key] = &[
-    key("host", Text, "A name, an address or a pattern such as *.example.com"),
-    key("port", Number(0, 65_535), "The port"),
-    key("ports", List(&PORT), "Several ports, in place of `port`"),
-    key("protocol", Word(&["rest", "websocket", "graphql", "json-rpc", "mcp", "tcp", "sql"]), "What the rules judge"),
-    key("tls", Word(&["skip", "auto", "terminate", "passthrough"]), "`skip` relays the connection unseen"),
-    key("allowed_ips", TEXTS, "Ranges that every address of the host must be in"),
-    key("allow_uninspected_credentials", Flag, "Accepts a tunnel to a host that a secret is bound to"),
-    key("proposed", Flag, "Marks an approved proposal, whose host may have no internal address"),
-    key("path", Text, "The part of the host that this endpoint is for"),
-    key(
-        "enforcement",
-        Word(&["enforce", "audit"]),
-        "`enforce`, the default, refuses a violation. `audit` logs it and lets it through",
+    optional("host", Text, "A name, an address or a pattern such as *.example.com"),
+    optional("port", Number { min: 0, max: 65_535 }, "The port"),
+    optional("ports", List(&PORT), "Several ports, in place of `port`"),
+    optional(
+        "protocol",
+        Keyword(&["rest", "websocket", "graphql", "json-rpc", "mcp", "tcp", "sql"]),
+        "The protocol that the rules apply to",
     ),
-    key("access", Word(&["read-only", "read-write", "full"]), "A preset, in place of `rules`"),
-    key("rules", List(&Map(ALLOW)), "What is allowed"),
-    key("deny_rules", List(&Map(RULE)), "What is forbidden, whatever allows it"),
-    key("allow_encoded_slash", Flag, "Lets a path that rules judge hold %2F"),
-    key("persisted_queries", Word(&["deny", "allow_registered"]), "What becomes of a GraphQL query sent by its id"),
-    key("graphql_persisted_queries", Named(&Map(OPERATION)), "What each known id stands for"),
-    key("graphql_max_body_bytes", Size, "The largest GraphQL request"),
-    key("json_rpc", Map(JSON_RPC), "Settings for `protocol: json-rpc`"),
-    key("mcp", Map(MCP), "Settings for `protocol: mcp`"),
-    key("git", Map(GIT), "What may be pushed"),
-    key("websocket_credential_rewrite", Flag, "Swaps placeholders in text messages"),
-    key("request_body_credential_rewrite", Flag, "Swaps placeholders in request bodies"),
-    key("credential_signing", Word(&["sigv4", "sigv4:body", "sigv4:no_body"]), "Signs requests for AWS"),
-    key("signing_service", Text, "Such as s3"),
-    key("signing_region", Text, "The region, where the host does not say it"),
-    key("credential_binding", Map(BINDING), "Binds a provider's secrets to this endpoint"),
+    optional(
+        "tls",
+        Keyword(&["skip", "auto", "terminate", "passthrough"]),
+        "`skip` relays the connection without inspection",
+    ),
+    optional("allowed_ips", TEXT_LIST, "Ranges that every address of the host must be in"),
+    optional("allow_uninspected_credentials", Boolean, "Accepts a tunnel to a host that a secret is bound to"),
+    optional("proposed", Boolean, "Marks an approved proposal, whose host may have no internal address"),
+    optional("path", Text, "The part of the host that this endpoint is for"),
+    optional(
+        "enforcement",
+        Keyword(&["enforce", "audit"]),
+        "`enforce`, the default, denies a violation. \
+         `audit` logs it and lets it through",
+    ),
+    optional("access", Keyword(&["read-only", "read-write", "full"]), "A preset, in place of `rules`"),
+    optional("rules", List(&Object(ALLOW)), "What is allowed"),
+    optional("deny_rules", List(&Object(RULE)), "What is forbidden, whatever allows it"),
+    optional("allow_encoded_slash", Boolean, "Accepts %2F in a path that rules match on"),
+    optional(
+        "persisted_queries",
+        Keyword(&["deny", "allow_registered"]),
+        "How to treat a GraphQL query sent by its id",
+    ),
+    optional("graphql_persisted_queries", Map(&Object(OPERATION)), "What each known id stands for"),
+    optional("graphql_max_body_bytes", Size, "The largest GraphQL request"),
+    optional("json_rpc", Object(JSON_RPC), "Settings for `protocol: json-rpc`"),
+    optional("mcp", Object(MCP), "Settings for `protocol: mcp`"),
+    optional("git", Object(GIT), "What may be pushed"),
+    optional("websocket_credential_rewrite", Boolean, "Replaces placeholders with secrets in text messages"),
+    optional("request_body_credential_rewrite", Boolean, "Replaces placeholders with secrets in request bodies"),
+    optional("credential_signing", Keyword(&["sigv4", "sigv4:body", "sigv4:no_body"]), "Signs requests for AWS"),
+    optional("signing_service", Text, "The AWS service to sign for, such as s3"),
+    optional("signing_region", Text, "The region, where the host does not say it"),
+    optional("credential_binding", Object(BINDING), "Binds a provider's secrets to this endpoint"),
 ];
 
-pub(crate) const JSON_RPC: &[Key] = &[key("max_body_bytes", Size, "The largest request")];
+/// Lists the keys of an endpoint's `json_rpc`.
+pub(crate) const JSON_RPC: &[Key] = &[optional("max_body_bytes", Size, "The largest request")];
 
+/// Lists the keys of an endpoint's `mcp`.
 pub(crate) const MCP: &[Key] = &[
-    key("max_body_bytes", Size, "The largest request"),
-    key("strict_tool_names", Flag, "Refuses a tool's name that MCP does not allow; on by default"),
-    key("allow_all_known_mcp_methods", Flag, "Allows every method of MCP"),
-    key("versions", TEXTS, "The revisions that a client may speak, by date"),
+    optional("max_body_bytes", Size, "The largest request"),
+    optional("strict_tool_names", Boolean, "Denies a tool name that MCP does not allow; on by default"),
+    optional("allow_all_known_mcp_methods", Boolean, "Allows every method of MCP"),
+    optional("versions", TEXT_LIST, "The revisions that a client may speak, by date"),
 ];
 
+/// Lists the keys of an endpoint's `git`.
 pub(crate) const GIT: &[Key] = &[
-    required("push", TEXTS, "Patterns for the refs that may be pushed"),
-    key("delete", TEXTS, "Patterns for the refs that may be deleted"),
+    required("push", TEXT_LIST, "Patterns for the refs that may be pushed"),
+    optional("delete", TEXT_LIST, "Patterns for the refs that may be deleted"),
 ];
 
+/// Lists the keys of an endpoint's `credential_binding`.
 pub(crate) const BINDING: &[Key] = &[required("provider", Text, "The provider's name")];
 
-pub(crate) const ALLOW: &[Key] = &[required("allow", Map(RULE), "One rule")];
+/// Lists the keys of an item of `rules`.
+pub(crate) const ALLOW: &[Key] = &[required("allow", Object(RULE), "One rule")];
 
-const OPERATION_TYPE: Key = key("operation_type", Word(&["query", "mutation", "subscription", "*"]), "For GraphQL");
-const OPERATION_NAME: Key = key("operation_name", Text, "The name of a GraphQL operation");
-const FIELDS: Key = key("fields", TEXTS, "The root fields of a GraphQL operation");
+const OPERATION_TYPE: Key =
+    optional("operation_type", Keyword(&["query", "mutation", "subscription", "*"]), "The type of a GraphQL operation");
+const OPERATION_NAME: Key = optional("operation_name", Text, "The name of a GraphQL operation");
+const FIELDS: Key = optional("fields", TEXT_LIST, "The root fields of a GraphQL operation");
 
+/// Lists the keys of an entry of `graphql_persisted_queries`.
 pub(crate) const OPERATION: &[Key] = &[OPERATION_TYPE, OPERATION_NAME, FIELDS];
 
+/// Lists the keys of an allow rule or a deny rule.
 pub(crate) const RULE: &[Key] = &[
-    key("method", Text, "An HTTP, JSON-RPC or MCP method, WEBSOCKET_TEXT, or *"),
-    key("path", Text, "A pattern such as /repos/*/issues or /v1/**"),
-    key("query", Named(&Matcher), "Parameters of the query"),
+    optional("method", Text, "An HTTP, JSON-RPC or MCP method, WEBSOCKET_TEXT, or *"),
+    optional("path", Text, "A pattern such as /repos/*/issues or /v1/**"),
+    optional("query", Map(&Matcher), "Parameters of the query"),
     OPERATION_TYPE,
     OPERATION_NAME,
     FIELDS,
-    key("tool", Matcher, "The name of an MCP tool"),
-    key("params", Map(PARAMS), "Another way to name the tool"),
-    key("arguments", Named(&Matcher), "The tool's arguments, each by a dotted path"),
-    key("command", Text, "For `protocol: sql`, which is not parsed"),
+    optional("tool", Matcher, "The name of an MCP tool"),
+    optional("params", Object(PARAMS), "Another way to name the tool"),
+    optional("arguments", Map(&Matcher), "The tool's arguments, each by a dotted path"),
+    optional("command", Text, "For `protocol: sql`, which is not parsed"),
 ];
 
-pub(crate) const PARAMS: &[Key] = &[key("name", Matcher, "The name of an MCP tool")];
+/// Lists the keys of a rule's `params`.
+pub(crate) const PARAMS: &[Key] = &[optional("name", Matcher, "The name of an MCP tool")];
 
-pub(crate) const ANY: &[Key] = &[required("any", TEXTS, "Patterns, of which one must match")];
+/// Lists the keys of a matcher that has several patterns.
+pub(crate) const ANY: &[Key] = &[required("any", TEXT_LIST, "Patterns, of which one must match")];
 
+/// Lists the keys of an entry of `network_middlewares`.
 pub(crate) const MIDDLEWARE: &[Key] = &[
-    key("name", Text, "For people"),
+    optional("name", Text, "A label for people, which weir does not use"),
     required("middleware", Text, "A built-in, or the name of a [[middleware]] in the operator file"),
-    key("order", Number(i32::MIN as i64, i32::MAX as i64), "Its place in the chain"),
-    key("config", Named(&Any), "What the middleware is given"),
-    key("on_error", Word(&["fail_closed", "fail_open"]), "Whether traffic goes on when it fails"),
-    required("endpoints", Map(SELECTORS), "The hosts whose traffic it sees"),
+    optional("order", Number { min: i32::MIN as i64, max: i32::MAX as i64 }, "Its position in the chain"),
+    optional("config", Map(&Any), "What the middleware is given"),
+    optional("on_error", Keyword(&["fail_closed", "fail_open"]), "Whether traffic is allowed when it fails"),
+    required("endpoints", Object(SELECTORS), "The hosts whose traffic it sees"),
 ];
 
+/// Lists the keys of a middleware entry's `endpoints`.
 pub(crate) const SELECTORS: &[Key] = &[
-    required("include", TEXTS, "Host patterns; ** is every host"),
-    key("exclude", TEXTS, "Host patterns to leave out"),
+    required("include", TEXT_LIST, "Host patterns; ** is every host"),
+    optional("exclude", TEXT_LIST, "Host patterns to leave out"),
 ];

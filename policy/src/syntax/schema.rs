@@ -1,60 +1,76 @@
-//! The JSON Schema of a policy, for editors. It knows keys and types; only loading checks how they go together.
+//! This module generates the JSON Schema of a policy, for editors.
+//!
+//! The schema describes only keys and types. Rules about which keys go together are checked when the policy is loaded.
 
 use serde_json::{Map, Value, json};
 use weir_limits::{Limit, SetBy, Unit};
 
-use crate::syntax::keys::{self, Key, Type};
+use super::keys::{self, Key, ValueType};
 
-/// The schema of a policy file.
+/// Returns the JSON Schema of a policy file.
 pub fn policy_schema() -> Value {
-    let mut schema = object(keys::POLICY);
+    let mut schema = object_schema(keys::POLICY);
     schema["$schema"] = "https://json-schema.org/draft/2020-12/schema".into();
     schema["title"] = "weir policy".into();
     schema
 }
 
-/// The schema of a table of limits, with the rows that may be set by any of `setters`.
+/// Returns the JSON Schema of a `limits` section, with the limits that any of `setters` may set.
 pub fn limits_schema(setters: &[SetBy]) -> Value {
-    let property = |limit: Limit| {
-        let row = limit.row();
-        let [floor, default, ceiling] = [row.floor, row.default, row.ceiling].map(|value| limit.quantity(value));
-        let about = format!("{}. From {floor} to {ceiling}, and {default} by default", row.resource);
-        let mut schema = json!({ "description": about, "type": "string" });
-        if row.kind.unit() != Unit::Milliseconds {
-            schema["type"] = json!(["integer", "string"]);
-            (schema["minimum"], schema["maximum"]) = (row.floor.into(), row.ceiling.into());
-        }
-        (row.id.to_owned(), schema)
-    };
-    let properties: Map<_, _> =
-        Limit::all().filter(|limit| setters.contains(&limit.row().set_by)).map(property).collect();
+    let limits = Limit::all().filter(|limit| setters.contains(&limit.row().set_by));
+    let properties: Map<_, _> = limits.map(|limit| (limit.id().to_owned(), limit_schema(limit))).collect();
     json!({ "type": "object", "additionalProperties": false, "properties": properties })
 }
 
-fn object(keys: &[Key]) -> Value {
-    let property = |key: &Key| {
-        let mut schema = value(&key.value);
-        schema["description"] = key.about.into();
-        (key.name.to_owned(), schema)
-    };
-    let properties: Map<_, _> = keys.iter().map(property).collect();
-    let required: Vec<_> = keys.iter().filter(|key| key.required).map(|key| key.name).collect();
+fn limit_schema(limit: Limit) -> Value {
+    let row = limit.row();
+    let description = format!(
+        "{}. From {} to {}, and {} by default",
+        row.resource,
+        limit.quantity(row.floor),
+        limit.quantity(row.ceiling),
+        limit.quantity(row.default),
+    );
+    let mut schema = json!({ "description": description, "type": "string" });
+
+    // A duration needs its unit, but a count or a size may be a bare number.
+    if row.kind.unit() != Unit::Milliseconds {
+        schema["type"] = json!(["integer", "string"]);
+        schema["minimum"] = row.floor.into();
+        schema["maximum"] = row.ceiling.into();
+    }
+    schema
+}
+
+fn object_schema(keys: &[Key]) -> Value {
+    let mut properties = Map::new();
+    for key in keys {
+        let mut schema = value_schema(&key.value_type);
+        schema["description"] = key.description.into();
+        properties.insert(key.name.to_owned(), schema);
+    }
+    let required: Vec<_> = keys.iter().filter(|key| key.is_required).map(|key| key.name).collect();
     json!({ "type": "object", "additionalProperties": false, "properties": properties, "required": required })
 }
 
-fn value(of: &Type) -> Value {
-    match of {
-        Type::Text => json!({ "type": "string" }),
-        Type::Flag => json!({ "type": "boolean" }),
-        Type::Number(least, most) => json!({ "type": "integer", "minimum": least, "maximum": most }),
-        Type::Size => json!({ "type": ["integer", "string"], "minimum": 0 }),
-        Type::Word(words) => json!({ "enum": words }),
-        Type::Matcher => json!({ "anyOf": [{ "type": ["string", "number", "boolean"] }, object(keys::ANY)] }),
-        Type::List(item) => json!({ "type": ["array", "null"], "items": value(item) }),
-        Type::Map(keys) => object(keys),
-        Type::Named(item) => json!({ "type": ["object", "null"], "additionalProperties": value(item) }),
-        Type::Limits => limits_schema(&[SetBy::Policy]),
-        Type::Id => json!({ "type": ["integer", "string"], "minimum": 1, "pattern": "^(sandbox|[1-9][0-9]*)$" }),
-        Type::Any => json!({}),
+fn value_schema(value_type: &ValueType) -> Value {
+    match value_type {
+        ValueType::Text => json!({ "type": "string" }),
+        ValueType::Boolean => json!({ "type": "boolean" }),
+        ValueType::Number { min, max } => json!({ "type": "integer", "minimum": min, "maximum": max }),
+        ValueType::Size => json!({ "type": ["integer", "string"], "minimum": 0 }),
+        ValueType::Keyword(keywords) => json!({ "enum": keywords }),
+        ValueType::Matcher => {
+            let pattern = json!({ "type": ["string", "number", "boolean"] });
+            json!({ "anyOf": [pattern, object_schema(keys::ANY)] })
+        }
+        ValueType::List(item) => json!({ "type": ["array", "null"], "items": value_schema(item) }),
+        ValueType::Object(keys) => object_schema(keys),
+        ValueType::Map(value) => json!({ "type": ["object", "null"], "additionalProperties": value_schema(value) }),
+        ValueType::Limits => limits_schema(&[SetBy::Policy]),
+        ValueType::UserOrGroup => {
+            json!({ "type": ["integer", "string"], "minimum": 1, "pattern": "^(sandbox|[1-9][0-9]*)$" })
+        }
+        ValueType::Any => json!({}),
     }
 }

@@ -1,4 +1,4 @@
-//! Decisions that need the body.
+//! These tests cover the rules on JSON-RPC, MCP and GraphQL bodies.
 
 use serde_json::{Value, json};
 use weir_l7::ContentError;
@@ -18,9 +18,12 @@ fn enforcing_policy(protocol: &str, fields: &str) -> Policy {
     parse(&policy_with_endpoint(&format!("protocol: {protocol}, enforcement: enforce, {fields}"))).unwrap()
 }
 
-fn send(policy: &Policy, (method, to): (&str, &str), headers: &[(&str, &str)], body: &str) -> Verdict {
+/// Evaluates the head of a request, and then its body if the policy inspects it.
+fn send(policy: &Policy, method: &str, to: &str, headers: &[(&str, &str)], body: &str) -> Verdict {
     let mut fields = Fields::default();
-    headers.iter().for_each(|(name, value)| fields.append(name, value.as_bytes()).unwrap());
+    for (name, value) in headers {
+        fields.append(name, value.as_bytes()).unwrap();
+    }
     let request = Request::new(Method::parse(method).unwrap(), url(to).target, fields, Framing::Chunked);
     let head = decide(policy, method, to);
     let evaluate = |inspection| {
@@ -30,14 +33,14 @@ fn send(policy: &Policy, (method, to): (&str, &str), headers: &[(&str, &str)], b
 }
 
 fn post(policy: &Policy, body: &Value) -> Verdict {
-    send(policy, ("POST", "/rpc"), &[], &body.to_string())
+    send(policy, "POST", "/rpc", &[], &body.to_string())
 }
 
 fn rpc_call(method: &str) -> Value {
     json!({ "jsonrpc": "2.0", "id": 1, "method": method })
 }
 
-/// Without an id, which must make no difference.
+/// Returns a `tools/call` without an id, whose absence must not affect the decision.
 fn tool_call(name: &str, arguments: Value) -> Value {
     json!({ "jsonrpc": "2.0", "method": "tools/call", "params": { "name": name, "arguments": arguments } })
 }
@@ -55,10 +58,10 @@ fn naming_only_tools_lets_a_client_connect() {
     ] {
         assert_eq!([&tools, &explicit].map(|policy| post(policy, &rpc_call(method))), verdicts, "{method}");
     }
-    assert_eq!(send(&tools, ("DELETE", "/"), &[("Mcp-Session-Id", "1")], ""), Allow);
+    assert_eq!(send(&tools, "DELETE", "/", &[("Mcp-Session-Id", "1")], ""), Allow);
     for method in ["DELETE", "GET", "PUT"] {
         assert!(
-            matches!(send(&tools, (method, "/"), &[], ""), Deny(InvalidContent(ContentError::Method(_)))),
+            matches!(send(&tools, method, "/", &[], ""), Deny(InvalidContent(ContentError::Method(_)))),
             "{method}"
         );
     }
@@ -119,7 +122,7 @@ fn an_ambiguous_argument_matches_deny_rules_and_no_allow_rule() {
 fn a_request_must_be_of_a_listed_revision() {
     let policy = enforcing_policy("mcp", &format!("mcp: {{ versions: ['2025-06-18'] }}, rules: [{ALLOW_SEARCH}]"));
     let list = rpc_call("tools/list").to_string();
-    let with_version = |date| send(&policy, ("POST", "/"), &[("MCP-Protocol-Version", date)], &list);
+    let with_version = |date| send(&policy, "POST", "/", &[("MCP-Protocol-Version", date)], &list);
     assert_eq!((with_version("2025-06-18"), with_version("2026-07-28")), (Allow, Deny(RevisionNotListed)));
     assert_eq!(
         (post(&policy, &rpc_call("initialize")), post(&policy, &rpc_call("tools/list"))),
@@ -132,7 +135,7 @@ fn audit_mode_lets_a_violation_through_but_not_a_malformed_body() {
     let policy =
         parse(&policy_with_endpoint(&format!("protocol: mcp, enforcement: audit, rules: [{ALLOW_SEARCH}]"))).unwrap();
     assert_eq!(post(&policy, &json!([rpc_call("ping"), tool_call("wipe", json!({}))])), Audit(NoToolRule));
-    assert_eq!(send(&policy, ("POST", "/"), &[], "{"), Deny(InvalidContent(ContentError::Json)));
+    assert_eq!(send(&policy, "POST", "/", &[], "{"), Deny(InvalidContent(ContentError::Json)));
 }
 
 #[test]
@@ -144,9 +147,9 @@ fn a_rest_endpoint_can_deny_a_call_but_not_allow_it() {
         &format!("{common}, path: /rpc/**, protocol: mcp, rules: [{ALLOW_SEARCH}]"),
     ]))
     .unwrap();
-    let to = |path, name| send(&policy, ("POST", path), &[], &tool_call(name, json!({})).to_string());
-    assert_eq!((to("/x/../rpc", "wipe"), to("/other", "wipe")), (Deny(NoToolRule), Allow));
-    assert_eq!((to("/rpc/new", "search"), to("/rpc/old", "search")), (Allow, Deny(DenyRule)));
+    let call_at = |path, name| send(&policy, "POST", path, &[], &tool_call(name, json!({})).to_string());
+    assert_eq!((call_at("/x/../rpc", "wipe"), call_at("/other", "wipe")), (Deny(NoToolRule), Allow));
+    assert_eq!((call_at("/rpc/new", "search"), call_at("/rpc/old", "search")), (Allow, Deny(DenyRule)));
 }
 
 #[test]
@@ -162,7 +165,8 @@ fn every_graphql_endpoint_must_allow_the_operation() {
 #[test]
 fn a_persisted_query_is_evaluated_by_its_registry_entry() {
     let fields = "access: read-only, deny_rules: [{ operation_type: '*', fields: [secrets] }],
-        graphql_persisted_queries: { a: { operation_type: query, fields: [viewer] }, b: { operation_type: query },
+        graphql_persisted_queries: { a: { operation_type: query, fields: [viewer] },
+                                     b: { operation_type: query },
                                      c: { operation_type: mutation, fields: [wipe] } }";
     let policy = enforcing_policy("graphql", &format!("persisted_queries: allow_registered, {fields}"));
     let verdicts = ["a", "b", "c", "d"].map(|id| post(&policy, &json!({ "id": id })));
@@ -180,14 +184,14 @@ fn body_deny_rules_override_the_allow_flag_for_every_program() {
             policy
         };
         let tools = format!("protocol: mcp, rules: [{ALLOW_SEARCH}]");
-        assert_eq!(send(&with_allow_flag(&tools), ("PUT", "/rpc"), &[], "anything"), Allow);
+        assert_eq!(send(&with_allow_flag(&tools), "PUT", "/rpc", &[], "anything"), Allow);
 
         let policy = with_allow_flag(&format!("{tools}, deny_rules: [{{ method: tools/call, tool: wipe }}]"));
         assert_eq!(["other", "wipe"].map(|name| post(&policy, &tool_call(name, json!({})))), [Allow, Deny(DenyRule)]);
-        assert_eq!(send(&policy, ("POST", "/%2Frpc"), &[], &tool_call("wipe", json!({})).to_string()), Deny(DenyRule));
-        assert_eq!(send(&policy, ("POST", "/rpc"), &[], "anything"), Deny(InvalidContent(ContentError::Json)));
+        assert_eq!(send(&policy, "POST", "/%2Frpc", &[], &tool_call("wipe", json!({})).to_string()), Deny(DenyRule));
+        assert_eq!(send(&policy, "POST", "/rpc", &[], "anything"), Deny(InvalidContent(ContentError::Json)));
         assert_eq!(
-            (send(&policy, ("POST", "/x"), &[], "anything"), send(&policy, ("GET", "/rpc"), &[], "")),
+            (send(&policy, "POST", "/x", &[], "anything"), send(&policy, "GET", "/rpc", &[], "")),
             (Allow, Allow)
         );
 

@@ -1,4 +1,4 @@
-//! Each row of the limits table that loading enforces: at the bound, and one past it.
+//! These tests cover each limit that loading a policy enforces, at the limit and one past it.
 
 use weir_limits::{Layer, Limit, policy};
 
@@ -10,7 +10,7 @@ fn operator_settings(limit: Limit, value: u64) -> Settings {
     settings
 }
 
-/// `text(n)` loads for `most`, and for one more is refused in the name of `limit`.
+/// Asserts that `text(max)` loads, and that `text(max + 1)` fails with an error that names `limit`.
 #[track_caller]
 fn assert_bound(limit: Limit, settings: &Settings, max: usize, text: impl Fn(usize) -> String) {
     parse_with_limits(&text(max), settings).unwrap();
@@ -18,7 +18,7 @@ fn assert_bound(limit: Limit, settings: &Settings, max: usize, text: impl Fn(usi
     assert!(errors.contains(limit.id()), "{errors}");
 }
 
-/// A policy whose free-form `config.x` is this.
+/// Returns a policy that has `value` under a middleware's `config`, where any YAML is accepted.
 fn policy_with_config(value: &str) -> String {
     let entry = format!("middleware: x, endpoints: {{ include: [a] }}, config: {{ x: {value} }}");
     format!("version: 1\nnetwork_middlewares:\n  m: {{ {entry} }}\n")
@@ -30,7 +30,7 @@ fn comma_separated(count: usize, item: impl Fn(usize) -> String) -> String {
 
 #[test]
 fn a_file_is_bounded_before_and_after_expansion() {
-    let padded = |size: usize| format!("version: 1\n#{}", "x".repeat(size - 12));
+    let padded = |size: usize| format!("version: 1\n#{}", "x".repeat(size - "version: 1\n#".len()));
     assert_bound(policy::FILE_BYTES, &Settings::default(), 16 << 20, padded);
     let copies =
         |count| policy_with_config(&format!("[&a {}, {}]", "x".repeat(300), comma_separated(count, |_| "*a".into())));
@@ -40,6 +40,7 @@ fn a_file_is_bounded_before_and_after_expansion() {
 #[test]
 fn nesting_is_bounded() {
     let nest = |depth: usize, inner: &str| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
+    // The policy around the value takes 4 of the 32 levels.
     assert_bound(policy::DEPTH, &Settings::default(), 28, |depth| policy_with_config(&nest(depth, "")));
     let aliased = |depth| policy_with_config(&format!("[&a {}, {}]", nest(20, ""), nest(depth, "*a")));
     assert_bound(policy::DEPTH, &Settings::default(), 7, aliased);
@@ -56,6 +57,7 @@ fn aliases_are_counted() {
 #[test]
 fn nodes_are_counted_with_aliases_expanded() {
     let items = |count| policy_with_config(&format!("[{}]", comma_separated(count, |_| "1".into())));
+    // The policy around the items takes 18 of the 100 nodes.
     assert_bound(policy::NODES, &operator_settings(policy::NODES, 100), 82, items);
     let level = |n: usize| format!("&a{} [{}]", n + 1, comma_separated(10, |_| format!("*a{n}")));
     assert_load_error(&policy_with_config(&format!("[&a0 [], {}]", comma_separated(20, level))), "policy.yaml_nodes");
@@ -72,6 +74,7 @@ fn indexing_work_is_bounded() {
 #[test]
 fn indexing_work_is_linear_in_the_number_of_endpoints() {
     let settings = operator_settings(policy::COMPILE_STEPS, 2000 * 150);
+    // Each `#` is replaced with the number of the endpoint.
     for host in ["h#.a.test", "*.h#.test", "**.h#.a.test", "same.test"] {
         let endpoint = |n: usize| {
             let rule = format!("rules: [{{ allow: {{ method: GET, path: /{n}/* }} }}]");
@@ -155,7 +158,7 @@ fn body_sizes_are_capped_by_the_operators_limit() {
             &format!("a body of 8MiB is too large: the limit {} is 4MiB", limit.id()),
         );
         let default = |settings| {
-            parse_with_limits(&with_size(0), &settings).unwrap().index.hosts_by_id[0].first.handling.body_bytes
+            parse_with_limits(&with_size(0), &settings).unwrap().index.hosts_by_id[0].first.handling.max_body_bytes
         };
         assert_eq!((default(Settings::default()), default(operator_settings(limit, 1024))), (Some(65_536), Some(1024)));
     }

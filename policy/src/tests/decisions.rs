@@ -1,4 +1,4 @@
-//! Decisions on connections and requests.
+//! These tests cover decisions on connections and on the heads of requests.
 
 use weir_l7::{Host, TargetError};
 
@@ -9,6 +9,7 @@ use crate::{AllowFlag, ConnectionMode, RuleSource};
 
 const OK: Verdict = Verdict::Allow;
 
+/// Checks a table of methods, URLs and expected verdicts.
 #[track_caller]
 fn assert_verdicts(policy: &Policy, table: &[(&str, &str, Verdict)]) {
     for &(method, to, expected) in table {
@@ -36,9 +37,10 @@ network_policies:
     let connect =
         |to, caller| policy.evaluate_connection(&url(to).authority, caller).map(|grant| grant.source().clone());
     let reason = |to, caller| connect(to, caller).unwrap_err().reason;
-    let (child, curl) = ([CURL.into(), "/usr/bin/python3.13".into()], [CURL.into()]);
+    let curl_under_python = [CURL.into(), "/usr/bin/python3.13".into()];
+    let curl = [CURL.into()];
 
-    assert_eq!(connect("/", Caller::Programs(&child)), Ok(RuleSource::named("b").at_line(4)));
+    assert_eq!(connect("/", Caller::Programs(&curl_under_python)), Ok(RuleSource::named("b").at_line(4)));
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "/"), OK);
     assert_eq!(verdict_for(&policy, "/opt/x/bin/y", "GET", "http://a.test"), Deny(BinaryNotListed));
     assert_eq!(reason("/", Caller::Programs(&curl)), BinaryNotListed);
@@ -166,7 +168,8 @@ fn dot_segments_are_resolved_only_where_a_path_rule_applies() {
 #[test]
 fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
     let policy = rest_policy(
-        "rules: [{ allow: { method: '*', path: '/files/**' } }, { allow: { method: GET, path: '/repos/*/issues' } }, \
+        "rules: [{ allow: { method: '*', path: '/files/**' } }, \
+         { allow: { method: GET, path: '/repos/*/issues' } }, \
          { allow: { method: GET, path: '{/a+b,/a%2Bb}' } }, { allow: { method: GET, path: /c+d } }], \
          deny_rules: [{ path: /files/secret }]",
     );
@@ -196,11 +199,11 @@ fn a_path_is_forwarded_unchanged_if_every_reading_is_allowed() {
 
 #[test]
 fn a_path_whose_readings_select_different_endpoints_is_denied() {
-    let loose = "host: a.test, port: 443, protocol: rest, allow_encoded_slash: true, access: full";
-    let strict = "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
+    let broad = "host: a.test, port: 443, protocol: rest, allow_encoded_slash: true, access: full";
+    let specific = "host: a.test, port: 443, path: /mcp, protocol: mcp, rules: [{ allow: { method: ping } }]";
     let ambiguous = Deny(InvalidTarget(TargetError::AmbiguousEndpoint));
     assert_verdicts(
-        &parse(&policy_with_endpoints(&[loose, strict])).unwrap(),
+        &parse(&policy_with_endpoints(&[broad, specific])).unwrap(),
         &[
             ("POST", "/mcp;x", ambiguous),
             ("POST", "//mcp", ambiguous),
@@ -240,7 +243,9 @@ fn allows_add_up_any_deny_wins_and_a_sibling_without_rules_grants_nothing() {
     let policy = parse(&policy_with_endpoints(&[
         "host: api.a.test, port: 443",
         "host: api.a.test, port: 443, protocol: rest, enforcement: enforce, access: read-only",
-        "host: '*.a.test', port: 443, protocol: rest, enforcement: enforce, \n rules: [{ allow: { method: PUT, path: /p } }], \n deny_rules: [{ path: /no }]",
+        "host: '*.a.test', port: 443, protocol: rest, enforcement: enforce,
+         rules: [{ allow: { method: PUT, path: /p } }],
+         deny_rules: [{ path: /no }]",
     ]))
     .unwrap();
     for (method, path, expected, line) in
@@ -253,10 +258,10 @@ fn allows_add_up_any_deny_wins_and_a_sibling_without_rules_grants_nothing() {
 
 #[test]
 fn the_most_specific_path_picks_the_enforcement() {
-    let loose = "host: a.test, port: 443, path: /v1/**, protocol: rest, enforcement: audit, access: read-only";
-    let strict = "host: a.test, port: 443, path: /v1/pay/*, protocol: rest, enforcement: enforce, access: full";
+    let broad = "host: a.test, port: 443, path: /v1/**, protocol: rest, enforcement: audit, access: read-only";
+    let specific = "host: a.test, port: 443, path: /v1/pay/*, protocol: rest, enforcement: enforce, access: full";
     assert_verdicts(
-        &parse(&policy_with_endpoints(&[loose, strict])).unwrap(),
+        &parse(&policy_with_endpoints(&[broad, specific])).unwrap(),
         &[
             ("POST", "/v1/x", Audit(NoRule)),
             ("POST", "/v1/pay/1", OK),
@@ -265,7 +270,7 @@ fn the_most_specific_path_picks_the_enforcement() {
             ("GET", "/v2", Deny(NoEndpointPath)),
         ],
     );
-    assert_eq!(verdict(&parse(&policy_with_endpoints(&[loose])).unwrap(), "GET", "/v2"), Audit(NoEndpointPath));
+    assert_eq!(verdict(&parse(&policy_with_endpoints(&[broad])).unwrap(), "GET", "/v2"), Audit(NoEndpointPath));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What does not load, and what loads with a warning.
+//! These tests cover the errors that stop a policy from loading, and the warnings that do not.
 
 use super::*;
 
@@ -121,7 +121,8 @@ fn errors_in_an_endpoint() {
         ("git: { push: ['refs/**'] }", "needs `protocol: rest`"),
         ("graphql_persisted_queries: { h: { operation_type: '*' } }", "not a value of `operation_type`"),
         (
-            "protocol: mcp, mcp: { strict_tool_names: false }, rules: [{ allow: { method: tools/call, tool: a* } }]",
+            "protocol: mcp, mcp: { strict_tool_names: false }, \
+             rules: [{ allow: { method: tools/call, tool: a* } }]",
             "strict",
         ),
     ] {
@@ -170,9 +171,12 @@ fn errors_in_rules() {
 fn documented_forms_of_body_rules_load() {
     for fields in [
         "protocol: graphql, rules: [{ allow: { operation_type: '*' } }]",
-        "protocol: graphql, access: full, persisted_queries: allow_registered, graphql_persisted_queries: { h: { operation_type: query } }",
-        "protocol: mcp, mcp: { allow_all_known_mcp_methods: true, versions: [2025-06-18] }, rules: [{ allow: { tool: a } }]",
-        "protocol: mcp, rules: [{ allow: { method: tools/call, tool: a, arguments: { repo.owner: 'acme/*' } } }]",
+        "protocol: graphql, access: full, persisted_queries: allow_registered, \
+         graphql_persisted_queries: { h: { operation_type: query } }",
+        "protocol: mcp, mcp: { allow_all_known_mcp_methods: true, versions: [2025-06-18] }, \
+         rules: [{ allow: { tool: a } }]",
+        "protocol: mcp, rules: [{ allow: { method: tools/call, tool: a, \
+         arguments: { repo.owner: 'acme/*' } } }]",
     ] {
         let policy = parse(&policy_with_endpoint(&format!("enforcement: enforce, {fields}"))).unwrap();
         assert_eq!(render(policy.warnings()), "");
@@ -181,7 +185,8 @@ fn documented_forms_of_body_rules_load() {
 
 #[test]
 fn endpoints_that_overlap_must_agree() {
-    let (exact, rest) = ("host: x.a.test, port: 1", "protocol: rest, access: full");
+    let exact = "host: x.a.test, port: 1";
+    let rest = "protocol: rest, access: full";
     let calls = "protocol: mcp, rules: [{ allow: { method: ping } }]";
     for (first, second, setting) in [
         ("protocol: tcp", "", "`protocol: tcp`"),

@@ -1,4 +1,4 @@
-//! Files as people save and type them, and the sections that are not about the network.
+//! These tests cover the encodings and spellings in which people save policies, and the sections other than `network_policies`.
 
 use serde_json::json;
 use weir_l7::Host;

@@ -1,16 +1,21 @@
-//! What each dialect of pattern matches.
+//! These tests cover what each glob dialect and each host pattern matches.
 
 use super::*;
 use crate::matcher::glob::{Dialect, Glob};
 use crate::matcher::host_pattern::HostPattern;
 use weir_l7::Host;
 
+/// Checks a table whose rows hold a pattern, texts that it matches, and texts that it does not match.
 #[track_caller]
 fn assert_matches_table(dialect: Dialect, table: &[(&str, &[&str], &[&str])]) {
     for (pattern, matched, unmatched) in table {
         let glob = Glob::new(pattern, dialect).unwrap();
-        matched.iter().for_each(|text| assert!(glob.matches(text), "{pattern} misses {text}"));
-        unmatched.iter().for_each(|text| assert!(!glob.matches(text), "{pattern} matches {text}"));
+        for text in *matched {
+            assert!(glob.matches(text), "{pattern} misses {text}");
+        }
+        for text in *unmatched {
+            assert!(!glob.matches(text), "{pattern} matches {text}");
+        }
     }
 }
 
@@ -81,7 +86,7 @@ fn host_patterns_match_whole_labels() {
 
 #[test]
 fn middleware_selectors_take_a_double_star_anywhere() {
-    let matches = |pattern, host| HostPattern::selector(pattern).unwrap().matches(&Host::parse(host).unwrap());
+    let matches = |pattern, host| HostPattern::parse_selector(pattern).unwrap().matches(&Host::parse(host).unwrap());
     assert!(matches("**", "a") && matches("*.com", "a.com") && matches("a.**.com", "a.b.c.com"));
     assert!(matches("a?.[b-c].com", "a1.b.com") && !matches("a.**.com", "a.com") && !matches("*.com", "a.b.com"));
     let longest = vec!["a"; 127].join(".");

@@ -1,11 +1,12 @@
-//! The indexes against matchers that try everything in turn.
+//! These randomized tests compare the indexes with simple matchers that try everything in turn.
 
 use weir_l7::Host;
 
 use super::*;
 use crate::DenyReason;
 use crate::matcher::glob::{Dialect, Glob};
-use crate::matcher::host_pattern::{HostIndex, HostPattern};
+use crate::matcher::host_index::HostIndex;
+use crate::matcher::host_pattern::HostPattern;
 
 fn random_host(random: &mut Random) -> String {
     format!("{}.test", random.join(&["a", "b", "ab"], 1, 3, "."))
@@ -22,9 +23,10 @@ fn random_host_pattern(random: &mut Random) -> String {
 fn the_host_index_finds_what_a_scan_finds() {
     for seed in 0..100 {
         let mut random = Random(seed);
-        let (mut index, mut patterns) = (HostIndex::default(), Vec::new());
+        let mut index = HostIndex::default();
+        let mut patterns = Vec::new();
         for _ in 0..25 {
-            let pattern = HostPattern::endpoint(&random_host_pattern(&mut random)).unwrap();
+            let pattern = HostPattern::parse_endpoint(&random_host_pattern(&mut random)).unwrap();
             if index.insert(&pattern) == patterns.len() {
                 patterns.push(pattern);
             }
@@ -38,7 +40,7 @@ fn the_host_index_finds_what_a_scan_finds() {
         };
         for pattern in &patterns {
             let overlapping = scan(&|other| pattern.may_overlap(other));
-            assert_eq!(sorted(index.overlapping(pattern).0), overlapping, "seed {seed}: {pattern}");
+            assert_eq!(sorted(index.overlapping(pattern).pattern_ids), overlapping, "seed {seed}: {pattern}");
         }
         for _ in 0..40 {
             let host = Host::parse(&random_host(&mut random)).unwrap();
@@ -54,6 +56,7 @@ struct ModelRule {
     path: String,
 }
 
+/// A policy entry with one endpoint, in the form that the reference matcher reads.
 struct ModelEntry {
     host: String,
     port: u16,
@@ -62,12 +65,13 @@ struct ModelEntry {
     deny: Vec<ModelRule>,
 }
 
+/// Evaluates a request without any index, as the reference for the real policy.
 fn linear_verdict(entries: &[ModelEntry], program: &str, host: &str, port: u16, method: &str, path: &str) -> Verdict {
     let host = Host::parse(host).unwrap();
     let mut entries: Vec<_> = entries.iter().collect();
     type Keep<'a> = &'a dyn Fn(&ModelEntry) -> bool;
     let filters: [(Keep<'_>, DenyReason); 3] = [
-        (&|entry| HostPattern::endpoint(&entry.host).unwrap().matches(&host), DenyReason::HostNotListed),
+        (&|entry| HostPattern::parse_endpoint(&entry.host).unwrap().matches(&host), DenyReason::HostNotListed),
         (&|entry| entry.port == port, DenyReason::PortNotListed),
         (
             &|entry| Glob::new(entry.program, Dialect::Narrow(b'/')).unwrap().matches(program),
@@ -120,8 +124,10 @@ fn a_policy_decides_as_a_linear_matcher_does() {
         }
         let policy = parse(&text).unwrap();
         for _ in 0..100 {
-            let (host, port) = (random_host(&mut random), random.pick(&[443, 8443]));
-            let (program, method) = (random.pick(&["/bin/a", "/bin/b", "/opt/c"]), random.pick(&["GET", "POST"]));
+            let host = random_host(&mut random);
+            let port = random.pick(&[443, 8443]);
+            let program = random.pick(&["/bin/a", "/bin/b", "/opt/c"]);
+            let method = random.pick(&["GET", "POST"]);
             let path = format!("/{}", random.join(&["x", "y", "xy"], 0, 4, "/"));
             let to = format!("https://{host}:{port}{path}");
             let expected = linear_verdict(&entries, program, &host, port, method, &path);

@@ -1,4 +1,4 @@
-//! `git.push`.
+//! These tests cover an endpoint's `git` section, which limits the refs that a push may change.
 
 use weir_l7::http::Fields;
 use weir_limits::Limits;
@@ -11,18 +11,24 @@ use crate::{Policy, Verdict};
 const PUSH_PATH: &str = "/r.git/git-receive-pack";
 const AGENT_BRANCHES_ONLY: &str = "access: full, git: { push: ['refs/heads/agent/**'] }";
 
-/// The verdict on a push of these refs. One that starts with `:` is deleted.
+/// Returns the verdict on a push of these refs. A ref that starts with `:` is deleted.
 fn push(policy: &Policy, path: &str, refs: &[&str]) -> Verdict {
     let mut body = String::new();
     for name in refs {
+        // A command is the old object id, the new one and the ref, as a pkt-line. A new id of zeros deletes the ref.
         let (new, name) = name.strip_prefix(':').map_or(("1", *name), |name| ("0", name));
         let line = format!("{} {} {name}", "2".repeat(40), new.repeat(40));
         body += &format!("{:04x}{line}", line.len() + 4);
     }
     body += "0000PACK";
-    let (grant, target) = (grant(policy, path), url(path).target);
+
+    let grant = grant(policy, path);
+    let target = url(path).target;
     let head = grant.evaluate_request("POST", &target, false);
-    let rules = grant.push_rules(&target, &head.source).filter(|_| head.verdict == Allow);
+    if head.verdict != Allow {
+        return head.verdict;
+    }
+    let rules = grant.push_rules(&target, &head.source);
     let violation = rules.and_then(|rules| rules.evaluate(&Fields::default(), body.as_bytes(), &Limits::default()));
     violation.map_or(head.verdict, |(verdict, _)| verdict)
 }

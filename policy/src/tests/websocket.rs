@@ -1,4 +1,4 @@
-//! Rules on the messages of a WebSocket session.
+//! These tests cover the rules on the messages of a WebSocket session.
 
 use weir_l7::websocket::TextMessage;
 use weir_limits::Limits;
@@ -14,8 +14,10 @@ fn websocket_policy(fields: &str) -> Policy {
     parse(&policy_with_endpoint(&format!("protocol: websocket, enforcement: enforce, {fields}"))).unwrap()
 }
 
+/// Asserts that an upgrade to `to` is allowed, and returns the rules for its messages.
 fn message_rules(policy: &Policy, to: &str) -> Option<MessageRules> {
-    let (grant, target) = (grant(policy, to), url(to).target);
+    let grant = grant(policy, to);
+    let target = url(to).target;
     assert_eq!(grant.evaluate_request("GET", &target, true).verdict, Allow, "the upgrade to {to}");
     grant.message_rules(&target)
 }
@@ -26,6 +28,7 @@ fn text_verdict(policy: &Policy, to: &str, message: &str) -> Verdict {
     message_rules(policy, to).unwrap().evaluate_text(&text, &limits).0
 }
 
+/// Wraps a GraphQL document in a `subscribe` message of the graphql-ws protocol.
 fn subscribe(document: &str) -> String {
     format!(r#"{{"id":"1","type":"subscribe","payload":{{"query":"{document}"}}}}"#)
 }
@@ -36,7 +39,8 @@ fn text_is_evaluated_with_the_path_and_query_of_the_upgrade() {
         assert_eq!(text_verdict(&websocket_policy(&format!("access: {access}")), "/", "hi"), expected);
     }
     let policy = websocket_policy(&format!(
-        "rules: [{ALLOW_UPGRADE}, {{ allow: {{ method: WEBSOCKET_TEXT, path: '/chat/**', query: {{ room: a }} }} }}], \
+        "rules: [{ALLOW_UPGRADE}, {{ allow: {{ method: WEBSOCKET_TEXT, path: '/chat/**', \
+         query: {{ room: a }} }} }}], \
          deny_rules: [{{ method: WEBSOCKET_TEXT, path: /chat/admin }}]"
     ));
     for (to, expected) in
@@ -85,7 +89,9 @@ fn operation_rules_apply_to_each_graphql_message() {
 #[test]
 fn text_rules_and_operation_rules_both_apply() {
     let no_mutations = "deny_rules: [{ operation_type: mutation }]";
-    let (query, mutation, ping) = (subscribe("{ a }"), subscribe("mutation { a }"), r#"{"type":"ping"}"#.to_owned());
+    let query = subscribe("{ a }");
+    let mutation = subscribe("mutation { a }");
+    let ping = r#"{"type":"ping"}"#.to_owned();
     let queries = format!("rules: [{ALLOW_UPGRADE}, {{ allow: {{ operation_type: query }} }}]");
     for (fields, expected) in [
         (format!("access: read-write, {no_mutations}"), [Allow, Deny(DenyRule), Allow]),
