@@ -24,7 +24,7 @@ pub use self::error::HttpError;
 pub use self::fields::Fields;
 pub use self::framing::Framing;
 pub use self::method::Method;
-pub use self::request::{Request, RequestHead};
+pub use self::request::{Request, RequestHead, UrlOrigin};
 pub use self::request_line::RequestLineMatcher;
 pub use self::response::Response;
 pub use self::scan::HeadScanner;

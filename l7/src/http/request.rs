@@ -29,8 +29,8 @@ pub struct Request {
     pub method: Method,
     /// The path and query.
     pub target: Target,
-    /// If the target was an absolute URL, this is its authority, and whether its scheme uses TLS.
-    pub absolute: Option<(Authority, bool)>,
+    /// The scheme and authority of the target, if it was an absolute URL.
+    pub absolute: Option<UrlOrigin>,
     /// The end-to-end header fields, with at most one Host.
     pub fields: Fields,
     /// How the body that follows is delimited.
@@ -49,6 +49,15 @@ pub struct Request {
     pub http10: bool,
     /// The client will send no further request on this connection.
     pub connection_close: bool,
+}
+
+/// The part of an absolute URL that comes before its path.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UrlOrigin {
+    /// The host and port.
+    pub authority: Authority,
+    /// Whether the scheme uses TLS.
+    pub tls: bool,
 }
 
 impl RequestHead {
@@ -107,7 +116,7 @@ impl Request {
             Target::parse(Bytes::copy_from_slice(target.as_bytes()), limits).map_err(UrlError::from)?
         } else {
             let url = Url::parse(target.as_bytes(), limits)?;
-            absolute = Some((url.authority, url.tls));
+            absolute = Some(UrlOrigin { authority: url.authority, tls: url.tls });
             url.target
         };
 

@@ -73,7 +73,7 @@ pub(super) struct DeniedCalls {
 impl<'a> Exchange<'a> {
     pub(super) fn new(session: &'a ClientSession, routing: &RoutingMode, request: Request) -> Self {
         let (authority, tls) = match (routing, &request.absolute) {
-            (RoutingMode::ForwardProxy { .. }, Some((authority, tls))) => (Some(authority.clone()), *tls),
+            (RoutingMode::ForwardProxy { .. }, Some(url)) => (Some(url.authority.clone()), url.tls),
             (RoutingMode::ForwardProxy { .. }, None) => (None, false),
             _ => (routing.authority(), routing.is_tls()),
         };

@@ -29,7 +29,7 @@ pub(super) fn check_authority(
     }
 
     // The URL may name the destination without its search domain, and the upstream should see it as it was written.
-    let authority = request.absolute.as_ref().map_or(&route.authority, |(authority, _)| authority);
+    let authority = request.absolute.as_ref().map_or(&route.authority, |url| &url.authority);
     let host =
         if authority.port == default_port(exchange.tls) { authority.host.to_string() } else { authority.to_string() };
     request.fields.set("Host", host.as_bytes()).map_err(|_| route.error(ErrorKind::AuthorityMismatch))
@@ -37,8 +37,8 @@ pub(super) fn check_authority(
 
 /// Returns whether the request's target names `authority`, or names no host at all.
 pub(super) fn target_matches(exchange: &Exchange<'_>, authority: &Authority) -> bool {
-    let Some((named, _)) = &exchange.request.absolute else { return true };
-    named == authority || is_short_name(exchange, named, authority)
+    let Some(url) = &exchange.request.absolute else { return true };
+    url.authority == *authority || is_short_name(exchange, &url.authority, authority)
 }
 
 /// Returns whether the request's Host header names `authority`, or is missing.

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, COOKIE, HOST, TE};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
-use weir_l7::http::{Fields, Framing, HttpError, Method, Request, Response};
+use weir_l7::http::{Fields, Framing, HttpError, Method, Request, Response, UrlOrigin};
 use weir_l7::{Authority, Target, UrlError, default_port};
 use weir_limits::Limits;
 use weir_limits::http::HEAD_FIELDS;
@@ -65,7 +65,7 @@ fn build_request(
     request.accepts_trailers = head.headers.contains_key(TE);
     if let Some(authority) = authority {
         let authority = Authority::parse(authority.as_str(), Some(default_port(tls))).map_err(UrlError::from)?;
-        request.absolute = Some((authority, tls));
+        request.absolute = Some(UrlOrigin { authority, tls });
     }
     Ok(request)
 }
