@@ -1,4 +1,8 @@
-//! Audit records, their OCSF form and the bounded queue that writes them.
+//! This crate writes weir's audit log, and reads it back.
+//!
+//! The proxy describes each decision as a [`Record`] and passes it to an [`AuditLog`], which encodes it as one line of OCSF JSON into a bounded queue. A background thread writes the queue to a rotating [`LogFile`], so traffic never waits for the disk.
+//!
+//! [`AuditEvent`] formats a stored line for people, and [`DenialSummary`] collects the denials that `weir run` prints at exit.
 
 mod file;
 mod fold;

@@ -1,80 +1,94 @@
-//! What a record can say. There is no field for a body, a header, a query or a peer's own words.
+//! A record describes one decision or event for the audit log.
+//!
+//! It has no field for a body, a header, a query or a peer's error text, so none of those can reach the log.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 
 use weir_l7::{Authority, Host, Target};
 use weir_limits::Limit;
 
-/// One decision or event, borrowed from the connection that it is about.
+/// Describes one decision or event. It borrows from the connection that it is about, so creating one does not allocate.
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
-    /// What happened.
+    /// Says what happened.
     pub activity: Activity<'a>,
-    /// How it ended.
+    /// Says whether the traffic was allowed.
     pub outcome: Outcome,
-    /// The client's address.
+    /// Gives the client's address.
     pub source: SocketAddr,
-    /// Where the client wanted to go, once that is known.
+    /// Gives the host and port that the client asked for, once they are known.
     pub destination: Option<&'a Authority>,
-    /// The calling program, then its ancestors. Empty when unknown.
+    /// Lists the calling process, followed by its ancestors. It is empty if the caller is unknown.
     pub programs: &'a [CallerProcess],
-    /// The part of the policy that decided.
+    /// Identifies the part of the policy that decided.
     pub rule: RuleInfo<'a>,
-    /// Why it was not plainly allowed: a closed type that holds nothing that a peer wrote.
+    /// Gives the reason for a denial, a violation or a failure. It must not contain text that a peer wrote.
     pub cause: Option<&'a dyn Display>,
-    /// The bound that was hit.
+    /// Names the limit that was exceeded, if any.
     pub limit: Option<Limit>,
 }
 
-/// Traffic that may have changed something at its destination. The log keeps its records longest, and gives them one
-/// `metadata.correlation_uid`.
+impl<'a> Record<'a> {
+    /// Returns the HTTP request that the record or its finding is about.
+    pub(crate) fn request(&self) -> Option<RequestInfo<'a>> {
+        match self.activity {
+            Activity::Request(request) | Activity::Finding(_, Some(request)) => Some(request),
+            _ => None,
+        }
+    }
+}
+
+/// Identifies a change, which is traffic that may have had a side effect at its destination, such as a POST.
+///
+/// The log keeps the records of changes longest, and gives all records of one change the same `metadata.correlation_uid`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChangeId(pub(crate) u64);
 
-/// What a record is about.
+/// Says what kind of event a record describes.
 #[derive(Clone, Copy)]
 pub enum Activity<'a> {
-    /// A connection was asked for.
+    /// A client asked for a connection.
     Open,
-    /// A connection was cut after it had been allowed.
+    /// weir closed a connection that it had allowed.
     Reset,
-    /// A request, and the status that the client got.
+    /// A client sent an HTTP request.
     Request(RequestInfo<'a>),
-    /// Something that middleware found or could not see, in a request if there is one. It decides nothing.
+    /// Middleware found something, or could not inspect something, in the given request if there is one. A finding is not a decision.
     Finding(&'a Finding, Option<RequestInfo<'a>>),
-    /// A DNS query for something other than an address.
+    /// A client sent a DNS query for something other than an address.
     DnsQuery {
-        /// The name that was asked about.
+        /// Gives the name that was queried.
         name: &'a Host,
-        /// The type of record, such as `SRV`.
+        /// Gives the type of record, such as `SRV`.
         record_type: &'static str,
     },
 }
 
-/// What middleware found, in weir's own words and the operator's.
+/// Describes something that middleware found. Its text comes from weir or the operator, and never from traffic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
-    /// Such as `regex.openai` or `openshell.middleware.failure`.
+    /// Names the type of finding, such as `regex.openai` or `openshell.middleware.failure`.
     pub kind: String,
-    /// A fixed label.
+    /// Holds a fixed label for people.
     pub title: &'static str,
-    /// How many there were.
+    /// Counts the occurrences.
     pub count: u32,
-    /// How much it matters.
+    /// Says how serious the finding is.
     pub severity: Severity,
-    /// How sure the finder is.
+    /// Says how confident the middleware is.
     pub confidence: Option<Severity>,
-    /// A figure that goes with it, and the figure's name.
+    /// Holds the name and the value of one further number that goes with the finding.
     pub detail: Option<(&'static str, u64)>,
-    /// The place in its session of the WebSocket message that it is about.
+    /// Gives the position in its session of the WebSocket message that the finding is about.
     pub sequence: Option<u64>,
 }
 
-/// How much a finding matters.
+/// The severity of a finding, on OCSF's scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "these are OCSF's")]
+#[expect(missing_docs, reason = "the variants have OCSF's names")]
 pub enum Severity {
     Informational,
     Low,
@@ -83,58 +97,58 @@ pub enum Severity {
 }
 
 impl Finding {
-    /// One with nothing more to it.
+    /// Creates a finding without any of the optional fields.
     pub fn new(kind: String, title: &'static str, count: u32, severity: Severity) -> Self {
         Self { kind, title, count, severity, confidence: None, detail: None, sequence: None }
     }
 }
 
-/// The parts of a request that are recorded.
+/// The parts of an HTTP request that are recorded.
 #[derive(Clone, Copy)]
 pub struct RequestInfo<'a> {
-    /// The method.
+    /// Gives the HTTP method.
     pub method: &'a str,
-    /// Whether it went over TLS.
+    /// Says whether the request was sent over TLS.
     pub tls: bool,
-    /// Only its path is recorded.
+    /// Holds the request target, of which only the path is recorded.
     pub target: &'a Target,
-    /// The status that the client got, if any.
+    /// Gives the status code that the client received, if any.
     pub status: Option<u16>,
 }
 
-/// How it ended.
+/// Says what became of the traffic that a record describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
-    /// It went through.
+    /// The traffic was allowed.
     Allowed,
-    /// It broke a rule of an endpoint in audit mode, and went through.
+    /// The traffic broke a rule of an endpoint in audit mode, and was forwarded.
     Violation,
-    /// It was refused.
+    /// The traffic was denied.
     Denied,
-    /// It was refused, and looks like an attempt to get round the policy.
+    /// The traffic was denied, and looks like an attempt to bypass the policy.
     Suspicious,
-    /// It was allowed, but a peer failed.
+    /// The traffic was allowed, but failed because of a peer.
     Failed,
 }
 
-/// A process, as observed.
+/// Identifies the process behind a connection, or one of its ancestors.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallerProcess {
-    /// In the caller's PID namespace.
+    /// Gives the process id, in the caller's PID namespace.
     pub pid: u32,
-    /// Its executable, in the caller's view of the files.
-    pub path: std::sync::Arc<Path>,
-    /// The executable's SHA-256, in hex.
-    pub sha256: std::sync::Arc<str>,
+    /// Gives the path of the executable, as the caller sees it.
+    pub path: Arc<Path>,
+    /// Gives the executable's SHA-256, in hex.
+    pub sha256: Arc<str>,
 }
 
-/// The part of the policy that decided.
+/// Identifies the part of the policy that made a decision.
 #[derive(Clone, Copy, Hash)]
 pub struct RuleInfo<'a> {
-    /// The entry's key.
+    /// Gives the key of the policy entry.
     pub entry: Option<&'a str>,
-    /// The line in the policy file.
+    /// Gives the line in the policy file.
     pub line: Option<u32>,
-    /// Which check it was, such as `l7` or `ssrf`.
+    /// Names the check that decided, such as `l7` or `ssrf`.
     pub engine: &'static str,
 }

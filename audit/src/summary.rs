@@ -1,4 +1,4 @@
-//! What was denied during a run, for the person who started it.
+//! This module collects the denials of a run, which `weir run` prints at exit with a hint on how to allow each.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,31 +9,32 @@ use weir_limits::lock;
 use weir_limits::process::DENIALS;
 use weir_text::Escaped;
 
-/// A path may be kilobytes long, and its start is enough to know it by.
-const LINE_CHARACTERS: usize = 400;
+/// Each text is cut to this length. A path may be kilobytes long, and its start is enough to recognize it.
+const MAX_TEXT_CHARS: usize = 400;
 
-/// One kind of denial.
+/// Describes one distinct denial.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SummaryEntry {
-    /// What became of whose request for what.
+    /// Says which program tried to reach what, and what happened.
     pub attempt: String,
-    /// Why it was refused.
+    /// Says why the attempt was denied.
     pub reason: String,
-    /// The flag, rule or setting that would allow it.
+    /// Gives the flag, rule or setting that would allow the attempt.
     pub hint: Option<String>,
 }
 
-/// The distinct denials so far, and how often each came. Its `Display` is safe to print on a terminal.
+/// Counts the distinct denials of a run. Its `Display` is safe to print on a terminal.
 pub struct DenialSummary {
     limits: Limits,
-    state: Mutex<State>,
+    state: Mutex<SummaryState>,
 }
 
 #[derive(Default)]
-struct State {
+struct SummaryState {
     denials: Vec<(SummaryEntry, u64)>,
+    /// Counts the denials that came after `audit.summary_entries` was reached.
     unlisted: u64,
-    /// What the agent is known to try and can do without, as `HOST` or `HOST/START-OF-PATH`, and how often it did.
+    /// Counts the denials that an agent is known to cause and to work without, by `HOST` or `HOST/PATH-PREFIX`.
     expected: BTreeMap<String, u64>,
 }
 
@@ -48,31 +49,34 @@ impl SummaryEntry {
 }
 
 impl DenialSummary {
-    /// An empty summary.
+    /// Creates an empty summary.
     pub fn new(limits: &Limits) -> Self {
         Self { limits: limits.clone(), state: Mutex::default() }
     }
 
-    /// Has the denials of these places folded into one line. Each is a host, with or without the start of a path.
-    pub fn add_expected(&self, places: impl Iterator<Item = String>) {
-        lock(&self.state).expected.extend(places.map(|place| (place, 0)));
+    /// Registers destinations whose denials are expected, and are listed together on one line. Each is a host, optionally followed by a path prefix.
+    pub fn add_expected(&self, destinations: impl Iterator<Item = String>) {
+        lock(&self.state).expected.extend(destinations.map(|destination| (destination, 0)));
     }
 
-    /// Counts a denial if it is expected, and says whether it was. `path` is empty for a whole connection.
+    /// Counts a denial if it is expected, and returns whether it was. `path` is empty for a whole connection.
     pub fn count_if_expected(&self, host: &str, path: &str) -> bool {
         let mut state = lock(&self.state);
-        let covers = |place: &str| {
-            place
-                .strip_prefix(host)
-                .is_some_and(|start| start.is_empty() || (!path.is_empty() && path.starts_with(start)))
+        let matches = |destination: &str| match destination.strip_prefix(host) {
+            Some(prefix) => prefix.is_empty() || path.starts_with(prefix),
+            None => false,
         };
-        state.expected.iter_mut().find(|(place, _)| covers(place)).map(|(_, count)| *count += 1).is_some()
+        let Some((_, count)) = state.expected.iter_mut().find(|(destination, _)| matches(destination)) else {
+            return false;
+        };
+        *count += 1;
+        true
     }
 
-    /// Takes back one count of a denial, which has turned out to be an expected one.
+    /// Removes one occurrence of a denial that has turned out to be expected.
     pub fn retract(&self, denial: &SummaryEntry) {
-        let (denial, mut state) = (denial.printable(), lock(&self.state));
-        state.denials.retain_mut(|(known, count)| {
+        let denial = denial.printable();
+        lock(&self.state).denials.retain_mut(|(known, count)| {
             *count -= u64::from(*known == denial);
             *count > 0
         });
@@ -93,19 +97,20 @@ impl DenialSummary {
     }
 }
 
-/// Empty when nothing was denied.
+/// Writes nothing if nothing was denied.
 impl fmt::Display for DenialSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = lock(&self.state);
-        let folded: Vec<_> = state.expected.iter().filter(|(_, count)| **count > 0).map(|(host, _)| &**host).collect();
-        if !folded.is_empty() {
-            writeln!(f, "weir: denied as expected, since the agent works without them: {}", folded.join(", "))?;
+        let expected: Vec<_> =
+            state.expected.iter().filter(|(_, count)| **count > 0).map(|(host, _)| &**host).collect();
+        if !expected.is_empty() {
+            writeln!(f, "weir: denied as expected, since the agent works without them: {}", expected.join(", "))?;
         }
-        for (SummaryEntry { attempt, reason, hint: remedy }, count) in &state.denials {
+        for (SummaryEntry { attempt, reason, hint }, count) in &state.denials {
             let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
             writeln!(f, "weir: {attempt}{times}\n      {reason}")?;
-            if let Some(remedy) = remedy {
-                writeln!(f, "      to allow it: {remedy}")?;
+            if let Some(hint) = hint {
+                writeln!(f, "      to allow it: {hint}")?;
             }
         }
         if state.unlisted > 0 {
@@ -115,8 +120,9 @@ impl fmt::Display for DenialSummary {
     }
 }
 
+/// Escapes control characters, and cuts the text to [`MAX_TEXT_CHARS`].
 fn printable(text: &str) -> String {
-    match text.char_indices().nth(LINE_CHARACTERS) {
+    match text.char_indices().nth(MAX_TEXT_CHARS) {
         Some((end, _)) => format!("{}...", Escaped(&text[..end])),
         None => Escaped(text).to_string(),
     }
@@ -137,7 +143,8 @@ mod tests {
         (0..2).for_each(|_| summary.add(&denial("/tmp/\u{1b}]0;x\u{7}\u{202e}")));
         assert_eq!(
             summary.to_string(),
-            "weir: denied /tmp/\\u{1b}]0;x\\u{7}\\u{202e} (2 times)\n      no\n      to allow it: --allow a\n"
+            "weir: denied /tmp/\\u{1b}]0;x\\u{7}\\u{202e} (2 times)\n      \
+             no\n      to allow it: --allow a\n"
         );
     }
 

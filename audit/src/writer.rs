@@ -1,15 +1,16 @@
-//! Handing batches of records to their sinks, and marking what the file does not take.
+//! This module writes batches of encoded records to their sinks. If the file does not accept a batch, it retries the changes and counts the rest as lost.
 
 use std::fs::File;
 
 use crate::file::LogFile;
-use crate::ocsf::{self, Encoder, Loss, Lost, is_change, now};
+use crate::ocsf::encoder::{Encoder, is_change, now_millis};
+use crate::ocsf::loss::{Loss, LossCause, write_loss};
 
-/// Where a log's records go.
+/// The destinations of an audit log's records.
 pub struct AuditSinks {
-    /// The file, pipe or device.
+    /// Receives the records in a file, a pipe or a device.
     pub file: Option<LogFile>,
-    /// Is given every line once, whatever becomes of the file.
+    /// Receives every line exactly once, whatever happens to the file.
     pub copy: Option<LineConsumer>,
 }
 
@@ -21,81 +22,89 @@ impl From<LogFile> for AuditSinks {
     }
 }
 
-/// A file that is already open is never rotated.
+/// Writes to a file that is already open, and never rotates it.
 impl From<File> for AuditSinks {
     fn from(file: File) -> Self {
         LogFile::stream(file).into()
     }
 }
 
-/// The writing thread's own state.
-pub(crate) struct Writer<'a> {
+/// The state that only the writer thread uses.
+pub(crate) struct BatchWriter<'a> {
     sinks: AuditSinks,
     encoder: &'a Encoder,
-    /// Records of changes that a failed write left over.
-    held_back: Vec<u8>,
-    /// Losses that the file does not mention yet.
+    /// Holds the records of changes that a failed write left over, for a retry.
+    retry_lines: Vec<u8>,
+    /// These count the losses for which the file has no marker yet.
     unwritten: Loss,
     rotated: Loss,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> BatchWriter<'a> {
     pub(crate) fn new(sinks: AuditSinks, encoder: &'a Encoder) -> Self {
-        Self { sinks, encoder, held_back: Vec::new(), unwritten: Loss::default(), rotated: Loss::default() }
+        Self { sinks, encoder, retry_lines: Vec::new(), unwritten: Loss::default(), rotated: Loss::default() }
     }
 
-    /// Writes `batch`, and a mark for the records that the queue `dropped`. If the file does not take them all, up to
-    /// `most_held_back` bytes of changes wait for the next call. Returns how many records were lost instead.
-    pub(crate) fn write(&mut self, batch: &[u8], dropped: Loss, most_held_back: usize) -> u64 {
+    /// Writes `batch`, and a marker for the records that the queue `dropped`. It returns how many records a failed write has lost.
+    ///
+    /// Up to `max_retry_bytes` of changes are not lost, but kept for the next call.
+    pub(crate) fn write(&mut self, batch: &[u8], dropped: Loss, max_retry_bytes: usize) -> u64 {
         if let Some(copy) = &mut self.sinks.copy {
             copy(batch);
-            copy(&mark(self.encoder, dropped, Lost::Unwritten));
+            copy(&loss_marker(self.encoder, dropped, LossCause::Unwritten));
         }
         let Some(file) = &mut self.sinks.file else { return 0 };
-        let earlier = std::mem::take(&mut self.held_back);
-        let earlier = &earlier[file.append(&earlier)..];
-        let later = if earlier.is_empty() { &batch[file.append(batch)..] } else { batch };
+
+        // The batch is written only if the retried records were, which keeps the log in order.
+        let retried = std::mem::take(&mut self.retry_lines);
+        let unwritten_retries = &retried[file.append(&retried)..];
+        let unwritten_batch = if unwritten_retries.is_empty() { &batch[file.append(batch)..] } else { batch };
+
         let mut lost = Loss::default();
-        for line in [earlier, later].into_iter().flat_map(|lines| lines.split_inclusive(|byte| *byte == b'\n')) {
-            if is_change(line) && self.held_back.len() + line.len() <= most_held_back {
-                self.held_back.extend_from_slice(line);
+        for line in [unwritten_retries, unwritten_batch]
+            .into_iter()
+            .flat_map(|lines| lines.split_inclusive(|byte| *byte == b'\n'))
+        {
+            if is_change(line) && self.retry_lines.len() + line.len() <= max_retry_bytes {
+                self.retry_lines.extend_from_slice(line);
             } else {
-                lost.count(line);
+                lost.count_line(line);
             }
         }
+
         self.unwritten.add(dropped);
         self.unwritten.add(lost);
         self.rotated.add(file.expire());
-        for (loss, why) in [(&mut self.unwritten, Lost::Unwritten), (&mut self.rotated, Lost::Rotated)] {
-            if file.append(&mark(self.encoder, *loss, why)) > 0 {
+        for (loss, cause) in [(&mut self.unwritten, LossCause::Unwritten), (&mut self.rotated, LossCause::Rotated)] {
+            if file.append(&loss_marker(self.encoder, *loss, cause)) > 0 {
                 *loss = Loss::default();
             }
         }
         lost.records
     }
 
-    /// The bytes that wait for another try.
-    pub(crate) fn held_back(&self) -> usize {
-        self.held_back.len()
+    /// Returns the size of the records that are waiting for a retry.
+    pub(crate) fn retry_bytes(&self) -> usize {
+        self.retry_lines.len()
     }
 
-    /// Whether a failed write has left records or marks to write.
-    pub(crate) fn is_behind(&self) -> bool {
-        !self.held_back.is_empty() || self.unwritten.records > 0 || self.rotated.records > 0
+    /// Returns whether a failed write has left records or markers to be written.
+    pub(crate) fn has_backlog(&self) -> bool {
+        !self.retry_lines.is_empty() || self.unwritten.records > 0 || self.rotated.records > 0
     }
 
-    /// Whether the next call has more of the oldest file to go through.
+    /// Returns whether the next call will continue deleting the oldest file.
     pub(crate) fn is_expiring(&self) -> bool {
         self.sinks.file.as_ref().is_some_and(LogFile::is_expiring)
     }
 }
 
-/// The line that marks a loss, which is empty if nothing was lost.
-fn mark(encoder: &Encoder, loss: Loss, why: Lost) -> Vec<u8> {
+/// Returns the line that marks a loss, which is empty if nothing was lost.
+fn loss_marker(encoder: &Encoder, loss: Loss, cause: LossCause) -> Vec<u8> {
     let mut line = Vec::new();
     if loss.records > 0 {
-        ocsf::loss(loss, why, &mut line);
-        encoder.end(now(), None, &mut line);
+        write_loss(loss, cause, &mut line);
+        encoder.finish_event(now_millis(), None, &mut line);
     }
     line
 }
