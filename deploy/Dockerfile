@@ -2,13 +2,13 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --features temporal --bin weir
+RUN cp "$(scripts/build-dist --features temporal)" /weir
 
 FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates nftables \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=build /source/target/release/weir /usr/local/bin/weir
+COPY --from=build /weir /usr/local/bin/weir
 COPY deploy/capture.nft /usr/share/weir/capture.nft
 USER 1337:1337
 ENTRYPOINT ["weir"]

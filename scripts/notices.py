@@ -10,6 +10,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 NOTICE = re.compile(r"(licen[cs]e|copying|copyright|notice)(?!.*\.(rs|c|h|py|go|toml|ya?ml)$)", re.IGNORECASE)
 RULE = "=" * 80
+INTRODUCTION = """\
+The static binary contains the GNU C Library (LGPL-2.1-or-later, https://sourceware.org/glibc/) and GCC's runtime
+(GPL-3.0-or-later WITH GCC-exception-3.1). To link weir with another version of them, build it from its source with
+scripts/build-dist.
+
+weir is built with Rust's standard library (MIT OR Apache-2.0) and these crates:"""
 
 
 def cargo(*arguments: str) -> str:
@@ -30,7 +36,7 @@ def main() -> None:
                 if NOTICE.match(file.name) and file.is_file():
                     texts[file.read_text(encoding="utf-8", errors="replace").strip()].append(name)
 
-    parts = ["weir is built with Rust's standard library (MIT OR Apache-2.0) and these crates:", "\n".join(crates)]
+    parts = [INTRODUCTION, "\n".join(crates)]
     parts += [f"{RULE}\n{', '.join(dict.fromkeys(names))}\n{RULE}\n\n{text}" for text, names in texts.items()]
     sys.stdout.buffer.write(("\n\n".join(parts) + "\n").encode())
 

@@ -133,3 +133,24 @@ if os.environ.get("WEIR_TEST_FULL"):
         shutil.rmtree(source)
         for name in ways:
             use(place / name, place / name)
+
+    def test_the_dist_binary_runs_the_demo_beside_another_c_library(place, binary):
+        """The root file system has glibc 2.17 and a curl that was built for it, and nothing of this machine's."""
+        old = Path(os.environ["WEIR_TEST_TOOLS"]) / "old-libc"
+        root = place / "root"
+        shutil.copytree(next(old.glob("*-conda-linux-gnu/sysroot/lib64")), root / "lib64", symlinks=True)
+        shutil.copytree(old / "lib", root / "usr/lib", symlinks=True, ignore_dangling_symlinks=True)
+        for directory in ("dev", "etc", "home", "proc", "tmp", "usr/bin", "old"):
+            (root / directory).mkdir()
+        shutil.copy(old / "bin/curl", root / "usr/bin")
+        shutil.copy(output(ROOT / "scripts/build-dist", timeout=3600).strip(), root / "usr/bin/weir")
+        shutil.copy(binary, root / "usr/bin/dynamic-weir")
+
+        # A process that has only called chroot may not make a user namespace, so the root is really replaced.
+        enter = """mount --bind "$0" "$0" && mount --rbind /dev "$0/dev" && mount --rbind /proc "$0/proc" &&
+            cd "$0" && pivot_root . old && exec "$@" """
+        inside = ["unshare", "--mount", "--map-root-user", "sh", "-c", enter, root]
+        environment = ADMIN | {"HOME": "/home"}
+        assert "The first request got through" in output(*inside, "/usr/bin/weir", "demo", env=environment)
+        dynamic = subprocess.run([*inside, "/usr/bin/dynamic-weir"], env=environment, capture_output=True, check=False)
+        assert b"GLIBC_" in dynamic.stderr, "this root can't run a binary that needs this machine's C library"
