@@ -1,9 +1,16 @@
-//! This module keeps a task that copies a large body from monopolizing the single reactor thread.
+//! This module keeps tasks that copy large bodies from monopolizing the single reactor thread.
 
-use tokio::task::yield_now;
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
 
 /// A task copies or checks this many bytes before it lets other tasks run.
 pub(crate) const TURN_BYTES: usize = 64 * 1024;
+
+thread_local! {
+    /// Orders the tasks of this thread that wait for another turn. Tokio's mutex is first in, first out.
+    static TURN_QUEUE: Arc<Mutex<()>> = Arc::default();
+}
 
 /// Counts the bytes that a task has processed since it last yielded.
 ///
@@ -15,12 +22,57 @@ pub(crate) struct Pacer {
 }
 
 impl Pacer {
-    /// Accounts for work on `bytes` bytes, and yields once the total reaches [`TURN_BYTES`].
+    /// Accounts for work on `bytes` bytes, and waits for another turn once the total reaches [`TURN_BYTES`].
     pub(crate) async fn spend(&mut self, bytes: usize) {
         self.spent += bytes;
         if self.spent >= TURN_BYTES {
             self.spent = 0;
-            yield_now().await;
+            next_turn().await;
         }
+    }
+}
+
+/// Waits until the reactor has polled for I/O once for each task that is ahead, and once more.
+///
+/// With a plain yield, every bulk copy would take a turn between two polls, and a small request would wait for all of
+/// them at each of its steps. This way it waits for about one.
+async fn next_turn() {
+    let queue = TURN_QUEUE.with(Arc::clone);
+    // The lock is held by a task of its own, so a caller that stops polling this future can't block the queue.
+    let turn = tokio::spawn(async move {
+        let _first_in_queue = queue.lock().await;
+        tokio::task::yield_now().await;
+    });
+    // The task fails only when the runtime shuts down.
+    let _ = turn.await;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_small_task_waits_for_one_bulk_turn_however_many_copies_there_are() {
+        const COPIES: usize = 32;
+        const STEPS: usize = 100;
+        let turns = Arc::new([const { AtomicUsize::new(0) }; COPIES]);
+        for copy in 0..COPIES {
+            let turns = Arc::clone(&turns);
+            tokio::spawn(async move {
+                loop {
+                    Pacer::default().spend(TURN_BYTES).await;
+                    turns[copy].fetch_add(1, Ordering::Relaxed);
+                }
+            });
+        }
+
+        for _ in 0..STEPS {
+            tokio::task::yield_now().await;
+        }
+        let turns = turns.each_ref().map(|count| count.load(Ordering::Relaxed));
+        assert!(turns.iter().sum::<usize>() <= STEPS, "{turns:?}");
+        assert!(turns.iter().all(|count| *count >= 2), "every copy advances: {turns:?}");
     }
 }

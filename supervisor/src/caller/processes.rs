@@ -14,6 +14,9 @@ use std::path::PathBuf;
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, openat, readlinkat_raw, statat};
 
 const DIRECTORY_BUFFER_BYTES: usize = 8192;
+
+/// A scan offers its core to other threads after this many directory entries.
+const ENTRIES_BETWEEN_YIELDS: usize = 128;
 /// This is enough for a link whose target is a process id, or `socket:[INODE]`.
 const LINK_BYTES: usize = 32;
 /// This is enough of `/proc/PID/stat` to include the parent's id.
@@ -137,7 +140,13 @@ fn for_each_numeric_entry(
 ) -> ControlFlow<()> {
     let mut buffer = [MaybeUninit::uninit(); DIRECTORY_BUFFER_BYTES];
     let mut entries = RawDir::new(directory, &mut buffer);
+    let mut visited = 0_usize;
     while let Some(Ok(entry)) = entries.next() {
+        // The kernel would otherwise let a long scan keep the core from the reactor until its next tick.
+        visited += 1;
+        if visited.is_multiple_of(ENTRIES_BETWEEN_YIELDS) {
+            std::thread::yield_now();
+        }
         if let Some(number) = parse_number(entry.file_name().to_bytes()) {
             visit(number, entry.file_name())?;
         }
