@@ -12,7 +12,7 @@ rows! {
         range: (KIB, MIB, 16 * MIB), Policy,
         on_exceeded: "The rest is dropped inside the sandbox, and the result says how \
              much was dropped",
-        test: "test_output_is_cut_at_its_limit",
+        test: "test_output_is_truncated_at_its_limit",
     }
     FILE_BYTES = "backend.file_bytes" {
         "The data that one operation reads or writes, or the code that it runs. The \
@@ -37,7 +37,7 @@ rows! {
         owner: "sandbox/api", Time, Message,
         range: (SECOND / 10, 5 * MINUTE, 24 * HOUR), Policy,
         on_exceeded: "The code is interrupted, and the result says so",
-        test: "test_a_time_out_interrupts_and_keeps_the_variables",
+        test: "test_a_timeout_interrupts_and_keeps_the_variables",
     }
     INTERRUPT_GRACE = "backend.interrupt_grace" {
         "The wait for interrupted code to stop",

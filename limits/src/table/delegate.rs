@@ -406,7 +406,7 @@ rows! {
         owner: "control/temporal", Time, Process,
         range: (SECOND, MINUTE, HOUR), Operator,
         on_exceeded: "The sweep continues without that host, whose claims stay",
-        test: "test_each_host_kills_its_own_and_one_that_is_away_keeps_its_records",
+        test: "test_each_host_removes_its_own_sandboxes_and_an_offline_host_keeps_its_records",
     }
     REAPER_STEP = "reaper.step" {
         "The time for a sweep to claim conversations, or for one host's part of the \

@@ -286,7 +286,7 @@ rows! {
         owner: "sandbox/vm", Count, Sandbox,
         range: (32, 32, 32), Platform,
         on_exceeded: "The next datagram waits in `dns.queued_queries`",
-        test: "test_a_guests_queries_wait_their_turn_and_its_flood_spares_connections",
+        test: "test_a_guests_queries_are_queued_and_its_flood_does_not_block_connections",
     }
     RECORD_LOOKUPS = "dns.record_lookups" {
         "The part of `dns.concurrent_lookups` that SRV and TXT lookups may use",
