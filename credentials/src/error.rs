@@ -94,7 +94,7 @@ impl From<TransportError> for TokenError {
     fn from(error: TransportError) -> Self {
         match error {
             TransportError::Limit(exceeded) => Self::Limit(exceeded),
-            TransportError::AsyncTransport(kind) => Self::Dial(DialError::Io(kind)),
+            TransportError::Io(kind) => Self::Dial(DialError::Io(kind)),
             TransportError::Tls(error) => Self::Dial(DialError::Tls(error)),
         }
     }

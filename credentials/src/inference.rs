@@ -17,7 +17,7 @@ use self::route::{ApiKey, InferenceRoute};
 use crate::error::{CredentialError, InferenceError};
 use crate::escape;
 use crate::host_header::host_header;
-use crate::placeholder::holds_placeholder;
+use crate::placeholder::contains_placeholder;
 use crate::redact::Redactor;
 use crate::redact::pattern::RedactionPattern;
 
@@ -79,7 +79,7 @@ impl<'a> InferenceCall<'a> {
         append("Host", host_header(&self.route.url).as_bytes())?;
         append("Accept-Encoding", b"identity")?;
         for (name, value) in request.fields.iter() {
-            if is_forwarded_header(name, provider_type) && !holds_placeholder(value) {
+            if is_forwarded_header(name, provider_type) && !contains_placeholder(value) {
                 append(name, value)?;
             }
         }

@@ -17,7 +17,7 @@ use self::access::{MatchedGrant, SecretAccess};
 use self::substitute::{FetchedToken, Substitution, SubstitutionError};
 use crate::credentials::Credentials;
 use crate::error::{CredentialError, SigningError};
-use crate::placeholder::{self, holds_placeholder};
+use crate::placeholder::{self, contains_placeholder};
 use crate::provider::aws_keys::AwsKeys;
 use crate::redact::Redactor;
 use crate::redact::frames::FrameRedactor;
@@ -103,7 +103,7 @@ impl CredentialScope {
 
     /// Returns the body to send upstream, or `None` if `body` contains no placeholder.
     pub async fn inject_body(&self, fields: &Fields, body: &[u8]) -> Result<Option<Vec<u8>>, CredentialError> {
-        if !holds_placeholder(body) {
+        if !contains_placeholder(body) {
             return Ok(None);
         }
         self.substitute(|substitution| substitution.body(fields, body)).await.map(Some)

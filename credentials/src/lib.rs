@@ -31,7 +31,7 @@ pub use credentials::{CredentialReload, Credentials};
 pub use error::{CredentialError, InferenceError, SetupError, SigningError, SourceError, TokenError};
 pub use inference::{INFERENCE_HOST, InferenceCall, is_inference};
 pub use inject::CredentialScope;
-pub use placeholder::holds_placeholder;
+pub use placeholder::contains_placeholder;
 pub use redact::Redactor;
 pub use redact::frames::FrameRedactor;
 pub use sigv4::Signer;

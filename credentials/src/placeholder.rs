@@ -50,7 +50,7 @@ pub(crate) fn for_variable(variable: &str) -> String {
 }
 
 /// Returns whether `text` contains the start of a placeholder, either literally or percent-encoded.
-pub fn holds_placeholder(text: &[u8]) -> bool {
+pub fn contains_placeholder(text: &[u8]) -> bool {
     // Every request is searched, and most of a head is names and values that are too short to match.
     if text.len() < MARKER.len().min(ALIAS_MARKER.len()) {
         return false;
@@ -61,9 +61,9 @@ pub fn holds_placeholder(text: &[u8]) -> bool {
 
 /// Returns whether the target or any header of `request` contains something that looks like a placeholder.
 pub(crate) fn is_in_head(request: &Request) -> bool {
-    holds_placeholder(request.target.as_str().as_bytes())
+    contains_placeholder(request.target.as_str().as_bytes())
         || request.fields.iter().any(|(name, value)| {
-            holds_placeholder(name.as_bytes()) || holds_placeholder(value) || in_basic_auth(value).is_some()
+            contains_placeholder(name.as_bytes()) || contains_placeholder(value) || in_basic_auth(value).is_some()
         })
 }
 
@@ -75,7 +75,7 @@ pub(crate) fn in_basic_auth(value: &[u8]) -> Option<BasicAuth<'_>> {
     }
     let encoded = rest.trim_ascii();
     let decoded = STANDARD_PAD_INDIFFERENT.decode(encoded).ok()?;
-    if holds_placeholder(&decoded) { Some(BasicAuth { scheme, encoded, decoded }) } else { None }
+    if contains_placeholder(&decoded) { Some(BasicAuth { scheme, encoded, decoded }) } else { None }
 }
 
 /// Returns every literal placeholder in `text`, in order.

@@ -7,5 +7,5 @@ mod join;
 pub(crate) mod link;
 pub(crate) mod membership;
 
-pub use self::join::{JoinOptions, join, join_as_resident, remove_sandbox};
+pub use self::join::{JoinOptions, join, join_long_lived, remove_sandbox};
 pub use self::membership::Membership;

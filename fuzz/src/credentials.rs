@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use weir_credentials::{
-    CredentialInputs, CredentialScope, Credentials, FrameRedactor, InferenceConfig, TokenCache, holds_placeholder,
+    CredentialInputs, CredentialScope, Credentials, FrameRedactor, InferenceConfig, TokenCache, contains_placeholder,
 };
 use weir_l7::http::{Fields, Framing, HeadScanner, RequestHead, Response};
 use weir_l7::{Authority, Target};
@@ -73,9 +73,9 @@ pub(crate) fn placeholders(input: &[u8]) {
 
     let bound = scope_for(BOUND_HOST);
     if let Ok(Some(sent)) = poll_once(bound.inject_head(&request, false)) {
-        assert!(!holds_placeholder(sent.target.as_str().as_bytes()));
+        assert!(!contains_placeholder(sent.target.as_str().as_bytes()));
         for (name, value) in sent.fields.iter() {
-            assert!(!holds_placeholder(name.as_bytes()) && !holds_placeholder(value));
+            assert!(!contains_placeholder(name.as_bytes()) && !contains_placeholder(value));
         }
     }
     // Any outcome is acceptable here, as long as there is no panic.

@@ -119,7 +119,7 @@ pub enum TransportError {
     Limit(#[from] Exceeded),
     /// The transport failed.
     #[error("{0}")]
-    AsyncTransport(ErrorKind),
+    Io(ErrorKind),
     /// The peer rejected the handshake after it had seemed to be complete, as TLS 1.3 allows.
     #[error(transparent)]
     Tls(TlsError),
@@ -169,6 +169,6 @@ impl From<rcgen::Error> for CaError {
 
 impl From<io::Error> for TransportError {
     fn from(error: io::Error) -> Self {
-        Self::AsyncTransport(error.kind())
+        Self::Io(error.kind())
     }
 }

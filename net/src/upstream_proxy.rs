@@ -203,7 +203,7 @@ fn parse_status(head: &[u8]) -> Option<u16> {
 fn to_dial_error(error: TransportError) -> DialError {
     match error {
         TransportError::Limit(exceeded) => exceeded.into(),
-        TransportError::AsyncTransport(kind) => UpstreamProxyError::Io(kind).into(),
+        TransportError::Io(kind) => UpstreamProxyError::Io(kind).into(),
         TransportError::Tls(error) => error.into(),
     }
 }

@@ -60,6 +60,6 @@ fn load_config(claim: &ClaimedSandbox) -> Result<LoadedConfig, CliError> {
         resources: resources.into_iter().filter_map(|(limit, value)| Some((limit, value?))).collect(),
     };
     let mut inputs = ConfigInputs::new(options, reporter());
-    fleet::join_as_resident(claim, &mut inputs)?;
+    fleet::join_long_lived(claim, &mut inputs)?;
     Ok(inputs.load()?)
 }

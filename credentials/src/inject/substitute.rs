@@ -14,7 +14,7 @@ use super::access::SecretAccess;
 use super::location::PlaceholderLocation;
 use crate::error::CredentialError;
 use crate::escape;
-use crate::placeholder::{self, BasicAuth, holds_placeholder};
+use crate::placeholder::{self, BasicAuth, contains_placeholder};
 use crate::provider::CredentialValue;
 use crate::redact::pattern::RedactionPattern;
 use crate::secret::Secret;
@@ -121,7 +121,7 @@ impl<'a> Substitution<'a> {
         if let Some(basic_auth) = placeholder::in_basic_auth(value) {
             return self.basic_auth(name, &basic_auth).map(Some);
         }
-        if !holds_placeholder(value) {
+        if !contains_placeholder(value) {
             return Ok(None);
         }
         let injected = self.replace_all(value, PlaceholderLocation::Header(name))?;
@@ -147,7 +147,7 @@ impl<'a> Substitution<'a> {
     }
 
     fn target(&mut self, target: &Target) -> Result<Target, SubstitutionError> {
-        if !holds_placeholder(target.as_str().as_bytes()) {
+        if !contains_placeholder(target.as_str().as_bytes()) {
             return Ok(target.clone());
         }
         let mut injected = self.path(target.path())?.into_bytes();
@@ -163,7 +163,7 @@ impl<'a> Substitution<'a> {
         let mut out = String::with_capacity(path.len());
         for segment in path.split('/').skip(1) {
             out.push('/');
-            if !holds_placeholder(segment.as_bytes()) {
+            if !contains_placeholder(segment.as_bytes()) {
                 out.push_str(segment);
                 continue;
             }
@@ -187,7 +187,7 @@ impl<'a> Substitution<'a> {
             let (name, rest) = pair.split_at(memchr::memchr(b'=', pair).unwrap_or(pair.len()));
             let value = rest.strip_prefix(b"=").unwrap_or_default();
             reject_placeholder(name)?;
-            if !holds_placeholder(value) {
+            if !contains_placeholder(value) {
                 out.extend_from_slice(pair);
                 continue;
             }
@@ -255,5 +255,5 @@ impl<'a> Substitution<'a> {
 
 /// Fails if `text`, which is not going to be rewritten, contains a placeholder.
 fn reject_placeholder(text: &[u8]) -> Result<(), CredentialError> {
-    if holds_placeholder(text) { Err(CredentialError::UnsupportedLocation) } else { Ok(()) }
+    if contains_placeholder(text) { Err(CredentialError::UnsupportedLocation) } else { Ok(()) }
 }

@@ -74,7 +74,7 @@ pub fn join(options: &JoinOptions<'_>, inputs: &mut ConfigInputs) -> Result<(), 
 }
 
 /// Joins the gateway under which a long-lived sandbox was created, if there was one, and puts its policy in `inputs`.
-pub fn join_as_resident(sandbox: &ClaimedSandbox, inputs: &mut ConfigInputs) -> Result<(), DaemonError> {
+pub fn join_long_lived(sandbox: &ClaimedSandbox, inputs: &mut ConfigInputs) -> Result<(), DaemonError> {
     let spec = sandbox.spec();
     let Some(access_file) = spec.gateway.clone() else { return Ok(()) };
     let enrollment = Enrollment {

@@ -62,7 +62,7 @@ impl AsyncRead for BufferedStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.reader.bytes().is_empty() {
             ready!(self.reader.poll_fill(cx)).map_err(|error| match error {
-                TransportError::AsyncTransport(kind) => io::Error::from(kind),
+                TransportError::Io(kind) => io::Error::from(kind),
                 TransportError::Limit(exceeded) => io::Error::other(exceeded),
                 TransportError::Tls(error) => io::Error::other(error),
             })?;

@@ -139,7 +139,7 @@ impl BufferedWriter {
             self.write_in_progress = true;
             while in_pipe > 0 {
                 match write_timeout.run(pipe.drain_to(&self.io, in_pipe)).await?? {
-                    0 => return Err(TransportError::AsyncTransport(ErrorKind::WriteZero)),
+                    0 => return Err(TransportError::Io(ErrorKind::WriteZero)),
                     sent => in_pipe -= sent,
                 }
             }

@@ -100,7 +100,7 @@ impl BufferedWriter {
                 call_if_pending(poll, &mut reserve_while_waiting)
             });
             match deadline.run(write).await?? {
-                0 => return Err(TransportError::AsyncTransport(ErrorKind::WriteZero)),
+                0 => return Err(TransportError::Io(ErrorKind::WriteZero)),
                 sent => IoSlice::advance_slices(&mut unsent, sent),
             }
         }

@@ -48,7 +48,7 @@ impl From<Exceeded> for StreamError {
 impl From<h2::Error> for StreamError {
     fn from(error: h2::Error) -> Self {
         match error.get_io() {
-            Some(io_error) => Self::Transport(TransportError::AsyncTransport(io_error.kind())),
+            Some(io_error) => Self::Transport(TransportError::Io(io_error.kind())),
             None if error.is_library() => Self::Http2,
             None => Self::Reset,
         }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use weir_credentials::{CredentialError, CredentialScope, Credentials, TokenCache, holds_placeholder, is_inference};
+use weir_credentials::{CredentialError, CredentialScope, Credentials, TokenCache, contains_placeholder, is_inference};
 use weir_l7::http::Request;
 use weir_limits::credentials::{BODY_BYTES, GROWTH_BYTES, SIGNED_BYTES};
 use weir_net::Network;
@@ -104,7 +104,7 @@ impl Injection<'_> {
             body.buffer(resources, request, SIGNED_BYTES).await?;
         } else if self.rules.rewrite_body
             && let Some(buffered) = body.buffer(resources, request, BODY_BYTES).await?
-            && holds_placeholder(&buffered.bytes)
+            && contains_placeholder(&buffered.bytes)
         {
             self.inject_body(resources, request, buffered).await?;
             // Injecting into the body may have fetched more tokens, and the upstream could echo those too.

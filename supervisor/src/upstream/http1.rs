@@ -84,7 +84,7 @@ async fn read_final_head(
         if reader.bytes().is_empty() {
             match transfer.wait_for_response(reader.fill(), response).await? {
                 Ok(true) => {}
-                Ok(false) | Err(TransportError::AsyncTransport(_)) => {
+                Ok(false) | Err(TransportError::Io(_)) => {
                     return Err(ErrorKind::Upstream(StreamError::NoResponse));
                 }
                 Err(error) => return Err(ErrorKind::upstream(error)),

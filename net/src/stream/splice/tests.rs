@@ -98,5 +98,5 @@ async fn a_reset_of_the_source_is_left_for_its_reader() {
     drop(sender);
 
     assert_eq!(sink.writer.splice(&mut source.reader, || ()).await, Ok(()));
-    assert_eq!(source.reader.fill().await, Err(TransportError::AsyncTransport(ErrorKind::ConnectionReset)));
+    assert_eq!(source.reader.fill().await, Err(TransportError::Io(ErrorKind::ConnectionReset)));
 }

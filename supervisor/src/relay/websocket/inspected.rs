@@ -165,7 +165,7 @@ async fn stop_session(
 
     let keep_relaying = match error.kind {
         // A server that has gone has often sent a close frame that says why, and the client should get it.
-        ErrorKind::Upstream(StreamError::Transport(TransportError::AsyncTransport(_))) => true,
+        ErrorKind::Upstream(StreamError::Transport(TransportError::Io(_))) => true,
         kind if close_code(kind).is_some() => context.closing.set(()).is_ok(),
         _ => false,
     };

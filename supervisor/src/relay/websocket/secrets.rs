@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weir_credentials::{CredentialError, CredentialScope, FrameRedactor, holds_placeholder};
+use weir_credentials::{CredentialError, CredentialScope, FrameRedactor, contains_placeholder};
 use weir_l7::http::Fields;
 use weir_l7::websocket::TextMessage;
 use weir_limits::credentials::GROWTH_BYTES;
@@ -31,7 +31,7 @@ impl MessageSecrets {
         text: TextMessage,
         session: &ClientSession,
     ) -> Result<(TextMessage, Option<Permit>), ErrorKind> {
-        if !(self.injects && holds_placeholder(text.as_str().as_bytes())) {
+        if !(self.injects && contains_placeholder(text.as_str().as_bytes())) {
             return Ok((text, None));
         }
         let Resources { limits, pools, .. } = session.resources();
