@@ -16,7 +16,6 @@ pub mod mount;
 pub mod nss;
 pub mod path;
 pub mod process;
-pub mod sched;
 pub mod seccomp;
 pub mod signal;
 pub mod socket;
