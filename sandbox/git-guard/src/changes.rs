@@ -1,4 +1,4 @@
-//! This module compares a project scan with an earlier state, and reports the files that have changed.
+//! This module compares a scan of the project with an earlier one, and reports changes to the files that the host runs automatically, such as `.envrc`.
 
 use std::path::Path;
 
@@ -31,6 +31,7 @@ pub(crate) fn report_changes(
     }
 
     for (path, previous) in &before.files {
+        // git itself removes the to-do list when a rebase ends.
         let matters =
             previous.kind == FileKind::ToolConfig && !project.is_exempt(path) && !path.ends_with("git-rebase-todo");
         if matters && path.symlink_metadata().is_err() {
@@ -52,6 +53,7 @@ pub(crate) fn report_abandoned_changes(
         let is_protected = protected.iter().any(|protected| path.starts_with(&protected.sensitive.path));
         let is_unchanged = run.stamps.get(&*path.to_string_lossy()) == Some(&current.stamp);
         let is_git_file = !matches!(current.kind, FileKind::ToolConfig | FileKind::Unlistable);
+        // If the monitor process watched that run to its end, it has already dealt with git's files. Hooks under a protective mount can only have been changed by the user.
         if is_unchanged
             || project.is_exempt(path)
             || (is_git_file && was_guarded)

@@ -1,6 +1,8 @@
 //! This module reads and changes files in a directory that a running sandbox can also write.
 //!
 //! The sandbox may replace any part of a path with a symbolic link at any moment. So a directory is opened once, without following links, and its files are then reached through the descriptor.
+//!
+//! To quarantine a file is to rename it so that git ignores it, while the user can still inspect it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata, Permissions, ReadDir};
@@ -142,6 +144,7 @@ impl Directory {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
             made => made?,
         }
+        // The mask keeps the permissions and the set-gid bit, which a repository that a group shares relies on.
         self.child(name)?.add_permissions(self.metadata()?.mode() & 0o2777)?;
         self.chown_to_owner(name.as_ref())
     }

@@ -1,4 +1,6 @@
-//! This module defines the git guard's error type.
+//! This module defines the errors of the git guard, which keeps a sandboxed command from planting git hooks or settings.
+//!
+//! The guard's monitor process quarantines such a file by renaming it, and stops the command if it cannot keep up.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,6 @@
-//! This module defines [`GitGuard`], which ties the crate's parts together for one run of a command.
+//! This module defines [`GitGuard`], which keeps a sandboxed command from planting git hooks or settings that the host would later run.
+//!
+//! It ties three parts together for one run: the protective mounts; the monitor, a separate process that quarantines new hooks and settings as they appear; and the run's record on disk, from which the next run finishes the work if this one is killed.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -13,7 +15,7 @@ use crate::merge::{max_config_bytes, merge_configs};
 use crate::monitor::{MonitorConfig, MonitorHandle, MonitorLimits, MonitorOutcome, SandboxHandles, StopReason};
 use crate::mounts::SandboxMounts;
 use crate::parent_directory::ParentDirectory;
-use crate::project::{Project, ProjectMove};
+use crate::project::{Project, ProjectAccess, ProjectMove};
 use crate::protect::{Protection, ProtectionPlanner};
 use crate::record::RunRecord;
 use crate::relocation::{ConfigRelocation, read_config};
@@ -23,15 +25,6 @@ use crate::scan::{ProjectScan, scan};
 use crate::stamp::Timestamp;
 use crate::user_settings::UserGitSettings;
 use crate::{changes, hooks};
-
-/// How a sandbox reaches the project's files.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ProjectAccess {
-    /// The sandbox writes to the host's files directly, as a native sandbox does.
-    Direct,
-    /// The sandbox works on a copy, as a VM does. git's files are checked as they are copied back, so the guard only shows changes.
-    Copy,
-}
 
 /// The facts about a run that a [`GitGuard`] is created from.
 pub struct GuardOptions<'a> {
@@ -59,6 +52,7 @@ pub struct GitGuard {
     uses_lfs: bool,
     parent_directory: ParentDirectory,
     monitor: Option<MonitorHandle>,
+    /// These keep each repository's real `config` in a directory that the sandbox cannot see, until they are dropped.
     relocations: Vec<ConfigRelocation>,
     record: RunRecord,
     /// The records of killed runs that this run has finished for. They are removed once the report is printed.
@@ -81,10 +75,10 @@ impl GitGuard {
         let mut record = RunRecord::new(&project.state_dir, &project.root);
         let before = scan(&project, limits);
 
-        let mut planner =
-            ProtectionPlanner { mounts, project: &project, user_settings, limits, protection: Protection::default() };
-        for git in planner.own_repositories(&before.repositories) {
-            planner.protect_hooks(&git, is_direct);
+        let protection = Protection::default();
+        let mut planner = ProtectionPlanner { mounts, project: &project, access, user_settings, limits, protection };
+        for git in planner.repositories_to_mount(&before.repositories) {
+            planner.protect_hooks(&git);
             if is_direct {
                 planner.protect_config(&git, &mut record);
             }
@@ -92,7 +86,7 @@ impl GitGuard {
         if let Some(git) = &project.git_dir {
             planner.protect_worktrees(git);
         }
-        planner.protect_work_tree(&before.repositories, writable_paths, is_direct.then_some(&mut record));
+        planner.protect_work_tree(&before.repositories, writable_paths, &mut record);
         if is_direct {
             planner.hide_secrets(&before.repositories, &record.configs);
         }
@@ -152,7 +146,9 @@ impl GitGuard {
     fn finish_abandoned_runs(&mut self) {
         let max_bytes = self.limits.size(REVIEW_BYTES);
         let mut report = Report::new(&self.project.root);
-        for run in self.record.abandoned(&self.project, 2 * max_bytes) {
+        // A record's manifest is JSON, which takes more space than the scan that it lists.
+        let max_manifest_bytes = 2 * max_bytes;
+        for run in self.record.abandoned(&self.project, max_manifest_bytes) {
             tracing::debug!("finishing for an earlier run that ended without its report");
             report.text.push_str(&run.record.findings(max_bytes));
             changes::report_abandoned_changes(&run, &self.project, &self.before, &self.protection.mounted, &mut report);
@@ -184,9 +180,11 @@ impl GitGuard {
     }
 
     fn monitor_config(&self) -> MonitorConfig {
+        // JSON cannot carry a path that is not UTF-8. The monitor's own search still finds such a repository.
+        let repositories = self.before.repositories.iter().filter(|path| path.to_str().is_some());
         MonitorConfig {
             project: self.project.clone(),
-            repositories: self.before.repositories.iter().filter(|path| path.to_str().is_some()).cloned().collect(),
+            repositories: repositories.cloned().collect(),
             watched: self.protection.watched.clone(),
             mounted: self.protection.mounted.clone(),
             uses_lfs: self.uses_lfs,
@@ -272,6 +270,7 @@ impl GitGuard {
         }
     }
 
+    /// Updates every stored path after the user has moved the project during the run.
     fn follow_move(&mut self, moved: &ProjectMove) {
         self.project.follow_move(moved);
         let hooks = self.record.hooks.iter_mut().map(|copy| &mut copy.path);

@@ -11,45 +11,57 @@ use crate::project::Project;
 
 /// A list of settings. Each row has a section, whether the section has a subsection, and the names in it.
 type SettingTable = [(&'static str, bool, &'static [&'static str])];
+/// The row's settings have the form `section.SUBSECTION.name`.
+const SUBSECTION: bool = true;
+/// The row's settings have the form `section.name`.
+const NO_SUBSECTION: bool = false;
 
 /// The settings that everyday work writes, which are merged into the user's own configuration.
 ///
 /// This is an allowlist, because git and its extensions keep adding settings that name programs.
 const MERGEABLE: &SettingTable = &[
-    ("branch", true, &["merge", "rebase", "description", "gh-merge-base", "vscode-merge-base"]),
-    ("core", false, &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks"]),
-    ("core", false, &["autocrlf", "eol", "sparsecheckout", "sparsecheckoutcone"]),
-    ("extensions", false, &["objectformat", "refstorage", "worktreeconfig", "relativeworktrees"]),
-    ("index", false, &["sparse"]),
-    ("init", false, &["defaultbranch"]),
-    ("lfs", false, &["repositoryformatversion"]),
-    ("lfs", true, &["access", "locksverify"]),
-    ("pull", false, &["rebase", "ff"]),
-    ("push", false, &["autosetupremote"]),
-    ("remote", true, &["fetch", "tagopt", "prune", "promisor", "partialclonefilter", "gh-resolved"]),
-    ("submodule", true, &["active"]),
-    ("submodule", false, &["active"]),
-    ("user", false, &["name", "email"]),
+    ("branch", SUBSECTION, &["merge", "rebase", "description", "gh-merge-base", "vscode-merge-base"]),
+    (
+        "core",
+        NO_SUBSECTION,
+        &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks"],
+    ),
+    ("core", NO_SUBSECTION, &["autocrlf", "eol", "sparsecheckout", "sparsecheckoutcone"]),
+    ("extensions", NO_SUBSECTION, &["objectformat", "refstorage", "worktreeconfig", "relativeworktrees"]),
+    ("index", NO_SUBSECTION, &["sparse"]),
+    ("init", NO_SUBSECTION, &["defaultbranch"]),
+    ("lfs", NO_SUBSECTION, &["repositoryformatversion"]),
+    ("lfs", SUBSECTION, &["access", "locksverify"]),
+    ("pull", NO_SUBSECTION, &["rebase", "ff"]),
+    ("push", NO_SUBSECTION, &["autosetupremote"]),
+    ("remote", SUBSECTION, &["fetch", "tagopt", "prune", "promisor", "partialclonefilter", "gh-resolved"]),
+    ("submodule", SUBSECTION, &["active"]),
+    ("submodule", NO_SUBSECTION, &["active"]),
+    ("user", NO_SUBSECTION, &["name", "email"]),
 ];
 /// Preferences that run nothing. They are not merged, but they may stay in a file that either the user or the sandbox could have written.
 const PREFERENCES: &SettingTable = &[
-    ("advice", false, &["detachedhead"]),
-    ("branch", false, &["autosetupmerge", "autosetuprebase", "sort"]),
-    ("color", false, &["ui"]),
-    ("commit", false, &["gpgsign", "verbose"]),
-    ("core", false, &["precomposeunicode", "quotepath", "safecrlf", "longpaths", "untrackedcache", "whitespace"]),
-    ("diff", false, &["algorithm", "renames", "colormoved"]),
-    ("fetch", false, &["prune", "prunetags"]),
-    ("gc", false, &["auto", "autodetach"]),
-    ("maintenance", false, &["auto"]),
-    ("merge", false, &["ff", "conflictstyle"]),
-    ("push", false, &["default", "followtags"]),
-    ("rebase", false, &["autosquash", "autostash", "updaterefs"]),
-    ("receive", false, &["denynonfastforwards", "denydeletes", "denycurrentbranch"]),
-    ("remote", true, &["mirror"]),
-    ("rerere", false, &["enabled", "autoupdate"]),
-    ("tag", false, &["gpgsign", "sort"]),
-    ("user", false, &["signingkey", "useconfigonly"]),
+    ("advice", NO_SUBSECTION, &["detachedhead"]),
+    ("branch", NO_SUBSECTION, &["autosetupmerge", "autosetuprebase", "sort"]),
+    ("color", NO_SUBSECTION, &["ui"]),
+    ("commit", NO_SUBSECTION, &["gpgsign", "verbose"]),
+    (
+        "core",
+        NO_SUBSECTION,
+        &["precomposeunicode", "quotepath", "safecrlf", "longpaths", "untrackedcache", "whitespace"],
+    ),
+    ("diff", NO_SUBSECTION, &["algorithm", "renames", "colormoved"]),
+    ("fetch", NO_SUBSECTION, &["prune", "prunetags"]),
+    ("gc", NO_SUBSECTION, &["auto", "autodetach"]),
+    ("maintenance", NO_SUBSECTION, &["auto"]),
+    ("merge", NO_SUBSECTION, &["ff", "conflictstyle"]),
+    ("push", NO_SUBSECTION, &["default", "followtags"]),
+    ("rebase", NO_SUBSECTION, &["autosquash", "autostash", "updaterefs"]),
+    ("receive", NO_SUBSECTION, &["denynonfastforwards", "denydeletes", "denycurrentbranch"]),
+    ("remote", SUBSECTION, &["mirror"]),
+    ("rerere", NO_SUBSECTION, &["enabled", "autoupdate"]),
+    ("tag", NO_SUBSECTION, &["gpgsign", "sort"]),
+    ("user", NO_SUBSECTION, &["signingkey", "useconfigonly"]),
 ];
 /// The settings whose value is a repository's URL.
 const URL_SETTINGS: [(&str, &str); 3] = [("remote", "url"), ("remote", "pushurl"), ("submodule", "url")];
@@ -117,8 +129,8 @@ fn is_harmless_change(key: &Key, values: &[Value], before: &Settings, after: &Se
         Some(_) if URL_SETTINGS.contains(&named) => values.all(is_plain_url),
         Some(_) if REMOTE_NAME_SETTINGS.contains(&named) => values.all(|name| is_remote(name, before, after)),
         Some(b"lfs") if key.section == "filter" => {
-            let stock = LFS_FILTER.iter().find(|(name, _)| *name == key.name);
-            stock.is_some_and(|(_, stock)| values.eq([stock.as_bytes()]))
+            let standard = LFS_FILTER.iter().find(|(name, _)| *name == key.name);
+            standard.is_some_and(|(_, standard)| values.eq([standard.as_bytes()]))
         }
         _ => is_listed(MERGEABLE, key),
     }
@@ -148,10 +160,10 @@ pub fn is_lfs_hook(text: &[u8]) -> bool {
 }
 
 fn is_listed(table: &SettingTable, key: &Key) -> bool {
-    let ours = (key.section.as_str(), key.subsection.is_some());
+    let has_subsection = key.subsection.is_some();
     table
         .iter()
-        .any(|(section, has_subsection, names)| (*section, *has_subsection) == ours && names.contains(&&*key.name))
+        .any(|(section, form, names)| *section == key.section && *form == has_subsection && names.contains(&&*key.name))
 }
 
 /// Returns whether `address` is an ordinary URL or path. `ext::` or a custom scheme would make git start a program, and so might an option in the place of a host name.

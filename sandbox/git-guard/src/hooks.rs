@@ -26,7 +26,7 @@ pub(crate) fn make_copies(record: &mut RunRecord, limits: &Limits) -> io::Result
     for index in 0..record.hooks.len() {
         let copy = record.hooks_copy(index);
         list(&record.hooks[index].path, limits)?.copy_to(&copy)?;
-        record.hooks[index].given = list(&copy, limits)?.fingerprint()?;
+        record.hooks[index].initial_fingerprint = list(&copy, limits)?.fingerprint()?;
     }
     Ok(())
 }
@@ -35,13 +35,15 @@ pub(crate) fn make_copies(record: &mut RunRecord, limits: &Limits) -> io::Result
 pub(crate) fn save_changed(record: &RunRecord, limits: &Limits, report: &mut Report) -> bool {
     let fingerprint = |directory: &Path| list(directory, limits).and_then(|tree| tree.fingerprint()).ok();
     let mut is_done = true;
-    for (index, HookCopy { path, given }) in record.hooks.iter().enumerate() {
+    for (index, HookCopy { path, initial_fingerprint }) in record.hooks.iter().enumerate() {
         let copy = record.hooks_copy(index);
         if !copy.exists() {
             continue;
         }
         // There is nothing to save if the copy is unchanged, or if the user's directory now has the same content.
-        if fingerprint(&copy).is_some_and(|current| current == *given || Some(current) == fingerprint(path)) {
+        if let Some(current) = fingerprint(&copy)
+            && (current == *initial_fingerprint || Some(current) == fingerprint(path))
+        {
             continue;
         }
 

@@ -34,11 +34,11 @@ mod tree;
 mod user_settings;
 
 pub use error::GitGuardError;
-pub use guard::{GitGuard, GuardOptions, ProjectAccess};
+pub use guard::{GitGuard, GuardOptions};
 pub use harmless::{ConfigChanges, harmless_changes, is_lfs_hook};
 pub use merge::{edit_config, max_config_bytes, restore_logins};
 pub use monitor::{SandboxHandles, enter_if_monitor};
 pub use mounts::{DirectoryBacking, SandboxMounts};
-pub use project::{Project, project_key, stable_hash};
+pub use project::{Project, ProjectAccess, project_key, stable_hash};
 pub use relocation::read_config;
 pub use user_settings::{UserGitSettings, expand_home};

@@ -1,4 +1,6 @@
 //! This module merges harmless settings from the sandbox's copy of a repository's configuration into the user's real file.
+//!
+//! A sandbox edits a copy of `.git/config`, which is kept in the run's record on disk. A change is harmless if it cannot make the host run a program. The merge happens when the command has ended.
 
 use std::io;
 use std::path::Path;
@@ -14,7 +16,7 @@ use crate::record::{ConfigCopy, RunRecord};
 use crate::relocation::ConfigRelocation;
 use crate::report::{Report, format_settings};
 
-/// Returns the size of the largest configuration file that weir reads.
+/// Returns the size of the largest configuration file that weir reads, which is an eighth of the git guard's memory limit.
 pub fn max_config_bytes(limits: &Limits) -> usize {
     limits.size(REVIEW_BYTES) / 8
 }

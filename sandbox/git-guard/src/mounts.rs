@@ -1,4 +1,4 @@
-//! This module defines what the git guard needs from a sandbox's mount table, which `weir-native` implements.
+//! This module defines what the git guard needs from a sandbox's mount table, which `weir-native` implements. The guard adds mounts that keep the sandbox from changing git's hooks and settings.
 
 use std::path::{Path, PathBuf};
 

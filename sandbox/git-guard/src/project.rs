@@ -8,6 +8,15 @@ use serde::{Deserialize, Serialize};
 /// The longest part of a project's name that its key includes.
 const MAX_NAME_CHARACTERS: usize = 32;
 
+/// How a sandbox reaches the project's files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ProjectAccess {
+    /// The sandbox writes to the host's files directly, as a native sandbox does.
+    Direct,
+    /// The sandbox works on a copy, as a VM does. git's files are checked as they are copied back, so the guard only shows changes.
+    Copy,
+}
+
 /// The user's project, which the sandbox can write to.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Project {
@@ -29,7 +38,7 @@ impl Project {
 
     /// Returns whether the user has exempted `path` from the guard.
     pub(crate) fn is_exempt(&self, path: &Path) -> bool {
-        self.exempt.iter().any(|lifted| path.starts_with(lifted))
+        self.exempt.iter().any(|exempt| path.starts_with(exempt))
     }
 
     /// Updates the project's paths after it has moved.

@@ -1,4 +1,8 @@
-//! This module chooses the mounts that keep a sandbox from changing git's hooks and settings.
+//! This module chooses the mounts that keep a sandbox from changing git's hooks and settings, which would let it run code on the host.
+//!
+//! A mount can cover only a file that exists. The other paths are listed for the monitor, a host process that watches the project during the run and quarantines what the sandbox writes there. The monitor also restores a mount that the kernel has removed because the host replaced the file under it.
+//!
+//! These plans are sent to other processes as JSON, which cannot carry a path that is not UTF-8. Such a path therefore gets no mount, and each function below says what that leaves open.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,7 +13,7 @@ use weir_limits::sandbox::{GIT_MOUNTED, REVIEW_ENTRIES};
 use crate::config::Config;
 use crate::merge::max_config_bytes;
 use crate::mounts::SandboxMounts;
-use crate::project::Project;
+use crate::project::{Project, ProjectAccess};
 use crate::record::{HookCopy, RunRecord, copy_name};
 use crate::sanitize::without_secrets;
 use crate::sensitive::{self, GitRole, ProtectedPath, SensitivePath};
@@ -18,10 +22,10 @@ use crate::{directory, hooks, relocation, repository};
 
 /// The directory, inside the sandbox, that has its copies of the configurations.
 const CONFIG_COPIES: &str = "/.weir/git";
-/// The directory, inside the sandbox, that has spare links to those copies for the monitor to mount again.
-const CONFIG_LINKS: &str = "/.weir/links";
+/// The directory, inside the sandbox, that has a symlink to each of those copies. If the symlink that is mounted over a `config` is lost, the monitor mounts the one from here in its place.
+const REMOUNT_SYMLINKS: &str = "/.weir/links";
 
-/// How each sensitive path is protected.
+/// How each sensitive path, meaning a file that the host's git runs or reads, is protected.
 #[derive(Default)]
 pub(crate) struct Protection {
     /// The paths that a mount protects.
@@ -36,36 +40,40 @@ pub(crate) struct Protection {
 pub(crate) struct ProtectionPlanner<'a> {
     pub(crate) mounts: &'a mut dyn SandboxMounts,
     pub(crate) project: &'a Project,
+    pub(crate) access: ProjectAccess,
     pub(crate) user_settings: &'a UserGitSettings,
     pub(crate) limits: &'a Limits,
     pub(crate) protection: Protection,
 }
 
 impl ProtectionPlanner<'_> {
-    /// Returns the git directories of the project's repository and its submodules. Other repositories get no mounts, which would keep `rm -rf` from removing them.
-    pub(crate) fn own_repositories(&self, all: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
+    /// Returns the git directories that get mounts: those of the project's repository and of its submodules.
+    ///
+    /// The rest of `all`, and any submodule whose path is not UTF-8, are left to the monitor. Mounts in a nested repository would keep `rm -rf` from removing it.
+    pub(crate) fn repositories_to_mount(&self, all: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
         let Some(git) = &self.project.git_dir else { return Vec::new() };
-        let is_submodule = |path: &&PathBuf| {
-            path.starts_with(git.join("modules")) && path.to_str().is_some() && path.join("objects").is_dir()
-        };
-        let own = [git].into_iter().chain(all.iter().filter(is_submodule));
-        own.take(self.limits.size(GIT_MOUNTED)).cloned().collect()
+        let is_submodule = |path: &&PathBuf| path.starts_with(git.join("modules")) && path.join("objects").is_dir();
+        let submodules = all.iter().filter(is_submodule).filter(|path| is_utf8(path));
+        [git].into_iter().chain(submodules).take(self.limits.size(GIT_MOUNTED)).cloned().collect()
     }
 
-    /// Makes a repository's hooks read-only. With `can_create`, a missing hooks directory is created for that purpose.
-    pub(crate) fn protect_hooks(&mut self, git: &Path, can_create: bool) {
+    /// Makes the `hooks` directory of the git directory `git` read-only.
+    pub(crate) fn protect_hooks(&mut self, git: &Path) {
         let hooks = git.join("hooks");
-        let is_missing = hooks.symlink_metadata().is_err();
-        if !self.needs_protection(&hooks) || hooks.is_symlink() || (is_missing && !(can_create && is_writable(git))) {
+        // For a symlink, `protect_work_tree` protects the target instead.
+        if !self.needs_protection(&hooks) || hooks.is_symlink() {
             return;
         }
-        if is_missing {
+        if hooks.symlink_metadata().is_err() {
+            // A missing directory is created as a mount point, but only for a sandbox that could otherwise create it on the host itself.
+            if self.access != ProjectAccess::Direct || !user_can_write(git) {
+                return;
+            }
             self.protection.without_hooks.push(git.to_owned());
         }
         self.mounts.make_read_only(&hooks);
-        self.protection
-            .mounted
-            .push(ProtectedPath { sensitive: SensitivePath { path: hooks, role: GitRole::Hook }, link: None });
+        let sensitive = SensitivePath { path: hooks, role: GitRole::Hook };
+        self.protection.mounted.push(ProtectedPath { sensitive, remount_symlink: None });
     }
 
     /// Gives the sandbox a writable copy of a repository's configuration, or makes the file read-only if it cannot be copied.
@@ -76,32 +84,35 @@ impl ProtectionPlanner<'_> {
         }
 
         let text = relocation::read_config(git, max_config_bytes(self.limits));
-        let mut link = None;
-        if text.as_deref().and_then(Config::parse).is_some() && is_writable(git) {
+        let mut remount_symlink = None;
+        if text.as_deref().and_then(Config::parse).is_some() && user_can_write(git) {
             let name = copy_name(record.configs.len());
             let copy = Path::new(CONFIG_COPIES).join(&name);
-            let spare_link = Path::new(CONFIG_LINKS).join(&name);
-            // git replaces the file by renaming another over it, which a mount forbids. But git follows a link first, so the mount is a link to the copy.
+            let symlink = Path::new(REMOUNT_SYMLINKS).join(&name);
+            // git replaces the file by renaming another over it, which a mount forbids. But git follows a symlink first, so what is mounted is a symlink to the copy.
             self.mounts.bind_writable(Path::new(CONFIG_COPIES), &record.shared_dir());
-            self.mounts.add_symlink(&spare_link, copy.clone());
+            self.mounts.add_symlink(&symlink, copy.clone());
             self.mounts.overlay_symlink(&config, copy);
+            // During the run, the real file is moved into this subdirectory (see `relocation`). The empty overlay hides it from the sandbox.
             self.mounts.overlay_empty_directory(&git.join(relocation::DIRECTORY_NAME));
             record.configs.push(git.into());
-            link = Some(spare_link);
+            remount_symlink = Some(symlink);
         } else if config.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
             self.mounts.make_read_only(&config);
         } else {
             return;
         }
-        self.protection
-            .mounted
-            .push(ProtectedPath { sensitive: SensitivePath { path: config, role: GitRole::Config }, link });
+        let sensitive = SensitivePath { path: config, role: GitRole::Config };
+        self.protection.mounted.push(ProtectedPath { sensitive, remount_symlink });
     }
 
-    /// Keeps a linked worktree pointing at its repository, and keeps `git gc` from pruning the worktrees that the sandbox cannot see.
+    /// Protects the files that tie a repository to the extra work trees that `git worktree add` creates.
     pub(crate) fn protect_worktrees(&mut self, git: &Path) {
-        if let Some(own) = repository::gitfile_target(&self.project.root).filter(|own| own.starts_with(git)) {
-            for pointer in [self.project.root.join(".git"), own.join("commondir")] {
+        // If the project is such a worktree, two files lead git to its repository. Neither may be pointed elsewhere.
+        if let Some(worktree_dir) = repository::gitfile_target(&self.project.root)
+            && worktree_dir.starts_with(git)
+        {
+            for pointer in [self.project.root.join(".git"), worktree_dir.join("commondir")] {
                 if self.needs_protection(&pointer)
                     && pointer.symlink_metadata().is_ok_and(|metadata| metadata.is_file())
                 {
@@ -109,28 +120,30 @@ impl ProtectionPlanner<'_> {
                 }
             }
         }
-        for other in repository::worktree_gitfiles(git, self.limits.size(REVIEW_ENTRIES)) {
-            if !self.mounts.is_visible(&other) && other.to_str().is_some() {
-                self.mounts.add_empty_file(&other);
+
+        // `git gc` prunes a worktree whose `.git` file is missing, so the sandbox gets an empty file for each one that it cannot see. One whose path is not UTF-8 can still be pruned.
+        for gitfile in repository::worktree_gitfiles(git, self.limits.size(REVIEW_ENTRIES)) {
+            if !self.mounts.is_visible(&gitfile) && is_utf8(&gitfile) {
+                self.mounts.add_empty_file(&gitfile);
             }
         }
     }
 
     /// Protects the sensitive paths in the work tree, except those in `writable_paths`, which the user has shared with `--rw`.
     ///
-    /// With a `record`, the sandbox gets a writable copy of each hooks directory instead of a read-only mount.
+    /// A sandbox with direct access gets a writable copy of each hooks directory, which is added to `record` (see `hooks`). Every other path that exists becomes read-only.
     pub(crate) fn protect_work_tree(
         &mut self,
         repositories: &BTreeSet<PathBuf>,
         writable_paths: &[PathBuf],
-        mut record: Option<&mut RunRecord>,
+        record: &mut RunRecord,
     ) {
         for sensitive in self.find_sensitive_paths(repositories) {
             let path = &sensitive.path;
             let is_shared_by_user =
                 writable_paths.iter().any(|shared| self.is_below_root(shared) && path.starts_with(shared));
-            let is_copied = |record: &RunRecord| record.hooks.iter().any(|copy| path.starts_with(&copy.path));
-            if is_shared_by_user || !self.needs_protection(path) || record.as_deref().is_some_and(is_copied) {
+            let is_in_copy = record.hooks.iter().any(|copy| path.starts_with(&copy.path));
+            if is_shared_by_user || !self.needs_protection(path) || is_in_copy {
                 continue;
             }
 
@@ -139,24 +152,24 @@ impl ProtectionPlanner<'_> {
                 self.protection.watched.push(sensitive);
                 continue;
             }
-            if let Some(record) = &mut record
-                && self.is_copyable_hooks_directory(&sensitive)
-            {
+            if self.access == ProjectAccess::Direct && self.is_copyable_hooks_directory(&sensitive) {
                 self.mounts.bind_writable(path, &record.hooks_copy(record.hooks.len()));
-                record.hooks.push(HookCopy { path: path.clone(), given: 0 });
+                record.hooks.push(HookCopy::planned(path.clone()));
             } else {
                 self.mounts.make_read_only_unpinned(path);
             }
-            self.protection.mounted.push(ProtectedPath { sensitive, link: None });
+            self.protection.mounted.push(ProtectedPath { sensitive, remount_symlink: None });
         }
     }
 
     /// Returns the paths in the project that these repositories, and the user's global settings, make git run or read.
+    ///
+    /// A path that is not UTF-8 is left out, so it is neither mounted nor watched.
     fn find_sensitive_paths(&self, repositories: &BTreeSet<PathBuf>) -> BTreeSet<SensitivePath> {
         let mut all = BTreeSet::new();
         for git in repositories.iter().filter(|git| git.join("objects").is_dir()) {
             let is_its_worktree = |tree: &&PathBuf| {
-                repository::gitfile_target(tree).is_some_and(|own| own.starts_with(git.join("worktrees")))
+                repository::gitfile_target(tree).is_some_and(|target| target.starts_with(git.join("worktrees")))
             };
             let worktrees: Vec<_> = repositories.iter().filter(is_its_worktree).cloned().collect();
             let max_bytes = max_config_bytes(self.limits);
@@ -165,11 +178,10 @@ impl ProtectionPlanner<'_> {
 
         let with_role = |role| move |path: &PathBuf| SensitivePath { path: path.clone(), role };
         let sources = self.user_settings.sources.iter().map(with_role(GitRole::Config));
-        // Every sandbox is given what these paths lead to, so no sandbox may make them lead elsewhere.
+        // The files that the global settings name are shared with every sandbox, so no sandbox may replace one with a symlink to another file.
         let named = self.user_settings.named_paths.iter().map(with_role(GitRole::Hook));
-        let is_in_project =
-            |SensitivePath { path, .. }: &SensitivePath| self.is_below_root(path) && path.to_str().is_some();
-        all.extend(sources.chain(named).filter(is_in_project));
+        all.extend(sources.chain(named).filter(|sensitive| self.is_below_root(&sensitive.path)));
+        all.retain(|sensitive| is_utf8(&sensitive.path));
         all
     }
 
@@ -178,19 +190,19 @@ impl ProtectionPlanner<'_> {
         *role == GitRole::Hook && !is_in_git_dir && hooks::list(path, self.limits).is_ok()
     }
 
-    /// Overlays each other configuration in the project that contains a secret with a read-only copy that does not.
+    /// Covers each configuration file that contains a secret with a read-only copy that does not.
     ///
-    /// `copied` lists the git directories whose `config` the sandbox already has a writable copy of.
+    /// `copied` lists the git directories to skip, because the sandbox already has a writable copy of their `config` without its secrets. A file whose path is not UTF-8 stays readable.
     pub(crate) fn hide_secrets(&mut self, repositories: &BTreeSet<PathBuf>, copied: &[PathBuf]) {
-        let mounted = self.protection.mounted.iter().filter(|mounted| mounted.link.is_none());
-        let mounted = mounted.map(|mounted| &mounted.sensitive);
-        let included = mounted.filter(|file| file.role == GitRole::Config).map(|file| file.path.clone());
-        let own = repositories.iter().flat_map(|git| [git.join("config"), git.join("config.worktree")]);
+        let read_only = self.protection.mounted.iter().filter(|mounted| mounted.remount_symlink.is_none());
+        let read_only = read_only.map(|mounted| &mounted.sensitive);
+        let included = read_only.filter(|file| file.role == GitRole::Config).map(|file| file.path.clone());
+        let in_git_dirs = repositories.iter().flat_map(|git| [git.join("config"), git.join("config.worktree")]);
         let is_copied = |file: &PathBuf| copied.iter().any(|git| git.join("config") == *file);
         let files: BTreeSet<_> =
-            own.chain(included).filter(|file| !is_copied(file) && !self.project.is_exempt(file)).collect();
+            in_git_dirs.chain(included).filter(|file| !is_copied(file) && !self.project.is_exempt(file)).collect();
 
-        for file in files.iter().filter(|file| file.to_str().is_some()) {
+        for file in files.iter().filter(|file| is_utf8(file)) {
             let text = directory::read_no_follow(file, max_config_bytes(self.limits));
             if let Some(sanitized) = text.as_deref().and_then(without_secrets) {
                 self.mounts.overlay_file(file, sanitized);
@@ -198,6 +210,7 @@ impl ProtectionPlanner<'_> {
         }
     }
 
+    /// Returns whether the sandbox could write to `path`, and the user has not asked for that with `--rw`.
     fn needs_protection(&self, path: &Path) -> bool {
         self.mounts.is_writable(path) && !self.project.is_exempt(path)
     }
@@ -207,6 +220,11 @@ impl ProtectionPlanner<'_> {
     }
 }
 
-fn is_writable(directory: &Path) -> bool {
+/// Returns whether the host's file permissions let this process write to `directory`.
+fn user_can_write(directory: &Path) -> bool {
     rustix::fs::access(directory, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+fn is_utf8(path: &Path) -> bool {
+    path.to_str().is_some()
 }

@@ -11,6 +11,8 @@
 //! STATE/saved/NAME-HASH-RUN/       work that would otherwise be lost, for the user to take or delete
 //! ```
 //!
+//! The monitor is the process that quarantines a sandbox's writes to git's files during the run.
+//!
 //! A record of version 1 has no monitor and no `configs`. Its one configuration is that of the project's own repository.
 
 use std::collections::BTreeMap;
@@ -50,12 +52,13 @@ struct Manifest {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct RepositoryId {
     inode: u64,
-    born: Option<SystemTime>,
+    #[serde(rename = "born")]
+    created: Option<SystemTime>,
 }
 
 impl RepositoryId {
     fn of(git: &Path) -> io::Result<RepositoryId> {
-        git.metadata().map(|metadata| RepositoryId { inode: metadata.ino(), born: metadata.created().ok() })
+        git.metadata().map(|metadata| RepositoryId { inode: metadata.ino(), created: metadata.created().ok() })
     }
 }
 
@@ -65,7 +68,15 @@ pub(crate) struct HookCopy {
     /// The user's real directory.
     pub(crate) path: PathBuf,
     /// The fingerprint of the copy as the sandbox was given it.
-    pub(crate) given: u64,
+    #[serde(rename = "given")]
+    pub(crate) initial_fingerprint: u64,
+}
+
+impl HookCopy {
+    /// Describes a copy of `path` that does not exist yet. `hooks::make_copies` creates it, and sets the fingerprint.
+    pub(crate) fn planned(path: PathBuf) -> HookCopy {
+        HookCopy { path, initial_fingerprint: 0 }
+    }
 }
 
 /// One run's directory under `STATE/reviews`.
@@ -192,8 +203,8 @@ impl RunRecord {
     pub(crate) fn abandoned(&self, project: &Project, max_bytes: usize) -> Vec<AbandonedRun> {
         let prefix = project_key(&project.root);
         let Some(Ok(entries)) = self.directory.parent().map(fs::read_dir) else { return Vec::new() };
-        let ours = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
-        ours.filter_map(|entry| AbandonedRun::claim(entry.path(), project, max_bytes)).collect()
+        let of_project = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        of_project.filter_map(|entry| AbandonedRun::claim(entry.path(), project, max_bytes)).collect()
     }
 
     /// Deletes the record, if this process has it locked.
@@ -242,13 +253,15 @@ pub(crate) fn copy_name(index: usize) -> String {
 }
 
 /// Saves the monitor's findings in the record at `directory`. The supervisor also gets them directly, so errors are ignored.
-pub(crate) fn save_findings(directory: &Path, findings: &str, is_complete: bool) {
+pub(crate) fn save_findings(directory: &Path, findings: &str) {
     if !findings.is_empty() {
         let _ = fs::write(directory.join("findings"), findings);
     }
-    if is_complete {
-        let _ = File::create(directory.join("complete"));
-    }
+}
+
+/// Notes in the record at `directory` that the monitor has finished its final search. If this fails, the next run only reports more.
+pub(crate) fn mark_complete(directory: &Path) {
+    let _ = File::create(directory.join("complete"));
 }
 
 fn stamps(scan: &ProjectScan) -> Stamps {

@@ -1,4 +1,4 @@
-//! This module formats the report that the user sees at exit.
+//! This module formats the git guard's report, which tells the user at exit what a sandbox did to files that the host runs, such as hooks.
 //!
 //! The sandbox chose the file names and lines in it, so they are escaped before they reach a terminal.
 
@@ -93,9 +93,9 @@ fn is_notable(key: &Key, values: &[Value]) -> bool {
 /// Returns the lines that only one of the two texts has, marked with `+` or `-`.
 fn difference(before: &[u8], after: &[u8]) -> Vec<String> {
     let [before, after] = [before, after].map(String::from_utf8_lossy);
-    let only = |sign: char, ours: &str, theirs: &str| {
-        let theirs: HashSet<_> = theirs.lines().collect();
-        let lines = ours.lines().filter(|line| !line.trim().is_empty() && !theirs.contains(line));
+    let only = |sign: char, text: &str, other: &str| {
+        let other: HashSet<_> = other.lines().collect();
+        let lines = text.lines().filter(|line| !line.trim().is_empty() && !other.contains(line));
         lines.map(|line| format!("{sign} {}", line.trim())).collect::<Vec<_>>()
     };
     [only('+', &after, &before), only('-', &before, &after)].concat()

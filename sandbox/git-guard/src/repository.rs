@@ -45,7 +45,7 @@ pub(crate) fn linked_git_dir(root: &Path) -> Option<PathBuf> {
         return worktrees.parent().map(Path::to_owned);
     }
 
-    // A submodule names its work tree in its configuration, which a run in the superproject may have relocated.
+    // A submodule names its work tree in its configuration. While a sandbox runs in the superproject, that file is at `weir/config`.
     let config = read_pointer(&git.join("config")).or_else(|| read_pointer(&git.join("weir/config")))?;
     let back = config.lines().find_map(|line| line.trim().strip_prefix("worktree = "))?;
     (git.join(back).canonicalize().ok()? == root).then_some(git)

@@ -57,6 +57,8 @@ pub fn without_secrets(text: &[u8]) -> Option<String> {
         let is_suspect = exclusion::may_contain_secret(&String::from_utf8_lossy(text));
         return if is_suspect { Some(String::new()) } else { None };
     }
-    let clean = sanitize_config(text, true).text;
+    // Only secrets are to be removed here, so the settings for signing stay.
+    let can_sign = true;
+    let clean = sanitize_config(text, can_sign).text;
     if clean == text { None } else { Some(String::from_utf8_lossy(&clean).into_owned()) }
 }

@@ -44,7 +44,7 @@ const TOOL_CONFIGS: [(&str, &[&str]); 16] = [
     ("mise.toml", &[]),
     (".mise.toml", &[]),
 ];
-/// The scan skips these directories, which are large and which nobody works in. Only a repository matters there, and the monitor finds those.
+/// The scan skips these directories, which are large and which nobody works in. Only a repository matters there, and the process that watches the project during the run (`monitor`) finds those.
 const CACHES: [&str; 6] = ["node_modules", "target", ".venv", "venv", "__pycache__", ".cache"];
 /// The approximate memory that an entry uses in addition to its path and its text.
 const ENTRY_OVERHEAD: usize = 128;
@@ -88,14 +88,21 @@ enum DirectoryRole {
     Whole(FileKind),
 }
 
+/// The way in which a path has been visited. One path may be visited in both.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Visit {
+    Repository,
+    SymlinkTarget,
+}
+
 struct Scanner<'a> {
     project: &'a Project,
     limits: &'a Limits,
     repositories: BTreeSet<PathBuf>,
     files: BTreeMap<PathBuf, ScannedFile>,
     pending: VecDeque<(PathBuf, DirectoryRole)>,
-    /// The targets of pointers and links, so that none is followed twice. The flag is set for a repository.
-    visited: BTreeSet<(PathBuf, bool)>,
+    /// The paths that `.git` files and symbolic links have led to, so that none is followed twice.
+    visited: BTreeSet<(PathBuf, Visit)>,
     entries: usize,
     bytes: usize,
 }
@@ -191,7 +198,7 @@ impl Scanner<'_> {
     }
 
     fn scan_repository(&mut self, git: &Path) -> Result<(), Exceeded> {
-        if !self.mark_visited(git, true)? {
+        if !self.mark_visited(git, Visit::Repository)? {
             return Ok(());
         }
         self.repositories.insert(git.into());
@@ -199,6 +206,7 @@ impl Scanner<'_> {
         if fs::read_dir(git).is_err() {
             self.record_file(git, FileKind::Unlistable)?;
         }
+        // While another sandbox runs, `config` is a symbolic link of weir's own, which is not a change to report.
         if !Directory::open(git).is_ok_and(|git| relocation::is_relocated(&git)) {
             self.record_file(&git.join("config"), FileKind::GitConfig)?;
         }
@@ -242,7 +250,7 @@ impl Scanner<'_> {
         if metadata.is_symlink()
             && let Ok(target) = path.canonicalize()
             && self.project.contains(&target)
-            && self.mark_visited(&target, false)?
+            && self.mark_visited(&target, Visit::SymlinkTarget)?
         {
             self.scan_path(&target, FileKind::ToolConfig)?;
         }
@@ -275,8 +283,8 @@ impl Scanner<'_> {
     }
 
     /// Returns `true` the first time that it is called for a path.
-    fn mark_visited(&mut self, path: &Path, as_repository: bool) -> Result<bool, Exceeded> {
-        let is_new = self.visited.insert((path.into(), as_repository));
+    fn mark_visited(&mut self, path: &Path, visit: Visit) -> Result<bool, Exceeded> {
+        let is_new = self.visited.insert((path.into(), visit));
         self.charge(if is_new { path.as_os_str().len() + ENTRY_OVERHEAD } else { 0 })?;
         Ok(is_new)
     }

@@ -42,8 +42,8 @@ pub(crate) struct SensitivePath {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ProtectedPath {
     pub(crate) sensitive: SensitivePath,
-    /// For a configuration that the sandbox has a copy of, the path inside the sandbox of the link that is mounted over it.
-    pub(crate) link: Option<PathBuf>,
+    /// For a configuration that the sandbox has a writable copy of, the path inside the sandbox of a symlink to that copy. It is mounted over the file if the first mount is lost. This is `None` for any other path.
+    pub(crate) remount_symlink: Option<PathBuf>,
 }
 
 /// What a repository's configuration files refer to.
@@ -109,8 +109,7 @@ pub(crate) fn find(
             && !git.starts_with(path)
             && !path.starts_with(&default_hooks)
     };
-    paths
-        .retain(|SensitivePath { path, .. }| project.contains(path) && is_protectable(path) && path.to_str().is_some());
+    paths.retain(|SensitivePath { path, .. }| project.contains(path) && is_protectable(path));
     paths
 }
 
@@ -128,14 +127,16 @@ fn read_references(git: &Path, project: &Project, user_settings: &UserGitSetting
         command_words: Vec::new(),
     };
 
+    // Included files are appended to this list as they are found.
     let mut files = vec![git.join("config"), git.join("config.worktree")];
-    let own_files = files.len();
+    let first_included = files.len();
     let max_files = usize::try_from(GIT_SETTINGS_FILES.row().default).unwrap_or(usize::MAX);
     for index in 0..max_files {
         let Some(file) = files.get(index).cloned() else { break };
+        // The first file is `config` itself, which another run may have moved behind a symlink of weir's.
         let mut text = if index == 0 { relocation::read_config(git, max_bytes) } else { None };
         if text.is_none() {
-            if index >= own_files || file.is_symlink() {
+            if index >= first_included || file.is_symlink() {
                 references.config_files.push(file.clone());
             }
             text = directory::read_no_follow(&resolve_path(&file), max_bytes);

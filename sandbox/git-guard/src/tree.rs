@@ -37,7 +37,7 @@ impl FileTree {
                 }
             }
         }
-        entries.sort_by(|a, b| a.0.cmp(&b.0));
+        entries.sort_by(|(left, _), (right, _)| left.cmp(right));
         Ok(FileTree { root: root.into(), entries })
     }
 

@@ -35,9 +35,11 @@ fn by_us(text: &[u8]) -> Option<Vec<String>> {
 #[test]
 fn a_file_is_read_as_git_reads_it() {
     for text in [
+        // git accepts these three. They have CRLF, quotes, comments, escapes and continued lines.
         "[Core]\r\n\tBare\r\n a = \" b \" c ; d\r\n",
         "[a] b = 1 # [c]\n[a \"x\\\"]\\y\"] [d.E]f=\\\n g\\n\\\\\n",
         "[a]\n# b = 1 \\\nc = 2\nc =\nd = x ; \\\ne = \"#\"",
+        // git rejects these: an open quote, an unknown escape, a missing `=`, a blank before `]`, and a digit as a name.
         "[a]\nb = \"c\n[d]\ne\"",
         "[a]\nb = \\x",
         "[a]\nb c",

@@ -25,7 +25,8 @@ pub(super) fn end_line(out: &mut Vec<u8>) {
 
 /// Appends the header of the section that `key` is in.
 pub(super) fn write_header(out: &mut Vec<u8>, key: &Key) {
-    let subsection = key.subsection.as_ref().map(|name| [&b" \""[..], &escaped(name, false), b"\""].concat());
+    let subsection =
+        key.subsection.as_ref().map(|name| [&b" \""[..], &escaped(name, Part::Subsection), b"\""].concat());
     out.extend([b"[", key.section.as_bytes(), &subsection.unwrap_or_default(), b"]\n"].concat());
 }
 
@@ -35,17 +36,24 @@ pub(super) fn write_line(out: &mut Vec<u8>, name: &str, value: Option<&[u8]>) {
     if let Some(value) = value {
         let is_plain = value.iter().all(|byte| byte.is_ascii_graphic() && !b"#;".contains(byte));
         let quote: &[u8] = if is_plain { b"" } else { b"\"" };
-        out.extend([b" = ", quote, &escaped(value, true), quote].concat());
+        out.extend([b" = ", quote, &escaped(value, Part::Value), quote].concat());
     }
     out.push(b'\n');
 }
 
-fn escaped(text: &[u8], is_value: bool) -> Vec<u8> {
+/// The two parts of a file that have escapes. Only a value has one for a line break.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Subsection,
+    Value,
+}
+
+fn escaped(text: &[u8], part: Part) -> Vec<u8> {
     let mut out = Vec::new();
     for &byte in text {
         match byte {
             b'"' | b'\\' => out.extend([b'\\', byte]),
-            b'\n' if is_value => out.extend(b"\\n"),
+            b'\n' if part == Part::Value => out.extend(b"\\n"),
             _ => out.push(byte),
         }
     }

@@ -48,6 +48,7 @@ impl ActivityTracker {
         let mut threads = 0;
         for process in fs::read_dir(proc).ok()? {
             let process = process.ok()?;
+            // Only the entries of `/proc` that are numbers are processes.
             if process.file_name().to_str().is_none_or(|name| name.parse::<u32>().is_err()) {
                 continue;
             }

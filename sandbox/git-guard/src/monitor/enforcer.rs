@@ -1,6 +1,6 @@
-//! This module decides whether each of git's files may stay as it is, and quarantines it if not.
+//! This module is the part of the monitor process that decides whether each of git's files may stay as it is while a sandbox runs.
 //!
-//! A file may stay if the user wrote it, or if it cannot make the host run a program.
+//! A file may stay if the user wrote it, or if it cannot make the host run a program. A version that the user wrote is remembered as trusted. Any other file is quarantined: it is renamed so that git ignores it, and the trusted version is put back.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::activity::ActivityTracker;
-use super::git_file::{FileVersion, GitFile, MAX_ATTEMPTS};
+use super::git_file::{FileVersion, GitFile, IfBusy, MAX_ATTEMPTS};
 use super::git_paths::{is_in_modules_or_worktrees, is_symlink_probe};
 use super::protocol::{MonitorConfig, MonitorOutcome};
 use super::quarantine_log::QuarantineLog;
-use super::trusted::TrustedFiles;
+use super::trusted::{TrustedAs, TrustedFiles};
 use super::violation::find_violation;
 use super::watcher::Watcher;
 use super::watches::WatchKind;
@@ -68,6 +68,7 @@ impl Enforcer {
             quarantines: QuarantineLog::new(config),
             project: config.project.clone(),
             started: config.started,
+            // One file may take an eighth of the memory limit, and all trusted versions half of it.
             max_file_bytes: config.limits.bytes / 8,
             trusted: TrustedFiles::new(config.limits.entries, config.limits.bytes / 2),
             accepted: HashMap::new(),
@@ -137,7 +138,7 @@ impl Enforcer {
             return;
         }
         if self.activity.is_idle_since(current.stamp.changed) {
-            return self.trust(&file, current, false);
+            return self.trust(&file, current, TrustedAs::Update);
         }
 
         let moved = file.directory.quarantine(&file.name);
@@ -161,7 +162,7 @@ impl Enforcer {
         if let Some(version) = file.read(self.max_file_bytes)
             && is_still_protected()
         {
-            self.trust(&file, version, true);
+            self.trust(&file, version, TrustedAs::Baseline);
         }
     }
 
@@ -235,15 +236,16 @@ impl Enforcer {
             let Some(file) = self.open_git_file(path, role) else { return };
             let Some(current) = file.read(self.max_file_bytes) else { return };
             if author == Author::User || self.predates_run(&file, &current) {
-                return self.trust(&file, current, true);
+                return self.trust(&file, current, TrustedAs::Baseline);
             }
 
             let known = self.trusted.get(&file.key);
             let Some(violation) = find_violation(&file, &current, known, &self.project, &mut self.accepted) else {
                 return;
             };
+            // If the sandbox has not run since the file changed, the change is the user's.
             if self.activity.is_idle_since(current.stamp.changed) {
-                return self.trust(&file, current, false);
+                return self.trust(&file, current, TrustedAs::Update);
             }
             if author == Author::UserUnprotected {
                 let message = format_args!(
@@ -251,11 +253,12 @@ impl Enforcer {
                      for a moment; {REVIEW_ADVICE}"
                 );
                 self.quarantines.report.add(path, message, violation.details);
-                return self.trust(&file, current, false);
+                return self.trust(&file, current, TrustedAs::Update);
             }
 
             let change = if self.trusted.get(&file.key).is_some() { "changed" } else { "is new" };
-            match file.quarantine(&current, violation.replacement.as_ref(), attempt == MAX_ATTEMPTS) {
+            let if_busy = if attempt == MAX_ATTEMPTS { IfBusy::Proceed } else { IfBusy::Fail };
+            match file.quarantine(&current, violation.replacement.as_ref(), if_busy) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(RETRY_DELAY),
                 moved => {
                     let message = format!("{change}, and could run a program");
@@ -265,7 +268,7 @@ impl Enforcer {
         }
     }
 
-    /// Opens the directory of the file at `path`, following a configuration to where it is relocated. Returns `None` if the file does not exist.
+    /// Opens the directory of the file at `path`. For a `config` that weir has moved into its own subdirectory, it opens that. Returns `None` if the file does not exist.
     fn open_git_file(&mut self, path: &Path, role: GitRole) -> Option<GitFile> {
         let mut directory = self.open(path.parent()?)?;
         let name = path.file_name()?.to_owned();
@@ -300,8 +303,8 @@ impl Enforcer {
             && (file.name == ".git" || (is_old_directory() && is_old_repository()))
     }
 
-    fn trust(&mut self, file: &GitFile, version: FileVersion, is_first: bool) {
-        if self.trusted.insert(&file.key, version, is_first) {
+    fn trust(&mut self, file: &GitFile, version: FileVersion, trusted_as: TrustedAs) {
+        if self.trusted.insert(&file.key, version, trusted_as) {
             self.accepted.remove(&file.path);
         }
     }

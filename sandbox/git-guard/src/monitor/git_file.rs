@@ -1,4 +1,6 @@
-//! This module reads one of git's files while the sandbox may be changing it, and quarantines it.
+//! This module reads one of git's files while the sandbox may be changing it, and quarantines it by renaming it so that git ignores it.
+//!
+//! It runs in the monitor, the host process that undoes a sandbox's changes to git's hooks and settings. A pointer is a `.git` file or a `commondir`, which leads git to a git directory.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -20,12 +22,21 @@ pub(crate) const MAX_ATTEMPTS: usize = 8;
 /// Identifies a file by its directory and its name, so that it is still found after the directory has moved.
 pub(crate) type FileKey = (FileId, OsString);
 
+/// What [`GitFile::quarantine`] does while a git is writing the file.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfBusy {
+    /// It fails with `WouldBlock`, because that git's harmless change would be lost.
+    Fail,
+    /// It replaces the file regardless.
+    Proceed,
+}
+
 /// A file that git runs or reads, reached through its open directory.
 pub(crate) struct GitFile {
     pub(crate) directory: Directory,
     pub(crate) name: OsString,
     pub(crate) role: GitRole,
-    /// The path by which git knows the file. For a relocated configuration, this is the path of the link.
+    /// The path by which git knows the file. For a `config` that weir has moved aside, this is the path of the symlink to it.
     pub(crate) path: PathBuf,
     pub(crate) key: FileKey,
 }
@@ -85,13 +96,11 @@ impl GitFile {
     }
 
     /// Quarantines the file, whose version `checked` is not allowed, and puts `replacement` in its place. Returns the quarantined file's path.
-    ///
-    /// Unless `is_forced`, this fails with `WouldBlock` while a git is writing the file, because its harmless change would be lost.
     pub(crate) fn quarantine(
         &self,
         checked: &FileVersion,
         replacement: Option<&FileVersion>,
-        is_forced: bool,
+        if_busy: IfBusy,
     ) -> io::Result<PathBuf> {
         let GitFile { directory, name, .. } = self;
         let Some(FileVersion { text: Some(text), mode, .. }) = replacement else { return directory.quarantine(name) };
@@ -106,7 +115,7 @@ impl GitFile {
         lock.push(".lock");
         let is_unchanged =
             directory.entry_metadata(name).is_some_and(|metadata| ChangeStamp::of(&metadata) == checked.stamp);
-        if !is_forced && (!is_unchanged || directory.entry_metadata(lock).is_some()) {
+        if if_busy == IfBusy::Fail && (!is_unchanged || directory.entry_metadata(lock).is_some()) {
             fs::remove_file(directory.entry_path(&staged))?;
             return Err(ErrorKind::WouldBlock.into());
         }

@@ -1,4 +1,4 @@
-//! These functions classify paths by what git does with them.
+//! These functions classify paths by what git does with them. The monitor process uses them to decide which of a sandbox's new files and symbolic links could affect the host's git.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -24,7 +24,7 @@ const WRITTEN_BY_GIT: [&str; 12] = [
     "sequencer",
     "worktrees",
 ];
-/// The enforcer checks these entries together with their repository, and they may legitimately be links.
+/// These entries are checked together with their repository (see `enforcer`), and they may legitimately be symbolic links.
 const CHECKED_WITH_REPOSITORY: [&str; 5] = ["commondir", "config", "config.worktree", "hooks", "weir"];
 /// A longer path than this leaves no space for git's own names below it.
 const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize - 512;
@@ -32,6 +32,7 @@ const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize - 512;
 /// Returns whether git may open `path`, or a file below it, for writing.
 pub(crate) fn is_written_by_git(path: &Path, project: &Project) -> bool {
     let Some(relative) = relative_to_git_dir(path, project) else { return false };
+    // Below `logs` and `refs`, such a name is only part of a branch's name.
     let is_checked = relative.iter().any(|part| CHECKED_WITH_REPOSITORY.iter().any(|name| part == *name))
         && !relative.starts_with("logs")
         && !relative.starts_with("refs");
@@ -51,9 +52,10 @@ fn relative_to_git_dir<'a>(path: &'a Path, project: &Project) -> Option<&'a Path
 
 /// Returns whether `path` is where a repository keeps the git directories of its submodules or worktrees.
 pub(crate) fn is_in_modules_or_worktrees(path: &Path) -> bool {
-    let is_holder = |ancestor: &Path| ancestor.ends_with("modules") || ancestor.ends_with("worktrees");
+    let is_container = |ancestor: &Path| ancestor.ends_with("modules") || ancestor.ends_with("worktrees");
     let is_repository = |ancestor: &Path| ancestor.join("HEAD").symlink_metadata().is_ok();
-    if !path.ancestors().any(is_holder) {
+    // This test of the names alone spares most paths the file system calls below.
+    if !path.ancestors().any(is_container) {
         return false;
     }
     let relative =

@@ -1,4 +1,6 @@
-//! This module is the supervisor's side of the monitor: it starts the process and talks to it.
+//! This module starts the monitor and talks to it, from weir's main process (the supervisor).
+//!
+//! The monitor is a separate process that quarantines a sandbox's writes to git's hooks and settings as they happen.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -60,6 +62,7 @@ impl MonitorHandle {
     /// Waits for the result of the monitor's final search, which begins when the sandbox has ended.
     pub(crate) fn finish(self) -> io::Result<MonitorOutcome> {
         self.0.shutdown(std::net::Shutdown::Write)?;
-        Ok(message::receive(&self.0, u64::MAX)?.0)
+        let (outcome, _fds) = message::receive(&self.0, u64::MAX)?;
+        Ok(outcome)
     }
 }

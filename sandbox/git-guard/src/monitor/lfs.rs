@@ -18,6 +18,7 @@ pub(crate) fn install_hooks(config: &MonitorConfig, report: &mut Report) {
     }
     let paths = config.mounted.iter().map(|mounted| &mounted.sensitive.path);
     for path in paths.filter(|path| path.ends_with("hooks")) {
+        // The `HEAD` shows that this is a git directory's `hooks`. Creating the hook fails if the user already has one.
         let store = path.with_file_name("lfs").symlink_metadata();
         if store.is_ok_and(|metadata| Timestamp::ctime(&metadata) >= config.started)
             && path.with_file_name("HEAD").exists()

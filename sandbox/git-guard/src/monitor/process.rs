@@ -1,4 +1,6 @@
-//! This module is the monitor process itself: its start-up, its main loop and its final search.
+//! This module is the monitor's start-up, main loop and final search.
+//!
+//! The monitor is a process that weir's main process, the supervisor, starts next to a sandbox. It watches the project, and quarantines the git hooks and settings that the sandbox writes.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -25,6 +27,8 @@ use crate::relocation;
 const RECHECK_INTERVAL: Duration = Duration::from_millis(GIT_RECHECK.row().default);
 /// After a recheck, the monitor waits at least this many times as long as the recheck took. Rechecks therefore use at most a tenth of the time.
 const RECHECK_BACKOFF: u32 = 9;
+/// The wait between two samples of the sandbox's activity is its age divided by this.
+const SAMPLE_AGE_DIVISOR: u32 = 8;
 
 /// If this process was started as a git guard's monitor, does that job and never returns.
 ///
@@ -37,7 +41,8 @@ pub fn enter_if_monitor() {
     weir_sys::process::detach();
     let _ = env::set_current_dir("/");
     let supervisor = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
-    process::exit(i32::from(supervisor.and_then(|supervisor| run(&supervisor)).is_err()));
+    let result = supervisor.and_then(|supervisor| run(&supervisor));
+    process::exit(i32::from(result.is_err()));
 }
 
 fn run(supervisor: &UnixStream) -> io::Result<()> {
@@ -84,11 +89,11 @@ fn run(supervisor: &UnixStream) -> io::Result<()> {
     sent
 }
 
-/// Moves the relocated configurations back, which a supervisor that was killed cannot do.
+/// Moves each `config` that was hidden from the sandbox back to its place, which a supervisor that was killed cannot do.
 fn restore_configs(config: &MonitorConfig) {
     // The dying supervisor may still have held its locks a moment ago.
     std::thread::sleep(RECHECK_INTERVAL);
-    for mounted in config.mounted.iter().filter(|mounted| mounted.link.is_some()) {
+    for mounted in config.mounted.iter().filter(|mounted| mounted.remount_symlink.is_some()) {
         if let Some(git) = mounted.sensitive.path.parent() {
             relocation::restore_if_unused(git);
         }
@@ -125,7 +130,8 @@ impl Monitor {
             if now >= next_sample {
                 self.enforcer.activity.sample();
                 // A command that becomes idle mostly does so early, so samples are frequent at first.
-                next_sample = now + ((now - started) / 8).clamp(RECHECK_INTERVAL / 100, RECHECK_INTERVAL / 2);
+                let wait = (now - started) / SAMPLE_AGE_DIVISOR;
+                next_sample = now + wait.clamp(RECHECK_INTERVAL / 100, RECHECK_INTERVAL / 2);
             }
             if !is_busy && let Some(recheck_start) = recheck_started.take() {
                 next_recheck = now + RECHECK_INTERVAL.max(RECHECK_BACKOFF * (now - recheck_start));

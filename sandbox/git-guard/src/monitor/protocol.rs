@@ -1,4 +1,4 @@
-//! This module defines the messages between the supervisor and the monitor, which use the monitor's standard input.
+//! This module defines the messages between weir's main process (the supervisor) and the monitor, the process that quarantines a sandbox's writes to git's files. They travel over the monitor's standard input.
 //!
 //! The supervisor sends a [`MonitorConfig`], and later the sandbox's descriptors. The monitor answers with an [`AttachResult`]. When the sandbox has ended, the supervisor shuts down its side, and the monitor sends a [`MonitorOutcome`].
 
@@ -22,7 +22,7 @@ pub(crate) struct MonitorConfig {
     pub(crate) project: Project,
     /// The git directories, and the directories with a `.git` file, that the project had at the start.
     pub(crate) repositories: Vec<PathBuf>,
-    /// The sensitive paths outside those directories that no mount protects.
+    /// The paths outside those directories that git runs or reads, and that no mount protects.
     pub(crate) watched: Vec<SensitivePath>,
     /// The paths that mounts protect.
     pub(crate) mounted: Vec<ProtectedPath>,

@@ -1,4 +1,6 @@
 //! This module reports each quarantine, and decides when there have been so many that the sandbox must be stopped.
+//!
+//! A quarantine is the renaming of a hook or a configuration that the sandbox wrote, so that git ignores it. The monitor process performs them, and keeps this log.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -56,11 +58,12 @@ impl QuarantineLog {
             Err(error) => format!("{message}. It could not be moved ({error}); {REVIEW_ADVICE}"),
         };
         self.report.add(path, message, details);
-        record::save_findings(&self.record_dir, &self.report.text, false);
+        record::save_findings(&self.record_dir, &self.report.text);
     }
 
     /// Saves the findings in the run's record, and marks the record as watched to its end.
     pub(crate) fn complete(&self) {
-        record::save_findings(&self.record_dir, &self.report.text, true);
+        record::save_findings(&self.record_dir, &self.report.text);
+        record::mark_complete(&self.record_dir);
     }
 }

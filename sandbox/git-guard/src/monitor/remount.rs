@@ -1,4 +1,4 @@
-//! This module restores a protective mount after the host has replaced the file under it.
+//! This module restores a mount that protects one of git's files from a sandbox, after the host has replaced the file under it. It runs in the monitor, the host process that watches those files during a run.
 //!
 //! While a mount is in place the sandbox can neither change nor replace the file, so every change is the user's. The
 //! kernel removes the mount when the host renames another file over it, as some editors do.
@@ -32,7 +32,7 @@ pub(crate) struct ProtectiveMounts {
 
 struct ProtectiveMount {
     mounted: ProtectedPath,
-    /// For a configuration, the share that keeps it relocated even if the supervisor is killed.
+    /// For a `config`, this keeps the real file in its hidden directory even if weir's main process is killed.
     relocation: Option<ConfigRelocation>,
     /// The file that the mount is on. This is `None` once the mount is gone for good, and the path is only watched.
     mount_point: Option<MountPoint>,
@@ -53,7 +53,7 @@ impl ProtectiveMounts {
             let path = &mounted.sensitive.path;
             let parent = path.parent().unwrap_or(path);
             let mut relocation = None;
-            if mounted.link.is_some() {
+            if mounted.remount_symlink.is_some() {
                 relocation = Some(ConfigRelocation::acquire(parent, config.limits.lock_timeout)?);
             }
             enforcer.watcher.watch(&Directory::open(parent)?, WatchKind::GitFiles);
@@ -113,7 +113,8 @@ impl ProtectiveMount {
         if current.is_some_and(|current| current.entry.is_none()) {
             std::thread::sleep(RECREATE_DELAY);
         }
-        self.handle_replacement(enforcer, init, mount_point, 0);
+        let earlier_writes = 0;
+        self.handle_replacement(enforcer, init, mount_point, earlier_writes);
     }
 
     /// Checks a file that has lost its mount, and mounts it again if that is safe.
@@ -154,7 +155,7 @@ impl ProtectiveMount {
     fn protect(&mut self, init: &OwnedFd) -> io::Result<()> {
         let path = &self.mounted.sensitive.path;
         self.relocation.iter().try_for_each(ConfigRelocation::relocate)?;
-        protect_path(init.as_fd(), path, self.mounted.link.as_deref())?;
+        protect_path(init.as_fd(), path, self.mounted.remount_symlink.as_deref())?;
         self.mount_point = MountPoint::of(path);
         Ok(())
     }

@@ -1,8 +1,17 @@
-//! This module remembers the user's own versions of git's files, so that the monitor can recognise and restore them.
+//! This module remembers the user's own versions of git's files. The monitor process, which undoes a sandbox's changes to those files, uses them to recognise and restore the user's work.
 
 use std::collections::HashMap;
 
 use super::git_file::{FileKey, FileVersion};
+
+/// How a newly trusted version relates to the file's earlier ones.
+#[derive(Clone, Copy)]
+pub(crate) enum TrustedAs {
+    /// The version becomes both the first and the latest.
+    Baseline,
+    /// The version becomes the latest, and the first is kept.
+    Update,
+}
 
 /// The versions of one file that the user is known to have written.
 pub(crate) struct TrustedVersions {
@@ -38,10 +47,10 @@ impl TrustedFiles {
         self.files.get(key)
     }
 
-    /// Makes `version` the file's latest trusted version, and with `is_first` also its first. Returns `false` if the map is full.
+    /// Makes `version` the file's latest trusted version. Returns `false` if the map is full.
     ///
     /// A version whose text does not fit is remembered by its stamp alone.
-    pub(crate) fn insert(&mut self, key: &FileKey, mut version: FileVersion, is_first: bool) -> bool {
+    pub(crate) fn insert(&mut self, key: &FileKey, mut version: FileVersion, trusted_as: TrustedAs) -> bool {
         let known = self.files.remove(key);
         if known.is_none() && self.files.len() >= self.max_files {
             return false;
@@ -54,7 +63,10 @@ impl TrustedFiles {
         }
         self.bytes += length(&version);
 
-        let first = if is_first { Some(version.clone()) } else { known.and_then(|known| known.first) };
+        let first = match trusted_as {
+            TrustedAs::Baseline => Some(version.clone()),
+            TrustedAs::Update => known.and_then(|known| known.first),
+        };
         self.files.insert(key.clone(), TrustedVersions { first, latest: version });
         true
     }

@@ -1,4 +1,6 @@
 //! This module decides whether a version of one of git's files, which the sandbox may have written, could make the host run a program.
+//!
+//! The monitor process asks this about each file that changes during a run, and undoes the change if the answer is a [`Violation`].
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -54,6 +56,7 @@ pub(crate) fn find_violation(
             let git = file.path.parent()?;
             let ConfigChanges { harmless, mut other } =
                 ConfigChanges::between(&before, &config.settings(), git, project);
+            // A removal, a mere preference, or a return to the value from the start of the run cannot do harm.
             other.retain(|key, values| !values.is_empty() && !is_preference(key) && first.get(key) != Some(values));
             if known.is_some() {
                 accepted.insert(file.path.clone(), harmless);
@@ -76,6 +79,7 @@ fn is_safe_pointer(file: &GitFile, current: &FileVersion, project: &Project) -> 
     let Some(parent) = file.path.parent() else { return false };
     let is_inside = |target: &PathBuf| project.contains(target) && !is_too_deep(target, project);
     if file.name != ".git" {
+        // git writes a `commondir` only in `worktrees/NAME`, and only with this text.
         let is_worktree = parent.parent().is_some_and(|ancestor| ancestor.ends_with("worktrees"));
         return current.is_file()
             && text == b"../..\n"

@@ -1,4 +1,4 @@
-//! This module finds the places in a project where git's files may have changed, by inotify and by searching.
+//! This module finds the places in a project where a sandbox may have changed git's files, by inotify and by searching. It runs in the monitor process, which then checks those places.
 //!
 //! The search goes depth first and a few entries at a time. So its memory does not grow with the project, and an event
 //! never waits for it to end.
@@ -80,6 +80,15 @@ struct WriteCount {
     count: usize,
     /// Whether the file was just created. Creating a file and then writing it counts as one write.
     was_created: bool,
+}
+
+/// What the search knows about a directory from the directories above it.
+#[derive(Clone, Copy)]
+struct Ancestry {
+    /// Whether a directory above it has changed during the run.
+    is_below_change: bool,
+    /// Whether it, or a directory above it, was created or moved here during the run.
+    has_arrived: bool,
 }
 
 /// One directory that the search is in the middle of listing.
@@ -263,7 +272,7 @@ impl Watcher {
         {
             let is_new = path != self.project.root && Some(&path) != self.project.git_dir.as_ref();
             match Directory::open(&path) {
-                Ok(directory) => self.enter(directory, is_new, is_new),
+                Ok(directory) => self.enter(directory, Ancestry { is_below_change: is_new, has_arrived: is_new }),
                 Err(error) => self.has_blind_spots |= error.kind() != ErrorKind::NotFound,
             }
             return true;
@@ -298,7 +307,7 @@ impl Watcher {
             }
         } else if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             match frame.directory.child(&name) {
-                Ok(directory) => self.enter(directory, is_changed, has_arrived),
+                Ok(directory) => self.enter(directory, Ancestry { is_below_change: is_changed, has_arrived }),
                 Err(error) => self.has_blind_spots |= is_changed && error.kind() != ErrorKind::NotFound,
             }
         }
@@ -306,7 +315,7 @@ impl Watcher {
     }
 
     /// Starts to list `directory`, unless it is too deep or the search has reached its limit.
-    fn enter(&mut self, directory: Directory, is_below_change: bool, has_arrived: bool) {
+    fn enter(&mut self, directory: Directory, Ancestry { is_below_change, has_arrived }: Ancestry) {
         let Ok(metadata) = directory.metadata() else { return };
         let is_top = directory.path == self.project.root;
         let is_changed = is_below_change || (!is_top && Timestamp::ctime(&metadata) >= self.started);

@@ -1,4 +1,4 @@
-//! This module keeps the monitor's inotify watches, up to a limit, and remembers what each one is for.
+//! This module keeps the inotify watches of the monitor, the process that looks for a sandbox's changes to git's files. It limits their number, and remembers what each one is for.
 
 use std::collections::HashMap;
 use std::fs;
