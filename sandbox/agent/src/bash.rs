@@ -1,4 +1,6 @@
-//! This module implements `run_bash`, which runs each script in a new shell.
+//! This module implements the `run_bash` call, which runs each script in a new shell.
+//!
+//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the host. A call's [`Terms`] are its timeouts and size limits.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};

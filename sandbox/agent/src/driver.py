@@ -1,8 +1,8 @@
 """Runs the code of each `run_python` call in one shared namespace.
 
-The agent (python.rs) is at the other end of standard input, which is a socket. A request is two 64-bit lengths, of the
-code and of the longest text to return, and then the code. The reply is one byte once the code can be interrupted, and
-then the value and the traceback, each with its length in front.
+The agent (python.rs), which serves the host's calls inside the sandbox, is at the other end of standard input, which is
+a socket. A request is two 64-bit lengths, of the code and of the longest text to return, and then the code. The reply
+is one byte once the code can be interrupted, and then the value and the traceback, each with its length in front.
 """
 
 # This file's job is to run arbitrary code, and to survive whatever that code raises.

@@ -1,4 +1,6 @@
-//! This module implements `exec`, which runs a command and relays its standard streams. The command gets a pseudo-terminal if the caller has a terminal.
+//! This module implements the `exec` call, which runs a command and relays its standard streams. The command gets a pseudo-terminal if the caller has a terminal.
+//!
+//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the host. A call's [`Terms`] are its timeouts and size limits.
 
 use std::ffi::OsStr;
 use std::io;
@@ -135,8 +137,11 @@ fn start(launcher: &Launcher, exec: &Exec) -> io::Result<(Child, ChildStreams)> 
     let mut command = launcher.command(words.next().ok_or(io::ErrorKind::InvalidInput)?);
     command.args(words).current_dir(launcher.home.join(OsStr::from_bytes(&exec.directory)));
     for variable in &exec.variables {
+        // Each variable has the form `NAME=VALUE`.
         let mut parts = variable.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        command.envs(parts.next().zip(parts.next()));
+        if let (Some(name), Some(value)) = (parts.next(), parts.next()) {
+            command.env(name, value);
+        }
     }
     let streams = match exec.window {
         Some(window) => attach_terminal(&mut command, window)?,

@@ -1,4 +1,4 @@
-//! This module implements `read_file`, `write_file` and `list_files`. Its functions block, so the agent runs them on a worker thread.
+//! This module implements the `read_file`, `write_file` and `list_files` calls, which the host makes to the agent process inside a long-lived sandbox. Its functions block, so the agent runs them on a worker thread.
 
 use std::collections::BinaryHeap;
 use std::fs::{self, File};
@@ -38,6 +38,7 @@ pub(super) fn write(path: &Path, content: &[u8]) -> io::Result<reply::Kind> {
     let mut permissions = None;
     if let Ok(metadata) = fs::metadata(&path) {
         permissions = Some(require_regular_file(metadata)?.permissions());
+        // A rename ignores the file's own permissions, so this rejects a read-only file as a plain write would.
         rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)?;
     }
 
@@ -62,6 +63,7 @@ pub(super) fn write(path: &Path, content: &[u8]) -> io::Result<reply::Kind> {
         return Err(error);
     }
 
+    // The rename and any new directories survive a crash only once their parents are synced.
     directory.ancestors().take(missing + 1).try_for_each(|changed| File::open(changed)?.sync_all())?;
     Ok(reply::Kind::Done(Empty {}))
 }
@@ -129,6 +131,7 @@ mod tests {
                 weir_backend::reply::parse_listing(reply, &Terms { listing_entries: max_entries, ..Terms::default() });
             listing.map(|listing| (listing.entries.into_iter().map(|entry| entry.name).collect(), listing.cut)).unwrap()
         };
+        // Each result has the names that were listed, and the number that were left out.
         assert_eq!(listed(3), (String::from("abc"), 0));
         assert_eq!(listed(2), (String::from("ab"), 1));
     }

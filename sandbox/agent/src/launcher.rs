@@ -1,4 +1,4 @@
-//! This module starts the agent's child programs, signals them, and converts their results for the wire.
+//! This module starts and signals the programs that the agent runs, and converts their results for its replies. The agent is the process inside a long-lived sandbox that serves calls from the host.
 
 use std::ffi::{OsStr, OsString};
 use std::io;

@@ -1,6 +1,6 @@
 //! The agent runs inside a long-lived sandbox, native or VM, and serves calls from the host.
 //!
-//! The calls are `run_python`, `run_bash`, `read_file`, `write_file`, `list_files` and `exec`. Each arrives on a stream of its own, in the wire format of `weir-backend`.
+//! The calls are `run_python`, `run_bash`, `read_file`, `write_file`, `list_files` and `exec`. Each arrives on a stream of its own, in the wire format of `weir-backend`: first the call's timeouts and size limits ([`Terms`]), and then the request.
 //!
 //! The agent has no more rights than the code that it runs, so no path or link can lead it anywhere that the code could not go. It truncates what it sends to the call's limits. The host does not trust it, and checks those limits again.
 

@@ -1,4 +1,4 @@
-//! This module reads and writes the agent's ends of a child program's standard streams, without blocking.
+//! This module reads and writes a child program's standard streams without blocking. It is for the agent, the process that runs programs inside a long-lived sandbox on the host's behalf.
 
 use std::io;
 use std::os::fd::OwnedFd;

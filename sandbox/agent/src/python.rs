@@ -1,5 +1,7 @@
 //! This module implements `run_python`. One interpreter serves every call, and keeps its variables between them.
 //!
+//! It is part of the agent, the process inside a long-lived sandbox that serves calls from the host. A call's [`Terms`] are its timeouts and size limits.
+//!
 //! The interpreter runs `driver.py`, which describes the protocol between the two.
 
 use std::io;
@@ -75,6 +77,7 @@ impl PythonSession {
                 Ok(interpreter) => interpreter,
                 Err(error) => return start_failure(&error),
             };
+            // The caller is told when variables that it may expect are gone: this interpreter has replaced another, or the sandbox itself was started anew (`cold`).
             let restarted = !interpreter.has_run_code && (state.has_run_code || terms.cold);
             let Attempt { result, was_already_dead } = interpreter.run(code, terms, stop.as_mut()).await;
             state.has_run_code |= interpreter.has_run_code;

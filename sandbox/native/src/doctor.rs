@@ -63,8 +63,10 @@ fn run_trial() -> Result<Vec<DoctorCheck>, Error> {
         state_dir: "/nonexistent/weir".into(),
         ..PlanOptions::default()
     };
-    let plan = SandboxPlan::new(options)?.with_resource_limits(ResourceLimits::all(&Settings::default()), None);
-    let (sandbox, sockets) = plan.start(PrespawnedInit::default(), &Limits::default())?.finish_setup("")?;
+    let cgroup_link = None;
+    let no_ca = "";
+    let plan = SandboxPlan::new(options)?.with_resource_limits(ResourceLimits::all(&Settings::default()), cgroup_link);
+    let (sandbox, sockets) = plan.start(PrespawnedInit::default(), &Limits::default())?.finish_setup(no_ca)?;
 
     let uname = rustix::system::uname();
     let release = uname.release().to_string_lossy();
@@ -95,6 +97,7 @@ fn unix_socket_check() -> DoctorCheck {
     DoctorCheck::limited("sockets", detail)
 }
 
+/// Reports how the sandbox's outgoing connections are captured, meaning redirected to weir's proxy.
 fn capture_check(has_nftables: bool) -> DoctorCheck {
     if has_nftables {
         return DoctorCheck::passed("capture", "nftables captures connections");
@@ -105,6 +108,7 @@ fn capture_check(has_nftables: bool) -> DoctorCheck {
     DoctorCheck::limited("capture", detail)
 }
 
+/// Reports how suspension and each resource limit are enforced. A limit that is absent from `per_process` is enforced by the cgroup.
 fn resource_checks(Enforcement { has_cgroup, per_process, has_root_uid }: Enforcement) -> [DoctorCheck; 5] {
     const BY_CGROUP: &str = "its control group holds the whole sandbox to the ceiling";
 

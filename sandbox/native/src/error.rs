@@ -72,7 +72,7 @@ pub enum Error {
         /// The writable directory.
         directory: PathBuf,
     },
-    /// A path is not UTF-8, and so cannot be sent to init.
+    /// A path is not UTF-8, and so cannot be sent to the process that builds the sandbox.
     #[error("the path {0:?} is not UTF-8; rename it")]
     NotUtf8(PathBuf),
     /// An environment variable's name is empty or contains `=`.
@@ -119,7 +119,7 @@ pub enum Error {
     },
 }
 
-/// Converts an operating system error into an [`Error::Step`].
+/// Converts an operating system error into an [`Error::SetupStep`].
 pub(crate) trait StepContext<T>: Sized {
     /// Attributes the error to `step`.
     fn during(self, step: SetupStep) -> Result<T, Error>;

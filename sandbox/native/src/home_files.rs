@@ -1,6 +1,6 @@
-//! This module writes a provider profile's files, and the user's git settings, into the sandbox's home.
+//! This module writes files into the sandbox's home: the user's git settings, and the configuration files that a credential provider's profile supplies for its client programs.
 //!
-//! Init is already confined when it calls these functions. So a symbolic link that an earlier run left in the home cannot lead anywhere that the command could not write itself.
+//! Init, the sandbox's first process, is already confined when it calls these functions. So a symbolic link that an earlier run left in the home cannot lead anywhere that the command could not write itself.
 
 use std::fs::DirBuilder;
 use std::io::{self, ErrorKind};
@@ -69,6 +69,7 @@ impl HomeGitConfig {
     }
 }
 
+/// Reads one of the home's two git files, which may have grown past the size of the host's own. Returns `None` if it is not a regular file.
 fn read_regular(path: &Path) -> Option<Vec<u8>> {
     if !path.is_file() {
         return None;
@@ -92,9 +93,9 @@ pub fn write_home_file(path: &Path, text: &str, max_bytes: u64) -> io::Result<()
         }
     }
 
-    if let [Ok(kept), Ok(ours)] = [&old, &new].map(|json| serde_json::from_slice::<Map<String, Value>>(json)) {
+    if let [Ok(kept), Ok(supplied)] = [&old, &new].map(|json| serde_json::from_slice::<Map<String, Value>>(json)) {
         let mut merged = kept.clone();
-        merged.extend(ours);
+        merged.extend(supplied);
         if merged == kept {
             return Ok(());
         }
@@ -113,11 +114,14 @@ mod tests {
 
     use super::*;
 
+    /// This size limit is larger than any file in these tests.
+    const AMPLE_BYTES: u64 = 100;
+
     #[test]
     fn empty_home_file_is_created() {
         let scratch = tempfile::tempdir().unwrap();
         let path = scratch.path().join("a/empty");
-        write_home_file(&path, "", 100).unwrap();
+        write_home_file(&path, "", AMPLE_BYTES).unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"");
     }
 
@@ -127,12 +131,14 @@ mod tests {
         let path = scratch.path().join("a/b.json");
         let read = || serde_json::from_slice::<Value>(&fs::read(&path).unwrap()).unwrap();
         let first = r#"{"a":1,"b":1}"#;
+        // The limit applies only to an existing file, so the first write succeeds even with 0, and the second is skipped.
         write_home_file(&path, first, 0).unwrap();
         write_home_file(&path, r#"{"a":2}"#, first.len() as u64 - 1).unwrap();
         assert_eq!(read(), serde_json::json!({ "a": 1, "b": 1 }));
         write_home_file(&path, r#"{"a":2}"#, first.len() as u64).unwrap();
         assert_eq!(read(), serde_json::json!({ "a": 2, "b": 1 }));
-        write_home_file(&path, "3", 100).unwrap();
+        // Text that is not a JSON object replaces the file.
+        write_home_file(&path, "3", AMPLE_BYTES).unwrap();
         assert_eq!(read(), 3);
     }
 }

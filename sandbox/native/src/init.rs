@@ -1,6 +1,6 @@
 //! Init is pid 1 of the sandbox. It builds the sandbox, confines itself, and then starts the command and waits for it.
 //!
-//! It is this same binary, executed again in new user and PID namespaces. [`run`] is the whole sequence, and the order of its steps matters.
+//! It is this same binary, executed again in new user and PID namespaces by weir's main process, the supervisor. In a long-lived sandbox it starts the agent, which serves calls from the host, instead of a command. [`run`] is the whole sequence, and the order of its steps matters.
 
 mod agent;
 mod channel;
@@ -76,7 +76,8 @@ fn run(supervisor: &SupervisorChannel) -> Result<(), Error> {
     }
     let terminal = if config.terminals.contains(&true) { Some(open_terminal(supervisor)?) } else { None };
 
-    let stdin = if config.terminals[0] { None } else { streams.first() };
+    let [stdin_is_terminal, ..] = config.terminals;
+    let stdin = if stdin_is_terminal { None } else { streams.first() };
     let capture = confine(&config, stdin, transparent_proxy)?;
 
     // The home may be full of an earlier run's links, so it is written only now that we are confined.
@@ -133,7 +134,7 @@ fn open_terminal(supervisor: &SupervisorChannel) -> Result<OwnedFd, Error> {
     Ok(terminal)
 }
 
-/// Drops every privilege, and applies the resource limits, Landlock and seccomp. Returns how connections will be captured.
+/// Drops every privilege, and applies the resource limits, Landlock and seccomp. Returns how connections will be redirected to the supervisor.
 fn confine(
     config: &InitConfig,
     stdin: Option<&OwnedFd>,

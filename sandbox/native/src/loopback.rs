@@ -25,16 +25,18 @@ pub fn configure_loopback() -> io::Result<()> {
     request(&socket, libc::RTM_SETLINK, &[[0; 4], index, up, up].concat(), &[])?;
 
     // `ip address add 192.0.0.8/32 dev lo`
-    let own = SANDBOX_ADDRESS.octets();
+    // The fields of `ifaddrmsg` are the family, the prefix length, the flags, the scope and the index.
+    let ip = SANDBOX_ADDRESS.octets();
     let address = [[AF_INET, HOST_PREFIX, 0, libc::RT_SCOPE_UNIVERSE], index].concat();
-    request(&socket, libc::RTM_NEWADDR, &address, &[(libc::IFA_LOCAL, own), (libc::IFA_ADDRESS, own)])?;
+    request(&socket, libc::RTM_NEWADDR, &address, &[(libc::IFA_LOCAL, ip), (libc::IFA_ADDRESS, ip)])?;
 
     // `ip route add local default dev lo`: packets for any address stay in this namespace.
+    // In `rtmsg`, the three zeros are the two prefix lengths and the type of service, and the last four are the flags.
     let route = |family| {
         [family, 0, 0, 0, libc::RT_TABLE_MAIN, libc::RTPROT_BOOT, libc::RT_SCOPE_HOST, libc::RTN_LOCAL, 0, 0, 0, 0]
     };
-    request(&socket, libc::RTM_NEWROUTE, &route(AF_INET), &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, own)])?;
-    // Where IPv6 is off, IPv6 connections fail inside the sandbox instead of being captured.
+    request(&socket, libc::RTM_NEWROUTE, &route(AF_INET), &[(libc::RTA_OIF, index), (libc::RTA_PREFSRC, ip)])?;
+    // Where IPv6 is off, IPv6 connections fail inside the sandbox instead of reaching weir's proxy.
     let _ = request(&socket, libc::RTM_NEWROUTE, &route(AF_INET6), &[(libc::RTA_OIF, index)]);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! This module installs the nftables rules of a sandbox's network namespace.
 //!
-//! The rules send every TCP connection that is not for the sandbox itself to the supervisor's listener. They also record the ports on which the sandbox's own loopback has refused a connection. In `nft` syntax, the rules for IPv4 are these, and those for IPv6 are similar:
+//! The rules send every TCP connection that is not for the sandbox itself to the listener of weir's proxy, on [`CAPTURE_PORT`]. They also record the ports on which the sandbox's own loopback has refused a connection. In `nft` syntax, the rules for IPv4 are these, and those for IPv6 are similar:
 //!
 //! ```text
 //! ip daddr != { 127.0.0.0/8, 192.0.0.8 } meta l4proto tcp tproxy ip to :61443
@@ -15,10 +15,11 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::os::fd::OwnedFd;
 
-use crate::netlink::{self, attribute, nested};
-use crate::well_known::{CAPTURE_PORT, SANDBOX_ADDRESS};
 use libc::c_int;
 use weir_limits::sandbox::REFUSED_PORTS;
+
+use crate::netlink::{self, attribute, nested};
+use crate::well_known::{CAPTURE_PORT, SANDBOX_ADDRESS};
 
 const TABLE: &[u8] = b"weir\0";
 const CHAIN: &[u8] = b"capture\0";
@@ -34,6 +35,8 @@ const NEW_RULE: u8 = 6;
 const NEW_SET: u8 = 9;
 const GET_ELEMENTS: u8 = 13;
 const FAMILY_INET: u8 = 1;
+const FAMILY_IPV4: u8 = 2;
+const FAMILY_IPV6: u8 = 10;
 const SET_ADD: c_int = 0;
 const SET_DELETE: c_int = 2;
 const PROTOCOL_TCP: u8 = 6;
@@ -91,6 +94,7 @@ const RST_ACK: u8 = 0x14;
 /// The details that differ between the rules for IPv4 and those for IPv6.
 struct IpVersion {
     family: u8,
+    /// The positions of the two addresses in the IP header.
     source_offset: usize,
     destination_offset: usize,
     /// The first bytes of every loopback address.
@@ -101,14 +105,14 @@ struct IpVersion {
 
 const IP_VERSIONS: [IpVersion; 2] = [
     IpVersion {
-        family: 2,
+        family: FAMILY_IPV4,
         source_offset: 12,
         destination_offset: 16,
         loopback: &[127],
         own_address: Some(&SANDBOX_ADDRESS.octets()),
     },
     IpVersion {
-        family: 10,
+        family: FAMILY_IPV6,
         source_offset: 8,
         destination_offset: 24,
         loopback: &Ipv6Addr::LOCALHOST.octets(),
@@ -118,6 +122,7 @@ const IP_VERSIONS: [IpVersion; 2] = [
 
 /// Installs all of the rules in the current network namespace, or none. Returns the socket for [`refused_ports`].
 pub(crate) fn install() -> io::Result<OwnedFd> {
+    // This `nfgenmsg` has no family, version 0, and the subsystem as its 16-bit resource id.
     let batch_header = [0, 0, 0, SUBSYSTEM];
     let mut batch = vec![netlink::message(BATCH_BEGIN, 0, &batch_header), new_table(), new_chain(), new_refused_set()?];
     let mut rules = IP_VERSIONS.iter().flat_map(IpVersion::rules).peekable();
@@ -272,6 +277,7 @@ fn int_attribute(kind: u16, value: c_int) -> Vec<u8> {
 
 /// Encodes one nftables message.
 fn command(kind: u8, flags: c_int, attributes: &[Vec<u8>]) -> Vec<u8> {
+    // The body begins with an `nfgenmsg`: the family, version 0, and no resource id.
     let body = [&[FAMILY_INET, 0, 0, 0][..], &attributes.concat()].concat();
     netlink::message(u16::from_be_bytes([SUBSYSTEM, kind]), flags, &body)
 }

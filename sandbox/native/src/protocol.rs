@@ -1,4 +1,6 @@
-//! This module defines the messages between the supervisor and a sandbox's init. `weir_sys::message` carries them.
+//! This module defines the messages between the supervisor, which is weir's process on the host, and init, the sandbox's first process. `weir_sys::message` carries them.
+//!
+//! Init builds the sandbox, and then starts the command. In a long-lived sandbox it starts the agent instead, which serves calls from the host.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -55,7 +57,7 @@ pub(crate) enum FdKind {
     Proxy,
     /// A `NETLINK_SOCK_DIAG` socket.
     SockDiag,
-    /// A listener for captured connections. There may be several.
+    /// A listener to which the sandbox's outgoing connections are redirected. There may be several.
     Capture,
     /// The descriptor on which seccomp reports each `connect`.
     SeccompNotifier,

@@ -18,6 +18,9 @@ const X32_BIT: u32 = 0x4000_0000;
 pub const SYS_FCHMODAT2: c_long = 452;
 const SYS_OPEN_TREE_ATTR: c_long = 467;
 
+/// A rule that "fails" a call with this `errno` makes it return success without running.
+const PRETEND_SUCCESS: c_int = 0;
+
 /// These calls fail with `EPERM`.
 const DENIED_SYSCALLS: &[c_long] = &[
     // These reach other processes' memory and descriptors.
@@ -110,11 +113,13 @@ pub(crate) fn install(writes_as_root: bool, notify_connect: bool) -> io::Result<
 /// Compiles the sandbox's filter with `extra_denials` added, for a process that needs fewer calls, such as QEMU.
 pub fn filter_with_denials(extra_denials: impl Iterator<Item = c_long>) -> io::Result<Vec<sock_filter>> {
     let action = libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned();
-    let rules: Vec<_> =
-        extra_denials.map(|syscall| Rule { syscall, conditions: Vec::new(), action }).chain(rules(false)).collect();
+    let writes_as_root = false;
+    let denials = extra_denials.map(|syscall| Rule { syscall, conditions: Vec::new(), action });
+    let rules: Vec<_> = denials.chain(rules(writes_as_root)).collect();
     assemble(&rules)
 }
 
+/// Returns the rules for a sandbox. `writes_as_root` says whether the files that it creates may belong to root on the host.
 fn rules(writes_as_root: bool) -> Vec<Rule> {
     let fail = |syscall, conditions: &[(u32, Condition)], errno: c_int| Rule {
         syscall,
@@ -135,8 +140,9 @@ fn rules(writes_as_root: bool) -> Vec<Rule> {
         [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK].map(|family| (0, Condition::IsNot(family)));
     rules.extend([libc::SYS_socket, libc::SYS_socketpair].map(|syscall| fail(syscall, &families, libc::EAFNOSUPPORT)));
 
-    // `prctl(PR_SET_DUMPABLE, 0)` succeeds and does nothing, since the supervisor could not tell which program an undumpable process is.
-    rules.push(fail(libc::SYS_prctl, &[(0, Condition::Is(libc::PR_SET_DUMPABLE)), (1, Condition::Is(0))], 0));
+    // `prctl(PR_SET_DUMPABLE, 0)` succeeds and does nothing, since weir's proxy could not tell which program an undumpable process is.
+    let becomes_undumpable = [(0, Condition::Is(libc::PR_SET_DUMPABLE)), (1, Condition::Is(0))];
+    rules.push(fail(libc::SYS_prctl, &becomes_undumpable, PRETEND_SUCCESS));
 
     if writes_as_root {
         // A set-id file in a shared directory would be a root shell for any user of the host.
@@ -164,6 +170,7 @@ fn assemble(rules: &[Rule]) -> io::Result<Vec<sock_filter>> {
     const ARCH: u32 = 4;
     const ARGUMENTS: u32 = 16;
     const ARGUMENT_BYTES: u32 = 8;
+    // A jump skips `jt` instructions if its test against `k` holds, and `jf` if not.
     let jump = |code, k, jt, jf| sock_filter { code, jt, jf, k };
     let plain = |code, k| jump(code, k, 0, 0);
 

@@ -1,6 +1,6 @@
 //! This module builds a sandbox's trust stores, in each format that a client needs.
 //!
-//! The sandbox trusts the system's roots, its supervisor's CA, and the operator's extra roots.
+//! The sandbox trusts the system's roots, the CA with which weir's proxy intercepts TLS, and any extra roots that weir is configured with.
 
 mod java;
 mod nss;
@@ -79,6 +79,7 @@ mod tests {
         let limit = SYSTEM_ROOTS_BYTES.row().default;
         for (size, expected) in [(limit, limit), (limit + 1, 0)] {
             bundle.as_file().set_len(size).unwrap();
+            // `/dev/zero` never ends, so it is skipped too.
             assert_eq!(first_bundle(&["/dev/zero", bundle.path().to_str().unwrap()]).len() as u64, expected);
         }
     }

@@ -1,4 +1,4 @@
-//! This module loads an eBPF socket-lookup (`sk_lookup`) program, with which a VM's guest captures connections.
+//! This module loads an eBPF socket-lookup (`sk_lookup`) program, with which a VM's guest sends every outgoing connection to one listener.
 
 use std::fs::File;
 use std::io;

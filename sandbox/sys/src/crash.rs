@@ -23,7 +23,7 @@ pub fn survive_file_size_limit() {
 
 /// Keeps this process's memory out of core dumps, and hides it from debuggers and `/proc` for everyone but root.
 ///
-/// The programs that the process starts are not affected. A sandbox's control socket rejects such a process, because it cannot see the process's namespaces. A client of a control socket therefore uses [`limit_core_dumps`] instead.
+/// The programs that the process starts are not affected. The socket on which an operator controls a running weir rejects such a process as a client, because it cannot see the process's namespaces. Those clients therefore use [`limit_core_dumps`] instead.
 pub fn protect_memory() -> io::Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

@@ -34,11 +34,18 @@ fn cpu_time() -> Duration {
 
 #[cfg(target_env = "gnu")]
 mod allocator {
-    /// Fixes glibc's thresholds. By default, glibc raises both to fit the largest block that was freed. Bodies would then come from the heap, where the holes that they leave stay resident and no memory pool counts them.
+    /// A block of this size or more gets a mapping of its own, which is returned as soon as the block is freed.
+    const MMAP_THRESHOLD_BYTES: libc::c_int = 128 << 10;
+    /// The heap shrinks once this much is free at its top.
+    const TRIM_THRESHOLD_BYTES: libc::c_int = 1 << 20;
+
+    /// Fixes glibc's thresholds, and limits it to one arena. By default, glibc raises both thresholds to fit the largest block that was freed. Buffers for HTTP bodies would then come from the heap, where the holes that they leave stay resident and no limit counts them.
     pub(super) fn tune() {
-        for (parameter, value) in
-            [(libc::M_MMAP_THRESHOLD, 128 << 10), (libc::M_TRIM_THRESHOLD, 1 << 20), (libc::M_ARENA_MAX, 1)]
-        {
+        for (parameter, value) in [
+            (libc::M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES),
+            (libc::M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES),
+            (libc::M_ARENA_MAX, 1),
+        ] {
             // SAFETY: it takes the allocator's lock, and changes only where later blocks come from.
             unsafe { libc::mallopt(parameter, value) };
         }

@@ -1,6 +1,6 @@
 //! This module sends length-prefixed JSON messages over a Unix socket, with file descriptors attached (`SCM_RIGHTS`).
 //!
-//! weir uses it to talk to its own helper processes: a sandbox's init, and the git guard's monitor.
+//! weir uses it to talk to its own helper processes: a sandbox's init, and the process that watches git's files during a run.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;

@@ -24,22 +24,28 @@ pub fn clone_tree(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::mount::open_tree(at, "", flags)?)
 }
 
-/// Sets `MOUNT_ATTR_*` flags on a mount, and makes it private so that mount events on the host do not reach it.
-///
-/// With `idmap`, the mount maps file owners through that user namespace.
-pub fn set_mount_attributes(
-    mount: BorrowedFd<'_>,
-    set: u64,
-    recursive: bool,
-    idmap: Option<BorrowedFd<'_>>,
-) -> io::Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: set | idmap.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
-        attr_clr: 0,
-        propagation: libc::MS_PRIVATE,
-        userns_fd: idmap.map_or(0, |fd| fd.as_raw_fd().unsigned_abs().into()),
-    };
-    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+/// Sets `MOUNT_ATTR_*` flags on one mount, and makes it private so that mount events on the host do not reach it.
+pub fn set_mount_attributes(mount: BorrowedFd<'_>, set: u64) -> io::Result<()> {
+    mount_setattr(mount, libc::AT_EMPTY_PATH, private_attributes(set))
+}
+
+/// Does the same as [`set_mount_attributes`] for a mount and every mount below it.
+pub fn set_tree_attributes(tree: BorrowedFd<'_>, set: u64) -> io::Result<()> {
+    mount_setattr(tree, libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, private_attributes(set))
+}
+
+/// Makes a tree of mounts private, and has it map file owners through `user_namespace`.
+pub fn idmap_tree(tree: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>) -> io::Result<()> {
+    let userns_fd = user_namespace.as_raw_fd().unsigned_abs().into();
+    let attributes = libc::mount_attr { userns_fd, ..private_attributes(libc::MOUNT_ATTR_IDMAP) };
+    mount_setattr(tree, libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, attributes)
+}
+
+fn private_attributes(set: u64) -> libc::mount_attr {
+    libc::mount_attr { attr_set: set, attr_clr: 0, propagation: libc::MS_PRIVATE, userns_fd: 0 }
+}
+
+fn mount_setattr(mount: BorrowedFd<'_>, flags: libc::c_int, attributes: libc::mount_attr) -> io::Result<()> {
     let fd = mount.as_raw_fd();
     let size = size_of_val(&attributes);
     // SAFETY: the path is a C string and `attributes` is `size` readable bytes; both outlive the call.
@@ -54,6 +60,7 @@ pub fn remount_read_only(init: BorrowedFd<'_>, targets: &[PathBuf]) -> io::Resul
     let targets: Vec<CString> = targets.iter().filter_map(|target| c_path(target).ok()).collect();
     let mount_all = || {
         let errnos = targets.iter().map(|target| errno_of(bind_read_only(target)));
+        // A missing target is not an error. An exit code holds only one `errno`, so the highest stands for all.
         errnos.filter(|errno| *errno != libc::ENOENT).max().unwrap_or(0)
     };
     // SAFETY: the closure makes only system calls.
@@ -88,8 +95,9 @@ unsafe fn run_in_mount_namespace(init: BorrowedFd<'_>, body: impl FnOnce() -> i3
             Err(error) => error.raw_os_error(),
         }
     };
+    let no_new_namespaces = 0;
     // SAFETY: entering is one system call, and the caller guarantees the rest.
-    let child = unsafe { ChildProcess::fork(0, None, enter) }?;
+    let child = unsafe { ChildProcess::fork(no_new_namespaces, None, enter) }?;
     match child.wait() {
         Some(0) => Ok(()),
         errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINTR))),
@@ -111,7 +119,7 @@ fn bind_read_only(target: &CStr) -> io::Result<()> {
         return Ok(());
     }
     let tree = rustix::mount::open_tree(&target, c"", OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
-    set_mount_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY, false, None)?;
+    set_mount_attributes(tree.as_fd(), libc::MOUNT_ATTR_RDONLY)?;
     attach(&tree, &target)
 }
 

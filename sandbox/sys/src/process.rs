@@ -119,7 +119,8 @@ pub fn fork_without_exec(private_fd: BorrowedFd<'_>, body: impl FnOnce() -> io::
 
     // SAFETY: the descriptor stays open under its number, and the child never returns to the descriptor's owner.
     let replaced = checked(unsafe { libc::dup3(libc::STDIN_FILENO, private_fd.as_raw_fd(), libc::O_CLOEXEC) });
-    let has_succeeded = replaced.is_ok() && matches!(panic::catch_unwind(panic::AssertUnwindSafe(body)), Ok(Ok(())));
+    let run = || panic::catch_unwind(panic::AssertUnwindSafe(body)).is_ok_and(|result| result.is_ok());
+    let has_succeeded = replaced.is_ok() && run();
     process::exit(i32::from(!has_succeeded))
 }
 

@@ -1,4 +1,6 @@
 //! This module accepts the sandbox's outgoing TCP connections, and recovers the original destination of each.
+//!
+//! Every such connection is captured: nftables rules, or else a seccomp filter, redirect it to listeners that weir's proxy has inside the sandbox's network namespace.
 
 use std::future::poll_fn;
 use std::io;
@@ -38,7 +40,7 @@ pub struct CapturedConnection {
 }
 
 impl CaptureListener {
-    /// Wraps the listeners that init has bound. With a seccomp `notifier`, this also starts the thread that redirects `connect` calls.
+    /// Wraps the listeners that the sandbox's first process has bound. With a seccomp `notifier`, this also starts the thread that redirects `connect` calls.
     pub(super) fn new(
         listeners: Vec<OwnedFd>,
         notifier: Option<OwnedFd>,
@@ -73,6 +75,7 @@ impl CaptureListener {
             };
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let accepted = ready.try_io(|listener| Ok(rustix::net::acceptfrom_with(listener, flags)?));
+            // If the readiness was stale, the loop waits again.
             let Ok(accepted) = accepted else { continue };
             let (stream, Some(peer)) = accepted? else { continue };
             let stream = std::net::TcpStream::from(stream);

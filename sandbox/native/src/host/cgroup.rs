@@ -102,17 +102,18 @@ fn candidate_parents() -> Vec<PathBuf> {
 
     let listed = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let mount = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(PathBuf::from).into_iter().find(is_cgroup);
-    let Some((mount, own)) = mount.zip(listed.lines().find_map(|line| line.strip_prefix("0::/"))) else {
+    // The line for cgroup v2 has the form `0::/PATH`.
+    let Some((mount, relative)) = mount.zip(listed.lines().find_map(|line| line.strip_prefix("0::/"))) else {
         return Vec::new();
     };
-    let own = mount.join(own);
+    let current = mount.join(relative);
 
     // A cgroup that contains processes has no controllers to give its children, but its parent may. If a user can write to the parent, it is delegated. Root can write anywhere, and so stays inside its own cgroup.
     let mut candidates = Vec::new();
     if !rustix::process::geteuid().is_root() {
-        candidates.extend(own.parent().map(Path::to_owned));
+        candidates.extend(current.parent().map(Path::to_owned));
     }
-    candidates.push(own);
+    candidates.push(current);
     candidates.retain(is_cgroup);
     candidates
 }
@@ -135,6 +136,7 @@ mod tests {
         });
         assert_eq!(unapplied, ResourceLimits { processes: Some(9), disk: Some(7), ..ResourceLimits::default() });
         let written = ["memory.max", "cpu.max"].map(|file| fs::read_to_string(scratch.path().join(file)).unwrap());
+        // Two CPUs are a quota of two periods in each period.
         assert_eq!(written, ["4096", "200000 100000"]);
     }
 }

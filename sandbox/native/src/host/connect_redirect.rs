@@ -1,4 +1,4 @@
-//! This module captures connections with seccomp, on a kernel that lacks the nftables modules for it.
+//! This module uses seccomp to redirect a sandbox's outgoing connections to weir's one listener, on the capture port. It is for a kernel that lacks the nftables modules to do so.
 //!
 //! Every address is local inside the sandbox, but a listener has only one port. So seccomp reports each `connect`. A thread here connects the caller's socket to the same address on the capture port, and records the original port.
 //!
@@ -103,8 +103,8 @@ fn redirect(listener: &Listener, call: &Notification, redirects: &Mutex<Redirect
         return None;
     }
     // We would connect a Unix socket with our own rights, so the socket's own family must be IP too.
-    SocketAddr::try_from(rustix::net::getsockname(&socket).ok()?).ok()?;
-    if sockopt::socket_type(&socket) != Ok(SocketType::STREAM) {
+    let is_ip_socket = rustix::net::getsockname(&socket).is_ok_and(|local| SocketAddr::try_from(local).is_ok());
+    if !is_ip_socket || sockopt::socket_type(&socket) != Ok(SocketType::STREAM) {
         return None;
     }
 
@@ -173,13 +173,17 @@ mod tests {
         let limits = Limits::new(&weir_limits::Settings::default());
         let full = u16::try_from(limits.get(PENDING_CONNECTIONS)).unwrap();
         let mut redirects = RedirectTable::new(&limits);
+        // Each source port connects to a destination port of its own. Source port 2 connects twice, which replaces its entry.
+        let destination_port = |source_port: u16| source_port + 440;
         for port in (1..=full).chain([2]) {
-            redirects.insert(source(port), (address, 440 + port).into());
+            redirects.insert(source(port), (address, destination_port(port)).into());
         }
         assert_eq!(redirects.ports.len(), usize::from(full));
 
+        // One more connection evicts that of source port 1.
         redirects.insert(source(0), (address, 443).into());
-        assert_eq!([1, 2, 0].map(|port| redirects.take(source(port), address)), [None, Some(442), Some(443)]);
+        let remaining = [1, 2, 0].map(|port| redirects.take(source(port), address));
+        assert_eq!(remaining, [None, Some(destination_port(2)), Some(443)]);
         assert_eq!(redirects.by_age.len(), redirects.ports.len());
     }
 }

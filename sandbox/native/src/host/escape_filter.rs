@@ -86,6 +86,7 @@ impl EscapeFilter {
     }
 
     fn in_text(&mut self, byte: u8, output: &mut Vec<u8>) {
+        // In UTF-8, a continuation byte has one leading 1 bit, and a first byte has one for each byte of its character.
         if self.continuation_bytes > 0 && byte.leading_ones() == 1 {
             self.continuation_bytes -= 1;
             output.push(byte);
@@ -143,12 +144,12 @@ impl EscapeFilter {
                 self.in_dcs = true;
                 self.buffer(byte, ParserState::AfterEscape);
             }
-            ESC if !self.in_dcs && kind.classify(&self.header, true) == FilterAction::Pass => {
+            ESC if !self.in_dcs && kind.classify_whole(&self.header) == FilterAction::Pass => {
                 self.buffered.extend([ESC, b'\\']);
                 self.release(output);
                 self.buffer(ESC, ParserState::AfterStringEnd);
             }
-            BEL if kind == StringKind::Osc && kind.classify(&self.header, true) == FilterAction::Pass => {
+            BEL if kind == StringKind::Osc && kind.classify_whole(&self.header) == FilterAction::Pass => {
                 self.buffered.push(byte);
                 self.release(output);
             }
@@ -161,7 +162,7 @@ impl EscapeFilter {
             _ => {
                 self.buffered.push(byte);
                 self.header.push(byte);
-                match kind.classify(&self.header, false) {
+                match kind.classify_start(&self.header) {
                     FilterAction::Pass => {
                         self.in_dcs |= kind == StringKind::Dcs;
                         self.release(output);

@@ -1,4 +1,4 @@
-//! This module is the client side of `exec`. It connects this process's streams, terminal and signals to a command that a sandbox's agent runs.
+//! This module is the client side of `exec`. It connects this process's streams, terminal and signals to a command in a long-lived sandbox. The agent, a process in that sandbox which serves calls from the host, runs the command.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
@@ -91,7 +91,8 @@ impl ExecCommand {
             Ending::Exited(status) => Ok(status),
             Ending::NotStarted(error) => {
                 let program = self.command.first().map_or(Path::new(""), Path::new);
-                Ok(report_start_failure(program, &error, ""))
+                let hint_if_missing = "";
+                Ok(report_start_failure(program, &error, hint_if_missing))
             }
         }
     }
@@ -107,19 +108,19 @@ async fn send_input(
     let mut may_send = true;
     loop {
         let kind = tokio::select! {
-        chunk = input_chunks.recv(), if may_send => {
-                    may_send = false;
-            chunk.map_or(input::Kind::End(Empty {}), input::Kind::Data)
-                }
-        () = acknowledged.notified() => {
-                    may_send = true;
-                    continue;
-                }
-                number = signals.next() => match number {
-                    libc::SIGWINCH => input::Kind::Window(window_size()),
-                    number => input::Kind::Signal(number),
-                },
-            };
+            chunk = input_chunks.recv(), if may_send => {
+                may_send = false;
+                chunk.map_or(input::Kind::End(Empty {}), input::Kind::Data)
+            }
+            () = acknowledged.notified() => {
+                may_send = true;
+                continue;
+            }
+            number = signals.next() => match number {
+                libc::SIGWINCH => input::Kind::Window(window_size()),
+                number => input::Kind::Signal(number),
+            },
+        };
         // If the command has ended, its last output is still to be read, so a failure here is not the end.
         if wire::send(writer, &Input { kind: Some(kind) }).await.is_err() {
             return std::future::pending().await;

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::process::Pid;
-use weir_sys::mount::{clone_tree, set_mount_attributes};
+use weir_sys::mount::{clone_tree, idmap_tree};
 use weir_sys::spawn::spawn_namespace_holder;
 
 use crate::error::{Error, StepContext};
@@ -52,7 +52,7 @@ pub(super) fn write_maps(pid: Pid, inside: Owner, host_id: Option<u32>) -> io::R
     write("gid_map", format!("{gid} {} 1", host_id.unwrap_or(rustix::process::getegid().as_raw())))
 }
 
-/// Opens the trees in which `host_id` is to have the owner's rights as idmapped mounts, and marks them as sent by the supervisor.
+/// Opens, as idmapped mounts, the trees in which `host_id` is to have the owner's rights. It marks their entries in `mounts`, so that the process which builds the sandbox expects these trees instead of opening its own.
 pub(super) fn open_idmapped_trees(mounts: &mut [Mount], host_id: u32) -> Result<Vec<OwnedFd>, Error> {
     let mut mappings = HashMap::new();
     let mut trees = Vec::new();
@@ -84,6 +84,6 @@ fn open_idmapped_tree(path: &Path, host_id: u32, mappings: &mut HashMap<Owner, F
             new.insert(File::open(format!("/proc/{}/ns/user", holder.pid().as_raw_nonzero()))?)
         }
     };
-    set_mount_attributes(tree.as_fd(), 0, true, Some(mapping.as_fd()))?;
+    idmap_tree(tree.as_fd(), mapping.as_fd())?;
     Ok(tree)
 }

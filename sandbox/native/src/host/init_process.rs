@@ -1,4 +1,4 @@
-//! This module spawns a sandbox's first process, init, and exchanges messages with it.
+//! This module spawns a sandbox's first process, init, which builds the sandbox from inside. weir's main process, the supervisor, exchanges messages with it here.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,6 +15,9 @@ use super::cgroup::Cgroup;
 use crate::error::{Error, StepContext};
 use crate::protocol::{FromInit, ToInit};
 use crate::setup_step::SetupStep;
+
+/// An exit code of init below this is an `errno`. The range leaves out 101, the code of a panic.
+const ERRNO_EXIT_CODE_END: i32 = 100;
 
 /// An init that is spawned early, so that it loads and creates its namespaces while the sandbox is still being planned.
 ///
@@ -90,6 +93,7 @@ impl InitProcess {
     /// Kills init after `step` has failed on our side, and returns the best explanation. If init had failed first, its reason is the real one.
     pub(super) fn diagnose(&mut self, step: SetupStep, source: io::Error) -> Error {
         let exit_code = self.process.kill_and_wait();
+        // A socket reports its timeout as `WouldBlock`.
         if source.kind() == io::ErrorKind::WouldBlock {
             return Error::SetupTimeout(self.limits.hit(SETUP_TIMEOUT));
         }
@@ -100,7 +104,7 @@ impl InitProcess {
         }
         match exit_code {
             // Before `exec`, init cannot send messages, so its exit code is the `errno`.
-            Some(errno @ 1..100) => step_error(SetupStep::Init, None, errno),
+            Some(errno @ 1..ERRNO_EXIT_CODE_END) => step_error(SetupStep::Init, None, errno),
             _ => Error::SetupStep { step, path: None, source },
         }
     }

@@ -1,4 +1,6 @@
 //! This module controls a long-lived native sandbox: it opens streams to the agent, and suspends and resumes the sandbox.
+//!
+//! Such a sandbox has no command. Its first process, init, starts the agent instead, which runs code and file operations when the host asks.
 
 use std::cell::RefCell;
 use std::io;
@@ -49,7 +51,8 @@ impl LongLivedSandbox {
             return cgroup.freeze(frozen).during(SetupStep::Freeze);
         }
         init.send(&ToInit::SignalAll(if frozen { libc::SIGSTOP } else { libc::SIGCONT }), &[])?;
-        match init.receive()?.0 {
+        let (answer, _fds) = init.receive()?;
+        match answer {
             FromInit::Ready => Ok(()),
             _ => Err(message::protocol_error()).during(SetupStep::Channel),
         }

@@ -1,6 +1,6 @@
 //! This module connects from the host to a server inside the sandbox, for `--publish`.
 //!
-//! A socket belongs to the network namespace that it was created in. So init creates the sockets and sends them out, and the supervisor connects them.
+//! A socket belongs to the network namespace that it was created in. So init, the sandbox's first process, creates the sockets and sends them out, and this process connects them.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -43,6 +43,7 @@ impl PortForward {
 
     async fn request_sockets(&self) -> io::Result<Vec<OwnedFd>> {
         let init = self.init.lock().await;
+        // The request and the answer are one byte each, whose value means nothing.
         rustix::net::send(&*init, &[0], SendFlags::NOSIGNAL)?;
         let receive = || message::receive_with_fds(&*init, &mut [0]);
         let (_, sockets) = init.async_io(tokio::io::Interest::READABLE, receive).await?;

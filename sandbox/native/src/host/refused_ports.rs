@@ -20,7 +20,7 @@ pub struct RefusedPorts {
 }
 
 impl RefusedPorts {
-    /// Returns whether the sandbox has its nftables rules, which also capture its connections.
+    /// Returns whether the sandbox has its nftables rules, which also redirect its connections to weir's proxy.
     pub(crate) fn has_nftables(&self) -> bool {
         self.nftables.is_some()
     }

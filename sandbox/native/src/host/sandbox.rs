@@ -1,4 +1,6 @@
 //! This module runs a sandbox's command. It forwards signals, implements job control, and returns the exit status.
+//!
+//! It runs in weir's main process, the supervisor. The command's parent is init, the sandbox's first process, so signals and statuses travel as messages to and from init.
 
 use std::ffi::OsString;
 use std::io;
@@ -95,7 +97,7 @@ impl NativeSandbox {
         Ok(ReadOnlyFiles { init, targets: self.parts.read_only_files.clone() })
     }
 
-    /// Returns the descriptors with which the git guard keeps its mounts in place.
+    /// Returns the descriptors with which the git guard, which protects git's hooks and settings, keeps its mounts in place.
     pub fn handles(&self) -> SandboxHandles<'_> {
         SandboxHandles { init: self.parts.init.process.pidfd(), root: self.root.as_fd() }
     }
@@ -161,17 +163,19 @@ async fn supervise(
                     ready.clear_ready();
                     continue;
                 }
-                match init.receive()?.0 {
-                FromInit::Exited(code) => return Ok(Ok(code)),
-                FromInit::NotStarted(errno) => return Ok(Err(io::Error::from_raw_os_error(errno))),
-                // weir stops together with the command only if the user may have asked for that.
+                let (message, _fds) = init.receive()?;
+                match message {
+                    FromInit::Exited(code) => return Ok(Ok(code)),
+                    FromInit::NotStarted(errno) => return Ok(Err(io::Error::from_raw_os_error(errno))),
+                    // weir stops together with the command only if the user may have asked for that.
                     FromInit::Stopped if stop_requested || terminal.as_ref().is_some_and(TerminalRelay::is_raw) => {
-                    if let Some(terminal) = terminal {
-                        terminal.detach();
-                    }
-                    // If weir got no SIGTSTP, Ctrl-Z went to the sandbox's terminal, and the rest of weir's job has not stopped yet.
-                    weir_sys::signal::suspend(!stop_requested);
-                    stop_requested = false;
+                        if let Some(terminal) = terminal {
+                            terminal.detach();
+                        }
+                        // If weir got no SIGTSTP, Ctrl-Z went to the sandbox's terminal, and the rest of weir's job has not stopped yet.
+                        let whole_job = !stop_requested;
+                        weir_sys::signal::suspend(whole_job);
+                        stop_requested = false;
                         forward = Some(libc::SIGCONT);
                     }
                     FromInit::Stopped => {}

@@ -1,4 +1,6 @@
 //! This module starts a sandbox, up to the point where it is confined and its command could run.
+//!
+//! weir's main process, the supervisor, sends the plan to init, the sandbox's first process. Init builds the sandbox, and sends back the listeners at which the sandbox's connections are captured for the proxy.
 
 use std::io;
 use std::net::{TcpListener, UdpSocket};
@@ -61,6 +63,7 @@ struct MappedMounts {
 impl SandboxPlan {
     /// Sends the plan to init, and returns while init builds the sandbox.
     pub fn start(mut self, prespawned: PrespawnedInit, limits: &Limits) -> Result<StartingSandbox, Error> {
+        // A long-lived sandbox runs an agent, which serves calls over a socket and has no standard streams.
         let streams = if self.has_agent { None } else { Some(CommandStreams::inspect()?) };
         let mut cgroup = None;
         if self.has_agent || self.resources.needs_cgroup() {
@@ -212,7 +215,8 @@ impl ReceivedFds {
 
     fn take(&mut self, wanted: FdKind) -> Option<OwnedFd> {
         let position = self.0.iter().position(|(kind, _)| *kind == wanted)?;
-        Some(self.0.swap_remove(position).1)
+        let (_, fd) = self.0.swap_remove(position);
+        Some(fd)
     }
 
     fn require(&mut self, wanted: FdKind) -> Result<OwnedFd, Error> {

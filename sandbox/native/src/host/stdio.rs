@@ -31,7 +31,7 @@ pub(super) struct CommandStreams {
     /// Which of the three streams are terminals. The command gets its own pseudo-terminal in their place.
     pub(super) terminals: [bool; 3],
     pub(super) relays: Vec<OutputRelay>,
-    /// For a long-lived sandbox, which has no standard streams, the socket on which its agent is handed calls.
+    /// A long-lived sandbox has no standard streams. It has this socket instead, on which calls are handed to the agent process that serves them.
     pub(super) agent: Option<UnixStream>,
 }
 
@@ -70,11 +70,14 @@ impl CommandStreams {
         let mut command_fds: Vec<OwnedFd> = Vec::new();
         // This is the device and inode of the file that standard output is relayed to.
         let mut relayed = None;
-        for (number, fd) in standard_streams().into_iter().enumerate().filter(|(number, _)| !self.terminals[*number]) {
+        for (fd, is_terminal) in standard_streams().into_iter().zip(self.terminals) {
+            if is_terminal {
+                continue;
+            }
             let stat = rustix::fs::fstat(fd)?;
             let file = Some((stat.st_dev, stat.st_ino));
             let stream = match command_fds.last() {
-                _ if number == 0 || !file_type(&stat).is_file() => fd.try_clone_to_owned()?,
+                _ if fd.as_raw_fd() == libc::STDIN_FILENO || !file_type(&stat).is_file() => fd.try_clone_to_owned()?,
                 // `>log 2>&1` shares one pipe, which keeps the order of the two.
                 Some(stdout) if relayed == file => stdout.try_clone()?,
                 // If the command had the file itself, it could truncate it, and could not open `/dev/stdout`.

@@ -47,9 +47,9 @@ impl TerminalRelay {
             [_, _, true] => stderr,
             _ => stdin,
         };
-        let has_input = terminals[0];
-        let interactive = has_input && terminals[1];
-        let relays_all = interactive && terminals[2];
+        let [has_input, has_output, has_errors] = terminals;
+        let interactive = has_input && has_output;
+        let relays_all = interactive && has_errors;
 
         let (control, key_reader) = io::pipe()?;
         if has_input {
@@ -159,6 +159,7 @@ fn relay_keys(master: &OwnedFd, control: &PipeReader) -> Result<(), Errno> {
     let mut mode = [IGNORE_KEYS];
     loop {
         let mut ready = [PollFd::new(control, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        // While keys are ignored, only the control pipe is polled.
         let watched = if mode == [READ_KEYS] { 2 } else { 1 };
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready[..watched], None))?;
         if !ready[0].revents().is_empty() {

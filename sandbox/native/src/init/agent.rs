@@ -1,4 +1,6 @@
-//! This module starts the agent of a long-lived native sandbox, and gives it each stream that the supervisor sends.
+//! This module starts the agent of a long-lived native sandbox: the process that runs code and file operations when the host asks.
+//!
+//! Init, the sandbox's first process, forks it. The supervisor, weir's process on the host, then sends it one stream for each call.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

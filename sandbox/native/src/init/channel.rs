@@ -1,4 +1,4 @@
-//! This module is init's end of its channel to the supervisor.
+//! This module is the channel from init, the sandbox's first process, to the supervisor, weir's process on the host.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;

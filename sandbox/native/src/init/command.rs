@@ -1,4 +1,6 @@
-//! This module is init's main loop. It starts the command, forwards signals to it, and reaps orphaned processes until the command ends.
+//! This module is the main loop of init, the sandbox's first process. It starts the command, forwards signals to it from the supervisor on the host, and reaps orphaned processes until the command ends.
+//!
+//! In a long-lived sandbox, the agent, which serves calls from the host, takes the command's place.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -78,7 +80,8 @@ pub(super) fn run(
 }
 
 fn handle_message(supervisor: &SupervisorChannel, command: Pid) -> Result<(), Error> {
-    match supervisor.receive()?.0 {
+    let (message, _fds) = supervisor.receive()?;
+    match message {
         ToInit::Signal(number) => {
             forward_signal(Signal::from_named_raw(number).ok_or_else(unexpected_message)?, command);
             Ok(())

@@ -1,4 +1,4 @@
-//! This module builds the sandbox's root file system from the plan's mounts, and pivots into it.
+//! This module builds the sandbox's root file system from the plan's mounts, and pivots into it. It runs in init, the sandbox's first process, which gets the plan from the supervisor on the host.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
-use weir_sys::mount::{clone_tree, set_mount_attributes};
+use weir_sys::mount::{clone_tree, set_mount_attributes, set_tree_attributes};
 
 use super::channel::{SupervisorChannel, unexpected_message};
 use crate::error::{Error, StepContext};
@@ -42,7 +42,7 @@ pub(super) fn open_trees(config: &InitConfig, supervisor: &SupervisorChannel) ->
             Access::Read => MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_RDONLY,
             Access::Write => MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV,
         };
-        set_mount_attributes(tree.as_fd(), attributes, true, None).during_at(SetupStep::OpenTree, path)?;
+        set_tree_attributes(tree.as_fd(), attributes).during_at(SetupStep::OpenTree, path)?;
         trees.push(tree);
     }
     Ok(trees)
@@ -105,7 +105,7 @@ impl NewRoot {
         // A mount cannot turn read-only while a file on it is open for writing.
         drop(self.bundle);
         for mount in self.to_seal.iter().chain([&self.top]) {
-            set_mount_attributes(mount.as_fd(), MOUNT_ATTR_RDONLY, false, None).during(SetupStep::Pivot)?;
+            set_mount_attributes(mount.as_fd(), MOUNT_ATTR_RDONLY).during(SetupStep::Pivot)?;
         }
 
         rustix::process::fchdir(&self.top).during(SetupStep::Pivot)?;
@@ -124,6 +124,7 @@ impl NewRoot {
             MountSource::Proc => new_filesystem("proc", &[])?,
             MountSource::Devpts => new_filesystem("devpts", &[("ptmxmode", "666"), ("mode", "620")])?,
             MountSource::Tmpfs { writable: true } => {
+                // A size of 0 would mean no limit.
                 new_filesystem("tmpfs", &[("mode", "755"), ("size", &scratch_bytes.max(1).to_string())])?
             }
             MountSource::Tmpfs { writable: false } | MountSource::Mask { directory: true } => {
@@ -132,9 +133,9 @@ impl NewRoot {
                 self.to_seal.push(tree.try_clone()?);
                 tree
             }
-            MountSource::Mask { directory: false } => read_only_bind(&create_file(&self.top, &staged, 0)?)?,
+            MountSource::Mask { directory: false } => read_only_bind(&create_file(&self.top, &staged, 0o000)?)?,
             MountSource::SymlinkOverlay(text) => {
-                let parent = open_parent(&self.top, &staged, true)?;
+                let parent = open_parent(&self.top, &staged, IfMissing::Create)?;
                 let name = number.to_string();
                 rustix::fs::symlinkat(text, &parent, &name)?;
                 let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -169,8 +170,8 @@ impl<'a> MountParent<'a> {
         {
             return Ok(previous);
         }
-        let directory =
-            open_parent(top, &mount.target, mount.create).during_at(SetupStep::MountPoint, &mount.target)?;
+        let if_missing = if mount.create { IfMissing::Create } else { IfMissing::Fail };
+        let directory = open_parent(top, &mount.target, if_missing).during_at(SetupStep::MountPoint, &mount.target)?;
         Ok(MountParent { mount, directory })
     }
 }
@@ -197,10 +198,18 @@ fn attach(mount: &Mount, tree: Option<OwnedFd>, parent: &OwnedFd) -> Result<(), 
     attached.during_at(if mount.create { SetupStep::MountPoint } else { SetupStep::Mount }, target)
 }
 
-/// Opens the directory that contains `target`, and with `create` makes the missing directories on the way.
+/// What [`open_parent`] does about a directory on the way that does not exist.
+#[derive(Clone, Copy, PartialEq)]
+enum IfMissing {
+    Create,
+    Fail,
+}
+
+/// Opens the directory that contains `target`.
 ///
 /// It follows no symbolic link, because an earlier run may have filled the sandbox's home with them.
-fn open_parent(top: &OwnedFd, target: &Path, create: bool) -> io::Result<OwnedFd> {
+fn open_parent(top: &OwnedFd, target: &Path, if_missing: IfMissing) -> io::Result<OwnedFd> {
+    let create = if_missing == IfMissing::Create;
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut directory = top.try_clone()?;
     for component in target.parent().into_iter().flat_map(Path::components) {
@@ -232,14 +241,15 @@ fn restore_owner_access(directory: &OwnedFd) -> io::Result<()> {
 fn create_file(top: &OwnedFd, path: &Path, mode: u32) -> io::Result<File> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let name = path.file_name().unwrap_or_default();
-    Ok(rustix::fs::openat(open_parent(top, path, true)?, name, flags, Mode::from_raw_mode(mode))?.into())
+    let parent = open_parent(top, path, IfMissing::Create)?;
+    Ok(rustix::fs::openat(parent, name, flags, Mode::from_raw_mode(mode))?.into())
 }
 
 /// Returns a detached, read-only bind mount of `file`.
 fn read_only_bind(file: &File) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
     let tree = rustix::mount::open_tree(file, "", flags)?;
-    set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY, false, None)?;
+    set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY)?;
     Ok(tree)
 }
 

@@ -1,4 +1,6 @@
-//! This module binds the supervisor's listeners inside the sandbox's network namespace, and sends them out.
+//! This module binds listeners inside the sandbox's network namespace, and sends them out to the supervisor, weir's process on the host.
+//!
+//! The namespace has no route out. Its outgoing connections are captured: they arrive at these listeners, where the supervisor applies the policy.
 
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -74,6 +76,7 @@ pub(super) fn bind_listeners(
             ports.push(CAPTURE_PORT);
         }
         CaptureMethod::ListedPorts => {
+            // Port 0 cannot be connected to, and the other two are bound already.
             ports.extend(config.fallback_ports.iter().filter(|port| ![0, DNS.port(), PROXY.port()].contains(port)));
         }
     }

@@ -1,4 +1,4 @@
-//! This module defines the entries of a mount table.
+//! This module defines the entries of a mount table, which describes a sandbox's file tree. Init, the sandbox's first process, creates the mounts.
 
 use std::path::{Path, PathBuf};
 
@@ -53,6 +53,11 @@ impl MountSource {
     /// Returns a [`MountSource::Host`].
     pub(crate) fn host(path: &Path, access: Access, as_owner: bool) -> MountSource {
         MountSource::Host { path: path.into(), access, as_owner }
+    }
+
+    /// Returns a host path that the sandbox may write to, with its owner's rights.
+    pub(crate) fn writable_as_owner(path: &Path) -> MountSource {
+        MountSource::Host { path: path.into(), access: Access::Write, as_owner: true }
     }
 }
 

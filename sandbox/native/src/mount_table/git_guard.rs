@@ -1,10 +1,10 @@
-//! This module lets the git guard read a [`MountTable`], and add its protective mounts to it.
+//! This module lets the git guard read a [`MountTable`], and add the mounts that keep a sandbox from changing git's hooks and settings.
 
 use std::path::{Path, PathBuf};
 
 use weir_git_guard::{DirectoryBacking, SandboxMounts};
 
-use super::entry::{Access, MountSource};
+use super::entry::MountSource;
 use super::table::MountTable;
 
 impl SandboxMounts for MountTable {
@@ -39,7 +39,7 @@ impl SandboxMounts for MountTable {
     }
 
     fn bind_writable(&mut self, target: &Path, source: &Path) {
-        self.insert(target, MountSource::host(source, Access::Write, true));
+        self.insert(target, MountSource::writable_as_owner(source));
     }
 
     fn add_symlink(&mut self, path: &Path, link_target: PathBuf) {

@@ -1,4 +1,6 @@
 //! These operations take access away: they make paths in a [`MountTable`] read-only, or hide them.
+//!
+//! To pin a directory is to bind-mount it over itself. A mount point cannot be renamed, so the sandbox cannot move a protected path away and put its own file there.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -21,6 +23,7 @@ const UNSEARCHED_FOR_SECRETS: [&str; 5] = ["/usr", "/opt", "/nix", "/gnu", "/sys
 impl MountTable {
     /// Makes a host file or directory read-only wherever it is writable, and pins the directories above it.
     pub(crate) fn make_read_only(&mut self, path: &Path) {
+        // A pipe, socket or device can be written even on a read-only mount.
         if path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir()) {
             return;
         }
@@ -61,7 +64,7 @@ impl MountTable {
             self.snapshot_entries(parent);
         }
         if file.exists() {
-            self.mask(file, false);
+            self.mask_file(file);
         }
     }
 
@@ -70,6 +73,7 @@ impl MountTable {
     /// Without this, `git worktree add ../feature` would succeed, and the work would never reach the host.
     pub(crate) fn seal_ancestors(&mut self, project: &Path) {
         let Some((top, source)) = project.parent().and_then(|parent| self.covering_mount(parent)) else { return };
+        // `store` is where the host keeps the sandbox's home, if the project's ancestors are in that home.
         let store = match source {
             MountSource::Host { path, access: Access::Write, .. } if *top == self.home && top != path => Some(path),
             MountSource::Tmpfs { writable: true } => None,
@@ -102,8 +106,9 @@ impl MountTable {
             let is_in_use = self.entries.keys().any(|known| known.starts_with(&target));
             let has_content = path.read_dir().is_ok_and(|mut all| all.next().is_some())
                 || path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() > 0);
+            // A path that is not UTF-8 would make planning fail, and a symbolic link could lead out of the home.
             if !is_in_use && has_content && path.to_str().is_some() && ResolvedPath::new(&path).links.is_empty() {
-                leftovers.push((target, MountSource::host(&path, Access::Write, true)));
+                leftovers.push((target, MountSource::writable_as_owner(&path)));
             }
         }
         leftovers
@@ -115,12 +120,22 @@ impl MountTable {
         self.insert(path, MountSource::SymlinkOverlay(to));
     }
 
-    /// Hides a host path wherever it appears. Returns whether it appeared anywhere.
-    pub(crate) fn mask(&mut self, path: &Path, directory: bool) -> bool {
+    /// Hides a host path that is not a directory, wherever it appears.
+    pub(crate) fn mask_file(&mut self, path: &Path) {
+        self.mask(path, &MountSource::Mask { directory: false });
+    }
+
+    /// Hides a host directory wherever it appears. Returns whether it appeared anywhere.
+    pub(crate) fn mask_directory(&mut self, path: &Path) -> bool {
+        self.mask(path, &MountSource::Mask { directory: true })
+    }
+
+    /// Puts `mask` at each place where a host path appears. Returns whether there is any.
+    pub(crate) fn mask(&mut self, path: &Path, mask: &MountSource) -> bool {
         let exposures = self.exposures(path);
         for Exposure { target, .. } in &exposures {
             self.pin_parents(target);
-            self.insert(target, MountSource::Mask { directory });
+            self.insert(target, mask.clone());
         }
         !exposures.is_empty()
     }
@@ -128,10 +143,11 @@ impl MountTable {
     /// Hides the Unix sockets that `listing`, the content of `/proc/net/unix`, names. A socket that was shared by name stays.
     pub(crate) fn mask_sockets(&mut self, listing: &[u8]) {
         for line in listing.split(|&byte| byte == b'\n') {
+            // A socket's path, if it has one, is the line's last field, and may contain spaces.
             let Some(start) = line.windows(2).position(|pair| pair == b" /") else { continue };
             let Ok(path) = Path::new(OsStr::from_bytes(&line[start + 1..])).canonicalize() else { continue };
             if !self.has_entry(&path) && path.metadata().is_ok_and(|metadata| metadata.file_type().is_socket()) {
-                self.mask(&path, false);
+                self.mask_file(&path);
             }
         }
     }
@@ -148,7 +164,7 @@ impl MountTable {
         while let Some(path) = pending.pop() {
             let Ok(metadata) = path.symlink_metadata() else { continue };
             if metadata.mode() & libc::S_IROTH == 0 {
-                self.mask(&path, metadata.is_dir());
+                self.mask(&path, &MountSource::Mask { directory: metadata.is_dir() });
             } else if metadata.is_dir() && self.host_tree(&path).is_some_and(|tree| !tree.as_owner) {
                 let entries = fs::read_dir(&path).into_iter().flatten().flatten();
                 let not_links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));

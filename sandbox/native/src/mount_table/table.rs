@@ -1,4 +1,6 @@
-//! This module defines [`MountTable`], with the operations that share host paths and look them up.
+//! This module defines [`MountTable`], the plan of a sandbox's file tree, with the operations that share host paths and look them up.
+//!
+//! Throughout, `as_owner` says whether a sandbox that root starts has the rights of a host path's owner there. Init is the sandbox's first process, which creates the mounts.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -177,6 +179,7 @@ impl MountTable {
             Some((root, MountSource::Host { path, .. })) => *root == self.home && root != path,
             _ => true,
         };
+        // A link in a host tree is there already. So is a read-only tree inside another that gives at least the same rights.
         let is_redundant = match source {
             MountSource::Symlink(_) => !create,
             MountSource::Host { access: Access::Read, as_owner, .. } => {

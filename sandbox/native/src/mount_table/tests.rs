@@ -8,12 +8,15 @@ use weir_sys::path::ResolvedPath;
 
 use super::*;
 
+/// The tests share paths as the system's own are shared, without their owner's rights.
+const AS_OWNER: bool = false;
+
 /// Returns a temporary directory, its real path, and a table that shares it with `access`.
 fn table_sharing(access: Access) -> (tempfile::TempDir, PathBuf, MountTable) {
     let scratch = tempfile::tempdir().unwrap();
     let dir = scratch.path().canonicalize().unwrap();
     let mut layout = MountTable::new(Path::new("/home/someone"));
-    layout.share(&ResolvedPath::new(&dir), access, false);
+    layout.share(&ResolvedPath::new(&dir), access, AS_OWNER);
     (scratch, dir, layout)
 }
 
@@ -21,9 +24,11 @@ fn table_sharing(access: Access) -> (tempfile::TempDir, PathBuf, MountTable) {
 fn read_only_file_pins_its_parent_directories() {
     let (_scratch, dir, mut layout) = table_sharing(Access::Write);
     layout.make_read_only(&dir.join("a/b/policy.yaml"));
+    // Each directory above the file is pinned: it becomes a mount point, which cannot be renamed.
     for (path, access) in [("a", Access::Write), ("a/b", Access::Write), ("a/b/policy.yaml", Access::Read)] {
-        assert_eq!(layout.entries[&dir.join(path)], MountSource::host(&dir.join(path), access, false));
+        assert_eq!(layout.entries[&dir.join(path)], MountSource::host(&dir.join(path), access, AS_OWNER));
     }
+    // Only the first mount, the shared directory itself, needs its mount point created.
     assert!(layout.mounts().iter().skip(1).all(|mount| !mount.create));
 }
 

@@ -60,8 +60,8 @@ pub(super) fn variables(home: &Path, user: &str) -> BTreeMap<OsString, OsString>
 /// Points Java at the sandbox's trust store, through a variable that every JDK reads. The user's own options come after ours, and take precedence.
 pub fn add_java_trust_store(variables: &mut BTreeMap<OsString, OsString>) {
     let mut options = OsString::from(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST_STORE}"));
-    if let Some(own) = variables.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")) {
-        options.extend([" ".as_ref(), own.as_os_str()]);
+    if let Some(user_options) = variables.get(std::ffi::OsStr::new("JAVA_TOOL_OPTIONS")) {
+        options.extend([" ".as_ref(), user_options.as_os_str()]);
     }
     variables.insert("JAVA_TOOL_OPTIONS".into(), options);
 }

@@ -25,7 +25,7 @@ const INCLUDES_DIRECTORY: &str = "/.weir/git-includes";
 /// These settings come before the user's, which may override them.
 ///
 /// When an HTTP/2 window cuts the end of an upload short, some versions of libcurl ask git for more after it has given
-/// all, and both then wait for ever. The supervisor's windows are small, so a large push would hang now and then.
+/// all, and both then wait for ever. The windows of weir's proxy are small, so a large push would hang now and then.
 const DEFAULTS: &str = "[http]\n\tversion = HTTP/1.1\n";
 
 /// Reads the user's settings, and adds the files that they name to `layout`. `git_dir` is the project's git directory.
@@ -141,11 +141,14 @@ impl Importer<'_> {
         }
 
         let is_sandbox_controlled = is_untrusted || resolved.link_paths().any(|link| self.layout.is_writable(link));
-        let holds_too_much = self.settings.home.starts_with(path) || path.starts_with(self.state);
-        if is_sandbox_controlled || holds_too_much || path.to_str().is_none() || !(path.is_file() || path.is_dir()) {
+        let exposes_private_files = self.settings.home.starts_with(path) || path.starts_with(self.state);
+        // The mount table cannot carry a path that is not UTF-8.
+        let is_mountable = path.to_str().is_some() && (path.is_file() || path.is_dir());
+        if is_sandbox_controlled || exposes_private_files || !is_mountable {
             return false;
         }
-        self.layout.insert(path, MountSource::host(path, Access::Read, !is_system_path(path)));
+        let as_owner = !is_system_path(path);
+        self.layout.insert(path, MountSource::host(path, Access::Read, as_owner));
         self.settings.shared_paths.push(path.clone());
         true
     }

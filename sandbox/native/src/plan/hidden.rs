@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use weir_sys::path::ResolvedPath;
 
 use crate::error::Error;
-use crate::mount_table::MountTable;
+use crate::mount_table::{MountSource, MountTable};
 
 /// Hides a secret's file, or fails if the file cannot stay hidden.
 ///
@@ -13,7 +13,7 @@ use crate::mount_table::MountTable;
 pub(super) fn hide_secret(layout: &mut MountTable, file: &Path) -> Result<(), Error> {
     let resolved = ResolvedPath::new(file);
     if resolved.exists && !resolved.path.is_file() {
-        layout.mask(&resolved.path, resolved.path.is_dir());
+        layout.mask(&resolved.path, &MountSource::Mask { directory: resolved.path.is_dir() });
         return Ok(());
     }
     if let Some(directory) = resolved.hops().find_map(|hop| layout.writable_source(hop)) {

@@ -19,7 +19,7 @@ use weir_sys::path::resolve_path;
 
 use super::options::HomeMode;
 use crate::error::{Error, StepContext};
-use crate::mount_table::{Access, MountSource};
+use crate::mount_table::MountSource;
 use crate::setup_step::SetupStep;
 
 const FORMAT: &str = "1\n";
@@ -89,8 +89,8 @@ impl HomeStorage {
     /// Returns what is mounted at the home's path.
     pub(super) fn source(&self) -> MountSource {
         match &self.kind {
-            HomeKind::Project { entry, .. } => MountSource::host(&entry.join("home"), Access::Write, true),
-            HomeKind::Dir(dir) => MountSource::host(dir, Access::Write, true),
+            HomeKind::Project { entry, .. } => MountSource::writable_as_owner(&entry.join("home")),
+            HomeKind::Dir(dir) => MountSource::writable_as_owner(dir),
             HomeKind::Ephemeral => MountSource::Tmpfs { writable: true },
         }
     }
@@ -157,6 +157,7 @@ mod tests {
         let root = Path::new("/");
         let store = HomeStorage::new(&HomeMode::Project, root, state.path(), Path::new("a"), root).unwrap();
         store.create().unwrap();
+        // The suffix is the FNV-1a hash of the project's path, "a".
         assert!(state.path().join("homes/a-af63dc4c8601ec8c/home").is_dir());
 
         std::fs::write(state.path().join("homes/format"), "2\n").unwrap();

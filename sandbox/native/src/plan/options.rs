@@ -1,4 +1,4 @@
-//! This module defines the input to planning: what the user's flags, the policy and the operator file ask of a sandbox.
+//! This module defines the input to planning: what the user's flags, the policy and weir's own configuration ask of a sandbox.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -30,9 +30,9 @@ pub struct PlanOptions {
     pub secret_files: Vec<PathBuf>,
     /// The audit log. The sandbox must not change it or its rotated files. It must exist by the time that the sandbox starts.
     pub audit_log: Option<PathBuf>,
-    /// The ports that the policy names, for kernels on which not every port can be captured.
+    /// The ports that the policy names. On a kernel that cannot redirect every port to weir's proxy, the proxy listens on these.
     pub ports: Vec<u16>,
-    /// The ports of the sandbox's loopback whose connections are captured too. None may be in [`crate::RESERVED_PORTS`].
+    /// The ports of the sandbox's loopback that lead to the same ports on the host. None may be in [`crate::RESERVED_PORTS`].
     pub host_ports: Vec<u16>,
     /// Whether [`NativeSandbox::take_port_forward`](crate::NativeSandbox::take_port_forward) will be used.
     pub publishes_ports: bool,
@@ -50,7 +50,7 @@ pub enum HomeMode {
     Dir(PathBuf),
     /// The home is in memory, and is gone when the command ends.
     Ephemeral,
-    /// The home is this directory, mounted at /home/user. This makes a long-lived sandbox, which runs an agent instead of a command, and does not share the working directory.
+    /// The home is this directory, mounted at /home/user. This makes a long-lived sandbox, which does not share the working directory. Instead of a command it runs an agent, a process that serves calls from the host.
     LongLived(PathBuf),
 }
 

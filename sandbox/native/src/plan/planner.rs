@@ -99,6 +99,7 @@ pub fn sandbox_id(requested: Option<u32>, own_id: u32) -> Result<u32, Error> {
 
 /// The state that the steps of planning share.
 struct Planner {
+    /// Whether the sandbox is a long-lived one, in which an agent process serves calls from the host instead of a command running.
     has_agent: bool,
     cwd: PathBuf,
     /// The user's home on the host.
@@ -113,6 +114,7 @@ struct Planner {
     /// The paths that the policy lists and the host lacks.
     missing_paths: Vec<(PathBuf, Access)>,
     warnings: Vec<String>,
+    /// See the fields of [`SandboxPlan`] that have these two names.
     read_only_files: Vec<PathBuf>,
     exposed_files: Vec<PathBuf>,
 }
@@ -165,7 +167,7 @@ impl Planner {
             return Err(Error::OverlapsState { path: self.cwd.clone(), state: self.state.clone() });
         }
         let root = if options.filesystem.is_some() { &self.cwd } else { &self.repository.root };
-        self.layout.insert(root, MountSource::host(root, Access::Write, true));
+        self.layout.insert(root, MountSource::writable_as_owner(root));
         Ok(())
     }
 
@@ -179,18 +181,21 @@ impl Planner {
             if let Some(git) = &self.repository.git_dir
                 && !git.starts_with(&self.state)
             {
-                self.layout.insert(git, MountSource::host(git, Access::Write, true));
+                self.layout.insert(git, MountSource::writable_as_owner(git));
             }
         }
 
         for (paths, access) in [(&options.read_only, Access::Read), (&options.read_write, Access::Write)] {
             for path in paths {
-                path.metadata().map_err(|source| Error::Path { path: path.clone(), source })?;
+                if let Err(source) = path.metadata() {
+                    return Err(Error::Path { path: path.clone(), source });
+                }
                 let resolved = ResolvedPath::new(&self.cwd.join(path));
                 if resolved.path.starts_with(&self.state) {
                     return Err(Error::OverlapsState { path: resolved.path, state: self.state.clone() });
                 }
-                self.layout.share(&resolved, access, !is_system_path(&resolved.path));
+                let as_owner = !is_system_path(&resolved.path);
+                self.layout.share(&resolved, access, as_owner);
                 shared.push(resolved);
             }
         }
@@ -268,7 +273,7 @@ impl Planner {
         }
     }
 
-    /// Mounts the extra files that are outside the home, and returns those that init is to write into it.
+    /// Mounts the extra files that are outside the home, and returns those that are to be written into it once the sandbox is confined.
     fn add_files(&mut self, files: Vec<(PathBuf, String)>) -> Vec<(PathBuf, String)> {
         let mut home_files = Vec::new();
         for (path, text) in files {
@@ -297,7 +302,7 @@ impl Planner {
         self.layout.try_insert(&directory, MountSource::Tmpfs { writable: true }).then_some(directory)
     }
 
-    /// Makes a trusted file read-only, and records whether the sandbox could change it after the host has replaced it.
+    /// Makes a file that weir trusts, such as the policy, read-only. It also records whether the sandbox could change the file after the host has replaced it.
     fn protect_trusted_file(&mut self, file: &Path) -> Result<(), Error> {
         let absolute = self.cwd.join(file);
         let directory = ResolvedPath::new(absolute.parent().unwrap_or(&self.cwd));
@@ -327,14 +332,14 @@ impl Planner {
         for file in secret_files {
             hidden::hide_secret(&mut self.layout, &self.cwd.join(file))?;
         }
-        if self.layout.mask(&self.state, true) {
+        if self.layout.mask_directory(&self.state) {
             self.storage.mount_points.push(self.state.clone());
         }
 
         if let Some(runtime_dir) = env::var_os("XDG_RUNTIME_DIR") {
             let runtime_dir = ResolvedPath::new(&self.cwd.join(runtime_dir));
             if runtime_dir.exists && !self.layout.has_entry(&runtime_dir.path) {
-                self.layout.mask(&runtime_dir.path, true);
+                self.layout.mask_directory(&runtime_dir.path);
             }
         }
         if landlock::abi() < landlock::UNIX_SOCKET_ABI {

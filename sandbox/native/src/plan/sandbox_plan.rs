@@ -1,4 +1,4 @@
-//! This module defines [`SandboxPlan`], the result of planning.
+//! This module defines [`SandboxPlan`], which says what files, variables and ports a sandbox will have.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -42,16 +42,18 @@ pub struct SandboxPlan {
     pub host_ports: Vec<u16>,
     /// Messages about the ways in which the sandbox differs from what was asked for.
     pub warnings: Vec<String>,
-    /// The user's project, if the sandbox can write to one. The git guard takes it from here.
+    /// The user's project, if the sandbox can write to one. The git guard, which protects the project's hooks and settings, takes it from here.
     pub project: Option<Project>,
     /// The user's global git settings.
     pub git: UserGitSettings,
     /// The paths that `--rw` names, resolved.
     pub(super) writable_paths: Vec<PathBuf>,
+    /// The ports that the policy names.
     pub(crate) ports: Vec<u16>,
     pub(crate) publishes_ports: bool,
     /// The paths inside the sandbox at which only a mount of its own keeps a trusted file read-only.
     pub(crate) read_only_files: Vec<PathBuf>,
+    /// See [`SandboxPlan::exposed_files`].
     pub(super) exposed_files: Vec<PathBuf>,
     pub(crate) has_agent: bool,
     pub(crate) resources: ResourceLimits,
@@ -94,7 +96,7 @@ impl SandboxPlan {
         Some(HomeGitConfig { path, text: self.git.text.clone(), is_managed_home: self.home.is_per_project() })
     }
 
-    /// Returns whether the plan is for a long-lived sandbox, which runs an agent.
+    /// Returns whether the plan is for a long-lived sandbox. Instead of a command it runs an agent, a process that serves calls from the host.
     pub fn has_agent(&self) -> bool {
         self.has_agent
     }

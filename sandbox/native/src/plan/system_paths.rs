@@ -11,13 +11,15 @@ const SYSTEM: [&str; 8] = ["/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/
 /// These paths are readable unless a policy lists paths of its own.
 const SOFTWARE: [&str; 4] = ["/opt", "/nix/store", "/gnu/store", "/home/linuxbrew/.linuxbrew"];
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+/// System paths belong to root, so a sandbox never gets their owner's rights.
+const AS_OWNER: bool = false;
 
 /// Returns the mounts that every sandbox has, whatever its policy.
 pub(super) fn base_mounts(home: &Path) -> MountTable {
     let mut layout = MountTable::new(home);
     for path in SYSTEM.iter().chain(&DEVICES) {
         let access = if path.starts_with("/dev/") { Access::Write } else { Access::Read };
-        layout.share(&ResolvedPath::new(Path::new(path)), access, false);
+        layout.share(&ResolvedPath::new(Path::new(path)), access, AS_OWNER);
     }
     for path in ["/tmp", "/var/tmp", "/dev/shm"] {
         layout.insert(Path::new(path), MountSource::Tmpfs { writable: true });
@@ -39,7 +41,7 @@ pub(super) fn base_mounts(home: &Path) -> MountTable {
 /// Shares `/opt` and the stores of package managers, read-only.
 pub(super) fn share_software(layout: &mut MountTable) {
     for path in SOFTWARE {
-        layout.share(&ResolvedPath::new(Path::new(path)), Access::Read, false);
+        layout.share(&ResolvedPath::new(Path::new(path)), Access::Read, AS_OWNER);
     }
 }
 
@@ -55,6 +57,8 @@ pub(super) fn is_private(path: &Path, home: &Path) -> bool {
 
 /// Returns whether root's own files are at `path`, so that a sandbox must not get the owner's rights there.
 pub(super) fn is_system_path(path: &Path) -> bool {
-    ["/usr", "/var/lib", "/run"].iter().any(|system| Path::new(system).starts_with(path))
-        || ["/etc", "/boot", "/dev", "/proc", "/sys", "/var/log"].iter().any(|system| path.starts_with(system))
+    let is_at_or_above = ["/usr", "/var/lib", "/run"].iter().any(|system| Path::new(system).starts_with(path));
+    let is_inside =
+        ["/etc", "/boot", "/dev", "/proc", "/sys", "/var/log"].iter().any(|system| path.starts_with(system));
+    is_at_or_above || is_inside
 }

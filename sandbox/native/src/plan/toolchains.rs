@@ -139,8 +139,9 @@ impl ToolchainFinder<'_> {
             self.add(&ResolvedPath::new(prefix));
             // A virtual environment's interpreter is a link into the installation that it was created from.
             let python = ResolvedPath::new(&programs.join("python"));
-            if let Some(base) =
-                python.path.parent().filter(|base| is_executable(&python.path) && !base.starts_with(prefix))
+            if let Some(base) = python.path.parent()
+                && is_executable(&python.path)
+                && !base.starts_with(prefix)
                 && self.layout.is_visible(prefix)
                 && !self.has_untrusted_link(&python)
             {
@@ -179,7 +180,8 @@ impl ToolchainFinder<'_> {
         if self.layout.is_visible(path) || self.layout.has_entry(path) {
             self.layout.insert_links(resolved);
         } else {
-            self.layout.share(resolved, Access::Read, path.starts_with(self.home));
+            let as_owner = path.starts_with(self.home);
+            self.layout.share(resolved, Access::Read, as_owner);
         }
     }
 }

@@ -12,6 +12,10 @@ const MAX_CERTIFICATES: usize = 1000;
 const LEAF_PAGE: u8 = 0x0d;
 const INTERIOR_PAGE: u8 = 0x05;
 const TABLE: &str = "nssPublic";
+/// The number of the table's root page. Page 1 has the schema, and the leaves follow the root.
+const ROOT_PAGE: u16 = 2;
+/// These bytes of the file's header are the write and read versions, the reserved bytes in each page, and three payload fractions that SQLite fixes.
+const FORMAT_FIELDS: [u8; 6] = [1, 1, 0, 64, 32, 32];
 
 // These are PKCS #11 values: two object classes, and two levels of trust.
 const CERTIFICATE: &[u8] = &[0, 0, 0, 1];
@@ -42,13 +46,13 @@ pub(super) fn database(certificates: impl Iterator<Item = Vec<u8>>) -> Option<Ve
         schema = Some(rows.schema);
     }
 
-    let listing = record(&[Text("table"), Text(TABLE), Text(TABLE), Integer(2), Text(&schema?)])?;
+    let listing = record(&[Text("table"), Text(TABLE), Text(TABLE), Integer(ROOT_PAGE), Text(&schema?)])?;
     let count = u32::try_from(leaves.len()).ok()?;
     // If the table has only one leaf, that leaf is its root.
     let root = if count == 1 { Vec::new() } else { interior_page(count)? };
     let pages = 1 + u32::from(!root.is_empty()) + count;
 
-    let mut header = [&b"SQLite format 3\0"[..], &PAGE_BYTES.to_be_bytes(), &[1, 1, 0, 64, 32, 32]].concat();
+    let mut header = [&b"SQLite format 3\0"[..], &PAGE_BYTES.to_be_bytes(), &FORMAT_FIELDS].concat();
     // The remaining fields are the change counter, the page count, an empty free list, the schema's version, schema format 4, UTF-8 encoding, and the change counter again.
     header.extend([1, pages, 0, 0, 1, 4, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0].map(u32::to_be_bytes).concat());
     Some([leaf_page(header, 1, &[listing])?, root, leaves.concat()].concat())
@@ -104,9 +108,11 @@ fn interior_page(leaves: u32) -> Option<Vec<u8>> {
     if leaves == 0 {
         return None;
     }
-    let cell = |leaf: u32| Some([&(leaf + 2).to_be_bytes()[..], &varint(2 * leaf as usize)?].concat());
+    // Leaves count from 1. A cell has a leaf's page number and its last row, and the last leaf needs no cell.
+    let page_number = |leaf: u32| (u32::from(ROOT_PAGE) + leaf).to_be_bytes();
+    let cell = |leaf: u32| Some([&page_number(leaf)[..], &varint(2 * leaf as usize)?].concat());
     let cells: Option<Vec<_>> = (1..leaves).map(cell).collect();
-    page(Vec::new(), INTERIOR_PAGE, &(leaves + 2).to_be_bytes(), &cells?)
+    page(Vec::new(), INTERIOR_PAGE, &page_number(leaves), &cells?)
 }
 
 /// Encodes a table page, whose cells fill it from the end. `last_child` is empty for a leaf. Returns `None` if the cells do not fit.
@@ -119,6 +125,7 @@ fn page(mut page: Vec<u8>, kind: u8, last_child: &[u8], cells: &[Vec<u8>]) -> Op
     }
 
     let count = u16::try_from(cells.len()).ok()?;
+    // The zeros in the page's header say that it has no free blocks and no fragments.
     page.extend([&[kind, 0, 0][..], &count.to_be_bytes(), &start.to_be_bytes(), &[0], last_child, &offsets].concat());
     if page.len() > usize::from(start) {
         return None;
@@ -133,6 +140,7 @@ fn record(values: &[Value<'_>]) -> Option<Vec<u8>> {
     let mut types = Vec::new();
     let mut body = Vec::new();
     for value in values {
+        // In SQLite's format, type 2 is a 16-bit integer, and the types from 12 on encode a blob's or a text's length.
         let (code, bytes) = match value {
             Value::Null => (0, &[][..]),
             Value::Integer(number) => (2, &number.to_be_bytes()[..]),
@@ -142,6 +150,7 @@ fn record(values: &[Value<'_>]) -> Option<Vec<u8>> {
         types.extend(varint(code)?);
         body.extend(bytes);
     }
+    // The header's length includes the one byte that states it.
     Some([varint(types.len() + 1)?, types, body].concat())
 }
 
@@ -185,6 +194,7 @@ impl<'a> CertificateNames<'a> {
 
 /// Returns the first DER element in `der`, both whole and as its content alone.
 fn der_element(der: &[u8]) -> Option<(&[u8], &[u8])> {
+    // After the tag comes a length below 128, or else 0x80 plus the number of bytes that hold the length.
     let (header, length) = match *der {
         [_, 0x82, high, low, ..] => (4, u16::from_be_bytes([high, low])),
         [_, 0x81, length, ..] => (3, length.into()),

@@ -31,8 +31,19 @@ impl StringKind {
         }
     }
 
-    /// Classifies a string by its start, `header`. With `has_ended`, the header is the whole string.
-    pub(super) fn classify(self, header: &[u8], has_ended: bool) -> FilterAction {
+    /// Classifies a string that has ended, from all of its content.
+    pub(super) fn classify_whole(self, content: &[u8]) -> FilterAction {
+        let has_ended = true;
+        self.classify(content, has_ended)
+    }
+
+    /// Classifies a string that may go on, from its start.
+    pub(super) fn classify_start(self, header: &[u8]) -> FilterAction {
+        let has_ended = false;
+        self.classify(header, has_ended)
+    }
+
+    fn classify(self, header: &[u8], has_ended: bool) -> FilterAction {
         match self {
             StringKind::Osc => classify_osc(header, has_ended),
             // These are kitty's remote control, and its requests to edit a file or to run ssh.
@@ -90,7 +101,7 @@ fn classify_clipboard(arguments: &[u8], has_ended: bool) -> FilterAction {
 
 /// Drops a string that begins with `prefix`, ignoring case.
 fn drop_prefix(header: &[u8], prefix: &[u8], has_ended: bool) -> FilterAction {
-    if !header.iter().zip(prefix).all(|(ours, theirs)| ours.eq_ignore_ascii_case(theirs)) {
+    if !header.iter().zip(prefix).all(|(byte, expected)| byte.eq_ignore_ascii_case(expected)) {
         FilterAction::Pass
     } else if header.len() >= prefix.len() {
         FilterAction::Drop

@@ -203,7 +203,7 @@ impl Loader<'_> {
         Vec::new()
     }
 
-    /// Records the settings that decide what weir does about others.
+    /// Records what a setting says about signing or Git LFS.
     fn record_setting(&mut self, Entry { key, value }: &Entry) {
         match (key.section.as_str(), key.name.as_str(), value.as_deref()) {
             ("user", "signingkey", Some(value)) => self.signing.keys.push(expand_home(value, &self.settings.home)),
